@@ -3,9 +3,13 @@
 
 extern crate alloc;
 
+#[doc(hidden)]
+pub mod cache;
 mod error;
 mod identity;
 mod mode;
+#[cfg(feature = "std")]
+mod sync;
 
 pub use error::{Error, Result};
 #[doc(hidden)]

@@ -1,0 +1,273 @@
+//! The entries of one table, and the policy that says which to open and close. It takes no lock and calls nothing.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use hashbrown::HashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::recency::Recency;
+use super::{Allocation, Limits, Stats};
+use crate::{Error, Result, Status};
+
+/// Names an entry until it is forgotten. Releasing by slot, not by address, cannot hit a successor.
+pub type Slot = usize;
+
+/// What the owner of the index must do next.
+pub enum Step<V, T> {
+    /// Nothing more.
+    Done(T),
+    /// Ask again after another thread has finished opening or closing.
+    Wait,
+    /// Close this value, call [`Index::forget`], and ask again.
+    Close(Slot, V),
+}
+
+/// An entry that [`Index::acquire`] has counted one more user of.
+pub enum Acquired {
+    /// It is open.
+    Hit(Slot),
+    /// It is new: open it, and call [`Index::opened`] or [`Index::forget`].
+    Miss(Slot),
+}
+
+enum State<V> {
+    Opening,
+    Open(V),
+    Closing,
+}
+
+struct Entry<V> {
+    range: Range<u64>,
+    kind: u8,
+    buffer_ids: SmallVec<[u64; 1]>,
+    state: State<V>,
+    users: usize,
+    /// False once stale or evicted: it then closes with its last user.
+    keep: bool,
+}
+
+impl<V> Entry<V> {
+    fn is(&self, wanted: &Allocation) -> bool {
+        (self.range.start, self.range.end - self.range.start, self.kind) == (wanted.base, wanted.len, wanted.kind)
+            && self.buffer_ids.iter().eq(wanted.buffer_ids)
+    }
+
+    fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.range.start < range.end && range.start < self.range.end
+    }
+}
+
+/// The mappings of one peer process on one local device.
+pub struct Index<V> {
+    entries: Slab<Entry<V>>,
+    /// The current entries, which never overlap: hashed for hits, and ordered for finding overlaps.
+    by_base: HashMap<u64, Slot>,
+    in_order: BTreeMap<u64, Slot>,
+    /// The others: stale but still in use, or closing. There are few.
+    retired: Vec<Slot>,
+    /// The open entries with no user.
+    idle: Recency,
+    limits: Limits,
+    endpoints: usize,
+    stats: Stats,
+}
+
+impl<V> Index<V> {
+    /// An empty index with no endpoint.
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            entries: Slab::new(),
+            by_base: HashMap::new(),
+            in_order: BTreeMap::new(),
+            retired: Vec::new(),
+            idle: Recency::new(),
+            limits,
+            endpoints: 0,
+            stats: Stats::default(),
+        }
+    }
+
+    /// What it holds and has done.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// Counts one more endpoint.
+    pub fn connect(&mut self) {
+        self.endpoints += 1;
+    }
+
+    /// Counts one endpoint fewer. With none left, every idle entry is surplus.
+    pub fn disconnect(&mut self) {
+        self.endpoints -= 1;
+    }
+
+    /// The value of an open entry.
+    pub fn value(&self, slot: Slot) -> Option<&V> {
+        match &self.entries[slot].state {
+            State::Open(value) => Some(value),
+            State::Opening | State::Closing => None,
+        }
+    }
+
+    /// The next step towards holding `wanted`.
+    #[inline]
+    pub fn acquire(&mut self, wanted: &Allocation) -> Result<Step<V, Acquired>> {
+        if let Some(&slot) = self.by_base.get(&wanted.base) {
+            let entry = &mut self.entries[slot];
+            if matches!(entry.state, State::Open(_)) && entry.is(wanted) {
+                if entry.users == 0 {
+                    self.idle.remove(slot);
+                }
+                entry.users += 1;
+                self.stats.hits += 1;
+                return Ok(Step::Done(Acquired::Hit(slot)));
+            }
+        }
+        self.miss(wanted)
+    }
+
+    #[cold]
+    fn miss(&mut self, wanted: &Allocation) -> Result<Step<V, Acquired>> {
+        let Allocation { base, len, kind, buffer_ids } = *wanted;
+        let Some(end) = base.checked_add(len).filter(|_| len > 0) else {
+            return Err(Error::new(Status::BadKey, format_args!("no allocation has {len} bytes at {base:#x}")));
+        };
+        let range = base..end;
+        loop {
+            let Some(slot) = self.overlapping(&range).next() else { break };
+            match &self.entries[slot] {
+                Entry { state: State::Opening, .. } => return Ok(Step::Wait),
+                Entry { users: 0, .. } => return Ok(self.start_closing(slot)),
+                _ => self.retire(slot),
+            }
+        }
+        if self.is_closing(|entry| entry.overlaps(&range)) {
+            return Ok(Step::Wait);
+        }
+        // Room is made first, so that the limits hold while the new mapping opens too.
+        if let Some(slot) = self.surplus(1, len) {
+            return Ok(self.start_closing(slot));
+        }
+        let entry = Entry { range, kind, buffer_ids: buffer_ids.into(), state: State::Opening, users: 1, keep: true };
+        let slot = self.entries.insert(entry);
+        self.idle.reserve(slot);
+        self.by_base.insert(base, slot);
+        self.in_order.insert(base, slot);
+        self.stats.entries += 1;
+        self.stats.bytes += u128::from(len);
+        self.stats.misses += 1;
+        Ok(Step::Done(Acquired::Miss(slot)))
+    }
+
+    /// Publishes the value of an opening entry.
+    pub fn opened(&mut self, slot: Slot, value: V) {
+        self.entries[slot].state = State::Open(value);
+    }
+
+    /// Removes an entry that has closed, or has failed to open.
+    pub fn forget(&mut self, slot: Slot) {
+        if matches!(self.entries[slot].state, State::Opening) {
+            self.write_off(slot);
+        }
+        self.retired.retain(|&other| other != slot);
+        self.entries.remove(slot);
+    }
+
+    /// Counts one user fewer, and gives the first step of the [`Index::trim`] that follows.
+    #[inline]
+    pub fn release(&mut self, slot: Slot) -> Step<V, ()> {
+        let entry = &mut self.entries[slot];
+        entry.users -= 1;
+        if entry.users == 0 {
+            self.idle.push(slot);
+            if !entry.keep {
+                return self.start_closing(slot);
+            }
+        }
+        self.trim()
+    }
+
+    /// The next step towards holding the limits.
+    #[inline]
+    pub fn trim(&mut self) -> Step<V, ()> {
+        self.surplus(0, 0).map_or(Step::Done(()), |slot| self.start_closing(slot))
+    }
+
+    /// The next step towards having `unwanted` closed. Ends with whether it is still in use.
+    pub fn evict(&mut self, unwanted: &Allocation) -> Step<V, bool> {
+        if let Some(&slot) = self.by_base.get(&unwanted.base).filter(|&&slot| self.entries[slot].is(unwanted)) {
+            if self.entries[slot].users == 0 {
+                return self.start_closing(slot);
+            }
+            // It stays current: other keys may name the same allocation, and must not map it a second time.
+            self.entries[slot].keep = false;
+            return Step::Done(true);
+        }
+        if self.is_closing(|entry| entry.is(unwanted)) {
+            return Step::Wait;
+        }
+        Step::Done(self.retired.iter().any(|&slot| self.entries[slot].is(unwanted)))
+    }
+
+    /// The next step towards having nothing idle or closing in `range`.
+    pub fn close_idle(&mut self, range: &Range<u64>) -> Step<V, ()> {
+        let oldest = self.idle.oldest().filter(|&slot| self.entries[slot].overlaps(range));
+        match oldest.or_else(|| self.overlapping(range).find(|&slot| self.entries[slot].users == 0)) {
+            Some(slot) => self.start_closing(slot),
+            None if self.is_closing(|entry| entry.overlaps(range)) => Step::Wait,
+            None => Step::Done(()),
+        }
+    }
+
+    fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = Slot> {
+        let below_end = self.in_order.range(..range.end).rev().map(|(_, &slot)| slot);
+        below_end.take_while(|&slot| self.entries[slot].overlaps(range))
+    }
+
+    fn is_closing(&self, matches: impl Fn(&Entry<V>) -> bool) -> bool {
+        let mut retired = self.retired.iter().map(|&slot| &self.entries[slot]);
+        retired.any(|entry| matches!(entry.state, State::Closing) && matches(entry))
+    }
+
+    /// The idle entry to close, if the table would be over its limits with this much more.
+    #[inline]
+    fn surplus(&self, entries: usize, bytes: u64) -> Option<Slot> {
+        let over = self.endpoints == 0
+            || self.stats.entries + entries > self.limits.entries
+            || self.stats.bytes + u128::from(bytes) > u128::from(self.limits.bytes);
+        if over { self.idle.oldest() } else { None }
+    }
+
+    /// Takes an entry out of the current ones, unless it has left already.
+    fn retire(&mut self, slot: Slot) {
+        let entry = &mut self.entries[slot];
+        entry.keep = false;
+        if self.by_base.get(&entry.range.start) == Some(&slot) {
+            self.by_base.remove(&entry.range.start);
+            self.in_order.remove(&entry.range.start);
+            self.retired.push(slot);
+        }
+    }
+
+    /// Retires an entry, and stops counting it against the limits.
+    fn write_off(&mut self, slot: Slot) {
+        self.retire(slot);
+        let range = &self.entries[slot].range;
+        self.stats.entries -= 1;
+        self.stats.bytes -= u128::from(range.end - range.start);
+    }
+
+    #[cold]
+    fn start_closing<T>(&mut self, slot: Slot) -> Step<V, T> {
+        self.idle.remove(slot);
+        self.write_off(slot);
+        match core::mem::replace(&mut self.entries[slot].state, State::Closing) {
+            State::Open(value) => Step::Close(slot, value),
+            State::Opening | State::Closing => unreachable!("an idle entry is open"),
+        }
+    }
+}
