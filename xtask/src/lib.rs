@@ -1,0 +1,6 @@
+//! What `cargo xtask` does.
+
+pub mod process;
+pub mod ptx;
+pub mod tools;
+pub mod workspace;

@@ -1,0 +1,56 @@
+//! `cargo xtask`: peal's build, generation and test commands.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xtask::{ptx, tools, workspace};
+
+/// peal's build, generation and test commands.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Print the folder that holds a tool's bin/, fetching the tool into target/tools if this machine lacks it
+    Tool {
+        /// For example cuda or clang-format
+        name: String,
+    },
+    /// Build device code to PTX, update the committed copies, and print where each module is
+    Ptx {
+        /// The modules to build [default: all]
+        names: Vec<String>,
+        /// Lint the code for the GPU target instead
+        #[arg(long)]
+        clippy: bool,
+    },
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
+        Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),
+        Task::Ptx { names, clippy } => {
+            for product in workspace::select(ptx::PRODUCTS, |product| product.name, &names)? {
+                if clippy {
+                    product.clippy()?;
+                    continue;
+                }
+                let text = product.build()?;
+                if let Some(path) = product.committed {
+                    workspace::write_if_changed(&workspace::root().join(path), &text)?;
+                }
+                println!("{}", product.path().display());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
