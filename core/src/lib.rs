@@ -5,14 +5,20 @@ extern crate alloc;
 
 #[doc(hidden)]
 pub mod cache;
+#[doc(hidden)]
+pub mod config;
 mod error;
 mod identity;
 mod mode;
+mod path;
 #[cfg(feature = "std")]
 mod sync;
+mod text;
 
+pub use config::{Config, Device, Setting};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use identity::Identity;
 pub use mode::Mode;
+pub use path::Path;
 pub use peal_device::Status;

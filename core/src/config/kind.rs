@@ -1,0 +1,236 @@
+//! The kinds of value that settings hold: how each is read, checked, shown and described.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use core::time::Duration;
+
+use super::{Device, Listen, units};
+use crate::Mode;
+
+pub(super) trait Kind {
+    type Value;
+
+    /// Reads text that is already trimmed.
+    fn parse(&self, text: &str) -> Option<Self::Value>;
+    fn show(&self, value: &Self::Value) -> String;
+    fn accepts(&self) -> String;
+
+    fn allows(&self, _value: &Self::Value) -> bool {
+        true
+    }
+}
+
+/// A kind of whole number between two bounds.
+pub(super) trait Bounded: Kind<Value: Copy + Into<u64>> {
+    fn bounds(&self) -> String;
+}
+
+fn is_any(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| word.eq_ignore_ascii_case(text))
+}
+
+/// The least and the most.
+pub(super) struct Count(pub u32, pub u32);
+
+impl Kind for Count {
+    type Value = u32;
+
+    fn parse(&self, text: &str) -> Option<u32> {
+        units::parse_count(text)?.try_into().ok()
+    }
+    fn show(&self, value: &u32) -> String {
+        value.to_string()
+    }
+    fn accepts(&self) -> String {
+        format!("a number {}", self.bounds())
+    }
+    fn allows(&self, value: &u32) -> bool {
+        (self.0..=self.1).contains(value)
+    }
+}
+
+impl Bounded for Count {
+    fn bounds(&self) -> String {
+        format!("from {} to {}", self.0, self.1)
+    }
+}
+
+/// The least and the most, in bytes.
+pub(super) struct Size(pub u64, pub u64);
+
+impl Kind for Size {
+    type Value = u64;
+
+    fn parse(&self, text: &str) -> Option<u64> {
+        units::parse_size(text)
+    }
+    fn show(&self, value: &u64) -> String {
+        units::show_size(*value)
+    }
+    fn accepts(&self) -> String {
+        format!("a size {}", self.bounds())
+    }
+    fn allows(&self, value: &u64) -> bool {
+        (self.0..=self.1).contains(value)
+    }
+}
+
+impl Bounded for Size {
+    fn bounds(&self) -> String {
+        format!("from {} to {}", self.show(&self.0), self.show(&self.1))
+    }
+}
+
+pub(super) struct PowerOfTwo<K>(pub K);
+
+impl<K: Bounded> Kind for PowerOfTwo<K> {
+    type Value = K::Value;
+
+    fn parse(&self, text: &str) -> Option<K::Value> {
+        self.0.parse(text)
+    }
+    fn show(&self, value: &K::Value) -> String {
+        self.0.show(value)
+    }
+    fn accepts(&self) -> String {
+        format!("a power of two {}", self.0.bounds())
+    }
+    fn allows(&self, value: &K::Value) -> bool {
+        self.0.allows(value) && (*value).into().is_power_of_two()
+    }
+}
+
+/// The shortest and the longest.
+pub(super) struct Time(pub Duration, pub Duration);
+
+impl Kind for Time {
+    type Value = Duration;
+
+    fn parse(&self, text: &str) -> Option<Duration> {
+        units::parse_time(text)
+    }
+    fn show(&self, value: &Duration) -> String {
+        units::show_time(*value)
+    }
+    fn accepts(&self) -> String {
+        format!("a time with its unit, from {} to {}", self.show(&self.0), self.show(&self.1))
+    }
+    fn allows(&self, value: &Duration) -> bool {
+        (self.0..=self.1).contains(value)
+    }
+}
+
+/// A limit that may be absent.
+pub(super) enum Limit {
+    Entries,
+    Bytes,
+}
+
+impl Kind for Limit {
+    type Value = Option<u64>;
+
+    fn parse(&self, text: &str) -> Option<Option<u64>> {
+        match self {
+            _ if is_any(text, &["unlimited", "inf", "infinite", "none"]) => Some(None),
+            Self::Entries => units::parse_count(text).map(Some),
+            Self::Bytes => units::parse_size(text).map(Some),
+        }
+    }
+    fn show(&self, value: &Option<u64>) -> String {
+        match (self, value) {
+            (_, None) => "unlimited".into(),
+            (Self::Entries, Some(entries)) => entries.to_string(),
+            (Self::Bytes, Some(bytes)) => units::show_size(*bytes),
+        }
+    }
+    fn accepts(&self) -> String {
+        match self {
+            Self::Entries => "a number, or unlimited".into(),
+            Self::Bytes => "a size, or unlimited".into(),
+        }
+    }
+}
+
+pub(super) struct Switch;
+
+impl Kind for Switch {
+    type Value = bool;
+
+    fn parse(&self, text: &str) -> Option<bool> {
+        let yes = is_any(text, &["yes", "y", "on", "true", "1", "enable", "enabled"]);
+        (yes || is_any(text, &["no", "n", "off", "false", "0", "disable", "disabled"])).then_some(yes)
+    }
+    fn show(&self, value: &bool) -> String {
+        if *value { "yes" } else { "no" }.into()
+    }
+    fn accepts(&self) -> String {
+        "yes or no".into()
+    }
+}
+
+pub(super) struct ModeName;
+
+impl Kind for ModeName {
+    type Value = Mode;
+
+    fn parse(&self, text: &str) -> Option<Mode> {
+        match Switch.parse(text) {
+            Some(true) => Some(Mode::Yes),
+            Some(false) => Some(Mode::No),
+            None => is_any(text, &["try", "auto"]).then_some(Mode::Try),
+        }
+    }
+    fn show(&self, value: &Mode) -> String {
+        if *value == Mode::Try { "try".into() } else { Switch.show(&(*value == Mode::Yes)) }
+    }
+    fn accepts(&self) -> String {
+        "yes, no or try".into()
+    }
+}
+
+pub(super) struct DeviceName;
+
+impl Kind for DeviceName {
+    type Value = Device;
+
+    fn parse(&self, text: &str) -> Option<Device> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Device::Auto),
+            "cpu" | "host" => Some(Device::Cpu),
+            "gpu" | "cuda" => Some(Device::Gpu(0)),
+            text => {
+                let named = text.strip_prefix("gpu").or_else(|| text.strip_prefix("cuda"));
+                named.map_or(text, |rest| rest.trim_start_matches([':', ' '])).parse().ok().map(Device::Gpu)
+            }
+        }
+    }
+    fn show(&self, value: &Device) -> String {
+        match value {
+            Device::Auto => "auto".into(),
+            Device::Cpu => "cpu".into(),
+            Device::Gpu(ordinal) => format!("gpu:{ordinal}"),
+        }
+    }
+    fn accepts(&self) -> String {
+        "auto, cpu, or a GPU's number as 0 or gpu:0".into()
+    }
+}
+
+pub(super) struct ListenName;
+
+impl Kind for ListenName {
+    type Value = Option<String>;
+
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        Some((!is_any(text, &["", "auto"])).then(|| text.into()))
+    }
+    fn show(&self, value: &Option<String>) -> String {
+        value.as_deref().unwrap_or("auto").into()
+    }
+    fn accepts(&self) -> String {
+        "auto, all, an interface name, an IP address, or address:port".into()
+    }
+    fn allows(&self, value: &Option<String>) -> bool {
+        value.as_deref().is_none_or(|text| Listen::parse(text).is_some())
+    }
+}

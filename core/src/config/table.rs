@@ -1,0 +1,94 @@
+//! The settings themselves. One row makes the field, its default, its variable, its check and its help.
+
+use alloc::string::String;
+use core::time::Duration;
+
+use super::kind::{Count, DeviceName, Kind, Limit, ListenName, ModeName, PowerOfTwo, Size, Switch, Time};
+use super::{Device, Setting};
+use crate::Mode;
+
+macro_rules! settings {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty = $default:expr, $kind:expr;)+) => {
+        /// The settings of a context, fixed when it is made.
+        ///
+        /// Start from [`Config::from_env`] or [`Config::default`], and change fields or call [`Config::set`].
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Config {
+            $($(#[doc = $help])+ pub $name: $type,)+
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self { $($name: $default,)+ }
+            }
+        }
+
+        pub(super) static SETTINGS: &[Setting] = &[$(Setting {
+            name: stringify!($name),
+            help: concat!($($help),+),
+            accepts: || $kind.accepts(),
+            show: |config| $kind.show(&config.$name),
+            is_valid: |config| $kind.allows(&config.$name),
+            store: |config, text| {
+                config.$name = $kind.parse(text).filter(|value| $kind.allows(value))?;
+                Some(())
+            },
+        },)+];
+    };
+}
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+settings! {
+    /// What the context runs on. `auto` takes a GPU if there is one, else the CPU.
+    device: Device = Device::Auto, DeviceName;
+    /// The most peers that the context connects to, and the most that connect to it.
+    peers: u32 = 16, Count(1, 4096);
+    /// Channels to each peer. Each has its own queue and its own order.
+    channels: u32 = 8, Count(1, 256);
+    /// Requests that one channel's queue holds.
+    queue_depth: u32 = 1024, PowerOfTwo(Count(4, 32768));
+    /// The most regions registered at once.
+    regions: u32 = 1024, Count(1, 1 << 20);
+    /// The most keys imported at once.
+    imports: u32 = 4096, Count(1, 1 << 22);
+    /// Host memory that holds outgoing data for the proxy.
+    staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
+    /// Host memory that holds arrivals until they are applied.
+    inbox: u64 = 4 * MIB, PowerOfTwo(Size(256 * KIB, 256 * MIB));
+    /// How long a post waits for room in a full queue.
+    timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
+    /// How long a connect or an import waits for the peer, and how long a new connection has to show its token.
+    connect_timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
+    /// How long a network link may stay silent before its peer counts as lost.
+    peer_timeout: Duration = Duration::from_secs(10), Time(Duration::from_secs(1), DAY);
+    /// How long an idle proxy spins before it sleeps.
+    proxy_spin: Duration = Duration::from_millis(2), Time(Duration::ZERO, DAY);
+    /// Whether to reach a peer's memory by loads and stores.
+    mapped: Mode = Mode::Try, ModeName;
+    /// Whether queued requests to a context of the same process go by the in-process link.
+    loopback: Mode = Mode::Try, ModeName;
+    /// Whether queued requests go by TCP. With `no`, the context opens no TCP port.
+    tcp: Mode = Mode::Try, ModeName;
+    /// Whether GPU memory is allocated with a fabric handle, which other hosts of an NVLink domain can map.
+    fabric: Mode = Mode::Try, ModeName;
+    /// Whether short host copies to and from GPU memory go through GDRCopy.
+    gdrcopy: Mode = Mode::Try, ModeName;
+    /// Whether GDRCopy is made to map over PCIe where the GPU also has a coherent link.
+    gdrcopy_pcie: Mode = Mode::No, ModeName;
+    /// Whether a mapping of a peer's memory is kept for reuse after its last import is released.
+    cache: bool = true, Switch;
+    /// The most mappings that the cache keeps.
+    cache_entries: Option<u64> = None, Limit::Entries;
+    /// The most mapped bytes that the cache keeps.
+    cache_bytes: Option<u64> = None, Limit::Bytes;
+    /// Where the TCP listener binds. Unset, it binds loopback until a group finds that it spans hosts.
+    listen: Option<String> = None, ListenName;
+    /// The most connections that have yet to show a token. When more come, the oldest is closed.
+    pending_connections: u32 = 64, Count(1, 65536);
+}
