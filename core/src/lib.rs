@@ -7,8 +7,14 @@ extern crate alloc;
 pub mod cache;
 #[doc(hidden)]
 pub mod config;
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod cuda;
 mod error;
 mod identity;
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod memory;
 mod mode;
 mod path;
 #[cfg(feature = "std")]

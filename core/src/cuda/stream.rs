@@ -1,0 +1,48 @@
+//! Streams.
+
+use std::sync::Arc;
+
+use super::{Gpu, Owned, RawStream, Resource};
+use crate::Result;
+
+/// A CUDA stream: our own, or one that the application lends.
+#[derive(Debug)]
+pub struct Stream {
+    raw: RawStream,
+    owned: Owned,
+}
+
+impl Stream {
+    /// A new stream of normal priority, which does not synchronise with the default stream.
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let _entered = gpu.enter()?;
+        let raw = gpu.driver().create_stream()?;
+        Ok(Self { raw, owned: Owned::of(gpu, Resource::Stream(raw)) })
+    }
+
+    /// The application's stream, which is not destroyed on drop.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a default stream, or a stream of the GPU's primary context that outlives the result.
+    pub unsafe fn borrow(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
+        Self { raw, owned: Owned::new(gpu) }
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> RawStream {
+        self.raw
+    }
+
+    /// The stream's GPU.
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        self.owned.gpu()
+    }
+
+    /// Waits for the work that is in the stream.
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.gpu().enter()?;
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { self.gpu().driver().synchronize_stream(self.raw) }?)
+    }
+}
