@@ -11,6 +11,9 @@ pub mod config;
 #[doc(hidden)]
 pub mod cuda;
 mod error;
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod gdr;
 mod identity;
 #[cfg(feature = "std")]
 #[doc(hidden)]
