@@ -1,5 +1,6 @@
 //! What `cargo xtask` does.
 
+pub mod header;
 pub mod process;
 pub mod ptx;
 pub mod tools;

@@ -4,12 +4,18 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::{ptx, tools, workspace};
+use xtask::{header, ptx, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Regenerate include/ and the committed PTX
+    Header {
+        /// Change nothing, and fail if a file is out of date
+        #[arg(long)]
+        check: bool,
+    },
     /// Print the folder that holds a tool's bin/, fetching the tool into target/tools if this machine lacks it
     Tool {
         /// For example cuda or clang-format
@@ -27,6 +33,8 @@ enum Task {
 
 fn perform(task: Task) -> Result<()> {
     match task {
+        Task::Header { check: true } => header::check()?,
+        Task::Header { check: false } => header::write()?,
         Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),
         Task::Ptx { names, clippy } => {
             for product in workspace::select(ptx::PRODUCTS, |product| product.name, &names)? {

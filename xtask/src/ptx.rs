@@ -64,7 +64,7 @@ impl Product {
 
     /// Builds the module with `.loc` lines that say where each instruction came from.
     pub fn build_with_source_lines(&self) -> Result<String> {
-        self.compile("lines", &["-Cdebuginfo=line-tables-only"])
+        Ok(tidy(&self.compile("lines", &["-Cdebuginfo=line-tables-only"])?))
     }
 
     /// Lints the code that only the GPU target compiles.
@@ -98,6 +98,8 @@ pub fn cargo(subcommand: &str, package: &str) -> Result<Command> {
         format!("-Ctarget-cpu={ARCHITECTURE}"),
         // Jump threading copies warp operations into divergent branches.
         "-Zmir-enable-passes=-JumpThreading".to_owned(),
+        // Else a `match` may become a table in global memory, which the header cannot hold.
+        "-Cjump-tables=no".to_owned(),
         // Cargo hashes `core`'s path into symbol names, relative to the sysroot.
         format!("--sysroot={}", sysroot.display()),
         // Panic locations would bring this machine's paths.

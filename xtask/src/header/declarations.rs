@@ -1,0 +1,108 @@
+//! `peal.h`, from cbindgen's reading of the Rust sources.
+
+use std::mem;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cbindgen::ir::{Function, ItemContainer};
+use cbindgen::{Bindings, Builder, Config, Layout};
+
+use super::module::Module;
+use crate::workspace;
+
+/// The crates' roots. Where two define a name, the first one's is taken.
+const SOURCES: &[&str] = &["device-kernels/src/lib.rs"];
+
+/// The header, and what the bodies must match.
+pub struct Declarations {
+    pub header: String,
+    pub device: Vec<Signature>,
+}
+
+/// A C function's declaration.
+pub struct Signature {
+    /// All of it, on one line and without the semicolon.
+    pub text: String,
+    pub name: String,
+    pub returns: String,
+    /// Each argument's type and name.
+    pub arguments: Vec<(String, String)>,
+}
+
+impl Signature {
+    pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim().trim_end_matches(';');
+        let split = |declarator: &str| {
+            let (kind, name) = declarator.split_at(declarator.rfind([' ', '*'])? + 1);
+            Some((kind.trim().to_owned(), name.to_owned()))
+        };
+        let parse = || {
+            let (head, arguments) = text.strip_suffix(')')?.split_once('(')?;
+            let (returns, name) = split(head)?;
+            let arguments = arguments.split(", ").filter(|argument| *argument != "void").map(split);
+            Some(Self { text: text.to_owned(), name, returns, arguments: arguments.collect::<Option<_>>()? })
+        };
+        parse().with_context(|| format!("cannot read the declaration `{text}`"))
+    }
+}
+
+impl Declarations {
+    /// Declares as device functions those that `module` defines, and the rest as the library's.
+    pub fn generate(module: &Module) -> Result<Self> {
+        let mut bindings = read_sources()?;
+        let functions = mem::take(&mut bindings.functions).into_iter();
+        let (mut device, host): (Vec<_>, _) = functions.partition(|f| module.function(f.path.name()).is_some());
+        device.retain(|f| module.function(f.path.name()).is_some_and(|body| !body.is_cold()));
+        for body in module.functions.iter().filter(|body| body.exported && !body.is_cold()) {
+            ensure!(device.iter().any(|f| f.path.name() == body.name), "cbindgen did not find `{}`", body.name);
+        }
+
+        let types = render(&mut bindings, Vec::new())?;
+        bindings.constants.clear();
+        bindings.items.clear();
+        let host = render(&mut bindings, host)?;
+
+        bindings.config.cpp_compat = false;
+        bindings.config.function.prefix = Some("PEAL_DEVICE".into());
+        let declared = render(&mut bindings, device.clone())?;
+        let header = include_str!("peal.h.in").replace("@TYPES@", &types);
+        let header = header.replace("@HOST@", &host).replace("@DEVICE@", &declared);
+
+        bindings.config.documentation = false;
+        bindings.config.function.prefix = None;
+        bindings.config.function.args = Layout::Horizontal;
+        let device = device.into_iter().map(|function| Signature::parse(&render(&mut bindings, vec![function])?));
+        Ok(Self { header, device: device.collect::<Result<_>>()? })
+    }
+}
+
+fn read_sources() -> Result<Bindings> {
+    let config = Config::from_file(workspace::root().join("cbindgen.toml")).map_err(|error| anyhow!(error))?;
+    let builder = Builder::new().with_config(config);
+    let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(workspace::root().join(source)));
+    let mut bindings = builder.generate()?;
+
+    bindings.constants.retain(|constant| constant.export_name.starts_with("PEAL_"));
+    bindings.globals.clear();
+    for item in &mut bindings.items {
+        let name = item.deref().export_name().to_owned();
+        ensure!(name.starts_with("peal_"), "the type `{name}` needs a peal_ name in cbindgen.toml");
+        if let ItemContainer::Enum(enumeration) = item {
+            let prefix = if name == "peal_status_t" { "peal" } else { name.trim_end_matches("_t") }.to_uppercase();
+            for variant in &mut enumeration.variants {
+                variant.export_name = format!("{prefix}_{}", variant.export_name);
+            }
+        }
+    }
+    Ok(bindings)
+}
+
+/// Whatever `bindings` still holds, and these functions.
+fn render(bindings: &mut Bindings, functions: Vec<Function>) -> Result<String> {
+    bindings.functions = functions;
+    let mut bytes = Vec::new();
+    bindings.write(&mut bytes);
+    // Each type has a typedef, so the tag that cbindgen writes at every use is only noise.
+    let text = String::from_utf8(bytes)?;
+    let text = if bindings.items.is_empty() { text.replace("struct peal_", "peal_") } else { text };
+    Ok(text.trim().to_owned())
+}
