@@ -1,12 +1,13 @@
 //! The entries of one table, and the policy that says which to open and close. It takes no lock and calls nothing.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
+use core::hash::BuildHasher;
 use core::ops::Range;
 
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashTable};
 use slab::Slab;
-use smallvec::SmallVec;
 
 use super::recency::Recency;
 use super::{Allocation, Limits, Stats};
@@ -39,10 +40,18 @@ enum State<V> {
     Closing,
 }
 
+/// The usual single id lies in the entry, so that comparing it follows no pointer.
+enum BufferIds {
+    One(u64),
+    Many(Box<[u64]>),
+}
+
+/// A hit in a large table costs what its misses in the processor's cache do, so an entry fills one line.
+#[repr(align(64))]
 struct Entry<V> {
     range: Range<u64>,
     kind: u8,
-    buffer_ids: SmallVec<[u64; 1]>,
+    buffer_ids: BufferIds,
     state: State<V>,
     users: usize,
     /// False once stale or evicted: it then closes with its last user.
@@ -52,7 +61,10 @@ struct Entry<V> {
 impl<V> Entry<V> {
     fn is(&self, wanted: &Allocation) -> bool {
         (self.range.start, self.range.end - self.range.start, self.kind) == (wanted.base, wanted.len, wanted.kind)
-            && self.buffer_ids.iter().eq(wanted.buffer_ids)
+            && match &self.buffer_ids {
+                BufferIds::One(id) => wanted.buffer_ids == [*id],
+                BufferIds::Many(ids) => wanted.buffer_ids == &**ids,
+            }
     }
 
     fn overlaps(&self, range: &Range<u64>) -> bool {
@@ -60,11 +72,14 @@ impl<V> Entry<V> {
     }
 }
 
+const _: () = assert!(size_of::<Entry<usize>>() == 64);
+
 /// The mappings of one peer process on one local device.
 pub struct Index<V> {
     entries: Slab<Entry<V>>,
     /// The current entries, which never overlap: hashed for hits, and ordered for finding overlaps.
-    by_base: HashMap<u64, Slot>,
+    by_base: HashTable<u32>,
+    hasher: DefaultHashBuilder,
     in_order: BTreeMap<u64, Slot>,
     /// The others: stale but still in use, or closing. There are few.
     retired: Vec<Slot>,
@@ -80,7 +95,8 @@ impl<V> Index<V> {
     pub fn new(limits: Limits) -> Self {
         Self {
             entries: Slab::new(),
-            by_base: HashMap::new(),
+            by_base: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
             in_order: BTreeMap::new(),
             retired: Vec::new(),
             idle: Recency::new(),
@@ -116,7 +132,7 @@ impl<V> Index<V> {
     /// The next step towards holding `wanted`.
     #[inline]
     pub fn acquire(&mut self, wanted: &Allocation) -> Result<Step<V, Acquired>> {
-        if let Some(&slot) = self.by_base.get(&wanted.base) {
+        if let Some(slot) = self.current(wanted.base) {
             let entry = &mut self.entries[slot];
             if matches!(entry.state, State::Open(_)) && entry.is(wanted) {
                 if entry.users == 0 {
@@ -152,10 +168,12 @@ impl<V> Index<V> {
         if let Some(slot) = self.surplus(1, len) {
             return Ok(self.start_closing(slot));
         }
-        let entry = Entry { range, kind, buffer_ids: buffer_ids.into(), state: State::Opening, users: 1, keep: true };
+        let buffer_ids = if let [id] = *buffer_ids { BufferIds::One(id) } else { BufferIds::Many(buffer_ids.into()) };
+        let entry = Entry { range, kind, buffer_ids, state: State::Opening, users: 1, keep: true };
         let slot = self.entries.insert(entry);
         self.idle.reserve(slot);
-        self.by_base.insert(base, slot);
+        let hash = |&slot: &u32| self.hasher.hash_one(self.entries[slot as Slot].range.start);
+        self.by_base.insert_unique(self.hasher.hash_one(base), slot as u32, hash);
         self.in_order.insert(base, slot);
         self.stats.entries += 1;
         self.stats.bytes += u128::from(len);
@@ -199,7 +217,7 @@ impl<V> Index<V> {
 
     /// The next step towards having `unwanted` closed. Ends with whether it is still in use.
     pub fn evict(&mut self, unwanted: &Allocation) -> Step<V, bool> {
-        if let Some(&slot) = self.by_base.get(&unwanted.base).filter(|&&slot| self.entries[slot].is(unwanted)) {
+        if let Some(slot) = self.current(unwanted.base).filter(|&slot| self.entries[slot].is(unwanted)) {
             if self.entries[slot].users == 0 {
                 return self.start_closing(slot);
             }
@@ -221,6 +239,13 @@ impl<V> Index<V> {
             None if self.is_closing(|entry| entry.overlaps(range)) => Step::Wait,
             None => Step::Done(()),
         }
+    }
+
+    #[inline]
+    fn current(&self, base: u64) -> Option<Slot> {
+        let found =
+            self.by_base.find(self.hasher.hash_one(base), |&slot| self.entries[slot as Slot].range.start == base);
+        found.map(|&slot| slot as Slot)
     }
 
     fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = Slot> {
@@ -246,8 +271,10 @@ impl<V> Index<V> {
     fn retire(&mut self, slot: Slot) {
         let entry = &mut self.entries[slot];
         entry.keep = false;
-        if self.by_base.get(&entry.range.start) == Some(&slot) {
-            self.by_base.remove(&entry.range.start);
+        if let Ok(current) =
+            self.by_base.find_entry(self.hasher.hash_one(entry.range.start), |&other| other as Slot == slot)
+        {
+            current.remove();
             self.in_order.remove(&entry.range.start);
             self.retired.push(slot);
         }
