@@ -1,7 +1,10 @@
 //! What `cargo xtask` does.
 
+pub mod bundle;
 pub mod header;
 pub mod process;
 pub mod ptx;
+pub mod tally;
+pub mod test;
 pub mod tools;
 pub mod workspace;

@@ -1,15 +1,26 @@
 //! `cargo xtask`: peal's build, generation and test commands.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::{header, ptx, tools, workspace};
+use xtask::{bundle, header, process, ptx, test, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run every check that needs no GPU
+    Test {
+        /// The steps to run, such as clippy or header [default: all]
+        steps: Vec<String>,
+    },
+    /// Make a folder whose `run test` and `run bench` work on a GPU node with nvcc and no Rust
+    GpuBundle {
+        /// A new or empty folder, or an earlier bundle
+        folder: PathBuf,
+    },
     /// Regenerate include/ and the committed PTX
     Header {
         /// Change nothing, and fail if a file is out of date
@@ -31,8 +42,14 @@ enum Task {
     },
 }
 
-fn perform(task: Task) -> Result<()> {
+fn perform(task: Task) -> Result<bool> {
     match task {
+        Task::Test { steps } => {
+            let tally = test::run(&steps)?;
+            println!("{tally}");
+            return Ok(tally.failed.is_empty());
+        }
+        Task::GpuBundle { folder } => bundle::build(&folder)?,
         Task::Header { check: true } => header::check()?,
         Task::Header { check: false } => header::write()?,
         Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),
@@ -50,15 +67,9 @@ fn perform(task: Task) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(true)
 }
 
 fn main() -> ExitCode {
-    match perform(Task::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    process::exit_code(perform(Task::parse()))
 }

@@ -39,10 +39,23 @@ pub const PRODUCTS: &[Product] = &[
     },
 ];
 
+/// The modules that hold kernels.
+pub fn kernel_products() -> impl Iterator<Item = &'static Product> {
+    PRODUCTS.iter().filter(|product| product.name != C_API.name)
+}
+
+/// Tells tests, as they are built and as they run, which folder has the modules that are not committed.
+pub const FOLDER_VARIABLE: &str = "PEAL_TEST_PTX_DIR";
+
+/// Where the modules are built.
+pub fn folder() -> PathBuf {
+    workspace::target().join("ptx")
+}
+
 impl Product {
     /// Where [`Self::build`] leaves the module.
     pub fn path(&self) -> PathBuf {
-        workspace::target().join(format!("ptx/{}.ptx", self.name))
+        folder().join(format!("{}.ptx", self.name))
     }
 
     /// Builds the module. The text depends on the source and the compiler's release, and on no path.
@@ -74,7 +87,7 @@ impl Product {
 
     fn compile(&self, variant: &str, flags: &[&str]) -> Result<String> {
         // Cargo does not know of this file, so it lives and dies with the folder that cargo does know.
-        let folder = workspace::target().join(format!("ptx/{TARGET}/gpu"));
+        let folder = folder().join(TARGET).join("gpu");
         fs::create_dir_all(&folder)?;
         let output = folder.join(format!("{}.{variant}.s", self.name));
         let mut cargo = cargo("rustc", self.package)?;
@@ -108,7 +121,7 @@ pub fn cargo(subcommand: &str, package: &str) -> Result<Command> {
     let mut cargo = workspace::cargo(&format!(
         "{subcommand} --quiet --package {package} --lib --profile gpu --target {TARGET} -Zbuild-std=core,alloc"
     ));
-    cargo.arg("--target-dir").arg(workspace::target().join("ptx"));
+    cargo.arg("--target-dir").arg(folder());
     cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     // Cargo's only way to build `core` from source outside the compiler's own sysroot.
     cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", sysroot.join(tools::RUST_LIBRARY));

@@ -73,6 +73,13 @@ impl Installed {
     pub fn command(&self, program: &str) -> Command {
         Command::new(self.0.join("bin").join(program))
     }
+
+    /// Its nvcc. The one in NVIDIA's Python packages has to be told where its own libraries are.
+    pub fn nvcc(&self) -> Command {
+        let mut nvcc = self.command("nvcc");
+        nvcc.arg("-L").arg(self.0.join("lib"));
+        nvcc
+    }
 }
 
 /// The tool of this name: the machine's own copy, or else a fetched one.

@@ -51,6 +51,27 @@ pub fn write_if_changed(path: &Path, text: &str) -> Result<()> {
     fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// The files under a folder that have one of these extensions, or all of them, in order. Hidden folders and build
+/// folders are left out.
+pub fn files_in(folder: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))? {
+        let entry = entry?;
+        let (path, kind) = (entry.path(), entry.file_type()?);
+        let wanted = |extension: &&str| path.extension().is_some_and(|actual| actual == *extension);
+        if kind.is_file() && (extensions.is_empty() || extensions.iter().any(wanted)) {
+            files.push(path);
+        } else if kind.is_dir()
+            && entry.file_name() != "target"
+            && !entry.file_name().to_string_lossy().starts_with('.')
+        {
+            files.extend(files_in(&path, extensions)?);
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
 /// The rows of a table that have these names, or all rows if there are no names.
 pub fn select<'a, T>(table: &'a [T], name: fn(&T) -> &str, wanted: &[String]) -> Result<Vec<&'a T>> {
     let known: Vec<_> = table.iter().map(name).collect();

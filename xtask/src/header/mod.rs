@@ -11,6 +11,7 @@ mod wrapper;
 use anyhow::{Context, Result, ensure};
 
 use self::declarations::Declarations;
+pub(crate) use self::declarations::Signature;
 use self::module::Module;
 use crate::{ptx, workspace};
 
@@ -58,4 +59,14 @@ pub fn other_compiler() -> Result<Option<String>> {
     let bodies = workspace::read(&workspace::root().join(BODIES))?;
     let banner = bodies.lines().next().context("the device bodies are empty")?;
     Ok((!banner.contains(&ptx::generated_by()?)).then(|| banner.to_owned()))
+}
+
+/// The device functions that the committed header defines.
+pub(crate) fn device_functions() -> Result<Vec<Signature>> {
+    let bodies = workspace::read(&workspace::root().join(BODIES))?;
+    let definitions = bodies.lines().filter_map(|line| line.strip_prefix("PEAL_DEVICE ")?.strip_suffix(" {"));
+    let mut functions = definitions.map(Signature::parse).collect::<Result<Vec<_>>>()?;
+    functions.retain(|function| function.name.starts_with("peal_"));
+    ensure!(!functions.is_empty(), "{BODIES} defines no function");
+    Ok(functions)
 }

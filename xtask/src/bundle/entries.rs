@@ -1,0 +1,36 @@
+//! What a bundle holds, and what it runs.
+//!
+//! Besides the entries here, each `examples/NAME.cu` is built on the node and run as the test `example/NAME`, and each
+//! `benches/NAME.cu` is built beforehand and run as the benchmark `NAME`.
+
+/// Release builds: the package, and the file's place in the bundle. Cargo gives the file the same name.
+pub const BINARIES: &[(&str, &str)] = &[];
+
+/// The folders whose C and CUDA sources are copied.
+pub const FOLDERS: &[&str] = &["include"];
+
+/// A command to run. Its programs are looked up in the bundle's `bin/`, then on `PATH`.
+pub struct Entry {
+    /// What its line is called.
+    pub name: &'static str,
+    /// A program and its arguments.
+    pub command: &'static str,
+    /// Makes the program a suite: each case that `--list` gives and that contains this text runs in a process of its
+    /// own, with `--exact CASE --nocapture`, as `NAME/CASE`. Cases share the GPU; other entries have it to themselves.
+    pub cases: Option<&'static str>,
+    /// A tool to run the command under.
+    pub under: &'static str,
+    /// How long it, or each of its cases, may take.
+    pub seconds: u32,
+}
+
+impl Entry {
+    /// What a row leaves unsaid.
+    pub const PLAIN: Self = Self { name: "", command: "", cases: None, under: "", seconds: 60 };
+}
+
+/// What `run test` runs.
+pub const TESTS: &[Entry] = &[];
+
+/// What `run bench` runs.
+pub const BENCHMARKS: &[Entry] = &[];

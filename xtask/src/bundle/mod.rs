@@ -1,0 +1,90 @@
+//! `cargo xtask gpu-bundle`: a folder that runs the GPU tests and benchmarks on a node that has nvcc but no Rust.
+
+pub mod entries;
+pub mod runner;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use self::entries::{BINARIES, FOLDERS};
+use crate::process::{Run, in_parallel};
+use crate::workspace::{self, cargo};
+use crate::{ptx, tools};
+
+const MOST_BYTES: u64 = 50 << 20;
+
+/// Marks a folder as a bundle, which a later one may replace.
+const MARK: &str = ".peal-bundle";
+
+/// Builds the bundle.
+pub fn build(bundle: &Path) -> Result<()> {
+    let ours = bundle.join(MARK).exists();
+    let empty = fs::read_dir(bundle).map_or(true, |mut entries| entries.next().is_none());
+    ensure!(ours || empty, "{} holds something other than a bundle", bundle.display());
+    if ours {
+        fs::remove_dir_all(bundle)?;
+    }
+    workspace::write_if_changed(&bundle.join(MARK), "")?;
+
+    // Tests may include these, so they come before the programs.
+    for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
+        workspace::write_if_changed(&bundle.join(format!("ptx/{}.ptx", product.name)), &product.build()?)?;
+    }
+    if !BINARIES.is_empty() {
+        let packages = BINARIES.iter().flat_map(|(package, _)| ["--package", package]);
+        cargo("build --release").args(packages).env(ptx::FOLDER_VARIABLE, ptx::folder()).run()?;
+    }
+    for (_, path) in BINARIES {
+        let name = Path::new(path).file_name().context("a binary needs a name")?;
+        strip(&workspace::target().join("release").join(name), &bundle.join(path))?;
+    }
+    // The runner only waits for other programs, and optimising it would mean optimising cbindgen.
+    cargo("build --quiet --package xtask --bin run-bundle").run()?;
+    strip(&workspace::target().join("debug/run-bundle"), &bundle.join("run"))?;
+
+    for folder in FOLDERS {
+        for file in workspace::files_in(&workspace::root().join(folder), &["h", "inc", "c", "cu", "cuh"])? {
+            workspace::write_if_changed(&bundle.join(file.strip_prefix(workspace::root())?), &workspace::read(&file)?)?;
+        }
+    }
+    compile_benchmarks(bundle)?;
+
+    let sizes = workspace::files_in(bundle, &[])?.into_iter().map(|file| Ok(fs::metadata(file)?.len()));
+    let bytes = sizes.sum::<Result<u64>>()?;
+    ensure!(bytes < MOST_BYTES, "the bundle takes {} MiB, and may take {}", bytes >> 20, MOST_BYTES >> 20);
+    println!("{} holds {:.1} MiB", bundle.display(), bytes as f64 / f64::from(1 << 20));
+    Ok(())
+}
+
+fn strip(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to.parent().context("a file needs a folder")?)?;
+    Command::new("strip").arg(from).arg("-o").arg(to).run()
+}
+
+/// Compiles each `benches/NAME.cu` to `bin/bench-NAME`, so that no GPU time goes on it.
+fn compile_benchmarks(bundle: &Path) -> Result<()> {
+    let (cuda, sources) = (tools::get("cuda")?, cuda_programs(&workspace::root().join("benches")));
+    fs::create_dir_all(bundle.join("bin"))?;
+    let compile = |(name, source): &(String, PathBuf)| {
+        let mut nvcc = cuda.nvcc();
+        nvcc.args(["-O3", "-arch=sm_90", "-Xlinker", "--strip-all"]);
+        let output = bundle.join(format!("bin/{}{name}", runner::BENCHMARK_PREFIX));
+        link_with_peal(&mut nvcc, source, &bundle.join("include"), &bundle.join("lib"), &output)
+    };
+    in_parallel(&sources, None, compile).into_iter().collect()
+}
+
+/// The name and the path of each `.cu` file at the top of a folder.
+pub fn cuda_programs(folder: &Path) -> Vec<(String, PathBuf)> {
+    let mut files = workspace::files_in(folder, &["cu"]).unwrap_or_default();
+    files.retain(|file| file.parent() == Some(folder));
+    files.into_iter().filter_map(|file| Some((file.file_stem()?.to_str()?.to_owned(), file))).collect()
+}
+
+/// Builds a program as the manual says to: with the header, `-lpeal`, and nothing else.
+pub fn link_with_peal(nvcc: &mut Command, source: &Path, include: &Path, lib: &Path, output: &Path) -> Result<()> {
+    nvcc.arg(source).arg("-I").arg(include).arg("-L").arg(lib).args(["-lpeal", "-o"]).arg(output).read().map(drop)
+}

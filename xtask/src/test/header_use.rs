@@ -1,0 +1,96 @@
+//! Compiles the committed header in each way that users do, with a kernel that calls each device function.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::process::Command;
+use std::{fs, ptr};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::header::{self, Signature};
+use crate::process::{Run, in_parallel};
+use crate::tally::Tally;
+use crate::tools::{self, Installed};
+use crate::workspace;
+
+/// CUDA source with a kernel `probe_<name>` for each function, which calls it once with the kernel's own arguments.
+pub fn probes<'a>(functions: impl IntoIterator<Item = &'a Signature>) -> String {
+    let probe = |function: &Signature| {
+        let mut declared: Vec<_> = function.arguments.iter().map(|(kind, name)| format!("{kind} {name}")).collect();
+        let passed: Vec<_> = function.arguments.iter().map(|(_, name)| name.as_str()).collect();
+        let mut call = format!("{}({})", function.name, passed.join(", "));
+        if function.returns != "void" {
+            declared.push(format!("{} *returned", function.returns));
+            call = format!("*returned = {call}");
+        }
+        format!("extern \"C\" __global__ void probe_{}({}) {{ {call}; }}\n", function.name, declared.join(", "))
+    };
+    "#include <peal.h>\n".to_owned() + &functions.into_iter().map(probe).collect::<String>()
+}
+
+pub fn check(tally: &mut Tally) -> Result<()> {
+    let (cuda, functions) = (tools::get("cuda")?, header::device_functions()?);
+    let folder = workspace::target().join("probes");
+    let all = probes(&functions);
+    // The same function again in a second unit shows that the header defines nothing twice.
+    let again = probes(functions.first()).replace("probe_", "again_") + "int main() {}\n";
+    for (name, text) in [("all.cu", all.as_str()), ("again.cu", &again), ("host.c", "#include <peal.h>\n")] {
+        workspace::write_if_changed(&folder.join(name), text)?;
+    }
+
+    let strict = "-fsyntax-only -Wall -Wextra -Wpedantic -Werror";
+    let compile = |mut compiler: Command, arguments: &str| {
+        compiler.current_dir(&folder).arg("-I").arg(workspace::root().join("include"));
+        compiler.args(arguments.split(' ')).read().map(drop)
+    };
+    let ways: [(&str, &(dyn Fn() -> Result<()> + Sync)); _] = [
+        ("C11", &|| compile(Command::new("cc"), &format!("-std=c11 {strict} host.c"))),
+        ("C++17", &|| compile(Command::new("c++"), &format!("-std=c++17 {strict} -xc++ host.c"))),
+        ("two CUDA units", &|| compile(cuda.nvcc(), "--Werror=all-warnings all.cu again.cu -o plain")),
+        ("CUDA with -G", &|| compile(cuda.nvcc(), "-G all.cu again.cu -o debug")),
+        ("NVRTC", &|| compile_with_nvrtc(&cuda, &all)),
+    ];
+    for ((name, _), result) in ways.iter().zip(in_parallel(&ways, None, |(_, compile)| compile())) {
+        tally.check(&format!("peal.h as {name}"), result);
+    }
+    Ok(())
+}
+
+fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
+    let folders = ["lib", "lib64"].into_iter().flat_map(|folder| fs::read_dir(cuda.root().join(folder)));
+    let mut libraries = folders.flatten().flatten();
+    let library = libraries.find(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc.so"));
+    let library = library.with_context(|| format!("{} has no libnvrtc", cuda.root().display()))?.path();
+
+    let source = CString::new(source)?;
+    let include = CString::new(format!("-I{}", workspace::root().join("include").display()))?;
+    // A real architecture makes NVRTC assemble the PTX too.
+    let options = [include.as_ptr(), c"-arch=sm_90".as_ptr()];
+    type Program = *mut c_void;
+    type Text = *const c_char;
+    // SAFETY: the signatures are nvrtc.h's, the strings outlive the calls, and the log has the size that NVRTC gave.
+    let (status, log) = unsafe {
+        let nvrtc = libloading::Library::new(&library)?;
+        let create = nvrtc
+            .get::<unsafe extern "C" fn(&mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int>(
+                "nvrtcCreateProgram",
+            )?;
+        let compile = nvrtc.get::<unsafe extern "C" fn(Program, c_int, *const Text) -> c_int>("nvrtcCompileProgram")?;
+        let log_size = nvrtc.get::<unsafe extern "C" fn(Program, &mut usize) -> c_int>("nvrtcGetProgramLogSize")?;
+        let read_log = nvrtc.get::<unsafe extern "C" fn(Program, *mut u8) -> c_int>("nvrtcGetProgramLog")?;
+        let destroy = nvrtc.get::<unsafe extern "C" fn(&mut Program) -> c_int>("nvrtcDestroyProgram")?;
+
+        let (mut program, mut size) = (ptr::null_mut(), 1);
+        let created = create(&mut program, source.as_ptr(), c"all.cu".as_ptr(), 0, ptr::null(), ptr::null());
+        ensure!(created == 0, "nvrtcCreateProgram gave {created}");
+        let status = compile(program, options.len() as c_int, options.as_ptr());
+        log_size(program, &mut size);
+        let mut log = vec![0; size];
+        read_log(program, log.as_mut_ptr());
+        destroy(&mut program);
+        // Its worker threads' destructors may outlive this call.
+        std::mem::forget(nvrtc);
+        (status, log)
+    };
+    ensure!(status == 0, "NVRTC gave {status}:\n{}", CStr::from_bytes_until_nul(&log)?.to_string_lossy());
+    Ok(())
+}

@@ -1,0 +1,146 @@
+//! `cargo xtask test`: every check that needs no GPU.
+
+mod header_use;
+mod sass;
+
+use std::env;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::process::Run;
+use crate::tally::{Skip, Tally};
+use crate::workspace::{self, cargo};
+use crate::{header, ptx, tools};
+
+/// A step counts its own checks. An error means that it could not go on, and counts as one failure.
+type Step = (&'static str, fn(&mut Tally) -> Result<()>);
+
+const STEPS: &[Step] = &[
+    ("fmt", format),
+    ("clang-format", clang_format),
+    ("shellcheck", shellcheck),
+    ("clippy", clippy),
+    ("no-std", no_std),
+    ("header", generated_files),
+    ("ptxas", assemble),
+    ("header-use", header_use::check),
+    ("sass", sass::check),
+    ("tests", tests),
+    ("loom", loom),
+];
+
+/// Runs the steps of these names, or all of them.
+pub fn run(names: &[String]) -> Result<Tally> {
+    let mut tally = Tally::default();
+    for (name, step) in workspace::select(STEPS, |step| step.0, names)? {
+        println!("== {name}");
+        let (start, failed_before) = (Instant::now(), tally.failed.len());
+        if let Err(error) = step(&mut tally) {
+            tally.check(name, Err(error));
+        }
+        let verdict = if tally.failed.len() == failed_before { "ok" } else { "FAILED" };
+        println!("== {name}: {verdict} ({:.0?})", start.elapsed());
+    }
+    if env::var("CI").is_ok_and(|value| value == "true") {
+        tally.forbid_avoidable_skips();
+    }
+    Ok(tally)
+}
+
+fn format(tally: &mut Tally) -> Result<()> {
+    tally.check("rustfmt", cargo("fmt --all --check").run());
+    Ok(())
+}
+
+fn clang_format(tally: &mut Tally) -> Result<()> {
+    let mut sources = workspace::files_in(workspace::root(), &["c", "h", "cpp", "hpp", "cu", "cuh"])?;
+    sources.retain(|source| !source.starts_with(workspace::root().join("include")));
+    let mut command = tools::get("clang-format")?.command("clang-format");
+    tally.check("clang-format", command.args(["--dry-run", "--Werror"]).args(sources).run());
+    Ok(())
+}
+
+fn shellcheck(tally: &mut Tally) -> Result<()> {
+    let mut command = tools::get("shellcheck")?.command("shellcheck");
+    command.arg(workspace::root().join(".ci/run")).args(workspace::files_in(workspace::root(), &["sh"])?);
+    tally.check("shellcheck", command.run());
+    Ok(())
+}
+
+fn clippy(tally: &mut Tally) -> Result<()> {
+    let deny = ["--", "-Dwarnings"];
+    tally.check("clippy", cargo("clippy --quiet --workspace --all-targets").args(deny).run());
+    tally.check("clippy with loom", with_loom("clippy --all-targets").args(deny).run());
+    for product in ptx::PRODUCTS {
+        tally.check(&format!("clippy of {} for the GPU", product.name), product.clippy());
+    }
+    Ok(())
+}
+
+/// Builds for the GPU, because that target has no `std` to fall back on.
+fn no_std(tally: &mut Tally) -> Result<()> {
+    for package in ["peal-device", "peal"] {
+        let build = |subcommand, flags: &[&str]| {
+            ptx::cargo(subcommand, package)?.arg("--no-default-features").args(flags).run()
+        };
+        let result = build("build", &[]).and_then(|()| build("clippy", &["--", "-Dwarnings"]));
+        tally.check(&format!("{package} without std"), result);
+    }
+    Ok(())
+}
+
+fn generated_files(tally: &mut Tally) -> Result<()> {
+    match header::other_compiler()? {
+        None => tally.check("generated files", header::check()),
+        Some(banner) => {
+            let text =
+                format!("header: another release of rustc gives other PTX, and the committed one says `{banner}`");
+            tally.skipped.push(Skip { text, hardware: false });
+        }
+    }
+    Ok(())
+}
+
+/// rustc does not read `asm!`, so without this a mistake there would show only on a GPU.
+fn assemble(tally: &mut Tally) -> Result<()> {
+    let cuda = tools::get("cuda")?;
+    for product in ptx::kernel_products() {
+        product.build()?;
+        let mut ptxas = cuda.command("ptxas");
+        ptxas.args(["--gpu-name", ptx::ARCHITECTURE, "--opt-level", "0", "--output-file"]);
+        ptxas.arg(product.path().with_extension("cubin")).arg(product.path());
+        tally.check(&format!("ptxas of {}", product.name), ptxas.run());
+    }
+    Ok(())
+}
+
+fn tests(tally: &mut Tally) -> Result<()> {
+    for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
+        product.build()?;
+    }
+    cargo_test(tally, cargo("test --workspace --no-fail-fast").env(ptx::FOLDER_VARIABLE, ptx::folder()))
+}
+
+fn loom(tally: &mut Tally) -> Result<()> {
+    cargo_test(tally, &mut with_loom("test --release --no-fail-fast --tests"))
+}
+
+/// Cargo on the loom models, in a folder of their own because the flag changes every crate.
+fn with_loom(arguments: &str) -> Command {
+    let mut cargo = cargo(arguments);
+    cargo.args(["--package", "loom-tests", "--target-dir"]).arg(workspace::target().join("loom"));
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", "--cfg=loom");
+    cargo
+}
+
+fn cargo_test(tally: &mut Tally, command: &mut Command) -> Result<()> {
+    let before = (tally.passed, tally.failed.len());
+    let (status, output) = command.args(["--", "--show-output", "--color", "never"]).tee()?;
+    tally.add_libtest(&output);
+    // A crash or a build error names no test.
+    ensure!(status.success() || tally.failed.len() > before.1, "`{}` failed ({status})", command.line());
+    ensure!((tally.passed, tally.failed.len()) != before, "`{}` ran no test", command.line());
+    Ok(())
+}
