@@ -69,6 +69,18 @@ impl Status {
         unsafe { core::mem::transmute::<u32, Self>(code) }
     }
 
+    /// The status that stands for `result`.
+    #[inline(always)]
+    pub fn of<T>(result: Result<T, Self>) -> Self {
+        result.err().unwrap_or(Self::Ok)
+    }
+
+    /// An error, unless this is [`Status::Ok`].
+    #[inline(always)]
+    pub fn into_result(self) -> Result<(), Self> {
+        if self == Self::Ok { Ok(()) } else { Err(self) }
+    }
+
     /// A few words that say what the status means.
     pub const fn describe(self) -> &'static core::ffi::CStr {
         match self {
@@ -106,3 +118,5 @@ impl core::fmt::Display for Status {
         f.write_str(self.describe().to_str().map_err(|_| core::fmt::Error)?)
     }
 }
+
+impl core::error::Error for Status {}

@@ -1,0 +1,174 @@
+//! The operations as called by a warp.
+
+use super::{CompareCode, SignalOpCode, answer};
+use crate::{Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Warp};
+
+/// `peal_put`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_put_warp(
+    dst: RemoteHandle,
+    dst_offset: u64,
+    src: LocalHandle,
+    src_offset: u64,
+    bytes: u64,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::put(Warp::live(), dst, dst_offset, src, src_offset, bytes, channel, flags)) }
+}
+
+/// `peal_get`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_get_warp(
+    dst: LocalHandle,
+    dst_offset: u64,
+    src: RemoteHandle,
+    src_offset: u64,
+    bytes: u64,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::get(Warp::live(), dst, dst_offset, src, src_offset, bytes, channel, flags)) }
+}
+
+/// `peal_put_signal`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_put_signal_warp(
+    dst: RemoteHandle,
+    dst_offset: u64,
+    src: LocalHandle,
+    src_offset: u64,
+    bytes: u64,
+    signal: RemoteHandle,
+    signal_offset: u64,
+    op: SignalOpCode,
+    value: u64,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        Status::of(SignalOp::from_code(op).and_then(|op| {
+            crate::put_signal(
+                Warp::live(),
+                dst,
+                dst_offset,
+                src,
+                src_offset,
+                bytes,
+                signal,
+                signal_offset,
+                op,
+                value,
+                channel,
+                flags,
+            )
+        }))
+    }
+}
+
+/// `peal_put_value`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_put_value_warp(
+    dst: RemoteHandle,
+    dst_offset: u64,
+    value: u64,
+    bytes: u32,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::put_value(Warp::live(), dst, dst_offset, value, bytes, channel, flags)) }
+}
+
+/// `peal_signal_add`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_signal_add_warp(
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::signal_add(Warp::live(), dst, offset, value, channel, flags)) }
+}
+
+/// `peal_signal_set`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_signal_set_warp(
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+    flags: u32,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::signal_set(Warp::live(), dst, offset, value, channel, flags)) }
+}
+
+/// `peal_fetch_add`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_fetch_add_warp(
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+    old: *mut u64,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { answer(crate::fetch_add(Warp::live(), dst, offset, value, channel), old) }
+}
+
+/// `peal_compare_swap`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_compare_swap_warp(
+    dst: RemoteHandle,
+    offset: u64,
+    expected: u64,
+    value: u64,
+    channel: u32,
+    old: *mut u64,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { answer(crate::compare_swap(Warp::live(), dst, offset, expected, value, channel), old) }
+}
+
+/// `peal_flush`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_flush_warp(peer: PeerHandle, channel: u32, timeout_ns: u64) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::flush(Warp::live(), peer, channel, timeout_ns)) }
+}
+
+/// `peal_wait_signal`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_wait_signal_warp(
+    signal: LocalHandle,
+    offset: u64,
+    compare: CompareCode,
+    value: u64,
+    timeout_ns: u64,
+    seen: *mut u64,
+) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe {
+        answer(
+            Compare::from_code(compare)
+                .and_then(|compare| crate::wait_signal(Warp::live(), signal, offset, compare, value, timeout_ns)),
+            seen,
+        )
+    }
+}

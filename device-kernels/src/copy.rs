@@ -1,0 +1,242 @@
+//! Copies of any length and alignment, shared among threads. None touches a byte outside its two ranges.
+
+use crate::Team;
+use crate::sys::{self, Unit};
+
+const VECTOR: u32 = 16;
+const MOST_LOADS_IN_FLIGHT: usize = 7;
+/// For copies that sit beside other work, whose registers they add to.
+const FEW_LOADS_IN_FLIGHT: usize = 4;
+/// Longer copies go in rounds, so that the loops count in 32 bits.
+const ROUND_BYTES: u64 = 1 << 30;
+
+/// One thread's part in a copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    /// Which part, from 0.
+    pub rank: u32,
+    /// How many parts there are.
+    pub size: u32,
+}
+
+impl Share {
+    /// The caller's part in its team's copy.
+    #[inline(always)]
+    pub fn of(team: impl Team) -> Self {
+        Self { rank: team.rank(), size: team.size() }
+    }
+}
+
+/// Copies the caller's share of `bytes`.
+///
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+#[inline(always)]
+pub unsafe fn copy(share: Share, loads_in_flight: usize, mut to: u64, mut from: u64, mut bytes: u64) {
+    loop {
+        let round = bytes.min(ROUND_BYTES);
+        let skew = from.wrapping_sub(to) as u32 % VECTOR;
+        let (head, vectors) = plan(to, round as u32, skew);
+        let (body_to, body_from) = (to + u64::from(head), from + u64::from(head));
+        // SAFETY: `plan` keeps every vector inside both ranges.
+        unsafe {
+            if skew == 0 {
+                copy_vectors(share, loads_in_flight, body_to, body_from, vectors);
+            } else {
+                copy_skewed_vectors(share, loads_in_flight.div_ceil(2), body_to, body_from, vectors);
+            }
+            copy_edges(share, to, from, head, vectors * VECTOR, round as u32);
+        }
+        bytes -= round;
+        if bytes == 0 {
+            return;
+        }
+        to += round;
+        from += round;
+    }
+}
+
+/// The same, in less code, between ranges that are equally far past a 16-byte boundary.
+///
+/// # Safety
+/// As for [`copy`], and `to` and `from` are equal modulo 16.
+#[inline(always)]
+pub unsafe fn copy_congruent(share: Share, to: u64, from: u64, bytes: u32) {
+    let (head, vectors) = plan(to, bytes, 0);
+    // SAFETY: `plan` keeps every vector inside both ranges.
+    unsafe {
+        copy_vectors(share, FEW_LOADS_IN_FLIGHT, to + u64::from(head), from + u64::from(head), vectors);
+        copy_edges(share, to, from, head, vectors * VECTOR, bytes);
+    }
+}
+
+/// Writes the low `bytes` of `value`; an aligned four or eight in one store.
+///
+/// # Safety
+/// The range is valid.
+#[inline(always)]
+pub unsafe fn write_value(mut to: u64, mut value: u64, bytes: u32) {
+    // SAFETY: each store is aligned, and inside the range.
+    unsafe {
+        if bytes == 8 && to.is_multiple_of(8) {
+            return u64::store(to, value);
+        }
+        if bytes == 4 && to.is_multiple_of(4) {
+            return u32::store(to, value);
+        }
+        let end = to + u64::from(bytes);
+        while to != end {
+            u8::store(to, value);
+            to += 1;
+            value >>= 8;
+        }
+    }
+}
+
+/// How many bytes go before the first aligned store, and how many vectors follow. A skewed vector is cut from two
+/// aligned loads, so it needs `skew` bytes of the source before it and the rest of a vector after it.
+#[inline(always)]
+fn plan(to: u64, bytes: u32, skew: u32) -> (u32, u32) {
+    let to_boundary = (to as u32).wrapping_neg() % VECTOR;
+    let head = (to_boundary + if to_boundary < skew { VECTOR } else { 0 }).min(bytes);
+    (head, (bytes - head).saturating_sub(skew.wrapping_neg() % VECTOR) / VECTOR)
+}
+
+#[inline(always)]
+unsafe fn copy_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
+    // SAFETY: the caller's promise that `vectors` aligned vectors lie at `from`.
+    let load = |offset: u32| unsafe { sys::load_vector(from + u64::from(offset)) };
+    // SAFETY: likewise at `to`.
+    unsafe { stream(share, in_flight, to, vectors, [0; 4], load, |vector| vector) }
+}
+
+#[inline(always)]
+unsafe fn copy_skewed_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
+    let skew = from as u32 % VECTOR;
+    let load = |offset: u32| {
+        let low = from - u64::from(skew) + u64::from(offset);
+        // SAFETY: the caller's promise that the aligned vectors around each skewed one are inside the source.
+        unsafe { [sys::load_vector(low), sys::load_vector(low + u64::from(VECTOR))] }
+    };
+    // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
+    unsafe { stream(share, in_flight, to, vectors, [[0; 4]; 2], load, |pair| realign(pair, skew)) }
+}
+
+/// Issues `in_flight` loads before the first store, since memory latency is what limits one thread.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+unsafe fn stream<L: Copy>(
+    share: Share,
+    in_flight: usize,
+    to: u64,
+    vectors: u32,
+    nothing: L,
+    load: impl Fn(u32) -> L,
+    finish: impl Fn(L) -> [u32; 4],
+) {
+    let (step, end) = (share.size * VECTOR, vectors * VECTOR);
+    let mut first = share.rank * VECTOR;
+    while first < end {
+        let mut loaded = [nothing; MOST_LOADS_IN_FLIGHT];
+        for i in 0..in_flight {
+            let offset = first + i as u32 * step;
+            if offset < end {
+                loaded[i] = load(offset);
+            }
+        }
+        for i in 0..in_flight {
+            let offset = first + i as u32 * step;
+            if offset < end {
+                // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
+                unsafe { sys::store_vector(to + u64::from(offset), finish(loaded[i])) };
+            }
+        }
+        first += in_flight as u32 * step;
+    }
+}
+
+/// The sixteen bytes that start `skew` bytes into the pair. Selects, not indices: those would need a stack.
+#[inline(always)]
+fn realign([[a, b, c, d], [e, f, g, h]]: [[u32; 4]; 2], skew: u32) -> [u32; 4] {
+    let (a, b, c, d, e, f) = if skew & 8 == 0 { (a, b, c, d, e, f) } else { (c, d, e, f, g, h) };
+    let (a, b, c, d, e) = if skew & 4 == 0 { (a, b, c, d, e) } else { (b, c, d, e, f) };
+    let shift = |low, high| sys::funnel_shift(low, high, skew % 4 * 8);
+    [shift(a, b), shift(b, c), shift(c, d), shift(d, e)]
+}
+
+/// Copies what lies before and after the `body`, in the widest unit that suits both ends.
+#[inline(always)]
+unsafe fn copy_edges(share: Share, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
+    let alignment = to as u32 | from as u32 | bytes;
+    // SAFETY: the caller's ranges, in units that divide their addresses and length.
+    unsafe {
+        if alignment.is_multiple_of(8) {
+            copy_edge_units::<u64>(share, to, from, head, body, bytes);
+        } else if alignment.is_multiple_of(4) {
+            copy_edge_units::<u32>(share, to, from, head, body, bytes);
+        } else {
+            copy_edge_units::<u8>(share, to, from, head, body, bytes);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_edge_units<U: Unit>(share: Share, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
+    let unit = size_of::<U>() as u32;
+    let mut at = share.rank * unit;
+    while at < bytes - body {
+        let offset = u64::from(if at < head { at } else { at + body });
+        // SAFETY: `offset` is a multiple of the unit, and below `bytes`.
+        unsafe { U::store(to + offset, U::load(from + offset)) };
+        at += share.size * unit;
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::vec::Vec;
+
+    use super::*;
+
+    const PAGE: usize = 4096;
+    const PAGES: usize = 2;
+
+    unsafe extern "C" {
+        fn mmap(hint: usize, bytes: usize, protection: i32, flags: i32, fd: i32, offset: i64) -> *mut u8;
+        fn mprotect(address: *mut u8, bytes: usize, protection: i32) -> i32;
+    }
+
+    /// Pages between two that fault, so that a stray read ends the test.
+    fn fenced_pages() -> &'static mut [u8] {
+        const PRIVATE_ANONYMOUS: i32 = 0x22;
+        const READ_WRITE: i32 = 3;
+        // SAFETY: a fresh mapping, which is never unmapped.
+        unsafe {
+            let pages = mmap(0, (PAGES + 2) * PAGE, 0, PRIVATE_ANONYMOUS, -1, 0).add(PAGE);
+            assert_eq!(mprotect(pages, PAGES * PAGE, READ_WRITE), 0);
+            core::slice::from_raw_parts_mut(pages, PAGES * PAGE)
+        }
+    }
+
+    #[test]
+    fn the_shares_of_any_team_add_up_to_an_exact_copy() {
+        let source = fenced_pages();
+        source.iter_mut().enumerate().for_each(|(i, byte)| *byte = (i % 251) as u8);
+        let target = fenced_pages();
+        for bytes in [0, 1, 3, 8, 15, 16, 17, 31, 32, 36, 47, 48, 4097, 7409] {
+            let starts: Vec<usize> = (0..16).chain(source.len() - bytes - 15..=source.len() - bytes).collect();
+            for (size, in_flight) in [(1, 4), (5, 7), (32, 7), (100, 4)] {
+                for (&from, to) in starts.iter().flat_map(|from| (16..32).map(move |to| (from, to))) {
+                    target.fill(0xff);
+                    for rank in 0..size {
+                        let (to, from) = (target[to..].as_mut_ptr() as u64, source[from..].as_ptr() as u64);
+                        // SAFETY: both ranges are inside their buffers.
+                        unsafe { copy(Share { rank, size }, in_flight, to, from, bytes as u64) };
+                    }
+                    assert_eq!(target[to..to + bytes], source[from..from + bytes], "{bytes} from {from} to {to}");
+                    assert!(target[..to].iter().chain(&target[to + bytes..][..64]).all(|&byte| byte == 0xff));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! What a handle points to, and the checks that every operation makes on it.
+//!
+//! Descriptors live as long as their context, so a stale handle can be followed and then refused.
+
+use core::mem::offset_of;
+
+use static_assertions::const_assert_eq;
+
+use crate::queue::Queue;
+use crate::sys::{self, join, split};
+use crate::wait::Rank;
+use crate::{LocalHandle, PeerHandle, RemoteHandle, Status};
+
+/// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
+/// refused.
+pub const LAYOUT: u32 = 1;
+
+/// Flag of a local region: the queue's consumer can read it, so puts from it need no staging.
+pub const CONSUMER_READS: u32 = 1;
+/// Flag of an import: atomics go through the mapping, not the queue.
+pub const MAPPED_ATOMICS: u32 = 2;
+/// Flag of an import: it lies in the poster's own GPU, so fences need reach no further.
+pub const SAME_GPU: u32 = 4;
+const FLAG_BITS: u32 = 8;
+/// Generations count from 1 to this; 0 marks a descriptor that is not in use.
+pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;
+
+/// A region, an import or a peer. Each has a cache line to itself: every post reads two, and one shared line would
+/// cap the whole GPU's rate.
+#[repr(C, align(128))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Descriptor {
+    /// The first byte, as requests name it. For a local region, also as the poster addresses it.
+    pub address: u64,
+    /// In bytes.
+    pub length: u64,
+    /// The [`Rank`] of a local region; otherwise the peer's first [`Queue`].
+    pub owner: u64,
+    /// The memory key that requests carry.
+    pub key: u32,
+    /// See [`stamp`].
+    pub stamp: u32,
+    /// Where the poster sees an import's first byte, or 0.
+    pub mapped: u64,
+}
+
+const_assert_eq!(offset_of!(Descriptor, stamp), 28);
+const_assert_eq!(offset_of!(Descriptor, mapped), 32);
+
+/// A descriptor's generation and flags.
+pub const fn stamp(generation: u32, flags: u32) -> u32 {
+    generation << FLAG_BITS | flags
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Local = 1,
+    Remote = 2,
+    Peer = 3,
+}
+
+/// The top byte of a tag: `[layout:5][for a GPU:1][kind:2]`.
+#[inline(always)]
+const fn species(kind: Kind, on_gpu: bool) -> u32 {
+    LAYOUT << 3 | (on_gpu as u32) << 2 | kind as u32
+}
+
+/// Makes the handles of one context, for its GPU's threads or for the host's.
+///
+/// A tag is `[species:8][channels - 1:8][context:16][generation:32]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Mint {
+    /// Whose threads will use them.
+    pub on_gpu: bool,
+    /// From 1 to 256.
+    pub channels: u32,
+    /// Tells the contexts of a process apart.
+    pub context: u16,
+}
+
+impl Mint {
+    fn tag(self, kind: Kind, generation: u32) -> u64 {
+        join(generation, species(kind, self.on_gpu) << 24 | (self.channels - 1) << 16 | u32::from(self.context))
+    }
+
+    /// The handle of the local region whose descriptor is at that address.
+    pub fn local(self, descriptor: u64, generation: u32) -> LocalHandle {
+        LocalHandle { descriptor, tag: self.tag(Kind::Local, generation) }
+    }
+
+    /// The handle of the import whose descriptor is at that address.
+    pub fn remote(self, descriptor: u64, generation: u32) -> RemoteHandle {
+        RemoteHandle { descriptor, tag: self.tag(Kind::Remote, generation) }
+    }
+
+    /// The handle of the peer whose descriptor is at that address.
+    pub fn peer(self, descriptor: u64, generation: u32) -> PeerHandle {
+        PeerHandle { descriptor, tag: self.tag(Kind::Peer, generation) }
+    }
+}
+
+/// A descriptor as one thread read it, not yet known to be its handle's.
+#[derive(Clone, Copy)]
+pub(crate) struct Reading {
+    descriptor: Descriptor,
+    tag: u64,
+}
+
+/// A checked range of a region or an import.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: u64,
+    /// Where the poster sees the range of an import, or 0.
+    pub mapped: u64,
+    pub key: u32,
+    stamp: u32,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn has(&self, flag: u32) -> bool {
+        self.stamp & flag != 0
+    }
+}
+
+#[inline(always)]
+unsafe fn read(address: u64, tag: u64, kind: Kind) -> Result<Reading, Status> {
+    let found = (tag >> 56) as u32;
+    if found != species(kind, sys::ON_GPU) || address == 0 {
+        let other_release = found >> 3 != LAYOUT && found >> 3 != 0;
+        return Err(if other_release { Status::VersionMismatch } else { Status::InvalidArgument });
+    }
+    // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
+    let ([base, length], [owner, key_and_stamp], mapped) = unsafe {
+        let is_import = matches!(kind, Kind::Remote);
+        (
+            sys::load_fresh_pair(address),
+            sys::load_fresh_pair(address + 16),
+            if is_import { sys::load_fresh_pair(address + 32)[0] } else { 0 },
+        )
+    };
+    let [key, stamp] = split(key_and_stamp);
+    Ok(Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped }, tag })
+}
+
+macro_rules! readable {
+    ($($handle:ty => $kind:expr),*) => {$(
+        impl $handle {
+            /// Starts the loads and looks at none, so that those of several handles overlap.
+            ///
+            /// # Safety
+            /// The handle is zeroed, or its context is alive.
+            #[inline(always)]
+            pub(crate) unsafe fn read(self) -> Result<Reading, Status> {
+                // SAFETY: the caller's promise.
+                unsafe { read(self.descriptor, self.tag, $kind) }
+            }
+        }
+    )*};
+}
+
+readable!(LocalHandle => Kind::Local, RemoteHandle => Kind::Remote, PeerHandle => Kind::Peer);
+
+impl Reading {
+    #[inline(always)]
+    pub fn check_live(&self) -> Result<(), Status> {
+        if self.descriptor.stamp >> FLAG_BITS == self.tag as u32 { Ok(()) } else { Err(Status::StaleHandle) }
+    }
+
+    #[inline(always)]
+    pub fn check_same_context(&self, other: &Self) -> Result<(), Status> {
+        if ((self.tag ^ other.tag) >> 32) as u16 == 0 { Ok(()) } else { Err(Status::InvalidArgument) }
+    }
+
+    #[inline(always)]
+    pub fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
+        if self.descriptor.owner == other.descriptor.owner { Ok(()) } else { Err(Status::InvalidArgument) }
+    }
+
+    #[inline(always)]
+    pub fn span(&self, offset: u64, bytes: u64) -> Result<Span, Status> {
+        self.check_live()?;
+        let Descriptor { address, length, key, stamp, mapped, .. } = self.descriptor;
+        if offset > length || bytes > length - offset {
+            return Err(Status::OutOfRange);
+        }
+        Ok(Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, stamp })
+    }
+
+    /// The span of a signal or an atomic. Requests and mappings keep a region's alignment.
+    #[inline(always)]
+    pub fn word(&self, offset: u64) -> Result<Span, Status> {
+        let span = self.span(offset, 8)?;
+        if span.address.is_multiple_of(8) { Ok(span) } else { Err(Status::Misaligned) }
+    }
+
+    #[inline(always)]
+    pub fn channels(&self) -> u32 {
+        u32::from((self.tag >> 48) as u8) + 1
+    }
+
+    /// # Safety
+    /// This is an import or a peer, and was found live.
+    #[inline(always)]
+    pub unsafe fn queue<'a>(&self, channel: u32) -> Result<&'a Queue, Status> {
+        if channel >= self.channels() {
+            return Err(Status::BadChannel);
+        }
+        // SAFETY: a peer has a queue for each channel, side by side, for as long as its context lives.
+        Ok(unsafe { &*(self.descriptor.owner as *const Queue).add(channel as usize) })
+    }
+
+    /// # Safety
+    /// This is a local region, and was found live.
+    #[inline(always)]
+    pub unsafe fn rank<'a>(&self) -> &'a Rank {
+        // SAFETY: the caller's promise.
+        unsafe { &*(self.descriptor.owner as *const Rank) }
+    }
+}

@@ -1,0 +1,129 @@
+//! The three kinds of inbox entry.
+
+use crate::copy::{self, Share};
+use crate::sys::{self, Order, Quad, Word64, join, split};
+
+/// Four words, whose meaning depends on the ring.
+#[repr(C, align(32))]
+#[derive(Default)]
+pub struct Entry([Quad; 2]);
+
+/// What to do to a 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum AtomicOp {
+    Set = 0,
+    Add = 1,
+    CompareSwap = 2,
+}
+
+impl AtomicOp {
+    /// Carries it out, with no ordering. Returns the old value, or 0 for a set.
+    #[inline(always)]
+    pub fn apply(self, word: &Word64, operand: u64, compare: u64) -> u64 {
+        match self {
+            Self::Set => {
+                word.store(operand, Order::SysRelaxed);
+                0
+            }
+            Self::Add => word.fetch_add(operand, Order::SysRelaxed),
+            Self::CompareSwap => word.compare_swap(compare, operand, Order::SysRelaxed),
+        }
+    }
+}
+
+/// An atomic that follows everything before it.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic {
+    target: u64,
+    operand: u64,
+    compare: u64,
+    /// The address that takes the old value, or 0. Its low bits hold the operation and [`Self::IN_HOST_MEMORY`].
+    result: u64,
+}
+
+impl Atomic {
+    pub(super) const NONE: Self = Self { target: 0, operand: 0, compare: 0, result: 0 };
+    const OP: u64 = 3;
+    const IN_HOST_MEMORY: u64 = 4;
+
+    /// `target` and `result` are 8-byte aligned; `result` may be 0.
+    pub fn new(op: AtomicOp, target: u64, in_host_memory: bool, operand: u64, compare: u64, result: u64) -> Self {
+        let place = if in_host_memory { Self::IN_HOST_MEMORY } else { 0 };
+        Self { target, operand, compare, result: result | place | op as u64 }
+    }
+
+    /// # Safety
+    /// The addresses are valid for the caller.
+    #[inline(always)]
+    pub unsafe fn apply(self) {
+        let op = match self.result & Self::OP {
+            0 => AtomicOp::Set,
+            1 => AtomicOp::Add,
+            _ => AtomicOp::CompareSwap,
+        };
+        // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
+        sys::fence(self.result & Self::IN_HOST_MEMORY != 0);
+        // SAFETY: the caller's promise.
+        let old = op.apply(unsafe { &*(self.target as *const Word64) }, self.operand, self.compare);
+        // SAFETY: likewise.
+        if let Some(result) = unsafe { ((self.result & !7) as *const Word64).as_ref() } {
+            result.store(old, Order::SysRelaxed);
+        }
+    }
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+impl Atomic {
+    pub(super) fn words(self) -> [u64; 4] {
+        [self.target, self.operand, self.compare, self.result]
+    }
+}
+
+impl Entry {
+    /// # Safety
+    /// No reader uses the entry.
+    #[inline(always)]
+    pub unsafe fn write(&self, words: [u64; 4]) {
+        let [[a, b], [c, d], [e, f], [g, h]] = [split(words[0]), split(words[1]), split(words[2]), split(words[3])];
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0[0].write([a, b, c, d]);
+            self.0[1].write([e, f, g, h]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read(&self) -> [u64; 4] {
+        // SAFETY: the caller's promise that the entry is published.
+        let ([a, b, c, d], [e, f, g, h]) = unsafe { (self.0[0].read(), self.0[1].read()) };
+        [join(a, b), join(c, d), join(e, f), join(g, h)]
+    }
+
+    /// For `[to, value, bytes, _]`.
+    #[inline(always)]
+    pub(super) unsafe fn apply_value(&self) {
+        // SAFETY: the caller's promise that the entry is published, and its range valid.
+        unsafe {
+            let [to, value, bytes, _] = self.read();
+            copy::write_value(to, value, bytes as u32);
+        }
+    }
+
+    /// For `[to, from, bytes, _]`, where the proxy has placed its end to match the other's alignment.
+    #[inline(always)]
+    pub(super) unsafe fn apply_copy(&self, share: Share) {
+        // SAFETY: the caller's promise that the entry is published, and its ranges valid.
+        unsafe {
+            let [to, from, bytes, _] = self.read();
+            copy::copy_congruent(share, to, from, bytes as u32);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn atomic(&self) -> Atomic {
+        // SAFETY: the caller's promise that the entry is published.
+        let [target, operand, compare, result] = unsafe { self.read() };
+        Atomic { target, operand, compare, result }
+    }
+}

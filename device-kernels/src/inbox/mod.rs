@@ -1,0 +1,181 @@
+//! The inbox: what a proxy has received for a GPU, waiting in pinned memory for that GPU's own threads to apply it.
+//!
+//! The proxy must not depend on the CUDA driver, whose copies stall while another thread frees memory or loads a
+//! kernel. So it only fills three rings: values, copies and atomics. Whichever waiter holds the lock applies all the
+//! values and copies of a batch, in any order, and then its atomics, in order.
+
+mod entry;
+#[cfg(not(target_arch = "nvptx64"))]
+mod writer;
+
+pub use entry::{Atomic, AtomicOp, Entry};
+#[cfg(not(target_arch = "nvptx64"))]
+pub use writer::{Lane, Mark, Writer};
+
+use crate::Team;
+use crate::copy::Share;
+use crate::sys::{self, Line, Order, Word32, Word64};
+
+const VALUES: u32 = 0;
+const COPIES: u32 = 1;
+const ATOMICS: u32 = 2;
+/// The threads that share one copy.
+const CREW: u32 = 32;
+
+/// A position in all three rings, 16 bits for each, so that one store publishes them together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts(pub u64);
+
+impl Counts {
+    #[inline(always)]
+    fn of(self, ring: u32) -> u16 {
+        (self.0 >> (16 * ring)) as u16
+    }
+}
+
+/// The words in pinned memory through which the proxy and the GPU talk.
+#[repr(C)]
+#[derive(Default)]
+pub struct Exchange {
+    /// The [`Counts`] that the proxy has filled.
+    pub filled: Line<Word64>,
+    /// The [`Counts`] that the GPU has applied.
+    pub applied: Line<Word64>,
+    /// A copy of the lock, from which the proxy tells whether a waiter is present.
+    pub presence: Line<Word32>,
+    /// The number of the last delivery kernel that ended. Asking the driver would break the application's captures.
+    pub deliveries: Line<Word32>,
+}
+
+/// The GPU's side of an inbox.
+#[repr(C, align(128))]
+pub struct Inbox {
+    /// Odd while held, and raised by each taking and release.
+    lock: Word32,
+    /// A power of two up to 2^15: the entries of each ring.
+    capacity: u32,
+    /// The same as [`Exchange::applied`], but quick to read.
+    applied: Word64,
+    exchange: *const Exchange,
+    entries: *const Entry,
+}
+
+// SAFETY: the pointers never change, and the lock guards what they lead to.
+unsafe impl Sync for Inbox {}
+// SAFETY: as above.
+unsafe impl Send for Inbox {}
+
+impl Inbox {
+    /// An empty inbox.
+    ///
+    /// # Safety
+    /// `entries` holds three rings of `capacity`. Both pointers outlive the inbox's use, and only a `Writer` on the
+    /// same memory fills it.
+    pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
+        Self { lock: Word32::new(0), capacity, applied: Word64::new(0), exchange, entries }
+    }
+
+    /// The words that the proxy shares.
+    #[inline(always)]
+    pub fn exchange(&self) -> &Exchange {
+        // SAFETY: valid by the contract of `new`.
+        unsafe { &*self.exchange }
+    }
+
+    /// The lock's state, which changes whenever anyone serves.
+    #[inline(always)]
+    pub fn turn(&self) -> u32 {
+        self.lock.load(Order::Relaxed)
+    }
+
+    /// Takes the lock if it is free, and still at `turn`.
+    #[inline(always)]
+    pub fn try_lock(&self, turn: u32) -> bool {
+        // Pairs with the release in `unlock`.
+        let taken = turn.is_multiple_of(2) && self.lock.compare_swap(turn, turn | 1, Order::Acquire) == turn;
+        if taken {
+            self.exchange().presence.store(turn | 1, Order::SysRelaxed);
+        }
+        taken
+    }
+
+    /// # Safety
+    /// The caller holds the lock.
+    #[inline(always)]
+    pub unsafe fn unlock(&self) {
+        let turn = self.turn().wrapping_add(1);
+        self.exchange().presence.store(turn, Order::SysRelaxed);
+        self.lock.store(turn, Order::Release);
+    }
+
+    /// For the lock's holder: how far the rings are filled, if anything is there to apply.
+    #[inline(always)]
+    pub fn pending(&self) -> Option<Counts> {
+        let applied = self.applied.load(Order::Relaxed);
+        // Pairs with the release in `Writer::publish`.
+        let filled = self.exchange().filled.load(Order::SysAcquire);
+        (filled != applied).then_some(Counts(filled))
+    }
+
+    #[inline(always)]
+    fn entry(&self, ring: u32, first: u16, nth: u32) -> &Entry {
+        let index = ring * self.capacity + ((u32::from(first) + nth) & (self.capacity - 1));
+        // SAFETY: the mask keeps the index inside its ring.
+        unsafe { &*self.entries.add(index as usize) }
+    }
+
+    /// Applies everything up to `filled`.
+    ///
+    /// # Safety
+    /// The team's leader holds the lock and got `filled` from [`Inbox::pending`]; the team has synchronised since.
+    #[inline(always)]
+    pub unsafe fn apply(&self, team: impl Team, filled: Counts) {
+        let applied = Counts(self.applied.load(Order::Relaxed));
+        let count = |ring| u32::from(filled.of(ring).wrapping_sub(applied.of(ring)));
+        let entry = |ring, nth| self.entry(ring, applied.of(ring), nth);
+        let (rank, size) = (team.rank(), team.size());
+
+        let mut nth = rank;
+        while nth < count(VALUES) {
+            // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.
+            unsafe { entry(VALUES, nth).apply_value() };
+            nth += size;
+        }
+
+        let crews = (size / CREW).max(1);
+        let share = Share { rank: rank % CREW, size: size.min(CREW) };
+        nth = rank / CREW;
+        while rank / CREW < crews && nth < count(COPIES) {
+            // SAFETY: as above.
+            unsafe { entry(COPIES, nth).apply_copy(share) };
+            nth += crews;
+        }
+
+        // A crew fetches its atomics at once, since each fetch crosses PCIe, and then takes turns.
+        let mut atomic = Atomic::NONE;
+        nth = 0;
+        while nth < count(ATOMICS) {
+            let turn = if size < CREW { 0 } else { nth % CREW };
+            let fetches = if size < CREW { 1 } else { CREW };
+            if turn == 0 && rank < fetches && nth + rank < count(ATOMICS) {
+                // SAFETY: as above.
+                atomic = unsafe { entry(ATOMICS, nth + rank).atomic() };
+            }
+            // Puts the team's copies, and the atomic before, ahead of the fence in `Atomic::apply`.
+            team.sync();
+            if rank == turn {
+                // SAFETY: as above.
+                unsafe { atomic.apply() };
+            }
+            nth += 1;
+        }
+
+        team.sync();
+        if team.leads() {
+            self.applied.store(filled.0, Order::Relaxed);
+            // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
+            sys::fence(true);
+            self.exchange().applied.store(filled.0, Order::SysRelaxed);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Signals and atomics on a peer's 64-bit words. Each follows everything before it on its channel.
+
+use super::is_prompt;
+use super::send::fill;
+use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, Span};
+use crate::inbox::AtomicOp;
+use crate::queue::{Place, Queue, RESULT_CELLS};
+use crate::sys::{self, Word64, split};
+use crate::wqe::{FENCE, Opcode, Operands};
+use crate::{RemoteHandle, Status, Team};
+
+/// How a put changes its signal.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SignalOp {
+    /// Store the value.
+    Set = 0,
+    /// Add the value, wrapping.
+    Add = 1,
+}
+
+impl SignalOp {
+    /// The operation with this number, which may come from C.
+    #[inline(always)]
+    pub const fn from_code(code: u32) -> Result<Self, Status> {
+        match code {
+            0 => Ok(Self::Set),
+            1 => Ok(Self::Add),
+            _ => Err(Status::InvalidArgument),
+        }
+    }
+}
+
+impl From<SignalOp> for AtomicOp {
+    #[inline(always)]
+    fn from(op: SignalOp) -> Self {
+        match op {
+            SignalOp::Set => Self::Set,
+            SignalOp::Add => Self::Add,
+        }
+    }
+}
+
+/// A change to a checked word of an import.
+#[derive(Clone, Copy)]
+pub(super) struct Update {
+    pub op: AtomicOp,
+    pub word: Span,
+    pub operand: u64,
+    pub compare: u64,
+}
+
+impl Update {
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        self.word.has(MAPPED_ATOMICS)
+    }
+
+    /// Carries it out through the mapping, once whatever is queued on the channel has arrived.
+    #[inline(always)]
+    pub fn apply_mapped(&self, queue: &Queue) -> Result<u64, Status> {
+        if let Some(end) = queue.unfinished() {
+            queue.finish_or_fail(end).into_result()?;
+        }
+        // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place.
+        sys::fence(!self.word.has(SAME_GPU));
+        // SAFETY: the span is a checked, aligned word of a mapping.
+        Ok(self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare))
+    }
+
+    /// Puts earlier mapped puts ahead of a queued signal. For a ring in host memory the post's own fence does.
+    #[inline(always)]
+    pub fn follow_mapped_data(queue: &Queue) {
+        if !queue.is_in_host_memory() {
+            // Pairs with the acquire of whoever waits on the signal, by way of the consumer.
+            sys::fence(true);
+        }
+    }
+
+    /// Writes the request of an update whose old value nobody reads.
+    #[inline(always)]
+    pub fn fill_unread(&self, place: Place, queue: &Queue) {
+        self.fill(place, queue, RESULT_CELLS);
+    }
+
+    /// The fence keeps it behind earlier gets, and tells a proxy a signal from a put of eight bytes.
+    #[inline(always)]
+    fn fill(&self, place: Place, queue: &Queue, cell: u32) {
+        let Self { operand, compare, .. } = *self;
+        if self.op == AtomicOp::Set {
+            let [low, high] = split(operand);
+            let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes: 8 };
+            return fill(place, Opcode::Write, FENCE, &self.word, operands);
+        }
+        let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
+        let (result, result_key) = queue.result_cell(cell);
+        let result_address = core::ptr::from_ref(result) as u64;
+        fill(place, opcode, FENCE, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
+    }
+
+    /// Posts it, and returns the index after it.
+    #[inline(always)]
+    fn post(&self, queue: &Queue, gather: bool, cell: u32, prompt: bool) -> Result<u32, Status> {
+        Self::follow_mapped_data(queue);
+        let posted = queue.post(gather, 1, prompt, |place| self.fill(place, queue, cell));
+        posted.status.into_result()?;
+        if posted.must_publish {
+            queue.publish()?;
+        }
+        Ok(posted.end)
+    }
+}
+
+#[inline(always)]
+unsafe fn check<'a>(dst: RemoteHandle, offset: u64, channel: u32) -> Result<(&'a Queue, Span), Status> {
+    // SAFETY: the crate's contract covers the handle, and `word` finds it live.
+    unsafe {
+        let dst = dst.read()?;
+        let word = dst.word(offset)?;
+        Ok((dst.queue(channel)?, word))
+    }
+}
+
+#[inline(always)]
+unsafe fn signal<T: Team>(
+    team: T,
+    op: AtomicOp,
+    (dst, offset): (RemoteHandle, u64),
+    operand: u64,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    team.sync();
+    team.by_leader(|| {
+        // SAFETY: the caller's promise.
+        let ((queue, word), prompt) = (unsafe { check(dst, offset, channel) }?, is_prompt(flags)?);
+        let update = Update { op, word, operand, compare: 0 };
+        if update.is_mapped() {
+            update.apply_mapped(queue).map(drop)
+        } else {
+            update.post(queue, T::ALONE, RESULT_CELLS, prompt).map(drop)
+        }
+    })
+}
+
+#[inline(always)]
+unsafe fn fetch<T: Team>(
+    team: T,
+    op: AtomicOp,
+    (dst, offset): (RemoteHandle, u64),
+    operand: u64,
+    compare: u64,
+    channel: u32,
+) -> Result<u64, Status> {
+    let mut old = 0;
+    team.sync();
+    team.by_leader(|| {
+        // SAFETY: the caller's promise.
+        let (queue, word) = unsafe { check(dst, offset, channel) }?;
+        let update = Update { op, word, operand, compare };
+        if update.is_mapped() {
+            old = update.apply_mapped(queue)?;
+            // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
+            sys::fence(!word.has(SAME_GPU));
+        } else {
+            // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
+            let cell = queue.claim_cell()?;
+            queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
+            old = queue.release_cell(cell);
+        }
+        Ok(())
+    })?;
+    Ok(team.share_wide(old))
+}
+
+/// Adds `value` to a peer's signal, once for the team, after every put and get before it on the channel.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn signal_add(
+    team: impl Team,
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    // SAFETY: the caller's promise.
+    unsafe { signal(team, AtomicOp::Add, (dst, offset), value, channel, flags) }
+}
+
+/// Stores `value` in a peer's signal, after every put and get before it on the channel.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn signal_set(
+    team: impl Team,
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    // SAFETY: the caller's promise.
+    unsafe { signal(team, AtomicOp::Set, (dst, offset), value, channel, flags) }
+}
+
+/// Adds `value` to a peer's word, once for the team, and waits for what it held.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn fetch_add(
+    team: impl Team,
+    dst: RemoteHandle,
+    offset: u64,
+    value: u64,
+    channel: u32,
+) -> Result<u64, Status> {
+    // SAFETY: the caller's promise.
+    unsafe { fetch(team, AtomicOp::Add, (dst, offset), value, 0, channel) }
+}
+
+/// Stores `value` in a peer's word if it holds `expected`, once for the team, and waits for what it held.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn compare_swap(
+    team: impl Team,
+    dst: RemoteHandle,
+    offset: u64,
+    expected: u64,
+    value: u64,
+    channel: u32,
+) -> Result<u64, Status> {
+    // SAFETY: the caller's promise.
+    unsafe { fetch(team, AtomicOp::CompareSwap, (dst, offset), value, expected, channel) }
+}

@@ -1,0 +1,38 @@
+//! Waiting for what was posted.
+
+use crate::sys;
+use crate::{PeerHandle, Status, Team};
+
+/// As the channel of a [`flush`]: every channel of the peer.
+pub const ALL_CHANNELS: u32 = u32::MAX;
+
+/// Waits until everything posted before it on the channel is visible at the peer, its sources may be reused and its
+/// gets are readable; or returns the channel's first failure. Timing out harms nothing.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns: u64) -> Result<(), Status> {
+    // SAFETY: the caller's promise.
+    let peer = team.agree(unsafe { peer.read() }.and_then(|peer| peer.check_live().map(|()| peer)))?;
+    let (mut channel, last) = if channel == ALL_CHANNELS { (0, peer.channels() - 1) } else { (channel, channel) };
+    let started = sys::now_ns();
+    if team.leads() {
+        // Pairs with whatever the peer acquires next: every mapped put before this is in place.
+        sys::fence(true);
+    }
+    loop {
+        // SAFETY: the peer was found live.
+        let queue = unsafe { peer.queue(channel) }?;
+        let end = if team.leads() { queue.unfinished() } else { None };
+        if team.any(end.is_some()) {
+            let left_ns = timeout_ns.saturating_sub(sys::now_ns() - started);
+            queue.wait_until_finished(team, end.unwrap_or(0), left_ns).into_result()?;
+        }
+        if channel == last {
+            team.sync();
+            return Ok(());
+        }
+        channel += 1;
+    }
+}

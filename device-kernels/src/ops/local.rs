@@ -1,0 +1,135 @@
+//! What needs no queue: this rank's own signals, and pointers into mapped peers.
+
+use crate::sys::{Order, Word64};
+use crate::wait::{Rank, wait};
+use crate::{LocalHandle, RemoteHandle, Status, Team};
+
+/// How a wait compares a signal, on the left, with its value. Both are unsigned.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compare {
+    /// Equal.
+    Eq = 0,
+    /// Not equal.
+    Ne = 1,
+    /// Greater.
+    Gt = 2,
+    /// Greater or equal.
+    Ge = 3,
+    /// Less.
+    Lt = 4,
+    /// Less or equal.
+    Le = 5,
+}
+
+impl Compare {
+    /// The comparison with this number, which may come from C.
+    #[inline(always)]
+    pub const fn from_code(code: u32) -> Result<Self, Status> {
+        if code > Self::Le as u32 {
+            return Err(Status::InvalidArgument);
+        }
+        // SAFETY: the variants are numbered from 0 to `Le` without a gap.
+        Ok(unsafe { core::mem::transmute::<u32, Self>(code) })
+    }
+
+    /// Whether a signal that holds `seen` ends a wait for `value`.
+    #[inline(always)]
+    pub const fn holds(self, seen: u64, value: u64) -> bool {
+        // Three bits for each variant say whether it accepts less, equal and greater. A `match` would be a jump table.
+        const ACCEPTS: u32 = 0b011_001_110_100_101_010;
+        let outcome = (seen >= value) as u32 + (seen > value) as u32;
+        ACCEPTS >> (3 * self as u32 + outcome) & 1 != 0
+    }
+}
+
+#[inline(always)]
+unsafe fn check<'a>(signal: LocalHandle, offset: u64) -> Result<(&'a Word64, &'a Rank), Status> {
+    // SAFETY: the crate's contract covers the handle; `word` finds it live, and the word aligned and inside it.
+    unsafe {
+        let region = signal.read()?;
+        Ok((&*(region.word(offset)?.address as *const Word64), region.rank()))
+    }
+}
+
+/// Reads one of this rank's signals. What came before the value that it returns is readable.
+///
+/// It applies no arrivals, so do not spin on it: use [`wait_signal`], whose timeout may be 0.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Status> {
+    // SAFETY: the caller's promise.
+    let (word, _) = unsafe { check(signal, offset) }?;
+    // Pairs with the fence before each update of a signal.
+    Ok(word.load(Order::SysAcquire))
+}
+
+/// Sets one of this rank's signals to 0. No peer may be updating it.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn signal_reset(signal: LocalHandle, offset: u64) -> Result<(), Status> {
+    // SAFETY: the caller's promise.
+    unsafe { check(signal, offset) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
+}
+
+/// Waits until one of this rank's signals compares as asked, and returns the value that it saw. The data that came
+/// before that value is then readable. Timing out harms nothing.
+///
+/// Waiters apply what arrives through a proxy, so a rank that receives much should wait as a [`Block`](crate::Block).
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn wait_signal(
+    team: impl Team,
+    signal: LocalHandle,
+    offset: u64,
+    compare: Compare,
+    value: u64,
+    timeout_ns: u64,
+) -> Result<u64, Status> {
+    // SAFETY: the caller's promise.
+    let (word, rank) = team.agree(unsafe { check(signal, offset) })?;
+    let mut seen = 0;
+    let poll = || {
+        // Pairs with the fence before each update of a signal.
+        seen = word.load(Order::SysAcquire);
+        compare.holds(seen, value).then_some(Status::Ok)
+    };
+    wait(team, rank, &core::ptr::null(), timeout_ns, poll).into_result()?;
+    Ok(team.share_wide(seen))
+}
+
+/// A pointer to `bytes` of a peer's region, if it is mapped. Stores through it count as puts on every channel. It is
+/// valid until the import is released.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn peer_pointer(remote: RemoteHandle, offset: u64, bytes: u64) -> Result<*mut u8, Status> {
+    // SAFETY: the caller's promise.
+    match unsafe { remote.read() }?.span(offset, bytes)?.mapped {
+        0 => Err(Status::NotMapped),
+        mapped => Ok(mapped as *mut u8),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Compare::*;
+
+    #[test]
+    fn each_comparison_accepts_what_its_name_says() {
+        let table = [(Eq, "-x-"), (Ne, "x-x"), (Gt, "--x"), (Ge, "-xx"), (Lt, "x--"), (Le, "xx-")];
+        for (compare, accepts) in table {
+            for (seen, mark) in [0, 7, u64::MAX].into_iter().zip(accepts.chars()) {
+                assert_eq!(compare.holds(seen, 7), mark == 'x', "{seen} {compare:?} 7");
+            }
+        }
+    }
+}

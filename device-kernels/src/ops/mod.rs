@@ -1,0 +1,27 @@
+//! The operations that kernels call. The crate's documentation has their safety contract.
+
+mod atomic;
+mod flush;
+mod local;
+mod send;
+mod transfer;
+
+pub use atomic::{SignalOp, compare_swap, fetch_add, signal_add, signal_set};
+pub use flush::{ALL_CHANNELS, flush};
+pub use local::{Compare, peer_pointer, signal_read, signal_reset, wait_signal};
+pub use transfer::{get, put, put_signal, put_value};
+
+use crate::Status;
+
+/// Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
+/// is flushed or fills up. It saves a doorbell.
+pub const DEFER: u32 = 1;
+
+/// A timeout that never passes.
+pub const FOREVER: u64 = u64::MAX;
+
+/// Whether the operation must go out with no further call.
+#[inline(always)]
+fn is_prompt(flags: u32) -> Result<bool, Status> {
+    if flags & !DEFER == 0 { Ok(flags == 0) } else { Err(Status::InvalidArgument) }
+}

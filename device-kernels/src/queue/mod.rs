@@ -1,0 +1,150 @@
+//! The send queue that the `mlx5`, `verbs`, `tcp` and `loopback` paths share: many posters, one consumer.
+//!
+//! A post reserves slots, waits for room, writes its requests and marks them ready. It never waits for an earlier
+//! poster: whoever holds the publisher's role rings once for the whole ready prefix. Progress follows from one rule:
+//!
+//! > Once [`Queue::publish`] has returned, every slot reserved before the call goes out with no further call.
+//!
+//! Indices are 32 bits wide, and wrap.
+
+mod marks;
+mod post;
+mod progress;
+mod publish;
+mod results;
+mod state;
+
+use core::mem::offset_of;
+
+pub use marks::{initial_marks, mark_words};
+pub use post::{Place, Posted};
+pub use results::RESULT_CELLS;
+
+use self::state::State;
+use crate::inbox::Inbox;
+use crate::staging::Credit;
+use crate::sys::{Line, Word32, Word64, join};
+use crate::wait::Rank;
+use crate::wqe::{Completion, Slot};
+
+/// The smallest ring.
+pub const MIN_DEPTH: u32 = 2;
+/// The largest ring: the consumer's indices have 16 bits.
+pub const MAX_DEPTH: u32 = 1 << 15;
+
+/// Flag: ring, record and completion are in host memory. Fences must reach that far, and only one thread polls.
+pub const IN_HOST_MEMORY: u32 = 1;
+/// Flag: the consumer cannot read a GPU's memory, so puts from there go through staging.
+pub const STAGED: u32 = 2;
+
+/// What every post reads, and nothing changes while the peer is connected.
+#[repr(C, align(16))]
+#[derive(Clone, Copy)]
+pub struct Ring {
+    /// `depth` of them.
+    pub slots: *const Slot,
+    /// [`mark_words`] of them, set by [`initial_marks`].
+    pub marks: *const Word64,
+    /// The doorbell record.
+    pub record: *const Word32,
+    /// The doorbell register, or null if the consumer polls the record.
+    pub doorbell: *const Word64,
+    /// A power of two from [`MIN_DEPTH`] to [`MAX_DEPTH`].
+    pub depth: u32,
+    /// What requests and doorbells carry.
+    pub qp_number: u32,
+    /// [`IN_HOST_MEMORY`] and [`STAGED`].
+    pub flags: u32,
+}
+
+/// What only waits, atomics and staged puts read.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Links {
+    /// Written by the consumer.
+    pub completion: *const Completion,
+    /// The rank that posts here.
+    pub rank: *const Rank,
+    /// The peer's share of staging. Needed if the queue is [`STAGED`].
+    pub credit: *const Credit,
+    /// The peer's inbox if this rank's threads can apply it, or null.
+    pub peer_inbox: *const Inbox,
+    /// [`RESULT_CELLS`] words for the results of atomics, and one more for results that nobody reads.
+    pub results: *const Word64,
+    /// The memory key of `results`.
+    pub results_key: u32,
+}
+
+/// One channel to one peer.
+#[repr(C)]
+pub struct Queue {
+    /// See [`State`]. Only read-modify-writes change it, so an acquire sees every earlier release.
+    state: Line<Word64>,
+    ring: Ring,
+    links: Links,
+    /// `[first failure:32][a lower bound on the count of finished requests:32]`
+    progress: Line<Word64>,
+    claims: Line<Claims>,
+}
+
+#[derive(Default)]
+struct Claims {
+    /// Held by the one thread that reads a completion entry in host memory.
+    polling: Word32,
+    /// A bit for each result cell in use.
+    result_cells: Word32,
+}
+
+// SAFETY: posters share a queue by design; the pointers never change, and all else is atomic.
+unsafe impl Sync for Queue {}
+// SAFETY: as above.
+unsafe impl Send for Queue {}
+
+impl Queue {
+    /// Where the status of the first failure lies, as a `u32`, for a host that cannot address the queue.
+    pub const FAILURE_OFFSET: usize = offset_of!(Self, progress) + 4;
+
+    /// An empty queue whose first index is `start`.
+    ///
+    /// # Safety
+    /// Every pointer is valid, for the threads that will post, for as long as they use the queue. The marks, the
+    /// record and the completion entry are set for `start`.
+    pub unsafe fn new(ring: Ring, links: Links, start: u32) -> Self {
+        let (state, progress) = (Word64::new(State::empty(start).0), Word64::new(join(start, 0)));
+        Self { state: Line(state), ring, links, progress: Line(progress), claims: Line::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_staged(&self) -> bool {
+        self.ring.flags & STAGED != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_in_host_memory(&self) -> bool {
+        self.ring.is_in_host_memory()
+    }
+
+    #[inline(always)]
+    pub(crate) fn rank(&self) -> &Rank {
+        // SAFETY: valid by the contract of `new`.
+        unsafe { &*self.links.rank }
+    }
+
+    #[inline(always)]
+    pub(crate) fn credit(&self) -> *const Credit {
+        self.links.credit
+    }
+}
+
+impl Ring {
+    #[inline(always)]
+    fn is_in_host_memory(&self) -> bool {
+        self.flags & IN_HOST_MEMORY != 0
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: u32) -> &Slot {
+        // SAFETY: the mask keeps the index below `depth`.
+        unsafe { &*self.slots.add((index & (self.depth - 1)) as usize) }
+    }
+}

@@ -1,0 +1,151 @@
+//! Following the consumer: completions, failure, and the waits that depend on them.
+
+use super::Queue;
+use super::state::{FAILED, State};
+use crate::sys::{Order, before, join, split};
+use crate::wait::wait;
+use crate::{Status, Team, Thread};
+
+/// A reading of [`Queue::progress`].
+#[derive(Clone, Copy)]
+pub(super) struct Progress(pub u64);
+
+impl Progress {
+    #[inline(always)]
+    pub fn done(self) -> u32 {
+        split(self.0)[0]
+    }
+
+    #[inline(always)]
+    pub fn has_failed(self) -> bool {
+        split(self.0)[1] != 0
+    }
+
+    /// Only the post that timed out is told so: for a later one that would promise a retry.
+    #[inline(always)]
+    fn check(self) -> Result<(), Status> {
+        match Status::from_code(split(self.0)[1]) {
+            Status::TimedOut | Status::Aborted => Err(Status::ChannelFailed),
+            cause => cause.into_result(),
+        }
+    }
+}
+
+impl Queue {
+    #[inline(always)]
+    pub(super) fn progress(&self) -> Progress {
+        // Pairs with the release in `read_completion`: the consumer is done with every slot below `done`.
+        Progress(self.progress.load(Order::Acquire))
+    }
+
+    /// Fails if the channel has.
+    #[inline(always)]
+    pub fn check(&self) -> Result<(), Status> {
+        Progress(self.progress.load(Order::Relaxed)).check()
+    }
+
+    /// Why the channel failed, if it has.
+    pub fn failure(&self) -> Option<Status> {
+        Status::from_code(split(self.progress().0)[1]).into_result().err()
+    }
+
+    /// Fails the channel for good. Returns `cause`, unless it had failed before.
+    #[inline(always)]
+    pub fn fail(&self, cause: Status) -> Status {
+        let mut seen = self.progress.load(Order::Relaxed);
+        while !Progress(seen).has_failed() {
+            let expected = seen;
+            seen = self.progress.compare_swap(expected, expected | join(0, cause as u32), Order::Relaxed);
+            if seen == expected {
+                return cause;
+            }
+        }
+        Status::of(Progress(seen).check())
+    }
+
+    /// Fails the channel for a poster, which leaves any slots that it holds unmarked, so that no doorbell passes them.
+    #[inline(always)]
+    pub(super) fn abandon(&self, cause: Status) -> Status {
+        let status = self.fail(cause);
+        self.state.fetch_or(FAILED, Order::Relaxed);
+        status
+    }
+
+    /// Raises `done` from `known` to what the completion entry says.
+    #[inline(always)]
+    fn read_completion(&self, known: Progress) {
+        // Many threads polling host memory slow its writer eightfold, so the rest watch `done`.
+        let (alone, polling) = (self.is_in_host_memory(), &self.claims.polling);
+        if alone && (polling.load(Order::Relaxed) != 0 || polling.fetch_or(1, Order::Relaxed) != 0) {
+            return;
+        }
+        // SAFETY: valid by the contract of `new`.
+        match unsafe { &*self.links.completion }.finished() {
+            Ok(finished) => {
+                // Widen against a lower bound that was read earlier. Comparing in 16 bits would be wrong, since more
+                // than 2^16 slots can be reserved at once.
+                let gain = finished.wrapping_sub(known.done() as u16);
+                if gain != 0 {
+                    let raised = join(known.done().wrapping_add(u32::from(gain)), 0);
+                    self.progress.compare_swap(known.0, raised, Order::Release);
+                }
+            }
+            Err(syndrome) => _ = self.fail(syndrome.status()),
+        }
+        if alone {
+            polling.store(0, Order::Relaxed);
+        }
+    }
+
+    /// The outcome of the requests below `end`, once there is one.
+    #[inline(always)]
+    fn outcome(&self, end: u32) -> Option<Status> {
+        let settled = |progress: Progress| progress.has_failed() || !before(progress.done(), end);
+        let mut progress = self.progress();
+        if !settled(progress) {
+            self.read_completion(progress);
+            progress = self.progress();
+        }
+        settled(progress).then(|| Status::of(progress.check()))
+    }
+
+    /// Waits as a team for something that only this queue's consumer can bring about. The leader polls.
+    #[inline(always)]
+    pub(crate) fn wait(&self, team: impl Team, timeout_ns: u64, poll: impl FnMut() -> Option<Status>) -> Status {
+        wait(team, self.rank(), &self.links.peer_inbox, timeout_ns, poll)
+    }
+
+    /// Rings for the requests below the leader's `end`, and waits until they have finished.
+    #[inline(always)]
+    pub fn wait_until_finished(&self, team: impl Team, end: u32, timeout_ns: u64) -> Status {
+        let mut published = Ok(());
+        if team.leads() && before(State(self.state.load(Order::Relaxed)).rung(), end) {
+            published = self.publish();
+        }
+        self.wait(team, timeout_ns, || published.err().or_else(|| self.outcome(end)))
+    }
+
+    /// The wait of a post, for room or for the requests ahead of it. If it fails, so does the channel.
+    #[inline(always)]
+    pub(crate) fn finish_or_fail(&self, end: u32) -> Status {
+        peal_cold_finish(self, end)
+    }
+
+    /// The index after the last request posted so far, unless all of them are known to have finished well.
+    #[inline(always)]
+    pub fn unfinished(&self) -> Option<u32> {
+        let reserved = State(self.state.load(Order::Relaxed)).reserved();
+        let progress = self.progress();
+        (progress.has_failed() || before(progress.done(), reserved)).then_some(reserved)
+    }
+}
+
+/// Out of line, so that a kernel holds one copy however many posts it has.
+#[cfg_attr(all(target_arch = "nvptx64", feature = "c-api"), unsafe(no_mangle))]
+#[inline(never)]
+extern "C" fn peal_cold_finish(queue: &Queue, end: u32) -> Status {
+    match queue.wait_until_finished(Thread, end, queue.rank().timeout_ns) {
+        Status::Ok => Status::Ok,
+        cause => queue.abandon(cause),
+    }
+}

@@ -1,0 +1,54 @@
+//! The cells that take the old values of atomics.
+//!
+//! A cell is claimed apart from the slot, which a later lap may reuse before a slow poster has read its result.
+
+use super::Queue;
+use crate::sys::{Order, Word64};
+use crate::{Status, Thread};
+
+/// How many fetching atomics one queue can have in flight.
+pub const RESULT_CELLS: u32 = 32;
+
+impl Queue {
+    /// Cell `index`, or with [`RESULT_CELLS`] the one that nobody reads, and its memory key.
+    #[inline(always)]
+    pub(crate) fn result_cell(&self, index: u32) -> (&Word64, u32) {
+        // SAFETY: `results` has one word more than `RESULT_CELLS`, and no caller passes more.
+        (unsafe { &*self.links.results.add(index as usize) }, self.links.results_key)
+    }
+
+    #[inline(always)]
+    fn try_claim_cell(&self) -> Option<u32> {
+        let mut in_use = self.claims.result_cells.load(Order::Relaxed);
+        while in_use != u32::MAX {
+            let cell = in_use.trailing_ones();
+            // Pairs with `release_cell`: the last owner has read its result.
+            in_use = self.claims.result_cells.fetch_or(1 << cell, Order::Acquire);
+            if in_use & 1 << cell == 0 {
+                return Some(cell);
+            }
+        }
+        None
+    }
+
+    /// Waits for a free cell. Like any post, it fails the channel if it times out.
+    #[inline(always)]
+    pub fn claim_cell(&self) -> Result<u32, Status> {
+        let mut cell = 0;
+        let status = self.wait(Thread, self.rank().timeout_ns, || {
+            self.check().err().or_else(|| {
+                cell = self.try_claim_cell()?;
+                Some(Status::Ok)
+            })
+        });
+        if status == Status::Ok { Ok(cell) } else { Err(self.fail(status)) }
+    }
+
+    /// Reads the result of a finished atomic, and frees its cell.
+    #[inline(always)]
+    pub fn release_cell(&self, cell: u32) -> u64 {
+        let result = self.result_cell(cell).0.load(Order::SysRelaxed);
+        self.claims.result_cells.fetch_and(!(1 << cell), Order::Release);
+        result
+    }
+}

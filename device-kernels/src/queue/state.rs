@@ -1,0 +1,53 @@
+//! The word that posters reserve with, and that holds the publisher's role.
+
+/// `[reserved:32][backlog:29][FAILED][HEIR][HELD]`, where the backlog counts slots that are reserved but not rung.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct State(pub u64);
+
+/// Someone has the publisher's role: the sole right to write the record and the doorbell.
+pub const HELD: u64 = 1;
+/// Someone will take the role next, and has not yet looked at the marks.
+pub const HEIR: u64 = 2;
+/// A reservation was abandoned. From then on the counts mean nothing.
+pub const FAILED: u64 = 4;
+/// One slot of backlog.
+pub const ONE_BACKLOG: u64 = 8;
+/// What reserving one slot adds.
+pub const ONE_SLOT: u64 = (1 << 32) + ONE_BACKLOG;
+
+impl State {
+    pub const fn empty(start: u32) -> Self {
+        Self((start as u64) << 32)
+    }
+
+    #[inline(always)]
+    pub const fn has(self, bit: u64) -> bool {
+        self.0 & bit != 0
+    }
+
+    /// Nothing waits to be rung, and nobody has or wants the role.
+    #[inline(always)]
+    pub const fn is_quiet(self) -> bool {
+        self.0 as u32 == 0
+    }
+
+    #[inline(always)]
+    pub const fn reserved(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub const fn backlog(self) -> u32 {
+        self.0 as u32 / ONE_BACKLOG as u32
+    }
+
+    #[inline(always)]
+    pub const fn rung(self) -> u32 {
+        self.reserved().wrapping_sub(self.backlog())
+    }
+
+    #[inline(always)]
+    pub const fn after_reserving(self, slots: u32) -> Self {
+        Self(self.0.wrapping_add(slots as u64 * ONE_SLOT))
+    }
+}

@@ -1,0 +1,201 @@
+//! Staging: pinned memory through which posters hand payloads to a proxy that cannot read the GPU's.
+//!
+//! One pool of chunks serves the whole context, and each peer may hold only so many, so a stalled peer starves no
+//! other. Posters take chunks from a bitmap in their own memory. The proxy gives one back by toggling its bit in a
+//! second bitmap, in host memory, that only it writes; a poster that runs short folds the changes into the first.
+//! Nothing is taken by ticket, so a poster that gives up leaks nothing.
+
+use crate::sys::{Order, Word32, Word64};
+
+/// The size and alignment of a chunk.
+pub const CHUNK_BYTES: u32 = 8192;
+/// The chunks of one bitmap word.
+pub const CHUNKS_PER_WORD: u32 = 64;
+/// The local key of a request whose bytes are in staging. No region has it.
+pub const STAGING_KEY: u32 = u32::MAX;
+
+/// The posters' part of one word of the pool.
+#[repr(C)]
+#[derive(Default)]
+pub struct Shelf {
+    /// A bit for each free chunk.
+    pub free: Word64,
+    /// The word of [`Pool::returned`] as it was last folded in.
+    pub folded: Word64,
+}
+
+/// A context's staging.
+#[repr(C)]
+pub struct Pool {
+    /// The address of the first chunk.
+    pub chunks: u64,
+    /// `words` of them.
+    pub shelves: *const Shelf,
+    /// `words` of them, in host memory.
+    pub returned: *const Word64,
+    /// The length of both bitmaps.
+    pub words: u32,
+    /// The most chunks that one peer may hold.
+    pub cap: u32,
+    /// Held while folding.
+    pub folding: Word32,
+}
+
+/// One peer's share of the pool. The counts wrap.
+#[repr(C, align(128))]
+pub struct Credit {
+    /// Chunks that posters took for this peer.
+    pub taken: Word32,
+    /// The last reading of `returned`.
+    pub known_returned: Word32,
+    /// Held by the one thread that reads `returned`.
+    pub polling: Word32,
+    /// Chunks that the proxy gave back, in host memory.
+    pub returned: *const Word32,
+}
+
+/// Runs `work` unless another thread is at it. The lock's acquire pairs with the release of its last holder.
+#[inline(always)]
+fn exclusively(lock: &Word32, work: impl FnOnce()) {
+    if lock.load(Order::Relaxed) == 0 && lock.fetch_or(1, Order::Acquire) == 0 {
+        work();
+        lock.store(0, Order::Release);
+    }
+}
+
+impl Credit {
+    /// A number that differs among the posters of the moment, if the peer is under its cap.
+    #[inline(always)]
+    fn try_take(&self, cap: u32) -> Option<u32> {
+        let returned = self.known_returned.load(Order::Relaxed);
+        let under_cap = |taken: u32| (taken.wrapping_sub(returned) as i32) < cap as i32;
+        if !under_cap(self.taken.load(Order::Relaxed)) {
+            return None;
+        }
+        let ticket = self.taken.fetch_add(1, Order::Relaxed);
+        if !under_cap(ticket) {
+            self.give_back();
+            return None;
+        }
+        Some(ticket)
+    }
+
+    #[inline(always)]
+    fn give_back(&self) {
+        self.taken.fetch_add(u32::MAX, Order::Relaxed);
+    }
+
+    /// Whether the proxy has given anything back since the last look.
+    #[inline(always)]
+    unsafe fn refresh(&self) -> bool {
+        let mut changed = false;
+        exclusively(&self.polling, || {
+            // SAFETY: the caller's promise that the pointer is valid.
+            let returned = unsafe { &*self.returned }.load(Order::SysRelaxed);
+            changed = returned != self.known_returned.load(Order::Relaxed);
+            self.known_returned.store(returned, Order::Relaxed);
+        });
+        changed
+    }
+}
+
+impl Pool {
+    /// The number of a chunk that is now the caller's. If there is none, looks for returned ones, so try again.
+    ///
+    /// # Safety
+    /// The pointers of the pool and of `credit` are valid.
+    #[inline(always)]
+    pub unsafe fn try_take(&self, credit: &Credit) -> Option<u32> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(ticket) = credit.try_take(self.cap) {
+                if let Some(chunk) = self.pick(ticket) {
+                    return Some(chunk);
+                }
+                credit.give_back();
+            } else if !credit.refresh() {
+                return None;
+            }
+            self.fold_returns();
+        }
+        None
+    }
+
+    /// Frees a chunk that no request names.
+    ///
+    /// # Safety
+    /// As for [`Pool::try_take`], which gave the caller this chunk for this `credit`.
+    #[inline(always)]
+    pub unsafe fn give_back(&self, credit: &Credit, chunk: u32) {
+        // SAFETY: the caller's promise.
+        let shelf = unsafe { self.shelf(chunk / CHUNKS_PER_WORD) };
+        // Pairs with the acquire in `pick`.
+        shelf.free.fetch_or(1 << (chunk % CHUNKS_PER_WORD), Order::Release);
+        credit.give_back();
+    }
+
+    /// The first byte of a chunk.
+    #[inline(always)]
+    pub fn address(&self, chunk: u32) -> u64 {
+        self.chunks + u64::from(chunk) * u64::from(CHUNK_BYTES)
+    }
+
+    #[inline(always)]
+    unsafe fn shelf(&self, word: u32) -> &Shelf {
+        // SAFETY: the caller passes a word below `words`.
+        unsafe { &*self.shelves.add(word as usize) }
+    }
+
+    /// Starts where `ticket` points, so that posters of one moment go for different chunks.
+    #[inline(always)]
+    unsafe fn pick(&self, ticket: u32) -> Option<u32> {
+        let mut word = (ticket / CHUNKS_PER_WORD).checked_rem(self.words)?;
+        let mut words_left = self.words;
+        while words_left != 0 {
+            // SAFETY: `word` stays below `words`.
+            let shelf = unsafe { self.shelf(word) };
+            let mut free = shelf.free.load(Order::Relaxed);
+            while free != 0 {
+                let bit = ticket.wrapping_add(free.rotate_right(ticket).trailing_zeros()) % CHUNKS_PER_WORD;
+                // Pairs with the releases in `fold_returns` and `give_back`: the chunk's last reader is done.
+                free = shelf.free.fetch_and(!(1 << bit), Order::Acquire);
+                if free & 1 << bit != 0 {
+                    return Some(word * CHUNKS_PER_WORD + bit);
+                }
+            }
+            word = if word + 1 == self.words { 0 } else { word + 1 };
+            words_left -= 1;
+        }
+        None
+    }
+
+    /// A chunk is returned once between two takings, so each changed bit is one free chunk.
+    #[inline(always)]
+    unsafe fn fold_returns(&self) {
+        exclusively(&self.folding, || {
+            let mut word = 0;
+            while word < self.words {
+                // SAFETY: both bitmaps have `words` words.
+                let (shelf, returned) = unsafe { (self.shelf(word), &*self.returned.add(word as usize)) };
+                // Pairs with the release in `return_chunk`.
+                let returned = returned.load(Order::SysAcquire);
+                let changed = returned ^ shelf.folded.load(Order::Relaxed);
+                if changed != 0 {
+                    shelf.folded.store(returned, Order::Relaxed);
+                    shelf.free.fetch_or(changed, Order::Release);
+                }
+                word += 1;
+            }
+        });
+    }
+}
+
+/// The proxy's half: gives back a chunk that it has finished reading. `bitmap` is [`Pool::returned`], and `count` is
+/// [`Credit::returned`] of the peer that held it. Only one thread at a time may call.
+#[cfg(not(target_arch = "nvptx64"))]
+#[inline]
+pub fn return_chunk(bitmap: &[Word64], count: &Word32, chunk: u32) {
+    let word = &bitmap[(chunk / CHUNKS_PER_WORD) as usize];
+    word.store(word.load(Order::SysRelaxed) ^ 1 << (chunk % CHUNKS_PER_WORD), Order::SysRelease);
+    count.store(count.load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
+}

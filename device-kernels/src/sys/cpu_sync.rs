@@ -1,0 +1,105 @@
+//! Atomics, fences and time on a CPU.
+#![allow(missing_docs, clippy::missing_safety_doc, reason = "each item is described in the GPU's version")]
+
+use core::cell::UnsafeCell;
+use core::ffi::{c_int, c_long};
+use core::sync::atomic::{self, AtomicU32, AtomicU64, Ordering};
+
+use super::Order;
+
+macro_rules! word {
+    ($name:ident, $atomic:ty, $int:ty, $($update:ident),*) => {
+        #[repr(transparent)]
+        #[derive(Default)]
+        pub struct $name($atomic);
+
+        impl $name {
+            pub fn new(value: $int) -> Self {
+                Self(<$atomic>::new(value))
+            }
+
+            #[inline(always)]
+            pub fn load(&self, order: Order) -> $int {
+                self.0.load(order.on_cpu())
+            }
+
+            #[inline(always)]
+            pub fn store(&self, value: $int, order: Order) {
+                self.0.store(value, order.on_cpu())
+            }
+
+            #[inline(always)]
+            pub fn compare_swap(&self, expected: $int, new: $int, order: Order) -> $int {
+                self.0.compare_exchange(expected, new, order.on_cpu(), Ordering::Relaxed).unwrap_or_else(|old| old)
+            }
+
+            $(
+                #[inline(always)]
+                pub fn $update(&self, value: $int, order: Order) -> $int {
+                    self.0.$update(value, order.on_cpu())
+                }
+            )*
+        }
+    };
+}
+
+word!(Word32, AtomicU32, u32, fetch_add, fetch_and, fetch_or, fetch_xor);
+word!(Word64, AtomicU64, u64, fetch_add, fetch_and, fetch_or, fetch_xor);
+
+impl Word64 {
+    #[inline(always)]
+    pub fn store_mmio(&self, value: u64) {
+        self.store(value, Order::SysRelaxed);
+    }
+}
+
+#[repr(C, align(16))]
+#[derive(Default)]
+pub struct Quad(UnsafeCell<[u32; 4]>);
+
+// SAFETY: every access is unsafe, and its caller rules out a race.
+unsafe impl Sync for Quad {}
+
+impl Quad {
+    #[inline(always)]
+    pub unsafe fn read(&self) -> [u32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get().read() }
+    }
+
+    #[inline(always)]
+    pub unsafe fn write(&self, value: [u32; 4]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get().write(value) }
+    }
+}
+
+#[inline(always)]
+pub fn fence(_system: bool) {
+    atomic::fence(Ordering::AcqRel);
+}
+
+// The crate has no `std` and no dependency on `libc`, so that any kernel crate can use it.
+unsafe extern "C" {
+    fn clock_gettime(clock: c_int, seconds_and_nanoseconds: *mut [c_long; 2]) -> c_int;
+    safe fn sched_yield() -> c_int;
+}
+
+#[inline]
+pub fn now_ns() -> u64 {
+    const CLOCK_MONOTONIC: c_int = 1;
+    let mut time = [0; 2];
+    // SAFETY: a `timespec` is two longs on 64-bit Linux.
+    unsafe { clock_gettime(CLOCK_MONOTONIC, &raw mut time) };
+    time[0] as u64 * 1_000_000_000 + time[1] as u64
+}
+
+#[inline]
+pub fn pause(waited_ns: u64) {
+    const SPIN_NS: u64 = 1_000;
+    if waited_ns < SPIN_NS {
+        core::hint::spin_loop();
+    } else {
+        sched_yield();
+    }
+}

@@ -1,0 +1,217 @@
+//! Plain memory access, and the instructions of warps and blocks, on the GPU.
+//!
+//! Barriers and warp instructions are the forms that name their threads, so they stay right if the compiler copies
+//! them into divergent branches.
+
+use core::arch::asm;
+
+use super::IdleHook;
+
+/// Whether this build runs on a GPU.
+pub const ON_GPU: bool = true;
+
+/// An integer that moves in one access.
+pub trait Unit: Copy {
+    /// # Safety
+    /// `address` is aligned, readable global memory.
+    unsafe fn load(address: u64) -> u64;
+    /// # Safety
+    /// `address` is aligned, writable global memory.
+    unsafe fn store(address: u64, value: u64);
+}
+
+macro_rules! unit {
+    ($int:ty, $held_in:ty, $reg:ident) => {
+        impl Unit for $int {
+            #[inline(always)]
+            unsafe fn load(address: u64) -> u64 {
+                let value: $held_in;
+                // SAFETY: the caller's promise.
+                unsafe { asm!(concat!("ld.global.", stringify!($int), " {}, [{}];"), out($reg) value, in(reg64) address) };
+                u64::from(value)
+            }
+
+            #[inline(always)]
+            unsafe fn store(address: u64, value: u64) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    asm!(concat!("st.global.", stringify!($int), " [{}], {};"), in(reg64) address, in($reg) value as $held_in)
+                }
+            }
+        }
+    };
+}
+
+unit!(u8, u32, reg32);
+unit!(u32, u32, reg32);
+unit!(u64, u64, reg64);
+
+/// # Safety
+/// `address` is 16 aligned, readable bytes of global memory.
+#[inline(always)]
+pub unsafe fn load_vector(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address)
+    };
+    [a, b, c, d]
+}
+
+/// # Safety
+/// `address` is 16 aligned, writable bytes of global memory.
+#[inline(always)]
+pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
+            in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
+    }
+}
+
+/// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
+///
+/// # Safety
+/// `address` is 16 aligned, readable bytes of global memory.
+#[inline(always)]
+pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
+    let (a, b);
+    // SAFETY: the caller's promise.
+    unsafe { asm!("ld.relaxed.gpu.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) a, out(reg64) b, in(reg64) address) };
+    [a, b]
+}
+
+/// The low word of `high:low >> bits`, for `bits` under 32.
+#[inline(always)]
+pub fn funnel_shift(low: u32, high: u32, bits: u32) -> u32 {
+    let shifted;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!("shf.r.wrap.b32 {}, {}, {}, {};", out(reg32) shifted, in(reg32) low, in(reg32) high, in(reg32) bits,
+            options(pure, nomem))
+    };
+    shifted
+}
+
+/// A GPU thread has no host to call.
+///
+/// # Safety
+/// Always safe here.
+#[inline(always)]
+pub unsafe fn call_idle_hook(_hook: &Option<IdleHook>, _argument: &*const (), _waited_ns: u64) -> bool {
+    false
+}
+
+macro_rules! special {
+    ($register:literal) => {{
+        let value: u32;
+        // SAFETY: reads a special register that is constant for the thread.
+        unsafe { asm!(concat!("mov.u32 {}, %", $register, ";"), out(reg32) value, options(pure, nomem)) };
+        value
+    }};
+}
+
+/// The lanes of this warp below the caller's.
+#[inline(always)]
+pub fn lanes_below() -> u32 {
+    special!("lanemask_lt")
+}
+
+/// The caller's place in its block, and the block's size.
+#[inline(always)]
+pub fn block_position() -> (u32, u32) {
+    let (width, height) = (special!("ntid.x"), special!("ntid.y"));
+    let index = (special!("tid.z") * height + special!("tid.y")) * width + special!("tid.x");
+    (index, width * height * special!("ntid.z"))
+}
+
+/// The lanes that happen to run this instruction together.
+#[inline(always)]
+pub fn active_lanes() -> u32 {
+    let lanes;
+    // SAFETY: reads the warp's state.
+    unsafe { asm!("activemask.b32 {};", out(reg32) lanes) };
+    lanes
+}
+
+/// Those of `lanes` that pass true. All of `lanes` that have not exited must call, here and below.
+#[inline(always)]
+pub fn ballot(lanes: u32, vote: bool) -> u32 {
+    let votes;
+    // SAFETY: touches registers only.
+    unsafe {
+        asm!("{{ .reg .pred vote; setp.ne.u32 vote, {1}, 0; vote.sync.ballot.b32 {0}, vote, {2}; }}",
+            out(reg32) votes, in(reg32) u32::from(vote), in(reg32) lanes)
+    };
+    votes
+}
+
+/// Those of `lanes` that pass the same `value`.
+#[inline(always)]
+pub fn matching_lanes(lanes: u32, value: u64) -> u32 {
+    let matching;
+    // SAFETY: touches registers only.
+    unsafe { asm!("match.any.sync.b64 {}, {}, {};", out(reg32) matching, in(reg64) value, in(reg32) lanes) };
+    matching
+}
+
+/// The `value` of the lowest of `lanes`.
+#[inline(always)]
+pub fn from_lowest_lane(lanes: u32, value: u32) -> u32 {
+    let shared;
+    // SAFETY: touches registers only.
+    unsafe {
+        asm!("shfl.sync.idx.b32 {}, {}, {}, 31, {};",
+            out(reg32) shared, in(reg32) value, in(reg32) lanes.trailing_zeros(), in(reg32) lanes)
+    };
+    shared
+}
+
+/// Waits for `lanes`, and orders their memory accesses.
+#[inline(always)]
+pub fn sync_lanes(lanes: u32) {
+    // SAFETY: touches registers only.
+    unsafe { asm!("bar.warp.sync {};", in(reg32) lanes) }
+}
+
+/// Waits for the block's live threads, orders their memory accesses, and counts those that pass true.
+#[inline(always)]
+pub fn count_in_block(vote: bool) -> u32 {
+    let count;
+    // SAFETY: touches registers only.
+    unsafe {
+        asm!("{{ .reg .pred vote; setp.ne.u32 vote, {1}, 0; barrier.red.popc.u32 {0}, 0, vote; }}",
+            out(reg32) count, in(reg32) u32::from(vote))
+    };
+    count
+}
+
+/// Four bytes of shared memory, through which one thread of a block tells the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockScratch(u32);
+
+impl BlockScratch {
+    /// The scratch of this call site.
+    #[inline(always)]
+    pub fn here() -> Self {
+        let address;
+        // SAFETY: declares a variable, and takes its address.
+        unsafe { asm!("{{ .shared .align 4 .b8 peal_scratch[4]; mov.u32 {}, peal_scratch; }}", out(reg32) address) };
+        Self(address)
+    }
+
+    /// The `value` of the one live thread that `leads`.
+    #[inline(always)]
+    pub fn share(self, leads: bool, mut value: u32) -> u32 {
+        if leads {
+            // SAFETY: the address is this block's scratch, and the last barrier below ended its earlier use.
+            unsafe { asm!("st.shared.u32 [{}], {};", in(reg32) self.0, in(reg32) value) };
+        }
+        count_in_block(false);
+        // SAFETY: as above; the barrier has made the store visible.
+        unsafe { asm!("ld.shared.u32 {}, [{}];", out(reg32) value, in(reg32) self.0) };
+        count_in_block(false);
+        value
+    }
+}

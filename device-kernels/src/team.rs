@@ -1,0 +1,234 @@
+//! The threads that make one call together.
+
+use crate::Status;
+use crate::copy::{self, Share};
+use crate::sys::{self, BlockScratch, join, split};
+
+/// The threads that make one call together: [`Thread`], [`Warp`] or [`Block`]. Only peal implements it.
+pub trait Team: Copy {
+    /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
+    #[doc(hidden)]
+    const ALONE: bool;
+    /// The 16-byte loads that each thread keeps in flight during a mapped copy.
+    #[doc(hidden)]
+    const LOADS_IN_FLIGHT: usize = 4;
+    /// Whether the threads can address every region. A host thread cannot address a GPU's.
+    #[doc(hidden)]
+    const ADDRESSES_MEMORY: bool = true;
+
+    /// The caller's place in the team, from 0.
+    fn rank(self) -> u32;
+    /// How many threads the team has.
+    fn size(self) -> u32;
+    /// Waits for the whole team, and orders its memory accesses.
+    fn sync(self);
+    /// Whether any thread passes true.
+    #[doc(hidden)]
+    fn any(self, vote: bool) -> bool;
+    /// The leader's `value`.
+    #[doc(hidden)]
+    fn share(self, value: u32) -> u32;
+
+    /// The leader's `value`.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn share_wide(self, value: u64) -> u64 {
+        let [low, high] = split(value);
+        join(self.share(low), self.share(high))
+    }
+
+    /// Whether the caller acts for the team.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn leads(self) -> bool {
+        self.rank() == 0
+    }
+
+    /// Copies into or out of mapped memory.
+    #[doc(hidden)]
+    #[inline(always)]
+    unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
+        // SAFETY: the caller passes two valid ranges.
+        unsafe { copy::copy(Share::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
+        Ok(())
+    }
+
+    /// Copies into staging, which has the source's alignment.
+    #[doc(hidden)]
+    #[inline(always)]
+    unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
+        // SAFETY: the caller passes two valid ranges.
+        unsafe { copy::copy_congruent(Share::of(self), to, from, bytes) };
+        Ok(())
+    }
+
+    /// Writes the low `bytes` of `value` to mapped memory.
+    #[doc(hidden)]
+    #[inline(always)]
+    unsafe fn write_value(self, to: u64, value: u64, bytes: u32) -> Result<(), Status> {
+        // SAFETY: the caller passes a valid range.
+        unsafe { copy::write_value(to, value, bytes) };
+        Ok(())
+    }
+
+    /// Runs `work` in the leader, then synchronises the team and gives it the result.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn by_leader(self, work: impl FnOnce() -> Result<(), Status>) -> Result<(), Status> {
+        let status = if self.leads() { Status::of(work()) } else { Status::Ok };
+        self.sync();
+        Status::from_code(self.share(status as u32)).into_result()
+    }
+
+    /// Synchronises the team, and fails in all if it failed in one: a handle may go stale between their checks.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn agree<T>(self, checked: Result<T, Status>) -> Result<T, Status> {
+        self.sync();
+        if Self::ALONE || !self.any(checked.is_err()) {
+            return checked;
+        }
+        let status = checked.err().unwrap_or(Status::StaleHandle);
+        Err(Status::from_code(self.share(status as u32)))
+    }
+}
+
+/// One thread on its own. Lanes of a warp may call with any mix of arguments, or not at all.
+#[derive(Clone, Copy, Debug)]
+pub struct Thread;
+
+impl Team for Thread {
+    const ALONE: bool = true;
+
+    #[inline(always)]
+    fn rank(self) -> u32 {
+        0
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        1
+    }
+
+    #[inline(always)]
+    fn sync(self) {}
+
+    #[inline(always)]
+    fn any(self, vote: bool) -> bool {
+        vote
+    }
+
+    #[inline(always)]
+    fn share(self, value: u32) -> u32 {
+        value
+    }
+}
+
+/// Lanes of one warp.
+#[derive(Clone, Copy, Debug)]
+pub struct Warp {
+    lanes: u32,
+}
+
+impl Warp {
+    /// The lanes of the caller's warp that have not exited. All of them must call.
+    #[inline(always)]
+    pub fn live() -> Self {
+        Self { lanes: sys::ballot(u32::MAX, true) }
+    }
+
+    /// The lanes that happen to arrive together with the same `value`, unless the caller came alone.
+    #[inline(always)]
+    pub(crate) fn arriving_with(value: u64) -> Option<Self> {
+        let active = sys::active_lanes();
+        (active & active.wrapping_sub(1) != 0).then(|| Self { lanes: sys::matching_lanes(active, value) })
+    }
+}
+
+impl Team for Warp {
+    const ALONE: bool = false;
+    const LOADS_IN_FLIGHT: usize = 7;
+
+    #[inline(always)]
+    fn rank(self) -> u32 {
+        (self.lanes & sys::lanes_below()).count_ones()
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.lanes.count_ones()
+    }
+
+    #[inline(always)]
+    fn sync(self) {
+        sys::sync_lanes(self.lanes);
+    }
+
+    #[inline(always)]
+    fn any(self, vote: bool) -> bool {
+        sys::ballot(self.lanes, vote) != 0
+    }
+
+    #[inline(always)]
+    fn share(self, value: u32) -> u32 {
+        sys::from_lowest_lane(self.lanes, value)
+    }
+}
+
+/// The threads of one block. It uses barrier 0, as `__syncthreads` does, and four bytes of shared memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    rank: u32,
+    size: u32,
+    scratch: BlockScratch,
+}
+
+impl Block {
+    /// The threads of the caller's block that have not exited. All of them must call.
+    #[inline(always)]
+    pub fn live() -> Self {
+        let (index, launched) = sys::block_position();
+        let scratch = BlockScratch::here();
+        let size = sys::count_in_block(true);
+        let mut rank = index;
+        if size != launched {
+            rank = Warp::live().rank();
+            let mut warp = 0;
+            while warp * 32 < launched {
+                let live = sys::count_in_block(index / 32 == warp);
+                rank += if warp < index / 32 { live } else { 0 };
+                warp += 1;
+            }
+        }
+        Self { rank, size, scratch }
+    }
+}
+
+impl Team for Block {
+    const ALONE: bool = false;
+
+    #[inline(always)]
+    fn rank(self) -> u32 {
+        self.rank
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.size
+    }
+
+    #[inline(always)]
+    fn sync(self) {
+        sys::count_in_block(false);
+    }
+
+    #[inline(always)]
+    fn any(self, vote: bool) -> bool {
+        sys::count_in_block(vote) != 0
+    }
+
+    #[inline(always)]
+    fn share(self, value: u32) -> u32 {
+        self.scratch.share(self.leads(), value)
+    }
+}

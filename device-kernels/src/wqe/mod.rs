@@ -1,0 +1,9 @@
+//! The mlx5 formats that posters and consumers share. All their fields are big-endian.
+
+mod completion;
+mod doorbell;
+mod request;
+
+pub use completion::{Completion, Syndrome};
+pub use doorbell::{doorbell, record, recorded};
+pub use request::{FENCE, Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Request, SIGNALLED, Slot};

@@ -1,0 +1,159 @@
+//! Work requests. Each that peal posts fits one 64-byte slot of 16-byte segments.
+
+use crate::sys::{Quad, join, split};
+
+/// The most that one request moves, as the queue pairs are configured.
+pub const MAX_REQUEST_BYTES: u32 = 1 << 30;
+/// The most data that fits in the slot itself.
+pub const MAX_INLINE_BYTES: u32 = 28;
+
+/// Flag: write a completion entry when this request finishes.
+pub const SIGNALLED: u32 = 0x08;
+/// Flag: start only when earlier reads and atomics have finished.
+pub const FENCE: u32 = 0x80;
+/// In a data segment's length: the bytes follow.
+const INLINE: u32 = 1 << 31;
+
+/// What a request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Opcode {
+    Write = 0x08,
+    Read = 0x10,
+    CompareSwap = 0x11,
+    FetchAdd = 0x12,
+}
+
+/// The control and remote-address segments, which every request begins with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// What it does.
+    pub opcode: Opcode,
+    /// The request's index; 16 bits are kept.
+    pub index: u32,
+    /// The queue pair's number.
+    pub qp_number: u32,
+    /// [`SIGNALLED`] and [`FENCE`].
+    pub flags: u32,
+    /// Where in the peer.
+    pub remote_address: u64,
+    /// The key of the peer's region.
+    pub remote_key: u32,
+}
+
+/// The segments after the [`Header`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Operands {
+    /// A transfer of no bytes has no data segment: a length of 0 there would mean 2 GiB.
+    None,
+    /// The local end of a transfer.
+    Buffer { address: u64, key: u32, bytes: u32 },
+    /// The bytes of a write, in memory order.
+    Inline { words: [u32; 7], bytes: u32 },
+    /// What to add or swap in, and the eight local bytes that take the old value.
+    Atomic { operand: u64, compare: u64, result_address: u64, result_key: u32 },
+}
+
+/// One work request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Request {
+    pub header: Header,
+    pub operands: Operands,
+}
+
+/// One place in a send queue's ring.
+#[repr(C, align(64))]
+#[derive(Default)]
+pub struct Slot([Quad; 4]);
+
+#[inline(always)]
+fn big_endian([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    [a.to_be(), b.to_be(), c.to_be(), d.to_be()]
+}
+
+#[inline(always)]
+fn data_segment(address: u64, key: u32, bytes: u32) -> [u32; 4] {
+    let [low, high] = split(address);
+    big_endian([bytes, key, high, low])
+}
+
+impl Slot {
+    /// Writes the segments that the request has, and leaves the rest of the slot.
+    ///
+    /// # Safety
+    /// The caller has reserved the slot, and the consumer is done with its last request.
+    #[inline(always)]
+    pub unsafe fn write(&self, Request { header, operands }: Request) {
+        let (segments, third, fourth) = match operands {
+            Operands::None => (2, [0; 4], [0; 4]),
+            Operands::Buffer { address, key, bytes } => (3, data_segment(address, key, bytes), [0; 4]),
+            Operands::Inline { words: [a, b, c, d, e, f, g], bytes } => {
+                (if bytes > 12 { 4 } else { 3 }, [(INLINE | bytes).to_be(), a, b, c], [d, e, f, g])
+            }
+            Operands::Atomic { operand, compare, result_address, result_key } => {
+                let ([operand_low, operand_high], [compare_low, compare_high]) = (split(operand), split(compare));
+                let values = big_endian([operand_high, operand_low, compare_high, compare_low]);
+                (4, values, data_segment(result_address, result_key, 8))
+            }
+        };
+        let first_word = (header.index & 0xffff) << 8 | header.opcode as u32;
+        let [low, high] = split(header.remote_address);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0[0].write(big_endian([first_word, header.qp_number << 8 | segments, header.flags, 0]));
+            self.0[1].write(big_endian([high, low, header.remote_key, 0]));
+            if segments > 2 {
+                self.0[2].write(third);
+            }
+            if segments > 3 {
+                self.0[3].write(fourth);
+            }
+        }
+    }
+
+    /// The request in the slot, or `None` if it holds no well-formed one.
+    ///
+    /// # Safety
+    /// No poster is writing the slot.
+    #[inline]
+    pub unsafe fn read(&self) -> Option<Request> {
+        // SAFETY: the caller's promise.
+        let [control, remote, third, fourth] = self.0.each_ref().map(|segment| unsafe { segment.read() });
+        let ([first_word, second_word, flags, _], [high, low, remote_key, _]) =
+            (big_endian(control), big_endian(remote));
+        let opcode = [Opcode::Write, Opcode::Read, Opcode::CompareSwap, Opcode::FetchAdd]
+            .into_iter()
+            .find(|&opcode| opcode as u32 == first_word & 0xff)?;
+        let [a, b, c, d] = big_endian(third);
+        let operands = match (opcode, second_word & 0xff) {
+            (Opcode::Write | Opcode::Read, 2) => Operands::None,
+            (Opcode::Write, 3 | 4) if (INLINE..=INLINE + MAX_INLINE_BYTES).contains(&a) => {
+                let ([_, first, second, third], [d, e, f, g]) = (third, fourth);
+                Operands::Inline { words: [first, second, third, d, e, f, g], bytes: a - INLINE }
+            }
+            (Opcode::Write | Opcode::Read, 3) if a <= MAX_REQUEST_BYTES => {
+                Operands::Buffer { address: join(d, c), key: b, bytes: a }
+            }
+            (Opcode::CompareSwap | Opcode::FetchAdd, 4) => {
+                let [_, result_key, high, low] = big_endian(fourth);
+                Operands::Atomic {
+                    operand: join(b, a),
+                    compare: join(d, c),
+                    result_address: join(low, high),
+                    result_key,
+                }
+            }
+            _ => return None,
+        };
+        let (index, qp_number) = (first_word >> 8 & 0xffff, second_word >> 8);
+        let header = Header { opcode, index, qp_number, flags, remote_address: join(low, high), remote_key };
+        Some(Request { header, operands })
+    }
+
+    /// Where the bytes of an inline write lie, until the request completes.
+    pub fn inline_data(&self) -> *const u8 {
+        core::ptr::from_ref(&self.0[2]).cast::<u8>().wrapping_add(4)
+    }
+}
