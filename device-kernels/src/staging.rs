@@ -89,12 +89,16 @@ impl Credit {
     #[inline(always)]
     unsafe fn refresh(&self) -> bool {
         let mut changed = false;
-        exclusively(&self.polling, || {
-            // SAFETY: the caller's promise that the pointer is valid.
-            let returned = unsafe { &*self.returned }.load(Order::SysRelaxed);
-            changed = returned != self.known_returned.load(Order::Relaxed);
-            self.known_returned.store(returned, Order::Relaxed);
-        });
+        exclusively(
+            &self.polling,
+            #[inline(always)]
+            || {
+                // SAFETY: the caller's promise that the pointer is valid.
+                let returned = unsafe { &*self.returned }.load(Order::SysRelaxed);
+                changed = returned != self.known_returned.load(Order::Relaxed);
+                self.known_returned.store(returned, Order::Relaxed);
+            },
+        );
         changed
     }
 }
@@ -172,21 +176,25 @@ impl Pool {
     /// A chunk is returned once between two takings, so each changed bit is one free chunk.
     #[inline(always)]
     unsafe fn fold_returns(&self) {
-        exclusively(&self.folding, || {
-            let mut word = 0;
-            while word < self.words {
-                // SAFETY: both bitmaps have `words` words.
-                let (shelf, returned) = unsafe { (self.shelf(word), &*self.returned.add(word as usize)) };
-                // Pairs with the release in `return_chunk`.
-                let returned = returned.load(Order::SysAcquire);
-                let changed = returned ^ shelf.folded.load(Order::Relaxed);
-                if changed != 0 {
-                    shelf.folded.store(returned, Order::Relaxed);
-                    shelf.free.fetch_or(changed, Order::Release);
+        exclusively(
+            &self.folding,
+            #[inline(always)]
+            || {
+                let mut word = 0;
+                while word < self.words {
+                    // SAFETY: both bitmaps have `words` words.
+                    let (shelf, returned) = unsafe { (self.shelf(word), &*self.returned.add(word as usize)) };
+                    // Pairs with the release in `return_chunk`.
+                    let returned = returned.load(Order::SysAcquire);
+                    let changed = returned ^ shelf.folded.load(Order::Relaxed);
+                    if changed != 0 {
+                        shelf.folded.store(returned, Order::Relaxed);
+                        shelf.free.fetch_or(changed, Order::Release);
+                    }
+                    word += 1;
                 }
-                word += 1;
-            }
-        });
+            },
+        );
     }
 }
 

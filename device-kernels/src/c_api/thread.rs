@@ -50,22 +50,25 @@ pub unsafe extern "C" fn peal_put_signal(
 ) -> Status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        Status::of(SignalOp::from_code(op).and_then(|op| {
-            crate::put_signal(
-                Thread,
-                dst,
-                dst_offset,
-                src,
-                src_offset,
-                bytes,
-                signal,
-                signal_offset,
-                op,
-                value,
-                channel,
-                flags,
-            )
-        }))
+        Status::of(SignalOp::from_code(op).and_then(
+            #[inline(always)]
+            |op| {
+                crate::put_signal(
+                    Thread,
+                    dst,
+                    dst_offset,
+                    src,
+                    src_offset,
+                    bytes,
+                    signal,
+                    signal_offset,
+                    op,
+                    value,
+                    channel,
+                    flags,
+                )
+            },
+        ))
     }
 }
 
@@ -158,8 +161,10 @@ pub unsafe extern "C" fn peal_wait_signal(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         answer(
-            Compare::from_code(compare)
-                .and_then(|compare| crate::wait_signal(Thread, signal, offset, compare, value, timeout_ns)),
+            Compare::from_code(compare).and_then(
+                #[inline(always)]
+                |compare| crate::wait_signal(Thread, signal, offset, compare, value, timeout_ns),
+            ),
             seen,
         )
     }

@@ -53,22 +53,25 @@ pub unsafe extern "C" fn peal_put_signal_warp(
 ) -> Status {
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
-        Status::of(SignalOp::from_code(op).and_then(|op| {
-            crate::put_signal(
-                Warp::live(),
-                dst,
-                dst_offset,
-                src,
-                src_offset,
-                bytes,
-                signal,
-                signal_offset,
-                op,
-                value,
-                channel,
-                flags,
-            )
-        }))
+        Status::of(SignalOp::from_code(op).and_then(
+            #[inline(always)]
+            |op| {
+                crate::put_signal(
+                    Warp::live(),
+                    dst,
+                    dst_offset,
+                    src,
+                    src_offset,
+                    bytes,
+                    signal,
+                    signal_offset,
+                    op,
+                    value,
+                    channel,
+                    flags,
+                )
+            },
+        ))
     }
 }
 
@@ -166,8 +169,10 @@ pub unsafe extern "C" fn peal_wait_signal_warp(
     // SAFETY: the caller keeps the crate's contract.
     unsafe {
         answer(
-            Compare::from_code(compare)
-                .and_then(|compare| crate::wait_signal(Warp::live(), signal, offset, compare, value, timeout_ns)),
+            Compare::from_code(compare).and_then(
+                #[inline(always)]
+                |compare| crate::wait_signal(Warp::live(), signal, offset, compare, value, timeout_ns),
+            ),
             seen,
         )
     }

@@ -103,7 +103,13 @@ impl Update {
     #[inline(always)]
     fn post(&self, queue: &Queue, gather: bool, cell: u32, prompt: bool) -> Result<u32, Status> {
         Self::follow_mapped_data(queue);
-        let posted = queue.post(gather, 1, prompt, |place| self.fill(place, queue, cell));
+        let posted = queue.post(
+            gather,
+            1,
+            prompt,
+            #[inline(always)]
+            |place| self.fill(place, queue, cell),
+        );
         posted.status.into_result()?;
         if posted.must_publish {
             queue.publish()?;
@@ -132,16 +138,19 @@ unsafe fn signal<T: Team>(
     flags: u32,
 ) -> Result<(), Status> {
     team.sync();
-    team.by_leader(|| {
-        // SAFETY: the caller's promise.
-        let ((queue, word), prompt) = (unsafe { check(dst, offset, channel) }?, is_prompt(flags)?);
-        let update = Update { op, word, operand, compare: 0 };
-        if update.is_mapped() {
-            update.apply_mapped(queue).map(drop)
-        } else {
-            update.post(queue, T::ALONE, RESULT_CELLS, prompt).map(drop)
-        }
-    })
+    team.by_leader(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise.
+            let ((queue, word), prompt) = (unsafe { check(dst, offset, channel) }?, is_prompt(flags)?);
+            let update = Update { op, word, operand, compare: 0 };
+            if update.is_mapped() {
+                update.apply_mapped(queue).map(drop)
+            } else {
+                update.post(queue, T::ALONE, RESULT_CELLS, prompt).map(drop)
+            }
+        },
+    )
 }
 
 #[inline(always)]
@@ -155,22 +164,25 @@ unsafe fn fetch<T: Team>(
 ) -> Result<u64, Status> {
     let mut old = 0;
     team.sync();
-    team.by_leader(|| {
-        // SAFETY: the caller's promise.
-        let (queue, word) = unsafe { check(dst, offset, channel) }?;
-        let update = Update { op, word, operand, compare };
-        if update.is_mapped() {
-            old = update.apply_mapped(queue)?;
-            // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
-            sys::fence(!word.has(SAME_GPU));
-        } else {
-            // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
-            let cell = queue.claim_cell()?;
-            queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
-            old = queue.release_cell(cell);
-        }
-        Ok(())
-    })?;
+    team.by_leader(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise.
+            let (queue, word) = unsafe { check(dst, offset, channel) }?;
+            let update = Update { op, word, operand, compare };
+            if update.is_mapped() {
+                old = update.apply_mapped(queue)?;
+                // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
+                sys::fence(!word.has(SAME_GPU));
+            } else {
+                // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
+                let cell = queue.claim_cell()?;
+                queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
+                old = queue.release_cell(cell);
+            }
+            Ok(())
+        },
+    )?;
     Ok(team.share_wide(old))
 }
 

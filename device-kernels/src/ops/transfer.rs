@@ -9,6 +9,12 @@ use crate::sys::split;
 use crate::wqe::{Opcode, Operands};
 use crate::{LocalHandle, RemoteHandle, Status, Team};
 
+/// Scopes `?` to the checks, whose failure a team must agree on before any thread returns.
+#[inline(always)]
+fn attempt<T>(checks: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
+    checks()
+}
+
 /// # Safety
 /// `remote` is an import's reading, and `local` a region's.
 #[inline(always)]
@@ -52,11 +58,17 @@ unsafe fn transfer(
 ) -> Result<(), Status> {
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, after `agree` has synchronised.
     unsafe {
-        let checked = || {
-            let (remote, local) = (remote.read()?, local.read()?);
-            Ok((check(opcode, (&remote, remote_offset), (&local, local_offset), bytes, channel)?, is_prompt(flags)?))
-        };
-        let ((queue, transfer), prompt) = team.agree(checked())?;
+        let checked = attempt(
+            #[inline(always)]
+            || {
+                let (remote, local) = (remote.read()?, local.read()?);
+                Ok((
+                    check(opcode, (&remote, remote_offset), (&local, local_offset), bytes, channel)?,
+                    is_prompt(flags)?,
+                ))
+            },
+        );
+        let ((queue, transfer), prompt) = team.agree(checked)?;
         send(team, queue, copy_if_mapped(team, transfer)?, None, prompt)
     }
 }
@@ -120,19 +132,29 @@ pub unsafe fn put_signal(
 ) -> Result<(), Status> {
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, after `agree` has synchronised.
     unsafe {
-        let checked = || {
-            let (dst, src, signal) = (dst.read()?, src.read()?, signal.read()?);
-            let data = check(Opcode::Write, (&dst, dst_offset), (&src, src_offset), bytes, channel)?;
-            let update = Update { op: op.into(), word: signal.word(signal_offset)?, operand: value, compare: 0 };
-            signal.check_same_peer(&dst)?;
-            Ok((data, update, is_prompt(flags)?))
-        };
-        let ((queue, transfer), update, prompt) = team.agree(checked())?;
+        let checked = attempt(
+            #[inline(always)]
+            || {
+                let (dst, src, signal) = (dst.read()?, src.read()?, signal.read()?);
+                let data = check(Opcode::Write, (&dst, dst_offset), (&src, src_offset), bytes, channel)?;
+                let update = Update { op: op.into(), word: signal.word(signal_offset)?, operand: value, compare: 0 };
+                signal.check_same_peer(&dst)?;
+                Ok((data, update, is_prompt(flags)?))
+            },
+        );
+        let ((queue, transfer), update, prompt) = team.agree(checked)?;
         let rest = copy_if_mapped(team, transfer)?;
         if rest.bytes != 0 || !update.is_mapped() {
             send(team, queue, rest, (!update.is_mapped()).then_some(update), prompt)?;
         }
-        if update.is_mapped() { team.by_leader(|| update.apply_mapped(queue).map(drop)) } else { Ok(()) }
+        if update.is_mapped() {
+            team.by_leader(
+                #[inline(always)]
+                || update.apply_mapped(queue).map(drop),
+            )
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -151,27 +173,36 @@ pub unsafe fn put_value<T: Team>(
     flags: u32,
 ) -> Result<(), Status> {
     team.sync();
-    team.by_leader(|| {
-        if !(1..=8).contains(&bytes) {
-            return Err(Status::InvalidArgument);
-        }
-        // SAFETY: the crate's contract.
-        let dst = unsafe { dst.read() }?;
-        let (span, prompt) = (dst.span(dst_offset, u64::from(bytes))?, is_prompt(flags)?);
-        // SAFETY: `span` found the import live.
-        let queue = unsafe { dst.queue(channel) }?;
-        let must_publish = if span.mapped == 0 {
-            let [low, high] = split(value);
-            let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };
-            let posted = queue.post(T::ALONE, 1, prompt, |place| fill(place, Opcode::Write, 0, &span, operands));
-            posted.status.into_result()?;
-            posted.must_publish
-        } else {
-            queue.check()?;
-            // SAFETY: the span is checked.
-            unsafe { team.write_value(span.mapped, value, bytes) }?;
-            prompt && queue.has_backlog()
-        };
-        if must_publish { queue.publish() } else { Ok(()) }
-    })
+    team.by_leader(
+        #[inline(always)]
+        || {
+            if !(1..=8).contains(&bytes) {
+                return Err(Status::InvalidArgument);
+            }
+            // SAFETY: the crate's contract.
+            let dst = unsafe { dst.read() }?;
+            let (span, prompt) = (dst.span(dst_offset, u64::from(bytes))?, is_prompt(flags)?);
+            // SAFETY: `span` found the import live.
+            let queue = unsafe { dst.queue(channel) }?;
+            let must_publish = if span.mapped == 0 {
+                let [low, high] = split(value);
+                let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };
+                let posted = queue.post(
+                    T::ALONE,
+                    1,
+                    prompt,
+                    #[inline(always)]
+                    |place| fill(place, Opcode::Write, 0, &span, operands),
+                );
+                posted.status.into_result()?;
+                posted.must_publish
+            } else {
+                queue.check()?;
+                // SAFETY: the span is checked.
+                unsafe { team.write_value(span.mapped, value, bytes) }?;
+                prompt && queue.has_backlog()
+            };
+            if must_publish { queue.publish() } else { Ok(()) }
+        },
+    )
 }

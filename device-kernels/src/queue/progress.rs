@@ -122,7 +122,12 @@ impl Queue {
         if team.leads() && before(State(self.state.load(Order::Relaxed)).rung(), end) {
             published = self.publish();
         }
-        self.wait(team, timeout_ns, || published.err().or_else(|| self.outcome(end)))
+        self.wait(
+            team,
+            timeout_ns,
+            #[inline(always)]
+            || published.err().or_else(|| self.outcome(end)),
+        )
     }
 
     /// The wait of a post, for room or for the requests ahead of it. If it fails, so does the channel.

@@ -35,12 +35,17 @@ impl Queue {
     #[inline(always)]
     pub fn claim_cell(&self) -> Result<u32, Status> {
         let mut cell = 0;
-        let status = self.wait(Thread, self.rank().timeout_ns, || {
-            self.check().err().or_else(|| {
-                cell = self.try_claim_cell()?;
-                Some(Status::Ok)
-            })
-        });
+        let status = self.wait(
+            Thread,
+            self.rank().timeout_ns,
+            #[inline(always)]
+            || {
+                self.check().err().or_else(|| {
+                    cell = self.try_claim_cell()?;
+                    Some(Status::Ok)
+                })
+            },
+        );
         if status == Status::Ok { Ok(cell) } else { Err(self.fail(status)) }
     }
 
