@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use xtask::process::Run;
 use xtask::{bundle, header, process, ptx, test, tools, workspace};
 
 /// peal's build, generation and test commands.
@@ -16,6 +17,8 @@ enum Task {
         /// The steps to run, such as clippy or header [default: all]
         steps: Vec<String>,
     },
+    /// Format the Rust, C and CUDA sources
+    Fmt,
     /// Make a folder whose `run test` and `run bench` work on a GPU node with nvcc and no Rust
     GpuBundle {
         /// A new or empty folder, or an earlier bundle
@@ -48,6 +51,10 @@ fn perform(task: Task) -> Result<bool> {
             let tally = test::run(&steps)?;
             println!("{tally}");
             return Ok(tally.failed.is_empty());
+        }
+        Task::Fmt => {
+            workspace::cargo("fmt --all").run()?;
+            test::clang_format()?.arg("-i").run()?;
         }
         Task::GpuBundle { folder } => bundle::build(&folder)?,
         Task::Header { check: true } => header::check()?,

@@ -13,10 +13,23 @@
 #define BIAS (1ul << 62)
 #define PAGE (DMA_BUF ? (unsigned long)sysconf(_SC_PAGESIZE) : 65536ul)
 
-typedef struct { unsigned long address, size; int mapped; } pin_t;
-typedef struct { pin_t *pin; } handle_t;
-typedef struct { uint64_t va, size; uint32_t page; uint64_t cycles; uint32_t rate, flags; } info_v1_t;
-typedef struct { info_v1_t v1; int type; } info_v2_t;
+typedef struct {
+    unsigned long address, size;
+    int mapped;
+} pin_t;
+typedef struct {
+    pin_t *pin;
+} handle_t;
+typedef struct {
+    uint64_t va, size;
+    uint32_t page;
+    uint64_t cycles;
+    uint32_t rate, flags;
+} info_v1_t;
+typedef struct {
+    info_v1_t v1;
+    int type;
+} info_v2_t;
 
 static char calls[1 << 16], failing[64];
 static int failing_code, failing_times;

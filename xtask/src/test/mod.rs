@@ -7,7 +7,7 @@ use std::env;
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::process::Run;
 use crate::tally::{Skip, Tally};
@@ -19,7 +19,6 @@ type Step = (&'static str, fn(&mut Tally) -> Result<()>);
 
 const STEPS: &[Step] = &[
     ("fmt", format),
-    ("clang-format", clang_format),
     ("shellcheck", shellcheck),
     ("clippy", clippy),
     ("no-std", no_std),
@@ -49,16 +48,19 @@ pub fn run(names: &[String]) -> Result<Tally> {
     Ok(tally)
 }
 
-fn format(tally: &mut Tally) -> Result<()> {
-    tally.check("rustfmt", cargo("fmt --all --check").run());
-    Ok(())
-}
-
-fn clang_format(tally: &mut Tally) -> Result<()> {
+/// clang-format, given the C and CUDA sources that are not generated.
+pub fn clang_format() -> Result<Command> {
     let mut sources = workspace::files_in(workspace::root(), &["c", "h", "cpp", "hpp", "cu", "cuh"])?;
     sources.retain(|source| !source.starts_with(workspace::root().join("include")));
     let mut command = tools::get("clang-format")?.command("clang-format");
-    tally.check("clang-format", command.args(["--dry-run", "--Werror"]).args(sources).run());
+    command.args(sources);
+    Ok(command)
+}
+
+fn format(tally: &mut Tally) -> Result<()> {
+    tally.check("rustfmt", cargo("fmt --all --check").run());
+    let result = clang_format()?.args(["--dry-run", "--Werror", "--ferror-limit=1"]).run();
+    tally.check("clang-format", result.context("run `cargo xtask fmt`"));
     Ok(())
 }
 
