@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cbindgen::ir::{Function, ItemContainer};
 use cbindgen::{Bindings, Builder, Config, Layout};
 
-use super::module::Module;
+use super::module::{COLD_PREFIX, Module};
 use crate::workspace;
 
 /// The crates' roots. Where two define a name, the first one's is taken.
@@ -50,8 +50,7 @@ impl Declarations {
     pub fn generate(module: &Module) -> Result<Self> {
         let mut bindings = read_sources()?;
         let functions = mem::take(&mut bindings.functions).into_iter();
-        let (mut device, host): (Vec<_>, _) = functions.partition(|f| module.function(f.path.name()).is_some());
-        device.retain(|f| module.function(f.path.name()).is_some_and(|body| !body.is_cold()));
+        let (device, host): (Vec<_>, _) = functions.partition(|f| module.function(f.path.name()).is_some());
         for body in module.functions.iter().filter(|body| body.exported && !body.is_cold()) {
             ensure!(device.iter().any(|f| f.path.name() == body.name), "cbindgen did not find `{}`", body.name);
         }
@@ -76,13 +75,24 @@ impl Declarations {
 }
 
 fn read_sources() -> Result<Bindings> {
-    let config = Config::from_file(workspace::root().join("cbindgen.toml")).map_err(|error| anyhow!(error))?;
-    let builder = Builder::new().with_config(config);
-    let builder = SOURCES.iter().fold(builder, |builder, source| builder.with_src(workspace::root().join(source)));
-    let mut bindings = builder.generate()?;
+    let mut config = Config::from_file(workspace::root().join("cbindgen.toml")).map_err(|error| anyhow!(error))?;
+    let read = |config: &Config| {
+        let sources = SOURCES.iter().map(|source| workspace::root().join(source));
+        sources.fold(Builder::new().with_config(config.clone()), Builder::with_src).generate()
+    };
+    // Excluding what is private, rather than dropping it afterwards, also leaves out the types that only it uses.
+    let all = read(&config)?;
+    let constants = all.constants.iter().filter(|constant| !constant.export_name.starts_with("PEAL_"));
+    let cold = all.functions.iter().map(|function| &function.path).filter(|path| path.name().starts_with(COLD_PREFIX));
+    let private =
+        constants.map(|constant| &constant.path).chain(cold).chain(all.globals.iter().map(|global| &global.path));
+    config.export.exclude.extend(private.map(|path| path.name().to_owned()));
+    let mut bindings = read(&config)?;
 
-    bindings.constants.retain(|constant| constant.export_name.starts_with("PEAL_"));
-    bindings.globals.clear();
+    // An alias that has an enum's name stands for that enum.
+    let enums = bindings.items.iter().filter(|item| matches!(item, ItemContainer::Enum(_)));
+    let enums: Vec<_> = enums.map(|item| item.deref().export_name().to_owned()).collect();
+    bindings.items.retain(|item| !matches!(item, ItemContainer::Typedef(alias) if enums.contains(&alias.export_name)));
     for item in &mut bindings.items {
         let name = item.deref().export_name().to_owned();
         ensure!(name.starts_with("peal_"), "the type `{name}` needs a peal_ name in cbindgen.toml");
@@ -104,5 +114,7 @@ fn render(bindings: &mut Bindings, functions: Vec<Function>) -> Result<String> {
     // Each type has a typedef, so the tag that cbindgen writes at every use is only noise.
     let text = String::from_utf8(bytes)?;
     let text = if bindings.items.is_empty() { text.replace("struct peal_", "peal_") } else { text };
-    Ok(text.trim().to_owned())
+    // C has no use for rustdoc's links, and NVRTC has no <stdint.h>.
+    let plain = [("[`", "`"), ("`]", "`"), ("UINT64_MAX", "0xffffffffffffffffull"), ("UINT32_MAX", "0xffffffffu")];
+    Ok(plain.iter().fold(text.trim().to_owned(), |text, (from, to)| text.replace(from, to)))
 }

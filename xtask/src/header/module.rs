@@ -4,6 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 
+/// Begins the name of a function that stays out of line.
+pub const COLD_PREFIX: &str = "peal_cold_";
+
 /// A parsed module.
 #[derive(Default)]
 pub struct Module<'a> {
@@ -28,7 +31,7 @@ pub struct Function<'a> {
 impl Function<'_> {
     /// Whether it stays out of line, to be called from the inlined functions.
     pub fn is_cold(&self) -> bool {
-        self.name.starts_with("peal_cold_")
+        self.name.starts_with(COLD_PREFIX)
     }
 }
 

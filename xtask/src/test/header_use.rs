@@ -30,7 +30,7 @@ pub fn probes<'a>(functions: impl IntoIterator<Item = &'a Signature>) -> String 
 pub fn check(tally: &mut Tally) -> Result<()> {
     let (cuda, functions) = (tools::get("cuda")?, header::device_functions()?);
     let folder = workspace::target().join("probes");
-    let all = probes(&functions);
+    let all = probes(&functions) + "__device__ uint64_t constants[] = {PEAL_DEFER, PEAL_FOREVER, PEAL_ALL_CHANNELS};\n";
     // The same function again in a second unit shows that the header defines nothing twice.
     let again = probes(functions.first()).replace("probe_", "again_") + "int main() {}\n";
     for (name, text) in [("all.cu", all.as_str()), ("again.cu", &again), ("host.c", "#include <peal.h>\n")] {
