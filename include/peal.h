@@ -26,12 +26,12 @@ typedef long long int64_t;
 /**
  * A timeout that never passes.
  */
-#define PEAL_FOREVER UINT64_MAX
+#define PEAL_FOREVER 0xffffffffffffffffull
 
 /**
- * As the channel of a [`flush`]: every channel of the peer.
+ * As the channel of a `flush`: every channel of the peer.
  */
-#define PEAL_ALL_CHANNELS UINT32_MAX
+#define PEAL_ALL_CHANNELS 0xffffffffu
 
 /**
  * What became of an operation. The numbers never change, and later releases may add more.
