@@ -246,19 +246,7 @@ typedef struct peal_peer_t {
 /* ---- The host side: link with -lpeal. ---- */
 #ifndef __CUDACC_RTC__
 
-#ifdef __cplusplus
-extern "C" {
-#endif // __cplusplus
 
-extern uint8_t *mmap(size_t hint, size_t bytes, int32_t protection, int32_t flags, int32_t fd, int64_t offset);
-
-extern int32_t mprotect(uint8_t *address, size_t bytes, int32_t protection);
-
-extern int clock_gettime(int clock, long (*seconds_and_nanoseconds)[2]);
-
-#ifdef __cplusplus
-}  // extern "C"
-#endif  // __cplusplus
 
 #endif /* __CUDACC_RTC__ */
 

@@ -38,7 +38,7 @@ impl Signature {
         let parse = || {
             let (head, arguments) = text.strip_suffix(')')?.split_once('(')?;
             let (returns, name) = split(head)?;
-            let arguments = arguments.split(", ").filter(|argument| *argument != "void").map(split);
+            let arguments = arguments.split(", ").filter(|argument| !matches!(*argument, "" | "void")).map(split);
             Some(Self { text: text.to_owned(), name, returns, arguments: arguments.collect::<Option<_>>()? })
         };
         parse().with_context(|| format!("cannot read the declaration `{text}`"))
@@ -83,9 +83,9 @@ fn read_sources() -> Result<Bindings> {
     // Excluding what is private, rather than dropping it afterwards, also leaves out the types that only it uses.
     let all = read(&config)?;
     let constants = all.constants.iter().filter(|constant| !constant.export_name.starts_with("PEAL_"));
-    let cold = all.functions.iter().map(|function| &function.path).filter(|path| path.name().starts_with(COLD_PREFIX));
-    let private =
-        constants.map(|constant| &constant.path).chain(cold).chain(all.globals.iter().map(|global| &global.path));
+    let functions = all.functions.iter().filter(|f| f.extern_decl || f.path.name().starts_with(COLD_PREFIX));
+    let private = constants.map(|constant| &constant.path).chain(functions.map(|function| &function.path));
+    let private = private.chain(all.globals.iter().map(|global| &global.path));
     config.export.exclude.extend(private.map(|path| path.name().to_owned()));
     let mut bindings = read(&config)?;
 

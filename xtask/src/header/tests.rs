@@ -115,7 +115,7 @@ fn cold_functions_are_defined_before_their_callers() {
     limits::check(&Module::parse(&ptx).unwrap()).unwrap();
     let text = defined(&ptx, WITH_OUT).unwrap();
     let positions = [
-        "__attribute__((used)) void peal_cold_b(void) {",
+        "__attribute__((used)) void peal_cold_b() {",
         "__attribute__((used)) peal_detail::pair peal_cold_a(unsigned a0) {",
         "mov.b64 _v1,1;",
         "if (peal_detail::never()) peal_cold_a({});",

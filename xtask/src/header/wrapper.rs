@@ -53,11 +53,7 @@ fn cold_signature(function: &Function) -> Result<Signature> {
     let arguments = function.parameters.iter().enumerate();
     let arguments = arguments.map(|(index, declaration)| Ok(format!("{} a{index}", c_type(declaration)?)));
     let arguments = arguments.collect::<Result<Vec<_>>>()?.join(", ");
-    Signature::parse(&format!(
-        "{returns} {}({})",
-        function.name,
-        if arguments.is_empty() { "void" } else { &arguments }
-    ))
+    Signature::parse(&format!("{returns} {}({arguments})", function.name))
 }
 
 fn type_of(shape: Shape) -> &'static str {
