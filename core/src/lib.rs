@@ -9,6 +9,9 @@ pub mod cache;
 pub mod config;
 #[cfg(feature = "std")]
 #[doc(hidden)]
+pub mod control;
+#[cfg(feature = "std")]
+#[doc(hidden)]
 pub mod cuda;
 mod error;
 #[cfg(feature = "std")]
@@ -20,9 +23,13 @@ mod identity;
 pub mod memory;
 mod mode;
 mod path;
+#[cfg(test)]
+mod seeded;
 #[cfg(feature = "std")]
 mod sync;
 mod text;
+#[doc(hidden)]
+pub mod wire;
 
 pub use config::{Config, Device, Setting};
 pub use error::{Error, Result};

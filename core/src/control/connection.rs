@@ -1,0 +1,169 @@
+//! What each message means to the connection that it arrives on.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use super::link::{Link, Transport};
+use super::outbound::{Session, out_of_turn};
+use super::reader::Reader;
+use super::{Handler, Hello, MAX_DESCRIPTORS, Shared, check_extra};
+use crate::wire::Token;
+use crate::wire::control::{Message, VERSION};
+use crate::{Error, Identity, Result, Status};
+
+pub(super) enum Role {
+    /// Has yet to show the token.
+    Stranger,
+    /// Has shown the token, and has yet to say what it wants.
+    Admitted,
+    Inbound {
+        slot: u32,
+        nonce: Token,
+    },
+    Outbound(Arc<Session>),
+}
+
+/// What came of one step.
+pub(super) enum Step {
+    /// Nothing more can be done until the socket is ready.
+    Blocked,
+    Progressed,
+    /// The connection became an inbound session.
+    Opened,
+    /// The connection asks to be a data stream of the session with this nonce.
+    Attach(Token),
+}
+
+pub(super) struct Connection {
+    pub link: Arc<Link>,
+    pub role: Role,
+    /// See [`Link::peer_process`].
+    pub process: Option<OwnedFd>,
+    reader: Reader,
+}
+
+impl Connection {
+    pub fn accepted(link: Link) -> Self {
+        Self { link: Arc::new(link), role: Role::Stranger, process: None, reader: Reader::default() }
+    }
+
+    pub fn outbound(session: Arc<Session>) -> Self {
+        let link = session.link.clone();
+        Self { link, role: Role::Outbound(session), process: None, reader: Reader::taking_descriptors() }
+    }
+
+    pub fn is_session(&self) -> bool {
+        matches!(self.role, Role::Inbound { .. } | Role::Outbound(_))
+    }
+
+    /// Handles at most one message. An error ends the connection.
+    pub fn step(&mut self, shared: &Shared, handler: &dyn Handler) -> Result<Step> {
+        match self.role {
+            Role::Stranger => return self.admit(shared),
+            // An initiator always reads, so the two ends never both wait for the other.
+            Role::Inbound { .. } if self.link.is_congested() => return Ok(Step::Blocked),
+            _ => {}
+        }
+        let Some(message) = self.reader.message(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
+        match (&self.role, message) {
+            (Role::Admitted, Message::Hello { from, hello }) => {
+                return self.open(shared, handler, from, hello).map_err(|error| self.refuse(error));
+            }
+            (Role::Admitted, Message::Attach { nonce }) if self.link.transport == Transport::Tcp => {
+                return Ok(Step::Attach(nonce));
+            }
+            (&Role::Inbound { slot, .. }, message) => self.respond(handler, slot, message)?,
+            (Role::Outbound(session), message) => hear(session, &mut self.reader, handler, message)?,
+            _ => return Err(out_of_turn()),
+        }
+        Ok(Step::Progressed)
+    }
+
+    /// Tells a holder of the token why its opening message failed.
+    pub fn refuse(&self, error: Error) -> Error {
+        self.link.send(&Message::Refused { request: 0, error: error.clone() });
+        error
+    }
+
+    fn admit(&mut self, shared: &Shared) -> Result<Step> {
+        let Some(preamble) = self.reader.preamble(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
+        if preamble.token != shared.token {
+            return Err(Error::new(Status::BadAddress, "its token is wrong"));
+        }
+        if preamble.version != VERSION {
+            let why = format!("the listener speaks control version {VERSION}, not {}", preamble.version);
+            return Err(self.refuse(Error::new(Status::VersionMismatch, why)));
+        }
+        self.role = Role::Admitted;
+        Ok(Step::Progressed)
+    }
+
+    fn open(&mut self, shared: &Shared, handler: &dyn Handler, from: Identity, hello: Hello) -> Result<Step> {
+        let nonce = Token::random()?;
+        self.link.expire_when_silent(shared.peer_timeout)?;
+        let welcome = handler.accept(from, hello)?;
+        let slot = welcome.slot;
+        // From here on the handler hears of the end.
+        self.role = Role::Inbound { slot, nonce };
+        check_extra(&welcome.extra)?;
+        // Queued before the slot is known, so that no revoke overtakes it; sent after, so that none is missed.
+        self.link.queue_with(&[], &Message::Welcome { nonce, welcome });
+        shared.inbound.lock().insert(slot, self.link.clone());
+        Ok(Step::Opened)
+    }
+
+    fn respond(&self, handler: &dyn Handler, slot: u32, message: Message) -> Result<()> {
+        match message {
+            Message::Import { request, region, secret } => match self.grant(handler, slot, region, secret) {
+                Ok(granted) => {
+                    let descriptors = granted.len() as u32;
+                    self.link.queue_with(&granted, &Message::Imported { request, region, descriptors });
+                }
+                Err(error) => self.link.send(&Message::Refused { request, error }),
+            },
+            Message::Release { region } => handler.release(slot, region),
+            Message::RevokeAcknowledged { region } => handler.revoke_acknowledged(slot, region),
+            Message::Heartbeat => {}
+            _ => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    fn grant(&self, handler: &dyn Handler, slot: u32, region: u32, secret: Token) -> Result<Vec<Arc<OwnedFd>>> {
+        let descriptors = handler.import(slot, region, u128::from_le_bytes(secret.0))?;
+        if self.link.transport == Transport::Tcp {
+            return Ok(Vec::new());
+        }
+        if descriptors.len() > MAX_DESCRIPTORS {
+            handler.release(slot, region);
+            let why = format!("the region has {} file descriptors; {MAX_DESCRIPTORS} can be sent", descriptors.len());
+            return Err(Error::new(Status::LimitReached, why));
+        }
+        Ok(descriptors)
+    }
+}
+
+/// Handles what a responder sent.
+fn hear(session: &Session, reader: &mut Reader, handler: &dyn Handler, message: Message) -> Result<()> {
+    match message {
+        Message::Imported { request, region, descriptors } => {
+            let received = reader.take_descriptors();
+            let reply = if received.len() == descriptors as usize {
+                Ok(received)
+            } else {
+                let why = format!("only {} of {descriptors} file descriptors came; raise ulimit -n", received.len());
+                drop(received);
+                Err(Error::new(Status::LimitReached, why))
+            };
+            let is_whole = reply.is_ok();
+            if !(session.answer(request, reply) && is_whole) {
+                session.link.send(&Message::Release { region });
+            }
+        }
+        Message::Refused { request, error } => drop(session.answer(request, Err(error))),
+        Message::Revoke { region } => handler.revoked(session.id, region),
+        Message::Descriptors | Message::Heartbeat => {}
+        _ => return Err(out_of_turn()),
+    }
+    Ok(())
+}

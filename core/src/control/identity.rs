@@ -1,0 +1,65 @@
+//! Drawing a new context's identity.
+
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+
+use crate::wire::Token;
+use crate::{Error, Identity, Result, Status};
+
+struct Process {
+    pid: u32,
+    host: u128,
+    id: u128,
+    contexts: AtomicU64,
+}
+
+/// Not behind a lock, which a fork could copy while it is held. What it points to is never freed.
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+
+impl Identity {
+    /// An identity that no other context has. A forked child counts as a new process.
+    pub fn new_context() -> Result<Self> {
+        let process = this_process()?;
+        Ok(Self { host: process.host, process: process.id, context: process.contexts.fetch_add(1, Ordering::Relaxed) })
+    }
+}
+
+fn this_process() -> Result<&'static Process> {
+    let pid = std::process::id();
+    loop {
+        // Acquire pairs with the exchange below.
+        let known = PROCESS.load(Ordering::Acquire);
+        // SAFETY: the pointer is null or a box that was leaked below.
+        if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.pid == pid) {
+            return Ok(process);
+        }
+        forget_at_fork()?;
+        let id = u128::from_le_bytes(Token::random()?.0);
+        // Without a boot id, no other process is known to share the host.
+        let host = boot_id().unwrap_or(id);
+        let new = Box::into_raw(Box::new(Process { pid, host, id, contexts: AtomicU64::new(0) }));
+        if PROCESS.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed).is_err() {
+            // SAFETY: the box was never shared.
+            drop(unsafe { Box::from_raw(new) });
+        }
+    }
+}
+
+/// The pid alone misses a child that has its parent's number in a new namespace.
+fn forget_at_fork() -> Result<()> {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn forget() {
+        PROCESS.store(ptr::null_mut(), Ordering::Relaxed);
+    }
+    // SAFETY: the handler makes one atomic store, which a forked child may do.
+    if !REGISTERED.load(Ordering::Relaxed) && unsafe { libc::pthread_atfork(None, None, Some(forget)) } != 0 {
+        return Err(Error::new(Status::OutOfMemory, "no memory for a fork handler"));
+    }
+    REGISTERED.store(true, Ordering::Relaxed);
+    Ok(())
+}
+
+fn boot_id() -> Option<u128> {
+    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()
+}

@@ -1,0 +1,157 @@
+//! The initiator's end of a session.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+
+use super::dial::{Answer, Route, dial};
+use super::link::{Link, Transport};
+use super::reactor::Command;
+use super::{Hello, Shared, Welcome};
+use crate::sync::Mutex;
+use crate::wire::control::Message;
+use crate::wire::{Address, Token};
+use crate::{Error, Result, Status};
+
+type Reply = Result<Vec<OwnedFd>>;
+
+#[derive(Default)]
+struct Requests {
+    last: u64,
+    waiting: HashMap<u64, SyncSender<Reply>>,
+    ended: Option<Error>,
+}
+
+/// What an [`Outbound`] shares with the control thread.
+pub(super) struct Session {
+    pub id: u64,
+    pub link: Arc<Link>,
+    requests: Mutex<Requests>,
+}
+
+impl Session {
+    /// Hands a reply to its caller. False if the caller has given up.
+    pub fn answer(&self, request: u64, reply: Reply) -> bool {
+        // The lock is held across the send, so a caller that finds its entry gone finds the reply.
+        let mut requests = self.requests.lock();
+        requests.waiting.remove(&request).is_some_and(|caller| caller.send(reply).is_ok())
+    }
+
+    /// Fails every request, waiting or later. False if that was done before.
+    pub fn end(&self, error: &Error) -> bool {
+        let mut requests = self.requests.lock();
+        for (_, caller) in requests.waiting.drain() {
+            let _ = caller.send(Err(error.clone()));
+        }
+        let is_first = requests.ended.is_none();
+        requests.ended.get_or_insert_with(|| error.clone());
+        is_first
+    }
+}
+
+/// A session that this context opened. Dropping it ends the session, and with it every hold.
+pub struct Outbound {
+    shared: Arc<Shared>,
+    session: Arc<Session>,
+    address: Address,
+    route: Route,
+    nonce: Token,
+}
+
+impl Outbound {
+    pub(super) fn connect(shared: &Arc<Shared>, id: u64, address: &Address, hello: Hello) -> Result<(Self, Welcome)> {
+        let opening = Message::Hello { from: shared.identity, hello };
+        let Answer { socket, route, message } =
+            dial(address, &Route::all(shared.identity, address), &opening, shared.connect_timeout)?;
+        let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
+        let link = Arc::new(Link::new(socket, route.transport()));
+        link.expire_when_silent(shared.peer_timeout)?;
+        let session = Arc::new(Session { id, link, requests: Mutex::new(Requests::default()) });
+        shared.command(Command::Adopt(session.clone()))?;
+        Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce }, welcome))
+    }
+
+    /// The number by which the handler hears of this session. A context never uses one twice.
+    pub fn id(&self) -> u64 {
+        self.session.id
+    }
+
+    /// Whether imports bring file descriptors, which only a Unix socket carries.
+    pub fn carries_fds(&self) -> bool {
+        self.route.transport() == Transport::Unix
+    }
+
+    /// Fails, with the reason, once the session is lost.
+    pub fn check(&self) -> Result<()> {
+        self.session.requests.lock().ended.clone().map_or(Ok(()), Err)
+    }
+
+    /// Takes a hold on a region, waiting up to `connect_timeout`. Each success needs one [`Outbound::release`]; after a
+    /// failure nothing is held.
+    pub fn import(&self, region: u32, secret: u128) -> Result<Vec<OwnedFd>> {
+        let (caller, reply) = mpsc::sync_channel(1);
+        let request = {
+            let mut requests = self.session.requests.lock();
+            requests.ended.clone().map_or(Ok(()), Err)?;
+            requests.last += 1;
+            let request = requests.last;
+            requests.waiting.insert(request, caller);
+            request
+        };
+        self.session.link.send(&Message::Import { request, region, secret: Token(secret.to_le_bytes()) });
+        let timeout = self.shared.connect_timeout;
+        reply.recv_timeout(timeout).unwrap_or_else(|_| {
+            self.session.requests.lock().waiting.remove(&request);
+            reply.try_recv().unwrap_or_else(|_| {
+                let why = format!("the peer did not answer an import within PEAL_CONNECT_TIMEOUT ({timeout:?})");
+                Err(Error::new(Status::TimedOut, why))
+            })
+        })
+    }
+
+    /// Gives up one hold on a region, without waiting.
+    pub fn release(&self, region: u32) {
+        self.session.link.send(&Message::Release { region });
+    }
+
+    /// Answers [`Handler::revoked`](super::Handler::revoked), without waiting.
+    pub fn acknowledge_revoke(&self, region: u32) {
+        self.session.link.send(&Message::RevokeAcknowledged { region });
+    }
+
+    /// Opens a TCP connection to the responder's [`Handler::data_stream`](super::Handler::data_stream). It is blocking,
+    /// with `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
+    pub fn open_data_stream(&self) -> Result<TcpStream> {
+        self.check()?;
+        let mut routes = Route::all(self.shared.identity, &self.address);
+        routes.retain(|&route| route != Route::Unix);
+        routes.sort_by_key(|&route| route != self.route);
+        match dial(&self.address, &routes, &Message::Attach { nonce: self.nonce }, self.shared.connect_timeout)? {
+            Answer { socket, message: Message::Attached, .. } => Ok(socket.into()),
+            _ => Err(out_of_turn()),
+        }
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        if !self.shared.is_forked() {
+            let error = Error::new(Status::PeerLost, "this context ended the session");
+            self.session.end(&error);
+            self.session.link.fail(error);
+        }
+    }
+}
+
+impl fmt::Debug for Outbound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outbound").field("id", &self.id()).field("route", &self.route).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn out_of_turn() -> Error {
+    Error::new(Status::PeerLost, "the peer sent a control message out of turn")
+}

@@ -1,0 +1,279 @@
+//! The control thread: one poller over every listener and connection.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll};
+use rustix::io::Errno;
+
+use super::connection::{Connection, Role, Step};
+use super::link::{Transport, heartbeat_period};
+use super::listener::Listener;
+use super::outbound::Session;
+use super::{Handler, Shared};
+use crate::wire::Token;
+use crate::wire::control::Message;
+use crate::{Error, Result, Status};
+
+pub(super) const WAKER: mio::Token = mio::Token(0);
+/// Set in the poller's token for the process at the other end of a connection.
+const PROCESS: usize = 1 << (usize::BITS - 1);
+/// The messages or accepts that one socket gets before the others have their turn.
+const TURN: usize = 32;
+/// How soon to try again after running out of descriptors, whose return no event announces.
+const RETRY: Duration = Duration::from_millis(20);
+
+pub(super) enum Command {
+    Adopt(Arc<Session>),
+    Listen(Listener),
+}
+
+/// Listeners and connections are numbered from one counter, and no number is used twice.
+pub(super) struct Reactor {
+    poll: Poll,
+    shared: Arc<Shared>,
+    handler: Arc<dyn Handler>,
+    last_id: usize,
+    listeners: HashMap<usize, Listener>,
+    connections: HashMap<usize, Connection>,
+    /// The deadlines of connections that are not yet sessions, oldest first.
+    pending: BTreeMap<usize, Instant>,
+    pending_limit: usize,
+    /// Sockets with work left. The poller reports only changes.
+    ready: BTreeSet<usize>,
+    starved: BTreeSet<usize>,
+    retry_at: Option<Instant>,
+    heartbeat_at: Option<Instant>,
+}
+
+impl Reactor {
+    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, pending_limit: usize) -> Self {
+        Self {
+            poll,
+            shared,
+            handler,
+            last_id: WAKER.0,
+            listeners: HashMap::new(),
+            connections: HashMap::new(),
+            pending: BTreeMap::new(),
+            pending_limit,
+            ready: BTreeSet::new(),
+            starved: BTreeSet::new(),
+            retry_at: None,
+            heartbeat_at: None,
+        }
+    }
+
+    pub fn run(mut self, commands: &mpsc::Receiver<Command>) {
+        let mut events = Events::with_capacity(256);
+        while !self.is_stopping() {
+            match self.poll.poll(&mut events, self.time_to_sleep()) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    log::error!("the control thread cannot poll, and ends: {error}");
+                    break;
+                }
+                _ => events.iter().for_each(|event| self.note(event.token().0)),
+            }
+            commands.try_iter().for_each(|command| self.obey(command));
+            for id in mem::take(&mut self.ready) {
+                if self.listeners.contains_key(&id) { self.accept(id) } else { self.serve(id) }
+            }
+            self.run_timers();
+        }
+        commands.try_iter().for_each(|command| self.obey(command));
+        for id in Vec::from_iter(self.connections.keys().copied()) {
+            self.close(id, Error::new(Status::PeerLost, "this context has shut down"));
+        }
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.shared.stopping.load(Ordering::Relaxed)
+    }
+
+    fn time_to_sleep(&self) -> Option<Duration> {
+        let now = Instant::now();
+        let work = (!self.ready.is_empty()).then_some(now);
+        let times = [work, self.pending.values().next().copied(), self.retry_at, self.heartbeat_at];
+        times.into_iter().flatten().min().map(|time| time.saturating_duration_since(now))
+    }
+
+    fn note(&mut self, token: usize) {
+        let id = token & !PROCESS;
+        if let Some(connection) = self.connections.get(&id).filter(|_| token != id) {
+            connection.link.fail(Error::new(Status::PeerLost, "the peer ended"));
+        }
+        self.ready.insert(id);
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Adopt(session) => {
+                let id = self.add_connection(Connection::outbound(session));
+                self.watch_peer(id);
+            }
+            Command::Listen(listener) => {
+                self.add_listener(listener).unwrap_or_else(|error| log::error!("cannot serve a listener: {error}"));
+            }
+        }
+    }
+
+    fn register(&self, fd: &OwnedFd, token: usize, interest: Interest) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&fd.as_raw_fd()), mio::Token(token), interest)
+    }
+
+    pub fn add_listener(&mut self, listener: Listener) -> Result<()> {
+        self.last_id += 1;
+        self.register(&listener.socket, self.last_id, Interest::READABLE)?;
+        self.listeners.insert(self.last_id, listener);
+        Ok(())
+    }
+
+    fn add_connection(&mut self, connection: Connection) -> usize {
+        self.last_id += 1;
+        let id = self.last_id;
+        let registered = self.register(&connection.link.socket, id, Interest::READABLE | Interest::WRITABLE);
+        self.connections.insert(id, connection);
+        registered.unwrap_or_else(|error| self.close(id, error.into()));
+        id
+    }
+
+    /// Starts to look out for the end of a new session's peer.
+    fn watch_peer(&mut self, id: usize) {
+        let Some(link) = self.connections.get(&id).map(|connection| &connection.link) else { return };
+        if link.transport == Transport::Tcp {
+            self.heartbeat_at.get_or_insert_with(|| Instant::now() + heartbeat_period(self.shared.peer_timeout));
+        }
+        let process = link.peer_process().filter(|fd| self.register(fd, id | PROCESS, Interest::READABLE).is_ok());
+        self.connections.entry(id).and_modify(|connection| connection.process = process);
+    }
+
+    fn accept(&mut self, listener: usize) {
+        for _ in 0..TURN {
+            match self.listeners[&listener].accept() {
+                Ok(link) => {
+                    let id = self.add_connection(Connection::accepted(link));
+                    self.pending.insert(id, Instant::now() + self.shared.connect_timeout);
+                    self.serve(id);
+                    if self.pending.len() > self.pending_limit {
+                        self.evict_oldest("PEAL_PENDING_CONNECTIONS newer ones came before it introduced itself");
+                    }
+                }
+                Err(Errno::AGAIN) => return,
+                Err(Errno::INTR | Errno::CONNABORTED) => {}
+                Err(_) => return self.retry_later(listener),
+            }
+        }
+        self.ready.insert(listener);
+    }
+
+    /// A real peer that was only slow is told to come again.
+    fn evict_oldest(&mut self, why: &str) {
+        let Some((id, _)) = self.pending.pop_first() else { return };
+        if let Some(connection) = self.connections.get(&id) {
+            connection.link.send(&Message::Crowded);
+        }
+        self.close(id, Error::new(Status::LimitReached, why));
+    }
+
+    fn retry_later(&mut self, id: usize) {
+        self.starved.insert(id);
+        self.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+    }
+
+    fn serve(&mut self, id: usize) {
+        for _ in 0..TURN {
+            if self.is_stopping() {
+                return;
+            }
+            let Some(connection) = self.connections.get_mut(&id) else { return };
+            let starved = connection.link.flush();
+            match guarded(|| connection.step(&self.shared, &*self.handler)).flatten() {
+                Ok(Step::Blocked) if starved => return self.retry_later(id),
+                Ok(Step::Blocked) => return,
+                Ok(Step::Progressed) => {}
+                Ok(Step::Opened) => {
+                    self.pending.remove(&id);
+                    self.watch_peer(id);
+                }
+                Ok(Step::Attach(nonce)) => return self.attach(id, nonce),
+                Err(error) => return self.close(id, error),
+            }
+        }
+        self.ready.insert(id);
+    }
+
+    fn attach(&mut self, id: usize, wanted: Token) {
+        let slot = self.connections.values().find_map(|connection| match connection.role {
+            Role::Inbound { slot, nonce } if nonce == wanted => Some(slot),
+            _ => None,
+        });
+        let Some(connection) = self.remove(id) else { return };
+        let Some(slot) = slot else {
+            connection.link.fail(connection.refuse(Error::new(Status::PeerLost, "the session has ended")));
+            return;
+        };
+        // A new socket has room for these few bytes, so nothing stays queued.
+        connection.link.send(&Message::Attached);
+        let stream = Arc::into_inner(connection.link).map(|link| TcpStream::from(link.socket));
+        if let Some(stream) = stream.filter(|stream| stream.set_nonblocking(false).is_ok()) {
+            let _ = guarded(|| self.handler.data_stream(slot, stream));
+        }
+    }
+
+    fn remove(&mut self, id: usize) -> Option<Connection> {
+        self.pending.remove(&id);
+        let connection = self.connections.remove(&id)?;
+        for fd in connection.process.iter().chain([&connection.link.socket]) {
+            let _ = self.poll.registry().deregister(&mut SourceFd(&fd.as_raw_fd()));
+        }
+        Some(connection)
+    }
+
+    fn close(&mut self, id: usize, error: Error) {
+        let Some(connection) = self.remove(id) else { return };
+        let error = connection.link.fail(error);
+        log::debug!("closed control connection {id}: {error}");
+        let _ = guarded(|| match connection.role {
+            Role::Inbound { slot, .. } => {
+                self.shared.inbound.lock().remove(&slot);
+                if !self.is_stopping() {
+                    self.handler.inbound_closed(slot);
+                }
+            }
+            Role::Outbound(session) if session.end(&error) && !self.is_stopping() => {
+                self.handler.outbound_lost(session.id, error);
+            }
+            _ => {}
+        });
+    }
+
+    fn run_timers(&mut self) {
+        let now = Instant::now();
+        while self.pending.values().next().is_some_and(|&deadline| deadline <= now) {
+            self.evict_oldest("it did not introduce itself within PEAL_CONNECT_TIMEOUT");
+        }
+        if self.retry_at.take_if(|time| *time <= now).is_some() {
+            self.ready.append(&mut self.starved);
+        }
+        if self.heartbeat_at.take_if(|time| *time <= now).is_some() {
+            for connection in self.connections.values() {
+                if connection.is_session() && connection.link.transport == Transport::Tcp {
+                    connection.link.send(&Message::Heartbeat);
+                    self.heartbeat_at = Some(now + heartbeat_period(self.shared.peer_timeout));
+                }
+            }
+        }
+    }
+}
+
+/// A panic in a handler costs one connection, and not the thread that all of them need.
+fn guarded<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|_| Error::new(Status::Internal, "a control handler panicked"))
+}
