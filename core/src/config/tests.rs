@@ -1,5 +1,7 @@
 use core::time::Duration;
 
+use proptest::prelude::*;
+
 use super::*;
 use crate::Mode;
 
@@ -105,5 +107,33 @@ fn listen_takes_names_addresses_and_ports() {
         ("all", "[::]:0"),
     ] {
         assert_eq!(Listen::parse(text), Some(Listen::Address(address.parse().unwrap())));
+    }
+}
+
+#[test]
+fn the_manual_lists_exactly_the_settings() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+    let listed: Vec<_> = manual.lines().filter(|line| line.starts_with("| `PEAL_")).collect();
+    let row = |s: &Setting| format!("| `{}` | {} | {} | {} |", s.variable(), s.default_value(), s.accepts(), s.help());
+    let rows: Vec<_> = Config::settings().iter().map(row).collect();
+    assert!(listed == rows, "the table in docs/settings.md should be:\n{}\n", rows.join("\n"));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded::config())]
+
+    #[test]
+    fn any_text_is_refused_cleanly_or_stored_as_a_value_that_reads_back(
+        text in ".{0,12}|[0-9._]{1,45}|[0-9]{1,4}(\\.[05])? ?(k|M|GiB|b|ms|s|min|)|(gpu:|\\[::1\\]:|eth)[0-9]{1,5}",
+    ) {
+        for setting in Config::settings() {
+            let mut config = Config::default();
+            if let Err(error) = config.set(setting.name(), &text) {
+                prop_assert!(error.to_string().bytes().all(|byte| matches!(byte, b' '..=b'~')));
+                prop_assert_eq!(&config, &Config::default());
+            }
+            prop_assert_eq!(config.validate(), Ok(()));
+            prop_assert_eq!(with(setting.name(), &config.get(setting.name())?), config);
+        }
     }
 }
