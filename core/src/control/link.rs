@@ -21,6 +21,7 @@ pub(super) const DESCRIPTOR_BATCH: usize = 253;
 const MAX_QUEUED: usize = 64 << 20;
 /// Above this, the peer's requests are left unread until it reads our answers.
 const CONGESTED: usize = 16 << 10;
+const SILENT_BEATS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Transport {
@@ -35,6 +36,9 @@ struct Output {
     sent: u64,
     /// Descriptors, and the position of the byte that each batch goes with.
     batches: VecDeque<(u64, Vec<Arc<OwnedFd>>)>,
+    /// The position that the peer had acknowledged at the last heartbeat, and for how many it has stood there.
+    acknowledged: u64,
+    silent_beats: u32,
     failure: Option<Error>,
 }
 
@@ -123,12 +127,28 @@ impl Link {
         false
     }
 
-    /// Has the kernel end a TCP link on which a heartbeat goes unacknowledged. The peer's kernel acknowledges, so a
-    /// peer that is merely stopped or busy stays.
+    /// Sends a heartbeat on a TCP link, or ends the link if nothing has been acknowledged for the last few. It is the
+    /// peer's kernel that acknowledges, so a peer that is merely stopped or busy stays.
+    pub fn beat(&self) {
+        let mut output = self.output.lock();
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: the request writes one int.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
+        let acknowledged = output.sent.wrapping_sub(unacknowledged as u64);
+        let is_stuck = unacknowledged > 0 && acknowledged == output.acknowledged;
+        output.silent_beats = if is_stuck { output.silent_beats + 1 } else { 0 };
+        output.acknowledged = acknowledged;
+        if output.silent_beats >= SILENT_BEATS {
+            self.end(&mut output, broken(Errno::TIMEDOUT));
+        }
+        drop(output);
+        self.send(&Message::Heartbeat);
+    }
+
+    /// Backs up [`Link::beat`] on kernels that do not count unacknowledged bytes. Alone, it can be late by half again.
     pub fn expire_when_silent(&self, peer_timeout: Duration) -> io::Result<()> {
         if self.transport == Transport::Tcp {
-            let after_a_heartbeat = peer_timeout - heartbeat_period(peer_timeout);
-            sockopt::set_tcp_user_timeout(&self.socket, after_a_heartbeat.as_millis() as u32)?;
+            sockopt::set_tcp_user_timeout(&self.socket, peer_timeout.as_millis() as u32)?;
         }
         Ok(())
     }
@@ -145,8 +165,9 @@ impl Link {
     }
 }
 
+/// A cut comes up to one period before the first heartbeat that it swallows; one more is left for lateness.
 pub(super) fn heartbeat_period(peer_timeout: Duration) -> Duration {
-    peer_timeout / 8
+    peer_timeout / (SILENT_BEATS + 2)
 }
 
 /// Why a session ended, given what its socket reported.

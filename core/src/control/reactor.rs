@@ -265,7 +265,7 @@ impl Reactor {
         if self.heartbeat_at.take_if(|time| *time <= now).is_some() {
             for connection in self.connections.values() {
                 if connection.is_session() && connection.link.transport == Transport::Tcp {
-                    connection.link.send(&Message::Heartbeat);
+                    connection.link.beat();
                     self.heartbeat_at = Some(now + heartbeat_period(self.shared.peer_timeout));
                 }
             }

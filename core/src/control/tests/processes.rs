@@ -138,8 +138,11 @@ fn running_out_of_descriptors_neither_spins_nor_loses_anything() {
         let rank = Rank::new(&[]);
         let (outbound, slot) = rank.connect(&rank.address());
         setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
-        assert_fails(outbound.import(100, SECRET), Status::LimitReached, "ulimit -n");
-        assert_eq!(rank.event(), Event::Released(slot, 100));
+        // Without privilege the limit also caps descriptors in flight, so the later batches must wait their turn.
+        // SAFETY: the call takes no pointer. It fails for a user who has no privilege to give up.
+        unsafe { libc::setuid(65534) };
+        assert_fails(outbound.import(600, SECRET), Status::LimitReached, "ulimit -n");
+        assert_eq!(rank.event(), Event::Released(slot, 600));
         assert_eq!(outbound.import(20, SECRET).unwrap().len(), 20);
 
         // One descriptor is left: the initiator takes it, and the listener has none to accept with.
