@@ -16,8 +16,8 @@ pub trait Run {
     fn run(&mut self) -> Result<()>;
     /// Runs it and returns what it printed. Its error stream is shown only if it fails.
     fn read(&mut self) -> Result<String>;
-    /// Runs it, and both shows and returns all that it prints.
-    fn tee(&mut self) -> Result<(ExitStatus, String)>;
+    /// Runs it and returns all that it prints, showing meanwhile the lines that `show` accepts.
+    fn tee(&mut self, show: impl FnMut(&str) -> bool) -> Result<(ExitStatus, String)>;
 }
 
 impl Run for Command {
@@ -39,7 +39,7 @@ impl Run for Command {
         Ok(out.into_owned())
     }
 
-    fn tee(&mut self) -> Result<(ExitStatus, String)> {
+    fn tee(&mut self, mut show: impl FnMut(&str) -> bool) -> Result<(ExitStatus, String)> {
         let (reader, writer) = io::pipe()?;
         let child = self.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn();
         let mut child = child.with_context(|| format!("cannot start `{}`", self.line()))?;
@@ -48,7 +48,9 @@ impl Run for Command {
         let mut output = String::new();
         for line in BufReader::new(reader).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
-            print!("{line}");
+            if show(&line) {
+                print!("{line}");
+            }
             output += &line;
         }
         Ok((child.wait()?, output))

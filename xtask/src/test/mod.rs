@@ -139,7 +139,13 @@ fn with_loom(arguments: &str) -> Command {
 
 fn cargo_test(tally: &mut Tally, command: &mut Command) -> Result<()> {
     let before = (tally.passed, tally.failed.len());
-    let (status, output) = command.args(["--", "--show-output", "--color", "never"]).tee()?;
+    // What passing tests printed is wanted only for its skips.
+    let mut among_successes = false;
+    let (status, output) = command.args(["--", "--show-output", "--color", "never"]).tee(|line| {
+        let ended = line == "failures:\n" || line.starts_with("test result: ");
+        among_successes = line == "successes:\n" || among_successes && !ended;
+        !among_successes
+    })?;
     tally.add_libtest(&output);
     // A crash or a build error names no test.
     ensure!(status.success() || tally.failed.len() > before.1, "`{}` failed ({status})", command.line());
