@@ -38,8 +38,9 @@ const TOOLS: &[Tool] = &[
         home: Some("CUDA_HOME"),
         conda: "cuda-version=13.0 cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev cuda-cccl cuda-cuobjdump \
                 cuda-nvdisasm cuda-nvrtc-dev",
+        // There is no Python package of cuobjdump 13.0.
         pip: Some((
-            "cuda-toolkit[nvcc,cudart,cccl,nvrtc]==13.0.* nvidia-cuda-cuobjdump==13.0.* nvidia-cuda-nvdisasm==13.0.*",
+            "cuda-toolkit[nvcc,cudart,cccl,nvrtc]==13.0.* nvidia-cuda-cuobjdump==13.2.* nvidia-cuda-nvdisasm==13.2.*",
             "nvidia/cu13",
         )),
     },
