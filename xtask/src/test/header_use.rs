@@ -5,6 +5,7 @@ use std::process::Command;
 use std::{fs, ptr};
 
 use anyhow::{Context, Result, ensure};
+use libloading::Library;
 
 use crate::header::{self, Signature};
 use crate::process::{Run, in_parallel};
@@ -55,11 +56,19 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
+/// Loads the toolkit's library whose name begins so, for the life of the process.
+fn load(cuda: &Installed, name: &str) -> Result<&'static Library> {
     let folders = ["lib", "lib64"].into_iter().flat_map(|folder| fs::read_dir(cuda.root().join(folder)));
-    let mut libraries = folders.flatten().flatten();
-    let library = libraries.find(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc.so"));
-    let library = library.with_context(|| format!("{} has no libnvrtc", cuda.root().display()))?.path();
+    let file = folders.flatten().flatten().find(|entry| entry.file_name().to_string_lossy().starts_with(name));
+    let path = file.with_context(|| format!("{} has no {name}", cuda.root().display()))?.path();
+    // SAFETY: NVRTC's libraries may be loaded at any time and from any thread.
+    Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
+}
+
+fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
+    // NVRTC opens its built-ins by name, which finds them outside the loader's path only if they are loaded already.
+    load(cuda, "libnvrtc-builtins.so")?;
+    let nvrtc = load(cuda, "libnvrtc.so")?;
 
     let source = CString::new(source)?;
     let include = CString::new(format!("-I{}", workspace::root().join("include").display()))?;
@@ -69,7 +78,6 @@ fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
     type Text = *const c_char;
     // SAFETY: the signatures are nvrtc.h's, the strings outlive the calls, and the log has the size that NVRTC gave.
     let (status, log) = unsafe {
-        let nvrtc = libloading::Library::new(&library)?;
         let create = nvrtc
             .get::<unsafe extern "C" fn(&mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int>(
                 "nvrtcCreateProgram",
@@ -87,8 +95,6 @@ fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
         let mut log = vec![0; size];
         read_log(program, log.as_mut_ptr());
         destroy(&mut program);
-        // Its worker threads' destructors may outlive this call.
-        std::mem::forget(nvrtc);
         (status, log)
     };
     ensure!(status == 0, "NVRTC gave {status}:\n{}", CStr::from_bytes_until_nul(&log)?.to_string_lossy());
