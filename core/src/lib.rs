@@ -32,9 +32,14 @@ mod text;
 pub mod wire;
 
 pub use config::{Config, Device, Setting};
+#[cfg(feature = "std")]
+pub use cuda::{HandleType, RawPool, RawStream, Shareable, ShareableRef};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use identity::Identity;
+#[cfg(feature = "std")]
+pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use mode::Mode;
 pub use path::Path;
 pub use peal_device::Status;
+pub use wire::share::MemoryKind;

@@ -94,6 +94,16 @@ impl HandleType {
     }
 }
 
+impl std::fmt::Display for HandleType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::None => "no handles",
+            Self::PosixFd => "POSIX fd handles",
+            Self::Fabric => "fabric handles",
+        })
+    }
+}
+
 /// An exported pool, or exported physical memory.
 #[derive(Debug)]
 pub enum Shareable {

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Error, Status};
+use super::HandleType;
+use crate::{Error, Result, Status};
 
 /// The result of a driver call.
 pub type DriverResult<T = ()> = Result<T, DriverError>;
@@ -87,6 +88,19 @@ impl DriverError {
             self.code,
             Code::NOT_PERMITTED | Code::NOT_SUPPORTED | Code::PEER_ACCESS_UNSUPPORTED | Code::MISSING_SYMBOL
         )
+    }
+
+    /// Sorts a failure to make memory with such handles: `Ok` holds a reason to fall back, and `Err` is final.
+    pub(crate) fn into_refusal(self, handle_type: HandleType) -> Result<Error> {
+        match self.code {
+            Code::OUT_OF_MEMORY => Ok(self.into()),
+            code if code != Code::INVALID_VALUE && !self.is_refusal() => Err(self.into()),
+            _ if handle_type == HandleType::Fabric => {
+                let remedy = "fabric handles need access to an IMEX channel in /dev/nvidia-caps-imex-channels";
+                Ok(Error::new(Status::Unsupported, format_args!("{self}; {remedy}")))
+            }
+            _ => Ok(Error::new(Status::Unsupported, self)),
+        }
     }
 }
 

@@ -40,11 +40,7 @@ impl Gpu {
     /// Opens a GPU. If `fabric` allows fabric memory and the GPU can make it, this sets the context's sync-memops
     /// flag, which waits for running kernels unless it is set already.
     pub fn open(driver: Arc<dyn Driver>, ordinal: u32, fabric: Mode) -> Result<Arc<Self>> {
-        let count = driver.device_count()?;
-        if ordinal >= count {
-            let message = format!("there is no GPU {ordinal}: this process sees {count}");
-            return Err(Error::new(Status::InvalidArgument, message));
-        }
+        check_ordinal(&*driver, ordinal)?;
         if driver.attribute(ordinal, Attribute::UnifiedAddressing)? == 0 {
             return Err(Error::new(Status::Unsupported, format_args!("GPU {ordinal} lacks unified addressing")));
         }
@@ -68,7 +64,7 @@ impl Gpu {
         if fabric != Mode::No {
             gpu.fabric = match gpu.probe_fabric() {
                 Ok(found) => found.and_then(|found| gpu.enable_sync_memops().map(|()| found)),
-                Err(error) => Err(Self::fabric_refusal(error)?),
+                Err(error) => Err(error.into_refusal(HandleType::Fabric)?),
             };
         }
         match (&gpu.fabric, fabric) {
@@ -91,18 +87,6 @@ impl Gpu {
         // SAFETY: the handle was just made, and nothing uses it.
         unsafe { self.driver.release_physical(trial) }?;
         Ok(Ok(Fabric { properties, granularity }))
-    }
-
-    /// Sorts a failure on the way to fabric memory: `Ok` holds a reason to fall back, and `Err` is final.
-    pub(crate) fn fabric_refusal(error: DriverError) -> Result<Error> {
-        if error.is_refusal() || error.code == Code::INVALID_VALUE {
-            let remedy = "fabric handles need access to an IMEX channel in /dev/nvidia-caps-imex-channels";
-            Ok(Error::new(Status::Unsupported, format_args!("{error}; {remedy}")))
-        } else if error.code == Code::OUT_OF_MEMORY {
-            Ok(error.into())
-        } else {
-            Err(error.into())
-        }
     }
 
     pub(crate) fn fabric(&self) -> Result<Fabric> {
@@ -267,6 +251,16 @@ impl Drop for Gpu {
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "GPU {} ({})", self.ordinal, self.name)
+    }
+}
+
+pub(crate) fn check_ordinal(driver: &dyn Driver, ordinal: u32) -> Result<()> {
+    match driver.device_count()? {
+        count if ordinal < count => Ok(()),
+        count => Err(Error::new(
+            Status::InvalidArgument,
+            format_args!("there is no GPU {ordinal}: this process sees {count}"),
+        )),
     }
 }
 

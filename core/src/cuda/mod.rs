@@ -2,6 +2,8 @@
 
 mod driver;
 mod error;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
 mod gpu;
 mod module;
 mod owned;
@@ -13,8 +15,8 @@ pub use driver::{
     RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef,
 };
 pub use error::{Code, DriverError, DriverResult};
-pub(crate) use gpu::Fabric;
 pub use gpu::{Entered, Gpu};
+pub(crate) use gpu::{Fabric, check_ordinal};
 pub use module::{Kernel, Module};
 pub(crate) use owned::{Owned, Resource};
 pub use real::{already_loaded, load};

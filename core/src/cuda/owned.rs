@@ -6,7 +6,6 @@ use super::{Code, DriverError, DriverResult, Gpu, RawModule, RawPhysical, RawPoo
 
 /// Something that must be given back to the driver.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code)]
 pub(crate) enum Resource {
     Memory(u64),
     Pinned(u64),

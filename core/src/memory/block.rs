@@ -3,6 +3,7 @@
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::page_size;
 use super::shared_file::{self, FileMapping};
@@ -49,7 +50,8 @@ pub struct Block {
 #[derive(Debug)]
 enum Storage {
     Driver(Owned),
-    File(FileMapping, OwnedFd),
+    /// With a number that no other block of this process has had.
+    File(FileMapping, OwnedFd, u64),
 }
 
 impl Block {
@@ -81,7 +83,7 @@ impl Block {
         };
         let (addr, owned) = match map_fabric(gpu, fabric, len, align) {
             Ok(mapped) => mapped,
-            Err(error) => return Gpu::fabric_refusal(error).map(Err),
+            Err(error) => return error.into_refusal(HandleType::Fabric).map(Err),
         };
         Ok(match gpu.driver().pointer_info(addr) {
             Ok(Some(info)) if HandleType::Fabric.is_in(info.handle_types) => {
@@ -117,11 +119,13 @@ impl Block {
 
     /// Host memory on a page boundary, which other processes can map. Pages are committed when first touched.
     pub fn host(len: u64) -> Result<Self> {
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
         check_size(len, page_size())?;
         let allocate = || {
             let fd = shared_file::create(len)?;
             let mapping = FileMapping::new(fd.as_fd(), len)?;
-            Ok(Self { addr: mapping.addr(), len, backing: Backing::SharedHost, storage: Storage::File(mapping, fd) })
+            let (addr, serial) = (mapping.addr(), NEXT_SERIAL.fetch_add(1, Ordering::Relaxed));
+            Ok(Self { addr, len, backing: Backing::SharedHost, storage: Storage::File(mapping, fd, serial) })
         };
         allocate().map_err(|error: Error| error.during(format_args!("allocating {len} bytes of host memory")))
     }
@@ -142,11 +146,11 @@ impl Block {
         &self.backing
     }
 
-    /// The file behind a host block.
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+    /// The file behind a host block, and its serial number.
+    pub(super) fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
         match &self.storage {
             Storage::Driver(_) => None,
-            Storage::File(_, fd) => Some(fd.as_fd()),
+            Storage::File(_, fd, serial) => Some((fd.as_fd(), *serial)),
         }
     }
 
@@ -154,7 +158,7 @@ impl Block {
     pub fn free(self) -> Result<()> {
         match self.storage {
             Storage::Driver(owned) => Ok(owned.release()?),
-            Storage::File(mapping, _) => Ok(mapping.release()?),
+            Storage::File(mapping, ..) => Ok(mapping.release()?),
         }
     }
 }

@@ -1,12 +1,42 @@
 //! Allocating, registering and sharing memory.
 
 mod block;
+mod export;
+mod host_range;
+mod import;
+mod layout;
+mod mapper;
+mod peer_access;
+mod pin;
+mod pool;
+mod registration;
 mod shared_file;
 
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
 pub use block::{Backing, Block};
+pub use export::Export;
+pub use mapper::{Connection, Mapper, Mapping, WhyNot};
+pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
+pub use registration::Registration;
+
+pub use crate::wire::share::MemoryKind;
 
 /// The size of a host page.
 pub fn page_size() -> u64 {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// The value that others still hold under `key`, or else a new one.
+fn get_or_insert<K: Hash + Eq, V>(table: &Mutex<HashMap<K, Weak<V>>>, key: K, make: impl FnOnce() -> V) -> Arc<V> {
+    let mut table = table.lock().unwrap_or_else(PoisonError::into_inner);
+    table.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let value = Arc::new(make());
+        table.retain(|_, value| value.strong_count() > 0);
+        table.insert(key, Arc::downgrade(&value));
+        value
+    })
 }

@@ -16,6 +16,16 @@ pub(crate) fn create(len: u64) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
+/// Fails unless a peer's file has `len` bytes, and always will.
+pub(crate) fn check_holds(fd: BorrowedFd<'_>, len: u64) -> io::Result<()> {
+    // SAFETY: this command takes no argument.
+    let seals = checked(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_GET_SEALS) }).unwrap_or(0);
+    if seals & libc::F_SEAL_SHRINK == 0 || File::from(fd.try_clone_to_owned()?).metadata()?.len() < len {
+        return Err(io::Error::other(format!("the owner's file is not sealed memory of {len} bytes")));
+    }
+    Ok(())
+}
+
 fn checked(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

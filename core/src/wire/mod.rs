@@ -4,6 +4,8 @@ mod address;
 pub mod control;
 pub(crate) mod cursor;
 pub(crate) mod envelope;
+pub mod key;
+pub mod share;
 mod token;
 
 pub use address::{Address, PathSet};

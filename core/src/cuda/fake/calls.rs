@@ -1,0 +1,529 @@
+//! Each method of [`Driver`], as the fake plays it.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_void};
+use std::os::fd::OwnedFd;
+
+use super::pages::{self, Span};
+use super::state::{Kind, State};
+use super::{GRANULE, Process, lock, unique};
+use crate::cuda::{
+    Attribute, Code, Driver, DriverResult, HandleType, Location, Opaque, PeerAttribute, PhysicalProperties,
+    PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef,
+};
+use crate::memory::page_size;
+
+fn require(condition: bool, otherwise: Code) -> Result<(), Code> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+fn valid(condition: bool) -> Result<(), Code> {
+    require(condition, Code::INVALID_VALUE)
+}
+
+fn h100(attribute: Attribute, device: u32) -> i32 {
+    match attribute {
+        Attribute::ClockRateKhz => 1_980_000,
+        Attribute::MultiprocessorCount => 132,
+        Attribute::MaxThreadsPerMultiprocessor => 2048,
+        Attribute::PciBus => 0x10 + device as i32,
+        Attribute::ComputeCapabilityMajor | Attribute::PoolHandleTypes => 9,
+        Attribute::PciDevice | Attribute::PciDomain | Attribute::ComputeCapabilityMinor => 0,
+        Attribute::HostNativeAtomics | Attribute::RdmaWritesOrdering => 0,
+        _ => 1,
+    }
+}
+
+/// A copy may not leave the region that it starts in, but for adjacent VMM mappings.
+fn check_copy(state: &mut State, mut addr: u64, len: u64) -> Result<(), Code> {
+    let (device, end) = (state.device()?, addr + len);
+    while let Ok(region) = state.region(addr) {
+        let (next, vmm) = (region.base + region.len, matches!(region.kind, Kind::Vmm { .. }));
+        valid(!vmm || state.may_access(device, addr))?;
+        if end <= next {
+            break;
+        }
+        valid(vmm && state.region(next).is_ok())?;
+        addr = next;
+    }
+    Ok(())
+}
+
+impl Process {
+    fn check_device(&self, device: u32) -> Result<(), Code> {
+        require(device < self.machine.hardware.devices, Code::INVALID_DEVICE)
+    }
+
+    fn check_reach(&self, device: u32, home: u32) -> Result<(), Code> {
+        self.check_device(device)?;
+        require(device == home || self.machine.hardware.peer_access, Code::PEER_ACCESS_UNSUPPORTED)
+    }
+
+    fn allocate_as(&self, call: &'static str, len: u64, kind: Kind) -> DriverResult<u64> {
+        self.act(call, |state, shared| {
+            valid(len > 0)?;
+            let device = state.device()?;
+            let object = shared.create(state, device, len, HandleType::None, 0)?;
+            state.place(object, kind)
+        })
+    }
+}
+
+// SAFETY: every address that it returns is of host memory that stays mapped until it is given back.
+unsafe impl Driver for Process {
+    fn version(&self) -> DriverResult<u32> {
+        self.act("cuDriverGetVersion", |_, _| Ok(13_000))
+    }
+
+    fn device_count(&self) -> DriverResult<u32> {
+        self.act("cuDeviceGetCount", |_, _| Ok(self.machine.hardware.devices))
+    }
+
+    fn device_name(&self, device: u32) -> DriverResult<String> {
+        self.act("cuDeviceGetName", |_, _| self.check_device(device).map(|()| "fake GPU".into()))
+    }
+
+    fn device_uuid(&self, device: u32) -> DriverResult<[u8; 16]> {
+        let uuid = zerocopy::transmute!([self.machine.host, device.into()]);
+        self.act("cuDeviceGetUuid", |_, _| self.check_device(device).map(|()| uuid))
+    }
+
+    fn attribute(&self, device: u32, attribute: Attribute) -> DriverResult<i32> {
+        self.act("cuDeviceGetAttribute", |_, _| {
+            self.check_device(device)?;
+            let changed = self.machine.hardware.attributes.get(&attribute).copied();
+            changed.unwrap_or(Some(h100(attribute, device))).ok_or(Code::INVALID_VALUE)
+        })
+    }
+
+    fn peer_attribute(&self, device: u32, peer: u32, _: PeerAttribute) -> DriverResult<bool> {
+        self.act("cuDeviceGetP2PAttribute", |_, _| {
+            require(device != peer, Code::INVALID_DEVICE).map(|()| self.machine.hardware.peer_access)
+        })
+    }
+
+    fn retain_primary_context(&self, device: u32) -> DriverResult<RawContext> {
+        self.act("cuDevicePrimaryCtxRetain", |state, _| {
+            self.check_device(device)?;
+            state.contexts.entry(device).or_default().retains += 1;
+            Ok(RawContext(u64::from(device) + 1))
+        })
+    }
+
+    unsafe fn release_primary_context(&self, device: u32) -> DriverResult {
+        self.undo("cuDevicePrimaryCtxRelease", |state, _| {
+            let context = state.contexts.entry(device).or_default();
+            context.retains = context.retains.checked_sub(1).ok_or(Code::INVALID_CONTEXT)?;
+            Ok(())
+        })
+    }
+
+    unsafe fn push_context(&self, context: RawContext) -> DriverResult {
+        self.act("cuCtxPushCurrent", |state, _| {
+            let device = context.0 as u32 - 1;
+            require(state.contexts.get(&device).is_some_and(|context| context.retains > 0), Code::INVALID_CONTEXT)?;
+            state.thread().contexts.push(device);
+            Ok(())
+        })
+    }
+
+    fn pop_context(&self) -> DriverResult {
+        self.undo("cuCtxPopCurrent", |state, _| state.thread().contexts.pop().map(drop).ok_or(Code::INVALID_CONTEXT))
+    }
+
+    fn context_flags(&self) -> DriverResult<u32> {
+        self.act("cuCtxGetFlags", |state, _| Ok(state.context()?.flags))
+    }
+
+    fn set_context_flags(&self, flags: u32) -> DriverResult {
+        self.act("cuCtxSetFlags", |state, _| state.context().map(|context| context.flags = flags))
+    }
+
+    fn synchronize_context(&self) -> DriverResult {
+        self.act("cuCtxSynchronize", |state, _| state.device().map(drop))
+    }
+
+    unsafe fn enable_peer_access(&self, peer: RawContext) -> DriverResult {
+        self.act("cuCtxEnablePeerAccess", |state, _| {
+            let peer = peer.0 as u32 - 1;
+            self.check_reach(state.device()?, peer)?;
+            require(state.context()?.peers.insert(peer), Code::PEER_ACCESS_ALREADY_ENABLED)
+        })
+    }
+
+    fn exchange_capture_mode(&self, mode: u32) -> DriverResult<u32> {
+        let call = "cuThreadExchangeStreamCaptureMode";
+        let exchange = |state: &mut State, _: &mut _| Ok(std::mem::replace(&mut state.thread().capture_mode, mode));
+        if mode == 0 { self.undo(call, exchange) } else { self.act(call, exchange) }
+    }
+
+    fn create_stream(&self) -> DriverResult<RawStream> {
+        self.act("cuStreamCreate", |state, _| {
+            state.device()?;
+            let stream = unique();
+            state.streams.insert(stream);
+            Ok(RawStream(stream))
+        })
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> DriverResult {
+        self.undo("cuStreamDestroy", |state, _| require(state.streams.remove(&stream.0), Code::INVALID_HANDLE))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> DriverResult {
+        self.act("cuStreamSynchronize", |state, _| state.check_stream(stream.0))
+    }
+
+    unsafe fn copy_async(&self, dst: u64, src: u64, len: u64, stream: RawStream) -> DriverResult {
+        self.act("cuMemcpyAsync", |state, _| {
+            state.check_stream(stream.0).and(check_copy(state, dst, len)).and(check_copy(state, src, len))
+        })?;
+        // SAFETY: by the contract of `Driver`.
+        unsafe { std::ptr::copy(src as *const u8, dst as *mut u8, len as usize) };
+        Ok(())
+    }
+
+    unsafe fn load_module(&self, image: &[u8], log: &mut String) -> DriverResult<RawModule> {
+        self.act("cuModuleLoadDataEx", |state, _| {
+            state.device()?;
+            if !image.starts_with(b"\x7fELF") && !String::from_utf8_lossy(image).contains(".version") {
+                *log = "fatal: missing .version directive".into();
+                return Err(Code::INVALID_PTX);
+            }
+            let module = unique();
+            state.modules.insert(module);
+            Ok(RawModule(module))
+        })
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> DriverResult {
+        self.undo("cuModuleUnload", |state, _| require(state.modules.remove(&module.0), Code::INVALID_HANDLE))
+    }
+
+    unsafe fn load_function(&self, module: RawModule, name: &CStr) -> DriverResult<RawFunction> {
+        let name = name.to_string_lossy().into_owned();
+        let defined = lock(&self.script).kernels.contains_key(&name);
+        self.act("cuModuleGetFunction", |state, _| {
+            require(state.modules.contains(&module.0), Code::INVALID_HANDLE).and(require(defined, Code::NOT_FOUND))?;
+            let function = unique();
+            state.functions.insert(function, (module.0, name));
+            Ok(RawFunction(function))
+        })
+    }
+
+    unsafe fn launch(
+        &self,
+        function: RawFunction,
+        stream: RawStream,
+        grid: u32,
+        block: u32,
+        arguments: &mut [*mut c_void],
+    ) -> DriverResult {
+        let name = self.act("cuLaunchKernel", |state, _| {
+            state.check_stream(stream.0).and(valid(grid > 0 && (1..=1024).contains(&block)))?;
+            let loaded = state.functions.get(&function.0).filter(|(module, _)| state.modules.contains(module));
+            loaded.map(|(_, name)| name.clone()).ok_or(Code::INVALID_HANDLE)
+        })?;
+        let kernel = lock(&self.script).kernels[&name].clone();
+        kernel(arguments);
+        Ok(())
+    }
+
+    fn alloc(&self, len: u64) -> DriverResult<u64> {
+        self.allocate_as("cuMemAlloc", len, Kind::Legacy)
+    }
+
+    unsafe fn free(&self, addr: u64) -> DriverResult {
+        let freeable = |kind: &Kind| matches!(kind, Kind::Legacy | Kind::Pool { .. } | Kind::PoolImport { .. });
+        self.undo("cuMemFree", |state, shared| state.remove(shared, addr, freeable))
+    }
+
+    fn alloc_pinned(&self, len: u64) -> DriverResult<u64> {
+        self.allocate_as("cuMemHostAlloc", len, Kind::Pinned)
+    }
+
+    unsafe fn free_pinned(&self, addr: u64) -> DriverResult {
+        self.undo("cuMemFreeHost", |state, shared| state.remove(shared, addr, |kind| *kind == Kind::Pinned))
+    }
+
+    unsafe fn register_host(&self, addr: u64, len: u64) -> DriverResult {
+        self.act("cuMemHostRegister", |state, _| {
+            state.device().and(valid(len > 0))?;
+            let unit = if self.machine.hardware.registers_whole_pages { page_size() } else { 1 };
+            let (start, end) = (addr / unit * unit, (addr + len).next_multiple_of(unit));
+            let taken = state.regions.range(..end).next_back().is_some_and(|(base, other)| base + other.len > start);
+            require(!taken, Code::HOST_MEMORY_ALREADY_REGISTERED)?;
+            state.insert(addr, len, Kind::Registered, None);
+            Ok(())
+        })
+    }
+
+    unsafe fn unregister_host(&self, addr: u64) -> DriverResult {
+        self.undo("cuMemHostUnregister", |state, shared| state.remove(shared, addr, |kind| *kind == Kind::Registered))
+    }
+
+    fn pointer_info(&self, addr: u64) -> DriverResult<Option<PointerInfo>> {
+        self.act("cuPointerGetAttributes", |state, _| {
+            let reservation = state.reservations.values().find(|span| span.holds(addr, 1)).map(|s| (s.addr, s.len));
+            let Ok(region) = state.region(addr) else { return Ok(None) };
+            let on_gpu = region.object.as_ref().filter(|_| region.kind != Kind::Pinned);
+            let hidden = if self.machine.hardware.drops_fabric_bit { HandleType::Fabric as u32 } else { 0 };
+            Ok(Some(PointerInfo {
+                location: on_gpu.map_or(Location::Host, |object| Location::Device(object.device)),
+                managed: region.kind == Kind::Managed,
+                pool: match region.kind {
+                    Kind::Pool { handle } | Kind::PoolImport { handle } => Some(RawPool(handle)),
+                    _ => None,
+                },
+                buffer_id: region.buffer_id,
+                legacy_ipc: region.kind == Kind::Legacy,
+                handle_types: on_gpu.map_or(0, |object| object.handle_type as u32) & !hidden,
+                device_pointer: addr,
+                range: reservation.unwrap_or((region.base, region.len)),
+            }))
+        })
+    }
+
+    fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)> {
+        self.act("cuMemGetAddressRange", |state, _| {
+            state.device()?;
+            state.region(addr).map(|region| (region.base, region.len)).or(Err(Code::NOT_FOUND))
+        })
+    }
+
+    fn set_sync_memops(&self, addr: u64) -> DriverResult {
+        self.act("cuPointerSetAttribute", |state, _| {
+            let region = state.region(addr)?;
+            require(!matches!(region.kind, Kind::Vmm { .. }), Code::NOT_SUPPORTED).map(|()| region.sync_memops = true)
+        })
+    }
+
+    fn export_dma_buf(&self, addr: u64, len: u64) -> DriverResult<OwnedFd> {
+        self.act("cuMemGetHandleForAddressRange", |state, shared| {
+            state.device().and(valid(len > 0 && (addr | len).is_multiple_of(page_size())))?;
+            let (_, region) = state.regions.range(..addr + len).next_back().ok_or(Code::INVALID_VALUE)?;
+            if region.kind == Kind::Managed {
+                shared.violations.push("dma-buf export of managed memory".into());
+            }
+            let exportable = matches!(region.kind, Kind::Legacy | Kind::Vmm { .. }) && region.base + region.len > addr;
+            let object = region.object.as_ref().filter(|_| exportable).ok_or(Code::INVALID_VALUE)?;
+            shared.publish(object);
+            Ok(pages::file(object.id)?.into())
+        })
+    }
+
+    fn export_legacy(&self, base: u64) -> DriverResult<Opaque> {
+        self.act("cuIpcGetMemHandle", |state, shared| {
+            state.device()?;
+            let region = state.regions.get(&base).filter(|region| region.kind == Kind::Legacy);
+            Ok(shared.publish(region.and_then(|region| region.object.as_ref()).ok_or(Code::INVALID_VALUE)?))
+        })
+    }
+
+    fn open_legacy(&self, handle: &Opaque) -> DriverResult<u64> {
+        self.act("cuIpcOpenMemHandle", |state, shared| {
+            let (device, object) = (state.device()?, shared.find(ShareableRef::Fabric(handle))?);
+            require(object.process != self.id, Code::INVALID_CONTEXT).and(self.check_reach(device, object.device))?;
+            for region in state.regions.values_mut().filter(|r| r.object.as_ref().is_some_and(|o| o.id == object.id)) {
+                if let Kind::LegacyImport { device: opener, opens } = &mut region.kind
+                    && *opener == device
+                {
+                    *opens += 1;
+                    return Ok(region.base);
+                }
+            }
+            state.place(object, Kind::LegacyImport { device, opens: 1 })
+        })
+    }
+
+    unsafe fn close_legacy(&self, base: u64) -> DriverResult {
+        self.undo("cuIpcCloseMemHandle", |state, shared| {
+            if let Kind::LegacyImport { opens: opens @ 2.., .. } = &mut state.region(base)?.kind {
+                *opens -= 1;
+                return Ok(());
+            }
+            state.remove(shared, base, |kind| matches!(kind, Kind::LegacyImport { .. }))
+        })
+    }
+
+    fn granularity(&self, properties: PhysicalProperties) -> DriverResult<u64> {
+        self.act("cuMemGetAllocationGranularity", |_, _| self.check_device(properties.device).map(|()| GRANULE))
+    }
+
+    fn create_physical(&self, len: u64, properties: PhysicalProperties) -> DriverResult<RawPhysical> {
+        self.act("cuMemCreate", |state, shared| {
+            let hardware = &self.machine.hardware;
+            valid(len > 0 && len.is_multiple_of(GRANULE))?;
+            valid(!properties.rdma || hardware.attributes.get(&Attribute::RdmaWithVmm).is_none_or(|&v| v == Some(1)))?;
+            require(properties.handle_type != HandleType::Fabric || hardware.imex, Code::NOT_PERMITTED)?;
+            let object = shared.create(state, properties.device, len, properties.handle_type, 0)?;
+            Ok(RawPhysical(state.hold(object)))
+        })
+    }
+
+    fn retain_physical(&self, addr: u64) -> DriverResult<RawPhysical> {
+        self.act("cuMemRetainAllocationHandle", |state, _| {
+            let region = state.region(addr)?;
+            let object = region.object.clone().filter(|_| matches!(region.kind, Kind::Vmm { .. }));
+            Ok(RawPhysical(state.hold(object.ok_or(Code::INVALID_VALUE)?)))
+        })
+    }
+
+    unsafe fn release_physical(&self, physical: RawPhysical) -> DriverResult {
+        self.undo("cuMemRelease", |state, _| {
+            state.physicals.get_mut(&physical.0).ok_or(Code::INVALID_VALUE)?.1 -= 1;
+            state.physicals.retain(|_, (_, references)| *references > 0);
+            Ok(())
+        })
+    }
+
+    unsafe fn describe_physical(&self, physical: RawPhysical) -> DriverResult<(Location, u32)> {
+        self.act("cuMemGetAllocationPropertiesFromHandle", |state, _| {
+            state.physical(physical.0).map(|object| (Location::Device(object.device), object.handle_type as u32))
+        })
+    }
+
+    unsafe fn export_physical(&self, physical: RawPhysical, handle_type: HandleType) -> DriverResult<Shareable> {
+        self.act("cuMemExportToShareableHandle", |state, shared| {
+            shared.export(state.physical(physical.0)?, handle_type, self.machine.hardware.imex)
+        })
+    }
+
+    fn import_physical(&self, shareable: ShareableRef<'_>) -> DriverResult<RawPhysical> {
+        self.act("cuMemImportFromShareableHandle", |state, shared| Ok(RawPhysical(state.hold(shared.find(shareable)?))))
+    }
+
+    fn reserve(&self, len: u64, align: u64) -> DriverResult<u64> {
+        self.act("cuMemAddressReserve", |state, _| {
+            valid(len > 0 && len.is_multiple_of(GRANULE) && (align == 0 || align.is_power_of_two()))?;
+            let span = Span::new(len, align.max(GRANULE))?;
+            Ok(state.reservations.entry(span.addr).or_insert(span).addr)
+        })
+    }
+
+    unsafe fn unreserve(&self, addr: u64, len: u64) -> DriverResult {
+        self.undo("cuMemAddressFree", |state, _| {
+            valid(state.reservations.get(&addr).is_some_and(|span| span.len == len))?;
+            valid(state.regions.range(addr..addr + len).next().is_none())?;
+            state.reservations.remove(&addr);
+            Ok(())
+        })
+    }
+
+    unsafe fn map(&self, addr: u64, len: u64, physical: RawPhysical) -> DriverResult {
+        self.act("cuMemMap", |state, _| {
+            let object = state.physical(physical.0)?.clone();
+            valid(len == object.len && addr.is_multiple_of(GRANULE))?;
+            valid(state.region(addr).is_err() && state.regions.range(addr..addr + len).next().is_none())?;
+            let span = state.reservations.values().find(|span| span.holds(addr, len)).ok_or(Code::INVALID_VALUE)?;
+            span.show(addr, len, Some(&object.file));
+            state.insert(addr, len, Kind::Vmm { access: BTreeSet::new() }, Some(object));
+            Ok(())
+        })
+    }
+
+    unsafe fn unmap(&self, addr: u64, len: u64) -> DriverResult {
+        self.undo("cuMemUnmap", |state, shared| {
+            valid(state.region(addr)?.len == len)?;
+            state.remove(shared, addr, |kind| matches!(kind, Kind::Vmm { .. }))?;
+            state.reservations.values().filter(|span| span.holds(addr, len)).for_each(|s| s.show(addr, len, None));
+            Ok(())
+        })
+    }
+
+    fn grant_access(&self, addr: u64, len: u64, device: u32) -> DriverResult {
+        self.act("cuMemSetAccess", |state, _| {
+            let mut next = addr;
+            while next < addr + len {
+                let region = state.regions.get_mut(&next).ok_or(Code::INVALID_VALUE)?;
+                let (Kind::Vmm { access }, Some(object)) = (&mut region.kind, &region.object) else {
+                    return Err(Code::INVALID_VALUE);
+                };
+                self.check_reach(device, object.device)?;
+                access.insert(device);
+                next += region.len;
+            }
+            valid(next == addr + len)
+        })
+    }
+
+    fn has_access(&self, addr: u64, device: u32) -> DriverResult<bool> {
+        self.act("cuMemGetAccess", |state, _| Ok(state.may_access(device, addr)))
+    }
+
+    fn create_pool(&self, device: u32, handle_type: HandleType) -> DriverResult<RawPool> {
+        self.act("cuMemPoolCreate", |state, shared| {
+            self.check_device(device)?;
+            let object = shared.create(state, device, 0, handle_type, 0)?;
+            Ok(RawPool(state.add_pool(object, false)))
+        })
+    }
+
+    unsafe fn destroy_pool(&self, pool: RawPool) -> DriverResult {
+        self.undo("cuMemPoolDestroy", |state, shared| {
+            if state.regions.values().any(|region| region.kind == Kind::PoolImport { handle: pool.0 }) {
+                shared.violations.push("an imported pool was destroyed before its allocations".into());
+            }
+            state.pools.remove(&pool.0).map(drop).ok_or(Code::INVALID_VALUE)
+        })
+    }
+
+    unsafe fn set_release_threshold(&self, pool: RawPool, bytes: u64) -> DriverResult {
+        self.act("cuMemPoolSetAttribute", |state, _| state.pool(pool.0).map(|pool| pool.threshold = bytes))
+    }
+
+    unsafe fn set_pool_access(&self, pool: RawPool, device: u32, allowed: bool) -> DriverResult {
+        self.act("cuMemPoolSetAccess", |state, _| {
+            let pool = state.pool(pool.0)?;
+            self.check_reach(device, pool.object.device)?;
+            require(allowed || device != pool.object.device, Code::INVALID_DEVICE)?;
+            pool.access.retain(|&other| other != device);
+            pool.access.extend(allowed.then_some(device));
+            Ok(())
+        })
+    }
+
+    unsafe fn alloc_async(&self, handle: RawPool, len: u64, stream: RawStream) -> DriverResult<u64> {
+        self.act("cuMemAllocFromPoolAsync", |state, shared| {
+            state.check_stream(stream.0).and(valid(len > 0 && !state.pool(handle.0)?.imported))?;
+            let pool = state.pool(handle.0)?.object.clone();
+            let object = shared.create(state, pool.device, len, pool.handle_type, pool.id)?;
+            state.place(object, Kind::Pool { handle: handle.0 })
+        })
+    }
+
+    unsafe fn free_async(&self, addr: u64, stream: RawStream) -> DriverResult {
+        self.undo("cuMemFreeAsync", |state, shared| {
+            state.check_stream(stream.0)?;
+            state.remove(shared, addr, |kind| matches!(kind, Kind::Pool { .. } | Kind::PoolImport { .. }))
+        })
+    }
+
+    unsafe fn export_pool(&self, pool: RawPool, handle_type: HandleType) -> DriverResult<Shareable> {
+        self.act("cuMemPoolExportToShareableHandle", |state, shared| {
+            shared.export(&state.pool(pool.0)?.object, handle_type, self.machine.hardware.imex)
+        })
+    }
+
+    fn import_pool(&self, shareable: ShareableRef<'_>) -> DriverResult<RawPool> {
+        self.act("cuMemPoolImportFromShareableHandle", |state, shared| {
+            Ok(RawPool(state.add_pool(shared.find(shareable)?, true)))
+        })
+    }
+
+    fn export_pool_pointer(&self, base: u64) -> DriverResult<Opaque> {
+        self.act("cuMemPoolExportPointer", |state, shared| {
+            let object = state.regions.get(&base).and_then(|region| region.object.as_ref());
+            let of_a_shared_pool = object.filter(|object| shared.exports.contains_key(&object.pool));
+            Ok(shared.publish(of_a_shared_pool.ok_or(Code::INVALID_VALUE)?))
+        })
+    }
+
+    unsafe fn import_pool_pointer(&self, pool: RawPool, pointer: &Opaque) -> DriverResult<u64> {
+        self.act("cuMemPoolImportPointer", |state, shared| {
+            let object = shared.find(ShareableRef::Fabric(pointer))?;
+            valid(state.pool(pool.0)?.object.id == object.pool)?;
+            state.place(object, Kind::PoolImport { handle: pool.0 })
+        })
+    }
+}

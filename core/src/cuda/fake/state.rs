@@ -1,0 +1,284 @@
+//! What the fake keeps track of.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+
+use super::pages::{self, Span};
+use super::unique;
+use crate::cuda::{Code, HandleType, Opaque, Shareable, ShareableRef};
+use crate::memory::page_size;
+
+/// Allocations start this far into a page, as small ones do on a GPU.
+const SKEW: u64 = 512;
+const CAPACITY: u64 = 80 << 30;
+
+/// Physical memory. A pool is one of length 0.
+#[derive(Debug)]
+pub struct Object {
+    pub id: u64,
+    pub file: File,
+    pub len: u64,
+    pub process: u64,
+    pub device: u32,
+    pub handle_type: HandleType,
+    /// The pool that it is from, or 0.
+    pub pool: u64,
+    /// Legacy and pool imports that are open.
+    pub importers: AtomicUsize,
+}
+
+/// What all processes see.
+#[derive(Default)]
+pub struct Shared {
+    objects: Vec<Weak<Object>>,
+    pub exports: HashMap<u64, Weak<Object>>,
+    pub violations: Vec<String>,
+}
+
+impl Shared {
+    pub fn bytes_in_use(&self) -> u64 {
+        self.objects.iter().filter_map(Weak::upgrade).map(|object| object.len).sum()
+    }
+
+    /// New memory. Its first bytes are not zero: the driver clears nothing.
+    pub fn create(
+        &mut self,
+        state: &State,
+        device: u32,
+        len: u64,
+        handle_type: HandleType,
+        pool: u64,
+    ) -> Result<Arc<Object>, Code> {
+        self.objects.retain(|object| object.strong_count() > 0);
+        if len > CAPACITY - self.bytes_in_use() {
+            return Err(Code::OUT_OF_MEMORY);
+        }
+        let file = pages::file(0)?;
+        let dirt = vec![0xa5; (len + SKEW).min(64 << 10) as usize];
+        file.set_len(len + SKEW).and_then(|()| file.write_all_at(&dirt, 0)).map_err(|_| Code::OUT_OF_MEMORY)?;
+        let (id, process, importers) = (unique(), state.process, AtomicUsize::new(0));
+        let object = Arc::new(Object { id, file, len, process, device, handle_type, pool, importers });
+        self.objects.push(Arc::downgrade(&object));
+        Ok(object)
+    }
+
+    pub fn publish(&mut self, object: &Arc<Object>) -> Opaque {
+        self.exports.insert(object.id, Arc::downgrade(object));
+        zerocopy::transmute!([object.id; 8])
+    }
+
+    pub fn export(&mut self, object: &Arc<Object>, handle_type: HandleType, imex: bool) -> Result<Shareable, Code> {
+        if handle_type == HandleType::None || handle_type != object.handle_type {
+            return Err(Code::INVALID_VALUE);
+        }
+        match handle_type {
+            HandleType::Fabric if !imex => Err(Code::NOT_PERMITTED),
+            HandleType::Fabric => Ok(Shareable::Fabric(self.publish(object))),
+            _ => {
+                self.publish(object);
+                Ok(Shareable::Fd(pages::file(object.id)?.into()))
+            }
+        }
+    }
+
+    pub fn find(&self, shareable: ShareableRef<'_>) -> Result<Arc<Object>, Code> {
+        let id = match shareable {
+            ShareableRef::Fd(fd) => pages::token_of(fd),
+            ShareableRef::Fabric(bytes) => {
+                let words: [u64; 8] = zerocopy::transmute!(*bytes);
+                (words == [words[0]; 8]).then_some(words[0])
+            }
+        };
+        id.and_then(|id| self.exports.get(&id)?.upgrade()).ok_or(Code::INVALID_VALUE)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Legacy,
+    Managed,
+    Pinned,
+    Registered,
+    Pool { handle: u64 },
+    Vmm { access: BTreeSet<u32> },
+    LegacyImport { device: u32, opens: usize },
+    PoolImport { handle: u64 },
+}
+
+/// A range that the driver knows.
+#[derive(Debug)]
+pub struct Region {
+    pub base: u64,
+    pub len: u64,
+    pub buffer_id: u64,
+    pub kind: Kind,
+    pub sync_memops: bool,
+    /// `None` for registered host memory.
+    pub object: Option<Arc<Object>>,
+    span: Option<Span>,
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    pub object: Arc<Object>,
+    pub imported: bool,
+    pub threshold: u64,
+    pub access: BTreeSet<u32>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Thread {
+    pub contexts: Vec<u32>,
+    pub capture_mode: u32,
+}
+
+#[derive(Default)]
+pub struct Context {
+    pub retains: usize,
+    pub flags: u32,
+    pub peers: BTreeSet<u32>,
+}
+
+/// What one process sees.
+#[derive(Default)]
+pub struct State {
+    pub process: u64,
+    threads: HashMap<ThreadId, Thread>,
+    pub contexts: BTreeMap<u32, Context>,
+    pub regions: BTreeMap<u64, Region>,
+    pub reservations: BTreeMap<u64, Span>,
+    /// Each with its count of references.
+    pub physicals: BTreeMap<u64, (Arc<Object>, usize)>,
+    pub pools: BTreeMap<u64, Pool>,
+    pub streams: BTreeSet<u64>,
+    pub modules: BTreeSet<u64>,
+    pub functions: HashMap<u64, (u64, String)>,
+    /// Freed addresses, which the next allocation of that size gets again.
+    spare: Vec<Span>,
+}
+
+impl State {
+    pub fn new(process: u64) -> Self {
+        Self { process, ..Self::default() }
+    }
+
+    pub fn thread(&mut self) -> &mut Thread {
+        self.threads.entry(thread::current().id()).or_default()
+    }
+
+    /// The device of the current context.
+    pub fn device(&mut self) -> Result<u32, Code> {
+        self.thread().contexts.last().copied().ok_or(Code::INVALID_CONTEXT)
+    }
+
+    pub fn context(&mut self) -> Result<&mut Context, Code> {
+        let device = self.device()?;
+        Ok(self.contexts.entry(device).or_default())
+    }
+
+    pub fn check_stream(&mut self, stream: u64) -> Result<(), Code> {
+        self.device()?;
+        // 0, 1 and 2 are the default streams.
+        if stream <= 2 || self.streams.contains(&stream) { Ok(()) } else { Err(Code::INVALID_HANDLE) }
+    }
+
+    pub fn region(&mut self, addr: u64) -> Result<&mut Region, Code> {
+        let below = self.regions.range_mut(..=addr).next_back().map(|(_, region)| region);
+        below.filter(|region| addr < region.base + region.len).ok_or(Code::INVALID_VALUE)
+    }
+
+    pub fn pool(&mut self, handle: u64) -> Result<&mut Pool, Code> {
+        self.pools.get_mut(&handle).ok_or(Code::INVALID_VALUE)
+    }
+
+    pub fn add_pool(&mut self, object: Arc<Object>, imported: bool) -> u64 {
+        let (handle, access) = (unique(), BTreeSet::from_iter((!imported).then_some(object.device)));
+        self.pools.insert(handle, Pool { object, imported, threshold: 0, access });
+        handle
+    }
+
+    pub fn physical(&self, handle: u64) -> Result<&Arc<Object>, Code> {
+        self.physicals.get(&handle).map(|(object, _)| object).ok_or(Code::INVALID_VALUE)
+    }
+
+    pub fn hold(&mut self, object: Arc<Object>) -> u64 {
+        let id = object.id;
+        self.physicals.entry(id).or_insert((object, 0)).1 += 1;
+        id
+    }
+
+    pub fn insert(&mut self, base: u64, len: u64, kind: Kind, object: Option<Arc<Object>>) -> &mut Region {
+        let region = Region { base, len, buffer_id: unique(), kind, sync_memops: false, object, span: None };
+        self.regions.entry(base).insert_entry(region).into_mut()
+    }
+
+    /// Gives `object` an address of its own.
+    pub fn place(&mut self, object: Arc<Object>, kind: Kind) -> Result<u64, Code> {
+        let len = (object.len + SKEW).next_multiple_of(page_size());
+        let spare = self.spare.iter().rposition(|span| span.len == len).map(|index| self.spare.remove(index));
+        let span = spare.map_or_else(|| Span::new(len, page_size()), Ok)?;
+        span.show(span.addr, len, Some(&object.file));
+        if matches!(kind, Kind::LegacyImport { .. } | Kind::PoolImport { .. }) {
+            object.importers.fetch_add(1, Ordering::Relaxed);
+        }
+        let base = span.addr + SKEW;
+        self.insert(base, object.len, kind, Some(object)).span = Some(span);
+        Ok(base)
+    }
+
+    /// Removes the region that starts at `base`, if it is of the expected kind.
+    pub fn remove(&mut self, shared: &mut Shared, base: u64, expected: fn(&Kind) -> bool) -> Result<(), Code> {
+        self.regions.get(&base).filter(|region| expected(&region.kind)).ok_or(Code::INVALID_VALUE)?;
+        let region = self.regions.remove(&base).expect("it was just found");
+        match (&region.kind, &region.object) {
+            (Kind::LegacyImport { .. } | Kind::PoolImport { .. }, Some(object)) => {
+                object.importers.fetch_sub(1, Ordering::Relaxed);
+            }
+            (_, Some(object)) if object.importers.load(Ordering::Relaxed) > 0 => {
+                shared.violations.push("memory was freed while another process had it open".into());
+            }
+            _ => {}
+        }
+        if let Some(span) = region.span {
+            span.show(span.addr, span.len, None);
+            self.spare.push(span);
+        }
+        Ok(())
+    }
+
+    /// Whether `device` may read and write at `addr`.
+    pub fn may_access(&mut self, device: u32, addr: u64) -> bool {
+        let Ok(region) = self.region(addr) else { return false };
+        let home = region.object.as_ref().map(|object| object.device);
+        match region.kind.clone() {
+            Kind::Managed | Kind::Pinned | Kind::Registered => true,
+            Kind::Legacy => home.is_some_and(|home| {
+                home == device || self.contexts.get(&device).is_some_and(|context| context.peers.contains(&home))
+            }),
+            Kind::LegacyImport { device: opener, .. } => opener == device,
+            Kind::Vmm { access } => access.contains(&device),
+            Kind::Pool { handle } | Kind::PoolImport { handle } => {
+                self.pools.get(&handle).map_or(home == Some(device), |pool| pool.access.contains(&device))
+            }
+        }
+    }
+
+    pub fn leaks(&self) -> Vec<String> {
+        let mut leaks = Vec::new();
+        let changed = self.threads.values().filter(|&thread| *thread != Thread::default());
+        leaks.extend(changed.map(|thread| format!("{thread:?}")));
+        let retained = self.contexts.iter().filter(|(_, context)| context.retains > 0);
+        leaks.extend(retained.map(|(device, _)| format!("context of GPU {device}")));
+        leaks.extend(self.regions.values().map(|region| format!("{:?} of {} bytes", region.kind, region.len)));
+        leaks.extend(self.reservations.values().map(|span| format!("reservation of {} bytes", span.len)));
+        leaks.extend(self.physicals.keys().map(|_| "physical handle".into()));
+        leaks.extend(self.pools.keys().map(|_| "pool".into()));
+        leaks.extend(self.streams.iter().map(|_| "stream".into()));
+        leaks.extend(self.modules.iter().map(|_| "module".into()));
+        leaks
+    }
+}

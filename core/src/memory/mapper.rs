@@ -1,0 +1,284 @@
+//! Maps the memory that a key names, or says why it cannot.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::import::{Import, Pools};
+use super::peer_access;
+use super::pin::Pin;
+use crate::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Stats};
+use crate::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, PeerAttribute};
+use crate::text::Escaped;
+use crate::wire::key::Key;
+use crate::wire::share::{Handles, Method};
+use crate::{Error, Identity, Result, Status};
+
+/// Why a region cannot be mapped, in words. Its operations take the queued path.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct WhyNot(#[from] Error);
+
+impl From<WhyNot> for Error {
+    fn from(why: WhyNot) -> Self {
+        why.0
+    }
+}
+
+/// One context's view of its peers' memory.
+pub struct Mapper {
+    me: Identity,
+    gpu: Option<Arc<Gpu>>,
+    cache: Cache<Import>,
+    peers: Mutex<HashMap<u128, Weak<Peer>>>,
+}
+
+/// What is kept about one peer process while there is a connection to it.
+struct Peer {
+    endpoint: Endpoint<Import>,
+    pools: Pools,
+    refusals: Mutex<Refusals>,
+}
+
+/// Failures that another try cannot cure, by the peer's GPU and the way of sharing.
+type Refusals = HashMap<(Option<[u8; 16]>, Method), Error>;
+
+/// Keeps a peer process's idle mappings cached. They close with the last connection to that process.
+#[must_use]
+pub struct Connection(Arc<Peer>);
+
+impl Connection {
+    /// What the cache holds and has done for that process.
+    pub fn stats(&self) -> Stats {
+        self.0.endpoint.stats()
+    }
+
+    /// The same as dropping it, but a failure to close a mapping is returned, not logged.
+    pub fn close(self) -> Result<()> {
+        Arc::into_inner(self.0).map_or(Ok(()), |peer| peer.endpoint.close())
+    }
+}
+
+/// A peer's region, reachable by loads and stores until this is released or dropped.
+#[derive(Debug)]
+pub struct Mapping {
+    gpu_addr: Option<u64>,
+    cpu_addr: Option<u64>,
+    same_gpu: bool,
+    native_atomics: bool,
+    hold: Hold,
+}
+
+#[derive(Debug)]
+enum Hold {
+    /// Memory of this process. It is pinned if it is host memory and the context has a GPU.
+    Direct(Option<Pin>),
+    Imported(Guard<Import>, Method),
+}
+
+impl Mapping {
+    /// The address of the region's first byte in kernels. A context with a GPU always has one.
+    pub fn gpu_addr(&self) -> Option<u64> {
+        self.gpu_addr
+    }
+
+    /// The address of the region's first byte on the CPU, if it is host memory.
+    pub fn cpu_addr(&self) -> Option<u64> {
+        self.cpu_addr
+    }
+
+    /// Whether the memory lies on this context's GPU.
+    pub fn same_gpu(&self) -> bool {
+        self.same_gpu
+    }
+
+    /// Whether this context's atomics on the memory are known to be atomic against those made where it lies.
+    pub fn native_atomics(&self) -> bool {
+        self.native_atomics
+    }
+
+    /// How it was imported. Memory of this process is not.
+    pub fn method(&self) -> Option<Method> {
+        match self.hold {
+            Hold::Direct(_) => None,
+            Hold::Imported(_, method) => Some(method),
+        }
+    }
+
+    /// The same as dropping it, but a failure is returned, not logged. Unmapping may wait for running kernels.
+    pub fn release(self) -> Result<()> {
+        match self.hold {
+            Hold::Direct(pin) => pin.map_or(Ok(()), Pin::release),
+            Hold::Imported(guard, _) => guard.release(),
+        }
+    }
+}
+
+impl Mapper {
+    /// A mapper for the context `me`, with these limits on what it caches of each peer process.
+    pub fn new(me: Identity, gpu: Option<Arc<Gpu>>, limits: Limits) -> Self {
+        Self { me, gpu, cache: Cache::new(limits), peers: Mutex::default() }
+    }
+
+    /// Counts a connection to a peer. With none, its memory can be mapped but is not cached.
+    pub fn connect(&self, peer: Identity) -> Connection {
+        Connection(super::get_or_insert(&self.peers, peer.process, || Peer {
+            endpoint: self.cache.connect(peer.process, self.gpu.as_ref().map(|gpu| gpu.ordinal())),
+            pools: Pools::default(),
+            refusals: Mutex::default(),
+        }))
+    }
+
+    /// Maps the region of `key`. `fds` are those of its owner's [`Export`](super::Export); within one process, or if
+    /// [`Mapper::may_import`] fails, none are needed.
+    ///
+    /// # Safety
+    ///
+    /// The key's owner has confirmed it, and keeps the region registered while the result lives.
+    pub unsafe fn map(&self, key: &Key, fds: Vec<OwnedFd>) -> Result<Mapping, WhyNot> {
+        key.check()?;
+        let same_gpu = self.gpu.as_ref().is_some_and(|gpu| Some(gpu.uuid()) == key.share.gpu);
+        let (gpu_addr, cpu_addr, hold) = if key.owner.process == self.me.process {
+            // SAFETY: by this function's contract.
+            unsafe { self.reach_directly(key, same_gpu) }?
+        } else {
+            self.import(key, self.may_import(key)?, &fds)?
+        };
+        let mut mapping = Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics: false, hold };
+        mapping.native_atomics = same_gpu || self.has_native_atomics(key, mapping.method()).unwrap_or(false);
+        Ok(mapping)
+    }
+
+    /// How a key from another process would be imported, or why it cannot be, judging by the key alone.
+    pub fn may_import(&self, key: &Key) -> Result<Method, WhyNot> {
+        self.gpu_for(key)?;
+        let method = key.share.handles.method().map_err(|why| unmappable(Escaped::new(why)))?;
+        if key.owner.host != self.me.host && !method.crosses_hosts() {
+            return Err(unmappable("its owner is on another host, and it has no fabric handle").into());
+        }
+        Ok(method)
+    }
+
+    /// Closes the cached mapping of a key that its owner revokes. Release the key's own [`Mapping`]s, call this, and
+    /// then acknowledge. `Busy` then means that another region of the same allocation is mapped: its owner cannot free
+    /// the allocation yet, and the mapping closes with that region's release.
+    pub fn evict(&self, key: &Key) -> Result<Eviction> {
+        match key.share.handles.method() {
+            Ok(method) if key.owner.process != self.me.process => {
+                key.check()?;
+                with_allocation(key, method, |allocation| self.connect(key.owner).0.endpoint.evict(allocation))
+            }
+            _ => Ok(Eviction::Closed),
+        }
+    }
+
+    /// This context's GPU, if the key is for GPU memory.
+    fn gpu_for(&self, key: &Key) -> Result<Option<&Arc<Gpu>>> {
+        match (&self.gpu, key.share.gpu) {
+            (None, Some(_)) => Err(unmappable("it is GPU memory, and this context has no GPU")),
+            (gpu, owner) => Ok(owner.and(gpu.as_ref())),
+        }
+    }
+
+    /// The contract is that of [`Mapper::map`].
+    unsafe fn reach_directly(&self, key: &Key, same_gpu: bool) -> Result<(Option<u64>, Option<u64>, Hold)> {
+        let range = key.address..key.address + key.length;
+        let (Some(gpu), Some(owner)) = (self.gpu_for(key)?, key.share.gpu) else {
+            // SAFETY: the owner keeps the range.
+            let pin = self.gpu.as_ref().map(|gpu| unsafe { Pin::new(gpu, range) }).transpose()?;
+            return Ok((pin.as_ref().map(Pin::gpu_addr), Some(key.address), Hold::Direct(pin)));
+        };
+        if !same_gpu {
+            // SAFETY: the owner keeps the range.
+            unsafe { peer_access::grant(gpu, owner, key.share.kind, range) }?;
+        }
+        Ok((Some(key.address), None, Hold::Direct(None)))
+    }
+
+    fn import(&self, key: &Key, method: Method, fds: &[OwnedFd]) -> Result<(Option<u64>, Option<u64>, Hold)> {
+        let Connection(peer) = self.connect(key.owner);
+        with_allocation(key, method, |allocation| {
+            let import = peer.endpoint.acquire(allocation, || self.open(&peer, key, method, fds))?;
+            let first_byte = |base: u64| base + (key.address - allocation.base);
+            Ok((import.gpu_addr.map(first_byte), import.cpu_addr.map(first_byte), Hold::Imported(import, method)))
+        })
+    }
+
+    fn open(&self, peer: &Peer, key: &Key, method: Method, fds: &[OwnedFd]) -> Result<Import> {
+        if let Some(refusal) = peer.refusals().get(&(key.share.gpu, method)) {
+            return Err(refusal.clone());
+        }
+        let needed = key.share.handles.fd_count();
+        if fds.len() != needed {
+            let why = format!("it needs {needed} file descriptors from its owner, and {} came", fds.len());
+            return Err(unmappable(why));
+        }
+        let opened = match (&key.share.handles, &self.gpu) {
+            (Handles::File { extent }, gpu) => return Import::file(gpu.as_ref(), fds[0].as_fd(), extent.len),
+            (Handles::Legacy { extent, handle }, Some(gpu)) => {
+                peer.open_legacy(gpu, handle, extent.base..extent.base + extent.len)?
+            }
+            (Handles::Vmm { chunks }, Some(gpu)) => Import::vmm(gpu, chunks, fds),
+            (Handles::Pool { pool_id, handle, pointer, .. }, Some(gpu)) => {
+                Import::pool(gpu, peer.pools.slot(*pool_id), handle, pointer, fds)
+            }
+            (Handles::None { .. }, _) | (_, None) => unreachable!("`may_import` refuses these"),
+        };
+        opened.map_err(|cause| {
+            let mut error = Error::from(cause).during(format_args!("importing {method}"));
+            if method.crosses_hosts() && cause.code == Code::NOT_PERMITTED {
+                error = unmappable(format_args!("{error}; both processes need access to one IMEX channel"));
+            }
+            if cause.is_refusal() {
+                peer.refusals().insert((key.share.gpu, method), error.clone());
+            }
+            error
+        })
+    }
+
+    fn has_native_atomics(&self, key: &Key, method: Option<Method>) -> DriverResult<bool> {
+        let Some(gpu) = &self.gpu else { return Ok(true) };
+        let Some(owner) = key.share.gpu else { return gpu.supports(Attribute::HostNativeAtomics) };
+        match peer_access::ordinal_of(gpu, owner)? {
+            Some(owner) => gpu.driver().peer_attribute(gpu.ordinal(), owner, PeerAttribute::NativeAtomics),
+            // Only NVLink joins hosts. Of a hidden GPU on this host, nothing can be learnt.
+            None => Ok(method.is_some() && key.owner.host != self.me.host),
+        }
+    }
+}
+
+impl Peer {
+    fn refusals(&self) -> MutexGuard<'_, Refusals> {
+        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The driver may say that a handle is already mapped while an older one, from the same block of the peer's
+    /// memory, is open. Idle mappings are closed to make way: first those that overlap, and then all.
+    fn open_legacy(
+        &self,
+        gpu: &Arc<Gpu>,
+        handle: &Opaque,
+        range: std::ops::Range<u64>,
+    ) -> Result<DriverResult<Import>> {
+        for in_the_way in [range, 0..u64::MAX] {
+            match Import::legacy(gpu, handle) {
+                Err(DriverError { code: Code::ALREADY_MAPPED, .. }) => self.endpoint.close_idle_overlaps(in_the_way)?,
+                outcome => return Ok(outcome),
+            }
+        }
+        Ok(Import::legacy(gpu, handle))
+    }
+}
+
+/// Calls `then` with the cache's name for the memory of a checked key that has handles.
+fn with_allocation<T>(key: &Key, method: Method, then: impl FnOnce(&Allocation<'_>) -> T) -> T {
+    let handles = &key.share.handles;
+    let buffer_ids: Vec<u64> = handles.extents().map(|extent| extent.buffer_id).collect();
+    let base = handles.extents().next().map_or(0, |first| first.base);
+    let len = handles.extents().map(|extent| extent.len).sum();
+    then(&Allocation { base, len, kind: method as u8, buffer_ids: &buffer_ids })
+}
+
+fn unmappable(why: impl std::fmt::Display) -> Error {
+    Error::new(Status::NotMapped, why)
+}

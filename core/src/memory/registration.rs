@@ -1,0 +1,190 @@
+//! Memory that has been checked, classified and made reachable.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use super::export::{self, Export};
+use super::layout::Layout;
+use super::pin::Pin;
+use super::{Backing, Block, host_range};
+use crate::cuda::{self, Driver, Gpu, Location};
+use crate::wire::share::{Extent, Handles, MemoryKind, Share};
+use crate::{Error, Result, Status};
+
+/// A range of memory of any kind, ready for a context to use.
+#[derive(Debug)]
+pub struct Registration {
+    range: Range<u64>,
+    sync_memops: bool,
+    // Dropped in this order: descriptors, then the pin, then the memory.
+    export: OnceLock<Export>,
+    place: Place,
+    block: Option<Block>,
+}
+
+#[derive(Debug)]
+enum Place {
+    Gpu(Arc<Gpu>, Layout),
+    /// Pinned if the context has a GPU.
+    Host(Option<Pin>),
+}
+
+impl Registration {
+    /// Registers the application's memory with a context on `gpu`, or on the CPU. It does not wait for kernels.
+    ///
+    /// # Safety
+    ///
+    /// If this succeeds, the memory must stay allocated until the registration is released.
+    pub unsafe fn new(gpu: Option<&Arc<Gpu>>, addr: u64, len: u64) -> Result<Self> {
+        let bystander = if gpu.is_none() { cuda::already_loaded() } else { None };
+        // SAFETY: by this function's contract.
+        unsafe { Self::beside(bystander.as_deref(), gpu, addr, len) }
+    }
+
+    /// As [`Registration::new`], with the driver that a context with no GPU asks about the address.
+    pub(crate) unsafe fn beside(
+        bystander: Option<&dyn Driver>,
+        gpu: Option<&Arc<Gpu>>,
+        addr: u64,
+        len: u64,
+    ) -> Result<Self> {
+        let register = || {
+            let range = checked_range(addr, len)?;
+            let (place, sync_memops) = match gpu {
+                // SAFETY: by this function's contract.
+                Some(gpu) => unsafe { place_for_gpu(gpu, &range) }?,
+                None => (place_for_cpu(bystander, &range)?, true),
+            };
+            Ok(Self { range, sync_memops, export: OnceLock::new(), place, block: None })
+        };
+        register().map_err(|error: Error| error.during(format_args!("registering {len} bytes at {addr:#x}")))
+    }
+
+    /// Registers a block, which is freed when the registration is released.
+    pub fn from_block(gpu: Option<&Arc<Gpu>>, block: Block) -> Result<Self> {
+        if gpu.is_none() && matches!(block.backing(), Backing::Fabric | Backing::Plain { .. }) {
+            return Err(needs_gpu());
+        }
+        // SAFETY: the registration owns the block, and frees it last.
+        let mut registration = unsafe { Self::beside(None, gpu, block.addr(), block.len()) }?;
+        registration.block = Some(block);
+        Ok(registration)
+    }
+
+    /// The address that was registered.
+    pub fn addr(&self) -> u64 {
+        self.range.start
+    }
+
+    /// The number of bytes.
+    #[allow(clippy::len_without_is_empty, reason = "a registration is never empty")]
+    pub fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// What kind of memory it is.
+    pub fn kind(&self) -> MemoryKind {
+        match &self.place {
+            Place::Gpu(_, layout) => layout.kind(),
+            Place::Host(Some(pin)) if pin.by_application() => MemoryKind::Pinned,
+            Place::Host(_) => MemoryKind::Host,
+        }
+    }
+
+    /// The first byte's address in kernels. A context with a GPU always has one.
+    pub fn gpu_addr(&self) -> Option<u64> {
+        match &self.place {
+            Place::Gpu(..) => Some(self.range.start),
+            Place::Host(pin) => pin.as_ref().map(Pin::gpu_addr),
+        }
+    }
+
+    /// The first byte's address on the CPU. Managed memory has none: touching it would wait for the driver.
+    pub fn cpu_addr(&self) -> Option<u64> {
+        matches!(self.place, Place::Host(_)).then_some(self.range.start)
+    }
+
+    /// Whether the application's blocking copies to this memory have finished when they return, as a NIC needs.
+    pub fn has_sync_memops(&self) -> bool {
+        self.sync_memops
+    }
+
+    /// The block that it was made from.
+    pub fn block(&self) -> Option<&Block> {
+        self.block.as_ref()
+    }
+
+    /// What a peer needs to map the memory. It is made on first use, and its descriptors stay open until release.
+    pub fn export(&self) -> Result<&Export> {
+        if let Some(export) = self.export.get() {
+            return Ok(export);
+        }
+        let export = self.make_export().map_err(|error| error.during("exporting a region"))?;
+        Ok(self.export.get_or_init(|| export))
+    }
+
+    fn make_export(&self) -> Result<Export> {
+        let (gpu, (handles, fds)) = match (&self.place, self.block.as_ref().and_then(Block::file)) {
+            (Place::Gpu(gpu, layout), _) => (Some(gpu.uuid()), export::handles(gpu, layout)?),
+            (Place::Host(_), Some((file, buffer_id))) => {
+                let extent = Extent { base: self.addr(), len: self.len(), buffer_id };
+                (None, (Handles::File { extent }, vec![file.try_clone_to_owned()?]))
+            }
+            (Place::Host(_), None) => {
+                (None, export::unshared("another process can map host memory only if it comes from peal_alloc"))
+            }
+        };
+        Ok(Export { share: Share { kind: self.kind(), gpu, handles }, fds })
+    }
+
+    /// Attempts every step, and returns the first error. Unpinning and freeing wait for running kernels.
+    pub fn release(self) -> Result<()> {
+        drop(self.export);
+        let unpinned = if let Place::Host(Some(pin)) = self.place { pin.release() } else { Ok(()) };
+        unpinned.and(self.block.map_or(Ok(()), Block::free))
+    }
+}
+
+fn checked_range(addr: u64, len: u64) -> Result<Range<u64>> {
+    let why = match addr.checked_add(len) {
+        _ if addr == 0 => "the address is null",
+        _ if len == 0 => "a region cannot be empty",
+        None => "the range passes the end of the address space",
+        Some(end) => return Ok(addr..end),
+    };
+    Err(Error::new(Status::InvalidArgument, why))
+}
+
+/// Also says whether the memory has sync-memops. The contract is that of [`Registration::new`].
+unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bool)> {
+    let _entered = gpu.enter()?;
+    let Some(layout) = Layout::of(gpu, range)? else {
+        host_range::check_writable(range)?;
+        // SAFETY: the range is writable now, and the caller keeps it so.
+        return Ok((Place::Host(Some(unsafe { Pin::new(gpu, range.clone()) }?)), true));
+    };
+    let on_pointer = match layout {
+        Layout::Device { .. } | Layout::Pool { .. } => match gpu.driver().set_sync_memops(range.start) {
+            Ok(()) => true,
+            Err(error) if error.is_refusal() => false,
+            Err(error) => return Err(error.into()),
+        },
+        // These have only the context's flag, and setting that here would wait for running kernels.
+        Layout::Vmm { .. } | Layout::Managed => false,
+    };
+    Ok((Place::Gpu(gpu.clone(), layout), on_pointer || gpu.has_sync_memops()))
+}
+
+fn place_for_cpu(bystander: Option<&dyn Driver>, range: &Range<u64>) -> Result<Place> {
+    // A driver that cannot answer has not been initialised, and so has allocated nothing.
+    let info = bystander.and_then(|driver| driver.pointer_info(range.start).ok().flatten());
+    if info.is_some_and(|info| info.managed || info.location != Location::Host) {
+        return Err(needs_gpu());
+    }
+    host_range::check_writable(range)?;
+    Ok(Place::Host(None))
+}
+
+fn needs_gpu() -> Error {
+    Error::new(Status::InvalidArgument, "this is GPU memory, and the context has no GPU")
+}
