@@ -9,6 +9,8 @@ mod module;
 mod owned;
 mod real;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use driver::{
     Attribute, Driver, HandleType, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo, RawContext,

@@ -37,8 +37,8 @@ pub(super) fn handles(gpu: &Arc<Gpu>, layout: &Layout) -> Result<(Handles, Vec<O
             });
             match exported? {
                 (Handles::None { why }, _) => Ok(unshared(format!(
-                    "its pool cannot be exported ({why}); the default cudaMallocAsync pool never can, so allocate \
-                     from one made with POSIX fd or fabric handles"
+                    "its pool cannot be exported ({why}); the default cudaMallocAsync pool never can, and one with \
+                     fabric handles needs an IMEX channel, so allocate from one with POSIX fd handles"
                 ))),
                 shared => Ok(shared),
             }

@@ -11,6 +11,8 @@ mod pin;
 mod pool;
 mod registration;
 mod shared_file;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::hash::Hash;

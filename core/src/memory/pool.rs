@@ -69,9 +69,12 @@ impl Pool {
         };
         pool.fallback = (!passed_over.is_empty()).then(|| passed_over.join("; "));
         pool.set_release_threshold(options.release_threshold)?;
-        let initial = pool.alloc_blocking(options.initial_size)?;
-        // SAFETY: nothing has used it.
-        unsafe { pool.free_blocking(initial) }?;
+        if options.initial_size > 0 {
+            let stream = Stream::new(gpu)?;
+            // SAFETY: the stream is ours, and nothing uses the memory.
+            unsafe { pool.free_entered(pool.alloc(options.initial_size, stream.raw())?, stream.raw()) }?;
+            stream.synchronize()?;
+        }
         Ok(pool)
     }
 
@@ -136,12 +139,17 @@ impl Pool {
     ///
     /// The stream is live. The allocation is no longer registered or imported anywhere, and no later work uses it.
     pub unsafe fn free(&self, addr: u64, stream: RawStream) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: by this function's contract.
+        unsafe { self.free_entered(addr, stream) }
+    }
+
+    unsafe fn free_entered(&self, addr: u64, stream: RawStream) -> Result<()> {
         if addr == 0 {
             return Ok(());
         }
-        let (gpu, _entered) = self.enter()?;
-        // SAFETY: by this function's contract.
-        Ok(unsafe { gpu.driver().free_async(addr, stream) }?)
+        // SAFETY: the contract is that of `free`.
+        Ok(unsafe { self.owned.gpu().driver().free_async(addr, stream) }?)
     }
 
     /// Allocates memory, not cleared, that any stream may use at once.
@@ -149,18 +157,18 @@ impl Pool {
         if len == 0 {
             return Ok(0);
         }
-        let stream = Stream::new(self.owned.gpu())?;
+        let (_entered, stream) = (self.enter()?, Stream::new(self.owned.gpu())?);
         // SAFETY: the stream is ours.
         let addr = unsafe { self.alloc(len, stream.raw()) }?;
         if let Err(error) = stream.synchronize() {
             // SAFETY: no one has the address. The first failure is the one to report.
-            let _ = unsafe { self.free(addr, stream.raw()) };
+            let _ = unsafe { self.free_entered(addr, stream.raw()) };
             return Err(error);
         }
         Ok(addr)
     }
 
-    /// Frees an allocation at once.
+    /// Frees an allocation at once. It may wait for running kernels.
     ///
     /// # Safety
     ///

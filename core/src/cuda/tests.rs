@@ -1,0 +1,135 @@
+//! `Gpu`, `Stream` and `Module`, on the fake driver.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::fake::{Hardware, Machine, Process};
+use super::*;
+use crate::memory::Block;
+use crate::{Mode, Status};
+
+fn process(imex: bool) -> Arc<Process> {
+    Machine::new(Hardware { imex, devices: 2, ..Hardware::default() }).process()
+}
+
+#[test]
+fn the_context_flag_is_set_once_and_keeps_the_applications_flags() {
+    let process = process(true);
+    process.preset_flags(0, 0x04);
+    let gpus = [process.open(0, Mode::Try).unwrap(), process.open(0, Mode::Yes).unwrap()];
+    assert_eq!((process.flags(0), process.count("cuCtxSetFlags")), (0x84, 1));
+    assert!(gpus.iter().all(|gpu| gpu.has_sync_memops() && gpu.why_no_fabric().is_none()));
+}
+
+#[test]
+fn the_context_flag_is_left_alone_when_no_fabric_memory_will_be_made() {
+    for (imex, mode, why) in [(true, Mode::No, "turned off"), (false, Mode::Try, "IMEX")] {
+        let process = process(imex);
+        let gpu = process.open(0, mode).unwrap();
+        assert_eq!((process.flags(0), gpu.has_sync_memops()), (0, false));
+        assert!(gpu.why_no_fabric().unwrap().to_string().contains(why));
+    }
+}
+
+#[test]
+fn required_fabric_without_a_channel_names_imex() {
+    let old_driver = Hardware { attributes: [(Attribute::FabricHandles, None)].into(), ..Hardware::default() };
+    for process in [process(false), Machine::new(old_driver).process()] {
+        let error = process.open(0, Mode::Yes).unwrap_err();
+        assert!(error.status() == Status::Unsupported && error.to_string().contains("IMEX"), "{error}");
+        assert_eq!(process.leaks(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_missing_gpu_is_named() {
+    let error = process(false).open(2, Mode::No).unwrap_err();
+    assert_eq!(error.status(), Status::InvalidArgument);
+    assert_eq!(error.to_string(), "there is no GPU 2: this process sees 2");
+}
+
+#[test]
+fn the_callers_context_comes_back() {
+    let process = process(false);
+    process.preset_flags(1, 0x02);
+    let (ours, callers) = (process.open(0, Mode::No).unwrap(), process.open(1, Mode::No).unwrap());
+    let entered = callers.enter().unwrap();
+    ours.synchronize().unwrap();
+    assert_eq!(process.context_flags(), Ok(0x02));
+    drop(entered);
+    assert_eq!(process.context_flags().unwrap_err().code, Code::INVALID_CONTEXT);
+}
+
+#[test]
+fn copies_disturb_neither_a_running_kernel_nor_a_capture() {
+    let machine = Machine::new(Hardware::default());
+    let process = machine.process();
+    let gpu = process.open(0, Mode::Try).unwrap();
+    process.set_kernel_running(true);
+    process.set_capturing(true);
+    assert_eq!(process.alloc(1).unwrap_err().code, Code::STREAM_CAPTURE_UNSUPPORTED);
+
+    let block = Block::device(&gpu, 16, 8, Mode::Try).unwrap();
+    let mut bytes = [9; 8];
+    // SAFETY: all of these lie in the block.
+    unsafe {
+        gpu.write(block.addr(), b"abcdef").unwrap();
+        gpu.copy(block.addr() + 9, block.addr(), 6).unwrap();
+        gpu.zero(block.addr() + 11, 2).unwrap();
+        gpu.read(block.addr() + 8, &mut bytes).unwrap();
+    }
+    assert_eq!(&bytes, b"\0ab\0\0ef\0");
+    assert_eq!(machine.violations(), [""; 0]);
+}
+
+#[test]
+fn a_long_fill_stops_at_its_last_byte() {
+    let gpu = process(false).open(0, Mode::No).unwrap();
+    let mut bytes = vec![1_u8; (16 << 20) + 5];
+    // SAFETY: the range lies in the vector.
+    unsafe { gpu.zero(bytes.as_mut_ptr() as u64 + 1, (16 << 20) + 3) }.unwrap();
+    let mut expected = vec![0; bytes.len()];
+    (expected[0], expected[(16 << 20) + 4]) = (1, 1);
+    assert!(bytes == expected);
+}
+
+#[test]
+fn a_kernel_keeps_its_module_and_a_borrowed_stream_is_not_destroyed() {
+    let process = process(false);
+    let seen = Arc::new(AtomicU64::new(0));
+    let record = seen.clone();
+    // SAFETY: the launch below passes one `u64`.
+    process.define_kernel("record", move |arguments| record.store(unsafe { *arguments[0].cast() }, Ordering::Relaxed));
+    let gpu = process.open(0, Mode::No).unwrap();
+    let stream = Stream::new(&gpu).unwrap();
+    // SAFETY: the stream outlives its borrower, the image is PTX, and the argument suits the kernel.
+    unsafe {
+        drop(Stream::borrow(&gpu, stream.raw()));
+        let kernel = Module::load(&gpu, b".version 8.0").unwrap().kernel("record").unwrap();
+        kernel.launch(stream.raw(), 1, 32, &mut [std::ptr::from_mut(&mut 42_u64).cast()]).unwrap();
+    }
+    stream.synchronize().unwrap();
+    assert_eq!(seen.load(Ordering::Relaxed), 42);
+    drop((stream, gpu));
+    assert_eq!(process.leaks(), [""; 0]);
+}
+
+#[test]
+fn load_errors_carry_the_log_and_the_name() {
+    let gpu = process(false).open(0, Mode::No).unwrap();
+    // SAFETY: both images are text.
+    let (bad, good) = unsafe { (Module::load(&gpu, b"nonsense"), Module::load(&gpu, b".version 8.0")) };
+    assert!(bad.unwrap_err().to_string().ends_with("INVALID_PTX (218)\nfatal: missing .version directive"));
+    assert!(good.unwrap().kernel("absent").unwrap_err().to_string().starts_with("loading the kernel absent"));
+}
+
+#[test]
+fn the_installed_driver_loads_or_says_what_to_do() {
+    match load() {
+        Ok(driver) => assert!(driver.version().unwrap() >= 11_000 && already_loaded().is_some()),
+        Err(error) => {
+            assert_eq!(error.status(), Status::Unsupported);
+            assert!(["LD_LIBRARY_PATH", "check", "reload"].iter().any(|remedy| error.to_string().contains(remedy)));
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Tests on the fake driver, where "GPU memory" is host memory that the tests read and write directly.
+
+mod blocks;
+mod faults;
+mod host;
+mod mapping;
+mod pools;
+mod registration;
+
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::*;
+use crate::cache::{Eviction, Limits};
+use crate::cuda::fake::{Allocation, GRANULE, Hardware, Machine, Process};
+use crate::cuda::{Attribute, Code, Gpu, HandleType};
+use crate::wire::key::Key;
+use crate::wire::share::Method;
+use crate::{Error, Identity, Mode, Result, Status};
+
+const FD: Option<(u32, HandleType)> = Some((0, HandleType::PosixFd));
+const FABRIC: Option<(u32, HandleType)> = Some((0, HandleType::Fabric));
+
+/// Two GPUs, with or without an IMEX channel.
+fn machine(imex: bool) -> Machine {
+    Machine::new(Hardware { devices: 2, imex, ..Hardware::default() })
+}
+
+/// What a context holds of this module.
+struct Rank {
+    process: Arc<Process>,
+    me: Identity,
+    gpu: Option<Arc<Gpu>>,
+    mapper: Mapper,
+}
+
+impl Rank {
+    fn open(process: &Arc<Process>, device: Option<u32>, limits: Limits) -> Result<Self> {
+        let gpu = device.map(|device| process.open(device, Mode::Try)).transpose()?;
+        let me = process.identity(0);
+        Ok(Self { process: process.clone(), me, mapper: Mapper::new(me, gpu.clone(), limits), gpu })
+    }
+
+    fn within(process: &Arc<Process>, device: Option<u32>) -> Self {
+        Self::open(process, device, Limits::UNLIMITED).unwrap()
+    }
+
+    /// On a GPU, in a process of its own.
+    fn new(machine: &Machine, device: u32) -> Self {
+        Self::within(&machine.process(), Some(device))
+    }
+
+    fn gpu(&self) -> &Arc<Gpu> {
+        self.gpu.as_ref().unwrap()
+    }
+
+    fn register(&self, addr: u64, len: u64) -> Result<Registration> {
+        // SAFETY: the fake touches no memory on account of a registration.
+        unsafe { Registration::beside(Some(&*self.process), self.gpu.as_ref(), addr, len) }
+    }
+
+    fn whole(&self, allocation: &Allocation) -> Registration {
+        self.register(allocation.addr, allocation.len).unwrap()
+    }
+
+    /// A key as a peer gets it: through its bytes, and with copies of the descriptors.
+    fn offer(&self, registration: &Registration) -> Result<Offer> {
+        let Export { share, fds } = registration.export()?;
+        let (address, length, share) = (registration.addr(), registration.len(), share.clone());
+        let key = Key { owner: self.me, region: 1, secret: 2, length, address, flags: 0, nic_key: 0, share };
+        Ok(Offer { key: Key::decode(&key.encode())?, fds: copies(fds) })
+    }
+
+    fn offer_whole(&self, allocation: &Allocation) -> Offer {
+        self.offer(&self.whole(allocation)).unwrap()
+    }
+
+    fn map(&self, offer: &Offer) -> Result<Mapping, WhyNot> {
+        // SAFETY: the fake reports memory that is freed under a mapping, and touches none.
+        unsafe { self.mapper.map(&offer.key, copies(&offer.fds)) }
+    }
+}
+
+struct Offer {
+    key: Key,
+    fds: Vec<OwnedFd>,
+}
+
+fn copies(fds: &[OwnedFd]) -> Vec<OwnedFd> {
+    fds.iter().map(|fd| fd.try_clone().unwrap()).collect()
+}
+
+fn peek(addr: u64, len: u64) -> Vec<u8> {
+    // SAFETY: tests pass memory that they have allocated or mapped.
+    unsafe { std::slice::from_raw_parts(addr as *const u8, len as usize) }.to_vec()
+}
+
+fn poke(addr: u64, bytes: &[u8]) {
+    // SAFETY: as in `peek`.
+    unsafe { std::ptr::copy(bytes.as_ptr(), addr as *mut u8, bytes.len()) };
+}
+
+#[track_caller]
+fn assert_fails<T: Debug>(outcome: Result<T, impl Into<Error> + Debug>, status: Status, words: &str) {
+    let error: Error = outcome.unwrap_err().into();
+    assert!(error.status() == status && error.to_string().contains(words), "{error:?}");
+}
+
+#[track_caller]
+fn assert_clean(machine: &Machine, processes: &[Arc<Process>]) {
+    assert_eq!(Vec::from_iter(processes.iter().flat_map(|process| process.leaks())), [""; 0]);
+    assert_eq!(machine.violations(), [""; 0]);
+    assert_eq!((machine.bytes_in_use(), machine.open_descriptors()), (0, 0));
+}
