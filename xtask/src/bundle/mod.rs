@@ -1,5 +1,6 @@
 //! `cargo xtask gpu-bundle`: a folder that runs the GPU tests and benchmarks on a node that has nvcc but no Rust.
 
+pub mod benchmarks;
 pub mod entries;
 pub mod runner;
 
@@ -10,9 +11,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use self::entries::{BINARIES, FOLDERS};
-use crate::process::{Run, in_parallel};
+use crate::process::Run;
+use crate::ptx;
 use crate::workspace::{self, cargo};
-use crate::{ptx, tools};
 
 const MOST_BYTES: u64 = 50 << 20;
 
@@ -50,7 +51,7 @@ pub fn build(bundle: &Path) -> Result<()> {
             workspace::write_if_changed(&bundle.join(file.strip_prefix(workspace::root())?), &workspace::read(&file)?)?;
         }
     }
-    compile_benchmarks(bundle)?;
+    benchmarks::add_to(bundle)?;
 
     let sizes = workspace::files_in(bundle, &[])?.into_iter().map(|file| Ok(fs::metadata(file)?.len()));
     let bytes = sizes.sum::<Result<u64>>()?;
@@ -62,19 +63,6 @@ pub fn build(bundle: &Path) -> Result<()> {
 fn strip(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to.parent().context("a file needs a folder")?)?;
     Command::new("strip").arg(from).arg("-o").arg(to).run()
-}
-
-/// Compiles each `benches/NAME.cu` to `bin/bench-NAME`, so that no GPU time goes on it.
-fn compile_benchmarks(bundle: &Path) -> Result<()> {
-    let (cuda, sources) = (tools::get("cuda")?, cuda_programs(&workspace::root().join("benches")));
-    fs::create_dir_all(bundle.join("bin"))?;
-    let compile = |(name, source): &(String, PathBuf)| {
-        let mut nvcc = cuda.nvcc();
-        nvcc.args(["-O3", "-arch=sm_90", "-Xlinker", "--strip-all"]);
-        let output = bundle.join(format!("bin/{}{name}", runner::BENCHMARK_PREFIX));
-        link_with_peal(&mut nvcc, source, &bundle.join("include"), &bundle.join("lib"), &output)
-    };
-    in_parallel(&sources, None, compile).into_iter().collect()
 }
 
 /// The name and the path of each `.cu` file at the top of a folder.

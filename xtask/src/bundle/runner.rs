@@ -192,7 +192,10 @@ impl Runner {
             }
         }
         if result.is_err() || show_output || self.options.verbose {
-            output.lines().filter(|line| !line.is_empty()).for_each(|line| println!("    {line}"));
+            output.lines().filter(|line| !line.is_empty()).for_each(|line| {
+                // A benchmark's results stay as they are, for the programs that read them.
+                println!("{}{line}", if line.starts_with('{') { "" } else { "    " });
+            });
         }
     }
 

@@ -1,0 +1,69 @@
+//! Compiles the programs of `benches/gpu` beforehand, so that no GPU time goes on it.
+//!
+//! `BENCH-peal.cu` measures peal. Any other `BENCH-TOOL.cu` measures a peer, with the headers of that tool.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::cuda_programs;
+use super::runner::BENCHMARK_PREFIX;
+use crate::process::{Run, in_parallel};
+use crate::tools;
+use crate::workspace::{self, cargo};
+
+/// The one program that runs on a model of a context, and so links the benchmarks' own library instead of peal's.
+const MODELLED: &str = "post-peal";
+
+/// One program.
+pub struct Benchmark {
+    /// Such as `copy-ucx`.
+    pub name: String,
+    source: PathBuf,
+}
+
+impl Benchmark {
+    /// All of them.
+    pub fn all() -> Vec<Self> {
+        let programs = cuda_programs(&workspace::root().join("benches/gpu"));
+        programs.into_iter().map(|(name, source)| Self { name, source }).collect()
+    }
+
+    /// The tool that holds the headers of the peer that it measures.
+    pub fn peer(&self) -> Option<&str> {
+        self.name.rsplit('-').next().filter(|&tool| tool != "peal")
+    }
+
+    /// Compiles it for an H100. `lib` is the folder of peal's library.
+    pub fn compile(&self, lib: &Path, output: &Path) -> Result<()> {
+        let mut nvcc = tools::get("cuda")?.nvcc();
+        nvcc.args(["-O3", "-std=c++17", "-arch=sm_90", "-Xlinker", "--strip-all,--gc-sections"]).arg(&self.source);
+        let headers = match self.peer() {
+            Some(peer) => tools::get(peer)?.root().to_owned(),
+            None => workspace::root().to_owned(),
+        };
+        nvcc.arg("-I").arg(headers.join("include"));
+        if self.name == MODELLED {
+            cargo("rustc --quiet --package peal-benches --lib --crate-type staticlib").run()?;
+            nvcc.arg(workspace::target().join("debug/libpeal_benches.a"));
+        } else if self.peer().is_none() {
+            nvcc.arg("-L").arg(lib).arg("-lpeal");
+        }
+        fs::create_dir_all(output.parent().context("a file needs a folder")?)?;
+        nvcc.arg("-o").arg(output).read().map(drop)
+    }
+}
+
+/// Puts each program in the bundle's `bin/`, but for those of a peer that cannot be fetched.
+pub fn add_to(bundle: &Path) -> Result<()> {
+    let add = |benchmark: &Benchmark| {
+        let name = &benchmark.name;
+        if let Some(Err(error)) = benchmark.peer().map(tools::get) {
+            eprintln!("warning: the bundle lacks the benchmark {name}: {error:#}");
+            return Ok(());
+        }
+        benchmark.compile(&bundle.join("lib"), &bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}")))
+    };
+    in_parallel(&Benchmark::all(), None, add).into_iter().collect()
+}
