@@ -1,6 +1,8 @@
 //! What `cargo xtask` does.
 
 pub mod bundle;
+pub mod debian;
+pub mod guest;
 pub mod header;
 pub mod process;
 pub mod ptx;

@@ -1,12 +1,13 @@
 //! `cargo xtask`: peal's build, generation and test commands.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, header, process, ptx, test, tools, workspace};
+use xtask::{bundle, guest, header, process, ptx, test, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -23,6 +24,15 @@ enum Task {
     GpuBundle {
         /// A new or empty folder, or an earlier bundle
         folder: PathBuf,
+    },
+    /// Run a program in an emulated kernel that has the Soft-RoCE device rxe0
+    Guest {
+        /// Stop the guest after this many seconds
+        #[arg(long, default_value_t = 600)]
+        limit: u64,
+        /// A program of this machine, and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<String>,
     },
     /// Regenerate include/ and the committed PTX
     Header {
@@ -57,6 +67,10 @@ fn perform(task: Task) -> Result<bool> {
             test::clang_format()?.arg("-i").run()?;
         }
         Task::GpuBundle { folder } => bundle::build(&folder)?,
+        Task::Guest { limit, command } => {
+            let (code, _) = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;
+            std::process::exit(code.into());
+        }
         Task::Header { check: true } => header::check()?,
         Task::Header { check: false } => header::write()?,
         Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),
