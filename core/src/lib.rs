@@ -28,6 +28,9 @@ mod seeded;
 #[cfg(feature = "std")]
 mod sync;
 mod text;
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod verbs;
 #[doc(hidden)]
 pub mod wire;
 

@@ -234,3 +234,43 @@ impl Kind for ListenName {
         value.as_deref().is_none_or(|text| Listen::parse(text).is_some())
     }
 }
+
+/// A value that peal chooses unless it is set.
+pub(super) struct OrAuto<K>(pub K);
+
+impl<K: Kind> Kind for OrAuto<K> {
+    type Value = Option<K::Value>;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        if is_any(text, &["", "auto"]) { Some(None) } else { self.0.parse(text).map(Some) }
+    }
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map_or("auto".into(), |value| self.0.show(value))
+    }
+    fn accepts(&self) -> String {
+        format!("auto, or {}", self.0.accepts())
+    }
+    fn allows(&self, value: &Self::Value) -> bool {
+        value.as_ref().is_none_or(|value| self.0.allows(value))
+    }
+}
+
+pub(super) struct NicName;
+
+impl Kind for NicName {
+    type Value = String;
+
+    fn parse(&self, text: &str) -> Option<String> {
+        Some(text.into())
+    }
+    fn show(&self, value: &String) -> String {
+        value.clone()
+    }
+    fn accepts(&self) -> String {
+        "the name of one RDMA device, such as mlx5_0".into()
+    }
+    fn allows(&self, value: &String) -> bool {
+        (1..64).contains(&value.len())
+            && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+    }
+}

@@ -3,7 +3,9 @@
 use alloc::string::String;
 use core::time::Duration;
 
-use super::kind::{Count, DeviceName, Kind, Limit, ListenName, ModeName, PowerOfTwo, Size, Switch, Time};
+use super::kind::{
+    Count, DeviceName, Kind, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
+};
 use super::{Device, Setting};
 use crate::Mode;
 
@@ -73,6 +75,8 @@ settings! {
     mapped: Mode = Mode::Try, ModeName;
     /// Whether queued requests to a context of the same process go by the in-process link.
     loopback: Mode = Mode::Try, ModeName;
+    /// Whether queued requests go to an RDMA NIC, posted by the proxy through libibverbs.
+    verbs: Mode = Mode::Try, ModeName;
     /// Whether queued requests go by TCP. With `no`, the context opens no TCP port.
     tcp: Mode = Mode::Try, ModeName;
     /// Whether GPU memory is allocated with a fabric handle, which other hosts of an NVLink domain can map.
@@ -87,6 +91,18 @@ settings! {
     cache_entries: Option<u64> = None, Limit::Entries;
     /// The most mapped bytes that the cache keeps.
     cache_bytes: Option<u64> = None, Limit::Bytes;
+    /// The RDMA device. `auto` takes the nearest to the GPU on PCIe that has an active port.
+    nic: Option<String> = None, OrAuto(NicName);
+    /// The NIC's port. `auto` takes the first that is active.
+    nic_port: Option<u32> = None, OrAuto(Count(1, 255));
+    /// The entry of the port's GID table. `auto` takes 0 on InfiniBand, and a routable RoCE v2 address on Ethernet.
+    gid_index: Option<u32> = None, OrAuto(Count(0, 255));
+    /// The service level of the NIC's packets.
+    service_level: u32 = 0, Count(0, 15);
+    /// The traffic class of the NIC's packets. On RoCE its upper six bits are the DSCP.
+    traffic_class: u32 = 0, Count(0, 255);
+    /// Whether a NIC is given GPU memory as a dma-buf. The other way needs the `nvidia-peermem` module.
+    dma_buf: Mode = Mode::Try, ModeName;
     /// Where the TCP listener binds. Unset, it binds loopback until a group finds that it spans hosts.
     listen: Option<String> = None, ListenName;
     /// The most connections that have yet to show a token. When more come, the oldest is closed.

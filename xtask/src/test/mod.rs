@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::Run;
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{header, ptx, tools};
+use crate::{debian, header, ptx, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -122,7 +122,12 @@ fn tests(tally: &mut Tally) -> Result<()> {
     for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
         product.build()?;
     }
-    cargo_test(tally, cargo("test --workspace --no-fail-fast").env(ptx::FOLDER_VARIABLE, ptx::folder()))
+    let mut command = cargo("test --workspace --no-fail-fast");
+    // Without the header its test announces a skip.
+    if let Ok(rdma_core) = debian::rdma_core().inspect_err(|error| println!("{error:#}")) {
+        command.env("PEAL_TEST_VERBS_INCLUDE", rdma_core.join("usr/include"));
+    }
+    cargo_test(tally, command.env(ptx::FOLDER_VARIABLE, ptx::folder()))
 }
 
 fn loom(tally: &mut Tally) -> Result<()> {

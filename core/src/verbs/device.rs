@@ -1,0 +1,113 @@
+//! An open device, and a protection domain on it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::abi;
+use super::api::{Kind, Opener, Raw, Verbs};
+use crate::Result;
+
+/// Destroys one of the library's objects when dropped. An owner lists it before what the object depends on.
+pub(super) struct Owned {
+    pub verbs: Arc<dyn Verbs>,
+    pub raw: Raw,
+    kind: Kind,
+}
+
+impl Owned {
+    pub fn new(verbs: &Arc<dyn Verbs>, kind: Kind, raw: Raw) -> Self {
+        Self { verbs: verbs.clone(), raw, kind }
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the object is ours, and whatever depended on it kept its owner alive.
+        if let Err(error) = unsafe { self.verbs.destroy(self.kind, self.raw) } {
+            log::warn!("{error}");
+        }
+    }
+}
+
+/// An open RDMA device.
+pub struct Device {
+    context: Owned,
+    name: String,
+    attributes: abi::DeviceAttributes,
+}
+
+impl Device {
+    /// Opens the device of this name.
+    pub fn open(verbs: &Arc<dyn Verbs>, name: &str) -> Result<Arc<Self>> {
+        // SAFETY: there is no opener.
+        unsafe { Self::open_with(verbs, name, None) }
+    }
+
+    /// Opens it with another function, such as `mlx5dv_open_device`.
+    ///
+    /// # Safety
+    /// The opener does what [`Opener`] says, and `ibv_close_device` closes what it gives.
+    pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, name: &str, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
+        // SAFETY: the caller's promise.
+        let context = Owned::new(verbs, Kind::Context, unsafe { verbs.open(name, opener) }?);
+        // SAFETY: it was just opened.
+        let attributes = unsafe { verbs.query_device(context.raw) }?;
+        Ok(Arc::new(Self { context, name: name.into(), attributes }))
+    }
+
+    /// The library that it was opened with.
+    pub fn verbs(&self) -> &Arc<dyn Verbs> {
+        &self.context.verbs
+    }
+
+    /// Its `ibv_context`.
+    pub fn raw(&self) -> Raw {
+        self.context.raw
+    }
+
+    /// Such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its limits.
+    pub fn attributes(&self) -> &abi::DeviceAttributes {
+        &self.attributes
+    }
+
+    /// The version of its firmware.
+    pub fn firmware(&self) -> String {
+        super::library::text(&self.attributes.fw_ver)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// A protection domain: its queue pairs reach its registrations, and no others.
+pub struct Domain {
+    domain: Owned,
+    device: Arc<Device>,
+}
+
+impl Domain {
+    /// A new one.
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
+        // SAFETY: the device is open.
+        let raw = unsafe { device.verbs().alloc_domain(device.raw()) }?;
+        Ok(Arc::new(Self { domain: Owned::new(device.verbs(), Kind::Domain, raw), device: device.clone() }))
+    }
+
+    /// Its `ibv_pd`.
+    pub fn raw(&self) -> Raw {
+        self.domain.raw
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+}

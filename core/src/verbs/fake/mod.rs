@@ -1,0 +1,217 @@
+//! A stand-in for libibverbs and its NICs, for tests.
+//!
+//! It fails the calls that it is told to, accounts for its objects, and carries out requests within this process
+//! when their completion queue is polled. It takes the liberties that a NIC may: an unfenced request passes earlier
+//! reads, and with [`Hardware::holds_writes`] data is acknowledged before it is in memory.
+
+mod calls;
+mod execute;
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::abi;
+use super::api::{Kind, Raw, Verbs};
+
+/// What a [`Fabric`] has. The default is one RoCE device, `fake0`, with one active port.
+#[derive(Clone)]
+pub struct Hardware {
+    /// The devices' names.
+    pub devices: Vec<&'static str>,
+    /// What each reports.
+    pub device: abi::DeviceAttributes,
+    /// The ports of each.
+    pub ports: Vec<abi::PortAttributes>,
+    /// The GID table of each port: an address and an `IBV_GID_TYPE_*`.
+    pub gids: Vec<(&'static str, u32)>,
+    /// Whether an address is of GPU memory.
+    pub is_gpu_memory: Arc<dyn Fn(u64) -> bool + Send + Sync>,
+    /// Whether GPU memory can be registered by its address.
+    pub peer_memory: bool,
+    /// Whether what a NIC writes to host or GPU memory stays on the way until the NIC reads that kind of memory.
+    /// Only the results of its own reads and atomics in host memory are always there by their completion.
+    pub holds_writes: bool,
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        let port = abi::PortAttributes {
+            state: abi::PORT_ACTIVE,
+            active_mtu: abi::MTU_1024,
+            gid_tbl_len: 16,
+            max_msg_sz: 1 << 30,
+            link_layer: abi::LINK_LAYER_ETHERNET as u8,
+            ..Default::default()
+        };
+        let device = abi::DeviceAttributes {
+            max_qp_wr: 1 << 15,
+            max_cqe: 1 << 20,
+            max_qp_rd_atom: 16,
+            max_qp_init_rd_atom: 16,
+            atomic_cap: abi::ATOMIC_HCA,
+            ..Default::default()
+        };
+        let gids = vec![("fe80::1", abi::GID_TYPE_ROCE_V2), ("::ffff:192.0.2.1", abi::GID_TYPE_ROCE_V2)];
+        let is_gpu_memory = Arc::new(|_| false);
+        Self {
+            devices: vec!["fake0"],
+            device,
+            ports: vec![port],
+            gids,
+            is_gpu_memory,
+            peer_memory: true,
+            holds_writes: false,
+        }
+    }
+}
+
+/// How much has been posted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Posted {
+    /// Calls of `ibv_post_send`.
+    pub calls: usize,
+    /// The requests in them.
+    pub requests: usize,
+}
+
+/// NICs that all reach each other.
+pub struct Fabric {
+    hardware: Hardware,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    last_object: usize,
+    /// Each live object, and those that it depends on.
+    objects: HashMap<Raw, (Kind, Vec<Raw>)>,
+    regions: HashMap<Raw, Region>,
+    pairs: HashMap<Raw, Pair>,
+    /// Writes that are on their way to memory, oldest first.
+    held: Vec<Held>,
+    /// Which call to fail (`None` is any), after how many more, and with what error number.
+    fault: Option<(Option<&'static str>, usize, i32)>,
+    silent: bool,
+    made: HashMap<Kind, usize>,
+    posted: Posted,
+    violations: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Region {
+    domain: Raw,
+    address: u64,
+    len: u64,
+    access: u32,
+    on_gpu: bool,
+}
+
+struct Pair {
+    domain: Raw,
+    cq: Raw,
+    capacity: abi::QpCapacity,
+    state: u32,
+    access: u32,
+    peer: Raw,
+    /// The sequence numbers that it starts sending with, and that it expects.
+    packets: (u32, u32),
+    waiting: VecDeque<Work>,
+    /// Requests take up room until a completion at or after them has been polled.
+    occupied: u32,
+    unreported: u32,
+    completions: VecDeque<(u64, u32, u32)>,
+}
+
+#[derive(Clone, Copy)]
+struct Work {
+    id: u64,
+    opcode: u32,
+    flags: u32,
+    local: abi::Segment,
+    inline: [u8; 64],
+    remote: abi::AtomicTarget,
+}
+
+struct Held {
+    region: Raw,
+    on_gpu: bool,
+    address: u64,
+    bytes: Vec<u8>,
+}
+
+impl Fabric {
+    /// A fabric, and the same as the library that reaches it.
+    pub fn new(hardware: Hardware) -> (Arc<Self>, Arc<dyn Verbs>) {
+        let fabric = Arc::new(Self { hardware, state: Mutex::default() });
+        (fabric.clone(), fabric)
+    }
+
+    /// Fails the next such call, named as in `verbs.h`.
+    pub fn fail(&self, call: &'static str, errno: i32) {
+        self.state().fault = Some((Some(call), 0, errno));
+    }
+
+    /// Fails one call, whichever comes after `skip` more. Polls and destructions are not counted.
+    pub fn fail_after(&self, skip: usize, errno: i32) {
+        self.state().fault = Some((None, skip, errno));
+    }
+
+    /// Forgets a failure that is still to come, and says whether there was one.
+    pub fn clear_fault(&self) -> bool {
+        self.state().fault.take().is_some()
+    }
+
+    /// While set, no request is carried out or completed.
+    pub fn set_silent(&self, silent: bool) {
+        self.state().silent = silent;
+    }
+
+    /// How many objects are alive.
+    pub fn live_objects(&self) -> usize {
+        self.state().objects.len()
+    }
+
+    /// How many objects of a kind have ever been made.
+    pub fn made(&self, kind: Kind) -> usize {
+        self.state().made.get(&kind).copied().unwrap_or(0)
+    }
+
+    /// What has been posted since this was last called.
+    pub fn take_posted(&self) -> Posted {
+        std::mem::take(&mut self.state().posted)
+    }
+
+    /// What has been done that peal must never do.
+    pub fn violations(&self) -> Vec<String> {
+        self.state().violations.clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a call, unless it is due to fail.
+    fn begin(&self, call: &'static str) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.state();
+        match &mut state.fault {
+            Some((wanted, _, _)) if wanted.is_some_and(|wanted| wanted != call) => {}
+            Some((_, skip @ 1.., _)) => *skip -= 1,
+            &mut Some((_, _, errno)) => {
+                state.fault = None;
+                return Err(io::Error::from_raw_os_error(errno));
+            }
+            None => {}
+        }
+        Ok(state)
+    }
+}
+
+impl State {
+    fn make(&mut self, kind: Kind, parents: &[Raw]) -> Raw {
+        self.last_object += 1;
+        *self.made.entry(kind).or_default() += 1;
+        self.objects.insert(Raw(self.last_object), (kind, parents.into()));
+        Raw(self.last_object)
+    }
+}
