@@ -25,7 +25,7 @@ impl Layout {
             check_holds(base + len, range)?;
             return Ok(Some(Self::Managed));
         }
-        if info.pool.is_none() && retain(gpu, range.start)?.is_some() {
+        if info.pool.is_none() && !info.legacy_ipc && retain(gpu, range.start)?.is_some() {
             return Self::vmm(gpu, range).map(Some);
         }
         if info.location == Location::Host {
@@ -78,7 +78,7 @@ impl Layout {
 pub(super) fn retain(gpu: &Arc<Gpu>, addr: u64) -> DriverResult<Option<(RawPhysical, Owned)>> {
     match gpu.driver().retain_physical(addr) {
         Ok(physical) => Ok(Some((physical, Owned::of(gpu, Resource::Physical(physical))))),
-        Err(DriverError { code: Code::INVALID_VALUE | Code::NOT_FOUND, .. }) => Ok(None),
+        Err(DriverError { code: Code::INVALID_VALUE | Code::INVALID_HANDLE | Code::NOT_FOUND, .. }) => Ok(None),
         Err(error) if error.is_refusal() => Ok(None),
         Err(error) => Err(error),
     }

@@ -144,9 +144,8 @@ impl Mapper {
         } else {
             self.import(key, self.may_import(key)?, &fds)?
         };
-        let mut mapping = Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics: false, hold };
-        mapping.native_atomics = same_gpu || self.has_native_atomics(key, mapping.method()).unwrap_or(false);
-        Ok(mapping)
+        let native_atomics = same_gpu || self.has_native_atomics(key).unwrap_or(false);
+        Ok(Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics, hold })
     }
 
     /// How a key from another process would be imported, or why it cannot be, judging by the key alone.
@@ -236,13 +235,13 @@ impl Mapper {
         })
     }
 
-    fn has_native_atomics(&self, key: &Key, method: Option<Method>) -> DriverResult<bool> {
+    fn has_native_atomics(&self, key: &Key) -> DriverResult<bool> {
         let Some(gpu) = &self.gpu else { return Ok(true) };
         let Some(owner) = key.share.gpu else { return gpu.supports(Attribute::HostNativeAtomics) };
         match peer_access::ordinal_of(gpu, owner)? {
             Some(owner) => gpu.driver().peer_attribute(gpu.ordinal(), owner, PeerAttribute::NativeAtomics),
             // Only NVLink joins hosts. Of a hidden GPU on this host, nothing can be learnt.
-            None => Ok(method.is_some() && key.owner.host != self.me.host),
+            None => Ok(key.owner.host != self.me.host),
         }
     }
 }

@@ -8,6 +8,7 @@
 mod application;
 mod calls;
 mod pages;
+mod rules;
 mod state;
 
 use std::collections::HashMap;
