@@ -25,137 +25,138 @@ PEAL_DEVICE bool never() {
 
 extern "C" inline __device__ __noinline__ __attribute__((used)) unsigned peal_cold_finish(unsigned long long a0, unsigned a1) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<145>;.reg .b16 _s<8>;.reg .b32 _r<338>;.reg .b64 _d<247>;mov.b32 _r51,%2;mov.b64 _d33,%1;ld.b64 _d34,[_d33+184];ld.b64 _d1,[_d34];ld.relaxed.gpu.global.u64 _d32,[_d33];
-{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d32; }cvt.u32.u64 _r53,_d32;shr.u32 _r54,_r53,3;add.s32 _r55,_r54,_r51;sub.s32 _r56,_r52,_r55;setp.gt.s32 _p1,_r56,-1;mov.b32 _r311,25;add.s64 _d226,_d33,256;
-@_p1 bra _L0;ld.b64 _d2,[_d33+136];ld.v2.b64 {_d3,_d4},[_d33+144];ld.v4.b32 {_r1,_r2,_r3,_r57},[_d33+160];mov.b64 _d36,2;atom.release.gpu.global.or.b64 _d35,[_d33],_d36;and.b64 _d37,_d35,2;
-setp.ne.b64 _p2,_d37,0;@_p2 bra _L0;and.b64 _d38,_d35,1;setp.ne.b64 _p3,_d38,0;not.pred _p4,_p3;@_p4 bra _L1;mov.u64 _d39,%%globaltimer;ld.relaxed.gpu.global.u64 _d40,[_d33];and.b64 _d41,_d40,1;
-setp.ne.b64 _p5,_d41,0;not.pred _p6,_p5;@_p6 bra _L1;bra.uni _L2;_L1: mov.b64 _d53,3;atom.acquire.gpu.global.xor.b64 _d52,[_d33],_d53;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d52; }cvt.u32.u64 _r60,_d52;
-shr.u32 _r61,_r60,3;sub.s32 _r5,_r4,_r61;shr.u64 _d54,_d52,2;and.b64 _d55,_d54,1;setp.ne.b64 _p15,_d55,0;setp.eq.b32 _p16,_r61,0;or.pred _p17,_p15,_p16;mov.b32 _r304,_r5;@_p17 bra _L3;
-add.s32 _r6,_r1,-1;max.u32 _r7,_r1,32;mov.b32 _r304,_r5;bra.uni _L4;_L5: setp.lt.s32 _p47,_r302,0;@_p47 bra _L4;bra.uni _L3;_L4: and.b32 _r62,_r304,_r6;shr.u32 _r63,_r62,5;mul.wide.u32 _d72,_r63,8;
-add.s64 _d57,_d2,_d72;ld.relaxed.gpu.global.u64 _d56,[_d57];add.s32 _r64,_r304,32;and.b32 _r65,_r64,_r6;shr.u32 _r66,_r65,5;mul.wide.u32 _d73,_r66,8;add.s64 _d59,_d2,_d73;
-ld.relaxed.gpu.global.u64 _d58,[_d59];add.s32 _r67,_r304,64;and.b32 _r68,_r67,_r6;shr.u32 _r69,_r68,5;mul.wide.u32 _d74,_r69,8;add.s64 _d61,_d2,_d74;ld.relaxed.gpu.global.u64 _d60,[_d61];
-add.s32 _r70,_r304,96;and.b32 _r71,_r70,_r6;shr.u32 _r72,_r71,5;mul.wide.u32 _d75,_r72,8;add.s64 _d63,_d2,_d75;ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r73,_r304,128;and.b32 _r74,_r73,_r6;
-shr.u32 _r75,_r74,5;mul.wide.u32 _d76,_r75,8;add.s64 _d65,_d2,_d76;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r76,_r304,160;and.b32 _r77,_r76,_r6;shr.u32 _r78,_r77,5;mul.wide.u32 _d77,_r78,8;
-add.s64 _d67,_d2,_d77;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r304,192;and.b32 _r80,_r79,_r6;shr.u32 _r81,_r80,5;mul.wide.u32 _d78,_r81,8;add.s64 _d69,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r82,_r304,224;and.b32 _r83,_r82,_r6;shr.u32 _r84,_r83,5;mul.wide.u32 _d79,_r84,8;add.s64 _d71,_d2,_d79;ld.relaxed.gpu.global.u64 _d70,[_d71];
-cvt.u32.u64 _r85,_d56;and.b32 _r86,_r304,_r7;setp.ne.b32 _p18,_r86,0;selp.b32 _r87,-1,0,_p18;xor.b32 _r88,_r85,_r87;and.b32 _r89,_r304,31;shr.u32 _r90,_r88,_r89;not.b32 _r15,_r90;
-setp.eq.b32 _p19,_r15,0;mov.b32 _r300,32;@_p19 bra _L6;add.s32 _r91,_r15,-1;not.b32 _r92,_r15;and.b32 _r93,_r92,_r91;popc.b32 _r300,_r93;_L6: and.b32 _r14,_r304,-32;add.s32 _r304,_r300,_r304;
-sub.s32 _r94,_r304,_r14;add.s32 _r95,_r94,-32;setp.lt.s32 _p20,_r95,0;@_p20 bra _L7;cvt.u32.u64 _r96,_d58;and.b32 _r97,_r304,_r7;setp.ne.b32 _p21,_r97,0;selp.b32 _r98,-1,0,_p21;xor.b32 _r99,_r96,_r98;
-and.b32 _r100,_r304,31;shr.u32 _r101,_r99,_r100;not.b32 _r17,_r101;setp.eq.b32 _p22,_r17,0;mov.b32 _r303,32;@_p22 bra _L8;add.s32 _r102,_r17,-1;not.b32 _r103,_r17;and.b32 _r104,_r103,_r102;
-popc.b32 _r303,_r104;_L8: add.s32 _r304,_r303,_r304;_L7: sub.s32 _r105,_r304,_r14;add.s32 _r106,_r105,-64;setp.lt.s32 _p23,_r106,0;@_p23 bra _L9;cvt.u32.u64 _r8,_d60;and.b32 _r107,_r304,_r7;
-setp.ne.b32 _p24,_r107,0;selp.b32 _r108,-1,0,_p24;xor.b32 _r109,_r8,_r108;and.b32 _r110,_r304,31;shr.u32 _r111,_r109,_r110;not.b32 _r18,_r111;setp.eq.b32 _p25,_r18,0;mov.b32 _r305,32;@_p25 bra _L10;
-add.s32 _r112,_r18,-1;not.b32 _r113,_r18;and.b32 _r114,_r113,_r112;popc.b32 _r305,_r114;_L10: add.s32 _r304,_r305,_r304;_L9: sub.s32 _r115,_r304,_r14;add.s32 _r116,_r115,-96;setp.lt.s32 _p26,_r116,0;
-@_p26 bra _L11;cvt.u32.u64 _r9,_d62;and.b32 _r117,_r304,_r7;setp.ne.b32 _p27,_r117,0;selp.b32 _r118,-1,0,_p27;xor.b32 _r119,_r9,_r118;and.b32 _r120,_r304,31;shr.u32 _r121,_r119,_r120;
-not.b32 _r19,_r121;setp.eq.b32 _p28,_r19,0;mov.b32 _r306,32;@_p28 bra _L12;add.s32 _r122,_r19,-1;not.b32 _r123,_r19;and.b32 _r124,_r123,_r122;popc.b32 _r306,_r124;_L12: add.s32 _r304,_r306,_r304;_L11:
-sub.s32 _r125,_r304,_r14;add.s32 _r126,_r125,-128;setp.lt.s32 _p29,_r126,0;@_p29 bra _L13;cvt.u32.u64 _r10,_d64;and.b32 _r127,_r304,_r7;setp.ne.b32 _p30,_r127,0;selp.b32 _r128,-1,0,_p30;
-xor.b32 _r129,_r10,_r128;and.b32 _r130,_r304,31;shr.u32 _r131,_r129,_r130;not.b32 _r20,_r131;setp.eq.b32 _p31,_r20,0;mov.b32 _r307,32;@_p31 bra _L14;add.s32 _r132,_r20,-1;not.b32 _r133,_r20;
-and.b32 _r134,_r133,_r132;popc.b32 _r307,_r134;_L14: add.s32 _r304,_r307,_r304;_L13: sub.s32 _r135,_r304,_r14;add.s32 _r136,_r135,-160;setp.lt.s32 _p32,_r136,0;@_p32 bra _L15;cvt.u32.u64 _r11,_d66;
-and.b32 _r137,_r304,_r7;setp.ne.b32 _p33,_r137,0;selp.b32 _r138,-1,0,_p33;xor.b32 _r139,_r11,_r138;and.b32 _r140,_r304,31;shr.u32 _r141,_r139,_r140;not.b32 _r21,_r141;setp.eq.b32 _p34,_r21,0;
-mov.b32 _r308,32;@_p34 bra _L16;add.s32 _r142,_r21,-1;not.b32 _r143,_r21;and.b32 _r144,_r143,_r142;popc.b32 _r308,_r144;_L16: add.s32 _r304,_r308,_r304;_L15: sub.s32 _r145,_r304,_r14;
-add.s32 _r146,_r145,-192;setp.lt.s32 _p35,_r146,0;@_p35 bra _L17;cvt.u32.u64 _r12,_d68;and.b32 _r147,_r304,_r7;setp.ne.b32 _p36,_r147,0;selp.b32 _r148,-1,0,_p36;xor.b32 _r149,_r12,_r148;
-and.b32 _r150,_r304,31;shr.u32 _r151,_r149,_r150;not.b32 _r22,_r151;setp.eq.b32 _p37,_r22,0;mov.b32 _r309,32;@_p37 bra _L18;add.s32 _r152,_r22,-1;not.b32 _r153,_r22;and.b32 _r154,_r153,_r152;
-popc.b32 _r309,_r154;_L18: add.s32 _r304,_r309,_r304;_L17: sub.s32 _r155,_r304,_r14;add.s32 _r156,_r155,-224;setp.lt.s32 _p38,_r156,0;@_p38 bra _L19;cvt.u32.u64 _r13,_d70;and.b32 _r157,_r304,_r7;
-setp.ne.b32 _p39,_r157,0;selp.b32 _r158,-1,0,_p39;xor.b32 _r159,_r13,_r158;and.b32 _r160,_r304,31;shr.u32 _r161,_r159,_r160;not.b32 _r23,_r161;setp.eq.b32 _p40,_r23,0;mov.b32 _r310,32;@_p40 bra _L20;
-add.s32 _r162,_r23,-1;not.b32 _r163,_r23;and.b32 _r164,_r163,_r162;popc.b32 _r310,_r164;_L20: add.s32 _r304,_r310,_r304;_L19: add.s32 _r165,_r14,256;setp.ne.b32 _p41,_r304,_r165;
-sub.s32 _r302,_r304,_r4;setp.lt.s32 _p42,_r302,0;and.pred _p43,_p41,_p42;@_p43 bra _L21;bra.uni _L5;_L21: and.b32 _r166,_r304,31;or.b32 _r167,_r166,32;mov.b64 _d83,1;shl.b64 _d82,_d83,_r167;
-and.b32 _r168,_r304,_r6;shr.u32 _r169,_r168,5;mul.wide.u32 _d84,_r169,8;add.s64 _d81,_d2,_d84;atom.relaxed.gpu.global.or.b64 _d80,[_d81],_d82;and.b32 _r170,_r304,_r7;setp.ne.b32 _p44,_r170,0;
-cvt.u32.u64 _r171,_d80;selp.b32 _r172,-1,0,_p44;xor.b32 _r173,_r171,_r172;shr.u32 _r174,_r173,_r166;not.b32 _r16,_r174;setp.eq.b32 _p45,_r16,0;mov.b32 _r301,32;@_p45 bra _L22;add.s32 _r175,_r16,-1;
-not.b32 _r176,_r16;and.b32 _r177,_r176,_r175;popc.b32 _r301,_r177;_L22: setp.eq.b32 _p46,_r301,0;@_p46 bra _L3;add.s32 _r304,_r301,_r304;sub.s32 _r302,_r304,_r4;bra.uni _L5;_L23:
-ld.relaxed.gpu.global.u64 _d47,[_d33];and.b64 _d48,_d47,1;setp.ne.b64 _p9,_d48,0;not.pred _p10,_p9;@_p10 bra _L1;_L2: mov.u64 _d42,%%globaltimer;sub.s64 _d5,_d42,_d39;ld.b64 _d43,[_d33+184];
-ld.b64 _d44,[_d43];setp.gt.u64 _p7,_d5,_d44;@_p7 bra _L24;setp.gt.u64 _p8,_d5,32000;@_p8 bra _L25;bra.uni _L23;_L25: shr.u64 _d45,_d5,7;min.u64 _d46,_d45,4000;cvt.u32.u64 _r58,_d46;nanosleep.u32 _r58;
-bra.uni _L23;_L3: setp.eq.b32 _p48,_r304,_r5;@_p48 bra _L26;and.b32 _r24,_r3,1;setp.eq.b32 _p49,_r24,0;@_p49 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L28: fence.acq_rel.sys;_L29:
-and.b32 _r179,_r304,65535;prmt.b32 _r178,_r179,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r178;setp.eq.b64 _p50,_d4,0;@_p50 bra _L26;setp.ne.b32 _p51,_r24,0;@_p51 bra _L30;fence.acq_rel.gpu;
-bra.uni _L31;_L30: fence.acq_rel.sys;_L31: shr.u32 _r180,_r178,8;prmt.b32 _r181,_r2,0,0x123U;shr.u32 _r182,_r181,8;cvt.u64.u32 _d86,_r182;shl.b64 _d87,_d86,32;cvt.u64.u32 _d88,_r180;
-or.b64 _d85,_d87,_d88;st.mmio.relaxed.sys.global.u64 [_d4],_d85;_L26: sub.s32 _r183,_r304,_r5;mul.wide.u32 _d91,_r183,8;not.b64 _d90,_d91;atom.release.gpu.global.add.u64 _d89,[_d33],_d90;_L0:
-ld.b64 _d93,[_d33+184];add.s64 _d8,_d33,200;mov.u64 _d92,%%globaltimer;add.s64 _d101,_d33,384;add.s64 _d104,_d93,16;add.s64 _d9,_d93,8;mov.pred _p143,0;setp.ne.b32 _p52,_r311,25;bra.uni _L32;_L33:
-st.relaxed.gpu.global.u64 [_d220],_d14;fence.acq_rel.sys;ld.b64 _d224,[_d222+16];add.s64 _d221,_d224,128;st.relaxed.sys.global.u64 [_d221],_d14;ld.relaxed.gpu.global.u32 _r296,[_d222];
-add.s32 _r297,_r296,1;ld.b64 _d225,[_d222+16];add.s64 _d223,_d225,256;st.relaxed.sys.global.u32 [_d223],_r297;st.release.gpu.global.u32 [_d222],_r297;_L32: mov.b64 _d239,0;mov.b32 _r27,1;
-mov.b32 _r26,0;_L34: mov.b32 _r314,_r311;@_p52 bra _L35;ld.acquire.gpu.global.u64 _d237,[_d226];setp.gt.u64 _p53,_d237,4294967295;cvt.u32.u64 _r184,_d237;sub.s32 _r312,_r184,_r51;
-setp.gt.s32 _p54,_r312,-1;or.pred _p55,_p53,_p54;@_p55 bra _L36;ld.b32 _r185,[_d33+168];and.b32 _r28,_r185,1;setp.ne.b32 _p56,_r28,0;@_p56 bra _L37;_L38: ld.b64 _d10,[_d33+176];add.s64 _d94,_d10,60;
-ld.acquire.sys.global.u32 _r189,[_d94];prmt.b32 _r29,_r189,0,0x123U;and.b32 _r30,_r29,240;setp.eq.b32 _p59,_r30,208;@_p59 bra _L39;bra.uni _L40;_L39: add.s64 _d95,_d10,52;
-ld.relaxed.sys.global.u32 _r190,[_d95];shr.u32 _r191,_r190,24;cvt.u16.u32 _s6,_r191;bra.uni _L41;_L37: ld.relaxed.gpu.global.u32 _r186,[_d101];setp.ne.b32 _p57,_r186,0;@_p57 bra _L42;mov.b32 _r188,1;
-atom.relaxed.gpu.global.or.b32 _r187,[_d101],_r188;setp.eq.b32 _p58,_r187,0;@_p58 bra _L38;bra.uni _L42;_L40: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r29; }add.s16 _s7,_s1,1;_L41:
-setp.ne.b32 _p60,_r30,208;@_p60 bra _L43;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p62,_s5,2;@_p62 bra _L44;bra.uni _L45;_L44: mov.b64 _d235,38654705664;bra.uni _L46;_L43:
-cvt.u16.u64 _s2,_d237;setp.eq.b16 _p61,_s7,_s2;@_p61 bra _L47;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d96,_s3;add.s64 _d97,_d237,_d96;and.b64 _d99,_d97,4294967295;
-atom.release.gpu.global.cas.b64 _d98,[_d226],_d237,_d99;bra.uni _L47;_L45: mov.b64 _d235,34359738368;setp.eq.b16 _p63,_s4,21;@_p63 bra _L46;mov.b64 _d235,30064771072;_L46:
-ld.relaxed.gpu.global.u64 _d236,[_d226];_L48: setp.gt.u64 _p64,_d236,4294967295;@_p64 bra _L47;or.b64 _d100,_d236,_d235;atom.relaxed.gpu.global.cas.b64 _d11,[_d226],_d236,_d100;
-setp.eq.b64 _p65,_d11,_d236;mov.b64 _d236,_d11;@_p65 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p66,_r28,0;@_p66 bra _L42;mov.b32 _r192,0;st.relaxed.gpu.global.u32 [_d101],_r192;_L42:
-ld.acquire.gpu.global.u64 _d237,[_d226];cvt.u32.u64 _r193,_d237;sub.s32 _r312,_r193,_r51;_L36: setp.lt.u64 _p67,_d237,4294967296;setp.lt.s32 _p68,_r312,0;mov.b32 _r314,25;and.pred _p69,_p67,_p68;
-@_p69 bra _L35;{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d237; }min.u32 _r31,_r194,24;mov.b32 _r313,7;setp.eq.b32 _p70,_r31,10;@_p70 bra _L49;setp.eq.b32 _p71,_r31,6;@_p71 bra _L49;
-setp.ne.b32 _p72,_r31,0;@_p72 bra _L50;mov.b32 _r313,25;bra.uni _L49;_L50: mov.b32 _r313,_r31;_L49: setp.eq.b32 _p73,_r313,25;selp.b32 _r314,0,_r313,_p73;_L35: setp.eq.b32 _p74,_r314,25;
-@_p74 bra _L51;bra.uni _L52;_L51: mov.b64 _d238,6;mov.pred _p75,-1;not.pred _p76,_p143;mov.pred _p143,_p75;@_p76 bra _L53;bra.uni _L54;_L53: mov.u64 _d102,%%globaltimer;sub.s64 _d12,_d102,_d92;
-setp.ge.u64 _p143,_d12,_d1;min.u64 _d103,_d1,3000;setp.gt.u64 _p77,_d103,_d12;@_p77 bra _L55;ld.relaxed.gpu.global.u32 _r195,[_d104];setp.eq.b32 _p78,_r195,0;mov.b64 _d238,10;@_p78 bra _L56;
-bra.uni _L54;_L56: setp.eq.b64 _p79,_d239,0;@_p79 bra _L57;_L58: setp.eq.b64 _p83,_d239,0;@_p83 bra _L59;add.s64 _d109,_d239,8;ld.relaxed.gpu.global.u64 _d108,[_d109];ld.b64 _d111,[_d239+16];
-ld.acquire.sys.global.u64 _d110,[_d111];setp.ne.b64 _p84,_d110,_d108;@_p84 bra _L60;_L59: ld.b64 _d13,[_d8];setp.eq.b64 _p85,_d13,0;mov.b64 _d238,-1;mov.pred _p144,0;@_p85 bra _L61;
-shr.u64 _d112,_d12,18;cvt.u32.u64 _r32,_d112;setp.eq.b32 _p87,_r26,_r32;mov.pred _p86,0;mov.pred _p144,_p86;@_p87 bra _L62;and.b32 _r200,_r27,1;setp.ne.b32 _p88,_r200,0;@_p88 bra _L63;
-or.b32 _r202,_r27,1;atom.acquire.gpu.global.cas.b32 _r201,[_d13],_r27,_r202;setp.ne.b32 _p89,_r201,_r27;@_p89 bra _L63;ld.b64 _d117,[_d13+16];add.s64 _d113,_d117,256;
-st.relaxed.sys.global.u32 [_d113],_r202;add.s64 _d115,_d13,8;ld.relaxed.gpu.global.u64 _d114,[_d115];ld.b64 _d116,[_d13+16];ld.acquire.sys.global.u64 _d240,[_d116];setp.eq.b64 _p90,_d240,_d114;
-mov.pred _p144,-1;mov.b32 _r26,_r32;@_p90 bra _L64;bra.uni _L62;_L64: ld.relaxed.gpu.global.u32 _r203,[_d13];add.s32 _r204,_r203,1;ld.b64 _d119,[_d13+16];add.s64 _d118,_d119,256;
-st.relaxed.sys.global.u32 [_d118],_r204;st.release.gpu.global.u32 [_d13],_r204;_L63: ld.relaxed.gpu.global.u32 _r27,[_d13];mov.b32 _r26,_r32;mov.pred _p144,_p86;_L62:
-or.b64 _d238,_d240,-9223372036854775808;_L61: @_p144 bra _L54;_L55: setp.gt.u64 _p91,_d12,32000;@_p91 bra _L65;bra.uni _L34;_L65: shr.u64 _d120,_d12,7;min.u64 _d121,_d120,4000;cvt.u32.u64 _r205,_d121;
-nanosleep.u32 _r205;bra.uni _L34;_L57: ld.b64 _d105,[_d9];setp.eq.b64 _p80,_d105,0;mov.b64 _d239,0;@_p80 bra _L58;ld.relaxed.gpu.global.u32 _r198,[_d105];and.b32 _r196,_r198,1;
-setp.ne.b32 _p81,_r196,0;@_p81 bra _L58;or.b32 _r199,_r198,1;atom.acquire.gpu.global.cas.b32 _r197,[_d105],_r198,_r199;setp.ne.b32 _p82,_r197,_r198;@_p82 bra _L58;ld.b64 _d107,[_d105+16];
-add.s64 _d106,_d107,256;st.relaxed.sys.global.u32 [_d106],_r199;mov.b64 _d239,_d105;bra.uni _L58;_L52: cvt.u64.u32 _d238,_r314;_L54: setp.eq.b64 _p92,_d239,0;@_p92 bra _L66;
-ld.relaxed.gpu.global.u32 _r206,[_d239];add.s32 _r207,_r206,1;ld.b64 _d123,[_d239+16];add.s64 _d122,_d123,256;st.relaxed.sys.global.u32 [_d122],_r207;st.release.gpu.global.u32 [_d239],_r207;_L66:
-setp.lt.u64 _p93,_d238,4611686018427387904;@_p93 bra _L67;and.b64 _d125,_d238,4611686018427387904;setp.eq.b64 _p94,_d125,0;selp.b64 _d126,_d8,_d9,_p94;ld.b64 _d222,[_d126];add.s64 _d220,_d222,8;
-ld.relaxed.gpu.global.u64 _d124,[_d220];cvt.u32.u64 _r33,_d238;cvt.u32.u64 _r34,_d124;sub.s32 _r208,_r33,_r34;and.b32 _r35,_r208,65535;setp.eq.b32 _p95,_r35,0;@_p95 bra _L68;and.b32 _r36,_r34,65535;
-mov.b32 _r315,0;bra.uni _L69;_L70: st.global.u64 [_d16],_d243;_L71: add.s32 _r315,_r315,1;setp.eq.b32 _p106,_r315,_r35;@_p106 bra _L68;_L69: add.s32 _r217,_r315,_r36;ld.b32 _r218,[_d222+4];
-add.s32 _r219,_r218,2147483647;and.b32 _r220,_r219,_r217;ld.b64 _d129,[_d222+24];mul.wide.u32 _d130,_r220,32;add.s64 _d127,_d129,_d130;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d127];
-add.s64 _d128,_d127,16;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d128];cvt.u64.u32 _d131,_r210;shl.b64 _d132,_d131,32;cvt.u64.u32 _d15,_r209;or.b64 _d16,_d132,_d15;cvt.u64.u32 _d133,_r212;
-shl.b64 _d134,_d133,32;cvt.u64.u32 _d135,_r211;or.b64 _d243,_d134,_d135;setp.eq.b32 _p96,_r213,4;@_p96 bra _L72;setp.ne.b32 _p97,_r213,8;@_p97 bra _L73;and.b64 _d137,_d15,7;setp.ne.b64 _p99,_d137,0;
-@_p99 bra _L73;bra.uni _L70;_L72: and.b64 _d136,_d15,3;setp.eq.b64 _p98,_d136,0;@_p98 bra _L74;_L73: setp.eq.b32 _p100,_r213,0;@_p100 bra _L71;cvt.u64.u32 _d17,_r213;and.b64 _d241,_d17,7;
-setp.eq.b64 _p101,_d241,0;mov.b64 _d242,_d16;@_p101 bra _L75;mov.b64 _d242,_d16;_L76: .pragma "nounroll";cvt.u32.u64 _r221,_d243;st.global.u8 [_d242],_r221;add.s64 _d242,_d242,1;shr.u64 _d243,_d243,8;
-add.s64 _d241,_d241,-1;setp.ne.b64 _p102,_d241,0;@_p102 bra _L76;_L75: setp.lt.u32 _p103,_r213,8;@_p103 bra _L71;add.s64 _d18,_d16,_d17;cvt.u32.u64 _r222,_d243;st.global.u8 [_d242],_r222;
-add.s64 _d138,_d242,1;shr.u64 _d145,_d243,8;cvt.u32.u64 _r223,_d145;st.global.u8 [_d138],_r223;add.s64 _d139,_d242,2;shr.u64 _d146,_d243,16;cvt.u32.u64 _r224,_d146;st.global.u8 [_d139],_r224;
-add.s64 _d140,_d242,3;shr.u64 _d147,_d243,24;cvt.u32.u64 _r225,_d147;st.global.u8 [_d140],_r225;add.s64 _d141,_d242,4;{ .reg .b32 tmp; mov.b64 {tmp,_r226},_d243; }st.global.u8 [_d141],_r226;
-add.s64 _d142,_d242,5;shr.u64 _d148,_d243,40;cvt.u32.u64 _r227,_d148;st.global.u8 [_d142],_r227;add.s64 _d143,_d242,6;shr.u64 _d149,_d243,48;cvt.u32.u64 _r228,_d149;st.global.u8 [_d143],_r228;
-add.s64 _d144,_d242,7;shr.u64 _d150,_d243,56;cvt.u32.u64 _r229,_d150;st.global.u8 [_d144],_r229;add.s64 _d244,_d242,8;setp.eq.b64 _p104,_d244,_d18;@_p104 bra _L71;_L77: mov.b32 _r230,0;
-st.global.u8 [_d244],_r230;add.s64 _d151,_d244,1;st.global.u8 [_d151],_r230;add.s64 _d152,_d244,2;st.global.u8 [_d152],_r230;add.s64 _d153,_d244,3;st.global.u8 [_d153],_r230;add.s64 _d154,_d244,4;
-st.global.u8 [_d154],_r230;add.s64 _d155,_d244,5;st.global.u8 [_d155],_r230;add.s64 _d156,_d244,6;st.global.u8 [_d156],_r230;add.s64 _d157,_d244,7;st.global.u8 [_d157],_r230;add.s64 _d244,_d244,8;
-setp.ne.b64 _p105,_d244,_d18;@_p105 bra _L77;bra.uni _L71;_L74: st.global.u32 [_d16],_r211;bra.uni _L71;_L68: shr.u32 _r231,_r33,16;shr.u64 _d158,_d124,16;cvt.u32.u64 _r37,_d158;
-sub.s32 _r232,_r231,_r37;and.b32 _r38,_r232,65535;setp.eq.b32 _p107,_r38,0;@_p107 bra _L78;and.b32 _r39,_r37,65535;mov.b32 _r316,0;bra.uni _L79;_L80: add.s32 _r316,_r316,1;
-setp.eq.b32 _p128,_r316,_r38;@_p128 bra _L78;_L79: ld.b32 _r241,[_d222+4];add.s32 _r242,_r316,_r39;add.s32 _r243,_r241,2147483647;and.b32 _r244,_r243,_r242;add.s32 _r245,_r244,_r241;
-ld.b64 _d161,[_d222+24];mul.wide.u32 _d162,_r245,32;add.s64 _d159,_d161,_d162;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d159];add.s64 _d160,_d159,16;
-ld.global.v4.u32 {_r237,_r238,_r239,_r240},[_d160];cvt.u64.u32 _d163,_r234;shl.b64 _d164,_d163,32;cvt.u64.u32 _d165,_r233;or.b64 _d19,_d164,_d165;cvt.u64.u32 _d166,_r236;shl.b64 _d167,_d166,32;
-cvt.u64.u32 _d168,_r235;or.b64 _d20,_d167,_d168;neg.s32 _r246,_r233;and.b32 _r247,_r246,15;min.u32 _r41,_r237,_r247;sub.s32 _r248,_r237,_r41;and.b32 _r42,_r248,-16;setp.eq.b32 _p108,_r42,0;
-@_p108 bra _L81;cvt.u64.u32 _d169,_r41;add.s64 _d21,_d19,_d169;add.s64 _d22,_d20,_d169;mov.b32 _r249,0;mov.b32 _r317,_r249;bra.uni _L82;_L83: add.s32 _r317,_r254,64;setp.lt.u32 _p112,_r317,_r42;
-@_p112 bra _L82;bra.uni _L81;_L82: cvt.u64.u32 _d23,_r317;add.s64 _d170,_d22,_d23;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d170];add.s32 _r43,_r317,16;setp.lt.u32 _p109,_r43,_r42;
-cvt.u64.u32 _d233,_r43;mov.b32 _r318,_r249;mov.b32 _r319,_r249;mov.b32 _r320,_r249;mov.b32 _r321,_r249;@_p109 bra _L84;bra.uni _L85;_L84: add.s64 _d171,_d22,_d233;
-ld.global.v4.u32 {_r321,_r320,_r319,_r318},[_d171];_L85: cvt.u32.u64 _r254,_d23;add.s32 _r44,_r254,32;setp.ge.u32 _p110,_r44,_r42;mov.b32 _r326,0;cvt.u64.u32 _d232,_r44;mov.b32 _r322,_r326;
-mov.b32 _r323,_r326;mov.b32 _r324,_r326;mov.b32 _r325,_r326;@_p110 bra _L86;add.s64 _d172,_d22,_d232;ld.global.v4.u32 {_r325,_r324,_r323,_r322},[_d172];_L86: add.s32 _r45,_r254,48;
-setp.ge.u32 _p111,_r45,_r42;cvt.u64.u32 _d231,_r45;mov.b32 _r327,_r326;mov.b32 _r328,_r326;mov.b32 _r329,_r326;@_p111 bra _L87;add.s64 _d173,_d22,_d231;
-ld.global.v4.u32 {_r329,_r328,_r327,_r326},[_d173];_L87: add.s64 _d174,_d21,_d23;st.global.v4.u32 [_d174],{_r250,_r251,_r252,_r253};@_p109 bra _L88;bra.uni _L89;_L88: add.s64 _d175,_d21,_d233;
-st.global.v4.u32 [_d175],{_r321,_r320,_r319,_r318};_L89: @_p110 bra _L90;add.s64 _d176,_d21,_d232;st.global.v4.u32 [_d176],{_r325,_r324,_r323,_r322};_L90: @_p111 bra _L83;add.s64 _d177,_d21,_d231;
-st.global.v4.u32 [_d177],{_r329,_r328,_r327,_r326};bra.uni _L83;_L81: or.b32 _r255,_r233,_r235;or.b32 _r46,_r255,_r237;and.b32 _r256,_r46,7;setp.ne.b32 _p113,_r256,0;setp.eq.b32 _p142,_r237,_r42;
-@_p113 bra _L91;bra.uni _L92;_L91: and.b32 _r257,_r46,3;setp.eq.b32 _p114,_r257,0;@_p114 bra _L93;@_p142 bra _L80;sub.s32 _r48,_r237,_r42;and.b32 _r334,_r48,3;setp.lt.u32 _p115,_r48,4;mov.b32 _r333,0;
-@_p115 bra _L94;and.b32 _r333,_r48,-4;mov.b32 _r331,0;_L95: setp.lt.u32 _p116,_r331,_r41;selp.b32 _r262,0,_r42,_p116;add.s32 _r263,_r262,_r331;cvt.u64.u32 _d186,_r263;add.s64 _d179,_d19,_d186;
-add.s64 _d178,_d20,_d186;ld.global.u8 _r258,[_d178];st.global.u8 [_d179],_r258;add.s32 _r264,_r331,1;setp.lt.u32 _p117,_r264,_r41;selp.b32 _r265,0,_r42,_p117;add.s32 _r266,_r264,_r265;
-cvt.u64.u32 _d187,_r266;add.s64 _d181,_d19,_d187;add.s64 _d180,_d20,_d187;ld.global.u8 _r259,[_d180];st.global.u8 [_d181],_r259;add.s32 _r267,_r331,2;setp.lt.u32 _p118,_r267,_r41;
-selp.b32 _r268,0,_r42,_p118;add.s32 _r269,_r267,_r268;cvt.u64.u32 _d188,_r269;add.s64 _d183,_d19,_d188;add.s64 _d182,_d20,_d188;ld.global.u8 _r260,[_d182];st.global.u8 [_d183],_r260;
-add.s32 _r270,_r331,3;setp.lt.u32 _p119,_r270,_r41;selp.b32 _r271,0,_r42,_p119;add.s32 _r272,_r270,_r271;cvt.u64.u32 _d189,_r272;add.s64 _d185,_d19,_d189;add.s64 _d184,_d20,_d189;
-ld.global.u8 _r261,[_d184];st.global.u8 [_d185],_r261;add.s32 _r331,_r331,4;setp.eq.b32 _p120,_r331,_r333;@_p120 bra _L96;bra.uni _L95;_L96: setp.eq.b32 _p121,_r334,0;@_p121 bra _L80;_L94:
-.pragma "nounroll";setp.lt.u32 _p122,_r333,_r41;selp.b32 _r274,0,_r42,_p122;add.s32 _r275,_r274,_r333;cvt.u64.u32 _d192,_r275;add.s64 _d191,_d19,_d192;add.s64 _d190,_d20,_d192;
-ld.global.u8 _r273,[_d190];st.global.u8 [_d191],_r273;add.s32 _r333,_r333,1;add.s32 _r334,_r334,-1;setp.ne.b32 _p123,_r334,0;@_p123 bra _L94;bra.uni _L80;_L92: @_p142 bra _L80;sub.s32 _r47,_r237,_r42;
-mov.b32 _r330,0;_L97: setp.lt.u32 _p126,_r330,_r41;selp.b32 _r279,0,_r42,_p126;add.s32 _r280,_r279,_r330;cvt.u64.u32 _d199,_r280;add.s64 _d198,_d19,_d199;add.s64 _d197,_d20,_d199;
-ld.global.u64 _d196,[_d197];st.global.u64 [_d198],_d196;add.s32 _r330,_r330,8;setp.lt.u32 _p127,_r330,_r47;@_p127 bra _L97;bra.uni _L80;_L93: @_p142 bra _L80;sub.s32 _r49,_r237,_r42;mov.b32 _r332,0;
-_L98: setp.lt.u32 _p124,_r332,_r41;selp.b32 _r277,0,_r42,_p124;add.s32 _r278,_r277,_r332;cvt.u64.u32 _d195,_r278;add.s64 _d194,_d19,_d195;add.s64 _d193,_d20,_d195;ld.global.u32 _r276,[_d193];
-st.global.u32 [_d194],_r276;add.s32 _r332,_r332,4;setp.lt.u32 _p125,_r332,_r49;@_p125 bra _L98;bra.uni _L80;_L78: and.b64 _d14,_d238,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r281},_d238; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d124; }sub.s32 _r282,_r281,_r40;and.b32 _r335,_r282,65535;setp.eq.b32 _p129,_r335,0;@_p129 bra _L33;and.b32 _r336,_r40,65535;bra.uni _L99;_L100:
-add.s32 _r336,_r336,1;add.s32 _r335,_r335,-1;setp.ne.b32 _p136,_r335,0;@_p136 bra _L99;bra.uni _L33;_L99: ld.b32 _r291,[_d222+4];shl.b32 _r292,_r291,1;add.s32 _r293,_r291,2147483647;
-and.b32 _r294,_r293,_r336;add.s32 _r295,_r294,_r292;ld.b64 _d202,[_d222+24];mul.wide.u32 _d203,_r295,32;add.s64 _d200,_d202,_d203;ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d200];
-add.s64 _d201,_d200,16;ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d201];cvt.u64.u32 _d27,_r289;and.b64 _d216,_d27,4;setp.ne.b64 _p132,_d216,0;@_p132 bra _L101;fence.acq_rel.gpu;bra.uni _L102;_L101:
-fence.acq_rel.sys;_L102: cvt.u64.u32 _d204,_r284;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r283;or.b64 _d24,_d205,_d206;cvt.u64.u32 _d207,_r286;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r285;
-or.b64 _d25,_d208,_d209;cvt.u64.u32 _d213,_r290;shl.b64 _d26,_d213,32;and.b64 _d214,_d27,3;setp.eq.b64 _p130,_d214,1;selp.b64 _d215,1,2,_p130;setp.eq.b64 _p131,_d214,0;selp.b64 _d28,0,_d215,_p131;
-setp.eq.b64 _p133,_d28,0;@_p133 bra _L103;setp.eq.b64 _p134,_d28,1;@_p134 bra _L104;bra.uni _L105;_L104: atom.relaxed.sys.global.add.u64 _d245,[_d24],_d25;bra.uni _L106;_L103:
-st.relaxed.sys.global.u64 [_d24],_d25;mov.b64 _d245,0;bra.uni _L106;_L105: cvt.u64.u32 _d210,_r288;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r287;or.b64 _d217,_d211,_d212;
-atom.relaxed.sys.global.cas.b64 _d245,[_d24],_d217,_d25;_L106: and.b64 _d218,_d27,4294967288;or.b64 _d219,_d26,_d218;setp.eq.b64 _p135,_d219,0;@_p135 bra _L100;st.relaxed.sys.global.u64 [_d219],_d245;
-bra.uni _L100;_L60: or.b64 _d238,_d110,4611686018427387904;bra.uni _L66;_L67: setp.eq.b64 _p137,_d238,0;mov.b32 _r337,0;@_p137 bra _L107;cvt.u32.u64 _r298,_d238;min.u32 _r337,_r298,24;
-ld.relaxed.gpu.global.u64 _d246,[_d226];cvt.u64.u32 _d227,_r337;shl.b64 _d29,_d227,32;_L108: shr.u64 _d30,_d246,32;setp.ne.b64 _p138,_d30,0;@_p138 bra _L109;or.b64 _d228,_d246,_d29;
-atom.relaxed.gpu.global.cas.b64 _d31,[_d226],_d246,_d228;setp.eq.b64 _p141,_d31,_d246;mov.b64 _d246,_d31;@_p141 bra _L110;bra.uni _L108;_L109: cvt.u32.u64 _r299,_d30;min.u32 _r50,_r299,24;
-mov.b32 _r337,7;setp.eq.b32 _p139,_r50,6;@_p139 bra _L110;setp.eq.b32 _p140,_r50,10;@_p140 bra _L110;mov.b32 _r337,_r50;_L110: mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d33],_d230;_L107:
-mov.b32 _v0,_r337;bra _end;_L24: ld.relaxed.gpu.global.u64 _d234,[_d226];_L111: shr.u64 _d6,_d234,32;setp.ne.b64 _p11,_d6,0;@_p11 bra _L112;or.b64 _d49,_d234,25769803776;
-atom.relaxed.gpu.global.cas.b64 _d7,[_d226],_d234,_d49;setp.eq.b64 _p14,_d7,_d234;mov.b32 _r311,6;mov.b64 _d234,_d7;@_p14 bra _L113;bra.uni _L111;_L112: cvt.u32.u64 _r59,_d6;min.u32 _r25,_r59,24;
-mov.b32 _r311,7;setp.eq.b32 _p12,_r25,6;@_p12 bra _L113;setp.eq.b32 _p13,_r25,10;@_p13 bra _L113;mov.b32 _r311,_r25;_L113: mov.b64 _d51,4;atom.relaxed.gpu.global.or.b64 _d50,[_d33],_d51;bra.uni _L0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<147>;.reg .b16 _s<8>;.reg .b32 _r<343>;.reg .b64 _d<247>;mov.b32 _r51,%2;mov.b64 _d33,%1;ld.b64 _d34,[_d33+184];ld.b64 _d1,[_d34];ld.relaxed.gpu.global.u64 _d32,[_d33];
+cvt.u32.u64 _r52,_d32;shr.u32 _r53,_r52,3;setp.ne.b32 _p1,_r53,0;{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d32; }sub.s32 _r55,_r54,_r53;and.b32 _r56,_r55,31;setp.eq.b32 _p2,_r56,0;selp.b32 _r57,-31,0,_p2;
+selp.b32 _r58,_r57,0,_p1;add.s32 _r59,_r51,_r53;sub.s32 _r60,_r54,_r59;add.s32 _r61,_r60,_r58;setp.gt.s32 _p3,_r61,-1;mov.b32 _r316,25;add.s64 _d226,_d33,256;@_p3 bra _L0;ld.b64 _d2,[_d33+136];
+ld.v2.b64 {_d3,_d4},[_d33+144];ld.v4.b32 {_r1,_r2,_r3,_r62},[_d33+160];mov.b64 _d36,2;atom.release.gpu.global.or.b64 _d35,[_d33],_d36;and.b64 _d37,_d35,2;setp.ne.b64 _p4,_d37,0;@_p4 bra _L0;
+and.b64 _d38,_d35,1;setp.ne.b64 _p5,_d38,0;not.pred _p6,_p5;@_p6 bra _L1;mov.u64 _d39,%%globaltimer;ld.relaxed.gpu.global.u64 _d40,[_d33];and.b64 _d41,_d40,1;setp.ne.b64 _p7,_d41,0;not.pred _p8,_p7;
+@_p8 bra _L1;bra.uni _L2;_L1: mov.b64 _d53,3;atom.acquire.gpu.global.xor.b64 _d52,[_d33],_d53;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d52; }cvt.u32.u64 _r65,_d52;shr.u32 _r66,_r65,3;sub.s32 _r5,_r4,_r66;
+shr.u64 _d54,_d52,2;and.b64 _d55,_d54,1;setp.ne.b64 _p17,_d55,0;setp.eq.b32 _p18,_r66,0;or.pred _p19,_p17,_p18;mov.b32 _r309,_r5;@_p19 bra _L3;add.s32 _r6,_r1,-1;max.u32 _r7,_r1,32;mov.b32 _r309,_r5;
+bra.uni _L4;_L5: setp.lt.s32 _p49,_r307,0;@_p49 bra _L4;bra.uni _L3;_L4: and.b32 _r67,_r309,_r6;shr.u32 _r68,_r67,5;mul.wide.u32 _d72,_r68,8;add.s64 _d57,_d2,_d72;
+ld.relaxed.gpu.global.u64 _d56,[_d57];add.s32 _r69,_r309,32;and.b32 _r70,_r69,_r6;shr.u32 _r71,_r70,5;mul.wide.u32 _d73,_r71,8;add.s64 _d59,_d2,_d73;ld.relaxed.gpu.global.u64 _d58,[_d59];
+add.s32 _r72,_r309,64;and.b32 _r73,_r72,_r6;shr.u32 _r74,_r73,5;mul.wide.u32 _d74,_r74,8;add.s64 _d61,_d2,_d74;ld.relaxed.gpu.global.u64 _d60,[_d61];add.s32 _r75,_r309,96;and.b32 _r76,_r75,_r6;
+shr.u32 _r77,_r76,5;mul.wide.u32 _d75,_r77,8;add.s64 _d63,_d2,_d75;ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r78,_r309,128;and.b32 _r79,_r78,_r6;shr.u32 _r80,_r79,5;mul.wide.u32 _d76,_r80,8;
+add.s64 _d65,_d2,_d76;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r81,_r309,160;and.b32 _r82,_r81,_r6;shr.u32 _r83,_r82,5;mul.wide.u32 _d77,_r83,8;add.s64 _d67,_d2,_d77;
+ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r84,_r309,192;and.b32 _r85,_r84,_r6;shr.u32 _r86,_r85,5;mul.wide.u32 _d78,_r86,8;add.s64 _d69,_d2,_d78;ld.relaxed.gpu.global.u64 _d68,[_d69];
+add.s32 _r87,_r309,224;and.b32 _r88,_r87,_r6;shr.u32 _r89,_r88,5;mul.wide.u32 _d79,_r89,8;add.s64 _d71,_d2,_d79;ld.relaxed.gpu.global.u64 _d70,[_d71];cvt.u32.u64 _r90,_d56;and.b32 _r91,_r309,_r7;
+setp.ne.b32 _p20,_r91,0;selp.b32 _r92,-1,0,_p20;xor.b32 _r93,_r90,_r92;and.b32 _r94,_r309,31;shr.u32 _r95,_r93,_r94;not.b32 _r15,_r95;setp.eq.b32 _p21,_r15,0;mov.b32 _r305,32;@_p21 bra _L6;
+add.s32 _r96,_r15,-1;not.b32 _r97,_r15;and.b32 _r98,_r97,_r96;popc.b32 _r305,_r98;_L6: and.b32 _r14,_r309,-32;add.s32 _r309,_r305,_r309;sub.s32 _r99,_r309,_r14;add.s32 _r100,_r99,-32;
+setp.lt.s32 _p22,_r100,0;@_p22 bra _L7;cvt.u32.u64 _r101,_d58;and.b32 _r102,_r309,_r7;setp.ne.b32 _p23,_r102,0;selp.b32 _r103,-1,0,_p23;xor.b32 _r104,_r101,_r103;and.b32 _r105,_r309,31;
+shr.u32 _r106,_r104,_r105;not.b32 _r17,_r106;setp.eq.b32 _p24,_r17,0;mov.b32 _r308,32;@_p24 bra _L8;add.s32 _r107,_r17,-1;not.b32 _r108,_r17;and.b32 _r109,_r108,_r107;popc.b32 _r308,_r109;_L8:
+add.s32 _r309,_r308,_r309;_L7: sub.s32 _r110,_r309,_r14;add.s32 _r111,_r110,-64;setp.lt.s32 _p25,_r111,0;@_p25 bra _L9;cvt.u32.u64 _r8,_d60;and.b32 _r112,_r309,_r7;setp.ne.b32 _p26,_r112,0;
+selp.b32 _r113,-1,0,_p26;xor.b32 _r114,_r8,_r113;and.b32 _r115,_r309,31;shr.u32 _r116,_r114,_r115;not.b32 _r18,_r116;setp.eq.b32 _p27,_r18,0;mov.b32 _r310,32;@_p27 bra _L10;add.s32 _r117,_r18,-1;
+not.b32 _r118,_r18;and.b32 _r119,_r118,_r117;popc.b32 _r310,_r119;_L10: add.s32 _r309,_r310,_r309;_L9: sub.s32 _r120,_r309,_r14;add.s32 _r121,_r120,-96;setp.lt.s32 _p28,_r121,0;@_p28 bra _L11;
+cvt.u32.u64 _r9,_d62;and.b32 _r122,_r309,_r7;setp.ne.b32 _p29,_r122,0;selp.b32 _r123,-1,0,_p29;xor.b32 _r124,_r9,_r123;and.b32 _r125,_r309,31;shr.u32 _r126,_r124,_r125;not.b32 _r19,_r126;
+setp.eq.b32 _p30,_r19,0;mov.b32 _r311,32;@_p30 bra _L12;add.s32 _r127,_r19,-1;not.b32 _r128,_r19;and.b32 _r129,_r128,_r127;popc.b32 _r311,_r129;_L12: add.s32 _r309,_r311,_r309;_L11:
+sub.s32 _r130,_r309,_r14;add.s32 _r131,_r130,-128;setp.lt.s32 _p31,_r131,0;@_p31 bra _L13;cvt.u32.u64 _r10,_d64;and.b32 _r132,_r309,_r7;setp.ne.b32 _p32,_r132,0;selp.b32 _r133,-1,0,_p32;
+xor.b32 _r134,_r10,_r133;and.b32 _r135,_r309,31;shr.u32 _r136,_r134,_r135;not.b32 _r20,_r136;setp.eq.b32 _p33,_r20,0;mov.b32 _r312,32;@_p33 bra _L14;add.s32 _r137,_r20,-1;not.b32 _r138,_r20;
+and.b32 _r139,_r138,_r137;popc.b32 _r312,_r139;_L14: add.s32 _r309,_r312,_r309;_L13: sub.s32 _r140,_r309,_r14;add.s32 _r141,_r140,-160;setp.lt.s32 _p34,_r141,0;@_p34 bra _L15;cvt.u32.u64 _r11,_d66;
+and.b32 _r142,_r309,_r7;setp.ne.b32 _p35,_r142,0;selp.b32 _r143,-1,0,_p35;xor.b32 _r144,_r11,_r143;and.b32 _r145,_r309,31;shr.u32 _r146,_r144,_r145;not.b32 _r21,_r146;setp.eq.b32 _p36,_r21,0;
+mov.b32 _r313,32;@_p36 bra _L16;add.s32 _r147,_r21,-1;not.b32 _r148,_r21;and.b32 _r149,_r148,_r147;popc.b32 _r313,_r149;_L16: add.s32 _r309,_r313,_r309;_L15: sub.s32 _r150,_r309,_r14;
+add.s32 _r151,_r150,-192;setp.lt.s32 _p37,_r151,0;@_p37 bra _L17;cvt.u32.u64 _r12,_d68;and.b32 _r152,_r309,_r7;setp.ne.b32 _p38,_r152,0;selp.b32 _r153,-1,0,_p38;xor.b32 _r154,_r12,_r153;
+and.b32 _r155,_r309,31;shr.u32 _r156,_r154,_r155;not.b32 _r22,_r156;setp.eq.b32 _p39,_r22,0;mov.b32 _r314,32;@_p39 bra _L18;add.s32 _r157,_r22,-1;not.b32 _r158,_r22;and.b32 _r159,_r158,_r157;
+popc.b32 _r314,_r159;_L18: add.s32 _r309,_r314,_r309;_L17: sub.s32 _r160,_r309,_r14;add.s32 _r161,_r160,-224;setp.lt.s32 _p40,_r161,0;@_p40 bra _L19;cvt.u32.u64 _r13,_d70;and.b32 _r162,_r309,_r7;
+setp.ne.b32 _p41,_r162,0;selp.b32 _r163,-1,0,_p41;xor.b32 _r164,_r13,_r163;and.b32 _r165,_r309,31;shr.u32 _r166,_r164,_r165;not.b32 _r23,_r166;setp.eq.b32 _p42,_r23,0;mov.b32 _r315,32;@_p42 bra _L20;
+add.s32 _r167,_r23,-1;not.b32 _r168,_r23;and.b32 _r169,_r168,_r167;popc.b32 _r315,_r169;_L20: add.s32 _r309,_r315,_r309;_L19: add.s32 _r170,_r14,256;setp.ne.b32 _p43,_r309,_r170;
+sub.s32 _r307,_r309,_r4;setp.lt.s32 _p44,_r307,0;and.pred _p45,_p43,_p44;@_p45 bra _L21;bra.uni _L5;_L21: and.b32 _r171,_r309,31;or.b32 _r172,_r171,32;mov.b64 _d83,1;shl.b64 _d82,_d83,_r172;
+and.b32 _r173,_r309,_r6;shr.u32 _r174,_r173,5;mul.wide.u32 _d84,_r174,8;add.s64 _d81,_d2,_d84;atom.relaxed.gpu.global.or.b64 _d80,[_d81],_d82;and.b32 _r175,_r309,_r7;setp.ne.b32 _p46,_r175,0;
+cvt.u32.u64 _r176,_d80;selp.b32 _r177,-1,0,_p46;xor.b32 _r178,_r176,_r177;shr.u32 _r179,_r178,_r171;not.b32 _r16,_r179;setp.eq.b32 _p47,_r16,0;mov.b32 _r306,32;@_p47 bra _L22;add.s32 _r180,_r16,-1;
+not.b32 _r181,_r16;and.b32 _r182,_r181,_r180;popc.b32 _r306,_r182;_L22: setp.eq.b32 _p48,_r306,0;@_p48 bra _L3;add.s32 _r309,_r306,_r309;sub.s32 _r307,_r309,_r4;bra.uni _L5;_L23:
+ld.relaxed.gpu.global.u64 _d47,[_d33];and.b64 _d48,_d47,1;setp.ne.b64 _p11,_d48,0;not.pred _p12,_p11;@_p12 bra _L1;_L2: mov.u64 _d42,%%globaltimer;sub.s64 _d5,_d42,_d39;ld.b64 _d43,[_d33+184];
+ld.b64 _d44,[_d43];setp.gt.u64 _p9,_d5,_d44;@_p9 bra _L24;setp.gt.u64 _p10,_d5,32000;@_p10 bra _L25;bra.uni _L23;_L25: shr.u64 _d45,_d5,7;min.u64 _d46,_d45,4000;cvt.u32.u64 _r63,_d46;
+nanosleep.u32 _r63;bra.uni _L23;_L3: setp.eq.b32 _p50,_r309,_r5;@_p50 bra _L26;and.b32 _r24,_r3,1;setp.eq.b32 _p51,_r24,0;@_p51 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L28:
+fence.acq_rel.sys;_L29: and.b32 _r184,_r309,65535;prmt.b32 _r183,_r184,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r183;setp.eq.b64 _p52,_d4,0;@_p52 bra _L26;setp.ne.b32 _p53,_r24,0;@_p53 bra _L30;
+fence.acq_rel.gpu;bra.uni _L31;_L30: fence.acq_rel.sys;_L31: shr.u32 _r185,_r183,8;prmt.b32 _r186,_r2,0,0x123U;shr.u32 _r187,_r186,8;cvt.u64.u32 _d86,_r187;shl.b64 _d87,_d86,32;cvt.u64.u32 _d88,_r185;
+or.b64 _d85,_d87,_d88;st.mmio.relaxed.sys.global.u64 [_d4],_d85;_L26: sub.s32 _r188,_r309,_r5;mul.wide.u32 _d91,_r188,8;not.b64 _d90,_d91;atom.release.gpu.global.add.u64 _d89,[_d33],_d90;_L0:
+ld.b64 _d93,[_d33+184];add.s64 _d8,_d33,200;mov.u64 _d92,%%globaltimer;add.s64 _d101,_d33,384;add.s64 _d104,_d93,16;add.s64 _d9,_d93,8;mov.pred _p145,0;setp.ne.b32 _p54,_r316,25;bra.uni _L32;_L33:
+st.relaxed.gpu.global.u64 [_d220],_d14;fence.acq_rel.sys;ld.b64 _d224,[_d222+16];add.s64 _d221,_d224,128;st.relaxed.sys.global.u64 [_d221],_d14;ld.relaxed.gpu.global.u32 _r301,[_d222];
+add.s32 _r302,_r301,1;ld.b64 _d225,[_d222+16];add.s64 _d223,_d225,256;st.relaxed.sys.global.u32 [_d223],_r302;st.release.gpu.global.u32 [_d222],_r302;_L32: mov.b64 _d239,0;mov.b32 _r27,1;
+mov.b32 _r26,0;_L34: mov.b32 _r319,_r316;@_p54 bra _L35;ld.acquire.gpu.global.u64 _d237,[_d226];setp.gt.u64 _p55,_d237,4294967295;cvt.u32.u64 _r189,_d237;sub.s32 _r317,_r189,_r51;
+setp.gt.s32 _p56,_r317,-1;or.pred _p57,_p55,_p56;@_p57 bra _L36;ld.b32 _r190,[_d33+168];and.b32 _r28,_r190,1;setp.ne.b32 _p58,_r28,0;@_p58 bra _L37;_L38: ld.b64 _d10,[_d33+176];add.s64 _d94,_d10,60;
+ld.acquire.sys.global.u32 _r194,[_d94];prmt.b32 _r29,_r194,0,0x123U;and.b32 _r30,_r29,240;setp.eq.b32 _p61,_r30,208;@_p61 bra _L39;bra.uni _L40;_L39: add.s64 _d95,_d10,52;
+ld.relaxed.sys.global.u32 _r195,[_d95];shr.u32 _r196,_r195,24;cvt.u16.u32 _s6,_r196;bra.uni _L41;_L37: ld.relaxed.gpu.global.u32 _r191,[_d101];setp.ne.b32 _p59,_r191,0;@_p59 bra _L42;mov.b32 _r193,1;
+atom.relaxed.gpu.global.or.b32 _r192,[_d101],_r193;setp.eq.b32 _p60,_r192,0;@_p60 bra _L38;bra.uni _L42;_L40: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r29; }add.s16 _s7,_s1,1;_L41:
+setp.ne.b32 _p62,_r30,208;@_p62 bra _L43;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p64,_s5,2;@_p64 bra _L44;bra.uni _L45;_L44: mov.b64 _d235,38654705664;bra.uni _L46;_L43:
+cvt.u16.u64 _s2,_d237;setp.eq.b16 _p63,_s7,_s2;@_p63 bra _L47;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d96,_s3;add.s64 _d97,_d237,_d96;and.b64 _d99,_d97,4294967295;
+atom.release.gpu.global.cas.b64 _d98,[_d226],_d237,_d99;bra.uni _L47;_L45: mov.b64 _d235,34359738368;setp.eq.b16 _p65,_s4,21;@_p65 bra _L46;mov.b64 _d235,30064771072;_L46:
+ld.relaxed.gpu.global.u64 _d236,[_d226];_L48: setp.gt.u64 _p66,_d236,4294967295;@_p66 bra _L47;or.b64 _d100,_d236,_d235;atom.relaxed.gpu.global.cas.b64 _d11,[_d226],_d236,_d100;
+setp.eq.b64 _p67,_d11,_d236;mov.b64 _d236,_d11;@_p67 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p68,_r28,0;@_p68 bra _L42;mov.b32 _r197,0;st.relaxed.gpu.global.u32 [_d101],_r197;_L42:
+ld.acquire.gpu.global.u64 _d237,[_d226];cvt.u32.u64 _r198,_d237;sub.s32 _r317,_r198,_r51;_L36: setp.lt.u64 _p69,_d237,4294967296;setp.lt.s32 _p70,_r317,0;mov.b32 _r319,25;and.pred _p71,_p69,_p70;
+@_p71 bra _L35;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d237; }min.u32 _r31,_r199,24;mov.b32 _r318,7;setp.eq.b32 _p72,_r31,10;@_p72 bra _L49;setp.eq.b32 _p73,_r31,6;@_p73 bra _L49;
+setp.ne.b32 _p74,_r31,0;@_p74 bra _L50;mov.b32 _r318,25;bra.uni _L49;_L50: mov.b32 _r318,_r31;_L49: setp.eq.b32 _p75,_r318,25;selp.b32 _r319,0,_r318,_p75;_L35: setp.eq.b32 _p76,_r319,25;
+@_p76 bra _L51;bra.uni _L52;_L51: mov.b64 _d238,6;mov.pred _p77,-1;not.pred _p78,_p145;mov.pred _p145,_p77;@_p78 bra _L53;bra.uni _L54;_L53: mov.u64 _d102,%%globaltimer;sub.s64 _d12,_d102,_d92;
+setp.ge.u64 _p145,_d12,_d1;min.u64 _d103,_d1,3000;setp.gt.u64 _p79,_d103,_d12;@_p79 bra _L55;ld.relaxed.gpu.global.u32 _r200,[_d104];setp.eq.b32 _p80,_r200,0;mov.b64 _d238,10;@_p80 bra _L56;
+bra.uni _L54;_L56: setp.eq.b64 _p81,_d239,0;@_p81 bra _L57;_L58: setp.eq.b64 _p85,_d239,0;@_p85 bra _L59;add.s64 _d109,_d239,8;ld.relaxed.gpu.global.u64 _d108,[_d109];ld.b64 _d111,[_d239+16];
+ld.acquire.sys.global.u64 _d110,[_d111];setp.ne.b64 _p86,_d110,_d108;@_p86 bra _L60;_L59: ld.b64 _d13,[_d8];setp.eq.b64 _p87,_d13,0;mov.b64 _d238,-1;mov.pred _p146,0;@_p87 bra _L61;
+shr.u64 _d112,_d12,18;cvt.u32.u64 _r32,_d112;setp.eq.b32 _p89,_r26,_r32;mov.pred _p88,0;mov.pred _p146,_p88;@_p89 bra _L62;and.b32 _r205,_r27,1;setp.ne.b32 _p90,_r205,0;@_p90 bra _L63;
+or.b32 _r207,_r27,1;atom.acquire.gpu.global.cas.b32 _r206,[_d13],_r27,_r207;setp.ne.b32 _p91,_r206,_r27;@_p91 bra _L63;ld.b64 _d117,[_d13+16];add.s64 _d113,_d117,256;
+st.relaxed.sys.global.u32 [_d113],_r207;add.s64 _d115,_d13,8;ld.relaxed.gpu.global.u64 _d114,[_d115];ld.b64 _d116,[_d13+16];ld.acquire.sys.global.u64 _d240,[_d116];setp.eq.b64 _p92,_d240,_d114;
+mov.pred _p146,-1;mov.b32 _r26,_r32;@_p92 bra _L64;bra.uni _L62;_L64: ld.relaxed.gpu.global.u32 _r208,[_d13];add.s32 _r209,_r208,1;ld.b64 _d119,[_d13+16];add.s64 _d118,_d119,256;
+st.relaxed.sys.global.u32 [_d118],_r209;st.release.gpu.global.u32 [_d13],_r209;_L63: ld.relaxed.gpu.global.u32 _r27,[_d13];mov.b32 _r26,_r32;mov.pred _p146,_p88;_L62:
+or.b64 _d238,_d240,-9223372036854775808;_L61: @_p146 bra _L54;_L55: setp.gt.u64 _p93,_d12,32000;@_p93 bra _L65;bra.uni _L34;_L65: shr.u64 _d120,_d12,7;min.u64 _d121,_d120,4000;cvt.u32.u64 _r210,_d121;
+nanosleep.u32 _r210;bra.uni _L34;_L57: ld.b64 _d105,[_d9];setp.eq.b64 _p82,_d105,0;mov.b64 _d239,0;@_p82 bra _L58;ld.relaxed.gpu.global.u32 _r203,[_d105];and.b32 _r201,_r203,1;
+setp.ne.b32 _p83,_r201,0;@_p83 bra _L58;or.b32 _r204,_r203,1;atom.acquire.gpu.global.cas.b32 _r202,[_d105],_r203,_r204;setp.ne.b32 _p84,_r202,_r203;@_p84 bra _L58;ld.b64 _d107,[_d105+16];
+add.s64 _d106,_d107,256;st.relaxed.sys.global.u32 [_d106],_r204;mov.b64 _d239,_d105;bra.uni _L58;_L52: cvt.u64.u32 _d238,_r319;_L54: setp.eq.b64 _p94,_d239,0;@_p94 bra _L66;
+ld.relaxed.gpu.global.u32 _r211,[_d239];add.s32 _r212,_r211,1;ld.b64 _d123,[_d239+16];add.s64 _d122,_d123,256;st.relaxed.sys.global.u32 [_d122],_r212;st.release.gpu.global.u32 [_d239],_r212;_L66:
+setp.lt.u64 _p95,_d238,4611686018427387904;@_p95 bra _L67;and.b64 _d125,_d238,4611686018427387904;setp.eq.b64 _p96,_d125,0;selp.b64 _d126,_d8,_d9,_p96;ld.b64 _d222,[_d126];add.s64 _d220,_d222,8;
+ld.relaxed.gpu.global.u64 _d124,[_d220];cvt.u32.u64 _r33,_d238;cvt.u32.u64 _r34,_d124;sub.s32 _r213,_r33,_r34;and.b32 _r35,_r213,65535;setp.eq.b32 _p97,_r35,0;@_p97 bra _L68;and.b32 _r36,_r34,65535;
+mov.b32 _r320,0;bra.uni _L69;_L70: st.global.u64 [_d16],_d243;_L71: add.s32 _r320,_r320,1;setp.eq.b32 _p108,_r320,_r35;@_p108 bra _L68;_L69: add.s32 _r222,_r320,_r36;ld.b32 _r223,[_d222+4];
+add.s32 _r224,_r223,2147483647;and.b32 _r225,_r224,_r222;ld.b64 _d129,[_d222+24];mul.wide.u32 _d130,_r225,32;add.s64 _d127,_d129,_d130;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d127];
+add.s64 _d128,_d127,16;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d128];cvt.u64.u32 _d131,_r215;shl.b64 _d132,_d131,32;cvt.u64.u32 _d15,_r214;or.b64 _d16,_d132,_d15;cvt.u64.u32 _d133,_r217;
+shl.b64 _d134,_d133,32;cvt.u64.u32 _d135,_r216;or.b64 _d243,_d134,_d135;setp.eq.b32 _p98,_r218,4;@_p98 bra _L72;setp.ne.b32 _p99,_r218,8;@_p99 bra _L73;and.b64 _d137,_d15,7;setp.ne.b64 _p101,_d137,0;
+@_p101 bra _L73;bra.uni _L70;_L72: and.b64 _d136,_d15,3;setp.eq.b64 _p100,_d136,0;@_p100 bra _L74;_L73: setp.eq.b32 _p102,_r218,0;@_p102 bra _L71;cvt.u64.u32 _d17,_r218;and.b64 _d241,_d17,7;
+setp.eq.b64 _p103,_d241,0;mov.b64 _d242,_d16;@_p103 bra _L75;mov.b64 _d242,_d16;_L76: .pragma "nounroll";cvt.u32.u64 _r226,_d243;st.global.u8 [_d242],_r226;add.s64 _d242,_d242,1;shr.u64 _d243,_d243,8;
+add.s64 _d241,_d241,-1;setp.ne.b64 _p104,_d241,0;@_p104 bra _L76;_L75: setp.lt.u32 _p105,_r218,8;@_p105 bra _L71;add.s64 _d18,_d16,_d17;cvt.u32.u64 _r227,_d243;st.global.u8 [_d242],_r227;
+add.s64 _d138,_d242,1;shr.u64 _d145,_d243,8;cvt.u32.u64 _r228,_d145;st.global.u8 [_d138],_r228;add.s64 _d139,_d242,2;shr.u64 _d146,_d243,16;cvt.u32.u64 _r229,_d146;st.global.u8 [_d139],_r229;
+add.s64 _d140,_d242,3;shr.u64 _d147,_d243,24;cvt.u32.u64 _r230,_d147;st.global.u8 [_d140],_r230;add.s64 _d141,_d242,4;{ .reg .b32 tmp; mov.b64 {tmp,_r231},_d243; }st.global.u8 [_d141],_r231;
+add.s64 _d142,_d242,5;shr.u64 _d148,_d243,40;cvt.u32.u64 _r232,_d148;st.global.u8 [_d142],_r232;add.s64 _d143,_d242,6;shr.u64 _d149,_d243,48;cvt.u32.u64 _r233,_d149;st.global.u8 [_d143],_r233;
+add.s64 _d144,_d242,7;shr.u64 _d150,_d243,56;cvt.u32.u64 _r234,_d150;st.global.u8 [_d144],_r234;add.s64 _d244,_d242,8;setp.eq.b64 _p106,_d244,_d18;@_p106 bra _L71;_L77: mov.b32 _r235,0;
+st.global.u8 [_d244],_r235;add.s64 _d151,_d244,1;st.global.u8 [_d151],_r235;add.s64 _d152,_d244,2;st.global.u8 [_d152],_r235;add.s64 _d153,_d244,3;st.global.u8 [_d153],_r235;add.s64 _d154,_d244,4;
+st.global.u8 [_d154],_r235;add.s64 _d155,_d244,5;st.global.u8 [_d155],_r235;add.s64 _d156,_d244,6;st.global.u8 [_d156],_r235;add.s64 _d157,_d244,7;st.global.u8 [_d157],_r235;add.s64 _d244,_d244,8;
+setp.ne.b64 _p107,_d244,_d18;@_p107 bra _L77;bra.uni _L71;_L74: st.global.u32 [_d16],_r216;bra.uni _L71;_L68: shr.u32 _r236,_r33,16;shr.u64 _d158,_d124,16;cvt.u32.u64 _r37,_d158;
+sub.s32 _r237,_r236,_r37;and.b32 _r38,_r237,65535;setp.eq.b32 _p109,_r38,0;@_p109 bra _L78;and.b32 _r39,_r37,65535;mov.b32 _r321,0;bra.uni _L79;_L80: add.s32 _r321,_r321,1;
+setp.eq.b32 _p130,_r321,_r38;@_p130 bra _L78;_L79: ld.b32 _r246,[_d222+4];add.s32 _r247,_r321,_r39;add.s32 _r248,_r246,2147483647;and.b32 _r249,_r248,_r247;add.s32 _r250,_r249,_r246;
+ld.b64 _d161,[_d222+24];mul.wide.u32 _d162,_r250,32;add.s64 _d159,_d161,_d162;ld.global.v4.u32 {_r238,_r239,_r240,_r241},[_d159];add.s64 _d160,_d159,16;
+ld.global.v4.u32 {_r242,_r243,_r244,_r245},[_d160];cvt.u64.u32 _d163,_r239;shl.b64 _d164,_d163,32;cvt.u64.u32 _d165,_r238;or.b64 _d19,_d164,_d165;cvt.u64.u32 _d166,_r241;shl.b64 _d167,_d166,32;
+cvt.u64.u32 _d168,_r240;or.b64 _d20,_d167,_d168;neg.s32 _r251,_r238;and.b32 _r252,_r251,15;min.u32 _r41,_r242,_r252;sub.s32 _r253,_r242,_r41;and.b32 _r42,_r253,-16;setp.eq.b32 _p110,_r42,0;
+@_p110 bra _L81;cvt.u64.u32 _d169,_r41;add.s64 _d21,_d19,_d169;add.s64 _d22,_d20,_d169;mov.b32 _r254,0;mov.b32 _r322,_r254;bra.uni _L82;_L83: add.s32 _r322,_r259,64;setp.lt.u32 _p114,_r322,_r42;
+@_p114 bra _L82;bra.uni _L81;_L82: cvt.u64.u32 _d23,_r322;add.s64 _d170,_d22,_d23;ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d170];add.s32 _r43,_r322,16;setp.lt.u32 _p111,_r43,_r42;
+cvt.u64.u32 _d233,_r43;mov.b32 _r323,_r254;mov.b32 _r324,_r254;mov.b32 _r325,_r254;mov.b32 _r326,_r254;@_p111 bra _L84;bra.uni _L85;_L84: add.s64 _d171,_d22,_d233;
+ld.global.v4.u32 {_r326,_r325,_r324,_r323},[_d171];_L85: cvt.u32.u64 _r259,_d23;add.s32 _r44,_r259,32;setp.ge.u32 _p112,_r44,_r42;mov.b32 _r331,0;cvt.u64.u32 _d232,_r44;mov.b32 _r327,_r331;
+mov.b32 _r328,_r331;mov.b32 _r329,_r331;mov.b32 _r330,_r331;@_p112 bra _L86;add.s64 _d172,_d22,_d232;ld.global.v4.u32 {_r330,_r329,_r328,_r327},[_d172];_L86: add.s32 _r45,_r259,48;
+setp.ge.u32 _p113,_r45,_r42;cvt.u64.u32 _d231,_r45;mov.b32 _r332,_r331;mov.b32 _r333,_r331;mov.b32 _r334,_r331;@_p113 bra _L87;add.s64 _d173,_d22,_d231;
+ld.global.v4.u32 {_r334,_r333,_r332,_r331},[_d173];_L87: add.s64 _d174,_d21,_d23;st.global.v4.u32 [_d174],{_r255,_r256,_r257,_r258};@_p111 bra _L88;bra.uni _L89;_L88: add.s64 _d175,_d21,_d233;
+st.global.v4.u32 [_d175],{_r326,_r325,_r324,_r323};_L89: @_p112 bra _L90;add.s64 _d176,_d21,_d232;st.global.v4.u32 [_d176],{_r330,_r329,_r328,_r327};_L90: @_p113 bra _L83;add.s64 _d177,_d21,_d231;
+st.global.v4.u32 [_d177],{_r334,_r333,_r332,_r331};bra.uni _L83;_L81: or.b32 _r260,_r238,_r240;or.b32 _r46,_r260,_r242;and.b32 _r261,_r46,7;setp.ne.b32 _p115,_r261,0;setp.eq.b32 _p144,_r242,_r42;
+@_p115 bra _L91;bra.uni _L92;_L91: and.b32 _r262,_r46,3;setp.eq.b32 _p116,_r262,0;@_p116 bra _L93;@_p144 bra _L80;sub.s32 _r48,_r242,_r42;and.b32 _r339,_r48,3;setp.lt.u32 _p117,_r48,4;mov.b32 _r338,0;
+@_p117 bra _L94;and.b32 _r338,_r48,-4;mov.b32 _r336,0;_L95: setp.lt.u32 _p118,_r336,_r41;selp.b32 _r267,0,_r42,_p118;add.s32 _r268,_r267,_r336;cvt.u64.u32 _d186,_r268;add.s64 _d179,_d19,_d186;
+add.s64 _d178,_d20,_d186;ld.global.u8 _r263,[_d178];st.global.u8 [_d179],_r263;add.s32 _r269,_r336,1;setp.lt.u32 _p119,_r269,_r41;selp.b32 _r270,0,_r42,_p119;add.s32 _r271,_r269,_r270;
+cvt.u64.u32 _d187,_r271;add.s64 _d181,_d19,_d187;add.s64 _d180,_d20,_d187;ld.global.u8 _r264,[_d180];st.global.u8 [_d181],_r264;add.s32 _r272,_r336,2;setp.lt.u32 _p120,_r272,_r41;
+selp.b32 _r273,0,_r42,_p120;add.s32 _r274,_r272,_r273;cvt.u64.u32 _d188,_r274;add.s64 _d183,_d19,_d188;add.s64 _d182,_d20,_d188;ld.global.u8 _r265,[_d182];st.global.u8 [_d183],_r265;
+add.s32 _r275,_r336,3;setp.lt.u32 _p121,_r275,_r41;selp.b32 _r276,0,_r42,_p121;add.s32 _r277,_r275,_r276;cvt.u64.u32 _d189,_r277;add.s64 _d185,_d19,_d189;add.s64 _d184,_d20,_d189;
+ld.global.u8 _r266,[_d184];st.global.u8 [_d185],_r266;add.s32 _r336,_r336,4;setp.eq.b32 _p122,_r336,_r338;@_p122 bra _L96;bra.uni _L95;_L96: setp.eq.b32 _p123,_r339,0;@_p123 bra _L80;_L94:
+.pragma "nounroll";setp.lt.u32 _p124,_r338,_r41;selp.b32 _r279,0,_r42,_p124;add.s32 _r280,_r279,_r338;cvt.u64.u32 _d192,_r280;add.s64 _d191,_d19,_d192;add.s64 _d190,_d20,_d192;
+ld.global.u8 _r278,[_d190];st.global.u8 [_d191],_r278;add.s32 _r338,_r338,1;add.s32 _r339,_r339,-1;setp.ne.b32 _p125,_r339,0;@_p125 bra _L94;bra.uni _L80;_L92: @_p144 bra _L80;sub.s32 _r47,_r242,_r42;
+mov.b32 _r335,0;_L97: setp.lt.u32 _p128,_r335,_r41;selp.b32 _r284,0,_r42,_p128;add.s32 _r285,_r284,_r335;cvt.u64.u32 _d199,_r285;add.s64 _d198,_d19,_d199;add.s64 _d197,_d20,_d199;
+ld.global.u64 _d196,[_d197];st.global.u64 [_d198],_d196;add.s32 _r335,_r335,8;setp.lt.u32 _p129,_r335,_r47;@_p129 bra _L97;bra.uni _L80;_L93: @_p144 bra _L80;sub.s32 _r49,_r242,_r42;mov.b32 _r337,0;
+_L98: setp.lt.u32 _p126,_r337,_r41;selp.b32 _r282,0,_r42,_p126;add.s32 _r283,_r282,_r337;cvt.u64.u32 _d195,_r283;add.s64 _d194,_d19,_d195;add.s64 _d193,_d20,_d195;ld.global.u32 _r281,[_d193];
+st.global.u32 [_d194],_r281;add.s32 _r337,_r337,4;setp.lt.u32 _p127,_r337,_r49;@_p127 bra _L98;bra.uni _L80;_L78: and.b64 _d14,_d238,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r286},_d238; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d124; }sub.s32 _r287,_r286,_r40;and.b32 _r340,_r287,65535;setp.eq.b32 _p131,_r340,0;@_p131 bra _L33;and.b32 _r341,_r40,65535;bra.uni _L99;_L100:
+add.s32 _r341,_r341,1;add.s32 _r340,_r340,-1;setp.ne.b32 _p138,_r340,0;@_p138 bra _L99;bra.uni _L33;_L99: ld.b32 _r296,[_d222+4];shl.b32 _r297,_r296,1;add.s32 _r298,_r296,2147483647;
+and.b32 _r299,_r298,_r341;add.s32 _r300,_r299,_r297;ld.b64 _d202,[_d222+24];mul.wide.u32 _d203,_r300,32;add.s64 _d200,_d202,_d203;ld.global.v4.u32 {_r288,_r289,_r290,_r291},[_d200];
+add.s64 _d201,_d200,16;ld.global.v4.u32 {_r292,_r293,_r294,_r295},[_d201];cvt.u64.u32 _d27,_r294;and.b64 _d216,_d27,4;setp.ne.b64 _p134,_d216,0;@_p134 bra _L101;fence.acq_rel.gpu;bra.uni _L102;_L101:
+fence.acq_rel.sys;_L102: cvt.u64.u32 _d204,_r289;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r288;or.b64 _d24,_d205,_d206;cvt.u64.u32 _d207,_r291;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r290;
+or.b64 _d25,_d208,_d209;cvt.u64.u32 _d213,_r295;shl.b64 _d26,_d213,32;and.b64 _d214,_d27,3;setp.eq.b64 _p132,_d214,1;selp.b64 _d215,1,2,_p132;setp.eq.b64 _p133,_d214,0;selp.b64 _d28,0,_d215,_p133;
+setp.eq.b64 _p135,_d28,0;@_p135 bra _L103;setp.eq.b64 _p136,_d28,1;@_p136 bra _L104;bra.uni _L105;_L104: atom.relaxed.sys.global.add.u64 _d245,[_d24],_d25;bra.uni _L106;_L103:
+st.relaxed.sys.global.u64 [_d24],_d25;mov.b64 _d245,0;bra.uni _L106;_L105: cvt.u64.u32 _d210,_r293;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r292;or.b64 _d217,_d211,_d212;
+atom.relaxed.sys.global.cas.b64 _d245,[_d24],_d217,_d25;_L106: and.b64 _d218,_d27,4294967288;or.b64 _d219,_d26,_d218;setp.eq.b64 _p137,_d219,0;@_p137 bra _L100;st.relaxed.sys.global.u64 [_d219],_d245;
+bra.uni _L100;_L60: or.b64 _d238,_d110,4611686018427387904;bra.uni _L66;_L67: setp.eq.b64 _p139,_d238,0;mov.b32 _r342,0;@_p139 bra _L107;cvt.u32.u64 _r303,_d238;min.u32 _r342,_r303,24;
+ld.relaxed.gpu.global.u64 _d246,[_d226];cvt.u64.u32 _d227,_r342;shl.b64 _d29,_d227,32;_L108: shr.u64 _d30,_d246,32;setp.ne.b64 _p140,_d30,0;@_p140 bra _L109;or.b64 _d228,_d246,_d29;
+atom.relaxed.gpu.global.cas.b64 _d31,[_d226],_d246,_d228;setp.eq.b64 _p143,_d31,_d246;mov.b64 _d246,_d31;@_p143 bra _L110;bra.uni _L108;_L109: cvt.u32.u64 _r304,_d30;min.u32 _r50,_r304,24;
+mov.b32 _r342,7;setp.eq.b32 _p141,_r50,6;@_p141 bra _L110;setp.eq.b32 _p142,_r50,10;@_p142 bra _L110;mov.b32 _r342,_r50;_L110: mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d33],_d230;_L107:
+mov.b32 _v0,_r342;bra _end;_L24: ld.relaxed.gpu.global.u64 _d234,[_d226];_L111: shr.u64 _d6,_d234,32;setp.ne.b64 _p13,_d6,0;@_p13 bra _L112;or.b64 _d49,_d234,25769803776;
+atom.relaxed.gpu.global.cas.b64 _d7,[_d226],_d234,_d49;setp.eq.b64 _p16,_d7,_d234;mov.b32 _r316,6;mov.b64 _d234,_d7;@_p16 bra _L113;bra.uni _L111;_L112: cvt.u32.u64 _r64,_d6;min.u32 _r25,_r64,24;
+mov.b32 _r316,7;setp.eq.b32 _p14,_r25,6;@_p14 bra _L113;setp.eq.b32 _p15,_r25,10;@_p15 bra _L113;mov.b32 _r316,_r25;_L113: mov.b64 _d51,4;atom.relaxed.gpu.global.or.b64 _d50,[_d33],_d51;bra.uni _L0;
 _end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)a0), "r"((unsigned)a1)
@@ -1765,161 +1766,162 @@ atom.relaxed.gpu.global.or.b64 _d227,[_d286],_d228;bra.uni _L101;_end: mov.b32 %
 
 PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<169>;.reg .b16 _s<8>;.reg .b32 _r<402>;.reg .b64 _d<255>;mov.b64 _d1,%1;mov.b64 _d234,%2;mov.u32 _r71,%%ntid.x;mov.u32 _r72,%%ntid.y;mov.u32 _r73,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<171>;.reg .b16 _s<8>;.reg .b32 _r<407>;.reg .b64 _d<255>;mov.b64 _d1,%1;mov.b64 _d234,%2;mov.u32 _r71,%%ntid.x;mov.u32 _r72,%%ntid.y;mov.u32 _r73,%%tid.z;
 mov.u32 _r74,%%tid.y;mad.lo.s32 _r79,_r73,_r72,_r74;mov.u32 _r75,%%tid.x;mad.lo.s32 _r1,_r79,_r71,_r75;mul.lo.s32 _r80,_r72,_r71;mov.u32 _r76,%%ntid.z;mul.lo.s32 _r2,_r80,_r76;
 { .shared .align 4 .b8 peal_scratch[4]; mov.u32 _r95,peal_scratch; }mov.b32 _r78,1;{ .reg .pred vote; setp.ne.u32 vote,_r78,0; barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p2,_r77,_r2;
-mov.b32 _r361,_r1;@_p2 bra _L0;mov.b32 _r82,-1;{ .reg .pred vote; setp.ne.u32 vote,_r78,0; vote.sync.ballot.b32 _r81,vote,_r82; }mov.u32 _r83,%%lanemask_lt;and.b32 _r84,_r83,_r81;popc.b32 _r361,_r84;
-setp.eq.b32 _p3,_r2,0;@_p3 bra _L0;shr.u32 _r3,_r1,5;mov.b32 _r359,0;mov.b32 _r360,_r359;_L1: setp.eq.b32 _p4,_r3,_r360;selp.b32 _r86,1,0,_p4;
-{ .reg .pred vote; setp.ne.u32 vote,_r86,0; barrier.red.popc.u32 _r85,0,vote; }setp.lt.u32 _p5,_r360,_r3;selp.b32 _r87,_r85,0,_p5;add.s32 _r361,_r87,_r361;add.s32 _r360,_r360,1;add.s32 _r359,_r359,32;
-setp.lt.u32 _p6,_r359,_r2;@_p6 bra _L1;_L0: and.b64 _d27,_d234,-72057594037927936;setp.ne.b64 _p7,_d27,1080863910568919040;setp.eq.b64 _p8,_d1,0;or.pred _p1,_p8,_p7;not.pred _p9,_p1;@_p9 bra _L2;
-setp.gt.u64 _p10,_d234,1152921504606846975;selp.b32 _r363,11,1,_p10;mov.b32 _r362,0;bra.uni _L3;_L2: ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d1];add.s64 _d31,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d235,_d30},[_d31];shr.u64 _d32,_d30,40;cvt.u32.u64 _r362,_d32;_L3: cvt.u32.u64 _r92,_d234;setp.ne.b32 _p11,_r362,_r92;selp.b32 _r93,2,_r363,_p11;
-selp.b32 _r401,_r363,_r93,_p1;or.pred _p165,_p1,_p11;selp.b32 _r91,1,0,_p165;mov.b32 _r89,0;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; barrier.red.popc.u32 _r88,0,vote; }
-{ .reg .pred vote; setp.ne.u32 vote,_r91,0; barrier.red.popc.u32 _r90,0,vote; }setp.eq.b32 _p12,_r90,0;setp.ne.b32 _p164,_r361,0;@_p12 bra _L4;@_p164 bra _L5;selp.b32 _r94,_r401,25,_p165;
-setp.eq.b32 _p13,_r94,25;selp.b32 _r96,2,_r94,_p13;st.shared.u32 [_r95],_r96;_L5: mov.b32 _r364,0;{ .reg .pred vote; setp.ne.u32 vote,_r364,0; barrier.red.popc.u32 _r97,0,vote; }
-ld.shared.u32 _r98,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r364,0; barrier.red.popc.u32 _r99,0,vote; }min.u32 _r401,_r98,24;mov.pred _p165,-1;bra.uni _L6;_L4: shr.u64 _d33,_d234,48;
-cvt.u32.u64 _r100,_d33;and.b32 _r364,_r100,255;_L6: @_p165 bra _L7;mov.b32 _r70,%3;setp.eq.b32 _p14,_r70,-1;selp.b32 _r365,0,_r70,_p14;mov.u64 _d34,%%globaltimer;setp.eq.b32 _p15,_r361,0;
-@_p15 bra _L8;bra.uni _L9;_L8: fence.acq_rel.sys;_L9: setp.gt.u32 _p16,_r365,_r364;mov.b32 _r401,5;@_p16 bra _L7;mov.b64 _d26,%4;selp.b32 _r4,0,_r364,_p165;selp.b32 _r5,_r364,_r70,_p14;
-mul.wide.u32 _d35,_r365,512;add.s64 _d236,_d235,_d35;shr.u32 _r101,_r77,5;max.u32 _r6,_r101,1;and.b32 _r7,_r361,31;min.u32 _r8,_r77,32;shr.u32 _r9,_r361,5;shl.b32 _r10,_r8,4;shl.b32 _r11,_r7,4;
+mov.b32 _r366,_r1;@_p2 bra _L0;mov.b32 _r82,-1;{ .reg .pred vote; setp.ne.u32 vote,_r78,0; vote.sync.ballot.b32 _r81,vote,_r82; }mov.u32 _r83,%%lanemask_lt;and.b32 _r84,_r83,_r81;popc.b32 _r366,_r84;
+setp.eq.b32 _p3,_r2,0;@_p3 bra _L0;shr.u32 _r3,_r1,5;mov.b32 _r364,0;mov.b32 _r365,_r364;_L1: setp.eq.b32 _p4,_r3,_r365;selp.b32 _r86,1,0,_p4;
+{ .reg .pred vote; setp.ne.u32 vote,_r86,0; barrier.red.popc.u32 _r85,0,vote; }setp.lt.u32 _p5,_r365,_r3;selp.b32 _r87,_r85,0,_p5;add.s32 _r366,_r87,_r366;add.s32 _r365,_r365,1;add.s32 _r364,_r364,32;
+setp.lt.u32 _p6,_r364,_r2;@_p6 bra _L1;_L0: and.b64 _d27,_d234,-72057594037927936;setp.ne.b64 _p7,_d27,1080863910568919040;setp.eq.b64 _p8,_d1,0;or.pred _p1,_p8,_p7;not.pred _p9,_p1;@_p9 bra _L2;
+setp.gt.u64 _p10,_d234,1152921504606846975;selp.b32 _r368,11,1,_p10;mov.b32 _r367,0;bra.uni _L3;_L2: ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d1];add.s64 _d31,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d235,_d30},[_d31];shr.u64 _d32,_d30,40;cvt.u32.u64 _r367,_d32;_L3: cvt.u32.u64 _r92,_d234;setp.ne.b32 _p11,_r367,_r92;selp.b32 _r93,2,_r368,_p11;
+selp.b32 _r406,_r368,_r93,_p1;or.pred _p167,_p1,_p11;selp.b32 _r91,1,0,_p167;mov.b32 _r89,0;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; barrier.red.popc.u32 _r88,0,vote; }
+{ .reg .pred vote; setp.ne.u32 vote,_r91,0; barrier.red.popc.u32 _r90,0,vote; }setp.eq.b32 _p12,_r90,0;setp.ne.b32 _p166,_r366,0;@_p12 bra _L4;@_p166 bra _L5;selp.b32 _r94,_r406,25,_p167;
+setp.eq.b32 _p13,_r94,25;selp.b32 _r96,2,_r94,_p13;st.shared.u32 [_r95],_r96;_L5: mov.b32 _r369,0;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; barrier.red.popc.u32 _r97,0,vote; }
+ld.shared.u32 _r98,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r369,0; barrier.red.popc.u32 _r99,0,vote; }min.u32 _r406,_r98,24;mov.pred _p167,-1;bra.uni _L6;_L4: shr.u64 _d33,_d234,48;
+cvt.u32.u64 _r100,_d33;and.b32 _r369,_r100,255;_L6: @_p167 bra _L7;mov.b32 _r70,%3;setp.eq.b32 _p14,_r70,-1;selp.b32 _r370,0,_r70,_p14;mov.u64 _d34,%%globaltimer;setp.eq.b32 _p15,_r366,0;
+@_p15 bra _L8;bra.uni _L9;_L8: fence.acq_rel.sys;_L9: setp.gt.u32 _p16,_r370,_r369;mov.b32 _r406,5;@_p16 bra _L7;mov.b64 _d26,%4;selp.b32 _r4,0,_r369,_p167;selp.b32 _r5,_r369,_r70,_p14;
+mul.wide.u32 _d35,_r370,512;add.s64 _d236,_d235,_d35;shr.u32 _r101,_r77,5;max.u32 _r6,_r101,1;and.b32 _r7,_r366,31;min.u32 _r8,_r77,32;shr.u32 _r9,_r366,5;shl.b32 _r10,_r8,4;shl.b32 _r11,_r7,4;
 shl.b32 _r12,_r7,2;shl.b32 _r13,_r8,2;shl.b32 _r14,_r7,3;shl.b32 _r15,_r8,3;setp.lt.u32 _p17,_r77,32;selp.b32 _r16,1,32,_p17;shl.b32 _r17,_r8,6;shl.b32 _r18,_r8,5;mul.lo.s32 _r19,_r8,48;
-mov.b64 _d237,_d236;_L10: mov.b64 _d238,0;@_p164 bra _L11;ld.relaxed.gpu.global.u64 _d36,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r366},_d36; }add.s64 _d38,_d237,256;
-ld.acquire.gpu.global.u64 _d37,[_d38];setp.gt.u64 _p18,_d37,4294967295;cvt.u32.u64 _r102,_d37;sub.s32 _r103,_r102,_r366;setp.lt.s32 _p19,_r103,0;or.pred _p20,_p18,_p19;selp.b64 _d238,1,0,_p20;_L11:
+mov.b64 _d237,_d236;_L10: mov.b64 _d238,0;@_p166 bra _L11;ld.relaxed.gpu.global.u64 _d36,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r371},_d36; }add.s64 _d38,_d237,256;
+ld.acquire.gpu.global.u64 _d37,[_d38];setp.gt.u64 _p18,_d37,4294967295;cvt.u32.u64 _r102,_d37;sub.s32 _r103,_r102,_r371;setp.lt.s32 _p19,_r103,0;or.pred _p20,_p18,_p19;selp.b64 _d238,1,0,_p20;_L11:
 cvt.u32.u64 _r105,_d238;{ .reg .pred vote; setp.ne.u32 vote,_r105,0; barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p21,_r104,0;@_p21 bra _L12;mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d34;
-max.u64 _d41,_d26,_d40;and.b64 _d42,_d238,1;setp.ne.b64 _p22,_d42,0;selp.b32 _r21,_r366,0,_p22;mov.b32 _r378,25;add.s64 _d58,_d236,256;@_p164 bra _L13;ld.relaxed.gpu.global.u64 _d43,[_d237];
-{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d43; }cvt.u32.u64 _r107,_d43;shr.u32 _r108,_r107,3;add.s32 _r109,_r108,_r21;sub.s32 _r110,_r106,_r109;setp.gt.s32 _p23,_r110,-1;@_p23 bra _L13;
-ld.b64 _d3,[_d237+136];ld.v2.b64 {_d4,_d5},[_d237+144];ld.v4.b32 {_r22,_r23,_r24,_r111},[_d237+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d237],_d45;and.b64 _d46,_d44,2;
-setp.ne.b64 _p24,_d46,0;@_p24 bra _L13;and.b64 _d47,_d44,1;setp.ne.b64 _p25,_d47,0;not.pred _p26,_p25;@_p26 bra _L14;mov.u64 _d48,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d236];
-and.b64 _d50,_d49,1;setp.ne.b64 _p27,_d50,0;not.pred _p28,_p27;@_p28 bra _L14;bra.uni _L15;_L14: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d236],_d63;
-{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d62; }cvt.u32.u64 _r114,_d62;shr.u32 _r115,_r114,3;sub.s32 _r26,_r25,_r115;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p37,_d65,0;
-setp.eq.b32 _p38,_r115,0;or.pred _p39,_p37,_p38;mov.b32 _r371,_r26;@_p39 bra _L16;add.s32 _r27,_r22,-1;max.u32 _r28,_r22,32;mov.b32 _r371,_r26;bra.uni _L17;_L18: setp.eq.b32 _p68,_r368,0;
-@_p68 bra _L16;add.s32 _r371,_r368,_r371;sub.s32 _r369,_r371,_r25;_L19: setp.lt.s32 _p69,_r369,0;@_p69 bra _L17;bra.uni _L16;_L17: and.b32 _r116,_r371,_r27;shr.u32 _r117,_r116,5;
-mul.wide.u32 _d82,_r117,8;add.s64 _d67,_d3,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r118,_r371,32;and.b32 _r119,_r118,_r27;shr.u32 _r120,_r119,5;mul.wide.u32 _d83,_r120,8;
-add.s64 _d69,_d3,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r121,_r371,64;and.b32 _r122,_r121,_r27;shr.u32 _r123,_r122,5;mul.wide.u32 _d84,_r123,8;add.s64 _d71,_d3,_d84;
-ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r124,_r371,96;and.b32 _r125,_r124,_r27;shr.u32 _r126,_r125,5;mul.wide.u32 _d85,_r126,8;add.s64 _d73,_d3,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];
-add.s32 _r127,_r371,128;and.b32 _r128,_r127,_r27;shr.u32 _r129,_r128,5;mul.wide.u32 _d86,_r129,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r130,_r371,160;
-and.b32 _r131,_r130,_r27;shr.u32 _r132,_r131,5;mul.wide.u32 _d87,_r132,8;add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r133,_r371,192;and.b32 _r134,_r133,_r27;
-shr.u32 _r135,_r134,5;mul.wide.u32 _d88,_r135,8;add.s64 _d79,_d3,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r136,_r371,224;and.b32 _r137,_r136,_r27;shr.u32 _r138,_r137,5;
-mul.wide.u32 _d89,_r138,8;add.s64 _d81,_d3,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r139,_d66;and.b32 _r140,_r371,_r28;setp.ne.b32 _p40,_r140,0;selp.b32 _r141,-1,0,_p40;
-xor.b32 _r142,_r139,_r141;and.b32 _r143,_r371,31;shr.u32 _r144,_r142,_r143;not.b32 _r36,_r144;setp.eq.b32 _p41,_r36,0;mov.b32 _r367,32;@_p41 bra _L20;add.s32 _r145,_r36,-1;not.b32 _r146,_r36;
-and.b32 _r147,_r146,_r145;popc.b32 _r367,_r147;_L20: and.b32 _r35,_r371,-32;add.s32 _r371,_r367,_r371;sub.s32 _r148,_r371,_r35;add.s32 _r149,_r148,-32;setp.lt.s32 _p42,_r149,0;@_p42 bra _L21;
-cvt.u32.u64 _r150,_d68;and.b32 _r151,_r371,_r28;setp.ne.b32 _p43,_r151,0;selp.b32 _r152,-1,0,_p43;xor.b32 _r153,_r150,_r152;and.b32 _r154,_r371,31;shr.u32 _r155,_r153,_r154;not.b32 _r38,_r155;
-setp.eq.b32 _p44,_r38,0;mov.b32 _r370,32;@_p44 bra _L22;add.s32 _r156,_r38,-1;not.b32 _r157,_r38;and.b32 _r158,_r157,_r156;popc.b32 _r370,_r158;_L22: add.s32 _r371,_r370,_r371;_L21:
-sub.s32 _r159,_r371,_r35;add.s32 _r160,_r159,-64;setp.lt.s32 _p45,_r160,0;@_p45 bra _L23;cvt.u32.u64 _r29,_d70;and.b32 _r161,_r371,_r28;setp.ne.b32 _p46,_r161,0;selp.b32 _r162,-1,0,_p46;
-xor.b32 _r163,_r29,_r162;and.b32 _r164,_r371,31;shr.u32 _r165,_r163,_r164;not.b32 _r39,_r165;setp.eq.b32 _p47,_r39,0;mov.b32 _r372,32;@_p47 bra _L24;add.s32 _r166,_r39,-1;not.b32 _r167,_r39;
-and.b32 _r168,_r167,_r166;popc.b32 _r372,_r168;_L24: add.s32 _r371,_r372,_r371;_L23: sub.s32 _r169,_r371,_r35;add.s32 _r170,_r169,-96;setp.lt.s32 _p48,_r170,0;@_p48 bra _L25;cvt.u32.u64 _r30,_d72;
-and.b32 _r171,_r371,_r28;setp.ne.b32 _p49,_r171,0;selp.b32 _r172,-1,0,_p49;xor.b32 _r173,_r30,_r172;and.b32 _r174,_r371,31;shr.u32 _r175,_r173,_r174;not.b32 _r40,_r175;setp.eq.b32 _p50,_r40,0;
-mov.b32 _r373,32;@_p50 bra _L26;add.s32 _r176,_r40,-1;not.b32 _r177,_r40;and.b32 _r178,_r177,_r176;popc.b32 _r373,_r178;_L26: add.s32 _r371,_r373,_r371;_L25: sub.s32 _r179,_r371,_r35;
-add.s32 _r180,_r179,-128;setp.lt.s32 _p51,_r180,0;@_p51 bra _L27;cvt.u32.u64 _r31,_d74;and.b32 _r181,_r371,_r28;setp.ne.b32 _p52,_r181,0;selp.b32 _r182,-1,0,_p52;xor.b32 _r183,_r31,_r182;
-and.b32 _r184,_r371,31;shr.u32 _r185,_r183,_r184;not.b32 _r41,_r185;setp.eq.b32 _p53,_r41,0;mov.b32 _r374,32;@_p53 bra _L28;add.s32 _r186,_r41,-1;not.b32 _r187,_r41;and.b32 _r188,_r187,_r186;
-popc.b32 _r374,_r188;_L28: add.s32 _r371,_r374,_r371;_L27: sub.s32 _r189,_r371,_r35;add.s32 _r190,_r189,-160;setp.lt.s32 _p54,_r190,0;@_p54 bra _L29;cvt.u32.u64 _r32,_d76;and.b32 _r191,_r371,_r28;
-setp.ne.b32 _p55,_r191,0;selp.b32 _r192,-1,0,_p55;xor.b32 _r193,_r32,_r192;and.b32 _r194,_r371,31;shr.u32 _r195,_r193,_r194;not.b32 _r42,_r195;setp.eq.b32 _p56,_r42,0;mov.b32 _r375,32;@_p56 bra _L30;
-add.s32 _r196,_r42,-1;not.b32 _r197,_r42;and.b32 _r198,_r197,_r196;popc.b32 _r375,_r198;_L30: add.s32 _r371,_r375,_r371;_L29: sub.s32 _r199,_r371,_r35;add.s32 _r200,_r199,-192;
-setp.lt.s32 _p57,_r200,0;@_p57 bra _L31;cvt.u32.u64 _r33,_d78;and.b32 _r201,_r371,_r28;setp.ne.b32 _p58,_r201,0;selp.b32 _r202,-1,0,_p58;xor.b32 _r203,_r33,_r202;and.b32 _r204,_r371,31;
-shr.u32 _r205,_r203,_r204;not.b32 _r43,_r205;setp.eq.b32 _p59,_r43,0;mov.b32 _r376,32;@_p59 bra _L32;add.s32 _r206,_r43,-1;not.b32 _r207,_r43;and.b32 _r208,_r207,_r206;popc.b32 _r376,_r208;_L32:
-add.s32 _r371,_r376,_r371;_L31: sub.s32 _r209,_r371,_r35;add.s32 _r210,_r209,-224;setp.lt.s32 _p60,_r210,0;@_p60 bra _L33;cvt.u32.u64 _r34,_d80;and.b32 _r211,_r371,_r28;setp.ne.b32 _p61,_r211,0;
-selp.b32 _r212,-1,0,_p61;xor.b32 _r213,_r34,_r212;and.b32 _r214,_r371,31;shr.u32 _r215,_r213,_r214;not.b32 _r44,_r215;setp.eq.b32 _p62,_r44,0;mov.b32 _r377,32;@_p62 bra _L34;add.s32 _r216,_r44,-1;
-not.b32 _r217,_r44;and.b32 _r218,_r217,_r216;popc.b32 _r377,_r218;_L34: add.s32 _r371,_r377,_r371;_L33: add.s32 _r219,_r35,256;setp.ne.b32 _p63,_r371,_r219;sub.s32 _r369,_r371,_r25;
-setp.lt.s32 _p64,_r369,0;and.pred _p65,_p63,_p64;@_p65 bra _L35;bra.uni _L19;_L35: and.b32 _r220,_r371,31;or.b32 _r221,_r220,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r221;and.b32 _r222,_r371,_r27;
-shr.u32 _r223,_r222,5;mul.wide.u32 _d94,_r223,8;add.s64 _d91,_d3,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r224,_r371,_r28;setp.ne.b32 _p66,_r224,0;cvt.u32.u64 _r225,_d90;
-selp.b32 _r226,-1,0,_p66;xor.b32 _r227,_r225,_r226;shr.u32 _r228,_r227,_r220;not.b32 _r37,_r228;setp.eq.b32 _p67,_r37,0;mov.b32 _r368,32;@_p67 bra _L18;add.s32 _r229,_r37,-1;not.b32 _r230,_r37;
-and.b32 _r231,_r230,_r229;popc.b32 _r368,_r231;bra.uni _L18;_L36: ld.relaxed.gpu.global.u64 _d56,[_d236];and.b64 _d57,_d56,1;setp.ne.b64 _p31,_d57,0;not.pred _p32,_p31;@_p32 bra _L14;_L15:
-mov.u64 _d51,%%globaltimer;sub.s64 _d6,_d51,_d48;ld.b64 _d52,[_d236+184];ld.b64 _d53,[_d52];setp.gt.u64 _p29,_d6,_d53;@_p29 bra _L37;setp.gt.u64 _p30,_d6,32000;@_p30 bra _L38;bra.uni _L36;_L38:
-shr.u64 _d54,_d6,7;min.u64 _d55,_d54,4000;cvt.u32.u64 _r112,_d55;nanosleep.u32 _r112;bra.uni _L36;_L16: setp.eq.b32 _p70,_r371,_r26;@_p70 bra _L39;and.b32 _r45,_r24,1;setp.eq.b32 _p71,_r45,0;
-@_p71 bra _L40;bra.uni _L41;_L40: fence.acq_rel.gpu;bra.uni _L42;_L41: fence.acq_rel.sys;_L42: and.b32 _r233,_r371,65535;prmt.b32 _r232,_r233,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r232;
-setp.eq.b64 _p72,_d5,0;@_p72 bra _L39;setp.ne.b32 _p73,_r45,0;@_p73 bra _L43;fence.acq_rel.gpu;bra.uni _L44;_L43: fence.acq_rel.sys;_L44: shr.u32 _r234,_r232,8;prmt.b32 _r235,_r23,0,0x123U;
-shr.u32 _r236,_r235,8;cvt.u64.u32 _d96,_r236;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r234;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L39: sub.s32 _r237,_r371,_r26;
-mul.wide.u32 _d101,_r237,8;not.b64 _d100,_d101;atom.release.gpu.global.add.u64 _d99,[_d236],_d100;_L13: sub.s64 _d2,_d41,_d40;ld.b64 _d103,[_d236+184];add.s64 _d9,_d236,200;
-mov.u64 _d102,%%globaltimer;add.s64 _d111,_d236,384;add.s64 _d114,_d103,16;add.s64 _d10,_d103,8;mov.pred _p166,0;setp.ne.b32 _p74,_r378,25;bra.uni _L45;_L46: mov.b32 _r352,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r352,0; barrier.red.popc.u32 _r351,0,vote; }@_p15 bra _L47;_L45: mov.b64 _d243,0;@_p15 bra _L48;bra.uni _L49;_L48: mov.b64 _d244,0;mov.b32 _r48,1;mov.b32 _r47,0;
-_L50: mov.b32 _r381,_r378;@_p74 bra _L51;ld.acquire.gpu.global.u64 _d242,[_d58];setp.gt.u64 _p75,_d242,4294967295;cvt.u32.u64 _r238,_d242;sub.s32 _r379,_r238,_r21;setp.gt.s32 _p76,_r379,-1;
-or.pred _p77,_p75,_p76;@_p77 bra _L52;ld.b32 _r239,[_d236+168];and.b32 _r49,_r239,1;setp.ne.b32 _p78,_r49,0;@_p78 bra _L53;_L54: ld.b64 _d11,[_d236+176];add.s64 _d104,_d11,60;
-ld.acquire.sys.global.u32 _r243,[_d104];prmt.b32 _r50,_r243,0,0x123U;and.b32 _r51,_r50,240;setp.eq.b32 _p81,_r51,208;@_p81 bra _L55;bra.uni _L56;_L55: add.s64 _d105,_d11,52;
-ld.relaxed.sys.global.u32 _r244,[_d105];shr.u32 _r245,_r244,24;cvt.u16.u32 _s6,_r245;bra.uni _L57;_L53: ld.relaxed.gpu.global.u32 _r240,[_d111];setp.ne.b32 _p79,_r240,0;@_p79 bra _L58;mov.b32 _r242,1;
-atom.relaxed.gpu.global.or.b32 _r241,[_d111],_r242;setp.eq.b32 _p80,_r241,0;@_p80 bra _L54;bra.uni _L58;_L56: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r50; }add.s16 _s7,_s1,1;_L57:
-setp.ne.b32 _p82,_r51,208;@_p82 bra _L59;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p84,_s5,2;@_p84 bra _L60;bra.uni _L61;_L60: mov.b64 _d240,38654705664;bra.uni _L62;_L59:
-cvt.u16.u64 _s2,_d242;setp.eq.b16 _p83,_s7,_s2;@_p83 bra _L63;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d106,_s3;add.s64 _d107,_d242,_d106;and.b64 _d109,_d107,4294967295;
-atom.release.gpu.global.cas.b64 _d108,[_d58],_d242,_d109;bra.uni _L63;_L61: mov.b64 _d240,34359738368;setp.eq.b16 _p85,_s4,21;@_p85 bra _L62;mov.b64 _d240,30064771072;_L62:
-ld.relaxed.gpu.global.u64 _d241,[_d58];_L64: setp.gt.u64 _p86,_d241,4294967295;@_p86 bra _L63;or.b64 _d110,_d241,_d240;atom.relaxed.gpu.global.cas.b64 _d12,[_d58],_d241,_d110;
-setp.eq.b64 _p87,_d12,_d241;mov.b64 _d241,_d12;@_p87 bra _L63;bra.uni _L64;_L63: setp.eq.b32 _p88,_r49,0;@_p88 bra _L58;mov.b32 _r246,0;st.relaxed.gpu.global.u32 [_d111],_r246;_L58:
-ld.acquire.gpu.global.u64 _d242,[_d58];cvt.u32.u64 _r247,_d242;sub.s32 _r379,_r247,_r21;_L52: setp.lt.u64 _p89,_d242,4294967296;setp.lt.s32 _p90,_r379,0;mov.b32 _r381,25;and.pred _p91,_p89,_p90;
-@_p91 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d242; }min.u32 _r52,_r248,24;mov.b32 _r380,7;setp.eq.b32 _p92,_r52,10;@_p92 bra _L65;setp.eq.b32 _p93,_r52,6;@_p93 bra _L65;
-setp.ne.b32 _p94,_r52,0;@_p94 bra _L66;mov.b32 _r380,25;bra.uni _L65;_L66: mov.b32 _r380,_r52;_L65: setp.eq.b32 _p95,_r380,25;selp.b32 _r381,0,_r380,_p95;_L51: setp.eq.b32 _p96,_r381,25;
-@_p96 bra _L67;bra.uni _L68;_L67: mov.b64 _d243,6;mov.pred _p97,-1;not.pred _p98,_p166;mov.pred _p166,_p97;@_p98 bra _L69;bra.uni _L70;_L69: mov.u64 _d112,%%globaltimer;sub.s64 _d13,_d112,_d102;
-setp.ge.u64 _p166,_d13,_d2;min.u64 _d113,_d2,3000;setp.gt.u64 _p99,_d113,_d13;@_p99 bra _L71;ld.relaxed.gpu.global.u32 _r249,[_d114];setp.eq.b32 _p100,_r249,0;mov.b64 _d243,10;@_p100 bra _L72;
-bra.uni _L70;_L72: setp.eq.b64 _p101,_d244,0;@_p101 bra _L73;_L74: setp.eq.b64 _p105,_d244,0;mov.pred _p167,0;mov.b64 _d243,-1;@_p105 bra _L75;add.s64 _d119,_d244,8;
-ld.relaxed.gpu.global.u64 _d118,[_d119];ld.b64 _d121,[_d244+16];ld.acquire.sys.global.u64 _d120,[_d121];setp.ne.b64 _p167,_d120,_d118;or.b64 _d243,_d120,4611686018427387904;_L75: @_p167 bra _L49;
-ld.b64 _d14,[_d9];setp.eq.b64 _p106,_d14,0;mov.b64 _d243,-1;mov.pred _p168,0;@_p106 bra _L76;shr.u64 _d122,_d13,18;cvt.u32.u64 _r53,_d122;setp.eq.b32 _p108,_r47,_r53;mov.pred _p107,0;
-mov.pred _p168,_p107;@_p108 bra _L77;and.b32 _r254,_r48,1;setp.ne.b32 _p109,_r254,0;@_p109 bra _L78;or.b32 _r256,_r48,1;atom.acquire.gpu.global.cas.b32 _r255,[_d14],_r48,_r256;
-setp.ne.b32 _p110,_r255,_r48;@_p110 bra _L78;ld.b64 _d127,[_d14+16];add.s64 _d123,_d127,256;st.relaxed.sys.global.u32 [_d123],_r256;add.s64 _d125,_d14,8;ld.relaxed.gpu.global.u64 _d124,[_d125];
-ld.b64 _d126,[_d14+16];ld.acquire.sys.global.u64 _d245,[_d126];setp.eq.b64 _p111,_d245,_d124;mov.pred _p168,-1;mov.b32 _r47,_r53;@_p111 bra _L79;bra.uni _L77;_L79:
-ld.relaxed.gpu.global.u32 _r257,[_d14];add.s32 _r258,_r257,1;ld.b64 _d129,[_d14+16];add.s64 _d128,_d129,256;st.relaxed.sys.global.u32 [_d128],_r258;st.release.gpu.global.u32 [_d14],_r258;_L78:
-ld.relaxed.gpu.global.u32 _r48,[_d14];mov.b32 _r47,_r53;mov.pred _p168,_p107;_L77: or.b64 _d243,_d245,-9223372036854775808;_L76: @_p168 bra _L70;_L71: setp.gt.u64 _p112,_d13,32000;@_p112 bra _L80;
-bra.uni _L50;_L80: shr.u64 _d130,_d13,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r259,_d131;nanosleep.u32 _r259;bra.uni _L50;_L73: ld.b64 _d115,[_d10];setp.eq.b64 _p102,_d115,0;mov.b64 _d244,0;
-@_p102 bra _L74;ld.relaxed.gpu.global.u32 _r252,[_d115];and.b32 _r250,_r252,1;setp.ne.b32 _p103,_r250,0;@_p103 bra _L74;or.b32 _r253,_r252,1;atom.acquire.gpu.global.cas.b32 _r251,[_d115],_r252,_r253;
-setp.ne.b32 _p104,_r251,_r252;@_p104 bra _L74;ld.b64 _d117,[_d115+16];add.s64 _d116,_d117,256;st.relaxed.sys.global.u32 [_d116],_r253;mov.b64 _d244,_d115;bra.uni _L74;_L47: cvt.u64.u32 _d136,_r266;
+max.u64 _d41,_d26,_d40;and.b64 _d42,_d238,1;setp.ne.b64 _p22,_d42,0;selp.b32 _r21,_r371,0,_p22;mov.b32 _r383,25;add.s64 _d58,_d236,256;@_p166 bra _L13;ld.relaxed.gpu.global.u64 _d43,[_d237];
+cvt.u32.u64 _r106,_d43;shr.u32 _r107,_r106,3;setp.ne.b32 _p23,_r107,0;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d43; }sub.s32 _r109,_r108,_r107;and.b32 _r110,_r109,31;setp.eq.b32 _p24,_r110,0;
+selp.b32 _r111,-31,0,_p24;selp.b32 _r112,_r111,0,_p23;add.s32 _r113,_r21,_r107;sub.s32 _r114,_r108,_r113;add.s32 _r115,_r114,_r112;setp.gt.s32 _p25,_r115,-1;@_p25 bra _L13;ld.b64 _d3,[_d237+136];
+ld.v2.b64 {_d4,_d5},[_d237+144];ld.v4.b32 {_r22,_r23,_r24,_r116},[_d237+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d237],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p26,_d46,0;@_p26 bra _L13;
+and.b64 _d47,_d44,1;setp.ne.b64 _p27,_d47,0;not.pred _p28,_p27;@_p28 bra _L14;mov.u64 _d48,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d236];and.b64 _d50,_d49,1;setp.ne.b64 _p29,_d50,0;
+not.pred _p30,_p29;@_p30 bra _L14;bra.uni _L15;_L14: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d236],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d62; }cvt.u32.u64 _r119,_d62;
+shr.u32 _r120,_r119,3;sub.s32 _r26,_r25,_r120;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p39,_d65,0;setp.eq.b32 _p40,_r120,0;or.pred _p41,_p39,_p40;mov.b32 _r376,_r26;@_p41 bra _L16;
+add.s32 _r27,_r22,-1;max.u32 _r28,_r22,32;mov.b32 _r376,_r26;bra.uni _L17;_L18: setp.eq.b32 _p70,_r373,0;@_p70 bra _L16;add.s32 _r376,_r373,_r376;sub.s32 _r374,_r376,_r25;_L19:
+setp.lt.s32 _p71,_r374,0;@_p71 bra _L17;bra.uni _L16;_L17: and.b32 _r121,_r376,_r27;shr.u32 _r122,_r121,5;mul.wide.u32 _d82,_r122,8;add.s64 _d67,_d3,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];
+add.s32 _r123,_r376,32;and.b32 _r124,_r123,_r27;shr.u32 _r125,_r124,5;mul.wide.u32 _d83,_r125,8;add.s64 _d69,_d3,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r126,_r376,64;
+and.b32 _r127,_r126,_r27;shr.u32 _r128,_r127,5;mul.wide.u32 _d84,_r128,8;add.s64 _d71,_d3,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r129,_r376,96;and.b32 _r130,_r129,_r27;
+shr.u32 _r131,_r130,5;mul.wide.u32 _d85,_r131,8;add.s64 _d73,_d3,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r132,_r376,128;and.b32 _r133,_r132,_r27;shr.u32 _r134,_r133,5;
+mul.wide.u32 _d86,_r134,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r135,_r376,160;and.b32 _r136,_r135,_r27;shr.u32 _r137,_r136,5;mul.wide.u32 _d87,_r137,8;
+add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r138,_r376,192;and.b32 _r139,_r138,_r27;shr.u32 _r140,_r139,5;mul.wide.u32 _d88,_r140,8;add.s64 _d79,_d3,_d88;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r141,_r376,224;and.b32 _r142,_r141,_r27;shr.u32 _r143,_r142,5;mul.wide.u32 _d89,_r143,8;add.s64 _d81,_d3,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];
+cvt.u32.u64 _r144,_d66;and.b32 _r145,_r376,_r28;setp.ne.b32 _p42,_r145,0;selp.b32 _r146,-1,0,_p42;xor.b32 _r147,_r144,_r146;and.b32 _r148,_r376,31;shr.u32 _r149,_r147,_r148;not.b32 _r36,_r149;
+setp.eq.b32 _p43,_r36,0;mov.b32 _r372,32;@_p43 bra _L20;add.s32 _r150,_r36,-1;not.b32 _r151,_r36;and.b32 _r152,_r151,_r150;popc.b32 _r372,_r152;_L20: and.b32 _r35,_r376,-32;add.s32 _r376,_r372,_r376;
+sub.s32 _r153,_r376,_r35;add.s32 _r154,_r153,-32;setp.lt.s32 _p44,_r154,0;@_p44 bra _L21;cvt.u32.u64 _r155,_d68;and.b32 _r156,_r376,_r28;setp.ne.b32 _p45,_r156,0;selp.b32 _r157,-1,0,_p45;
+xor.b32 _r158,_r155,_r157;and.b32 _r159,_r376,31;shr.u32 _r160,_r158,_r159;not.b32 _r38,_r160;setp.eq.b32 _p46,_r38,0;mov.b32 _r375,32;@_p46 bra _L22;add.s32 _r161,_r38,-1;not.b32 _r162,_r38;
+and.b32 _r163,_r162,_r161;popc.b32 _r375,_r163;_L22: add.s32 _r376,_r375,_r376;_L21: sub.s32 _r164,_r376,_r35;add.s32 _r165,_r164,-64;setp.lt.s32 _p47,_r165,0;@_p47 bra _L23;cvt.u32.u64 _r29,_d70;
+and.b32 _r166,_r376,_r28;setp.ne.b32 _p48,_r166,0;selp.b32 _r167,-1,0,_p48;xor.b32 _r168,_r29,_r167;and.b32 _r169,_r376,31;shr.u32 _r170,_r168,_r169;not.b32 _r39,_r170;setp.eq.b32 _p49,_r39,0;
+mov.b32 _r377,32;@_p49 bra _L24;add.s32 _r171,_r39,-1;not.b32 _r172,_r39;and.b32 _r173,_r172,_r171;popc.b32 _r377,_r173;_L24: add.s32 _r376,_r377,_r376;_L23: sub.s32 _r174,_r376,_r35;
+add.s32 _r175,_r174,-96;setp.lt.s32 _p50,_r175,0;@_p50 bra _L25;cvt.u32.u64 _r30,_d72;and.b32 _r176,_r376,_r28;setp.ne.b32 _p51,_r176,0;selp.b32 _r177,-1,0,_p51;xor.b32 _r178,_r30,_r177;
+and.b32 _r179,_r376,31;shr.u32 _r180,_r178,_r179;not.b32 _r40,_r180;setp.eq.b32 _p52,_r40,0;mov.b32 _r378,32;@_p52 bra _L26;add.s32 _r181,_r40,-1;not.b32 _r182,_r40;and.b32 _r183,_r182,_r181;
+popc.b32 _r378,_r183;_L26: add.s32 _r376,_r378,_r376;_L25: sub.s32 _r184,_r376,_r35;add.s32 _r185,_r184,-128;setp.lt.s32 _p53,_r185,0;@_p53 bra _L27;cvt.u32.u64 _r31,_d74;and.b32 _r186,_r376,_r28;
+setp.ne.b32 _p54,_r186,0;selp.b32 _r187,-1,0,_p54;xor.b32 _r188,_r31,_r187;and.b32 _r189,_r376,31;shr.u32 _r190,_r188,_r189;not.b32 _r41,_r190;setp.eq.b32 _p55,_r41,0;mov.b32 _r379,32;@_p55 bra _L28;
+add.s32 _r191,_r41,-1;not.b32 _r192,_r41;and.b32 _r193,_r192,_r191;popc.b32 _r379,_r193;_L28: add.s32 _r376,_r379,_r376;_L27: sub.s32 _r194,_r376,_r35;add.s32 _r195,_r194,-160;
+setp.lt.s32 _p56,_r195,0;@_p56 bra _L29;cvt.u32.u64 _r32,_d76;and.b32 _r196,_r376,_r28;setp.ne.b32 _p57,_r196,0;selp.b32 _r197,-1,0,_p57;xor.b32 _r198,_r32,_r197;and.b32 _r199,_r376,31;
+shr.u32 _r200,_r198,_r199;not.b32 _r42,_r200;setp.eq.b32 _p58,_r42,0;mov.b32 _r380,32;@_p58 bra _L30;add.s32 _r201,_r42,-1;not.b32 _r202,_r42;and.b32 _r203,_r202,_r201;popc.b32 _r380,_r203;_L30:
+add.s32 _r376,_r380,_r376;_L29: sub.s32 _r204,_r376,_r35;add.s32 _r205,_r204,-192;setp.lt.s32 _p59,_r205,0;@_p59 bra _L31;cvt.u32.u64 _r33,_d78;and.b32 _r206,_r376,_r28;setp.ne.b32 _p60,_r206,0;
+selp.b32 _r207,-1,0,_p60;xor.b32 _r208,_r33,_r207;and.b32 _r209,_r376,31;shr.u32 _r210,_r208,_r209;not.b32 _r43,_r210;setp.eq.b32 _p61,_r43,0;mov.b32 _r381,32;@_p61 bra _L32;add.s32 _r211,_r43,-1;
+not.b32 _r212,_r43;and.b32 _r213,_r212,_r211;popc.b32 _r381,_r213;_L32: add.s32 _r376,_r381,_r376;_L31: sub.s32 _r214,_r376,_r35;add.s32 _r215,_r214,-224;setp.lt.s32 _p62,_r215,0;@_p62 bra _L33;
+cvt.u32.u64 _r34,_d80;and.b32 _r216,_r376,_r28;setp.ne.b32 _p63,_r216,0;selp.b32 _r217,-1,0,_p63;xor.b32 _r218,_r34,_r217;and.b32 _r219,_r376,31;shr.u32 _r220,_r218,_r219;not.b32 _r44,_r220;
+setp.eq.b32 _p64,_r44,0;mov.b32 _r382,32;@_p64 bra _L34;add.s32 _r221,_r44,-1;not.b32 _r222,_r44;and.b32 _r223,_r222,_r221;popc.b32 _r382,_r223;_L34: add.s32 _r376,_r382,_r376;_L33:
+add.s32 _r224,_r35,256;setp.ne.b32 _p65,_r376,_r224;sub.s32 _r374,_r376,_r25;setp.lt.s32 _p66,_r374,0;and.pred _p67,_p65,_p66;@_p67 bra _L35;bra.uni _L19;_L35: and.b32 _r225,_r376,31;
+or.b32 _r226,_r225,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r226;and.b32 _r227,_r376,_r27;shr.u32 _r228,_r227,5;mul.wide.u32 _d94,_r228,8;add.s64 _d91,_d3,_d94;
+atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r229,_r376,_r28;setp.ne.b32 _p68,_r229,0;cvt.u32.u64 _r230,_d90;selp.b32 _r231,-1,0,_p68;xor.b32 _r232,_r230,_r231;shr.u32 _r233,_r232,_r225;
+not.b32 _r37,_r233;setp.eq.b32 _p69,_r37,0;mov.b32 _r373,32;@_p69 bra _L18;add.s32 _r234,_r37,-1;not.b32 _r235,_r37;and.b32 _r236,_r235,_r234;popc.b32 _r373,_r236;bra.uni _L18;_L36:
+ld.relaxed.gpu.global.u64 _d56,[_d236];and.b64 _d57,_d56,1;setp.ne.b64 _p33,_d57,0;not.pred _p34,_p33;@_p34 bra _L14;_L15: mov.u64 _d51,%%globaltimer;sub.s64 _d6,_d51,_d48;ld.b64 _d52,[_d236+184];
+ld.b64 _d53,[_d52];setp.gt.u64 _p31,_d6,_d53;@_p31 bra _L37;setp.gt.u64 _p32,_d6,32000;@_p32 bra _L38;bra.uni _L36;_L38: shr.u64 _d54,_d6,7;min.u64 _d55,_d54,4000;cvt.u32.u64 _r117,_d55;
+nanosleep.u32 _r117;bra.uni _L36;_L16: setp.eq.b32 _p72,_r376,_r26;@_p72 bra _L39;and.b32 _r45,_r24,1;setp.eq.b32 _p73,_r45,0;@_p73 bra _L40;bra.uni _L41;_L40: fence.acq_rel.gpu;bra.uni _L42;_L41:
+fence.acq_rel.sys;_L42: and.b32 _r238,_r376,65535;prmt.b32 _r237,_r238,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r237;setp.eq.b64 _p74,_d5,0;@_p74 bra _L39;setp.ne.b32 _p75,_r45,0;@_p75 bra _L43;
+fence.acq_rel.gpu;bra.uni _L44;_L43: fence.acq_rel.sys;_L44: shr.u32 _r239,_r237,8;prmt.b32 _r240,_r23,0,0x123U;shr.u32 _r241,_r240,8;cvt.u64.u32 _d96,_r241;shl.b64 _d97,_d96,32;
+cvt.u64.u32 _d98,_r239;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L39: sub.s32 _r242,_r376,_r26;mul.wide.u32 _d101,_r242,8;not.b64 _d100,_d101;
+atom.release.gpu.global.add.u64 _d99,[_d236],_d100;_L13: sub.s64 _d2,_d41,_d40;ld.b64 _d103,[_d236+184];add.s64 _d9,_d236,200;mov.u64 _d102,%%globaltimer;add.s64 _d111,_d236,384;
+add.s64 _d114,_d103,16;add.s64 _d10,_d103,8;mov.pred _p168,0;setp.ne.b32 _p76,_r383,25;bra.uni _L45;_L46: mov.b32 _r357,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r357,0; barrier.red.popc.u32 _r356,0,vote; }@_p15 bra _L47;_L45: mov.b64 _d243,0;@_p15 bra _L48;bra.uni _L49;_L48: mov.b64 _d244,0;mov.b32 _r48,1;mov.b32 _r47,0;
+_L50: mov.b32 _r386,_r383;@_p76 bra _L51;ld.acquire.gpu.global.u64 _d242,[_d58];setp.gt.u64 _p77,_d242,4294967295;cvt.u32.u64 _r243,_d242;sub.s32 _r384,_r243,_r21;setp.gt.s32 _p78,_r384,-1;
+or.pred _p79,_p77,_p78;@_p79 bra _L52;ld.b32 _r244,[_d236+168];and.b32 _r49,_r244,1;setp.ne.b32 _p80,_r49,0;@_p80 bra _L53;_L54: ld.b64 _d11,[_d236+176];add.s64 _d104,_d11,60;
+ld.acquire.sys.global.u32 _r248,[_d104];prmt.b32 _r50,_r248,0,0x123U;and.b32 _r51,_r50,240;setp.eq.b32 _p83,_r51,208;@_p83 bra _L55;bra.uni _L56;_L55: add.s64 _d105,_d11,52;
+ld.relaxed.sys.global.u32 _r249,[_d105];shr.u32 _r250,_r249,24;cvt.u16.u32 _s6,_r250;bra.uni _L57;_L53: ld.relaxed.gpu.global.u32 _r245,[_d111];setp.ne.b32 _p81,_r245,0;@_p81 bra _L58;mov.b32 _r247,1;
+atom.relaxed.gpu.global.or.b32 _r246,[_d111],_r247;setp.eq.b32 _p82,_r246,0;@_p82 bra _L54;bra.uni _L58;_L56: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r50; }add.s16 _s7,_s1,1;_L57:
+setp.ne.b32 _p84,_r51,208;@_p84 bra _L59;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L60;bra.uni _L61;_L60: mov.b64 _d240,38654705664;bra.uni _L62;_L59:
+cvt.u16.u64 _s2,_d242;setp.eq.b16 _p85,_s7,_s2;@_p85 bra _L63;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d106,_s3;add.s64 _d107,_d242,_d106;and.b64 _d109,_d107,4294967295;
+atom.release.gpu.global.cas.b64 _d108,[_d58],_d242,_d109;bra.uni _L63;_L61: mov.b64 _d240,34359738368;setp.eq.b16 _p87,_s4,21;@_p87 bra _L62;mov.b64 _d240,30064771072;_L62:
+ld.relaxed.gpu.global.u64 _d241,[_d58];_L64: setp.gt.u64 _p88,_d241,4294967295;@_p88 bra _L63;or.b64 _d110,_d241,_d240;atom.relaxed.gpu.global.cas.b64 _d12,[_d58],_d241,_d110;
+setp.eq.b64 _p89,_d12,_d241;mov.b64 _d241,_d12;@_p89 bra _L63;bra.uni _L64;_L63: setp.eq.b32 _p90,_r49,0;@_p90 bra _L58;mov.b32 _r251,0;st.relaxed.gpu.global.u32 [_d111],_r251;_L58:
+ld.acquire.gpu.global.u64 _d242,[_d58];cvt.u32.u64 _r252,_d242;sub.s32 _r384,_r252,_r21;_L52: setp.lt.u64 _p91,_d242,4294967296;setp.lt.s32 _p92,_r384,0;mov.b32 _r386,25;and.pred _p93,_p91,_p92;
+@_p93 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d242; }min.u32 _r52,_r253,24;mov.b32 _r385,7;setp.eq.b32 _p94,_r52,10;@_p94 bra _L65;setp.eq.b32 _p95,_r52,6;@_p95 bra _L65;
+setp.ne.b32 _p96,_r52,0;@_p96 bra _L66;mov.b32 _r385,25;bra.uni _L65;_L66: mov.b32 _r385,_r52;_L65: setp.eq.b32 _p97,_r385,25;selp.b32 _r386,0,_r385,_p97;_L51: setp.eq.b32 _p98,_r386,25;
+@_p98 bra _L67;bra.uni _L68;_L67: mov.b64 _d243,6;mov.pred _p99,-1;not.pred _p100,_p168;mov.pred _p168,_p99;@_p100 bra _L69;bra.uni _L70;_L69: mov.u64 _d112,%%globaltimer;sub.s64 _d13,_d112,_d102;
+setp.ge.u64 _p168,_d13,_d2;min.u64 _d113,_d2,3000;setp.gt.u64 _p101,_d113,_d13;@_p101 bra _L71;ld.relaxed.gpu.global.u32 _r254,[_d114];setp.eq.b32 _p102,_r254,0;mov.b64 _d243,10;@_p102 bra _L72;
+bra.uni _L70;_L72: setp.eq.b64 _p103,_d244,0;@_p103 bra _L73;_L74: setp.eq.b64 _p107,_d244,0;mov.pred _p169,0;mov.b64 _d243,-1;@_p107 bra _L75;add.s64 _d119,_d244,8;
+ld.relaxed.gpu.global.u64 _d118,[_d119];ld.b64 _d121,[_d244+16];ld.acquire.sys.global.u64 _d120,[_d121];setp.ne.b64 _p169,_d120,_d118;or.b64 _d243,_d120,4611686018427387904;_L75: @_p169 bra _L49;
+ld.b64 _d14,[_d9];setp.eq.b64 _p108,_d14,0;mov.b64 _d243,-1;mov.pred _p170,0;@_p108 bra _L76;shr.u64 _d122,_d13,18;cvt.u32.u64 _r53,_d122;setp.eq.b32 _p110,_r47,_r53;mov.pred _p109,0;
+mov.pred _p170,_p109;@_p110 bra _L77;and.b32 _r259,_r48,1;setp.ne.b32 _p111,_r259,0;@_p111 bra _L78;or.b32 _r261,_r48,1;atom.acquire.gpu.global.cas.b32 _r260,[_d14],_r48,_r261;
+setp.ne.b32 _p112,_r260,_r48;@_p112 bra _L78;ld.b64 _d127,[_d14+16];add.s64 _d123,_d127,256;st.relaxed.sys.global.u32 [_d123],_r261;add.s64 _d125,_d14,8;ld.relaxed.gpu.global.u64 _d124,[_d125];
+ld.b64 _d126,[_d14+16];ld.acquire.sys.global.u64 _d245,[_d126];setp.eq.b64 _p113,_d245,_d124;mov.pred _p170,-1;mov.b32 _r47,_r53;@_p113 bra _L79;bra.uni _L77;_L79:
+ld.relaxed.gpu.global.u32 _r262,[_d14];add.s32 _r263,_r262,1;ld.b64 _d129,[_d14+16];add.s64 _d128,_d129,256;st.relaxed.sys.global.u32 [_d128],_r263;st.release.gpu.global.u32 [_d14],_r263;_L78:
+ld.relaxed.gpu.global.u32 _r48,[_d14];mov.b32 _r47,_r53;mov.pred _p170,_p109;_L77: or.b64 _d243,_d245,-9223372036854775808;_L76: @_p170 bra _L70;_L71: setp.gt.u64 _p114,_d13,32000;@_p114 bra _L80;
+bra.uni _L50;_L80: shr.u64 _d130,_d13,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r264,_d131;nanosleep.u32 _r264;bra.uni _L50;_L73: ld.b64 _d115,[_d10];setp.eq.b64 _p104,_d115,0;mov.b64 _d244,0;
+@_p104 bra _L74;ld.relaxed.gpu.global.u32 _r257,[_d115];and.b32 _r255,_r257,1;setp.ne.b32 _p105,_r255,0;@_p105 bra _L74;or.b32 _r258,_r257,1;atom.acquire.gpu.global.cas.b32 _r256,[_d115],_r257,_r258;
+setp.ne.b32 _p106,_r256,_r257;@_p106 bra _L74;ld.b64 _d117,[_d115+16];add.s64 _d116,_d117,256;st.relaxed.sys.global.u32 [_d116],_r258;mov.b64 _d244,_d115;bra.uni _L74;_L47: cvt.u64.u32 _d136,_r271;
 shl.b64 _d138,_d137,32;and.b64 _d141,_d138,4611686014132420608;or.b64 _d223,_d141,_d136;st.relaxed.gpu.global.u64 [_d135],_d223;fence.acq_rel.sys;ld.b64 _d226,[_d15+16];add.s64 _d224,_d226,128;
-st.relaxed.sys.global.u64 [_d224],_d223;ld.relaxed.gpu.global.u32 _r353,[_d15];add.s32 _r354,_r353,1;ld.b64 _d227,[_d15+16];add.s64 _d225,_d227,256;st.relaxed.sys.global.u32 [_d225],_r354;
-st.release.gpu.global.u32 [_d15],_r354;bra.uni _L45;_L68: cvt.u64.u32 _d243,_r381;_L70: setp.eq.b64 _p113,_d244,0;@_p113 bra _L49;ld.relaxed.gpu.global.u32 _r260,[_d244];add.s32 _r261,_r260,1;
-ld.b64 _d133,[_d244+16];add.s64 _d132,_d133,256;st.relaxed.sys.global.u32 [_d132],_r261;st.release.gpu.global.u32 [_d244],_r261;_L49: mov.b32 _r265,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r265,0; barrier.red.popc.u32 _r262,0,vote; }@_p164 bra _L81;cvt.u32.u64 _r263,_d243;st.shared.u32 [_r95],_r263;_L81:
-{ .reg .pred vote; setp.ne.u32 vote,_r265,0; barrier.red.popc.u32 _r264,0,vote; }ld.shared.u32 _r266,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r265,0; barrier.red.popc.u32 _r267,0,vote; }
-@_p164 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d243; }st.shared.u32 [_r95],_r268;_L82: mov.b32 _r270,0;{ .reg .pred vote; setp.ne.u32 vote,_r270,0; barrier.red.popc.u32 _r269,0,vote; }
-ld.shared.u32 _r271,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r270,0; barrier.red.popc.u32 _r272,0,vote; }setp.lt.u32 _p114,_r271,1073741824;@_p114 bra _L83;cvt.u64.u32 _d137,_r271;
-and.b64 _d139,_d137,1073741824;setp.eq.b64 _p115,_d139,0;selp.b64 _d140,_d9,_d10,_p115;ld.b64 _d15,[_d140];add.s64 _d135,_d15,8;ld.relaxed.gpu.global.u64 _d134,[_d135];cvt.u32.u64 _r54,_d134;
-sub.s32 _r273,_r266,_r54;and.b32 _r55,_r273,65535;setp.ge.u32 _p116,_r361,_r55;@_p116 bra _L84;and.b32 _r56,_r54,65535;mov.b32 _r382,_r361;bra.uni _L85;_L86: st.global.u64 [_d17],_d248;_L87:
-add.s32 _r382,_r382,_r77;setp.lt.u32 _p127,_r382,_r55;@_p127 bra _L85;bra.uni _L84;_L85: add.s32 _r282,_r382,_r56;ld.b32 _r283,[_d15+4];add.s32 _r284,_r283,-1;and.b32 _r285,_r284,_r282;
-ld.b64 _d144,[_d15+24];mul.wide.u32 _d145,_r285,32;add.s64 _d142,_d144,_d145;ld.global.v4.u32 {_r274,_r275,_r276,_r277},[_d142];add.s64 _d143,_d142,16;
-ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d143];cvt.u64.u32 _d146,_r275;shl.b64 _d147,_d146,32;cvt.u64.u32 _d16,_r274;or.b64 _d17,_d147,_d16;cvt.u64.u32 _d148,_r277;shl.b64 _d149,_d148,32;
-cvt.u64.u32 _d150,_r276;or.b64 _d248,_d149,_d150;setp.eq.b32 _p117,_r278,4;@_p117 bra _L88;setp.ne.b32 _p118,_r278,8;@_p118 bra _L89;and.b64 _d152,_d16,7;setp.ne.b64 _p120,_d152,0;@_p120 bra _L89;
-bra.uni _L86;_L88: and.b64 _d151,_d16,3;setp.eq.b64 _p119,_d151,0;@_p119 bra _L90;_L89: setp.eq.b32 _p121,_r278,0;@_p121 bra _L87;cvt.u64.u32 _d18,_r278;and.b64 _d246,_d18,7;setp.eq.b64 _p122,_d246,0;
-mov.b64 _d247,_d17;@_p122 bra _L91;mov.b64 _d247,_d17;_L92: .pragma "nounroll";cvt.u32.u64 _r286,_d248;st.global.u8 [_d247],_r286;add.s64 _d247,_d247,1;shr.u64 _d248,_d248,8;add.s64 _d246,_d246,-1;
-setp.ne.b64 _p123,_d246,0;@_p123 bra _L92;_L91: setp.lt.u32 _p124,_r278,8;@_p124 bra _L87;add.s64 _d19,_d17,_d18;cvt.u32.u64 _r287,_d248;st.global.u8 [_d247],_r287;add.s64 _d153,_d247,1;
-shr.u64 _d160,_d248,8;cvt.u32.u64 _r288,_d160;st.global.u8 [_d153],_r288;add.s64 _d154,_d247,2;shr.u64 _d161,_d248,16;cvt.u32.u64 _r289,_d161;st.global.u8 [_d154],_r289;add.s64 _d155,_d247,3;
-shr.u64 _d162,_d248,24;cvt.u32.u64 _r290,_d162;st.global.u8 [_d155],_r290;add.s64 _d156,_d247,4;{ .reg .b32 tmp; mov.b64 {tmp,_r291},_d248; }st.global.u8 [_d156],_r291;add.s64 _d157,_d247,5;
-shr.u64 _d163,_d248,40;cvt.u32.u64 _r292,_d163;st.global.u8 [_d157],_r292;add.s64 _d158,_d247,6;shr.u64 _d164,_d248,48;cvt.u32.u64 _r293,_d164;st.global.u8 [_d158],_r293;add.s64 _d159,_d247,7;
-shr.u64 _d165,_d248,56;cvt.u32.u64 _r294,_d165;st.global.u8 [_d159],_r294;add.s64 _d249,_d247,8;setp.eq.b64 _p125,_d249,_d19;@_p125 bra _L87;_L93: mov.b32 _r295,0;st.global.u8 [_d249],_r295;
-add.s64 _d166,_d249,1;st.global.u8 [_d166],_r295;add.s64 _d167,_d249,2;st.global.u8 [_d167],_r295;add.s64 _d168,_d249,3;st.global.u8 [_d168],_r295;add.s64 _d169,_d249,4;st.global.u8 [_d169],_r295;
-add.s64 _d170,_d249,5;st.global.u8 [_d170],_r295;add.s64 _d171,_d249,6;st.global.u8 [_d171],_r295;add.s64 _d172,_d249,7;st.global.u8 [_d172],_r295;add.s64 _d249,_d249,8;setp.ne.b64 _p126,_d249,_d19;
-@_p126 bra _L93;bra.uni _L87;_L90: st.global.u32 [_d17],_r276;bra.uni _L87;_L84: shr.u32 _r296,_r266,16;shr.u64 _d173,_d134,16;cvt.u32.u64 _r57,_d173;sub.s32 _r297,_r296,_r57;and.b32 _r58,_r297,65535;
-min.u32 _r298,_r6,_r58;setp.le.u32 _p128,_r298,_r9;@_p128 bra _L94;and.b32 _r59,_r57,65535;mov.b32 _r383,_r9;bra.uni _L95;_L96: add.s32 _r383,_r383,_r6;setp.lt.u32 _p145,_r383,_r58;@_p145 bra _L95;
-bra.uni _L94;_L95: ld.b32 _r307,[_d15+4];add.s32 _r308,_r383,_r59;add.s32 _r309,_r307,2147483647;and.b32 _r310,_r309,_r308;add.s32 _r311,_r310,_r307;ld.b64 _d176,[_d15+24];mul.wide.u32 _d177,_r311,32;
-add.s64 _d174,_d176,_d177;ld.global.v4.u32 {_r299,_r300,_r301,_r302},[_d174];add.s64 _d175,_d174,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d175];cvt.u64.u32 _d178,_r300;shl.b64 _d179,_d178,32;
-cvt.u64.u32 _d180,_r299;or.b64 _d20,_d179,_d180;cvt.u64.u32 _d181,_r302;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r301;or.b64 _d21,_d182,_d183;neg.s32 _r312,_r299;and.b32 _r313,_r312,15;
-min.u32 _r63,_r303,_r313;sub.s32 _r314,_r303,_r63;and.b32 _r64,_r314,-16;setp.ge.u32 _p129,_r11,_r64;@_p129 bra _L97;cvt.u64.u32 _d184,_r63;add.s64 _d22,_d20,_d184;add.s64 _d23,_d21,_d184;
-mov.b32 _r384,_r11;bra.uni _L98;_L99: add.s32 _r384,_r319,_r17;setp.lt.u32 _p133,_r384,_r64;@_p133 bra _L98;bra.uni _L97;_L98: cvt.u64.u32 _d24,_r384;add.s64 _d185,_d23,_d24;
-ld.global.v4.u32 {_r315,_r316,_r317,_r318},[_d185];add.s32 _r65,_r10,_r384;setp.lt.u32 _p130,_r65,_r64;mov.b32 _r389,0;cvt.u64.u32 _d233,_r65;mov.b32 _r385,_r389;mov.b32 _r386,_r389;
-mov.b32 _r387,_r389;mov.b32 _r388,_r389;@_p130 bra _L100;bra.uni _L101;_L100: add.s64 _d186,_d23,_d233;ld.global.v4.u32 {_r388,_r387,_r386,_r385},[_d186];_L101: cvt.u32.u64 _r319,_d24;
-add.s32 _r66,_r18,_r319;setp.ge.u32 _p131,_r66,_r64;cvt.u64.u32 _d232,_r66;mov.b32 _r390,_r389;mov.b32 _r391,_r389;mov.b32 _r392,_r389;@_p131 bra _L102;add.s64 _d187,_d23,_d232;
-ld.global.v4.u32 {_r392,_r391,_r390,_r389},[_d187];_L102: add.s32 _r67,_r19,_r319;setp.ge.u32 _p132,_r67,_r64;mov.b32 _r393,0;cvt.u64.u32 _d231,_r67;mov.b32 _r394,_r393;mov.b32 _r395,_r393;
-mov.b32 _r396,_r393;@_p132 bra _L103;add.s64 _d188,_d23,_d231;ld.global.v4.u32 {_r396,_r395,_r394,_r393},[_d188];_L103: add.s64 _d189,_d22,_d24;st.global.v4.u32 [_d189],{_r315,_r316,_r317,_r318};
-@_p130 bra _L104;bra.uni _L105;_L104: add.s64 _d190,_d22,_d233;st.global.v4.u32 [_d190],{_r388,_r387,_r386,_r385};_L105: @_p131 bra _L106;add.s64 _d191,_d22,_d232;
-st.global.v4.u32 [_d191],{_r392,_r391,_r390,_r389};_L106: @_p132 bra _L99;add.s64 _d192,_d22,_d231;st.global.v4.u32 [_d192],{_r396,_r395,_r394,_r393};bra.uni _L99;_L97: or.b32 _r320,_r299,_r301;
-or.b32 _r68,_r320,_r303;and.b32 _r321,_r68,7;setp.eq.b32 _p134,_r321,0;sub.s32 _r358,_r303,_r64;@_p134 bra _L107;and.b32 _r322,_r68,3;setp.eq.b32 _p135,_r322,0;@_p135 bra _L108;
-setp.ge.u32 _p136,_r7,_r358;mov.b32 _r398,_r7;@_p136 bra _L96;_L109: setp.lt.u32 _p137,_r398,_r63;selp.b32 _r324,0,_r64,_p137;add.s32 _r325,_r324,_r398;cvt.u64.u32 _d195,_r325;
-add.s64 _d194,_d20,_d195;add.s64 _d193,_d21,_d195;ld.global.u8 _r323,[_d193];st.global.u8 [_d194],_r323;add.s32 _r398,_r398,_r8;setp.lt.u32 _p138,_r398,_r358;@_p138 bra _L109;bra.uni _L96;_L107:
-setp.ge.u32 _p142,_r14,_r358;@_p142 bra _L96;mov.b32 _r397,_r14;_L110: setp.lt.u32 _p143,_r397,_r63;selp.b32 _r329,0,_r64,_p143;add.s32 _r330,_r329,_r397;cvt.u64.u32 _d202,_r330;
-add.s64 _d201,_d20,_d202;add.s64 _d200,_d21,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r397,_r397,_r15;setp.lt.u32 _p144,_r397,_r358;@_p144 bra _L110;bra.uni _L96;_L108:
-setp.ge.u32 _p139,_r12,_r358;@_p139 bra _L96;mov.b32 _r399,_r12;_L111: setp.lt.u32 _p140,_r399,_r63;selp.b32 _r327,0,_r64,_p140;add.s32 _r328,_r327,_r399;cvt.u64.u32 _d198,_r328;
-add.s64 _d197,_d20,_d198;add.s64 _d196,_d21,_d198;ld.global.u32 _r326,[_d196];st.global.u32 [_d197],_r326;add.s32 _r399,_r399,_r13;setp.lt.u32 _p141,_r399,_r358;@_p141 bra _L111;bra.uni _L96;_L94:
-{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d134; }sub.s32 _r331,_r271,_r60;and.b32 _r61,_r331,65535;setp.eq.b32 _p146,_r61,0;@_p146 bra _L46;and.b32 _r332,_r60,65535;add.s32 _r62,_r361,_r332;
-mov.b32 _r400,0;mov.b64 _d253,0;mov.b64 _d252,_d253;mov.b64 _d251,_d253;mov.b64 _d250,_d253;bra.uni _L112;_L113: add.s32 _r400,_r400,1;setp.eq.b32 _p158,_r61,_r400;@_p158 bra _L46;_L112:
-setp.lt.u32 _p147,_r361,_r16;and.b32 _r333,_r400,31;selp.b32 _r69,0,_r333,_p17;setp.eq.b32 _p148,_r69,0;and.pred _p149,_p147,_p148;@_p149 bra _L114;bra.uni _L115;_L114: add.s32 _r334,_r361,_r400;
-setp.lt.u32 _p150,_r334,_r61;@_p150 bra _L116;bra.uni _L115;_L116: ld.b32 _r343,[_d15+4];shl.b32 _r344,_r343,1;add.s32 _r345,_r62,_r400;add.s32 _r346,_r343,-1;and.b32 _r347,_r346,_r345;
-add.s32 _r348,_r347,_r344;ld.b64 _d205,[_d15+24];mul.wide.u32 _d206,_r348,32;add.s64 _d203,_d205,_d206;ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d203];add.s64 _d204,_d203,16;
-ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d204];cvt.u64.u32 _d207,_r336;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r335;or.b64 _d251,_d208,_d209;cvt.u64.u32 _d210,_r338;shl.b64 _d211,_d210,32;
-cvt.u64.u32 _d212,_r337;or.b64 _d250,_d211,_d212;cvt.u64.u32 _d213,_r340;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r339;or.b64 _d252,_d214,_d215;cvt.u64.u32 _d216,_r342;shl.b64 _d217,_d216,32;
-cvt.u64.u32 _d218,_r341;or.b64 _d253,_d217,_d218;_L115: mov.b32 _r350,0;{ .reg .pred vote; setp.ne.u32 vote,_r350,0; barrier.red.popc.u32 _r349,0,vote; }setp.eq.b32 _p151,_r361,_r69;@_p151 bra _L117;
-bra.uni _L113;_L117: and.b64 _d221,_d253,4;setp.ne.b64 _p154,_d221,0;@_p154 bra _L118;fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d219,_d253,3;setp.eq.b64 _p152,_d219,1;
-selp.b64 _d220,1,2,_p152;setp.eq.b64 _p153,_d219,0;selp.b64 _d25,0,_d220,_p153;setp.eq.b64 _p155,_d25,0;@_p155 bra _L120;setp.eq.b64 _p156,_d25,1;@_p156 bra _L121;bra.uni _L122;_L121:
+st.relaxed.sys.global.u64 [_d224],_d223;ld.relaxed.gpu.global.u32 _r358,[_d15];add.s32 _r359,_r358,1;ld.b64 _d227,[_d15+16];add.s64 _d225,_d227,256;st.relaxed.sys.global.u32 [_d225],_r359;
+st.release.gpu.global.u32 [_d15],_r359;bra.uni _L45;_L68: cvt.u64.u32 _d243,_r386;_L70: setp.eq.b64 _p115,_d244,0;@_p115 bra _L49;ld.relaxed.gpu.global.u32 _r265,[_d244];add.s32 _r266,_r265,1;
+ld.b64 _d133,[_d244+16];add.s64 _d132,_d133,256;st.relaxed.sys.global.u32 [_d132],_r266;st.release.gpu.global.u32 [_d244],_r266;_L49: mov.b32 _r270,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r270,0; barrier.red.popc.u32 _r267,0,vote; }@_p166 bra _L81;cvt.u32.u64 _r268,_d243;st.shared.u32 [_r95],_r268;_L81:
+{ .reg .pred vote; setp.ne.u32 vote,_r270,0; barrier.red.popc.u32 _r269,0,vote; }ld.shared.u32 _r271,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r270,0; barrier.red.popc.u32 _r272,0,vote; }
+@_p166 bra _L82;{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d243; }st.shared.u32 [_r95],_r273;_L82: mov.b32 _r275,0;{ .reg .pred vote; setp.ne.u32 vote,_r275,0; barrier.red.popc.u32 _r274,0,vote; }
+ld.shared.u32 _r276,[_r95];{ .reg .pred vote; setp.ne.u32 vote,_r275,0; barrier.red.popc.u32 _r277,0,vote; }setp.lt.u32 _p116,_r276,1073741824;@_p116 bra _L83;cvt.u64.u32 _d137,_r276;
+and.b64 _d139,_d137,1073741824;setp.eq.b64 _p117,_d139,0;selp.b64 _d140,_d9,_d10,_p117;ld.b64 _d15,[_d140];add.s64 _d135,_d15,8;ld.relaxed.gpu.global.u64 _d134,[_d135];cvt.u32.u64 _r54,_d134;
+sub.s32 _r278,_r271,_r54;and.b32 _r55,_r278,65535;setp.ge.u32 _p118,_r366,_r55;@_p118 bra _L84;and.b32 _r56,_r54,65535;mov.b32 _r387,_r366;bra.uni _L85;_L86: st.global.u64 [_d17],_d248;_L87:
+add.s32 _r387,_r387,_r77;setp.lt.u32 _p129,_r387,_r55;@_p129 bra _L85;bra.uni _L84;_L85: add.s32 _r287,_r387,_r56;ld.b32 _r288,[_d15+4];add.s32 _r289,_r288,-1;and.b32 _r290,_r289,_r287;
+ld.b64 _d144,[_d15+24];mul.wide.u32 _d145,_r290,32;add.s64 _d142,_d144,_d145;ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d142];add.s64 _d143,_d142,16;
+ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d143];cvt.u64.u32 _d146,_r280;shl.b64 _d147,_d146,32;cvt.u64.u32 _d16,_r279;or.b64 _d17,_d147,_d16;cvt.u64.u32 _d148,_r282;shl.b64 _d149,_d148,32;
+cvt.u64.u32 _d150,_r281;or.b64 _d248,_d149,_d150;setp.eq.b32 _p119,_r283,4;@_p119 bra _L88;setp.ne.b32 _p120,_r283,8;@_p120 bra _L89;and.b64 _d152,_d16,7;setp.ne.b64 _p122,_d152,0;@_p122 bra _L89;
+bra.uni _L86;_L88: and.b64 _d151,_d16,3;setp.eq.b64 _p121,_d151,0;@_p121 bra _L90;_L89: setp.eq.b32 _p123,_r283,0;@_p123 bra _L87;cvt.u64.u32 _d18,_r283;and.b64 _d246,_d18,7;setp.eq.b64 _p124,_d246,0;
+mov.b64 _d247,_d17;@_p124 bra _L91;mov.b64 _d247,_d17;_L92: .pragma "nounroll";cvt.u32.u64 _r291,_d248;st.global.u8 [_d247],_r291;add.s64 _d247,_d247,1;shr.u64 _d248,_d248,8;add.s64 _d246,_d246,-1;
+setp.ne.b64 _p125,_d246,0;@_p125 bra _L92;_L91: setp.lt.u32 _p126,_r283,8;@_p126 bra _L87;add.s64 _d19,_d17,_d18;cvt.u32.u64 _r292,_d248;st.global.u8 [_d247],_r292;add.s64 _d153,_d247,1;
+shr.u64 _d160,_d248,8;cvt.u32.u64 _r293,_d160;st.global.u8 [_d153],_r293;add.s64 _d154,_d247,2;shr.u64 _d161,_d248,16;cvt.u32.u64 _r294,_d161;st.global.u8 [_d154],_r294;add.s64 _d155,_d247,3;
+shr.u64 _d162,_d248,24;cvt.u32.u64 _r295,_d162;st.global.u8 [_d155],_r295;add.s64 _d156,_d247,4;{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d248; }st.global.u8 [_d156],_r296;add.s64 _d157,_d247,5;
+shr.u64 _d163,_d248,40;cvt.u32.u64 _r297,_d163;st.global.u8 [_d157],_r297;add.s64 _d158,_d247,6;shr.u64 _d164,_d248,48;cvt.u32.u64 _r298,_d164;st.global.u8 [_d158],_r298;add.s64 _d159,_d247,7;
+shr.u64 _d165,_d248,56;cvt.u32.u64 _r299,_d165;st.global.u8 [_d159],_r299;add.s64 _d249,_d247,8;setp.eq.b64 _p127,_d249,_d19;@_p127 bra _L87;_L93: mov.b32 _r300,0;st.global.u8 [_d249],_r300;
+add.s64 _d166,_d249,1;st.global.u8 [_d166],_r300;add.s64 _d167,_d249,2;st.global.u8 [_d167],_r300;add.s64 _d168,_d249,3;st.global.u8 [_d168],_r300;add.s64 _d169,_d249,4;st.global.u8 [_d169],_r300;
+add.s64 _d170,_d249,5;st.global.u8 [_d170],_r300;add.s64 _d171,_d249,6;st.global.u8 [_d171],_r300;add.s64 _d172,_d249,7;st.global.u8 [_d172],_r300;add.s64 _d249,_d249,8;setp.ne.b64 _p128,_d249,_d19;
+@_p128 bra _L93;bra.uni _L87;_L90: st.global.u32 [_d17],_r281;bra.uni _L87;_L84: shr.u32 _r301,_r271,16;shr.u64 _d173,_d134,16;cvt.u32.u64 _r57,_d173;sub.s32 _r302,_r301,_r57;and.b32 _r58,_r302,65535;
+min.u32 _r303,_r6,_r58;setp.le.u32 _p130,_r303,_r9;@_p130 bra _L94;and.b32 _r59,_r57,65535;mov.b32 _r388,_r9;bra.uni _L95;_L96: add.s32 _r388,_r388,_r6;setp.lt.u32 _p147,_r388,_r58;@_p147 bra _L95;
+bra.uni _L94;_L95: ld.b32 _r312,[_d15+4];add.s32 _r313,_r388,_r59;add.s32 _r314,_r312,2147483647;and.b32 _r315,_r314,_r313;add.s32 _r316,_r315,_r312;ld.b64 _d176,[_d15+24];mul.wide.u32 _d177,_r316,32;
+add.s64 _d174,_d176,_d177;ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d174];add.s64 _d175,_d174,16;ld.global.v4.u32 {_r308,_r309,_r310,_r311},[_d175];cvt.u64.u32 _d178,_r305;shl.b64 _d179,_d178,32;
+cvt.u64.u32 _d180,_r304;or.b64 _d20,_d179,_d180;cvt.u64.u32 _d181,_r307;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r306;or.b64 _d21,_d182,_d183;neg.s32 _r317,_r304;and.b32 _r318,_r317,15;
+min.u32 _r63,_r308,_r318;sub.s32 _r319,_r308,_r63;and.b32 _r64,_r319,-16;setp.ge.u32 _p131,_r11,_r64;@_p131 bra _L97;cvt.u64.u32 _d184,_r63;add.s64 _d22,_d20,_d184;add.s64 _d23,_d21,_d184;
+mov.b32 _r389,_r11;bra.uni _L98;_L99: add.s32 _r389,_r324,_r17;setp.lt.u32 _p135,_r389,_r64;@_p135 bra _L98;bra.uni _L97;_L98: cvt.u64.u32 _d24,_r389;add.s64 _d185,_d23,_d24;
+ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d185];add.s32 _r65,_r10,_r389;setp.lt.u32 _p132,_r65,_r64;mov.b32 _r394,0;cvt.u64.u32 _d233,_r65;mov.b32 _r390,_r394;mov.b32 _r391,_r394;
+mov.b32 _r392,_r394;mov.b32 _r393,_r394;@_p132 bra _L100;bra.uni _L101;_L100: add.s64 _d186,_d23,_d233;ld.global.v4.u32 {_r393,_r392,_r391,_r390},[_d186];_L101: cvt.u32.u64 _r324,_d24;
+add.s32 _r66,_r18,_r324;setp.ge.u32 _p133,_r66,_r64;cvt.u64.u32 _d232,_r66;mov.b32 _r395,_r394;mov.b32 _r396,_r394;mov.b32 _r397,_r394;@_p133 bra _L102;add.s64 _d187,_d23,_d232;
+ld.global.v4.u32 {_r397,_r396,_r395,_r394},[_d187];_L102: add.s32 _r67,_r19,_r324;setp.ge.u32 _p134,_r67,_r64;mov.b32 _r398,0;cvt.u64.u32 _d231,_r67;mov.b32 _r399,_r398;mov.b32 _r400,_r398;
+mov.b32 _r401,_r398;@_p134 bra _L103;add.s64 _d188,_d23,_d231;ld.global.v4.u32 {_r401,_r400,_r399,_r398},[_d188];_L103: add.s64 _d189,_d22,_d24;st.global.v4.u32 [_d189],{_r320,_r321,_r322,_r323};
+@_p132 bra _L104;bra.uni _L105;_L104: add.s64 _d190,_d22,_d233;st.global.v4.u32 [_d190],{_r393,_r392,_r391,_r390};_L105: @_p133 bra _L106;add.s64 _d191,_d22,_d232;
+st.global.v4.u32 [_d191],{_r397,_r396,_r395,_r394};_L106: @_p134 bra _L99;add.s64 _d192,_d22,_d231;st.global.v4.u32 [_d192],{_r401,_r400,_r399,_r398};bra.uni _L99;_L97: or.b32 _r325,_r304,_r306;
+or.b32 _r68,_r325,_r308;and.b32 _r326,_r68,7;setp.eq.b32 _p136,_r326,0;sub.s32 _r363,_r308,_r64;@_p136 bra _L107;and.b32 _r327,_r68,3;setp.eq.b32 _p137,_r327,0;@_p137 bra _L108;
+setp.ge.u32 _p138,_r7,_r363;mov.b32 _r403,_r7;@_p138 bra _L96;_L109: setp.lt.u32 _p139,_r403,_r63;selp.b32 _r329,0,_r64,_p139;add.s32 _r330,_r329,_r403;cvt.u64.u32 _d195,_r330;
+add.s64 _d194,_d20,_d195;add.s64 _d193,_d21,_d195;ld.global.u8 _r328,[_d193];st.global.u8 [_d194],_r328;add.s32 _r403,_r403,_r8;setp.lt.u32 _p140,_r403,_r363;@_p140 bra _L109;bra.uni _L96;_L107:
+setp.ge.u32 _p144,_r14,_r363;@_p144 bra _L96;mov.b32 _r402,_r14;_L110: setp.lt.u32 _p145,_r402,_r63;selp.b32 _r334,0,_r64,_p145;add.s32 _r335,_r334,_r402;cvt.u64.u32 _d202,_r335;
+add.s64 _d201,_d20,_d202;add.s64 _d200,_d21,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;add.s32 _r402,_r402,_r15;setp.lt.u32 _p146,_r402,_r363;@_p146 bra _L110;bra.uni _L96;_L108:
+setp.ge.u32 _p141,_r12,_r363;@_p141 bra _L96;mov.b32 _r404,_r12;_L111: setp.lt.u32 _p142,_r404,_r63;selp.b32 _r332,0,_r64,_p142;add.s32 _r333,_r332,_r404;cvt.u64.u32 _d198,_r333;
+add.s64 _d197,_d20,_d198;add.s64 _d196,_d21,_d198;ld.global.u32 _r331,[_d196];st.global.u32 [_d197],_r331;add.s32 _r404,_r404,_r13;setp.lt.u32 _p143,_r404,_r363;@_p143 bra _L111;bra.uni _L96;_L94:
+{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d134; }sub.s32 _r336,_r276,_r60;and.b32 _r61,_r336,65535;setp.eq.b32 _p148,_r61,0;@_p148 bra _L46;and.b32 _r337,_r60,65535;add.s32 _r62,_r366,_r337;
+mov.b32 _r405,0;mov.b64 _d253,0;mov.b64 _d252,_d253;mov.b64 _d251,_d253;mov.b64 _d250,_d253;bra.uni _L112;_L113: add.s32 _r405,_r405,1;setp.eq.b32 _p160,_r61,_r405;@_p160 bra _L46;_L112:
+setp.lt.u32 _p149,_r366,_r16;and.b32 _r338,_r405,31;selp.b32 _r69,0,_r338,_p17;setp.eq.b32 _p150,_r69,0;and.pred _p151,_p149,_p150;@_p151 bra _L114;bra.uni _L115;_L114: add.s32 _r339,_r366,_r405;
+setp.lt.u32 _p152,_r339,_r61;@_p152 bra _L116;bra.uni _L115;_L116: ld.b32 _r348,[_d15+4];shl.b32 _r349,_r348,1;add.s32 _r350,_r62,_r405;add.s32 _r351,_r348,-1;and.b32 _r352,_r351,_r350;
+add.s32 _r353,_r352,_r349;ld.b64 _d205,[_d15+24];mul.wide.u32 _d206,_r353,32;add.s64 _d203,_d205,_d206;ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d204];cvt.u64.u32 _d207,_r341;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r340;or.b64 _d251,_d208,_d209;cvt.u64.u32 _d210,_r343;shl.b64 _d211,_d210,32;
+cvt.u64.u32 _d212,_r342;or.b64 _d250,_d211,_d212;cvt.u64.u32 _d213,_r345;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r344;or.b64 _d252,_d214,_d215;cvt.u64.u32 _d216,_r347;shl.b64 _d217,_d216,32;
+cvt.u64.u32 _d218,_r346;or.b64 _d253,_d217,_d218;_L115: mov.b32 _r355,0;{ .reg .pred vote; setp.ne.u32 vote,_r355,0; barrier.red.popc.u32 _r354,0,vote; }setp.eq.b32 _p153,_r366,_r69;@_p153 bra _L117;
+bra.uni _L113;_L117: and.b64 _d221,_d253,4;setp.ne.b64 _p156,_d221,0;@_p156 bra _L118;fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d219,_d253,3;setp.eq.b64 _p154,_d219,1;
+selp.b64 _d220,1,2,_p154;setp.eq.b64 _p155,_d219,0;selp.b64 _d25,0,_d220,_p155;setp.eq.b64 _p157,_d25,0;@_p157 bra _L120;setp.eq.b64 _p158,_d25,1;@_p158 bra _L121;bra.uni _L122;_L121:
 atom.relaxed.sys.global.add.u64 _d254,[_d251],_d250;bra.uni _L123;_L120: st.relaxed.sys.global.u64 [_d251],_d250;mov.b64 _d254,0;bra.uni _L123;_L122:
-atom.relaxed.sys.global.cas.b64 _d254,[_d251],_d252,_d250;_L123: and.b64 _d222,_d253,-8;setp.eq.b64 _p157,_d222,0;@_p157 bra _L113;st.relaxed.sys.global.u64 [_d222],_d254;bra.uni _L113;_L83:
-setp.ne.b32 _p159,_r266,0;@_p159 bra _L124;_L12: setp.ne.b32 _p160,_r365,_r5;@_p160 bra _L125;bra.uni _L126;_L125: add.s32 _r20,_r365,1;setp.lt.u32 _p161,_r365,_r4;mul.wide.u32 _d228,_r365,512;
-add.s64 _d229,_d235,_d228;add.s64 _d230,_d229,512;selp.b64 _d237,_d230,_d237,_p161;selp.b64 _d236,_d230,_d236,_p161;setp.eq.b32 _p162,_r365,_r4;mov.b32 _r365,_r20;@_p162 bra _L7;bra.uni _L10;_L37:
-ld.relaxed.gpu.global.u64 _d239,[_d58];_L127: shr.u64 _d7,_d239,32;setp.ne.b64 _p33,_d7,0;@_p33 bra _L128;or.b64 _d59,_d239,25769803776;atom.relaxed.gpu.global.cas.b64 _d8,[_d58],_d239,_d59;
-setp.eq.b64 _p36,_d8,_d239;mov.b32 _r378,6;mov.b64 _d239,_d8;@_p36 bra _L129;bra.uni _L127;_L128: cvt.u32.u64 _r113,_d7;min.u32 _r46,_r113,24;mov.b32 _r378,7;setp.eq.b32 _p34,_r46,6;@_p34 bra _L129;
-setp.eq.b32 _p35,_r46,10;@_p35 bra _L129;mov.b32 _r378,_r46;_L129: mov.b64 _d61,4;atom.relaxed.gpu.global.or.b64 _d60,[_d236],_d61;bra.uni _L13;_L126: mov.b32 _r356,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r356,0; barrier.red.popc.u32 _r355,0,vote; }mov.b32 _r401,25;bra.uni _L7;_L124: min.u32 _r401,_r266,24;_L7: setp.eq.b32 _p163,_r401,25;
-selp.b32 _r357,0,_r401,_p163;mov.b32 _v0,_r357;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.sys.global.cas.b64 _d254,[_d251],_d252,_d250;_L123: and.b64 _d222,_d253,-8;setp.eq.b64 _p159,_d222,0;@_p159 bra _L113;st.relaxed.sys.global.u64 [_d222],_d254;bra.uni _L113;_L83:
+setp.ne.b32 _p161,_r271,0;@_p161 bra _L124;_L12: setp.ne.b32 _p162,_r370,_r5;@_p162 bra _L125;bra.uni _L126;_L125: add.s32 _r20,_r370,1;setp.lt.u32 _p163,_r370,_r4;mul.wide.u32 _d228,_r370,512;
+add.s64 _d229,_d235,_d228;add.s64 _d230,_d229,512;selp.b64 _d237,_d230,_d237,_p163;selp.b64 _d236,_d230,_d236,_p163;setp.eq.b32 _p164,_r370,_r4;mov.b32 _r370,_r20;@_p164 bra _L7;bra.uni _L10;_L37:
+ld.relaxed.gpu.global.u64 _d239,[_d58];_L127: shr.u64 _d7,_d239,32;setp.ne.b64 _p35,_d7,0;@_p35 bra _L128;or.b64 _d59,_d239,25769803776;atom.relaxed.gpu.global.cas.b64 _d8,[_d58],_d239,_d59;
+setp.eq.b64 _p38,_d8,_d239;mov.b32 _r383,6;mov.b64 _d239,_d8;@_p38 bra _L129;bra.uni _L127;_L128: cvt.u32.u64 _r118,_d7;min.u32 _r46,_r118,24;mov.b32 _r383,7;setp.eq.b32 _p36,_r46,6;@_p36 bra _L129;
+setp.eq.b32 _p37,_r46,10;@_p37 bra _L129;mov.b32 _r383,_r46;_L129: mov.b64 _d61,4;atom.relaxed.gpu.global.or.b64 _d60,[_d236],_d61;bra.uni _L13;_L126: mov.b32 _r361,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r361,0; barrier.red.popc.u32 _r360,0,vote; }mov.b32 _r406,25;bra.uni _L7;_L124: min.u32 _r406,_r271,24;_L7: setp.eq.b32 _p165,_r406,25;
+selp.b32 _r362,0,_r406,_p165;mov.b32 _v0,_r362;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -3763,144 +3765,144 @@ atom.relaxed.gpu.global.or.b64 _d271,[_d328],_d272;bra.uni _L127;_end: mov.b32 %
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<157>;.reg .b16 _s<8>;.reg .b32 _r<351>;.reg .b64 _d<259>;mov.b64 _d1,%1;mov.b64 _d2,%2;and.b64 _d32,_d2,-72057594037927936;setp.ne.b64 _p2,_d32,1080863910568919040;
-setp.eq.b64 _p3,_d1,0;or.pred _p1,_p3,_p2;not.pred _p4,_p1;@_p4 bra _L0;setp.gt.u64 _p5,_d2,1152921504606846975;selp.b32 _r311,11,1,_p5;mov.b32 _r310,0;bra.uni _L1;_L0:
-ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d36,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d244,_d35},[_d36];shr.u64 _d37,_d35,40;cvt.u32.u64 _r310,_d37;_L1: cvt.u32.u64 _r56,_d2;
-setp.ne.b32 _p6,_r310,_r56;selp.b32 _r57,2,_r311,_p6;or.pred _p7,_p1,_p6;selp.b32 _r350,_r311,_r57,_p1;@_p7 bra _L2;mov.b32 _r55,%3;shr.u64 _d38,_d2,48;cvt.u32.u64 _r58,_d38;and.b32 _r1,_r58,255;
-setp.eq.b32 _p8,_r55,-1;selp.b32 _r312,0,_r55,_p8;mov.u64 _d39,%%globaltimer;fence.acq_rel.sys;setp.gt.u32 _p9,_r312,_r1;mov.b32 _r59,5;mov.b32 _r350,_r59;@_p9 bra _L2;bra.uni _L3;_L2:
-setp.eq.b32 _p153,_r350,25;selp.b32 _r309,0,_r350,_p153;mov.b32 _v0,_r309;bra _end;_L3: mov.b64 _d31,%4;selp.b32 _r2,0,_r1,_p7;selp.b32 _r3,_r1,_r55,_p8;mul.wide.u32 _d40,_r312,512;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<159>;.reg .b16 _s<8>;.reg .b32 _r<356>;.reg .b64 _d<259>;mov.b64 _d1,%1;mov.b64 _d2,%2;and.b64 _d32,_d2,-72057594037927936;setp.ne.b64 _p2,_d32,1080863910568919040;
+setp.eq.b64 _p3,_d1,0;or.pred _p1,_p3,_p2;not.pred _p4,_p1;@_p4 bra _L0;setp.gt.u64 _p5,_d2,1152921504606846975;selp.b32 _r316,11,1,_p5;mov.b32 _r315,0;bra.uni _L1;_L0:
+ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d36,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d244,_d35},[_d36];shr.u64 _d37,_d35,40;cvt.u32.u64 _r315,_d37;_L1: cvt.u32.u64 _r56,_d2;
+setp.ne.b32 _p6,_r315,_r56;selp.b32 _r57,2,_r316,_p6;or.pred _p7,_p1,_p6;selp.b32 _r355,_r316,_r57,_p1;@_p7 bra _L2;mov.b32 _r55,%3;shr.u64 _d38,_d2,48;cvt.u32.u64 _r58,_d38;and.b32 _r1,_r58,255;
+setp.eq.b32 _p8,_r55,-1;selp.b32 _r317,0,_r55,_p8;mov.u64 _d39,%%globaltimer;fence.acq_rel.sys;setp.gt.u32 _p9,_r317,_r1;mov.b32 _r59,5;mov.b32 _r355,_r59;@_p9 bra _L2;bra.uni _L3;_L2:
+setp.eq.b32 _p155,_r355,25;selp.b32 _r314,0,_r355,_p155;mov.b32 _v0,_r314;bra _end;_L3: mov.b64 _d31,%4;selp.b32 _r2,0,_r1,_p7;selp.b32 _r3,_r1,_r55,_p8;mul.wide.u32 _d40,_r317,512;
 add.s64 _d245,_d244,_d40;mov.b64 _d246,_d245;_L4: ld.relaxed.gpu.global.u64 _d41,[_d246];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }add.s64 _d61,_d246,256;ld.acquire.gpu.global.u64 _d42,[_d61];
 setp.lt.u64 _p10,_d42,4294967296;cvt.u32.u64 _r60,_d42;sub.s32 _r61,_r60,_r5;setp.gt.s32 _p11,_r61,-1;and.pred _p12,_p10,_p11;@_p12 bra _L5;mov.u64 _d43,%%globaltimer;sub.s64 _d45,_d43,_d39;
-max.u64 _d46,_d31,_d45;ld.relaxed.gpu.global.u64 _d44,[_d246];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d44; }cvt.u32.u64 _r63,_d44;shr.u32 _r64,_r63,3;add.s32 _r65,_r64,_r5;sub.s32 _r66,_r62,_r65;
-setp.gt.s32 _p13,_r66,-1;mov.b32 _r324,25;@_p13 bra _L6;ld.b64 _d4,[_d246+136];ld.v2.b64 {_d5,_d6},[_d246+144];ld.v4.b32 {_r6,_r7,_r8,_r67},[_d246+160];mov.b64 _d48,2;
-atom.release.gpu.global.or.b64 _d47,[_d246],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p14,_d49,0;@_p14 bra _L6;and.b64 _d50,_d47,1;setp.ne.b64 _p15,_d50,0;not.pred _p16,_p15;@_p16 bra _L7;
-mov.u64 _d51,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d245];and.b64 _d53,_d52,1;setp.ne.b64 _p17,_d53,0;not.pred _p18,_p17;@_p18 bra _L7;bra.uni _L8;_L7: mov.b64 _d66,3;
-atom.acquire.gpu.global.xor.b64 _d65,[_d245],_d66;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d65; }cvt.u32.u64 _r70,_d65;shr.u32 _r71,_r70,3;sub.s32 _r10,_r9,_r71;shr.u64 _d67,_d65,2;and.b64 _d68,_d67,1;
-setp.ne.b64 _p27,_d68,0;setp.eq.b32 _p28,_r71,0;or.pred _p29,_p27,_p28;mov.b32 _r317,_r10;@_p29 bra _L9;add.s32 _r11,_r6,-1;max.u32 _r12,_r6,32;mov.b32 _r317,_r10;bra.uni _L10;_L11:
-setp.lt.s32 _p59,_r315,0;@_p59 bra _L10;bra.uni _L9;_L10: and.b32 _r72,_r317,_r11;shr.u32 _r73,_r72,5;mul.wide.u32 _d85,_r73,8;add.s64 _d70,_d4,_d85;ld.relaxed.gpu.global.u64 _d69,[_d70];
-add.s32 _r74,_r317,32;and.b32 _r75,_r74,_r11;shr.u32 _r76,_r75,5;mul.wide.u32 _d86,_r76,8;add.s64 _d72,_d4,_d86;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r77,_r317,64;and.b32 _r78,_r77,_r11;
-shr.u32 _r79,_r78,5;mul.wide.u32 _d87,_r79,8;add.s64 _d74,_d4,_d87;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r80,_r317,96;and.b32 _r81,_r80,_r11;shr.u32 _r82,_r81,5;mul.wide.u32 _d88,_r82,8;
-add.s64 _d76,_d4,_d88;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r83,_r317,128;and.b32 _r84,_r83,_r11;shr.u32 _r85,_r84,5;mul.wide.u32 _d89,_r85,8;add.s64 _d78,_d4,_d89;
-ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r86,_r317,160;and.b32 _r87,_r86,_r11;shr.u32 _r88,_r87,5;mul.wide.u32 _d90,_r88,8;add.s64 _d80,_d4,_d90;ld.relaxed.gpu.global.u64 _d79,[_d80];
-add.s32 _r89,_r317,192;and.b32 _r90,_r89,_r11;shr.u32 _r91,_r90,5;mul.wide.u32 _d91,_r91,8;add.s64 _d82,_d4,_d91;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s32 _r92,_r317,224;and.b32 _r93,_r92,_r11;
-shr.u32 _r94,_r93,5;mul.wide.u32 _d92,_r94,8;add.s64 _d84,_d4,_d92;ld.relaxed.gpu.global.u64 _d83,[_d84];cvt.u32.u64 _r95,_d69;and.b32 _r96,_r317,_r12;setp.ne.b32 _p30,_r96,0;selp.b32 _r97,-1,0,_p30;
-xor.b32 _r98,_r95,_r97;and.b32 _r99,_r317,31;shr.u32 _r100,_r98,_r99;not.b32 _r20,_r100;setp.eq.b32 _p31,_r20,0;mov.b32 _r313,32;@_p31 bra _L12;add.s32 _r101,_r20,-1;not.b32 _r102,_r20;
-and.b32 _r103,_r102,_r101;popc.b32 _r313,_r103;_L12: and.b32 _r19,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r104,_r317,_r19;add.s32 _r105,_r104,-32;setp.lt.s32 _p32,_r105,0;@_p32 bra _L13;
-cvt.u32.u64 _r106,_d71;and.b32 _r107,_r317,_r12;setp.ne.b32 _p33,_r107,0;selp.b32 _r108,-1,0,_p33;xor.b32 _r109,_r106,_r108;and.b32 _r110,_r317,31;shr.u32 _r111,_r109,_r110;not.b32 _r22,_r111;
-setp.eq.b32 _p34,_r22,0;mov.b32 _r316,32;@_p34 bra _L14;add.s32 _r112,_r22,-1;not.b32 _r113,_r22;and.b32 _r114,_r113,_r112;popc.b32 _r316,_r114;_L14: add.s32 _r317,_r316,_r317;_L13:
-sub.s32 _r115,_r317,_r19;add.s32 _r116,_r115,-64;setp.lt.s32 _p35,_r116,0;@_p35 bra _L15;cvt.u32.u64 _r13,_d73;and.b32 _r117,_r317,_r12;setp.ne.b32 _p36,_r117,0;selp.b32 _r118,-1,0,_p36;
-xor.b32 _r119,_r13,_r118;and.b32 _r120,_r317,31;shr.u32 _r121,_r119,_r120;not.b32 _r23,_r121;setp.eq.b32 _p37,_r23,0;mov.b32 _r318,32;@_p37 bra _L16;add.s32 _r122,_r23,-1;not.b32 _r123,_r23;
-and.b32 _r124,_r123,_r122;popc.b32 _r318,_r124;_L16: add.s32 _r317,_r318,_r317;_L15: sub.s32 _r125,_r317,_r19;add.s32 _r126,_r125,-96;setp.lt.s32 _p38,_r126,0;@_p38 bra _L17;cvt.u32.u64 _r14,_d75;
-and.b32 _r127,_r317,_r12;setp.ne.b32 _p39,_r127,0;selp.b32 _r128,-1,0,_p39;xor.b32 _r129,_r14,_r128;and.b32 _r130,_r317,31;shr.u32 _r131,_r129,_r130;not.b32 _r24,_r131;setp.eq.b32 _p40,_r24,0;
-mov.b32 _r319,32;@_p40 bra _L18;add.s32 _r132,_r24,-1;not.b32 _r133,_r24;and.b32 _r134,_r133,_r132;popc.b32 _r319,_r134;_L18: add.s32 _r317,_r319,_r317;_L17: sub.s32 _r135,_r317,_r19;
-add.s32 _r136,_r135,-128;setp.lt.s32 _p41,_r136,0;@_p41 bra _L19;cvt.u32.u64 _r15,_d77;and.b32 _r137,_r317,_r12;setp.ne.b32 _p42,_r137,0;selp.b32 _r138,-1,0,_p42;xor.b32 _r139,_r15,_r138;
-and.b32 _r140,_r317,31;shr.u32 _r141,_r139,_r140;not.b32 _r25,_r141;setp.eq.b32 _p43,_r25,0;mov.b32 _r320,32;@_p43 bra _L20;add.s32 _r142,_r25,-1;not.b32 _r143,_r25;and.b32 _r144,_r143,_r142;
-popc.b32 _r320,_r144;_L20: add.s32 _r317,_r320,_r317;_L19: sub.s32 _r145,_r317,_r19;add.s32 _r146,_r145,-160;setp.lt.s32 _p44,_r146,0;@_p44 bra _L21;cvt.u32.u64 _r16,_d79;and.b32 _r147,_r317,_r12;
-setp.ne.b32 _p45,_r147,0;selp.b32 _r148,-1,0,_p45;xor.b32 _r149,_r16,_r148;and.b32 _r150,_r317,31;shr.u32 _r151,_r149,_r150;not.b32 _r26,_r151;setp.eq.b32 _p46,_r26,0;mov.b32 _r321,32;@_p46 bra _L22;
-add.s32 _r152,_r26,-1;not.b32 _r153,_r26;and.b32 _r154,_r153,_r152;popc.b32 _r321,_r154;_L22: add.s32 _r317,_r321,_r317;_L21: sub.s32 _r155,_r317,_r19;add.s32 _r156,_r155,-192;
-setp.lt.s32 _p47,_r156,0;@_p47 bra _L23;cvt.u32.u64 _r17,_d81;and.b32 _r157,_r317,_r12;setp.ne.b32 _p48,_r157,0;selp.b32 _r158,-1,0,_p48;xor.b32 _r159,_r17,_r158;and.b32 _r160,_r317,31;
-shr.u32 _r161,_r159,_r160;not.b32 _r27,_r161;setp.eq.b32 _p49,_r27,0;mov.b32 _r322,32;@_p49 bra _L24;add.s32 _r162,_r27,-1;not.b32 _r163,_r27;and.b32 _r164,_r163,_r162;popc.b32 _r322,_r164;_L24:
-add.s32 _r317,_r322,_r317;_L23: sub.s32 _r165,_r317,_r19;add.s32 _r166,_r165,-224;setp.lt.s32 _p50,_r166,0;@_p50 bra _L25;cvt.u32.u64 _r18,_d83;and.b32 _r167,_r317,_r12;setp.ne.b32 _p51,_r167,0;
-selp.b32 _r168,-1,0,_p51;xor.b32 _r169,_r18,_r168;and.b32 _r170,_r317,31;shr.u32 _r171,_r169,_r170;not.b32 _r28,_r171;setp.eq.b32 _p52,_r28,0;mov.b32 _r323,32;@_p52 bra _L26;add.s32 _r172,_r28,-1;
-not.b32 _r173,_r28;and.b32 _r174,_r173,_r172;popc.b32 _r323,_r174;_L26: add.s32 _r317,_r323,_r317;_L25: add.s32 _r175,_r19,256;setp.ne.b32 _p53,_r317,_r175;sub.s32 _r315,_r317,_r9;
-setp.lt.s32 _p54,_r315,0;and.pred _p55,_p53,_p54;@_p55 bra _L27;bra.uni _L11;_L27: and.b32 _r176,_r317,31;or.b32 _r177,_r176,32;mov.b64 _d96,1;shl.b64 _d95,_d96,_r177;and.b32 _r178,_r317,_r11;
-shr.u32 _r179,_r178,5;mul.wide.u32 _d97,_r179,8;add.s64 _d94,_d4,_d97;atom.relaxed.gpu.global.or.b64 _d93,[_d94],_d95;and.b32 _r180,_r317,_r12;setp.ne.b32 _p56,_r180,0;cvt.u32.u64 _r181,_d93;
-selp.b32 _r182,-1,0,_p56;xor.b32 _r183,_r181,_r182;shr.u32 _r184,_r183,_r176;not.b32 _r21,_r184;setp.eq.b32 _p57,_r21,0;mov.b32 _r314,32;@_p57 bra _L28;add.s32 _r185,_r21,-1;not.b32 _r186,_r21;
-and.b32 _r187,_r186,_r185;popc.b32 _r314,_r187;_L28: setp.eq.b32 _p58,_r314,0;@_p58 bra _L9;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r9;bra.uni _L11;_L29: ld.relaxed.gpu.global.u64 _d59,[_d245];
-and.b64 _d60,_d59,1;setp.ne.b64 _p21,_d60,0;not.pred _p22,_p21;@_p22 bra _L7;_L8: mov.u64 _d54,%%globaltimer;sub.s64 _d7,_d54,_d51;ld.b64 _d55,[_d245+184];ld.b64 _d56,[_d55];setp.gt.u64 _p19,_d7,_d56;
-@_p19 bra _L30;setp.gt.u64 _p20,_d7,32000;@_p20 bra _L31;bra.uni _L29;_L31: shr.u64 _d57,_d7,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r68,_d58;nanosleep.u32 _r68;bra.uni _L29;_L9:
-setp.eq.b32 _p60,_r317,_r10;@_p60 bra _L32;and.b32 _r29,_r8,1;setp.eq.b32 _p61,_r29,0;@_p61 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;bra.uni _L35;_L34: fence.acq_rel.sys;_L35:
-and.b32 _r189,_r317,65535;prmt.b32 _r188,_r189,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r188;setp.eq.b64 _p62,_d6,0;@_p62 bra _L32;setp.ne.b32 _p63,_r29,0;@_p63 bra _L36;fence.acq_rel.gpu;
-bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r190,_r188,8;prmt.b32 _r191,_r7,0,0x123U;shr.u32 _r192,_r191,8;cvt.u64.u32 _d99,_r192;shl.b64 _d100,_d99,32;cvt.u64.u32 _d101,_r190;
-or.b64 _d98,_d100,_d101;st.mmio.relaxed.sys.global.u64 [_d6],_d98;_L32: sub.s32 _r193,_r317,_r10;mul.wide.u32 _d104,_r193,8;not.b64 _d103,_d104;atom.release.gpu.global.add.u64 _d102,[_d245],_d103;_L6:
-sub.s64 _d3,_d46,_d45;ld.b64 _d106,[_d245+184];add.s64 _d10,_d245,200;mov.u64 _d105,%%globaltimer;add.s64 _d114,_d245,384;add.s64 _d117,_d106,16;add.s64 _d11,_d106,8;mov.pred _p155,0;
-setp.ne.b32 _p64,_r324,25;bra.uni _L38;_L39: st.relaxed.gpu.global.u64 [_d233],_d16;fence.acq_rel.sys;ld.b64 _d237,[_d235+16];add.s64 _d234,_d237,128;st.relaxed.sys.global.u64 [_d234],_d16;
-ld.relaxed.gpu.global.u32 _r306,[_d235];add.s32 _r307,_r306,1;ld.b64 _d238,[_d235+16];add.s64 _d236,_d238,256;st.relaxed.sys.global.u32 [_d236],_r307;st.release.gpu.global.u32 [_d235],_r307;_L38:
-mov.b64 _d252,0;mov.b32 _r32,1;mov.b32 _r31,0;_L40: mov.b32 _r327,_r324;@_p64 bra _L41;ld.acquire.gpu.global.u64 _d250,[_d61];setp.gt.u64 _p65,_d250,4294967295;cvt.u32.u64 _r194,_d250;
-sub.s32 _r325,_r194,_r5;setp.gt.s32 _p66,_r325,-1;or.pred _p67,_p65,_p66;@_p67 bra _L42;ld.b32 _r195,[_d245+168];and.b32 _r33,_r195,1;setp.ne.b32 _p68,_r33,0;@_p68 bra _L43;_L44:
-ld.b64 _d12,[_d245+176];add.s64 _d107,_d12,60;ld.acquire.sys.global.u32 _r199,[_d107];prmt.b32 _r34,_r199,0,0x123U;and.b32 _r35,_r34,240;setp.eq.b32 _p71,_r35,208;@_p71 bra _L45;bra.uni _L46;_L45:
-add.s64 _d108,_d12,52;ld.relaxed.sys.global.u32 _r200,[_d108];shr.u32 _r201,_r200,24;cvt.u16.u32 _s6,_r201;bra.uni _L47;_L43: ld.relaxed.gpu.global.u32 _r196,[_d114];setp.ne.b32 _p69,_r196,0;
-@_p69 bra _L48;mov.b32 _r198,1;atom.relaxed.gpu.global.or.b32 _r197,[_d114],_r198;setp.eq.b32 _p70,_r197,0;@_p70 bra _L44;bra.uni _L48;_L46: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r34; }
-add.s16 _s7,_s1,1;_L47: setp.ne.b32 _p72,_r35,208;@_p72 bra _L49;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p74,_s5,2;@_p74 bra _L50;bra.uni _L51;_L50: mov.b64 _d248,38654705664;
-bra.uni _L52;_L49: cvt.u16.u64 _s2,_d250;setp.eq.b16 _p73,_s7,_s2;@_p73 bra _L53;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d109,_s3;add.s64 _d110,_d250,_d109;and.b64 _d112,_d110,4294967295;
-atom.release.gpu.global.cas.b64 _d111,[_d61],_d250,_d112;bra.uni _L53;_L51: mov.b64 _d248,34359738368;setp.eq.b16 _p75,_s4,21;@_p75 bra _L52;mov.b64 _d248,30064771072;_L52:
-ld.relaxed.gpu.global.u64 _d249,[_d61];_L54: setp.gt.u64 _p76,_d249,4294967295;@_p76 bra _L53;or.b64 _d113,_d249,_d248;atom.relaxed.gpu.global.cas.b64 _d13,[_d61],_d249,_d113;
-setp.eq.b64 _p77,_d13,_d249;mov.b64 _d249,_d13;@_p77 bra _L53;bra.uni _L54;_L53: setp.eq.b32 _p78,_r33,0;@_p78 bra _L48;mov.b32 _r202,0;st.relaxed.gpu.global.u32 [_d114],_r202;_L48:
-ld.acquire.gpu.global.u64 _d250,[_d61];cvt.u32.u64 _r203,_d250;sub.s32 _r325,_r203,_r5;_L42: setp.lt.u64 _p79,_d250,4294967296;setp.lt.s32 _p80,_r325,0;mov.b32 _r327,25;and.pred _p81,_p79,_p80;
-@_p81 bra _L41;{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d250; }min.u32 _r36,_r204,24;mov.b32 _r326,7;setp.eq.b32 _p82,_r36,10;@_p82 bra _L55;setp.eq.b32 _p83,_r36,6;@_p83 bra _L55;
-setp.ne.b32 _p84,_r36,0;@_p84 bra _L56;mov.b32 _r326,25;bra.uni _L55;_L56: mov.b32 _r326,_r36;_L55: setp.eq.b32 _p85,_r326,25;selp.b32 _r327,0,_r326,_p85;_L41: setp.eq.b32 _p86,_r327,25;
-@_p86 bra _L57;bra.uni _L58;_L57: mov.b64 _d251,6;mov.pred _p87,-1;not.pred _p88,_p155;mov.pred _p155,_p87;@_p88 bra _L59;bra.uni _L60;_L59: mov.u64 _d115,%%globaltimer;sub.s64 _d14,_d115,_d105;
-setp.ge.u64 _p155,_d14,_d3;min.u64 _d116,_d3,3000;setp.gt.u64 _p89,_d116,_d14;@_p89 bra _L61;ld.relaxed.gpu.global.u32 _r205,[_d117];setp.eq.b32 _p90,_r205,0;mov.b64 _d251,10;@_p90 bra _L62;
-bra.uni _L60;_L62: setp.eq.b64 _p91,_d252,0;@_p91 bra _L63;_L64: setp.eq.b64 _p95,_d252,0;@_p95 bra _L65;add.s64 _d122,_d252,8;ld.relaxed.gpu.global.u64 _d121,[_d122];ld.b64 _d124,[_d252+16];
-ld.acquire.sys.global.u64 _d123,[_d124];setp.ne.b64 _p96,_d123,_d121;@_p96 bra _L66;_L65: ld.b64 _d15,[_d10];setp.eq.b64 _p97,_d15,0;mov.b64 _d251,-1;mov.pred _p156,0;@_p97 bra _L67;
-shr.u64 _d125,_d14,18;cvt.u32.u64 _r37,_d125;setp.eq.b32 _p99,_r31,_r37;mov.pred _p98,0;mov.pred _p156,_p98;@_p99 bra _L68;and.b32 _r210,_r32,1;setp.ne.b32 _p100,_r210,0;@_p100 bra _L69;
-or.b32 _r212,_r32,1;atom.acquire.gpu.global.cas.b32 _r211,[_d15],_r32,_r212;setp.ne.b32 _p101,_r211,_r32;@_p101 bra _L69;ld.b64 _d130,[_d15+16];add.s64 _d126,_d130,256;
-st.relaxed.sys.global.u32 [_d126],_r212;add.s64 _d128,_d15,8;ld.relaxed.gpu.global.u64 _d127,[_d128];ld.b64 _d129,[_d15+16];ld.acquire.sys.global.u64 _d253,[_d129];setp.eq.b64 _p102,_d253,_d127;
-mov.pred _p156,-1;mov.b32 _r31,_r37;@_p102 bra _L70;bra.uni _L68;_L70: ld.relaxed.gpu.global.u32 _r213,[_d15];add.s32 _r214,_r213,1;ld.b64 _d132,[_d15+16];add.s64 _d131,_d132,256;
-st.relaxed.sys.global.u32 [_d131],_r214;st.release.gpu.global.u32 [_d15],_r214;_L69: ld.relaxed.gpu.global.u32 _r32,[_d15];mov.b32 _r31,_r37;mov.pred _p156,_p98;_L68:
-or.b64 _d251,_d253,-9223372036854775808;_L67: @_p156 bra _L60;_L61: setp.gt.u64 _p103,_d14,32000;@_p103 bra _L71;bra.uni _L40;_L71: shr.u64 _d133,_d14,7;min.u64 _d134,_d133,4000;
-cvt.u32.u64 _r215,_d134;nanosleep.u32 _r215;bra.uni _L40;_L63: ld.b64 _d118,[_d11];setp.eq.b64 _p92,_d118,0;mov.b64 _d252,0;@_p92 bra _L64;ld.relaxed.gpu.global.u32 _r208,[_d118];
-and.b32 _r206,_r208,1;setp.ne.b32 _p93,_r206,0;@_p93 bra _L64;or.b32 _r209,_r208,1;atom.acquire.gpu.global.cas.b32 _r207,[_d118],_r208,_r209;setp.ne.b32 _p94,_r207,_r208;@_p94 bra _L64;
-ld.b64 _d120,[_d118+16];add.s64 _d119,_d120,256;st.relaxed.sys.global.u32 [_d119],_r209;mov.b64 _d252,_d118;bra.uni _L64;_L58: cvt.u64.u32 _d251,_r327;_L60: setp.eq.b64 _p104,_d252,0;@_p104 bra _L72;
-ld.relaxed.gpu.global.u32 _r216,[_d252];add.s32 _r217,_r216,1;ld.b64 _d136,[_d252+16];add.s64 _d135,_d136,256;st.relaxed.sys.global.u32 [_d135],_r217;st.release.gpu.global.u32 [_d252],_r217;_L72:
-setp.lt.u64 _p105,_d251,4611686018427387904;@_p105 bra _L73;and.b64 _d138,_d251,4611686018427387904;setp.eq.b64 _p106,_d138,0;selp.b64 _d139,_d10,_d11,_p106;ld.b64 _d235,[_d139];add.s64 _d233,_d235,8;
-ld.relaxed.gpu.global.u64 _d137,[_d233];cvt.u32.u64 _r38,_d251;cvt.u32.u64 _r39,_d137;sub.s32 _r218,_r38,_r39;and.b32 _r40,_r218,65535;setp.eq.b32 _p107,_r40,0;@_p107 bra _L74;and.b32 _r41,_r39,65535;
-mov.b32 _r328,0;bra.uni _L75;_L76: st.global.u64 [_d18],_d256;_L77: add.s32 _r328,_r328,1;setp.eq.b32 _p118,_r328,_r40;@_p118 bra _L74;_L75: add.s32 _r227,_r328,_r41;ld.b32 _r228,[_d235+4];
-add.s32 _r229,_r228,2147483647;and.b32 _r230,_r229,_r227;ld.b64 _d142,[_d235+24];mul.wide.u32 _d143,_r230,32;add.s64 _d140,_d142,_d143;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d140];
-add.s64 _d141,_d140,16;ld.global.v4.u32 {_r223,_r224,_r225,_r226},[_d141];cvt.u64.u32 _d144,_r220;shl.b64 _d145,_d144,32;cvt.u64.u32 _d17,_r219;or.b64 _d18,_d145,_d17;cvt.u64.u32 _d146,_r222;
-shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r221;or.b64 _d256,_d147,_d148;setp.eq.b32 _p108,_r223,4;@_p108 bra _L78;setp.ne.b32 _p109,_r223,8;@_p109 bra _L79;and.b64 _d150,_d17,7;
-setp.ne.b64 _p111,_d150,0;@_p111 bra _L79;bra.uni _L76;_L78: and.b64 _d149,_d17,3;setp.eq.b64 _p110,_d149,0;@_p110 bra _L80;_L79: setp.eq.b32 _p112,_r223,0;@_p112 bra _L77;cvt.u64.u32 _d19,_r223;
-and.b64 _d254,_d19,7;setp.eq.b64 _p113,_d254,0;mov.b64 _d255,_d18;@_p113 bra _L81;mov.b64 _d255,_d18;_L82: .pragma "nounroll";cvt.u32.u64 _r231,_d256;st.global.u8 [_d255],_r231;add.s64 _d255,_d255,1;
-shr.u64 _d256,_d256,8;add.s64 _d254,_d254,-1;setp.ne.b64 _p114,_d254,0;@_p114 bra _L82;_L81: setp.lt.u32 _p115,_r223,8;@_p115 bra _L77;add.s64 _d20,_d18,_d19;cvt.u32.u64 _r232,_d256;
-st.global.u8 [_d255],_r232;add.s64 _d151,_d255,1;shr.u64 _d158,_d256,8;cvt.u32.u64 _r233,_d158;st.global.u8 [_d151],_r233;add.s64 _d152,_d255,2;shr.u64 _d159,_d256,16;cvt.u32.u64 _r234,_d159;
-st.global.u8 [_d152],_r234;add.s64 _d153,_d255,3;shr.u64 _d160,_d256,24;cvt.u32.u64 _r235,_d160;st.global.u8 [_d153],_r235;add.s64 _d154,_d255,4;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d256; }
-st.global.u8 [_d154],_r236;add.s64 _d155,_d255,5;shr.u64 _d161,_d256,40;cvt.u32.u64 _r237,_d161;st.global.u8 [_d155],_r237;add.s64 _d156,_d255,6;shr.u64 _d162,_d256,48;cvt.u32.u64 _r238,_d162;
-st.global.u8 [_d156],_r238;add.s64 _d157,_d255,7;shr.u64 _d163,_d256,56;cvt.u32.u64 _r239,_d163;st.global.u8 [_d157],_r239;add.s64 _d257,_d255,8;setp.eq.b64 _p116,_d257,_d20;@_p116 bra _L77;_L83:
-mov.b32 _r240,0;st.global.u8 [_d257],_r240;add.s64 _d164,_d257,1;st.global.u8 [_d164],_r240;add.s64 _d165,_d257,2;st.global.u8 [_d165],_r240;add.s64 _d166,_d257,3;st.global.u8 [_d166],_r240;
-add.s64 _d167,_d257,4;st.global.u8 [_d167],_r240;add.s64 _d168,_d257,5;st.global.u8 [_d168],_r240;add.s64 _d169,_d257,6;st.global.u8 [_d169],_r240;add.s64 _d170,_d257,7;st.global.u8 [_d170],_r240;
-add.s64 _d257,_d257,8;setp.ne.b64 _p117,_d257,_d20;@_p117 bra _L83;bra.uni _L77;_L80: st.global.u32 [_d18],_r221;bra.uni _L77;_L74: shr.u32 _r241,_r38,16;shr.u64 _d171,_d137,16;cvt.u32.u64 _r42,_d171;
-sub.s32 _r242,_r241,_r42;and.b32 _r43,_r242,65535;setp.eq.b32 _p119,_r43,0;@_p119 bra _L84;and.b32 _r44,_r42,65535;mov.b32 _r329,0;bra.uni _L85;_L86: add.s32 _r329,_r329,1;
-setp.eq.b32 _p140,_r329,_r43;@_p140 bra _L84;_L85: ld.b32 _r251,[_d235+4];add.s32 _r252,_r329,_r44;add.s32 _r253,_r251,2147483647;and.b32 _r254,_r253,_r252;add.s32 _r255,_r254,_r251;
-ld.b64 _d174,[_d235+24];mul.wide.u32 _d175,_r255,32;add.s64 _d172,_d174,_d175;ld.global.v4.u32 {_r243,_r244,_r245,_r246},[_d172];add.s64 _d173,_d172,16;
-ld.global.v4.u32 {_r247,_r248,_r249,_r250},[_d173];cvt.u64.u32 _d176,_r244;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r243;or.b64 _d21,_d177,_d178;cvt.u64.u32 _d179,_r246;shl.b64 _d180,_d179,32;
-cvt.u64.u32 _d181,_r245;or.b64 _d22,_d180,_d181;neg.s32 _r256,_r243;and.b32 _r257,_r256,15;min.u32 _r46,_r247,_r257;sub.s32 _r258,_r247,_r46;and.b32 _r47,_r258,-16;setp.eq.b32 _p120,_r47,0;
-@_p120 bra _L87;cvt.u64.u32 _d182,_r46;add.s64 _d23,_d21,_d182;add.s64 _d24,_d22,_d182;mov.b32 _r259,0;mov.b32 _r330,_r259;bra.uni _L88;_L89: add.s32 _r330,_r264,64;setp.lt.u32 _p124,_r330,_r47;
-@_p124 bra _L88;bra.uni _L87;_L88: cvt.u64.u32 _d25,_r330;add.s64 _d183,_d24,_d25;ld.global.v4.u32 {_r260,_r261,_r262,_r263},[_d183];add.s32 _r48,_r330,16;setp.lt.u32 _p121,_r48,_r47;
-cvt.u64.u32 _d243,_r48;mov.b32 _r331,_r259;mov.b32 _r332,_r259;mov.b32 _r333,_r259;mov.b32 _r334,_r259;@_p121 bra _L90;bra.uni _L91;_L90: add.s64 _d184,_d24,_d243;
-ld.global.v4.u32 {_r334,_r333,_r332,_r331},[_d184];_L91: cvt.u32.u64 _r264,_d25;add.s32 _r49,_r264,32;setp.ge.u32 _p122,_r49,_r47;mov.b32 _r339,0;cvt.u64.u32 _d242,_r49;mov.b32 _r335,_r339;
-mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p122 bra _L92;add.s64 _d185,_d24,_d242;ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d185];_L92: add.s32 _r50,_r264,48;
-setp.ge.u32 _p123,_r50,_r47;cvt.u64.u32 _d241,_r50;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p123 bra _L93;add.s64 _d186,_d24,_d241;
-ld.global.v4.u32 {_r342,_r341,_r340,_r339},[_d186];_L93: add.s64 _d187,_d23,_d25;st.global.v4.u32 [_d187],{_r260,_r261,_r262,_r263};@_p121 bra _L94;bra.uni _L95;_L94: add.s64 _d188,_d23,_d243;
-st.global.v4.u32 [_d188],{_r334,_r333,_r332,_r331};_L95: @_p122 bra _L96;add.s64 _d189,_d23,_d242;st.global.v4.u32 [_d189],{_r338,_r337,_r336,_r335};_L96: @_p123 bra _L89;add.s64 _d190,_d23,_d241;
-st.global.v4.u32 [_d190],{_r342,_r341,_r340,_r339};bra.uni _L89;_L87: or.b32 _r265,_r243,_r245;or.b32 _r51,_r265,_r247;and.b32 _r266,_r51,7;setp.ne.b32 _p125,_r266,0;setp.eq.b32 _p154,_r247,_r47;
-@_p125 bra _L97;bra.uni _L98;_L97: and.b32 _r267,_r51,3;setp.eq.b32 _p126,_r267,0;@_p126 bra _L99;@_p154 bra _L86;sub.s32 _r53,_r247,_r47;and.b32 _r347,_r53,3;setp.lt.u32 _p127,_r53,4;mov.b32 _r346,0;
-@_p127 bra _L100;and.b32 _r346,_r53,-4;mov.b32 _r344,0;_L101: setp.lt.u32 _p128,_r344,_r46;selp.b32 _r272,0,_r47,_p128;add.s32 _r273,_r272,_r344;cvt.u64.u32 _d199,_r273;add.s64 _d192,_d21,_d199;
-add.s64 _d191,_d22,_d199;ld.global.u8 _r268,[_d191];st.global.u8 [_d192],_r268;add.s32 _r274,_r344,1;setp.lt.u32 _p129,_r274,_r46;selp.b32 _r275,0,_r47,_p129;add.s32 _r276,_r274,_r275;
-cvt.u64.u32 _d200,_r276;add.s64 _d194,_d21,_d200;add.s64 _d193,_d22,_d200;ld.global.u8 _r269,[_d193];st.global.u8 [_d194],_r269;add.s32 _r277,_r344,2;setp.lt.u32 _p130,_r277,_r46;
-selp.b32 _r278,0,_r47,_p130;add.s32 _r279,_r277,_r278;cvt.u64.u32 _d201,_r279;add.s64 _d196,_d21,_d201;add.s64 _d195,_d22,_d201;ld.global.u8 _r270,[_d195];st.global.u8 [_d196],_r270;
-add.s32 _r280,_r344,3;setp.lt.u32 _p131,_r280,_r46;selp.b32 _r281,0,_r47,_p131;add.s32 _r282,_r280,_r281;cvt.u64.u32 _d202,_r282;add.s64 _d198,_d21,_d202;add.s64 _d197,_d22,_d202;
-ld.global.u8 _r271,[_d197];st.global.u8 [_d198],_r271;add.s32 _r344,_r344,4;setp.eq.b32 _p132,_r344,_r346;@_p132 bra _L102;bra.uni _L101;_L102: setp.eq.b32 _p133,_r347,0;@_p133 bra _L86;_L100:
-.pragma "nounroll";setp.lt.u32 _p134,_r346,_r46;selp.b32 _r284,0,_r47,_p134;add.s32 _r285,_r284,_r346;cvt.u64.u32 _d205,_r285;add.s64 _d204,_d21,_d205;add.s64 _d203,_d22,_d205;
-ld.global.u8 _r283,[_d203];st.global.u8 [_d204],_r283;add.s32 _r346,_r346,1;add.s32 _r347,_r347,-1;setp.ne.b32 _p135,_r347,0;@_p135 bra _L100;bra.uni _L86;_L98: @_p154 bra _L86;
-sub.s32 _r52,_r247,_r47;mov.b32 _r343,0;_L103: setp.lt.u32 _p138,_r343,_r46;selp.b32 _r289,0,_r47,_p138;add.s32 _r290,_r289,_r343;cvt.u64.u32 _d212,_r290;add.s64 _d211,_d21,_d212;
-add.s64 _d210,_d22,_d212;ld.global.u64 _d209,[_d210];st.global.u64 [_d211],_d209;add.s32 _r343,_r343,8;setp.lt.u32 _p139,_r343,_r52;@_p139 bra _L103;bra.uni _L86;_L99: @_p154 bra _L86;
-sub.s32 _r54,_r247,_r47;mov.b32 _r345,0;_L104: setp.lt.u32 _p136,_r345,_r46;selp.b32 _r287,0,_r47,_p136;add.s32 _r288,_r287,_r345;cvt.u64.u32 _d208,_r288;add.s64 _d207,_d21,_d208;
-add.s64 _d206,_d22,_d208;ld.global.u32 _r286,[_d206];st.global.u32 [_d207],_r286;add.s32 _r345,_r345,4;setp.lt.u32 _p137,_r345,_r54;@_p137 bra _L104;bra.uni _L86;_L84:
-and.b64 _d16,_d251,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r291},_d251; }{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d137; }sub.s32 _r292,_r291,_r45;and.b32 _r348,_r292,65535;
-setp.eq.b32 _p141,_r348,0;@_p141 bra _L39;and.b32 _r349,_r45,65535;bra.uni _L105;_L106: add.s32 _r349,_r349,1;add.s32 _r348,_r348,-1;setp.ne.b32 _p148,_r348,0;@_p148 bra _L105;bra.uni _L39;_L105:
-ld.b32 _r301,[_d235+4];shl.b32 _r302,_r301,1;add.s32 _r303,_r301,2147483647;and.b32 _r304,_r303,_r349;add.s32 _r305,_r304,_r302;ld.b64 _d215,[_d235+24];mul.wide.u32 _d216,_r305,32;
-add.s64 _d213,_d215,_d216;ld.global.v4.u32 {_r293,_r294,_r295,_r296},[_d213];add.s64 _d214,_d213,16;ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d214];cvt.u64.u32 _d29,_r299;and.b64 _d229,_d29,4;
-setp.ne.b64 _p144,_d229,0;@_p144 bra _L107;fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: cvt.u64.u32 _d217,_r294;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r293;
-or.b64 _d26,_d218,_d219;cvt.u64.u32 _d220,_r296;shl.b64 _d221,_d220,32;cvt.u64.u32 _d222,_r295;or.b64 _d27,_d221,_d222;cvt.u64.u32 _d226,_r300;shl.b64 _d28,_d226,32;and.b64 _d227,_d29,3;
-setp.eq.b64 _p142,_d227,1;selp.b64 _d228,1,2,_p142;setp.eq.b64 _p143,_d227,0;selp.b64 _d30,0,_d228,_p143;setp.eq.b64 _p145,_d30,0;@_p145 bra _L109;setp.eq.b64 _p146,_d30,1;@_p146 bra _L110;
-bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d258,[_d26],_d27;bra.uni _L112;_L109: st.relaxed.sys.global.u64 [_d26],_d27;mov.b64 _d258,0;bra.uni _L112;_L111: cvt.u64.u32 _d223,_r298;
-shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r297;or.b64 _d230,_d224,_d225;atom.relaxed.sys.global.cas.b64 _d258,[_d26],_d230,_d27;_L112: and.b64 _d231,_d29,4294967288;or.b64 _d232,_d28,_d231;
-setp.eq.b64 _p147,_d232,0;@_p147 bra _L106;st.relaxed.sys.global.u64 [_d232],_d258;bra.uni _L106;_L66: or.b64 _d251,_d123,4611686018427387904;bra.uni _L72;_L73: setp.ne.b64 _p149,_d251,0;
-@_p149 bra _L113;_L5: setp.eq.b32 _p150,_r312,_r3;mov.b32 _r350,25;@_p150 bra _L2;add.s32 _r4,_r312,1;setp.lt.u32 _p151,_r312,_r2;mul.wide.u32 _d239,_r312,512;add.s64 _d240,_d244,_d239;
-add.s64 _d246,_d240,512;selp.b64 _d245,_d246,_d245,_p151;setp.eq.b32 _p152,_r312,_r2;mov.b32 _r312,_r4;mov.b32 _r350,_r59;@_p152 bra _L2;bra.uni _L4;_L30: ld.relaxed.gpu.global.u64 _d247,[_d61];_L114:
-shr.u64 _d8,_d247,32;setp.ne.b64 _p23,_d8,0;@_p23 bra _L115;or.b64 _d62,_d247,25769803776;atom.relaxed.gpu.global.cas.b64 _d9,[_d61],_d247,_d62;setp.eq.b64 _p26,_d9,_d247;mov.b32 _r324,6;
-mov.b64 _d247,_d9;@_p26 bra _L116;bra.uni _L114;_L115: cvt.u32.u64 _r69,_d8;min.u32 _r30,_r69,24;mov.b32 _r324,7;setp.eq.b32 _p24,_r30,6;@_p24 bra _L116;setp.eq.b32 _p25,_r30,10;@_p25 bra _L116;
-mov.b32 _r324,_r30;_L116: mov.b64 _d64,4;atom.relaxed.gpu.global.or.b64 _d63,[_d245],_d64;bra.uni _L6;_L113: cvt.u32.u64 _r308,_d251;min.u32 _r350,_r308,24;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
+max.u64 _d46,_d31,_d45;ld.relaxed.gpu.global.u64 _d44,[_d246];cvt.u32.u64 _r62,_d44;shr.u32 _r63,_r62,3;setp.ne.b32 _p13,_r63,0;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d44; }sub.s32 _r65,_r64,_r63;
+and.b32 _r66,_r65,31;setp.eq.b32 _p14,_r66,0;selp.b32 _r67,-31,0,_p14;selp.b32 _r68,_r67,0,_p13;add.s32 _r69,_r63,_r5;sub.s32 _r70,_r64,_r69;add.s32 _r71,_r70,_r68;setp.gt.s32 _p15,_r71,-1;
+mov.b32 _r329,25;@_p15 bra _L6;ld.b64 _d4,[_d246+136];ld.v2.b64 {_d5,_d6},[_d246+144];ld.v4.b32 {_r6,_r7,_r8,_r72},[_d246+160];mov.b64 _d48,2;atom.release.gpu.global.or.b64 _d47,[_d246],_d48;
+and.b64 _d49,_d47,2;setp.ne.b64 _p16,_d49,0;@_p16 bra _L6;and.b64 _d50,_d47,1;setp.ne.b64 _p17,_d50,0;not.pred _p18,_p17;@_p18 bra _L7;mov.u64 _d51,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d52,[_d245];and.b64 _d53,_d52,1;setp.ne.b64 _p19,_d53,0;not.pred _p20,_p19;@_p20 bra _L7;bra.uni _L8;_L7: mov.b64 _d66,3;atom.acquire.gpu.global.xor.b64 _d65,[_d245],_d66;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d65; }cvt.u32.u64 _r75,_d65;shr.u32 _r76,_r75,3;sub.s32 _r10,_r9,_r76;shr.u64 _d67,_d65,2;and.b64 _d68,_d67,1;setp.ne.b64 _p29,_d68,0;setp.eq.b32 _p30,_r76,0;
+or.pred _p31,_p29,_p30;mov.b32 _r322,_r10;@_p31 bra _L9;add.s32 _r11,_r6,-1;max.u32 _r12,_r6,32;mov.b32 _r322,_r10;bra.uni _L10;_L11: setp.lt.s32 _p61,_r320,0;@_p61 bra _L10;bra.uni _L9;_L10:
+and.b32 _r77,_r322,_r11;shr.u32 _r78,_r77,5;mul.wide.u32 _d85,_r78,8;add.s64 _d70,_d4,_d85;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r79,_r322,32;and.b32 _r80,_r79,_r11;shr.u32 _r81,_r80,5;
+mul.wide.u32 _d86,_r81,8;add.s64 _d72,_d4,_d86;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r82,_r322,64;and.b32 _r83,_r82,_r11;shr.u32 _r84,_r83,5;mul.wide.u32 _d87,_r84,8;add.s64 _d74,_d4,_d87;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r85,_r322,96;and.b32 _r86,_r85,_r11;shr.u32 _r87,_r86,5;mul.wide.u32 _d88,_r87,8;add.s64 _d76,_d4,_d88;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r88,_r322,128;and.b32 _r89,_r88,_r11;shr.u32 _r90,_r89,5;mul.wide.u32 _d89,_r90,8;add.s64 _d78,_d4,_d89;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r91,_r322,160;and.b32 _r92,_r91,_r11;
+shr.u32 _r93,_r92,5;mul.wide.u32 _d90,_r93,8;add.s64 _d80,_d4,_d90;ld.relaxed.gpu.global.u64 _d79,[_d80];add.s32 _r94,_r322,192;and.b32 _r95,_r94,_r11;shr.u32 _r96,_r95,5;mul.wide.u32 _d91,_r96,8;
+add.s64 _d82,_d4,_d91;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s32 _r97,_r322,224;and.b32 _r98,_r97,_r11;shr.u32 _r99,_r98,5;mul.wide.u32 _d92,_r99,8;add.s64 _d84,_d4,_d92;
+ld.relaxed.gpu.global.u64 _d83,[_d84];cvt.u32.u64 _r100,_d69;and.b32 _r101,_r322,_r12;setp.ne.b32 _p32,_r101,0;selp.b32 _r102,-1,0,_p32;xor.b32 _r103,_r100,_r102;and.b32 _r104,_r322,31;
+shr.u32 _r105,_r103,_r104;not.b32 _r20,_r105;setp.eq.b32 _p33,_r20,0;mov.b32 _r318,32;@_p33 bra _L12;add.s32 _r106,_r20,-1;not.b32 _r107,_r20;and.b32 _r108,_r107,_r106;popc.b32 _r318,_r108;_L12:
+and.b32 _r19,_r322,-32;add.s32 _r322,_r318,_r322;sub.s32 _r109,_r322,_r19;add.s32 _r110,_r109,-32;setp.lt.s32 _p34,_r110,0;@_p34 bra _L13;cvt.u32.u64 _r111,_d71;and.b32 _r112,_r322,_r12;
+setp.ne.b32 _p35,_r112,0;selp.b32 _r113,-1,0,_p35;xor.b32 _r114,_r111,_r113;and.b32 _r115,_r322,31;shr.u32 _r116,_r114,_r115;not.b32 _r22,_r116;setp.eq.b32 _p36,_r22,0;mov.b32 _r321,32;@_p36 bra _L14;
+add.s32 _r117,_r22,-1;not.b32 _r118,_r22;and.b32 _r119,_r118,_r117;popc.b32 _r321,_r119;_L14: add.s32 _r322,_r321,_r322;_L13: sub.s32 _r120,_r322,_r19;add.s32 _r121,_r120,-64;setp.lt.s32 _p37,_r121,0;
+@_p37 bra _L15;cvt.u32.u64 _r13,_d73;and.b32 _r122,_r322,_r12;setp.ne.b32 _p38,_r122,0;selp.b32 _r123,-1,0,_p38;xor.b32 _r124,_r13,_r123;and.b32 _r125,_r322,31;shr.u32 _r126,_r124,_r125;
+not.b32 _r23,_r126;setp.eq.b32 _p39,_r23,0;mov.b32 _r323,32;@_p39 bra _L16;add.s32 _r127,_r23,-1;not.b32 _r128,_r23;and.b32 _r129,_r128,_r127;popc.b32 _r323,_r129;_L16: add.s32 _r322,_r323,_r322;_L15:
+sub.s32 _r130,_r322,_r19;add.s32 _r131,_r130,-96;setp.lt.s32 _p40,_r131,0;@_p40 bra _L17;cvt.u32.u64 _r14,_d75;and.b32 _r132,_r322,_r12;setp.ne.b32 _p41,_r132,0;selp.b32 _r133,-1,0,_p41;
+xor.b32 _r134,_r14,_r133;and.b32 _r135,_r322,31;shr.u32 _r136,_r134,_r135;not.b32 _r24,_r136;setp.eq.b32 _p42,_r24,0;mov.b32 _r324,32;@_p42 bra _L18;add.s32 _r137,_r24,-1;not.b32 _r138,_r24;
+and.b32 _r139,_r138,_r137;popc.b32 _r324,_r139;_L18: add.s32 _r322,_r324,_r322;_L17: sub.s32 _r140,_r322,_r19;add.s32 _r141,_r140,-128;setp.lt.s32 _p43,_r141,0;@_p43 bra _L19;cvt.u32.u64 _r15,_d77;
+and.b32 _r142,_r322,_r12;setp.ne.b32 _p44,_r142,0;selp.b32 _r143,-1,0,_p44;xor.b32 _r144,_r15,_r143;and.b32 _r145,_r322,31;shr.u32 _r146,_r144,_r145;not.b32 _r25,_r146;setp.eq.b32 _p45,_r25,0;
+mov.b32 _r325,32;@_p45 bra _L20;add.s32 _r147,_r25,-1;not.b32 _r148,_r25;and.b32 _r149,_r148,_r147;popc.b32 _r325,_r149;_L20: add.s32 _r322,_r325,_r322;_L19: sub.s32 _r150,_r322,_r19;
+add.s32 _r151,_r150,-160;setp.lt.s32 _p46,_r151,0;@_p46 bra _L21;cvt.u32.u64 _r16,_d79;and.b32 _r152,_r322,_r12;setp.ne.b32 _p47,_r152,0;selp.b32 _r153,-1,0,_p47;xor.b32 _r154,_r16,_r153;
+and.b32 _r155,_r322,31;shr.u32 _r156,_r154,_r155;not.b32 _r26,_r156;setp.eq.b32 _p48,_r26,0;mov.b32 _r326,32;@_p48 bra _L22;add.s32 _r157,_r26,-1;not.b32 _r158,_r26;and.b32 _r159,_r158,_r157;
+popc.b32 _r326,_r159;_L22: add.s32 _r322,_r326,_r322;_L21: sub.s32 _r160,_r322,_r19;add.s32 _r161,_r160,-192;setp.lt.s32 _p49,_r161,0;@_p49 bra _L23;cvt.u32.u64 _r17,_d81;and.b32 _r162,_r322,_r12;
+setp.ne.b32 _p50,_r162,0;selp.b32 _r163,-1,0,_p50;xor.b32 _r164,_r17,_r163;and.b32 _r165,_r322,31;shr.u32 _r166,_r164,_r165;not.b32 _r27,_r166;setp.eq.b32 _p51,_r27,0;mov.b32 _r327,32;@_p51 bra _L24;
+add.s32 _r167,_r27,-1;not.b32 _r168,_r27;and.b32 _r169,_r168,_r167;popc.b32 _r327,_r169;_L24: add.s32 _r322,_r327,_r322;_L23: sub.s32 _r170,_r322,_r19;add.s32 _r171,_r170,-224;
+setp.lt.s32 _p52,_r171,0;@_p52 bra _L25;cvt.u32.u64 _r18,_d83;and.b32 _r172,_r322,_r12;setp.ne.b32 _p53,_r172,0;selp.b32 _r173,-1,0,_p53;xor.b32 _r174,_r18,_r173;and.b32 _r175,_r322,31;
+shr.u32 _r176,_r174,_r175;not.b32 _r28,_r176;setp.eq.b32 _p54,_r28,0;mov.b32 _r328,32;@_p54 bra _L26;add.s32 _r177,_r28,-1;not.b32 _r178,_r28;and.b32 _r179,_r178,_r177;popc.b32 _r328,_r179;_L26:
+add.s32 _r322,_r328,_r322;_L25: add.s32 _r180,_r19,256;setp.ne.b32 _p55,_r322,_r180;sub.s32 _r320,_r322,_r9;setp.lt.s32 _p56,_r320,0;and.pred _p57,_p55,_p56;@_p57 bra _L27;bra.uni _L11;_L27:
+and.b32 _r181,_r322,31;or.b32 _r182,_r181,32;mov.b64 _d96,1;shl.b64 _d95,_d96,_r182;and.b32 _r183,_r322,_r11;shr.u32 _r184,_r183,5;mul.wide.u32 _d97,_r184,8;add.s64 _d94,_d4,_d97;
+atom.relaxed.gpu.global.or.b64 _d93,[_d94],_d95;and.b32 _r185,_r322,_r12;setp.ne.b32 _p58,_r185,0;cvt.u32.u64 _r186,_d93;selp.b32 _r187,-1,0,_p58;xor.b32 _r188,_r186,_r187;shr.u32 _r189,_r188,_r181;
+not.b32 _r21,_r189;setp.eq.b32 _p59,_r21,0;mov.b32 _r319,32;@_p59 bra _L28;add.s32 _r190,_r21,-1;not.b32 _r191,_r21;and.b32 _r192,_r191,_r190;popc.b32 _r319,_r192;_L28: setp.eq.b32 _p60,_r319,0;
+@_p60 bra _L9;add.s32 _r322,_r319,_r322;sub.s32 _r320,_r322,_r9;bra.uni _L11;_L29: ld.relaxed.gpu.global.u64 _d59,[_d245];and.b64 _d60,_d59,1;setp.ne.b64 _p23,_d60,0;not.pred _p24,_p23;@_p24 bra _L7;
+_L8: mov.u64 _d54,%%globaltimer;sub.s64 _d7,_d54,_d51;ld.b64 _d55,[_d245+184];ld.b64 _d56,[_d55];setp.gt.u64 _p21,_d7,_d56;@_p21 bra _L30;setp.gt.u64 _p22,_d7,32000;@_p22 bra _L31;bra.uni _L29;_L31:
+shr.u64 _d57,_d7,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r73,_d58;nanosleep.u32 _r73;bra.uni _L29;_L9: setp.eq.b32 _p62,_r322,_r10;@_p62 bra _L32;and.b32 _r29,_r8,1;setp.eq.b32 _p63,_r29,0;
+@_p63 bra _L33;bra.uni _L34;_L33: fence.acq_rel.gpu;bra.uni _L35;_L34: fence.acq_rel.sys;_L35: and.b32 _r194,_r322,65535;prmt.b32 _r193,_r194,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r193;
+setp.eq.b64 _p64,_d6,0;@_p64 bra _L32;setp.ne.b32 _p65,_r29,0;@_p65 bra _L36;fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r195,_r193,8;prmt.b32 _r196,_r7,0,0x123U;
+shr.u32 _r197,_r196,8;cvt.u64.u32 _d99,_r197;shl.b64 _d100,_d99,32;cvt.u64.u32 _d101,_r195;or.b64 _d98,_d100,_d101;st.mmio.relaxed.sys.global.u64 [_d6],_d98;_L32: sub.s32 _r198,_r322,_r10;
+mul.wide.u32 _d104,_r198,8;not.b64 _d103,_d104;atom.release.gpu.global.add.u64 _d102,[_d245],_d103;_L6: sub.s64 _d3,_d46,_d45;ld.b64 _d106,[_d245+184];add.s64 _d10,_d245,200;
+mov.u64 _d105,%%globaltimer;add.s64 _d114,_d245,384;add.s64 _d117,_d106,16;add.s64 _d11,_d106,8;mov.pred _p157,0;setp.ne.b32 _p66,_r329,25;bra.uni _L38;_L39: st.relaxed.gpu.global.u64 [_d233],_d16;
+fence.acq_rel.sys;ld.b64 _d237,[_d235+16];add.s64 _d234,_d237,128;st.relaxed.sys.global.u64 [_d234],_d16;ld.relaxed.gpu.global.u32 _r311,[_d235];add.s32 _r312,_r311,1;ld.b64 _d238,[_d235+16];
+add.s64 _d236,_d238,256;st.relaxed.sys.global.u32 [_d236],_r312;st.release.gpu.global.u32 [_d235],_r312;_L38: mov.b64 _d252,0;mov.b32 _r32,1;mov.b32 _r31,0;_L40: mov.b32 _r332,_r329;@_p66 bra _L41;
+ld.acquire.gpu.global.u64 _d250,[_d61];setp.gt.u64 _p67,_d250,4294967295;cvt.u32.u64 _r199,_d250;sub.s32 _r330,_r199,_r5;setp.gt.s32 _p68,_r330,-1;or.pred _p69,_p67,_p68;@_p69 bra _L42;
+ld.b32 _r200,[_d245+168];and.b32 _r33,_r200,1;setp.ne.b32 _p70,_r33,0;@_p70 bra _L43;_L44: ld.b64 _d12,[_d245+176];add.s64 _d107,_d12,60;ld.acquire.sys.global.u32 _r204,[_d107];
+prmt.b32 _r34,_r204,0,0x123U;and.b32 _r35,_r34,240;setp.eq.b32 _p73,_r35,208;@_p73 bra _L45;bra.uni _L46;_L45: add.s64 _d108,_d12,52;ld.relaxed.sys.global.u32 _r205,[_d108];shr.u32 _r206,_r205,24;
+cvt.u16.u32 _s6,_r206;bra.uni _L47;_L43: ld.relaxed.gpu.global.u32 _r201,[_d114];setp.ne.b32 _p71,_r201,0;@_p71 bra _L48;mov.b32 _r203,1;atom.relaxed.gpu.global.or.b32 _r202,[_d114],_r203;
+setp.eq.b32 _p72,_r202,0;@_p72 bra _L44;bra.uni _L48;_L46: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r34; }add.s16 _s7,_s1,1;_L47: setp.ne.b32 _p74,_r35,208;@_p74 bra _L49;and.b16 _s4,_s6,255;
+add.s16 _s5,_s4,-18;setp.lt.u16 _p76,_s5,2;@_p76 bra _L50;bra.uni _L51;_L50: mov.b64 _d248,38654705664;bra.uni _L52;_L49: cvt.u16.u64 _s2,_d250;setp.eq.b16 _p75,_s7,_s2;@_p75 bra _L53;
+sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d109,_s3;add.s64 _d110,_d250,_d109;and.b64 _d112,_d110,4294967295;atom.release.gpu.global.cas.b64 _d111,[_d61],_d250,_d112;bra.uni _L53;_L51: mov.b64 _d248,34359738368;
+setp.eq.b16 _p77,_s4,21;@_p77 bra _L52;mov.b64 _d248,30064771072;_L52: ld.relaxed.gpu.global.u64 _d249,[_d61];_L54: setp.gt.u64 _p78,_d249,4294967295;@_p78 bra _L53;or.b64 _d113,_d249,_d248;
+atom.relaxed.gpu.global.cas.b64 _d13,[_d61],_d249,_d113;setp.eq.b64 _p79,_d13,_d249;mov.b64 _d249,_d13;@_p79 bra _L53;bra.uni _L54;_L53: setp.eq.b32 _p80,_r33,0;@_p80 bra _L48;mov.b32 _r207,0;
+st.relaxed.gpu.global.u32 [_d114],_r207;_L48: ld.acquire.gpu.global.u64 _d250,[_d61];cvt.u32.u64 _r208,_d250;sub.s32 _r330,_r208,_r5;_L42: setp.lt.u64 _p81,_d250,4294967296;setp.lt.s32 _p82,_r330,0;
+mov.b32 _r332,25;and.pred _p83,_p81,_p82;@_p83 bra _L41;{ .reg .b32 tmp; mov.b64 {tmp,_r209},_d250; }min.u32 _r36,_r209,24;mov.b32 _r331,7;setp.eq.b32 _p84,_r36,10;@_p84 bra _L55;
+setp.eq.b32 _p85,_r36,6;@_p85 bra _L55;setp.ne.b32 _p86,_r36,0;@_p86 bra _L56;mov.b32 _r331,25;bra.uni _L55;_L56: mov.b32 _r331,_r36;_L55: setp.eq.b32 _p87,_r331,25;selp.b32 _r332,0,_r331,_p87;_L41:
+setp.eq.b32 _p88,_r332,25;@_p88 bra _L57;bra.uni _L58;_L57: mov.b64 _d251,6;mov.pred _p89,-1;not.pred _p90,_p157;mov.pred _p157,_p89;@_p90 bra _L59;bra.uni _L60;_L59: mov.u64 _d115,%%globaltimer;
+sub.s64 _d14,_d115,_d105;setp.ge.u64 _p157,_d14,_d3;min.u64 _d116,_d3,3000;setp.gt.u64 _p91,_d116,_d14;@_p91 bra _L61;ld.relaxed.gpu.global.u32 _r210,[_d117];setp.eq.b32 _p92,_r210,0;mov.b64 _d251,10;
+@_p92 bra _L62;bra.uni _L60;_L62: setp.eq.b64 _p93,_d252,0;@_p93 bra _L63;_L64: setp.eq.b64 _p97,_d252,0;@_p97 bra _L65;add.s64 _d122,_d252,8;ld.relaxed.gpu.global.u64 _d121,[_d122];
+ld.b64 _d124,[_d252+16];ld.acquire.sys.global.u64 _d123,[_d124];setp.ne.b64 _p98,_d123,_d121;@_p98 bra _L66;_L65: ld.b64 _d15,[_d10];setp.eq.b64 _p99,_d15,0;mov.b64 _d251,-1;mov.pred _p158,0;
+@_p99 bra _L67;shr.u64 _d125,_d14,18;cvt.u32.u64 _r37,_d125;setp.eq.b32 _p101,_r31,_r37;mov.pred _p100,0;mov.pred _p158,_p100;@_p101 bra _L68;and.b32 _r215,_r32,1;setp.ne.b32 _p102,_r215,0;
+@_p102 bra _L69;or.b32 _r217,_r32,1;atom.acquire.gpu.global.cas.b32 _r216,[_d15],_r32,_r217;setp.ne.b32 _p103,_r216,_r32;@_p103 bra _L69;ld.b64 _d130,[_d15+16];add.s64 _d126,_d130,256;
+st.relaxed.sys.global.u32 [_d126],_r217;add.s64 _d128,_d15,8;ld.relaxed.gpu.global.u64 _d127,[_d128];ld.b64 _d129,[_d15+16];ld.acquire.sys.global.u64 _d253,[_d129];setp.eq.b64 _p104,_d253,_d127;
+mov.pred _p158,-1;mov.b32 _r31,_r37;@_p104 bra _L70;bra.uni _L68;_L70: ld.relaxed.gpu.global.u32 _r218,[_d15];add.s32 _r219,_r218,1;ld.b64 _d132,[_d15+16];add.s64 _d131,_d132,256;
+st.relaxed.sys.global.u32 [_d131],_r219;st.release.gpu.global.u32 [_d15],_r219;_L69: ld.relaxed.gpu.global.u32 _r32,[_d15];mov.b32 _r31,_r37;mov.pred _p158,_p100;_L68:
+or.b64 _d251,_d253,-9223372036854775808;_L67: @_p158 bra _L60;_L61: setp.gt.u64 _p105,_d14,32000;@_p105 bra _L71;bra.uni _L40;_L71: shr.u64 _d133,_d14,7;min.u64 _d134,_d133,4000;
+cvt.u32.u64 _r220,_d134;nanosleep.u32 _r220;bra.uni _L40;_L63: ld.b64 _d118,[_d11];setp.eq.b64 _p94,_d118,0;mov.b64 _d252,0;@_p94 bra _L64;ld.relaxed.gpu.global.u32 _r213,[_d118];
+and.b32 _r211,_r213,1;setp.ne.b32 _p95,_r211,0;@_p95 bra _L64;or.b32 _r214,_r213,1;atom.acquire.gpu.global.cas.b32 _r212,[_d118],_r213,_r214;setp.ne.b32 _p96,_r212,_r213;@_p96 bra _L64;
+ld.b64 _d120,[_d118+16];add.s64 _d119,_d120,256;st.relaxed.sys.global.u32 [_d119],_r214;mov.b64 _d252,_d118;bra.uni _L64;_L58: cvt.u64.u32 _d251,_r332;_L60: setp.eq.b64 _p106,_d252,0;@_p106 bra _L72;
+ld.relaxed.gpu.global.u32 _r221,[_d252];add.s32 _r222,_r221,1;ld.b64 _d136,[_d252+16];add.s64 _d135,_d136,256;st.relaxed.sys.global.u32 [_d135],_r222;st.release.gpu.global.u32 [_d252],_r222;_L72:
+setp.lt.u64 _p107,_d251,4611686018427387904;@_p107 bra _L73;and.b64 _d138,_d251,4611686018427387904;setp.eq.b64 _p108,_d138,0;selp.b64 _d139,_d10,_d11,_p108;ld.b64 _d235,[_d139];add.s64 _d233,_d235,8;
+ld.relaxed.gpu.global.u64 _d137,[_d233];cvt.u32.u64 _r38,_d251;cvt.u32.u64 _r39,_d137;sub.s32 _r223,_r38,_r39;and.b32 _r40,_r223,65535;setp.eq.b32 _p109,_r40,0;@_p109 bra _L74;and.b32 _r41,_r39,65535;
+mov.b32 _r333,0;bra.uni _L75;_L76: st.global.u64 [_d18],_d256;_L77: add.s32 _r333,_r333,1;setp.eq.b32 _p120,_r333,_r40;@_p120 bra _L74;_L75: add.s32 _r232,_r333,_r41;ld.b32 _r233,[_d235+4];
+add.s32 _r234,_r233,2147483647;and.b32 _r235,_r234,_r232;ld.b64 _d142,[_d235+24];mul.wide.u32 _d143,_r235,32;add.s64 _d140,_d142,_d143;ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d140];
+add.s64 _d141,_d140,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d141];cvt.u64.u32 _d144,_r225;shl.b64 _d145,_d144,32;cvt.u64.u32 _d17,_r224;or.b64 _d18,_d145,_d17;cvt.u64.u32 _d146,_r227;
+shl.b64 _d147,_d146,32;cvt.u64.u32 _d148,_r226;or.b64 _d256,_d147,_d148;setp.eq.b32 _p110,_r228,4;@_p110 bra _L78;setp.ne.b32 _p111,_r228,8;@_p111 bra _L79;and.b64 _d150,_d17,7;
+setp.ne.b64 _p113,_d150,0;@_p113 bra _L79;bra.uni _L76;_L78: and.b64 _d149,_d17,3;setp.eq.b64 _p112,_d149,0;@_p112 bra _L80;_L79: setp.eq.b32 _p114,_r228,0;@_p114 bra _L77;cvt.u64.u32 _d19,_r228;
+and.b64 _d254,_d19,7;setp.eq.b64 _p115,_d254,0;mov.b64 _d255,_d18;@_p115 bra _L81;mov.b64 _d255,_d18;_L82: .pragma "nounroll";cvt.u32.u64 _r236,_d256;st.global.u8 [_d255],_r236;add.s64 _d255,_d255,1;
+shr.u64 _d256,_d256,8;add.s64 _d254,_d254,-1;setp.ne.b64 _p116,_d254,0;@_p116 bra _L82;_L81: setp.lt.u32 _p117,_r228,8;@_p117 bra _L77;add.s64 _d20,_d18,_d19;cvt.u32.u64 _r237,_d256;
+st.global.u8 [_d255],_r237;add.s64 _d151,_d255,1;shr.u64 _d158,_d256,8;cvt.u32.u64 _r238,_d158;st.global.u8 [_d151],_r238;add.s64 _d152,_d255,2;shr.u64 _d159,_d256,16;cvt.u32.u64 _r239,_d159;
+st.global.u8 [_d152],_r239;add.s64 _d153,_d255,3;shr.u64 _d160,_d256,24;cvt.u32.u64 _r240,_d160;st.global.u8 [_d153],_r240;add.s64 _d154,_d255,4;{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d256; }
+st.global.u8 [_d154],_r241;add.s64 _d155,_d255,5;shr.u64 _d161,_d256,40;cvt.u32.u64 _r242,_d161;st.global.u8 [_d155],_r242;add.s64 _d156,_d255,6;shr.u64 _d162,_d256,48;cvt.u32.u64 _r243,_d162;
+st.global.u8 [_d156],_r243;add.s64 _d157,_d255,7;shr.u64 _d163,_d256,56;cvt.u32.u64 _r244,_d163;st.global.u8 [_d157],_r244;add.s64 _d257,_d255,8;setp.eq.b64 _p118,_d257,_d20;@_p118 bra _L77;_L83:
+mov.b32 _r245,0;st.global.u8 [_d257],_r245;add.s64 _d164,_d257,1;st.global.u8 [_d164],_r245;add.s64 _d165,_d257,2;st.global.u8 [_d165],_r245;add.s64 _d166,_d257,3;st.global.u8 [_d166],_r245;
+add.s64 _d167,_d257,4;st.global.u8 [_d167],_r245;add.s64 _d168,_d257,5;st.global.u8 [_d168],_r245;add.s64 _d169,_d257,6;st.global.u8 [_d169],_r245;add.s64 _d170,_d257,7;st.global.u8 [_d170],_r245;
+add.s64 _d257,_d257,8;setp.ne.b64 _p119,_d257,_d20;@_p119 bra _L83;bra.uni _L77;_L80: st.global.u32 [_d18],_r226;bra.uni _L77;_L74: shr.u32 _r246,_r38,16;shr.u64 _d171,_d137,16;cvt.u32.u64 _r42,_d171;
+sub.s32 _r247,_r246,_r42;and.b32 _r43,_r247,65535;setp.eq.b32 _p121,_r43,0;@_p121 bra _L84;and.b32 _r44,_r42,65535;mov.b32 _r334,0;bra.uni _L85;_L86: add.s32 _r334,_r334,1;
+setp.eq.b32 _p142,_r334,_r43;@_p142 bra _L84;_L85: ld.b32 _r256,[_d235+4];add.s32 _r257,_r334,_r44;add.s32 _r258,_r256,2147483647;and.b32 _r259,_r258,_r257;add.s32 _r260,_r259,_r256;
+ld.b64 _d174,[_d235+24];mul.wide.u32 _d175,_r260,32;add.s64 _d172,_d174,_d175;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d172];add.s64 _d173,_d172,16;
+ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d173];cvt.u64.u32 _d176,_r249;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r248;or.b64 _d21,_d177,_d178;cvt.u64.u32 _d179,_r251;shl.b64 _d180,_d179,32;
+cvt.u64.u32 _d181,_r250;or.b64 _d22,_d180,_d181;neg.s32 _r261,_r248;and.b32 _r262,_r261,15;min.u32 _r46,_r252,_r262;sub.s32 _r263,_r252,_r46;and.b32 _r47,_r263,-16;setp.eq.b32 _p122,_r47,0;
+@_p122 bra _L87;cvt.u64.u32 _d182,_r46;add.s64 _d23,_d21,_d182;add.s64 _d24,_d22,_d182;mov.b32 _r264,0;mov.b32 _r335,_r264;bra.uni _L88;_L89: add.s32 _r335,_r269,64;setp.lt.u32 _p126,_r335,_r47;
+@_p126 bra _L88;bra.uni _L87;_L88: cvt.u64.u32 _d25,_r335;add.s64 _d183,_d24,_d25;ld.global.v4.u32 {_r265,_r266,_r267,_r268},[_d183];add.s32 _r48,_r335,16;setp.lt.u32 _p123,_r48,_r47;
+cvt.u64.u32 _d243,_r48;mov.b32 _r336,_r264;mov.b32 _r337,_r264;mov.b32 _r338,_r264;mov.b32 _r339,_r264;@_p123 bra _L90;bra.uni _L91;_L90: add.s64 _d184,_d24,_d243;
+ld.global.v4.u32 {_r339,_r338,_r337,_r336},[_d184];_L91: cvt.u32.u64 _r269,_d25;add.s32 _r49,_r269,32;setp.ge.u32 _p124,_r49,_r47;mov.b32 _r344,0;cvt.u64.u32 _d242,_r49;mov.b32 _r340,_r344;
+mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p124 bra _L92;add.s64 _d185,_d24,_d242;ld.global.v4.u32 {_r343,_r342,_r341,_r340},[_d185];_L92: add.s32 _r50,_r269,48;
+setp.ge.u32 _p125,_r50,_r47;cvt.u64.u32 _d241,_r50;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p125 bra _L93;add.s64 _d186,_d24,_d241;
+ld.global.v4.u32 {_r347,_r346,_r345,_r344},[_d186];_L93: add.s64 _d187,_d23,_d25;st.global.v4.u32 [_d187],{_r265,_r266,_r267,_r268};@_p123 bra _L94;bra.uni _L95;_L94: add.s64 _d188,_d23,_d243;
+st.global.v4.u32 [_d188],{_r339,_r338,_r337,_r336};_L95: @_p124 bra _L96;add.s64 _d189,_d23,_d242;st.global.v4.u32 [_d189],{_r343,_r342,_r341,_r340};_L96: @_p125 bra _L89;add.s64 _d190,_d23,_d241;
+st.global.v4.u32 [_d190],{_r347,_r346,_r345,_r344};bra.uni _L89;_L87: or.b32 _r270,_r248,_r250;or.b32 _r51,_r270,_r252;and.b32 _r271,_r51,7;setp.ne.b32 _p127,_r271,0;setp.eq.b32 _p156,_r252,_r47;
+@_p127 bra _L97;bra.uni _L98;_L97: and.b32 _r272,_r51,3;setp.eq.b32 _p128,_r272,0;@_p128 bra _L99;@_p156 bra _L86;sub.s32 _r53,_r252,_r47;and.b32 _r352,_r53,3;setp.lt.u32 _p129,_r53,4;mov.b32 _r351,0;
+@_p129 bra _L100;and.b32 _r351,_r53,-4;mov.b32 _r349,0;_L101: setp.lt.u32 _p130,_r349,_r46;selp.b32 _r277,0,_r47,_p130;add.s32 _r278,_r277,_r349;cvt.u64.u32 _d199,_r278;add.s64 _d192,_d21,_d199;
+add.s64 _d191,_d22,_d199;ld.global.u8 _r273,[_d191];st.global.u8 [_d192],_r273;add.s32 _r279,_r349,1;setp.lt.u32 _p131,_r279,_r46;selp.b32 _r280,0,_r47,_p131;add.s32 _r281,_r279,_r280;
+cvt.u64.u32 _d200,_r281;add.s64 _d194,_d21,_d200;add.s64 _d193,_d22,_d200;ld.global.u8 _r274,[_d193];st.global.u8 [_d194],_r274;add.s32 _r282,_r349,2;setp.lt.u32 _p132,_r282,_r46;
+selp.b32 _r283,0,_r47,_p132;add.s32 _r284,_r282,_r283;cvt.u64.u32 _d201,_r284;add.s64 _d196,_d21,_d201;add.s64 _d195,_d22,_d201;ld.global.u8 _r275,[_d195];st.global.u8 [_d196],_r275;
+add.s32 _r285,_r349,3;setp.lt.u32 _p133,_r285,_r46;selp.b32 _r286,0,_r47,_p133;add.s32 _r287,_r285,_r286;cvt.u64.u32 _d202,_r287;add.s64 _d198,_d21,_d202;add.s64 _d197,_d22,_d202;
+ld.global.u8 _r276,[_d197];st.global.u8 [_d198],_r276;add.s32 _r349,_r349,4;setp.eq.b32 _p134,_r349,_r351;@_p134 bra _L102;bra.uni _L101;_L102: setp.eq.b32 _p135,_r352,0;@_p135 bra _L86;_L100:
+.pragma "nounroll";setp.lt.u32 _p136,_r351,_r46;selp.b32 _r289,0,_r47,_p136;add.s32 _r290,_r289,_r351;cvt.u64.u32 _d205,_r290;add.s64 _d204,_d21,_d205;add.s64 _d203,_d22,_d205;
+ld.global.u8 _r288,[_d203];st.global.u8 [_d204],_r288;add.s32 _r351,_r351,1;add.s32 _r352,_r352,-1;setp.ne.b32 _p137,_r352,0;@_p137 bra _L100;bra.uni _L86;_L98: @_p156 bra _L86;
+sub.s32 _r52,_r252,_r47;mov.b32 _r348,0;_L103: setp.lt.u32 _p140,_r348,_r46;selp.b32 _r294,0,_r47,_p140;add.s32 _r295,_r294,_r348;cvt.u64.u32 _d212,_r295;add.s64 _d211,_d21,_d212;
+add.s64 _d210,_d22,_d212;ld.global.u64 _d209,[_d210];st.global.u64 [_d211],_d209;add.s32 _r348,_r348,8;setp.lt.u32 _p141,_r348,_r52;@_p141 bra _L103;bra.uni _L86;_L99: @_p156 bra _L86;
+sub.s32 _r54,_r252,_r47;mov.b32 _r350,0;_L104: setp.lt.u32 _p138,_r350,_r46;selp.b32 _r292,0,_r47,_p138;add.s32 _r293,_r292,_r350;cvt.u64.u32 _d208,_r293;add.s64 _d207,_d21,_d208;
+add.s64 _d206,_d22,_d208;ld.global.u32 _r291,[_d206];st.global.u32 [_d207],_r291;add.s32 _r350,_r350,4;setp.lt.u32 _p139,_r350,_r54;@_p139 bra _L104;bra.uni _L86;_L84:
+and.b64 _d16,_d251,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d251; }{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d137; }sub.s32 _r297,_r296,_r45;and.b32 _r353,_r297,65535;
+setp.eq.b32 _p143,_r353,0;@_p143 bra _L39;and.b32 _r354,_r45,65535;bra.uni _L105;_L106: add.s32 _r354,_r354,1;add.s32 _r353,_r353,-1;setp.ne.b32 _p150,_r353,0;@_p150 bra _L105;bra.uni _L39;_L105:
+ld.b32 _r306,[_d235+4];shl.b32 _r307,_r306,1;add.s32 _r308,_r306,2147483647;and.b32 _r309,_r308,_r354;add.s32 _r310,_r309,_r307;ld.b64 _d215,[_d235+24];mul.wide.u32 _d216,_r310,32;
+add.s64 _d213,_d215,_d216;ld.global.v4.u32 {_r298,_r299,_r300,_r301},[_d213];add.s64 _d214,_d213,16;ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d214];cvt.u64.u32 _d29,_r304;and.b64 _d229,_d29,4;
+setp.ne.b64 _p146,_d229,0;@_p146 bra _L107;fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: cvt.u64.u32 _d217,_r299;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r298;
+or.b64 _d26,_d218,_d219;cvt.u64.u32 _d220,_r301;shl.b64 _d221,_d220,32;cvt.u64.u32 _d222,_r300;or.b64 _d27,_d221,_d222;cvt.u64.u32 _d226,_r305;shl.b64 _d28,_d226,32;and.b64 _d227,_d29,3;
+setp.eq.b64 _p144,_d227,1;selp.b64 _d228,1,2,_p144;setp.eq.b64 _p145,_d227,0;selp.b64 _d30,0,_d228,_p145;setp.eq.b64 _p147,_d30,0;@_p147 bra _L109;setp.eq.b64 _p148,_d30,1;@_p148 bra _L110;
+bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d258,[_d26],_d27;bra.uni _L112;_L109: st.relaxed.sys.global.u64 [_d26],_d27;mov.b64 _d258,0;bra.uni _L112;_L111: cvt.u64.u32 _d223,_r303;
+shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r302;or.b64 _d230,_d224,_d225;atom.relaxed.sys.global.cas.b64 _d258,[_d26],_d230,_d27;_L112: and.b64 _d231,_d29,4294967288;or.b64 _d232,_d28,_d231;
+setp.eq.b64 _p149,_d232,0;@_p149 bra _L106;st.relaxed.sys.global.u64 [_d232],_d258;bra.uni _L106;_L66: or.b64 _d251,_d123,4611686018427387904;bra.uni _L72;_L73: setp.ne.b64 _p151,_d251,0;
+@_p151 bra _L113;_L5: setp.eq.b32 _p152,_r317,_r3;mov.b32 _r355,25;@_p152 bra _L2;add.s32 _r4,_r317,1;setp.lt.u32 _p153,_r317,_r2;mul.wide.u32 _d239,_r317,512;add.s64 _d240,_d244,_d239;
+add.s64 _d246,_d240,512;selp.b64 _d245,_d246,_d245,_p153;setp.eq.b32 _p154,_r317,_r2;mov.b32 _r317,_r4;mov.b32 _r355,_r59;@_p154 bra _L2;bra.uni _L4;_L30: ld.relaxed.gpu.global.u64 _d247,[_d61];_L114:
+shr.u64 _d8,_d247,32;setp.ne.b64 _p25,_d8,0;@_p25 bra _L115;or.b64 _d62,_d247,25769803776;atom.relaxed.gpu.global.cas.b64 _d9,[_d61],_d247,_d62;setp.eq.b64 _p28,_d9,_d247;mov.b32 _r329,6;
+mov.b64 _d247,_d9;@_p28 bra _L116;bra.uni _L114;_L115: cvt.u32.u64 _r74,_d8;min.u32 _r30,_r74,24;mov.b32 _r329,7;setp.eq.b32 _p26,_r30,6;@_p26 bra _L116;setp.eq.b32 _p27,_r30,10;@_p27 bra _L116;
+mov.b32 _r329,_r30;_L116: mov.b64 _d64,4;atom.relaxed.gpu.global.or.b64 _d63,[_d245],_d64;bra.uni _L6;_L113: cvt.u32.u64 _r313,_d251;min.u32 _r355,_r313,24;bra.uni _L2;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -5501,151 +5503,152 @@ mov.b64 _d299,_d39;@_p117 bra _L135;bra.uni _L133;_L134: cvt.u32.u64 _r224,_d38;
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<168>;.reg .b16 _s<8>;.reg .b32 _r<372>;.reg .b64 _d<255>;mov.b64 _d1,%1;mov.b64 _d234,%2;mov.b32 _r69,1;mov.b32 _r70,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r327,vote,_r70; }and.b64 _d27,_d234,-72057594037927936;setp.ne.b64 _p2,_d27,1080863910568919040;setp.eq.b64 _p3,_d1,0;
-or.pred _p1,_p3,_p2;not.pred _p4,_p1;@_p4 bra _L0;setp.gt.u64 _p5,_d234,1152921504606846975;selp.b32 _r331,11,1,_p5;mov.b32 _r330,0;bra.uni _L1;_L0: ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d1];
-add.s64 _d31,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d235,_d30},[_d31];shr.u64 _d32,_d30,40;cvt.u32.u64 _r330,_d32;_L1: cvt.u32.u64 _r73,_d234;setp.ne.b32 _p6,_r330,_r73;selp.b32 _r74,2,_r331,_p6;
-selp.b32 _r371,_r331,_r74,_p1;or.pred _p164,_p1,_p6;selp.b32 _r72,1,0,_p164;bar.warp.sync _r327;{ .reg .pred vote; setp.ne.u32 vote,_r72,0; vote.sync.ballot.b32 _r71,vote,_r327; }
-setp.eq.b32 _p7,_r71,0;@_p7 bra _L2;selp.b32 _r75,_r371,25,_p164;setp.eq.b32 _p8,_r75,25;selp.b32 _r80,2,_r75,_p8;setp.eq.b32 _p9,_r327,0;mov.b32 _r332,32;@_p9 bra _L3;add.s32 _r76,_r327,-1;
-not.b32 _r77,_r327;and.b32 _r78,_r77,_r76;popc.b32 _r332,_r78;_L3: shfl.sync.idx.b32 _r79,_r80,_r332,31,_r327;min.u32 _r371,_r79,24;mov.pred _p164,-1;mov.b32 _r333,0;bra.uni _L4;_L2:
-shr.u64 _d33,_d234,48;cvt.u32.u64 _r81,_d33;and.b32 _r333,_r81,255;_L4: @_p164 bra _L5;mov.b32 _r68,%3;setp.eq.b32 _p10,_r68,-1;selp.b32 _r335,0,_r68,_p10;mov.u64 _d34,%%globaltimer;
-mov.u32 _r82,%%lanemask_lt;and.b32 _r3,_r82,_r327;setp.eq.b32 _p11,_r3,0;@_p11 bra _L6;bra.uni _L7;_L6: fence.acq_rel.sys;_L7: setp.gt.u32 _p12,_r335,_r333;mov.b32 _r371,5;@_p12 bra _L5;
-popc.b32 _r4,_r3;mul.wide.u32 _d35,_r335,512;setp.eq.b32 _p13,_r327,0;mov.b32 _r334,32;@_p13 bra _L8;add.s32 _r83,_r327,-1;not.b32 _r84,_r327;and.b32 _r85,_r84,_r83;popc.b32 _r334,_r85;_L8:
-mov.b64 _d26,%4;selp.b32 _r1,0,_r333,_p164;selp.b32 _r2,_r333,_r68,_p10;add.s64 _d236,_d235,_d35;popc.b32 _r5,_r327;and.b32 _r6,_r4,31;setp.eq.b32 _p14,_r3,-1;selp.b32 _r7,1,0,_p14;shl.b32 _r8,_r5,4;
-shl.b32 _r9,_r6,4;shl.b32 _r10,_r6,2;shl.b32 _r11,_r5,2;shl.b32 _r12,_r6,3;shl.b32 _r13,_r5,3;setp.eq.b32 _p15,_r327,-1;selp.b32 _r14,32,1,_p15;shl.b32 _r15,_r5,6;shl.b32 _r16,_r5,5;
-mul.lo.s32 _r17,_r5,48;setp.ne.b32 _p16,_r3,0;mov.b64 _d237,_d236;_L9: mov.b64 _d238,0;@_p16 bra _L10;ld.relaxed.gpu.global.u64 _d36,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r336},_d36; }
-add.s64 _d38,_d237,256;ld.acquire.gpu.global.u64 _d37,[_d38];setp.gt.u64 _p17,_d37,4294967295;cvt.u32.u64 _r86,_d37;sub.s32 _r87,_r86,_r336;setp.lt.s32 _p18,_r87,0;or.pred _p19,_p17,_p18;
-selp.b64 _d238,1,0,_p19;_L10: cvt.u32.u64 _r89,_d238;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; vote.sync.ballot.b32 _r88,vote,_r327; }setp.eq.b32 _p20,_r88,0;@_p20 bra _L11;
-mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d34;max.u64 _d41,_d26,_d40;and.b64 _d42,_d238,1;setp.ne.b64 _p21,_d42,0;selp.b32 _r19,_r336,0,_p21;mov.b32 _r348,25;add.s64 _d58,_d236,256;@_p16 bra _L12;
-ld.relaxed.gpu.global.u64 _d43,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d43; }cvt.u32.u64 _r91,_d43;shr.u32 _r92,_r91,3;add.s32 _r93,_r92,_r19;sub.s32 _r94,_r90,_r93;setp.gt.s32 _p22,_r94,-1;
-@_p22 bra _L12;ld.b64 _d3,[_d237+136];ld.v2.b64 {_d4,_d5},[_d237+144];ld.v4.b32 {_r20,_r21,_r22,_r95},[_d237+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d237],_d45;and.b64 _d46,_d44,2;
-setp.ne.b64 _p23,_d46,0;@_p23 bra _L12;and.b64 _d47,_d44,1;setp.ne.b64 _p24,_d47,0;not.pred _p25,_p24;@_p25 bra _L13;mov.u64 _d48,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d236];
-and.b64 _d50,_d49,1;setp.ne.b64 _p26,_d50,0;not.pred _p27,_p26;@_p27 bra _L13;bra.uni _L14;_L13: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d236],_d63;
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d62; }cvt.u32.u64 _r98,_d62;shr.u32 _r99,_r98,3;sub.s32 _r24,_r23,_r99;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p36,_d65,0;setp.eq.b32 _p37,_r99,0;
-or.pred _p38,_p36,_p37;mov.b32 _r341,_r24;@_p38 bra _L15;add.s32 _r25,_r20,-1;max.u32 _r26,_r20,32;mov.b32 _r341,_r24;bra.uni _L16;_L17: setp.eq.b32 _p67,_r338,0;@_p67 bra _L15;
-add.s32 _r341,_r338,_r341;sub.s32 _r339,_r341,_r23;_L18: setp.lt.s32 _p68,_r339,0;@_p68 bra _L16;bra.uni _L15;_L16: and.b32 _r100,_r341,_r25;shr.u32 _r101,_r100,5;mul.wide.u32 _d82,_r101,8;
-add.s64 _d67,_d3,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r102,_r341,32;and.b32 _r103,_r102,_r25;shr.u32 _r104,_r103,5;mul.wide.u32 _d83,_r104,8;add.s64 _d69,_d3,_d83;
-ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r105,_r341,64;and.b32 _r106,_r105,_r25;shr.u32 _r107,_r106,5;mul.wide.u32 _d84,_r107,8;add.s64 _d71,_d3,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];
-add.s32 _r108,_r341,96;and.b32 _r109,_r108,_r25;shr.u32 _r110,_r109,5;mul.wide.u32 _d85,_r110,8;add.s64 _d73,_d3,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r111,_r341,128;
-and.b32 _r112,_r111,_r25;shr.u32 _r113,_r112,5;mul.wide.u32 _d86,_r113,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r114,_r341,160;and.b32 _r115,_r114,_r25;
-shr.u32 _r116,_r115,5;mul.wide.u32 _d87,_r116,8;add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r117,_r341,192;and.b32 _r118,_r117,_r25;shr.u32 _r119,_r118,5;
-mul.wide.u32 _d88,_r119,8;add.s64 _d79,_d3,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r120,_r341,224;and.b32 _r121,_r120,_r25;shr.u32 _r122,_r121,5;mul.wide.u32 _d89,_r122,8;
-add.s64 _d81,_d3,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r123,_d66;and.b32 _r124,_r341,_r26;setp.ne.b32 _p39,_r124,0;selp.b32 _r125,-1,0,_p39;xor.b32 _r126,_r123,_r125;
-and.b32 _r127,_r341,31;shr.u32 _r128,_r126,_r127;not.b32 _r34,_r128;setp.eq.b32 _p40,_r34,0;mov.b32 _r337,32;@_p40 bra _L19;add.s32 _r129,_r34,-1;not.b32 _r130,_r34;and.b32 _r131,_r130,_r129;
-popc.b32 _r337,_r131;_L19: and.b32 _r33,_r341,-32;add.s32 _r341,_r337,_r341;sub.s32 _r132,_r341,_r33;add.s32 _r133,_r132,-32;setp.lt.s32 _p41,_r133,0;@_p41 bra _L20;cvt.u32.u64 _r134,_d68;
-and.b32 _r135,_r341,_r26;setp.ne.b32 _p42,_r135,0;selp.b32 _r136,-1,0,_p42;xor.b32 _r137,_r134,_r136;and.b32 _r138,_r341,31;shr.u32 _r139,_r137,_r138;not.b32 _r36,_r139;setp.eq.b32 _p43,_r36,0;
-mov.b32 _r340,32;@_p43 bra _L21;add.s32 _r140,_r36,-1;not.b32 _r141,_r36;and.b32 _r142,_r141,_r140;popc.b32 _r340,_r142;_L21: add.s32 _r341,_r340,_r341;_L20: sub.s32 _r143,_r341,_r33;
-add.s32 _r144,_r143,-64;setp.lt.s32 _p44,_r144,0;@_p44 bra _L22;cvt.u32.u64 _r27,_d70;and.b32 _r145,_r341,_r26;setp.ne.b32 _p45,_r145,0;selp.b32 _r146,-1,0,_p45;xor.b32 _r147,_r27,_r146;
-and.b32 _r148,_r341,31;shr.u32 _r149,_r147,_r148;not.b32 _r37,_r149;setp.eq.b32 _p46,_r37,0;mov.b32 _r342,32;@_p46 bra _L23;add.s32 _r150,_r37,-1;not.b32 _r151,_r37;and.b32 _r152,_r151,_r150;
-popc.b32 _r342,_r152;_L23: add.s32 _r341,_r342,_r341;_L22: sub.s32 _r153,_r341,_r33;add.s32 _r154,_r153,-96;setp.lt.s32 _p47,_r154,0;@_p47 bra _L24;cvt.u32.u64 _r28,_d72;and.b32 _r155,_r341,_r26;
-setp.ne.b32 _p48,_r155,0;selp.b32 _r156,-1,0,_p48;xor.b32 _r157,_r28,_r156;and.b32 _r158,_r341,31;shr.u32 _r159,_r157,_r158;not.b32 _r38,_r159;setp.eq.b32 _p49,_r38,0;mov.b32 _r343,32;@_p49 bra _L25;
-add.s32 _r160,_r38,-1;not.b32 _r161,_r38;and.b32 _r162,_r161,_r160;popc.b32 _r343,_r162;_L25: add.s32 _r341,_r343,_r341;_L24: sub.s32 _r163,_r341,_r33;add.s32 _r164,_r163,-128;
-setp.lt.s32 _p50,_r164,0;@_p50 bra _L26;cvt.u32.u64 _r29,_d74;and.b32 _r165,_r341,_r26;setp.ne.b32 _p51,_r165,0;selp.b32 _r166,-1,0,_p51;xor.b32 _r167,_r29,_r166;and.b32 _r168,_r341,31;
-shr.u32 _r169,_r167,_r168;not.b32 _r39,_r169;setp.eq.b32 _p52,_r39,0;mov.b32 _r344,32;@_p52 bra _L27;add.s32 _r170,_r39,-1;not.b32 _r171,_r39;and.b32 _r172,_r171,_r170;popc.b32 _r344,_r172;_L27:
-add.s32 _r341,_r344,_r341;_L26: sub.s32 _r173,_r341,_r33;add.s32 _r174,_r173,-160;setp.lt.s32 _p53,_r174,0;@_p53 bra _L28;cvt.u32.u64 _r30,_d76;and.b32 _r175,_r341,_r26;setp.ne.b32 _p54,_r175,0;
-selp.b32 _r176,-1,0,_p54;xor.b32 _r177,_r30,_r176;and.b32 _r178,_r341,31;shr.u32 _r179,_r177,_r178;not.b32 _r40,_r179;setp.eq.b32 _p55,_r40,0;mov.b32 _r345,32;@_p55 bra _L29;add.s32 _r180,_r40,-1;
-not.b32 _r181,_r40;and.b32 _r182,_r181,_r180;popc.b32 _r345,_r182;_L29: add.s32 _r341,_r345,_r341;_L28: sub.s32 _r183,_r341,_r33;add.s32 _r184,_r183,-192;setp.lt.s32 _p56,_r184,0;@_p56 bra _L30;
-cvt.u32.u64 _r31,_d78;and.b32 _r185,_r341,_r26;setp.ne.b32 _p57,_r185,0;selp.b32 _r186,-1,0,_p57;xor.b32 _r187,_r31,_r186;and.b32 _r188,_r341,31;shr.u32 _r189,_r187,_r188;not.b32 _r41,_r189;
-setp.eq.b32 _p58,_r41,0;mov.b32 _r346,32;@_p58 bra _L31;add.s32 _r190,_r41,-1;not.b32 _r191,_r41;and.b32 _r192,_r191,_r190;popc.b32 _r346,_r192;_L31: add.s32 _r341,_r346,_r341;_L30:
-sub.s32 _r193,_r341,_r33;add.s32 _r194,_r193,-224;setp.lt.s32 _p59,_r194,0;@_p59 bra _L32;cvt.u32.u64 _r32,_d80;and.b32 _r195,_r341,_r26;setp.ne.b32 _p60,_r195,0;selp.b32 _r196,-1,0,_p60;
-xor.b32 _r197,_r32,_r196;and.b32 _r198,_r341,31;shr.u32 _r199,_r197,_r198;not.b32 _r42,_r199;setp.eq.b32 _p61,_r42,0;mov.b32 _r347,32;@_p61 bra _L33;add.s32 _r200,_r42,-1;not.b32 _r201,_r42;
-and.b32 _r202,_r201,_r200;popc.b32 _r347,_r202;_L33: add.s32 _r341,_r347,_r341;_L32: add.s32 _r203,_r33,256;setp.ne.b32 _p62,_r341,_r203;sub.s32 _r339,_r341,_r23;setp.lt.s32 _p63,_r339,0;
-and.pred _p64,_p62,_p63;@_p64 bra _L34;bra.uni _L18;_L34: and.b32 _r204,_r341,31;or.b32 _r205,_r204,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r205;and.b32 _r206,_r341,_r25;shr.u32 _r207,_r206,5;
-mul.wide.u32 _d94,_r207,8;add.s64 _d91,_d3,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r208,_r341,_r26;setp.ne.b32 _p65,_r208,0;cvt.u32.u64 _r209,_d90;selp.b32 _r210,-1,0,_p65;
-xor.b32 _r211,_r209,_r210;shr.u32 _r212,_r211,_r204;not.b32 _r35,_r212;setp.eq.b32 _p66,_r35,0;mov.b32 _r338,32;@_p66 bra _L17;add.s32 _r213,_r35,-1;not.b32 _r214,_r35;and.b32 _r215,_r214,_r213;
-popc.b32 _r338,_r215;bra.uni _L17;_L35: ld.relaxed.gpu.global.u64 _d56,[_d236];and.b64 _d57,_d56,1;setp.ne.b64 _p30,_d57,0;not.pred _p31,_p30;@_p31 bra _L13;_L14: mov.u64 _d51,%%globaltimer;
-sub.s64 _d6,_d51,_d48;ld.b64 _d52,[_d236+184];ld.b64 _d53,[_d52];setp.gt.u64 _p28,_d6,_d53;@_p28 bra _L36;setp.gt.u64 _p29,_d6,32000;@_p29 bra _L37;bra.uni _L35;_L37: shr.u64 _d54,_d6,7;
-min.u64 _d55,_d54,4000;cvt.u32.u64 _r96,_d55;nanosleep.u32 _r96;bra.uni _L35;_L15: setp.eq.b32 _p69,_r341,_r24;@_p69 bra _L38;and.b32 _r43,_r22,1;setp.eq.b32 _p70,_r43,0;@_p70 bra _L39;bra.uni _L40;
-_L39: fence.acq_rel.gpu;bra.uni _L41;_L40: fence.acq_rel.sys;_L41: and.b32 _r217,_r341,65535;prmt.b32 _r216,_r217,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r216;setp.eq.b64 _p71,_d5,0;@_p71 bra _L38;
-setp.ne.b32 _p72,_r43,0;@_p72 bra _L42;fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r218,_r216,8;prmt.b32 _r219,_r21,0,0x123U;shr.u32 _r220,_r219,8;cvt.u64.u32 _d96,_r220;
-shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r218;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L38: sub.s32 _r221,_r341,_r24;mul.wide.u32 _d101,_r221,8;not.b64 _d100,_d101;
-atom.release.gpu.global.add.u64 _d99,[_d236],_d100;_L12: sub.s64 _d2,_d41,_d40;ld.b64 _d103,[_d236+184];add.s64 _d9,_d236,200;mov.u64 _d102,%%globaltimer;add.s64 _d111,_d236,384;
-add.s64 _d114,_d103,16;add.s64 _d10,_d103,8;mov.pred _p165,0;setp.ne.b32 _p73,_r348,25;bra.uni _L44;_L45: bar.warp.sync _r327;@_p11 bra _L46;_L44: mov.b64 _d243,0;@_p11 bra _L47;bra.uni _L48;_L47:
-mov.b64 _d244,0;mov.b32 _r46,1;mov.b32 _r45,0;_L49: mov.b32 _r351,_r348;@_p73 bra _L50;ld.acquire.gpu.global.u64 _d242,[_d58];setp.gt.u64 _p74,_d242,4294967295;cvt.u32.u64 _r222,_d242;
-sub.s32 _r349,_r222,_r19;setp.gt.s32 _p75,_r349,-1;or.pred _p76,_p74,_p75;@_p76 bra _L51;ld.b32 _r223,[_d236+168];and.b32 _r47,_r223,1;setp.ne.b32 _p77,_r47,0;@_p77 bra _L52;_L53:
-ld.b64 _d11,[_d236+176];add.s64 _d104,_d11,60;ld.acquire.sys.global.u32 _r227,[_d104];prmt.b32 _r48,_r227,0,0x123U;and.b32 _r49,_r48,240;setp.eq.b32 _p80,_r49,208;@_p80 bra _L54;bra.uni _L55;_L54:
-add.s64 _d105,_d11,52;ld.relaxed.sys.global.u32 _r228,[_d105];shr.u32 _r229,_r228,24;cvt.u16.u32 _s6,_r229;bra.uni _L56;_L52: ld.relaxed.gpu.global.u32 _r224,[_d111];setp.ne.b32 _p78,_r224,0;
-@_p78 bra _L57;mov.b32 _r226,1;atom.relaxed.gpu.global.or.b32 _r225,[_d111],_r226;setp.eq.b32 _p79,_r225,0;@_p79 bra _L53;bra.uni _L57;_L55: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r48; }
-add.s16 _s7,_s1,1;_L56: setp.ne.b32 _p81,_r49,208;@_p81 bra _L58;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p83,_s5,2;@_p83 bra _L59;bra.uni _L60;_L59: mov.b64 _d240,38654705664;
-bra.uni _L61;_L58: cvt.u16.u64 _s2,_d242;setp.eq.b16 _p82,_s7,_s2;@_p82 bra _L62;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d106,_s3;add.s64 _d107,_d242,_d106;and.b64 _d109,_d107,4294967295;
-atom.release.gpu.global.cas.b64 _d108,[_d58],_d242,_d109;bra.uni _L62;_L60: mov.b64 _d240,34359738368;setp.eq.b16 _p84,_s4,21;@_p84 bra _L61;mov.b64 _d240,30064771072;_L61:
-ld.relaxed.gpu.global.u64 _d241,[_d58];_L63: setp.gt.u64 _p85,_d241,4294967295;@_p85 bra _L62;or.b64 _d110,_d241,_d240;atom.relaxed.gpu.global.cas.b64 _d12,[_d58],_d241,_d110;
-setp.eq.b64 _p86,_d12,_d241;mov.b64 _d241,_d12;@_p86 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p87,_r47,0;@_p87 bra _L57;mov.b32 _r230,0;st.relaxed.gpu.global.u32 [_d111],_r230;_L57:
-ld.acquire.gpu.global.u64 _d242,[_d58];cvt.u32.u64 _r231,_d242;sub.s32 _r349,_r231,_r19;_L51: setp.lt.u64 _p88,_d242,4294967296;setp.lt.s32 _p89,_r349,0;mov.b32 _r351,25;and.pred _p90,_p88,_p89;
-@_p90 bra _L50;{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d242; }min.u32 _r50,_r232,24;mov.b32 _r350,7;setp.eq.b32 _p91,_r50,10;@_p91 bra _L64;setp.eq.b32 _p92,_r50,6;@_p92 bra _L64;
-setp.ne.b32 _p93,_r50,0;@_p93 bra _L65;mov.b32 _r350,25;bra.uni _L64;_L65: mov.b32 _r350,_r50;_L64: setp.eq.b32 _p94,_r350,25;selp.b32 _r351,0,_r350,_p94;_L50: setp.eq.b32 _p95,_r351,25;
-@_p95 bra _L66;bra.uni _L67;_L66: mov.b64 _d243,6;mov.pred _p96,-1;not.pred _p97,_p165;mov.pred _p165,_p96;@_p97 bra _L68;bra.uni _L69;_L68: mov.u64 _d112,%%globaltimer;sub.s64 _d13,_d112,_d102;
-setp.ge.u64 _p165,_d13,_d2;min.u64 _d113,_d2,3000;setp.gt.u64 _p98,_d113,_d13;@_p98 bra _L70;ld.relaxed.gpu.global.u32 _r233,[_d114];setp.eq.b32 _p99,_r233,0;mov.b64 _d243,10;@_p99 bra _L71;
-bra.uni _L69;_L71: setp.eq.b64 _p100,_d244,0;@_p100 bra _L72;_L73: setp.eq.b64 _p104,_d244,0;mov.pred _p166,0;mov.b64 _d243,-1;@_p104 bra _L74;add.s64 _d119,_d244,8;
-ld.relaxed.gpu.global.u64 _d118,[_d119];ld.b64 _d121,[_d244+16];ld.acquire.sys.global.u64 _d120,[_d121];setp.ne.b64 _p166,_d120,_d118;or.b64 _d243,_d120,4611686018427387904;_L74: @_p166 bra _L48;
-ld.b64 _d14,[_d9];setp.eq.b64 _p105,_d14,0;mov.b64 _d243,-1;mov.pred _p167,0;@_p105 bra _L75;shr.u64 _d122,_d13,18;cvt.u32.u64 _r51,_d122;setp.eq.b32 _p107,_r45,_r51;mov.pred _p106,0;
-mov.pred _p167,_p106;@_p107 bra _L76;and.b32 _r238,_r46,1;setp.ne.b32 _p108,_r238,0;@_p108 bra _L77;or.b32 _r240,_r46,1;atom.acquire.gpu.global.cas.b32 _r239,[_d14],_r46,_r240;
-setp.ne.b32 _p109,_r239,_r46;@_p109 bra _L77;ld.b64 _d127,[_d14+16];add.s64 _d123,_d127,256;st.relaxed.sys.global.u32 [_d123],_r240;add.s64 _d125,_d14,8;ld.relaxed.gpu.global.u64 _d124,[_d125];
-ld.b64 _d126,[_d14+16];ld.acquire.sys.global.u64 _d245,[_d126];setp.eq.b64 _p110,_d245,_d124;mov.pred _p167,-1;mov.b32 _r45,_r51;@_p110 bra _L78;bra.uni _L76;_L78:
-ld.relaxed.gpu.global.u32 _r241,[_d14];add.s32 _r242,_r241,1;ld.b64 _d129,[_d14+16];add.s64 _d128,_d129,256;st.relaxed.sys.global.u32 [_d128],_r242;st.release.gpu.global.u32 [_d14],_r242;_L77:
-ld.relaxed.gpu.global.u32 _r46,[_d14];mov.b32 _r45,_r51;mov.pred _p167,_p106;_L76: or.b64 _d243,_d245,-9223372036854775808;_L75: @_p167 bra _L69;_L70: setp.gt.u64 _p111,_d13,32000;@_p111 bra _L79;
-bra.uni _L49;_L79: shr.u64 _d130,_d13,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r243,_d131;nanosleep.u32 _r243;bra.uni _L49;_L72: ld.b64 _d115,[_d10];setp.eq.b64 _p101,_d115,0;mov.b64 _d244,0;
-@_p101 bra _L73;ld.relaxed.gpu.global.u32 _r236,[_d115];and.b32 _r234,_r236,1;setp.ne.b32 _p102,_r234,0;@_p102 bra _L73;or.b32 _r237,_r236,1;atom.acquire.gpu.global.cas.b32 _r235,[_d115],_r236,_r237;
-setp.ne.b32 _p103,_r235,_r236;@_p103 bra _L73;ld.b64 _d117,[_d115+16];add.s64 _d116,_d117,256;st.relaxed.sys.global.u32 [_d116],_r237;mov.b64 _d244,_d115;bra.uni _L73;_L46: shl.b64 _d138,_d137,32;
-and.b64 _d141,_d138,4611686014132420608;cvt.u64.u32 _d136,_r246;or.b64 _d223,_d141,_d136;st.relaxed.gpu.global.u64 [_d135],_d223;fence.acq_rel.sys;ld.b64 _d226,[_d15+16];add.s64 _d224,_d226,128;
-st.relaxed.sys.global.u64 [_d224],_d223;ld.relaxed.gpu.global.u32 _r325,[_d15];add.s32 _r326,_r325,1;ld.b64 _d227,[_d15+16];add.s64 _d225,_d227,256;st.relaxed.sys.global.u32 [_d225],_r326;
-st.release.gpu.global.u32 [_d15],_r326;bra.uni _L44;_L67: cvt.u64.u32 _d243,_r351;_L69: setp.eq.b64 _p112,_d244,0;@_p112 bra _L48;ld.relaxed.gpu.global.u32 _r244,[_d244];add.s32 _r245,_r244,1;
-ld.b64 _d133,[_d244+16];add.s64 _d132,_d133,256;st.relaxed.sys.global.u32 [_d132],_r245;st.release.gpu.global.u32 [_d244],_r245;_L48: bar.warp.sync _r327;cvt.u32.u64 _r247,_d243;
-{ .reg .b32 tmp; mov.b64 {tmp,_r249},_d243; }shfl.sync.idx.b32 _r246,_r247,_r334,31,_r327;shfl.sync.idx.b32 _r248,_r249,_r334,31,_r327;setp.lt.u32 _p113,_r248,1073741824;@_p113 bra _L80;
-cvt.u64.u32 _d137,_r248;and.b64 _d139,_d137,1073741824;setp.eq.b64 _p114,_d139,0;selp.b64 _d140,_d9,_d10,_p114;ld.b64 _d15,[_d140];add.s64 _d135,_d15,8;ld.relaxed.gpu.global.u64 _d134,[_d135];
-cvt.u32.u64 _r52,_d134;sub.s32 _r250,_r246,_r52;and.b32 _r53,_r250,65535;setp.ge.u32 _p115,_r4,_r53;@_p115 bra _L81;and.b32 _r54,_r52,65535;mov.b32 _r352,_r4;bra.uni _L82;_L83:
-st.global.u64 [_d17],_d248;_L84: add.s32 _r352,_r352,_r5;setp.lt.u32 _p126,_r352,_r53;@_p126 bra _L82;bra.uni _L81;_L82: add.s32 _r259,_r352,_r54;ld.b32 _r260,[_d15+4];add.s32 _r261,_r260,2147483647;
-and.b32 _r262,_r261,_r259;ld.b64 _d144,[_d15+24];mul.wide.u32 _d145,_r262,32;add.s64 _d142,_d144,_d145;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d142];add.s64 _d143,_d142,16;
-ld.global.v4.u32 {_r255,_r256,_r257,_r258},[_d143];cvt.u64.u32 _d146,_r252;shl.b64 _d147,_d146,32;cvt.u64.u32 _d16,_r251;or.b64 _d17,_d147,_d16;cvt.u64.u32 _d148,_r254;shl.b64 _d149,_d148,32;
-cvt.u64.u32 _d150,_r253;or.b64 _d248,_d149,_d150;setp.eq.b32 _p116,_r255,4;@_p116 bra _L85;setp.ne.b32 _p117,_r255,8;@_p117 bra _L86;and.b64 _d152,_d16,7;setp.ne.b64 _p119,_d152,0;@_p119 bra _L86;
-bra.uni _L83;_L85: and.b64 _d151,_d16,3;setp.eq.b64 _p118,_d151,0;@_p118 bra _L87;_L86: setp.eq.b32 _p120,_r255,0;@_p120 bra _L84;cvt.u64.u32 _d18,_r255;and.b64 _d246,_d18,7;setp.eq.b64 _p121,_d246,0;
-mov.b64 _d247,_d17;@_p121 bra _L88;mov.b64 _d247,_d17;_L89: .pragma "nounroll";cvt.u32.u64 _r263,_d248;st.global.u8 [_d247],_r263;add.s64 _d247,_d247,1;shr.u64 _d248,_d248,8;add.s64 _d246,_d246,-1;
-setp.ne.b64 _p122,_d246,0;@_p122 bra _L89;_L88: setp.lt.u32 _p123,_r255,8;@_p123 bra _L84;add.s64 _d19,_d17,_d18;cvt.u32.u64 _r264,_d248;st.global.u8 [_d247],_r264;add.s64 _d153,_d247,1;
-shr.u64 _d160,_d248,8;cvt.u32.u64 _r265,_d160;st.global.u8 [_d153],_r265;add.s64 _d154,_d247,2;shr.u64 _d161,_d248,16;cvt.u32.u64 _r266,_d161;st.global.u8 [_d154],_r266;add.s64 _d155,_d247,3;
-shr.u64 _d162,_d248,24;cvt.u32.u64 _r267,_d162;st.global.u8 [_d155],_r267;add.s64 _d156,_d247,4;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d248; }st.global.u8 [_d156],_r268;add.s64 _d157,_d247,5;
-shr.u64 _d163,_d248,40;cvt.u32.u64 _r269,_d163;st.global.u8 [_d157],_r269;add.s64 _d158,_d247,6;shr.u64 _d164,_d248,48;cvt.u32.u64 _r270,_d164;st.global.u8 [_d158],_r270;add.s64 _d159,_d247,7;
-shr.u64 _d165,_d248,56;cvt.u32.u64 _r271,_d165;st.global.u8 [_d159],_r271;add.s64 _d249,_d247,8;setp.eq.b64 _p124,_d249,_d19;@_p124 bra _L84;_L90: mov.b32 _r272,0;st.global.u8 [_d249],_r272;
-add.s64 _d166,_d249,1;st.global.u8 [_d166],_r272;add.s64 _d167,_d249,2;st.global.u8 [_d167],_r272;add.s64 _d168,_d249,3;st.global.u8 [_d168],_r272;add.s64 _d169,_d249,4;st.global.u8 [_d169],_r272;
-add.s64 _d170,_d249,5;st.global.u8 [_d170],_r272;add.s64 _d171,_d249,6;st.global.u8 [_d171],_r272;add.s64 _d172,_d249,7;st.global.u8 [_d172],_r272;add.s64 _d249,_d249,8;setp.ne.b64 _p125,_d249,_d19;
-@_p125 bra _L90;bra.uni _L84;_L87: st.global.u32 [_d17],_r253;bra.uni _L84;_L81: shr.u32 _r273,_r246,16;shr.u64 _d173,_d134,16;cvt.u32.u64 _r55,_d173;sub.s32 _r274,_r273,_r55;and.b32 _r56,_r274,65535;
-setp.le.u32 _p127,_r56,_r7;or.pred _p128,_p14,_p127;@_p128 bra _L91;bra.uni _L92;_L91: { .reg .b32 tmp; mov.b64 {tmp,_r58},_d134; }sub.s32 _r307,_r248,_r58;and.b32 _r59,_r307,65535;
-setp.eq.b32 _p146,_r59,0;@_p146 bra _L45;and.b32 _r308,_r58,65535;add.s32 _r60,_r4,_r308;mov.b32 _r370,0;mov.b64 _d253,0;mov.b64 _d252,_d253;mov.b64 _d251,_d253;mov.b64 _d250,_d253;bra.uni _L93;_L94:
-add.s32 _r370,_r370,1;setp.eq.b32 _p158,_r59,_r370;@_p158 bra _L45;_L93: setp.lt.u32 _p147,_r4,_r14;and.b32 _r309,_r370,31;selp.b32 _r67,_r309,0,_p15;setp.eq.b32 _p148,_r67,0;
-and.pred _p149,_p148,_p147;@_p149 bra _L95;bra.uni _L96;_L95: add.s32 _r310,_r4,_r370;setp.lt.u32 _p150,_r310,_r59;@_p150 bra _L97;bra.uni _L96;_L97: ld.b32 _r319,[_d15+4];shl.b32 _r320,_r319,1;
-add.s32 _r321,_r60,_r370;add.s32 _r322,_r319,2147483647;and.b32 _r323,_r322,_r321;add.s32 _r324,_r323,_r320;ld.b64 _d205,[_d15+24];mul.wide.u32 _d206,_r324,32;add.s64 _d203,_d205,_d206;
-ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d203];add.s64 _d204,_d203,16;ld.global.v4.u32 {_r315,_r316,_r317,_r318},[_d204];cvt.u64.u32 _d207,_r312;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r311;
-or.b64 _d251,_d208,_d209;cvt.u64.u32 _d210,_r314;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r313;or.b64 _d250,_d211,_d212;cvt.u64.u32 _d213,_r316;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r315;
-or.b64 _d252,_d214,_d215;cvt.u64.u32 _d216,_r318;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r317;or.b64 _d253,_d217,_d218;_L96: bar.warp.sync _r327;setp.eq.b32 _p151,_r4,_r67;@_p151 bra _L98;
-bra.uni _L94;_L98: and.b64 _d221,_d253,4;setp.ne.b64 _p154,_d221,0;@_p154 bra _L99;fence.acq_rel.gpu;bra.uni _L100;_L99: fence.acq_rel.sys;_L100: and.b64 _d219,_d253,3;setp.eq.b64 _p152,_d219,1;
-selp.b64 _d220,1,2,_p152;setp.eq.b64 _p153,_d219,0;selp.b64 _d25,0,_d220,_p153;setp.eq.b64 _p155,_d25,0;@_p155 bra _L101;setp.eq.b64 _p156,_d25,1;@_p156 bra _L102;bra.uni _L103;_L102:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<170>;.reg .b16 _s<8>;.reg .b32 _r<377>;.reg .b64 _d<255>;mov.b64 _d1,%1;mov.b64 _d234,%2;mov.b32 _r69,1;mov.b32 _r70,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r69,0; vote.sync.ballot.b32 _r332,vote,_r70; }and.b64 _d27,_d234,-72057594037927936;setp.ne.b64 _p2,_d27,1080863910568919040;setp.eq.b64 _p3,_d1,0;
+or.pred _p1,_p3,_p2;not.pred _p4,_p1;@_p4 bra _L0;setp.gt.u64 _p5,_d234,1152921504606846975;selp.b32 _r336,11,1,_p5;mov.b32 _r335,0;bra.uni _L1;_L0: ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d1];
+add.s64 _d31,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d235,_d30},[_d31];shr.u64 _d32,_d30,40;cvt.u32.u64 _r335,_d32;_L1: cvt.u32.u64 _r73,_d234;setp.ne.b32 _p6,_r335,_r73;selp.b32 _r74,2,_r336,_p6;
+selp.b32 _r376,_r336,_r74,_p1;or.pred _p166,_p1,_p6;selp.b32 _r72,1,0,_p166;bar.warp.sync _r332;{ .reg .pred vote; setp.ne.u32 vote,_r72,0; vote.sync.ballot.b32 _r71,vote,_r332; }
+setp.eq.b32 _p7,_r71,0;@_p7 bra _L2;selp.b32 _r75,_r376,25,_p166;setp.eq.b32 _p8,_r75,25;selp.b32 _r80,2,_r75,_p8;setp.eq.b32 _p9,_r332,0;mov.b32 _r337,32;@_p9 bra _L3;add.s32 _r76,_r332,-1;
+not.b32 _r77,_r332;and.b32 _r78,_r77,_r76;popc.b32 _r337,_r78;_L3: shfl.sync.idx.b32 _r79,_r80,_r337,31,_r332;min.u32 _r376,_r79,24;mov.pred _p166,-1;mov.b32 _r338,0;bra.uni _L4;_L2:
+shr.u64 _d33,_d234,48;cvt.u32.u64 _r81,_d33;and.b32 _r338,_r81,255;_L4: @_p166 bra _L5;mov.b32 _r68,%3;setp.eq.b32 _p10,_r68,-1;selp.b32 _r340,0,_r68,_p10;mov.u64 _d34,%%globaltimer;
+mov.u32 _r82,%%lanemask_lt;and.b32 _r3,_r82,_r332;setp.eq.b32 _p11,_r3,0;@_p11 bra _L6;bra.uni _L7;_L6: fence.acq_rel.sys;_L7: setp.gt.u32 _p12,_r340,_r338;mov.b32 _r376,5;@_p12 bra _L5;
+popc.b32 _r4,_r3;mul.wide.u32 _d35,_r340,512;setp.eq.b32 _p13,_r332,0;mov.b32 _r339,32;@_p13 bra _L8;add.s32 _r83,_r332,-1;not.b32 _r84,_r332;and.b32 _r85,_r84,_r83;popc.b32 _r339,_r85;_L8:
+mov.b64 _d26,%4;selp.b32 _r1,0,_r338,_p166;selp.b32 _r2,_r338,_r68,_p10;add.s64 _d236,_d235,_d35;popc.b32 _r5,_r332;and.b32 _r6,_r4,31;setp.eq.b32 _p14,_r3,-1;selp.b32 _r7,1,0,_p14;shl.b32 _r8,_r5,4;
+shl.b32 _r9,_r6,4;shl.b32 _r10,_r6,2;shl.b32 _r11,_r5,2;shl.b32 _r12,_r6,3;shl.b32 _r13,_r5,3;setp.eq.b32 _p15,_r332,-1;selp.b32 _r14,32,1,_p15;shl.b32 _r15,_r5,6;shl.b32 _r16,_r5,5;
+mul.lo.s32 _r17,_r5,48;setp.ne.b32 _p16,_r3,0;mov.b64 _d237,_d236;_L9: mov.b64 _d238,0;@_p16 bra _L10;ld.relaxed.gpu.global.u64 _d36,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d36; }
+add.s64 _d38,_d237,256;ld.acquire.gpu.global.u64 _d37,[_d38];setp.gt.u64 _p17,_d37,4294967295;cvt.u32.u64 _r86,_d37;sub.s32 _r87,_r86,_r341;setp.lt.s32 _p18,_r87,0;or.pred _p19,_p17,_p18;
+selp.b64 _d238,1,0,_p19;_L10: cvt.u32.u64 _r89,_d238;{ .reg .pred vote; setp.ne.u32 vote,_r89,0; vote.sync.ballot.b32 _r88,vote,_r332; }setp.eq.b32 _p20,_r88,0;@_p20 bra _L11;
+mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d34;max.u64 _d41,_d26,_d40;and.b64 _d42,_d238,1;setp.ne.b64 _p21,_d42,0;selp.b32 _r19,_r341,0,_p21;mov.b32 _r353,25;add.s64 _d58,_d236,256;@_p16 bra _L12;
+ld.relaxed.gpu.global.u64 _d43,[_d237];cvt.u32.u64 _r90,_d43;shr.u32 _r91,_r90,3;setp.ne.b32 _p22,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d43; }sub.s32 _r93,_r92,_r91;and.b32 _r94,_r93,31;
+setp.eq.b32 _p23,_r94,0;selp.b32 _r95,-31,0,_p23;selp.b32 _r96,_r95,0,_p22;add.s32 _r97,_r19,_r91;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p24,_r99,-1;@_p24 bra _L12;
+ld.b64 _d3,[_d237+136];ld.v2.b64 {_d4,_d5},[_d237+144];ld.v4.b32 {_r20,_r21,_r22,_r100},[_d237+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d237],_d45;and.b64 _d46,_d44,2;
+setp.ne.b64 _p25,_d46,0;@_p25 bra _L12;and.b64 _d47,_d44,1;setp.ne.b64 _p26,_d47,0;not.pred _p27,_p26;@_p27 bra _L13;mov.u64 _d48,%%globaltimer;ld.relaxed.gpu.global.u64 _d49,[_d236];
+and.b64 _d50,_d49,1;setp.ne.b64 _p28,_d50,0;not.pred _p29,_p28;@_p29 bra _L13;bra.uni _L14;_L13: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d236],_d63;
+{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d62; }cvt.u32.u64 _r103,_d62;shr.u32 _r104,_r103,3;sub.s32 _r24,_r23,_r104;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p38,_d65,0;
+setp.eq.b32 _p39,_r104,0;or.pred _p40,_p38,_p39;mov.b32 _r346,_r24;@_p40 bra _L15;add.s32 _r25,_r20,-1;max.u32 _r26,_r20,32;mov.b32 _r346,_r24;bra.uni _L16;_L17: setp.eq.b32 _p69,_r343,0;
+@_p69 bra _L15;add.s32 _r346,_r343,_r346;sub.s32 _r344,_r346,_r23;_L18: setp.lt.s32 _p70,_r344,0;@_p70 bra _L16;bra.uni _L15;_L16: and.b32 _r105,_r346,_r25;shr.u32 _r106,_r105,5;
+mul.wide.u32 _d82,_r106,8;add.s64 _d67,_d3,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r107,_r346,32;and.b32 _r108,_r107,_r25;shr.u32 _r109,_r108,5;mul.wide.u32 _d83,_r109,8;
+add.s64 _d69,_d3,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r110,_r346,64;and.b32 _r111,_r110,_r25;shr.u32 _r112,_r111,5;mul.wide.u32 _d84,_r112,8;add.s64 _d71,_d3,_d84;
+ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r113,_r346,96;and.b32 _r114,_r113,_r25;shr.u32 _r115,_r114,5;mul.wide.u32 _d85,_r115,8;add.s64 _d73,_d3,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];
+add.s32 _r116,_r346,128;and.b32 _r117,_r116,_r25;shr.u32 _r118,_r117,5;mul.wide.u32 _d86,_r118,8;add.s64 _d75,_d3,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r119,_r346,160;
+and.b32 _r120,_r119,_r25;shr.u32 _r121,_r120,5;mul.wide.u32 _d87,_r121,8;add.s64 _d77,_d3,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r122,_r346,192;and.b32 _r123,_r122,_r25;
+shr.u32 _r124,_r123,5;mul.wide.u32 _d88,_r124,8;add.s64 _d79,_d3,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r125,_r346,224;and.b32 _r126,_r125,_r25;shr.u32 _r127,_r126,5;
+mul.wide.u32 _d89,_r127,8;add.s64 _d81,_d3,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r128,_d66;and.b32 _r129,_r346,_r26;setp.ne.b32 _p41,_r129,0;selp.b32 _r130,-1,0,_p41;
+xor.b32 _r131,_r128,_r130;and.b32 _r132,_r346,31;shr.u32 _r133,_r131,_r132;not.b32 _r34,_r133;setp.eq.b32 _p42,_r34,0;mov.b32 _r342,32;@_p42 bra _L19;add.s32 _r134,_r34,-1;not.b32 _r135,_r34;
+and.b32 _r136,_r135,_r134;popc.b32 _r342,_r136;_L19: and.b32 _r33,_r346,-32;add.s32 _r346,_r342,_r346;sub.s32 _r137,_r346,_r33;add.s32 _r138,_r137,-32;setp.lt.s32 _p43,_r138,0;@_p43 bra _L20;
+cvt.u32.u64 _r139,_d68;and.b32 _r140,_r346,_r26;setp.ne.b32 _p44,_r140,0;selp.b32 _r141,-1,0,_p44;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r346,31;shr.u32 _r144,_r142,_r143;not.b32 _r36,_r144;
+setp.eq.b32 _p45,_r36,0;mov.b32 _r345,32;@_p45 bra _L21;add.s32 _r145,_r36,-1;not.b32 _r146,_r36;and.b32 _r147,_r146,_r145;popc.b32 _r345,_r147;_L21: add.s32 _r346,_r345,_r346;_L20:
+sub.s32 _r148,_r346,_r33;add.s32 _r149,_r148,-64;setp.lt.s32 _p46,_r149,0;@_p46 bra _L22;cvt.u32.u64 _r27,_d70;and.b32 _r150,_r346,_r26;setp.ne.b32 _p47,_r150,0;selp.b32 _r151,-1,0,_p47;
+xor.b32 _r152,_r27,_r151;and.b32 _r153,_r346,31;shr.u32 _r154,_r152,_r153;not.b32 _r37,_r154;setp.eq.b32 _p48,_r37,0;mov.b32 _r347,32;@_p48 bra _L23;add.s32 _r155,_r37,-1;not.b32 _r156,_r37;
+and.b32 _r157,_r156,_r155;popc.b32 _r347,_r157;_L23: add.s32 _r346,_r347,_r346;_L22: sub.s32 _r158,_r346,_r33;add.s32 _r159,_r158,-96;setp.lt.s32 _p49,_r159,0;@_p49 bra _L24;cvt.u32.u64 _r28,_d72;
+and.b32 _r160,_r346,_r26;setp.ne.b32 _p50,_r160,0;selp.b32 _r161,-1,0,_p50;xor.b32 _r162,_r28,_r161;and.b32 _r163,_r346,31;shr.u32 _r164,_r162,_r163;not.b32 _r38,_r164;setp.eq.b32 _p51,_r38,0;
+mov.b32 _r348,32;@_p51 bra _L25;add.s32 _r165,_r38,-1;not.b32 _r166,_r38;and.b32 _r167,_r166,_r165;popc.b32 _r348,_r167;_L25: add.s32 _r346,_r348,_r346;_L24: sub.s32 _r168,_r346,_r33;
+add.s32 _r169,_r168,-128;setp.lt.s32 _p52,_r169,0;@_p52 bra _L26;cvt.u32.u64 _r29,_d74;and.b32 _r170,_r346,_r26;setp.ne.b32 _p53,_r170,0;selp.b32 _r171,-1,0,_p53;xor.b32 _r172,_r29,_r171;
+and.b32 _r173,_r346,31;shr.u32 _r174,_r172,_r173;not.b32 _r39,_r174;setp.eq.b32 _p54,_r39,0;mov.b32 _r349,32;@_p54 bra _L27;add.s32 _r175,_r39,-1;not.b32 _r176,_r39;and.b32 _r177,_r176,_r175;
+popc.b32 _r349,_r177;_L27: add.s32 _r346,_r349,_r346;_L26: sub.s32 _r178,_r346,_r33;add.s32 _r179,_r178,-160;setp.lt.s32 _p55,_r179,0;@_p55 bra _L28;cvt.u32.u64 _r30,_d76;and.b32 _r180,_r346,_r26;
+setp.ne.b32 _p56,_r180,0;selp.b32 _r181,-1,0,_p56;xor.b32 _r182,_r30,_r181;and.b32 _r183,_r346,31;shr.u32 _r184,_r182,_r183;not.b32 _r40,_r184;setp.eq.b32 _p57,_r40,0;mov.b32 _r350,32;@_p57 bra _L29;
+add.s32 _r185,_r40,-1;not.b32 _r186,_r40;and.b32 _r187,_r186,_r185;popc.b32 _r350,_r187;_L29: add.s32 _r346,_r350,_r346;_L28: sub.s32 _r188,_r346,_r33;add.s32 _r189,_r188,-192;
+setp.lt.s32 _p58,_r189,0;@_p58 bra _L30;cvt.u32.u64 _r31,_d78;and.b32 _r190,_r346,_r26;setp.ne.b32 _p59,_r190,0;selp.b32 _r191,-1,0,_p59;xor.b32 _r192,_r31,_r191;and.b32 _r193,_r346,31;
+shr.u32 _r194,_r192,_r193;not.b32 _r41,_r194;setp.eq.b32 _p60,_r41,0;mov.b32 _r351,32;@_p60 bra _L31;add.s32 _r195,_r41,-1;not.b32 _r196,_r41;and.b32 _r197,_r196,_r195;popc.b32 _r351,_r197;_L31:
+add.s32 _r346,_r351,_r346;_L30: sub.s32 _r198,_r346,_r33;add.s32 _r199,_r198,-224;setp.lt.s32 _p61,_r199,0;@_p61 bra _L32;cvt.u32.u64 _r32,_d80;and.b32 _r200,_r346,_r26;setp.ne.b32 _p62,_r200,0;
+selp.b32 _r201,-1,0,_p62;xor.b32 _r202,_r32,_r201;and.b32 _r203,_r346,31;shr.u32 _r204,_r202,_r203;not.b32 _r42,_r204;setp.eq.b32 _p63,_r42,0;mov.b32 _r352,32;@_p63 bra _L33;add.s32 _r205,_r42,-1;
+not.b32 _r206,_r42;and.b32 _r207,_r206,_r205;popc.b32 _r352,_r207;_L33: add.s32 _r346,_r352,_r346;_L32: add.s32 _r208,_r33,256;setp.ne.b32 _p64,_r346,_r208;sub.s32 _r344,_r346,_r23;
+setp.lt.s32 _p65,_r344,0;and.pred _p66,_p64,_p65;@_p66 bra _L34;bra.uni _L18;_L34: and.b32 _r209,_r346,31;or.b32 _r210,_r209,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r210;and.b32 _r211,_r346,_r25;
+shr.u32 _r212,_r211,5;mul.wide.u32 _d94,_r212,8;add.s64 _d91,_d3,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r213,_r346,_r26;setp.ne.b32 _p67,_r213,0;cvt.u32.u64 _r214,_d90;
+selp.b32 _r215,-1,0,_p67;xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r35,_r217;setp.eq.b32 _p68,_r35,0;mov.b32 _r343,32;@_p68 bra _L17;add.s32 _r218,_r35,-1;not.b32 _r219,_r35;
+and.b32 _r220,_r219,_r218;popc.b32 _r343,_r220;bra.uni _L17;_L35: ld.relaxed.gpu.global.u64 _d56,[_d236];and.b64 _d57,_d56,1;setp.ne.b64 _p32,_d57,0;not.pred _p33,_p32;@_p33 bra _L13;_L14:
+mov.u64 _d51,%%globaltimer;sub.s64 _d6,_d51,_d48;ld.b64 _d52,[_d236+184];ld.b64 _d53,[_d52];setp.gt.u64 _p30,_d6,_d53;@_p30 bra _L36;setp.gt.u64 _p31,_d6,32000;@_p31 bra _L37;bra.uni _L35;_L37:
+shr.u64 _d54,_d6,7;min.u64 _d55,_d54,4000;cvt.u32.u64 _r101,_d55;nanosleep.u32 _r101;bra.uni _L35;_L15: setp.eq.b32 _p71,_r346,_r24;@_p71 bra _L38;and.b32 _r43,_r22,1;setp.eq.b32 _p72,_r43,0;
+@_p72 bra _L39;bra.uni _L40;_L39: fence.acq_rel.gpu;bra.uni _L41;_L40: fence.acq_rel.sys;_L41: and.b32 _r222,_r346,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d4],_r221;
+setp.eq.b64 _p73,_d5,0;@_p73 bra _L38;setp.ne.b32 _p74,_r43,0;@_p74 bra _L42;fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r21,0,0x123U;
+shr.u32 _r225,_r224,8;cvt.u64.u32 _d96,_r225;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r223;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d5],_d95;_L38: sub.s32 _r226,_r346,_r24;
+mul.wide.u32 _d101,_r226,8;not.b64 _d100,_d101;atom.release.gpu.global.add.u64 _d99,[_d236],_d100;_L12: sub.s64 _d2,_d41,_d40;ld.b64 _d103,[_d236+184];add.s64 _d9,_d236,200;
+mov.u64 _d102,%%globaltimer;add.s64 _d111,_d236,384;add.s64 _d114,_d103,16;add.s64 _d10,_d103,8;mov.pred _p167,0;setp.ne.b32 _p75,_r353,25;bra.uni _L44;_L45: bar.warp.sync _r332;@_p11 bra _L46;_L44:
+mov.b64 _d243,0;@_p11 bra _L47;bra.uni _L48;_L47: mov.b64 _d244,0;mov.b32 _r46,1;mov.b32 _r45,0;_L49: mov.b32 _r356,_r353;@_p75 bra _L50;ld.acquire.gpu.global.u64 _d242,[_d58];
+setp.gt.u64 _p76,_d242,4294967295;cvt.u32.u64 _r227,_d242;sub.s32 _r354,_r227,_r19;setp.gt.s32 _p77,_r354,-1;or.pred _p78,_p76,_p77;@_p78 bra _L51;ld.b32 _r228,[_d236+168];and.b32 _r47,_r228,1;
+setp.ne.b32 _p79,_r47,0;@_p79 bra _L52;_L53: ld.b64 _d11,[_d236+176];add.s64 _d104,_d11,60;ld.acquire.sys.global.u32 _r232,[_d104];prmt.b32 _r48,_r232,0,0x123U;and.b32 _r49,_r48,240;
+setp.eq.b32 _p82,_r49,208;@_p82 bra _L54;bra.uni _L55;_L54: add.s64 _d105,_d11,52;ld.relaxed.sys.global.u32 _r233,[_d105];shr.u32 _r234,_r233,24;cvt.u16.u32 _s6,_r234;bra.uni _L56;_L52:
+ld.relaxed.gpu.global.u32 _r229,[_d111];setp.ne.b32 _p80,_r229,0;@_p80 bra _L57;mov.b32 _r231,1;atom.relaxed.gpu.global.or.b32 _r230,[_d111],_r231;setp.eq.b32 _p81,_r230,0;@_p81 bra _L53;bra.uni _L57;
+_L55: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r48; }add.s16 _s7,_s1,1;_L56: setp.ne.b32 _p83,_r49,208;@_p83 bra _L58;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p85,_s5,2;@_p85 bra _L59;
+bra.uni _L60;_L59: mov.b64 _d240,38654705664;bra.uni _L61;_L58: cvt.u16.u64 _s2,_d242;setp.eq.b16 _p84,_s7,_s2;@_p84 bra _L62;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d106,_s3;add.s64 _d107,_d242,_d106;
+and.b64 _d109,_d107,4294967295;atom.release.gpu.global.cas.b64 _d108,[_d58],_d242,_d109;bra.uni _L62;_L60: mov.b64 _d240,34359738368;setp.eq.b16 _p86,_s4,21;@_p86 bra _L61;mov.b64 _d240,30064771072;
+_L61: ld.relaxed.gpu.global.u64 _d241,[_d58];_L63: setp.gt.u64 _p87,_d241,4294967295;@_p87 bra _L62;or.b64 _d110,_d241,_d240;atom.relaxed.gpu.global.cas.b64 _d12,[_d58],_d241,_d110;
+setp.eq.b64 _p88,_d12,_d241;mov.b64 _d241,_d12;@_p88 bra _L62;bra.uni _L63;_L62: setp.eq.b32 _p89,_r47,0;@_p89 bra _L57;mov.b32 _r235,0;st.relaxed.gpu.global.u32 [_d111],_r235;_L57:
+ld.acquire.gpu.global.u64 _d242,[_d58];cvt.u32.u64 _r236,_d242;sub.s32 _r354,_r236,_r19;_L51: setp.lt.u64 _p90,_d242,4294967296;setp.lt.s32 _p91,_r354,0;mov.b32 _r356,25;and.pred _p92,_p90,_p91;
+@_p92 bra _L50;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d242; }min.u32 _r50,_r237,24;mov.b32 _r355,7;setp.eq.b32 _p93,_r50,10;@_p93 bra _L64;setp.eq.b32 _p94,_r50,6;@_p94 bra _L64;
+setp.ne.b32 _p95,_r50,0;@_p95 bra _L65;mov.b32 _r355,25;bra.uni _L64;_L65: mov.b32 _r355,_r50;_L64: setp.eq.b32 _p96,_r355,25;selp.b32 _r356,0,_r355,_p96;_L50: setp.eq.b32 _p97,_r356,25;
+@_p97 bra _L66;bra.uni _L67;_L66: mov.b64 _d243,6;mov.pred _p98,-1;not.pred _p99,_p167;mov.pred _p167,_p98;@_p99 bra _L68;bra.uni _L69;_L68: mov.u64 _d112,%%globaltimer;sub.s64 _d13,_d112,_d102;
+setp.ge.u64 _p167,_d13,_d2;min.u64 _d113,_d2,3000;setp.gt.u64 _p100,_d113,_d13;@_p100 bra _L70;ld.relaxed.gpu.global.u32 _r238,[_d114];setp.eq.b32 _p101,_r238,0;mov.b64 _d243,10;@_p101 bra _L71;
+bra.uni _L69;_L71: setp.eq.b64 _p102,_d244,0;@_p102 bra _L72;_L73: setp.eq.b64 _p106,_d244,0;mov.pred _p168,0;mov.b64 _d243,-1;@_p106 bra _L74;add.s64 _d119,_d244,8;
+ld.relaxed.gpu.global.u64 _d118,[_d119];ld.b64 _d121,[_d244+16];ld.acquire.sys.global.u64 _d120,[_d121];setp.ne.b64 _p168,_d120,_d118;or.b64 _d243,_d120,4611686018427387904;_L74: @_p168 bra _L48;
+ld.b64 _d14,[_d9];setp.eq.b64 _p107,_d14,0;mov.b64 _d243,-1;mov.pred _p169,0;@_p107 bra _L75;shr.u64 _d122,_d13,18;cvt.u32.u64 _r51,_d122;setp.eq.b32 _p109,_r45,_r51;mov.pred _p108,0;
+mov.pred _p169,_p108;@_p109 bra _L76;and.b32 _r243,_r46,1;setp.ne.b32 _p110,_r243,0;@_p110 bra _L77;or.b32 _r245,_r46,1;atom.acquire.gpu.global.cas.b32 _r244,[_d14],_r46,_r245;
+setp.ne.b32 _p111,_r244,_r46;@_p111 bra _L77;ld.b64 _d127,[_d14+16];add.s64 _d123,_d127,256;st.relaxed.sys.global.u32 [_d123],_r245;add.s64 _d125,_d14,8;ld.relaxed.gpu.global.u64 _d124,[_d125];
+ld.b64 _d126,[_d14+16];ld.acquire.sys.global.u64 _d245,[_d126];setp.eq.b64 _p112,_d245,_d124;mov.pred _p169,-1;mov.b32 _r45,_r51;@_p112 bra _L78;bra.uni _L76;_L78:
+ld.relaxed.gpu.global.u32 _r246,[_d14];add.s32 _r247,_r246,1;ld.b64 _d129,[_d14+16];add.s64 _d128,_d129,256;st.relaxed.sys.global.u32 [_d128],_r247;st.release.gpu.global.u32 [_d14],_r247;_L77:
+ld.relaxed.gpu.global.u32 _r46,[_d14];mov.b32 _r45,_r51;mov.pred _p169,_p108;_L76: or.b64 _d243,_d245,-9223372036854775808;_L75: @_p169 bra _L69;_L70: setp.gt.u64 _p113,_d13,32000;@_p113 bra _L79;
+bra.uni _L49;_L79: shr.u64 _d130,_d13,7;min.u64 _d131,_d130,4000;cvt.u32.u64 _r248,_d131;nanosleep.u32 _r248;bra.uni _L49;_L72: ld.b64 _d115,[_d10];setp.eq.b64 _p103,_d115,0;mov.b64 _d244,0;
+@_p103 bra _L73;ld.relaxed.gpu.global.u32 _r241,[_d115];and.b32 _r239,_r241,1;setp.ne.b32 _p104,_r239,0;@_p104 bra _L73;or.b32 _r242,_r241,1;atom.acquire.gpu.global.cas.b32 _r240,[_d115],_r241,_r242;
+setp.ne.b32 _p105,_r240,_r241;@_p105 bra _L73;ld.b64 _d117,[_d115+16];add.s64 _d116,_d117,256;st.relaxed.sys.global.u32 [_d116],_r242;mov.b64 _d244,_d115;bra.uni _L73;_L46: shl.b64 _d138,_d137,32;
+and.b64 _d141,_d138,4611686014132420608;cvt.u64.u32 _d136,_r251;or.b64 _d223,_d141,_d136;st.relaxed.gpu.global.u64 [_d135],_d223;fence.acq_rel.sys;ld.b64 _d226,[_d15+16];add.s64 _d224,_d226,128;
+st.relaxed.sys.global.u64 [_d224],_d223;ld.relaxed.gpu.global.u32 _r330,[_d15];add.s32 _r331,_r330,1;ld.b64 _d227,[_d15+16];add.s64 _d225,_d227,256;st.relaxed.sys.global.u32 [_d225],_r331;
+st.release.gpu.global.u32 [_d15],_r331;bra.uni _L44;_L67: cvt.u64.u32 _d243,_r356;_L69: setp.eq.b64 _p114,_d244,0;@_p114 bra _L48;ld.relaxed.gpu.global.u32 _r249,[_d244];add.s32 _r250,_r249,1;
+ld.b64 _d133,[_d244+16];add.s64 _d132,_d133,256;st.relaxed.sys.global.u32 [_d132],_r250;st.release.gpu.global.u32 [_d244],_r250;_L48: bar.warp.sync _r332;cvt.u32.u64 _r252,_d243;
+{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d243; }shfl.sync.idx.b32 _r251,_r252,_r339,31,_r332;shfl.sync.idx.b32 _r253,_r254,_r339,31,_r332;setp.lt.u32 _p115,_r253,1073741824;@_p115 bra _L80;
+cvt.u64.u32 _d137,_r253;and.b64 _d139,_d137,1073741824;setp.eq.b64 _p116,_d139,0;selp.b64 _d140,_d9,_d10,_p116;ld.b64 _d15,[_d140];add.s64 _d135,_d15,8;ld.relaxed.gpu.global.u64 _d134,[_d135];
+cvt.u32.u64 _r52,_d134;sub.s32 _r255,_r251,_r52;and.b32 _r53,_r255,65535;setp.ge.u32 _p117,_r4,_r53;@_p117 bra _L81;and.b32 _r54,_r52,65535;mov.b32 _r357,_r4;bra.uni _L82;_L83:
+st.global.u64 [_d17],_d248;_L84: add.s32 _r357,_r357,_r5;setp.lt.u32 _p128,_r357,_r53;@_p128 bra _L82;bra.uni _L81;_L82: add.s32 _r264,_r357,_r54;ld.b32 _r265,[_d15+4];add.s32 _r266,_r265,2147483647;
+and.b32 _r267,_r266,_r264;ld.b64 _d144,[_d15+24];mul.wide.u32 _d145,_r267,32;add.s64 _d142,_d144,_d145;ld.global.v4.u32 {_r256,_r257,_r258,_r259},[_d142];add.s64 _d143,_d142,16;
+ld.global.v4.u32 {_r260,_r261,_r262,_r263},[_d143];cvt.u64.u32 _d146,_r257;shl.b64 _d147,_d146,32;cvt.u64.u32 _d16,_r256;or.b64 _d17,_d147,_d16;cvt.u64.u32 _d148,_r259;shl.b64 _d149,_d148,32;
+cvt.u64.u32 _d150,_r258;or.b64 _d248,_d149,_d150;setp.eq.b32 _p118,_r260,4;@_p118 bra _L85;setp.ne.b32 _p119,_r260,8;@_p119 bra _L86;and.b64 _d152,_d16,7;setp.ne.b64 _p121,_d152,0;@_p121 bra _L86;
+bra.uni _L83;_L85: and.b64 _d151,_d16,3;setp.eq.b64 _p120,_d151,0;@_p120 bra _L87;_L86: setp.eq.b32 _p122,_r260,0;@_p122 bra _L84;cvt.u64.u32 _d18,_r260;and.b64 _d246,_d18,7;setp.eq.b64 _p123,_d246,0;
+mov.b64 _d247,_d17;@_p123 bra _L88;mov.b64 _d247,_d17;_L89: .pragma "nounroll";cvt.u32.u64 _r268,_d248;st.global.u8 [_d247],_r268;add.s64 _d247,_d247,1;shr.u64 _d248,_d248,8;add.s64 _d246,_d246,-1;
+setp.ne.b64 _p124,_d246,0;@_p124 bra _L89;_L88: setp.lt.u32 _p125,_r260,8;@_p125 bra _L84;add.s64 _d19,_d17,_d18;cvt.u32.u64 _r269,_d248;st.global.u8 [_d247],_r269;add.s64 _d153,_d247,1;
+shr.u64 _d160,_d248,8;cvt.u32.u64 _r270,_d160;st.global.u8 [_d153],_r270;add.s64 _d154,_d247,2;shr.u64 _d161,_d248,16;cvt.u32.u64 _r271,_d161;st.global.u8 [_d154],_r271;add.s64 _d155,_d247,3;
+shr.u64 _d162,_d248,24;cvt.u32.u64 _r272,_d162;st.global.u8 [_d155],_r272;add.s64 _d156,_d247,4;{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d248; }st.global.u8 [_d156],_r273;add.s64 _d157,_d247,5;
+shr.u64 _d163,_d248,40;cvt.u32.u64 _r274,_d163;st.global.u8 [_d157],_r274;add.s64 _d158,_d247,6;shr.u64 _d164,_d248,48;cvt.u32.u64 _r275,_d164;st.global.u8 [_d158],_r275;add.s64 _d159,_d247,7;
+shr.u64 _d165,_d248,56;cvt.u32.u64 _r276,_d165;st.global.u8 [_d159],_r276;add.s64 _d249,_d247,8;setp.eq.b64 _p126,_d249,_d19;@_p126 bra _L84;_L90: mov.b32 _r277,0;st.global.u8 [_d249],_r277;
+add.s64 _d166,_d249,1;st.global.u8 [_d166],_r277;add.s64 _d167,_d249,2;st.global.u8 [_d167],_r277;add.s64 _d168,_d249,3;st.global.u8 [_d168],_r277;add.s64 _d169,_d249,4;st.global.u8 [_d169],_r277;
+add.s64 _d170,_d249,5;st.global.u8 [_d170],_r277;add.s64 _d171,_d249,6;st.global.u8 [_d171],_r277;add.s64 _d172,_d249,7;st.global.u8 [_d172],_r277;add.s64 _d249,_d249,8;setp.ne.b64 _p127,_d249,_d19;
+@_p127 bra _L90;bra.uni _L84;_L87: st.global.u32 [_d17],_r258;bra.uni _L84;_L81: shr.u32 _r278,_r251,16;shr.u64 _d173,_d134,16;cvt.u32.u64 _r55,_d173;sub.s32 _r279,_r278,_r55;and.b32 _r56,_r279,65535;
+setp.le.u32 _p129,_r56,_r7;or.pred _p130,_p14,_p129;@_p130 bra _L91;bra.uni _L92;_L91: { .reg .b32 tmp; mov.b64 {tmp,_r58},_d134; }sub.s32 _r312,_r253,_r58;and.b32 _r59,_r312,65535;
+setp.eq.b32 _p148,_r59,0;@_p148 bra _L45;and.b32 _r313,_r58,65535;add.s32 _r60,_r4,_r313;mov.b32 _r375,0;mov.b64 _d253,0;mov.b64 _d252,_d253;mov.b64 _d251,_d253;mov.b64 _d250,_d253;bra.uni _L93;_L94:
+add.s32 _r375,_r375,1;setp.eq.b32 _p160,_r59,_r375;@_p160 bra _L45;_L93: setp.lt.u32 _p149,_r4,_r14;and.b32 _r314,_r375,31;selp.b32 _r67,_r314,0,_p15;setp.eq.b32 _p150,_r67,0;
+and.pred _p151,_p150,_p149;@_p151 bra _L95;bra.uni _L96;_L95: add.s32 _r315,_r4,_r375;setp.lt.u32 _p152,_r315,_r59;@_p152 bra _L97;bra.uni _L96;_L97: ld.b32 _r324,[_d15+4];shl.b32 _r325,_r324,1;
+add.s32 _r326,_r60,_r375;add.s32 _r327,_r324,2147483647;and.b32 _r328,_r327,_r326;add.s32 _r329,_r328,_r325;ld.b64 _d205,[_d15+24];mul.wide.u32 _d206,_r329,32;add.s64 _d203,_d205,_d206;
+ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d203];add.s64 _d204,_d203,16;ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d204];cvt.u64.u32 _d207,_r317;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r316;
+or.b64 _d251,_d208,_d209;cvt.u64.u32 _d210,_r319;shl.b64 _d211,_d210,32;cvt.u64.u32 _d212,_r318;or.b64 _d250,_d211,_d212;cvt.u64.u32 _d213,_r321;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r320;
+or.b64 _d252,_d214,_d215;cvt.u64.u32 _d216,_r323;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r322;or.b64 _d253,_d217,_d218;_L96: bar.warp.sync _r332;setp.eq.b32 _p153,_r4,_r67;@_p153 bra _L98;
+bra.uni _L94;_L98: and.b64 _d221,_d253,4;setp.ne.b64 _p156,_d221,0;@_p156 bra _L99;fence.acq_rel.gpu;bra.uni _L100;_L99: fence.acq_rel.sys;_L100: and.b64 _d219,_d253,3;setp.eq.b64 _p154,_d219,1;
+selp.b64 _d220,1,2,_p154;setp.eq.b64 _p155,_d219,0;selp.b64 _d25,0,_d220,_p155;setp.eq.b64 _p157,_d25,0;@_p157 bra _L101;setp.eq.b64 _p158,_d25,1;@_p158 bra _L102;bra.uni _L103;_L102:
 atom.relaxed.sys.global.add.u64 _d254,[_d251],_d250;bra.uni _L104;_L101: st.relaxed.sys.global.u64 [_d251],_d250;mov.b64 _d254,0;bra.uni _L104;_L103:
-atom.relaxed.sys.global.cas.b64 _d254,[_d251],_d252,_d250;_L104: and.b64 _d222,_d253,-8;setp.eq.b64 _p157,_d222,0;@_p157 bra _L94;st.relaxed.sys.global.u64 [_d222],_d254;bra.uni _L94;_L92:
-and.b32 _r57,_r55,65535;mov.b32 _r353,_r7;bra.uni _L105;_L106: add.s32 _r353,_r353,1;setp.eq.b32 _p145,_r353,_r56;@_p145 bra _L91;_L105: ld.b32 _r283,[_d15+4];add.s32 _r284,_r353,_r57;
-add.s32 _r285,_r283,2147483647;and.b32 _r286,_r285,_r284;add.s32 _r287,_r286,_r283;ld.b64 _d176,[_d15+24];mul.wide.u32 _d177,_r287,32;add.s64 _d174,_d176,_d177;
-ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d174];add.s64 _d175,_d174,16;ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d175];cvt.u64.u32 _d178,_r276;shl.b64 _d179,_d178,32;cvt.u64.u32 _d180,_r275;
-or.b64 _d20,_d179,_d180;cvt.u64.u32 _d181,_r278;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r277;or.b64 _d21,_d182,_d183;neg.s32 _r288,_r275;and.b32 _r289,_r288,15;min.u32 _r61,_r279,_r289;
-sub.s32 _r290,_r279,_r61;and.b32 _r62,_r290,-16;setp.ge.u32 _p129,_r9,_r62;@_p129 bra _L107;cvt.u64.u32 _d184,_r61;add.s64 _d22,_d20,_d184;add.s64 _d23,_d21,_d184;mov.b32 _r354,_r9;bra.uni _L108;
-_L109: add.s32 _r354,_r295,_r15;setp.lt.u32 _p133,_r354,_r62;@_p133 bra _L108;bra.uni _L107;_L108: cvt.u64.u32 _d24,_r354;add.s64 _d185,_d23,_d24;ld.global.v4.u32 {_r291,_r292,_r293,_r294},[_d185];
-add.s32 _r63,_r8,_r354;setp.lt.u32 _p130,_r63,_r62;mov.b32 _r359,0;cvt.u64.u32 _d233,_r63;mov.b32 _r355,_r359;mov.b32 _r356,_r359;mov.b32 _r357,_r359;mov.b32 _r358,_r359;@_p130 bra _L110;
-bra.uni _L111;_L110: add.s64 _d186,_d23,_d233;ld.global.v4.u32 {_r358,_r357,_r356,_r355},[_d186];_L111: cvt.u32.u64 _r295,_d24;add.s32 _r64,_r16,_r295;setp.ge.u32 _p131,_r64,_r62;
-cvt.u64.u32 _d232,_r64;mov.b32 _r360,_r359;mov.b32 _r361,_r359;mov.b32 _r362,_r359;@_p131 bra _L112;add.s64 _d187,_d23,_d232;ld.global.v4.u32 {_r362,_r361,_r360,_r359},[_d187];_L112:
-add.s32 _r65,_r17,_r295;setp.ge.u32 _p132,_r65,_r62;mov.b32 _r363,0;cvt.u64.u32 _d231,_r65;mov.b32 _r364,_r363;mov.b32 _r365,_r363;mov.b32 _r366,_r363;@_p132 bra _L113;add.s64 _d188,_d23,_d231;
-ld.global.v4.u32 {_r366,_r365,_r364,_r363},[_d188];_L113: add.s64 _d189,_d22,_d24;st.global.v4.u32 [_d189],{_r291,_r292,_r293,_r294};@_p130 bra _L114;bra.uni _L115;_L114: add.s64 _d190,_d22,_d233;
-st.global.v4.u32 [_d190],{_r358,_r357,_r356,_r355};_L115: @_p131 bra _L116;add.s64 _d191,_d22,_d232;st.global.v4.u32 [_d191],{_r362,_r361,_r360,_r359};_L116: @_p132 bra _L109;add.s64 _d192,_d22,_d231;
-st.global.v4.u32 [_d192],{_r366,_r365,_r364,_r363};bra.uni _L109;_L107: or.b32 _r296,_r275,_r277;or.b32 _r66,_r296,_r279;and.b32 _r297,_r66,7;setp.eq.b32 _p134,_r297,0;sub.s32 _r329,_r279,_r62;
-@_p134 bra _L117;and.b32 _r298,_r66,3;setp.eq.b32 _p135,_r298,0;@_p135 bra _L118;setp.ge.u32 _p136,_r6,_r329;mov.b32 _r368,_r6;@_p136 bra _L106;_L119: setp.lt.u32 _p137,_r368,_r61;
-selp.b32 _r300,0,_r62,_p137;add.s32 _r301,_r300,_r368;cvt.u64.u32 _d195,_r301;add.s64 _d194,_d20,_d195;add.s64 _d193,_d21,_d195;ld.global.u8 _r299,[_d193];st.global.u8 [_d194],_r299;
-add.s32 _r368,_r368,_r5;setp.lt.u32 _p138,_r368,_r329;@_p138 bra _L119;bra.uni _L106;_L117: setp.ge.u32 _p142,_r12,_r329;@_p142 bra _L106;mov.b32 _r367,_r12;_L120: setp.lt.u32 _p143,_r367,_r61;
-selp.b32 _r305,0,_r62,_p143;add.s32 _r306,_r305,_r367;cvt.u64.u32 _d202,_r306;add.s64 _d201,_d20,_d202;add.s64 _d200,_d21,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;
-add.s32 _r367,_r367,_r13;setp.lt.u32 _p144,_r367,_r329;@_p144 bra _L120;bra.uni _L106;_L118: setp.ge.u32 _p139,_r10,_r329;@_p139 bra _L106;mov.b32 _r369,_r10;_L121: setp.lt.u32 _p140,_r369,_r61;
-selp.b32 _r303,0,_r62,_p140;add.s32 _r304,_r303,_r369;cvt.u64.u32 _d198,_r304;add.s64 _d197,_d20,_d198;add.s64 _d196,_d21,_d198;ld.global.u32 _r302,[_d196];st.global.u32 [_d197],_r302;
-add.s32 _r369,_r369,_r11;setp.lt.u32 _p141,_r369,_r329;@_p141 bra _L121;bra.uni _L106;_L80: setp.ne.b32 _p159,_r246,0;@_p159 bra _L122;_L11: setp.ne.b32 _p160,_r335,_r2;@_p160 bra _L123;bra.uni _L124;
-_L123: add.s32 _r18,_r335,1;setp.lt.u32 _p161,_r335,_r1;mul.wide.u32 _d228,_r335,512;add.s64 _d229,_d235,_d228;add.s64 _d230,_d229,512;selp.b64 _d237,_d230,_d237,_p161;
-selp.b64 _d236,_d230,_d236,_p161;setp.eq.b32 _p162,_r335,_r1;mov.b32 _r335,_r18;@_p162 bra _L5;bra.uni _L9;_L36: ld.relaxed.gpu.global.u64 _d239,[_d58];_L125: shr.u64 _d7,_d239,32;
-setp.ne.b64 _p32,_d7,0;@_p32 bra _L126;or.b64 _d59,_d239,25769803776;atom.relaxed.gpu.global.cas.b64 _d8,[_d58],_d239,_d59;setp.eq.b64 _p35,_d8,_d239;mov.b32 _r348,6;mov.b64 _d239,_d8;@_p35 bra _L127;
-bra.uni _L125;_L126: cvt.u32.u64 _r97,_d7;min.u32 _r44,_r97,24;mov.b32 _r348,7;setp.eq.b32 _p33,_r44,6;@_p33 bra _L127;setp.eq.b32 _p34,_r44,10;@_p34 bra _L127;mov.b32 _r348,_r44;_L127: mov.b64 _d61,4;
-atom.relaxed.gpu.global.or.b64 _d60,[_d236],_d61;bra.uni _L12;_L124: bar.warp.sync _r327;mov.b32 _r371,25;bra.uni _L5;_L122: min.u32 _r371,_r246,24;_L5: setp.eq.b32 _p163,_r371,25;
-selp.b32 _r328,0,_r371,_p163;mov.b32 _v0,_r328;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.sys.global.cas.b64 _d254,[_d251],_d252,_d250;_L104: and.b64 _d222,_d253,-8;setp.eq.b64 _p159,_d222,0;@_p159 bra _L94;st.relaxed.sys.global.u64 [_d222],_d254;bra.uni _L94;_L92:
+and.b32 _r57,_r55,65535;mov.b32 _r358,_r7;bra.uni _L105;_L106: add.s32 _r358,_r358,1;setp.eq.b32 _p147,_r358,_r56;@_p147 bra _L91;_L105: ld.b32 _r288,[_d15+4];add.s32 _r289,_r358,_r57;
+add.s32 _r290,_r288,2147483647;and.b32 _r291,_r290,_r289;add.s32 _r292,_r291,_r288;ld.b64 _d176,[_d15+24];mul.wide.u32 _d177,_r292,32;add.s64 _d174,_d176,_d177;
+ld.global.v4.u32 {_r280,_r281,_r282,_r283},[_d174];add.s64 _d175,_d174,16;ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d175];cvt.u64.u32 _d178,_r281;shl.b64 _d179,_d178,32;cvt.u64.u32 _d180,_r280;
+or.b64 _d20,_d179,_d180;cvt.u64.u32 _d181,_r283;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r282;or.b64 _d21,_d182,_d183;neg.s32 _r293,_r280;and.b32 _r294,_r293,15;min.u32 _r61,_r284,_r294;
+sub.s32 _r295,_r284,_r61;and.b32 _r62,_r295,-16;setp.ge.u32 _p131,_r9,_r62;@_p131 bra _L107;cvt.u64.u32 _d184,_r61;add.s64 _d22,_d20,_d184;add.s64 _d23,_d21,_d184;mov.b32 _r359,_r9;bra.uni _L108;
+_L109: add.s32 _r359,_r300,_r15;setp.lt.u32 _p135,_r359,_r62;@_p135 bra _L108;bra.uni _L107;_L108: cvt.u64.u32 _d24,_r359;add.s64 _d185,_d23,_d24;ld.global.v4.u32 {_r296,_r297,_r298,_r299},[_d185];
+add.s32 _r63,_r8,_r359;setp.lt.u32 _p132,_r63,_r62;mov.b32 _r364,0;cvt.u64.u32 _d233,_r63;mov.b32 _r360,_r364;mov.b32 _r361,_r364;mov.b32 _r362,_r364;mov.b32 _r363,_r364;@_p132 bra _L110;
+bra.uni _L111;_L110: add.s64 _d186,_d23,_d233;ld.global.v4.u32 {_r363,_r362,_r361,_r360},[_d186];_L111: cvt.u32.u64 _r300,_d24;add.s32 _r64,_r16,_r300;setp.ge.u32 _p133,_r64,_r62;
+cvt.u64.u32 _d232,_r64;mov.b32 _r365,_r364;mov.b32 _r366,_r364;mov.b32 _r367,_r364;@_p133 bra _L112;add.s64 _d187,_d23,_d232;ld.global.v4.u32 {_r367,_r366,_r365,_r364},[_d187];_L112:
+add.s32 _r65,_r17,_r300;setp.ge.u32 _p134,_r65,_r62;mov.b32 _r368,0;cvt.u64.u32 _d231,_r65;mov.b32 _r369,_r368;mov.b32 _r370,_r368;mov.b32 _r371,_r368;@_p134 bra _L113;add.s64 _d188,_d23,_d231;
+ld.global.v4.u32 {_r371,_r370,_r369,_r368},[_d188];_L113: add.s64 _d189,_d22,_d24;st.global.v4.u32 [_d189],{_r296,_r297,_r298,_r299};@_p132 bra _L114;bra.uni _L115;_L114: add.s64 _d190,_d22,_d233;
+st.global.v4.u32 [_d190],{_r363,_r362,_r361,_r360};_L115: @_p133 bra _L116;add.s64 _d191,_d22,_d232;st.global.v4.u32 [_d191],{_r367,_r366,_r365,_r364};_L116: @_p134 bra _L109;add.s64 _d192,_d22,_d231;
+st.global.v4.u32 [_d192],{_r371,_r370,_r369,_r368};bra.uni _L109;_L107: or.b32 _r301,_r280,_r282;or.b32 _r66,_r301,_r284;and.b32 _r302,_r66,7;setp.eq.b32 _p136,_r302,0;sub.s32 _r334,_r284,_r62;
+@_p136 bra _L117;and.b32 _r303,_r66,3;setp.eq.b32 _p137,_r303,0;@_p137 bra _L118;setp.ge.u32 _p138,_r6,_r334;mov.b32 _r373,_r6;@_p138 bra _L106;_L119: setp.lt.u32 _p139,_r373,_r61;
+selp.b32 _r305,0,_r62,_p139;add.s32 _r306,_r305,_r373;cvt.u64.u32 _d195,_r306;add.s64 _d194,_d20,_d195;add.s64 _d193,_d21,_d195;ld.global.u8 _r304,[_d193];st.global.u8 [_d194],_r304;
+add.s32 _r373,_r373,_r5;setp.lt.u32 _p140,_r373,_r334;@_p140 bra _L119;bra.uni _L106;_L117: setp.ge.u32 _p144,_r12,_r334;@_p144 bra _L106;mov.b32 _r372,_r12;_L120: setp.lt.u32 _p145,_r372,_r61;
+selp.b32 _r310,0,_r62,_p145;add.s32 _r311,_r310,_r372;cvt.u64.u32 _d202,_r311;add.s64 _d201,_d20,_d202;add.s64 _d200,_d21,_d202;ld.global.u64 _d199,[_d200];st.global.u64 [_d201],_d199;
+add.s32 _r372,_r372,_r13;setp.lt.u32 _p146,_r372,_r334;@_p146 bra _L120;bra.uni _L106;_L118: setp.ge.u32 _p141,_r10,_r334;@_p141 bra _L106;mov.b32 _r374,_r10;_L121: setp.lt.u32 _p142,_r374,_r61;
+selp.b32 _r308,0,_r62,_p142;add.s32 _r309,_r308,_r374;cvt.u64.u32 _d198,_r309;add.s64 _d197,_d20,_d198;add.s64 _d196,_d21,_d198;ld.global.u32 _r307,[_d196];st.global.u32 [_d197],_r307;
+add.s32 _r374,_r374,_r11;setp.lt.u32 _p143,_r374,_r334;@_p143 bra _L121;bra.uni _L106;_L80: setp.ne.b32 _p161,_r251,0;@_p161 bra _L122;_L11: setp.ne.b32 _p162,_r340,_r2;@_p162 bra _L123;bra.uni _L124;
+_L123: add.s32 _r18,_r340,1;setp.lt.u32 _p163,_r340,_r1;mul.wide.u32 _d228,_r340,512;add.s64 _d229,_d235,_d228;add.s64 _d230,_d229,512;selp.b64 _d237,_d230,_d237,_p163;
+selp.b64 _d236,_d230,_d236,_p163;setp.eq.b32 _p164,_r340,_r1;mov.b32 _r340,_r18;@_p164 bra _L5;bra.uni _L9;_L36: ld.relaxed.gpu.global.u64 _d239,[_d58];_L125: shr.u64 _d7,_d239,32;
+setp.ne.b64 _p34,_d7,0;@_p34 bra _L126;or.b64 _d59,_d239,25769803776;atom.relaxed.gpu.global.cas.b64 _d8,[_d58],_d239,_d59;setp.eq.b64 _p37,_d8,_d239;mov.b32 _r353,6;mov.b64 _d239,_d8;@_p37 bra _L127;
+bra.uni _L125;_L126: cvt.u32.u64 _r102,_d7;min.u32 _r44,_r102,24;mov.b32 _r353,7;setp.eq.b32 _p35,_r44,6;@_p35 bra _L127;setp.eq.b32 _p36,_r44,10;@_p36 bra _L127;mov.b32 _r353,_r44;_L127:
+mov.b64 _d61,4;atom.relaxed.gpu.global.or.b64 _d60,[_d236],_d61;bra.uni _L12;_L124: bar.warp.sync _r332;mov.b32 _r376,25;bra.uni _L5;_L122: min.u32 _r376,_r251,24;_L5: setp.eq.b32 _p165,_r376,25;
+selp.b32 _r333,0,_r376,_p165;mov.b32 _v0,_r333;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
         : "memory");

@@ -119,7 +119,7 @@ impl Queue {
     #[inline(always)]
     pub fn wait_until_finished(&self, team: impl Team, end: u32, timeout_ns: u64) -> Status {
         let mut published = Ok(());
-        if team.leads() && before(State(self.state.load(Order::Relaxed)).rung(), end) {
+        if team.leads() && before(State(self.state.load(Order::Relaxed)).wholly_rung(), end) {
             published = self.publish();
         }
         self.wait(
@@ -145,10 +145,10 @@ impl Queue {
     }
 }
 
-/// Out of line, so that a kernel holds one copy however many posts it has.
+/// Out of line, so that a kernel holds one copy however many posts it has. Loom reports a fault by unwinding.
 #[cfg_attr(all(target_arch = "nvptx64", feature = "c-api"), unsafe(no_mangle))]
 #[inline(never)]
-extern "C" fn peal_cold_finish(queue: &Queue, end: u32) -> Status {
+extern "C-unwind" fn peal_cold_finish(queue: &Queue, end: u32) -> Status {
     match queue.wait_until_finished(Thread, end, queue.rank().timeout_ns) {
         Status::Ok => Status::Ok,
         cause => queue.abandon(cause),

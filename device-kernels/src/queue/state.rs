@@ -1,5 +1,7 @@
 //! The word that posters reserve with, and that holds the publisher's role.
 
+use super::marks::SLOTS_PER_WORD;
+
 /// `[reserved:32][backlog:29][FAILED][HEIR][HELD]`, where the backlog counts slots that are reserved but not rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct State(pub u64);
@@ -44,6 +46,16 @@ impl State {
     #[inline(always)]
     pub const fn rung(self) -> u32 {
         self.reserved().wrapping_sub(self.backlog())
+    }
+
+    /// An index below which every request will be followed by a completion, with no further doorbell.
+    ///
+    /// A post that lies across two mark words is marked in two steps, so a publisher may have rung for its first half
+    /// alone; and only its last request asks for a completion.
+    #[inline(always)]
+    pub const fn wholly_rung(self) -> u32 {
+        let may_be_cut = self.backlog() != 0 && self.rung().is_multiple_of(SLOTS_PER_WORD);
+        self.rung().wrapping_sub(if may_be_cut { SLOTS_PER_WORD - 1 } else { 0 })
     }
 
     #[inline(always)]
