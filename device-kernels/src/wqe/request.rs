@@ -79,6 +79,11 @@ fn data_segment(address: u64, key: u32, bytes: u32) -> [u32; 4] {
     big_endian([bytes, key, high, low])
 }
 
+/// The segments of an inline write: the header's two, then a length word and the bytes.
+fn inline_segments(bytes: u32) -> u32 {
+    2 + (4 + bytes).div_ceil(16)
+}
+
 impl Slot {
     /// Writes the segments that the request has, and leaves the rest of the slot.
     ///
@@ -129,14 +134,14 @@ impl Slot {
         let [a, b, c, d] = big_endian(third);
         let operands = match (opcode, second_word & 0xff) {
             (Opcode::Write | Opcode::Read, 2) => Operands::None,
-            (Opcode::Write, 3 | 4) if (INLINE..=INLINE + MAX_INLINE_BYTES).contains(&a) => {
+            (Opcode::Write, segments) if a > INLINE && inline_segments(a - INLINE) == segments && segments <= 4 => {
                 let ([_, first, second, third], [d, e, f, g]) = (third, fourth);
                 Operands::Inline { words: [first, second, third, d, e, f, g], bytes: a - INLINE }
             }
-            (Opcode::Write | Opcode::Read, 3) if a <= MAX_REQUEST_BYTES => {
+            (Opcode::Write | Opcode::Read, 3) if (1..=MAX_REQUEST_BYTES).contains(&a) => {
                 Operands::Buffer { address: join(d, c), key: b, bytes: a }
             }
-            (Opcode::CompareSwap | Opcode::FetchAdd, 4) => {
+            (Opcode::CompareSwap | Opcode::FetchAdd, 4) if u32::from_be(fourth[0]) == 8 => {
                 let [_, result_key, high, low] = big_endian(fourth);
                 Operands::Atomic {
                     operand: join(b, a),
