@@ -1,0 +1,79 @@
+//! A consumer as strict as a NIC: it reads only what the record covers, and completes only signalled requests.
+
+use peal_device::sys::{self, Order};
+use peal_device::wqe::{self, Request, SIGNALLED};
+
+use super::{QP_NUMBER, Rig, TIMEOUT_NS};
+
+pub struct Consumer<'a> {
+    rig: &'a Rig,
+    first: u32,
+    /// The remote address of each request so far.
+    pub tags: Vec<u64>,
+}
+
+impl<'a> Consumer<'a> {
+    pub fn new(rig: &'a Rig) -> Self {
+        Self::after(rig, 0)
+    }
+
+    /// One that begins when `count` requests have been consumed.
+    pub fn after(rig: &'a Rig, count: u32) -> Self {
+        Self { rig, first: rig.shape.start.wrapping_add(count), tags: Vec::new() }
+    }
+
+    fn next(&self) -> u32 {
+        self.first.wrapping_add(self.tags.len() as u32)
+    }
+
+    /// How many requests wait.
+    fn waiting(&self) -> u16 {
+        let Rig { memory, shape, .. } = self.rig;
+        let doorbell = shape.has_doorbell.then(|| memory.doorbell.load(Order::SysAcquire));
+        let head = wqe::recorded(memory.record.load(Order::SysAcquire));
+        if let Some(doorbell) = doorbell {
+            let rung = (u64::from_be(doorbell) >> 40) as u16;
+            assert!(head.wrapping_sub(rung) as i16 >= 0, "the doorbell came before the record");
+        }
+        let waiting = head.wrapping_sub(self.next() as u16);
+        assert!(u32::from(waiting) <= shape.depth, "the record went backwards, or past a whole ring");
+        waiting
+    }
+
+    /// Looks once, and has `execute` carry out each request that waits.
+    pub fn poll_with(&mut self, mut execute: impl FnMut(Request)) {
+        for _ in 0..self.waiting() {
+            let (memory, index) = (&self.rig.memory, self.next());
+            // SAFETY: the record covers the slot.
+            let request = unsafe { memory.slots[(index % self.rig.shape.depth) as usize].read() };
+            let request = request.filter(|request| request.header.index == index & 0xffff);
+            let request = request.expect("the record covers an unwritten slot");
+            assert_eq!(request.header.qp_number, QP_NUMBER);
+            execute(request);
+            self.tags.push(request.header.remote_address);
+            if request.header.flags & SIGNALLED != 0 {
+                memory.completion.complete(self.next());
+            }
+        }
+    }
+
+    pub fn poll(&mut self) {
+        self.poll_with(drop);
+    }
+
+    /// Polls until `total` requests have come.
+    pub fn serve(&mut self, total: usize, mut execute: impl FnMut(Request)) {
+        let mut last_request = sys::now_ns();
+        while self.tags.len() < total {
+            let before = self.tags.len();
+            self.poll_with(&mut execute);
+            if self.tags.len() == before {
+                let waited = sys::now_ns() - last_request;
+                assert!(waited < TIMEOUT_NS / 2, "stranded: request {before} of {total} never came");
+                sys::pause(waited);
+            } else {
+                last_request = sys::now_ns();
+            }
+        }
+    }
+}
