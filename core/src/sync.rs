@@ -34,7 +34,12 @@ impl Condvar {
         self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
     }
 
+    #[cfg_attr(loom, track_caller)]
     pub(crate) fn notify_all(&self) {
+        #[cfg(loom)]
+        if peal_device::sys::model::fault_here().is_some() {
+            return;
+        }
         self.0.notify_all();
     }
 }

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
+use loom_tests::models;
 use peal::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
 use peal::{Result, Status};
 
+const TABLE: &str = "core/src/cache/table.rs";
 const KEY: Allocation = Allocation { base: 4096, len: 4096, kind: 0, buffer_ids: &[1] };
 
 /// One range of a peer, which cannot be mapped twice at once. The atomics are relaxed, so all order is the cache's.
@@ -43,15 +45,12 @@ impl Range {
 }
 
 fn model(limits: Limits, body: fn(Arc<Cache<Import>>, Arc<Range>)) {
-    loom::model(move || {
-        let (cache, range) = (Arc::new(Cache::new(limits)), Arc::new(Range::default()));
-        body(cache.clone(), range.clone());
-        assert!(!range.is_mapped(), "leaked");
-        assert_eq!(cache.tables(), 0);
-    });
+    let (cache, range) = (Arc::new(Cache::new(limits)), Arc::new(Range::default()));
+    body(cache.clone(), range.clone());
+    assert!(!range.is_mapped(), "leaked");
+    assert_eq!(cache.tables(), 0);
 }
 
-#[test]
 fn two_threads_missing_at_once_share_one_table_and_one_import() {
     model(Limits::UNLIMITED, |cache, range| {
         let miss = {
@@ -65,7 +64,6 @@ fn two_threads_missing_at_once_share_one_table_and_one_import() {
     });
 }
 
-#[test]
 fn a_waiter_opens_for_itself_when_the_opener_fails() {
     model(Limits::UNLIMITED, |cache, range| {
         let (endpoint, failing) = (cache.connect(1, None), cache.connect(1, None));
@@ -90,17 +88,14 @@ fn release_against_eviction(cache: Arc<Cache<Import>>, range: Arc<Range>) {
     assert!(!range.is_mapped(), "kept after its eviction");
 }
 
-#[test]
 fn release_against_eviction_of_a_kept_entry() {
     model(Limits::UNLIMITED, release_against_eviction);
 }
 
-#[test]
 fn release_against_eviction_of_a_closing_entry() {
     model(Limits::OFF, release_against_eviction);
 }
 
-#[test]
 fn a_successor_opens_only_after_the_idle_entry_has_closed() {
     model(Limits::UNLIMITED, |cache, range| {
         let (endpoint, evictor) = (cache.connect(1, None), cache.connect(1, None));
@@ -112,7 +107,6 @@ fn a_successor_opens_only_after_the_idle_entry_has_closed() {
     });
 }
 
-#[test]
 fn destroy_against_acquire() {
     model(Limits::UNLIMITED, |cache, range| {
         let last = cache.connect(1, None);
@@ -124,4 +118,24 @@ fn destroy_against_acquire() {
         last.close().unwrap();
         user.join().unwrap();
     });
+}
+
+// No model here has as many points of preemption as this bound, or polls.
+models! {
+    two_threads_missing_at_once_share_one_table_and_one_import(99, 0) {
+        needs_the_openers_notice: Omit(TABLE, "open", "notify_all") => "deadlock",
+    }
+    a_waiter_opens_for_itself_when_the_opener_fails(99, 0) {
+        needs_the_notice_of_failure: Omit(TABLE, "drop", "notify_all") => "deadlock",
+    }
+    release_against_eviction_of_a_kept_entry(99, 0) {}
+    release_against_eviction_of_a_closing_entry(99, 0) {
+        needs_the_closers_notice: Omit(TABLE, "drop", "notify_all") => "deadlock",
+    }
+    a_successor_opens_only_after_the_idle_entry_has_closed(99, 0) {
+        needs_the_closers_notice: Omit(TABLE, "drop", "notify_all") => "deadlock",
+    }
+    destroy_against_acquire(99, 0) {
+        needs_the_closers_notice: Omit(TABLE, "drop", "notify_all") => "deadlock",
+    }
 }

@@ -33,6 +33,8 @@ macro_rules! unit {
 
             #[inline(always)]
             unsafe fn store(address: u64, value: u64) {
+                #[cfg(loom)]
+                super::model::note_store(address);
                 // SAFETY: the caller's promise.
                 unsafe { (address as *mut $int).write_volatile(value as $int) }
             }

@@ -1,0 +1,114 @@
+//! The inbox: a proxy fills it, and whichever waiter has the lock applies it.
+
+use std::cell::RefCell;
+use std::ptr::{from_ref, null};
+use std::rc::Rc;
+
+use loom_tests::{RACE, models, together};
+use peal_device::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Lane, Writer};
+use peal_device::sys::model::Watched;
+use peal_device::sys::{self, Order, Word64};
+use peal_device::wait::{Rank, wait};
+use peal_device::{Status, Thread};
+
+use crate::rig::{self, TIMEOUT_NS};
+
+const ENTRY: &str = "device-kernels/src/inbox/entry.rs";
+const INBOX: &str = "device-kernels/src/inbox/mod.rs";
+const WRITER: &str = "device-kernels/src/inbox/writer.rs";
+
+/// Each ring has one entry, so the second message reuses the first's.
+struct Receiver {
+    rank: Rank,
+    writer: RefCell<Writer>,
+    data: [Rc<Watched>; 2],
+    signal: Word64,
+    _memory: (Rc<Inbox>, Rc<Exchange>, Vec<Entry>),
+}
+
+impl Receiver {
+    fn new() -> Rc<Self> {
+        let exchange = Rc::<Exchange>::default();
+        let entries: Vec<Entry> = (0..3).map(|_| Entry::default()).collect();
+        let (shared, rings) = (Rc::as_ptr(&exchange), entries.as_ptr());
+        // SAFETY: three rings of one entry, which live as long as both.
+        let (inbox, writer) = unsafe { (Rc::new(Inbox::new(shared, rings, 1)), Writer::new(shared, rings, 1)) };
+        Rc::new(Self {
+            rank: Rank { inbox: Rc::as_ptr(&inbox), ..rig::rank(TIMEOUT_NS) },
+            writer: RefCell::new(writer),
+            data: [Watched::new(), Watched::new()],
+            signal: Word64::new(0),
+            _memory: (inbox, exchange, entries),
+        })
+    }
+
+    /// The proxy's part of a put with signal.
+    fn arrive<const NTH: usize>(&self) {
+        let writer = &mut *self.writer.borrow_mut();
+        while writer.room(Lane::Values) == 0 && writer.applied() < writer.written() {
+            assert!(sys::now_ns() < TIMEOUT_NS, "never applied");
+            sys::pause(0);
+        }
+        assert_eq!(self.signal.load(Order::SysRelaxed), NTH as u64, "acknowledged before it was in place");
+        // SAFETY: both words outlive the inbox's use.
+        unsafe {
+            writer.push_value(self.data[NTH].address(), 7, 8);
+            writer.push_atomic(Atomic::new(AtomicOp::Add, from_ref(&self.signal) as u64, false, 1, 0, 0));
+        }
+        writer.publish();
+    }
+
+    fn receive_as(&self, rank: &Rank, peer_inbox: *const Inbox, count: usize) {
+        let poll = || (self.signal.load(Order::SysAcquire) >= count as u64).then_some(Status::Ok);
+        assert_eq!(wait(Thread, rank, &peer_inbox, TIMEOUT_NS, poll), Status::Ok);
+        self.data[..count].iter().for_each(|word| assert_eq!(word.read(), (7, 1), "not applied once"));
+    }
+
+    fn receive<const COUNT: usize>(&self) {
+        self.receive_as(&self.rank, null(), COUNT);
+    }
+
+    fn assert_drained(&self, count: u64) {
+        let writer = &mut *self.writer.borrow_mut();
+        assert_eq!((self.signal.load(Order::Relaxed), writer.applied()), (count, 2 * count), "not applied once");
+        assert_eq!(writer.exchange().presence.load(Order::Relaxed) % 2, 0, "the proxy sees a waiter that has left");
+    }
+}
+
+fn two_waiters_apply_an_arrival_once_and_data_before_signal() {
+    let receiver = Receiver::new();
+    together(&receiver, &[Receiver::arrive::<0>, Receiver::receive::<1>, Receiver::receive::<1>]);
+    receiver.assert_drained(1);
+}
+
+fn the_lock_and_the_entries_pass_on_to_a_second_arrival() {
+    let receiver = Receiver::new();
+    receiver.arrive::<0>();
+    together(&receiver, &[Receiver::receive::<1>, Receiver::arrive::<1>, Receiver::receive::<2>]);
+    receiver.assert_drained(2);
+}
+
+/// The owner takes one look, at any time; a sender on the same GPU waits until the arrival is applied.
+fn a_sender_applies_an_inbox_that_nobody_serves() {
+    let receiver = Receiver::new();
+    let help = |receiver: &Receiver| receiver.receive_as(&rig::rank(TIMEOUT_NS), receiver.rank.inbox, 1);
+    let look = |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.rank, &null(), 0, || None), Status::TimedOut);
+    together(&receiver, &[help, look, Receiver::arrive::<0>]);
+    receiver.assert_drained(1);
+}
+
+models! {
+    two_waiters_apply_an_arrival_once_and_data_before_signal(4, 4) {
+        needs_the_fence_before_the_signal: Omit(ENTRY, "apply", "sys::fence") => RACE,
+        needs_the_writers_release: Relax(WRITER, "publish", "SysRelease") => RACE,
+        needs_the_locks_acquire: Relax(INBOX, "try_lock", "Order::Acquire") => RACE,
+        needs_one_atomic_to_lock: Split(INBOX, "try_lock", "compare_swap") => "Causality violation|not applied once|a waiter that has left",
+    }
+    the_lock_and_the_entries_pass_on_to_a_second_arrival(3, 4) {
+        needs_the_fence_after_a_batch: Omit(INBOX, "apply", "sys::fence(true)") => "before it was in place",
+        needs_the_writers_acquire: Relax(WRITER, "applied", "SysAcquire") => "Causality violation|before it was in place",
+    }
+    a_sender_applies_an_inbox_that_nobody_serves(3, 4) {
+        needs_the_acquire_of_what_is_filled: Relax(INBOX, "pending", "SysAcquire") => RACE,
+    }
+}

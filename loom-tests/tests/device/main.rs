@@ -1,0 +1,14 @@
+//! Models of the device side. Loom knows one scope, so they say nothing of a GPU's narrower ones.
+#![cfg(loom)]
+
+mod completion;
+mod inbox;
+mod publishing;
+#[path = "../../../device-kernels/tests/rig/mod.rs"]
+mod rig;
+mod staging;
+
+const MARKS: &str = "device-kernels/src/queue/marks.rs";
+const POST: &str = "device-kernels/src/queue/post.rs";
+const PROGRESS: &str = "device-kernels/src/queue/progress.rs";
+const PUBLISH: &str = "device-kernels/src/queue/publish.rs";
