@@ -96,6 +96,7 @@ fn watch(
         }
         let waited = sys::now_ns() - started;
         *expired = waited >= timeout_ns;
+        #[cfg_attr(loom, allow(clippy::absurd_extreme_comparisons, reason = "a model has no patience"))]
         if waited >= PATIENCE_NS || *expired {
             if rank.aborted.load(Order::Relaxed) != 0 {
                 break Status::Aborted as u64;
