@@ -1,6 +1,7 @@
 //! What `cargo xtask` does.
 
 pub mod bundle;
+pub mod chart;
 pub mod debian;
 pub mod guest;
 pub mod header;

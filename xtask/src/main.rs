@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, guest, header, process, ptx, test, tools, workspace};
+use xtask::{bundle, chart, guest, header, process, ptx, test, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -33,6 +33,11 @@ enum Task {
         /// A program of this machine, and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<String>,
+    },
+    /// Draw docs/performance.svg from the GPU benchmarks' results, and print them as Markdown beside their targets
+    Chart {
+        /// What a bundle's `run bench` printed
+        results: PathBuf,
     },
     /// Regenerate include/ and the committed PTX
     Header {
@@ -71,6 +76,7 @@ fn perform(task: Task) -> Result<bool> {
             let (code, _) = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;
             std::process::exit(code.into());
         }
+        Task::Chart { results } => print!("{}", chart::draw(&results)?),
         Task::Header { check: true } => header::check()?,
         Task::Header { check: false } => header::write()?,
         Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),

@@ -18,7 +18,7 @@ const MODELLED: &str = "post-peal";
 
 /// One program.
 pub struct Benchmark {
-    /// Such as `copy-ucx`.
+    /// Such as `post-ucx`.
     pub name: String,
     source: PathBuf,
 }

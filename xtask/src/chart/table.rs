@@ -1,0 +1,54 @@
+//! The results as Markdown.
+
+use super::targets::{GROUPS, Group, IMPLEMENTATIONS, Target};
+use super::{Figure, Results, rounded};
+
+pub fn render(results: &Results) -> String {
+    GROUPS.iter().map(|group| table(results, group)).collect::<Vec<_>>().join("\n")
+}
+
+fn table(results: &Results, group: &Group) -> String {
+    let figures =
+        |implementation| group.cases.iter().filter_map(move |(case, _)| results.find(group, case, implementation));
+    let columns: Vec<_> = IMPLEMENTATIONS.iter().filter(|(id, _)| figures(id).next().is_some()).collect();
+    let all = || columns.iter().flat_map(|(id, _)| figures(id));
+    let shared_unit = all().next().map(Figure::unit).filter(|&unit| all().all(|figure| figure.unit() == unit));
+
+    let names = columns.iter().map(|(_, name)| *name);
+    let heading: Vec<_> = ["Case"].into_iter().chain(names).chain(["Ratio", "Target", "Met"]).collect();
+    let mut text =
+        format!("### {}{}\n\n", group.title, shared_unit.map_or(String::new(), |unit| format!(", in {unit}")));
+    text += &format!("| {} |\n|{}\n", heading.join(" | "), "---|".repeat(heading.len()));
+    for (case, target) in group.cases {
+        let cell = |figure: &Figure| {
+            let [value, min, max] = [figure.value, figure.min, figure.max].map(rounded);
+            let unit = if shared_unit.is_some() { String::new() } else { format!(" {}", figure.unit()) };
+            format!("{value} ({min}–{max}){unit}")
+        };
+        let mut cells = vec![format!("`{case}`")];
+        cells.extend(columns.iter().map(|(id, _)| results.find(group, case, id).map(cell).unwrap_or_default()));
+        cells.extend(
+            target.as_ref().map(|target| judge(target, |id| results.find(group, case, id))).unwrap_or_default(),
+        );
+        text += &format!("| {} |\n", cells.join(" | "));
+    }
+    text
+}
+
+/// The ratio, the target, and whether it is met.
+fn judge<'a>(target: &Target, find: impl Fn(&str) -> Option<&'a Figure>) -> [String; 3] {
+    let ours = find("peal");
+    let unit = ours.map_or("", Figure::unit);
+    let (ratio, wanted, met) = match target {
+        Target::Times(times, rivals) => {
+            let complete = rivals.required.iter().all(|id| find(id).is_some());
+            let speeds = rivals.required.iter().chain(rivals.optional).filter_map(|id| find(id)).map(Figure::speed);
+            let ratio = ours.filter(|_| complete).map(|ours| ours.speed() / speeds.fold(0.0, f64::max));
+            (ratio, format!("{times}× {}", rivals.name), ratio.map(|ratio| ratio >= *times))
+        }
+        Target::AtLeast(least) => (None, format!("{least} {unit}"), ours.map(|ours| ours.value >= *least)),
+        Target::Under(limit) => (None, format!("under {limit} {unit}"), ours.map(|ours| ours.value < *limit)),
+    };
+    let verdict = met.map_or("not measured", |met| if met { "yes" } else { "no" });
+    [ratio.map_or(String::new(), |ratio| rounded(ratio) + "×"), wanted, verdict.into()]
+}

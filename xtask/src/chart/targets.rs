@@ -1,0 +1,106 @@
+//! The cases, and what peal is to reach in each.
+
+use self::Target::{AtLeast, Times, Under};
+
+/// The implementations as the result lines and the manual name them, in the order shown.
+pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
+    ("peal", "peal"),
+    ("ucx", "UCX"),
+    ("doca", "DOCA"),
+    ("doca-warp", "DOCA warp call"),
+    ("doca-block", "DOCA per block"),
+    ("doca-block-warp", "DOCA per block, warp call"),
+    ("memcpy", "cudaMemcpy"),
+];
+
+/// Whom a target is set against: the best of these.
+pub struct Rivals {
+    pub name: &'static str,
+    /// The target says nothing unless all of these were measured.
+    pub required: &'static [&'static str],
+    /// These suit only some cases.
+    pub optional: &'static [&'static str],
+}
+
+/// DOCA's per-block modes do not let any thread post to any queue, so they set no target.
+const BEST_PEER: Rivals = Rivals { name: "the best peer", required: &["ucx", "doca"], optional: &["doca-warp"] };
+const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[] };
+const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[] };
+
+pub enum Target {
+    /// This many times as fast.
+    Times(f64, Rivals),
+    AtLeast(f64),
+    Under(f64),
+}
+
+/// The cases of one table.
+pub struct Group {
+    pub title: &'static str,
+    pub bench: &'static str,
+    pub mode: Option<&'static str>,
+    /// Its column in the chart, if it is drawn.
+    pub column: Option<usize>,
+    pub cases: &'static [(&'static str, Option<Target>)],
+}
+
+pub const GROUPS: &[Group] = &[
+    Group {
+        title: "Prompt posts against a model NIC",
+        bench: "post",
+        mode: Some("prompt"),
+        column: Some(0),
+        cases: &[
+            ("1t-1q", Some(Times(1.0, BEST_PEER))),
+            ("32t-1q", Some(Times(1.0, BEST_PEER))),
+            ("1024t-1q", Some(Times(3.0, BEST_PEER))),
+            ("256w-1q", Some(Times(50.0, BEST_PEER))),
+            ("1024w-8q", Some(Times(25.0, BEST_PEER))),
+            ("1024w-128q", Some(Times(2.0, BEST_PEER))),
+            ("32768t-128q", Some(Times(1.5, BEST_PEER))),
+        ],
+    },
+    Group {
+        title: "Deferred posts against a model NIC",
+        bench: "post",
+        mode: Some("deferred"),
+        column: Some(1),
+        cases: &[
+            ("1t-1q", Some(Times(1.0, UCX))),
+            ("32t-1q", Some(Times(1.0, UCX))),
+            ("1024t-1q", Some(Times(1.0, UCX))),
+            ("256w-1q", Some(Times(1.0, UCX))),
+            ("1024w-8q", Some(Times(1.0, UCX))),
+            ("1024w-128q", Some(Times(1.0, UCX))),
+            ("32768t-128q", Some(Times(1.0, UCX))),
+        ],
+    },
+    Group {
+        title: "Mapped warp puts of 7,168 bytes",
+        bench: "copy",
+        mode: None,
+        column: Some(1),
+        cases: &[
+            ("1b-aligned", None),
+            ("1b-off1", None),
+            ("8b-aligned", Some(Times(1.3, UCX))),
+            ("8b-off1", Some(Times(10.0, UCX))),
+            ("132b-aligned", Some(Times(0.95, MEMCPY))),
+            ("132b-off1", None),
+        ],
+    },
+    Group {
+        title: "Round trip of a mapped put with signal",
+        bench: "pingpong",
+        mode: None,
+        column: Some(0),
+        cases: &[("8B", Some(Times(1.0, UCX)))],
+    },
+    Group {
+        title: "Through a proxy thread and the in-process link",
+        bench: "proxy",
+        mode: None,
+        column: None,
+        cases: &[("8B", Some(AtLeast(40.0))), ("7168B", Some(AtLeast(8.0))), ("rtt", Some(Under(15.0)))],
+    },
+];
