@@ -7,6 +7,8 @@ extern crate alloc;
 pub mod cache;
 #[doc(hidden)]
 pub mod config;
+#[cfg(all(feature = "std", not(loom)))]
+mod context;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod control;
@@ -23,6 +25,10 @@ mod identity;
 pub mod memory;
 mod mode;
 mod path;
+#[cfg(all(feature = "std", not(loom)))]
+mod plane;
+#[cfg(all(feature = "std", not(loom)))]
+mod proxy;
 #[cfg(test)]
 mod seeded;
 #[cfg(feature = "std")]
@@ -35,6 +41,8 @@ pub mod verbs;
 pub mod wire;
 
 pub use config::{Config, Device, Setting};
+#[cfg(all(feature = "std", not(loom)))]
+pub use context::{Context, Failure, Flags, Peer, Region, Remote};
 #[cfg(feature = "std")]
 pub use cuda::{HandleType, RawPool, RawStream, Shareable, ShareableRef};
 pub use error::{Error, Result};
@@ -44,5 +52,13 @@ pub use identity::Identity;
 pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use mode::Mode;
 pub use path::Path;
-pub use peal_device::Status;
+pub use peal_device::{ALL_CHANNELS, Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
+#[cfg(all(feature = "std", not(loom)))]
+pub use proxy::Faults;
 pub use wire::share::MemoryKind;
+
+/// A time as device code counts it; one too long for that never passes.
+#[cfg(all(feature = "std", not(loom)))]
+fn nanoseconds(time: core::time::Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(peal_device::FOREVER)
+}

@@ -85,6 +85,8 @@ settings! {
     gdrcopy: Mode = Mode::Try, ModeName;
     /// Whether GDRCopy is made to map over PCIe where the GPU also has a coherent link.
     gdrcopy_pcie: Mode = Mode::No, ModeName;
+    /// Whether GDRCopy's failure to pin a region is logged only at debug level. Nothing else changes.
+    quiet_registration: bool = false, Switch;
     /// Whether a mapping of a peer's memory is kept for reuse after its last import is released.
     cache: bool = true, Switch;
     /// The most mappings that the cache keeps.

@@ -82,6 +82,16 @@ impl Registration {
         self.range.end - self.range.start
     }
 
+    /// The allocation that holds its first byte, where the driver has told; otherwise its own range.
+    pub fn allocation(&self) -> Range<u64> {
+        let extent = match &self.place {
+            Place::Gpu(_, Layout::Device { extent, .. } | Layout::Pool { extent, .. }) => Some(extent),
+            Place::Gpu(_, Layout::Vmm { chunks, .. }) => chunks.first(),
+            _ => None,
+        };
+        extent.map_or_else(|| self.range.clone(), |extent| extent.base..extent.base + extent.len)
+    }
+
     /// What kind of memory it is.
     pub fn kind(&self) -> MemoryKind {
         match &self.place {

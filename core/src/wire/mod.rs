@@ -4,6 +4,7 @@ mod address;
 pub mod control;
 pub(crate) mod cursor;
 pub(crate) mod envelope;
+pub mod frame;
 pub mod key;
 pub mod share;
 mod token;

@@ -1,0 +1,50 @@
+//! A thread for work that may wait in the CUDA driver, which the control and proxy threads must never do.
+
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+
+use crate::Result;
+
+type Errand = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// Hands out errands, which run in order. Those that come after the thread's end are dropped.
+#[derive(Clone)]
+pub(super) struct Errands(Sender<Option<Errand>>);
+
+impl Errands {
+    pub fn run(&self, errand: impl FnOnce() -> Result<()> + Send + 'static) {
+        _ = self.0.send(Some(Box::new(errand)));
+    }
+}
+
+/// Finishes the errands that it has, and ends, when this is dropped.
+pub(super) struct ErrandThread {
+    errands: Errands,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ErrandThread {
+    pub fn start() -> Result<(Errands, Self)> {
+        let (sender, receiver) = mpsc::channel::<Option<Errand>>();
+        let thread = thread::Builder::new().name("peal-errands".into()).spawn(move || {
+            while let Ok(Some(errand)) = receiver.recv() {
+                log_failure(errand());
+            }
+        })?;
+        Ok((Errands(sender.clone()), Self { errands: Errands(sender), thread: Some(thread) }))
+    }
+}
+
+impl Drop for ErrandThread {
+    fn drop(&mut self) {
+        _ = self.errands.0.send(None);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// For a failure that has no caller to go to.
+pub(super) fn log_failure(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        log::error!("{error}");
+    }
+}

@@ -1,0 +1,204 @@
+//! The owner's record of its regions: who has imported each, and revoking them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use subtle::ConstantTimeEq;
+
+use super::shared::Shared;
+use crate::control::Control;
+use crate::gdr::ShortCopy;
+use crate::memory::Registration;
+use crate::plane::{Id, Ids, Table};
+use crate::proxy::region_number;
+use crate::{Config, Error, Result, Status};
+
+/// How long deregistering waits for importers to answer, and then for requests in flight.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
+pub(super) struct Memory {
+    /// How the host makes short copies, if it is GPU memory. Released before the memory.
+    pub short_copy: Option<ShortCopy>,
+    pub registration: Registration,
+}
+
+impl Memory {
+    fn release(self) -> Result<()> {
+        let unpinned = if let Some(ShortCopy::Gdr(pinned)) = self.short_copy { pinned.release() } else { Ok(()) };
+        unpinned.and(self.registration.release())
+    }
+}
+
+/// A session that has imported a region, and so may have it mapped or cached.
+#[derive(Default)]
+struct Importer {
+    holds: u32,
+    unanswered_revokes: u32,
+}
+
+struct Export {
+    id: Id,
+    secret: u128,
+    memory: Arc<Memory>,
+    fds: Vec<Arc<OwnedFd>>,
+    importers: BTreeMap<u32, Importer>,
+    is_revoked: bool,
+    /// Its owner has let go, so it is finished as soon as nobody uses it.
+    is_abandoned: bool,
+}
+
+struct Book {
+    ids: Ids,
+    /// By their numbers.
+    exports: HashMap<u32, Export>,
+}
+
+pub(super) struct Exports {
+    book: Mutex<Book>,
+    answered: Condvar,
+}
+
+impl Exports {
+    pub fn new(config: &Config) -> Self {
+        let book = Book { ids: Ids::new(config.regions, "PEAL_REGIONS"), exports: HashMap::new() };
+        Self { book: Mutex::new(book), answered: Condvar::new() }
+    }
+
+    fn book(&self) -> MutexGuard<'_, Book> {
+        self.book.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn insert(&self, secret: u128, memory: Arc<Memory>) -> Result<Id> {
+        let mut book = self.book();
+        let id = book.ids.take().map_err(|error| error.during("the context's regions"))?;
+        let (fds, importers) = Default::default();
+        let export = Export { id, secret, memory, fds, importers, is_revoked: false, is_abandoned: false };
+        book.exports.insert(region_number(id), export);
+        Ok(id)
+    }
+
+    /// Records what importers in other processes are sent, unless the region is revoked.
+    pub fn offer(&self, id: Id, fds: &[Arc<OwnedFd>]) -> Result<()> {
+        let mut book = self.book();
+        let export = book.exports.get_mut(&region_number(id)).filter(|export| !export.is_revoked);
+        export
+            .map(|export| export.fds = fds.to_vec())
+            .ok_or_else(|| Error::new(Status::Revoked, "the region is revoked"))
+    }
+
+    /// Gives an inbound session a hold on a region.
+    pub fn import(&self, slot: u32, number: u32, secret: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
+        let mut book = self.book();
+        let Some(export) = book.exports.get_mut(&number).filter(|export| !export.is_revoked) else {
+            return Err(Error::new(Status::Revoked, "the key is revoked: its region has been deregistered"));
+        };
+        if !bool::from(export.secret.to_le_bytes().ct_eq(&secret.to_le_bytes())) {
+            return Err(Error::new(Status::BadKey, "the key's owner does not recognise it"));
+        }
+        export.importers.entry(slot).or_default().holds += 1;
+        Ok((export.id, export.fds.clone()))
+    }
+
+    /// The memory of a region that the caller holds.
+    pub fn memory(&self, number: u32) -> Option<Arc<Memory>> {
+        self.book().exports.get(&number).map(|export| export.memory.clone())
+    }
+
+    /// Applies a peer's message, and returns the region if that leaves it abandoned and unused.
+    fn hear(&self, slot: u32, number: u32, change: impl FnOnce(&mut Importer)) -> Option<Id> {
+        let mut book = self.book();
+        let export = book.exports.get_mut(&number)?;
+        let importer = export.importers.get_mut(&slot)?;
+        change(importer);
+        // An importer that lets go of a revoked region closes its cached mapping first.
+        if export.is_revoked && importer.holds == 0 && importer.unanswered_revokes == 0 {
+            export.importers.remove(&slot);
+        }
+        self.answered.notify_all();
+        (export.is_abandoned && export.importers.is_empty()).then_some(export.id)
+    }
+
+    pub fn release(&self, slot: u32, number: u32) -> Option<Id> {
+        self.hear(slot, number, |importer| importer.holds = importer.holds.saturating_sub(1))
+    }
+
+    pub fn acknowledge(&self, slot: u32, number: u32) -> Option<Id> {
+        self.hear(slot, number, |importer| importer.unanswered_revokes = importer.unanswered_revokes.saturating_sub(1))
+    }
+
+    /// Drops all of a session's holds, and returns the regions that this leaves abandoned and unused.
+    pub fn forget_session(&self, slot: u32) -> Vec<Id> {
+        let mut book = self.book();
+        let freed = book.exports.values_mut().filter_map(|export| {
+            export.importers.remove(&slot)?;
+            (export.is_abandoned && export.importers.is_empty()).then_some(export.id)
+        });
+        let freed = freed.collect();
+        self.answered.notify_all();
+        freed
+    }
+
+    /// Revokes the key, and fails with `Busy` unless every importer has let go. Each call asks them anew, so that a
+    /// release which is on its way is heard before the answer.
+    pub fn revoke(&self, id: Id, control: &Control) -> Result<()> {
+        let (number, mut book) = (region_number(id), self.book());
+        let Some(export) = book.exports.get_mut(&number) else { return Ok(()) };
+        export.is_revoked = true;
+        export.importers.values_mut().for_each(|importer| importer.unanswered_revokes += 1);
+        let slots: Vec<u32> = export.importers.keys().copied().collect();
+        drop(book);
+        slots.into_iter().for_each(|slot| control.revoke(slot, number));
+
+        let count = |book: &Book, which: fn(&&Importer) -> bool| {
+            book.exports.get(&number).map_or(0, |export| export.importers.values().filter(which).count())
+        };
+        let is_silent: fn(&&Importer) -> bool = |importer| importer.unanswered_revokes != 0;
+        let waited = self.answered.wait_timeout_while(self.book(), PATIENCE, |book| count(book, is_silent) != 0);
+        let (book, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let why = match (count(&book, |_| true), count(&book, is_silent)) {
+            (0, _) => return Ok(()),
+            (all, 0) => format!("its key is revoked, but {all} of its peers have yet to release their imports"),
+            (_, silent) => format!("{silent} of its peers have yet to answer that its key is revoked"),
+        };
+        Err(Error::new(Status::Busy, why))
+    }
+
+    /// Leaves a revoked region to be finished when its last importer lets go. Returns whether that has happened.
+    pub fn abandon(&self, id: Id) -> bool {
+        self.book().exports.get_mut(&region_number(id)).is_some_and(|export| {
+            export.is_abandoned = true;
+            export.importers.is_empty()
+        })
+    }
+
+    /// Takes a region that no peer holds out of use, and returns its memory. `Busy` while requests are in flight.
+    pub fn withdraw(&self, id: Id, shared: &Shared) -> Result<Option<Arc<Memory>>> {
+        shared.sides.try_each(|side| side.retire(Table::Regions, id))?;
+        if !shared.proxy.wait_until(PATIENCE, |engine| engine.try_remove_region(id)) {
+            return Err(Error::new(Status::Busy, "requests that use it are still in flight; flush them first"));
+        }
+        let mut book = self.book();
+        let Some(export) = book.exports.remove(&region_number(id)) else { return Ok(None) };
+        book.ids.give_back(id);
+        Ok(Some(export.memory))
+    }
+
+    /// Empties the record, when the context ends.
+    pub fn take_all(&self) -> Vec<Arc<Memory>> {
+        self.book().exports.drain().map(|(_, export)| export.memory).collect()
+    }
+}
+
+/// Releases the memory if this is the last hold on it, so that an error has a caller to go to.
+pub(super) fn release(memory: Option<Arc<Memory>>) -> Result<()> {
+    memory.and_then(Arc::into_inner).map_or(Ok(()), Memory::release)
+}
+
+/// Has the errand thread finish an abandoned region. One that is still busy stays until the context ends.
+pub(super) fn finish_later(shared: &Arc<Shared>, id: Id) {
+    let owner = shared.clone();
+    shared.errands.run(move || release(owner.exports.withdraw(id, &owner)?));
+}

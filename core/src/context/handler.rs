@@ -1,0 +1,116 @@
+//! What a context does about its peers' control messages. All of it runs on the control thread, so none of it waits.
+
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::exports::finish_later;
+use super::meeting::Meeting;
+use super::session::Session;
+use super::shared::Shared;
+use crate::control::{Handler, Hello, Welcome};
+use crate::proxy::Carrier;
+use crate::sync::Mutex;
+use crate::{Error, Identity, Mode, Path, Result, Status};
+
+/// The most channels that a session can have: a context's, for each of its two sides.
+const MOST_CHANNELS: u32 = 2 * 256;
+
+/// An accepted session.
+struct Visitor {
+    channels: u32,
+    awaits_stream: bool,
+    /// Only a peer in another process needs file descriptors.
+    is_neighbour: bool,
+}
+
+pub(super) struct Desk {
+    shared: Arc<Shared>,
+    /// By slot.
+    visitors: Mutex<Vec<Option<Visitor>>>,
+}
+
+impl Desk {
+    pub fn new(shared: &Arc<Shared>) -> Self {
+        Self { shared: shared.clone(), visitors: Mutex::new((0..shared.config.peers).map(|_| None).collect()) }
+    }
+
+    fn serve(&self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
+        self.shared.proxy.engine().add_inbound(slot, carrier, channels)?;
+        self.shared.proxy.alarm().ring_surely();
+        Ok(())
+    }
+
+    /// Passes an outbound session to the errand thread, which is where its last holder may drop it.
+    fn later(&self, outbound: u64, errand: impl FnOnce(&Session) -> Result<()> + Send + 'static) {
+        let session = self.shared.sessions.lock().get(&outbound).cloned().unwrap_or_default();
+        self.shared.errands.run(move || session.upgrade().map_or(Ok(()), |session| errand(&session)));
+    }
+}
+
+impl Handler for Desk {
+    fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome> {
+        let (config, channels) = (&self.shared.config, hello.channels);
+        if !(1..=MOST_CHANNELS).contains(&channels) {
+            return Err(Error::new(Status::InvalidArgument, format_args!("a peer cannot have {channels} channels")));
+        }
+        let mut visitors = self.visitors.lock();
+        let Some(slot) = visitors.iter().position(Option::is_none) else {
+            let why = format_args!("{} peers are connected to it already; raise its PEAL_PEERS", config.peers);
+            return Err(Error::new(Status::LimitReached, why));
+        };
+        match (hello.path, Meeting::attend(&hello.extra, &self.shared)) {
+            (Path::Loopback, Some(link)) if config.loopback != Mode::No => {
+                link.wake_on_arrival(self.shared.proxy.alarm().clone());
+                self.serve(slot as u32, Carrier::Loopback(Box::new(link)), channels)?;
+            }
+            (Path::Tcp, _) if config.tcp != Mode::No => {}
+            (path, _) => {
+                return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")));
+            }
+        }
+        let is_neighbour = from.process == self.shared.identity.process;
+        visitors[slot] = Some(Visitor { channels, awaits_stream: hello.path == Path::Tcp, is_neighbour });
+        Ok(Welcome { slot: slot as u32, extra: Vec::new() })
+    }
+
+    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
+        let (id, fds) = self.shared.exports.import(slot, region, secret)?;
+        self.shared.proxy.engine().regions().admit(id, slot);
+        let is_neighbour = self.visitors.lock()[slot as usize].as_ref().is_some_and(|visitor| visitor.is_neighbour);
+        Ok(if is_neighbour { Vec::new() } else { fds })
+    }
+
+    fn release(&self, slot: u32, region: u32) {
+        self.shared.exports.release(slot, region).into_iter().for_each(|id| finish_later(&self.shared, id));
+    }
+
+    fn revoke_acknowledged(&self, slot: u32, region: u32) {
+        self.shared.exports.acknowledge(slot, region).into_iter().for_each(|id| finish_later(&self.shared, id));
+    }
+
+    fn data_stream(&self, slot: u32, stream: TcpStream) {
+        if let Some(visitor) = &mut self.visitors.lock()[slot as usize]
+            && std::mem::take(&mut visitor.awaits_stream)
+            && let Err(error) = self.serve(slot, Carrier::Tcp(stream), visitor.channels)
+        {
+            log::warn!("serving a peer over tcp: {error}");
+        }
+    }
+
+    fn inbound_closed(&self, slot: u32) {
+        self.shared.proxy.engine().close_inbound(slot);
+        self.shared.exports.forget_session(slot).into_iter().for_each(|id| finish_later(&self.shared, id));
+        self.visitors.lock()[slot as usize] = None;
+    }
+
+    fn revoked(&self, outbound: u64, region: u32) {
+        self.later(outbound, move |session| session.revoke(region));
+    }
+
+    fn outbound_lost(&self, outbound: u64, error: Error) {
+        // Waiters learn of it from the proxy at once, even while the errand thread is held up in the driver.
+        self.shared.proxy.engine().close_outbound(outbound);
+        self.later(outbound, move |session| session.lose(error));
+    }
+}

@@ -1,0 +1,199 @@
+//! The host's operations. They are the device crate's, run on the host's own queues.
+
+use std::cell::Cell;
+
+use peal_device::{SignalOp, Status, Team, Thread};
+
+use super::{Region, Remote};
+use crate::{Error, Result};
+
+bitflags::bitflags! {
+    /// How an operation is posted.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Flags: u32 {
+        /// It may be held back until a later operation on its channel is posted without this flag, or the channel is
+        /// flushed or fills up.
+        const DEFER = peal_device::DEFER;
+    }
+}
+
+/// A host thread in an operation on GPU memory, which it reaches through GDRCopy or the driver. Unlike the proxy, the
+/// caller is allowed to wait there.
+#[derive(Clone, Copy)]
+struct Reaching<'a> {
+    remote: &'a Remote,
+    local: Option<&'a Region>,
+    is_get: bool,
+    /// The device crate passes on only a status.
+    error: &'a Cell<Option<Error>>,
+}
+
+impl Reaching<'_> {
+    fn report(self, outcome: Result<()>) -> Result<(), Status> {
+        outcome.map_err(|error| {
+            let status = error.status();
+            self.error.set(Some(error));
+            status
+        })
+    }
+
+    unsafe fn copy_by_driver(self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller passes two valid ranges.
+        unsafe { self.remote.context.gpu().ok_or(Status::Internal)?.copy(to, from, bytes) }
+    }
+}
+
+impl Team for Reaching<'_> {
+    const ALONE: bool = true;
+    const ADDRESSES_MEMORY: bool = false;
+
+    fn rank(self) -> u32 {
+        0
+    }
+
+    fn size(self) -> u32 {
+        1
+    }
+
+    fn sync(self) {}
+
+    fn any(self, vote: bool) -> bool {
+        vote
+    }
+
+    fn share(self, value: u32) -> u32 {
+        value
+    }
+
+    unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
+        // SAFETY: the caller passes checked ranges of the local region and the mapping, in the operation's direction.
+        self.report(unsafe {
+            match self.local.filter(|_| self.remote.mapped.cpu != 0) {
+                Some(local) if self.is_get => local.copy_in(to, from, bytes),
+                Some(local) => local.copy_out(from, to, bytes),
+                None => self.copy_by_driver(to, from, bytes),
+            }
+        })
+    }
+
+    unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
+        // SAFETY: the caller passes a checked range of the local region, and a chunk of the host's staging.
+        self.report(unsafe { self.local.ok_or(Status::Internal)?.copy_out(from, to, bytes.into()) })
+    }
+
+    unsafe fn write_value(self, to: u64, value: u64, bytes: u32) -> Result<(), Status> {
+        // SAFETY: the caller passes a checked range of the mapping, of at most eight bytes.
+        self.report(unsafe { self.copy_by_driver(to, (&raw const value) as u64, bytes.into()) })
+    }
+}
+
+/// Runs a device operation as the kind of thread that its memory needs.
+macro_rules! operate {
+    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $operation:ident($($argument:expr),*)) => {{
+        let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
+        let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
+        let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
+            || local.is_some_and(|local| is_on_gpu(local.start.cpu, local.start.gpu));
+        // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their contexts alive.
+        let outcome = unsafe {
+            if must_reach {
+                let team = Reaching { remote: $remote, local, is_get: $is_get, error: &error };
+                peal_device::$operation(team, $($argument),*)
+            } else {
+                peal_device::$operation(Thread, $($argument),*)
+            }
+        };
+        $remote.session.shared.proxy.alarm().ring();
+        outcome.map_err(|status| {
+            error.take().unwrap_or_else(|| $remote.session.explain(status, $channel)).during(stringify!($operation))
+        })
+    }};
+}
+
+impl Remote {
+    /// Writes `bytes` from a local region to this one. The source may be reused after a [flush](crate::Peer::flush).
+    pub fn put(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let (to, from) = (self.handles.host, self.local_handle(src)?);
+        operate!(self, Some(src), false, channel, put(to, dst_offset, from, src_offset, bytes, channel, flags.bits()))
+    }
+
+    /// Reads `bytes` from this region into a local one. They are there after a [flush](crate::Peer::flush).
+    pub fn get(
+        &self,
+        src_offset: u64,
+        dst: &Region,
+        dst_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let (to, from) = (self.local_handle(dst)?, self.handles.host);
+        operate!(self, Some(dst), true, channel, get(to, dst_offset, from, src_offset, bytes, channel, flags.bits()))
+    }
+
+    /// A [put](Remote::put), then one update of a signal of the same peer, which is seen only after the last byte.
+    #[allow(clippy::too_many_arguments, reason = "they are the device operation's, in its order")]
+    pub fn put_signal(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        signal: &Remote,
+        signal_offset: u64,
+        op: SignalOp,
+        value: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let (to, from, word, flags) = (self.handles.host, self.local_handle(src)?, signal.handles.host, flags.bits());
+        operate!(
+            self,
+            Some(src),
+            false,
+            channel,
+            put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, flags)
+        )
+    }
+
+    /// Writes the low `bytes` of `value`, from 1 to 8.
+    pub fn put_value(&self, offset: u64, value: u64, bytes: u32, channel: u32, flags: Flags) -> Result<()> {
+        operate!(self, None, false, channel, put_value(self.handles.host, offset, value, bytes, channel, flags.bits()))
+    }
+
+    /// Adds `value` to a signal, after every put and get before it on the channel.
+    pub fn signal_add(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
+        operate!(self, None, false, channel, signal_add(self.handles.host, offset, value, channel, flags.bits()))
+    }
+
+    /// Stores `value` in a signal, after every put and get before it on the channel.
+    pub fn signal_set(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
+        operate!(self, None, false, channel, signal_set(self.handles.host, offset, value, channel, flags.bits()))
+    }
+
+    /// Adds `value` to a word, and waits for what it held.
+    pub fn fetch_add(&self, offset: u64, value: u64, channel: u32) -> Result<u64> {
+        operate!(self, None, false, channel, fetch_add(self.handles.host, offset, value, channel))
+    }
+
+    /// Stores `value` in a word if it holds `expected`, and waits for what it held.
+    pub fn compare_swap(&self, offset: u64, expected: u64, value: u64, channel: u32) -> Result<u64> {
+        operate!(self, None, false, channel, compare_swap(self.handles.host, offset, expected, value, channel))
+    }
+
+    /// Handles tell contexts apart by only 16 bits, which is not enough for safe code.
+    fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
+        if std::sync::Arc::ptr_eq(region.context.shared(), &self.session.shared) {
+            return Ok(region.handles.host);
+        }
+        Err(Error::new(Status::InvalidArgument, "the local region and the import belong to different contexts"))
+    }
+}

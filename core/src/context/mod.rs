@@ -1,0 +1,189 @@
+//! Contexts, and the regions, peers and imports that they hold.
+
+mod errands;
+mod exports;
+mod handler;
+mod host;
+mod meeting;
+mod peer;
+mod region;
+mod remote;
+mod session;
+mod shared;
+mod slots;
+
+use std::fmt;
+use std::sync::Arc;
+
+use errands::ErrandThread;
+pub use host::Flags;
+pub use peer::{Failure, Peer};
+pub use region::Region;
+pub use remote::Remote;
+use shared::Shared;
+
+use crate::control::Control;
+use crate::cuda::{self, Driver, Gpu};
+use crate::memory::{Block, Registration};
+use crate::proxy::ProxyThread;
+use crate::wire::Address;
+use crate::{Config, Device, Error, Mode, Result, Status};
+
+/// What `cudaMalloc` promises, so that an allocation can stand in for one.
+const ALLOC_ALIGNMENT: u64 = 256;
+
+/// One rank: one GPU, or the CPU. A process may hold many.
+///
+/// Clones are the same context. It ends when the last of them, and of its regions, peers and imports, is dropped; no
+/// kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
+#[derive(Clone)]
+pub struct Context(Arc<Running>);
+
+/// A context's threads. They hold only what is [`Shared`], so none of them is ever the last to let go of this.
+struct Running {
+    shared: Arc<Shared>,
+    /// `None` only while it ends.
+    control: Option<Control>,
+    errands: Option<ErrandThread>,
+    _proxy: ProxyThread,
+}
+
+impl Context {
+    /// Makes a context, with all its queues and staging.
+    ///
+    /// ```
+    /// let mut config = peal::Config::default();
+    /// config.device = peal::Device::Cpu;
+    /// let (sender, receiver) = (peal::Context::new(&config)?, peal::Context::new(&config)?);
+    ///
+    /// let signal = receiver.alloc(8)?;
+    /// let peer = sender.connect(&receiver.address())?;
+    /// peer.import(&signal.key()?)?.signal_add(0, 5, 0, peal::Flags::empty())?;
+    /// assert_eq!(signal.wait_signal(0, peal::Compare::Ge, 1, std::time::Duration::from_secs(10))?, 5);
+    /// # Ok::<(), peal::Error>(())
+    /// ```
+    pub fn new(config: &Config) -> Result<Self> {
+        Self::build(config, cuda::load, 0)
+    }
+
+    /// A context on a stand-in for the CUDA driver.
+    #[doc(hidden)]
+    pub fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Result<Self> {
+        Self::build(config, || Ok(driver), 0)
+    }
+
+    /// A context whose queues count from `start`, to test wrapping.
+    #[doc(hidden)]
+    pub fn with_first_index(config: &Config, start: u32) -> Result<Self> {
+        Self::build(config, cuda::load, start)
+    }
+
+    fn build(config: &Config, driver: impl FnOnce() -> Result<Arc<dyn Driver>>, first_index: u32) -> Result<Self> {
+        config.validate()?;
+        let gpu = match config.device {
+            Device::Cpu => None,
+            Device::Gpu(ordinal) => Some(Gpu::open(driver()?, ordinal, config.fabric)?),
+            Device::Auto => match driver().and_then(|driver| Ok((driver.device_count()?, driver))) {
+                Ok((1.., driver)) => Some(Gpu::open(driver, 0, config.fabric)?),
+                _ => None,
+            },
+        };
+        if gpu.is_none() && (config.fabric == Mode::Yes || config.gdrcopy == Mode::Yes) {
+            let why = "PEAL_FABRIC and PEAL_GDRCOPY can be yes only in a context with a GPU";
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        let (errands, errand_thread) = ErrandThread::start()?;
+        let shared = Arc::new(Shared::new(config, gpu, errands, first_index)?);
+        let proxy = ProxyThread::start(&shared.proxy)?;
+        let control = Control::start(shared.identity, config, Arc::new(handler::Desk::new(&shared)))?;
+        Ok(Self(Arc::new(Running { shared, control: Some(control), errands: Some(errand_thread), _proxy: proxy })))
+    }
+
+    fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    fn control(&self) -> &Control {
+        self.0.control.as_ref().expect("the control connection lasts as long as the context")
+    }
+
+    /// The settings that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.shared().config
+    }
+
+    /// The CUDA ordinal of its GPU, or `None` if it is a CPU rank.
+    pub fn gpu_ordinal(&self) -> Option<u32> {
+        self.gpu().map(|gpu| gpu.ordinal())
+    }
+
+    /// Its GPU.
+    #[doc(hidden)]
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.shared().gpu.as_ref()
+    }
+
+    /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
+    pub fn address(&self) -> Vec<u8> {
+        self.control().address().to_bytes()
+    }
+
+    /// Connects to the context at `address`, which may be this one. That lets this context send to it, and needs no
+    /// call on its part; to send back, it connects too.
+    pub fn connect(&self, address: &[u8]) -> Result<Peer> {
+        Peer::connect(self, &Address::from_bytes(address)?).map_err(|error| error.during("connecting to a peer"))
+    }
+
+    /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
+    pub fn alloc(&self, bytes: u64) -> Result<Region> {
+        match self.gpu() {
+            Some(gpu) => self.adopt(Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric)?),
+            None => self.alloc_host(bytes),
+        }
+    }
+
+    /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.
+    pub fn alloc_host(&self, bytes: u64) -> Result<Region> {
+        self.adopt(self.gpu().map_or_else(|| Block::host(bytes), |gpu| Block::pinned(gpu, bytes))?)
+    }
+
+    fn adopt(&self, block: Block) -> Result<Region> {
+        Region::new(self, Registration::from_block(self.gpu(), block)?)
+    }
+
+    /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU.
+    ///
+    /// # Safety
+    /// The memory stays allocated and writable until [`Region::deregister`] succeeds, or else until this context and
+    /// every import of the region are gone. Operations read and write it at any time until then, so no Rust reference
+    /// may cover bytes that one is using.
+    pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
+    }
+
+    /// Ends every wait of this context, running or later, with [`Status::Aborted`], until [`Context::resume_waits`].
+    /// A post that was waiting fails its channel.
+    pub fn abort_waits(&self) -> Result<()> {
+        self.shared().set_aborted(true)
+    }
+
+    /// Lets waits run again.
+    pub fn resume_waits(&self) -> Result<()> {
+        self.shared().set_aborted(false)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("gpu", &self.gpu()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.control = None;
+        self.errands = None;
+        self.shared.wind_down();
+    }
+}

@@ -1,0 +1,227 @@
+//! A connected peer.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use peal_device::{PeerHandle, Thread};
+
+use super::errands::log_failure;
+use super::meeting::Meeting;
+use super::session::{Opening, Session};
+use super::shared::{Both, Shared};
+use super::slots::Retired;
+use super::{Context, Remote};
+use crate::control::Hello;
+use crate::plane::{Id, QueueOptions};
+use crate::proxy::{Carrier, Faults, LoopbackLink};
+use crate::wire::Address;
+use crate::{Error, Mode, Path, Result, Status};
+
+/// How long disconnecting waits for what has been posted to arrive.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Why a channel has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Which of the peer's channels.
+    pub channel: u32,
+    /// The cause.
+    pub status: Status,
+    /// The cause in words.
+    pub message: String,
+}
+
+/// A context that this one can send to. Dropping it disconnects it.
+pub struct Peer {
+    pub(super) session: Arc<Session>,
+    handles: Both<PeerHandle>,
+    is_connected: bool,
+    pub(super) context: Context,
+}
+
+/// The first queued path that both contexts offer, and that reaches the peer.
+fn choose_path(shared: &Shared, address: &Address) -> Result<Path> {
+    let is_neighbour = address.identity.process == shared.identity.process;
+    let mut passed_over = Vec::new();
+    for (path, mode, reaches) in
+        [(Path::Loopback, shared.config.loopback, is_neighbour), (Path::Tcp, shared.config.tcp, true)]
+    {
+        let why = match mode {
+            Mode::No => "is turned off here",
+            _ if !reaches => "reaches only contexts of this process",
+            _ if !address.paths.contains(path) => "is not offered by the peer",
+            _ => return Ok(path),
+        };
+        passed_over.push(format!("{path} {why}"));
+        if mode == Mode::Yes {
+            break;
+        }
+    }
+    Err(Error::new(Status::Unreachable, format_args!("no path reaches it: {}", passed_over.join("; "))))
+}
+
+/// Opens the control connection, and the link that the proxy will use.
+fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Carrier)> {
+    let (shared, path) = (context.shared(), choose_path(context.shared(), address)?);
+    let faults = (path == Path::Loopback).then(Faults::default);
+    let (ours, theirs) = faults.as_ref().map(LoopbackLink::pair).unzip();
+    let meeting =
+        (address.identity.process == shared.identity.process).then(|| Meeting::offer(shared, theirs)).transpose()?;
+    let channels = shared.config.channels * shared.sides.iter().count() as u32;
+    let extra = meeting.as_ref().map_or_else(Vec::new, |meeting| meeting.ticket.into());
+    let (outbound, _) = context.control().connect(address, Hello { path, channels, extra })?;
+    let carrier = match ours {
+        Some(link) => {
+            link.wake_on_arrival(shared.proxy.alarm().clone());
+            Carrier::Loopback(Box::new(link))
+        }
+        None => Carrier::Tcp(outbound.open_data_stream()?),
+    };
+    let why_never_mapped = match (shared.config.mapped, address.paths.contains(Path::Mapped)) {
+        (Mode::No, _) => Some("PEAL_MAPPED is no"),
+        (_, false) => Some("the peer's PEAL_MAPPED is no"),
+        _ => None,
+    };
+    let (identity, neighbour) = (address.identity, meeting.and_then(Meeting::finish));
+    Ok((Opening { slot, identity, path, neighbour, faults, why_never_mapped, outbound }, carrier))
+}
+
+impl Peer {
+    pub(super) fn connect(context: &Context, address: &Address) -> Result<Self> {
+        let shared = context.shared();
+        let slot = shared.slots.take(shared)?;
+        let unused = Retired { id: slot, remains: None, neighbour: None };
+        let (opening, carrier) = open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
+        let session = Session::new(shared, opening);
+
+        let (start, mut ends) = (shared.first_index, Vec::new());
+        for side in shared.sides.iter() {
+            let neighbour = session.neighbour.as_ref().filter(|_| side.is_on_gpu());
+            let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
+            // SAFETY: a slot is handed out only when nothing of its last peer is left.
+            ends.extend(unsafe {
+                side.open_queues(slot.index, QueueOptions { start, staged: true, peer_inbox, results_key: 0 })
+            }?);
+        }
+        shared.proxy.engine().add_outbound(session.outbound.id(), carrier, ends, start, session.reporter())?;
+        shared.proxy.alarm().ring_surely();
+        // A loss before this point may have found no queue to fail.
+        session.outbound.check()?;
+        let handles = shared.sides.try_map(|side| side.describe_peer(slot))?;
+        Ok(Self { session, handles, is_connected: true, context: context.clone() })
+    }
+
+    /// What the context's kernels name this peer by.
+    pub fn handle(&self) -> PeerHandle {
+        *self.handles.for_kernels()
+    }
+
+    /// The path of whatever is not mapped.
+    pub fn path(&self) -> Path {
+        self.session.path
+    }
+
+    /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Remote::path`] tells.
+    pub fn import(&self, key: &[u8]) -> Result<Remote> {
+        Remote::import(self, key, self.session.why_never_mapped).map_err(|error| error.during("importing a key"))
+    }
+
+    /// An import that takes the queued path even if it could be mapped.
+    #[doc(hidden)]
+    pub fn import_queued(&self, key: &[u8]) -> Result<Remote> {
+        Remote::import(self, key, Some("it was imported as queued"))
+    }
+
+    /// Waits until all that host threads posted before it on the channel, or on [`ALL_CHANNELS`](crate::ALL_CHANNELS),
+    /// is visible at the peer, its sources may be reused and its gets are readable. Timing out harms nothing.
+    pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
+        // SAFETY: the handle is this peer's, which keeps its context alive.
+        unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }
+            .map_err(|status| self.session.explain(status, channel).during("flushing"))
+    }
+
+    /// The first channel that has failed, for kernels or for host threads, and why.
+    pub fn failure(&self) -> Result<Option<Failure>> {
+        let found = self.session.shared.sides.try_map(|side| side.first_failure(self.session.slot.index))?;
+        let first = found.iter().flatten().min_by_key(|(channel, _)| *channel);
+        Ok(first.map(|&(channel, status)| Failure { channel, status, message: self.session.cause(status, channel) }))
+    }
+
+    /// The switches of a `loopback` link.
+    pub fn faults(&self) -> Result<Faults> {
+        self.session.faults.clone().ok_or_else(|| {
+            Error::new(
+                Status::Unsupported,
+                format_args!("only a loopback link takes faults, and this is {}", self.path()),
+            )
+        })
+    }
+
+    /// Gives what has been posted a second to arrive, then makes the peer's handles and its imports' stale. Waits that
+    /// involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports are
+    /// released too.
+    pub fn disconnect(mut self) -> Result<()> {
+        self.end()
+    }
+
+    fn end(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_connected) {
+            return Ok(());
+        }
+        self.session.shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(self.session.outbound.id()));
+        self.session.disconnect()
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        log_failure(self.end());
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Peer")
+            .field("slot", &self.session.slot.index)
+            .field("path", &self.path())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Session {
+    /// Why a channel failed with this status.
+    fn cause(&self, status: Status, channel: u32) -> String {
+        let causes = self.causes.lock();
+        let recorded = if status == Status::PeerLost { causes.link.as_ref() } else { causes.channels.get(&channel) };
+        match (recorded, status) {
+            (Some(error), Status::PeerLost) => format!("{status}: {error}"),
+            (Some(error), _) => error.to_string(),
+            (None, Status::TimedOut) => {
+                format!("a post waited longer than PEAL_TIMEOUT ({:?})", self.shared.config.timeout)
+            }
+            (None, _) => status.to_string(),
+        }
+    }
+
+    /// The error of a host operation on one of this peer's channels.
+    pub(super) fn explain(&self, status: Status, channel: u32) -> Error {
+        match status {
+            Status::PeerLost | Status::RemoteAccess | Status::ChannelFailed => {
+                let failed = self.shared.sides.host.first_failure(self.slot.index).ok().flatten();
+                let channel = failed.filter(|_| channel == crate::ALL_CHANNELS).map_or(channel, |(first, _)| first);
+                let cause = self.cause(status, channel);
+                Error::new(
+                    status,
+                    format_args!("channel {channel} to peer {} over {}: {cause}", self.slot.index, self.path),
+                )
+            }
+            Status::BadChannel => {
+                let channels = self.shared.config.channels;
+                Error::new(status, format_args!("there is no channel {channel}: PEAL_CHANNELS is {channels}"))
+            }
+            _ => status.into(),
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! Memory that a context has registered.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use peal_device::descriptor::{CONSUMER_READS, Descriptor};
+use peal_device::{Compare, LocalHandle, Thread};
+
+use super::Context;
+use super::exports::{self, Memory};
+use super::shared::{Both, Shared};
+use crate::gdr::{self, GpuRange, ShortCopy};
+use crate::memory::Registration;
+use crate::plane::Id;
+use crate::proxy::{Addresses, region_number};
+use crate::wire::Token;
+use crate::wire::key::Key;
+use crate::{Backing, Error, MemoryKind, Result, Status};
+
+/// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
+pub(super) const OWNER_HAS_GPU: u32 = 1;
+
+/// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
+const SHORT_WRITE_BYTES: u64 = 8192;
+const SHORT_READ_BYTES: u64 = 256;
+
+/// Memory that this rank's operations read and write, and that peers can import.
+///
+/// Dropping it revokes its key. If an importer still holds it, it is released, and freed if peal allocated it, only
+/// when the last one lets go.
+pub struct Region {
+    id: Id,
+    secret: u128,
+    pub(super) handles: Both<LocalHandle>,
+    pub(super) start: Addresses,
+    address: u64,
+    len: u64,
+    kind: MemoryKind,
+    /// `None` once it is deregistered.
+    memory: Option<Arc<Memory>>,
+    fds: OnceLock<Vec<Arc<OwnedFd>>>,
+    pub(super) context: Context,
+}
+
+fn select_short_copy(shared: &Shared, registration: &Registration) -> Result<Option<ShortCopy>> {
+    let (Some(gpu), Some(address), None) = (&shared.gpu, registration.gpu_addr(), registration.cpu_addr()) else {
+        return Ok(None);
+    };
+    let kind = match registration.kind() {
+        MemoryKind::Pool => gdr::MemoryKind::StreamOrdered,
+        MemoryKind::Managed => gdr::MemoryKind::Managed,
+        _ => gdr::MemoryKind::Device,
+    };
+    let range = GpuRange { address, len: registration.len() as usize, allocation: registration.allocation() };
+    let quiet = shared.config.quiet_registration;
+    // SAFETY: the range is registered GPU memory, and `Memory` releases the pin first.
+    unsafe { ShortCopy::select(&shared.gdr, kind, Some(gpu.driver_version()), &range, quiet) }.map(Some)
+}
+
+impl Region {
+    pub(super) fn new(context: &Context, registration: Registration) -> Result<Self> {
+        let (shared, secret) = (context.shared(), u128::from_le_bytes(Token::random()?.0));
+        let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
+        let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
+        let memory = Arc::new(Memory { short_copy: select_short_copy(shared, &registration)?, registration });
+        let id = shared.exports.insert(secret, memory.clone())?;
+        // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
+        unsafe { shared.proxy.engine().regions().insert(id, start, len) };
+
+        let (handles, memory, fds) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory), OnceLock::new());
+        let mut region = Self { id, secret, handles, start, address, len, kind, memory, fds, context: context.clone() };
+        region.handles = shared.sides.try_map(|side| {
+            let (address, key) = (start.for_poster(side.is_on_gpu()), region_number(id));
+            let flags = if start.cpu == 0 { 0 } else { CONSUMER_READS };
+            side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
+        })?;
+        Ok(region)
+    }
+
+    /// What the context's kernels name this region by.
+    pub fn handle(&self) -> LocalHandle {
+        *self.handles.for_kernels()
+    }
+
+    /// Its first byte, which may be in a GPU's memory.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// Its length in bytes.
+    #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// What kind of memory it is.
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// What it is made of and why, if peal allocated it.
+    pub fn backing(&self) -> Option<&Backing> {
+        Some(self.memory.as_ref()?.registration.block()?.backing())
+    }
+
+    /// Why the host's short copies to this GPU memory go through the CUDA driver and not GDRCopy, if they do.
+    pub fn why_no_gdrcopy(&self) -> Option<&Error> {
+        match self.memory.as_ref()?.short_copy.as_ref()? {
+            ShortCopy::Driver { why } => Some(why),
+            ShortCopy::Gdr(_) => None,
+        }
+    }
+
+    fn memory(&self) -> Result<&Memory> {
+        self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
+    }
+
+    /// The bytes that a peer passes to [`Peer::import`](crate::Peer::import). They let it read and write the region.
+    pub fn key(&self) -> Result<Vec<u8>> {
+        let (shared, export) = (self.context.shared(), self.memory()?.registration.export()?);
+        if self.fds.get().is_none() {
+            let fds = export.fds.iter().map(|fd| fd.try_clone().map(Arc::new));
+            _ = self.fds.set(fds.collect::<std::io::Result<_>>()?);
+        }
+        shared.exports.offer(self.id, self.fds.get().map_or(&[], Vec::as_slice))?;
+        let key = Key {
+            owner: shared.identity,
+            region: region_number(self.id),
+            secret: self.secret,
+            length: self.len,
+            address: self.address,
+            flags: if shared.gpu.is_some() { OWNER_HAS_GPU } else { 0 },
+            nic_key: 0,
+            share: export.share.clone(),
+        };
+        Ok(key.encode())
+    }
+
+    /// The address, for host threads, of a range that is inside the region.
+    fn locate(&self, offset: u64, bytes: usize) -> Result<u64> {
+        self.memory()?;
+        if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
+            let why = format_args!("{bytes} bytes at offset {offset} leave a region of {}", self.len);
+            return Err(Error::new(Status::OutOfRange, why));
+        }
+        Ok(self.start.for_poster(false) + offset)
+    }
+
+    /// Copies bytes into the region, whatever its memory. Running kernels are not waited for.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let here = self.locate(offset, bytes.len())?;
+        // SAFETY: one end is checked, and the other is the caller's slice.
+        unsafe { self.copy_in(here, bytes.as_ptr() as u64, bytes.len() as u64) }
+    }
+
+    /// Copies bytes out of the region, whatever its memory. Running kernels are not waited for.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let here = self.locate(offset, bytes.len())?;
+        // SAFETY: one end is checked, and the other is the caller's slice.
+        unsafe { self.copy_out(here, bytes.as_mut_ptr() as u64, bytes.len() as u64) }
+    }
+
+    fn pinned(&self) -> Option<&gdr::Pinned> {
+        if let Some(ShortCopy::Gdr(pinned)) = &self.memory.as_ref()?.short_copy { Some(pinned) } else { None }
+    }
+
+    /// # Safety
+    /// `here` has `bytes` of this region, as host threads name it, and `from` as many in host memory.
+    pub(super) unsafe fn copy_in(&self, here: u64, from: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.pinned().filter(|_| bytes <= SHORT_WRITE_BYTES) {
+                Some(pinned) => pinned
+                    .write((here - self.start.gpu) as usize, std::slice::from_raw_parts(from as _, bytes as usize)),
+                None => self.copy_plainly(here, from, bytes),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Region::copy_in`].
+    pub(super) unsafe fn copy_out(&self, here: u64, to: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.pinned().filter(|_| bytes <= SHORT_READ_BYTES) {
+                Some(pinned) => pinned
+                    .read((here - self.start.gpu) as usize, std::slice::from_raw_parts_mut(to as _, bytes as usize)),
+                None => self.copy_plainly(to, here, bytes),
+            }
+        }
+    }
+
+    unsafe fn copy_plainly(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise of two valid ranges, which the CPU can address if it can this region.
+        unsafe {
+            match self.context.gpu().filter(|_| self.start.cpu == 0) {
+                Some(gpu) => return gpu.copy(to, from, bytes),
+                None => (to as *mut u8).copy_from(from as *const u8, bytes as usize),
+            }
+        }
+        Ok(())
+    }
+
+    fn check_signal(&self, offset: u64) -> Result<()> {
+        if self.locate(offset, 8)?.is_multiple_of(8) {
+            return Ok(());
+        }
+        Err(Error::new(Status::Misaligned, format_args!("the signal at offset {offset} is not on an 8-byte boundary")))
+    }
+
+    /// Reads a signal in the region. The data that came before its value is readable.
+    pub fn signal_read(&self, offset: u64) -> Result<u64> {
+        self.check_signal(offset)?;
+        if self.start.cpu != 0 {
+            // SAFETY: the handle is this region's, which keeps its context alive, and is host memory.
+            return Ok(unsafe { peal_device::signal_read(self.handles.host, offset) }?);
+        }
+        let mut word = [0_u64];
+        self.read(offset, zerocopy::IntoBytes::as_mut_bytes(&mut word[..])).map(|()| word[0])
+    }
+
+    /// Sets a signal in the region to 0. No peer may be updating it.
+    pub fn signal_reset(&self, offset: u64) -> Result<()> {
+        self.check_signal(offset)?;
+        if self.start.cpu == 0 {
+            return self.write(offset, &[0; 8]);
+        }
+        // SAFETY: as in `signal_read`.
+        Ok(unsafe { peal_device::signal_reset(self.handles.host, offset) }?)
+    }
+
+    /// Waits until a signal in the region compares as asked, and returns the value that it saw. Timing out harms
+    /// nothing.
+    pub fn wait_signal(&self, offset: u64, compare: Compare, value: u64, timeout: Duration) -> Result<u64> {
+        self.check_signal(offset)?;
+        let timeout_ns = crate::nanoseconds(timeout);
+        if self.start.cpu != 0 {
+            // SAFETY: as in `signal_read`.
+            return Ok(unsafe {
+                peal_device::wait_signal(Thread, self.handles.host, offset, compare, value, timeout_ns)
+            }?);
+        }
+        let (shared, started) = (self.context.shared(), Instant::now());
+        loop {
+            let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
+            match () {
+                () if compare.holds(seen, value) => return Ok(seen),
+                () if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
+                () => shared.proxy.idle(waited_ns),
+            }
+        }
+    }
+
+    /// Revokes the key, makes the handles stale and releases the memory, which is freed if peal allocated it.
+    ///
+    /// Peers' handles go stale at once, but nothing is unmapped under their kernels: until each has released its
+    /// import this fails with [`Status::Busy`], and may be called again. Freeing GPU memory, and releasing host memory
+    /// on a context with a GPU, waits for running kernels.
+    pub fn deregister(&mut self) -> Result<()> {
+        if self.memory.is_none() {
+            return Ok(());
+        }
+        let shared = self.context.shared();
+        let revoked = shared.exports.revoke(self.id, self.context.control());
+        let memory = revoked.and_then(|()| shared.exports.withdraw(self.id, shared));
+        let memory = memory.map_err(|error| error.during("deregistering a region"))?;
+        (self.memory, self.fds) = (None, OnceLock::new());
+        exports::release(memory).map_err(|error| error.during("releasing a region's memory"))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let Err(error) = self.deregister() else { return };
+        log::log!(if error.status() == Status::Busy { log::Level::Debug } else { log::Level::Error }, "{error}");
+        let shared = self.context.shared();
+        if self.memory.take().is_some() && shared.exports.abandon(self.id) {
+            exports::finish_later(shared, self.id);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("kind", &self.kind).field("len", &self.len).finish_non_exhaustive()
+    }
+}

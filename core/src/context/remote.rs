@@ -1,0 +1,168 @@
+//! A peer's region that this rank has imported.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use peal_device::RemoteHandle;
+use peal_device::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU};
+
+use super::errands::log_failure;
+use super::exports::Memory;
+use super::region::OWNER_HAS_GPU;
+use super::session::Session;
+use super::shared::Both;
+use super::{Context, Peer};
+use crate::memory::Mapping;
+use crate::plane::Id;
+use crate::proxy::Addresses;
+use crate::wire::key::Key;
+use crate::{Error, Mode, Path, Result, Status};
+
+/// A peer's region that this rank can read and write. Dropping it releases it.
+///
+/// It must not be released while a kernel uses its handle. Its methods are the host's operations, which any number of
+/// threads may call; they are ordered against kernels' operations only by a flush.
+pub struct Remote {
+    region: u32,
+    len: u64,
+    pub(super) handles: Both<RemoteHandle>,
+    /// Where it is mapped; zeros if it is not.
+    pub(super) mapped: Addresses,
+    why_not_mapped: Option<String>,
+    /// What there is to undo, in the order in which it is undone.
+    id: Option<Id>,
+    mapping: Option<Mapping>,
+    neighbours_memory: Option<Arc<Memory>>,
+    is_granted: bool,
+    is_begun: bool,
+    pub(super) session: Arc<Session>,
+    pub(super) context: Context,
+}
+
+impl Remote {
+    pub(super) fn import(peer: &Peer, key: &[u8], why_never_mapped: Option<&str>) -> Result<Self> {
+        let (session, key) = (&peer.session, Key::decode(key)?);
+        if key.owner != session.identity {
+            return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
+        }
+        session.begin_import(&key);
+        // From here on, dropping it undoes whichever steps were taken.
+        let mut remote = Self {
+            region: key.region,
+            len: key.length,
+            handles: Both { host: RemoteHandle::default(), gpu: None },
+            mapped: Addresses { cpu: 0, gpu: 0 },
+            why_not_mapped: None,
+            id: None,
+            mapping: None,
+            neighbours_memory: None,
+            is_granted: false,
+            is_begun: true,
+            session: session.clone(),
+            context: peer.context.clone(),
+        };
+        let id = session.shared.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
+        remote.id = Some(id);
+        let fds = session.outbound.import(key.region, key.secret)?;
+        remote.is_granted = true;
+
+        let mapped = match why_never_mapped {
+            Some(why) => Err(Error::new(Status::Unsupported, why)),
+            None => remote.map(&key, fds),
+        };
+        if let Err(why) = mapped {
+            if session.shared.config.mapped == Mode::Yes || why.status() == Status::BadKey {
+                return Err(why.during("it must be mapped, and cannot be"));
+            }
+            remote.why_not_mapped = Some(why.to_string());
+        }
+        remote.handles = session.admit_import(&key, id, || remote.describe(&key, id))?;
+        Ok(remote)
+    }
+
+    fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
+        if let Some(neighbour) = &self.session.neighbour {
+            let memory = neighbour.shared.upgrade().and_then(|owner| owner.exports.memory(key.region));
+            let memory = memory.ok_or_else(|| Error::new(Status::PeerLost, "the key's owner has ended"))?;
+            // The key's address is used as it stands, so it must be the region's own.
+            if (memory.registration.addr(), memory.registration.len()) != (key.address, key.length) {
+                return Err(Error::new(Status::BadKey, "the key is corrupt: it does not describe its region"));
+            }
+            self.neighbours_memory = Some(memory);
+        }
+        // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
+        let mapping = unsafe { self.session.shared.mapper.map(key, fds) }?;
+        self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+
+    /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
+    /// owner itself uses makes them through the mapping, and every other queues them for the owner.
+    fn describe(&self, key: &Key, id: Id) -> Result<Both<RemoteHandle>> {
+        self.session.shared.sides.try_map(|side| {
+            let on_gpu = side.is_on_gpu();
+            let is_owners_kind = on_gpu == (key.flags & OWNER_HAS_GPU != 0);
+            let flags = self.mapping.as_ref().map_or(0, |mapping| {
+                let has_atomics =
+                    is_owners_kind && if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
+                (u32::from(has_atomics) * MAPPED_ATOMICS) | (u32::from(on_gpu && mapping.same_gpu()) * SAME_GPU)
+            });
+            let (address, mapped) = (key.address % 8, self.mapped.for_poster(on_gpu));
+            let descriptor = Descriptor { address, length: key.length, key: key.region, mapped, ..Default::default() };
+            side.describe_import(id, self.session.slot, flags, descriptor)
+        })
+    }
+
+    /// What the context's kernels name this import by.
+    pub fn handle(&self) -> RemoteHandle {
+        *self.handles.for_kernels()
+    }
+
+    /// The region's length in bytes.
+    #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The path that its puts and gets take.
+    pub fn path(&self) -> Path {
+        if self.mapping.is_some() { Path::Mapped } else { self.session.path }
+    }
+
+    /// Why it takes the peer's queued path, if it does.
+    pub fn why_not_mapped(&self) -> Option<&str> {
+        self.why_not_mapped.as_deref()
+    }
+
+    /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out.
+    pub fn release(mut self) -> Result<()> {
+        self.undo()
+    }
+
+    /// Attempts every step, and returns the first error.
+    fn undo(&mut self) -> Result<()> {
+        let retired = self.id.take().map_or(Ok(()), |id| {
+            self.session.retire_import(self.region, id)?;
+            self.session.shared.import_ids.lock().give_back(id);
+            Ok(())
+        });
+        let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
+        self.neighbours_memory = None;
+        let is_begun = std::mem::take(&mut self.is_begun);
+        retired.and(unmapped).and(if is_begun { self.session.end_import(self.region, self.is_granted) } else { Ok(()) })
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        log_failure(self.undo());
+    }
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("len", &self.len).field("path", &self.path()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,123 @@
+//! What a context's objects and threads all use.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use super::errands::Errands;
+use super::exports::Exports;
+use super::session::Session;
+use super::slots::Slots;
+use crate::cache::Limits;
+use crate::cuda::Gpu;
+use crate::gdr::Gdr;
+use crate::memory::Mapper;
+use crate::plane::{Ids, Side};
+use crate::proxy::{GpuParts, InboxMemory, Proxy};
+use crate::sync::Mutex;
+use crate::{Config, Identity, Mode, Result};
+
+/// One thing for the host's threads, and one for the GPU's if the context has one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Both<T> {
+    pub host: T,
+    pub gpu: Option<T>,
+}
+
+impl<T> Both<T> {
+    /// The one that the context's kernels use, which on a CPU rank are host threads.
+    pub fn for_kernels(&self) -> &T {
+        self.gpu.as_ref().unwrap_or(&self.host)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.gpu.iter().chain([&self.host])
+    }
+
+    pub fn try_map<U>(&self, mut make: impl FnMut(&T) -> Result<U>) -> Result<Both<U>> {
+        Ok(Both { gpu: self.gpu.as_ref().map(&mut make).transpose()?, host: make(&self.host)? })
+    }
+
+    /// Attempts both, and returns the first error.
+    pub fn try_each(&self, mut act: impl FnMut(&T) -> Result<()>) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), &mut act).and(act(&self.host))
+    }
+}
+
+pub(super) struct Shared {
+    pub config: Config,
+    pub identity: Identity,
+    pub first_index: u32,
+    pub gpu: Option<Arc<Gpu>>,
+    pub proxy: Arc<Proxy>,
+    pub sides: Both<Arc<Side>>,
+    pub inbox: Option<Arc<InboxMemory>>,
+    pub mapper: Mapper,
+    pub gdr: Gdr,
+    pub errands: Errands,
+    pub exports: Exports,
+    pub import_ids: Mutex<Ids>,
+    pub slots: Slots,
+    /// By the number of their control connection.
+    pub sessions: Mutex<HashMap<u64, Weak<Session>>>,
+    pub aborted: AtomicBool,
+}
+
+impl Shared {
+    pub fn new(config: &Config, gpu: Option<Arc<Gpu>>, errands: Errands, first_index: u32) -> Result<Self> {
+        let identity = Identity::new_context()?;
+        let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
+        let side = |on| Side::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
+        let sides = Both { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
+        let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config.inbox).map(Arc::new)).transpose()?;
+        let parts = match (&gpu, &sides.gpu, &inbox) {
+            (Some(gpu), Some(side), Some(inbox)) => {
+                // SAFETY: whoever keeps the side for its inbox keeps this memory too.
+                side.start(config, Some(unsafe { inbox.inbox() }), None)?;
+                Some(GpuParts { gpu, side, inbox })
+            }
+            _ => None,
+        };
+        let proxy = Proxy::new(config, parts)?;
+        sides.host.start(config, None, Some(proxy.idle_hook()))?;
+        Ok(Self {
+            config: config.clone(),
+            identity,
+            first_index,
+            mapper: Mapper::new(identity, gpu.clone(), cache_limits(config)),
+            gpu,
+            proxy,
+            sides,
+            inbox,
+            gdr,
+            errands,
+            exports: Exports::new(config),
+            import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")),
+            slots: Slots::new(config.peers),
+            sessions: Mutex::new(HashMap::new()),
+            aborted: AtomicBool::new(false),
+        })
+    }
+
+    pub fn set_aborted(&self, aborted: bool) -> Result<()> {
+        self.aborted.store(aborted, Ordering::Relaxed);
+        self.sides.try_each(|side| side.set_aborted(aborted))
+    }
+
+    /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what
+    /// is left there must not outlive the regions that it names.
+    pub fn wind_down(&self) {
+        (0..self.config.peers).for_each(|slot| self.proxy.engine().close_inbound(slot));
+        let is_drained = self.proxy.wait_until(self.config.timeout, |engine| engine.is_inbox_drained());
+        let left = self.exports.take_all();
+        if !is_drained {
+            log::error!("the GPU did not apply its last arrivals, so {} regions are left allocated", left.len());
+            std::mem::forget(left);
+        }
+    }
+}
+
+fn cache_limits(config: &Config) -> Limits {
+    let entries = config.cache_entries.and_then(|entries| entries.try_into().ok()).unwrap_or(usize::MAX);
+    if config.cache { Limits { entries, bytes: config.cache_bytes.unwrap_or(u64::MAX) } } else { Limits::OFF }
+}

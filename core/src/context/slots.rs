@@ -1,0 +1,73 @@
+//! Peer slots, and when a used one is safe to give to another peer.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+
+use super::meeting::Neighbour;
+use super::shared::Shared;
+use crate::plane::{Id, Ids};
+use crate::proxy::Remains;
+use crate::sync::Mutex;
+use crate::{Error, Result, Status};
+
+/// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
+pub(super) struct Retired {
+    pub id: Id,
+    pub remains: Option<Remains>,
+    /// Such a kernel may also still look at this one's inbox.
+    pub neighbour: Option<Neighbour>,
+}
+
+pub(super) struct Slots {
+    free: Mutex<Ids>,
+    retired: Mutex<Vec<Retired>>,
+    /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
+    recycling: Mutex<()>,
+}
+
+impl Slots {
+    pub fn new(capacity: u32) -> Self {
+        let free = Mutex::new(Ids::new(capacity, "PEAL_PEERS"));
+        Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(()) }
+    }
+
+    pub fn retire(&self, retired: Retired) {
+        match retired.remains {
+            Some(_) => self.retired.lock().push(retired),
+            // No handle of it was ever given out.
+            None => self.free.lock().give_back(retired.id),
+        }
+    }
+
+    /// A slot that no poster can write. Used ones are taken only when there is no other, and only once every kernel
+    /// that ran when they were retired has ended.
+    pub fn take(&self, shared: &Shared) -> Result<Id> {
+        let _recycling = self.recycling.lock();
+        let taken = self.free.lock().take();
+        let count = self.retired.lock().len();
+        if taken.is_ok() || count == 0 {
+            return taken.map_err(|error| error.during("the context's peers"));
+        }
+        outlast_kernels(shared)?;
+        let retired: Vec<_> = self.retired.lock().drain(..count).collect();
+        for Retired { id, remains, neighbour } in retired {
+            // SAFETY: the kernels have ended, and host threads post only through a live peer.
+            remains.into_iter().for_each(|remains| unsafe { shared.proxy.engine().sweep(remains) });
+            drop(neighbour);
+            self.free.lock().give_back(id);
+        }
+        self.free.lock().take()
+    }
+}
+
+/// The driver's wait has no deadline, so a thread of its own makes it.
+fn outlast_kernels(shared: &Shared) -> Result<()> {
+    let Some(gpu) = shared.gpu.clone() else { return Ok(()) };
+    let (sender, ended) = mpsc::channel();
+    thread::Builder::new().name("peal-sync".into()).spawn(move || sender.send(gpu.synchronize()))?;
+    ended.recv_timeout(shared.config.connect_timeout).unwrap_or_else(|_: RecvTimeoutError| {
+        let why = "the only free queues are a former peer's, and a kernel that may still write them is running; \
+                   let it end, or raise PEAL_PEERS";
+        Err(Error::new(Status::Busy, why))
+    })
+}

@@ -1,0 +1,40 @@
+//! Numbering a fixed set of descriptors.
+
+use std::collections::VecDeque;
+
+use peal_device::descriptor::LAST_GENERATION;
+
+use crate::{Error, Result, Status};
+
+/// One use of one descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Id {
+    pub index: u32,
+    pub generation: u32,
+}
+
+/// Hands out the index that has been free the longest, so that a stale handle meets its descriptor unused for as long
+/// as possible.
+pub(crate) struct Ids {
+    free: VecDeque<Id>,
+    capacity: u32,
+    /// The environment variable that sets the capacity.
+    setting: &'static str,
+}
+
+impl Ids {
+    pub fn new(capacity: u32, setting: &'static str) -> Self {
+        Self { free: (0..capacity).map(|index| Id { index, generation: 1 }).collect(), capacity, setting }
+    }
+
+    pub fn take(&mut self) -> Result<Id> {
+        self.free.pop_front().ok_or_else(|| {
+            let why = format_args!("all {} are in use; release one, or raise {}", self.capacity, self.setting);
+            Error::new(Status::LimitReached, why)
+        })
+    }
+
+    pub fn give_back(&mut self, id: Id) {
+        self.free.push_back(Id { generation: id.generation % LAST_GENERATION + 1, ..id });
+    }
+}

@@ -1,0 +1,119 @@
+//! Where each structure lies in a side's two blocks.
+
+use std::marker::PhantomData;
+
+use peal_device::descriptor::Descriptor;
+use peal_device::inbox::Inbox;
+use peal_device::queue::{Queue, RESULT_CELLS, mark_words};
+use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, Shelf};
+use peal_device::sys::{Line, Word32, Word64};
+use peal_device::wait::Rank;
+use peal_device::wqe::{Completion, Slot};
+
+use crate::Config;
+
+/// Every array starts on a cache line of its own.
+const LINE: u64 = 128;
+
+/// An array in a block, by its offset.
+pub(crate) struct Array<T> {
+    offset: u64,
+    len: u64,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T> Array<T> {
+    /// The address of an element, in the block that starts at `base`.
+    pub fn at(&self, base: u64, index: impl Into<u64>) -> u64 {
+        let index = index.into();
+        assert!(index <= self.len, "index {index} is outside an array of {}", self.len);
+        base + self.offset + index * size_of::<T>() as u64
+    }
+
+    /// The same, as a pointer.
+    pub fn ptr(&self, base: u64, index: impl Into<u64>) -> *const T {
+        self.at(base, index) as *const T
+    }
+}
+
+/// Hands out the arrays of one block, which starts on a page.
+#[derive(Default)]
+pub(crate) struct Carver {
+    pub len: u64,
+}
+
+impl Carver {
+    pub fn array<T>(&mut self, len: impl Into<u64>) -> Array<T> {
+        let (offset, len) = (self.len.next_multiple_of(LINE), len.into());
+        self.len = offset + len * size_of::<T>() as u64;
+        Array { offset, len, element: PhantomData }
+    }
+}
+
+/// A queue's result cells, and the one that nobody reads.
+pub(crate) type Results = [Word64; RESULT_CELLS as usize + 1];
+
+/// The block that only posters use. It is in their own memory, since they make atomics on it.
+pub(super) struct Near {
+    pub len: u64,
+    pub rank: Array<Rank>,
+    pub inbox: Array<Inbox>,
+    pub shelves: Array<Shelf>,
+    pub credits: Array<Credit>,
+    pub queues: Array<Queue>,
+    pub marks: Array<Word64>,
+    /// The mark words from one queue to the next: whole cache lines.
+    pub marks_stride: u32,
+    pub peers: Array<Descriptor>,
+    pub regions: Array<Descriptor>,
+    pub imports: Array<Descriptor>,
+}
+
+impl Near {
+    pub fn new(config: &Config, staging_words: u32) -> Self {
+        let (mut block, queues) = (Carver::default(), config.peers * config.channels);
+        let marks_stride = mark_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
+        Self {
+            rank: block.array(1_u32),
+            inbox: block.array(1_u32),
+            shelves: block.array(staging_words),
+            credits: block.array(config.peers),
+            queues: block.array(queues),
+            marks: block.array(u64::from(queues) * u64::from(marks_stride)),
+            marks_stride,
+            peers: block.array(config.peers),
+            regions: block.array(config.regions),
+            imports: block.array(config.imports),
+            len: block.len,
+        }
+    }
+}
+
+/// The block that posters share with the proxy. It is in host memory.
+pub(super) struct Far {
+    pub len: u64,
+    /// Side by side, so that the proxy scans many queues in one cache line.
+    pub records: Array<Word32>,
+    pub completions: Array<Completion>,
+    pub results: Array<Results>,
+    pub returned_chunks: Array<Word64>,
+    pub returned_counts: Array<Line<Word32>>,
+    pub slots: Array<Slot>,
+    pub chunks: Array<[u8; CHUNK_BYTES as usize]>,
+}
+
+impl Far {
+    pub fn new(config: &Config, staging_words: u32) -> Self {
+        let (mut block, queues) = (Carver::default(), config.peers * config.channels);
+        Self {
+            records: block.array(queues),
+            completions: block.array(queues),
+            results: block.array(queues),
+            returned_chunks: block.array(staging_words),
+            returned_counts: block.array(config.peers),
+            slots: block.array(u64::from(queues) * u64::from(config.queue_depth)),
+            chunks: block.array(staging_words * CHUNKS_PER_WORD),
+            len: block.len,
+        }
+    }
+}

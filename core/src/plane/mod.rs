@@ -1,0 +1,173 @@
+//! The memory that posting threads use: queues, descriptors and staging, carved once from two blocks.
+
+mod ids;
+mod layout;
+mod queues;
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+pub(crate) use ids::{Id, Ids};
+pub(crate) use layout::Carver;
+use layout::{Far, Near};
+use peal_device::descriptor::{Descriptor, Mint, stamp};
+use peal_device::inbox::Inbox;
+use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
+use peal_device::sys::{IdleHook, Word32, Word64};
+use peal_device::wait::Rank;
+use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
+pub(crate) use queues::{ConsumerEnd, QueueOptions};
+
+use crate::cuda::Gpu;
+use crate::memory::{Block, page_size};
+use crate::{Config, Result};
+
+/// A peer may hold one part in this many of a pool.
+pub(crate) const PEER_SHARE: u32 = 4;
+
+/// The three tables of descriptors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Table {
+    Peers,
+    Regions,
+    Imports,
+}
+
+/// What one kind of poster uses. Every context has a side for host threads, and one with a GPU a second for kernels.
+pub(crate) struct Side {
+    /// The GPU whose threads post here.
+    gpu: Option<Arc<Gpu>>,
+    near_block: Block,
+    near: Near,
+    far_block: Block,
+    far: Far,
+    mint: Mint,
+    depth: u32,
+    staging_words: u32,
+}
+
+impl Side {
+    /// A side for the threads of `gpu`, or else of the host. It needs [`Side::start`] before any handle is made.
+    pub fn new(config: &Config, gpu: Option<&Arc<Gpu>>, has_staging: bool, context: u16) -> Result<Self> {
+        let staging = if has_staging { config.staging } else { 0 };
+        let staging_words = staging.div_ceil(u64::from(CHUNK_BYTES * CHUNKS_PER_WORD)) as u32;
+        let (near, far) = (Near::new(config, staging_words), Far::new(config, staging_words));
+        let (near_block, far_block) = match gpu {
+            Some(gpu) => (Block::device(gpu, near.len, page_size(), config.fabric)?, Block::pinned(gpu, far.len)?),
+            None => (Block::host(near.len)?, Block::host(far.len)?),
+        };
+        let mint = Mint { on_gpu: gpu.is_some(), channels: config.channels, context };
+        Ok(Self { gpu: gpu.cloned(), near_block, near, far_block, far, mint, depth: config.queue_depth, staging_words })
+    }
+
+    /// Writes what all posters share. `idle` is what a host thread calls while it waits, with its argument.
+    pub fn start(&self, config: &Config, inbox: Option<Inbox>, idle: Option<(IdleHook, *const ())>) -> Result<()> {
+        let (near, far) = (self.near_block.addr(), self.far_block.addr());
+        let shelves = (0..self.staging_words).map(|_| Shelf { free: Word64::new(u64::MAX), folded: Word64::new(0) });
+        let rank = Rank {
+            timeout_ns: crate::nanoseconds(config.timeout),
+            inbox: if inbox.is_some() { self.inbox() } else { std::ptr::null() },
+            aborted: Word32::new(0),
+            idle_hook: idle.map(|(hook, _)| hook),
+            idle_argument: idle.map_or(std::ptr::null(), |(_, argument)| argument),
+            staging: Pool {
+                chunks: self.far.chunks.at(far, 0_u32),
+                shelves: self.near.shelves.ptr(near, 0_u32),
+                returned: self.far.returned_chunks.ptr(far, 0_u32),
+                words: self.staging_words,
+                cap: self.staging_words * CHUNKS_PER_WORD / PEER_SHARE,
+                folding: Word32::new(0),
+            },
+        };
+        // SAFETY: no handle exists yet, so no poster reads these.
+        unsafe {
+            self.write(self.near.shelves.ptr(near, 0_u32), &shelves.collect::<Vec<_>>())?;
+            self.write(self.inbox(), inbox.as_slice())?;
+            self.write(self.near.rank.ptr(near, 0_u32), &[rank])
+        }
+    }
+
+    /// Whether its posters are a GPU's threads.
+    pub fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// Where this side's threads find their inbox.
+    pub fn inbox(&self) -> *const Inbox {
+        self.near.inbox.ptr(self.near_block.addr(), 0_u32)
+    }
+
+    /// # Safety
+    /// `to` is that many elements of the near block, which no poster uses during the call.
+    unsafe fn write<T>(&self, to: *const T, values: &[T]) -> Result<()> {
+        match &self.gpu {
+            // SAFETY: the caller's promise.
+            Some(gpu) => unsafe { gpu.copy(to as u64, values.as_ptr() as u64, size_of_val(values) as u64) },
+            None => {
+                // SAFETY: the caller's promise; none of these types has a destructor.
+                unsafe { to.cast_mut().copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+                Ok(())
+            }
+        }
+    }
+
+    /// Writes words of the near block that posters may be reading.
+    fn store(&self, address: u64, words: &[u32]) -> Result<()> {
+        if self.is_on_gpu() {
+            // SAFETY: callers name whole words of the near block, which a GPU's threads read whole.
+            return unsafe { self.write(address as *const u32, words) };
+        }
+        for (word, &value) in (address..).step_by(4).zip(words) {
+            // SAFETY: as above, and the block is in host memory.
+            unsafe { AtomicU32::from_ptr(word as *mut u32) }.store(value, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Makes every wait end at once, or lets them run again.
+    pub fn set_aborted(&self, aborted: bool) -> Result<()> {
+        self.store(self.near.rank.at(self.near_block.addr(), 0_u32) + Rank::ABORTED_OFFSET as u64, &[aborted.into()])
+    }
+
+    fn descriptor(&self, table: Table, id: Id) -> u64 {
+        let table = match table {
+            Table::Peers => &self.near.peers,
+            Table::Regions => &self.near.regions,
+            Table::Imports => &self.near.imports,
+        };
+        table.at(self.near_block.addr(), id.index)
+    }
+
+    /// Brings a descriptor to life. Only stale handles can be reading it, and they refuse it at every step.
+    fn describe(&self, table: Table, id: Id, flags: u32, descriptor: Descriptor) -> Result<()> {
+        let Descriptor { address, length, owner, key, mapped, .. } = descriptor;
+        let key_and_stamp = peal_device::sys::join(key, stamp(id.generation, flags));
+        let words = [address, length, owner, key_and_stamp, mapped].map(peal_device::sys::split);
+        self.store(self.descriptor(table, id), words.as_flattened())
+    }
+
+    /// Makes the descriptor's handles stale, for running kernels too.
+    pub fn retire(&self, table: Table, id: Id) -> Result<()> {
+        self.store(self.descriptor(table, id) + offset_of!(Descriptor, stamp) as u64, &[0])
+    }
+
+    /// Describes a local region, all but its `owner`.
+    pub fn describe_region(&self, id: Id, flags: u32, descriptor: Descriptor) -> Result<LocalHandle> {
+        let owner = self.near.rank.at(self.near_block.addr(), 0_u32);
+        self.describe(Table::Regions, id, flags, Descriptor { owner, ..descriptor })?;
+        Ok(self.mint.local(self.descriptor(Table::Regions, id), id.generation))
+    }
+
+    /// Describes an import from `peer`, all but its `owner`.
+    pub fn describe_import(&self, id: Id, peer: Id, flags: u32, descriptor: Descriptor) -> Result<RemoteHandle> {
+        self.describe(Table::Imports, id, flags, Descriptor { owner: self.queue(peer.index, 0) as u64, ..descriptor })?;
+        Ok(self.mint.remote(self.descriptor(Table::Imports, id), id.generation))
+    }
+
+    /// Describes a peer whose queues are open.
+    pub fn describe_peer(&self, id: Id) -> Result<PeerHandle> {
+        self.describe(Table::Peers, id, 0, Descriptor { owner: self.queue(id.index, 0) as u64, ..Default::default() })?;
+        Ok(self.mint.peer(self.descriptor(Table::Peers, id), id.generation))
+    }
+}

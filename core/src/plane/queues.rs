@@ -1,0 +1,231 @@
+//! Opening a peer's queues, and the consumer's end of each.
+
+use std::sync::Arc;
+
+use peal_device::inbox::Inbox;
+use peal_device::queue::{IN_HOST_MEMORY, Links, Queue, RESULT_CELLS, Ring, STAGED, initial_marks, mark_words};
+use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
+use peal_device::sys::{Order, Word32, Word64};
+use peal_device::wqe::{self, Completion, Slot};
+
+use super::Side;
+use super::layout::Results;
+use crate::{Result, Status};
+
+/// What differs among the paths that a proxy serves.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueOptions {
+    /// The index of the first request.
+    pub start: u32,
+    /// Whether puts from a GPU's memory go through staging.
+    pub staged: bool,
+    /// The peer's inbox, if this side's threads can apply it.
+    pub peer_inbox: *const Inbox,
+    /// The memory key of the result cells.
+    pub results_key: u32,
+}
+
+impl Side {
+    fn queue_index(&self, peer: u32, channel: u32) -> u32 {
+        peer * self.mint.channels + channel
+    }
+
+    pub(super) fn queue(&self, peer: u32, channel: u32) -> *const Queue {
+        self.near.queues.ptr(self.near_block.addr(), self.queue_index(peer, channel))
+    }
+
+    /// Makes the queues of a peer's slot empty and sound, and returns their consumer's ends.
+    ///
+    /// # Safety
+    /// No poster or consumer of the slot's last peer is left, and its staging has been returned.
+    pub unsafe fn open_queues(self: &Arc<Self>, peer: u32, options: QueueOptions) -> Result<Vec<ConsumerEnd>> {
+        let (near, far, stride) = (self.near_block.addr(), self.far_block.addr(), self.near.marks_stride);
+        let marks_of =
+            |channel| self.near.marks.ptr(near, u64::from(self.queue_index(peer, channel)) * u64::from(stride));
+        let ends: Vec<_> = (0..self.mint.channels).map(|channel| ConsumerEnd::new(self, peer, channel)).collect();
+        let queues = ends.iter().zip(0..).map(|(end, channel)| {
+            end.record().store(wqe::record(options.start), Order::SysRelaxed);
+            end.completion().reset(options.start);
+            let ring = Ring {
+                slots: end.slots,
+                marks: marks_of(channel),
+                record: end.record,
+                doorbell: std::ptr::null(),
+                depth: self.depth,
+                qp_number: channel,
+                flags: if self.is_on_gpu() { IN_HOST_MEMORY } else { 0 } | if options.staged { STAGED } else { 0 },
+            };
+            let links = Links {
+                completion: end.completion,
+                rank: self.near.rank.ptr(near, 0_u32),
+                credit: self.near.credits.ptr(near, peer),
+                peer_inbox: options.peer_inbox,
+                results: end.results.cast(),
+                results_key: options.results_key,
+            };
+            // SAFETY: all are in this side's blocks, but for the peer's inbox, which the caller keeps alive.
+            unsafe { Queue::new(ring, links, options.start) }
+        });
+        let queues: Vec<_> = queues.collect();
+        let marks = (0..stride).map(|word| initial_marks(word % mark_words(self.depth), options.start, self.depth));
+        let marks: Vec<_> = marks.cycle().take(ends.len() * stride as usize).map(Word64::new).collect();
+        let returned = self.far.returned_counts.ptr(far, peer).cast::<Word32>();
+        let [taken, known_returned, polling] = Default::default();
+        // SAFETY: the caller's promise that nobody uses the slot.
+        unsafe {
+            (*returned).store(0, Order::SysRelaxed);
+            self.write(self.near.credits.ptr(near, peer), &[Credit { taken, known_returned, polling, returned }])?;
+            self.write(marks_of(0), &marks)?;
+            self.write(self.queue(peer, 0), &queues)?;
+        }
+        Ok(ends)
+    }
+
+    /// Fails a channel, so that posts there fail at once.
+    pub fn fail_channel(&self, peer: u32, channel: u32, cause: Status) -> Result<()> {
+        let queue = self.queue(peer, channel);
+        if self.is_on_gpu() {
+            return self.store(queue as u64 + Queue::FAILURE_OFFSET as u64, &[cause as u32]);
+        }
+        // SAFETY: the queue is open, and in host memory.
+        _ = unsafe { &*queue }.fail(cause);
+        Ok(())
+    }
+
+    /// Fails those of a peer's channels that have not failed yet, so that each keeps its first cause.
+    pub fn fail_peer(&self, peer: u32, cause: Status) -> Result<()> {
+        let sound = (0..).zip(self.failures(peer)?).filter(|(_, failure)| failure.is_none());
+        sound.map(|(channel, _)| self.fail_channel(peer, channel, cause)).fold(Ok(()), Result::and)
+    }
+
+    /// The first of a peer's channels that has failed, and why.
+    pub fn first_failure(&self, peer: u32) -> Result<Option<(u32, Status)>> {
+        Ok((0..).zip(self.failures(peer)?).find_map(|(channel, failure)| Some((channel, failure?))))
+    }
+
+    fn failures(&self, peer: u32) -> Result<Vec<Option<Status>>> {
+        let (channels, first) = (self.mint.channels as usize, self.queue(peer, 0));
+        let mut copy = Vec::<Queue>::with_capacity(channels);
+        let queues = match &self.gpu {
+            // SAFETY: the copy fills the vector with queues, whose pointers are not followed here.
+            Some(gpu) => unsafe {
+                gpu.copy(copy.as_mut_ptr() as u64, first as u64, (channels * size_of::<Queue>()) as u64)?;
+                copy.set_len(channels);
+                &copy[..]
+            },
+            // SAFETY: the queues are open, and in host memory.
+            None => unsafe { std::slice::from_raw_parts(first, channels) },
+        };
+        Ok(queues.iter().map(Queue::failure).collect())
+    }
+}
+
+/// What a proxy reads and writes of one queue.
+pub(crate) struct ConsumerEnd {
+    side: Arc<Side>,
+    peer: u32,
+    channel: u32,
+    slots: *const Slot,
+    record: *const Word32,
+    completion: *const Completion,
+    results: *const Results,
+}
+
+// SAFETY: the pointers lead into the side's host memory, which is made to be shared.
+unsafe impl Send for ConsumerEnd {}
+
+impl ConsumerEnd {
+    fn new(side: &Arc<Side>, peer: u32, channel: u32) -> Self {
+        let (far, base, queue) = (&side.far, side.far_block.addr(), side.queue_index(peer, channel));
+        Self {
+            side: side.clone(),
+            peer,
+            channel,
+            slots: far.slots.ptr(base, u64::from(queue) * u64::from(side.depth)),
+            record: far.records.ptr(base, queue),
+            completion: far.completions.ptr(base, queue),
+            results: far.results.ptr(base, queue),
+        }
+    }
+
+    pub fn side(&self) -> &Arc<Side> {
+        &self.side
+    }
+
+    pub fn channel(&self) -> u32 {
+        self.channel
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.side.depth
+    }
+
+    fn record(&self) -> &Word32 {
+        // SAFETY: in the side's block, which `self` keeps alive. Likewise below.
+        unsafe { &*self.record }
+    }
+
+    pub fn completion(&self) -> &Completion {
+        // SAFETY: as above.
+        unsafe { &*self.completion }
+    }
+
+    #[inline]
+    pub fn slot(&self, index: u32) -> &Slot {
+        // SAFETY: as above, and the mask keeps the index inside the ring.
+        unsafe { &*self.slots.add((index & (self.side.depth - 1)) as usize) }
+    }
+
+    /// The index after the last request that has been rung, given one that is not ahead of it.
+    #[inline]
+    pub fn rung(&self, consumed: u32) -> u32 {
+        // Pairs with the publisher's fence before the record: the requests below it are written.
+        let recorded = wqe::recorded(self.record().load(Order::SysAcquire));
+        consumed.wrapping_add(recorded.wrapping_sub(consumed as u16).into())
+    }
+
+    /// The number of the result cell at `address`, unless nobody will read that result.
+    #[inline]
+    pub fn result_cell_at(&self, address: u64) -> Option<u32> {
+        u32::try_from(address.wrapping_sub(self.results as u64) / 8).ok().filter(|&cell| cell < RESULT_CELLS)
+    }
+
+    /// Writes a result, which the request's completion then publishes.
+    pub fn set_result(&self, cell: u32, value: u64) {
+        // SAFETY: as above.
+        (unsafe { &*self.results })[cell as usize].store(value, Order::SysRelaxed);
+    }
+
+    /// The staging chunk that holds this range, if one does.
+    #[inline]
+    pub fn chunk_at(&self, address: u64, bytes: u32) -> Option<u32> {
+        let offset = address.checked_sub(self.side.far.chunks.at(self.side.far_block.addr(), 0_u32))?;
+        let chunk = u32::try_from(offset / u64::from(CHUNK_BYTES)).ok()?;
+        let fits = offset % u64::from(CHUNK_BYTES) + u64::from(bytes) <= u64::from(CHUNK_BYTES);
+        (fits && chunk < self.side.staging_words * CHUNKS_PER_WORD).then_some(chunk)
+    }
+
+    /// Gives back a chunk. Callers hold the proxy's lock.
+    #[inline]
+    pub fn return_chunk(&self, chunk: u32) {
+        let (far, base) = (&self.side.far, self.side.far_block.addr());
+        // SAFETY: as above.
+        let (bitmap, count) = unsafe {
+            let bitmap = far.returned_chunks.ptr(base, 0_u32);
+            (
+                std::slice::from_raw_parts(bitmap, self.side.staging_words as usize),
+                &*far.returned_counts.ptr(base, self.peer),
+            )
+        };
+        return_chunk(bitmap, count, chunk);
+    }
+
+    /// Zeroes the ring, so that no old request looks like one of the slot's next peer.
+    ///
+    /// # Safety
+    /// No poster is left.
+    pub unsafe fn clear(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.slots.cast_mut().write_bytes(0, self.side.depth as usize) };
+    }
+}

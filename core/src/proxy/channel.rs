@@ -1,0 +1,139 @@
+//! Reading one send queue, and turning its requests into frames.
+
+use peal_device::staging::STAGING_KEY;
+use peal_device::sys::join;
+use peal_device::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
+
+use super::regions::{Place, Regions};
+use crate::plane::ConsumerEnd;
+use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
+
+/// What a frame in flight keeps in use, or where its answer goes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Hold {
+    Nothing,
+    /// A staging chunk.
+    Chunk(u32),
+    /// A pinned region that the payload is read from.
+    Source(u32),
+    /// A pinned place that awaits so many bytes.
+    Landing(Place, u32),
+    /// A result cell that awaits its value.
+    Cell(u32),
+}
+
+/// One frame's worth of a request.
+pub(super) struct Piece {
+    pub frame: Frame,
+    pub payload: *const u8,
+    pub hold: Hold,
+}
+
+pub(super) struct Channel {
+    pub end: ConsumerEnd,
+    /// The index of the request being read, and how many of its bytes have gone.
+    pub next: u32,
+    offset: u32,
+    /// The last reading of the doorbell record.
+    rung: u32,
+    pub has_failed: bool,
+}
+
+impl Channel {
+    pub fn new(end: ConsumerEnd, start: u32) -> Self {
+        Self { end, next: start, offset: 0, rung: start, has_failed: false }
+    }
+
+    /// Whether a request has been rung and not read.
+    #[inline]
+    pub fn has_request(&mut self) -> bool {
+        if self.next == self.rung {
+            self.rung = self.end.rung(self.next);
+        }
+        self.next != self.rung
+    }
+
+    /// The request at `next`, if the slot holds this lap's.
+    #[inline]
+    fn request(&self) -> Option<Request> {
+        // SAFETY: callers ask only for a slot that is rung and not completed, or when no poster is left.
+        unsafe { self.end.slot(self.next).read() }.filter(|request| request.header.index == self.next & 0xffff)
+    }
+
+    /// The next piece of the current request, which must exist. `number` is the channel's in its session.
+    #[inline]
+    pub fn take_piece(&mut self, number: u16, regions: &mut Regions) -> Result<Piece, Syndrome> {
+        let Request { header, operands } = self.request().ok_or(Syndrome::LOCAL_OPERATION)?;
+        let position = header.remote_address + u64::from(self.offset);
+        let frame =
+            |kind, size, value| Frame { kind, channel: number, region: header.remote_key, position, size, value };
+        let bare = |frame, hold| Piece { frame, payload: std::ptr::null(), hold };
+        let put = |bytes: u32, payload, hold| Piece { frame: frame(Kind::Put, bytes.into(), 0), payload, hold };
+        let piece = match operands {
+            Operands::Inline { words, bytes: 8 } if header.flags & FENCE != 0 => {
+                bare(frame(Kind::Set, 0, join(words[0], words[1])), Hold::Nothing)
+            }
+            Operands::Inline { words, bytes: bytes @ 1..=8 } => {
+                bare(frame(Kind::Value, bytes.into(), join(words[0], words[1])), Hold::Nothing)
+            }
+            Operands::Inline { bytes: bytes @ 9.., .. } => {
+                put(bytes, self.end.slot(self.next).inline_data(), Hold::Nothing)
+            }
+            Operands::Buffer { address, key: STAGING_KEY, bytes: bytes @ 1.. } => {
+                let chunk = self.end.chunk_at(address, bytes).ok_or(Syndrome::LOCAL_PROTECTION)?;
+                put(bytes, address as *const u8, Hold::Chunk(chunk))
+            }
+            Operands::Buffer { address, key, bytes: total @ 1.. } => {
+                let is_put = header.opcode == Opcode::Write;
+                let bytes = (total - self.offset).min(if is_put { MAX_PUT_BYTES } else { MAX_GET_BYTES } as u32);
+                let place = regions
+                    .for_poster(self.end.side().is_on_gpu(), key, address + u64::from(self.offset), bytes.into())
+                    .filter(|place| !is_put || place.at.cpu != 0)
+                    .ok_or(Syndrome::LOCAL_PROTECTION)?;
+                regions.pin(place.region);
+                self.offset = (self.offset + bytes) % total;
+                if is_put {
+                    put(bytes, place.at.cpu as *const u8, Hold::Source(place.region))
+                } else {
+                    bare(frame(Kind::Get, bytes.into(), 0), Hold::Landing(place, bytes))
+                }
+            }
+            Operands::Atomic { operand, compare, result_address, .. } => {
+                match (header.opcode, self.end.result_cell_at(result_address)) {
+                    (Opcode::FetchAdd, None) => bare(frame(Kind::Add, 0, operand), Hold::Nothing),
+                    (Opcode::FetchAdd, Some(cell)) => bare(frame(Kind::FetchAdd, 0, operand), Hold::Cell(cell)),
+                    (_, Some(cell)) => bare(frame(Kind::CompareSwap, compare, operand), Hold::Cell(cell)),
+                    (_, None) => return Err(Syndrome::LOCAL_PROTECTION),
+                }
+            }
+            // Posters queue no empty transfer.
+            _ => return Err(Syndrome::LOCAL_OPERATION),
+        };
+        self.next = self.next.wrapping_add(u32::from(self.offset == 0));
+        Ok(piece)
+    }
+
+    fn skip_request(&mut self) {
+        if let Some(Request { operands: Operands::Buffer { address, key: STAGING_KEY, bytes }, .. }) = self.request() {
+            self.end.chunk_at(address, bytes).iter().for_each(|&chunk| self.end.return_chunk(chunk));
+        }
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// For a failed channel: drops what has been rung, and returns its staging.
+    pub fn discard(&mut self) {
+        while self.has_request() {
+            self.skip_request();
+        }
+    }
+
+    /// Also returns the staging of requests that were written but never rung, and clears the ring.
+    ///
+    /// # Safety
+    /// No poster is left.
+    pub unsafe fn sweep(&mut self) {
+        (0..self.end.depth()).for_each(|_| self.skip_request());
+        // SAFETY: the caller's promise.
+        unsafe { self.end.clear() };
+    }
+}

@@ -1,0 +1,86 @@
+//! The thread that launches the delivery kernel. A launch can block in the driver, so the proxy never makes one.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use peal_device::sys::Order;
+
+use super::arrivals::InboxMemory;
+use crate::Result;
+use crate::cuda::{Gpu, Module, Stream};
+use crate::plane::Side;
+
+const KERNELS: &str = include_str!("../cuda/kernels.ptx");
+/// Enough warps to fill PCIe, in a block that fits beside most kernels.
+const THREADS: u32 = 512;
+const RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Orders {
+    /// The number of the last delivery asked for.
+    wanted: AtomicU32,
+    stopping: AtomicBool,
+}
+
+pub(super) struct Courier {
+    memory: Arc<InboxMemory>,
+    orders: Arc<Orders>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Courier {
+    /// Loads the kernel now: loading it later would wait for the very kernel that needs the delivery.
+    pub fn start(gpu: &Arc<Gpu>, side: Arc<Side>, memory: Arc<InboxMemory>) -> Result<Self> {
+        // SAFETY: the image is PTX text.
+        let kernel = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?.kernel("peal_deliver")?;
+        let (stream, orders) = (Stream::new(gpu)?, Arc::new(Orders::default()));
+        let (my_orders, my_memory) = (orders.clone(), memory.clone());
+        let run = move || {
+            let mut launched = 0;
+            while !my_orders.stopping.load(Ordering::Acquire) {
+                let (mut inbox, mut number) = (side.inbox(), my_orders.wanted.load(Ordering::Acquire));
+                if number == launched {
+                    thread::park();
+                    continue;
+                }
+                launched = number;
+                let mut arguments = [(&raw mut inbox).cast::<c_void>(), (&raw mut number).cast()];
+                // SAFETY: these are the kernel's parameters, and this thread keeps the inbox until the stream is idle.
+                if let Err(error) = unsafe { kernel.launch(stream.raw(), 1, THREADS, &mut arguments) } {
+                    log::error!("launching the delivery kernel: {error}");
+                    thread::park_timeout(RETRY);
+                    my_memory.exchange().deliveries.store(number, Order::SysRelease);
+                }
+            }
+            if let Err(error) = stream.synchronize() {
+                log::debug!("waiting for the last delivery: {error}");
+            }
+        };
+        let thread = thread::Builder::new().name("peal-courier".into()).spawn(run)?;
+        Ok(Self { memory, orders, thread: Some(thread) })
+    }
+
+    /// Whether the last delivery has ended.
+    pub fn is_free(&self) -> bool {
+        self.memory.exchange().deliveries.load(Order::SysAcquire) == self.orders.wanted.load(Ordering::Relaxed)
+    }
+
+    /// Asks for one delivery, without waiting.
+    pub fn send(&self) {
+        self.orders.wanted.fetch_add(1, Ordering::Release);
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        self.orders.stopping.store(true, Ordering::Release);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+    }
+}

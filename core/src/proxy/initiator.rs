@@ -1,0 +1,239 @@
+//! The poster's end of a session: it sends what its queues hold, and completes each request when the target has.
+
+use std::collections::VecDeque;
+
+use peal_device::inbox::Mark;
+use peal_device::wqe::Syndrome;
+
+use super::channel::{Channel, Hold};
+use super::link::Link;
+use super::target::{Incoming, Target};
+use crate::plane::ConsumerEnd;
+use crate::wire::frame::{Frame, Kind};
+use crate::{Error, Result, Status};
+
+const IN_FLIGHT: usize = 4096;
+/// What one pass takes from one channel before the others have their turn.
+const FRAMES_PER_PASS: usize = 512;
+const BYTES_PER_PASS: u64 = 1 << 20;
+
+/// What went wrong in a session.
+pub(crate) enum Trouble<'a> {
+    /// This queue's channel failed.
+    Channel(&'a ConsumerEnd, Error),
+    /// The link did.
+    Link(Error),
+}
+
+/// Hears of trouble, under the proxy's lock, so it must not wait.
+pub(crate) type Reporter = Box<dyn Fn(Trouble) + Send>;
+
+/// Frames in a row from one channel. Only the last holds anything.
+struct Flight {
+    /// The count of frames up to and with these.
+    upto: u64,
+    channel: u16,
+    /// The index below which the channel's requests are finished when these are.
+    finishes: u32,
+    hold: Hold,
+    /// For a get: the inbox entry that puts its data in place.
+    mark: Mark,
+}
+
+pub(crate) struct Initiator {
+    /// `None` once the peer is lost.
+    link: Option<Box<dyn Link>>,
+    channels: Vec<Channel>,
+    /// The channel that goes first, so that a full link starves none.
+    turn: usize,
+    flights: VecDeque<Flight>,
+    /// Counts of frames: those sent, and those that the target has finished.
+    sent: u64,
+    answered: u64,
+    /// A get's data, and the count of frames that it answers.
+    incoming: Option<(Incoming, u64)>,
+    report: Reporter,
+}
+
+fn out_of_turn(frame: &Frame) -> Error {
+    Error::new(Status::PeerLost, format_args!("the peer sent a {:?} frame that answers no request", frame.kind))
+}
+
+impl Initiator {
+    pub(super) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
+        let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
+        let flights = VecDeque::with_capacity(IN_FLIGHT);
+        Self { link: Some(link), channels, turn: 0, flights, sent: 0, answered: 0, incoming: None, report }
+    }
+
+    pub(super) fn wake(&mut self) {
+        self.link.iter_mut().for_each(|link| link.wake());
+    }
+
+    /// Whether everything that was rung has finished or failed.
+    pub(super) fn is_idle(&mut self) -> bool {
+        self.flights.is_empty() && !self.channels.iter_mut().any(Channel::has_request)
+    }
+
+    /// Drops the link, and fails every channel.
+    pub(super) fn close(&mut self, target: &mut Target) {
+        self.link = None;
+        target.end(self.incoming.take().map(|(incoming, _)| incoming));
+        for channel in self.channels.iter_mut().filter(|channel| !channel.has_failed) {
+            channel.has_failed = true;
+            channel.end.completion().fail(channel.next, Syndrome::RETRIES_EXCEEDED);
+        }
+        while let Some(flight) = self.flights.pop_front() {
+            self.land(flight, target);
+        }
+    }
+
+    /// Returns the last of the session's staging, and clears its rings.
+    ///
+    /// # Safety
+    /// It is closed, no poster is left, and the caller holds the proxy's lock.
+    pub(super) unsafe fn sweep(mut self) {
+        // SAFETY: the caller's promise.
+        self.channels.iter_mut().for_each(|channel| unsafe { channel.sweep() });
+    }
+
+    /// Returns whether it did anything.
+    pub(super) fn poll(&mut self, target: &mut Target) -> bool {
+        let Some(mut link) = self.link.take() else {
+            self.channels.iter_mut().for_each(Channel::discard);
+            return false;
+        };
+        let before = (self.sent, self.answered);
+        self.send_requests(&mut *link, target);
+        let outcome = link.flush().and_then(|gone| Ok((gone, self.take_replies(&mut *link, target)?)));
+        self.link = Some(link);
+        match outcome {
+            Ok((gone, took_data)) => self.complete(gone, target) || took_data || before != (self.sent, self.answered),
+            Err(error) => {
+                self.complete(self.answered, target);
+                self.close(target);
+                (self.report)(Trouble::Link(error));
+                true
+            }
+        }
+    }
+
+    fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
+        let channel = &mut self.channels[number];
+        if !std::mem::replace(&mut channel.has_failed, true) {
+            channel.end.completion().fail(channel.next, syndrome);
+            (self.report)(Trouble::Channel(&channel.end, Error::new(syndrome.status(), why)));
+        }
+    }
+
+    fn send_requests(&mut self, link: &mut dyn Link, target: &mut Target) {
+        let first = self.turn;
+        for number in (first..self.channels.len()).chain(0..first) {
+            let channel = &mut self.channels[number];
+            if !channel.has_request() {
+                continue;
+            }
+            if channel.has_failed {
+                channel.discard();
+                continue;
+            }
+            let (sent_before, mut bytes) = (self.sent, 0);
+            for _ in 0..link.room().min(IN_FLIGHT - self.flights.len()).min(FRAMES_PER_PASS) {
+                let channel = &mut self.channels[number];
+                if bytes >= BYTES_PER_PASS || !channel.has_request() {
+                    break;
+                }
+                let piece = match channel.take_piece(number as u16, &mut target.regions) {
+                    Ok(piece) => piece,
+                    Err(syndrome) => {
+                        self.fail(
+                            number,
+                            syndrome,
+                            "a request names a local region that was deregistered before a flush",
+                        );
+                        break;
+                    }
+                };
+                // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
+                unsafe { link.send(&piece.frame, piece.payload) };
+                bytes += piece.frame.payload_len() as u64;
+                let (finishes, hold) = (channel.next, piece.hold);
+                if self.sent != sent_before {
+                    // A run of small requests needs one record, and gets one completion.
+                    self.flights.pop_back_if(|last| matches!(last.hold, Hold::Nothing));
+                }
+                self.sent += 1;
+                self.flights.push_back(Flight { upto: self.sent, channel: number as u16, finishes, hold, mark: 0 });
+            }
+            if self.sent != sent_before {
+                self.turn = (number + 1) % self.channels.len();
+            }
+        }
+    }
+
+    fn flight_ending_at(&mut self, upto: u64) -> Option<&mut Flight> {
+        let index = self.flights.binary_search_by_key(&upto, |flight| flight.upto).ok()?;
+        self.flights.get_mut(index)
+    }
+
+    /// Returns whether it took any of a get's data.
+    fn take_replies(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
+        let mut took_data = false;
+        loop {
+            if let Some((incoming, upto)) = &mut self.incoming {
+                let ((took, is_whole), upto) = (target.take_in(link, incoming)?, *upto);
+                took_data |= took;
+                if !is_whole {
+                    return Ok(took_data);
+                }
+                target.end(self.incoming.take().map(|(incoming, _)| incoming));
+                self.flight_ending_at(upto).into_iter().for_each(|flight| flight.mark = target.written());
+                self.answered = upto;
+            }
+            let Some(frame) = link.receive()? else { return Ok(took_data) };
+            let upto = frame.position;
+            if upto <= self.answered || upto > self.sent {
+                return Err(out_of_turn(&frame));
+            }
+            let awaited = self.flight_ending_at(upto).map(|flight| (usize::from(flight.channel), flight.hold));
+            match (frame.kind, awaited) {
+                (Kind::Done, _) => {}
+                (Kind::Data, Some((_, Hold::Landing(place, bytes)))) if frame.size == u64::from(bytes) => {
+                    self.incoming = Some((target.begin(Some(place), bytes as usize), upto));
+                    continue;
+                }
+                (Kind::Old, Some((channel, Hold::Cell(cell)))) => {
+                    self.channels[channel].end.set_result(cell, frame.value)
+                }
+                (Kind::Refused, _) if usize::from(frame.channel) < self.channels.len() => {
+                    let why = "the target refused a request: its region is gone, or does not hold that range";
+                    self.fail(frame.channel.into(), Syndrome::REMOTE_ACCESS, why);
+                }
+                _ => return Err(out_of_turn(&frame)),
+            }
+            self.answered = upto;
+        }
+    }
+
+    /// Lands the flights that the target has finished and the link no longer reads. Returns whether there were any.
+    fn complete(&mut self, gone: u64, target: &mut Target) -> bool {
+        let (before, upto, applied) = (self.flights.len(), self.answered.min(gone), target.applied());
+        while let Some(flight) = self.flights.pop_front_if(|flight| flight.upto <= upto && flight.mark <= applied) {
+            self.land(flight, target);
+        }
+        self.flights.len() != before
+    }
+
+    fn land(&self, flight: Flight, target: &mut Target) {
+        let channel = &self.channels[usize::from(flight.channel)];
+        match flight.hold {
+            Hold::Chunk(chunk) => channel.end.return_chunk(chunk),
+            Hold::Source(region) => target.regions.unpin(region),
+            Hold::Landing(place, _) => target.regions.unpin(place.region),
+            Hold::Nothing | Hold::Cell(_) => {}
+        }
+        if !channel.has_failed {
+            channel.end.completion().complete(flight.finishes);
+        }
+    }
+}

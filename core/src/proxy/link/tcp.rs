@@ -1,0 +1,202 @@
+//! Frames over a TCP connection, many to a system call.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+
+use super::{Link, Sink};
+use crate::wire::frame::Frame;
+use crate::{Error, Result, Status};
+
+/// Payloads up to this size are copied beside their frames; longer ones are sent from where they lie.
+const COPIED_BYTES: usize = 96;
+/// The frames that may wait to be sent.
+const CAPACITY: usize = 1024;
+/// The most pieces that one call sends.
+const GATHER: usize = 256;
+const RECEIVE_BUFFER: usize = 64 << 10;
+/// A payload with this much left is received straight into its sink.
+const DIRECT_BYTES: usize = 16 << 10;
+
+/// A run of bytes to send, and the count of frames that are gone once it is.
+struct Piece {
+    address: usize,
+    len: usize,
+    frames: u64,
+}
+
+/// One end of a connection.
+pub(crate) struct TcpLink {
+    socket: TcpStream,
+    /// Never grows past its capacity, so the pieces' addresses hold. It is emptied when all of them are gone.
+    headers: Vec<u8>,
+    pieces: VecDeque<Piece>,
+    queued: u64,
+    gone: u64,
+    received: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    /// Cleared when a call would block, and set again by [`Link::wake`].
+    readable: bool,
+    writable: bool,
+}
+
+fn lost(error: impl std::fmt::Display) -> Error {
+    Error::new(Status::PeerLost, format_args!("the TCP connection broke: {error}"))
+}
+
+/// The count that a system call returned, or `None` if it would have blocked.
+fn outcome(mut call: impl FnMut() -> isize) -> Result<Option<usize>> {
+    loop {
+        if let Ok(count) = usize::try_from(call()) {
+            return Ok(Some(count));
+        }
+        match io::Error::last_os_error() {
+            error if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            error if error.kind() == ErrorKind::Interrupted => {}
+            error => return Err(lost(error)),
+        }
+    }
+}
+
+impl TcpLink {
+    pub fn new(socket: TcpStream) -> Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self {
+            socket,
+            headers: Vec::with_capacity(CAPACITY * (Frame::LEN + COPIED_BYTES)),
+            pieces: VecDeque::with_capacity(2 * CAPACITY),
+            queued: 0,
+            gone: 0,
+            received: vec![0; RECEIVE_BUFFER].into(),
+            unread: 0..0,
+            readable: true,
+            writable: true,
+        })
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    fn queue(&mut self, address: usize, len: usize, frames: u64) {
+        match self.pieces.back_mut() {
+            Some(last) if last.address + last.len == address => (last.len, last.frames) = (last.len + len, frames),
+            _ => self.pieces.push_back(Piece { address, len, frames }),
+        }
+    }
+
+    /// Receives up to `bytes` at `to`, and what follows them into the buffer. Returns how many went to `to`.
+    ///
+    /// # Safety
+    /// `to` takes `bytes`. If that is not 0, the buffer holds nothing unread.
+    unsafe fn fill(&mut self, to: *mut u8, bytes: usize) -> Result<usize> {
+        if !self.readable {
+            return Ok(0);
+        }
+        self.received.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        // After a long payload the next is likely long too, so take little more than its frame.
+        let spare = &mut self.received[self.unread.end..if bytes == 0 { RECEIVE_BUFFER } else { 1024 }];
+        let parts = [
+            libc::iovec { iov_base: to.cast(), iov_len: bytes },
+            libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len() },
+        ];
+        // SAFETY: both parts are writable.
+        let count = outcome(|| unsafe { libc::readv(self.socket.as_raw_fd(), parts.as_ptr(), 2) })?;
+        if count == Some(0) {
+            return Err(lost("the peer closed it"));
+        }
+        // A short read emptied the socket, and the next arrival wakes the link.
+        let count = count.unwrap_or(0);
+        self.readable = count == bytes + parts[1].iov_len;
+        self.unread.end += count.saturating_sub(bytes);
+        Ok(count.min(bytes))
+    }
+}
+
+impl Link for TcpLink {
+    fn room(&self) -> usize {
+        let by_headers = (self.headers.capacity() - self.headers.len()) / (Frame::LEN + COPIED_BYTES);
+        by_headers.min((2 * CAPACITY - self.pieces.len()) / 2)
+    }
+
+    unsafe fn send(&mut self, frame: &Frame, payload: *const u8) {
+        assert!(self.room() > 0, "the link is full");
+        let (start, len) = (self.headers.len(), frame.payload_len());
+        self.headers.extend_from_slice(&frame.encode());
+        if (1..=COPIED_BYTES).contains(&len) {
+            // SAFETY: the caller's promise, and the room was checked.
+            unsafe {
+                self.headers.as_mut_ptr().add(start + Frame::LEN).copy_from_nonoverlapping(payload, len);
+                self.headers.set_len(start + Frame::LEN + len);
+            }
+        }
+        self.queued += 1;
+        let (address, header_len) = (self.headers.as_ptr() as usize + start, self.headers.len() - start);
+        self.queue(address, header_len, self.queued - u64::from(len > COPIED_BYTES));
+        if len > COPIED_BYTES {
+            self.queue(payload as usize, len, self.queued);
+        }
+    }
+
+    fn flush(&mut self) -> Result<u64> {
+        while self.writable && !self.pieces.is_empty() {
+            let mut parts = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; GATHER];
+            for (part, piece) in parts.iter_mut().zip(&self.pieces) {
+                *part = libc::iovec { iov_base: piece.address as *mut _, iov_len: piece.len };
+            }
+            // SAFETY: all zeros is an empty message.
+            let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), self.pieces.len().min(GATHER) as _);
+            // SAFETY: each piece is in `headers`, or a payload that its sender keeps.
+            let sent = outcome(|| unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) })?;
+            self.writable = sent.is_some();
+            let mut sent = sent.unwrap_or(0);
+            while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len <= sent) {
+                (sent, self.gone) = (sent - piece.len, piece.frames);
+            }
+            match self.pieces.front_mut() {
+                Some(piece) => (piece.address, piece.len) = (piece.address + sent, piece.len - sent),
+                None => self.headers.clear(),
+            }
+        }
+        Ok(self.gone)
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame>> {
+        if self.unread.len() < Frame::LEN {
+            // SAFETY: no bytes go to the null pointer.
+            unsafe { self.fill(std::ptr::null_mut(), 0) }?;
+        }
+        let Some(&bytes) = self.received[self.unread.clone()].first_chunk() else { return Ok(None) };
+        self.unread.start += Frame::LEN;
+        Frame::decode(bytes).map(Some)
+    }
+
+    unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
+        let to = match sink {
+            Sink::Cached(to) | Sink::Streamed(to) => Some(to),
+            Sink::Discard => None,
+        };
+        if self.unread.is_empty() {
+            match to {
+                // SAFETY: the caller's promise.
+                Some(to) if bytes >= DIRECT_BYTES => return unsafe { self.fill(to, bytes) },
+                // SAFETY: no bytes go to the null pointer.
+                _ => unsafe { self.fill(std::ptr::null_mut(), 0) }?,
+            };
+        }
+        let taken = bytes.min(self.unread.len());
+        if let Some(to) = to {
+            // SAFETY: the caller's promise, and the buffer holds `taken` unread bytes.
+            unsafe { to.copy_from_nonoverlapping(self.received.as_ptr().add(self.unread.start), taken) };
+        }
+        self.unread.start += taken;
+        Ok(taken)
+    }
+
+    fn wake(&mut self) {
+        (self.readable, self.writable) = (true, true);
+    }
+}

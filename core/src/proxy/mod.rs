@@ -1,0 +1,214 @@
+//! The proxy: one thread for each context, which consumes its send queues and serves its peers' requests.
+//!
+//! It never calls the CUDA driver, whose calls can stall for as long as a kernel runs. Posters stage what it must
+//! send, and apply what it receives.
+
+mod alarm;
+mod arrivals;
+mod channel;
+mod courier;
+mod engine;
+mod initiator;
+mod link;
+mod regions;
+mod responder;
+mod target;
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use alarm::Alarm;
+use arrivals::Arrivals;
+pub(crate) use arrivals::InboxMemory;
+use courier::Courier;
+pub(crate) use engine::{Carrier, Engine, Remains};
+pub(crate) use initiator::{Reporter, Trouble};
+pub use link::Faults;
+pub(crate) use link::LoopbackLink;
+use peal_device::sys::{self, IdleHook, now_ns};
+use regions::Regions;
+pub(crate) use regions::{Addresses, region_number};
+use target::{ReplyBuffers, Target};
+
+use crate::cuda::Gpu;
+use crate::memory::Block;
+use crate::plane::Side;
+use crate::{Config, Result};
+
+/// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
+const IDLE_SLEEP: Duration = Duration::from_micros(800);
+const DORMANT_SLEEP: Duration = Duration::from_secs(1);
+/// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
+const NAP: Duration = Duration::from_micros(100);
+/// A proxy that has been idle for this long offers its core between passes.
+const YIELD_AFTER_NS: u64 = 2_000;
+
+/// The parts of a context with a GPU that its proxy needs.
+pub(crate) struct GpuParts<'a> {
+    pub gpu: &'a Arc<Gpu>,
+    pub side: &'a Arc<Side>,
+    pub inbox: &'a Arc<InboxMemory>,
+}
+
+pub(crate) struct Proxy {
+    engine: Mutex<Engine>,
+    /// Threads that wait for the engine. A mutex is not fair to them against a thread that spins.
+    wanted: AtomicU32,
+    /// Set by a waiting host thread that made a pass.
+    assisted: AtomicBool,
+    /// Host threads stand in for the proxy only where no kernel depends on it.
+    takes_assistance: bool,
+    stopping: AtomicBool,
+    alarm: Arc<Alarm>,
+    poller: RawFd,
+    spin_ns: u64,
+}
+
+impl Proxy {
+    pub fn new(config: &Config, gpu: Option<GpuParts>) -> Result<Arc<Self>> {
+        let replies = ReplyBuffers::new(config.inbox, |bytes| match &gpu {
+            Some(parts) => Block::pinned(parts.gpu, bytes),
+            None => Block::host(bytes),
+        })?;
+        let arrivals = gpu.map(|GpuParts { gpu, side, inbox }| {
+            // SAFETY: a context makes one proxy for its inbox.
+            Courier::start(gpu, side.clone(), inbox.clone())
+                .map(|courier| unsafe { Arrivals::new(inbox.clone(), courier) })
+        });
+        let target =
+            Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers), replies };
+        let poller = mio::Poll::new()?;
+        Ok(Arc::new(Self {
+            wanted: AtomicU32::new(0),
+            assisted: AtomicBool::new(false),
+            takes_assistance: target.arrivals.is_none(),
+            stopping: AtomicBool::new(false),
+            alarm: Arc::new(Alarm::new(poller.registry())?),
+            poller: poller.as_raw_fd(),
+            spin_ns: crate::nanoseconds(config.proxy_spin),
+            engine: Mutex::new(Engine::new(target, poller)),
+        }))
+    }
+
+    /// The engine, for a short change. Never call the driver while holding it.
+    pub fn engine(&self) -> MutexGuard<'_, Engine> {
+        self.wanted.fetch_add(1, Relaxed);
+        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        self.wanted.fetch_sub(1, Relaxed);
+        engine
+    }
+
+    /// Asks the engine until it says yes or `patience` is over, and returns its last answer.
+    pub fn wait_until(&self, patience: Duration, mut ask: impl FnMut(&mut Engine) -> bool) -> bool {
+        let started = Instant::now();
+        while !ask(&mut self.engine()) {
+            if started.elapsed() >= patience {
+                return false;
+            }
+            thread::sleep(NAP);
+        }
+        true
+    }
+
+    pub fn alarm(&self) -> &Arc<Alarm> {
+        &self.alarm
+    }
+
+    fn try_engine(&self) -> Option<MutexGuard<'_, Engine>> {
+        if self.wanted.load(Relaxed) == 0 { self.engine.try_lock().ok() } else { None }
+    }
+
+    /// What a host thread does between the polls of a wait. It makes passes itself at first, which saves a hand-over
+    /// each way and a core.
+    pub fn idle(&self, waited_ns: u64) {
+        if waited_ns > self.spin_ns.max(crate::nanoseconds(NAP)) {
+            return thread::sleep(NAP / 2);
+        }
+        if !self.takes_assistance {
+            self.alarm.ring();
+        } else if let Some(mut engine) = self.try_engine() {
+            self.assisted.store(true, Relaxed);
+            if engine.pass() {
+                return;
+            }
+        }
+        sys::pause(waited_ns);
+    }
+
+    /// [`Proxy::idle`] for the device crate. It is valid while the proxy lives.
+    pub fn idle_hook(self: &Arc<Self>) -> (IdleHook, *const ()) {
+        unsafe extern "C" fn idle(proxy: *const (), waited_ns: u64) {
+            // SAFETY: a handle is used only while its context lives, and the context keeps its proxy.
+            let proxy = unsafe { &*proxy.cast::<Proxy>() };
+            // A panic poisons the engine, and the wait then runs into its deadline.
+            _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| proxy.idle(waited_ns)));
+        }
+        (idle, Arc::as_ptr(self).cast())
+    }
+
+    fn run(&self) {
+        let mut idle_since = None;
+        while !self.stopping.load(Relaxed) {
+            if self.assisted.load(Relaxed) {
+                self.assisted.store(false, Relaxed);
+                thread::sleep(NAP);
+                idle_since = None;
+                continue;
+            }
+            let Some(mut engine) = self.try_engine() else {
+                thread::yield_now();
+                continue;
+            };
+            if engine.pass() {
+                idle_since = None;
+                continue;
+            }
+            let now = now_ns();
+            let idle_ns = now - *idle_since.get_or_insert(now);
+            if idle_ns <= self.spin_ns && !engine.is_dormant() {
+                drop(engine);
+                if idle_ns > YIELD_AFTER_NS {
+                    thread::yield_now()
+                } else {
+                    std::hint::spin_loop()
+                }
+                continue;
+            }
+            engine.take_events();
+            let worked = engine.pass();
+            let longest = if engine.is_dormant() { DORMANT_SLEEP } else { IDLE_SLEEP };
+            drop(engine);
+            if worked {
+                idle_since = None;
+            } else if !self.stopping.load(Relaxed) {
+                self.alarm.sleep(self.poller, longest);
+            }
+        }
+    }
+}
+
+/// The proxy's thread, which ends when this is dropped.
+pub(crate) struct ProxyThread {
+    proxy: Arc<Proxy>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ProxyThread {
+    pub fn start(proxy: &Arc<Proxy>) -> Result<Self> {
+        let served = proxy.clone();
+        let thread = thread::Builder::new().name("peal-proxy".into()).spawn(move || served.run())?;
+        Ok(Self { proxy: proxy.clone(), thread: Some(thread) })
+    }
+}
+
+impl Drop for ProxyThread {
+    fn drop(&mut self) {
+        self.proxy.stopping.store(true, Relaxed);
+        self.proxy.alarm.ring_surely();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,140 @@
+//! The regions as the proxy knows them, and its checks on each request.
+
+use peal_device::inbox::Mark;
+
+use crate::plane::Id;
+
+const INDEX_BITS: u32 = 20;
+/// One short of what fits, so that no region's number is all ones.
+const GENERATIONS: u32 = u32::MAX >> INDEX_BITS;
+
+/// The number by which requests and keys name a region.
+pub(crate) fn region_number(id: Id) -> u32 {
+    (id.generation % GENERATIONS) << INDEX_BITS | id.index
+}
+
+/// Where a range starts for each kind of thread; 0 where it has no address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Addresses {
+    pub cpu: u64,
+    pub gpu: u64,
+}
+
+impl Addresses {
+    /// The address that a poster names.
+    pub fn for_poster(self, on_gpu: bool) -> u64 {
+        if on_gpu || self.cpu == 0 { self.gpu } else { self.cpu }
+    }
+
+    pub(super) fn plus(self, offset: u64) -> Self {
+        let shift = |address| if address == 0 { 0 } else { address + offset };
+        Self { cpu: shift(self.cpu), gpu: shift(self.gpu) }
+    }
+}
+
+/// A checked position in a region.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    pub region: u32,
+    pub at: Addresses,
+}
+
+struct Entry {
+    /// `None` once the region takes no new requests.
+    number: Option<u32>,
+    start: Addresses,
+    length: u64,
+    /// A bit for each inbound session that has shown the region's key.
+    admitted: Vec<u64>,
+    /// Transfers that are part-way through it.
+    pins: u32,
+    /// The last inbox entry that touches it.
+    last_mark: Mark,
+}
+
+impl Entry {
+    fn place(&self, region: u32, offset: u64, bytes: u64) -> Option<Place> {
+        (offset.checked_add(bytes)? <= self.length).then(|| Place { region, at: self.start.plus(offset) })
+    }
+}
+
+/// Indexed like the descriptors.
+pub(crate) struct Regions {
+    entries: Vec<Option<Entry>>,
+    sessions: u32,
+}
+
+impl Regions {
+    pub(super) fn new(capacity: u32, sessions: u32) -> Self {
+        Self { entries: (0..capacity).map(|_| None).collect(), sessions }
+    }
+
+    /// # Safety
+    /// The memory stays valid until [`Regions::try_remove`] succeeds.
+    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64) {
+        let (number, admitted) = (Some(region_number(id)), vec![0; self.sessions.div_ceil(64) as usize]);
+        self.entries[id.index as usize] = Some(Entry { number, start, length, admitted, pins: 0, last_mark: 0 });
+    }
+
+    /// Refuses new requests, and forgets the region if no earlier one still uses it.
+    pub(super) fn try_remove(&mut self, id: Id, applied: Mark) -> bool {
+        let entry = &mut self.entries[id.index as usize];
+        entry.take_if(|entry| {
+            entry.number = None;
+            entry.pins == 0 && entry.last_mark <= applied
+        });
+        entry.is_none()
+    }
+
+    /// Lets a session use a region. That outlasts its imports, since what it posted before a release is still due.
+    pub fn admit(&mut self, id: Id, session: u32) {
+        self.entry(id.index).admitted[session as usize / 64] |= 1 << (session % 64);
+    }
+
+    pub(super) fn forget_session(&mut self, session: u32) {
+        self.entries
+            .iter_mut()
+            .flatten()
+            .for_each(|entry| entry.admitted[session as usize / 64] &= !(1 << (session % 64)));
+    }
+
+    #[inline]
+    fn find(&self, number: u32) -> Option<(u32, &Entry)> {
+        let index = number & ((1 << INDEX_BITS) - 1);
+        Some((index, self.entries.get(index as usize)?.as_ref().filter(|entry| entry.number == Some(number))?))
+    }
+
+    fn entry(&mut self, index: u32) -> &mut Entry {
+        self.entries[index as usize].as_mut().expect("a region in use is not removed")
+    }
+
+    /// Checks a peer's request. `position` is as in a frame.
+    #[inline]
+    pub(super) fn for_peer(&self, session: u32, number: u32, position: u64, bytes: u64) -> Option<Place> {
+        let (index, entry) = self.find(number)?;
+        let is_admitted = entry.admitted[session as usize / 64] >> (session % 64) & 1 != 0;
+        entry.place(index, position.checked_sub(entry.start.for_poster(false) % 8).filter(|_| is_admitted)?, bytes)
+    }
+
+    /// Checks the local end of one of our own requests.
+    #[inline]
+    pub(super) fn for_poster(&self, on_gpu: bool, number: u32, address: u64, bytes: u64) -> Option<Place> {
+        let (index, entry) = self.find(number)?;
+        entry.place(index, address.checked_sub(entry.start.for_poster(on_gpu))?, bytes)
+    }
+
+    #[inline]
+    pub(super) fn pin(&mut self, region: u32) {
+        self.entry(region).pins += 1;
+    }
+
+    #[inline]
+    pub(super) fn unpin(&mut self, region: u32) {
+        self.entry(region).pins -= 1;
+    }
+
+    #[inline]
+    pub(super) fn touch(&mut self, region: u32, mark: Mark) {
+        self.entry(region).last_mark = mark;
+    }
+}

@@ -1,0 +1,174 @@
+//! This rank's memory, as sessions read and write it: at once where the CPU can, and otherwise through the inbox.
+//!
+//! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That keeps it behind the data,
+//! and leaves all of a rank's words to one kind of agent.
+
+use peal_device::copy::write_value;
+use peal_device::inbox::{Atomic, AtomicOp, Lane, Mark};
+use peal_device::sys::{self, Word64};
+
+use super::arrivals::{Arrivals, ENTRY_BYTES};
+use super::link::{Link, Sink};
+use super::regions::{Place, Regions};
+use crate::Result;
+use crate::memory::Block;
+use crate::plane::PEER_SHARE;
+use crate::wire::frame::MAX_GET_BYTES;
+
+/// A reply lies as far past a 16-byte boundary as its source does.
+const REPLY_STRIDE: u64 = MAX_GET_BYTES + 128;
+
+/// A payload that is part-way in. Its region is pinned.
+pub(super) struct Incoming {
+    /// `None` if it is being skipped.
+    place: Option<Place>,
+    left: usize,
+}
+
+/// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
+pub(super) struct ReplyBuffers {
+    _block: Block,
+    free: Vec<u64>,
+    /// The most that one session may hold.
+    pub cap: usize,
+}
+
+impl ReplyBuffers {
+    /// At least `bytes` of buffers, in a block from `allocate`.
+    pub fn new(bytes: u64, allocate: impl FnOnce(u64) -> Result<Block>) -> Result<Self> {
+        let count = bytes / MAX_GET_BYTES;
+        let block = allocate(count * REPLY_STRIDE)?;
+        let free = (0..count).rev().map(|index| block.addr() + index * REPLY_STRIDE).collect();
+        Ok(Self { _block: block, free, cap: count as usize / PEER_SHARE as usize })
+    }
+
+    pub fn take(&mut self) -> Option<u64> {
+        self.free.pop()
+    }
+
+    pub fn give_back(&mut self, buffer: u64) {
+        self.free.push(buffer);
+    }
+}
+
+/// Each method that returns `false` or `None` has done nothing, because the inbox is full.
+pub(super) struct Target {
+    pub arrivals: Option<Arrivals>,
+    pub regions: Regions,
+    pub replies: ReplyBuffers,
+}
+
+impl Target {
+    /// What [`Target::applied`] must reach before everything so far is in place.
+    #[inline]
+    pub fn written(&self) -> Mark {
+        self.arrivals.as_ref().map_or(0, |arrivals| arrivals.writer.written())
+    }
+
+    #[inline]
+    pub fn applied(&self) -> Mark {
+        self.arrivals.as_ref().map_or(0, |arrivals| arrivals.applied)
+    }
+
+    /// Runs `push` if the ring has room for `entries`, and keeps the region until they are applied.
+    #[inline]
+    fn enqueue(&mut self, region: u32, lane: Lane, entries: usize, push: impl FnOnce(&mut Arrivals)) -> bool {
+        let arrivals = self.arrivals.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
+        let has_room = arrivals.writer.room(lane) as usize >= entries;
+        if has_room {
+            push(arrivals);
+            self.regions.touch(region, arrivals.writer.written());
+        }
+        has_room
+    }
+
+    #[inline]
+    pub fn write_value(&mut self, Place { region, at }: Place, value: u64, bytes: u32) -> bool {
+        // SAFETY: a place is a checked range of a region, which stays until the inbox is past it.
+        unsafe {
+            if at.cpu == 0 {
+                return self.enqueue(region, Lane::Values, 1, |inbox| inbox.writer.push_value(at.gpu, value, bytes));
+            }
+            write_value(at.cpu, value, bytes);
+        }
+        true
+    }
+
+    /// Changes an aligned word, after all that came before. The old value goes to `result`, a reply buffer or 0.
+    #[inline]
+    pub fn update(
+        &mut self,
+        Place { region, at }: Place,
+        op: AtomicOp,
+        operand: u64,
+        compare: u64,
+        result: u64,
+    ) -> bool {
+        if self.arrivals.is_some() {
+            let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
+            // SAFETY: as in `write_value`; a reply buffer is kept until its entry is applied.
+            return self.enqueue(region, Lane::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
+        }
+        // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
+        sys::fence(true);
+        // SAFETY: a checked, aligned word of host memory.
+        let old = op.apply(unsafe { &*(at.cpu as *const Word64) }, operand, compare);
+        if result != 0 {
+            // SAFETY: the caller's reply buffer.
+            unsafe { (result as *mut u64).write(old) };
+        }
+        true
+    }
+
+    /// Copies a get's bytes into a reply buffer, and returns where in it they will be.
+    pub fn read(&mut self, Place { region, at }: Place, bytes: usize, buffer: u64) -> Option<u64> {
+        // SAFETY: as in `update`, and a frame asks for no more than a buffer holds.
+        unsafe {
+            if at.cpu != 0 {
+                (buffer as *mut u8).copy_from_nonoverlapping(at.cpu as *const u8, bytes);
+                return Some(buffer);
+            }
+            let to = buffer + at.gpu % 16;
+            self.enqueue(region, Lane::Copies, bytes.div_ceil(ENTRY_BYTES), |inbox| inbox.copy(to, at.gpu, bytes))
+                .then_some(to)
+        }
+    }
+
+    /// Starts on a payload for a checked place, or one to skip. It needs [`Target::end`].
+    pub fn begin(&mut self, place: Option<Place>, bytes: usize) -> Incoming {
+        place.iter().for_each(|place| self.regions.pin(place.region));
+        Incoming { place, left: bytes }
+    }
+
+    /// Takes in what it can of a payload. Returns whether it took any, and whether that was the last.
+    pub fn take_in(&mut self, link: &mut dyn Link, incoming: &mut Incoming) -> Result<(bool, bool)> {
+        let wanted = incoming.left;
+        while incoming.left != 0 {
+            // SAFETY: the place has `left` checked bytes after it, and is pinned; the inbox reserved what it is given.
+            let taken = unsafe {
+                match (incoming.place, &mut self.arrivals) {
+                    (Some(Place { region, at }), Some(inbox)) if at.cpu == 0 => {
+                        let (spot, room) = inbox.reserve(at.gpu, incoming.left);
+                        let taken = if room == 0 { 0 } else { link.receive_payload(Sink::Streamed(spot as _), room)? };
+                        inbox.commit(at.gpu, spot, taken);
+                        self.regions.touch(region, inbox.writer.written());
+                        taken
+                    }
+                    (Some(Place { at, .. }), _) => link.receive_payload(Sink::Cached(at.cpu as _), incoming.left)?,
+                    (None, _) => link.receive_payload(Sink::Discard, incoming.left)?,
+                }
+            };
+            if taken == 0 {
+                break;
+            }
+            incoming.left -= taken;
+            incoming.place.iter_mut().for_each(|place| place.at = place.at.plus(taken as u64));
+        }
+        Ok((incoming.left != wanted, incoming.left == 0))
+    }
+
+    /// Finishes with a payload, whole or not.
+    pub fn end(&mut self, incoming: Option<Incoming>) {
+        incoming.and_then(|incoming| incoming.place).iter().for_each(|place| self.regions.unpin(place.region));
+    }
+}
