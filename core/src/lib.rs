@@ -28,6 +28,8 @@ mod path;
 #[cfg(all(feature = "std", not(loom)))]
 mod plane;
 #[cfg(all(feature = "std", not(loom)))]
+mod probe;
+#[cfg(all(feature = "std", not(loom)))]
 mod proxy;
 #[cfg(test)]
 mod seeded;
@@ -53,6 +55,8 @@ pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use mode::Mode;
 pub use path::Path;
 pub use peal_device::{ALL_CHANNELS, Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
+#[cfg(all(feature = "std", not(loom)))]
+pub use probe::{Capability, CapabilityKind, probe, probe_path};
 #[cfg(all(feature = "std", not(loom)))]
 pub use proxy::Faults;
 pub use wire::share::MemoryKind;
