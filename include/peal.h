@@ -151,6 +151,84 @@ typedef uint32_t peal_status_t;
 #endif // __cplusplus
 
 /**
+ * What kind of memory a region is.
+ */
+enum peal_memory_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * Ordinary host memory.
+     */
+    PEAL_MEMORY_HOST = 0,
+    /**
+     * Host memory from `cudaMallocHost`, or that the application gave to `cudaHostRegister`.
+     */
+    PEAL_MEMORY_PINNED = 1,
+    /**
+     * GPU memory from `cudaMalloc`.
+     */
+    PEAL_MEMORY_DEVICE = 2,
+    /**
+     * Memory from the virtual memory management calls, `cuMemCreate` and `cuMemMap`.
+     */
+    PEAL_MEMORY_VMM = 3,
+    /**
+     * GPU memory from a stream-ordered pool, as from `cudaMallocAsync`.
+     */
+    PEAL_MEMORY_POOL = 4,
+    /**
+     * Memory from `cudaMallocManaged`.
+     */
+    PEAL_MEMORY_MANAGED = 5,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_memory_t peal_memory_t;
+#else
+typedef uint8_t peal_memory_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
+ * A way to reach a peer. The numbers never change, and later releases may add more.
+ */
+enum peal_path_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint8_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * The calling threads load and store the peer's memory.
+     */
+    PEAL_PATH_MAPPED = 0,
+    /**
+     * The proxy hands queued requests to a context of the same process.
+     */
+    PEAL_PATH_LOOPBACK = 1,
+    /**
+     * The proxy sends queued requests over TCP.
+     */
+    PEAL_PATH_TCP = 2,
+    /**
+     * The proxy posts queued requests to an RDMA NIC.
+     */
+    PEAL_PATH_VERBS = 3,
+    /**
+     * The calling threads post to a ConnectX NIC.
+     */
+    PEAL_PATH_MLX5 = 4,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_path_t peal_path_t;
+#else
+typedef uint8_t peal_path_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
  * How a wait compares a signal, on the left, with its value. Both are unsigned.
  */
 enum peal_cmp_t
@@ -217,6 +295,137 @@ typedef uint32_t peal_signal_op_t;
 #endif // __cplusplus
 
 /**
+ * How much is logged. Each level includes those before it.
+ */
+enum peal_log_level_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * Nothing.
+     */
+    PEAL_LOG_LEVEL_OFF = 0,
+    /**
+     * Failures that no call can return.
+     */
+    PEAL_LOG_LEVEL_ERROR = 1,
+    /**
+     * Likely mistakes, such as an unknown `PEAL_` variable.
+     */
+    PEAL_LOG_LEVEL_WARN = 2,
+    /**
+     * Rare events.
+     */
+    PEAL_LOG_LEVEL_INFO = 3,
+    /**
+     * Choices and their reasons.
+     */
+    PEAL_LOG_LEVEL_DEBUG = 4,
+    /**
+     * Everything.
+     */
+    PEAL_LOG_LEVEL_TRACE = 5,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_log_level_t peal_log_level_t;
+#else
+typedef uint32_t peal_log_level_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
+ * Whether an optional feature is used.
+ */
+enum peal_mode_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * Never.
+     */
+    PEAL_MODE_NO = 0,
+    /**
+     * Always: the call fails where it is lacking.
+     */
+    PEAL_MODE_YES = 1,
+    /**
+     * Where it works: elsewhere the call falls back, and records why.
+     */
+    PEAL_MODE_TRY = 2,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_mode_t peal_mode_t;
+#else
+typedef uint32_t peal_mode_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
+ * How other processes can map a pool's memory.
+ */
+enum peal_sharing_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * They cannot.
+     */
+    PEAL_SHARING_NONE = 0,
+    /**
+     * By file descriptor, on this host.
+     */
+    PEAL_SHARING_FD = 1,
+    /**
+     * By fabric handle, on the hosts of an NVLink domain that share an IMEX channel.
+     */
+    PEAL_SHARING_FABRIC = 2,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_sharing_t peal_sharing_t;
+#else
+typedef uint32_t peal_sharing_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
+ * Settings for the contexts that are made with it. While a thread sets one, no other may use the object.
+ */
+typedef struct peal_config_t peal_config_t;
+
+/**
+ * This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
+ * may use it at once.
+ */
+typedef struct peal_connection_t peal_connection_t;
+
+/**
+ * One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
+ */
+typedef struct peal_context_t peal_context_t;
+
+/**
+ * A peer's region that this rank can name. Any threads may use it at once.
+ */
+typedef struct peal_import_t peal_import_t;
+
+/**
+ * GPU memory that is allocated and freed in stream order, as by `cudaMallocAsync`. Unlike the default pool's, it can be
+ * mapped by other processes once it is registered. It belongs to no context. Any threads may use it at once.
+ */
+typedef struct peal_pool_t peal_pool_t;
+
+/**
+ * Memory of this rank that operations can name. Any threads may use it at once, but for `peal_deregister`.
+ */
+typedef struct peal_region_t peal_region_t;
+
+/**
  * Names one of this rank's regions. Opaque; all zeros is no region. It may be copied freely and used from any
  * thread, but not after its context has been destroyed.
  */
@@ -224,6 +433,15 @@ typedef struct peal_local_t {
     uint64_t descriptor;
     uint64_t tag;
 } peal_local_t;
+
+/**
+ * Names a connected peer. Opaque; all zeros is no peer. It may be copied freely and used from any thread, but not
+ * after its context has been destroyed.
+ */
+typedef struct peal_peer_t {
+    uint64_t descriptor;
+    uint64_t tag;
+} peal_peer_t;
 
 /**
  * Names a peer's region that this rank has imported. Opaque; all zeros is no region. It may be copied freely and
@@ -235,22 +453,479 @@ typedef struct peal_remote_t {
 } peal_remote_t;
 
 /**
- * Names a connected peer. Opaque; all zeros is no peer. It may be copied freely and used from any thread, but not
- * after its context has been destroyed.
+ * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
+ * several at once. It must return, and must not call peal.
  */
-typedef struct peal_peer_t {
-    uint64_t descriptor;
-    uint64_t tag;
-} peal_peer_t;
+typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
 
-/* ---- The host side: link with -lpeal. ---- */
+/* ---- The host side: link with -lpeal. ----
+ *
+ * Failure. A function that can fail returns a status, and peal_last_error() names the cause. A null pointer, where the
+ * function does not allow one, or a number that is none of its enum's, gives PEAL_INVALID_ARGUMENT.
+ *
+ * Arguments. Outputs come last. Strings end in a zero, and a buffer has the size that is passed with it. No pointer is
+ * kept after the call, but for registered memory and the log callback.
+ *
+ * Objects. A function that makes one stores it in its last argument, or null on failure. Its peal_*_destroy ends it
+ * whatever the status, and ignores null. Objects may be destroyed in any order, each once, while no other thread uses
+ * it. Otherwise any thread may call any function at any time, unless the function or the type says not.
+ *
+ * Results of variable size take `buffer`, `capacity` and `size`. `size` gets the result's size in bytes. A null buffer
+ * with capacity 0 asks for only that. A buffer that is too small is left alone, and gives PEAL_OUT_OF_RANGE.
+ *
+ * Host operations. peal_host_X takes the arguments of the device's peal_X, with objects in place of handles, and keeps
+ * the device side's rules on memory. On a GPU context it has queues of its own, so only a flush orders it against a
+ * kernel's operations. */
 #ifndef __CUDACC_RTC__
 
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
 
+/**
+ * The library's release, as "major.minor.patch". The string is static.
+ */
+const char *peal_version(void);
+
+/**
+ * Names the cause of the calling thread's latest failed host call; empty if there was none. The string is valid until
+ * that thread's next failure, or its end. A call that succeeds leaves it alone.
+ */
+const char *peal_last_error(void);
+
+/**
+ * A few words for a status, or "unknown status". The string is static.
+ */
+const char *peal_status_string(peal_status_t status);
+
+/**
+ * A path's name, such as "mapped", or "unknown path". The string is static.
+ */
+const char *peal_path_string(peal_path_t path);
+
+/**
+ * Makes settings from the defaults and the environment's `PEAL_` variables. End them with `peal_config_destroy`.
+ */
+peal_status_t peal_config_create(peal_config_t **config);
+
+/**
+ * Ends settings. Contexts keep a copy, and are not affected.
+ */
+peal_status_t peal_config_destroy(peal_config_t *config);
+
+/**
+ * Changes one setting, such as "queue_depth" to "4096" or "device" to "cpu". `peal info --settings` lists them. An
+ * unknown name or a wrong value gives `PEAL_BAD_SETTING`, and changes nothing.
+ */
+peal_status_t peal_config_set(peal_config_t *config, const char *name, const char *value);
+
+/**
+ * Copies out one setting as a string that `peal_config_set` takes. Its size is variable, and counts the final zero.
+ */
+peal_status_t peal_config_get(const peal_config_t *config,
+                              const char *name,
+                              char *buffer,
+                              size_t capacity,
+                              size_t *size);
+
+/**
+ * Makes a context, with all its queues. A null `config` means the defaults and the environment's `PEAL_` variables.
+ * It may wait for running kernels. End it with `peal_context_destroy`.
+ */
+peal_status_t peal_context_create(const peal_config_t *config, peal_context_t **context);
+
+/**
+ * Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
+ * must still be destroyed, before or after; its memory goes with the last of them. It may wait for running kernels.
+ */
+peal_status_t peal_context_destroy(peal_context_t *context);
+
+/**
+ * Gives the CUDA ordinal of the context's GPU, or -1 if it runs on the CPU.
+ */
+peal_status_t peal_context_gpu(const peal_context_t *context, int32_t *ordinal);
+
+/**
+ * Copies out the bytes that another context passes to `peal_connect`. Their size is variable. They hold a secret
+ * token, and are of use for as long as the context lives.
+ */
+peal_status_t peal_context_address(const peal_context_t *context, void *buffer, size_t capacity, size_t *size);
+
+/**
+ * Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until
+ * `peal_context_resume_waits`.
+ */
+peal_status_t peal_context_abort_waits(const peal_context_t *context);
+
+/**
+ * Lets waits wait again after `peal_context_abort_waits`.
+ */
+peal_status_t peal_context_resume_waits(const peal_context_t *context);
+
+/**
+ * Allocates a region of zeros that peers on this host can map: GPU memory on a GPU context, else host memory. End it
+ * with `peal_region_destroy`.
+ */
+peal_status_t peal_alloc(const peal_context_t *context, uint64_t bytes, peal_region_t **region);
+
+/**
+ * Allocates a region of zeros in host memory, which is pinned on a GPU context. End it with `peal_region_destroy`.
+ */
+peal_status_t peal_alloc_host(const peal_context_t *context, uint64_t bytes, peal_region_t **region);
+
+/**
+ * Makes a region of the caller's GPU or host memory, which may be part of an allocation. The memory must stay valid
+ * until `peal_deregister` has returned `PEAL_OK`. End the region with `peal_region_destroy`.
+ */
+peal_status_t peal_register(const peal_context_t *context,
+                            void *pointer,
+                            uint64_t bytes,
+                            peal_region_t **region);
+
+/**
+ * Revokes the region's key and makes its handles stale. It returns `PEAL_BUSY` until every peer has destroyed its
+ * imports of it: call it again. After `PEAL_OK` no peer touches the memory, and only `peal_region_destroy` is left to
+ * call. No other thread may use the region meanwhile.
+ */
+peal_status_t peal_deregister(peal_region_t *region);
+
+/**
+ * Ends a region, once this rank's kernels that use it have ended, and revokes its key. Memory from `peal_alloc` is
+ * freed when no peer has it imported, which may wait for running kernels. To learn when registered memory may be
+ * freed, or of an error in freeing, call `peal_deregister` first.
+ */
+peal_status_t peal_region_destroy(peal_region_t *region);
+
+/**
+ * The handle that this rank's kernels take. It is all zeros if `region` is null.
+ */
+peal_local_t peal_region_handle(const peal_region_t *region);
+
+/**
+ * The region's first byte, on the GPU or the host, until the region is deregistered. It is null if `region` is.
+ */
+void *peal_region_pointer(const peal_region_t *region);
+
+/**
+ * The region's size in bytes. It is 0 if `region` is null.
+ */
+uint64_t peal_region_size(const peal_region_t *region);
+
+/**
+ * Gives the kind of memory that the region was found to be.
+ */
+peal_status_t peal_region_kind(const peal_region_t *region, peal_memory_t *kind);
+
+/**
+ * What peal allocated the region from, and why not from fabric memory, in a string that lives as long as the region.
+ * It is null for registered memory, or if `region` is null.
+ */
+const char *peal_region_backing(const peal_region_t *region);
+
+/**
+ * Why the host's short copies of this GPU memory do not go through GDRCopy, in a string that lives as long as the
+ * region. It is null if they do, for host memory, or if `region` is null.
+ */
+const char *peal_region_why_no_gdrcopy(const peal_region_t *region);
+
+/**
+ * Copies out the bytes that a peer passes to `peal_import`. Their size is variable. They let a connected peer read and
+ * write the whole region, until it is deregistered.
+ */
+peal_status_t peal_region_key(const peal_region_t *region, void *buffer, size_t capacity, size_t *size);
+
+/**
+ * Copies host memory into the region, whatever its kind. It does not wait for running kernels.
+ */
+peal_status_t peal_region_write(const peal_region_t *region, uint64_t offset, const void *src, size_t bytes);
+
+/**
+ * Copies from the region, whatever its kind, into host memory. It does not wait for running kernels.
+ */
+peal_status_t peal_region_read(const peal_region_t *region, uint64_t offset, void *dst, size_t bytes);
+
+/**
+ * Connects to the context whose `peal_context_address` these bytes are. They are not kept. End the connection with
+ * `peal_connection_destroy`.
+ */
+peal_status_t peal_connect(const peal_context_t *context,
+                           const void *address,
+                           size_t size,
+                           peal_connection_t **connection);
+
+/**
+ * Disconnects. What was not flushed may be lost. The connection's handle and those of its imports go stale; the
+ * imports must still be destroyed, before or after.
+ */
+peal_status_t peal_connection_destroy(peal_connection_t *connection);
+
+/**
+ * The handle that this rank's kernels take. It is all zeros if `connection` is null.
+ */
+peal_peer_t peal_connection_handle(const peal_connection_t *connection);
+
+/**
+ * Gives the path of the connection's queues, which each of its imports takes unless it is mapped.
+ */
+peal_status_t peal_connection_path(const peal_connection_t *connection, peal_path_t *path);
+
+/**
+ * Returns `PEAL_OK` if no channel has failed, and else the status of the first that has; `peal_last_error` then says
+ * why. `channel`, which may be null, takes that channel's number, or `PEAL_ALL_CHANNELS` if there is none.
+ */
+peal_status_t peal_connection_check(const peal_connection_t *connection, uint32_t *channel);
+
+/**
+ * Imports the peer's region whose `peal_region_key` these bytes are, mapping it if it can. They are not kept. End the
+ * import with `peal_import_destroy`.
+ */
+peal_status_t peal_import(const peal_connection_t *connection,
+                          const void *key,
+                          size_t size,
+                          peal_import_t **imported);
+
+/**
+ * Releases an import, once this rank's kernels that use it have ended. Flush first. Its handle goes stale, and its
+ * owner is told.
+ */
+peal_status_t peal_import_destroy(peal_import_t *imported);
+
+/**
+ * The handle that this rank's kernels take. It is all zeros if `imported` is null.
+ */
+peal_remote_t peal_import_handle(const peal_import_t *imported);
+
+/**
+ * The size of the peer's region in bytes. It is 0 if `imported` is null.
+ */
+uint64_t peal_import_size(const peal_import_t *imported);
+
+/**
+ * Gives the path that operations on the import take. It never changes.
+ */
+peal_status_t peal_import_path(const peal_import_t *imported, peal_path_t *path);
+
+/**
+ * Why the import is not mapped, in a string that lives as long as the import. It is null if the import is mapped, or
+ * `imported` is null.
+ */
+const char *peal_import_why_not_mapped(const peal_import_t *imported);
+
+/**
+ * `peal_put` from a host thread. The source may be reused after `peal_host_flush`.
+ */
+peal_status_t peal_host_put(const peal_import_t *dst,
+                            uint64_t dst_offset,
+                            const peal_region_t *src,
+                            uint64_t src_offset,
+                            uint64_t bytes,
+                            uint32_t channel,
+                            uint32_t flags);
+
+/**
+ * `peal_get` from a host thread. The bytes are there after `peal_host_flush`.
+ */
+peal_status_t peal_host_get(const peal_region_t *dst,
+                            uint64_t dst_offset,
+                            const peal_import_t *src,
+                            uint64_t src_offset,
+                            uint64_t bytes,
+                            uint32_t channel,
+                            uint32_t flags);
+
+/**
+ * `peal_put_signal` from a host thread.
+ */
+peal_status_t peal_host_put_signal(const peal_import_t *dst,
+                                   uint64_t dst_offset,
+                                   const peal_region_t *src,
+                                   uint64_t src_offset,
+                                   uint64_t bytes,
+                                   const peal_import_t *signal,
+                                   uint64_t signal_offset,
+                                   peal_signal_op_t op,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_put_value` from a host thread.
+ */
+peal_status_t peal_host_put_value(const peal_import_t *dst,
+                                  uint64_t dst_offset,
+                                  uint64_t value,
+                                  uint32_t bytes,
+                                  uint32_t channel,
+                                  uint32_t flags);
+
+/**
+ * `peal_signal_add` from a host thread.
+ */
+peal_status_t peal_host_signal_add(const peal_import_t *dst,
+                                   uint64_t offset,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_signal_set` from a host thread.
+ */
+peal_status_t peal_host_signal_set(const peal_import_t *dst,
+                                   uint64_t offset,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_fetch_add` from a host thread. `old` may be null.
+ */
+peal_status_t peal_host_fetch_add(const peal_import_t *dst,
+                                  uint64_t offset,
+                                  uint64_t value,
+                                  uint32_t channel,
+                                  uint64_t *old);
+
+/**
+ * `peal_compare_swap` from a host thread. `old` may be null.
+ */
+peal_status_t peal_host_compare_swap(const peal_import_t *dst,
+                                     uint64_t offset,
+                                     uint64_t expected,
+                                     uint64_t value,
+                                     uint32_t channel,
+                                     uint64_t *old);
+
+/**
+ * `peal_flush` from a host thread. It covers what host threads posted, not what kernels did.
+ */
+peal_status_t peal_host_flush(const peal_connection_t *connection, uint32_t channel, uint64_t timeout_ns);
+
+/**
+ * `peal_wait_signal` from a host thread. `seen` may be null.
+ */
+peal_status_t peal_host_wait_signal(const peal_region_t *signal,
+                                    uint64_t offset,
+                                    peal_cmp_t compare,
+                                    uint64_t value,
+                                    uint64_t timeout_ns,
+                                    uint64_t *seen);
+
+/**
+ * `peal_signal_read` from a host thread.
+ */
+peal_status_t peal_host_signal_read(const peal_region_t *signal, uint64_t offset, uint64_t *value);
+
+/**
+ * `peal_signal_reset` from a host thread. No peer may be updating the signal.
+ */
+peal_status_t peal_host_signal_reset(const peal_region_t *signal, uint64_t offset);
+
+/**
+ * Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
+ * `PEAL_UNSUPPORTED` unless the connection's path is loopback, and does not touch mapped imports.
+ */
+peal_status_t peal_fault_delay(const peal_connection_t *connection, uint64_t delay_ns);
+
+/**
+ * Holds back all requests until `peal_fault_resume`.
+ */
+peal_status_t peal_fault_pause(const peal_connection_t *connection);
+
+/**
+ * Lets requests through after `peal_fault_pause`.
+ */
+peal_status_t peal_fault_resume(const peal_connection_t *connection);
+
+/**
+ * Breaks the link for good: the connection's channels fail with `PEAL_PEER_LOST`.
+ */
+peal_status_t peal_fault_cut(const peal_connection_t *connection);
+
+/**
+ * Has the target refuse the `nth` request from now, counting from 1, which fails its channel.
+ */
+peal_status_t peal_fault_fail_request(const peal_connection_t *connection, uint64_t nth);
+
+/**
+ * Sends the messages of all contexts, up to `level`, to `callback`, or to standard error if that is null. It overrides
+ * the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may call
+ * it; once it returns, the earlier callback is no longer running, and is not called again.
+ */
+peal_status_t peal_set_log(peal_log_level_t level, peal_log_callback_t callback, void *user);
+
+/**
+ * Makes a pool on the GPU with this CUDA ordinal. Under `PEAL_MODE_TRY`, `sharing` falls back from fabric to fd to
+ * none. End the pool with `peal_pool_destroy`.
+ */
+peal_status_t peal_pool_create(uint32_t gpu, peal_sharing_t sharing, peal_mode_t mode, peal_pool_t **pool);
+
+/**
+ * Ends a pool. Allocations that are left stay valid until `cudaFreeAsync`, and the last takes the pool's memory along.
+ */
+peal_status_t peal_pool_destroy(peal_pool_t *pool);
+
+/**
+ * The `cudaMemPool_t`, for `cudaDeviceSetMemPool` and the like, until the pool is destroyed. It is null if `pool` is.
+ */
+void *peal_pool_cuda_pool(const peal_pool_t *pool);
+
+/**
+ * The sharing that the pool has. It is `PEAL_SHARING_NONE` if `pool` is null.
+ */
+peal_sharing_t peal_pool_sharing(const peal_pool_t *pool);
+
+/**
+ * Why that is not the sharing that was asked for, in a string that lives as long as the pool. It is null if the pool
+ * did not fall back, or `pool` is null.
+ */
+const char *peal_pool_why_fallback(const peal_pool_t *pool);
+
+/**
+ * Sets how many bytes the pool keeps at a synchronisation; unused ones beyond are freed. A new pool keeps all.
+ */
+peal_status_t peal_pool_set_release_threshold(const peal_pool_t *pool, uint64_t bytes);
+
+/**
+ * Allocates memory, not cleared, for the later work of `stream`: a `cudaStream_t` of the pool's GPU, or null for the
+ * default stream. 0 bytes give a null pointer. Free it with `peal_pool_free`.
+ */
+peal_status_t peal_pool_alloc(const peal_pool_t *pool, uint64_t bytes, void *stream, void **pointer);
+
+/**
+ * Frees an allocation after the work that is in `stream`. Deregister it first. A null pointer is ignored.
+ */
+peal_status_t peal_pool_free(const peal_pool_t *pool, void *pointer, void *stream);
+
+/**
+ * Lets another GPU of this process read and write all the pool's memory.
+ */
+peal_status_t peal_pool_grant(const peal_pool_t *pool, uint32_t gpu);
+
+/**
+ * Takes that access away, once that GPU no longer uses the memory. The pool's own GPU cannot lose it.
+ */
+peal_status_t peal_pool_revoke(const peal_pool_t *pool, uint32_t gpu);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
 
 #endif /* __CUDACC_RTC__ */
 
-/* ---- The device side: inlined into the calling kernel, with nothing to link. ---- */
+/* ---- The device side: inlined into the calling kernel, with nothing to link. ----
+ *
+ * Handles. Each is all zeros, or comes from a context on this GPU that is still alive. It may be stale: that is
+ * checked, as are ranges, channels and alignment. No region or import is destroyed while a call uses it.
+ *
+ * Memory. No other thread writes the bytes that an operation reads, or touches those that it writes, until a flush or
+ * a signal has ordered it after the operation. A signal is 8 bytes of a region, at an address that is a multiple of 8.
+ *
+ * Levels. A function with no suffix is called by any thread on its own. At _warp and _block, every thread of the warp
+ * or block that has not exited calls with equal arguments; the call synchronises them on entry and exit, and gives all
+ * one status. _block uses the barrier of __syncthreads, and a few bytes of shared memory.
+ *
+ * Failure is a status, never a trap, and peal_last_error() knows nothing of it; peal_connection_check() tells the host
+ * of a failed channel. Every wait has a deadline: its own, or for a full queue the setting `timeout`. */
 #ifdef __CUDACC__
 #define PEAL_DEVICE __device__ __forceinline__
 

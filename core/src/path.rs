@@ -1,5 +1,6 @@
 //! The ways in which bytes reach a peer.
 
+use core::ffi::CStr;
 use core::fmt;
 use core::str::FromStr;
 
@@ -29,12 +30,20 @@ impl Path {
 
     /// The name, in lower case.
     pub const fn name(self) -> &'static str {
+        match self.c_name().to_str() {
+            Ok(name) => name,
+            Err(_) => unreachable!(),
+        }
+    }
+
+    #[doc(hidden)]
+    pub const fn c_name(self) -> &'static CStr {
         match self {
-            Self::Mapped => "mapped",
-            Self::Loopback => "loopback",
-            Self::Tcp => "tcp",
-            Self::Verbs => "verbs",
-            Self::Mlx5 => "mlx5",
+            Self::Mapped => c"mapped",
+            Self::Loopback => c"loopback",
+            Self::Tcp => c"tcp",
+            Self::Verbs => c"verbs",
+            Self::Mlx5 => c"mlx5",
         }
     }
 

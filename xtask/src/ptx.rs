@@ -37,6 +37,12 @@ pub const PRODUCTS: &[Product] = &[
         features: "kernels,panic-handler",
         committed: Some("core/src/cuda/kernels.ptx"),
     },
+    Product {
+        name: "demo",
+        package: "peal-demo-kernels",
+        features: "peal-device/panic-handler",
+        committed: Some("cli/src/demo/kernels.ptx"),
+    },
 ];
 
 /// The modules that hold kernels.

@@ -52,6 +52,7 @@ const TOOLS: &[Tool] = &[
         pip: Some(("clang-format==21.*", "clang_format/data")),
         ..Tool::PLAIN
     },
+    Tool { name: "valgrind", programs: &["valgrind"], conda: "valgrind", ..Tool::PLAIN },
     Tool {
         name: "shellcheck",
         programs: &["shellcheck"],

@@ -4,10 +4,10 @@
 //! `benches/gpu/NAME.cu` is built beforehand and run as the benchmark `NAME`.
 
 /// Release builds: the package, and the file's place in the bundle. Cargo gives the file the same name.
-pub const BINARIES: &[(&str, &str)] = &[];
+pub const BINARIES: &[(&str, &str)] = &[("peal-ffi", "lib/libpeal.so"), ("peal-cli", "bin/peal")];
 
 /// The folders whose C and CUDA sources are copied.
-pub const FOLDERS: &[&str] = &["include"];
+pub const FOLDERS: &[&str] = &["include", "examples"];
 
 /// A command to run. Its programs are looked up in the bundle's `bin/`, then on `PATH`.
 pub struct Entry {
@@ -30,7 +30,10 @@ impl Entry {
 }
 
 /// What `run test` runs.
-pub const TESTS: &[Entry] = &[];
+pub const TESTS: &[Entry] = &[
+    Entry { name: "info", command: "peal info", ..Entry::PLAIN },
+    Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+];
 
 /// What `run bench` runs.
 pub const BENCHMARKS: &[Entry] = &[];

@@ -10,7 +10,7 @@ use super::module::{COLD_PREFIX, Module};
 use crate::workspace;
 
 /// The crates' roots. Where two define a name, the first one's is taken.
-const SOURCES: &[&str] = &["device-kernels/src/lib.rs"];
+const SOURCES: &[&str] = &["ffi/src/lib.rs", "device-kernels/src/lib.rs", "core/src/path.rs", "core/src/wire/share.rs"];
 
 /// The header, and what the bodies must match.
 pub struct Declarations {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::Run;
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{debian, header, ptx, tools};
+use crate::{bundle, debian, header, ptx, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -26,6 +26,7 @@ const STEPS: &[Step] = &[
     ("ptxas", assemble),
     ("header-use", header_use::check),
     ("sass", sass::check),
+    ("examples", examples),
     ("tests", tests),
     ("loom", loom),
 ];
@@ -118,14 +119,28 @@ fn assemble(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
+fn examples(tally: &mut Tally) -> Result<()> {
+    cargo("build --quiet --package peal-ffi").run()?;
+    let (cuda, lib) = (tools::get("cuda")?, workspace::target().join("debug"));
+    let (include, built) = (workspace::root().join("include"), tempfile::tempdir()?);
+    for (name, source) in bundle::cuda_programs(&workspace::root().join("examples")) {
+        let result = bundle::link_with_peal(&mut cuda.nvcc(), &source, &include, &lib, &built.path().join(&name));
+        tally.check(&format!("example {name}"), result);
+    }
+    Ok(())
+}
+
 fn tests(tally: &mut Tally) -> Result<()> {
     for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
         product.build()?;
     }
     let mut command = cargo("test --workspace --no-fail-fast");
-    // Without the header its test announces a skip.
+    // Without one of these, its test announces a skip.
     if let Ok(rdma_core) = debian::rdma_core().inspect_err(|error| println!("{error:#}")) {
         command.env("PEAL_TEST_VERBS_INCLUDE", rdma_core.join("usr/include"));
+    }
+    if let Ok(valgrind) = tools::get("valgrind").inspect_err(|error| println!("{error:#}")) {
+        command.env("PEAL_TEST_VALGRIND", valgrind.root().join("bin/valgrind"));
     }
     cargo_test(tally, command.env(ptx::FOLDER_VARIABLE, ptx::folder()))
 }

@@ -1,0 +1,64 @@
+//! `peal info`.
+
+use std::io::{self, Write};
+
+use peal::{Capability, CapabilityKind, Config};
+use serde_json::{Value, json};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const SECTIONS: [(&str, CapabilityKind); 2] = [("paths", CapabilityKind::Path), ("features", CapabilityKind::Feature)];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print everything, the settings too, as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// List the settings instead, with their values here and what they accept
+    #[arg(long, conflicts_with = "json")]
+    settings: bool,
+}
+
+pub fn run(options: &Options, config: &Config, out: &mut impl Write) -> anyhow::Result<()> {
+    if options.settings {
+        write_settings(config, out)?;
+    } else if options.json {
+        writeln!(out, "{:#}", to_json(&peal::probe(config), config))?;
+    } else {
+        write_capabilities(&peal::probe(config), out)?;
+    }
+    Ok(())
+}
+
+fn write_capabilities(capabilities: &[Capability], out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "peal {VERSION}")?;
+    for (heading, kind) in SECTIONS {
+        writeln!(out, "\n{heading}")?;
+        for capability in capabilities.iter().filter(|capability| capability.kind == kind) {
+            let verdict = if capability.available { "yes" } else { "no" };
+            writeln!(out, "  {:<12}{verdict:<5}{}", capability.name, capability.detail)?;
+            if let Some(remedy) = &capability.remedy {
+                writeln!(out, "{:19}remedy: {remedy}", "")?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn write_settings(config: &Config, out: &mut impl Write) -> io::Result<()> {
+    Config::settings().iter().try_for_each(|setting| {
+        writeln!(out, "{}={}\n    {}", setting.variable(), setting.value(config), setting.help())?;
+        writeln!(out, "    Accepts {}. The default is {}.", setting.accepts(), setting.default_value())
+    })
+}
+
+fn to_json(capabilities: &[Capability], config: &Config) -> Value {
+    let settings = Config::settings().iter().map(|setting| (setting.name(), setting.value(config)));
+    let mut report = json!({ "version": VERSION, "settings": settings.collect::<Value>() });
+    for (heading, kind) in SECTIONS {
+        let rows = capabilities.iter().filter(|row| row.kind == kind);
+        report[heading] = rows
+            .map(|row| json!({ "name": row.name, "available": row.available, "detail": row.detail, "remedy": row.remedy }))
+            .collect();
+    }
+    report
+}

@@ -1,0 +1,44 @@
+//! The `peal` command.
+
+mod demo;
+mod info;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use peal::Config;
+
+/// GPU-initiated communication. PEAL_ variables change the settings, and PEAL_LOG=debug shows the library's choices.
+#[derive(Parser)]
+#[command(name = "peal", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run put with signal between two ranks over each available path, and verify every byte
+    Demo(demo::Options),
+    /// Show which paths and features this machine has, and what to do about those that it lacks
+    Info(info::Options),
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let (config, out) = (Config::from_env()?, &mut io::stdout());
+    match command {
+        Command::Demo(options) => demo::run(&options, config, out),
+        Command::Info(options) => info::run(&options, &config, out),
+    }
+}
+
+fn main() -> ExitCode {
+    env_logger::init_from_env(env_logger::Env::new().filter_or("PEAL_LOG", "warn"));
+    let Err(error) = run(Arguments::parse().command) else { return ExitCode::SUCCESS };
+    // A reader that has seen enough, such as `head`, needs no message.
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
+        eprintln!("peal: {error:#}");
+    }
+    ExitCode::FAILURE
+}

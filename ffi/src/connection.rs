@@ -1,0 +1,68 @@
+//! Connections.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use peal::{ALL_CHANNELS, Error, Path, Peer, PeerHandle, Status};
+
+use crate::boundary::{bytes, create, destroy, give, guard};
+use crate::context::peal_context_t;
+
+/// This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
+/// may use it at once.
+pub struct peal_connection_t(pub(crate) Peer);
+
+/// Connects to the context whose `peal_context_address` these bytes are. They are not kept. End the connection with
+/// `peal_connection_destroy`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_connect(
+    context: Option<&peal_context_t>,
+    address: *const c_void,
+    size: usize,
+    connection: Option<&mut MaybeUninit<Option<Box<peal_connection_t>>>>,
+) -> Status {
+    create("connection", connection, || {
+        // SAFETY: the header's contract covers the address.
+        required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(peal_connection_t)
+    })
+}
+
+/// Disconnects. What was not flushed may be lost. The connection's handle and those of its imports go stale; the
+/// imports must still be destroyed, before or after.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
+    destroy(connection, |connection| connection.0.disconnect())
+}
+
+/// The handle that this rank's kernels take. It is all zeros if `connection` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_connection_handle(connection: Option<&peal_connection_t>) -> PeerHandle {
+    connection.map(|connection| connection.0.handle()).unwrap_or_default()
+}
+
+/// Gives the path of the connection's queues, which each of its imports takes unless it is mapped.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_connection_path(
+    connection: Option<&peal_connection_t>,
+    path: Option<&mut MaybeUninit<Path>>,
+) -> Status {
+    guard(|| {
+        required!(path).write(required!(connection).0.path());
+        Ok(())
+    })
+}
+
+/// Returns `PEAL_OK` if no channel has failed, and else the status of the first that has; `peal_last_error` then says
+/// why. `channel`, which may be null, takes that channel's number, or `PEAL_ALL_CHANNELS` if there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_connection_check(
+    connection: Option<&peal_connection_t>,
+    mut channel: Option<&mut MaybeUninit<u32>>,
+) -> Status {
+    guard(|| {
+        give(channel.as_deref_mut(), ALL_CHANNELS);
+        let Some(failure) = required!(connection).0.failure()? else { return Ok(()) };
+        give(channel, failure.channel);
+        Err(Error::new(failure.status, &failure.message))
+    })
+}

@@ -1,0 +1,67 @@
+//! Contexts.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use peal::{Config, Context, Status};
+
+use crate::boundary::{copy_out, create, destroy, dropped, guard};
+use crate::config::peal_config_t;
+
+/// One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
+pub struct peal_context_t(pub(crate) Context);
+
+/// Makes a context, with all its queues. A null `config` means the defaults and the environment's `PEAL_` variables.
+/// It may wait for running kernels. End it with `peal_context_destroy`.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_context_create(
+    config: Option<&peal_config_t>,
+    context: Option<&mut MaybeUninit<Option<Box<peal_context_t>>>>,
+) -> Status {
+    create("context", context, || {
+        let config = config.map_or_else(Config::from_env, |config| Ok(config.0.clone()))?;
+        Context::new(&config).map(peal_context_t)
+    })
+}
+
+/// Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
+/// must still be destroyed, before or after; its memory goes with the last of them. It may wait for running kernels.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_context_destroy(context: Option<Box<peal_context_t>>) -> Status {
+    destroy(context, dropped)
+}
+
+/// Gives the CUDA ordinal of the context's GPU, or -1 if it runs on the CPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_context_gpu(context: Option<&peal_context_t>, ordinal: Option<&mut MaybeUninit<i32>>) -> Status {
+    guard(|| {
+        required!(ordinal).write(required!(context).0.gpu_ordinal().map_or(-1, u32::cast_signed));
+        Ok(())
+    })
+}
+
+/// Copies out the bytes that another context passes to `peal_connect`. Their size is variable. They hold a secret
+/// token, and are of use for as long as the context lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_context_address(
+    context: Option<&peal_context_t>,
+    buffer: *mut c_void,
+    capacity: usize,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    // SAFETY: the header's contract covers the buffer.
+    guard(|| unsafe { copy_out(&required!(context).0.address(), buffer, capacity, size) })
+}
+
+/// Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until
+/// `peal_context_resume_waits`.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_context_abort_waits(context: Option<&peal_context_t>) -> Status {
+    guard(|| required!(context).0.abort_waits())
+}
+
+/// Lets waits wait again after `peal_context_abort_waits`.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_context_resume_waits(context: Option<&peal_context_t>) -> Status {
+    guard(|| required!(context).0.resume_waits())
+}

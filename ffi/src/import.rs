@@ -1,0 +1,66 @@
+//! Imports.
+
+use std::ffi::{CString, c_char, c_void};
+use std::mem::MaybeUninit;
+
+use peal::{Path, Remote, RemoteHandle, Status};
+
+use crate::boundary::{bytes, c_string, create, destroy, guard, lend};
+use crate::connection::peal_connection_t;
+
+/// A peer's region that this rank can name. Any threads may use it at once.
+pub struct peal_import_t {
+    pub(crate) remote: Remote,
+    why_not_mapped: Option<CString>,
+}
+
+/// Imports the peer's region whose `peal_region_key` these bytes are, mapping it if it can. They are not kept. End the
+/// import with `peal_import_destroy`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_import(
+    connection: Option<&peal_connection_t>,
+    key: *const c_void,
+    size: usize,
+    imported: Option<&mut MaybeUninit<Option<Box<peal_import_t>>>>,
+) -> Status {
+    create("imported", imported, || {
+        // SAFETY: the header's contract covers the key.
+        let remote = required!(connection).0.import(unsafe { bytes("key", key, size) }?)?;
+        Ok(peal_import_t { why_not_mapped: remote.why_not_mapped().map(c_string), remote })
+    })
+}
+
+/// Releases an import, once this rank's kernels that use it have ended. Flush first. Its handle goes stale, and its
+/// owner is told.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_destroy(imported: Option<Box<peal_import_t>>) -> Status {
+    destroy(imported, |imported| imported.remote.release())
+}
+
+/// The handle that this rank's kernels take. It is all zeros if `imported` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_handle(imported: Option<&peal_import_t>) -> RemoteHandle {
+    imported.map(|imported| imported.remote.handle()).unwrap_or_default()
+}
+
+/// The size of the peer's region in bytes. It is 0 if `imported` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_size(imported: Option<&peal_import_t>) -> u64 {
+    imported.map_or(0, |imported| imported.remote.len())
+}
+
+/// Gives the path that operations on the import take. It never changes.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_path(imported: Option<&peal_import_t>, path: Option<&mut MaybeUninit<Path>>) -> Status {
+    guard(|| {
+        required!(path).write(required!(imported).remote.path());
+        Ok(())
+    })
+}
+
+/// Why the import is not mapped, in a string that lives as long as the import. It is null if the import is mapped, or
+/// `imported` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_why_not_mapped(imported: Option<&peal_import_t>) -> *const c_char {
+    lend(imported.and_then(|imported| imported.why_not_mapped.as_ref()))
+}

@@ -1,0 +1,122 @@
+//! Builds the programs in `c/` as users do, against the committed header and each library, and runs them on CPU ranks.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+use std::{env, fs};
+
+const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
+const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
+
+/// The folder of the libraries. Cargo builds no C library for a test, so this asks it to.
+static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
+    let target = Path::new(SCRATCH).parent().unwrap();
+    succeed(Command::new(env!("CARGO")).args(["build", "--package", "peal-ffi", "--target-dir"]).arg(target));
+    target.join("debug")
+});
+
+#[derive(Clone, Copy, Debug)]
+enum Link {
+    Shared,
+    Static,
+}
+
+fn succeed(command: &mut Command) -> Output {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
+    output
+}
+
+/// Builds `c/NAME.c`. Tests run at once, so each has a file of its own.
+fn build(name: &str, link: Link) -> PathBuf {
+    let test = std::thread::current().name().unwrap_or("main").to_owned();
+    let program = Path::new(SCRATCH).join(format!("{test}-{name}-{link:?}"));
+    let mut cc = Command::new("cc");
+    cc.current_dir(PACKAGE).args(["-std=c11", "-g", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-I../include"]);
+    cc.arg(format!("tests/c/{name}.c")).arg("-pthread").arg("-o").arg(&program);
+    match link {
+        Link::Shared => cc.arg("-L").arg(&*LIBRARIES).arg("-lpeal"),
+        Link::Static => cc.arg(LIBRARIES.join("libpeal.a")).args(["-ldl", "-lm", "-Wl,--strip-debug"]),
+    };
+    succeed(&mut cc);
+    program
+}
+
+/// A command that finds the shared library, and sees none of the developer's settings.
+fn command(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("LD_LIBRARY_PATH", &*LIBRARIES).env("PEAL_DEVICE", "cpu");
+    command
+}
+
+fn passes_in_silence(name: &str, link: Link) {
+    let output = succeed(&mut command(build(name, link)));
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "passed\n");
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+}
+
+#[test]
+fn every_operation_works_with_the_shared_library() {
+    passes_in_silence("operations", Link::Shared);
+}
+
+#[test]
+fn every_operation_works_with_the_static_library() {
+    passes_in_silence("operations", Link::Static);
+}
+
+#[test]
+fn bad_input_gives_a_status_and_a_message() {
+    passes_in_silence("bad_input", Link::Shared);
+}
+
+#[test]
+fn faults_and_aborts_are_reported() {
+    passes_in_silence("faults", Link::Shared);
+}
+
+#[test]
+fn the_log_goes_only_where_it_is_asked_to() {
+    let program = build("logging", Link::Shared);
+    let stderr = |level: &str| {
+        let output = succeed(command(&program).env("PEAL_CHANELS", "2").env("PEAL_LOG", level));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let warning = "peal WARN: no setting is named \"PEAL_CHANELS\"; the nearest is PEAL_CHANNELS\n";
+    assert_eq!(stderr(""), "");
+    assert_eq!(stderr("error"), "");
+    assert_eq!(stderr(" Warn\r"), warning);
+    assert!(stderr("loud").starts_with("peal WARN: PEAL_LOG cannot be \"loud\""));
+}
+
+#[test]
+fn valgrind_finds_no_error_and_no_leak() {
+    let program = env::var_os("PEAL_TEST_VALGRIND").unwrap_or("valgrind".into());
+    if Command::new(&program).arg("--version").output().is_err() {
+        return println!("SKIP valgrind_finds_no_error_and_no_leak: valgrind is not installed");
+    }
+    for name in ["operations", "bad_input", "faults"] {
+        let mut valgrind = command(&program);
+        // Waits spin, so they need fair scheduling. Rust keeps only an interior pointer to the main thread's record.
+        valgrind.args(["--error-exitcode=99", "--fair-sched=yes", "--leak-check=full", "--show-possibly-lost=no"]);
+        succeed(valgrind.arg("--errors-for-leak-kinds=definite,indirect").arg(build(name, Link::Shared)));
+    }
+}
+
+#[test]
+fn the_shared_library_exports_what_the_header_declares_and_no_more() {
+    let header = fs::read_to_string(format!("{PACKAGE}/../include/peal.h")).unwrap();
+    let host_side = header.split("/* ---- The ").find(|part| part.starts_with("host side")).unwrap();
+    let code = host_side.lines().filter(|line| !line.starts_with([' ', '/', '#']));
+    let mut declared: Vec<_> = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next()).collect();
+    declared.sort_unstable();
+
+    let mut nm = Command::new("nm");
+    nm.env("LC_ALL", "C").args(["--dynamic", "--defined-only"]).arg(LIBRARIES.join("libpeal.so"));
+    let symbols = String::from_utf8(succeed(&mut nm).stdout).unwrap();
+    let exported: Vec<_> = symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert!(exported.contains(&"peal_context_create"));
+    assert_eq!(exported, declared);
+}
