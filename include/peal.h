@@ -458,6 +458,15 @@ typedef struct peal_remote_t {
  */
 typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
 
+/**
+ * Names a group of ranks. Opaque; all zeros is no group. It may be copied freely and used from any thread, but not
+ * after its group has been destroyed.
+ */
+typedef struct peal_group_t {
+    uint64_t descriptor;
+    uint64_t tag;
+} peal_group_t;
+
 /* ---- The host side: link with -lpeal. ----
  *
  * Failure. A function that can fail returns a status, and peal_last_error() names the cause. A null pointer, where the
@@ -1069,6 +1078,12 @@ peal_status_t peal_wait_signal_block(peal_local_t signal,
                                      uint64_t *seen);
 
 /**
+ * `peal_barrier`, once for the block. Every live thread of the block calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns);
+
+/**
  * Writes `bytes` from a local region to a peer's. The source may be reused after a flush.
  */
 PEAL_DEVICE
@@ -1177,6 +1192,12 @@ peal_status_t peal_wait_signal(peal_local_t signal,
                                uint64_t value,
                                uint64_t timeout_ns,
                                uint64_t *seen);
+
+/**
+ * Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
+ * time. After a timeout, call it again to go on with the same barrier.
+ */
+PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
 
 /**
  * `peal_put`, once for the warp. Every live thread of the warp calls with equal arguments, is
@@ -1295,6 +1316,12 @@ peal_status_t peal_wait_signal_warp(peal_local_t signal,
                                     uint64_t value,
                                     uint64_t timeout_ns,
                                     uint64_t *seen);
+
+/**
+ * `peal_barrier`, once for the warp. Every live thread of the warp calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns);
 
 #include "peal_device.inc"
 #endif /* __CUDACC__ */

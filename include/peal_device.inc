@@ -2030,6 +2030,354 @@ mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
     return (peal_status_t)result_;
 }
 
+PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns) {
+    if (peal_detail::never()) peal_cold_finish({}, {});
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<352>;.reg .b16 _s<8>;.reg .b32 _r<835>;.reg .b64 _d<582>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.u32 _r129,%%ntid.x;mov.u32 _r130,%%ntid.y;mov.u32 _r131,%%tid.z;
+mov.u32 _r132,%%tid.y;mad.lo.s32 _r137,_r131,_r130,_r132;mov.u32 _r133,%%tid.x;mad.lo.s32 _r1,_r137,_r129,_r133;mul.lo.s32 _r138,_r130,_r129;mov.u32 _r134,%%ntid.z;mul.lo.s32 _r2,_r138,_r134;
+{ .shared .align 4 .b8 peal_scratch[4]; mov.u32 _r608,peal_scratch; }mov.b32 _r136,1;{ .reg .pred vote; setp.ne.u32 vote,_r136,0; barrier.red.popc.u32 _r135,0,vote; }setp.eq.b32 _p7,_r135,_r2;
+mov.b32 _r729,_r1;@_p7 bra _L0;mov.b32 _r140,-1;{ .reg .pred vote; setp.ne.u32 vote,_r136,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;
+popc.b32 _r729,_r142;setp.eq.b32 _p8,_r2,0;@_p8 bra _L0;shr.u32 _r3,_r1,5;mov.b32 _r727,0;mov.b32 _r728,_r727;_L1: setp.eq.b32 _p9,_r3,_r728;selp.b32 _r144,1,0,_p9;
+{ .reg .pred vote; setp.ne.u32 vote,_r144,0; barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p10,_r728,_r3;selp.b32 _r145,_r143,0,_p10;add.s32 _r729,_r145,_r729;add.s32 _r728,_r728,1;
+add.s32 _r727,_r727,32;setp.lt.u32 _p11,_r727,_r2;@_p11 bra _L1;_L0: and.b64 _d70,_d2,-72057594037927936;setp.ne.b64 _p12,_d70,864691128455135232;setp.eq.b64 _p13,_d1,0;or.pred _p1,_p13,_p12;
+not.pred _p14,_p1;@_p14 bra _L2;setp.gt.u64 _p15,_d2,1152921504606846975;selp.b64 _d514,11,1,_p15;bra.uni _L3;_L2: ld.relaxed.gpu.global.v2.u64 {_d513,_d71},[_d1];add.s64 _d73,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d512,_d72},[_d73];shr.u64 _d74,_d72,40;cvt.u32.u64 _r146,_d74;cvt.u32.u64 _r147,_d2;setp.eq.b32 _p338,_r146,_r147;mov.b64 _d514,0;_L3: selp.b64 _d75,_d512,2,_p338;
+selp.b64 _d76,_d513,0,_p338;selp.b64 _d3,_d514,_d75,_p1;selp.b64 _d4,0,_d76,_p1;mov.b32 _r149,0;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; barrier.red.popc.u32 _r148,0,vote; }setp.eq.b64 _p16,_d4,0;
+selp.b32 _r151,1,0,_p16;{ .reg .pred vote; setp.ne.u32 vote,_r151,0; barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p17,_r150,0;setp.ne.b32 _p335,_r729,0;@_p17 bra _L4;@_p335 bra _L5;
+cvt.u32.u64 _r152,_d3;selp.b32 _r153,_r152,25,_p16;setp.eq.b32 _p18,_r153,25;selp.b32 _r154,2,_r153,_p18;st.shared.u32 [_r608],_r154;_L5: mov.b32 _r156,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r156,0; barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r156,0; barrier.red.popc.u32 _r158,0,vote; }
+min.u32 _r159,_r157,24;cvt.u64.u32 _d3,_r159;mov.b64 _d4,0;_L4: setp.ne.b64 _p19,_d4,0;@_p19 bra _L6;bra.uni _L7;_L6: mov.b64 _d69,%3;mov.u64 _d77,%%globaltimer;not.b64 _d78,_d69;
+min.u64 _d79,_d77,_d78;add.s64 _d5,_d79,_d69;ld.b32 _r160,[_d4+28];setp.eq.b32 _p20,_r160,0;shr.u32 _r723,_r135,5;min.u32 _r725,_r135,32;setp.lt.u32 _p336,_r135,32;setp.eq.b32 _p337,_r729,0;
+@_p20 bra _L8;and.b32 _r724,_r729,31;shr.u32 _r726,_r729,5;max.u32 _r4,_r723,1;shl.b32 _r5,_r725,4;shl.b32 _r6,_r724,4;shl.b32 _r7,_r724,2;shl.b32 _r8,_r725,2;shl.b32 _r9,_r724,3;shl.b32 _r10,_r725,3;
+selp.b32 _r11,1,32,_p336;shl.b32 _r12,_r725,6;shl.b32 _r13,_r725,5;mul.lo.s32 _r14,_r725,48;mov.b32 _r730,0;_L9: mul.wide.u32 _d81,_r730,32;add.s64 _d82,_d4,_d81;ld.b64 _d7,[_d82+32];
+ld.b64 _d8,[_d82+40];mov.u64 _d80,%%globaltimer;and.b64 _d84,_d8,-72057594037927936;setp.ne.b64 _p21,_d84,1080863910568919040;setp.eq.b64 _p22,_d7,0;or.pred _p2,_p22,_p21;not.pred _p23,_p2;
+@_p23 bra _L10;setp.gt.u64 _p24,_d8,1152921504606846975;selp.b32 _r731,11,1,_p24;bra.uni _L11;_L10: ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d7];add.s64 _d88,_d7,16;
+ld.relaxed.gpu.global.v2.u64 {_d518,_d87},[_d88];{ .reg .b32 tmp; mov.b64 {tmp,_r732},_d87; }mov.b64 _d517,_d8;_L11: shr.u32 _r165,_r732,8;cvt.u32.u64 _r166,_d517;setp.ne.b32 _p25,_r165,_r166;
+selp.b32 _r167,2,_r731,_p25;selp.b32 _r731,_r731,_r167,_p2;or.pred _p339,_p2,_p25;selp.b32 _r164,1,0,_p339;mov.b32 _r162,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r162,0; barrier.red.popc.u32 _r161,0,vote; }{ .reg .pred vote; setp.ne.u32 vote,_r164,0; barrier.red.popc.u32 _r163,0,vote; }setp.eq.b32 _p26,_r163,0;
+mov.b64 _d519,_d517;mov.b64 _d520,_d518;mov.b32 _r834,_r731;@_p26 bra _L12;@_p335 bra _L13;selp.b32 _r168,_r731,25,_p339;setp.eq.b32 _p27,_r168,25;selp.b32 _r169,2,_r168,_p27;
+st.shared.u32 [_r608],_r169;_L13: mov.b32 _r171,0;{ .reg .pred vote; setp.ne.u32 vote,_r171,0; barrier.red.popc.u32 _r170,0,vote; }ld.shared.u32 _r172,[_r608];
+{ .reg .pred vote; setp.ne.u32 vote,_r171,0; barrier.red.popc.u32 _r173,0,vote; }min.u32 _r834,_r172,24;mov.pred _p339,-1;mov.b64 _d519,_d516;mov.b64 _d520,_d515;_L12: @_p339 bra _L14;
+max.u64 _d83,_d5,_d80;mov.u64 _d90,%%globaltimer;@_p335 bra _L15;fence.acq_rel.sys;_L15: sub.s64 _d9,_d83,_d80;shr.u64 _d89,_d519,48;cvt.u32.u64 _r174,_d89;and.b32 _r175,_r174,255;
+selp.b32 _r15,0,_r175,_p339;mov.b32 _r733,0;mov.b64 _d521,_d520;mov.b64 _d522,_d520;_L16: mov.b64 _d523,0;@_p335 bra _L17;ld.relaxed.gpu.global.u64 _d91,[_d522];
+{ .reg .b32 tmp; mov.b64 {tmp,_r734},_d91; }add.s64 _d93,_d522,256;ld.acquire.gpu.global.u64 _d92,[_d93];setp.gt.u64 _p28,_d92,4294967295;cvt.u32.u64 _r176,_d92;sub.s32 _r177,_r176,_r734;
+setp.lt.s32 _p29,_r177,0;or.pred _p30,_p28,_p29;selp.b64 _d523,1,0,_p30;_L17: cvt.u32.u64 _r179,_d523;{ .reg .pred vote; setp.ne.u32 vote,_r179,0; barrier.red.popc.u32 _r178,0,vote; }
+setp.eq.b32 _p31,_r178,0;@_p31 bra _L18;mov.u64 _d94,%%globaltimer;sub.s64 _d95,_d94,_d90;max.u64 _d96,_d9,_d95;and.b64 _d97,_d523,1;setp.ne.b64 _p32,_d97,0;selp.b32 _r17,_r734,0,_p32;
+mov.b32 _r746,25;add.s64 _d113,_d521,256;@_p335 bra _L19;ld.relaxed.gpu.global.u64 _d98,[_d522];cvt.u32.u64 _r180,_d98;shr.u32 _r181,_r180,3;setp.ne.b32 _p33,_r181,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d98; }sub.s32 _r183,_r182,_r181;and.b32 _r184,_r183,31;setp.eq.b32 _p34,_r184,0;selp.b32 _r185,-31,0,_p34;selp.b32 _r186,_r185,0,_p33;add.s32 _r187,_r17,_r181;
+sub.s32 _r188,_r182,_r187;add.s32 _r189,_r188,_r186;setp.gt.s32 _p35,_r189,-1;@_p35 bra _L19;ld.b64 _d11,[_d522+136];ld.v2.b64 {_d12,_d13},[_d522+144];ld.v4.b32 {_r18,_r19,_r20,_r190},[_d522+160];
+mov.b64 _d100,2;atom.release.gpu.global.or.b64 _d99,[_d522],_d100;and.b64 _d101,_d99,2;setp.ne.b64 _p36,_d101,0;@_p36 bra _L19;and.b64 _d102,_d99,1;setp.ne.b64 _p37,_d102,0;not.pred _p38,_p37;
+@_p38 bra _L20;mov.u64 _d103,%%globaltimer;ld.relaxed.gpu.global.u64 _d104,[_d521];and.b64 _d105,_d104,1;setp.ne.b64 _p39,_d105,0;not.pred _p40,_p39;@_p40 bra _L20;bra.uni _L21;_L20: mov.b64 _d118,3;
+atom.acquire.gpu.global.xor.b64 _d117,[_d521],_d118;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d117; }cvt.u32.u64 _r193,_d117;shr.u32 _r194,_r193,3;sub.s32 _r22,_r21,_r194;shr.u64 _d119,_d117,2;
+and.b64 _d120,_d119,1;setp.ne.b64 _p49,_d120,0;setp.eq.b32 _p50,_r194,0;or.pred _p51,_p49,_p50;mov.b32 _r739,_r22;@_p51 bra _L22;add.s32 _r23,_r18,-1;max.u32 _r24,_r18,32;mov.b32 _r739,_r22;
+bra.uni _L23;_L24: setp.eq.b32 _p80,_r736,0;@_p80 bra _L22;add.s32 _r739,_r736,_r739;sub.s32 _r737,_r739,_r21;_L25: setp.lt.s32 _p81,_r737,0;@_p81 bra _L23;bra.uni _L22;_L23: and.b32 _r195,_r739,_r23;
+shr.u32 _r196,_r195,5;mul.wide.u32 _d137,_r196,8;add.s64 _d122,_d11,_d137;ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r197,_r739,32;and.b32 _r198,_r197,_r23;shr.u32 _r199,_r198,5;
+mul.wide.u32 _d138,_r199,8;add.s64 _d124,_d11,_d138;ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r200,_r739,64;and.b32 _r201,_r200,_r23;shr.u32 _r202,_r201,5;mul.wide.u32 _d139,_r202,8;
+add.s64 _d126,_d11,_d139;ld.relaxed.gpu.global.u64 _d125,[_d126];add.s32 _r203,_r739,96;and.b32 _r204,_r203,_r23;shr.u32 _r205,_r204,5;mul.wide.u32 _d140,_r205,8;add.s64 _d128,_d11,_d140;
+ld.relaxed.gpu.global.u64 _d127,[_d128];add.s32 _r206,_r739,128;and.b32 _r207,_r206,_r23;shr.u32 _r208,_r207,5;mul.wide.u32 _d141,_r208,8;add.s64 _d130,_d11,_d141;
+ld.relaxed.gpu.global.u64 _d129,[_d130];add.s32 _r209,_r739,160;and.b32 _r210,_r209,_r23;shr.u32 _r211,_r210,5;mul.wide.u32 _d142,_r211,8;add.s64 _d132,_d11,_d142;
+ld.relaxed.gpu.global.u64 _d131,[_d132];add.s32 _r212,_r739,192;and.b32 _r213,_r212,_r23;shr.u32 _r214,_r213,5;mul.wide.u32 _d143,_r214,8;add.s64 _d134,_d11,_d143;
+ld.relaxed.gpu.global.u64 _d133,[_d134];add.s32 _r215,_r739,224;and.b32 _r216,_r215,_r23;shr.u32 _r217,_r216,5;mul.wide.u32 _d144,_r217,8;add.s64 _d136,_d11,_d144;
+ld.relaxed.gpu.global.u64 _d135,[_d136];cvt.u32.u64 _r218,_d121;and.b32 _r219,_r739,_r24;setp.ne.b32 _p52,_r219,0;selp.b32 _r220,-1,0,_p52;xor.b32 _r221,_r218,_r220;and.b32 _r222,_r739,31;
+shr.u32 _r223,_r221,_r222;not.b32 _r32,_r223;setp.eq.b32 _p53,_r32,0;mov.b32 _r735,32;@_p53 bra _L26;add.s32 _r224,_r32,-1;not.b32 _r225,_r32;and.b32 _r226,_r225,_r224;popc.b32 _r735,_r226;_L26:
+and.b32 _r31,_r739,-32;add.s32 _r739,_r735,_r739;sub.s32 _r227,_r739,_r31;add.s32 _r228,_r227,-32;setp.lt.s32 _p54,_r228,0;@_p54 bra _L27;cvt.u32.u64 _r229,_d123;and.b32 _r230,_r739,_r24;
+setp.ne.b32 _p55,_r230,0;selp.b32 _r231,-1,0,_p55;xor.b32 _r232,_r229,_r231;and.b32 _r233,_r739,31;shr.u32 _r234,_r232,_r233;not.b32 _r34,_r234;setp.eq.b32 _p56,_r34,0;mov.b32 _r738,32;@_p56 bra _L28;
+add.s32 _r235,_r34,-1;not.b32 _r236,_r34;and.b32 _r237,_r236,_r235;popc.b32 _r738,_r237;_L28: add.s32 _r739,_r738,_r739;_L27: sub.s32 _r238,_r739,_r31;add.s32 _r239,_r238,-64;setp.lt.s32 _p57,_r239,0;
+@_p57 bra _L29;cvt.u32.u64 _r25,_d125;and.b32 _r240,_r739,_r24;setp.ne.b32 _p58,_r240,0;selp.b32 _r241,-1,0,_p58;xor.b32 _r242,_r25,_r241;and.b32 _r243,_r739,31;shr.u32 _r244,_r242,_r243;
+not.b32 _r35,_r244;setp.eq.b32 _p59,_r35,0;mov.b32 _r740,32;@_p59 bra _L30;add.s32 _r245,_r35,-1;not.b32 _r246,_r35;and.b32 _r247,_r246,_r245;popc.b32 _r740,_r247;_L30: add.s32 _r739,_r740,_r739;_L29:
+sub.s32 _r248,_r739,_r31;add.s32 _r249,_r248,-96;setp.lt.s32 _p60,_r249,0;@_p60 bra _L31;cvt.u32.u64 _r26,_d127;and.b32 _r250,_r739,_r24;setp.ne.b32 _p61,_r250,0;selp.b32 _r251,-1,0,_p61;
+xor.b32 _r252,_r26,_r251;and.b32 _r253,_r739,31;shr.u32 _r254,_r252,_r253;not.b32 _r36,_r254;setp.eq.b32 _p62,_r36,0;mov.b32 _r741,32;@_p62 bra _L32;add.s32 _r255,_r36,-1;not.b32 _r256,_r36;
+and.b32 _r257,_r256,_r255;popc.b32 _r741,_r257;_L32: add.s32 _r739,_r741,_r739;_L31: sub.s32 _r258,_r739,_r31;add.s32 _r259,_r258,-128;setp.lt.s32 _p63,_r259,0;@_p63 bra _L33;cvt.u32.u64 _r27,_d129;
+and.b32 _r260,_r739,_r24;setp.ne.b32 _p64,_r260,0;selp.b32 _r261,-1,0,_p64;xor.b32 _r262,_r27,_r261;and.b32 _r263,_r739,31;shr.u32 _r264,_r262,_r263;not.b32 _r37,_r264;setp.eq.b32 _p65,_r37,0;
+mov.b32 _r742,32;@_p65 bra _L34;add.s32 _r265,_r37,-1;not.b32 _r266,_r37;and.b32 _r267,_r266,_r265;popc.b32 _r742,_r267;_L34: add.s32 _r739,_r742,_r739;_L33: sub.s32 _r268,_r739,_r31;
+add.s32 _r269,_r268,-160;setp.lt.s32 _p66,_r269,0;@_p66 bra _L35;cvt.u32.u64 _r28,_d131;and.b32 _r270,_r739,_r24;setp.ne.b32 _p67,_r270,0;selp.b32 _r271,-1,0,_p67;xor.b32 _r272,_r28,_r271;
+and.b32 _r273,_r739,31;shr.u32 _r274,_r272,_r273;not.b32 _r38,_r274;setp.eq.b32 _p68,_r38,0;mov.b32 _r743,32;@_p68 bra _L36;add.s32 _r275,_r38,-1;not.b32 _r276,_r38;and.b32 _r277,_r276,_r275;
+popc.b32 _r743,_r277;_L36: add.s32 _r739,_r743,_r739;_L35: sub.s32 _r278,_r739,_r31;add.s32 _r279,_r278,-192;setp.lt.s32 _p69,_r279,0;@_p69 bra _L37;cvt.u32.u64 _r29,_d133;and.b32 _r280,_r739,_r24;
+setp.ne.b32 _p70,_r280,0;selp.b32 _r281,-1,0,_p70;xor.b32 _r282,_r29,_r281;and.b32 _r283,_r739,31;shr.u32 _r284,_r282,_r283;not.b32 _r39,_r284;setp.eq.b32 _p71,_r39,0;mov.b32 _r744,32;@_p71 bra _L38;
+add.s32 _r285,_r39,-1;not.b32 _r286,_r39;and.b32 _r287,_r286,_r285;popc.b32 _r744,_r287;_L38: add.s32 _r739,_r744,_r739;_L37: sub.s32 _r288,_r739,_r31;add.s32 _r289,_r288,-224;
+setp.lt.s32 _p72,_r289,0;@_p72 bra _L39;cvt.u32.u64 _r30,_d135;and.b32 _r290,_r739,_r24;setp.ne.b32 _p73,_r290,0;selp.b32 _r291,-1,0,_p73;xor.b32 _r292,_r30,_r291;and.b32 _r293,_r739,31;
+shr.u32 _r294,_r292,_r293;not.b32 _r40,_r294;setp.eq.b32 _p74,_r40,0;mov.b32 _r745,32;@_p74 bra _L40;add.s32 _r295,_r40,-1;not.b32 _r296,_r40;and.b32 _r297,_r296,_r295;popc.b32 _r745,_r297;_L40:
+add.s32 _r739,_r745,_r739;_L39: add.s32 _r298,_r31,256;setp.ne.b32 _p75,_r739,_r298;sub.s32 _r737,_r739,_r21;setp.lt.s32 _p76,_r737,0;and.pred _p77,_p75,_p76;@_p77 bra _L41;bra.uni _L25;_L41:
+and.b32 _r299,_r739,31;or.b32 _r300,_r299,32;mov.b64 _d148,1;shl.b64 _d147,_d148,_r300;and.b32 _r301,_r739,_r23;shr.u32 _r302,_r301,5;mul.wide.u32 _d149,_r302,8;add.s64 _d146,_d11,_d149;
+atom.relaxed.gpu.global.or.b64 _d145,[_d146],_d147;and.b32 _r303,_r739,_r24;setp.ne.b32 _p78,_r303,0;cvt.u32.u64 _r304,_d145;selp.b32 _r305,-1,0,_p78;xor.b32 _r306,_r304,_r305;
+shr.u32 _r307,_r306,_r299;not.b32 _r33,_r307;setp.eq.b32 _p79,_r33,0;mov.b32 _r736,32;@_p79 bra _L24;add.s32 _r308,_r33,-1;not.b32 _r309,_r33;and.b32 _r310,_r309,_r308;popc.b32 _r736,_r310;
+bra.uni _L24;_L42: ld.relaxed.gpu.global.u64 _d111,[_d521];and.b64 _d112,_d111,1;setp.ne.b64 _p43,_d112,0;not.pred _p44,_p43;@_p44 bra _L20;_L21: mov.u64 _d106,%%globaltimer;sub.s64 _d14,_d106,_d103;
+ld.b64 _d107,[_d521+184];ld.b64 _d108,[_d107];setp.gt.u64 _p41,_d14,_d108;@_p41 bra _L43;setp.gt.u64 _p42,_d14,32000;@_p42 bra _L44;bra.uni _L42;_L44: shr.u64 _d109,_d14,7;min.u64 _d110,_d109,4000;
+cvt.u32.u64 _r191,_d110;nanosleep.u32 _r191;bra.uni _L42;_L22: setp.eq.b32 _p82,_r739,_r22;@_p82 bra _L45;and.b32 _r41,_r20,1;setp.eq.b32 _p83,_r41,0;@_p83 bra _L46;bra.uni _L47;_L46:
+fence.acq_rel.gpu;bra.uni _L48;_L47: fence.acq_rel.sys;_L48: and.b32 _r312,_r739,65535;prmt.b32 _r311,_r312,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r311;setp.eq.b64 _p84,_d13,0;@_p84 bra _L45;
+setp.ne.b32 _p85,_r41,0;@_p85 bra _L49;fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r313,_r311,8;prmt.b32 _r314,_r19,0,0x123U;shr.u32 _r315,_r314,8;cvt.u64.u32 _d151,_r315;
+shl.b64 _d152,_d151,32;cvt.u64.u32 _d153,_r313;or.b64 _d150,_d152,_d153;st.mmio.relaxed.sys.global.u64 [_d13],_d150;_L45: sub.s32 _r316,_r739,_r22;mul.wide.u32 _d156,_r316,8;not.b64 _d155,_d156;
+atom.release.gpu.global.add.u64 _d154,[_d521],_d155;_L19: sub.s64 _d10,_d96,_d95;ld.b64 _d158,[_d521+184];add.s64 _d17,_d521,200;mov.u64 _d157,%%globaltimer;add.s64 _d166,_d521,384;
+add.s64 _d169,_d158,16;add.s64 _d18,_d158,8;mov.pred _p340,0;bra.uni _L51;_L52: mov.b32 _r431,0;{ .reg .pred vote; setp.ne.u32 vote,_r431,0; barrier.red.popc.u32 _r430,0,vote; }@_p337 bra _L53;_L51:
+mov.b64 _d528,0;@_p337 bra _L54;bra.uni _L55;_L54: mov.b64 _d529,0;mov.b32 _r44,1;mov.b32 _r43,0;_L56: setp.ne.b32 _p86,_r746,25;mov.b32 _r749,_r746;@_p86 bra _L57;
+ld.acquire.gpu.global.u64 _d527,[_d113];setp.gt.u64 _p87,_d527,4294967295;cvt.u32.u64 _r317,_d527;sub.s32 _r747,_r317,_r17;setp.gt.s32 _p88,_r747,-1;or.pred _p89,_p87,_p88;@_p89 bra _L58;
+ld.b32 _r318,[_d521+168];and.b32 _r45,_r318,1;setp.ne.b32 _p90,_r45,0;@_p90 bra _L59;_L60: ld.b64 _d19,[_d521+176];add.s64 _d159,_d19,60;ld.acquire.sys.global.u32 _r322,[_d159];
+prmt.b32 _r46,_r322,0,0x123U;and.b32 _r47,_r46,240;setp.eq.b32 _p93,_r47,208;@_p93 bra _L61;bra.uni _L62;_L61: add.s64 _d160,_d19,52;ld.relaxed.sys.global.u32 _r323,[_d160];shr.u32 _r324,_r323,24;
+cvt.u16.u32 _s6,_r324;bra.uni _L63;_L59: ld.relaxed.gpu.global.u32 _r319,[_d166];setp.ne.b32 _p91,_r319,0;@_p91 bra _L64;mov.b32 _r321,1;atom.relaxed.gpu.global.or.b32 _r320,[_d166],_r321;
+setp.eq.b32 _p92,_r320,0;@_p92 bra _L60;bra.uni _L64;_L62: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r46; }add.s16 _s7,_s1,1;_L63: setp.ne.b32 _p94,_r47,208;@_p94 bra _L65;and.b16 _s4,_s6,255;
+add.s16 _s5,_s4,-18;setp.lt.u16 _p96,_s5,2;@_p96 bra _L66;bra.uni _L67;_L66: mov.b64 _d525,38654705664;bra.uni _L68;_L65: cvt.u16.u64 _s2,_d527;setp.eq.b16 _p95,_s7,_s2;@_p95 bra _L69;
+sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d161,_s3;add.s64 _d162,_d527,_d161;and.b64 _d164,_d162,4294967295;atom.release.gpu.global.cas.b64 _d163,[_d113],_d527,_d164;bra.uni _L69;_L67:
+mov.b64 _d525,34359738368;setp.eq.b16 _p97,_s4,21;@_p97 bra _L68;mov.b64 _d525,30064771072;_L68: ld.relaxed.gpu.global.u64 _d526,[_d113];_L70: setp.gt.u64 _p98,_d526,4294967295;@_p98 bra _L69;
+or.b64 _d165,_d526,_d525;atom.relaxed.gpu.global.cas.b64 _d20,[_d113],_d526,_d165;setp.eq.b64 _p99,_d20,_d526;mov.b64 _d526,_d20;@_p99 bra _L69;bra.uni _L70;_L69: setp.eq.b32 _p100,_r45,0;
+@_p100 bra _L64;mov.b32 _r325,0;st.relaxed.gpu.global.u32 [_d166],_r325;_L64: ld.acquire.gpu.global.u64 _d527,[_d113];cvt.u32.u64 _r326,_d527;sub.s32 _r747,_r326,_r17;_L58:
+setp.lt.u64 _p101,_d527,4294967296;setp.lt.s32 _p102,_r747,0;mov.b32 _r749,25;and.pred _p103,_p101,_p102;@_p103 bra _L57;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d527; }min.u32 _r48,_r327,24;
+mov.b32 _r748,7;setp.eq.b32 _p104,_r48,10;@_p104 bra _L71;setp.eq.b32 _p105,_r48,6;@_p105 bra _L71;setp.ne.b32 _p106,_r48,0;@_p106 bra _L72;mov.b32 _r748,25;bra.uni _L71;_L72: mov.b32 _r748,_r48;_L71:
+setp.eq.b32 _p107,_r748,25;selp.b32 _r749,0,_r748,_p107;_L57: setp.eq.b32 _p108,_r749,25;@_p108 bra _L73;bra.uni _L74;_L73: mov.b64 _d528,6;mov.pred _p109,-1;not.pred _p110,_p340;mov.pred _p340,_p109;
+@_p110 bra _L75;bra.uni _L76;_L75: mov.u64 _d167,%%globaltimer;sub.s64 _d21,_d167,_d157;setp.ge.u64 _p340,_d21,_d10;min.u64 _d168,_d10,3000;setp.gt.u64 _p111,_d168,_d21;@_p111 bra _L77;
+ld.relaxed.gpu.global.u32 _r328,[_d169];setp.eq.b32 _p112,_r328,0;mov.b64 _d528,10;@_p112 bra _L78;bra.uni _L76;_L78: setp.eq.b64 _p113,_d529,0;@_p113 bra _L79;_L80: setp.eq.b64 _p117,_d529,0;
+mov.pred _p341,0;mov.b64 _d528,-1;@_p117 bra _L81;add.s64 _d174,_d529,8;ld.relaxed.gpu.global.u64 _d173,[_d174];ld.b64 _d176,[_d529+16];ld.acquire.sys.global.u64 _d175,[_d176];
+setp.ne.b64 _p341,_d175,_d173;or.b64 _d528,_d175,4611686018427387904;_L81: @_p341 bra _L55;ld.b64 _d22,[_d17];setp.eq.b64 _p118,_d22,0;mov.b64 _d528,-1;mov.pred _p342,0;@_p118 bra _L82;
+shr.u64 _d177,_d21,18;cvt.u32.u64 _r49,_d177;setp.eq.b32 _p120,_r43,_r49;mov.pred _p119,0;mov.pred _p342,_p119;@_p120 bra _L83;and.b32 _r333,_r44,1;setp.ne.b32 _p121,_r333,0;@_p121 bra _L84;
+or.b32 _r335,_r44,1;atom.acquire.gpu.global.cas.b32 _r334,[_d22],_r44,_r335;setp.ne.b32 _p122,_r334,_r44;@_p122 bra _L84;ld.b64 _d182,[_d22+16];add.s64 _d178,_d182,256;
+st.relaxed.sys.global.u32 [_d178],_r335;add.s64 _d180,_d22,8;ld.relaxed.gpu.global.u64 _d179,[_d180];ld.b64 _d181,[_d22+16];ld.acquire.sys.global.u64 _d530,[_d181];setp.eq.b64 _p123,_d530,_d179;
+mov.pred _p342,-1;mov.b32 _r43,_r49;@_p123 bra _L85;bra.uni _L83;_L85: ld.relaxed.gpu.global.u32 _r336,[_d22];add.s32 _r337,_r336,1;ld.b64 _d184,[_d22+16];add.s64 _d183,_d184,256;
+st.relaxed.sys.global.u32 [_d183],_r337;st.release.gpu.global.u32 [_d22],_r337;_L84: ld.relaxed.gpu.global.u32 _r44,[_d22];mov.b32 _r43,_r49;mov.pred _p342,_p119;_L83:
+or.b64 _d528,_d530,-9223372036854775808;_L82: @_p342 bra _L76;_L77: setp.gt.u64 _p124,_d21,32000;@_p124 bra _L86;bra.uni _L56;_L86: shr.u64 _d185,_d21,7;min.u64 _d186,_d185,4000;
+cvt.u32.u64 _r338,_d186;nanosleep.u32 _r338;bra.uni _L56;_L79: ld.b64 _d170,[_d18];setp.eq.b64 _p114,_d170,0;mov.b64 _d529,0;@_p114 bra _L80;ld.relaxed.gpu.global.u32 _r331,[_d170];
+and.b32 _r329,_r331,1;setp.ne.b32 _p115,_r329,0;@_p115 bra _L80;or.b32 _r332,_r331,1;atom.acquire.gpu.global.cas.b32 _r330,[_d170],_r331,_r332;setp.ne.b32 _p116,_r330,_r331;@_p116 bra _L80;
+ld.b64 _d172,[_d170+16];add.s64 _d171,_d172,256;st.relaxed.sys.global.u32 [_d171],_r332;mov.b64 _d529,_d170;bra.uni _L80;_L53: cvt.u64.u32 _d191,_r345;shl.b64 _d193,_d192,32;
+and.b64 _d196,_d193,4611686014132420608;or.b64 _d278,_d196,_d191;st.relaxed.gpu.global.u64 [_d190],_d278;fence.acq_rel.sys;ld.b64 _d281,[_d23+16];add.s64 _d279,_d281,128;
+st.relaxed.sys.global.u64 [_d279],_d278;ld.relaxed.gpu.global.u32 _r432,[_d23];add.s32 _r433,_r432,1;ld.b64 _d282,[_d23+16];add.s64 _d280,_d282,256;st.relaxed.sys.global.u32 [_d280],_r433;
+st.release.gpu.global.u32 [_d23],_r433;bra.uni _L51;_L74: cvt.u64.u32 _d528,_r749;_L76: setp.eq.b64 _p125,_d529,0;@_p125 bra _L55;ld.relaxed.gpu.global.u32 _r339,[_d529];add.s32 _r340,_r339,1;
+ld.b64 _d188,[_d529+16];add.s64 _d187,_d188,256;st.relaxed.sys.global.u32 [_d187],_r340;st.release.gpu.global.u32 [_d529],_r340;_L55: mov.b32 _r344,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r344,0; barrier.red.popc.u32 _r341,0,vote; }@_p335 bra _L87;cvt.u32.u64 _r342,_d528;st.shared.u32 [_r608],_r342;_L87:
+{ .reg .pred vote; setp.ne.u32 vote,_r344,0; barrier.red.popc.u32 _r343,0,vote; }ld.shared.u32 _r345,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r344,0; barrier.red.popc.u32 _r346,0,vote; }
+@_p335 bra _L88;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d528; }st.shared.u32 [_r608],_r347;_L88: mov.b32 _r349,0;{ .reg .pred vote; setp.ne.u32 vote,_r349,0; barrier.red.popc.u32 _r348,0,vote; }
+ld.shared.u32 _r350,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r349,0; barrier.red.popc.u32 _r351,0,vote; }setp.lt.u32 _p126,_r350,1073741824;@_p126 bra _L89;cvt.u64.u32 _d192,_r350;
+and.b64 _d194,_d192,1073741824;setp.eq.b64 _p127,_d194,0;selp.b64 _d195,_d17,_d18,_p127;ld.b64 _d23,[_d195];add.s64 _d190,_d23,8;ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r50,_d189;
+sub.s32 _r352,_r345,_r50;and.b32 _r51,_r352,65535;setp.ge.u32 _p128,_r729,_r51;@_p128 bra _L90;and.b32 _r52,_r50,65535;mov.b32 _r750,_r729;bra.uni _L91;_L92: st.global.u64 [_d25],_d533;_L93:
+add.s32 _r750,_r750,_r135;setp.lt.u32 _p139,_r750,_r51;@_p139 bra _L91;bra.uni _L90;_L91: add.s32 _r361,_r750,_r52;ld.b32 _r362,[_d23+4];add.s32 _r363,_r362,-1;and.b32 _r364,_r363,_r361;
+ld.b64 _d199,[_d23+24];mul.wide.u32 _d200,_r364,32;add.s64 _d197,_d199,_d200;ld.global.v4.u32 {_r353,_r354,_r355,_r356},[_d197];add.s64 _d198,_d197,16;
+ld.global.v4.u32 {_r357,_r358,_r359,_r360},[_d198];cvt.u64.u32 _d201,_r354;shl.b64 _d202,_d201,32;cvt.u64.u32 _d24,_r353;or.b64 _d25,_d202,_d24;cvt.u64.u32 _d203,_r356;shl.b64 _d204,_d203,32;
+cvt.u64.u32 _d205,_r355;or.b64 _d533,_d204,_d205;setp.eq.b32 _p129,_r357,4;@_p129 bra _L94;setp.ne.b32 _p130,_r357,8;@_p130 bra _L95;and.b64 _d207,_d24,7;setp.ne.b64 _p132,_d207,0;@_p132 bra _L95;
+bra.uni _L92;_L94: and.b64 _d206,_d24,3;setp.eq.b64 _p131,_d206,0;@_p131 bra _L96;_L95: setp.eq.b32 _p133,_r357,0;@_p133 bra _L93;cvt.u64.u32 _d26,_r357;and.b64 _d531,_d26,7;setp.eq.b64 _p134,_d531,0;
+mov.b64 _d532,_d25;@_p134 bra _L97;mov.b64 _d532,_d25;_L98: .pragma "nounroll";cvt.u32.u64 _r365,_d533;st.global.u8 [_d532],_r365;add.s64 _d532,_d532,1;shr.u64 _d533,_d533,8;add.s64 _d531,_d531,-1;
+setp.ne.b64 _p135,_d531,0;@_p135 bra _L98;_L97: setp.lt.u32 _p136,_r357,8;@_p136 bra _L93;add.s64 _d27,_d25,_d26;cvt.u32.u64 _r366,_d533;st.global.u8 [_d532],_r366;add.s64 _d208,_d532,1;
+shr.u64 _d215,_d533,8;cvt.u32.u64 _r367,_d215;st.global.u8 [_d208],_r367;add.s64 _d209,_d532,2;shr.u64 _d216,_d533,16;cvt.u32.u64 _r368,_d216;st.global.u8 [_d209],_r368;add.s64 _d210,_d532,3;
+shr.u64 _d217,_d533,24;cvt.u32.u64 _r369,_d217;st.global.u8 [_d210],_r369;add.s64 _d211,_d532,4;{ .reg .b32 tmp; mov.b64 {tmp,_r370},_d533; }st.global.u8 [_d211],_r370;add.s64 _d212,_d532,5;
+shr.u64 _d218,_d533,40;cvt.u32.u64 _r371,_d218;st.global.u8 [_d212],_r371;add.s64 _d213,_d532,6;shr.u64 _d219,_d533,48;cvt.u32.u64 _r372,_d219;st.global.u8 [_d213],_r372;add.s64 _d214,_d532,7;
+shr.u64 _d220,_d533,56;cvt.u32.u64 _r373,_d220;st.global.u8 [_d214],_r373;add.s64 _d534,_d532,8;setp.eq.b64 _p137,_d534,_d27;@_p137 bra _L93;_L99: mov.b32 _r374,0;st.global.u8 [_d534],_r374;
+add.s64 _d221,_d534,1;st.global.u8 [_d221],_r374;add.s64 _d222,_d534,2;st.global.u8 [_d222],_r374;add.s64 _d223,_d534,3;st.global.u8 [_d223],_r374;add.s64 _d224,_d534,4;st.global.u8 [_d224],_r374;
+add.s64 _d225,_d534,5;st.global.u8 [_d225],_r374;add.s64 _d226,_d534,6;st.global.u8 [_d226],_r374;add.s64 _d227,_d534,7;st.global.u8 [_d227],_r374;add.s64 _d534,_d534,8;setp.ne.b64 _p138,_d534,_d27;
+@_p138 bra _L99;bra.uni _L93;_L96: st.global.u32 [_d25],_r355;bra.uni _L93;_L90: shr.u32 _r375,_r345,16;shr.u64 _d228,_d189,16;cvt.u32.u64 _r53,_d228;sub.s32 _r376,_r375,_r53;and.b32 _r54,_r376,65535;
+min.u32 _r377,_r4,_r54;setp.le.u32 _p140,_r377,_r726;@_p140 bra _L100;and.b32 _r55,_r53,65535;mov.b32 _r751,_r726;bra.uni _L101;_L102: add.s32 _r751,_r751,_r4;setp.lt.u32 _p157,_r751,_r54;
+@_p157 bra _L101;bra.uni _L100;_L101: ld.b32 _r386,[_d23+4];add.s32 _r387,_r751,_r55;add.s32 _r388,_r386,2147483647;and.b32 _r389,_r388,_r387;add.s32 _r390,_r389,_r386;ld.b64 _d231,[_d23+24];
+mul.wide.u32 _d232,_r390,32;add.s64 _d229,_d231,_d232;ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d229];add.s64 _d230,_d229,16;ld.global.v4.u32 {_r382,_r383,_r384,_r385},[_d230];
+cvt.u64.u32 _d233,_r379;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r378;or.b64 _d28,_d234,_d235;cvt.u64.u32 _d236,_r381;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r380;or.b64 _d29,_d237,_d238;
+neg.s32 _r391,_r378;and.b32 _r392,_r391,15;min.u32 _r59,_r382,_r392;sub.s32 _r393,_r382,_r59;and.b32 _r60,_r393,-16;setp.ge.u32 _p141,_r6,_r60;@_p141 bra _L103;cvt.u64.u32 _d239,_r59;
+add.s64 _d30,_d28,_d239;add.s64 _d31,_d29,_d239;mov.b32 _r752,_r6;bra.uni _L104;_L105: add.s32 _r752,_r398,_r12;setp.lt.u32 _p145,_r752,_r60;@_p145 bra _L104;bra.uni _L103;_L104:
+cvt.u64.u32 _d32,_r752;add.s64 _d240,_d31,_d32;ld.global.v4.u32 {_r394,_r395,_r396,_r397},[_d240];add.s32 _r61,_r5,_r752;setp.lt.u32 _p142,_r61,_r60;mov.b32 _r757,0;cvt.u64.u32 _d507,_r61;
+mov.b32 _r753,_r757;mov.b32 _r754,_r757;mov.b32 _r755,_r757;mov.b32 _r756,_r757;@_p142 bra _L106;bra.uni _L107;_L106: add.s64 _d241,_d31,_d507;ld.global.v4.u32 {_r756,_r755,_r754,_r753},[_d241];_L107:
+cvt.u32.u64 _r398,_d32;add.s32 _r62,_r13,_r398;setp.ge.u32 _p143,_r62,_r60;cvt.u64.u32 _d506,_r62;mov.b32 _r758,_r757;mov.b32 _r759,_r757;mov.b32 _r760,_r757;@_p143 bra _L108;add.s64 _d242,_d31,_d506;
+ld.global.v4.u32 {_r760,_r759,_r758,_r757},[_d242];_L108: add.s32 _r63,_r14,_r398;setp.ge.u32 _p144,_r63,_r60;mov.b32 _r761,0;cvt.u64.u32 _d505,_r63;mov.b32 _r762,_r761;mov.b32 _r763,_r761;
+mov.b32 _r764,_r761;@_p144 bra _L109;add.s64 _d243,_d31,_d505;ld.global.v4.u32 {_r764,_r763,_r762,_r761},[_d243];_L109: add.s64 _d244,_d30,_d32;st.global.v4.u32 [_d244],{_r394,_r395,_r396,_r397};
+@_p142 bra _L110;bra.uni _L111;_L110: add.s64 _d245,_d30,_d507;st.global.v4.u32 [_d245],{_r756,_r755,_r754,_r753};_L111: @_p143 bra _L112;add.s64 _d246,_d30,_d506;
+st.global.v4.u32 [_d246],{_r760,_r759,_r758,_r757};_L112: @_p144 bra _L105;add.s64 _d247,_d30,_d505;st.global.v4.u32 [_d247],{_r764,_r763,_r762,_r761};bra.uni _L105;_L103: or.b32 _r399,_r378,_r380;
+or.b32 _r64,_r399,_r382;and.b32 _r400,_r64,7;setp.eq.b32 _p146,_r400,0;sub.s32 _r722,_r382,_r60;@_p146 bra _L113;and.b32 _r401,_r64,3;setp.eq.b32 _p147,_r401,0;@_p147 bra _L114;
+setp.ge.u32 _p148,_r724,_r722;mov.b32 _r766,_r724;@_p148 bra _L102;_L115: setp.lt.u32 _p149,_r766,_r59;selp.b32 _r403,0,_r60,_p149;add.s32 _r404,_r403,_r766;cvt.u64.u32 _d250,_r404;
+add.s64 _d249,_d28,_d250;add.s64 _d248,_d29,_d250;ld.global.u8 _r402,[_d248];st.global.u8 [_d249],_r402;add.s32 _r766,_r766,_r725;setp.lt.u32 _p150,_r766,_r722;@_p150 bra _L115;bra.uni _L102;_L113:
+setp.ge.u32 _p154,_r9,_r722;@_p154 bra _L102;mov.b32 _r765,_r9;_L116: setp.lt.u32 _p155,_r765,_r59;selp.b32 _r408,0,_r60,_p155;add.s32 _r409,_r408,_r765;cvt.u64.u32 _d257,_r409;
+add.s64 _d256,_d28,_d257;add.s64 _d255,_d29,_d257;ld.global.u64 _d254,[_d255];st.global.u64 [_d256],_d254;add.s32 _r765,_r765,_r10;setp.lt.u32 _p156,_r765,_r722;@_p156 bra _L116;bra.uni _L102;_L114:
+setp.ge.u32 _p151,_r7,_r722;@_p151 bra _L102;mov.b32 _r767,_r7;_L117: setp.lt.u32 _p152,_r767,_r59;selp.b32 _r406,0,_r60,_p152;add.s32 _r407,_r406,_r767;cvt.u64.u32 _d253,_r407;
+add.s64 _d252,_d28,_d253;add.s64 _d251,_d29,_d253;ld.global.u32 _r405,[_d251];st.global.u32 [_d252],_r405;add.s32 _r767,_r767,_r8;setp.lt.u32 _p153,_r767,_r722;@_p153 bra _L117;bra.uni _L102;_L100:
+{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d189; }sub.s32 _r410,_r350,_r56;and.b32 _r57,_r410,65535;setp.eq.b32 _p158,_r57,0;@_p158 bra _L52;and.b32 _r411,_r56,65535;add.s32 _r58,_r729,_r411;
+mov.b32 _r768,0;mov.b64 _d538,0;mov.b64 _d537,_d538;mov.b64 _d536,_d538;mov.b64 _d535,_d538;bra.uni _L118;_L119: add.s32 _r768,_r768,1;setp.eq.b32 _p170,_r57,_r768;@_p170 bra _L52;_L118:
+setp.lt.u32 _p159,_r729,_r11;and.b32 _r412,_r768,31;selp.b32 _r65,0,_r412,_p336;setp.eq.b32 _p160,_r65,0;and.pred _p161,_p159,_p160;@_p161 bra _L120;bra.uni _L121;_L120: add.s32 _r413,_r729,_r768;
+setp.lt.u32 _p162,_r413,_r57;@_p162 bra _L122;bra.uni _L121;_L122: ld.b32 _r422,[_d23+4];shl.b32 _r423,_r422,1;add.s32 _r424,_r58,_r768;add.s32 _r425,_r422,-1;and.b32 _r426,_r425,_r424;
+add.s32 _r427,_r426,_r423;ld.b64 _d260,[_d23+24];mul.wide.u32 _d261,_r427,32;add.s64 _d258,_d260,_d261;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d258];add.s64 _d259,_d258,16;
+ld.global.v4.u32 {_r418,_r419,_r420,_r421},[_d259];cvt.u64.u32 _d262,_r415;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r414;or.b64 _d536,_d263,_d264;cvt.u64.u32 _d265,_r417;shl.b64 _d266,_d265,32;
+cvt.u64.u32 _d267,_r416;or.b64 _d535,_d266,_d267;cvt.u64.u32 _d268,_r419;shl.b64 _d269,_d268,32;cvt.u64.u32 _d270,_r418;or.b64 _d537,_d269,_d270;cvt.u64.u32 _d271,_r421;shl.b64 _d272,_d271,32;
+cvt.u64.u32 _d273,_r420;or.b64 _d538,_d272,_d273;_L121: mov.b32 _r429,0;{ .reg .pred vote; setp.ne.u32 vote,_r429,0; barrier.red.popc.u32 _r428,0,vote; }setp.eq.b32 _p163,_r729,_r65;@_p163 bra _L123;
+bra.uni _L119;_L123: and.b64 _d276,_d538,4;setp.ne.b64 _p166,_d276,0;@_p166 bra _L124;fence.acq_rel.gpu;bra.uni _L125;_L124: fence.acq_rel.sys;_L125: and.b64 _d274,_d538,3;setp.eq.b64 _p164,_d274,1;
+selp.b64 _d275,1,2,_p164;setp.eq.b64 _p165,_d274,0;selp.b64 _d33,0,_d275,_p165;setp.eq.b64 _p167,_d33,0;@_p167 bra _L126;setp.eq.b64 _p168,_d33,1;@_p168 bra _L127;bra.uni _L128;_L127:
+atom.relaxed.sys.global.add.u64 _d539,[_d536],_d535;bra.uni _L129;_L126: st.relaxed.sys.global.u64 [_d536],_d535;mov.b64 _d539,0;bra.uni _L129;_L128:
+atom.relaxed.sys.global.cas.b64 _d539,[_d536],_d537,_d535;_L129: and.b64 _d277,_d538,-8;setp.eq.b64 _p169,_d277,0;@_p169 bra _L119;st.relaxed.sys.global.u64 [_d277],_d539;bra.uni _L119;_L89:
+setp.ne.b32 _p171,_r345,0;@_p171 bra _L130;_L18: setp.ne.b32 _p172,_r733,_r15;@_p172 bra _L131;bra.uni _L132;_L131: add.s32 _r16,_r733,1;setp.lt.u32 _p173,_r733,_r15;mul.wide.u32 _d283,_r733,512;
+add.s64 _d284,_d520,_d283;add.s64 _d285,_d284,512;selp.b64 _d522,_d285,_d522,_p173;selp.b64 _d521,_d285,_d521,_p173;mov.b32 _r733,_r16;bra.uni _L16;_L43: ld.relaxed.gpu.global.u64 _d524,[_d113];_L133:
+shr.u64 _d15,_d524,32;setp.ne.b64 _p45,_d15,0;@_p45 bra _L134;or.b64 _d114,_d524,25769803776;atom.relaxed.gpu.global.cas.b64 _d16,[_d113],_d524,_d114;setp.eq.b64 _p48,_d16,_d524;mov.b32 _r746,6;
+mov.b64 _d524,_d16;@_p48 bra _L135;bra.uni _L133;_L134: cvt.u32.u64 _r192,_d15;min.u32 _r42,_r192,24;mov.b32 _r746,7;setp.eq.b32 _p46,_r42,6;@_p46 bra _L135;setp.eq.b32 _p47,_r42,10;@_p47 bra _L135;
+mov.b32 _r746,_r42;_L135: mov.b64 _d116,4;atom.relaxed.gpu.global.or.b64 _d115,[_d521],_d116;bra.uni _L19;_L132: mov.b32 _r435,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r435,0; barrier.red.popc.u32 _r434,0,vote; }mov.b32 _r834,25;bra.uni _L14;_L130: min.u32 _r834,_r345,24;_L14: setp.eq.b32 _p174,_r834,25;@_p174 bra _L136;
+bra.uni _L137;_L136: add.s32 _r730,_r730,1;ld.b32 _r436,[_d4+28];setp.lt.u32 _p175,_r730,_r436;mov.b64 _d515,_d520;mov.b64 _d516,_d519;@_p175 bra _L9;_L8: ld.relaxed.gpu.global.u64 _d286,[_d4];
+add.s64 _d6,_d286,1;ld.b32 _r437,[_d4+28];setp.eq.b32 _p176,_r437,0;@_p176 bra _L138;cvt.u32.u64 _r459,_d6;{ .reg .b32 tmp; mov.b64 {tmp,_r460},_d6; }mov.b32 _r438,0;mov.b32 _r800,_r438;_L139:
+mul.wide.u32 _d287,_r800,32;add.s64 _d288,_d4,_d287;ld.b64 _d54,[_d288+48];ld.b64 _d55,[_d288+56];ld.b32 _r440,[_d4+24];
+{ .reg .pred vote; setp.ne.u32 vote,_r438,0; barrier.red.popc.u32 _r439,0,vote; }mov.b32 _r833,_r438;@_p335 bra _L140;and.b64 _d289,_d55,-72057594037927936;setp.ne.b64 _p177,_d289,1008806316530991104;
+setp.eq.b64 _p178,_d54,0;or.pred _p5,_p178,_p177;not.pred _p179,_p5;@_p179 bra _L141;setp.gt.u64 _p180,_d55,1152921504606846975;selp.b32 _r801,11,1,_p180;bra.uni _L142;_L141:
+ld.relaxed.gpu.global.v2.u64 {_d574,_d575},[_d54];add.s64 _d291,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d576,_d290},[_d291];add.s64 _d293,_d54,32;ld.relaxed.gpu.global.v2.u64 {_d577,_d292},[_d293];
+cvt.u32.u64 _r829,_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d290; }mov.b64 _d578,_d55;_L142: @_p5 bra _L143;cvt.u32.u64 _r802,_d578;mov.b32 _r831,_r829;mov.b32 _r832,_r830;mov.b64 _d579,_d577;
+mov.b64 _d580,_d574;mov.b64 _d581,_d575;_L143: mov.b64 _d565,0;mov.b32 _r828,_r801;@_p5 bra _L144;shr.u32 _r441,_r832,8;setp.ne.b32 _p181,_r441,_r802;mov.b32 _r803,2;mov.pred _p351,-1;
+mov.pred _p350,_p351;@_p181 bra _L145;mul.wide.u32 _d56,_r440,8;setp.lt.u64 _p182,_d581,_d56;sub.s64 _d294,_d581,_d56;setp.lt.u64 _p183,_d294,8;or.pred _p350,_p182,_p183;add.s64 _d295,_d580,_d56;
+setp.eq.b64 _p184,_d579,0;add.s64 _d296,_d579,_d56;selp.b64 _d297,0,_d296,_p184;selp.b32 _r803,3,_r809,_p350;selp.b64 _d567,_d567,_d295,_p350;selp.b64 _d568,_d568,_d297,_p350;
+selp.b32 _r810,_r810,_r831,_p350;selp.b32 _r811,_r811,_r832,_p350;_L145: mov.b32 _r804,_r803;@_p350 bra _L146;and.b64 _d298,_d567,7;setp.ne.b64 _p351,_d298,0;selp.b32 _r804,4,_r806,_p351;
+selp.b64 _d566,_d566,_d567,_p351;selp.b32 _r807,_r807,_r811,_p351;selp.b64 _d569,_d569,_d568,_p351;selp.b32 _r812,_r812,_r810,_p351;_L146: mov.b32 _r828,_r804;mov.b32 _r806,_r804;mov.b32 _r809,_r803;
+@_p351 bra _L144;{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d566; }cvt.u32.u64 _r828,_d566;mov.b64 _d565,_d576;mov.b32 _r805,_r807;mov.b32 _r806,_r804;mov.b32 _r809,_r803;mov.b64 _d570,_d569;
+mov.b32 _r813,_r812;_L144: setp.eq.b64 _p185,_d565,0;@_p185 bra _L147;and.b32 _r442,_r805,2;setp.ne.b32 _p186,_r442,0;add.s64 _d508,_d565,256;@_p186 bra _L148;ld.b32 _r815,[_d565+168];
+and.b32 _r446,_r815,1;setp.ne.b32 _p192,_r446,0;@_p192 bra _L149;fence.acq_rel.sys;ld.b32 _r815,[_d565+168];_L149: ld.v2.b64 {_d571,_d572},[_d565+128];ld.v2.b64 {_d59,_d60},[_d565+144];
+add.s64 _d57,_d565,160;ld.v2.b32 {_r814,_r100},[_d565+160];mov.b64 _d302,4294967304;atom.relaxed.gpu.global.add.u64 _d301,[_d565],_d302;ld.acquire.gpu.global.u64 _d303,[_d508];
+{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d301; }sub.s32 _r447,_r98,_r814;add.s32 _r99,_r447,1;setp.gt.u64 _p193,_d303,4294967295;cvt.u32.u64 _r448,_d303;sub.s32 _r449,_r448,_r99;setp.lt.s32 _p194,_r449,0;
+or.pred _p195,_p193,_p194;mov.b32 _r816,0;@_p195 bra _L150;bra.uni _L151;_L150: {.param .b64 param0;.param .b32 param1;.param .b32 retval0;st.param.b32 [param1],_r99;st.param.b64 [param0],_d565;
+call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r816,[retval0];}ld.v2.b64 {_d571,_d572},[_d565+128];ld.v2.b64 {_d59,_d60},[_d565+144];ld.v4.b32 {_r814,_r100,_r815,_r450},[_d57];
+_L151: setp.ne.b32 _p196,_r816,0;mov.pred _p6,-1;@_p196 bra _L152;add.s32 _r461,_r814,-1;and.b32 _r101,_r461,_r98;mul.wide.u32 _d307,_r101,64;add.s64 _d304,_d571,_d307;shl.b32 _r462,_r98,8;
+and.b32 _r463,_r462,16776960;or.b32 _r464,_r463,8;shl.b32 _r465,_r100,8;or.b32 _r466,_r465,3;prmt.b32 _r451,_r464,0,0x123U;prmt.b32 _r452,_r466,0,0x123U;add.s64 _d305,_d304,16;
+prmt.b32 _r455,_r808,0,0x123U;prmt.b32 _r456,_r828,0,0x123U;prmt.b32 _r457,_r813,0,0x123U;add.s64 _d306,_d304,32;mov.b32 _r453,-2013265920;mov.b32 _r454,0;
+st.global.v4.u32 [_d304],{_r451,_r452,_r453,_r454};st.global.v4.u32 [_d305],{_r455,_r456,_r457,_r454};mov.b32 _r458,134217856;st.global.v4.u32 [_d306],{_r458,_r459,_r460,_r454};
+add.s64 _d61,_d301,4294967304;cvt.u32.u64 _r467,_d301;setp.eq.b32 _p197,_r467,0;mov.pred _p6,0;@_p197 bra _L153;bra.uni _L154;_L153: add.s64 _d309,_d301,4294967305;
+atom.relaxed.gpu.global.cas.b64 _d308,[_d565],_d61,_d309;setp.eq.b64 _p6,_d308,_d61;_L154: and.b32 _r102,_r815,1;setp.eq.b32 _p198,_r102,0;@_p198 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;
+bra.uni _L157;_L148: ld.relaxed.gpu.global.u64 _d299,[_d565];{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d299; }ld.acquire.gpu.global.u64 _d300,[_d508];setp.lt.u64 _p187,_d300,4294967296;
+cvt.u32.u64 _r443,_d300;sub.s32 _r444,_r443,_r128;setp.gt.s32 _p188,_r444,-1;and.pred _p189,_p187,_p188;@_p189 bra _L158;{.param .b64 param0;.param .b32 param1;.param .b32 retval0;
+st.param.b32 [param1],_r128;st.param.b64 [param0],_d565;call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r828,[retval0];}setp.ne.b32 _p190,_r828,0;@_p190 bra _L147;_L158:
+and.b32 _r445,_r805,4;setp.eq.b32 _p191,_r445,0;@_p191 bra _L159;bra.uni _L160;_L159: fence.acq_rel.sys;bra.uni _L161;_L160: fence.acq_rel.gpu;_L161: st.relaxed.sys.global.u64 [_d570],_d6;
+mov.b32 _r828,25;bra.uni _L147;_L156: fence.acq_rel.sys;_L157: shr.u64 _d58,_d301,32;cvt.u32.u64 _r468,_d58;and.b32 _r469,_r468,31;mov.b64 _d312,1;shl.b64 _d62,_d312,_r469;shr.u32 _r470,_r101,5;
+mul.wide.u32 _d313,_r470,8;add.s64 _d311,_d572,_d313;atom.relaxed.gpu.global.xor.b64 _d310,[_d311],_d62;@_p6 bra _L162;bra.uni _L163;_L162: { .reg .b32 tmp; mov.b64 {tmp,_r472},_d61; }
+and.b32 _r473,_r472,65535;prmt.b32 _r471,_r473,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r471;setp.eq.b64 _p199,_d60,0;@_p199 bra _L164;setp.ne.b32 _p200,_r102,0;@_p200 bra _L165;fence.acq_rel.gpu;
+bra.uni _L166;_L165: fence.acq_rel.sys;_L166: shr.u32 _r474,_r471,8;prmt.b32 _r475,_r100,0,0x123U;shr.u32 _r476,_r475,8;cvt.u64.u32 _d315,_r476;shl.b64 _d316,_d315,32;cvt.u64.u32 _d317,_r474;
+or.b64 _d314,_d316,_d317;st.mmio.relaxed.sys.global.u64 [_d60],_d314;_L164: mov.b64 _d319,-9;atom.release.gpu.global.add.u64 _d318,[_d565],_d319;_L163: shr.u64 _d320,_d310,32;and.b64 _d321,_d320,_d62;
+setp.eq.b64 _p201,_d321,0;@_p201 bra _L152;shl.b64 _d322,_d321,32;not.b64 _d324,_d322;atom.relaxed.gpu.global.and.b64 _d323,[_d311],_d324;mov.pred _p6,0;_L152: or.pred _p202,_p196,_p6;
+selp.b32 _r828,_r816,25,_p196;@_p202 bra _L147;ld.b64 _d63,[_d565+136];ld.v2.b64 {_d64,_d65},[_d565+144];ld.v4.b32 {_r103,_r104,_r105,_r477},[_d57];mov.b64 _d326,2;
+atom.release.gpu.global.or.b64 _d325,[_d565],_d326;and.b64 _d327,_d325,2;setp.ne.b64 _p203,_d327,0;mov.b32 _r828,25;@_p203 bra _L147;and.b64 _d328,_d325,1;setp.ne.b64 _p204,_d328,0;
+not.pred _p205,_p204;@_p205 bra _L167;mov.u64 _d329,%%globaltimer;ld.relaxed.gpu.global.u64 _d330,[_d565];and.b64 _d331,_d330,1;setp.ne.b64 _p206,_d331,0;not.pred _p207,_p206;@_p207 bra _L167;
+bra.uni _L168;_L167: mov.b64 _d343,3;atom.acquire.gpu.global.xor.b64 _d342,[_d565],_d343;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d342; }cvt.u32.u64 _r480,_d342;shr.u32 _r481,_r480,3;
+sub.s32 _r107,_r106,_r481;shr.u64 _d344,_d342,2;and.b64 _d345,_d344,1;setp.ne.b64 _p216,_d345,0;setp.eq.b32 _p217,_r481,0;or.pred _p218,_p216,_p217;mov.b32 _r821,_r107;@_p218 bra _L169;
+add.s32 _r108,_r103,-1;max.u32 _r109,_r103,32;mov.b32 _r821,_r107;bra.uni _L170;_L171: setp.eq.b32 _p247,_r818,0;@_p247 bra _L169;add.s32 _r821,_r818,_r821;sub.s32 _r819,_r821,_r106;_L172:
+setp.lt.s32 _p248,_r819,0;@_p248 bra _L170;bra.uni _L169;_L170: and.b32 _r482,_r821,_r108;shr.u32 _r483,_r482,5;mul.wide.u32 _d362,_r483,8;add.s64 _d347,_d63,_d362;
+ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r484,_r821,32;and.b32 _r485,_r484,_r108;shr.u32 _r486,_r485,5;mul.wide.u32 _d363,_r486,8;add.s64 _d349,_d63,_d363;
+ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r487,_r821,64;and.b32 _r488,_r487,_r108;shr.u32 _r489,_r488,5;mul.wide.u32 _d364,_r489,8;add.s64 _d351,_d63,_d364;
+ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r490,_r821,96;and.b32 _r491,_r490,_r108;shr.u32 _r492,_r491,5;mul.wide.u32 _d365,_r492,8;add.s64 _d353,_d63,_d365;
+ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r493,_r821,128;and.b32 _r494,_r493,_r108;shr.u32 _r495,_r494,5;mul.wide.u32 _d366,_r495,8;add.s64 _d355,_d63,_d366;
+ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r496,_r821,160;and.b32 _r497,_r496,_r108;shr.u32 _r498,_r497,5;mul.wide.u32 _d367,_r498,8;add.s64 _d357,_d63,_d367;
+ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r499,_r821,192;and.b32 _r500,_r499,_r108;shr.u32 _r501,_r500,5;mul.wide.u32 _d368,_r501,8;add.s64 _d359,_d63,_d368;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r502,_r821,224;and.b32 _r503,_r502,_r108;shr.u32 _r504,_r503,5;mul.wide.u32 _d369,_r504,8;add.s64 _d361,_d63,_d369;
+ld.relaxed.gpu.global.u64 _d360,[_d361];cvt.u32.u64 _r505,_d346;and.b32 _r506,_r821,_r109;setp.ne.b32 _p219,_r506,0;selp.b32 _r507,-1,0,_p219;xor.b32 _r508,_r505,_r507;and.b32 _r509,_r821,31;
+shr.u32 _r510,_r508,_r509;not.b32 _r117,_r510;setp.eq.b32 _p220,_r117,0;mov.b32 _r817,32;@_p220 bra _L173;add.s32 _r511,_r117,-1;not.b32 _r512,_r117;and.b32 _r513,_r512,_r511;popc.b32 _r817,_r513;
+_L173: and.b32 _r116,_r821,-32;add.s32 _r821,_r817,_r821;sub.s32 _r514,_r821,_r116;add.s32 _r515,_r514,-32;setp.lt.s32 _p221,_r515,0;@_p221 bra _L174;cvt.u32.u64 _r516,_d348;and.b32 _r517,_r821,_r109;
+setp.ne.b32 _p222,_r517,0;selp.b32 _r518,-1,0,_p222;xor.b32 _r519,_r516,_r518;and.b32 _r520,_r821,31;shr.u32 _r521,_r519,_r520;not.b32 _r119,_r521;setp.eq.b32 _p223,_r119,0;mov.b32 _r820,32;
+@_p223 bra _L175;add.s32 _r522,_r119,-1;not.b32 _r523,_r119;and.b32 _r524,_r523,_r522;popc.b32 _r820,_r524;_L175: add.s32 _r821,_r820,_r821;_L174: sub.s32 _r525,_r821,_r116;add.s32 _r526,_r525,-64;
+setp.lt.s32 _p224,_r526,0;@_p224 bra _L176;cvt.u32.u64 _r110,_d350;and.b32 _r527,_r821,_r109;setp.ne.b32 _p225,_r527,0;selp.b32 _r528,-1,0,_p225;xor.b32 _r529,_r110,_r528;and.b32 _r530,_r821,31;
+shr.u32 _r531,_r529,_r530;not.b32 _r120,_r531;setp.eq.b32 _p226,_r120,0;mov.b32 _r822,32;@_p226 bra _L177;add.s32 _r532,_r120,-1;not.b32 _r533,_r120;and.b32 _r534,_r533,_r532;popc.b32 _r822,_r534;
+_L177: add.s32 _r821,_r822,_r821;_L176: sub.s32 _r535,_r821,_r116;add.s32 _r536,_r535,-96;setp.lt.s32 _p227,_r536,0;@_p227 bra _L178;cvt.u32.u64 _r111,_d352;and.b32 _r537,_r821,_r109;
+setp.ne.b32 _p228,_r537,0;selp.b32 _r538,-1,0,_p228;xor.b32 _r539,_r111,_r538;and.b32 _r540,_r821,31;shr.u32 _r541,_r539,_r540;not.b32 _r121,_r541;setp.eq.b32 _p229,_r121,0;mov.b32 _r823,32;
+@_p229 bra _L179;add.s32 _r542,_r121,-1;not.b32 _r543,_r121;and.b32 _r544,_r543,_r542;popc.b32 _r823,_r544;_L179: add.s32 _r821,_r823,_r821;_L178: sub.s32 _r545,_r821,_r116;add.s32 _r546,_r545,-128;
+setp.lt.s32 _p230,_r546,0;@_p230 bra _L180;cvt.u32.u64 _r112,_d354;and.b32 _r547,_r821,_r109;setp.ne.b32 _p231,_r547,0;selp.b32 _r548,-1,0,_p231;xor.b32 _r549,_r112,_r548;and.b32 _r550,_r821,31;
+shr.u32 _r551,_r549,_r550;not.b32 _r122,_r551;setp.eq.b32 _p232,_r122,0;mov.b32 _r824,32;@_p232 bra _L181;add.s32 _r552,_r122,-1;not.b32 _r553,_r122;and.b32 _r554,_r553,_r552;popc.b32 _r824,_r554;
+_L181: add.s32 _r821,_r824,_r821;_L180: sub.s32 _r555,_r821,_r116;add.s32 _r556,_r555,-160;setp.lt.s32 _p233,_r556,0;@_p233 bra _L182;cvt.u32.u64 _r113,_d356;and.b32 _r557,_r821,_r109;
+setp.ne.b32 _p234,_r557,0;selp.b32 _r558,-1,0,_p234;xor.b32 _r559,_r113,_r558;and.b32 _r560,_r821,31;shr.u32 _r561,_r559,_r560;not.b32 _r123,_r561;setp.eq.b32 _p235,_r123,0;mov.b32 _r825,32;
+@_p235 bra _L183;add.s32 _r562,_r123,-1;not.b32 _r563,_r123;and.b32 _r564,_r563,_r562;popc.b32 _r825,_r564;_L183: add.s32 _r821,_r825,_r821;_L182: sub.s32 _r565,_r821,_r116;add.s32 _r566,_r565,-192;
+setp.lt.s32 _p236,_r566,0;@_p236 bra _L184;cvt.u32.u64 _r114,_d358;and.b32 _r567,_r821,_r109;setp.ne.b32 _p237,_r567,0;selp.b32 _r568,-1,0,_p237;xor.b32 _r569,_r114,_r568;and.b32 _r570,_r821,31;
+shr.u32 _r571,_r569,_r570;not.b32 _r124,_r571;setp.eq.b32 _p238,_r124,0;mov.b32 _r826,32;@_p238 bra _L185;add.s32 _r572,_r124,-1;not.b32 _r573,_r124;and.b32 _r574,_r573,_r572;popc.b32 _r826,_r574;
+_L185: add.s32 _r821,_r826,_r821;_L184: sub.s32 _r575,_r821,_r116;add.s32 _r576,_r575,-224;setp.lt.s32 _p239,_r576,0;@_p239 bra _L186;cvt.u32.u64 _r115,_d360;and.b32 _r577,_r821,_r109;
+setp.ne.b32 _p240,_r577,0;selp.b32 _r578,-1,0,_p240;xor.b32 _r579,_r115,_r578;and.b32 _r580,_r821,31;shr.u32 _r581,_r579,_r580;not.b32 _r125,_r581;setp.eq.b32 _p241,_r125,0;mov.b32 _r827,32;
+@_p241 bra _L187;add.s32 _r582,_r125,-1;not.b32 _r583,_r125;and.b32 _r584,_r583,_r582;popc.b32 _r827,_r584;_L187: add.s32 _r821,_r827,_r821;_L186: add.s32 _r585,_r116,256;
+setp.ne.b32 _p242,_r821,_r585;sub.s32 _r819,_r821,_r106;setp.lt.s32 _p243,_r819,0;and.pred _p244,_p242,_p243;@_p244 bra _L188;bra.uni _L172;_L188: and.b32 _r586,_r821,31;or.b32 _r587,_r586,32;
+mov.b64 _d373,1;shl.b64 _d372,_d373,_r587;and.b32 _r588,_r821,_r108;shr.u32 _r589,_r588,5;mul.wide.u32 _d374,_r589,8;add.s64 _d371,_d63,_d374;atom.relaxed.gpu.global.or.b64 _d370,[_d371],_d372;
+and.b32 _r590,_r821,_r109;setp.ne.b32 _p245,_r590,0;cvt.u32.u64 _r591,_d370;selp.b32 _r592,-1,0,_p245;xor.b32 _r593,_r591,_r592;shr.u32 _r594,_r593,_r586;not.b32 _r118,_r594;setp.eq.b32 _p246,_r118,0;
+mov.b32 _r818,32;@_p246 bra _L171;add.s32 _r595,_r118,-1;not.b32 _r596,_r118;and.b32 _r597,_r596,_r595;popc.b32 _r818,_r597;bra.uni _L171;_L189: ld.relaxed.gpu.global.u64 _d337,[_d565];
+and.b64 _d338,_d337,1;setp.ne.b64 _p210,_d338,0;not.pred _p211,_p210;@_p211 bra _L167;_L168: mov.u64 _d332,%%globaltimer;sub.s64 _d66,_d332,_d329;ld.b64 _d333,[_d565+184];ld.b64 _d334,[_d333];
+setp.gt.u64 _p208,_d66,_d334;@_p208 bra _L190;setp.gt.u64 _p209,_d66,32000;@_p209 bra _L191;bra.uni _L189;_L191: shr.u64 _d335,_d66,7;min.u64 _d336,_d335,4000;cvt.u32.u64 _r478,_d336;
+nanosleep.u32 _r478;bra.uni _L189;_L169: setp.eq.b32 _p249,_r821,_r107;@_p249 bra _L192;and.b32 _r126,_r105,1;setp.eq.b32 _p250,_r126,0;@_p250 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;
+bra.uni _L195;_L194: fence.acq_rel.sys;_L195: and.b32 _r599,_r821,65535;prmt.b32 _r598,_r599,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r598;setp.eq.b64 _p251,_d65,0;@_p251 bra _L192;
+setp.ne.b32 _p252,_r126,0;@_p252 bra _L196;fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197: shr.u32 _r600,_r598,8;prmt.b32 _r601,_r104,0,0x123U;shr.u32 _r602,_r601,8;
+cvt.u64.u32 _d376,_r602;shl.b64 _d377,_d376,32;cvt.u64.u32 _d378,_r600;or.b64 _d375,_d377,_d378;st.mmio.relaxed.sys.global.u64 [_d65],_d375;_L192: sub.s32 _r603,_r821,_r107;mul.wide.u32 _d381,_r603,8;
+not.b64 _d380,_d381;atom.release.gpu.global.add.u64 _d379,[_d565],_d380;_L147: setp.eq.b32 _p253,_r828,25;selp.b32 _r833,0,_r828,_p253;_L140: mov.b32 _r606,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r606,0; barrier.red.popc.u32 _r604,0,vote; }@_p335 bra _L198;st.shared.u32 [_r608],_r833;_L198:
+{ .reg .pred vote; setp.ne.u32 vote,_r606,0; barrier.red.popc.u32 _r605,0,vote; }ld.shared.u32 _r607,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r606,0; barrier.red.popc.u32 _r609,0,vote; }
+setp.eq.b32 _p254,_r607,0;@_p254 bra _L199;bra.uni _L200;_L199: add.s32 _r800,_r800,1;ld.b32 _r610,[_d4+28];setp.lt.u32 _p255,_r800,_r610;@_p255 bra _L139;bra.uni _L138;_L190:
+ld.relaxed.gpu.global.u64 _d573,[_d508];_L201: shr.u64 _d67,_d573,32;setp.ne.b64 _p212,_d67,0;@_p212 bra _L202;or.b64 _d339,_d573,25769803776;atom.relaxed.gpu.global.cas.b64 _d68,[_d508],_d573,_d339;
+setp.eq.b64 _p215,_d68,_d573;mov.b32 _r828,6;mov.b64 _d573,_d68;@_p215 bra _L203;bra.uni _L201;_L202: cvt.u32.u64 _r479,_d67;min.u32 _r127,_r479,24;mov.b32 _r828,7;setp.eq.b32 _p213,_r127,6;
+@_p213 bra _L203;setp.eq.b32 _p214,_r127,10;@_p214 bra _L203;mov.b32 _r828,_r127;_L203: mov.b64 _d341,4;atom.relaxed.gpu.global.or.b64 _d340,[_d565],_d341;bra.uni _L147;_L7: cvt.u32.u64 _r834,_d3;
+bra.uni _L137;_L138: mov.u64 _d382,%%globaltimer;max.u64 _d384,_d5,_d382;sub.s64 _d34,_d384,_d382;mov.u64 _d383,%%globaltimer;add.s64 _d403,_d3,16;max.u32 _r66,_r723,1;and.b32 _r67,_r729,31;
+shr.u32 _r68,_r729,5;shl.b32 _r69,_r725,4;shl.b32 _r70,_r67,4;shl.b32 _r71,_r67,2;shl.b32 _r72,_r725,2;shl.b32 _r73,_r67,3;shl.b32 _r74,_r725,3;selp.b32 _r75,1,32,_p336;add.s64 _d35,_d4,40;
+shl.b32 _r76,_r725,6;shl.b32 _r77,_r725,5;mul.lo.s32 _r78,_r725,48;mov.pred _p343,0;mov.b32 _r779,0;bra.uni _L204;_L205: mov.b32 _r716,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r716,0; barrier.red.popc.u32 _r715,0,vote; }@_p337 bra _L206;_L204: mov.b64 _d540,0;@_p335 bra _L207;mov.b64 _d541,0;_L208: ld.b32 _r769,[_d4+28];
+setp.ge.u32 _p256,_r779,_r769;@_p256 bra _L209;mul.wide.u32 _d385,_r779,32;add.s64 _d544,_d35,_d385;mul.wide.u32 _d543,_r779,8;neg.s64 _d542,_d543;mov.b32 _r770,_r779;_L210: ld.b64 _d39,[_d544+-8];
+ld.b64 _d40,[_d544];and.b64 _d386,_d40,-72057594037927936;setp.ne.b64 _p257,_d386,1080863910568919040;setp.eq.b64 _p258,_d39,0;or.pred _p3,_p258,_p257;not.pred _p259,_p3;@_p259 bra _L211;
+setp.gt.u64 _p260,_d40,1152921504606846975;selp.b32 _r778,11,1,_p260;bra.uni _L212;_L211: ld.relaxed.gpu.global.v2.u64 {_d387,_d388},[_d39];add.s64 _d390,_d39,16;
+ld.relaxed.gpu.global.v2.u64 {_d553,_d389},[_d390];{ .reg .b32 tmp; mov.b64 {tmp,_r780},_d389; }mov.b64 _d554,_d40;_L212: mov.pred _p347,-1;mov.pred _p346,0;@_p3 bra _L213;shr.u32 _r611,_r780,8;
+cvt.u32.u64 _r612,_d554;setp.ne.b32 _p261,_r611,_r612;mov.b32 _r778,2;@_p261 bra _L213;add.s64 _d392,_d553,256;ld.acquire.gpu.global.u64 _d391,[_d392];{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d391; }
+min.u32 _r79,_r613,24;setp.eq.b32 _p262,_r79,0;@_p262 bra _L214;mov.b32 _r771,7;setp.eq.b32 _p263,_r79,10;@_p263 bra _L215;setp.ne.b32 _p264,_r79,6;@_p264 bra _L216;bra.uni _L215;_L216:
+mov.b32 _r771,_r79;bra.uni _L215;_L214: mov.b32 _r771,25;_L215: ld.b64 _d41,[_d4+8];ld.b64 _d42,[_d4+16];and.b64 _d393,_d42,-72057594037927936;setp.ne.b64 _p265,_d393,936748722493063168;
+setp.eq.b64 _p266,_d41,0;or.pred _p4,_p266,_p265;not.pred _p267,_p4;@_p267 bra _L217;setp.gt.u64 _p268,_d42,1152921504606846975;selp.b32 _r774,11,1,_p268;mov.b32 _r778,_r774;@_p4 bra _L218;_L219:
+mov.b64 _d549,_d546;mov.b64 _d550,_d547;mov.b32 _r776,_r775;mov.b64 _d551,_d548;_L218: @_p4 bra _L213;shr.u32 _r614,_r776,8;cvt.u32.u64 _r615,_d551;setp.ne.b32 _p269,_r614,_r615;mov.b32 _r772,2;
+mov.pred _p345,-1;mov.pred _p344,_p345;@_p269 bra _L220;setp.gt.u64 _p270,_d543,_d550;add.s64 _d397,_d550,_d542;setp.lt.u64 _p271,_d397,8;or.pred _p344,_p270,_p271;add.s64 _d398,_d549,_d543;
+selp.b32 _r772,3,_r777,_p344;selp.b64 _d552,_d552,_d398,_p344;_L220: mov.b32 _r778,_r772;@_p344 bra _L221;and.b64 _d399,_d552,7;setp.ne.b64 _p345,_d399,0;selp.b32 _r778,4,_r773,_p345;
+selp.b64 _d545,_d545,_d552,_p345;_L221: mov.pred _p347,-1;mov.b32 _r773,_r778;mov.b32 _r777,_r772;@_p345 bra _L213;ld.acquire.sys.global.u64 _d400,[_d545];setp.ge.u64 _p272,_d400,_d6;mov.pred _p347,0;
+mov.pred _p346,-1;mov.b32 _r773,_r778;mov.b32 _r777,_r772;@_p272 bra _L213;setp.ne.b32 _p347,_r771,25;mov.pred _p346,0;mov.b32 _r773,_r778;mov.b32 _r777,_r772;mov.b32 _r778,_r771;_L213:
+@_p347 bra _L222;setp.eq.b32 _p273,_r770,_r779;and.pred _p274,_p346,_p273;selp.b32 _r616,1,0,_p274;add.s32 _r779,_r779,_r616;add.s32 _r770,_r770,1;ld.b32 _r769,[_d4+28];add.s64 _d544,_d544,32;
+add.s64 _d543,_d543,8;add.s64 _d542,_d542,-8;setp.lt.u32 _p275,_r770,_r769;@_p275 bra _L210;bra.uni _L209;_L217: ld.relaxed.gpu.global.v2.u64 {_d546,_d547},[_d41];add.s64 _d396,_d41,16;
+ld.relaxed.gpu.global.v2.u64 {_d394,_d395},[_d396];{ .reg .b32 tmp; mov.b64 {tmp,_r775},_d395; }mov.b64 _d548,_d42;mov.b32 _r778,_r774;@_p4 bra _L218;bra.uni _L219;_L209: setp.eq.b32 _p276,_r779,_r769;
+selp.b32 _r778,0,25,_p276;_L222: setp.eq.b32 _p277,_r778,25;@_p277 bra _L223;bra.uni _L224;_L223: mov.b64 _d540,6;mov.pred _p348,-1;not.pred _p278,_p343;@_p278 bra _L225;bra.uni _L226;_L225:
+mov.u64 _d401,%%globaltimer;sub.s64 _d43,_d401,_d383;setp.ge.u64 _p343,_d43,_d34;min.u64 _d402,_d34,3000;setp.gt.u64 _p279,_d402,_d43;@_p279 bra _L227;ld.relaxed.gpu.global.u32 _r617,[_d403];
+setp.eq.b32 _p280,_r617,0;mov.b64 _d540,10;mov.pred _p348,_p343;@_p280 bra _L228;bra.uni _L226;_L228: setp.eq.b64 _p281,_d541,0;@_p281 bra _L229;_L230: setp.eq.b64 _p285,_d541,0;mov.pred _p349,0;
+mov.b64 _d540,-1;@_p285 bra _L231;add.s64 _d408,_d541,8;ld.relaxed.gpu.global.u64 _d407,[_d408];ld.b64 _d410,[_d541+16];ld.acquire.sys.global.u64 _d409,[_d410];setp.ne.b64 _p349,_d409,_d407;
+or.b64 _d540,_d409,4611686018427387904;_L231: @_p349 bra _L207;_L227: setp.gt.u64 _p286,_d43,32000;@_p286 bra _L232;bra.uni _L208;_L232: shr.u64 _d411,_d43,7;min.u64 _d412,_d411,4000;
+cvt.u32.u64 _r622,_d412;nanosleep.u32 _r622;bra.uni _L208;_L229: ld.b64 _d404,[_d3+8];setp.eq.b64 _p282,_d404,0;mov.b64 _d541,0;@_p282 bra _L230;ld.relaxed.gpu.global.u32 _r620,[_d404];
+and.b32 _r618,_r620,1;setp.ne.b32 _p283,_r618,0;@_p283 bra _L230;or.b32 _r621,_r620,1;atom.acquire.gpu.global.cas.b32 _r619,[_d404],_r620,_r621;setp.ne.b32 _p284,_r619,_r620;@_p284 bra _L230;
+ld.b64 _d406,[_d404+16];add.s64 _d405,_d406,256;st.relaxed.sys.global.u32 [_d405],_r621;mov.b64 _d541,_d404;bra.uni _L230;_L206: shl.b64 _d37,_d36,32;cvt.u64.u32 _d38,_r629;
+and.b64 _d418,_d37,4611686014132420608;or.b64 _d500,_d418,_d38;st.relaxed.gpu.global.u64 [_d417],_d500;fence.acq_rel.sys;ld.b64 _d503,[_d555+16];add.s64 _d501,_d503,128;
+st.relaxed.sys.global.u64 [_d501],_d500;ld.relaxed.gpu.global.u32 _r717,[_d555];add.s32 _r718,_r717,1;ld.b64 _d504,[_d555+16];add.s64 _d502,_d504,256;st.relaxed.sys.global.u32 [_d502],_r718;
+st.release.gpu.global.u32 [_d555],_r718;bra.uni _L204;_L224: cvt.u64.u32 _d540,_r778;mov.pred _p348,_p343;_L226: setp.eq.b64 _p287,_d541,0;mov.pred _p343,_p348;@_p287 bra _L207;
+ld.relaxed.gpu.global.u32 _r623,[_d541];add.s32 _r624,_r623,1;ld.b64 _d414,[_d541+16];add.s64 _d413,_d414,256;st.relaxed.sys.global.u32 [_d413],_r624;st.release.gpu.global.u32 [_d541],_r624;
+mov.pred _p343,_p348;_L207: mov.b32 _r628,0;{ .reg .pred vote; setp.ne.u32 vote,_r628,0; barrier.red.popc.u32 _r625,0,vote; }@_p335 bra _L233;cvt.u32.u64 _r626,_d540;st.shared.u32 [_r608],_r626;_L233:
+{ .reg .pred vote; setp.ne.u32 vote,_r628,0; barrier.red.popc.u32 _r627,0,vote; }ld.shared.u32 _r629,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r628,0; barrier.red.popc.u32 _r630,0,vote; }
+@_p335 bra _L234;{ .reg .b32 tmp; mov.b64 {tmp,_r631},_d540; }st.shared.u32 [_r608],_r631;_L234: mov.b32 _r633,0;{ .reg .pred vote; setp.ne.u32 vote,_r633,0; barrier.red.popc.u32 _r632,0,vote; }
+ld.shared.u32 _r634,[_r608];{ .reg .pred vote; setp.ne.u32 vote,_r633,0; barrier.red.popc.u32 _r635,0,vote; }setp.lt.u32 _p288,_r634,1073741824;@_p288 bra _L235;cvt.u64.u32 _d36,_r634;
+and.b64 _d415,_d36,1073741824;setp.eq.b64 _p289,_d415,0;mov.b64 _d555,0;@_p289 bra _L236;ld.b64 _d555,[_d3+8];_L236: add.s64 _d417,_d555,8;ld.relaxed.gpu.global.u64 _d416,[_d417];
+cvt.u32.u64 _r80,_d416;sub.s32 _r636,_r629,_r80;and.b32 _r81,_r636,65535;setp.ge.u32 _p290,_r729,_r81;@_p290 bra _L237;and.b32 _r82,_r80,65535;mov.b32 _r781,_r729;bra.uni _L238;_L239:
+st.global.u64 [_d45],_d558;_L240: add.s32 _r781,_r781,_r135;setp.lt.u32 _p301,_r781,_r81;@_p301 bra _L238;bra.uni _L237;_L238: add.s32 _r645,_r781,_r82;ld.b32 _r646,[_d555+4];add.s32 _r647,_r646,-1;
+and.b32 _r648,_r647,_r645;ld.b64 _d421,[_d555+24];mul.wide.u32 _d422,_r648,32;add.s64 _d419,_d421,_d422;ld.global.v4.u32 {_r637,_r638,_r639,_r640},[_d419];add.s64 _d420,_d419,16;
+ld.global.v4.u32 {_r641,_r642,_r643,_r644},[_d420];cvt.u64.u32 _d423,_r638;shl.b64 _d424,_d423,32;cvt.u64.u32 _d44,_r637;or.b64 _d45,_d424,_d44;cvt.u64.u32 _d425,_r640;shl.b64 _d426,_d425,32;
+cvt.u64.u32 _d427,_r639;or.b64 _d558,_d426,_d427;setp.eq.b32 _p291,_r641,4;@_p291 bra _L241;setp.ne.b32 _p292,_r641,8;@_p292 bra _L242;and.b64 _d429,_d44,7;setp.ne.b64 _p294,_d429,0;@_p294 bra _L242;
+bra.uni _L239;_L241: and.b64 _d428,_d44,3;setp.eq.b64 _p293,_d428,0;@_p293 bra _L243;_L242: setp.eq.b32 _p295,_r641,0;@_p295 bra _L240;cvt.u64.u32 _d46,_r641;and.b64 _d556,_d46,7;
+setp.eq.b64 _p296,_d556,0;mov.b64 _d557,_d45;@_p296 bra _L244;mov.b64 _d557,_d45;_L245: .pragma "nounroll";cvt.u32.u64 _r649,_d558;st.global.u8 [_d557],_r649;add.s64 _d557,_d557,1;
+shr.u64 _d558,_d558,8;add.s64 _d556,_d556,-1;setp.ne.b64 _p297,_d556,0;@_p297 bra _L245;_L244: setp.lt.u32 _p298,_r641,8;@_p298 bra _L240;add.s64 _d47,_d45,_d46;cvt.u32.u64 _r650,_d558;
+st.global.u8 [_d557],_r650;add.s64 _d430,_d557,1;shr.u64 _d437,_d558,8;cvt.u32.u64 _r651,_d437;st.global.u8 [_d430],_r651;add.s64 _d431,_d557,2;shr.u64 _d438,_d558,16;cvt.u32.u64 _r652,_d438;
+st.global.u8 [_d431],_r652;add.s64 _d432,_d557,3;shr.u64 _d439,_d558,24;cvt.u32.u64 _r653,_d439;st.global.u8 [_d432],_r653;add.s64 _d433,_d557,4;{ .reg .b32 tmp; mov.b64 {tmp,_r654},_d558; }
+st.global.u8 [_d433],_r654;add.s64 _d434,_d557,5;shr.u64 _d440,_d558,40;cvt.u32.u64 _r655,_d440;st.global.u8 [_d434],_r655;add.s64 _d435,_d557,6;shr.u64 _d441,_d558,48;cvt.u32.u64 _r656,_d441;
+st.global.u8 [_d435],_r656;add.s64 _d436,_d557,7;shr.u64 _d442,_d558,56;cvt.u32.u64 _r657,_d442;st.global.u8 [_d436],_r657;add.s64 _d559,_d557,8;setp.eq.b64 _p299,_d559,_d47;@_p299 bra _L240;_L246:
+mov.b32 _r658,0;st.global.u8 [_d559],_r658;add.s64 _d443,_d559,1;st.global.u8 [_d443],_r658;add.s64 _d444,_d559,2;st.global.u8 [_d444],_r658;add.s64 _d445,_d559,3;st.global.u8 [_d445],_r658;
+add.s64 _d446,_d559,4;st.global.u8 [_d446],_r658;add.s64 _d447,_d559,5;st.global.u8 [_d447],_r658;add.s64 _d448,_d559,6;st.global.u8 [_d448],_r658;add.s64 _d449,_d559,7;st.global.u8 [_d449],_r658;
+add.s64 _d559,_d559,8;setp.ne.b64 _p300,_d559,_d47;@_p300 bra _L246;bra.uni _L240;_L243: st.global.u32 [_d45],_r639;bra.uni _L240;_L237: shr.u32 _r659,_r629,16;shr.u64 _d450,_d416,16;
+cvt.u32.u64 _r83,_d450;sub.s32 _r660,_r659,_r83;and.b32 _r84,_r660,65535;min.u32 _r661,_r66,_r84;setp.le.u32 _p302,_r661,_r68;@_p302 bra _L247;and.b32 _r85,_r83,65535;mov.b32 _r782,_r68;bra.uni _L248;
+_L249: add.s32 _r782,_r782,_r66;setp.lt.u32 _p319,_r782,_r84;@_p319 bra _L248;bra.uni _L247;_L248: ld.b32 _r670,[_d555+4];add.s32 _r671,_r782,_r85;add.s32 _r672,_r670,2147483647;
+and.b32 _r673,_r672,_r671;add.s32 _r674,_r673,_r670;ld.b64 _d453,[_d555+24];mul.wide.u32 _d454,_r674,32;add.s64 _d451,_d453,_d454;ld.global.v4.u32 {_r662,_r663,_r664,_r665},[_d451];
+add.s64 _d452,_d451,16;ld.global.v4.u32 {_r666,_r667,_r668,_r669},[_d452];cvt.u64.u32 _d455,_r663;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r662;or.b64 _d48,_d456,_d457;cvt.u64.u32 _d458,_r665;
+shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r664;or.b64 _d49,_d459,_d460;neg.s32 _r675,_r662;and.b32 _r676,_r675,15;min.u32 _r89,_r666,_r676;sub.s32 _r677,_r666,_r89;and.b32 _r90,_r677,-16;
+setp.ge.u32 _p303,_r70,_r90;@_p303 bra _L250;cvt.u64.u32 _d461,_r89;add.s64 _d50,_d48,_d461;add.s64 _d51,_d49,_d461;mov.b32 _r783,_r70;bra.uni _L251;_L252: add.s32 _r783,_r682,_r76;
+setp.lt.u32 _p307,_r783,_r90;@_p307 bra _L251;bra.uni _L250;_L251: cvt.u64.u32 _d52,_r783;add.s64 _d462,_d51,_d52;ld.global.v4.u32 {_r678,_r679,_r680,_r681},[_d462];add.s32 _r91,_r69,_r783;
+setp.lt.u32 _p304,_r91,_r90;mov.b32 _r788,0;cvt.u64.u32 _d511,_r91;mov.b32 _r784,_r788;mov.b32 _r785,_r788;mov.b32 _r786,_r788;mov.b32 _r787,_r788;@_p304 bra _L253;bra.uni _L254;_L253:
+add.s64 _d463,_d51,_d511;ld.global.v4.u32 {_r784,_r785,_r786,_r787},[_d463];_L254: cvt.u32.u64 _r682,_d52;add.s32 _r92,_r77,_r682;setp.ge.u32 _p305,_r92,_r90;cvt.u64.u32 _d510,_r92;
+mov.b32 _r789,_r788;mov.b32 _r790,_r788;mov.b32 _r791,_r788;@_p305 bra _L255;add.s64 _d464,_d51,_d510;ld.global.v4.u32 {_r788,_r789,_r790,_r791},[_d464];_L255: add.s32 _r93,_r78,_r682;
+setp.ge.u32 _p306,_r93,_r90;mov.b32 _r792,0;cvt.u64.u32 _d509,_r93;mov.b32 _r793,_r792;mov.b32 _r794,_r792;mov.b32 _r795,_r792;@_p306 bra _L256;add.s64 _d465,_d51,_d509;
+ld.global.v4.u32 {_r792,_r793,_r794,_r795},[_d465];_L256: add.s64 _d466,_d50,_d52;st.global.v4.u32 [_d466],{_r678,_r679,_r680,_r681};@_p304 bra _L257;bra.uni _L258;_L257: add.s64 _d467,_d50,_d511;
+st.global.v4.u32 [_d467],{_r784,_r785,_r786,_r787};_L258: @_p305 bra _L259;add.s64 _d468,_d50,_d510;st.global.v4.u32 [_d468],{_r788,_r789,_r790,_r791};_L259: @_p306 bra _L252;add.s64 _d469,_d50,_d509;
+st.global.v4.u32 [_d469],{_r792,_r793,_r794,_r795};bra.uni _L252;_L250: or.b32 _r683,_r662,_r664;or.b32 _r94,_r683,_r666;and.b32 _r684,_r94,7;setp.eq.b32 _p308,_r684,0;@_p308 bra _L260;
+and.b32 _r685,_r94,3;setp.eq.b32 _p309,_r685,0;sub.s32 _r95,_r666,_r90;@_p309 bra _L261;setp.ge.u32 _p310,_r67,_r95;mov.b32 _r797,_r67;@_p310 bra _L249;_L262: setp.lt.u32 _p311,_r797,_r89;
+selp.b32 _r687,0,_r90,_p311;add.s32 _r688,_r687,_r797;cvt.u64.u32 _d472,_r688;add.s64 _d471,_d48,_d472;add.s64 _d470,_d49,_d472;ld.global.u8 _r686,[_d470];st.global.u8 [_d471],_r686;
+add.s32 _r797,_r797,_r725;setp.lt.u32 _p312,_r797,_r95;@_p312 bra _L262;bra.uni _L249;_L260: sub.s32 _r96,_r666,_r90;setp.ge.u32 _p316,_r73,_r96;@_p316 bra _L249;mov.b32 _r796,_r73;_L263:
+setp.lt.u32 _p317,_r796,_r89;selp.b32 _r692,0,_r90,_p317;add.s32 _r693,_r692,_r796;cvt.u64.u32 _d479,_r693;add.s64 _d478,_d48,_d479;add.s64 _d477,_d49,_d479;ld.global.u64 _d476,[_d477];
+st.global.u64 [_d478],_d476;add.s32 _r796,_r796,_r74;setp.lt.u32 _p318,_r796,_r96;@_p318 bra _L263;bra.uni _L249;_L261: setp.ge.u32 _p313,_r71,_r95;@_p313 bra _L249;mov.b32 _r798,_r71;_L264:
+setp.lt.u32 _p314,_r798,_r89;selp.b32 _r690,0,_r90,_p314;add.s32 _r691,_r690,_r798;cvt.u64.u32 _d475,_r691;add.s64 _d474,_d48,_d475;add.s64 _d473,_d49,_d475;ld.global.u32 _r689,[_d473];
+st.global.u32 [_d474],_r689;add.s32 _r798,_r798,_r72;setp.lt.u32 _p315,_r798,_r95;@_p315 bra _L264;bra.uni _L249;_L247: cvt.u32.u64 _r694,_d36;{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d416; }
+sub.s32 _r695,_r694,_r86;and.b32 _r87,_r695,65535;setp.eq.b32 _p320,_r87,0;@_p320 bra _L205;and.b32 _r696,_r86,65535;add.s32 _r88,_r729,_r696;mov.b32 _r799,0;mov.b64 _d563,0;mov.b64 _d562,_d563;
+mov.b64 _d561,_d563;mov.b64 _d560,_d563;bra.uni _L265;_L266: add.s32 _r799,_r799,1;setp.eq.b32 _p332,_r87,_r799;@_p332 bra _L205;_L265: setp.lt.u32 _p321,_r729,_r75;and.b32 _r697,_r799,31;
+selp.b32 _r97,0,_r697,_p336;setp.eq.b32 _p322,_r97,0;and.pred _p323,_p321,_p322;@_p323 bra _L267;bra.uni _L268;_L267: add.s32 _r698,_r729,_r799;setp.lt.u32 _p324,_r698,_r87;@_p324 bra _L269;
+bra.uni _L268;_L269: ld.b32 _r707,[_d555+4];shl.b32 _r708,_r707,1;add.s32 _r709,_r88,_r799;add.s32 _r710,_r707,-1;and.b32 _r711,_r710,_r709;add.s32 _r712,_r711,_r708;ld.b64 _d482,[_d555+24];
+mul.wide.u32 _d483,_r712,32;add.s64 _d480,_d482,_d483;ld.global.v4.u32 {_r699,_r700,_r701,_r702},[_d480];add.s64 _d481,_d480,16;ld.global.v4.u32 {_r703,_r704,_r705,_r706},[_d481];
+cvt.u64.u32 _d484,_r700;shl.b64 _d485,_d484,32;cvt.u64.u32 _d486,_r699;or.b64 _d561,_d485,_d486;cvt.u64.u32 _d487,_r702;shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r701;or.b64 _d560,_d488,_d489;
+cvt.u64.u32 _d490,_r704;shl.b64 _d491,_d490,32;cvt.u64.u32 _d492,_r703;or.b64 _d562,_d491,_d492;cvt.u64.u32 _d493,_r706;shl.b64 _d494,_d493,32;cvt.u64.u32 _d495,_r705;or.b64 _d563,_d494,_d495;_L268:
+mov.b32 _r714,0;{ .reg .pred vote; setp.ne.u32 vote,_r714,0; barrier.red.popc.u32 _r713,0,vote; }setp.eq.b32 _p325,_r729,_r97;@_p325 bra _L270;bra.uni _L266;_L270: and.b64 _d498,_d563,4;
+setp.ne.b64 _p328,_d498,0;@_p328 bra _L271;fence.acq_rel.gpu;bra.uni _L272;_L271: fence.acq_rel.sys;_L272: and.b64 _d496,_d563,3;setp.eq.b64 _p326,_d496,1;selp.b64 _d497,1,2,_p326;
+setp.eq.b64 _p327,_d496,0;selp.b64 _d53,0,_d497,_p327;setp.eq.b64 _p329,_d53,2;@_p329 bra _L273;setp.eq.b64 _p330,_d53,1;@_p330 bra _L274;bra.uni _L275;_L274:
+atom.relaxed.sys.global.add.u64 _d564,[_d561],_d560;bra.uni _L276;_L273: atom.relaxed.sys.global.cas.b64 _d564,[_d561],_d562,_d560;bra.uni _L276;_L275: st.relaxed.sys.global.u64 [_d561],_d560;
+mov.b64 _d564,0;_L276: and.b64 _d499,_d563,-8;setp.eq.b64 _p331,_d499,0;@_p331 bra _L266;st.relaxed.sys.global.u64 [_d499],_d564;bra.uni _L266;_L235: min.u32 _r834,_r629,24;setp.eq.b32 _p333,_r629,0;
+@_p333 bra _L277;bra.uni _L137;_L277: @_p337 bra _L278;bra.uni _L279;_L278: st.relaxed.gpu.global.u64 [_d4],_d6;_L279: mov.b32 _r720,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r720,0; barrier.red.popc.u32 _r719,0,vote; }mov.b32 _r834,25;bra.uni _L137;_L200: min.u32 _r834,_r607,24;_L137: setp.eq.b32 _p334,_r834,25;
+selp.b32 _r721,0,_r834,_p334;mov.b32 _v0,_r721;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
+        : "memory");
+    return (peal_status_t)result_;
+}
+
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     if (peal_detail::never()) peal_cold_finish({}, {});
     unsigned result_;
@@ -3992,6 +4340,356 @@ bra.uni _L14;_L15: cvt.u32.u64 _r157,_d156;setp.ne.b64 _p83,_d156,0;bra.uni _L0;
     return (peal_status_t)result_;
 }
 
+PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns) {
+    if (peal_detail::never()) peal_cold_finish({}, {});
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<371>;.reg .b16 _s<8>;.reg .b32 _r<824>;.reg .b64 _d<638>;mov.b64 _d1,%1;mov.b64 _d2,%2;and.b64 _d88,_d2,-72057594037927936;setp.ne.b64 _p9,_d88,864691128455135232;
+setp.eq.b64 _p10,_d1,0;or.pred _p1,_p10,_p9;not.pred _p11,_p1;@_p11 bra _L0;setp.gt.u64 _p12,_d2,1152921504606846975;selp.b64 _d582,11,1,_p12;mov.b32 _r713,0;bra.uni _L1;_L0:
+ld.relaxed.gpu.global.v2.u64 {_d581,_d89},[_d1];add.s64 _d91,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d580,_d90},[_d91];shr.u64 _d92,_d90,40;cvt.u32.u64 _r713,_d92;mov.b64 _d582,0;_L1:
+cvt.u32.u64 _r124,_d2;setp.eq.b32 _p13,_r713,_r124;selp.b64 _d93,_d580,2,_p13;selp.b64 _d3,_d581,0,_p13;selp.b64 _d4,_d582,_d93,_p1;setp.eq.b64 _p14,_d3,0;or.pred _p15,_p1,_p14;not.pred _p16,_p15;
+@_p16 bra _L2;cvt.u32.u64 _r823,_d4;bra.uni _L3;_L2: mov.b64 _d87,%3;mov.u64 _d95,%%globaltimer;not.b64 _d96,_d87;min.u64 _d97,_d95,_d96;add.s64 _d6,_d97,_d87;ld.b32 _r125,[_d3+28];
+setp.eq.b32 _p17,_r125,0;@_p17 bra _L4;mov.b32 _r714,0;_L5: mul.wide.u32 _d99,_r714,32;add.s64 _d100,_d3,_d99;ld.b64 _d8,[_d100+32];ld.b64 _d9,[_d100+40];mov.u64 _d98,%%globaltimer;
+and.b64 _d102,_d9,-72057594037927936;setp.ne.b64 _p18,_d102,1080863910568919040;setp.eq.b64 _p19,_d8,0;or.pred _p2,_p19,_p18;not.pred _p20,_p2;@_p20 bra _L6;setp.gt.u64 _p21,_d9,1152921504606846975;
+selp.b32 _r715,11,1,_p21;bra.uni _L7;_L6: ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d8];add.s64 _d106,_d8,16;ld.relaxed.gpu.global.v2.u64 {_d584,_d105},[_d106];
+{ .reg .b32 tmp; mov.b64 {tmp,_r716},_d105; }mov.b64 _d583,_d9;_L7: shr.u32 _r126,_r716,8;cvt.u32.u64 _r127,_d583;setp.ne.b32 _p22,_r126,_r127;selp.b32 _r128,2,_r715,_p22;
+selp.b32 _r715,_r715,_r128,_p2;or.pred _p23,_p2,_p22;mov.b32 _r823,_r715;@_p23 bra _L8;max.u64 _d101,_d6,_d98;sub.s64 _d10,_d101,_d98;shr.u64 _d107,_d583,48;cvt.u32.u64 _r129,_d107;
+and.b32 _r130,_r129,255;selp.b32 _r3,0,_r130,_p23;mov.u64 _d108,%%globaltimer;fence.acq_rel.sys;mov.b32 _r717,0;mov.b64 _d585,_d584;mov.b64 _d586,_d584;_L9: ld.relaxed.gpu.global.u64 _d109,[_d586];
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d109; }add.s64 _d129,_d586,256;ld.acquire.gpu.global.u64 _d110,[_d129];setp.lt.u64 _p24,_d110,4294967296;cvt.u32.u64 _r131,_d110;sub.s32 _r132,_r131,_r5;
+setp.gt.s32 _p25,_r132,-1;and.pred _p26,_p24,_p25;@_p26 bra _L10;mov.u64 _d111,%%globaltimer;sub.s64 _d113,_d111,_d108;max.u64 _d114,_d10,_d113;ld.relaxed.gpu.global.u64 _d112,[_d586];
+cvt.u32.u64 _r133,_d112;shr.u32 _r134,_r133,3;setp.ne.b32 _p27,_r134,0;{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d112; }sub.s32 _r136,_r135,_r134;and.b32 _r137,_r136,31;setp.eq.b32 _p28,_r137,0;
+selp.b32 _r138,-31,0,_p28;selp.b32 _r139,_r138,0,_p27;add.s32 _r140,_r134,_r5;sub.s32 _r141,_r135,_r140;add.s32 _r142,_r141,_r139;setp.gt.s32 _p29,_r142,-1;mov.b32 _r729,25;@_p29 bra _L11;
+ld.b64 _d12,[_d586+136];ld.v2.b64 {_d13,_d14},[_d586+144];ld.v4.b32 {_r6,_r7,_r8,_r143},[_d586+160];mov.b64 _d116,2;atom.release.gpu.global.or.b64 _d115,[_d586],_d116;and.b64 _d117,_d115,2;
+setp.ne.b64 _p30,_d117,0;@_p30 bra _L11;and.b64 _d118,_d115,1;setp.ne.b64 _p31,_d118,0;not.pred _p32,_p31;@_p32 bra _L12;mov.u64 _d119,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d585];
+and.b64 _d121,_d120,1;setp.ne.b64 _p33,_d121,0;not.pred _p34,_p33;@_p34 bra _L12;bra.uni _L13;_L12: mov.b64 _d134,3;atom.acquire.gpu.global.xor.b64 _d133,[_d585],_d134;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d133; }cvt.u32.u64 _r146,_d133;shr.u32 _r147,_r146,3;sub.s32 _r10,_r9,_r147;shr.u64 _d135,_d133,2;and.b64 _d136,_d135,1;setp.ne.b64 _p43,_d136,0;
+setp.eq.b32 _p44,_r147,0;or.pred _p45,_p43,_p44;mov.b32 _r722,_r10;@_p45 bra _L14;add.s32 _r11,_r6,-1;max.u32 _r12,_r6,32;mov.b32 _r722,_r10;bra.uni _L15;_L16: setp.lt.s32 _p75,_r720,0;@_p75 bra _L15;
+bra.uni _L14;_L15: and.b32 _r148,_r722,_r11;shr.u32 _r149,_r148,5;mul.wide.u32 _d153,_r149,8;add.s64 _d138,_d12,_d153;ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r150,_r722,32;
+and.b32 _r151,_r150,_r11;shr.u32 _r152,_r151,5;mul.wide.u32 _d154,_r152,8;add.s64 _d140,_d12,_d154;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r153,_r722,64;and.b32 _r154,_r153,_r11;
+shr.u32 _r155,_r154,5;mul.wide.u32 _d155,_r155,8;add.s64 _d142,_d12,_d155;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r156,_r722,96;and.b32 _r157,_r156,_r11;shr.u32 _r158,_r157,5;
+mul.wide.u32 _d156,_r158,8;add.s64 _d144,_d12,_d156;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r159,_r722,128;and.b32 _r160,_r159,_r11;shr.u32 _r161,_r160,5;mul.wide.u32 _d157,_r161,8;
+add.s64 _d146,_d12,_d157;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r162,_r722,160;and.b32 _r163,_r162,_r11;shr.u32 _r164,_r163,5;mul.wide.u32 _d158,_r164,8;add.s64 _d148,_d12,_d158;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r165,_r722,192;and.b32 _r166,_r165,_r11;shr.u32 _r167,_r166,5;mul.wide.u32 _d159,_r167,8;add.s64 _d150,_d12,_d159;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r168,_r722,224;and.b32 _r169,_r168,_r11;shr.u32 _r170,_r169,5;mul.wide.u32 _d160,_r170,8;add.s64 _d152,_d12,_d160;
+ld.relaxed.gpu.global.u64 _d151,[_d152];cvt.u32.u64 _r171,_d137;and.b32 _r172,_r722,_r12;setp.ne.b32 _p46,_r172,0;selp.b32 _r173,-1,0,_p46;xor.b32 _r174,_r171,_r173;and.b32 _r175,_r722,31;
+shr.u32 _r176,_r174,_r175;not.b32 _r20,_r176;setp.eq.b32 _p47,_r20,0;mov.b32 _r718,32;@_p47 bra _L17;add.s32 _r177,_r20,-1;not.b32 _r178,_r20;and.b32 _r179,_r178,_r177;popc.b32 _r718,_r179;_L17:
+and.b32 _r19,_r722,-32;add.s32 _r722,_r718,_r722;sub.s32 _r180,_r722,_r19;add.s32 _r181,_r180,-32;setp.lt.s32 _p48,_r181,0;@_p48 bra _L18;cvt.u32.u64 _r182,_d139;and.b32 _r183,_r722,_r12;
+setp.ne.b32 _p49,_r183,0;selp.b32 _r184,-1,0,_p49;xor.b32 _r185,_r182,_r184;and.b32 _r186,_r722,31;shr.u32 _r187,_r185,_r186;not.b32 _r22,_r187;setp.eq.b32 _p50,_r22,0;mov.b32 _r721,32;@_p50 bra _L19;
+add.s32 _r188,_r22,-1;not.b32 _r189,_r22;and.b32 _r190,_r189,_r188;popc.b32 _r721,_r190;_L19: add.s32 _r722,_r721,_r722;_L18: sub.s32 _r191,_r722,_r19;add.s32 _r192,_r191,-64;setp.lt.s32 _p51,_r192,0;
+@_p51 bra _L20;cvt.u32.u64 _r13,_d141;and.b32 _r193,_r722,_r12;setp.ne.b32 _p52,_r193,0;selp.b32 _r194,-1,0,_p52;xor.b32 _r195,_r13,_r194;and.b32 _r196,_r722,31;shr.u32 _r197,_r195,_r196;
+not.b32 _r23,_r197;setp.eq.b32 _p53,_r23,0;mov.b32 _r723,32;@_p53 bra _L21;add.s32 _r198,_r23,-1;not.b32 _r199,_r23;and.b32 _r200,_r199,_r198;popc.b32 _r723,_r200;_L21: add.s32 _r722,_r723,_r722;_L20:
+sub.s32 _r201,_r722,_r19;add.s32 _r202,_r201,-96;setp.lt.s32 _p54,_r202,0;@_p54 bra _L22;cvt.u32.u64 _r14,_d143;and.b32 _r203,_r722,_r12;setp.ne.b32 _p55,_r203,0;selp.b32 _r204,-1,0,_p55;
+xor.b32 _r205,_r14,_r204;and.b32 _r206,_r722,31;shr.u32 _r207,_r205,_r206;not.b32 _r24,_r207;setp.eq.b32 _p56,_r24,0;mov.b32 _r724,32;@_p56 bra _L23;add.s32 _r208,_r24,-1;not.b32 _r209,_r24;
+and.b32 _r210,_r209,_r208;popc.b32 _r724,_r210;_L23: add.s32 _r722,_r724,_r722;_L22: sub.s32 _r211,_r722,_r19;add.s32 _r212,_r211,-128;setp.lt.s32 _p57,_r212,0;@_p57 bra _L24;cvt.u32.u64 _r15,_d145;
+and.b32 _r213,_r722,_r12;setp.ne.b32 _p58,_r213,0;selp.b32 _r214,-1,0,_p58;xor.b32 _r215,_r15,_r214;and.b32 _r216,_r722,31;shr.u32 _r217,_r215,_r216;not.b32 _r25,_r217;setp.eq.b32 _p59,_r25,0;
+mov.b32 _r725,32;@_p59 bra _L25;add.s32 _r218,_r25,-1;not.b32 _r219,_r25;and.b32 _r220,_r219,_r218;popc.b32 _r725,_r220;_L25: add.s32 _r722,_r725,_r722;_L24: sub.s32 _r221,_r722,_r19;
+add.s32 _r222,_r221,-160;setp.lt.s32 _p60,_r222,0;@_p60 bra _L26;cvt.u32.u64 _r16,_d147;and.b32 _r223,_r722,_r12;setp.ne.b32 _p61,_r223,0;selp.b32 _r224,-1,0,_p61;xor.b32 _r225,_r16,_r224;
+and.b32 _r226,_r722,31;shr.u32 _r227,_r225,_r226;not.b32 _r26,_r227;setp.eq.b32 _p62,_r26,0;mov.b32 _r726,32;@_p62 bra _L27;add.s32 _r228,_r26,-1;not.b32 _r229,_r26;and.b32 _r230,_r229,_r228;
+popc.b32 _r726,_r230;_L27: add.s32 _r722,_r726,_r722;_L26: sub.s32 _r231,_r722,_r19;add.s32 _r232,_r231,-192;setp.lt.s32 _p63,_r232,0;@_p63 bra _L28;cvt.u32.u64 _r17,_d149;and.b32 _r233,_r722,_r12;
+setp.ne.b32 _p64,_r233,0;selp.b32 _r234,-1,0,_p64;xor.b32 _r235,_r17,_r234;and.b32 _r236,_r722,31;shr.u32 _r237,_r235,_r236;not.b32 _r27,_r237;setp.eq.b32 _p65,_r27,0;mov.b32 _r727,32;@_p65 bra _L29;
+add.s32 _r238,_r27,-1;not.b32 _r239,_r27;and.b32 _r240,_r239,_r238;popc.b32 _r727,_r240;_L29: add.s32 _r722,_r727,_r722;_L28: sub.s32 _r241,_r722,_r19;add.s32 _r242,_r241,-224;
+setp.lt.s32 _p66,_r242,0;@_p66 bra _L30;cvt.u32.u64 _r18,_d151;and.b32 _r243,_r722,_r12;setp.ne.b32 _p67,_r243,0;selp.b32 _r244,-1,0,_p67;xor.b32 _r245,_r18,_r244;and.b32 _r246,_r722,31;
+shr.u32 _r247,_r245,_r246;not.b32 _r28,_r247;setp.eq.b32 _p68,_r28,0;mov.b32 _r728,32;@_p68 bra _L31;add.s32 _r248,_r28,-1;not.b32 _r249,_r28;and.b32 _r250,_r249,_r248;popc.b32 _r728,_r250;_L31:
+add.s32 _r722,_r728,_r722;_L30: add.s32 _r251,_r19,256;setp.ne.b32 _p69,_r722,_r251;sub.s32 _r720,_r722,_r9;setp.lt.s32 _p70,_r720,0;and.pred _p71,_p69,_p70;@_p71 bra _L32;bra.uni _L16;_L32:
+and.b32 _r252,_r722,31;or.b32 _r253,_r252,32;mov.b64 _d164,1;shl.b64 _d163,_d164,_r253;and.b32 _r254,_r722,_r11;shr.u32 _r255,_r254,5;mul.wide.u32 _d165,_r255,8;add.s64 _d162,_d12,_d165;
+atom.relaxed.gpu.global.or.b64 _d161,[_d162],_d163;and.b32 _r256,_r722,_r12;setp.ne.b32 _p72,_r256,0;cvt.u32.u64 _r257,_d161;selp.b32 _r258,-1,0,_p72;xor.b32 _r259,_r257,_r258;
+shr.u32 _r260,_r259,_r252;not.b32 _r21,_r260;setp.eq.b32 _p73,_r21,0;mov.b32 _r719,32;@_p73 bra _L33;add.s32 _r261,_r21,-1;not.b32 _r262,_r21;and.b32 _r263,_r262,_r261;popc.b32 _r719,_r263;_L33:
+setp.eq.b32 _p74,_r719,0;@_p74 bra _L14;add.s32 _r722,_r719,_r722;sub.s32 _r720,_r722,_r9;bra.uni _L16;_L34: ld.relaxed.gpu.global.u64 _d127,[_d585];and.b64 _d128,_d127,1;setp.ne.b64 _p37,_d128,0;
+not.pred _p38,_p37;@_p38 bra _L12;_L13: mov.u64 _d122,%%globaltimer;sub.s64 _d15,_d122,_d119;ld.b64 _d123,[_d585+184];ld.b64 _d124,[_d123];setp.gt.u64 _p35,_d15,_d124;@_p35 bra _L35;
+setp.gt.u64 _p36,_d15,32000;@_p36 bra _L36;bra.uni _L34;_L36: shr.u64 _d125,_d15,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r144,_d126;nanosleep.u32 _r144;bra.uni _L34;_L14: setp.eq.b32 _p76,_r722,_r10;
+@_p76 bra _L37;and.b32 _r29,_r8,1;setp.eq.b32 _p77,_r29,0;@_p77 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L39: fence.acq_rel.sys;_L40: and.b32 _r265,_r722,65535;
+prmt.b32 _r264,_r265,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r264;setp.eq.b64 _p78,_d14,0;@_p78 bra _L37;setp.ne.b32 _p79,_r29,0;@_p79 bra _L41;fence.acq_rel.gpu;bra.uni _L42;_L41:
+fence.acq_rel.sys;_L42: shr.u32 _r266,_r264,8;prmt.b32 _r267,_r7,0,0x123U;shr.u32 _r268,_r267,8;cvt.u64.u32 _d167,_r268;shl.b64 _d168,_d167,32;cvt.u64.u32 _d169,_r266;or.b64 _d166,_d168,_d169;
+st.mmio.relaxed.sys.global.u64 [_d14],_d166;_L37: sub.s32 _r269,_r722,_r10;mul.wide.u32 _d172,_r269,8;not.b64 _d171,_d172;atom.release.gpu.global.add.u64 _d170,[_d585],_d171;_L11:
+sub.s64 _d11,_d114,_d113;ld.b64 _d174,[_d585+184];add.s64 _d18,_d585,200;mov.u64 _d173,%%globaltimer;add.s64 _d182,_d585,384;add.s64 _d185,_d174,16;add.s64 _d19,_d174,8;mov.pred _p361,0;bra.uni _L43;
+_L44: st.relaxed.gpu.global.u64 [_d301],_d24;fence.acq_rel.sys;ld.b64 _d305,[_d303+16];add.s64 _d302,_d305,128;st.relaxed.sys.global.u64 [_d302],_d24;ld.relaxed.gpu.global.u32 _r382,[_d303];
+add.s32 _r383,_r382,1;ld.b64 _d306,[_d303+16];add.s64 _d304,_d306,256;st.relaxed.sys.global.u32 [_d304],_r383;st.release.gpu.global.u32 [_d303],_r383;_L43: mov.b64 _d592,0;mov.b32 _r32,0;
+mov.b32 _r31,1;_L45: setp.ne.b32 _p80,_r729,25;mov.b32 _r732,_r729;@_p80 bra _L46;ld.acquire.gpu.global.u64 _d590,[_d129];setp.gt.u64 _p81,_d590,4294967295;cvt.u32.u64 _r270,_d590;
+sub.s32 _r730,_r270,_r5;setp.gt.s32 _p82,_r730,-1;or.pred _p83,_p81,_p82;@_p83 bra _L47;ld.b32 _r271,[_d585+168];and.b32 _r33,_r271,1;setp.ne.b32 _p84,_r33,0;@_p84 bra _L48;_L49:
+ld.b64 _d20,[_d585+176];add.s64 _d175,_d20,60;ld.acquire.sys.global.u32 _r275,[_d175];prmt.b32 _r34,_r275,0,0x123U;and.b32 _r35,_r34,240;setp.eq.b32 _p87,_r35,208;@_p87 bra _L50;bra.uni _L51;_L50:
+add.s64 _d176,_d20,52;ld.relaxed.sys.global.u32 _r276,[_d176];shr.u32 _r277,_r276,24;cvt.u16.u32 _s6,_r277;bra.uni _L52;_L48: ld.relaxed.gpu.global.u32 _r272,[_d182];setp.ne.b32 _p85,_r272,0;
+@_p85 bra _L53;mov.b32 _r274,1;atom.relaxed.gpu.global.or.b32 _r273,[_d182],_r274;setp.eq.b32 _p86,_r273,0;@_p86 bra _L49;bra.uni _L53;_L51: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r34; }
+add.s16 _s7,_s1,1;_L52: setp.ne.b32 _p88,_r35,208;@_p88 bra _L54;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p90,_s5,2;@_p90 bra _L55;bra.uni _L56;_L55: mov.b64 _d588,38654705664;
+bra.uni _L57;_L54: cvt.u16.u64 _s2,_d590;setp.eq.b16 _p89,_s7,_s2;@_p89 bra _L58;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d177,_s3;add.s64 _d178,_d590,_d177;and.b64 _d180,_d178,4294967295;
+atom.release.gpu.global.cas.b64 _d179,[_d129],_d590,_d180;bra.uni _L58;_L56: mov.b64 _d588,34359738368;setp.eq.b16 _p91,_s4,21;@_p91 bra _L57;mov.b64 _d588,30064771072;_L57:
+ld.relaxed.gpu.global.u64 _d589,[_d129];_L59: setp.gt.u64 _p92,_d589,4294967295;@_p92 bra _L58;or.b64 _d181,_d589,_d588;atom.relaxed.gpu.global.cas.b64 _d21,[_d129],_d589,_d181;
+setp.eq.b64 _p93,_d21,_d589;mov.b64 _d589,_d21;@_p93 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p94,_r33,0;@_p94 bra _L53;mov.b32 _r278,0;st.relaxed.gpu.global.u32 [_d182],_r278;_L53:
+ld.acquire.gpu.global.u64 _d590,[_d129];cvt.u32.u64 _r279,_d590;sub.s32 _r730,_r279,_r5;_L47: setp.lt.u64 _p95,_d590,4294967296;setp.lt.s32 _p96,_r730,0;mov.b32 _r732,25;and.pred _p97,_p95,_p96;
+@_p97 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r280},_d590; }min.u32 _r36,_r280,24;mov.b32 _r731,7;setp.eq.b32 _p98,_r36,10;@_p98 bra _L60;setp.eq.b32 _p99,_r36,6;@_p99 bra _L60;
+setp.ne.b32 _p100,_r36,0;@_p100 bra _L61;mov.b32 _r731,25;bra.uni _L60;_L61: mov.b32 _r731,_r36;_L60: setp.eq.b32 _p101,_r731,25;selp.b32 _r732,0,_r731,_p101;_L46: setp.eq.b32 _p102,_r732,25;
+@_p102 bra _L62;bra.uni _L63;_L62: mov.b64 _d591,6;mov.pred _p103,-1;not.pred _p104,_p361;mov.pred _p361,_p103;@_p104 bra _L64;bra.uni _L65;_L64: mov.u64 _d183,%%globaltimer;sub.s64 _d22,_d183,_d173;
+setp.ge.u64 _p361,_d22,_d11;min.u64 _d184,_d11,3000;setp.gt.u64 _p105,_d184,_d22;@_p105 bra _L66;ld.relaxed.gpu.global.u32 _r281,[_d185];setp.eq.b32 _p106,_r281,0;mov.b64 _d591,10;@_p106 bra _L67;
+bra.uni _L65;_L67: setp.eq.b64 _p107,_d592,0;@_p107 bra _L68;_L69: setp.eq.b64 _p111,_d592,0;@_p111 bra _L70;add.s64 _d190,_d592,8;ld.relaxed.gpu.global.u64 _d189,[_d190];ld.b64 _d192,[_d592+16];
+ld.acquire.sys.global.u64 _d191,[_d192];setp.ne.b64 _p112,_d191,_d189;@_p112 bra _L71;_L70: ld.b64 _d23,[_d18];setp.eq.b64 _p113,_d23,0;mov.b64 _d591,-1;mov.pred _p362,0;@_p113 bra _L72;
+shr.u64 _d193,_d22,18;cvt.u32.u64 _r37,_d193;setp.eq.b32 _p115,_r32,_r37;mov.pred _p114,0;mov.pred _p362,_p114;@_p115 bra _L73;and.b32 _r286,_r31,1;setp.ne.b32 _p116,_r286,0;@_p116 bra _L74;
+or.b32 _r288,_r31,1;atom.acquire.gpu.global.cas.b32 _r287,[_d23],_r31,_r288;setp.ne.b32 _p117,_r287,_r31;@_p117 bra _L74;ld.b64 _d198,[_d23+16];add.s64 _d194,_d198,256;
+st.relaxed.sys.global.u32 [_d194],_r288;add.s64 _d196,_d23,8;ld.relaxed.gpu.global.u64 _d195,[_d196];ld.b64 _d197,[_d23+16];ld.acquire.sys.global.u64 _d593,[_d197];setp.eq.b64 _p118,_d593,_d195;
+mov.pred _p362,-1;mov.b32 _r32,_r37;@_p118 bra _L75;bra.uni _L73;_L75: ld.relaxed.gpu.global.u32 _r289,[_d23];add.s32 _r290,_r289,1;ld.b64 _d200,[_d23+16];add.s64 _d199,_d200,256;
+st.relaxed.sys.global.u32 [_d199],_r290;st.release.gpu.global.u32 [_d23],_r290;_L74: ld.relaxed.gpu.global.u32 _r31,[_d23];mov.b32 _r32,_r37;mov.pred _p362,_p114;_L73:
+or.b64 _d591,_d593,-9223372036854775808;_L72: @_p362 bra _L65;_L66: setp.gt.u64 _p119,_d22,32000;@_p119 bra _L76;bra.uni _L45;_L76: shr.u64 _d201,_d22,7;min.u64 _d202,_d201,4000;
+cvt.u32.u64 _r291,_d202;nanosleep.u32 _r291;bra.uni _L45;_L68: ld.b64 _d186,[_d19];setp.eq.b64 _p108,_d186,0;mov.b64 _d592,0;@_p108 bra _L69;ld.relaxed.gpu.global.u32 _r284,[_d186];
+and.b32 _r282,_r284,1;setp.ne.b32 _p109,_r282,0;@_p109 bra _L69;or.b32 _r285,_r284,1;atom.acquire.gpu.global.cas.b32 _r283,[_d186],_r284,_r285;setp.ne.b32 _p110,_r283,_r284;@_p110 bra _L69;
+ld.b64 _d188,[_d186+16];add.s64 _d187,_d188,256;st.relaxed.sys.global.u32 [_d187],_r285;mov.b64 _d592,_d186;bra.uni _L69;_L63: cvt.u64.u32 _d591,_r732;_L65: setp.eq.b64 _p120,_d592,0;@_p120 bra _L77;
+ld.relaxed.gpu.global.u32 _r292,[_d592];add.s32 _r293,_r292,1;ld.b64 _d204,[_d592+16];add.s64 _d203,_d204,256;st.relaxed.sys.global.u32 [_d203],_r293;st.release.gpu.global.u32 [_d592],_r293;_L77:
+setp.lt.u64 _p121,_d591,4611686018427387904;@_p121 bra _L78;and.b64 _d206,_d591,4611686018427387904;setp.eq.b64 _p122,_d206,0;selp.b64 _d207,_d18,_d19,_p122;ld.b64 _d303,[_d207];add.s64 _d301,_d303,8;
+ld.relaxed.gpu.global.u64 _d205,[_d301];cvt.u32.u64 _r38,_d591;cvt.u32.u64 _r39,_d205;sub.s32 _r294,_r38,_r39;and.b32 _r40,_r294,65535;setp.eq.b32 _p123,_r40,0;@_p123 bra _L79;and.b32 _r41,_r39,65535;
+mov.b32 _r733,0;bra.uni _L80;_L81: st.global.u64 [_d26],_d596;_L82: add.s32 _r733,_r733,1;setp.eq.b32 _p134,_r733,_r40;@_p134 bra _L79;_L80: add.s32 _r303,_r733,_r41;ld.b32 _r304,[_d303+4];
+add.s32 _r305,_r304,2147483647;and.b32 _r306,_r305,_r303;ld.b64 _d210,[_d303+24];mul.wide.u32 _d211,_r306,32;add.s64 _d208,_d210,_d211;ld.global.v4.u32 {_r295,_r296,_r297,_r298},[_d208];
+add.s64 _d209,_d208,16;ld.global.v4.u32 {_r299,_r300,_r301,_r302},[_d209];cvt.u64.u32 _d212,_r296;shl.b64 _d213,_d212,32;cvt.u64.u32 _d25,_r295;or.b64 _d26,_d213,_d25;cvt.u64.u32 _d214,_r298;
+shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r297;or.b64 _d596,_d215,_d216;setp.eq.b32 _p124,_r299,4;@_p124 bra _L83;setp.ne.b32 _p125,_r299,8;@_p125 bra _L84;and.b64 _d218,_d25,7;
+setp.ne.b64 _p127,_d218,0;@_p127 bra _L84;bra.uni _L81;_L83: and.b64 _d217,_d25,3;setp.eq.b64 _p126,_d217,0;@_p126 bra _L85;_L84: setp.eq.b32 _p128,_r299,0;@_p128 bra _L82;cvt.u64.u32 _d27,_r299;
+and.b64 _d594,_d27,7;setp.eq.b64 _p129,_d594,0;mov.b64 _d595,_d26;@_p129 bra _L86;mov.b64 _d595,_d26;_L87: .pragma "nounroll";cvt.u32.u64 _r307,_d596;st.global.u8 [_d595],_r307;add.s64 _d595,_d595,1;
+shr.u64 _d596,_d596,8;add.s64 _d594,_d594,-1;setp.ne.b64 _p130,_d594,0;@_p130 bra _L87;_L86: setp.lt.u32 _p131,_r299,8;@_p131 bra _L82;add.s64 _d28,_d26,_d27;cvt.u32.u64 _r308,_d596;
+st.global.u8 [_d595],_r308;add.s64 _d219,_d595,1;shr.u64 _d226,_d596,8;cvt.u32.u64 _r309,_d226;st.global.u8 [_d219],_r309;add.s64 _d220,_d595,2;shr.u64 _d227,_d596,16;cvt.u32.u64 _r310,_d227;
+st.global.u8 [_d220],_r310;add.s64 _d221,_d595,3;shr.u64 _d228,_d596,24;cvt.u32.u64 _r311,_d228;st.global.u8 [_d221],_r311;add.s64 _d222,_d595,4;{ .reg .b32 tmp; mov.b64 {tmp,_r312},_d596; }
+st.global.u8 [_d222],_r312;add.s64 _d223,_d595,5;shr.u64 _d229,_d596,40;cvt.u32.u64 _r313,_d229;st.global.u8 [_d223],_r313;add.s64 _d224,_d595,6;shr.u64 _d230,_d596,48;cvt.u32.u64 _r314,_d230;
+st.global.u8 [_d224],_r314;add.s64 _d225,_d595,7;shr.u64 _d231,_d596,56;cvt.u32.u64 _r315,_d231;st.global.u8 [_d225],_r315;add.s64 _d597,_d595,8;setp.eq.b64 _p132,_d597,_d28;@_p132 bra _L82;_L88:
+mov.b32 _r316,0;st.global.u8 [_d597],_r316;add.s64 _d232,_d597,1;st.global.u8 [_d232],_r316;add.s64 _d233,_d597,2;st.global.u8 [_d233],_r316;add.s64 _d234,_d597,3;st.global.u8 [_d234],_r316;
+add.s64 _d235,_d597,4;st.global.u8 [_d235],_r316;add.s64 _d236,_d597,5;st.global.u8 [_d236],_r316;add.s64 _d237,_d597,6;st.global.u8 [_d237],_r316;add.s64 _d238,_d597,7;st.global.u8 [_d238],_r316;
+add.s64 _d597,_d597,8;setp.ne.b64 _p133,_d597,_d28;@_p133 bra _L88;bra.uni _L82;_L85: st.global.u32 [_d26],_r297;bra.uni _L82;_L79: shr.u32 _r317,_r38,16;shr.u64 _d239,_d205,16;cvt.u32.u64 _r42,_d239;
+sub.s32 _r318,_r317,_r42;and.b32 _r43,_r318,65535;setp.eq.b32 _p135,_r43,0;@_p135 bra _L89;and.b32 _r44,_r42,65535;mov.b32 _r734,0;bra.uni _L90;_L91: add.s32 _r734,_r734,1;
+setp.eq.b32 _p156,_r734,_r43;@_p156 bra _L89;_L90: ld.b32 _r327,[_d303+4];add.s32 _r328,_r734,_r44;add.s32 _r329,_r327,2147483647;and.b32 _r330,_r329,_r328;add.s32 _r331,_r330,_r327;
+ld.b64 _d242,[_d303+24];mul.wide.u32 _d243,_r331,32;add.s64 _d240,_d242,_d243;ld.global.v4.u32 {_r319,_r320,_r321,_r322},[_d240];add.s64 _d241,_d240,16;
+ld.global.v4.u32 {_r323,_r324,_r325,_r326},[_d241];cvt.u64.u32 _d244,_r320;shl.b64 _d245,_d244,32;cvt.u64.u32 _d246,_r319;or.b64 _d29,_d245,_d246;cvt.u64.u32 _d247,_r322;shl.b64 _d248,_d247,32;
+cvt.u64.u32 _d249,_r321;or.b64 _d30,_d248,_d249;neg.s32 _r332,_r319;and.b32 _r333,_r332,15;min.u32 _r46,_r323,_r333;sub.s32 _r334,_r323,_r46;and.b32 _r47,_r334,-16;setp.eq.b32 _p136,_r47,0;
+@_p136 bra _L92;cvt.u64.u32 _d250,_r46;add.s64 _d31,_d29,_d250;add.s64 _d32,_d30,_d250;mov.b32 _r335,0;mov.b32 _r735,_r335;bra.uni _L93;_L94: add.s32 _r735,_r340,64;setp.lt.u32 _p140,_r735,_r47;
+@_p140 bra _L93;bra.uni _L92;_L93: cvt.u64.u32 _d33,_r735;add.s64 _d251,_d32,_d33;ld.global.v4.u32 {_r336,_r337,_r338,_r339},[_d251];add.s32 _r48,_r735,16;setp.lt.u32 _p137,_r48,_r47;
+cvt.u64.u32 _d575,_r48;mov.b32 _r736,_r335;mov.b32 _r737,_r335;mov.b32 _r738,_r335;mov.b32 _r739,_r335;@_p137 bra _L95;bra.uni _L96;_L95: add.s64 _d252,_d32,_d575;
+ld.global.v4.u32 {_r739,_r738,_r737,_r736},[_d252];_L96: cvt.u32.u64 _r340,_d33;add.s32 _r49,_r340,32;setp.ge.u32 _p138,_r49,_r47;mov.b32 _r744,0;cvt.u64.u32 _d574,_r49;mov.b32 _r740,_r744;
+mov.b32 _r741,_r744;mov.b32 _r742,_r744;mov.b32 _r743,_r744;@_p138 bra _L97;add.s64 _d253,_d32,_d574;ld.global.v4.u32 {_r743,_r742,_r741,_r740},[_d253];_L97: add.s32 _r50,_r340,48;
+setp.ge.u32 _p139,_r50,_r47;cvt.u64.u32 _d573,_r50;mov.b32 _r745,_r744;mov.b32 _r746,_r744;mov.b32 _r747,_r744;@_p139 bra _L98;add.s64 _d254,_d32,_d573;
+ld.global.v4.u32 {_r747,_r746,_r745,_r744},[_d254];_L98: add.s64 _d255,_d31,_d33;st.global.v4.u32 [_d255],{_r336,_r337,_r338,_r339};@_p137 bra _L99;bra.uni _L100;_L99: add.s64 _d256,_d31,_d575;
+st.global.v4.u32 [_d256],{_r739,_r738,_r737,_r736};_L100: @_p138 bra _L101;add.s64 _d257,_d31,_d574;st.global.v4.u32 [_d257],{_r743,_r742,_r741,_r740};_L101: @_p139 bra _L94;add.s64 _d258,_d31,_d573;
+st.global.v4.u32 [_d258],{_r747,_r746,_r745,_r744};bra.uni _L94;_L92: or.b32 _r341,_r319,_r321;or.b32 _r51,_r341,_r323;and.b32 _r342,_r51,7;setp.ne.b32 _p141,_r342,0;setp.eq.b32 _p359,_r323,_r47;
+@_p141 bra _L102;bra.uni _L103;_L102: and.b32 _r343,_r51,3;setp.eq.b32 _p142,_r343,0;@_p142 bra _L104;@_p359 bra _L91;sub.s32 _r53,_r323,_r47;and.b32 _r752,_r53,3;setp.lt.u32 _p143,_r53,4;
+mov.b32 _r751,0;@_p143 bra _L105;and.b32 _r751,_r53,-4;mov.b32 _r749,0;_L106: setp.lt.u32 _p144,_r749,_r46;selp.b32 _r348,0,_r47,_p144;add.s32 _r349,_r348,_r749;cvt.u64.u32 _d267,_r349;
+add.s64 _d260,_d29,_d267;add.s64 _d259,_d30,_d267;ld.global.u8 _r344,[_d259];st.global.u8 [_d260],_r344;add.s32 _r350,_r749,1;setp.lt.u32 _p145,_r350,_r46;selp.b32 _r351,0,_r47,_p145;
+add.s32 _r352,_r350,_r351;cvt.u64.u32 _d268,_r352;add.s64 _d262,_d29,_d268;add.s64 _d261,_d30,_d268;ld.global.u8 _r345,[_d261];st.global.u8 [_d262],_r345;add.s32 _r353,_r749,2;
+setp.lt.u32 _p146,_r353,_r46;selp.b32 _r354,0,_r47,_p146;add.s32 _r355,_r353,_r354;cvt.u64.u32 _d269,_r355;add.s64 _d264,_d29,_d269;add.s64 _d263,_d30,_d269;ld.global.u8 _r346,[_d263];
+st.global.u8 [_d264],_r346;add.s32 _r356,_r749,3;setp.lt.u32 _p147,_r356,_r46;selp.b32 _r357,0,_r47,_p147;add.s32 _r358,_r356,_r357;cvt.u64.u32 _d270,_r358;add.s64 _d266,_d29,_d270;
+add.s64 _d265,_d30,_d270;ld.global.u8 _r347,[_d265];st.global.u8 [_d266],_r347;add.s32 _r749,_r749,4;setp.eq.b32 _p148,_r749,_r751;@_p148 bra _L107;bra.uni _L106;_L107: setp.eq.b32 _p149,_r752,0;
+@_p149 bra _L91;_L105: .pragma "nounroll";setp.lt.u32 _p150,_r751,_r46;selp.b32 _r360,0,_r47,_p150;add.s32 _r361,_r360,_r751;cvt.u64.u32 _d273,_r361;add.s64 _d272,_d29,_d273;add.s64 _d271,_d30,_d273;
+ld.global.u8 _r359,[_d271];st.global.u8 [_d272],_r359;add.s32 _r751,_r751,1;add.s32 _r752,_r752,-1;setp.ne.b32 _p151,_r752,0;@_p151 bra _L105;bra.uni _L91;_L103: @_p359 bra _L91;
+sub.s32 _r52,_r323,_r47;mov.b32 _r748,0;_L108: setp.lt.u32 _p154,_r748,_r46;selp.b32 _r365,0,_r47,_p154;add.s32 _r366,_r365,_r748;cvt.u64.u32 _d280,_r366;add.s64 _d279,_d29,_d280;
+add.s64 _d278,_d30,_d280;ld.global.u64 _d277,[_d278];st.global.u64 [_d279],_d277;add.s32 _r748,_r748,8;setp.lt.u32 _p155,_r748,_r52;@_p155 bra _L108;bra.uni _L91;_L104: @_p359 bra _L91;
+sub.s32 _r54,_r323,_r47;mov.b32 _r750,0;_L109: setp.lt.u32 _p152,_r750,_r46;selp.b32 _r363,0,_r47,_p152;add.s32 _r364,_r363,_r750;cvt.u64.u32 _d276,_r364;add.s64 _d275,_d29,_d276;
+add.s64 _d274,_d30,_d276;ld.global.u32 _r362,[_d274];st.global.u32 [_d275],_r362;add.s32 _r750,_r750,4;setp.lt.u32 _p153,_r750,_r54;@_p153 bra _L109;bra.uni _L91;_L89:
+and.b64 _d24,_d591,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d591; }{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d205; }sub.s32 _r368,_r367,_r45;and.b32 _r753,_r368,65535;
+setp.eq.b32 _p157,_r753,0;@_p157 bra _L44;and.b32 _r754,_r45,65535;bra.uni _L110;_L111: add.s32 _r754,_r754,1;add.s32 _r753,_r753,-1;setp.ne.b32 _p164,_r753,0;@_p164 bra _L110;bra.uni _L44;_L110:
+ld.b32 _r377,[_d303+4];shl.b32 _r378,_r377,1;add.s32 _r379,_r377,2147483647;and.b32 _r380,_r379,_r754;add.s32 _r381,_r380,_r378;ld.b64 _d283,[_d303+24];mul.wide.u32 _d284,_r381,32;
+add.s64 _d281,_d283,_d284;ld.global.v4.u32 {_r369,_r370,_r371,_r372},[_d281];add.s64 _d282,_d281,16;ld.global.v4.u32 {_r373,_r374,_r375,_r376},[_d282];cvt.u64.u32 _d37,_r375;and.b64 _d297,_d37,4;
+setp.ne.b64 _p160,_d297,0;@_p160 bra _L112;fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113: cvt.u64.u32 _d285,_r370;shl.b64 _d286,_d285,32;cvt.u64.u32 _d287,_r369;
+or.b64 _d34,_d286,_d287;cvt.u64.u32 _d288,_r372;shl.b64 _d289,_d288,32;cvt.u64.u32 _d290,_r371;or.b64 _d35,_d289,_d290;cvt.u64.u32 _d294,_r376;shl.b64 _d36,_d294,32;and.b64 _d295,_d37,3;
+setp.eq.b64 _p158,_d295,1;selp.b64 _d296,1,2,_p158;setp.eq.b64 _p159,_d295,0;selp.b64 _d38,0,_d296,_p159;setp.eq.b64 _p161,_d38,0;@_p161 bra _L114;setp.eq.b64 _p162,_d38,1;@_p162 bra _L115;
+bra.uni _L116;_L115: atom.relaxed.sys.global.add.u64 _d598,[_d34],_d35;bra.uni _L117;_L114: st.relaxed.sys.global.u64 [_d34],_d35;mov.b64 _d598,0;bra.uni _L117;_L116: cvt.u64.u32 _d291,_r374;
+shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r373;or.b64 _d298,_d292,_d293;atom.relaxed.sys.global.cas.b64 _d598,[_d34],_d298,_d35;_L117: and.b64 _d299,_d37,4294967288;or.b64 _d300,_d36,_d299;
+setp.eq.b64 _p163,_d300,0;@_p163 bra _L111;st.relaxed.sys.global.u64 [_d300],_d598;bra.uni _L111;_L71: or.b64 _d591,_d191,4611686018427387904;bra.uni _L77;_L78: setp.ne.b64 _p165,_d591,0;
+@_p165 bra _L118;_L10: setp.eq.b32 _p166,_r717,_r3;mov.b32 _r823,25;@_p166 bra _L8;add.s32 _r4,_r717,1;setp.lt.u32 _p167,_r717,_r3;mul.wide.u32 _d307,_r717,512;add.s64 _d308,_d584,_d307;
+add.s64 _d586,_d308,512;selp.b64 _d585,_d586,_d585,_p167;mov.b32 _r717,_r4;bra.uni _L9;_L35: ld.relaxed.gpu.global.u64 _d587,[_d129];_L119: shr.u64 _d16,_d587,32;setp.ne.b64 _p39,_d16,0;
+@_p39 bra _L120;or.b64 _d130,_d587,25769803776;atom.relaxed.gpu.global.cas.b64 _d17,[_d129],_d587,_d130;setp.eq.b64 _p42,_d17,_d587;mov.b32 _r729,6;mov.b64 _d587,_d17;@_p42 bra _L121;bra.uni _L119;
+_L120: cvt.u32.u64 _r145,_d16;min.u32 _r30,_r145,24;mov.b32 _r729,7;setp.eq.b32 _p40,_r30,6;@_p40 bra _L121;setp.eq.b32 _p41,_r30,10;@_p41 bra _L121;mov.b32 _r729,_r30;_L121: mov.b64 _d132,4;
+atom.relaxed.gpu.global.or.b64 _d131,[_d585],_d132;bra.uni _L11;_L118: cvt.u32.u64 _r384,_d591;min.u32 _r823,_r384,24;_L8: setp.eq.b32 _p168,_r823,25;@_p168 bra _L122;bra.uni _L3;_L122:
+add.s32 _r714,_r714,1;ld.b32 _r385,[_d3+28];setp.lt.u32 _p169,_r714,_r385;@_p169 bra _L5;_L4: ld.relaxed.gpu.global.u64 _d309,[_d581];add.s64 _d7,_d309,1;ld.b32 _r386,[_d3+28];
+setp.eq.b32 _p170,_r386,0;mov.b32 _r765,0;mov.b32 _r755,_r765;@_p170 bra _L123;cvt.u32.u64 _r1,_d7;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d7; }mov.b32 _r789,0;bra.uni _L124;_L125: add.s32 _r789,_r789,1;
+ld.b32 _r755,[_d3+28];setp.lt.u32 _p278,_r789,_r755;@_p278 bra _L124;bra.uni _L123;_L124: mul.wide.u32 _d310,_r789,32;add.s64 _d311,_d3,_d310;ld.b64 _d61,[_d311+48];ld.b64 _d62,[_d311+56];
+ld.b32 _r387,[_d581+24];and.b64 _d312,_d62,-72057594037927936;setp.ne.b64 _p171,_d312,1008806316530991104;setp.eq.b64 _p172,_d61,0;or.pred _p5,_p172,_p171;not.pred _p173,_p5;@_p173 bra _L126;
+setp.gt.u64 _p174,_d62,1152921504606846975;selp.b32 _r794,11,1,_p174;bra.uni _L127;_L126: ld.relaxed.gpu.global.v2.u64 {_d628,_d627},[_d61];add.s64 _d314,_d61,16;
+ld.relaxed.gpu.global.v2.u64 {_d626,_d313},[_d314];add.s64 _d316,_d61,32;ld.relaxed.gpu.global.v2.u64 {_d625,_d315},[_d316];cvt.u32.u64 _r793,_d313;{ .reg .b32 tmp; mov.b64 {tmp,_r792},_d313; }
+mov.b64 _d624,_d62;_L127: @_p5 bra _L128;cvt.u32.u64 _r795,_d624;mov.b32 _r791,_r793;mov.b32 _r790,_r792;mov.b64 _d623,_d625;mov.b64 _d622,_d628;mov.b64 _d621,_d627;_L128: mov.b64 _d629,0;
+mov.b32 _r822,_r794;@_p5 bra _L129;shr.u32 _r388,_r790,8;setp.ne.b32 _p175,_r388,_r795;mov.b32 _r796,2;mov.pred _p370,-1;mov.pred _p369,_p370;@_p175 bra _L130;mul.wide.u32 _d63,_r387,8;
+setp.lt.u64 _p176,_d621,_d63;sub.s64 _d317,_d621,_d63;setp.lt.u64 _p177,_d317,8;or.pred _p369,_p176,_p177;add.s64 _d318,_d622,_d63;setp.eq.b64 _p178,_d623,0;add.s64 _d319,_d623,_d63;
+selp.b64 _d320,0,_d319,_p178;selp.b32 _r796,3,_r802,_p369;selp.b64 _d631,_d631,_d318,_p369;selp.b64 _d632,_d632,_d320,_p369;selp.b32 _r803,_r803,_r791,_p369;selp.b32 _r804,_r804,_r790,_p369;_L130:
+mov.b32 _r797,_r796;@_p369 bra _L131;and.b64 _d321,_d631,7;setp.ne.b64 _p370,_d321,0;selp.b32 _r797,4,_r799,_p370;selp.b64 _d630,_d630,_d631,_p370;selp.b32 _r800,_r800,_r804,_p370;
+selp.b64 _d633,_d633,_d632,_p370;selp.b32 _r805,_r805,_r803,_p370;_L131: mov.b32 _r822,_r797;mov.b32 _r799,_r797;mov.b32 _r802,_r796;@_p370 bra _L129;{ .reg .b32 tmp; mov.b64 {tmp,_r801},_d630; }
+cvt.u32.u64 _r822,_d630;mov.b32 _r798,_r800;mov.b64 _d629,_d626;mov.b32 _r799,_r797;mov.b32 _r802,_r796;mov.b64 _d634,_d633;mov.b32 _r806,_r805;_L129: setp.eq.b64 _p179,_d629,0;@_p179 bra _L132;
+and.b32 _r389,_r798,2;setp.ne.b32 _p180,_r389,0;@_p180 bra _L133;ld.b32 _r393,[_d629+168];and.b32 _r394,_r393,1;setp.ne.b32 _p186,_r394,0;@_p186 bra _L134;fence.acq_rel.sys;_L134: activemask.b32 _r397;
+add.s32 _r395,_r397,-1;and.b32 _r396,_r397,_r395;setp.eq.b32 _p187,_r396,0;add.s64 _d576,_d629,160;@_p187 bra _L135;bra.uni _L136;_L135: ld.v2.b64 {_d635,_d636},[_d629+128];
+ld.v2.b64 {_d76,_d77},[_d629+144];ld.v4.b32 {_r809,_r94,_r95,_r451},[_d629+160];mov.b64 _d359,4294967304;atom.relaxed.gpu.global.add.u64 _d358,[_d629],_d359;add.s64 _d361,_d629,256;
+ld.acquire.gpu.global.u64 _d360,[_d361];{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d358; }sub.s32 _r452,_r92,_r809;add.s32 _r93,_r452,1;setp.gt.u64 _p213,_d360,4294967295;cvt.u32.u64 _r453,_d360;
+sub.s32 _r454,_r453,_r93;setp.lt.s32 _p214,_r454,0;or.pred _p215,_p213,_p214;mov.b32 _r810,0;@_p215 bra _L137;bra.uni _L138;_L137: {.param .b64 param0;.param .b32 param1;.param .b32 retval0;
+st.param.b32 [param1],_r93;st.param.b64 [param0],_d629;call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r810,[retval0];}ld.v2.b64 {_d635,_d636},[_d629+128];
+ld.v2.b64 {_d76,_d77},[_d629+144];ld.v4.b32 {_r809,_r94,_r95,_r455},[_d576];_L138: setp.ne.b32 _p216,_r810,0;mov.pred _p6,0;@_p216 bra _L139;add.s32 _r464,_r809,-1;and.b32 _r96,_r464,_r92;
+mul.wide.u32 _d365,_r96,64;add.s64 _d362,_d635,_d365;shl.b32 _r465,_r92,8;and.b32 _r466,_r465,16776960;or.b32 _r467,_r466,8;shl.b32 _r468,_r94,8;or.b32 _r469,_r468,3;prmt.b32 _r456,_r467,0,0x123U;
+prmt.b32 _r457,_r469,0,0x123U;add.s64 _d363,_d362,16;prmt.b32 _r460,_r801,0,0x123U;prmt.b32 _r461,_r822,0,0x123U;prmt.b32 _r462,_r806,0,0x123U;add.s64 _d364,_d362,32;mov.b32 _r458,-2013265920;
+mov.b32 _r459,0;st.global.v4.u32 [_d362],{_r456,_r457,_r458,_r459};st.global.v4.u32 [_d363],{_r460,_r461,_r462,_r459};mov.b32 _r463,134217856;st.global.v4.u32 [_d364],{_r463,_r1,_r2,_r459};
+add.s64 _d78,_d358,4294967304;cvt.u32.u64 _r470,_d358;setp.eq.b32 _p217,_r470,0;mov.pred _p8,0;@_p217 bra _L140;bra.uni _L141;_L140: add.s64 _d367,_d358,4294967305;
+atom.relaxed.gpu.global.cas.b64 _d366,[_d629],_d78,_d367;setp.eq.b64 _p8,_d366,_d78;_L141: and.b32 _r97,_r95,1;setp.eq.b32 _p218,_r97,0;@_p218 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;
+bra.uni _L144;_L133: ld.relaxed.gpu.global.u64 _d322,[_d629];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d322; }add.s64 _d324,_d629,256;ld.acquire.gpu.global.u64 _d323,[_d324];
+setp.lt.u64 _p181,_d323,4294967296;cvt.u32.u64 _r390,_d323;sub.s32 _r391,_r390,_r123;setp.gt.s32 _p182,_r391,-1;and.pred _p183,_p181,_p182;@_p183 bra _L145;{.param .b64 param0;.param .b32 param1;
+.param .b32 retval0;st.param.b32 [param1],_r123;st.param.b64 [param0],_d629;call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r822,[retval0];}setp.ne.b32 _p184,_r822,0;
+@_p184 bra _L132;_L145: and.b32 _r392,_r798,4;setp.eq.b32 _p185,_r392,0;@_p185 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L136: or.b64 _d325,_d629,1;
+match.any.sync.b64 _r415,_d325,_r397;popc.b32 _r73,_r415;mov.u32 _r398,%%lanemask_lt;and.b32 _r74,_r398,_r415;ld.v2.b64 {_d67,_d66},[_d629+128];ld.v2.b64 {_d68,_d69},[_d629+144];
+ld.v4.b32 {_r84,_r85,_r86,_r399},[_d629+160];setp.eq.b32 _p188,_r74,0;mov.b64 _d64,0;mov.b64 _d65,_d64;@_p188 bra _L149;bra.uni _L150;_L149: add.s64 _d328,_d629,256;cvt.u64.u32 _d326,_r73;
+mul.lo.s64 _d327,_d326,4294967304;atom.relaxed.gpu.global.add.u64 _d65,[_d629],_d327;ld.acquire.gpu.global.u64 _d64,[_d328];_L150: popc.b32 _r75,_r74;mov.b32 _r401,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r401,0; vote.sync.ballot.b32 _r400,vote,_r415; }{ .reg .b32 tmp; mov.b64 {tmp,_r406},_d65; }setp.eq.b32 _p189,_r415,0;mov.b32 _r76,32;@_p189 bra _L151;
+add.s32 _r402,_r415,-1;not.b32 _r403,_r415;and.b32 _r404,_r403,_r402;popc.b32 _r76,_r404;_L151: shfl.sync.idx.b32 _r405,_r406,_r76,31,_r415;add.s32 _r77,_r75,1;cvt.u32.u64 _r78,_d64;
+add.s32 _r79,_r405,_r75;shl.b32 _r408,_r79,8;and.b32 _r409,_r408,16776960;or.b32 _r410,_r409,8;prmt.b32 _r419,_r410,0,0x123U;prmt.b32 _r423,_r801,0,0x123U;prmt.b32 _r424,_r822,0,0x123U;
+prmt.b32 _r425,_r806,0,0x123U;mov.pred _p6,0;mov.b32 _r407,0;mov.b32 _r807,_r407;bra.uni _L152;_L153: bar.warp.sync _r415;@_p188 bra _L154;_L155: setp.eq.b32 _p212,_r82,_r73;mov.b32 _r810,0;
+mov.b32 _r807,_r82;@_p212 bra _L139;_L152: sub.s32 _r411,_r73,_r807;min.u32 _r80,_r84,_r411;min.u32 _r81,_r80,32;add.s32 _r82,_r81,_r807;mov.b32 _r808,_r407;@_p188 bra _L156;bra.uni _L157;_L156:
+sub.s32 _r412,_r405,_r84;add.s32 _r83,_r412,_r82;setp.lt.u64 _p190,_d64,4294967296;sub.s32 _r413,_r78,_r83;setp.gt.s32 _p191,_r413,-1;and.pred _p192,_p190,_p191;mov.b32 _r808,_r407;@_p192 bra _L157;{
+.param .b64 param0;.param .b32 param1;.param .b32 retval0;st.param.b32 [param1],_r83;st.param.b64 [param0],_d629;call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r808,[retval0];}
+ld.v2.b64 {_d67,_d66},[_d629+128];ld.v2.b64 {_d68,_d69},[_d629+144];ld.v4.b32 {_r84,_r85,_r86,_r414},[_d576];_L157: bar.warp.sync _r415;shfl.sync.idx.b32 _r416,_r808,_r76,31,_r415;
+setp.eq.b32 _p193,_r416,0;@_p193 bra _L158;bra.uni _L159;_L158: sub.s32 _r418,_r75,_r807;setp.ge.u32 _p195,_r418,_r81;@_p195 bra _L153;setp.eq.b32 _p196,_r77,_r82;add.s32 _r427,_r84,-1;
+and.b32 _r428,_r427,_r79;mul.wide.u32 _d332,_r428,64;add.s64 _d329,_d67,_d332;selp.b32 _r421,-2013265920,-2147483648,_p196;shl.b32 _r429,_r85,8;or.b32 _r430,_r429,3;prmt.b32 _r420,_r430,0,0x123U;
+add.s64 _d330,_d329,16;add.s64 _d331,_d329,32;mov.b32 _r422,0;st.global.v4.u32 [_d329],{_r419,_r420,_r421,_r422};st.global.v4.u32 [_d330],{_r423,_r424,_r425,_r422};mov.b32 _r426,134217856;
+st.global.v4.u32 [_d331],{_r426,_r1,_r2,_r422};bra.uni _L153;_L154: setp.ne.b32 _p197,_r400,0;cvt.u64.u32 _d70,_r81;mad.lo.s64 _d71,_d70,4294967304,_d65;cvt.u32.u64 _r431,_d65;
+setp.eq.b32 _p198,_r431,0;and.pred _p199,_p197,_p198;mov.pred _p7,0;@_p199 bra _L160;bra.uni _L161;_L160: or.b64 _d334,_d71,1;atom.relaxed.gpu.global.cas.b64 _d333,[_d629],_d71,_d334;
+setp.eq.b64 _p7,_d333,_d71;_L161: and.b32 _r87,_r86,1;setp.eq.b32 _p200,_r87,0;@_p200 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L163: fence.acq_rel.sys;_L164:
+{ .reg .b32 tmp; mov.b64 {tmp,_r432},_d65; }neg.s32 _r433,_r81;and.b32 _r434,_r433,31;mov.b32 _r435,-1;shr.u32 _r436,_r435,_r434;cvt.u64.u32 _d338,_r436;and.b32 _r437,_r432,31;
+shl.b64 _d72,_d338,_r437;shr.u64 _d73,_d72,32;add.s32 _r438,_r84,-1;and.b32 _r439,_r438,_r432;shr.u32 _r440,_r439,5;mul.wide.u32 _d339,_r440,8;add.s64 _d336,_d66,_d339;and.b64 _d337,_d72,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d335,[_d336],_d337;setp.lt.u32 _p201,_r80,2;setp.eq.b64 _p202,_d73,0;or.pred _p203,_p201,_p202;add.s32 _r441,_r432,32;and.b32 _r442,_r438,_r441;shr.u32 _r443,_r442,5;
+mul.wide.u32 _d340,_r443,8;add.s64 _d74,_d66,_d340;mov.b32 _r88,0;@_p203 bra _L165;atom.relaxed.gpu.global.xor.b64 _d341,[_d74],_d73;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d341; }_L165: @_p7 bra _L166;
+bra.uni _L167;_L166: { .reg .b32 tmp; mov.b64 {tmp,_r445},_d71; }and.b32 _r446,_r445,65535;prmt.b32 _r444,_r446,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r444;setp.eq.b64 _p204,_d69,0;
+@_p204 bra _L168;setp.ne.b32 _p205,_r87,0;@_p205 bra _L169;fence.acq_rel.gpu;bra.uni _L170;_L169: fence.acq_rel.sys;_L170: shr.u32 _r447,_r444,8;prmt.b32 _r448,_r85,0,0x123U;shr.u32 _r449,_r448,8;
+cvt.u64.u32 _d343,_r449;shl.b64 _d344,_d343,32;cvt.u64.u32 _d345,_r447;or.b64 _d342,_d344,_d345;st.mmio.relaxed.sys.global.u64 [_d69],_d342;_L168: shl.b64 _d348,_d70,3;not.b64 _d347,_d348;
+atom.release.gpu.global.add.u64 _d346,[_d629],_d347;_L167: shr.u64 _d349,_d335,32;and.b64 _d350,_d349,_d72;setp.ne.b64 _p206,_d350,0;@_p206 bra _L171;bra.uni _L172;_L171: shl.b64 _d351,_d350,32;
+not.b64 _d353,_d351;atom.relaxed.gpu.global.and.b64 _d352,[_d336],_d353;_L172: cvt.u32.u64 _r89,_d73;and.b32 _r91,_r88,_r89;setp.eq.b32 _p207,_r91,0;@_p207 bra _L173;cvt.u64.u32 _d356,_r91;
+shl.b64 _d357,_d356,32;not.b64 _d355,_d357;atom.relaxed.gpu.global.and.b64 _d354,[_d74],_d355;_L173: cvt.u32.u64 _r90,_d350;or.b32 _r450,_r91,_r90;setp.ne.b32 _p208,_r450,0;not.pred _p209,_p7;
+and.pred _p210,_p197,_p209;or.pred _p211,_p208,_p210;or.pred _p6,_p6,_p211;mov.b64 _d65,_d71;bra.uni _L155;_L147: fence.acq_rel.gpu;_L148: st.relaxed.sys.global.u64 [_d634],_d7;mov.b32 _r822,25;
+bra.uni _L132;_L159: min.u32 _r417,_r416,24;setp.lt.u32 _p194,_r75,_r807;selp.b32 _r810,0,_r417,_p194;bra.uni _L139;_L143: fence.acq_rel.sys;_L144: shr.u64 _d75,_d358,32;cvt.u32.u64 _r471,_d75;
+and.b32 _r472,_r471,31;mov.b64 _d370,1;shl.b64 _d79,_d370,_r472;shr.u32 _r473,_r96,5;mul.wide.u32 _d371,_r473,8;add.s64 _d369,_d636,_d371;atom.relaxed.gpu.global.xor.b64 _d368,[_d369],_d79;
+@_p8 bra _L174;bra.uni _L175;_L174: { .reg .b32 tmp; mov.b64 {tmp,_r475},_d78; }and.b32 _r476,_r475,65535;prmt.b32 _r474,_r476,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r474;setp.eq.b64 _p219,_d77,0;
+@_p219 bra _L176;setp.ne.b32 _p220,_r97,0;@_p220 bra _L177;fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178: shr.u32 _r477,_r474,8;prmt.b32 _r478,_r94,0,0x123U;shr.u32 _r479,_r478,8;
+cvt.u64.u32 _d373,_r479;shl.b64 _d374,_d373,32;cvt.u64.u32 _d375,_r477;or.b64 _d372,_d374,_d375;st.mmio.relaxed.sys.global.u64 [_d77],_d372;_L176: mov.b64 _d377,-9;
+atom.release.gpu.global.add.u64 _d376,[_d629],_d377;_L175: shr.u64 _d378,_d368,32;and.b64 _d80,_d378,_d79;setp.ne.b64 _p221,_d80,0;@_p221 bra _L179;bra.uni _L180;_L179: shl.b64 _d379,_d80,32;
+not.b64 _d381,_d379;atom.relaxed.gpu.global.and.b64 _d380,[_d369],_d381;_L180: not.pred _p222,_p8;or.pred _p6,_p221,_p222;mov.b32 _r810,0;_L139: setp.eq.b32 _p223,_r810,0;and.pred _p224,_p223,_p6;
+selp.b32 _r822,25,_r810,_p223;not.pred _p225,_p224;@_p225 bra _L132;ld.b64 _d81,[_d629+136];ld.v2.b64 {_d82,_d83},[_d629+144];ld.v4.b32 {_r98,_r99,_r100,_r480},[_d629+160];mov.b64 _d383,2;
+atom.release.gpu.global.or.b64 _d382,[_d629],_d383;and.b64 _d384,_d382,2;setp.ne.b64 _p226,_d384,0;mov.b32 _r822,25;@_p226 bra _L132;and.b64 _d385,_d382,1;setp.ne.b64 _p227,_d385,0;
+not.pred _p228,_p227;@_p228 bra _L181;mov.u64 _d386,%%globaltimer;ld.relaxed.gpu.global.u64 _d387,[_d629];and.b64 _d388,_d387,1;setp.ne.b64 _p229,_d388,0;not.pred _p230,_p229;@_p230 bra _L181;
+bra.uni _L182;_L181: mov.b64 _d401,3;atom.acquire.gpu.global.xor.b64 _d400,[_d629],_d401;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d400; }cvt.u32.u64 _r483,_d400;shr.u32 _r484,_r483,3;
+sub.s32 _r102,_r101,_r484;shr.u64 _d402,_d400,2;and.b64 _d403,_d402,1;setp.ne.b64 _p239,_d403,0;setp.eq.b32 _p240,_r484,0;or.pred _p241,_p239,_p240;mov.b32 _r815,_r102;@_p241 bra _L183;
+add.s32 _r103,_r98,-1;max.u32 _r104,_r98,32;mov.b32 _r815,_r102;bra.uni _L184;_L185: setp.eq.b32 _p270,_r812,0;@_p270 bra _L183;add.s32 _r815,_r812,_r815;sub.s32 _r813,_r815,_r101;_L186:
+setp.lt.s32 _p271,_r813,0;@_p271 bra _L184;bra.uni _L183;_L184: and.b32 _r485,_r815,_r103;shr.u32 _r486,_r485,5;mul.wide.u32 _d420,_r486,8;add.s64 _d405,_d81,_d420;
+ld.relaxed.gpu.global.u64 _d404,[_d405];add.s32 _r487,_r815,32;and.b32 _r488,_r487,_r103;shr.u32 _r489,_r488,5;mul.wide.u32 _d421,_r489,8;add.s64 _d407,_d81,_d421;
+ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r490,_r815,64;and.b32 _r491,_r490,_r103;shr.u32 _r492,_r491,5;mul.wide.u32 _d422,_r492,8;add.s64 _d409,_d81,_d422;
+ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r493,_r815,96;and.b32 _r494,_r493,_r103;shr.u32 _r495,_r494,5;mul.wide.u32 _d423,_r495,8;add.s64 _d411,_d81,_d423;
+ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r496,_r815,128;and.b32 _r497,_r496,_r103;shr.u32 _r498,_r497,5;mul.wide.u32 _d424,_r498,8;add.s64 _d413,_d81,_d424;
+ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r499,_r815,160;and.b32 _r500,_r499,_r103;shr.u32 _r501,_r500,5;mul.wide.u32 _d425,_r501,8;add.s64 _d415,_d81,_d425;
+ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r502,_r815,192;and.b32 _r503,_r502,_r103;shr.u32 _r504,_r503,5;mul.wide.u32 _d426,_r504,8;add.s64 _d417,_d81,_d426;
+ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r505,_r815,224;and.b32 _r506,_r505,_r103;shr.u32 _r507,_r506,5;mul.wide.u32 _d427,_r507,8;add.s64 _d419,_d81,_d427;
+ld.relaxed.gpu.global.u64 _d418,[_d419];cvt.u32.u64 _r508,_d404;and.b32 _r509,_r815,_r104;setp.ne.b32 _p242,_r509,0;selp.b32 _r510,-1,0,_p242;xor.b32 _r511,_r508,_r510;and.b32 _r512,_r815,31;
+shr.u32 _r513,_r511,_r512;not.b32 _r112,_r513;setp.eq.b32 _p243,_r112,0;mov.b32 _r811,32;@_p243 bra _L187;add.s32 _r514,_r112,-1;not.b32 _r515,_r112;and.b32 _r516,_r515,_r514;popc.b32 _r811,_r516;
+_L187: and.b32 _r111,_r815,-32;add.s32 _r815,_r811,_r815;sub.s32 _r517,_r815,_r111;add.s32 _r518,_r517,-32;setp.lt.s32 _p244,_r518,0;@_p244 bra _L188;cvt.u32.u64 _r519,_d406;and.b32 _r520,_r815,_r104;
+setp.ne.b32 _p245,_r520,0;selp.b32 _r521,-1,0,_p245;xor.b32 _r522,_r519,_r521;and.b32 _r523,_r815,31;shr.u32 _r524,_r522,_r523;not.b32 _r114,_r524;setp.eq.b32 _p246,_r114,0;mov.b32 _r814,32;
+@_p246 bra _L189;add.s32 _r525,_r114,-1;not.b32 _r526,_r114;and.b32 _r527,_r526,_r525;popc.b32 _r814,_r527;_L189: add.s32 _r815,_r814,_r815;_L188: sub.s32 _r528,_r815,_r111;add.s32 _r529,_r528,-64;
+setp.lt.s32 _p247,_r529,0;@_p247 bra _L190;cvt.u32.u64 _r105,_d408;and.b32 _r530,_r815,_r104;setp.ne.b32 _p248,_r530,0;selp.b32 _r531,-1,0,_p248;xor.b32 _r532,_r105,_r531;and.b32 _r533,_r815,31;
+shr.u32 _r534,_r532,_r533;not.b32 _r115,_r534;setp.eq.b32 _p249,_r115,0;mov.b32 _r816,32;@_p249 bra _L191;add.s32 _r535,_r115,-1;not.b32 _r536,_r115;and.b32 _r537,_r536,_r535;popc.b32 _r816,_r537;
+_L191: add.s32 _r815,_r816,_r815;_L190: sub.s32 _r538,_r815,_r111;add.s32 _r539,_r538,-96;setp.lt.s32 _p250,_r539,0;@_p250 bra _L192;cvt.u32.u64 _r106,_d410;and.b32 _r540,_r815,_r104;
+setp.ne.b32 _p251,_r540,0;selp.b32 _r541,-1,0,_p251;xor.b32 _r542,_r106,_r541;and.b32 _r543,_r815,31;shr.u32 _r544,_r542,_r543;not.b32 _r116,_r544;setp.eq.b32 _p252,_r116,0;mov.b32 _r817,32;
+@_p252 bra _L193;add.s32 _r545,_r116,-1;not.b32 _r546,_r116;and.b32 _r547,_r546,_r545;popc.b32 _r817,_r547;_L193: add.s32 _r815,_r817,_r815;_L192: sub.s32 _r548,_r815,_r111;add.s32 _r549,_r548,-128;
+setp.lt.s32 _p253,_r549,0;@_p253 bra _L194;cvt.u32.u64 _r107,_d412;and.b32 _r550,_r815,_r104;setp.ne.b32 _p254,_r550,0;selp.b32 _r551,-1,0,_p254;xor.b32 _r552,_r107,_r551;and.b32 _r553,_r815,31;
+shr.u32 _r554,_r552,_r553;not.b32 _r117,_r554;setp.eq.b32 _p255,_r117,0;mov.b32 _r818,32;@_p255 bra _L195;add.s32 _r555,_r117,-1;not.b32 _r556,_r117;and.b32 _r557,_r556,_r555;popc.b32 _r818,_r557;
+_L195: add.s32 _r815,_r818,_r815;_L194: sub.s32 _r558,_r815,_r111;add.s32 _r559,_r558,-160;setp.lt.s32 _p256,_r559,0;@_p256 bra _L196;cvt.u32.u64 _r108,_d414;and.b32 _r560,_r815,_r104;
+setp.ne.b32 _p257,_r560,0;selp.b32 _r561,-1,0,_p257;xor.b32 _r562,_r108,_r561;and.b32 _r563,_r815,31;shr.u32 _r564,_r562,_r563;not.b32 _r118,_r564;setp.eq.b32 _p258,_r118,0;mov.b32 _r819,32;
+@_p258 bra _L197;add.s32 _r565,_r118,-1;not.b32 _r566,_r118;and.b32 _r567,_r566,_r565;popc.b32 _r819,_r567;_L197: add.s32 _r815,_r819,_r815;_L196: sub.s32 _r568,_r815,_r111;add.s32 _r569,_r568,-192;
+setp.lt.s32 _p259,_r569,0;@_p259 bra _L198;cvt.u32.u64 _r109,_d416;and.b32 _r570,_r815,_r104;setp.ne.b32 _p260,_r570,0;selp.b32 _r571,-1,0,_p260;xor.b32 _r572,_r109,_r571;and.b32 _r573,_r815,31;
+shr.u32 _r574,_r572,_r573;not.b32 _r119,_r574;setp.eq.b32 _p261,_r119,0;mov.b32 _r820,32;@_p261 bra _L199;add.s32 _r575,_r119,-1;not.b32 _r576,_r119;and.b32 _r577,_r576,_r575;popc.b32 _r820,_r577;
+_L199: add.s32 _r815,_r820,_r815;_L198: sub.s32 _r578,_r815,_r111;add.s32 _r579,_r578,-224;setp.lt.s32 _p262,_r579,0;@_p262 bra _L200;cvt.u32.u64 _r110,_d418;and.b32 _r580,_r815,_r104;
+setp.ne.b32 _p263,_r580,0;selp.b32 _r581,-1,0,_p263;xor.b32 _r582,_r110,_r581;and.b32 _r583,_r815,31;shr.u32 _r584,_r582,_r583;not.b32 _r120,_r584;setp.eq.b32 _p264,_r120,0;mov.b32 _r821,32;
+@_p264 bra _L201;add.s32 _r585,_r120,-1;not.b32 _r586,_r120;and.b32 _r587,_r586,_r585;popc.b32 _r821,_r587;_L201: add.s32 _r815,_r821,_r815;_L200: add.s32 _r588,_r111,256;
+setp.ne.b32 _p265,_r815,_r588;sub.s32 _r813,_r815,_r101;setp.lt.s32 _p266,_r813,0;and.pred _p267,_p265,_p266;@_p267 bra _L202;bra.uni _L186;_L202: and.b32 _r589,_r815,31;or.b32 _r590,_r589,32;
+mov.b64 _d431,1;shl.b64 _d430,_d431,_r590;and.b32 _r591,_r815,_r103;shr.u32 _r592,_r591,5;mul.wide.u32 _d432,_r592,8;add.s64 _d429,_d81,_d432;atom.relaxed.gpu.global.or.b64 _d428,[_d429],_d430;
+and.b32 _r593,_r815,_r104;setp.ne.b32 _p268,_r593,0;cvt.u32.u64 _r594,_d428;selp.b32 _r595,-1,0,_p268;xor.b32 _r596,_r594,_r595;shr.u32 _r597,_r596,_r589;not.b32 _r113,_r597;setp.eq.b32 _p269,_r113,0;
+mov.b32 _r812,32;@_p269 bra _L185;add.s32 _r598,_r113,-1;not.b32 _r599,_r113;and.b32 _r600,_r599,_r598;popc.b32 _r812,_r600;bra.uni _L185;_L203: ld.relaxed.gpu.global.u64 _d394,[_d629];
+and.b64 _d395,_d394,1;setp.ne.b64 _p233,_d395,0;not.pred _p234,_p233;@_p234 bra _L181;_L182: mov.u64 _d389,%%globaltimer;sub.s64 _d84,_d389,_d386;ld.b64 _d390,[_d629+184];ld.b64 _d391,[_d390];
+setp.gt.u64 _p231,_d84,_d391;@_p231 bra _L204;setp.gt.u64 _p232,_d84,32000;@_p232 bra _L205;bra.uni _L203;_L205: shr.u64 _d392,_d84,7;min.u64 _d393,_d392,4000;cvt.u32.u64 _r481,_d393;
+nanosleep.u32 _r481;bra.uni _L203;_L183: setp.eq.b32 _p272,_r815,_r102;@_p272 bra _L206;and.b32 _r121,_r100,1;setp.eq.b32 _p273,_r121,0;@_p273 bra _L207;bra.uni _L208;_L207: fence.acq_rel.gpu;
+bra.uni _L209;_L208: fence.acq_rel.sys;_L209: and.b32 _r602,_r815,65535;prmt.b32 _r601,_r602,0,0x123U;st.relaxed.sys.global.u32 [_d82],_r601;setp.eq.b64 _p274,_d83,0;@_p274 bra _L206;
+setp.ne.b32 _p275,_r121,0;@_p275 bra _L210;fence.acq_rel.gpu;bra.uni _L211;_L210: fence.acq_rel.sys;_L211: shr.u32 _r603,_r601,8;prmt.b32 _r604,_r99,0,0x123U;shr.u32 _r605,_r604,8;
+cvt.u64.u32 _d434,_r605;shl.b64 _d435,_d434,32;cvt.u64.u32 _d436,_r603;or.b64 _d433,_d435,_d436;st.mmio.relaxed.sys.global.u64 [_d83],_d433;_L206: sub.s32 _r606,_r815,_r102;mul.wide.u32 _d439,_r606,8;
+not.b64 _d438,_d439;atom.release.gpu.global.add.u64 _d437,[_d629],_d438;_L132: setp.eq.b32 _p276,_r822,0;@_p276 bra _L125;setp.eq.b32 _p277,_r822,25;@_p277 bra _L125;bra.uni _L212;_L204:
+add.s64 _d396,_d629,256;ld.relaxed.gpu.global.u64 _d637,[_d396];_L213: shr.u64 _d85,_d637,32;setp.ne.b64 _p235,_d85,0;@_p235 bra _L214;or.b64 _d397,_d637,25769803776;
+atom.relaxed.gpu.global.cas.b64 _d86,[_d396],_d637,_d397;setp.eq.b64 _p238,_d86,_d637;mov.b32 _r822,6;mov.b64 _d637,_d86;@_p238 bra _L215;bra.uni _L213;_L214: cvt.u32.u64 _r482,_d85;
+min.u32 _r122,_r482,24;mov.b32 _r822,7;setp.eq.b32 _p236,_r122,6;@_p236 bra _L215;setp.eq.b32 _p237,_r122,10;@_p237 bra _L215;mov.b32 _r822,_r122;_L215: mov.b64 _d399,4;
+atom.relaxed.gpu.global.or.b64 _d398,[_d629],_d399;bra.uni _L132;_L123: and.b64 _d94,_d4,4294967295;selp.b64 _d5,_d94,_d4,_p15;mov.u64 _d440,%%globaltimer;max.u64 _d442,_d6,_d440;
+sub.s64 _d39,_d442,_d440;mov.u64 _d441,%%globaltimer;add.s64 _d461,_d4,16;add.s64 _d40,_d3,40;mov.b64 _d613,0;mov.pred _p363,0;bra.uni _L216;_L217: st.relaxed.gpu.global.u64 [_d568],_d46;
+fence.acq_rel.sys;ld.b64 _d571,[_d615+16];add.s64 _d569,_d571,128;st.relaxed.sys.global.u64 [_d569],_d46;ld.relaxed.gpu.global.u32 _r709,[_d615];add.s32 _r710,_r709,1;ld.b64 _d572,[_d615+16];
+add.s64 _d570,_d572,256;st.relaxed.sys.global.u32 [_d570],_r710;st.release.gpu.global.u32 [_d615],_r710;mov.b64 _d613,0;mov.pred _p363,_p368;_L218: ld.b32 _r755,[_d3+28];_L216:
+setp.ge.u32 _p279,_r765,_r755;@_p279 bra _L219;mul.wide.u32 _d443,_r765,32;add.s64 _d601,_d40,_d443;mul.wide.u32 _d600,_r765,8;neg.s64 _d599,_d600;mov.b32 _r756,_r765;_L220: ld.b64 _d41,[_d601+-8];
+ld.b64 _d42,[_d601];and.b64 _d444,_d42,-72057594037927936;setp.ne.b64 _p280,_d444,1080863910568919040;setp.eq.b64 _p281,_d41,0;or.pred _p3,_p281,_p280;not.pred _p282,_p3;@_p282 bra _L221;
+setp.gt.u64 _p283,_d42,1152921504606846975;selp.b32 _r764,11,1,_p283;bra.uni _L222;_L221: ld.relaxed.gpu.global.v2.u64 {_d445,_d446},[_d41];add.s64 _d448,_d41,16;
+ld.relaxed.gpu.global.v2.u64 {_d610,_d447},[_d448];{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d447; }mov.b64 _d611,_d42;_L222: mov.pred _p367,-1;mov.pred _p366,0;@_p3 bra _L223;shr.u32 _r607,_r766,8;
+cvt.u32.u64 _r608,_d611;setp.ne.b32 _p284,_r607,_r608;mov.b32 _r764,2;@_p284 bra _L223;add.s64 _d450,_d610,256;ld.acquire.gpu.global.u64 _d449,[_d450];{ .reg .b32 tmp; mov.b64 {tmp,_r609},_d449; }
+min.u32 _r55,_r609,24;setp.eq.b32 _p285,_r55,0;@_p285 bra _L224;mov.b32 _r757,7;setp.eq.b32 _p286,_r55,10;@_p286 bra _L225;setp.ne.b32 _p287,_r55,6;@_p287 bra _L226;bra.uni _L225;_L226:
+mov.b32 _r757,_r55;bra.uni _L225;_L224: mov.b32 _r757,25;_L225: ld.b64 _d43,[_d581+8];ld.b64 _d44,[_d581+16];and.b64 _d451,_d44,-72057594037927936;setp.ne.b64 _p288,_d451,936748722493063168;
+setp.eq.b64 _p289,_d43,0;or.pred _p4,_p289,_p288;not.pred _p290,_p4;@_p290 bra _L227;setp.gt.u64 _p291,_d44,1152921504606846975;selp.b32 _r760,11,1,_p291;mov.b32 _r764,_r760;@_p4 bra _L228;_L229:
+mov.b64 _d606,_d603;mov.b64 _d607,_d604;mov.b32 _r762,_r761;mov.b64 _d608,_d605;_L228: @_p4 bra _L223;shr.u32 _r610,_r762,8;cvt.u32.u64 _r611,_d608;setp.ne.b32 _p292,_r610,_r611;mov.b32 _r758,2;
+mov.pred _p365,-1;mov.pred _p364,_p365;@_p292 bra _L230;setp.gt.u64 _p293,_d600,_d607;add.s64 _d455,_d607,_d599;setp.lt.u64 _p294,_d455,8;or.pred _p364,_p293,_p294;add.s64 _d456,_d606,_d600;
+selp.b32 _r758,3,_r763,_p364;selp.b64 _d609,_d609,_d456,_p364;_L230: mov.b32 _r764,_r758;@_p364 bra _L231;and.b64 _d457,_d609,7;setp.ne.b64 _p365,_d457,0;selp.b32 _r764,4,_r759,_p365;
+selp.b64 _d602,_d602,_d609,_p365;_L231: mov.pred _p367,-1;mov.b32 _r759,_r764;mov.b32 _r763,_r758;@_p365 bra _L223;ld.acquire.sys.global.u64 _d458,[_d602];setp.ge.u64 _p295,_d458,_d7;mov.pred _p367,0;
+mov.pred _p366,-1;mov.b32 _r759,_r764;mov.b32 _r763,_r758;@_p295 bra _L223;setp.ne.b32 _p367,_r757,25;mov.pred _p366,0;mov.b32 _r759,_r764;mov.b32 _r763,_r758;mov.b32 _r764,_r757;_L223:
+@_p367 bra _L232;setp.eq.b32 _p296,_r756,_r765;and.pred _p297,_p366,_p296;selp.b32 _r612,1,0,_p297;add.s32 _r765,_r765,_r612;add.s32 _r756,_r756,1;ld.b32 _r755,[_d3+28];add.s64 _d601,_d601,32;
+add.s64 _d600,_d600,8;add.s64 _d599,_d599,-8;setp.lt.u32 _p298,_r756,_r755;@_p298 bra _L220;bra.uni _L219;_L227: ld.relaxed.gpu.global.v2.u64 {_d603,_d604},[_d43];add.s64 _d454,_d43,16;
+ld.relaxed.gpu.global.v2.u64 {_d452,_d453},[_d454];{ .reg .b32 tmp; mov.b64 {tmp,_r761},_d453; }mov.b64 _d605,_d44;mov.b32 _r764,_r760;@_p4 bra _L228;bra.uni _L229;_L219: setp.eq.b32 _p299,_r765,_r755;
+selp.b32 _r764,0,25,_p299;_L232: setp.eq.b32 _p300,_r764,25;@_p300 bra _L233;bra.uni _L234;_L233: mov.b64 _d612,6;mov.pred _p368,-1;not.pred _p301,_p363;@_p301 bra _L235;bra.uni _L236;_L235:
+mov.u64 _d459,%%globaltimer;sub.s64 _d45,_d459,_d441;setp.ge.u64 _p363,_d45,_d39;min.u64 _d460,_d39,3000;setp.gt.u64 _p302,_d460,_d45;@_p302 bra _L237;ld.relaxed.gpu.global.u32 _r613,[_d461];
+setp.eq.b32 _p303,_r613,0;mov.b64 _d612,10;mov.pred _p368,_p363;@_p303 bra _L238;bra.uni _L236;_L238: setp.eq.b64 _p304,_d613,0;mov.b64 _d614,_d613;@_p304 bra _L239;bra.uni _L240;_L239:
+ld.b64 _d462,[_d4+8];setp.eq.b64 _p305,_d462,0;mov.b64 _d614,0;@_p305 bra _L240;ld.relaxed.gpu.global.u32 _r616,[_d462];and.b32 _r614,_r616,1;setp.ne.b32 _p306,_r614,0;@_p306 bra _L240;
+or.b32 _r617,_r616,1;atom.acquire.gpu.global.cas.b32 _r615,[_d462],_r616,_r617;setp.ne.b32 _p307,_r615,_r616;@_p307 bra _L240;ld.b64 _d464,[_d462+16];add.s64 _d463,_d464,256;
+st.relaxed.sys.global.u32 [_d463],_r617;mov.b64 _d614,_d462;_L240: setp.eq.b64 _p308,_d614,0;mov.b64 _d613,0;@_p308 bra _L237;add.s64 _d466,_d614,8;ld.relaxed.gpu.global.u64 _d465,[_d466];
+ld.b64 _d468,[_d614+16];ld.acquire.sys.global.u64 _d467,[_d468];setp.eq.b64 _p309,_d467,_d465;mov.b64 _d613,_d614;@_p309 bra _L237;bra.uni _L241;_L237: setp.gt.u64 _p310,_d45,32000;@_p310 bra _L242;
+bra.uni _L218;_L242: shr.u64 _d469,_d45,7;min.u64 _d470,_d469,4000;cvt.u32.u64 _r618,_d470;nanosleep.u32 _r618;bra.uni _L218;_L234: cvt.u64.u32 _d612,_r764;mov.pred _p368,_p363;_L236:
+setp.eq.b64 _p311,_d613,0;@_p311 bra _L243;ld.relaxed.gpu.global.u32 _r619,[_d613];add.s32 _r620,_r619,1;ld.b64 _d472,[_d613+16];add.s64 _d471,_d472,256;st.relaxed.sys.global.u32 [_d471],_r620;
+st.release.gpu.global.u32 [_d613],_r620;_L243: setp.lt.u64 _p312,_d612,4611686018427387904;@_p312 bra _L244;and.b64 _d473,_d612,4611686018427387904;setp.eq.b64 _p313,_d473,0;mov.b64 _d615,0;
+@_p313 bra _L245;ld.b64 _d615,[_d5+8];_L245: add.s64 _d568,_d615,8;ld.relaxed.gpu.global.u64 _d474,[_d568];cvt.u32.u64 _r56,_d612;cvt.u32.u64 _r57,_d474;sub.s32 _r621,_r56,_r57;
+and.b32 _r58,_r621,65535;setp.eq.b32 _p314,_r58,0;@_p314 bra _L246;and.b32 _r59,_r57,65535;mov.b32 _r767,0;bra.uni _L247;_L248: st.global.u64 [_d48],_d618;_L249: add.s32 _r767,_r767,1;
+setp.eq.b32 _p325,_r767,_r58;@_p325 bra _L246;_L247: add.s32 _r630,_r767,_r59;ld.b32 _r631,[_d615+4];add.s32 _r632,_r631,2147483647;and.b32 _r633,_r632,_r630;ld.b64 _d477,[_d615+24];
+mul.wide.u32 _d478,_r633,32;add.s64 _d475,_d477,_d478;ld.global.v4.u32 {_r622,_r623,_r624,_r625},[_d475];add.s64 _d476,_d475,16;ld.global.v4.u32 {_r626,_r627,_r628,_r629},[_d476];
+cvt.u64.u32 _d479,_r623;shl.b64 _d480,_d479,32;cvt.u64.u32 _d47,_r622;or.b64 _d48,_d480,_d47;cvt.u64.u32 _d481,_r625;shl.b64 _d482,_d481,32;cvt.u64.u32 _d483,_r624;or.b64 _d618,_d482,_d483;
+setp.eq.b32 _p315,_r626,4;@_p315 bra _L250;setp.ne.b32 _p316,_r626,8;@_p316 bra _L251;and.b64 _d485,_d47,7;setp.ne.b64 _p318,_d485,0;@_p318 bra _L251;bra.uni _L248;_L250: and.b64 _d484,_d47,3;
+setp.eq.b64 _p317,_d484,0;@_p317 bra _L252;_L251: setp.eq.b32 _p319,_r626,0;@_p319 bra _L249;cvt.u64.u32 _d49,_r626;and.b64 _d616,_d49,7;setp.eq.b64 _p320,_d616,0;mov.b64 _d617,_d48;@_p320 bra _L253;
+mov.b64 _d617,_d48;_L254: .pragma "nounroll";cvt.u32.u64 _r634,_d618;st.global.u8 [_d617],_r634;add.s64 _d617,_d617,1;shr.u64 _d618,_d618,8;add.s64 _d616,_d616,-1;setp.ne.b64 _p321,_d616,0;
+@_p321 bra _L254;_L253: setp.lt.u32 _p322,_r626,8;@_p322 bra _L249;add.s64 _d50,_d48,_d49;cvt.u32.u64 _r635,_d618;st.global.u8 [_d617],_r635;add.s64 _d486,_d617,1;shr.u64 _d493,_d618,8;
+cvt.u32.u64 _r636,_d493;st.global.u8 [_d486],_r636;add.s64 _d487,_d617,2;shr.u64 _d494,_d618,16;cvt.u32.u64 _r637,_d494;st.global.u8 [_d487],_r637;add.s64 _d488,_d617,3;shr.u64 _d495,_d618,24;
+cvt.u32.u64 _r638,_d495;st.global.u8 [_d488],_r638;add.s64 _d489,_d617,4;{ .reg .b32 tmp; mov.b64 {tmp,_r639},_d618; }st.global.u8 [_d489],_r639;add.s64 _d490,_d617,5;shr.u64 _d496,_d618,40;
+cvt.u32.u64 _r640,_d496;st.global.u8 [_d490],_r640;add.s64 _d491,_d617,6;shr.u64 _d497,_d618,48;cvt.u32.u64 _r641,_d497;st.global.u8 [_d491],_r641;add.s64 _d492,_d617,7;shr.u64 _d498,_d618,56;
+cvt.u32.u64 _r642,_d498;st.global.u8 [_d492],_r642;add.s64 _d619,_d617,8;setp.eq.b64 _p323,_d619,_d50;@_p323 bra _L249;_L255: mov.b32 _r643,0;st.global.u8 [_d619],_r643;add.s64 _d499,_d619,1;
+st.global.u8 [_d499],_r643;add.s64 _d500,_d619,2;st.global.u8 [_d500],_r643;add.s64 _d501,_d619,3;st.global.u8 [_d501],_r643;add.s64 _d502,_d619,4;st.global.u8 [_d502],_r643;add.s64 _d503,_d619,5;
+st.global.u8 [_d503],_r643;add.s64 _d504,_d619,6;st.global.u8 [_d504],_r643;add.s64 _d505,_d619,7;st.global.u8 [_d505],_r643;add.s64 _d619,_d619,8;setp.ne.b64 _p324,_d619,_d50;@_p324 bra _L255;
+bra.uni _L249;_L252: st.global.u32 [_d48],_r624;bra.uni _L249;_L246: shr.u32 _r644,_r56,16;shr.u64 _d506,_d474,16;cvt.u32.u64 _r60,_d506;sub.s32 _r645,_r644,_r60;and.b32 _r61,_r645,65535;
+setp.eq.b32 _p326,_r61,0;@_p326 bra _L256;and.b32 _r62,_r60,65535;mov.b32 _r768,0;bra.uni _L257;_L258: add.s32 _r768,_r768,1;setp.eq.b32 _p348,_r768,_r61;@_p348 bra _L256;_L257: ld.b32 _r654,[_d615+4];
+add.s32 _r655,_r768,_r62;add.s32 _r656,_r654,2147483647;and.b32 _r657,_r656,_r655;add.s32 _r658,_r657,_r654;ld.b64 _d509,[_d615+24];mul.wide.u32 _d510,_r658,32;add.s64 _d507,_d509,_d510;
+ld.global.v4.u32 {_r646,_r647,_r648,_r649},[_d507];add.s64 _d508,_d507,16;ld.global.v4.u32 {_r650,_r651,_r652,_r653},[_d508];cvt.u64.u32 _d511,_r647;shl.b64 _d512,_d511,32;cvt.u64.u32 _d513,_r646;
+or.b64 _d51,_d512,_d513;cvt.u64.u32 _d514,_r649;shl.b64 _d515,_d514,32;cvt.u64.u32 _d516,_r648;or.b64 _d52,_d515,_d516;neg.s32 _r659,_r646;and.b32 _r660,_r659,15;min.u32 _r64,_r650,_r660;
+sub.s32 _r661,_r650,_r64;and.b32 _r65,_r661,-16;setp.eq.b32 _p327,_r65,0;@_p327 bra _L259;cvt.u64.u32 _d517,_r64;add.s64 _d53,_d51,_d517;add.s64 _d54,_d52,_d517;mov.b32 _r662,0;mov.b32 _r769,_r662;
+bra.uni _L260;_L261: add.s32 _r769,_r667,64;setp.lt.u32 _p331,_r769,_r65;@_p331 bra _L260;bra.uni _L259;_L260: cvt.u64.u32 _d55,_r769;add.s64 _d518,_d54,_d55;
+ld.global.v4.u32 {_r663,_r664,_r665,_r666},[_d518];add.s32 _r66,_r769,16;setp.lt.u32 _p328,_r66,_r65;cvt.u64.u32 _d579,_r66;mov.b32 _r770,_r662;mov.b32 _r771,_r662;mov.b32 _r772,_r662;
+mov.b32 _r773,_r662;@_p328 bra _L262;bra.uni _L263;_L262: add.s64 _d519,_d54,_d579;ld.global.v4.u32 {_r770,_r771,_r772,_r773},[_d519];_L263: cvt.u32.u64 _r667,_d55;add.s32 _r67,_r667,32;
+setp.ge.u32 _p329,_r67,_r65;mov.b32 _r778,0;cvt.u64.u32 _d578,_r67;mov.b32 _r774,_r778;mov.b32 _r775,_r778;mov.b32 _r776,_r778;mov.b32 _r777,_r778;@_p329 bra _L264;add.s64 _d520,_d54,_d578;
+ld.global.v4.u32 {_r774,_r775,_r776,_r777},[_d520];_L264: add.s32 _r68,_r667,48;setp.ge.u32 _p330,_r68,_r65;cvt.u64.u32 _d577,_r68;mov.b32 _r779,_r778;mov.b32 _r780,_r778;mov.b32 _r781,_r778;
+@_p330 bra _L265;add.s64 _d521,_d54,_d577;ld.global.v4.u32 {_r778,_r779,_r780,_r781},[_d521];_L265: add.s64 _d522,_d53,_d55;st.global.v4.u32 [_d522],{_r663,_r664,_r665,_r666};@_p328 bra _L266;
+bra.uni _L267;_L266: add.s64 _d523,_d53,_d579;st.global.v4.u32 [_d523],{_r770,_r771,_r772,_r773};_L267: @_p329 bra _L268;add.s64 _d524,_d53,_d578;st.global.v4.u32 [_d524],{_r774,_r775,_r776,_r777};
+_L268: @_p330 bra _L261;add.s64 _d525,_d53,_d577;st.global.v4.u32 [_d525],{_r778,_r779,_r780,_r781};bra.uni _L261;_L259: or.b32 _r668,_r646,_r648;or.b32 _r69,_r668,_r650;and.b32 _r669,_r69,7;
+setp.ne.b32 _p332,_r669,0;@_p332 bra _L269;bra.uni _L270;_L269: and.b32 _r670,_r69,3;setp.eq.b32 _p333,_r670,0;setp.eq.b32 _p360,_r650,_r65;@_p333 bra _L271;@_p360 bra _L258;sub.s32 _r71,_r650,_r65;
+and.b32 _r786,_r71,3;setp.lt.u32 _p334,_r71,4;mov.b32 _r785,0;@_p334 bra _L272;and.b32 _r785,_r71,-4;mov.b32 _r783,0;_L273: setp.lt.u32 _p335,_r783,_r64;selp.b32 _r675,0,_r65,_p335;
+add.s32 _r676,_r675,_r783;cvt.u64.u32 _d534,_r676;add.s64 _d527,_d51,_d534;add.s64 _d526,_d52,_d534;ld.global.u8 _r671,[_d526];st.global.u8 [_d527],_r671;add.s32 _r677,_r783,1;
+setp.lt.u32 _p336,_r677,_r64;selp.b32 _r678,0,_r65,_p336;add.s32 _r679,_r677,_r678;cvt.u64.u32 _d535,_r679;add.s64 _d529,_d51,_d535;add.s64 _d528,_d52,_d535;ld.global.u8 _r672,[_d528];
+st.global.u8 [_d529],_r672;add.s32 _r680,_r783,2;setp.lt.u32 _p337,_r680,_r64;selp.b32 _r681,0,_r65,_p337;add.s32 _r682,_r680,_r681;cvt.u64.u32 _d536,_r682;add.s64 _d531,_d51,_d536;
+add.s64 _d530,_d52,_d536;ld.global.u8 _r673,[_d530];st.global.u8 [_d531],_r673;add.s32 _r683,_r783,3;setp.lt.u32 _p338,_r683,_r64;selp.b32 _r684,0,_r65,_p338;add.s32 _r685,_r683,_r684;
+cvt.u64.u32 _d537,_r685;add.s64 _d533,_d51,_d537;add.s64 _d532,_d52,_d537;ld.global.u8 _r674,[_d532];st.global.u8 [_d533],_r674;add.s32 _r783,_r783,4;setp.eq.b32 _p339,_r783,_r785;@_p339 bra _L274;
+bra.uni _L273;_L274: setp.eq.b32 _p340,_r786,0;@_p340 bra _L258;_L272: .pragma "nounroll";setp.lt.u32 _p341,_r785,_r64;selp.b32 _r687,0,_r65,_p341;add.s32 _r688,_r687,_r785;cvt.u64.u32 _d540,_r688;
+add.s64 _d539,_d51,_d540;add.s64 _d538,_d52,_d540;ld.global.u8 _r686,[_d538];st.global.u8 [_d539],_r686;add.s32 _r785,_r785,1;add.s32 _r786,_r786,-1;setp.ne.b32 _p342,_r786,0;@_p342 bra _L272;
+bra.uni _L258;_L270: setp.eq.b32 _p345,_r650,_r65;@_p345 bra _L258;sub.s32 _r70,_r650,_r65;mov.b32 _r782,0;_L275: setp.lt.u32 _p346,_r782,_r64;selp.b32 _r692,0,_r65,_p346;add.s32 _r693,_r692,_r782;
+cvt.u64.u32 _d547,_r693;add.s64 _d546,_d51,_d547;add.s64 _d545,_d52,_d547;ld.global.u64 _d544,[_d545];st.global.u64 [_d546],_d544;add.s32 _r782,_r782,8;setp.lt.u32 _p347,_r782,_r70;@_p347 bra _L275;
+bra.uni _L258;_L271: @_p360 bra _L258;sub.s32 _r72,_r650,_r65;mov.b32 _r784,0;_L276: setp.lt.u32 _p343,_r784,_r64;selp.b32 _r690,0,_r65,_p343;add.s32 _r691,_r690,_r784;cvt.u64.u32 _d543,_r691;
+add.s64 _d542,_d51,_d543;add.s64 _d541,_d52,_d543;ld.global.u32 _r689,[_d541];st.global.u32 [_d542],_r689;add.s32 _r784,_r784,4;setp.lt.u32 _p344,_r784,_r72;@_p344 bra _L276;bra.uni _L258;_L256:
+and.b64 _d46,_d612,4611686018427387903;{ .reg .b32 tmp; mov.b64 {tmp,_r694},_d612; }{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d474; }sub.s32 _r695,_r694,_r63;and.b32 _r787,_r695,65535;
+setp.eq.b32 _p349,_r787,0;@_p349 bra _L217;and.b32 _r788,_r63,65535;bra.uni _L277;_L278: add.s32 _r788,_r788,1;add.s32 _r787,_r787,-1;setp.ne.b32 _p356,_r787,0;@_p356 bra _L277;bra.uni _L217;_L277:
+ld.b32 _r704,[_d615+4];shl.b32 _r705,_r704,1;add.s32 _r706,_r704,2147483647;and.b32 _r707,_r706,_r788;add.s32 _r708,_r707,_r705;ld.b64 _d550,[_d615+24];mul.wide.u32 _d551,_r708,32;
+add.s64 _d548,_d550,_d551;ld.global.v4.u32 {_r696,_r697,_r698,_r699},[_d548];add.s64 _d549,_d548,16;ld.global.v4.u32 {_r700,_r701,_r702,_r703},[_d549];cvt.u64.u32 _d59,_r702;and.b64 _d564,_d59,4;
+setp.ne.b64 _p352,_d564,0;@_p352 bra _L279;fence.acq_rel.gpu;bra.uni _L280;_L279: fence.acq_rel.sys;_L280: cvt.u64.u32 _d552,_r697;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r696;
+or.b64 _d56,_d553,_d554;cvt.u64.u32 _d555,_r699;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r698;or.b64 _d57,_d556,_d557;cvt.u64.u32 _d561,_r703;shl.b64 _d58,_d561,32;and.b64 _d562,_d59,3;
+setp.eq.b64 _p350,_d562,1;selp.b64 _d563,1,2,_p350;setp.eq.b64 _p351,_d562,0;selp.b64 _d60,0,_d563,_p351;setp.eq.b64 _p353,_d60,2;@_p353 bra _L281;setp.eq.b64 _p354,_d60,1;@_p354 bra _L282;
+bra.uni _L283;_L282: atom.relaxed.sys.global.add.u64 _d620,[_d56],_d57;bra.uni _L284;_L281: cvt.u64.u32 _d558,_r701;shl.b64 _d559,_d558,32;cvt.u64.u32 _d560,_r700;or.b64 _d565,_d559,_d560;
+atom.relaxed.sys.global.cas.b64 _d620,[_d56],_d565,_d57;bra.uni _L284;_L283: st.relaxed.sys.global.u64 [_d56],_d57;mov.b64 _d620,0;_L284: and.b64 _d566,_d59,4294967288;or.b64 _d567,_d58,_d566;
+setp.eq.b64 _p355,_d567,0;@_p355 bra _L278;st.relaxed.sys.global.u64 [_d567],_d620;bra.uni _L278;_L241: or.b64 _d612,_d467,4611686018427387904;mov.pred _p368,_p363;bra.uni _L243;_L244:
+cvt.u32.u64 _r711,_d612;min.u32 _r823,_r711,24;setp.eq.b64 _p357,_d612,0;@_p357 bra _L285;bra.uni _L3;_L285: st.relaxed.gpu.global.u64 [_d581],_d7;mov.b32 _r823,25;bra.uni _L3;_L212:
+min.u32 _r823,_r822,24;_L3: setp.eq.b32 _p358,_r823,25;selp.b32 _r712,0,_r823,_p358;mov.b32 _v0,_r712;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
+        : "memory");
+    return (peal_status_t)result_;
+}
+
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     if (peal_detail::never()) peal_cold_finish({}, {});
     unsigned result_;
@@ -5742,5 +6440,337 @@ cvt.u64.u32 _d134,_r157;or.b64 _d158,_d133,_d134;mov.pred _p93,0;bra.uni _L0;_L1
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
     if (wrote_) *seen = (uint64_t)out_;
+    return (peal_status_t)result_;
+}
+
+PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns) {
+    if (peal_detail::never()) peal_cold_finish({}, {});
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<356>;.reg .b16 _s<8>;.reg .b32 _r<793>;.reg .b64 _d<582>;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b32 _r131,1;mov.b32 _r132,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r131,0; vote.sync.ballot.b32 _r1,vote,_r132; }and.b64 _d70,_d2,-72057594037927936;setp.ne.b64 _p7,_d70,864691128455135232;setp.eq.b64 _p8,_d1,0;
+or.pred _p1,_p8,_p7;not.pred _p9,_p1;@_p9 bra _L0;setp.gt.u64 _p10,_d2,1152921504606846975;selp.b64 _d514,11,1,_p10;bra.uni _L1;_L0: ld.relaxed.gpu.global.v2.u64 {_d513,_d71},[_d1];
+add.s64 _d73,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d512,_d72},[_d73];shr.u64 _d74,_d72,40;cvt.u32.u64 _r133,_d74;cvt.u32.u64 _r134,_d2;setp.eq.b32 _p342,_r133,_r134;mov.b64 _d514,0;_L1:
+selp.b64 _d75,_d512,2,_p342;selp.b64 _d76,_d513,0,_p342;selp.b64 _d3,_d514,_d75,_p1;selp.b64 _d4,0,_d76,_p1;bar.warp.sync _r1;setp.eq.b64 _p11,_d4,0;selp.b32 _r136,1,0,_p11;
+{ .reg .pred vote; setp.ne.u32 vote,_r136,0; vote.sync.ballot.b32 _r135,vote,_r1; }setp.eq.b32 _p12,_r135,0;setp.eq.b32 _p340,_r1,0;@_p12 bra _L2;cvt.u32.u64 _r137,_d3;selp.b32 _r138,_r137,25,_p11;
+setp.eq.b32 _p13,_r138,25;selp.b32 _r143,2,_r138,_p13;mov.b32 _r685,32;@_p340 bra _L3;add.s32 _r139,_r1,-1;not.b32 _r140,_r1;and.b32 _r141,_r140,_r139;popc.b32 _r685,_r141;_L3:
+shfl.sync.idx.b32 _r142,_r143,_r685,31,_r1;min.u32 _r144,_r142,24;cvt.u64.u32 _d3,_r144;mov.b64 _d4,0;_L2: setp.ne.b64 _p14,_d4,0;@_p14 bra _L4;bra.uni _L5;_L4: mov.b64 _d69,%3;
+mov.u64 _d77,%%globaltimer;not.b64 _d78,_d69;min.u64 _d79,_d77,_d78;add.s64 _d5,_d79,_d69;ld.b32 _r145,[_d4+28];setp.eq.b32 _p15,_r145,0;popc.b32 _r684,_r1;setp.eq.b32 _p341,_r1,-1;@_p15 bra _L6;
+mov.b32 _r686,32;@_p340 bra _L7;add.s32 _r146,_r1,-1;not.b32 _r147,_r1;and.b32 _r148,_r147,_r146;popc.b32 _r686,_r148;_L7: shl.b32 _r2,_r684,4;shl.b32 _r3,_r684,2;shl.b32 _r4,_r684,3;
+selp.b32 _r5,32,1,_p341;shl.b32 _r6,_r684,6;shl.b32 _r7,_r684,5;mul.lo.s32 _r8,_r684,48;mov.b32 _r687,0;_L8: mul.wide.u32 _d81,_r687,32;add.s64 _d82,_d4,_d81;ld.b64 _d7,[_d82+32];ld.b64 _d8,[_d82+40];
+mov.u64 _d80,%%globaltimer;and.b64 _d84,_d8,-72057594037927936;setp.ne.b64 _p16,_d84,1080863910568919040;setp.eq.b64 _p17,_d7,0;or.pred _p2,_p17,_p16;not.pred _p18,_p2;@_p18 bra _L9;
+setp.gt.u64 _p19,_d8,1152921504606846975;selp.b32 _r688,11,1,_p19;bra.uni _L10;_L9: ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d7];add.s64 _d88,_d7,16;ld.relaxed.gpu.global.v2.u64 {_d518,_d87},[_d88];
+{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d87; }mov.b64 _d517,_d8;_L10: shr.u32 _r151,_r689,8;cvt.u32.u64 _r152,_d517;setp.ne.b32 _p20,_r151,_r152;selp.b32 _r153,2,_r688,_p20;
+selp.b32 _r688,_r688,_r153,_p2;or.pred _p343,_p2,_p20;selp.b32 _r150,1,0,_p343;bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r149,vote,_r1; }
+setp.eq.b32 _p21,_r149,0;mov.b64 _d519,_d517;mov.b64 _d520,_d518;mov.b32 _r792,_r688;@_p21 bra _L11;selp.b32 _r154,_r688,25,_p343;setp.eq.b32 _p22,_r154,25;selp.b32 _r156,2,_r154,_p22;
+shfl.sync.idx.b32 _r155,_r156,_r686,31,_r1;min.u32 _r792,_r155,24;mov.pred _p343,-1;mov.b64 _d519,_d516;mov.b64 _d520,_d515;_L11: @_p343 bra _L12;shr.u64 _d89,_d519,48;cvt.u32.u64 _r157,_d89;
+and.b32 _r158,_r157,255;mov.u64 _d90,%%globaltimer;mov.u32 _r159,%%lanemask_lt;and.b32 _r10,_r159,_r1;popc.b32 _r11,_r10;setp.eq.b32 _p23,_r10,0;@_p23 bra _L13;bra.uni _L14;_L13: fence.acq_rel.sys;
+_L14: max.u64 _d83,_d5,_d80;sub.s64 _d9,_d83,_d80;selp.b32 _r9,0,_r158,_p343;and.b32 _r12,_r11,31;setp.eq.b32 _p24,_r10,-1;selp.b32 _r13,1,0,_p24;shl.b32 _r14,_r12,4;shl.b32 _r15,_r12,2;
+shl.b32 _r16,_r12,3;mov.b32 _r690,0;mov.b64 _d521,_d520;mov.b64 _d522,_d520;_L15: setp.ne.b32 _p25,_r10,0;mov.b64 _d523,0;@_p25 bra _L16;ld.relaxed.gpu.global.u64 _d91,[_d522];
+{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d91; }add.s64 _d93,_d522,256;ld.acquire.gpu.global.u64 _d92,[_d93];setp.gt.u64 _p26,_d92,4294967295;cvt.u32.u64 _r160,_d92;sub.s32 _r161,_r160,_r691;
+setp.lt.s32 _p27,_r161,0;or.pred _p28,_p26,_p27;selp.b64 _d523,1,0,_p28;_L16: cvt.u32.u64 _r163,_d523;{ .reg .pred vote; setp.ne.u32 vote,_r163,0; vote.sync.ballot.b32 _r162,vote,_r1; }
+setp.eq.b32 _p29,_r162,0;@_p29 bra _L17;mov.u64 _d94,%%globaltimer;sub.s64 _d95,_d94,_d90;max.u64 _d96,_d9,_d95;and.b64 _d97,_d523,1;setp.ne.b64 _p30,_d97,0;selp.b32 _r18,_r691,0,_p30;
+mov.b32 _r703,25;add.s64 _d113,_d521,256;@_p25 bra _L18;ld.relaxed.gpu.global.u64 _d98,[_d522];cvt.u32.u64 _r164,_d98;shr.u32 _r165,_r164,3;setp.ne.b32 _p31,_r165,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d98; }sub.s32 _r167,_r166,_r165;and.b32 _r168,_r167,31;setp.eq.b32 _p32,_r168,0;selp.b32 _r169,-31,0,_p32;selp.b32 _r170,_r169,0,_p31;add.s32 _r171,_r18,_r165;
+sub.s32 _r172,_r166,_r171;add.s32 _r173,_r172,_r170;setp.gt.s32 _p33,_r173,-1;@_p33 bra _L18;ld.b64 _d11,[_d522+136];ld.v2.b64 {_d12,_d13},[_d522+144];ld.v4.b32 {_r19,_r20,_r21,_r174},[_d522+160];
+mov.b64 _d100,2;atom.release.gpu.global.or.b64 _d99,[_d522],_d100;and.b64 _d101,_d99,2;setp.ne.b64 _p34,_d101,0;@_p34 bra _L18;and.b64 _d102,_d99,1;setp.ne.b64 _p35,_d102,0;not.pred _p36,_p35;
+@_p36 bra _L19;mov.u64 _d103,%%globaltimer;ld.relaxed.gpu.global.u64 _d104,[_d521];and.b64 _d105,_d104,1;setp.ne.b64 _p37,_d105,0;not.pred _p38,_p37;@_p38 bra _L19;bra.uni _L20;_L19: mov.b64 _d118,3;
+atom.acquire.gpu.global.xor.b64 _d117,[_d521],_d118;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d117; }cvt.u32.u64 _r177,_d117;shr.u32 _r178,_r177,3;sub.s32 _r23,_r22,_r178;shr.u64 _d119,_d117,2;
+and.b64 _d120,_d119,1;setp.ne.b64 _p47,_d120,0;setp.eq.b32 _p48,_r178,0;or.pred _p49,_p47,_p48;mov.b32 _r696,_r23;@_p49 bra _L21;add.s32 _r24,_r19,-1;max.u32 _r25,_r19,32;mov.b32 _r696,_r23;
+bra.uni _L22;_L23: setp.eq.b32 _p78,_r693,0;@_p78 bra _L21;add.s32 _r696,_r693,_r696;sub.s32 _r694,_r696,_r22;_L24: setp.lt.s32 _p79,_r694,0;@_p79 bra _L22;bra.uni _L21;_L22: and.b32 _r179,_r696,_r24;
+shr.u32 _r180,_r179,5;mul.wide.u32 _d137,_r180,8;add.s64 _d122,_d11,_d137;ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r181,_r696,32;and.b32 _r182,_r181,_r24;shr.u32 _r183,_r182,5;
+mul.wide.u32 _d138,_r183,8;add.s64 _d124,_d11,_d138;ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r184,_r696,64;and.b32 _r185,_r184,_r24;shr.u32 _r186,_r185,5;mul.wide.u32 _d139,_r186,8;
+add.s64 _d126,_d11,_d139;ld.relaxed.gpu.global.u64 _d125,[_d126];add.s32 _r187,_r696,96;and.b32 _r188,_r187,_r24;shr.u32 _r189,_r188,5;mul.wide.u32 _d140,_r189,8;add.s64 _d128,_d11,_d140;
+ld.relaxed.gpu.global.u64 _d127,[_d128];add.s32 _r190,_r696,128;and.b32 _r191,_r190,_r24;shr.u32 _r192,_r191,5;mul.wide.u32 _d141,_r192,8;add.s64 _d130,_d11,_d141;
+ld.relaxed.gpu.global.u64 _d129,[_d130];add.s32 _r193,_r696,160;and.b32 _r194,_r193,_r24;shr.u32 _r195,_r194,5;mul.wide.u32 _d142,_r195,8;add.s64 _d132,_d11,_d142;
+ld.relaxed.gpu.global.u64 _d131,[_d132];add.s32 _r196,_r696,192;and.b32 _r197,_r196,_r24;shr.u32 _r198,_r197,5;mul.wide.u32 _d143,_r198,8;add.s64 _d134,_d11,_d143;
+ld.relaxed.gpu.global.u64 _d133,[_d134];add.s32 _r199,_r696,224;and.b32 _r200,_r199,_r24;shr.u32 _r201,_r200,5;mul.wide.u32 _d144,_r201,8;add.s64 _d136,_d11,_d144;
+ld.relaxed.gpu.global.u64 _d135,[_d136];cvt.u32.u64 _r202,_d121;and.b32 _r203,_r696,_r25;setp.ne.b32 _p50,_r203,0;selp.b32 _r204,-1,0,_p50;xor.b32 _r205,_r202,_r204;and.b32 _r206,_r696,31;
+shr.u32 _r207,_r205,_r206;not.b32 _r33,_r207;setp.eq.b32 _p51,_r33,0;mov.b32 _r692,32;@_p51 bra _L25;add.s32 _r208,_r33,-1;not.b32 _r209,_r33;and.b32 _r210,_r209,_r208;popc.b32 _r692,_r210;_L25:
+and.b32 _r32,_r696,-32;add.s32 _r696,_r692,_r696;sub.s32 _r211,_r696,_r32;add.s32 _r212,_r211,-32;setp.lt.s32 _p52,_r212,0;@_p52 bra _L26;cvt.u32.u64 _r213,_d123;and.b32 _r214,_r696,_r25;
+setp.ne.b32 _p53,_r214,0;selp.b32 _r215,-1,0,_p53;xor.b32 _r216,_r213,_r215;and.b32 _r217,_r696,31;shr.u32 _r218,_r216,_r217;not.b32 _r35,_r218;setp.eq.b32 _p54,_r35,0;mov.b32 _r695,32;@_p54 bra _L27;
+add.s32 _r219,_r35,-1;not.b32 _r220,_r35;and.b32 _r221,_r220,_r219;popc.b32 _r695,_r221;_L27: add.s32 _r696,_r695,_r696;_L26: sub.s32 _r222,_r696,_r32;add.s32 _r223,_r222,-64;setp.lt.s32 _p55,_r223,0;
+@_p55 bra _L28;cvt.u32.u64 _r26,_d125;and.b32 _r224,_r696,_r25;setp.ne.b32 _p56,_r224,0;selp.b32 _r225,-1,0,_p56;xor.b32 _r226,_r26,_r225;and.b32 _r227,_r696,31;shr.u32 _r228,_r226,_r227;
+not.b32 _r36,_r228;setp.eq.b32 _p57,_r36,0;mov.b32 _r697,32;@_p57 bra _L29;add.s32 _r229,_r36,-1;not.b32 _r230,_r36;and.b32 _r231,_r230,_r229;popc.b32 _r697,_r231;_L29: add.s32 _r696,_r697,_r696;_L28:
+sub.s32 _r232,_r696,_r32;add.s32 _r233,_r232,-96;setp.lt.s32 _p58,_r233,0;@_p58 bra _L30;cvt.u32.u64 _r27,_d127;and.b32 _r234,_r696,_r25;setp.ne.b32 _p59,_r234,0;selp.b32 _r235,-1,0,_p59;
+xor.b32 _r236,_r27,_r235;and.b32 _r237,_r696,31;shr.u32 _r238,_r236,_r237;not.b32 _r37,_r238;setp.eq.b32 _p60,_r37,0;mov.b32 _r698,32;@_p60 bra _L31;add.s32 _r239,_r37,-1;not.b32 _r240,_r37;
+and.b32 _r241,_r240,_r239;popc.b32 _r698,_r241;_L31: add.s32 _r696,_r698,_r696;_L30: sub.s32 _r242,_r696,_r32;add.s32 _r243,_r242,-128;setp.lt.s32 _p61,_r243,0;@_p61 bra _L32;cvt.u32.u64 _r28,_d129;
+and.b32 _r244,_r696,_r25;setp.ne.b32 _p62,_r244,0;selp.b32 _r245,-1,0,_p62;xor.b32 _r246,_r28,_r245;and.b32 _r247,_r696,31;shr.u32 _r248,_r246,_r247;not.b32 _r38,_r248;setp.eq.b32 _p63,_r38,0;
+mov.b32 _r699,32;@_p63 bra _L33;add.s32 _r249,_r38,-1;not.b32 _r250,_r38;and.b32 _r251,_r250,_r249;popc.b32 _r699,_r251;_L33: add.s32 _r696,_r699,_r696;_L32: sub.s32 _r252,_r696,_r32;
+add.s32 _r253,_r252,-160;setp.lt.s32 _p64,_r253,0;@_p64 bra _L34;cvt.u32.u64 _r29,_d131;and.b32 _r254,_r696,_r25;setp.ne.b32 _p65,_r254,0;selp.b32 _r255,-1,0,_p65;xor.b32 _r256,_r29,_r255;
+and.b32 _r257,_r696,31;shr.u32 _r258,_r256,_r257;not.b32 _r39,_r258;setp.eq.b32 _p66,_r39,0;mov.b32 _r700,32;@_p66 bra _L35;add.s32 _r259,_r39,-1;not.b32 _r260,_r39;and.b32 _r261,_r260,_r259;
+popc.b32 _r700,_r261;_L35: add.s32 _r696,_r700,_r696;_L34: sub.s32 _r262,_r696,_r32;add.s32 _r263,_r262,-192;setp.lt.s32 _p67,_r263,0;@_p67 bra _L36;cvt.u32.u64 _r30,_d133;and.b32 _r264,_r696,_r25;
+setp.ne.b32 _p68,_r264,0;selp.b32 _r265,-1,0,_p68;xor.b32 _r266,_r30,_r265;and.b32 _r267,_r696,31;shr.u32 _r268,_r266,_r267;not.b32 _r40,_r268;setp.eq.b32 _p69,_r40,0;mov.b32 _r701,32;@_p69 bra _L37;
+add.s32 _r269,_r40,-1;not.b32 _r270,_r40;and.b32 _r271,_r270,_r269;popc.b32 _r701,_r271;_L37: add.s32 _r696,_r701,_r696;_L36: sub.s32 _r272,_r696,_r32;add.s32 _r273,_r272,-224;
+setp.lt.s32 _p70,_r273,0;@_p70 bra _L38;cvt.u32.u64 _r31,_d135;and.b32 _r274,_r696,_r25;setp.ne.b32 _p71,_r274,0;selp.b32 _r275,-1,0,_p71;xor.b32 _r276,_r31,_r275;and.b32 _r277,_r696,31;
+shr.u32 _r278,_r276,_r277;not.b32 _r41,_r278;setp.eq.b32 _p72,_r41,0;mov.b32 _r702,32;@_p72 bra _L39;add.s32 _r279,_r41,-1;not.b32 _r280,_r41;and.b32 _r281,_r280,_r279;popc.b32 _r702,_r281;_L39:
+add.s32 _r696,_r702,_r696;_L38: add.s32 _r282,_r32,256;setp.ne.b32 _p73,_r696,_r282;sub.s32 _r694,_r696,_r22;setp.lt.s32 _p74,_r694,0;and.pred _p75,_p73,_p74;@_p75 bra _L40;bra.uni _L24;_L40:
+and.b32 _r283,_r696,31;or.b32 _r284,_r283,32;mov.b64 _d148,1;shl.b64 _d147,_d148,_r284;and.b32 _r285,_r696,_r24;shr.u32 _r286,_r285,5;mul.wide.u32 _d149,_r286,8;add.s64 _d146,_d11,_d149;
+atom.relaxed.gpu.global.or.b64 _d145,[_d146],_d147;and.b32 _r287,_r696,_r25;setp.ne.b32 _p76,_r287,0;cvt.u32.u64 _r288,_d145;selp.b32 _r289,-1,0,_p76;xor.b32 _r290,_r288,_r289;
+shr.u32 _r291,_r290,_r283;not.b32 _r34,_r291;setp.eq.b32 _p77,_r34,0;mov.b32 _r693,32;@_p77 bra _L23;add.s32 _r292,_r34,-1;not.b32 _r293,_r34;and.b32 _r294,_r293,_r292;popc.b32 _r693,_r294;
+bra.uni _L23;_L41: ld.relaxed.gpu.global.u64 _d111,[_d521];and.b64 _d112,_d111,1;setp.ne.b64 _p41,_d112,0;not.pred _p42,_p41;@_p42 bra _L19;_L20: mov.u64 _d106,%%globaltimer;sub.s64 _d14,_d106,_d103;
+ld.b64 _d107,[_d521+184];ld.b64 _d108,[_d107];setp.gt.u64 _p39,_d14,_d108;@_p39 bra _L42;setp.gt.u64 _p40,_d14,32000;@_p40 bra _L43;bra.uni _L41;_L43: shr.u64 _d109,_d14,7;min.u64 _d110,_d109,4000;
+cvt.u32.u64 _r175,_d110;nanosleep.u32 _r175;bra.uni _L41;_L21: setp.eq.b32 _p80,_r696,_r23;@_p80 bra _L44;and.b32 _r42,_r21,1;setp.eq.b32 _p81,_r42,0;@_p81 bra _L45;bra.uni _L46;_L45:
+fence.acq_rel.gpu;bra.uni _L47;_L46: fence.acq_rel.sys;_L47: and.b32 _r296,_r696,65535;prmt.b32 _r295,_r296,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r295;setp.eq.b64 _p82,_d13,0;@_p82 bra _L44;
+setp.ne.b32 _p83,_r42,0;@_p83 bra _L48;fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r297,_r295,8;prmt.b32 _r298,_r20,0,0x123U;shr.u32 _r299,_r298,8;cvt.u64.u32 _d151,_r299;
+shl.b64 _d152,_d151,32;cvt.u64.u32 _d153,_r297;or.b64 _d150,_d152,_d153;st.mmio.relaxed.sys.global.u64 [_d13],_d150;_L44: sub.s32 _r300,_r696,_r23;mul.wide.u32 _d156,_r300,8;not.b64 _d155,_d156;
+atom.release.gpu.global.add.u64 _d154,[_d521],_d155;_L18: sub.s64 _d10,_d96,_d95;ld.b64 _d158,[_d521+184];add.s64 _d17,_d521,200;mov.u64 _d157,%%globaltimer;add.s64 _d166,_d521,384;
+add.s64 _d169,_d158,16;add.s64 _d18,_d158,8;mov.pred _p344,0;bra.uni _L50;_L51: bar.warp.sync _r1;@_p23 bra _L52;_L50: mov.b64 _d528,0;@_p23 bra _L53;bra.uni _L54;_L53: mov.b64 _d529,0;mov.b32 _r45,0;
+mov.b32 _r44,1;_L55: setp.ne.b32 _p84,_r703,25;mov.b32 _r706,_r703;@_p84 bra _L56;ld.acquire.gpu.global.u64 _d527,[_d113];setp.gt.u64 _p85,_d527,4294967295;cvt.u32.u64 _r301,_d527;
+sub.s32 _r704,_r301,_r18;setp.gt.s32 _p86,_r704,-1;or.pred _p87,_p85,_p86;@_p87 bra _L57;ld.b32 _r302,[_d521+168];and.b32 _r46,_r302,1;setp.ne.b32 _p88,_r46,0;@_p88 bra _L58;_L59:
+ld.b64 _d19,[_d521+176];add.s64 _d159,_d19,60;ld.acquire.sys.global.u32 _r306,[_d159];prmt.b32 _r47,_r306,0,0x123U;and.b32 _r48,_r47,240;setp.eq.b32 _p91,_r48,208;@_p91 bra _L60;bra.uni _L61;_L60:
+add.s64 _d160,_d19,52;ld.relaxed.sys.global.u32 _r307,[_d160];shr.u32 _r308,_r307,24;cvt.u16.u32 _s6,_r308;bra.uni _L62;_L58: ld.relaxed.gpu.global.u32 _r303,[_d166];setp.ne.b32 _p89,_r303,0;
+@_p89 bra _L63;mov.b32 _r305,1;atom.relaxed.gpu.global.or.b32 _r304,[_d166],_r305;setp.eq.b32 _p90,_r304,0;@_p90 bra _L59;bra.uni _L63;_L61: { .reg .b16 tmp; mov.b32 {tmp,_s1},_r47; }
+add.s16 _s7,_s1,1;_L62: setp.ne.b32 _p92,_r48,208;@_p92 bra _L64;and.b16 _s4,_s6,255;add.s16 _s5,_s4,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L65;bra.uni _L66;_L65: mov.b64 _d525,38654705664;
+bra.uni _L67;_L64: cvt.u16.u64 _s2,_d527;setp.eq.b16 _p93,_s7,_s2;@_p93 bra _L68;sub.s16 _s3,_s7,_s2;cvt.u64.u16 _d161,_s3;add.s64 _d162,_d527,_d161;and.b64 _d164,_d162,4294967295;
+atom.release.gpu.global.cas.b64 _d163,[_d113],_d527,_d164;bra.uni _L68;_L66: mov.b64 _d525,34359738368;setp.eq.b16 _p95,_s4,21;@_p95 bra _L67;mov.b64 _d525,30064771072;_L67:
+ld.relaxed.gpu.global.u64 _d526,[_d113];_L69: setp.gt.u64 _p96,_d526,4294967295;@_p96 bra _L68;or.b64 _d165,_d526,_d525;atom.relaxed.gpu.global.cas.b64 _d20,[_d113],_d526,_d165;
+setp.eq.b64 _p97,_d20,_d526;mov.b64 _d526,_d20;@_p97 bra _L68;bra.uni _L69;_L68: setp.eq.b32 _p98,_r46,0;@_p98 bra _L63;mov.b32 _r309,0;st.relaxed.gpu.global.u32 [_d166],_r309;_L63:
+ld.acquire.gpu.global.u64 _d527,[_d113];cvt.u32.u64 _r310,_d527;sub.s32 _r704,_r310,_r18;_L57: setp.lt.u64 _p99,_d527,4294967296;setp.lt.s32 _p100,_r704,0;mov.b32 _r706,25;and.pred _p101,_p99,_p100;
+@_p101 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d527; }min.u32 _r49,_r311,24;mov.b32 _r705,7;setp.eq.b32 _p102,_r49,10;@_p102 bra _L70;setp.eq.b32 _p103,_r49,6;@_p103 bra _L70;
+setp.ne.b32 _p104,_r49,0;@_p104 bra _L71;mov.b32 _r705,25;bra.uni _L70;_L71: mov.b32 _r705,_r49;_L70: setp.eq.b32 _p105,_r705,25;selp.b32 _r706,0,_r705,_p105;_L56: setp.eq.b32 _p106,_r706,25;
+@_p106 bra _L72;bra.uni _L73;_L72: mov.b64 _d528,6;mov.pred _p107,-1;not.pred _p108,_p344;mov.pred _p344,_p107;@_p108 bra _L74;bra.uni _L75;_L74: mov.u64 _d167,%%globaltimer;sub.s64 _d21,_d167,_d157;
+setp.ge.u64 _p344,_d21,_d10;min.u64 _d168,_d10,3000;setp.gt.u64 _p109,_d168,_d21;@_p109 bra _L76;ld.relaxed.gpu.global.u32 _r312,[_d169];setp.eq.b32 _p110,_r312,0;mov.b64 _d528,10;@_p110 bra _L77;
+bra.uni _L75;_L77: setp.eq.b64 _p111,_d529,0;@_p111 bra _L78;_L79: setp.eq.b64 _p115,_d529,0;mov.pred _p345,0;mov.b64 _d528,-1;@_p115 bra _L80;add.s64 _d174,_d529,8;
+ld.relaxed.gpu.global.u64 _d173,[_d174];ld.b64 _d176,[_d529+16];ld.acquire.sys.global.u64 _d175,[_d176];setp.ne.b64 _p345,_d175,_d173;or.b64 _d528,_d175,4611686018427387904;_L80: @_p345 bra _L54;
+ld.b64 _d22,[_d17];setp.eq.b64 _p116,_d22,0;mov.b64 _d528,-1;mov.pred _p346,0;@_p116 bra _L81;shr.u64 _d177,_d21,18;cvt.u32.u64 _r50,_d177;setp.eq.b32 _p118,_r45,_r50;mov.pred _p117,0;
+mov.pred _p346,_p117;@_p118 bra _L82;and.b32 _r317,_r44,1;setp.ne.b32 _p119,_r317,0;@_p119 bra _L83;or.b32 _r319,_r44,1;atom.acquire.gpu.global.cas.b32 _r318,[_d22],_r44,_r319;
+setp.ne.b32 _p120,_r318,_r44;@_p120 bra _L83;ld.b64 _d182,[_d22+16];add.s64 _d178,_d182,256;st.relaxed.sys.global.u32 [_d178],_r319;add.s64 _d180,_d22,8;ld.relaxed.gpu.global.u64 _d179,[_d180];
+ld.b64 _d181,[_d22+16];ld.acquire.sys.global.u64 _d530,[_d181];setp.eq.b64 _p121,_d530,_d179;mov.pred _p346,-1;mov.b32 _r45,_r50;@_p121 bra _L84;bra.uni _L82;_L84:
+ld.relaxed.gpu.global.u32 _r320,[_d22];add.s32 _r321,_r320,1;ld.b64 _d184,[_d22+16];add.s64 _d183,_d184,256;st.relaxed.sys.global.u32 [_d183],_r321;st.release.gpu.global.u32 [_d22],_r321;_L83:
+ld.relaxed.gpu.global.u32 _r44,[_d22];mov.b32 _r45,_r50;mov.pred _p346,_p117;_L82: or.b64 _d528,_d530,-9223372036854775808;_L81: @_p346 bra _L75;_L76: setp.gt.u64 _p122,_d21,32000;@_p122 bra _L85;
+bra.uni _L55;_L85: shr.u64 _d185,_d21,7;min.u64 _d186,_d185,4000;cvt.u32.u64 _r322,_d186;nanosleep.u32 _r322;bra.uni _L55;_L78: ld.b64 _d170,[_d18];setp.eq.b64 _p112,_d170,0;mov.b64 _d529,0;
+@_p112 bra _L79;ld.relaxed.gpu.global.u32 _r315,[_d170];and.b32 _r313,_r315,1;setp.ne.b32 _p113,_r313,0;@_p113 bra _L79;or.b32 _r316,_r315,1;atom.acquire.gpu.global.cas.b32 _r314,[_d170],_r315,_r316;
+setp.ne.b32 _p114,_r314,_r315;@_p114 bra _L79;ld.b64 _d172,[_d170+16];add.s64 _d171,_d172,256;st.relaxed.sys.global.u32 [_d171],_r316;mov.b64 _d529,_d170;bra.uni _L79;_L52: shl.b64 _d193,_d192,32;
+and.b64 _d196,_d193,4611686014132420608;cvt.u64.u32 _d191,_r325;or.b64 _d278,_d196,_d191;st.relaxed.gpu.global.u64 [_d190],_d278;fence.acq_rel.sys;ld.b64 _d281,[_d23+16];add.s64 _d279,_d281,128;
+st.relaxed.sys.global.u64 [_d279],_d278;ld.relaxed.gpu.global.u32 _r404,[_d23];add.s32 _r405,_r404,1;ld.b64 _d282,[_d23+16];add.s64 _d280,_d282,256;st.relaxed.sys.global.u32 [_d280],_r405;
+st.release.gpu.global.u32 [_d23],_r405;bra.uni _L50;_L73: cvt.u64.u32 _d528,_r706;_L75: setp.eq.b64 _p123,_d529,0;@_p123 bra _L54;ld.relaxed.gpu.global.u32 _r323,[_d529];add.s32 _r324,_r323,1;
+ld.b64 _d188,[_d529+16];add.s64 _d187,_d188,256;st.relaxed.sys.global.u32 [_d187],_r324;st.release.gpu.global.u32 [_d529],_r324;_L54: bar.warp.sync _r1;cvt.u32.u64 _r326,_d528;
+{ .reg .b32 tmp; mov.b64 {tmp,_r328},_d528; }shfl.sync.idx.b32 _r325,_r326,_r686,31,_r1;shfl.sync.idx.b32 _r327,_r328,_r686,31,_r1;setp.lt.u32 _p124,_r327,1073741824;@_p124 bra _L86;
+cvt.u64.u32 _d192,_r327;and.b64 _d194,_d192,1073741824;setp.eq.b64 _p125,_d194,0;selp.b64 _d195,_d17,_d18,_p125;ld.b64 _d23,[_d195];add.s64 _d190,_d23,8;ld.relaxed.gpu.global.u64 _d189,[_d190];
+cvt.u32.u64 _r51,_d189;sub.s32 _r329,_r325,_r51;and.b32 _r52,_r329,65535;setp.ge.u32 _p126,_r11,_r52;@_p126 bra _L87;and.b32 _r53,_r51,65535;mov.b32 _r707,_r11;bra.uni _L88;_L89:
+st.global.u64 [_d25],_d533;_L90: add.s32 _r707,_r707,_r684;setp.lt.u32 _p137,_r707,_r52;@_p137 bra _L88;bra.uni _L87;_L88: add.s32 _r338,_r707,_r53;ld.b32 _r339,[_d23+4];
+add.s32 _r340,_r339,2147483647;and.b32 _r341,_r340,_r338;ld.b64 _d199,[_d23+24];mul.wide.u32 _d200,_r341,32;add.s64 _d197,_d199,_d200;ld.global.v4.u32 {_r330,_r331,_r332,_r333},[_d197];
+add.s64 _d198,_d197,16;ld.global.v4.u32 {_r334,_r335,_r336,_r337},[_d198];cvt.u64.u32 _d201,_r331;shl.b64 _d202,_d201,32;cvt.u64.u32 _d24,_r330;or.b64 _d25,_d202,_d24;cvt.u64.u32 _d203,_r333;
+shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r332;or.b64 _d533,_d204,_d205;setp.eq.b32 _p127,_r334,4;@_p127 bra _L91;setp.ne.b32 _p128,_r334,8;@_p128 bra _L92;and.b64 _d207,_d24,7;
+setp.ne.b64 _p130,_d207,0;@_p130 bra _L92;bra.uni _L89;_L91: and.b64 _d206,_d24,3;setp.eq.b64 _p129,_d206,0;@_p129 bra _L93;_L92: setp.eq.b32 _p131,_r334,0;@_p131 bra _L90;cvt.u64.u32 _d26,_r334;
+and.b64 _d531,_d26,7;setp.eq.b64 _p132,_d531,0;mov.b64 _d532,_d25;@_p132 bra _L94;mov.b64 _d532,_d25;_L95: .pragma "nounroll";cvt.u32.u64 _r342,_d533;st.global.u8 [_d532],_r342;add.s64 _d532,_d532,1;
+shr.u64 _d533,_d533,8;add.s64 _d531,_d531,-1;setp.ne.b64 _p133,_d531,0;@_p133 bra _L95;_L94: setp.lt.u32 _p134,_r334,8;@_p134 bra _L90;add.s64 _d27,_d25,_d26;cvt.u32.u64 _r343,_d533;
+st.global.u8 [_d532],_r343;add.s64 _d208,_d532,1;shr.u64 _d215,_d533,8;cvt.u32.u64 _r344,_d215;st.global.u8 [_d208],_r344;add.s64 _d209,_d532,2;shr.u64 _d216,_d533,16;cvt.u32.u64 _r345,_d216;
+st.global.u8 [_d209],_r345;add.s64 _d210,_d532,3;shr.u64 _d217,_d533,24;cvt.u32.u64 _r346,_d217;st.global.u8 [_d210],_r346;add.s64 _d211,_d532,4;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d533; }
+st.global.u8 [_d211],_r347;add.s64 _d212,_d532,5;shr.u64 _d218,_d533,40;cvt.u32.u64 _r348,_d218;st.global.u8 [_d212],_r348;add.s64 _d213,_d532,6;shr.u64 _d219,_d533,48;cvt.u32.u64 _r349,_d219;
+st.global.u8 [_d213],_r349;add.s64 _d214,_d532,7;shr.u64 _d220,_d533,56;cvt.u32.u64 _r350,_d220;st.global.u8 [_d214],_r350;add.s64 _d534,_d532,8;setp.eq.b64 _p135,_d534,_d27;@_p135 bra _L90;_L96:
+mov.b32 _r351,0;st.global.u8 [_d534],_r351;add.s64 _d221,_d534,1;st.global.u8 [_d221],_r351;add.s64 _d222,_d534,2;st.global.u8 [_d222],_r351;add.s64 _d223,_d534,3;st.global.u8 [_d223],_r351;
+add.s64 _d224,_d534,4;st.global.u8 [_d224],_r351;add.s64 _d225,_d534,5;st.global.u8 [_d225],_r351;add.s64 _d226,_d534,6;st.global.u8 [_d226],_r351;add.s64 _d227,_d534,7;st.global.u8 [_d227],_r351;
+add.s64 _d534,_d534,8;setp.ne.b64 _p136,_d534,_d27;@_p136 bra _L96;bra.uni _L90;_L93: st.global.u32 [_d25],_r332;bra.uni _L90;_L87: shr.u32 _r352,_r325,16;shr.u64 _d228,_d189,16;
+cvt.u32.u64 _r54,_d228;sub.s32 _r353,_r352,_r54;and.b32 _r55,_r353,65535;setp.le.u32 _p138,_r55,_r13;or.pred _p139,_p24,_p138;@_p139 bra _L97;bra.uni _L98;_L97:
+{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d189; }sub.s32 _r386,_r327,_r57;and.b32 _r58,_r386,65535;setp.eq.b32 _p157,_r58,0;@_p157 bra _L51;and.b32 _r387,_r57,65535;add.s32 _r59,_r11,_r387;mov.b32 _r725,0;
+mov.b64 _d538,0;mov.b64 _d537,_d538;mov.b64 _d536,_d538;mov.b64 _d535,_d538;bra.uni _L99;_L100: add.s32 _r725,_r725,1;setp.eq.b32 _p169,_r58,_r725;@_p169 bra _L51;_L99: setp.lt.u32 _p158,_r11,_r5;
+and.b32 _r388,_r725,31;selp.b32 _r66,_r388,0,_p341;setp.eq.b32 _p159,_r66,0;and.pred _p160,_p159,_p158;@_p160 bra _L101;bra.uni _L102;_L101: add.s32 _r389,_r11,_r725;setp.lt.u32 _p161,_r389,_r58;
+@_p161 bra _L103;bra.uni _L102;_L103: ld.b32 _r398,[_d23+4];shl.b32 _r399,_r398,1;add.s32 _r400,_r59,_r725;add.s32 _r401,_r398,2147483647;and.b32 _r402,_r401,_r400;add.s32 _r403,_r402,_r399;
+ld.b64 _d260,[_d23+24];mul.wide.u32 _d261,_r403,32;add.s64 _d258,_d260,_d261;ld.global.v4.u32 {_r390,_r391,_r392,_r393},[_d258];add.s64 _d259,_d258,16;
+ld.global.v4.u32 {_r394,_r395,_r396,_r397},[_d259];cvt.u64.u32 _d262,_r391;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r390;or.b64 _d536,_d263,_d264;cvt.u64.u32 _d265,_r393;shl.b64 _d266,_d265,32;
+cvt.u64.u32 _d267,_r392;or.b64 _d535,_d266,_d267;cvt.u64.u32 _d268,_r395;shl.b64 _d269,_d268,32;cvt.u64.u32 _d270,_r394;or.b64 _d537,_d269,_d270;cvt.u64.u32 _d271,_r397;shl.b64 _d272,_d271,32;
+cvt.u64.u32 _d273,_r396;or.b64 _d538,_d272,_d273;_L102: bar.warp.sync _r1;setp.eq.b32 _p162,_r11,_r66;@_p162 bra _L104;bra.uni _L100;_L104: and.b64 _d276,_d538,4;setp.ne.b64 _p165,_d276,0;
+@_p165 bra _L105;fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106: and.b64 _d274,_d538,3;setp.eq.b64 _p163,_d274,1;selp.b64 _d275,1,2,_p163;setp.eq.b64 _p164,_d274,0;
+selp.b64 _d33,0,_d275,_p164;setp.eq.b64 _p166,_d33,0;@_p166 bra _L107;setp.eq.b64 _p167,_d33,1;@_p167 bra _L108;bra.uni _L109;_L108: atom.relaxed.sys.global.add.u64 _d539,[_d536],_d535;bra.uni _L110;
+_L107: st.relaxed.sys.global.u64 [_d536],_d535;mov.b64 _d539,0;bra.uni _L110;_L109: atom.relaxed.sys.global.cas.b64 _d539,[_d536],_d537,_d535;_L110: and.b64 _d277,_d538,-8;setp.eq.b64 _p168,_d277,0;
+@_p168 bra _L100;st.relaxed.sys.global.u64 [_d277],_d539;bra.uni _L100;_L98: and.b32 _r56,_r54,65535;mov.b32 _r708,_r13;bra.uni _L111;_L112: add.s32 _r708,_r708,1;setp.eq.b32 _p156,_r708,_r55;
+@_p156 bra _L97;_L111: ld.b32 _r362,[_d23+4];add.s32 _r363,_r708,_r56;add.s32 _r364,_r362,2147483647;and.b32 _r365,_r364,_r363;add.s32 _r366,_r365,_r362;ld.b64 _d231,[_d23+24];
+mul.wide.u32 _d232,_r366,32;add.s64 _d229,_d231,_d232;ld.global.v4.u32 {_r354,_r355,_r356,_r357},[_d229];add.s64 _d230,_d229,16;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d230];
+cvt.u64.u32 _d233,_r355;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r354;or.b64 _d28,_d234,_d235;cvt.u64.u32 _d236,_r357;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r356;or.b64 _d29,_d237,_d238;
+neg.s32 _r367,_r354;and.b32 _r368,_r367,15;min.u32 _r60,_r358,_r368;sub.s32 _r369,_r358,_r60;and.b32 _r61,_r369,-16;setp.ge.u32 _p140,_r14,_r61;@_p140 bra _L113;cvt.u64.u32 _d239,_r60;
+add.s64 _d30,_d28,_d239;add.s64 _d31,_d29,_d239;mov.b32 _r709,_r14;bra.uni _L114;_L115: add.s32 _r709,_r374,_r6;setp.lt.u32 _p144,_r709,_r61;@_p144 bra _L114;bra.uni _L113;_L114:
+cvt.u64.u32 _d32,_r709;add.s64 _d240,_d31,_d32;ld.global.v4.u32 {_r370,_r371,_r372,_r373},[_d240];add.s32 _r62,_r2,_r709;setp.lt.u32 _p141,_r62,_r61;mov.b32 _r714,0;cvt.u64.u32 _d507,_r62;
+mov.b32 _r710,_r714;mov.b32 _r711,_r714;mov.b32 _r712,_r714;mov.b32 _r713,_r714;@_p141 bra _L116;bra.uni _L117;_L116: add.s64 _d241,_d31,_d507;ld.global.v4.u32 {_r713,_r712,_r711,_r710},[_d241];_L117:
+cvt.u32.u64 _r374,_d32;add.s32 _r63,_r7,_r374;setp.ge.u32 _p142,_r63,_r61;cvt.u64.u32 _d506,_r63;mov.b32 _r715,_r714;mov.b32 _r716,_r714;mov.b32 _r717,_r714;@_p142 bra _L118;add.s64 _d242,_d31,_d506;
+ld.global.v4.u32 {_r717,_r716,_r715,_r714},[_d242];_L118: add.s32 _r64,_r8,_r374;setp.ge.u32 _p143,_r64,_r61;mov.b32 _r718,0;cvt.u64.u32 _d505,_r64;mov.b32 _r719,_r718;mov.b32 _r720,_r718;
+mov.b32 _r721,_r718;@_p143 bra _L119;add.s64 _d243,_d31,_d505;ld.global.v4.u32 {_r721,_r720,_r719,_r718},[_d243];_L119: add.s64 _d244,_d30,_d32;st.global.v4.u32 [_d244],{_r370,_r371,_r372,_r373};
+@_p141 bra _L120;bra.uni _L121;_L120: add.s64 _d245,_d30,_d507;st.global.v4.u32 [_d245],{_r713,_r712,_r711,_r710};_L121: @_p142 bra _L122;add.s64 _d246,_d30,_d506;
+st.global.v4.u32 [_d246],{_r717,_r716,_r715,_r714};_L122: @_p143 bra _L115;add.s64 _d247,_d30,_d505;st.global.v4.u32 [_d247],{_r721,_r720,_r719,_r718};bra.uni _L115;_L113: or.b32 _r375,_r354,_r356;
+or.b32 _r65,_r375,_r358;and.b32 _r376,_r65,7;setp.eq.b32 _p145,_r376,0;sub.s32 _r683,_r358,_r61;@_p145 bra _L123;and.b32 _r377,_r65,3;setp.eq.b32 _p146,_r377,0;@_p146 bra _L124;
+setp.ge.u32 _p147,_r12,_r683;mov.b32 _r723,_r12;@_p147 bra _L112;_L125: setp.lt.u32 _p148,_r723,_r60;selp.b32 _r379,0,_r61,_p148;add.s32 _r380,_r379,_r723;cvt.u64.u32 _d250,_r380;
+add.s64 _d249,_d28,_d250;add.s64 _d248,_d29,_d250;ld.global.u8 _r378,[_d248];st.global.u8 [_d249],_r378;add.s32 _r723,_r723,_r684;setp.lt.u32 _p149,_r723,_r683;@_p149 bra _L125;bra.uni _L112;_L123:
+setp.ge.u32 _p153,_r16,_r683;@_p153 bra _L112;mov.b32 _r722,_r16;_L126: setp.lt.u32 _p154,_r722,_r60;selp.b32 _r384,0,_r61,_p154;add.s32 _r385,_r384,_r722;cvt.u64.u32 _d257,_r385;
+add.s64 _d256,_d28,_d257;add.s64 _d255,_d29,_d257;ld.global.u64 _d254,[_d255];st.global.u64 [_d256],_d254;add.s32 _r722,_r722,_r4;setp.lt.u32 _p155,_r722,_r683;@_p155 bra _L126;bra.uni _L112;_L124:
+setp.ge.u32 _p150,_r15,_r683;@_p150 bra _L112;mov.b32 _r724,_r15;_L127: setp.lt.u32 _p151,_r724,_r60;selp.b32 _r382,0,_r61,_p151;add.s32 _r383,_r382,_r724;cvt.u64.u32 _d253,_r383;
+add.s64 _d252,_d28,_d253;add.s64 _d251,_d29,_d253;ld.global.u32 _r381,[_d251];st.global.u32 [_d252],_r381;add.s32 _r724,_r724,_r3;setp.lt.u32 _p152,_r724,_r683;@_p152 bra _L127;bra.uni _L112;_L86:
+setp.ne.b32 _p170,_r325,0;@_p170 bra _L128;_L17: setp.ne.b32 _p171,_r690,_r9;@_p171 bra _L129;bra.uni _L130;_L129: add.s32 _r17,_r690,1;setp.lt.u32 _p172,_r690,_r9;mul.wide.u32 _d283,_r690,512;
+add.s64 _d284,_d520,_d283;add.s64 _d285,_d284,512;selp.b64 _d522,_d285,_d522,_p172;selp.b64 _d521,_d285,_d521,_p172;mov.b32 _r690,_r17;bra.uni _L15;_L42: ld.relaxed.gpu.global.u64 _d524,[_d113];_L131:
+shr.u64 _d15,_d524,32;setp.ne.b64 _p43,_d15,0;@_p43 bra _L132;or.b64 _d114,_d524,25769803776;atom.relaxed.gpu.global.cas.b64 _d16,[_d113],_d524,_d114;setp.eq.b64 _p46,_d16,_d524;mov.b32 _r703,6;
+mov.b64 _d524,_d16;@_p46 bra _L133;bra.uni _L131;_L132: cvt.u32.u64 _r176,_d15;min.u32 _r43,_r176,24;mov.b32 _r703,7;setp.eq.b32 _p44,_r43,6;@_p44 bra _L133;setp.eq.b32 _p45,_r43,10;@_p45 bra _L133;
+mov.b32 _r703,_r43;_L133: mov.b64 _d116,4;atom.relaxed.gpu.global.or.b64 _d115,[_d521],_d116;bra.uni _L18;_L130: bar.warp.sync _r1;mov.b32 _r792,25;bra.uni _L12;_L128: min.u32 _r792,_r325,24;_L12:
+setp.eq.b32 _p173,_r792,25;@_p173 bra _L134;bra.uni _L135;_L134: add.s32 _r687,_r687,1;ld.b32 _r406,[_d4+28];setp.lt.u32 _p174,_r687,_r406;mov.b64 _d515,_d520;mov.b64 _d516,_d519;@_p174 bra _L8;_L6:
+ld.relaxed.gpu.global.u64 _d286,[_d4];add.s64 _d6,_d286,1;ld.b32 _r407,[_d4+28];setp.ne.b32 _p175,_r407,0;@_p175 bra _L136;bra.uni _L137;_L136: cvt.u32.u64 _r433,_d6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d6; }mov.b32 _r726,32;@_p340 bra _L138;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r726,_r410;_L138: mov.b32 _r411,0;
+mov.b32 _r758,_r411;_L139: mul.wide.u32 _d287,_r758,32;add.s64 _d288,_d4,_d287;ld.b64 _d54,[_d288+48];ld.b64 _d55,[_d288+56];ld.b32 _r413,[_d4+24];bar.warp.sync _r1;mov.u32 _r412,%%lanemask_lt;
+and.b32 _r414,_r412,_r1;setp.ne.b32 _p176,_r414,0;mov.b32 _r791,_r411;@_p176 bra _L140;and.b64 _d289,_d55,-72057594037927936;setp.ne.b64 _p177,_d289,1008806316530991104;setp.eq.b64 _p178,_d54,0;
+or.pred _p5,_p178,_p177;not.pred _p179,_p5;@_p179 bra _L141;setp.gt.u64 _p180,_d55,1152921504606846975;selp.b32 _r759,11,1,_p180;bra.uni _L142;_L141: ld.relaxed.gpu.global.v2.u64 {_d574,_d575},[_d54];
+add.s64 _d291,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d576,_d290},[_d291];add.s64 _d293,_d54,32;ld.relaxed.gpu.global.v2.u64 {_d577,_d292},[_d293];cvt.u32.u64 _r787,_d290;
+{ .reg .b32 tmp; mov.b64 {tmp,_r788},_d290; }mov.b64 _d578,_d55;_L142: @_p5 bra _L143;cvt.u32.u64 _r760,_d578;mov.b32 _r789,_r787;mov.b32 _r790,_r788;mov.b64 _d579,_d577;mov.b64 _d580,_d574;
+mov.b64 _d581,_d575;_L143: mov.b64 _d565,0;mov.b32 _r786,_r759;@_p5 bra _L144;shr.u32 _r415,_r790,8;setp.ne.b32 _p181,_r415,_r760;mov.b32 _r761,2;mov.pred _p355,-1;mov.pred _p354,_p355;
+@_p181 bra _L145;mul.wide.u32 _d56,_r413,8;setp.lt.u64 _p182,_d581,_d56;sub.s64 _d294,_d581,_d56;setp.lt.u64 _p183,_d294,8;or.pred _p354,_p182,_p183;add.s64 _d295,_d580,_d56;setp.eq.b64 _p184,_d579,0;
+add.s64 _d296,_d579,_d56;selp.b64 _d297,0,_d296,_p184;selp.b32 _r761,3,_r767,_p354;selp.b64 _d567,_d567,_d295,_p354;selp.b64 _d568,_d568,_d297,_p354;selp.b32 _r768,_r768,_r789,_p354;
+selp.b32 _r769,_r769,_r790,_p354;_L145: mov.b32 _r762,_r761;@_p354 bra _L146;and.b64 _d298,_d567,7;setp.ne.b64 _p355,_d298,0;selp.b32 _r762,4,_r764,_p355;selp.b64 _d566,_d566,_d567,_p355;
+selp.b32 _r765,_r765,_r769,_p355;selp.b64 _d569,_d569,_d568,_p355;selp.b32 _r770,_r770,_r768,_p355;_L146: mov.b32 _r786,_r762;mov.b32 _r764,_r762;mov.b32 _r767,_r761;@_p355 bra _L144;
+{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d566; }cvt.u32.u64 _r786,_d566;mov.b32 _r763,_r765;mov.b64 _d565,_d576;mov.b32 _r764,_r762;mov.b32 _r767,_r761;mov.b64 _d570,_d569;mov.b32 _r771,_r770;_L144:
+setp.eq.b64 _p185,_d565,0;@_p185 bra _L147;and.b32 _r416,_r763,2;setp.ne.b32 _p186,_r416,0;add.s64 _d508,_d565,256;@_p186 bra _L148;ld.b32 _r773,[_d565+168];and.b32 _r420,_r773,1;
+setp.ne.b32 _p192,_r420,0;@_p192 bra _L149;fence.acq_rel.sys;ld.b32 _r773,[_d565+168];_L149: ld.v2.b64 {_d571,_d572},[_d565+128];ld.v2.b64 {_d59,_d60},[_d565+144];add.s64 _d57,_d565,160;
+ld.v2.b32 {_r772,_r102},[_d565+160];mov.b64 _d302,4294967304;atom.relaxed.gpu.global.add.u64 _d301,[_d565],_d302;ld.acquire.gpu.global.u64 _d303,[_d508];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d301; }
+sub.s32 _r421,_r100,_r772;add.s32 _r101,_r421,1;setp.gt.u64 _p193,_d303,4294967295;cvt.u32.u64 _r422,_d303;sub.s32 _r423,_r422,_r101;setp.lt.s32 _p194,_r423,0;or.pred _p195,_p193,_p194;
+mov.b32 _r774,0;@_p195 bra _L150;bra.uni _L151;_L150: {.param .b64 param0;.param .b32 param1;.param .b32 retval0;st.param.b32 [param1],_r101;st.param.b64 [param0],_d565;
+call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r774,[retval0];}ld.v2.b64 {_d571,_d572},[_d565+128];ld.v2.b64 {_d59,_d60},[_d565+144];ld.v4.b32 {_r772,_r102,_r773,_r424},[_d57];
+_L151: setp.ne.b32 _p196,_r774,0;mov.pred _p6,-1;@_p196 bra _L152;add.s32 _r435,_r772,-1;and.b32 _r103,_r435,_r100;mul.wide.u32 _d307,_r103,64;add.s64 _d304,_d571,_d307;shl.b32 _r436,_r100,8;
+and.b32 _r437,_r436,16776960;or.b32 _r438,_r437,8;shl.b32 _r439,_r102,8;or.b32 _r440,_r439,3;prmt.b32 _r425,_r438,0,0x123U;prmt.b32 _r426,_r440,0,0x123U;add.s64 _d305,_d304,16;
+prmt.b32 _r429,_r766,0,0x123U;prmt.b32 _r430,_r786,0,0x123U;prmt.b32 _r431,_r771,0,0x123U;add.s64 _d306,_d304,32;mov.b32 _r427,-2013265920;mov.b32 _r428,0;
+st.global.v4.u32 [_d304],{_r425,_r426,_r427,_r428};st.global.v4.u32 [_d305],{_r429,_r430,_r431,_r428};mov.b32 _r432,134217856;st.global.v4.u32 [_d306],{_r432,_r433,_r434,_r428};
+add.s64 _d61,_d301,4294967304;cvt.u32.u64 _r441,_d301;setp.eq.b32 _p197,_r441,0;mov.pred _p6,0;@_p197 bra _L153;bra.uni _L154;_L153: add.s64 _d309,_d301,4294967305;
+atom.relaxed.gpu.global.cas.b64 _d308,[_d565],_d61,_d309;setp.eq.b64 _p6,_d308,_d61;_L154: and.b32 _r104,_r773,1;setp.eq.b32 _p198,_r104,0;@_p198 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;
+bra.uni _L157;_L148: ld.relaxed.gpu.global.u64 _d299,[_d565];{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d299; }ld.acquire.gpu.global.u64 _d300,[_d508];setp.lt.u64 _p187,_d300,4294967296;
+cvt.u32.u64 _r417,_d300;sub.s32 _r418,_r417,_r130;setp.gt.s32 _p188,_r418,-1;and.pred _p189,_p187,_p188;@_p189 bra _L158;{.param .b64 param0;.param .b32 param1;.param .b32 retval0;
+st.param.b32 [param1],_r130;st.param.b64 [param0],_d565;call.uni (retval0),peal_cold_finish,(param0,param1);ld.param.b32 _r786,[retval0];}setp.ne.b32 _p190,_r786,0;@_p190 bra _L147;_L158:
+and.b32 _r419,_r763,4;setp.eq.b32 _p191,_r419,0;@_p191 bra _L159;bra.uni _L160;_L159: fence.acq_rel.sys;bra.uni _L161;_L160: fence.acq_rel.gpu;_L161: st.relaxed.sys.global.u64 [_d570],_d6;
+mov.b32 _r786,25;bra.uni _L147;_L156: fence.acq_rel.sys;_L157: shr.u64 _d58,_d301,32;cvt.u32.u64 _r442,_d58;and.b32 _r443,_r442,31;mov.b64 _d312,1;shl.b64 _d62,_d312,_r443;shr.u32 _r444,_r103,5;
+mul.wide.u32 _d313,_r444,8;add.s64 _d311,_d572,_d313;atom.relaxed.gpu.global.xor.b64 _d310,[_d311],_d62;@_p6 bra _L162;bra.uni _L163;_L162: { .reg .b32 tmp; mov.b64 {tmp,_r446},_d61; }
+and.b32 _r447,_r446,65535;prmt.b32 _r445,_r447,0,0x123U;st.relaxed.sys.global.u32 [_d59],_r445;setp.eq.b64 _p199,_d60,0;@_p199 bra _L164;setp.ne.b32 _p200,_r104,0;@_p200 bra _L165;fence.acq_rel.gpu;
+bra.uni _L166;_L165: fence.acq_rel.sys;_L166: shr.u32 _r448,_r445,8;prmt.b32 _r449,_r102,0,0x123U;shr.u32 _r450,_r449,8;cvt.u64.u32 _d315,_r450;shl.b64 _d316,_d315,32;cvt.u64.u32 _d317,_r448;
+or.b64 _d314,_d316,_d317;st.mmio.relaxed.sys.global.u64 [_d60],_d314;_L164: mov.b64 _d319,-9;atom.release.gpu.global.add.u64 _d318,[_d565],_d319;_L163: shr.u64 _d320,_d310,32;and.b64 _d321,_d320,_d62;
+setp.eq.b64 _p201,_d321,0;@_p201 bra _L152;shl.b64 _d322,_d321,32;not.b64 _d324,_d322;atom.relaxed.gpu.global.and.b64 _d323,[_d311],_d324;mov.pred _p6,0;_L152: or.pred _p202,_p196,_p6;
+selp.b32 _r786,_r774,25,_p196;@_p202 bra _L147;ld.b64 _d63,[_d565+136];ld.v2.b64 {_d64,_d65},[_d565+144];ld.v4.b32 {_r105,_r106,_r107,_r451},[_d57];mov.b64 _d326,2;
+atom.release.gpu.global.or.b64 _d325,[_d565],_d326;and.b64 _d327,_d325,2;setp.ne.b64 _p203,_d327,0;mov.b32 _r786,25;@_p203 bra _L147;and.b64 _d328,_d325,1;setp.ne.b64 _p204,_d328,0;
+not.pred _p205,_p204;@_p205 bra _L167;mov.u64 _d329,%%globaltimer;ld.relaxed.gpu.global.u64 _d330,[_d565];and.b64 _d331,_d330,1;setp.ne.b64 _p206,_d331,0;not.pred _p207,_p206;@_p207 bra _L167;
+bra.uni _L168;_L167: mov.b64 _d343,3;atom.acquire.gpu.global.xor.b64 _d342,[_d565],_d343;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d342; }cvt.u32.u64 _r454,_d342;shr.u32 _r455,_r454,3;
+sub.s32 _r109,_r108,_r455;shr.u64 _d344,_d342,2;and.b64 _d345,_d344,1;setp.ne.b64 _p216,_d345,0;setp.eq.b32 _p217,_r455,0;or.pred _p218,_p216,_p217;mov.b32 _r779,_r109;@_p218 bra _L169;
+add.s32 _r110,_r105,-1;max.u32 _r111,_r105,32;mov.b32 _r779,_r109;bra.uni _L170;_L171: setp.eq.b32 _p247,_r776,0;@_p247 bra _L169;add.s32 _r779,_r776,_r779;sub.s32 _r777,_r779,_r108;_L172:
+setp.lt.s32 _p248,_r777,0;@_p248 bra _L170;bra.uni _L169;_L170: and.b32 _r456,_r779,_r110;shr.u32 _r457,_r456,5;mul.wide.u32 _d362,_r457,8;add.s64 _d347,_d63,_d362;
+ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r458,_r779,32;and.b32 _r459,_r458,_r110;shr.u32 _r460,_r459,5;mul.wide.u32 _d363,_r460,8;add.s64 _d349,_d63,_d363;
+ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r461,_r779,64;and.b32 _r462,_r461,_r110;shr.u32 _r463,_r462,5;mul.wide.u32 _d364,_r463,8;add.s64 _d351,_d63,_d364;
+ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r464,_r779,96;and.b32 _r465,_r464,_r110;shr.u32 _r466,_r465,5;mul.wide.u32 _d365,_r466,8;add.s64 _d353,_d63,_d365;
+ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r467,_r779,128;and.b32 _r468,_r467,_r110;shr.u32 _r469,_r468,5;mul.wide.u32 _d366,_r469,8;add.s64 _d355,_d63,_d366;
+ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r470,_r779,160;and.b32 _r471,_r470,_r110;shr.u32 _r472,_r471,5;mul.wide.u32 _d367,_r472,8;add.s64 _d357,_d63,_d367;
+ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r473,_r779,192;and.b32 _r474,_r473,_r110;shr.u32 _r475,_r474,5;mul.wide.u32 _d368,_r475,8;add.s64 _d359,_d63,_d368;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r476,_r779,224;and.b32 _r477,_r476,_r110;shr.u32 _r478,_r477,5;mul.wide.u32 _d369,_r478,8;add.s64 _d361,_d63,_d369;
+ld.relaxed.gpu.global.u64 _d360,[_d361];cvt.u32.u64 _r479,_d346;and.b32 _r480,_r779,_r111;setp.ne.b32 _p219,_r480,0;selp.b32 _r481,-1,0,_p219;xor.b32 _r482,_r479,_r481;and.b32 _r483,_r779,31;
+shr.u32 _r484,_r482,_r483;not.b32 _r119,_r484;setp.eq.b32 _p220,_r119,0;mov.b32 _r775,32;@_p220 bra _L173;add.s32 _r485,_r119,-1;not.b32 _r486,_r119;and.b32 _r487,_r486,_r485;popc.b32 _r775,_r487;
+_L173: and.b32 _r118,_r779,-32;add.s32 _r779,_r775,_r779;sub.s32 _r488,_r779,_r118;add.s32 _r489,_r488,-32;setp.lt.s32 _p221,_r489,0;@_p221 bra _L174;cvt.u32.u64 _r490,_d348;and.b32 _r491,_r779,_r111;
+setp.ne.b32 _p222,_r491,0;selp.b32 _r492,-1,0,_p222;xor.b32 _r493,_r490,_r492;and.b32 _r494,_r779,31;shr.u32 _r495,_r493,_r494;not.b32 _r121,_r495;setp.eq.b32 _p223,_r121,0;mov.b32 _r778,32;
+@_p223 bra _L175;add.s32 _r496,_r121,-1;not.b32 _r497,_r121;and.b32 _r498,_r497,_r496;popc.b32 _r778,_r498;_L175: add.s32 _r779,_r778,_r779;_L174: sub.s32 _r499,_r779,_r118;add.s32 _r500,_r499,-64;
+setp.lt.s32 _p224,_r500,0;@_p224 bra _L176;cvt.u32.u64 _r112,_d350;and.b32 _r501,_r779,_r111;setp.ne.b32 _p225,_r501,0;selp.b32 _r502,-1,0,_p225;xor.b32 _r503,_r112,_r502;and.b32 _r504,_r779,31;
+shr.u32 _r505,_r503,_r504;not.b32 _r122,_r505;setp.eq.b32 _p226,_r122,0;mov.b32 _r780,32;@_p226 bra _L177;add.s32 _r506,_r122,-1;not.b32 _r507,_r122;and.b32 _r508,_r507,_r506;popc.b32 _r780,_r508;
+_L177: add.s32 _r779,_r780,_r779;_L176: sub.s32 _r509,_r779,_r118;add.s32 _r510,_r509,-96;setp.lt.s32 _p227,_r510,0;@_p227 bra _L178;cvt.u32.u64 _r113,_d352;and.b32 _r511,_r779,_r111;
+setp.ne.b32 _p228,_r511,0;selp.b32 _r512,-1,0,_p228;xor.b32 _r513,_r113,_r512;and.b32 _r514,_r779,31;shr.u32 _r515,_r513,_r514;not.b32 _r123,_r515;setp.eq.b32 _p229,_r123,0;mov.b32 _r781,32;
+@_p229 bra _L179;add.s32 _r516,_r123,-1;not.b32 _r517,_r123;and.b32 _r518,_r517,_r516;popc.b32 _r781,_r518;_L179: add.s32 _r779,_r781,_r779;_L178: sub.s32 _r519,_r779,_r118;add.s32 _r520,_r519,-128;
+setp.lt.s32 _p230,_r520,0;@_p230 bra _L180;cvt.u32.u64 _r114,_d354;and.b32 _r521,_r779,_r111;setp.ne.b32 _p231,_r521,0;selp.b32 _r522,-1,0,_p231;xor.b32 _r523,_r114,_r522;and.b32 _r524,_r779,31;
+shr.u32 _r525,_r523,_r524;not.b32 _r124,_r525;setp.eq.b32 _p232,_r124,0;mov.b32 _r782,32;@_p232 bra _L181;add.s32 _r526,_r124,-1;not.b32 _r527,_r124;and.b32 _r528,_r527,_r526;popc.b32 _r782,_r528;
+_L181: add.s32 _r779,_r782,_r779;_L180: sub.s32 _r529,_r779,_r118;add.s32 _r530,_r529,-160;setp.lt.s32 _p233,_r530,0;@_p233 bra _L182;cvt.u32.u64 _r115,_d356;and.b32 _r531,_r779,_r111;
+setp.ne.b32 _p234,_r531,0;selp.b32 _r532,-1,0,_p234;xor.b32 _r533,_r115,_r532;and.b32 _r534,_r779,31;shr.u32 _r535,_r533,_r534;not.b32 _r125,_r535;setp.eq.b32 _p235,_r125,0;mov.b32 _r783,32;
+@_p235 bra _L183;add.s32 _r536,_r125,-1;not.b32 _r537,_r125;and.b32 _r538,_r537,_r536;popc.b32 _r783,_r538;_L183: add.s32 _r779,_r783,_r779;_L182: sub.s32 _r539,_r779,_r118;add.s32 _r540,_r539,-192;
+setp.lt.s32 _p236,_r540,0;@_p236 bra _L184;cvt.u32.u64 _r116,_d358;and.b32 _r541,_r779,_r111;setp.ne.b32 _p237,_r541,0;selp.b32 _r542,-1,0,_p237;xor.b32 _r543,_r116,_r542;and.b32 _r544,_r779,31;
+shr.u32 _r545,_r543,_r544;not.b32 _r126,_r545;setp.eq.b32 _p238,_r126,0;mov.b32 _r784,32;@_p238 bra _L185;add.s32 _r546,_r126,-1;not.b32 _r547,_r126;and.b32 _r548,_r547,_r546;popc.b32 _r784,_r548;
+_L185: add.s32 _r779,_r784,_r779;_L184: sub.s32 _r549,_r779,_r118;add.s32 _r550,_r549,-224;setp.lt.s32 _p239,_r550,0;@_p239 bra _L186;cvt.u32.u64 _r117,_d360;and.b32 _r551,_r779,_r111;
+setp.ne.b32 _p240,_r551,0;selp.b32 _r552,-1,0,_p240;xor.b32 _r553,_r117,_r552;and.b32 _r554,_r779,31;shr.u32 _r555,_r553,_r554;not.b32 _r127,_r555;setp.eq.b32 _p241,_r127,0;mov.b32 _r785,32;
+@_p241 bra _L187;add.s32 _r556,_r127,-1;not.b32 _r557,_r127;and.b32 _r558,_r557,_r556;popc.b32 _r785,_r558;_L187: add.s32 _r779,_r785,_r779;_L186: add.s32 _r559,_r118,256;
+setp.ne.b32 _p242,_r779,_r559;sub.s32 _r777,_r779,_r108;setp.lt.s32 _p243,_r777,0;and.pred _p244,_p242,_p243;@_p244 bra _L188;bra.uni _L172;_L188: and.b32 _r560,_r779,31;or.b32 _r561,_r560,32;
+mov.b64 _d373,1;shl.b64 _d372,_d373,_r561;and.b32 _r562,_r779,_r110;shr.u32 _r563,_r562,5;mul.wide.u32 _d374,_r563,8;add.s64 _d371,_d63,_d374;atom.relaxed.gpu.global.or.b64 _d370,[_d371],_d372;
+and.b32 _r564,_r779,_r111;setp.ne.b32 _p245,_r564,0;cvt.u32.u64 _r565,_d370;selp.b32 _r566,-1,0,_p245;xor.b32 _r567,_r565,_r566;shr.u32 _r568,_r567,_r560;not.b32 _r120,_r568;setp.eq.b32 _p246,_r120,0;
+mov.b32 _r776,32;@_p246 bra _L171;add.s32 _r569,_r120,-1;not.b32 _r570,_r120;and.b32 _r571,_r570,_r569;popc.b32 _r776,_r571;bra.uni _L171;_L189: ld.relaxed.gpu.global.u64 _d337,[_d565];
+and.b64 _d338,_d337,1;setp.ne.b64 _p210,_d338,0;not.pred _p211,_p210;@_p211 bra _L167;_L168: mov.u64 _d332,%%globaltimer;sub.s64 _d66,_d332,_d329;ld.b64 _d333,[_d565+184];ld.b64 _d334,[_d333];
+setp.gt.u64 _p208,_d66,_d334;@_p208 bra _L190;setp.gt.u64 _p209,_d66,32000;@_p209 bra _L191;bra.uni _L189;_L191: shr.u64 _d335,_d66,7;min.u64 _d336,_d335,4000;cvt.u32.u64 _r452,_d336;
+nanosleep.u32 _r452;bra.uni _L189;_L169: setp.eq.b32 _p249,_r779,_r109;@_p249 bra _L192;and.b32 _r128,_r107,1;setp.eq.b32 _p250,_r128,0;@_p250 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;
+bra.uni _L195;_L194: fence.acq_rel.sys;_L195: and.b32 _r573,_r779,65535;prmt.b32 _r572,_r573,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r572;setp.eq.b64 _p251,_d65,0;@_p251 bra _L192;
+setp.ne.b32 _p252,_r128,0;@_p252 bra _L196;fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197: shr.u32 _r574,_r572,8;prmt.b32 _r575,_r106,0,0x123U;shr.u32 _r576,_r575,8;
+cvt.u64.u32 _d376,_r576;shl.b64 _d377,_d376,32;cvt.u64.u32 _d378,_r574;or.b64 _d375,_d377,_d378;st.mmio.relaxed.sys.global.u64 [_d65],_d375;_L192: sub.s32 _r577,_r779,_r109;mul.wide.u32 _d381,_r577,8;
+not.b64 _d380,_d381;atom.release.gpu.global.add.u64 _d379,[_d565],_d380;_L147: setp.eq.b32 _p253,_r786,25;selp.b32 _r791,0,_r786,_p253;_L140: bar.warp.sync _r1;
+shfl.sync.idx.b32 _r578,_r791,_r726,31,_r1;setp.eq.b32 _p254,_r578,0;@_p254 bra _L198;bra.uni _L199;_L198: add.s32 _r758,_r758,1;ld.b32 _r579,[_d4+28];setp.lt.u32 _p255,_r758,_r579;@_p255 bra _L139;
+bra.uni _L200;_L190: ld.relaxed.gpu.global.u64 _d573,[_d508];_L201: shr.u64 _d67,_d573,32;setp.ne.b64 _p212,_d67,0;@_p212 bra _L202;or.b64 _d339,_d573,25769803776;
+atom.relaxed.gpu.global.cas.b64 _d68,[_d508],_d573,_d339;setp.eq.b64 _p215,_d68,_d573;mov.b32 _r786,6;mov.b64 _d573,_d68;@_p215 bra _L203;bra.uni _L201;_L202: cvt.u32.u64 _r453,_d67;
+min.u32 _r129,_r453,24;mov.b32 _r786,7;setp.eq.b32 _p213,_r129,6;@_p213 bra _L203;setp.eq.b32 _p214,_r129,10;@_p214 bra _L203;mov.b32 _r786,_r129;_L203: mov.b64 _d341,4;
+atom.relaxed.gpu.global.or.b64 _d340,[_d565],_d341;bra.uni _L147;_L5: cvt.u32.u64 _r792,_d3;bra.uni _L135;_L137: mov.b32 _r726,32;@_p340 bra _L200;add.s32 _r580,_r1,-1;not.b32 _r581,_r1;
+and.b32 _r582,_r581,_r580;popc.b32 _r726,_r582;_L200: mov.u64 _d382,%%globaltimer;max.u64 _d384,_d5,_d382;sub.s64 _d34,_d384,_d382;mov.u64 _d383,%%globaltimer;mov.u32 _r583,%%lanemask_lt;
+and.b32 _r67,_r583,_r1;popc.b32 _r68,_r67;add.s64 _d403,_d3,16;and.b32 _r69,_r68,31;setp.eq.b32 _p256,_r67,-1;selp.b32 _r70,1,0,_p256;shl.b32 _r71,_r684,4;shl.b32 _r72,_r69,4;shl.b32 _r73,_r69,2;
+shl.b32 _r74,_r684,2;shl.b32 _r75,_r69,3;shl.b32 _r76,_r684,3;selp.b32 _r77,32,1,_p341;add.s64 _d35,_d4,40;shl.b32 _r78,_r684,6;shl.b32 _r79,_r684,5;mul.lo.s32 _r80,_r684,48;mov.pred _p347,0;
+mov.b32 _r737,0;setp.ne.b32 _p257,_r67,0;bra.uni _L204;_L205: setp.eq.b32 _p336,_r67,0;bar.warp.sync _r1;@_p336 bra _L206;_L204: mov.b64 _d540,0;@_p257 bra _L207;mov.b64 _d541,0;_L208:
+ld.b32 _r727,[_d4+28];setp.ge.u32 _p258,_r737,_r727;@_p258 bra _L209;mul.wide.u32 _d385,_r737,32;add.s64 _d544,_d35,_d385;mul.wide.u32 _d543,_r737,8;neg.s64 _d542,_d543;mov.b32 _r728,_r737;_L210:
+ld.b64 _d39,[_d544+-8];ld.b64 _d40,[_d544];and.b64 _d386,_d40,-72057594037927936;setp.ne.b64 _p259,_d386,1080863910568919040;setp.eq.b64 _p260,_d39,0;or.pred _p3,_p260,_p259;not.pred _p261,_p3;
+@_p261 bra _L211;setp.gt.u64 _p262,_d40,1152921504606846975;selp.b32 _r736,11,1,_p262;bra.uni _L212;_L211: ld.relaxed.gpu.global.v2.u64 {_d387,_d388},[_d39];add.s64 _d390,_d39,16;
+ld.relaxed.gpu.global.v2.u64 {_d553,_d389},[_d390];{ .reg .b32 tmp; mov.b64 {tmp,_r738},_d389; }mov.b64 _d554,_d40;_L212: mov.pred _p351,-1;mov.pred _p350,0;@_p3 bra _L213;shr.u32 _r584,_r738,8;
+cvt.u32.u64 _r585,_d554;setp.ne.b32 _p263,_r584,_r585;mov.b32 _r736,2;@_p263 bra _L213;add.s64 _d392,_d553,256;ld.acquire.gpu.global.u64 _d391,[_d392];{ .reg .b32 tmp; mov.b64 {tmp,_r586},_d391; }
+min.u32 _r81,_r586,24;setp.eq.b32 _p264,_r81,0;@_p264 bra _L214;mov.b32 _r729,7;setp.eq.b32 _p265,_r81,10;@_p265 bra _L215;setp.ne.b32 _p266,_r81,6;@_p266 bra _L216;bra.uni _L215;_L216:
+mov.b32 _r729,_r81;bra.uni _L215;_L214: mov.b32 _r729,25;_L215: ld.b64 _d41,[_d4+8];ld.b64 _d42,[_d4+16];and.b64 _d393,_d42,-72057594037927936;setp.ne.b64 _p267,_d393,936748722493063168;
+setp.eq.b64 _p268,_d41,0;or.pred _p4,_p268,_p267;not.pred _p269,_p4;@_p269 bra _L217;setp.gt.u64 _p270,_d42,1152921504606846975;selp.b32 _r732,11,1,_p270;mov.b32 _r736,_r732;@_p4 bra _L218;_L219:
+mov.b64 _d549,_d546;mov.b64 _d550,_d547;mov.b32 _r734,_r733;mov.b64 _d551,_d548;_L218: @_p4 bra _L213;shr.u32 _r587,_r734,8;cvt.u32.u64 _r588,_d551;setp.ne.b32 _p271,_r587,_r588;mov.b32 _r730,2;
+mov.pred _p349,-1;mov.pred _p348,_p349;@_p271 bra _L220;setp.gt.u64 _p272,_d543,_d550;add.s64 _d397,_d550,_d542;setp.lt.u64 _p273,_d397,8;or.pred _p348,_p272,_p273;add.s64 _d398,_d549,_d543;
+selp.b32 _r730,3,_r735,_p348;selp.b64 _d552,_d552,_d398,_p348;_L220: mov.b32 _r736,_r730;@_p348 bra _L221;and.b64 _d399,_d552,7;setp.ne.b64 _p349,_d399,0;selp.b32 _r736,4,_r731,_p349;
+selp.b64 _d545,_d545,_d552,_p349;_L221: mov.pred _p351,-1;mov.b32 _r731,_r736;mov.b32 _r735,_r730;@_p349 bra _L213;ld.acquire.sys.global.u64 _d400,[_d545];setp.ge.u64 _p274,_d400,_d6;mov.pred _p351,0;
+mov.pred _p350,-1;mov.b32 _r731,_r736;mov.b32 _r735,_r730;@_p274 bra _L213;setp.ne.b32 _p351,_r729,25;mov.pred _p350,0;mov.b32 _r731,_r736;mov.b32 _r735,_r730;mov.b32 _r736,_r729;_L213:
+@_p351 bra _L222;setp.eq.b32 _p275,_r728,_r737;and.pred _p276,_p350,_p275;selp.b32 _r589,1,0,_p276;add.s32 _r737,_r737,_r589;add.s32 _r728,_r728,1;ld.b32 _r727,[_d4+28];add.s64 _d544,_d544,32;
+add.s64 _d543,_d543,8;add.s64 _d542,_d542,-8;setp.lt.u32 _p277,_r728,_r727;@_p277 bra _L210;bra.uni _L209;_L217: ld.relaxed.gpu.global.v2.u64 {_d546,_d547},[_d41];add.s64 _d396,_d41,16;
+ld.relaxed.gpu.global.v2.u64 {_d394,_d395},[_d396];{ .reg .b32 tmp; mov.b64 {tmp,_r733},_d395; }mov.b64 _d548,_d42;mov.b32 _r736,_r732;@_p4 bra _L218;bra.uni _L219;_L209: setp.eq.b32 _p278,_r737,_r727;
+selp.b32 _r736,0,25,_p278;_L222: setp.eq.b32 _p279,_r736,25;@_p279 bra _L223;bra.uni _L224;_L223: mov.b64 _d540,6;mov.pred _p352,-1;not.pred _p280,_p347;@_p280 bra _L225;bra.uni _L226;_L225:
+mov.u64 _d401,%%globaltimer;sub.s64 _d43,_d401,_d383;setp.ge.u64 _p347,_d43,_d34;min.u64 _d402,_d34,3000;setp.gt.u64 _p281,_d402,_d43;@_p281 bra _L227;ld.relaxed.gpu.global.u32 _r590,[_d403];
+setp.eq.b32 _p282,_r590,0;mov.b64 _d540,10;mov.pred _p352,_p347;@_p282 bra _L228;bra.uni _L226;_L228: setp.eq.b64 _p283,_d541,0;@_p283 bra _L229;_L230: setp.eq.b64 _p287,_d541,0;mov.pred _p353,0;
+mov.b64 _d540,-1;@_p287 bra _L231;add.s64 _d408,_d541,8;ld.relaxed.gpu.global.u64 _d407,[_d408];ld.b64 _d410,[_d541+16];ld.acquire.sys.global.u64 _d409,[_d410];setp.ne.b64 _p353,_d409,_d407;
+or.b64 _d540,_d409,4611686018427387904;_L231: @_p353 bra _L207;_L227: setp.gt.u64 _p288,_d43,32000;@_p288 bra _L232;bra.uni _L208;_L232: shr.u64 _d411,_d43,7;min.u64 _d412,_d411,4000;
+cvt.u32.u64 _r595,_d412;nanosleep.u32 _r595;bra.uni _L208;_L229: ld.b64 _d404,[_d3+8];setp.eq.b64 _p284,_d404,0;mov.b64 _d541,0;@_p284 bra _L230;ld.relaxed.gpu.global.u32 _r593,[_d404];
+and.b32 _r591,_r593,1;setp.ne.b32 _p285,_r591,0;@_p285 bra _L230;or.b32 _r594,_r593,1;atom.acquire.gpu.global.cas.b32 _r592,[_d404],_r593,_r594;setp.ne.b32 _p286,_r592,_r593;@_p286 bra _L230;
+ld.b64 _d406,[_d404+16];add.s64 _d405,_d406,256;st.relaxed.sys.global.u32 [_d405],_r594;mov.b64 _d541,_d404;bra.uni _L230;_L206: shl.b64 _d37,_d36,32;and.b64 _d418,_d37,4611686014132420608;
+or.b64 _d500,_d418,_d38;st.relaxed.gpu.global.u64 [_d417],_d500;fence.acq_rel.sys;ld.b64 _d503,[_d555+16];add.s64 _d501,_d503,128;st.relaxed.sys.global.u64 [_d501],_d500;
+ld.relaxed.gpu.global.u32 _r679,[_d555];add.s32 _r680,_r679,1;ld.b64 _d504,[_d555+16];add.s64 _d502,_d504,256;st.relaxed.sys.global.u32 [_d502],_r680;st.release.gpu.global.u32 [_d555],_r680;
+bra.uni _L204;_L224: cvt.u64.u32 _d540,_r736;mov.pred _p352,_p347;_L226: setp.eq.b64 _p289,_d541,0;mov.pred _p347,_p352;@_p289 bra _L207;ld.relaxed.gpu.global.u32 _r596,[_d541];add.s32 _r597,_r596,1;
+ld.b64 _d414,[_d541+16];add.s64 _d413,_d414,256;st.relaxed.sys.global.u32 [_d413],_r597;st.release.gpu.global.u32 [_d541],_r597;mov.pred _p347,_p352;_L207: bar.warp.sync _r1;cvt.u32.u64 _r599,_d540;
+{ .reg .b32 tmp; mov.b64 {tmp,_r601},_d540; }shfl.sync.idx.b32 _r598,_r599,_r726,31,_r1;shfl.sync.idx.b32 _r600,_r601,_r726,31,_r1;cvt.u64.u32 _d38,_r598;setp.lt.u32 _p290,_r600,1073741824;
+@_p290 bra _L233;cvt.u64.u32 _d36,_r600;and.b64 _d415,_d36,1073741824;setp.eq.b64 _p291,_d415,0;mov.b64 _d555,0;@_p291 bra _L234;ld.b64 _d555,[_d3+8];_L234: cvt.u32.u64 _r602,_d38;
+add.s64 _d417,_d555,8;ld.relaxed.gpu.global.u64 _d416,[_d417];cvt.u32.u64 _r82,_d416;sub.s32 _r603,_r602,_r82;and.b32 _r83,_r603,65535;setp.ge.u32 _p292,_r68,_r83;@_p292 bra _L235;
+and.b32 _r84,_r82,65535;mov.b32 _r739,_r68;bra.uni _L236;_L237: st.global.u64 [_d45],_d558;_L238: add.s32 _r739,_r739,_r684;setp.lt.u32 _p303,_r739,_r83;@_p303 bra _L236;bra.uni _L235;_L236:
+add.s32 _r612,_r739,_r84;ld.b32 _r613,[_d555+4];add.s32 _r614,_r613,2147483647;and.b32 _r615,_r614,_r612;ld.b64 _d421,[_d555+24];mul.wide.u32 _d422,_r615,32;add.s64 _d419,_d421,_d422;
+ld.global.v4.u32 {_r604,_r605,_r606,_r607},[_d419];add.s64 _d420,_d419,16;ld.global.v4.u32 {_r608,_r609,_r610,_r611},[_d420];cvt.u64.u32 _d423,_r605;shl.b64 _d424,_d423,32;cvt.u64.u32 _d44,_r604;
+or.b64 _d45,_d424,_d44;cvt.u64.u32 _d425,_r607;shl.b64 _d426,_d425,32;cvt.u64.u32 _d427,_r606;or.b64 _d558,_d426,_d427;setp.eq.b32 _p293,_r608,4;@_p293 bra _L239;setp.ne.b32 _p294,_r608,8;
+@_p294 bra _L240;and.b64 _d429,_d44,7;setp.ne.b64 _p296,_d429,0;@_p296 bra _L240;bra.uni _L237;_L239: and.b64 _d428,_d44,3;setp.eq.b64 _p295,_d428,0;@_p295 bra _L241;_L240: setp.eq.b32 _p297,_r608,0;
+@_p297 bra _L238;cvt.u64.u32 _d46,_r608;and.b64 _d556,_d46,7;setp.eq.b64 _p298,_d556,0;mov.b64 _d557,_d45;@_p298 bra _L242;mov.b64 _d557,_d45;_L243: .pragma "nounroll";cvt.u32.u64 _r616,_d558;
+st.global.u8 [_d557],_r616;add.s64 _d557,_d557,1;shr.u64 _d558,_d558,8;add.s64 _d556,_d556,-1;setp.ne.b64 _p299,_d556,0;@_p299 bra _L243;_L242: setp.lt.u32 _p300,_r608,8;@_p300 bra _L238;
+add.s64 _d47,_d45,_d46;cvt.u32.u64 _r617,_d558;st.global.u8 [_d557],_r617;add.s64 _d430,_d557,1;shr.u64 _d437,_d558,8;cvt.u32.u64 _r618,_d437;st.global.u8 [_d430],_r618;add.s64 _d431,_d557,2;
+shr.u64 _d438,_d558,16;cvt.u32.u64 _r619,_d438;st.global.u8 [_d431],_r619;add.s64 _d432,_d557,3;shr.u64 _d439,_d558,24;cvt.u32.u64 _r620,_d439;st.global.u8 [_d432],_r620;add.s64 _d433,_d557,4;
+{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d558; }st.global.u8 [_d433],_r621;add.s64 _d434,_d557,5;shr.u64 _d440,_d558,40;cvt.u32.u64 _r622,_d440;st.global.u8 [_d434],_r622;add.s64 _d435,_d557,6;
+shr.u64 _d441,_d558,48;cvt.u32.u64 _r623,_d441;st.global.u8 [_d435],_r623;add.s64 _d436,_d557,7;shr.u64 _d442,_d558,56;cvt.u32.u64 _r624,_d442;st.global.u8 [_d436],_r624;add.s64 _d559,_d557,8;
+setp.eq.b64 _p301,_d559,_d47;@_p301 bra _L238;_L244: mov.b32 _r625,0;st.global.u8 [_d559],_r625;add.s64 _d443,_d559,1;st.global.u8 [_d443],_r625;add.s64 _d444,_d559,2;st.global.u8 [_d444],_r625;
+add.s64 _d445,_d559,3;st.global.u8 [_d445],_r625;add.s64 _d446,_d559,4;st.global.u8 [_d446],_r625;add.s64 _d447,_d559,5;st.global.u8 [_d447],_r625;add.s64 _d448,_d559,6;st.global.u8 [_d448],_r625;
+add.s64 _d449,_d559,7;st.global.u8 [_d449],_r625;add.s64 _d559,_d559,8;setp.ne.b64 _p302,_d559,_d47;@_p302 bra _L244;bra.uni _L238;_L241: st.global.u32 [_d45],_r606;bra.uni _L238;_L235:
+shr.u32 _r626,_r602,16;shr.u64 _d450,_d416,16;cvt.u32.u64 _r85,_d450;sub.s32 _r627,_r626,_r85;and.b32 _r86,_r627,65535;setp.le.u32 _p304,_r86,_r70;or.pred _p305,_p256,_p304;@_p305 bra _L245;
+bra.uni _L246;_L245: cvt.u32.u64 _r660,_d36;{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d416; }sub.s32 _r661,_r660,_r88;and.b32 _r89,_r661,65535;setp.eq.b32 _p323,_r89,0;@_p323 bra _L205;
+and.b32 _r662,_r88,65535;add.s32 _r90,_r68,_r662;mov.b32 _r757,0;mov.b64 _d563,0;mov.b64 _d562,_d563;mov.b64 _d561,_d563;mov.b64 _d560,_d563;bra.uni _L247;_L248: add.s32 _r757,_r757,1;
+setp.eq.b32 _p335,_r89,_r757;@_p335 bra _L205;_L247: setp.lt.u32 _p324,_r68,_r77;and.b32 _r663,_r757,31;selp.b32 _r99,_r663,0,_p341;setp.eq.b32 _p325,_r99,0;and.pred _p326,_p325,_p324;
+@_p326 bra _L249;bra.uni _L250;_L249: add.s32 _r664,_r68,_r757;setp.lt.u32 _p327,_r664,_r89;@_p327 bra _L251;bra.uni _L250;_L251: ld.b32 _r673,[_d555+4];shl.b32 _r674,_r673,1;add.s32 _r675,_r90,_r757;
+add.s32 _r676,_r673,2147483647;and.b32 _r677,_r676,_r675;add.s32 _r678,_r677,_r674;ld.b64 _d482,[_d555+24];mul.wide.u32 _d483,_r678,32;add.s64 _d480,_d482,_d483;
+ld.global.v4.u32 {_r665,_r666,_r667,_r668},[_d480];add.s64 _d481,_d480,16;ld.global.v4.u32 {_r669,_r670,_r671,_r672},[_d481];cvt.u64.u32 _d484,_r666;shl.b64 _d485,_d484,32;cvt.u64.u32 _d486,_r665;
+or.b64 _d561,_d485,_d486;cvt.u64.u32 _d487,_r668;shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r667;or.b64 _d560,_d488,_d489;cvt.u64.u32 _d490,_r670;shl.b64 _d491,_d490,32;cvt.u64.u32 _d492,_r669;
+or.b64 _d562,_d491,_d492;cvt.u64.u32 _d493,_r672;shl.b64 _d494,_d493,32;cvt.u64.u32 _d495,_r671;or.b64 _d563,_d494,_d495;_L250: bar.warp.sync _r1;setp.eq.b32 _p328,_r68,_r99;@_p328 bra _L252;
+bra.uni _L248;_L252: and.b64 _d498,_d563,4;setp.ne.b64 _p331,_d498,0;@_p331 bra _L253;fence.acq_rel.gpu;bra.uni _L254;_L253: fence.acq_rel.sys;_L254: and.b64 _d496,_d563,3;setp.eq.b64 _p329,_d496,1;
+selp.b64 _d497,1,2,_p329;setp.eq.b64 _p330,_d496,0;selp.b64 _d53,0,_d497,_p330;setp.eq.b64 _p332,_d53,2;@_p332 bra _L255;setp.eq.b64 _p333,_d53,1;@_p333 bra _L256;bra.uni _L257;_L256:
+atom.relaxed.sys.global.add.u64 _d564,[_d561],_d560;bra.uni _L258;_L255: atom.relaxed.sys.global.cas.b64 _d564,[_d561],_d562,_d560;bra.uni _L258;_L257: st.relaxed.sys.global.u64 [_d561],_d560;
+mov.b64 _d564,0;_L258: and.b64 _d499,_d563,-8;setp.eq.b64 _p334,_d499,0;@_p334 bra _L248;st.relaxed.sys.global.u64 [_d499],_d564;bra.uni _L248;_L246: and.b32 _r87,_r85,65535;mov.b32 _r740,_r70;
+bra.uni _L259;_L260: add.s32 _r740,_r740,1;setp.eq.b32 _p322,_r740,_r86;@_p322 bra _L245;_L259: ld.b32 _r636,[_d555+4];add.s32 _r637,_r740,_r87;add.s32 _r638,_r636,2147483647;
+and.b32 _r639,_r638,_r637;add.s32 _r640,_r639,_r636;ld.b64 _d453,[_d555+24];mul.wide.u32 _d454,_r640,32;add.s64 _d451,_d453,_d454;ld.global.v4.u32 {_r628,_r629,_r630,_r631},[_d451];
+add.s64 _d452,_d451,16;ld.global.v4.u32 {_r632,_r633,_r634,_r635},[_d452];cvt.u64.u32 _d455,_r629;shl.b64 _d456,_d455,32;cvt.u64.u32 _d457,_r628;or.b64 _d48,_d456,_d457;cvt.u64.u32 _d458,_r631;
+shl.b64 _d459,_d458,32;cvt.u64.u32 _d460,_r630;or.b64 _d49,_d459,_d460;neg.s32 _r641,_r628;and.b32 _r642,_r641,15;min.u32 _r91,_r632,_r642;sub.s32 _r643,_r632,_r91;and.b32 _r92,_r643,-16;
+setp.ge.u32 _p306,_r72,_r92;@_p306 bra _L261;cvt.u64.u32 _d461,_r91;add.s64 _d50,_d48,_d461;add.s64 _d51,_d49,_d461;mov.b32 _r741,_r72;bra.uni _L262;_L263: add.s32 _r741,_r648,_r78;
+setp.lt.u32 _p310,_r741,_r92;@_p310 bra _L262;bra.uni _L261;_L262: cvt.u64.u32 _d52,_r741;add.s64 _d462,_d51,_d52;ld.global.v4.u32 {_r644,_r645,_r646,_r647},[_d462];add.s32 _r93,_r71,_r741;
+setp.lt.u32 _p307,_r93,_r92;mov.b32 _r746,0;cvt.u64.u32 _d511,_r93;mov.b32 _r742,_r746;mov.b32 _r743,_r746;mov.b32 _r744,_r746;mov.b32 _r745,_r746;@_p307 bra _L264;bra.uni _L265;_L264:
+add.s64 _d463,_d51,_d511;ld.global.v4.u32 {_r742,_r743,_r744,_r745},[_d463];_L265: cvt.u32.u64 _r648,_d52;add.s32 _r94,_r79,_r648;setp.ge.u32 _p308,_r94,_r92;cvt.u64.u32 _d510,_r94;
+mov.b32 _r747,_r746;mov.b32 _r748,_r746;mov.b32 _r749,_r746;@_p308 bra _L266;add.s64 _d464,_d51,_d510;ld.global.v4.u32 {_r746,_r747,_r748,_r749},[_d464];_L266: add.s32 _r95,_r80,_r648;
+setp.ge.u32 _p309,_r95,_r92;mov.b32 _r750,0;cvt.u64.u32 _d509,_r95;mov.b32 _r751,_r750;mov.b32 _r752,_r750;mov.b32 _r753,_r750;@_p309 bra _L267;add.s64 _d465,_d51,_d509;
+ld.global.v4.u32 {_r750,_r751,_r752,_r753},[_d465];_L267: add.s64 _d466,_d50,_d52;st.global.v4.u32 [_d466],{_r644,_r645,_r646,_r647};@_p307 bra _L268;bra.uni _L269;_L268: add.s64 _d467,_d50,_d511;
+st.global.v4.u32 [_d467],{_r742,_r743,_r744,_r745};_L269: @_p308 bra _L270;add.s64 _d468,_d50,_d510;st.global.v4.u32 [_d468],{_r746,_r747,_r748,_r749};_L270: @_p309 bra _L263;add.s64 _d469,_d50,_d509;
+st.global.v4.u32 [_d469],{_r750,_r751,_r752,_r753};bra.uni _L263;_L261: or.b32 _r649,_r628,_r630;or.b32 _r96,_r649,_r632;and.b32 _r650,_r96,7;setp.eq.b32 _p311,_r650,0;@_p311 bra _L271;
+and.b32 _r651,_r96,3;setp.eq.b32 _p312,_r651,0;sub.s32 _r97,_r632,_r92;@_p312 bra _L272;setp.ge.u32 _p313,_r69,_r97;mov.b32 _r755,_r69;@_p313 bra _L260;_L273: setp.lt.u32 _p314,_r755,_r91;
+selp.b32 _r653,0,_r92,_p314;add.s32 _r654,_r653,_r755;cvt.u64.u32 _d472,_r654;add.s64 _d471,_d48,_d472;add.s64 _d470,_d49,_d472;ld.global.u8 _r652,[_d470];st.global.u8 [_d471],_r652;
+add.s32 _r755,_r755,_r684;setp.lt.u32 _p315,_r755,_r97;@_p315 bra _L273;bra.uni _L260;_L271: sub.s32 _r98,_r632,_r92;setp.ge.u32 _p319,_r75,_r98;@_p319 bra _L260;mov.b32 _r754,_r75;_L274:
+setp.lt.u32 _p320,_r754,_r91;selp.b32 _r658,0,_r92,_p320;add.s32 _r659,_r658,_r754;cvt.u64.u32 _d479,_r659;add.s64 _d478,_d48,_d479;add.s64 _d477,_d49,_d479;ld.global.u64 _d476,[_d477];
+st.global.u64 [_d478],_d476;add.s32 _r754,_r754,_r76;setp.lt.u32 _p321,_r754,_r98;@_p321 bra _L274;bra.uni _L260;_L272: setp.ge.u32 _p316,_r73,_r97;@_p316 bra _L260;mov.b32 _r756,_r73;_L275:
+setp.lt.u32 _p317,_r756,_r91;selp.b32 _r656,0,_r92,_p317;add.s32 _r657,_r656,_r756;cvt.u64.u32 _d475,_r657;add.s64 _d474,_d48,_d475;add.s64 _d473,_d49,_d475;ld.global.u32 _r655,[_d473];
+st.global.u32 [_d474],_r655;add.s32 _r756,_r756,_r74;setp.lt.u32 _p318,_r756,_r97;@_p318 bra _L275;bra.uni _L260;_L233: cvt.u32.u64 _r681,_d38;min.u32 _r792,_r681,24;setp.eq.b32 _p337,_r681,0;
+@_p337 bra _L276;bra.uni _L135;_L276: setp.eq.b32 _p338,_r67,0;@_p338 bra _L277;bra.uni _L278;_L277: st.relaxed.gpu.global.u64 [_d4],_d6;_L278: bar.warp.sync _r1;mov.b32 _r792,25;bra.uni _L135;_L199:
+min.u32 _r792,_r578,24;_L135: setp.eq.b32 _p339,_r792,25;selp.b32 _r682,0,_r792,_p339;mov.b32 _v0,_r682;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
+        : "memory");
     return (peal_status_t)result_;
 }

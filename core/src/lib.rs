@@ -44,7 +44,7 @@ pub mod wire;
 
 pub use config::{Config, Device, Setting};
 #[cfg(all(feature = "std", not(loom)))]
-pub use context::{Context, Failure, Flags, Peer, Region, Remote};
+pub use context::{Context, Failure, Flags, Group, Peer, Region, Remote};
 #[cfg(feature = "std")]
 pub use cuda::{HandleType, RawPool, RawStream, Shareable, ShareableRef};
 pub use error::{Error, Result};
@@ -54,7 +54,7 @@ pub use identity::Identity;
 pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use mode::Mode;
 pub use path::Path;
-pub use peal_device::{ALL_CHANNELS, Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
+pub use peal_device::{ALL_CHANNELS, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
 #[cfg(all(feature = "std", not(loom)))]
 pub use probe::{Capability, CapabilityKind, probe, probe_path};
 #[cfg(all(feature = "std", not(loom)))]

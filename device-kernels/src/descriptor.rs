@@ -9,7 +9,7 @@ use static_assertions::const_assert_eq;
 use crate::queue::Queue;
 use crate::sys::{self, join, split};
 use crate::wait::Rank;
-use crate::{LocalHandle, PeerHandle, RemoteHandle, Status};
+use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
@@ -54,6 +54,7 @@ pub const fn stamp(generation: u32, flags: u32) -> u32 {
 
 #[derive(Clone, Copy)]
 enum Kind {
+    Group = 0,
     Local = 1,
     Remote = 2,
     Peer = 3,
@@ -97,6 +98,11 @@ impl Mint {
     pub fn peer(self, descriptor: u64, generation: u32) -> PeerHandle {
         PeerHandle { descriptor, tag: self.tag(Kind::Peer, generation) }
     }
+}
+
+/// The handle of the group whose [`Roster`](crate::group::Roster) fills this region.
+pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle {
+    GroupHandle { descriptor, tag: tag ^ (Kind::Local as u64 ^ Kind::Group as u64) << 56 }
 }
 
 /// A descriptor as one thread read it, not yet known to be its handle's.
@@ -159,7 +165,7 @@ macro_rules! readable {
     )*};
 }
 
-readable!(LocalHandle => Kind::Local, RemoteHandle => Kind::Remote, PeerHandle => Kind::Peer);
+readable!(GroupHandle => Kind::Group, LocalHandle => Kind::Local, RemoteHandle => Kind::Remote, PeerHandle => Kind::Peer);
 
 impl Reading {
     #[inline(always)]

@@ -29,4 +29,13 @@ pub struct PeerHandle {
     pub(crate) tag: u64,
 }
 
-assert_eq_size!(LocalHandle, RemoteHandle, PeerHandle, [u8; 16]);
+/// Names a group of ranks. Opaque; all zeros is no group. It may be copied freely and used from any thread, but not
+/// after its group has been destroyed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GroupHandle {
+    pub(crate) descriptor: u64,
+    pub(crate) tag: u64,
+}
+
+assert_eq_size!(GroupHandle, LocalHandle, RemoteHandle, PeerHandle, [u8; 16]);

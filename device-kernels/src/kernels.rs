@@ -1,8 +1,9 @@
 //! The library's own kernels. None stays resident, which would hang `cudaDeviceSynchronize`.
 
 use crate::inbox::{Counts, Inbox};
-use crate::sys::{self, Order};
-use crate::{Block, Team};
+use crate::stream::{StreamPut, StreamWait};
+use crate::sys::{self, Order, Word32};
+use crate::{Block, Status, Team};
 
 /// How long a delivery waits for more, since a launch costs about as much.
 const LINGER_NS: u64 = 30_000;
@@ -43,4 +44,71 @@ pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32)
     if team.leads() {
         inbox.exchange().deliveries.store(number, Order::SysRelease);
     }
+}
+
+/// Keeps the first failure where the host can read it.
+#[inline(always)]
+fn report(team: Block, failure: &Word32, outcome: Result<(), Status>) {
+    if let Err(status) = outcome
+        && team.leads()
+        && failure.load(Order::SysRelaxed) == 0
+    {
+        failure.store(status as u32, Order::SysRelaxed);
+    }
+}
+
+/// Puts one slice for each block.
+///
+/// # Safety
+/// The crate's contract, and `failure` is valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn peal_stream_put(put: StreamPut, slice: u64, failure: *const Word32) {
+    let (team, at) = (Block::live(), u64::from(sys::block_index()) * slice);
+    let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, .. } = put;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let outcome = crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
+        report(team, &*failure, outcome);
+    }
+}
+
+/// A put with signal, unless an earlier operation has failed, whose data the signal would vouch for. One block.
+///
+/// # Safety
+/// The crate's contract, and `failure` is valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn peal_stream_put_signal(put: StreamPut, failure: *const Word32) {
+    let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel } = put;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (team, failure) = (Block::live(), &*failure);
+        if !team.any(team.leads() && failure.load(Order::SysRelaxed) != 0) {
+            let outcome = crate::put_signal(
+                team,
+                dst,
+                dst_offset,
+                src,
+                src_offset,
+                bytes,
+                signal,
+                signal_offset,
+                op,
+                value,
+                channel,
+                0,
+            );
+            report(team, failure, outcome);
+        }
+    }
+}
+
+/// Waits for a signal, applying arrivals meanwhile. One block.
+///
+/// # Safety
+/// The crate's contract, and `failure` is valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn peal_stream_wait(wait: StreamWait, failure: *const Word32) {
+    let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (Block::live(), wait);
+    // SAFETY: the caller's promise.
+    unsafe { report(team, &*failure, crate::wait_signal(team, signal, offset, compare, value, timeout_ns).map(drop)) }
 }

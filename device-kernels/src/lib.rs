@@ -28,6 +28,8 @@ mod c_api;
 pub mod copy;
 #[doc(hidden)]
 pub mod descriptor;
+#[doc(hidden)]
+pub mod group;
 mod handle;
 #[doc(hidden)]
 pub mod inbox;
@@ -40,6 +42,8 @@ pub mod queue;
 pub mod staging;
 mod status;
 #[doc(hidden)]
+pub mod stream;
+#[doc(hidden)]
 pub mod sys;
 mod team;
 #[doc(hidden)]
@@ -47,7 +51,7 @@ pub mod wait;
 #[doc(hidden)]
 pub mod wqe;
 
-pub use handle::{LocalHandle, PeerHandle, RemoteHandle};
+pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 pub use ops::*;
 pub use status::Status;
 pub use team::{Block, Team, Thread, Warp};

@@ -190,7 +190,7 @@ impl Remote {
     }
 
     /// Handles tell contexts apart by only 16 bits, which is not enough for safe code.
-    fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
+    pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
         if std::sync::Arc::ptr_eq(region.context.shared(), &self.session.shared) {
             return Ok(region.handles.host);
         }

@@ -2,6 +2,7 @@
 
 mod errands;
 mod exports;
+mod group;
 mod handler;
 mod host;
 mod meeting;
@@ -11,11 +12,15 @@ mod remote;
 mod session;
 mod shared;
 mod slots;
+mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::Arc;
 
 use errands::ErrandThread;
+pub use group::Group;
 pub use host::Flags;
 pub use peer::{Failure, Peer};
 pub use region::Region;
@@ -24,6 +29,7 @@ use shared::Shared;
 
 use crate::control::Control;
 use crate::cuda::{self, Driver, Gpu};
+use crate::gdr::Gdr;
 use crate::memory::{Block, Registration};
 use crate::proxy::ProxyThread;
 use crate::wire::Address;
@@ -92,8 +98,13 @@ impl Context {
             let why = "PEAL_FABRIC and PEAL_GDRCOPY can be yes only in a context with a GPU";
             return Err(Error::new(Status::Unsupported, why));
         }
+        let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
+        Self::start(config, gpu, gdr, first_index)
+    }
+
+    fn start(config: &Config, gpu: Option<Arc<Gpu>>, gdr: Gdr, first_index: u32) -> Result<Self> {
         let (errands, errand_thread) = ErrandThread::start()?;
-        let shared = Arc::new(Shared::new(config, gpu, errands, first_index)?);
+        let shared = Arc::new(Shared::new(config, gpu, gdr, errands, first_index)?);
         let proxy = ProxyThread::start(&shared.proxy)?;
         let control = Control::start(shared.identity, config, Arc::new(handler::Desk::new(&shared)))?;
         Ok(Self(Arc::new(Running { shared, control: Some(control), errands: Some(errand_thread), _proxy: proxy })))

@@ -36,7 +36,7 @@ pub struct Failure {
 /// A context that this one can send to. Dropping it disconnects it.
 pub struct Peer {
     pub(super) session: Arc<Session>,
-    handles: Both<PeerHandle>,
+    pub(super) handles: Both<PeerHandle>,
     is_connected: bool,
     pub(super) context: Context,
 }

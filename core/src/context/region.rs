@@ -140,7 +140,7 @@ impl Region {
     }
 
     /// The address, for host threads, of a range that is inside the region.
-    fn locate(&self, offset: u64, bytes: usize) -> Result<u64> {
+    pub(super) fn locate(&self, offset: u64, bytes: usize) -> Result<u64> {
         self.memory()?;
         if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
             let why = format_args!("{bytes} bytes at offset {offset} leave a region of {}", self.len);
@@ -204,7 +204,7 @@ impl Region {
         Ok(())
     }
 
-    fn check_signal(&self, offset: u64) -> Result<()> {
+    pub(super) fn check_signal(&self, offset: u64) -> Result<()> {
         if self.locate(offset, 8)?.is_multiple_of(8) {
             return Ok(());
         }

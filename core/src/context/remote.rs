@@ -26,6 +26,8 @@ use crate::{Error, Mode, Path, Result, Status};
 pub struct Remote {
     region: u32,
     len: u64,
+    /// How far its first byte is past an 8-byte boundary.
+    pub(super) skew: u64,
     pub(super) handles: Both<RemoteHandle>,
     /// Where it is mapped; zeros if it is not.
     pub(super) mapped: Addresses,
@@ -51,6 +53,7 @@ impl Remote {
         let mut remote = Self {
             region: key.region,
             len: key.length,
+            skew: key.address % 8,
             handles: Both { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
             why_not_mapped: None,
@@ -109,7 +112,7 @@ impl Remote {
                     is_owners_kind && if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
                 (u32::from(has_atomics) * MAPPED_ATOMICS) | (u32::from(on_gpu && mapping.same_gpu()) * SAME_GPU)
             });
-            let (address, mapped) = (key.address % 8, self.mapped.for_poster(on_gpu));
+            let (address, mapped) = (self.skew, self.mapped.for_poster(on_gpu));
             let descriptor = Descriptor { address, length: key.length, key: key.region, mapped, ..Default::default() };
             side.describe_import(id, self.session.slot, flags, descriptor)
         })

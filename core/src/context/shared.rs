@@ -8,14 +8,17 @@ use super::errands::Errands;
 use super::exports::Exports;
 use super::session::Session;
 use super::slots::Slots;
+use super::stream::StreamKernels;
 use crate::cache::Limits;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Module};
 use crate::gdr::Gdr;
 use crate::memory::Mapper;
 use crate::plane::{Ids, Side};
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::sync::Mutex;
-use crate::{Config, Identity, Mode, Result};
+use crate::{Config, Identity, Result};
+
+const KERNELS: &str = include_str!("../cuda/kernels.ptx");
 
 /// One thing for the host's threads, and one for the GPU's if the context has one.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +31,14 @@ impl<T> Both<T> {
     /// The one that the context's kernels use, which on a CPU rank are host threads.
     pub fn for_kernels(&self) -> &T {
         self.gpu.as_ref().unwrap_or(&self.host)
+    }
+
+    /// The GPU's if there is one and `on_gpu` asks for it, else the host's.
+    pub fn for_threads(&self, on_gpu: bool) -> T
+    where
+        T: Copy,
+    {
+        if on_gpu { *self.for_kernels() } else { self.host }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
@@ -52,6 +63,7 @@ pub(super) struct Shared {
     pub proxy: Arc<Proxy>,
     pub sides: Both<Arc<Side>>,
     pub inbox: Option<Arc<InboxMemory>>,
+    pub stream_kernels: Option<StreamKernels>,
     pub mapper: Mapper,
     pub gdr: Gdr,
     pub errands: Errands,
@@ -64,17 +76,21 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(config: &Config, gpu: Option<Arc<Gpu>>, errands: Errands, first_index: u32) -> Result<Self> {
+    pub fn new(config: &Config, gpu: Option<Arc<Gpu>>, gdr: Gdr, errands: Errands, first_index: u32) -> Result<Self> {
         let identity = Identity::new_context()?;
-        let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
         let side = |on| Side::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
         let sides = Both { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
         let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config.inbox).map(Arc::new)).transpose()?;
+        let mut stream_kernels = None;
         let parts = match (&gpu, &sides.gpu, &inbox) {
             (Some(gpu), Some(side), Some(inbox)) => {
+                // Loading a kernel at its first launch would wait for the very kernel that needs it.
+                // SAFETY: the image is PTX text.
+                let module = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?;
+                stream_kernels = Some(StreamKernels::new(gpu, &module)?);
                 // SAFETY: whoever keeps the side for its inbox keeps this memory too.
                 side.start(config, Some(unsafe { inbox.inbox() }), None)?;
-                Some(GpuParts { gpu, side, inbox })
+                Some(GpuParts { gpu, side, inbox, delivery: module.kernel("peal_deliver")? })
             }
             _ => None,
         };
@@ -89,6 +105,7 @@ impl Shared {
             proxy,
             sides,
             inbox,
+            stream_kernels,
             gdr,
             errands,
             exports: Exports::new(config),

@@ -10,10 +10,9 @@ use peal_device::sys::Order;
 
 use super::arrivals::InboxMemory;
 use crate::Result;
-use crate::cuda::{Gpu, Module, Stream};
+use crate::cuda::{Gpu, Kernel, Stream};
 use crate::plane::Side;
 
-const KERNELS: &str = include_str!("../cuda/kernels.ptx");
 /// Enough warps to fill PCIe, in a block that fits beside most kernels.
 const THREADS: u32 = 512;
 const RETRY: Duration = Duration::from_millis(100);
@@ -32,10 +31,7 @@ pub(super) struct Courier {
 }
 
 impl Courier {
-    /// Loads the kernel now: loading it later would wait for the very kernel that needs the delivery.
-    pub fn start(gpu: &Arc<Gpu>, side: Arc<Side>, memory: Arc<InboxMemory>) -> Result<Self> {
-        // SAFETY: the image is PTX text.
-        let kernel = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?.kernel("peal_deliver")?;
+    pub fn start(gpu: &Arc<Gpu>, kernel: Kernel, side: Arc<Side>, memory: Arc<InboxMemory>) -> Result<Self> {
         let (stream, orders) = (Stream::new(gpu)?, Arc::new(Orders::default()));
         let (my_orders, my_memory) = (orders.clone(), memory.clone());
         let run = move || {

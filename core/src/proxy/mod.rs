@@ -34,7 +34,7 @@ use regions::Regions;
 pub(crate) use regions::{Addresses, region_number};
 use target::{ReplyBuffers, Target};
 
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Kernel};
 use crate::memory::Block;
 use crate::plane::Side;
 use crate::{Config, Result};
@@ -52,6 +52,7 @@ pub(crate) struct GpuParts<'a> {
     pub gpu: &'a Arc<Gpu>,
     pub side: &'a Arc<Side>,
     pub inbox: &'a Arc<InboxMemory>,
+    pub delivery: Kernel,
 }
 
 pub(crate) struct Proxy {
@@ -74,9 +75,9 @@ impl Proxy {
             Some(parts) => Block::pinned(parts.gpu, bytes),
             None => Block::host(bytes),
         })?;
-        let arrivals = gpu.map(|GpuParts { gpu, side, inbox }| {
+        let arrivals = gpu.map(|GpuParts { gpu, side, inbox, delivery }| {
             // SAFETY: a context makes one proxy for its inbox.
-            Courier::start(gpu, side.clone(), inbox.clone())
+            Courier::start(gpu, delivery, side.clone(), inbox.clone())
                 .map(|courier| unsafe { Arrivals::new(inbox.clone(), courier) })
         });
         let target =

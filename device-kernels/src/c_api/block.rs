@@ -1,7 +1,7 @@
 //! The operations as called by a block.
 
 use super::{CompareCode, SignalOpCode, answer};
-use crate::{Block, Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
+use crate::{Block, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
 
 /// `peal_put`, once for the block. Every live thread of the block calls with equal arguments, is
 /// synchronised on entry and exit, and gets the same result.
@@ -176,4 +176,12 @@ pub unsafe extern "C" fn peal_wait_signal_block(
             seen,
         )
     }
+}
+
+/// `peal_barrier`, once for the block. Every live thread of the block calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_barrier_block(group: GroupHandle, timeout_ns: u64) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::barrier(Block::live(), group, timeout_ns)) }
 }

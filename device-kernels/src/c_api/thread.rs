@@ -1,7 +1,7 @@
 //! The operations as called by one thread. Lanes of a warp may call with any mix of arguments.
 
 use super::{CompareCode, SignalOpCode, answer};
-use crate::{Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Thread};
+use crate::{Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Thread};
 
 /// Writes `bytes` from a local region to a peer's. The source may be reused after a flush.
 #[unsafe(no_mangle)]
@@ -168,4 +168,12 @@ pub unsafe extern "C" fn peal_wait_signal(
             seen,
         )
     }
+}
+
+/// Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
+/// time. After a timeout, call it again to go on with the same barrier.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_barrier(group: GroupHandle, timeout_ns: u64) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::barrier(Thread, group, timeout_ns)) }
 }

@@ -1,7 +1,7 @@
 //! The operations as called by a warp.
 
 use super::{CompareCode, SignalOpCode, answer};
-use crate::{Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Warp};
+use crate::{Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Warp};
 
 /// `peal_put`, once for the warp. Every live thread of the warp calls with equal arguments, is
 /// synchronised on entry and exit, and gets the same result.
@@ -176,4 +176,12 @@ pub unsafe extern "C" fn peal_wait_signal_warp(
             seen,
         )
     }
+}
+
+/// `peal_barrier`, once for the warp. Every live thread of the warp calls with equal arguments, is
+/// synchronised on entry and exit, and gets the same result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_barrier_warp(group: GroupHandle, timeout_ns: u64) -> Status {
+    // SAFETY: the caller keeps the crate's contract.
+    unsafe { Status::of(crate::barrier(Warp::live(), group, timeout_ns)) }
 }

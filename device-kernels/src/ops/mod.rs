@@ -1,12 +1,14 @@
 //! The operations that kernels call. The crate's documentation has their safety contract.
 
 mod atomic;
+mod barrier;
 mod flush;
 mod local;
 mod send;
 mod transfer;
 
 pub use atomic::{SignalOp, compare_swap, fetch_add, signal_add, signal_set};
+pub use barrier::barrier;
 pub use flush::{ALL_CHANNELS, flush};
 pub use local::{Compare, peer_pointer, signal_read, signal_reset, wait_signal};
 pub use transfer::{get, put, put_signal, put_value};

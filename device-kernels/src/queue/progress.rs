@@ -44,6 +44,12 @@ impl Queue {
         Progress(self.progress.load(Order::Relaxed)).check()
     }
 
+    /// The same, with later reads ordered after it.
+    #[inline(always)]
+    pub(crate) fn check_after_acquire(&self) -> Result<(), Status> {
+        self.progress().check()
+    }
+
     /// Why the channel failed, if it has.
     pub fn failure(&self) -> Option<Status> {
         Status::from_code(split(self.progress().0)[1]).into_result().err()

@@ -126,6 +126,12 @@ pub fn block_position() -> (u32, u32) {
     (index, width * height * special!("ntid.z"))
 }
 
+/// The caller's block, in a grid of one dimension.
+#[inline(always)]
+pub fn block_index() -> u32 {
+    special!("ctaid.x")
+}
+
 /// The lanes that happen to run this instruction together.
 #[inline(always)]
 pub fn active_lanes() -> u32 {

@@ -7,6 +7,8 @@
 
 mod application;
 mod calls;
+#[cfg(not(loom))]
+mod library;
 mod pages;
 mod rules;
 mod state;

@@ -1,0 +1,213 @@
+//! Connecting all the ranks of a job through the launcher's all-gather.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use peal_device::descriptor::group_handle;
+use peal_device::group::{Member, Roster};
+use peal_device::sys::Word64;
+use peal_device::{GroupHandle, Thread};
+
+use super::{Context, Peer, Region, Remote};
+use crate::sync::Mutex;
+use crate::text::Escaped;
+use crate::{Error, Result, Status};
+
+/// More than any address or key, so that a broken all-gather cannot ask for all memory.
+const LONGEST_PART: u32 = 16 << 20;
+
+type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
+
+/// The launcher's all-gather, for parts of any length.
+struct Collective {
+    size: u32,
+    all_gather: AllGather,
+}
+
+impl Collective {
+    fn gather_equal(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        let mut all = vec![0; mine.len() * self.size as usize];
+        (self.all_gather)(mine, &mut all).map_err(|error| error.during("the all-gather"))?;
+        Ok(all)
+    }
+
+    /// Every rank's part. A rank that failed takes part all the same, so that the others fail too and do not hang.
+    fn gather(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        let (status, mut part) = match &mine {
+            Ok(part) => (Status::Ok, part.clone()),
+            Err(error) => (error.status(), error.to_string().into_bytes()),
+        };
+        let heads = self.gather_equal([status as u32, part.len() as u32].map(u32::to_le_bytes).as_flattened())?;
+        let heads: Vec<u32> = heads.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        let heads = heads.as_chunks::<2>().0;
+        let longest = heads.iter().map(|&[_, len]| len).max().unwrap_or(0);
+        if longest > LONGEST_PART {
+            return Err(Error::new(Status::InvalidArgument, "the all-gather returned bytes that no rank sent"));
+        }
+        part.resize(longest as usize, 0);
+        let parts = if longest == 0 { Vec::new() } else { self.gather_equal(&part)? };
+        mine?;
+        let parts = heads.iter().enumerate().map(|(rank, &[status, len])| {
+            let part = &parts[rank * longest as usize..][..len as usize];
+            match Status::from_code(status) {
+                Status::Ok => Ok(part.to_vec()),
+                status => Err(Error::new(status, format_args!("rank {rank} failed: {}", Escaped::new(part)))),
+            }
+        });
+        parts.collect()
+    }
+
+    /// Succeeds on every rank, or on none.
+    fn agree<T>(&mut self, mine: Result<T>) -> Result<T> {
+        self.gather(mine.as_ref().map(|_| Vec::new()).map_err(Error::clone))?;
+        mine
+    }
+
+    fn import_all(&mut self, peers: &[Peer], key: Result<Vec<u8>>) -> Result<Vec<Remote>> {
+        let keys = self.gather(key)?;
+        self.agree(peers.iter().zip(keys).map(|(peer, key)| peer.import(&key)).collect())
+    }
+}
+
+/// What one kind of thread needs for barriers.
+struct Barrier {
+    handle: GroupHandle,
+    // Dropped in this order: the handle goes stale before what the roster names.
+    _roster: Region,
+    _imports: Vec<Remote>,
+    _arrivals: Region,
+}
+
+impl Barrier {
+    fn new(context: &Context, rank: u32, peers: &[Peer], collective: &mut Collective, on_gpu: bool) -> Result<Self> {
+        let alloc = |bytes| if on_gpu { context.alloc(bytes as u64) } else { context.alloc_host(bytes as u64) };
+        let arrivals = collective.agree(alloc(peers.len() * 8))?;
+        let imports = collective.import_all(peers, arrivals.key())?;
+        let fill = || {
+            let region = alloc(size_of::<Roster>() + peers.len() * size_of::<Member>())?;
+            let (barriers, size) = (Word64::new(0), peers.len() as u32);
+            let roster = Roster { barriers, arrivals: arrivals.handles.for_threads(on_gpu), rank, size };
+            let members = peers.iter().zip(&imports).map(|(peer, import)| Member {
+                peer: peer.handles.for_threads(on_gpu),
+                arrivals: import.handles.for_threads(on_gpu),
+            });
+            let (members, start) = (members.collect::<Vec<_>>(), region.start.for_poster(false));
+            // SAFETY: the region was sized for both, and they are plain data in host memory.
+            unsafe {
+                region.copy_in(start, (&raw const roster) as u64, size_of::<Roster>() as u64)?;
+                region.copy_in(
+                    start + size_of::<Roster>() as u64,
+                    members.as_ptr() as u64,
+                    size_of_val(&members[..]) as u64,
+                )?;
+            }
+            Ok(region)
+        };
+        let roster: Region = collective.agree(fill())?;
+        let handle = group_handle(roster.handles.for_threads(on_gpu));
+        Ok(Self { handle, _roster: roster, _imports: imports, _arrivals: arrivals })
+    }
+}
+
+/// All the ranks of a job, each connected to each. It takes one of the context's peers for every rank, its own too.
+///
+/// It must not be dropped while a kernel uses its handle. End with a barrier, so that no rank leaves early.
+pub struct Group {
+    rank: u32,
+    collective: Mutex<Collective>,
+    /// Locked for the length of a barrier, since a rank has one at a time.
+    host_barrier: Mutex<Barrier>,
+    kernel_barrier: Barrier,
+    peers: Vec<Peer>,
+}
+
+/// Equal for contexts that share a loopback interface.
+fn network(context: &Context) -> Vec<u8> {
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    [&context.shared().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
+}
+
+impl Group {
+    /// Connects `size` ranks, each of which calls this with its own context and number.
+    ///
+    /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
+    /// the order of their numbers. It is called only from here and from [`Group::import_all`]. If the ranks span hosts,
+    /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where.
+    pub fn new(
+        context: &Context,
+        rank: u32,
+        size: u32,
+        all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        if rank >= size {
+            return Err(Error::new(Status::InvalidArgument, format_args!("a group of {size} has no rank {rank}")));
+        }
+        let collective = Collective { size, all_gather: Box::new(all_gather) };
+        Self::form(context, rank, collective).map_err(|error| error.during("forming a group"))
+    }
+
+    fn form(context: &Context, rank: u32, mut collective: Collective) -> Result<Self> {
+        let numbers = collective.gather_equal(&rank.to_le_bytes())?;
+        if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
+            return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
+        }
+        let networks = collective.gather(Ok(network(context)))?;
+        let spans_hosts = networks.iter().any(|network| *network != networks[0]);
+        let listens = spans_hosts && context.control().why_no_tcp().is_none();
+        let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
+        let addresses = collective.gather(widened.map(|()| context.address()))?;
+        let peers = addresses.iter().zip(0..).map(|(address, rank): (_, u32)| {
+            context.connect(address).map_err(|error| error.during(format_args!("rank {rank}")))
+        });
+        let peers: Vec<Peer> = collective.agree(peers.collect())?;
+        let host_barrier = Mutex::new(Barrier::new(context, rank, &peers, &mut collective, false)?);
+        let kernel_barrier = Barrier::new(context, rank, &peers, &mut collective, context.gpu().is_some())?;
+        Ok(Self { rank, collective: Mutex::new(collective), host_barrier, kernel_barrier, peers })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// The connection to each rank, this one included, by number.
+    pub fn peers(&self) -> &[Peer] {
+        &self.peers
+    }
+
+    /// What the context's kernels name this group by.
+    pub fn handle(&self) -> GroupHandle {
+        self.kernel_barrier.handle
+    }
+
+    /// Every rank calls this with a region of its own, and gets an import of each, by rank.
+    pub fn import_all(&self, region: &Region) -> Result<Vec<Remote>> {
+        self.collective.lock().import_all(&self.peers, region.key())
+    }
+
+    /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
+    /// kernels' barrier. After a timeout, call it again to go on with the same barrier.
+    pub fn barrier(&self, timeout: Duration) -> Result<()> {
+        let barrier = self.host_barrier.lock();
+        // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
+        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
+        outcome.map_err(|status| {
+            let failed =
+                self.peers.iter().zip(0..).find_map(|(peer, rank): (_, u32)| Some((peer.failure().ok()??, rank)));
+            match failed.filter(|_| status != Status::TimedOut) {
+                Some((failure, rank)) => {
+                    Error::new(status, format_args!("channel {} to rank {rank}: {}", failure.channel, failure.message))
+                }
+                None => status.into(),
+            }
+            .during("in a barrier")
+        })
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.peers.len()).finish_non_exhaustive()
+    }
+}

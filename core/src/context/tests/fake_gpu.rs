@@ -1,0 +1,168 @@
+//! Contexts with a GPU, on the fake driver: staging, the inbox, delivery and short copies.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::*;
+use crate::cuda::fake::{Hardware, Machine, Process};
+use crate::cuda::{Code, HandleType};
+use crate::gdr::stand_in::{Build, StandIn};
+use crate::{ALL_CHANNELS, Compare, Region, SignalOp, Status};
+
+fn process() -> (Machine, Arc<Process>) {
+    let machine = Machine::new(Hardware::default());
+    let process = machine.process();
+    process.define_library_kernels();
+    (machine, process)
+}
+
+fn on_gpu(path: Path, process: &Arc<Process>) -> crate::Result<Context> {
+    Context::with_driver(&Config { device: Device::Gpu(0), gdrcopy: Mode::No, ..config(path) }, process.clone())
+}
+
+fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len() as usize];
+    region.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn every_pair_of_memories_moves_more_than_staging_and_the_inbox_hold() {
+    const LEN: u64 = 1_300_003;
+    let (machine, process) = process();
+    for path in PATHS {
+        let (a, b) = (on_gpu(path, &process).unwrap(), on_gpu(path, &process).unwrap());
+        let peer = a.connect(&b.address()).unwrap();
+        let alloc =
+            |context: &Context, on_gpu| if on_gpu { context.alloc(LEN + 32) } else { context.alloc_host(LEN + 32) };
+        for (seed, (here, there)) in
+            [(true, true), (true, false), (false, true), (false, false)].into_iter().enumerate()
+        {
+            let [source, back] = [(); 2].map(|()| alloc(&a, here).unwrap());
+            let [target, signal] = [(); 2].map(|()| alloc(&b, there).unwrap());
+            let [to, flag] = [&target, &signal].map(|region| peer.import(&region.key().unwrap()).unwrap());
+            assert_eq!(to.path(), path);
+            let data = pattern(LEN as usize, seed);
+            source.write(3, &data).unwrap();
+
+            to.put_signal(5, &source, 3, LEN, &flag, 8, SignalOp::Add, 7, 1, PROMPT).unwrap();
+            assert_eq!(signal.wait_signal(8, Compare::Ne, 0, PATIENCE), Ok(7));
+            assert!(contents(&target) == [&[0; 5], &data[..], &[0; 27]].concat(), "{path} {here} {there}");
+            to.get(5, &back, 14, LEN, 0, PROMPT).unwrap();
+            flag.put_value(17, 0x030201, 3, 0, PROMPT).unwrap();
+            peer.flush(ALL_CHANNELS, PATIENCE).unwrap();
+            assert!(contents(&back) == [&[0; 14], &data[..], &[0; 18]].concat(), "{path} {here} {there}");
+            assert_eq!((flag.compare_swap(8, 7, 20, 0), flag.fetch_add(8, 2, 0)), (Ok(7), Ok(20)));
+            assert_eq!((signal.signal_read(8), signal.signal_read(16)), (Ok(22), Ok(0x0302_0100)));
+        }
+    }
+    assert_eq!((process.leaks(), machine.violations()), (vec![], vec![]));
+}
+
+#[test]
+fn the_proxy_and_the_control_thread_never_call_the_driver() {
+    let (_machine, process) = process();
+    let callers = Arc::new(Mutex::new(std::collections::BTreeSet::new()));
+    let seen = callers.clone();
+    // Every use of the driver begins by making its context current.
+    process.on_call("cuCtxPushCurrent", move || {
+        seen.lock()
+            .unwrap()
+            .extend(std::thread::current().name().filter(|name| name.starts_with("peal-")).map(String::from));
+    });
+    let (a, b) = (on_gpu(Path::Tcp, &process).unwrap(), on_gpu(Path::Tcp, &process).unwrap());
+    let (peer, source, mut target) =
+        (a.connect(&b.address()).unwrap(), a.alloc(1 << 16).unwrap(), b.alloc(1 << 16).unwrap());
+    let to = peer.import(&target.key().unwrap()).unwrap();
+    to.put(0, &source, 0, 1 << 16, 0, PROMPT).unwrap();
+    to.get(0, &source, 0, 1 << 16, 0, PROMPT).unwrap();
+    peer.flush(0, PATIENCE).unwrap();
+    assert_eq!(target.deregister().unwrap_err().status(), Status::Busy);
+    drop((to, target, b));
+    eventually(|| peer.failure().unwrap().is_some());
+    assert_eq!(Vec::from_iter(callers.lock().unwrap().clone()), ["peal-courier", "peal-errands"]);
+}
+
+#[test]
+fn a_flush_does_not_end_before_the_inbox_is_applied() {
+    let (_machine, process) = process();
+    let is_blocked = Arc::new(AtomicBool::new(true));
+    let gate = is_blocked.clone();
+    process.on_call("cuLaunchKernel", move || eventually(|| !gate.load(Ordering::Acquire)));
+    let (a, b) = (on_gpu(Path::Loopback, &process).unwrap(), on_gpu(Path::Loopback, &process).unwrap());
+    let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+    peer.import(&target.key().unwrap()).unwrap().put_value(0, 9, 8, 0, PROMPT).unwrap();
+    assert_eq!(peer.flush(0, Duration::from_millis(50)).unwrap_err().status(), Status::TimedOut);
+    assert_eq!(target.signal_read(0), Ok(0));
+    is_blocked.store(false, Ordering::Release);
+    assert_eq!((peer.flush(0, PATIENCE), target.signal_read(0)), (Ok(()), Ok(9)));
+}
+
+#[test]
+fn a_failure_at_any_step_leaves_nothing_behind() {
+    for skip in 0.. {
+        let (machine, process) = process();
+        process.fail_after(skip, Code::INVALID_DEVICE);
+        let live = || {
+            let context = on_gpu(Path::Mapped, &process)?;
+            let (peer, mut region) = (context.connect(&context.address())?, context.alloc(64)?);
+            peer.import(&region.key()?)?.release()?;
+            region.deregister().and(peer.disconnect())
+        };
+        let outcome = live();
+        let ran_clean = process.clear_faults();
+        assert_eq!((process.leaks(), machine.violations()), (vec![], vec![]), "failing call {skip}: {outcome:?}");
+        if ran_clean {
+            assert!(outcome.is_ok() && skip > 50);
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_ring_is_not_reused_while_a_kernel_may_write_it() {
+    let (_machine, process) = process();
+    let is_running = Arc::new(AtomicBool::new(true));
+    let gate = is_running.clone();
+    process.on_call("cuCtxSynchronize", move || eventually(|| !gate.load(Ordering::Acquire)));
+    let mut config = Config { device: Device::Gpu(0), peers: 2, ..config(Path::Loopback) };
+    config.connect_timeout = Duration::from_secs(2);
+    let (a, b) = (
+        Context::with_driver(&config, process.clone()).unwrap(),
+        Context::new(&super::config(Path::Loopback)).unwrap(),
+    );
+    (0..2).for_each(|_| a.connect(&b.address()).unwrap().disconnect().unwrap());
+    let refused = a.connect(&b.address()).unwrap_err();
+    assert!(refused.status() == Status::Busy && refused.to_string().contains("PEAL_PEERS"), "{refused}");
+    is_running.store(false, Ordering::Release);
+    a.connect(&b.address()).unwrap();
+}
+
+#[test]
+fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
+    let stand_in = StandIn::new(Build::KERNEL_MODULE);
+    let (_machine, process) = process();
+    let (gpu, gdr) = (process.open(0, Mode::No).unwrap(), stand_in.open(Mode::Try, Mode::No).unwrap());
+    let (a, b) = (Context::start(&config(Path::Loopback), Some(gpu), gdr, 0).unwrap(), pair(Path::Loopback).0);
+    let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
+    let to = peer.import(&target.key().unwrap()).unwrap();
+    let (plain, pooled) = (process.malloc(0, 1 << 20), process.malloc_async(0, 1 << 20, HandleType::None));
+    let unpinnable = process.malloc(0, 1 << 20);
+
+    for (seed, (memory, why)) in
+        [(&plain, ""), (&pooled, "stream-ordered"), (&unpinnable, "gdr_pin")].into_iter().enumerate()
+    {
+        stand_in.fail("pin", libc::ENOMEM, i32::from(why == "gdr_pin"));
+        // SAFETY: the allocation outlives the region.
+        let source = unsafe { a.register(memory.addr as *mut u8, 1 << 20) }.unwrap();
+        let reason = source.why_no_gdrcopy().map_or(String::new(), ToString::to_string);
+        assert!(reason.contains(why) && reason.is_empty() == why.is_empty(), "{reason}");
+        for (bytes, by_gdrcopy) in [(100, if why.is_empty() { 2 } else { 0 }), (65_536, 0)] {
+            let (before, data) = (stand_in.copies(), pattern(bytes, seed));
+            source.write(0, &data).unwrap();
+            to.put(0, &source, 0, bytes as u64, 0, PROMPT).unwrap();
+            peer.flush(0, PATIENCE).unwrap();
+            assert_eq!((stand_in.copies() - before, &contents(&target)[..bytes]), (by_gdrcopy, &data[..]));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Keys, revocation, limits, and things that end in an awkward order.
+
+use super::*;
+use crate::{Compare, Status};
+
+#[test]
+fn a_bad_key_says_what_is_wrong_and_holds_nothing() {
+    let (a, b) = pair(Path::Mapped);
+    let (peer, mut region, mut gone) = (a.connect(&b.address()).unwrap(), b.alloc(64).unwrap(), b.alloc(64).unwrap());
+    let (key, revoked) = (region.key().unwrap(), gone.key().unwrap());
+    gone.deregister().unwrap();
+    let mut corrupt = key.clone();
+    corrupt[key.len() / 2] ^= 1;
+    let forge = |change: fn(&mut crate::wire::key::Key)| {
+        let mut forged = crate::wire::key::Key::decode(&key).unwrap();
+        change(&mut forged);
+        forged.encode()
+    };
+    let cases = [
+        (key[..key.len() - 1].to_vec(), Status::BadKey, "truncated"),
+        (corrupt, Status::BadKey, "corrupt"),
+        (a.alloc(64).unwrap().key().unwrap(), Status::BadKey, "foreign"),
+        (revoked, Status::Revoked, "revoked"),
+        (forge(|key| key.secret ^= 1), Status::BadKey, "does not recognise"),
+        (forge(|key| key.length -= 1), Status::BadKey, "corrupt"),
+    ];
+    // More rounds than the context has imports.
+    for (bytes, status, word) in cases.iter().cycle().take(20 * cases.len()) {
+        let error = peer.import(bytes).unwrap_err();
+        assert!(error.status() == *status && error.to_string().contains(word), "{word}: {error}");
+    }
+    peer.import(&key).unwrap().release().unwrap();
+    region.deregister().unwrap();
+}
+
+#[test]
+fn deregistering_is_busy_until_the_import_is_released() {
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let (peer, mut region) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+        let remote = peer.import(&region.key().unwrap()).unwrap();
+        assert_eq!(remote.path(), path);
+        assert_eq!(region.deregister().unwrap_err().status(), Status::Busy);
+        assert_eq!(remote.put_value(0, 1, 8, 0, PROMPT).unwrap_err().status(), Status::StaleHandle);
+        assert_eq!((peer.flush(0, PATIENCE), region.signal_read(0)), (Ok(()), Ok(0)));
+        remote.release().unwrap();
+        region.deregister().unwrap();
+        assert_eq!(region.signal_read(0).unwrap_err().status(), Status::StaleHandle);
+    }
+}
+
+#[test]
+fn a_dropped_region_is_finished_when_its_importer_lets_go() {
+    let (a, b) = pair(Path::Mapped);
+    let peer = a.connect(&b.address()).unwrap();
+    let remotes: Vec<_> =
+        (0..16).map(|_| b.alloc(8).map(|region| peer.import(&region.key()?)).unwrap().unwrap()).collect();
+    let full = b.alloc(8).unwrap_err();
+    assert!(full.status() == Status::LimitReached && full.to_string().contains("PEAL_REGIONS"), "{full}");
+    drop(remotes);
+    eventually(|| (0..16).map(|_| b.alloc(8)).collect::<crate::Result<Vec<_>>>().is_ok());
+}
+
+#[test]
+fn what_was_posted_arrives_although_the_sender_ends_at_once() {
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let region = b.alloc(8).unwrap();
+        let peer = a.connect(&b.address()).unwrap();
+        let remote = peer.import(&region.key().unwrap()).unwrap();
+        (0..200).for_each(|_| remote.signal_add(0, 1, 0, PROMPT).unwrap());
+        drop((remote, peer, a));
+        assert_eq!(region.wait_signal(0, Compare::Ge, 200, PATIENCE), Ok(200), "{path}");
+    }
+}
+
+#[test]
+fn peers_come_and_go_many_times_over_the_capacity() {
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let region = b.alloc(8).unwrap();
+        for round in 0..20 {
+            let mut peer = None;
+            // The other side hears of the last one's end a moment later.
+            eventually(|| a.connect(&b.address()).map(|connected| peer = Some(connected)).is_ok());
+            assert_eq!(peer.unwrap().import(&region.key().unwrap()).unwrap().len(), 8);
+            let peer = a.connect(&a.address());
+            assert!(peer.is_ok() || peer.unwrap_err().status() == Status::LimitReached, "round {round}");
+        }
+        let mut held = Vec::new();
+        eventually(|| a.connect(&b.address()).map(|peer| held.push(peer)).is_ok() && held.len() == 4);
+        assert!(a.connect(&b.address()).unwrap_err().to_string().contains("PEAL_PEERS"));
+        let adds = held.iter().map(|peer| peer.import(&region.key().unwrap()).unwrap().fetch_add(0, 1, 1).unwrap());
+        assert!(adds.eq(0..4));
+    }
+}
+
+#[test]
+fn a_peer_that_ends_is_named_as_lost() {
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let peer = a.connect(&b.address()).unwrap();
+        assert_eq!(peer.failure(), Ok(None));
+        drop(b);
+        eventually(|| peer.flush(1, PATIENCE).is_err());
+        let (error, failure) = (peer.flush(1, PATIENCE).unwrap_err(), peer.failure().unwrap().unwrap());
+        assert_eq!((error.status(), failure.status), (Status::PeerLost, Status::PeerLost));
+        assert!(error.to_string().contains("channel 1 to peer 0"), "{error}");
+    }
+}
+
+#[test]
+fn yes_fails_where_try_falls_back_and_says_why() {
+    let (b, _) = pair(Path::Loopback);
+    let region = b.alloc(8).unwrap();
+    let import = |mapped| {
+        Context::new(&Config { mapped, ..config(Path::Mapped) })?.connect(&b.address())?.import(&region.key()?)
+    };
+    assert_eq!(import(Mode::Try).unwrap().why_not_mapped(), Some("the peer's PEAL_MAPPED is no"));
+    assert!(import(Mode::Yes).unwrap_err().to_string().contains("the peer's PEAL_MAPPED is no"));
+
+    let (tcp_only, _) = pair(Path::Tcp);
+    let connect = |loopback| Context::new(&Config { loopback, ..config(Path::Loopback) })?.connect(&tcp_only.address());
+    assert_eq!(connect(Mode::Try).unwrap().path(), Path::Tcp);
+    assert!(connect(Mode::Yes).unwrap_err().to_string().contains("loopback is not offered"));
+}

@@ -1,0 +1,41 @@
+//! Contexts on the CPU and on the fake driver. The conformance suite has what kernels see.
+
+mod fake_gpu;
+mod groups;
+mod lifetimes;
+mod strangers;
+
+use std::time::{Duration, Instant};
+
+use crate::{Config, Context, Device, Flags, Mode, Path};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const PROMPT: Flags = Flags::empty();
+const PATHS: [Path; 3] = [Path::Mapped, Path::Loopback, Path::Tcp];
+
+/// Small contexts whose imports take `path`.
+fn config(path: Path) -> Config {
+    let mode = |wanted| if wanted { Mode::Try } else { Mode::No };
+    let mut config = Config { device: Device::Cpu, peers: 4, channels: 2, queue_depth: 64, ..Config::default() };
+    (config.mapped, config.loopback) = (mode(path == Path::Mapped), mode(path != Path::Tcp));
+    (config.staging, config.inbox, config.regions, config.imports) = (512 << 10, 256 << 10, 16, 16);
+    config
+}
+
+fn pair(path: Path) -> (Context, Context) {
+    (Context::new(&config(path)).unwrap(), Context::new(&config(path)).unwrap())
+}
+
+fn pattern(len: usize, seed: usize) -> Vec<u8> {
+    (0..len).map(|i| ((i + seed) % 251) as u8 + 1).collect()
+}
+
+/// For what another thread brings about.
+#[track_caller]
+fn eventually(mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "it never came about");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,90 @@
+//! A peer that has the token but speaks the frames badly. It must cost its own connection, and nothing else.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+
+use super::*;
+use crate::control::{Hello, Outbound};
+use crate::wire::Address;
+use crate::wire::frame::{Frame, Kind};
+use crate::wire::key::Key;
+
+/// A session whose data stream the test writes by hand.
+fn raw_session(from: &Context, to: &Context) -> (Outbound, TcpStream) {
+    let (address, mut outbound) = (Address::from_bytes(&to.address()).unwrap(), None);
+    let hello = || Hello { path: Path::Tcp, channels: 2, extra: Vec::new() };
+    eventually(|| from.control().connect(&address, hello()).map(|(opened, _)| outbound = Some(opened)).is_ok());
+    let outbound = outbound.unwrap();
+    let stream = outbound.open_data_stream().unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    (outbound, stream)
+}
+
+fn reply(stream: &mut TcpStream) -> Option<Frame> {
+    let mut bytes = [0; Frame::LEN];
+    match stream.read_exact(&mut bytes) {
+        Ok(()) => Some(Frame::decode(bytes).unwrap()),
+        Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => None,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+#[test]
+fn the_target_checks_every_request_again() {
+    let (a, b) = pair(Path::Tcp);
+    let (region, other) = (b.alloc(64).unwrap(), b.alloc(64).unwrap());
+    let [key, unshown] = [&region, &other].map(|region| Key::decode(&region.key().unwrap()).unwrap());
+    let good = Frame { kind: Kind::Value, channel: 0, region: key.region, position: 56, size: 8, value: 5 };
+    let refused = [
+        Frame { position: 57, ..good },
+        Frame { position: u64::MAX - 3, ..good },
+        Frame { kind: Kind::Get, size: 9, ..good },
+        Frame { kind: Kind::Add, position: 4, ..good },
+        Frame { region: key.region ^ 1 << 20, ..good },
+        Frame { region: unshown.region, ..good },
+    ];
+    for (bad, round) in refused.into_iter().zip(1..) {
+        let (outbound, mut stream) = raw_session(&a, &b);
+        outbound.import(key.region, key.secret).unwrap();
+        let elsewhere = Frame { channel: 1, kind: Kind::FetchAdd, position: 0, value: 1, ..good };
+        stream.write_all([bad, good, elsewhere].map(|frame| frame.encode()).as_flattened()).unwrap();
+        let mut answers = std::iter::from_fn(|| reply(&mut stream)).filter(|frame| frame.kind != Kind::Done);
+        assert_eq!(answers.next(), Some(Frame::reply(Kind::Refused, 1)), "{bad:?}");
+        assert_eq!(answers.next().map(|frame| (frame.kind, frame.value)), Some((Kind::Old, round - 1)));
+        assert_eq!((region.signal_read(56), other.signal_read(56)), (Ok(0), Ok(0)));
+    }
+}
+
+#[test]
+fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
+    let (a, b) = pair(Path::Tcp);
+    let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
+    let (remote, key) = (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
+    let put = Frame { kind: Kind::Put, channel: 0, region: key.region, position: 64, size: 4096, value: 0 };
+    let fatal = [
+        *b"GET / HTTP/1.1\r\nHost: peal.test\n",
+        Frame { size: 1 << 40, ..put }.encode(),
+        Frame { channel: 2, ..put }.encode(),
+        Frame::reply(Kind::Done, 1).encode(),
+    ];
+    for bytes in fatal {
+        let (_outbound, mut stream) = raw_session(&a, &b);
+        stream.write_all(&bytes).unwrap();
+        assert_eq!(reply(&mut stream), None);
+    }
+
+    // One stops in the middle of a payload, and one asks for far more than any buffer holds and never reads.
+    let mut stalled = [raw_session(&a, &b), raw_session(&a, &b)];
+    stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, key.secret).unwrap()));
+    stalled[0].1.write_all(&[&put.encode()[..], &[7; 100]].concat()).unwrap();
+    stalled[1].1.write_all(&Frame { kind: Kind::Get, size: 16 << 10, ..put }.encode().repeat(2000)).unwrap();
+    eventually(|| region.signal_read(64) != Ok(0));
+    let back = a.alloc(1 << 20).unwrap();
+    for round in 0..20 {
+        remote.get(0, &back, 0, 1 << 20, 0, PROMPT).unwrap();
+        assert_eq!(
+            (remote.fetch_add(0, 1, 0), peer.flush(0, PATIENCE), back.signal_read(0)),
+            (Ok(round), Ok(()), Ok(round))
+        );
+    }
+}

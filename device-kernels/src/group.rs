@@ -1,0 +1,27 @@
+//! What a group's handle leads to: a region that holds a [`Roster`], and then a [`Member`] for each rank.
+
+use crate::sys::Word64;
+use crate::{LocalHandle, PeerHandle, RemoteHandle};
+
+/// This rank's place in a group.
+#[repr(C)]
+pub struct Roster {
+    /// The barriers that this rank has finished.
+    pub barriers: Word64,
+    /// A signal for each rank: the last barrier that it has reached.
+    pub arrivals: LocalHandle,
+    /// This rank's number.
+    pub rank: u32,
+    /// How many ranks there are.
+    pub size: u32,
+}
+
+/// One rank of a group, this one included.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Member {
+    /// The connection to it.
+    pub peer: PeerHandle,
+    /// Its [`Roster::arrivals`].
+    pub arrivals: RemoteHandle,
+}

@@ -1,0 +1,85 @@
+//! The barrier of a group.
+
+use crate::group::{Member, Roster};
+use crate::sys::{self, Order, Word64};
+use crate::wait::wait;
+use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
+
+#[inline(always)]
+unsafe fn member(roster: &Roster, rank: u32) -> &Member {
+    // SAFETY: the caller passes a rank of the group, whose members follow the roster.
+    unsafe { &*core::ptr::from_ref(roster).add(1).cast::<Member>().add(rank as usize) }
+}
+
+/// The outcome for one rank, once there is one.
+#[inline(always)]
+unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64) -> Result<bool, Status> {
+    // SAFETY: the roster's handles are its context's; `word` and `check_live` find them live.
+    unsafe {
+        let peer = member(roster, rank).peer.read()?;
+        peer.check_live()?;
+        let queue = peer.queue(0)?;
+        // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
+        let failure = queue.check_after_acquire();
+        let arrival = &*(roster.arrivals.read()?.word(u64::from(rank) * 8)?.address as *const Word64);
+        // Pairs with the fence before that rank's signal.
+        if arrival.load(Order::SysAcquire) >= barrier { Ok(true) } else { failure.map(|()| false) }
+    }
+}
+
+/// Flushes every channel to every rank of the group, and waits until all have done the same.
+///
+/// One team of a rank calls at a time. A barrier that times out harms nothing: the next call goes on with it.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety). The group outlives the call.
+#[inline(always)]
+pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> Result<(), Status> {
+    // SAFETY: the caller's promise; `span` finds the region live, and it holds a roster with its members.
+    unsafe {
+        let (roster, rank) = team.agree(group.read().and_then(
+            #[inline(always)]
+            |region| Ok((&*(region.span(0, 0)?.address as *const Roster), region.rank())),
+        ))?;
+        let deadline = sys::now_ns().saturating_add(timeout_ns);
+        let mut next = 0;
+        while next < roster.size {
+            crate::flush(team, member(roster, next).peer, ALL_CHANNELS, deadline.saturating_sub(sys::now_ns()))?;
+            next += 1;
+        }
+
+        let barrier = roster.barriers.load(Order::Relaxed) + 1;
+        next = 0;
+        while next < roster.size {
+            crate::signal_set(team, member(roster, next).arrivals, u64::from(roster.rank) * 8, barrier, 0, 0)?;
+            next += 1;
+        }
+
+        // Each poll looks at every rank that is still missing, so a lost one is noticed behind a slow one.
+        next = 0;
+        wait(
+            team,
+            rank,
+            &core::ptr::null(),
+            deadline.saturating_sub(sys::now_ns()),
+            #[inline(always)]
+            || {
+                let mut other = next;
+                while other < roster.size {
+                    match has_arrived(roster, other, barrier) {
+                        Ok(arrived) => next += u32::from(arrived && other == next),
+                        Err(status) => return Some(status),
+                    }
+                    other += 1;
+                }
+                (next == roster.size).then_some(Status::Ok)
+            },
+        )
+        .into_result()?;
+        if team.leads() {
+            roster.barriers.store(barrier, Order::Relaxed);
+        }
+        team.sync();
+        Ok(())
+    }
+}
