@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::cuda::{self, Attribute, Driver, Gpu};
 use crate::gdr::{Backend, Gdr};
+use crate::verbs::Nic;
 use crate::{Config, Context, Device, Error, Mode, Path, Result};
 
 /// What a [`Capability`] is about.
@@ -76,19 +77,42 @@ pub fn probe_path(path: Path, config: &Config) -> Capability {
         Path::Loopback => turned_on(config.loopback, "PEAL_LOOPBACK")
             .map(|()| "queued requests between ranks of one process, with faults for testing".into()),
         Path::Tcp => tcp(config),
-        Path::Verbs | Path::Mlx5 => Err(lack("this build of peal does not have this path", "use tcp between hosts")),
+        Path::Verbs => verbs(config),
+        Path::Mlx5 => Err(lack("this build of peal does not have this path", "use tcp between hosts")),
     };
     Capability::new(CapabilityKind::Path, path.name(), finding)
 }
 
 fn tcp(config: &Config) -> Finding {
     turned_on(config.tcp, "PEAL_TCP")?;
-    let trial = Config { device: Device::Cpu, tcp: Mode::Yes, listen: config.listen.clone(), ..Config::default() };
+    let trial = Config {
+        device: Device::Cpu,
+        tcp: Mode::Yes,
+        verbs: Mode::No,
+        listen: config.listen.clone(),
+        ..Config::default()
+    };
     Context::new(&trial).map_err(|why| lack(why, "set PEAL_LISTEN to an interface that is up, or to a free port"))?;
     Ok(match &config.listen {
         Some(place) => format!("queued requests over any network; listens on {place}"),
         None => "queued requests over any network; listens on this host alone until PEAL_LISTEN is set".into(),
     })
+}
+
+/// Connects a CPU rank to itself, which sends a request through the NIC.
+fn verbs(config: &Config) -> Finding {
+    turned_on(config.verbs, "PEAL_VERBS")?;
+    let library =
+        crate::verbs::load().map_err(|why| lack(why, "if this machine has an RDMA NIC, install rdma-core"))?;
+    let nic = Nic::choose(&library, config, None);
+    let nic = nic.map_err(|why| lack(why, "get ibv_devinfo to show an active port; until then peers go by tcp"))?;
+    let Config { nic_port, gid_index, service_level, traffic_class, .. } = *config;
+    let trial =
+        Config { nic: config.nic.clone(), nic_port, gid_index, service_level, traffic_class, ..Config::default() };
+    let trial = Config { device: Device::Cpu, verbs: Mode::Yes, tcp: Mode::No, peers: 1, channels: 1, ..trial };
+    let connected = Context::new(&trial).and_then(|context| context.connect(&context.address()));
+    connected.map_err(|why| lack(why.during(&nic), "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX"))?;
+    Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
 }
 
 fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability> {

@@ -13,6 +13,7 @@ use crate::gdr::ShortCopy;
 use crate::memory::Registration;
 use crate::plane::{Id, Ids, Table};
 use crate::proxy::region_number;
+use crate::verbs::{Keys, MemoryRegion};
 use crate::{Config, Error, Result, Status};
 
 /// How long deregistering waits for importers to answer, and then for requests in flight.
@@ -20,13 +21,21 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
 pub(super) struct Memory {
+    /// Its registration with the context's NIC, or why that failed. Released before the memory.
+    pub nic: Result<Option<MemoryRegion>>,
     /// How the host makes short copies, if it is GPU memory. Released before the memory.
     pub short_copy: Option<ShortCopy>,
     pub registration: Registration,
 }
 
 impl Memory {
+    /// The keys of its NIC registration.
+    pub fn nic_keys(&self) -> Option<Keys> {
+        self.nic.as_ref().ok()?.as_ref().map(MemoryRegion::keys)
+    }
+
     fn release(self) -> Result<()> {
+        drop(self.nic);
         let unpinned = if let Some(ShortCopy::Gdr(pinned)) = self.short_copy { pinned.release() } else { Ok(()) };
         unpinned.and(self.registration.release())
     }
@@ -35,6 +44,8 @@ impl Memory {
 /// A session that has imported a region, and so may have it mapped or cached.
 #[derive(Default)]
 struct Importer {
+    /// Whether our NIC makes its atomics. Those of other sessions are made by our kind of thread.
+    is_by_nic: bool,
     holds: u32,
     unanswered_revokes: u32,
 }
@@ -90,7 +101,7 @@ impl Exports {
     }
 
     /// Gives an inbound session a hold on a region.
-    pub fn import(&self, slot: u32, number: u32, secret: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
+    pub fn import(&self, slot: u32, is_by_nic: bool, number: u32, secret: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
         let mut book = self.book();
         let Some(export) = book.exports.get_mut(&number).filter(|export| !export.is_revoked) else {
             return Err(Error::new(Status::Revoked, "the key is revoked: its region has been deregistered"));
@@ -98,8 +109,23 @@ impl Exports {
         if !bool::from(export.secret.to_le_bytes().ct_eq(&secret.to_le_bytes())) {
             return Err(Error::new(Status::BadKey, "the key's owner does not recognise it"));
         }
-        export.importers.entry(slot).or_default().holds += 1;
+        if let (true, Err(why)) = (is_by_nic, &export.memory.nic) {
+            let remedy = "register it before this peer connects, which then goes by tcp, or set PEAL_VERBS=no";
+            return Err(Error::new(Status::Unsupported, format_args!("{why}; {remedy}")));
+        }
+        // An importer is listed until its session ends, since what it posted before a release may still arrive.
+        if export.importers.values().any(|importer| importer.is_by_nic != is_by_nic) {
+            let why = "one peer would reach the region through its owner's NIC and another not, and a NIC's atomics \
+                       are not atomic against a CPU's or a GPU's; give each its own region, or all the same PEAL_VERBS";
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        export.importers.entry(slot).or_insert(Importer { is_by_nic, ..Default::default() }).holds += 1;
         Ok((export.id, export.fds.clone()))
+    }
+
+    /// Fails, with the cause, if the NIC could not register one of the regions.
+    pub fn check_nic_reaches_all(&self) -> Result<()> {
+        self.book().exports.values().find_map(|export| export.memory.nic.as_ref().err().cloned()).map_or(Ok(()), Err)
     }
 
     /// The memory of a region that the caller holds.

@@ -5,12 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::exports::finish_later;
-use super::meeting::Meeting;
+use super::meeting::{Meeting, TICKET_LEN};
 use super::session::Session;
 use super::shared::Shared;
 use crate::control::{Handler, Hello, Welcome};
 use crate::proxy::Carrier;
 use crate::sync::Mutex;
+use crate::verbs::Lease;
 use crate::{Error, Identity, Mode, Path, Result, Status};
 
 /// The most channels that a session can have: a context's, for each of its two sides.
@@ -22,6 +23,8 @@ struct Visitor {
     awaits_stream: bool,
     /// Only a peer in another process needs file descriptors.
     is_neighbour: bool,
+    /// On the `verbs` path, the queue pairs that answer it.
+    lease: Option<Lease>,
 }
 
 pub(super) struct Desk {
@@ -59,7 +62,15 @@ impl Handler for Desk {
             let why = format_args!("{} peers are connected to it already; raise its PEAL_PEERS", config.peers);
             return Err(Error::new(Status::LimitReached, why));
         };
-        match (hello.path, Meeting::attend(&hello.extra, &self.shared)) {
+        let (ticket, details) = hello.extra.split_at_checked(TICKET_LEN).unwrap_or_default();
+        let (mut lease, mut extra) = (None, Vec::new());
+        match (hello.path, Meeting::attend(ticket, &self.shared)) {
+            (Path::Verbs, _) => {
+                let accepted = self.shared.rdma_for_new_peer().and_then(|rdma| rdma.pool.accept(details));
+                // This status tells the peer that another path may work.
+                let refuse = |why| Error::new(Status::Unsupported, format_args!("at the peer: {why}"));
+                (lease, extra) = accepted.map(|(lease, extra)| (Some(lease), extra)).map_err(refuse)?;
+            }
             (Path::Loopback, Some(link)) if config.loopback != Mode::No => {
                 link.wake_on_arrival(self.shared.proxy.alarm().clone());
                 self.serve(slot as u32, Carrier::Loopback(Box::new(link)), channels)?;
@@ -70,14 +81,15 @@ impl Handler for Desk {
             }
         }
         let is_neighbour = from.process == self.shared.identity.process;
-        visitors[slot] = Some(Visitor { channels, awaits_stream: hello.path == Path::Tcp, is_neighbour });
-        Ok(Welcome { slot: slot as u32, extra: Vec::new() })
+        visitors[slot] = Some(Visitor { channels, awaits_stream: hello.path == Path::Tcp, is_neighbour, lease });
+        Ok(Welcome { slot: slot as u32, extra })
     }
 
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
-        let (id, fds) = self.shared.exports.import(slot, region, secret)?;
+        let visitor = |visitor: &Visitor| (visitor.is_neighbour, visitor.lease.is_some());
+        let (is_neighbour, is_by_nic) = self.visitors.lock()[slot as usize].as_ref().map(visitor).unwrap_or_default();
+        let (id, fds) = self.shared.exports.import(slot, is_by_nic, region, secret)?;
         self.shared.proxy.engine().regions().admit(id, slot);
-        let is_neighbour = self.visitors.lock()[slot as usize].as_ref().is_some_and(|visitor| visitor.is_neighbour);
         Ok(if is_neighbour { Vec::new() } else { fds })
     }
 
@@ -99,9 +111,10 @@ impl Handler for Desk {
     }
 
     fn inbound_closed(&self, slot: u32) {
+        // This stops its queue pairs, before its regions are free for other agents.
+        self.visitors.lock()[slot as usize] = None;
         self.shared.proxy.engine().close_inbound(slot);
         self.shared.exports.forget_session(slot).into_iter().for_each(|id| finish_later(&self.shared, id));
-        self.visitors.lock()[slot as usize] = None;
     }
 
     fn revoked(&self, outbound: u64, region: u32) {

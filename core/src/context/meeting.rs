@@ -11,6 +11,9 @@ use crate::plane::Side;
 use crate::proxy::{InboxMemory, LoopbackLink};
 use crate::wire::Token;
 
+/// Every hello begins with a ticket, which is zeros from another process.
+pub(super) const TICKET_LEN: usize = 16;
+
 /// A peer in this process.
 pub(super) struct Neighbour {
     pub shared: Weak<Shared>,
@@ -33,14 +36,14 @@ struct Table {
 }
 
 /// Only connections that are being made are here.
-fn tables() -> MutexGuard<'static, BTreeMap<[u8; 16], Table>> {
-    static TABLES: Mutex<BTreeMap<[u8; 16], Table>> = Mutex::new(BTreeMap::new());
+fn tables() -> MutexGuard<'static, BTreeMap<[u8; TICKET_LEN], Table>> {
+    static TABLES: Mutex<BTreeMap<[u8; TICKET_LEN], Table>> = Mutex::new(BTreeMap::new());
     TABLES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The initiator's side. Its ticket travels in the hello.
 pub(super) struct Meeting {
-    pub ticket: [u8; 16],
+    pub ticket: [u8; TICKET_LEN],
 }
 
 impl Meeting {

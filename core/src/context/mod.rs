@@ -1,5 +1,6 @@
 //! Contexts, and the regions, peers and imports that they hold.
 
+mod dial;
 mod errands;
 mod exports;
 mod group;
@@ -7,6 +8,7 @@ mod handler;
 mod host;
 mod meeting;
 mod peer;
+mod rdma;
 mod region;
 mod remote;
 mod session;
@@ -15,6 +17,8 @@ mod slots;
 mod stream;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod verbs_tests;
 
 use std::fmt;
 use std::sync::Arc;
@@ -32,8 +36,9 @@ use crate::cuda::{self, Driver, Gpu};
 use crate::gdr::Gdr;
 use crate::memory::{Block, Registration};
 use crate::proxy::ProxyThread;
+use crate::verbs::{self, Verbs};
 use crate::wire::Address;
-use crate::{Config, Device, Error, Mode, Result, Status};
+use crate::{Config, Device, Error, Mode, Path, Result, Status};
 
 /// What `cudaMalloc` promises, so that an allocation can stand in for one.
 const ALLOC_ALIGNMENT: u64 = 256;
@@ -69,22 +74,33 @@ impl Context {
     /// # Ok::<(), peal::Error>(())
     /// ```
     pub fn new(config: &Config) -> Result<Self> {
-        Self::build(config, cuda::load, 0)
+        Self::build(config, cuda::load, verbs::load, 0)
     }
 
     /// A context on a stand-in for the CUDA driver.
     #[doc(hidden)]
     pub fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Result<Self> {
-        Self::build(config, || Ok(driver), 0)
+        Self::build(config, || Ok(driver), no_nic, 0)
+    }
+
+    /// A context on stand-ins for the CUDA driver and libibverbs.
+    #[doc(hidden)]
+    pub fn with_verbs(config: &Config, driver: Arc<dyn Driver>, verbs: Arc<dyn Verbs>) -> Result<Self> {
+        Self::build(config, || Ok(driver), || Ok(verbs), 0)
     }
 
     /// A context whose queues count from `start`, to test wrapping.
     #[doc(hidden)]
     pub fn with_first_index(config: &Config, start: u32) -> Result<Self> {
-        Self::build(config, cuda::load, start)
+        Self::build(config, cuda::load, verbs::load, start)
     }
 
-    fn build(config: &Config, driver: impl FnOnce() -> Result<Arc<dyn Driver>>, first_index: u32) -> Result<Self> {
+    fn build(
+        config: &Config,
+        driver: impl FnOnce() -> Result<Arc<dyn Driver>>,
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        first_index: u32,
+    ) -> Result<Self> {
         config.validate()?;
         let gpu = match config.device {
             Device::Cpu => None,
@@ -99,12 +115,18 @@ impl Context {
             return Err(Error::new(Status::Unsupported, why));
         }
         let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
-        Self::start(config, gpu, gdr, first_index)
+        Self::start(config, gpu, gdr, verbs, first_index)
     }
 
-    fn start(config: &Config, gpu: Option<Arc<Gpu>>, gdr: Gdr, first_index: u32) -> Result<Self> {
+    fn start(
+        config: &Config,
+        gpu: Option<Arc<Gpu>>,
+        gdr: Gdr,
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        first_index: u32,
+    ) -> Result<Self> {
         let (errands, errand_thread) = ErrandThread::start()?;
-        let shared = Arc::new(Shared::new(config, gpu, gdr, errands, first_index)?);
+        let shared = Arc::new(Shared::new(config, gpu, gdr, verbs, errands, first_index)?);
         let proxy = ProxyThread::start(&shared.proxy)?;
         let control = Control::start(shared.identity, config, Arc::new(handler::Desk::new(&shared)))?;
         Ok(Self(Arc::new(Running { shared, control: Some(control), errands: Some(errand_thread), _proxy: proxy })))
@@ -136,7 +158,11 @@ impl Context {
 
     /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
     pub fn address(&self) -> Vec<u8> {
-        self.control().address().to_bytes()
+        let mut address = self.control().address();
+        if self.shared().rdma.is_ok() {
+            address.paths.insert(Path::Verbs);
+        }
+        address.to_bytes()
     }
 
     /// Connects to the context at `address`, which may be this one. That lets this context send to it, and needs no
@@ -183,6 +209,11 @@ impl Context {
     pub fn resume_waits(&self) -> Result<()> {
         self.shared().set_aborted(false)
     }
+}
+
+/// A real NIC cannot reach the memory of a stand-in for a GPU.
+fn no_nic() -> Result<Arc<dyn Verbs>> {
+    Err(Error::new(Status::Unsupported, "the GPU is a stand-in"))
 }
 
 impl fmt::Debug for Context {

@@ -7,16 +7,14 @@ use std::time::Duration;
 use peal_device::{PeerHandle, Thread};
 
 use super::errands::log_failure;
-use super::meeting::Meeting;
-use super::session::{Opening, Session};
-use super::shared::{Both, Shared};
+use super::session::Session;
+use super::shared::Both;
 use super::slots::Retired;
-use super::{Context, Remote};
-use crate::control::Hello;
-use crate::plane::{Id, QueueOptions};
-use crate::proxy::{Carrier, Faults, LoopbackLink};
+use super::{Context, Remote, dial};
+use crate::plane::QueueOptions;
+use crate::proxy::Faults;
 use crate::wire::Address;
-use crate::{Error, Mode, Path, Result, Status};
+use crate::{Error, Path, Result, Status};
 
 /// How long disconnecting waits for what has been posted to arrive.
 const LINGER: Duration = Duration::from_secs(1);
@@ -41,71 +39,26 @@ pub struct Peer {
     pub(super) context: Context,
 }
 
-/// The first queued path that both contexts offer, and that reaches the peer.
-fn choose_path(shared: &Shared, address: &Address) -> Result<Path> {
-    let is_neighbour = address.identity.process == shared.identity.process;
-    let mut passed_over = Vec::new();
-    for (path, mode, reaches) in
-        [(Path::Loopback, shared.config.loopback, is_neighbour), (Path::Tcp, shared.config.tcp, true)]
-    {
-        let why = match mode {
-            Mode::No => "is turned off here",
-            _ if !reaches => "reaches only contexts of this process",
-            _ if !address.paths.contains(path) => "is not offered by the peer",
-            _ => return Ok(path),
-        };
-        passed_over.push(format!("{path} {why}"));
-        if mode == Mode::Yes {
-            break;
-        }
-    }
-    Err(Error::new(Status::Unreachable, format_args!("no path reaches it: {}", passed_over.join("; "))))
-}
-
-/// Opens the control connection, and the link that the proxy will use.
-fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Carrier)> {
-    let (shared, path) = (context.shared(), choose_path(context.shared(), address)?);
-    let faults = (path == Path::Loopback).then(Faults::default);
-    let (ours, theirs) = faults.as_ref().map(LoopbackLink::pair).unzip();
-    let meeting =
-        (address.identity.process == shared.identity.process).then(|| Meeting::offer(shared, theirs)).transpose()?;
-    let channels = shared.config.channels * shared.sides.iter().count() as u32;
-    let extra = meeting.as_ref().map_or_else(Vec::new, |meeting| meeting.ticket.into());
-    let (outbound, _) = context.control().connect(address, Hello { path, channels, extra })?;
-    let carrier = match ours {
-        Some(link) => {
-            link.wake_on_arrival(shared.proxy.alarm().clone());
-            Carrier::Loopback(Box::new(link))
-        }
-        None => Carrier::Tcp(outbound.open_data_stream()?),
-    };
-    let why_never_mapped = match (shared.config.mapped, address.paths.contains(Path::Mapped)) {
-        (Mode::No, _) => Some("PEAL_MAPPED is no"),
-        (_, false) => Some("the peer's PEAL_MAPPED is no"),
-        _ => None,
-    };
-    let (identity, neighbour) = (address.identity, meeting.and_then(Meeting::finish));
-    Ok((Opening { slot, identity, path, neighbour, faults, why_never_mapped, outbound }, carrier))
-}
-
 impl Peer {
     pub(super) fn connect(context: &Context, address: &Address) -> Result<Self> {
         let shared = context.shared();
         let slot = shared.slots.take(shared)?;
         let unused = Retired { id: slot, remains: None, neighbour: None };
-        let (opening, carrier) = open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
+        let (opening, outlet) = dial::open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
         let session = Session::new(shared, opening);
 
         let (start, mut ends) = (shared.first_index, Vec::new());
         for side in shared.sides.iter() {
             let neighbour = session.neighbour.as_ref().filter(|_| side.is_on_gpu());
             let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
+            let rdma = shared.rdma.as_ref().ok().filter(|_| session.path == Path::Verbs);
+            let (staged, results_key) = (rdma.is_none(), rdma.map_or(0, |rdma| rdma.results_key(side)));
             // SAFETY: a slot is handed out only when nothing of its last peer is left.
             ends.extend(unsafe {
-                side.open_queues(slot.index, QueueOptions { start, staged: true, peer_inbox, results_key: 0 })
+                side.open_queues(slot.index, QueueOptions { start, staged, peer_inbox, results_key })
             }?);
         }
-        shared.proxy.engine().add_outbound(session.outbound.id(), carrier, ends, start, session.reporter())?;
+        shared.proxy.engine().add_outbound(session.outbound.id(), outlet, ends, start, session.reporter())?;
         shared.proxy.alarm().ring_surely();
         // A loss before this point may have found no queue to fail.
         session.outbound.check()?;
@@ -121,6 +74,11 @@ impl Peer {
     /// The path of whatever is not mapped.
     pub fn path(&self) -> Path {
         self.session.path
+    }
+
+    /// Why a queued path that comes before [`Peer::path`] in the order of choice was passed over.
+    pub fn why_not(&self, path: Path) -> Option<&str> {
+        self.session.passed_over.iter().find(|(passed, _)| *passed == path).map(|(_, why)| &**why)
     }
 
     /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Remote::path`] tells.

@@ -11,6 +11,7 @@ use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
 use super::exports::{self, Memory};
+use super::rdma::Rdma;
 use super::shared::{Both, Shared};
 use crate::gdr::{self, GpuRange, ShortCopy};
 use crate::memory::Registration;
@@ -18,7 +19,7 @@ use crate::plane::Id;
 use crate::proxy::{Addresses, region_number};
 use crate::wire::Token;
 use crate::wire::key::Key;
-use crate::{Backing, Error, MemoryKind, Result, Status};
+use crate::{Backing, Error, MemoryKind, Mode, Result, Status};
 
 /// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
 pub(super) const OWNER_HAS_GPU: u32 = 1;
@@ -65,10 +66,18 @@ impl Region {
         let (shared, secret) = (context.shared(), u128::from_le_bytes(Token::random()?.0));
         let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
-        let memory = Arc::new(Memory { short_copy: select_short_copy(shared, &registration)?, registration });
+        let short_copy = select_short_copy(shared, &registration)?;
+        // SAFETY: `Memory` drops it first.
+        let register =
+            |rdma: &Rdma| unsafe { rdma.register(&registration, shared.gpu.as_ref(), shared.config.dma_buf) };
+        let nic = match shared.rdma.as_ref().ok().map(register).transpose() {
+            Err(why) if shared.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
+            nic => nic.inspect_err(|why| log::warn!("{why}")),
+        };
+        let memory = Arc::new(Memory { nic, short_copy, registration });
         let id = shared.exports.insert(secret, memory.clone())?;
         // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
-        unsafe { shared.proxy.engine().regions().insert(id, start, len) };
+        unsafe { shared.proxy.engine().regions().insert(id, start, len, memory.nic_keys().map(|keys| keys.local)) };
 
         let (handles, memory, fds) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory), OnceLock::new());
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, fds, context: context.clone() };
@@ -133,7 +142,7 @@ impl Region {
             length: self.len,
             address: self.address,
             flags: if shared.gpu.is_some() { OWNER_HAS_GPU } else { 0 },
-            nic_key: 0,
+            nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
             share: export.share.clone(),
         };
         Ok(key.encode())

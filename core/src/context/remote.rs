@@ -16,6 +16,7 @@ use super::{Context, Peer};
 use crate::memory::Mapping;
 use crate::plane::Id;
 use crate::proxy::Addresses;
+use crate::verbs::IN_GPU;
 use crate::wire::key::Key;
 use crate::{Error, Mode, Path, Result, Status};
 
@@ -102,18 +103,24 @@ impl Remote {
     }
 
     /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
-    /// owner itself uses makes them through the mapping, and every other queues them for the owner.
+    /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
+    /// all are queued, because the owner's other peers may be on other hosts.
     fn describe(&self, key: &Key, id: Id) -> Result<Both<RemoteHandle>> {
+        let is_by_nic = self.session.path == Path::Verbs;
+        let (address, memory_key) = match is_by_nic {
+            true => (key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 }, key.nic_key),
+            false => (self.skew, key.region),
+        };
         self.session.shared.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
-            let is_owners_kind = on_gpu == (key.flags & OWNER_HAS_GPU != 0);
+            let is_owners_kind = !is_by_nic && on_gpu == (key.flags & OWNER_HAS_GPU != 0);
             let flags = self.mapping.as_ref().map_or(0, |mapping| {
                 let has_atomics =
                     is_owners_kind && if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
                 (u32::from(has_atomics) * MAPPED_ATOMICS) | (u32::from(on_gpu && mapping.same_gpu()) * SAME_GPU)
             });
-            let (address, mapped) = (self.skew, self.mapped.for_poster(on_gpu));
-            let descriptor = Descriptor { address, length: key.length, key: key.region, mapped, ..Default::default() };
+            let mapped = self.mapped.for_poster(on_gpu);
+            let descriptor = Descriptor { address, length: key.length, key: memory_key, mapped, ..Default::default() };
             side.describe_import(id, self.session.slot, flags, descriptor)
         })
     }

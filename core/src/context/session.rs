@@ -47,6 +47,8 @@ pub(super) struct Session {
     pub slot: Id,
     pub identity: Identity,
     pub path: Path,
+    /// The paths that came before it, and why each was not taken.
+    pub passed_over: Vec<(Path, String)>,
     pub neighbour: Option<Neighbour>,
     pub faults: Option<Faults>,
     /// Why nothing of this peer is mapped, if a setting says so.
@@ -64,6 +66,7 @@ pub(super) struct Opening {
     pub slot: Id,
     pub identity: Identity,
     pub path: Path,
+    pub passed_over: Vec<(Path, String)>,
     pub neighbour: Option<Neighbour>,
     pub faults: Option<Faults>,
     pub why_never_mapped: Option<&'static str>,
@@ -73,12 +76,13 @@ pub(super) struct Opening {
 impl Session {
     /// From here on the slot is the session's to retire.
     pub fn new(shared: &Arc<Shared>, opening: Opening) -> Arc<Self> {
-        let Opening { slot, identity, path, neighbour, faults, why_never_mapped, outbound } = opening;
+        let Opening { slot, identity, path, passed_over, neighbour, faults, why_never_mapped, outbound } = opening;
         let session = Arc::new(Self {
             shared: shared.clone(),
             slot,
             identity,
             path,
+            passed_over,
             neighbour,
             faults,
             why_never_mapped,

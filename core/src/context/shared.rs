@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::errands::Errands;
 use super::exports::Exports;
+use super::rdma::Rdma;
 use super::session::Session;
 use super::slots::Slots;
 use super::stream::StreamKernels;
@@ -16,6 +17,7 @@ use crate::memory::Mapper;
 use crate::plane::{Ids, Side};
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::sync::Mutex;
+use crate::verbs::Verbs;
 use crate::{Config, Identity, Result};
 
 const KERNELS: &str = include_str!("../cuda/kernels.ptx");
@@ -60,6 +62,8 @@ pub(super) struct Shared {
     pub identity: Identity,
     pub first_index: u32,
     pub gpu: Option<Arc<Gpu>>,
+    /// Or why the context has no NIC.
+    pub rdma: Result<Rdma>,
     pub proxy: Arc<Proxy>,
     pub sides: Both<Arc<Side>>,
     pub inbox: Option<Arc<InboxMemory>>,
@@ -76,7 +80,14 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(config: &Config, gpu: Option<Arc<Gpu>>, gdr: Gdr, errands: Errands, first_index: u32) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        gpu: Option<Arc<Gpu>>,
+        gdr: Gdr,
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        errands: Errands,
+        first_index: u32,
+    ) -> Result<Self> {
         let identity = Identity::new_context()?;
         let side = |on| Side::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
         let sides = Both { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
@@ -101,6 +112,7 @@ impl Shared {
             identity,
             first_index,
             mapper: Mapper::new(identity, gpu.clone(), cache_limits(config)),
+            rdma: Rdma::open(verbs, config, gpu.as_ref(), &sides)?,
             gpu,
             proxy,
             sides,
@@ -114,6 +126,12 @@ impl Shared {
             sessions: Mutex::new(HashMap::new()),
             aborted: AtomicBool::new(false),
         })
+    }
+
+    /// The NIC, unless a new peer should go another way because it cannot reach one of the regions.
+    pub fn rdma_for_new_peer(&self) -> Result<&Rdma> {
+        let rdma = self.rdma.as_ref().map_err(Clone::clone)?;
+        self.exports.check_nic_reaches_all().map(|()| rdma)
     }
 
     pub fn set_aborted(&self, aborted: bool) -> Result<()> {

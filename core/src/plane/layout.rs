@@ -30,7 +30,12 @@ impl<T> Array<T> {
         base + self.offset + index * size_of::<T>() as u64
     }
 
-    /// The same, as a pointer.
+    /// The address and the length in bytes of all of it.
+    pub fn span(&self, base: u64) -> (u64, u64) {
+        (base + self.offset, self.len * size_of::<T>() as u64)
+    }
+
+    /// The address of an element, as a pointer.
     pub fn ptr(&self, base: u64, index: impl Into<u64>) -> *const T {
         self.at(base, index) as *const T
     }

@@ -34,6 +34,11 @@ impl Side {
         self.near.queues.ptr(self.near_block.addr(), self.queue_index(peer, channel))
     }
 
+    /// The address and length of the result cells of all its queues.
+    pub fn result_cells(&self) -> (u64, u64) {
+        self.far.results.span(self.far_block.addr())
+    }
+
     /// Makes the queues of a peer's slot empty and sound, and returns their consumer's ends.
     ///
     /// # Safety

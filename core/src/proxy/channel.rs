@@ -4,7 +4,9 @@ use peal_device::staging::STAGING_KEY;
 use peal_device::sys::join;
 use peal_device::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
 
+use super::initiator::{Reporter, Trouble};
 use super::regions::{Place, Regions};
+use crate::Error;
 use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
 
@@ -33,7 +35,7 @@ pub(super) struct Channel {
     pub end: ConsumerEnd,
     /// The index of the request being read, and how many of its bytes have gone.
     pub next: u32,
-    offset: u32,
+    pub offset: u32,
     /// The last reading of the doorbell record.
     rung: u32,
     pub has_failed: bool,
@@ -53,9 +55,24 @@ impl Channel {
         self.next != self.rung
     }
 
+    /// Fails it and reports why, unless it has failed before.
+    pub fn fail(&mut self, syndrome: Syndrome, why: &str, report: &Reporter) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.end.completion().fail(self.next, syndrome);
+            report(Trouble::Channel(&self.end, Error::new(syndrome.status(), why)));
+        }
+    }
+
+    /// Fails it because its peer is lost, unless it has failed before.
+    pub fn lose(&mut self) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.end.completion().fail(self.next, Syndrome::RETRIES_EXCEEDED);
+        }
+    }
+
     /// The request at `next`, if the slot holds this lap's.
     #[inline]
-    fn request(&self) -> Option<Request> {
+    pub fn request(&self) -> Option<Request> {
         // SAFETY: callers ask only for a slot that is rung and not completed, or when no poster is left.
         unsafe { self.end.slot(self.next).read() }.filter(|request| request.header.index == self.next & 0xffff)
     }

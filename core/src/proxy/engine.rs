@@ -9,11 +9,14 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::initiator::{Initiator, Reporter};
 use super::link::{Link, LoopbackLink, TcpLink};
+use super::outgoing::Outgoing;
+use super::poster::{Poster, Progress};
 use super::regions::Regions;
 use super::responder::Responder;
 use super::target::Target;
 use crate::Result;
 use crate::plane::{ConsumerEnd, Id};
+use crate::verbs::Sender;
 
 const EVENTS: usize = 256;
 
@@ -23,12 +26,19 @@ pub(crate) enum Carrier {
     Tcp(TcpStream),
 }
 
+/// Where a new outbound session sends its requests.
+pub(crate) enum Outlet {
+    /// To the peer's proxy.
+    Frames(Carrier),
+    Nic(Box<Sender<Progress>>),
+}
+
 /// A closed outbound session, whose rings an old poster may still write.
-pub(crate) struct Remains(Initiator);
+pub(crate) struct Remains(Box<dyn Outgoing>);
 
 pub(crate) struct Engine {
     /// With the numbers of their sessions. Both lists are dense, so that a pass costs nothing for unused slots.
-    initiators: Vec<(u64, Initiator)>,
+    initiators: Vec<(u64, Box<dyn Outgoing>)>,
     responders: Vec<Responder>,
     target: Target,
     poller: Poll,
@@ -76,13 +86,18 @@ impl Engine {
     pub fn add_outbound(
         &mut self,
         session: u64,
-        carrier: Carrier,
+        outlet: Outlet,
         ends: Vec<ConsumerEnd>,
         start: u32,
         report: Reporter,
     ) -> Result<()> {
-        let link = self.link(carrier, outbound_token(session))?;
-        self.initiators.push((session, Initiator::new(link, ends, start, report)));
+        let outgoing: Box<dyn Outgoing> = match outlet {
+            Outlet::Frames(carrier) => {
+                Box::new(Initiator::new(self.link(carrier, outbound_token(session))?, ends, start, report))
+            }
+            Outlet::Nic(sender) => Box::new(Poster::new(sender, ends, start, report)),
+        };
+        self.initiators.push((session, outgoing));
         Ok(())
     }
 
@@ -114,9 +129,9 @@ impl Engine {
     ///
     /// # Safety
     /// No poster is left.
-    pub unsafe fn sweep(&mut self, remains: Remains) {
+    pub unsafe fn sweep(&mut self, mut remains: Remains) {
         // SAFETY: the caller's promise; it was closed when it was removed.
-        unsafe { remains.0.sweep() }
+        remains.0.channels().iter_mut().for_each(|channel| unsafe { channel.sweep() });
     }
 
     /// Starts to answer a peer that has so many channels.

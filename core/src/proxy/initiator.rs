@@ -7,6 +7,8 @@ use peal_device::wqe::Syndrome;
 
 use super::channel::{Channel, Hold};
 use super::link::Link;
+use super::outgoing::Outgoing;
+use super::regions::DEREGISTERED;
 use super::target::{Incoming, Target};
 use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind};
@@ -65,40 +67,31 @@ impl Initiator {
         let flights = VecDeque::with_capacity(IN_FLIGHT);
         Self { link: Some(link), channels, turn: 0, flights, sent: 0, answered: 0, incoming: None, report }
     }
+}
 
-    pub(super) fn wake(&mut self) {
+impl Outgoing for Initiator {
+    fn channels(&mut self) -> &mut [Channel] {
+        &mut self.channels
+    }
+
+    fn is_in_flight(&self) -> bool {
+        !self.flights.is_empty()
+    }
+
+    fn wake(&mut self) {
         self.link.iter_mut().for_each(|link| link.wake());
     }
 
-    /// Whether everything that was rung has finished or failed.
-    pub(super) fn is_idle(&mut self) -> bool {
-        self.flights.is_empty() && !self.channels.iter_mut().any(Channel::has_request)
-    }
-
-    /// Drops the link, and fails every channel.
-    pub(super) fn close(&mut self, target: &mut Target) {
+    fn close(&mut self, target: &mut Target) {
         self.link = None;
         target.end(self.incoming.take().map(|(incoming, _)| incoming));
-        for channel in self.channels.iter_mut().filter(|channel| !channel.has_failed) {
-            channel.has_failed = true;
-            channel.end.completion().fail(channel.next, Syndrome::RETRIES_EXCEEDED);
-        }
+        self.channels.iter_mut().for_each(Channel::lose);
         while let Some(flight) = self.flights.pop_front() {
             self.land(flight, target);
         }
     }
 
-    /// Returns the last of the session's staging, and clears its rings.
-    ///
-    /// # Safety
-    /// It is closed, no poster is left, and the caller holds the proxy's lock.
-    pub(super) unsafe fn sweep(mut self) {
-        // SAFETY: the caller's promise.
-        self.channels.iter_mut().for_each(|channel| unsafe { channel.sweep() });
-    }
-
-    /// Returns whether it did anything.
-    pub(super) fn poll(&mut self, target: &mut Target) -> bool {
+    fn poll(&mut self, target: &mut Target) -> bool {
         let Some(mut link) = self.link.take() else {
             self.channels.iter_mut().for_each(Channel::discard);
             return false;
@@ -117,13 +110,11 @@ impl Initiator {
             }
         }
     }
+}
 
+impl Initiator {
     fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
-        let channel = &mut self.channels[number];
-        if !std::mem::replace(&mut channel.has_failed, true) {
-            channel.end.completion().fail(channel.next, syndrome);
-            (self.report)(Trouble::Channel(&channel.end, Error::new(syndrome.status(), why)));
-        }
+        self.channels[number].fail(syndrome, why, &self.report);
     }
 
     fn send_requests(&mut self, link: &mut dyn Link, target: &mut Target) {
@@ -146,11 +137,7 @@ impl Initiator {
                 let piece = match channel.take_piece(number as u16, &mut target.regions) {
                     Ok(piece) => piece,
                     Err(syndrome) => {
-                        self.fail(
-                            number,
-                            syndrome,
-                            "a request names a local region that was deregistered before a flush",
-                        );
+                        self.fail(number, syndrome, DEREGISTERED);
                         break;
                     }
                 };

@@ -3,10 +3,14 @@
 use peal_device::inbox::Mark;
 
 use crate::plane::Id;
+use crate::verbs::Local;
+use crate::verbs::abi::Segment;
 
 const INDEX_BITS: u32 = 20;
 /// One short of what fits, so that no region's number is all ones.
 const GENERATIONS: u32 = u32::MAX >> INDEX_BITS;
+
+pub(super) const DEREGISTERED: &str = "a request names a local region that was deregistered before a flush";
 
 /// The number by which requests and keys name a region.
 pub(crate) fn region_number(id: Id) -> u32 {
@@ -44,6 +48,8 @@ struct Entry {
     number: Option<u32>,
     start: Addresses,
     length: u64,
+    /// The local key of its NIC registration.
+    nic_key: Option<u32>,
     /// A bit for each inbound session that has shown the region's key.
     admitted: Vec<u64>,
     /// Transfers that are part-way through it.
@@ -71,9 +77,10 @@ impl Regions {
 
     /// # Safety
     /// The memory stays valid until [`Regions::try_remove`] succeeds.
-    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64) {
+    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64, nic_key: Option<u32>) {
         let (number, admitted) = (Some(region_number(id)), vec![0; self.sessions.div_ceil(64) as usize]);
-        self.entries[id.index as usize] = Some(Entry { number, start, length, admitted, pins: 0, last_mark: 0 });
+        self.entries[id.index as usize] =
+            Some(Entry { number, start, length, nic_key, admitted, pins: 0, last_mark: 0 });
     }
 
     /// Refuses new requests, and forgets the region if no earlier one still uses it.
@@ -121,6 +128,17 @@ impl Regions {
     pub(super) fn for_poster(&self, on_gpu: bool, number: u32, address: u64, bytes: u64) -> Option<Place> {
         let (index, entry) = self.find(number)?;
         entry.place(index, address.checked_sub(entry.start.for_poster(on_gpu))?, bytes)
+    }
+
+    /// The same, as a NIC names it. The NIC checks again, so the region needs no pin.
+    #[inline]
+    pub(super) fn for_nic(&self, on_gpu: bool, number: u32, address: u64, length: u32) -> Result<Local, &'static str> {
+        let place = self.for_poster(on_gpu, number, address, length.into()).ok_or(DEREGISTERED)?;
+        let lkey = self.find(number).and_then(|(_, entry)| entry.nic_key);
+        let lkey =
+            lkey.ok_or("a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it")?;
+        let segment = Segment { addr: place.at.for_poster(false), length, lkey };
+        Ok(Local::Registered { segment, in_gpu: place.at.cpu == 0 })
     }
 
     #[inline]

@@ -5,17 +5,27 @@
 pub mod abi;
 mod api;
 mod device;
+#[cfg(any(test, feature = "fake"))]
 pub mod fake;
+mod greeting;
 mod library;
 mod memory;
 mod nic;
+mod pool;
 mod port;
 mod queue_pair;
+mod sender;
+mod station;
+#[cfg(test)]
+mod tests;
 
 pub use api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
 pub use device::{Device, Domain};
 pub use library::{SharedObject, load};
 pub use memory::{Access, MemoryRegion, Method, offer_gpu_memory};
 pub use nic::Nic;
+pub(crate) use pool::{Lease, Pool, Role};
 pub use port::{Port, PortAddress, Route};
 pub use queue_pair::{CompletionQueue, Endpoint, QueuePair};
+pub(crate) use sender::{IN_GPU, Local, Outcome, Sender};
+pub(crate) use station::Station;

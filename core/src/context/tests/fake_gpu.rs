@@ -143,7 +143,10 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
     let stand_in = StandIn::new(Build::KERNEL_MODULE);
     let (_machine, process) = process();
     let (gpu, gdr) = (process.open(0, Mode::No).unwrap(), stand_in.open(Mode::Try, Mode::No).unwrap());
-    let (a, b) = (Context::start(&config(Path::Loopback), Some(gpu), gdr, 0).unwrap(), pair(Path::Loopback).0);
+    let (a, b) = (
+        Context::start(&config(Path::Loopback), Some(gpu), gdr, crate::context::no_nic, 0).unwrap(),
+        pair(Path::Loopback).0,
+    );
     let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
     let to = peer.import(&target.key().unwrap()).unwrap();
     let (plain, pooled) = (process.malloc(0, 1 << 20), process.malloc_async(0, 1 << 20, HandleType::None));

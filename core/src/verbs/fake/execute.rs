@@ -36,6 +36,7 @@ impl State {
                 if let Ok((local, remote)) = self.check(hardware, qp, work) {
                     // SAFETY: both places are registered, which keeps them allocated and open to the NIC.
                     unsafe { self.perform(hardware, work, local, remote) };
+                    self.observer.iter_mut().for_each(|observer| observer());
                 }
             }
         }

@@ -93,6 +93,7 @@ struct State {
     /// Which call to fail (`None` is any), after how many more, and with what error number.
     fault: Option<(Option<&'static str>, usize, i32)>,
     silent: bool,
+    observer: Option<Box<dyn FnMut() + Send>>,
     made: HashMap<Kind, usize>,
     posted: Posted,
     violations: Vec<String>,
@@ -165,6 +166,11 @@ impl Fabric {
     /// While set, no request is carried out or completed.
     pub fn set_silent(&self, silent: bool) {
         self.state().silent = silent;
+    }
+
+    /// Calls `observer` after each request is carried out, to see what a thread that polls memory could.
+    pub fn observe(&self, observer: Option<Box<dyn FnMut() + Send>>) {
+        self.state().observer = observer;
     }
 
     /// How many objects are alive.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use peal::memory::Block;
-use peal::verbs::fake::{Fabric, Hardware};
-use peal::verbs::{self, Access, CompletionQueue, MemoryRegion, Nic, QueuePair, abi};
-use peal::{Config, Result, Status};
+use crate::memory::Block;
+use crate::verbs::fake::{Fabric, Hardware};
+use crate::verbs::{self, Access, CompletionQueue, MemoryRegion, Nic, QueuePair, abi};
+use crate::{Config, Result, Status};
 
 fn with(settings: &[(&str, &str)]) -> Config {
     let mut config = Config::default();

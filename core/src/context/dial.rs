@@ -1,0 +1,101 @@
+//! Choosing a peer's queued path, and opening it.
+
+use std::net::Ipv4Addr;
+
+use super::Context;
+use super::meeting::Meeting;
+use super::session::Opening;
+use super::shared::Shared;
+use crate::control::Hello;
+use crate::plane::Id;
+use crate::proxy::{Carrier, Faults, LoopbackLink, Outlet};
+use crate::verbs::{Role, Sender};
+use crate::wire::Address;
+use crate::{Error, Mode, Path, Result, Status};
+
+/// What became of one path. The inner error is a reason to try the next; the outer one is final.
+type Attempt = Result<Result<(Opening, Outlet)>>;
+
+/// Opens the control connection, and the first queued path that both contexts offer and that works.
+pub(super) fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Outlet)> {
+    let (config, mut passed_over) = (context.config(), Vec::new());
+    // A NIC goes first, even within a process, so that it makes the atomics of all of a context's peers or of none.
+    for (path, mode) in [(Path::Verbs, config.verbs), (Path::Loopback, config.loopback), (Path::Tcp, config.tcp)] {
+        let why = match objection(context.shared(), address, path, mode) {
+            Some(why) => why,
+            None => match attempt(context, address, slot, path)? {
+                Ok((opening, outlet)) => return Ok((Opening { passed_over, ..opening }, outlet)),
+                Err(why) => {
+                    log::warn!("passing over {path} for a peer: {why}");
+                    format!("failed: {why}")
+                }
+            },
+        };
+        passed_over.push((path, format!("{path} {why}")));
+        if mode == Mode::Yes {
+            break;
+        }
+    }
+    let reasons: Vec<_> = passed_over.into_iter().map(|(_, why)| why).collect();
+    Err(Error::new(Status::Unreachable, format_args!("no path reaches it: {}", reasons.join("; "))))
+}
+
+/// Why a path is not worth trying, as the end of a sentence that begins with its name.
+fn objection(shared: &Shared, address: &Address, path: Path, mode: Mode) -> Option<String> {
+    let (config, is_neighbour) = (&shared.config, address.identity.process == shared.identity.process);
+    // Such a peer has peers on this host alone, and they are better off with atomics through the mapping.
+    let is_secluded = || {
+        let is_local_only = address.endpoints().iter().all(|endpoint| endpoint.ip() == Ipv4Addr::LOCALHOST);
+        is_local_only && config.tcp != Mode::No && address.paths.contains(Path::Tcp)
+    };
+    let why = match (path, mode) {
+        (_, Mode::No) => "is turned off here",
+        (Path::Verbs, _) if let Err(why) = &shared.rdma => return Some(format!("is unavailable here: {why}")),
+        (Path::Loopback, _) if !is_neighbour => "reaches only contexts of this process",
+        _ if !address.paths.contains(path) => "is not offered by the peer",
+        (Path::Verbs, Mode::Try) if config.loopback == Mode::Yes || config.tcp == Mode::Yes => {
+            "gives way to a path that is set to yes"
+        }
+        (Path::Verbs, Mode::Try) if is_secluded() => "is not needed: the peer listens only on this host",
+        _ => return None,
+    };
+    Some(why.into())
+}
+
+fn attempt(context: &Context, address: &Address, slot: Id, path: Path) -> Attempt {
+    let shared = context.shared();
+    let lease = match (path == Path::Verbs).then(|| shared.rdma_for_new_peer()?.pool.lease(Role::Initiator)).transpose()
+    {
+        Ok(lease) => lease,
+        Err(why) => return Ok(Err(why)),
+    };
+    let faults = (path == Path::Loopback).then(Faults::default);
+    let (ours, theirs) = faults.as_ref().map(LoopbackLink::pair).unzip();
+    let meeting =
+        (address.identity.process == shared.identity.process).then(|| Meeting::offer(shared, theirs)).transpose()?;
+    let channels = shared.config.channels * shared.sides.iter().count() as u32;
+    let mut extra = meeting.as_ref().map(|meeting| meeting.ticket).unwrap_or_default().to_vec();
+    extra.extend(lease.iter().flat_map(|lease| lease.greeting()));
+    let (outbound, welcome) = match context.control().connect(address, Hello { path, channels, extra }) {
+        Err(why) if why.status() == Status::Unsupported && lease.is_some() => return Ok(Err(why)),
+        connected => connected?,
+    };
+    let outlet = match (lease, ours) {
+        (Some(lease), _) => match Sender::connect(lease, &welcome.extra) {
+            Ok(sender) => Outlet::Nic(Box::new(sender)),
+            Err(why) => return Ok(Err(why)),
+        },
+        (None, Some(link)) => {
+            link.wake_on_arrival(shared.proxy.alarm().clone());
+            Outlet::Frames(Carrier::Loopback(Box::new(link)))
+        }
+        (None, None) => Outlet::Frames(Carrier::Tcp(outbound.open_data_stream()?)),
+    };
+    let why_never_mapped = match (shared.config.mapped, address.paths.contains(Path::Mapped)) {
+        (Mode::No, _) => Some("PEAL_MAPPED is no"),
+        (_, false) => Some("the peer's PEAL_MAPPED is no"),
+        _ => None,
+    };
+    let (identity, neighbour, passed_over) = (address.identity, meeting.and_then(Meeting::finish), Vec::new());
+    Ok(Ok((Opening { slot, identity, path, passed_over, neighbour, faults, why_never_mapped, outbound }, outlet)))
+}

@@ -1,0 +1,26 @@
+//! What the poster's end of a session does on every path.
+
+use super::channel::Channel;
+use super::target::Target;
+
+/// Serves one peer's queues.
+pub(super) trait Outgoing: Send {
+    fn channels(&mut self) -> &mut [Channel];
+
+    /// Whether any request has been sent and not finished.
+    fn is_in_flight(&self) -> bool;
+
+    /// Does what can be done without waiting, and says whether that was anything.
+    fn poll(&mut self, target: &mut Target) -> bool;
+
+    /// Drops the link, and fails every channel.
+    fn close(&mut self, target: &mut Target);
+
+    /// Its socket is ready.
+    fn wake(&mut self) {}
+
+    /// Whether everything that was rung has finished or failed.
+    fn is_idle(&mut self) -> bool {
+        !self.is_in_flight() && !self.channels().iter_mut().any(Channel::has_request)
+    }
+}

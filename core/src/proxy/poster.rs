@@ -1,0 +1,157 @@
+//! The poster's end of a session on the `verbs` path: it hands what its queues hold to a NIC.
+
+use peal_device::wqe::{Header, Operands, Request, Syndrome};
+
+use super::channel::Channel;
+use super::initiator::{Reporter, Trouble};
+use super::outgoing::Outgoing;
+use super::regions::Regions;
+use super::target::Target;
+use crate::plane::ConsumerEnd;
+use crate::verbs::abi::Segment;
+use crate::verbs::{Local, Outcome, Sender};
+use crate::{Error, Result, Status};
+
+/// What a chain finishes: the requests of this channel below this index.
+#[derive(Default)]
+pub(crate) struct Progress {
+    channel: usize,
+    finishes: u32,
+}
+
+type Refusal = (Syndrome, &'static str);
+
+pub(super) struct Poster {
+    /// `None` once the peer is lost.
+    sender: Option<Box<Sender<Progress>>>,
+    channels: Vec<Channel>,
+    /// The channel that goes first, so that of those which share a queue pair none starves.
+    turn: usize,
+    report: Reporter,
+}
+
+/// The host's and the GPU's channels of one number share a queue pair, as do ours if the peer has fewer.
+fn lane_of(channel: &Channel, sender: &Sender<Progress>) -> usize {
+    channel.end.channel() as usize % sender.lanes()
+}
+
+impl Poster {
+    pub fn new(sender: Box<Sender<Progress>>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
+        let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
+        Self { sender: Some(sender), channels, turn: 0, report }
+    }
+
+    fn fail(&mut self, number: usize, (syndrome, why): Refusal) {
+        self.channels[number].fail(syndrome, why, &self.report);
+    }
+
+    /// Posts one chain for each channel that has requests. Returns whether there was any.
+    fn post(&mut self, sender: &mut Sender<Progress>, regions: &Regions) -> Result<bool> {
+        let (first, mut posted) = (self.turn, false);
+        for number in (first..self.channels.len()).chain(0..first) {
+            let channel = &mut self.channels[number];
+            if !channel.has_request() {
+                continue;
+            } else if channel.has_failed {
+                channel.discard();
+                continue;
+            }
+            let lane = lane_of(channel, sender);
+            if !sender.has_room(lane) {
+                continue;
+            }
+            let mut added = Ok(());
+            while added.is_ok() && sender.has_room(lane) && channel.has_request() {
+                added = add_piece(channel, sender, regions);
+            }
+            let progress = Progress { channel: number, finishes: channel.next };
+            sender.post(lane, progress).map_err(|error| lost(format_args!("ibv_post_send: {error}")))?;
+            added.unwrap_or_else(|refusal| self.fail(number, refusal));
+            (self.turn, posted) = ((number + 1) % self.channels.len(), true);
+        }
+        Ok(posted)
+    }
+
+    /// Passes the NIC's completions on. Returns whether there were any.
+    fn complete(&mut self, sender: &mut Sender<Progress>) -> Result<bool> {
+        let mut any = false;
+        while let Some(outcome) = sender.poll().map_err(|error| lost(format_args!("ibv_poll_cq: {error}")))? {
+            any = true;
+            match outcome {
+                Outcome::Finished(Progress { channel, .. }) if self.channels[channel].has_failed => {}
+                Outcome::Finished(Progress { channel, finishes }) => {
+                    self.channels[channel].end.completion().complete(finishes)
+                }
+                Outcome::Failed { syndrome: Syndrome::RETRIES_EXCEEDED, why, .. } => return Err(lost(why)),
+                Outcome::Failed { lane, syndrome, why } => {
+                    let on_lane = self.channels.iter_mut().filter(|channel| lane_of(channel, sender) == lane);
+                    on_lane.for_each(|channel| channel.fail(syndrome, why, &self.report));
+                }
+            }
+        }
+        Ok(any)
+    }
+}
+
+fn lost(why: impl std::fmt::Display) -> Error {
+    Error::new(Status::PeerLost, why)
+}
+
+/// Adds as much of the channel's current request to the chain as one of the NIC's may hold.
+#[inline]
+fn add_piece(channel: &mut Channel, sender: &mut Sender<Progress>, regions: &Regions) -> Result<(), Refusal> {
+    let malformed = (Syndrome::LOCAL_OPERATION, "the queue holds a malformed request");
+    let Request { header, operands } = channel.request().ok_or(malformed)?;
+    let done = u64::from(channel.offset);
+    let local = match operands {
+        Operands::Buffer { address, key, bytes: total @ 1.. } => {
+            let length = (total - channel.offset).min(sender.max_message());
+            let found = regions.for_nic(channel.end.side().is_on_gpu(), key, address + done, length);
+            channel.offset = (channel.offset + length) % total;
+            found.map_err(|why| (Syndrome::LOCAL_PROTECTION, why))?
+        }
+        Operands::Inline { bytes: length @ 1.., .. } => {
+            Local::Inline { bytes: channel.end.slot(channel.next).inline_data(), length }
+        }
+        Operands::Atomic { operand, compare, result_address, result_key } => {
+            Local::Atomic { result: Segment { addr: result_address, length: 8, lkey: result_key }, operand, compare }
+        }
+        // Posters queue no empty transfer.
+        _ => return Err(malformed),
+    };
+    // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
+    unsafe { sender.add(&Header { remote_address: header.remote_address + done, ..header }, local) };
+    channel.next = channel.next.wrapping_add(u32::from(channel.offset == 0));
+    Ok(())
+}
+
+impl Outgoing for Poster {
+    fn channels(&mut self) -> &mut [Channel] {
+        &mut self.channels
+    }
+
+    fn is_in_flight(&self) -> bool {
+        self.sender.as_ref().is_some_and(|sender| !sender.is_idle())
+    }
+
+    fn close(&mut self, _: &mut Target) {
+        // This stops the queue pairs, before any poster is told that its buffers are its own again.
+        self.sender = None;
+        self.channels.iter_mut().for_each(Channel::lose);
+    }
+
+    fn poll(&mut self, target: &mut Target) -> bool {
+        let Some(mut sender) = self.sender.take() else {
+            self.channels.iter_mut().for_each(Channel::discard);
+            return false;
+        };
+        let worked =
+            self.post(&mut sender, &target.regions).and_then(|posted| Ok(self.complete(&mut sender)? | posted));
+        self.sender = Some(sender);
+        worked.unwrap_or_else(|error| {
+            self.close(target);
+            (self.report)(Trouble::Link(error));
+            true
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! A context's NIC, with what every session on it shares.
+
+use std::sync::Arc;
+
+use super::abi;
+use super::greeting::{Greeting, Scratch};
+use super::memory::{Access, MemoryRegion};
+use super::nic::Nic;
+use crate::cuda::{Attribute, Gpu};
+use crate::memory::{Block, page_size};
+use crate::{Config, Result};
+
+/// `CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER`
+const ORDERED_FOR_OWNER: u32 = 100;
+
+/// A page that is registered for as long as it is allocated.
+pub(crate) struct ScratchPage {
+    pub region: MemoryRegion,
+    pub block: Block,
+}
+
+impl ScratchPage {
+    fn for_peers(&self) -> Scratch {
+        Scratch { address: self.block.addr().into(), key: self.region.keys().remote.into() }
+    }
+
+    pub fn segment(&self) -> abi::Segment {
+        abi::Segment { addr: self.block.addr(), length: 8, lkey: self.region.keys().local }
+    }
+}
+
+pub(crate) struct Station {
+    pub in_host: ScratchPage,
+    pub in_gpu: Option<ScratchPage>,
+    pub greeting: Greeting,
+    pub nic: Nic,
+}
+
+impl Station {
+    /// Fails, among other causes, if the NIC cannot register memory of the GPU.
+    pub fn on(nic: Nic, config: &Config, gpu: Option<&Arc<Gpu>>) -> Result<Arc<Self>> {
+        let (page, block) = (page_size(), Block::host(page_size())?);
+        // SAFETY: a scratch page drops its region first, and nothing reads its bytes.
+        let region = unsafe { MemoryRegion::host(&nic.domain, block.addr(), page, Access::Remote) }?;
+        let in_host = ScratchPage { region, block };
+        let in_gpu = gpu.map(|gpu| {
+            // Allocated like a region, so that it is a fair trial of whether those can be registered.
+            let block = Block::device(gpu, page, page, config.fabric)?;
+            // SAFETY: as above.
+            let region =
+                unsafe { MemoryRegion::gpu(&nic.domain, gpu, (block.addr(), page), Access::Remote, config.dma_buf) }?;
+            gpu.enable_sync_memops().map(|()| ScratchPage { region, block })
+        });
+        let in_gpu = in_gpu.transpose()?;
+        let ordering = gpu.map_or(Ok(0), |gpu| gpu.feature(Attribute::RdmaWritesOrdering))?;
+        let greeting = Greeting {
+            port: nic.port.address,
+            in_host: in_host.for_peers(),
+            in_gpu: in_gpu.as_ref().map(ScratchPage::for_peers).unwrap_or_default(),
+            gpu_orders_writes: (ordering >= ORDERED_FOR_OWNER).into(),
+        };
+        Ok(Arc::new(Self { in_host, in_gpu, greeting, nic }))
+    }
+}
