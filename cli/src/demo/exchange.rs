@@ -92,7 +92,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Launches ever more rounds. The first launch only warms up.
-    pub fn time(mut self, processor: &Processor) -> Result<Timing> {
+    pub fn time(&mut self, processor: &Processor) -> Result<Timing> {
         let (mut rounds, mut verified_bytes) = (2, self.launch(processor, 1)?.1);
         loop {
             let (elapsed, bytes) = self.launch(processor, rounds)?;

@@ -75,10 +75,11 @@ fn forcing(path: Path, config: &Config) -> Result<Config> {
 /// The path's row of the table.
 fn measure(processor: &Processor, config: &Config, path: Path) -> Result<String> {
     let ranks = Ranks::connect(&forcing(path, config)?, path)?;
-    let time = |shape, bytes| {
-        Exchange::new(&ranks, shape, bytes)?.time(processor).with_context(|| format!("with messages of {bytes} bytes"))
-    };
-    let (short, long) = (time(processor.narrow(), SHORT_BYTES)?, time(processor.wide()?, LONG_BYTES)?);
+    // Both live to the end: freeing GPU memory between the launches of two kernels could hold up the second.
+    let mut short = Exchange::new(&ranks, processor.narrow(), SHORT_BYTES)?;
+    let mut long = Exchange::new(&ranks, processor.wide()?, LONG_BYTES)?;
+    let short = short.time(processor).context("with short messages")?;
+    let long = long.time(processor).context("with long messages")?;
     let microseconds = short.elapsed.as_secs_f64() * 1e6 / short.rounds as f64;
     let gigabytes_per_second = long.bytes as f64 / long.elapsed.as_secs_f64() / 1e9;
     let verified = short.verified_bytes + long.verified_bytes;
