@@ -51,14 +51,15 @@ fn write_settings(config: &Config, out: &mut impl Write) -> io::Result<()> {
     })
 }
 
+fn entry(row: &Capability) -> Value {
+    json!({ "name": row.name, "available": row.available, "detail": row.detail, "remedy": row.remedy })
+}
+
 fn to_json(capabilities: &[Capability], config: &Config) -> Value {
     let settings = Config::settings().iter().map(|setting| (setting.name(), setting.value(config)));
     let mut report = json!({ "version": VERSION, "settings": settings.collect::<Value>() });
     for (heading, kind) in SECTIONS {
-        let rows = capabilities.iter().filter(|row| row.kind == kind);
-        report[heading] = rows
-            .map(|row| json!({ "name": row.name, "available": row.available, "detail": row.detail, "remedy": row.remedy }))
-            .collect();
+        report[heading] = capabilities.iter().filter(|row| row.kind == kind).map(entry).collect();
     }
     report
 }

@@ -27,8 +27,8 @@ pub unsafe extern "C" fn peal_connect(
     })
 }
 
-/// Disconnects. What was not flushed may be lost. The connection's handle and those of its imports go stale; the
-/// imports must still be destroyed, before or after.
+/// Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
+/// handle and those of its imports go stale. The imports must still be destroyed, before or after.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
     destroy(connection, |connection| connection.0.disconnect())

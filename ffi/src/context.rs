@@ -54,7 +54,7 @@ pub unsafe extern "C" fn peal_context_address(
 }
 
 /// Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until
-/// `peal_context_resume_waits`.
+/// `peal_context_resume_waits`. A post that was waiting fails its channel.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_context_abort_waits(context: Option<&peal_context_t>) -> Status {
     guard(|| required!(context).0.abort_waits())

@@ -30,8 +30,8 @@ pub unsafe extern "C" fn peal_import(
     })
 }
 
-/// Releases an import, once this rank's kernels that use it have ended. Flush first. Its handle goes stale, and its
-/// owner is told.
+/// Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
+/// may deregister the region. What was posted before still goes out.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_import_destroy(imported: Option<Box<peal_import_t>>) -> Status {
     destroy(imported, |imported| imported.remote.release())

@@ -81,8 +81,8 @@ pub(crate) fn install() {
 }
 
 /// Sends the messages of all contexts, up to `level`, to `callback`, or to standard error if that is null. It overrides
-/// the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may call
-/// it; once it returns, the earlier callback is no longer running, and is not called again.
+/// the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may
+/// call it; once it returns, the earlier callback is no longer running, and is not called again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_set_log(level: LogLevelCode, callback: peal_log_callback_t, user: *mut c_void) -> Status {
     guard(|| {

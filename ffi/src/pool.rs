@@ -8,8 +8,8 @@ use peal::{HandleType, Mode, Pool, PoolOptions, Status};
 
 use crate::boundary::{c_string, choice, create, destroy, guard, lend};
 
-/// GPU memory that is allocated and freed in stream order, as by `cudaMallocAsync`. Unlike the default pool's, it can be
-/// mapped by other processes once it is registered. It belongs to no context. Any threads may use it at once.
+/// GPU memory that is allocated and freed in stream order, as by `cudaMallocAsync`. Unlike the default pool's, it can
+/// be mapped by other processes once it is registered. It belongs to no context. Any threads may use it at once.
 pub struct peal_pool_t {
     pool: Pool,
     why_fallback: Option<CString>,
