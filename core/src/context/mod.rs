@@ -17,8 +17,6 @@ mod slots;
 mod stream;
 #[cfg(test)]
 mod tests;
-#[cfg(test)]
-mod verbs_tests;
 
 use std::fmt;
 use std::sync::Arc;

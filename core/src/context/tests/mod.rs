@@ -4,6 +4,7 @@ mod fake_gpu;
 mod groups;
 mod lifetimes;
 mod strangers;
+mod verbs;
 
 use std::time::{Duration, Instant};
 
