@@ -4,9 +4,8 @@ use crate::Team;
 use crate::sys::{self, Unit};
 
 const VECTOR: u32 = 16;
-const MOST_LOADS_IN_FLIGHT: usize = 7;
-/// For copies that sit beside other work, whose registers they add to.
-const FEW_LOADS_IN_FLIGHT: usize = 4;
+/// The most 16-byte loads that a thread keeps in flight. Each holds four registers.
+pub const MOST_LOADS_IN_FLIGHT: usize = 7;
 /// Longer copies go in rounds, so that the loops count in 32 bits.
 const ROUND_BYTES: u64 = 1 << 30;
 
@@ -40,12 +39,13 @@ pub unsafe fn copy(share: Share, loads_in_flight: usize, mut to: u64, mut from: 
         let (body_to, body_from) = (to + u64::from(head), from + u64::from(head));
         // SAFETY: `plan` keeps every vector inside both ranges.
         unsafe {
+            // First, so that the body has the registers to itself.
+            copy_edges(share, to, from, head, vectors * VECTOR, round as u32);
             if skew == 0 {
                 copy_vectors(share, loads_in_flight, body_to, body_from, vectors);
             } else {
                 copy_skewed_vectors(share, loads_in_flight.div_ceil(2), body_to, body_from, vectors);
             }
-            copy_edges(share, to, from, head, vectors * VECTOR, round as u32);
         }
         bytes -= round;
         if bytes == 0 {
@@ -61,12 +61,12 @@ pub unsafe fn copy(share: Share, loads_in_flight: usize, mut to: u64, mut from: 
 /// # Safety
 /// As for [`copy`], and `to` and `from` are equal modulo 16.
 #[inline(always)]
-pub unsafe fn copy_congruent(share: Share, to: u64, from: u64, bytes: u32) {
+pub unsafe fn copy_congruent(share: Share, loads_in_flight: usize, to: u64, from: u64, bytes: u32) {
     let (head, vectors) = plan(to, bytes, 0);
     // SAFETY: `plan` keeps every vector inside both ranges.
     unsafe {
-        copy_vectors(share, FEW_LOADS_IN_FLIGHT, to + u64::from(head), from + u64::from(head), vectors);
         copy_edges(share, to, from, head, vectors * VECTOR, bytes);
+        copy_vectors(share, loads_in_flight, to + u64::from(head), from + u64::from(head), vectors);
     }
 }
 
@@ -105,21 +105,22 @@ fn plan(to: u64, bytes: u32, skew: u32) -> (u32, u32) {
 #[inline(always)]
 unsafe fn copy_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
     // SAFETY: the caller's promise that `vectors` aligned vectors lie at `from`.
-    let load = |offset: u32| unsafe { sys::load_vector(from + u64::from(offset)) };
+    let load = |at| unsafe { sys::load_vector(at) };
     // SAFETY: likewise at `to`.
-    unsafe { stream(share, in_flight, to, vectors, [0; 4], load, |vector| vector) }
+    unsafe { stream(share, in_flight, to, from, vectors, [0; 4], load, |vector| vector) }
 }
 
 #[inline(always)]
 unsafe fn copy_skewed_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
     let skew = from as u32 % VECTOR;
-    let load = |offset: u32| {
-        let low = from - u64::from(skew) + u64::from(offset);
+    let load = |low| {
         // SAFETY: the caller's promise that the aligned vectors around each skewed one are inside the source.
         unsafe { [sys::load_vector(low), sys::load_vector(low + u64::from(VECTOR))] }
     };
     // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
-    unsafe { stream(share, in_flight, to, vectors, [[0; 4]; 2], load, |pair| realign(pair, skew)) }
+    unsafe {
+        stream(share, in_flight, to, from - u64::from(skew), vectors, [[0; 4]; 2], load, |pair| realign(pair, skew))
+    }
 }
 
 /// Issues `in_flight` loads before the first store, since memory latency is what limits one thread.
@@ -129,29 +130,33 @@ unsafe fn stream<L: Copy>(
     share: Share,
     in_flight: usize,
     to: u64,
+    from: u64,
     vectors: u32,
     nothing: L,
-    load: impl Fn(u32) -> L,
+    load: impl Fn(u64) -> L,
     finish: impl Fn(L) -> [u32; 4],
 ) {
-    let (step, end) = (share.size * VECTOR, vectors * VECTOR);
-    let mut first = share.rank * VECTOR;
-    while first < end {
+    let step = share.size * VECTOR;
+    let first = share.rank * VECTOR;
+    let (mut to, mut from) = (to + u64::from(first), from + u64::from(first));
+    // A round has at most 2^30 bytes.
+    let mut left = (vectors * VECTOR) as i32 - first as i32;
+    while left > 0 {
         let mut loaded = [nothing; MOST_LOADS_IN_FLIGHT];
         for i in 0..in_flight {
-            let offset = first + i as u32 * step;
-            if offset < end {
-                loaded[i] = load(offset);
+            if i == 0 || left > (i as u32 * step) as i32 {
+                loaded[i] = load(from);
             }
+            from += u64::from(step);
         }
         for i in 0..in_flight {
-            let offset = first + i as u32 * step;
-            if offset < end {
+            if i == 0 || left > 0 {
                 // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
-                unsafe { sys::store_vector(to + u64::from(offset), finish(loaded[i])) };
+                unsafe { sys::store_vector(to, finish(loaded[i])) };
             }
+            to += u64::from(step);
+            left -= step as i32;
         }
-        first += in_flight as u32 * step;
     }
 }
 

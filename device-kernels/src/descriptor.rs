@@ -1,6 +1,9 @@
 //! What a handle points to, and the checks that every operation makes on it.
 //!
 //! Descriptors live as long as their context, so a stale handle can be followed and then refused.
+//!
+//! Checks return no value, and are joined with `and`. For a GPU, LLVM really builds a `Result` that has a payload, on
+//! each path that fails.
 
 use core::mem::offset_of;
 
@@ -113,7 +116,7 @@ pub(crate) struct Reading {
 }
 
 /// A checked range of a region or an import.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Span {
     pub address: u64,
     /// Where the poster sees the range of an import, or 0.
@@ -130,12 +133,20 @@ impl Span {
 }
 
 #[inline(always)]
-unsafe fn read(address: u64, tag: u64, kind: Kind) -> Result<Reading, Status> {
+fn check_kind(address: u64, tag: u64, kind: Kind) -> Result<(), Status> {
     let found = (tag >> 56) as u32;
-    if found != species(kind, sys::ON_GPU) || address == 0 {
-        let other_release = found >> 3 != LAYOUT && found >> 3 != 0;
-        return Err(if other_release { Status::VersionMismatch } else { Status::InvalidArgument });
-    }
+    let other_release = found >> 3 != LAYOUT && found >> 3 != 0;
+    let cause = if other_release { Status::VersionMismatch } else { Status::InvalidArgument };
+    require(found == species(kind, sys::ON_GPU) && address != 0, cause)
+}
+
+#[inline(always)]
+pub(crate) fn require(holds: bool, otherwise: Status) -> Result<(), Status> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
+
+#[inline(always)]
+unsafe fn read(address: u64, tag: u64, kind: Kind) -> Reading {
     // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
     let ([base, length], [owner, key_and_stamp], mapped) = unsafe {
         let is_import = matches!(kind, Kind::Remote);
@@ -146,18 +157,23 @@ unsafe fn read(address: u64, tag: u64, kind: Kind) -> Result<Reading, Status> {
         )
     };
     let [key, stamp] = split(key_and_stamp);
-    Ok(Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped }, tag })
+    Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped }, tag }
 }
 
 macro_rules! readable {
     ($($handle:ty => $kind:expr),*) => {$(
         impl $handle {
+            #[inline(always)]
+            pub(crate) fn check_kind(self) -> Result<(), Status> {
+                check_kind(self.descriptor, self.tag, $kind)
+            }
+
             /// Starts the loads and looks at none, so that those of several handles overlap.
             ///
             /// # Safety
-            /// The handle is zeroed, or its context is alive.
+            /// The handle has passed `check_kind`, and its context is alive.
             #[inline(always)]
-            pub(crate) unsafe fn read(self) -> Result<Reading, Status> {
+            pub(crate) unsafe fn read(self) -> Reading {
                 // SAFETY: the caller's promise.
                 unsafe { read(self.descriptor, self.tag, $kind) }
             }
@@ -170,34 +186,42 @@ readable!(GroupHandle => Kind::Group, LocalHandle => Kind::Local, RemoteHandle =
 impl Reading {
     #[inline(always)]
     pub fn check_live(&self) -> Result<(), Status> {
-        if self.descriptor.stamp >> FLAG_BITS == self.tag as u32 { Ok(()) } else { Err(Status::StaleHandle) }
+        require(self.descriptor.stamp >> FLAG_BITS == self.tag as u32, Status::StaleHandle)
     }
 
     #[inline(always)]
     pub fn check_same_context(&self, other: &Self) -> Result<(), Status> {
-        if ((self.tag ^ other.tag) >> 32) as u16 == 0 { Ok(()) } else { Err(Status::InvalidArgument) }
+        require(((self.tag ^ other.tag) >> 32) as u16 == 0, Status::InvalidArgument)
     }
 
     #[inline(always)]
     pub fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
-        if self.descriptor.owner == other.descriptor.owner { Ok(()) } else { Err(Status::InvalidArgument) }
+        require(self.descriptor.owner == other.descriptor.owner, Status::InvalidArgument)
     }
 
     #[inline(always)]
-    pub fn span(&self, offset: u64, bytes: u64) -> Result<Span, Status> {
-        self.check_live()?;
-        let Descriptor { address, length, key, stamp, mapped, .. } = self.descriptor;
-        if offset > length || bytes > length - offset {
-            return Err(Status::OutOfRange);
-        }
-        Ok(Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, stamp })
+    pub fn check_span(&self, offset: u64, bytes: u64) -> Result<(), Status> {
+        let length = self.descriptor.length;
+        self.check_live().and(require((offset <= length) & (bytes <= length.wrapping_sub(offset)), Status::OutOfRange))
     }
 
-    /// The span of a signal or an atomic. Requests and mappings keep a region's alignment.
+    /// For a signal or an atomic. Requests and mappings keep a region's alignment.
     #[inline(always)]
-    pub fn word(&self, offset: u64) -> Result<Span, Status> {
-        let span = self.span(offset, 8)?;
-        if span.address.is_multiple_of(8) { Ok(span) } else { Err(Status::Misaligned) }
+    pub fn check_word(&self, offset: u64) -> Result<(), Status> {
+        let aligned = self.descriptor.address.wrapping_add(offset).is_multiple_of(8);
+        self.check_span(offset, 8).and(require(aligned, Status::Misaligned))
+    }
+
+    #[inline(always)]
+    pub fn check_channel(&self, channel: u32) -> Result<(), Status> {
+        require(channel < self.channels(), Status::BadChannel)
+    }
+
+    /// The range at an `offset` that has been checked.
+    #[inline(always)]
+    pub fn span(&self, offset: u64) -> Span {
+        let Descriptor { address, key, stamp, mapped, .. } = self.descriptor;
+        Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, stamp }
     }
 
     #[inline(always)]
@@ -206,14 +230,11 @@ impl Reading {
     }
 
     /// # Safety
-    /// This is an import or a peer, and was found live.
+    /// This is an import or a peer that was found live, and `channel` has been checked.
     #[inline(always)]
-    pub unsafe fn queue<'a>(&self, channel: u32) -> Result<&'a Queue, Status> {
-        if channel >= self.channels() {
-            return Err(Status::BadChannel);
-        }
+    pub unsafe fn queue<'a>(&self, channel: u32) -> &'a Queue {
         // SAFETY: a peer has a queue for each channel, side by side, for as long as its context lives.
-        Ok(unsafe { &*(self.descriptor.owner as *const Queue).add(channel as usize) })
+        unsafe { &*(self.descriptor.owner as *const Queue).add(channel as usize) }
     }
 
     /// # Safety

@@ -9,7 +9,7 @@ pub trait Team: Copy {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
     const ALONE: bool;
-    /// The 16-byte loads that each thread keeps in flight during a mapped copy.
+    /// The 16-byte loads that each thread keeps in flight during a copy.
     #[doc(hidden)]
     const LOADS_IN_FLIGHT: usize = 4;
     /// Whether the threads can address every region. A host thread cannot address a GPU's.
@@ -58,7 +58,7 @@ pub trait Team: Copy {
     #[inline(always)]
     unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
         // SAFETY: the caller passes two valid ranges.
-        unsafe { copy::copy_congruent(Share::of(self), to, from, bytes) };
+        unsafe { copy::copy_congruent(Share::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
         Ok(())
     }
 
@@ -80,11 +80,10 @@ pub trait Team: Copy {
         Status::from_code(self.share(status as u32)).into_result()
     }
 
-    /// Synchronises the team, and fails in all if it failed in one: a handle may go stale between their checks.
+    /// Fails in all if it failed in one: a handle may go stale between their checks.
     #[doc(hidden)]
     #[inline(always)]
-    fn agree<T>(self, checked: Result<T, Status>) -> Result<T, Status> {
-        self.sync();
+    fn agree(self, checked: Result<(), Status>) -> Result<(), Status> {
         if Self::ALONE || !self.any(checked.is_err()) {
             return checked;
         }
@@ -147,7 +146,6 @@ impl Warp {
 
 impl Team for Warp {
     const ALONE: bool = false;
-    const LOADS_IN_FLIGHT: usize = 7;
 
     #[inline(always)]
     fn rank(self) -> u32 {
@@ -172,6 +170,21 @@ impl Team for Warp {
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
         sys::from_lowest_lane(self.lanes, value)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
+        let share = Share::of(self);
+        // SAFETY: the caller passes two valid ranges.
+        unsafe {
+            if self.lanes == u32::MAX {
+                // With a constant stride the loads share one address, which leaves registers for more of them.
+                copy::copy(Share { size: u32::BITS, ..share }, copy::MOST_LOADS_IN_FLIGHT, to, from, bytes);
+            } else {
+                copy::copy(share, Self::LOADS_IN_FLIGHT, to, from, bytes);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -230,5 +243,39 @@ impl Team for Block {
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
         self.scratch.share(self.leads(), value)
+    }
+}
+
+/// A team that waits in the middle of a post. The post's registers are still taken, so it applies arrivals with fewer.
+#[derive(Clone, Copy)]
+pub(crate) struct Posting<T>(pub T);
+
+impl<T: Team> Team for Posting<T> {
+    const ALONE: bool = T::ALONE;
+    const LOADS_IN_FLIGHT: usize = if T::ALONE { 1 } else { 2 };
+
+    #[inline(always)]
+    fn rank(self) -> u32 {
+        self.0.rank()
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.0.size()
+    }
+
+    #[inline(always)]
+    fn sync(self) {
+        self.0.sync();
+    }
+
+    #[inline(always)]
+    fn any(self, vote: bool) -> bool {
+        self.0.any(vote)
+    }
+
+    #[inline(always)]
+    fn share(self, value: u32) -> u32 {
+        self.0.share(value)
     }
 }

@@ -119,6 +119,13 @@ pub fn cargo(subcommand: &str, package: &str) -> Result<Command> {
         "-Zmir-enable-passes=-JumpThreading".to_owned(),
         // Else a `match` may become a table in global memory, which the header cannot hold.
         "-Cjump-tables=no".to_owned(),
+        // Loops that the source leaves rolled wait on memory: unrolling them only costs registers.
+        "-Cllvm-args=-unroll-runtime=false".to_owned(),
+        // What is hoisted out of a loop holds a register all through it, and most of ours run once.
+        "-Cllvm-args=-opt-disable=licm".to_owned(),
+        "-Cllvm-args=-disable-machine-licm".to_owned(),
+        // For the comments that `spare_registers` reads.
+        "-Zverbose-asm".to_owned(),
         // Cargo hashes `core`'s path into symbol names, relative to the sysroot.
         format!("--sysroot={}", sysroot.display()),
         // Panic locations would bring this machine's paths.
@@ -139,10 +146,29 @@ const VERSION: &str = ".version 8.3";
 
 /// Drops LLVM's comments, padding and empty lines, and sets the version.
 fn tidy(ptx: &str) -> String {
+    let ptx: String = ptx.lines().map(|line| spare_registers(line) + "\n").collect();
     let lines = ptx.lines().map(|line| line.split("//").next().unwrap_or_default());
     let lines = lines.map(|line| if line.starts_with(".version") { VERSION } else { line });
     let lines = lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
     lines.filter(|line| !line.is_empty()).map(|line| line + "\n").collect()
+}
+
+/// Tells ptxas two things that LLVM says only in comments.
+fn spare_registers(line: &str) -> String {
+    // ptxas would unroll the loop itself.
+    if line.contains("Loop Header: Depth=") {
+        return format!("{}\n.pragma \"nounroll\";", line.split("//").next().unwrap_or_default());
+    }
+    // A value that does not matter, such as the payload of a `None`, would be live from the kernel's start.
+    let Some(register) = line.trim().strip_prefix("// implicit-def: ") else { return line.to_owned() };
+    let kind = match register.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        "%p" => "pred",
+        "%rs" => "b16",
+        "%r" => "b32",
+        "%rd" => "b64",
+        _ => return line.to_owned(),
+    };
+    format!("mov.{kind} {register}, 0;")
 }
 
 /// The `.extern` declarations, but for dynamic shared memory, which the launch supplies.
@@ -168,6 +194,18 @@ mod tests {
     fn tidying_keeps_only_code() {
         let ptx = "//\n// Generated\n.version 6.3\n\n\tmov.b32 \t%r1, 0; // why\n\t// begin inline asm\n\t/* peal.out */ st.u64 [a], b;\n";
         assert_eq!(tidy(ptx), ".version 8.3\nmov.b32 %r1, 0;\n/* peal.out */ st.u64 [a], b;\n");
+    }
+
+    #[test]
+    fn a_register_that_llvm_leaves_undefined_gets_a_value() {
+        let ptx = "\t// implicit-def: %rd12\n    // implicit-def: %p3\n";
+        assert_eq!(tidy(ptx), "mov.b64 %rd12, 0;\nmov.pred %p3, 0;\n");
+    }
+
+    #[test]
+    fn a_loop_is_kept_rolled() {
+        let ptx = "$L__BB0_1: // =>This Inner Loop Header: Depth=1\n$L__BB0_2: // in Loop: Header=BB0_1 Depth=1\n";
+        assert_eq!(tidy(ptx), "$L__BB0_1:\n.pragma \"nounroll\";\n$L__BB0_2:\n");
     }
 
     #[test]

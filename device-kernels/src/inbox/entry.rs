@@ -112,11 +112,11 @@ impl Entry {
 
     /// For `[to, from, bytes, _]`, where the proxy has placed its end to match the other's alignment.
     #[inline(always)]
-    pub(super) unsafe fn apply_copy(&self, share: Share) {
+    pub(super) unsafe fn apply_copy(&self, share: Share, loads_in_flight: usize) {
         // SAFETY: the caller's promise that the entry is published, and its ranges valid.
         unsafe {
             let [to, from, bytes, _] = self.read();
-            copy::copy_congruent(share, to, from, bytes as u32);
+            copy::copy_congruent(share, loads_in_flight, to, from, bytes as u32);
         }
     }
 

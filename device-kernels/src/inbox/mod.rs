@@ -129,7 +129,7 @@ impl Inbox {
     /// # Safety
     /// The team's leader holds the lock and got `filled` from [`Inbox::pending`]; the team has synchronised since.
     #[inline(always)]
-    pub unsafe fn apply(&self, team: impl Team, filled: Counts) {
+    pub unsafe fn apply<T: Team>(&self, team: T, filled: Counts) {
         let applied = Counts(self.applied.load(Order::Relaxed));
         let count = |ring| u32::from(filled.of(ring).wrapping_sub(applied.of(ring)));
         let entry = |ring, nth| self.entry(ring, applied.of(ring), nth);
@@ -147,7 +147,7 @@ impl Inbox {
         nth = rank / CREW;
         while rank / CREW < crews && nth < count(COPIES) {
             // SAFETY: as above.
-            unsafe { entry(COPIES, nth).apply_copy(share) };
+            unsafe { entry(COPIES, nth).apply_copy(share, T::LOADS_IN_FLIGHT) };
             nth += crews;
         }
 

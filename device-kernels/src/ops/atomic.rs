@@ -1,7 +1,7 @@
 //! Signals and atomics on a peer's 64-bit words. Each follows everything before it on its channel.
 
-use super::is_prompt;
 use super::send::fill;
+use super::{check_flags, is_prompt};
 use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, Span};
 use crate::inbox::AtomicOp;
 use crate::queue::{Place, Queue, RESULT_CELLS};
@@ -118,71 +118,93 @@ impl Update {
     }
 }
 
+/// Synchronises the team, and has its leader check a word of an import, and do `work` on it.
 #[inline(always)]
-unsafe fn check<'a>(dst: RemoteHandle, offset: u64, channel: u32) -> Result<(&'a Queue, Span), Status> {
-    // SAFETY: the crate's contract covers the handle, and `word` finds it live.
-    unsafe {
-        let dst = dst.read()?;
-        let word = dst.word(offset)?;
-        Ok((dst.queue(channel)?, word))
-    }
-}
-
-#[inline(always)]
-unsafe fn signal<T: Team>(
-    team: T,
-    op: AtomicOp,
+unsafe fn with_word(
+    team: impl Team,
     (dst, offset): (RemoteHandle, u64),
-    operand: u64,
     channel: u32,
     flags: u32,
+    work: impl FnOnce(&Queue, Span) -> Result<(), Status>,
 ) -> Result<(), Status> {
     team.sync();
     team.by_leader(
         #[inline(always)]
         || {
-            // SAFETY: the caller's promise.
-            let ((queue, word), prompt) = (unsafe { check(dst, offset, channel) }?, is_prompt(flags)?);
-            let update = Update { op, word, operand, compare: 0 };
-            if update.is_mapped() {
-                update.apply_mapped(queue).map(drop)
-            } else {
-                update.post(queue, T::ALONE, RESULT_CELLS, prompt).map(drop)
+            dst.check_kind()?;
+            // SAFETY: the crate's contract covers the handle, and `check_word` finds it live.
+            unsafe {
+                let dst = dst.read();
+                dst.check_word(offset).and(dst.check_channel(channel)).and(check_flags(flags))?;
+                work(dst.queue(channel), dst.span(offset))
             }
         },
     )
 }
 
 #[inline(always)]
+unsafe fn signal<T: Team>(
+    team: T,
+    op: AtomicOp,
+    dst: (RemoteHandle, u64),
+    operand: u64,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        with_word(
+            team,
+            dst,
+            channel,
+            flags,
+            #[inline(always)]
+            |queue, word| {
+                let update = Update { op, word, operand, compare: 0 };
+                if update.is_mapped() {
+                    update.apply_mapped(queue).map(drop)
+                } else {
+                    update.post(queue, T::ALONE, RESULT_CELLS, is_prompt(flags)).map(drop)
+                }
+            },
+        )
+    }
+}
+
+#[inline(always)]
 unsafe fn fetch<T: Team>(
     team: T,
     op: AtomicOp,
-    (dst, offset): (RemoteHandle, u64),
+    dst: (RemoteHandle, u64),
     operand: u64,
     compare: u64,
     channel: u32,
 ) -> Result<u64, Status> {
     let mut old = 0;
-    team.sync();
-    team.by_leader(
-        #[inline(always)]
-        || {
-            // SAFETY: the caller's promise.
-            let (queue, word) = unsafe { check(dst, offset, channel) }?;
-            let update = Update { op, word, operand, compare };
-            if update.is_mapped() {
-                old = update.apply_mapped(queue)?;
-                // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
-                sys::fence(!word.has(SAME_GPU));
-            } else {
-                // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
-                let cell = queue.claim_cell()?;
-                queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
-                old = queue.release_cell(cell);
-            }
-            Ok(())
-        },
-    )?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        with_word(
+            team,
+            dst,
+            channel,
+            0,
+            #[inline(always)]
+            |queue, word| {
+                let update = Update { op, word, operand, compare };
+                if update.is_mapped() {
+                    old = update.apply_mapped(queue)?;
+                    // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
+                    sys::fence(!word.has(SAME_GPU));
+                } else {
+                    // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
+                    let cell = queue.claim_cell()?;
+                    queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
+                    old = queue.release_cell(cell);
+                }
+                Ok(())
+            },
+        )
+    }?;
     Ok(team.share_wide(old))
 }
 

@@ -14,14 +14,16 @@ unsafe fn member(roster: &Roster, rank: u32) -> &Member {
 /// The outcome for one rank, once there is one.
 #[inline(always)]
 unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64) -> Result<bool, Status> {
-    // SAFETY: the roster's handles are its context's; `word` and `check_live` find them live.
+    // SAFETY: the roster's handles are its context's; `check_word` and `check_live` find them live.
     unsafe {
-        let peer = member(roster, rank).peer.read()?;
-        peer.check_live()?;
-        let queue = peer.queue(0)?;
+        let (peer, offset) = (member(roster, rank).peer, u64::from(rank) * 8);
+        peer.check_kind().and(roster.arrivals.check_kind())?;
+        let (peer, arrivals) = (peer.read(), roster.arrivals.read());
+        peer.check_live().and(arrivals.check_word(offset))?;
+        let queue = peer.queue(0);
         // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
         let failure = queue.check_after_acquire();
-        let arrival = &*(roster.arrivals.read()?.word(u64::from(rank) * 8)?.address as *const Word64);
+        let arrival = &*(arrivals.span(offset).address as *const Word64);
         // Pairs with the fence before that rank's signal.
         if arrival.load(Order::SysAcquire) >= barrier { Ok(true) } else { failure.map(|()| false) }
     }
@@ -35,12 +37,13 @@ unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64) -> Result<bool, 
 /// See [the crate's contract](crate#safety). The group outlives the call.
 #[inline(always)]
 pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> Result<(), Status> {
-    // SAFETY: the caller's promise; `span` finds the region live, and it holds a roster with its members.
+    team.sync();
+    group.check_kind()?;
+    // SAFETY: the caller's promise; `check_live` finds the region live, and it holds a roster with its members.
     unsafe {
-        let (roster, rank) = team.agree(group.read().and_then(
-            #[inline(always)]
-            |region| Ok((&*(region.span(0, 0)?.address as *const Roster), region.rank())),
-        ))?;
+        let region = group.read();
+        team.agree(region.check_live())?;
+        let (roster, rank) = (&*(region.span(0).address as *const Roster), region.rank());
         let deadline = sys::now_ns().saturating_add(timeout_ns);
         let mut next = 0;
         while next < roster.size {

@@ -13,17 +13,20 @@ pub const ALL_CHANNELS: u32 = u32::MAX;
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns: u64) -> Result<(), Status> {
+    team.sync();
+    peer.check_kind()?;
     // SAFETY: the caller's promise.
-    let peer = team.agree(unsafe { peer.read() }.and_then(|peer| peer.check_live().map(|()| peer)))?;
+    let peer = unsafe { peer.read() };
     let (mut channel, last) = if channel == ALL_CHANNELS { (0, peer.channels() - 1) } else { (channel, channel) };
+    team.agree(peer.check_live().and(peer.check_channel(last)))?;
     let started = sys::now_ns();
     if team.leads() {
         // Pairs with whatever the peer acquires next: every mapped put before this is in place.
         sys::fence(true);
     }
     loop {
-        // SAFETY: the peer was found live.
-        let queue = unsafe { peer.queue(channel) }?;
+        // SAFETY: the peer was found live, and has every channel up to `last`.
+        let queue = unsafe { peer.queue(channel) };
         let end = if team.leads() { queue.unfinished() } else { None };
         if team.any(end.is_some()) {
             let left_ns = timeout_ns.saturating_sub(sys::now_ns() - started);

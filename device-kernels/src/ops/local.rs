@@ -2,7 +2,7 @@
 
 use crate::sys::{Order, Word64};
 use crate::wait::{Rank, wait};
-use crate::{LocalHandle, RemoteHandle, Status, Team};
+use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// How a wait compares a signal, on the left, with its value. Both are unsigned.
 #[repr(u32)]
@@ -45,11 +45,13 @@ impl Compare {
 }
 
 #[inline(always)]
-unsafe fn check<'a>(signal: LocalHandle, offset: u64) -> Result<(&'a Word64, &'a Rank), Status> {
-    // SAFETY: the crate's contract covers the handle; `word` finds it live, and the word aligned and inside it.
+unsafe fn check<'a>(team: impl Team, signal: LocalHandle, offset: u64) -> Result<(&'a Word64, &'a Rank), Status> {
+    signal.check_kind()?;
+    // SAFETY: the crate's contract covers the handle; `check_word` finds it live, and the word aligned and inside it.
     unsafe {
-        let region = signal.read()?;
-        Ok((&*(region.word(offset)?.address as *const Word64), region.rank()))
+        let region = signal.read();
+        team.agree(region.check_word(offset))?;
+        Ok((&*(region.span(offset).address as *const Word64), region.rank()))
     }
 }
 
@@ -62,7 +64,7 @@ unsafe fn check<'a>(signal: LocalHandle, offset: u64) -> Result<(&'a Word64, &'a
 #[inline(always)]
 pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Status> {
     // SAFETY: the caller's promise.
-    let (word, _) = unsafe { check(signal, offset) }?;
+    let (word, _) = unsafe { check(Thread, signal, offset) }?;
     // Pairs with the fence before each update of a signal.
     Ok(word.load(Order::SysAcquire))
 }
@@ -74,7 +76,7 @@ pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Statu
 #[inline(always)]
 pub unsafe fn signal_reset(signal: LocalHandle, offset: u64) -> Result<(), Status> {
     // SAFETY: the caller's promise.
-    unsafe { check(signal, offset) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
+    unsafe { check(Thread, signal, offset) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
 }
 
 /// Waits until one of this rank's signals compares as asked, and returns the value that it saw. The data that came
@@ -93,8 +95,9 @@ pub unsafe fn wait_signal(
     value: u64,
     timeout_ns: u64,
 ) -> Result<u64, Status> {
+    team.sync();
     // SAFETY: the caller's promise.
-    let (word, rank) = team.agree(unsafe { check(signal, offset) })?;
+    let (word, rank) = unsafe { check(team, signal, offset) }?;
     let mut seen = 0;
     let poll = || {
         // Pairs with the fence before each update of a signal.
@@ -112,8 +115,11 @@ pub unsafe fn wait_signal(
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn peer_pointer(remote: RemoteHandle, offset: u64, bytes: u64) -> Result<*mut u8, Status> {
+    remote.check_kind()?;
     // SAFETY: the caller's promise.
-    match unsafe { remote.read() }?.span(offset, bytes)?.mapped {
+    let remote = unsafe { remote.read() };
+    remote.check_span(offset, bytes)?;
+    match remote.span(offset).mapped {
         0 => Err(Status::NotMapped),
         mapped => Ok(mapped as *mut u8),
     }

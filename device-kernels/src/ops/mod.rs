@@ -14,6 +14,7 @@ pub use local::{Compare, peer_pointer, signal_read, signal_reset, wait_signal};
 pub use transfer::{get, put, put_signal, put_value};
 
 use crate::Status;
+use crate::descriptor::require;
 
 /// Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
 /// is flushed or fills up. It saves a doorbell.
@@ -22,8 +23,13 @@ pub const DEFER: u32 = 1;
 /// A timeout that never passes.
 pub const FOREVER: u64 = u64::MAX;
 
+#[inline(always)]
+fn check_flags(flags: u32) -> Result<(), Status> {
+    require(flags & !DEFER == 0, Status::InvalidArgument)
+}
+
 /// Whether the operation must go out with no further call.
 #[inline(always)]
-fn is_prompt(flags: u32) -> Result<bool, Status> {
-    if flags & !DEFER == 0 { Ok(flags == 0) } else { Err(Status::InvalidArgument) }
+fn is_prompt(flags: u32) -> bool {
+    flags & DEFER == 0
 }

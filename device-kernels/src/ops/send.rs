@@ -2,9 +2,10 @@
 
 use super::atomic::Update;
 use crate::descriptor::{CONSUMER_READS, Span};
-use crate::queue::{Place, Queue};
+use crate::queue::{Place, Posted, Queue};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::Unit;
+use crate::team::Posting;
 use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Request};
 use crate::{Status, Team};
 
@@ -42,6 +43,33 @@ impl Transfer {
     }
 }
 
+/// The local end of one request.
+#[derive(Clone, Copy)]
+struct Piece {
+    address: u64,
+    key: u32,
+    bytes: u32,
+}
+
+impl Piece {
+    #[inline(always)]
+    fn fill(self, place: Place, transfer: &Transfer) {
+        let Self { address, key, bytes } = self;
+        fill(place, transfer.opcode, 0, &transfer.remote, Operands::Buffer { address, key, bytes });
+    }
+
+    /// Does what the piece's post has left to its caller.
+    #[inline(always)]
+    unsafe fn conclude(self, queue: &Queue, carriage: Carriage, posted: Posted) -> Result<(), Status> {
+        if posted.status != Status::Ok && carriage == Carriage::Staged {
+            // SAFETY: the caller's promise that the chunk is ours; no request names it.
+            unsafe { unstage(queue, self.address) };
+        }
+        posted.status.into_result()?;
+        if posted.must_publish { queue.publish() } else { Ok(()) }
+    }
+}
+
 /// Writes a request into its place.
 #[inline(always)]
 pub(super) fn fill(place: Place, opcode: Opcode, flags: u32, remote: &Span, operands: Operands) {
@@ -69,66 +97,69 @@ pub(super) unsafe fn send<T: Team>(
     let carriage = transfer.carriage::<T>(queue);
     // Deferred requests would hold staging that a poster on another channel may be waiting for.
     let prompt = prompt || carriage == Carriage::Staged;
+    let mut piece;
     loop {
-        let (mut address, mut key) = (transfer.local.address, transfer.local.key);
-        let mut bytes = transfer.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32;
+        let Span { address, key, .. } = transfer.local;
+        piece = Piece { address, key, bytes: transfer.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 };
         if carriage == Carriage::Staged {
-            bytes = bytes.min(CHUNK_BYTES - address as u32 % 16);
+            piece.bytes = piece.bytes.min(CHUNK_BYTES - address as u32 % 16);
             // SAFETY: the bytes are part of the checked local span.
-            (address, key) = (unsafe { stage(team, queue, address, bytes) }?, STAGING_KEY);
+            unsafe { stage(team, queue, &mut piece) }?;
         }
-        let is_last = u64::from(bytes) == transfer.bytes;
+        if u64::from(piece.bytes) == transfer.bytes {
+            break;
+        }
+        // A post of its own keeps the last one, which is nearly always the only one, out of any loop.
         team.by_leader(
             #[inline(always)]
             || {
-                let signal = signal.filter(|_| is_last);
-                let count = u32::from(bytes != 0) + u32::from(signal.is_some());
-                let must_publish = if count == 0 {
-                    let has_backlog = queue.has_backlog();
-                    queue.check()?;
-                    prompt && has_backlog
-                } else {
-                    if signal.is_some() {
-                        Update::follow_mapped_data(queue);
-                    }
-                    let posted = queue.post(
-                        T::ALONE,
-                        count,
-                        prompt,
-                        #[inline(always)]
-                        |place| match signal {
-                            Some(signal) if place.nth + 1 == count => signal.fill_unread(place, queue),
-                            _ if carriage == Carriage::Inline => {
-                                // SAFETY: the bytes are whole, aligned words of the checked local span.
-                                let words = unsafe { inline_words(address, bytes) };
-                                fill(place, Opcode::Write, 0, &transfer.remote, Operands::Inline { words, bytes });
-                            }
-                            _ => fill(
-                                place,
-                                transfer.opcode,
-                                0,
-                                &transfer.remote,
-                                Operands::Buffer { address, key, bytes },
-                            ),
-                        },
-                    );
-                    if posted.status != Status::Ok && carriage == Carriage::Staged {
-                        // SAFETY: the chunk is ours, and no request names it.
-                        unsafe { unstage(queue, address) };
-                    }
-                    posted.status.into_result()?;
-                    posted.must_publish
-                };
-                if must_publish { queue.publish() } else { Ok(()) }
+                let posted = queue.post(
+                    false,
+                    1,
+                    prompt,
+                    #[inline(always)]
+                    |place| piece.fill(place, &transfer),
+                );
+                // SAFETY: the piece was staged if the carriage says so.
+                unsafe { piece.conclude(queue, carriage, posted) }
             },
         )?;
-        if is_last {
-            return Ok(());
-        }
-        transfer.bytes -= u64::from(bytes);
-        transfer.local.address += u64::from(bytes);
-        transfer.remote.address += u64::from(bytes);
+        transfer.bytes -= u64::from(piece.bytes);
+        transfer.local.address += u64::from(piece.bytes);
+        transfer.remote.address += u64::from(piece.bytes);
     }
+    team.by_leader(
+        #[inline(always)]
+        || {
+            let count = u32::from(piece.bytes != 0) + u32::from(signal.is_some());
+            let posted = if count == 0 {
+                let must_publish = queue.has_backlog() && prompt;
+                Posted { status: Status::of(queue.check()), end: 0, must_publish }
+            } else {
+                if signal.is_some() {
+                    Update::follow_mapped_data(queue);
+                }
+                queue.post(
+                    T::ALONE,
+                    count,
+                    prompt,
+                    #[inline(always)]
+                    |place| match signal {
+                        Some(signal) if place.nth + 1 == count => signal.fill_unread(place, queue),
+                        _ if carriage == Carriage::Inline => {
+                            let Piece { address, bytes, .. } = piece;
+                            // SAFETY: the bytes are whole, aligned words of the checked local span.
+                            let words = unsafe { inline_words(address, bytes) };
+                            fill(place, Opcode::Write, 0, &transfer.remote, Operands::Inline { words, bytes });
+                        }
+                        _ => piece.fill(place, &transfer),
+                    },
+                )
+            };
+            // SAFETY: as above.
+            unsafe { piece.conclude(queue, carriage, posted) }
+        },
+    )
 }
 
 #[inline(always)]
@@ -138,13 +169,14 @@ unsafe fn inline_words(address: u64, bytes: u32) -> [u32; 7] {
     [word(0), word(1), word(2), word(3), word(4), word(5), word(6)]
 }
 
-/// Copies `bytes` into a chunk, and returns where they are. Staging is taken before a slot: a poster that held a slot
+/// Copies `piece` into a chunk, and points it there. Staging is taken before a slot: a poster that held a slot
 /// while it waited would block the very requests whose completion frees staging.
 #[inline(always)]
-unsafe fn stage(team: impl Team, queue: &Queue, from: u64, bytes: u32) -> Result<u64, Status> {
+unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Piece) -> Result<(), Status> {
+    let Piece { address: from, bytes, .. } = *piece;
     let mut chunk = 0;
     let status = queue.wait(
-        team,
+        Posting(team),
         queue.rank().timeout_ns,
         #[inline(always)]
         || {
@@ -166,7 +198,8 @@ unsafe fn stage(team: impl Team, queue: &Queue, from: u64, bytes: u32) -> Result
         return Err(queue.fail(cause));
     }
     team.sync();
-    Ok(to)
+    *piece = Piece { address: to, key: STAGING_KEY, bytes };
+    Ok(())
 }
 
 #[inline(always)]

@@ -1,49 +1,41 @@
 //! Put, get, put with signal, and put of a value.
 
 use super::atomic::{SignalOp, Update};
-use super::is_prompt;
 use super::send::{Transfer, fill, send};
+use super::{check_flags, is_prompt};
 use crate::descriptor::{Reading, Span};
-use crate::queue::Queue;
 use crate::sys::split;
 use crate::wqe::{Opcode, Operands};
 use crate::{LocalHandle, RemoteHandle, Status, Team};
 
-/// Scopes `?` to the checks, whose failure a team must agree on before any thread returns.
 #[inline(always)]
-fn attempt<T>(checks: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
-    checks()
-}
-
-/// # Safety
-/// `remote` is an import's reading, and `local` a region's.
-#[inline(always)]
-unsafe fn check<'a>(
-    opcode: Opcode,
+fn check(
     (remote, remote_offset): (&Reading, u64),
     (local, local_offset): (&Reading, u64),
     bytes: u64,
     channel: u32,
-) -> Result<(&'a Queue, Transfer), Status> {
-    remote.check_same_context(local)?;
-    let transfer =
-        Transfer { opcode, remote: remote.span(remote_offset, bytes)?, local: local.span(local_offset, bytes)?, bytes };
-    // SAFETY: `span` found the import live.
-    Ok((unsafe { remote.queue(channel) }?, transfer))
+) -> Result<(), Status> {
+    remote
+        .check_same_context(local)
+        .and(remote.check_span(remote_offset, bytes))
+        .and(local.check_span(local_offset, bytes))
+        .and(remote.check_channel(channel))
 }
 
-/// Moves the bytes at once if the import is mapped, and returns what is left for the queue.
+/// Moves the bytes at once if the import is mapped, which leaves nothing of `transfer` for the queue.
 #[inline(always)]
-unsafe fn copy_if_mapped(team: impl Team, transfer: Transfer) -> Result<Transfer, Status> {
-    let (Span { mapped, .. }, Span { address, .. }) = (transfer.remote, transfer.local);
+unsafe fn copy_if_mapped(team: impl Team, transfer: &mut Transfer) -> Result<(), Status> {
+    let Transfer { opcode, remote: Span { mapped, .. }, local: Span { address, .. }, bytes } = *transfer;
     if mapped == 0 {
-        return Ok(transfer);
+        return Ok(());
     }
-    let (to, from) = if transfer.opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
+    // Keeping the spans would hold registers all through the copy.
+    *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
+    let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
     // SAFETY: the caller's promise that both spans are checked.
-    unsafe { team.copy(to, from, transfer.bytes) }?;
+    unsafe { team.copy(to, from, bytes) }?;
     team.sync();
-    Ok(Transfer { bytes: 0, ..transfer })
+    Ok(())
 }
 
 #[inline(always)]
@@ -56,20 +48,17 @@ unsafe fn transfer(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, after `agree` has synchronised.
+    team.sync();
+    remote.check_kind().and(local.check_kind())?;
+    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
-        let checked = attempt(
-            #[inline(always)]
-            || {
-                let (remote, local) = (remote.read()?, local.read()?);
-                Ok((
-                    check(opcode, (&remote, remote_offset), (&local, local_offset), bytes, channel)?,
-                    is_prompt(flags)?,
-                ))
-            },
-        );
-        let ((queue, transfer), prompt) = team.agree(checked)?;
-        send(team, queue, copy_if_mapped(team, transfer)?, None, prompt)
+        let (remote, local) = (remote.read(), local.read());
+        team.agree(check((&remote, remote_offset), (&local, local_offset), bytes, channel).and(check_flags(flags)))?;
+        let queue = remote.queue(channel);
+        let mut transfer =
+            Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
+        copy_if_mapped(team, &mut transfer)?;
+        send(team, queue, transfer, None, is_prompt(flags))
     }
 }
 
@@ -130,22 +119,24 @@ pub unsafe fn put_signal(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, after `agree` has synchronised.
+    team.sync();
+    dst.check_kind().and(src.check_kind()).and(signal.check_kind())?;
+    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
-        let checked = attempt(
-            #[inline(always)]
-            || {
-                let (dst, src, signal) = (dst.read()?, src.read()?, signal.read()?);
-                let data = check(Opcode::Write, (&dst, dst_offset), (&src, src_offset), bytes, channel)?;
-                let update = Update { op: op.into(), word: signal.word(signal_offset)?, operand: value, compare: 0 };
-                signal.check_same_peer(&dst)?;
-                Ok((data, update, is_prompt(flags)?))
-            },
-        );
-        let ((queue, transfer), update, prompt) = team.agree(checked)?;
-        let rest = copy_if_mapped(team, transfer)?;
-        if rest.bytes != 0 || !update.is_mapped() {
-            send(team, queue, rest, (!update.is_mapped()).then_some(update), prompt)?;
+        let (dst, src, signal) = (dst.read(), src.read(), signal.read());
+        team.agree(
+            check((&dst, dst_offset), (&src, src_offset), bytes, channel)
+                .and(signal.check_word(signal_offset))
+                .and(signal.check_same_peer(&dst))
+                .and(check_flags(flags)),
+        )?;
+        let queue = dst.queue(channel);
+        let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
+        let mut transfer =
+            Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
+        copy_if_mapped(team, &mut transfer)?;
+        if transfer.bytes != 0 || !update.is_mapped() {
+            send(team, queue, transfer, (!update.is_mapped()).then_some(update), is_prompt(flags))?;
         }
         if update.is_mapped() {
             team.by_leader(
@@ -179,11 +170,12 @@ pub unsafe fn put_value<T: Team>(
             if !(1..=8).contains(&bytes) {
                 return Err(Status::InvalidArgument);
             }
+            dst.check_kind()?;
             // SAFETY: the crate's contract.
-            let dst = unsafe { dst.read() }?;
-            let (span, prompt) = (dst.span(dst_offset, u64::from(bytes))?, is_prompt(flags)?);
-            // SAFETY: `span` found the import live.
-            let queue = unsafe { dst.queue(channel) }?;
+            let dst = unsafe { dst.read() };
+            dst.check_span(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
+            // SAFETY: `check_span` found the import live.
+            let (queue, span, prompt) = (unsafe { dst.queue(channel) }, dst.span(dst_offset), is_prompt(flags));
             let must_publish = if span.mapped == 0 {
                 let [low, high] = split(value);
                 let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };

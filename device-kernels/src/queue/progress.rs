@@ -3,6 +3,7 @@
 use super::Queue;
 use super::state::{FAILED, State};
 use crate::sys::{Order, before, join, split};
+use crate::team::Posting;
 use crate::wait::wait;
 use crate::{Status, Team, Thread};
 
@@ -137,9 +138,15 @@ impl Queue {
     }
 
     /// The wait of a post, for room or for the requests ahead of it. If it fails, so does the channel.
-    #[inline(always)]
+    ///
+    /// On a GPU a call would cost the kernel some twenty registers more than this does inline.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    #[cfg_attr(not(target_arch = "nvptx64"), cold)]
     pub(crate) fn finish_or_fail(&self, end: u32) -> Status {
-        peal_cold_finish(self, end)
+        match self.wait_until_finished(Posting(Thread), end, self.rank().timeout_ns) {
+            Status::Ok => Status::Ok,
+            cause => self.abandon(cause),
+        }
     }
 
     /// The index after the last request posted so far, unless all of them are known to have finished well.
@@ -148,15 +155,5 @@ impl Queue {
         let reserved = State(self.state.load(Order::Relaxed)).reserved();
         let progress = self.progress();
         (progress.has_failed() || before(progress.done(), reserved)).then_some(reserved)
-    }
-}
-
-/// Out of line, so that a kernel holds one copy however many posts it has. Loom reports a fault by unwinding.
-#[cfg_attr(all(target_arch = "nvptx64", feature = "c-api"), unsafe(no_mangle))]
-#[inline(never)]
-extern "C-unwind" fn peal_cold_finish(queue: &Queue, end: u32) -> Status {
-    match queue.wait_until_finished(Thread, end, queue.rank().timeout_ns) {
-        Status::Ok => Status::Ok,
-        cause => queue.abandon(cause),
     }
 }

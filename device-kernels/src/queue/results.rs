@@ -4,6 +4,7 @@
 
 use super::Queue;
 use crate::sys::{Order, Word64};
+use crate::team::Posting;
 use crate::{Status, Thread};
 
 /// How many fetching atomics one queue can have in flight.
@@ -36,7 +37,7 @@ impl Queue {
     pub fn claim_cell(&self) -> Result<u32, Status> {
         let mut cell = 0;
         let status = self.wait(
-            Thread,
+            Posting(Thread),
             self.rank().timeout_ns,
             #[inline(always)]
             || {
