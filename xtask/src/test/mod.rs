@@ -4,12 +4,14 @@ mod header_use;
 mod sass;
 
 use std::env;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::Run;
+use crate::bundle::benchmarks::Benchmark;
+use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
 use crate::{bundle, debian, header, ptx, tools};
@@ -27,6 +29,7 @@ const STEPS: &[Step] = &[
     ("header-use", header_use::check),
     ("sass", sass::check),
     ("examples", examples),
+    ("benchmarks", compile_benchmarks),
     ("tests", tests),
     ("loom", loom),
 ];
@@ -119,13 +122,29 @@ fn assemble(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-fn examples(tally: &mut Tally) -> Result<()> {
+/// Builds libpeal, and returns its folder.
+fn debug_library() -> Result<PathBuf> {
     cargo("build --quiet --package peal-ffi").run()?;
-    let (cuda, lib) = (tools::get("cuda")?, workspace::target().join("debug"));
+    Ok(workspace::target().join("debug"))
+}
+
+fn examples(tally: &mut Tally) -> Result<()> {
+    let (cuda, lib) = (tools::get("cuda")?, debug_library()?);
     let (include, built) = (workspace::root().join("include"), tempfile::tempdir()?);
     for (name, source) in bundle::cuda_programs(&workspace::root().join("examples")) {
         let result = bundle::link_with_peal(&mut cuda.nvcc(), &source, &include, &lib, &built.path().join(&name));
         tally.check(&format!("example {name}"), result);
+    }
+    Ok(())
+}
+
+/// The peers' programs are left to the bundle, since they need the peers' packages.
+fn compile_benchmarks(tally: &mut Tally) -> Result<()> {
+    let (lib, built) = (debug_library()?, tempfile::tempdir()?);
+    let ours: Vec<_> = Benchmark::all().into_iter().filter(|benchmark| benchmark.peer().is_none()).collect();
+    let results = in_parallel(&ours, None, |benchmark| benchmark.compile(&lib, &built.path().join(&benchmark.name)));
+    for (benchmark, result) in ours.iter().zip(results) {
+        tally.check(&format!("the benchmark {}", benchmark.name), result);
     }
     Ok(())
 }
