@@ -1,0 +1,76 @@
+//! A CPU rank that is connected to another of this process by the in-process link, with regions at both ends.
+
+use peal::{Config, Context, Device, Mode, Peer, Region, Remote, Result};
+
+pub const REGION_BYTES: u64 = 64;
+
+/// How many peers the rank has, and how many regions it registers and imports.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    pub peers: u32,
+    pub regions: u32,
+}
+
+/// Each of the two grows while the other stays.
+pub const SCALES: [Scale; 6] = [
+    Scale { peers: 8, regions: 100 },
+    Scale { peers: 8, regions: 1000 },
+    Scale { peers: 8, regions: 10_000 },
+    Scale { peers: 32, regions: 1000 },
+    Scale { peers: 128, regions: 1000 },
+    Scale { peers: 256, regions: 1000 },
+];
+
+impl Scale {
+    /// Settings with room for this scale, and for one more region and import.
+    fn config(self) -> Config {
+        let mut config = Config::default();
+        (config.device, config.mapped, config.tcp) = (Device::Cpu, Mode::No, Mode::No);
+        (config.peers, config.regions, config.imports) = (self.peers, self.regions + 1, self.regions + 1);
+        config
+    }
+}
+
+/// Regions of new memory, which stays for as long as the process.
+fn register(context: &Context, scale: Scale) -> Result<Vec<Region>> {
+    let memory = vec![[0_u8; REGION_BYTES as usize]; scale.regions as usize].leak();
+    // SAFETY: the memory is never freed, and only peal uses it.
+    memory.iter_mut().map(|bytes| unsafe { context.register(bytes.as_mut_ptr(), REGION_BYTES) }).collect()
+}
+
+/// One rank stands for every peer, with a connection for each: hundreds of ranks in one process would measure how
+/// their proxy threads share the cores.
+pub struct Target {
+    pub keys: Vec<Vec<u8>>,
+    _regions: Vec<Region>,
+    context: Context,
+}
+
+impl Target {
+    pub fn new(scale: Scale) -> Result<Self> {
+        let context = Context::new(&scale.config())?;
+        let regions = register(&context, scale)?;
+        Ok(Self { keys: regions.iter().map(Region::key).collect::<Result<_>>()?, _regions: regions, context })
+    }
+}
+
+/// The rank that is measured. Import `n` is from peer `n % peers`.
+#[allow(dead_code, reason = "the memory benchmark only holds these")]
+pub struct Rank {
+    pub imports: Vec<Remote>,
+    pub regions: Vec<Region>,
+    pub peers: Vec<Peer>,
+    pub context: Context,
+}
+
+impl Rank {
+    pub fn new(scale: Scale, target: &Target) -> Result<Self> {
+        let context = Context::new(&scale.config())?;
+        let peers = (0..scale.peers).map(|_| context.connect(&target.context.address()));
+        let peers: Vec<_> = peers.collect::<Result<_>>()?;
+        let imports = peers.iter().cycle().zip(&target.keys).map(|(peer, key)| peer.import(key));
+        let imports = imports.collect::<Result<_>>()?;
+        let regions = register(&context, scale)?;
+        Ok(Self { imports, regions, peers, context })
+    }
+}
