@@ -43,6 +43,7 @@ pub const PRODUCTS: &[Product] = &[
         features: "peal-device/panic-handler",
         committed: Some("cli/src/demo/kernels.ptx"),
     },
+    Product { name: "conformance", package: "peal-test-kernels", features: "panic-handler", committed: None },
 ];
 
 /// The modules that hold kernels.

@@ -4,7 +4,8 @@
 //! `benches/gpu/NAME.cu` is built beforehand and run as the benchmark `NAME`.
 
 /// Release builds: the package, and the file's place in the bundle. Cargo gives the file the same name.
-pub const BINARIES: &[(&str, &str)] = &[("peal-ffi", "lib/libpeal.so"), ("peal-cli", "bin/peal")];
+pub const BINARIES: &[(&str, &str)] =
+    &[("peal-ffi", "lib/libpeal.so"), ("peal-cli", "bin/peal"), ("peal-tests", "bin/peal-gpu-tests")];
 
 /// The folders whose C and CUDA sources are copied.
 pub const FOLDERS: &[&str] = &["include", "examples"];
@@ -33,6 +34,20 @@ impl Entry {
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+    Entry {
+        name: "conformance/one-process",
+        command: "peal-gpu-tests --skip ::processes_",
+        seconds: 180,
+        ..Entry::PLAIN
+    },
+    Entry { name: "conformance/processes", command: "peal-gpu-tests ::processes_", seconds: 180, ..Entry::PLAIN },
+    Entry {
+        name: "sanitizer",
+        command: "peal-gpu-tests gpu::mapped:: --skip ::load:: --skip ::allocation:: --skip _32_bits --skip _during_",
+        under: "env PEAL_TEST_PATIENCE=30 compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1",
+        seconds: 240,
+        ..Entry::PLAIN
+    },
 ];
 
 /// What `run bench` runs.

@@ -34,6 +34,10 @@ pub fn build(bundle: &Path) -> Result<()> {
     for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
         workspace::write_if_changed(&bundle.join(format!("ptx/{}.ptx", product.name)), &product.build()?)?;
     }
+    // The driver would take many seconds over these kernels, and again in each process. Other GPUs get the PTX.
+    let mut ptxas = crate::tools::get("cuda")?.command("ptxas");
+    ptxas.args(["--gpu-name", "sm_90", "--output-file"]).arg(bundle.join("ptx/conformance.sm_90.cubin"));
+    ptxas.arg(bundle.join("ptx/conformance.ptx")).run()?;
     if !BINARIES.is_empty() {
         let packages = BINARIES.iter().flat_map(|(package, _)| ["--package", package]);
         cargo("build --release").args(packages).env(ptx::FOLDER_VARIABLE, ptx::folder()).run()?;

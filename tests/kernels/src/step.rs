@@ -1,0 +1,121 @@
+//! One instruction of a program.
+
+/// The bits of a handle of any kind, so that a case can pass the wrong one.
+pub type RawHandle = [u64; 2];
+
+/// What a step does. Those down to `StoreThrough` call the operation of that name.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "nvptx64"), derive(serde::Serialize, serde::Deserialize))]
+#[allow(missing_docs)]
+pub enum Op {
+    #[default]
+    Put,
+    Get,
+    PutSignal,
+    PutValue,
+    SignalAdd,
+    SignalSet,
+    FetchAdd,
+    CompareSwap,
+    Flush,
+    Wait,
+    Read,
+    Reset,
+    /// Stores `value` through a peer pointer.
+    StoreThrough,
+    /// Writes the pattern with the seed `value`, from the position `other`.
+    Fill,
+    /// Compares with the same.
+    Verify,
+    /// Adds 1 to the launch's counter, after all that the team has done.
+    Arrive,
+    /// Waits for the launch's counter to reach `value`.
+    Await,
+    /// Shows `value` to the host.
+    Mark,
+    /// Waits for the host to open the gate as far as `value`.
+    Gate,
+    /// Ends a loop of `bytes` turns over the `mode` steps before it. Loops do not nest.
+    Repeat,
+}
+
+/// A number that grows with each turn of a loop.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(target_arch = "nvptx64"), derive(serde::Serialize, serde::Deserialize))]
+pub struct Series {
+    /// Its value in the first turn, and outside a loop.
+    pub first: u64,
+    /// What each turn adds, wrapping.
+    pub stride: u64,
+}
+
+impl Series {
+    /// Its value in a turn.
+    #[inline(always)]
+    pub fn at(&self, turn: u64) -> u64 {
+        self.first.wrapping_add(self.stride.wrapping_mul(turn))
+    }
+}
+
+impl From<u64> for Series {
+    fn from(first: u64) -> Self {
+        Self { first, stride: 0 }
+    }
+}
+
+/// An offset in a region or an import.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(target_arch = "nvptx64"), derive(serde::Serialize, serde::Deserialize))]
+pub struct Place {
+    /// The region, the import, or for a flush the peer.
+    pub handle: RawHandle,
+    /// A local region's first byte, for the steps that touch memory without peal.
+    pub base: u64,
+    /// From the first byte.
+    pub offset: Series,
+}
+
+impl Place {
+    /// The same place, moving on by `stride` with each turn.
+    #[must_use]
+    pub fn by(mut self, stride: u64) -> Self {
+        self.offset.stride = stride;
+        self
+    }
+}
+
+/// An operation, its arguments, and what must come of it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(target_arch = "nvptx64"), derive(serde::Serialize, serde::Deserialize))]
+pub struct Step {
+    /// What to do.
+    pub op: Op,
+    /// The code of a `SignalOp` or a `Compare`.
+    pub mode: u32,
+    /// The channel.
+    pub channel: u32,
+    /// The flags.
+    pub flags: u32,
+    /// The peer's side.
+    pub remote: Place,
+    /// This rank's side. An atomic keeps what it fetched here, if there is one.
+    pub local: Place,
+    /// The signal of a put.
+    pub signal: Place,
+    /// The length.
+    pub bytes: u64,
+    /// The operand.
+    pub value: Series,
+    /// The expected value of a swap, or the nanoseconds that a wait may take.
+    pub other: Series,
+    /// What every thread must get back, if `checks_result`.
+    pub result: Series,
+    /// A bit for each status that is right.
+    pub statuses: u32,
+    /// Whether `result` counts.
+    pub checks_result: bool,
+}

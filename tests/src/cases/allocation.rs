@@ -1,0 +1,79 @@
+//! Posting, progress, flushing and waiting never allocate, in any thread at either end.
+
+use std::time::Duration;
+
+use peal_test_kernels::Level;
+
+use super::{DATA, Pair, full_speed};
+use crate::fixture::Fixture;
+use crate::launch::{finish, teams};
+use crate::program::series;
+use crate::protocol::Command;
+
+cases! {
+    none_over_a_million_operations: full_speed,
+}
+
+fn none_over_a_million_operations(f: &Fixture) {
+    /// The posts of one turn, besides its fetch-add and its flush.
+    const BATCH: u64 = 500;
+    // A host call on a GPU context takes far longer than a kernel's.
+    let host_turns = if f.device == crate::Device::Gpu { 5 } else { 100 };
+    let launches =
+        [(Level::Thread, 2, 325), (Level::Warp, 4, 175), (Level::Block, 4, 175), (Level::Host, 1, host_turns)];
+    let team_turns: u64 = launches.iter().map(|(_, teams, turns)| teams * turns).sum();
+    assert!(team_turns * BATCH > 1_000_000);
+
+    let Pair { sender, target, link, source, data, signals, to_data, to_signals } = Pair::new(f, 16 << 10);
+    let (readable, landing) = (target.pattern(1 << 10, DATA), sender.zeros(16 << 10));
+    let to_readable = link.import(&readable);
+    let patience = f.patience() * 5;
+    f.allow(patience * 2);
+    let receiving = [Level::Block, Level::Host].map(|level| {
+        target.start(level, |p| {
+            p.halt_at(1);
+            p.wait(signals.at(0), team_turns * BATCH / 5 * 2).within(patience);
+            p.halt_at(2);
+        })
+    });
+    let sending = launches.map(|(level, count, turns)| {
+        sender.start_teams(teams(level, count), |team, p| {
+            let mine = level as u64 * 4 + team;
+            let (start, channel) = (mine << 10, mine as u32 % 8);
+            p.halt_at(1);
+            p.repeat(turns, |p| {
+                for _ in 0..BATCH / 5 {
+                    p.put(to_data.at(start), source.at(start), 200).channel(channel).defer();
+                    p.put_signal(to_data.at(start + 200), source.at(start + 200), 16, to_signals.at(0))
+                        .channel(channel);
+                    p.get(landing.at(start), to_readable.at(0), 64).channel(channel).defer();
+                    p.put_value(to_data.at(start + 512), mine, 8).channel(channel);
+                    p.signal_add(to_signals.at(0), 1).channel(channel);
+                }
+                p.fetch_add(to_signals.at(8 + mine * 8), 1).channel(channel).returns(series(0, 1));
+                p.flush(link.handle).channel(channel);
+            });
+            p.arrive();
+            p.await_arrivals(count).within(patience);
+            p.halt_at(2);
+        })
+    });
+    let all: Vec<_> = receiving.into_iter().chain(sending).collect();
+    let counts = || [&sender, &target].map(|rank| rank.site.call::<u64>(Command::CountAllocations));
+
+    all.iter().for_each(|launch| launch.await_mark(1));
+    // Lets the threads that were just started reach their gates, and the last import's messages be dealt with.
+    std::thread::sleep(Duration::from_millis(100));
+    let before = counts();
+    all.iter().for_each(|launch| _ = launch.open(1));
+    all.iter().for_each(|launch| launch.await_mark_within(2, patience));
+    let after = counts();
+    all.iter().for_each(|launch| _ = launch.open(2));
+    finish(all);
+
+    assert!(before.iter().all(|&count| count > 0), "nothing counts allocations in this program");
+    assert_eq!(after, before, "allocations so far at the sender and the target");
+    assert_eq!(signals.word(0), team_turns * BATCH / 5 * 2);
+    assert_eq!(data.read(0, 216), source.read(0, 216));
+    assert_eq!(landing.read(0, 64), readable.read(0, 64));
+}

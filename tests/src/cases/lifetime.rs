@@ -1,0 +1,166 @@
+//! Handles go stale when what they name ends, and memory stays while anyone may use it.
+
+use peal::Status;
+use peal_test_kernels::Level;
+
+use super::checks::{assert_refused, using_import, using_region};
+use super::{DATA, KERNEL_LEVELS, LEVELS, Pair, ZEROS, always};
+use crate::fixture::{Device, Fixture};
+use crate::launch::finish;
+use crate::protocol::{Command, Memory};
+use crate::rank::{Import, Region};
+
+cases! {
+    a_deregistered_region_is_stale: always,
+    a_released_import_is_stale: always,
+    a_revoked_import_is_stale_and_keeps_its_region_busy: always,
+    a_running_kernel_sees_a_revocation: always,
+    disconnecting_makes_handles_stale_for_good: always,
+    an_old_key_does_not_reach_new_memory_at_its_address: always,
+    rounds_of_import_and_release_leak_nothing: always,
+}
+
+fn a_deregistered_region_is_stale(f: &Fixture) {
+    // With room for two, the successor has to take the old one's place.
+    let pair = Pair::between(&f.rank_with(&[("regions", "2")]), &f.rank(), 4096);
+    let old = pair.sender.pattern(64, DATA);
+    assert_eq!(old.deregister(), Ok(()));
+    let refused = || assert_refused(&pair, &KERNEL_LEVELS, Status::StaleHandle, |p| using_region(p, &pair, old.at(0)));
+    refused();
+    let successor = pair.sender.pattern(64, DATA);
+    refused();
+    successor.assert_holds(DATA);
+}
+
+fn assert_stale(pair: &Pair, levels: &[Level], import: Import) {
+    assert_refused(pair, levels, Status::StaleHandle, |p| using_import(p, pair, import.at(0)));
+}
+
+fn a_released_import_is_stale(f: &Fixture) {
+    let pair = Pair::between(&f.rank_with(&[("imports", "3")]), &f.rank(), 4096);
+    let region = pair.target.zeros(64);
+    let old = pair.link.import(&region);
+    pair.link.release(old);
+    assert_stale(&pair, &KERNEL_LEVELS, old);
+    pair.link.import(&region);
+    assert_stale(&pair, &KERNEL_LEVELS, old);
+    region.assert_holds(ZEROS);
+}
+
+/// A revocation travels to the importer, so its handle goes stale a little later.
+fn revoke(pair: &Pair, region: &Region, import: Import) {
+    assert_eq!(region.deregister(), Err(Status::Busy));
+    pair.sender.eventually("the import went stale", || {
+        let probe = pair.sender.start(Level::Thread, |p| {
+            p.put(import.at(0), pair.source.at(0), 0).gives(Status::StaleHandle);
+        });
+        probe.join().is_ok()
+    });
+}
+
+fn release_and_deregister(pair: &Pair, region: &Region, import: Import) {
+    pair.link.release(import);
+    pair.target.eventually("the region was let go", || {
+        region.deregister().inspect_err(|&status| assert_eq!(status, Status::Busy)).is_ok()
+    });
+}
+
+fn a_revoked_import_is_stale_and_keeps_its_region_busy(f: &Fixture) {
+    let pair = Pair::new(f, 4096);
+    let region = pair.target.zeros(64);
+    let (key, import) = (region.key(), pair.link.import(&region));
+    revoke(&pair, &region, import);
+    assert_stale(&pair, &LEVELS, import);
+    region.assert_holds(ZEROS);
+    let again = pair.link.try_import(f.setup.path, key, false);
+    assert_eq!(again.err().map(|refusal| refusal.status()), Some(Status::Revoked));
+    assert_eq!(region.deregister(), Err(Status::Busy));
+    release_and_deregister(&pair, &region, import);
+}
+
+fn a_running_kernel_sees_a_revocation(f: &Fixture) {
+    let pair = Pair::new(f, 4096);
+    let region = pair.target.zeros(64);
+    let import = pair.link.import(&region);
+    let running = pair.sender.start(Level::Warp, |p| {
+        p.put_value(import.at(0), 1, 8);
+        p.flush(pair.link.handle);
+        p.halt_at(1);
+        p.put_value(import.at(0), 2, 8).gives(Status::StaleHandle);
+        p.flush(pair.link.handle);
+    });
+    running.await_mark(1);
+    revoke(&pair, &region, import);
+    running.open(1);
+    finish([running]);
+    assert_eq!(region.word(0), 1);
+}
+
+fn disconnecting_makes_handles_stale_for_good(f: &Fixture) {
+    let (sender, target) = (f.rank_with(&[("peers", "2")]), f.rank());
+    // More connections than the context has room for at once.
+    let mut old: Vec<Pair> = Vec::new();
+    for level in KERNEL_LEVELS {
+        let pair = Pair::between(&sender, &target, 4096);
+        for old in &old {
+            assert_refused(&pair, &[level], Status::StaleHandle, |p| {
+                using_import(p, &pair, old.to_data.at(0));
+                p.flush(old.link.handle);
+            });
+            old.data.assert_holds(ZEROS);
+        }
+        pair.assert_works(Level::Host, 0);
+        pair.link.disconnect();
+        sender.run(level, |p| {
+            p.put(pair.to_data.at(0), pair.source.at(0), 8).gives(Status::StaleHandle);
+            p.flush(pair.link.handle).gives(Status::StaleHandle);
+        });
+        pair.link.release(pair.to_data);
+        pair.link.release(pair.to_signals);
+        old.push(pair);
+    }
+}
+
+fn an_old_key_does_not_reach_new_memory_at_its_address(f: &Fixture) {
+    let pair = Pair::new(f, 4096);
+    let memory = if f.device == Device::Gpu { Memory::Plain } else { Memory::Heap };
+    let path = super::memory::path_to(f, memory);
+    let old = pair.target.zeros_in(memory, 4 << 20);
+    let (old_key, old_import) = (old.key(), pair.link.import_by(path, &old));
+    pair.sender.run(Level::Warp, |p| {
+        p.put(old_import.at(0), pair.source.at(0), 4096);
+        p.flush(pair.link.handle);
+    });
+    release_and_deregister(&pair, &old, old_import);
+
+    let new = old.reallocate(memory);
+    assert_eq!(new.address, old.address, "the allocator gave another address, so the case shows nothing");
+    let import = pair.link.import_by(path, &new);
+    let stale = pair.link.try_import(path, old_key, false);
+    assert_eq!(stale.err().map(|refusal| refusal.status()), Some(Status::Revoked));
+    assert_stale(&pair, &[Level::Warp], old_import);
+    new.assert_holds(ZEROS);
+    pair.sender.run(Level::Warp, |p| {
+        p.put(import.at(8), pair.source.at(0), 4096);
+        p.flush(pair.link.handle);
+    });
+    pair.target.run(Level::Host, |p| _ = p.verify(new.at(8), 4096, DATA, 0));
+}
+
+fn rounds_of_import_and_release_leak_nothing(f: &Fixture) {
+    let small = [("regions", "4"), ("imports", "4")];
+    let pair = Pair::between(&f.rank_with(&small), &f.rank_with(&small), 8);
+    // Host pages are committed only when touched, but a GPU's are zeroed.
+    let (rounds, bytes) = if f.device == Device::Cpu { (500, 256 << 20) } else { (20, 4 << 20) };
+    let round = || {
+        let region = pair.target.zeros(bytes);
+        release_and_deregister(&pair, &region, pair.link.import(&region));
+    };
+    let held = || [&pair.sender, &pair.target].map(|rank| rank.site.call::<(usize, usize)>(Command::CountHeld));
+    round();
+    let before = held();
+    (0..rounds).for_each(|_| round());
+    pair.sender.eventually("files and shared mappings went back to their old numbers", || {
+        held().iter().zip(&before).all(|(now, before)| now.0 <= before.0 && now.1 <= before.1)
+    });
+}

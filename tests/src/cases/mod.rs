@@ -1,0 +1,155 @@
+//! The cases, a module for each promise.
+
+use peal::Path;
+use peal_test_kernels::Level;
+
+use crate::fixture::{Device, Fixture, Placement, Setup};
+use crate::rank::{Import, Link, Rank, Region};
+
+/// Lists a module's cases, each with the condition under which it applies.
+macro_rules! cases {
+    ($($case:ident: $applies:expr,)*) => {
+        pub const CASES: &[super::Case] =
+            &[$(super::Case { module: module_path!(), function: stringify!($case), applies: $applies, run: $case }),*];
+    };
+}
+
+mod allocation;
+mod atomics;
+mod checks;
+mod failure;
+mod harness;
+mod lifetime;
+mod load;
+mod memory;
+mod operations;
+mod order;
+mod progress;
+mod shapes;
+
+/// One check, to be run on each fixture that it applies to.
+pub struct Case {
+    module: &'static str,
+    function: &'static str,
+    pub(crate) applies: fn(Device, &Setup) -> bool,
+    pub(crate) run: fn(&Fixture),
+}
+
+impl Case {
+    pub(crate) fn name(&self) -> String {
+        format!("{}::{}", self.module.rsplit(':').next().unwrap_or_default(), self.function)
+    }
+}
+
+/// Every case but those of [`allocation`].
+pub fn promises() -> impl Iterator<Item = &'static Case> {
+    let modules = [
+        harness::CASES,
+        operations::CASES,
+        order::CASES,
+        progress::CASES,
+        checks::CASES,
+        lifetime::CASES,
+        failure::CASES,
+        atomics::CASES,
+        shapes::CASES,
+        memory::CASES,
+        load::CASES,
+    ];
+    modules.into_iter().flatten()
+}
+
+/// The cases that need a [`CountingAllocator`](crate::CountingAllocator).
+pub fn allocation() -> impl Iterator<Item = &'static Case> {
+    allocation::CASES.iter()
+}
+
+fn always(_: Device, _: &Setup) -> bool {
+    true
+}
+
+fn mapped(_: Device, setup: &Setup) -> bool {
+    setup.path == Path::Mapped
+}
+
+fn queued(_: Device, setup: &Setup) -> bool {
+    setup.path != Path::Mapped
+}
+
+fn loopback(_: Device, setup: &Setup) -> bool {
+    setup.path == Path::Loopback
+}
+
+fn apart(_: Device, setup: &Setup) -> bool {
+    setup.placement != Placement::OneProcess
+}
+
+/// Where [`Link::set_stalled`] holds up the fixture's own path.
+fn stallable(device: Device, setup: &Setup) -> bool {
+    loopback(device, setup) || queued(device, setup) && apart(device, setup)
+}
+
+/// Where ranks do not take turns on a GPU.
+fn full_speed(device: Device, setup: &Setup) -> bool {
+    device == Device::Cpu || !apart(device, setup)
+}
+
+const KERNEL_LEVELS: [Level; 3] = [Level::Thread, Level::Warp, Level::Block];
+const LEVELS: [Level; 4] = [Level::Thread, Level::Warp, Level::Block, Level::Host];
+
+/// The seed of [`Pair::source`].
+const DATA: u64 = 1;
+/// The seed of bytes that must stay as they are.
+const GUARD: u64 = 2;
+/// The seed of zeros.
+const ZEROS: u64 = 0;
+
+/// One rank that can write to another.
+struct Pair<'a> {
+    sender: Rank<'a>,
+    target: Rank<'a>,
+    link: Link<'a>,
+    /// The sender's, with the pattern [`DATA`].
+    source: Region<'a>,
+    /// The target's, of the same length.
+    data: Region<'a>,
+    /// The target's: 2,048 words.
+    signals: Region<'a>,
+    to_data: Import,
+    to_signals: Import,
+}
+
+impl<'a> Pair<'a> {
+    #[track_caller]
+    fn new(fixture: &'a Fixture, bytes: u64) -> Self {
+        Self::between(&fixture.rank(), &fixture.rank(), bytes)
+    }
+
+    #[track_caller]
+    fn between(sender: &Rank<'a>, target: &Rank<'a>, bytes: u64) -> Self {
+        let link = sender.connect(target);
+        let (source, data, signals) = (sender.pattern(bytes, DATA), target.zeros(bytes), target.zeros(2048 * 8));
+        let (to_data, to_signals) = (link.import(&data), link.import(&signals));
+        Self { sender: sender.clone(), target: target.clone(), link, source, data, signals, to_data, to_signals }
+    }
+
+    /// Puts the target's regions back to zeros.
+    #[track_caller]
+    fn clear(&self) {
+        self.data.fill(ZEROS);
+        self.signals.fill(ZEROS);
+    }
+
+    /// Asserts that a put with signal on this channel delivers the whole source, and clears up before and after.
+    #[track_caller]
+    fn assert_works(&self, level: Level, channel: u32) {
+        self.clear();
+        self.sender.run(level, |p| {
+            p.put_signal(self.to_data.at(0), self.source.at(0), self.data.len, self.to_signals.at(0)).channel(channel);
+            p.flush(self.link.handle).channel(channel);
+        });
+        assert_eq!(self.signals.word(0), 1, "at {level:?} level");
+        self.data.assert_holds(DATA);
+        self.clear();
+    }
+}

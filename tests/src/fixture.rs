@@ -1,0 +1,212 @@
+//! Where a case's ranks live, and which path they must take.
+
+use std::cell::RefCell;
+use std::process;
+use std::rc::Rc;
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use peal::Path;
+
+use crate::protocol::Command;
+use crate::rank::Rank;
+use crate::site::Site;
+
+/// What the ranks run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// Threads of the host.
+    Cpu,
+    /// GPU 0.
+    Gpu,
+}
+
+impl Device {
+    pub(crate) fn name(self) -> &'static str {
+        if self == Self::Cpu { "cpu" } else { "gpu" }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    OneProcess,
+    /// A process for each rank.
+    Processes,
+    /// The same, with the first in one network namespace and the rest in another.
+    Namespaces,
+}
+
+pub struct Setup {
+    pub name: &'static str,
+    pub placement: Placement,
+    /// What imports must take.
+    pub path: Path,
+    /// What peers' queues must take.
+    pub queued: Path,
+}
+
+pub const SETUPS: &[Setup] = &[
+    Setup { name: "mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Loopback },
+    Setup { name: "loopback", placement: Placement::OneProcess, path: Path::Loopback, queued: Path::Loopback },
+    Setup { name: "tcp", placement: Placement::OneProcess, path: Path::Tcp, queued: Path::Tcp },
+    Setup { name: "processes_mapped", placement: Placement::Processes, path: Path::Mapped, queued: Path::Tcp },
+    Setup { name: "processes_tcp", placement: Placement::Processes, path: Path::Tcp, queued: Path::Tcp },
+    Setup { name: "namespaces_tcp", placement: Placement::Namespaces, path: Path::Tcp, queued: Path::Tcp },
+];
+
+/// The two ends of the veth pair, in a range that is reserved for documentation.
+const ENDS: [(&str, &str); 2] = [("near", "192.0.2.1"), ("far", "192.0.2.2")];
+
+/// Workers whose last case passed. Starting CUDA and compiling the kernels takes longer than most cases.
+static IDLE_SITES: Mutex<Vec<Site>> = Mutex::new(Vec::new());
+
+static WHY_NO_NAMESPACES: LazyLock<Option<String>> = LazyLock::new(|| {
+    let tried = run("unshare --user --map-root-user --net ip link add name near type veth peer name far");
+    tried.and_then(|()| run("nsenter --version")).err()
+});
+
+fn run(line: &str) -> Result<(), String> {
+    let mut words = line.split(' ');
+    match process::Command::new(words.next().unwrap()).args(words).output() {
+        Ok(output) if output.status.success() => Ok(()),
+        Ok(output) => Err(format!("`{line}` failed: {}", String::from_utf8_lossy(&output.stderr).trim())),
+        Err(error) => Err(format!("`{line}` failed: {error}")),
+    }
+}
+
+impl Setup {
+    pub fn runs_on(&self, device: Device) -> bool {
+        device == Device::Cpu || self.placement != Placement::Namespaces
+    }
+
+    pub fn why_unavailable(&self) -> Option<&'static str> {
+        (self.placement == Placement::Namespaces).then(|| WHY_NO_NAMESPACES.as_deref()).flatten()
+    }
+}
+
+pub fn why_no_gpu() -> Option<String> {
+    let site = Site::spawn(&[]);
+    site.deadline.set(Instant::now() + Duration::from_secs(60));
+    let found = site.try_call::<String>(Command::FindGpu);
+    IDLE_SITES.lock().unwrap().push(site);
+    found.inspect(|name| eprintln!("on {name}")).err().map(|refusal| refusal.message)
+}
+
+/// One run of one case. It owns the workers, and through them all that the case makes.
+pub struct Fixture {
+    pub device: Device,
+    pub setup: &'static Setup,
+    sites: RefCell<Vec<Rc<Site>>>,
+}
+
+impl Fixture {
+    pub fn run(device: Device, setup: &'static Setup, case: fn(&Self)) {
+        let (fixture, started) = (Self { device, setup, sites: RefCell::default() }, Instant::now());
+        case(&fixture);
+        let sites = fixture.sites.take().into_iter().filter(|site| site.is_alive());
+        let sites: Vec<_> = sites.map(|site| Rc::into_inner(site).unwrap()).collect();
+        sites.iter().for_each(|site| site.call::<()>(Command::Detach));
+        sites.iter().for_each(|site| site.call::<()>(Command::Reset));
+        if device == Device::Gpu {
+            if started.elapsed() > Duration::from_millis(500) {
+                print!("({:.1?}) ", started.elapsed());
+            }
+            IDLE_SITES.lock().unwrap().extend(sites.into_iter().rev());
+        }
+    }
+
+    /// How long a wait that must succeed may take, unless `PEAL_TEST_PATIENCE` gives the seconds. Tests on the CPU share
+    /// their cores, while a GPU's time is dear.
+    pub fn patience(&self) -> Duration {
+        let given = std::env::var("PEAL_TEST_PATIENCE").ok().map(|seconds| seconds.parse().unwrap());
+        Duration::from_secs(given.unwrap_or(if self.device == Device::Cpu { 30 } else { 4 }))
+    }
+
+    /// Gives the case this long from now.
+    pub fn allow(&self, time: Duration) {
+        self.sites.borrow().iter().for_each(|site| site.deadline.set(Instant::now() + time));
+    }
+
+    /// Processes take turns on a GPU, so a round trip between them takes milliseconds.
+    pub fn is_time_sliced(&self) -> bool {
+        self.device == Device::Gpu && self.setup.placement != Placement::OneProcess
+    }
+
+    /// How many round trips to make where `wanted` would do at full speed.
+    pub fn round_trips(&self, wanted: u64) -> u64 {
+        if self.is_time_sliced() { wanted.min(3) } else { wanted }
+    }
+
+    pub fn rank(&self) -> Rank<'_> {
+        self.rank_with(&[])
+    }
+
+    /// A rank with these settings on top of the fixture's.
+    #[track_caller]
+    pub fn rank_with(&self, settings: &[(&str, &str)]) -> Rank<'_> {
+        self.rank_from(0, settings)
+    }
+
+    /// The same, whose queue indices start at `first_index`.
+    #[track_caller]
+    pub fn rank_from(&self, first_index: u32, settings: &[(&str, &str)]) -> Rank<'_> {
+        let site = self.site();
+        let either = |wanted| if wanted { "try" } else { "no" };
+        let timeout = format!("{}s", self.patience().as_secs());
+        let mut all = vec![
+            ("device", if self.device == Device::Cpu { "cpu" } else { "0" }),
+            ("mapped", either(self.setup.path == Path::Mapped)),
+            ("loopback", either(self.setup.queued == Path::Loopback)),
+            ("timeout", &timeout),
+            ("peers", "4"),
+        ];
+        if self.setup.placement == Placement::Namespaces {
+            all.push(("listen", ENDS[usize::from(self.sites.borrow().len() > 1)].1));
+        }
+        all.extend(settings);
+        let on_gpu = self.device == Device::Gpu && !settings.contains(&("device", "cpu"));
+        let settings = all.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        // The first context of a worker waits for the driver to compile the kernels.
+        self.allow(Duration::from_secs(90));
+        let (context, address) = site.call(Command::Open { settings, first_index });
+        self.allow(self.patience() * 3);
+        Rank { fixture: self, site, context, address, on_gpu }
+    }
+
+    fn site(&self) -> Rc<Site> {
+        let mut sites = self.sites.borrow_mut();
+        let site = match (self.setup.placement, &sites[..]) {
+            (Placement::OneProcess, [only]) => return only.clone(),
+            (Placement::Namespaces, _) => site_in_namespace(&sites),
+            _ => IDLE_SITES.lock().unwrap().pop().unwrap_or_else(|| Site::spawn(&[])),
+        };
+        sites.push(Rc::new(site));
+        sites[sites.len() - 1].clone()
+    }
+}
+
+/// The first worker makes a user namespace and a network; the second another network in it, joined to the first by a
+/// veth pair; and the rest join the second.
+fn site_in_namespace(others: &[Rc<Site>]) -> Site {
+    let enter = |site: &Site| format!("nsenter --target {} --user --net --preserve-credentials", site.id());
+    let under = match others {
+        [] => "unshare --user --map-root-user --net".to_owned(),
+        [first] => format!("{} unshare --net", enter(first)),
+        [_, second, ..] => enter(second),
+    };
+    let site = Site::spawn(&under.split(' ').collect::<Vec<_>>());
+    // Any answer shows that the namespaces are made.
+    site.deadline.set(Instant::now() + Duration::from_secs(60));
+    site.call::<u64>(Command::CountAllocations);
+    let ip = |site: &Site, arguments: &str| run(&format!("{} ip {arguments}", enter(site))).unwrap();
+    match others {
+        [] => ip(&site, "link add name near type veth peer name far"),
+        [first] => ip(first, &format!("link set dev far netns {}", site.id())),
+        _ => return site,
+    }
+    let (name, address) = ENDS[others.len()];
+    ip(&site, &format!("address add {address}/24 dev {name}"));
+    ip(&site, &format!("link set dev {name} up"));
+    ip(&site, "link set dev lo up");
+    site
+}

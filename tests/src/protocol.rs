@@ -1,0 +1,167 @@
+//! What a case asks of a worker. Each command has one answer, a `Result<T, Refusal>`, whose `T` is noted with it.
+
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use peal::Status;
+use peal_test_kernels::{RawHandle, Shape, Step};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// A worker names contexts and launches by number, and other objects by their handles.
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// `String`: the GPU's name.
+    FindGpu,
+    /// `(u32, Vec<u8>)`: a context, and its address.
+    Open {
+        settings: Vec<(String, String)>,
+        first_index: u32,
+    },
+    /// `(RawHandle, u8)`: a peer, and its queued path.
+    Connect {
+        context: u32,
+        address: Vec<u8>,
+    },
+    Abort {
+        context: u32,
+        aborted: bool,
+    },
+    /// `(RawHandle, u64)`: a region of zeros, and its address.
+    Allocate {
+        context: u32,
+        memory: Memory,
+        bytes: u64,
+    },
+    /// The same, after freeing the memory at `address`.
+    Reallocate {
+        context: u32,
+        address: u64,
+        memory: Memory,
+        bytes: u64,
+    },
+    /// `Vec<u8>`.
+    Key(RawHandle),
+    /// `Vec<u8>`.
+    Read {
+        region: RawHandle,
+        offset: u64,
+        bytes: u64,
+    },
+    Write {
+        region: RawHandle,
+        offset: u64,
+        bytes: Vec<u8>,
+    },
+    Deregister(RawHandle),
+    /// `(RawHandle, u8, Option<String>)`: an import, its path, and why it is not mapped.
+    Import {
+        peer: RawHandle,
+        key: Vec<u8>,
+        queued: bool,
+    },
+    Release(RawHandle),
+    /// `Option<(u32, Refusal)>`: the first failed channel, and why.
+    Failure(RawHandle),
+    Inject(RawHandle, Fault),
+    Disconnect(RawHandle),
+    /// `u32`: a launch.
+    Launch {
+        context: u32,
+        shape: Shape,
+        steps: Vec<Step>,
+        starts: Vec<u32>,
+    },
+    /// `u64`: opens a launch's gate this far, and gives its mark.
+    Mailbox {
+        launch: u32,
+        gate: u64,
+    },
+    /// `Report`.
+    Join(u32),
+    /// Starts a thread on a driver call that waits for running kernels.
+    Obstruct(Obstacle),
+    /// `bool`: whether that thread is still in its call.
+    IsObstructed,
+    /// `u64`.
+    CountAllocations,
+    /// `(usize, usize)`: open files, and shared mappings.
+    CountHeld,
+    /// Releases every import, and disconnects every peer.
+    Detach,
+    /// Drops everything.
+    Reset,
+}
+
+/// Where a region's memory comes from. All but the first two are the application's own, and are registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    /// `Context::alloc`.
+    Allocated,
+    /// `Context::alloc_host`.
+    AllocatedHost,
+    /// Ordinary host memory.
+    Heap,
+    /// `cuMemAlloc`.
+    Plain,
+    /// `cuMemAllocAsync`, from the default pool.
+    DefaultPool,
+    /// The same from a pool that can be exported by file descriptor.
+    SharedPool,
+    /// Handles of 20 MiB side by side, which can be exported likewise. The region starts inside the first.
+    Handles,
+}
+
+/// What a loopback link can be made to do.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Fault {
+    Delay(Duration),
+    Pause,
+    Resume,
+    Cut,
+    FailRequest(u64),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Obstacle {
+    Free,
+    FirstLaunch,
+}
+
+/// An error of peal's, on its way through the pipe.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    code: u32,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn status(&self) -> Status {
+        Status::from_code(self.code)
+    }
+}
+
+impl From<peal::Error> for Refusal {
+    fn from(error: peal::Error) -> Self {
+        Self { code: error.status() as u32, message: error.to_string() }
+    }
+}
+
+impl std::fmt::Debug for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}: {}", self.status(), self.message)
+    }
+}
+
+pub fn send(pipe: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    pipe.write_all(&[&(body.len() as u32).to_le_bytes(), &body[..]].concat())
+}
+
+pub fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    pipe.read_exact(&mut length)?;
+    let mut body = vec![0; u32::from_le_bytes(length) as usize];
+    pipe.read_exact(&mut body)?;
+    postcard::from_bytes(&body).map_err(io::Error::other)
+}

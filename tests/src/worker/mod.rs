@@ -1,0 +1,224 @@
+//! A process that holds ranks, and does with them what comes in on its standard input.
+
+mod foreign;
+mod gpu;
+mod host;
+mod running;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::mem::transmute;
+use std::os::fd::AsFd;
+use std::sync::{Arc, RwLock};
+use std::thread::JoinHandle;
+use std::{io, process};
+
+use peal::{Config, Context, Error, Peer, Region, Remote, Result, Status};
+use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
+use peal_test_kernels::RawHandle;
+use serde::Serialize;
+
+use self::foreign::Foreign;
+use self::running::Running;
+use crate::allocator;
+use crate::protocol::{self, Command, Fault, Memory, Refusal};
+
+/// The first argument of a worker.
+pub const ARGUMENT: &str = "--worker";
+
+/// Objects of one kind by handle. Host threads look them up while commands add more.
+struct Table<T>(RwLock<HashMap<RawHandle, Arc<T>>>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(RwLock::default())
+    }
+}
+
+impl<T> Table<T> {
+    fn add(&self, handle: RawHandle, object: T) -> RawHandle {
+        assert!(self.0.write().unwrap().insert(handle, Arc::new(object)).is_none(), "a handle was given out twice");
+        handle
+    }
+
+    fn get(&self, handle: RawHandle) -> Arc<T> {
+        self.0.read().unwrap()[&handle].clone()
+    }
+
+    fn take(&self, handle: RawHandle) -> T {
+        self.0.write().unwrap().remove(&handle).and_then(Arc::into_inner).expect("an object that no launch is using")
+    }
+
+    fn take_all(&self) -> Vec<T> {
+        self.0.write().unwrap().drain().filter_map(|(_, object)| Arc::into_inner(object)).collect()
+    }
+}
+
+#[derive(Default)]
+struct Objects {
+    remotes: Table<Remote>,
+    peers: Table<Peer>,
+    regions: Table<Region>,
+}
+
+/// The fields are dropped in this order.
+#[derive(Default)]
+struct Worker {
+    launches: Vec<Option<Running>>,
+    objects: Arc<Objects>,
+    contexts: Vec<Context>,
+    foreign: HashMap<u64, Foreign>,
+    obstacle: Option<JoinHandle<Result<()>>>,
+}
+
+/// Serves until the pipe closes.
+pub fn serve() -> ! {
+    allocator::exempt_this_thread();
+    // A panic in any thread must fail the case at once.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort()
+    }));
+    let mut answers = File::from(io::stdout().as_fd().try_clone_to_owned().unwrap());
+    let mut worker = Worker::default();
+    while let Ok(command) = protocol::receive(&mut io::stdin()) {
+        if let Err(error) = worker.obey(command, &mut answers) {
+            protocol::send(&mut answers, &Err::<(), _>(Refusal::from(error))).unwrap();
+        }
+    }
+    process::exit(0)
+}
+
+fn answer(pipe: &mut File, value: impl Serialize) -> Result<()> {
+    Ok(protocol::send(pipe, &Ok::<_, Refusal>(value))?)
+}
+
+impl Worker {
+    fn obey(&mut self, command: Command, pipe: &mut File) -> Result<()> {
+        let objects = self.objects.clone();
+        let Objects { remotes, peers, regions } = &*objects;
+        match command {
+            Command::FindGpu => return answer(pipe, gpu::open()?.name()),
+            Command::Open { settings, first_index } => return answer(pipe, self.open(&settings, first_index)?),
+            Command::Connect { context, address } => {
+                let peer = self.contexts[context as usize].connect(&address)?;
+                // SAFETY: a handle is two words.
+                let (handle, path) = (unsafe { transmute::<PeerHandle, RawHandle>(peer.handle()) }, peer.path());
+                return answer(pipe, (peers.add(handle, peer), path as u8));
+            }
+            Command::Abort { context, aborted: true } => self.contexts[context as usize].abort_waits()?,
+            Command::Abort { context, aborted: false } => self.contexts[context as usize].resume_waits()?,
+            Command::Allocate { context, memory, bytes } => {
+                return answer(pipe, self.allocate(context, memory, bytes)?);
+            }
+            Command::Reallocate { context, address, memory, bytes } => {
+                self.foreign.get_mut(&address).expect("memory of the application's").renew(memory, bytes)?;
+                let renewed = self.foreign.remove(&address).unwrap();
+                return answer(pipe, self.register(context, renewed, bytes)?);
+            }
+            Command::Key(region) => return answer(pipe, regions.get(region).key()?),
+            Command::Read { region, offset, bytes } => {
+                let mut buffer = vec![0; bytes as usize];
+                regions.get(region).read(offset, &mut buffer)?;
+                return answer(pipe, buffer);
+            }
+            Command::Write { region, offset, bytes } => regions.get(region).write(offset, &bytes)?,
+            Command::Deregister(handle) => {
+                let mut region = regions.take(handle);
+                region.deregister().inspect_err(|_| _ = regions.add(handle, region))?;
+            }
+            Command::Import { peer, key, queued } => {
+                let peer = peers.get(peer);
+                let remote = if queued { peer.import_queued(&key) } else { peer.import(&key) }?;
+                // SAFETY: a handle is two words.
+                let handle = unsafe { transmute::<RemoteHandle, RawHandle>(remote.handle()) };
+                let (path, why) = (remote.path(), remote.why_not_mapped().map(str::to_owned));
+                return answer(pipe, (remotes.add(handle, remote), path as u8, why));
+            }
+            Command::Release(remote) => remotes.take(remote).release()?,
+            Command::Failure(peer) => {
+                let failure = peers.get(peer).failure()?;
+                return answer(pipe, failure.map(|it| (it.channel, Refusal::from(Error::new(it.status, it.message)))));
+            }
+            Command::Inject(peer, fault) => inject(&peers.get(peer), fault)?,
+            Command::Disconnect(peer) => peers.take(peer).disconnect()?,
+            Command::Launch { context, shape, steps, starts } => {
+                let on_gpu = self.contexts[context as usize].gpu_ordinal().is_some();
+                self.launches.push(Some(Running::start(on_gpu, shape, &steps, &starts, &objects)?));
+                return answer(pipe, self.launches.len() as u32 - 1);
+            }
+            Command::Mailbox { launch, gate } => {
+                return answer(pipe, self.launches[launch as usize].as_ref().unwrap().exchange(gate));
+            }
+            Command::Join(launch) => return answer(pipe, self.launches[launch as usize].take().unwrap().join()?),
+            Command::Obstruct(obstacle) => self.obstacle = Some(gpu::obstruct(obstacle)?),
+            Command::IsObstructed => return answer(pipe, self.obstacle.as_ref().is_some_and(|it| !it.is_finished())),
+            Command::CountAllocations => return answer(pipe, allocator::count()),
+            Command::CountHeld => {
+                let shared = std::fs::read_to_string("/proc/self/maps")?.matches("/memfd:").count();
+                return answer(pipe, (std::fs::read_dir("/proc/self/fd")?.count(), shared));
+            }
+            Command::Detach => {
+                if self.launches.iter().any(Option::is_some) {
+                    return Err(Error::new(Status::Busy, "the case left a launch unchecked"));
+                }
+                self.obstacle.take().map_or(Ok(()), |thread| thread.join().unwrap())?;
+                remotes.take_all().into_iter().try_for_each(Remote::release)?;
+                peers.take_all().into_iter().try_for_each(Peer::disconnect)?;
+            }
+            Command::Reset => {
+                drop(objects);
+                *self = Self::default();
+            }
+        }
+        answer(pipe, ())
+    }
+
+    fn open(&mut self, settings: &[(String, String)], first_index: u32) -> Result<(u32, Vec<u8>)> {
+        let mut config = Config::default();
+        settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
+        if config.device != peal::Device::Cpu {
+            gpu::prepare()?;
+        }
+        let context =
+            if first_index == 0 { Context::new(&config) } else { Context::with_first_index(&config, first_index) }?;
+        assert_eq!(context.gpu_ordinal().is_none(), config.device == peal::Device::Cpu);
+        let address = context.address();
+        self.contexts.push(context);
+        Ok((self.contexts.len() as u32 - 1, address))
+    }
+
+    fn allocate(&mut self, context: u32, memory: Memory, bytes: u64) -> Result<(RawHandle, u64)> {
+        match memory {
+            Memory::Allocated => Ok(self.keep(self.contexts[context as usize].alloc(bytes)?)),
+            Memory::AllocatedHost => Ok(self.keep(self.contexts[context as usize].alloc_host(bytes)?)),
+            _ => self.register(context, Foreign::new(memory, bytes)?, bytes),
+        }
+    }
+
+    fn register(&mut self, context: u32, memory: Foreign, bytes: u64) -> Result<(RawHandle, u64)> {
+        // SAFETY: the memory is that long, and is freed only after its region.
+        let region = unsafe { self.contexts[context as usize].register(memory.address as *mut u8, bytes) }?;
+        self.foreign.insert(memory.address, memory);
+        Ok(self.keep(region))
+    }
+
+    fn keep(&self, region: Region) -> (RawHandle, u64) {
+        // SAFETY: a handle is two words.
+        let (handle, address) = (unsafe { transmute::<LocalHandle, RawHandle>(region.handle()) }, region.as_ptr());
+        (self.objects.regions.add(handle, region), address as u64)
+    }
+}
+
+fn inject(peer: &Peer, fault: Fault) -> Result<()> {
+    let faults = peer.faults()?;
+    match fault {
+        Fault::Delay(time) => faults.delay(time),
+        Fault::Pause => faults.pause(),
+        Fault::Resume => faults.resume(),
+        Fault::Cut => faults.cut(),
+        Fault::FailRequest(nth) => faults.fail_request(nth),
+    };
+    Ok(())
+}
