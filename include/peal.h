@@ -394,6 +394,11 @@ typedef uint32_t peal_sharing_t;
 #endif // __cplusplus
 
 /**
+ * This rank's membership of a group, in which every rank is connected to every other. Any threads may use it at once.
+ */
+typedef struct peal_communicator_t peal_communicator_t;
+
+/**
  * Settings for the contexts that are made with it. While a thread sets one, no other may use the object.
  */
 typedef struct peal_config_t peal_config_t;
@@ -415,8 +420,8 @@ typedef struct peal_context_t peal_context_t;
 typedef struct peal_import_t peal_import_t;
 
 /**
- * GPU memory that is allocated and freed in stream order, as by `cudaMallocAsync`. Unlike the default pool's, it can be
- * mapped by other processes once it is registered. It belongs to no context. Any threads may use it at once.
+ * GPU memory that is allocated and freed in stream order, as by `cudaMallocAsync`. Unlike the default pool's, it can
+ * be mapped by other processes once it is registered. It belongs to no context. Any threads may use it at once.
  */
 typedef struct peal_pool_t peal_pool_t;
 
@@ -453,10 +458,10 @@ typedef struct peal_remote_t {
 } peal_remote_t;
 
 /**
- * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
- * several at once. It must return, and must not call peal.
+ * The launcher's all-gather, such as `MPI_Allgather`. It fills `all` with every rank's `size` bytes of `mine`, in the
+ * order of their numbers, and returns 0 on success. It runs on the thread that called peal.
  */
-typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
+typedef int (*peal_all_gather_t)(const void *mine, void *all, size_t size, void *argument);
 
 /**
  * Names a group of ranks. Opaque; all zeros is no group. It may be copied freely and used from any thread, but not
@@ -466,6 +471,12 @@ typedef struct peal_group_t {
     uint64_t descriptor;
     uint64_t tag;
 } peal_group_t;
+
+/**
+ * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
+ * several at once. It must return, and must not call peal.
+ */
+typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
 
 /* ---- The host side: link with -lpeal. ----
  *
@@ -562,7 +573,7 @@ peal_status_t peal_context_address(const peal_context_t *context, void *buffer, 
 
 /**
  * Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until
- * `peal_context_resume_waits`.
+ * `peal_context_resume_waits`. A post that was waiting fails its channel.
  */
 peal_status_t peal_context_abort_waits(const peal_context_t *context);
 
@@ -663,8 +674,8 @@ peal_status_t peal_connect(const peal_context_t *context,
                            peal_connection_t **connection);
 
 /**
- * Disconnects. What was not flushed may be lost. The connection's handle and those of its imports go stale; the
- * imports must still be destroyed, before or after.
+ * Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
+ * handle and those of its imports go stale. The imports must still be destroyed, before or after.
  */
 peal_status_t peal_connection_destroy(peal_connection_t *connection);
 
@@ -694,8 +705,8 @@ peal_status_t peal_import(const peal_connection_t *connection,
                           peal_import_t **imported);
 
 /**
- * Releases an import, once this rank's kernels that use it have ended. Flush first. Its handle goes stale, and its
- * owner is told.
+ * Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
+ * may deregister the region. What was posted before still goes out.
  */
 peal_status_t peal_import_destroy(peal_import_t *imported);
 
@@ -719,6 +730,50 @@ peal_status_t peal_import_path(const peal_import_t *imported, peal_path_t *path)
  * `imported` is null.
  */
 const char *peal_import_why_not_mapped(const peal_import_t *imported);
+
+/**
+ * Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
+ * for every rank, its own too. If one rank fails, all do. `all_gather` and `argument` are kept for
+ * `peal_communicator_import_all`. If the ranks span hosts, each starts to listen on all its interfaces, unless
+ * `PEAL_LISTEN` says where. End it with `peal_communicator_destroy`.
+ */
+peal_status_t peal_communicator_create(const peal_context_t *context,
+                                       uint32_t rank,
+                                       uint32_t size,
+                                       peal_all_gather_t all_gather,
+                                       void *argument,
+                                       peal_communicator_t **communicator);
+
+/**
+ * Leaves the group, once this rank's kernels that use its handle have ended. Pass a barrier first. Its connections and
+ * imports must still be destroyed, before or after; the rank leaves with the last of its connections.
+ */
+peal_status_t peal_communicator_destroy(peal_communicator_t *communicator);
+
+/**
+ * The handle that this rank's kernels take. It is all zeros if `communicator` is null.
+ */
+peal_group_t peal_communicator_handle(const peal_communicator_t *communicator);
+
+/**
+ * Gives the group's connection to a rank. End it with `peal_connection_destroy`, which leaves it connected.
+ */
+peal_status_t peal_communicator_connection(const peal_communicator_t *communicator,
+                                           uint32_t rank,
+                                           peal_connection_t **connection);
+
+/**
+ * Every rank calls this with a region of its own. `imports`, which has a place for each rank, takes an import of each
+ * one's region, by number; on failure it is unchanged. End each with `peal_import_destroy`.
+ */
+peal_status_t peal_communicator_import_all(const peal_communicator_t *communicator,
+                                           const peal_region_t *region,
+                                           peal_import_t **imports);
+
+/**
+ * `peal_barrier` for host threads. It flushes their channels, and is apart from the kernels' barrier.
+ */
+peal_status_t peal_host_barrier(const peal_communicator_t *communicator, uint64_t timeout_ns);
 
 /**
  * `peal_put` from a host thread. The source may be reused after `peal_host_flush`.
@@ -830,6 +885,40 @@ peal_status_t peal_host_signal_read(const peal_region_t *signal, uint64_t offset
 peal_status_t peal_host_signal_reset(const peal_region_t *signal, uint64_t offset);
 
 /**
+ * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
+ * as a kernel's operation, and can be captured in a graph. Keep its regions until it has run. Bad arguments fail here;
+ * later failures go to `peal_stream_take_failure`.
+ */
+peal_status_t peal_stream_put_signal(const peal_import_t *dst,
+                                     uint64_t dst_offset,
+                                     const peal_region_t *src,
+                                     uint64_t src_offset,
+                                     uint64_t bytes,
+                                     const peal_import_t *signal,
+                                     uint64_t signal_offset,
+                                     peal_signal_op_t op,
+                                     uint64_t value,
+                                     uint32_t channel,
+                                     void *stream);
+
+/**
+ * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be captured
+ * in a graph. Keep the region until it has run. If it times out the stream goes on, and `peal_stream_take_failure` tells.
+ */
+peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
+                                      uint64_t offset,
+                                      peal_cmp_t compare,
+                                      uint64_t value,
+                                      uint64_t timeout_ns,
+                                      void *stream);
+
+/**
+ * Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then the context sends no
+ * stream-ordered signal, since that would vouch for data that may not be there.
+ */
+peal_status_t peal_stream_take_failure(const peal_context_t *context);
+
+/**
  * Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
  * `PEAL_UNSUPPORTED` unless the connection's path is loopback, and does not touch mapped imports.
  */
@@ -857,8 +946,8 @@ peal_status_t peal_fault_fail_request(const peal_connection_t *connection, uint6
 
 /**
  * Sends the messages of all contexts, up to `level`, to `callback`, or to standard error if that is null. It overrides
- * the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may call
- * it; once it returns, the earlier callback is no longer running, and is not called again.
+ * the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may
+ * call it; once it returns, the earlier callback is no longer running, and is not called again.
  */
 peal_status_t peal_set_log(peal_log_level_t level, peal_log_callback_t callback, void *user);
 

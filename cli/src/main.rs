@@ -1,5 +1,6 @@
 //! The `peal` command.
 
+mod bench;
 mod demo;
 mod info;
 
@@ -21,6 +22,8 @@ struct Arguments {
 enum Command {
     /// Run put with signal between two ranks over each available path, and verify every byte
     Demo(demo::Options),
+    /// Measure latency, bandwidth and message rate between two terminals or hosts
+    Bench(bench::Options),
     /// Show which paths and features this machine has, and what to do about those that it lacks
     Info(info::Options),
 }
@@ -29,6 +32,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     let (config, out) = (Config::from_env()?, &mut io::stdout());
     match command {
         Command::Demo(options) => demo::run(&options, config, out),
+        Command::Bench(options) => bench::run(&options, config, out),
         Command::Info(options) => info::run(&options, &config, out),
     }
 }

@@ -62,7 +62,7 @@ fn report(team: Block, failure: &Word32, outcome: Result<(), Status>) {
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_stream_put(put: StreamPut, slice: u64, failure: *const Word32) {
+pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failure: *const Word32) {
     let (team, at) = (Block::live(), u64::from(sys::block_index()) * slice);
     let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, .. } = put;
     // SAFETY: the caller's promise.
@@ -77,7 +77,7 @@ pub unsafe extern "ptx-kernel" fn peal_stream_put(put: StreamPut, slice: u64, fa
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_stream_put_signal(put: StreamPut, failure: *const Word32) {
+pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *const Word32) {
     let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel } = put;
     // SAFETY: the caller's promise.
     unsafe {
@@ -107,7 +107,7 @@ pub unsafe extern "ptx-kernel" fn peal_stream_put_signal(put: StreamPut, failure
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_stream_wait(wait: StreamWait, failure: *const Word32) {
+pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: *const Word32) {
     let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (Block::live(), wait);
     // SAFETY: the caller's promise.
     unsafe { report(team, &*failure, crate::wait_signal(team, signal, offset, compare, value, timeout_ns).map(drop)) }

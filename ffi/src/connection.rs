@@ -2,15 +2,34 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use peal::{ALL_CHANNELS, Error, Path, Peer, PeerHandle, Status};
+use peal::{ALL_CHANNELS, Error, Group, Path, Peer, PeerHandle, Status};
 
 use crate::boundary::{bytes, create, destroy, give, guard};
 use crate::context::peal_context_t;
 
 /// This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
 /// may use it at once.
-pub struct peal_connection_t(pub(crate) Peer);
+pub struct peal_connection_t(pub(crate) Held);
+
+/// A connection's peer, and who ends it.
+pub(crate) enum Held {
+    Own(Peer),
+    OfGroup(Arc<Group>, usize),
+}
+
+impl Deref for Held {
+    type Target = Peer;
+
+    fn deref(&self) -> &Peer {
+        match self {
+            Self::Own(peer) => peer,
+            Self::OfGroup(group, rank) => &group.peers()[*rank],
+        }
+    }
+}
 
 /// Connects to the context whose `peal_context_address` these bytes are. They are not kept. End the connection with
 /// `peal_connection_destroy`.
@@ -23,7 +42,7 @@ pub unsafe extern "C" fn peal_connect(
 ) -> Status {
     create("connection", connection, || {
         // SAFETY: the header's contract covers the address.
-        required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(peal_connection_t)
+        required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(Held::Own).map(peal_connection_t)
     })
 }
 
@@ -31,7 +50,7 @@ pub unsafe extern "C" fn peal_connect(
 /// handle and those of its imports go stale. The imports must still be destroyed, before or after.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
-    destroy(connection, |connection| connection.0.disconnect())
+    destroy(connection, |connection| if let Held::Own(peer) = connection.0 { peer.disconnect() } else { Ok(()) })
 }
 
 /// The handle that this rank's kernels take. It is all zeros if `connection` is null.

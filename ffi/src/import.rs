@@ -14,6 +14,12 @@ pub struct peal_import_t {
     why_not_mapped: Option<CString>,
 }
 
+impl From<Remote> for peal_import_t {
+    fn from(remote: Remote) -> Self {
+        Self { why_not_mapped: remote.why_not_mapped().map(c_string), remote }
+    }
+}
+
 /// Imports the peer's region whose `peal_region_key` these bytes are, mapping it if it can. They are not kept. End the
 /// import with `peal_import_destroy`.
 #[unsafe(no_mangle)]
@@ -25,8 +31,7 @@ pub unsafe extern "C" fn peal_import(
 ) -> Status {
     create("imported", imported, || {
         // SAFETY: the header's contract covers the key.
-        let remote = required!(connection).0.import(unsafe { bytes("key", key, size) }?)?;
-        Ok(peal_import_t { why_not_mapped: remote.why_not_mapped().map(c_string), remote })
+        required!(connection).0.import(unsafe { bytes("key", key, size) }?).map(peal_import_t::from)
     })
 }
 

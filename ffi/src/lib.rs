@@ -17,7 +17,10 @@ pub mod region;
 pub mod connection;
 pub mod import;
 
+pub mod communicator;
+
 pub mod host;
+pub mod stream;
 
 pub mod faults;
 pub mod logging;

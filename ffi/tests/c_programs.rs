@@ -63,6 +63,11 @@ fn every_operation_works_with_the_shared_library() {
 }
 
 #[test]
+fn threads_form_a_group() {
+    passes_in_silence("group", Link::Shared);
+}
+
+#[test]
 fn every_operation_works_with_the_static_library() {
     passes_in_silence("operations", Link::Static);
 }

@@ -12,6 +12,7 @@ use alloc::string::String;
 
 pub use listen::Listen;
 pub use table::Config;
+pub use units::parse_size;
 
 use crate::text::Escaped;
 use crate::{Error, Result, Status};

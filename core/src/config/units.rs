@@ -35,7 +35,8 @@ pub(super) fn parse_count(text: &str) -> Option<u64> {
     parse_scaled(text, binary_prefix)
 }
 
-pub(super) fn parse_size(text: &str) -> Option<u64> {
+/// A size as people type it, such as `64K` or `2 MiB`.
+pub fn parse_size(text: &str) -> Option<u64> {
     parse_scaled(text, |unit| {
         binary_prefix(["bytes", "byte", "b"].iter().find_map(|word| unit.strip_suffix(word)).unwrap_or(unit))
     })

@@ -33,9 +33,9 @@ fn argument<T>(value: &mut T) -> *mut c_void {
 impl StreamKernels {
     pub fn new(gpu: &Arc<Gpu>, module: &Module) -> Result<Self> {
         Ok(Self {
-            put: module.kernel("peal_stream_put")?,
-            put_signal: module.kernel("peal_stream_put_signal")?,
-            wait: module.kernel("peal_stream_wait")?,
+            put: module.kernel("peal_run_put")?,
+            put_signal: module.kernel("peal_run_put_signal")?,
+            wait: module.kernel("peal_run_wait")?,
             failure: Block::pinned(gpu, 4)?,
         })
     }

@@ -23,7 +23,7 @@ impl Process {
                 inbox.exchange().deliveries.store(number, Order::SysRelease);
             }
         });
-        for name in ["peal_stream_put", "peal_stream_put_signal", "peal_stream_wait"] {
+        for name in ["peal_run_put", "peal_run_put_signal", "peal_run_wait"] {
             self.define_kernel(name, move |_| panic!("the fake driver cannot run {name}"));
         }
     }

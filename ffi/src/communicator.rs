@@ -1,0 +1,103 @@
+//! Groups.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::time::Duration;
+
+use peal::{Error, Group, GroupHandle, Status};
+
+use crate::boundary::{create, destroy, dropped, guard, null};
+use crate::connection::{Held, peal_connection_t};
+use crate::context::peal_context_t;
+use crate::import::peal_import_t;
+use crate::region::peal_region_t;
+
+/// This rank's membership of a group, in which every rank is connected to every other. Any threads may use it at once.
+pub struct peal_communicator_t(Arc<Group>);
+
+/// The launcher's all-gather, such as `MPI_Allgather`. It fills `all` with every rank's `size` bytes of `mine`, in the
+/// order of their numbers, and returns 0 on success. It runs on the thread that called peal.
+pub type peal_all_gather_t =
+    Option<unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, argument: *mut c_void) -> c_int>;
+
+/// Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
+/// for every rank, its own too. If one rank fails, all do. `all_gather` and `argument` are kept for
+/// `peal_communicator_import_all`. If the ranks span hosts, each starts to listen on all its interfaces, unless
+/// `PEAL_LISTEN` says where. End it with `peal_communicator_destroy`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_communicator_create(
+    context: Option<&peal_context_t>,
+    rank: u32,
+    size: u32,
+    all_gather: peal_all_gather_t,
+    argument: *mut c_void,
+    communicator: Option<&mut MaybeUninit<Option<Box<peal_communicator_t>>>>,
+) -> Status {
+    create("communicator", communicator, || {
+        let (all_gather, argument) = (required!(all_gather), argument as usize);
+        let gather = move |mine: &[u8], all: &mut [u8]| {
+            // SAFETY: the caller's function, with buffers of the sizes that it is promised.
+            match unsafe { all_gather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), argument as _) } {
+                0 => Ok(()),
+                code => Err(Error::new(Status::System, format_args!("the callback returned {code}"))),
+            }
+        };
+        Group::new(&required!(context).0, rank, size, gather).map(|group| peal_communicator_t(Arc::new(group)))
+    })
+}
+
+/// Leaves the group, once this rank's kernels that use its handle have ended. Pass a barrier first. Its connections and
+/// imports must still be destroyed, before or after; the rank leaves with the last of its connections.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_communicator_destroy(communicator: Option<Box<peal_communicator_t>>) -> Status {
+    destroy(communicator, dropped)
+}
+
+/// The handle that this rank's kernels take. It is all zeros if `communicator` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_communicator_handle(communicator: Option<&peal_communicator_t>) -> GroupHandle {
+    communicator.map(|communicator| communicator.0.handle()).unwrap_or_default()
+}
+
+/// Gives the group's connection to a rank. End it with `peal_connection_destroy`, which leaves it connected.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_communicator_connection(
+    communicator: Option<&peal_communicator_t>,
+    rank: u32,
+    connection: Option<&mut MaybeUninit<Option<Box<peal_connection_t>>>>,
+) -> Status {
+    create("connection", connection, || {
+        let group = &required!(communicator).0;
+        if rank as usize >= group.peers().len() {
+            return Err(Error::new(Status::InvalidArgument, format_args!("the group has no rank {rank}")));
+        }
+        Ok(peal_connection_t(Held::OfGroup(group.clone(), rank as usize)))
+    })
+}
+
+/// Every rank calls this with a region of its own. `imports`, which has a place for each rank, takes an import of each
+/// one's region, by number; on failure it is unchanged. End each with `peal_import_destroy`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_communicator_import_all(
+    communicator: Option<&peal_communicator_t>,
+    region: Option<&peal_region_t>,
+    imports: *mut *mut peal_import_t,
+) -> Status {
+    guard(|| {
+        if imports.is_null() {
+            return Err(null("imports"));
+        }
+        for (rank, remote) in required!(communicator).0.import_all(&required!(region).region)?.into_iter().enumerate() {
+            // SAFETY: the caller's array has a place for each rank.
+            unsafe { imports.add(rank).write(Box::into_raw(Box::new(remote.into()))) };
+        }
+        Ok(())
+    })
+}
+
+/// `peal_barrier` for host threads. It flushes their channels, and is apart from the kernels' barrier.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_host_barrier(communicator: Option<&peal_communicator_t>, timeout_ns: u64) -> Status {
+    guard(|| required!(communicator).0.barrier(Duration::from_nanos(timeout_ns)))
+}

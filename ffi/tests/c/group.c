@@ -1,0 +1,65 @@
+/* Three CPU ranks, each a thread, form a group and exchange a word around a barrier. */
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+
+#include "support.h"
+
+#define RANKS 3
+
+static pthread_barrier_t step;
+static const void *parts[RANKS];
+
+static int all_gather(const void *mine, void *all, size_t size, void *rank) {
+    parts[*(uint32_t *)rank] = mine;
+    pthread_barrier_wait(&step);
+    for (size_t other = 0; other < RANKS; other++) memcpy((char *)all + other * size, parts[other], size);
+    pthread_barrier_wait(&step);
+    return 0;
+}
+
+static int broken_gather(const void *mine, void *all, size_t size, void *argument) {
+    (void)mine, (void)all, (void)size, (void)argument;
+    return 7;
+}
+
+static void *run(void *argument) {
+    uint32_t rank = *(uint32_t *)argument;
+    peal_context_t *context;
+    peal_communicator_t *group;
+    peal_connection_t *connection;
+    peal_region_t *region;
+    peal_import_t *imports[RANKS];
+    OK(peal_context_create(NULL, &context));
+    FAILS(peal_communicator_create(context, rank, RANKS, NULL, NULL, &group), PEAL_INVALID_ARGUMENT, "all_gather");
+    FAILS(peal_communicator_create(context, rank, RANKS, broken_gather, NULL, &group), PEAL_SYSTEM, "returned 7");
+    OK(peal_communicator_create(context, rank, RANKS, all_gather, argument, &group));
+    OK(peal_alloc(context, 8 * RANKS, &region));
+    OK(peal_communicator_import_all(group, region, imports));
+
+    for (size_t other = 0; other < RANKS; other++)
+        OK(peal_host_put_value(imports[other], 8 * rank, 10 + rank, 8, 1, 0));
+    FAILS(peal_communicator_connection(group, RANKS, &connection), PEAL_INVALID_ARGUMENT, "no rank 3");
+    OK(peal_communicator_connection(group, (rank + 1) % RANKS, &connection));
+    OK(peal_host_flush(connection, 1, PATIENCE_NS));
+    OK(peal_connection_destroy(connection));
+    OK(peal_host_barrier(group, PATIENCE_NS));
+    for (size_t other = 0; other < RANKS; other++) ASSERT(word_at(region, 8 * other) == 10 + other);
+    FAILS(peal_stream_wait_signal(region, 0, PEAL_CMP_GE, 1, 0, NULL), PEAL_UNSUPPORTED, "with a GPU");
+
+    for (size_t other = 0; other < RANKS; other++) OK(peal_import_destroy(imports[other]));
+    OK(peal_host_barrier(group, PATIENCE_NS));
+    OK(peal_region_destroy(region));
+    OK(peal_communicator_destroy(group));
+    OK(peal_context_destroy(context));
+    return NULL;
+}
+
+int main(void) {
+    pthread_t threads[RANKS];
+    uint32_t ranks[RANKS] = {0, 1, 2};
+    pthread_barrier_init(&step, NULL, RANKS);
+    for (size_t rank = 0; rank < RANKS; rank++) ASSERT(pthread_create(&threads[rank], NULL, run, &ranks[rank]) == 0);
+    for (size_t rank = 0; rank < RANKS; rank++) pthread_join(threads[rank], NULL);
+    puts("passed");
+    return 0;
+}
