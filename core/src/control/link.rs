@@ -55,12 +55,16 @@ impl Link {
 
     /// Sends what the socket takes now, and leaves the rest to the control thread. A failure ends the link.
     pub fn send(&self, message: &Message) {
+        self.send_encoded(&message.encode());
+    }
+
+    fn send_encoded(&self, message: &[u8]) {
         let mut output = self.output.lock();
         if output.failure.is_some() {
             return;
         }
         let was_idle = output.bytes.is_empty();
-        output.bytes.extend(message.encode());
+        output.bytes.extend(message);
         if output.bytes.len() > MAX_QUEUED {
             self.end(&mut output, Error::new(Status::PeerLost, "the peer has stopped reading its control connection"));
         } else if was_idle {
@@ -142,7 +146,7 @@ impl Link {
             self.end(&mut output, broken(Errno::TIMEDOUT));
         }
         drop(output);
-        self.send(&Message::Heartbeat);
+        self.send_encoded(&Message::HEARTBEAT);
     }
 
     /// Backs up [`Link::beat`] on kernels that do not count unacknowledged bytes. Alone, it can be late by half again.

@@ -1,13 +1,13 @@
 //! The control thread: one poller over every listener and connection.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
@@ -82,7 +82,11 @@ impl Reactor {
                 _ => events.iter().for_each(|event| self.note(event.token().0)),
             }
             commands.try_iter().for_each(|command| self.obey(command));
-            for id in mem::take(&mut self.ready) {
+            // One turn each, in place: taking the set would cost an allocation at every heartbeat.
+            let mut next = 0;
+            while let Some(&id) = self.ready.range(next..).next() {
+                self.ready.remove(&id);
+                next = id + 1;
                 if self.listeners.contains_key(&id) { self.accept(id) } else { self.serve(id) }
             }
             self.run_timers();

@@ -102,6 +102,9 @@ pub enum Message {
 }
 
 impl Message {
+    /// [`Message::Heartbeat`], encoded already, so that a context at work allocates nothing.
+    pub const HEARTBEAT: [u8; HEADER_LEN + 1] = [1, 0, 0, 0, 13];
+
     /// The message, after its length.
     pub fn encode(&self) -> Vec<u8> {
         let mut out = alloc::vec![0; HEADER_LEN];
@@ -133,7 +136,7 @@ impl Message {
             Self::Release { region } => put(10, &[&region.to_le_bytes()]),
             Self::Revoke { region } => put(11, &[&region.to_le_bytes()]),
             Self::RevokeAcknowledged { region } => put(12, &[&region.to_le_bytes()]),
-            Self::Heartbeat => put(13, &[]),
+            Self::Heartbeat => return Self::HEARTBEAT.into(),
         }
         let len = (out.len() - HEADER_LEN) as u32;
         out[..HEADER_LEN].copy_from_slice(&len.to_le_bytes());
