@@ -8,6 +8,7 @@ pub mod header;
 pub mod process;
 pub mod ptx;
 pub mod tally;
+pub mod tcp_bench;
 pub mod test;
 pub mod tools;
 pub mod workspace;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, chart, guest, header, process, ptx, test, tools, workspace};
+use xtask::{bundle, chart, guest, header, process, ptx, tcp_bench, test, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -39,6 +39,8 @@ enum Task {
         /// What a bundle's `run bench` printed
         results: PathBuf,
     },
+    /// Measure peal beside UCX over loopback TCP, on an otherwise idle machine
+    TcpBench,
     /// Regenerate include/ and the committed PTX
     Header {
         /// Change nothing, and fail if a file is out of date
@@ -77,6 +79,7 @@ fn perform(task: Task) -> Result<bool> {
             std::process::exit(code.into());
         }
         Task::Chart { results } => print!("{}", chart::draw(&results)?),
+        Task::TcpBench => tcp_bench::run()?,
         Task::Header { check: true } => header::check()?,
         Task::Header { check: false } => header::write()?,
         Task::Tool { name } => println!("{}", tools::get(&name)?.root().display()),
