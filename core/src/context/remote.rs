@@ -76,8 +76,10 @@ impl Remote {
             None => remote.map(&key, fds),
         };
         if let Err(why) = mapped {
-            if session.shared.config.mapped == Mode::Yes || why.status() == Status::BadKey {
-                return Err(why.during("it must be mapped, and cannot be"));
+            if why.status() == Status::BadKey {
+                return Err(why);
+            } else if session.shared.config.mapped == Mode::Yes {
+                return Err(why.during("PEAL_MAPPED is yes, and it cannot be mapped"));
             }
             remote.why_not_mapped = Some(why.to_string());
         }

@@ -42,7 +42,7 @@ use crate::plane::Side;
 use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
-const IDLE_SLEEP: Duration = Duration::from_micros(800);
+const IDLE_SLEEP: Duration = Duration::from_micros(750);
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
 const NAP: Duration = Duration::from_micros(100);

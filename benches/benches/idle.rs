@@ -1,0 +1,51 @@
+//! What a proxy with nothing to do costs, and how soon it notices a post that cannot wake it, as a kernel's cannot.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use peal::{Config, Context, Device, Mode, Path};
+use peal_device::Thread;
+
+const WATCHED: Duration = Duration::from_secs(5);
+const POSTS: u64 = 500;
+
+/// The time that each proxy thread has run for.
+fn proxy_times() -> Vec<Duration> {
+    let threads = fs::read_dir("/proc/self/task").unwrap().map(|thread| thread.unwrap().path());
+    let proxies = threads.filter(|thread| fs::read_to_string(thread.join("comm")).unwrap().trim() == "peal-proxy");
+    let statistics = proxies.map(|thread| fs::read_to_string(thread.join("schedstat")).unwrap());
+    statistics.map(|line| Duration::from_nanos(line.split(' ').next().unwrap().parse().unwrap())).collect()
+}
+
+fn main() {
+    let mut config = Config::default();
+    (config.device, config.mapped, config.loopback) = (Device::Cpu, Mode::No, Mode::No);
+    let (sender, receiver) = (Context::new(&config).unwrap(), Context::new(&config).unwrap());
+    let (peer, signal) = (sender.connect(&receiver.address()).unwrap(), receiver.alloc(8).unwrap());
+    let remote = peer.import(&signal.key().unwrap()).unwrap();
+    assert_eq!(remote.path(), Path::Tcp);
+
+    thread::sleep(config.proxy_spin * 10);
+    let before = proxy_times();
+    thread::sleep(WATCHED);
+    let busiest = proxy_times().iter().zip(before).map(|(after, before)| *after - before).max().unwrap();
+    println!("the busier of two idle proxies: {:.2}% of a core", busiest.div_duration_f64(WATCHED) * 100.0);
+
+    let arrival = |count: u64| {
+        // Long enough for both proxies to sleep, and out of step with their timers.
+        thread::sleep(config.proxy_spin * 3 + Duration::from_micros(count * 37 % 1000));
+        let posted = Instant::now();
+        // SAFETY: the import and its context outlive the call.
+        unsafe { peal_device::signal_add(Thread, remote.handle(), 0, 1, 0, 0) }.unwrap();
+        // Not a wait, which would do the proxy's work.
+        while signal.signal_read(0).unwrap() < count {
+            assert!(posted.elapsed() < WATCHED, "the signal never came");
+            thread::yield_now();
+        }
+        posted.elapsed()
+    };
+    let mut delays: Vec<_> = (1..=POSTS).map(arrival).collect();
+    delays.sort();
+    let [p50, p99, longest] = [500, 990, 999].map(|permille| delays[delays.len() * permille / 1000].as_micros());
+    println!("from a post to its arrival, both proxies asleep: p50 {p50} us, p99 {p99} us, longest {longest} us");
+}
