@@ -35,13 +35,14 @@ impl Alarm {
         }
     }
 
-    /// Sleeps until the poller has an event. Its own timeout counts only whole milliseconds.
-    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) {
+    /// Sleeps until the poller has an event, and says whether it has. Its own timeout counts only whole milliseconds.
+    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) -> bool {
         let mut watched = libc::pollfd { fd: poller, events: libc::POLLIN, revents: 0 };
         let timeout = libc::timespec { tv_sec: longest.as_secs() as _, tv_nsec: longest.subsec_nanos().into() };
         self.asleep.store(true, Ordering::Relaxed);
         // SAFETY: both pointers are to live values. An error only ends the sleep early.
-        unsafe { libc::ppoll(&mut watched, 1, &timeout, std::ptr::null()) };
+        let ready = unsafe { libc::ppoll(&mut watched, 1, &timeout, std::ptr::null()) };
         self.asleep.store(false, Ordering::Relaxed);
+        ready != 0
     }
 }

@@ -157,8 +157,8 @@ impl Engine {
         self.target.applied() == self.target.written()
     }
 
-    /// Wakes the links whose sockets are ready, and clears the alarm.
-    pub(super) fn take_events(&mut self) {
+    /// Wakes the links whose sockets are ready, clears the alarm, and says whether there was any event.
+    fn take_events(&mut self) -> bool {
         // An error here is an interruption; the events stay for the next pass.
         _ = self.poller.poll(&mut self.events, Some(Duration::ZERO));
         for token in self.events.iter().map(|event| event.token()) {
@@ -171,16 +171,18 @@ impl Engine {
                 .filter(|session| inbound_token(session.slot()) == token)
                 .for_each(Responder::wake);
         }
+        !self.events.is_empty()
     }
 
-    /// Does what can be done without waiting, and says whether that was anything.
-    pub(super) fn pass(&mut self) -> bool {
+    /// Does what can be done without waiting, and says whether that was anything. `has_events` saves asking the poller
+    /// where a sleep has just told.
+    pub(super) fn pass(&mut self, has_events: Option<bool>) -> bool {
         let mut worked = self.target.arrivals.as_mut().is_some_and(|arrivals| arrivals.refresh());
         for (_, initiator) in &mut self.initiators {
             worked |= initiator.poll(&mut self.target);
         }
-        if self.has_sockets {
-            self.take_events();
+        if has_events.unwrap_or(self.has_sockets) {
+            worked |= self.take_events();
         }
         self.responders.retain_mut(|responder| {
             worked |= responder.poll(&mut self.target);

@@ -42,7 +42,7 @@ use crate::plane::Side;
 use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
-const IDLE_SLEEP: Duration = Duration::from_micros(750);
+const IDLE_SLEEP: Duration = Duration::from_micros(800);
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
 const NAP: Duration = Duration::from_micros(100);
@@ -135,7 +135,7 @@ impl Proxy {
             self.alarm.ring();
         } else if let Some(mut engine) = self.try_engine() {
             self.assisted.store(true, Relaxed);
-            if engine.pass() {
+            if engine.pass(None) {
                 return;
             }
         }
@@ -154,7 +154,7 @@ impl Proxy {
     }
 
     fn run(&self) {
-        let mut idle_since = None;
+        let (mut idle_since, mut has_events) = (None, None);
         while !self.stopping.load(Relaxed) {
             if self.assisted.load(Relaxed) {
                 self.assisted.store(false, Relaxed);
@@ -166,7 +166,7 @@ impl Proxy {
                 thread::yield_now();
                 continue;
             };
-            if engine.pass() {
+            if engine.pass(has_events.take()) {
                 idle_since = None;
                 continue;
             }
@@ -181,14 +181,10 @@ impl Proxy {
                 }
                 continue;
             }
-            engine.take_events();
-            let worked = engine.pass();
             let longest = if engine.is_dormant() { DORMANT_SLEEP } else { IDLE_SLEEP };
             drop(engine);
-            if worked {
-                idle_since = None;
-            } else if !self.stopping.load(Relaxed) {
-                self.alarm.sleep(self.poller, longest);
+            if !self.stopping.load(Relaxed) {
+                has_events = Some(self.alarm.sleep(self.poller, longest));
             }
         }
     }
