@@ -8,6 +8,7 @@
 //! Indices are 32 bits wide, and wrap.
 
 mod marks;
+mod nudge;
 mod post;
 mod progress;
 mod publish;
@@ -17,9 +18,11 @@ mod state;
 use core::mem::offset_of;
 
 pub use marks::{initial_marks, mark_words};
+pub use nudge::Nudge;
 pub use post::{Place, Posted};
 pub use results::RESULT_CELLS;
 
+use self::nudge::Nudges;
 use self::state::State;
 use crate::inbox::Inbox;
 use crate::staging::Credit;
@@ -82,6 +85,7 @@ pub struct Queue {
     state: Line<Word64>,
     ring: Ring,
     links: Links,
+    nudges: Nudges,
     /// `[first failure:32][a lower bound on the count of finished requests:32]`
     progress: Line<Word64>,
     claims: Line<Claims>,
@@ -93,6 +97,8 @@ struct Claims {
     polling: Word32,
     /// A bit for each result cell in use.
     result_cells: Word32,
+    /// An index that directly follows a whole run of nudges, or the first.
+    nudged: Word32,
 }
 
 // SAFETY: posters share a queue by design; the pointers never change, and all else is atomic.
@@ -111,7 +117,14 @@ impl Queue {
     /// record and the completion entry are set for `start`.
     pub unsafe fn new(ring: Ring, links: Links, start: u32) -> Self {
         let (state, progress) = (Word64::new(State::empty(start).0), Word64::new(join(start, 0)));
-        Self { state: Line(state), ring, links, progress: Line(progress), claims: Line::default() }
+        Self {
+            state: Line(state),
+            ring,
+            links,
+            nudges: Nudges::NONE,
+            progress: Line(progress),
+            claims: Line::default(),
+        }
     }
 
     #[inline(always)]
