@@ -87,6 +87,8 @@ pub enum Command {
     CountAllocations,
     /// `(usize, usize)`: open files, and shared mappings.
     CountHeld,
+    /// `u64`: the GPU's free bytes.
+    CountFreeOnGpu,
     /// Releases every import, and disconnects every peer.
     Detach,
     /// Drops everything.

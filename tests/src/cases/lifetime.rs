@@ -150,16 +150,20 @@ fn an_old_key_does_not_reach_new_memory_at_its_address(f: &Fixture) {
 fn rounds_of_import_and_release_leak_nothing(f: &Fixture) {
     let small = [("regions", "4"), ("imports", "4")];
     let pair = Pair::between(&f.rank_with(&small), &f.rank_with(&small), 8);
-    // Host pages are committed only when touched, but a GPU's are zeroed.
-    let (rounds, bytes) = if f.device == Device::Cpu { (500, 256 << 20) } else { (20, 4 << 20) };
+    // A GPU's memory takes a while to zero, so only the fixture that really maps it has every round.
+    let rounds = if f.device == Device::Cpu || f.setup.name == "processes_mapped" { 500 } else { 5 };
+    let bytes = 256 << 20;
+    f.allow(std::time::Duration::from_secs(120));
     let round = || {
         let region = pair.target.zeros(bytes);
         release_and_deregister(&pair, &region, pair.link.import(&region));
     };
     let held = || [&pair.sender, &pair.target].map(|rank| rank.site.call::<(usize, usize)>(Command::CountHeld));
     round();
-    let before = held();
+    let free = || if f.device == Device::Gpu { pair.target.site.call::<u64>(Command::CountFreeOnGpu) } else { 0 };
+    let (before, free_before) = (held(), free());
     (0..rounds).for_each(|_| round());
+    assert!(free() + bytes / 2 > free_before, "{} bytes of GPU memory are gone", free_before - free());
     pair.sender.eventually("files and shared mappings went back to their old numbers", || {
         held().iter().zip(&before).all(|(now, before)| now.0 <= before.0 && now.1 <= before.1)
     });

@@ -44,6 +44,16 @@ pub fn check(call: &str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Error::new(Status::Driver, format_args!("{call} gave {code}"))) }
 }
 
+pub fn free_bytes() -> Result<u64> {
+    let (gpu, mut free, mut total) = (open()?, 0, 0);
+    let _entered = gpu.enter()?;
+    // SAFETY: this is the function's type, and both outputs are live.
+    let code = unsafe {
+        driver_function::<unsafe extern "C" fn(&mut u64, &mut u64) -> u32>("cuMemGetInfo_v2")(&mut free, &mut total)
+    };
+    check("cuMemGetInfo", code).map(|()| free)
+}
+
 pub fn prepare() -> Result<()> {
     KERNELS.clone().map(drop)
 }

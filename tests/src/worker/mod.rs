@@ -159,6 +159,7 @@ impl Worker {
                 let shared = std::fs::read_to_string("/proc/self/maps")?.matches("/memfd:").count();
                 return answer(pipe, (std::fs::read_dir("/proc/self/fd")?.count(), shared));
             }
+            Command::CountFreeOnGpu => return answer(pipe, gpu::free_bytes()?),
             Command::Detach => {
                 if self.launches.iter().any(Option::is_some) {
                     return Err(Error::new(Status::Busy, "the case left a launch unchecked"));

@@ -7,6 +7,9 @@
 pub const BINARIES: &[(&str, &str)] =
     &[("peal-ffi", "lib/libpeal.so"), ("peal-cli", "bin/peal"), ("peal-tests", "bin/peal-gpu-tests")];
 
+/// Integration tests that need a GPU: the package, and the test, which becomes `bin/NAME`.
+pub const TEST_PROGRAMS: &[(&str, &str)] = &[("peal", "memory_gpu")];
+
 /// The folders whose C and CUDA sources are copied.
 pub const FOLDERS: &[&str] = &["include", "examples"];
 
@@ -34,6 +37,7 @@ impl Entry {
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+    Entry { name: "memory", command: "memory_gpu --nocapture", ..Entry::PLAIN },
     Entry {
         name: "conformance/one-process",
         command: "peal-gpu-tests --skip ::processes_",

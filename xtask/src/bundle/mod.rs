@@ -10,7 +10,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use self::entries::{BINARIES, FOLDERS};
+use self::entries::{BINARIES, FOLDERS, TEST_PROGRAMS};
 use crate::process::Run;
 use crate::ptx;
 use crate::workspace::{self, cargo};
@@ -45,6 +45,13 @@ pub fn build(bundle: &Path) -> Result<()> {
     for (_, path) in BINARIES {
         let name = Path::new(path).file_name().context("a binary needs a name")?;
         strip(&workspace::target().join("release").join(name), &bundle.join(path))?;
+    }
+    for (package, test) in TEST_PROGRAMS {
+        let messages =
+            cargo("test --no-run --message-format json").args(["--package", package, "--test", test]).read()?;
+        let built = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        let program = built.filter_map(|message| message["executable"].as_str().map(PathBuf::from)).next_back();
+        strip(&program.context("cargo built no test program")?, &bundle.join("bin").join(test))?;
     }
     // The runner only waits for other programs, and optimising it would mean optimising cbindgen.
     cargo("build --quiet --package xtask --bin run-bundle").run()?;
