@@ -136,6 +136,12 @@ impl Warp {
         Self { lanes: sys::ballot(u32::MAX, true) }
     }
 
+    /// The caller's lane, and no other.
+    #[inline(always)]
+    pub(crate) fn own_lane() -> Self {
+        Self { lanes: sys::lanes_below().wrapping_add(1) }
+    }
+
     /// The lanes that happen to arrive together with the same `value`, unless the caller came alone.
     #[inline(always)]
     pub(crate) fn arriving_with(value: u64) -> Option<Self> {

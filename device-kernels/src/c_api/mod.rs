@@ -2,6 +2,7 @@
 #![allow(clippy::missing_safety_doc, reason = "these comments become the C header, which states the contract once")]
 
 mod block;
+mod lists;
 mod thread;
 mod warp;
 

@@ -143,7 +143,7 @@ unsafe fn with_word(
 }
 
 #[inline(always)]
-unsafe fn signal<T: Team>(
+pub(super) unsafe fn signal<T: Team>(
     team: T,
     op: AtomicOp,
     dst: (RemoteHandle, u64),

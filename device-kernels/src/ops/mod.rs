@@ -3,14 +3,20 @@
 mod atomic;
 mod barrier;
 mod flush;
+mod list;
 mod local;
 mod send;
+mod spread;
+mod strided;
 mod transfer;
 
 pub use atomic::{SignalOp, compare_swap, fetch_add, signal_add, signal_set};
 pub use barrier::barrier;
 pub use flush::{ALL_CHANNELS, flush};
+pub use list::{ListElement, put_list, put_queued};
 pub use local::{Compare, peer_pointer, signal_read, signal_reset, wait_signal};
+pub use spread::Signal;
+pub use strided::{Strides, put_strided};
 pub use transfer::{get, put, put_signal, put_value};
 
 use crate::Status;

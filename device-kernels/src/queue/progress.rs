@@ -106,7 +106,7 @@ impl Queue {
 
     /// The outcome of the requests below `end`, once there is one.
     #[inline(always)]
-    fn outcome(&self, end: u32) -> Option<Status> {
+    pub fn outcome(&self, end: u32) -> Option<Status> {
         let settled = |progress: Progress| progress.has_failed() || !before(progress.done(), end);
         let mut progress = self.progress();
         if !settled(progress) {

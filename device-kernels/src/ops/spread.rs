@@ -1,0 +1,268 @@
+//! What a list and a strided put share: dealing their elements out among a team, and the signal after the last.
+
+use super::atomic::{SignalOp, signal};
+use super::{DEFER, is_prompt, put};
+use crate::descriptor::Reading;
+use crate::{ListElement, RemoteHandle, Status, Team, Warp};
+
+/// Elements up to this long go a lane each, and longer ones a warp each.
+pub(super) const LANE_BYTES: u64 = 64;
+/// When a team has warps to spare, it cuts elements into slices that are multiples of this.
+const SLICE_BYTES: u64 = 4096;
+const WARP_LOG2: u32 = 5;
+
+/// One update of a peer's signal, which is seen only after the last byte of the put that carries it.
+#[derive(Clone, Copy, Debug)]
+pub struct Signal {
+    /// The import that holds the signal, of the same peer as the data.
+    pub remote: RemoteHandle,
+    /// Where the signal is in it.
+    pub offset: u64,
+    /// How it changes.
+    pub op: SignalOp,
+    /// What is stored or added.
+    pub value: u64,
+}
+
+impl Signal {
+    /// Checks its handle, range and alignment.
+    ///
+    /// # Safety
+    /// The crate's contract covers the handle.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn check_word(&self) -> Result<(), Status> {
+        self.remote.check_kind()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.remote.read() }.check_word(self.offset)
+    }
+
+    /// # Safety
+    /// The crate's contract covers the handle.
+    #[inline(always)]
+    pub(super) unsafe fn check(&self, data: &Reading) -> Result<(), Status> {
+        // SAFETY: the caller's promise, and the handle's kind is checked before it is read.
+        unsafe {
+            self.check_word()?;
+            self.remote.read().check_same_peer(data)
+        }
+    }
+}
+
+/// The lanes of a team that put one element together: a warp, or each on its own.
+#[derive(Clone, Copy)]
+struct Crew {
+    warp: Warp,
+    /// Warp instructions with a mask for each lane would run one lane at a time.
+    is_one_lane: bool,
+}
+
+impl Team for Crew {
+    // Lone lanes that arrive together then reserve their slots with one atomic.
+    const ALONE: bool = true;
+
+    #[inline(always)]
+    fn rank(self) -> u32 {
+        self.warp.rank()
+    }
+
+    #[inline(always)]
+    fn size(self) -> u32 {
+        self.warp.size()
+    }
+
+    #[inline(always)]
+    fn sync(self) {
+        if !self.is_one_lane {
+            self.warp.sync();
+        }
+    }
+
+    #[inline(always)]
+    fn any(self, vote: bool) -> bool {
+        if self.is_one_lane { vote } else { self.warp.any(vote) }
+    }
+
+    #[inline(always)]
+    fn share(self, value: u32) -> u32 {
+        if self.is_one_lane { value } else { self.warp.share(value) }
+    }
+
+    #[inline(always)]
+    fn agree(self, checked: Result<(), Status>) -> Result<(), Status> {
+        if self.is_one_lane { checked } else { self.warp.agree(checked) }
+    }
+
+    #[inline(always)]
+    unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.warp.copy(to, from, bytes) }
+    }
+}
+
+/// One crew's turns among a team's work. A turn is a slice of an element.
+#[derive(Clone, Copy, Debug)]
+struct Deal {
+    first: u32,
+    step: u32,
+    end: u32,
+    slices_log2: u32,
+}
+
+impl Deal {
+    /// For the crew that holds the ranks `crew` of a team of `size`, when no crew is wider than `1 << width_log2`.
+    ///
+    /// Every rank that is a multiple of that width brings its crew a seat, so a crew has at most one, whichever
+    /// threads have exited.
+    #[inline(always)]
+    fn new(crew: core::ops::Range<u32>, size: u32, width_log2: u32, count: u32) -> Self {
+        let seats_below = |rank: u32| (rank + (1 << width_log2) - 1) >> width_log2;
+        let (seat, seats) = (seats_below(crew.start), seats_below(size));
+        let count_log2 = u32::BITS - count.saturating_sub(1).leading_zeros();
+        let slices_log2 = (31 - (seats | 1).leading_zeros()).saturating_sub(count_log2);
+        let end = if seat == seats_below(crew.end) { 0 } else { count << slices_log2 };
+        Self { first: seat, step: seats, end, slices_log2 }
+    }
+
+    /// Where a turn's slice starts in an element of `bytes`, and its length, which may be 0.
+    #[inline(always)]
+    fn slice(&self, turn: u32, bytes: u64) -> (u64, u64) {
+        let each = ((bytes >> self.slices_log2) | (SLICE_BYTES - 1)).wrapping_add(1);
+        let start = each.wrapping_mul(u64::from(turn & ((1 << self.slices_log2) - 1))).min(bytes);
+        (start, each.min(bytes - start))
+    }
+}
+
+/// Puts `count` checked elements, deferred. Returns this thread's outcome, with the team not synchronised.
+///
+/// # Safety
+/// The crate's contract covers the elements, and the team is synchronised.
+#[inline(always)]
+pub(super) unsafe fn spread<T: Team>(
+    team: T,
+    count: u32,
+    are_short: bool,
+    channel: u32,
+    element: impl Fn(u32) -> ListElement,
+) -> Result<(), Status> {
+    if T::ALONE {
+        // SAFETY: the caller's promise.
+        return unsafe { take_turns(team, Deal::new(0..1, 1, 0, count), channel, element) };
+    }
+    let crew = Crew { warp: if are_short { Warp::own_lane() } else { Warp::live() }, is_one_lane: are_short };
+    let first = team.rank() - crew.rank();
+    let deal = Deal::new(first..first + crew.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
+    // SAFETY: the caller's promise.
+    unsafe { take_turns(crew, deal, channel, element) }
+}
+
+#[inline(always)]
+unsafe fn take_turns(
+    crew: impl Team,
+    deal: Deal,
+    channel: u32,
+    element: impl Fn(u32) -> ListElement,
+) -> Result<(), Status> {
+    let mut turn = deal.first;
+    while turn < deal.end {
+        let ListElement { dst, dst_offset, src, src_offset, bytes } = element(turn >> deal.slices_log2);
+        let (start, bytes) = deal.slice(turn, bytes);
+        if bytes != 0 {
+            let (there, here) = (dst_offset.wrapping_add(start), src_offset.wrapping_add(start));
+            // SAFETY: the caller's promise.
+            unsafe { put(crew, dst, there, src, here, bytes, channel, DEFER) }?;
+        }
+        turn = turn.saturating_add(deal.step);
+    }
+    Ok(())
+}
+
+/// Synchronises the team, and gives all of it the failure with the lowest number that any thread has.
+#[inline(always)]
+pub(super) fn settle<T: Team>(team: T, mine: Result<(), Status>) -> Result<(), Status> {
+    team.sync();
+    if T::ALONE || !team.any(mine.is_err()) {
+        return mine;
+    }
+    let mut code = 1;
+    while !team.any(Status::of(mine) as u32 == code) {
+        code += 1;
+    }
+    Err(Status::from_code(code))
+}
+
+/// Follows the elements with their signal, or else sends them on their way.
+///
+/// # Safety
+/// The crate's contract covers the handles. `flags` are checked, and with no signal so are `dst` and `channel`.
+#[inline(always)]
+pub(super) unsafe fn conclude(
+    team: impl Team,
+    dst: RemoteHandle,
+    update: Option<Signal>,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    if let Some(Signal { remote, offset, op, value }) = update {
+        // SAFETY: the caller's promise.
+        return unsafe { signal(team, op.into(), (remote, offset), value, channel, flags) };
+    }
+    team.by_leader(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise, and the import is found to be still live.
+            let queue = unsafe {
+                let dst = dst.read();
+                dst.check_live()?;
+                dst.queue(channel)
+            };
+            queue.check()?;
+            if is_prompt(flags) && queue.has_backlog() { queue.publish() } else { Ok(()) }
+        },
+    )
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::vec::Vec;
+
+    use super::*;
+
+    /// Each crew's slices as (element, start, length), for a team whose crews have these sizes.
+    fn dealt(crews: &[u32], width_log2: u32, count: u32, bytes: u64) -> Vec<Vec<(u32, u64, u64)>> {
+        let deal_to = |crew: usize| {
+            let first: u32 = crews[..crew].iter().sum();
+            let deal = Deal::new(first..first + crews[crew], crews.iter().sum(), width_log2, count);
+            let turns = (deal.first..deal.end).step_by(deal.step as usize);
+            let slices = turns.map(|turn| (turn >> deal.slices_log2, deal.slice(turn, bytes)));
+            slices.map(|(element, (start, bytes))| (element, start, bytes)).filter(|slice| slice.2 != 0).collect()
+        };
+        (0..crews.len()).map(deal_to).collect()
+    }
+
+    #[test]
+    fn every_byte_is_dealt_once_whichever_threads_have_exited() {
+        let warps: [&[u32]; 7] = [&[1], &[32], &[32; 32], &[32, 1], &[1; 4], &[31, 31, 31, 7], &[16, 32, 8, 32, 32]];
+        let teams = warps.into_iter().map(|crews| (crews, WARP_LOG2)).chain([(&[1; 100][..], 0), (&[1], 0)]);
+        for (crews, width_log2) in teams {
+            for (count, bytes) in [0, 1, 2, 3, 5, 33, 257].into_iter().flat_map(|count| {
+                [1, 4095, 4096, 4097, 8192, 131_071, 131_073, (1 << 32) + 1].map(|bytes| (count, bytes))
+            }) {
+                let mut slices = dealt(crews, width_log2, count, bytes).concat();
+                slices.sort_unstable();
+                let mut next = (0, 0);
+                for (element, start, length) in slices {
+                    assert_eq!((element, start), next, "{count} of {bytes} among {crews:?}");
+                    next = if start + length == bytes { (element + 1, 0) } else { (element, start + length) };
+                }
+                assert_eq!(next, (count, 0), "{count} of {bytes} among {crews:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_warp_of_a_block_has_work() {
+        assert!(dealt(&[32; 32], WARP_LOG2, 256, 32 << 10).iter().all(|slices| slices.len() == 8));
+        assert!(dealt(&[32; 32], WARP_LOG2, 2, 64 << 20).iter().all(|slices| slices.len() == 1));
+    }
+}

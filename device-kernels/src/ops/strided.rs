@@ -1,0 +1,178 @@
+//! The strided put: equal elements at equal distances, such as a column of a matrix.
+
+use super::check_flags;
+use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
+use crate::copy::Share;
+use crate::sys::Unit;
+use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
+
+const LOADS_IN_FLIGHT: usize = 4;
+
+/// The shape of a strided put. All but the count are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Strides {
+    /// From the start of one element to the start of the next, at the peer. No less than `bytes`, if there are two.
+    pub dst_stride: u64,
+    /// The same in the local region, where elements may overlap.
+    pub src_stride: u64,
+    /// The length of each element.
+    pub bytes: u64,
+    /// How many elements there are.
+    pub count: u32,
+}
+
+impl Strides {
+    /// From the first byte to the end of the last element: at the peer, and in the local region.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn extents(&self) -> Result<(u64, u64), Status> {
+        if self.count == 0 || self.bytes == 0 {
+            return Ok((0, 0));
+        }
+        if self.count > 1 && self.dst_stride < self.bytes {
+            return Err(Status::InvalidArgument);
+        }
+        let extent = |stride: u64| stride.checked_mul(u64::from(self.count - 1))?.checked_add(self.bytes);
+        extent(self.dst_stride).zip(extent(self.src_stride)).ok_or(Status::OutOfRange)
+    }
+
+    /// The same bytes in as few elements as will do. The extents must have been checked.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[must_use]
+    pub fn merged(self) -> Self {
+        let is_empty = self.bytes == 0 || self.count == 0;
+        let has_gaps = !is_empty && (self.dst_stride != self.bytes || self.src_stride != self.bytes);
+        if has_gaps { self } else { Self { bytes: self.bytes * u64::from(self.count), count: 1, ..self } }
+    }
+}
+
+/// Copies the caller's share of short elements, a thread each, in the widest unit that suits them all.
+#[inline(always)]
+unsafe fn copy_short(share: Share, to: u64, from: u64, strides: Strides) {
+    let alignment = to | from | strides.dst_stride | strides.src_stride | strides.bytes;
+    // SAFETY: the caller's ranges, in units that divide their addresses, strides and length.
+    unsafe {
+        if alignment.is_multiple_of(8) {
+            copy_units::<u64>(share, to, from, strides);
+        } else if alignment.is_multiple_of(4) {
+            copy_units::<u32>(share, to, from, strides);
+        } else {
+            copy_units::<u8>(share, to, from, strides);
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+unsafe fn copy_units<U: Unit>(share: Share, to: u64, from: u64, strides: Strides) {
+    let (mut first, mut within) = (share.rank, 0);
+    while first < strides.count {
+        let is_there = |i: usize| i as u32 * share.size < strides.count - first;
+        let offset = |i: usize, stride: u64| u64::from(first + i as u32 * share.size) * stride + u64::from(within);
+        let mut loaded = [0; LOADS_IN_FLIGHT];
+        for i in 0..LOADS_IN_FLIGHT {
+            if is_there(i) {
+                // SAFETY: the unit is inside an element, and the caller has checked the extents. Likewise below.
+                loaded[i] = unsafe { U::load(from + offset(i, strides.src_stride)) };
+            }
+        }
+        for i in 0..LOADS_IN_FLIGHT {
+            if is_there(i) {
+                // SAFETY: as above.
+                unsafe { U::store(to + offset(i, strides.dst_stride), loaded[i]) };
+            }
+        }
+        within += size_of::<U>() as u32;
+        if within == strides.bytes as u32 {
+            (first, within) = (first.saturating_add(LOADS_IN_FLIGHT as u32 * share.size), 0);
+        }
+    }
+}
+
+/// Puts equal elements at equal distances, in no order, and then updates the signal if there is one. The bytes between
+/// them are not touched. The source may be reused after a [`flush`](crate::flush).
+///
+/// A team shares the elements as it does [a list's](crate::put_list).
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn put_strided<T: Team>(
+    team: T,
+    dst: RemoteHandle,
+    dst_offset: u64,
+    src: LocalHandle,
+    src_offset: u64,
+    strides: Strides,
+    signal: Option<Signal>,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    team.sync();
+    dst.check_kind().and(src.check_kind()).and(check_flags(flags))?;
+    let (dst_extent, src_extent) = strides.extents()?;
+    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, with the team synchronised.
+    unsafe {
+        let (remote, local) = (dst.read(), src.read());
+        let mut checked = remote
+            .check_same_context(&local)
+            .and(remote.check_span(dst_offset, dst_extent))
+            .and(local.check_span(src_offset, src_extent))
+            .and(remote.check_channel(channel));
+        if let Some(signal) = signal {
+            checked = checked.and(signal.check(&remote));
+        }
+        team.agree(checked)?;
+        let (there, here) = (remote.span(dst_offset), local.span(src_offset));
+        let strides @ Strides { dst_stride, src_stride, bytes, count } = strides.merged();
+        let sent = if T::ADDRESSES_MEMORY && there.mapped != 0 && (1..=LANE_BYTES).contains(&bytes) {
+            copy_short(Share::of(team), there.mapped, here.address, strides);
+            Ok(())
+        } else {
+            spread(
+                team,
+                count,
+                bytes <= LANE_BYTES,
+                channel,
+                #[inline(always)]
+                |nth| ListElement {
+                    dst,
+                    dst_offset: dst_offset + u64::from(nth) * dst_stride,
+                    src,
+                    src_offset: src_offset + u64::from(nth) * src_stride,
+                    bytes,
+                },
+            )
+        };
+        settle(team, sent)?;
+        conclude(team, dst, signal, channel, flags)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shares_of_any_team_add_up_to_an_exact_copy() {
+        let source: [u64; 1024] = core::array::from_fn(|i| (i as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let source_byte = |at: u64| source[at as usize / 8].to_ne_bytes()[at as usize % 8];
+        for (bytes, dst_stride, src_stride) in [(4, 12, 4), (8, 8, 16), (3, 5, 0), (24, 32, 40), (4, 6, 4)] {
+            for (size, count) in [(1, 5), (7, 28), (7, 29), (32, 3), (32, 200)] {
+                let (mut target, strides) = ([0_u64; 1024], Strides { dst_stride, src_stride, bytes, count });
+                for rank in 0..size {
+                    let (to, from) = (target.as_mut_ptr() as u64, source.as_ptr() as u64);
+                    // SAFETY: both extents are inside their buffers.
+                    unsafe { copy_short(Share { rank, size }, to, from, strides) };
+                }
+                for (at, found) in (0..).zip(target.iter().flat_map(|word| word.to_ne_bytes())) {
+                    let (nth, within) = (at / dst_stride, at % dst_stride);
+                    let is_element = nth < count.into() && within < bytes;
+                    let wanted = if is_element { source_byte(nth * src_stride + within) } else { 0 };
+                    assert_eq!(found, wanted, "byte {at} of {strides:?} among {size}");
+                }
+            }
+        }
+    }
+}
