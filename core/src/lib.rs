@@ -20,6 +20,8 @@ mod error;
 #[doc(hidden)]
 pub mod gdr;
 mod identity;
+#[doc(hidden)]
+pub mod list_protocol;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod memory;
@@ -44,17 +46,22 @@ pub mod wire;
 
 pub use config::{Config, Device, Setting};
 #[cfg(all(feature = "std", not(loom)))]
-pub use context::{Context, Failure, Flags, Group, Peer, Region, Remote};
+pub use context::{
+    Callback, Context, Element, Failure, Flags, Group, ListOptions, Peer, Posted, Region, Remote, Request,
+};
 #[cfg(feature = "std")]
 pub use cuda::{HandleType, RawPool, RawStream, Shareable, ShareableRef};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use identity::Identity;
+pub use list_protocol::ListProtocol;
 #[cfg(feature = "std")]
 pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use mode::Mode;
 pub use path::Path;
-pub use peal_device::{ALL_CHANNELS, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status};
+pub use peal_device::{
+    ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
+};
 #[cfg(all(feature = "std", not(loom)))]
 pub use probe::{Capability, CapabilityKind, probe, probe_path};
 #[cfg(all(feature = "std", not(loom)))]

@@ -20,6 +20,7 @@ pub mod import;
 pub mod communicator;
 
 pub mod host;
+pub mod list;
 pub mod stream;
 
 pub mod faults;

@@ -83,6 +83,11 @@ fn faults_and_aborts_are_reported() {
 }
 
 #[test]
+fn lists_complete_through_requests_and_callbacks() {
+    passes_in_silence("lists", Link::Shared);
+}
+
+#[test]
 fn the_log_goes_only_where_it_is_asked_to() {
     let program = build("logging", Link::Shared);
     let stderr = |level: &str| {
@@ -102,7 +107,7 @@ fn valgrind_finds_no_error_and_no_leak() {
     if Command::new(&program).arg("--version").output().is_err() {
         return println!("SKIP valgrind_finds_no_error_and_no_leak: valgrind is not installed");
     }
-    for name in ["operations", "bad_input", "faults"] {
+    for name in ["operations", "bad_input", "faults", "lists"] {
         let mut valgrind = command(&program);
         // Waits spin, so they need fair scheduling. Rust keeps only an interior pointer to the main thread's record.
         valgrind.args(["--error-exitcode=99", "--fair-sched=yes", "--leak-check=full", "--show-possibly-lost=no"]);

@@ -59,6 +59,8 @@ settings! {
     regions: u32 = 1024, Count(1, 1 << 20);
     /// The most keys imported at once.
     imports: u32 = 4096, Count(1, 1 << 22);
+    /// The most requests of the host's lists that are pending or held at once.
+    requests: u32 = 1024, Count(1, 1 << 20);
     /// Host memory that holds outgoing data for the proxy.
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
     /// Host memory that holds arrivals until they are applied.
@@ -79,6 +81,8 @@ settings! {
     verbs: Mode = Mode::Try, ModeName;
     /// Whether queued requests go by TCP. With `no`, the context opens no TCP port.
     tcp: Mode = Mode::Try, ModeName;
+    /// Whether the host's lists may go as messages, where no protocol without copies reaches the peer.
+    list_emulation: bool = true, Switch;
     /// Whether GPU memory is allocated with a fabric handle, which other hosts of an NVLink domain can map.
     fabric: Mode = Mode::Try, ModeName;
     /// Whether short host copies to and from GPU memory go through GDRCopy.

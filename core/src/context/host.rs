@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use peal_device::{SignalOp, Status, Team, Thread};
+use peal_device::{ListElement, SignalOp, Status, Team, Thread};
 
 use super::{Region, Remote};
 use crate::{Error, Result};
@@ -123,6 +123,21 @@ impl Remote {
     ) -> Result<()> {
         let (to, from) = (self.handles.host, self.local_handle(src)?);
         operate!(self, Some(src), false, channel, put(to, dst_offset, from, src_offset, bytes, channel, flags.bits()))
+    }
+
+    /// A [put](Remote::put) that takes the peer's queued path even if this import is mapped.
+    pub(super) fn put_queued(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let element =
+            ListElement { dst: self.handles.host, dst_offset, src: self.local_handle(src)?, src_offset, bytes };
+        operate!(self, Some(src), false, channel, put_queued(element, channel, flags.bits()))
     }
 
     /// Reads `bytes` from this region into a local one. They are there after a [flush](crate::Peer::flush).

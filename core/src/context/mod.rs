@@ -6,11 +6,13 @@ mod exports;
 mod group;
 mod handler;
 mod host;
+mod list;
 mod meeting;
 mod peer;
 mod rdma;
 mod region;
 mod remote;
+mod requests;
 mod session;
 mod shared;
 mod slots;
@@ -24,9 +26,11 @@ use std::sync::Arc;
 use errands::ErrandThread;
 pub use group::Group;
 pub use host::Flags;
+pub use list::{Element, ListOptions, Posted};
 pub use peer::{Failure, Peer};
 pub use region::Region;
 pub use remote::Remote;
+pub use requests::{Callback, Request};
 use shared::Shared;
 
 use crate::control::Control;
@@ -222,6 +226,8 @@ impl fmt::Debug for Context {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // Every peer is gone, so this completes every request.
+        self.shared.requests.progress();
         self.control = None;
         self.errands = None;
         self.shared.wind_down();

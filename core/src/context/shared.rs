@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::errands::Errands;
 use super::exports::Exports;
 use super::rdma::Rdma;
+use super::requests::Requests;
 use super::session::Session;
 use super::slots::Slots;
 use super::stream::StreamKernels;
@@ -74,6 +75,7 @@ pub(super) struct Shared {
     pub exports: Exports,
     pub import_ids: Mutex<Ids>,
     pub slots: Slots,
+    pub requests: Requests,
     /// By the number of their control connection.
     pub sessions: Mutex<HashMap<u64, Weak<Session>>>,
     pub aborted: AtomicBool,
@@ -122,6 +124,7 @@ impl Shared {
             errands,
             exports: Exports::new(config),
             import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")),
+            requests: Requests::new(config.requests),
             slots: Slots::new(config.peers),
             sessions: Mutex::new(HashMap::new()),
             aborted: AtomicBool::new(false),

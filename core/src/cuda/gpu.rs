@@ -205,15 +205,27 @@ impl Gpu {
         if len == 0 {
             return Ok(());
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_all([Ok((dst, src, len))]) }
+    }
+
+    /// Starts each copy of `(dst, src, len)` up to the first error, and then waits once for all that were started.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Gpu::copy`], for each of them.
+    pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = Result<(u64, u64, u64)>>) -> Result<()> {
         let _entered = self.enter()?;
         let idle = self.idle_streams().pop();
         let stream = idle.map_or_else(|| self.driver.create_stream(), Ok)?;
-        // SAFETY: the stream is ours, and the caller vouches for both ranges until the copy has been waited for.
-        let copied = unsafe {
-            self.driver.copy_async(dst, src, len, stream).and_then(|()| self.driver.synchronize_stream(stream))
-        };
+        let started = copies.into_iter().try_for_each(|copy| {
+            // SAFETY: the stream is ours, and the caller vouches for both ranges until the copy has been waited for.
+            copy.and_then(|(dst, src, len)| Ok(unsafe { self.driver.copy_async(dst, src, len, stream) }?))
+        });
+        // SAFETY: the stream is ours.
+        let finished = unsafe { self.driver.synchronize_stream(stream) };
         self.idle_streams().push(stream);
-        Ok(copied?)
+        started.and_then(|()| Ok(finished?))
     }
 
     /// Fills memory with zeros, without waiting for running kernels.

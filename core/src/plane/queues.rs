@@ -30,7 +30,7 @@ impl Side {
         peer * self.mint.channels + channel
     }
 
-    pub(super) fn queue(&self, peer: u32, channel: u32) -> *const Queue {
+    pub fn queue(&self, peer: u32, channel: u32) -> *const Queue {
         self.near.queues.ptr(self.near_block.addr(), self.queue_index(peer, channel))
     }
 

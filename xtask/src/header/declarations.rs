@@ -10,7 +10,13 @@ use super::module::{COLD_PREFIX, Module};
 use crate::workspace;
 
 /// The crates' roots. Where two define a name, the first one's is taken.
-const SOURCES: &[&str] = &["ffi/src/lib.rs", "device-kernels/src/lib.rs", "core/src/path.rs", "core/src/wire/share.rs"];
+const SOURCES: &[&str] = &[
+    "ffi/src/lib.rs",
+    "device-kernels/src/lib.rs",
+    "core/src/list_protocol.rs",
+    "core/src/path.rs",
+    "core/src/wire/share.rs",
+];
 
 /// The header, and what the bodies must match.
 pub struct Declarations {

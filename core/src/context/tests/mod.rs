@@ -3,6 +3,8 @@
 mod fake_gpu;
 mod groups;
 mod lifetimes;
+mod lists;
+mod requests;
 mod strangers;
 mod verbs;
 

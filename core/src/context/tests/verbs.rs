@@ -335,3 +335,18 @@ fn a_failure_at_any_step_is_an_error_and_leaves_nothing_behind() {
         }
     }
 }
+
+#[test]
+fn a_list_is_one_batch_for_the_nic_and_is_never_emulated() {
+    use crate::ListProtocol::{Batch, Emulation, PerElement};
+    let rig = Rig::new();
+    for memories in [(false, false), (false, true), (true, false), (true, true)] {
+        let open = || rig.context(&[ON_GPU, ("queue_depth", "16")]);
+        let ends = super::lists::Ends::new((open(), open()), memories, 100_000);
+        let limit = u64::from(MAX_MESSAGE);
+        let list = ends.list(&[0, 1, limit - 1, limit, limit + 1, 0].repeat(6));
+        ends.assert_carries(&list, None, Batch);
+        ends.assert_carries(&list, Some(PerElement), PerElement);
+        ends.assert_refuses(&list, ends.signalled().protocol(Emulation), Status::Unsupported, "no messages");
+    }
+}

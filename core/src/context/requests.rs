@@ -1,0 +1,224 @@
+//! Lists that are not complete when their call returns, and their callbacks.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::Context;
+use super::session::Session;
+use crate::plane::{Id, Ids};
+use crate::sync::Mutex;
+use crate::{Result, Status};
+
+/// What [`Context::progress`] calls, once, when a [`Request`] completes. It may post, and may drop requests.
+#[derive(Clone)]
+pub struct Callback {
+    function: Function,
+    tag: u64,
+}
+
+#[derive(Clone)]
+enum Function {
+    Rust(Arc<dyn Fn(u64, Status) + Send + Sync>),
+    C(unsafe extern "C" fn(*mut c_void, Status)),
+}
+
+impl Callback {
+    /// Calls `function` with a tag, at first 0, and the outcome. Only this allocates: make one, and [tag](Self::tagged)
+    /// it for each list.
+    pub fn new(function: impl Fn(u64, Status) + Send + Sync + 'static) -> Self {
+        Self { function: Function::Rust(Arc::new(function)), tag: 0 }
+    }
+
+    /// The same function with this tag.
+    #[must_use]
+    pub fn tagged(&self, tag: u64) -> Self {
+        Self { tag, ..self.clone() }
+    }
+
+    /// # Safety
+    /// Any thread may call `function` with `argument`, until the request has completed.
+    #[doc(hidden)]
+    pub unsafe fn from_c(function: unsafe extern "C" fn(*mut c_void, Status), argument: *mut c_void) -> Self {
+        Self { function: Function::C(function), tag: argument as u64 }
+    }
+
+    fn call(self, status: Status) {
+        match self.function {
+            Function::Rust(function) => function(self.tag, status),
+            // SAFETY: the promise of `from_c`.
+            Function::C(function) => unsafe { function(self.tag as *mut c_void, status) },
+        }
+    }
+}
+
+impl fmt::Debug for Callback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Callback").field("tag", &self.tag).finish_non_exhaustive()
+    }
+}
+
+struct Pending {
+    id: Id,
+    /// Weak, so that a request never keeps a disconnected peer's place.
+    session: Weak<Session>,
+    channel: u32,
+    /// The index of the host's queue that it waits for, if any.
+    end: Option<u32>,
+    callback: Option<Callback>,
+}
+
+impl Pending {
+    fn outcome(&self) -> Option<Status> {
+        let Some(end) = self.end else { return Some(Status::Ok) };
+        self.session.upgrade().map_or(Some(Status::PeerLost), |session| session.host_queue(self.channel).outcome(end))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    outcome: Option<Status>,
+    /// The [`Request`], and its [`Pending`] while there is one.
+    holders: u8,
+}
+
+struct Pool {
+    ids: Ids,
+    slots: Vec<Slot>,
+    pending: VecDeque<Pending>,
+}
+
+impl Pool {
+    fn slot(&mut self, id: Id) -> &mut Slot {
+        &mut self.slots[id.index as usize]
+    }
+
+    fn let_go(&mut self, id: Id) {
+        self.slot(id).holders -= 1;
+        if self.slot(id).holders == 0 {
+            self.ids.give_back(id);
+        }
+    }
+}
+
+/// A context's requests, all made when it is.
+pub(super) struct Requests(Mutex<Pool>);
+
+/// Shows a request's outcome once its callback has ended, by a panic too.
+struct Completing<'a>(&'a Requests, Id, Status);
+
+impl Drop for Completing<'_> {
+    fn drop(&mut self) {
+        let mut pool = self.0.0.lock();
+        pool.slot(self.1).outcome = Some(self.2);
+        pool.let_go(self.1);
+    }
+}
+
+impl Requests {
+    pub fn new(capacity: u32) -> Self {
+        let (ids, capacity) = (Ids::new(capacity, "PEAL_REQUESTS"), capacity as usize);
+        Self(Mutex::new(Pool {
+            ids,
+            slots: vec![Slot::default(); capacity],
+            pending: VecDeque::with_capacity(capacity),
+        }))
+    }
+
+    /// Looks at as many requests as are pending now, so it ends however many its callbacks post. No lock is held
+    /// around a callback.
+    pub fn progress(&self) -> usize {
+        let (waiting, mut completed) = (self.0.lock().pending.len(), 0);
+        for _ in 0..waiting {
+            let Some(pending) = self.0.lock().pending.pop_front() else { break };
+            let Some(status) = pending.outcome() else {
+                self.0.lock().pending.push_back(pending);
+                continue;
+            };
+            let _completing = Completing(self, pending.id, status);
+            if let Some(callback) = pending.callback {
+                callback.call(status);
+            }
+            completed += 1;
+        }
+        completed
+    }
+}
+
+/// A list whose sources may still be in use. It completes in a call of [`Context::progress`], and no sooner.
+///
+/// It holds one of the context's `requests` until it has completed and been dropped. Dropping it cancels nothing: its
+/// callback still runs, at the latest when the context ends.
+pub struct Request {
+    id: Id,
+    session: Weak<Session>,
+    channel: u32,
+    context: Context,
+}
+
+impl Request {
+    /// Takes one from the pool. It is inert until [`Request::start`].
+    pub(super) fn reserve(context: &Context, session: &Arc<Session>, channel: u32) -> Result<Self> {
+        let mut pool = context.shared().requests.0.lock();
+        let id = pool.ids.take().map_err(|error| error.during("the context's requests"))?;
+        *pool.slot(id) = Slot { outcome: None, holders: 1 };
+        Ok(Self { id, session: Arc::downgrade(session), channel, context: context.clone() })
+    }
+
+    /// Has it complete once the channel's requests below `end` have finished, or with no `end`, at the next progress.
+    pub(super) fn start(self, end: Option<u32>, callback: Option<Callback>) -> Self {
+        let mut pool = self.context.shared().requests.0.lock();
+        pool.slot(self.id).holders += 1;
+        let (id, session, channel) = (self.id, self.session.clone(), self.channel);
+        pool.pending.push_back(Pending { id, session, channel, end, callback });
+        drop(pool);
+        self
+    }
+
+    /// Its outcome, once it has completed and its callback has returned. This makes no progress.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        let status = self.context.shared().requests.0.lock().slot(self.id).outcome?;
+        Some(status.into_result().map_err(|status| match self.session.upgrade() {
+            Some(session) => session.explain(status, self.channel),
+            None => status.into(),
+        }))
+    }
+
+    /// Calls [`Context::progress`] until it has completed. Timing out harms nothing.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        let (shared, started) = (self.context.shared(), Instant::now());
+        loop {
+            let waited = started.elapsed();
+            shared.requests.progress();
+            match self.outcome() {
+                Some(outcome) => return outcome,
+                None if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                None if waited >= timeout => return Err(Status::TimedOut.into()),
+                None => shared.proxy.idle(crate::nanoseconds(waited)),
+            }
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.context.shared().requests.0.lock().let_go(self.id);
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("outcome", &self.outcome()).finish_non_exhaustive()
+    }
+}
+
+impl Context {
+    /// Completes the [requests](Request) whose sources are free or whose channel has failed, runs their callbacks on
+    /// this thread, and returns how many they were. It never waits, and data moves without it.
+    pub fn progress(&self) -> usize {
+        self.shared().requests.progress()
+    }
+}

@@ -1,0 +1,231 @@
+//! List and strided puts as host threads call them, and their requests.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use peal::{Callback, Element, ListOptions, ListProtocol, Posted, Request, Result, SignalOp, Status, Strides};
+
+use crate::boundary::{give, guard, null, unknown};
+use crate::connection::peal_connection_t;
+use crate::context::peal_context_t;
+use crate::host::SignalOpCode;
+use crate::import::peal_import_t;
+use crate::region::peal_region_t;
+
+/// A `ListProtocol` that has yet to be checked, or 0. The header shows it as `peal_list_protocol_t`.
+pub type ListProtocolCode = u32;
+
+/// Flag of `peal_list_options_t`: a call that succeeds gives a request and runs its callback, even for an empty list.
+pub const PEAL_NO_IMMEDIATE_COMPLETION: u32 = 2;
+
+/// One put of a host's list.
+#[repr(C)]
+pub struct peal_host_element_t {
+    /// The peer's region.
+    pub dst: *const peal_import_t,
+    /// Where the bytes go in it.
+    pub dst_offset: u64,
+    /// The local region.
+    pub src: *const peal_region_t,
+    /// Where the bytes are in it.
+    pub src_offset: u64,
+    /// How many there are. An element of none is checked, and skipped.
+    pub bytes: u64,
+}
+
+/// How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback.
+#[repr(C)]
+pub struct peal_list_options_t {
+    /// The channel.
+    pub channel: u32,
+    /// 0, or `PEAL_NO_IMMEDIATE_COMPLETION`.
+    pub flags: u32,
+    /// The protocol that must be used, or 0 for the best.
+    pub protocol: ListProtocolCode,
+    /// How the signal changes.
+    pub signal_op: SignalOpCode,
+    /// Null, or an import of the same peer with a signal, which is updated once, after the last byte.
+    pub signal: *const peal_import_t,
+    /// Where the signal is in it.
+    pub signal_offset: u64,
+    /// What is stored or added.
+    pub signal_value: u64,
+    /// Null, or what `peal_progress` calls once, with the outcome, if the call left the list pending.
+    pub callback: Option<unsafe extern "C" fn(argument: *mut c_void, status: Status)>,
+    /// The callback's argument.
+    pub argument: *mut c_void,
+}
+
+/// Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
+/// be moved, but not copied.
+#[repr(C)]
+pub struct peal_request_t {
+    held: u64,
+    words: [u64; 5],
+}
+
+/// What became of a list or a strided put that was posted.
+#[repr(C)]
+pub struct peal_posted_t {
+    /// The protocol that carries it.
+    pub protocol: ListProtocolCode,
+    /// Whether its sources are still in use. If so its callback will run, and `request` needs `peal_request_release`.
+    pub pending: bool,
+    /// Its request, or none.
+    pub request: peal_request_t,
+}
+
+const _: () = assert!(size_of::<Request>() <= size_of::<[u64; 5]>() && align_of::<Request>() <= align_of::<u64>());
+
+impl peal_request_t {
+    fn new(request: Option<Request>) -> Self {
+        let mut holder = Self { held: request.is_some().into(), words: [0; 5] };
+        if let Some(request) = request {
+            // SAFETY: the words have the size and alignment of a request.
+            unsafe { holder.words.as_mut_ptr().cast::<Request>().write(request) };
+        }
+        holder
+    }
+
+    fn get(&self) -> Option<&Request> {
+        // SAFETY: `new` put a request in the words, and the header's contract leaves them alone.
+        (self.held != 0).then(|| unsafe { &*self.words.as_ptr().cast() })
+    }
+}
+
+/// # Safety
+/// The header's contract covers the signal and the callback.
+unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<'_>> {
+    let Some(given) = given else { return Ok(ListOptions::default()) };
+    let mut options = ListOptions::default().channel(given.channel);
+    match given.flags {
+        0 => {}
+        PEAL_NO_IMMEDIATE_COMPLETION => options = options.no_immediate_completion(),
+        flags => return Err(unknown("flags", flags)),
+    }
+    if given.protocol != 0 {
+        let protocol = ListProtocol::ALL.iter().find(|&&protocol| protocol as u32 == given.protocol);
+        options = options.protocol(*protocol.ok_or_else(|| unknown("protocol", given.protocol))?);
+    }
+    // SAFETY: the caller's promise.
+    if let Some(signal) = unsafe { given.signal.as_ref() } {
+        let op = SignalOp::from_code(given.signal_op).map_err(|_| unknown("signal_op", given.signal_op))?;
+        options = options.signal(&signal.remote, given.signal_offset, op, given.signal_value);
+    }
+    if let Some(function) = given.callback {
+        // SAFETY: the caller's promise.
+        options = options.callback(unsafe { Callback::from_c(function, given.argument) });
+    }
+    Ok(options)
+}
+
+/// Runs the body of a function that posts. On failure `out` holds no request.
+fn post(out: Option<&mut MaybeUninit<peal_posted_t>>, body: impl FnOnce() -> Result<Posted>) -> Status {
+    let posted = |protocol, request: Option<Request>| peal_posted_t {
+        protocol,
+        pending: request.is_some(),
+        request: peal_request_t::new(request),
+    };
+    guard(|| {
+        let out = out.map(|out| out.write(posted(0, None)));
+        let Posted { protocol, request, .. } = body()?;
+        if let Some(out) = out {
+            *out = posted(protocol as u32, request);
+        }
+        Ok(())
+    })
+}
+
+/// Makes `count` puts to one peer from a host thread, in no order. Every element is checked before any is sent, so an
+/// invalid list sends nothing. The list and the options are not kept. `options` and `posted` may be null; with no
+/// `posted`, the sources may be reused after `peal_host_flush`, or the callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_host_put_list(
+    connection: Option<&peal_connection_t>,
+    elements: *const peal_host_element_t,
+    count: usize,
+    options: Option<&peal_list_options_t>,
+    posted: Option<&mut MaybeUninit<peal_posted_t>>,
+) -> Status {
+    let element = |nth| {
+        if elements.is_null() {
+            return Err(null("elements"));
+        }
+        // SAFETY: the header's contract covers the list, and its pointers that are not null.
+        let (given, dst, src) = unsafe {
+            let given = &*elements.add(nth);
+            (given, given.dst.as_ref(), given.src.as_ref())
+        };
+        let peal_host_element_t { dst_offset, src_offset, bytes, .. } = *given;
+        Ok(Element { dst: &required!(dst).remote, dst_offset, src: &required!(src).region, src_offset, bytes })
+    };
+    // SAFETY: the header's contract.
+    post(posted, || required!(connection).0.put_each(count, element, unsafe { options_of(options) }?))
+}
+
+/// `peal_put_strided` from a host thread, with the options and results of `peal_host_put_list`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_host_put_strided(
+    dst: Option<&peal_import_t>,
+    dst_offset: u64,
+    dst_stride: u64,
+    src: Option<&peal_region_t>,
+    src_offset: u64,
+    src_stride: u64,
+    bytes: u64,
+    count: u32,
+    options: Option<&peal_list_options_t>,
+    posted: Option<&mut MaybeUninit<peal_posted_t>>,
+) -> Status {
+    post(posted, || {
+        // SAFETY: the header's contract.
+        let (strides, options) = (Strides { dst_stride, src_stride, bytes, count }, unsafe { options_of(options) }?);
+        required!(dst).remote.put_strided(dst_offset, &required!(src).region, src_offset, strides, options)
+    })
+}
+
+/// Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
+/// this thread. `completed` may be null. It never waits, and data moves without it.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_progress(
+    context: Option<&peal_context_t>,
+    completed: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    guard(|| {
+        give(completed, required!(context).0.progress());
+        Ok(())
+    })
+}
+
+/// Gives a request's outcome, or `PEAL_BUSY` until it has completed. It makes no progress. No request is `PEAL_OK`.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_request_test(request: Option<&peal_request_t>) -> Status {
+    let mut is_pending = false;
+    // Polling must not allocate, so a pending request leaves no message.
+    let status = guard(|| {
+        let outcome = required!(request).get().map_or(Some(Ok(())), Request::outcome);
+        is_pending = outcome.is_none();
+        outcome.unwrap_or(Ok(()))
+    });
+    if is_pending { Status::Busy } else { status }
+}
+
+/// Calls `peal_progress` until the request has completed, and gives its outcome. Timing out harms nothing. No callback
+/// may release the request meanwhile.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_request_wait(request: Option<&peal_request_t>, timeout_ns: u64) -> Status {
+    guard(|| required!(request).get().map_or(Ok(()), |request| request.wait(Duration::from_nanos(timeout_ns))))
+}
+
+/// Gives a request back to its context, and leaves none in its place. One that is pending is not cancelled: its
+/// callback still runs, at the latest when the context ends.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_request_release(request: Option<&mut peal_request_t>) -> Status {
+    guard(|| {
+        let holder = std::mem::replace(required!(request), peal_request_t::new(None));
+        // SAFETY: the holder is gone from its place, so this is the only copy of the request.
+        drop(holder.get().map(|request| unsafe { std::ptr::read(request) }));
+        Ok(())
+    })
+}
