@@ -54,6 +54,12 @@ impl Line {
         self
     }
 
+    /// The signal that a list or a strided put adds 1 to.
+    pub fn signal(&mut self, place: Place) -> &mut Self {
+        self.step.signal = place;
+        self
+    }
+
     /// Where an atomic keeps what it fetched.
     pub fn keep_in(&mut self, place: Place) -> &mut Self {
         self.step.local = place;
@@ -102,6 +108,16 @@ impl Program {
         let line = self.put_signal(to, from, bytes, signal);
         (line.step.mode, line.step.value) = (SignalOp::Set as u32, value);
         line
+    }
+
+    #[track_caller]
+    pub fn put_list(&mut self, list: Place, count: u64) -> &mut Line {
+        self.add(Op::PutList, Step { local: list, bytes: count, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn put_strided(&mut self, remote: Place, local: Place, bytes: u64, count: u64) -> &mut Line {
+        self.add(Op::PutStrided, Step { remote, local, bytes, other: count.into(), ..Step::default() })
     }
 
     #[track_caller]

@@ -3,7 +3,9 @@
 use core::mem::transmute;
 
 use peal_device::sys::Unit;
-use peal_device::{self as peal, Compare, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Team};
+use peal_device::{
+    self as peal, Compare, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
+};
 
 use crate::pattern::{Difference, Stretch};
 use crate::{Executor, Job, Op, Place, RawHandle, Step};
@@ -56,6 +58,10 @@ impl<T: Team> Executor for Kernel<T> {
             let (local, here) = (transmute::<RawHandle, LocalHandle>(step.local.handle), step.local.offset.at(turn));
             let (value, other) = (step.value.at(turn), step.other.at(turn));
             let Step { bytes, channel, flags, mode, .. } = *step;
+            let signal = move || {
+                let (remote, offset) = (import(&step.signal), step.signal.offset.at(turn));
+                (step.signal.handle[0] != 0).then_some(Signal { remote, offset, op: SignalOp::Add, value: 1 })
+            };
             match step.op {
                 Op::Put => apart(move || peal::put(team, remote, there, local, here, bytes, channel, flags))?,
                 Op::Get => apart(move || peal::get(team, local, here, remote, there, bytes, channel, flags))?,
@@ -63,6 +69,14 @@ impl<T: Team> Executor for Kernel<T> {
                     let (signal, at, op) =
                         (import(&step.signal), step.signal.offset.at(turn), SignalOp::from_code(mode)?);
                     peal::put_signal(team, remote, there, local, here, bytes, signal, at, op, value, channel, flags)
+                })?,
+                Op::PutList => apart(move || {
+                    peal::put_list(team, (step.local.base + here) as *const _, bytes as u32, signal(), channel, flags)
+                })?,
+                Op::PutStrided => apart(move || {
+                    let (dst_stride, src_stride) = (step.remote.offset.stride, step.local.offset.stride);
+                    let strides = Strides { dst_stride, src_stride, bytes, count: other as u32 };
+                    peal::put_strided(team, remote, there, local, here, strides, signal(), channel, flags)
                 })?,
                 Op::PutValue => {
                     apart(move || peal::put_value(team, remote, there, value, bytes as u32, channel, flags))?

@@ -13,6 +13,10 @@ pub enum Op {
     Put,
     Get,
     PutSignal,
+    /// Of the `bytes` elements at `local`. Here and below the signal is optional.
+    PutList,
+    /// Of `other` elements, which are as far apart as the places' strides.
+    PutStrided,
     PutValue,
     SignalAdd,
     SignalSet,

@@ -12,6 +12,7 @@ use crate::protocol::Command;
 
 cases! {
     none_over_a_million_operations: full_speed,
+    none_for_the_lists_and_requests_of_the_host: |device, _| device == crate::Device::Cpu,
 }
 
 fn none_over_a_million_operations(f: &Fixture) {
@@ -78,4 +79,33 @@ fn none_over_a_million_operations(f: &Fixture) {
     assert_eq!(signals.word(0), team_turns * BATCH / 5 * 2);
     assert_eq!(data.read(0, 216), source.read(0, 216));
     assert_eq!(landing.read(0, 64), readable.read(0, 64));
+}
+
+/// More turns than the context has requests, each with a callback and a wait.
+fn none_for_the_lists_and_requests_of_the_host(f: &Fixture) {
+    const TURNS: u64 = 200;
+    let pair = Pair::between(&f.rank_with(&[("requests", "4")]), &f.rank(), 4096);
+    let Pair { sender, link, source, signals, to_data, to_signals, .. } = &pair;
+    let put = |p: &mut crate::program::Program| {
+        p.put_strided(to_data.at(0).by(200), source.at(0).by(100), 100, 20).signal(to_signals.at(0));
+        p.flush(link.handle);
+    };
+    let sending = sender.start(Level::Host, |p| {
+        // The first makes the worker's callback.
+        put(p);
+        p.halt_at(1);
+        p.repeat(TURNS, put);
+        p.halt_at(2);
+    });
+    let count = || sender.site.call::<u64>(Command::CountAllocations);
+    sending.await_mark(1);
+    std::thread::sleep(Duration::from_millis(100));
+    let before = count();
+    sending.open(1);
+    sending.await_mark(2);
+    let after = count();
+    sending.open(2);
+    finish([sending]);
+    assert!(before > 0 && after == before, "{before} allocations, and then {after}");
+    assert_eq!(signals.word(0), TURNS + 1);
 }

@@ -20,6 +20,7 @@ mod checks;
 mod failure;
 mod harness;
 mod lifetime;
+mod lists;
 mod load;
 mod memory;
 mod operations;
@@ -53,6 +54,7 @@ pub fn promises() -> impl Iterator<Item = &'static Case> {
         failure::CASES,
         atomics::CASES,
         shapes::CASES,
+        lists::CASES,
         memory::CASES,
         load::CASES,
     ];

@@ -1,8 +1,9 @@
 //! The steps as a thread of the host carries them out, through the safe API.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use peal::{Flags, Region, Result, Status};
+use peal::{Callback, Flags, ListOptions, Region, Result, Status, Strides};
 use peal_device::{Compare, SignalOp};
 use peal_test_kernels::pattern::{self, Difference};
 use peal_test_kernels::{Executor, Op, Step};
@@ -26,6 +27,18 @@ impl Objects {
                 let (signal, at) = (self.remotes.get(step.signal.handle), step.signal.offset.at(turn));
                 let op = SignalOp::from_code(step.mode)?;
                 remote().put_signal(there, &local(), here, bytes, &signal, at, op, value, channel, flags)?;
+            }
+            Op::PutStrided => {
+                static CALLBACK: LazyLock<Callback> = LazyLock::new(|| Callback::new(|_, _| {}));
+                let (dst_stride, src_stride) = (step.remote.offset.stride, step.local.offset.stride);
+                let strides = Strides { dst_stride, src_stride, bytes, count: other as u32 };
+                let signal = self.remotes.get(step.signal.handle);
+                let options = ListOptions::default().channel(channel).callback(CALLBACK.tagged(turn));
+                let options = options.signal(&signal, step.signal.offset.at(turn), SignalOp::Add, 1);
+                let (there, here) = (step.remote.offset.first, step.local.offset.first);
+                let posted = remote().put_strided(there, &local(), here, strides, options.no_immediate_completion())?;
+                posted.request.ok_or(Status::Internal)?.wait(Duration::from_secs(60))?;
+                return Ok(posted.protocol as u64);
             }
             Op::PutValue => remote().put_value(there, value, bytes as u32, channel, flags)?,
             Op::SignalAdd => remote().signal_add(there, value, channel, flags)?,
