@@ -18,6 +18,11 @@ typedef long long int64_t;
 #endif
 
 /**
+ * Flag of `peal_list_options_t`: a call that succeeds gives a request and runs its callback, even for an empty list.
+ */
+#define PEAL_NO_IMMEDIATE_COMPLETION 2
+
+/**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
  * is flushed or fills up. It saves a doorbell.
  */
@@ -295,6 +300,35 @@ typedef uint32_t peal_signal_op_t;
 #endif // __cplusplus
 
 /**
+ * How the host carries a list or a strided put. The numbers never change, and later releases may add more.
+ */
+enum peal_list_protocol_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * One batch, with no copy in between: mapped copies and one wait, or a NIC's requests behind few doorbells.
+     */
+    PEAL_LIST_PROTOCOL_BATCH = 1,
+    /**
+     * A put of its own for each element, with no copy in between.
+     */
+    PEAL_LIST_PROTOCOL_PER_ELEMENT = 2,
+    /**
+     * Messages that the target's proxy applies.
+     */
+    PEAL_LIST_PROTOCOL_EMULATION = 3,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_list_protocol_t peal_list_protocol_t;
+#else
+typedef uint32_t peal_list_protocol_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
  * How much is logged. Each level includes those before it.
  */
 enum peal_log_level_t
@@ -473,10 +507,131 @@ typedef struct peal_group_t {
 } peal_group_t;
 
 /**
+ * One put of a host's list.
+ */
+typedef struct peal_host_element_t {
+    /**
+     * The peer's region.
+     */
+    const struct peal_import_t *dst;
+    /**
+     * Where the bytes go in it.
+     */
+    uint64_t dst_offset;
+    /**
+     * The local region.
+     */
+    const struct peal_region_t *src;
+    /**
+     * Where the bytes are in it.
+     */
+    uint64_t src_offset;
+    /**
+     * How many there are. An element of none is checked, and skipped.
+     */
+    uint64_t bytes;
+} peal_host_element_t;
+
+/**
+ * How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback.
+ */
+typedef struct peal_list_options_t {
+    /**
+     * The channel.
+     */
+    uint32_t channel;
+    /**
+     * 0, or `PEAL_NO_IMMEDIATE_COMPLETION`.
+     */
+    uint32_t flags;
+    /**
+     * The protocol that must be used, or 0 for the best.
+     */
+    peal_list_protocol_t protocol;
+    /**
+     * How the signal changes.
+     */
+    peal_signal_op_t signal_op;
+    /**
+     * Null, or an import of the same peer with a signal, which is updated once, after the last byte.
+     */
+    const struct peal_import_t *signal;
+    /**
+     * Where the signal is in it.
+     */
+    uint64_t signal_offset;
+    /**
+     * What is stored or added.
+     */
+    uint64_t signal_value;
+    /**
+     * Null, or what `peal_progress` calls once, with the outcome, if the call left the list pending.
+     */
+    void (*callback)(void *argument, peal_status_t status);
+    /**
+     * The callback's argument.
+     */
+    void *argument;
+} peal_list_options_t;
+
+/**
+ * Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
+ * be moved, but not copied.
+ */
+typedef struct peal_request_t {
+    uint64_t held;
+    uint64_t words[5];
+} peal_request_t;
+
+/**
+ * What became of a list or a strided put that was posted.
+ */
+typedef struct peal_posted_t {
+    /**
+     * The protocol that carries it.
+     */
+    peal_list_protocol_t protocol;
+    /**
+     * Whether its sources are still in use. If so its callback will run, and `request` needs `peal_request_release`.
+     */
+    bool pending;
+    /**
+     * Its request, or none.
+     */
+    struct peal_request_t request;
+} peal_posted_t;
+
+/**
  * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
  * several at once. It must return, and must not call peal.
  */
 typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
+
+/**
+ * One put of a list.
+ */
+typedef struct peal_list_element_t {
+    /**
+     * The peer's region. All of a list's belong to one peer.
+     */
+    struct peal_remote_t dst;
+    /**
+     * Where the bytes go in it.
+     */
+    uint64_t dst_offset;
+    /**
+     * The local region.
+     */
+    struct peal_local_t src;
+    /**
+     * Where the bytes are in it.
+     */
+    uint64_t src_offset;
+    /**
+     * How many there are. An element of none is checked, and skipped.
+     */
+    uint64_t bytes;
+} peal_list_element_t;
 
 /* ---- The host side: link with -lpeal. ----
  *
@@ -885,6 +1040,54 @@ peal_status_t peal_host_signal_read(const peal_region_t *signal, uint64_t offset
 peal_status_t peal_host_signal_reset(const peal_region_t *signal, uint64_t offset);
 
 /**
+ * Makes `count` puts to one peer from a host thread, in no order. Every element is checked before any is sent, so an
+ * invalid list sends nothing. The list and the options are not kept. `options` and `posted` may be null; with no
+ * `posted`, the sources may be reused after `peal_host_flush`, or the callback.
+ */
+peal_status_t peal_host_put_list(const peal_connection_t *connection,
+                                 const peal_host_element_t *elements,
+                                 size_t count,
+                                 const peal_list_options_t *options,
+                                 peal_posted_t *posted);
+
+/**
+ * `peal_put_strided` from a host thread, with the options and results of `peal_host_put_list`.
+ */
+peal_status_t peal_host_put_strided(const peal_import_t *dst,
+                                    uint64_t dst_offset,
+                                    uint64_t dst_stride,
+                                    const peal_region_t *src,
+                                    uint64_t src_offset,
+                                    uint64_t src_stride,
+                                    uint64_t bytes,
+                                    uint32_t count,
+                                    const peal_list_options_t *options,
+                                    peal_posted_t *posted);
+
+/**
+ * Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
+ * this thread. `completed` may be null. It never waits, and data moves without it.
+ */
+peal_status_t peal_progress(const peal_context_t *context, size_t *completed);
+
+/**
+ * Gives a request's outcome, or `PEAL_BUSY` until it has completed. It makes no progress. No request is `PEAL_OK`.
+ */
+peal_status_t peal_request_test(const peal_request_t *request);
+
+/**
+ * Calls `peal_progress` until the request has completed, and gives its outcome. Timing out harms nothing. No callback
+ * may release the request meanwhile.
+ */
+peal_status_t peal_request_wait(const peal_request_t *request, uint64_t timeout_ns);
+
+/**
+ * Gives a request back to its context, and leaves none in its place. One that is pending is not cancelled: its
+ * callback still runs, at the latest when the context ends.
+ */
+peal_status_t peal_request_release(peal_request_t *request);
+
+/**
  * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
  * as a kernel's operation, and can be captured in a graph. Keep its regions until it has run. Bad arguments fail here;
  * later failures go to `peal_stream_take_failure`.
@@ -1171,6 +1374,184 @@ peal_status_t peal_wait_signal_block(peal_local_t signal,
  * synchronised on entry and exit, and gets the same result.
  */
 PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns);
+
+/**
+ * Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list sends
+ * nothing. The list may be reused on return, and its sources after a flush.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list(const peal_list_element_t *elements,
+                            uint32_t count,
+                            uint32_t channel,
+                            uint32_t flags);
+
+/**
+ * `peal_put_list`, shared among the warp. Every live thread of the warp calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list_warp(const peal_list_element_t *elements,
+                                 uint32_t count,
+                                 uint32_t channel,
+                                 uint32_t flags);
+
+/**
+ * `peal_put_list`, shared among the block. Every live thread of the block calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list_block(const peal_list_element_t *elements,
+                                  uint32_t count,
+                                  uint32_t channel,
+                                  uint32_t flags);
+
+/**
+ * `peal_put_list`, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list_signal(const peal_list_element_t *elements,
+                                   uint32_t count,
+                                   peal_remote_t signal,
+                                   uint64_t signal_offset,
+                                   peal_signal_op_t op,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_put_list_signal`, shared among the warp. Every live thread of the warp calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements,
+                                        uint32_t count,
+                                        peal_remote_t signal,
+                                        uint64_t signal_offset,
+                                        peal_signal_op_t op,
+                                        uint64_t value,
+                                        uint32_t channel,
+                                        uint32_t flags);
+
+/**
+ * `peal_put_list_signal`, shared among the block. Every live thread of the block calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements,
+                                         uint32_t count,
+                                         peal_remote_t signal,
+                                         uint64_t signal_offset,
+                                         peal_signal_op_t op,
+                                         uint64_t value,
+                                         uint32_t channel,
+                                         uint32_t flags);
+
+/**
+ * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is no
+ * less than `bytes`. The source may be reused after a flush.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided(peal_remote_t dst,
+                               uint64_t dst_offset,
+                               uint64_t dst_stride,
+                               peal_local_t src,
+                               uint64_t src_offset,
+                               uint64_t src_stride,
+                               uint64_t bytes,
+                               uint32_t count,
+                               uint32_t channel,
+                               uint32_t flags);
+
+/**
+ * `peal_put_strided`, shared among the warp. Every live thread of the warp calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided_warp(peal_remote_t dst,
+                                    uint64_t dst_offset,
+                                    uint64_t dst_stride,
+                                    peal_local_t src,
+                                    uint64_t src_offset,
+                                    uint64_t src_stride,
+                                    uint64_t bytes,
+                                    uint32_t count,
+                                    uint32_t channel,
+                                    uint32_t flags);
+
+/**
+ * `peal_put_strided`, shared among the block. Every live thread of the block calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided_block(peal_remote_t dst,
+                                     uint64_t dst_offset,
+                                     uint64_t dst_stride,
+                                     peal_local_t src,
+                                     uint64_t src_offset,
+                                     uint64_t src_stride,
+                                     uint64_t bytes,
+                                     uint32_t count,
+                                     uint32_t channel,
+                                     uint32_t flags);
+
+/**
+ * `peal_put_strided`, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided_signal(peal_remote_t dst,
+                                      uint64_t dst_offset,
+                                      uint64_t dst_stride,
+                                      peal_local_t src,
+                                      uint64_t src_offset,
+                                      uint64_t src_stride,
+                                      uint64_t bytes,
+                                      uint32_t count,
+                                      peal_remote_t signal,
+                                      uint64_t signal_offset,
+                                      peal_signal_op_t op,
+                                      uint64_t value,
+                                      uint32_t channel,
+                                      uint32_t flags);
+
+/**
+ * `peal_put_strided_signal`, shared among the warp. Every live thread of the warp calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided_signal_warp(peal_remote_t dst,
+                                           uint64_t dst_offset,
+                                           uint64_t dst_stride,
+                                           peal_local_t src,
+                                           uint64_t src_offset,
+                                           uint64_t src_stride,
+                                           uint64_t bytes,
+                                           uint32_t count,
+                                           peal_remote_t signal,
+                                           uint64_t signal_offset,
+                                           peal_signal_op_t op,
+                                           uint64_t value,
+                                           uint32_t channel,
+                                           uint32_t flags);
+
+/**
+ * `peal_put_strided_signal`, shared among the block. Every live thread of the block calls with equal arguments, is
+ * synchronised on entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
+                                            uint64_t dst_offset,
+                                            uint64_t dst_stride,
+                                            peal_local_t src,
+                                            uint64_t src_offset,
+                                            uint64_t src_stride,
+                                            uint64_t bytes,
+                                            uint32_t count,
+                                            peal_remote_t signal,
+                                            uint64_t signal_offset,
+                                            peal_signal_op_t op,
+                                            uint64_t value,
+                                            uint32_t channel,
+                                            uint32_t flags);
 
 /**
  * Writes `bytes` from a local region to a peer's. The source may be reused after a flush.
