@@ -18,6 +18,8 @@ use crate::{Config, Error, Result, Status};
 
 /// How long deregistering waits for importers to answer, and then for requests in flight.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long one turn at a busy, abandoned region holds up the other errands.
+const TURN: Duration = Duration::from_millis(2);
 
 /// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
 pub(super) struct Memory {
@@ -203,7 +205,11 @@ impl Exports {
     /// Takes a region that no peer holds out of use, and returns its memory. `Busy` while requests are in flight.
     pub fn withdraw(&self, id: Id, shared: &Shared) -> Result<Option<Arc<Memory>>> {
         shared.sides.try_each(|side| side.retire(Table::Regions, id))?;
-        if !shared.proxy.wait_until(PATIENCE, |engine| engine.try_remove_region(id)) {
+        self.take_unused(id, shared, PATIENCE)
+    }
+
+    fn take_unused(&self, id: Id, shared: &Shared, patience: Duration) -> Result<Option<Arc<Memory>>> {
+        if !shared.proxy.wait_until(patience, |engine| engine.try_remove_region(id)) {
             return Err(Error::new(Status::Busy, "requests that use it are still in flight; flush them first"));
         }
         let mut book = self.book();
@@ -223,8 +229,21 @@ pub(super) fn release(memory: Option<Arc<Memory>>) -> Result<()> {
     memory.and_then(Arc::into_inner).map_or(Ok(()), Memory::release)
 }
 
-/// Has the errand thread finish an abandoned region. One that is still busy stays until the context ends.
+/// Has the errand thread finish an abandoned region, once the requests in flight are done with it.
 pub(super) fn finish_later(shared: &Arc<Shared>, id: Id) {
     let owner = shared.clone();
-    shared.errands.run(move || release(owner.exports.withdraw(id, &owner)?));
+    shared.errands.run(move || {
+        owner.sides.try_each(|side| side.retire(Table::Regions, id))?;
+        finish_when_unused(owner, id)
+    });
+}
+
+/// While the region is busy it goes to the back of the errands, which revocations and lost peers also need.
+fn finish_when_unused(shared: Arc<Shared>, id: Id) -> Result<()> {
+    if let Ok(memory) = shared.exports.take_unused(id, &shared, Duration::ZERO) {
+        return release(memory);
+    }
+    std::thread::sleep(TURN);
+    shared.errands.clone().run(move || finish_when_unused(shared, id));
+    Ok(())
 }

@@ -124,3 +124,22 @@ fn yes_fails_where_try_falls_back_and_says_why() {
     assert_eq!(connect(Mode::Try).unwrap().path(), Path::Tcp);
     assert!(connect(Mode::Yes).unwrap_err().to_string().contains("loopback is not offered"));
 }
+
+#[test]
+fn a_dropped_source_is_finished_however_long_its_put_is_held_up() {
+    let (a, b) = (Context::new(&Config { regions: 1, ..config(Path::Loopback) }).unwrap(), pair(Path::Loopback).0);
+    let (peer, source, target) = (a.connect(&b.address()).unwrap(), a.alloc(4096).unwrap(), b.alloc(4096).unwrap());
+    let remote = peer.import(&target.key().unwrap()).unwrap();
+    source.write(0, &[7; 4096]).unwrap();
+    peer.faults().unwrap().pause();
+    remote.put(0, &source, 0, 4096, 0, PROMPT).unwrap();
+    // A waiting thread makes the proxy's passes, so after this the put is in flight.
+    (0..20).for_each(|_| assert!(peer.flush(0, Duration::from_millis(10)).is_err()));
+    drop(source);
+    // Longer than one attempt at deregistering waits.
+    std::thread::sleep(Duration::from_millis(2500));
+    assert_eq!(a.alloc(8).unwrap_err().status(), Status::LimitReached);
+    peer.faults().unwrap().resume();
+    assert_eq!((peer.flush(0, PATIENCE), target.signal_read(4088)), (Ok(()), Ok(u64::from_le_bytes([7; 8]))));
+    eventually(|| a.alloc(8).is_ok());
+}
