@@ -52,9 +52,9 @@ impl<T> Both<T> {
         Ok(Both { gpu: self.gpu.as_ref().map(&mut make).transpose()?, host: make(&self.host)? })
     }
 
-    /// Attempts both, and returns the first error.
+    /// Attempts both, and returns the first error. The host's goes first, since the GPU's may wait in the driver.
     pub fn try_each(&self, mut act: impl FnMut(&T) -> Result<()>) -> Result<()> {
-        self.gpu.as_ref().map_or(Ok(()), &mut act).and(act(&self.host))
+        act(&self.host).and(self.gpu.as_ref().map_or(Ok(()), act))
     }
 }
 

@@ -169,3 +169,18 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
         }
     }
 }
+
+#[test]
+fn aborting_ends_a_host_wait_while_the_driver_is_blocked() {
+    let (_machine, process) = process();
+    let context = on_gpu(Path::Loopback, &process).unwrap();
+    let (signal, is_blocked) = (context.alloc_host(8).unwrap(), Arc::new(AtomicBool::new(true)));
+    let gate = is_blocked.clone();
+    process.on_call("cuCtxPushCurrent", move || eventually(|| !gate.load(Ordering::Acquire)));
+    std::thread::scope(|scope| {
+        scope.spawn(|| context.abort_waits().unwrap());
+        let ended = signal.wait_signal(0, Compare::Ne, 0, PATIENCE / 2);
+        is_blocked.store(false, Ordering::Release);
+        assert_eq!(ended.unwrap_err().status(), Status::Aborted);
+    });
+}
