@@ -88,11 +88,15 @@ impl Remote {
     }
 
     fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
-        if let Some(neighbour) = &self.session.neighbour {
+        if key.owner.process == self.session.shared.identity.process {
+            // Any peer can claim to be in this process, but only one that is can have met this context.
+            let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
+            let neighbour = self.session.neighbour.as_ref().ok_or_else(stranger)?;
             let memory = neighbour.shared.upgrade().and_then(|owner| owner.exports.memory(key.region));
             let memory = memory.ok_or_else(|| Error::new(Status::PeerLost, "the key's owner has ended"))?;
-            // The key's address is used as it stands, so it must be the region's own.
-            if (memory.registration.addr(), memory.registration.len()) != (key.address, key.length) {
+            // The key's address is used as it stands, so it must be the region's own, and in the same kind of memory.
+            let own = &memory.registration;
+            if (own.addr(), own.len(), own.cpu_addr().is_none()) != (key.address, key.length, key.share.gpu.is_some()) {
                 return Err(Error::new(Status::BadKey, "the key is corrupt: it does not describe its region"));
             }
             self.neighbours_memory = Some(memory);

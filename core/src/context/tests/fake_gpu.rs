@@ -7,6 +7,8 @@ use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
 use crate::cuda::{Code, HandleType};
 use crate::gdr::stand_in::{Build, StandIn};
+use crate::wire::key::Key;
+use crate::wire::share::{Handles, Share};
 use crate::{ALL_CHANNELS, Compare, Region, SignalOp, Status};
 
 fn process() -> (Machine, Arc<Process>) {
@@ -183,4 +185,15 @@ fn aborting_ends_a_host_wait_while_the_driver_is_blocked() {
         is_blocked.store(false, Ordering::Release);
         assert_eq!(ended.unwrap_err().status(), Status::Aborted);
     });
+}
+
+#[test]
+fn a_key_cannot_pass_gpu_memory_off_as_the_hosts() {
+    let (_machine, process) = process();
+    let (a, b) = (pair(Path::Mapped).0, on_gpu(Path::Mapped, &process).unwrap());
+    let (peer, on_gpu, on_host) = (a.connect(&b.address()).unwrap(), b.alloc(64).unwrap(), b.alloc_host(64).unwrap());
+    let [mut key, other] = [&on_gpu, &on_host].map(|region| Key::decode(&region.key().unwrap()).unwrap());
+    key.share = Share { handles: Handles::None { why: String::new() }, ..other.share };
+    let error = peer.import(&key.encode()).unwrap_err();
+    assert!(error.to_string().contains("does not describe its region"), "{error}");
 }

@@ -2,12 +2,15 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
 
 use super::*;
-use crate::control::{Hello, Outbound};
+use crate::control::{Control, Handler, Hello, Outbound, Welcome};
 use crate::wire::Address;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::key::Key;
+use crate::{Error, Identity, Result, Status};
 
 /// A session whose data stream the test writes by hand.
 fn raw_session(from: &Context, to: &Context) -> (Outbound, TcpStream) {
@@ -87,4 +90,36 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
             (Ok(round), Ok(()), Ok(round))
         );
     }
+}
+
+/// Grants everything, and keeps its data stream open.
+#[derive(Default)]
+struct Impostor(OnceLock<TcpStream>);
+
+impl Handler for Impostor {
+    fn accept(&self, _: Identity, _: Hello) -> Result<Welcome> {
+        Ok(Welcome { slot: 0, extra: Vec::new() })
+    }
+    fn import(&self, _: u32, _: u32, _: u128) -> Result<Vec<Arc<OwnedFd>>> {
+        Ok(Vec::new())
+    }
+    fn data_stream(&self, _: u32, stream: TcpStream) {
+        _ = self.0.set(stream);
+    }
+    fn release(&self, _: u32, _: u32) {}
+    fn revoke_acknowledged(&self, _: u32, _: u32) {}
+    fn inbound_closed(&self, _: u32) {}
+    fn revoked(&self, _: u64, _: u32) {}
+    fn outbound_lost(&self, _: u64, _: Error) {}
+}
+
+#[test]
+fn a_peer_that_only_claims_to_be_in_this_process_cannot_name_its_memory() {
+    let settings = Config { loopback: Mode::No, ..config(Path::Mapped) };
+    let (context, identity) = (Context::new(&settings).unwrap(), Identity::new_context().unwrap());
+    let impostor = Control::start(identity, &settings, Arc::new(Impostor::default())).unwrap();
+    let (peer, ours) = (context.connect(&impostor.address().to_bytes()).unwrap(), context.alloc(64).unwrap());
+    let key = Key { owner: identity, ..Key::decode(&ours.key().unwrap()).unwrap() };
+    let error = peer.import(&key.encode()).unwrap_err();
+    assert!(error.status() == Status::BadKey && error.to_string().contains("not in it"), "{error}");
 }
