@@ -24,6 +24,9 @@ pub const CONSUMER_READS: u32 = 1;
 pub const MAPPED_ATOMICS: u32 = 2;
 /// Flag of an import: it lies in the poster's own GPU, so fences need reach no further.
 pub const SAME_GPU: u32 = 4;
+/// Flag of an import: its queues' consumer cannot read a GPU's memory, so puts from there go through staging. It is
+/// here and not in the queue so that a post knows it one load sooner.
+pub const STAGED: u32 = 8;
 const FLAG_BITS: u32 = 8;
 /// Generations count from 1 to this; 0 marks a descriptor that is not in use.
 pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;

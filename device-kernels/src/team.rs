@@ -250,6 +250,14 @@ impl Team for Block {
     fn share(self, value: u32) -> u32 {
         self.scratch.share(self.leads(), value)
     }
+
+    #[inline(always)]
+    unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
+        // Two loads a thread cover a chunk in a block of 256, and more would take the post past 64 registers.
+        // SAFETY: the caller passes two valid ranges.
+        unsafe { copy::copy_congruent(Share::of(self), 2, to, from, bytes) };
+        Ok(())
+    }
 }
 
 /// A team that waits in the middle of a post. The post's registers are still taken, so it applies arrivals with fewer.

@@ -4,8 +4,7 @@ mod rig;
 
 use std::ptr::from_ref;
 
-use peal_device::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
-use peal_device::queue::STAGED;
+use peal_device::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, stamp};
 use peal_device::wqe::Operands;
 use peal_device::{Thread, put};
 use rig::{Consumer, Rig, Shape};
@@ -14,10 +13,10 @@ const KEY: u32 = 0xaa03;
 static SOURCE: [u32; 8] = [1, 2, 3, 4, 5, 6, 7, 8];
 
 fn posted_for(bytes: u64) -> Vec<Operands> {
-    let rig = Rig::new(Shape { flags: STAGED, ..Shape::new(2, 0) });
+    let rig = Rig::new(Shape::new(2, 0));
     let region =
         |address, owner, flags| Descriptor { address, length: 32, owner, key: KEY, stamp: stamp(1, flags), mapped: 0 };
-    let import = region(0x1000, from_ref(&*rig.queue) as u64, 0);
+    let import = region(0x1000, from_ref(&*rig.queue) as u64, STAGED);
     let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, CONSUMER_READS);
     let mint = Mint { on_gpu: false, channels: 1, context: 1 };
     let (to, from) = (mint.remote(from_ref(&import) as u64, 1), mint.local(from_ref(&local) as u64, 1));

@@ -52,11 +52,9 @@ impl Peer {
             let neighbour = session.neighbour.as_ref().filter(|_| side.is_on_gpu());
             let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
             let rdma = shared.rdma.as_ref().ok().filter(|_| session.path == Path::Verbs);
-            let (staged, results_key) = (rdma.is_none(), rdma.map_or(0, |rdma| rdma.results_key(side)));
+            let results_key = rdma.map_or(0, |rdma| rdma.results_key(side));
             // SAFETY: a slot is handed out only when nothing of its last peer is left.
-            ends.extend(unsafe {
-                side.open_queues(slot.index, QueueOptions { start, staged, peer_inbox, results_key })
-            }?);
+            ends.extend(unsafe { side.open_queues(slot.index, QueueOptions { start, peer_inbox, results_key }) }?);
         }
         shared.proxy.engine().add_outbound(session.outbound.id(), outlet, ends, start, session.reporter())?;
         shared.proxy.alarm().ring_surely();

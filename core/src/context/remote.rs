@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
-use peal_device::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU};
+use peal_device::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU, STAGED};
 
 use super::errands::log_failure;
 use super::exports::Memory;
@@ -127,7 +127,7 @@ impl Remote {
             });
             let mapped = self.mapped.for_poster(on_gpu);
             let descriptor = Descriptor { address, length: key.length, key: memory_key, mapped, ..Default::default() };
-            side.describe_import(id, self.session.slot, flags, descriptor)
+            side.describe_import(id, self.session.slot, flags | if is_by_nic { 0 } else { STAGED }, descriptor)
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use peal_device::inbox::Inbox;
-use peal_device::queue::{IN_HOST_MEMORY, Links, Queue, RESULT_CELLS, Ring, STAGED, initial_marks, mark_words};
+use peal_device::queue::{IN_HOST_MEMORY, Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
 use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::sys::{Order, Word32, Word64};
 use peal_device::wqe::{self, Completion, Slot};
@@ -17,8 +17,6 @@ use crate::{Result, Status};
 pub(crate) struct QueueOptions {
     /// The index of the first request.
     pub start: u32,
-    /// Whether puts from a GPU's memory go through staging.
-    pub staged: bool,
     /// The peer's inbox, if this side's threads can apply it.
     pub peer_inbox: *const Inbox,
     /// The memory key of the result cells.
@@ -58,7 +56,7 @@ impl Side {
                 doorbell: std::ptr::null(),
                 depth: self.depth,
                 qp_number: channel,
-                flags: if self.is_on_gpu() { IN_HOST_MEMORY } else { 0 } | if options.staged { STAGED } else { 0 },
+                flags: if self.is_on_gpu() { IN_HOST_MEMORY } else { 0 },
             };
             let links = Links {
                 completion: end.completion,

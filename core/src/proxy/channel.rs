@@ -1,7 +1,7 @@
 //! Reading one send queue, and turning its requests into frames.
 
 use peal_device::staging::STAGING_KEY;
-use peal_device::sys::join;
+use peal_device::sys::{join, prefetch};
 use peal_device::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
 
 use super::initiator::{Reporter, Trouble};
@@ -9,6 +9,9 @@ use super::regions::{Place, Regions};
 use crate::Error;
 use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
+
+/// How many slots ahead of the one being read are fetched.
+const LOOKAHEAD: u32 = 12;
 
 /// What a frame in flight keeps in use, or where its answer goes.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +54,9 @@ impl Channel {
     pub fn has_request(&mut self) -> bool {
         if self.next == self.rung {
             self.rung = self.end.rung(self.next);
+        } else if self.rung.wrapping_sub(self.next) > LOOKAHEAD {
+            // A GPU's writes are in no cache of this core.
+            prefetch(std::ptr::from_ref(self.end.slot(self.next.wrapping_add(LOOKAHEAD))) as u64);
         }
         self.next != self.rung
     }
@@ -71,14 +77,14 @@ impl Channel {
     }
 
     /// The request at `next`, if the slot holds this lap's.
-    #[inline]
+    #[inline(always)]
     pub fn request(&self) -> Option<Request> {
         // SAFETY: callers ask only for a slot that is rung and not completed, or when no poster is left.
         unsafe { self.end.slot(self.next).read() }.filter(|request| request.header.index == self.next & 0xffff)
     }
 
     /// The next piece of the current request, which must exist. `number` is the channel's in its session.
-    #[inline]
+    #[inline(always)]
     pub fn take_piece(&mut self, number: u16, regions: &mut Regions) -> Result<Piece, Syndrome> {
         let Request { header, operands } = self.request().ok_or(Syndrome::LOCAL_OPERATION)?;
         let position = header.remote_address + u64::from(self.offset);

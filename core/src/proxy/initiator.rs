@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use peal_device::inbox::Mark;
 use peal_device::wqe::Syndrome;
 
-use super::channel::{Channel, Hold};
+use super::channel::{Channel, Hold, Piece};
 use super::link::Link;
 use super::outgoing::Outgoing;
 use super::regions::DEREGISTERED;
@@ -15,8 +15,8 @@ use crate::wire::frame::{Frame, Kind};
 use crate::{Error, Result, Status};
 
 const IN_FLIGHT: usize = 4096;
-/// What one pass takes from one channel before the others have their turn.
-const FRAMES_PER_PASS: usize = 512;
+/// What one pass sends. A queue's depth must cover the time round the whole path, so batches are kept short.
+const FRAMES_PER_PASS: usize = 256;
 const BYTES_PER_PASS: u64 = 1 << 20;
 
 /// What went wrong in a session.
@@ -99,6 +99,7 @@ impl Outgoing for Initiator {
         let before = (self.sent, self.answered);
         self.send_requests(&mut *link, target);
         let outcome = link.flush().and_then(|gone| Ok((gone, self.take_replies(&mut *link, target)?)));
+        link.rest();
         self.link = Some(link);
         match outcome {
             Ok((gone, took_data)) => self.complete(gone, target) || took_data || before != (self.sent, self.answered),
@@ -118,44 +119,47 @@ impl Initiator {
     }
 
     fn send_requests(&mut self, link: &mut dyn Link, target: &mut Target) {
-        let first = self.turn;
+        let (first, started) = (self.turn, self.sent);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
-            if !channel.has_request() {
-                continue;
-            }
             if channel.has_failed {
                 channel.discard();
-                continue;
-            }
-            let (sent_before, mut bytes) = (self.sent, 0);
-            for _ in 0..link.room().min(IN_FLIGHT - self.flights.len()).min(FRAMES_PER_PASS) {
-                let channel = &mut self.channels[number];
-                if bytes >= BYTES_PER_PASS || !channel.has_request() {
-                    break;
+            } else if channel.has_request() {
+                let budget = FRAMES_PER_PASS - (self.sent - started) as usize;
+                let most = link.room().min(IN_FLIGHT - self.flights.len()).min(budget);
+                if most == 0 {
+                    return;
                 }
-                let piece = match channel.take_piece(number as u16, &mut target.regions) {
-                    Ok(piece) => piece,
-                    Err(syndrome) => {
-                        self.fail(number, syndrome, DEREGISTERED);
-                        break;
-                    }
-                };
-                // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
-                unsafe { link.send(&piece.frame, piece.payload) };
-                bytes += piece.frame.payload_len() as u64;
-                let (finishes, hold) = (channel.next, piece.hold);
-                if self.sent != sent_before {
-                    // A run of small requests needs one record, and gets one completion.
-                    self.flights.pop_back_if(|last| matches!(last.hold, Hold::Nothing));
-                }
-                self.sent += 1;
-                self.flights.push_back(Flight { upto: self.sent, channel: number as u16, finishes, hold, mark: 0 });
-            }
-            if self.sent != sent_before {
+                self.send_run(number, most, link, target);
                 self.turn = (number + 1) % self.channels.len();
             }
         }
+    }
+
+    /// Sends up to `most` frames of one channel. Those that hold nothing share a flight, and so a completion.
+    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut Target) {
+        let channel = &mut self.channels[number];
+        let flight = |upto, finishes, hold| Flight { upto, channel: number as u16, finishes, hold, mark: 0 };
+        let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
+        while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
+            match channel.take_piece(number as u16, &mut target.regions) {
+                Ok(Piece { frame, payload, hold }) => {
+                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
+                    unsafe { link.send(&frame, payload) };
+                    bytes += frame.payload_len() as u64;
+                    self.sent += 1;
+                    if !matches!(hold, Hold::Nothing) {
+                        self.flights.push_back(flight(self.sent, channel.next, hold));
+                        recorded = self.sent;
+                    }
+                }
+                Err(syndrome) => failure = Some(syndrome),
+            }
+        }
+        if recorded != self.sent {
+            self.flights.push_back(flight(self.sent, channel.next, Hold::Nothing));
+        }
+        failure.into_iter().for_each(|syndrome| self.fail(number, syndrome, DEREGISTERED));
     }
 
     fn flight_ending_at(&mut self, upto: u64) -> Option<&mut Flight> {

@@ -11,7 +11,7 @@ use crate::{Error, Result, Status};
 
 const REPLIES: usize = 1024;
 /// What one pass takes from one session before the others have their turn.
-const FRAMES_PER_PASS: usize = 1024;
+const FRAMES_PER_PASS: usize = 256;
 const BYTES_PER_PASS: usize = 256 << 10;
 
 /// A reply that waits for the inbox to reach `mark`.
@@ -85,7 +85,9 @@ impl Responder {
             }
             return false;
         };
-        let outcome = self.take_requests(&mut *link, target).and_then(|took| {
+        let took = self.take_requests(&mut *link, target);
+        link.rest();
+        let outcome = took.and_then(|took| {
             target.arrivals.iter_mut().for_each(|arrivals| arrivals.publish());
             Ok(self.send_replies(&mut *link, target)? | took)
         });
@@ -135,7 +137,7 @@ impl Responder {
     }
 
     /// Returns false, having done nothing, if there is no room for the request yet.
-    #[inline]
+    #[inline(always)]
     fn carry_out(&mut self, frame: &Frame, target: &mut Target) -> Result<bool> {
         let op = match frame.kind {
             Kind::Put | Kind::Value | Kind::Get => None,

@@ -135,6 +135,10 @@ impl Inbox {
         let entry = |ring, nth| self.entry(ring, applied.of(ring), nth);
         let (rank, size) = (team.rank(), team.size());
 
+        if T::LOADS_IN_FLIGHT > 2 && rank == 0 && count(ATOMICS) != 0 {
+            // A signal's entry crosses PCIe beside its data, unless this wait is in a post and short of registers.
+            sys::prefetch(core::ptr::from_ref(entry(ATOMICS, 0)) as u64);
+        }
         let mut nth = rank;
         while nth < count(VALUES) {
             // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.

@@ -1,7 +1,7 @@
 //! The queued half of a put or a get: staging, splitting and posting.
 
 use super::atomic::Update;
-use crate::descriptor::{CONSUMER_READS, Span};
+use crate::descriptor::{CONSUMER_READS, STAGED, Span};
 use crate::queue::{Place, Posted, Queue};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::Unit;
@@ -28,8 +28,8 @@ enum Carriage {
 
 impl Transfer {
     #[inline(always)]
-    fn carriage<T: Team>(&self, queue: &Queue) -> Carriage {
-        if self.opcode != Opcode::Write || self.bytes == 0 || !queue.is_staged() {
+    fn carriage<T: Team>(&self) -> Carriage {
+        if self.opcode != Opcode::Write || self.bytes == 0 || !self.remote.has(STAGED) {
             return Carriage::InPlace;
         }
         let whole_words = (self.local.address | self.bytes).is_multiple_of(4);
@@ -94,7 +94,7 @@ pub(super) unsafe fn send<T: Team>(
     signal: Option<Update>,
     prompt: bool,
 ) -> Result<(), Status> {
-    let carriage = transfer.carriage::<T>(queue);
+    let carriage = transfer.carriage::<T>();
     // Deferred requests would hold staging that a poster on another channel may be waiting for.
     let prompt = prompt || carriage == Carriage::Staged;
     let mut piece;

@@ -37,8 +37,6 @@ pub const MAX_DEPTH: u32 = 1 << 15;
 
 /// Flag: ring, record and completion are in host memory. Fences must reach that far, and only one thread polls.
 pub const IN_HOST_MEMORY: u32 = 1;
-/// Flag: the consumer cannot read a GPU's memory, so puts from there go through staging.
-pub const STAGED: u32 = 2;
 
 /// What every post reads, and nothing changes while the peer is connected.
 #[repr(C, align(16))]
@@ -56,7 +54,7 @@ pub struct Ring {
     pub depth: u32,
     /// What requests and doorbells carry.
     pub qp_number: u32,
-    /// [`IN_HOST_MEMORY`] and [`STAGED`].
+    /// [`IN_HOST_MEMORY`], or 0.
     pub flags: u32,
 }
 
@@ -68,7 +66,7 @@ pub struct Links {
     pub completion: *const Completion,
     /// The rank that posts here.
     pub rank: *const Rank,
-    /// The peer's share of staging. Needed if the queue is [`STAGED`].
+    /// The peer's share of staging. Needed if its imports are staged.
     pub credit: *const Credit,
     /// The peer's inbox if this rank's threads can apply it, or null.
     pub peer_inbox: *const Inbox,
@@ -125,11 +123,6 @@ impl Queue {
             progress: Line(progress),
             claims: Line::default(),
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_staged(&self) -> bool {
-        self.ring.flags & STAGED != 0
     }
 
     #[inline(always)]

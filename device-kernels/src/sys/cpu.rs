@@ -68,6 +68,16 @@ pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
 }
 
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch(address: u64) {
+    // SAFETY: a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
+    }
+}
+
+#[inline(always)]
 pub fn funnel_shift(low: u32, high: u32, bits: u32) -> u32 {
     (join(low, high) >> bits) as u32
 }

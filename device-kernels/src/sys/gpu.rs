@@ -70,6 +70,13 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
     }
 }
 
+/// Starts to fetch a line that the caller will soon read.
+#[inline(always)]
+pub fn prefetch(address: u64) {
+    // SAFETY: a prefetch never faults.
+    unsafe { asm!("prefetch.global.L1 [{}];", in(reg64) address) }
+}
+
 /// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
 ///
 /// # Safety

@@ -122,7 +122,7 @@ impl Slot {
     ///
     /// # Safety
     /// No poster is writing the slot.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read(&self) -> Option<Request> {
         // SAFETY: the caller's promise.
         let [control, remote, third, fourth] = self.0.each_ref().map(|segment| unsafe { segment.read() });

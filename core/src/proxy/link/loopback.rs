@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use peal_device::sys::{Line, now_ns};
+use peal_device::sys::{Line, now_ns, prefetch};
 
 use super::{Link, Sink};
 use crate::proxy::alarm::Alarm;
@@ -16,6 +16,8 @@ use crate::{Error, Result, Status};
 
 /// The frames that one direction holds.
 const CAPACITY: usize = 4096;
+/// How far ahead a long copy fetches.
+const AHEAD: usize = 2048;
 /// No region has this number.
 const NO_REGION: u32 = u32::MAX;
 
@@ -50,7 +52,7 @@ impl Faults {
 
     /// Breaks the link for good: the peer is lost.
     pub fn cut(&self) {
-        self.0.cut.store(true, Release);
+        self.0.cut.store(true, SeqCst);
     }
 
     /// Has the target refuse the `nth` request from now, counting from 1, which fails its channel; 0 refuses none. A
@@ -75,8 +77,9 @@ struct Pipe {
     sent: Line<AtomicU64>,
     /// How many parcels the receiver is done with.
     taken: Line<AtomicU64>,
-    /// Held while a payload is read. False once the sender is gone, and its memory with it.
-    sender_lives: Line<Mutex<bool>>,
+    /// Set while the receiver may read the sender's memory, which a departing sender waits out. A lock for each payload
+    /// would drain the streaming stores each time.
+    is_read: Line<AtomicBool>,
     receiver: Mutex<Option<Arc<Alarm>>>,
 }
 
@@ -86,7 +89,7 @@ impl Pipe {
             parcels: Mutex::new(VecDeque::with_capacity(CAPACITY)),
             sent: Line::default(),
             taken: Line::default(),
-            sender_lives: Line(Mutex::new(true)),
+            is_read: Line::default(),
             receiver: Mutex::new(None),
         })
     }
@@ -105,6 +108,7 @@ pub(crate) struct LoopbackLink {
     taken: u64,
     /// The address and length of what is left of the current payload.
     payload: (u64, usize),
+    is_reading: bool,
 }
 
 impl LoopbackLink {
@@ -122,6 +126,7 @@ impl LoopbackLink {
             arrived: VecDeque::with_capacity(CAPACITY),
             taken: 0,
             payload: (0, 0),
+            is_reading: false,
         };
         (end(true, &there, &back), end(false, &back, &there))
     }
@@ -132,7 +137,7 @@ impl LoopbackLink {
     }
 
     fn check(&self) -> Result<()> {
-        if self.faults.0.cut.load(Acquire) {
+        if self.faults.0.cut.load(SeqCst) {
             Err(Error::new(Status::PeerLost, "the loopback link is closed"))
         } else {
             Ok(())
@@ -197,49 +202,70 @@ impl Link for LoopbackLink {
 
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
         let (from, left) = self.payload;
-        let sender_lives = self.inward.sender_lives.lock();
-        if !*sender_lives {
-            return Err(Error::new(Status::PeerLost, "the loopback link is closed"));
+        if !std::mem::replace(&mut self.is_reading, true) {
+            // Pairs with the sender's drop: either this sees the cut, or the sender sees this.
+            self.inward.is_read.store(true, SeqCst);
         }
+        self.check()?;
+        let next = self.arrived.front().filter(|next| bytes == left && next.frame.payload_len() != 0);
         // SAFETY: the sender keeps the payload while it lives, and the caller's sink takes `bytes` of it.
         unsafe {
             match sink {
                 Sink::Cached(to) => to.copy_from(from as *const u8, bytes),
-                Sink::Streamed(to) => copy_past_cache(to, from as *const u8, bytes),
+                Sink::Streamed(to) => {
+                    copy_past_cache(to, from as *const u8, bytes, next.map_or(from + bytes as u64, |next| next.payload))
+                }
                 Sink::Discard => {}
             }
         }
         self.payload = (from + bytes as u64, left - bytes);
         Ok(bytes)
     }
+
+    fn rest(&mut self) {
+        if std::mem::take(&mut self.is_reading) {
+            // SAFETY: only a fence. It puts the streaming stores ahead of the release that publishes the inbox.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::x86_64::_mm_sfence();
+            }
+            self.inward.is_read.store(false, Release);
+        }
+    }
 }
 
 impl Drop for LoopbackLink {
     fn drop(&mut self) {
-        *self.outward.sender_lives.lock() = false;
+        self.rest();
         self.faults.cut();
+        while self.outward.is_read.load(SeqCst) {
+            std::thread::yield_now();
+        }
     }
 }
 
 /// Streaming stores skip reading the lines that they replace, which makes a copy for a GPU half as fast again.
+/// Payloads are too short for the processor's own prefetcher, so this fetches ahead, on into the one at `next`.
 ///
 /// # Safety
-/// Both ranges are valid, and apart.
-unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize) {
+/// Both ranges are valid, and apart. Nothing reads `to` before [`Link::rest`].
+unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64) {
     #[cfg(target_arch = "x86_64")]
-    if bytes >= 1024 {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    if bytes >= AHEAD {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
         let head = to.align_offset(64);
         let tail = bytes - (bytes - head) % 64;
         // SAFETY: the three parts cover the caller's ranges, and the middle one is aligned at `to`.
         unsafe {
             to.copy_from_nonoverlapping(from, head);
-            for at in (head..tail).step_by(16) {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            for line in (head..tail).step_by(64) {
+                let ahead = (line + AHEAD) as u64;
+                prefetch(ahead.checked_sub(bytes as u64).map_or(from as u64 + ahead, |beyond| next + beyond));
+                for at in [line, line + 16, line + 32, line + 48] {
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                }
             }
             to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
-            // Puts the streaming stores ahead of the release that publishes the inbox.
-            _mm_sfence();
         }
         return;
     }

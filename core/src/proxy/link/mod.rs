@@ -44,6 +44,9 @@ pub(crate) trait Link: Send {
     /// The sink takes `bytes`, which is no more than is left of the payload.
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize>;
 
+    /// Ends a run of receiving. Only then may another thread, or a GPU, be told of what was received.
+    fn rest(&mut self) {}
+
     /// Says that the link's socket, if it has one, may be ready again.
     fn wake(&mut self) {}
 }
