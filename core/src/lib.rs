@@ -38,7 +38,7 @@ mod seeded;
 #[cfg(feature = "std")]
 mod sync;
 mod text;
-#[cfg(feature = "std")]
+#[cfg(all(feature = "std", not(loom)))]
 #[doc(hidden)]
 pub mod verbs;
 #[doc(hidden)]
