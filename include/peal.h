@@ -17,10 +17,19 @@ typedef long long int64_t;
 #include <stdint.h>
 #endif
 
+/** The release that this header belongs to; peal_version() gives the library's. */
+#define PEAL_VERSION "0.1.0"
+
 /**
  * Flag of `peal_list_options_t`: a call that succeeds gives a request and runs its callback, even for an empty list.
  */
 #define PEAL_NO_IMMEDIATE_COMPLETION 2
+
+/**
+ * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
+ * refused.
+ */
+#define PEAL_LAYOUT 1
 
 /**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
@@ -710,6 +719,15 @@ peal_status_t peal_config_get(const peal_config_t *config,
 peal_status_t peal_context_create(const peal_config_t *config, peal_context_t **context);
 
 /**
+ * What `peal_context_create` expands to in C. It gives `PEAL_VERSION_MISMATCH` unless the header's `PEAL_VERSION` and
+ * `PEAL_LAYOUT` fit this library: the same layout, the same major version, and before 1.0 the same minor one.
+ */
+peal_status_t peal_context_create_checked(const char *version,
+                                          uint32_t layout,
+                                          const peal_config_t *config,
+                                          peal_context_t **context);
+
+/**
  * Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
  * must still be destroyed, before or after; its memory goes with the last of them. It may wait for running kernels.
  */
@@ -1210,6 +1228,9 @@ peal_status_t peal_pool_revoke(const peal_pool_t *pool, uint32_t gpu);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
+
+/* So that a program finds out if it runs with a library that this header does not fit. */
+#define peal_context_create(config, context) peal_context_create_checked(PEAL_VERSION, PEAL_LAYOUT, config, context)
 
 #endif /* __CUDACC_RTC__ */
 

@@ -1,11 +1,12 @@
 //! Contexts.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use peal::{Config, Context, Status};
+use peal::{Config, Context, Error, Result, Status};
+use peal_device::descriptor::LAYOUT;
 
-use crate::boundary::{copy_out, create, destroy, dropped, guard};
+use crate::boundary::{copy_out, create, destroy, dropped, guard, text};
 use crate::config::peal_config_t;
 
 /// One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
@@ -18,10 +19,38 @@ pub extern "C" fn peal_context_create(
     config: Option<&peal_config_t>,
     context: Option<&mut MaybeUninit<Option<Box<peal_context_t>>>>,
 ) -> Status {
+    create("context", context, || new_context(config))
+}
+
+/// What `peal_context_create` expands to in C. It gives `PEAL_VERSION_MISMATCH` unless the header's `PEAL_VERSION` and
+/// `PEAL_LAYOUT` fit this library: the same layout, the same major version, and before 1.0 the same minor one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_context_create_checked(
+    version: *const c_char,
+    layout: u32,
+    config: Option<&peal_config_t>,
+    context: Option<&mut MaybeUninit<Option<Box<peal_context_t>>>>,
+) -> Status {
     create("context", context, || {
-        let config = config.map_or_else(Config::from_env, |config| Ok(config.0.clone()))?;
-        Context::new(&config).map(peal_context_t)
+        // SAFETY: the header's contract covers the string.
+        let (theirs, ours) = (unsafe { text("version", version) }?, env!("CARGO_PKG_VERSION"));
+        let parts = if ours.starts_with("0.") { 2 } else { 1 };
+        if layout != LAYOUT || !theirs.split('.').take(parts).eq(ours.split('.').take(parts)) {
+            return Err(Error::new(
+                Status::VersionMismatch,
+                format_args!(
+                    "this program was built with peal.h {theirs} (layout {layout}) but runs with libpeal {ours} \
+                     (layout {LAYOUT}); rebuild it with this library's header"
+                ),
+            ));
+        }
+        new_context(config)
     })
+}
+
+fn new_context(config: Option<&peal_config_t>) -> Result<peal_context_t> {
+    let config = config.map_or_else(Config::from_env, |config| Ok(config.0.clone()))?;
+    Context::new(&config).map(peal_context_t)
 }
 
 /// Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports

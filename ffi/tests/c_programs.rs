@@ -78,6 +78,11 @@ fn bad_input_gives_a_status_and_a_message() {
 }
 
 #[test]
+fn a_header_of_another_release_is_refused() {
+    passes_in_silence("mismatch", Link::Shared);
+}
+
+#[test]
 fn faults_and_aborts_are_reported() {
     passes_in_silence("faults", Link::Shared);
 }

@@ -8,6 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::process::Run;
 
+/// The release, which all crates share.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// The top of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the checkout")

@@ -69,7 +69,7 @@ impl Declarations {
         bindings.config.cpp_compat = false;
         bindings.config.function.prefix = Some("PEAL_DEVICE".into());
         let declared = render(&mut bindings, device.clone())?;
-        let header = include_str!("peal.h.in").replace("@TYPES@", &types);
+        let header = include_str!("peal.h.in").replace("@VERSION@", workspace::VERSION).replace("@TYPES@", &types);
         let header = header.replace("@HOST@", &host).replace("@DEVICE@", &declared);
 
         bindings.config.documentation = false;
