@@ -5,6 +5,7 @@ pub mod chart;
 pub mod debian;
 pub mod guest;
 pub mod header;
+pub mod install;
 pub mod process;
 pub mod ptx;
 pub mod tally;

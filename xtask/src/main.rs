@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, chart, guest, header, process, ptx, tcp_bench, test, tools, workspace};
+use xtask::{bundle, chart, guest, header, install, process, ptx, tcp_bench, test, tools, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -17,6 +17,15 @@ enum Task {
     Test {
         /// The steps to run, such as clippy or header [default: all]
         steps: Vec<String>,
+    },
+    /// Build and install the libraries, the headers, the peal command, and files for pkg-config and CMake
+    Install {
+        /// The folder that takes bin/, include/, lib/ and share/
+        #[arg(long)]
+        prefix: PathBuf,
+        /// The Cargo profile to build with
+        #[arg(long, default_value = "release", value_parser = ["release", "dev"])]
+        profile: String,
     },
     /// Format the Rust, C and CUDA sources
     Fmt,
@@ -69,6 +78,7 @@ fn perform(task: Task) -> Result<bool> {
             println!("{tally}");
             return Ok(tally.failed.is_empty());
         }
+        Task::Install { prefix, profile } => install::run(&prefix, &profile)?,
         Task::Fmt => {
             workspace::cargo("fmt --all").run()?;
             test::clang_format()?.arg("-i").run()?;

@@ -104,7 +104,8 @@ impl Product {
     }
 }
 
-const TARGET: &str = "nvptx64-nvidia-cuda";
+/// rustc's name for the GPU.
+pub const TARGET: &str = "nvptx64-nvidia-cuda";
 
 /// How generated files name the compiler, whose release decides their text.
 pub fn generated_by() -> Result<String> {

@@ -1,6 +1,9 @@
 //! `cargo xtask test`: every check that needs no GPU.
 
 mod header_use;
+mod installed;
+mod packaged;
+mod rust_cuda;
 mod sass;
 
 use std::env;
@@ -24,12 +27,15 @@ const STEPS: &[Step] = &[
     ("shellcheck", shellcheck),
     ("clippy", clippy),
     ("no-std", no_std),
+    ("rust-cuda", rust_cuda::check),
     ("header", generated_files),
     ("ptxas", assemble),
     ("header-use", header_use::check),
     ("sass", sass::check),
     ("examples", examples),
     ("benchmarks", compile_benchmarks),
+    ("install", installed::check),
+    ("package", packaged::check),
     ("tests", tests),
     ("loom", loom),
 ];
