@@ -26,6 +26,9 @@ fn two_processes_measure_each_size_on_the_path_that_they_name() {
         let (mut other, ticket) = waiting(flags);
         let pasted = format!(" {}\r\n{} ", ticket[..50].to_uppercase(), &ticket[50..]);
         let output = bench(flags).args([&pasted, "--sizes", "8, 7K,2 MiB", "--seconds", "0.02"]).output().unwrap();
+        if !output.status.success() {
+            other.kill().unwrap();
+        }
         assert!(output.status.success() && other.wait().unwrap().success(), "{output:?}");
         let rows: Vec<Value> =
             output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
