@@ -89,6 +89,12 @@ impl Gpu {
         Ok(Ok(Fabric { properties, granularity }))
     }
 
+    /// How the driver refuses fabric memory, if it does. Ask before exporting a pool with fabric handles: driver 580
+    /// crashes in `cuMemPoolDestroy` on a pool whose fabric export it has refused.
+    pub(crate) fn fabric_refusal(&self) -> Option<DriverError> {
+        self.fabric.as_ref().err().and_then(|_| self.probe_fabric().err())
+    }
+
     pub(crate) fn fabric(&self) -> Result<Fabric> {
         self.fabric.clone()
     }

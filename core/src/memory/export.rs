@@ -33,6 +33,11 @@ pub(super) fn handles(gpu: &Arc<Gpu>, layout: &Layout) -> Result<(Handles, Vec<O
         Layout::Pool { extent, pool, handle_types } => {
             // The mask that a pool's pointer reports is not documented, so a descriptor is always tried.
             let exported = first_export(handle_types | HandleType::PosixFd as u32, "", |handle_type| {
+                if handle_type == HandleType::Fabric
+                    && let Some(refusal) = gpu.fabric_refusal()
+                {
+                    return Ok(Err(refusal));
+                }
                 pool_allocation(gpu, extent, pool, handle_type)
             });
             match exported? {

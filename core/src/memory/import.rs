@@ -1,8 +1,9 @@
 //! Opens another process's handles.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use super::pin::Pin;
 use super::shared_file::{self, FileMapping};
@@ -21,17 +22,16 @@ pub(super) struct Import {
 /// The fields of each variant are released in order.
 #[derive(Debug)]
 enum Holds {
-    Gpu(Owned, Option<Arc<PoolSlot>>),
+    Gpu(Owned),
+    Pool(PoolHold),
     File(Option<Pin>, FileMapping),
 }
 
 impl cache::Mapping for Import {
     fn close(self) -> Result<()> {
         match self.holds {
-            Holds::Gpu(memory, pool) => {
-                let freed = memory.release();
-                Ok(freed.and(pool.and_then(Arc::into_inner).map_or(Ok(()), PoolSlot::destroy))?)
-            }
+            Holds::Gpu(memory) => Ok(memory.release()?),
+            Holds::Pool(mut hold) => Ok(hold.release()?),
             Holds::File(pin, mapping) => {
                 let unpinned = pin.map_or(Ok(()), Pin::release);
                 unpinned.and(mapping.release().map_err(Into::into))
@@ -41,15 +41,15 @@ impl cache::Mapping for Import {
 }
 
 impl Import {
-    fn on_gpu(addr: u64, memory: Owned, pool: Option<Arc<PoolSlot>>) -> Self {
-        Self { gpu_addr: Some(addr), cpu_addr: None, holds: Holds::Gpu(memory, pool) }
+    fn on_gpu(addr: u64, holds: Holds) -> Self {
+        Self { gpu_addr: Some(addr), cpu_addr: None, holds }
     }
 
     /// The driver counts the opens of one handle, so several contexts on a GPU may each make one.
     pub(super) fn legacy(gpu: &Arc<Gpu>, handle: &Opaque) -> DriverResult<Self> {
         let _entered = gpu.enter()?;
         let addr = gpu.driver().open_legacy(handle)?;
-        Ok(Self::on_gpu(addr, Owned::of(gpu, Resource::LegacyImport(addr)), None))
+        Ok(Self::on_gpu(addr, Holds::Gpu(Owned::of(gpu, Resource::LegacyImport(addr)))))
     }
 
     /// The chunks are adjacent, and `fds` has a descriptor for each that needs one.
@@ -70,7 +70,7 @@ impl Import {
             addr += extent.len;
         }
         driver.grant_access(start, total, gpu.ordinal())?;
-        Ok(Self::on_gpu(start, memory, None))
+        Ok(Self::on_gpu(start, Holds::Gpu(memory)))
     }
 
     pub(super) fn pool(
@@ -80,11 +80,8 @@ impl Import {
         pointer: &Opaque,
         fds: &[OwnedFd],
     ) -> DriverResult<Self> {
-        let pool = slot.get_or_import(gpu, shareable(handle, &mut fds.iter()))?;
-        let _entered = gpu.enter()?;
-        // SAFETY: the slot keeps the pool.
-        let addr = unsafe { gpu.driver().import_pool_pointer(pool, pointer) }?;
-        Ok(Self::on_gpu(addr, Owned::of(gpu, Resource::Memory(addr)), Some(slot)))
+        let (addr, hold) = slot.hold(gpu, shareable(handle, &mut fds.iter()), pointer)?;
+        Ok(Self::on_gpu(addr, Holds::Pool(hold)))
     }
 
     pub(super) fn file(gpu: Option<&Arc<Gpu>>, fd: BorrowedFd<'_>, len: u64) -> Result<Self> {
@@ -114,30 +111,76 @@ pub(super) fn import_pool(gpu: &Arc<Gpu>, shareable: ShareableRef<'_>) -> Driver
     Ok((pool, owned))
 }
 
-/// One peer process's pools, as imported for one GPU. Each lasts as long as an allocation from it is mapped.
-#[derive(Default)]
-pub(super) struct Pools(Mutex<HashMap<u64, Weak<PoolSlot>>>);
+/// A peer's pool as imported for one GPU. All the contexts of this process share it, so that the driver is given each
+/// allocation once. It has a lock of its own, so that a slow import holds up only those who want the same pool.
+#[derive(Debug, Default)]
+pub(super) struct PoolSlot(Mutex<PoolState>);
 
-impl Pools {
-    pub(super) fn slot(&self, pool_id: u64) -> Arc<PoolSlot> {
-        super::get_or_insert(&self.0, pool_id, PoolSlot::default)
+#[derive(Debug, Default)]
+struct PoolState {
+    /// The address of each, and how many imports hold it.
+    allocations: HashMap<Opaque, (u64, usize, Owned)>,
+    /// It lasts as long as an allocation from it is mapped.
+    pool: Option<(RawPool, Owned)>,
+}
+
+impl PoolSlot {
+    pub(super) fn of(gpu: &Gpu, owner_process: u128, pool_id: u64) -> Arc<Self> {
+        type Name = (usize, u32, u128, u64);
+        static SLOTS: LazyLock<Mutex<HashMap<Name, Weak<PoolSlot>>>> = LazyLock::new(Mutex::default);
+        super::get_or_insert(
+            &SLOTS,
+            (Arc::as_ptr(gpu.driver()).addr(), gpu.ordinal(), owner_process, pool_id),
+            Self::default,
+        )
+    }
+
+    fn hold(
+        self: Arc<Self>,
+        gpu: &Arc<Gpu>,
+        shareable: ShareableRef<'_>,
+        pointer: &Opaque,
+    ) -> DriverResult<(u64, PoolHold)> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let PoolState { allocations, pool } = &mut *state;
+        let (addr, holds, _) = match allocations.entry(*pointer) {
+            Entry::Occupied(held) => held.into_mut(),
+            Entry::Vacant(unheld) => {
+                let (raw, _) = if let Some(pool) = pool { pool } else { pool.insert(import_pool(gpu, shareable)?) };
+                let _entered = gpu.enter()?;
+                // SAFETY: the slot keeps the pool.
+                let addr = unsafe { gpu.driver().import_pool_pointer(*raw, pointer) }?;
+                unheld.insert((addr, 0, Owned::of(gpu, Resource::Memory(addr))))
+            }
+        };
+        *holds += 1;
+        Ok((*addr, PoolHold { slot: Some(self.clone()), pointer: *pointer }))
     }
 }
 
-/// Has a lock of its own, so that a slow import holds up only those who want the same pool.
-#[derive(Debug, Default)]
-pub(super) struct PoolSlot(Mutex<Option<(RawPool, Owned)>>);
+/// One import's hold on an allocation of a pool.
+#[derive(Debug)]
+struct PoolHold {
+    slot: Option<Arc<PoolSlot>>,
+    pointer: Opaque,
+}
 
-impl PoolSlot {
-    fn get_or_import(&self, gpu: &Arc<Gpu>, shareable: ShareableRef<'_>) -> DriverResult<RawPool> {
-        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*slot {
-            Some((pool, _)) => Ok(*pool),
-            None => Ok(slot.insert(import_pool(gpu, shareable)?).0),
-        }
+impl PoolHold {
+    fn release(&mut self) -> DriverResult {
+        let Some(slot) = self.slot.take() else { return Ok(()) };
+        let mut state = slot.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Entry::Occupied(mut held) = state.allocations.entry(self.pointer) else { return Ok(()) };
+        held.get_mut().1 -= 1;
+        let freed = if held.get().1 == 0 { held.remove().2.release() } else { Ok(()) };
+        let is_unused = state.allocations.is_empty();
+        freed.and(state.pool.take_if(|_| is_unused).map_or(Ok(()), |(_, pool)| pool.release()))
     }
+}
 
-    fn destroy(self) -> DriverResult {
-        self.0.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), |(_, pool)| pool.release())
+impl Drop for PoolHold {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            log::error!("closing a peer's pool memory: {error}");
+        }
     }
 }

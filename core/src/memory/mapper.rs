@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::import::{Import, Pools};
+use super::import::{Import, PoolSlot};
 use super::peer_access;
 use super::pin::Pin;
 use crate::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Stats};
@@ -36,7 +36,6 @@ pub struct Mapper {
 /// What is kept about one peer process while there is a connection to it.
 struct Peer {
     endpoint: Endpoint<Import>,
-    pools: Pools,
     refusals: Mutex<Refusals>,
 }
 
@@ -124,7 +123,6 @@ impl Mapper {
     pub fn connect(&self, peer: Identity) -> Connection {
         Connection(super::get_or_insert(&self.peers, peer.process, || Peer {
             endpoint: self.cache.connect(peer.process, self.gpu.as_ref().map(|gpu| gpu.ordinal())),
-            pools: Pools::default(),
             refusals: Mutex::default(),
         }))
     }
@@ -219,7 +217,7 @@ impl Mapper {
             }
             (Handles::Vmm { chunks }, Some(gpu)) => Import::vmm(gpu, chunks, fds),
             (Handles::Pool { pool_id, handle, pointer, .. }, Some(gpu)) => {
-                Import::pool(gpu, peer.pools.slot(*pool_id), handle, pointer, fds)
+                Import::pool(gpu, PoolSlot::of(gpu, key.owner.process, *pool_id), handle, pointer, fds)
             }
             (Handles::None { .. }, _) | (_, None) => unreachable!("`may_import` refuses these"),
         };

@@ -84,6 +84,11 @@ impl Pool {
             let needs = if handle_type == HandleType::Fabric { ", which need an IMEX channel" } else { "" };
             return Ok(Err(Error::new(Status::Unsupported, format_args!("{gpu:?} has no such pools{needs}"))));
         }
+        if handle_type == HandleType::Fabric
+            && let Some(refusal) = gpu.fabric_refusal()
+        {
+            return refusal.into_refusal(handle_type).map(Err);
+        }
         let created = gpu.driver().create_pool(gpu.ordinal(), handle_type).and_then(|raw| {
             let owned = Owned::of(gpu, Resource::Pool(raw));
             if handle_type != HandleType::None {

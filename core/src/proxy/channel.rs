@@ -11,7 +11,7 @@ use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
 
 /// How many slots ahead of the one being read are fetched.
-const LOOKAHEAD: u32 = 12;
+const LOOKAHEAD: u32 = 16;
 
 /// What a frame in flight keeps in use, or where its answer goes.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,10 @@
 //! The proxy's side of an inbox.
 
 use super::{ATOMICS, Atomic, COPIES, Counts, Entry, Exchange, VALUES};
-use crate::sys::Order;
+use crate::sys::{Order, prefetch};
+
+/// How many entries ahead of the one being written are fetched.
+const LOOKAHEAD: usize = 32;
 
 /// One of the three rings.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +59,8 @@ impl Writer {
         // SAFETY: the index is inside its ring, and the GPU is done with what the entry held.
         unsafe { (*self.entries.add(index)).write(words) };
         *written += 1;
+        // The GPU's reads have taken these lines out of this core's cache.
+        prefetch(self.entries.wrapping_add(index + LOOKAHEAD) as u64);
     }
 
     /// Asks for the low `bytes` of `value` to be written.

@@ -12,7 +12,7 @@ fn the_handle_type_follows_the_mode_and_what_can_be_exported() {
         (true, Some(9), Fabric, Mode::Yes, Fabric, None),
         (true, Some(9), Fabric, Mode::No, HandleType::None, None),
         (false, Some(9), PosixFd, Mode::Yes, PosixFd, None),
-        (false, Some(9), Fabric, Mode::Try, PosixFd, Some("cuMemPoolExportToShareableHandle")),
+        (false, Some(9), Fabric, Mode::Try, PosixFd, Some("NOT_PERMITTED")),
         (true, Some(1), Fabric, Mode::Try, PosixFd, Some("no such pools")),
         (true, None, Fabric, Mode::Try, HandleType::None, Some("POSIX fd handles")),
     ] {
@@ -26,6 +26,17 @@ fn the_handle_type_follows_the_mode_and_what_can_be_exported() {
         }
         assert_eq!(rank.process.count("cuMemPoolCreate") - rank.process.count("cuMemPoolDestroy"), 1);
     }
+}
+
+#[test]
+fn a_fabric_pool_is_tested_by_an_export_but_never_where_imex_is_known_to_be_missing() {
+    let rank = Rank::new(&machine(false), 0);
+    assert_fails(pool(&rank, HandleType::Fabric, Mode::Yes), Status::Unsupported, "IMEX");
+    assert_eq!(rank.process.count("cuMemPoolCreate"), 0);
+
+    let rank = Rank::new(&machine(true), 0);
+    rank.process.fail("cuMemPoolExportToShareableHandle", 1, crate::cuda::Code::NOT_PERMITTED);
+    assert_eq!(pool(&rank, HandleType::Fabric, Mode::Try).unwrap().handle_type(), HandleType::PosixFd);
 }
 
 #[test]

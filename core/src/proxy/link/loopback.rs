@@ -70,6 +70,11 @@ struct Parcel {
     due_ns: u64,
 }
 
+/// Parcels pass between two cores, so each is fetched some way ahead of its turn.
+fn prefetch_beyond(parcel: &Parcel) {
+    prefetch(std::ptr::from_ref(parcel).wrapping_add(24) as u64);
+}
+
 /// One direction.
 struct Pipe {
     parcels: Mutex<VecDeque<Parcel>>,
@@ -160,6 +165,7 @@ impl Link for LoopbackLink {
             delay => now_ns().saturating_add(delay),
         };
         self.unsent.push_back(Parcel { frame, payload: payload as u64, due_ns });
+        self.unsent.back().into_iter().for_each(prefetch_beyond);
     }
 
     fn flush(&mut self) -> Result<u64> {
@@ -190,6 +196,7 @@ impl Link for LoopbackLink {
         if self.arrived.is_empty() && self.inward.sent.load(Relaxed) > self.taken {
             std::mem::swap(&mut *self.inward.parcels.lock(), &mut self.arrived);
         }
+        self.arrived.front().into_iter().for_each(prefetch_beyond);
         let is_due = |parcel: &mut Parcel| parcel.due_ns == 0 || parcel.due_ns <= now_ns();
         if self.faults.0.paused.load(Acquire) {
             return Ok(None);
