@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion};
 use peal::wire::key::Key;
-use peal::{Flags, Path};
+use peal::{Element, Flags, ListOptions, Path};
 
 use self::rig::{REGION_BYTES, Rank, SCALES, Target};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Puts between two flushes. No queue fills.
 const BATCH: u64 = 1000;
+const LIST_ELEMENTS: usize = 64;
 
 /// A deferred 8-byte put, from each region to each import in turn. The flushes are not timed.
 fn post(bencher: &mut Bencher, rank: &Rank, _: &Target) {
@@ -41,6 +42,17 @@ fn progress(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     });
 }
 
+/// A list of 8-byte puts from different regions, and its flush.
+fn list_put(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+    let element = |src| Element { dst: &rank.imports[0], dst_offset: 0, src, src_offset: 0, bytes: 8 };
+    let elements: Vec<_> = rank.regions[..LIST_ELEMENTS].iter().map(element).collect();
+    bencher.iter(|| {
+        let posted = rank.peers[0].put_list(&elements, ListOptions::default()).unwrap();
+        rank.peers[0].flush(0, TIMEOUT).unwrap();
+        posted
+    });
+}
+
 /// Registering one more region, and deregistering it.
 fn register(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     let mut memory = [0; REGION_BYTES as usize];
@@ -55,7 +67,8 @@ fn import(bencher: &mut Bencher, rank: &Rank, target: &Target) {
 
 type Operation = (&'static str, fn(&mut Bencher, &Rank, &Target));
 
-const OPERATIONS: &[Operation] = &[("post", post), ("progress", progress), ("register", register), ("import", import)];
+const OPERATIONS: &[Operation] =
+    &[("post", post), ("progress", progress), ("list put", list_put), ("register", register), ("import", import)];
 
 fn main() {
     let criterion = Criterion::default().warm_up_time(Duration::from_millis(500)).sample_size(20);
