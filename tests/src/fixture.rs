@@ -52,12 +52,17 @@ pub const SETUPS: &[Setup] = &[
     Setup { name: "processes_mapped", placement: Placement::Processes, path: Path::Mapped, queued: Path::Tcp },
     Setup { name: "processes_tcp", placement: Placement::Processes, path: Path::Tcp, queued: Path::Tcp },
     Setup { name: "namespaces_tcp", placement: Placement::Namespaces, path: Path::Tcp, queued: Path::Tcp },
+    Setup { name: "verbs", placement: Placement::Processes, path: Path::Verbs, queued: Path::Verbs },
+    Setup { name: "verbs_mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Verbs },
 ];
+
+/// The RDMA device of the setups that need one. `cargo xtask test verbs` runs them in a guest that has Soft-RoCE.
+static NIC: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("PEAL_TEST_NIC").ok());
 
 /// The two ends of the veth pair, in a range that is reserved for documentation.
 const ENDS: [(&str, &str); 2] = [("near", "192.0.2.1"), ("far", "192.0.2.2")];
 
-/// Workers whose last case passed. Starting CUDA and compiling the kernels takes longer than most cases.
+/// Workers whose last case passed. Starting one takes longer than most cases, with CUDA or under emulation.
 static IDLE_SITES: Mutex<Vec<Site>> = Mutex::new(Vec::new());
 
 static WHY_NO_NAMESPACES: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -76,7 +81,13 @@ fn run(line: &str) -> Result<(), String> {
 
 impl Setup {
     pub fn runs_on(&self, device: Device) -> bool {
-        device == Device::Cpu || self.placement != Placement::Namespaces
+        (device == Device::Cpu || self.placement != Placement::Namespaces)
+            && (self.queued != Path::Verbs || NIC.is_some())
+    }
+
+    /// Whether its NIC is Soft-RoCE, which is slow, and whose guest has little memory to pin.
+    pub fn is_emulated(&self) -> bool {
+        self.queued == Path::Verbs && NIC.as_ref().is_some_and(|name| name.starts_with("rxe"))
     }
 
     pub fn why_unavailable(&self) -> Option<&'static str> {
@@ -107,7 +118,7 @@ impl Fixture {
         let sites: Vec<_> = sites.map(|site| Rc::into_inner(site).unwrap()).collect();
         sites.iter().for_each(|site| site.call::<()>(Command::Detach));
         sites.iter().for_each(|site| site.call::<()>(Command::Reset));
-        if device == Device::Gpu {
+        if device == Device::Gpu || setup.is_emulated() {
             if started.elapsed() > Duration::from_millis(500) {
                 print!("({:.1?}) ", started.elapsed());
             }
@@ -134,7 +145,16 @@ impl Fixture {
 
     /// How many round trips to make where `wanted` would do at full speed.
     pub fn round_trips(&self, wanted: u64) -> u64 {
-        if self.is_time_sliced() { wanted.min(3) } else { wanted }
+        match () {
+            () if self.is_time_sliced() => wanted.min(3),
+            () if self.setup.is_emulated() => wanted.min(10),
+            () => wanted,
+        }
+    }
+
+    /// How many operations to make in a run that is long for its own sake.
+    pub fn long_run(&self, wanted: u64) -> u64 {
+        if self.setup.is_emulated() { wanted.div_ceil(32) } else { wanted }
     }
 
     pub fn rank(&self) -> Rank<'_> {
@@ -160,6 +180,14 @@ impl Fixture {
             ("timeout", &timeout),
             ("peers", "4"),
         ];
+        match NIC.as_deref().filter(|_| self.setup.queued == Path::Verbs) {
+            Some(nic) => all.extend([("verbs", "yes"), ("nic", nic)]),
+            None => all.push(("verbs", "no")),
+        }
+        if self.setup.is_emulated() {
+            // Linux 6.1's Soft-RoCE stalls for good when it retries a fenced request, so it must never time out.
+            all.push(("peer_timeout", "24h"));
+        }
         if self.setup.placement == Placement::Namespaces {
             all.push(("listen", ENDS[usize::from(self.sites.borrow().len() > 1)].1));
         }

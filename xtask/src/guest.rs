@@ -6,13 +6,12 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, iter};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::process::Run;
 use crate::{debian, workspace};
 
 /// The guest's RDMA device.
@@ -22,12 +21,14 @@ const PACKAGES: &str = "qemu-system-x86 qemu-system-common qemu-system-data seab
                         linux-image-amd64";
 /// Soft-RoCE asks for its checksum at run time, so no module names `crc32_generic` as a dependency.
 const MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay", "crc32_generic", "dummy", "rdma_rxe"];
-const MACHINE: &str = "-accel tcg -cpu max -smp 2 -m 3072 -nic none -nodefaults -display none -no-reboot";
-const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests";
+/// The plainest processor is the fastest to emulate, and with one no thread spins while another waits for a real core.
+const MACHINE: &str = "-accel tcg -cpu qemu64 -smp 1 -m 3072 -nic none -nodefaults -display none -no-reboot";
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable clocksource=tsc";
 
 /// Runs the command's program, with its arguments, folder and variables, and with the `PEAL_` and `RUST_` variables
-/// of this process. Shows its output as it comes, and returns that with its exit code.
-pub fn run(command: &Command, limit: Duration) -> Result<(u8, String)> {
+/// of this process. Shows its output as it comes, and returns its exit code.
+pub fn run(command: &Command, limit: Duration) -> Result<u8> {
     let (system, rdma_core) = (debian::unpack("guest", PACKAGES)?, debian::rdma_core()?);
     let scratch = tempfile::tempdir()?;
     let (io, console) = (scratch.path().join("io"), scratch.path().join("console"));
@@ -50,9 +51,9 @@ pub fn run(command: &Command, limit: Duration) -> Result<(u8, String)> {
     qemu.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);
     qemu.args(["-virtfs", &format!("local,path={},mount_tag=io,security_model=none", io.display())]);
 
-    let (status, output) = qemu.tee(|_| true)?;
+    let status = qemu.stdin(Stdio::null()).status().context("cannot start `timeout`")?;
     if let Some(code) = workspace::read(&io.join("status")).ok().and_then(|code| code.trim().parse().ok()) {
-        return Ok((code, output));
+        return Ok(code);
     }
     let why = if status.code() == Some(124) { format!("ran for over {limit:?}") } else { format!("ended ({status})") };
     bail!("the guest {why} with no result. Its console:\n{}", workspace::read(&console).unwrap_or_default())

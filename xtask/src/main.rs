@@ -37,7 +37,7 @@ enum Task {
     /// Run a program in an emulated kernel that has the Soft-RoCE device rxe0
     Guest {
         /// Stop the guest after this many seconds
-        #[arg(long, default_value_t = 600)]
+        #[arg(long, default_value_t = 1800)]
         limit: u64,
         /// A program of this machine, and its arguments
         #[arg(required = true, trailing_var_arg = true)]
@@ -85,7 +85,7 @@ fn perform(task: Task) -> Result<bool> {
         }
         Task::GpuBundle { folder } => bundle::build(&folder)?,
         Task::Guest { limit, command } => {
-            let (code, _) = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;
+            let code = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;
             std::process::exit(code.into());
         }
         Task::Chart { results } => print!("{}", chart::draw(&results)?),

@@ -58,6 +58,8 @@ pub struct Port {
     pub traffic_class: u8,
     /// How many reads and atomics it can have under way on a queue pair.
     pub initiator_depth: u8,
+    /// A packet is sent again after 4.096 µs times two to this power. Eight tries fit in the `peer_timeout` setting.
+    pub ack_timeout: u8,
     pub address: PortAddress,
 }
 
@@ -118,6 +120,7 @@ impl Port {
             service_level: config.service_level as u8,
             traffic_class: config.traffic_class as u8,
             initiator_depth: depth(device.attributes().max_qp_init_rd_atom),
+            ack_timeout: (config.peer_timeout.as_nanos() / (8 * 4096)).max(2).ilog2().min(31) as u8,
             address,
         })
     }

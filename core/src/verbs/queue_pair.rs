@@ -17,8 +17,7 @@ use crate::Result;
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
-/// A try lasts 4.096 µs × 2¹⁸, about a second, so a silent peer is given up after about nine.
-const ACK_TIMEOUT: u8 = 18;
+/// With the first, eight tries.
 const RETRIES: u8 = 7;
 
 /// A completion queue.
@@ -97,7 +96,7 @@ impl QueuePair {
             max_dest_rd_atomic: port.address.responder_depth,
             min_rnr_timer: 12,
             sq_psn: self.endpoint.first_packet.get(),
-            timeout: ACK_TIMEOUT,
+            timeout: port.ack_timeout,
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
             max_rd_atomic: route.read_depth,

@@ -1,4 +1,4 @@
-//! The owning types over libibverbs. With `PEAL_TEST_NIC` naming a device, the tests that need no fault run on it.
+//! The owning types over libibverbs. "The NIC" is the device that `PEAL_TEST_NIC` names, or else a fake.
 
 use std::fmt::Write as _;
 use std::process::Command;
@@ -86,7 +86,7 @@ impl Loop {
 }
 
 #[test]
-fn writes_reads_and_both_atomics_work() {
+fn writes_reads_and_both_atomics_work_on_the_nic() {
     let link = Loop::new(nic()).unwrap();
     let steps = [
         (abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 2), (0, 0x1ff), [0, 0, 0x1ff, 0]),
@@ -103,7 +103,7 @@ fn writes_reads_and_both_atomics_work() {
 }
 
 #[test]
-fn a_failed_queue_pair_works_again_after_a_reset() {
+fn a_failed_queue_pair_on_the_nic_works_again_after_a_reset() {
     let mut link = Loop::new(nic()).unwrap();
     assert_eq!(link.request(abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 4), (0, 1)), abi::WC_REM_ACCESS_ERR);
     assert_eq!(link.request(abi::WR_RDMA_WRITE, abi::SEND_INLINE, (0, 2), (0, 2)), abi::WC_WR_FLUSH_ERR);
@@ -165,6 +165,7 @@ fn the_default_is_an_active_port_and_a_routable_version_2_gid() {
 fn a_route_carries_the_settings_and_has_a_global_header_only_if_it_must() {
     let settings = [("service_level", "3"), ("traffic_class", "106")];
     let roce = choose(&Hardware::default(), &settings).unwrap().port;
+    assert_eq!(roce.ack_timeout, 18, "eight tries of 1.07 s are the most that fit in the default of 10 s");
     let route = roce.route_to(&verbs::PortAddress { mtu: abi::MTU_256 as u8, ..roce.address }).unwrap();
     let abi::AddressVector { grh, sl, is_global, .. } = route.vector;
     assert_eq!((is_global, sl, grh.traffic_class, grh.sgid_index, route.mtu), (1, 3, 106, 1, abi::MTU_256 as u8));

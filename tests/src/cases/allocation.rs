@@ -22,8 +22,9 @@ fn none_over_a_million_operations(f: &Fixture) {
     let host_turns = if f.device == crate::Device::Gpu { 5 } else { 100 };
     let launches =
         [(Level::Thread, 2, 325), (Level::Warp, 4, 175), (Level::Block, 4, 175), (Level::Host, 1, host_turns)];
+    let launches = launches.map(|(level, teams, turns)| (level, teams, f.long_run(turns)));
     let team_turns: u64 = launches.iter().map(|(_, teams, turns)| teams * turns).sum();
-    assert!(team_turns * BATCH > 1_000_000);
+    assert!(team_turns * BATCH > f.long_run(1_000_000));
 
     // Heartbeats then fall within the run.
     let [sender, target] = [(); 2].map(|()| f.rank_with(&[("peer_timeout", "4s")]));

@@ -71,7 +71,7 @@ fn every_swap_has_one_winner(f: &Fixture) {
 fn add(f: &Fixture, mixed: bool) {
     // It carries out of the low half.
     const AMOUNT: u64 = 0x1_8000_0001;
-    let turns = if f.is_time_sliced() { 50 } else { 500 };
+    let turns = if f.is_time_sliced() { 50 } else { f.long_run(500) };
     let (word, _) = contend(f, turns, mixed, |p, word, _, team| {
         p.signal_add(word.at(0), AMOUNT).channel(team as u32 % 2);
     });

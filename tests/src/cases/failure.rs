@@ -233,6 +233,8 @@ fn exchange(f: &Fixture, one: &Rank, another: &Rank) {
 }
 
 fn a_killed_rank_is_noticed_and_replaced(f: &Fixture) {
+    // The kernel may take a dying process's regions from its NIC before its queue pairs.
+    let also = if f.setup.queued == peal::Path::Verbs { Status::RemoteAccess } else { Status::PeerLost };
     let (survivors, victim) = ([f.rank_with(&[ROOMY]), f.rank_with(&[ROOMY])], f.rank());
     let pairs = survivors.each_ref().map(|rank| Pair::between(rank, &victim, 4096));
     // The victim dies with an import of its own, which must not keep the region busy.
@@ -243,18 +245,19 @@ fn a_killed_rank_is_noticed_and_replaced(f: &Fixture) {
             p.flush(link.handle);
             p.mark(1);
             p.repeat(2000, |p| {
-                p.put_signal(to_data.at(0), source.at(0), 4096, to_signals.at(0)).or(Status::PeerLost);
+                p.put_signal(to_data.at(0), source.at(0), 4096, to_signals.at(0)).or(Status::PeerLost).or(also);
             });
             p.halt_at(2);
-            p.put(to_data.at(0), source.at(0), 4096).gives(Status::PeerLost);
-            p.flush(link.handle).gives(Status::PeerLost);
+            p.put(to_data.at(0), source.at(0), 4096).gives(Status::PeerLost).or(also);
+            p.flush(link.handle).gives(Status::PeerLost).or(also);
         })
     });
     sending.iter().for_each(|launch| launch.await_mark(1));
     victim.site.kill();
     for Pair { sender, link, .. } in &pairs {
         sender.eventually("a survivor learned of it", || link.failure().is_some());
-        assert_eq!(link.failure().map(|(_, status)| status), Some(Status::PeerLost));
+        let (_, status) = link.failure().unwrap();
+        assert!([Status::PeerLost, also].contains(&status), "{status:?}");
     }
     sending.iter().for_each(|launch| _ = launch.open(2));
     finish(sending);

@@ -152,7 +152,8 @@ fn rounds_of_import_and_release_leak_nothing(f: &Fixture) {
     let pair = Pair::between(&f.rank_with(&small), &f.rank_with(&small), 8);
     // A GPU's memory takes a while to zero, so only the fixture that really maps it has every round.
     let rounds = if f.device == Device::Cpu || f.setup.name == "processes_mapped" { 500 } else { 5 };
-    let bytes = 256 << 20;
+    // A NIC pins every page.
+    let (rounds, bytes) = if f.setup.queued == peal::Path::Verbs { (20, 4 << 20) } else { (rounds, 256 << 20) };
     f.allow(std::time::Duration::from_secs(120));
     let round = || {
         let region = pair.target.zeros(bytes);

@@ -46,14 +46,15 @@ fn more_lanes_than_the_queue_holds(f: &Fixture) {
 }
 
 fn seventy_thousand_adds_on_one_queue(f: &Fixture) {
+    let each = f.long_run(1000);
     let Pair { sender, target, link, signals, to_signals, .. } = Pair::new(f, 8);
-    let receiving = target.start(Level::Warp, |p| _ = p.wait(signals.at(0), 70_000).returns(70_000));
+    let receiving = target.start(Level::Warp, |p| _ = p.wait(signals.at(0), 70 * each).returns(70 * each));
     let sending = sender.start_teams(teams(Level::Thread, 70), |_, p| {
-        p.repeat(1000, |p| _ = p.signal_add(to_signals.at(0), 1));
+        p.repeat(each, |p| _ = p.signal_add(to_signals.at(0), 1));
         p.flush(link.handle);
     });
     finish([sending, receiving]);
-    assert_eq!(signals.word(0), 70_000);
+    assert_eq!(signals.word(0), 70 * each);
 }
 
 /// Every kind of request crosses the point where an index, or the part of it in a request, starts again.
@@ -90,23 +91,23 @@ fn indices_wrap(f: &Fixture) {
 /// Each put has its own word, and its number in both halves, so one that is lost, misplaced or torn shows.
 fn a_million_numbered_puts_on_one_queue(f: &Fixture) {
     const TEAMS: u64 = 64 * 4;
-    const EACH: u64 = 4096;
     const BOTH_HALVES: u64 = 1 << 32 | 1;
-    let Pair { sender, target, data, signals, to_data, to_signals, .. } = Pair::new(f, TEAMS * EACH * 8);
+    let each = f.long_run(4096);
+    let Pair { sender, target, data, signals, to_data, to_signals, .. } = Pair::new(f, TEAMS * each * 8);
     let patience = f.patience() * 5;
     f.allow(patience * 2);
     let receiving = target.start(Level::Block, |p| _ = p.wait(signals.at(0), TEAMS).within(patience).returns(TEAMS));
     let mut shape = teams(Level::Warp, TEAMS);
     shape.block[0] = 128;
     let sending = sender.start_teams(shape, |team, p| {
-        let numbers = series((team * EACH + 1) * BOTH_HALVES, BOTH_HALVES);
-        p.repeat(EACH, |p| _ = p.put_value(to_data.at(team * EACH * 8).by(8), numbers, 8).flags(team as u32 % 2));
+        let numbers = series((team * each + 1) * BOTH_HALVES, BOTH_HALVES);
+        p.repeat(each, |p| _ = p.put_value(to_data.at(team * each * 8).by(8), numbers, 8).flags(team as u32 % 2));
         p.signal_add(to_signals.at(0), 1);
     });
     finish([sending, receiving]);
     finish([target.start_teams(teams(Level::Thread, TEAMS), |team, p| {
-        let numbers = series((team * EACH + 1) * BOTH_HALVES, BOTH_HALVES);
-        p.repeat(EACH, |p| _ = p.read(data.at(team * EACH * 8).by(8)).returns(numbers));
+        let numbers = series((team * each + 1) * BOTH_HALVES, BOTH_HALVES);
+        p.repeat(each, |p| _ = p.read(data.at(team * each * 8).by(8)).returns(numbers));
     })]);
 }
 

@@ -16,8 +16,9 @@ cases! {
     pool_memory: |device, _| device == Device::Gpu,
     a_region_over_three_handles: |device, _| device == Device::Gpu,
     a_gpu_rank_and_a_cpu_rank: |device, setup| device == Device::Gpu && queued(device, setup),
-    offsets_past_32_bits: full_speed,
-    lengths_past_32_bits: |device, setup| !apart(device, setup) && (device == Device::Gpu || wants_huge_cases()),
+    a_transfer_longer_than_a_nic_takes_at_once: |_, setup| setup.path == Path::Verbs,
+    offsets_past_32_bits: |device, setup| full_speed(device, setup) && !setup.is_emulated(),
+    lengths_past_32_bits: |device, setup| !setup.is_emulated() && !apart(device, setup) && (device == Device::Gpu || wants_huge_cases()),
 }
 
 /// They take 8 GiB of memory.
@@ -97,6 +98,24 @@ fn a_gpu_rank_and_a_cpu_rank(f: &Fixture) {
     let (gpu, cpu) = (f.rank(), f.rank_with(&[("device", "cpu")]));
     there_and_back(f, [&gpu, &cpu], [&[Memory::Allocated]; 2], 70_000);
     there_and_back(f, [&cpu, &gpu], [&[Memory::Allocated]; 2], 70_000);
+}
+
+/// Soft-RoCE's port stops at 8 MiB.
+fn a_transfer_longer_than_a_nic_takes_at_once(f: &Fixture) {
+    const BYTES: u64 = (8 << 20) + 4099;
+    let Pair { sender, target, link, source, data, signals, to_data, to_signals } = Pair::new(f, BYTES);
+    let landing = sender.zeros(BYTES);
+    let receiving = target.start(Level::Block, |p| {
+        p.wait(signals.at(0), 1);
+        p.verify(data.at(0), BYTES, super::DATA, 0);
+    });
+    let sending = sender.start(Level::Block, |p| {
+        p.put_signal(to_data.at(0), source.at(0), BYTES, to_signals.at(0));
+        p.get(landing.at(0), to_data.at(0), BYTES);
+        p.flush(link.handle);
+        p.verify(landing.at(0), BYTES, super::DATA, 0);
+    });
+    finish([sending, receiving]);
 }
 
 /// A little over 4 GiB. On the host it costs nothing until it is touched.

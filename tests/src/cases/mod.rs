@@ -86,9 +86,9 @@ fn apart(_: Device, setup: &Setup) -> bool {
     setup.placement != Placement::OneProcess
 }
 
-/// Where [`Link::set_stalled`] holds up the fixture's own path.
+/// Where [`Link::set_stalled`] holds up the fixture's own path. A NIC serves a process that is stopped.
 fn stallable(device: Device, setup: &Setup) -> bool {
-    loopback(device, setup) || queued(device, setup) && apart(device, setup)
+    loopback(device, setup) || setup.path == Path::Tcp && apart(device, setup)
 }
 
 /// Where ranks do not take turns on a GPU.

@@ -17,7 +17,7 @@ use crate::bundle::benchmarks::Benchmark;
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{bundle, debian, header, ptx, tools};
+use crate::{bundle, debian, guest, header, ptx, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -37,6 +37,7 @@ const STEPS: &[Step] = &[
     ("install", installed::check),
     ("package", packaged::check),
     ("tests", tests),
+    ("verbs", verbs),
     ("loom", loom),
 ];
 
@@ -168,6 +169,24 @@ fn tests(tally: &mut Tally) -> Result<()> {
         command.env("PEAL_TEST_VALGRIND", valgrind.root().join("bin/valgrind"));
     }
     cargo_test(tally, command.env(ptx::FOLDER_VARIABLE, ptx::folder()))
+}
+
+/// The `verbs` path on Soft-RoCE. Cargo starts each test program through `xtask guest`.
+fn verbs(tally: &mut Tally) -> Result<()> {
+    let runner = serde_json::json!([env::current_exe()?, "guest"]);
+    let suite = "--package peal-tests --test conformance";
+    let runs = [
+        "--package peal --lib on_the_nic".into(),
+        format!("{suite} --test allocation cpu::verbs::"),
+        // Mapped data with the NIC's signals differs from both paths alone only in its order.
+        format!("{suite} cpu::verbs_mapped::order"),
+    ];
+    for tests in runs {
+        let mut command = cargo(&format!("test --no-fail-fast {tests}"));
+        command.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
+        cargo_test(tally, command.env("PEAL_TEST_NIC", guest::NIC))?;
+    }
+    Ok(())
 }
 
 fn loom(tally: &mut Tally) -> Result<()> {

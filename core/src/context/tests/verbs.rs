@@ -32,9 +32,7 @@ impl Rig {
     fn with(attributes: &[(Attribute, i32)], peer_memory: bool) -> Self {
         let attributes = attributes.iter().map(|&(attribute, value)| (attribute, Some(value))).collect();
         let process = Machine::new(cuda::Hardware { attributes, ..Default::default() }).process();
-        // A context looks up the library's kernels, but this path launches none.
-        let entries = include_str!("../../cuda/kernels.ptx").split(".entry ").skip(1);
-        entries.for_each(|entry| process.define_kernel(entry.split('(').next().unwrap(), |_| {}));
+        process.define_library_kernels();
         let driver = process.clone();
         let is_gpu_memory = Arc::new(move |address| {
             driver.pointer_info(address).unwrap().is_some_and(|info| info.location != Location::Host)
