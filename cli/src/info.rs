@@ -16,11 +16,19 @@ pub struct Options {
     /// List the settings instead, with their values here and what they accept
     #[arg(long, conflicts_with = "json")]
     settings: bool,
+    /// Run a put, a get and atomics through each RDMA NIC and back, on mlx5 and on verbs
+    #[arg(long, conflicts_with_all = ["json", "settings"])]
+    self_test: bool,
 }
 
 pub fn run(options: &Options, config: &Config, out: &mut impl Write) -> anyhow::Result<()> {
     if options.settings {
         write_settings(config, out)?;
+    } else if options.self_test {
+        let rows = peal::self_test(config).map_err(|why| why.during("there is no NIC to test"))?;
+        writeln!(out, "peal {VERSION}\n")?;
+        rows.iter().try_for_each(|row| write_row(row, out))?;
+        anyhow::ensure!(rows.iter().any(|row| row.available), "no NIC passed on either path");
     } else if options.json {
         writeln!(out, "{:#}", to_json(&peal::probe(config), config))?;
     } else {
@@ -33,15 +41,15 @@ fn write_capabilities(capabilities: &[Capability], out: &mut impl Write) -> io::
     writeln!(out, "peal {VERSION}")?;
     for (heading, kind) in SECTIONS {
         writeln!(out, "\n{heading}")?;
-        for capability in capabilities.iter().filter(|capability| capability.kind == kind) {
-            let verdict = if capability.available { "yes" } else { "no" };
-            writeln!(out, "  {:<12}{verdict:<5}{}", capability.name, capability.detail)?;
-            if let Some(remedy) = &capability.remedy {
-                writeln!(out, "{:19}remedy: {remedy}", "")?;
-            }
-        }
+        capabilities.iter().filter(|row| row.kind == kind).try_for_each(|row| write_row(row, out))?;
     }
     Ok(())
+}
+
+fn write_row(capability: &Capability, out: &mut impl Write) -> io::Result<()> {
+    let verdict = if capability.available { "yes" } else { "no" };
+    writeln!(out, "  {:<12}{verdict:<5}{}", capability.name, capability.detail)?;
+    capability.remedy.iter().try_for_each(|remedy| writeln!(out, "{:19}remedy: {remedy}", ""))
 }
 
 fn write_settings(config: &Config, out: &mut impl Write) -> io::Result<()> {

@@ -25,6 +25,8 @@ pub mod list_protocol;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod memory;
+#[doc(hidden)]
+pub mod mlx5;
 mod mode;
 mod path;
 #[cfg(all(feature = "std", not(loom)))]
@@ -35,6 +37,8 @@ mod probe;
 mod proxy;
 #[cfg(test)]
 mod seeded;
+#[cfg(all(feature = "std", not(loom)))]
+mod self_test;
 #[cfg(feature = "std")]
 mod sync;
 mod text;
@@ -66,6 +70,8 @@ pub use peal_device::{
 pub use probe::{Capability, CapabilityKind, probe, probe_path};
 #[cfg(all(feature = "std", not(loom)))]
 pub use proxy::Faults;
+#[cfg(all(feature = "std", not(loom)))]
+pub use self_test::self_test;
 pub use wire::share::MemoryKind;
 
 /// A time as device code counts it; one too long for that never passes.

@@ -47,6 +47,12 @@ impl Path {
         }
     }
 
+    /// Whether a NIC carries out its requests, and makes its atomics.
+    #[cfg(all(feature = "std", not(loom)))]
+    pub(crate) fn is_by_nic(self) -> bool {
+        matches!(self, Self::Verbs | Self::Mlx5)
+    }
+
     /// The path with this number.
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()

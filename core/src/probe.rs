@@ -66,7 +66,11 @@ impl Capability {
 /// It opens the GPU as making a context does, so it may wait for running kernels.
 pub fn probe(config: &Config) -> Vec<Capability> {
     let paths = Path::ALL.iter().map(|&path| probe_path(path, config));
-    paths.chain(features(cuda::load(), config)).collect()
+    let mut found: Vec<_> = paths.chain(features(cuda::load(), config)).collect();
+    if ["mlx5", "gpu"].iter().all(|name| found.iter().any(|row| row.name == *name && row.available)) {
+        found.push(Capability::new(CapabilityKind::Feature, "doorbell", gpu_doorbell(config)));
+    }
+    found
 }
 
 /// One path's entry of [`probe`]. It opens no GPU.
@@ -78,7 +82,7 @@ pub fn probe_path(path: Path, config: &Config) -> Capability {
             .map(|()| "queued requests between ranks of one process, with faults for testing".into()),
         Path::Tcp => tcp(config),
         Path::Verbs => verbs(config),
-        Path::Mlx5 => Err(lack("this build of peal does not have this path", "use tcp between hosts")),
+        Path::Mlx5 => mlx5(config),
     };
     Capability::new(CapabilityKind::Path, path.name(), finding)
 }
@@ -113,6 +117,30 @@ fn verbs(config: &Config) -> Finding {
     let connected = Context::new(&trial).and_then(|context| context.connect(&context.address()));
     connected.map_err(|why| lack(why.during(&nic), "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX"))?;
     Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
+}
+
+/// Connects a CPU rank to itself, which sends a request through the NIC.
+fn mlx5(config: &Config) -> Finding {
+    if config.mlx5 == Mode::No {
+        let why = "turned off by PEAL_MLX5, since it has not yet run on a physical NIC";
+        return Err(lack(why, "with a ConnectX NIC, run `peal info --self-test`, then set PEAL_MLX5=try"));
+    }
+    let trial = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
+    let connected = Context::new(&crate::self_test::only(Path::Mlx5, trial)).and_then(|context| {
+        context.connect(&context.address())?;
+        context.describe_mlx5()
+    });
+    let how = connected.map_err(|why| lack(why, "it needs rdma-core and a ConnectX NIC with an active port"))?;
+    Ok(format!("the calling threads post to a ConnectX NIC, which answers itself: {how}"))
+}
+
+/// Makes a context on the GPU, since only that shows whether the driver maps the doorbell.
+fn gpu_doorbell(config: &Config) -> Finding {
+    turned_on(config.gpu_doorbell, "PEAL_GPU_DOORBELL")?;
+    let trial = crate::self_test::only(Path::Mlx5, Config { gpu_doorbell: Mode::Yes, ..config.clone() });
+    let context =
+        Context::new(&trial).map_err(|why| lack(why, "until that is mended, a CPU thread rings if it can"))?;
+    context.describe_mlx5().map_err(driver_failed)
 }
 
 fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability> {

@@ -48,6 +48,8 @@ pub struct Setup {
 pub const SETUPS: &[Setup] = &[
     Setup { name: "mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Loopback },
     Setup { name: "loopback", placement: Placement::OneProcess, path: Path::Loopback, queued: Path::Loopback },
+    Setup { name: "mlx5", placement: Placement::OneProcess, path: Path::Mlx5, queued: Path::Mlx5 },
+    Setup { name: "mlx5_mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Mlx5 },
     Setup { name: "tcp", placement: Placement::OneProcess, path: Path::Tcp, queued: Path::Tcp },
     Setup { name: "processes_mapped", placement: Placement::Processes, path: Path::Mapped, queued: Path::Tcp },
     Setup { name: "processes_tcp", placement: Placement::Processes, path: Path::Tcp, queued: Path::Tcp },
@@ -61,6 +63,9 @@ static NIC: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("PEAL_TEST
 
 /// The two ends of the veth pair, in a range that is reserved for documentation.
 const ENDS: [(&str, &str); 2] = [("near", "192.0.2.1"), ("far", "192.0.2.2")];
+
+/// The ConnectX device of the setups that need one. `cargo xtask test mlx5` runs them over a model NIC.
+static MLX5: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("PEAL_TEST_MLX5").ok());
 
 /// Workers whose last case passed. Starting one takes longer than most cases, with CUDA or under emulation.
 static IDLE_SITES: Mutex<Vec<Site>> = Mutex::new(Vec::new());
@@ -83,6 +88,7 @@ impl Setup {
     pub fn runs_on(&self, device: Device) -> bool {
         (device == Device::Cpu || self.placement != Placement::Namespaces)
             && (self.queued != Path::Verbs || NIC.is_some())
+            && (self.queued != Path::Mlx5 || MLX5.is_some())
     }
 
     /// Whether its NIC is Soft-RoCE, which is slow, and whose guest has little memory to pin.
@@ -190,6 +196,9 @@ impl Fixture {
         }
         if self.setup.placement == Placement::Namespaces {
             all.push(("listen", ENDS[usize::from(self.sites.borrow().len() > 1)].1));
+        }
+        if let Some(nic) = MLX5.as_deref().filter(|_| self.setup.queued == Path::Mlx5) {
+            all.extend([("mlx5", "yes"), ("nic", nic)]);
         }
         all.extend(settings);
         let on_gpu = self.device == Device::Gpu && !settings.contains(&("device", "cpu"));

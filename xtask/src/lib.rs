@@ -6,6 +6,7 @@ pub mod debian;
 pub mod guest;
 pub mod header;
 pub mod install;
+pub mod model_nic;
 pub mod process;
 pub mod ptx;
 pub mod tally;

@@ -67,6 +67,10 @@ fn forcing(path: Path, config: &Config) -> Result<Config> {
         Path::Mapped => (Mode::Yes, Mode::Yes, Mode::No),
         Path::Loopback => (Mode::No, Mode::Yes, Mode::No),
         Path::Tcp => (Mode::No, Mode::No, Mode::Yes),
+        Path::Mlx5 => {
+            config.mlx5 = Mode::Yes;
+            (Mode::No, Mode::No, Mode::No)
+        }
         _ => bail!("the demo cannot ask for this path"),
     };
     Ok(config)

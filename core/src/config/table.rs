@@ -77,6 +77,10 @@ settings! {
     mapped: Mode = Mode::Try, ModeName;
     /// Whether queued requests to a context of the same process go by the in-process link.
     loopback: Mode = Mode::Try, ModeName;
+    /// Whether the calling threads post to a ConnectX NIC themselves. This path has not yet run on a physical NIC.
+    mlx5: Mode = Mode::No, ModeName;
+    /// Whether on `mlx5` the GPU rings the NIC's doorbell itself. Otherwise a CPU thread rings for it.
+    gpu_doorbell: Mode = Mode::Try, ModeName;
     /// Whether queued requests go to an RDMA NIC, posted by the proxy through libibverbs.
     verbs: Mode = Mode::Try, ModeName;
     /// Whether queued requests go by TCP. With `no`, the context opens no TCP port.

@@ -11,20 +11,27 @@ use crate::plane::Id;
 use crate::proxy::{Carrier, Faults, LoopbackLink, Outlet};
 use crate::verbs::{Role, Sender};
 use crate::wire::Address;
-use crate::{Error, Mode, Path, Result, Status};
+use crate::{Error, Mode, Path, Result, Status, mlx5};
 
 /// What became of one path. The inner error is a reason to try the next; the outer one is final.
-type Attempt = Result<Result<(Opening, Outlet)>>;
+type Attempt = Result<Result<(Opening, Consumer)>>;
+
+/// What takes a peer's requests from their queues.
+pub(super) enum Consumer {
+    Proxy(Outlet),
+    Nic(mlx5::Link),
+}
 
 /// Opens the control connection, and the first queued path that both contexts offer and that works.
-pub(super) fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Outlet)> {
+pub(super) fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Consumer)> {
     let (config, mut passed_over) = (context.config(), Vec::new());
     // A NIC goes first, even within a process, so that it makes the atomics of all of a context's peers or of none.
-    for (path, mode) in [(Path::Verbs, config.verbs), (Path::Loopback, config.loopback), (Path::Tcp, config.tcp)] {
+    let by_nic = [(Path::Mlx5, config.mlx5), (Path::Verbs, config.verbs)];
+    for (path, mode) in by_nic.into_iter().chain([(Path::Loopback, config.loopback), (Path::Tcp, config.tcp)]) {
         let why = match objection(context.shared(), address, path, mode) {
             Some(why) => why,
             None => match attempt(context, address, slot, path)? {
-                Ok((opening, outlet)) => return Ok((Opening { passed_over, ..opening }, outlet)),
+                Ok((opening, consumer)) => return Ok((Opening { passed_over, ..opening }, consumer)),
                 Err(why) => {
                     log::warn!("passing over {path} for a peer: {why}");
                     format!("failed: {why}")
@@ -50,13 +57,13 @@ fn objection(shared: &Shared, address: &Address, path: Path, mode: Mode) -> Opti
     };
     let why = match (path, mode) {
         (_, Mode::No) => "is turned off here",
-        (Path::Verbs, _) if let Err(why) = &shared.rdma => return Some(format!("is unavailable here: {why}")),
+        _ if let Some(why) = shared.why_no_nic(path) => return Some(format!("is unavailable here: {why}")),
         (Path::Loopback, _) if !is_neighbour => "reaches only contexts of this process",
         _ if !address.paths.contains(path) => "is not offered by the peer",
-        (Path::Verbs, Mode::Try) if config.loopback == Mode::Yes || config.tcp == Mode::Yes => {
+        (Path::Mlx5 | Path::Verbs, Mode::Try) if [config.verbs, config.loopback, config.tcp].contains(&Mode::Yes) => {
             "gives way to a path that is set to yes"
         }
-        (Path::Verbs, Mode::Try) if is_secluded() => "is not needed: the peer listens only on this host",
+        (Path::Mlx5 | Path::Verbs, Mode::Try) if is_secluded() => "is not needed: the peer listens only on this host",
         _ => return None,
     };
     Some(why.into())
@@ -64,10 +71,15 @@ fn objection(shared: &Shared, address: &Address, path: Path, mode: Mode) -> Opti
 
 fn attempt(context: &Context, address: &Address, slot: Id, path: Path) -> Attempt {
     let shared = context.shared();
-    let lease = match (path == Path::Verbs).then(|| shared.rdma_for_new_peer()?.pool.lease(Role::Initiator)).transpose()
-    {
-        Ok(lease) => lease,
-        Err(why) => return Ok(Err(why)),
+    let lease = (path == Path::Verbs).then(|| shared.rdma_for_new_peer()?.verbs()?.pool.lease(Role::Initiator));
+    let link = (path == Path::Mlx5).then(|| {
+        let pool = shared.rdma_for_new_peer()?.mlx5.clone()?;
+        // SAFETY: a slot is handed out only when nothing of its last peer is left.
+        unsafe { mlx5::Link::new(&pool, slot.index) }
+    });
+    let (lease, link) = match (lease.transpose(), link.transpose()) {
+        (Ok(lease), Ok(link)) => (lease, link),
+        (Err(why), _) | (_, Err(why)) => return Ok(Err(why)),
     };
     let faults = (path == Path::Loopback).then(Faults::default);
     let (ours, theirs) = faults.as_ref().map(LoopbackLink::pair).unzip();
@@ -76,20 +88,21 @@ fn attempt(context: &Context, address: &Address, slot: Id, path: Path) -> Attemp
     let channels = shared.config.channels * shared.sides.iter().count() as u32;
     let mut extra = meeting.as_ref().map(|meeting| meeting.ticket).unwrap_or_default().to_vec();
     extra.extend(lease.iter().flat_map(|lease| lease.greeting()));
+    extra.extend(link.iter().flat_map(mlx5::Link::greeting));
     let (outbound, welcome) = match context.control().connect(address, Hello { path, channels, extra }) {
-        Err(why) if why.status() == Status::Unsupported && lease.is_some() => return Ok(Err(why)),
+        Err(why) if why.status() == Status::Unsupported && path.is_by_nic() => return Ok(Err(why)),
         connected => connected?,
     };
-    let outlet = match (lease, ours) {
-        (Some(lease), _) => match Sender::connect(lease, &welcome.extra) {
-            Ok(sender) => Outlet::Nic(Box::new(sender)),
-            Err(why) => return Ok(Err(why)),
-        },
-        (None, Some(link)) => {
-            link.wake_on_arrival(shared.proxy.alarm().clone());
-            Outlet::Frames(Carrier::Loopback(Box::new(link)))
+    let connected = match (link, lease, ours) {
+        (Some(link), ..) => link.connect(&welcome.extra).map(Consumer::Nic),
+        (_, Some(lease), _) => {
+            Sender::connect(lease, &welcome.extra).map(|sender| Consumer::Proxy(Outlet::Nic(Box::new(sender))))
         }
-        (None, None) => Outlet::Frames(Carrier::Tcp(outbound.open_data_stream()?)),
+        (.., Some(link)) => {
+            link.wake_on_arrival(shared.proxy.alarm().clone());
+            Ok(Consumer::Proxy(Outlet::Frames(Carrier::Loopback(Box::new(link)))))
+        }
+        _ => Ok(Consumer::Proxy(Outlet::Frames(Carrier::Tcp(outbound.open_data_stream()?)))),
     };
     let why_never_mapped = match (shared.config.mapped, address.paths.contains(Path::Mapped)) {
         (Mode::No, _) => Some("PEAL_MAPPED is no"),
@@ -97,5 +110,6 @@ fn attempt(context: &Context, address: &Address, slot: Id, path: Path) -> Attemp
         _ => None,
     };
     let (identity, neighbour, passed_over) = (address.identity, meeting.and_then(Meeting::finish), Vec::new());
-    Ok(Ok((Opening { slot, identity, path, passed_over, neighbour, faults, why_never_mapped, outbound }, outlet)))
+    let opening = Opening { slot, identity, path, passed_over, neighbour, faults, why_never_mapped, outbound };
+    Ok(connected.map(|consumer| (opening, consumer)))
 }

@@ -11,7 +11,6 @@ use super::shared::Shared;
 use crate::control::{Handler, Hello, Welcome};
 use crate::proxy::Carrier;
 use crate::sync::Mutex;
-use crate::verbs::Lease;
 use crate::{Error, Identity, Mode, Path, Result, Status};
 
 /// The most channels that a session can have: a context's, for each of its two sides.
@@ -23,8 +22,8 @@ struct Visitor {
     awaits_stream: bool,
     /// Only a peer in another process needs file descriptors.
     is_neighbour: bool,
-    /// On the `verbs` path, the queue pairs that answer it.
-    lease: Option<Lease>,
+    /// On a path through the NIC, the queue pairs that answer it until they are dropped.
+    lease: Option<Box<dyn Send>>,
 }
 
 pub(super) struct Desk {
@@ -65,8 +64,8 @@ impl Handler for Desk {
         let (ticket, details) = hello.extra.split_at_checked(TICKET_LEN).unwrap_or_default();
         let (mut lease, mut extra) = (None, Vec::new());
         match (hello.path, Meeting::attend(ticket, &self.shared)) {
-            (Path::Verbs, _) => {
-                let accepted = self.shared.rdma_for_new_peer().and_then(|rdma| rdma.pool.accept(details));
+            (path @ (Path::Mlx5 | Path::Verbs), _) => {
+                let accepted = self.shared.rdma_for_new_peer().and_then(|rdma| rdma.accept(path, details));
                 // This status tells the peer that another path may work.
                 let refuse = |why| Error::new(Status::Unsupported, format_args!("at the peer: {why}"));
                 (lease, extra) = accepted.map(|(lease, extra)| (Some(lease), extra)).map_err(refuse)?;

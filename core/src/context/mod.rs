@@ -158,11 +158,16 @@ impl Context {
         self.shared().gpu.as_ref()
     }
 
+    /// On `mlx5`, its NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
+    pub fn describe_mlx5(&self) -> Result<String> {
+        Ok(self.shared().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
+    }
+
     /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
     pub fn address(&self) -> Vec<u8> {
         let mut address = self.control().address();
-        if self.shared().rdma.is_ok() {
-            address.paths.insert(Path::Verbs);
+        for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.shared().why_no_nic(path).is_none()) {
+            address.paths.insert(path);
         }
         address.to_bytes()
     }

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use peal_device::{PeerHandle, Thread};
 
+use super::dial::Consumer;
 use super::errands::log_failure;
 use super::session::Session;
 use super::shared::Both;
 use super::slots::Retired;
 use super::{Context, Remote, dial};
 use crate::plane::QueueOptions;
-use crate::proxy::Faults;
+use crate::proxy::{Faults, Outlet};
 use crate::wire::Address;
-use crate::{Error, Path, Result, Status};
+use crate::{Error, Path, Result, Status, mlx5};
 
 /// How long disconnecting waits for what has been posted to arrive.
 const LINGER: Duration = Duration::from_secs(1);
@@ -43,21 +44,16 @@ impl Peer {
     pub(super) fn connect(context: &Context, address: &Address) -> Result<Self> {
         let shared = context.shared();
         let slot = shared.slots.take(shared)?;
-        let unused = Retired { id: slot, remains: None, neighbour: None };
-        let (opening, outlet) = dial::open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
+        let unused = Retired { id: slot, was_open: false, remains: None, neighbour: None };
+        let (opening, consumer) = dial::open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
         let session = Session::new(shared, opening);
-
-        let (start, mut ends) = (shared.first_index, Vec::new());
-        for side in shared.sides.iter() {
-            let neighbour = session.neighbour.as_ref().filter(|_| side.is_on_gpu());
-            let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
-            let rdma = shared.rdma.as_ref().ok().filter(|_| session.path == Path::Verbs);
-            let results_key = rdma.map_or(0, |rdma| rdma.results_key(side));
-            // SAFETY: a slot is handed out only when nothing of its last peer is left.
-            ends.extend(unsafe { side.open_queues(slot.index, QueueOptions { start, peer_inbox, results_key }) }?);
-        }
-        shared.proxy.engine().add_outbound(session.outbound.id(), outlet, ends, start, session.reporter())?;
-        shared.proxy.alarm().ring_surely();
+        // SAFETY: a slot is handed out only when nothing of its last peer is left.
+        unsafe {
+            match consumer {
+                Consumer::Proxy(outlet) => session.open_for_proxy(outlet),
+                Consumer::Nic(link) => session.open_for_nic(link),
+            }
+        }?;
         // A loss before this point may have found no queue to fail.
         session.outbound.check()?;
         let handles = shared.sides.try_map(|side| side.describe_peer(slot))?;
@@ -100,6 +96,7 @@ impl Peer {
 
     /// The first channel that has failed, for kernels or for host threads, and why.
     pub fn failure(&self) -> Result<Option<Failure>> {
+        self.session.hear_nic()?;
         let found = self.session.shared.sides.try_map(|side| side.first_failure(self.session.slot.index))?;
         let first = found.iter().flatten().min_by_key(|(channel, _)| *channel);
         Ok(first.map(|&(channel, status)| Failure { channel, status, message: self.session.cause(status, channel) }))
@@ -127,7 +124,8 @@ impl Peer {
             return Ok(());
         }
         self.session.shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(self.session.outbound.id()));
-        self.session.disconnect()
+        let lingered = self.session.link.lock().as_ref().map_or(Ok(true), |link| link.wait_until_idle(LINGER));
+        self.session.disconnect().and(lingered.map(drop))
     }
 }
 
@@ -147,6 +145,48 @@ impl fmt::Debug for Peer {
 }
 
 impl Session {
+    /// # Safety
+    /// Nothing of the slot's last peer is left.
+    unsafe fn open_for_proxy(self: &Arc<Self>, outlet: Outlet) -> Result<()> {
+        let (shared, mut ends) = (&self.shared, Vec::new());
+        let verbs = shared.rdma.as_ref().ok().and_then(|rdma| rdma.verbs.as_ref().ok());
+        let (start, verbs) = (shared.first_index, verbs.filter(|_| self.path == Path::Verbs));
+        for side in shared.sides.iter() {
+            let neighbour = self.neighbour.as_ref().filter(|_| side.is_on_gpu());
+            let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
+            let results_key = verbs.map_or(0, |verbs| verbs.results_key(side));
+            let options = QueueOptions { start, peer_inbox, results_key };
+            // SAFETY: the caller's promise.
+            ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
+        }
+        shared.proxy.engine().add_outbound(self.outbound.id(), outlet, ends, start, self.reporter())?;
+        shared.proxy.alarm().ring_surely();
+        Ok(())
+    }
+
+    /// # Safety
+    /// As above.
+    unsafe fn open_for_nic(&self, link: mlx5::Link) -> Result<()> {
+        let start = link.start(self.shared.first_index);
+        self.shared.sides.try_each(|side| {
+            // SAFETY: the caller's promise, and the context keeps the rings.
+            unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
+        })?;
+        *self.link.lock() = Some(link);
+        Ok(())
+    }
+
+    /// Fails the channels that the NIC has failed, and records why. No proxy watches them.
+    fn hear_nic(&self) -> Result<()> {
+        let failed = self.link.lock().as_ref().map_or(Ok(Vec::new()), mlx5::Link::failed_channels)?;
+        for (on_gpu, channel, error) in failed {
+            let side = if on_gpu { self.shared.sides.for_kernels() } else { &self.shared.sides.host };
+            side.fail_channel(self.slot.index, channel, error.status())?;
+            self.causes.lock().channels.entry(channel).or_insert(error);
+        }
+        Ok(())
+    }
+
     /// Why a channel failed with this status.
     fn cause(&self, status: Status, channel: u32) -> String {
         let causes = self.causes.lock();
@@ -165,6 +205,7 @@ impl Session {
     pub(super) fn explain(&self, status: Status, channel: u32) -> Error {
         match status {
             Status::PeerLost | Status::RemoteAccess | Status::ChannelFailed => {
+                log_failure(self.hear_nic());
                 let failed = self.shared.sides.host.first_failure(self.slot.index).ok().flatten();
                 let channel = failed.filter(|_| channel == crate::ALL_CHANNELS).map_or(channel, |(first, _)| first);
                 let cause = self.cause(status, channel);

@@ -1,4 +1,4 @@
-//! What a context keeps for the `verbs` path.
+//! What a context keeps for the two paths through a NIC. They share its device, and so its regions' keys.
 
 use std::sync::Arc;
 
@@ -7,45 +7,92 @@ use crate::cuda::Gpu;
 use crate::memory::Registration;
 use crate::plane::Side;
 use crate::verbs::{Access, MemoryRegion, Nic, Pool, Station, Verbs};
-use crate::{Config, Error, MemoryKind, Mode, Result, Status};
+use crate::{Config, Error, MemoryKind, Mode, Path, Result, Status, mlx5};
 
+/// Each path is there, or has a reason why not. At least one is there.
 pub(super) struct Rdma {
     station: Arc<Station>,
+    pub mlx5: Result<Arc<mlx5::Pool>>,
+    pub verbs: Result<Proxied>,
+}
+
+/// The `verbs` path.
+pub(super) struct Proxied {
     pub pool: Arc<Pool>,
     /// The cells in which the NIC leaves the old values of atomics.
     results: Both<(MemoryRegion, Arc<Side>)>,
 }
 
-impl Rdma {
-    /// The inner error is why the context does without; the outer one is final.
-    pub fn open(
-        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
-        config: &Config,
-        gpu: Option<&Arc<Gpu>>,
-        sides: &Both<Arc<Side>>,
-    ) -> Result<Result<Self>> {
-        if config.verbs == Mode::No {
-            return Ok(Err(Error::new(Status::Unsupported, "PEAL_VERBS is no")));
-        }
-        let opened = verbs().and_then(|verbs| Nic::choose(&verbs, config, gpu.map(|gpu| &**gpu))).and_then(|nic| {
-            let station = Station::on(nic, config, gpu)?;
-            let results = sides.try_map(|side| {
-                let (address, len) = side.result_cells();
-                // SAFETY: the side is kept beside the registration, and the cells are there for a consumer to write.
-                Ok((unsafe { MemoryRegion::host(&station.nic.domain, address, len, Access::Local) }?, side.clone()))
-            })?;
-            Ok(Self { pool: Pool::new(&station, config)?, station, results })
-        });
-        match opened {
-            Err(why) if config.verbs == Mode::Yes => Err(why.during("PEAL_VERBS is yes")),
-            opened => Ok(opened),
-        }
+impl Proxied {
+    fn new(station: &Arc<Station>, config: &Config, sides: &Both<Arc<Side>>) -> Result<Self> {
+        let results = sides.try_map(|side| {
+            let (address, len) = side.result_cells();
+            // SAFETY: the side is kept beside the registration, and the cells are there for a consumer to write.
+            Ok((unsafe { MemoryRegion::host(&station.nic.domain, address, len, Access::Local) }?, side.clone()))
+        })?;
+        Ok(Self { pool: Pool::new(station, config)?, results })
     }
 
     /// The key of a side's result cells.
     pub fn results_key(&self, side: &Side) -> u32 {
         let (region, _) = if side.is_on_gpu() { self.results.for_kernels() } else { &self.results.host };
         region.keys().local
+    }
+}
+
+/// Opens a path as far as its setting asks. The inner error is why the context does without; the outer one is final.
+fn open_if<T>(mode: Mode, variable: &str, open: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
+    match mode {
+        Mode::No => Ok(Err(Error::new(Status::Unsupported, format_args!("{variable} is no")))),
+        Mode::Try => Ok(open()),
+        Mode::Yes => open().map(Ok).map_err(|why| why.during(format_args!("{variable} is yes"))),
+    }
+}
+
+impl Rdma {
+    /// The inner error is why the context does without a NIC; the outer one is final.
+    pub fn open(
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        config: &Config,
+        gpu: Option<&Arc<Gpu>>,
+        sides: &Both<Arc<Side>>,
+    ) -> Result<Result<Self>> {
+        let (library, near) = (std::cell::LazyCell::new(verbs), gpu.map(|gpu| &**gpu));
+        let direct = open_if(config.mlx5, "PEAL_MLX5", || {
+            let station = Station::on(mlx5::choose_nic(&(*library).clone()?, config, near)?, config, gpu)?;
+            // SAFETY: that is where the NIC came from.
+            Ok((unsafe { mlx5::Pool::new(&station, config, gpu) }?, station))
+        })?;
+        let mut station = direct.as_ref().ok().map(|(_, station)| station.clone());
+        let verbs = open_if(config.verbs, "PEAL_VERBS", || {
+            let shared = match station.clone() {
+                Some(shared) => shared,
+                None => Station::on(Nic::choose(&(*library).clone()?, config, near)?, config, gpu)?,
+            };
+            Proxied::new(&shared, config, sides).inspect(|_| station = Some(shared))
+        })?;
+        Ok(match (station, direct.map(|(pool, _)| pool), verbs) {
+            (Some(station), mlx5, verbs) => Ok(Self { station, mlx5, verbs }),
+            (None, Err(why), _) if config.mlx5 != Mode::No => Err(why),
+            (None, _, verbs) => Err(verbs.err().ok_or(Status::Internal)?),
+        })
+    }
+
+    /// Why the context lacks `mlx5` or `verbs`, if it does.
+    pub fn why_not(&self, path: Path) -> Option<&Error> {
+        if path == Path::Mlx5 { self.mlx5.as_ref().err() } else { self.verbs.as_ref().err() }
+    }
+
+    /// Connects queue pairs to those of a peer's hello. Gives what keeps them so, and their part of the welcome.
+    pub fn accept(&self, path: Path, hello: &[u8]) -> Result<(Box<dyn Send>, Vec<u8>)> {
+        match path {
+            Path::Mlx5 => self.mlx5.clone()?.accept(hello).map(|(pairs, welcome)| (Box::new(pairs) as _, welcome)),
+            _ => self.verbs()?.pool.accept(hello).map(|(pairs, welcome)| (Box::new(pairs) as _, welcome)),
+        }
+    }
+
+    pub fn verbs(&self) -> Result<&Proxied> {
+        self.verbs.as_ref().map_err(Clone::clone)
     }
 
     /// Gives a region's memory to the NIC.

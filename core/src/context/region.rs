@@ -19,7 +19,7 @@ use crate::plane::Id;
 use crate::proxy::{Addresses, region_number};
 use crate::wire::Token;
 use crate::wire::key::Key;
-use crate::{Backing, Error, MemoryKind, Mode, Result, Status};
+use crate::{Backing, Error, MemoryKind, Mode, Path, Result, Status};
 
 /// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
 pub(super) const OWNER_HAS_GPU: u32 = 1;
@@ -72,17 +72,21 @@ impl Region {
             |rdma: &Rdma| unsafe { rdma.register(&registration, shared.gpu.as_ref(), shared.config.dma_buf) };
         let nic = match shared.rdma.as_ref().ok().map(register).transpose() {
             Err(why) if shared.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
+            Err(why) if shared.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
             nic => nic.inspect_err(|why| log::warn!("{why}")),
         };
         let memory = Arc::new(Memory { nic, short_copy, registration });
         let id = shared.exports.insert(secret, memory.clone())?;
         // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
         unsafe { shared.proxy.engine().regions().insert(id, start, len, memory.nic_keys().map(|keys| keys.local)) };
+        // A region has one key for all peers, and on `mlx5` no proxy stands between it and the NIC.
+        let alias = memory.nic_keys().filter(|_| shared.why_no_nic(Path::Mlx5).is_none()).map(|keys| keys.local);
+        alias.into_iter().for_each(|key| shared.proxy.engine().regions().alias(id, key));
 
         let (handles, memory, fds) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory), OnceLock::new());
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, fds, context: context.clone() };
         region.handles = shared.sides.try_map(|side| {
-            let (address, key) = (start.for_poster(side.is_on_gpu()), region_number(id));
+            let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
             let flags = if start.cpu == 0 { 0 } else { CONSUMER_READS };
             side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
         })?;

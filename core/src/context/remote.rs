@@ -112,10 +112,11 @@ impl Remote {
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
     fn describe(&self, key: &Key, id: Id) -> Result<Both<RemoteHandle>> {
-        let is_by_nic = self.session.path == Path::Verbs;
-        let (address, memory_key) = match is_by_nic {
-            true => (key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 }, key.nic_key),
-            false => (self.skew, key.region),
+        let is_by_nic = self.session.path.is_by_nic();
+        let (address, memory_key) = match self.session.path {
+            Path::Mlx5 => (key.address, key.nic_key),
+            Path::Verbs => (key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 }, key.nic_key),
+            _ => (self.skew, key.region),
         };
         self.session.shared.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();

@@ -14,7 +14,7 @@ use crate::plane::{Id, Table};
 use crate::proxy::{Faults, Reporter, Trouble};
 use crate::sync::Mutex;
 use crate::wire::key::Key;
-use crate::{Error, Identity, Path, Result, Status};
+use crate::{Error, Identity, Path, Result, Status, mlx5};
 
 /// A region of the peer that has been imported and not revoked, or is still held.
 struct Known {
@@ -54,6 +54,8 @@ pub(super) struct Session {
     /// Why nothing of this peer is mapped, if a setting says so.
     pub why_never_mapped: Option<&'static str>,
     pub causes: Mutex<Causes>,
+    /// On `mlx5`, its queue pairs until the peer is lost or disconnected.
+    pub link: Mutex<Option<mlx5::Link>>,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
     ledger: Mutex<Ledger>,
     /// Declared before `outbound`: cached mappings close before the owner hears that its regions are free.
@@ -87,6 +89,7 @@ impl Session {
             faults,
             why_never_mapped,
             causes: Mutex::new(Causes::default()),
+            link: Mutex::new(None),
             ledger: Mutex::new(Ledger::default()),
             _cache: shared.mapper.connect(identity),
             outbound,
@@ -119,6 +122,7 @@ impl Session {
     pub fn lose(&self, error: Error) -> Result<()> {
         self.causes.lock().link.get_or_insert(error);
         self.shared.proxy.engine().close_outbound(self.outbound.id());
+        *self.link.lock() = None;
         self.shared.sides.try_each(|side| side.fail_peer(self.slot.index, Status::PeerLost))
     }
 
@@ -206,6 +210,9 @@ impl Drop for Session {
             log_failure(shared.mapper.evict(&known.key).map(drop));
         }
         let remains = shared.proxy.engine().remove_outbound(self.outbound.id());
-        shared.slots.retire(Retired { id: self.slot, remains, neighbour: self.neighbour.take() });
+        // The queue pairs go back before their slot does.
+        *self.link.lock() = None;
+        let was_open = remains.is_some() || self.path == Path::Mlx5;
+        shared.slots.retire(Retired { id: self.slot, was_open, remains, neighbour: self.neighbour.take() });
     }
 }

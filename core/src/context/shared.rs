@@ -19,7 +19,7 @@ use crate::plane::{Ids, Side};
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::sync::Mutex;
 use crate::verbs::Verbs;
-use crate::{Config, Identity, Result};
+use crate::{Config, Error, Identity, Path, Result};
 
 const KERNELS: &str = include_str!("../cuda/kernels.ptx");
 
@@ -129,6 +129,11 @@ impl Shared {
             sessions: Mutex::new(HashMap::new()),
             aborted: AtomicBool::new(false),
         })
+    }
+
+    /// Why the context lacks this path, if it is one through a NIC.
+    pub fn why_no_nic(&self, path: Path) -> Option<&Error> {
+        self.rdma.as_ref().map_or_else(Some, |rdma| rdma.why_not(path)).filter(|_| path.is_by_nic())
     }
 
     /// The NIC, unless a new peer should go another way because it cannot reach one of the regions.

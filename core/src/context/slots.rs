@@ -13,6 +13,8 @@ use crate::{Error, Result, Status};
 /// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
 pub(super) struct Retired {
     pub id: Id,
+    /// If not, no handle of it was ever given out.
+    pub was_open: bool,
     pub remains: Option<Remains>,
     /// Such a kernel may also still look at this one's inbox.
     pub neighbour: Option<Neighbour>,
@@ -32,11 +34,7 @@ impl Slots {
     }
 
     pub fn retire(&self, retired: Retired) {
-        match retired.remains {
-            Some(_) => self.retired.lock().push(retired),
-            // No handle of it was ever given out.
-            None => self.free.lock().give_back(retired.id),
-        }
+        if retired.was_open { self.retired.lock().push(retired) } else { self.free.lock().give_back(retired.id) }
     }
 
     /// A slot that no poster can write. Used ones are taken only when there is no other, and only once every kernel
@@ -50,7 +48,7 @@ impl Slots {
         }
         outlast_kernels(shared)?;
         let retired: Vec<_> = self.retired.lock().drain(..count).collect();
-        for Retired { id, remains, neighbour } in retired {
+        for Retired { id, remains, neighbour, .. } in retired {
             // SAFETY: the kernels have ended, and host threads post only through a live peer.
             remains.into_iter().for_each(|remains| unsafe { shared.proxy.engine().sweep(remains) });
             drop(neighbour);

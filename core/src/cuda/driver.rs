@@ -249,6 +249,8 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn free_pinned(&self, addr: u64) -> DriverResult;
     /// `cuMemHostRegister`, portable and mapped.
     unsafe fn register_host(&self, addr: u64, len: u64) -> DriverResult;
+    /// The same for a device's registers, which the driver allows only with an option of its kernel module.
+    unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult;
     /// `cuMemHostUnregister`. It waits for running kernels.
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult;
     /// `cuPointerGetAttributes`: `None` if the driver does not know the address.

@@ -101,6 +101,12 @@ impl Block {
         Ok(Self { addr: raw.next_multiple_of(align), len, backing: Backing::Plain { why }, storage })
     }
 
+    /// The same plain block, with another reason for being so.
+    #[cfg(not(loom))]
+    pub(crate) fn plain_because(self, why: String) -> Self {
+        Self { backing: Backing::Plain { why }, ..self }
+    }
+
     /// Pinned host memory on a page boundary, which has one address on the CPU and on every GPU.
     pub fn pinned(gpu: &Arc<Gpu>, len: u64) -> Result<Self> {
         let page = page_size();

@@ -17,7 +17,7 @@ use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
 use peal_device::sys::{IdleHook, Word32, Word64};
 use peal_device::wait::Rank;
 use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
-pub(crate) use queues::{ConsumerEnd, QueueOptions};
+pub(crate) use queues::{ConsumerEnd, NicEnd, QueueOptions};
 
 use crate::cuda::Gpu;
 use crate::memory::{Block, page_size};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use peal_device::inbox::Inbox;
-use peal_device::queue::{IN_HOST_MEMORY, Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
+use peal_device::queue::{IN_HOST_MEMORY, Links, Nudge, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
 use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::sys::{Order, Word32, Word64};
 use peal_device::wqe::{self, Completion, Slot};
@@ -21,6 +21,18 @@ pub(crate) struct QueueOptions {
     pub peer_inbox: *const Inbox,
     /// The memory key of the result cells.
     pub results_key: u32,
+}
+
+/// What posters use of a queue that a NIC consumes, in place of what a side has for its proxy.
+pub(crate) struct NicEnd {
+    pub slots: *const Slot,
+    pub record: *const Word32,
+    pub doorbell: *const Word64,
+    pub qp_number: u32,
+    pub completion: *const Completion,
+    pub results: *const Word64,
+    pub results_key: u32,
+    pub nudges: (*const Nudge, u32),
 }
 
 impl Side {
@@ -42,16 +54,14 @@ impl Side {
     /// # Safety
     /// No poster or consumer of the slot's last peer is left, and its staging has been returned.
     pub unsafe fn open_queues(self: &Arc<Self>, peer: u32, options: QueueOptions) -> Result<Vec<ConsumerEnd>> {
-        let (near, far, stride) = (self.near_block.addr(), self.far_block.addr(), self.near.marks_stride);
-        let marks_of =
-            |channel| self.near.marks.ptr(near, u64::from(self.queue_index(peer, channel)) * u64::from(stride));
+        let near = self.near_block.addr();
         let ends: Vec<_> = (0..self.mint.channels).map(|channel| ConsumerEnd::new(self, peer, channel)).collect();
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
             end.record().store(wqe::record(options.start), Order::SysRelaxed);
             end.completion().reset(options.start);
             let ring = Ring {
                 slots: end.slots,
-                marks: marks_of(channel),
+                marks: self.marks(peer, channel),
                 record: end.record,
                 doorbell: std::ptr::null(),
                 depth: self.depth,
@@ -69,19 +79,52 @@ impl Side {
             // SAFETY: all are in this side's blocks, but for the peer's inbox, which the caller keeps alive.
             unsafe { Queue::new(ring, links, options.start) }
         });
-        let queues: Vec<_> = queues.collect();
-        let marks = (0..stride).map(|word| initial_marks(word % mark_words(self.depth), options.start, self.depth));
-        let marks: Vec<_> = marks.cycle().take(ends.len() * stride as usize).map(Word64::new).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.install(peer, &queues.collect::<Vec<_>>(), options.start) }.map(|()| ends)
+    }
+
+    /// Opens the queues of a peer's slot over a NIC's own rings, which lie in the same kind of memory as the posters.
+    ///
+    /// # Safety
+    /// As for [`Side::open_queues`]. There is an end for each channel, set for `start`, that outlasts every poster.
+    pub unsafe fn open_nic_queues(&self, peer: u32, ends: &[NicEnd], start: u32) -> Result<()> {
+        let near = self.near_block.addr();
+        let (rank, credit) = (self.near.rank.ptr(near, 0_u32), self.near.credits.ptr(near, peer));
+        let queues = ends.iter().zip(0..).map(|(end, channel)| {
+            let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nudges } = *end;
+            let marks = self.marks(peer, channel);
+            let ring = Ring { slots, marks, record, doorbell, depth: self.depth, qp_number, flags: 0 };
+            let links = Links { completion, rank, credit, peer_inbox: std::ptr::null(), results, results_key };
+            // SAFETY: the caller's promise.
+            unsafe {
+                let mut queue = Queue::new(ring, links, start);
+                queue.set_nudges(nudges.0, nudges.1);
+                queue
+            }
+        });
+        // SAFETY: the caller's promise.
+        unsafe { self.install(peer, &queues.collect::<Vec<_>>(), start) }
+    }
+
+    fn marks(&self, peer: u32, channel: u32) -> *const Word64 {
+        let first = u64::from(self.queue_index(peer, channel)) * u64::from(self.near.marks_stride);
+        self.near.marks.ptr(self.near_block.addr(), first)
+    }
+
+    /// Writes a slot's queues, with fresh marks and credit. Nobody may be using the slot.
+    unsafe fn install(&self, peer: u32, queues: &[Queue], start: u32) -> Result<()> {
+        let (near, far, stride) = (self.near_block.addr(), self.far_block.addr(), self.near.marks_stride);
+        let marks = (0..stride).map(|word| initial_marks(word % mark_words(self.depth), start, self.depth));
+        let marks: Vec<_> = marks.cycle().take(queues.len() * stride as usize).map(Word64::new).collect();
         let returned = self.far.returned_counts.ptr(far, peer).cast::<Word32>();
         let [taken, known_returned, polling] = Default::default();
         // SAFETY: the caller's promise that nobody uses the slot.
         unsafe {
             (*returned).store(0, Order::SysRelaxed);
             self.write(self.near.credits.ptr(near, peer), &[Credit { taken, known_returned, polling, returned }])?;
-            self.write(marks_of(0), &marks)?;
-            self.write(self.queue(peer, 0), &queues)?;
+            self.write(self.marks(peer, 0), &marks)?;
+            self.write(self.queue(peer, 0), queues)
         }
-        Ok(ends)
     }
 
     /// Fails a channel, so that posts there fail at once.

@@ -1,5 +1,7 @@
 //! The regions as the proxy knows them, and its checks on each request.
 
+use std::collections::HashMap;
+
 use peal_device::inbox::Mark;
 
 use crate::plane::Id;
@@ -68,11 +70,13 @@ impl Entry {
 pub(crate) struct Regions {
     entries: Vec<Option<Entry>>,
     sessions: u32,
+    /// The numbers of regions that our own requests name by their key at the NIC, as `mlx5` needs.
+    aliases: HashMap<u32, u32>,
 }
 
 impl Regions {
     pub(super) fn new(capacity: u32, sessions: u32) -> Self {
-        Self { entries: (0..capacity).map(|_| None).collect(), sessions }
+        Self { entries: (0..capacity).map(|_| None).collect(), sessions, aliases: HashMap::new() }
     }
 
     /// # Safety
@@ -83,11 +87,18 @@ impl Regions {
             Some(Entry { number, start, length, nic_key, admitted, pins: 0, last_mark: 0 });
     }
 
+    /// Lets our own requests name a region by its key at the NIC.
+    pub fn alias(&mut self, id: Id, nic_key: u32) {
+        self.aliases.insert(nic_key, region_number(id));
+    }
+
     /// Refuses new requests, and forgets the region if no earlier one still uses it.
     pub(super) fn try_remove(&mut self, id: Id, applied: Mark) -> bool {
         let entry = &mut self.entries[id.index as usize];
         entry.take_if(|entry| {
-            entry.number = None;
+            if entry.number.take().is_some() {
+                entry.nic_key.iter().for_each(|key| _ = self.aliases.remove(key));
+            }
             entry.pins == 0 && entry.last_mark <= applied
         });
         entry.is_none()
@@ -125,16 +136,20 @@ impl Regions {
 
     /// Checks the local end of one of our own requests.
     #[inline]
-    pub(super) fn for_poster(&self, on_gpu: bool, number: u32, address: u64, bytes: u64) -> Option<Place> {
-        let (index, entry) = self.find(number)?;
-        entry.place(index, address.checked_sub(entry.start.for_poster(on_gpu))?, bytes)
+    pub(super) fn for_poster(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<Place> {
+        let place = |number| {
+            let (index, entry) = self.find(number)?;
+            entry.place(index, address.checked_sub(entry.start.for_poster(on_gpu))?, bytes)
+        };
+        // A key may be one region's alias and another's number. If both hold the range, they are the same memory.
+        self.aliases.get(&key).and_then(|&number| place(number)).or_else(|| place(key))
     }
 
     /// The same, as a NIC names it. The NIC checks again, so the region needs no pin.
     #[inline]
     pub(super) fn for_nic(&self, on_gpu: bool, number: u32, address: u64, length: u32) -> Result<Local, &'static str> {
         let place = self.for_poster(on_gpu, number, address, length.into()).ok_or(DEREGISTERED)?;
-        let lkey = self.find(number).and_then(|(_, entry)| entry.nic_key);
+        let lkey = self.entries[place.region as usize].as_ref().and_then(|entry| entry.nic_key);
         let lkey =
             lkey.ok_or("a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it")?;
         let segment = Segment { addr: place.at.for_poster(false), length, lkey };

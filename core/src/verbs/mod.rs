@@ -21,11 +21,13 @@ mod tests;
 
 pub use api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
 pub use device::{Device, Domain};
+pub(crate) use greeting::{Greeting, Scratch};
 pub use library::{SharedObject, load};
 pub use memory::{Access, MemoryRegion, Method, offer_gpu_memory};
 pub use nic::Nic;
-pub(crate) use pool::{Lease, Pool, Role};
+pub(crate) use pool::{Pool, Role};
 pub use port::{Port, PortAddress, Route};
+pub(crate) use queue_pair::first_packet;
 pub use queue_pair::{CompletionQueue, Endpoint, QueuePair};
 pub(crate) use sender::{IN_GPU, Local, Outcome, Sender};
 pub(crate) use station::Station;

@@ -145,6 +145,6 @@ impl QueuePair {
     }
 }
 
-fn first_packet() -> U32 {
+pub(crate) fn first_packet() -> U32 {
     (getrandom::u32().unwrap_or_default() & FIELD_MASK).into()
 }

@@ -296,8 +296,8 @@ fn an_invalid_strided_put_sends_nothing(f: &Fixture) {
 }
 
 fn the_host_takes_the_protocol_of_its_path_with_any_memory(f: &Fixture) {
-    let is_direct = matches!(f.setup.path, Path::Mapped | Path::Verbs);
-    let protocol = if is_direct { ListProtocol::Batch } else { ListProtocol::Emulation } as u64;
+    let by_messages = matches!(f.setup.path, Path::Loopback | Path::Tcp);
+    let protocol = if by_messages { ListProtocol::Emulation } else { ListProtocol::Batch } as u64;
     let (sender, target, memories) = (f.rank(), f.rank(), [Memory::Allocated, Memory::AllocatedHost]);
     let written = [0, 1, 2].map(|nth| (5 + nth * 10_000, 8 + nth * 9001, 9000));
     let pair = &mut Pair::between(&sender, &target, 8);

@@ -19,7 +19,8 @@ cases! {
     a_signal_follows_the_gets_of_other_teams: always,
     a_mapped_signal_follows_queued_data: mapped,
     a_queued_signal_follows_mapped_data: mapped,
-    a_mapped_signal_waits_while_queued_data_is_held_up: |device, setup| mapped(device, setup) && setup.queued != Path::Verbs,
+    a_mapped_signal_waits_while_queued_data_is_held_up:
+        |device, setup| mapped(device, setup) && matches!(setup.queued, Path::Loopback | Path::Tcp),
 }
 
 const BYTES: u64 = 7408;

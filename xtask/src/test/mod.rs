@@ -17,7 +17,7 @@ use crate::bundle::benchmarks::Benchmark;
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{bundle, debian, guest, header, ptx, tools};
+use crate::{bundle, debian, guest, header, model_nic, ptx, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -39,7 +39,11 @@ const STEPS: &[Step] = &[
     ("tests", tests),
     ("verbs", verbs),
     ("loom", loom),
+    ("mlx5", mlx5),
 ];
+
+/// The library's tests that only the `mlx5` step can run.
+const ON_THE_MODEL_NIC: &str = "context::tests::mlx5::";
 
 /// Runs the steps of these names, or all of them.
 pub fn run(names: &[String]) -> Result<Tally> {
@@ -168,6 +172,10 @@ fn tests(tally: &mut Tally) -> Result<()> {
     if let Ok(valgrind) = tools::get("valgrind").inspect_err(|error| println!("{error:#}")) {
         command.env("PEAL_TEST_VALGRIND", valgrind.root().join("bin/valgrind"));
     }
+    if let Ok(folder) = model_nic::linux_include().inspect_err(|error| println!("{error:#}")) {
+        command.env("PEAL_TEST_MLX5_INCLUDE", folder);
+    }
+    command.args(["--", "--skip", ON_THE_MODEL_NIC]);
     cargo_test(tally, command.env(ptx::FOLDER_VARIABLE, ptx::folder()))
 }
 
@@ -193,6 +201,16 @@ fn loom(tally: &mut Tally) -> Result<()> {
     cargo_test(tally, &mut with_loom("test --release --no-fail-fast --tests"))
 }
 
+/// The `mlx5` path on the real libibverbs and libmlx5, over a stand-in kernel and a model NIC.
+fn mlx5(tally: &mut Tally) -> Result<()> {
+    let runner = format!("target.'cfg(all())'.runner = {}", serde_json::json!(model_nic::runner()?));
+    let conformance = "--package peal-tests --test conformance --test allocation cpu::mlx5".to_owned();
+    [format!("--package peal --lib {ON_THE_MODEL_NIC} -- --ignored"), conformance].iter().try_for_each(|tests| {
+        let mut command = cargo("test --no-fail-fast --config");
+        cargo_test(tally, command.arg(&runner).args(tests.split(' ')))
+    })
+}
+
 /// Cargo on the loom models, in a folder of their own because the flag changes every crate.
 fn with_loom(arguments: &str) -> Command {
     let mut cargo = cargo(arguments);
@@ -205,7 +223,10 @@ fn cargo_test(tally: &mut Tally, command: &mut Command) -> Result<()> {
     let before = (tally.passed, tally.failed.len());
     // What passing tests printed is wanted only for its skips.
     let mut among_successes = false;
-    let (status, output) = command.args(["--", "--show-output", "--color", "never"]).tee(|line| {
+    if !command.get_args().any(|argument| argument == "--") {
+        command.arg("--");
+    }
+    let (status, output) = command.args(["--show-output", "--color", "never"]).tee(|line| {
         let ended = line == "failures:\n" || line.starts_with("test result: ");
         among_successes = line == "successes:\n" || among_successes && !ended;
         !among_successes

@@ -4,6 +4,7 @@ mod fake_gpu;
 mod groups;
 mod lifetimes;
 mod lists;
+mod mlx5;
 mod requests;
 mod strangers;
 mod verbs;

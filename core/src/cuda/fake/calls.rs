@@ -203,6 +203,11 @@ unsafe impl Driver for Process {
         })
     }
 
+    unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_host(addr, len) }
+    }
+
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult {
         self.undo("cuMemHostUnregister", |state, shared| state.remove(shared, addr, |kind| *kind == Kind::Registered))
     }
@@ -253,7 +258,10 @@ unsafe impl Driver for Process {
             let exportable = matches!(region.kind, Kind::Legacy | Kind::Vmm { .. }) && region.base + region.len > addr;
             let object = region.object.as_ref().filter(|_| exportable).ok_or(Code::INVALID_VALUE)?;
             shared.publish(object);
-            Ok(pages::file(object.id)?.into())
+            // A model NIC learns from it what memory it stands for.
+            let (mut file, range) = (pages::file(object.id)?, [addr, len].map(u64::to_ne_bytes));
+            std::io::Write::write_all(&mut file, range.as_flattened()).map_err(|_| Code::OPERATING_SYSTEM)?;
+            Ok(file.into())
         })
     }
 

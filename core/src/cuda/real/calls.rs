@@ -215,6 +215,11 @@ unsafe impl Driver for Installed {
         call!(cuMemHostRegister_v2(addr => u64, len => u64, PORTABLE_AND_MAPPED => u32))
     }
 
+    unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult {
+        let flags = PORTABLE_AND_MAPPED | sys::CU_MEMHOSTREGISTER_IOMEMORY;
+        call!(cuMemHostRegister_v2(addr => u64, len => u64, flags => u32))
+    }
+
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult {
         call!(cuMemHostUnregister(addr => u64))
     }

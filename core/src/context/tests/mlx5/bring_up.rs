@@ -1,0 +1,166 @@
+//! Making and connecting queue pairs, and failing to.
+
+use super::*;
+use crate::cuda::Code;
+use crate::cuda::fake::GRANULE;
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn infiniband_and_roce_both_connect() {
+    for (is_infiniband, network) in [(1, "InfiniBand, LID 42"), (0, "RoCE over IPv4, GID 1 (192.0.2.1)")] {
+        let rig = Rig::new(Hardware::default());
+        rig.nic.is_infiniband.store(is_infiniband, SeqCst);
+        let pair = Pair::new(&rig, &on(CPU));
+        let expected = format!("mlx5_0 port 1, {network}; rings in host memory");
+        assert_eq!(pair.peer.context.describe_mlx5(), Ok(expected));
+        pair.assert_works();
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn every_backing_goes_with_every_registration() {
+    let modes = [Mode::No, Mode::Try, Mode::Yes];
+    for (fabric, dma_buf) in modes.into_iter().flat_map(|fabric| modes.map(|dma_buf| (fabric, dma_buf))) {
+        for (imex, takes_dma_buf) in [(false, false), (false, true), (true, false), (true, true)] {
+            let rig = Rig::new(Hardware { imex, ..Hardware::default() }).with_peer_memory(false);
+            rig.nic.lacks_dma_buf.store((!takes_dma_buf).into(), SeqCst);
+            let case = format!("fabric {fabric:?} with IMEX {imex}, dma-buf {dma_buf:?} taken {takes_dma_buf}");
+            let opened = rig.open(&Config { fabric, dma_buf, ..on(FAKE_GPU) });
+            let must_fail = fabric == Mode::Yes && !imex || dma_buf == Mode::Yes && !takes_dma_buf;
+            assert_eq!(opened.is_err(), must_fail, "{case}: {opened:?}");
+            let Ok(context) = opened else { continue };
+            let told = context.describe_mlx5().unwrap();
+            assert_eq!(told.contains("rings in fabric GPU memory"), imex && fabric != Mode::No, "{case}: {told}");
+            assert_eq!(told.contains(" by dma-buf"), takes_dma_buf && dma_buf != Mode::No, "{case}: {told}");
+            Pair::between(&context, &context).unwrap().assert_works();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn refused_fabric_memory_is_retried_as_plain_only_under_try() {
+    let rig = Rig::new(Hardware { imex: true, ..Hardware::default() }).with_peer_memory(true);
+    let why = rig.open(&Config { fabric: Mode::Yes, ..on(FAKE_GPU) }).unwrap_err().to_string();
+    assert!(why.contains("mlx5dv_devx_umem_reg_ex"), "{why}");
+    let pair = Pair::new(&rig, &on(FAKE_GPU));
+    let told = pair.peer.context.describe_mlx5().unwrap();
+    assert!(told.contains("rings in plain GPU memory (the NIC refused fabric memory"), "{told}");
+    pair.assert_works();
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_cpu_thread_rings_where_the_gpu_may_not() {
+    let rig = Rig::new(Hardware::default());
+    let told = |config: &Config| {
+        let context = rig.open(config)?;
+        Pair::between(&context, &context)?.assert_works();
+        context.describe_mlx5()
+    };
+    assert!(told(&on(FAKE_GPU)).unwrap().ends_with("the GPU rings the doorbell"));
+    let turned_off = told(&Config { gpu_doorbell: Mode::No, ..on(FAKE_GPU) }).unwrap();
+    assert!(turned_off.ends_with("a CPU thread rings the doorbell (PEAL_GPU_DOORBELL is no)"), "{turned_off}");
+
+    rig.process.fail("cuMemHostRegister", 2, Code::NOT_PERMITTED);
+    let refused = told(&on(FAKE_GPU)).unwrap();
+    assert!(refused.contains("a CPU thread rings") && refused.contains("PeerMappingOverride=1"), "{refused}");
+    let required = told(&Config { gpu_doorbell: Mode::Yes, ..on(FAKE_GPU) }).unwrap_err().to_string();
+    assert!(required.contains("PEAL_GPU_DOORBELL is yes") && required.contains("PeerMappingOverride=1"), "{required}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_failure_of_the_nic_at_any_step_leaves_nothing_behind() {
+    let (rig, mut errors) = (Rig::new(Hardware::default()), String::new());
+    let config = Config { channels: 1, dma_buf: Mode::Yes, gpu_doorbell: Mode::No, ..on(FAKE_GPU) };
+    for step in 1.. {
+        rig.nic.failing_call.store(step, SeqCst);
+        let outcome = rig.open(&config).and_then(|context| Pair::between(&context, &context));
+        let was_reached = rig.nic.failing_call.swap(0, SeqCst) == 0;
+        match outcome {
+            // libmlx5 makes good one failure itself: it asks twice for the doorbell's page.
+            Ok(pair) => assert!(step == 1 || !was_reached, "step {step} failed unnoticed on {:?}", pair.peer),
+            Err(error) if was_reached => errors += &error.to_string(),
+            Err(error) => panic!("{error}"),
+        }
+        rig.assert_nothing_is_left();
+        if !was_reached {
+            break;
+        }
+    }
+    let steps = "QUERY_HCA_CAP ibv_alloc_pd ibv_reg_mr ibv_reg_dmabuf_mr query_eqn umem_reg CREATE_CQ \
+                 CREATE_QP ibv_create_ah RST2INIT_QP INIT2RTR_QP RTR2RTS_QP 0xbad5eed";
+    steps.split(' ').for_each(|step| assert!(errors.contains(step), "no error names {step}: {errors}"));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_failure_of_the_driver_at_any_step_leaves_nothing_behind() {
+    let rig = Rig::new(Hardware { imex: true, ..Hardware::default() });
+    for step in 0.. {
+        rig.process.fail_after(step, Code::OUT_OF_MEMORY);
+        let outcome = rig.open(&Config { channels: 1, ..on(FAKE_GPU) });
+        let was_reached = !rig.process.clear_faults();
+        assert!(was_reached || outcome.is_ok() && step > 50, "step {step}: {outcome:?}");
+        drop(outcome);
+        rig.assert_nothing_is_left();
+        if !was_reached {
+            break;
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn many_queue_pairs_take_their_summed_size_and_at_most_one_granule_more() {
+    let rig = Rig::new(Hardware { imex: true, ..Hardware::default() });
+    let used = |mlx5| {
+        let _context = rig.open(&Config { mlx5, peers: 32, channels: 8, queue_depth: 1024, ..on(FAKE_GPU) }).unwrap();
+        rig.machine.bytes_in_use()
+    };
+    // The scratch page, which `verbs` shares, is an allocation of its own.
+    let (summed, taken) = (256 * (1024 * 64 + 4096), used(Mode::Yes) - used(Mode::No) - GRANULE);
+    assert!((summed..=summed + GRANULE).contains(&taken), "{taken} bytes for {summed}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_nic_with_big_endian_atomics_is_passed_over() {
+    let rig = Rig::new(Hardware::default());
+    rig.nic.has_big_endian_atomics.store(1, SeqCst);
+    assert!(rig.open(&on(CPU)).unwrap_err().to_string().contains("mlx5_0: its atomics are big-endian"));
+    let context = rig.open(&Config { mlx5: Mode::Try, ..on(CPU) }).unwrap();
+    let peer = context.connect(&context.address()).unwrap();
+    assert_eq!(peer.path(), Path::Loopback);
+    assert!(peer.why_not(Path::Mlx5).unwrap().contains("big-endian"));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_nic_that_does_not_answer_is_found_at_connect() {
+    let rig = Rig::new(Hardware::default());
+    let (near, far) = (rig.open(&on(CPU)).unwrap(), rig.open(&Config { peers: 2, ..on(CPU) }).unwrap());
+    rig.nic.is_silent.store(1, SeqCst);
+    let error = near.connect(&far.address()).unwrap_err();
+    assert!(error.status() == Status::Unreachable && error.to_string().contains("no answer in 2s"), "{error}");
+    rig.nic.is_silent.store(0, SeqCst);
+    Pair::between(&near, &far).unwrap().assert_works();
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn the_probe_and_the_self_test_report_the_nic() {
+    let rig = Rig::new(Hardware::default());
+    let found = crate::probe_path(Path::Mlx5, &on(CPU));
+    assert!(found.available && found.detail.contains("mlx5_0 port 1"), "{found:?}");
+    let rows = crate::self_test(&Config { device: CPU, ..Config::default() }).unwrap();
+    // The model has no queue pairs of the ordinary kind.
+    assert_eq!(
+        rows.iter().map(|row| (row.name, row.available)).collect::<Vec<_>>(),
+        [("mlx5", true), ("verbs", false)]
+    );
+    rig.nic.has_big_endian_atomics.store(1, SeqCst);
+    assert!(!crate::probe_path(Path::Mlx5, &on(CPU)).available && !crate::self_test(&on(CPU)).unwrap()[0].available);
+}

@@ -1,0 +1,223 @@
+//! The firmware commands that make and connect a queue pair.
+
+use peal_device::wqe::MAX_REQUEST_BYTES;
+
+use super::field::{
+    ads, atomic_caps, cmd_hca_cap, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc,
+    query_hca_cap_in, query_hca_cap_out,
+};
+
+/// The body of a command that carries a context.
+pub type Command = [u8; 272];
+/// The body of one that does not, and the reply to any but a query.
+pub type Short = [u8; 16];
+/// The reply to a query of capabilities.
+pub type CapabilityPage = [u8; 16 + 4096];
+
+const QUERY_HCA_CAP: u16 = 0x100;
+const CREATE_CQ: u16 = 0x400;
+const CREATE_QP: u16 = 0x500;
+const RST2INIT_QP: u16 = 0x502;
+const INIT2RTR_QP: u16 = 0x503;
+const RTR2RTS_QP: u16 = 0x504;
+const TO_RST_QP: u16 = 0x50a;
+
+const MIGRATED: u8 = 3;
+const NO_RECEIVE_QUEUE: u8 = 3;
+/// The eight-byte atomics of InfiniBand, and no masked ones.
+const STANDARD_ATOMICS: u8 = 1;
+const RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 12;
+/// A try lasts 4.096 µs × 2¹⁸, about a second.
+const ACK_TIMEOUT: u8 = 18;
+
+fn begin<const LEN: usize>(opcode: u16) -> [u8; LEN] {
+    let mut body = [0; LEN];
+    query_hca_cap_in::OPCODE.set(&mut body, opcode);
+    body
+}
+
+/// A place in memory that the firmware knows by number.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Place {
+    pub umem: u32,
+    pub offset: u64,
+}
+
+/// A completion queue of one entry, which each completion overwrites.
+pub fn create_cq(entry: Place, record: Place, uar_page: u32, event_queue: u32) -> Command {
+    let mut body = begin(CREATE_CQ);
+    let context = create_cq_in::CONTEXT.part(&mut body);
+    for flag in [cqc::COLLAPSED, cqc::IGNORE_OVERRUN, cqc::DBR_UMEM_VALID] {
+        flag.set(context, true);
+    }
+    cqc::DBR_UMEM_ID.set(context, record.umem);
+    cqc::DBR_ADDR.set(context, record.offset);
+    cqc::UAR_PAGE.set(context, uar_page);
+    cqc::EQN.set(context, event_queue);
+    create_cq_in::UMEM_ID.set(&mut body, entry.umem);
+    create_cq_in::UMEM_OFFSET.set(&mut body, entry.offset);
+    create_cq_in::UMEM_VALID.set(&mut body, true);
+    body
+}
+
+/// A reliable-connection queue pair with no receive queue.
+pub fn create_qp(ring: Place, depth: u32, record: Place, uar_page: u32, domain: u32, cq: u32) -> Command {
+    let mut body = begin(CREATE_QP);
+    let context = create_qp_in::CONTEXT.part(&mut body);
+    qpc::PD.set(context, domain);
+    qpc::LOG_SQ_SIZE.set(context, depth.ilog2());
+    qpc::UAR_PAGE.set(context, uar_page);
+    qpc::CQN_SND.set(context, cq);
+    qpc::RQ_TYPE.set(context, NO_RECEIVE_QUEUE);
+    qpc::DBR_UMEM_VALID.set(context, true);
+    qpc::DBR_UMEM_ID.set(context, record.umem);
+    qpc::DBR_ADDR.set(context, record.offset);
+    create_qp_in::UMEM_ID.set(&mut body, ring.umem);
+    create_qp_in::UMEM_OFFSET.set(&mut body, ring.offset);
+    create_qp_in::UMEM_VALID.set(&mut body, true);
+    body
+}
+
+/// Stops a queue pair in any state, and takes its indices back to 0.
+pub fn reset(qp: u32) -> Short {
+    let mut body = begin(TO_RST_QP);
+    transition::QPN.set(&mut body, qp);
+    body
+}
+
+/// The global header of packets, which RoCE always has.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Global {
+    pub gid: [u8; 16],
+    pub source_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+/// How packets find the other end.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Way {
+    InfiniBand { lid: u16, global: Option<Global> },
+    Roce { mac: [u8; 6], udp_source_port: u16, global: Global },
+}
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Connection {
+    pub qp: u32,
+    pub first_packet: u32,
+    pub peer_qp: u32,
+    pub peer_first_packet: u32,
+    pub port: u8,
+    pub service_level: u8,
+    pub way: Way,
+    /// `IBV_MTU_*`
+    pub mtu: u8,
+    /// How many reads and atomics this end may have under way, and how many it serves at once.
+    pub initiator_depth: u8,
+    pub responder_depth: u8,
+    /// Whether the other end may write, read and do atomics.
+    pub grants_access: bool,
+}
+
+impl Connection {
+    /// The commands that take a queue pair from reset to ready to send, with their names.
+    pub fn commands(&self) -> [(&'static str, Command); 3] {
+        let to_init = self.transition(RST2INIT_QP, |context| {
+            qpc::PM_STATE.set(context, MIGRATED);
+            ads::PORT.set(qpc::PATH.part(context), self.port);
+        });
+        let to_receive = self.transition(INIT2RTR_QP, |context| {
+            qpc::MTU.set(context, self.mtu);
+            qpc::LOG_MSG_MAX.set(context, MAX_REQUEST_BYTES.ilog2());
+            qpc::REMOTE_QPN.set(context, self.peer_qp);
+            qpc::NEXT_RCV_PSN.set(context, self.peer_first_packet);
+            qpc::LOG_RRA_MAX.set(context, self.responder_depth.max(1).ilog2());
+            qpc::MIN_RNR_NAK.set(context, RNR_TIMER);
+            self.describe_path(qpc::PATH.part(context));
+        });
+        let to_send = self.transition(RTR2RTS_QP, |context| {
+            qpc::NEXT_SEND_PSN.set(context, self.first_packet);
+            qpc::LOG_SRA_MAX.set(context, self.initiator_depth.max(1).ilog2());
+            qpc::RETRY_COUNT.set(context, RETRIES);
+            qpc::RNR_RETRY.set(context, RETRIES);
+            ads::ACK_TIMEOUT.set(qpc::PATH.part(context), ACK_TIMEOUT);
+        });
+        [("RST2INIT_QP", to_init), ("INIT2RTR_QP", to_receive), ("RTR2RTS_QP", to_send)]
+    }
+
+    fn transition(&self, opcode: u16, fill: impl FnOnce(&mut [u8])) -> Command {
+        let mut body = begin(opcode);
+        transition::QPN.set(&mut body, self.qp);
+        let context = transition::CONTEXT.part(&mut body);
+        // Drivers differ in which step they grant these at, so each step says the same.
+        qpc::ATOMIC_MODE.set(context, STANDARD_ATOMICS);
+        for right in [qpc::REMOTE_READ, qpc::REMOTE_WRITE, qpc::REMOTE_ATOMIC] {
+            right.set(context, self.grants_access);
+        }
+        fill(context);
+        body
+    }
+
+    fn describe_path(&self, path: &mut [u8]) {
+        ads::PORT.set(path, self.port);
+        let global = match self.way {
+            Way::InfiniBand { lid, global } => {
+                ads::RLID.set(path, lid);
+                ads::SL.set(path, self.service_level);
+                ads::GRH.set(path, global.is_some());
+                ads::TCLASS.set(path, global.map_or(0, |global| global.traffic_class));
+                global
+            }
+            Way::Roce { mac: [a, b, low @ ..], udp_source_port, global } => {
+                ads::RMAC_HIGH.set(path, u16::from_be_bytes([a, b]));
+                ads::RMAC_LOW.set(path, u32::from_be_bytes(low));
+                ads::UDP_SPORT.set(path, udp_source_port);
+                ads::ETH_PRIO.set(path, self.service_level & 7);
+                ads::DSCP.set(path, global.traffic_class >> 2);
+                Some(global)
+            }
+        };
+        if let Some(global) = global {
+            ads::RGID.part(path).copy_from_slice(&global.gid);
+            ads::SRC_ADDR_INDEX.set(path, global.source_index);
+            ads::HOP_LIMIT.set(path, global.hop_limit);
+        }
+    }
+}
+
+/// The queries whose replies [`objection`] takes: the current general capabilities, and the atomic ones.
+pub fn capability_queries() -> [Short; 2] {
+    [0_u16, 3].map(|page| {
+        let mut body = begin(QUERY_HCA_CAP);
+        query_hca_cap_in::OP_MOD.set(&mut body, page << 1 | 1);
+        body
+    })
+}
+
+/// Why a NIC with these capabilities cannot serve rings of this depth, if it cannot.
+pub fn objection(replies: &mut [CapabilityPage; 2], depth: u32) -> Option<&'static str> {
+    const SWAP_AND_ADD: u64 = 0b11;
+    const EIGHT_BYTES: u64 = 1 << 3;
+    const HOST_ORDER: u64 = 1;
+    let [general, atomics] = replies.each_mut().map(|reply| &*query_hca_cap_out::CAPABILITY.part(reply));
+    let has_atomics = cmd_hca_cap::ATOMIC.get(general) != 0
+        && atomic_caps::OPERATIONS.get(atomics) & SWAP_AND_ADD == SWAP_AND_ADD
+        && atomic_caps::SIZES.get(atomics) & EIGHT_BYTES != 0;
+    if cmd_hca_cap::LOG_MAX_QP_SZ.get(general) < depth.ilog2().into() {
+        Some("its rings are shorter than PEAL_QUEUE_DEPTH")
+    } else if cmd_hca_cap::LOG_MAX_MSG.get(general) < MAX_REQUEST_BYTES.ilog2().into() {
+        Some("its longest request is under 1 GiB")
+    } else if !has_atomics {
+        Some("it has no eight-byte atomics")
+    } else if atomic_caps::ENDIANNESS.get(atomics) != HOST_ORDER {
+        Some("its atomics are big-endian, not in the host's byte order")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,97 @@
+//! A reliable-connection queue pair with a collapsed completion queue of its own.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use super::command::{self, Command, Connection, Short, Way};
+use super::field::{Field, create_cq_out, create_qp_out};
+use super::library::{Owned, check, made, with_reply};
+use super::rings::{Rings, Tail};
+use crate::Result;
+use crate::verbs::{Access, Endpoint, Route, first_packet};
+
+/// Packet sequence numbers and queue pair numbers have 24 bits.
+const FIELD_MASK: u32 = (1 << 24) - 1;
+/// The bits of a RoCE v2 source port that are free.
+const PORT_MASK: u32 = 0x3fff;
+
+pub(super) struct QueuePair {
+    pair: Owned,
+    _completions: Owned,
+    pub endpoint: Endpoint,
+    /// Its place among the rings.
+    pub index: u32,
+    pub rings: Arc<Rings>,
+}
+
+fn create(rings: &Rings, name: &str, body: &Command, number: Field) -> Result<(Owned, u32)> {
+    let (library, mut reply) = (rings.adapter.library, Short::default());
+    // SAFETY: the context is open, the lengths are those of the buffers, and the caller keeps the rings.
+    let raw = unsafe {
+        (library.obj_create)(rings.adapter.context(), body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len())
+    };
+    let raw = made(name, raw).map_err(|error| with_reply(error, &reply))?;
+    Ok((Owned { raw, destroy: library.obj_destroy }, number.get(&reply) as u32))
+}
+
+impl QueuePair {
+    /// An unconnected one.
+    pub fn new(rings: &Arc<Rings>, index: u32) -> Result<Self> {
+        let (adapter, page) = (&rings.adapter, rings.adapter.uar.page_id);
+        let [entry, record] = [offset_of!(Tail, completion), offset_of!(Tail, completion_records)]
+            .map(|offset| rings.tail(index, offset).place);
+        let body = command::create_cq(entry, record, page, adapter.event_queue);
+        let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
+
+        let (ring, record) = (rings.ring(index).place, rings.records(index).place);
+        let body = command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq);
+        let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
+        let endpoint = Endpoint { number: number.into(), first_packet: first_packet() };
+        Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.endpoint.number.get()
+    }
+
+    /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
+    pub fn connect(&self, route: &Route, mut way: Way, peer: Endpoint, access: Access) -> Result<()> {
+        if let Way::Roce { udp_source_port: port @ 1.., .. } = &mut way {
+            // Switches choose among their links by this, so channels take different ones.
+            *port ^= (self.number() & PORT_MASK) as u16;
+        }
+        let port = &self.rings.adapter.nic.port;
+        let connection = Connection {
+            qp: self.number(),
+            first_packet: self.endpoint.first_packet.get(),
+            peer_qp: peer.number.get() & FIELD_MASK,
+            peer_first_packet: peer.first_packet.get() & FIELD_MASK,
+            port: port.number,
+            service_level: port.service_level,
+            way,
+            mtu: route.mtu,
+            initiator_depth: route.read_depth,
+            responder_depth: port.address.responder_depth,
+            grants_access: access == Access::Remote,
+        };
+        connection.commands().iter().try_for_each(|(name, body)| self.modify(name, body))
+    }
+
+    /// Stops it, in whatever state, and drops its requests. It can then be connected again.
+    pub fn reset(&mut self) -> Result<()> {
+        self.endpoint.first_packet = first_packet();
+        self.modify("2RST_QP", &command::reset(self.number()))
+    }
+
+    fn modify(&self, name: &str, body: &[u8]) -> Result<()> {
+        let (modify, mut reply) = (self.rings.adapter.library.obj_modify, Short::default());
+        // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
+        let code = unsafe { modify(self.pair.raw, body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len()) };
+        check(name, code).map_err(|error| with_reply(error, &reply))
+    }
+}
+
+/// Resets them all. One that cannot be reset is destroyed instead, which stops it too.
+pub(super) fn reset_all(pairs: &mut Vec<QueuePair>) {
+    pairs.retain_mut(|pair| pair.reset().inspect_err(|error| log::warn!("giving up a queue pair: {error}")).is_ok());
+}

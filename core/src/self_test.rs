@@ -1,0 +1,81 @@
+//! A put, a get and atomics through each NIC of this machine and back.
+
+use std::time::Duration;
+
+use crate::cuda::Stream;
+use crate::{
+    Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Mode, Path, Result, SignalOp, Status, verbs,
+};
+
+const BYTES: u64 = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs` whatever
+/// their settings, and verifies a put, a get and atomics. With a GPU the memory is the GPU's, and a kernel posts too.
+///
+/// There is an entry for each device and path. It fails only if there is no device to test.
+pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
+    let mut names: Vec<_> = verbs::load()?.devices()?.into_iter().map(|device| device.name).collect();
+    if names.is_empty() {
+        return Err(Error::new(Status::Unsupported, "this machine has no RDMA device"));
+    }
+    names.sort();
+    let names = config.nic.clone().map_or(names, |name| vec![name]);
+    let entry = |nic: &String, path: Path| {
+        let outcome = exercise(&only(path, Config { nic: Some(nic.clone()), ..config.clone() }));
+        let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
+        let remedy =
+            outcome.is_err().then(|| "check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE, or report this".into());
+        Capability { kind: CapabilityKind::Path, name: path.name(), available: outcome.is_ok(), detail, remedy }
+    };
+    Ok(names.iter().flat_map(|nic| [Path::Mlx5, Path::Verbs].map(|path| entry(nic, path))).collect())
+}
+
+/// The settings of a small rank that has no other path than this one through a NIC.
+pub(crate) fn only(path: Path, config: Config) -> Config {
+    let mode = |of| if of == path { Mode::Yes } else { Mode::No };
+    let (mlx5, verbs) = (mode(Path::Mlx5), mode(Path::Verbs));
+    Config { mlx5, verbs, mapped: Mode::No, tcp: Mode::No, listen: None, peers: 1, channels: 1, ..config }
+}
+
+fn verify(what: &str, is_right: bool) -> Result<()> {
+    if is_right { Ok(()) } else { Err(Error::new(Status::Driver, format_args!("{what} gave the wrong bytes"))) }
+}
+
+fn exercise(config: &Config) -> Result<String> {
+    let context = Context::new(config)?;
+    let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
+    let peer = context.connect(&context.address())?;
+    let remote = peer.import(&target.key()?)?;
+    let data: Vec<_> = (0..BYTES).map(|at| (at % 251) as u8 + 1).collect();
+    let holds = |region: &crate::Region, wanted: &[u8]| {
+        let mut found = vec![0; wanted.len()];
+        region.read(0, &mut found).map(|()| found == wanted)
+    };
+
+    source.write(0, &data)?;
+    remote.put(0, &source, 0, BYTES, 0, Flags::empty())?;
+    peer.flush(0, PATIENCE)?;
+    verify("a put", holds(&target, &data)?)?;
+    remote.get(0, &landing, 0, BYTES, 0, Flags::empty())?;
+    peer.flush(0, PATIENCE)?;
+    verify("a get", holds(&landing, &data)?)?;
+    let olds = [remote.fetch_add(BYTES, 0x0102, 0)?, remote.compare_swap(BYTES, 0x0102, 0x0304, 0)?];
+    peer.flush(0, PATIENCE)?;
+    verify("an atomic", olds == [0, 0x0102] && target.signal_read(BYTES)? == 0x0304)?;
+
+    let mut report = String::from("put, get and atomics work in host memory");
+    if let Some(gpu) = context.gpu() {
+        let stream = Stream::new(gpu)?;
+        // SAFETY: the stream is this GPU's, and has run before anything is dropped.
+        unsafe {
+            remote.put_signal_on_stream(0, &source, 1, BYTES - 1, &remote, BYTES, SignalOp::Add, 1, 0, stream.raw())
+        }?;
+        stream.synchronize()?;
+        context.take_stream_failure()?;
+        target.wait_signal(BYTES, Compare::Eq, 0x0305, PATIENCE).map_err(|error| error.during("a kernel's signal"))?;
+        verify("a kernel's put", holds(&target, &data[1..])?)?;
+        report = format!("put, get, atomics and a kernel's put with signal work on {gpu:?}");
+    }
+    Ok(context.describe_mlx5().map_or(report.clone(), |how| format!("{report}; {how}")))
+}

@@ -1,0 +1,101 @@
+// The calls of libc by which rdma-core finds and opens the device. Each opening is an anonymous file, whose pages
+// stand for the NIC's registers.
+#include "model.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/netlink.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+static const char node[] = "/dev/infiniband/uverbs0", providers[] = "/etc/libibverbs.d";
+enum { MOST_FDS = 1 << 16, REGISTER_BYTES = 1 << 20 };
+static struct context *_Atomic by_fd[MOST_FDS];
+struct context *contexts;
+
+static struct context *context_of(int fd) { return fd >= 0 && fd < MOST_FDS ? by_fd[fd] : NULL; }
+
+static int describe_node(struct stat *status) {
+    *status = (struct stat){.st_mode = S_IFCHR | 0666, .st_rdev = makedev(231, 192)};
+    return 0;
+}
+
+// Without netlink, libibverbs reads the tree that SYSFS_PATH names, and so sees no real device.
+EXPORTED int socket(int family, int type, int protocol) {
+    if (family != AF_NETLINK || protocol != NETLINK_RDMA) return syscall(SYS_socket, family, type, protocol);
+    errno = EPROTONOSUPPORT;
+    return -1;
+}
+
+// RDMAV_DRIVERS names the provider, but libibverbs complains if its list of them is missing. It is shown a folder
+// that holds only folders, which it skips.
+EXPORTED DIR *opendir(const char *path) {
+    DIR *(*next)(const char *) = dlsym(RTLD_NEXT, "opendir");
+    return next(strcmp(path, providers) ? path : getenv("SYSFS_PATH"));
+}
+
+EXPORTED int stat(const char *path, struct stat *status) {
+    if (!strncmp(path, providers, strlen(providers))) path = "/";
+    return strcmp(path, node) ? syscall(SYS_newfstatat, AT_FDCWD, path, status, 0) : describe_node(status);
+}
+
+EXPORTED int fstat(int fd, struct stat *status) {
+    return context_of(fd) ? describe_node(status) : syscall(SYS_fstat, fd, status);
+}
+
+EXPORTED int open(const char *path, int flags, ...) {
+    va_list arguments;
+    va_start(arguments, flags);
+    int mode = va_arg(arguments, int);
+    va_end(arguments);
+    if (strcmp(path, node)) return syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+
+    struct context *context = calloc(1, sizeof *context);
+    int fd = memfd_create("uverbs", MFD_CLOEXEC);
+    REQUIRE(context && fd >= 0 && fd < MOST_FDS && !ftruncate(fd, REGISTER_BYTES), "cannot make the device's file");
+    pthread_mutex_lock(&lock);
+    *context = (struct context){.fd = fd, .next = contexts};
+    by_fd[fd] = contexts = context;
+    model_options.live_objects++;
+    nic_start();
+    pthread_mutex_unlock(&lock);
+    return fd;
+}
+
+EXPORTED int close(int fd) {
+    struct context *context = context_of(fd), **link = &contexts;
+    if (context) {
+        pthread_mutex_lock(&lock);
+        objects_require_none(context);
+        while (*link != context) link = &(*link)->next;
+        *link = context->next;
+        by_fd[fd] = NULL;
+        model_options.live_objects--;
+        pthread_mutex_unlock(&lock);
+        free(context);
+    }
+    return syscall(SYS_close, fd);
+}
+
+EXPORTED int ioctl(int fd, unsigned long request, ...) {
+    va_list arguments;
+    va_start(arguments, request);
+    void *argument = va_arg(arguments, void *);
+    va_end(arguments);
+    if (!context_of(fd)) return syscall(SYS_ioctl, fd, request, argument);
+
+    pthread_mutex_lock(&lock);
+    int error = uverbs_ioctl(context_of(fd), argument);
+    pthread_mutex_unlock(&lock);
+    if (error) errno = error;
+    return error ? -1 : 0;
+}

@@ -1,0 +1,123 @@
+// A stand-in for the kernel's RDMA interface, and a model of a ConnectX NIC behind it. It is preloaded under the real
+// libibverbs and libmlx5, reads formats with Linux's and rdma-core's headers only, and aborts when it is misused.
+#pragma once
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { PAGE = 4096, SLOT = 64, PORT = 1, LID = 0x2a, GID_INDEX = 1, EVENT_QUEUE = 7, READ_DEPTH = 16 };
+// A real NIC gives a region one key for both uses. These differ, to show a mix-up.
+enum { LOCAL_TAG = 0x11, REMOTE_TAG = 0x22 };
+extern const uint8_t port_gid[16], port_mac[6];
+
+enum memory_kind { REFUSED = -1, HOST_MEMORY, GPU_MEMORY, MEMORY_KINDS };
+
+// What a test may change and read.
+struct options {
+    uint64_t is_infiniband, has_big_endian_atomics, lacks_dma_buf;
+    // The NIC takes no notice of doorbells.
+    uint64_t is_silent;
+    // How long acknowledged data stays on its way to memory, unless a read pushes it.
+    uint64_t placement_ns;
+    // If not 0, it counts down the calls that make or change something, and the one that reaches 0 fails.
+    uint64_t failing_call;
+    uint64_t live_objects, requests;
+    // Says what an address is, or that it cannot be pinned. Without it, all that is no dma-buf is host memory.
+    enum memory_kind (*classify)(uint64_t address, bool for_firmware);
+};
+EXPORTED extern volatile struct options model_options;
+
+struct arrival;
+
+// One opening of the device.
+struct context {
+    struct context *next;
+    int fd;
+    uint64_t uar_pages;
+    // Writes that are on their way to each kind of memory, oldest first.
+    struct arrival *first[MEMORY_KINDS], *last[MEMORY_KINDS];
+};
+
+struct memory {
+    uint64_t address, length;
+    enum memory_kind kind;
+};
+
+struct region {
+    struct memory memory;
+    uint32_t domain, access;
+};
+
+struct completion_queue {
+    uint8_t *entry;
+    enum memory_kind kind;
+};
+
+struct queue_pair {
+    uint32_t state, domain, uar, cq, depth;
+    uint8_t *ring, *fetched;
+    uint32_t *record;
+    uint32_t peer, send_psn, receive_psn, mtu, max_bytes;
+    bool path_is_right, allows_write, allows_read, allows_atomics;
+    // Requests below `rung` were covered by a doorbell, those below `next` carried out, and below `freed` reported.
+    uint16_t rung, next, freed;
+};
+
+enum kind { DOMAIN, REGION, ADDRESS_HANDLE, UAR, UMEM, COMPLETION_QUEUE, QUEUE_PAIR };
+
+// Its number serves as the kernel's handle and as the firmware's.
+struct object {
+    enum kind kind;
+    uint32_t number, users;
+    struct context *context;
+    struct object *uses[5];
+    // In the list of doorbells and queue pairs that the NIC watches.
+    struct object *next_watched;
+    union {
+        struct region region;
+        uint64_t *doorbell;
+        struct memory umem;
+        struct completion_queue cq;
+        struct queue_pair qp;
+    };
+};
+
+// It guards all of the model.
+extern pthread_mutex_t lock;
+extern struct context *contexts;
+
+_Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : misuse(__VA_ARGS__))
+
+// objects.c
+struct object *object_make(struct context *context, enum kind kind);
+struct object *object_find(uint64_t number, enum kind kind);
+struct object *object_owned(struct context *context, uint64_t number, enum kind kind);
+void object_use(struct object *user, struct object *used);
+void object_destroy(struct object *object);
+void objects_require_none(struct context *context);
+
+// uverbs.c
+int uverbs_ioctl(struct context *context, void *header);
+
+// firmware.c
+struct object *firmware_create(struct context *context, const uint8_t *in, size_t in_length, uint8_t *out);
+void firmware_modify(struct object *object, const uint8_t *in, size_t in_length);
+void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length);
+void firmware_refuse(uint8_t *out);
+
+// nic.c
+void nic_start(void);
+void nic_watch(struct object *object);
+void nic_forget(struct object *object);
+
+// pcie.c
+uint64_t now_ns(void);
+void pcie_write(struct context *context, enum memory_kind kind, uint64_t to, const void *from, size_t length);
+// Places the writes that were made before `time`, and says whether any is left.
+bool pcie_place(struct context *context, enum memory_kind kind, uint64_t time);
+static inline void pcie_push(struct context *context, enum memory_kind kind) { pcie_place(context, kind, UINT64_MAX); }

@@ -1,0 +1,226 @@
+// The NIC's thread: it watches doorbells, carries out requests and reports them.
+//
+// It takes the liberties that a NIC may. A read is made as late as it can be, so unfenced writes pass it; a write is
+// reported before it is placed; and the errors of later requests overwrite the first one's.
+#include "model.h"
+
+#include <infiniband/mlx5dv.h>
+#include <sched.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { BATCH = 64, SEGMENT = 16, STATE_RTR = 2, STATE_ERR = 6, EAGER_NS = 100000 };
+
+static struct object *watched;
+static pthread_cond_t has_watched = PTHREAD_COND_INITIALIZER;
+
+// A checked range of a region.
+struct range {
+    struct context *context;
+    enum memory_kind kind;
+    uint64_t address;
+};
+
+// The reads of the batch in hand that have yet to be made.
+static struct {
+    struct range local, remote;
+    uint32_t length;
+} reads[BATCH];
+static int read_count;
+
+void nic_watch(struct object *object) {
+    object->next_watched = watched;
+    watched = object;
+    pthread_cond_signal(&has_watched);
+}
+
+void nic_forget(struct object *object) {
+    struct object **link = &watched;
+    while (*link && *link != object) link = &(*link)->next_watched;
+    if (*link) *link = object->next_watched;
+}
+
+static bool check_key(struct object *qp, uint32_t key, uint8_t tag, uint64_t address, uint64_t length, uint32_t access,
+                      struct range *range) {
+    struct object *found = (uint8_t)key == tag ? object_find(key >> 8, REGION) : NULL;
+    if (!found || found->region.domain != qp->qp.domain || (found->region.access & access) != access) return false;
+    struct memory memory = found->region.memory;
+    *range = (struct range){found->context, memory.kind, address};
+    return address - memory.address <= memory.length && length <= memory.length - (address - memory.address);
+}
+
+static bool check_local(struct object *qp, const struct mlx5_wqe_data_seg *data, uint32_t access, struct range *range) {
+    return check_key(qp, be32toh(data->lkey), LOCAL_TAG, be64toh(data->addr), be32toh(data->byte_count), access, range);
+}
+
+// A read of memory pushes the writes that are on their way to it.
+static void *reach(struct range range) {
+    pcie_push(range.context, range.kind);
+    return (void *)range.address;
+}
+
+static void write_to(struct range range, const void *from, size_t length) {
+    pcie_write(range.context, range.kind, range.address, from, length);
+}
+
+static void finish_reads(void) {
+    for (int i = 0; i < read_count; i++) write_to(reads[i].local, reach(reads[i].remote), reads[i].length);
+    read_count = 0;
+}
+
+// The other end, if it takes this one's packets.
+static struct object *responder(struct object *self) {
+    struct object *peer = self->qp.path_is_right ? object_find(self->qp.peer, QUEUE_PAIR) : NULL;
+    bool answers = peer && peer->qp.state >= STATE_RTR && peer->qp.state != STATE_ERR && peer->qp.path_is_right &&
+                   peer->qp.peer == self->number && peer->qp.receive_psn == self->qp.send_psn;
+    return answers && peer->qp.mtu == self->qp.mtu ? peer : NULL;
+}
+
+static uint8_t refuse(struct object *peer, uint8_t syndrome) {
+    peer->qp.state = STATE_ERR;
+    return syndrome;
+}
+
+// Carries out one request, and returns its syndrome or 0.
+static uint8_t execute(struct object *self, const uint8_t *slot) {
+    const struct mlx5_wqe_ctrl_seg *control = (const void *)slot;
+    const struct mlx5_wqe_raddr_seg *target = (const void *)(control + 1);
+    const struct mlx5_wqe_atomic_seg *operands = (const void *)(target + 1);
+    uint8_t opcode = be32toh(control->opmod_idx_opcode), segments = be32toh(control->qpn_ds) & 0x3f;
+    bool is_write = opcode == MLX5_OPCODE_RDMA_WRITE, is_read = opcode == MLX5_OPCODE_RDMA_READ;
+    bool is_atomic = opcode == MLX5_OPCODE_ATOMIC_FA || opcode == MLX5_OPCODE_ATOMIC_CS;
+    REQUIRE(is_write || is_read || is_atomic, "opcode %#x is not modelled", opcode);
+
+    const struct mlx5_wqe_data_seg *data = is_atomic ? (const void *)(operands + 1) : (const void *)operands;
+    uint32_t length = be32toh(data->byte_count) & ~MLX5_INLINE_SEG;
+    bool is_inline = is_write && be32toh(data->byte_count) & MLX5_INLINE_SEG;
+    size_t end = (const uint8_t *)data - slot + (is_inline ? sizeof(struct mlx5_wqe_inl_data_seg) + length : SEGMENT);
+    REQUIRE(end <= SLOT && segments == (end + SEGMENT - 1) / SEGMENT, "a request's size contradicts its segments");
+    REQUIRE(length && (!is_atomic || length == 8), "a request has a length of %u", length);
+
+    if (is_atomic || control->fm_ce_se & MLX5_WQE_CTRL_FENCE) finish_reads();
+    struct range local = {0}, remote;
+    if (length > self->qp.max_bytes) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
+    if (!is_inline && !check_local(self, data, is_write ? 0 : IBV_ACCESS_LOCAL_WRITE, &local))
+        return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
+    struct object *peer = responder(self);
+    if (!peer) return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
+    bool is_allowed = is_write ? peer->qp.allows_write : is_read ? peer->qp.allows_read : peer->qp.allows_atomics;
+    if (!is_allowed || (is_atomic && be64toh(target->raddr) % 8))
+        return refuse(peer, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR);
+    uint32_t access = is_write ? IBV_ACCESS_REMOTE_WRITE : is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_ATOMIC;
+    if (!check_key(peer, be32toh(target->rkey), REMOTE_TAG, be64toh(target->raddr), length, access, &remote))
+        return refuse(peer, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR);
+
+    model_options.requests++;
+    if (is_write) {
+        write_to(remote, is_inline ? (const uint8_t *)data + sizeof(struct mlx5_wqe_inl_data_seg) : reach(local),
+                 length);
+    } else if (is_read) {
+        reads[read_count].local = local, reads[read_count].remote = remote, reads[read_count++].length = length;
+    } else {
+        // A read and then a write, so it is not atomic against a CPU. Unlike data, the new value is placed at once.
+        uint64_t old = *(volatile uint64_t *)reach(remote), operand = be64toh(operands->swap_add);
+        uint64_t new = opcode == MLX5_OPCODE_ATOMIC_FA ? old + operand : operand;
+        if (opcode == MLX5_OPCODE_ATOMIC_FA || old == be64toh(operands->compare)) write_to(remote, &new, sizeof new);
+        reach(remote);
+        write_to(local, &old, sizeof old);
+    }
+    return 0;
+}
+
+// Reports every request up to `last`, whose slots the poster may then reuse.
+static void report(struct object *self, uint16_t last, uint8_t syndrome) {
+    struct queue_pair *qp = &self->qp;
+    finish_reads();
+    for (; qp->freed != (uint16_t)(last + 1); qp->freed++) {
+        size_t at = qp->freed % qp->depth * SLOT;
+        REQUIRE(!memcmp(qp->ring + at, qp->fetched + at, SLOT), "request %u was overwritten too early", qp->freed);
+    }
+    struct completion_queue cq = object_find(qp->cq, COMPLETION_QUEUE)->cq;
+    pcie_push(self->context, cq.kind);
+    union {
+        struct mlx5_err_cqe fields;
+        uint64_t words[8];
+    } entry = {.fields = {.syndrome = syndrome,
+                          .s_wqe_opcode_qpn = htobe32(self->number),
+                          .wqe_counter = htobe16(last),
+                          .op_own = (syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ) << 4}};
+    for (int i = 0; i < 8; i++) __atomic_store_n((uint64_t *)cq.entry + i, entry.words[i], __ATOMIC_RELEASE);
+}
+
+static void serve(struct object *self) {
+    struct queue_pair *qp = &self->qp;
+    int signalled = -1;
+    for (int count = 0; count < BATCH && qp->next != qp->rung; count++) {
+        uint16_t index = qp->next++;
+        size_t at = index % qp->depth * SLOT;
+        const struct mlx5_wqe_ctrl_seg *control = memcpy(qp->fetched + at, qp->ring + at, SLOT);
+        REQUIRE(be32toh(control->opmod_idx_opcode) >> 8 == index && be32toh(control->qpn_ds) >> 8 == self->number,
+                "the slot of request %u is unwritten or overwritten", index);
+        uint8_t syndrome = qp->state == STATE_ERR ? MLX5_CQE_SYNDROME_WR_FLUSH_ERR : execute(self, qp->fetched + at);
+        if (syndrome) {
+            qp->state = STATE_ERR;
+            signalled = -1;
+            report(self, index, syndrome);
+        } else if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE) {
+            signalled = index;
+        }
+    }
+    finish_reads();
+    if (signalled >= 0) report(self, signalled, 0);
+}
+
+// The register is plain memory here, where one doorbell can overwrite another. So each makes the NIC read the records
+// of all the queue pairs on its page. With no doorbell it reads none.
+static void hear(struct object *uar) {
+    union {
+        uint64_t word;
+        struct mlx5_wqe_ctrl_seg control;
+    } bell = {__atomic_exchange_n(uar->doorbell, 0, __ATOMIC_ACQUIRE)};
+    if (!bell.word) return;
+    struct object *named = object_find(be32toh(bell.control.qpn_ds) >> 8, QUEUE_PAIR);
+    REQUIRE(named ? named->qp.uar == uar->number : be32toh(bell.control.qpn_ds) >> 8 > uar->number,
+            "a doorbell names no queue pair of its page");
+    for (struct object *object = watched; object; object = object->next_watched) {
+        struct queue_pair *qp = &object->qp;
+        if (object->kind != QUEUE_PAIR || qp->uar != uar->number) continue;
+        uint16_t head = be32toh(__atomic_load_n(&qp->record[MLX5_SND_DBR], __ATOMIC_ACQUIRE));
+        REQUIRE((uint16_t)(head - qp->freed) <= qp->depth && (uint16_t)(head - qp->rung) <= qp->depth,
+                "a record went from %u to %u, with %u reported", qp->rung, head, qp->freed);
+        qp->rung = head;
+    }
+}
+
+static bool pass(void) {
+    bool is_busy = false;
+    for (struct object *object = watched; object && !model_options.is_silent; object = object->next_watched) {
+        if (object->kind == UAR) hear(object);
+    }
+    for (struct object *object = watched; object; object = object->next_watched) {
+        if (object->kind == QUEUE_PAIR && object->qp.next != object->qp.rung) serve(object), is_busy = true;
+    }
+    uint64_t now = now_ns(), due = now > model_options.placement_ns ? now - model_options.placement_ns : 0;
+    for (struct context *context = contexts; context; context = context->next)
+        for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_place(context, kind, due);
+    return is_busy;
+}
+
+static void *run(void *unused) {
+    for (uint64_t last_busy = 0;;) {
+        pthread_mutex_lock(&lock);
+        while (!watched) pthread_cond_wait(&has_watched, &lock);
+        if (pass()) last_busy = now_ns();
+        pthread_mutex_unlock(&lock);
+        if (now_ns() - last_busy < EAGER_NS)
+            sched_yield();
+        else
+            usleep(20);
+    }
+    return unused;
+}
+
+void nic_start(void) {
+    static pthread_t thread;
+    if (!thread) REQUIRE(!pthread_create(&thread, NULL, run, NULL), "cannot start the NIC's thread");
+}
