@@ -67,8 +67,9 @@ fn forcing(path: Path, config: &Config) -> Result<Config> {
         Path::Mapped => (Mode::Yes, Mode::Yes, Mode::No),
         Path::Loopback => (Mode::No, Mode::Yes, Mode::No),
         Path::Tcp => (Mode::No, Mode::No, Mode::Yes),
-        Path::Mlx5 => {
-            config.mlx5 = Mode::Yes;
+        Path::Verbs | Path::Mlx5 => {
+            (config.verbs, config.mlx5) =
+                if path == Path::Verbs { (Mode::Yes, Mode::No) } else { (Mode::No, Mode::Yes) };
             (Mode::No, Mode::No, Mode::No)
         }
         _ => bail!("the demo cannot ask for this path"),
