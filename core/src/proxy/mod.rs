@@ -129,7 +129,8 @@ impl Proxy {
     /// each way and a core.
     pub fn idle(&self, waited_ns: u64) {
         if waited_ns > self.spin_ns.max(crate::nanoseconds(NAP)) {
-            return thread::sleep(NAP / 2);
+            // Each waking takes a core from the proxy for a moment, so they grow rarer as the wait goes on.
+            return thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(NAP / 2, IDLE_SLEEP / 2));
         }
         if !self.takes_assistance {
             self.alarm.ring();
