@@ -155,14 +155,17 @@ impl Proxy {
     }
 
     fn run(&self) {
-        let (mut idle_since, mut has_events) = (None, None);
+        let (mut idle_since, mut has_events, mut nap) = (None, None, NAP);
         while !self.stopping.load(Relaxed) {
             if self.assisted.load(Relaxed) {
                 self.assisted.store(false, Relaxed);
-                thread::sleep(NAP);
+                thread::sleep(nap);
+                // Each waking takes a core from the thread that is doing the work.
+                nap = IDLE_SLEEP.min(nap * 2);
                 idle_since = None;
                 continue;
             }
+            nap = NAP;
             let Some(mut engine) = self.try_engine() else {
                 thread::yield_now();
                 continue;
