@@ -17,6 +17,9 @@ enum Task {
     Test {
         /// The steps to run, such as clippy or header [default: all]
         steps: Vec<String>,
+        /// Write the counts to this file as JSON, instead of printing them
+        #[arg(long)]
+        report: Option<PathBuf>,
     },
     /// Build and install the libraries, the headers, the peal command, and files for pkg-config and CMake
     Install {
@@ -73,9 +76,12 @@ enum Task {
 
 fn perform(task: Task) -> Result<bool> {
     match task {
-        Task::Test { steps } => {
+        Task::Test { steps, report } => {
             let tally = test::run(&steps)?;
-            println!("{tally}");
+            match report {
+                Some(file) => std::fs::write(file, serde_json::to_vec(&tally)?)?,
+                None => println!("{tally}"),
+            }
             return Ok(tally.failed.is_empty());
         }
         Task::Install { prefix, profile } => install::run(&prefix, &profile)?,

@@ -4,9 +4,12 @@
 //! hardware. An ignored test is a skip too, and is for hardware if its reason begins with `hardware`.
 
 use std::fmt;
+use std::iter::Sum;
+
+use serde::{Deserialize, Serialize};
 
 /// A test that did not run.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Skip {
     /// Its name and the reason.
     pub text: String,
@@ -39,7 +42,7 @@ impl fmt::Display for Skip {
 }
 
 /// The results so far.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     /// How many checks and tests passed.
     pub passed: usize,
@@ -91,6 +94,17 @@ impl Tally {
         let avoidable = self.skipped.extract_if(.., |skip| !skip.hardware);
         self.failed
             .extend(avoidable.map(|skip| format!("{} (in CI only a test that needs hardware may skip)", skip.text)));
+    }
+}
+
+impl Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |mut total, part| {
+            total.passed += part.passed;
+            total.failed.extend(part.failed);
+            total.skipped.extend(part.skipped);
+            total
+        })
     }
 }
 

@@ -5,11 +5,11 @@ mod installed;
 mod packaged;
 mod rust_cuda;
 mod sass;
+mod schedule;
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,40 +22,43 @@ use crate::{bundle, debian, guest, header, model_nic, ptx, tools};
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
 
-const STEPS: &[Step] = &[
+/// The checks that leave the debug build's libraries and programs alone, and so may run beside anything.
+const SOURCES: &[Step] = &[
     ("fmt", format),
     ("shellcheck", shellcheck),
-    ("clippy", clippy),
     ("no-std", no_std),
     ("rust-cuda", rust_cuda::check),
     ("header", generated_files),
     ("ptxas", assemble),
     ("header-use", header_use::check),
     ("sass", sass::check),
+    ("clippy", clippy),
+    ("loom", loom),
+];
+const TESTS: &[Step] = &[("tests", tests)];
+/// These replace the libraries and the command that the tests run.
+const AFTER_TESTS: &[Step] = &[
     ("examples", examples),
     ("benchmarks", compile_benchmarks),
     ("install", installed::check),
     ("package", packaged::check),
-    ("tests", tests),
-    ("verbs", verbs),
-    ("loom", loom),
-    ("mlx5", mlx5),
 ];
+const NICS: &[Step] = &[("mlx5", mlx5), ("verbs", verbs)];
 
 /// The library's tests that only the `mlx5` step can run.
 const ON_THE_MODEL_NIC: &str = "context::tests::mlx5::";
 
 /// Runs the steps of these names, or all of them.
 pub fn run(names: &[String]) -> Result<Tally> {
+    let all = [SOURCES, TESTS, AFTER_TESTS, NICS].concat();
     let mut tally = Tally::default();
-    for (name, step) in workspace::select(STEPS, |step| step.0, names)? {
-        println!("== {name}");
-        let (start, failed_before) = (Instant::now(), tally.failed.len());
-        if let Err(error) = step(&mut tally) {
-            tally.check(name, Err(error));
+    match workspace::select(&all, |step| step.0, names)?[..] {
+        [(name, step)] => {
+            if let Err(error) = step(&mut tally) {
+                tally.check(name, Err(error));
+            }
         }
-        let verdict = if tally.failed.len() == failed_before { "ok" } else { "FAILED" };
-        println!("== {name}: {verdict} ({:.0?})", start.elapsed());
+        ref several => tally = schedule::run(several)?,
     }
     if env::var("CI").is_ok_and(|value| value == "true") {
         tally.forbid_avoidable_skips();
@@ -120,10 +123,11 @@ fn generated_files(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-/// rustc does not read `asm!`, so without this a mistake there would show only on a GPU.
+/// rustc does not read `asm!`, so without this a mistake there would show only on a GPU. The conformance kernels, which
+/// take minutes, are left to the bundle.
 fn assemble(tally: &mut Tally) -> Result<()> {
     let cuda = tools::get("cuda")?;
-    for product in ptx::kernel_products() {
+    for product in ptx::kernel_products().filter(|product| product.committed.is_some()) {
         product.build()?;
         let mut ptxas = cuda.command("ptxas");
         ptxas.args(["--gpu-name", ptx::ARCHITECTURE, "--opt-level", "0", "--output-file"]);
@@ -161,9 +165,6 @@ fn compile_benchmarks(tally: &mut Tally) -> Result<()> {
 }
 
 fn tests(tally: &mut Tally) -> Result<()> {
-    for product in ptx::kernel_products().filter(|product| product.committed.is_none()) {
-        product.build()?;
-    }
     let mut command = cargo("test --workspace --no-fail-fast");
     // Without one of these, its test announces a skip.
     if let Ok(rdma_core) = debian::rdma_core().inspect_err(|error| println!("{error:#}")) {
@@ -176,7 +177,7 @@ fn tests(tally: &mut Tally) -> Result<()> {
         command.env("PEAL_TEST_MLX5_INCLUDE", folder);
     }
     command.args(["--", "--skip", ON_THE_MODEL_NIC]);
-    cargo_test(tally, command.env(ptx::FOLDER_VARIABLE, ptx::folder()))
+    cargo_test(tally, &mut command)
 }
 
 /// The `verbs` path on Soft-RoCE. Cargo starts each test program through `xtask guest`.
