@@ -863,6 +863,12 @@ peal_peer_t peal_connection_handle(const peal_connection_t *connection);
 peal_status_t peal_connection_path(const peal_connection_t *connection, peal_path_t *path);
 
 /**
+ * Why a queued path that comes before the connection's in the order of choice was passed over, in a string that lives
+ * as long as the connection. It is null for any other path, or if `connection` is null.
+ */
+const char *peal_connection_why_not(const peal_connection_t *connection, peal_path_t path);
+
+/**
  * Returns `PEAL_OK` if no channel has failed, and else the status of the first that has; `peal_last_error` then says
  * why. `channel`, which may be null, takes that channel's number, or `PEAL_ALL_CHANNELS` if there is none.
  */

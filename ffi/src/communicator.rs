@@ -72,7 +72,7 @@ pub extern "C" fn peal_communicator_connection(
         if rank as usize >= group.peers().len() {
             return Err(Error::new(Status::InvalidArgument, format_args!("the group has no rank {rank}")));
         }
-        Ok(peal_connection_t(Held::OfGroup(group.clone(), rank as usize)))
+        Ok(Held::OfGroup(group.clone(), rank as usize).into())
     })
 }
 

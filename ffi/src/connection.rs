@@ -1,18 +1,29 @@
 //! Connections.
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use peal::{ALL_CHANNELS, Error, Group, Path, Peer, PeerHandle, Status};
 
-use crate::boundary::{bytes, create, destroy, give, guard};
+use crate::boundary::{bytes, c_string, create, destroy, give, guard, lend};
 use crate::context::peal_context_t;
+use crate::library::PathCode;
 
 /// This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
 /// may use it at once.
-pub struct peal_connection_t(pub(crate) Held);
+pub struct peal_connection_t(pub(crate) Held, WhyNot);
+
+/// Why each path was passed over, by the path's number.
+type WhyNot = Vec<Option<CString>>;
+
+impl From<Held> for peal_connection_t {
+    fn from(peer: Held) -> Self {
+        let why_not = Path::ALL.iter().map(|&path| peer.why_not(path).map(c_string)).collect();
+        Self(peer, why_not)
+    }
+}
 
 /// A connection's peer, and who ends it.
 pub(crate) enum Held {
@@ -42,7 +53,7 @@ pub unsafe extern "C" fn peal_connect(
 ) -> Status {
     create("connection", connection, || {
         // SAFETY: the header's contract covers the address.
-        required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(Held::Own).map(peal_connection_t)
+        required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(Held::Own).map(Into::into)
     })
 }
 
@@ -69,6 +80,13 @@ pub extern "C" fn peal_connection_path(
         required!(path).write(required!(connection).0.path());
         Ok(())
     })
+}
+
+/// Why a queued path that comes before the connection's in the order of choice was passed over, in a string that lives
+/// as long as the connection. It is null for any other path, or if `connection` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_connection_why_not(connection: Option<&peal_connection_t>, path: PathCode) -> *const c_char {
+    lend(connection.and_then(|connection| connection.1.get(usize::from(path))?.as_ref()))
 }
 
 /// Returns `PEAL_OK` if no channel has failed, and else the status of the first that has; `peal_last_error` then says

@@ -74,6 +74,9 @@ static void reports(pair_t pair, peal_path_t path, const char *name) {
     ASSERT((peal_import_why_not_mapped(pair.imported) == NULL) == (path == PEAL_PATH_MAPPED));
     OK(peal_connection_path(pair.connection, &queued));
     ASSERT(queued == (path == PEAL_PATH_TCP ? PEAL_PATH_TCP : PEAL_PATH_LOOPBACK));
+    ASSERT(strcmp(peal_connection_why_not(pair.connection, PEAL_PATH_MLX5), "mlx5 is turned off here") == 0);
+    ASSERT((peal_connection_why_not(pair.connection, PEAL_PATH_LOOPBACK) != NULL) == (queued == PEAL_PATH_TCP));
+    ASSERT(!peal_connection_why_not(pair.connection, 200) && !peal_connection_why_not(NULL, PEAL_PATH_MLX5));
     OK(peal_context_gpu(pair.origin, &gpu));
     OK(peal_connection_check(pair.connection, &channel));
     ASSERT(gpu == -1 && channel == PEAL_ALL_CHANNELS);
