@@ -9,6 +9,7 @@ pub mod install;
 pub mod model_nic;
 pub mod process;
 pub mod ptx;
+pub mod rust_example;
 pub mod tally;
 pub mod tcp_bench;
 pub mod test;

@@ -87,6 +87,7 @@ fn perform(task: Task) -> Result<bool> {
         Task::Install { prefix, profile } => install::run(&prefix, &profile)?,
         Task::Fmt => {
             workspace::cargo("fmt --all").run()?;
+            workspace::cargo("fmt").current_dir(xtask::rust_example::folder()).run()?;
             test::clang_format()?.arg("-i").run()?;
         }
         Task::GpuBundle { folder } => bundle::build(&folder)?,

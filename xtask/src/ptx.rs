@@ -138,8 +138,7 @@ pub fn cargo(subcommand: &str, package: &str) -> Result<Command> {
     ));
     cargo.arg("--target-dir").arg(folder());
     cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-    // Cargo's only way to build `core` from source outside the compiler's own sysroot.
-    cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", sysroot.join(tools::RUST_LIBRARY));
+    cargo.env(tools::RUST_LIBRARY_VARIABLE, sysroot.join(tools::RUST_LIBRARY));
     Ok(cargo)
 }
 

@@ -34,6 +34,17 @@ pub fn cargo(arguments: &str) -> Command {
     cargo
 }
 
+/// The checkout's `dev` profile as TOML, with the overrides for only these of its own packages.
+pub fn dev_profile(packages: &[&str]) -> Result<String> {
+    let is_wanted = |table: &str| match table.strip_prefix("profile.dev.package.") {
+        Some(package) => package == "\"*\"" || packages.contains(&package),
+        None => table == "profile.dev",
+    };
+    let manifest = read(&root().join("Cargo.toml"))?;
+    let tables = manifest.split("\n[").filter(|table| table.split(']').next().is_some_and(is_wanted));
+    Ok(tables.map(|table| format!("[{table}\n")).collect())
+}
+
 /// The compiler's release, such as `1.95.0`.
 pub fn rustc_release() -> Result<String> {
     let version = Command::new("rustc").arg("--version").read()?;

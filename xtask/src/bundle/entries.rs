@@ -10,7 +10,7 @@ pub const BINARIES: &[(&str, &str)] =
 /// Integration tests that need a GPU: the package, and the test, which becomes `bin/NAME`.
 pub const TEST_PROGRAMS: &[(&str, &str)] = &[("peal", "memory_gpu")];
 
-/// The folders whose C and CUDA sources are copied.
+/// The folders whose C, CUDA and Python sources are copied.
 pub const FOLDERS: &[&str] = &["include", "examples"];
 
 /// A command to run. Its programs are looked up in the bundle's `bin/`, then on `PATH`.
@@ -37,6 +37,10 @@ impl Entry {
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+    Entry { name: "example/rust", command: "rust-example", ..Entry::PLAIN },
+    Entry { name: "pytorch/default", command: "pytorch.sh device mapped", seconds: 120, ..Entry::PLAIN },
+    Entry { name: "pytorch/expandable", command: "pytorch.sh vmm mapped expandable_segments:True", ..Entry::PLAIN },
+    Entry { name: "pytorch/async", command: "pytorch.sh pool tcp backend:cudaMallocAsync", ..Entry::PLAIN },
     Entry { name: "memory", command: "memory_gpu --nocapture", ..Entry::PLAIN },
     Entry {
         name: "conformance/one-process",

@@ -56,9 +56,11 @@ pub fn build(bundle: &Path) -> Result<()> {
     // The runner only waits for other programs, and optimising it would mean optimising cbindgen.
     cargo("build --quiet --package xtask --bin run-bundle").run()?;
     strip(&workspace::target().join("debug/run-bundle"), &bundle.join("run"))?;
+    strip(&crate::rust_example::build()?, &bundle.join("bin/rust-example"))?;
+    fs::copy(workspace::root().join("xtask/src/bundle/pytorch.sh"), bundle.join("bin/pytorch.sh"))?;
 
     for folder in FOLDERS {
-        for file in workspace::files_in(&workspace::root().join(folder), &["h", "inc", "c", "cu", "cuh"])? {
+        for file in workspace::files_in(&workspace::root().join(folder), &["h", "inc", "c", "cu", "cuh", "py"])? {
             workspace::write_if_changed(&bundle.join(file.strip_prefix(workspace::root())?), &workspace::read(&file)?)?;
         }
     }

@@ -2,6 +2,7 @@
 
 mod header_use;
 mod installed;
+mod other_languages;
 mod packaged;
 mod rust_cuda;
 mod sass;
@@ -17,7 +18,7 @@ use crate::bundle::benchmarks::Benchmark;
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{bundle, debian, guest, header, model_nic, ptx, tools};
+use crate::{bundle, debian, guest, header, model_nic, ptx, rust_example, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -26,6 +27,7 @@ type Step = (&'static str, fn(&mut Tally) -> Result<()>);
 const SOURCES: &[Step] = &[
     ("fmt", format),
     ("shellcheck", shellcheck),
+    ("python", other_languages::python),
     ("no-std", no_std),
     ("rust-cuda", rust_cuda::check),
     ("header", generated_files),
@@ -33,6 +35,7 @@ const SOURCES: &[Step] = &[
     ("header-use", header_use::check),
     ("sass", sass::check),
     ("clippy", clippy),
+    ("rust-example", other_languages::rust),
     ("loom", loom),
 ];
 const TESTS: &[Step] = &[("tests", tests)];
@@ -77,6 +80,7 @@ pub fn clang_format() -> Result<Command> {
 
 fn format(tally: &mut Tally) -> Result<()> {
     tally.check("rustfmt", cargo("fmt --all --check").run());
+    tally.check("rustfmt of the Rust example", cargo("fmt --check").current_dir(rust_example::folder()).run());
     let result = clang_format()?.args(["--dry-run", "--Werror", "--ferror-limit=1"]).run();
     tally.check("clang-format", result.context("run `cargo xtask fmt`"));
     Ok(())

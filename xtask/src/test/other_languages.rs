@@ -1,0 +1,34 @@
+//! The examples in Python and in Rust. Running them takes a GPU, and is left to the bundle.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::process::Run;
+use crate::tally::Tally;
+use crate::{ptx, rust_example, tools, workspace};
+
+pub fn python(tally: &mut Tally) -> Result<()> {
+    let tools = tools::get("python-lint")?;
+    let checks = ["ruff format --check --no-cache .", "ruff check --no-cache .", "mypy --cache-dir=/dev/null ."];
+    for (program, arguments) in checks.iter().filter_map(|check| check.split_once(' ')) {
+        let mut command = tools.command(program);
+        command.current_dir(workspace::root().join("examples/pytorch")).args(arguments.split(' '));
+        tally.check(&format!("{program} {arguments}"), command.read().map(drop));
+    }
+    Ok(())
+}
+
+/// The build script inherits clippy, so this lints the kernel too.
+pub fn rust(tally: &mut Tally) -> Result<()> {
+    let mut clippy = rust_example::cargo("clippy --quiet --message-format json-render-diagnostics")?;
+    let messages = clippy.args(["--", "-Dwarnings"]).read()?;
+    let scripts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let mut modules = scripts.filter_map(|script| Some(Path::new(script["out_dir"].as_str()?).join("kernels.ptx")));
+    let module = modules.find(|module| module.exists()).context("the Rust example's build left no PTX")?;
+
+    let mut ptxas = tools::get("cuda")?.command("ptxas");
+    ptxas.args(["--gpu-name", ptx::ARCHITECTURE, "--opt-level", "0", "--output-file"]);
+    tally.check("the Rust example", ptxas.arg(module.with_extension("cubin")).arg(&module).run());
+    Ok(())
+}
