@@ -107,8 +107,10 @@ static void run(uint32_t rank, peal_path_t path) {
     CUDA(cudaGraphInstantiate(&replay, graph, 0));
     CUDA(cudaGraphUpload(replay, stream));
 
-    // Nothing has been sent yet, so this wait times out, and says so once.
+    // Nothing has been sent yet, so this wait times out, and says so once. Until then signals are held back: this one
+    // would make every later wait miss its value.
     PEAL(peal_stream_wait_signal(flag, 0, PEAL_CMP_EQ, 1, 1000, stream));
+    PEAL(peal_stream_put_signal(inboxes[next], 0, outbox, 0, 0, flags[next], 0, PEAL_SIGNAL_OP_ADD, 2, 0, stream));
     CUDA(cudaStreamSynchronize(stream));
     REQUIRE(peal_stream_take_failure(context) == PEAL_TIMED_OUT, "the wait did not time out");
 

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use peal::{Config, Context, Error, Result, Status};
 use peal_device::descriptor::LAYOUT;
 
-use crate::boundary::{copy_out, create, destroy, dropped, guard, text};
+use crate::boundary::{c_string, copy_out, create, destroy, dropped, guard, text};
 use crate::config::peal_config_t;
 
 /// One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
@@ -80,6 +80,22 @@ pub unsafe extern "C" fn peal_context_address(
 ) -> Status {
     // SAFETY: the header's contract covers the buffer.
     guard(|| unsafe { copy_out(&required!(context).0.address(), buffer, capacity, size) })
+}
+
+/// Copies out the same address as a string of one line, for a file, a variable or a terminal. Its size is variable, and
+/// counts the final zero. `peal_connect` takes it as pasted, in any letter case and with stray spaces or line breaks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_context_address_text(
+    context: Option<&peal_context_t>,
+    buffer: *mut c_char,
+    capacity: usize,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    guard(|| {
+        let text = c_string(&required!(context).0.address_text());
+        // SAFETY: the header's contract covers the buffer.
+        unsafe { copy_out(text.as_bytes_with_nul(), buffer.cast(), capacity, size) }
+    })
 }
 
 /// Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until

@@ -61,6 +61,8 @@ settings! {
     imports: u32 = 4096, Count(1, 1 << 22);
     /// The most requests of the host's lists that are pending or held at once.
     requests: u32 = 1024, Count(1, 1 << 20);
+    /// The most elements in one of the host's lists.
+    list_length: u32 = 1 << 24, Count(1, u32::MAX);
     /// Host memory that holds outgoing data for the proxy.
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
     /// Host memory that holds arrivals until they are applied.

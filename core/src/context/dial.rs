@@ -22,13 +22,20 @@ pub(super) enum Consumer {
     Nic(mlx5::Link),
 }
 
-/// Opens the control connection, and the first queued path that both contexts offer and that works.
-pub(super) fn open(context: &Context, address: &Address, slot: Id) -> Result<(Opening, Consumer)> {
+/// Opens the control connection, and the first queued path that both contexts offer and that works. With a
+/// reason in `no_nic`, the paths through a NIC are passed over.
+pub(super) fn open(
+    context: &Context,
+    address: &Address,
+    slot: Id,
+    no_nic: Option<&str>,
+) -> Result<(Opening, Consumer)> {
     let (config, mut passed_over) = (context.config(), Vec::new());
     // A NIC goes first, even within a process, so that it makes the atomics of all of a context's peers or of none.
     let by_nic = [(Path::Mlx5, config.mlx5), (Path::Verbs, config.verbs)];
     for (path, mode) in by_nic.into_iter().chain([(Path::Loopback, config.loopback), (Path::Tcp, config.tcp)]) {
-        let why = match objection(context.shared(), address, path, mode) {
+        let ruled_out = || no_nic.filter(|_| path.is_by_nic()).map(String::from);
+        let why = match objection(context.shared(), address, path, mode).or_else(ruled_out) {
             Some(why) => why,
             None => match attempt(context, address, slot, path)? {
                 Ok((opening, consumer)) => return Ok((Opening { passed_over, ..opening }, consumer)),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use peal_device::descriptor::group_handle;
 use peal_device::group::{Member, Roster};
@@ -12,10 +12,13 @@ use peal_device::{GroupHandle, Thread};
 use super::{Context, Peer, Region, Remote};
 use crate::sync::Mutex;
 use crate::text::Escaped;
-use crate::{Error, Result, Status};
+use crate::wire::Address;
+use crate::{Error, Path, Result, Status};
 
 /// More than any address or key, so that a broken all-gather cannot ask for all memory.
 const LONGEST_PART: u32 = 16 << 20;
+/// How long a rank may take to notice that a connection has ended, and so to have its place free again.
+const VACATING: Duration = Duration::from_secs(1);
 
 type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
 
@@ -128,12 +131,51 @@ fn network(context: &Context) -> Vec<u8> {
     [&context.shared().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
 }
 
+/// Connects to one rank. A path that was tried and given up holds a place there until that rank has noticed.
+fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Peer> {
+    let mut refused_at = None;
+    loop {
+        match Address::from_bytes(address).and_then(|address| Peer::connect(context, &address, no_nic)) {
+            Err(error)
+                if error.status() == Status::LimitReached
+                    && refused_at.get_or_insert_with(Instant::now).elapsed() < VACATING =>
+            {
+                std::thread::sleep(VACATING / 50);
+            }
+            connected => return connected.map_err(|error| error.during(format_args!("connecting to rank {rank}"))),
+        }
+    }
+}
+
+/// Connects to every rank, by NIC only if all reach all that way: a region's atomics must all be a NIC's, or none.
+fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Peer>> {
+    let ranks = || addresses.iter().zip(0..);
+    let peers: Vec<Peer> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
+    let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.path().is_by_nic());
+    let mine = without_nic.map(|(peer, rank)| {
+        format!("rank {rank} by {} ({})", peer.path(), peer.why_not(Path::Verbs).unwrap_or_default())
+    });
+    let reasons = collective.gather(Ok(mine.unwrap_or_default().into_bytes()))?;
+    let Some(odd) = reasons.iter().position(|reason| !reason.is_empty()) else { return Ok(peers) };
+    let why = format!("must serve all of a group or none, and rank {odd} reaches {}", Escaped::new(&reasons[odd]));
+    let again = peers.into_iter().zip(ranks()).map(|(peer, rank)| {
+        if !peer.path().is_by_nic() {
+            return Ok(peer);
+        }
+        log::warn!("passing over {} for rank {}: it {why}", peer.path(), rank.1);
+        peer.disconnect()?;
+        connect(context, rank, Some(&why))
+    });
+    collective.agree(again.collect())
+}
+
 impl Group {
     /// Connects `size` ranks, each of which calls this with its own context and number.
     ///
     /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
     /// the order of their numbers. It is called only from here and from [`Group::import_all`]. If the ranks span hosts,
-    /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where.
+    /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections go
+    /// through a NIC, or none does.
     pub fn new(
         context: &Context,
         rank: u32,
@@ -152,15 +194,15 @@ impl Group {
         if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
             return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
         }
-        let networks = collective.gather(Ok(network(context)))?;
+        let (size, room) = (collective.size, context.config().peers);
+        let too_many =
+            || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
+        let networks = collective.gather((size <= room).then(|| network(context)).ok_or_else(too_many))?;
         let spans_hosts = networks.iter().any(|network| *network != networks[0]);
         let listens = spans_hosts && context.control().why_no_tcp().is_none();
         let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
         let addresses = collective.gather(widened.map(|()| context.address()))?;
-        let peers = addresses.iter().zip(0..).map(|(address, rank): (_, u32)| {
-            context.connect(address).map_err(|error| error.during(format_args!("rank {rank}")))
-        });
-        let peers: Vec<Peer> = collective.agree(peers.collect())?;
+        let peers = connect_all(context, &mut collective, &addresses)?;
         let host_barrier = Mutex::new(Barrier::new(context, rank, &peers, &mut collective, false)?);
         let kernel_barrier = Barrier::new(context, rank, &peers, &mut collective, context.gpu().is_some())?;
         Ok(Self { rank, collective: Mutex::new(collective), host_barrier, kernel_barrier, peers })
@@ -189,9 +231,13 @@ impl Group {
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
     /// kernels' barrier. After a timeout, call it again to go on with the same barrier.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
-        let barrier = self.host_barrier.lock();
+        let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
+        if outcome.is_ok() {
+            // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.
+            self.peers.iter().for_each(|peer| _ = peer.flush(0, timeout.saturating_sub(started.elapsed())));
+        }
         outcome.map_err(|status| {
             let failed =
                 self.peers.iter().zip(0..).find_map(|(peer, rank): (_, u32)| Some((peer.failure().ok()??, rank)));

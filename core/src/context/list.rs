@@ -105,6 +105,11 @@ impl Peer {
         element: impl Fn(usize) -> Result<Element<'a>>,
         options: ListOptions,
     ) -> Result<Posted> {
+        let most = self.context.config().list_length;
+        if count > most as usize {
+            let why = format_args!("put_list: it has {count} elements, and PEAL_LIST_LENGTH is {most}");
+            return Err(Error::new(Status::LimitReached, why));
+        }
         let list = List { context: &self.context, session: &self.session, count, element };
         list.put(options).map_err(|error| error.during("put_list"))
     }
@@ -157,6 +162,9 @@ impl Element<'_> {
         let Self { dst, dst_offset, src, src_offset, bytes } = *self;
         session.check_owns(dst)?;
         dst.local_handle(src)?;
+        if bytes != 0 && dst.path().is_by_nic() {
+            src.check_nic_reaches()?;
+        }
         // SAFETY: the handle is the host's own, of an import that keeps its context alive.
         match unsafe { peal_device::peer_pointer(dst.handles.host, dst_offset, bytes) } {
             Ok(_) | Err(Status::NotMapped) => src.locate(src_offset, bytes as usize),

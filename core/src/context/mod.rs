@@ -165,17 +165,26 @@ impl Context {
 
     /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
     pub fn address(&self) -> Vec<u8> {
+        self.own_address().to_bytes()
+    }
+
+    /// The same address as one line of text, for a file, a variable or a terminal.
+    pub fn address_text(&self) -> String {
+        self.own_address().to_string()
+    }
+
+    fn own_address(&self) -> Address {
         let mut address = self.control().address();
         for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.shared().why_no_nic(path).is_none()) {
             address.paths.insert(path);
         }
-        address.to_bytes()
+        address
     }
 
-    /// Connects to the context at `address`, which may be this one. That lets this context send to it, and needs no
-    /// call on its part; to send back, it connects too.
+    /// Connects to the context at `address`, in bytes or as text, which may be this one. That lets this context send to
+    /// it, and needs no call on its part; to send back, it connects too.
     pub fn connect(&self, address: &[u8]) -> Result<Peer> {
-        Peer::connect(self, &Address::from_bytes(address)?).map_err(|error| error.during("connecting to a peer"))
+        Peer::connect(self, &Address::from_either(address)?, None).map_err(|error| error.during("connecting to a peer"))
     }
 
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.

@@ -41,11 +41,12 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub(super) fn connect(context: &Context, address: &Address) -> Result<Self> {
+    pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let shared = context.shared();
         let slot = shared.slots.take(shared)?;
         let unused = Retired { id: slot, was_open: false, remains: None, neighbour: None };
-        let (opening, consumer) = dial::open(context, address, slot).inspect_err(|_| shared.slots.retire(unused))?;
+        let (opening, consumer) =
+            dial::open(context, address, slot, no_nic).inspect_err(|_| shared.slots.retire(unused))?;
         let session = Session::new(shared, opening);
         // SAFETY: a slot is handed out only when nothing of its last peer is left.
         unsafe {

@@ -127,6 +127,11 @@ impl Region {
         }
     }
 
+    /// Fails, with the cause, if the context's NIC could not register it.
+    pub(super) fn check_nic_reaches(&self) -> Result<()> {
+        self.memory()?.nic.as_ref().map(drop).map_err(Clone::clone)
+    }
+
     fn memory(&self) -> Result<&Memory> {
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
     }

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use peal_device::sys::before;
+
 use super::Context;
 use super::session::Session;
 use crate::plane::{Id, Ids};
@@ -74,7 +76,13 @@ struct Pending {
 impl Pending {
     fn outcome(&self) -> Option<Status> {
         let Some(end) = self.end else { return Some(Status::Ok) };
-        self.session.upgrade().map_or(Some(Status::PeerLost), |session| session.host_queue(self.channel).outcome(end))
+        let Some(session) = self.session.upgrade() else { return Some(Status::PeerLost) };
+        let queue = session.host_queue(self.channel);
+        // Once 2^31 later requests have been posted, `end` seems to lie ahead of them all.
+        match queue.unfinished() {
+            Some(posted) if !before(posted, end) => queue.outcome(end),
+            _ => Some(Status::of(queue.check())),
+        }
     }
 }
 

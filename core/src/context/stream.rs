@@ -60,6 +60,7 @@ impl Context {
 impl Remote {
     /// Queues a [put with signal](Remote::put_signal) on `stream`. It counts as a kernel's operation, and can be
     /// captured in a graph. Bad arguments fail here; later failures go to [`Context::take_stream_failure`].
+    /// The stream goes on once it is posted: the source may be reused after a kernel's flush, or the peer's answer.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the three regions are not released before it has run.

@@ -12,7 +12,7 @@ mod outbound;
 mod reactor;
 mod reader;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::HashMap;
 use std::net::TcpStream;

@@ -124,6 +124,14 @@ impl Address {
         ENVELOPE.open(bytes)?.whole(Self::read).ok_or_else(|| ENVELOPE.corrupt("its fields are malformed"))
     }
 
+    /// Reads whichever form this is. Zeros may follow both.
+    pub fn from_either(bytes: &[u8]) -> Result<Self> {
+        match str::from_utf8(bytes) {
+            Ok(text) if !ENVELOPE.begins(bytes) => text.parse(),
+            _ => Self::from_bytes(bytes),
+        }
+    }
+
     fn read(body: &mut Cursor<'_>) -> Option<Self> {
         let (identity, token, paths) = (body.identity()?, Token(body.array()?), PathSet(body.u32()?));
         let name_len = body.u8()?;

@@ -39,9 +39,14 @@ impl Envelope {
         out
     }
 
+    /// Whether the bytes agree with the magic, as far as they go.
+    pub(crate) fn begins(&self, bytes: &[u8]) -> bool {
+        bytes.iter().zip(self.magic).all(|(&byte, magic)| byte == magic)
+    }
+
     /// Checks the wrapping and gives the body. Zeros may follow, as they do in an all-gather's fixed-size slot.
     pub(crate) fn open<'a>(&self, bytes: &'a [u8]) -> Result<Cursor<'a>> {
-        if !bytes.iter().zip(self.magic).all(|(&byte, magic)| byte == magic) {
+        if !self.begins(bytes) {
             return Err(self.corrupt(format_args!("it does not start as a peal {} does", self.noun)));
         }
         let mut header = Cursor(bytes);
@@ -49,8 +54,9 @@ impl Envelope {
             return Err(self.truncated(format_args!("it has only {} bytes", bytes.len())));
         };
         let len = len as usize;
-        if !(HEADER + CHECKSUM..=self.max_len).contains(&len) {
-            return Err(self.corrupt(format_args!("it claims a length of {len} bytes")));
+        let (least, most) = (HEADER + CHECKSUM, self.max_len);
+        if !(least..=most).contains(&len) {
+            return Err(self.corrupt(format_args!("it claims a length of {len} bytes, not from {least} to {most}")));
         }
         let Some((whole, padding)) = bytes.split_at_checked(len) else {
             return Err(self.truncated(format_args!("it has {} of its {len} bytes", bytes.len())));

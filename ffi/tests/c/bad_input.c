@@ -117,6 +117,14 @@ static void damaged_bytes(pair_t pair) {
     bytes_t address = address_of(pair.target), key = key_of(pair.theirs);
     ASSERT(peal_connect(pair.origin, address.data, address.size - 1, &connection) == PEAL_BAD_ADDRESS);
     ASSERT(peal_connect(pair.origin, NULL, 0, &connection) == PEAL_BAD_ADDRESS);
+    char text[1024], pasted[1100];
+    size_t text_size;
+    OK(peal_context_address_text(pair.target, text, sizeof text, &text_size));
+    ASSERT(text_size == strlen(text) + 1 && strncmp(text, "peal:", 5) == 0);
+    FAILS(peal_connect(pair.origin, text, text_size - 9, &connection), PEAL_BAD_ADDRESS, "truncated");
+    snprintf(pasted, sizeof pasted, " \"%.80s\r\n  %s\"\r\n", text, text + 80);
+    OK(peal_connect(pair.origin, pasted, strlen(pasted) + 1, &connection));
+    OK(peal_connection_destroy(connection));
     ASSERT(peal_import(pair.connection, key.data, key.size - 1, &imported) == PEAL_BAD_KEY);
     ASSERT(peal_import(pair.connection, address.data, address.size, &imported) == PEAL_BAD_KEY);
     key.data[key.size / 2] ^= 1;

@@ -2,15 +2,27 @@
 
 use std::sync::{Arc, Barrier, Mutex};
 
+use super::verbs::{REACHABLE, Rig};
 use super::*;
+use crate::control::tests::namespaces::{in_a_new_network, ip, move_to_another_host};
+use crate::wire::Address;
 use crate::{Group, Result, Status};
 
 /// Runs `rank` on a thread for each config, and returns what each gave.
 fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Group>) -> T + Sync) -> Vec<T> {
-    let (parts, step) = (Arc::new(Mutex::new(vec![Vec::new(); configs.len()])), Arc::new(Barrier::new(configs.len())));
+    launch_with(configs.len(), |number| Context::new(&configs[number]).unwrap(), rank)
+}
+
+/// The same, where each thread makes its context with `open`.
+fn launch_with<T: Send>(
+    size: usize,
+    open: impl Fn(usize) -> Context + Sync,
+    rank: impl Fn(&Context, Result<Group>) -> T + Sync,
+) -> Vec<T> {
+    let (parts, step) = (Arc::new(Mutex::new(vec![Vec::new(); size])), Arc::new(Barrier::new(size)));
     std::thread::scope(|scope| {
-        let threads = configs.iter().enumerate().map(|(number, config)| {
-            let (parts, step, rank) = (parts.clone(), step.clone(), &rank);
+        let threads = (0..size).map(|number| {
+            let (parts, step, open, rank) = (parts.clone(), step.clone(), &open, &rank);
             let all_gather = move |mine: &[u8], all: &mut [u8]| {
                 parts.lock().unwrap()[number] = mine.to_vec();
                 step.wait();
@@ -19,8 +31,8 @@ fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Group>) ->
                 Ok(())
             };
             scope.spawn(move || {
-                let context = Context::new(config).unwrap();
-                rank(&context, Group::new(&context, number as u32, configs.len() as u32, all_gather))
+                let context = open(number);
+                rank(&context, Group::new(&context, number as u32, size as u32, all_gather))
             })
         });
         threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -86,4 +98,85 @@ fn one_ranks_failure_fails_them_all_and_says_whose() {
         errors.iter().all(|error| error.status() == Status::LimitReached && error.to_string().contains("PEAL_REGIONS"))
     );
     assert!(errors[0].to_string().contains("rank 1 failed"), "{}", errors[0]);
+}
+
+#[test]
+fn a_group_that_outnumbers_one_ranks_peers_is_refused_by_all() {
+    let errors = launch(&[config(Path::Tcp), Config { peers: 1, ..config(Path::Tcp) }], |_, group| group.unwrap_err());
+    for error in errors {
+        let names_the_setting = error.to_string().contains("it has 2 ranks, and PEAL_PEERS is 1");
+        assert!(error.status() == Status::LimitReached && names_the_setting, "{error}");
+    }
+}
+
+#[test]
+fn the_last_rank_to_arrive_may_end_as_soon_as_its_barrier_does() {
+    launch(&vec![config(Path::Loopback); 2], |context, group| {
+        let (group, waits) = (group.unwrap(), context.alloc(8).unwrap());
+        let theirs = group.import_all(&waits).unwrap();
+        if group.rank() == 0 {
+            // The first call sends this rank's arrival.
+            assert_eq!(group.barrier(Duration::from_millis(20)).unwrap_err().status(), Status::TimedOut);
+            theirs[1].signal_add(0, 1, 0, PROMPT).unwrap();
+            assert_eq!(group.barrier(PATIENCE), Ok(()));
+        } else {
+            let link = group.peers()[0].faults().unwrap();
+            link.delay(Duration::from_millis(200));
+            waits.wait_signal(0, crate::Compare::Eq, 1, PATIENCE).unwrap();
+            group.barrier(PATIENCE).unwrap();
+            link.cut();
+        }
+    });
+}
+
+/// Has every rank add to every rank's word, and gives the path of all those adds.
+fn add_to_all(context: &Context, group: &Group) -> Path {
+    let mine = context.alloc(8).unwrap();
+    let theirs = group.import_all(&mine).unwrap();
+    theirs.iter().for_each(|remote| remote.signal_add(0, 1, 1, PROMPT).unwrap());
+    group.barrier(PATIENCE).unwrap();
+    assert_eq!(mine.signal_read(0), Ok(theirs.len() as u64));
+    assert!(theirs.iter().all(|remote| remote.path() == theirs[0].path()), "{theirs:?}");
+    theirs[0].path()
+}
+
+#[test]
+fn a_group_takes_the_nic_only_if_every_rank_can() {
+    for (last, path) in [("try", Path::Verbs), ("no", Path::Tcp)] {
+        // Every place is taken, so the second connections need those of the first.
+        let (rig, modes) = (Rig::new(), ["try", "try", last]);
+        let open = |number: usize| rig.context(&[REACHABLE, ("verbs", modes[number]), ("peers", "3")]);
+        let reasons = launch_with(3, open, |context, group| {
+            let group = group.unwrap();
+            assert_eq!(add_to_all(context, &group), path);
+            group.peers()[0].why_not(Path::Verbs).map(String::from)
+        });
+        let why = "verbs must serve all of a group or none, and rank 0 reaches rank 2 by tcp (verbs is not offered by \
+                   the peer)";
+        assert_eq!(reasons[1].as_deref(), (path == Path::Tcp).then_some(why));
+    }
+}
+
+#[test]
+fn a_group_that_spans_hosts_listens_for_them_even_with_only_ipv6_between() {
+    in_a_new_network(|| {
+        let wired = Barrier::new(2);
+        let open = |number: usize| {
+            if number == 1 {
+                move_to_another_host();
+            }
+            wired.wait();
+            let name = ["near", "far"][number];
+            ip(&format!("address add fd00::{}/64 dev {name} nodad", number + 1));
+            ["lo", name].iter().for_each(|name| ip(&format!("link set {name} up")));
+            wired.wait();
+            Context::new(&config(Path::Tcp)).unwrap()
+        };
+        launch_with(2, open, |context, group| {
+            let (group, address) = (group.unwrap(), Address::from_bytes(&context.address()).unwrap());
+            let ips: Vec<_> = address.endpoints().iter().map(|endpoint| endpoint.ip().to_string()).collect();
+            assert_eq!(ips, ["127.0.0.1".into(), format!("fd00::{}", group.rank() + 1)]);
+            assert_eq!(add_to_all(context, &group), Path::Tcp);
+        });
+    });
 }

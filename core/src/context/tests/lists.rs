@@ -298,3 +298,13 @@ fn strided_elements_leave_their_gaps() {
         ends.take(&[]);
     }
 }
+
+#[test]
+fn a_list_over_the_limit_is_refused_before_any_element_is_read() {
+    let open = || Context::new(&Config { list_length: 3, ..config(Path::Mapped) }).unwrap();
+    let ends = Ends::new((open(), open()), (false, false), 4096);
+    ends.assert_carries(&ends.list(&[5; 3]), None, Batch);
+    ends.assert_refuses(&ends.list(&[5; 4]), ends.signalled(), Status::LimitReached, "PEAL_LIST_LENGTH is 3");
+    let garbage = ends.peer.put_each(usize::MAX, |_| panic!("an element was read"), ends.signalled());
+    assert_eq!(garbage.unwrap_err().status(), Status::LimitReached);
+}

@@ -4,9 +4,11 @@ mod fake_gpu;
 mod groups;
 mod lifetimes;
 mod lists;
+mod lists_by_nic;
 mod mlx5;
 mod requests;
 mod strangers;
+mod streams;
 mod verbs;
 
 use std::time::{Duration, Instant};

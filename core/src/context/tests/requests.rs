@@ -151,3 +151,15 @@ fn threads_that_post_and_progress_together_get_each_callback_once() {
     seen.sort_by_key(|&(tag, _)| tag);
     assert_eq!(seen, Vec::from_iter((0..150).map(|tag| (tag, Status::Ok))));
 }
+
+#[test]
+fn a_request_that_is_looked_at_only_after_billions_of_later_posts_is_complete() {
+    // The queue is at 2^31 + 10, and the request was made when it was at 5.
+    let open = || Context::with_first_index(&config(Path::Loopback), (1 << 31) + 10).unwrap();
+    let ends = Ends::new((open(), open()), (false, false), 4096);
+    let old = || Request::reserve(&ends.contexts.0, &ends.peer.session, 0).unwrap().start(Some(5), None);
+    assert_eq!(old().wait(Duration::ZERO), Ok(()));
+    let newer = post_stalled(&ends, ListOptions::default());
+    assert_eq!((old().wait(Duration::ZERO), newer.outcome()), (Ok(()), None));
+    ends.peer.faults().unwrap().resume();
+}

@@ -14,18 +14,18 @@ use crate::{Compare, Config, Context, Flags, Path, Peer, Region, Result, SignalO
 const PATIENCE: Duration = Duration::from_secs(30);
 const NOW: Flags = Flags::empty();
 const MAX_MESSAGE: u32 = 4096;
-const ON_GPU: (&str, &str) = ("device", "0");
+pub(super) const ON_GPU: (&str, &str) = ("device", "0");
 /// Under `try`, a peer gets `verbs` if it listens anywhere but in the default place.
-const REACHABLE: (&str, &str) = ("listen", "127.0.0.2");
+pub(super) const REACHABLE: (&str, &str) = ("listen", "127.0.0.2");
 
-struct Rig {
-    fabric: Arc<Fabric>,
+pub(super) struct Rig {
+    pub fabric: Arc<Fabric>,
     verbs: Arc<dyn Verbs>,
-    process: Arc<Process>,
+    pub process: Arc<Process>,
 }
 
 impl Rig {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::with(&[], true)
     }
 
@@ -57,7 +57,7 @@ impl Rig {
         Context::with_verbs(&config, self.process.clone(), self.verbs.clone())
     }
 
-    fn context(&self, settings: &[(&str, &str)]) -> Context {
+    pub fn context(&self, settings: &[(&str, &str)]) -> Context {
         self.try_context(settings).unwrap()
     }
 

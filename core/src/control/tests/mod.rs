@@ -1,6 +1,6 @@
 //! Real sockets, all on loopback or in namespaces that the tests make.
 
-mod namespaces;
+pub(crate) mod namespaces;
 mod processes;
 mod sessions;
 mod strangers;

@@ -6,22 +6,32 @@ use super::*;
 
 const UNSHARE: [&str; 4] = ["unshare", "--user", "--map-root-user", "--net"];
 
-fn ip(arguments: &str) {
+pub(crate) fn ip(arguments: &str) {
     assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success(), "ip {arguments}");
 }
 
-/// Calls `test` with a rank on this thread's host, 10.0.0.1, and a rank on another that listens everywhere.
-fn on_two_hosts(settings: &[(&str, &str)], test: impl FnOnce(Rank, Rank)) {
+/// Runs `test` in a process that has a network of its own.
+pub(crate) fn in_a_new_network(test: impl FnOnce()) {
     let probe = Command::new("env").args(UNSHARE).args(["ip", "link", "add", "type", "veth"]).output();
     if !probe.is_ok_and(|output| output.status.success()) {
         assert!(std::env::var_os("PEAL_TEST_REQUIRE_NAMESPACES").is_none(), "cannot make network namespaces");
         return eprintln!("skipped: cannot make network namespaces");
     }
-    alone(&UNSHARE, || {
+    alone(&UNSHARE, test);
+}
+
+/// Moves this thread, and those that it starts, to another host, whose interface `far` leads to the first one's `near`.
+pub(crate) fn move_to_another_host() {
+    // SAFETY: it touches no memory.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+    ip(&format!("link add far type veth peer name near netns {}", std::process::id()));
+}
+
+/// Calls `test` with a rank on this thread's host, 10.0.0.1, and a rank on another that listens everywhere.
+fn on_two_hosts(settings: &[(&str, &str)], test: impl FnOnce(Rank, Rank)) {
+    in_a_new_network(|| {
         let far = || {
-            // SAFETY: this moves the calling thread, and those that it starts, into a new network namespace.
-            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
-            ip(&format!("link add far type veth peer name near netns {}", std::process::id()));
+            move_to_another_host();
             ["link set lo up", "address add 10.0.0.2/24 dev far", "link set far up"].into_iter().for_each(ip);
             let rank = Rank::start(Identity { host: 2, process: 2, context: 0 }, settings).unwrap();
             assert!(rank.address().endpoints().iter().all(|endpoint| endpoint.ip().is_loopback()));

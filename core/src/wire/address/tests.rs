@@ -63,8 +63,12 @@ fn another_version_is_named() {
 fn pasted_text_is_forgiven() {
     let wrapped = format!("{}\r\n  {}", &TEXT[..80], &TEXT[80..]);
     for text in [TEXT.to_uppercase(), wrapped, format!("address: \"{TEXT}\",\r\n"), format!(" '{}'", &TEXT[5..])] {
-        assert_eq!(text.parse(), Ok(sample()), "{text}");
+        assert_eq!(Address::from_either(text.as_bytes()), Ok(sample()), "{text}");
     }
+    for form in [BYTES, TEXT.as_bytes()] {
+        assert_eq!(Address::from_either(&[form, &[0; 9]].concat()), Ok(sample()));
+    }
+    assert_refused(Address::from_either(&BYTES[..20]), Status::BadAddress, "it has 20 of its 106 bytes");
     assert_refused(TEXT.replace("aaa", "a\x1ba").parse(), Status::BadAddress, r"character '\u{1b}'");
 }
 
