@@ -745,6 +745,12 @@ peal_status_t peal_context_gpu(const peal_context_t *context, int32_t *ordinal);
 peal_status_t peal_context_address(const peal_context_t *context, void *buffer, size_t capacity, size_t *size);
 
 /**
+ * Copies out the same address as a string of one line, for a file, a variable or a terminal. Its size is variable, and
+ * counts the final zero. `peal_connect` takes it as pasted, in any letter case and with stray spaces or line breaks.
+ */
+peal_status_t peal_context_address_text(const peal_context_t *context, char *buffer, size_t capacity, size_t *size);
+
+/**
  * Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until
  * `peal_context_resume_waits`. A post that was waiting fails its channel.
  */
