@@ -105,10 +105,7 @@ fn attempt(context: &Context, address: &Address, slot: Id, path: Path) -> Attemp
         (_, Some(lease), _) => {
             Sender::connect(lease, &welcome.extra).map(|sender| Consumer::Proxy(Outlet::Nic(Box::new(sender))))
         }
-        (.., Some(link)) => {
-            link.wake_on_arrival(shared.proxy.alarm().clone());
-            Ok(Consumer::Proxy(Outlet::Frames(Carrier::Loopback(Box::new(link)))))
-        }
+        (.., Some(link)) => Ok(Consumer::Proxy(Outlet::Frames(Carrier::Loopback(Box::new(link))))),
         _ => Ok(Consumer::Proxy(Outlet::Frames(Carrier::Tcp(outbound.open_data_stream()?)))),
     };
     let why_never_mapped = match (shared.config.mapped, address.paths.contains(Path::Mapped)) {

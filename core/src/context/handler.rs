@@ -71,7 +71,6 @@ impl Handler for Desk {
                 (lease, extra) = accepted.map(|(lease, extra)| (Some(lease), extra)).map_err(refuse)?;
             }
             (Path::Loopback, Some(link)) if config.loopback != Mode::No => {
-                link.wake_on_arrival(self.shared.proxy.alarm().clone());
                 self.serve(slot as u32, Carrier::Loopback(Box::new(link)), channels)?;
             }
             (Path::Tcp, _) if config.tcp != Mode::No => {}

@@ -103,7 +103,7 @@ macro_rules! operate {
                 peal_device::$operation(Thread, $($argument),*)
             }
         };
-        $remote.session.shared.proxy.alarm().ring();
+        $remote.session.shared.proxy.alarm().ring_for($remote.session.slot.index);
         outcome.map_err(|status| {
             error.take().unwrap_or_else(|| $remote.session.explain(status, $channel)).during(stringify!($operation))
         })

@@ -239,7 +239,7 @@ impl<'e, F: Fn(usize) -> Result<Element<'e>>> List<'_, F> {
         let end = queue.unfinished();
         if end.is_some() {
             queue.publish().map_err(explain)?;
-            session.shared.proxy.alarm().ring();
+            session.shared.proxy.alarm().ring_for(session.slot.index);
         }
         let end = end.filter(|_| lends);
         let request = request.filter(|_| needs_request || end.is_some());

@@ -124,7 +124,7 @@ impl Peer {
         if !std::mem::take(&mut self.is_connected) {
             return Ok(());
         }
-        self.session.shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(self.session.outbound.id()));
+        self.session.shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(self.session.slot.index));
         let lingered = self.session.link.lock().as_ref().map_or(Ok(true), |link| link.wait_until_idle(LINGER));
         self.session.disconnect().and(lingered.map(drop))
     }
@@ -160,7 +160,14 @@ impl Session {
             // SAFETY: the caller's promise.
             ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
         }
-        shared.proxy.engine().add_outbound(self.outbound.id(), outlet, ends, start, self.reporter())?;
+        shared.proxy.engine().add_outbound(
+            self.outbound.id(),
+            self.slot.index,
+            outlet,
+            ends,
+            start,
+            self.reporter(),
+        )?;
         shared.proxy.alarm().ring_surely();
         Ok(())
     }

@@ -209,7 +209,7 @@ impl Drop for Session {
         for known in self.ledger.lock().regions.values() {
             log_failure(shared.mapper.evict(&known.key).map(drop));
         }
-        let remains = shared.proxy.engine().remove_outbound(self.outbound.id());
+        let remains = shared.proxy.engine().remove_outbound(self.slot.index);
         // The queue pairs go back before their slot does.
         *self.link.lock() = None;
         let was_open = remains.is_some() || self.path == Path::Mlx5;

@@ -171,6 +171,7 @@ pub(crate) struct ConsumerEnd {
     side: Arc<Side>,
     peer: u32,
     channel: u32,
+    depth: u32,
     slots: *const Slot,
     record: *const Word32,
     completion: *const Completion,
@@ -187,6 +188,7 @@ impl ConsumerEnd {
             side: side.clone(),
             peer,
             channel,
+            depth: side.depth,
             slots: far.slots.ptr(base, u64::from(queue) * u64::from(side.depth)),
             record: far.records.ptr(base, queue),
             completion: far.completions.ptr(base, queue),
@@ -203,7 +205,15 @@ impl ConsumerEnd {
     }
 
     pub fn depth(&self) -> u32 {
-        self.side.depth
+        self.depth
+    }
+
+    /// The doorbell records of all of its peer's channels on this side, which live as long as the side.
+    pub fn records(&self) -> *const [Word32] {
+        std::ptr::slice_from_raw_parts(
+            self.record.wrapping_sub(self.channel as usize),
+            self.side.mint.channels as usize,
+        )
     }
 
     fn record(&self) -> &Word32 {
@@ -219,7 +229,7 @@ impl ConsumerEnd {
     #[inline]
     pub fn slot(&self, index: u32) -> &Slot {
         // SAFETY: as above, and the mask keeps the index inside the ring.
-        unsafe { &*self.slots.add((index & (self.side.depth - 1)) as usize) }
+        unsafe { &*self.slots.add((index & (self.depth - 1)) as usize) }
     }
 
     /// The index after the last request that has been rung, given one that is not ahead of it.

@@ -1,7 +1,8 @@
-//! Putting an idle proxy to sleep, and waking it.
+//! Telling a proxy which sessions need it, putting it to sleep when none does, and waking it.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::time::Duration;
 
 use crate::Result;
@@ -9,15 +10,118 @@ use crate::Result;
 /// The poller's token for a wake-up.
 pub(super) const TOKEN: mio::Token = mio::Token(usize::MAX);
 
+/// Names a session by its direction and slot. It is also its socket's token.
+#[derive(Clone, Copy)]
+pub(super) struct Seat(pub usize);
+
+impl Seat {
+    /// Which of 64 seats in a row are of each direction.
+    pub const OUTBOUND: u64 = 0x5555_5555_5555_5555;
+    pub const INBOUND: u64 = !Self::OUTBOUND;
+
+    pub fn outbound(slot: u32) -> Self {
+        Self((slot as usize) << 1)
+    }
+
+    pub fn inbound(slot: u32) -> Self {
+        Self((slot as usize) << 1 | 1)
+    }
+
+    pub fn slot(self) -> usize {
+        self.0 >> 1
+    }
+
+    pub fn is_inbound(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
+/// Calls a proxy to one session.
+pub(super) struct Bell(pub Arc<Alarm>, pub Seat);
+
+impl Bell {
+    /// The caller needs a `SeqCst` fence after its news, which pairs with the one in [`Alarm::dismiss`].
+    pub fn ring(&self) {
+        self.0.call(self.1);
+        self.0.ring();
+    }
+}
+
 /// Wakes a sleeping proxy early. A kernel cannot ring it, and a ring may just miss, so every sleep is short.
 pub(crate) struct Alarm {
     asleep: AtomicBool,
     waker: mio::Waker,
+    /// A bit for each seat that passes visit.
+    called: Box<[AtomicU64]>,
 }
 
 impl Alarm {
-    pub(super) fn new(registry: &mio::Registry) -> Result<Self> {
-        Ok(Self { asleep: AtomicBool::new(false), waker: mio::Waker::new(registry, TOKEN)? })
+    pub(super) fn new(registry: &mio::Registry, peers: u32) -> Result<Self> {
+        let called = (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
+        Ok(Self { asleep: AtomicBool::new(false), waker: mio::Waker::new(registry, TOKEN)?, called })
+    }
+
+    #[inline]
+    fn bit(&self, seat: Seat) -> (&AtomicU64, u64) {
+        (&self.called[seat.0 / 64], 1 << (seat.0 % 64))
+    }
+
+    #[inline]
+    pub(super) fn is_called(&self, seat: Seat) -> bool {
+        let (word, bit) = self.bit(seat);
+        word.load(Ordering::Relaxed) & bit != 0
+    }
+
+    /// Has passes visit a session until it is dismissed.
+    #[inline]
+    pub(super) fn call(&self, seat: Seat) {
+        if !self.is_called(seat) {
+            let (word, bit) = self.bit(seat);
+            word.fetch_or(bit, Ordering::Release);
+        }
+    }
+
+    /// Ends the visits, if the session is quiet both before and after that. Returns whether it did.
+    pub(super) fn dismiss_if(&self, seat: Seat, mut is_quiet: impl FnMut() -> bool) -> bool {
+        let is_dismissed = is_quiet() && {
+            self.dismiss(seat);
+            is_quiet()
+        };
+        if !is_dismissed {
+            self.call(seat);
+        }
+        is_dismissed
+    }
+
+    pub(super) fn dismiss(&self, seat: Seat) {
+        let (word, bit) = self.bit(seat);
+        // Acquires the news of a call that this undoes.
+        word.fetch_and(!bit, Ordering::Acquire);
+        // Pairs with the fence before a bell's ring: either that sees the bit clear, or the last look sees its news.
+        fence(Ordering::SeqCst);
+    }
+
+    /// How many rows of 64 seats there are.
+    pub(super) fn rows(&self) -> usize {
+        self.called.len()
+    }
+
+    /// The called seats of one row and direction.
+    #[inline]
+    pub(super) fn called_in(&self, row: usize, direction: u64) -> impl Iterator<Item = Seat> + use<> {
+        let mut bits = self.called[row].load(Ordering::Relaxed) & direction;
+        std::iter::from_fn(move || {
+            let seat = Seat(row * 64 + bits.trailing_zeros() as usize);
+            bits &= bits.checked_sub(1)?;
+            Some(seat)
+        })
+    }
+
+    /// For a host thread that has posted to the peer in `slot`. If the call just misses, the lookout finds the post.
+    #[inline]
+    pub fn ring_for(&self, slot: u32) {
+        self.call(Seat::outbound(slot));
+        self.ring();
     }
 
     /// Costs one load unless the proxy sleeps.

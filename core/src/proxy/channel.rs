@@ -11,7 +11,7 @@ use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
 
 /// How many slots ahead of the one being read are fetched.
-const LOOKAHEAD: u32 = 16;
+const LOOKAHEAD: u32 = 32;
 
 /// What a frame in flight keeps in use, or where its answer goes.
 #[derive(Clone, Copy, Debug)]
@@ -54,11 +54,26 @@ impl Channel {
     pub fn has_request(&mut self) -> bool {
         if self.next == self.rung {
             self.rung = self.end.rung(self.next);
-        } else if self.rung.wrapping_sub(self.next) > LOOKAHEAD {
-            // A GPU's writes are in no cache of this core.
-            prefetch(std::ptr::from_ref(self.end.slot(self.next.wrapping_add(LOOKAHEAD))) as u64);
+            (0..self.rung.wrapping_sub(self.next).min(LOOKAHEAD))
+                .for_each(|nth| self.fetch(self.next.wrapping_add(nth)));
+        } else {
+            self.fetch_beyond(self.next);
         }
         self.next != self.rung
+    }
+
+    /// A GPU's writes are in no cache of this core.
+    #[inline(always)]
+    fn fetch(&self, index: u32) {
+        prefetch(std::ptr::from_ref(self.end.slot(index)) as u64);
+    }
+
+    /// Leaves alone the slots that posters may be writing.
+    #[inline(always)]
+    fn fetch_beyond(&self, index: u32) {
+        if self.rung.wrapping_sub(index) > LOOKAHEAD {
+            self.fetch(index.wrapping_add(LOOKAHEAD));
+        }
     }
 
     /// Fails it and reports why, unless it has failed before.
@@ -83,7 +98,26 @@ impl Channel {
         unsafe { self.end.slot(self.next).read() }.filter(|request| request.header.index == self.next & 0xffff)
     }
 
-    /// The next piece of the current request, which must exist. `number` is the channel's in its session.
+    /// Takes the puts of up to eight bytes that come next, as far as `frames` goes, and returns their count. They hold
+    /// nothing, and are the only requests that come faster than [`Channel::take_piece`] could take them.
+    #[inline(never)]
+    pub fn take_values(&mut self, number: u16, frames: &mut [Frame]) -> usize {
+        let (first, mut index) = (self.next, self.next);
+        let most = frames.len().min(self.rung.wrapping_sub(first) as usize);
+        for frame in &mut frames[..most] {
+            // SAFETY: the slot is rung and not completed.
+            let Some((region, position, value, bytes)) = (unsafe { self.end.slot(index).read_value(index) }) else {
+                break;
+            };
+            *frame = Frame { kind: Kind::Value, channel: number, region, position, size: bytes.into(), value };
+            self.fetch_beyond(index);
+            index = index.wrapping_add(1);
+        }
+        self.next = index;
+        index.wrapping_sub(first) as usize
+    }
+
+    /// The next piece of the current request, which must exist and not be a value. `number` is the channel's in its session.
     #[inline(always)]
     pub fn take_piece(&mut self, number: u16, regions: &mut Regions) -> Result<Piece, Syndrome> {
         let Request { header, operands } = self.request().ok_or(Syndrome::LOCAL_OPERATION)?;
@@ -95,9 +129,6 @@ impl Channel {
         let piece = match operands {
             Operands::Inline { words, bytes: 8 } if header.flags & FENCE != 0 => {
                 bare(frame(Kind::Set, 0, join(words[0], words[1])), Hold::Nothing)
-            }
-            Operands::Inline { words, bytes: bytes @ 1..=8 } => {
-                bare(frame(Kind::Value, bytes.into(), join(words[0], words[1])), Hold::Nothing)
             }
             Operands::Inline { bytes: bytes @ 9.., .. } => {
                 put(bytes, self.end.slot(self.next).inline_data(), Hold::Nothing)

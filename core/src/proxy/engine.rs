@@ -1,14 +1,17 @@
-//! All of a context's sessions, and one pass over them.
+//! All of a context's sessions, and one pass over those that are busy.
 
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
+use super::alarm::{self, Alarm, Bell, Seat};
 use super::initiator::{Initiator, Reporter};
 use super::link::{Link, LoopbackLink, TcpLink};
+use super::lookout::Lookout;
 use super::outgoing::Outgoing;
 use super::poster::{Poster, Progress};
 use super::regions::Regions;
@@ -19,6 +22,8 @@ use crate::plane::{ConsumerEnd, Id};
 use crate::verbs::Sender;
 
 const EVENTS: usize = 256;
+/// After this many visits in a row for nothing, a quiet session is left alone until it is called again.
+const IDLE_VISITS: u8 = 16;
 
 /// What a new session runs over.
 pub(crate) enum Carrier {
@@ -37,9 +42,18 @@ pub(crate) enum Outlet {
 pub(crate) struct Remains(Box<dyn Outgoing>);
 
 pub(crate) struct Engine {
-    /// With the numbers of their sessions. Both lists are dense, so that a pass costs nothing for unused slots.
-    initiators: Vec<(u64, Box<dyn Outgoing>)>,
-    responders: Vec<Responder>,
+    /// By slot, with the numbers of their sessions.
+    initiators: Vec<Option<(u64, Box<dyn Outgoing>)>>,
+    /// By slot.
+    responders: Vec<Option<Box<Responder>>>,
+    /// Closed ones that are not yet spent.
+    leaving: Vec<Responder>,
+    /// How many there are of the first two.
+    sessions: usize,
+    /// By seat.
+    idle_visits: Vec<u8>,
+    alarm: Arc<Alarm>,
+    lookout: Lookout,
     target: Target,
     poller: Poll,
     events: Events,
@@ -47,18 +61,27 @@ pub(crate) struct Engine {
     has_sockets: bool,
 }
 
-fn outbound_token(session: u64) -> Token {
-    Token((session as usize) << 1)
-}
-
-fn inbound_token(slot: u32) -> Token {
-    Token((slot as usize) << 1 | 1)
+/// Counts a visit, and says whether it is time to see if the session can be dismissed.
+fn is_tiring(idle_visits: &mut u8, worked: bool) -> bool {
+    *idle_visits = if worked { 0 } else { *idle_visits % IDLE_VISITS + 1 };
+    *idle_visits == IDLE_VISITS
 }
 
 impl Engine {
-    pub(super) fn new(target: Target, poller: Poll) -> Self {
-        let events = Events::with_capacity(EVENTS);
-        Self { initiators: Vec::new(), responders: Vec::new(), target, poller, events, has_sockets: false }
+    pub(super) fn new(target: Target, poller: Poll, alarm: Arc<Alarm>, peers: usize) -> Self {
+        Self {
+            initiators: (0..peers).map(|_| None).collect(),
+            responders: (0..peers).map(|_| None).collect(),
+            leaving: Vec::with_capacity(peers),
+            sessions: 0,
+            idle_visits: vec![0; 2 * peers],
+            alarm,
+            lookout: Lookout::new(peers),
+            target,
+            poller,
+            events: Events::with_capacity(EVENTS),
+            has_sockets: false,
+        }
     }
 
     pub fn regions(&mut self) -> &mut Regions {
@@ -70,56 +93,60 @@ impl Engine {
         self.target.regions.try_remove(id, self.target.applied())
     }
 
-    fn link(&mut self, carrier: Carrier, token: Token) -> Result<Box<dyn Link>> {
+    fn link(&mut self, carrier: Carrier, seat: Seat) -> Result<Box<dyn Link>> {
         let socket = match carrier {
-            Carrier::Loopback(link) => return Ok(link),
+            Carrier::Loopback(link) => {
+                link.ring_on_arrival(Bell(self.alarm.clone(), seat));
+                return Ok(link);
+            }
             Carrier::Tcp(socket) => socket,
         };
         let link = TcpLink::new(socket)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poller.registry().register(&mut SourceFd(&link.socket().as_raw_fd()), token, interest)?;
+        self.poller.registry().register(&mut SourceFd(&link.socket().as_raw_fd()), Token(seat.0), interest)?;
         self.has_sockets = true;
         Ok(Box::new(link))
     }
 
-    /// Starts to serve a peer's queues, whose first index is `start`.
+    /// Starts to serve the queues of a peer's slot, whose first index is `start`.
     pub fn add_outbound(
         &mut self,
         session: u64,
+        slot: u32,
         outlet: Outlet,
         ends: Vec<ConsumerEnd>,
         start: u32,
         report: Reporter,
     ) -> Result<()> {
-        let outgoing: Box<dyn Outgoing> = match outlet {
-            Outlet::Frames(carrier) => {
-                Box::new(Initiator::new(self.link(carrier, outbound_token(session))?, ends, start, report))
-            }
+        let seat = Seat::outbound(slot);
+        let mut outgoing: Box<dyn Outgoing> = match outlet {
+            Outlet::Frames(carrier) => Box::new(Initiator::new(self.link(carrier, seat)?, ends, start, report)),
             Outlet::Nic(sender) => Box::new(Poster::new(sender, ends, start, report)),
         };
-        self.initiators.push((session, outgoing));
+        self.lookout.watch(seat, outgoing.channels());
+        self.initiators[seat.slot()] = Some((session, outgoing));
+        self.sessions += 1;
+        self.alarm.call(seat);
         Ok(())
     }
 
-    fn outbound(&self, session: u64) -> Option<usize> {
-        self.initiators.iter().position(|&(held, _)| held == session)
-    }
-
-    /// Whether everything that was rung for a peer has finished or failed.
-    pub fn is_outbound_idle(&mut self, session: u64) -> bool {
-        self.outbound(session).is_none_or(|index| self.initiators[index].1.is_idle())
+    /// Whether everything that was rung for the peer in a slot has finished or failed.
+    pub fn is_outbound_idle(&mut self, slot: u32) -> bool {
+        self.initiators[slot as usize].as_mut().is_none_or(|(_, initiator)| initiator.is_idle())
     }
 
     /// Fails a peer's channels, and from then on drops what is posted there.
     pub fn close_outbound(&mut self, session: u64) {
-        if let Some(index) = self.outbound(session) {
-            self.initiators[index].1.close(&mut self.target);
+        if let Some((_, initiator)) = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session) {
+            initiator.close(&mut self.target);
         }
     }
 
-    /// Stops serving a peer.
-    pub fn remove_outbound(&mut self, session: u64) -> Option<Remains> {
-        let (_, mut initiator) = self.initiators.swap_remove(self.outbound(session)?);
+    /// Stops serving the peer in a slot.
+    pub fn remove_outbound(&mut self, slot: u32) -> Option<Remains> {
+        let (_, mut initiator) = self.initiators[slot as usize].take()?;
+        self.lookout.forget(Seat::outbound(slot));
+        self.sessions -= 1;
         initiator.close(&mut self.target);
         initiator.poll(&mut self.target);
         Some(Remains(initiator))
@@ -136,21 +163,33 @@ impl Engine {
 
     /// Starts to answer a peer that has so many channels.
     pub fn add_inbound(&mut self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
-        let link = self.link(carrier, inbound_token(slot))?;
-        self.responders.push(Responder::new(link, slot, channels, &self.target));
+        let seat = Seat::inbound(slot);
+        let link = self.link(carrier, seat)?;
+        self.unseat(seat);
+        self.responders[seat.slot()] = Some(Box::new(Responder::new(link, slot, channels, &self.target)));
+        self.sessions += 1;
+        self.alarm.call(seat);
         Ok(())
     }
 
     /// Stops answering a peer, and takes back its access to every region.
     pub fn close_inbound(&mut self, slot: u32) {
-        let sessions = self.responders.iter_mut().filter(|responder| responder.slot() == slot);
-        sessions.for_each(|responder| responder.close(&mut self.target));
+        self.unseat(Seat::inbound(slot));
         self.target.regions.forget_session(slot);
+    }
+
+    #[cold]
+    fn unseat(&mut self, seat: Seat) {
+        if let Some(mut responder) = self.responders[seat.slot()].take() {
+            responder.close(&mut self.target);
+            self.sessions -= 1;
+            self.leaving.push(*responder);
+        }
     }
 
     /// Whether nothing can happen until a session is added.
     pub(super) fn is_dormant(&self) -> bool {
-        self.initiators.is_empty() && self.responders.is_empty() && self.is_inbox_drained()
+        self.sessions == 0 && self.leaving.is_empty() && self.is_inbox_drained()
     }
 
     pub fn is_inbox_drained(&self) -> bool {
@@ -161,30 +200,63 @@ impl Engine {
     fn take_events(&mut self) -> bool {
         // An error here is an interruption; the events stay for the next pass.
         _ = self.poller.poll(&mut self.events, Some(Duration::ZERO));
-        for token in self.events.iter().map(|event| event.token()) {
-            self.initiators
-                .iter_mut()
-                .filter(|(number, _)| outbound_token(*number) == token)
-                .for_each(|(_, session)| session.wake());
-            self.responders
-                .iter_mut()
-                .filter(|session| inbound_token(session.slot()) == token)
-                .for_each(Responder::wake);
+        for token in self.events.iter().map(|event| event.token()).filter(|&token| token != alarm::TOKEN) {
+            let seat = Seat(token.0);
+            if seat.is_inbound() {
+                self.responders[seat.slot()].iter_mut().for_each(|responder| responder.wake());
+            } else {
+                self.initiators[seat.slot()].iter_mut().for_each(|(_, initiator)| initiator.wake());
+            }
+            self.alarm.call(seat);
         }
         !self.events.is_empty()
+    }
+
+    fn visit_initiator(&mut self, seat: Seat) -> bool {
+        let Some((_, initiator)) = &mut self.initiators[seat.slot()] else {
+            self.alarm.dismiss(seat);
+            return false;
+        };
+        let worked = initiator.poll(&mut self.target);
+        if is_tiring(&mut self.idle_visits[seat.0], worked) && self.alarm.dismiss_if(seat, || initiator.is_quiet()) {
+            self.lookout.note(seat, initiator.channels());
+        }
+        worked
+    }
+
+    fn visit_responder(&mut self, seat: Seat) -> bool {
+        let Some(responder) = &mut self.responders[seat.slot()] else {
+            self.alarm.dismiss(seat);
+            return false;
+        };
+        let worked = responder.poll(&mut self.target);
+        if responder.is_closed() {
+            self.unseat(seat);
+        } else if is_tiring(&mut self.idle_visits[seat.0], worked) {
+            self.alarm.dismiss_if(seat, || responder.is_quiet());
+        }
+        worked
+    }
+
+    fn visit_called(&mut self, direction: u64, visit: impl Fn(&mut Self, Seat) -> bool) -> bool {
+        let mut worked = false;
+        for row in 0..self.alarm.rows() {
+            self.alarm.called_in(row, direction).for_each(|seat| worked |= visit(self, seat));
+        }
+        worked
     }
 
     /// Does what can be done without waiting, and says whether that was anything. `has_events` saves asking the poller
     /// where a sleep has just told.
     pub(super) fn pass(&mut self, has_events: Option<bool>) -> bool {
         let mut worked = self.target.arrivals.as_mut().is_some_and(|arrivals| arrivals.refresh());
-        for (_, initiator) in &mut self.initiators {
-            worked |= initiator.poll(&mut self.target);
-        }
+        self.lookout.look(&self.alarm);
+        worked |= self.visit_called(Seat::OUTBOUND, Self::visit_initiator);
         if has_events.unwrap_or(self.has_sockets) {
             worked |= self.take_events();
         }
-        self.responders.retain_mut(|responder| {
+        worked |= self.visit_called(Seat::INBOUND, Self::visit_responder);
+        self.leaving.retain_mut(|responder| {
             worked |= responder.poll(&mut self.target);
             !responder.is_spent()
         });

@@ -6,7 +6,7 @@ use peal_device::inbox::Mark;
 use peal_device::wqe::Syndrome;
 
 use super::channel::{Channel, Hold, Piece};
-use super::link::Link;
+use super::link::{Link, RUN};
 use super::outgoing::Outgoing;
 use super::regions::DEREGISTERED;
 use super::target::{Incoming, Target};
@@ -16,7 +16,8 @@ use crate::{Error, Result, Status};
 
 const IN_FLIGHT: usize = 4096;
 /// What one pass sends. A queue's depth must cover the time round the whole path, so batches are kept short.
-const FRAMES_PER_PASS: usize = 256;
+const FRAMES_PER_PASS: usize = 512;
+const FRAMES_PER_TURN: usize = 256;
 const BYTES_PER_PASS: u64 = 1 << 20;
 
 /// What went wrong in a session.
@@ -54,6 +55,8 @@ pub(crate) struct Initiator {
     answered: u64,
     /// A get's data, and the count of frames that it answers.
     incoming: Option<(Incoming, u64)>,
+    /// Where a run of values is put together.
+    run: [Frame; RUN],
     report: Reporter,
 }
 
@@ -65,7 +68,8 @@ impl Initiator {
     pub(super) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
         let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
         let flights = VecDeque::with_capacity(IN_FLIGHT);
-        Self { link: Some(link), channels, turn: 0, flights, sent: 0, answered: 0, incoming: None, report }
+        let run = [Frame::reply(Kind::Done, 0); RUN];
+        Self { link: Some(link), channels, turn: 0, flights, sent: 0, answered: 0, incoming: None, run, report }
     }
 }
 
@@ -76,6 +80,10 @@ impl Outgoing for Initiator {
 
     fn is_in_flight(&self) -> bool {
         !self.flights.is_empty()
+    }
+
+    fn is_quiet(&mut self) -> bool {
+        self.is_idle() && self.link.as_ref().is_none_or(|link| link.is_quiet())
     }
 
     fn wake(&mut self) {
@@ -125,7 +133,7 @@ impl Initiator {
             if channel.has_failed {
                 channel.discard();
             } else if channel.has_request() {
-                let budget = FRAMES_PER_PASS - (self.sent - started) as usize;
+                let budget = FRAMES_PER_TURN.min(FRAMES_PER_PASS - (self.sent - started) as usize);
                 let most = link.room().min(IN_FLIGHT - self.flights.len()).min(budget);
                 if most == 0 {
                     return;
@@ -142,6 +150,12 @@ impl Initiator {
         let flight = |upto, finishes, hold| Flight { upto, channel: number as u16, finishes, hold, mark: 0 };
         let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
         while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
+            let run = &mut self.run[..RUN.min((last - self.sent) as usize)];
+            if let values @ 1.. = channel.take_values(number as u16, run) {
+                link.send_all(&run[..values]);
+                self.sent += values as u64;
+                continue;
+            }
             match channel.take_piece(number as u16, &mut target.regions) {
                 Ok(Piece { frame, payload, hold }) => {
                     // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
@@ -181,7 +195,8 @@ impl Initiator {
                 self.flight_ending_at(upto).into_iter().for_each(|flight| flight.mark = target.written());
                 self.answered = upto;
             }
-            let Some(frame) = link.receive()? else { return Ok(took_data) };
+            let Some(&frame) = link.arrived()?.first() else { return Ok(took_data) };
+            link.take(1);
             let upto = frame.position;
             if upto <= self.answered || upto > self.sent {
                 return Err(out_of_turn(&frame));

@@ -10,6 +10,7 @@ mod courier;
 mod engine;
 mod initiator;
 mod link;
+mod lookout;
 mod outgoing;
 mod poster;
 mod regions;
@@ -48,6 +49,9 @@ const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(100);
 /// A proxy that has been idle for this long offers its core between passes.
 const YIELD_AFTER_NS: u64 = 2_000;
+/// With a GPU and many cores it waits out a kernel's round trip first, to which each offer would add its length.
+const YIELD_LATE_NS: u64 = 50_000;
+const MANY_CORES: usize = 8;
 
 /// The parts of a context with a GPU that its proxy needs.
 pub(crate) struct GpuParts<'a> {
@@ -69,6 +73,7 @@ pub(crate) struct Proxy {
     alarm: Arc<Alarm>,
     poller: RawFd,
     spin_ns: u64,
+    yield_after_ns: u64,
 }
 
 impl Proxy {
@@ -85,15 +90,19 @@ impl Proxy {
         let target =
             Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers), replies };
         let poller = mio::Poll::new()?;
+        let alarm = Arc::new(Alarm::new(poller.registry(), config.peers)?);
+        let has_core =
+            target.arrivals.is_some() && thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES);
         Ok(Arc::new(Self {
             wanted: AtomicU32::new(0),
             assisted: AtomicBool::new(false),
             takes_assistance: target.arrivals.is_none(),
             stopping: AtomicBool::new(false),
-            alarm: Arc::new(Alarm::new(poller.registry())?),
+            alarm: alarm.clone(),
             poller: poller.as_raw_fd(),
             spin_ns: crate::nanoseconds(config.proxy_spin),
-            engine: Mutex::new(Engine::new(target, poller)),
+            yield_after_ns: if has_core { YIELD_LATE_NS } else { YIELD_AFTER_NS },
+            engine: Mutex::new(Engine::new(target, poller, alarm, config.peers as usize)),
         }))
     }
 
@@ -117,8 +126,14 @@ impl Proxy {
         true
     }
 
-    pub fn alarm(&self) -> &Arc<Alarm> {
+    pub fn alarm(&self) -> &Alarm {
         &self.alarm
+    }
+
+    /// How many sessions a pass visits.
+    #[cfg(test)]
+    pub fn busy_sessions(&self) -> usize {
+        (0..self.alarm.rows()).map(|row| self.alarm.called_in(row, u64::MAX).count()).sum()
     }
 
     fn try_engine(&self) -> Option<MutexGuard<'_, Engine>> {
@@ -178,7 +193,7 @@ impl Proxy {
             let idle_ns = now - *idle_since.get_or_insert(now);
             if idle_ns <= self.spin_ns && !engine.is_dormant() {
                 drop(engine);
-                if idle_ns > YIELD_AFTER_NS {
+                if idle_ns > self.yield_after_ns {
                     thread::yield_now()
                 } else {
                     std::hint::spin_loop()

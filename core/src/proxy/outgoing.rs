@@ -23,4 +23,9 @@ pub(super) trait Outgoing: Send {
     fn is_idle(&mut self) -> bool {
         !self.is_in_flight() && !self.channels().iter_mut().any(Channel::has_request)
     }
+
+    /// Whether it has nothing to do until a poster or its link says so.
+    fn is_quiet(&mut self) -> bool {
+        self.is_idle()
+    }
 }

@@ -60,9 +60,33 @@ struct Entry {
     last_mark: Mark,
 }
 
+/// A region as one requester sees it, which checks any number of its requests.
+#[derive(Clone, Copy)]
+pub(super) struct Window {
+    /// The region's first byte.
+    pub start: Place,
+    /// The position by which requests name that byte.
+    origin: u64,
+    length: u64,
+}
+
+impl Window {
+    /// The offset of a range, if the region holds it.
+    #[inline]
+    pub fn offset(&self, position: u64, bytes: u64) -> Option<u64> {
+        let offset = position.checked_sub(self.origin)?;
+        (offset.checked_add(bytes)? <= self.length).then_some(offset)
+    }
+
+    #[inline]
+    pub fn place(&self, position: u64, bytes: u64) -> Option<Place> {
+        self.offset(position, bytes).map(|offset| Place { at: self.start.at.plus(offset), ..self.start })
+    }
+}
+
 impl Entry {
-    fn place(&self, region: u32, offset: u64, bytes: u64) -> Option<Place> {
-        (offset.checked_add(bytes)? <= self.length).then(|| Place { region, at: self.start.plus(offset) })
+    fn window(&self, region: u32, origin: u64) -> Window {
+        Window { start: Place { region, at: self.start }, origin, length: self.length }
     }
 }
 
@@ -126,12 +150,12 @@ impl Regions {
         self.entries[index as usize].as_mut().expect("a region in use is not removed")
     }
 
-    /// Checks a peer's request. `position` is as in a frame.
+    /// A region that a peer may use, with positions as in a frame.
     #[inline]
-    pub(super) fn for_peer(&self, session: u32, number: u32, position: u64, bytes: u64) -> Option<Place> {
+    pub(super) fn for_peer(&self, session: u32, number: u32) -> Option<Window> {
         let (index, entry) = self.find(number)?;
         let is_admitted = entry.admitted[session as usize / 64] >> (session % 64) & 1 != 0;
-        entry.place(index, position.checked_sub(entry.start.for_poster(false) % 8).filter(|_| is_admitted)?, bytes)
+        is_admitted.then(|| entry.window(index, entry.start.for_poster(false) % 8))
     }
 
     /// Checks the local end of one of our own requests.
@@ -139,7 +163,7 @@ impl Regions {
     pub(super) fn for_poster(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<Place> {
         let place = |number| {
             let (index, entry) = self.find(number)?;
-            entry.place(index, address.checked_sub(entry.start.for_poster(on_gpu))?, bytes)
+            entry.window(index, entry.start.for_poster(on_gpu)).place(address, bytes)
         };
         // A key may be one region's alias and another's number. If both hold the range, they are the same memory.
         self.aliases.get(&key).and_then(|&number| place(number)).or_else(|| place(key))

@@ -11,7 +11,7 @@ use crate::{Error, Result, Status};
 
 const REPLIES: usize = 1024;
 /// What one pass takes from one session before the others have their turn.
-const FRAMES_PER_PASS: usize = 256;
+const FRAMES_PER_PASS: u64 = 512;
 const BYTES_PER_PASS: usize = 256 << 10;
 
 /// A reply that waits for the inbox to reach `mark`.
@@ -28,8 +28,6 @@ pub(crate) struct Responder {
     slot: u32,
     /// For each of the initiator's channels, whether a request of it was refused.
     failed: Vec<bool>,
-    /// A request that there was no room for.
-    waiting: Option<Frame>,
     incoming: Option<Incoming>,
     /// Counts of requests: those carried out, and those that a reply covers.
     taken: u64,
@@ -47,7 +45,6 @@ impl Responder {
             link: Some(link),
             slot,
             failed: vec![false; channels as usize],
-            waiting: None,
             incoming: None,
             taken: 0,
             covered: 0,
@@ -56,10 +53,6 @@ impl Responder {
             lent: VecDeque::with_capacity(target.replies.cap),
             buffers_held: 0,
         }
-    }
-
-    pub(super) fn slot(&self) -> u32 {
-        self.slot
     }
 
     pub(super) fn wake(&mut self) {
@@ -73,8 +66,18 @@ impl Responder {
         self.lent.drain(..).for_each(|(_, buffer)| target.replies.give_back(buffer));
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.link.is_none()
+    }
+
     pub(super) fn is_spent(&self) -> bool {
-        self.link.is_none() && self.replies.is_empty()
+        self.is_closed() && self.replies.is_empty()
+    }
+
+    /// Whether it has nothing to do until its link says so.
+    pub(super) fn is_quiet(&self) -> bool {
+        let is_done = self.incoming.is_none() && self.replies.is_empty() && self.lent.is_empty();
+        is_done && self.covered == self.taken && self.link.as_ref().is_some_and(|link| link.is_quiet())
     }
 
     /// Returns whether it did anything. A session that breaks the rules is closed.
@@ -101,7 +104,7 @@ impl Responder {
 
     fn take_requests(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
         let (first, mut took_payload, mut bytes) = (self.taken, false, 0);
-        for _ in 0..FRAMES_PER_PASS {
+        loop {
             if let Some(incoming) = &mut self.incoming {
                 let (took, is_whole) = target.take_in(link, incoming)?;
                 took_payload |= took;
@@ -112,16 +115,20 @@ impl Responder {
                 self.taken += 1;
             }
             // One place is kept for the reply that covers the rest.
-            if self.replies.len() >= REPLIES - 1 || bytes >= BYTES_PER_PASS {
+            if self.replies.len() >= REPLIES - 1 || bytes >= BYTES_PER_PASS || self.taken - first >= FRAMES_PER_PASS {
                 break;
             }
-            let Some(frame) = self.waiting.take().map_or_else(|| link.receive(), |frame| Ok(Some(frame)))? else {
-                break;
-            };
+            let frames = link.arrived()?;
+            let Some(&frame) = frames.first() else { break };
+            if let values @ 1.. = self.write_values(frames, target) {
+                link.take(values);
+                self.taken += values as u64;
+                continue;
+            }
             if !self.carry_out(&frame, target)? {
-                self.waiting = Some(frame);
                 break;
             }
+            link.take(1);
             bytes += frame.payload_len();
             self.taken += u64::from(self.incoming.is_none());
         }
@@ -134,6 +141,20 @@ impl Responder {
     fn queue(&mut self, frame: Frame, buffer: Option<(u64, u64)>, target: &Target) {
         self.covered = frame.position;
         self.replies.push_back(Reply { frame, mark: target.written(), buffer });
+    }
+
+    /// Carries out the sound values for one channel and region with which `frames` begin, and returns their count.
+    #[inline]
+    fn write_values(&self, frames: &[Frame], target: &mut Target) -> usize {
+        let Frame { kind: Kind::Value, channel, region, .. } = frames[0] else { return 0 };
+        let is_sound = self.failed.get(usize::from(channel)) == Some(&false);
+        let Some(window) = target.regions.for_peer(self.slot, region).filter(|_| is_sound) else { return 0 };
+        let values = frames.iter().map_while(|frame| {
+            let is_alike = frame.kind == Kind::Value && frame.channel == channel && frame.region == region;
+            Some((window.offset(frame.position, frame.size).filter(|_| is_alike)?, frame.value, frame.size as u32))
+        });
+        // SAFETY: the window checks each range.
+        unsafe { target.write_values(window.start, values) }
     }
 
     /// Returns false, having done nothing, if there is no room for the request yet.
@@ -150,7 +171,8 @@ impl Responder {
             return Err(Error::new(Status::PeerLost, format_args!("the peer has no channel {}", frame.channel)));
         };
         let bytes = if op.is_some() { 8 } else { frame.size };
-        let place = target.regions.for_peer(self.slot, frame.region, frame.position, bytes);
+        let place =
+            target.regions.for_peer(self.slot, frame.region).and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !*failed && (op.is_none() || frame.position.is_multiple_of(8)));
         if place.is_none() && !std::mem::replace(failed, true) {
             self.queue(Frame { channel: frame.channel, ..Frame::reply(Kind::Refused, self.taken + 1) }, None, target);
@@ -161,7 +183,8 @@ impl Responder {
         }
         let Some(place) = place else { return Ok(true) };
         match (frame.kind, op) {
-            (Kind::Value, _) => return Ok(target.write_value(place, frame.value, bytes as u32)),
+            // A sound one comes here only if `write_values` had no room for it.
+            (Kind::Value, _) => return Ok(false),
             (Kind::Set | Kind::Add, Some(op)) => return Ok(target.update(place, op, frame.value, 0, 0)),
             _ => {}
         }

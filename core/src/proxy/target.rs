@@ -82,16 +82,21 @@ impl Target {
         has_room
     }
 
+    /// Writes the low `bytes` of each `(offset, value, bytes)`, while there is room. Returns how many it wrote.
+    ///
+    /// # Safety
+    /// Each is a checked range of the region that begins at `start`.
     #[inline]
-    pub fn write_value(&mut self, Place { region, at }: Place, value: u64, bytes: u32) -> bool {
-        // SAFETY: a place is a checked range of a region, which stays until the inbox is past it.
-        unsafe {
-            if at.cpu == 0 {
-                return self.enqueue(region, Lane::Values, 1, |inbox| inbox.writer.push_value(at.gpu, value, bytes));
-            }
-            write_value(at.cpu, value, bytes);
-        }
-        true
+    pub unsafe fn write_values(&mut self, start: Place, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
+        let Place { region, at } = start;
+        let Some(Arrivals { writer, .. }) = self.arrivals.as_mut().filter(|_| at.cpu == 0) else {
+            // SAFETY: the caller's promise. Only a rank with a GPU has memory that the CPU cannot address.
+            return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
+        };
+        // SAFETY: the caller's promise, and the region stays until the inbox is past the entries.
+        let count = unsafe { writer.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
+        self.regions.touch(region, writer.written());
+        count as usize
     }
 
     /// Changes an aligned word, after all that came before. The old value goes to `result`, a reply buffer or 0.
@@ -106,7 +111,7 @@ impl Target {
     ) -> bool {
         if self.arrivals.is_some() {
             let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
-            // SAFETY: as in `write_value`; a reply buffer is kept until its entry is applied.
+            // SAFETY: a place is checked, and its region and a reply buffer are kept until the entry is applied.
             return self.enqueue(region, Lane::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
         }
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.

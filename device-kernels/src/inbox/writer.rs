@@ -1,10 +1,10 @@
 //! The proxy's side of an inbox.
 
 use super::{ATOMICS, Atomic, COPIES, Counts, Entry, Exchange, VALUES};
-use crate::sys::{Order, prefetch};
+use crate::sys::{Order, prefetch_for_write};
 
 /// How many entries ahead of the one being written are fetched.
-const LOOKAHEAD: usize = 32;
+const LOOKAHEAD: u32 = 64;
 
 /// One of the three rings.
 #[derive(Clone, Copy, Debug)]
@@ -51,25 +51,40 @@ impl Writer {
         self.capacity - (self.written[lane as usize] - self.applied[lane as usize]) as u32
     }
 
+    /// Writes as many entries as there is room for, and returns that count.
     #[inline]
-    fn push(&mut self, lane: Lane, words: [u64; 4]) {
-        assert!(self.room(lane) > 0, "the inbox is full");
-        let written = &mut self.written[lane as usize];
-        let index = lane as usize * self.capacity as usize + (*written as u32 & (self.capacity - 1)) as usize;
-        // SAFETY: the index is inside its ring, and the GPU is done with what the entry held.
-        unsafe { (*self.entries.add(index)).write(words) };
-        *written += 1;
-        // The GPU's reads have taken these lines out of this core's cache.
-        prefetch(self.entries.wrapping_add(index + LOOKAHEAD) as u64);
+    fn push_all(&mut self, lane: Lane, entries: impl IntoIterator<Item = [u64; 4]>) -> u32 {
+        let (ring, mask) = (self.entries.wrapping_add(lane as usize * self.capacity as usize), self.capacity - 1);
+        let entry = |index: u32| ring.wrapping_add((index & mask) as usize);
+        let (first, room, mut count) = (self.written[lane as usize] as u32, self.room(lane), 0);
+        for words in entries {
+            if count == room {
+                break;
+            }
+            let index = first.wrapping_add(count);
+            // SAFETY: the mask keeps the index inside its ring, and the GPU is done with what the entry held.
+            unsafe { (*entry(index)).write(words) };
+            // The GPU's reads have taken these lines from this core.
+            prefetch_for_write(entry(index.wrapping_add(LOOKAHEAD)) as u64);
+            count += 1;
+        }
+        self.written[lane as usize] += u64::from(count);
+        count
     }
 
-    /// Asks for the low `bytes` of `value` to be written.
+    #[inline]
+    fn push(&mut self, lane: Lane, words: [u64; 4]) {
+        assert!(self.push_all(lane, [words]) == 1, "the inbox is full");
+    }
+
+    /// For each `(to, value, bytes)` that there is room for, asks for the low `bytes` of `value` to be written.
+    /// Returns how many that was.
     ///
     /// # Safety
-    /// The range stays valid for the GPU until the entry is applied.
+    /// The ranges stay valid for the GPU until the entries are applied.
     #[inline]
-    pub unsafe fn push_value(&mut self, to: u64, value: u64, bytes: u32) {
-        self.push(Lane::Values, [to, value, u64::from(bytes), 0]);
+    pub unsafe fn push_values(&mut self, values: impl IntoIterator<Item = (u64, u64, u32)>) -> u32 {
+        self.push_all(Lane::Values, values.into_iter().map(|(to, value, bytes)| [to, value, u64::from(bytes), 0]))
     }
 
     /// Asks for a copy.

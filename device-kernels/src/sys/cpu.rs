@@ -77,6 +77,17 @@ pub fn prefetch(address: u64) {
     }
 }
 
+/// Fetches a line and takes it from its other readers, so that a store to it need not wait. Only CPUs have this.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch_for_write(address: u64) {
+    // SAFETY: a prefetch never faults. The intrinsic would fetch only for reading on the baseline target.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+    }
+}
+
 #[inline(always)]
 pub fn funnel_shift(low: u32, high: u32, bits: u32) -> u32 {
     (join(low, high) >> bits) as u32

@@ -157,6 +157,23 @@ impl Slot {
         Some(Request { header, operands })
     }
 
+    /// The remote key and address, value and length of request `index`, if it is an inline write of up to eight bytes
+    /// and not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Slot::read`].
+    ///
+    /// # Safety
+    /// No poster is writing the slot.
+    #[cfg(not(target_arch = "nvptx64"))]
+    #[inline(always)]
+    pub unsafe fn read_value(&self, index: u32) -> Option<(u32, u64, u64, u32)> {
+        // SAFETY: the caller's promise.
+        let [control, remote, [length, first, second, _]] = [0, 1, 2].map(|nth| unsafe { self.0[nth].read() });
+        let ([first_word, second_word, flags, _], [high, low, key, _]) = (big_endian(control), big_endian(remote));
+        let bytes = u32::from_be(length) ^ INLINE;
+        let is_write = first_word == (index & 0xffff) << 8 | Opcode::Write as u32 && second_word & 0xff == 3;
+        let is_value = (1..=8).contains(&bytes) && (flags & FENCE == 0 || bytes != 8);
+        (is_write && is_value).then_some((key, join(low, high), join(first, second), bytes))
+    }
+
     /// Where the bytes of an inline write lie, until the request completes.
     pub fn inline_data(&self) -> *const u8 {
         core::ptr::from_ref(&self.0[2]).cast::<u8>().wrapping_add(4)

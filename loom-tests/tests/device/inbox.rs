@@ -52,7 +52,7 @@ impl Receiver {
         assert_eq!(self.signal.load(Order::SysRelaxed), NTH as u64, "acknowledged before it was in place");
         // SAFETY: both words outlive the inbox's use.
         unsafe {
-            writer.push_value(self.data[NTH].address(), 7, 8);
+            assert_eq!(writer.push_values([(self.data[NTH].address(), 7, 8)]), 1);
             writer.push_atomic(Atomic::new(AtomicOp::Add, from_ref(&self.signal) as u64, false, 1, 0, 0));
         }
         writer.publish();

@@ -6,6 +6,7 @@ mod lifetimes;
 mod lists;
 mod lists_by_nic;
 mod mlx5;
+mod quiet;
 mod requests;
 mod strangers;
 mod streams;

@@ -50,9 +50,16 @@ fn the_target_checks_every_request_again() {
         let (outbound, mut stream) = raw_session(&a, &b);
         outbound.import(key.region, key.secret).unwrap();
         let elsewhere = Frame { channel: 1, kind: Kind::FetchAdd, position: 0, value: 1, ..good };
-        stream.write_all([bad, good, elsewhere].map(|frame| frame.encode()).as_flattened()).unwrap();
+        stream
+            .write_all(
+                [Frame { position: 8, value: round, ..good }, bad, good, elsewhere]
+                    .map(|frame| frame.encode())
+                    .as_flattened(),
+            )
+            .unwrap();
         let mut answers = std::iter::from_fn(|| reply(&mut stream)).filter(|frame| frame.kind != Kind::Done);
-        assert_eq!(answers.next(), Some(Frame::reply(Kind::Refused, 1)), "{bad:?}");
+        assert_eq!(answers.next(), Some(Frame::reply(Kind::Refused, 2)), "{bad:?}");
+        assert_eq!(region.signal_read(8), Ok(round));
         assert_eq!(answers.next().map(|frame| (frame.kind, frame.value)), Some((Kind::Old, round - 1)));
         assert_eq!((region.signal_read(56), other.signal_read(56)), (Ok(0), Ok(0)));
     }

@@ -1,21 +1,19 @@
 //! The link between two contexts of one process, which can delay, pause and fail as a network does.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use peal_device::sys::{Line, now_ns, prefetch};
+use peal_device::sys::{now_ns, prefetch};
 
+use super::pipe::{self, CAPACITY, Pipe, Receiver, Sender};
 use super::{Link, Sink};
-use crate::proxy::alarm::Alarm;
-use crate::sync::Mutex;
+use crate::proxy::alarm::Bell;
 use crate::wire::frame::Frame;
 use crate::{Error, Result, Status};
 
-/// The frames that one direction holds.
-const CAPACITY: usize = 4096;
 /// How far ahead a long copy fetches.
 const AHEAD: usize = 2048;
 /// No region has this number.
@@ -32,6 +30,8 @@ struct Switches {
     cut: AtomicBool,
     /// Counts down to the request that is refused.
     refusal: AtomicU64,
+    /// Both ends hear of a cut through these.
+    pipes: OnceLock<[Weak<Pipe>; 2]>,
 }
 
 impl Faults {
@@ -53,6 +53,7 @@ impl Faults {
     /// Breaks the link for good: the peer is lost.
     pub fn cut(&self) {
         self.0.cut.store(true, SeqCst);
+        self.0.pipes.get().into_iter().flatten().filter_map(Weak::upgrade).for_each(|pipe| pipe.ring());
     }
 
     /// Has the target refuse the `nth` request from now, counting from 1, which fails its channel; 0 refuses none. A
@@ -62,83 +63,42 @@ impl Faults {
     }
 }
 
-/// A frame, and the address of its payload, which the receiver copies straight from the sender's memory.
-#[derive(Clone, Copy)]
-struct Parcel {
-    frame: Frame,
-    payload: u64,
-    due_ns: u64,
-}
-
-/// Parcels pass between two cores, so each is fetched some way ahead of its turn.
-fn prefetch_beyond(parcel: &Parcel) {
-    prefetch(std::ptr::from_ref(parcel).wrapping_add(24) as u64);
-}
-
-/// One direction.
-struct Pipe {
-    parcels: Mutex<VecDeque<Parcel>>,
-    /// How many parcels have been put in, so that an idle receiver needs no lock.
-    sent: Line<AtomicU64>,
-    /// How many parcels the receiver is done with.
-    taken: Line<AtomicU64>,
-    /// Set while the receiver may read the sender's memory, which a departing sender waits out. A lock for each payload
-    /// would drain the streaming stores each time.
-    is_read: Line<AtomicBool>,
-    receiver: Mutex<Option<Arc<Alarm>>>,
-}
-
-impl Pipe {
-    fn new() -> Arc<Self> {
-        Arc::new(Self {
-            parcels: Mutex::new(VecDeque::with_capacity(CAPACITY)),
-            sent: Line::default(),
-            taken: Line::default(),
-            is_read: Line::default(),
-            receiver: Mutex::new(None),
-        })
-    }
-}
-
-/// One end of the link.
+/// One end of the link. A frame with a payload carries that payload's address as its value, and the receiver copies
+/// straight from the sender's memory.
 pub(crate) struct LoopbackLink {
     faults: Faults,
     is_initiator: bool,
-    outward: Arc<Pipe>,
-    unsent: VecDeque<Parcel>,
-    sent: u64,
-    peer_took: u64,
-    inward: Arc<Pipe>,
-    arrived: VecDeque<Parcel>,
-    taken: u64,
+    outward: Sender,
+    /// Counts of frames that a delay holds back, each with the time at which it is due.
+    delayed: VecDeque<(u64, u64)>,
+    flushed: u64,
+    inward: Receiver,
     /// The address and length of what is left of the current payload.
     payload: (u64, usize),
     is_reading: bool,
 }
 
 impl LoopbackLink {
-    /// The initiator's end, and the responder's.
+    /// The initiator's end, and the responder's. `faults` must be new.
     pub fn pair(faults: &Faults) -> (Self, Self) {
-        let (there, back) = (Pipe::new(), Pipe::new());
-        let end = |is_initiator, outward: &Arc<Pipe>, inward: &Arc<Pipe>| Self {
+        let ((to_responder, from_initiator), (to_initiator, from_responder)) = (pipe::new(), pipe::new());
+        _ = faults.0.pipes.set([&to_responder.pipe, &to_initiator.pipe].map(Arc::downgrade));
+        let end = |is_initiator, outward, inward| Self {
             faults: faults.clone(),
             is_initiator,
-            outward: outward.clone(),
-            unsent: VecDeque::with_capacity(CAPACITY),
-            sent: 0,
-            peer_took: 0,
-            inward: inward.clone(),
-            arrived: VecDeque::with_capacity(CAPACITY),
-            taken: 0,
+            outward,
+            delayed: VecDeque::with_capacity(CAPACITY),
+            flushed: 0,
+            inward,
             payload: (0, 0),
             is_reading: false,
         };
-        (end(true, &there, &back), end(false, &back, &there))
+        (end(true, to_responder, from_responder), end(false, to_initiator, from_initiator))
     }
 
-    /// Names the proxy to wake when a frame comes to this end.
-    pub fn wake_on_arrival(&self, alarm: Arc<Alarm>) {
-        *self.inward.receiver.lock() = Some(alarm);
+    /// Names the bell to ring when a frame comes to this end, or the link is cut.
+    pub(in crate::proxy) fn ring_on_arrival(&self, bell: Bell) {
+        _ = self.inward.pipe.bell.set(bell);
     }
 
     fn check(&self) -> Result<()> {
@@ -152,75 +112,70 @@ impl LoopbackLink {
 
 impl Link for LoopbackLink {
     fn room(&self) -> usize {
-        CAPACITY - self.unsent.len() - (self.sent - self.peer_took) as usize
+        self.outward.room()
     }
 
     unsafe fn send(&mut self, frame: &Frame, payload: *const u8) {
-        let (Switches { delay_ns, refusal, .. }, mut frame) = (&*self.faults.0, *frame);
-        if self.is_initiator && refusal.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
-            frame.region = NO_REGION;
+        self.send_all(&[if frame.payload_len() == 0 { *frame } else { Frame { value: payload as u64, ..*frame } }]);
+    }
+
+    #[inline]
+    fn send_all(&mut self, frames: &[Frame]) {
+        let refusal = &self.faults.0.refusal;
+        if !self.is_initiator || refusal.load(Relaxed) == 0 {
+            return self.outward.write(frames);
         }
-        let due_ns = match delay_ns.load(Relaxed) {
-            0 => 0,
-            delay => now_ns().saturating_add(delay),
-        };
-        self.unsent.push_back(Parcel { frame, payload: payload as u64, due_ns });
-        self.unsent.back().into_iter().for_each(prefetch_beyond);
+        for frame in frames {
+            let is_refused = refusal.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1);
+            self.outward.write(&[Frame { region: if is_refused { NO_REGION } else { frame.region }, ..*frame }]);
+        }
     }
 
     fn flush(&mut self) -> Result<u64> {
         self.check()?;
-        if self.payload.1 == 0 && self.inward.taken.load(Relaxed) != self.taken {
-            // Pairs with the acquire below: this end has finished reading those payloads.
-            self.inward.taken.store(self.taken, Release);
-        }
-        if !self.unsent.is_empty() {
-            self.sent += self.unsent.len() as u64;
-            let mut parcels = self.outward.parcels.lock();
-            if parcels.is_empty() {
-                std::mem::swap(&mut *parcels, &mut self.unsent);
-            } else {
-                parcels.append(&mut self.unsent);
+        self.inward.free_all_but(u64::from(self.payload.1 != 0));
+        let written = self.outward.written();
+        if std::mem::replace(&mut self.flushed, written) != written {
+            match self.faults.0.delay_ns.load(Relaxed) {
+                0 if self.delayed.is_empty() => self.outward.publish(written),
+                delay => self.delayed.push_back((written, now_ns().saturating_add(delay))),
             }
-            drop(parcels);
-            self.outward.sent.store(self.sent, Relaxed);
-            self.outward.receiver.lock().iter().for_each(|alarm| alarm.ring());
         }
-        if self.peer_took != self.sent {
-            self.peer_took = self.outward.taken.load(Acquire);
+        while let Some((count, _)) = self.delayed.pop_front_if(|(_, due_ns)| *due_ns <= now_ns()) {
+            self.outward.publish(count);
         }
-        Ok(self.peer_took)
+        Ok(self.outward.freed())
     }
 
-    fn receive(&mut self) -> Result<Option<Frame>> {
-        if self.arrived.is_empty() && self.inward.sent.load(Relaxed) > self.taken {
-            std::mem::swap(&mut *self.inward.parcels.lock(), &mut self.arrived);
-        }
-        self.arrived.front().into_iter().for_each(prefetch_beyond);
-        let is_due = |parcel: &mut Parcel| parcel.due_ns == 0 || parcel.due_ns <= now_ns();
-        if self.faults.0.paused.load(Acquire) {
-            return Ok(None);
-        }
-        let Some(Parcel { frame, payload, .. }) = self.arrived.pop_front_if(is_due) else { return Ok(None) };
-        self.payload = (payload, frame.payload_len());
-        self.taken += 1;
-        Ok(Some(frame))
+    fn arrived(&mut self) -> Result<&[Frame]> {
+        self.inward.refresh();
+        Ok(if self.faults.0.paused.load(Acquire) { &[] } else { self.inward.frames() })
+    }
+
+    fn take(&mut self, count: usize) {
+        let last = &self.inward.frames()[count - 1];
+        self.payload = (last.value, last.payload_len());
+        self.inward.take(count);
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.delayed.is_empty() && self.inward.is_empty() && !self.faults.0.cut.load(SeqCst)
     }
 
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
         let (from, left) = self.payload;
         if !std::mem::replace(&mut self.is_reading, true) {
             // Pairs with the sender's drop: either this sees the cut, or the sender sees this.
-            self.inward.is_read.store(true, SeqCst);
+            self.inward.pipe.is_read.store(true, SeqCst);
         }
         self.check()?;
-        let next = self.arrived.front().filter(|next| bytes == left && next.frame.payload_len() != 0);
+        let next = self.inward.frames().first().filter(|next| bytes == left && next.payload_len() != 0);
         // SAFETY: the sender keeps the payload while it lives, and the caller's sink takes `bytes` of it.
         unsafe {
             match sink {
                 Sink::Cached(to) => to.copy_from(from as *const u8, bytes),
                 Sink::Streamed(to) => {
-                    copy_past_cache(to, from as *const u8, bytes, next.map_or(from + bytes as u64, |next| next.payload))
+                    copy_past_cache(to, from as *const u8, bytes, next.map_or(from + bytes as u64, |next| next.value))
                 }
                 Sink::Discard => {}
             }
@@ -236,7 +191,7 @@ impl Link for LoopbackLink {
             unsafe {
                 std::arch::x86_64::_mm_sfence();
             }
-            self.inward.is_read.store(false, Release);
+            self.inward.pipe.is_read.store(false, Release);
         }
     }
 }
@@ -245,7 +200,7 @@ impl Drop for LoopbackLink {
     fn drop(&mut self) {
         self.rest();
         self.faults.cut();
-        while self.outward.is_read.load(SeqCst) {
+        while self.outward.pipe.is_read.load(SeqCst) {
             std::thread::yield_now();
         }
     }

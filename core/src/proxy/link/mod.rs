@@ -1,6 +1,7 @@
 //! What carries a session's frames.
 
 mod loopback;
+mod pipe;
 mod tcp;
 
 pub use loopback::Faults;
@@ -9,6 +10,9 @@ pub(crate) use tcp::TcpLink;
 
 use crate::Result;
 use crate::wire::frame::Frame;
+
+/// The most frames that are handled as one run.
+pub(crate) const RUN: usize = 64;
 
 /// Where a payload's next bytes go.
 #[derive(Clone, Copy)]
@@ -32,11 +36,17 @@ pub(crate) trait Link: Send {
     /// The frame's payload is at `payload` until [`Link::flush`] has counted the frame, or the link is dropped.
     unsafe fn send(&mut self, frame: &Frame, payload: *const u8);
 
+    /// Queues frames that have no payload.
+    fn send_all(&mut self, frames: &[Frame]);
+
     /// Sends what it can, and returns how many frames it is done with, ever.
     fn flush(&mut self) -> Result<u64>;
 
-    /// The next frame, if it has come. The last one's payload must have been taken.
-    fn receive(&mut self) -> Result<Option<Frame>>;
+    /// The next frames, if any has come. The last payload must have been taken.
+    fn arrived(&mut self) -> Result<&[Frame]>;
+
+    /// Takes the first `count` of those, of which only the last may have a payload.
+    fn take(&mut self, count: usize);
 
     /// Takes what has come of the next `bytes` of payload, and returns how much that was.
     ///
@@ -46,6 +56,9 @@ pub(crate) trait Link: Send {
 
     /// Ends a run of receiving. Only then may another thread, or a GPU, be told of what was received.
     fn rest(&mut self) {}
+
+    /// Whether it holds nothing, either way. It may then be left alone until its socket is ready, or its bell rings.
+    fn is_quiet(&self) -> bool;
 
     /// Says that the link's socket, if it has one, may be ready again.
     fn wake(&mut self) {}

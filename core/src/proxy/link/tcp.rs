@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 
-use super::{Link, Sink};
+use super::{Link, RUN, Sink};
 use crate::wire::frame::Frame;
 use crate::{Error, Result, Status};
 
@@ -36,6 +36,9 @@ pub(crate) struct TcpLink {
     gone: u64,
     received: Box<[u8]>,
     unread: std::ops::Range<usize>,
+    /// Frames that have been read from there, up to one with a payload, and how many of them are taken.
+    decoded: Vec<Frame>,
+    taken: usize,
     /// Cleared when a call would block, and set again by [`Link::wake`].
     readable: bool,
     writable: bool,
@@ -70,6 +73,8 @@ impl TcpLink {
             gone: 0,
             received: vec![0; RECEIVE_BUFFER].into(),
             unread: 0..0,
+            decoded: Vec::with_capacity(RUN),
+            taken: 0,
             readable: true,
             writable: true,
         })
@@ -113,6 +118,26 @@ impl TcpLink {
         self.unread.end += count.saturating_sub(bytes);
         Ok(count.min(bytes))
     }
+
+    fn decode(&mut self) -> Result<()> {
+        if self.unread.len() < Frame::LEN {
+            // SAFETY: no bytes go to the null pointer.
+            unsafe { self.fill(std::ptr::null_mut(), 0) }?;
+        }
+        for &bytes in self.received[self.unread.clone()].as_chunks().0.iter().take(RUN) {
+            let frame = match Frame::decode(bytes) {
+                Ok(frame) => frame,
+                // The sound frames before it go first.
+                Err(error) => return if self.decoded.is_empty() { Err(error) } else { Ok(()) },
+            };
+            self.unread.start += Frame::LEN;
+            self.decoded.push(frame);
+            if frame.payload_len() != 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Link for TcpLink {
@@ -140,6 +165,14 @@ impl Link for TcpLink {
         }
     }
 
+    fn send_all(&mut self, frames: &[Frame]) {
+        assert!(self.room() >= frames.len(), "the link is full");
+        let start = self.headers.len();
+        frames.iter().for_each(|frame| self.headers.extend_from_slice(&frame.encode()));
+        self.queued += frames.len() as u64;
+        self.queue(self.headers.as_ptr() as usize + start, self.headers.len() - start, self.queued);
+    }
+
     fn flush(&mut self) -> Result<u64> {
         while self.writable && !self.pieces.is_empty() {
             let mut parts = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; GATHER];
@@ -164,14 +197,17 @@ impl Link for TcpLink {
         Ok(self.gone)
     }
 
-    fn receive(&mut self) -> Result<Option<Frame>> {
-        if self.unread.len() < Frame::LEN {
-            // SAFETY: no bytes go to the null pointer.
-            unsafe { self.fill(std::ptr::null_mut(), 0) }?;
+    fn arrived(&mut self) -> Result<&[Frame]> {
+        if self.taken == self.decoded.len() {
+            self.taken = 0;
+            self.decoded.clear();
+            self.decode()?;
         }
-        let Some(&bytes) = self.received[self.unread.clone()].first_chunk() else { return Ok(None) };
-        self.unread.start += Frame::LEN;
-        Frame::decode(bytes).map(Some)
+        Ok(&self.decoded[self.taken..])
+    }
+
+    fn take(&mut self, count: usize) {
+        self.taken += count;
     }
 
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
@@ -194,6 +230,10 @@ impl Link for TcpLink {
         }
         self.unread.start += taken;
         Ok(taken)
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.pieces.is_empty() && !self.readable && self.unread.len() < Frame::LEN && self.taken == self.decoded.len()
     }
 
     fn wake(&mut self) {

@@ -1,0 +1,79 @@
+//! Noticing posts to the peers that passes leave alone. A kernel writes nothing but a doorbell record, so those must be
+//! read in turn, but a pass spends only a small share of its time on that however many there are.
+
+use peal_device::sys::{Order, Word32, now_ns};
+use peal_device::wqe;
+
+use super::alarm::{Alarm, Seat};
+use super::channel::Channel;
+
+/// A pass reads this many rows at least, and otherwise one for each `PACE_NS` since the last pass.
+const FEWEST_ROWS: usize = 8;
+const PACE_NS: u64 = 50;
+
+/// The records of one side's channels to one peer.
+struct Row {
+    seat: Seat,
+    records: *const [Word32],
+    /// What they held when the session was dismissed.
+    known: Box<[u32]>,
+}
+
+// SAFETY: the records are atomic, and a row is forgotten before its channels, which keep them, are dropped.
+unsafe impl Send for Row {}
+
+pub(super) struct Lookout {
+    /// In the order of their seats, and within a seat in that of its channels.
+    rows: Vec<Row>,
+    next: usize,
+    last_look_ns: u64,
+}
+
+impl Lookout {
+    pub fn new(peers: usize) -> Self {
+        Self { rows: Vec::with_capacity(peers), next: 0, last_look_ns: 0 }
+    }
+
+    fn first_row(&self, seat: Seat) -> usize {
+        self.rows.partition_point(|row| row.seat.0 < seat.0)
+    }
+
+    /// Starts to watch a session that has been called. It needs [`Lookout::forget`].
+    pub fn watch(&mut self, seat: Seat, channels: &[Channel]) {
+        let sides = channels.iter().filter(|channel| channel.end.channel() == 0).map(|channel| channel.end.records());
+        let at = self.first_row(seat);
+        self.rows.splice(at..at, sides.map(|records| Row { seat, records, known: vec![0; records.len()].into() }));
+    }
+
+    pub fn forget(&mut self, seat: Seat) {
+        self.rows.retain(|row| row.seat.0 != seat.0);
+    }
+
+    /// Notes how far a session that is being dismissed has read its queues.
+    pub fn note(&mut self, seat: Seat, channels: &[Channel]) {
+        let first = self.first_row(seat);
+        let known = self.rows[first..].iter_mut().flat_map(|row| &mut row.known);
+        known.zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
+    }
+
+    /// Reads the rows whose turn it is, and calls the sessions that have been posted to.
+    #[inline]
+    pub fn look(&mut self, alarm: &Alarm) {
+        let mut count = self.rows.len();
+        if count > FEWEST_ROWS {
+            let now = now_ns();
+            let since = now - std::mem::replace(&mut self.last_look_ns, now);
+            count = ((since / PACE_NS) as usize).clamp(FEWEST_ROWS, count);
+        }
+        for _ in 0..count {
+            self.next = if self.next + 1 < self.rows.len() { self.next + 1 } else { 0 };
+            let Row { seat, records, known } = &self.rows[self.next];
+            // SAFETY: see `Row`.
+            let records = unsafe { &**records }.iter().map(|record| record.load(Order::SysRelaxed));
+            if !alarm.is_called(*seat) && records.zip(known).fold(0, |changes, (now, known)| changes | now ^ known) != 0
+            {
+                alarm.call(*seat);
+            }
+        }
+    }
+}
