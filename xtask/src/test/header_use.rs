@@ -43,10 +43,11 @@ pub fn check(tally: &mut Tally) -> Result<()> {
         compiler.current_dir(&folder).arg("-I").arg(workspace::root().join("include"));
         compiler.args(arguments.split(' ')).read().map(drop)
     };
+    // Optimising every function takes minutes, so only the debug build goes on from PTX to machine code.
     let ways: [(&str, &(dyn Fn() -> Result<()> + Sync)); _] = [
         ("C11", &|| compile(Command::new("cc"), &format!("-std=c11 {strict} host.c"))),
         ("C++17", &|| compile(Command::new("c++"), &format!("-std=c++17 {strict} -xc++ host.c"))),
-        ("two CUDA units", &|| compile(cuda.nvcc(), "--Werror=all-warnings all.cu again.cu -o plain")),
+        ("two CUDA units", &|| compile(cuda.nvcc(), "--Werror=all-warnings -arch=compute_90 all.cu again.cu -o ptx")),
         ("CUDA with -G", &|| compile(cuda.nvcc(), "-G all.cu again.cu -o debug")),
         ("NVRTC", &|| compile_with_nvrtc(&cuda, &all)),
     ];
@@ -72,8 +73,7 @@ fn compile_with_nvrtc(cuda: &Installed, source: &str) -> Result<()> {
 
     let source = CString::new(source)?;
     let include = CString::new(format!("-I{}", workspace::root().join("include").display()))?;
-    // A real architecture makes NVRTC assemble the PTX too.
-    let options = [include.as_ptr(), c"-arch=sm_90".as_ptr()];
+    let options = [include.as_ptr(), c"-arch=compute_90".as_ptr()];
     type Program = *mut c_void;
     type Text = *const c_char;
     // SAFETY: the signatures are nvrtc.h's, the strings outlive the calls, and the log has the size that NVRTC gave.
