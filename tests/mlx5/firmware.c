@@ -34,7 +34,7 @@ static void set_bits(uint8_t *zeros, size_t offset, size_t width, uint64_t value
 #define CQ_RECORD_UMEM(context) get_bits(context, 32, 32)
 #define QP_RECORD_UMEM(context) get_bits(context, sizeof(BITS(qpc)) - 32, 32)
 
-enum { NO_RECEIVE_QUEUE = 3, BAD_PARAMETER = 3, LOG_MOST_SLOTS = 15, LOG_MOST_BYTES = 30 };
+enum { NO_RECEIVE_QUEUE = 3, BAD_PARAMETER = 3, LOG_MOST_BYTES = 30 };
 
 void firmware_refuse(uint8_t *out) {
     SET(create_qp_out, out, status, BAD_PARAMETER);
@@ -64,11 +64,11 @@ static struct object *depend(struct object *user, uint64_t number, enum kind kin
     return used;
 }
 
-static void *locate(struct object *user, uint64_t umem, uint64_t offset, uint64_t length, uint64_t alignment) {
+static struct spot locate(struct object *user, uint64_t umem, uint64_t offset, uint64_t length, uint64_t alignment) {
     struct memory memory = depend(user, umem, UMEM)->umem;
     REQUIRE(offset + length <= memory.length, "a queue or a record leaves its umem");
     REQUIRE((memory.address + offset) % alignment == 0, "a queue or a record is not aligned to %lu", alignment);
-    return (void *)(memory.address + offset);
+    return (struct spot){memory.kind, memory.address + offset};
 }
 
 static struct object *create_cq(struct context *context, const uint8_t *in) {
@@ -78,8 +78,7 @@ static struct object *create_cq(struct context *context, const uint8_t *in) {
     REQUIRE(GET(cqc, cqc, c_eqn_or_apu_element) == EVENT_QUEUE, "no such event queue");
     struct object *made = object_make(context, COMPLETION_QUEUE);
     uint64_t umem = UMEM_ID(create_cq_in, in, cq_umem_valid), length = SLOT << GET(cqc, cqc, log_cq_size);
-    made->cq.entry = locate(made, umem, UMEM_OFFSET(create_cq_in, in, cq_umem_valid), length, PAGE);
-    made->cq.kind = object_find(umem, UMEM)->umem.kind;
+    made->cq_entry = locate(made, umem, UMEM_OFFSET(create_cq_in, in, cq_umem_valid), length, PAGE);
     locate(made, CQ_RECORD_UMEM(cqc), GET(cqc, cqc, dbr_addr), 8, 8);
     depend(made, GET(cqc, cqc, uar_page), UAR);
     return made;
@@ -95,7 +94,7 @@ static struct object *create_qp(struct context *context, const uint8_t *in) {
     qp->depth = 1u << GET(qpc, qpc, log_sq_size);
     qp->ring = locate(made, UMEM_ID(create_qp_in, in, wq_umem_valid), UMEM_OFFSET(create_qp_in, in, wq_umem_valid),
                       qp->depth * SLOT, PAGE);
-    qp->record = locate(made, QP_RECORD_UMEM(qpc), GET(qpc, qpc, dbr_addr), 8, 8);
+    qp->records = locate(made, QP_RECORD_UMEM(qpc), GET(qpc, qpc, dbr_addr), 8, 8);
     qp->domain = depend(made, GET(qpc, qpc, pd), DOMAIN)->number;
     qp->uar = depend(made, GET(qpc, qpc, uar_page), UAR)->number;
     qp->cq = depend(made, GET(qpc, qpc, cqn_snd), COMPLETION_QUEUE)->number;
@@ -164,7 +163,7 @@ void firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
     case MLX5_CMD_OP_RTR2RTS_QP:
         advance(qp, MLX5_QPC_STATE_RTR, MLX5_QPC_STATE_RTS);
         REQUIRE(GET(ads, path, ack_timeout), "a queue pair would wait for an answer for ever");
-        REQUIRE(!qp->record[1], "a new connection's record is not 0");
+        REQUIRE(!nic_read_record(qp), "a new connection's record is not 0");
         qp->send_psn = GET(qpc, qpc, next_send_psn);
         nic_watch(object);
         return;

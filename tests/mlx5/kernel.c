@@ -2,8 +2,6 @@
 // stand for the NIC's registers.
 #include "model.h"
 
-#include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
@@ -17,8 +15,8 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-static const char node[] = "/dev/infiniband/uverbs0", providers[] = "/etc/libibverbs.d";
-enum { MOST_FDS = 1 << 16, REGISTER_BYTES = 1 << 20 };
+static const char node[] = "/dev/infiniband/uverbs0";
+enum { REGISTER_BYTES = 1 << 20 };
 static struct context *_Atomic by_fd[MOST_FDS];
 struct context *contexts;
 
@@ -36,15 +34,7 @@ EXPORTED int socket(int family, int type, int protocol) {
     return -1;
 }
 
-// RDMAV_DRIVERS names the provider, but libibverbs complains if its list of them is missing. It is shown a folder
-// that holds only folders, which it skips.
-EXPORTED DIR *opendir(const char *path) {
-    DIR *(*next)(const char *) = dlsym(RTLD_NEXT, "opendir");
-    return next(strcmp(path, providers) ? path : getenv("SYSFS_PATH"));
-}
-
 EXPORTED int stat(const char *path, struct stat *status) {
-    if (!strncmp(path, providers, strlen(providers))) path = "/";
     return strcmp(path, node) ? syscall(SYS_newfstatat, AT_FDCWD, path, status, 0) : describe_node(status);
 }
 

@@ -10,23 +10,36 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 enum { PAGE = 4096, SLOT = 64, PORT = 1, LID = 0x2a, GID_INDEX = 1, EVENT_QUEUE = 7, READ_DEPTH = 16 };
+enum { LOG_MOST_SLOTS = 15, MOST_FDS = 1 << 16 };
 // A real NIC gives a region one key for both uses. These differ, to show a mix-up.
 enum { LOCAL_TAG = 0x11, REMOTE_TAG = 0x22 };
 extern const uint8_t port_gid[16], port_mac[6];
 
 enum memory_kind { REFUSED = -1, HOST_MEMORY, GPU_MEMORY, MEMORY_KINDS };
 
+// An address, which the model can follow itself unless it is of a real GPU's memory.
+struct spot {
+    enum memory_kind kind;
+    uint64_t address;
+};
+static inline struct spot in_host(const void *pointer) { return (struct spot){HOST_MEMORY, (uint64_t)pointer}; }
+static inline struct spot past(struct spot spot, uint64_t bytes) {
+    return (struct spot){spot.kind, spot.address + bytes};
+}
+
 // What a test may change and read.
 struct options {
     uint64_t is_infiniband, has_big_endian_atomics, lacks_dma_buf;
     // The NIC takes no notice of doorbells.
     uint64_t is_silent;
-    // How long acknowledged data stays on its way to memory, unless a read pushes it.
+    // It falls silent after the next one.
+    uint64_t hears_one_more;
+    // The longest that acknowledged data stays on its way to memory, unless a read pushes it.
     uint64_t placement_ns;
     // If not 0, it counts down the calls that make or change something, and the one that reaches 0 fails.
     uint64_t failing_call;
     uint64_t live_objects, requests;
-    // Says what an address is, or that it cannot be pinned. Without it, all that is no dma-buf is host memory.
+    // Says what an address is, or that it cannot be pinned. Without it the CUDA driver is asked, if there is one.
     enum memory_kind (*classify)(uint64_t address, bool for_firmware);
 };
 EXPORTED extern volatile struct options model_options;
@@ -52,15 +65,10 @@ struct region {
     uint32_t domain, access;
 };
 
-struct completion_queue {
-    uint8_t *entry;
-    enum memory_kind kind;
-};
-
 struct queue_pair {
     uint32_t state, domain, uar, cq, depth;
-    uint8_t *ring, *fetched;
-    uint32_t *record;
+    struct spot ring, records;
+    uint8_t *fetched;
     uint32_t peer, send_psn, receive_psn, mtu, max_bytes;
     bool path_is_right, allows_write, allows_read, allows_atomics;
     // Requests below `rung` were covered by a doorbell, those below `next` carried out, and below `freed` reported.
@@ -81,7 +89,7 @@ struct object {
         struct region region;
         uint64_t *doorbell;
         struct memory umem;
-        struct completion_queue cq;
+        struct spot cq_entry;
         struct queue_pair qp;
     };
 };
@@ -114,10 +122,20 @@ void firmware_refuse(uint8_t *out);
 void nic_start(void);
 void nic_watch(struct object *object);
 void nic_forget(struct object *object);
+uint32_t nic_read_record(const struct queue_pair *qp);
 
 // pcie.c
 uint64_t now_ns(void);
-void pcie_write(struct context *context, enum memory_kind kind, uint64_t to, const void *from, size_t length);
-// Places the writes that were made before `time`, and says whether any is left.
-bool pcie_place(struct context *context, enum memory_kind kind, uint64_t time);
-static inline void pcie_push(struct context *context, enum memory_kind kind) { pcie_place(context, kind, UINT64_MAX); }
+// Copies at once.
+void pcie_move(struct spot to, struct spot from, size_t length);
+void pcie_write(struct context *context, struct spot to, struct spot from, size_t length);
+// Places the writes that are due, or all of them.
+void pcie_place(struct context *context, enum memory_kind kind, bool all);
+static inline void pcie_push(struct context *context, enum memory_kind kind) { pcie_place(context, kind, true); }
+
+// gpu.c
+bool gpu_is_real(void);
+// The address and the length of what a dma-buf stands for.
+bool gpu_find_dma_buf(int fd, uint64_t range[2]);
+enum memory_kind gpu_classify(uint64_t address);
+void gpu_move(struct spot to, struct spot from, size_t length);

@@ -1,7 +1,8 @@
 // The NIC's thread: it watches doorbells, carries out requests and reports them.
 //
-// It takes the liberties that a NIC may. A read is made as late as it can be, so unfenced writes pass it; a write is
-// reported before it is placed; and the errors of later requests overwrite the first one's.
+// It takes the liberties that a NIC may. A read is made as late as it can be, so unfenced writes pass it; a write,
+// and the new value of an atomic, is reported before it is placed; and the errors of later requests overwrite the first
+// one's.
 #include "model.h"
 
 #include <infiniband/mlx5dv.h>
@@ -17,8 +18,7 @@ static pthread_cond_t has_watched = PTHREAD_COND_INITIALIZER;
 // A checked range of a region.
 struct range {
     struct context *context;
-    enum memory_kind kind;
-    uint64_t address;
+    struct spot start;
 };
 
 // The reads of the batch in hand that have yet to be made.
@@ -45,7 +45,7 @@ static bool check_key(struct object *qp, uint32_t key, uint8_t tag, uint64_t add
     struct object *found = (uint8_t)key == tag ? object_find(key >> 8, REGION) : NULL;
     if (!found || found->region.domain != qp->qp.domain || (found->region.access & access) != access) return false;
     struct memory memory = found->region.memory;
-    *range = (struct range){found->context, memory.kind, address};
+    *range = (struct range){found->context, {memory.kind, address}};
     return address - memory.address <= memory.length && length <= memory.length - (address - memory.address);
 }
 
@@ -54,13 +54,13 @@ static bool check_local(struct object *qp, const struct mlx5_wqe_data_seg *data,
 }
 
 // A read of memory pushes the writes that are on their way to it.
-static void *reach(struct range range) {
-    pcie_push(range.context, range.kind);
-    return (void *)range.address;
+static struct spot reach(struct range range) {
+    pcie_push(range.context, range.start.kind);
+    return range.start;
 }
 
-static void write_to(struct range range, const void *from, size_t length) {
-    pcie_write(range.context, range.kind, range.address, from, length);
+static void write_to(struct range range, struct spot from, size_t length) {
+    pcie_write(range.context, range.start, from, length);
 }
 
 static void finish_reads(void) {
@@ -114,48 +114,67 @@ static uint8_t execute(struct object *self, const uint8_t *slot) {
 
     model_options.requests++;
     if (is_write) {
-        write_to(remote, is_inline ? (const uint8_t *)data + sizeof(struct mlx5_wqe_inl_data_seg) : reach(local),
-                 length);
+        write_to(remote, is_inline ? past(in_host(data), sizeof(struct mlx5_wqe_inl_data_seg)) : reach(local), length);
     } else if (is_read) {
         reads[read_count].local = local, reads[read_count].remote = remote, reads[read_count++].length = length;
     } else {
-        // A read and then a write, so it is not atomic against a CPU. Unlike data, the new value is placed at once.
-        uint64_t old = *(volatile uint64_t *)reach(remote), operand = be64toh(operands->swap_add);
+        // A read and then a write, so it is not atomic against a CPU.
+        uint64_t old, operand = be64toh(operands->swap_add);
+        pcie_move(in_host(&old), reach(remote), sizeof old);
         uint64_t new = opcode == MLX5_OPCODE_ATOMIC_FA ? old + operand : operand;
-        if (opcode == MLX5_OPCODE_ATOMIC_FA || old == be64toh(operands->compare)) write_to(remote, &new, sizeof new);
-        reach(remote);
-        write_to(local, &old, sizeof old);
+        if (opcode == MLX5_OPCODE_ATOMIC_FA || old == be64toh(operands->compare))
+            write_to(remote, in_host(&new), sizeof new);
+        write_to(local, in_host(&old), sizeof old);
     }
     return 0;
+}
+
+// Copies a run of slots to the same places in a copy of the ring.
+static void fetch(const struct queue_pair *qp, uint8_t *copy, uint16_t first, uint16_t count) {
+    for (uint32_t run; count; first += run, count -= run) {
+        uint32_t place = first % qp->depth;
+        run = count < qp->depth - place ? count : qp->depth - place;
+        pcie_move(in_host(copy + place * SLOT), past(qp->ring, place * SLOT), run * SLOT);
+    }
+}
+
+uint32_t nic_read_record(const struct queue_pair *qp) {
+    uint32_t record;
+    pcie_move(in_host(&record), past(qp->records, MLX5_SND_DBR * sizeof record), sizeof record);
+    return be32toh(record);
 }
 
 // Reports every request up to `last`, whose slots the poster may then reuse.
 static void report(struct object *self, uint16_t last, uint8_t syndrome) {
     struct queue_pair *qp = &self->qp;
+    static uint8_t ring[SLOT << LOG_MOST_SLOTS];
     finish_reads();
+    fetch(qp, ring, qp->freed, last + 1 - qp->freed);
     for (; qp->freed != (uint16_t)(last + 1); qp->freed++) {
         size_t at = qp->freed % qp->depth * SLOT;
-        REQUIRE(!memcmp(qp->ring + at, qp->fetched + at, SLOT), "request %u was overwritten too early", qp->freed);
+        REQUIRE(!memcmp(ring + at, qp->fetched + at, SLOT), "request %u was overwritten too early", qp->freed);
     }
-    struct completion_queue cq = object_find(qp->cq, COMPLETION_QUEUE)->cq;
-    pcie_push(self->context, cq.kind);
-    union {
-        struct mlx5_err_cqe fields;
-        uint64_t words[8];
-    } entry = {.fields = {.syndrome = syndrome,
-                          .s_wqe_opcode_qpn = htobe32(self->number),
-                          .wqe_counter = htobe16(last),
-                          .op_own = (syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ) << 4}};
-    for (int i = 0; i < 8; i++) __atomic_store_n((uint64_t *)cq.entry + i, entry.words[i], __ATOMIC_RELEASE);
+    struct spot place = object_find(qp->cq, COMPLETION_QUEUE)->cq_entry;
+    pcie_push(self->context, place.kind);
+    struct mlx5_err_cqe entry = {.syndrome = syndrome,
+                                 .s_wqe_opcode_qpn = htobe32(self->number),
+                                 .wqe_counter = htobe16(last),
+                                 .op_own = (syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ) << 4};
+    // The word that posters poll comes last.
+    size_t polled = offsetof(struct mlx5_err_cqe, wqe_counter);
+    pcie_move(place, in_host(&entry), polled);
+    pcie_move(past(place, polled), past(in_host(&entry), polled), sizeof entry - polled);
 }
 
 static void serve(struct object *self) {
     struct queue_pair *qp = &self->qp;
     int signalled = -1;
-    for (int count = 0; count < BATCH && qp->next != qp->rung; count++) {
+    uint16_t waiting = qp->rung - qp->next, count = waiting < BATCH ? waiting : BATCH;
+    fetch(qp, qp->fetched, qp->next, count);
+    while (count--) {
         uint16_t index = qp->next++;
         size_t at = index % qp->depth * SLOT;
-        const struct mlx5_wqe_ctrl_seg *control = memcpy(qp->fetched + at, qp->ring + at, SLOT);
+        const struct mlx5_wqe_ctrl_seg *control = (const void *)(qp->fetched + at);
         REQUIRE(be32toh(control->opmod_idx_opcode) >> 8 == index && be32toh(control->qpn_ds) >> 8 == self->number,
                 "the slot of request %u is unwritten or overwritten", index);
         uint8_t syndrome = qp->state == STATE_ERR ? MLX5_CQE_SYNDROME_WR_FLUSH_ERR : execute(self, qp->fetched + at);
@@ -179,13 +198,14 @@ static void hear(struct object *uar) {
         struct mlx5_wqe_ctrl_seg control;
     } bell = {__atomic_exchange_n(uar->doorbell, 0, __ATOMIC_ACQUIRE)};
     if (!bell.word) return;
+    if (model_options.hears_one_more) model_options.hears_one_more = 0, model_options.is_silent = 1;
     struct object *named = object_find(be32toh(bell.control.qpn_ds) >> 8, QUEUE_PAIR);
     REQUIRE(named ? named->qp.uar == uar->number : be32toh(bell.control.qpn_ds) >> 8 > uar->number,
             "a doorbell names no queue pair of its page");
     for (struct object *object = watched; object; object = object->next_watched) {
         struct queue_pair *qp = &object->qp;
         if (object->kind != QUEUE_PAIR || qp->uar != uar->number) continue;
-        uint16_t head = be32toh(__atomic_load_n(&qp->record[MLX5_SND_DBR], __ATOMIC_ACQUIRE));
+        uint16_t head = nic_read_record(qp);
         REQUIRE((uint16_t)(head - qp->freed) <= qp->depth && (uint16_t)(head - qp->rung) <= qp->depth,
                 "a record went from %u to %u, with %u reported", qp->rung, head, qp->freed);
         qp->rung = head;
@@ -200,9 +220,8 @@ static bool pass(void) {
     for (struct object *object = watched; object; object = object->next_watched) {
         if (object->kind == QUEUE_PAIR && object->qp.next != object->qp.rung) serve(object), is_busy = true;
     }
-    uint64_t now = now_ns(), due = now > model_options.placement_ns ? now - model_options.placement_ns : 0;
     for (struct context *context = contexts; context; context = context->next)
-        for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_place(context, kind, due);
+        for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_place(context, kind, false);
     return is_busy;
 }
 

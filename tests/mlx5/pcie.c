@@ -10,7 +10,7 @@ enum { MOST_HELD = 64 << 10 };
 
 struct arrival {
     struct arrival *next;
-    uint64_t time, to;
+    uint64_t made, delay, to;
     size_t length;
     _Alignas(8) uint8_t bytes[];
 };
@@ -21,35 +21,42 @@ uint64_t now_ns(void) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
-// An aligned word is stored once and whole, which memcpy does not promise.
-static void place(const struct arrival *arrival) {
-    const void *bytes = arrival->bytes;
-    if (arrival->length == 8 && arrival->to % 8 == 0)
-        __atomic_store_n((uint64_t *)arrival->to, *(const uint64_t *)bytes, __ATOMIC_RELEASE);
-    else if (arrival->length == 4 && arrival->to % 4 == 0)
-        __atomic_store_n((uint32_t *)arrival->to, *(const uint32_t *)bytes, __ATOMIC_RELEASE);
+// An aligned word is loaded and stored once and whole, which memmove does not promise.
+void pcie_move(struct spot to, struct spot from, size_t length) {
+    bool is_aligned = (to.address | from.address) % length == 0;
+    void *there = (void *)to.address, *here = (void *)from.address;
+    if (gpu_is_real() && (to.kind == GPU_MEMORY || from.kind == GPU_MEMORY))
+        gpu_move(to, from, length);
+    else if (length == 8 && is_aligned)
+        __atomic_store_n((uint64_t *)there, __atomic_load_n((uint64_t *)here, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
+    else if (length == 4 && is_aligned)
+        __atomic_store_n((uint32_t *)there, __atomic_load_n((uint32_t *)here, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
     else
-        memcpy((void *)arrival->to, bytes, arrival->length);
+        memmove(there, here, length);
 }
 
-bool pcie_place(struct context *context, enum memory_kind kind, uint64_t time) {
-    for (struct arrival *first; (first = context->first[kind]) && first->time <= time; free(first)) {
-        place(first);
+void pcie_place(struct context *context, enum memory_kind kind, bool all) {
+    uint64_t now = context->first[kind] && !all ? now_ns() : 0;
+    for (struct arrival *first; (first = context->first[kind]) && (all || now - first->made >= first->delay);) {
+        pcie_move((struct spot){kind, first->to}, in_host(first->bytes), first->length);
         context->first[kind] = first->next;
+        free(first);
     }
-    return context->first[kind];
 }
 
-void pcie_write(struct context *context, enum memory_kind kind, uint64_t to, const void *from, size_t length) {
+void pcie_write(struct context *context, struct spot to, struct spot from, size_t length) {
     size_t early = length > MOST_HELD ? length - MOST_HELD : 0;
     if (early) {
-        pcie_push(context, kind);
-        memmove((void *)to, from, early);
+        pcie_push(context, to.kind);
+        pcie_move(to, from, early);
     }
     struct arrival *arrival = malloc(sizeof *arrival + length - early);
     REQUIRE(arrival, "out of memory");
-    *arrival = (struct arrival){.time = now_ns(), .to = to + early, .length = length - early};
-    memcpy(arrival->bytes, (const uint8_t *)from + early, length - early);
-    *(context->first[kind] ? &context->last[kind]->next : &context->first[kind]) = arrival;
-    context->last[kind] = arrival;
+    // Delays differ, so that either way can overtake the other.
+    static unsigned seed;
+    uint64_t delay = model_options.placement_ns / 4 * (1 + rand_r(&seed) % 4);
+    *arrival = (struct arrival){.made = now_ns(), .delay = delay, .to = to.address + early, .length = length - early};
+    pcie_move(in_host(arrival->bytes), past(from, early), length - early);
+    *(context->first[to.kind] ? &context->last[to.kind]->next : &context->first[to.kind]) = arrival;
+    context->last[to.kind] = arrival;
 }

@@ -9,6 +9,7 @@
 #include <rdma/mlx5_user_ioctl_cmds.h>
 #include <rdma/mlx5_user_ioctl_verbs.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -54,14 +55,17 @@ static int destroy(uint64_t handle, enum kind kind) {
 }
 
 static struct memory by_address(uint64_t address, uint64_t length, bool for_firmware) {
-    enum memory_kind kind = model_options.classify ? model_options.classify(address, for_firmware) : HOST_MEMORY;
+    enum memory_kind kind = model_options.classify ? model_options.classify(address, for_firmware)
+                            : gpu_is_real()        ? gpu_classify(address)
+                                                   : HOST_MEMORY;
     return (struct memory){address, length, kind};
 }
 
 // The fake CUDA driver's dma-buf is a file that holds the address and the length of what it stands for.
 static struct memory by_dma_buf(int fd, uint64_t offset, uint64_t length, bool for_firmware) {
     uint64_t range[2];
-    if (model_options.lacks_dma_buf || pread(fd, range, sizeof range, 0) != sizeof range)
+    bool is_known = gpu_is_real() ? gpu_find_dma_buf(fd, range) : pread(fd, range, sizeof range, 0) == sizeof range;
+    if (model_options.lacks_dma_buf || getenv("PEAL_TEST_PEER_MEMORY") || !is_known)
         return (struct memory){.kind = REFUSED};
     REQUIRE(offset + length <= range[1], "a registration leaves its dma-buf");
     struct memory memory = by_address(range[0] + offset, length, for_firmware);

@@ -160,7 +160,12 @@ impl Fixture {
 
     /// How many operations to make in a run that is long for its own sake.
     pub fn long_run(&self, wanted: u64) -> u64 {
-        if self.setup.is_emulated() { wanted.div_ceil(32) } else { wanted }
+        match () {
+            () if self.setup.is_emulated() => wanted.div_ceil(32),
+            // The model NIC makes a call of the driver for each access to a GPU's memory.
+            () if self.setup.queued == Path::Mlx5 && self.device == Device::Gpu => wanted.div_ceil(16),
+            () => wanted,
+        }
     }
 
     pub fn rank(&self) -> Rank<'_> {

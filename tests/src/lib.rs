@@ -41,7 +41,13 @@ pub fn main(device: Device, cases: impl Iterator<Item = &'static cases::Case>) -
         arguments.test_threads = Some(1);
     }
     // Failures are listed at the end, and this puts each one's place in the source there too.
-    std::panic::set_hook(Box::new(|panic| PANIC.set(panic.to_string())));
+    std::panic::set_hook(Box::new(move |panic| {
+        // A run on a GPU may be cut short before its end.
+        if device == Device::Gpu {
+            eprintln!("{panic}");
+        }
+        PANIC.set(panic.to_string());
+    }));
     let cases: Vec<_> = cases.collect();
     let mut trials = Vec::new();
     for setup in SETUPS.iter().filter(|setup| setup.runs_on(device)) {

@@ -1,8 +1,8 @@
 //! Builds the model of a ConnectX NIC in `tests/mlx5`, and the surroundings in which rdma-core finds it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -21,6 +21,8 @@ const SYSFS: &[(&str, &str)] = &[
     ("infiniband_verbs/uverbs0/ibdev", "mlx5_0"),
 ];
 const PCI_IDS: &str = "pci:v000015B3d00001021sv000015B3sd00000001bc02sc07i00";
+/// What the node of a GPU bundle may lack, or have in another release.
+const LIBRARIES: &[&str] = &["libibverbs.so.1", "libmlx5.so.1", "libnl-3.so.200", "libnl-route-3.so.200"];
 const FLAGS: &str = "-O2 -g -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -pthread -Wall -Wextra -Werror";
 
 /// The folder of Linux's `mlx5_ifc.h`.
@@ -32,24 +34,25 @@ pub fn linux_include() -> Result<PathBuf> {
     folders.find(|folder| folder.join("mlx5_ifc.h").exists()).context("Debian's Linux headers have no mlx5_ifc.h")
 }
 
-/// Builds the model, and gives the words that run a program over it.
-pub fn runner() -> Result<Vec<String>> {
-    let (rdma_core, folder) = (debian::rdma_core()?, workspace::target().join("model-nic"));
-    let (library, sysfs) = (folder.join("model.so"), folder.join("sys"));
+/// Builds the model into `model-nic/` of a folder, and gives the program in its `bin/` that runs a command over it.
+pub fn add_to(top: &Path) -> Result<PathBuf> {
+    let (rdma_core, folder, sources) =
+        (debian::rdma_core()?, top.join("model-nic"), workspace::root().join("tests/mlx5"));
     for (path, line) in SYSFS {
-        workspace::write_if_changed(&sysfs.join("class").join(path), &format!("{line}\n"))?;
+        workspace::write_if_changed(&folder.join("sys/class").join(path), &format!("{line}\n"))?;
     }
     let mut cc = Command::new("cc");
     cc.args(FLAGS.split(' ')).arg("-isystem").arg(rdma_core.join("usr/include")).arg("-isystem").arg(linux_include()?);
-    cc.args(workspace::files_in(&workspace::root().join("tests/mlx5"), &["c"])?).arg("-o").arg(&library).run()?;
+    cc.args(workspace::files_in(&sources, &["c"])?).arg("-o").arg(folder.join("libmodel-nic.so")).run()?;
 
-    let variables = [
-        ("LD_PRELOAD", library),
-        ("LD_LIBRARY_PATH", env::join_paths(debian::libraries(&rdma_core))?.into()),
-        ("SYSFS_PATH", sysfs),
-        ("RDMAV_DRIVERS", "mlx5".into()),
-        ("PEAL_TEST_MLX5", "mlx5_0".into()),
-    ];
-    let assignments = variables.map(|(name, value)| format!("{name}={}", value.display()));
-    Ok(["env".into()].into_iter().chain(assignments).collect())
+    // A package that this machine has installed is not fetched.
+    let places = [debian::libraries(&rdma_core), debian::libraries(Path::new("/"))].concat();
+    for name in LIBRARIES {
+        let found = places.iter().map(|place| place.join(name)).find(|file| file.exists());
+        fs::copy(found.with_context(|| format!("rdma-core came without {name}"))?, folder.join(name))?;
+    }
+    let runner = top.join("bin/over-model-nic");
+    fs::create_dir_all(top.join("bin"))?;
+    fs::copy(sources.join("over-model-nic.sh"), &runner)?;
+    Ok(runner)
 }

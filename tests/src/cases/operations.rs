@@ -109,7 +109,7 @@ fn signals_are_set_and_added(f: &Fixture) {
 }
 
 fn atomics_return_the_old_value(f: &Fixture) {
-    let Pair { sender, signals, to_signals, .. } = Pair::new(f, 8);
+    let Pair { sender, link, signals, to_signals, .. } = Pair::new(f, 8);
     const START: u64 = 0x0102_0304_ffff_ffff;
     for level in LEVELS {
         signals.set_word(8, START);
@@ -119,6 +119,7 @@ fn atomics_return_the_old_value(f: &Fixture) {
             p.compare_swap(to_signals.at(8), START + 2, 9 << 40).channel(1).returns(START + 2);
             p.signal_add(to_signals.at(8), 5).defer();
             p.fetch_add(to_signals.at(8), u64::MAX).returns(9 << 40 | 5);
+            p.flush(link.handle);
         });
         assert_eq!(signals.words(0, 3), [0, 9 << 40 | 4, 0], "at {level:?} level");
     }

@@ -6,17 +6,18 @@ use std::time::Duration;
 use peal::Path;
 use peal_test_kernels::Level;
 
-use super::{DATA, LEVELS, Pair, ZEROS, always, mapped};
-use crate::fixture::Fixture;
+use super::{DATA, LEVELS, Pair, ZEROS, always, full_speed, mapped};
+use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::program::series;
-use crate::protocol::Fault;
+use crate::protocol::{Fault, Memory};
 use crate::rank::Import;
 
 cases! {
     a_buffer_is_handed_back_and_forth: always,
     a_signal_follows_the_puts_of_other_teams: always,
     a_signal_follows_the_gets_of_other_teams: always,
+    a_signal_follows_data_in_the_other_kind_of_memory: |device, setup| device == Device::Gpu && full_speed(device, setup),
     a_mapped_signal_follows_queued_data: mapped,
     a_queued_signal_follows_mapped_data: mapped,
     a_mapped_signal_waits_while_queued_data_is_held_up:
@@ -25,9 +26,28 @@ cases! {
 
 const BYTES: u64 = 7408;
 
-/// The receiver has read the same addresses in the turn before, so a wait that acquires nothing leaves it old bytes.
 fn a_buffer_is_handed_back_and_forth(f: &Fixture) {
-    let forth = Pair::new(f, BYTES);
+    hand_over(f, &Pair::new(f, BYTES));
+}
+
+/// Host memory and a GPU's are reached by different ways.
+fn a_signal_follows_data_in_the_other_kind_of_memory(f: &Fixture) {
+    let ranks = [f.rank(), f.rank()];
+    for is_data_in_host in [false, true] {
+        let mut pair = Pair::between(&ranks[0], &ranks[1], BYTES);
+        let in_host = pair.target.zeros_in(Memory::AllocatedHost, BYTES);
+        let import = pair.link.import(&in_host);
+        if is_data_in_host {
+            (pair.data, pair.to_data) = (in_host, import);
+        } else {
+            (pair.signals, pair.to_signals) = (in_host, import);
+        }
+        hand_over(f, &pair);
+    }
+}
+
+/// The receiver has read the same addresses in the turn before, so a wait that acquires nothing leaves it old bytes.
+fn hand_over(f: &Fixture, forth: &Pair) {
     let back = Pair::between(&forth.target, &forth.sender, 8);
     let turns = f.round_trips(100);
     for level in LEVELS {

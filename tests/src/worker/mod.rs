@@ -11,7 +11,7 @@ use std::mem::transmute;
 use std::os::fd::AsFd;
 use std::sync::{Arc, RwLock};
 use std::thread::JoinHandle;
-use std::{io, process};
+use std::{env, io, process};
 
 use peal::{Config, Context, Error, Peer, Region, Remote, Result, Status};
 use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
@@ -185,6 +185,10 @@ impl Worker {
         let context =
             if first_index == 0 { Context::new(&config) } else { Context::with_first_index(&config, first_index) }?;
         assert_eq!(context.gpu_ordinal().is_none(), config.device == peal::Device::Cpu);
+        if let (Ok(how), Ok(ringer), Some(_)) = (context.describe_mlx5(), env::var("PEAL_TEST_DOORBELL"), context.gpu())
+        {
+            assert!(how.contains(if ringer == "gpu" { "the GPU rings" } else { "a CPU thread rings" }), "{how}");
+        }
         let address = context.address();
         self.contexts.push(context);
         Ok((self.contexts.len() as u32 - 1, address))

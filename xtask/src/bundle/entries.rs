@@ -50,6 +50,40 @@ pub const TESTS: &[Entry] = &[
     },
     Entry { name: "conformance/processes", command: "peal-gpu-tests ::processes_", seconds: 180, ..Entry::PLAIN },
     Entry {
+        name: "mlx5/self-test/gpu-rings",
+        command: "peal info --self-test",
+        under: "over-model-nic PEAL_DEVICE=0 PEAL_GPU_DOORBELL=yes PEAL_DMA_BUF=yes",
+        seconds: 15,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/self-test/cpu-rings",
+        command: "peal info --self-test",
+        under: "over-model-nic PEAL_DEVICE=0 PEAL_TEST_DOORBELL=cpu PEAL_TEST_PEER_MEMORY=1",
+        seconds: 15,
+        ..Entry::PLAIN
+    },
+    // The model reaches GPU memory by the driver's copies, so the cases that block the driver are left out.
+    Entry {
+        name: "mlx5/gpu-rings",
+        command: "peal-gpu-tests gpu::mlx5:: --skip _during_",
+        under: "over-model-nic PEAL_TEST_DOORBELL=gpu",
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/cpu-rings",
+        command: "peal-gpu-tests gpu::mlx5:: --skip _during_",
+        under: "over-model-nic PEAL_TEST_DOORBELL=cpu PEAL_TEST_PEER_MEMORY=1",
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/beside-mapped",
+        command: "peal-gpu-tests gpu::mlx5_mapped::order",
+        under: "over-model-nic PEAL_TEST_DOORBELL=gpu",
+        seconds: 20,
+        ..Entry::PLAIN
+    },
+    Entry {
         name: "sanitizer",
         // The sanitizer holds the host's copies until running kernels end, so the cases in which the host acts on a
         // running kernel are left out, with the long ones.

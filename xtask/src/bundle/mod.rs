@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 
 use self::entries::{BINARIES, FOLDERS, TEST_PROGRAMS};
 use crate::process::Run;
-use crate::ptx;
 use crate::workspace::{self, cargo};
+use crate::{model_nic, ptx};
 
 const MOST_BYTES: u64 = 50 << 20;
 
@@ -64,6 +64,7 @@ pub fn build(bundle: &Path) -> Result<()> {
             workspace::write_if_changed(&bundle.join(file.strip_prefix(workspace::root())?), &workspace::read(&file)?)?;
         }
     }
+    model_nic::add_to(bundle)?;
     benchmarks::add_to(bundle)?;
 
     let sizes = workspace::files_in(bundle, &[])?.into_iter().map(|file| Ok(fs::metadata(file)?.len()));

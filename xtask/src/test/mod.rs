@@ -208,7 +208,8 @@ fn loom(tally: &mut Tally) -> Result<()> {
 
 /// The `mlx5` path on the real libibverbs and libmlx5, over a stand-in kernel and a model NIC.
 fn mlx5(tally: &mut Tally) -> Result<()> {
-    let runner = format!("target.'cfg(all())'.runner = {}", serde_json::json!(model_nic::runner()?));
+    let runner = serde_json::json!([model_nic::add_to(&workspace::target().join("mlx5"))?]);
+    let runner = format!("target.'cfg(all())'.runner = {runner}");
     let conformance = "--package peal-tests --test conformance --test allocation cpu::mlx5".to_owned();
     [format!("--package peal --lib {ON_THE_MODEL_NIC} -- --ignored"), conformance].iter().try_for_each(|tests| {
         let mut command = cargo("test --no-fail-fast --config");
