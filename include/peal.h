@@ -29,7 +29,7 @@ typedef long long int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 1
+#define PEAL_LAYOUT 2
 
 /**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
@@ -748,7 +748,10 @@ peal_status_t peal_context_address(const peal_context_t *context, void *buffer, 
  * Copies out the same address as a string of one line, for a file, a variable or a terminal. Its size is variable, and
  * counts the final zero. `peal_connect` takes it as pasted, in any letter case and with stray spaces or line breaks.
  */
-peal_status_t peal_context_address_text(const peal_context_t *context, char *buffer, size_t capacity, size_t *size);
+peal_status_t peal_context_address_text(const peal_context_t *context,
+                                        char *buffer,
+                                        size_t capacity,
+                                        size_t *size);
 
 /**
  * Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until

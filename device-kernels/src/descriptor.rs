@@ -16,7 +16,7 @@ use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
 
 /// Flag of a local region: the queue's consumer can read it, so puts from it need no staging.
 pub const CONSUMER_READS: u32 = 1;

@@ -189,10 +189,11 @@ impl Context {
 
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
     pub fn alloc(&self, bytes: u64) -> Result<Region> {
-        match self.gpu() {
-            Some(gpu) => self.adopt(Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric)?),
-            None => self.alloc_host(bytes),
-        }
+        let Some(gpu) = self.gpu() else { return self.alloc_host(bytes) };
+        self.adopt(match self.shared().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
+            Some(why) => Block::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why)?,
+            None => Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric)?,
+        })
     }
 
     /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.

@@ -83,6 +83,11 @@ impl Rdma {
         if path == Path::Mlx5 { self.mlx5.as_ref().err() } else { self.verbs.as_ref().err() }
     }
 
+    /// Why regions must not be fabric memory, if the NIC has refused that.
+    pub fn why_no_fabric(&self) -> Option<&str> {
+        self.station.why_no_fabric.as_deref()
+    }
+
     /// Connects queue pairs to those of a peer's hello. Gives what keeps them so, and their part of the welcome.
     pub fn accept(&self, path: Path, hello: &[u8]) -> Result<(Box<dyn Send>, Vec<u8>)> {
         match path {

@@ -112,7 +112,11 @@ impl Remote {
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
     fn describe(&self, key: &Key, id: Id) -> Result<Both<RemoteHandle>> {
-        let is_by_nic = self.session.path.is_by_nic();
+        let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
+        if let Some(link) = &mut *self.session.link.lock() {
+            let tell = |pushing| self.session.shared.sides.try_each(|side| side.set_pushing(slot, pushing));
+            link.ways.note_import(key.share.gpu.is_some(), tell)?;
+        }
         let (address, memory_key) = match self.session.path {
             Path::Mlx5 => (key.address, key.nic_key),
             Path::Verbs => (key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 }, key.nic_key),

@@ -101,10 +101,10 @@ impl Block {
         Ok(Self { addr: raw.next_multiple_of(align), len, backing: Backing::Plain { why }, storage })
     }
 
-    /// The same plain block, with another reason for being so.
+    /// Plain GPU memory, with the reason why fabric memory will not do.
     #[cfg(not(loom))]
-    pub(crate) fn plain_because(self, why: String) -> Self {
-        Self { backing: Backing::Plain { why }, ..self }
+    pub(crate) fn plain_because(gpu: &Arc<Gpu>, len: u64, align: u64, why: &str) -> Result<Self> {
+        Ok(Self { backing: Backing::Plain { why: why.into() }, ..Self::device(gpu, len, align, Mode::No)? })
     }
 
     /// Pinned host memory on a page boundary, which has one address on the CPU and on every GPU.

@@ -13,6 +13,7 @@ use super::doorbell::{self, GpuDoorbell, Ringer};
 use super::pool::Pool;
 use super::queue_pair::{QueuePair, reset_all};
 use super::rings::Tail;
+use super::ways::Ways;
 use crate::plane::NicEnd;
 use crate::verbs::{Access, Greeting, Scratch};
 use crate::{Error, Result, Status};
@@ -26,6 +27,7 @@ pub(crate) struct Link {
     slot: usize,
     /// The requests of the probe, which are those that end each flush.
     nudges: u32,
+    pub ways: Ways,
     pool: Arc<Pool>,
 }
 
@@ -88,7 +90,7 @@ impl Link {
     /// No poster of the slot's last peer is left.
     pub unsafe fn new(pool: &Arc<Pool>, slot: u32) -> Result<Self> {
         let pairs = std::mem::take(&mut *pool.initiators[slot as usize].lock());
-        let link = Self { pairs, slot: slot as usize, nudges: 0, pool: pool.clone() };
+        let link = Self { pairs, slot: slot as usize, nudges: 0, ways: Ways::default(), pool: pool.clone() };
         if link.pairs.len() != pool.channels * pool.rings.len() {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
         }
@@ -103,8 +105,9 @@ impl Link {
 
     /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
     pub fn connect(mut self, welcome: &[u8]) -> Result<Self> {
-        let nudges = self.nudges_for(&self.pool.connect(&self.pairs, welcome, Access::Local)?);
-        self.nudges = nudges.len() as u32;
+        let peer = self.pool.connect(&self.pairs, welcome, Access::Local)?;
+        let nudges = self.nudges_for(&peer);
+        (self.nudges, self.ways) = (nudges.len() as u32, Ways::of(&peer));
         // SAFETY: no poster has the ends yet.
         self.pairs.iter().try_for_each(|pair| unsafe { pair.probe(&nudges) })?;
         let no_answer = |why| Err(Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}")));

@@ -18,6 +18,7 @@ with_std! {
     mod pool;
     mod queue_pair;
     mod rings;
+    mod ways;
 
     pub(crate) use adapter::choose_nic;
     pub(crate) use link::Link;

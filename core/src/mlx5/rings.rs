@@ -17,8 +17,8 @@ use super::library::{Owned, made};
 use crate::cuda::Gpu;
 use crate::memory::Block;
 use crate::verbs::abi::ACCESS_LOCAL_WRITE;
-use crate::verbs::{Access, MemoryRegion, Method, Pages, offer_gpu_memory};
-use crate::{Backing, Config, Mode, Result, Status};
+use crate::verbs::{Access, MemoryRegion, Method, Pages, allocate_for_nic, offer_gpu_memory};
+use crate::{Config, Mode, Result, Status};
 
 /// The firmware is told of memory in pages of this size, and a ring or a completion queue must start on one.
 const PAGE: u64 = 4096;
@@ -85,16 +85,8 @@ impl Umem {
     }
 
     fn on_gpu(adapter: &Adapter, gpu: &Arc<Gpu>, len: u64, config: &Config) -> Result<Self> {
-        let block = Block::device(gpu, len, PAGE, config.fabric)?;
-        let may_retry = config.fabric == Mode::Try && *block.backing() == Backing::Fabric;
-        match Self::new(adapter, block, Some((gpu, config.dma_buf))) {
-            Err(why) if may_retry => {
-                let why = format!("the NIC refused fabric memory: {why}");
-                let block = Block::device(gpu, len, PAGE, Mode::No)?.plain_because(why);
-                Self::new(adapter, block, Some((gpu, config.dma_buf)))
-            }
-            registered => registered,
-        }
+        let register = |block| Self::new(adapter, block, Some((gpu, config.dma_buf)));
+        Ok(allocate_for_nic(gpu, len, PAGE, config.fabric, register)?.0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use peal_device::inbox::Inbox;
-use peal_device::queue::{IN_HOST_MEMORY, Links, Nudge, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
+use peal_device::queue::{IN_HOST_MEMORY, Links, Nudge, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
 use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::sys::{Order, Word32, Word64};
 use peal_device::wqe::{self, Completion, Slot};
@@ -104,6 +104,12 @@ impl Side {
         });
         // SAFETY: the caller's promise.
         unsafe { self.install(peer, &queues.collect::<Vec<_>>(), start) }
+    }
+
+    /// Tells the queues that a NIC consumes for a peer which signals must push earlier data in.
+    pub fn set_pushing(&self, peer: u32, pushing: Pushing) -> Result<()> {
+        let word = |channel| self.queue(peer, channel) as u64 + Queue::PUSHING_OFFSET as u64;
+        (0..self.mint.channels).try_for_each(|channel| self.store(word(channel), &[pushing as u32]))
     }
 
     fn marks(&self, peer: u32, channel: u32) -> *const Word64 {

@@ -8,8 +8,8 @@ use super::abi;
 use super::api::{Keys, Kind, Pages};
 use super::device::{Domain, Owned};
 use crate::cuda::{Attribute, Gpu};
-use crate::memory::page_size;
-use crate::{Error, Mode, Result, Status};
+use crate::memory::{Block, page_size};
+use crate::{Backing, Error, Mode, Result, Status};
 
 /// Who may use a registration. Neither has relaxed ordering, which would let a signal pass the data before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,26 @@ pub fn offer_gpu_memory<T>(
             let message = format!("the NIC cannot reach GPU memory: {why}; no peer memory (nvidia-peermem): {error}");
             Err(Error::new(Status::Unsupported, message))
         }
+    }
+}
+
+/// Allocates GPU memory and hands it to `register`. Under `try`, fabric memory that is refused gives way to plain
+/// memory, and the reason comes back too.
+pub(crate) fn allocate_for_nic<T>(
+    gpu: &Arc<Gpu>,
+    len: u64,
+    align: u64,
+    fabric: Mode,
+    register: impl Fn(Block) -> Result<T>,
+) -> Result<(T, Option<String>)> {
+    let block = Block::device(gpu, len, align, fabric)?;
+    let may_retry = fabric == Mode::Try && *block.backing() == Backing::Fabric;
+    match register(block) {
+        Err(why) if may_retry => {
+            let why = format!("the NIC refused fabric memory: {why}");
+            Ok((register(Block::plain_because(gpu, len, align, &why)?)?, Some(why)))
+        }
+        registered => Ok((registered?, None)),
     }
 }
 

@@ -23,6 +23,7 @@ pub use api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
 pub use device::{Device, Domain};
 pub(crate) use greeting::{Greeting, Scratch};
 pub use library::{SharedObject, load};
+pub(crate) use memory::allocate_for_nic;
 pub use memory::{Access, MemoryRegion, Method, offer_gpu_memory};
 pub use nic::Nic;
 pub(crate) use pool::{Pool, Role};

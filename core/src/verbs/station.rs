@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::abi;
 use super::greeting::{Greeting, Scratch};
-use super::memory::{Access, MemoryRegion};
+use super::memory::{Access, MemoryRegion, allocate_for_nic};
 use super::nic::Nic;
 use crate::cuda::{Attribute, Gpu};
 use crate::memory::{Block, page_size};
@@ -32,6 +32,8 @@ impl ScratchPage {
 pub(crate) struct Station {
     pub in_host: ScratchPage,
     pub in_gpu: Option<ScratchPage>,
+    /// Why the context allocates plain memory though its GPU can make fabric memory.
+    pub why_no_fabric: Option<String>,
     pub greeting: Greeting,
     pub nic: Nic,
 }
@@ -45,13 +47,16 @@ impl Station {
         let in_host = ScratchPage { region, block };
         let in_gpu = gpu.map(|gpu| {
             // Allocated like a region, so that it is a fair trial of whether those can be registered.
-            let block = Block::device(gpu, page, page, config.fabric)?;
-            // SAFETY: as above.
-            let region =
-                unsafe { MemoryRegion::gpu(&nic.domain, gpu, (block.addr(), page), Access::Remote, config.dma_buf) }?;
-            gpu.enable_sync_memops().map(|()| ScratchPage { region, block })
+            let (scratch, refusal) = allocate_for_nic(gpu, page, page, config.fabric, |block| {
+                // SAFETY: as above.
+                let region = unsafe {
+                    MemoryRegion::gpu(&nic.domain, gpu, (block.addr(), page), Access::Remote, config.dma_buf)
+                }?;
+                Ok(ScratchPage { region, block })
+            })?;
+            gpu.enable_sync_memops().map(|()| (scratch, refusal))
         });
-        let in_gpu = in_gpu.transpose()?;
+        let (in_gpu, refusal) = in_gpu.transpose()?.unzip();
         let ordering = gpu.map_or(Ok(0), |gpu| gpu.feature(Attribute::RdmaWritesOrdering))?;
         let greeting = Greeting {
             port: nic.port.address,
@@ -59,6 +64,6 @@ impl Station {
             in_gpu: in_gpu.as_ref().map(ScratchPage::for_peers).unwrap_or_default(),
             gpu_orders_writes: (ordering >= ORDERED_FOR_OWNER).into(),
         };
-        Ok(Arc::new(Self { in_host, in_gpu, greeting, nic }))
+        Ok(Arc::new(Self { in_host, in_gpu, why_no_fabric: refusal.flatten(), greeting, nic }))
     }
 }

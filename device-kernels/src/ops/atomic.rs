@@ -78,15 +78,21 @@ impl Update {
         }
     }
 
-    /// Writes the request of an update whose old value nobody reads.
+    /// How many requests it takes. Its own is the last.
     #[inline(always)]
-    pub fn fill_unread(&self, place: Place, queue: &Queue) {
-        self.fill(place, queue, RESULT_CELLS);
+    pub fn requests(&self, queue: &Queue) -> u32 {
+        queue.pushes_before(self.op == AtomicOp::Set) + 1
     }
 
-    /// The fence keeps it behind earlier gets, and tells a proxy a signal from a put of eight bytes.
+    /// Writes one of them, in a post of `count` that they end. The old value goes to that result cell.
+    ///
+    /// The fence keeps it behind earlier reads, and tells a proxy a signal from a put of eight bytes.
     #[inline(always)]
-    fn fill(&self, place: Place, queue: &Queue, cell: u32) {
+    pub fn fill(&self, place: Place, count: u32, queue: &Queue, cell: u32) {
+        let pushes_left = count - 1 - place.nth;
+        if pushes_left != 0 {
+            return queue.fill_nudge(place, pushes_left);
+        }
         let Self { operand, compare, .. } = *self;
         if self.op == AtomicOp::Set {
             let [low, high] = split(operand);
@@ -102,13 +108,14 @@ impl Update {
     /// Posts it, and returns the index after it.
     #[inline(always)]
     fn post(&self, queue: &Queue, gather: bool, cell: u32, prompt: bool) -> Result<u32, Status> {
+        let count = self.requests(queue);
         Self::follow_mapped_data(queue);
         let posted = queue.post(
             gather,
-            1,
+            count,
             prompt,
             #[inline(always)]
-            |place| self.fill(place, queue, cell),
+            |place| self.fill(place, count, queue, cell),
         );
         posted.status.into_result()?;
         if posted.must_publish {

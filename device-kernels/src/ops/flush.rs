@@ -34,18 +34,18 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
             queue.wait_until_finished(team, end.unwrap_or(0), left_ns).into_result()?;
         }
         // Nudges go out only now, so that they find room, and so that their own errors hide no earlier one.
-        is_nudged = !is_nudged && queue.has_nudges();
-        if is_nudged {
+        if !is_nudged && queue.has_nudges() {
             team.by_leader(
                 #[inline(always)]
-                || queue.nudge(),
+                || queue.nudge().map(|is_posted| is_nudged = is_posted),
             )?;
+            is_nudged = team.any(is_nudged);
             continue;
         }
         if channel == last {
             team.sync();
             return Ok(());
         }
-        channel += 1;
+        (channel, is_nudged) = (channel + 1, false);
     }
 }

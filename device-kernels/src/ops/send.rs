@@ -2,7 +2,7 @@
 
 use super::atomic::Update;
 use crate::descriptor::{CONSUMER_READS, STAGED, Span};
-use crate::queue::{Place, Posted, Queue};
+use crate::queue::{Place, Posted, Queue, RESULT_CELLS};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::Unit;
 use crate::team::Posting;
@@ -131,7 +131,8 @@ pub(super) unsafe fn send<T: Team>(
     team.by_leader(
         #[inline(always)]
         || {
-            let count = u32::from(piece.bytes != 0) + u32::from(signal.is_some());
+            let pieces = u32::from(piece.bytes != 0);
+            let count = if let Some(signal) = signal { pieces + signal.requests(queue) } else { pieces };
             let posted = if count == 0 {
                 let must_publish = queue.has_backlog() && prompt;
                 Posted { status: Status::of(queue.check()), end: 0, must_publish }
@@ -145,7 +146,7 @@ pub(super) unsafe fn send<T: Team>(
                     prompt,
                     #[inline(always)]
                     |place| match signal {
-                        Some(signal) if place.nth + 1 == count => signal.fill_unread(place, queue),
+                        Some(signal) if place.nth >= pieces => signal.fill(place, count, queue, RESULT_CELLS),
                         _ if carriage == Carriage::Inline => {
                             let Piece { address, bytes, .. } = piece;
                             // SAFETY: the bytes are whole, aligned words of the checked local span.

@@ -18,7 +18,7 @@ mod state;
 use core::mem::offset_of;
 
 pub use marks::{initial_marks, mark_words};
-pub use nudge::Nudge;
+pub use nudge::{Nudge, Pushing};
 pub use post::{Place, Posted};
 pub use results::RESULT_CELLS;
 
@@ -84,6 +84,8 @@ pub struct Queue {
     ring: Ring,
     links: Links,
     nudges: Nudges,
+    /// A [`Pushing`], which the host may raise at any time.
+    pushing: Word32,
     /// `[first failure:32][a lower bound on the count of finished requests:32]`
     progress: Line<Word64>,
     claims: Line<Claims>,
@@ -107,6 +109,8 @@ unsafe impl Send for Queue {}
 impl Queue {
     /// Where the status of the first failure lies, as a `u32`, for a host that cannot address the queue.
     pub const FAILURE_OFFSET: usize = offset_of!(Self, progress) + 4;
+    /// Where its [`Pushing`] lies, as a `u32`.
+    pub const PUSHING_OFFSET: usize = offset_of!(Self, pushing);
 
     /// An empty queue whose first index is `start`.
     ///
@@ -120,6 +124,7 @@ impl Queue {
             ring,
             links,
             nudges: Nudges::NONE,
+            pushing: Word32::new(Pushing::Never as u32),
             progress: Line(progress),
             claims: Line::default(),
         }

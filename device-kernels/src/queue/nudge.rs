@@ -1,10 +1,10 @@
-//! The requests with which a flush makes a NIC's writes visible.
+//! The requests with which a flush, and some signals, make a NIC's writes visible.
 //!
 //! A NIC reports a request as finished while its data may still be crossing PCIe. Its next read of the same memory
 //! cannot pass that data, so once such a read has finished the data is there.
 
-use super::Queue;
 use super::state::State;
+use super::{Place, Queue};
 use crate::Status;
 use crate::sys::Order;
 use crate::wqe::{FENCE, Header, Opcode, Operands, Request};
@@ -33,6 +33,21 @@ impl Nudge {
     }
 }
 
+/// Which of a queue's signals and atomics could be seen before earlier data, and so go behind reads that push it in.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pushing {
+    /// All takes one way to the peer's memory, which keeps its order.
+    Never = 0,
+    /// The peer's GPU may show a NIC's writes out of order. An atomic begins with a read, and so pushes by itself.
+    BeforeSets = 1,
+    /// Some imports lie in the peer's host memory and some in its GPU's.
+    Always = 2,
+}
+
+/// Those reads: of the host's memory and of the GPU's. They are the last nudges for a peer that has both.
+const PUSHES: u32 = 2;
+
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(super) struct Nudges {
@@ -48,7 +63,7 @@ impl Queue {
     /// Makes each flush of this unused queue end with these requests.
     ///
     /// # Safety
-    /// They are readable, for the threads that will post, for as long as those use the queue.
+    /// There are at most four, and the ring holds them. They are readable, for the threads that will post, for as long as those use the queue.
     pub unsafe fn set_nudges(&mut self, first: *const Nudge, count: u32) {
         self.nudges = Nudges { first, count };
         self.claims.nudged.store(State(self.state.load(Order::Relaxed)).reserved(), Order::Relaxed);
@@ -59,37 +74,54 @@ impl Queue {
         self.nudges.count != 0
     }
 
-    /// Posts the nudges, unless they are the last requests already. The caller then waits for what is unfinished.
+    /// Writes the nudge that has `left - 1` others after it.
     #[inline(always)]
-    pub(crate) fn nudge(&self) -> Result<(), Status> {
-        let before = State(self.state.load(Order::Relaxed)).reserved();
+    pub(crate) fn fill_nudge(&self, at: Place, left: u32) {
+        // SAFETY: the place is reserved and has room; `set_nudges` vouches for the rest, and for `PUSHES` of them the
+        // host, which asks for those only if the peer has a GPU.
+        unsafe {
+            let nudge = *self.nudges.first.add((self.nudges.count - left) as usize);
+            at.slot.write(nudge.request(at.index, at.qp_number, at.flags));
+        }
+    }
+
+    /// How many nudges must go directly before a signal or an atomic, whose fence then holds it until they end.
+    #[inline(always)]
+    pub(crate) fn pushes_before(&self, is_set: bool) -> u32 {
+        // The host raises it before it gives out the import that makes it needed, and so before any put to that.
+        let is_needed = self.pushing.load(Order::Relaxed) + u32::from(is_set) >= Pushing::Always as u32;
+        if is_needed { PUSHES } else { 0 }
+    }
+
+    /// Posts the nudges, unless they are the last requests already, and says whether they are under way. Either way
+    /// the caller then waits for what is unfinished.
+    ///
+    /// A post that waits for room in vain fails its channel, and a flush must not. So this declines if it would be the
+    /// first to wait. Behind others it does wait, or posters that keep the ring full would hold it off for ever.
+    #[inline(always)]
+    pub(crate) fn nudge(&self) -> Result<bool, Status> {
+        let (before, count) = (State(self.state.load(Order::Relaxed)).reserved(), self.nudges.count);
         if self.claims.nudged.load(Order::Relaxed) == before {
-            return Ok(());
+            return Ok(true);
         }
-        let mut done = 0;
-        loop {
-            let posted = self.post(
-                false,
-                1,
-                false,
-                // SAFETY: the place is reserved and has room, and `set_nudges` vouches for the rest.
-                #[inline(always)]
-                |at| unsafe {
-                    at.slot.write((*self.nudges.first.add(done as usize)).request(at.index, at.qp_number, at.flags));
-                },
-            );
-            posted.status.into_result()?;
-            if posted.must_publish {
-                self.publish()?;
-            }
-            done += 1;
-            if done == self.nudges.count {
-                // Another thread's request in between would have been followed by only some of them.
-                if posted.end == before.wrapping_add(done) {
-                    self.claims.nudged.store(posted.end, Order::Relaxed);
-                }
-                return Ok(());
-            }
+        if self.ring.depth.wrapping_sub(before.wrapping_sub(self.progress().done())) < count {
+            return Ok(false);
         }
+        let posted = self.post(
+            false,
+            count,
+            false,
+            #[inline(always)]
+            |at| {
+                let left = count - at.nth;
+                self.fill_nudge(at, left);
+            },
+        );
+        posted.status.into_result()?;
+        self.claims.nudged.store(posted.end, Order::Relaxed);
+        if posted.must_publish {
+            self.publish()?;
+        }
+        Ok(true)
     }
 }

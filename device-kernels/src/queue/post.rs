@@ -35,13 +35,13 @@ pub struct Place<'a> {
 }
 
 impl Queue {
-    /// Posts `count` requests, 1 or 2, that `write` fills in. With `gather`, lanes that arrive together for the same
-    /// queue reserve with one atomic, and write side by side.
+    /// Posts `count` requests, up to four, that `write` fills in. With `gather`, lanes that arrive together with one or
+    /// two for the same queue reserve with one atomic, and write side by side.
     #[inline(always)]
     pub fn post(&self, gather: bool, count: u32, prompt: bool, write: impl Fn(Place)) -> Posted {
         // The low bits of a queue's address are free, and only lanes with equal counts can go together.
         let affinity = core::ptr::from_ref(self) as u64 | u64::from(count);
-        match if gather { Warp::arriving_with(affinity) } else { None } {
+        match if gather { Warp::arriving_with(affinity).filter(|_| count <= 2) } else { None } {
             Some(lanes) => self.post_as(lanes, count, prompt, &write),
             // Leaving out the warp instructions saves a lone lane a quarter of a microsecond.
             None => self.post_as(Thread, count, prompt, &write),

@@ -1,6 +1,7 @@
 //! Making and connecting queue pairs, and failing to.
 
 use super::*;
+use crate::Backing;
 use crate::cuda::Code;
 use crate::cuda::fake::GRANULE;
 
@@ -23,7 +24,7 @@ fn every_backing_goes_with_every_registration() {
     let modes = [Mode::No, Mode::Try, Mode::Yes];
     for (fabric, dma_buf) in modes.into_iter().flat_map(|fabric| modes.map(|dma_buf| (fabric, dma_buf))) {
         for (imex, takes_dma_buf) in [(false, false), (false, true), (true, false), (true, true)] {
-            let rig = Rig::new(Hardware { imex, ..Hardware::default() }).with_peer_memory(false);
+            let rig = Rig::new(Hardware { imex, ..Hardware::default() }).with_peer_memory(Refused::Nothing);
             rig.nic.lacks_dma_buf.store((!takes_dma_buf).into(), SeqCst);
             let case = format!("fabric {fabric:?} with IMEX {imex}, dma-buf {dma_buf:?} taken {takes_dma_buf}");
             let opened = rig.open(&Config { fabric, dma_buf, ..on(FAKE_GPU) });
@@ -41,13 +42,19 @@ fn every_backing_goes_with_every_registration() {
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn refused_fabric_memory_is_retried_as_plain_only_under_try() {
-    let rig = Rig::new(Hardware { imex: true, ..Hardware::default() }).with_peer_memory(true);
-    let why = rig.open(&Config { fabric: Mode::Yes, ..on(FAKE_GPU) }).unwrap_err().to_string();
-    assert!(why.contains("mlx5dv_devx_umem_reg_ex"), "{why}");
-    let pair = Pair::new(&rig, &on(FAKE_GPU));
-    let told = pair.peer.context.describe_mlx5().unwrap();
-    assert!(told.contains("rings in plain GPU memory (the NIC refused fabric memory"), "{told}");
-    pair.assert_works();
+    for (refused, call) in [(Refused::Rings, "mlx5dv_devx_umem_reg_ex"), (Refused::Anything, "ibv_reg_mr")] {
+        let rig = Rig::new(Hardware { imex: true, ..Hardware::default() }).with_peer_memory(refused);
+        let why = rig.open(&Config { fabric: Mode::Yes, ..on(FAKE_GPU) }).unwrap_err().to_string();
+        assert!(why.contains(call), "{why}");
+        let pair = Pair::new(&rig, &on(FAKE_GPU));
+        let told = pair.peer.context.describe_mlx5().unwrap();
+        assert!(told.contains("rings in plain GPU memory (the NIC refused fabric memory"), "{told}");
+        match pair.target.backing().unwrap() {
+            Backing::Plain { why } => assert!(refused == Refused::Anything && why.contains(call), "{why}"),
+            other => assert!(refused == Refused::Rings && *other == Backing::Fabric),
+        }
+        pair.assert_works();
+    }
 }
 
 #[test]

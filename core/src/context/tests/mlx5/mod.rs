@@ -3,6 +3,7 @@
 
 mod bring_up;
 mod data;
+mod order;
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,6 +20,7 @@ struct Options {
     has_big_endian_atomics: AtomicU64,
     lacks_dma_buf: AtomicU64,
     is_silent: AtomicU64,
+    hears_one_more: AtomicU64,
     placement_ns: AtomicU64,
     failing_call: AtomicU64,
     live_objects: AtomicU64,
@@ -26,13 +28,22 @@ struct Options {
     classify: AtomicU64,
 }
 
-/// The fake GPU of the test in hand, and whether the firmware refuses its fabric memory.
-static GPU: Mutex<Option<(Arc<Process>, bool)>> = Mutex::new(None);
+/// What the NIC does not take fabric memory for.
+#[derive(Clone, Copy, PartialEq)]
+enum Refused {
+    Nothing,
+    Rings,
+    Anything,
+}
+
+/// The fake GPU of the test in hand.
+static GPU: Mutex<Option<(Arc<Process>, Refused)>> = Mutex::new(None);
 
 extern "C" fn classify(address: u64, for_firmware: bool) -> i32 {
-    let (process, refuses_fabric) = GPU.lock().unwrap().clone().unwrap();
+    let (process, refused) = GPU.lock().unwrap().clone().unwrap();
+    let refuses_fabric = refused == Refused::Anything || refused == Refused::Rings && for_firmware;
     match process.pointer_info(address).unwrap().filter(|info| info.location != Location::Host) {
-        Some(info) if for_firmware && refuses_fabric && HandleType::Fabric.is_in(info.handle_types) => -1,
+        Some(info) if refuses_fabric && HandleType::Fabric.is_in(info.handle_types) => -1,
         found => found.is_some().into(),
     }
 }
@@ -55,6 +66,7 @@ impl Rig {
         for option in [&nic.is_infiniband, &nic.has_big_endian_atomics, &nic.lacks_dma_buf, &nic.is_silent] {
             option.store(0, SeqCst);
         }
+        nic.hears_one_more.store(0, SeqCst);
         nic.failing_call.store(0, SeqCst);
         nic.classify.store(0, SeqCst);
         // Nothing arrives unless it is pushed.
@@ -66,8 +78,8 @@ impl Rig {
     }
 
     /// Lets the model tell GPU memory by its address.
-    fn with_peer_memory(self, refuses_fabric: bool) -> Self {
-        *GPU.lock().unwrap() = Some((self.process.clone(), refuses_fabric));
+    fn with_peer_memory(self, refused: Refused) -> Self {
+        *GPU.lock().unwrap() = Some((self.process.clone(), refused));
         self.nic.classify.store(classify as *const () as u64, SeqCst);
         self
     }
