@@ -11,7 +11,9 @@ const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 /// The folder of the libraries. Cargo builds no C library for a test, so this asks it to.
 static LIBRARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = Path::new(SCRATCH).parent().unwrap();
-    succeed(Command::new(env!("CARGO")).args(["build", "--package", "peal-ffi", "--target-dir"]).arg(target));
+    // With the command's features, the host core that the workspace's tests have built serves here too.
+    let build = "build --lib --package peal-ffi --package peal-cli --target-dir";
+    succeed(Command::new(env!("CARGO")).args(build.split(' ')).arg(target));
     target.join("debug")
 });
 

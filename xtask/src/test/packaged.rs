@@ -1,9 +1,10 @@
-//! Packages the crates as for publishing, and installs and runs the command from those packages alone.
+//! Installs the command with `cargo install`, from the crates as they would be published and from a git URL.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use crate::process::Run;
 use crate::tally::Tally;
@@ -12,32 +13,54 @@ use crate::workspace::{self, VERSION, cargo};
 const PUBLISHED: &[&str] = &["peal-device", "peal", "peal-ffi", "peal-demo-kernels", "peal-cli"];
 
 pub fn check(tally: &mut Tally) -> Result<()> {
-    // Cargo's own verification would compile every dependency again.
-    let mut package = cargo("package --quiet --offline --no-verify --allow-dirty");
-    package.args(PUBLISHED.iter().flat_map(|name| ["--package", name])).read()?;
-
     let folder = workspace::target().join("packaged");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    fs::create_dir(&folder)?;
+    tally.check("the demo, from the packaged crates", from_packages(&folder.join("crates")));
+    tally.check("the demo, from a git URL", from_git(&folder.join("git")));
+    Ok(())
+}
+
+fn from_packages(folder: &Path) -> Result<()> {
+    // Cargo's own verification would compile every dependency again.
+    let mut package = cargo("package --quiet --offline --no-verify --allow-dirty");
+    package.args(PUBLISHED.iter().flat_map(|name| ["--package", name])).read()?;
+
+    fs::create_dir_all(folder)?;
     let mut manifest = "[workspace]\nresolver = \"3\"\nmembers = [\"peal-*\"]\n[patch.crates-io]\n".to_owned();
     for name in PUBLISHED {
         let archive = workspace::target().join(format!("package/{name}-{VERSION}.crate"));
         // With the archive's fixed times, Cargo would take an earlier build to be fresh.
-        Command::new("tar").current_dir(&folder).args(["--touch", "-xzf"]).arg(archive).run()?;
+        Command::new("tar").current_dir(folder).args(["--touch", "-xzf"]).arg(archive).run()?;
+        for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
+            ensure!(folder.join(format!("{name}-{VERSION}/{file}")).is_file(), "the package {name} lacks {file}");
+        }
         manifest += &format!("{name} = {{ path = \"{name}-{VERSION}\" }}\n");
     }
-    // With the checkout's profiles and versions, the dependencies that it has built serve here too.
-    let ours = workspace::read(&workspace::root().join("Cargo.toml"))?;
-    manifest += &ours[ours.find("[profile.").context("the workspace has no profile")?..];
-    fs::write(folder.join("Cargo.toml"), manifest)?;
+    // With the checkout's profile and versions, the dependencies that it has built serve here too.
+    fs::write(folder.join("Cargo.toml"), manifest + &workspace::dev_profile(&[])?)?;
     fs::copy(workspace::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    install_and_run(folder, &["--offline", "--path", &format!("peal-cli-{VERSION}")])
+}
 
-    let mut install = cargo("install --quiet --offline --locked --debug --root . --path");
-    install.arg(format!("peal-cli-{VERSION}")).arg("--target-dir").arg(workspace::target());
-    install.current_dir(&folder).read()?;
-    let demo = Command::new(folder.join("bin/peal")).arg("demo").env("PEAL_DEVICE", "cpu").read();
-    tally.check("the demo, from the packaged crates", demo.map(drop));
-    Ok(())
+/// From a repository of its own that holds the files as they are now, committed or not.
+fn from_git(folder: &Path) -> Result<()> {
+    let repository = folder.join("peal.git");
+    fs::create_dir_all(&repository)?;
+    for arguments in ["init --quiet", "add --all", "commit --quiet --message=peal"] {
+        let mut git = Command::new("git");
+        git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(workspace::root());
+        // Equal files give an equal commit, which Cargo then need not check out or build again.
+        git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "2000-01-01T00:00:00Z")));
+        git.args(["-c", "user.name=peal", "-c", "user.email=", "--work-tree=.", "--git-dir"]).arg(&repository);
+        git.args(arguments.split(' ')).read()?;
+    }
+    install_and_run(folder, &["--git", &format!("file://{}", repository.display()), "peal-cli"])
+}
+
+fn install_and_run(folder: &Path, source: &[&str]) -> Result<()> {
+    let mut install = cargo("install --quiet --locked --debug --root .");
+    install.args(source).arg("--target-dir").arg(workspace::target()).current_dir(folder).read()?;
+    Command::new(folder.join("bin/peal")).arg("demo").env("PEAL_DEVICE", "cpu").read().map(drop)
 }
