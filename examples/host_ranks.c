@@ -24,7 +24,6 @@ int main(void) {
     peal_region_t *source, *inbox;
     CHECK(peal_alloc(sender, WORDS * sizeof(uint64_t), &source));
     CHECK(peal_alloc(receiver, sizeof(mailbox_t), &inbox));
-    CHECK(peal_host_signal_reset(inbox, offsetof(mailbox_t, arrived)));
 
     /* The address and the key are plain bytes. Between processes, send them in any way that you like. */
     char address[4096], key[4096];

@@ -1,4 +1,23 @@
-//! GPU-initiated communication: the host core.
+//! GPU-initiated communication: the host side. Kernels use the crate `peal-device`, or `peal.h`.
+//!
+//! A [`Context`] is one rank. It registers memory as a [`Region`], connects to a [`Peer`] by its address, and imports
+//! the peer's region by its key as a [`Remote`]. A [`Group`] does that for all the ranks of a job. Each gives a handle
+//! for kernels, and has the same operations for host threads. [`Context::new`] has an example.
+//!
+//! # Threads
+//!
+//! These types, and [`Request`], [`Faults`], [`Pool`], [`Config`] and [`Error`], are `Send` and `Sync`. Any threads may
+//! call their `&self` methods at once. As in kernels, the bytes that an operation reads or writes are its own until a
+//! flush or a signal has ordered others after it.
+//!
+//! # Lifetimes
+//!
+//! - Regions, peers, imports and groups keep their context alive, so they may be dropped in any order. One whose peer
+//!   or region has gone gives an error.
+//! - A handle is a plain value that keeps nothing alive. Keep its object until the kernels that use it have ended.
+//! - Registered memory must outlast its region and every import of it: see [`Context::register`].
+//! - Dropping logs a failure. [`Region::deregister`], [`Remote::release`], [`Peer::disconnect`] and [`Pool::destroy`]
+//!   return it instead. On a GPU, ending an object may wait for running kernels.
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 
 extern crate alloc;
@@ -73,6 +92,9 @@ pub use proxy::Faults;
 #[cfg(all(feature = "std", not(loom)))]
 pub use self_test::self_test;
 pub use wire::share::MemoryKind;
+
+#[cfg(all(feature = "std", not(loom)))]
+static_assertions::assert_impl_all!((Context, Region, Peer, Remote, Group, Request, Faults, Pool, Config, Error): Send, Sync);
 
 /// A time as device code counts it; one too long for that never passes.
 #[cfg(all(feature = "std", not(loom)))]

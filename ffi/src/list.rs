@@ -58,7 +58,7 @@ pub struct peal_list_options_t {
 }
 
 /// Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
-/// be moved, but not copied.
+/// be moved, but not copied. Any threads may test it or wait for it at once; no other may use it while one releases it.
 #[repr(C)]
 pub struct peal_request_t {
     held: u64,
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn peal_host_put_strided(
 }
 
 /// Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
-/// this thread. `completed` may be null. It never waits, and data moves without it.
+/// this thread. `completed` may be null. It never waits, and data moves without it. Several threads may call at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_progress(
     context: Option<&peal_context_t>,

@@ -2,6 +2,7 @@
 
 mod header_use;
 mod installed;
+mod manual;
 mod other_languages;
 mod packaged;
 mod rust_cuda;
@@ -43,6 +44,7 @@ const TESTS: &[Step] = &[("tests", tests)];
 const AFTER_TESTS: &[Step] = &[
     ("examples", examples),
     ("benchmarks", compile_benchmarks),
+    ("manual", manual::check),
     ("install", installed::check),
     ("package", packaged::check),
 ];
@@ -50,6 +52,10 @@ const NICS: &[Step] = &[("mlx5", mlx5), ("verbs", verbs)];
 
 /// The library's tests that only the `mlx5` step can run.
 const ON_THE_MODEL_NIC: &str = "context::tests::mlx5::";
+
+/// Gives a build of some packages the features that the whole workspace has, so that the host core is built once. The
+/// command has no library and none of the others' tests, so `--lib` and `--test` select nothing of it.
+const SAME_FEATURES: &str = "--package peal-cli";
 
 /// Runs the steps of these names, or all of them.
 pub fn run(names: &[String]) -> Result<Tally> {
@@ -143,7 +149,7 @@ fn assemble(tally: &mut Tally) -> Result<()> {
 
 /// Builds libpeal, and returns its folder.
 fn debug_library() -> Result<PathBuf> {
-    cargo("build --quiet --package peal-ffi").run()?;
+    cargo(&format!("build --quiet --lib --package peal-ffi {SAME_FEATURES}")).run()?;
     Ok(workspace::target().join("debug"))
 }
 
@@ -195,7 +201,7 @@ fn verbs(tally: &mut Tally) -> Result<()> {
         format!("{suite} cpu::verbs_mapped::order"),
     ];
     for tests in runs {
-        let mut command = cargo(&format!("test --no-fail-fast {tests}"));
+        let mut command = cargo(&format!("test --no-fail-fast {SAME_FEATURES} {tests}"));
         command.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
         cargo_test(tally, command.env("PEAL_TEST_NIC", guest::NIC))?;
     }
@@ -212,7 +218,7 @@ fn mlx5(tally: &mut Tally) -> Result<()> {
     let runner = format!("target.'cfg(all())'.runner = {runner}");
     let conformance = "--package peal-tests --test conformance --test allocation cpu::mlx5".to_owned();
     [format!("--package peal --lib {ON_THE_MODEL_NIC} -- --ignored"), conformance].iter().try_for_each(|tests| {
-        let mut command = cargo("test --no-fail-fast --config");
+        let mut command = cargo(&format!("test --no-fail-fast {SAME_FEATURES} --config"));
         cargo_test(tally, command.arg(&runner).args(tests.split(' ')))
     })
 }
