@@ -1,7 +1,8 @@
 //! What a bundle holds, and what it runs.
 //!
-//! Besides the entries here, each `examples/NAME.cu` is built on the node and run as the test `example/NAME`, and each
-//! `benches/gpu/NAME.cu` is built beforehand and run as the benchmark `NAME`.
+//! Besides the entries here, each `examples/NAME.cu` is built on the node and run as the test `example/NAME`, or as
+//! [its rows in `workloads`](super::workloads). Each `benches/gpu/NAME.cu` is built beforehand and run as the benchmark
+//! `NAME`.
 
 /// Release builds: the package, and the file's place in the bundle. Cargo gives the file the same name.
 pub const BINARIES: &[(&str, &str)] =

@@ -3,6 +3,7 @@
 pub mod benchmarks;
 pub mod entries;
 pub mod runner;
+pub mod workloads;
 
 use std::fs;
 use std::path::{Path, PathBuf};

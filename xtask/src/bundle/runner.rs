@@ -10,7 +10,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::entries::Entry;
-use super::{cuda_programs, link_with_peal};
+use super::{cuda_programs, link_with_peal, workloads};
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::{ptx, workspace};
@@ -67,30 +67,38 @@ impl Runner {
     pub fn test(self, entries: &[Entry]) -> Result<Tally> {
         let built = tempfile::tempdir()?;
         let examples = cuda_programs(&self.bundle.join("examples")).into_iter();
-        let examples = examples.map(|(name, source)| (format!("example/{name}"), source, built.path().join(name)));
-        let examples: Vec<_> = examples.filter(|(name, ..)| self.wants(name)).collect();
-        let compile = |(_, source, output): &(String, PathBuf, PathBuf)| {
+        let examples = examples.map(|(name, source)| {
+            let program = built.path().join(&name);
+            (self.jobs_of_example(&name, &program), source, program)
+        });
+        let examples: Vec<_> = examples.filter(|(jobs, ..)| !jobs.is_empty()).collect();
+        let compile = |(_, source, output): &(Vec<Job>, PathBuf, PathBuf)| {
             if self.options.list {
                 return Ok(());
             }
             let (include, lib) = (self.bundle.join("include"), self.bundle.join("lib"));
-            link_with_peal(&mut self.command("nvcc")?, source, &include, &lib, output)
+            // With the GPU's own code in the program, the driver has nothing to compile when it runs.
+            link_with_peal(self.command("nvcc")?.arg("-arch=native"), source, &include, &lib, output)
         };
         let compiled = thread::scope(|scope| {
             let compiling = scope.spawn(|| in_parallel(&examples, None, compile));
             entries.iter().for_each(|entry| self.run_entry(entry));
             compiling.join().expect("compiling does not panic")
         });
-        for ((name, _, program), compiled) in examples.into_iter().zip(compiled) {
+        for ((jobs, ..), compiled) in examples.iter().zip(compiled) {
             match compiled {
-                Ok(()) => self.run(
-                    &Job { name, words: vec![program.display().to_string()], seconds: Entry::PLAIN.seconds },
-                    true,
-                ),
-                failure => self.tally().check(&name, failure),
+                Ok(()) => jobs.iter().for_each(|job| self.run(job, true)),
+                failure => self.tally().check(&jobs[0].name, failure),
             }
         }
         Ok(self.tally.into_inner()?)
+    }
+
+    /// The wanted runs of an example.
+    fn jobs_of_example(&self, example: &str, program: &Path) -> Vec<Job> {
+        let jobs = workloads::runs(example, &program.display().to_string()).into_iter();
+        let jobs = jobs.map(|(name, words)| Job { name, words, seconds: Entry::PLAIN.seconds });
+        jobs.filter(|job| self.wants(&job.name)).collect()
     }
 
     /// Runs these benchmarks, and then those that came from `benches/`.
