@@ -35,10 +35,10 @@ impl Benchmark {
         self.name.rsplit('-').next().filter(|&tool| tool != "peal")
     }
 
-    /// Compiles it for an H100. `lib` is the folder of peal's library.
-    pub fn compile(&self, lib: &Path, output: &Path) -> Result<()> {
+    /// Compiles it for the GPU that `target`, an option of nvcc's, names. `lib` is the folder of peal's library.
+    pub fn compile(&self, target: &str, lib: &Path, output: &Path) -> Result<()> {
         let mut nvcc = tools::get("cuda")?.nvcc();
-        nvcc.args(["-O3", "-std=c++17", "-arch=sm_90", "-Xlinker", "--strip-all,--gc-sections"]).arg(&self.source);
+        nvcc.args(["-O3", "-std=c++17", target, "-Xlinker", "--strip-all,--gc-sections"]).arg(&self.source);
         let headers = match self.peer() {
             Some(peer) => tools::get(peer)?.root().to_owned(),
             None => workspace::root().to_owned(),
@@ -63,7 +63,7 @@ pub fn add_to(bundle: &Path) -> Result<()> {
             eprintln!("warning: the bundle lacks the benchmark {name}: {error:#}");
             return Ok(());
         }
-        benchmark.compile(&bundle.join("lib"), &bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}")))
+        benchmark.compile("-arch=sm_90", &bundle.join("lib"), &bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}")))
     };
     in_parallel(&Benchmark::all(), None, add).into_iter().collect()
 }

@@ -135,6 +135,14 @@ mod tests {
     }
 
     #[test]
+    fn a_workload_may_take_only_so_much_longer_than_its_baseline() {
+        let moe = ["moe real - peal 44 us", "moe real - raw 40 us"];
+        assert_row(&moe, "| 1.10× | at most 1.15× the time of raw pointers | yes |");
+        let kv = ["kv 256MiB - peal 260 us", "kv 256MiB - memcpy 200 us"];
+        assert_row(&kv, "| 1.30× | at most 1.25× the time of cudaMemcpy | no |");
+    }
+
+    #[test]
     fn bars_are_in_proportion_within_a_case() {
         let rows = lines(&["copy 8b-off1 - peal 400 GB/s", "copy 8b-off1 - ucx 100 GB/s"]);
         let chart = svg::render(&Results::parse(&rows).unwrap());

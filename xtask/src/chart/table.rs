@@ -1,6 +1,6 @@
 //! The results as Markdown.
 
-use super::targets::{GROUPS, Group, IMPLEMENTATIONS, Target};
+use super::targets::{GROUPS, Group, IMPLEMENTATIONS, Rivals, Target};
 use super::{Figure, Results, rounded};
 
 pub fn render(results: &Results) -> String {
@@ -39,12 +39,19 @@ fn table(results: &Results, group: &Group) -> String {
 fn judge<'a>(target: &Target, find: impl Fn(&str) -> Option<&'a Figure>) -> [String; 3] {
     let ours = find("peal");
     let unit = ours.map_or("", Figure::unit);
+    let times_as_fast = |rivals: &Rivals| {
+        let complete = rivals.required.iter().all(|id| find(id).is_some());
+        let speeds = rivals.required.iter().chain(rivals.optional).filter_map(|id| find(id)).map(Figure::speed);
+        ours.filter(|_| complete).map(|ours| ours.speed() / speeds.fold(0.0, f64::max))
+    };
     let (ratio, wanted, met) = match target {
         Target::Times(times, rivals) => {
-            let complete = rivals.required.iter().all(|id| find(id).is_some());
-            let speeds = rivals.required.iter().chain(rivals.optional).filter_map(|id| find(id)).map(Figure::speed);
-            let ratio = ours.filter(|_| complete).map(|ours| ours.speed() / speeds.fold(0.0, f64::max));
+            let ratio = times_as_fast(rivals);
             (ratio, format!("{times}× {}", rivals.name), ratio.map(|ratio| ratio >= *times))
+        }
+        Target::Within(times, rivals) => {
+            let ratio = times_as_fast(rivals).map(f64::recip);
+            (ratio, format!("at most {times}× the time of {}", rivals.name), ratio.map(|ratio| ratio <= *times))
         }
         Target::AtLeast(least) => (None, format!("{least} {unit}"), ours.map(|ours| ours.value >= *least)),
         Target::Under(limit) => (None, format!("under {limit} {unit}"), ours.map(|ours| ours.value < *limit)),

@@ -1,6 +1,6 @@
 //! The cases, and what peal is to reach in each.
 
-use self::Target::{AtLeast, Times, Under};
+use self::Target::{AtLeast, Times, Under, Within};
 
 /// The implementations as the result lines and the manual name them, in the order shown.
 pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
@@ -11,6 +11,7 @@ pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
     ("doca-block", "DOCA per block"),
     ("doca-block-warp", "DOCA per block, warp call"),
     ("memcpy", "cudaMemcpy"),
+    ("raw", "raw pointers"),
 ];
 
 /// Whom a target is set against: the best of these.
@@ -26,10 +27,13 @@ pub struct Rivals {
 const BEST_PEER: Rivals = Rivals { name: "the best peer", required: &["ucx", "doca"], optional: &["doca-warp"] };
 const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[] };
 const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[] };
+const RAW: Rivals = Rivals { name: "raw pointers", required: &["raw"], optional: &[] };
 
 pub enum Target {
     /// This many times as fast.
     Times(f64, Rivals),
+    /// At most this many times as long.
+    Within(f64, Rivals),
     AtLeast(f64),
     Under(f64),
 }
@@ -102,5 +106,19 @@ pub const GROUPS: &[Group] = &[
         mode: None,
         column: None,
         cases: &[("8B", Some(AtLeast(40.0))), ("7168B", Some(AtLeast(8.0))), ("rtt", Some(Under(15.0)))],
+    },
+    Group {
+        title: "Expert dispatch and combine, mapped",
+        bench: "moe",
+        mode: None,
+        column: None,
+        cases: &[("real", Some(Within(1.15, RAW)))],
+    },
+    Group {
+        title: "KV-cache transfer, mapped",
+        bench: "kv",
+        mode: None,
+        column: None,
+        cases: &[("256MiB", Some(Within(1.25, MEMCPY)))],
     },
 ];

@@ -153,11 +153,15 @@ fn debug_library() -> Result<PathBuf> {
     Ok(workspace::target().join("debug"))
 }
 
+/// For programs that are built and never run here. It halves the time, and `header-use` makes the header's machine code.
+const PTX_ONLY: &str = "-arch=compute_90";
+
 fn examples(tally: &mut Tally) -> Result<()> {
     let (cuda, lib) = (tools::get("cuda")?, debug_library()?);
     let (include, built) = (workspace::root().join("include"), tempfile::tempdir()?);
     for (name, source) in bundle::cuda_programs(&workspace::root().join("examples")) {
-        let result = bundle::link_with_peal(&mut cuda.nvcc(), &source, &include, &lib, &built.path().join(&name));
+        let result =
+            bundle::link_with_peal(cuda.nvcc().arg(PTX_ONLY), &source, &include, &lib, &built.path().join(&name));
         tally.check(&format!("example {name}"), result);
     }
     Ok(())
@@ -167,7 +171,8 @@ fn examples(tally: &mut Tally) -> Result<()> {
 fn compile_benchmarks(tally: &mut Tally) -> Result<()> {
     let (lib, built) = (debug_library()?, tempfile::tempdir()?);
     let ours: Vec<_> = Benchmark::all().into_iter().filter(|benchmark| benchmark.peer().is_none()).collect();
-    let results = in_parallel(&ours, None, |benchmark| benchmark.compile(&lib, &built.path().join(&benchmark.name)));
+    let results =
+        in_parallel(&ours, None, |benchmark| benchmark.compile(PTX_ONLY, &lib, &built.path().join(&benchmark.name)));
     for (benchmark, result) in ours.iter().zip(results) {
         tally.check(&format!("the benchmark {}", benchmark.name), result);
     }

@@ -1,0 +1,116 @@
+// `moe`: microseconds for one dispatch and combine of examples/moe.cuh at its real size, with both ranks on this GPU.
+// The same kernels run through peal's mapped path and through raw pointers, with no byte check.
+#include "../../examples/moe.cuh"
+#include "harness.cuh"
+
+// What one would write for two ranks on one GPU with no library: no checks, no deadline, and fences of GPU scope.
+struct RawWire {
+    char *here, *at[MOE_RANKS];
+
+    __device__ peal_status_t put_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t,
+                                      uint32_t) const {
+        constexpr unsigned LOADS_IN_FLIGHT = 8;
+        const unsigned lane = threadIdx.x % WARP;
+        uint4 *dst = reinterpret_cast<uint4 *>(at[rank] + to) + lane;
+        const uint4 *src = reinterpret_cast<const uint4 *>(here + from) + lane;
+        __syncwarp();
+#pragma unroll 1
+        for (int left = int(bytes / sizeof(uint4)) - int(lane); left > 0; left -= LOADS_IN_FLIGHT * WARP) {
+            uint4 loaded[LOADS_IN_FLIGHT];
+#pragma unroll
+            for (unsigned i = 0; i < LOADS_IN_FLIGHT; i++) {
+                if (int(i * WARP) < left) loaded[i] = src[i * WARP];
+            }
+#pragma unroll
+            for (unsigned i = 0; i < LOADS_IN_FLIGHT; i++) {
+                if (int(i * WARP) < left) dst[i * WARP] = loaded[i];
+            }
+            src += LOADS_IN_FLIGHT * WARP;
+            dst += LOADS_IN_FLIGHT * WARP;
+        }
+        __syncwarp();
+        return PEAL_OK;
+    }
+
+    __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t) const {
+        // Pairs with the acquire in `wait_block`.
+        asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at[rank] + signal), "l"(value) : "memory");
+        return PEAL_OK;
+    }
+
+    // Only thread 0 learns the value, which is all that the kernels need when they do not check.
+    __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
+        if (threadIdx.x == 0) {
+            do {
+                asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(*seen) : "l"(here + signal) : "memory");
+            } while (*seen < least);
+        }
+        __syncthreads();
+        return PEAL_OK;
+    }
+
+    __device__ peal_status_t reset(uint64_t signal) const {
+        *reinterpret_cast<uint64_t *>(here + signal) = 0;
+        return PEAL_OK;
+    }
+};
+
+// A run replays a graph several times, and its first replay is not timed: the ranks start apart.
+constexpr uint32_t ITERATIONS_OF_GRAPH = 20, REPLAYS = 11, ITERATIONS_OF_RUN = ITERATIONS_OF_GRAPH * REPLAYS;
+constexpr uint32_t MOST_RUNS = 64;
+
+struct Side {
+    Rank *rank;
+    const Moe *moe;
+    PealWire peal;
+};
+
+// `iterations` is how many the sides have run so far.
+template <class MakeWire>
+void measure_moe(Harness &harness, const char *impl, const Side (&sides)[MOE_RANKS], uint32_t &iterations,
+                 MakeWire make_wire) {
+    std::vector<cudaGraphExec_t> graphs;
+    for (const Side &side : sides) {
+        const auto wire = make_wire(side);
+        Rank::load(dispatch<false, decltype(make_wire(side))>);
+        Rank::load(combine<false, decltype(make_wire(side))>);
+        graphs.push_back(side.rank->capture([&] {
+            for (uint32_t i = 0; i < ITERATIONS_OF_GRAPH; i++)
+                launch_iteration<false>(*side.moe, wire, false, side.rank->stream);
+        }));
+    }
+    harness.measure({"moe", "real", "", impl, "us"}, [&] {
+        const uint32_t first = iterations + ITERATIONS_OF_GRAPH - 1;
+        iterations += ITERATIONS_OF_RUN;
+        if (iterations > MOST_RUNS * ITERATIONS_OF_RUN) die("moe", "there is no room for the times of more runs");
+        for (uint32_t replay = 0; replay < REPLAYS; replay++) {
+            for (const Side &side : sides) CUDA(cudaGraphLaunch(graphs[side.rank->number], side.rank->stream));
+        }
+        for (const Side &side : sides) side.rank->finish();
+        bool is_exact = true;
+        for (const Side &side : sides) is_exact &= side.moe->equals_reference(*side.rank, iterations - 1);
+        const std::vector<uint64_t> ns = sides[0].rank->download(sides[0].moe->ended_ns + first, iterations - first);
+        return Sample{(ns.back() - ns.front()) / 1e3 / (ns.size() - 1), is_exact ? "" : "the sums are not the CPU's"};
+    });
+}
+
+int main(int argc, char **argv) {
+    Harness harness(argc, argv);
+    Side sides[MOE_RANKS];
+    Rank::run({MOE_RANKS}, [&](Rank &rank) {
+        const PealWire wire{rank.share<char>(Layout(REAL).bytes)};
+        const Moe moe(rank, wire.window.here, REAL, REAL.tokens, MOST_RUNS * ITERATIONS_OF_RUN);
+        sides[rank.number] = {&rank, &moe, wire};
+        rank.meet();
+        // One thread drives both ranks, while the other stands still.
+        if (rank.number == 0) {
+            uint32_t iterations = 0;
+            measure_moe(harness, "peal", sides, iterations, [](const Side &side) { return side.peal; });
+            measure_moe(harness, "raw", sides, iterations, [&](const Side &side) {
+                return RawWire{side.moe->window, {sides[0].moe->window, sides[1].moe->window}};
+            });
+        }
+        rank.barrier();
+    });
+    return harness.exit_code();
+}
