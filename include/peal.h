@@ -585,7 +585,7 @@ typedef struct peal_list_options_t {
 
 /**
  * Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
- * be moved, but not copied.
+ * be moved, but not copied. Any threads may test it or wait for it at once; no other may use it while one releases it.
  */
 typedef struct peal_request_t {
     uint64_t held;
@@ -648,7 +648,7 @@ typedef struct peal_list_element_t {
  * function does not allow one, or a number that is none of its enum's, gives PEAL_INVALID_ARGUMENT.
  *
  * Arguments. Outputs come last. Strings end in a zero, and a buffer has the size that is passed with it. No pointer is
- * kept after the call, but for registered memory and the log callback.
+ * kept after the call, but for registered memory, and callbacks with their arguments.
  *
  * Objects. A function that makes one stores it in its last argument, or null on failure. Its peal_*_destroy ends it
  * whatever the status, and ignores null. Objects may be destroyed in any order, each once, while no other thread uses
@@ -1099,7 +1099,7 @@ peal_status_t peal_host_put_strided(const peal_import_t *dst,
 
 /**
  * Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
- * this thread. `completed` may be null. It never waits, and data moves without it.
+ * this thread. `completed` may be null. It never waits, and data moves without it. Several threads may call at once.
  */
 peal_status_t peal_progress(const peal_context_t *context, size_t *completed);
 
