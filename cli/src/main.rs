@@ -29,6 +29,8 @@ enum Command {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
+    let level = peal::config::log_level(&std::env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy())?;
+    env_logger::Builder::new().filter_level(level.unwrap_or(log::LevelFilter::Warn)).init();
     let (config, out) = (Config::from_env()?, &mut io::stdout());
     match command {
         Command::Demo(options) => demo::run(&options, config, out),
@@ -38,7 +40,6 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    env_logger::init_from_env(env_logger::Env::new().filter_or("PEAL_LOG", "warn"));
     let Err(error) = run(Arguments::parse().command) else { return ExitCode::SUCCESS };
     // A reader that has seen enough, such as `head`, needs no message.
     if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {

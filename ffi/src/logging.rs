@@ -68,14 +68,11 @@ pub(crate) fn install() {
     if !cfg!(test) {
         panic::set_hook(Box::new(|panic| log::error!("a bug in peal: {panic}")));
     }
-    let asked = env::var("PEAL_LOG").unwrap_or_default();
-    match asked.trim() {
-        "" => {}
-        level => {
-            log::set_max_level(level.parse().unwrap_or(LevelFilter::Warn));
-            if level.parse::<LevelFilter>().is_err() {
-                log::warn!("PEAL_LOG cannot be {level:?}: it accepts off, error, warn, info, debug or trace");
-            }
+    match peal::config::log_level(&env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy()) {
+        Ok(level) => level.into_iter().for_each(log::set_max_level),
+        Err(error) => {
+            log::set_max_level(LevelFilter::Warn);
+            log::warn!("{error}");
         }
     }
 }

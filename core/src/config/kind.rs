@@ -231,7 +231,9 @@ impl Kind for ListenName {
         "auto, all, an interface name, an IP address, or address:port".into()
     }
     fn allows(&self, value: &Option<String>) -> bool {
-        value.as_deref().is_none_or(|text| Listen::parse(text).is_some())
+        // It is shown as it was given.
+        let is_printable = |text: &str| text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+        value.as_deref().is_none_or(|text| is_printable(text) && Listen::parse(text).is_some())
     }
 }
 

@@ -28,7 +28,7 @@ impl<'a> Listen<'a> {
         }
         // Linux allows 15 bytes. Digits and dots alone are a mistyped address or a bare port.
         let is_name = text.len() <= 15
-            && text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'/')
+            && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"/'\"".contains(&byte))
             && text.bytes().any(|byte| byte.is_ascii_alphabetic());
         is_name.then_some(Self::Interface(text))
     }

@@ -10,7 +10,9 @@ mod units;
 use alloc::format;
 use alloc::string::String;
 
+use kind::{Kind, Switch};
 pub use listen::Listen;
+use log::LevelFilter;
 pub use table::Config;
 pub use units::parse_size;
 
@@ -76,16 +78,16 @@ impl Setting {
     }
 
     fn refuse(&self, value: &str) -> Error {
-        let (variable, value, accepts) = (self.variable(), Escaped::new(value), self.accepts());
-        Error::new(Status::BadSetting, format_args!("{variable} cannot be \"{value}\": it accepts {accepts}"))
+        refuse(&self.variable(), value, &self.accepts())
     }
 
     fn find(name: &str) -> Result<&'static Self> {
-        let lower = name.trim().to_ascii_lowercase().replace('-', "_");
+        let name = trimmed(name);
+        let lower = name.to_ascii_lowercase().replace('-', "_");
         let bare = lower.strip_prefix("peal_").unwrap_or(&lower);
         Config::settings().iter().find(|setting| setting.name == bare).ok_or_else(|| {
             let nearest = Config::settings().iter().min_by_key(|setting| edit_distance(bare, setting.name));
-            let (name, nearest) = (Escaped::new(name.trim()), nearest.map(Self::variable).unwrap_or_default());
+            let (name, nearest) = (Escaped::new(name), nearest.map(Self::variable).unwrap_or_default());
             Error::new(Status::BadSetting, format_args!("no setting is named \"{name}\"; the nearest is {nearest}"))
         })
     }
@@ -137,7 +139,7 @@ impl Config {
     fn from_variables(variables: impl Iterator<Item = (String, String)>, mut warn: impl FnMut(Error)) -> Result<Self> {
         let mut config = Self::default();
         for (name, value) in variables {
-            let upper = name.to_ascii_uppercase();
+            let upper = trimmed(&name).to_ascii_uppercase();
             let Some(bare) = upper.strip_prefix(PREFIX) else { continue };
             // These belong to the process's logger and to the test suite, not to a context.
             if bare == "LOG" || bare.starts_with("TEST_") {
@@ -153,10 +155,32 @@ impl Config {
     }
 }
 
-/// Environment files often leave their quotes on a value.
+/// The level that a value of `PEAL_LOG` names, or `None` if it is empty.
+pub fn log_level(value: &str) -> Result<Option<LevelFilter>> {
+    let value = unquoted(value);
+    match (Switch.parse(value), value.parse()) {
+        _ if value.is_empty() => Ok(None),
+        (_, Ok(level)) => Ok(Some(level)),
+        (Some(is_on), _) => Ok(Some(if is_on { LevelFilter::Debug } else { LevelFilter::Off })),
+        _ if value.eq_ignore_ascii_case("warning") => Ok(Some(LevelFilter::Warn)),
+        _ => Err(refuse("PEAL_LOG", value, "off, error, warn, info, debug or trace")),
+    }
+}
+
+fn refuse(variable: &str, value: &str, accepts: &str) -> Error {
+    let value = Escaped::new(value);
+    Error::new(Status::BadSetting, format_args!("{variable} cannot be \"{value}\": it accepts {accepts}"))
+}
+
+/// A file's first line may bring a byte-order mark along.
+fn trimmed(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+/// Environment files often leave their quotes on a value, and documents curl them.
 fn unquoted(value: &str) -> &str {
-    let value = value.trim();
-    ['"', '\''].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote)).map_or(value, str::trim)
+    let (value, quotes) = (trimmed(value), [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')]);
+    quotes.iter().find_map(|&(open, close)| value.strip_prefix(open)?.strip_suffix(close)).map_or(value, trimmed)
 }
 
 /// Levenshtein's distance. The usual crate for it needs `std`.

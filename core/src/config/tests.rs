@@ -13,7 +13,18 @@ fn with(name: &str, value: &str) -> Config {
 
 #[test]
 fn values_are_read_as_people_type_them() {
-    for text in ["2097152", "2M", "2m", "2 MiB", " 2mb\r\n", "2048K", "2_097_152 bytes", "\"2 MiB\"", "2.0Mi"] {
+    for text in [
+        "2097152",
+        "2M",
+        "2m",
+        "2 MiB",
+        " 2mb\r\n",
+        "2048K",
+        "2_097_152 bytes",
+        "\"2 MiB\"",
+        "2.0Mi",
+        "\u{feff}“2\u{a0}M”",
+    ] {
         assert_eq!(with("staging", text).staging, 2_097_152, "{text:?}");
     }
     assert_eq!(with("staging", ".5G").staging, 536_870_912);
@@ -51,13 +62,26 @@ fn a_wrong_value_names_the_variable_and_changes_nothing() {
     );
     let wrong: [(&str, &[&str]); 8] = [
         ("queue_depth", &["1000", "2", "64K", ""]),
-        ("peers", &["0", "4097", "-1", "1.5", "4294967297", "8 B", "1,6"]),
+        ("peers", &["0", "4097", "-1", "1.5", "4294967297", "8 B", "1,6", "2.000"]),
         ("staging", &["511K", "2G", "1.2.3M", "M", "1 MiBs", "99999999999999999999999999999999999999999T"]),
         ("inbox", &["3M"]),
         ("timeout", &["10", "0", "25h", "1 fortnight"]),
         ("tcp", &["maybe"]),
         ("device", &["gpu:", "tpu", "-1"]),
-        ("listen", &["5000", "10.0.0.256", "10.0.0.1:70000", "a b", "node17.example.org", "eth0:80"]),
+        (
+            "listen",
+            &[
+                "5000",
+                "10.0.0.256",
+                "10.0.0.1:70000",
+                "a b",
+                "node17.example.org",
+                "eth0:80",
+                "''eth0''",
+                "'eth0",
+                "all\x0c:96",
+            ],
+        ),
     ];
     for (name, values) in wrong {
         for value in values {
@@ -84,7 +108,7 @@ fn the_environment_sets_warns_and_fails() {
         (Config::from_variables(variables, |warning| warnings.push(warning.to_string())), warnings)
     };
     let (config, warnings) = read(&[
-        ("PEAL_PEERS", "32\r"),
+        ("\u{feff} PEAL_PEERS ", "32\r"),
         ("PEAL_TCP", " "),
         ("CHANNELS", "1"),
         ("PEAL_LOG", "debug"),
@@ -93,6 +117,17 @@ fn the_environment_sets_warns_and_fails() {
     assert_eq!(config, Ok(Config { peers: 32, ..Config::default() }));
     assert_eq!(warnings, ["no setting is named \"PEAL_QUEUEDEPHT\"; the nearest is PEAL_QUEUE_DEPTH"]);
     assert_eq!(read(&[("PEAL_PEERS", "many")]).0.unwrap_err().status(), Status::BadSetting);
+}
+
+#[test]
+fn the_log_level_is_read_like_a_setting() {
+    use LevelFilter::{Debug, Off, Trace, Warn};
+    for (text, level) in [("\"TRACE\"\r\n", Trace), (" Warning", Warn), ("off", Off), ("0", Off), ("1", Debug)] {
+        assert_eq!(log_level(text), Ok(Some(level)), "{text:?}");
+    }
+    assert_eq!(log_level(" "), Ok(None));
+    let message = r#"PEAL_LOG cannot be "lo\nud": it accepts off, error, warn, info, debug or trace"#;
+    assert_eq!(log_level("lo\nud").unwrap_err().to_string(), message);
 }
 
 #[test]

@@ -88,7 +88,7 @@ pub(super) fn dial(address: &Address, routes: &[Route], opening: &Message, timeo
     let deadline = Instant::now() + timeout;
     let bytes = [Preamble { version: VERSION, token: address.token }.encode(), opening.encode()].concat();
     let mut turns: VecDeque<_> = routes.iter().map(|&route| (route, FIRST_PATIENCE)).collect();
-    let (mut failures, mut pause) = (Vec::new(), FIRST_PAUSE);
+    let (mut failures, mut pause, mut advice) = (Vec::new(), FIRST_PAUSE, "");
     while let Some(left) = time_left(deadline)
         && let Some((route, patience)) = turns.pop_front()
     {
@@ -100,13 +100,14 @@ pub(super) fn dial(address: &Address, routes: &[Route], opening: &Message, timeo
             Err(Miss::Failed(error)) => failures.push(error.during(route)),
             Err(Miss::Silent) => turns.push_back((route, patience * 2)),
             Err(Miss::Crowded) => {
+                advice = "; it turned this connection away for newer ones, so raise its PEAL_PENDING_CONNECTIONS";
                 std::thread::sleep(pause.min(left));
                 pause = LONGEST_PAUSE.min(pause * 2);
                 turns.push_front((route, patience));
             }
         }
     }
-    let late = |(route, _)| format!("{route}: no answer within PEAL_CONNECT_TIMEOUT ({timeout:?})");
+    let late = |(route, _)| format!("{route}: no answer within PEAL_CONNECT_TIMEOUT ({timeout:?}){advice}");
     failures.extend(turns.into_iter().map(|turn| Error::new(Status::TimedOut, late(turn))));
     Err(summary(&failures))
 }

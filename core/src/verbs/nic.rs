@@ -40,7 +40,7 @@ impl Nic {
         devices.sort_by(|a, b| a.name.cmp(&b.name));
         if let Some(wanted) = &config.nic {
             let names = devices.iter().map(|device| &*device.name).collect::<Vec<_>>().join(", ");
-            devices.retain(|device| device.name == *wanted);
+            devices.retain(|device| device.name.eq_ignore_ascii_case(wanted));
             if devices.is_empty() {
                 return unusable(format!("no RDMA device is named {wanted}; there are {names}"));
             }

@@ -3,10 +3,12 @@
 mod fake_gpu;
 mod groups;
 mod lifetimes;
+mod limits;
 mod lists;
 mod lists_by_nic;
 mod mlx5;
 mod quiet;
+mod random_frames;
 mod requests;
 mod strangers;
 mod streams;

@@ -10,12 +10,17 @@ use crate::control::{Control, Handler, Hello, Outbound, Welcome};
 use crate::wire::Address;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::key::Key;
+use crate::wire::share::Handles;
 use crate::{Error, Identity, Result, Status};
 
 /// A session whose data stream the test writes by hand.
 fn raw_session(from: &Context, to: &Context) -> (Outbound, TcpStream) {
+    raw_session_with(from, to, 2)
+}
+
+pub(super) fn raw_session_with(from: &Context, to: &Context, channels: u32) -> (Outbound, TcpStream) {
     let (address, mut outbound) = (Address::from_bytes(&to.address()).unwrap(), None);
-    let hello = || Hello { path: Path::Tcp, channels: 2, extra: Vec::new() };
+    let hello = || Hello { path: Path::Tcp, channels, extra: Vec::new() };
     eventually(|| from.control().connect(&address, hello()).map(|(opened, _)| outbound = Some(opened)).is_ok());
     let outbound = outbound.unwrap();
     let stream = outbound.open_data_stream().unwrap();
@@ -23,7 +28,7 @@ fn raw_session(from: &Context, to: &Context) -> (Outbound, TcpStream) {
     (outbound, stream)
 }
 
-fn reply(stream: &mut TcpStream) -> Option<Frame> {
+pub(super) fn reply(stream: &mut TcpStream) -> Option<Frame> {
     let mut bytes = [0; Frame::LEN];
     match stream.read_exact(&mut bytes) {
         Ok(()) => Some(Frame::decode(bytes).unwrap()),
@@ -129,4 +134,18 @@ fn a_peer_that_only_claims_to_be_in_this_process_cannot_name_its_memory() {
     let key = Key { owner: identity, ..Key::decode(&ours.key().unwrap()).unwrap() };
     let error = peer.import(&key.encode()).unwrap_err();
     assert!(error.status() == Status::BadKey && error.to_string().contains("not in it"), "{error}");
+}
+
+#[test]
+fn the_text_in_a_peers_key_is_escaped() {
+    let context = Context::new(&config(Path::Mapped)).unwrap();
+    let identity = Identity { process: 2, ..context.shared().identity };
+    let impostor = Control::start(identity, &config(Path::Tcp), Arc::new(Impostor::default())).unwrap();
+    let mut address = impostor.address();
+    address.paths.insert(Path::Mapped);
+    let peer = context.connect(address.to_string().as_bytes()).unwrap();
+    let mut key = Key { owner: identity, ..Key::decode(&context.alloc(8).unwrap().key().unwrap()).unwrap() };
+    key.share.handles = Handles::None { why: "\"}\npeal ERROR: \x1b[2J".into() };
+    let remote = peer.import(&key.encode()).unwrap();
+    assert!(remote.why_not_mapped().unwrap().ends_with(r#"\"}\npeal ERROR: \x1b[2J"#), "{:?}", remote.why_not_mapped());
 }

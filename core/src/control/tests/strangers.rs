@@ -157,3 +157,18 @@ fn a_listener_that_never_answers_times_out() {
     let address = rerouted(&rank.address(), &[mute.local_addr().unwrap()]);
     assert_fails(rank.control.connect(&address, hello()), Status::TimedOut, "PEAL_CONNECT_TIMEOUT");
 }
+
+#[test]
+fn an_initiator_that_is_crowded_out_to_the_end_is_told_the_setting() {
+    let rank = Rank::new(&[("connect_timeout", "2 s")]);
+    let crowded = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = rerouted(&rank.address(), &[crowded.local_addr().unwrap()]);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let (mut stream, _) = crowded.accept().unwrap();
+            stream.write_all(&Message::Crowded.encode()).unwrap();
+            last_words(stream);
+        });
+        assert_fails(rank.control.connect(&address, hello()), Status::TimedOut, "PEAL_PENDING_CONNECTIONS");
+    });
+}
