@@ -129,6 +129,8 @@ impl Fixture {
                 print!("({:.1?}) ", started.elapsed());
             }
             IDLE_SITES.lock().unwrap().extend(sites.into_iter().rev());
+        } else {
+            sites.into_iter().for_each(Site::finish);
         }
     }
 

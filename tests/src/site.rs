@@ -73,6 +73,13 @@ impl Site {
         }
     }
 
+    /// Lets an idle worker exit, which is when valgrind looks for its leaks.
+    pub fn finish(self) {
+        // Waiting closes its pipe first.
+        let ended = self.child.borrow_mut().wait().unwrap();
+        assert!(ended.success(), "the worker ended with {ended}");
+    }
+
     pub fn kill(&self) {
         let mut child = self.child.borrow_mut();
         _ = child.kill().and_then(|()| child.wait());

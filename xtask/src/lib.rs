@@ -3,6 +3,7 @@
 pub mod bundle;
 pub mod chart;
 pub mod debian;
+pub mod fuzz;
 pub mod guest;
 pub mod header;
 pub mod install;
@@ -14,4 +15,5 @@ pub mod tally;
 pub mod tcp_bench;
 pub mod test;
 pub mod tools;
+pub mod valgrind;
 pub mod workspace;

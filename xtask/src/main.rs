@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use xtask::process::Run;
-use xtask::{bundle, chart, guest, header, install, process, ptx, tcp_bench, test, tools, workspace};
+use xtask::{bundle, chart, fuzz, guest, header, install, process, ptx, tcp_bench, test, tools, valgrind, workspace};
 
 /// peal's build, generation and test commands.
 #[derive(Parser)]
@@ -32,6 +32,20 @@ enum Task {
     },
     /// Format the Rust, C and CUDA sources
     Fmt,
+    /// Fuzz the parsers with libFuzzer
+    Fuzz {
+        /// Any of address, key, frame, control and settings [default: all]
+        targets: Vec<String>,
+        /// How long to fuzz each
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
+    /// Run the library's tests and the conformance suite on CPU ranks under valgrind
+    Valgrind {
+        /// For libtest, such as a filter
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Make a folder whose `run test` and `run bench` work on a GPU node with nvcc and no Rust
     GpuBundle {
         /// A new or empty folder, or an earlier bundle
@@ -90,6 +104,8 @@ fn perform(task: Task) -> Result<bool> {
             workspace::cargo("fmt").current_dir(xtask::rust_example::folder()).run()?;
             test::clang_format()?.arg("-i").run()?;
         }
+        Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds)?,
+        Task::Valgrind { arguments } => valgrind::run(&arguments)?,
         Task::GpuBundle { folder } => bundle::build(&folder)?,
         Task::Guest { limit, command } => {
             let code = guest::run(Command::new(&command[0]).args(&command[1..]), Duration::from_secs(limit))?;

@@ -1,0 +1,36 @@
+//! What a data stream carries: frames, each followed by its payload.
+
+use peal::Status;
+use peal::wire::frame::{Frame, Kind};
+
+use crate::accepted;
+
+pub fn check(mut input: &[u8]) -> bool {
+    while let Some((&bytes, rest)) = input.split_first_chunk() {
+        let Some(frame) = accepted(Frame::decode(bytes), &[Status::PeerLost, Status::VersionMismatch]) else {
+            return false;
+        };
+        assert_eq!(frame.encode(), bytes);
+        // The proxy's buffers have these sizes.
+        let (sizes, payload) = match frame.kind {
+            Kind::Put => (1..=1 << 20, frame.size),
+            Kind::Data => (1..=16 << 10, frame.size),
+            Kind::Get => (1..=16 << 10, 0),
+            Kind::Value => (1..=8, 0),
+            _ => (0..=u64::MAX, 0),
+        };
+        assert!(sizes.contains(&frame.size) && frame.payload_len() as u64 == payload, "{frame:?}");
+        let Some(next) = rest.get(frame.payload_len()..) else { return false };
+        input = next;
+    }
+    input.is_empty()
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let frame = |kind| {
+        let frame = Frame { kind, channel: 1, region: 2, position: 16, size: 8, value: 3 };
+        [&frame.encode()[..], &vec![9; frame.payload_len()]].concat()
+    };
+    let streams = [[Kind::Put, Kind::Value, Kind::Get, Kind::Add], [Kind::Done, Kind::Data, Kind::Old, Kind::Refused]];
+    streams.map(|kinds| kinds.map(frame).concat()).into()
+}
