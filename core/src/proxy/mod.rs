@@ -19,7 +19,7 @@ mod target;
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -65,8 +65,10 @@ pub(crate) struct Proxy {
     engine: Mutex<Engine>,
     /// Threads that wait for the engine. A mutex is not fair to them against a thread that spins.
     wanted: AtomicU32,
-    /// Set by a waiting host thread that made a pass.
+    /// Set by a waiting host thread that makes passes, or wants to.
     assisted: AtomicBool,
+    /// When such a pass last did anything.
+    useful_at_ns: AtomicU64,
     /// Host threads stand in for the proxy only where no kernel depends on it.
     takes_assistance: bool,
     stopping: AtomicBool,
@@ -96,6 +98,7 @@ impl Proxy {
         Ok(Arc::new(Self {
             wanted: AtomicU32::new(0),
             assisted: AtomicBool::new(false),
+            useful_at_ns: AtomicU64::new(0),
             takes_assistance: target.arrivals.is_none(),
             stopping: AtomicBool::new(false),
             alarm: alarm.clone(),
@@ -140,22 +143,30 @@ impl Proxy {
         if self.wanted.load(Relaxed) == 0 { self.engine.try_lock().ok() } else { None }
     }
 
-    /// What a host thread does between the polls of a wait. It makes passes itself at first, which saves a hand-over
-    /// each way and a core.
+    /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as they
+    /// find work, which saves a hand-over each way and a core.
     pub fn idle(&self, waited_ns: u64) {
-        if waited_ns > self.spin_ns.max(crate::nanoseconds(NAP)) {
-            // Each waking takes a core from the proxy for a moment, so they grow rarer as the wait goes on.
-            return thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(NAP / 2, IDLE_SLEEP / 2));
-        }
+        let spin_ns = self.spin_ns.max(crate::nanoseconds(NAP));
+        let is_fresh = waited_ns <= spin_ns;
         if !self.takes_assistance {
-            self.alarm.ring();
-        } else if let Some(mut engine) = self.try_engine() {
+            if is_fresh {
+                self.alarm.ring();
+            }
+        } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
+            // Even if the proxy has the engine: it steps aside, or both threads would keep a core busy.
             self.assisted.store(true, Relaxed);
-            if engine.pass(None) {
-                return;
+            match self.try_engine().map(|mut engine| engine.pass(None)) {
+                Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
+                Some(false) => return sys::pause(waited_ns),
+                None => {}
             }
         }
-        sys::pause(waited_ns);
+        if is_fresh {
+            sys::pause(waited_ns);
+        } else {
+            // Each waking takes a core from the proxy for a moment, so they grow rarer as the wait goes on.
+            thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(NAP / 2, IDLE_SLEEP / 2));
+        }
     }
 
     /// [`Proxy::idle`] for the device crate. It is valid while the proxy lives.
@@ -180,11 +191,16 @@ impl Proxy {
                 idle_since = None;
                 continue;
             }
-            nap = NAP;
             let Some(mut engine) = self.try_engine() else {
-                thread::yield_now();
+                // An assistant's pass can outlast a nap.
+                if nap == NAP {
+                    thread::yield_now()
+                } else {
+                    thread::sleep(NAP)
+                }
                 continue;
             };
+            nap = NAP;
             if engine.pass(has_events.take()) {
                 idle_since = None;
                 continue;

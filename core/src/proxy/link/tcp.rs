@@ -62,9 +62,19 @@ fn outcome(mut call: impl FnMut() -> isize) -> Result<Option<usize>> {
     }
 }
 
+fn is_within_host(socket: &TcpStream) -> bool {
+    let ends = socket.local_addr().and_then(|ours| Ok((ours.ip(), socket.peer_addr()?.ip())));
+    ends.is_ok_and(|(ours, theirs)| ours == theirs || theirs.to_canonical().is_loopback())
+}
+
 impl TcpLink {
     pub fn new(socket: TcpStream) -> Result<Self> {
         socket.set_nonblocking(true)?;
+        if is_within_host(&socket) {
+            // No network is there to congest, and an algorithm that paces, as BBR does, pays for a timer to each burst.
+            // Every kernel has Reno; where it is not allowed, the default only costs that tenth of the bandwidth.
+            _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+        }
         Ok(Self {
             socket,
             headers: Vec::with_capacity(CAPACITY * (Frame::LEN + COPIED_BYTES)),
