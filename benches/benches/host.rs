@@ -42,6 +42,16 @@ fn progress(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     });
 }
 
+/// The same to each peer in turn, so that the proxy has left it alone since the last time.
+fn progress_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+    let mut peers = rank.peers.iter().zip(&rank.imports).cycle();
+    bencher.iter(|| {
+        let (peer, import) = peers.next().unwrap();
+        import.put(0, &rank.regions[0], 0, 8, 0, Flags::empty()).unwrap();
+        peer.flush(0, TIMEOUT).unwrap();
+    });
+}
+
 /// A list of 8-byte puts from different regions, and its flush.
 fn list_put(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     let element = |src| Element { dst: &rank.imports[0], dst_offset: 0, src, src_offset: 0, bytes: 8 };
@@ -67,8 +77,14 @@ fn import(bencher: &mut Bencher, rank: &Rank, target: &Target) {
 
 type Operation = (&'static str, fn(&mut Bencher, &Rank, &Target));
 
-const OPERATIONS: &[Operation] =
-    &[("post", post), ("progress", progress), ("list put", list_put), ("register", register), ("import", import)];
+const OPERATIONS: &[Operation] = &[
+    ("post", post),
+    ("progress", progress),
+    ("progress in turn", progress_in_turn),
+    ("list put", list_put),
+    ("register", register),
+    ("import", import),
+];
 
 fn main() {
     let criterion = Criterion::default().warm_up_time(Duration::from_millis(500)).sample_size(20);

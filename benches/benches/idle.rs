@@ -18,12 +18,20 @@ fn proxy_times() -> Vec<Duration> {
 }
 
 fn main() {
+    measure(Path::Tcp, 1);
+    measure(Path::Loopback, 256);
+}
+
+fn measure(path: Path, peers: u32) {
     let mut config = Config::default();
-    (config.device, config.mapped, config.loopback) = (Device::Cpu, Mode::No, Mode::No);
+    (config.device, config.mapped, config.peers) = (Device::Cpu, Mode::No, peers);
+    config.loopback = if path == Path::Loopback { Mode::Yes } else { Mode::No };
     let (sender, receiver) = (Context::new(&config).unwrap(), Context::new(&config).unwrap());
-    let (peer, signal) = (sender.connect(&receiver.address()).unwrap(), receiver.alloc(8).unwrap());
-    let remote = peer.import(&signal.key().unwrap()).unwrap();
-    assert_eq!(remote.path(), Path::Tcp);
+    let peers: Vec<_> = (0..peers).map(|_| sender.connect(&receiver.address()).unwrap()).collect();
+    let signal = receiver.alloc(8).unwrap();
+    let remote = peers[peers.len() / 2].import(&signal.key().unwrap()).unwrap();
+    assert_eq!(remote.path(), path);
+    println!("{} connected over {path}", peers.len());
 
     thread::sleep(config.proxy_spin * 10);
     let before = proxy_times();
