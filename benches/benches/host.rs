@@ -52,14 +52,13 @@ fn progress_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     });
 }
 
-/// A list of 8-byte puts from different regions, and its flush.
+/// A list of 8-byte puts from different regions, and the wait for its request.
 fn list_put(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     let element = |src| Element { dst: &rank.imports[0], dst_offset: 0, src, src_offset: 0, bytes: 8 };
     let elements: Vec<_> = rank.regions[..LIST_ELEMENTS].iter().map(element).collect();
     bencher.iter(|| {
         let posted = rank.peers[0].put_list(&elements, ListOptions::default()).unwrap();
-        rank.peers[0].flush(0, TIMEOUT).unwrap();
-        posted
+        posted.request.expect("the sources are lent").wait(TIMEOUT).unwrap();
     });
 }
 
