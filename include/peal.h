@@ -648,7 +648,7 @@ typedef struct peal_list_element_t {
  * function does not allow one, or a number that is none of its enum's, gives PEAL_INVALID_ARGUMENT.
  *
  * Arguments. Outputs come last. Strings end in a zero, and a buffer has the size that is passed with it. No pointer is
- * kept after the call, but for registered memory, and callbacks with their arguments.
+ * kept after the call, but for registered memory and the log callback.
  *
  * Objects. A function that makes one stores it in its last argument, or null on failure. Its peal_*_destroy ends it
  * whatever the status, and ignores null. Objects may be destroyed in any order, each once, while no other thread uses
@@ -858,6 +858,7 @@ peal_status_t peal_connect(const peal_context_t *context,
 /**
  * Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
  * handle and those of its imports go stale. The imports must still be destroyed, before or after.
+ * `PEAL_TIMED_OUT` tells that operations were dropped, being late or still deferred; the connection has ended even so.
  */
 peal_status_t peal_connection_destroy(peal_connection_t *connection);
 

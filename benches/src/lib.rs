@@ -89,7 +89,14 @@ impl Model {
             results: at_home!(results).cast(),
             results_key: local_key,
         };
-        let staging = Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: 0, folding: Word32::new(0) };
+        let staging = Pool {
+            chunks: 0,
+            shelves: null(),
+            returned: null(),
+            words: 0,
+            cap: Word32::new(0),
+            folding: Word32::new(0),
+        };
         let descriptor = |address, key, owner: *const Self, flags| Descriptor {
             address,
             length: REGION_BYTES,

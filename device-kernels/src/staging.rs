@@ -35,8 +35,8 @@ pub struct Pool {
     pub returned: *const Word64,
     /// The length of both bitmaps.
     pub words: u32,
-    /// The most chunks that one peer may hold.
-    pub cap: u32,
+    /// The most chunks that one peer may hold. The host lowers it as peers connect.
+    pub cap: Word32,
     /// Held while folding.
     pub folding: Word32,
 }
@@ -112,7 +112,7 @@ impl Pool {
     pub unsafe fn try_take(&self, credit: &Credit) -> Option<u32> {
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(ticket) = credit.try_take(self.cap) {
+            if let Some(ticket) = credit.try_take(self.cap.load(Order::Relaxed)) {
                 if let Some(chunk) = self.pick(ticket) {
                     return Some(chunk);
                 }

@@ -59,6 +59,7 @@ pub unsafe extern "C" fn peal_connect(
 
 /// Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
 /// handle and those of its imports go stale. The imports must still be destroyed, before or after.
+/// `PEAL_TIMED_OUT` tells that operations were dropped, being late or still deferred; the connection has ended even so.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
     destroy(connection, |connection| if let Held::Own(peer) = connection.0 { peer.disconnect() } else { Ok(()) })

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use subtle::ConstantTimeEq;
 
+use super::errands::log_failure;
 use super::shared::Shared;
 use crate::control::Control;
 use crate::gdr::ShortCopy;
@@ -67,6 +68,9 @@ struct Book {
     ids: Ids,
     /// By their numbers.
     exports: HashMap<u32, Export>,
+    /// The memory of abandoned regions that are finished. On a GPU, freeing waits for running kernels and holds up
+    /// every driver copy meanwhile, so it is left for a call of the application's that has that effect anyway.
+    leftovers: Vec<Arc<Memory>>,
 }
 
 pub(super) struct Exports {
@@ -76,7 +80,8 @@ pub(super) struct Exports {
 
 impl Exports {
     pub fn new(config: &Config) -> Self {
-        let book = Book { ids: Ids::new(config.regions, "PEAL_REGIONS"), exports: HashMap::new() };
+        let ids = Ids::new(config.regions, "PEAL_REGIONS");
+        let book = Book { ids, exports: HashMap::new(), leftovers: Vec::new() };
         Self { book: Mutex::new(book), answered: Condvar::new() }
     }
 
@@ -218,9 +223,18 @@ impl Exports {
         Ok(Some(export.memory))
     }
 
+    /// Frees what abandoned regions have left, and says whether there was any.
+    pub fn free_leftovers(&self) -> bool {
+        let leftovers = std::mem::take(&mut self.book().leftovers);
+        let had_any = !leftovers.is_empty();
+        leftovers.into_iter().for_each(|memory| log_failure(release(Some(memory))));
+        had_any
+    }
+
     /// Empties the record, when the context ends.
     pub fn take_all(&self) -> Vec<Arc<Memory>> {
-        self.book().exports.drain().map(|(_, export)| export.memory).collect()
+        let Book { exports, leftovers, .. } = &mut *self.book();
+        exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
     }
 }
 
@@ -241,7 +255,11 @@ pub(super) fn finish_later(shared: &Arc<Shared>, id: Id) {
 /// While the region is busy it goes to the back of the errands, which revocations and lost peers also need.
 fn finish_when_unused(shared: Arc<Shared>, id: Id) -> Result<()> {
     if let Ok(memory) = shared.exports.take_unused(id, &shared, Duration::ZERO) {
-        return release(memory);
+        if shared.gpu.is_none() {
+            return release(memory);
+        }
+        shared.exports.book().leftovers.extend(memory);
+        return Ok(());
     }
     std::thread::sleep(TURN);
     shared.errands.clone().run(move || finish_when_unused(shared, id));

@@ -1,5 +1,6 @@
 //! Contexts, and the regions, peers and imports that they hold.
 
+mod abort;
 mod dial;
 mod errands;
 mod exports;
@@ -190,18 +191,22 @@ impl Context {
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
     pub fn alloc(&self, bytes: u64) -> Result<Region> {
         let Some(gpu) = self.gpu() else { return self.alloc_host(bytes) };
-        self.adopt(match self.shared().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
-            Some(why) => Block::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why)?,
-            None => Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric)?,
+        self.adopt(|| match self.shared().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
+            Some(why) => Block::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why),
+            None => Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric),
         })
     }
 
     /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.
     pub fn alloc_host(&self, bytes: u64) -> Result<Region> {
-        self.adopt(self.gpu().map_or_else(|| Block::host(bytes), |gpu| Block::pinned(gpu, bytes))?)
+        self.adopt(|| self.gpu().map_or_else(|| Block::host(bytes), |gpu| Block::pinned(gpu, bytes)))
     }
 
-    fn adopt(&self, block: Block) -> Result<Region> {
+    fn adopt(&self, allocate: impl Fn() -> Result<Block>) -> Result<Region> {
+        let block = match allocate() {
+            Err(error) if error.status() == Status::OutOfMemory && self.shared().exports.free_leftovers() => allocate(),
+            block => block,
+        }?;
         Region::new(self, Registration::from_block(self.gpu(), block)?)
     }
 
@@ -216,15 +221,11 @@ impl Context {
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
     }
 
-    /// Ends every wait of this context, running or later, with [`Status::Aborted`], until [`Context::resume_waits`].
-    /// A post that was waiting fails its channel.
-    pub fn abort_waits(&self) -> Result<()> {
-        self.shared().set_aborted(true)
-    }
-
-    /// Lets waits run again.
-    pub fn resume_waits(&self) -> Result<()> {
-        self.shared().set_aborted(false)
+    /// Holds up the proxy while `work` runs, which may post and wait but makes no other call on this context.
+    #[doc(hidden)]
+    pub fn with_proxy_paused(&self, work: impl FnOnce()) {
+        let _engine = self.shared().proxy.engine();
+        work();
     }
 }
 

@@ -57,6 +57,7 @@ impl Peer {
         }?;
         // A loss before this point may have found no queue to fail.
         session.outbound.check()?;
+        shared.share_staging()?;
         let handles = shared.sides.try_map(|side| side.describe_peer(slot))?;
         Ok(Self { session, handles, is_connected: true, context: context.clone() })
     }
@@ -116,6 +117,9 @@ impl Peer {
     /// Gives what has been posted a second to arrive, then makes the peer's handles and its imports' stale. Waits that
     /// involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports are
     /// released too.
+    ///
+    /// [`Status::TimedOut`] tells that operations were dropped: they were still deferred, or had not arrived by then.
+    /// The peer is disconnected all the same. Channels that had failed before are not reported again.
     pub fn disconnect(mut self) -> Result<()> {
         self.end()
     }
@@ -124,9 +128,8 @@ impl Peer {
         if !std::mem::take(&mut self.is_connected) {
             return Ok(());
         }
-        self.session.shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(self.session.slot.index));
-        let lingered = self.session.link.lock().as_ref().map_or(Ok(true), |link| link.wait_until_idle(LINGER));
-        self.session.disconnect().and(lingered.map(drop))
+        let lingered = self.session.linger();
+        self.session.disconnect().and(lingered).map_err(|error| error.during("disconnecting"))
     }
 }
 
@@ -182,6 +185,23 @@ impl Session {
         })?;
         *self.link.lock() = Some(link);
         Ok(())
+    }
+
+    /// Waits for what has been posted to arrive, and fails if some of it will not.
+    fn linger(&self) -> Result<()> {
+        let (shared, peer) = (&self.shared, self.slot.index);
+        let dropped = |what: fmt::Arguments| Err(Error::new(Status::TimedOut, format_args!("{what}; flush first")));
+        if !(shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(peer))
+            && self.link.lock().as_ref().map_or(Ok(true), |link| link.wait_until_idle(LINGER))?)
+        {
+            return dropped(format_args!(
+                "operations to peer {peer} had not arrived after {LINGER:?}, and may be lost"
+            ));
+        }
+        match shared.sides.try_map(|side| side.first_with_backlog(peer))?.iter().flatten().min() {
+            Some(channel) => dropped(format_args!("deferred operations on channel {channel} to peer {peer} are lost")),
+            None => Ok(()),
+        }
     }
 
     /// Fails the channels that the NIC has failed, and records why. No proxy watches them.

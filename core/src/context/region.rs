@@ -1,8 +1,8 @@
 //! Memory that a context has registered.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -31,7 +31,7 @@ const SHORT_READ_BYTES: u64 = 256;
 /// Memory that this rank's operations read and write, and that peers can import.
 ///
 /// Dropping it revokes its key. If an importer still holds it, it is released, and freed if peal allocated it, only
-/// when the last one lets go.
+/// when the last one lets go; on a context with a GPU, only when another region or the context ends after that.
 pub struct Region {
     id: Id,
     secret: u128,
@@ -44,6 +44,17 @@ pub struct Region {
     memory: Option<Arc<Memory>>,
     fds: OnceLock<Vec<Arc<OwnedFd>>>,
     pub(super) context: Context,
+}
+
+/// Peers and other threads may use a region's bytes at any time, which would make a copy that the compiler knows of a
+/// data race. A call that it cannot see into is only machine code, for which each byte is the old value or the new.
+///
+/// # Safety
+/// Both ranges are valid host memory.
+unsafe fn copy_shared(to: u64, from: u64, bytes: u64) {
+    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: the static is initialised, and the ranges are the caller's promise.
+    unsafe { (&raw const MOVE).read_volatile()(to as _, from as _, bytes as usize) };
 }
 
 fn select_short_copy(shared: &Shared, registration: &Registration) -> Result<Option<ShortCopy>> {
@@ -167,14 +178,16 @@ impl Region {
         Ok(self.start.for_poster(false) + offset)
     }
 
-    /// Copies bytes into the region, whatever its memory. Running kernels are not waited for.
+    /// Copies bytes into the region, whatever its memory. Running kernels are not waited for: a byte that something
+    /// else writes meanwhile ends up with either value.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let here = self.locate(offset, bytes.len())?;
         // SAFETY: one end is checked, and the other is the caller's slice.
         unsafe { self.copy_in(here, bytes.as_ptr() as u64, bytes.len() as u64) }
     }
 
-    /// Copies bytes out of the region, whatever its memory. Running kernels are not waited for.
+    /// Copies bytes out of the region, whatever its memory. Running kernels are not waited for: a byte that something
+    /// else writes meanwhile is read as its old value or its new.
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let here = self.locate(offset, bytes.len())?;
         // SAFETY: one end is checked, and the other is the caller's slice.
@@ -216,7 +229,7 @@ impl Region {
         unsafe {
             match self.context.gpu().filter(|_| self.start.cpu == 0) {
                 Some(gpu) => return gpu.copy(to, from, bytes),
-                None => (to as *mut u8).copy_from(from as *const u8, bytes as usize),
+                None => copy_shared(to, from, bytes),
             }
         }
         Ok(())
@@ -266,7 +279,7 @@ impl Region {
             let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
             match () {
                 () if compare.holds(seen, value) => return Ok(seen),
-                () if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                () if shared.abort.is_on() => return Err(Status::Aborted.into()),
                 () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
                 () => shared.proxy.idle(waited_ns),
             }
@@ -287,6 +300,7 @@ impl Region {
         let memory = revoked.and_then(|()| shared.exports.withdraw(self.id, shared));
         let memory = memory.map_err(|error| error.during("deregistering a region"))?;
         (self.memory, self.fds) = (None, OnceLock::new());
+        shared.exports.free_leftovers();
         exports::release(memory).map_err(|error| error.during("releasing a region's memory"))
     }
 }
@@ -296,6 +310,7 @@ impl Drop for Region {
         let Err(error) = self.deregister() else { return };
         log::log!(if error.status() == Status::Busy { log::Level::Debug } else { log::Level::Error }, "{error}");
         let shared = self.context.shared();
+        shared.exports.free_leftovers();
         if self.memory.take().is_some() && shared.exports.abandon(self.id) {
             exports::finish_later(shared, self.id);
         }

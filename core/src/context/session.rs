@@ -205,6 +205,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         let shared = &self.shared;
         shared.sessions.lock().remove(&self.outbound.id());
+        log_failure(shared.share_staging());
         // Other sessions with that process keep its cache, but only this one would hear of these revocations.
         for known in self.ledger.lock().regions.values() {
             log_failure(shared.mapper.evict(&known.key).map(drop));

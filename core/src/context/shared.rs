@@ -1,9 +1,9 @@
 //! What a context's objects and threads all use.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use super::abort::Abort;
 use super::errands::Errands;
 use super::exports::Exports;
 use super::rdma::Rdma;
@@ -78,7 +78,9 @@ pub(super) struct Shared {
     pub requests: Requests,
     /// By the number of their control connection.
     pub sessions: Mutex<HashMap<u64, Weak<Session>>>,
-    pub aborted: AtomicBool,
+    pub abort: Abort,
+    /// The chunks of staging that posters were last told a peer may hold.
+    staging_share: Mutex<u32>,
 }
 
 impl Shared {
@@ -115,6 +117,7 @@ impl Shared {
             first_index,
             mapper: Mapper::new(identity, gpu.clone(), cache_limits(config)),
             rdma: Rdma::open(verbs, config, gpu.as_ref(), &sides)?,
+            staging_share: Mutex::new(sides.host.staging_share(0)),
             gpu,
             proxy,
             sides,
@@ -127,7 +130,7 @@ impl Shared {
             requests: Requests::new(config.requests),
             slots: Slots::new(config.peers),
             sessions: Mutex::new(HashMap::new()),
-            aborted: AtomicBool::new(false),
+            abort: Abort::new(),
         })
     }
 
@@ -142,9 +145,15 @@ impl Shared {
         self.exports.check_nic_reaches_all().map(|()| rdma)
     }
 
-    pub fn set_aborted(&self, aborted: bool) -> Result<()> {
-        self.aborted.store(aborted, Ordering::Relaxed);
-        self.sides.try_each(|side| side.set_aborted(aborted))
+    /// Divides the staging among the sessions that there are now.
+    pub fn share_staging(&self) -> Result<()> {
+        let mut told = self.staging_share.lock();
+        let share = self.sides.host.staging_share(self.sessions.lock().len());
+        if share != *told {
+            self.sides.try_each(|side| side.set_staging_share(share))?;
+            *told = share;
+        }
+        Ok(())
     }
 
     /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what

@@ -1,6 +1,6 @@
 //! Peer slots, and when a used one is safe to give to another peer.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 
 use super::meeting::Neighbour;
@@ -24,13 +24,20 @@ pub(super) struct Slots {
     free: Mutex<Ids>,
     retired: Mutex<Vec<Retired>>,
     /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
-    recycling: Mutex<()>,
+    recycling: Mutex<Option<Outlasting>>,
+}
+
+/// A wait for the kernels that ran when it began. One that is overdue is taken up again by the next connect.
+struct Outlasting {
+    /// How many slots had been retired by then.
+    count: usize,
+    ended: Receiver<Result<()>>,
 }
 
 impl Slots {
     pub fn new(capacity: u32) -> Self {
         let free = Mutex::new(Ids::new(capacity, "PEAL_PEERS"));
-        Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(()) }
+        Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) }
     }
 
     pub fn retire(&self, retired: Retired) {
@@ -40,13 +47,23 @@ impl Slots {
     /// A slot that no poster can write. Used ones are taken only when there is no other, and only once every kernel
     /// that ran when they were retired has ended.
     pub fn take(&self, shared: &Shared) -> Result<Id> {
-        let _recycling = self.recycling.lock();
+        let mut recycling = self.recycling.lock();
         let taken = self.free.lock().take();
         let count = self.retired.lock().len();
         if taken.is_ok() || count == 0 {
             return taken.map_err(|error| error.during("the context's peers"));
         }
-        outlast_kernels(shared)?;
+        let Outlasting { count, ended } = recycling.take().map_or_else(|| outlast_kernels(shared, count), Ok)?;
+        match ended.recv_timeout(shared.config.connect_timeout) {
+            Ok(outcome) => outcome?,
+            Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),
+            Err(RecvTimeoutError::Timeout) => {
+                *recycling = Some(Outlasting { count, ended });
+                let why = "the only free queues are a former peer's, and a kernel that may still write them is \
+                           running; let it end, or raise PEAL_PEERS";
+                return Err(Error::new(Status::Busy, why));
+            }
+        }
         let retired: Vec<_> = self.retired.lock().drain(..count).collect();
         for Retired { id, remains, neighbour, .. } in retired {
             // SAFETY: the kernels have ended, and host threads post only through a live peer.
@@ -59,13 +76,13 @@ impl Slots {
 }
 
 /// The driver's wait has no deadline, so a thread of its own makes it.
-fn outlast_kernels(shared: &Shared) -> Result<()> {
-    let Some(gpu) = shared.gpu.clone() else { return Ok(()) };
+fn outlast_kernels(shared: &Shared, count: usize) -> Result<Outlasting> {
     let (sender, ended) = mpsc::channel();
-    thread::Builder::new().name("peal-sync".into()).spawn(move || sender.send(gpu.synchronize()))?;
-    ended.recv_timeout(shared.config.connect_timeout).unwrap_or_else(|_: RecvTimeoutError| {
-        let why = "the only free queues are a former peer's, and a kernel that may still write them is running; \
-                   let it end, or raise PEAL_PEERS";
-        Err(Error::new(Status::Busy, why))
-    })
+    match shared.gpu.clone() {
+        Some(gpu) => {
+            _ = thread::Builder::new().name("peal-sync".into()).spawn(move || sender.send(gpu.synchronize()))?
+        }
+        None => _ = sender.send(Ok(())),
+    }
+    Ok(Outlasting { count, ended })
 }

@@ -23,8 +23,10 @@ use crate::cuda::Gpu;
 use crate::memory::{Block, page_size};
 use crate::{Config, Result};
 
-/// A peer may hold one part in this many of a pool.
-pub(crate) const PEER_SHARE: u32 = 4;
+/// The most that one of `peers` may hold of a pool. If they all stall, a share is left for one more.
+pub(crate) fn peer_share(pool: usize, peers: usize) -> usize {
+    (pool / (peers + 1).max(4)).max(1)
+}
 
 /// The three tables of descriptors.
 #[derive(Clone, Copy, Debug)]
@@ -76,7 +78,7 @@ impl Side {
                 shelves: self.near.shelves.ptr(near, 0_u32),
                 returned: self.far.returned_chunks.ptr(far, 0_u32),
                 words: self.staging_words,
-                cap: self.staging_words * CHUNKS_PER_WORD / PEER_SHARE,
+                cap: Word32::new(self.staging_share(0)),
                 folding: Word32::new(0),
             },
         };
@@ -125,9 +127,24 @@ impl Side {
         Ok(())
     }
 
+    /// The address of the 32-bit word that ends every wait while it is not 0.
+    pub fn aborted_word(&self) -> u64 {
+        self.near.rank.at(self.near_block.addr(), 0_u32) + Rank::ABORTED_OFFSET as u64
+    }
+
     /// Makes every wait end at once, or lets them run again.
     pub fn set_aborted(&self, aborted: bool) -> Result<()> {
-        self.store(self.near.rank.at(self.near_block.addr(), 0_u32) + Rank::ABORTED_OFFSET as u64, &[aborted.into()])
+        self.store(self.aborted_word(), &[aborted.into()])
+    }
+
+    /// The most chunks of staging that one of so many peers may hold.
+    pub fn staging_share(&self, peers: usize) -> u32 {
+        peer_share((self.staging_words * CHUNKS_PER_WORD) as usize, peers) as u32
+    }
+
+    /// Sets the most chunks that a peer may hold. One that has more keeps them.
+    pub fn set_staging_share(&self, chunks: u32) -> Result<()> {
+        self.store(self.near.rank.at(self.near_block.addr(), 0_u32) + offset_of!(Rank, staging.cap) as u64, &[chunks])
     }
 
     fn descriptor(&self, table: Table, id: Id) -> u64 {

@@ -155,7 +155,18 @@ impl Side {
         Ok((0..).zip(self.failures(peer)?).find_map(|(channel, failure)| Some((channel, failure?))))
     }
 
+    /// The first of a peer's sound channels with requests that no doorbell has announced.
+    pub fn first_with_backlog(&self, peer: u32) -> Result<Option<u32>> {
+        let backlogs = self.inspect(peer, |queue| queue.failure().is_none() && queue.has_backlog())?;
+        Ok((0..).zip(backlogs).find_map(|(channel, has_backlog)| has_backlog.then_some(channel)))
+    }
+
     fn failures(&self, peer: u32) -> Result<Vec<Option<Status>>> {
+        self.inspect(peer, Queue::failure)
+    }
+
+    /// `read` may be given copies, so it must follow none of a queue's pointers.
+    fn inspect<T>(&self, peer: u32, read: fn(&Queue) -> T) -> Result<Vec<T>> {
         let (channels, first) = (self.mint.channels as usize, self.queue(peer, 0));
         let mut copy = Vec::<Queue>::with_capacity(channels);
         let queues = match &self.gpu {
@@ -168,7 +179,7 @@ impl Side {
             // SAFETY: the queues are open, and in host memory.
             None => unsafe { std::slice::from_raw_parts(first, channels) },
         };
-        Ok(queues.iter().map(Queue::failure).collect())
+        Ok(queues.iter().map(read).collect())
     }
 }
 

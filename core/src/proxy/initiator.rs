@@ -181,6 +181,15 @@ impl Initiator {
         self.flights.get_mut(index)
     }
 
+    /// Whether an unanswered frame before the `end`th needs a reply of its own. Those of a failed channel get none.
+    fn passes_over_an_answer(&self, end: u64) -> bool {
+        let first = self.flights.partition_point(|flight| flight.upto <= self.answered);
+        self.flights.range(first..).take_while(|flight| flight.upto < end).any(|flight| {
+            matches!(flight.hold, Hold::Landing(..) | Hold::Cell(_))
+                && !self.channels[usize::from(flight.channel)].has_failed
+        })
+    }
+
     /// Returns whether it took any of a get's data.
     fn take_replies(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
         let mut took_data = false;
@@ -201,6 +210,9 @@ impl Initiator {
             if upto <= self.answered || upto > self.sent {
                 return Err(out_of_turn(&frame));
             }
+            if self.passes_over_an_answer(upto + u64::from(frame.kind == Kind::Done)) {
+                return Err(Error::new(Status::PeerLost, "the peer passed over a get or an atomic without its answer"));
+            }
             let awaited = self.flight_ending_at(upto).map(|flight| (usize::from(flight.channel), flight.hold));
             match (frame.kind, awaited) {
                 (Kind::Done, _) => {}
@@ -211,7 +223,10 @@ impl Initiator {
                 (Kind::Old, Some((channel, Hold::Cell(cell)))) => {
                     self.channels[channel].end.set_result(cell, frame.value)
                 }
-                (Kind::Refused, _) if usize::from(frame.channel) < self.channels.len() => {
+                (Kind::Refused, _)
+                    if usize::from(frame.channel) < self.channels.len()
+                        && awaited.is_none_or(|(channel, _)| channel == usize::from(frame.channel)) =>
+                {
                     let why = "the target refused a request: its region is gone, or does not hold that range";
                     self.fail(frame.channel.into(), Syndrome::REMOTE_ACCESS, why);
                 }

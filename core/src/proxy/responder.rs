@@ -50,7 +50,7 @@ impl Responder {
             covered: 0,
             replies: VecDeque::with_capacity(REPLIES),
             replies_sent: 0,
-            lent: VecDeque::with_capacity(target.replies.cap),
+            lent: VecDeque::with_capacity(target.replies.count),
             buffers_held: 0,
         }
     }

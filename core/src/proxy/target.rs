@@ -12,7 +12,7 @@ use super::link::{Link, Sink};
 use super::regions::{Place, Regions};
 use crate::Result;
 use crate::memory::Block;
-use crate::plane::PEER_SHARE;
+use crate::plane::peer_share;
 use crate::wire::frame::MAX_GET_BYTES;
 
 /// A reply lies as far past a 16-byte boundary as its source does.
@@ -29,6 +29,7 @@ pub(super) struct Incoming {
 pub(super) struct ReplyBuffers {
     _block: Block,
     free: Vec<u64>,
+    pub count: usize,
     /// The most that one session may hold.
     pub cap: usize,
 }
@@ -39,7 +40,11 @@ impl ReplyBuffers {
         let count = bytes / MAX_GET_BYTES;
         let block = allocate(count * REPLY_STRIDE)?;
         let free = (0..count).rev().map(|index| block.addr() + index * REPLY_STRIDE).collect();
-        Ok(Self { _block: block, free, cap: count as usize / PEER_SHARE as usize })
+        Ok(Self { _block: block, free, count: count as usize, cap: 0 })
+    }
+
+    pub fn share_among(&mut self, sessions: usize) {
+        self.cap = peer_share(self.count, sessions);
     }
 
     pub fn take(&mut self) -> Option<u64> {

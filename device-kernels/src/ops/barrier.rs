@@ -5,6 +5,10 @@ use crate::sys::{self, Order, Word64};
 use crate::wait::wait;
 use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
 
+/// The host marks a lost peer's queues by a driver copy, which may have to wait for this very kernel. So one poll in
+/// this many also reads their completion entries, which is slow.
+const POLLS_PER_LISTEN: u32 = 64;
+
 #[inline(always)]
 unsafe fn member(roster: &Roster, rank: u32) -> &Member {
     // SAFETY: the caller passes a rank of the group, whose members follow the roster.
@@ -13,7 +17,7 @@ unsafe fn member(roster: &Roster, rank: u32) -> &Member {
 
 /// The outcome for one rank, once there is one.
 #[inline(always)]
-unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64) -> Result<bool, Status> {
+unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64, listens: bool) -> Result<bool, Status> {
     // SAFETY: the roster's handles are its context's; `check_word` and `check_live` find them live.
     unsafe {
         let (peer, offset) = (member(roster, rank).peer, u64::from(rank) * 8);
@@ -22,7 +26,7 @@ unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64) -> Result<bool, 
         peer.check_live().and(arrivals.check_word(offset))?;
         let queue = peer.queue(0);
         // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
-        let failure = queue.check_after_acquire();
+        let failure = queue.check_after_acquire(listens);
         let arrival = &*(arrivals.span(offset).address as *const Word64);
         // Pairs with the fence before that rank's signal.
         if arrival.load(Order::SysAcquire) >= barrier { Ok(true) } else { failure.map(|()| false) }
@@ -60,6 +64,7 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
 
         // Each poll looks at every rank that is still missing, so a lost one is noticed behind a slow one.
         next = 0;
+        let mut polls = 0;
         wait(
             team,
             rank,
@@ -67,9 +72,10 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
             deadline.saturating_sub(sys::now_ns()),
             #[inline(always)]
             || {
+                polls = (polls + 1) % POLLS_PER_LISTEN;
                 let mut other = next;
                 while other < roster.size {
-                    match has_arrived(roster, other, barrier) {
+                    match has_arrived(roster, other, barrier, polls == 0) {
                         Ok(arrived) => next += u32::from(arrived && other == next),
                         Err(status) => return Some(status),
                     }

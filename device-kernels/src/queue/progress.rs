@@ -45,9 +45,12 @@ impl Queue {
         Progress(self.progress.load(Order::Relaxed)).check()
     }
 
-    /// The same, with later reads ordered after it.
+    /// The same, with later reads ordered after it. With `listens`, it first reads what the consumer has to say.
     #[inline(always)]
-    pub(crate) fn check_after_acquire(&self) -> Result<(), Status> {
+    pub(crate) fn check_after_acquire(&self, listens: bool) -> Result<(), Status> {
+        if listens {
+            self.read_completion(self.progress());
+        }
         self.progress().check()
     }
 

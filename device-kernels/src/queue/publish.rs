@@ -48,7 +48,7 @@ impl Queue {
 
     /// Whether any reserved slot has yet to be rung.
     #[inline(always)]
-    pub(crate) fn has_backlog(&self) -> bool {
+    pub fn has_backlog(&self) -> bool {
         State(self.state.load(Order::Relaxed)).backlog() != 0
     }
 }

@@ -40,7 +40,8 @@ impl Shape {
 
 /// A rank with no inbox and no staging.
 pub fn rank(timeout_ns: u64) -> Rank {
-    let staging = Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: 0, folding: Word32::new(0) };
+    let staging =
+        Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: Word32::new(0), folding: Word32::new(0) };
     Rank { timeout_ns, inbox: null(), aborted: Word32::new(0), idle_hook: None, idle_argument: null(), staging }
 }
 

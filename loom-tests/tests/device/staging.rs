@@ -14,6 +14,7 @@ const STAGING: &str = "device-kernels/src/staging.rs";
 
 struct Staging {
     pool: Pool,
+    cap: u32,
     credit: Credit,
     returned: Rc<([Word64; 1], Word32)>,
     chunks: Vec<Rc<Watched>>,
@@ -30,7 +31,14 @@ impl Staging {
         let returned = Rc::new(([Word64::new(0)], count()));
         let empty = rig::rank(0).staging;
         Rc::new(Self {
-            pool: Pool { shelves: Rc::as_ptr(&shelf), returned: returned.0.as_ptr(), words: 1, cap, ..empty },
+            pool: Pool {
+                shelves: Rc::as_ptr(&shelf),
+                returned: returned.0.as_ptr(),
+                words: 1,
+                cap: Word32::new(cap),
+                ..empty
+            },
+            cap,
             credit: Credit { taken: count(), known_returned: count(), polling: Word32::new(0), returned: &returned.1 },
             returned,
             chunks: (0..chunks).map(|_| Watched::new()).collect(),
@@ -43,7 +51,7 @@ impl Staging {
         // SAFETY: `self` owns all that the pool and the credit point to.
         let chunk = unsafe { self.pool.try_take(&self.credit) }?;
         assert_eq!(self.held.replace(self.held.get() | 1 << chunk) & 1 << chunk, 0, "handed out twice");
-        assert!(self.held.get().count_ones() <= self.pool.cap, "over the cap");
+        assert!(self.held.get().count_ones() <= self.cap, "over the cap");
         self.chunks[chunk as usize].write(7);
         Some(chunk)
     }
@@ -75,7 +83,7 @@ impl Staging {
     /// Takes all that is left, and finds it to be exactly what the cap and the pool allow.
     fn assert_nothing_leaked(&self) {
         loom::skip_branch();
-        while self.held.get().count_ones() < self.pool.cap.min(self.chunks.len() as u32) {
+        while self.held.get().count_ones() < self.cap.min(self.chunks.len() as u32) {
             self.take();
         }
         (0..3).for_each(|_| assert_eq!(self.try_take(), None));

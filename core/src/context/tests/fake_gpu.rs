@@ -11,14 +11,14 @@ use crate::wire::key::Key;
 use crate::wire::share::{Handles, Share};
 use crate::{ALL_CHANNELS, Compare, Region, SignalOp, Status};
 
-fn process() -> (Machine, Arc<Process>) {
+pub(super) fn process() -> (Machine, Arc<Process>) {
     let machine = Machine::new(Hardware::default());
     let process = machine.process();
     process.define_library_kernels();
     (machine, process)
 }
 
-fn on_gpu(path: Path, process: &Arc<Process>) -> crate::Result<Context> {
+pub(super) fn on_gpu(path: Path, process: &Arc<Process>) -> crate::Result<Context> {
     Context::with_driver(&Config { device: Device::Gpu(0), gdrcopy: Mode::No, ..config(path) }, process.clone())
 }
 
@@ -138,6 +138,7 @@ fn a_ring_is_not_reused_while_a_kernel_may_write_it() {
     assert!(refused.status() == Status::Busy && refused.to_string().contains("PEAL_PEERS"), "{refused}");
     is_running.store(false, Ordering::Release);
     a.connect(&b.address()).unwrap();
+    assert_eq!(process.count("cuCtxSynchronize"), 1, "each try left a thread of its own waiting");
 }
 
 #[test]

@@ -180,3 +180,26 @@ fn a_group_that_spans_hosts_listens_for_them_even_with_only_ipv6_between() {
         });
     });
 }
+
+#[test]
+fn a_barrier_hears_of_a_lost_rank_while_the_errands_are_held_up() {
+    let done = Barrier::new(2);
+    let outcomes = launch(&vec![config(Path::Loopback); 2], |context, group| {
+        let (group, (hold, held)) = (group.unwrap(), std::sync::mpsc::channel::<()>());
+        if group.rank() == 1 {
+            done.wait();
+            return None;
+        }
+        context.shared().errands.run(move || held.recv().or(Ok(())));
+        let outcome = std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| group.barrier(PATIENCE));
+            std::thread::sleep(Duration::from_millis(50));
+            group.peers()[1].faults().unwrap().cut();
+            waiting.join().unwrap()
+        });
+        drop(hold);
+        done.wait();
+        Some(outcome.unwrap_err().status())
+    });
+    assert_eq!(outcomes[0], Some(Status::PeerLost));
+}

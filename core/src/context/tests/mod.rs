@@ -10,6 +10,7 @@ mod mlx5;
 mod quiet;
 mod random_frames;
 mod requests;
+mod stalls;
 mod strangers;
 mod streams;
 mod verbs;

@@ -149,3 +149,37 @@ fn the_text_in_a_peers_key_is_escaped() {
     let remote = peer.import(&key.encode()).unwrap();
     assert!(remote.why_not_mapped().unwrap().ends_with(r#"\"}\npeal ERROR: \x1b[2J"#), "{:?}", remote.why_not_mapped());
 }
+
+#[test]
+fn a_reply_that_passes_over_a_get_loses_the_peer() {
+    let (context, identity) = (Context::new(&config(Path::Tcp)).unwrap(), Identity::new_context().unwrap());
+    let landing = context.alloc(64).unwrap();
+    let key = Key { owner: identity, ..Key::decode(&landing.key().unwrap()).unwrap() };
+    let refused_elsewhere = Frame { channel: 1, ..Frame::reply(Kind::Refused, 1) };
+    for answer in [Frame::reply(Kind::Done, 1), Frame::reply(Kind::Done, 2), refused_elsewhere] {
+        let handler = Arc::new(Impostor::default());
+        let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
+        let peer = context.connect(&impostor.address().to_bytes()).unwrap();
+        let remote = peer.import(&key.encode()).unwrap();
+        remote.get(0, &landing, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
+        let mut stream = handler.0.wait();
+        stream.set_nonblocking(false).and_then(|()| stream.read_exact(&mut [0; 2 * Frame::LEN])).unwrap();
+        stream.write_all(&answer.encode()).unwrap();
+        assert_eq!(peer.flush(0, PATIENCE).unwrap_err().status(), Status::PeerLost, "{answer:?}");
+    }
+}
+
+#[test]
+fn many_peers_that_never_read_leave_reply_buffers_for_another() {
+    let (a, b) = (pair(Path::Tcp).0, Context::new(&Config { peers: 8, ..config(Path::Tcp) }).unwrap());
+    let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
+    let (remote, key) = (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
+    let get = Frame { kind: Kind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
+    let mut stalled = [(); 5].map(|()| raw_session(&a, &b));
+    stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, key.secret).unwrap()));
+    stalled.iter_mut().for_each(|(_, stream)| stream.write_all(&get.encode().repeat(1000)).unwrap());
+    for round in 0..20 {
+        std::thread::sleep(Duration::from_millis(10));
+        assert_eq!(remote.fetch_add(0, 1, 0), Ok(round));
+    }
+}

@@ -1,0 +1,136 @@
+//! What goes on while peers are stalled, or while a running kernel holds up the driver.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::thread;
+
+use super::fake_gpu::{on_gpu, process};
+use super::*;
+use crate::cuda::Code;
+use crate::{Compare, Status};
+
+#[test]
+fn disconnecting_tells_of_operations_that_it_drops() {
+    let (a, b) = pair(Path::Loopback);
+    let region = b.alloc(8).unwrap();
+    let disconnect_after = |flags, is_paused| {
+        let peer = a.connect(&b.address()).unwrap();
+        if is_paused {
+            peer.faults().unwrap().pause();
+        }
+        peer.import(&region.key().unwrap()).unwrap().signal_add(0, 1, 1, flags).unwrap();
+        peer.disconnect()
+    };
+    for (flags, is_paused, words) in [(PROMPT, true, "had not arrived"), (Flags::DEFER, false, "on channel 1")] {
+        let error = disconnect_after(flags, is_paused).unwrap_err();
+        assert!(error.status() == Status::TimedOut && error.to_string().contains(words), "{error}");
+    }
+    assert_eq!((disconnect_after(PROMPT, false), region.signal_read(0)), (Ok(()), Ok(1)));
+}
+
+#[test]
+fn many_stalled_peers_leave_staging_for_another() {
+    const LEN: u64 = 1 << 20;
+    let (_machine, process) = process();
+    let roomy = Config { peers: 8, ..config(Path::Loopback) };
+    let a = Context::with_driver(&Config { device: Device::Gpu(0), gdrcopy: Mode::No, ..roomy.clone() }, process);
+    let (a, b) = (a.unwrap(), Context::new(&roomy).unwrap());
+    let (source, target) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap());
+    let connect = || {
+        let peer = a.connect(&b.address()).unwrap();
+        (peer.import(&target.key().unwrap()).unwrap(), peer)
+    };
+    let stalled = [(); 6].map(|()| connect());
+    // Aborting makes each put give up when it would wait, with all the staging that it could get.
+    a.abort_waits().unwrap();
+    for (remote, peer) in &stalled {
+        peer.faults().unwrap().pause();
+        assert_eq!(remote.put(0, &source, 0, LEN, 0, PROMPT).unwrap_err().status(), Status::Aborted);
+    }
+    a.resume_waits().unwrap();
+    source.write(LEN - 8, &[7; 8]).unwrap();
+    let (remote, peer) = connect();
+    remote.put(0, &source, 0, LEN, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
+    assert_eq!(target.signal_read(LEN - 8), Ok(u64::from_ne_bytes([7; 8])));
+    stalled.iter().for_each(|(_, peer)| peer.faults().unwrap().cut());
+}
+
+#[test]
+fn an_abort_reaches_the_gpu_while_no_copy_can() {
+    let (_machine, process) = process();
+    let context = on_gpu(Path::Loopback, &process).unwrap();
+    // SAFETY: the fake's device memory is the host's, and the context keeps the word.
+    let word = unsafe { AtomicU32::from_ptr(context.shared().sides.for_kernels().aborted_word() as _) };
+    let is_blocked = Arc::new(AtomicBool::new(true));
+    let gate = is_blocked.clone();
+    process.on_call("cuMemcpyAsync", move || eventually(|| !gate.load(Ordering::Acquire)));
+    thread::scope(|scope| {
+        scope.spawn(|| context.abort_waits().unwrap());
+        eventually(|| word.load(Ordering::Relaxed) == 1);
+        is_blocked.store(false, Ordering::Release);
+    });
+    for _ in 0..20 {
+        context.abort_waits().and_then(|()| context.resume_waits()).unwrap();
+        eventually(|| context.shared().proxy.engine().is_inbox_drained());
+        assert_eq!(word.load(Ordering::Relaxed), 0, "an abort landed after its resume");
+    }
+}
+
+#[test]
+fn a_dropped_region_is_not_freed_behind_a_running_kernel() {
+    let (machine, process) = process();
+    let config = Config { device: Device::Gpu(0), gdrcopy: Mode::No, regions: 1, ..config(Path::Loopback) };
+    let (a, b) = (pair(Path::Loopback).0, Context::with_driver(&config, process.clone()).unwrap());
+    let (peer, empty) = (a.connect(&b.address()).unwrap(), machine.bytes_in_use());
+    let (region, plain) = (b.alloc(4 << 20).unwrap(), process.malloc(0, 8));
+    let remote = peer.import(&region.key().unwrap()).unwrap();
+    drop(region);
+    process.set_kernel_running(true);
+    drop(remote);
+    let mut successor = None;
+    // SAFETY: the allocation outlives the region.
+    eventually(|| unsafe { b.register(plain.addr as *mut u8, 8) }.map(|region| successor = Some(region)).is_ok());
+    process.set_kernel_running(false);
+    assert!(machine.bytes_in_use() > empty + (4 << 20));
+    drop((successor, plain));
+    assert_eq!((machine.bytes_in_use(), machine.violations()), (empty, vec![]));
+}
+
+#[test]
+fn a_dropped_regions_memory_is_freed_when_an_allocation_needs_it() {
+    let (machine, process) = process();
+    let (a, b) = (pair(Path::Loopback).0, on_gpu(Path::Loopback, &process).unwrap());
+    let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(4 << 20).unwrap());
+    let (remote, with_one) = (peer.import(&region.key().unwrap()).unwrap(), machine.bytes_in_use());
+    drop((region, remote));
+    let mut successor = None;
+    eventually(|| {
+        process.fail("cuMemAlloc", 1, Code::OUT_OF_MEMORY);
+        b.alloc(4 << 20).map(|region| successor = Some(region)).is_ok()
+    });
+    assert_eq!(machine.bytes_in_use(), with_one);
+}
+
+#[test]
+fn a_region_may_be_read_and_written_while_a_peer_writes_it() {
+    const LEN: usize = 4096;
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let (source, target, done) = (a.alloc(LEN as u64).unwrap(), b.alloc(LEN as u64).unwrap(), b.alloc(8).unwrap());
+        let peer = a.connect(&b.address()).unwrap();
+        let [to, to_done] = [&target, &done].map(|region| peer.import(&region.key().unwrap()).unwrap());
+        source.write(0, &[0x0f; LEN]).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..200).for_each(|_| to.put(0, &source, 0, LEN as u64, 0, PROMPT).unwrap());
+                to_done.signal_add(0, 1, 0, PROMPT).unwrap();
+            });
+            eventually(|| {
+                let mut seen = [0; LEN];
+                target.write(0, &[0xf0; LEN]).and_then(|()| target.read(0, &mut seen)).unwrap();
+                assert!(seen.iter().all(|byte| [0x0f, 0xf0].contains(byte)));
+                done.wait_signal(0, Compare::Ne, 0, Duration::ZERO).is_ok()
+            });
+        });
+    }
+}
