@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use peal::Path;
+use peal::{Path, Status};
 
 use crate::protocol::Command;
 use crate::rank::Rank;
@@ -170,6 +170,11 @@ impl Fixture {
         }
     }
 
+    /// The status of a refused request that others follow. Theirs may overwrite it in an `mlx5` queue's one entry.
+    pub fn buried_refusal(&self) -> Status {
+        if self.setup.queued == Path::Mlx5 { Status::ChannelFailed } else { Status::RemoteAccess }
+    }
+
     pub fn rank(&self) -> Rank<'_> {
         self.rank_with(&[])
     }
@@ -217,6 +222,11 @@ impl Fixture {
         Rank { fixture: self, site, context, address, on_gpu }
     }
 
+    /// Cuts the cable between the two namespaces, or mends it.
+    pub fn set_cable_cut(&self, is_cut: bool) {
+        ip(&self.sites.borrow()[0], if is_cut { "link set dev near down" } else { "link set dev near up" });
+    }
+
     fn site(&self) -> Rc<Site> {
         let mut sites = self.sites.borrow_mut();
         let site = match (self.setup.placement, &sites[..]) {
@@ -229,10 +239,17 @@ impl Fixture {
     }
 }
 
+fn enter(site: &Site) -> String {
+    format!("nsenter --target {} --user --net --preserve-credentials", site.id())
+}
+
+fn ip(site: &Site, arguments: &str) {
+    run(&format!("{} ip {arguments}", enter(site))).unwrap();
+}
+
 /// The first worker makes a user namespace and a network; the second another network in it, joined to the first by a
 /// veth pair; and the rest join the second.
 fn site_in_namespace(others: &[Rc<Site>]) -> Site {
-    let enter = |site: &Site| format!("nsenter --target {} --user --net --preserve-credentials", site.id());
     let under = match others {
         [] => "unshare --user --map-root-user --net".to_owned(),
         [first] => format!("{} unshare --net", enter(first)),
@@ -242,7 +259,6 @@ fn site_in_namespace(others: &[Rc<Site>]) -> Site {
     // Any answer shows that the namespaces are made.
     site.deadline.set(Instant::now() + Duration::from_secs(60));
     site.call::<u64>(Command::CountAllocations);
-    let ip = |site: &Site, arguments: &str| run(&format!("{} ip {arguments}", enter(site))).unwrap();
     match others {
         [] => ip(&site, "link add name near type veth peer name far"),
         [first] => ip(first, &format!("link set dev far netns {}", site.id())),

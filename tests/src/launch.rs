@@ -43,6 +43,21 @@ impl<'a> Rank<'a> {
         self.start_teams(teams(level, 1), |_, program| write(program))
     }
 
+    /// Queues puts with signals, and waits, on the rank's stream.
+    #[track_caller]
+    pub fn enqueue(&self, write: impl FnOnce(&mut Program)) {
+        let mut program = Program { lines: Vec::new(), patience: self.fixture.patience() };
+        write(&mut program);
+        let steps = program.lines.iter().map(|line| line.step).collect();
+        self.site.call(Command::Enqueue { context: self.context, steps })
+    }
+
+    /// Waits for the rank's stream, and takes its failure.
+    #[track_caller]
+    pub fn drain(&self) -> Result<(), Status> {
+        self.site.try_call(Command::Drain { context: self.context }).map_err(|refusal| refusal.status())
+    }
+
     /// Runs one team to its end.
     #[track_caller]
     pub fn run(&self, level: Level, write: impl FnMut(&mut Program)) {

@@ -163,6 +163,11 @@ impl Program {
     }
 
     #[track_caller]
+    pub fn barrier(&mut self, group: RawHandle) -> &mut Line {
+        self.add_wait(Op::Barrier, Step { remote: Place { handle: group, ..Place::default() }, ..Step::default() })
+    }
+
+    #[track_caller]
     pub fn wait_until(&mut self, local: Place, compare: Compare, value: impl Into<Series>) -> &mut Line {
         self.add_wait(Op::Wait, Step { local, mode: compare as u32, value: value.into(), ..Step::default() })
     }

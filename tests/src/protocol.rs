@@ -23,6 +23,21 @@ pub enum Command {
         context: u32,
         address: Vec<u8>,
     },
+    /// Starts to form a group, which [`Command::Gather`] then drives.
+    StartGroup {
+        context: u32,
+        rank: u32,
+        size: u32,
+    },
+    /// [`Gathering`]: ends the context's last all-gather with these bytes, if it is in one.
+    Gather {
+        context: u32,
+        all: Option<Vec<u8>>,
+    },
+    PauseProxy {
+        context: u32,
+        paused: bool,
+    },
     Abort {
         context: u32,
         aborted: bool,
@@ -42,7 +57,7 @@ pub enum Command {
     },
     /// `Vec<u8>`.
     Key(RawHandle),
-    /// `Vec<u8>`.
+    /// `ByteBuf`.
     Read {
         region: RawHandle,
         offset: u64,
@@ -63,6 +78,8 @@ pub enum Command {
     Release(RawHandle),
     /// `Option<(u32, Refusal)>`: the first failed channel, and why.
     Failure(RawHandle),
+    /// Flushes a channel of the host's, for the sake of the message.
+    Flush(RawHandle, u32),
     Inject(RawHandle, Fault),
     Disconnect(RawHandle),
     /// `u32`: a launch.
@@ -79,12 +96,23 @@ pub enum Command {
     },
     /// `Report`.
     Join(u32),
+    /// Queues steps on the context's stream.
+    Enqueue {
+        context: u32,
+        steps: Vec<Step>,
+    },
+    /// Waits for the context's stream, and takes its failure.
+    Drain {
+        context: u32,
+    },
     /// Starts a thread on a driver call that waits for running kernels.
     Obstruct(Obstacle),
     /// `bool`: whether that thread is still in its call.
     IsObstructed,
     /// `u64`.
     CountAllocations,
+    /// `u64`: the bytes that are allocated now.
+    CountHeap,
     /// `(usize, usize)`: open files, and shared mappings.
     CountHeld,
     /// `u64`: the GPU's free bytes.
@@ -93,6 +121,15 @@ pub enum Command {
     Detach,
     /// Drops everything.
     Reset,
+}
+
+/// How far a rank has come in forming its group.
+#[derive(Serialize, Deserialize)]
+pub enum Gathering {
+    /// It is in an all-gather, with these bytes.
+    Part(Vec<u8>),
+    /// The group, and each of its peers with its queued path.
+    Formed(RawHandle, Vec<(RawHandle, u8)>),
 }
 
 /// Where a region's memory comes from. All but the first two are the application's own, and are registered.

@@ -7,7 +7,7 @@ use peal::{Path, Status};
 use peal_test_kernels::{Level, Place, RawHandle};
 
 use crate::fixture::Fixture;
-use crate::protocol::{Command, Fault, Memory, Refusal};
+use crate::protocol::{Command, Fault, Gathering, Memory, Obstacle, Refusal};
 use crate::site::Site;
 
 #[derive(Clone)]
@@ -38,11 +38,51 @@ pub struct Import {
     pub handle: RawHandle,
 }
 
+/// A rank's place in a group.
+pub struct Member<'a> {
+    pub rank: Rank<'a>,
+    pub group: RawHandle,
+    /// To each rank, this one included.
+    pub links: Vec<Link<'a>>,
+}
+
+/// Forms a group, with the case as its all-gather, and asserts the queued path of each connection.
+#[track_caller]
+pub fn form_group<'a, const N: usize>(ranks: [&Rank<'a>; N]) -> [Member<'a>; N] {
+    for (rank, Rank { site, context, .. }) in (0..).zip(ranks) {
+        site.call::<()>(Command::StartGroup { context: *context, rank, size: N as u32 });
+    }
+    let (mut all, mut members) = (None, Vec::new());
+    while members.is_empty() {
+        let mut parts = Vec::new();
+        for rank in ranks {
+            match rank.site.call(Command::Gather { context: rank.context, all: all.clone() }) {
+                Gathering::Part(part) => parts.extend(part),
+                Gathering::Formed(group, peers) => {
+                    let links = peers.into_iter().zip(ranks).map(|(peer, to)| rank.link(peer, to)).collect();
+                    members.push(Member { rank: rank.clone(), group, links });
+                }
+            }
+        }
+        all = Some(parts);
+    }
+    members.try_into().ok().expect("every rank makes as many all-gathers")
+}
+
 impl<'a> Rank<'a> {
     /// Connects, and asserts the queued path.
     #[track_caller]
     pub fn connect(&self, to: &Self) -> Link<'a> {
-        let (handle, path) = self.site.call(Command::Connect { context: self.context, address: to.address.clone() });
+        self.try_connect(to).unwrap()
+    }
+
+    #[track_caller]
+    pub fn try_connect(&self, to: &Self) -> Result<Link<'a>, Refusal> {
+        Ok(self.link(self.site.try_call(Command::Connect { context: self.context, address: to.address.clone() })?, to))
+    }
+
+    #[track_caller]
+    fn link(&self, (handle, path): (RawHandle, u8), to: &Self) -> Link<'a> {
         assert_eq!(Path::from_code(path), Some(self.fixture.setup.queued));
         Link { handle, from: self.clone(), to: to.clone() }
     }
@@ -69,6 +109,18 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub fn set_aborted(&self, aborted: bool) {
         self.site.call(Command::Abort { context: self.context, aborted })
+    }
+
+    /// Starts a thread of the rank's process on a call that waits for running kernels, and lets it get stuck there.
+    #[track_caller]
+    pub fn obstruct(&self, obstacle: Obstacle) {
+        self.site.call::<()>(Command::Obstruct(obstacle));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+
+    #[track_caller]
+    pub fn is_obstructed(&self) -> bool {
+        self.site.call(Command::IsObstructed)
     }
 
     /// Polls until `done`, and fails the case if that takes too long.
@@ -114,9 +166,18 @@ impl Link<'_> {
         self.from.site.call(Command::Release(import.handle))
     }
 
+    /// Disconnects, whether or not that drops operations.
     #[track_caller]
     pub fn disconnect(&self) {
-        self.from.site.call(Command::Disconnect(self.handle))
+        if let Err(refusal) = self.from.site.try_call::<()>(Command::Disconnect(self.handle)) {
+            assert_eq!(refusal.status(), Status::TimedOut, "{refusal:?}");
+        }
+    }
+
+    /// Flushes from the host.
+    #[track_caller]
+    pub fn flush(&self, channel: u32) -> Result<(), Refusal> {
+        self.from.site.try_call(Command::Flush(self.handle, channel))
     }
 
     /// The first failed channel and its status, as the host reads them.
@@ -132,14 +193,16 @@ impl Link<'_> {
         self.from.site.call(Command::Inject(self.handle, fault))
     }
 
-    /// Holds up what is queued: by pausing a loopback link, or else by stopping the peer's process, which then answers
-    /// no command either.
+    /// Holds up what is queued: by pausing a loopback link, or by stopping the peer's process, which then answers no
+    /// command either. Failing those it pauses a whole proxy: the peer's on `tcp`, and this rank's on `verbs`.
     #[track_caller]
-    pub fn set_stalled(&self, stalled: bool) {
-        if Rc::ptr_eq(&self.from.site, &self.to.site) {
-            self.inject(if stalled { Fault::Pause } else { Fault::Resume });
-        } else {
-            self.to.site.set_stopped(stalled);
+    pub fn set_stalled(&self, paused: bool) {
+        let pause = |rank: &Rank| rank.site.call(Command::PauseProxy { context: rank.context, paused });
+        match self.from.fixture.setup.queued {
+            Path::Loopback => self.inject(if paused { Fault::Pause } else { Fault::Resume }),
+            Path::Verbs => pause(&self.from),
+            _ if Rc::ptr_eq(&self.from.site, &self.to.site) => pause(&self.to),
+            _ => self.to.site.set_stopped(paused),
         }
     }
 }
@@ -163,7 +226,7 @@ impl Region<'_> {
     /// Reads from the host, which applies no arrivals.
     #[track_caller]
     pub fn read(&self, offset: u64, bytes: u64) -> Vec<u8> {
-        self.rank.site.call(Command::Read { region: self.handle, offset, bytes })
+        self.rank.site.call::<serde_bytes::ByteBuf>(Command::Read { region: self.handle, offset, bytes }).into_vec()
     }
 
     #[track_caller]
@@ -195,6 +258,14 @@ impl Region<'_> {
     #[track_caller]
     pub fn deregister(&self) -> Result<(), Status> {
         self.rank.site.try_call(Command::Deregister(self.handle)).map_err(|refusal| refusal.status())
+    }
+
+    /// Deregisters once the releases of its imports have come in.
+    #[track_caller]
+    pub fn deregister_when_released(&self) {
+        self.rank.eventually("the region was let go", || {
+            self.deregister().inspect_err(|&status| assert_eq!(status, Status::Busy)).is_ok()
+        });
     }
 
     /// Frees the memory of a deregistered region, allocates as much again, and registers that.

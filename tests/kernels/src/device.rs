@@ -4,7 +4,7 @@ use core::mem::transmute;
 
 use peal_device::sys::Unit;
 use peal_device::{
-    self as peal, Compare, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
+    self as peal, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
 };
 
 use crate::pattern::{Difference, Stretch};
@@ -94,6 +94,10 @@ impl<T: Team> Executor for Kernel<T> {
                 Op::Flush => {
                     let peer = transmute::<RawHandle, PeerHandle>(step.remote.handle);
                     apart(move || peal::flush(team, peer, channel, other))?;
+                }
+                Op::Barrier => {
+                    let group = transmute::<RawHandle, GroupHandle>(step.remote.handle);
+                    apart(move || peal::barrier(team, group, other))?;
                 }
                 Op::Wait => {
                     return apart(move || {

@@ -23,6 +23,7 @@ pub enum Op {
     FetchAdd,
     CompareSwap,
     Flush,
+    Barrier,
     Wait,
     Read,
     Reset,
@@ -74,7 +75,7 @@ impl From<u64> for Series {
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(target_arch = "nvptx64"), derive(serde::Serialize, serde::Deserialize))]
 pub struct Place {
-    /// The region, the import, or for a flush the peer.
+    /// The region, the import, for a flush the peer, or for a barrier the group.
     pub handle: RawHandle,
     /// A local region's first byte, for the steps that touch memory without peal.
     pub base: u64,

@@ -7,12 +7,10 @@ use peal::Status;
 use peal_device::ALL_CHANNELS;
 use peal_test_kernels::Level;
 
-use super::{DATA, LEVELS, Pair, always, apart, loopback, stallable};
-use crate::fixture::Fixture;
+use super::{BRIEF, DATA, LEVELS, Pair, ROOMY, always, loopback, queued, stallable};
+use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
-use crate::program::series;
-use crate::protocol::Fault;
-use crate::rank::Rank;
+use crate::protocol::{Fault, Obstacle};
 
 cases! {
     a_wait_that_times_out_harms_nothing: always,
@@ -23,12 +21,10 @@ cases! {
     the_fifth_of_ten_puts_is_refused: loopback,
     a_cut_link_loses_its_peer_alone: loopback,
     an_old_poster_cannot_reach_a_new_connection: loopback,
-    a_killed_rank_is_noticed_and_replaced: apart,
+    the_fifth_of_ten_puts_finds_its_region_gone: queued,
+    aborting_ends_the_waits_for_an_answer_and_for_staging: stallable,
+    aborting_ends_a_wait_during_a_free: |device, setup| device == Device::Gpu && loopback(device, setup),
 }
-
-/// A disconnected peer keeps its place while it has imports, and these cases release none.
-const ROOMY: (&str, &str) = ("peers", "16");
-const BRIEF: Duration = Duration::from_millis(5);
 
 fn a_wait_that_times_out_harms_nothing(f: &Fixture) {
     let pair = Pair::new(f, 5000);
@@ -217,52 +213,75 @@ fn an_old_poster_cannot_reach_a_new_connection(f: &Fixture) {
     }
 }
 
-fn exchange(f: &Fixture, one: &Rank, another: &Rank) {
-    let pairs = [Pair::between(one, another, 1000), Pair::between(another, one, 1000)];
-    let rounds = f.round_trips(100);
-    finish([0, 1].map(|side| {
-        let (out, back) = (&pairs[side], &pairs[1 - side]);
-        out.sender.start(Level::Warp, |p| {
-            p.repeat(rounds, |p| {
-                p.put_signal(out.to_data.at(0).by(10), out.source.at(0).by(10), 10, out.to_signals.at(0));
-                p.wait(back.signals.at(0), series(1, 1));
-                p.verify(back.data.at(0).by(10), 10, DATA, series(0, 10));
-            });
-        })
-    }));
+/// The way to have any target refuse: the fifth put is still deferred when its region goes.
+fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
+    let (sender, target) = (f.rank_with(&[ROOMY]), f.rank_with(&[ROOMY]));
+    let other = Pair::between(&sender, &f.rank(), 64);
+    for level in [Level::Warp, Level::Host] {
+        let pair = Pair::between(&sender, &target, 80);
+        let Pair { link, data, to_data, to_signals, .. } = &pair;
+        let doomed = target.zeros(80);
+        let to_doomed = link.import(&doomed);
+        sender.run(level, |p| {
+            for nth in 0..10 {
+                p.put_value(if nth == 4 { &to_doomed } else { to_data }.at(nth * 8), nth + 1, 8).channel(1).defer();
+            }
+            p.signal_add(to_signals.at(0), 1).channel(1).defer();
+        });
+        link.release(to_doomed);
+        doomed.deregister_when_released();
+        sender.run(level, |p| _ = p.flush(link.handle).channel(1).gives(Status::RemoteAccess).or(f.buried_refusal()));
+        let (_, cause) = link.failure().unwrap();
+        assert!([Status::RemoteAccess, f.buried_refusal()].contains(&cause), "{cause:?}");
+        if level == Level::Host {
+            let message = link.flush(ALL_CHANNELS).unwrap_err().message;
+            let gives_cause = message.contains(if cause == Status::RemoteAccess { "refused" } else { "overwritten" });
+            assert!(message.contains("channel 1 to peer") && gives_cause, "{message}");
+        }
+        target.eventually("the first four came", || data.words(0, 4) == [1, 2, 3, 4]);
+        assert_only_channel_1_failed(pair, &other, level, cause, cause);
+    }
 }
 
-fn a_killed_rank_is_noticed_and_replaced(f: &Fixture) {
-    // The kernel may take a dying process's regions from its NIC before its queue pairs.
-    let also = if f.setup.queued == peal::Path::Verbs { Status::RemoteAccess } else { Status::PeerLost };
-    let (survivors, victim) = ([f.rank_with(&[ROOMY]), f.rank_with(&[ROOMY])], f.rank());
-    let pairs = survivors.each_ref().map(|rank| Pair::between(rank, &victim, 4096));
-    // The victim dies with an import of its own, which must not keep the region busy.
-    let held = Pair::between(&victim, &survivors[0], 8);
-    let sending = pairs.each_ref().map(|Pair { sender, link, source, to_data, to_signals, .. }| {
-        sender.start(Level::Warp, |p| {
-            p.put_signal(to_data.at(0), source.at(0), 4096, to_signals.at(0));
-            p.flush(link.handle);
-            p.mark(1);
-            p.repeat(2000, |p| {
-                p.put_signal(to_data.at(0), source.at(0), 4096, to_signals.at(0)).or(Status::PeerLost).or(also);
-            });
-            p.halt_at(2);
-            p.put(to_data.at(0), source.at(0), 4096).gives(Status::PeerLost).or(also);
-            p.flush(link.handle).gives(Status::PeerLost).or(also);
-        })
+/// Each team waits on a channel of its own: for an answer, or for staging.
+fn aborting_ends_the_waits_for_an_answer_and_for_staging(f: &Fixture) {
+    let sender = f.rank_with(&[("staging", "512 KiB")]);
+    let Pair { link, source, to_data, to_signals, .. } = Pair::between(&sender, &f.rank(), 1 << 20);
+    link.set_stalled(true);
+    let waiting = sender.start_teams(teams(Level::Warp, 3), |team, p| {
+        p.mark(1);
+        let line = match team {
+            0 => p.fetch_add(to_signals.at(0), 1),
+            1 => p.compare_swap(to_signals.at(8), 0, 1),
+            // A CPU's puts are not staged.
+            _ if sender.on_gpu => p.put(to_data.at(0), source.at(0), source.len),
+            _ => return,
+        };
+        line.channel(team as u32).gives(Status::Aborted);
     });
-    sending.iter().for_each(|launch| launch.await_mark(1));
-    victim.site.kill();
-    for Pair { sender, link, .. } in &pairs {
-        sender.eventually("a survivor learned of it", || link.failure().is_some());
-        let (_, status) = link.failure().unwrap();
-        assert!([Status::PeerLost, also].contains(&status), "{status:?}");
-    }
-    sending.iter().for_each(|launch| _ = launch.open(2));
-    finish(sending);
-    survivors[0].eventually("the dead rank's import was forgotten", || held.data.deregister().is_ok());
-    pairs.iter().for_each(|pair| pair.link.disconnect());
-    exchange(f, &survivors[0], &survivors[1]);
-    exchange(f, &survivors[0], &f.rank());
+    waiting.await_mark(1);
+    sleep(BRIEF);
+    sender.set_aborted(true);
+    finish([waiting]);
+    sender.set_aborted(false);
+    link.set_stalled(false);
+    assert_eq!(link.failure(), Some((0, Status::Aborted)));
+}
+
+/// The usual hang: a thread is stuck in `cudaFree` behind the kernel, and so is every driver copy.
+fn aborting_ends_a_wait_during_a_free(f: &Fixture) {
+    let pair = Pair::new(f, 64);
+    let Pair { target, signals, .. } = &pair;
+    let waiting = target.start_teams(teams(Level::Warp, 16), |_, p| {
+        p.mark(1);
+        p.wait(signals.at(0), 1).gives(Status::Aborted);
+    });
+    waiting.await_mark(1);
+    target.obstruct(Obstacle::Free);
+    let was_obstructed = target.is_obstructed();
+    target.set_aborted(true);
+    finish([waiting]);
+    target.set_aborted(false);
+    assert!(was_obstructed, "the free did not block, so the case shows nothing");
+    pair.assert_works(Level::Warp, 0);
 }

@@ -60,9 +60,7 @@ fn revoke(pair: &Pair, region: &Region, import: Import) {
 
 fn release_and_deregister(pair: &Pair, region: &Region, import: Import) {
     pair.link.release(import);
-    pair.target.eventually("the region was let go", || {
-        region.deregister().inspect_err(|&status| assert_eq!(status, Status::Busy)).is_ok()
-    });
+    region.deregister_when_released();
 }
 
 fn a_revoked_import_is_stale_and_keeps_its_region_busy(f: &Fixture) {

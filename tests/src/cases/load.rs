@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use peal::Path;
 use peal_test_kernels::Level;
 
-use super::{DATA, Pair, always, full_speed, queued, stallable};
+use super::{DATA, Pair, always, full_speed, queued};
 use crate::fixture::Fixture;
 use crate::launch::{finish, teams};
 use crate::program::series;
@@ -15,7 +16,7 @@ cases! {
     seventy_thousand_adds_on_one_queue: full_speed,
     indices_wrap: |device, setup| queued(device, setup) && full_speed(device, setup),
     a_million_numbered_puts_on_one_queue: full_speed,
-    ten_times_the_staging_both_ways_beside_a_stalled_peer: stallable,
+    ten_times_the_staging_both_ways_beside_a_stalled_peer: |_, setup| matches!(setup.path, Path::Loopback | Path::Tcp),
 }
 
 /// Each thread puts its number and then signals.

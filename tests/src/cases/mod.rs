@@ -1,5 +1,7 @@
 //! The cases, a module for each promise.
 
+use std::time::Duration;
+
 use peal::Path;
 use peal_test_kernels::Level;
 
@@ -16,6 +18,7 @@ macro_rules! cases {
 
 mod allocation;
 mod atomics;
+mod barrier;
 mod checks;
 mod failure;
 mod harness;
@@ -25,8 +28,11 @@ mod load;
 mod memory;
 mod operations;
 mod order;
+mod peers;
 mod progress;
 mod shapes;
+mod soak;
+mod stream;
 
 /// One check, to be run on each fixture that it applies to.
 pub struct Case {
@@ -52,6 +58,9 @@ pub fn promises() -> impl Iterator<Item = &'static Case> {
         checks::CASES,
         lifetime::CASES,
         failure::CASES,
+        peers::CASES,
+        barrier::CASES,
+        stream::CASES,
         atomics::CASES,
         shapes::CASES,
         lists::CASES,
@@ -63,7 +72,7 @@ pub fn promises() -> impl Iterator<Item = &'static Case> {
 
 /// The cases that need a [`CountingAllocator`](crate::CountingAllocator).
 pub fn allocation() -> impl Iterator<Item = &'static Case> {
-    allocation::CASES.iter()
+    allocation::CASES.iter().chain(soak::CASES)
 }
 
 fn always(_: Device, _: &Setup) -> bool {
@@ -86,9 +95,14 @@ fn apart(_: Device, setup: &Setup) -> bool {
     setup.placement != Placement::OneProcess
 }
 
-/// Where [`Link::set_stalled`] holds up the fixture's own path. A NIC serves a process that is stopped.
+/// Where [`Link::set_stalled`] holds up the fixture's own path, and nothing else of a running rank.
 fn stallable(device: Device, setup: &Setup) -> bool {
     loopback(device, setup) || setup.path == Path::Tcp && apart(device, setup)
+}
+
+/// Where a proxy carries the fixture's own path, so that [`Link::set_stalled`] holds it up in some way.
+fn proxied(device: Device, setup: &Setup) -> bool {
+    queued(device, setup) && setup.path != Path::Mlx5
 }
 
 /// Where ranks do not take turns on a GPU.
@@ -98,6 +112,11 @@ fn full_speed(device: Device, setup: &Setup) -> bool {
 
 const KERNEL_LEVELS: [Level; 3] = [Level::Thread, Level::Warp, Level::Block];
 const LEVELS: [Level; 4] = [Level::Thread, Level::Warp, Level::Block, Level::Host];
+
+/// A disconnected peer keeps its place while it has imports, and most cases release none.
+const ROOMY: (&str, &str) = ("peers", "16");
+/// The timeout of a wait that is meant to run out.
+const BRIEF: Duration = Duration::from_millis(5);
 
 /// The seed of [`Pair::source`].
 const DATA: u64 = 1;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use peal_test_kernels::Level;
 
-use super::{DATA, LEVELS, Pair, always, mapped, queued, stallable};
+use super::{DATA, LEVELS, Pair, always, mapped, proxied, queued, stallable};
 use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::program::{Program, series};
-use crate::protocol::{Command, Obstacle};
+use crate::protocol::Obstacle;
 use crate::rank::Import;
 
 cases! {
@@ -18,7 +18,7 @@ cases! {
     any_prompt_operation_pushes_out_deferred_ones: queued,
     a_mapped_operation_pushes_out_deferred_ones: mapped,
     deferred_puts_alone_may_overfill_the_queue: always,
-    a_full_queue_loses_nothing: stallable,
+    a_full_queue_loses_nothing: proxied,
     a_waiter_gets_its_data_during_a_free: |device, _| device == Device::Gpu,
     a_waiter_gets_its_data_during_a_first_launch: |device, _| device == Device::Gpu,
 }
@@ -101,7 +101,7 @@ fn deferred_puts_alone_may_overfill_the_queue(f: &Fixture) {
 
 fn a_full_queue_loses_nothing(f: &Fixture) {
     const BYTES: u64 = 100;
-    let puts = if f.is_time_sliced() { 100 } else { 1000 };
+    let puts = if f.is_time_sliced() { 100 } else { f.long_run(1000).max(100) };
     let pair = Pair::between(&f.rank_with(&[("queue_depth", "64")]), &f.rank(), puts * BYTES);
     let Pair { sender, target, link, source, data, signals, to_data, to_signals } = &pair;
     for level in LEVELS {
@@ -147,12 +147,12 @@ fn wait_during(f: &Fixture, obstacle: Obstacle) {
     });
     receiving.await_mark(1);
     sending.await_mark(1);
-    target.site.call::<()>(Command::Obstruct(obstacle));
-    sleep(Duration::from_millis(200));
+    target.obstruct(obstacle);
+    sleep(Duration::from_millis(100));
     sending.open(1);
     receiving.await_mark(2);
     sending.await_mark(2);
-    let was_obstructed: bool = target.site.call(Command::IsObstructed);
+    let was_obstructed = target.is_obstructed();
     receiving.open(2);
     finish([sending, receiving]);
     assert!(was_obstructed, "the data came, but {obstacle:?} did not block, so the case shows nothing");

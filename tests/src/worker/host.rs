@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use peal::{Callback, Flags, ListOptions, Region, Result, Status, Strides};
+use peal::{Callback, Flags, ListOptions, RawStream, Region, Result, Status, Strides};
 use peal_device::{Compare, SignalOp};
 use peal_test_kernels::pattern::{self, Difference};
 use peal_test_kernels::{Executor, Op, Step};
@@ -46,6 +46,7 @@ impl Objects {
             Op::FetchAdd => return keep(remote().fetch_add(there, value, channel)?),
             Op::CompareSwap => return keep(remote().compare_swap(there, other, value, channel)?),
             Op::Flush => self.peers.get(step.remote.handle).flush(channel, Duration::from_nanos(other))?,
+            Op::Barrier => self.groups.get(step.remote.handle).barrier(Duration::from_nanos(other))?,
             Op::Wait => {
                 return local().wait_signal(here, Compare::from_code(step.mode)?, value, Duration::from_nanos(other));
             }
@@ -59,6 +60,32 @@ impl Objects {
             op => panic!("the host has no {op:?}"),
         }
         Ok(0)
+    }
+
+    /// Queues a put with signal or a wait.
+    ///
+    /// # Safety
+    /// The stream is the GPU's, and the step's regions last until it has run.
+    pub(super) unsafe fn enqueue(&self, step: &Step, stream: RawStream) -> Result<()> {
+        let Step { bytes, channel, mode, .. } = *step;
+        let [there, here, at] = [step.remote, step.local, step.signal].map(|place| place.offset.first);
+        let (local, value) = (self.regions.get(step.local.handle), step.value.first);
+        match step.op {
+            Op::PutSignal => {
+                let [remote, signal] = [step.remote, step.signal].map(|place| self.remotes.get(place.handle));
+                let op = SignalOp::from_code(mode)?;
+                // SAFETY: the caller's promise.
+                unsafe {
+                    remote.put_signal_on_stream(there, &local, here, bytes, &signal, at, op, value, channel, stream)
+                }
+            }
+            Op::Wait => {
+                let timeout = Duration::from_nanos(step.other.first);
+                // SAFETY: the caller's promise.
+                unsafe { local.wait_signal_on_stream(here, Compare::from_code(mode)?, value, timeout, stream) }
+            }
+            op => panic!("a stream has no {op:?}"),
+        }
     }
 }
 

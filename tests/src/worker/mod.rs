@@ -2,26 +2,32 @@
 
 mod foreign;
 mod gpu;
+mod group;
 mod host;
 mod running;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::mem::transmute;
 use std::os::fd::AsFd;
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, RwLock};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 use std::{env, io, process};
 
-use peal::{Config, Context, Error, Peer, Region, Remote, Result, Status};
-use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
+use peal::cuda::Stream;
+use peal::{Config, Context, Error, Group, Peer, Region, Remote, Result, Status};
+use peal_device::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 use peal_test_kernels::RawHandle;
 use serde::Serialize;
 
 use self::foreign::Foreign;
+use self::group::{Connection, Forming};
 use self::running::Running;
 use crate::allocator;
-use crate::protocol::{self, Command, Fault, Memory, Refusal};
+use crate::protocol::{self, Command, Fault, Gathering, Memory, Refusal};
 
 /// The first argument of a worker.
 pub const ARGUMENT: &str = "--worker";
@@ -36,8 +42,8 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    fn add(&self, handle: RawHandle, object: T) -> RawHandle {
-        assert!(self.0.write().unwrap().insert(handle, Arc::new(object)).is_none(), "a handle was given out twice");
+    fn add(&self, handle: RawHandle, object: impl Into<Arc<T>>) -> RawHandle {
+        assert!(self.0.write().unwrap().insert(handle, object.into()).is_none(), "a handle was given out twice");
         handle
     }
 
@@ -57,7 +63,8 @@ impl<T> Table<T> {
 #[derive(Default)]
 struct Objects {
     remotes: Table<Remote>,
-    peers: Table<Peer>,
+    peers: Table<Connection>,
+    groups: Table<Group>,
     regions: Table<Region>,
 }
 
@@ -65,6 +72,10 @@ struct Objects {
 #[derive(Default)]
 struct Worker {
     launches: Vec<Option<Running>>,
+    /// These three are by context. A proxy is paused until its sender is dropped.
+    streams: HashMap<u32, Stream>,
+    pauses: HashMap<u32, (Sender<()>, JoinHandle<()>)>,
+    forming: HashMap<u32, Forming>,
     objects: Arc<Objects>,
     contexts: Vec<Context>,
     foreign: HashMap<u64, Foreign>,
@@ -97,16 +108,19 @@ fn answer(pipe: &mut File, value: impl Serialize) -> Result<()> {
 impl Worker {
     fn obey(&mut self, command: Command, pipe: &mut File) -> Result<()> {
         let objects = self.objects.clone();
-        let Objects { remotes, peers, regions } = &*objects;
+        let Objects { remotes, peers, groups, regions } = &*objects;
         match command {
             Command::FindGpu => return answer(pipe, gpu::open()?.name()),
             Command::Open { settings, first_index } => return answer(pipe, self.open(&settings, first_index)?),
             Command::Connect { context, address } => {
                 let peer = self.contexts[context as usize].connect(&address)?;
-                // SAFETY: a handle is two words.
-                let (handle, path) = (unsafe { transmute::<PeerHandle, RawHandle>(peer.handle()) }, peer.path());
-                return answer(pipe, (peers.add(handle, peer), path as u8));
+                return answer(pipe, self.keep_connection(Connection::Own(peer)));
             }
+            Command::StartGroup { context, rank, size } => {
+                self.forming.insert(context, Forming::start(self.contexts[context as usize].clone(), rank, size));
+            }
+            Command::Gather { context, all } => return answer(pipe, self.gather(context, all)?),
+            Command::PauseProxy { context, paused } => self.set_proxy_paused(context, paused),
             Command::Abort { context, aborted: true } => self.contexts[context as usize].abort_waits()?,
             Command::Abort { context, aborted: false } => self.contexts[context as usize].resume_waits()?,
             Command::Allocate { context, memory, bytes } => {
@@ -121,7 +135,7 @@ impl Worker {
             Command::Read { region, offset, bytes } => {
                 let mut buffer = vec![0; bytes as usize];
                 regions.get(region).read(offset, &mut buffer)?;
-                return answer(pipe, buffer);
+                return answer(pipe, serde_bytes::ByteBuf::from(buffer));
             }
             Command::Write { region, offset, bytes } => regions.get(region).write(offset, &bytes)?,
             Command::Deregister(handle) => {
@@ -141,10 +155,12 @@ impl Worker {
                 let failure = peers.get(peer).failure()?;
                 return answer(pipe, failure.map(|it| (it.channel, Refusal::from(Error::new(it.status, it.message)))));
             }
+            Command::Flush(peer, channel) => peers.get(peer).flush(channel, Duration::from_secs(30))?,
             Command::Inject(peer, fault) => inject(&peers.get(peer), fault)?,
             Command::Disconnect(peer) => peers.take(peer).disconnect()?,
             Command::Launch { context, shape, steps, starts } => {
                 let on_gpu = self.contexts[context as usize].gpu_ordinal().is_some();
+                while self.launches.pop_if(|launch| launch.is_none()).is_some() {}
                 self.launches.push(Some(Running::start(on_gpu, shape, &steps, &starts, &objects)?));
                 return answer(pipe, self.launches.len() as u32 - 1);
             }
@@ -152,9 +168,22 @@ impl Worker {
                 return answer(pipe, self.launches[launch as usize].as_ref().unwrap().exchange(gate));
             }
             Command::Join(launch) => return answer(pipe, self.launches[launch as usize].take().unwrap().join()?),
+            Command::Enqueue { context, steps } => {
+                let stream = match self.streams.entry(context) {
+                    Entry::Occupied(stream) => stream.into_mut(),
+                    Entry::Vacant(place) => place.insert(Stream::new(&gpu::open()?)?),
+                };
+                // SAFETY: a case keeps its regions until it has drained the stream.
+                steps.iter().try_for_each(|step| unsafe { objects.enqueue(step, stream.raw()) })?;
+            }
+            Command::Drain { context } => {
+                self.streams[&context].synchronize()?;
+                self.contexts[context as usize].take_stream_failure()?;
+            }
             Command::Obstruct(obstacle) => self.obstacle = Some(gpu::obstruct(obstacle)?),
             Command::IsObstructed => return answer(pipe, self.obstacle.as_ref().is_some_and(|it| !it.is_finished())),
             Command::CountAllocations => return answer(pipe, allocator::count()),
+            Command::CountHeap => return answer(pipe, allocator::live_bytes()),
             Command::CountHeld => {
                 let shared = std::fs::read_to_string("/proc/self/maps")?.matches("/memfd:").count();
                 return answer(pipe, (std::fs::read_dir("/proc/self/fd")?.count(), shared));
@@ -166,7 +195,12 @@ impl Worker {
                 }
                 self.obstacle.take().map_or(Ok(()), |thread| thread.join().unwrap())?;
                 remotes.take_all().into_iter().try_for_each(Remote::release)?;
-                peers.take_all().into_iter().try_for_each(Peer::disconnect)?;
+                // A case need not flush what it has no more use for.
+                let mut ends = peers.take_all().into_iter().map(Connection::disconnect);
+                ends.try_for_each(|end| {
+                    end.or_else(|it| if it.status() == Status::TimedOut { Ok(()) } else { Err(it) })
+                })?;
+                groups.take_all();
             }
             Command::Reset => {
                 drop(objects);
@@ -192,6 +226,41 @@ impl Worker {
         let address = context.address();
         self.contexts.push(context);
         Ok((self.contexts.len() as u32 - 1, address))
+    }
+
+    fn keep_connection(&self, connection: Connection) -> (RawHandle, u8) {
+        // SAFETY: a handle is two words.
+        let (handle, path) = (unsafe { transmute::<PeerHandle, RawHandle>(connection.handle()) }, connection.path());
+        (self.objects.peers.add(handle, connection), path as u8)
+    }
+
+    fn gather(&mut self, context: u32, all: Option<Vec<u8>>) -> Result<Gathering> {
+        if let Some(part) = self.forming[&context].advance(all) {
+            return Ok(Gathering::Part(part));
+        }
+        let group = Arc::new(self.forming.remove(&context).unwrap().finish()?);
+        let peers = (0..group.peers().len()).map(|rank| self.keep_connection(Connection::OfGroup(group.clone(), rank)));
+        // SAFETY: a handle is two words.
+        let (handle, peers) = (unsafe { transmute::<GroupHandle, RawHandle>(group.handle()) }, peers.collect());
+        Ok(Gathering::Formed(self.objects.groups.add(handle, group), peers))
+    }
+
+    fn set_proxy_paused(&mut self, number: u32, paused: bool) {
+        match self.pauses.entry(number) {
+            Entry::Vacant(place) if paused => {
+                let ((resume, resumed), (tell, told)) = (mpsc::channel(), mpsc::channel());
+                let context = self.contexts[number as usize].clone();
+                let thread = thread::spawn(move || context.with_proxy_paused(|| _ = (tell.send(()), resumed.recv())));
+                told.recv().unwrap();
+                place.insert((resume, thread));
+            }
+            Entry::Occupied(pause) if !paused => {
+                let (resume, thread) = pause.remove();
+                drop(resume);
+                thread.join().unwrap();
+            }
+            _ => {}
+        }
     }
 
     fn allocate(&mut self, context: u32, memory: Memory, bytes: u64) -> Result<(RawHandle, u64)> {

@@ -1,0 +1,60 @@
+//! A barrier flushes every channel and holds every rank; and it ends, like any wait.
+
+use peal::Status;
+use peal_test_kernels::Level;
+
+use super::{BRIEF, LEVELS, always};
+use crate::fixture::Fixture;
+use crate::launch::finish;
+use crate::program::series;
+use crate::rank::form_group;
+
+cases! {
+    a_barrier_flushes_every_channel_and_holds_every_rank: always,
+    aborting_or_timing_out_leaves_a_barrier_to_go_on: always,
+}
+
+/// Each rank writes to the next on several channels, deferred and with no signal. Only the first barrier makes that
+/// readable, and only the second keeps the next turn from overwriting it.
+fn a_barrier_flushes_every_channel_and_holds_every_rank(f: &Fixture) {
+    const PIECES: [(u64, u64); 3] = [(0, 16), (16, 24), (40, 9001)];
+    const BYTES: u64 = 9041;
+    let members = form_group([&f.rank(), &f.rank(), &f.rank()]);
+    let [outboxes, inboxes] = [(); 2].map(|()| members.each_ref().map(|member| member.rank.zeros(BYTES)));
+    let imports = [0, 1, 2].map(|rank| members[rank].links[(rank + 1) % 3].import(&inboxes[(rank + 1) % 3]));
+    let turns = if f.is_time_sliced() || f.setup.is_emulated() { 2 } else { 10 };
+    for level in LEVELS {
+        let seed = |rank: usize| series(1000 * (1 + rank as u64) + 100 * level as u64, 1);
+        finish([0, 1, 2].map(|rank| {
+            members[rank].rank.start(level, |p| {
+                p.repeat(turns, |p| {
+                    p.fill(outboxes[rank].at(0), BYTES, seed(rank), 0);
+                    for (channel, (start, bytes)) in (1..).zip(PIECES) {
+                        p.put(imports[rank].at(start), outboxes[rank].at(start), bytes).channel(channel).defer();
+                    }
+                    p.barrier(members[rank].group);
+                    p.verify(inboxes[rank].at(0), BYTES, seed((rank + 2) % 3), 0);
+                    p.barrier(members[rank].group);
+                });
+            })
+        }));
+    }
+}
+
+fn aborting_or_timing_out_leaves_a_barrier_to_go_on(f: &Fixture) {
+    let [early, late] = form_group([&f.rank(), &f.rank()]);
+    for level in [Level::Thread, Level::Block, Level::Host] {
+        let waiting = early.rank.start(level, |p| {
+            p.barrier(early.group).within(BRIEF).gives(Status::TimedOut);
+            p.mark(1);
+            p.barrier(early.group).gives(Status::Aborted);
+        });
+        waiting.await_mark(1);
+        early.rank.set_aborted(true);
+        finish([waiting]);
+        early.rank.set_aborted(false);
+        finish([&early, &late].map(|member| member.rank.start(level, |p| _ = p.barrier(member.group))));
+        late.rank.run(level, |p| _ = p.barrier(late.group).within(BRIEF).gives(Status::TimedOut));
+        finish([&early, &late].map(|member| member.rank.start(level, |p| _ = p.barrier(member.group))));
+    }
+}
