@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 // In Linux's header a byte stands for a bit.
 typedef uint8_t u8;
@@ -115,13 +116,13 @@ struct object *firmware_create(struct context *context, const uint8_t *in, size_
     return made;
 }
 
-// There is one port, so every packet that arrives comes back to it.
-static bool leads_here(const uint8_t *path) {
-    if (model_options.is_infiniband) return GET(ads, path, rlid) == LID;
-    return !memcmp(PART(ads, path, rgid_rip), port_gid, sizeof port_gid) &&
-           !memcmp(PART(ads, path, rmac_47_32), port_mac, sizeof port_mac) &&
-           GET(ads, path, src_addr_index) == GID_INDEX && GET(ads, path, hop_limit) &&
-           GET(ads, path, udp_sport) >= 0xc000;
+// The host that a path leads to, or 0. On InfiniBand there is only this one.
+static uint32_t follow(const uint8_t *path) {
+    if (model_options.is_infiniband) return GET(ads, path, rlid) == LID ? getpid() : 0;
+    bool is_routed = !memcmp(PART(ads, path, rmac_47_32), port_mac, sizeof port_mac) &&
+                     GET(ads, path, src_addr_index) == GID_INDEX && GET(ads, path, hop_limit) &&
+                     GET(ads, path, udp_sport) >= 0xc000;
+    return is_routed ? host_of_gid(PART(ads, path, rgid_rip)) : 0;
 }
 
 static void advance(struct queue_pair *qp, uint32_t from, uint32_t to) {
@@ -158,12 +159,15 @@ void firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->receive_psn = GET(qpc, qpc, next_rcv_psn);
         qp->mtu = GET(qpc, qpc, mtu);
         qp->max_bytes = 1u << GET(qpc, qpc, log_msg_max);
-        qp->path_is_right = leads_here(path);
+        qp->peer_host = follow(path);
         return;
     case MLX5_CMD_OP_RTR2RTS_QP:
         advance(qp, MLX5_QPC_STATE_RTR, MLX5_QPC_STATE_RTS);
         REQUIRE(GET(ads, path, ack_timeout), "a queue pair would wait for an answer for ever");
         REQUIRE(!nic_read_record(qp), "a new connection's record is not 0");
+        qp->timeout_ns = 4096ull << GET(ads, path, ack_timeout);
+        qp->retries = GET(qpc, qpc, retry_count);
+        qp->retry_at = qp->retried = 0;
         qp->send_psn = GET(qpc, qpc, next_send_psn);
         nic_watch(object);
         return;

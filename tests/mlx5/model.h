@@ -13,7 +13,8 @@ enum { PAGE = 4096, SLOT = 64, PORT = 1, LID = 0x2a, GID_INDEX = 1, EVENT_QUEUE 
 enum { LOG_MOST_SLOTS = 15, MOST_FDS = 1 << 16 };
 // A real NIC gives a region one key for both uses. These differ, to show a mix-up.
 enum { LOCAL_TAG = 0x11, REMOTE_TAG = 0x22 };
-extern const uint8_t port_gid[16], port_mac[6];
+enum { STATE_RTR = 2, STATE_ERR = 6 };
+extern const uint8_t port_mac[6];
 
 enum memory_kind { REFUSED = -1, HOST_MEMORY, GPU_MEMORY, MEMORY_KINDS };
 
@@ -60,6 +61,18 @@ struct memory {
     enum memory_kind kind;
 };
 
+// The start of a checked range of a region.
+struct range {
+    struct context *context;
+    struct spot start;
+};
+
+// What goes from one queue pair to another, besides data. A host is a process.
+struct packet {
+    uint32_t from_host, from_qp, to_qp, psn, mtu, opcode, key, length;
+    uint64_t address, operand, compare;
+};
+
 struct region {
     struct memory memory;
     uint32_t domain, access;
@@ -69,8 +82,12 @@ struct queue_pair {
     uint32_t state, domain, uar, cq, depth;
     struct spot ring, records;
     uint8_t *fetched;
-    uint32_t peer, send_psn, receive_psn, mtu, max_bytes;
-    bool path_is_right, allows_write, allows_read, allows_atomics;
+    // The host is 0 if the path leads nowhere.
+    uint32_t peer_host, peer, send_psn, receive_psn, mtu, max_bytes;
+    // A request that gets no answer is sent again after each timeout, `retries` times.
+    uint64_t timeout_ns, retry_at;
+    uint32_t retries, retried;
+    bool allows_write, allows_read, allows_atomics;
     // Requests below `rung` were covered by a doorbell, those below `next` carried out, and below `freed` reported.
     uint16_t rung, next, freed;
 };
@@ -108,6 +125,9 @@ struct object *object_owned(struct context *context, uint64_t number, enum kind 
 void object_use(struct object *user, struct object *used);
 void object_destroy(struct object *object);
 void objects_require_none(struct context *context);
+void gid_of_host(uint32_t host, uint8_t gid[16]);
+// It is 0 if that is no GID of the model's.
+uint32_t host_of_gid(const uint8_t gid[16]);
 
 // uverbs.c
 int uverbs_ioctl(struct context *context, void *header);
@@ -124,14 +144,36 @@ void nic_watch(struct object *object);
 void nic_forget(struct object *object);
 uint32_t nic_read_record(const struct queue_pair *qp);
 
+// responder.c
+bool check_key(struct object *qp, uint32_t key, uint8_t tag, uint64_t address, uint64_t length, uint32_t access,
+               struct range *range);
+// Gives a syndrome, or 0 and the range that the packet names.
+uint8_t responder_admit(const struct packet *packet, struct range *range);
+// Carries out an atomic, and gives the old value.
+uint64_t responder_update(const struct packet *packet, struct range word);
+
+// wire.c
+void wire_open(void);
+// Says whether something arrived in that time, which is under a second.
+bool wire_wait(uint64_t ns);
+// Takes one message if there is one, and answers it if it is a request.
+bool wire_serve(void);
+// Has another process's NIC carry out a request, and gives its syndrome or 0.
+uint8_t wire_carry(uint32_t host, struct packet packet, struct range local);
+
 // pcie.c
 uint64_t now_ns(void);
 // Copies at once.
 void pcie_move(struct spot to, struct spot from, size_t length);
-void pcie_write(struct context *context, struct spot to, struct spot from, size_t length);
+void pcie_write(struct range to, struct spot from, size_t length);
 // Places the writes that are due, or all of them.
 void pcie_place(struct context *context, enum memory_kind kind, bool all);
 static inline void pcie_push(struct context *context, enum memory_kind kind) { pcie_place(context, kind, true); }
+// A read of memory pushes the writes that are on their way to it.
+static inline struct spot pcie_reach(struct range range) {
+    pcie_push(range.context, range.start.kind);
+    return range.start;
+}
 
 // gpu.c
 bool gpu_is_real(void);

@@ -1,8 +1,8 @@
 // The NIC's thread: it watches doorbells, carries out requests and reports them.
 //
-// It takes the liberties that a NIC may. A read is made as late as it can be, so unfenced writes pass it; a write,
-// and the new value of an atomic, is reported before it is placed; and the errors of later requests overwrite the first
-// one's.
+// It takes the liberties that a NIC may. A read within a process is made as late as it can be, so unfenced writes pass
+// it; a write, and the new value of an atomic, is reported before it is placed; and the errors of later requests
+// overwrite the first one's.
 #include "model.h"
 
 #include <infiniband/mlx5dv.h>
@@ -10,16 +10,12 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { BATCH = 64, SEGMENT = 16, STATE_RTR = 2, STATE_ERR = 6, EAGER_NS = 100000 };
+enum { BATCH = 64, SEGMENT = 16, EAGER_NS = 100000, NAP_NS = 20000 };
 
+static uint32_t own_host;
+static bool has_remote_peers;
 static struct object *watched;
 static pthread_cond_t has_watched = PTHREAD_COND_INITIALIZER;
-
-// A checked range of a region.
-struct range {
-    struct context *context;
-    struct spot start;
-};
 
 // The reads of the batch in hand that have yet to be made.
 static struct {
@@ -31,6 +27,7 @@ static int read_count;
 void nic_watch(struct object *object) {
     object->next_watched = watched;
     watched = object;
+    has_remote_peers |= object->kind == QUEUE_PAIR && object->qp.peer_host != own_host;
     pthread_cond_signal(&has_watched);
 }
 
@@ -40,45 +37,29 @@ void nic_forget(struct object *object) {
     if (*link) *link = object->next_watched;
 }
 
-static bool check_key(struct object *qp, uint32_t key, uint8_t tag, uint64_t address, uint64_t length, uint32_t access,
-                      struct range *range) {
-    struct object *found = (uint8_t)key == tag ? object_find(key >> 8, REGION) : NULL;
-    if (!found || found->region.domain != qp->qp.domain || (found->region.access & access) != access) return false;
-    struct memory memory = found->region.memory;
-    *range = (struct range){found->context, {memory.kind, address}};
-    return address - memory.address <= memory.length && length <= memory.length - (address - memory.address);
-}
-
 static bool check_local(struct object *qp, const struct mlx5_wqe_data_seg *data, uint32_t access, struct range *range) {
     return check_key(qp, be32toh(data->lkey), LOCAL_TAG, be64toh(data->addr), be32toh(data->byte_count), access, range);
 }
 
-// A read of memory pushes the writes that are on their way to it.
-static struct spot reach(struct range range) {
-    pcie_push(range.context, range.start.kind);
-    return range.start;
-}
-
-static void write_to(struct range range, struct spot from, size_t length) {
-    pcie_write(range.context, range.start, from, length);
-}
-
 static void finish_reads(void) {
-    for (int i = 0; i < read_count; i++) write_to(reads[i].local, reach(reads[i].remote), reads[i].length);
+    for (int i = 0; i < read_count; i++) pcie_write(reads[i].local, pcie_reach(reads[i].remote), reads[i].length);
     read_count = 0;
 }
 
-// The other end, if it takes this one's packets.
-static struct object *responder(struct object *self) {
-    struct object *peer = self->qp.path_is_right ? object_find(self->qp.peer, QUEUE_PAIR) : NULL;
-    bool answers = peer && peer->qp.state >= STATE_RTR && peer->qp.state != STATE_ERR && peer->qp.path_is_right &&
-                   peer->qp.peer == self->number && peer->qp.receive_psn == self->qp.send_psn;
-    return answers && peer->qp.mtu == self->qp.mtu ? peer : NULL;
-}
-
-static uint8_t refuse(struct object *peer, uint8_t syndrome) {
-    peer->qp.state = STATE_ERR;
-    return syndrome;
+// Sends a request on its way, and returns its syndrome or 0.
+static uint8_t send_packet(uint32_t host, struct packet packet, struct range local) {
+    if (!host) return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
+    if (host != own_host) return wire_carry(host, packet, local);
+    struct range remote;
+    uint8_t syndrome = responder_admit(&packet, &remote);
+    if (syndrome) return syndrome;
+    if (packet.opcode == MLX5_OPCODE_RDMA_WRITE)
+        pcie_write(remote, local.start, packet.length);
+    else if (packet.opcode == MLX5_OPCODE_RDMA_READ)
+        reads[read_count].local = local, reads[read_count].remote = remote, reads[read_count++].length = packet.length;
+    else
+        pcie_write(local, in_host(&(uint64_t){responder_update(&packet, remote)}), packet.length);
+    return 0;
 }
 
 // Carries out one request, and returns its syndrome or 0.
@@ -99,34 +80,25 @@ static uint8_t execute(struct object *self, const uint8_t *slot) {
     REQUIRE(length && (!is_atomic || length == 8), "a request has a length of %u", length);
 
     if (is_atomic || control->fm_ce_se & MLX5_WQE_CTRL_FENCE) finish_reads();
-    struct range local = {0}, remote;
-    if (length > self->qp.max_bytes) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
+    struct queue_pair *qp = &self->qp;
+    struct range local = {.start = past(in_host(data), sizeof(struct mlx5_wqe_inl_data_seg))};
+    if (length > qp->max_bytes) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
     if (!is_inline && !check_local(self, data, is_write ? 0 : IBV_ACCESS_LOCAL_WRITE, &local))
         return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
-    struct object *peer = responder(self);
-    if (!peer) return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
-    bool is_allowed = is_write ? peer->qp.allows_write : is_read ? peer->qp.allows_read : peer->qp.allows_atomics;
-    if (!is_allowed || (is_atomic && be64toh(target->raddr) % 8))
-        return refuse(peer, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR);
-    uint32_t access = is_write ? IBV_ACCESS_REMOTE_WRITE : is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_ATOMIC;
-    if (!check_key(peer, be32toh(target->rkey), REMOTE_TAG, be64toh(target->raddr), length, access, &remote))
-        return refuse(peer, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR);
-
+    if (is_write && !is_inline) pcie_reach(local);
+    struct packet packet = {.from_host = own_host,
+                            .from_qp = self->number,
+                            .to_qp = qp->peer,
+                            .psn = qp->send_psn,
+                            .mtu = qp->mtu,
+                            .opcode = opcode,
+                            .key = be32toh(target->rkey),
+                            .length = length,
+                            .address = be64toh(target->raddr),
+                            .operand = be64toh(operands->swap_add),
+                            .compare = be64toh(operands->compare)};
     model_options.requests++;
-    if (is_write) {
-        write_to(remote, is_inline ? past(in_host(data), sizeof(struct mlx5_wqe_inl_data_seg)) : reach(local), length);
-    } else if (is_read) {
-        reads[read_count].local = local, reads[read_count].remote = remote, reads[read_count++].length = length;
-    } else {
-        // A read and then a write, so it is not atomic against a CPU.
-        uint64_t old, operand = be64toh(operands->swap_add);
-        pcie_move(in_host(&old), reach(remote), sizeof old);
-        uint64_t new = opcode == MLX5_OPCODE_ATOMIC_FA ? old + operand : operand;
-        if (opcode == MLX5_OPCODE_ATOMIC_FA || old == be64toh(operands->compare))
-            write_to(remote, in_host(&new), sizeof new);
-        write_to(local, in_host(&old), sizeof old);
-    }
-    return 0;
+    return send_packet(qp->peer_host, packet, local);
 }
 
 // Copies a run of slots to the same places in a copy of the ring.
@@ -178,6 +150,12 @@ static void serve(struct object *self) {
         REQUIRE(be32toh(control->opmod_idx_opcode) >> 8 == index && be32toh(control->qpn_ds) >> 8 == self->number,
                 "the slot of request %u is unwritten or overwritten", index);
         uint8_t syndrome = qp->state == STATE_ERR ? MLX5_CQE_SYNDROME_WR_FLUSH_ERR : execute(self, qp->fetched + at);
+        if (syndrome == MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR && qp->retried++ < qp->retries) {
+            qp->retry_at = now_ns() + qp->timeout_ns;
+            qp->next = index;
+            break;
+        }
+        qp->retried = 0;
         if (syndrome) {
             qp->state = STATE_ERR;
             signalled = -1;
@@ -213,12 +191,14 @@ static void hear(struct object *uar) {
 }
 
 static bool pass(void) {
-    bool is_busy = false;
+    bool is_busy = wire_serve();
     for (struct object *object = watched; object && !model_options.is_silent; object = object->next_watched) {
         if (object->kind == UAR) hear(object);
     }
     for (struct object *object = watched; object; object = object->next_watched) {
-        if (object->kind == QUEUE_PAIR && object->qp.next != object->qp.rung) serve(object), is_busy = true;
+        struct queue_pair *qp = &object->qp;
+        if (object->kind == QUEUE_PAIR && qp->next != qp->rung && qp->retry_at <= now_ns())
+            serve(object), is_busy = true;
     }
     for (struct context *context = contexts; context; context = context->next)
         for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_place(context, kind, false);
@@ -229,17 +209,22 @@ static void *run(void *unused) {
     for (uint64_t last_busy = 0;;) {
         pthread_mutex_lock(&lock);
         while (!watched) pthread_cond_wait(&has_watched, &lock);
-        if (pass()) last_busy = now_ns();
+        bool is_busy = pass(), may_spin = !has_remote_peers;
         pthread_mutex_unlock(&lock);
-        if (now_ns() - last_busy < EAGER_NS)
+        if (is_busy) last_busy = now_ns();
+        // A thread that yields is not woken by a packet, and on a crowded machine each would wait for its next turn.
+        if (may_spin && now_ns() - last_busy < EAGER_NS)
             sched_yield();
         else
-            usleep(20);
+            wire_wait(NAP_NS);
     }
     return unused;
 }
 
 void nic_start(void) {
     static pthread_t thread;
-    if (!thread) REQUIRE(!pthread_create(&thread, NULL, run, NULL), "cannot start the NIC's thread");
+    if (thread) return;
+    own_host = getpid();
+    wire_open();
+    REQUIRE(!pthread_create(&thread, NULL, run, NULL), "cannot start the NIC's thread");
 }

@@ -4,9 +4,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
-const uint8_t port_gid[16] = {[10] = 0xff, 0xff, 192, 0, 2, 1}, port_mac[6] = {2, 0x11, 0x22, 0x33, 0x44, 0x55};
+const uint8_t port_mac[6] = {2, 0x11, 0x22, 0x33, 0x44, 0x55};
 volatile struct options model_options = {.placement_ns = 200000};
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -22,6 +23,18 @@ void misuse(const char *format, ...) {
     vfprintf(stderr, format, arguments);
     fputc('\n', stderr);
     abort();
+}
+
+// An IPv4 address in 10.0.0.0/8, which ends with the id of the process. No packet of a real network carries it.
+void gid_of_host(uint32_t host, uint8_t gid[16]) {
+    memcpy(gid, (uint8_t[16]){[10] = 0xff, 0xff, 10, host >> 16, host >> 8, host}, 16);
+}
+
+uint32_t host_of_gid(const uint8_t gid[16]) {
+    uint32_t host = gid[13] << 16 | gid[14] << 8 | gid[15];
+    uint8_t wanted[16];
+    gid_of_host(host, wanted);
+    return memcmp(gid, wanted, sizeof wanted) ? 0 : host;
 }
 
 struct object *object_make(struct context *context, enum kind kind) {

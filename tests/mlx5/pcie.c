@@ -44,7 +44,9 @@ void pcie_place(struct context *context, enum memory_kind kind, bool all) {
     }
 }
 
-void pcie_write(struct context *context, struct spot to, struct spot from, size_t length) {
+void pcie_write(struct range range, struct spot from, size_t length) {
+    struct context *context = range.context;
+    struct spot to = range.start;
     size_t early = length > MOST_HELD ? length - MOST_HELD : 0;
     if (early) {
         pcie_push(context, to.kind);

@@ -111,7 +111,7 @@ static int invoke_write(void) {
     }
     case IB_USER_VERBS_CMD_CREATE_AH: {
         struct ib_uverbs_create_ah *in = input(UVERBS_ATTR_CORE_IN);
-        if (memcmp(in->attr.grh.dgid, port_gid, sizeof port_gid) || is_made_to_fail()) return EHOSTUNREACH;
+        if (!host_of_gid(in->attr.grh.dgid) || is_made_to_fail()) return EHOSTUNREACH;
         struct mlx5_ib_create_ah_resp found = {.response_length = sizeof found};
         memcpy(found.dmac, port_mac, sizeof port_mac);
         answer(UVERBS_ATTR_UHW_OUT, &found, sizeof found);
@@ -167,7 +167,7 @@ static int query_gid(void) {
     if (index != (model_options.is_infiniband ? 0 : GID_INDEX)) return ENODATA;
     struct ib_uverbs_gid_entry entry = {.gid_index = index, .port_num = PORT};
     entry.gid_type = model_options.is_infiniband ? IB_UVERBS_GID_TYPE_IB : IB_UVERBS_GID_TYPE_ROCE_V2;
-    memcpy(entry.gid, port_gid, sizeof port_gid);
+    gid_of_host(getpid(), (uint8_t *)entry.gid);
     return answer(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, &entry, sizeof entry);
 }
 

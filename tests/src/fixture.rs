@@ -53,6 +53,7 @@ pub const SETUPS: &[Setup] = &[
     Setup { name: "tcp", placement: Placement::OneProcess, path: Path::Tcp, queued: Path::Tcp },
     Setup { name: "processes_mapped", placement: Placement::Processes, path: Path::Mapped, queued: Path::Tcp },
     Setup { name: "processes_tcp", placement: Placement::Processes, path: Path::Tcp, queued: Path::Tcp },
+    Setup { name: "processes_mlx5", placement: Placement::Processes, path: Path::Mlx5, queued: Path::Mlx5 },
     Setup { name: "namespaces_tcp", placement: Placement::Namespaces, path: Path::Tcp, queued: Path::Tcp },
     Setup { name: "verbs", placement: Placement::Processes, path: Path::Verbs, queued: Path::Verbs },
     Setup { name: "verbs_mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Verbs },
@@ -151,11 +152,16 @@ impl Fixture {
         self.device == Device::Gpu && self.setup.placement != Placement::OneProcess
     }
 
+    /// The model NIC calls the driver for each access to a GPU, and waits for each answer of another process.
+    fn has_slow_model(&self) -> bool {
+        self.setup.queued == Path::Mlx5 && (self.device == Device::Gpu || self.setup.placement != Placement::OneProcess)
+    }
+
     /// How many round trips to make where `wanted` would do at full speed.
     pub fn round_trips(&self, wanted: u64) -> u64 {
         match () {
             () if self.is_time_sliced() => wanted.min(3),
-            () if self.setup.is_emulated() => wanted.min(10),
+            () if self.setup.is_emulated() || self.has_slow_model() && self.device == Device::Cpu => wanted.min(10),
             () => wanted,
         }
     }
@@ -164,8 +170,7 @@ impl Fixture {
     pub fn long_run(&self, wanted: u64) -> u64 {
         match () {
             () if self.setup.is_emulated() => wanted.div_ceil(32),
-            // The model NIC makes a call of the driver for each access to a GPU's memory.
-            () if self.setup.queued == Path::Mlx5 && self.device == Device::Gpu => wanted.div_ceil(16),
+            () if self.has_slow_model() => wanted.div_ceil(16),
             () => wanted,
         }
     }
@@ -209,8 +214,9 @@ impl Fixture {
         if self.setup.placement == Placement::Namespaces {
             all.push(("listen", ENDS[usize::from(self.sites.borrow().len() > 1)].1));
         }
-        if let Some(nic) = MLX5.as_deref().filter(|_| self.setup.queued == Path::Mlx5) {
-            all.extend([("mlx5", "yes"), ("nic", nic)]);
+        match MLX5.as_deref().filter(|_| self.setup.queued == Path::Mlx5) {
+            Some(nic) => all.extend([("mlx5", "yes"), ("nic", nic)]),
+            None => all.push(("mlx5", "no")),
         }
         all.extend(settings);
         let on_gpu = self.device == Device::Gpu && !settings.contains(&("device", "cpu"));

@@ -221,7 +221,9 @@ fn loom(tally: &mut Tally) -> Result<()> {
 fn mlx5(tally: &mut Tally) -> Result<()> {
     let runner = serde_json::json!([model_nic::add_to(&workspace::target().join("mlx5"))?]);
     let runner = format!("target.'cfg(all())'.runner = {runner}");
-    let conformance = "--package peal-tests --test conformance --test allocation cpu::mlx5".to_owned();
+    // Between processes the model is slow, and posters do nothing that they do not within one.
+    let long_runs = "--skip processes_mlx5::load --skip processes_mlx5::allocation --skip processes_mlx5::soak";
+    let conformance = format!("--package peal-tests --test conformance --test allocation mlx5 -- {long_runs}");
     [format!("--package peal --lib {ON_THE_MODEL_NIC} -- --ignored"), conformance].iter().try_for_each(|tests| {
         let mut command = cargo(&format!("test --no-fail-fast {SAME_FEATURES} --config"));
         cargo_test(tally, command.arg(&runner).args(tests.split(' ')))

@@ -8,7 +8,8 @@ use crate::cuda::fake::GRANULE;
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn infiniband_and_roce_both_connect() {
-    for (is_infiniband, network) in [(1, "InfiniBand, LID 42"), (0, "RoCE over IPv4, GID 1 (192.0.2.1)")] {
+    let roce = format!("RoCE over IPv4, GID 1 ({})", std::net::Ipv4Addr::from(10 << 24 | std::process::id()));
+    for (is_infiniband, network) in [(1, "InfiniBand, LID 42"), (0, &roce)] {
         let rig = Rig::new(Hardware::default());
         rig.nic.is_infiniband.store(is_infiniband, SeqCst);
         let pair = Pair::new(&rig, &on(CPU));
