@@ -92,6 +92,7 @@ fn tcp(config: &Config) -> Finding {
     let trial = Config {
         device: Device::Cpu,
         tcp: Mode::Yes,
+        mlx5: Mode::No,
         verbs: Mode::No,
         listen: config.listen.clone(),
         ..Config::default()
@@ -121,10 +122,7 @@ fn verbs(config: &Config) -> Finding {
 
 /// Connects a CPU rank to itself, which sends a request through the NIC.
 fn mlx5(config: &Config) -> Finding {
-    if config.mlx5 == Mode::No {
-        let why = "turned off by PEAL_MLX5, since it has not yet run on a physical NIC";
-        return Err(lack(why, "with a ConnectX NIC, run `peal info --self-test`, then set PEAL_MLX5=try"));
-    }
+    turned_on(config.mlx5, "PEAL_MLX5")?;
     let trial = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
     let connected = Context::new(&crate::self_test::only(Path::Mlx5, trial)).and_then(|context| {
         context.connect(&context.address())?;

@@ -8,6 +8,8 @@ use crate::{
 };
 
 const BYTES: u64 = 1 << 20;
+const KERNEL_BYTES: u64 = 60_000;
+const QUEUE_DEPTH: u32 = 16;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs` whatever
@@ -22,10 +24,15 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
     names.sort();
     let names = config.nic.clone().map_or(names, |name| vec![name]);
     let entry = |nic: &String, path: Path| {
-        let outcome = exercise(&only(path, Config { nic: Some(nic.clone()), ..config.clone() }));
+        let outcome = exercise(&only(
+            path,
+            Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() },
+        ));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
-        let remedy =
-            outcome.is_err().then(|| "check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE, or report this".into());
+        let remedy = outcome.is_err().then(|| {
+            let setting = if path == Path::Mlx5 { "PEAL_MLX5" } else { "PEAL_VERBS" };
+            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else set {setting}=no, and report this")
+        });
         Capability { kind: CapabilityKind::Path, name: path.name(), available: outcome.is_ok(), detail, remedy }
     };
     Ok(names.iter().flat_map(|nic| [Path::Mlx5, Path::Verbs].map(|path| entry(nic, path))).collect())
@@ -44,6 +51,14 @@ fn verify(what: &str, is_right: bool) -> Result<()> {
 
 fn exercise(config: &Config) -> Result<String> {
     let context = Context::new(config)?;
+    let how = context.describe_mlx5().map_or(String::new(), |how| format!("; {how}"));
+    match operate(&context) {
+        Ok(report) => Ok(report + &how),
+        Err(error) => Err(Error::new(error.status(), format_args!("{error}{how}"))),
+    }
+}
+
+fn operate(context: &Context) -> Result<String> {
     let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
     let peer = context.connect(&context.address())?;
     let remote = peer.import(&target.key()?)?;
@@ -64,18 +79,33 @@ fn exercise(config: &Config) -> Result<String> {
     peer.flush(0, PATIENCE)?;
     verify("an atomic", olds == [0, 0x0102] && target.signal_read(BYTES)? == 0x0304)?;
 
-    let mut report = String::from("put, get and atomics work in host memory");
-    if let Some(gpu) = context.gpu() {
-        let stream = Stream::new(gpu)?;
+    let Some(gpu) = context.gpu() else { return Ok("put, get and atomics work in host memory".into()) };
+    let stream = Stream::new(gpu)?;
+    // More requests than the ring holds, so that kernels must read the NIC's completions too.
+    let rounds = u64::from(QUEUE_DEPTH);
+    let queued = (0..rounds).map(|round| round * KERNEL_BYTES).try_for_each(|at| {
         // SAFETY: the stream is this GPU's, and has run before anything is dropped.
         unsafe {
-            remote.put_signal_on_stream(0, &source, 1, BYTES - 1, &remote, BYTES, SignalOp::Add, 1, 0, stream.raw())
-        }?;
-        stream.synchronize()?;
-        context.take_stream_failure()?;
-        target.wait_signal(BYTES, Compare::Eq, 0x0305, PATIENCE).map_err(|error| error.during("a kernel's signal"))?;
-        verify("a kernel's put", holds(&target, &data[1..])?)?;
-        report = format!("put, get, atomics and a kernel's put with signal work on {gpu:?}");
+            remote.put_signal_on_stream(
+                at,
+                &source,
+                at + 1,
+                KERNEL_BYTES,
+                &remote,
+                BYTES,
+                SignalOp::Add,
+                1,
+                0,
+                stream.raw(),
+            )
+        }
+    });
+    queued.and(stream.synchronize())?;
+    let wait = |()| target.wait_signal(BYTES, Compare::Eq, 0x0304 + rounds, PATIENCE);
+    if let Err(error) = context.take_stream_failure().and_then(wait) {
+        let cause = peer.failure()?.map_or(error, |failure| Error::new(failure.status, failure.message));
+        return Err(cause.during("a kernel's put with signal"));
     }
-    Ok(context.describe_mlx5().map_or(report.clone(), |how| format!("{report}; {how}")))
+    verify("a kernel's put", holds(&target, &data[1..=(rounds * KERNEL_BYTES) as usize])?)?;
+    Ok(format!("put, get, atomics and kernels' puts with signal work on {gpu:?}"))
 }

@@ -35,6 +35,7 @@ const CONNECTION: Connection = Connection {
     service_level: 0,
     way: Way::Roce { mac: MAC, udp_source_port: 0, global: GLOBAL },
     mtu: 5,
+    ack_timeout: 14,
     initiator_depth: 1,
     responder_depth: 1,
     grants_access: true,
@@ -70,8 +71,8 @@ fn commands_are_those_of_gpunetio_but_for_the_differences_given() {
         (to_init, ""),
         // The path names its port, as Linux's driver has it. Reads are granted again, along with writes and atomics.
         (to_receive, "54=00010211 a8=0001e000"),
-        // A try lasts a second and not 67 ms, as in UCX. Reads are granted again.
-        (to_send, "38=90000000 a8=0001e000"),
+        // Reads are granted again.
+        (to_send, "a8=0001e000"),
     ];
     for ((body, differences), theirs) in ours.into_iter().zip(GPUNETIO) {
         assert_eq!((body.len(), words(&body)), (272, parse(&[theirs, differences])), "{theirs}");
@@ -92,6 +93,7 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
         first_packet: 0xabcdef,
         peer_first_packet: 0x123456,
         service_level: 5,
+        ack_timeout: 18,
         way: Way::Roce { mac: MAC, udp_source_port: 0xc123, global },
         initiator_depth: 16,
         responder_depth: 8,

@@ -117,13 +117,15 @@ impl Exports {
             return Err(Error::new(Status::BadKey, "the key's owner does not recognise it"));
         }
         if let (true, Err(why)) = (is_by_nic, &export.memory.nic) {
-            let remedy = "register it before this peer connects, which then goes by tcp, or set PEAL_VERBS=no";
+            let remedy =
+                "register it before this peer connects, which then goes by tcp, or set PEAL_MLX5=no and PEAL_VERBS=no";
             return Err(Error::new(Status::Unsupported, format_args!("{why}; {remedy}")));
         }
         // An importer is listed until its session ends, since what it posted before a release may still arrive.
         if export.importers.values().any(|importer| importer.is_by_nic != is_by_nic) {
             let why = "one peer would reach the region through its owner's NIC and another not, and a NIC's atomics \
-                       are not atomic against a CPU's or a GPU's; give each its own region, or all the same PEAL_VERBS";
+                       are not atomic against a CPU's or a GPU's; give each its own region, or all the same \
+                       PEAL_MLX5 and PEAL_VERBS";
             return Err(Error::new(Status::Unsupported, why));
         }
         export.importers.entry(slot).or_insert(Importer { is_by_nic, ..Default::default() }).holds += 1;

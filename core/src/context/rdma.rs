@@ -59,6 +59,9 @@ impl Rdma {
     ) -> Result<Result<Self>> {
         let (library, near) = (std::cell::LazyCell::new(verbs), gpu.map(|gpu| &**gpu));
         let direct = open_if(config.mlx5, "PEAL_MLX5", || {
+            if (config.mlx5, config.verbs) == (Mode::Try, Mode::Yes) {
+                return Err(Error::new(Status::Unsupported, "PEAL_VERBS is yes"));
+            }
             let station = Station::on(mlx5::choose_nic(&(*library).clone()?, config, near)?, config, gpu)?;
             // SAFETY: that is where the NIC came from.
             Ok((unsafe { mlx5::Pool::new(&station, config, gpu) }?, station))
@@ -73,7 +76,8 @@ impl Rdma {
         })?;
         Ok(match (station, direct.map(|(pool, _)| pool), verbs) {
             (Some(station), mlx5, verbs) => Ok(Self { station, mlx5, verbs }),
-            (None, Err(why), _) if config.mlx5 != Mode::No => Err(why),
+            // What keeps a NIC from `verbs` keeps it from `mlx5` too.
+            (None, Err(why), _) if config.mlx5 != Mode::No && config.verbs == Mode::No => Err(why),
             (None, _, verbs) => Err(verbs.err().ok_or(Status::Internal)?),
         })
     }

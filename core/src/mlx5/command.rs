@@ -28,8 +28,6 @@ const NO_RECEIVE_QUEUE: u8 = 3;
 const STANDARD_ATOMICS: u8 = 1;
 const RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
-/// A try lasts 4.096 µs × 2¹⁸, about a second.
-const ACK_TIMEOUT: u8 = 18;
 
 fn begin<const LEN: usize>(opcode: u16) -> [u8; LEN] {
     let mut body = [0; LEN];
@@ -118,6 +116,8 @@ pub struct Connection {
     pub way: Way,
     /// `IBV_MTU_*`
     pub mtu: u8,
+    /// A try lasts 4.096 µs times two to this power.
+    pub ack_timeout: u8,
     /// How many reads and atomics this end may have under way, and how many it serves at once.
     pub initiator_depth: u8,
     pub responder_depth: u8,
@@ -146,7 +146,7 @@ impl Connection {
             qpc::LOG_SRA_MAX.set(context, self.initiator_depth.max(1).ilog2());
             qpc::RETRY_COUNT.set(context, RETRIES);
             qpc::RNR_RETRY.set(context, RETRIES);
-            ads::ACK_TIMEOUT.set(qpc::PATH.part(context), ACK_TIMEOUT);
+            ads::ACK_TIMEOUT.set(qpc::PATH.part(context), self.ack_timeout);
         });
         [("RST2INIT_QP", to_init), ("INIT2RTR_QP", to_receive), ("RTR2RTS_QP", to_send)]
     }

@@ -70,6 +70,7 @@ impl QueuePair {
             service_level: port.service_level,
             way,
             mtu: route.mtu,
+            ack_timeout: port.ack_timeout,
             initiator_depth: route.read_depth,
             responder_depth: port.address.responder_depth,
             grants_access: access == Access::Remote,

@@ -154,12 +154,16 @@ impl Rings {
         self.main.region.keys().local
     }
 
+    fn gpu_that_holds(&self, address: u64) -> Option<&Gpu> {
+        self.gpu.as_deref().filter(|_| address.wrapping_sub(self.main.block.addr()) < self.main.block.len())
+    }
+
     /// # Safety
     /// The address is from this block, with room for the values, and neither the NIC nor a poster is using it.
     pub unsafe fn write<T>(&self, address: u64, values: &[T]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match &self.gpu {
+            match self.gpu_that_holds(address) {
                 Some(gpu) => return gpu.copy(address, values.as_ptr() as u64, size_of_val(values) as u64),
                 None => (address as *mut T).copy_from_nonoverlapping(values.as_ptr(), values.len()),
             }
@@ -172,7 +176,7 @@ impl Rings {
     /// # Safety
     /// The address is of a `T` in this block.
     pub unsafe fn inspect<T: Default, U>(&self, address: u64, look: impl FnOnce(&T) -> U) -> Result<U> {
-        let Some(gpu) = &self.gpu else {
+        let Some(gpu) = self.gpu_that_holds(address) else {
             // SAFETY: the caller's promise.
             return Ok(look(unsafe { (address as *const T).as_ref() }.ok_or(Status::Internal)?));
         };

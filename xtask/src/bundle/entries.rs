@@ -54,14 +54,14 @@ pub const TESTS: &[Entry] = &[
         name: "mlx5/self-test/gpu-rings",
         command: "peal info --self-test",
         under: "over-model-nic PEAL_DEVICE=0 PEAL_GPU_DOORBELL=yes PEAL_DMA_BUF=yes",
-        seconds: 15,
+        seconds: 30,
         ..Entry::PLAIN
     },
     Entry {
         name: "mlx5/self-test/cpu-rings",
         command: "peal info --self-test",
         under: "over-model-nic PEAL_DEVICE=0 PEAL_TEST_DOORBELL=cpu PEAL_TEST_PEER_MEMORY=1",
-        seconds: 15,
+        seconds: 30,
         ..Entry::PLAIN
     },
     // The model reaches GPU memory by the driver's copies, so the cases that block the driver are left out.

@@ -99,7 +99,10 @@ impl Project {
                        --mca btl self,vader --mca plm isolated --mca oob_tcp_if_include lo";
         for (path, mapped) in [("mapped", "try"), ("tcp", "no")] {
             let mut mpirun = self.tool("openmpi", "mpirun")?;
-            mpirun.args(options.split_whitespace()).env("PEAL_MAPPED", mapped).env("PEAL_VERBS", "no");
+            mpirun
+                .args(options.split_whitespace())
+                .env("PEAL_MAPPED", mapped)
+                .envs([("PEAL_MLX5", "no"), ("PEAL_VERBS", "no")]);
             let output = mpirun.arg("./mpi_group").read()?;
             for rank in 0..4 {
                 let line = format!("rank {rank}: 4 of 4 words arrived; the next rank is over {path}\n");

@@ -21,6 +21,20 @@ fn infiniband_and_roce_both_connect() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn by_default_it_is_taken_to_a_peer_that_may_have_peers_on_other_hosts() {
+    let rig = Rig::new(Hardware::default());
+    for (listen, path) in [("127.0.0.2", Path::Mlx5), ("127.0.0.1", Path::Loopback)] {
+        let mut config = Config { device: CPU, ..Config::default() };
+        config.set("listen", listen).unwrap();
+        let context = rig.open(&config).unwrap();
+        let peer = context.connect(&context.address()).unwrap();
+        assert_eq!(peer.path(), path);
+        assert_eq!(peer.why_not(Path::Mlx5).is_some_and(|why| why.contains("only on this host")), path != Path::Mlx5);
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn every_backing_goes_with_every_registration() {
     let modes = [Mode::No, Mode::Try, Mode::Yes];
     for (fabric, dma_buf) in modes.into_iter().flat_map(|fabric| modes.map(|dma_buf| (fabric, dma_buf))) {
