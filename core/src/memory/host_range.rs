@@ -1,38 +1,86 @@
 //! Checks that ordinary host memory is really there.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use crate::{Error, Result, Status};
+
+/// A mapping, and whether it can be read and written.
+type Area = (Range<u64>, bool);
 
 /// Fails unless every byte of `range` is mapped, readable and writable.
 pub(super) fn check_writable(range: &Range<u64>) -> Result<()> {
     let maps = File::open("/proc/self/maps").map_err(|error| Error::from(error).during("opening /proc/self/maps"))?;
+    // Reading the whole list takes longer with each mapping that the process has.
+    let mut listed = None;
     let mut next = range.start;
-    // Paths need not be UTF-8, so the lines are bytes.
-    for line in BufReader::new(maps).split(b'\n') {
-        let line = line?;
-        let Some((area, writable)) = parse(&String::from_utf8_lossy(&line)) else { continue };
-        if area.start > next {
-            break;
-        }
-        if area.contains(&next) {
-            if !writable {
+    loop {
+        let area = ask(&maps, next).or_else(|_| find(listed.get_or_insert_with(|| BufReader::new(&maps)), next))?;
+        match area {
+            Some((area, true)) if area.end >= range.end => return Ok(()),
+            Some((area, true)) => next = area.end,
+            Some((_, false)) => {
                 let message = format!("the memory at {next:#x} is read-only, inaccessible or freed");
                 return Err(Error::new(Status::InvalidArgument, message));
             }
-            next = area.end;
-        }
-        if next >= range.end {
-            return Ok(());
+            None => return Err(Error::new(Status::InvalidArgument, format_args!("no memory is mapped at {next:#x}"))),
         }
     }
-    Err(Error::new(Status::InvalidArgument, format_args!("no memory is mapped at {next:#x}")))
 }
 
-fn parse(line: &str) -> Option<(Range<u64>, bool)> {
+/// The area that holds `address`, from a kernel that has `PROCMAP_QUERY`: Linux 6.11 or later.
+fn ask(maps: &File, address: u64) -> io::Result<Option<Area>> {
+    /// `struct procmap_query`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Query {
+        size: u64,
+        query_flags: u64,
+        address: u64,
+        start: u64,
+        end: u64,
+        flags: u64,
+        unused: [u64; 7],
+    }
+    const READ_WRITE: u64 = 3;
+    let mut query = Query { size: size_of::<Query>() as u64, address, ..Query::default() };
+    // SAFETY: the query has the size that the request names, and asks for no name.
+    if unsafe { libc::ioctl(maps.as_raw_fd(), libc::_IOWR::<Query>(b'f'.into(), 17), &raw mut query) } == 0 {
+        return Ok(Some((query.start..query.end, query.flags & READ_WRITE == READ_WRITE)));
+    }
+    let error = io::Error::last_os_error();
+    if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) }
+}
+
+/// The same from the rest of the list, which is in rising order.
+fn find(list: &mut impl BufRead, address: u64) -> io::Result<Option<Area>> {
+    // Paths need not be UTF-8, so the lines are bytes.
+    for line in list.split(b'\n') {
+        if let Some(area) = parse(&String::from_utf8_lossy(&line?)).filter(|(area, _)| area.end > address) {
+            return Ok((area.0.start <= address).then_some(area));
+        }
+    }
+    Ok(None)
+}
+
+fn parse(line: &str) -> Option<Area> {
     let (start, rest) = line.split_once('-')?;
     let (end, permissions) = rest.split_once(' ')?;
     Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, permissions.starts_with("rw")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A new kernel never comes to the list by itself.
+    #[test]
+    fn the_list_gives_each_area_in_turn_and_none_for_a_gap() {
+        let mut list =
+            &b"1000-2000 r--p 0 0:0 0\n2000-4000 rw-p 0 0:0 0 /\xff\n4000-5000 r-xp 0\n6000-7000 rw-s 0\n"[..];
+        let found = [0x3000, 0x4000, 0x5000, 0x7000].map(|address| find(&mut list, address).unwrap());
+        assert_eq!(found, [Some((0x2000..0x4000, true)), Some((0x4000..0x5000, false)), None, None]);
+    }
 }
