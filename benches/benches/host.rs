@@ -94,6 +94,12 @@ fn main() {
             let target = Target::new(scale).unwrap();
             let rank = Rank::new(scale, &target).unwrap();
             assert!(rank.imports.iter().all(|import| import.path() == Path::Loopback));
+            // The first lap of a queue pays for its pages.
+            for (peer, import) in rank.peers.iter().zip(&rank.imports) {
+                (0..rank.context.config().queue_depth)
+                    .for_each(|_| import.put_value(0, 0, 8, 0, Flags::DEFER).unwrap());
+                peer.flush(0, TIMEOUT).unwrap();
+            }
             (rank, target)
         });
         for (name, operation) in OPERATIONS {

@@ -89,7 +89,7 @@ impl Team for Reaching<'_> {
 
 /// Runs a device operation as the kind of thread that its memory needs.
 macro_rules! operate {
-    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $operation:ident($($argument:expr),*)) => {{
+    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $operation:ident($($argument:expr),*)) => {{
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
         let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
         let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
@@ -103,7 +103,9 @@ macro_rules! operate {
                 peal_device::$operation(Thread, $($argument),*)
             }
         };
-        $remote.session.shared.proxy.alarm().ring_for($remote.session.slot.index);
+        let alarm = $remote.session.shared.proxy.alarm();
+        // A deferred post seldom leaves the proxy anything to do.
+        if $flags.contains(Flags::DEFER) { alarm.ring() } else { alarm.ring_for($remote.session.slot.index) }
         outcome.map_err(|status| {
             error.take().unwrap_or_else(|| $remote.session.explain(status, $channel)).during(stringify!($operation))
         })
@@ -122,7 +124,14 @@ impl Remote {
         flags: Flags,
     ) -> Result<()> {
         let (to, from) = (self.handles.host, self.local_handle(src)?);
-        operate!(self, Some(src), false, channel, put(to, dst_offset, from, src_offset, bytes, channel, flags.bits()))
+        operate!(
+            self,
+            Some(src),
+            false,
+            channel,
+            flags,
+            put(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
+        )
     }
 
     /// A [put](Remote::put) that takes the peer's queued path even if this import is mapped.
@@ -137,7 +146,7 @@ impl Remote {
     ) -> Result<()> {
         let element =
             ListElement { dst: self.handles.host, dst_offset, src: self.local_handle(src)?, src_offset, bytes };
-        operate!(self, Some(src), false, channel, put_queued(element, channel, flags.bits()))
+        operate!(self, Some(src), false, channel, flags, put_queued(element, channel, flags.bits()))
     }
 
     /// Reads `bytes` from this region into a local one. They are there after a [flush](crate::Peer::flush).
@@ -151,7 +160,14 @@ impl Remote {
         flags: Flags,
     ) -> Result<()> {
         let (to, from) = (self.local_handle(dst)?, self.handles.host);
-        operate!(self, Some(dst), true, channel, get(to, dst_offset, from, src_offset, bytes, channel, flags.bits()))
+        operate!(
+            self,
+            Some(dst),
+            true,
+            channel,
+            flags,
+            get(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
+        )
     }
 
     /// A [put](Remote::put), then one update of a signal of the same peer, which is seen only after the last byte.
@@ -169,39 +185,54 @@ impl Remote {
         channel: u32,
         flags: Flags,
     ) -> Result<()> {
-        let (to, from, word, flags) = (self.handles.host, self.local_handle(src)?, signal.handles.host, flags.bits());
+        let (to, from, word) = (self.handles.host, self.local_handle(src)?, signal.handles.host);
         operate!(
             self,
             Some(src),
             false,
             channel,
-            put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, flags)
+            flags,
+            put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, flags.bits())
         )
     }
 
     /// Writes the low `bytes` of `value`, from 1 to 8.
     pub fn put_value(&self, offset: u64, value: u64, bytes: u32, channel: u32, flags: Flags) -> Result<()> {
-        operate!(self, None, false, channel, put_value(self.handles.host, offset, value, bytes, channel, flags.bits()))
+        operate!(
+            self,
+            None,
+            false,
+            channel,
+            flags,
+            put_value(self.handles.host, offset, value, bytes, channel, flags.bits())
+        )
     }
 
     /// Adds `value` to a signal, after every put and get before it on the channel.
     pub fn signal_add(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
-        operate!(self, None, false, channel, signal_add(self.handles.host, offset, value, channel, flags.bits()))
+        operate!(self, None, false, channel, flags, signal_add(self.handles.host, offset, value, channel, flags.bits()))
     }
 
     /// Stores `value` in a signal, after every put and get before it on the channel.
     pub fn signal_set(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
-        operate!(self, None, false, channel, signal_set(self.handles.host, offset, value, channel, flags.bits()))
+        operate!(self, None, false, channel, flags, signal_set(self.handles.host, offset, value, channel, flags.bits()))
     }
 
     /// Adds `value` to a word, and waits for what it held.
     pub fn fetch_add(&self, offset: u64, value: u64, channel: u32) -> Result<u64> {
-        operate!(self, None, false, channel, fetch_add(self.handles.host, offset, value, channel))
+        operate!(self, None, false, channel, Flags::empty(), fetch_add(self.handles.host, offset, value, channel))
     }
 
     /// Stores `value` in a word if it holds `expected`, and waits for what it held.
     pub fn compare_swap(&self, offset: u64, expected: u64, value: u64, channel: u32) -> Result<u64> {
-        operate!(self, None, false, channel, compare_swap(self.handles.host, offset, expected, value, channel))
+        operate!(
+            self,
+            None,
+            false,
+            channel,
+            Flags::empty(),
+            compare_swap(self.handles.host, offset, expected, value, channel)
+        )
     }
 
     /// Handles tell contexts apart by only 16 bits, which is not enough for safe code.

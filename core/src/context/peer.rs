@@ -91,6 +91,7 @@ impl Peer {
     /// Waits until all that host threads posted before it on the channel, or on [`ALL_CHANNELS`](crate::ALL_CHANNELS),
     /// is visible at the peer, its sources may be reused and its gets are readable. Timing out harms nothing.
     pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
+        self.session.shared.proxy.alarm().call_for(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
         unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }
             .map_err(|status| self.session.explain(status, channel).during("flushing"))

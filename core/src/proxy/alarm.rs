@@ -117,10 +117,16 @@ impl Alarm {
         })
     }
 
-    /// For a host thread that has posted to the peer in `slot`. If the call just misses, the lookout finds the post.
+    /// For a host thread that sends to the peer in `slot`. If the call just misses, the lookout finds the post.
+    #[inline]
+    pub fn call_for(&self, slot: u32) {
+        self.call(Seat::outbound(slot));
+    }
+
+    /// The same, and wakes the proxy.
     #[inline]
     pub fn ring_for(&self, slot: u32) {
-        self.call(Seat::outbound(slot));
+        self.call_for(slot);
         self.ring();
     }
 

@@ -18,13 +18,13 @@ use super::poster::{Poster, Progress};
 use super::regions::Regions;
 use super::responder::Responder;
 use super::target::Target;
-use crate::Result;
 use crate::plane::{ConsumerEnd, Id};
 use crate::verbs::Sender;
+use crate::{Config, Result};
 
 const EVENTS: usize = 256;
 /// After this many visits in a row for nothing, a quiet session is left alone until it is called again.
-const IDLE_VISITS: u8 = 16;
+const IDLE_VISITS: u8 = 4;
 
 /// What a new session runs over.
 pub(crate) enum Carrier {
@@ -69,7 +69,8 @@ fn is_tiring(idle_visits: &mut u8, worked: bool) -> bool {
 }
 
 impl Engine {
-    pub(super) fn new(target: Target, poller: Poll, alarm: Arc<Alarm>, peers: usize) -> Self {
+    pub(super) fn new(target: Target, poller: Poll, alarm: Arc<Alarm>, config: &Config) -> Self {
+        let peers = config.peers as usize;
         Self {
             initiators: (0..peers).map(|_| None).collect(),
             responders: (0..peers).map(|_| None).collect(),
@@ -77,7 +78,7 @@ impl Engine {
             sessions: 0,
             idle_visits: vec![0; 2 * peers],
             alarm,
-            lookout: Lookout::new(peers),
+            lookout: Lookout::new(peers, config.channels as usize),
             target,
             poller,
             events: Events::with_capacity(EVENTS),

@@ -15,8 +15,6 @@ const PACE_NS: u64 = 50;
 struct Row {
     seat: Seat,
     records: *const [Word32],
-    /// What they held when the session was dismissed.
-    known: Box<[u32]>,
 }
 
 // SAFETY: the records are atomic, and a row is forgotten before its channels, which keep them, are dropped.
@@ -25,13 +23,23 @@ unsafe impl Send for Row {}
 pub(super) struct Lookout {
     /// In the order of their seats, and within a seat in that of its channels.
     rows: Vec<Row>,
+    /// For each row, what its records held when the session was dismissed. In one block, since a proxy that has slept
+    /// finds nothing in its caches.
+    known: Vec<u32>,
+    channels: usize,
     next: usize,
     last_look_ns: u64,
 }
 
 impl Lookout {
-    pub fn new(peers: usize) -> Self {
-        Self { rows: Vec::with_capacity(peers), next: 0, last_look_ns: 0 }
+    pub fn new(peers: usize, channels: usize) -> Self {
+        Self {
+            rows: Vec::with_capacity(peers),
+            known: Vec::with_capacity(peers * channels),
+            channels,
+            next: 0,
+            last_look_ns: 0,
+        }
     }
 
     fn first_row(&self, seat: Seat) -> usize {
@@ -42,18 +50,20 @@ impl Lookout {
     pub fn watch(&mut self, seat: Seat, channels: &[Channel]) {
         let sides = channels.iter().filter(|channel| channel.end.channel() == 0).map(|channel| channel.end.records());
         let at = self.first_row(seat);
-        self.rows.splice(at..at, sides.map(|records| Row { seat, records, known: vec![0; records.len()].into() }));
+        self.rows.splice(at..at, sides.map(|records| Row { seat, records }));
+        self.known.splice(at * self.channels..at * self.channels, channels.iter().map(|_| 0));
     }
 
     pub fn forget(&mut self, seat: Seat) {
-        self.rows.retain(|row| row.seat.0 != seat.0);
+        let (first, end) = (self.first_row(seat), self.first_row(Seat(seat.0 + 1)));
+        self.rows.drain(first..end);
+        self.known.drain(first * self.channels..end * self.channels);
     }
 
     /// Notes how far a session that is being dismissed has read its queues.
     pub fn note(&mut self, seat: Seat, channels: &[Channel]) {
-        let first = self.first_row(seat);
-        let known = self.rows[first..].iter_mut().flat_map(|row| &mut row.known);
-        known.zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
+        let first = self.first_row(seat) * self.channels;
+        self.known[first..].iter_mut().zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
     }
 
     /// Reads the rows whose turn it is, and calls the sessions that have been posted to.
@@ -67,7 +77,7 @@ impl Lookout {
         }
         for _ in 0..count {
             self.next = if self.next + 1 < self.rows.len() { self.next + 1 } else { 0 };
-            let Row { seat, records, known } = &self.rows[self.next];
+            let (Row { seat, records }, known) = (&self.rows[self.next], &self.known[self.next * self.channels..]);
             // SAFETY: see `Row`.
             let records = unsafe { &**records }.iter().map(|record| record.load(Order::SysRelaxed));
             if !alarm.is_called(*seat) && records.zip(known).fold(0, |changes, (now, known)| changes | now ^ known) != 0

@@ -105,7 +105,7 @@ impl Proxy {
             poller: poller.as_raw_fd(),
             spin_ns: crate::nanoseconds(config.proxy_spin),
             yield_after_ns: if has_core { YIELD_LATE_NS } else { YIELD_AFTER_NS },
-            engine: Mutex::new(Engine::new(target, poller, alarm, config.peers as usize)),
+            engine: Mutex::new(Engine::new(target, poller, alarm, config)),
         }))
     }
 

@@ -14,9 +14,13 @@ fn a_post_that_rings_no_bell_reaches_any_of_many_quiet_peers() {
     for path in [Path::Loopback, Path::Tcp] {
         let [a, b] = [(); 2].map(|()| Context::new(&Config { peers: 40, imports: 40, ..config(path) }).unwrap());
         let signal = b.alloc(8).unwrap();
-        let peers: Vec<_> = (0..40).map(|_| a.connect(&b.address()).unwrap()).collect();
-        let imports: Vec<_> = peers.iter().map(|peer| peer.import(&signal.key().unwrap()).unwrap()).collect();
-        for (count, nth) in (1..).zip([39, 0, 17, 17, 32, 39]) {
+        let mut peers: Vec<_> = (0..40).map(|_| a.connect(&b.address()).unwrap()).collect();
+        let mut imports: Vec<_> = peers.iter().map(|peer| peer.import(&signal.key().unwrap()).unwrap()).collect();
+        // Those that stay must keep their own readings.
+        imports[39].signal_set(0, 0, 1, PROMPT).unwrap();
+        peers[39].flush(1, PATIENCE).unwrap();
+        drop((imports.remove(3), peers.remove(3)));
+        for (count, nth) in (1..).zip([38, 0, 17, 17, 32, 38]) {
             fall_quiet([&a, &b]);
             assert_eq!(imports[nth].path(), path);
             // SAFETY: the import and its context outlive the call.
