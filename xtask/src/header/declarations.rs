@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cbindgen::ir::{Function, ItemContainer};
 use cbindgen::{Bindings, Builder, Config, Layout};
 
-use super::module::{COLD_PREFIX, Module};
+use super::module::Module;
 use crate::workspace;
 
 /// The crates' roots. Where two define a name, the first one's is taken.
@@ -57,7 +57,7 @@ impl Declarations {
         let mut bindings = read_sources()?;
         let functions = mem::take(&mut bindings.functions).into_iter();
         let (device, host): (Vec<_>, _) = functions.partition(|f| module.function(f.path.name()).is_some());
-        for body in module.functions.iter().filter(|body| body.exported && !body.is_cold()) {
+        for body in module.functions.iter().filter(|body| body.exported) {
             ensure!(device.iter().any(|f| f.path.name() == body.name), "cbindgen did not find `{}`", body.name);
         }
 
@@ -89,7 +89,7 @@ fn read_sources() -> Result<Bindings> {
     // Excluding what is private, rather than dropping it afterwards, also leaves out the types that only it uses.
     let all = read(&config)?;
     let constants = all.constants.iter().filter(|constant| !constant.export_name.starts_with("PEAL_"));
-    let functions = all.functions.iter().filter(|f| f.extern_decl || f.path.name().starts_with(COLD_PREFIX));
+    let functions = all.functions.iter().filter(|f| f.extern_decl);
     let private = constants.map(|constant| &constant.path).chain(functions.map(|function| &function.path));
     let private = private.chain(all.globals.iter().map(|global| &global.path));
     config.export.exclude.extend(private.map(|path| path.name().to_owned()));

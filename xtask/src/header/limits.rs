@@ -47,11 +47,10 @@ fn reason(module: &Module, line: &str) -> Option<&'static str> {
         return Some("calls through a pointer");
     }
     words(line).find_map(|word| match module.function(word) {
-        Some(callee) if callee.is_cold() => None,
         Some(_) if word.contains("panic") || word.contains("_fail") => {
             Some("can panic (indexing, slicing, division and `unwrap` all can)")
         }
-        Some(_) => Some("calls a function that is neither #[inline(always)] nor named peal_cold_*"),
+        Some(_) => Some("calls a function that is not #[inline(always)]"),
         None if module.variables.contains(&word) => Some("uses a global (a static, a constant table or a string)"),
         None if matches!(word, "trap" | "exit") => Some("can end the kernel (by a panic, or code marked unreachable)"),
         None => None,

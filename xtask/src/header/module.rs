@@ -4,9 +4,6 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 
-/// Begins the name of a function that stays out of line.
-pub const COLD_PREFIX: &str = "peal_cold_";
-
 /// A parsed module.
 #[derive(Default)]
 pub struct Module<'a> {
@@ -26,13 +23,6 @@ pub struct Function<'a> {
     /// The `.param` declarations of its arguments.
     pub parameters: Vec<&'a str>,
     pub body: Vec<&'a str>,
-}
-
-impl Function<'_> {
-    /// Whether it stays out of line, to be called from the inlined functions.
-    pub fn is_cold(&self) -> bool {
-        self.name.starts_with(COLD_PREFIX)
-    }
 }
 
 impl<'a> Module<'a> {

@@ -104,28 +104,6 @@ fn other_uses_of_an_out_parameter_are_refused() {
     assert_fails(defined(&module_of(marked), "int f(peal_local_t a, int b, uint64_t c)"), "exactly one");
 }
 
-const COLD: &str = ".visible .func (.param .align 8 .b8 func_retval0[16]) peal_cold_a(\n.param .b32 peal_cold_a_param_0\n\
-                    )\n{\ncall.uni peal_cold_b, ();\nst.param.b64 [func_retval0+8], 1;\nret;\n}\n\
-                    .visible .func peal_cold_b()\n{\nret;\n}\n";
-const CALL: &str = "{\n.param .b32 param0;\nst.param.b32 [param0], %r1;\ncall.uni (retval0), peal_cold_a, (param0);\n}";
-
-#[test]
-fn cold_functions_are_defined_before_their_callers() {
-    let ptx = module_of(CALL) + COLD;
-    limits::check(&Module::parse(&ptx).unwrap()).unwrap();
-    let text = defined(&ptx, WITH_OUT).unwrap();
-    let positions = [
-        "__attribute__((used)) void peal_cold_b() {",
-        "__attribute__((used)) peal_detail::pair peal_cold_a(unsigned a0) {",
-        "mov.b64 _v1,1;",
-        "if (peal_detail::never()) peal_cold_a({});",
-        "{.param .b32 param0;st.param.b32 [param0],_r1;call.uni (retval0),peal_cold_a,(param0);}",
-    ]
-    .map(|part| text.find(part).unwrap_or_else(|| panic!("no `{part}` in {text}")));
-    assert!(positions.is_sorted(), "{text}");
-    assert_fails(defined(&ptx.replace("uni peal_cold_b", "uni peal_cold_a"), WITH_OUT), "recursive");
-}
-
 #[test]
 fn what_cannot_be_inlined_is_refused_with_its_cause() {
     let others = ".func helper\n()\n;\n.func helper()\n{\nret;\n}\n.global .align 1 .b8 table[2] = {1, 2};\n";

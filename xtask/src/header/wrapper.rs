@@ -4,56 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::declarations::Signature;
 use super::inline::{OUT_MARK, Shape, translate};
-use super::module::{Function, Module, words};
+use super::module::{Function, Module};
 
-/// Defines the functions that `signatures` declare, after the cold functions that they call.
+/// Defines the functions that `signatures` declare.
 pub fn define_all(module: &Module, signatures: &[Signature]) -> Result<String> {
-    let mut cold = Vec::new();
-    let mut inlined = String::new();
-    for signature in signatures {
-        let function = module.function(&signature.name).context("a declared function has no PTX")?;
-        collect_cold(module, function, &mut Vec::new(), &mut cold)?;
-        inlined += &define(module, function, signature, "PEAL_DEVICE")?;
-    }
-    // `used` keeps the name and the arguments as the assembly expects them. Taking the function's address would
-    // too, but then ptxas gives it a stack frame.
-    let qualifiers = "extern \"C\" inline __device__ __noinline__ __attribute__((used))";
-    let cold = cold.iter().map(|function| define(module, function, &cold_signature(function)?, qualifiers));
-    Ok(cold.collect::<Result<String>>()? + &inlined)
-}
-
-/// Adds the cold functions that `function` reaches to `order`, each after those that it calls.
-fn collect_cold<'a>(
-    module: &'a Module,
-    function: &'a Function,
-    callers: &mut Vec<&'a str>,
-    order: &mut Vec<&'a Function<'a>>,
-) -> Result<()> {
-    ensure!(!callers.contains(&function.name), "`{}` is recursive, which needs a stack", function.name);
-    callers.push(function.name);
-    for callee in callees(module, function) {
-        if !order.iter().any(|known| known.name == callee.name) {
-            collect_cold(module, callee, callers, order)?;
-            order.push(callee);
-        }
-    }
-    callers.pop();
-    Ok(())
-}
-
-fn callees<'a>(module: &'a Module, caller: &Function) -> Vec<&'a Function<'a>> {
-    let calls = |name| caller.body.iter().any(|line| line.contains(name) && words(line).any(|word| word == name));
-    module.functions.iter().filter(|callee| callee.is_cold() && calls(callee.name)).collect()
-}
-
-/// Only the assembly calls a cold function, so its C types need only have the right shapes.
-fn cold_signature(function: &Function) -> Result<Signature> {
-    let c_type = |declaration: &str| Shape::of(declaration).map(type_of).context(function.name.to_owned());
-    let returns = function.result.map_or(Ok("void"), c_type)?;
-    let arguments = function.parameters.iter().enumerate();
-    let arguments = arguments.map(|(index, declaration)| Ok(format!("{} a{index}", c_type(declaration)?)));
-    let arguments = arguments.collect::<Result<Vec<_>>>()?.join(", ");
-    Signature::parse(&format!("{returns} {}({arguments})", function.name))
+    let body = |signature: &Signature| module.function(&signature.name).context("a declared function has no PTX");
+    signatures.iter().map(|signature| define(body(signature)?, signature)).collect()
 }
 
 fn type_of(shape: Shape) -> &'static str {
@@ -76,20 +32,13 @@ fn out_parameter(function: &Function, signature: &Signature) -> Result<Option<us
     }
 }
 
-fn define(module: &Module, function: &Function, signature: &Signature, qualifiers: &str) -> Result<String> {
+fn define(function: &Function, signature: &Signature) -> Result<String> {
     let context = || format!("cannot inline `{}`", function.name);
     let out = out_parameter(function, signature).with_context(context)?;
     let template = translate(function, out).with_context(context)?;
     ensure!(template.arguments.len() == signature.arguments.len(), "{}: its PTX has other arguments", context());
 
     let (mut before, mut outputs, mut inputs, mut after) = (vec![], vec![], vec![], vec![]);
-    for callee in callees(module, function) {
-        before.push(format!(
-            "if (peal_detail::never()) {}({});",
-            callee.name,
-            vec!["{}"; callee.parameters.len()].join(", ")
-        ));
-    }
     if let Some(shape) = template.result {
         before.push(format!("{} result_;", type_of(shape)));
         match shape {
@@ -121,5 +70,5 @@ fn define(module: &Module, function: &Function, signature: &Signature, qualifier
         template.text
     );
     let body: String = [before, vec![assembly], after].concat().iter().map(|line| format!("    {line}\n")).collect();
-    Ok(format!("\n{qualifiers} {} {{\n{body}}}\n", signature.text))
+    Ok(format!("\nPEAL_DEVICE {} {{\n{body}}}\n", signature.text))
 }

@@ -1,7 +1,5 @@
 //! Checks the machine code of a kernel that makes one call, as compiled for an H100.
 
-use std::collections::{HashMap, HashSet};
-
 use anyhow::{Context, Result, ensure};
 
 use super::header_use::probes;
@@ -47,20 +45,11 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-struct Instruction<'a> {
-    /// Whether the next instruction may run instead.
-    conditional: bool,
-    /// Without its modifiers.
-    opcode: &'a str,
-    /// The label that it branches to or calls.
-    target: Option<&'a str>,
-}
-
 struct Kernel<'a> {
     registers: u32,
     stack: u32,
-    code: Vec<Instruction<'a>>,
-    labels: HashMap<&'a str, usize>,
+    /// The opcodes, without their modifiers.
+    code: Vec<&'a str>,
 }
 
 impl<'a> Kernel<'a> {
@@ -70,53 +59,21 @@ impl<'a> Kernel<'a> {
             let value = usage.split_whitespace().find_map(|field| field.strip_prefix(name)?.parse::<u32>().ok());
             value.with_context(|| format!("cuobjdump gave no {name}"))
         };
-        let (mut code, mut labels) = (Vec::new(), HashMap::new());
-        for line in listing.lines().map(str::trim) {
-            if let Some(label) = line.strip_suffix(':') {
-                labels.insert(label, code.len());
-            } else if let Some((_, text)) = line.strip_prefix("/*").and_then(|line| line.split_once("*/")) {
-                let opcode = text.split_whitespace().find(|word| !word.starts_with('@')).unwrap_or_default();
-                code.push(Instruction {
-                    // A branch may also take its condition as a first operand.
-                    conditional: text.contains(['@', ',']) || opcode.contains(".DIV") || opcode.contains(".CONV"),
-                    opcode: opcode.split(['.', ';']).next().unwrap_or_default(),
-                    target: text.split_once("`(").and_then(|(_, rest)| rest.split(')').next()),
-                });
-            }
-        }
-        Ok(Self { registers: resource("REG:")?, stack: resource("STACK:")? + resource("LOCAL:")?, code, labels })
+        let opcode = |line: &'a str| {
+            let (_, text) = line.trim().strip_prefix("/*")?.split_once("*/")?;
+            text.split_whitespace().find(|word| !word.starts_with('@'))?.split(['.', ';']).next()
+        };
+        let code = listing.lines().filter_map(opcode).collect();
+        Ok(Self { registers: resource("REG:")?, stack: resource("STACK:")? + resource("LOCAL:")?, code })
     }
 
     fn check_put(&self) -> Result<()> {
+        let has = |opcode| self.code.contains(&opcode);
         ensure!(self.registers <= MOST_REGISTERS, "{} registers are more than {MOST_REGISTERS}", self.registers);
-        let spills = self.code.iter().any(|instruction| matches!(instruction.opcode, "STL" | "LDL"));
-        ensure!(self.stack == 0 && !spills, "it spills or uses local memory");
-        for call in self.code.iter().filter(|instruction| instruction.opcode == "CALL") {
-            let callee = call.target.unwrap_or("a pointer");
-            ensure!(callee.contains("peal_cold_"), "it calls {callee}, which is not a cold function");
-        }
-        ensure!(self.posts_without_a_call(), "every way through the queue's reservation makes a call");
+        ensure!(self.stack == 0 && !has("STL") && !has("LDL"), "it spills or uses local memory");
+        ensure!(!has("CALL"), "it makes a call, as a 64-bit division does");
+        ensure!(has("ATOMG"), "it has no atomic with which to reserve a slot");
         Ok(())
-    }
-
-    /// Whether some path runs an atomic, as a post does to reserve its slot, then stores, and exits with no call.
-    fn posts_without_a_call(&self) -> bool {
-        const MILESTONES: [&[&str]; 3] = [&["ATOM", "ATOMG"], &["ST", "STG"], &["EXIT"]];
-        let (mut seen, mut pending) = (HashSet::new(), vec![(0, 0)]);
-        while let Some((at, passed)) = pending.pop() {
-            let Some(instruction) = self.code.get(at).filter(|_| seen.insert((at, passed))) else { continue };
-            let passed = passed + usize::from(MILESTONES[passed].contains(&instruction.opcode));
-            if passed == MILESTONES.len() {
-                return true;
-            }
-            if instruction.opcode == "BRA" {
-                pending.extend(instruction.target.and_then(|label| self.labels.get(label)).map(|at| (*at, passed)));
-            }
-            if instruction.conditional || !matches!(instruction.opcode, "BRA" | "CALL" | "EXIT" | "RET") {
-                pending.push((at + 1, passed));
-            }
-        }
-        false
     }
 }
 
@@ -128,28 +85,20 @@ mod tests {
     const LISTING: &str = "k:
         /*0000*/               @P0 EXIT ;
         /*0010*/                   ATOMG.E.ADD.64.STRONG.GPU PT, R2, desc[UR4][R4.64], R2 ;
-        /*0020*/              @!P0 BRA `(.L_x_0) ;
-        /*0030*/                   CALL.REL.NOINC `($k$peal_cold_room) ;
-.L_x_0:
-        /*0040*/                   STG.E.64 desc[UR4][R4.64], RZ ;
-        /*0050*/                   EXIT ;";
+        /*0020*/                   STG.E.64 desc[UR4][R4.64], RZ ;
+        /*0030*/                   EXIT ;";
 
     fn verdict(usage: &str, listing: &str) -> String {
         Kernel::parse(usage, listing).unwrap().check_put().map_or_else(|error| error.to_string(), |()| "ok".into())
     }
 
     #[test]
-    fn a_cold_call_that_can_be_passed_by_is_allowed() {
-        assert_eq!(verdict(USAGE, LISTING), "ok");
-    }
-
-    #[test]
     fn each_limit_can_fail() {
+        assert_eq!(verdict(USAGE, LISTING), "ok");
         assert_eq!(verdict(&USAGE.replace("REG:64", "REG:65"), LISTING), "65 registers are more than 64");
         assert!(verdict(&USAGE.replace("STACK:0", "STACK:8"), LISTING).contains("spills"));
         assert!(verdict(USAGE, &LISTING.replace("@P0 EXIT", "STL [R1], R2")).contains("spills"));
-        assert!(verdict(USAGE, &LISTING.replace("peal_cold_room", "__cuda_sm20_div_u64")).contains("div_u64"));
-        assert!(verdict(USAGE, &LISTING.replace("@!P0 BRA `(.L_x_0)", "NOP")).contains("makes a call"));
-        assert!(verdict(USAGE, &LISTING.replace("@P0 EXIT", "BRA `(.L_x_0)")).contains("makes a call"));
+        assert!(verdict(USAGE, &LISTING.replace("EXIT", "CALL.REL.NOINC `($k$div)")).contains("makes a call"));
+        assert!(verdict(USAGE, &LISTING.replace("ATOMG", "LDG")).contains("no atomic"));
     }
 }
