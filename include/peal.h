@@ -29,7 +29,7 @@ typedef long long int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 2
+#define PEAL_LAYOUT 3
 
 /**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
@@ -648,7 +648,7 @@ typedef struct peal_list_element_t {
  * function does not allow one, or a number that is none of its enum's, gives PEAL_INVALID_ARGUMENT.
  *
  * Arguments. Outputs come last. Strings end in a zero, and a buffer has the size that is passed with it. No pointer is
- * kept after the call, but for registered memory and the log callback.
+ * kept after the call, but for registered memory, and callbacks with their arguments.
  *
  * Objects. A function that makes one stores it in its last argument, or null on failure. Its peal_*_destroy ends it
  * whatever the status, and ignores null. Objects may be destroyed in any order, each once, while no other thread uses

@@ -7,7 +7,7 @@ use peal_device::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
 use peal_device::queue::{Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
 use peal_device::staging::Pool;
 use peal_device::sys::{Line, Word32, Word64};
-use peal_device::wait::Rank;
+use peal_device::wait::{Abort, Rank};
 use peal_device::wqe::{Completion, Slot, record};
 use peal_device::{LocalHandle, RemoteHandle};
 
@@ -111,7 +111,7 @@ impl Model {
             rank: Rank {
                 timeout_ns,
                 inbox: null(),
-                aborted: Word32::new(0),
+                abort: Abort::new(null()),
                 idle_hook: None,
                 idle_argument: null(),
                 staging,

@@ -16,7 +16,7 @@ use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 3;
 
 /// Flag of a local region: the queue's consumer can read it, so puts from it need no staging.
 pub const CONSUMER_READS: u32 = 1;
@@ -148,6 +148,18 @@ pub(crate) fn require(holds: bool, otherwise: Status) -> Result<(), Status> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
+/// Returns from the caller with the first failure among checks that have no effects, in all of a team if in one.
+/// Unlike `and`, it works out which only if there is one.
+macro_rules! ensure {
+    ($team:expr; $($check:expr),+ $(,)?) => {
+        if $team.any(!($($check.is_ok())&+)) {
+            return Err(Status::of($team.agree(Ok(())$(.and($check))+)));
+        }
+    };
+}
+
+pub(crate) use ensure;
+
 #[inline(always)]
 unsafe fn read(address: u64, tag: u64, kind: Kind) -> Reading {
     // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
@@ -204,8 +216,9 @@ impl Reading {
 
     #[inline(always)]
     pub fn check_span(&self, offset: u64, bytes: u64) -> Result<(), Status> {
-        let length = self.descriptor.length;
-        self.check_live().and(require((offset <= length) & (bytes <= length.wrapping_sub(offset)), Status::OutOfRange))
+        let (length, is_live) = (self.descriptor.length, self.check_live().is_ok());
+        let cause = if is_live { Status::OutOfRange } else { Status::StaleHandle };
+        require(is_live & (offset <= length) & (bytes <= length.wrapping_sub(offset)), cause)
     }
 
     /// For a signal or an atomic. Requests and mappings keep a region's alignment.

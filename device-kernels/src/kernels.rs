@@ -26,7 +26,7 @@ pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32)
             if team.leads() {
                 let idle_since = sys::now_ns();
                 while filled == NONE && idle_since - started < LONGEST_NS && sys::now_ns() - idle_since < LINGER_NS {
-                    filled = inbox.pending().map_or(NONE, |filled| filled.0);
+                    filled = inbox.pending(team.size()).map_or(NONE, |filled| filled.0);
                 }
             }
             filled = team.share_wide(filled);

@@ -54,6 +54,8 @@ pub mod wqe;
 pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 pub use ops::*;
 pub use status::Status;
+#[doc(hidden)]
+pub use team::Sealed;
 pub use team::{Block, Team, Thread, Warp};
 
 #[cfg(all(target_arch = "nvptx64", feature = "panic-handler"))]

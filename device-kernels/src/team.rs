@@ -4,8 +4,17 @@ use crate::Status;
 use crate::copy::{self, Share};
 use crate::sys::{self, BlockScratch, join, split};
 
+/// Keeps [`Team`] to peal's own crates, which rely on all that an implementation does.
+#[doc(hidden)]
+pub trait Sealed {}
+
+impl Sealed for Thread {}
+impl Sealed for Warp {}
+impl Sealed for Block {}
+impl<T> Sealed for Posting<T> {}
+
 /// The threads that make one call together: [`Thread`], [`Warp`] or [`Block`]. Only peal implements it.
-pub trait Team: Copy {
+pub trait Team: Copy + Sealed {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
     const ALONE: bool;
@@ -130,6 +139,14 @@ pub struct Warp {
 }
 
 impl Warp {
+    /// All 32 lanes.
+    pub(crate) const WHOLE: Self = Self { lanes: u32::MAX };
+
+    #[inline(always)]
+    pub(crate) fn is_whole(self) -> bool {
+        self.lanes == Self::WHOLE.lanes
+    }
+
     /// The lanes of the caller's warp that have not exited. All of them must call.
     #[inline(always)]
     pub fn live() -> Self {
@@ -142,11 +159,21 @@ impl Warp {
         Self { lanes: sys::lanes_below().wrapping_add(1) }
     }
 
-    /// The lanes that happen to arrive together with the same `value`, unless the caller came alone.
+    /// The lanes that happen to arrive together.
     #[inline(always)]
-    pub(crate) fn arriving_with(value: u64) -> Option<Self> {
-        let active = sys::active_lanes();
-        (active & active.wrapping_sub(1) != 0).then(|| Self { lanes: sys::matching_lanes(active, value) })
+    pub(crate) fn arriving() -> Self {
+        Self { lanes: sys::active_lanes() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_one_lane(self) -> bool {
+        self.lanes & self.lanes.wrapping_sub(1) == 0
+    }
+
+    /// Those of its lanes that pass the same `value` as the caller.
+    #[inline(always)]
+    pub(crate) fn with(self, value: u64) -> Self {
+        Self { lanes: sys::matching_lanes(self.lanes, value) }
     }
 }
 
@@ -183,7 +210,7 @@ impl Team for Warp {
         let share = Share::of(self);
         // SAFETY: the caller passes two valid ranges.
         unsafe {
-            if self.lanes == u32::MAX {
+            if self.is_whole() {
                 // With a constant stride the loads share one address, which leaves registers for more of them.
                 copy::copy(Share { size: u32::BITS, ..share }, copy::MOST_LOADS_IN_FLIGHT, to, from, bytes);
             } else {

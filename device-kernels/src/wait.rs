@@ -1,7 +1,5 @@
 //! The one loop behind every wait. It has a deadline, and it applies arrivals, so a waiter always gets its data.
 
-use core::mem::offset_of;
-
 use crate::inbox::{Counts, Inbox};
 use crate::staging::Pool;
 use crate::sys::{self, IdleHook, Order, Word32};
@@ -20,8 +18,8 @@ pub struct Rank {
     pub timeout_ns: u64,
     /// Null if the proxy applies arrivals itself.
     pub inbox: *const Inbox,
-    /// While this is not 0, every wait ends at once.
-    pub aborted: Word32,
+    /// While it is on, every wait ends.
+    pub abort: Abort,
     /// What a CPU thread does between polls.
     pub idle_hook: Option<IdleHook>,
     /// The hook's argument.
@@ -30,12 +28,45 @@ pub struct Rank {
     pub staging: Pool,
 }
 
-impl Rank {
-    /// Where `aborted` lies, for a host that cannot address the rank.
-    pub const ABORTED_OFFSET: usize = offset_of!(Self, aborted);
+/// The host's switch that ends every wait. It is in host memory, since a driver's copy can stall behind the very kernel
+/// that it is to end. Polling it from every waiter would swamp PCIe, so one of them looks in each period.
+#[repr(C)]
+pub struct Abort {
+    /// Not 0 while waits are aborted. It may be null.
+    pub switch: *const Word32,
+    /// The period, an odd number, in which the switch was last found off; or 0, which makes every waiter look.
+    pub found_off: Word32,
 }
 
-/// What the leader tells its team: a status, or one of these above the counts of a batch whose lock it holds.
+impl Abort {
+    /// A period is twice 2^17 ns.
+    const PERIOD_LOG2: u32 = 17;
+
+    /// For the switch at that address, or for none.
+    pub fn new(switch: *const Word32) -> Self {
+        Self { switch, found_off: Word32::new(1) }
+    }
+
+    #[inline(always)]
+    fn is_on(&self, now_ns: u64) -> bool {
+        let (period, found_off) = ((now_ns >> Self::PERIOD_LOG2) as u32 | 1, self.found_off.load(Order::Relaxed));
+        // Another thread may have begun the next period since this one read the clock.
+        if found_off.wrapping_sub(period) <= 2 {
+            return false;
+        }
+        if found_off != 0 && self.found_off.compare_swap(found_off, period, Order::Relaxed) != found_off {
+            return false;
+        }
+        // SAFETY: a rank's switch lives as long as the rank.
+        let is_on = unsafe { self.switch.as_ref() }.is_some_and(|switch| switch.load(Order::SysRelaxed) != 0);
+        if is_on != (found_off == 0) {
+            self.found_off.store(if is_on { 0 } else { period }, Order::Relaxed);
+        }
+        is_on
+    }
+}
+
+/// What the leader tells its team: a status, or one of these above the end of a slice whose lock it holds.
 const OWN_BATCH: u64 = 1 << 62;
 const PEER_BATCH: u64 = 1 << 63;
 
@@ -52,10 +83,11 @@ pub fn wait(
 ) -> Status {
     let started = sys::now_ns();
     let mut expired = false;
+    let mut helper = Helper::NEW;
     loop {
         let mut event = 0;
         if team.leads() {
-            event = watch(rank, peer_inbox, started, timeout_ns, &mut expired, &mut poll);
+            event = watch(rank, (peer_inbox, helper), team.size(), started, timeout_ns, &mut expired, &mut poll);
         }
         // Passes the leader's acquires on to the team.
         team.sync();
@@ -66,27 +98,33 @@ pub fn wait(
         // SAFETY: `watch` names only an inbox that exists, and whose lock the leader now holds.
         unsafe {
             let inbox = &*if event & OWN_BATCH != 0 { rank.inbox } else { *peer_inbox };
-            inbox.apply(team, Counts(event & !(OWN_BATCH | PEER_BATCH)));
+            let slice = Counts(event & !(OWN_BATCH | PEER_BATCH));
+            inbox.apply(team, slice);
+            helper = Helper::NEW;
             if team.leads() {
-                inbox.unlock();
+                let turn = inbox.unlock();
+                // A helper sees a batch through, unless another comes to serve, and then lets the delivery kernel try.
+                if event & PEER_BATCH != 0 && slice.is_partway() {
+                    helper.turn = turn;
+                }
             }
         }
     }
 }
 
-/// The leader's part: polls until the wait is over or there is a batch. It keeps the lock of an empty inbox while it
+/// The leader's part: polls until the wait is over or there is a slice. It keeps the lock of an empty inbox while it
 /// polls, which shows the proxy that no delivery kernel is needed.
 #[inline(always)]
 fn watch(
     rank: &Rank,
-    peer_inbox: &*const Inbox,
+    (peer_inbox, mut helper): (&*const Inbox, Helper),
+    size: u32,
     started: u64,
     timeout_ns: u64,
     expired: &mut bool,
     poll: &mut impl FnMut() -> Option<Status>,
 ) -> u64 {
     let mut held = None;
-    let mut helper = Helper { period: 0, turn: 1 };
     let event = loop {
         if let Some(status) = poll() {
             break status as u64;
@@ -94,22 +132,23 @@ fn watch(
         if *expired {
             break Status::TimedOut as u64;
         }
-        let waited = sys::now_ns() - started;
+        let now = sys::now_ns();
+        let waited = now - started;
         *expired = waited >= timeout_ns;
         #[cfg_attr(loom, allow(clippy::absurd_extreme_comparisons, reason = "a model has no patience"))]
         if waited >= PATIENCE_NS || *expired {
-            if rank.aborted.load(Order::Relaxed) != 0 {
+            if rank.abort.is_on(now) {
                 break Status::Aborted as u64;
             }
             if held.is_none() {
                 // SAFETY: a rank's inbox lives as long as the rank.
                 held = unsafe { rank.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.turn()));
             }
-            if let Some(filled) = held.and_then(Inbox::pending) {
+            if let Some(filled) = held.and_then(|inbox| inbox.pending(size)) {
                 return OWN_BATCH | filled.0;
             }
             // SAFETY: a context keeps its peers' inboxes alive.
-            if let Some(filled) = unsafe { peer_inbox.as_ref() }.and_then(|inbox| helper.step_in(inbox, waited)) {
+            if let Some(filled) = unsafe { peer_inbox.as_ref() }.and_then(|inbox| helper.step_in(inbox, size, waited)) {
                 break PEER_BATCH | filled.0;
             }
         }
@@ -126,22 +165,26 @@ fn watch(
 }
 
 /// Watches the inbox of a peer on the same GPU, whose delivery kernel may be unable to start while this kernel runs.
+#[derive(Clone, Copy)]
 struct Helper {
     period: u32,
     turn: u32,
 }
 
 impl Helper {
-    /// A batch, with the inbox locked, if nobody has served it since the last period.
+    /// An odd turn takes no lock.
+    const NEW: Self = Self { period: 0, turn: 1 };
+
+    /// A slice, with the inbox locked, if nobody has served it since the last period.
     #[inline(always)]
-    fn step_in(&mut self, inbox: &Inbox, waited_ns: u64) -> Option<Counts> {
+    fn step_in(&mut self, inbox: &Inbox, size: u32, waited_ns: u64) -> Option<Counts> {
         let period = (waited_ns >> HELP_PERIOD_LOG2) as u32;
         if period == self.period {
             return None;
         }
         self.period = period;
         if inbox.try_lock(self.turn) {
-            if let Some(filled) = inbox.pending() {
+            if let Some(filled) = inbox.pending(size) {
                 return Some(filled);
             }
             // SAFETY: this thread holds the lock.
@@ -149,5 +192,25 @@ impl Helper {
         }
         self.turn = inbox.turn();
         None
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_switch_is_read_once_a_period_until_it_is_found_on() {
+        const PERIOD_NS: u64 = 2 << Abort::PERIOD_LOG2;
+        let switch = Word32::new(0);
+        let abort = Abort::new(&switch);
+        assert!(!abort.is_on(10 * PERIOD_NS));
+        switch.store(1, Order::Relaxed);
+        assert!(!abort.is_on(11 * PERIOD_NS - 1) && !abort.is_on(10 * PERIOD_NS - 1), "it looked again");
+        assert!(abort.is_on(11 * PERIOD_NS) && abort.is_on(11 * PERIOD_NS), "not every waiter is told");
+        switch.store(0, Order::Relaxed);
+        assert!(!abort.is_on(11 * PERIOD_NS), "resuming is not seen at once");
+        switch.store(1, Order::Relaxed);
+        assert!(!abort.is_on(11 * PERIOD_NS), "every waiter still looks");
     }
 }

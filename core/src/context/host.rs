@@ -43,6 +43,8 @@ impl Reaching<'_> {
     }
 }
 
+impl peal_device::Sealed for Reaching<'_> {}
+
 impl Team for Reaching<'_> {
     const ALONE: bool = true;
     const ADDRESSES_MEMORY: bool = false;

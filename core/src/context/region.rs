@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -279,7 +280,7 @@ impl Region {
             let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
             match () {
                 () if compare.holds(seen, value) => return Ok(seen),
-                () if shared.abort.is_on() => return Err(Status::Aborted.into()),
+                () if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
                 () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
                 () => shared.proxy.idle(waited_ns),
             }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -202,7 +203,7 @@ impl Request {
             shared.requests.progress();
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None if shared.abort.is_on() => return Err(Status::Aborted.into()),
+                None if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
                 None if waited >= timeout => return Err(Status::TimedOut.into()),
                 None => shared.proxy.idle(crate::nanoseconds(waited)),
             }

@@ -1,9 +1,9 @@
 //! What a context's objects and threads all use.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
-use super::abort::Abort;
 use super::errands::Errands;
 use super::exports::Exports;
 use super::rdma::Rdma;
@@ -78,7 +78,7 @@ pub(super) struct Shared {
     pub requests: Requests,
     /// By the number of their control connection.
     pub sessions: Mutex<HashMap<u64, Weak<Session>>>,
-    pub abort: Abort,
+    pub aborted: AtomicBool,
     /// The chunks of staging that posters were last told a peer may hold.
     staging_share: Mutex<u32>,
 }
@@ -130,7 +130,7 @@ impl Shared {
             requests: Requests::new(config.requests),
             slots: Slots::new(config.peers),
             sessions: Mutex::new(HashMap::new()),
-            abort: Abort::new(),
+            aborted: AtomicBool::new(false),
         })
     }
 

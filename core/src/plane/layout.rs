@@ -99,6 +99,7 @@ pub(super) struct Far {
     pub len: u64,
     /// Side by side, so that the proxy scans many queues in one cache line.
     pub records: Array<Word32>,
+    pub abort: Array<Word32>,
     pub completions: Array<Completion>,
     pub results: Array<Results>,
     pub returned_chunks: Array<Word64>,
@@ -112,6 +113,7 @@ impl Far {
         let (mut block, queues) = (Carver::default(), config.peers * config.channels);
         Self {
             records: block.array(queues),
+            abort: block.array(1_u32),
             completions: block.array(queues),
             results: block.array(queues),
             returned_chunks: block.array(staging_words),

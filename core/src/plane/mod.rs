@@ -6,16 +6,16 @@ mod queues;
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 pub(crate) use ids::{Id, Ids};
 pub(crate) use layout::Carver;
 use layout::{Far, Near};
-use peal_device::descriptor::{Descriptor, Mint, stamp};
+use peal_device::descriptor::{Descriptor, Mint, SAME_GPU, stamp};
 use peal_device::inbox::Inbox;
 use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
-use peal_device::sys::{IdleHook, Word32, Word64};
-use peal_device::wait::Rank;
+use peal_device::sys::{IdleHook, Order, Word32, Word64};
+use peal_device::wait::{Abort, Rank};
 use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
 pub(crate) use queues::{ConsumerEnd, NicEnd, QueueOptions};
 
@@ -47,6 +47,8 @@ pub(crate) struct Side {
     mint: Mint,
     depth: u32,
     staging_words: u32,
+    /// For each peer, whether its queues know that memory beyond the GPU is mapped.
+    maps_far: Box<[AtomicBool]>,
 }
 
 impl Side {
@@ -60,7 +62,8 @@ impl Side {
             None => (Block::host(near.len)?, Block::host(far.len)?),
         };
         let mint = Mint { on_gpu: gpu.is_some(), channels: config.channels, context };
-        Ok(Self { gpu: gpu.cloned(), near_block, near, far_block, far, mint, depth: config.queue_depth, staging_words })
+        let (depth, maps_far) = (config.queue_depth, (0..config.peers).map(|_| AtomicBool::new(false)).collect());
+        Ok(Self { gpu: gpu.cloned(), near_block, near, far_block, far, mint, depth, staging_words, maps_far })
     }
 
     /// Writes what all posters share. `idle` is what a host thread calls while it waits, with its argument.
@@ -70,7 +73,7 @@ impl Side {
         let rank = Rank {
             timeout_ns: crate::nanoseconds(config.timeout),
             inbox: if inbox.is_some() { self.inbox() } else { std::ptr::null() },
-            aborted: Word32::new(0),
+            abort: Abort::new(self.far.abort.ptr(far, 0_u32)),
             idle_hook: idle.map(|(hook, _)| hook),
             idle_argument: idle.map_or(std::ptr::null(), |(_, argument)| argument),
             staging: Pool {
@@ -127,14 +130,15 @@ impl Side {
         Ok(())
     }
 
-    /// The address of the 32-bit word that ends every wait while it is not 0.
-    pub fn aborted_word(&self) -> u64 {
-        self.near.rank.at(self.near_block.addr(), 0_u32) + Rank::ABORTED_OFFSET as u64
-    }
-
-    /// Makes every wait end at once, or lets them run again.
-    pub fn set_aborted(&self, aborted: bool) -> Result<()> {
-        self.store(self.aborted_word(), &[aborted.into()])
+    /// Makes every wait end, or lets them run again. It makes no call to the driver.
+    pub fn set_aborted(&self, aborted: bool) {
+        // SAFETY: the switch is in host memory, and so is the rank of a side with no GPU.
+        unsafe {
+            (*self.far.abort.ptr(self.far_block.addr(), 0_u32)).store(aborted.into(), Order::SysRelease);
+            if !self.is_on_gpu() {
+                (*self.near.rank.ptr(self.near_block.addr(), 0_u32)).abort.found_off.store(0, Order::Release);
+            }
+        }
     }
 
     /// The most chunks of staging that one of so many peers may hold.
@@ -178,6 +182,9 @@ impl Side {
 
     /// Describes an import from `peer`, all but its `owner`.
     pub fn describe_import(&self, id: Id, peer: Id, flags: u32, descriptor: Descriptor) -> Result<RemoteHandle> {
+        if self.is_on_gpu() && descriptor.mapped != 0 && flags & SAME_GPU == 0 {
+            self.widen_fences(peer.index)?;
+        }
         self.describe(Table::Imports, id, flags, Descriptor { owner: self.queue(peer.index, 0) as u64, ..descriptor })?;
         Ok(self.mint.remote(self.descriptor(Table::Imports, id), id.generation))
     }

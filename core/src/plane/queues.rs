@@ -1,6 +1,7 @@
 //! Opening a peer's queues, and the consumer's end of each.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use peal_device::inbox::Inbox;
 use peal_device::queue::{IN_HOST_MEMORY, Links, Nudge, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
@@ -124,6 +125,7 @@ impl Side {
         let marks: Vec<_> = marks.cycle().take(queues.len() * stride as usize).map(Word64::new).collect();
         let returned = self.far.returned_counts.ptr(far, peer).cast::<Word32>();
         let [taken, known_returned, polling] = Default::default();
+        self.maps_far[peer as usize].store(false, Ordering::Relaxed);
         // SAFETY: the caller's promise that nobody uses the slot.
         unsafe {
             (*returned).store(0, Order::SysRelaxed);
@@ -131,6 +133,17 @@ impl Side {
             self.write(self.marks(peer, 0), &marks)?;
             self.write(self.queue(peer, 0), queues)
         }
+    }
+
+    /// Makes a peer's mapped signals fence for the whole system from now on, even those that lie in this GPU.
+    pub(super) fn widen_fences(&self, peer: u32) -> Result<()> {
+        if !self.maps_far[peer as usize].load(Ordering::Acquire) {
+            for channel in 0..self.mint.channels {
+                self.store(self.queue(peer, channel) as u64 + Queue::MAPS_FAR_OFFSET as u64, &[1])?;
+            }
+            self.maps_far[peer as usize].store(true, Ordering::Release);
+        }
+        Ok(())
     }
 
     /// Fails a channel, so that posts there fail at once.

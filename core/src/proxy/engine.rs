@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
-use peal_device::inbox::Mark;
 
 use super::alarm::{self, Alarm, Bell, Seat};
 use super::initiator::{Initiator, Reporter};
@@ -198,20 +197,6 @@ impl Engine {
 
     pub fn is_inbox_drained(&self) -> bool {
         self.target.applied() == self.target.written()
-    }
-
-    /// Has the GPU's threads store a 32-bit word, with no driver call. `None` if the inbox is full.
-    ///
-    /// # Safety
-    /// The word lasts as long as the inbox.
-    pub unsafe fn store_on_gpu(&mut self, word: u64, value: u32) -> Option<Mark> {
-        let writer = &mut self.target.arrivals.as_mut()?.writer;
-        // SAFETY: the caller's promise.
-        (unsafe { writer.push_values([(word, value.into(), 4)]) } == 1).then(|| writer.written())
-    }
-
-    pub fn has_applied(&self, mark: Mark) -> bool {
-        mark <= self.target.applied()
     }
 
     /// Wakes the links whose sockets are ready, clears the alarm, and says whether there was any event.

@@ -2,7 +2,8 @@
 //!
 //! The proxy must not depend on the CUDA driver, whose copies stall while another thread frees memory or loads a
 //! kernel. So it only fills three rings: values, copies and atomics. Whichever waiter holds the lock applies all the
-//! values and copies of a batch, in any order, and then its atomics, in order.
+//! values and copies of a batch, in any order, and then its atomics, in order. It does so a slice at a time, so that a
+//! narrow team keeps its deadline; the proxy hears only of whole batches.
 
 mod entry;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -21,15 +22,38 @@ const COPIES: u32 = 1;
 const ATOMICS: u32 = 2;
 /// The threads that share one copy.
 const CREW: u32 = 32;
+/// What a slice holds: values and copies for each thread, and atomics in all. Each takes about a millisecond.
+const SLICE: [u32; 3] = if cfg!(loom) { [1; 3] } else { [512, 8, 512] };
 
 /// A position in all three rings, 16 bits for each, so that one store publishes them together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts(pub u64);
 
 impl Counts {
+    /// Marks the end of a slice that leaves part of its batch.
+    const PARTWAY: u64 = 1 << 48;
+
     #[inline(always)]
     fn of(self, ring: u32) -> u16 {
         (self.0 >> (16 * ring)) as u16
+    }
+
+    /// Whether a slice that ends here leaves part of its batch.
+    #[inline(always)]
+    pub fn is_partway(self) -> bool {
+        self.0 & Self::PARTWAY != 0
+    }
+
+    /// The end of the slice that a team of `size` takes from here, on the way to the end of `batch`.
+    #[inline(always)]
+    fn slice(self, batch: Self, size: u32) -> Self {
+        let left = |ring| u32::from(batch.of(ring).wrapping_sub(self.of(ring)));
+        let (values, copies) = (left(VALUES).min(SLICE[0] * size), left(COPIES).min(SLICE[1] * size));
+        let has_all_data = (values == left(VALUES)) & (copies == left(COPIES));
+        let atomics = if has_all_data { left(ATOMICS).min(SLICE[2]) } else { 0 };
+        let after = |ring, count: u32| u64::from(self.of(ring).wrapping_add(count as u16)) << (16 * ring);
+        let end = after(VALUES, values) | after(COPIES, copies) | after(ATOMICS, atomics);
+        Self(if end == batch.0 { end } else { end | Self::PARTWAY })
     }
 }
 
@@ -54,8 +78,10 @@ pub struct Inbox {
     lock: Word32,
     /// A power of two up to 2^15: the entries of each ring.
     capacity: u32,
-    /// The same as [`Exchange::applied`], but quick to read.
+    /// The end of the last slice that was applied.
     applied: Word64,
+    /// The end of that slice's batch.
+    batch: Word64,
     exchange: *const Exchange,
     entries: *const Entry,
 }
@@ -72,7 +98,7 @@ impl Inbox {
     /// `entries` holds three rings of `capacity`. Both pointers outlive the inbox's use, and only a `Writer` on the
     /// same memory fills it.
     pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
-        Self { lock: Word32::new(0), capacity, applied: Word64::new(0), exchange, entries }
+        Self { lock: Word32::new(0), capacity, applied: Word64::new(0), batch: Word64::new(0), exchange, entries }
     }
 
     /// The words that the proxy shares.
@@ -99,22 +125,32 @@ impl Inbox {
         taken
     }
 
+    /// Returns the turn that it leaves.
+    ///
     /// # Safety
     /// The caller holds the lock.
     #[inline(always)]
-    pub unsafe fn unlock(&self) {
+    pub unsafe fn unlock(&self) -> u32 {
         let turn = self.turn().wrapping_add(1);
         self.exchange().presence.store(turn, Order::SysRelaxed);
         self.lock.store(turn, Order::Release);
+        turn
     }
 
-    /// For the lock's holder: how far the rings are filled, if anything is there to apply.
+    /// For the lock's holder: the end of the next slice for a team of `size`, if anything is there to apply.
     #[inline(always)]
-    pub fn pending(&self) -> Option<Counts> {
-        let applied = self.applied.load(Order::Relaxed);
+    pub fn pending(&self, size: u32) -> Option<Counts> {
+        let (applied, mut batch) = (Counts(self.applied.load(Order::Relaxed)), self.batch.load(Order::Relaxed));
         // Pairs with the release in `Writer::publish`.
         let filled = self.exchange().filled.load(Order::SysAcquire);
-        (filled != applied).then_some(Counts(filled))
+        if !applied.is_partway() {
+            if filled == applied.0 {
+                return None;
+            }
+            batch = filled;
+            self.batch.store(batch, Order::Relaxed);
+        }
+        Some(applied.slice(Counts(batch), size))
     }
 
     #[inline(always)]
@@ -177,9 +213,11 @@ impl Inbox {
         team.sync();
         if team.leads() {
             self.applied.store(filled.0, Order::Relaxed);
-            // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
-            sys::fence(true);
-            self.exchange().applied.store(filled.0, Order::SysRelaxed);
+            if !filled.is_partway() {
+                // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
+                sys::fence(true);
+                self.exchange().applied.store(filled.0, Order::SysRelaxed);
+            }
         }
     }
 }

@@ -57,16 +57,36 @@ impl Update {
         self.word.has(MAPPED_ATOMICS)
     }
 
-    /// Carries it out through the mapping, once whatever is queued on the channel has arrived.
+    /// Whether the word lies beyond the poster's GPU.
     #[inline(always)]
-    pub fn apply_mapped(&self, queue: &Queue) -> Result<u64, Status> {
+    pub fn is_far(&self) -> bool {
+        !self.word.has(SAME_GPU)
+    }
+
+    /// Whether [`Update::await_turn`] would return [`Update::is_far`] at once.
+    #[inline(always)]
+    pub fn is_clear(&self, queue: &Queue) -> bool {
+        (!queue.maps_far() | self.is_far()) & queue.unfinished().is_none()
+    }
+
+    /// Waits until whatever is queued on the channel has arrived. Returns whether the word, or any mapped data that it
+    /// may vouch for, lies beyond the poster's GPU.
+    #[inline(always)]
+    pub fn await_turn(&self, queue: &Queue) -> Result<bool, Status> {
+        let is_far = queue.maps_far() | self.is_far();
         if let Some(end) = queue.unfinished() {
             queue.finish_or_fail(end).into_result()?;
         }
+        Ok(is_far)
+    }
+
+    /// Carries it out through the mapping, in its turn.
+    #[inline(always)]
+    pub fn apply_mapped(&self, is_far: bool) -> u64 {
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place.
-        sys::fence(!self.word.has(SAME_GPU));
+        sys::fence(is_far);
         // SAFETY: the span is a checked, aligned word of a mapping.
-        Ok(self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare))
+        self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare)
     }
 
     /// Puts earlier mapped puts ahead of a queued signal. For a ring in host memory the post's own fence does.
@@ -169,7 +189,8 @@ pub(super) unsafe fn signal<T: Team>(
             |queue, word| {
                 let update = Update { op, word, operand, compare: 0 };
                 if update.is_mapped() {
-                    update.apply_mapped(queue).map(drop)
+                    update.apply_mapped(update.await_turn(queue)?);
+                    Ok(())
                 } else {
                     update.post(queue, T::ALONE, RESULT_CELLS, is_prompt(flags)).map(drop)
                 }
@@ -199,9 +220,10 @@ unsafe fn fetch<T: Team>(
             |queue, word| {
                 let update = Update { op, word, operand, compare };
                 if update.is_mapped() {
-                    old = update.apply_mapped(queue)?;
+                    let is_far = update.await_turn(queue)?;
+                    old = update.apply_mapped(is_far);
                     // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
-                    sys::fence(!word.has(SAME_GPU));
+                    sys::fence(is_far);
                 } else {
                     // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
                     let cell = queue.claim_cell()?;

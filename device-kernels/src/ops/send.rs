@@ -4,7 +4,7 @@ use super::atomic::Update;
 use crate::descriptor::{CONSUMER_READS, STAGED, Span};
 use crate::queue::{Place, Posted, Queue, RESULT_CELLS};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
-use crate::sys::Unit;
+use crate::sys::{self, Unit};
 use crate::team::Posting;
 use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Request};
 use crate::{Status, Team};
@@ -19,6 +19,7 @@ pub(super) struct Transfer {
 }
 
 /// How the consumer comes by the bytes.
+#[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Carriage {
     InPlace,
@@ -27,6 +28,13 @@ enum Carriage {
 }
 
 impl Transfer {
+    /// As much as one request can move.
+    #[inline(always)]
+    fn first_piece(&self) -> Piece {
+        let Span { address, key, .. } = self.local;
+        Piece { address, key, bytes: self.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 }
+    }
+
     #[inline(always)]
     fn carriage<T: Team>(&self) -> Carriage {
         if self.opcode != Opcode::Write || self.bytes == 0 || !self.remote.has(STAGED) {
@@ -92,41 +100,44 @@ pub(super) unsafe fn send<T: Team>(
     queue: &Queue,
     mut transfer: Transfer,
     signal: Option<Update>,
-    prompt: bool,
+    mut prompt: bool,
 ) -> Result<(), Status> {
-    let carriage = transfer.carriage::<T>();
-    // Deferred requests would hold staging that a poster on another channel may be waiting for.
-    let prompt = prompt || carriage == Carriage::Staged;
-    let mut piece;
-    loop {
-        let Span { address, key, .. } = transfer.local;
-        piece = Piece { address, key, bytes: transfer.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 };
-        if carriage == Carriage::Staged {
-            piece.bytes = piece.bytes.min(CHUNK_BYTES - address as u32 % 16);
-            // SAFETY: the bytes are part of the checked local span.
-            unsafe { stage(team, queue, &mut piece) }?;
+    let mut carriage = Carriage::InPlace;
+    let mut piece = Piece { bytes: transfer.bytes as u32, ..transfer.first_piece() };
+    // Nothing hides a lone poster's instructions, so what a NIC takes as it is passes all this by.
+    if transfer.remote.has(STAGED) | (transfer.bytes > u64::from(MAX_REQUEST_BYTES)) {
+        carriage = transfer.carriage::<T>();
+        // Deferred requests would hold staging that a poster on another channel may be waiting for.
+        prompt |= carriage == Carriage::Staged;
+        loop {
+            piece = transfer.first_piece();
+            if carriage == Carriage::Staged {
+                piece.bytes = piece.bytes.min(CHUNK_BYTES - piece.address as u32 % 16);
+                // SAFETY: the bytes are part of the checked local span.
+                unsafe { stage(team, queue, &mut piece) }?;
+            }
+            if u64::from(piece.bytes) == transfer.bytes {
+                break;
+            }
+            // A post of its own keeps the last one, which is nearly always the only one, out of any loop.
+            team.by_leader(
+                #[inline(always)]
+                || {
+                    let posted = queue.post(
+                        false,
+                        1,
+                        prompt,
+                        #[inline(always)]
+                        |place| piece.fill(place, &transfer),
+                    );
+                    // SAFETY: the piece was staged if the carriage says so.
+                    unsafe { piece.conclude(queue, carriage, posted) }
+                },
+            )?;
+            transfer.bytes -= u64::from(piece.bytes);
+            transfer.local.address += u64::from(piece.bytes);
+            transfer.remote.address += u64::from(piece.bytes);
         }
-        if u64::from(piece.bytes) == transfer.bytes {
-            break;
-        }
-        // A post of its own keeps the last one, which is nearly always the only one, out of any loop.
-        team.by_leader(
-            #[inline(always)]
-            || {
-                let posted = queue.post(
-                    false,
-                    1,
-                    prompt,
-                    #[inline(always)]
-                    |place| piece.fill(place, &transfer),
-                );
-                // SAFETY: the piece was staged if the carriage says so.
-                unsafe { piece.conclude(queue, carriage, posted) }
-            },
-        )?;
-        transfer.bytes -= u64::from(piece.bytes);
-        transfer.local.address += u64::from(piece.bytes);
-        transfer.remote.address += u64::from(piece.bytes);
     }
     team.by_leader(
         #[inline(always)]
@@ -148,7 +159,7 @@ pub(super) unsafe fn send<T: Team>(
                     |place| match signal {
                         Some(signal) if place.nth >= pieces => signal.fill(place, count, queue, RESULT_CELLS),
                         _ if carriage == Carriage::Inline => {
-                            let Piece { address, bytes, .. } = piece;
+                            let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.
                             let words = unsafe { inline_words(address, bytes) };
                             fill(place, Opcode::Write, 0, &transfer.remote, Operands::Inline { words, bytes });

@@ -57,6 +57,8 @@ struct Crew {
     is_one_lane: bool,
 }
 
+impl crate::Sealed for Crew {}
+
 impl Team for Crew {
     // Lone lanes that arrive together then reserve their slots with one atomic.
     const ALONE: bool = true;

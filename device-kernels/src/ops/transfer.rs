@@ -3,39 +3,37 @@
 use super::atomic::{SignalOp, Update};
 use super::send::{Transfer, fill, send};
 use super::{check_flags, is_prompt};
-use crate::descriptor::{Reading, Span};
+use crate::descriptor::{Span, ensure};
+use crate::queue::Queue;
 use crate::sys::split;
 use crate::wqe::{Opcode, Operands};
-use crate::{LocalHandle, RemoteHandle, Status, Team};
+use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
+/// Moves the bytes of a mapped import at once, unless the channel has failed, and leaves nothing of `transfer`.
+///
+/// Returns what the leader's `is_clear` said before the copy: that the channel is sound, and needs nothing else.
 #[inline(always)]
-fn check(
-    (remote, remote_offset): (&Reading, u64),
-    (local, local_offset): (&Reading, u64),
-    bytes: u64,
-    channel: u32,
-) -> Result<(), Status> {
-    remote
-        .check_same_context(local)
-        .and(remote.check_span(remote_offset, bytes))
-        .and(local.check_span(local_offset, bytes))
-        .and(remote.check_channel(channel))
-}
-
-/// Moves the bytes at once if the import is mapped, which leaves nothing of `transfer` for the queue.
-#[inline(always)]
-unsafe fn copy_if_mapped(team: impl Team, transfer: &mut Transfer) -> Result<(), Status> {
+unsafe fn copy_mapped(
+    team: impl Team,
+    queue: &Queue,
+    transfer: &mut Transfer,
+    is_clear: impl FnOnce() -> bool,
+) -> Result<bool, Status> {
     let Transfer { opcode, remote: Span { mapped, .. }, local: Span { address, .. }, bytes } = *transfer;
-    if mapped == 0 {
-        return Ok(());
-    }
     // Keeping the spans would hold registers all through the copy.
     *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
+    let is_clear = team.any(team.leads() && is_clear());
+    if !is_clear {
+        team.by_leader(
+            #[inline(always)]
+            || queue.check(),
+        )?;
+    }
     let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
     // SAFETY: the caller's promise that both spans are checked.
     unsafe { team.copy(to, from, bytes) }?;
     team.sync();
-    Ok(())
+    Ok(is_clear)
 }
 
 #[inline(always)]
@@ -49,15 +47,24 @@ unsafe fn transfer(
     flags: u32,
 ) -> Result<(), Status> {
     team.sync();
-    remote.check_kind().and(local.check_kind())?;
+    ensure!(Thread; remote.check_kind(), local.check_kind());
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
         let (remote, local) = (remote.read(), local.read());
-        team.agree(check((&remote, remote_offset), (&local, local_offset), bytes, channel).and(check_flags(flags)))?;
+        ensure!(team;
+            remote.check_same_context(&local),
+            remote.check_span(remote_offset, bytes),
+            local.check_span(local_offset, bytes),
+            remote.check_channel(channel),
+            check_flags(flags),
+        );
         let queue = remote.queue(channel);
         let mut transfer =
             Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
-        copy_if_mapped(team, &mut transfer)?;
+        let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & is_prompt(flags));
+        if transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, is_clear)? {
+            return Ok(());
+        }
         send(team, queue, transfer, None, is_prompt(flags))
     }
 }
@@ -120,28 +127,36 @@ pub unsafe fn put_signal(
     flags: u32,
 ) -> Result<(), Status> {
     team.sync();
-    dst.check_kind().and(src.check_kind()).and(signal.check_kind())?;
+    ensure!(Thread; dst.check_kind(), src.check_kind(), signal.check_kind());
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
         let (dst, src, signal) = (dst.read(), src.read(), signal.read());
-        team.agree(
-            check((&dst, dst_offset), (&src, src_offset), bytes, channel)
-                .and(signal.check_word(signal_offset))
-                .and(signal.check_same_peer(&dst))
-                .and(check_flags(flags)),
-        )?;
+        ensure!(team;
+            dst.check_same_context(&src),
+            dst.check_span(dst_offset, bytes),
+            src.check_span(src_offset, bytes),
+            dst.check_channel(channel),
+            signal.check_word(signal_offset),
+            signal.check_same_peer(&dst),
+            check_flags(flags),
+        );
         let queue = dst.queue(channel);
         let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
         let mut transfer =
             Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
-        copy_if_mapped(team, &mut transfer)?;
+        let is_clear =
+            transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, || update.is_clear(queue))?;
         if transfer.bytes != 0 || !update.is_mapped() {
             send(team, queue, transfer, (!update.is_mapped()).then_some(update), is_prompt(flags))?;
         }
         if update.is_mapped() {
             team.by_leader(
                 #[inline(always)]
-                || update.apply_mapped(queue).map(drop),
+                || {
+                    let is_far = if is_clear { update.is_far() } else { update.await_turn(queue)? };
+                    update.apply_mapped(is_far);
+                    Ok(())
+                },
             )
         } else {
             Ok(())

@@ -26,7 +26,7 @@ use self::nudge::Nudges;
 use self::state::State;
 use crate::inbox::Inbox;
 use crate::staging::Credit;
-use crate::sys::{Line, Word32, Word64, join};
+use crate::sys::{Line, Order, Word32, Word64, join};
 use crate::wait::Rank;
 use crate::wqe::{Completion, Slot};
 
@@ -99,6 +99,8 @@ struct Claims {
     result_cells: Word32,
     /// An index that directly follows a whole run of nudges, or the first.
     nudged: Word32,
+    /// Set by the host once it has mapped memory of the peer that lies beyond the posters' GPU.
+    maps_far: Word32,
 }
 
 // SAFETY: posters share a queue by design; the pointers never change, and all else is atomic.
@@ -111,6 +113,9 @@ impl Queue {
     pub const FAILURE_OFFSET: usize = offset_of!(Self, progress) + 4;
     /// Where its [`Pushing`] lies, as a `u32`.
     pub const PUSHING_OFFSET: usize = offset_of!(Self, pushing);
+
+    /// Where a host stores 1, as a `u32`, before it hands out a mapping of memory that lies beyond the posters' GPU.
+    pub const MAPS_FAR_OFFSET: usize = offset_of!(Self, claims) + offset_of!(Claims, maps_far);
 
     /// An empty queue whose first index is `start`.
     ///
@@ -133,6 +138,12 @@ impl Queue {
     #[inline(always)]
     pub(crate) fn is_in_host_memory(&self) -> bool {
         self.ring.is_in_host_memory()
+    }
+
+    /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.
+    #[inline(always)]
+    pub fn maps_far(&self) -> bool {
+        self.claims.maps_far.load(Order::Relaxed) != 0
     }
 
     #[inline(always)]

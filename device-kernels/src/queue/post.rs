@@ -34,45 +34,144 @@ pub struct Place<'a> {
     pub flags: u32,
 }
 
+/// Slots that a group has taken. Only its leader has `was_quiet` and `progress`.
+#[derive(Clone, Copy)]
+struct Reservation {
+    ring: Ring,
+    first: u32,
+    /// Whether any thread's post is.
+    prompt: bool,
+    /// Whether it found the state [quiet](State::is_quiet).
+    was_quiet: bool,
+    progress: Progress,
+}
+
+impl Reservation {
+    /// The requests that must have finished before its first `count` slots are free.
+    #[inline(always)]
+    fn needed(&self, count: u32) -> u32 {
+        self.first.wrapping_add(count).wrapping_sub(self.ring.depth)
+    }
+
+    #[inline(always)]
+    fn must_wait(&self, count: u32) -> bool {
+        self.progress.has_failed() | before(self.progress.done(), self.needed(count))
+    }
+
+    /// Whether it can be written at once, and in one part.
+    #[inline(always)]
+    fn fits(&self, group: impl Team, each: u32) -> bool {
+        let total = group.size() * each;
+        // Passes the leader's acquire on to the group.
+        group.sync();
+        !group.any(group.leads() & (self.must_wait(total) | (total > SLOTS_PER_WORD)))
+    }
+
+    /// Writes `each` requests, from its slot `mine` on, in a part that ends before its slot `part_end`.
+    #[inline(always)]
+    fn write(&self, mine: u32, each: u32, part_end: u32, write: &impl Fn(Place)) {
+        let mut nth = 0;
+        while nth < each {
+            let index = self.first.wrapping_add(mine + nth);
+            let flags = if mine + nth + 1 == part_end { SIGNALLED } else { 0 };
+            write(Place { slot: self.ring.slot(index), nth, index, qp_number: self.ring.qp_number, flags });
+            nth += 1;
+        }
+    }
+}
+
+/// Reserves, and returns from the caller with the post made if it fits. Otherwise gives the reservation. For a GPU,
+/// LLVM would really build the `Result` of a function.
+macro_rules! post_at_once {
+    ($queue:expr, $group:expr, $each:expr, $prompt:expr, $write:expr) => {{
+        let reservation = $queue.reserve($group, $each, $prompt);
+        if reservation.fits($group, $each) {
+            return $queue.post_whole($group, $each, reservation, $write);
+        }
+        reservation
+    }};
+}
+
 impl Queue {
     /// Posts `count` requests, up to four, that `write` fills in. With `gather`, lanes that arrive together with one or
     /// two for the same queue reserve with one atomic, and write side by side.
     #[inline(always)]
     pub fn post(&self, gather: bool, count: u32, prompt: bool, write: impl Fn(Place)) -> Posted {
-        // The low bits of a queue's address are free, and only lanes with equal counts can go together.
-        let affinity = core::ptr::from_ref(self) as u64 | u64::from(count);
-        match if gather { Warp::arriving_with(affinity).filter(|_| count <= 2) } else { None } {
-            Some(lanes) => self.post_as(lanes, count, prompt, &write),
-            // Leaving out the warp instructions saves a lone lane a quarter of a microsecond.
-            None => self.post_as(Thread, count, prompt, &write),
+        if !gather {
+            return self.post_in_parts(Thread, count, self.reserve(Thread, count, prompt), &write);
         }
+        let mut lanes = Warp::arriving();
+        if !lanes.is_one_lane() {
+            // The low bits of a queue's address are free, and only lanes with equal counts can go together.
+            let alike = lanes.with(core::ptr::from_ref(self) as u64 | u64::from(count));
+            lanes = if count <= 2 { alike } else { Warp::own_lane() };
+        }
+        // A warp instruction is slow unless its mask is a constant, and a lone lane needs none. The wait for room is
+        // nearly all of the code, so the three share it.
+        let reservation = if lanes.is_one_lane() {
+            post_at_once!(self, Thread, count, prompt, &write)
+        } else if lanes.is_whole() {
+            post_at_once!(self, Warp::WHOLE, count, prompt, &write)
+        } else {
+            post_at_once!(self, lanes, count, prompt, &write)
+        };
+        self.post_in_parts(lanes, count, reservation, &write)
     }
 
-    /// Posts `each` requests for every thread of `group`. Its leader acts for them all.
+    /// Posts `each` requests for every thread of `group`, as [`Queue::post`] does for the lanes that it finds.
     #[inline(always)]
     pub fn post_as<G: Team>(&self, group: G, each: u32, prompt: bool, write: &impl Fn(Place)) -> Posted {
-        let (total, mine) = (group.size() * each, group.rank() * each);
+        let reservation = post_at_once!(self, group, each, prompt, write);
+        self.post_in_parts(group, each, reservation, write)
+    }
+
+    /// The leader acts for the whole group, here and below.
+    #[inline(always)]
+    fn reserve(&self, group: impl Team, each: u32, prompt: bool) -> Reservation {
         // Nothing before the reservation uses this, so that its load overlaps the atomic.
-        let mut ring = self.ring;
+        let ring = self.ring;
         let (mut found, mut progress) = (State(0), Progress(0));
         if group.leads() {
-            found = State(self.state.fetch_add(u64::from(total) * ONE_SLOT, Order::Relaxed));
+            let slots = sys::unshared(u64::from(group.size() * each) * ONE_SLOT);
+            found = State(self.state.fetch_add(slots, Order::Relaxed));
             progress = self.progress();
         }
-        let prompt = group.any(prompt);
-        let first = group.share(found.reserved());
-        let mut posted = Posted { status: Status::Ok, end: first.wrapping_add(mine + each), must_publish: false };
+        let (prompt, first) = (group.any(prompt), group.share(found.reserved()));
+        Reservation { ring, first, prompt, was_quiet: found.is_quiet(), progress }
+    }
 
-        // A group larger than the ring could never have room, so it goes in parts.
+    /// Posts a reservation that [fits](Reservation::fits).
+    #[inline(always)]
+    fn post_whole(&self, group: impl Team, each: u32, reservation: Reservation, write: &impl Fn(Place)) -> Posted {
+        let (total, mine) = (group.size() * each, group.rank() * each);
+        reservation.write(mine, each, total, write);
+        // The leader's fence now covers every lane's requests.
+        group.sync();
+        let must_publish = group.leads() && self.commit(&reservation, 0, total);
+        Posted { status: Status::Ok, end: reservation.first.wrapping_add(mine + each), must_publish }
+    }
+
+    /// Posts as there is room. A group larger than the ring could never have room for all, so it goes in parts.
+    #[inline(always)]
+    fn post_in_parts<G: Team>(
+        &self,
+        group: G,
+        each: u32,
+        mut reservation: Reservation,
+        write: &impl Fn(Place),
+    ) -> Posted {
+        let (total, mine) = (group.size() * each, group.rank() * each);
+        let end = reservation.first.wrapping_add(mine + each);
+        let mut posted = Posted { status: Status::Ok, end, must_publish: false };
         let mut from = 0;
         loop {
-            let part = if G::ALONE { each } else { (total - from).min(ring.depth).min(SLOTS_PER_WORD) };
-            let needed = first.wrapping_add(from + part).wrapping_sub(ring.depth);
+            let part = if G::ALONE { each } else { (total - from).min(reservation.ring.depth).min(SLOTS_PER_WORD) };
             let mut status = Status::Ok;
-            if group.leads() && (progress.has_failed() || before(progress.done(), needed)) {
+            if group.leads() && reservation.must_wait(from + part) {
+                let needed = reservation.needed(from + part);
                 status = self.finish_or_fail(needed);
-                // Read anew, so that it takes no registers during the wait.
-                ring = self.ring;
+                // Set anew, so that they take no registers during the wait.
+                (reservation.ring, reservation.progress) = (self.ring, Progress(needed.into()));
             }
             // Passes the leader's acquire on to the group.
             group.sync();
@@ -82,19 +181,12 @@ impl Queue {
             }
 
             if mine.wrapping_sub(from) < part {
-                let mut nth = 0;
-                while nth < each {
-                    let index = first.wrapping_add(mine + nth);
-                    let flags = if mine + nth + 1 == from + part { SIGNALLED } else { 0 };
-                    write(Place { slot: ring.slot(index), nth, index, qp_number: ring.qp_number, flags });
-                    nth += 1;
-                }
+                reservation.write(mine, each, from + part, write);
             }
             // The leader's fence now covers every lane's requests.
             group.sync();
             if group.leads() {
-                posted.must_publish |= self.commit(&ring, found, part, prompt);
-                found = found.after_reserving(part);
+                posted.must_publish |= self.commit(&reservation, from, part);
             }
             from += part;
             if from == total {
@@ -103,24 +195,29 @@ impl Queue {
         }
     }
 
-    /// Marks written slots ready, and says whether to publish. `found` is the state that their reservation saw.
+    /// Marks `count` written slots ready, from the reservation's slot `from` on, and says whether to publish.
     #[inline(always)]
-    fn commit(&self, ring: &Ring, found: State, count: u32, prompt: bool) -> bool {
+    fn commit(&self, reservation: &Reservation, from: u32, count: u32) -> bool {
+        let (ring, first, prompt) = (&reservation.ring, reservation.first.wrapping_add(from), reservation.prompt);
         // The short way: if nothing was waiting to be rung and nobody has touched the state since, take the role now
-        // and ring for our own slots, with no scan. The swap's latency hides behind the fence.
-        let untouched = found.after_reserving(count);
-        let mut seen = !untouched.0;
-        if prompt && found.is_quiet() {
-            seen = self.state.compare_swap(untouched.0, untouched.0 | HELD, Order::Relaxed);
-        }
+        // and ring for our own slots, with no scan.
+        let untouched = State::empty(first).after_reserving(count);
         // Releases the requests to the fence in `publish`, or to the consumer; acquires the role from `give_up_role`.
-        sys::fence(ring.is_in_host_memory());
-        let flipped = ring.mark_ready(found.reserved(), count);
-        let has_role = seen == untouched.0;
-        if has_role {
-            ring.ring(untouched.reserved());
-            self.give_up_role(count);
+        let fence = || sys::fence(ring.is_in_host_memory());
+        if prompt & reservation.was_quiet & (from == 0) {
+            // One fence for both branches would wait for the swap, whose latency this one hides.
+            let seen = self.state.compare_swap(untouched.0, untouched.0 | HELD, Order::Relaxed);
+            fence();
+            if seen == untouched.0 {
+                // A wake bit there could ask for no more than these slots. It costs a needless publish a lap later.
+                _ = ring.mark_ready(first, count);
+                ring.ring(untouched.reserved());
+                self.give_up_role(count);
+                return false;
+            }
+        } else {
+            fence();
         }
-        ring.take_wake(flipped) || (prompt && !has_role)
+        ring.take_wake(ring.mark_ready(first, count)) || prompt
     }
 }

@@ -42,8 +42,9 @@ impl Queue {
 
     #[inline(always)]
     pub(super) fn give_up_role(&self, slots_rung: u32) {
+        let change = sys::unshared((u64::from(slots_rung) * ONE_BACKLOG + HELD).wrapping_neg());
         // Orders our record and doorbell before the next publisher's, so that neither goes backwards.
-        self.state.fetch_add((u64::from(slots_rung) * ONE_BACKLOG + HELD).wrapping_neg(), Order::Release);
+        self.state.fetch_add(change, Order::Release);
     }
 
     /// Whether any reserved slot has yet to be rung.

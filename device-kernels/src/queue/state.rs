@@ -18,6 +18,7 @@ pub const ONE_BACKLOG: u64 = 8;
 pub const ONE_SLOT: u64 = (1 << 32) + ONE_BACKLOG;
 
 impl State {
+    #[inline(always)]
     pub const fn empty(start: u32) -> Self {
         Self((start as u64) << 32)
     }

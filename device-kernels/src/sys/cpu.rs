@@ -105,6 +105,16 @@ pub fn lanes_below() -> u32 {
 }
 
 #[inline(always)]
+pub fn unshared(value: u64) -> u64 {
+    value
+}
+
+#[inline(always)]
+pub fn not_before(value: u32) -> u32 {
+    value
+}
+
+#[inline(always)]
 pub fn block_position() -> (u32, u32) {
     (0, 1)
 }

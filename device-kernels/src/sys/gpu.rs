@@ -125,6 +125,25 @@ pub fn lanes_below() -> u32 {
     special!("lanemask_lt")
 }
 
+/// `value`, for an atomic add that one lane makes. If ptxas can tell that all lanes would add the same, it wraps the
+/// atomic in warp instructions that combine them, and that hold back the loads after it.
+#[inline(always)]
+pub fn unshared(value: u64) -> u64 {
+    // No lane has lane 31 below it. The `asm!` is a second one, so that LLVM cannot tell a leader's from 0.
+    let zero: u32;
+    // SAFETY: reads a special register that is constant for the thread.
+    unsafe { asm!("mov.u32 {0}, %lanemask_lt; shr.u32 {0}, {0}, 31;", out(reg32) zero, options(pure, nomem)) };
+    value | u64::from(zero)
+}
+
+/// `value`, which LLVM then cannot work on before this point: it moves what several branches share ahead of them all.
+#[inline(always)]
+pub fn not_before(mut value: u32) -> u32 {
+    // SAFETY: touches a register only.
+    unsafe { asm!("mov.b32 {0}, {0};", inout(reg32) value) };
+    value
+}
+
 /// The caller's place in its block, and the block's size.
 #[inline(always)]
 pub fn block_position() -> (u32, u32) {

@@ -53,6 +53,8 @@ struct Lane<'a> {
     rank: u32,
 }
 
+impl peal_device::Sealed for Lane<'_> {}
+
 impl Team for Lane<'_> {
     const ALONE: bool = false;
 

@@ -9,7 +9,7 @@ use std::ptr::null;
 use peal_device::queue::{Links, Place, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
 use peal_device::staging::Pool;
 use peal_device::sys::{Word32, Word64};
-use peal_device::wait::Rank;
+use peal_device::wait::{Abort, Rank};
 use peal_device::wqe::{self, Completion, Header, Opcode, Operands, Request, Slot};
 use peal_device::{Status, Team, Thread};
 
@@ -42,7 +42,7 @@ impl Shape {
 pub fn rank(timeout_ns: u64) -> Rank {
     let staging =
         Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: Word32::new(0), folding: Word32::new(0) };
-    Rank { timeout_ns, inbox: null(), aborted: Word32::new(0), idle_hook: None, idle_argument: null(), staging }
+    Rank { timeout_ns, inbox: null(), abort: Abort::new(null()), idle_hook: None, idle_argument: null(), staging }
 }
 
 pub struct Memory {

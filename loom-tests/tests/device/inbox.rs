@@ -17,7 +17,6 @@ const ENTRY: &str = "device-kernels/src/inbox/entry.rs";
 const INBOX: &str = "device-kernels/src/inbox/mod.rs";
 const WRITER: &str = "device-kernels/src/inbox/writer.rs";
 
-/// Each ring has one entry, so the second message reuses the first's.
 struct Receiver {
     rank: Rank,
     writer: RefCell<Writer>,
@@ -27,12 +26,18 @@ struct Receiver {
 }
 
 impl Receiver {
+    /// Each ring has one entry, so the second message reuses the first's.
     fn new() -> Rc<Self> {
+        Self::with_capacity(1)
+    }
+
+    fn with_capacity(capacity: u32) -> Rc<Self> {
         let exchange = Rc::<Exchange>::default();
-        let entries: Vec<Entry> = (0..3).map(|_| Entry::default()).collect();
+        let entries: Vec<Entry> = (0..3 * capacity).map(|_| Entry::default()).collect();
         let (shared, rings) = (Rc::as_ptr(&exchange), entries.as_ptr());
-        // SAFETY: three rings of one entry, which live as long as both.
-        let (inbox, writer) = unsafe { (Rc::new(Inbox::new(shared, rings, 1)), Writer::new(shared, rings, 1)) };
+        // SAFETY: three rings, which live as long as both.
+        let (inbox, writer) =
+            unsafe { (Rc::new(Inbox::new(shared, rings, capacity)), Writer::new(shared, rings, capacity)) };
         Rc::new(Self {
             rank: Rank { inbox: Rc::as_ptr(&inbox), ..rig::rank(TIMEOUT_NS) },
             writer: RefCell::new(writer),
@@ -50,12 +55,16 @@ impl Receiver {
             sys::pause(0);
         }
         assert_eq!(self.signal.load(Order::SysRelaxed), NTH as u64, "acknowledged before it was in place");
+        self.push(writer, &self.data[NTH]);
+        writer.publish();
+    }
+
+    fn push(&self, writer: &mut Writer, word: &Watched) {
         // SAFETY: both words outlive the inbox's use.
         unsafe {
-            assert_eq!(writer.push_values([(self.data[NTH].address(), 7, 8)]), 1);
+            assert_eq!(writer.push_values([(word.address(), 7, 8)]), 1);
             writer.push_atomic(Atomic::new(AtomicOp::Add, from_ref(&self.signal) as u64, false, 1, 0, 0));
         }
-        writer.publish();
     }
 
     fn receive_as(&self, rank: &Rank, peer_inbox: *const Inbox, count: usize) {
@@ -88,6 +97,19 @@ fn the_lock_and_the_entries_pass_on_to_a_second_arrival() {
     receiver.assert_drained(2);
 }
 
+/// A model's slice has one entry of each ring, so this batch takes three, which pass among two waiters and a helper.
+fn a_batch_passes_from_hand_to_hand_in_slices() {
+    let receiver = Receiver::with_capacity(2);
+    {
+        let writer = &mut *receiver.writer.borrow_mut();
+        receiver.data.iter().for_each(|word| receiver.push(writer, word));
+        writer.publish();
+    }
+    let help = |receiver: &Receiver| receiver.receive_as(&rig::rank(TIMEOUT_NS), receiver.rank.inbox, 2);
+    together(&receiver, &[Receiver::receive::<1>, Receiver::receive::<2>, help]);
+    receiver.assert_drained(2);
+}
+
 /// The owner takes one look, at any time; a sender on the same GPU waits until the arrival is applied.
 fn a_sender_applies_an_inbox_that_nobody_serves() {
     let receiver = Receiver::new();
@@ -107,6 +129,9 @@ models! {
     the_lock_and_the_entries_pass_on_to_a_second_arrival(3, 4) {
         needs_the_fence_after_a_batch: Omit(INBOX, "apply", "sys::fence(true)") => "before it was in place",
         needs_the_writers_acquire: Relax(WRITER, "applied", "SysAcquire") => "Causality violation|before it was in place",
+    }
+    a_batch_passes_from_hand_to_hand_in_slices(2, 2) {
+        needs_the_locks_release: Relax(INBOX, "unlock", "Order::Release") => "Causality violation|not applied once|a waiter that has left",
     }
     a_sender_applies_an_inbox_that_nobody_serves(3, 4) {
         needs_the_acquire_of_what_is_filled: Relax(INBOX, "pending", "SysAcquire") => RACE,

@@ -100,7 +100,7 @@ models! {
         needs_one_atomic_to_clear: Split(MARKS, "take_wake", "fetch_and") => "stranded",
     }
     reservations_are_disjoint_and_whole(6, 4) {
-        needs_one_atomic_to_reserve: Split(POST, "post_as", "fetch_add") => RACE,
+        needs_one_atomic_to_reserve: Split(POST, "reserve", "fetch_add") => RACE,
     }
     the_record_covers_only_written_slots(4, 2) {
         needs_the_posters_fence: Omit(POST, "commit", "sys::fence") => "Causality violation|stranded or lost",

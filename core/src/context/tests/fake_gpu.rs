@@ -3,6 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use peal_device::Thread;
+use peal_device::queue::Queue;
+
 use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
 use crate::cuda::{Code, HandleType};
@@ -173,19 +176,43 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
     }
 }
 
+/// A queue of the context's kernels, to its first peer. The fake's device memory is the host's.
+fn kernels_queue(context: &Context, channel: u32) -> &Queue {
+    // SAFETY: the context keeps its queues, and callers have connected it.
+    unsafe { &*context.shared().sides.for_kernels().queue(0, channel) }
+}
+
 #[test]
-fn aborting_ends_a_host_wait_while_the_driver_is_blocked() {
+fn aborting_ends_the_waits_of_kernels_and_of_the_host_with_no_driver_call() {
     let (_machine, process) = process();
-    let context = on_gpu(Path::Loopback, &process).unwrap();
-    let (signal, is_blocked) = (context.alloc_host(8).unwrap(), Arc::new(AtomicBool::new(true)));
-    let gate = is_blocked.clone();
-    process.on_call("cuCtxPushCurrent", move || eventually(|| !gate.load(Ordering::Acquire)));
-    std::thread::scope(|scope| {
-        scope.spawn(|| context.abort_waits().unwrap());
-        let ended = signal.wait_signal(0, Compare::Ne, 0, PATIENCE / 2);
-        is_blocked.store(false, Ordering::Release);
-        assert_eq!(ended.unwrap_err().status(), Status::Aborted);
+    let (context, other) = (on_gpu(Path::Loopback, &process).unwrap(), pair(Path::Loopback).0);
+    let (signal, _peer) = (context.alloc_host(8).unwrap(), context.connect(&other.address()).unwrap());
+    let (is_watched, caller) = (Arc::new(AtomicBool::new(true)), std::thread::current().id());
+    let watched = is_watched.clone();
+    process.on_call("cuCtxPushCurrent", move || {
+        assert!(!watched.load(Ordering::Relaxed) || std::thread::current().id() != caller, "it called the driver");
     });
+    let never = context.shared().first_index.wrapping_add(1);
+    let kernels_wait =
+        |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, crate::nanoseconds(timeout));
+
+    context.abort_waits().unwrap();
+    assert_eq!(signal.wait_signal(0, Compare::Ne, 0, Duration::ZERO).unwrap_err().status(), Status::Aborted);
+    assert_eq!(kernels_wait(PATIENCE), Status::Aborted);
+    context.resume_waits().unwrap();
+    assert_eq!(kernels_wait(Duration::ZERO), Status::TimedOut);
+    is_watched.store(false, Ordering::Relaxed);
+}
+
+#[test]
+fn mapping_host_memory_widens_the_fences_of_that_peers_signals() {
+    let (_machine, process) = process();
+    let (a, b) = (on_gpu(Path::Mapped, &process).unwrap(), on_gpu(Path::Mapped, &process).unwrap());
+    let peer = a.connect(&b.address()).unwrap();
+    for (region, is_far) in [(b.alloc(64).unwrap(), false), (b.alloc_host(64).unwrap(), true)] {
+        assert_eq!(peer.import(&region.key().unwrap()).unwrap().path(), Path::Mapped);
+        assert_eq!([0, 1].map(|channel| kernels_queue(&a, channel).maps_far()), [is_far; 2]);
+    }
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! What goes on while peers are stalled, or while a running kernel holds up the driver.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread;
 
 use super::fake_gpu::{on_gpu, process};
@@ -53,27 +51,6 @@ fn many_stalled_peers_leave_staging_for_another() {
     remote.put(0, &source, 0, LEN, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
     assert_eq!(target.signal_read(LEN - 8), Ok(u64::from_ne_bytes([7; 8])));
     stalled.iter().for_each(|(_, peer)| peer.faults().unwrap().cut());
-}
-
-#[test]
-fn an_abort_reaches_the_gpu_while_no_copy_can() {
-    let (_machine, process) = process();
-    let context = on_gpu(Path::Loopback, &process).unwrap();
-    // SAFETY: the fake's device memory is the host's, and the context keeps the word.
-    let word = unsafe { AtomicU32::from_ptr(context.shared().sides.for_kernels().aborted_word() as _) };
-    let is_blocked = Arc::new(AtomicBool::new(true));
-    let gate = is_blocked.clone();
-    process.on_call("cuMemcpyAsync", move || eventually(|| !gate.load(Ordering::Acquire)));
-    thread::scope(|scope| {
-        scope.spawn(|| context.abort_waits().unwrap());
-        eventually(|| word.load(Ordering::Relaxed) == 1);
-        is_blocked.store(false, Ordering::Release);
-    });
-    for _ in 0..20 {
-        context.abort_waits().and_then(|()| context.resume_waits()).unwrap();
-        eventually(|| context.shared().proxy.engine().is_inbox_drained());
-        assert_eq!(word.load(Ordering::Relaxed), 0, "an abort landed after its resume");
-    }
 }
 
 #[test]

@@ -15,7 +15,7 @@ impl Process {
             unsafe {
                 let (inbox, number) = (&**arguments[0].cast::<*const Inbox>(), *arguments[1].cast::<u32>());
                 if inbox.try_lock(inbox.turn()) {
-                    while let Some(filled) = inbox.pending() {
+                    while let Some(filled) = inbox.pending(1) {
                         inbox.apply(Thread, filled);
                     }
                     inbox.unlock();
