@@ -165,43 +165,43 @@ typedef uint32_t peal_status_t;
 #endif // __cplusplus
 
 /**
- * What kind of memory a region is.
+ * What kind of memory a region is. The numbers never change, and later releases may add more.
  */
-enum peal_memory_t
+enum peal_memory_kind_t
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : uint8_t
+  : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
     /**
      * Ordinary host memory.
      */
-    PEAL_MEMORY_HOST = 0,
+    PEAL_MEMORY_KIND_HOST = 0,
     /**
      * Host memory from `cudaMallocHost`, or that the application gave to `cudaHostRegister`.
      */
-    PEAL_MEMORY_PINNED = 1,
+    PEAL_MEMORY_KIND_PINNED = 1,
     /**
      * GPU memory from `cudaMalloc`.
      */
-    PEAL_MEMORY_DEVICE = 2,
+    PEAL_MEMORY_KIND_DEVICE = 2,
     /**
      * Memory from the virtual memory management calls, `cuMemCreate` and `cuMemMap`.
      */
-    PEAL_MEMORY_VMM = 3,
+    PEAL_MEMORY_KIND_VMM = 3,
     /**
      * GPU memory from a stream-ordered pool, as from `cudaMallocAsync`.
      */
-    PEAL_MEMORY_POOL = 4,
+    PEAL_MEMORY_KIND_POOL = 4,
     /**
      * Memory from `cudaMallocManaged`.
      */
-    PEAL_MEMORY_MANAGED = 5,
+    PEAL_MEMORY_KIND_MANAGED = 5,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
-typedef enum peal_memory_t peal_memory_t;
+typedef enum peal_memory_kind_t peal_memory_kind_t;
 #else
-typedef uint8_t peal_memory_t;
+typedef uint32_t peal_memory_kind_t;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
@@ -210,7 +210,7 @@ typedef uint8_t peal_memory_t;
  */
 enum peal_path_t
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : uint8_t
+  : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
     /**
@@ -238,7 +238,7 @@ enum peal_path_t
 #if __STDC_VERSION__ >= 202311L
 typedef enum peal_path_t peal_path_t;
 #else
-typedef uint8_t peal_path_t;
+typedef uint32_t peal_path_t;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
@@ -516,7 +516,7 @@ typedef struct peal_group_t {
 } peal_group_t;
 
 /**
- * One put of a host's list.
+ * One put of a host's list. It will never gain a field.
  */
 typedef struct peal_host_element_t {
     /**
@@ -542,7 +542,13 @@ typedef struct peal_host_element_t {
 } peal_host_element_t;
 
 /**
- * How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback.
+ * Takes the outcome of a list, in a call of `peal_progress`. It may post, and may release requests.
+ */
+typedef void (*peal_list_callback_t)(peal_status_t status, void *argument);
+
+/**
+ * How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback, so
+ * start from `{0}` or name the fields that differ.
  */
 typedef struct peal_list_options_t {
     /**
@@ -576,11 +582,15 @@ typedef struct peal_list_options_t {
     /**
      * Null, or what `peal_progress` calls once, with the outcome, if the call left the list pending.
      */
-    void (*callback)(void *argument, peal_status_t status);
+    peal_list_callback_t callback;
     /**
      * The callback's argument.
      */
     void *argument;
+    /**
+     * Zeros. Later releases put fields here, for which zero means what this release does.
+     */
+    uint64_t reserved[4];
 } peal_list_options_t;
 
 /**
@@ -589,7 +599,7 @@ typedef struct peal_list_options_t {
  */
 typedef struct peal_request_t {
     uint64_t held;
-    uint64_t words[5];
+    uint64_t words[7];
 } peal_request_t;
 
 /**
@@ -608,16 +618,20 @@ typedef struct peal_posted_t {
      * Its request, or none.
      */
     struct peal_request_t request;
+    /**
+     * Later releases put fields here.
+     */
+    uint64_t reserved[4];
 } peal_posted_t;
 
 /**
  * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
  * several at once. It must return, and must not call peal.
  */
-typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *user);
+typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *argument);
 
 /**
- * One put of a list.
+ * One put of a list. It will never gain a field.
  */
 typedef struct peal_list_element_t {
     /**
@@ -736,7 +750,7 @@ peal_status_t peal_context_destroy(peal_context_t *context);
 /**
  * Gives the CUDA ordinal of the context's GPU, or -1 if it runs on the CPU.
  */
-peal_status_t peal_context_gpu(const peal_context_t *context, int32_t *ordinal);
+peal_status_t peal_context_gpu_ordinal(const peal_context_t *context, int32_t *ordinal);
 
 /**
  * Copies out the bytes that another context passes to `peal_connect`. Their size is variable. They hold a secret
@@ -816,7 +830,7 @@ uint64_t peal_region_size(const peal_region_t *region);
 /**
  * Gives the kind of memory that the region was found to be.
  */
-peal_status_t peal_region_kind(const peal_region_t *region, peal_memory_t *kind);
+peal_status_t peal_region_kind(const peal_region_t *region, peal_memory_kind_t *kind);
 
 /**
  * What peal allocated the region from, and why not from fabric memory, in a string that lives as long as the region.
@@ -943,6 +957,16 @@ peal_status_t peal_communicator_destroy(peal_communicator_t *communicator);
  * The handle that this rank's kernels take. It is all zeros if `communicator` is null.
  */
 peal_group_t peal_communicator_handle(const peal_communicator_t *communicator);
+
+/**
+ * This rank's number in the group. It is 0 if `communicator` is null.
+ */
+uint32_t peal_communicator_rank(const peal_communicator_t *communicator);
+
+/**
+ * How many ranks the group has. It is 0 if `communicator` is null.
+ */
+uint32_t peal_communicator_size(const peal_communicator_t *communicator);
 
 /**
  * Gives the group's connection to a rank. End it with `peal_connection_destroy`, which leaves it connected.
@@ -1186,7 +1210,7 @@ peal_status_t peal_fault_fail_request(const peal_connection_t *connection, uint6
  * the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may
  * call it; once it returns, the earlier callback is no longer running, and is not called again.
  */
-peal_status_t peal_set_log(peal_log_level_t level, peal_log_callback_t callback, void *user);
+peal_status_t peal_set_log(peal_log_level_t level, peal_log_callback_t callback, void *argument);
 
 /**
  * Makes a pool on the GPU with this CUDA ordinal. Under `PEAL_MODE_TRY`, `sharing` falls back from fabric to fd to

@@ -6,7 +6,7 @@ use std::thread;
 
 use criterion::Criterion;
 use peal::Result;
-use peal::cache::{Allocation, Cache, Endpoint, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, Endpoint, Limits, Mapping};
 
 struct Address(u64);
 

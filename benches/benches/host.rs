@@ -7,8 +7,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion};
-use peal::wire::key::Key;
-use peal::{Element, Flags, ListOptions, Path};
+use peal::internals::wire::key::Key;
+use peal::{Flags, HostElement, ListOptions, Path};
 
 use self::rig::{REGION_BYTES, Rank, SCALES, Target};
 
@@ -54,7 +54,7 @@ fn progress_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
 
 /// A list of 8-byte puts from different regions, and the wait for its request.
 fn list_put(bencher: &mut Bencher, rank: &Rank, _: &Target) {
-    let element = |src| Element { dst: &rank.imports[0], dst_offset: 0, src, src_offset: 0, bytes: 8 };
+    let element = |src| HostElement { dst: &rank.imports[0], dst_offset: 0, src, src_offset: 0, bytes: 8 };
     let elements: Vec<_> = rank.regions[..LIST_ELEMENTS].iter().map(element).collect();
     bencher.iter(|| {
         let posted = rank.peers[0].put_list(&elements, ListOptions::default()).unwrap();

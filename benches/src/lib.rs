@@ -3,12 +3,12 @@
 use std::array;
 use std::ptr::null;
 
-use peal_device::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
-use peal_device::queue::{Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
-use peal_device::staging::Pool;
-use peal_device::sys::{Line, Word32, Word64};
-use peal_device::wait::{Abort, Rank};
-use peal_device::wqe::{Completion, Slot, record};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
+use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
+use peal_device::internals::staging::Pool;
+use peal_device::internals::sys::{Line, Word32, Word64};
+use peal_device::internals::wait::{Abort, Rank};
+use peal_device::internals::wqe::{Completion, Slot, record};
 use peal_device::{LocalHandle, RemoteHandle};
 
 const DEPTH: u32 = 1024;
@@ -156,8 +156,8 @@ unsafe extern "C" fn peal_model_create(
 
 #[cfg(test)]
 mod tests {
-    use peal_device::sys::Order;
-    use peal_device::wqe::{Operands, recorded};
+    use peal_device::internals::sys::Order;
+    use peal_device::internals::wqe::{Operands, recorded};
     use peal_device::{Status, Thread, put};
 
     use super::*;

@@ -29,7 +29,8 @@ enum Command {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
-    let level = peal::config::log_level(&std::env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy())?;
+    let level =
+        peal::internals::config::log_level(&std::env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy())?;
     env_logger::Builder::new().filter_level(level.unwrap_or(log::LevelFilter::Warn)).init();
     let (config, out) = (Config::from_env()?, &mut io::stdout());
     match command {

@@ -1,8 +1,10 @@
 //! GPU-initiated communication: the host side. Kernels use the crate `peal-device`, or `peal.h`.
 //!
-//! A [`Context`] is one rank. It registers memory as a [`Region`], connects to a [`Peer`] by its address, and imports
-//! the peer's region by its key as a [`Remote`]. A [`Group`] does that for all the ranks of a job. Each gives a handle
-//! for kernels, and has the same operations for host threads. [`Context::new`] has an example.
+//! A [`Context`] is one rank. It registers memory as a [`Region`], makes a [`Connection`] to a peer from its address,
+//! and an [`Import`] of the peer's region from its key. A [`Communicator`] does that for all the ranks of a job. Each
+//! gives a handle for kernels, and has the same operations for host threads. [`Context::new`] has an example.
+//!
+//! The types have the names of `peal.h`'s, and a method takes the arguments of its C function in the same order.
 //!
 //! # Threads
 //!
@@ -12,40 +14,37 @@
 //!
 //! # Lifetimes
 //!
-//! - Regions, peers, imports and groups keep their context alive, so they may be dropped in any order. One whose peer
-//!   or region has gone gives an error.
+//! - Regions, connections, imports and communicators keep their context alive, so they may be dropped in any order.
+//!   One whose peer or region has gone gives an error.
 //! - A handle is a plain value that keeps nothing alive. Keep its object until the kernels that use it have ended.
 //! - Registered memory must outlast its region and every import of it: see [`Context::register`].
-//! - Dropping logs a failure. [`Region::deregister`], [`Remote::release`], [`Peer::disconnect`] and [`Pool::destroy`]
-//!   return it instead. On a GPU, ending an object may wait for running kernels.
+//! - Dropping logs a failure. [`Region::deregister`], [`Import::release`], [`Connection::disconnect`] and
+//!   [`Pool::destroy`] return it instead. On a GPU, ending an object may wait for running kernels.
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
+// Builds with `internals` find what is really unused.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 extern crate alloc;
 
-#[doc(hidden)]
-pub mod cache;
-#[doc(hidden)]
-pub mod config;
+mod cache;
+mod config;
 #[cfg(all(feature = "std", not(loom)))]
 mod context;
 #[cfg(feature = "std")]
-#[doc(hidden)]
-pub mod control;
+mod control;
 #[cfg(feature = "std")]
-#[doc(hidden)]
-pub mod cuda;
+mod cuda;
 mod error;
 #[cfg(feature = "std")]
-#[doc(hidden)]
-pub mod gdr;
+mod gdr;
 mod identity;
+#[cfg(feature = "internals")]
 #[doc(hidden)]
-pub mod list_protocol;
+pub mod internals;
+mod list_protocol;
 #[cfg(feature = "std")]
-#[doc(hidden)]
-pub mod memory;
-#[doc(hidden)]
-pub mod mlx5;
+mod memory;
+mod mlx5;
 mod mode;
 mod path;
 #[cfg(all(feature = "std", not(loom)))]
@@ -62,21 +61,19 @@ mod self_test;
 mod sync;
 mod text;
 #[cfg(all(feature = "std", not(loom)))]
-#[doc(hidden)]
-pub mod verbs;
-#[doc(hidden)]
-pub mod wire;
+mod verbs;
+mod wire;
 
 pub use config::{Config, Device, Setting};
 #[cfg(all(feature = "std", not(loom)))]
 pub use context::{
-    Callback, Context, Element, Failure, Flags, Group, ListOptions, Peer, Posted, Region, Remote, Request,
+    Callback, Communicator, Connection, Context, Failure, Flags, HostElement, Import, ListOptions, Posted, Region,
+    Request,
 };
 #[cfg(feature = "std")]
-pub use cuda::{HandleType, RawPool, RawStream, Shareable, ShareableRef};
+pub use cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing};
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use identity::Identity;
+use identity::Identity;
 pub use list_protocol::ListProtocol;
 #[cfg(feature = "std")]
 pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
@@ -94,7 +91,9 @@ pub use self_test::self_test;
 pub use wire::share::MemoryKind;
 
 #[cfg(all(feature = "std", not(loom)))]
-static_assertions::assert_impl_all!((Context, Region, Peer, Remote, Group, Request, Faults, Pool, Config, Error): Send, Sync);
+static_assertions::assert_impl_all!(
+    (Context, Region, Connection, Import, Communicator, Request, Faults, Pool, Config, Error): Send, Sync
+);
 
 /// A time as device code counts it; one too long for that never passes.
 #[cfg(all(feature = "std", not(loom)))]

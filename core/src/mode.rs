@@ -1,13 +1,14 @@
 //! How strongly an optional feature is wanted.
 
-/// The setting of an optional feature.
+/// Whether an optional feature is used.
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Mode {
-    /// Never use it.
-    No,
-    /// Use it if it works; otherwise fall back, and record why.
+    /// Never.
+    No = 0,
+    /// Always: the call fails where it is lacking.
+    Yes = 1,
+    /// Where it works: elsewhere the call falls back, and records why.
     #[default]
-    Try,
-    /// Use it, or fail.
-    Yes,
+    Try = 2,
 }

@@ -8,7 +8,7 @@ use crate::text::Escaped;
 use crate::{Error, Result, Status};
 
 /// A way to reach a peer. The numbers never change, and later releases may add more.
-#[repr(u8)]
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Path {
@@ -36,8 +36,7 @@ impl Path {
         }
     }
 
-    #[doc(hidden)]
-    pub const fn c_name(self) -> &'static CStr {
+    pub(crate) const fn c_name(self) -> &'static CStr {
         match self {
             Self::Mapped => c"mapped",
             Self::Loopback => c"loopback",
@@ -54,8 +53,8 @@ impl Path {
     }
 
     /// The path with this number.
-    pub fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(code)).copied()
+    pub fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
     }
 }
 
@@ -87,7 +86,7 @@ mod tests {
     fn numbers_and_names_are_fixed() {
         for (code, name) in (0..).zip(["mapped", "loopback", "tcp", "verbs", "mlx5"]) {
             let path = Path::from_code(code).unwrap();
-            assert_eq!((path as u8, path.name()), (code, name));
+            assert_eq!((path as u32, path.name()), (code, name));
         }
         assert_eq!(Path::from_code(5), None);
         assert_eq!(" TCP\r\n".parse(), Ok(Path::Tcp));

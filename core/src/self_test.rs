@@ -72,7 +72,7 @@ fn operate(context: &Context) -> Result<String> {
     remote.put(0, &source, 0, BYTES, 0, Flags::empty())?;
     peer.flush(0, PATIENCE)?;
     verify("a put", holds(&target, &data)?)?;
-    remote.get(0, &landing, 0, BYTES, 0, Flags::empty())?;
+    landing.get(0, &remote, 0, BYTES, 0, Flags::empty())?;
     peer.flush(0, PATIENCE)?;
     verify("a get", holds(&landing, &data)?)?;
     let olds = [remote.fetch_add(BYTES, 0x0102, 0)?, remote.compare_swap(BYTES, 0x0102, 0x0304, 0)?];
@@ -86,7 +86,7 @@ fn operate(context: &Context) -> Result<String> {
     let queued = (0..rounds).map(|round| round * KERNEL_BYTES).try_for_each(|at| {
         // SAFETY: the stream is this GPU's, and has run before anything is dropped.
         unsafe {
-            remote.put_signal_on_stream(
+            remote.stream_put_signal(
                 at,
                 &source,
                 at + 1,
@@ -102,7 +102,7 @@ fn operate(context: &Context) -> Result<String> {
     });
     queued.and(stream.synchronize())?;
     let wait = |()| target.wait_signal(BYTES, Compare::Eq, 0x0304 + rounds, PATIENCE);
-    if let Err(error) = context.take_stream_failure().and_then(wait) {
+    if let Err(error) = context.stream_take_failure().and_then(wait) {
         let cause = peer.failure()?.map_or(error, |failure| Error::new(failure.status, failure.message));
         return Err(cause.during("a kernel's put with signal"));
     }

@@ -37,7 +37,7 @@ impl Condvar {
     #[cfg_attr(loom, track_caller)]
     pub(crate) fn notify_all(&self) {
         #[cfg(loom)]
-        if peal_device::sys::model::fault_here().is_some() {
+        if peal_device::internals::sys::model::fault_here().is_some() {
             return;
         }
         self.0.notify_all();

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use peal::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
 use peal::{Error, Result, Status};
 
 type OnClose = Box<dyn FnOnce() -> Result<()> + Send + Sync>;

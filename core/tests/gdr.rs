@@ -6,8 +6,8 @@ use std::path::Path;
 use std::thread;
 
 use log::Level;
-use peal::gdr::stand_in::{Build, StandIn};
-use peal::gdr::{Attribute, Backend, Gdr, GpuRange, MemoryKind, Pinned, ShortCopy};
+use peal::internals::gdr::stand_in::{Build, StandIn};
+use peal::internals::gdr::{Attribute, Backend, Gdr, GpuRange, MemoryKind, Pinned, ShortCopy};
 use peal::{Mode, Result, Status};
 
 const PAGE: usize = 65536;

@@ -6,12 +6,13 @@ use std::process::Command;
 use std::sync::Arc;
 
 use data_encoding::HEXLOWER;
-use peal::cache::{Eviction, Limits};
-use peal::cuda::{self, Gpu, Module, PhysicalProperties, Stream};
-use peal::memory::{Block, Mapper, Registration, page_size};
-use peal::wire::key::Key;
-use peal::wire::share::Method;
-use peal::{Backing, HandleType, Identity, MemoryKind, Mode, Pool, PoolOptions, Status};
+use peal::internals::Identity;
+use peal::internals::cache::{Eviction, Limits};
+use peal::internals::cuda::{self, Gpu, Module, PhysicalProperties, Stream};
+use peal::internals::memory::{Block, Mapper, Registration, page_size};
+use peal::internals::wire::key::Key;
+use peal::internals::wire::share::Method;
+use peal::{Backing, MemoryKind, Mode, Pool, PoolOptions, Sharing, Status};
 
 /// Sets byte `i` of a range to `i % 251`.
 const FILL: &str = "
@@ -138,7 +139,7 @@ fn cuda_malloc_is_mapped() {
 fn vmm_over_three_handles_is_mapped() {
     let Some(gpu) = as_importer_or_gpu() else { return };
     let (driver, _entered) = (gpu.driver(), gpu.enter().unwrap());
-    let properties = PhysicalProperties { device: 0, handle_type: HandleType::PosixFd, rdma: false };
+    let properties = PhysicalProperties { device: 0, sharing: Sharing::Fd, rdma: false };
     let granule = driver.granularity(properties).unwrap();
     let start = driver.reserve(5 * granule, 0).unwrap();
     for (offset, len) in [(0, granule), (granule, 2 * granule), (3 * granule, granule)] {
@@ -157,7 +158,8 @@ fn vmm_over_three_handles_is_mapped() {
 #[test]
 fn an_fd_pool_is_mapped() {
     let Some(gpu) = as_importer_or_gpu() else { return };
-    let options = PoolOptions { handle_type: HandleType::PosixFd, initial_size: 1 << 20, ..PoolOptions::default() };
+    let mut options = PoolOptions::default();
+    (options.sharing, options.initial_size) = (Sharing::Fd, 1 << 20);
     let pool = Pool::new(0, &options).unwrap();
     let allocations = [(); 2].map(|()| pool.alloc_blocking(10_000).unwrap());
     let region = register(&gpu, allocations[1] + 7, 9000).unwrap();
@@ -179,13 +181,15 @@ fn fabric_is_used_or_names_imex() {
     let Some(gpu) = gpu() else { return };
     let block = Block::device(&gpu, 5000, 4096, Mode::Try).unwrap();
     assert_eq!((block.addr() % 4096, read(&gpu, block.addr(), 5000)), (0, vec![0; 5000]));
-    let pool = Pool::new(0, &PoolOptions { handle_type: HandleType::Fabric, ..PoolOptions::default() }).unwrap();
-    println!("{gpu:?} gives {}, and a pool with {}", block.backing(), pool.handle_type());
+    let mut options = PoolOptions::default();
+    options.sharing = Sharing::Fabric;
+    let pool = Pool::new(0, &options).unwrap();
+    println!("{gpu:?} gives {}, and a pool with {}", block.backing(), pool.sharing());
     match Block::device(&gpu, 1, 1, Mode::Yes) {
-        Ok(_) => assert_eq!((block.backing(), pool.handle_type()), (&Backing::Fabric, HandleType::Fabric)),
+        Ok(_) => assert_eq!((block.backing(), pool.sharing()), (&Backing::Fabric, Sharing::Fabric)),
         Err(error) => {
             assert!(error.to_string().contains("IMEX") && *block.backing() != Backing::Fabric, "{error}");
-            assert_eq!(pool.handle_type(), HandleType::PosixFd, "{pool:?}");
+            assert_eq!(pool.sharing(), Sharing::Fd, "{pool:?}");
         }
     }
     block.free().unwrap();

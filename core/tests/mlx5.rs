@@ -5,8 +5,8 @@ use std::fmt::Write as _;
 use std::process::Command;
 use std::{env, fs};
 
-use peal::mlx5::command::{self, Connection, Global, Place, Way};
-use peal::mlx5::{abi, field};
+use peal::internals::mlx5::command::{self, Connection, Global, Place, Way};
+use peal::internals::mlx5::{abi, field};
 
 /// The words that are not 0, as `offset=value`, in DOCA GPUNetIO 2.0's commands for the queue pair of these tests.
 const GPUNETIO: [&str; 5] = [

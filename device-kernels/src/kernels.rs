@@ -18,7 +18,7 @@ const LONGEST_NS: u64 = 2_000_000;
 pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32) {
     const NONE: u64 = u64::MAX;
     // SAFETY: the caller's promise.
-    let (inbox, team) = (unsafe { &*inbox }, Block::live());
+    let (inbox, team) = unsafe { (&*inbox, Block::live()) };
     let started = sys::now_ns();
     if team.any(team.leads() && inbox.try_lock(inbox.turn())) {
         loop {
@@ -63,7 +63,8 @@ fn report(team: Block, failure: &Word32, outcome: Result<(), Status>) {
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failure: *const Word32) {
-    let (team, at) = (Block::live(), u64::from(sys::block_index()) * slice);
+    // SAFETY: every thread of the block runs this.
+    let (team, at) = (unsafe { Block::live() }, u64::from(sys::block_index()) * slice);
     let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, .. } = put;
     // SAFETY: the caller's promise.
     unsafe {
@@ -108,7 +109,8 @@ pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: *const Word32) {
-    let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (Block::live(), wait);
+    // SAFETY: every thread of the block runs this.
+    let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (unsafe { Block::live() }, wait);
     // SAFETY: the caller's promise.
     unsafe { report(team, &*failure, crate::wait_signal(team, signal, offset, compare, value, timeout_ns).map(drop)) }
 }

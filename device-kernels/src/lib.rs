@@ -18,44 +18,41 @@
 #![cfg_attr(all(target_arch = "nvptx64", feature = "kernels"), feature(abi_ptx))]
 // The operations take what their C counterparts take, in the same order.
 #![allow(clippy::too_many_arguments)]
+// Builds with `internals` find what is really unused.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 #[cfg(any(loom, test))]
 extern crate std;
 
 #[cfg(all(target_arch = "nvptx64", feature = "c-api"))]
 mod c_api;
-#[doc(hidden)]
-pub mod copy;
-#[doc(hidden)]
-pub mod descriptor;
-#[doc(hidden)]
-pub mod group;
+mod copy;
+mod descriptor;
+mod group;
 mod handle;
+mod inbox;
+#[cfg(feature = "internals")]
 #[doc(hidden)]
-pub mod inbox;
+pub mod internals;
 #[cfg(all(target_arch = "nvptx64", feature = "kernels"))]
 mod kernels;
 mod ops;
-#[doc(hidden)]
-pub mod queue;
-#[doc(hidden)]
-pub mod staging;
+mod queue;
+mod staging;
 mod status;
-#[doc(hidden)]
-pub mod stream;
-#[doc(hidden)]
-pub mod sys;
+mod stream;
+mod sys;
 mod team;
-#[doc(hidden)]
-pub mod wait;
-#[doc(hidden)]
-pub mod wqe;
+mod wait;
+mod wqe;
 
 pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
-pub use ops::*;
+pub use ops::{
+    ALL_CHANNELS, Compare, DEFER, FOREVER, ListElement, Signal, SignalOp, Strides, barrier, compare_swap, fetch_add,
+    flush, get, peer_pointer, put, put_list, put_signal, put_strided, put_value, signal_add, signal_read, signal_reset,
+    signal_set, wait_signal,
+};
 pub use status::Status;
-#[doc(hidden)]
-pub use team::Sealed;
 pub use team::{Block, Team, Thread, Warp};
 
 #[cfg(all(target_arch = "nvptx64", feature = "panic-handler"))]

@@ -5,7 +5,6 @@ use crate::copy::{self, Share};
 use crate::sys::{self, BlockScratch, join, split};
 
 /// Keeps [`Team`] to peal's own crates, which rely on all that an implementation does.
-#[doc(hidden)]
 pub trait Sealed {}
 
 impl Sealed for Thread {}
@@ -46,8 +45,7 @@ pub trait Team: Copy + Sealed {
         join(self.share(low), self.share(high))
     }
 
-    /// Whether the caller acts for the team.
-    #[doc(hidden)]
+    /// Whether the caller acts for the team: its rank is 0.
     #[inline(always)]
     fn leads(self) -> bool {
         self.rank() == 0
@@ -147,9 +145,12 @@ impl Warp {
         self.lanes == Self::WHOLE.lanes
     }
 
-    /// The lanes of the caller's warp that have not exited. All of them must call.
+    /// The lanes of the caller's warp that have not exited.
+    ///
+    /// # Safety
+    /// All of them call, and then make each call that takes the team together.
     #[inline(always)]
-    pub fn live() -> Self {
+    pub unsafe fn live() -> Self {
         Self { lanes: sys::ballot(u32::MAX, true) }
     }
 
@@ -230,15 +231,19 @@ pub struct Block {
 }
 
 impl Block {
-    /// The threads of the caller's block that have not exited. All of them must call.
+    /// The threads of the caller's block that have not exited.
+    ///
+    /// # Safety
+    /// All of them call, and then make each call that takes the team together.
     #[inline(always)]
-    pub fn live() -> Self {
+    pub unsafe fn live() -> Self {
         let (index, launched) = sys::block_position();
         let scratch = BlockScratch::here();
         let size = sys::count_in_block(true);
         let mut rank = index;
         if size != launched {
-            rank = Warp::live().rank();
+            // SAFETY: the whole block is here.
+            rank = unsafe { Warp::live() }.rank();
             let mut warp = 0;
             while warp * 32 < launched {
                 let live = sys::count_in_block(index / 32 == warp);

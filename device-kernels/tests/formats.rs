@@ -4,7 +4,9 @@
 use std::ptr::{from_mut, from_ref};
 
 use peal_device::Status;
-use peal_device::wqe::{self, Completion, FENCE, Header, Opcode, Operands, Request, SIGNALLED, Slot, Syndrome};
+use peal_device::internals::wqe::{
+    self, Completion, FENCE, Header, Opcode, Operands, Request, SIGNALLED, Slot, Syndrome,
+};
 
 const QP_NUMBER: u32 = 0x1234;
 const LOCAL_ADDRESS: u64 = 0x7f00_0000_1000;

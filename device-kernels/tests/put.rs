@@ -4,8 +4,8 @@ mod rig;
 
 use std::ptr::from_ref;
 
-use peal_device::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, stamp};
-use peal_device::wqe::Operands;
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, stamp};
+use peal_device::internals::wqe::Operands;
 use peal_device::{DEFER, Status, Thread, put};
 use rig::{Consumer, DEFERRED, Rig, Shape};
 

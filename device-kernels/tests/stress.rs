@@ -5,7 +5,7 @@ mod rig;
 use std::collections::HashMap;
 use std::thread;
 
-use peal_device::queue::IN_HOST_MEMORY;
+use peal_device::internals::queue::IN_HOST_MEMORY;
 use peal_device::{Status, Team, Thread};
 use rig::{Consumer, Lanes, Rig, Shape};
 

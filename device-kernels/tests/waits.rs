@@ -4,12 +4,12 @@ mod rig;
 
 use std::ptr::{from_ref, null};
 
-use peal_device::descriptor::{Descriptor, MAPPED_ATOMICS, Mint, group_handle, stamp};
-use peal_device::group::{Member, Roster};
-use peal_device::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Writer};
-use peal_device::sys::{Order, Word64};
-use peal_device::wait::{Rank, wait};
-use peal_device::wqe::Syndrome;
+use peal_device::internals::descriptor::{Descriptor, MAPPED_ATOMICS, Mint, group_handle, stamp};
+use peal_device::internals::group::{Member, Roster};
+use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Writer};
+use peal_device::internals::sys::{Order, Word64};
+use peal_device::internals::wait::{Rank, wait};
+use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread, barrier};
 use rig::{Rig, Shape, TIMEOUT_NS};
 

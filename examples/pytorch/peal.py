@@ -4,7 +4,7 @@ import ctypes
 import time
 import traceback
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 
 import torch
 import torch.distributed as dist
@@ -72,7 +72,7 @@ class Group:
     def passed_over(self, rank: int) -> list[str]:
         """Why the queues to that rank do not take each faster path."""
         connection = create(lib.peal_communicator_connection, self.communicator, c_uint32(rank))
-        reasons = [lib.peal_connection_why_not(connection, c_uint8(p)) for p in (PATH_MLX5, PATH_VERBS, PATH_LOOPBACK)]
+        reasons = [lib.peal_connection_why_not(connection, c_uint32(p)) for p in (PATH_MLX5, PATH_VERBS, PATH_LOOPBACK)]
         check(lib.peal_connection_destroy(connection))
         return [why.decode() for why in reasons if why]
 
@@ -99,7 +99,7 @@ class Region:
 
     def describe(self, rank: int) -> str:
         """The kind of this memory and the path to that rank's, then a line for each faster path."""
-        kind, path = c_uint8(), c_uint8()
+        kind, path = c_uint32(), c_uint32()
         check(lib.peal_region_kind(self.region, byref(kind)))
         check(lib.peal_import_path(self.imports[rank], byref(path)))
         lines = [f"{MEMORY_KINDS[kind.value]} memory, over {lib.peal_path_string(path).decode()}"]

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use peal::{Error, Group, GroupHandle, Status};
+use peal::{Communicator, Error, GroupHandle, Status};
 
 use crate::boundary::{create, destroy, dropped, guard, null};
 use crate::connection::{Held, peal_connection_t};
@@ -14,7 +14,7 @@ use crate::import::peal_import_t;
 use crate::region::peal_region_t;
 
 /// This rank's membership of a group, in which every rank is connected to every other. Any threads may use it at once.
-pub struct peal_communicator_t(Arc<Group>);
+pub struct peal_communicator_t(Arc<Communicator>);
 
 /// The launcher's all-gather, such as `MPI_Allgather`. It fills `all` with every rank's `size` bytes of `mine`, in the
 /// order of their numbers, and returns 0 on success. It runs on the thread that called peal.
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn peal_communicator_create(
                 code => Err(Error::new(Status::System, format_args!("the callback returned {code}"))),
             }
         };
-        Group::new(&required!(context).0, rank, size, gather).map(|group| peal_communicator_t(Arc::new(group)))
+        Communicator::new(&required!(context).0, rank, size, gather).map(|group| peal_communicator_t(Arc::new(group)))
     })
 }
 
@@ -60,6 +60,18 @@ pub extern "C" fn peal_communicator_handle(communicator: Option<&peal_communicat
     communicator.map(|communicator| communicator.0.handle()).unwrap_or_default()
 }
 
+/// This rank's number in the group. It is 0 if `communicator` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_communicator_rank(communicator: Option<&peal_communicator_t>) -> u32 {
+    communicator.map_or(0, |communicator| communicator.0.rank())
+}
+
+/// How many ranks the group has. It is 0 if `communicator` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_communicator_size(communicator: Option<&peal_communicator_t>) -> u32 {
+    communicator.map_or(0, |communicator| communicator.0.size())
+}
+
 /// Gives the group's connection to a rank. End it with `peal_connection_destroy`, which leaves it connected.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_communicator_connection(
@@ -69,7 +81,7 @@ pub extern "C" fn peal_communicator_connection(
 ) -> Status {
     create("connection", connection, || {
         let group = &required!(communicator).0;
-        if rank as usize >= group.peers().len() {
+        if rank >= group.size() {
             return Err(Error::new(Status::InvalidArgument, format_args!("the group has no rank {rank}")));
         }
         Ok(Held::OfGroup(group.clone(), rank as usize).into())

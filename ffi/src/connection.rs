@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use peal::{ALL_CHANNELS, Error, Group, Path, Peer, PeerHandle, Status};
+use peal::{ALL_CHANNELS, Communicator, Connection, Error, Path, PeerHandle, Status};
 
 use crate::boundary::{bytes, c_string, create, destroy, give, guard, lend};
 use crate::context::peal_context_t;
@@ -27,17 +27,17 @@ impl From<Held> for peal_connection_t {
 
 /// A connection's peer, and who ends it.
 pub(crate) enum Held {
-    Own(Peer),
-    OfGroup(Arc<Group>, usize),
+    Own(Connection),
+    OfGroup(Arc<Communicator>, usize),
 }
 
 impl Deref for Held {
-    type Target = Peer;
+    type Target = Connection;
 
-    fn deref(&self) -> &Peer {
+    fn deref(&self) -> &Connection {
         match self {
             Self::Own(peer) => peer,
-            Self::OfGroup(group, rank) => &group.peers()[*rank],
+            Self::OfGroup(group, rank) => &group.connections()[*rank],
         }
     }
 }
@@ -87,7 +87,7 @@ pub extern "C" fn peal_connection_path(
 /// as long as the connection. It is null for any other path, or if `connection` is null.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_why_not(connection: Option<&peal_connection_t>, path: PathCode) -> *const c_char {
-    lend(connection.and_then(|connection| connection.1.get(usize::from(path))?.as_ref()))
+    lend(connection.and_then(|connection| connection.1.get(path as usize)?.as_ref()))
 }
 
 /// Returns `PEAL_OK` if no channel has failed, and else the status of the first that has; `peal_last_error` then says

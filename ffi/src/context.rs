@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use peal::{Config, Context, Error, Result, Status};
-use peal_device::descriptor::LAYOUT;
+use peal_device::internals::descriptor::LAYOUT;
 
 use crate::boundary::{c_string, copy_out, create, destroy, dropped, guard, text};
 use crate::config::peal_config_t;
@@ -62,7 +62,10 @@ pub extern "C" fn peal_context_destroy(context: Option<Box<peal_context_t>>) -> 
 
 /// Gives the CUDA ordinal of the context's GPU, or -1 if it runs on the CPU.
 #[unsafe(no_mangle)]
-pub extern "C" fn peal_context_gpu(context: Option<&peal_context_t>, ordinal: Option<&mut MaybeUninit<i32>>) -> Status {
+pub extern "C" fn peal_context_gpu_ordinal(
+    context: Option<&peal_context_t>,
+    ordinal: Option<&mut MaybeUninit<i32>>,
+) -> Status {
     guard(|| {
         required!(ordinal).write(required!(context).0.gpu_ordinal().map_or(-1, u32::cast_signed));
         Ok(())

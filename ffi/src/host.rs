@@ -44,7 +44,7 @@ pub extern "C" fn peal_host_get(
     channel: u32,
     flags: u32,
 ) -> Status {
-    guard(|| required!(src).remote.get(src_offset, &required!(dst).region, dst_offset, bytes, channel, checked(flags)?))
+    guard(|| required!(dst).region.get(dst_offset, &required!(src).remote, src_offset, bytes, channel, checked(flags)?))
 }
 
 /// `peal_put_signal` from a host thread.

@@ -3,19 +3,19 @@
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 
-use peal::{Path, Remote, RemoteHandle, Status};
+use peal::{Import, Path, RemoteHandle, Status};
 
 use crate::boundary::{bytes, c_string, create, destroy, guard, lend};
 use crate::connection::peal_connection_t;
 
 /// A peer's region that this rank can name. Any threads may use it at once.
 pub struct peal_import_t {
-    pub(crate) remote: Remote,
+    pub(crate) remote: Import,
     why_not_mapped: Option<CString>,
 }
 
-impl From<Remote> for peal_import_t {
-    fn from(remote: Remote) -> Self {
+impl From<Import> for peal_import_t {
+    fn from(remote: Import) -> Self {
         Self { why_not_mapped: remote.why_not_mapped().map(c_string), remote }
     }
 }

@@ -9,7 +9,7 @@ use crate::boundary;
 /// A `Status` that has yet to be checked. The header shows it as `peal_status_t`.
 pub type StatusCode = u32;
 /// A `Path` that has yet to be checked. The header shows it as `peal_path_t`.
-pub type PathCode = u8;
+pub type PathCode = u32;
 
 /// The library's release, as "major.minor.patch". The string is static.
 #[unsafe(no_mangle)]
@@ -34,5 +34,5 @@ pub extern "C" fn peal_status_string(status: StatusCode) -> *const c_char {
 /// A path's name, such as "mapped", or "unknown path". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_path_string(path: PathCode) -> *const c_char {
-    Path::from_code(path).map_or(c"unknown path", Path::c_name).as_ptr()
+    Path::from_code(path).map_or(c"unknown path", peal::internals::c_name).as_ptr()
 }

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use peal::{Callback, Element, ListOptions, ListProtocol, Posted, Request, Result, SignalOp, Status, Strides};
+use peal::internals::{c_callback, put_each};
+use peal::{Error, HostElement, ListOptions, ListProtocol, Posted, Request, Result, SignalOp, Status, Strides};
 
 use crate::boundary::{give, guard, null, unknown};
 use crate::connection::peal_connection_t;
@@ -19,7 +20,10 @@ pub type ListProtocolCode = u32;
 /// Flag of `peal_list_options_t`: a call that succeeds gives a request and runs its callback, even for an empty list.
 pub const PEAL_NO_IMMEDIATE_COMPLETION: u32 = 2;
 
-/// One put of a host's list.
+/// Takes the outcome of a list, in a call of `peal_progress`. It may post, and may release requests.
+pub type peal_list_callback_t = Option<unsafe extern "C" fn(status: Status, argument: *mut c_void)>;
+
+/// One put of a host's list. It will never gain a field.
 #[repr(C)]
 pub struct peal_host_element_t {
     /// The peer's region.
@@ -34,7 +38,8 @@ pub struct peal_host_element_t {
     pub bytes: u64,
 }
 
-/// How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback.
+/// How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback, so
+/// start from `{0}` or name the fields that differ.
 #[repr(C)]
 pub struct peal_list_options_t {
     /// The channel.
@@ -52,9 +57,11 @@ pub struct peal_list_options_t {
     /// What is stored or added.
     pub signal_value: u64,
     /// Null, or what `peal_progress` calls once, with the outcome, if the call left the list pending.
-    pub callback: Option<unsafe extern "C" fn(argument: *mut c_void, status: Status)>,
+    pub callback: peal_list_callback_t,
     /// The callback's argument.
     pub argument: *mut c_void,
+    /// Zeros. Later releases put fields here, for which zero means what this release does.
+    pub reserved: [u64; 4],
 }
 
 /// Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
@@ -62,7 +69,7 @@ pub struct peal_list_options_t {
 #[repr(C)]
 pub struct peal_request_t {
     held: u64,
-    words: [u64; 5],
+    words: [u64; 7],
 }
 
 /// What became of a list or a strided put that was posted.
@@ -74,13 +81,15 @@ pub struct peal_posted_t {
     pub pending: bool,
     /// Its request, or none.
     pub request: peal_request_t,
+    /// Later releases put fields here.
+    pub reserved: [u64; 4],
 }
 
-const _: () = assert!(size_of::<Request>() <= size_of::<[u64; 5]>() && align_of::<Request>() <= align_of::<u64>());
+const _: () = assert!(size_of::<Request>() <= size_of::<[u64; 7]>() && align_of::<Request>() <= align_of::<u64>());
 
 impl peal_request_t {
     fn new(request: Option<Request>) -> Self {
-        let mut holder = Self { held: request.is_some().into(), words: [0; 5] };
+        let mut holder = Self { held: request.is_some().into(), words: [0; 7] };
         if let Some(request) = request {
             // SAFETY: the words have the size and alignment of a request.
             unsafe { holder.words.as_mut_ptr().cast::<Request>().write(request) };
@@ -98,6 +107,10 @@ impl peal_request_t {
 /// The header's contract covers the signal and the callback.
 unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<'_>> {
     let Some(given) = given else { return Ok(ListOptions::default()) };
+    if given.reserved != [0; 4] {
+        let why = "`reserved` in the options is not zeros: they were not cleared, or are a later release's";
+        return Err(Error::new(Status::InvalidArgument, why));
+    }
     let mut options = ListOptions::default().channel(given.channel);
     match given.flags {
         0 => {}
@@ -115,7 +128,7 @@ unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<
     }
     if let Some(function) = given.callback {
         // SAFETY: the caller's promise.
-        options = options.callback(unsafe { Callback::from_c(function, given.argument) });
+        options = options.callback(unsafe { c_callback(function, given.argument) });
     }
     Ok(options)
 }
@@ -126,6 +139,7 @@ fn post(out: Option<&mut MaybeUninit<peal_posted_t>>, body: impl FnOnce() -> Res
         protocol,
         pending: request.is_some(),
         request: peal_request_t::new(request),
+        reserved: [0; 4],
     };
     guard(|| {
         let out = out.map(|out| out.write(posted(0, None)));
@@ -158,10 +172,10 @@ pub unsafe extern "C" fn peal_host_put_list(
             (given, given.dst.as_ref(), given.src.as_ref())
         };
         let peal_host_element_t { dst_offset, src_offset, bytes, .. } = *given;
-        Ok(Element { dst: &required!(dst).remote, dst_offset, src: &required!(src).region, src_offset, bytes })
+        Ok(HostElement { dst: &required!(dst).remote, dst_offset, src: &required!(src).region, src_offset, bytes })
     };
     // SAFETY: the header's contract.
-    post(posted, || required!(connection).0.put_each(count, element, unsafe { options_of(options) }?))
+    post(posted, || put_each(&required!(connection).0, count, element, unsafe { options_of(options) }?))
 }
 
 /// `peal_put_strided` from a host thread, with the options and results of `peal_host_put_list`.

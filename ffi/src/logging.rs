@@ -33,7 +33,7 @@ pub type LogLevelCode = u32;
 /// Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
 /// several at once. It must return, and must not call peal.
 pub type peal_log_callback_t =
-    Option<unsafe extern "C" fn(level: LogLevelCode, message: *const c_char, user: *mut c_void)>;
+    Option<unsafe extern "C" fn(level: LogLevelCode, message: *const c_char, argument: *mut c_void)>;
 
 /// The callback, and its argument's address.
 struct Logger(RwLock<(peal_log_callback_t, usize)>);
@@ -49,8 +49,8 @@ impl Log for Logger {
         let message = record.args().to_string();
         match *self.0.read().unwrap_or_else(PoisonError::into_inner) {
             // SAFETY: the pair is valid until it is replaced, which the lock holds off.
-            (Some(callback), user) => unsafe {
-                callback(record.level() as u32, c_string(&message).as_ptr(), user as *mut c_void);
+            (Some(callback), argument) => unsafe {
+                callback(record.level() as u32, c_string(&message).as_ptr(), argument as *mut c_void);
             },
             // One write keeps the lines of ranks that share a terminal apart.
             (None, _) => drop(io::stderr().write_all(format!("peal {}: {message}\n", record.level()).as_bytes())),
@@ -68,7 +68,7 @@ pub(crate) fn install() {
     if !cfg!(test) {
         panic::set_hook(Box::new(|panic| log::error!("a bug in peal: {panic}")));
     }
-    match peal::config::log_level(&env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy()) {
+    match peal::internals::config::log_level(&env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy()) {
         Ok(level) => level.into_iter().for_each(log::set_max_level),
         Err(error) => {
             log::set_max_level(LevelFilter::Warn);
@@ -81,10 +81,14 @@ pub(crate) fn install() {
 /// the variable `PEAL_LOG`, which names a level for standard error. With neither, nothing is logged. Any thread may
 /// call it; once it returns, the earlier callback is no longer running, and is not called again.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn peal_set_log(level: LogLevelCode, callback: peal_log_callback_t, user: *mut c_void) -> Status {
+pub unsafe extern "C" fn peal_set_log(
+    level: LogLevelCode,
+    callback: peal_log_callback_t,
+    argument: *mut c_void,
+) -> Status {
     guard(|| {
         let level = LevelFilter::iter().nth(level as usize).ok_or_else(|| unknown("level", level))?;
-        *LOGGER.0.write().unwrap_or_else(PoisonError::into_inner) = (callback, user as usize);
+        *LOGGER.0.write().unwrap_or_else(PoisonError::into_inner) = (callback, argument as usize);
         log::set_max_level(level);
         Ok(())
     })

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use peal::{HandleType, Mode, Pool, PoolOptions, Status};
+use peal::{Mode, Pool, PoolOptions, Sharing, Status};
 
 use crate::boundary::{c_string, choice, create, destroy, guard, lend};
 
@@ -26,23 +26,12 @@ pub enum peal_sharing_t {
     Fabric = 2,
 }
 
-/// Whether an optional feature is used.
-#[repr(u32)]
-pub enum peal_mode_t {
-    /// Never.
-    No = 0,
-    /// Always: the call fails where it is lacking.
-    Yes = 1,
-    /// Where it works: elsewhere the call falls back, and records why.
-    Try = 2,
-}
-
 /// A number that has yet to be checked. The header shows it as `peal_sharing_t`.
 pub type SharingCode = u32;
 /// A number that has yet to be checked. The header shows it as `peal_mode_t`.
 pub type ModeCode = u32;
 
-const SHARINGS: [HandleType; 3] = [HandleType::None, HandleType::PosixFd, HandleType::Fabric];
+const SHARINGS: [Sharing; 3] = [Sharing::None, Sharing::Fd, Sharing::Fabric];
 const MODES: [Mode; 3] = [Mode::No, Mode::Yes, Mode::Try];
 
 /// Makes a pool on the GPU with this CUDA ordinal. Under `PEAL_MODE_TRY`, `sharing` falls back from fabric to fd to
@@ -55,9 +44,10 @@ pub extern "C" fn peal_pool_create(
     pool: Option<&mut MaybeUninit<Option<Box<peal_pool_t>>>>,
 ) -> Status {
     create("pool", pool, || {
-        let (handle_type, mode) = (choice("sharing", sharing, &SHARINGS)?, choice("mode", mode, &MODES)?);
-        let pool = Pool::new(gpu, &PoolOptions { handle_type, mode, ..PoolOptions::default() })?;
-        Ok(peal_pool_t { why_fallback: pool.fallback_reason().map(c_string), pool })
+        let mut options = PoolOptions::default();
+        (options.sharing, options.mode) = (choice("sharing", sharing, &SHARINGS)?, choice("mode", mode, &MODES)?);
+        let pool = Pool::new(gpu, &options)?;
+        Ok(peal_pool_t { why_fallback: pool.why_fallback().map(c_string), pool })
     })
 }
 
@@ -70,13 +60,13 @@ pub extern "C" fn peal_pool_destroy(pool: Option<Box<peal_pool_t>>) -> Status {
 /// The `cudaMemPool_t`, for `cudaDeviceSetMemPool` and the like, until the pool is destroyed. It is null if `pool` is.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_pool_cuda_pool(pool: Option<&peal_pool_t>) -> *mut c_void {
-    pool.map_or(ptr::null_mut(), |pool| pool.pool.raw().0 as *mut c_void)
+    pool.map_or(ptr::null_mut(), |pool| pool.pool.cuda_pool().0 as *mut c_void)
 }
 
 /// The sharing that the pool has. It is `PEAL_SHARING_NONE` if `pool` is null.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_pool_sharing(pool: Option<&peal_pool_t>) -> SharingCode {
-    pool.and_then(|pool| SHARINGS.iter().position(|&sharing| sharing == pool.pool.handle_type())).unwrap_or(0) as u32
+    pool.and_then(|pool| SHARINGS.iter().position(|&sharing| sharing == pool.pool.sharing())).unwrap_or(0) as u32
 }
 
 /// Why that is not the sharing that was asked for, in a string that lives as long as the pool. It is null if the pool

@@ -33,18 +33,7 @@ pub unsafe extern "C" fn peal_stream_put_signal(
         let (op, stream) = (SignalOp::from_code(op).map_err(|_| unknown("op", op))?, stream.into());
         // SAFETY: the caller passes a live stream, and keeps the regions.
         unsafe {
-            dst.put_signal_on_stream(
-                dst_offset,
-                src,
-                src_offset,
-                bytes,
-                signal,
-                signal_offset,
-                op,
-                value,
-                channel,
-                stream,
-            )
+            dst.stream_put_signal(dst_offset, src, src_offset, bytes, signal, signal_offset, op, value, channel, stream)
         }
     })
 }
@@ -64,7 +53,7 @@ pub unsafe extern "C" fn peal_stream_wait_signal(
         let compare = Compare::from_code(compare).map_err(|_| unknown("compare", compare))?;
         let (signal, timeout) = (&required!(signal).region, Duration::from_nanos(timeout_ns));
         // SAFETY: the caller passes a live stream, and keeps the region.
-        unsafe { signal.wait_signal_on_stream(offset, compare, value, timeout, stream.into()) }
+        unsafe { signal.stream_wait_signal(offset, compare, value, timeout, stream.into()) }
     })
 }
 
@@ -72,5 +61,5 @@ pub unsafe extern "C" fn peal_stream_wait_signal(
 /// stream-ordered signal, since that would vouch for data that may not be there.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_stream_take_failure(context: Option<&peal_context_t>) -> Status {
-    guard(|| required!(context).0.take_stream_failure())
+    guard(|| required!(context).0.stream_take_failure())
 }

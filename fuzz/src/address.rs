@@ -1,7 +1,8 @@
 //! An address, in bytes or as text.
 
-use peal::wire::{Address, Token};
-use peal::{Identity, Path, Status};
+use peal::internals::Identity;
+use peal::internals::wire::{Address, Token};
+use peal::{Path, Status};
 
 use crate::{accepted, assert_read_exactly, resealed};
 

@@ -1,8 +1,9 @@
 //! What a control connection carries: a preamble if it is the initiator's side, and then messages.
 
-use peal::wire::Token;
-use peal::wire::control::{HEADER_LEN, Hello, Message, Preamble, VERSION, Welcome};
-use peal::{Error, Identity, Path, Status};
+use peal::internals::Identity;
+use peal::internals::wire::Token;
+use peal::internals::wire::control::{HEADER_LEN, Hello, Message, Preamble, VERSION, Welcome};
+use peal::{Error, Path, Status};
 
 use crate::{accepted, assert_fit_for_a_log};
 

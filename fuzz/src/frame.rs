@@ -1,7 +1,7 @@
 //! What a data stream carries: frames, each followed by its payload.
 
 use peal::Status;
-use peal::wire::frame::{Frame, Kind};
+use peal::internals::wire::frame::{Frame, Kind};
 
 use crate::accepted;
 

@@ -1,8 +1,9 @@
 //! A region's key.
 
-use peal::wire::key::Key;
-use peal::wire::share::{Chunk, Extent, Handle, Handles, Share};
-use peal::{Identity, MemoryKind, Status};
+use peal::internals::Identity;
+use peal::internals::wire::key::Key;
+use peal::internals::wire::share::{Chunk, Extent, Handle, Handles, Share};
+use peal::{MemoryKind, Status};
 
 use crate::{accepted, assert_read_exactly, resealed};
 

@@ -13,8 +13,8 @@ use std::path::Path;
 use std::process::{self, Command};
 use std::rc::Rc;
 
-pub use peal_device::sys::model::Fault;
-use peal_device::sys::model::{self, Injection};
+pub use peal_device::internals::sys::model::Fault;
+use peal_device::internals::sys::model::{self, Injection};
 
 /// What loom says of a data race.
 pub const RACE: &str = "Causality violation";

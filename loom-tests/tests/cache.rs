@@ -7,7 +7,7 @@ use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 use loom_tests::models;
-use peal::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
 use peal::{Result, Status};
 
 const TABLE: &str = "core/src/cache/table.rs";

@@ -18,7 +18,7 @@ pub enum Command {
         settings: Vec<(String, String)>,
         first_index: u32,
     },
-    /// `(RawHandle, u8)`: a peer, and its queued path.
+    /// `(RawHandle, u32)`: a peer, and its queued path.
     Connect {
         context: u32,
         address: Vec<u8>,
@@ -69,7 +69,7 @@ pub enum Command {
         bytes: Vec<u8>,
     },
     Deregister(RawHandle),
-    /// `(RawHandle, u8, Option<String>)`: an import, its path, and why it is not mapped.
+    /// `(RawHandle, u32, Option<String>)`: an import, its path, and why it is not mapped.
     Import {
         peer: RawHandle,
         key: Vec<u8>,
@@ -129,7 +129,7 @@ pub enum Gathering {
     /// It is in an all-gather, with these bytes.
     Part(Vec<u8>),
     /// The group, and each of its peers with its queued path.
-    Formed(RawHandle, Vec<(RawHandle, u8)>),
+    Formed(RawHandle, Vec<(RawHandle, u32)>),
 }
 
 /// Where a region's memory comes from. All but the first two are the application's own, and are registered.

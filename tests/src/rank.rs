@@ -82,7 +82,7 @@ impl<'a> Rank<'a> {
     }
 
     #[track_caller]
-    fn link(&self, (handle, path): (RawHandle, u8), to: &Self) -> Link<'a> {
+    fn link(&self, (handle, path): (RawHandle, u32), to: &Self) -> Link<'a> {
         assert_eq!(Path::from_code(path), Some(self.fixture.setup.queued));
         Link { handle, from: self.clone(), to: to.clone() }
     }

@@ -1,6 +1,6 @@
 //! A CPU rank that is connected to another of this process by the in-process link, with regions at both ends.
 
-use peal::{Config, Context, Device, Mode, Peer, Region, Remote, Result};
+use peal::{Config, Connection, Context, Device, Import, Mode, Region, Result};
 
 pub const REGION_BYTES: u64 = 64;
 
@@ -57,9 +57,9 @@ impl Target {
 /// The rank that is measured. Import `n` is from peer `n % peers`.
 #[allow(dead_code, reason = "the memory benchmark only holds these")]
 pub struct Rank {
-    pub imports: Vec<Remote>,
+    pub imports: Vec<Import>,
     pub regions: Vec<Region>,
-    pub peers: Vec<Peer>,
+    pub peers: Vec<Connection>,
     pub context: Context,
 }
 

@@ -121,7 +121,8 @@ pub struct Receiver {
 /// # Safety
 /// The handles and addresses are live, and as long as the launch's blocks and threads need.
 pub unsafe fn send(Sender { side, source, destination }: Sender, block: u32) {
-    let (team, plan, signal) = (Block::live(), side.plan, u64::from(block) * SIGNAL_STRIDE);
+    // SAFETY: every thread of the block calls.
+    let (team, plan, signal) = (unsafe { Block::live() }, side.plan, u64::from(block) * SIGNAL_STRIDE);
     // SAFETY: the caller's promise. The receiver has finished with a message before the next overwrites it.
     unsafe {
         side.run(team, block, |round| {
@@ -138,7 +139,8 @@ pub unsafe fn send(Sender { side, source, destination }: Sender, block: u32) {
 /// # Safety
 /// As for [`send`].
 pub unsafe fn receive(Receiver { side, destination }: Receiver, block: u32) {
-    let (team, plan, signal) = (Block::live(), side.plan, u64::from(block) * SIGNAL_STRIDE);
+    // SAFETY: every thread of the block calls.
+    let (team, plan, signal) = (unsafe { Block::live() }, side.plan, u64::from(block) * SIGNAL_STRIDE);
     let message = (destination + u64::from(block) * plan.bytes) as *const u64;
     // SAFETY: the caller's promise. The wait makes the message readable, and it stays until the answer.
     unsafe {

@@ -100,7 +100,7 @@ pub fn rate(pair: &Pair, bytes: u64, time: Duration) -> Result<f64> {
     };
     run(time / WARM_UP)?;
     let rate = run(time)?;
-    pair.their_data.get(0, &pair.data, 0, bytes, 0, Flags::empty())?;
+    pair.data.get(0, &pair.their_data, 0, bytes, 0, Flags::empty())?;
     pair.peer.flush(0, PATIENCE)?;
     verify(pair, &message).map(|()| rate)
 }

@@ -41,7 +41,7 @@ pub struct Options {
 }
 
 fn size(text: &str) -> Result<u64, String> {
-    let size = peal::config::parse_size(text.trim()).filter(|size| (1..=LARGEST).contains(size));
+    let size = peal::internals::config::parse_size(text.trim()).filter(|size| (1..=LARGEST).contains(size));
     size.ok_or_else(|| "it accepts a size from 1 byte to 256 MiB, such as 7168 or 64K".into())
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use data_encoding::BASE32_NOPAD_NOCASE as TICKET;
-use peal::{Compare, Context, Flags, Path, Peer, Region, Remote, SignalOp, Status};
+use peal::{Compare, Connection, Context, Flags, Import, Path, Region, SignalOp, Status};
 
 /// A mailbox holds two signals, and then the other side's greeting.
 const GREETING_LEN: u64 = 0;
@@ -27,7 +27,7 @@ fn unpack<const N: usize>(mut bytes: &[u8]) -> Option<[&[u8]; N]> {
     bytes.is_empty().then_some(parts)
 }
 
-fn greet(context: &Context, theirs: &Remote, parts: &[&[u8]]) -> Result<Region> {
+fn greet(context: &Context, theirs: &Import, parts: &[&[u8]]) -> Result<Region> {
     let (greeting, add) = (pack(parts), SignalOp::Add);
     let (letter, len) = (context.alloc_host(MAILBOX_BYTES)?, greeting.len() as u64);
     letter.write(0, &greeting)?;
@@ -43,9 +43,9 @@ fn await_greeting(mailbox: &Region, patience: Duration) -> peal::Result<Vec<u8>>
 
 pub struct Pair {
     // Imports go first, so that the other side finds its regions free.
-    pub their_data: Remote,
-    pub their_mailbox: Remote,
-    pub peer: Peer,
+    pub their_data: Import,
+    pub their_mailbox: Import,
+    pub peer: Connection,
     /// What this side sends from, and what the other writes to.
     pub source: Region,
     pub data: Region,
@@ -97,7 +97,7 @@ impl Pair {
 }
 
 /// Waits for as long as the peer lives.
-fn patiently<T>(peer: &Peer, mut wait: impl FnMut(Duration) -> peal::Result<T>) -> Result<T> {
+fn patiently<T>(peer: &Connection, mut wait: impl FnMut(Duration) -> peal::Result<T>) -> Result<T> {
     loop {
         match wait(Duration::from_millis(200)) {
             Err(error) if error.status() == Status::TimedOut => {}

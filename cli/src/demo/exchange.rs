@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use peal::{Config, Context, Path, Peer, Region, Remote, Status};
+use peal::{Config, Connection, Context, Import, Path, Region, Status};
 use peal_demo_kernels::{Plan, Receiver, Report, SIGNAL_STRIDE, SOURCE_SLACK, Sender, Side, pattern};
 use zerocopy::IntoBytes;
 
@@ -14,7 +14,7 @@ const LONG_ENOUGH: Duration = Duration::from_millis(80);
 
 struct Rank {
     context: Context,
-    other: Peer,
+    other: Connection,
 }
 
 /// Two ranks that are connected both ways.
@@ -33,7 +33,7 @@ impl Ranks {
         Ok(Self { sender, receiver, path })
     }
 
-    fn import(&self, importer: &Rank, region: &Region) -> Result<Remote> {
+    fn import(&self, importer: &Rank, region: &Region) -> Result<Import> {
         let remote = importer.other.import(&region.key()?)?;
         ensure!(remote.path() == self.path, "an import took the path {}", remote.path());
         Ok(remote)
@@ -43,13 +43,13 @@ impl Ranks {
 /// What each of the two kernels has.
 struct End {
     name: &'static str,
-    other_signals: Remote,
+    other_signals: Import,
     reports: Region,
 }
 
 /// The memory for messages of one size. Imports come first, so that they are dropped before their regions.
 pub struct Exchange<'a> {
-    remote_destination: Remote,
+    remote_destination: Import,
     ends: [End; 2],
     signals: [Region; 2],
     source: Region,

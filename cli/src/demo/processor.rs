@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::{fmt, thread};
 
 use anyhow::Result;
-use peal::cuda::{Attribute, Kernel, Module, Stream};
+use peal::internals::cuda::{Attribute, Kernel, Module, Stream};
 use peal::{Config, Context, Device, Mode};
 use peal_demo_kernels::{Receiver, Sender, receive, send};
 
@@ -28,7 +28,7 @@ impl Processor {
         let mut config = config.clone();
         config.tcp = Mode::No;
         let context = Context::new(&config)?;
-        let Some(gpu) = context.gpu() else { return Ok(Self::Cpu) };
+        let Some(gpu) = peal::internals::gpu_of(&context) else { return Ok(Self::Cpu) };
         // SAFETY: the image is PTX text.
         let module = unsafe { Module::load(gpu, PTX) }?;
         // Both are loaded now: loading one at its launch would wait for the other, which waits for it.

@@ -2,9 +2,13 @@
 
 use std::cell::Cell;
 
-use peal_device::{ListElement, SignalOp, Status, Team, Thread};
+use peal_device::internals::put_queued;
+use peal_device::{
+    ListElement, SignalOp, Status, Team, Thread, compare_swap, fetch_add, get, put, put_signal, put_value, signal_add,
+    signal_set,
+};
 
-use super::{Region, Remote};
+use super::{Import, Region};
 use crate::{Error, Result};
 
 bitflags::bitflags! {
@@ -21,7 +25,7 @@ bitflags::bitflags! {
 /// caller is allowed to wait there.
 #[derive(Clone, Copy)]
 struct Reaching<'a> {
-    remote: &'a Remote,
+    remote: &'a Import,
     local: Option<&'a Region>,
     is_get: bool,
     /// The device crate passes on only a status.
@@ -43,7 +47,7 @@ impl Reaching<'_> {
     }
 }
 
-impl peal_device::Sealed for Reaching<'_> {}
+impl peal_device::internals::Sealed for Reaching<'_> {}
 
 impl Team for Reaching<'_> {
     const ALONE: bool = true;
@@ -100,9 +104,9 @@ macro_rules! operate {
         let outcome = unsafe {
             if must_reach {
                 let team = Reaching { remote: $remote, local, is_get: $is_get, error: &error };
-                peal_device::$operation(team, $($argument),*)
+                $operation(team, $($argument),*)
             } else {
-                peal_device::$operation(Thread, $($argument),*)
+                $operation(Thread, $($argument),*)
             }
         };
         let alarm = $remote.session.shared.proxy.alarm();
@@ -114,8 +118,8 @@ macro_rules! operate {
     }};
 }
 
-impl Remote {
-    /// Writes `bytes` from a local region to this one. The source may be reused after a [flush](crate::Peer::flush).
+impl Import {
+    /// Writes `bytes` from a local region to this one. The source may be reused after a [flush](crate::Connection::flush).
     pub fn put(
         &self,
         dst_offset: u64,
@@ -136,7 +140,7 @@ impl Remote {
         )
     }
 
-    /// A [put](Remote::put) that takes the peer's queued path even if this import is mapped.
+    /// A [put](Import::put) that takes the peer's queued path even if this import is mapped.
     pub(super) fn put_queued(
         &self,
         dst_offset: u64,
@@ -151,28 +155,7 @@ impl Remote {
         operate!(self, Some(src), false, channel, flags, put_queued(element, channel, flags.bits()))
     }
 
-    /// Reads `bytes` from this region into a local one. They are there after a [flush](crate::Peer::flush).
-    pub fn get(
-        &self,
-        src_offset: u64,
-        dst: &Region,
-        dst_offset: u64,
-        bytes: u64,
-        channel: u32,
-        flags: Flags,
-    ) -> Result<()> {
-        let (to, from) = (self.local_handle(dst)?, self.handles.host);
-        operate!(
-            self,
-            Some(dst),
-            true,
-            channel,
-            flags,
-            get(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
-        )
-    }
-
-    /// A [put](Remote::put), then one update of a signal of the same peer, which is seen only after the last byte.
+    /// A [put](Import::put), then one update of a signal of the same peer, which is seen only after the last byte.
     #[allow(clippy::too_many_arguments, reason = "they are the device operation's, in its order")]
     pub fn put_signal(
         &self,
@@ -180,7 +163,7 @@ impl Remote {
         src: &Region,
         src_offset: u64,
         bytes: u64,
-        signal: &Remote,
+        signal: &Import,
         signal_offset: u64,
         op: SignalOp,
         value: u64,
@@ -243,5 +226,28 @@ impl Remote {
             return Ok(region.handles.host);
         }
         Err(Error::new(Status::InvalidArgument, "the local region and the import belong to different contexts"))
+    }
+}
+
+impl Region {
+    /// Reads `bytes` from a peer's region into this one. They are there after a [flush](crate::Connection::flush).
+    pub fn get(
+        &self,
+        dst_offset: u64,
+        src: &Import,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
+        let (to, from) = (src.local_handle(self)?, src.handles.host);
+        operate!(
+            src,
+            Some(self),
+            true,
+            channel,
+            flags,
+            get(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
+        )
     }
 }

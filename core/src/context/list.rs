@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use peal_device::queue::Queue;
+use peal_device::internals::queue::Queue;
 use peal_device::{Signal, SignalOp, Strides};
 
 use super::requests::{Callback, Request};
 use super::session::Session;
-use super::{Context, Flags, Peer, Region, Remote};
+use super::{Connection, Context, Flags, Import, Region};
 use crate::list_protocol::{Circumstances, Movers};
 use crate::{Error, ListProtocol, Path, Result, Status};
 
-/// One put of a host's list.
+/// One put of a host's list. It will never gain a field.
 #[derive(Clone, Copy, Debug)]
-pub struct Element<'a> {
+pub struct HostElement<'a> {
     /// The peer's region.
-    pub dst: &'a Remote,
+    pub dst: &'a Import,
     /// Where the bytes go in it.
     pub dst_offset: u64,
     /// The local region.
@@ -31,7 +31,7 @@ pub struct Element<'a> {
 #[must_use]
 pub struct ListOptions<'a> {
     channel: u32,
-    signal: Option<(&'a Remote, Signal)>,
+    signal: Option<(&'a Import, Signal)>,
     protocol: Option<ListProtocol>,
     callback: Option<Callback>,
     needs_request: bool,
@@ -44,7 +44,7 @@ impl<'a> ListOptions<'a> {
     }
 
     /// Updates a signal of the same peer, once, after the last byte.
-    pub fn signal(self, signal: &'a Remote, offset: u64, op: SignalOp, value: u64) -> Self {
+    pub fn signal(self, signal: &'a Import, offset: u64, op: SignalOp, value: u64) -> Self {
         Self { signal: Some((signal, Signal { remote: signal.handles.host, offset, op, value })), ..self }
     }
 
@@ -74,12 +74,12 @@ pub struct Posted {
     pub request: Option<Request>,
 }
 
-impl Peer {
+impl Connection {
     /// Makes many puts to this peer, in no order. Every element is checked before any is sent, so an invalid list sends
     /// nothing. Like any post it waits for room in a full queue.
     ///
     /// ```
-    /// use peal::{Compare, Element, ListOptions, ListProtocol, SignalOp};
+    /// use peal::{Compare, HostElement, ListOptions, ListProtocol, SignalOp};
     /// let mut config = peal::Config::default();
     /// config.device = peal::Device::Cpu;
     /// let (sender, receiver) = (peal::Context::new(&config)?, peal::Context::new(&config)?);
@@ -87,22 +87,21 @@ impl Peer {
     /// let peer = sender.connect(&receiver.address())?;
     /// let dst = peer.import(&pages.key()?)?;
     ///
-    /// let page = |to: u64, from: u64| Element { dst: &dst, dst_offset: to, src: &src, src_offset: from, bytes: 1024 };
+    /// let page = |to: u64, from: u64| HostElement { dst: &dst, dst_offset: to, src: &src, src_offset: from, bytes: 1024 };
     /// let options = ListOptions::default().signal(&dst, 0, SignalOp::Add, 1);
     /// assert_eq!(peer.put_list(&[page(4096, 0), page(1024, 2048)], options)?.protocol, ListProtocol::Batch);
     /// pages.wait_signal(0, Compare::Eq, 1, std::time::Duration::from_secs(10))?;
     /// # Ok::<(), peal::Error>(())
     /// ```
-    pub fn put_list(&self, elements: &[Element], options: ListOptions) -> Result<Posted> {
+    pub fn put_list(&self, elements: &[HostElement], options: ListOptions) -> Result<Posted> {
         self.put_each(elements.len(), |nth| Ok(elements[nth]), options)
     }
 
     /// The same, for a list that is kept in another form.
-    #[doc(hidden)]
-    pub fn put_each<'a>(
+    pub(super) fn put_each<'a>(
         &self,
         count: usize,
-        element: impl Fn(usize) -> Result<Element<'a>>,
+        element: impl Fn(usize) -> Result<HostElement<'a>>,
         options: ListOptions,
     ) -> Result<Posted> {
         let most = self.context.config().list_length;
@@ -115,8 +114,8 @@ impl Peer {
     }
 }
 
-impl Remote {
-    /// Puts equal elements at equal distances, as [a list](Peer::put_list) of them would.
+impl Import {
+    /// Puts equal elements at equal distances, as [a list](Connection::put_list) of them would.
     pub fn put_strided(
         &self,
         dst_offset: u64,
@@ -133,7 +132,7 @@ impl Remote {
         let element = |nth: usize| {
             let dst_offset = dst_offset.saturating_add(nth as u64 * dst_stride);
             let src_offset = src_offset.saturating_add(nth as u64 * src_stride);
-            Ok(Element { dst: self, dst_offset, src, src_offset, bytes })
+            Ok(HostElement { dst: self, dst_offset, src, src_offset, bytes })
         };
         let list = List { context: &self.context, session: &self.session, count: count as usize, element };
         list.put(options).map_err(|error| error.during("put_strided"))
@@ -148,7 +147,7 @@ impl Session {
         unsafe { &*self.shared.sides.host.queue(self.slot.index, channel) }
     }
 
-    fn check_owns(&self, import: &Remote) -> Result<()> {
+    fn check_owns(&self, import: &Import) -> Result<()> {
         if std::ptr::eq(self, &*import.session) {
             return Ok(());
         }
@@ -156,7 +155,7 @@ impl Session {
     }
 }
 
-impl Element<'_> {
+impl HostElement<'_> {
     /// Checks it, and returns where its source is for host threads.
     fn check(&self, session: &Session) -> Result<u64> {
         let Self { dst, dst_offset, src, src_offset, bytes } = *self;
@@ -191,14 +190,14 @@ struct List<'a, F> {
     element: F,
 }
 
-impl<'e, F: Fn(usize) -> Result<Element<'e>>> List<'_, F> {
+impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
     /// The elements that are not empty, each with the address of its source; and an error for any that is invalid.
-    fn elements(&self) -> impl Iterator<Item = Result<(Element<'e>, u64)>> {
+    fn elements(&self) -> impl Iterator<Item = Result<(HostElement<'e>, u64)>> {
         let checked = |nth| {
             let found = (self.element)(nth).and_then(|element| Ok((element, element.check(self.session)?)));
             found.map_err(|error| error.during(format_args!("element {nth}")))
         };
-        (0..self.count).map(checked).filter(|found| !matches!(found, Ok((Element { bytes: 0, .. }, _))))
+        (0..self.count).map(checked).filter(|found| !matches!(found, Ok((HostElement { bytes: 0, .. }, _))))
     }
 
     fn put(&self, options: ListOptions) -> Result<Posted> {
@@ -249,7 +248,7 @@ impl<'e, F: Fn(usize) -> Result<Element<'e>>> List<'_, F> {
     fn send(&self, protocol: ListProtocol, movers: Movers, channel: u32) -> Result<()> {
         if protocol == ListProtocol::Batch && movers == Movers::DRIVER {
             let copies = self.elements().map(|found| {
-                let (Element { dst, dst_offset, bytes, .. }, from) = found?;
+                let (HostElement { dst, dst_offset, bytes, .. }, from) = found?;
                 if dst.path() != Path::Mapped {
                     return Err(Error::new(Status::InvalidArgument, "the list changed during the call"));
                 }
@@ -261,9 +260,9 @@ impl<'e, F: Fn(usize) -> Result<Element<'e>>> List<'_, F> {
         // The consumer starts on one half of the ring while the other is written.
         let batch = if protocol == ListProtocol::PerElement { 1 } else { self.context.config().queue_depth / 2 };
         (1_u64..).zip(self.elements()).try_for_each(|(nth, found)| {
-            let (Element { dst, dst_offset, src, src_offset, bytes }, _) = found?;
+            let (HostElement { dst, dst_offset, src, src_offset, bytes }, _) = found?;
             let flags = if nth.is_multiple_of(batch.into()) { Flags::empty() } else { Flags::DEFER };
-            let put = if protocol == ListProtocol::Emulation { Remote::put_queued } else { Remote::put };
+            let put = if protocol == ListProtocol::Emulation { Import::put_queued } else { Import::put };
             put(dst, dst_offset, src, src_offset, bytes, channel, flags)
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use peal_device::inbox::Inbox;
+use peal_device::internals::inbox::Inbox;
 
 use super::shared::Shared;
 use crate::Result;

@@ -1,18 +1,20 @@
-//! Contexts, and the regions, peers and imports that they hold.
+//! Contexts, and the regions, connections and imports that they hold.
 
 mod abort;
+#[cfg(feature = "internals")]
+pub mod backstage;
+mod communicator;
+mod connection;
 mod dial;
 mod errands;
 mod exports;
-mod group;
 mod handler;
 mod host;
+mod import;
 mod list;
 mod meeting;
-mod peer;
 mod rdma;
 mod region;
-mod remote;
 mod requests;
 mod session;
 mod shared;
@@ -24,13 +26,13 @@ mod tests;
 use std::fmt;
 use std::sync::Arc;
 
+pub use communicator::Communicator;
+pub use connection::{Connection, Failure};
 use errands::ErrandThread;
-pub use group::Group;
 pub use host::Flags;
-pub use list::{Element, ListOptions, Posted};
-pub use peer::{Failure, Peer};
+pub use import::Import;
+pub use list::{HostElement, ListOptions, Posted};
 pub use region::Region;
-pub use remote::Remote;
 pub use requests::{Callback, Request};
 use shared::Shared;
 
@@ -48,8 +50,8 @@ const ALLOC_ALIGNMENT: u64 = 256;
 
 /// One rank: one GPU, or the CPU. A process may hold many.
 ///
-/// Clones are the same context. It ends when the last of them, and of its regions, peers and imports, is dropped; no
-/// kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
+/// Clones are the same context. It ends when the last of them, and of its regions, connections and imports, is
+/// dropped; no kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
 #[derive(Clone)]
 pub struct Context(Arc<Running>);
 
@@ -71,8 +73,8 @@ impl Context {
     /// let (sender, receiver) = (peal::Context::new(&config)?, peal::Context::new(&config)?);
     ///
     /// let signal = receiver.alloc(8)?;
-    /// let peer = sender.connect(&receiver.address())?;
-    /// peer.import(&signal.key()?)?.signal_add(0, 5, 0, peal::Flags::empty())?;
+    /// let connection = sender.connect(&receiver.address())?;
+    /// connection.import(&signal.key()?)?.signal_add(0, 5, 0, peal::Flags::empty())?;
     /// assert_eq!(signal.wait_signal(0, peal::Compare::Ge, 1, std::time::Duration::from_secs(10))?, 5);
     /// # Ok::<(), peal::Error>(())
     /// ```
@@ -81,21 +83,15 @@ impl Context {
     }
 
     /// A context on a stand-in for the CUDA driver.
-    #[doc(hidden)]
-    pub fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Result<Self> {
+    #[cfg(test)]
+    fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Result<Self> {
         Self::build(config, || Ok(driver), no_nic, 0)
     }
 
     /// A context on stand-ins for the CUDA driver and libibverbs.
-    #[doc(hidden)]
-    pub fn with_verbs(config: &Config, driver: Arc<dyn Driver>, verbs: Arc<dyn Verbs>) -> Result<Self> {
+    #[cfg(test)]
+    fn with_verbs(config: &Config, driver: Arc<dyn Driver>, verbs: Arc<dyn Verbs>) -> Result<Self> {
         Self::build(config, || Ok(driver), || Ok(verbs), 0)
-    }
-
-    /// A context whose queues count from `start`, to test wrapping.
-    #[doc(hidden)]
-    pub fn with_first_index(config: &Config, start: u32) -> Result<Self> {
-        Self::build(config, cuda::load, verbs::load, start)
     }
 
     fn build(
@@ -153,14 +149,12 @@ impl Context {
         self.gpu().map(|gpu| gpu.ordinal())
     }
 
-    /// Its GPU.
-    #[doc(hidden)]
-    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
         self.shared().gpu.as_ref()
     }
 
     /// On `mlx5`, its NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
-    pub fn describe_mlx5(&self) -> Result<String> {
+    pub(crate) fn describe_mlx5(&self) -> Result<String> {
         Ok(self.shared().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
     }
 
@@ -184,8 +178,9 @@ impl Context {
 
     /// Connects to the context at `address`, in bytes or as text, which may be this one. That lets this context send to
     /// it, and needs no call on its part; to send back, it connects too.
-    pub fn connect(&self, address: &[u8]) -> Result<Peer> {
-        Peer::connect(self, &Address::from_either(address)?, None).map_err(|error| error.during("connecting to a peer"))
+    pub fn connect(&self, address: &[u8]) -> Result<Connection> {
+        Connection::connect(self, &Address::from_either(address)?, None)
+            .map_err(|error| error.during("connecting to a peer"))
     }
 
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
@@ -220,16 +215,10 @@ impl Context {
         // SAFETY: the caller's promise.
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
     }
-
-    /// Holds up the proxy while `work` runs, which may post and wait but makes no other call on this context.
-    #[doc(hidden)]
-    pub fn with_proxy_paused(&self, work: impl FnOnce()) {
-        let _engine = self.shared().proxy.engine();
-        work();
-    }
 }
 
 /// A real NIC cannot reach the memory of a stand-in for a GPU.
+#[cfg(test)]
 fn no_nic() -> Result<Arc<dyn Verbs>> {
     Err(Error::new(Status::Unsupported, "the GPU is a stand-in"))
 }

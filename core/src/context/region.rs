@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use peal_device::descriptor::{CONSUMER_READS, Descriptor};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor};
 use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
@@ -148,7 +148,7 @@ impl Region {
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
     }
 
-    /// The bytes that a peer passes to [`Peer::import`](crate::Peer::import). They let it read and write the region.
+    /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read and write the region.
     pub fn key(&self) -> Result<Vec<u8>> {
         let (shared, export) = (self.context.shared(), self.memory()?.registration.export()?);
         if self.fds.get().is_none() {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use peal_device::sys::before;
+use peal_device::internals::sys::before;
 
 use super::Context;
 use super::session::Session;
@@ -24,14 +24,14 @@ pub struct Callback {
 
 #[derive(Clone)]
 enum Function {
-    Rust(Arc<dyn Fn(u64, Status) + Send + Sync>),
-    C(unsafe extern "C" fn(*mut c_void, Status)),
+    Rust(Arc<dyn Fn(Status, u64) + Send + Sync>),
+    C(unsafe extern "C" fn(Status, *mut c_void)),
 }
 
 impl Callback {
-    /// Calls `function` with a tag, at first 0, and the outcome. Only this allocates: make one, and [tag](Self::tagged)
+    /// Calls `function` with the outcome and a tag, at first 0. Only this allocates: make one, and [tag](Self::tagged)
     /// it for each list.
-    pub fn new(function: impl Fn(u64, Status) + Send + Sync + 'static) -> Self {
+    pub fn new(function: impl Fn(Status, u64) + Send + Sync + 'static) -> Self {
         Self { function: Function::Rust(Arc::new(function)), tag: 0 }
     }
 
@@ -43,16 +43,15 @@ impl Callback {
 
     /// # Safety
     /// Any thread may call `function` with `argument`, until the request has completed.
-    #[doc(hidden)]
-    pub unsafe fn from_c(function: unsafe extern "C" fn(*mut c_void, Status), argument: *mut c_void) -> Self {
+    pub(super) unsafe fn from_c(function: unsafe extern "C" fn(Status, *mut c_void), argument: *mut c_void) -> Self {
         Self { function: Function::C(function), tag: argument as u64 }
     }
 
     fn call(self, status: Status) {
         match self.function {
-            Function::Rust(function) => function(self.tag, status),
+            Function::Rust(function) => function(status, self.tag),
             // SAFETY: the promise of `from_c`.
-            Function::C(function) => unsafe { function(self.tag as *mut c_void, status) },
+            Function::C(function) => unsafe { function(status, self.tag as *mut c_void) },
         }
     }
 }

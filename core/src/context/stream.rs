@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use peal_device::stream::{StreamPut, StreamWait};
-use peal_device::sys::{Order, Word32};
+use peal_device::internals::stream::{StreamPut, StreamWait};
+use peal_device::internals::sys::{Order, Word32};
 use peal_device::{Compare, SignalOp};
 
-use super::{Context, Region, Remote};
+use super::{Context, Import, Region};
 use crate::cuda::{Gpu, Kernel, Module, RawStream};
 use crate::memory::Block;
 use crate::{Error, Result, Status};
@@ -49,7 +49,7 @@ impl Context {
 
     /// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then no
     /// stream-ordered signal of this context is sent, since it would vouch for data that may not be there.
-    pub fn take_stream_failure(&self) -> Result<()> {
+    pub fn stream_take_failure(&self) -> Result<()> {
         // SAFETY: the block is one aligned word of host memory.
         let failure = unsafe { &*(self.stream_kernels()?.failure.addr() as *const Word32) };
         let status = Status::from_code(failure.fetch_and(0, Order::SysRelaxed));
@@ -57,21 +57,21 @@ impl Context {
     }
 }
 
-impl Remote {
-    /// Queues a [put with signal](Remote::put_signal) on `stream`. It counts as a kernel's operation, and can be
-    /// captured in a graph. Bad arguments fail here; later failures go to [`Context::take_stream_failure`].
+impl Import {
+    /// Queues a [put with signal](Import::put_signal) on `stream`. It counts as a kernel's operation, and can be
+    /// captured in a graph. Bad arguments fail here; later failures go to [`Context::stream_take_failure`].
     /// The stream goes on once it is posted: the source may be reused after a kernel's flush, or the peer's answer.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the three regions are not released before it has run.
     #[allow(clippy::too_many_arguments, reason = "they are the device operation's, in its order")]
-    pub unsafe fn put_signal_on_stream(
+    pub unsafe fn stream_put_signal(
         &self,
         dst_offset: u64,
         src: &Region,
         src_offset: u64,
         bytes: u64,
-        signal: &Remote,
+        signal: &Import,
         signal_offset: u64,
         op: SignalOp,
         value: u64,
@@ -118,11 +118,11 @@ impl Remote {
 
 impl Region {
     /// Holds `stream` until a signal in the region compares as asked, and applies arrivals meanwhile. It can be
-    /// captured in a graph. If it times out the stream goes on, and [`Context::take_stream_failure`] tells.
+    /// captured in a graph. If it times out the stream goes on, and [`Context::stream_take_failure`] tells.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the region is not released before it has run.
-    pub unsafe fn wait_signal_on_stream(
+    pub unsafe fn stream_wait_signal(
         &self,
         offset: u64,
         compare: Compare,

@@ -76,29 +76,30 @@ pub enum PeerAttribute {
 
 /// How memory can be handed to another process. The numbers are the bits of `CUmemAllocationHandleType`.
 #[repr(u32)]
+#[non_exhaustive]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum HandleType {
+pub enum Sharing {
     /// It cannot.
     #[default]
     None = 0,
     /// By a file descriptor, on one host.
-    PosixFd = 1,
+    Fd = 1,
     /// By a fabric handle, among processes that share an IMEX channel.
     Fabric = 8,
 }
 
-impl HandleType {
+impl Sharing {
     /// Whether a mask of handle types holds this one.
     pub(crate) fn is_in(self, mask: u32) -> bool {
         mask & self as u32 == self as u32
     }
 }
 
-impl std::fmt::Display for HandleType {
+impl std::fmt::Display for Sharing {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::None => "no handles",
-            Self::PosixFd => "POSIX fd handles",
+            Self::Fd => "POSIX fd handles",
             Self::Fabric => "fabric handles",
         })
     }
@@ -106,6 +107,7 @@ impl std::fmt::Display for HandleType {
 
 /// An exported pool, or exported physical memory.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Shareable {
     /// To be passed over a Unix socket.
     Fd(OwnedFd),
@@ -115,6 +117,7 @@ pub enum Shareable {
 
 /// A borrowed [`Shareable`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum ShareableRef<'a> {
     /// A file descriptor.
     Fd(BorrowedFd<'a>),
@@ -146,7 +149,7 @@ pub struct PhysicalProperties {
     /// The GPU's ordinal.
     pub device: u32,
     /// How it may be exported.
-    pub handle_type: HandleType,
+    pub sharing: Sharing,
     /// Whether a NIC may register it.
     pub rdma: bool,
 }
@@ -164,7 +167,7 @@ pub struct PointerInfo {
     pub buffer_id: u64,
     /// Whether `cuIpcGetMemHandle` takes it.
     pub legacy_ipc: bool,
-    /// A mask of [`HandleType`]s.
+    /// A mask of [`Sharing`]s.
     pub handle_types: u32,
     /// Its address in kernels of the current context, or 0.
     pub device_pointer: u64,
@@ -280,7 +283,7 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuMemGetAllocationPropertiesFromHandle`: the location, and the mask of handle types.
     unsafe fn describe_physical(&self, physical: RawPhysical) -> DriverResult<(Location, u32)>;
     /// `cuMemExportToShareableHandle`
-    unsafe fn export_physical(&self, physical: RawPhysical, handle_type: HandleType) -> DriverResult<Shareable>;
+    unsafe fn export_physical(&self, physical: RawPhysical, sharing: Sharing) -> DriverResult<Shareable>;
     /// `cuMemImportFromShareableHandle`
     fn import_physical(&self, shareable: ShareableRef<'_>) -> DriverResult<RawPhysical>;
     /// `cuMemAddressReserve`. An alignment of 0 is the driver's default.
@@ -297,7 +300,7 @@ pub unsafe trait Driver: Send + Sync {
     fn has_access(&self, addr: u64, device: u32) -> DriverResult<bool>;
 
     /// `cuMemPoolCreate`
-    fn create_pool(&self, device: u32, handle_type: HandleType) -> DriverResult<RawPool>;
+    fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool>;
     /// `cuMemPoolDestroy`
     unsafe fn destroy_pool(&self, pool: RawPool) -> DriverResult;
     /// `cuMemPoolSetAttribute(RELEASE_THRESHOLD)`
@@ -309,7 +312,7 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuMemFreeAsync`
     unsafe fn free_async(&self, addr: u64, stream: RawStream) -> DriverResult;
     /// `cuMemPoolExportToShareableHandle`
-    unsafe fn export_pool(&self, pool: RawPool, handle_type: HandleType) -> DriverResult<Shareable>;
+    unsafe fn export_pool(&self, pool: RawPool, sharing: Sharing) -> DriverResult<Shareable>;
     /// `cuMemPoolImportFromShareableHandle`
     fn import_pool(&self, shareable: ShareableRef<'_>) -> DriverResult<RawPool>;
     /// `cuMemPoolExportPointer`

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::HandleType;
+use super::Sharing;
 use crate::{Error, Result, Status};
 
 /// The result of a driver call.
@@ -91,11 +91,11 @@ impl DriverError {
     }
 
     /// Sorts a failure to make memory with such handles: `Ok` holds a reason to fall back, and `Err` is final.
-    pub(crate) fn into_refusal(self, handle_type: HandleType) -> Result<Error> {
+    pub(crate) fn into_refusal(self, sharing: Sharing) -> Result<Error> {
         match self.code {
             Code::OUT_OF_MEMORY => Ok(self.into()),
             code if code != Code::INVALID_VALUE && !self.is_refusal() => Err(self.into()),
-            _ if handle_type == HandleType::Fabric => {
+            _ if sharing == Sharing::Fabric => {
                 let remedy = "fabric handles need access to an IMEX channel in /dev/nvidia-caps-imex-channels";
                 Ok(Error::new(Status::Unsupported, format_args!("{self}; {remedy}")))
             }

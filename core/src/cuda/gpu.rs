@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::owned::log_release;
-use super::{
-    Attribute, Code, Driver, DriverError, DriverResult, HandleType, PhysicalProperties, RawContext, RawStream,
-};
+use super::{Attribute, Code, Driver, DriverError, DriverResult, PhysicalProperties, RawContext, RawStream, Sharing};
 use crate::{Error, Mode, Result, Status};
 
 const SYNC_MEMOPS: u32 = 0x80;
@@ -64,7 +62,7 @@ impl Gpu {
         if fabric != Mode::No {
             gpu.fabric = match gpu.probe_fabric() {
                 Ok(found) => found.and_then(|found| gpu.enable_sync_memops().map(|()| found)),
-                Err(error) => Err(error.into_refusal(HandleType::Fabric)?),
+                Err(error) => Err(error.into_refusal(Sharing::Fabric)?),
             };
         }
         match (&gpu.fabric, fabric) {
@@ -81,7 +79,7 @@ impl Gpu {
         }
         let _entered = self.enter()?;
         let rdma = self.supports(Attribute::RdmaWithVmm)?;
-        let properties = PhysicalProperties { device: self.ordinal, handle_type: HandleType::Fabric, rdma };
+        let properties = PhysicalProperties { device: self.ordinal, sharing: Sharing::Fabric, rdma };
         let granularity = self.driver.granularity(properties)?;
         let trial = self.driver.create_physical(granularity, properties)?;
         // SAFETY: the handle was just made, and nothing uses it.

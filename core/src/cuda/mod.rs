@@ -2,7 +2,7 @@
 
 mod driver;
 mod error;
-#[cfg(any(test, feature = "fake"))]
+#[cfg(test)]
 pub mod fake;
 mod gpu;
 mod module;
@@ -13,8 +13,8 @@ mod stream;
 mod tests;
 
 pub use driver::{
-    Attribute, Driver, HandleType, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo, RawContext,
-    RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef,
+    Attribute, Driver, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo, RawContext, RawFunction,
+    RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 pub use error::{Code, DriverError, DriverResult};
 pub use gpu::{Entered, Gpu};

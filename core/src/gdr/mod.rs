@@ -5,6 +5,7 @@ mod library;
 mod pinned;
 mod qualify;
 mod select;
+#[cfg(feature = "internals")]
 pub mod stand_in;
 
 use std::path::Path;

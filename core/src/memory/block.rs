@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::page_size;
 use super::shared_file::{self, FileMapping};
-use crate::cuda::{DriverResult, Fabric, Gpu, HandleType, Owned, Resource};
+use crate::cuda::{DriverResult, Fabric, Gpu, Owned, Resource, Sharing};
 use crate::{Error, Mode, Result, Status};
 
 /// What a [`Block`] is made of, and why.
@@ -83,10 +83,10 @@ impl Block {
         };
         let (addr, owned) = match map_fabric(gpu, fabric, len, align) {
             Ok(mapped) => mapped,
-            Err(error) => return error.into_refusal(HandleType::Fabric).map(Err),
+            Err(error) => return error.into_refusal(Sharing::Fabric).map(Err),
         };
         Ok(match gpu.driver().pointer_info(addr) {
-            Ok(Some(info)) if HandleType::Fabric.is_in(info.handle_types) => {
+            Ok(Some(info)) if Sharing::Fabric.is_in(info.handle_types) => {
                 Ok(Self { addr, len, backing: Backing::Fabric, storage: Storage::Driver(owned) })
             }
             Ok(_) => Err(Error::new(Status::Unsupported, "the driver gave memory with no fabric handle; check IMEX")),

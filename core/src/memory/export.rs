@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::layout::{self, Layout};
 use crate::Result;
-use crate::cuda::{Code, DriverError, DriverResult, Gpu, HandleType, RawPool, Shareable};
+use crate::cuda::{Code, DriverError, DriverResult, Gpu, RawPool, Shareable, Sharing};
 use crate::wire::share::{Chunk, Extent, Handle, Handles, Share};
 
 /// What a peer needs to map a region.
@@ -28,17 +28,17 @@ pub(super) fn handles(gpu: &Arc<Gpu>, layout: &Layout) -> Result<(Handles, Vec<O
         Layout::Managed => Ok(unshared("managed memory cannot be shared between processes")),
         Layout::Vmm { ref chunks, handle_types } => {
             let none = "this VMM memory was created with neither fabric nor POSIX fd handles, or has too many of them";
-            first_export(handle_types, none, |handle_type| vmm(gpu, chunks, handle_type))
+            first_export(handle_types, none, |sharing| vmm(gpu, chunks, sharing))
         }
         Layout::Pool { extent, pool, handle_types } => {
             // The mask that a pool's pointer reports is not documented, so a descriptor is always tried.
-            let exported = first_export(handle_types | HandleType::PosixFd as u32, "", |handle_type| {
-                if handle_type == HandleType::Fabric
+            let exported = first_export(handle_types | Sharing::Fd as u32, "", |sharing| {
+                if sharing == Sharing::Fabric
                     && let Some(refusal) = gpu.fabric_refusal()
                 {
                     return Ok(Err(refusal));
                 }
-                pool_allocation(gpu, extent, pool, handle_type)
+                pool_allocation(gpu, extent, pool, sharing)
             });
             match exported? {
                 (Handles::None { why }, _) => Ok(unshared(format!(
@@ -58,26 +58,26 @@ pub(super) fn unshared(why: impl Into<String>) -> (Handles, Vec<OwnedFd>) {
 /// The outer error is final. The inner one means that this type of handle is not to be had.
 type Attempt = Result<DriverResult<(Handles, Vec<OwnedFd>)>>;
 
-fn first_export(mask: u32, none: &str, export: impl Fn(HandleType) -> Attempt) -> Result<(Handles, Vec<OwnedFd>)> {
+fn first_export(mask: u32, none: &str, export: impl Fn(Sharing) -> Attempt) -> Result<(Handles, Vec<OwnedFd>)> {
     let mut refusals = Vec::new();
-    for handle_type in [HandleType::Fabric, HandleType::PosixFd].into_iter().filter(|kind| kind.is_in(mask)) {
-        match export(handle_type)? {
+    for sharing in [Sharing::Fabric, Sharing::Fd].into_iter().filter(|kind| kind.is_in(mask)) {
+        match export(sharing)? {
             Ok(exported) => return Ok(exported),
             Err(error @ DriverError { code: Code::OPERATING_SYSTEM, .. }) => {
-                refusals.push(format!("{handle_type}: {error}; each handle takes a descriptor, so check ulimit -n"));
+                refusals.push(format!("{sharing}: {error}; each handle takes a descriptor, so check ulimit -n"));
             }
-            Err(error) => refusals.push(format!("{handle_type}: {error}")),
+            Err(error) => refusals.push(format!("{sharing}: {error}")),
         }
     }
     Ok(unshared(if refusals.is_empty() { none.into() } else { refusals.join("; ") }))
 }
 
-fn vmm(gpu: &Arc<Gpu>, extents: &[Extent], handle_type: HandleType) -> Attempt {
+fn vmm(gpu: &Arc<Gpu>, extents: &[Extent], sharing: Sharing) -> Attempt {
     let (mut chunks, mut fds) = (Vec::with_capacity(extents.len()), Vec::new());
     for &extent in extents {
         let (physical, retained) = layout::retain(gpu, extent.base)?.ok_or_else(|| layout::gone(extent.base))?;
         // SAFETY: the handle is retained.
-        match unsafe { gpu.driver().export_physical(physical, handle_type) } {
+        match unsafe { gpu.driver().export_physical(physical, sharing) } {
             Ok(shareable) => chunks.push(Chunk { extent, handle: set_aside(shareable, &mut fds) }),
             Err(error) => return Ok(Err(error)),
         }
@@ -86,10 +86,10 @@ fn vmm(gpu: &Arc<Gpu>, extents: &[Extent], handle_type: HandleType) -> Attempt {
     Ok(Ok((Handles::Vmm { chunks }, fds)))
 }
 
-fn pool_allocation(gpu: &Gpu, extent: Extent, pool: RawPool, handle_type: HandleType) -> Attempt {
+fn pool_allocation(gpu: &Gpu, extent: Extent, pool: RawPool, sharing: Sharing) -> Attempt {
     let mut fds = Vec::new();
     // SAFETY: the pool lives while its allocation is registered.
-    let handle = match unsafe { gpu.driver().export_pool(pool, handle_type) } {
+    let handle = match unsafe { gpu.driver().export_pool(pool, sharing) } {
         Ok(shareable) => set_aside(shareable, &mut fds),
         Err(error) => return Ok(Err(error)),
     };

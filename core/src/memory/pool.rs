@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use super::import::import_pool;
 use crate::cuda::{
-    self, Attribute, Gpu, HandleType, Opaque, Owned, RawPool, RawStream, Resource, Shareable, ShareableRef, Stream,
+    self, Attribute, Gpu, Opaque, Owned, RawPool, RawStream, Resource, Shareable, ShareableRef, Sharing, Stream,
 };
 use crate::{Error, Mode, Result, Status};
 
-/// How to make a [`Pool`].
+/// How to make a [`Pool`]. Start from the default, and change fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct PoolOptions {
     /// How the pool's memory can be shared with other processes. The default is that it cannot.
-    pub handle_type: HandleType,
+    pub sharing: Sharing,
     /// If that type cannot be exported here, `Yes` fails, and `Try` goes from fabric to POSIX fd to none. `No` takes
     /// none at once.
     pub mode: Mode,
@@ -24,7 +25,7 @@ pub struct PoolOptions {
 
 impl Default for PoolOptions {
     fn default() -> Self {
-        Self { handle_type: HandleType::None, mode: Mode::Try, release_threshold: u64::MAX, initial_size: 0 }
+        Self { sharing: Sharing::None, mode: Mode::Try, release_threshold: u64::MAX, initial_size: 0 }
     }
 }
 
@@ -35,36 +36,35 @@ impl Default for PoolOptions {
 #[derive(Debug)]
 pub struct Pool {
     raw: RawPool,
-    handle_type: HandleType,
+    sharing: Sharing,
     fallback: Option<String>,
     owned: Owned,
 }
 
 impl Pool {
     /// A pool on the GPU with this ordinal.
-    pub fn new(device: u32, options: &PoolOptions) -> Result<Self> {
-        Self::on(&Gpu::open(cuda::load()?, device, Mode::No)?, options)
+    pub fn new(gpu: u32, options: &PoolOptions) -> Result<Self> {
+        Self::on(&Gpu::open(cuda::load()?, gpu, Mode::No)?, options)
     }
 
-    #[doc(hidden)]
-    pub fn on(gpu: &Arc<Gpu>, options: &PoolOptions) -> Result<Self> {
+    pub(crate) fn on(gpu: &Arc<Gpu>, options: &PoolOptions) -> Result<Self> {
         let _entered = gpu.enter()?;
         if !gpu.supports(Attribute::Pools)? {
             return Err(Error::new(Status::Unsupported, format_args!("{gpu:?} has no stream-ordered pools")));
         }
-        let mut handle_type = if options.mode == Mode::No { HandleType::None } else { options.handle_type };
+        let mut sharing = if options.mode == Mode::No { Sharing::None } else { options.sharing };
         let mut passed_over = Vec::new();
         let mut pool = loop {
-            let why = match Self::create(gpu, handle_type)? {
+            let why = match Self::create(gpu, sharing)? {
                 Ok(pool) => break pool,
-                Err(why) => why.during(format_args!("making a pool with {handle_type}")),
+                Err(why) => why.during(format_args!("making a pool with {sharing}")),
             };
-            handle_type = match (options.mode, handle_type) {
-                (Mode::Try, HandleType::Fabric) => HandleType::PosixFd,
-                (Mode::Try, HandleType::PosixFd) => HandleType::None,
+            sharing = match (options.mode, sharing) {
+                (Mode::Try, Sharing::Fabric) => Sharing::Fd,
+                (Mode::Try, Sharing::Fd) => Sharing::None,
                 _ => return Err(why),
             };
-            log::debug!("falling back to {handle_type}: {why}");
+            log::debug!("falling back to {sharing}: {why}");
             passed_over.push(why.to_string());
         };
         pool.fallback = (!passed_over.is_empty()).then(|| passed_over.join("; "));
@@ -79,40 +79,40 @@ impl Pool {
     }
 
     /// The inner error is a reason to fall back; the outer one is final.
-    fn create(gpu: &Arc<Gpu>, handle_type: HandleType) -> Result<Result<Self>> {
-        if !handle_type.is_in(gpu.feature(Attribute::PoolHandleTypes)?) {
-            let needs = if handle_type == HandleType::Fabric { ", which need an IMEX channel" } else { "" };
+    fn create(gpu: &Arc<Gpu>, sharing: Sharing) -> Result<Result<Self>> {
+        if !sharing.is_in(gpu.feature(Attribute::PoolHandleTypes)?) {
+            let needs = if sharing == Sharing::Fabric { ", which need an IMEX channel" } else { "" };
             return Ok(Err(Error::new(Status::Unsupported, format_args!("{gpu:?} has no such pools{needs}"))));
         }
-        if handle_type == HandleType::Fabric
+        if sharing == Sharing::Fabric
             && let Some(refusal) = gpu.fabric_refusal()
         {
-            return refusal.into_refusal(handle_type).map(Err);
+            return refusal.into_refusal(sharing).map(Err);
         }
-        let created = gpu.driver().create_pool(gpu.ordinal(), handle_type).and_then(|raw| {
+        let created = gpu.driver().create_pool(gpu.ordinal(), sharing).and_then(|raw| {
             let owned = Owned::of(gpu, Resource::Pool(raw));
-            if handle_type != HandleType::None {
+            if sharing != Sharing::None {
                 // Creation succeeds even where every export is refused.
                 // SAFETY: the pool was just made.
-                unsafe { gpu.driver().export_pool(raw, handle_type) }?;
+                unsafe { gpu.driver().export_pool(raw, sharing) }?;
             }
-            Ok(Self { raw, handle_type, fallback: None, owned })
+            Ok(Self { raw, sharing, fallback: None, owned })
         });
-        created.map(Ok).or_else(|error| error.into_refusal(handle_type).map(Err))
+        created.map(Ok).or_else(|error| error.into_refusal(sharing).map(Err))
     }
 
-    /// The type of handle that the pool was made with.
-    pub fn handle_type(&self) -> HandleType {
-        self.handle_type
+    /// The sharing that the pool has.
+    pub fn sharing(&self) -> Sharing {
+        self.sharing
     }
 
-    /// Why that is not the type that was asked for, if [`Mode::Try`] fell back.
-    pub fn fallback_reason(&self) -> Option<&str> {
+    /// Why that is not the sharing that was asked for, if [`Mode::Try`] fell back.
+    pub fn why_fallback(&self) -> Option<&str> {
         self.fallback.as_deref()
     }
 
     /// The `CUmemoryPool`, for `cudaMallocFromPoolAsync` or `cudaDeviceSetMemPool`.
-    pub fn raw(&self) -> RawPool {
+    pub fn cuda_pool(&self) -> RawPool {
         self.raw
     }
 
@@ -123,19 +123,19 @@ impl Pool {
         Ok(unsafe { gpu.driver().set_release_threshold(self.raw, bytes) }?)
     }
 
-    /// Allocates memory, not cleared, for work that comes later in `stream`. A length of 0 gives the address 0.
+    /// Allocates memory, not cleared, for work that comes later in `stream`. 0 bytes give the address 0.
     ///
     /// # Safety
     ///
     /// The stream is live, and on the pool's GPU.
-    pub unsafe fn alloc(&self, len: u64, stream: RawStream) -> Result<u64> {
-        if len == 0 {
+    pub unsafe fn alloc(&self, bytes: u64, stream: RawStream) -> Result<u64> {
+        if bytes == 0 {
             return Ok(0);
         }
         let (gpu, _entered) = self.enter()?;
         // SAFETY: the pool lives as long as `self`, and the caller vouches for the stream.
-        unsafe { gpu.driver().alloc_async(self.raw, len, stream) }
-            .map_err(|error| Error::from(error).during(format_args!("allocating {len} bytes from a pool")))
+        unsafe { gpu.driver().alloc_async(self.raw, bytes, stream) }
+            .map_err(|error| Error::from(error).during(format_args!("allocating {bytes} bytes from a pool")))
     }
 
     /// Frees an allocation after the work that is in `stream`. The address 0 is ignored.
@@ -143,34 +143,34 @@ impl Pool {
     /// # Safety
     ///
     /// The stream is live. The allocation is no longer registered or imported anywhere, and no later work uses it.
-    pub unsafe fn free(&self, addr: u64, stream: RawStream) -> Result<()> {
+    pub unsafe fn free(&self, address: u64, stream: RawStream) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: by this function's contract.
-        unsafe { self.free_entered(addr, stream) }
+        unsafe { self.free_entered(address, stream) }
     }
 
-    unsafe fn free_entered(&self, addr: u64, stream: RawStream) -> Result<()> {
-        if addr == 0 {
+    unsafe fn free_entered(&self, address: u64, stream: RawStream) -> Result<()> {
+        if address == 0 {
             return Ok(());
         }
         // SAFETY: the contract is that of `free`.
-        Ok(unsafe { self.owned.gpu().driver().free_async(addr, stream) }?)
+        Ok(unsafe { self.owned.gpu().driver().free_async(address, stream) }?)
     }
 
     /// Allocates memory, not cleared, that any stream may use at once.
-    pub fn alloc_blocking(&self, len: u64) -> Result<u64> {
-        if len == 0 {
+    pub fn alloc_blocking(&self, bytes: u64) -> Result<u64> {
+        if bytes == 0 {
             return Ok(0);
         }
         let (_entered, stream) = (self.enter()?, Stream::new(self.owned.gpu())?);
         // SAFETY: the stream is ours.
-        let addr = unsafe { self.alloc(len, stream.raw()) }?;
+        let address = unsafe { self.alloc(bytes, stream.raw()) }?;
         if let Err(error) = stream.synchronize() {
             // SAFETY: no one has the address. The first failure is the one to report.
-            let _ = unsafe { self.free_entered(addr, stream.raw()) };
+            let _ = unsafe { self.free_entered(address, stream.raw()) };
             return Err(error);
         }
-        Ok(addr)
+        Ok(address)
     }
 
     /// Frees an allocation at once. It may wait for running kernels.
@@ -178,18 +178,18 @@ impl Pool {
     /// # Safety
     ///
     /// The allocation is no longer registered or imported anywhere, and all work that uses it has finished.
-    pub unsafe fn free_blocking(&self, addr: u64) -> Result<()> {
+    pub unsafe fn free_blocking(&self, address: u64) -> Result<()> {
         let mut allocation = Owned::new(self.owned.gpu());
-        if addr != 0 {
-            allocation.push(Resource::Memory(addr));
+        if address != 0 {
+            allocation.push(Resource::Memory(address));
         }
         Ok(allocation.release()?)
     }
 
     /// Lets another GPU of this process read and write all of the pool's memory.
-    pub fn grant(&self, device: u32) -> Result<()> {
+    pub fn grant(&self, gpu: u32) -> Result<()> {
         // SAFETY: gaining access breaks nothing.
-        unsafe { self.set_access(device, true) }
+        unsafe { self.set_access(gpu, true) }
     }
 
     /// Takes that access away. The pool's own GPU cannot lose it.
@@ -197,13 +197,13 @@ impl Pool {
     /// # Safety
     ///
     /// That GPU no longer uses the pool's memory, by itself or through an import.
-    pub unsafe fn revoke(&self, device: u32) -> Result<()> {
-        if device == self.owned.gpu().ordinal() {
-            let message = format!("GPU {device} owns the pool, and cannot lose access to it");
+    pub unsafe fn revoke(&self, gpu: u32) -> Result<()> {
+        if gpu == self.owned.gpu().ordinal() {
+            let message = format!("GPU {gpu} owns the pool, and cannot lose access to it");
             return Err(Error::new(Status::InvalidArgument, message));
         }
         // SAFETY: by this function's contract.
-        unsafe { self.set_access(device, false) }
+        unsafe { self.set_access(gpu, false) }
     }
 
     unsafe fn set_access(&self, device: u32, allowed: bool) -> Result<()> {
@@ -222,19 +222,19 @@ impl Pool {
         self.check_shareable()?;
         let (gpu, _entered) = self.enter()?;
         // SAFETY: the pool lives as long as `self`.
-        Ok(unsafe { gpu.driver().export_pool(self.raw, self.handle_type) }?)
+        Ok(unsafe { gpu.driver().export_pool(self.raw, self.sharing) }?)
     }
 
     /// The bytes that name an allocation to [`ImportedPool::import`].
-    pub fn export_allocation(&self, addr: u64) -> Result<Opaque> {
+    pub fn export_allocation(&self, address: u64) -> Result<Opaque> {
         self.check_shareable()?;
         let (gpu, _entered) = self.enter()?;
-        let ours = gpu.driver().pointer_info(addr)?.is_some_and(|info| info.pool == Some(self.raw));
-        if !ours || gpu.driver().address_range(addr)?.0 != addr {
-            let message = format!("no allocation of this pool starts at {addr:#x}");
+        let ours = gpu.driver().pointer_info(address)?.is_some_and(|info| info.pool == Some(self.raw));
+        if !ours || gpu.driver().address_range(address)?.0 != address {
+            let message = format!("no allocation of this pool starts at {address:#x}");
             return Err(Error::new(Status::InvalidArgument, message));
         }
-        Ok(gpu.driver().export_pool_pointer(addr)?)
+        Ok(gpu.driver().export_pool_pointer(address)?)
     }
 
     /// The same as dropping it, but a failure is returned, not logged.
@@ -243,8 +243,8 @@ impl Pool {
     }
 
     fn check_shareable(&self) -> Result<()> {
-        match self.handle_type {
-            HandleType::None => Err(Error::new(Status::Unsupported, "a pool with no handles cannot be shared")),
+        match self.sharing {
+            Sharing::None => Err(Error::new(Status::Unsupported, "a pool with no handles cannot be shared")),
             _ => Ok(()),
         }
     }
@@ -263,12 +263,11 @@ pub struct ImportedPool {
 
 impl ImportedPool {
     /// Imports a pool, and gives the GPU with this ordinal access to it.
-    pub fn new(device: u32, handle: ShareableRef<'_>) -> Result<Self> {
-        Self::on(&Gpu::open(cuda::load()?, device, Mode::No)?, handle)
+    pub fn new(gpu: u32, handle: ShareableRef<'_>) -> Result<Self> {
+        Self::on(&Gpu::open(cuda::load()?, gpu, Mode::No)?, handle)
     }
 
-    #[doc(hidden)]
-    pub fn on(gpu: &Arc<Gpu>, handle: ShareableRef<'_>) -> Result<Self> {
+    pub(crate) fn on(gpu: &Arc<Gpu>, handle: ShareableRef<'_>) -> Result<Self> {
         let (raw, owned) = import_pool(gpu, handle).map_err(|error| Error::from(error).during("importing a pool"))?;
         Ok(Self { raw, owned: Arc::new(owned) })
     }
@@ -279,23 +278,23 @@ impl ImportedPool {
         let gpu = self.owned.gpu();
         let _entered = gpu.enter()?;
         // SAFETY: the pool lives as long as `self`.
-        let addr = unsafe { gpu.driver().import_pool_pointer(self.raw, allocation) }?;
-        Ok(ImportedAllocation { addr, memory: Owned::of(gpu, Resource::Memory(addr)), pool: self.owned.clone() })
+        let address = unsafe { gpu.driver().import_pool_pointer(self.raw, allocation) }?;
+        Ok(ImportedAllocation { address, memory: Owned::of(gpu, Resource::Memory(address)), pool: self.owned.clone() })
     }
 }
 
 /// An allocation of an [`ImportedPool`], which it keeps alive.
 #[derive(Debug)]
 pub struct ImportedAllocation {
-    addr: u64,
+    address: u64,
     memory: Owned,
     pool: Arc<Owned>,
 }
 
 impl ImportedAllocation {
     /// Its address in this process.
-    pub fn addr(&self) -> u64 {
-        self.addr
+    pub fn address(&self) -> u64 {
+        self.address
     }
 
     /// The same as dropping it, but a failure is returned, not logged. It may wait for running kernels.

@@ -1,6 +1,6 @@
 //! The firmware commands that make and connect a queue pair.
 
-use peal_device::wqe::MAX_REQUEST_BYTES;
+use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::field::{
     ads, atomic_caps, cmd_hca_cap, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc,

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use peal_device::sys::{self, Order, Word32, Word64};
-use peal_device::wqe;
+use peal_device::internals::sys::{self, Order, Word32, Word64};
+use peal_device::internals::wqe;
 
 use super::adapter::Adapter;
 use super::queue_pair::QueuePair;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use peal_device::queue::Nudge;
-use peal_device::sys::Word32;
-use peal_device::wqe::{self, Completion, SIGNALLED, Slot, Syndrome};
+use peal_device::internals::queue::Nudge;
+use peal_device::internals::sys::Word32;
+use peal_device::internals::wqe::{self, Completion, SIGNALLED, Slot, Syndrome};
 
 use super::doorbell::{self, GpuDoorbell, Ringer};
 use super::pool::Pool;
@@ -40,7 +40,7 @@ impl QueuePair {
 
     /// Whether all that was rung has finished or failed.
     fn is_idle(&self) -> Result<bool> {
-        let read = |record: &Word32| wqe::recorded(record.load(peal_device::sys::Order::SysRelaxed));
+        let read = |record: &Word32| wqe::recorded(record.load(peal_device::internals::sys::Order::SysRelaxed));
         // SAFETY: that is the queue pair's record.
         let rung = unsafe { self.rings.inspect(self.rings.record(self.index), read) }?;
         Ok(self.finished()?.ok().is_none_or(|finished| finished == rung))

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use peal_device::wqe::MAX_REQUEST_BYTES;
+use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::adapter::Adapter;
 use super::doorbell::GpuDoorbell;

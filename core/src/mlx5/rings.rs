@@ -5,9 +5,9 @@ use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use peal_device::queue::{Nudge, RESULT_CELLS};
-use peal_device::sys::{Line, Word32, Word64};
-use peal_device::wqe::{Completion, Slot};
+use peal_device::internals::queue::{Nudge, RESULT_CELLS};
+use peal_device::internals::sys::{Line, Word32, Word64};
+use peal_device::internals::wqe::{Completion, Slot};
 use static_assertions::const_assert;
 
 use super::abi;

@@ -1,6 +1,6 @@
 //! The ways into a peer's memory that a session uses, and what keeps its signals behind its data.
 
-use peal_device::queue::Pushing;
+use peal_device::internals::queue::Pushing;
 
 use crate::Result;
 use crate::verbs::Greeting;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use peal_device::descriptor::LAST_GENERATION;
+use peal_device::internals::descriptor::LAST_GENERATION;
 
 use crate::{Error, Result, Status};
 

@@ -2,13 +2,13 @@
 
 use std::marker::PhantomData;
 
-use peal_device::descriptor::Descriptor;
-use peal_device::inbox::Inbox;
-use peal_device::queue::{Queue, RESULT_CELLS, mark_words};
-use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, Shelf};
-use peal_device::sys::{Line, Word32, Word64};
-use peal_device::wait::Rank;
-use peal_device::wqe::{Completion, Slot};
+use peal_device::internals::descriptor::Descriptor;
+use peal_device::internals::inbox::Inbox;
+use peal_device::internals::queue::{Queue, RESULT_CELLS, mark_words};
+use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, Shelf};
+use peal_device::internals::sys::{Line, Word32, Word64};
+use peal_device::internals::wait::Rank;
+use peal_device::internals::wqe::{Completion, Slot};
 
 use crate::Config;
 

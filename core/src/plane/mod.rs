@@ -11,11 +11,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 pub(crate) use ids::{Id, Ids};
 pub(crate) use layout::Carver;
 use layout::{Far, Near};
-use peal_device::descriptor::{Descriptor, Mint, SAME_GPU, stamp};
-use peal_device::inbox::Inbox;
-use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
-use peal_device::sys::{IdleHook, Order, Word32, Word64};
-use peal_device::wait::{Abort, Rank};
+use peal_device::internals::descriptor::{Descriptor, Mint, SAME_GPU, stamp};
+use peal_device::internals::inbox::Inbox;
+use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
+use peal_device::internals::sys::{IdleHook, Order, Word32, Word64};
+use peal_device::internals::wait::{Abort, Rank};
 use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
 pub(crate) use queues::{ConsumerEnd, NicEnd, QueueOptions};
 
@@ -163,8 +163,8 @@ impl Side {
     /// Brings a descriptor to life. Only stale handles can be reading it, and they refuse it at every step.
     fn describe(&self, table: Table, id: Id, flags: u32, descriptor: Descriptor) -> Result<()> {
         let Descriptor { address, length, owner, key, mapped, .. } = descriptor;
-        let key_and_stamp = peal_device::sys::join(key, stamp(id.generation, flags));
-        let words = [address, length, owner, key_and_stamp, mapped].map(peal_device::sys::split);
+        let key_and_stamp = peal_device::internals::sys::join(key, stamp(id.generation, flags));
+        let words = [address, length, owner, key_and_stamp, mapped].map(peal_device::internals::sys::split);
         self.store(self.descriptor(table, id), words.as_flattened())
     }
 

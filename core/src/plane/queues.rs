@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use peal_device::inbox::Inbox;
-use peal_device::queue::{IN_HOST_MEMORY, Links, Nudge, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
-use peal_device::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
-use peal_device::sys::{Order, Word32, Word64};
-use peal_device::wqe::{self, Completion, Slot};
+use peal_device::internals::inbox::Inbox;
+use peal_device::internals::queue::{
+    IN_HOST_MEMORY, Links, Nudge, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words,
+};
+use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
+use peal_device::internals::sys::{Order, Word32, Word64};
+use peal_device::internals::wqe::{self, Completion, Slot};
 
 use super::Side;
 use super::layout::Results;

@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use peal_device::inbox::{Entry, Exchange, Inbox, Lane, Mark, Writer};
-use peal_device::sys::{Order, now_ns};
+use peal_device::internals::inbox::{Entry, Exchange, Inbox, Lane, Mark, Writer};
+use peal_device::internals::sys::{Order, now_ns};
 
 use super::courier::Courier;
 use crate::Result;

@@ -1,8 +1,8 @@
 //! Reading one send queue, and turning its requests into frames.
 
-use peal_device::staging::STAGING_KEY;
-use peal_device::sys::{join, prefetch};
-use peal_device::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
+use peal_device::internals::staging::STAGING_KEY;
+use peal_device::internals::sys::{join, prefetch};
+use peal_device::internals::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
 
 use super::initiator::{Reporter, Trouble};
 use super::regions::{Place, Regions};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use peal_device::sys::Order;
+use peal_device::internals::sys::Order;
 
 use super::arrivals::InboxMemory;
 use crate::Result;

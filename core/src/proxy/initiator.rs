@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use peal_device::inbox::Mark;
-use peal_device::wqe::Syndrome;
+use peal_device::internals::inbox::Mark;
+use peal_device::internals::wqe::Syndrome;
 
 use super::channel::{Channel, Hold, Piece};
 use super::link::{Link, RUN};

@@ -1,8 +1,8 @@
 //! Noticing posts to the peers that passes leave alone. A kernel writes nothing but a doorbell record, so those must be
 //! read in turn, but a pass spends only a small share of its time on that however many there are.
 
-use peal_device::sys::{Order, Word32, now_ns};
-use peal_device::wqe;
+use peal_device::internals::sys::{Order, Word32, now_ns};
+use peal_device::internals::wqe;
 
 use super::alarm::{Alarm, Seat};
 use super::channel::Channel;

@@ -32,7 +32,7 @@ pub(crate) use engine::{Carrier, Engine, Outlet, Remains};
 pub(crate) use initiator::{Reporter, Trouble};
 pub use link::Faults;
 pub(crate) use link::LoopbackLink;
-use peal_device::sys::{self, IdleHook, now_ns};
+use peal_device::internals::sys::{self, IdleHook, now_ns};
 use regions::Regions;
 pub(crate) use regions::{Addresses, region_number};
 use target::{ReplyBuffers, Target};

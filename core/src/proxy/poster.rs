@@ -1,6 +1,6 @@
 //! The poster's end of a session on the `verbs` path: it hands what its queues hold to a NIC.
 
-use peal_device::wqe::{Header, Operands, Request, Syndrome};
+use peal_device::internals::wqe::{Header, Operands, Request, Syndrome};
 
 use super::channel::Channel;
 use super::initiator::{Reporter, Trouble};

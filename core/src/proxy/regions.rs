@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use peal_device::inbox::Mark;
+use peal_device::internals::inbox::Mark;
 
 use crate::plane::Id;
 use crate::verbs::Local;

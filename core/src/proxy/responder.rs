@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use peal_device::inbox::{AtomicOp, Mark};
+use peal_device::internals::inbox::{AtomicOp, Mark};
 
 use super::link::Link;
 use super::target::{Incoming, Target};

@@ -3,9 +3,9 @@
 //! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That keeps it behind the data,
 //! and leaves all of a rank's words to one kind of agent.
 
-use peal_device::copy::write_value;
-use peal_device::inbox::{Atomic, AtomicOp, Lane, Mark};
-use peal_device::sys::{self, Word64};
+use peal_device::internals::copy::write_value;
+use peal_device::internals::inbox::{Atomic, AtomicOp, Lane, Mark};
+use peal_device::internals::sys::{self, Word64};
 
 use super::arrivals::{Arrivals, ENTRY_BYTES};
 use super::link::{Link, Sink};

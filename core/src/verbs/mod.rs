@@ -5,7 +5,7 @@
 pub mod abi;
 mod api;
 mod device;
-#[cfg(any(test, feature = "fake"))]
+#[cfg(test)]
 pub mod fake;
 mod greeting;
 mod library;

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use peal_device::wqe::MAX_INLINE_BYTES;
+use peal_device::internals::wqe::MAX_INLINE_BYTES;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 

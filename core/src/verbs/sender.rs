@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use peal_device::wqe::{FENCE, Header, Opcode, Syndrome};
+use peal_device::internals::wqe::{FENCE, Header, Opcode, Syndrome};
 
 use super::abi;
 use super::greeting::{Greeting, Scratch};

@@ -173,7 +173,7 @@ impl Message {
             2 => Self::Crowded,
             3 => Self::Hello {
                 from: body.identity()?,
-                hello: Hello { path: Path::from_code(body.u8()?)?, channels: body.u32()?, extra: extra(body)? },
+                hello: Hello { path: Path::from_code(body.u8()?.into())?, channels: body.u32()?, extra: extra(body)? },
             },
             4 => Self::Welcome {
                 nonce: Token(body.array()?),

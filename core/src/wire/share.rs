@@ -21,8 +21,8 @@ pub const MAX_CHUNKS: usize = u16::MAX as usize;
 pub(super) const MAX_LEN: usize = 20 + MAX_CHUNKS * (24 + 65);
 const MAX_TEXT: usize = 1024;
 
-/// What kind of memory a region is.
-#[repr(u8)]
+/// What kind of memory a region is. The numbers never change, and later releases may add more.
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {

@@ -9,7 +9,7 @@ use crate::descriptor::Reading;
 use crate::wqe::Opcode;
 use crate::{LocalHandle, RemoteHandle, Status, Team};
 
-/// One put of a list.
+/// One put of a list. It will never gain a field.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ListElement {
@@ -125,7 +125,6 @@ pub unsafe fn put_list(
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety). The import's descriptor has the key that the peer's queued path needs.
-#[doc(hidden)]
 #[inline(always)]
 pub unsafe fn put_queued(team: impl Team, element: ListElement, channel: u32, flags: u32) -> Result<(), Status> {
     team.sync();

@@ -57,7 +57,7 @@ struct Crew {
     is_one_lane: bool,
 }
 
-impl crate::Sealed for Crew {}
+impl crate::team::Sealed for Crew {}
 
 impl Team for Crew {
     // Lone lanes that arrive together then reserve their slots with one atomic.
@@ -151,7 +151,9 @@ pub(super) unsafe fn spread<T: Team>(
         // SAFETY: the caller's promise.
         return unsafe { take_turns(team, Deal::new(0..1, 1, 0, count), channel, element) };
     }
-    let crew = Crew { warp: if are_short { Warp::own_lane() } else { Warp::live() }, is_one_lane: are_short };
+    // SAFETY: the whole team is here, with equal arguments.
+    let crew =
+        Crew { warp: if are_short { Warp::own_lane() } else { unsafe { Warp::live() } }, is_one_lane: are_short };
     let first = team.rank() - crew.rank();
     let deal = Deal::new(first..first + crew.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
     // SAFETY: the caller's promise.

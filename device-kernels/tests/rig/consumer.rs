@@ -1,7 +1,7 @@
 //! A consumer as strict as a NIC: it reads only what the record covers, and completes only signalled requests.
 
-use peal_device::sys::{self, Order};
-use peal_device::wqe::{self, Request, SIGNALLED};
+use peal_device::internals::sys::{self, Order};
+use peal_device::internals::wqe::{self, Request, SIGNALLED};
 
 use super::{QP_NUMBER, Rig, TIMEOUT_NS};
 

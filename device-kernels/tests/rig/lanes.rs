@@ -53,7 +53,7 @@ struct Lane<'a> {
     rank: u32,
 }
 
-impl peal_device::Sealed for Lane<'_> {}
+impl peal_device::internals::Sealed for Lane<'_> {}
 
 impl Team for Lane<'_> {
     const ALONE: bool = false;

@@ -6,11 +6,11 @@ mod lanes;
 
 use std::ptr::null;
 
-use peal_device::queue::{Links, Place, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
-use peal_device::staging::Pool;
-use peal_device::sys::{Word32, Word64};
-use peal_device::wait::{Abort, Rank};
-use peal_device::wqe::{self, Completion, Header, Opcode, Operands, Request, Slot};
+use peal_device::internals::queue::{Links, Place, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
+use peal_device::internals::staging::Pool;
+use peal_device::internals::sys::{Word32, Word64};
+use peal_device::internals::wait::{Abort, Rank};
+use peal_device::internals::wqe::{self, Completion, Header, Opcode, Operands, Request, Slot};
 use peal_device::{Status, Team, Thread};
 
 #[allow(unused_imports, reason = "each test uses a part")]

@@ -9,7 +9,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, LaunchConfig, PushKernelArg};
-use peal::{Config, Context, Device, Mode, Path, Peer, Region, Remote, Status};
+use peal::{Config, Connection, Context, Device, Import, Mode, Path, Region, Status};
 use peal_rust_example::{Link, TILE_WORDS};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -59,9 +59,9 @@ struct Rank {
 
 /// What a rank holds of the other.
 struct Other {
-    inbox: Remote,
-    signals: Remote,
-    _connection: Peer,
+    inbox: Import,
+    signals: Import,
+    _connection: Connection,
 }
 
 impl Rank {
@@ -78,7 +78,7 @@ impl Rank {
         Ok(Self { words, inbox, signals: context.alloc(8 * BLOCKS as u64)?, context })
     }
 
-    /// Ranks in separate processes would send each other the address and the keys, or form a `peal::Group`.
+    /// Ranks in separate processes would send each other the address and the keys, or form a `peal::Communicator`.
     fn connect(&self, other: &Self) -> Result<Other> {
         let peer = self.context.connect(&other.context.address())?;
         let (inbox, signals) = (peer.import(&other.inbox.key()?)?, peer.import(&other.signals.key()?)?);

@@ -23,7 +23,7 @@ static void null_objects(pair_t pair) {
     NULL_IS_REFUSED(peal_register(NULL, &word, 8, &region), "context");
     NULL_IS_REFUSED(peal_config_set(NULL, "peers", "2"), "config");
     NULL_IS_REFUSED(peal_config_get(NULL, "peers", NULL, 0, &size), "config");
-    NULL_IS_REFUSED(peal_context_gpu(NULL, &gpu), "context");
+    NULL_IS_REFUSED(peal_context_gpu_ordinal(NULL, &gpu), "context");
     NULL_IS_REFUSED(peal_context_address(NULL, NULL, 0, &size), "context");
     NULL_IS_REFUSED(peal_context_abort_waits(NULL), "context");
     NULL_IS_REFUSED(peal_context_resume_waits(NULL), "context");
@@ -75,7 +75,7 @@ static void null_buffers_and_outputs(pair_t pair) {
     NULL_IS_REFUSED(peal_pool_create(0, PEAL_SHARING_NONE, PEAL_MODE_TRY, NULL), "pool");
     NULL_IS_REFUSED(peal_connect(pair.origin, NULL, 8, &connection), "address");
     NULL_IS_REFUSED(peal_import(pair.connection, NULL, 8, &imported), "key");
-    NULL_IS_REFUSED(peal_context_gpu(pair.origin, NULL), "ordinal");
+    NULL_IS_REFUSED(peal_context_gpu_ordinal(pair.origin, NULL), "ordinal");
     NULL_IS_REFUSED(peal_context_address(pair.origin, NULL, 0, NULL), "size");
     NULL_IS_REFUSED(peal_region_key(pair.ours, NULL, 4096, &size), "buffer");
     NULL_IS_REFUSED(peal_region_write(pair.ours, 0, NULL, 8), "src");

@@ -3,7 +3,7 @@
 
 #define SIGNAL_AT (REGION_BYTES - 8)
 
-static void count_call(void *calls, peal_status_t status) { *(int *)calls += status == PEAL_OK ? 1 : 1000; }
+static void count_call(peal_status_t status, void *calls) { *(int *)calls += status == PEAL_OK ? 1 : 1000; }
 
 static void lists(pair_t pair, peal_list_protocol_t protocol) {
     char *ours = peal_region_pointer(pair.ours), *theirs = peal_region_pointer(pair.theirs);
@@ -54,6 +54,8 @@ static void refusals(pair_t pair) {
     for (int i = 0; i < 3; i++) {
         FAILS(peal_host_put_list(pair.connection, list, 1, &bad[i], NULL), PEAL_INVALID_ARGUMENT, "cannot be");
     }
+    peal_list_options_t of_a_later_release = {.reserved = {0, 0, 0, 1}};
+    FAILS(peal_host_put_list(pair.connection, list, 1, &of_a_later_release, NULL), PEAL_INVALID_ARGUMENT, "`reserved`");
     FAILS(peal_host_put_strided(pair.imported, 1000, 1, pair.ours, 0, 2, 2, 2, NULL, NULL), PEAL_INVALID_ARGUMENT,
           "overlap");
     FAILS(peal_progress(NULL, NULL), PEAL_INVALID_ARGUMENT, "`context`");

@@ -45,9 +45,9 @@ static void registered_memory(pair_t pair) {
     peal_region_t *region;
     OK(peal_register(pair.target, words + 1, 16, &region));
     ASSERT(peal_region_pointer(region) == words + 1 && peal_region_size(region) == 16);
-    peal_memory_t kind;
+    peal_memory_kind_t kind;
     OK(peal_region_kind(region, &kind));
-    ASSERT(kind == PEAL_MEMORY_HOST && !peal_region_backing(region) && !peal_region_why_no_gdrcopy(region));
+    ASSERT(kind == PEAL_MEMORY_KIND_HOST && !peal_region_backing(region) && !peal_region_why_no_gdrcopy(region));
     ASSERT(strcmp(peal_region_backing(pair.ours), "shared host memory") == 0);
     peal_import_t *imported = import_of(pair.connection, region);
     ASSERT(peal_import_size(imported) == 16);
@@ -77,7 +77,7 @@ static void reports(pair_t pair, peal_path_t path, const char *name) {
     ASSERT(strcmp(peal_connection_why_not(pair.connection, PEAL_PATH_MLX5), "mlx5 is turned off here") == 0);
     ASSERT((peal_connection_why_not(pair.connection, PEAL_PATH_LOOPBACK) != NULL) == (queued == PEAL_PATH_TCP));
     ASSERT(!peal_connection_why_not(pair.connection, 200) && !peal_connection_why_not(NULL, PEAL_PATH_MLX5));
-    OK(peal_context_gpu(pair.origin, &gpu));
+    OK(peal_context_gpu_ordinal(pair.origin, &gpu));
     OK(peal_connection_check(pair.connection, &channel));
     ASSERT(gpu == -1 && channel == PEAL_ALL_CHANNELS);
     ASSERT(peal_region_handle(pair.ours).descriptor && peal_import_handle(pair.imported).descriptor);

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::queue::IN_HOST_MEMORY;
-use peal_device::sys::Order;
-use peal_device::sys::model::Watched;
-use peal_device::wqe::Syndrome;
+use peal_device::internals::queue::IN_HOST_MEMORY;
+use peal_device::internals::sys::Order;
+use peal_device::internals::sys::model::Watched;
+use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread};
 
 use crate::rig::{Consumer, DEFERRED, Lanes, PROMPT, Rig, Shape, TIMEOUT_NS};

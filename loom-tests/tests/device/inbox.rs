@@ -5,10 +5,10 @@ use std::ptr::{from_ref, null};
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Lane, Writer};
-use peal_device::sys::model::Watched;
-use peal_device::sys::{self, Order, Word64};
-use peal_device::wait::{Rank, wait};
+use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Lane, Writer};
+use peal_device::internals::sys::model::Watched;
+use peal_device::internals::sys::{self, Order, Word64};
+use peal_device::internals::wait::{Rank, wait};
 use peal_device::{Status, Thread};
 
 use crate::rig::{self, TIMEOUT_NS};

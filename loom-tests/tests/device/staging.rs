@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::staging::{Credit, Pool, Shelf, return_chunk};
-use peal_device::sys::model::Watched;
-use peal_device::sys::{self, Word32, Word64};
+use peal_device::internals::staging::{Credit, Pool, Shelf, return_chunk};
+use peal_device::internals::sys::model::Watched;
+use peal_device::internals::sys::{self, Word32, Word64};
 
 use crate::rig::{self, TIMEOUT_NS};
 

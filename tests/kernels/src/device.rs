@@ -2,7 +2,7 @@
 
 use core::mem::transmute;
 
-use peal_device::sys::Unit;
+use peal_device::internals::sys::Unit;
 use peal_device::{
     self as peal, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
 };

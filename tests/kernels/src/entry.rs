@@ -2,7 +2,8 @@
 
 use core::arch::asm;
 
-use peal_device::{Block, Thread, Warp, sys};
+use peal_device::internals::sys;
+use peal_device::{Block, Thread, Warp};
 
 use crate::{Job, Kernel};
 

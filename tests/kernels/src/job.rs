@@ -1,6 +1,6 @@
 //! A launch: its shape, its programs, the loop that runs one, and what it reports.
 
-use peal_device::sys::{self, Order, Word64};
+use peal_device::internals::sys::{self, Order, Word64};
 use peal_device::{Status, Team};
 
 use crate::pattern::Difference;

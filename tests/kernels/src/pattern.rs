@@ -1,7 +1,7 @@
 //! Streams of bytes that never repeat, so that a byte in the wrong place shows. Seed 0 is all zeros.
 
 use peal_device::Team;
-use peal_device::sys::Unit;
+use peal_device::internals::sys::Unit;
 
 #[inline(always)]
 fn word(seed: u64, index: u64) -> u64 {

@@ -1,7 +1,7 @@
 //! Memory that the application allocates for itself, to register.
 
 use peal::Result;
-use peal::cuda::{DriverResult, HandleType, PhysicalProperties, RawStream};
+use peal::internals::cuda::{DriverResult, PhysicalProperties, RawStream, Sharing};
 
 use super::gpu;
 use crate::protocol::Memory;
@@ -84,14 +84,14 @@ fn allocate_on_gpu(memory: Memory, bytes: u64) -> Result<(u64, Free)> {
                 (address, Box::new(move || driver.free_async(address, STREAM)))
             }
             Memory::SharedPool => {
-                let pool = driver.create_pool(0, HandleType::PosixFd)?;
+                let pool = driver.create_pool(0, Sharing::Fd)?;
                 let address = driver.alloc_async(pool, bytes, STREAM)?;
                 (address, Box::new(move || driver.free_async(address, STREAM).and(driver.destroy_pool(pool))))
             }
             Memory::Handles => {
                 let span = (INSET + bytes).next_multiple_of(HANDLE_BYTES);
                 let base = driver.reserve(span, 0)?;
-                let properties = PhysicalProperties { device: 0, handle_type: HandleType::PosixFd, rdma: false };
+                let properties = PhysicalProperties { device: 0, sharing: Sharing::Fd, rdma: false };
                 let starts = (base..base + span).step_by(HANDLE_BYTES as usize);
                 for start in starts.clone() {
                     let physical = driver.create_physical(HANDLE_BYTES, properties)?;

@@ -8,10 +8,10 @@ use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::{self, JoinHandle};
 
-use peal::cuda::{self, Gpu, Module, RawFunction, Stream};
-use peal::memory::Block;
+use peal::internals::cuda::{self, Gpu, Module, RawFunction, Stream};
+use peal::internals::memory::Block;
 use peal::{Error, Mode, Result, Status};
-use peal_device::sys::Order;
+use peal_device::internals::sys::Order;
 use peal_test_kernels::{Job, Level, Mailbox, Report, Shape, Step};
 
 use super::running::job;

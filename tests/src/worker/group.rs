@@ -5,37 +5,37 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
-use peal::{Context, Group, Peer, Result, Status};
+use peal::{Communicator, Connection, Context, Result, Status};
 
 /// A peer, and who ends it.
-pub enum Connection {
-    Own(Peer),
-    OfGroup(Arc<Group>, usize),
+pub enum Held {
+    Own(Connection),
+    OfGroup(Arc<Communicator>, usize),
 }
 
-impl Deref for Connection {
-    type Target = Peer;
+impl Deref for Held {
+    type Target = Connection;
 
-    fn deref(&self) -> &Peer {
+    fn deref(&self) -> &Connection {
         match self {
             Self::Own(peer) => peer,
-            Self::OfGroup(group, rank) => &group.peers()[*rank],
+            Self::OfGroup(group, rank) => &group.connections()[*rank],
         }
     }
 }
 
-impl Connection {
+impl Held {
     pub fn disconnect(self) -> Result<()> {
         if let Self::Own(peer) = self { peer.disconnect() } else { Ok(()) }
     }
 }
 
-/// A thread in `Group::new`.
+/// A thread in `Communicator::new`.
 pub struct Forming {
     /// `None` when it has returned.
     parts: Receiver<Option<Vec<u8>>>,
     gathered: Sender<Vec<u8>>,
-    thread: JoinHandle<Result<Group>>,
+    thread: JoinHandle<Result<Communicator>>,
 }
 
 impl Forming {
@@ -48,7 +48,7 @@ impl Forming {
             Ok(())
         };
         let thread = thread::spawn(move || {
-            let group = Group::new(&context, rank, size, all_gather);
+            let group = Communicator::new(&context, rank, size, all_gather);
             _ = ended.send(None);
             group
         });
@@ -61,7 +61,7 @@ impl Forming {
         self.parts.recv().unwrap()
     }
 
-    pub fn finish(self) -> Result<Group> {
+    pub fn finish(self) -> Result<Communicator> {
         self.thread.join().unwrap()
     }
 }

@@ -22,7 +22,7 @@ impl Objects {
         };
         match step.op {
             Op::Put => remote().put(there, &local(), here, bytes, channel, flags)?,
-            Op::Get => remote().get(there, &local(), here, bytes, channel, flags)?,
+            Op::Get => local().get(here, &remote(), there, bytes, channel, flags)?,
             Op::PutSignal => {
                 let (signal, at) = (self.remotes.get(step.signal.handle), step.signal.offset.at(turn));
                 let op = SignalOp::from_code(step.mode)?;
@@ -75,14 +75,12 @@ impl Objects {
                 let [remote, signal] = [step.remote, step.signal].map(|place| self.remotes.get(place.handle));
                 let op = SignalOp::from_code(mode)?;
                 // SAFETY: the caller's promise.
-                unsafe {
-                    remote.put_signal_on_stream(there, &local, here, bytes, &signal, at, op, value, channel, stream)
-                }
+                unsafe { remote.stream_put_signal(there, &local, here, bytes, &signal, at, op, value, channel, stream) }
             }
             Op::Wait => {
                 let timeout = Duration::from_nanos(step.other.first);
                 // SAFETY: the caller's promise.
-                unsafe { local.wait_signal_on_stream(here, Compare::from_code(mode)?, value, timeout, stream) }
+                unsafe { local.stream_wait_signal(here, Compare::from_code(mode)?, value, timeout, stream) }
             }
             op => panic!("a stream has no {op:?}"),
         }

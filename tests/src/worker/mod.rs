@@ -17,14 +17,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io, process};
 
-use peal::cuda::Stream;
-use peal::{Config, Context, Error, Group, Peer, Region, Remote, Result, Status};
+use peal::internals::cuda::Stream;
+use peal::{Communicator, Config, Connection, Context, Error, Import, Region, Result, Status, internals};
 use peal_device::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 use peal_test_kernels::RawHandle;
 use serde::Serialize;
 
 use self::foreign::Foreign;
-use self::group::{Connection, Forming};
+use self::group::{Forming, Held};
 use self::running::Running;
 use crate::allocator;
 use crate::protocol::{self, Command, Fault, Gathering, Memory, Refusal};
@@ -62,9 +62,9 @@ impl<T> Table<T> {
 
 #[derive(Default)]
 struct Objects {
-    remotes: Table<Remote>,
-    peers: Table<Connection>,
-    groups: Table<Group>,
+    remotes: Table<Import>,
+    peers: Table<Held>,
+    groups: Table<Communicator>,
     regions: Table<Region>,
 }
 
@@ -114,7 +114,7 @@ impl Worker {
             Command::Open { settings, first_index } => return answer(pipe, self.open(&settings, first_index)?),
             Command::Connect { context, address } => {
                 let peer = self.contexts[context as usize].connect(&address)?;
-                return answer(pipe, self.keep_connection(Connection::Own(peer)));
+                return answer(pipe, self.keep_connection(Held::Own(peer)));
             }
             Command::StartGroup { context, rank, size } => {
                 self.forming.insert(context, Forming::start(self.contexts[context as usize].clone(), rank, size));
@@ -144,11 +144,11 @@ impl Worker {
             }
             Command::Import { peer, key, queued } => {
                 let peer = peers.get(peer);
-                let remote = if queued { peer.import_queued(&key) } else { peer.import(&key) }?;
+                let remote = if queued { internals::import_queued(&peer, &key) } else { peer.import(&key) }?;
                 // SAFETY: a handle is two words.
                 let handle = unsafe { transmute::<RemoteHandle, RawHandle>(remote.handle()) };
                 let (path, why) = (remote.path(), remote.why_not_mapped().map(str::to_owned));
-                return answer(pipe, (remotes.add(handle, remote), path as u8, why));
+                return answer(pipe, (remotes.add(handle, remote), path as u32, why));
             }
             Command::Release(remote) => remotes.take(remote).release()?,
             Command::Failure(peer) => {
@@ -178,7 +178,7 @@ impl Worker {
             }
             Command::Drain { context } => {
                 self.streams[&context].synchronize()?;
-                self.contexts[context as usize].take_stream_failure()?;
+                self.contexts[context as usize].stream_take_failure()?;
             }
             Command::Obstruct(obstacle) => self.obstacle = Some(gpu::obstruct(obstacle)?),
             Command::IsObstructed => return answer(pipe, self.obstacle.as_ref().is_some_and(|it| !it.is_finished())),
@@ -194,9 +194,9 @@ impl Worker {
                     return Err(Error::new(Status::Busy, "the case left a launch unchecked"));
                 }
                 self.obstacle.take().map_or(Ok(()), |thread| thread.join().unwrap())?;
-                remotes.take_all().into_iter().try_for_each(Remote::release)?;
+                remotes.take_all().into_iter().try_for_each(Import::release)?;
                 // A case need not flush what it has no more use for.
-                let mut ends = peers.take_all().into_iter().map(Connection::disconnect);
+                let mut ends = peers.take_all().into_iter().map(Held::disconnect);
                 ends.try_for_each(|end| {
                     end.or_else(|it| if it.status() == Status::TimedOut { Ok(()) } else { Err(it) })
                 })?;
@@ -216,10 +216,14 @@ impl Worker {
         if config.device != peal::Device::Cpu {
             gpu::prepare()?;
         }
-        let context =
-            if first_index == 0 { Context::new(&config) } else { Context::with_first_index(&config, first_index) }?;
+        let context = if first_index == 0 {
+            Context::new(&config)
+        } else {
+            internals::context_with_first_index(&config, first_index)
+        }?;
         assert_eq!(context.gpu_ordinal().is_none(), config.device == peal::Device::Cpu);
-        if let (Ok(how), Ok(ringer), Some(_)) = (context.describe_mlx5(), env::var("PEAL_TEST_DOORBELL"), context.gpu())
+        if let (Ok(how), Ok(ringer), Some(_)) =
+            (internals::describe_mlx5(&context), env::var("PEAL_TEST_DOORBELL"), context.gpu_ordinal())
         {
             assert!(how.contains(if ringer == "gpu" { "the GPU rings" } else { "a CPU thread rings" }), "{how}");
         }
@@ -228,10 +232,10 @@ impl Worker {
         Ok((self.contexts.len() as u32 - 1, address))
     }
 
-    fn keep_connection(&self, connection: Connection) -> (RawHandle, u8) {
+    fn keep_connection(&self, connection: Held) -> (RawHandle, u32) {
         // SAFETY: a handle is two words.
         let (handle, path) = (unsafe { transmute::<PeerHandle, RawHandle>(connection.handle()) }, connection.path());
-        (self.objects.peers.add(handle, connection), path as u8)
+        (self.objects.peers.add(handle, connection), path as u32)
     }
 
     fn gather(&mut self, context: u32, all: Option<Vec<u8>>) -> Result<Gathering> {
@@ -239,7 +243,7 @@ impl Worker {
             return Ok(Gathering::Part(part));
         }
         let group = Arc::new(self.forming.remove(&context).unwrap().finish()?);
-        let peers = (0..group.peers().len()).map(|rank| self.keep_connection(Connection::OfGroup(group.clone(), rank)));
+        let peers = (0..group.connections().len()).map(|rank| self.keep_connection(Held::OfGroup(group.clone(), rank)));
         // SAFETY: a handle is two words.
         let (handle, peers) = (unsafe { transmute::<GroupHandle, RawHandle>(group.handle()) }, peers.collect());
         Ok(Gathering::Formed(self.objects.groups.add(handle, group), peers))
@@ -250,7 +254,9 @@ impl Worker {
             Entry::Vacant(place) if paused => {
                 let ((resume, resumed), (tell, told)) = (mpsc::channel(), mpsc::channel());
                 let context = self.contexts[number as usize].clone();
-                let thread = thread::spawn(move || context.with_proxy_paused(|| _ = (tell.send(()), resumed.recv())));
+                let thread = thread::spawn(move || {
+                    internals::with_proxy_paused(&context, || _ = (tell.send(()), resumed.recv()))
+                });
                 told.recv().unwrap();
                 place.insert((resume, thread));
             }
@@ -285,7 +291,7 @@ impl Worker {
     }
 }
 
-fn inject(peer: &Peer, fault: Fault) -> Result<()> {
+fn inject(peer: &Connection, fault: Fault) -> Result<()> {
     let faults = peer.faults()?;
     match fault {
         Fault::Delay(time) => faults.delay(time),

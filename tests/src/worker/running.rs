@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use peal::Result;
 use peal_device::Thread;
-use peal_device::sys::{Order, Word64};
+use peal_device::internals::sys::{Order, Word64};
 use peal_test_kernels::{Job, Level, Mailbox, Report, Shape, Step};
 
 use super::Objects;

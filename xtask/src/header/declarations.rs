@@ -14,6 +14,7 @@ const SOURCES: &[&str] = &[
     "ffi/src/lib.rs",
     "device-kernels/src/lib.rs",
     "core/src/list_protocol.rs",
+    "core/src/mode.rs",
     "core/src/path.rs",
     "core/src/wire/share.rs",
 ];

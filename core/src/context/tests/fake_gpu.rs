@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use peal_device::Thread;
-use peal_device::queue::Queue;
+use peal_device::internals::queue::Queue;
 
 use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
-use crate::cuda::{Code, HandleType};
+use crate::cuda::{Code, Sharing};
 use crate::gdr::stand_in::{Build, StandIn};
 use crate::wire::key::Key;
 use crate::wire::share::{Handles, Share};
@@ -53,7 +53,7 @@ fn every_pair_of_memories_moves_more_than_staging_and_the_inbox_hold() {
             to.put_signal(5, &source, 3, LEN, &flag, 8, SignalOp::Add, 7, 1, PROMPT).unwrap();
             assert_eq!(signal.wait_signal(8, Compare::Ne, 0, PATIENCE), Ok(7));
             assert!(contents(&target) == [&[0; 5], &data[..], &[0; 27]].concat(), "{path} {here} {there}");
-            to.get(5, &back, 14, LEN, 0, PROMPT).unwrap();
+            back.get(14, &to, 5, LEN, 0, PROMPT).unwrap();
             flag.put_value(17, 0x030201, 3, 0, PROMPT).unwrap();
             peer.flush(ALL_CHANNELS, PATIENCE).unwrap();
             assert!(contents(&back) == [&[0; 14], &data[..], &[0; 18]].concat(), "{path} {here} {there}");
@@ -80,7 +80,7 @@ fn the_proxy_and_the_control_thread_never_call_the_driver() {
         (a.connect(&b.address()).unwrap(), a.alloc(1 << 16).unwrap(), b.alloc(1 << 16).unwrap());
     let to = peer.import(&target.key().unwrap()).unwrap();
     to.put(0, &source, 0, 1 << 16, 0, PROMPT).unwrap();
-    to.get(0, &source, 0, 1 << 16, 0, PROMPT).unwrap();
+    source.get(0, &to, 0, 1 << 16, 0, PROMPT).unwrap();
     peer.flush(0, PATIENCE).unwrap();
     assert_eq!(target.deregister().unwrap_err().status(), Status::Busy);
     drop((to, target, b));
@@ -155,7 +155,7 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
     );
     let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
     let to = peer.import(&target.key().unwrap()).unwrap();
-    let (plain, pooled) = (process.malloc(0, 1 << 20), process.malloc_async(0, 1 << 20, HandleType::None));
+    let (plain, pooled) = (process.malloc(0, 1 << 20), process.malloc_async(0, 1 << 20, Sharing::None));
     let unpinnable = process.malloc(0, 1 << 20);
 
     for (seed, (memory, why)) in

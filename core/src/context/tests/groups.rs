@@ -6,10 +6,10 @@ use super::verbs::{REACHABLE, Rig};
 use super::*;
 use crate::control::tests::namespaces::{in_a_new_network, ip, move_to_another_host};
 use crate::wire::Address;
-use crate::{Group, Result, Status};
+use crate::{Communicator, Result, Status};
 
 /// Runs `rank` on a thread for each config, and returns what each gave.
-fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Group>) -> T + Sync) -> Vec<T> {
+fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Communicator>) -> T + Sync) -> Vec<T> {
     launch_with(configs.len(), |number| Context::new(&configs[number]).unwrap(), rank)
 }
 
@@ -17,7 +17,7 @@ fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Group>) ->
 fn launch_with<T: Send>(
     size: usize,
     open: impl Fn(usize) -> Context + Sync,
-    rank: impl Fn(&Context, Result<Group>) -> T + Sync,
+    rank: impl Fn(&Context, Result<Communicator>) -> T + Sync,
 ) -> Vec<T> {
     let (parts, step) = (Arc::new(Mutex::new(vec![Vec::new(); size])), Arc::new(Barrier::new(size)));
     std::thread::scope(|scope| {
@@ -32,7 +32,7 @@ fn launch_with<T: Send>(
             };
             scope.spawn(move || {
                 let context = open(number);
-                rank(&context, Group::new(&context, number as u32, size as u32, all_gather))
+                rank(&context, Communicator::new(&context, number as u32, size as u32, all_gather))
             })
         });
         threads.collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -120,7 +120,7 @@ fn the_last_rank_to_arrive_may_end_as_soon_as_its_barrier_does() {
             theirs[1].signal_add(0, 1, 0, PROMPT).unwrap();
             assert_eq!(group.barrier(PATIENCE), Ok(()));
         } else {
-            let link = group.peers()[0].faults().unwrap();
+            let link = group.connections()[0].faults().unwrap();
             link.delay(Duration::from_millis(200));
             waits.wait_signal(0, crate::Compare::Eq, 1, PATIENCE).unwrap();
             group.barrier(PATIENCE).unwrap();
@@ -130,7 +130,7 @@ fn the_last_rank_to_arrive_may_end_as_soon_as_its_barrier_does() {
 }
 
 /// Has every rank add to every rank's word, and gives the path of all those adds.
-fn add_to_all(context: &Context, group: &Group) -> Path {
+fn add_to_all(context: &Context, group: &Communicator) -> Path {
     let mine = context.alloc(8).unwrap();
     let theirs = group.import_all(&mine).unwrap();
     theirs.iter().for_each(|remote| remote.signal_add(0, 1, 1, PROMPT).unwrap());
@@ -149,7 +149,7 @@ fn a_group_takes_the_nic_only_if_every_rank_can() {
         let reasons = launch_with(3, open, |context, group| {
             let group = group.unwrap();
             assert_eq!(add_to_all(context, &group), path);
-            group.peers()[0].why_not(Path::Verbs).map(String::from)
+            group.connections()[0].why_not(Path::Verbs).map(String::from)
         });
         let why = "verbs must serve all of a group or none, and rank 0 reaches rank 2 by tcp (verbs is not offered by \
                    the peer)";
@@ -194,7 +194,7 @@ fn a_barrier_hears_of_a_lost_rank_while_the_errands_are_held_up() {
         let outcome = std::thread::scope(|scope| {
             let waiting = scope.spawn(|| group.barrier(PATIENCE));
             std::thread::sleep(Duration::from_millis(50));
-            group.peers()[1].faults().unwrap().cut();
+            group.connections()[1].faults().unwrap().cut();
             waiting.join().unwrap()
         });
         drop(hold);

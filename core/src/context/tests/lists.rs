@@ -6,7 +6,7 @@ use super::*;
 use crate::ListProtocol::{self, Batch, Emulation, PerElement};
 use crate::cuda::Code;
 use crate::cuda::fake::{Hardware, Machine, Process};
-use crate::{Compare, Element, ListOptions, Peer, Region, Remote, SignalOp, Status, Strides};
+use crate::{Compare, Connection, HostElement, Import, ListOptions, Region, SignalOp, Status, Strides};
 
 /// The most that one message carries from host memory, and from a GPU's.
 const HOST_LIMIT: u64 = 1 << 20;
@@ -14,9 +14,9 @@ const GPU_LIMIT: u64 = 8192;
 
 /// A source with a pattern, and a target of zeros.
 pub(super) struct Ends {
-    pub to: Remote,
-    pub flag: Remote,
-    pub peer: Peer,
+    pub to: Import,
+    pub flag: Import,
+    pub peer: Connection,
     pub source: Region,
     pub target: Region,
     pub signal: Region,
@@ -44,12 +44,12 @@ impl Ends {
         Self { to, flag, peer, source, target, signal, contexts: (a, b) }
     }
 
-    pub fn element(&self, dst_offset: u64, src_offset: u64, bytes: u64) -> Element<'_> {
-        Element { dst: &self.to, dst_offset, src: &self.source, src_offset, bytes }
+    pub fn element(&self, dst_offset: u64, src_offset: u64, bytes: u64) -> HostElement<'_> {
+        HostElement { dst: &self.to, dst_offset, src: &self.source, src_offset, bytes }
     }
 
     /// Elements of these lengths, with a few bytes between them.
-    pub fn list(&self, lengths: &[u64]) -> Vec<Element<'_>> {
+    pub fn list(&self, lengths: &[u64]) -> Vec<HostElement<'_>> {
         let mut end = 0;
         let place = |(nth, &bytes): (u64, &u64)| {
             end += 7 + bytes;
@@ -64,9 +64,9 @@ impl Ends {
 
     /// Asserts that the target holds these elements and nothing else, and then clears it.
     #[track_caller]
-    pub fn take(&self, elements: &[Element]) {
+    pub fn take(&self, elements: &[HostElement]) {
         let (mut wanted, source) = (vec![0; self.target.len() as usize], contents(&self.source));
-        for &Element { dst_offset, src_offset, bytes, .. } in elements {
+        for &HostElement { dst_offset, src_offset, bytes, .. } in elements {
             let bytes = bytes as usize;
             wanted[dst_offset as usize..][..bytes].copy_from_slice(&source[src_offset as usize..][..bytes]);
         }
@@ -76,7 +76,7 @@ impl Ends {
 
     /// Asserts that the list takes `protocol`, and is whole when its signal shows.
     #[track_caller]
-    pub fn assert_carries(&self, elements: &[Element], forced: Option<ListProtocol>, protocol: ListProtocol) {
+    pub fn assert_carries(&self, elements: &[HostElement], forced: Option<ListProtocol>, protocol: ListProtocol) {
         let options = forced.into_iter().fold(self.signalled(), ListOptions::protocol);
         assert_eq!(self.peer.put_list(elements, options).unwrap().protocol, protocol);
         assert_eq!(self.signal.wait_signal(8, Compare::Ne, 0, PATIENCE), Ok(1));
@@ -87,7 +87,7 @@ impl Ends {
 
     /// Asserts that the list is refused with these words, and that nothing of it arrives.
     #[track_caller]
-    pub fn assert_refuses(&self, elements: &[Element], options: ListOptions, status: Status, words: &str) {
+    pub fn assert_refuses(&self, elements: &[HostElement], options: ListOptions, status: Status, words: &str) {
         let error = self.peer.put_list(elements, options).unwrap_err();
         assert!(error.status() == status && error.to_string().contains(words), "{error:?}");
         self.peer.flush(crate::ALL_CHANNELS, PATIENCE).unwrap();
@@ -173,12 +173,15 @@ fn a_copy_that_fails_is_an_error_and_holds_back_the_signal() {
 fn a_list_that_mixes_memories_or_paths_falls_back() {
     let (_, process) = fake_process();
     let ends = Ends::on_gpu(Path::Mapped, &process, (false, false), 4096);
-    let (on_gpu, queued) = (ends.contexts.0.alloc(4096).unwrap(), ends.peer.import_queued(&ends.target.key().unwrap()));
+    let (on_gpu, queued) = (
+        ends.contexts.0.alloc(4096).unwrap(),
+        crate::internals::import_queued(&ends.peer, &ends.target.key().unwrap()),
+    );
     on_gpu.write(0, &pattern(4096, 0)).unwrap();
     let (plain, other, queued) = (ends.element(0, 5, 100), ends.element(200, 9, 100), queued.unwrap());
-    ends.assert_carries(&[plain, Element { src: &on_gpu, ..other }], None, PerElement);
-    ends.assert_carries(&[plain, Element { dst: &queued, ..other }], None, Emulation);
-    ends.assert_carries(&[plain, Element { dst: &queued, bytes: 0, ..other }], None, Batch);
+    ends.assert_carries(&[plain, HostElement { src: &on_gpu, ..other }], None, PerElement);
+    ends.assert_carries(&[plain, HostElement { dst: &queued, ..other }], None, Emulation);
+    ends.assert_carries(&[plain, HostElement { dst: &queued, bytes: 0, ..other }], None, Batch);
 }
 
 #[test]
@@ -226,10 +229,10 @@ fn an_invalid_list_sends_nothing() {
             (ends.element(4089, 0, 8), Status::OutOfRange),
             (ends.element(0, 4097, 0), Status::OutOfRange),
             (ends.element(1, 1, u64::MAX), Status::OutOfRange),
-            (Element { dst: &strangers, ..good }, Status::InvalidArgument),
-            (Element { src: &other.source, ..good }, Status::InvalidArgument),
-            (Element { src: &gone, ..good }, Status::StaleHandle),
-            (Element { dst: &stale, ..good }, Status::StaleHandle),
+            (HostElement { dst: &strangers, ..good }, Status::InvalidArgument),
+            (HostElement { src: &other.source, ..good }, Status::InvalidArgument),
+            (HostElement { src: &gone, ..good }, Status::StaleHandle),
+            (HostElement { dst: &stale, ..good }, Status::StaleHandle),
         ] {
             // More than the queue holds come before it.
             let list = [vec![good; 100], vec![bad, good]].concat();
@@ -263,7 +266,7 @@ fn a_list_of_nothing_completes_at_once_and_still_signals() {
 #[test]
 fn lists_longer_than_the_queue_cross_the_wrap_of_its_counters() {
     for start in [(1 << 16) - 100, u32::MAX - 100] {
-        let open = || Context::with_first_index(&config(Path::Loopback), start).unwrap();
+        let open = || crate::internals::context_with_first_index(&config(Path::Loopback), start).unwrap();
         let ends = Ends::new((open(), open()), (false, false), 20_000);
         ends.peer.faults().unwrap().delay(Duration::from_millis(2));
         let list = ends.list(&[50; 300]);

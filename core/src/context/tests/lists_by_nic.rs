@@ -4,7 +4,7 @@ use super::lists::Ends;
 use super::verbs::{ON_GPU, REACHABLE, Rig};
 use super::*;
 use crate::ListProtocol::{Batch, Emulation};
-use crate::{Element, ListOptions, Status};
+use crate::{HostElement, ListOptions, Status};
 
 #[test]
 fn each_topology_has_its_protocol() {
@@ -48,7 +48,7 @@ fn a_list_with_a_source_that_the_nic_refused_sends_nothing_and_spares_its_channe
     let ends = Ends::new((open(), open()), (true, true), 4096);
     // SAFETY: the allocation outlives the contexts.
     let refused = unsafe { ends.contexts.0.register(managed.addr as *mut u8, managed.len) }.unwrap();
-    let (good, bad) = (ends.element(0, 0, 8), Element { src: &refused, ..ends.element(8, 0, 8) });
+    let (good, bad) = (ends.element(0, 0, 8), HostElement { src: &refused, ..ends.element(8, 0, 8) });
     ends.assert_refuses(&[good, bad], ends.signalled(), Status::Unsupported, "element 1: fake0 cannot register");
     ends.assert_carries(&[good], None, Batch);
 }

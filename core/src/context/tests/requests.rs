@@ -16,7 +16,7 @@ impl Calls {
     fn new() -> Self {
         let seen = Arc::<Mutex<Vec<_>>>::default();
         let record = seen.clone();
-        Self { callback: Callback::new(move |tag, status| record.lock().unwrap().push((tag, status))), seen }
+        Self { callback: Callback::new(move |status, tag| record.lock().unwrap().push((tag, status))), seen }
     }
 
     fn options(&self, tag: u64) -> ListOptions<'static> {
@@ -155,7 +155,7 @@ fn threads_that_post_and_progress_together_get_each_callback_once() {
 #[test]
 fn a_request_that_is_looked_at_only_after_billions_of_later_posts_is_complete() {
     // The queue is at 2^31 + 10, and the request was made when it was at 5.
-    let open = || Context::with_first_index(&config(Path::Loopback), (1 << 31) + 10).unwrap();
+    let open = || crate::internals::context_with_first_index(&config(Path::Loopback), (1 << 31) + 10).unwrap();
     let ends = Ends::new((open(), open()), (false, false), 4096);
     let old = || Request::reserve(&ends.contexts.0, &ends.peer.session, 0).unwrap().start(Some(5), None);
     assert_eq!(old().wait(Duration::ZERO), Ok(()));

@@ -96,7 +96,7 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
     eventually(|| region.signal_read(64) != Ok(0));
     let back = a.alloc(1 << 20).unwrap();
     for round in 0..20 {
-        remote.get(0, &back, 0, 1 << 20, 0, PROMPT).unwrap();
+        back.get(0, &remote, 0, 1 << 20, 0, PROMPT).unwrap();
         assert_eq!(
             (remote.fetch_add(0, 1, 0), peer.flush(0, PATIENCE), back.signal_read(0)),
             (Ok(round), Ok(()), Ok(round))
@@ -161,7 +161,7 @@ fn a_reply_that_passes_over_a_get_loses_the_peer() {
         let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
         let peer = context.connect(&impostor.address().to_bytes()).unwrap();
         let remote = peer.import(&key.encode()).unwrap();
-        remote.get(0, &landing, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
+        landing.get(0, &remote, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
         let mut stream = handler.0.wait();
         stream.set_nonblocking(false).and_then(|()| stream.read_exact(&mut [0; 2 * Frame::LEN])).unwrap();
         stream.write_all(&answer.encode()).unwrap();

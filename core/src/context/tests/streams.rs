@@ -3,7 +3,7 @@
 use super::lists::Ends;
 use super::verbs::{ON_GPU, Rig};
 use super::*;
-use crate::{Compare, RawStream, Region, Remote, SignalOp, Status};
+use crate::{Compare, Import, RawStream, Region, SignalOp, Status};
 
 #[test]
 fn bad_arguments_fail_at_the_call_and_launch_nothing() {
@@ -11,12 +11,12 @@ fn bad_arguments_fail_at_the_call_and_launch_nothing() {
     let ends = Ends::new((rig.context(&[ON_GPU]), rig.context(&[ON_GPU])), (true, true), 64);
     let second = ends.contexts.0.connect(&ends.contexts.1.address()).unwrap();
     let strangers = second.import(&ends.signal.key().unwrap()).unwrap();
-    let put = |to, src: &Region, from, signal: &Remote, at, channel| {
+    let put = |to, src: &Region, from, signal: &Import, at, channel| {
         // SAFETY: nothing is launched.
-        unsafe { ends.to.put_signal_on_stream(to, src, from, 8, signal, at, SignalOp::Add, 1, channel, stream) }
+        unsafe { ends.to.stream_put_signal(to, src, from, 8, signal, at, SignalOp::Add, 1, channel, stream) }
     };
     // SAFETY: as above.
-    let wait = |at| unsafe { ends.target.wait_signal_on_stream(at, Compare::Ge, 1, PATIENCE, stream) };
+    let wait = |at| unsafe { ends.target.stream_wait_signal(at, Compare::Ge, 1, PATIENCE, stream) };
     let Ends { source, target, flag, .. } = &ends;
     let refusals = [
         (put(57, source, 0, flag, 0, 0), Status::OutOfRange),
@@ -32,5 +32,5 @@ fn bad_arguments_fail_at_the_call_and_launch_nothing() {
     for (nth, (outcome, status)) in refusals.into_iter().enumerate() {
         assert_eq!(outcome.map_err(|error| error.status()), Err(status), "call {nth}");
     }
-    assert_eq!(ends.contexts.0.take_stream_failure(), Ok(()));
+    assert_eq!(ends.contexts.0.stream_take_failure(), Ok(()));
 }

@@ -9,7 +9,7 @@ use crate::cuda::fake::{self as cuda, Machine, Process};
 use crate::cuda::{Attribute, Driver, Location};
 use crate::verbs::fake::{Fabric, Hardware};
 use crate::verbs::{Kind, Verbs};
-use crate::{Compare, Config, Context, Flags, Path, Peer, Region, Result, SignalOp, Status};
+use crate::{Compare, Config, Connection, Context, Flags, Path, Region, Result, SignalOp, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const NOW: Flags = Flags::empty();
@@ -62,7 +62,7 @@ impl Rig {
     }
 
     /// Two contexts, and the second as a peer of the first.
-    fn pair(&self, settings: &[(&str, &str)]) -> (Context, Context, Peer) {
+    fn pair(&self, settings: &[(&str, &str)]) -> (Context, Context, Connection) {
         let (near, far) = (self.context(settings), self.context(settings));
         let peer = near.connect(&far.address()).unwrap();
         assert_eq!(peer.path(), Path::Verbs);
@@ -102,7 +102,7 @@ fn a_flush_means_visible_for_all_four_pairs_of_memory() {
         remote.put(3, &source, 0, bytes, 1, NOW).unwrap();
         peer.flush(1, PATIENCE).unwrap();
         assert!(contents(&target) == [&[0; 3][..], &pattern].concat(), "put, {local_in_gpu} to {remote_in_gpu}");
-        remote.get(3, &landing, 0, bytes, 1, NOW).unwrap();
+        landing.get(0, &remote, 3, bytes, 1, NOW).unwrap();
         peer.flush(1, PATIENCE).unwrap();
         assert!(contents(&landing) == pattern, "get, {remote_in_gpu} to {local_in_gpu}");
     }
@@ -156,7 +156,7 @@ fn atomics_work_and_a_signal_waits_for_an_earlier_get() {
     let remote = peer.import(&target.key().unwrap()).unwrap();
     assert_eq!([remote.fetch_add(0, 0x1ff, 0), remote.fetch_add(0, 1, 1)], [Ok(0), Ok(0x1ff)]);
     assert_eq!([remote.compare_swap(0, 1, 5, 0), remote.compare_swap(0, 0x200, 6, 0)], [Ok(0x200), Ok(0x200)]);
-    remote.get(0, &landing, 0, 8, 0, Flags::DEFER).unwrap();
+    landing.get(0, &remote, 0, 8, 0, Flags::DEFER).unwrap();
     remote.signal_set(0, 9, 0, NOW).unwrap();
     // It arrives with no further call, though this NIC holds writes back.
     assert_eq!(target.wait_signal(0, Compare::Eq, 9, PATIENCE), Ok(9));

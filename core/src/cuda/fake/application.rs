@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pages::Span;
 use super::state::Kind;
 use super::{GRANULE, Process};
-use crate::cuda::{HandleType, RawPool};
+use crate::cuda::{RawPool, Sharing};
 
 const ROOM: &str = "the fake has room";
 
@@ -49,10 +49,10 @@ impl Process {
     }
 
     /// `cudaMallocFromPoolAsync` on a pool of its own. With no handles, that is like the default pool.
-    pub fn malloc_async(self: &Arc<Self>, device: u32, len: u64, handle_type: HandleType) -> Allocation {
+    pub fn malloc_async(self: &Arc<Self>, device: u32, len: u64, sharing: Sharing) -> Allocation {
         self.run(|state, shared| {
-            let pool = shared.create(state, device, 0, handle_type, 0).expect(ROOM);
-            let object = shared.create(state, device, len, handle_type, pool.id).expect(ROOM);
+            let pool = shared.create(state, device, 0, sharing, 0).expect(ROOM);
+            let object = shared.create(state, device, len, sharing, pool.id).expect(ROOM);
             let handle = state.add_pool(pool, false);
             let addr = state.place(object, Kind::Pool { handle }).expect(ROOM);
             Allocation { process: self.clone(), addr, len, pool: Some(handle) }
@@ -60,13 +60,13 @@ impl Process {
     }
 
     /// One reservation of VMM granules: each a handle on that device with that type, or a hole.
-    pub fn map_granules(self: &Arc<Self>, granules: &[Option<(u32, HandleType)>]) -> Allocation {
+    pub fn map_granules(self: &Arc<Self>, granules: &[Option<(u32, Sharing)>]) -> Allocation {
         self.run(|state, shared| {
             let span = Span::new(granules.len() as u64 * GRANULE, GRANULE).expect(ROOM);
             let (addr, len) = (span.addr, span.len);
             for (base, granule) in (addr..).step_by(GRANULE as usize).zip(granules) {
-                let Some((device, handle_type)) = *granule else { continue };
-                let object = shared.create(state, device, GRANULE, handle_type, 0).expect(ROOM);
+                let Some((device, sharing)) = *granule else { continue };
+                let object = shared.create(state, device, GRANULE, sharing, 0).expect(ROOM);
                 span.show(base, GRANULE, Some(&object.file));
                 state.insert(base, GRANULE, Kind::Vmm { access: BTreeSet::from([device]) }, Some(object));
             }
@@ -77,7 +77,7 @@ impl Process {
 
     fn allocate(self: &Arc<Self>, device: u32, len: u64, kind: Kind) -> Allocation {
         self.run(|state, shared| {
-            let object = shared.create(state, device, len, HandleType::None, 0).expect(ROOM);
+            let object = shared.create(state, device, len, Sharing::None, 0).expect(ROOM);
             Allocation { process: self.clone(), addr: state.place(object, kind).expect(ROOM), len, pool: None }
         })
     }

@@ -9,8 +9,8 @@ use super::rules::{check_copy, h100, require, valid};
 use super::state::{Kind, State};
 use super::{GRANULE, Process, lock, unique};
 use crate::cuda::{
-    Attribute, Code, Driver, DriverResult, HandleType, Location, Opaque, PeerAttribute, PhysicalProperties,
-    PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef,
+    Attribute, Code, Driver, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo,
+    RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 use crate::memory::page_size;
 
@@ -217,7 +217,7 @@ unsafe impl Driver for Process {
             let reservation = state.reservations.values().find(|span| span.holds(addr, 1)).map(|s| (s.addr, s.len));
             let Ok(region) = state.region(addr) else { return Ok(None) };
             let on_gpu = region.object.as_ref().filter(|_| region.kind != Kind::Pinned);
-            let hidden = if self.machine.hardware.drops_fabric_bit { HandleType::Fabric as u32 } else { 0 };
+            let hidden = if self.machine.hardware.drops_fabric_bit { Sharing::Fabric as u32 } else { 0 };
             Ok(Some(PointerInfo {
                 location: on_gpu.map_or(Location::Host, |object| Location::Device(object.device)),
                 managed: region.kind == Kind::Managed,
@@ -227,7 +227,7 @@ unsafe impl Driver for Process {
                 },
                 buffer_id: region.buffer_id,
                 legacy_ipc: region.kind == Kind::Legacy,
-                handle_types: on_gpu.map_or(0, |object| object.handle_type as u32) & !hidden,
+                handle_types: on_gpu.map_or(0, |object| object.sharing as u32) & !hidden,
                 device_pointer: addr,
                 range: reservation.unwrap_or((region.base, region.len)),
             }))
@@ -308,8 +308,8 @@ unsafe impl Driver for Process {
             let hardware = &self.machine.hardware;
             valid(len > 0 && len.is_multiple_of(GRANULE))?;
             valid(!properties.rdma || hardware.attributes.get(&Attribute::RdmaWithVmm).is_none_or(|&v| v == Some(1)))?;
-            require(properties.handle_type != HandleType::Fabric || hardware.imex, Code::NOT_PERMITTED)?;
-            let object = shared.create(state, properties.device, len, properties.handle_type, 0)?;
+            require(properties.sharing != Sharing::Fabric || hardware.imex, Code::NOT_PERMITTED)?;
+            let object = shared.create(state, properties.device, len, properties.sharing, 0)?;
             Ok(RawPhysical(state.hold(object)))
         })
     }
@@ -332,13 +332,13 @@ unsafe impl Driver for Process {
 
     unsafe fn describe_physical(&self, physical: RawPhysical) -> DriverResult<(Location, u32)> {
         self.act("cuMemGetAllocationPropertiesFromHandle", |state, _| {
-            state.physical(physical.0).map(|object| (Location::Device(object.device), object.handle_type as u32))
+            state.physical(physical.0).map(|object| (Location::Device(object.device), object.sharing as u32))
         })
     }
 
-    unsafe fn export_physical(&self, physical: RawPhysical, handle_type: HandleType) -> DriverResult<Shareable> {
+    unsafe fn export_physical(&self, physical: RawPhysical, sharing: Sharing) -> DriverResult<Shareable> {
         self.act("cuMemExportToShareableHandle", |state, shared| {
-            shared.export(state.physical(physical.0)?, handle_type, self.machine.hardware.imex)
+            shared.export(state.physical(physical.0)?, sharing, self.machine.hardware.imex)
         })
     }
 
@@ -404,10 +404,10 @@ unsafe impl Driver for Process {
         self.act("cuMemGetAccess", |state, _| Ok(state.may_access(device, addr)))
     }
 
-    fn create_pool(&self, device: u32, handle_type: HandleType) -> DriverResult<RawPool> {
+    fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool> {
         self.act("cuMemPoolCreate", |state, shared| {
             self.check_device(device)?;
-            let object = shared.create(state, device, 0, handle_type, 0)?;
+            let object = shared.create(state, device, 0, sharing, 0)?;
             Ok(RawPool(state.add_pool(object, false)))
         })
     }
@@ -440,7 +440,7 @@ unsafe impl Driver for Process {
         self.act("cuMemAllocFromPoolAsync", |state, shared| {
             state.check_stream(stream.0).and(valid(len > 0 && !state.pool(handle.0)?.imported))?;
             let pool = state.pool(handle.0)?.object.clone();
-            let object = shared.create(state, pool.device, len, pool.handle_type, pool.id)?;
+            let object = shared.create(state, pool.device, len, pool.sharing, pool.id)?;
             state.place(object, Kind::Pool { handle: handle.0 })
         })
     }
@@ -452,9 +452,9 @@ unsafe impl Driver for Process {
         })
     }
 
-    unsafe fn export_pool(&self, pool: RawPool, handle_type: HandleType) -> DriverResult<Shareable> {
+    unsafe fn export_pool(&self, pool: RawPool, sharing: Sharing) -> DriverResult<Shareable> {
         self.act("cuMemPoolExportToShareableHandle", |state, shared| {
-            shared.export(&state.pool(pool.0)?.object, handle_type, self.machine.hardware.imex)
+            shared.export(&state.pool(pool.0)?.object, sharing, self.machine.hardware.imex)
         })
     }
 

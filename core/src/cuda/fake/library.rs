@@ -1,8 +1,8 @@
 //! The library's own kernels, for a context on the fake driver.
 
 use peal_device::Thread;
-use peal_device::inbox::Inbox;
-use peal_device::sys::Order;
+use peal_device::internals::inbox::Inbox;
+use peal_device::internals::sys::Order;
 
 use super::Process;
 

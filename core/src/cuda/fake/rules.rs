@@ -2,7 +2,7 @@
 
 use super::Process;
 use super::state::{Kind, State};
-use crate::cuda::{Attribute, Code, DriverResult, HandleType};
+use crate::cuda::{Attribute, Code, DriverResult, Sharing};
 
 pub(super) fn require(condition: bool, otherwise: Code) -> Result<(), Code> {
     if condition { Ok(()) } else { Err(otherwise) }
@@ -54,7 +54,7 @@ impl Process {
         self.act(call, |state, shared| {
             valid(len > 0)?;
             let device = state.device()?;
-            let object = shared.create(state, device, len, HandleType::None, 0)?;
+            let object = shared.create(state, device, len, Sharing::None, 0)?;
             state.place(object, kind)
         })
     }

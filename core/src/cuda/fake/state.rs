@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 
 use super::pages::{self, Span};
 use super::unique;
-use crate::cuda::{Code, HandleType, Opaque, Shareable, ShareableRef};
+use crate::cuda::{Code, Opaque, Shareable, ShareableRef, Sharing};
 use crate::memory::page_size;
 
 /// Allocations start this far into a page, as small ones do on a GPU.
@@ -24,7 +24,7 @@ pub struct Object {
     pub len: u64,
     pub process: u64,
     pub device: u32,
-    pub handle_type: HandleType,
+    pub sharing: Sharing,
     /// The pool that it is from, or 0.
     pub pool: u64,
     /// Legacy and pool imports that are open.
@@ -50,7 +50,7 @@ impl Shared {
         state: &State,
         device: u32,
         len: u64,
-        handle_type: HandleType,
+        sharing: Sharing,
         pool: u64,
     ) -> Result<Arc<Object>, Code> {
         self.objects.retain(|object| object.strong_count() > 0);
@@ -61,7 +61,7 @@ impl Shared {
         let dirt = vec![0xa5; (len + SKEW).min(64 << 10) as usize];
         file.set_len(len + SKEW).and_then(|()| file.write_all_at(&dirt, 0)).map_err(|_| Code::OUT_OF_MEMORY)?;
         let (id, process, importers) = (unique(), state.process, AtomicUsize::new(0));
-        let object = Arc::new(Object { id, file, len, process, device, handle_type, pool, importers });
+        let object = Arc::new(Object { id, file, len, process, device, sharing, pool, importers });
         self.objects.push(Arc::downgrade(&object));
         Ok(object)
     }
@@ -71,13 +71,13 @@ impl Shared {
         zerocopy::transmute!([object.id; 8])
     }
 
-    pub fn export(&mut self, object: &Arc<Object>, handle_type: HandleType, imex: bool) -> Result<Shareable, Code> {
-        if handle_type == HandleType::None || handle_type != object.handle_type {
+    pub fn export(&mut self, object: &Arc<Object>, sharing: Sharing, imex: bool) -> Result<Shareable, Code> {
+        if sharing == Sharing::None || sharing != object.sharing {
             return Err(Code::INVALID_VALUE);
         }
-        match handle_type {
-            HandleType::Fabric if !imex => Err(Code::NOT_PERMITTED),
-            HandleType::Fabric => Ok(Shareable::Fabric(self.publish(object))),
+        match sharing {
+            Sharing::Fabric if !imex => Err(Code::NOT_PERMITTED),
+            Sharing::Fabric => Ok(Shareable::Fabric(self.publish(object))),
             _ => {
                 self.publish(object);
                 Ok(Shareable::Fd(pages::file(object.id)?.into()))

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use cudarc::driver::sys;
 use static_assertions::const_assert_eq;
 
-use crate::cuda::{DriverResult, HandleType, Opaque, PhysicalProperties, Shareable, ShareableRef};
+use crate::cuda::{DriverResult, Opaque, PhysicalProperties, Shareable, ShareableRef, Sharing};
 
 const PINNED: u32 = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
 pub const ON_DEVICE: u32 = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
@@ -39,8 +39,8 @@ pub struct AllocationProp {
 }
 
 impl From<PhysicalProperties> for AllocationProp {
-    fn from(PhysicalProperties { device, handle_type, rdma }: PhysicalProperties) -> Self {
-        let (handle_types, location) = (handle_type as u32, MemLocation::device(device));
+    fn from(PhysicalProperties { device, sharing, rdma }: PhysicalProperties) -> Self {
+        let (handle_types, location) = (sharing as u32, MemLocation::device(device));
         Self { kind: PINNED, handle_types, location, rdma: rdma.into(), ..Self::default() }
     }
 }
@@ -54,8 +54,8 @@ pub struct PoolProps {
 }
 
 impl PoolProps {
-    pub fn new(device: u32, handle_type: HandleType) -> Self {
-        Self { kind: PINNED, handle_types: handle_type as u32, location: MemLocation::device(device), reserved: [0; 9] }
+    pub fn new(device: u32, sharing: Sharing) -> Self {
+        Self { kind: PINNED, handle_types: sharing as u32, location: MemLocation::device(device), reserved: [0; 9] }
     }
 }
 
@@ -94,14 +94,11 @@ const_assert_eq!(
 /// # Safety
 ///
 /// If `export` succeeds, it has written such a handle there, and a descriptor is the caller's to close.
-pub unsafe fn receive(
-    handle_type: HandleType,
-    export: impl FnOnce(*mut c_void) -> DriverResult,
-) -> DriverResult<Shareable> {
+pub unsafe fn receive(sharing: Sharing, export: impl FnOnce(*mut c_void) -> DriverResult) -> DriverResult<Shareable> {
     let mut room = [0_u64; 8];
     export(room.as_mut_ptr().cast())?;
     let bytes: Opaque = zerocopy::transmute!(room);
-    if handle_type != HandleType::PosixFd {
+    if sharing != Sharing::Fd {
         return Ok(Shareable::Fabric(bytes));
     }
     // SAFETY: by this function's contract.
@@ -124,7 +121,7 @@ pub unsafe fn adopt_fd(fd: i32) -> OwnedFd {
 /// The handle and type arguments of an import. A descriptor goes by value, and a fabric handle by address.
 pub fn import_arguments(shareable: ShareableRef<'_>) -> (u64, u32) {
     match shareable {
-        ShareableRef::Fd(fd) => (fd.as_raw_fd() as u64, HandleType::PosixFd as u32),
-        ShareableRef::Fabric(bytes) => (bytes.as_ptr() as u64, HandleType::Fabric as u32),
+        ShareableRef::Fd(fd) => (fd.as_raw_fd() as u64, Sharing::Fd as u32),
+        ShareableRef::Fabric(bytes) => (bytes.as_ptr() as u64, Sharing::Fabric as u32),
     }
 }

@@ -10,9 +10,8 @@ use cudarc::driver::sys::{self, CUjit_option, CUpointer_attribute};
 use super::Installed;
 use super::abi::{self, AccessDesc, AllocationProp, IpcHandle, MemLocation, PoolProps};
 use crate::cuda::{
-    Attribute, Code, Driver, DriverError, DriverResult, HandleType, Location, Opaque, PeerAttribute,
-    PhysicalProperties, PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable,
-    ShareableRef,
+    Attribute, Code, Driver, DriverError, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties,
+    PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 
 /// Calls a driver function, giving each argument's C type. cudarc's own wrappers panic on a missing symbol, and
@@ -319,8 +318,8 @@ unsafe impl Driver for Installed {
         Ok((if location.kind == abi::ON_DEVICE { Location::Device(location.id) } else { Location::Host }, handle_types))
     }
 
-    unsafe fn export_physical(&self, physical: RawPhysical, kind: HandleType) -> DriverResult<Shareable> {
-        let export = |room| call!(cuMemExportToShareableHandle(room => *mut c_void, physical => RawPhysical, kind => HandleType, 0 => u64));
+    unsafe fn export_physical(&self, physical: RawPhysical, kind: Sharing) -> DriverResult<Shareable> {
+        let export = |room| call!(cuMemExportToShareableHandle(room => *mut c_void, physical => RawPhysical, kind => Sharing, 0 => u64));
         // SAFETY: that call writes a new handle of the type that it is given.
         unsafe { abi::receive(kind, export) }
     }
@@ -356,8 +355,8 @@ unsafe impl Driver for Installed {
         Ok(get!(cuMemGetAccess(&location => *const MemLocation, addr => u64) -> u64)? == u64::from(abi::READ_WRITE))
     }
 
-    fn create_pool(&self, device: u32, handle_type: HandleType) -> DriverResult<RawPool> {
-        let properties = PoolProps::new(device, handle_type);
+    fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool> {
+        let properties = PoolProps::new(device, sharing);
         get!(cuMemPoolCreate(&properties => *const PoolProps) -> RawPool)
     }
 
@@ -383,8 +382,8 @@ unsafe impl Driver for Installed {
         call!(cuMemFreeAsync(addr => u64, stream => RawStream))
     }
 
-    unsafe fn export_pool(&self, pool: RawPool, kind: HandleType) -> DriverResult<Shareable> {
-        let export = |room| call!(cuMemPoolExportToShareableHandle(room => *mut c_void, pool => RawPool, kind => HandleType, 0 => u64));
+    unsafe fn export_pool(&self, pool: RawPool, kind: Sharing) -> DriverResult<Shareable> {
+        let export = |room| call!(cuMemPoolExportToShareableHandle(room => *mut c_void, pool => RawPool, kind => Sharing, 0 => u64));
         // SAFETY: that call writes a new handle of the type that it is given.
         unsafe { abi::receive(kind, export) }
     }

@@ -72,8 +72,8 @@ fn vmm() {
 
 #[test]
 fn pool_memory() {
-    share_allocation(|process| process.malloc_async(0, 100, HandleType::PosixFd));
-    share_allocation(|process| process.malloc_async(0, 100, HandleType::Fabric));
+    share_allocation(|process| process.malloc_async(0, 100, Sharing::Fd));
+    share_allocation(|process| process.malloc_async(0, 100, Sharing::Fabric));
 }
 
 #[test]
@@ -90,10 +90,10 @@ fn shared_host_memory() {
 fn pools_in_each_mode() {
     for (imex, mode) in [(true, Mode::Yes), (true, Mode::Try), (false, Mode::Try), (true, Mode::No)] {
         fail_each_call(imex, |[owner, importer]| {
-            let options = PoolOptions { handle_type: HandleType::Fabric, mode, initial_size: 64, release_threshold: 0 };
+            let options = PoolOptions { sharing: Sharing::Fabric, mode, initial_size: 64, release_threshold: 0 };
             let pool = Pool::on(&owner.open(0, Mode::No)?, &options)?;
             pool.grant(1)?;
-            if pool.handle_type() != HandleType::None {
+            if pool.sharing() != Sharing::None {
                 ImportedPool::on(&importer.open(1, Mode::No)?, (&pool.export()?).into())?;
             }
             pool.destroy()

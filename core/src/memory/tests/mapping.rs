@@ -10,8 +10,8 @@ fn shareable(process: &Arc<Process>) -> [(Allocation, Method); 5] {
         (process.malloc(0, 5000), Method::LegacyIpc),
         (process.map_granules(&[FD; 3]), Method::VmmFd),
         (process.map_granules(&[FABRIC; 3]), Method::VmmFabric),
-        (process.malloc_async(0, 5000, HandleType::PosixFd), Method::PoolFd),
-        (process.malloc_async(0, 5000, HandleType::Fabric), Method::PoolFabric),
+        (process.malloc_async(0, 5000, Sharing::Fd), Method::PoolFd),
+        (process.malloc_async(0, 5000, Sharing::Fabric), Method::PoolFabric),
     ]
 }
 
@@ -46,7 +46,7 @@ fn a_pattern_through_an_interior_pointer_reaches_another_process() {
 fn one_process_imports_nothing_and_another_gpu_is_given_access() {
     let owner = Rank::new(&machine(true), 0);
     let process = &owner.process;
-    let unshareable = [process.malloc_async(0, 8, HandleType::None), process.malloc_managed(8)];
+    let unshareable = [process.malloc_async(0, 8, Sharing::None), process.malloc_managed(8)];
     for allocation in shareable(process).into_iter().map(|(allocation, _)| allocation).chain(unshareable) {
         let offer = Offer {
             fds: Vec::new(),
@@ -91,9 +91,9 @@ fn what_cannot_be_mapped_says_why_with_no_driver_call() {
     let process = &owner.process;
     importer.process.take_calls();
     for (allocation, why) in [
-        (process.malloc_async(0, 8, HandleType::None), "the default cudaMallocAsync pool never can"),
-        (process.malloc_async(0, 8, HandleType::Fabric), "NOT_PERMITTED"),
-        (process.map_granules(&[FD, Some((0, HandleType::None))]), "neither fabric nor POSIX fd"),
+        (process.malloc_async(0, 8, Sharing::None), "the default cudaMallocAsync pool never can"),
+        (process.malloc_async(0, 8, Sharing::Fabric), "NOT_PERMITTED"),
+        (process.map_granules(&[FD, Some((0, Sharing::None))]), "neither fabric nor POSIX fd"),
         (process.malloc_managed(8), "managed memory"),
         (process.malloc_pinned(8), "peal_alloc"),
     ] {
@@ -261,7 +261,7 @@ fn already_mapped_closes_idle_mappings_and_never_busy_ones() {
 fn a_pool_is_imported_once_for_each_device_and_destroyed_last() {
     let machine = machine(false);
     let (owner, process) = (Rank::new(&machine, 0), machine.process());
-    let pool = Pool::on(owner.gpu(), &PoolOptions { handle_type: HandleType::PosixFd, ..Default::default() }).unwrap();
+    let pool = Pool::on(owner.gpu(), &PoolOptions { sharing: Sharing::Fd, ..Default::default() }).unwrap();
     let offers = [(); 2].map(|()| owner.offer(&owner.register(pool.alloc_blocking(8).unwrap(), 8).unwrap()).unwrap());
     for device in [0, 1] {
         let importer = Rank::within(&process, Some(device));
@@ -283,7 +283,7 @@ fn a_slow_import_holds_up_no_other() {
     let machine = machine(false);
     let [slow_peer, other_peer, importer] = [(); 3].map(|()| Rank::new(&machine, 0));
     let _connections = [slow_peer.me, other_peer.me].map(|peer| importer.mapper.connect(peer));
-    let slow = slow_peer.process.malloc_async(0, 8, HandleType::PosixFd);
+    let slow = slow_peer.process.malloc_async(0, 8, Sharing::Fd);
     let ((entered, has_entered), (finish, finished)) = (channel(), channel());
     let finished = Mutex::new(finished);
     importer.process.on_call("cuMemPoolImportFromShareableHandle", move || {

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use super::*;
 use crate::cache::{Eviction, Limits};
 use crate::cuda::fake::{Allocation, GRANULE, Hardware, Machine, Process};
-use crate::cuda::{Attribute, Code, Gpu, HandleType};
+use crate::cuda::{Attribute, Code, Gpu, Sharing};
 use crate::wire::key::Key;
 use crate::wire::share::Method;
 use crate::{Error, Identity, Mode, Result, Status};
 
-const FD: Option<(u32, HandleType)> = Some((0, HandleType::PosixFd));
-const FABRIC: Option<(u32, HandleType)> = Some((0, HandleType::Fabric));
+const FD: Option<(u32, Sharing)> = Some((0, Sharing::Fd));
+const FABRIC: Option<(u32, Sharing)> = Some((0, Sharing::Fabric));
 
 /// Two GPUs, with or without an IMEX channel.
 fn machine(imex: bool) -> Machine {

@@ -8,7 +8,7 @@ fn interior_pointers_of_every_kind_are_classified_while_a_kernel_runs() {
     process.set_kernel_running(true);
     for (allocation, kind, sync_memops) in [
         (process.malloc(0, 4096), MemoryKind::Device, true),
-        (process.malloc_async(0, 4096, HandleType::None), MemoryKind::Pool, true),
+        (process.malloc_async(0, 4096, Sharing::None), MemoryKind::Pool, true),
         (process.map_granules(&[FD, FD]), MemoryKind::Vmm, false),
         (process.malloc_managed(4096), MemoryKind::Managed, false),
         (process.malloc_pinned(4096), MemoryKind::Pinned, true),
@@ -38,7 +38,7 @@ fn one_byte_past_an_allocation_is_refused() {
     let process = &rank.process;
     for allocation in [
         process.malloc(0, 1000),
-        process.malloc_async(0, 1000, HandleType::PosixFd),
+        process.malloc_async(0, 1000, Sharing::Fd),
         process.map_granules(&[FD, FD]),
         process.malloc_managed(1000),
         process.malloc_pinned(1000),
@@ -56,7 +56,7 @@ fn holes_other_gpus_and_missing_access_are_refused() {
     assert_fails(register(rank.process.map_granules(&[None, FD])), Status::InvalidArgument, "inaccessible");
     let elsewhere = "the memory is on GPU 1, and the context on GPU 0";
     assert_fails(register(rank.process.malloc(1, 8)), Status::InvalidArgument, elsewhere);
-    let split = rank.process.map_granules(&[FD, Some((1, HandleType::PosixFd))]);
+    let split = rank.process.map_granules(&[FD, Some((1, Sharing::Fd))]);
     assert_fails(register(split), Status::InvalidArgument, elsewhere);
     let closed = rank.process.map_granules(&[FD, FD]);
     rank.process.remove_access(closed.addr + GRANULE);
@@ -119,7 +119,7 @@ fn a_failed_legacy_or_pointer_export_is_an_error_and_can_be_tried_again() {
     let rank = Rank::new(&machine(false), 0);
     for (allocation, call) in [
         (rank.process.malloc(0, 8), "cuIpcGetMemHandle"),
-        (rank.process.malloc_async(0, 8, HandleType::PosixFd), "cuMemPoolExportPointer"),
+        (rank.process.malloc_async(0, 8, Sharing::Fd), "cuMemPoolExportPointer"),
     ] {
         let registration = rank.whole(&allocation);
         rank.process.fail(call, 1, Code::UNKNOWN);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use peal_device::sys::{now_ns, prefetch};
+use peal_device::internals::sys::{now_ns, prefetch};
 
 use super::pipe::{self, CAPACITY, Pipe, Receiver, Sender};
 use super::{Link, Sink};

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 
-use peal_device::sys::{Line, prefetch, prefetch_for_write};
+use peal_device::internals::sys::{Line, prefetch, prefetch_for_write};
 
 use super::RUN;
 use crate::proxy::alarm::Bell;

@@ -18,7 +18,7 @@ fn a_flush_makes_visible_what_the_nic_has_only_acknowledged() {
         assert_eq!(bytes(&target, 0, 64), [0; 64], "the model holds acknowledged data back");
         peer.flush(0, PATIENCE).unwrap();
         assert_eq!(bytes(&target, 0, 64), pattern(64, 0));
-        to.get(0, &landing, 0, 64, 1, PROMPT).unwrap();
+        landing.get(0, &to, 0, 64, 1, PROMPT).unwrap();
         peer.flush(1, PATIENCE).unwrap();
         assert_eq!(bytes(&landing, 0, 64), pattern(64, 0));
     }
@@ -139,7 +139,7 @@ fn a_list_longer_than_the_ring_completes_with_no_proxy() {
     let rig = Rig::new(Hardware::default());
     let Pair { to, peer, source, target } = &Pair::new(&rig, &on(FAKE_GPU));
     let element =
-        |nth: u64| crate::Element { dst: to, dst_offset: nth * 7, src: source, src_offset: nth * 7, bytes: 7 };
+        |nth: u64| crate::HostElement { dst: to, dst_offset: nth * 7, src: source, src_offset: nth * 7, bytes: 7 };
     let list: Vec<_> = (0..30).map(element).collect();
     let posted = peer.put_list(&list, crate::ListOptions::default().no_immediate_completion()).unwrap();
     assert_eq!((posted.request.unwrap().wait(PATIENCE), peer.flush(0, PATIENCE)), (Ok(()), Ok(())));

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
-use crate::cuda::{Driver, HandleType, Location};
-use crate::{Peer, Region, Remote, Result, Status};
+use crate::cuda::{Driver, Location, Sharing};
+use crate::{Connection, Import, Region, Result, Status};
 
 /// `struct options` of the model.
 #[repr(C)]
@@ -43,7 +43,7 @@ extern "C" fn classify(address: u64, for_firmware: bool) -> i32 {
     let (process, refused) = GPU.lock().unwrap().clone().unwrap();
     let refuses_fabric = refused == Refused::Anything || refused == Refused::Rings && for_firmware;
     match process.pointer_info(address).unwrap().filter(|info| info.location != Location::Host) {
-        Some(info) if refuses_fabric && HandleType::Fabric.is_in(info.handle_types) => -1,
+        Some(info) if refuses_fabric && Sharing::Fabric.is_in(info.handle_types) => -1,
         found => found.is_some().into(),
     }
 }
@@ -114,8 +114,8 @@ const LEN: u64 = 4096;
 
 /// A rank that can write to a region of another.
 struct Pair {
-    to: Remote,
-    peer: Peer,
+    to: Import,
+    peer: Connection,
     source: Region,
     target: Region,
 }

@@ -5,14 +5,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
-use peal_device::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU, STAGED};
+use peal_device::internals::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU, STAGED};
 
 use super::errands::log_failure;
 use super::exports::Memory;
 use super::region::OWNER_HAS_GPU;
 use super::session::Session;
 use super::shared::Both;
-use super::{Context, Peer};
+use super::{Connection, Context};
 use crate::memory::Mapping;
 use crate::plane::Id;
 use crate::proxy::Addresses;
@@ -24,7 +24,7 @@ use crate::{Error, Mode, Path, Result, Status};
 ///
 /// It must not be released while a kernel uses its handle. Its methods are the host's operations, which any number of
 /// threads may call; they are ordered against kernels' operations only by a flush.
-pub struct Remote {
+pub struct Import {
     region: u32,
     len: u64,
     /// How far its first byte is past an 8-byte boundary.
@@ -43,8 +43,8 @@ pub struct Remote {
     pub(super) context: Context,
 }
 
-impl Remote {
-    pub(super) fn import(peer: &Peer, key: &[u8], why_never_mapped: Option<&str>) -> Result<Self> {
+impl Import {
+    pub(super) fn new(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>) -> Result<Self> {
         let (session, key) = (&peer.session, Key::decode(key)?);
         if key.owner != session.identity {
             return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
@@ -176,14 +176,14 @@ impl Remote {
     }
 }
 
-impl Drop for Remote {
+impl Drop for Import {
     fn drop(&mut self) {
         log_failure(self.undo());
     }
 }
 
-impl fmt::Debug for Remote {
+impl fmt::Debug for Import {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Remote").field("len", &self.len).field("path", &self.path()).finish_non_exhaustive()
+        f.debug_struct("Import").field("len", &self.len).field("path", &self.path()).finish_non_exhaustive()
     }
 }

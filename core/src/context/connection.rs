@@ -11,7 +11,7 @@ use super::errands::log_failure;
 use super::session::Session;
 use super::shared::Both;
 use super::slots::Retired;
-use super::{Context, Remote, dial};
+use super::{Context, Import, dial};
 use crate::plane::QueueOptions;
 use crate::proxy::{Faults, Outlet};
 use crate::wire::Address;
@@ -32,15 +32,16 @@ pub struct Failure {
     pub message: String,
 }
 
-/// A context that this one can send to. Dropping it disconnects it.
-pub struct Peer {
+/// This rank's channels to one peer. It is one-way: the peer needs none of its own to be a target. Dropping it
+/// disconnects it.
+pub struct Connection {
     pub(super) session: Arc<Session>,
     pub(super) handles: Both<PeerHandle>,
     is_connected: bool,
     pub(super) context: Context,
 }
 
-impl Peer {
+impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let shared = context.shared();
         let slot = shared.slots.take(shared)?;
@@ -72,20 +73,14 @@ impl Peer {
         self.session.path
     }
 
-    /// Why a queued path that comes before [`Peer::path`] in the order of choice was passed over.
+    /// Why a queued path that comes before [`Connection::path`] in the order of choice was passed over.
     pub fn why_not(&self, path: Path) -> Option<&str> {
         self.session.passed_over.iter().find(|(passed, _)| *passed == path).map(|(_, why)| &**why)
     }
 
-    /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Remote::path`] tells.
-    pub fn import(&self, key: &[u8]) -> Result<Remote> {
-        Remote::import(self, key, self.session.why_never_mapped).map_err(|error| error.during("importing a key"))
-    }
-
-    /// An import that takes the queued path even if it could be mapped.
-    #[doc(hidden)]
-    pub fn import_queued(&self, key: &[u8]) -> Result<Remote> {
-        Remote::import(self, key, Some("it was imported as queued"))
+    /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Import::path`] tells.
+    pub fn import(&self, key: &[u8]) -> Result<Import> {
+        Import::new(self, key, self.session.why_never_mapped).map_err(|error| error.during("importing a key"))
     }
 
     /// Waits until all that host threads posted before it on the channel, or on [`ALL_CHANNELS`](crate::ALL_CHANNELS),
@@ -134,15 +129,15 @@ impl Peer {
     }
 }
 
-impl Drop for Peer {
+impl Drop for Connection {
     fn drop(&mut self) {
         log_failure(self.end());
     }
 }
 
-impl fmt::Debug for Peer {
+impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Peer")
+        f.debug_struct("Connection")
             .field("slot", &self.session.slot.index)
             .field("path", &self.path())
             .finish_non_exhaustive()

@@ -4,12 +4,12 @@ use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use peal_device::descriptor::group_handle;
-use peal_device::group::{Member, Roster};
-use peal_device::sys::Word64;
+use peal_device::internals::descriptor::group_handle;
+use peal_device::internals::group::{Member, Roster};
+use peal_device::internals::sys::Word64;
 use peal_device::{GroupHandle, Thread};
 
-use super::{Context, Peer, Region, Remote};
+use super::{Connection, Context, Import, Region};
 use crate::sync::Mutex;
 use crate::text::Escaped;
 use crate::wire::Address;
@@ -67,7 +67,7 @@ impl Collective {
         mine
     }
 
-    fn import_all(&mut self, peers: &[Peer], key: Result<Vec<u8>>) -> Result<Vec<Remote>> {
+    fn import_all(&mut self, peers: &[Connection], key: Result<Vec<u8>>) -> Result<Vec<Import>> {
         let keys = self.gather(key)?;
         self.agree(peers.iter().zip(keys).map(|(peer, key)| peer.import(&key)).collect())
     }
@@ -78,12 +78,18 @@ struct Barrier {
     handle: GroupHandle,
     // Dropped in this order: the handle goes stale before what the roster names.
     _roster: Region,
-    _imports: Vec<Remote>,
+    _imports: Vec<Import>,
     _arrivals: Region,
 }
 
 impl Barrier {
-    fn new(context: &Context, rank: u32, peers: &[Peer], collective: &mut Collective, on_gpu: bool) -> Result<Self> {
+    fn new(
+        context: &Context,
+        rank: u32,
+        peers: &[Connection],
+        collective: &mut Collective,
+        on_gpu: bool,
+    ) -> Result<Self> {
         let alloc = |bytes| if on_gpu { context.alloc(bytes as u64) } else { context.alloc_host(bytes as u64) };
         let arrivals = collective.agree(alloc(peers.len() * 8))?;
         let imports = collective.import_all(peers, arrivals.key())?;
@@ -113,16 +119,17 @@ impl Barrier {
     }
 }
 
-/// All the ranks of a job, each connected to each. It takes one of the context's peers for every rank, its own too.
+/// This rank's membership of a group, in which every rank is connected to every other. It takes one of the context's
+/// peers for every rank, its own too.
 ///
 /// It must not be dropped while a kernel uses its handle. End with a barrier, so that no rank leaves early.
-pub struct Group {
+pub struct Communicator {
     rank: u32,
     collective: Mutex<Collective>,
     /// Locked for the length of a barrier, since a rank has one at a time.
     host_barrier: Mutex<Barrier>,
     kernel_barrier: Barrier,
-    peers: Vec<Peer>,
+    peers: Vec<Connection>,
 }
 
 /// Equal for contexts that share a loopback interface.
@@ -132,10 +139,10 @@ fn network(context: &Context) -> Vec<u8> {
 }
 
 /// Connects to one rank. A path that was tried and given up holds a place there until that rank has noticed.
-fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Peer> {
+fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
     let mut refused_at = None;
     loop {
-        match Address::from_bytes(address).and_then(|address| Peer::connect(context, &address, no_nic)) {
+        match Address::from_bytes(address).and_then(|address| Connection::connect(context, &address, no_nic)) {
             Err(error)
                 if error.status() == Status::LimitReached
                     && refused_at.get_or_insert_with(Instant::now).elapsed() < VACATING =>
@@ -148,9 +155,9 @@ fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&
 }
 
 /// Connects to every rank, by NIC only if all reach all that way: a region's atomics must all be a NIC's, or none.
-fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Peer>> {
+fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Connection>> {
     let ranks = || addresses.iter().zip(0..);
-    let peers: Vec<Peer> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
+    let peers: Vec<Connection> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
     let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.path().is_by_nic());
     let mine = without_nic.map(|(peer, rank)| {
         format!("rank {rank} by {} ({})", peer.path(), peer.why_not(Path::Verbs).unwrap_or_default())
@@ -169,11 +176,11 @@ fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<
     collective.agree(again.collect())
 }
 
-impl Group {
+impl Communicator {
     /// Connects `size` ranks, each of which calls this with its own context and number.
     ///
     /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
-    /// the order of their numbers. It is called only from here and from [`Group::import_all`]. If the ranks span hosts,
+    /// the order of their numbers. It is called only from here and from [`Communicator::import_all`]. If the ranks span hosts,
     /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections go
     /// through a NIC, or none does.
     pub fn new(
@@ -213,8 +220,13 @@ impl Group {
         self.rank
     }
 
+    /// How many ranks the group has.
+    pub fn size(&self) -> u32 {
+        self.peers.len() as u32
+    }
+
     /// The connection to each rank, this one included, by number.
-    pub fn peers(&self) -> &[Peer] {
+    pub fn connections(&self) -> &[Connection] {
         &self.peers
     }
 
@@ -224,7 +236,7 @@ impl Group {
     }
 
     /// Every rank calls this with a region of its own, and gets an import of each, by rank.
-    pub fn import_all(&self, region: &Region) -> Result<Vec<Remote>> {
+    pub fn import_all(&self, region: &Region) -> Result<Vec<Import>> {
         self.collective.lock().import_all(&self.peers, region.key())
     }
 
@@ -252,8 +264,11 @@ impl Group {
     }
 }
 
-impl fmt::Debug for Group {
+impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("rank", &self.rank).field("size", &self.peers.len()).finish_non_exhaustive()
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank)
+            .field("size", &self.peers.len())
+            .finish_non_exhaustive()
     }
 }
