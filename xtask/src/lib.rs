@@ -3,6 +3,7 @@
 pub mod bundle;
 pub mod chart;
 pub mod debian;
+pub mod frozen;
 pub mod fuzz;
 pub mod guest;
 pub mod header;

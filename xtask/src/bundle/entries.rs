@@ -38,6 +38,7 @@ impl Entry {
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+    Entry { name: "frozen/0.1", command: "frozen-0.1", ..Entry::PLAIN },
     Entry { name: "example/rust", command: "rust-example", ..Entry::PLAIN },
     Entry { name: "pytorch/default", command: "pytorch.sh device mapped", seconds: 120, ..Entry::PLAIN },
     Entry { name: "pytorch/expandable", command: "pytorch.sh vmm mapped expandable_segments:True", ..Entry::PLAIN },

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use self::entries::{BINARIES, FOLDERS, TEST_PROGRAMS};
 use crate::process::Run;
 use crate::workspace::{self, cargo};
-use crate::{model_nic, ptx};
+use crate::{frozen, model_nic, ptx};
 
 const MOST_BYTES: u64 = 50 << 20;
 
@@ -67,6 +67,9 @@ pub fn build(bundle: &Path) -> Result<()> {
     }
     model_nic::add_to(bundle)?;
     benchmarks::add_to(bundle)?;
+    for (name, release) in frozen::releases()? {
+        frozen::build_cuda(&release, "-arch=sm_90", &bundle.join("lib"), &bundle.join(format!("bin/frozen-{name}")))?;
+    }
 
     let sizes = workspace::files_in(bundle, &[])?.into_iter().map(|file| Ok(fs::metadata(file)?.len()));
     let bytes = sizes.sum::<Result<u64>>()?;

@@ -19,7 +19,7 @@ use crate::bundle::benchmarks::Benchmark;
 use crate::process::{Run, in_parallel};
 use crate::tally::{Skip, Tally};
 use crate::workspace::{self, cargo};
-use crate::{bundle, debian, guest, header, model_nic, ptx, rust_example, tools};
+use crate::{bundle, debian, frozen, guest, header, model_nic, ptx, rust_example, tools};
 
 /// A step counts its own checks. An error means that it could not go on, and counts as one failure.
 type Step = (&'static str, fn(&mut Tally) -> Result<()>);
@@ -44,6 +44,7 @@ const TESTS: &[Step] = &[("tests", tests)];
 const AFTER_TESTS: &[Step] = &[
     ("examples", examples),
     ("benchmarks", compile_benchmarks),
+    ("frozen", frozen_programs),
     ("manual", manual::check),
     ("install", installed::check),
     ("package", packaged::check),
@@ -165,6 +166,11 @@ fn examples(tally: &mut Tally) -> Result<()> {
         tally.check(&format!("example {name}"), result);
     }
     Ok(())
+}
+
+fn frozen_programs(tally: &mut Tally) -> Result<()> {
+    cargo(&format!("build --quiet {SAME_FEATURES}")).run()?;
+    frozen::check(tally, &debug_library()?, PTX_ONLY)
 }
 
 /// The peers' programs are left to the bundle, since they need the peers' packages.
