@@ -152,8 +152,8 @@ pub(super) unsafe fn spread<T: Team>(
         return unsafe { take_turns(team, Deal::new(0..1, 1, 0, count), channel, element) };
     }
     // SAFETY: the whole team is here, with equal arguments.
-    let crew =
-        Crew { warp: if are_short { Warp::own_lane() } else { unsafe { Warp::live() } }, is_one_lane: are_short };
+    let warp = if are_short { Warp::own_lane() } else { unsafe { Warp::live() } };
+    let crew = Crew { warp, is_one_lane: are_short };
     let first = team.rank() - crew.rank();
     let deal = Deal::new(first..first + crew.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
     // SAFETY: the caller's promise.
