@@ -5,13 +5,26 @@
 // Each sending block has a channel to itself.
 constexpr unsigned SENDERS = 8, THREADS = 512;
 
+// Checks in the kernel that saw the signals, and the last words first: those are what a signal could have overtaken.
+__device__ void check_arrivals(const uint64_t *words, size_t count, Outcome *outcome) {
+    unsigned wrong = 0;
+    for (size_t from_end = threadIdx.x; from_end < count; from_end += THREADS) {
+        size_t word = count - 1 - from_end;
+        wrong += words[word] != pattern(word);
+    }
+    if (wrong != 0) atomicAdd(&outcome->wrong, wrong);
+}
+
 // The last block receives. The time runs from the first put until it has seen every sender's signal.
 template <Level level, unsigned BYTES>
-__global__ void __launch_bounds__(THREADS) stream(PealLink::Device link, unsigned puts, Outcome *outcome) {
+__global__ void __launch_bounds__(THREADS)
+    stream(PealLink::Device link, uint64_t *arrivals, unsigned puts, Outcome *outcome) {
     cooperative_groups::this_grid().sync();
     if (blockIdx.x == SENDERS) {
         peal_status_t status = peal_wait_signal_block(link.arrived, 0, PEAL_CMP_GE, SENDERS, TIMEOUT_NS, nullptr);
         if (threadIdx.x == 0 && outcome->check(status)) outcome->ended();
+        __syncthreads();
+        check_arrivals(arrivals, size_t(puts) * BYTES / sizeof *arrivals, outcome);
         return;
     }
     if (threadIdx.x % WARP == 0) outcome->started();
@@ -42,8 +55,7 @@ void measure_stream(Harness &harness, const Label &label, PealLink::Ranks &ranks
     harness.measure(label, [&] {
         outcome.clear();
         link.buffers.clear_receiver();
-        run_together(stream<level, BYTES>, SENDERS + 1, THREADS, link.device, PUTS, outcome.get());
-        link.buffers.check_destination(0, outcome.get());
+        run_together(stream<level, BYTES>, SENDERS + 1, THREADS, link.device, link.buffers.dst, PUTS, outcome.get());
         Outcome seen = outcome.front();
         return Sample{per_put * PUTS / seen.ns(), seen.fault()};
     });
