@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion};
 use peal::internals::wire::key::Key;
-use peal::{Flags, HostElement, ListOptions, Path};
+use peal::internals::with_proxy_paused;
+use peal::{Connection, Flags, HostElement, ListOptions, Path};
 
-use self::rig::{REGION_BYTES, Rank, SCALES, Target};
+use self::rig::{REGION_BYTES, Rank, SCALES, Scale, TIMEOUT, Target};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
 /// Puts between two flushes. No queue fills.
 const BATCH: u64 = 1000;
 const LIST_ELEMENTS: usize = 64;
+const PENDING_REQUESTS: usize = 64;
 
 /// A deferred 8-byte put, from each region to each import in turn. The flushes are not timed.
 fn post(bencher: &mut Bencher, rank: &Rank, _: &Target) {
@@ -35,7 +36,7 @@ fn post(bencher: &mut Bencher, rank: &Rank, _: &Target) {
 }
 
 /// A put and its flush, through the proxy, while the other peers are idle.
-fn progress(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+fn put_and_flush(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     bencher.iter(|| {
         rank.imports[0].put(0, &rank.regions[0], 0, 8, 0, Flags::empty()).unwrap();
         rank.peers[0].flush(0, TIMEOUT).unwrap();
@@ -43,13 +44,32 @@ fn progress(bencher: &mut Bencher, rank: &Rank, _: &Target) {
 }
 
 /// The same to each peer in turn, so that the proxy has left it alone since the last time.
-fn progress_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+fn put_and_flush_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
     let mut peers = rank.peers.iter().zip(&rank.imports).cycle();
     bencher.iter(|| {
         let (peer, import) = peers.next().unwrap();
         import.put(0, &rank.regions[0], 0, 8, 0, Flags::empty()).unwrap();
         peer.flush(0, TIMEOUT).unwrap();
     });
+}
+
+/// `Context::progress` with no request to look at.
+fn progress_idle(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+    bencher.iter(|| assert_eq!(rank.context.progress(), 0));
+}
+
+/// The same with requests to the peers in turn, none of which can complete while the proxy is paused.
+fn progress_pending(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+    let post = |(peer, dst): (&Connection, _)| {
+        let element = HostElement { dst, dst_offset: 0, src: &rank.regions[0], src_offset: 0, bytes: 8 };
+        peer.put_list(&[element], ListOptions::default()).unwrap().request.expect("the source is lent")
+    };
+    let mut requests = Vec::new();
+    with_proxy_paused(&rank.context, || {
+        requests.extend(rank.peers.iter().cycle().zip(&rank.imports).take(PENDING_REQUESTS).map(post));
+        bencher.iter(|| assert_eq!(rank.context.progress(), 0));
+    });
+    requests.iter().for_each(|request| request.wait(TIMEOUT).unwrap());
 }
 
 /// A list of 8-byte puts from different regions, and the wait for its request.
@@ -76,36 +96,38 @@ fn import(bencher: &mut Bencher, rank: &Rank, target: &Target) {
 
 type Operation = (&'static str, fn(&mut Bencher, &Rank, &Target));
 
-const OPERATIONS: &[Operation] = &[
+const QUEUED: &[Operation] = &[
     ("post", post),
-    ("progress", progress),
-    ("progress in turn", progress_in_turn),
+    ("put and flush", put_and_flush),
+    ("put and flush in turn", put_and_flush_in_turn),
+    ("progress idle", progress_idle),
+    ("progress pending", progress_pending),
     ("list put", list_put),
     ("register", register),
     ("import", import),
 ];
+const MAPPED: &[Operation] = &[("mapped put", post), ("mapped import", import)];
+
+fn measure(criterion: &mut Criterion, scale: Scale, path: Path, operations: &[Operation]) {
+    // What the filter leaves out is never set up.
+    let rig = LazyCell::new(|| {
+        let target = Target::new(scale).unwrap();
+        let rank = Rank::new(scale, &target, path).unwrap();
+        rank.lap(0).unwrap();
+        (rank, target)
+    });
+    for (name, operation) in operations {
+        let name = format!("{name}/{} peers/{} regions", scale.peers, scale.regions);
+        criterion.bench_function(&name, |bencher| operation(bencher, &rig.0, &rig.1));
+    }
+}
 
 fn main() {
     let criterion = Criterion::default().warm_up_time(Duration::from_millis(500)).sample_size(20);
     let mut criterion = criterion.measurement_time(Duration::from_secs(1)).configure_from_args();
     for scale in SCALES {
-        // A scale that the filter leaves out is never set up.
-        let rig = LazyCell::new(|| {
-            let target = Target::new(scale).unwrap();
-            let rank = Rank::new(scale, &target).unwrap();
-            assert!(rank.imports.iter().all(|import| import.path() == Path::Loopback));
-            // The first lap of a queue pays for its pages.
-            for (peer, import) in rank.peers.iter().zip(&rank.imports) {
-                (0..rank.context.config().queue_depth)
-                    .for_each(|_| import.put_value(0, 0, 8, 0, Flags::DEFER).unwrap());
-                peer.flush(0, TIMEOUT).unwrap();
-            }
-            (rank, target)
-        });
-        for (name, operation) in OPERATIONS {
-            let name = format!("{name}/{} peers/{} regions", scale.peers, scale.regions);
-            criterion.bench_function(&name, |bencher| operation(bencher, &rig.0, &rig.1));
-        }
+        measure(&mut criterion, scale, Path::Loopback, QUEUED);
+        measure(&mut criterion, scale, Path::Mapped, MAPPED);
     }
 
     let key = Target::new(SCALES[0]).unwrap().keys.remove(0);

@@ -7,6 +7,8 @@ use std::error::Error;
 use std::process::Command;
 use std::{env, fs};
 
+use peal::Path;
+
 use self::rig::{Rank, SCALES, Scale, Target};
 
 /// Each scale is measured in a process of its own, which has no freed memory to use again.
@@ -21,8 +23,11 @@ fn resident_kib() -> Result<i64, Box<dyn Error>> {
 fn measure(scale: Scale) -> Result<(), Box<dyn Error>> {
     let target = Target::new(scale)?;
     let before = resident_kib()?;
-    let _rank = Rank::new(scale, &target)?;
-    println!("memory/{} peers/{} regions: {} KiB resident", scale.peers, scale.regions, resident_kib()? - before);
+    let rank = Rank::new(scale, &target, Path::Loopback)?;
+    let connected = resident_kib()? - before;
+    (0..rank.context.config().channels).try_for_each(|channel| rank.lap(channel))?;
+    let (Scale { peers, regions }, used) = (scale, resident_kib()? - before);
+    println!("memory/{peers} peers/{regions} regions: {connected} KiB connected, {used} KiB with every queue used");
     Ok(())
 }
 

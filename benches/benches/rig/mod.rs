@@ -1,8 +1,12 @@
 //! A CPU rank that is connected to another of this process by the in-process link, with regions at both ends.
+//! Its imports are all queued, or all mapped.
 
-use peal::{Config, Connection, Context, Device, Import, Mode, Region, Result};
+use std::time::Duration;
+
+use peal::{Config, Connection, Context, Device, Flags, Import, Mode, Path, Region, Result};
 
 pub const REGION_BYTES: u64 = 64;
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How many peers the rank has, and how many regions it registers and imports.
 #[derive(Clone, Copy)]
@@ -25,7 +29,7 @@ impl Scale {
     /// Settings with room for this scale, and for one more region and import.
     fn config(self) -> Config {
         let mut config = Config::default();
-        (config.device, config.mapped, config.tcp) = (Device::Cpu, Mode::No, Mode::No);
+        (config.device, config.mapped, config.tcp) = (Device::Cpu, Mode::Try, Mode::No);
         (config.peers, config.regions, config.imports) = (self.peers, self.regions + 1, self.regions + 1);
         config
     }
@@ -64,13 +68,26 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(scale: Scale, target: &Target) -> Result<Self> {
-        let context = Context::new(&scale.config())?;
+    pub fn new(scale: Scale, target: &Target, path: Path) -> Result<Self> {
+        let mut config = scale.config();
+        config.mapped = if path == Path::Mapped { Mode::Yes } else { Mode::No };
+        let context = Context::new(&config)?;
         let peers = (0..scale.peers).map(|_| context.connect(&target.context.address()));
         let peers: Vec<_> = peers.collect::<Result<_>>()?;
         let imports = peers.iter().cycle().zip(&target.keys).map(|(peer, key)| peer.import(key));
-        let imports = imports.collect::<Result<_>>()?;
+        let imports: Vec<_> = imports.collect::<Result<_>>()?;
+        assert!(imports.iter().all(|import| import.path() == path));
         let regions = register(&context, scale)?;
         Ok(Self { imports, regions, peers, context })
+    }
+
+    /// Goes once round the queue of this channel to each peer. A queue's pages are not resident before that.
+    pub fn lap(&self, channel: u32) -> Result<()> {
+        for (peer, import) in self.peers.iter().zip(&self.imports) {
+            (0..self.context.config().queue_depth)
+                .try_for_each(|_| import.put_value(0, 0, 8, channel, Flags::DEFER))?;
+            peer.flush(channel, TIMEOUT)?;
+        }
+        Ok(())
     }
 }
