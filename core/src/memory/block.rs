@@ -10,7 +10,7 @@ use super::shared_file::{self, FileMapping};
 use crate::cuda::{DriverResult, Fabric, Gpu, Owned, Resource, Sharing};
 use crate::{Error, Mode, Result, Status};
 
-/// What a [`Block`] is made of, and why.
+/// What memory that peal allocated is made of, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {

@@ -1,4 +1,4 @@
-//! Installs peal, and builds and runs the C examples against it as a project outside the checkout would.
+//! Installs peal, and builds and runs the examples against it as a project outside the checkout would.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,7 +17,7 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     // As a package manager would move it.
     fs::rename(&staged, &prefix)?;
     fs::create_dir(&folder)?;
-    for file in ["CMakeLists.txt", "check_status.h", "host_ranks.c", "mpi_group.c"] {
+    for file in ["CMakeLists.txt", "check_status.h", "host_ranks.c", "mpi_group.c", "put_signal.cu"] {
         fs::copy(workspace::root().join("examples").join(file), folder.join(file))?;
     }
 
@@ -26,6 +26,7 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     tally.check("the installed command", project.command(project.prefix.join("bin/peal")).arg("info").read().map(drop));
     tally.check("a CMake project", project.with_cmake());
     tally.check("a pkg-config project", project.with_pkg_config());
+    tally.check("a CUDA program with pkg-config", project.with_nvcc());
     tally.check("a group under mpirun", project.under_mpirun());
     Ok(())
 }
@@ -74,11 +75,21 @@ impl Project {
         self.run_host_ranks("static", false)
     }
 
-    fn compile(&self, compiler: &mut Command, options: &[&str]) -> Result<()> {
+    /// Running it takes a GPU.
+    fn with_nvcc(&self) -> Result<()> {
+        let mut nvcc = self.tool("cuda", "nvcc")?;
+        nvcc.args(tools::get("cuda")?.nvcc().get_args()).args([super::PTX_ONLY, "put_signal.cu", "-o", "put_signal"]);
+        nvcc.args(self.flags(&[])?.split_whitespace()).read().map(drop)
+    }
+
+    fn flags(&self, options: &[&str]) -> Result<String> {
         let mut pkg_config = self.tool("pkg-config", "pkg-config")?;
         pkg_config.env("PKG_CONFIG_PATH", self.prefix.join("lib/pkgconfig"));
-        let flags = pkg_config.args(options).args(["--cflags", "--libs", "peal"]).read()?;
-        compiler.args(flags.split_whitespace()).args(["-std=c11", "-Wall", "-Wextra", "-Werror"]);
+        pkg_config.args(options).args(["--cflags", "--libs", "peal"]).read()
+    }
+
+    fn compile(&self, compiler: &mut Command, options: &[&str]) -> Result<()> {
+        compiler.args(self.flags(options)?.split_whitespace()).args(["-std=c11", "-Wall", "-Wextra", "-Werror"]);
         compiler.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display())).read().map(drop)
     }
 

@@ -1,4 +1,5 @@
-//! Installs the command with `cargo install`, from the crates as they would be published and from a git URL.
+//! Installs the command with `cargo install`, from the crates as they would be published and from a git URL. Checks
+//! what else a registry would build of those crates.
 
 use std::fs;
 use std::path::Path;
@@ -17,12 +18,19 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    tally.check("the demo, from the packaged crates", from_packages(&folder.join("crates")));
+    let crates = folder.join("crates");
+    unpack(&crates)?;
+    let command = ["--offline", "--path", &format!("peal-cli-{VERSION}")];
+    tally.check("the demo, from the packaged crates", install_and_run(&crates, &command));
+    tally.check("the packaged peal-ffi", in_unpacked(&crates, "check --package peal-ffi").read().map(drop));
+    let mut doc = in_unpacked(&crates, "doc --no-deps --package peal --package peal-device");
+    tally.check("the packaged crates' documentation", doc.env("RUSTDOCFLAGS", "-Dwarnings").read().map(drop));
     tally.check("the demo, from a git URL", from_git(&folder.join("git")));
     Ok(())
 }
 
-fn from_packages(folder: &Path) -> Result<()> {
+/// Makes a workspace of the crates as they would be published.
+fn unpack(folder: &Path) -> Result<()> {
     // Cargo's own verification would compile every dependency again.
     let mut package = cargo("package --quiet --offline --no-verify --allow-dirty");
     package.args(PUBLISHED.iter().flat_map(|name| ["--package", name])).read()?;
@@ -41,7 +49,13 @@ fn from_packages(folder: &Path) -> Result<()> {
     // With the checkout's profile and versions, the dependencies that it has built serve here too.
     fs::write(folder.join("Cargo.toml"), manifest + &workspace::dev_profile(&[])?)?;
     fs::copy(workspace::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    install_and_run(folder, &["--offline", "--path", &format!("peal-cli-{VERSION}")])
+    Ok(())
+}
+
+fn in_unpacked(folder: &Path, arguments: &str) -> Command {
+    let mut cargo = cargo(arguments);
+    cargo.args(["--quiet", "--offline", "--target-dir"]).arg(workspace::target()).current_dir(folder);
+    cargo
 }
 
 /// From a repository of its own that holds the files as they are now, committed or not.
