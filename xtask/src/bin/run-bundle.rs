@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use xtask::bundle::entries::{BENCHMARKS, TESTS};
-use xtask::bundle::runner::{Options, Runner};
+use xtask::bundle::runner::{Options, Report, Runner};
 
 /// Runs peal's GPU tests and benchmarks.
 #[derive(Parser)]
@@ -44,20 +44,24 @@ fn open_gpu() -> Result<String> {
 
 fn run(Arguments { what, without_gpu, options }: Arguments) -> Result<bool> {
     let listing = options.list;
+    let report = match what {
+        What::Test => Report::Stdout,
+        What::Bench => Report::Stderr,
+    };
     match open_gpu() {
         _ if listing => {}
-        Ok(name) => println!("GPU: {name}"),
-        Err(_) if without_gpu => println!("GPU: none"),
+        Ok(name) => report.say(format_args!("GPU: {name}")),
+        Err(_) if without_gpu => report.say("GPU: none"),
         Err(error) => return Err(error.context("found no GPU (--without-gpu goes on all the same)")),
     }
     let program = env::current_exe()?;
-    let runner = Runner::new(program.parent().context("the program has no folder")?, options);
+    let runner = Runner::new(program.parent().context("the program has no folder")?, options, report);
     let tally = match what {
         What::Test => runner.test(TESTS)?,
         What::Bench => runner.bench(BENCHMARKS)?,
     };
     if !listing {
-        println!("{tally}");
+        report.say(&tally);
         ensure!(tally.passed + tally.failed.len() + tally.skipped.len() > 0, "nothing ran; --list gives the names");
     }
     Ok(tally.failed.is_empty())

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::cuda_programs;
-use super::runner::BENCHMARK_PREFIX;
+use super::runner::{BENCHMARK_PREFIX, LACKING};
 use crate::process::{Run, in_parallel};
 use crate::tools;
 use crate::workspace::{self, cargo};
@@ -55,15 +55,19 @@ impl Benchmark {
     }
 }
 
-/// Puts each program in the bundle's `bin/`, but for those of a peer that cannot be fetched.
+/// Puts each program in the bundle's `bin/`. One whose peer cannot be fetched leaves a note, which counts as a skip.
 pub fn add_to(bundle: &Path) -> Result<()> {
     let add = |benchmark: &Benchmark| {
         let name = &benchmark.name;
-        if let Some(Err(error)) = benchmark.peer().map(tools::get) {
+        let program = bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}"));
+        if let Some(peer) = benchmark.peer()
+            && let Err(error) = tools::get(peer)
+        {
             eprintln!("warning: the bundle lacks the benchmark {name}: {error:#}");
-            return Ok(());
+            let why = format!("the headers of {peer} could not be fetched when the bundle was built");
+            return workspace::write_if_changed(&program.with_extension(LACKING), &why);
         }
-        benchmark.compile("-arch=sm_90", &bundle.join("lib"), &bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}")))
+        benchmark.compile("-arch=sm_90", &bundle.join("lib"), &program)
     };
     in_parallel(&Benchmark::all(), None, add).into_iter().collect()
 }

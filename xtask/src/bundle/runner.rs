@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Instant;
-use std::{env, thread};
+use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -17,6 +17,28 @@ use crate::{ptx, workspace};
 
 /// Begins the name in `bin/` of a program from `benches/`.
 pub const BENCHMARK_PREFIX: &str = "bench-";
+
+/// The extension of a file that stands in for a benchmark which could not be built, and says why.
+pub const LACKING: &str = "lacking";
+
+/// Where the lines for people go.
+#[derive(Clone, Copy)]
+pub enum Report {
+    /// With everything else.
+    Stdout,
+    /// Apart, so that stdout holds only the benchmarks' results.
+    Stderr,
+}
+
+impl Report {
+    /// Prints a line.
+    pub fn say(self, line: impl fmt::Display) {
+        match self {
+            Self::Stdout => println!("{line}"),
+            Self::Stderr => eprintln!("{line}"),
+        }
+    }
+}
 
 /// Which entries run, and how.
 #[derive(clap::Args, Default)]
@@ -38,6 +60,9 @@ pub struct Options {
     /// Show the output of cases that pass too
     #[arg(long, short)]
     pub verbose: bool,
+    /// How long the workloads run
+    #[command(flatten)]
+    pub length: workloads::Length,
     /// More arguments for each program
     #[arg(last = true)]
     pub arguments: Vec<String>,
@@ -54,13 +79,14 @@ struct Job {
 pub struct Runner {
     bundle: PathBuf,
     options: Options,
+    report: Report,
     tally: Mutex<Tally>,
 }
 
 impl Runner {
     /// A runner for the bundle in this folder.
-    pub fn new(bundle: &Path, options: Options) -> Self {
-        Self { bundle: bundle.to_owned(), options, tally: Mutex::default() }
+    pub fn new(bundle: &Path, options: Options, report: Report) -> Self {
+        Self { bundle: bundle.to_owned(), options, report, tally: Mutex::default() }
     }
 
     /// Runs these tests, and then the examples, which compile meanwhile.
@@ -96,8 +122,9 @@ impl Runner {
 
     /// The wanted runs of an example.
     fn jobs_of_example(&self, example: &str, program: &Path) -> Vec<Job> {
-        let jobs = workloads::runs(example, &program.display().to_string()).into_iter();
-        let jobs = jobs.map(|(name, words)| Job { name, words, seconds: Entry::PLAIN.seconds });
+        let length = self.options.length;
+        let jobs = workloads::runs(example, &program.display().to_string(), length).into_iter();
+        let jobs = jobs.map(|(name, words)| Job { name, words, seconds: length.seconds() });
         jobs.filter(|job| self.wants(&job.name)).collect()
     }
 
@@ -105,12 +132,13 @@ impl Runner {
     pub fn bench(self, entries: &[Entry]) -> Result<Tally> {
         entries.iter().for_each(|entry| self.run_entry(entry));
         for program in workspace::files_in(&self.bundle.join("bin"), &[])? {
-            let name = program.file_name().and_then(|name| name.to_str()?.strip_prefix(BENCHMARK_PREFIX));
-            if let Some(name) = name {
-                self.run(
-                    &Job { name: name.to_owned(), words: vec![program.display().to_string()], seconds: 180 },
-                    true,
-                );
+            let name = program.file_stem().and_then(|name| name.to_str()?.strip_prefix(BENCHMARK_PREFIX));
+            let Some(name) = name.filter(|name| self.wants(name)).map(str::to_owned) else { continue };
+            if program.extension().is_some_and(|extension| extension == LACKING) {
+                let text = format!("{name}: {}", workspace::read(&program)?);
+                self.tally().skipped.push(Skip { text, hardware: false });
+            } else {
+                self.run(&Job { name, words: vec![program.display().to_string()], seconds: 180 }, true);
             }
         }
         Ok(self.tally.into_inner()?)
@@ -187,22 +215,22 @@ impl Runner {
         let (name, seconds) = (&job.name, start.elapsed().as_secs_f64());
         match &result {
             Err(error) => {
-                println!("FAILED  {name} ({seconds:.1} s): {error:#}");
+                self.report.say(format_args!("FAILED  {name} ({seconds:.1} s): {error:#}"));
                 tally.failed.push(name.clone());
             }
             Ok(()) if skips.is_empty() => {
-                println!("ok      {name} ({seconds:.1} s)");
+                self.report.say(format_args!("ok      {name} ({seconds:.1} s)"));
                 tally.passed += 1;
             }
             Ok(()) => {
-                println!("skipped {name} ({seconds:.1} s)");
+                self.report.say(format_args!("skipped {name} ({seconds:.1} s)"));
                 tally.skipped.extend(skips);
             }
         }
         if result.is_err() || show_output || self.options.verbose {
             output.lines().filter(|line| !line.is_empty()).for_each(|line| {
                 // A benchmark's results stay as they are, for the programs that read them.
-                println!("{}{line}", if line.starts_with('{') { "" } else { "    " });
+                if line.starts_with('{') { println!("{line}") } else { self.report.say(format_args!("    {line}")) }
             });
         }
     }
@@ -247,7 +275,7 @@ mod tests {
         std::fs::write(&script, SUITE).unwrap();
         let command = format!("sh {}", script.display()).leak();
         let entry = Entry { name: "suite", command, cases: Some(cases), ..Entry::PLAIN };
-        Runner::new(bundle.path(), options).test(&[entry]).unwrap()
+        Runner::new(bundle.path(), options, Report::Stdout).test(&[entry]).unwrap()
     }
 
     #[test]
@@ -257,6 +285,14 @@ mod tests {
             tally.to_string(),
             "SKIP[hardware] skips: no NIC\nFAILED suite/a::fails\n1 passed, 1 failed, 1 skipped"
         );
+    }
+
+    #[test]
+    fn a_benchmark_that_the_bundle_lacks_is_a_skip() {
+        let bundle = tempfile::tempdir().unwrap();
+        workspace::write_if_changed(&bundle.path().join("bin/bench-post-ucx.lacking"), "no headers").unwrap();
+        let tally = Runner::new(bundle.path(), Options::default(), Report::Stderr).bench(&[]).unwrap();
+        assert_eq!(tally.to_string(), "SKIP post-ucx: no headers\n0 passed, 0 failed, 1 skipped");
     }
 
     #[test]

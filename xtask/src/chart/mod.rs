@@ -59,7 +59,7 @@ impl Figure {
 struct Results(Vec<Figure>);
 
 impl Results {
-    /// Reads the output of `run bench`. Lines that are not JSON are the runner's own.
+    /// Reads the output of `run bench`. Lines that are not JSON are the runner's own, if its stderr was kept too.
     fn parse(text: &str) -> Result<Self> {
         let mut figures = Vec::new();
         for (line, number) in text.lines().map(str::trim).zip(1..).filter(|(line, _)| line.starts_with('{')) {
