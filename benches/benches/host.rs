@@ -18,9 +18,19 @@ const BATCH: u64 = 1000;
 const LIST_ELEMENTS: usize = 64;
 const PENDING_REQUESTS: usize = 64;
 
-/// A deferred 8-byte put, from each region to each import in turn. The flushes are not timed.
+/// A deferred 8-byte put to one import.
 fn post(bencher: &mut Bencher, rank: &Rank, _: &Target) {
-    let mut pairs = rank.imports.iter().zip(&rank.regions).cycle();
+    post_among(bencher, rank, 1);
+}
+
+/// The same from each region to each import in turn, so that the processor's caches hide less.
+fn post_in_turn(bencher: &mut Bencher, rank: &Rank, _: &Target) {
+    post_among(bencher, rank, rank.imports.len());
+}
+
+/// The flushes are not timed.
+fn post_among(bencher: &mut Bencher, rank: &Rank, imports: usize) {
+    let mut pairs = rank.imports[..imports].iter().zip(&rank.regions).cycle();
     bencher.iter_custom(|puts| {
         let batch = |first: u64| {
             let start = Instant::now();
@@ -98,6 +108,7 @@ type Operation = (&'static str, fn(&mut Bencher, &Rank, &Target));
 
 const QUEUED: &[Operation] = &[
     ("post", post),
+    ("post in turn", post_in_turn),
     ("put and flush", put_and_flush),
     ("put and flush in turn", put_and_flush_in_turn),
     ("progress idle", progress_idle),
@@ -106,7 +117,7 @@ const QUEUED: &[Operation] = &[
     ("register", register),
     ("import", import),
 ];
-const MAPPED: &[Operation] = &[("mapped put", post), ("mapped import", import)];
+const MAPPED: &[Operation] = &[("mapped put", post_in_turn), ("mapped import", import)];
 
 fn measure(criterion: &mut Criterion, scale: Scale, path: Path, operations: &[Operation]) {
     // What the filter leaves out is never set up.
