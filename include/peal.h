@@ -29,7 +29,7 @@ typedef long long int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 3
+#define PEAL_LAYOUT 4
 
 /**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel

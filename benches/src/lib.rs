@@ -117,7 +117,7 @@ impl Model {
                 staging,
             },
             import: descriptor(remote_base, remote_key, at_home!(queue), 0),
-            region: descriptor(local_base, local_key, at_home!(rank), CONSUMER_READS),
+            region: descriptor(local_base, local_key, at_home!(rank), if on_gpu { 0 } else { CONSUMER_READS }),
             record: Line(Word32::new(record(START))),
             doorbell: Line::default(),
             completion: Line::default(),

@@ -1,10 +1,11 @@
 //! A put, a get and atomics through each NIC of this machine and back.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::cuda::Stream;
 use crate::{
-    Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Mode, Path, Result, SignalOp, Status, verbs,
+    Capability, CapabilityKind, Compare, Config, Connection, Context, Error, Flags, Mode, Path, Result, SignalOp,
+    Status, verbs,
 };
 
 const BYTES: u64 = 1 << 20;
@@ -52,15 +53,30 @@ fn verify(what: &str, is_right: bool) -> Result<()> {
 fn exercise(config: &Config) -> Result<String> {
     let context = Context::new(config)?;
     let how = context.describe_mlx5().map_or(String::new(), |how| format!("; {how}"));
-    match operate(&context) {
+    // The second connection gets the first one's queue pairs.
+    let again = |_| operate(&context).map_err(|error| error.during("after reconnecting"));
+    match operate(&context).and_then(again) {
         Ok(report) => Ok(report + &how),
         Err(error) => Err(Error::new(error.status(), format_args!("{error}{how}"))),
     }
 }
 
+/// The rank's last connection to itself holds its one place until the rank has noticed its end.
+fn connect(context: &Context) -> Result<Connection> {
+    let started = Instant::now();
+    loop {
+        match context.connect(&context.address()) {
+            Err(error) if error.status() == Status::LimitReached && started.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            connected => return connected,
+        }
+    }
+}
+
 fn operate(context: &Context) -> Result<String> {
     let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
-    let peer = context.connect(&context.address())?;
+    let peer = connect(context)?;
     let remote = peer.import(&target.key()?)?;
     let data: Vec<_> = (0..BYTES).map(|at| (at % 251) as u8 + 1).collect();
     let holds = |region: &crate::Region, wanted: &[u8]| {
@@ -83,21 +99,13 @@ fn operate(context: &Context) -> Result<String> {
     let stream = Stream::new(gpu)?;
     // More requests than the ring holds, so that kernels must read the NIC's completions too.
     let rounds = u64::from(QUEUE_DEPTH);
-    let queued = (0..rounds).map(|round| round * KERNEL_BYTES).try_for_each(|at| {
+    let queued = (0..rounds).try_for_each(|round| {
+        // Either way the signal goes up by one.
+        let (op, value) = if round == rounds / 2 { (SignalOp::Set, 0x0305 + round) } else { (SignalOp::Add, 1) };
+        let at = round * KERNEL_BYTES;
         // SAFETY: the stream is this GPU's, and has run before anything is dropped.
         unsafe {
-            remote.stream_put_signal(
-                at,
-                &source,
-                at + 1,
-                KERNEL_BYTES,
-                &remote,
-                BYTES,
-                SignalOp::Add,
-                1,
-                0,
-                stream.raw(),
-            )
+            remote.stream_put_signal(at, &source, at + 1, KERNEL_BYTES, &remote, BYTES, op, value, 0, stream.raw())
         }
     });
     queued.and(stream.synchronize())?;

@@ -39,6 +39,7 @@ const CONNECTION: Connection = Connection {
     initiator_depth: 1,
     responder_depth: 1,
     grants_access: true,
+    forces_order: false,
 };
 
 type Words = BTreeMap<u32, u32>;
@@ -67,7 +68,8 @@ fn commands_are_those_of_gpunetio_but_for_the_differences_given() {
     let ours = [
         // One entry and not 128, as in UCX: a collapsed queue uses no other.
         (command::create_cq(at(3), at(4), 1, 7), "1c=00000001"),
-        (command::create_qp(at(5), 128, at(6), 1, 0x17, 0x108), ""),
+        // The NIC's default time stamps, as Linux's driver asks of one that has real-time stamps: it may lack format 0.
+        (command::create_qp(at(5), 128, at(6), 1, 0x17, 0x108, 1), "20=00003840"),
         (to_init, ""),
         // The path names its port, as Linux's driver has it. Reads are granted again, along with writes and atomics.
         (to_receive, "54=00010211 a8=0001e000"),
@@ -84,9 +86,12 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
     let (entry, record) = (Place { umem: 3, offset: 0x1_0000_2000 }, Place { umem: 4, offset: 0x2080 });
     let cq = words(&command::create_cq(entry, record, 1, 7));
     assert_eq!(cq, parse(&[GPUNETIO[0], "1c=00000001 4c=00002080 50=00000001 54=00002000"]));
-    let qp = words(&command::create_qp(Place { umem: 5, ..entry }, 128, Place { umem: 6, ..record }, 1, 0x17, 0x108));
+    let qp =
+        words(&command::create_qp(Place { umem: 5, ..entry }, 128, Place { umem: 6, ..record }, 1, 0x17, 0x108, 0));
     assert_eq!(qp, parse(&[GPUNETIO[1], "bc=00002080 100=00000001 104=00002000"]));
     assert_eq!(words(&command::reset(0x109)), parse(&["0=050a0000 8=00000109"]));
+    assert_eq!(words(&command::fail(0x109)), parse(&["0=05070000 8=00000109"]));
+    assert_eq!(words(&command::query_qp(0x109)), parse(&["0=050b0000 8=00000109"]));
 
     let global = Global { source_index: 3, traffic_class: 106, ..GLOBAL };
     let roce = Connection {
@@ -98,11 +103,13 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
         initiator_depth: 16,
         responder_depth: 8,
         grants_access: false,
+        forces_order: true,
         ..CONNECTION
     };
     let [to_init, to_receive, to_send] = roce.commands().map(|(_, body)| words(&body));
     assert_eq!(to_init, parse(&[GPUNETIO[2], "a8=00010000"]));
-    let either = "38=00030040 a8=00610000 ac=0c123456";
+    // In UCX's header the bit that forces an ordering is the last before `pd`.
+    let either = "1c=01000000 38=00030040 a8=00610000 ac=0c123456";
     assert_eq!(to_receive, parse(&[GPUNETIO[3], either, "50=001ac123 54=50010211"]));
     assert_eq!(to_send, parse(&[GPUNETIO[4], "38=90000000 88=0087e000 90=00abcdef a8=00010000"]));
 
@@ -110,6 +117,16 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
     let routed = "34=0080002a 3c=06a00000 54=05010000 58=0";
     assert_eq!(infiniband(Some(global)), parse(&[GPUNETIO[3], either, routed]));
     assert_eq!(infiniband(None), parse(&[GPUNETIO[3], either, routed, "34=0000002a 38=0 3c=0 48=0 4c=0"]));
+}
+
+#[test]
+fn either_bit_of_a_queue_pairs_ordering_is_read_back() {
+    // As UCX's header has them: two bits before `pd`, and the one before `cd_slave_receive`.
+    for (byte, bit, is_out_of_order) in [(0x1c, 2, true), (0xab, 8, true), (0x1c, 1, false)] {
+        let mut reply = [0; 272];
+        reply[byte] = bit;
+        assert_eq!(command::places_out_of_order(&mut reply), is_out_of_order);
+    }
 }
 
 /// Compiles `source`, if the variable names a folder of headers.
@@ -133,8 +150,8 @@ fn fields_are_where_the_header_of_linux_has_them() {
         let claim = format!("offsetof({bits}, {member}) == {offset} && sizeof((({bits} *)0)->{member}) == {width}");
         writeln!(source, "_Static_assert({claim}, \"peal differs\");").unwrap();
     }
-    // Linux has no names for the ids and offsets of umems. The tests above hold them to other figures.
-    assert_eq!(field::ALL.iter().filter(|field| field.name.is_none()).count(), 6);
+    // Linux 6.1 has no names for the ids and offsets of umems, or for the bits of ordering. Other tests hold those.
+    assert_eq!(field::ALL.iter().filter(|field| field.name.is_none()).count(), 10);
     compile("PEAL_TEST_MLX5_INCLUDE", &source);
 }
 

@@ -16,9 +16,9 @@ use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 3;
+pub const LAYOUT: u32 = 4;
 
-/// Flag of a local region: the queue's consumer can read it, so puts from it need no staging.
+/// Flag of a local region: it is in host memory, which any consumer can read, so puts from it need no staging.
 pub const CONSUMER_READS: u32 = 1;
 /// Flag of an import: atomics go through the mapping, not the queue.
 pub const MAPPED_ATOMICS: u32 = 2;

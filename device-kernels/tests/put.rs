@@ -1,12 +1,12 @@
-//! What a put does on each kind of import.
+//! What a put does on each kind of import, and what a handle of another release does.
 
 mod rig;
 
 use std::ptr::from_ref;
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, stamp};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, LAYOUT, Mint, STAGED, group_handle, stamp};
 use peal_device::internals::wqe::Operands;
-use peal_device::{DEFER, Status, Thread, put};
+use peal_device::{DEFER, Status, Thread, barrier, flush, put, signal_add, signal_reset};
 use rig::{Consumer, DEFERRED, Rig, Shape};
 
 const KEY: u32 = 0xaa03;
@@ -64,4 +64,48 @@ fn a_prompt_mapped_put_pushes_out_what_is_deferred() {
         consumer.poll();
         assert_eq!((&consumer.tags[..], target), (rung, SOURCE));
     }
+}
+
+/// The handle as a release of another layout would have made it.
+fn of_layout<Handle: Copy>(mut handle: Handle, layout: u32) -> Handle {
+    // SAFETY: every handle is an address and a tag, whose top five bits are the layout.
+    let tag = unsafe { &mut *(&raw mut handle).cast::<u64>().add(1) };
+    *tag = *tag << 5 >> 5 | u64::from(layout) << 59;
+    handle
+}
+
+#[test]
+fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
+    let (rig, mut words) = (Rig::new(Shape::new(4, 0)), [7_u64, 0]);
+    let (queue, rank) = (from_ref(&*rig.queue) as u64, from_ref(&rig.memory.rank) as u64);
+    let start = words.as_mut_ptr() as u64;
+    let region = |owner, mapped| Descriptor { address: start, length: 8, owner, key: KEY, stamp: stamp(1, 0), mapped };
+    let (import, local) = (region(queue, start + 8), region(rank, 0));
+    let mint = Mint { on_gpu: false, channels: 1, context: 1 };
+    let (to, peer) = (mint.remote(from_ref(&import) as u64, 1), mint.peer(from_ref(&import) as u64, 1));
+    let from = mint.local(from_ref(&local) as u64, 1);
+    // A flush would ring for this.
+    rig.post(7, 1, DEFERRED);
+    // SAFETY: both descriptors, and all that they point to, outlive the calls.
+    let operate = |layout| unsafe {
+        [
+            put(Thread, of_layout(to, layout), 0, from, 0, 8, 0, 0),
+            put(Thread, to, 0, of_layout(from, layout), 0, 8, 0, 0),
+            signal_add(Thread, of_layout(to, layout), 0, 1, 0, 0),
+            signal_reset(of_layout(from, layout), 0),
+            flush(Thread, of_layout(peer, layout), 0, 0),
+        ]
+    };
+    let mut consumer = Consumer::new(&rig);
+    for layout in [LAYOUT - 1, LAYOUT + 1, 31] {
+        assert_eq!(operate(layout), [Err(Status::VersionMismatch); 5]);
+        // SAFETY: the handle is refused before it is followed.
+        assert_eq!(unsafe { barrier(Thread, of_layout(group_handle(from), layout), 0) }, Err(Status::VersionMismatch));
+    }
+    consumer.poll();
+    assert_eq!((words, consumer.tags.len()), ([7, 0], 0));
+
+    assert_eq!(operate(LAYOUT), [Ok(()), Ok(()), Ok(()), Ok(()), Err(Status::TimedOut)]);
+    consumer.poll();
+    assert_eq!((words, consumer.tags.len()), ([0, 7], 2));
 }

@@ -34,7 +34,13 @@ static void set_bits(uint8_t *zeros, size_t offset, size_t width, uint64_t value
 // The id of a record's umem is the second word of a completion queue's context, and the last of a queue pair's.
 #define CQ_RECORD_UMEM(context) get_bits(context, 32, 32)
 #define QP_RECORD_UMEM(context) get_bits(context, sizeof(BITS(qpc)) - 32, 32)
+// Linux 6.1 has no names for the bits of data-placement ordering. These are the places that UCX's header gives them.
+#define OUT_OF_ORDER_WRITES offsetof(BITS(qpc), pd) - 2, 1
+#define FORCES_ORDERING offsetof(BITS(qpc), pd) - 1, 1
+#define ALL_OUT_OF_ORDER offsetof(BITS(qpc), cd_slave_receive) - 1, 1
+#define CAN_FORCE_ORDERING offsetof(BITS(cmd_hca_cap_2), max_reformat_insert_size) - 24, 1
 
+enum { GENERAL_2 = 0x20 };
 enum { NO_RECEIVE_QUEUE = 3, BAD_PARAMETER = 3, LOG_MOST_BYTES = 30 };
 
 void firmware_refuse(uint8_t *out) {
@@ -48,15 +54,33 @@ void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
     uint8_t *page = PART(query_hca_cap_out, out, capability);
     uint32_t mode = GET(query_hca_cap_in, in, op_mod);
     REQUIRE(mode & 1, "a query asks what the NIC could do, and not what it is set to");
+    uint32_t stamps = model_options.has_only_real_time_stamps ? MLX5_TIMESTAMP_FORMAT_CAP_REAL_TIME : 0;
     if (mode >> 1 == MLX5_SET_HCA_CAP_OP_MOD_GENERAL_DEVICE) {
         SET(cmd_hca_cap, page, log_max_qp_sz, LOG_MOST_SLOTS);
         SET(cmd_hca_cap, page, log_max_msg, LOG_MOST_BYTES);
         SET(cmd_hca_cap, page, atomic, 1);
+        SET(cmd_hca_cap, page, hca_cap_2, model_options.can_force_order);
+        SET(cmd_hca_cap, page, roce, !model_options.is_infiniband);
+        // With RoCE, queue pairs go by its page alone.
+        SET(cmd_hca_cap, page, sq_ts_format, model_options.is_infiniband ? stamps : 0);
+    } else if (mode >> 1 == MLX5_SET_HCA_CAP_OP_MOD_ROCE && !model_options.is_infiniband) {
+        SET(roce_cap, page, qp_ts_format, stamps);
+    } else if (mode >> 1 == GENERAL_2 && model_options.can_force_order) {
+        set_bits(page, CAN_FORCE_ORDERING, 1);
     } else if (mode >> 1 == MLX5_SET_HCA_CAP_OP_MOD_ATOMIC) {
         SET(atomic_caps, page, atomic_req_8B_endianness_mode, !model_options.has_big_endian_atomics);
         SET(atomic_caps, page, atomic_operations, 0xf);
         SET(atomic_caps, page, atomic_size_qp, MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_8_BYTES);
+    } else {
+        misuse("the NIC has no page %#x of capabilities", mode >> 1);
     }
+}
+
+void firmware_describe(struct object *object, const uint8_t *in, uint8_t *out, size_t out_length) {
+    REQUIRE(GET(query_qp_in, in, opcode) == MLX5_CMD_OP_QUERY_QP && GET(query_qp_in, in, qpn) == object->number &&
+                out_length == LENGTH(query_qp_out),
+            "a malformed query of a queue pair");
+    set_bits(PART(query_qp_out, out, qpc), OUT_OF_ORDER_WRITES, object->qp.is_out_of_order);
 }
 
 static struct object *depend(struct object *user, uint64_t number, enum kind kind) {
@@ -90,6 +114,9 @@ static struct object *create_qp(struct context *context, const uint8_t *in) {
     REQUIRE(GET(qpc, qpc, st) == MLX5_QPC_ST_RC && GET(qpc, qpc, rq_type) == NO_RECEIVE_QUEUE && !GET(qpc, qpc, no_sq),
             "only reliable connections with a send queue alone are modelled");
     REQUIRE(GET(create_qp_in, in, wq_umem_valid) && GET(qpc, qpc, dbr_umem_valid), "a queue pair has no umem");
+    REQUIRE((GET(qpc, qpc, ts_format) == MLX5_TIMESTAMP_FORMAT_FREE_RUNNING) ==
+                !model_options.has_only_real_time_stamps,
+            "a queue pair asks for time stamps that the NIC lacks");
     struct object *made = object_make(context, QUEUE_PAIR);
     struct queue_pair *qp = &made->qp;
     qp->depth = 1u << GET(qpc, qpc, log_sq_size);
@@ -130,15 +157,23 @@ static void advance(struct queue_pair *qp, uint32_t from, uint32_t to) {
     qp->state = to;
 }
 
-void firmware_modify(struct object *object, const uint8_t *in, size_t in_length) {
+bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length) {
     struct queue_pair *qp = &object->qp;
     uint32_t opcode = GET(qp_2rst_in, in, opcode);
     REQUIRE(GET(qp_2rst_in, in, qpn) == object->number, "a command names another queue pair than its handle");
+    if (opcode == model_options.refused_command) return false;
+    if (opcode == MLX5_CMD_OP_2ERR_QP && in_length == LENGTH(qp_2err_in)) {
+        REQUIRE(qp->state != MLX5_QPC_STATE_RST, "a queue pair that is reset is taken to the error state");
+        qp->state = MLX5_QPC_STATE_ERR;
+        qp->retry_at = 0;
+        return true;
+    }
     if (opcode == MLX5_CMD_OP_2RST_QP && in_length == LENGTH(qp_2rst_in)) {
         nic_forget(object);
         qp->state = MLX5_QPC_STATE_RST;
         qp->rung = qp->next = qp->freed = 0;
-        return;
+        qp->is_out_of_order = false;
+        return true;
     }
     REQUIRE(in_length == LENGTH(init2rtr_qp_in), "command %#x has the wrong length", opcode);
     const uint8_t *qpc = PART(init2rtr_qp_in, in, qpc), *path = PART(qpc, qpc, primary_address_path);
@@ -150,7 +185,7 @@ void firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->allows_write = GET(qpc, qpc, rwe);
         qp->allows_read = GET(qpc, qpc, rre);
         qp->allows_atomics = GET(qpc, qpc, rae) && GET(qpc, qpc, atomic_mode);
-        return;
+        return true;
     case MLX5_CMD_OP_INIT2RTR_QP:
         advance(qp, MLX5_QPC_STATE_INIT, MLX5_QPC_STATE_RTR);
         REQUIRE(GET(qpc, qpc, log_msg_max) <= LOG_MOST_BYTES && 1 << GET(qpc, qpc, log_rra_max) <= READ_DEPTH,
@@ -160,7 +195,12 @@ void firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->mtu = GET(qpc, qpc, mtu);
         qp->max_bytes = 1u << GET(qpc, qpc, log_msg_max);
         qp->peer_host = follow(path);
-        return;
+        qp->is_out_of_order = model_options.routes_adaptively;
+        if (get_bits(qpc, FORCES_ORDERING)) {
+            REQUIRE(model_options.can_force_order, "the firmware cannot be told how to order data");
+            qp->is_out_of_order = get_bits(qpc, OUT_OF_ORDER_WRITES) || get_bits(qpc, ALL_OUT_OF_ORDER);
+        }
+        return true;
     case MLX5_CMD_OP_RTR2RTS_QP:
         advance(qp, MLX5_QPC_STATE_RTR, MLX5_QPC_STATE_RTS);
         REQUIRE(GET(ads, path, ack_timeout), "a queue pair would wait for an answer for ever");
@@ -170,7 +210,7 @@ void firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->retry_at = qp->retried = 0;
         qp->send_psn = GET(qpc, qpc, next_send_psn);
         nic_watch(object);
-        return;
+        return true;
     }
     misuse("an unknown command %#x", opcode);
 }

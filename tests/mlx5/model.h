@@ -31,15 +31,22 @@ static inline struct spot past(struct spot spot, uint64_t bytes) {
 // What a test may change and read.
 struct options {
     uint64_t is_infiniband, has_big_endian_atomics, lacks_dma_buf;
+    uint64_t has_only_real_time_stamps, lacks_uars;
+    // The firmware lets queue pairs place data out of order; and it can be told not to.
+    uint64_t routes_adaptively, can_force_order;
+    // A completion in a GPU's memory passes the writes that are on their way there.
+    uint64_t gpu_keeps_no_order;
     // The NIC takes no notice of doorbells.
     uint64_t is_silent;
-    // It falls silent after the next one.
-    uint64_t hears_one_more;
+    // If not 0, it carries out nothing while `requests` is at least this.
+    uint64_t last_request;
+    // If not 0, the opcode of a command for changing a queue pair that always fails.
+    uint64_t refused_command;
     // The longest that acknowledged data stays on its way to memory, unless a read pushes it.
     uint64_t placement_ns;
     // If not 0, it counts down the calls that make or change something, and the one that reaches 0 fails.
     uint64_t failing_call;
-    uint64_t live_objects, requests;
+    uint64_t live_objects, requests, fenced_requests;
     // Says what an address is, or that it cannot be pinned. Without it the CUDA driver is asked, if there is one.
     enum memory_kind (*classify)(uint64_t address, bool for_firmware);
 };
@@ -87,7 +94,7 @@ struct queue_pair {
     // A request that gets no answer is sent again after each timeout, `retries` times.
     uint64_t timeout_ns, retry_at;
     uint32_t retries, retried;
-    bool allows_write, allows_read, allows_atomics;
+    bool allows_write, allows_read, allows_atomics, is_out_of_order;
     // Requests below `rung` were covered by a doorbell, those below `next` carried out, and below `freed` reported.
     uint16_t rung, next, freed;
 };
@@ -104,7 +111,11 @@ struct object {
     struct object *next_watched;
     union {
         struct region region;
-        uint64_t *doorbell;
+        struct {
+            uint64_t *doorbell;
+            // One was taken from the register and not heard.
+            bool has_missed;
+        };
         struct memory umem;
         struct spot cq_entry;
         struct queue_pair qp;
@@ -134,7 +145,9 @@ int uverbs_ioctl(struct context *context, void *header);
 
 // firmware.c
 struct object *firmware_create(struct context *context, const uint8_t *in, size_t in_length, uint8_t *out);
-void firmware_modify(struct object *object, const uint8_t *in, size_t in_length);
+// Says whether it takes the command.
+bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length);
+void firmware_describe(struct object *object, const uint8_t *in, uint8_t *out, size_t out_length);
 void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length);
 void firmware_refuse(uint8_t *out);
 

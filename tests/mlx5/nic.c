@@ -1,8 +1,8 @@
 // The NIC's thread: it watches doorbells, carries out requests and reports them.
 //
-// It takes the liberties that a NIC may. A read within a process is made as late as it can be, so unfenced writes pass
-// it; a write, and the new value of an atomic, is reported before it is placed; and the errors of later requests
-// overwrite the first one's.
+// It takes the liberties that a NIC may. A read within a process is made as late as it can be, so unfenced writes and
+// atomics pass it; a write, and the new value of an atomic, is reported before it is placed; and the errors of later
+// requests overwrite the first one's.
 #include "model.h"
 
 #include <infiniband/mlx5dv.h>
@@ -27,6 +27,11 @@ static int read_count;
 void nic_watch(struct object *object) {
     object->next_watched = watched;
     watched = object;
+    if (object->kind == QUEUE_PAIR) {
+        // The register may still hold a doorbell of its last connection, which a real NIC would have dropped.
+        struct object *uar = object_find(object->qp.uar, UAR);
+        uar->has_missed |= __atomic_exchange_n(uar->doorbell, 0, __ATOMIC_ACQUIRE) != 0;
+    }
     has_remote_peers |= object->kind == QUEUE_PAIR && object->qp.peer_host != own_host;
     pthread_cond_signal(&has_watched);
 }
@@ -53,7 +58,11 @@ static uint8_t send_packet(uint32_t host, struct packet packet, struct range loc
     struct range remote;
     uint8_t syndrome = responder_admit(&packet, &remote);
     if (syndrome) return syndrome;
-    if (packet.opcode == MLX5_OPCODE_RDMA_WRITE)
+    bool is_write = packet.opcode == MLX5_OPCODE_RDMA_WRITE;
+    if (is_write && packet.length <= sizeof(uint64_t) && object_find(packet.to_qp, QUEUE_PAIR)->qp.is_out_of_order)
+        // It has found a shorter route than those before it.
+        pcie_move(remote.start, local.start, packet.length);
+    else if (is_write)
         pcie_write(remote, local.start, packet.length);
     else if (packet.opcode == MLX5_OPCODE_RDMA_READ)
         reads[read_count].local = local, reads[read_count].remote = remote, reads[read_count++].length = packet.length;
@@ -79,7 +88,7 @@ static uint8_t execute(struct object *self, const uint8_t *slot) {
     REQUIRE(end <= SLOT && segments == (end + SEGMENT - 1) / SEGMENT, "a request's size contradicts its segments");
     REQUIRE(length && (!is_atomic || length == 8), "a request has a length of %u", length);
 
-    if (is_atomic || control->fm_ce_se & MLX5_WQE_CTRL_FENCE) finish_reads();
+    if (control->fm_ce_se & MLX5_WQE_CTRL_FENCE) finish_reads(), model_options.fenced_requests++;
     struct queue_pair *qp = &self->qp;
     struct range local = {.start = past(in_host(data), sizeof(struct mlx5_wqe_inl_data_seg))};
     if (length > qp->max_bytes) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
@@ -127,7 +136,7 @@ static void report(struct object *self, uint16_t last, uint8_t syndrome) {
         REQUIRE(!memcmp(ring + at, qp->fetched + at, SLOT), "request %u was overwritten too early", qp->freed);
     }
     struct spot place = object_find(qp->cq, COMPLETION_QUEUE)->cq_entry;
-    pcie_push(self->context, place.kind);
+    if (place.kind != GPU_MEMORY || !model_options.gpu_keeps_no_order) pcie_push(self->context, place.kind);
     struct mlx5_err_cqe entry = {.syndrome = syndrome,
                                  .s_wqe_opcode_qpn = htobe32(self->number),
                                  .wqe_counter = htobe16(last),
@@ -138,12 +147,14 @@ static void report(struct object *self, uint16_t last, uint8_t syndrome) {
     pcie_move(past(place, polled), past(in_host(&entry), polled), sizeof entry - polled);
 }
 
+static bool is_held(void) { return model_options.last_request && model_options.requests >= model_options.last_request; }
+
 static void serve(struct object *self) {
     struct queue_pair *qp = &self->qp;
     int signalled = -1;
     uint16_t waiting = qp->rung - qp->next, count = waiting < BATCH ? waiting : BATCH;
     fetch(qp, qp->fetched, qp->next, count);
-    while (count--) {
+    while (count-- && !is_held()) {
         uint16_t index = qp->next++;
         size_t at = index % qp->depth * SLOT;
         const struct mlx5_wqe_ctrl_seg *control = (const void *)(qp->fetched + at);
@@ -168,25 +179,35 @@ static void serve(struct object *self) {
     if (signalled >= 0) report(self, signalled, 0);
 }
 
-// The register is plain memory here, where one doorbell can overwrite another. So each makes the NIC read the records
-// of all the queue pairs on its page. With no doorbell it reads none.
+// A doorbell covers its queue pair's requests up to its index, which the record must have reached. But the register is
+// plain memory here, where one doorbell can overwrite another. So at each the NIC also goes by the records of the other
+// queue pairs on its page. With no doorbell it reads none.
 static void hear(struct object *uar) {
     union {
         uint64_t word;
         struct mlx5_wqe_ctrl_seg control;
     } bell = {__atomic_exchange_n(uar->doorbell, 0, __ATOMIC_ACQUIRE)};
-    if (!bell.word) return;
-    if (model_options.hears_one_more) model_options.hears_one_more = 0, model_options.is_silent = 1;
-    struct object *named = object_find(be32toh(bell.control.qpn_ds) >> 8, QUEUE_PAIR);
-    REQUIRE(named ? named->qp.uar == uar->number : be32toh(bell.control.qpn_ds) >> 8 > uar->number,
+    if (!bell.word && !uar->has_missed) return;
+    uint32_t number = be32toh(bell.control.qpn_ds) >> 8;
+    uint16_t index = be32toh(bell.control.opmod_idx_opcode) >> 8;
+    struct object *named = object_find(number, QUEUE_PAIR);
+    REQUIRE(named ? named->qp.uar == uar->number : !bell.word || number > uar->number,
             "a doorbell names no queue pair of its page");
+    uar->has_missed = false;
     for (struct object *object = watched; object; object = object->next_watched) {
         struct queue_pair *qp = &object->qp;
         if (object->kind != QUEUE_PAIR || qp->uar != uar->number) continue;
-        uint16_t head = nic_read_record(qp);
-        REQUIRE((uint16_t)(head - qp->freed) <= qp->depth && (uint16_t)(head - qp->rung) <= qp->depth,
+        uint16_t head = nic_read_record(qp), raised = head - qp->rung;
+        REQUIRE((uint16_t)(head - qp->freed) <= qp->depth && raised <= qp->depth,
                 "a record went from %u to %u, with %u reported", qp->rung, head, qp->freed);
-        qp->rung = head;
+        if (object != named)
+            qp->rung = head;
+        else if ((uint16_t)(index - qp->rung) <= raised)
+            qp->rung = index;
+        else
+            // It may only be late, for requests that another's doorbell has covered.
+            REQUIRE((uint16_t)(index - head) > qp->depth, "a doorbell for %u came before its record, at %u", index,
+                    head);
     }
 }
 
@@ -197,7 +218,7 @@ static bool pass(void) {
     }
     for (struct object *object = watched; object; object = object->next_watched) {
         struct queue_pair *qp = &object->qp;
-        if (object->kind == QUEUE_PAIR && qp->next != qp->rung && qp->retry_at <= now_ns())
+        if (object->kind == QUEUE_PAIR && qp->next != qp->rung && qp->retry_at <= now_ns() && !is_held())
             serve(object), is_busy = true;
     }
     for (struct context *context = contexts; context; context = context->next)

@@ -149,7 +149,7 @@ static int register_umem(void) {
 }
 
 static int allocate_uar(void) {
-    if (is_made_to_fail()) return ENOMEM;
+    if (model_options.lacks_uars || is_made_to_fail()) return ENOMEM;
     uint64_t offset = ++caller->uar_pages * PAGE;
     uint8_t *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, caller->fd, offset);
     REQUIRE(page != MAP_FAILED, "cannot map a page of registers");
@@ -227,13 +227,20 @@ int uverbs_ioctl(struct context *context, void *header) {
         attribute(MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE)->data = made->number;
         return 0;
     }
-    case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_MODIFY):
-        if (is_made_to_fail()) return refuse_command(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT);
-        output(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT);
-        firmware_modify(object_owned(caller, number(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE), QUEUE_PAIR),
-                        input(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN),
-                        attribute(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN)->len);
+    case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_MODIFY): {
+        int in = MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN, out = MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT;
+        struct object *qp = object_owned(caller, number(MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE), QUEUE_PAIR);
+        if (is_made_to_fail() || !firmware_modify(qp, input(in), attribute(in)->len)) return refuse_command(out);
+        output(out);
         return 0;
+    }
+    case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY): {
+        int in = MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN, out = MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT;
+        if (is_made_to_fail()) return refuse_command(out);
+        struct object *qp = object_owned(caller, number(MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE), QUEUE_PAIR);
+        firmware_describe(qp, input(in), output(out), attribute(out)->len);
+        return 0;
+    }
     case METHOD(MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY): {
         uint64_t handle = number(MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE);
         return destroy(handle, object_find(handle, QUEUE_PAIR) ? QUEUE_PAIR : COMPLETION_QUEUE);

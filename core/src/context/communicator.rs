@@ -67,9 +67,14 @@ impl Collective {
         mine
     }
 
-    fn import_all(&mut self, peers: &[Connection], key: Result<Vec<u8>>) -> Result<Vec<Import>> {
+    fn import_all(
+        &mut self,
+        peers: &[Connection],
+        key: Result<Vec<u8>>,
+        import: fn(&Connection, &[u8]) -> Result<Import>,
+    ) -> Result<Vec<Import>> {
         let keys = self.gather(key)?;
-        self.agree(peers.iter().zip(keys).map(|(peer, key)| peer.import(&key)).collect())
+        self.agree(peers.iter().zip(keys).map(|(peer, key)| import(peer, &key)).collect())
     }
 }
 
@@ -92,7 +97,7 @@ impl Barrier {
     ) -> Result<Self> {
         let alloc = |bytes| if on_gpu { context.alloc(bytes as u64) } else { context.alloc_host(bytes as u64) };
         let arrivals = collective.agree(alloc(peers.len() * 8))?;
-        let imports = collective.import_all(peers, arrivals.key())?;
+        let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
         let fill = || {
             let region = alloc(size_of::<Roster>() + peers.len() * size_of::<Member>())?;
             let (barriers, size) = (Word64::new(0), peers.len() as u32);
@@ -237,7 +242,7 @@ impl Communicator {
 
     /// Every rank calls this with a region of its own, and gets an import of each, by rank.
     pub fn import_all(&self, region: &Region) -> Result<Vec<Import>> {
-        self.collective.lock().import_all(&self.peers, region.key())
+        self.collective.lock().import_all(&self.peers, region.key(), Connection::import)
     }
 
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the

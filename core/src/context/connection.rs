@@ -179,6 +179,7 @@ impl Session {
             // SAFETY: the caller's promise, and the context keeps the rings.
             unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
         })?;
+        link.arm(self.outbound.id());
         *self.link.lock() = Some(link);
         Ok(())
     }

@@ -120,8 +120,8 @@ impl Handler for Desk {
     }
 
     fn outbound_lost(&self, outbound: u64, error: Error) {
-        // Waiters learn of it from the proxy at once, even while the errand thread is held up in the driver.
-        self.shared.proxy.engine().close_outbound(outbound);
+        // Waiters learn of it at once, even while the errand thread is held up in the driver.
+        self.shared.stop_outbound(outbound);
         self.later(outbound, move |session| session.lose(error));
     }
 }

@@ -45,6 +45,16 @@ pub struct Import {
 
 impl Import {
     pub(super) fn new(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>) -> Result<Self> {
+        Self::open(peer, key, why_never_mapped, true)
+    }
+
+    /// For a barrier's words. Those are set only after a flush and no signal vouches for them, so signals need not
+    /// allow for the kind of memory that they lie in.
+    pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
+        Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
+    }
+
+    fn open(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>, may_hold_data: bool) -> Result<Self> {
         let (session, key) = (&peer.session, Key::decode(key)?);
         if key.owner != session.identity {
             return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
@@ -83,7 +93,7 @@ impl Import {
             }
             remote.why_not_mapped = Some(why.to_string());
         }
-        remote.handles = session.admit_import(&key, id, || remote.describe(&key, id))?;
+        remote.handles = session.admit_import(&key, id, || remote.describe(&key, id, may_hold_data))?;
         Ok(remote)
     }
 
@@ -111,9 +121,9 @@ impl Import {
     /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
-    fn describe(&self, key: &Key, id: Id) -> Result<Both<RemoteHandle>> {
+    fn describe(&self, key: &Key, id: Id, may_hold_data: bool) -> Result<Both<RemoteHandle>> {
         let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
-        if let Some(link) = &mut *self.session.link.lock() {
+        if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
             let tell = |pushing| self.session.shared.sides.try_each(|side| side.set_pushing(slot, pushing));
             link.ways.note_import(key.share.gpu.is_some(), tell)?;
         }

@@ -54,7 +54,7 @@ pub(super) struct Session {
     /// Why nothing of this peer is mapped, if a setting says so.
     pub why_never_mapped: Option<&'static str>,
     pub causes: Mutex<Causes>,
-    /// On `mlx5`, its queue pairs until the peer is lost or disconnected.
+    /// On `mlx5`, its queue pairs until the peer is disconnected.
     pub link: Mutex<Option<mlx5::Link>>,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
     ledger: Mutex<Ledger>,
@@ -121,8 +121,7 @@ impl Session {
     /// Fails every channel with "peer lost".
     pub fn lose(&self, error: Error) -> Result<()> {
         self.causes.lock().link.get_or_insert(error);
-        self.shared.proxy.engine().close_outbound(self.outbound.id());
-        *self.link.lock() = None;
+        self.shared.stop_outbound(self.outbound.id());
         self.shared.sides.try_each(|side| side.fail_peer(self.slot.index, Status::PeerLost))
     }
 
@@ -133,6 +132,7 @@ impl Session {
         let imports = ledger.regions.values().flat_map(|known| &known.imports);
         let stale =
             imports.map(|&id| self.retire(Table::Imports, id)).fold(self.retire(Table::Peers, self.slot), Result::and);
+        *self.link.lock() = None;
         stale.and(self.lose(Error::new(Status::PeerLost, "the peer was disconnected")))
     }
 

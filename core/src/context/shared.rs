@@ -145,6 +145,12 @@ impl Shared {
         self.exports.check_nic_reaches_all().map(|()| rdma)
     }
 
+    /// Has the consumer of an outbound session's queues, a proxy or a NIC, fail them. It makes no call of the driver.
+    pub fn stop_outbound(&self, outbound: u64) {
+        self.proxy.engine().close_outbound(outbound);
+        self.rdma.iter().flat_map(|rdma| &rdma.mlx5).for_each(|pool| pool.announce_loss(outbound));
+    }
+
     /// Divides the staging among the sessions that there are now.
     pub fn share_staging(&self) -> Result<()> {
         let mut told = self.staging_share.lock();

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::abi;
-use super::command::{self, Global, Way};
-use super::library::{self, Library, Object, Owned, check, made, with_reply};
+use super::capabilities::{self, Features};
+use super::command::{Global, Way};
+use super::library::{self, Library, Object, Owned, check, made};
 use crate::cuda::Gpu;
 use crate::verbs::{Device, Nic, Route, Verbs};
 use crate::{Config, Error, Result, Status};
@@ -35,15 +36,7 @@ pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&G
             return unusable("it is not a ConnectX NIC");
         }
         let device = opened.map_err(|error| error.during("opening it for firmware commands (DEVX)"))?;
-        let mut replies = [[0; _]; 2];
-        for (query, reply) in command::capability_queries().iter().zip(&mut replies) {
-            // SAFETY: the device is open, and both lengths are those of the buffers.
-            let code = unsafe {
-                (library.general_cmd)(device.raw().as_ptr(), query.as_ptr(), query.len(), reply.as_mut_ptr(), reply.len())
-            };
-            check("QUERY_HCA_CAP", code).map_err(|error| with_reply(error, reply))?;
-        }
-        command::objection(&mut replies, config.queue_depth).map_or(Ok(device), unusable)
+        capabilities::objection(library, &device, config.queue_depth)?.map_or(Ok(device), unusable)
     })
 }
 
@@ -52,6 +45,7 @@ pub(super) struct Adapter {
     pub library: &'static Library,
     pub domain_number: u32,
     pub event_queue: u32,
+    pub features: Features,
     /// The page of the NIC's registers that holds the doorbell. All queue pairs share it.
     pub uar: abi::Uar,
     uar_object: usize,
@@ -63,6 +57,7 @@ impl Adapter {
     /// The NIC came from [`choose_nic`].
     pub unsafe fn new(nic: &Nic) -> Result<Arc<Self>> {
         let (library, context) = (library::load()?, nic.device().raw().as_ptr());
+        let features = Features::of(library, nic.device())?;
         let (mut domain, mut event_queue) = (abi::Domain::default(), 0);
         let mut objects = abi::Objects { pd: [nic.domain.raw().0, (&raw mut domain) as usize], ..Default::default() };
         // SAFETY: the context and the domain are libmlx5's, and the structures are the header's.
@@ -72,7 +67,7 @@ impl Adapter {
             // A write-combining page would need a fence after each doorbell.
             let uar = made("mlx5dv_devx_alloc_uar", (library.alloc_uar)(context, abi::UAR_NOT_CACHED))?;
             let (domain_number, uar_object, nic) = (domain.pdn, uar as usize, nic.clone());
-            Ok(Arc::new(Self { library, domain_number, event_queue, uar: *uar, uar_object, nic }))
+            Ok(Arc::new(Self { library, domain_number, event_queue, features, uar: *uar, uar_object, nic }))
         }
     }
 

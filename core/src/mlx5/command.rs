@@ -3,16 +3,13 @@
 use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::field::{
-    ads, atomic_caps, cmd_hca_cap, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc,
-    query_hca_cap_in, query_hca_cap_out,
+    ads, cqc, create_cq_in, create_qp_in, init2rtr_qp_in as transition, qpc, query_hca_cap_in, query_qp_out,
 };
 
-/// The body of a command that carries a context.
+/// The body of a command that carries a context, and the reply to a query of a queue pair.
 pub type Command = [u8; 272];
 /// The body of one that does not, and the reply to any but a query.
 pub type Short = [u8; 16];
-/// The reply to a query of capabilities.
-pub type CapabilityPage = [u8; 16 + 4096];
 
 const QUERY_HCA_CAP: u16 = 0x100;
 const CREATE_CQ: u16 = 0x400;
@@ -20,7 +17,9 @@ const CREATE_QP: u16 = 0x500;
 const RST2INIT_QP: u16 = 0x502;
 const INIT2RTR_QP: u16 = 0x503;
 const RTR2RTS_QP: u16 = 0x504;
+const TO_ERR_QP: u16 = 0x507;
 const TO_RST_QP: u16 = 0x50a;
+const QUERY_QP: u16 = 0x50b;
 
 const MIGRATED: u8 = 3;
 const NO_RECEIVE_QUEUE: u8 = 3;
@@ -61,13 +60,22 @@ pub fn create_cq(entry: Place, record: Place, uar_page: u32, event_queue: u32) -
 }
 
 /// A reliable-connection queue pair with no receive queue.
-pub fn create_qp(ring: Place, depth: u32, record: Place, uar_page: u32, domain: u32, cq: u32) -> Command {
+pub fn create_qp(
+    ring: Place,
+    depth: u32,
+    record: Place,
+    uar_page: u32,
+    domain: u32,
+    cq: u32,
+    ts_format: u8,
+) -> Command {
     let mut body = begin(CREATE_QP);
     let context = create_qp_in::CONTEXT.part(&mut body);
     qpc::PD.set(context, domain);
     qpc::LOG_SQ_SIZE.set(context, depth.ilog2());
     qpc::UAR_PAGE.set(context, uar_page);
     qpc::CQN_SND.set(context, cq);
+    qpc::TS_FORMAT.set(context, ts_format);
     qpc::RQ_TYPE.set(context, NO_RECEIVE_QUEUE);
     qpc::DBR_UMEM_VALID.set(context, true);
     qpc::DBR_UMEM_ID.set(context, record.umem);
@@ -78,11 +86,31 @@ pub fn create_qp(ring: Place, depth: u32, record: Place, uar_page: u32, domain: 
     body
 }
 
-/// Stops a queue pair in any state, and takes its indices back to 0.
-pub fn reset(qp: u32) -> Short {
-    let mut body = begin(TO_RST_QP);
+fn about(qp: u32, opcode: u16) -> Short {
+    let mut body = begin(opcode);
     transition::QPN.set(&mut body, qp);
     body
+}
+
+/// Stops a queue pair in any state, and takes its indices back to 0.
+pub fn reset(qp: u32) -> Short {
+    about(qp, TO_RST_QP)
+}
+
+/// Stops a queue pair, which from then on answers each request with an error completion.
+pub fn fail(qp: u32) -> Short {
+    about(qp, TO_ERR_QP)
+}
+
+/// Asks for a queue pair's context.
+pub fn query_qp(qp: u32) -> Short {
+    about(qp, QUERY_QP)
+}
+
+/// Whether the reply to that shows that a request's data may be placed before an earlier one's.
+pub fn places_out_of_order(reply: &mut Command) -> bool {
+    let context = query_qp_out::CONTEXT.part(reply);
+    qpc::DP_ORDERING_0.get(context) | qpc::DP_ORDERING_1.get(context) != 0
 }
 
 /// The global header of packets, which RoCE always has.
@@ -123,6 +151,8 @@ pub struct Connection {
     pub responder_depth: u8,
     /// Whether the other end may write, read and do atomics.
     pub grants_access: bool,
+    /// Whether to demand that data is placed in order. Otherwise the firmware chooses.
+    pub forces_order: bool,
 }
 
 impl Connection {
@@ -139,6 +169,7 @@ impl Connection {
             qpc::NEXT_RCV_PSN.set(context, self.peer_first_packet);
             qpc::LOG_RRA_MAX.set(context, self.responder_depth.max(1).ilog2());
             qpc::MIN_RNR_NAK.set(context, RNR_TIMER);
+            qpc::DP_ORDERING_FORCE.set(context, self.forces_order);
             self.describe_path(qpc::PATH.part(context));
         });
         let to_send = self.transition(RTR2RTS_QP, |context| {
@@ -191,33 +222,9 @@ impl Connection {
     }
 }
 
-/// The queries whose replies [`objection`] takes: the current general capabilities, and the atomic ones.
-pub fn capability_queries() -> [Short; 2] {
-    [0_u16, 3].map(|page| {
-        let mut body = begin(QUERY_HCA_CAP);
-        query_hca_cap_in::OP_MOD.set(&mut body, page << 1 | 1);
-        body
-    })
-}
-
-/// Why a NIC with these capabilities cannot serve rings of this depth, if it cannot.
-pub fn objection(replies: &mut [CapabilityPage; 2], depth: u32) -> Option<&'static str> {
-    const SWAP_AND_ADD: u64 = 0b11;
-    const EIGHT_BYTES: u64 = 1 << 3;
-    const HOST_ORDER: u64 = 1;
-    let [general, atomics] = replies.each_mut().map(|reply| &*query_hca_cap_out::CAPABILITY.part(reply));
-    let has_atomics = cmd_hca_cap::ATOMIC.get(general) != 0
-        && atomic_caps::OPERATIONS.get(atomics) & SWAP_AND_ADD == SWAP_AND_ADD
-        && atomic_caps::SIZES.get(atomics) & EIGHT_BYTES != 0;
-    if cmd_hca_cap::LOG_MAX_QP_SZ.get(general) < depth.ilog2().into() {
-        Some("its rings are shorter than PEAL_QUEUE_DEPTH")
-    } else if cmd_hca_cap::LOG_MAX_MSG.get(general) < MAX_REQUEST_BYTES.ilog2().into() {
-        Some("its longest request is under 1 GiB")
-    } else if !has_atomics {
-        Some("it has no eight-byte atomics")
-    } else if atomic_caps::ENDIANNESS.get(atomics) != HOST_ORDER {
-        Some("its atomics are big-endian, not in the host's byte order")
-    } else {
-        None
-    }
+/// Asks what one page of the NIC's capabilities is set to.
+pub fn query_capabilities(page: u16) -> Short {
+    let mut body = begin(QUERY_HCA_CAP);
+    query_hca_cap_in::OP_MOD.set(&mut body, page << 1 | 1);
+    body
 }

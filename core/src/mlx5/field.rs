@@ -6,7 +6,7 @@
 /// A run of bits in one of the header's structures.
 #[derive(Clone, Copy, Debug)]
 pub struct Field {
-    /// The structure and the member, unless Linux's header calls these bits reserved.
+    /// The structure and the member, unless the header of Linux 6.1 calls these bits reserved.
     pub name: Option<(&'static str, &'static str)>,
     pub offset: usize,
     pub width: usize,
@@ -56,7 +56,10 @@ fields! {
     }
     cmd_hca_cap {
         LOG_MAX_QP_SZ "log_max_qp_sz" = 0x88 / 8, LOG_MAX_MSG "log_max_msg" = 0x1c3 / 5, ATOMIC "atomic" = 0x21e / 1,
+        HAS_SECOND_PAGE "hca_cap_2" = 0x20 / 1, ROCE "roce" = 0x21d / 1, TS_FORMAT "sq_ts_format" = 0x440 / 2,
     }
+    cmd_hca_cap_2 { DP_ORDERING_FORCE = 0x88 / 1 }
+    roce_cap { TS_FORMAT "qp_ts_format" = 0x1e / 2 }
     atomic_caps {
         ENDIANNESS "atomic_req_8B_endianness_mode" = 0x40 / 2, OPERATIONS "atomic_operations" = 0x90 / 16,
         SIZES "atomic_size_qp" = 0xb0 / 16,
@@ -77,6 +80,7 @@ fields! {
     }
     create_qp_out { QPN "qpn" = 0x48 / 24 }
     init2rtr_qp_in { QPN "qpn" = 0x48 / 24, CONTEXT "qpc" = 0xc0 / 1856 }
+    query_qp_out { CONTEXT "qpc" = 0xc0 / 1856 }
     qpc {
         PM_STATE "pm_state" = 0x13 / 2, PD "pd" = 0x28 / 24, MTU "mtu" = 0x40 / 3, LOG_MSG_MAX "log_msg_max" = 0x43 / 5,
         LOG_SQ_SIZE "log_sq_size" = 0x51 / 4, UAR_PAGE "uar_page" = 0x68 / 24, REMOTE_QPN "remote_qpn" = 0xa8 / 24,
@@ -87,7 +91,8 @@ fields! {
         REMOTE_READ "rre" = 0x490 / 1, REMOTE_WRITE "rwe" = 0x491 / 1, REMOTE_ATOMIC "rae" = 0x492 / 1,
         MIN_RNR_NAK "min_rnr_nak" = 0x4a3 / 5, NEXT_RCV_PSN "next_rcv_psn" = 0x4a8 / 24,
         DBR_ADDR "dbr_addr" = 0x500 / 64, RQ_TYPE "rq_type" = 0x565 / 3, DBR_UMEM_VALID "dbr_umem_valid" = 0x683 / 1,
-        DBR_UMEM_ID = 0x720 / 32,
+        DBR_UMEM_ID = 0x720 / 32, TS_FORMAT "ts_format" = 0x58 / 2,
+        DP_ORDERING_0 = 0x26 / 1, DP_ORDERING_FORCE = 0x27 / 1, DP_ORDERING_1 = 0x49c / 1,
     }
     ads {
         GRH "grh" = 0x28 / 1, RLID "rlid" = 0x30 / 16, ACK_TIMEOUT "ack_timeout" = 0x40 / 5,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use peal_device::internals::queue::Nudge;
-use peal_device::internals::sys::Word32;
+use peal_device::internals::queue::{Nic, Nudge};
+use peal_device::internals::sys::{Order, Word32};
 use peal_device::internals::wqe::{self, Completion, SIGNALLED, Slot, Syndrome};
 
 use super::doorbell::{self, GpuDoorbell, Ringer};
@@ -23,7 +23,7 @@ const NAP: Duration = Duration::from_micros(100);
 
 /// Dropping it stops the queue pairs, and returns them to the pool fit for another session, failed or not.
 pub(crate) struct Link {
-    pairs: Vec<QueuePair>,
+    pairs: Arc<Vec<QueuePair>>,
     slot: usize,
     /// The requests of the probe, which are those that end each flush.
     nudges: u32,
@@ -40,7 +40,7 @@ impl QueuePair {
 
     /// Whether all that was rung has finished or failed.
     fn is_idle(&self) -> Result<bool> {
-        let read = |record: &Word32| wqe::recorded(record.load(peal_device::internals::sys::Order::SysRelaxed));
+        let read = |record: &Word32| wqe::recorded(record.load(Order::SysRelaxed));
         // SAFETY: that is the queue pair's record.
         let rung = unsafe { self.rings.inspect(self.rings.record(self.index), read) }?;
         Ok(self.finished()?.ok().is_none_or(|finished| finished == rung))
@@ -89,7 +89,8 @@ impl Link {
     /// # Safety
     /// No poster of the slot's last peer is left.
     pub unsafe fn new(pool: &Arc<Pool>, slot: u32) -> Result<Self> {
-        let pairs = std::mem::take(&mut *pool.initiators[slot as usize].lock());
+        let pairs = Arc::new(std::mem::take(&mut *pool.initiators[slot as usize].lock()));
+        pool.losses.word(slot as usize).store(0, Order::SysRelaxed);
         let link = Self { pairs, slot: slot as usize, nudges: 0, ways: Ways::default(), pool: pool.clone() };
         if link.pairs.len() != pool.channels * pool.rings.len() {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
@@ -140,6 +141,15 @@ impl Link {
         own.map(|page| nudge(peer.in_host, page.segment(), true)).chain(reads).collect()
     }
 
+    /// Lets [`Pool::announce_loss`] find it by the number of its outbound session.
+    pub fn arm(&self, outbound: u64) {
+        self.pool.losses.arm(outbound, self.slot, &self.pairs);
+    }
+
+    fn is_lost(&self) -> bool {
+        self.pool.losses.word(self.slot).load(Order::SysAcquire) != 0
+    }
+
     fn ringer(&self) -> Option<&Ringer> {
         self.pool.doorbell.as_ref()?.ringer()
     }
@@ -167,7 +177,12 @@ impl Link {
                 completion: tail(offset_of!(Tail, completion)) as _,
                 results: tail(offset_of!(Tail, results)) as _,
                 results_key: pair.rings.results_key(),
-                nudges: (tail(offset_of!(Tail, nudges)) as _, self.nudges),
+                nic: Nic {
+                    nudges: tail(offset_of!(Tail, nudges)) as _,
+                    nudge_count: self.nudges,
+                    pushes_after_fetch: (on_gpu && self.pool.station.greeting.gpu_orders_writes == 0).into(),
+                    is_lost: self.pool.losses.word(self.slot),
+                },
             }
         };
         self.side(on_gpu).map(end).collect()
@@ -176,11 +191,11 @@ impl Link {
     /// Waits until all that was rung has finished or failed, and says whether it did.
     pub fn wait_until_idle(&self, patience: Duration) -> Result<bool> {
         let started = Instant::now();
-        for pair in &self.pairs {
+        for pair in self.pairs.iter() {
             loop {
                 // Read before the poll, so that a thread that was held up does not blame the NIC.
                 let is_late = started.elapsed() > patience;
-                match pair.is_idle()? {
+                match self.is_lost() || pair.is_idle()? {
                     true => break,
                     false if is_late => return Ok(false),
                     false => thread::sleep(NAP),
@@ -200,7 +215,9 @@ impl Link {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
             (self.pairs[nth].rings.gpu.is_some(), (nth % self.pool.channels) as u32, explain(syndrome))
         };
-        Ok(self.failures()?.into_iter().map(describe).collect())
+        let failures = self.failures()?;
+        // The errors of queue pairs that were stopped for a loss are no cause.
+        Ok(if self.is_lost() { Vec::new() } else { failures.into_iter().map(describe).collect() })
     }
 }
 
@@ -209,8 +226,11 @@ impl Drop for Link {
         if let Some(ringer) = self.ringer() {
             self.side(true).for_each(|pair| ringer.forget(pair));
         }
-        reset_all(&mut self.pairs);
-        self.pool.initiators[self.slot].lock().append(&mut self.pairs);
+        self.pool.losses.disarm(self.slot);
+        if let Some(pairs) = Arc::get_mut(&mut self.pairs) {
+            reset_all(pairs);
+            self.pool.initiators[self.slot].lock().append(pairs);
+        }
     }
 }
 

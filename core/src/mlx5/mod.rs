@@ -12,9 +12,11 @@ macro_rules! with_std {
 with_std! {
     pub mod abi;
     mod adapter;
+    mod capabilities;
     mod doorbell;
     mod library;
     mod link;
+    mod loss;
     mod pool;
     mod queue_pair;
     mod rings;

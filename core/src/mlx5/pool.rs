@@ -7,6 +7,7 @@ use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::adapter::Adapter;
 use super::doorbell::GpuDoorbell;
+use super::loss::Losses;
 use super::queue_pair::{QueuePair, reset_all};
 use super::rings::Rings;
 use crate::cuda::Gpu;
@@ -26,6 +27,7 @@ pub(crate) struct Pool {
     pub(super) doorbell: Option<GpuDoorbell>,
     /// Kept even if queue pairs are given up, since a poster may still be writing there.
     pub(super) rings: Vec<Arc<Rings>>,
+    pub(super) losses: Losses,
     pub(super) channels: usize,
     pub(super) adapter: Arc<Adapter>,
     pub(super) station: Arc<Station>,
@@ -55,7 +57,13 @@ impl Pool {
         let responders = (0..MOST_SIDES * each_side).map(|index| QueuePair::new(&answering, index));
         let responders = Mutex::new(responders.collect::<Result<_>>().map_err(explain)?);
         let (channels, station) = (channels as usize, station.clone());
-        Ok(Arc::new(Self { initiators, responders, doorbell, rings, channels, adapter, station }))
+        let losses = Losses::new(config.peers, gpu)?;
+        Ok(Arc::new(Self { initiators, responders, doorbell, rings, losses, channels, adapter, station }))
+    }
+
+    /// Ends the waits on an outbound session's queue pairs, if it has any. It never waits for the CUDA driver.
+    pub fn announce_loss(&self, outbound: u64) {
+        self.losses.announce(outbound);
     }
 
     /// Connects queue pairs to those that a peer's hello describes, and gives the welcome's description of them.
@@ -87,6 +95,11 @@ impl Pool {
         }
         let way = self.adapter.resolve(&route)?;
         pairs.iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, way, peer, access))?;
+        // They share a path, and so the firmware's choice.
+        if pairs[0].places_out_of_order()? {
+            let why = "the NIC places data out of order for adaptive routing, and its firmware cannot be told not to";
+            return Err(Error::new(Status::Unsupported, why));
+        }
         Ok(greeting)
     }
 }

@@ -44,7 +44,7 @@ impl QueuePair {
         let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
 
         let (ring, record) = (rings.ring(index).place, rings.records(index).place);
-        let body = command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq);
+        let body = command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq, adapter.features.ts_format);
         let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
         let endpoint = Endpoint { number: number.into(), first_packet: first_packet() };
         Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
@@ -74,8 +74,23 @@ impl QueuePair {
             initiator_depth: route.read_depth,
             responder_depth: port.address.responder_depth,
             grants_access: access == Access::Remote,
+            forces_order: self.rings.adapter.features.can_force_order,
         };
         connection.commands().iter().try_for_each(|(name, body)| self.modify(name, body))
+    }
+
+    /// Whether the firmware lets this connected queue pair place data out of order.
+    pub fn places_out_of_order(&self) -> Result<bool> {
+        let (query, body, mut reply) = (self.rings.adapter.library.obj_query, command::query_qp(self.number()), [0; _]);
+        // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
+        let code = unsafe { query(self.pair.raw, body.as_ptr(), body.len(), (&raw mut reply).cast(), size_of::<Command>()) };
+        let is_out_of_order = command::places_out_of_order(&mut reply);
+        check("QUERY_QP", code).map(|()| is_out_of_order).map_err(|error| with_reply(error, &reply))
+    }
+
+    /// Stops it. What is posted, now or later, ends with an error completion.
+    pub fn fail(&self) -> Result<()> {
+        self.modify("2ERR_QP", &command::fail(self.number()))
     }
 
     /// Stops it, in whatever state, and drops its requests. It can then be connected again.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{
-    IN_HOST_MEMORY, Links, Nudge, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words,
+    IN_HOST_MEMORY, Links, Nic, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words,
 };
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::internals::sys::{Order, Word32, Word64};
@@ -35,7 +35,7 @@ pub(crate) struct NicEnd {
     pub completion: *const Completion,
     pub results: *const Word64,
     pub results_key: u32,
-    pub nudges: (*const Nudge, u32),
+    pub nic: Nic,
 }
 
 impl Side {
@@ -94,14 +94,14 @@ impl Side {
         let near = self.near_block.addr();
         let (rank, credit) = (self.near.rank.ptr(near, 0_u32), self.near.credits.ptr(near, peer));
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
-            let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nudges } = *end;
+            let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nic } = *end;
             let marks = self.marks(peer, channel);
             let ring = Ring { slots, marks, record, doorbell, depth: self.depth, qp_number, flags: 0 };
             let links = Links { completion, rank, credit, peer_inbox: std::ptr::null(), results, results_key };
             // SAFETY: the caller's promise.
             unsafe {
                 let mut queue = Queue::new(ring, links, start);
-                queue.set_nudges(nudges.0, nudges.1);
+                queue.set_nic(nic);
                 queue
             }
         });

@@ -58,7 +58,7 @@ pub struct Port {
     pub traffic_class: u8,
     /// How many reads and atomics it can have under way on a queue pair.
     pub initiator_depth: u8,
-    /// A packet is sent again after 4.096 µs times two to this power. Eight tries fit in the `peer_timeout` setting.
+    /// A packet is sent again after 4.096 µs times two to this power. Eight such times fit in the `peer_timeout` setting.
     pub ack_timeout: u8,
     pub address: PortAddress,
 }

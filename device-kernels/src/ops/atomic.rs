@@ -89,27 +89,18 @@ impl Update {
         self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare)
     }
 
-    /// Puts earlier mapped puts ahead of a queued signal. For a ring in host memory the post's own fence does.
-    #[inline(always)]
-    pub fn follow_mapped_data(queue: &Queue) {
-        if !queue.is_in_host_memory() {
-            // Pairs with the acquire of whoever waits on the signal, by way of the consumer.
-            sys::fence(true);
-        }
-    }
-
     /// How many requests it takes. Its own is the last.
     #[inline(always)]
     pub fn requests(&self, queue: &Queue) -> u32 {
         queue.pushes_before(self.op == AtomicOp::Set) + 1
     }
 
-    /// Writes one of them, in a post of `count` that they end. The old value goes to that result cell.
+    /// Writes one of them, which are those from `first` to before `count` of a post. The old value goes to that cell.
     ///
     /// The fence keeps it behind earlier reads, and tells a proxy a signal from a put of eight bytes.
     #[inline(always)]
-    pub fn fill(&self, place: Place, count: u32, queue: &Queue, cell: u32) {
-        let pushes_left = count - 1 - place.nth;
+    pub fn fill(&self, place: Place, (first, count): (u32, u32), queue: &Queue, cell: u32) {
+        let (pushes_left, is_behind_pushes) = (count - 1 - place.nth, place.nth != first);
         if pushes_left != 0 {
             return queue.fill_nudge(place, pushes_left);
         }
@@ -122,20 +113,28 @@ impl Update {
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
         let result_address = core::ptr::from_ref(result) as u64;
-        fill(place, opcode, FENCE, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
+        let flags = if is_behind_pushes | queue.fences_atomics() { FENCE } else { 0 };
+        fill(place, opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
     }
 
     /// Posts it, and returns the index after it.
     #[inline(always)]
     fn post(&self, queue: &Queue, gather: bool, cell: u32, prompt: bool) -> Result<u32, Status> {
         let count = self.requests(queue);
-        Self::follow_mapped_data(queue);
+        let pushes_after = if cell == RESULT_CELLS { 0 } else { queue.pushes_after_fetch() };
+        queue.follow_far_stores();
         let posted = queue.post(
             gather,
-            count,
+            count + pushes_after,
             prompt,
             #[inline(always)]
-            |place| self.fill(place, count, queue, cell),
+            |place| {
+                if pushes_after != 0 && place.nth == count {
+                    queue.fill_nth_nudge(place, 0);
+                } else {
+                    self.fill(place, (0, count), queue, cell);
+                }
+            },
         );
         posted.status.into_result()?;
         if posted.must_publish {

@@ -24,22 +24,19 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
         // Pairs with whatever the peer acquires next: every mapped put before this is in place.
         sys::fence(true);
     }
+    let left_ns = || timeout_ns.saturating_sub(sys::now_ns() - started);
     let mut is_nudged = false;
     loop {
         // SAFETY: the peer was found live, and has every channel up to `last`.
         let queue = unsafe { peer.queue(channel) };
         let end = if team.leads() { queue.unfinished() } else { None };
         if team.any(end.is_some()) {
-            let left_ns = timeout_ns.saturating_sub(sys::now_ns() - started);
-            queue.wait_until_finished(team, end.unwrap_or(0), left_ns).into_result()?;
+            queue.wait_until_finished(team, end.unwrap_or(0), left_ns()).into_result()?;
         }
         // Nudges go out only now, so that they find room, and so that their own errors hide no earlier one.
         if !is_nudged && queue.has_nudges() {
-            team.by_leader(
-                #[inline(always)]
-                || queue.nudge().map(|is_posted| is_nudged = is_posted),
-            )?;
-            is_nudged = team.any(is_nudged);
+            queue.nudge(team, left_ns()).into_result()?;
+            is_nudged = true;
             continue;
         }
         if channel == last {

@@ -104,8 +104,15 @@ pub(super) unsafe fn send<T: Team>(
 ) -> Result<(), Status> {
     let mut carriage = Carriage::InPlace;
     let mut piece = Piece { bytes: transfer.bytes as u32, ..transfer.first_piece() };
+    if transfer.opcode == Opcode::Read && transfer.bytes != 0 && team.leads() {
+        queue.note_get();
+    }
+    let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(CONSUMER_READS);
     // Nothing hides a lone poster's instructions, so what a NIC takes as it is passes all this by.
-    if transfer.remote.has(STAGED) | (transfer.bytes > u64::from(MAX_REQUEST_BYTES)) {
+    if transfer.remote.has(STAGED) | is_from_host | (transfer.bytes > u64::from(MAX_REQUEST_BYTES)) {
+        if is_from_host & !transfer.remote.has(STAGED) && team.leads() {
+            queue.follow_far_stores();
+        }
         carriage = transfer.carriage::<T>();
         // Deferred requests would hold staging that a poster on another channel may be waiting for.
         prompt |= carriage == Carriage::Staged;
@@ -149,7 +156,7 @@ pub(super) unsafe fn send<T: Team>(
                 Posted { status: Status::of(queue.check()), end: 0, must_publish }
             } else {
                 if signal.is_some() {
-                    Update::follow_mapped_data(queue);
+                    queue.follow_far_stores();
                 }
                 queue.post(
                     T::ALONE,
@@ -157,7 +164,7 @@ pub(super) unsafe fn send<T: Team>(
                     prompt,
                     #[inline(always)]
                     |place| match signal {
-                        Some(signal) if place.nth >= pieces => signal.fill(place, count, queue, RESULT_CELLS),
+                        Some(signal) if place.nth >= pieces => signal.fill(place, (pieces, count), queue, RESULT_CELLS),
                         _ if carriage == Carriage::Inline => {
                             let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.

@@ -18,15 +18,14 @@ mod state;
 use core::mem::offset_of;
 
 pub use marks::{initial_marks, mark_words};
-pub use nudge::{Nudge, Pushing};
+pub use nudge::{Nic, Nudge, Pushing};
 pub use post::{Place, Posted};
 pub use results::RESULT_CELLS;
 
-use self::nudge::Nudges;
 use self::state::State;
 use crate::inbox::Inbox;
 use crate::staging::Credit;
-use crate::sys::{Line, Order, Word32, Word64, join};
+use crate::sys::{self, Line, Order, Word32, Word64, join};
 use crate::wait::Rank;
 use crate::wqe::{Completion, Slot};
 
@@ -83,7 +82,7 @@ pub struct Queue {
     state: Line<Word64>,
     ring: Ring,
     links: Links,
-    nudges: Nudges,
+    nic: Nic,
     /// A [`Pushing`], which the host may raise at any time.
     pushing: Word32,
     /// `[first failure:32][a lower bound on the count of finished requests:32]`
@@ -99,6 +98,10 @@ struct Claims {
     result_cells: Word32,
     /// An index that directly follows a whole run of nudges, or the first.
     nudged: Word32,
+    /// How many flushes are waiting for room for their nudges.
+    crowded_out: Word32,
+    /// Set for good by the first get.
+    has_carried_get: Word32,
     /// Set by the host once it has mapped memory of the peer that lies beyond the posters' GPU.
     maps_far: Word32,
 }
@@ -128,7 +131,7 @@ impl Queue {
             state: Line(state),
             ring,
             links,
-            nudges: Nudges::NONE,
+            nic: Nic::NONE,
             pushing: Word32::new(Pushing::Never as u32),
             progress: Line(progress),
             claims: Line::default(),
@@ -138,6 +141,16 @@ impl Queue {
     #[inline(always)]
     pub(crate) fn is_in_host_memory(&self) -> bool {
         self.ring.is_in_host_memory()
+    }
+
+    /// Puts stores that went beyond the poster's GPU ahead of its next post: those to a source in host memory, and mapped
+    /// puts. For a ring in host memory the post's own fence does.
+    #[inline(always)]
+    pub(crate) fn follow_far_stores(&self) {
+        if !self.is_in_host_memory() {
+            // Pairs with the consumer's read of the source, and by way of it with the acquire of a signal's waiter.
+            sys::fence(true);
+        }
     }
 
     /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.

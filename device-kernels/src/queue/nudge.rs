@@ -5,9 +5,9 @@
 
 use super::state::State;
 use super::{Place, Queue};
-use crate::Status;
-use crate::sys::Order;
+use crate::sys::{self, Order, Word32};
 use crate::wqe::{FENCE, Header, Opcode, Operands, Request};
+use crate::{Status, Team};
 
 /// A transfer of eight bytes whose values mean nothing.
 #[repr(C)]
@@ -48,41 +48,69 @@ pub enum Pushing {
 /// Those reads: of the host's memory and of the GPU's. They are the last nudges for a peer that has both.
 const PUSHES: u32 = 2;
 
+/// What a queue has only if a NIC consumes it.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(super) struct Nudges {
-    first: *const Nudge,
-    count: u32,
+pub struct Nic {
+    /// The requests that end each flush. If this rank has a GPU, the first reads that.
+    pub nudges: *const Nudge,
+    /// At most four, and the ring holds them.
+    pub nudge_count: u32,
+    /// 1 if the posters' GPU may show a completion before an atomic's result, so that the first nudge must push that in.
+    pub pushes_after_fetch: u32,
+    /// A word in host memory, which the host sets when the peer is lost. That takes no call of a GPU's driver.
+    pub is_lost: *const Word32,
 }
 
-impl Nudges {
-    pub const NONE: Self = Self { first: core::ptr::null(), count: 0 };
+impl Nic {
+    pub(super) const NONE: Self =
+        Self { nudges: core::ptr::null(), nudge_count: 0, pushes_after_fetch: 0, is_lost: core::ptr::null() };
 }
 
 impl Queue {
-    /// Makes each flush of this unused queue end with these requests.
+    /// Makes this unused queue a NIC's.
     ///
     /// # Safety
-    /// There are at most four, and the ring holds them. They are readable, for the threads that will post, for as long as those use the queue.
-    pub unsafe fn set_nudges(&mut self, first: *const Nudge, count: u32) {
-        self.nudges = Nudges { first, count };
+    /// The fields are as described, and readable, for the threads that will post, for as long as those use the queue.
+    pub unsafe fn set_nic(&mut self, nic: Nic) {
+        self.nic = nic;
         self.claims.nudged.store(State(self.state.load(Order::Relaxed)).reserved(), Order::Relaxed);
     }
 
     #[inline(always)]
     pub(crate) fn has_nudges(&self) -> bool {
-        self.nudges.count != 0
+        self.nic.nudge_count != 0
     }
 
     /// Writes the nudge that has `left - 1` others after it.
     #[inline(always)]
     pub(crate) fn fill_nudge(&self, at: Place, left: u32) {
-        // SAFETY: the place is reserved and has room; `set_nudges` vouches for the rest, and for `PUSHES` of them the
+        self.fill_nth_nudge(at, self.nic.nudge_count - left);
+    }
+
+    #[inline(always)]
+    pub(crate) fn fill_nth_nudge(&self, at: Place, nth: u32) {
+        // SAFETY: the place is reserved and has room; `set_nic` vouches for the rest, and for `PUSHES` of them the
         // host, which asks for those only if the peer has a GPU.
-        unsafe {
-            let nudge = *self.nudges.first.add((self.nudges.count - left) as usize);
-            at.slot.write(nudge.request(at.index, at.qp_number, at.flags));
-        }
+        unsafe { at.slot.write((*self.nic.nudges.add(nth as usize)).request(at.index, at.qp_number, at.flags)) };
+    }
+
+    #[inline(always)]
+    pub(crate) fn pushes_after_fetch(&self) -> u32 {
+        self.nic.pushes_after_fetch
+    }
+
+    /// Comes before a get is posted, so that any atomic that the get happens before finds it noted.
+    #[inline(always)]
+    pub(crate) fn note_get(&self) {
+        self.claims.has_carried_get.store(1, Order::Relaxed);
+    }
+
+    /// Whether an atomic with no pushes before it needs the fence. A NIC keeps it behind writes and atomics anyway, and
+    /// the fence would cost each a round trip. A proxy takes the fence as the mark of a signal.
+    #[inline(always)]
+    pub(crate) fn fences_atomics(&self) -> bool {
+        (self.claims.has_carried_get.load(Order::Relaxed) != 0) | !self.has_nudges()
     }
 
     /// How many nudges must go directly before a signal or an atomic, whose fence then holds it until they end.
@@ -93,35 +121,80 @@ impl Queue {
         if is_needed { PUSHES } else { 0 }
     }
 
-    /// Posts the nudges, unless they are the last requests already, and says whether they are under way. Either way
-    /// the caller then waits for what is unfinished.
+    /// Sees to it that a run of nudges follows all that has been posted. The caller then waits for what is unfinished.
     ///
-    /// A post that waits for room in vain fails its channel, and a flush must not. So this declines if it would be the
-    /// first to wait. Behind others it does wait, or posters that keep the ring full would hold it off for ever.
+    /// Slots cannot be given back, and a flush that times out must harm nothing. So this takes slots only when they are
+    /// free. Meanwhile posters [give way](Queue::give_way), or those that keep the ring full would hold it off for ever.
     #[inline(always)]
-    pub(crate) fn nudge(&self) -> Result<bool, Status> {
-        let (before, count) = (State(self.state.load(Order::Relaxed)).reserved(), self.nudges.count);
-        if self.claims.nudged.load(Order::Relaxed) == before {
-            return Ok(true);
-        }
-        if self.ring.depth.wrapping_sub(before.wrapping_sub(self.progress().done())) < count {
-            return Ok(false);
-        }
-        let posted = self.post(
-            false,
-            count,
-            false,
+    pub fn nudge(&self, team: impl Team, timeout_ns: u64) -> Status {
+        let since = State(self.state.load(Order::Relaxed)).reserved();
+        let mut is_counted = false;
+        let status = self.wait(
+            team,
+            timeout_ns,
             #[inline(always)]
-            |at| {
-                let left = count - at.nth;
-                self.fill_nudge(at, left);
+            || {
+                let outcome = self.try_nudge(since);
+                if outcome.is_none() && !is_counted {
+                    self.claims.crowded_out.fetch_add(1, Order::Relaxed);
+                    is_counted = true;
+                }
+                outcome
             },
         );
-        posted.status.into_result()?;
-        self.claims.nudged.store(posted.end, Order::Relaxed);
-        if posted.must_publish {
-            self.publish()?;
+        if is_counted {
+            self.claims.crowded_out.fetch_add(u32::MAX, Order::Relaxed);
         }
-        Ok(true)
+        status
+    }
+
+    /// Posts the nudges if there is room, unless a run of them ends at `since` or later.
+    #[inline(always)]
+    fn try_nudge(&self, since: u32) -> Option<Status> {
+        let (nudged, count) = (self.claims.nudged.load(Order::Relaxed), self.nic.nudge_count);
+        let (state, progress) = (State(self.state.load(Order::Relaxed)), self.progress());
+        if progress.has_failed() || nudged.wrapping_sub(since) <= state.reserved().wrapping_sub(since) {
+            return Some(Status::of(progress.check()));
+        }
+        let end = state.reserved().wrapping_add(count);
+        let has_room = !sys::before(progress.done(), end.wrapping_sub(self.ring.depth));
+        let must_publish = if has_room {
+            // While it loses this race it reads no completion, so the winners run out of room and give way.
+            if self.state.compare_swap(state.0, state.after_reserving(count).0, Order::Relaxed) != state.0 {
+                return None;
+            }
+            self.claims.nudged.store(end, Order::Relaxed);
+            self.post_taken(
+                (state, progress),
+                count,
+                #[inline(always)]
+                |at| {
+                    let nth = at.nth;
+                    self.fill_nth_nudge(at, nth);
+                },
+            )
+        } else {
+            self.read_completion(progress);
+            // This also rings for posters that are giving way.
+            state.backlog() != 0
+        };
+        let published = if must_publish { self.publish() } else { Ok(()) };
+        published.err().or(has_room.then_some(Status::Ok))
+    }
+
+    /// Holds a poster that has had to wait for room, and has marked its slots, while a flush is waiting for room too.
+    #[inline(always)]
+    pub(super) fn give_way(&self) {
+        if !self.has_nudges() {
+            return;
+        }
+        let started = sys::now_ns();
+        while self.claims.crowded_out.load(Order::Relaxed) != 0 {
+            let waited = sys::now_ns() - started;
+            if waited > self.rank().timeout_ns {
+                return;
+            }
+            sys::pause(waited);
+        }
     }
 }

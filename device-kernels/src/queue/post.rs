@@ -151,6 +151,15 @@ impl Queue {
         Posted { status: Status::Ok, end: reservation.first.wrapping_add(mine + each), must_publish }
     }
 
+    /// Promptly posts into `count` slots that the caller has reserved, having found this state and progress that leaves
+    /// them free. Says whether to publish.
+    #[inline(always)]
+    pub(super) fn post_taken(&self, (found, progress): (State, Progress), count: u32, write: impl Fn(Place)) -> bool {
+        let (ring, first, was_quiet) = (self.ring, found.reserved(), found.is_quiet());
+        self.post_whole(Thread, count, Reservation { ring, first, prompt: true, was_quiet, progress }, &write)
+            .must_publish
+    }
+
     /// Posts as there is room. A group larger than the ring could never have room for all, so it goes in parts.
     #[inline(always)]
     fn post_in_parts<G: Team>(
@@ -163,7 +172,7 @@ impl Queue {
         let (total, mine) = (group.size() * each, group.rank() * each);
         let end = reservation.first.wrapping_add(mine + each);
         let mut posted = Posted { status: Status::Ok, end, must_publish: false };
-        let mut from = 0;
+        let (mut from, mut has_waited) = (0, false);
         loop {
             let part = if G::ALONE { each } else { (total - from).min(reservation.ring.depth).min(SLOTS_PER_WORD) };
             let mut status = Status::Ok;
@@ -172,6 +181,7 @@ impl Queue {
                 status = self.finish_or_fail(needed);
                 // Set anew, so that they take no registers during the wait.
                 (reservation.ring, reservation.progress) = (self.ring, Progress(needed.into()));
+                has_waited = true;
             }
             // Passes the leader's acquire on to the group.
             group.sync();
@@ -190,6 +200,9 @@ impl Queue {
             }
             from += part;
             if from == total {
+                if group.any(has_waited) {
+                    self.give_way();
+                }
                 return posted;
             }
         }

@@ -24,7 +24,7 @@ impl Progress {
 
     /// Only the post that timed out is told so: for a later one that would promise a retry.
     #[inline(always)]
-    fn check(self) -> Result<(), Status> {
+    pub fn check(self) -> Result<(), Status> {
         match Status::from_code(split(self.0)[1]) {
             Status::TimedOut | Status::Aborted => Err(Status::ChannelFailed),
             cause => cause.into_result(),
@@ -50,8 +50,19 @@ impl Queue {
     pub(crate) fn check_after_acquire(&self, listens: bool) -> Result<(), Status> {
         if listens {
             self.read_completion(self.progress());
+            // A NIC that has nothing to do reports nothing.
+            if self.is_lost() {
+                _ = self.fail(Status::PeerLost);
+            }
         }
         self.progress().check()
+    }
+
+    /// Whether the host has given up the peer of a NIC's queue. From a GPU it crosses PCIe.
+    #[inline(always)]
+    fn is_lost(&self) -> bool {
+        // SAFETY: null, or valid by the contract of `set_nic`. Pairs with the host's release of the word.
+        unsafe { self.nic.is_lost.as_ref() }.is_some_and(|word| word.load(Order::SysAcquire) != 0)
     }
 
     /// Why the channel failed, if it has.
@@ -83,7 +94,7 @@ impl Queue {
 
     /// Raises `done` from `known` to what the completion entry says.
     #[inline(always)]
-    fn read_completion(&self, known: Progress) {
+    pub(super) fn read_completion(&self, known: Progress) {
         // Many threads polling host memory slow its writer eightfold, so the rest watch `done`.
         let (alone, polling) = (self.is_in_host_memory(), &self.claims.polling);
         if alone && (polling.load(Order::Relaxed) != 0 || polling.fetch_or(1, Order::Relaxed) != 0) {
@@ -100,7 +111,8 @@ impl Queue {
                     self.progress.compare_swap(known.0, raised, Order::Release);
                 }
             }
-            Err(syndrome) => _ = self.fail(syndrome.status()),
+            // The host stops a lost peer's queue pairs, whose errors then do not say why.
+            Err(syndrome) => _ = self.fail(if self.is_lost() { Status::PeerLost } else { syndrome.status() }),
         }
         if alone {
             polling.store(0, Order::Relaxed);

@@ -114,8 +114,9 @@ impl Quad {
 }
 
 #[track_caller]
-pub fn fence(_system: bool) {
+pub fn fence(system: bool) {
     if fault_here().is_none() {
+        model::count_fence(system);
         atomic::fence(Ordering::AcqRel);
     }
 }

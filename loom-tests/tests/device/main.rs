@@ -3,6 +3,7 @@
 
 mod completion;
 mod inbox;
+mod nic;
 mod publishing;
 #[path = "../../../device-kernels/tests/rig/mod.rs"]
 mod rig;

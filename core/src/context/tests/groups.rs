@@ -14,7 +14,7 @@ fn launch<T: Send>(configs: &[Config], rank: impl Fn(&Context, Result<Communicat
 }
 
 /// The same, where each thread makes its context with `open`.
-fn launch_with<T: Send>(
+pub(super) fn launch_with<T: Send>(
     size: usize,
     open: impl Fn(usize) -> Context + Sync,
     rank: impl Fn(&Context, Result<Communicator>) -> T + Sync,

@@ -33,6 +33,7 @@ std::thread_local! {
     static INJECTION: Cell<Option<Injection>> = const { Cell::new(None) };
     static PAUSES: Cell<u64> = const { Cell::new(0) };
     static EXPLORED_PAUSES: Cell<u64> = const { Cell::new(0) };
+    static SYSTEM_FENCES: Cell<u32> = const { Cell::new(0) };
     static WATCHED: RefCell<Vec<Weak<Watched>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -41,6 +42,7 @@ std::thread_local! {
 pub fn begin(injection: Option<Injection>, explored_pauses: u64) {
     INJECTION.set(injection);
     PAUSES.set(0);
+    SYSTEM_FENCES.set(0);
     EXPLORED_PAUSES.set(explored_pauses);
     WATCHED.take();
 }
@@ -61,6 +63,15 @@ pub(super) fn count_pause() {
     if PAUSES.replace(pauses() + 1) == EXPLORED_PAUSES.get() {
         loom::skip_branch();
     }
+}
+
+/// How many fences of this execution asked for the whole system. Loom itself knows no scopes.
+pub fn system_fences() -> u32 {
+    SYSTEM_FENCES.get()
+}
+
+pub(super) fn count_fence(system: bool) {
+    SYSTEM_FENCES.set(system_fences() + u32::from(system));
 }
 
 /// Eight plain bytes. Loom sees the stores that device code makes to their address, and so finds races on them.

@@ -113,8 +113,43 @@ fn a_failure_of_the_nic_at_any_step_leaves_nothing_behind() {
         }
     }
     let steps = "QUERY_HCA_CAP ibv_alloc_pd ibv_reg_mr ibv_reg_dmabuf_mr query_eqn umem_reg CREATE_CQ \
-                 CREATE_QP ibv_create_ah RST2INIT_QP INIT2RTR_QP RTR2RTS_QP 0xbad5eed";
+                 CREATE_QP ibv_create_ah RST2INIT_QP INIT2RTR_QP RTR2RTS_QP QUERY_QP 0xbad5eed";
     steps.split(' ').for_each(|step| assert!(errors.contains(step), "no error names {step}: {errors}"));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_nic_with_no_doorbell_left_is_refused() {
+    let rig = Rig::new(Hardware::default());
+    rig.nic.lacks_uars.store(1, SeqCst);
+    let why = rig.open(&on(FAKE_GPU)).unwrap_err().to_string();
+    assert!(why.contains("mlx5dv_devx_alloc_uar"), "{why}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn queue_pairs_that_cannot_be_reset_are_destroyed_and_never_used_again() {
+    const TO_RST_QP: u64 = 0x50a;
+    let rig = Rig::new(Hardware::default());
+    let (near, far) = (rig.open(&on(CPU)).unwrap(), rig.open(&on(CPU)).unwrap());
+    let (peer, before) = (near.connect(&far.address()).unwrap(), rig.nic.live_objects.load(SeqCst));
+    rig.nic.refused_command.store(TO_RST_QP, SeqCst);
+    peer.disconnect().unwrap();
+    // Two channels, each with a queue pair and its completion queue at both ends.
+    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 8);
+    let why = near.connect(&far.address()).unwrap_err().to_string();
+    assert!(why.contains("could not be reset"), "{why}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_nic_with_only_real_time_stamps_takes_the_queue_pairs() {
+    for is_infiniband in [0, 1] {
+        let rig = Rig::new(Hardware::default());
+        rig.nic.is_infiniband.store(is_infiniband, SeqCst);
+        rig.nic.has_only_real_time_stamps.store(1, SeqCst);
+        Pair::new(&rig, &on(CPU)).assert_works();
+    }
 }
 
 #[test]

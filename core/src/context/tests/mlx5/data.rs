@@ -37,40 +37,6 @@ fn a_flush_adds_requests_only_to_channels_that_were_used_since_the_last() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_flush_that_times_out_on_a_full_ring_harms_nothing() {
-    let rig = Rig::new(Hardware::default());
-    let pair = Pair::new(&rig, &on(CPU));
-    rig.nic.is_silent.store(1, SeqCst);
-    (0..8).for_each(|_| pair.to.signal_add(0, 1, 0, PROMPT).unwrap());
-    assert_eq!(pair.peer.flush(0, Duration::from_millis(20)).unwrap_err().status(), Status::TimedOut);
-    rig.nic.is_silent.store(0, SeqCst);
-    assert_eq!((pair.peer.flush(0, PATIENCE), pair.target.signal_read(0)), (Ok(()), Ok(8)));
-}
-
-#[test]
-#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_flush_keeps_its_own_deadline_when_the_ring_fills_meanwhile() {
-    let rig = Rig::new(Hardware::default());
-    let Pair { to, peer, target, .. } = &Pair::new(&rig, &on(FAKE_GPU));
-    rig.nic.is_silent.store(1, SeqCst);
-    to.signal_add(0, 1, 0, PROMPT).unwrap();
-    let flushed = std::thread::scope(|scope| {
-        let flushing = scope.spawn(|| peer.flush(0, Duration::from_millis(300)));
-        std::thread::sleep(Duration::from_millis(50));
-        (0..7).for_each(|_| to.signal_add(0, 1, 0, Flags::DEFER).unwrap());
-        // Only the add that the flush is waiting for ends, which leaves too little room for its reads.
-        rig.nic.hears_one_more.store(1, SeqCst);
-        rig.nic.is_silent.store(0, SeqCst);
-        flushing.join().unwrap()
-    });
-    assert_eq!((flushed.unwrap_err().status(), peer.failure()), (Status::TimedOut, Ok(None)));
-    eventually(|| rig.nic.is_silent.load(SeqCst) == 1);
-    rig.nic.is_silent.store(0, SeqCst);
-    assert_eq!((peer.flush(0, PATIENCE), target.signal_read(0)), (Ok(()), Ok(8)));
-}
-
-#[test]
-#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
     let rig = Rig::new(Hardware::default());
     for device in [CPU, FAKE_GPU] {

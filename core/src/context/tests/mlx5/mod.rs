@@ -4,6 +4,7 @@
 mod bring_up;
 mod data;
 mod order;
+mod stalls;
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,12 +20,19 @@ struct Options {
     is_infiniband: AtomicU64,
     has_big_endian_atomics: AtomicU64,
     lacks_dma_buf: AtomicU64,
+    has_only_real_time_stamps: AtomicU64,
+    lacks_uars: AtomicU64,
+    routes_adaptively: AtomicU64,
+    can_force_order: AtomicU64,
+    gpu_keeps_no_order: AtomicU64,
     is_silent: AtomicU64,
-    hears_one_more: AtomicU64,
+    last_request: AtomicU64,
+    refused_command: AtomicU64,
     placement_ns: AtomicU64,
     failing_call: AtomicU64,
     live_objects: AtomicU64,
     requests: AtomicU64,
+    fenced_requests: AtomicU64,
     classify: AtomicU64,
 }
 
@@ -63,12 +71,11 @@ impl Rig {
         // SAFETY: the symbol is that structure, and lasts as long as the process.
         let nic = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"model_options".as_ptr()).cast::<Options>().as_ref() };
         let nic = nic.expect("the model NIC is not loaded: run `cargo xtask test mlx5`");
-        for option in [&nic.is_infiniband, &nic.has_big_endian_atomics, &nic.lacks_dma_buf, &nic.is_silent] {
-            option.store(0, SeqCst);
-        }
-        nic.hears_one_more.store(0, SeqCst);
-        nic.failing_call.store(0, SeqCst);
-        nic.classify.store(0, SeqCst);
+        let kind = [&nic.is_infiniband, &nic.has_big_endian_atomics, &nic.has_only_real_time_stamps, &nic.classify];
+        let order = [&nic.routes_adaptively, &nic.can_force_order, &nic.gpu_keeps_no_order];
+        let lacks = [&nic.lacks_dma_buf, &nic.lacks_uars];
+        let faults = [&nic.is_silent, &nic.last_request, &nic.refused_command, &nic.failing_call];
+        [&kind[..], &order, &lacks, &faults].concat().iter().for_each(|option| option.store(0, SeqCst));
         // Nothing arrives unless it is pushed.
         nic.placement_ns.store(u64::MAX, SeqCst);
         let machine = Machine::new(hardware);

@@ -1,0 +1,88 @@
+//! What only a NIC's queue does: the nudges of a flush, and the fence for a source in host memory.
+
+use std::ptr::{from_ref, null};
+use std::rc::Rc;
+
+use loom_tests::{RACE, models, together};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
+use peal_device::internals::queue::{IN_HOST_MEMORY, Nic, Nudge};
+use peal_device::internals::sys::model::system_fences;
+use peal_device::{Status, Strides, Thread, put, put_strided};
+
+use crate::PROGRESS;
+use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape, TIMEOUT_NS};
+
+const NUDGE: &str = "device-kernels/src/queue/nudge.rs";
+const QUEUE: &str = "device-kernels/src/queue/mod.rs";
+const NUDGE_TAG: u64 = 9;
+
+fn rig(depth: u32) -> Rc<Rig> {
+    static READ: Nudge =
+        Nudge { remote_address: NUDGE_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
+    let mut rig = Rig::new(Shape::new(depth, 0));
+    // SAFETY: the nudge is static, and the ring holds it.
+    unsafe { rig.queue.set_nic(Nic { nudges: &READ, nudge_count: 1, pushes_after_fetch: 0, is_lost: null() }) };
+    Rc::new(rig)
+}
+
+fn nudge(rig: &Rig) {
+    assert_eq!(rig.queue.nudge(Thread, TIMEOUT_NS), Status::Ok, "stranded");
+}
+
+fn serve(rig: &Rig, wanted: &[u64]) {
+    let mut consumer = Consumer::new(rig);
+    consumer.serve(wanted.len(), drop);
+    consumer.tags.sort_unstable();
+    assert_eq!(consumer.tags, wanted, "lost or repeated");
+}
+
+fn a_flush_and_a_poster_take_different_slots() {
+    let rig = rig(4);
+    rig.post(0, 1, DEFERRED);
+    together(&rig, &[nudge, |rig| _ = rig.post(1, 1, PROMPT)]);
+    serve(&rig, &[0, 1, NUDGE_TAG]);
+}
+
+/// The poster may give way with its slot marked and not rung.
+fn a_flush_and_a_poster_both_get_room() {
+    let rig = rig(2);
+    rig.post(0, 2, DEFERRED);
+    together(&rig, &[nudge, |rig| _ = rig.post(2, 1, PROMPT), |rig| serve(rig, &[0, 1, 2, NUDGE_TAG])]);
+}
+
+fn only_a_source_in_host_memory_costs_a_system_fence() {
+    let fences = |ring_flags, source_flags, is_strided| {
+        let rig = Rig::new(Shape { flags: ring_flags, ..Shape::new(2, 0) });
+        let region = |owner, flags| Descriptor { length: 64, owner, stamp: stamp(1, flags), ..Descriptor::default() };
+        let import = region(from_ref(&*rig.queue) as u64, 0);
+        let local = region(from_ref(&rig.memory.rank) as u64, source_flags);
+        let mint = Mint { on_gpu: false, channels: 1, context: 1 };
+        let (to, from) = (mint.remote(from_ref(&import) as u64, 1), mint.local(from_ref(&local) as u64, 1));
+        let (strides, before) = (Strides { dst_stride: 16, src_stride: 8, bytes: 8, count: 2 }, system_fences());
+        // SAFETY: both descriptors, and all that they point to, outlive the call. No consumer follows the addresses.
+        unsafe {
+            if is_strided {
+                put_strided(Thread, to, 0, from, 0, strides, None, 0, 0)
+            } else {
+                put(Thread, to, 0, from, 0, 8, 0, 0)
+            }
+        }
+        .unwrap();
+        system_fences() - before
+    };
+    assert_eq!([false, true].map(|is_strided| fences(0, CONSUMER_READS, is_strided)), [1, 2], "unfenced");
+    assert_eq!([false, true].map(|is_strided| fences(0, 0, is_strided)), [0, 0]);
+    assert_eq!(fences(IN_HOST_MEMORY, CONSUMER_READS, false), fences(IN_HOST_MEMORY, 0, false));
+}
+
+models! {
+    a_flush_and_a_poster_take_different_slots(3, 2) {
+        needs_one_atomic_to_take_them: Split(NUDGE, "try_nudge", "compare_swap") => "stranded|Causality violation|unwritten",
+    }
+    a_flush_and_a_poster_both_get_room(2, 2) {
+        needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
+    }
+    only_a_source_in_host_memory_costs_a_system_fence(1, 1) {
+        needs_that_fence: Omit(QUEUE, "follow_far_stores", "sys::fence") => "unfenced",
+    }
+}
