@@ -107,3 +107,23 @@ fn a_kernel_learns_of_a_lost_peer_while_the_driver_is_blocked() {
         eventually(|| peer.failure().unwrap().is_some_and(|failure| failure.status == Status::PeerLost));
     }
 }
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_with_no_errand() {
+    let rig = Rig::new(Hardware::default());
+    let open = |_| rig.open(&Config { peers: 2, ..on(CPU) }).unwrap();
+    let [near, far] = groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
+    // The errand thread would fail the queues, and is held as it is when it waits for the driver.
+    let (release, held) = std::sync::mpsc::channel::<()>();
+    near.connections()[1].session.shared.errands.run(move || held.recv().or(Ok(())));
+    let requests = rig.nic.requests.load(SeqCst);
+    let outcome = thread::scope(|scope| {
+        let waiting = scope.spawn(|| near.barrier(PATIENCE));
+        eventually(|| rig.nic.requests.load(SeqCst) == requests + 2);
+        drop(far);
+        waiting.join().unwrap()
+    });
+    drop(release);
+    assert_eq!(outcome.unwrap_err().status(), Status::PeerLost);
+}
