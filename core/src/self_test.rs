@@ -25,10 +25,8 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
     names.sort();
     let names = config.nic.clone().map_or(names, |name| vec![name]);
     let entry = |nic: &String, path: Path| {
-        let outcome = exercise(&only(
-            path,
-            Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() },
-        ));
+        let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() };
+        let outcome = Context::new(&only(path, config)).and_then(|context| exercise(&context));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
         let remedy = outcome.is_err().then(|| {
             let setting = if path == Path::Mlx5 { "PEAL_MLX5" } else { "PEAL_VERBS" };
@@ -50,12 +48,11 @@ fn verify(what: &str, is_right: bool) -> Result<()> {
     if is_right { Ok(()) } else { Err(Error::new(Status::Driver, format_args!("{what} gave the wrong bytes"))) }
 }
 
-fn exercise(config: &Config) -> Result<String> {
-    let context = Context::new(config)?;
+pub(crate) fn exercise(context: &Context) -> Result<String> {
     let how = context.describe_mlx5().map_or(String::new(), |how| format!("; {how}"));
     // The second connection gets the first one's queue pairs.
-    let again = |_| operate(&context).map_err(|error| error.during("after reconnecting"));
-    match operate(&context).and_then(again) {
+    let again = |_| operate(context).map_err(|error| error.during("after reconnecting"));
+    match operate(context).and_then(again) {
         Ok(report) => Ok(report + &how),
         Err(error) => Err(Error::new(error.status(), format_args!("{error}{how}"))),
     }

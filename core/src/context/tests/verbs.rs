@@ -348,3 +348,10 @@ fn a_list_is_one_batch_for_the_nic_and_is_never_emulated() {
         ends.assert_refuses(&list, ends.signalled().protocol(Emulation), Status::Unsupported, "no messages");
     }
 }
+
+#[test]
+fn the_self_test_reconnects_with_room_for_one_peer() {
+    let rig = Rig::new();
+    let report = crate::self_test::exercise(&rig.context(&[("peers", "1"), ("channels", "1")]));
+    assert_eq!(report.as_deref(), Ok("put, get and atomics work in host memory"));
+}

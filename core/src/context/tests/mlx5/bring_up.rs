@@ -221,3 +221,38 @@ fn the_probe_and_the_self_test_report_the_nic() {
     rig.nic.has_big_endian_atomics.store(1, SeqCst);
     assert!(!crate::probe_path(Path::Mlx5, &on(CPU)).available && !crate::self_test(&on(CPU)).unwrap()[0].available);
 }
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn the_self_tests_kernels_add_and_set_on_both_connections() {
+    use peal_device::internals::stream::StreamPut;
+    let (rig, ops) = (Rig::new(Hardware::default()), Arc::new(Mutex::new(Vec::new())));
+    rig.nic.placement_ns.store(100_000, SeqCst);
+    let seen = ops.clone();
+    // SAFETY: that is the kernel's first parameter, and all that it leads to is this process's memory.
+    rig.process.define_kernel("peal_run_put_signal", move |arguments| unsafe {
+        let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel } =
+            arguments[0].cast::<StreamPut>().read();
+        let (dst, src, signal, team) = (for_host(dst), for_host(src), for_host(signal), peal_device::Thread);
+        peal_device::put_signal(
+            team,
+            dst,
+            dst_offset,
+            src,
+            src_offset,
+            bytes,
+            signal,
+            signal_offset,
+            op,
+            value,
+            channel,
+            0,
+        )
+        .unwrap();
+        seen.lock().unwrap().push(op);
+    });
+    let report = crate::self_test::exercise(&rig.open(&on(FAKE_GPU)).unwrap()).unwrap();
+    assert!(report.contains("kernels' puts with signal work"), "{report}");
+    let ops = ops.lock().unwrap();
+    assert_eq!((ops.len(), ops.iter().filter(|&&op| op == crate::SignalOp::Set).count()), (32, 2));
+}
