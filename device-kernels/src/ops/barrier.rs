@@ -58,7 +58,10 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
         let barrier = roster.barriers.load(Order::Relaxed) + 1;
         next = 0;
         while next < roster.size {
-            crate::signal_set(team, member(roster, next).arrivals, u64::from(roster.rank) * 8, barrier, 0, 0)?;
+            let arrived =
+                crate::signal_set(team, member(roster, next).arrivals, u64::from(roster.rank) * 8, barrier, 0, 0);
+            // The group is live, so a stale import means that its owner has left and revoked it.
+            arrived.map_err(|status| if status == Status::StaleHandle { Status::PeerLost } else { status })?;
             next += 1;
         }
 
