@@ -68,7 +68,7 @@ fn lanes_call_different_operations(f: &Fixture) {
             5 => _ = p.put(to, from, u64::MAX).gives(Status::OutOfRange),
             _ => {}
         });
-        if kind(lane) < 4 {
+        if kind(lane) < 5 {
             p.flush(link.handle).channel(if lane % 2 == 0 { 0 } else { ALL_CHANNELS });
         }
         p.verify(landing.at(lane * ROOM), if kind(lane) == 2 { turns(lane) * bytes } else { 0 }, DATA, 0);
