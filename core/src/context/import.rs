@@ -49,7 +49,7 @@ impl Import {
     }
 
     /// For a barrier's words. Those are set only after a flush and no signal vouches for them, so signals need not
-    /// allow for the kind of memory that they lie in.
+    /// allow for the kind of memory that they lie in. They are not the user's, so they may always go unmapped.
     pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
         Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
     }
@@ -88,7 +88,7 @@ impl Import {
         if let Err(why) = mapped {
             if why.status() == Status::BadKey {
                 return Err(why);
-            } else if session.shared.config.mapped == Mode::Yes {
+            } else if may_hold_data && session.shared.config.mapped == Mode::Yes {
                 return Err(why.during("PEAL_MAPPED is yes, and it cannot be mapped"));
             }
             remote.why_not_mapped = Some(why.to_string());

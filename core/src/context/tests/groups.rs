@@ -141,6 +141,23 @@ fn add_to_all(context: &Context, group: &Communicator) -> Path {
 }
 
 #[test]
+fn insisting_on_mapping_binds_the_users_imports_and_not_a_barriers_words() {
+    let (_machine, process) = super::fake_gpu::process();
+    let insists = Config { mapped: Mode::Yes, ..config(Path::Loopback) };
+    // The CPU's rank cannot map the words in the other's GPU.
+    let open = |number| match number {
+        0 => Context::new(&insists).unwrap(),
+        _ => super::fake_gpu::on_gpu(Path::Loopback, &process).unwrap(),
+    };
+    launch_with(2, open, |context, group| {
+        let (group, mine) = (group.unwrap(), context.alloc(8).unwrap());
+        let refusal = group.import_all(&mine).unwrap_err().to_string();
+        assert!(refusal.contains("PEAL_MAPPED is yes, and it cannot be mapped"), "{refusal}");
+        group.barrier(PATIENCE).unwrap();
+    });
+}
+
+#[test]
 fn a_group_takes_the_nic_only_if_every_rank_can() {
     for (last, path) in [("try", Path::Verbs), ("no", Path::Tcp)] {
         // Every place is taken, so the second connections need those of the first.
