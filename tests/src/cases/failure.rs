@@ -235,7 +235,9 @@ fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
         assert!([Status::RemoteAccess, f.buried_refusal()].contains(&cause), "{cause:?}");
         if level == Level::Host {
             let message = link.flush(ALL_CHANNELS).unwrap_err().message;
-            let gives_cause = message.contains(if cause == Status::RemoteAccess { "refused" } else { "overwritten" });
+            // A NIC may overwrite its one completion entry between the host's reading of it and the poster's.
+            let may_be_buried = f.buried_refusal() != Status::RemoteAccess;
+            let gives_cause = message.contains("refused") || may_be_buried && message.contains("overwritten");
             assert!(message.contains("channel 1 to peer") && gives_cause, "{message}");
         }
         target.eventually("the first four came", || data.words(0, 4) == [1, 2, 3, 4]);
