@@ -18,10 +18,11 @@ pub fn releases() -> Result<Vec<(String, PathBuf)>> {
         .collect()
 }
 
-/// Builds a release's CUDA program for the GPU that `target`, an option of nvcc's, names.
+/// Builds a release's CUDA program for the GPU that `target`, an option of nvcc's, names. Its device code takes
+/// megabytes unless compressed.
 pub fn build_cuda(release: &Path, target: &str, lib: &Path, output: &Path) -> Result<()> {
     let (mut nvcc, include) = (tools::get("cuda")?.nvcc(), workspace::root().join("include"));
-    nvcc.args([target, "-Xlinker", "--strip-all,--gc-sections"]);
+    nvcc.args([target, "-Xfatbin", "-compress-all", "-Xlinker", "--strip-all,--gc-sections"]);
     bundle::link_with_peal(&mut nvcc, &release.join("device.cu"), &include, lib, output)
 }
 

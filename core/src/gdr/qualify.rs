@@ -52,7 +52,7 @@ impl Runtime {
 
 /// Why GDRCopy cannot map stream-ordered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages say it")]
 pub enum Unqualified {
     #[error("GDRCopy does not tell its version")]
     RuntimeUnknown,
