@@ -7,6 +7,8 @@ use crate::{Status, Team};
 
 /// A wait polls for this long before it serves: a look at the inbox crosses PCIe, and would slow mapped signals.
 const PATIENCE_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
+/// A wait for a signal polls for this much longer while the inbox is quiet, so that the signal is likely to be mapped.
+const LINGER_NS: u64 = 30_000;
 /// A peer's inbox is applied from here only when nobody has served it for a whole period, since its own waiters or
 /// the delivery kernel are likely to be far wider than this team. The period is 2^18 ns.
 const HELP_PERIOD_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
@@ -69,6 +71,29 @@ impl Abort {
 /// What the leader tells its team: a status, or one of these above the end of a slice whose lock it holds.
 const OWN_BATCH: u64 = 1 << 62;
 const PEER_BATCH: u64 = 1 << 63;
+
+/// For a leader, before [`wait`]: polls and does nothing else while that is the best bet, and takes that time off
+/// `timeout_ns`. Returns whether `is_met` said so.
+#[inline(always)]
+pub fn linger(rank: &Rank, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
+    // A model has no patience.
+    if cfg!(loom) {
+        return false;
+    } else if is_met() {
+        return true;
+    }
+    let started = sys::now_ns();
+    // SAFETY: a rank's inbox lives as long as the rank.
+    let is_quiet = unsafe { rank.inbox.as_ref() }.is_some_and(|inbox| inbox.is_quiet(started));
+    let allowed_ns = if is_quiet { LINGER_NS.min(*timeout_ns) } else { 0 };
+    *timeout_ns -= allowed_ns;
+    while sys::now_ns() - started < allowed_ns {
+        if is_met() {
+            return true;
+        }
+    }
+    false
+}
 
 /// Waits until the leader's `poll` gives a status, and returns it to the whole team, synchronised.
 ///

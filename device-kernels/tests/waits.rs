@@ -7,8 +7,8 @@ use std::ptr::{from_ref, null};
 use peal_device::internals::descriptor::{Descriptor, MAPPED_ATOMICS, Mint, group_handle, stamp};
 use peal_device::internals::group::{Member, Roster};
 use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Writer};
-use peal_device::internals::sys::{Order, Word64};
-use peal_device::internals::wait::{Rank, wait};
+use peal_device::internals::sys::{Order, Word64, now_ns};
+use peal_device::internals::wait::{Rank, linger, wait};
 use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread, barrier};
 use rig::{Rig, Shape, TIMEOUT_NS};
@@ -53,6 +53,41 @@ fn a_lone_waiter_applies_a_large_batch_in_slices_and_its_signals_last() {
     }
     assert!(looks > 10, "it took only {looks} slices");
     assert_eq!((writer.applied(), signal.load(Order::Relaxed)), (2 * WORDS, WORDS));
+}
+
+#[test]
+fn a_waiter_lingers_only_over_an_inbox_that_has_been_empty_for_long_and_was_just_looked_at() {
+    const MS: u64 = 1_000_000;
+    let (exchange, entries) = (Exchange::default(), Vec::from_iter((0..3).map(|_| Entry::default())));
+    let signal = Word64::new(0);
+    // SAFETY: three rings, which outlive both.
+    let (inbox, mut writer) =
+        unsafe { (Inbox::new(&exchange, entries.as_ptr(), 1), Writer::new(&exchange, entries.as_ptr(), 1)) };
+    let rank = Rank { inbox: &inbox, ..rig::rank(0) };
+    let look = || assert_eq!(wait(Thread, &rank, &null(), 0, || None), Status::TimedOut);
+    let left_after_lingering = |mut timeout_ns| {
+        assert!(!linger(&rank, &mut timeout_ns, || false));
+        timeout_ns
+    };
+    // This thread may be held up after a look, so one round in many must do.
+    let ever_leaves = |timeout_ns, left_ns| {
+        (0..1000).any(|_| {
+            look();
+            left_after_lingering(timeout_ns) == left_ns
+        })
+    };
+
+    assert_eq!(left_after_lingering(MS), MS, "nobody has looked yet");
+    assert!(ever_leaves(MS, MS - 30_000) && ever_leaves(7, 0));
+    assert!(!inbox.is_quiet(now_ns() + 2 * MS), "a look holds for too long");
+
+    // SAFETY: the word outlives the inbox's use.
+    unsafe { writer.push_atomic(Atomic::new(AtomicOp::Add, address(&signal), true, 5, 0, 0).within_gpu()) };
+    writer.publish();
+    let before = now_ns();
+    look();
+    assert_eq!(signal.load(Order::Relaxed), 5);
+    assert!(left_after_lingering(MS) == MS || now_ns() - before > 60 * MS, "it lingered after an arrival");
 }
 
 #[test]

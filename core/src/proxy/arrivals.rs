@@ -9,7 +9,7 @@ use peal_device::internals::sys::{Order, now_ns};
 
 use super::courier::Courier;
 use crate::Result;
-use crate::cuda::Gpu;
+use crate::cuda::{Attribute, Gpu};
 use crate::memory::Block;
 use crate::plane::Carver;
 
@@ -30,6 +30,7 @@ pub(crate) struct InboxMemory {
     entries: u64,
     payloads: u64,
     payload_bytes: u64,
+    has_host_atomics: bool,
 }
 
 impl InboxMemory {
@@ -41,7 +42,8 @@ impl InboxMemory {
         let base = block.addr();
         let (exchange, entries, payloads) =
             (exchange.at(base, 0_u32), entries.at(base, 0_u32), payloads.at(base, 0_u32));
-        Ok(Self { _block: block, exchange, entries, payloads, payload_bytes })
+        let has_host_atomics = gpu.supports(Attribute::HostNativeAtomics).unwrap_or(false);
+        Ok(Self { _block: block, exchange, entries, payloads, payload_bytes, has_host_atomics })
     }
 
     /// What the GPU's threads keep of it.
@@ -115,6 +117,11 @@ impl Arrivals {
             // SAFETY: the caller's promise.
             unsafe { self.writer.push_copy(to + at as u64, from + at as u64, ENTRY_BYTES.min(bytes - at) as u32) };
         }
+    }
+
+    /// Whether the GPU's atomics on host memory hold against other processors'. If not, no other makes any there.
+    pub fn has_host_atomics(&self) -> bool {
+        self.memory.has_host_atomics
     }
 
     pub fn is_drained(&self) -> bool {

@@ -114,8 +114,9 @@ impl Target {
         compare: u64,
         result: u64,
     ) -> bool {
-        if self.arrivals.is_some() {
+        if let Some(arrivals) = &self.arrivals {
             let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
+            let atomic = if at.cpu != 0 && !arrivals.has_host_atomics() { atomic.within_gpu() } else { atomic };
             // SAFETY: a place is checked, and its region and a reply buffer are kept until the entry is applied.
             return self.enqueue(region, Lane::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
         }

@@ -21,13 +21,18 @@ impl AtomicOp {
     /// Carries it out, with no ordering. Returns the old value, or 0 for a set.
     #[inline(always)]
     pub fn apply(self, word: &Word64, operand: u64, compare: u64) -> u64 {
+        self.apply_in(Order::SysRelaxed, word, operand, compare)
+    }
+
+    #[inline(always)]
+    fn apply_in(self, scope: Order, word: &Word64, operand: u64, compare: u64) -> u64 {
         match self {
             Self::Set => {
                 word.store(operand, Order::SysRelaxed);
                 0
             }
-            Self::Add => word.fetch_add(operand, Order::SysRelaxed),
-            Self::CompareSwap => word.compare_swap(compare, operand, Order::SysRelaxed),
+            Self::Add => word.fetch_add(operand, scope),
+            Self::CompareSwap => word.compare_swap(compare, operand, scope),
         }
     }
 }
@@ -35,6 +40,7 @@ impl AtomicOp {
 /// An atomic that follows everything before it.
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic {
+    /// The word's address. Its low bit holds [`Self::WITHIN_GPU`].
     target: u64,
     operand: u64,
     compare: u64,
@@ -46,11 +52,18 @@ impl Atomic {
     pub(super) const NONE: Self = Self { target: 0, operand: 0, compare: 0, result: 0 };
     const OP: u64 = 3;
     const IN_HOST_MEMORY: u64 = 4;
+    const WITHIN_GPU: u64 = 1;
 
     /// `target` and `result` are 8-byte aligned; `result` may be 0.
     pub fn new(op: AtomicOp, target: u64, in_host_memory: bool, operand: u64, compare: u64, result: u64) -> Self {
         let place = if in_host_memory { Self::IN_HOST_MEMORY } else { 0 };
         Self { target, operand, compare, result: result | place | op as u64 }
+    }
+
+    /// The same, atomic only among this GPU's threads. CUDA allows no more for host memory unless the GPU has
+    /// host-native atomics.
+    pub fn within_gpu(self) -> Self {
+        Self { target: self.target | Self::WITHIN_GPU, ..self }
     }
 
     /// # Safety
@@ -65,7 +78,12 @@ impl Atomic {
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
         sys::fence(self.result & Self::IN_HOST_MEMORY != 0);
         // SAFETY: the caller's promise.
-        let old = op.apply(unsafe { &*(self.target as *const Word64) }, self.operand, self.compare);
+        let word = unsafe { &*((self.target & !Self::WITHIN_GPU) as *const Word64) };
+        let old = if self.target & Self::WITHIN_GPU == 0 {
+            op.apply(word, self.operand, self.compare)
+        } else {
+            op.apply_in(Order::Relaxed, word, self.operand, self.compare)
+        };
         // SAFETY: likewise.
         if let Some(result) = unsafe { ((self.result & !7) as *const Word64).as_ref() } {
             result.store(old, Order::SysRelaxed);

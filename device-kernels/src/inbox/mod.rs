@@ -24,6 +24,12 @@ const ATOMICS: u32 = 2;
 const CREW: u32 = 32;
 /// What a slice holds: values and copies for each thread, and atomics in all. Each takes about a millisecond.
 const SLICE: [u32; 3] = if cfg!(loom) { [1; 3] } else { [512, 8, 512] };
+/// An inbox counts time in ticks of 2^18 ns.
+const TICK_LOG2: u32 = 18;
+/// For about 70 ms after an arrival, more are expected.
+const BUSY_TICKS: u32 = 256;
+/// For about 1 ms after a look that found nothing, another can wait.
+const LOOK_TICKS: u32 = 4;
 
 /// A position in all three rings, 16 bits for each, so that one store publishes them together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,6 +90,17 @@ pub struct Inbox {
     batch: Word64,
     exchange: *const Exchange,
     entries: *const Entry,
+    /// The ticks in which a slice was last applied, and the lock last released. They only steer waiters.
+    applied_at: Word32,
+    released_at: Word32,
+}
+
+/// Notes the time. A model has none.
+#[inline(always)]
+fn stamp(word: &Word32) {
+    if !cfg!(loom) {
+        word.store((sys::now_ns() >> TICK_LOG2) as u32, Order::Relaxed);
+    }
 }
 
 // SAFETY: the pointers never change, and the lock guards what they lead to.
@@ -98,7 +115,9 @@ impl Inbox {
     /// `entries` holds three rings of `capacity`. Both pointers outlive the inbox's use, and only a `Writer` on the
     /// same memory fills it.
     pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
-        Self { lock: Word32::new(0), capacity, applied: Word64::new(0), batch: Word64::new(0), exchange, entries }
+        let long_ago = || Word32::new(BUSY_TICKS.wrapping_neg());
+        let (lock, applied, batch) = (Word32::new(0), Word64::new(0), Word64::new(0));
+        Self { lock, capacity, applied, batch, exchange, entries, applied_at: long_ago(), released_at: long_ago() }
     }
 
     /// The words that the proxy shares.
@@ -112,6 +131,13 @@ impl Inbox {
     #[inline(always)]
     pub fn turn(&self) -> u32 {
         self.lock.load(Order::Relaxed)
+    }
+
+    /// Whether nothing has arrived for long, and someone has just made sure of that.
+    #[inline(always)]
+    pub fn is_quiet(&self, now_ns: u64) -> bool {
+        let age = |word: &Word32| ((now_ns >> TICK_LOG2) as u32).wrapping_sub(word.load(Order::Relaxed));
+        (age(&self.applied_at) >= BUSY_TICKS) & (age(&self.released_at) < LOOK_TICKS)
     }
 
     /// Takes the lock if it is free, and still at `turn`.
@@ -131,6 +157,7 @@ impl Inbox {
     /// The caller holds the lock.
     #[inline(always)]
     pub unsafe fn unlock(&self) -> u32 {
+        stamp(&self.released_at);
         let turn = self.turn().wrapping_add(1);
         self.exchange().presence.store(turn, Order::SysRelaxed);
         self.lock.store(turn, Order::Release);
@@ -212,6 +239,7 @@ impl Inbox {
 
         team.sync();
         if team.leads() {
+            stamp(&self.applied_at);
             self.applied.store(filled.0, Order::Relaxed);
             if !filled.is_partway() {
                 // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.

@@ -1,7 +1,7 @@
 //! What needs no queue: this rank's own signals, and pointers into mapped peers.
 
 use crate::sys::{Order, Word64};
-use crate::wait::{Rank, wait};
+use crate::wait::{Rank, linger, wait};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// How a wait compares a signal, on the left, with its value. Both are unsigned.
@@ -93,18 +93,23 @@ pub unsafe fn wait_signal(
     offset: u64,
     compare: Compare,
     value: u64,
-    timeout_ns: u64,
+    mut timeout_ns: u64,
 ) -> Result<u64, Status> {
     team.sync();
     // SAFETY: the caller's promise.
     let (word, rank) = unsafe { check(team, signal, offset) }?;
     let mut seen = 0;
-    let poll = || {
+    let mut is_met = || {
         // Pairs with the fence before each update of a signal.
         seen = word.load(Order::SysAcquire);
-        compare.holds(seen, value).then_some(Status::Ok)
+        compare.holds(seen, value)
     };
-    wait(team, rank, &core::ptr::null(), timeout_ns, poll).into_result()?;
+    if team.any(team.leads() && linger(rank, &mut timeout_ns, &mut is_met)) {
+        // Passes the leader's acquire on to the team.
+        team.sync();
+    } else {
+        wait(team, rank, &core::ptr::null(), timeout_ns, || is_met().then_some(Status::Ok)).into_result()?;
+    }
     Ok(team.share_wide(seen))
 }
 
