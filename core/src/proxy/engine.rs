@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use peal_device::internals::sys::now_ns;
 
 use super::alarm::{self, Alarm, Bell, Seat};
 use super::initiator::{Initiator, Reporter};
@@ -14,6 +15,7 @@ use super::link::{Link, LoopbackLink, TcpLink};
 use super::lookout::Lookout;
 use super::outgoing::Outgoing;
 use super::poster::{Poster, Progress};
+use super::rally::Rally;
 use super::regions::Regions;
 use super::responder::Responder;
 use super::target::Target;
@@ -59,6 +61,7 @@ pub(crate) struct Engine {
     events: Events,
     /// Whether any link has ever had a socket. Until then a pass makes no system call.
     has_sockets: bool,
+    rally: Rally,
 }
 
 /// Counts a visit, and says whether it is time to see if the session can be dismissed.
@@ -82,6 +85,7 @@ impl Engine {
             poller,
             events: Events::with_capacity(EVENTS),
             has_sockets: false,
+            rally: Rally::default(),
         }
     }
 
@@ -227,12 +231,12 @@ impl Engine {
         worked
     }
 
-    fn visit_responder(&mut self, seat: Seat) -> bool {
+    fn visit_responder(&mut self, seat: Seat, may_hold_back: bool) -> bool {
         let Some(responder) = &mut self.responders[seat.slot()] else {
             self.alarm.dismiss(seat);
             return false;
         };
-        let worked = responder.poll(&mut self.target);
+        let worked = responder.poll(&mut self.target, may_hold_back);
         if responder.is_closed() {
             self.unseat(seat);
         } else if is_tiring(&mut self.idle_visits[seat.0], worked) {
@@ -252,15 +256,27 @@ impl Engine {
     /// Does what can be done without waiting, and says whether that was anything. `has_events` saves asking the poller
     /// where a sleep has just told.
     pub(super) fn pass(&mut self, has_events: Option<bool>) -> bool {
+        self.visit_all(has_events, false)
+    }
+
+    /// A pass by a host thread that has waited for so long.
+    pub(super) fn assist(&mut self, waited_ns: u64) -> bool {
+        let may_hold_back = self.has_sockets && self.rally.goes_on(now_ns() - waited_ns);
+        let worked = self.visit_all(None, may_hold_back);
+        self.rally.note_pass(now_ns());
+        worked
+    }
+
+    fn visit_all(&mut self, has_events: Option<bool>, may_hold_back: bool) -> bool {
         let mut worked = self.target.arrivals.as_mut().is_some_and(|arrivals| arrivals.refresh());
         self.lookout.look(&self.alarm);
         worked |= self.visit_called(Seat::OUTBOUND, Self::visit_initiator);
         if has_events.unwrap_or(self.has_sockets) {
             worked |= self.take_events();
         }
-        worked |= self.visit_called(Seat::INBOUND, Self::visit_responder);
+        worked |= self.visit_called(Seat::INBOUND, |engine, seat| engine.visit_responder(seat, may_hold_back));
         self.leaving.retain_mut(|responder| {
-            worked |= responder.poll(&mut self.target);
+            worked |= responder.poll(&mut self.target, false);
             !responder.is_spent()
         });
         if let Some(arrivals) = &mut self.target.arrivals {

@@ -13,6 +13,7 @@ mod link;
 mod lookout;
 mod outgoing;
 mod poster;
+mod rally;
 mod regions;
 mod responder;
 mod target;
@@ -155,7 +156,7 @@ impl Proxy {
         } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
             // Even if the proxy has the engine: it steps aside, or both threads would keep a core busy.
             self.assisted.store(true, Relaxed);
-            match self.try_engine().map(|mut engine| engine.pass(None)) {
+            match self.try_engine().map(|mut engine| engine.assist(waited_ns)) {
                 Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
                 Some(false) => return sys::pause(waited_ns),
                 None => {}

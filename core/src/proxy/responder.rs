@@ -61,7 +61,10 @@ impl Responder {
 
     /// Ends the session. It must be polled until it [is spent](Self::is_spent).
     pub(super) fn close(&mut self, target: &mut Target) {
-        self.link = None;
+        if let Some(mut link) = self.link.take() {
+            // An acknowledgement may have been held back. If the link takes it no more, nobody waits for it.
+            _ = self.send_replies(&mut *link, target);
+        }
         target.end(self.incoming.take());
         self.lent.drain(..).for_each(|(_, buffer)| target.replies.give_back(buffer));
     }
@@ -81,20 +84,24 @@ impl Responder {
     }
 
     /// Returns whether it did anything. A session that breaks the rules is closed.
-    pub(super) fn poll(&mut self, target: &mut Target) -> bool {
+    ///
+    /// With `may_hold_back`, a new and mere acknowledgement waits for the next call.
+    pub(super) fn poll(&mut self, target: &mut Target, may_hold_back: bool) -> bool {
         let Some(mut link) = self.link.take() else {
             while let Some(reply) = self.replies.pop_front_if(|reply| reply.mark <= target.applied()) {
                 reply.buffer.iter().for_each(|&(buffer, _)| target.replies.give_back(buffer));
             }
             return false;
         };
+        let may_hold_back = may_hold_back && self.replies.is_empty() && self.lent.is_empty();
         let took = self.take_requests(&mut *link, target);
         link.rest();
         let outcome = took.and_then(|took| {
             target.arrivals.iter_mut().for_each(|arrivals| arrivals.publish());
-            Ok(self.send_replies(&mut *link, target)? | took)
+            let holds_back = may_hold_back && self.replies.len() == 1 && self.replies[0].frame.kind == Kind::Done;
+            Ok(holds_back || self.send_replies(&mut *link, target)? | took)
         });
-        self.link = Some(link);
+        self.link = outcome.is_ok().then_some(link);
         outcome.unwrap_or_else(|error| {
             log::debug!("closing inbound session {}: {error}", self.slot);
             self.close(target);

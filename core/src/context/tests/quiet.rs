@@ -31,6 +31,29 @@ fn a_post_that_rings_no_bell_reaches_any_of_many_quiet_peers() {
 }
 
 #[test]
+fn the_last_message_of_a_rally_is_acknowledged_with_no_further_call() {
+    const ROUNDS: u64 = 2000;
+    let (a, b) = pair(Path::Tcp);
+    let (to_b, to_a) = (a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap());
+    let (at_a, at_b) = (a.alloc(8).unwrap(), b.alloc(8).unwrap());
+    let (serve, answer) = (to_b.import(&at_b.key().unwrap()).unwrap(), to_a.import(&at_a.key().unwrap()).unwrap());
+    assert_eq!((serve.path(), answer.path()), (Path::Tcp, Path::Tcp));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in 1..=ROUNDS {
+                serve.signal_add(0, 1, 0, PROMPT).unwrap();
+                assert_eq!(at_a.wait_signal(0, Compare::Ge, round, PATIENCE), Ok(round));
+            }
+        });
+        for round in 1..=ROUNDS {
+            assert_eq!(at_b.wait_signal(0, Compare::Ge, round, PATIENCE), Ok(round));
+            answer.signal_add(0, 1, 0, PROMPT).unwrap();
+        }
+        assert_eq!(to_a.flush(0, PATIENCE), Ok(()));
+    });
+}
+
+#[test]
 fn a_quiet_link_that_is_cut_is_reported() {
     let (a, b) = pair(Path::Loopback);
     let peer = a.connect(&b.address()).unwrap();

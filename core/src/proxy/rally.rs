@@ -1,0 +1,53 @@
+//! Telling when a host thread goes from one wait straight to the next, as when it answers each message.
+//!
+//! Its answer then goes out before the acknowledgement, whose system call would double the latency. At other times
+//! nobody might make the next pass for a while, and the sender's flush would wait for it.
+
+/// A wait that begins within this time of the last pass continues a rally.
+const GAP_NS: u64 = 20_000;
+/// A few waits in a row are common before long work.
+const WAITS: u8 = 8;
+
+#[derive(Default)]
+pub(super) struct Rally {
+    passed_at_ns: u64,
+    waits: u8,
+}
+
+impl Rally {
+    /// Before a pass by a thread whose wait began at that time: whether it can be expected to make the next one too.
+    pub fn goes_on(&mut self, wait_began_ns: u64) -> bool {
+        if let Some(gap_ns) = wait_began_ns.checked_sub(self.passed_at_ns) {
+            self.waits = if gap_ns <= GAP_NS { self.waits.saturating_add(1) } else { 0 };
+        }
+        self.waits >= WAITS
+    }
+
+    pub fn note_pass(&mut self, ended_ns: u64) {
+        self.passed_at_ns = ended_ns;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_many_waits_in_close_succession_make_a_rally() {
+        let (mut rally, mut now_ns) = (Rally::default(), 0);
+        let mut wait_after = |gap_ns: u64| {
+            let began_ns = now_ns + gap_ns;
+            now_ns = began_ns;
+            let passes = [(); 20].map(|()| {
+                let goes_on = rally.goes_on(began_ns);
+                now_ns += 1000;
+                rally.note_pass(now_ns);
+                goes_on
+            });
+            assert_eq!(passes, [passes[0]; 20], "the passes of one wait count once");
+            passes[0]
+        };
+        assert_eq!([500; 9].map(&mut wait_after), [false, false, false, false, false, false, false, true, true]);
+        assert_eq!([21_000, 500].map(&mut wait_after), [false; 2]);
+    }
+}
