@@ -1,9 +1,10 @@
-//! What a proxy with nothing to do costs, and how soon it notices a post that cannot wake it, as a kernel's cannot.
+//! What a proxy with nothing to do costs, and how soon it notices a post: a host call's, or one through a handle, which
+//! cannot wake it, as a kernel's cannot.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use peal::{Config, Context, Device, Mode, Path};
+use peal::{Config, Context, Device, Flags, Mode, Path};
 use peal_device::Thread;
 
 const WATCHED: Duration = Duration::from_secs(5);
@@ -18,11 +19,13 @@ fn proxy_times() -> Vec<Duration> {
 }
 
 fn main() {
-    measure(Path::Tcp, 1);
-    measure(Path::Loopback, 256);
+    for by_handle in [false, true] {
+        measure(Path::Tcp, 1, by_handle);
+        measure(Path::Loopback, 256, by_handle);
+    }
 }
 
-fn measure(path: Path, peers: u32) {
+fn measure(path: Path, peers: u32, by_handle: bool) {
     let mut config = Config::default();
     (config.device, config.mapped, config.peers) = (Device::Cpu, Mode::No, peers);
     config.loopback = if path == Path::Loopback { Mode::Yes } else { Mode::No };
@@ -31,7 +34,8 @@ fn measure(path: Path, peers: u32) {
     let signal = receiver.alloc(8).unwrap();
     let remote = peers[peers.len() / 2].import(&signal.key().unwrap()).unwrap();
     assert_eq!(remote.path(), path);
-    println!("{} connected over {path}", peers.len());
+    let handle = by_handle.then(|| remote.handle());
+    println!("{} connected over {path}, posting by {}", peers.len(), if by_handle { "handle" } else { "host call" });
 
     thread::sleep(config.proxy_spin * 10);
     let before = proxy_times();
@@ -43,8 +47,11 @@ fn measure(path: Path, peers: u32) {
         // Long enough for both proxies to sleep, and out of step with their timers.
         thread::sleep(config.proxy_spin * 3 + Duration::from_micros(count * 37 % 1000));
         let posted = Instant::now();
-        // SAFETY: the import and its context outlive the call.
-        unsafe { peal_device::signal_add(Thread, remote.handle(), 0, 1, 0, 0) }.unwrap();
+        match handle {
+            // SAFETY: the import and its context outlive the call.
+            Some(handle) => unsafe { peal_device::signal_add(Thread, handle, 0, 1, 0, 0) }.unwrap(),
+            None => remote.signal_add(0, 1, 0, Flags::empty()).unwrap(),
+        }
         // Not a wait, which would do the proxy's work.
         while signal.signal_read(0).unwrap() < count {
             assert!(posted.elapsed() < WATCHED, "the signal never came");

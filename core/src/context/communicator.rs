@@ -237,6 +237,7 @@ impl Communicator {
 
     /// What the context's kernels name this group by.
     pub fn handle(&self) -> GroupHandle {
+        self.peers[0].session.shared.proxy.alarm().expect_silent_posts();
         self.kernel_barrier.handle
     }
 

@@ -65,6 +65,7 @@ impl Connection {
 
     /// What the context's kernels name this peer by.
     pub fn handle(&self) -> PeerHandle {
+        self.session.shared.proxy.alarm().expect_silent_posts();
         *self.handles.for_kernels()
     }
 

@@ -148,6 +148,7 @@ impl Import {
 
     /// What the context's kernels name this import by.
     pub fn handle(&self) -> RemoteHandle {
+        self.session.shared.proxy.alarm().expect_silent_posts();
         *self.handles.for_kernels()
     }
 

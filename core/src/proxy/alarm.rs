@@ -1,14 +1,13 @@
 //! Telling a proxy which sessions need it, putting it to sleep when none does, and waking it.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::time::Duration;
 
-use crate::Result;
+use rustix::event::{EventfdFlags, eventfd};
 
-/// The poller's token for a wake-up.
-pub(super) const TOKEN: mio::Token = mio::Token(usize::MAX);
+use crate::Result;
 
 /// Names a session by its direction and slot. It is also its socket's token.
 #[derive(Clone, Copy)]
@@ -47,18 +46,36 @@ impl Bell {
     }
 }
 
-/// Wakes a sleeping proxy early. A kernel cannot ring it, and a ring may just miss, so every sleep is short.
+/// What ended a sleep, besides its time.
+pub(super) struct Waking {
+    pub was_rung: bool,
+    pub has_events: bool,
+}
+
+/// Wakes a sleeping proxy early. A kernel cannot ring it, and a ring may just miss, so a sleep is short unless the
+/// proxy [may doze](Alarm::try_doze).
 pub(crate) struct Alarm {
+    /// Set before a sleep, and cleared only by a ring or an event.
     asleep: AtomicBool,
-    waker: mio::Waker,
+    /// Changed under the engine's lock, so whoever takes that next sees it.
+    dozing: AtomicBool,
+    /// Whether a handle has been given out, whose posts ring nothing.
+    has_silent_posters: AtomicBool,
+    /// Not in the poller, where an assistant's pass would take a ring that is meant for the proxy.
+    waker: OwnedFd,
     /// A bit for each seat that passes visit.
     called: Box<[AtomicU64]>,
 }
 
 impl Alarm {
-    pub(super) fn new(registry: &mio::Registry, peers: u32) -> Result<Self> {
-        let called = (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
-        Ok(Self { asleep: AtomicBool::new(false), waker: mio::Waker::new(registry, TOKEN)?, called })
+    pub(super) fn new(peers: u32, has_silent_posters: bool) -> Result<Self> {
+        Ok(Self {
+            asleep: AtomicBool::new(false),
+            dozing: AtomicBool::new(false),
+            has_silent_posters: AtomicBool::new(has_silent_posters),
+            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?,
+            called: (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+        })
     }
 
     #[inline]
@@ -140,19 +157,56 @@ impl Alarm {
 
     /// Ends the proxy's sleep, or its next one.
     pub fn ring_surely(&self) {
-        if let Err(error) = self.waker.wake() {
+        if let Err(error) = rustix::io::write(&self.waker, &1_u64.to_ne_bytes()) {
             log::error!("waking the proxy: {error}");
         }
     }
 
-    /// Sleeps until the poller has an event, and says whether it has. Its own timeout counts only whole milliseconds.
-    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) -> bool {
-        let mut watched = libc::pollfd { fd: poller, events: libc::POLLIN, revents: 0 };
+    /// From now on posts may come that ring nothing.
+    pub fn expect_silent_posts(&self) {
+        if !self.has_silent_posters.load(Ordering::Relaxed) && !self.has_silent_posters.swap(true, Ordering::Relaxed) {
+            self.ring_surely();
+        }
+    }
+
+    /// After a pass that found nothing, with the engine still locked: whether the next sleep may be long. It may if
+    /// every post rings, and the flag that posters read has been set since before the last sleep.
+    pub(super) fn try_doze(&self) -> bool {
+        let is_still = self.asleep.load(Ordering::Relaxed)
+            && !self.has_silent_posters.load(Ordering::Relaxed)
+            && self.called.iter().all(|row| row.load(Ordering::Relaxed) == 0);
+        self.dozing.store(is_still, Ordering::Relaxed);
+        is_still
+    }
+
+    /// Ends a long sleep. For whoever has locked the engine, and may leave the proxy something to do.
+    #[inline]
+    pub(super) fn rouse(&self) {
+        if self.is_dozing() {
+            self.dozing.store(false, Ordering::Relaxed);
+            self.ring_surely();
+        }
+    }
+
+    #[inline]
+    pub fn is_dozing(&self) -> bool {
+        self.dozing.load(Ordering::Relaxed)
+    }
+
+    /// Sleeps until a ring, or until the poller has an event. Its own timeout counts only whole milliseconds.
+    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) -> Waking {
+        let mut watched =
+            [self.waker.as_raw_fd(), poller].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
         let timeout = libc::timespec { tv_sec: longest.as_secs() as _, tv_nsec: longest.subsec_nanos().into() };
         self.asleep.store(true, Ordering::Relaxed);
         // SAFETY: both pointers are to live values. An error only ends the sleep early.
-        let ready = unsafe { libc::ppoll(&mut watched, 1, &timeout, std::ptr::null()) };
-        self.asleep.store(false, Ordering::Relaxed);
-        ready != 0
+        if unsafe { libc::ppoll(watched.as_mut_ptr(), 2, &timeout, std::ptr::null()) } != 0 {
+            self.asleep.store(false, Ordering::Relaxed);
+        }
+        let [was_rung, has_events] = watched.map(|watched| watched.revents != 0);
+        if was_rung {
+            _ = rustix::io::read(&self.waker, &mut [0; 8]);
+        }
+        Waking { was_rung, has_events }
     }
 }

@@ -9,7 +9,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use peal_device::internals::sys::now_ns;
 
-use super::alarm::{self, Alarm, Bell, Seat};
+use super::alarm::{Alarm, Bell, Seat};
 use super::initiator::{Initiator, Reporter};
 use super::link::{Link, LoopbackLink, TcpLink};
 use super::lookout::Lookout;
@@ -203,12 +203,11 @@ impl Engine {
         self.target.applied() == self.target.written()
     }
 
-    /// Wakes the links whose sockets are ready, clears the alarm, and says whether there was any event.
+    /// Wakes the links whose sockets are ready, and says whether there was any event.
     fn take_events(&mut self) -> bool {
         // An error here is an interruption; the events stay for the next pass.
         _ = self.poller.poll(&mut self.events, Some(Duration::ZERO));
-        for token in self.events.iter().map(|event| event.token()).filter(|&token| token != alarm::TOKEN) {
-            let seat = Seat(token.0);
+        for seat in self.events.iter().map(|event| Seat(event.token().0)) {
             if seat.is_inbound() {
                 self.responders[seat.slot()].iter_mut().for_each(|responder| responder.wake());
             } else {

@@ -45,6 +45,8 @@ use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
 const IDLE_SLEEP: Duration = Duration::from_micros(800);
+/// The same where every post wakes it. In a virtual machine each look can cost 20 µs.
+const DOZE: Duration = Duration::from_millis(10);
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
 const NAP: Duration = Duration::from_micros(100);
@@ -93,7 +95,7 @@ impl Proxy {
         let target =
             Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers), replies };
         let poller = mio::Poll::new()?;
-        let alarm = Arc::new(Alarm::new(poller.registry(), config.peers)?);
+        let alarm = Arc::new(Alarm::new(config.peers, target.arrivals.is_some())?);
         let has_core =
             target.arrivals.is_some() && thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES);
         Ok(Arc::new(Self {
@@ -115,6 +117,7 @@ impl Proxy {
         self.wanted.fetch_add(1, Relaxed);
         let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
         self.wanted.fetch_sub(1, Relaxed);
+        self.alarm.rouse();
         engine
     }
 
@@ -156,7 +159,9 @@ impl Proxy {
         } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
             // Even if the proxy has the engine: it steps aside, or both threads would keep a core busy.
             self.assisted.store(true, Relaxed);
-            match self.try_engine().map(|mut engine| engine.assist(waited_ns)) {
+            let engine = self.try_engine();
+            self.alarm.rouse();
+            match engine.map(|mut engine| engine.assist(waited_ns)) {
                 Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
                 Some(false) => return sys::pause(waited_ns),
                 None => {}
@@ -217,10 +222,16 @@ impl Proxy {
                 }
                 continue;
             }
-            let longest = if engine.is_dormant() { DORMANT_SLEEP } else { IDLE_SLEEP };
+            let longest = match () {
+                () if engine.is_dormant() => DORMANT_SLEEP,
+                () if self.alarm.try_doze() => DOZE,
+                () => IDLE_SLEEP,
+            };
             drop(engine);
             if !self.stopping.load(Relaxed) {
-                has_events = Some(self.alarm.sleep(self.poller, longest));
+                let waking = self.alarm.sleep(self.poller, longest);
+                has_events = Some(waking.has_events);
+                idle_since = idle_since.filter(|_| !waking.was_rung);
             }
         }
     }

@@ -54,6 +54,23 @@ fn the_last_message_of_a_rally_is_acknowledged_with_no_further_call() {
 }
 
 #[test]
+fn a_proxy_dozes_only_while_every_post_would_wake_it() {
+    let (a, b) = pair(Path::Tcp);
+    let (peer, signal) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+    let remote = peer.import(&signal.key().unwrap()).unwrap();
+    let dozes = |context: &Context| context.shared().proxy.alarm().is_dozing();
+    for count in 1..=3 {
+        eventually(|| dozes(&a) && dozes(&b));
+        remote.signal_add(0, 1, 0, PROMPT).unwrap();
+        eventually(|| signal.signal_read(0) == Ok(count));
+    }
+    remote.handle();
+    eventually(|| !dozes(&a));
+    std::thread::sleep(Duration::from_millis(30));
+    assert!(!dozes(&a), "a post through the handle would be late");
+}
+
+#[test]
 fn a_quiet_link_that_is_cut_is_reported() {
     let (a, b) = pair(Path::Loopback);
     let peer = a.connect(&b.address()).unwrap();
