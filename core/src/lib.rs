@@ -21,8 +21,8 @@
 //! - Dropping logs a failure. [`Region::deregister`], [`Import::release`], [`Connection::disconnect`] and
 //!   [`Pool::destroy`] return it instead. On a GPU, ending an object may wait for running kernels.
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
-// Builds with `internals` find what is really unused.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+// Whole builds with `internals` find what is really unused.
+#![cfg_attr(any(loom, not(feature = "internals")), allow(dead_code, unused_imports))]
 
 extern crate alloc;
 

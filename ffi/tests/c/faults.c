@@ -17,6 +17,9 @@ static void held_back(pair_t pair) {
     OK(peal_fault_delay(pair.connection, PATIENCE_NS));
     OK(peal_host_signal_add(pair.imported, 0, 1, 0, 0));
     ASSERT(peal_host_wait_signal(pair.theirs, 0, PEAL_CMP_EQ, 6, 20 * MILLISECOND_NS, NULL) == PEAL_TIMED_OUT);
+    /* Otherwise disconnecting would report the add that is still on its way. */
+    OK(peal_fault_cut(pair.connection));
+    ASSERT(peal_host_flush(pair.connection, 0, PATIENCE_NS) == PEAL_PEER_LOST);
 }
 
 static void refused(pair_t pair) {

@@ -62,6 +62,7 @@ static inline pair_t pair_over(peal_path_t path) {
     OK(peal_config_set(config, "connect_timeout", "60 s"));
     OK(peal_config_set(config, "mapped", path == PEAL_PATH_MAPPED ? "yes" : "no"));
     OK(peal_config_set(config, "loopback", path == PEAL_PATH_TCP ? "no" : "yes"));
+    OK(peal_config_set(config, "mlx5", "no"));
     OK(peal_context_create(config, &pair.origin));
     OK(peal_context_create(config, &pair.target));
     OK(peal_config_destroy(config));
