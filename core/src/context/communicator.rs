@@ -252,6 +252,7 @@ impl Communicator {
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
+        self.peers[0].session.shared.proxy.alarm().ring();
         if outcome.is_ok() {
             // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.
             self.peers.iter().for_each(|peer| _ = peer.flush(0, timeout.saturating_sub(started.elapsed())));

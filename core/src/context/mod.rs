@@ -233,6 +233,8 @@ impl Drop for Running {
     fn drop(&mut self) {
         // Every peer is gone, so this completes every request.
         self.shared.requests.progress();
+        // A peer reads no acknowledgement once its control connection has closed.
+        self.shared.proxy.make_pass();
         self.control = None;
         self.errands = None;
         self.shared.wind_down();

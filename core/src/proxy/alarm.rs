@@ -57,7 +57,7 @@ pub(super) struct Waking {
 pub(crate) struct Alarm {
     /// Set before a sleep, and cleared only by a ring or an event.
     asleep: AtomicBool,
-    /// Changed under the engine's lock, so whoever takes that next sees it.
+    /// Set under the engine's lock, so whoever takes that next sees it.
     dozing: AtomicBool,
     /// Whether a handle has been given out, whose posts ring nothing.
     has_silent_posters: AtomicBool,
@@ -203,6 +203,7 @@ impl Alarm {
         if unsafe { libc::ppoll(watched.as_mut_ptr(), 2, &timeout, std::ptr::null()) } != 0 {
             self.asleep.store(false, Ordering::Relaxed);
         }
+        self.dozing.store(false, Ordering::Relaxed);
         let [was_rung, has_events] = watched.map(|watched| watched.revents != 0);
         if was_rung {
             _ = rustix::io::read(&self.waker, &mut [0; 8]);

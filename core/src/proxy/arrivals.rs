@@ -19,7 +19,8 @@ pub(super) const ENTRY_BYTES: usize = 8192;
 /// A payload lies as far past this boundary as its destination does.
 const LINE: u64 = 128;
 const CHECKPOINTS: usize = 1024;
-/// How long arrivals lie unserved before a delivery kernel is launched. It is longer than a wait's own patience.
+/// How long arrivals lie unserved before a delivery kernel is launched. It is longer than a wait's own patience,
+/// but not than its lingering: after a quiet spell, the first arrival may get a kernel although one is waiting.
 const NEGLECT_NS: u64 = 10_000;
 
 /// The pinned memory of an inbox.

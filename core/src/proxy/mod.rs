@@ -45,8 +45,8 @@ use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
 const IDLE_SLEEP: Duration = Duration::from_micros(800);
-/// The same where every post wakes it. In a virtual machine each look can cost 20 µs.
-const DOZE: Duration = Duration::from_millis(10);
+/// The same where every post wakes it. In a virtual machine each look can cost 20 µs. Tests fail on a lost wake-up.
+const DOZE: Duration = Duration::from_millis(if cfg!(test) { 60_000 } else { 10 });
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
 const NAP: Duration = Duration::from_micros(100);
@@ -131,6 +131,13 @@ impl Proxy {
             thread::sleep(NAP);
         }
         true
+    }
+
+    /// Does the proxy's work once, and holds nothing back.
+    pub fn make_pass(&self) {
+        if self.takes_assistance {
+            self.engine().pass(None);
+        }
     }
 
     pub fn alarm(&self) -> &Alarm {
