@@ -71,23 +71,24 @@ __global__ void __launch_bounds__(BLOCK, 2) post_and_serve(PostPlan<Poster> plan
     plan.outcome->check(failure);
 }
 
-// The queues of one case.
+// The queues of one case, `page` pages into their block.
 template <class Poster, Mode mode> class PostRig {
   public:
-    explicit PostRig(Shape shape)
+    explicit PostRig(Shape shape, unsigned page = 0)
         : shape_(shape), stride_((Poster::queue_bytes() + LINE - 1) / LINE * LINE), image_(stride_ * shape.queues),
-          queues_(image_.size()), posters_(shape.queues), ports_(shape.queues), seen_(MOST_PUTS), outcome_(1) {
+          block_(page * PAGE + image_.size()), queues_(block_.get() + page * PAGE), posters_(shape.queues),
+          ports_(shape.queues), seen_(MOST_PUTS), outcome_(1) {
         std::vector<Poster> posters;
         for (unsigned queue = 0; queue < shape.queues; queue++) {
             ports.push_back({names_of(queue)});
-            posters.push_back(Poster::create(&image_[queue * stride_], queues_.get() + queue * stride_, ports.back()));
+            posters.push_back(Poster::create(&image_[queue * stride_], queues_ + queue * stride_, ports.back()));
         }
         posters_.write(posters);
     }
 
     // From the first post until the NIC has checked the last, starting with empty queues.
     Outcome run(uint32_t rounds) {
-        queues_.write(image_);
+        CUDA(cudaMemcpy(queues_, image_.data(), image_.size(), cudaMemcpyHostToDevice));
         ports_.write(ports);
         seen_.clear();
         outcome_.clear();
@@ -102,12 +103,13 @@ template <class Poster, Mode mode> class PostRig {
     std::vector<Port> ports;
 
   private:
-    static constexpr size_t LINE = 128;
+    static constexpr size_t LINE = 128, PAGE = 4096;
 
     Shape shape_;
     size_t stride_;
     std::vector<char> image_;
-    DeviceArray<char> queues_;
+    DeviceArray<char> block_;
+    char *queues_;
     DeviceArray<Poster> posters_;
     DeviceArray<Port> ports_;
     DeviceArray<uint8_t> seen_;
@@ -124,14 +126,14 @@ void measure_posts(Harness &harness, const char *impl, bool (*suits)(Shape) = nu
         const Shape shape = post.shape;
         Label label{"post", post.name, mode == Mode::PROMPT ? "prompt" : "deferred", impl, "Mops/s"};
         if (!harness.wants(label) || (suits && !suits(shape))) continue;
-        PostRig<Poster, mode> rig(shape);
         uint32_t rounds = FEWEST_LAPS * DEPTH * shape.queues / shape.posters();
-        bool warm = false;
+        unsigned run = 0;
         harness.measure(label, [&] {
-            Outcome outcome = rig.run(rounds);
+            // An address decides how far away its slice of the L2 cache is, and so a tenth of a lone poster's rate.
+            Outcome outcome = PostRig<Poster, mode>(shape, run).run(rounds);
             Sample sample{1e3 * rounds * shape.posters() / outcome.ns(), outcome.fault()};
-            if (!warm) rounds = std::clamp<double>(rounds * RUN_NS / outcome.ns(), rounds, MOST_PUTS / shape.posters());
-            warm = true;
+            if (run++ == 0)
+                rounds = std::clamp<double>(rounds * RUN_NS / outcome.ns(), rounds, MOST_PUTS / shape.posters());
             return sample;
         });
     }
