@@ -18,7 +18,7 @@ int main(int argc, char **argv) {
 
         for (uint32_t transfer = 0; transfer < transfers; transfer++) {
             if (rank.number == PREFILL) {
-                send_layers<<<kv.blocks, BLOCK_THREADS, 0, rank.stream>>>(kv, transfer);
+                launch_send_layers(kv, transfer, rank.stream);
             } else {
                 request_pages<<<1, LANES, 0, rank.stream>>>(kv, transfer);
                 receive_layers<<<kv.blocks, BLOCK_THREADS, 0, rank.stream>>>(kv, transfer);

@@ -112,6 +112,19 @@ __global__ void __launch_bounds__(BLOCK_THREADS) send_layers(Kv kv, uint32_t tra
     }
 }
 
+// Left to itself, an H100 crowds some blocks onto multiprocessors that share one way to memory, and those finish a
+// fifth later than the rest. In clusters of four they lie evenly.
+inline void launch_send_layers(const Kv &kv, uint32_t transfer, cudaStream_t stream) {
+    constexpr unsigned CLUSTER = 4;
+    int has_clusters;
+    CHECK(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, 0));
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {CLUSTER, 1, 1};
+    const unsigned attributes = has_clusters && kv.blocks % CLUSTER == 0;
+    const cudaLaunchConfig_t launch{kv.blocks, BLOCK_THREADS, 0, stream, &cluster, attributes};
+    CHECK(cudaLaunchKernelEx(&launch, send_layers, kv, transfer));
+}
+
 // A block waits for a layer, and checks every page of it in the same kernel: those that were not listed too.
 __global__ void __launch_bounds__(BLOCK_THREADS) receive_layers(Kv kv, uint32_t transfer) {
     for (uint32_t layer = blockIdx.x; layer < LAYERS; layer += gridDim.x) {

@@ -37,7 +37,7 @@ void measure_kv(Harness &harness, Rank &rank, Kv prefill, Kv decode) {
         const uint32_t transfer = transfers++;
         if (transfers > MOST_TRANSFERS) die("kv", "there are no tables for more runs");
         request_pages<<<1, LANES, 0, rank.stream>>>(decode, transfer);
-        return time([&] { send_layers<<<prefill.blocks, BLOCK_THREADS, 0, rank.stream>>>(prefill, transfer); },
+        return time([&] { launch_send_layers(prefill, transfer, rank.stream); },
                     [&] { receive_layers<<<decode.blocks, BLOCK_THREADS, 0, rank.stream>>>(decode, transfer); });
     });
     harness.measure({"kv", "256MiB", "", "memcpy", "us"}, [&] {
