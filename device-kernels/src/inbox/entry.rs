@@ -120,12 +120,10 @@ impl Entry {
 
     /// For `[to, value, bytes, _]`.
     #[inline(always)]
-    pub(super) unsafe fn apply_value(&self) {
-        // SAFETY: the caller's promise that the entry is published, and its range valid.
-        unsafe {
-            let [to, value, bytes, _] = self.read();
-            copy::write_value(to, value, bytes as u32);
-        }
+    pub(super) unsafe fn value(&self) -> (u64, u64, u32) {
+        // SAFETY: the caller's promise that the entry is published.
+        let [to, value, bytes, _] = unsafe { self.read() };
+        (to, value, bytes as u32)
     }
 
     /// For `[to, from, bytes, _]`, where the proxy has placed its end to match the other's alignment.

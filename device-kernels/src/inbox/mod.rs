@@ -14,7 +14,7 @@ pub use entry::{Atomic, AtomicOp, Entry};
 pub use writer::{Lane, Mark, Writer};
 
 use crate::Team;
-use crate::copy::Share;
+use crate::copy::{Share, write_value};
 use crate::sys::{self, Line, Order, Word32, Word64};
 
 const VALUES: u32 = 0;
@@ -198,35 +198,46 @@ impl Inbox {
         let entry = |ring, nth| self.entry(ring, applied.of(ring), nth);
         let (rank, size) = (team.rank(), team.size());
 
-        if T::LOADS_IN_FLIGHT > 2 && rank == 0 && count(ATOMICS) != 0 {
-            // A signal's entry crosses PCIe beside its data, unless this wait is in a post and short of registers.
-            sys::prefetch(core::ptr::from_ref(entry(ATOMICS, 0)) as u64);
-        }
-        let mut nth = rank;
-        while nth < count(VALUES) {
-            // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.
-            unsafe { entry(VALUES, nth).apply_value() };
-            nth += size;
-        }
-
         let crews = (size / CREW).max(1);
         let share = Share { rank: rank % CREW, size: size.min(CREW) };
-        nth = rank / CREW;
+        let mut nth = rank / CREW;
         while rank / CREW < crews && nth < count(COPIES) {
-            // SAFETY: as above.
+            // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.
             unsafe { entry(COPIES, nth).apply_copy(share, T::LOADS_IN_FLIGHT) };
             nth += crews;
         }
 
-        // A crew fetches its atomics at once, since each fetch crosses PCIe, and then takes turns.
+        // A crew fetches its atomics at once, since each fetch crosses PCIe, and then takes turns. The first cross beside
+        // the values, unless this wait is in a post and short of registers.
+        let (fetches, is_early) = (if size < CREW { 1 } else { CREW }, T::LOADS_IN_FLIGHT > 2);
+        let fetch = |atomic: &mut Atomic, first: u32| {
+            if rank < fetches && first + rank < count(ATOMICS) {
+                // SAFETY: as above.
+                *atomic = unsafe { entry(ATOMICS, first + rank).atomic() };
+            }
+        };
         let mut atomic = Atomic::NONE;
+        nth = rank;
+        loop {
+            // SAFETY: as above.
+            let (to, value, bytes) =
+                if nth < count(VALUES) { unsafe { entry(VALUES, nth).value() } } else { (0, 0, 0) };
+            if is_early && nth == rank {
+                fetch(&mut atomic, 0);
+            }
+            // SAFETY: as above, or there are no bytes.
+            unsafe { write_value(to, value, bytes) };
+            nth += size;
+            if nth >= count(VALUES) {
+                break;
+            }
+        }
+
         nth = 0;
         while nth < count(ATOMICS) {
-            let turn = if size < CREW { 0 } else { nth % CREW };
-            let fetches = if size < CREW { 1 } else { CREW };
-            if turn == 0 && rank < fetches && nth + rank < count(ATOMICS) {
-                // SAFETY: as above.
-                atomic = unsafe { entry(ATOMICS, nth + rank).atomic() };
+            let turn = nth & (fetches - 1);
+            if turn == 0 && !(is_early && nth == 0) {
+                fetch(&mut atomic, nth);
             }
             // Puts the team's copies, and the atomic before, ahead of the fence in `Atomic::apply`.
             team.sync();

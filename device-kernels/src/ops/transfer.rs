@@ -5,7 +5,7 @@ use super::send::{Transfer, fill, send};
 use super::{check_flags, is_prompt};
 use crate::descriptor::{Span, ensure};
 use crate::queue::Queue;
-use crate::sys::split;
+use crate::sys::{Unit, split};
 use crate::wqe::{Opcode, Operands};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
@@ -13,8 +13,8 @@ use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 ///
 /// Returns what the leader's `is_clear` said before the copy: that the channel is sound, and needs nothing else.
 #[inline(always)]
-unsafe fn copy_mapped(
-    team: impl Team,
+unsafe fn copy_mapped<T: Team>(
+    team: T,
     queue: &Queue,
     transfer: &mut Transfer,
     is_clear: impl FnOnce() -> bool,
@@ -22,6 +22,12 @@ unsafe fn copy_mapped(
     let Transfer { opcode, remote: Span { mapped, .. }, local: Span { address, .. }, bytes } = *transfer;
     // Keeping the spans would hold registers all through the copy.
     *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
+    let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
+    // A lone thread's single word is all latency, so it is read beside the queue's state, and skips the copy's loops.
+    let is_lone = T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1;
+    let is_word = is_lone & (bytes == 8) & (to | from).is_multiple_of(8);
+    // SAFETY: the caller's promise that both spans are checked. Likewise below.
+    let word = if is_word { unsafe { u64::load(from) } } else { 0 };
     let is_clear = team.any(team.leads() && is_clear());
     if !is_clear {
         team.by_leader(
@@ -29,9 +35,8 @@ unsafe fn copy_mapped(
             || queue.check(),
         )?;
     }
-    let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
-    // SAFETY: the caller's promise that both spans are checked.
-    unsafe { team.copy(to, from, bytes) }?;
+    // SAFETY: as above.
+    unsafe { if is_word { u64::store(to, word) } else { team.copy(to, from, bytes)? } };
     team.sync();
     Ok(is_clear)
 }

@@ -129,7 +129,7 @@ impl Queue {
     #[inline(always)]
     fn reserve(&self, group: impl Team, each: u32, prompt: bool) -> Reservation {
         // Nothing before the reservation uses this, so that its load overlaps the atomic.
-        let ring = self.ring;
+        let ring = sys::load_three_vectors(&self.ring);
         let (mut found, mut progress) = (State(0), Progress(0));
         if group.leads() {
             let slots = sys::unshared(u64::from(group.size() * each) * ONE_SLOT);

@@ -55,6 +55,11 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
 }
 
 #[inline(always)]
+pub fn load_three_vectors<T: Copy>(value: &T) -> T {
+    *value
+}
+
+#[inline(always)]
 pub unsafe fn store_vector(address: u64, value: [u32; 4]) {
     // SAFETY: the caller's promise.
     unsafe { *(address as *mut Vector) = Vector(value) }
@@ -67,6 +72,7 @@ pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
     [a.load(Ordering::Relaxed), b.load(Ordering::Relaxed)]
 }
 
+/// Starts to fetch a line that the caller will soon read. Only CPUs have this.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch(address: u64) {

@@ -59,6 +59,16 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// A copy of `value`, which is in global memory, by three loads that go out back to back. Between the narrower ones that
+/// LLVM makes, ptxas often puts a wait.
+#[inline(always)]
+pub fn load_three_vectors<T: Copy>(value: &T) -> T {
+    const { assert!(size_of::<T>() == 48 && align_of::<T>() == 16) };
+    let at = core::ptr::from_ref(value) as u64;
+    // SAFETY: these are the bytes of `value`. Padding that comes through `asm!` is as good as any integer.
+    unsafe { core::mem::transmute_copy(&[load_vector(at), load_vector(at + 16), load_vector(at + 32)]) }
+}
+
 /// # Safety
 /// `address` is 16 aligned, writable bytes of global memory.
 #[inline(always)]
@@ -68,13 +78,6 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
         asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
             in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
     }
-}
-
-/// Starts to fetch a line that the caller will soon read.
-#[inline(always)]
-pub fn prefetch(address: u64) {
-    // SAFETY: a prefetch never faults.
-    unsafe { asm!("prefetch.global.L1 [{}];", in(reg64) address) }
 }
 
 /// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
