@@ -1627,7 +1627,8 @@ peal_status_t peal_put(peal_remote_t dst,
                        uint32_t flags);
 
 /**
- * Reads `bytes` from a peer's region into a local one. They are there after a flush.
+ * Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an
+ * earlier put or signal wrote, flush between them.
  */
 PEAL_DEVICE
 peal_status_t peal_get(peal_local_t dst,

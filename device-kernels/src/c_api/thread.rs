@@ -18,7 +18,8 @@ pub unsafe extern "C" fn peal_put(
     unsafe { Status::of(crate::put(Thread, dst, dst_offset, src, src_offset, bytes, channel, flags)) }
 }
 
-/// Reads `bytes` from a peer's region into a local one. They are there after a flush.
+/// Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an
+/// earlier put or signal wrote, flush between them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_get(
     dst: LocalHandle,

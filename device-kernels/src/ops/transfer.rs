@@ -24,8 +24,9 @@ unsafe fn copy_mapped<T: Team>(
     *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
     let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
     // A lone thread's single word is all latency, so it is read beside the queue's state, and skips the copy's loops.
+    // Not a get's: a lost peer's memory may fault.
     let is_lone = T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1;
-    let is_word = is_lone & (bytes == 8) & (to | from).is_multiple_of(8);
+    let is_word = is_lone & (opcode == Opcode::Write) & (bytes == 8) & (to | from).is_multiple_of(8);
     // SAFETY: the caller's promise that both spans are checked. Likewise below.
     let word = if is_word { unsafe { u64::load(from) } } else { 0 };
     let is_clear = team.any(team.leads() && is_clear());
@@ -93,7 +94,8 @@ pub unsafe fn put(
     unsafe { transfer(team, Opcode::Write, (dst, dst_offset), (src, src_offset), bytes, channel, flags) }
 }
 
-/// Reads `bytes` from a peer's region into a local one. They are there after a [`flush`](crate::flush).
+/// Reads `bytes` from a peer's region into a local one. They are there after a [`flush`](crate::flush). To read what
+/// an earlier put or signal wrote, flush between them.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).

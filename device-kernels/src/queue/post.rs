@@ -129,7 +129,8 @@ impl Queue {
     #[inline(always)]
     fn reserve(&self, group: impl Team, each: u32, prompt: bool) -> Reservation {
         // Nothing before the reservation uses this, so that its load overlaps the atomic.
-        let ring = sys::load_three_vectors(&self.ring);
+        // SAFETY: queues are in global memory.
+        let ring = unsafe { sys::load_three_vectors(&self.ring) };
         let (mut found, mut progress) = (State(0), Progress(0));
         if group.leads() {
             let slots = sys::unshared(u64::from(group.size() * each) * ONE_SLOT);
@@ -145,6 +146,11 @@ impl Queue {
     fn post_whole(&self, group: impl Team, each: u32, reservation: Reservation, write: &impl Fn(Place)) -> Posted {
         let (total, mine) = (group.size() * each, group.rank() * each);
         reservation.write(mine, each, total, write);
+        // The consumer's core has the next slot's line, and among many queues the processor does not see it coming.
+        #[cfg(not(target_arch = "nvptx64"))]
+        sys::prefetch_for_write(
+            core::ptr::from_ref(reservation.ring.slot(reservation.first.wrapping_add(total))) as u64
+        );
         // The leader's fence now covers every lane's requests.
         group.sync();
         let must_publish = group.leads() && self.commit(&reservation, 0, total);

@@ -55,7 +55,7 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
 }
 
 #[inline(always)]
-pub fn load_three_vectors<T: Copy>(value: &T) -> T {
+pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
     *value
 }
 

@@ -59,10 +59,13 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
-/// A copy of `value`, which is in global memory, by three loads that go out back to back. Between the narrower ones that
-/// LLVM makes, ptxas often puts a wait.
+/// A copy of `value`, by three loads that go out back to back. Between the narrower ones that LLVM makes, ptxas often
+/// puts a wait.
+///
+/// # Safety
+/// It is in global memory.
 #[inline(always)]
-pub fn load_three_vectors<T: Copy>(value: &T) -> T {
+pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
     const { assert!(size_of::<T>() == 48 && align_of::<T>() == 16) };
     let at = core::ptr::from_ref(value) as u64;
     // SAFETY: these are the bytes of `value`. Padding that comes through `asm!` is as good as any integer.

@@ -69,6 +69,7 @@ fn assert_only_channel_1_failed(pair: Pair, other: &Pair, level: Level, cause: S
     sender.run(level, |p| {
         p.put(to_data.at(0), source.at(0), 40).channel(1).gives(later);
         p.put(to_data.at(0), source.at(0), 0).channel(1).gives(later);
+        p.get(source.at(0), to_data.at(0), 8).channel(1).gives(later);
         p.put_value(to_data.at(0), 1, 8).channel(1).defer().gives(later);
         p.signal_add(to_signals.at(0), 1).channel(1).gives(later);
         p.fetch_add(to_signals.at(0), 1).channel(1).gives(later);

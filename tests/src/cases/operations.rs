@@ -208,7 +208,7 @@ fn a_flush_of_all_channels_waits_for_each(f: &Fixture) {
 /// at least 16 guard bytes on either side.
 fn grid() -> (Vec<(u64, u64, u64)>, u64) {
     let (mut pieces, mut end) = (Vec::new(), 16_u64);
-    for bytes in [0, 1, 3, 15, 17, 4097, 7409] {
+    for bytes in [0, 1, 3, 8, 15, 17, 4097, 7409] {
         for offsets in 0..256 {
             pieces.push((bytes, 16 + offsets % 16, end + offsets / 16));
             end = (end + bytes + 32).next_multiple_of(16);
