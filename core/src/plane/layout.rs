@@ -66,6 +66,9 @@ pub(super) struct Near {
     pub shelves: Array<Shelf>,
     pub credits: Array<Credit>,
     pub queues: Array<Queue>,
+    /// The queues from one peer's first to the next one's. It is odd, or the same channel of every peer would fall into
+    /// the same few sets of a processor's cache.
+    pub peer_stride: u32,
     pub marks: Array<Word64>,
     /// The mark words from one queue to the next: whole cache lines.
     pub marks_stride: u32,
@@ -76,7 +79,8 @@ pub(super) struct Near {
 
 impl Near {
     pub fn new(config: &Config, staging_words: u32) -> Self {
-        let (mut block, queues) = (Carver::default(), config.peers * config.channels);
+        let peer_stride = config.channels | 1;
+        let (mut block, queues) = (Carver::default(), config.peers * peer_stride);
         let marks_stride = mark_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
         Self {
             rank: block.array(1_u32),
@@ -84,6 +88,7 @@ impl Near {
             shelves: block.array(staging_words),
             credits: block.array(config.peers),
             queues: block.array(queues),
+            peer_stride,
             marks: block.array(u64::from(queues) * u64::from(marks_stride)),
             marks_stride,
             peers: block.array(config.peers),

@@ -43,8 +43,12 @@ impl Side {
         peer * self.mint.channels + channel
     }
 
+    fn near_index(&self, peer: u32, channel: u32) -> u32 {
+        peer * self.near.peer_stride + channel
+    }
+
     pub fn queue(&self, peer: u32, channel: u32) -> *const Queue {
-        self.near.queues.ptr(self.near_block.addr(), self.queue_index(peer, channel))
+        self.near.queues.ptr(self.near_block.addr(), self.near_index(peer, channel))
     }
 
     /// The address and length of the result cells of all its queues.
@@ -116,7 +120,7 @@ impl Side {
     }
 
     fn marks(&self, peer: u32, channel: u32) -> *const Word64 {
-        let first = u64::from(self.queue_index(peer, channel)) * u64::from(self.near.marks_stride);
+        let first = u64::from(self.near_index(peer, channel)) * u64::from(self.near.marks_stride);
         self.near.marks.ptr(self.near_block.addr(), first)
     }
 

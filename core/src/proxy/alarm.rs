@@ -162,9 +162,14 @@ impl Alarm {
         }
     }
 
+    #[inline]
+    pub(super) fn has_silent_posters(&self) -> bool {
+        self.has_silent_posters.load(Ordering::Relaxed)
+    }
+
     /// From now on posts may come that ring nothing.
     pub fn expect_silent_posts(&self) {
-        if !self.has_silent_posters.load(Ordering::Relaxed) && !self.has_silent_posters.swap(true, Ordering::Relaxed) {
+        if !self.has_silent_posters() && !self.has_silent_posters.swap(true, Ordering::Relaxed) {
             self.ring_surely();
         }
     }
@@ -173,7 +178,7 @@ impl Alarm {
     /// every post rings, and the flag that posters read has been set since before the last sleep.
     pub(super) fn try_doze(&self) -> bool {
         let is_still = self.asleep.load(Ordering::Relaxed)
-            && !self.has_silent_posters.load(Ordering::Relaxed)
+            && !self.has_silent_posters()
             && self.called.iter().all(|row| row.load(Ordering::Relaxed) == 0);
         self.dozing.store(is_still, Ordering::Relaxed);
         is_still

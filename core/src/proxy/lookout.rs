@@ -10,6 +10,8 @@ use super::channel::Channel;
 /// A pass reads this many rows at least, and otherwise one for each `PACE_NS` since the last pass.
 const FEWEST_ROWS: usize = 8;
 const PACE_NS: u64 = 50;
+/// The pace where every poster is a host call. Those name their peer, but for a deferred one that finds its queue full.
+const SLOW_PACE_NS: u64 = 1_000;
 
 /// The records of one side's channels to one peer.
 struct Row {
@@ -73,7 +75,8 @@ impl Lookout {
         if count > FEWEST_ROWS {
             let now = now_ns();
             let since = now - std::mem::replace(&mut self.last_look_ns, now);
-            count = ((since / PACE_NS) as usize).clamp(FEWEST_ROWS, count);
+            let pace_ns = if alarm.has_silent_posters() { PACE_NS } else { SLOW_PACE_NS };
+            count = ((since / pace_ns) as usize).clamp(FEWEST_ROWS, count);
         }
         for _ in 0..count {
             self.next = if self.next + 1 < self.rows.len() { self.next + 1 } else { 0 };
