@@ -219,9 +219,12 @@ impl Inbox {
         let mut atomic = Atomic::NONE;
         nth = rank;
         loop {
-            // SAFETY: as above.
-            let (to, value, bytes) =
-                if nth < count(VALUES) { unsafe { entry(VALUES, nth).value() } } else { (0, 0, 0) };
+            let (to, value, bytes) = if nth < count(VALUES) {
+                // SAFETY: as above.
+                unsafe { entry(VALUES, nth).value() }
+            } else {
+                (0, 0, 0)
+            };
             if is_early && nth == rank {
                 fetch(&mut atomic, 0);
             }
