@@ -80,9 +80,16 @@ pub const TESTS: &[Entry] = &[
     },
     Entry {
         name: "mlx5/beside-mapped",
-        command: "peal-gpu-tests gpu::mlx5_mapped::order",
+        command: "peal-gpu-tests gpu::mlx5_mapped:: --skip _during_",
         under: "over-model-nic PEAL_TEST_DOORBELL=gpu",
-        seconds: 20,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/processes",
+        command: "peal-gpu-tests gpu::processes_mlx5:: --skip _during_ --skip ::load:: --skip ::allocation:: --skip ::soak::",
+        // Each of those copies waits out the time slice of the other process's kernel.
+        under: "over-model-nic PEAL_TEST_DOORBELL=gpu PEAL_TEST_PATIENCE=60",
+        seconds: 180,
         ..Entry::PLAIN
     },
     Entry {
