@@ -20,6 +20,8 @@ const OPTIONS: &[&str] = &[
     // Tests start workers, and themselves again; and the system's compiler and tools, which are not ours to check.
     "--trace-children=yes",
     "--trace-children-skip=*/cc,*/ip",
+    // So is an `nsenter` that runs `ip`, whose slow start would count against a deadline.
+    "--trace-children-skip-by-arg=ip",
 ];
 
 /// Tests of what valgrind itself changes.
