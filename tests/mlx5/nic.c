@@ -151,7 +151,7 @@ static bool is_held(void) { return model_options.last_request && model_options.r
 
 static void serve(struct object *self) {
     struct queue_pair *qp = &self->qp;
-    int signalled = -1;
+    int signalled = -1, flushed = -1;
     uint16_t waiting = qp->rung - qp->next, count = waiting < BATCH ? waiting : BATCH;
     fetch(qp, qp->fetched, qp->next, count);
     while (count-- && !is_held()) {
@@ -160,7 +160,12 @@ static void serve(struct object *self) {
         const struct mlx5_wqe_ctrl_seg *control = (const void *)(qp->fetched + at);
         REQUIRE(be32toh(control->opmod_idx_opcode) >> 8 == index && be32toh(control->qpn_ds) >> 8 == self->number,
                 "the slot of request %u is unwritten or overwritten", index);
-        uint8_t syndrome = qp->state == STATE_ERR ? MLX5_CQE_SYNDROME_WR_FLUSH_ERR : execute(self, qp->fetched + at);
+        // Each flush error would overwrite the last, so a batch has one. A report into a real GPU takes three copies.
+        if (qp->state == STATE_ERR) {
+            flushed = index;
+            continue;
+        }
+        uint8_t syndrome = execute(self, qp->fetched + at);
         if (syndrome == MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR && qp->retried++ < qp->retries) {
             qp->retry_at = now_ns() + qp->timeout_ns;
             qp->next = index;
@@ -177,6 +182,7 @@ static void serve(struct object *self) {
     }
     finish_reads();
     if (signalled >= 0) report(self, signalled, 0);
+    if (flushed >= 0) report(self, flushed, MLX5_CQE_SYNDROME_WR_FLUSH_ERR);
 }
 
 // A doorbell covers its queue pair's requests up to its index, which the record must have reached. But the register is
