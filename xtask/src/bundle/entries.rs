@@ -34,6 +34,9 @@ impl Entry {
     pub const PLAIN: Self = Self { name: "", command: "", cases: None, under: "", seconds: 60 };
 }
 
+const MLX5_BETWEEN_PROCESSES: &str =
+    "peal-gpu-tests gpu::processes_mlx5:: --skip _during_ --skip ::load:: --skip ::allocation:: --skip ::soak::";
+
 /// What `run test` runs.
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
@@ -84,11 +87,18 @@ pub const TESTS: &[Entry] = &[
         under: "over-model-nic PEAL_TEST_DOORBELL=gpu",
         ..Entry::PLAIN
     },
+    // Each of those copies waits out the time slice of the other process's kernel, hence the patience.
     Entry {
-        name: "mlx5/processes",
-        command: "peal-gpu-tests gpu::processes_mlx5:: --skip _during_ --skip ::load:: --skip ::allocation:: --skip ::soak::",
-        // Each of those copies waits out the time slice of the other process's kernel.
+        name: "mlx5/processes/gpu-rings",
+        command: MLX5_BETWEEN_PROCESSES,
         under: "over-model-nic PEAL_TEST_DOORBELL=gpu PEAL_TEST_PATIENCE=60",
+        seconds: 180,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "mlx5/processes/cpu-rings",
+        command: MLX5_BETWEEN_PROCESSES,
+        under: "over-model-nic PEAL_TEST_DOORBELL=cpu PEAL_TEST_PEER_MEMORY=1 PEAL_TEST_PATIENCE=60",
         seconds: 180,
         ..Entry::PLAIN
     },
