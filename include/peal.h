@@ -936,9 +936,10 @@ const char *peal_import_why_not_mapped(const peal_import_t *imported);
 
 /**
  * Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
- * for every rank, its own too. If one rank fails, all do. `all_gather` and `argument` are kept for
- * `peal_communicator_import_all`. If the ranks span hosts, each starts to listen on all its interfaces, unless
- * `PEAL_LISTEN` says where. End it with `peal_communicator_destroy`.
+ * for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank` is
+ * not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+ * hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
+ * `peal_communicator_destroy`.
  */
 peal_status_t peal_communicator_create(const peal_context_t *context,
                                        uint32_t rank,
@@ -977,7 +978,8 @@ peal_status_t peal_communicator_connection(const peal_communicator_t *communicat
 
 /**
  * Every rank calls this with a region of its own. `imports`, which has a place for each rank, takes an import of each
- * one's region, by number; on failure it is unchanged. End each with `peal_import_destroy`.
+ * one's region, by number; on failure it is unchanged. If one rank fails, all do, unless its `communicator` is null.
+ * End each import with `peal_import_destroy`.
  */
 peal_status_t peal_communicator_import_all(const peal_communicator_t *communicator,
                                            const peal_region_t *region,

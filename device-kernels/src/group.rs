@@ -6,8 +6,8 @@ use crate::{LocalHandle, PeerHandle, RemoteHandle};
 /// This rank's place in a group.
 #[repr(C)]
 pub struct Roster {
-    /// The barriers that this rank has finished.
-    pub barriers: Word64,
+    /// Twice the barriers that this rank has finished, and one more once it has told every rank that it is at the next.
+    pub steps: Word64,
     /// A signal for each rank: the last barrier that it has reached.
     pub arrivals: LocalHandle,
     /// This rank's number.

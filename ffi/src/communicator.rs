@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
+use peal::internals::{import_all, join_group};
 use peal::{Communicator, Error, GroupHandle, Status};
 
 use crate::boundary::{create, destroy, dropped, guard, null};
@@ -22,9 +23,10 @@ pub type peal_all_gather_t =
     Option<unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, argument: *mut c_void) -> c_int>;
 
 /// Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
-/// for every rank, its own too. If one rank fails, all do. `all_gather` and `argument` are kept for
-/// `peal_communicator_import_all`. If the ranks span hosts, each starts to listen on all its interfaces, unless
-/// `PEAL_LISTEN` says where. End it with `peal_communicator_destroy`.
+/// for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank` is
+/// not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+/// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
+/// `peal_communicator_destroy`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_communicator_create(
     context: Option<&peal_context_t>,
@@ -34,7 +36,8 @@ pub unsafe extern "C" fn peal_communicator_create(
     argument: *mut c_void,
     communicator: Option<&mut MaybeUninit<Option<Box<peal_communicator_t>>>>,
 ) -> Status {
-    create("communicator", communicator, || {
+    let context = communicator.as_ref().ok_or_else(|| null("communicator")).and(context.ok_or_else(|| null("context")));
+    let join = || {
         let (all_gather, argument) = (required!(all_gather), argument as usize);
         let gather = move |mine: &[u8], all: &mut [u8]| {
             // SAFETY: the caller's function, with buffers of the sizes that it is promised.
@@ -43,8 +46,14 @@ pub unsafe extern "C" fn peal_communicator_create(
                 code => Err(Error::new(Status::System, format_args!("the callback returned {code}"))),
             }
         };
-        Communicator::new(&required!(context).0, rank, size, gather).map(|group| peal_communicator_t(Arc::new(group)))
-    })
+        let group = join_group(context.map(|context| &context.0), rank, size, Box::new(gather))?;
+        Ok(peal_communicator_t(Arc::new(group)))
+    };
+    match communicator {
+        Some(_) => create("communicator", communicator, join),
+        // The other ranks are still told.
+        None => guard(|| join().map(drop)),
+    }
 }
 
 /// Leaves the group, once this rank's kernels that use its handle have ended. Pass a barrier first. Its connections and
@@ -89,7 +98,8 @@ pub extern "C" fn peal_communicator_connection(
 }
 
 /// Every rank calls this with a region of its own. `imports`, which has a place for each rank, takes an import of each
-/// one's region, by number; on failure it is unchanged. End each with `peal_import_destroy`.
+/// one's region, by number; on failure it is unchanged. If one rank fails, all do, unless its `communicator` is null.
+/// End each import with `peal_import_destroy`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_communicator_import_all(
     communicator: Option<&peal_communicator_t>,
@@ -97,10 +107,9 @@ pub unsafe extern "C" fn peal_communicator_import_all(
     imports: *mut *mut peal_import_t,
 ) -> Status {
     guard(|| {
-        if imports.is_null() {
-            return Err(null("imports"));
-        }
-        for (rank, remote) in required!(communicator).0.import_all(&required!(region).region)?.into_iter().enumerate() {
+        let region = if imports.is_null() { Err(null("imports")) } else { region.ok_or_else(|| null("region")) };
+        let imported = import_all(&required!(communicator).0, region.map(|region| &region.region))?;
+        for (rank, remote) in imported.into_iter().enumerate() {
             // SAFETY: the caller's array has a place for each rank.
             unsafe { imports.add(rank).write(Box::into_raw(Box::new(remote.into()))) };
         }

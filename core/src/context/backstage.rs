@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::{Callback, Connection, Context, HostElement, Import, ListOptions, Posted};
+use super::communicator::AllGather;
+use super::{Callback, Communicator, Connection, Context, HostElement, Import, ListOptions, Posted, Region};
 use crate::cuda::{self, Gpu};
 use crate::{Config, Result, Status, verbs};
 
@@ -31,6 +32,16 @@ pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
 /// An import that takes the queued path even if it could be mapped.
 pub fn import_queued(connection: &Connection, key: &[u8]) -> Result<Import> {
     Import::new(connection, key, Some("it was imported as queued"))
+}
+
+/// [`Communicator::new`], which fails on every rank if this one has no context.
+pub fn join_group(context: Result<&Context>, rank: u32, size: u32, all_gather: AllGather) -> Result<Communicator> {
+    Communicator::join(context, rank, size, all_gather)
+}
+
+/// [`Communicator::import_all`], which fails on every rank if this one has no region.
+pub fn import_all(group: &Communicator, region: Result<&Region>) -> Result<Vec<Import>> {
+    group.exchange(region)
 }
 
 /// [`Connection::put_list`], for a list that is kept in another form.

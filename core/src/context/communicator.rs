@@ -17,10 +17,10 @@ use crate::{Error, Path, Result, Status};
 
 /// More than any address or key, so that a broken all-gather cannot ask for all memory.
 const LONGEST_PART: u32 = 16 << 20;
-/// How long a rank may take to notice that a connection has ended, and so to have its place free again.
+/// How long the end of a connection may lag behind a new one, when a packet is lost.
 const VACATING: Duration = Duration::from_secs(1);
 
-type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
+pub type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
 
 /// The launcher's all-gather, for parts of any length.
 struct Collective {
@@ -100,8 +100,8 @@ impl Barrier {
         let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
         let fill = || {
             let region = alloc(size_of::<Roster>() + peers.len() * size_of::<Member>())?;
-            let (barriers, size) = (Word64::new(0), peers.len() as u32);
-            let roster = Roster { barriers, arrivals: arrivals.handles.for_threads(on_gpu), rank, size };
+            let (steps, size) = (Word64::new(0), peers.len() as u32);
+            let roster = Roster { steps, arrivals: arrivals.handles.for_threads(on_gpu), rank, size };
             let members = peers.iter().zip(&imports).map(|(peer, import)| Member {
                 peer: peer.handles.for_threads(on_gpu),
                 arrivals: import.handles.for_threads(on_gpu),
@@ -143,7 +143,7 @@ fn network(context: &Context) -> Vec<u8> {
     [&context.shared().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
 }
 
-/// Connects to one rank. A path that was tried and given up holds a place there until that rank has noticed.
+/// Connects to one rank. A path that was tried and given up holds a place there until its end has crossed the network.
 fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
     let mut refused_at = None;
     loop {
@@ -194,18 +194,24 @@ impl Communicator {
         size: u32,
         all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
+        Self::join(Ok(context), rank, size, Box::new(all_gather))
+    }
+
+    /// A rank that has no context takes part all the same, so that the others fail too.
+    pub(super) fn join(context: Result<&Context>, rank: u32, size: u32, all_gather: AllGather) -> Result<Self> {
+        // `size` may be what is wrong, and then the all-gather would write past its buffer.
         if rank >= size {
             return Err(Error::new(Status::InvalidArgument, format_args!("a group of {size} has no rank {rank}")));
         }
-        let collective = Collective { size, all_gather: Box::new(all_gather) };
-        Self::form(context, rank, collective).map_err(|error| error.during("forming a group"))
+        Self::form(context, rank, Collective { size, all_gather }).map_err(|error| error.during("forming a group"))
     }
 
-    fn form(context: &Context, rank: u32, mut collective: Collective) -> Result<Self> {
+    fn form(context: Result<&Context>, rank: u32, mut collective: Collective) -> Result<Self> {
         let numbers = collective.gather_equal(&rank.to_le_bytes())?;
         if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
             return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
         }
+        let context = collective.agree(context)?;
         let (size, room) = (collective.size, context.config().peers);
         let too_many =
             || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
@@ -243,7 +249,12 @@ impl Communicator {
 
     /// Every rank calls this with a region of its own, and gets an import of each, by rank.
     pub fn import_all(&self, region: &Region) -> Result<Vec<Import>> {
-        self.collective.lock().import_all(&self.peers, region.key(), Connection::import)
+        self.exchange(Ok(region))
+    }
+
+    /// A rank that has no region takes part all the same, so that the others fail too.
+    pub(super) fn exchange(&self, region: Result<&Region>) -> Result<Vec<Import>> {
+        self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
     }
 
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the

@@ -49,20 +49,30 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
         team.agree(region.check_live())?;
         let (roster, rank) = (&*(region.span(0).address as *const Roster), region.rank());
         let deadline = sys::now_ns().saturating_add(timeout_ns);
+        // A call that timed out may have announced this rank, and then the others may have passed and left.
+        let is_announced = || roster.steps.load(Order::Relaxed) % 2 == 1;
         let mut next = 0;
         while next < roster.size {
-            crate::flush(team, member(roster, next).peer, ALL_CHANNELS, deadline.saturating_sub(sys::now_ns()))?;
+            match crate::flush(team, member(roster, next).peer, ALL_CHANNELS, deadline.saturating_sub(sys::now_ns())) {
+                // The wait below fails unless that rank has arrived.
+                Err(Status::PeerLost) if is_announced() => {}
+                flushed => flushed?,
+            }
             next += 1;
         }
 
-        let barrier = roster.barriers.load(Order::Relaxed) + 1;
-        next = 0;
+        let barrier = roster.steps.load(Order::Relaxed) / 2 + 1;
+        next = if is_announced() { roster.size } else { 0 };
         while next < roster.size {
             let arrived =
                 crate::signal_set(team, member(roster, next).arrivals, u64::from(roster.rank) * 8, barrier, 0, 0);
             // The group is live, so a stale import means that its owner has left and revoked it.
             arrived.map_err(|status| if status == Status::StaleHandle { Status::PeerLost } else { status })?;
             next += 1;
+        }
+        // A signal synchronises the team, so all have read the word; after none, this does not change it.
+        if team.leads() {
+            roster.steps.store(2 * barrier - 1, Order::Relaxed);
         }
 
         // Each poll looks at every rank that is still missing, so a lost one is noticed behind a slow one.
@@ -89,7 +99,7 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
         )
         .into_result()?;
         if team.leads() {
-            roster.barriers.store(barrier, Order::Relaxed);
+            roster.steps.store(2 * barrier, Order::Relaxed);
         }
         team.sync();
         Ok(())

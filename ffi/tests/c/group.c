@@ -32,8 +32,15 @@ static void *run(void *argument) {
     OK(peal_context_create(NULL, &context));
     FAILS(peal_communicator_create(context, rank, RANKS, NULL, NULL, &group), PEAL_INVALID_ARGUMENT, "all_gather");
     FAILS(peal_communicator_create(context, rank, RANKS, broken_gather, NULL, &group), PEAL_SYSTEM, "returned 7");
+    /* One rank's bad argument fails them all. */
+    FAILS(peal_communicator_create(rank == 1 ? NULL : context, rank, RANKS, all_gather, argument, &group),
+          PEAL_INVALID_ARGUMENT, "`context` is null");
+    FAILS(peal_communicator_create(context, rank, RANKS, all_gather, argument, rank == 2 ? NULL : &group),
+          PEAL_INVALID_ARGUMENT, "`communicator` is null");
     OK(peal_communicator_create(context, rank, RANKS, all_gather, argument, &group));
     OK(peal_alloc(context, 8 * RANKS, &region));
+    FAILS(peal_communicator_import_all(group, rank == 0 ? NULL : region, imports), PEAL_INVALID_ARGUMENT, "`region`");
+    FAILS(peal_communicator_import_all(group, region, rank == 1 ? NULL : imports), PEAL_INVALID_ARGUMENT, "`imports`");
     OK(peal_communicator_import_all(group, region, imports));
 
     for (size_t other = 0; other < RANKS; other++)

@@ -3,15 +3,17 @@
 use peal::Status;
 use peal_test_kernels::Level;
 
-use super::{BRIEF, LEVELS, always};
+use super::{BRIEF, LEVELS, always, loopback};
 use crate::fixture::Fixture;
 use crate::launch::finish;
 use crate::program::series;
+use crate::protocol::Fault;
 use crate::rank::form_group;
 
 cases! {
     a_barrier_flushes_every_channel_and_holds_every_rank: always,
     aborting_or_timing_out_leaves_a_barrier_to_go_on: always,
+    a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone: loopback,
 }
 
 /// Each rank writes to the next on several channels, deferred and with no signal. Only the first barrier makes that
@@ -56,5 +58,22 @@ fn aborting_or_timing_out_leaves_a_barrier_to_go_on(f: &Fixture) {
         finish([&early, &late].map(|member| member.rank.start(level, |p| _ = p.barrier(member.group))));
         late.rank.run(level, |p| _ = p.barrier(late.group).within(BRIEF).gives(Status::TimedOut));
         finish([&early, &late].map(|member| member.rank.start(level, |p| _ = p.barrier(member.group))));
+    }
+}
+
+fn a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone(f: &Fixture) {
+    for level in LEVELS {
+        let [early, late] = form_group([&f.rank(), &f.rank()]);
+        early.rank.run(level, |p| _ = p.barrier(early.group).within(BRIEF).gives(Status::TimedOut));
+        late.rank.run(level, |p| {
+            p.barrier(late.group);
+            p.flush(late.links[0].handle);
+        });
+        early.links[1].inject(Fault::Cut);
+        early.rank.eventually("the peer was lost", || early.links[1].failure().is_some());
+        early.rank.run(level, |p| {
+            p.barrier(early.group);
+            p.barrier(early.group).gives(Status::PeerLost);
+        });
     }
 }

@@ -77,6 +77,41 @@ fn a_barrier_that_timed_out_goes_on_at_the_next_call() {
 }
 
 #[test]
+fn a_barrier_that_timed_out_succeeds_after_the_late_rank_has_passed_and_left() {
+    for path in PATHS {
+        let late = Barrier::new(2);
+        launch(&vec![config(path); 2], |_, group| {
+            let group = group.unwrap();
+            if group.rank() == 1 {
+                late.wait();
+                return group.barrier(PATIENCE).unwrap();
+            }
+            assert_eq!(group.barrier(Duration::from_millis(200)).unwrap_err().status(), Status::TimedOut);
+            late.wait();
+            eventually(|| group.connections()[1].flush(0, PATIENCE).is_err());
+            assert_eq!(group.barrier(PATIENCE), Ok(()), "{path}");
+            assert_eq!(group.barrier(PATIENCE).unwrap_err().status(), Status::PeerLost, "{path}");
+        });
+    }
+}
+
+#[test]
+fn a_barrier_that_timed_out_fails_after_the_late_rank_has_left_without_it() {
+    let late = Barrier::new(2);
+    launch(&vec![config(Path::Tcp); 2], |_, group| {
+        let group = group.unwrap();
+        if group.rank() == 0 {
+            assert_eq!(group.barrier(Duration::from_millis(200)).unwrap_err().status(), Status::TimedOut);
+        }
+        late.wait();
+        if group.rank() == 0 {
+            eventually(|| group.connections()[1].flush(0, PATIENCE).is_err());
+            assert_eq!(group.barrier(PATIENCE).unwrap_err().status(), Status::PeerLost);
+        }
+    });
+}
+
+#[test]
 fn a_barrier_ends_when_a_rank_leaves_although_another_is_slow() {
     let done = Barrier::new(2);
     let outcomes = launch(&vec![config(Path::Loopback); 3], |_, group| {
