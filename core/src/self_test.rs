@@ -1,11 +1,10 @@
 //! A put, a get and atomics through each NIC of this machine and back.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::cuda::Stream;
 use crate::{
-    Capability, CapabilityKind, Compare, Config, Connection, Context, Error, Flags, Mode, Path, Result, SignalOp,
-    Status, verbs,
+    Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Mode, Path, Result, SignalOp, Status, verbs,
 };
 
 const BYTES: u64 = 1 << 20;
@@ -58,22 +57,9 @@ pub(crate) fn exercise(context: &Context) -> Result<String> {
     }
 }
 
-/// The rank's last connection to itself holds its one place until the rank has noticed its end.
-fn connect(context: &Context) -> Result<Connection> {
-    let started = Instant::now();
-    loop {
-        match context.connect(&context.address()) {
-            Err(error) if error.status() == Status::LimitReached && started.elapsed() < PATIENCE => {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            connected => return connected,
-        }
-    }
-}
-
 fn operate(context: &Context) -> Result<String> {
     let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
-    let peer = connect(context)?;
+    let peer = context.connect(&context.address())?;
     let remote = peer.import(&target.key()?)?;
     let data: Vec<_> = (0..BYTES).map(|at| (at % 251) as u8 + 1).collect();
     let holds = |region: &crate::Region, wanted: &[u8]| {

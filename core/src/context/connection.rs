@@ -44,6 +44,8 @@ pub struct Connection {
 impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let shared = context.shared();
+        // An errand may be the last holder of a disconnected peer's places, here and at the other end.
+        shared.errands.catch_up(LINGER);
         let slot = shared.slots.take(shared)?;
         let unused = Retired { id: slot, was_open: false, remains: None, neighbour: None };
         let (opening, consumer) =
@@ -215,8 +217,10 @@ impl Session {
 
     /// Why a channel failed with this status.
     fn cause(&self, status: Status, channel: u32) -> String {
-        let causes = self.causes.lock();
-        let recorded = if status == Status::PeerLost { causes.link.as_ref() } else { causes.channels.get(&channel) };
+        // The control thread stops the queues before an errand records why.
+        let (ended, causes) = (self.outbound.check().err(), self.causes.lock());
+        let link = causes.link.as_ref().or(ended.as_ref());
+        let recorded = if status == Status::PeerLost { link } else { causes.channels.get(&channel) };
         match (recorded, status) {
             (Some(error), Status::PeerLost) => format!("{status}: {error}"),
             (Some(error), _) => error.to_string(),

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crate::Result;
 
@@ -14,6 +15,16 @@ pub(super) struct Errands(Sender<Option<Errand>>);
 impl Errands {
     pub fn run(&self, errand: impl FnOnce() -> Result<()> + Send + 'static) {
         _ = self.0.send(Some(Box::new(errand)));
+    }
+
+    /// Waits for those that were handed out so far, or until `patience` is over.
+    pub fn catch_up(&self, patience: Duration) {
+        let (done, ended) = mpsc::channel::<()>();
+        self.run(move || {
+            drop(done);
+            Ok(())
+        });
+        _ = ended.recv_timeout(patience);
     }
 }
 

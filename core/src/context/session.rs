@@ -53,7 +53,7 @@ pub(super) struct Session {
     pub faults: Option<Faults>,
     /// Why nothing of this peer is mapped, if a setting says so.
     pub why_never_mapped: Option<&'static str>,
-    pub causes: Mutex<Causes>,
+    pub causes: Arc<Mutex<Causes>>,
     /// On `mlx5`, its queue pairs until the peer is disconnected.
     pub link: Mutex<Option<mlx5::Link>>,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
@@ -88,7 +88,7 @@ impl Session {
             neighbour,
             faults,
             why_never_mapped,
-            causes: Mutex::new(Causes::default()),
+            causes: Arc::new(Mutex::new(Causes::default())),
             link: Mutex::new(None),
             ledger: Mutex::new(Ledger::default()),
             _cache: shared.mapper.connect(identity),
@@ -100,16 +100,22 @@ impl Session {
 
     /// Tells posters of what the proxy finds, so that they fail at once and not only at their next wait.
     pub fn reporter(self: &Arc<Self>) -> Reporter {
-        let (session, errands) = (Arc::downgrade(self), self.shared.errands.clone());
+        let (session, errands, causes) = (Arc::downgrade(self), self.shared.errands.clone(), self.causes.clone());
         Box::new(move |trouble| {
             let session: Weak<Self> = session.clone();
+            // Recorded here and now, since a flush may ask before the errand has run.
             let (queue, error) = match trouble {
-                Trouble::Channel(end, error) => (Some((end.side().clone(), end.channel())), error),
-                Trouble::Link(error) => (None, error),
+                Trouble::Channel(end, error) => {
+                    causes.lock().channels.entry(end.channel()).or_insert_with(|| error.clone());
+                    (Some((end.side().clone(), end.channel())), error)
+                }
+                Trouble::Link(error) => {
+                    causes.lock().link.get_or_insert_with(|| error.clone());
+                    (None, error)
+                }
             };
             errands.run(move || match (session.upgrade(), queue) {
                 (Some(session), Some((side, channel))) => {
-                    session.causes.lock().channels.entry(channel).or_insert_with(|| error.clone());
                     side.fail_channel(session.slot.index, channel, error.status())
                 }
                 (Some(session), None) => session.lose(error),

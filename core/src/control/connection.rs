@@ -28,6 +28,8 @@ pub(super) enum Step {
     /// Nothing more can be done until the socket is ready.
     Blocked,
     Progressed,
+    /// The connection showed the token.
+    Admitted,
     /// The connection became an inbound session.
     Opened,
     /// The connection asks to be a data stream of the session with this nonce.
@@ -95,7 +97,7 @@ impl Connection {
             return Err(self.refuse(Error::new(Status::VersionMismatch, why)));
         }
         self.role = Role::Admitted;
-        Ok(Step::Progressed)
+        Ok(Step::Admitted)
     }
 
     fn open(&mut self, shared: &Shared, handler: &dyn Handler, from: Identity, hello: Hello) -> Result<Step> {

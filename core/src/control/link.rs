@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sockopt};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -93,6 +94,11 @@ impl Link {
     pub fn is_congested(&self) -> bool {
         let output = self.output.lock();
         output.bytes.len() > CONGESTED || !output.batches.is_empty()
+    }
+
+    /// Whether the peer will send no more.
+    pub fn is_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Ends the link, and gives the first reason for that. The control thread reads what has arrived, then the end.

@@ -140,7 +140,7 @@ impl Control {
             stopping: AtomicBool::new(false),
             owner: std::process::id(),
         });
-        let mut reactor = Reactor::new(poll, shared.clone(), handler, config.pending_connections as usize);
+        let mut reactor = Reactor::new(poll, shared.clone(), handler, config);
         listeners.into_iter().try_for_each(|listener| reactor.add_listener(listener))?;
         let thread = thread::Builder::new().name("peal-control".into()).spawn(move || reactor.run(&inbox))?;
         let listening = Mutex::new(Listening { address, may_widen: listen.is_none() });

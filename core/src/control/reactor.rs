@@ -20,7 +20,7 @@ use super::outbound::Session;
 use super::{Handler, Shared};
 use crate::wire::Token;
 use crate::wire::control::Message;
-use crate::{Error, Result, Status};
+use crate::{Config, Error, Result, Status};
 
 pub(super) const WAKER: mio::Token = mio::Token(0);
 /// Set in the poller's token for the process at the other end of a connection.
@@ -46,6 +46,8 @@ pub(super) struct Reactor {
     /// The deadlines of connections that are not yet sessions, oldest first.
     pending: BTreeMap<usize, Instant>,
     pending_limit: usize,
+    /// The most inbound sessions that the handler accepts.
+    session_limit: usize,
     /// Sockets with work left. The poller reports only changes.
     ready: BTreeSet<usize>,
     starved: BTreeSet<usize>,
@@ -54,7 +56,7 @@ pub(super) struct Reactor {
 }
 
 impl Reactor {
-    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, pending_limit: usize) -> Self {
+    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, config: &Config) -> Self {
         Self {
             poll,
             shared,
@@ -63,7 +65,8 @@ impl Reactor {
             listeners: HashMap::new(),
             connections: HashMap::new(),
             pending: BTreeMap::new(),
-            pending_limit,
+            pending_limit: config.pending_connections as usize,
+            session_limit: config.peers as usize,
             ready: BTreeSet::new(),
             starved: BTreeSet::new(),
             retry_at: None,
@@ -202,6 +205,7 @@ impl Reactor {
                 Ok(Step::Blocked) if starved => return self.retry_later(id),
                 Ok(Step::Blocked) => return,
                 Ok(Step::Progressed) => {}
+                Ok(Step::Admitted) => self.make_room(),
                 Ok(Step::Opened) => {
                     self.pending.remove(&id);
                     self.watch_peer(id);
@@ -211,6 +215,24 @@ impl Reactor {
             }
         }
         self.ready.insert(id);
+    }
+
+    /// A peer that disconnects and connects again must find its old place free, though no event has told of that yet.
+    fn make_room(&mut self) {
+        if self.shared.inbound.lock().len() < self.session_limit {
+            return;
+        }
+        let has_left =
+            |connection: &Connection| matches!(connection.role, Role::Inbound { .. }) && connection.link.is_hung_up();
+        let left: Vec<_> =
+            self.connections.iter().filter(|(_, connection)| has_left(connection)).map(|(&id, _)| id).collect();
+        for id in left {
+            // Its last messages come before its end, and no more can follow them.
+            self.ready.insert(id);
+            while self.ready.remove(&id) {
+                self.serve(id);
+            }
+        }
     }
 
     fn attach(&mut self, id: usize, wanted: Token) {

@@ -79,8 +79,8 @@ impl Channel {
     /// Fails it and reports why, unless it has failed before.
     pub fn fail(&mut self, syndrome: Syndrome, why: &str, report: &Reporter) {
         if !std::mem::replace(&mut self.has_failed, true) {
-            self.end.completion().fail(self.next, syndrome);
             report(Trouble::Channel(&self.end, Error::new(syndrome.status(), why)));
+            self.end.completion().fail(self.next, syndrome);
         }
     }
 

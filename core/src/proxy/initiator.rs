@@ -28,7 +28,7 @@ pub(crate) enum Trouble<'a> {
     Link(Error),
 }
 
-/// Hears of trouble, under the proxy's lock, so it must not wait.
+/// Hears of trouble before any poster can. It runs under the proxy's lock, so it must not wait.
 pub(crate) type Reporter = Box<dyn Fn(Trouble) + Send>;
 
 /// Frames in a row from one channel. Only the last holds anything.
@@ -113,8 +113,8 @@ impl Outgoing for Initiator {
             Ok((gone, took_data)) => self.complete(gone, target) || took_data || before != (self.sent, self.answered),
             Err(error) => {
                 self.complete(self.answered, target);
-                self.close(target);
                 (self.report)(Trouble::Link(error));
+                self.close(target);
                 true
             }
         }

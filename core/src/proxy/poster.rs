@@ -149,8 +149,8 @@ impl Outgoing for Poster {
             self.post(&mut sender, &target.regions).and_then(|posted| Ok(self.complete(&mut sender)? | posted));
         self.sender = Some(sender);
         worked.unwrap_or_else(|error| {
-            self.close(target);
             (self.report)(Trouble::Link(error));
+            self.close(target);
             true
         })
     }

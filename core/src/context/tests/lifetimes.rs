@@ -79,19 +79,44 @@ fn peers_come_and_go_many_times_over_the_capacity() {
     for path in PATHS {
         let (a, b) = pair(path);
         let region = b.alloc(8).unwrap();
-        for round in 0..20 {
-            let mut peer = None;
-            // The other side hears of the last one's end a moment later.
-            eventually(|| a.connect(&b.address()).map(|connected| peer = Some(connected)).is_ok());
-            assert_eq!(peer.unwrap().import(&region.key().unwrap()).unwrap().len(), 8);
-            let peer = a.connect(&a.address());
-            assert!(peer.is_ok() || peer.unwrap_err().status() == Status::LimitReached, "round {round}");
+        for _ in 0..20 {
+            assert_eq!(a.connect(&b.address()).unwrap().import(&region.key().unwrap()).unwrap().len(), 8);
+            a.connect(&a.address()).unwrap();
         }
-        let mut held = Vec::new();
-        eventually(|| a.connect(&b.address()).map(|peer| held.push(peer)).is_ok() && held.len() == 4);
+        let held = [(); 4].map(|()| a.connect(&b.address()).unwrap());
         assert!(a.connect(&b.address()).unwrap_err().to_string().contains("PEAL_PEERS"));
         let adds = held.iter().map(|peer| peer.import(&region.key().unwrap()).unwrap().fetch_add(0, 1, 1).unwrap());
         assert!(adds.eq(0..4));
+    }
+}
+
+#[test]
+fn a_peer_that_reconnects_at_once_finds_the_only_place_free() {
+    for path in PATHS {
+        let [a, b] = [(); 2].map(|()| Context::new(&Config { peers: 1, imports: 64, ..config(path) }).unwrap());
+        for round in 0..100 {
+            let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+            // Their releases are ahead of the connection's end, and the revocation crosses it.
+            let imports: Vec<_> = (0..round % 64).map(|_| peer.import(&region.key().unwrap()).unwrap()).collect();
+            drop((imports, region, peer));
+        }
+    }
+}
+
+#[test]
+fn the_first_flush_that_fails_names_the_cause() {
+    for path in [Path::Loopback, Path::Tcp] {
+        let (a, b) = pair(path);
+        for _ in 0..30 {
+            let (peer, mut doomed) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+            let remote = peer.import(&doomed.key().unwrap()).unwrap();
+            remote.put_value(0, 1, 8, 0, Flags::DEFER).unwrap();
+            drop(remote);
+            doomed.deregister().unwrap();
+            let first = peer.flush(0, PATIENCE).unwrap_err();
+            a.shared().errands.catch_up(PATIENCE);
+            assert_eq!((first.status(), &first), (Status::RemoteAccess, &peer.flush(0, PATIENCE).unwrap_err()));
+        }
     }
 }
 

@@ -202,14 +202,7 @@ fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
     assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 1), Ok(0));
 
     peer.disconnect().unwrap();
-    let started = Instant::now();
-    let peer = loop {
-        match near.connect(&far.address()) {
-            // The other side has yet to notice.
-            Err(error) if error.status() == Status::LimitReached && started.elapsed() < PATIENCE => {}
-            connected => break connected.unwrap(),
-        }
-    };
+    let peer = near.connect(&far.address()).unwrap();
     assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 0), Ok(1));
     assert_eq!((peer.path(), rig.fabric.made(Kind::QueuePair)), (Path::Verbs, 8));
 }
