@@ -10,7 +10,7 @@
 //!
 //! These types, and [`Request`], [`Faults`], [`Pool`], [`Config`] and [`Error`], are `Send` and `Sync`. Any threads may
 //! call their `&self` methods at once. As in kernels, the bytes that an operation reads or writes are its own until a
-//! flush or a signal has ordered others after it.
+//! flush or a signal has ordered others after it. Operations that overlap anyway leave each byte with one of its values.
 //!
 //! # Lifetimes
 //!
@@ -57,6 +57,8 @@ mod proxy;
 mod seeded;
 #[cfg(all(feature = "std", not(loom)))]
 mod self_test;
+#[cfg(all(feature = "std", not(loom)))]
+mod shared_copy;
 #[cfg(feature = "std")]
 mod sync;
 mod text;

@@ -1,6 +1,5 @@
 //! Memory that a context has registered.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering;
@@ -18,6 +17,7 @@ use crate::gdr::{self, GpuRange, ShortCopy};
 use crate::memory::Registration;
 use crate::plane::Id;
 use crate::proxy::{Addresses, region_number};
+use crate::shared_copy::copy_shared;
 use crate::wire::Token;
 use crate::wire::key::Key;
 use crate::{Backing, Error, MemoryKind, Mode, Path, Result, Status};
@@ -45,17 +45,6 @@ pub struct Region {
     memory: Option<Arc<Memory>>,
     fds: OnceLock<Vec<Arc<OwnedFd>>>,
     pub(super) context: Context,
-}
-
-/// Peers and other threads may use a region's bytes at any time, which would make a copy that the compiler knows of a
-/// data race. A call that it cannot see into is only machine code, for which each byte is the old value or the new.
-///
-/// # Safety
-/// Both ranges are valid host memory.
-unsafe fn copy_shared(to: u64, from: u64, bytes: u64) {
-    static MOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
-    // SAFETY: the static is initialised, and the ranges are the caller's promise.
-    unsafe { (&raw const MOVE).read_volatile()(to as _, from as _, bytes as usize) };
 }
 
 fn select_short_copy(shared: &Shared, registration: &Registration) -> Result<Option<ShortCopy>> {
@@ -230,7 +219,7 @@ impl Region {
         unsafe {
             match self.context.gpu().filter(|_| self.start.cpu == 0) {
                 Some(gpu) => return gpu.copy(to, from, bytes),
-                None => copy_shared(to, from, bytes),
+                None => copy_shared(to as _, from as _, bytes as usize),
             }
         }
         Ok(())

@@ -13,6 +13,7 @@ use super::regions::{Place, Regions};
 use crate::Result;
 use crate::memory::Block;
 use crate::plane::peer_share;
+use crate::shared_copy::copy_shared;
 use crate::wire::frame::MAX_GET_BYTES;
 
 /// A reply lies as far past a 16-byte boundary as its source does.
@@ -136,7 +137,7 @@ impl Target {
         // SAFETY: as in `update`, and a frame asks for no more than a buffer holds.
         unsafe {
             if at.cpu != 0 {
-                (buffer as *mut u8).copy_from_nonoverlapping(at.cpu as *const u8, bytes);
+                copy_shared(buffer as _, at.cpu as _, bytes);
                 return Some(buffer);
             }
             let to = buffer + at.gpu % 16;

@@ -1,6 +1,7 @@
 //! Plain memory access on a CPU, where a warp and a block are each one thread.
 #![allow(missing_docs, clippy::missing_safety_doc, reason = "each item is described in the GPU's version")]
 
+use core::mem::transmute;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use super::{IdleHook, Order, join};
@@ -44,14 +45,17 @@ macro_rules! unit {
 
 unit!(u8, u32, u64);
 
-/// Makes a misaligned vector access, which would fault on a GPU, fail the debug checks here.
-#[repr(C, align(16))]
-struct Vector([u32; 4]);
+/// Accessed as volatile, like a [`Unit`], since other threads may be using the same bytes. Its alignment makes a
+/// misaligned access, which would fault on a GPU, fail the debug checks here.
+#[cfg(target_arch = "x86_64")]
+type Vector = core::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
 
 #[inline(always)]
 pub unsafe fn load_vector(address: u64) -> [u32; 4] {
-    // SAFETY: the caller's promise.
-    unsafe { (*(address as *const Vector)).0 }
+    // SAFETY: the caller's promise, and both types take any 16 bytes.
+    unsafe { transmute::<Vector, [u32; 4]>((address as *const Vector).read_volatile()) }
 }
 
 #[inline(always)]
@@ -61,8 +65,8 @@ pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
 
 #[inline(always)]
 pub unsafe fn store_vector(address: u64, value: [u32; 4]) {
-    // SAFETY: the caller's promise.
-    unsafe { *(address as *mut Vector) = Vector(value) }
+    // SAFETY: the caller's promise, and both types take any 16 bytes.
+    unsafe { (address as *mut Vector).write_volatile(transmute::<[u32; 4], Vector>(value)) }
 }
 
 #[inline(always)]

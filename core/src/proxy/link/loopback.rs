@@ -11,6 +11,7 @@ use peal_device::internals::sys::{now_ns, prefetch};
 use super::pipe::{self, CAPACITY, Pipe, Receiver, Sender};
 use super::{Link, Sink};
 use crate::proxy::alarm::Bell;
+use crate::shared_copy::copy_shared;
 use crate::wire::frame::Frame;
 use crate::{Error, Result, Status};
 
@@ -173,7 +174,7 @@ impl Link for LoopbackLink {
         // SAFETY: the sender keeps the payload while it lives, and the caller's sink takes `bytes` of it.
         unsafe {
             match sink {
-                Sink::Cached(to) => to.copy_from(from as *const u8, bytes),
+                Sink::Cached(to) => copy_shared(to, from as *const u8, bytes),
                 Sink::Streamed(to) => {
                     copy_past_cache(to, from as *const u8, bytes, next.map_or(from + bytes as u64, |next| next.value))
                 }
@@ -214,23 +215,30 @@ impl Drop for LoopbackLink {
 unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= AHEAD {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
         let head = to.align_offset(64);
         let tail = bytes - (bytes - head) % 64;
         // SAFETY: the three parts cover the caller's ranges, and the middle one is aligned at `to`.
         unsafe {
-            to.copy_from_nonoverlapping(from, head);
+            copy_shared(to, from, head);
             for line in (head..tail).step_by(64) {
                 let ahead = (line + AHEAD) as u64;
                 prefetch(ahead.checked_sub(bytes as u64).map_or(from as u64 + ahead, |beyond| next + beyond));
                 for at in [line, line + 16, line + 32, line + 48] {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+                    // Not intrinsics, for the reason that `copy_shared` gives.
+                    std::arch::asm!(
+                        "movups {vector}, [{from}]",
+                        "movntps [{to}], {vector}",
+                        from = in(reg) from.add(at),
+                        to = in(reg) to.add(at),
+                        vector = out(xmm_reg) _,
+                        options(nostack, preserves_flags),
+                    );
                 }
             }
-            to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
+            copy_shared(to.add(tail), from.add(tail), bytes - tail);
         }
         return;
     }
     // SAFETY: the caller's promise.
-    unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    unsafe { copy_shared(to, from, bytes) }
 }

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 
 use super::{Link, RUN, Sink};
+use crate::shared_copy::copy_shared;
 use crate::wire::frame::Frame;
 use crate::{Error, Result, Status};
 
@@ -163,7 +164,7 @@ impl Link for TcpLink {
         if (1..=COPIED_BYTES).contains(&len) {
             // SAFETY: the caller's promise, and the room was checked.
             unsafe {
-                self.headers.as_mut_ptr().add(start + Frame::LEN).copy_from_nonoverlapping(payload, len);
+                copy_shared(self.headers.as_mut_ptr().add(start + Frame::LEN), payload, len);
                 self.headers.set_len(start + Frame::LEN + len);
             }
         }
@@ -236,7 +237,7 @@ impl Link for TcpLink {
         let taken = bytes.min(self.unread.len());
         if let Some(to) = to {
             // SAFETY: the caller's promise, and the buffer holds `taken` unread bytes.
-            unsafe { to.copy_from_nonoverlapping(self.received.as_ptr().add(self.unread.start), taken) };
+            unsafe { copy_shared(to, self.received.as_ptr().add(self.unread.start), taken) };
         }
         self.unread.start += taken;
         Ok(taken)
