@@ -272,12 +272,16 @@ impl ImportedPool {
         Ok(Self { raw, owned: Arc::new(owned) })
     }
 
-    /// Maps an allocation. Use it only after the exporter's stream has allocated it, and release it before the
-    /// exporter frees it.
-    pub fn import(&self, allocation: &Opaque) -> Result<ImportedAllocation> {
+    /// Maps an allocation. Use it only after the exporter's stream has allocated it.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are from [`Pool::export_allocation`] of this pool. The allocation is not mapped in this process already,
+    /// by this or by an import of a region, and the exporter frees it only after it has been released here.
+    pub unsafe fn import(&self, allocation: &Opaque) -> Result<ImportedAllocation> {
         let gpu = self.owned.gpu();
         let _entered = gpu.enter()?;
-        // SAFETY: the pool lives as long as `self`.
+        // SAFETY: the pool lives as long as `self`, and the caller vouches for the bytes.
         let address = unsafe { gpu.driver().import_pool_pointer(self.raw, allocation) }?;
         Ok(ImportedAllocation { address, memory: Owned::of(gpu, Resource::Memory(address)), pool: self.owned.clone() })
     }

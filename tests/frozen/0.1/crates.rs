@@ -214,7 +214,8 @@ unsafe fn with_hardware(rank: &Alone, stream: *mut std::ffi::c_void) -> Result<V
     pool.grant(1)?;
     let (address, exported): (u64, Shareable) = (pool.alloc_blocking(8)?, pool.export()?);
     let imported = ImportedPool::new(1, ShareableRef::from(&exported))?;
-    let allocation: ImportedAllocation = imported.import(&pool.export_allocation(address)?)?;
+    // SAFETY: the allocation is this pool's, and is freed after its release.
+    let allocation: ImportedAllocation = unsafe { imported.import(&pool.export_allocation(address)?) }?;
     let _: u64 = allocation.address();
     allocation.release()?;
     // SAFETY: the caller passes a live stream of GPU 0, and nothing else uses the memory.

@@ -103,8 +103,10 @@ fn a_pool_is_shared_by_hand() {
         let addr = pool.alloc_blocking(5).unwrap();
         assert_fails(pool.export_allocation(addr + 1), Status::InvalidArgument, "no allocation of this pool");
         let imported = ImportedPool::on(importer.gpu(), (&pool.export().unwrap()).into()).unwrap();
-        assert_fails(imported.import(&[3; 64]), Status::Driver, "cuMemPoolImportPointer");
-        let allocation = imported.import(&pool.export_allocation(addr).unwrap()).unwrap();
+        // SAFETY: the fake driver checks the bytes.
+        assert_fails(unsafe { imported.import(&[3; 64]) }, Status::Driver, "cuMemPoolImportPointer");
+        // SAFETY: the allocation is this pool's, and is freed after its release.
+        let allocation = unsafe { imported.import(&pool.export_allocation(addr).unwrap()) }.unwrap();
         drop(imported);
         poke(allocation.address(), b"hello");
         assert!(peek(addr, 5) == b"hello" && importer.process.kernel_may_access(1, allocation.address()));
