@@ -121,7 +121,7 @@ impl Fixture {
     pub fn run(device: Device, setup: &'static Setup, case: fn(&Self)) {
         let (fixture, started) = (Self { device, setup, sites: RefCell::default() }, Instant::now());
         case(&fixture);
-        let sites = fixture.sites.take().into_iter().filter(|site| site.is_alive());
+        let sites = fixture.sites.take().into_iter().filter(|site| !site.was_killed());
         let sites: Vec<_> = sites.map(|site| Rc::into_inner(site).unwrap()).collect();
         sites.iter().for_each(|site| site.call::<()>(Command::Detach));
         sites.iter().for_each(|site| site.call::<()>(Command::Reset));

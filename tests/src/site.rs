@@ -14,6 +14,7 @@ use crate::worker;
 /// Dropping it kills the process.
 pub struct Site {
     child: RefCell<Child>,
+    was_killed: Cell<bool>,
     /// When the case's time is up.
     pub deadline: Cell<Instant>,
 }
@@ -27,7 +28,7 @@ impl Site {
         // Several ranks' streams would otherwise share the driver's eight connections, and queue behind each other.
         command.args(words).env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("starting a worker");
-        Self { child: RefCell::new(child), deadline: Cell::new(Instant::now()) }
+        Self { child: RefCell::new(child), was_killed: Cell::new(false), deadline: Cell::new(Instant::now()) }
     }
 
     pub fn id(&self) -> u32 {
@@ -81,12 +82,14 @@ impl Site {
     }
 
     pub fn kill(&self) {
+        self.was_killed.set(true);
         let mut child = self.child.borrow_mut();
         _ = child.kill().and_then(|()| child.wait());
     }
 
-    pub fn is_alive(&self) -> bool {
-        self.child.borrow_mut().try_wait().is_ok_and(|ended| ended.is_none())
+    /// A worker that ended in any other way fails the next call.
+    pub fn was_killed(&self) -> bool {
+        self.was_killed.get()
     }
 }
 

@@ -82,7 +82,7 @@ impl<'a> Route<'a> {
         self.link.disconnect();
         self.imports.iter().for_each(|&import| self.link.release(import));
         [&self.source, &self.landing].into_iter().for_each(Region::deregister_when_released);
-        if self.target.site.is_alive() {
+        if !self.target.site.was_killed() {
             [&self.data, &self.words].into_iter().for_each(Region::deregister_when_released);
         }
     }
