@@ -28,8 +28,9 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
         let outcome = Context::new(&only(path, config)).and_then(|context| exercise(&context));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
         let remedy = outcome.is_err().then(|| {
-            let setting = if path == Path::Mlx5 { "PEAL_MLX5" } else { "PEAL_VERBS" };
-            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else set {setting}=no, and report this")
+            let last =
+                if path == Path::Mlx5 { "try PEAL_GPU_DOORBELL=no, and then PEAL_MLX5" } else { "set PEAL_VERBS" };
+            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else {last}=no, and report this")
         });
         Capability { kind: CapabilityKind::Path, name: path.name(), available: outcome.is_ok(), detail, remedy }
     };

@@ -9,6 +9,7 @@
 typedef uint8_t u8;
 #define BIT(n) (1ull << (n))
 #define BIT_ULL BIT
+#define DECLARE_FLEX_ARRAY(type, name) type name[0]
 #include <mlx5_ifc.h>
 
 static uint64_t get_bits(const uint8_t *bytes, size_t offset, size_t width) {
@@ -78,7 +79,7 @@ void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
 
 void firmware_describe(struct object *object, const uint8_t *in, uint8_t *out, size_t out_length) {
     REQUIRE(GET(query_qp_in, in, opcode) == MLX5_CMD_OP_QUERY_QP && GET(query_qp_in, in, qpn) == object->number &&
-                out_length == LENGTH(query_qp_out),
+                out_length >= offsetof(BITS(query_qp_out), qpc) / 8 + LENGTH(qpc),
             "a malformed query of a queue pair");
     set_bits(PART(query_qp_out, out, qpc), OUT_OF_ORDER_WRITES, object->qp.is_out_of_order);
 }
@@ -143,6 +144,13 @@ struct object *firmware_create(struct context *context, const uint8_t *in, size_
     return made;
 }
 
+static void note_route(const uint8_t *path) {
+    bool is_infiniband = model_options.is_infiniband;
+    model_options.service_level = is_infiniband ? GET(ads, path, sl) : GET(ads, path, eth_prio);
+    model_options.traffic_class = is_infiniband ? GET(ads, path, tclass) : GET(ads, path, dscp) << 2;
+    model_options.has_global_route = !is_infiniband || GET(ads, path, grh);
+}
+
 // The host that a path leads to, or 0. On InfiniBand there is only this one.
 static uint32_t follow(const uint8_t *path) {
     if (model_options.is_infiniband) return GET(ads, path, rlid) == LID ? getpid() : 0;
@@ -195,6 +203,7 @@ bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
         qp->mtu = GET(qpc, qpc, mtu);
         qp->max_bytes = 1u << GET(qpc, qpc, log_msg_max);
         qp->peer_host = follow(path);
+        note_route(path);
         qp->is_out_of_order = model_options.routes_adaptively;
         if (get_bits(qpc, FORCES_ORDERING)) {
             REQUIRE(model_options.can_force_order, "the firmware cannot be told how to order data");

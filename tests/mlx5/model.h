@@ -30,7 +30,7 @@ static inline struct spot past(struct spot spot, uint64_t bytes) {
 
 // What a test may change and read.
 struct options {
-    uint64_t is_infiniband, has_big_endian_atomics, lacks_dma_buf;
+    uint64_t is_infiniband, needs_global_route, has_big_endian_atomics, lacks_dma_buf;
     uint64_t has_only_real_time_stamps, lacks_uars;
     // The firmware lets queue pairs place data out of order; and it can be told not to.
     uint64_t routes_adaptively, can_force_order;
@@ -38,6 +38,8 @@ struct options {
     uint64_t gpu_keeps_no_order;
     // The NIC takes no notice of doorbells.
     uint64_t is_silent;
+    // No packet gets through.
+    uint64_t is_cut;
     // If not 0, it carries out nothing while `requests` is at least this.
     uint64_t last_request;
     // If not 0, the opcode of a command for changing a queue pair that always fails.
@@ -47,6 +49,8 @@ struct options {
     // If not 0, it counts down the calls that make or change something, and the one that reaches 0 fails.
     uint64_t failing_call;
     uint64_t live_objects, requests, fenced_requests;
+    // What the last connection asked of the network. Without a global route it has no traffic class.
+    uint64_t service_level, traffic_class, has_global_route;
     // Says what an address is, or that it cannot be pinned. Without it the CUDA driver is asked, if there is one.
     enum memory_kind (*classify)(uint64_t address, bool for_firmware);
 };

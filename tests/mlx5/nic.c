@@ -53,7 +53,7 @@ static void finish_reads(void) {
 
 // Sends a request on its way, and returns its syndrome or 0.
 static uint8_t send_packet(uint32_t host, struct packet packet, struct range local) {
-    if (!host) return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
+    if (!host || model_options.is_cut) return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
     if (host != own_host) return wire_carry(host, packet, local);
     struct range remote;
     uint8_t syndrome = responder_admit(&packet, &remote);

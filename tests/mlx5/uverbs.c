@@ -204,6 +204,7 @@ int uverbs_ioctl(struct context *context, void *header) {
                                       .gid_tbl_len = 4,
                                       .max_msg_sz = 1 << 30,
                                       .lid = model_options.is_infiniband ? LID : 0,
+                                      .flags = model_options.needs_global_route ? IB_UVERBS_QPF_GRH_REQUIRED : 0,
                                       .link_layer = model_options.is_infiniband ? INFINIBAND : ETHERNET});
     case METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY):
         return query_gid();

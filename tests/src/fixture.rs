@@ -211,6 +211,10 @@ impl Fixture {
             // Linux 6.1's Soft-RoCE stalls for good when it retries a fenced request, so it must never time out.
             all.push(("peer_timeout", "24h"));
         }
+        if self.is_time_sliced() && self.has_slow_model() {
+            // The model answers a heartbeat only between its batches of copies.
+            all.push(("peer_timeout", "60s"));
+        }
         if self.setup.placement == Placement::Namespaces {
             all.push(("listen", ENDS[usize::from(self.sites.borrow().len() > 1)].1));
         }

@@ -119,6 +119,10 @@ impl Handler for Desk {
         self.later(outbound, move |session| session.revoke(region));
     }
 
+    fn beat(&self, outbound: u64) -> Result<()> {
+        self.shared.rdma.iter().flat_map(|rdma| &rdma.mlx5).try_for_each(|pool| pool.beat(outbound))
+    }
+
     fn outbound_lost(&self, outbound: u64, error: Error) {
         // Waiters learn of it at once, even while the errand thread is held up in the driver.
         self.shared.stop_outbound(outbound);

@@ -9,7 +9,7 @@ use super::reader::Reader;
 use super::{Handler, Hello, MAX_DESCRIPTORS, Shared, check_extra};
 use crate::wire::Token;
 use crate::wire::control::{Message, VERSION};
-use crate::{Error, Identity, Result, Status};
+use crate::{Error, Identity, Path, Result, Status};
 
 pub(super) enum Role {
     /// Has yet to show the token.
@@ -54,8 +54,25 @@ impl Connection {
         Self { link, role: Role::Outbound(session), process: None, reader: Reader::taking_descriptors() }
     }
 
-    pub fn is_session(&self) -> bool {
-        matches!(self.role, Role::Inbound { .. } | Role::Outbound(_))
+    /// Whether it is a session with a link that can be cut: its own, or its NIC's.
+    pub fn needs_beats(&self) -> bool {
+        match &self.role {
+            Role::Outbound(session) if session.path == Path::Mlx5 => true,
+            Role::Inbound { .. } | Role::Outbound(_) => self.link.transport == Transport::Tcp,
+            Role::Stranger | Role::Admitted => false,
+        }
+    }
+
+    /// Ends the link if it, or the NIC's, has been silent for too long.
+    pub fn beat(&self, handler: &dyn Handler) {
+        if self.link.transport == Transport::Tcp {
+            self.link.beat();
+        }
+        if let Role::Outbound(session) = &self.role
+            && let Err(error) = handler.beat(session.id)
+        {
+            self.link.fail(error);
+        }
     }
 
     /// Handles at most one message. An error ends the connection.

@@ -22,7 +22,8 @@ pub(super) const DESCRIPTOR_BATCH: usize = 253;
 const MAX_QUEUED: usize = 64 << 20;
 /// Above this, the peer's requests are left unread until it reads our answers.
 const CONGESTED: usize = 16 << 10;
-const SILENT_BEATS: u32 = 6;
+/// The heartbeats without an answer after which a link counts as cut.
+pub(crate) const SILENT_BEATS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Transport {

@@ -14,7 +14,7 @@ use super::{Hello, Shared, Welcome};
 use crate::sync::Mutex;
 use crate::wire::control::Message;
 use crate::wire::{Address, Token};
-use crate::{Error, Result, Status};
+use crate::{Error, Path, Result, Status};
 
 type Reply = Result<Vec<OwnedFd>>;
 
@@ -29,6 +29,7 @@ struct Requests {
 pub(super) struct Session {
     pub id: u64,
     pub link: Arc<Link>,
+    pub path: Path,
     requests: Mutex<Requests>,
 }
 
@@ -63,13 +64,13 @@ pub struct Outbound {
 
 impl Outbound {
     pub(super) fn connect(shared: &Arc<Shared>, id: u64, address: &Address, hello: Hello) -> Result<(Self, Welcome)> {
-        let opening = Message::Hello { from: shared.identity, hello };
+        let (path, opening) = (hello.path, Message::Hello { from: shared.identity, hello });
         let Answer { socket, route, message } =
             dial(address, &Route::all(shared.identity, address), &opening, shared.connect_timeout)?;
         let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
         let link = Arc::new(Link::new(socket, route.transport()));
         link.expire_when_silent(shared.peer_timeout)?;
-        let session = Arc::new(Session { id, link, requests: Mutex::new(Requests::default()) });
+        let session = Arc::new(Session { id, link, path, requests: Mutex::new(Requests::default()) });
         shared.command(Command::Adopt(session.clone()))?;
         Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce }, welcome))
     }

@@ -14,7 +14,7 @@ use mio::{Events, Interest, Poll};
 use rustix::io::Errno;
 
 use super::connection::{Connection, Role, Step};
-use super::link::{Transport, heartbeat_period};
+use super::link::heartbeat_period;
 use super::listener::Listener;
 use super::outbound::Session;
 use super::{Handler, Shared};
@@ -153,8 +153,8 @@ impl Reactor {
 
     /// Starts to look out for the end of a new session's peer.
     fn watch_peer(&mut self, id: usize) {
-        let Some(link) = self.connections.get(&id).map(|connection| &connection.link) else { return };
-        if link.transport == Transport::Tcp {
+        let Some(connection @ Connection { link, .. }) = self.connections.get(&id) else { return };
+        if connection.needs_beats() {
             self.heartbeat_at.get_or_insert_with(|| Instant::now() + heartbeat_period(self.shared.peer_timeout));
         }
         let process = link.peer_process().filter(|fd| self.register(fd, id | PROCESS, Interest::READABLE).is_ok());
@@ -289,11 +289,9 @@ impl Reactor {
             self.ready.append(&mut self.starved);
         }
         if self.heartbeat_at.take_if(|time| *time <= now).is_some() {
-            for connection in self.connections.values() {
-                if connection.is_session() && connection.link.transport == Transport::Tcp {
-                    connection.link.beat();
-                    self.heartbeat_at = Some(now + heartbeat_period(self.shared.peer_timeout));
-                }
+            for connection in self.connections.values().filter(|connection| connection.needs_beats()) {
+                let _ = guarded(|| connection.beat(&*self.handler));
+                self.heartbeat_at = Some(now + heartbeat_period(self.shared.peer_timeout));
             }
         }
     }

@@ -11,6 +11,7 @@ use peal_device::internals::wqe::{self, Completion, SIGNALLED, Slot, Syndrome};
 
 use super::doorbell::{self, GpuDoorbell, Ringer};
 use super::pool::Pool;
+use super::pulse::Pulse;
 use super::queue_pair::{QueuePair, reset_all};
 use super::rings::Tail;
 use super::ways::Ways;
@@ -23,8 +24,11 @@ const NAP: Duration = Duration::from_micros(100);
 
 /// Dropping it stops the queue pairs, and returns them to the pool fit for another session, failed or not.
 pub(crate) struct Link {
+    /// The channels' queue pairs, and then the pulse's.
     pairs: Arc<Vec<QueuePair>>,
     slot: usize,
+    /// Of the peer's host memory, once connected.
+    read: Option<Nudge>,
     /// The requests of the probe, which are those that end each flush.
     nudges: u32,
     pub ways: Ways,
@@ -33,7 +37,7 @@ pub(crate) struct Link {
 
 impl QueuePair {
     /// The low 16 bits of the count of finished requests, or why one failed.
-    fn finished(&self) -> Result<Result<u16, Syndrome>> {
+    pub fn finished(&self) -> Result<Result<u16, Syndrome>> {
         // SAFETY: that is the queue pair's completion entry.
         unsafe { self.rings.inspect(self.rings.tail(self.index, 0).address, Completion::finished) }
     }
@@ -48,7 +52,7 @@ impl QueuePair {
 
     /// # Safety
     /// No poster is using the queue pair.
-    unsafe fn set_record(&self, head: u32) -> Result<()> {
+    pub unsafe fn set_record(&self, head: u32) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.rings.write(self.rings.record(self.index), &[wqe::record(head)]) }
     }
@@ -91,8 +95,8 @@ impl Link {
     pub unsafe fn new(pool: &Arc<Pool>, slot: u32) -> Result<Self> {
         let pairs = Arc::new(std::mem::take(&mut *pool.initiators[slot as usize].lock()));
         pool.losses.word(slot as usize).store(0, Order::SysRelaxed);
-        let link = Self { pairs, slot: slot as usize, nudges: 0, ways: Ways::default(), pool: pool.clone() };
-        if link.pairs.len() != pool.channels * pool.rings.len() {
+        let link = Self { pairs, slot: slot as usize, read: None, nudges: 0, ways: Ways::default(), pool: pool.clone() };
+        if link.pairs.len() != pool.channels * pool.rings.len() + 1 {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
         }
         // SAFETY: the caller's promise, and the pool holds only reset queue pairs.
@@ -109,13 +113,14 @@ impl Link {
         let peer = self.pool.connect(&self.pairs, welcome, Access::Local)?;
         let nudges = self.nudges_for(&peer);
         (self.nudges, self.ways) = (nudges.len() as u32, Ways::of(&peer));
+        self.read = nudges.iter().copied().find(|nudge| nudge.is_write == 0);
         // SAFETY: no poster has the ends yet.
         self.pairs.iter().try_for_each(|pair| unsafe { pair.probe(&nudges) })?;
         let no_answer = |why| Err(Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}")));
-        if !self.wait_until_idle(PROBE_PATIENCE)? {
+        if !self.wait_for(&self.pairs, PROBE_PATIENCE)? {
             return no_answer(format!("no answer in {PROBE_PATIENCE:?} to {}", self.pool.adapter.nic));
         }
-        if let Some((_, syndrome)) = self.failures()?.first() {
+        if let Some((_, syndrome)) = failures(&self.pairs)?.first() {
             return no_answer(explain(*syndrome).to_string());
         }
         if let Some(ringer) = self.ringer() {
@@ -141,9 +146,10 @@ impl Link {
         own.map(|page| nudge(peer.in_host, page.segment(), true)).chain(reads).collect()
     }
 
-    /// Lets [`Pool::announce_loss`] find it by the number of its outbound session.
+    /// Lets [`Pool::beat`] and [`Pool::announce_loss`] find a connected link by the number of its outbound session.
     pub fn arm(&self, outbound: u64) {
-        self.pool.losses.arm(outbound, self.slot, &self.pairs);
+        let pulse = Pulse::new(self.read.expect("the link is connected"), self.nudges);
+        self.pool.losses.arm(outbound, self.slot, &self.pairs, pulse);
     }
 
     fn is_lost(&self) -> bool {
@@ -154,8 +160,12 @@ impl Link {
         self.pool.doorbell.as_ref()?.ringer()
     }
 
+    fn channels(&self) -> &[QueuePair] {
+        self.pairs.split_last().map_or(&[], |(_pulse, channels)| channels)
+    }
+
     fn side(&self, on_gpu: bool) -> impl Iterator<Item = &QueuePair> {
-        self.pairs.iter().filter(move |pair| pair.rings.gpu.is_some() == on_gpu)
+        self.channels().iter().filter(move |pair| pair.rings.gpu.is_some() == on_gpu)
     }
 
     /// The index of the posters' first request. The NIC counts its low 16 bits from 0, and the probe came first.
@@ -190,8 +200,12 @@ impl Link {
 
     /// Waits until all that was rung has finished or failed, and says whether it did.
     pub fn wait_until_idle(&self, patience: Duration) -> Result<bool> {
+        self.wait_for(self.channels(), patience)
+    }
+
+    fn wait_for(&self, pairs: &[QueuePair], patience: Duration) -> Result<bool> {
         let started = Instant::now();
-        for pair in self.pairs.iter() {
+        for pair in pairs {
             loop {
                 // Read before the poll, so that a thread that was held up does not blame the NIC.
                 let is_late = started.elapsed() > patience;
@@ -205,17 +219,12 @@ impl Link {
         Ok(true)
     }
 
-    fn failures(&self) -> Result<Vec<(usize, Syndrome)>> {
-        let failure = |(nth, pair): (usize, &QueuePair)| pair.finished().map(|seen| Some((nth, seen.err()?))).transpose();
-        self.pairs.iter().enumerate().filter_map(failure).collect()
-    }
-
     /// The channels that the NIC has failed, each with whether it is the GPU's. A poster learns so only in a wait.
     pub fn failed_channels(&self) -> Result<Vec<(bool, u32, Error)>> {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
             (self.pairs[nth].rings.gpu.is_some(), (nth % self.pool.channels) as u32, explain(syndrome))
         };
-        let failures = self.failures()?;
+        let failures = failures(self.channels())?;
         // The errors of queue pairs that were stopped for a loss are no cause.
         Ok(if self.is_lost() { Vec::new() } else { failures.into_iter().map(describe).collect() })
     }
@@ -234,7 +243,12 @@ impl Drop for Link {
     }
 }
 
-fn explain(syndrome: Syndrome) -> Error {
+fn failures(pairs: &[QueuePair]) -> Result<Vec<(usize, Syndrome)>> {
+    let failure = |(nth, pair): (usize, &QueuePair)| pair.finished().map(|seen| Some((nth, seen.err()?))).transpose();
+    pairs.iter().enumerate().filter_map(failure).collect()
+}
+
+pub(super) fn explain(syndrome: Syndrome) -> Error {
     const FLUSHED: Syndrome = Syndrome(0x05);
     let why = match syndrome {
         Syndrome::RETRIES_EXCEEDED => "the peer's NIC does not answer",

@@ -18,6 +18,7 @@ with_std! {
     mod link;
     mod loss;
     mod pool;
+    mod pulse;
     mod queue_pair;
     mod rings;
     mod ways;

@@ -15,13 +15,14 @@ use crate::sync::Mutex;
 use crate::verbs::{Access, Greeting, Station};
 use crate::{Config, Error, Result, Status};
 
-/// A responder posts nothing, but its ring takes a page anyway.
-const RESPONDER_DEPTH: u32 = 64;
+/// A responder posts nothing and a pulse one request at a time, but a ring takes a page anyway.
+const SMALL_DEPTH: u32 = 64;
 /// A peer with a GPU has queues for kernels and for host threads.
 const MOST_SIDES: u32 = 2;
+const LONGEST_ACK_TIMEOUT: u8 = 31;
 
 pub(crate) struct Pool {
-    /// By peer slot, so that a ring is reused only when its slot is: the GPU's channels first, then the host's.
+    /// By peer slot, so that a ring is reused only when its slot is: the GPU's channels, the host's, the pulse.
     pub(super) initiators: Vec<Mutex<Vec<QueuePair>>>,
     responders: Mutex<Vec<QueuePair>>,
     pub(super) doorbell: Option<GpuDoorbell>,
@@ -44,21 +45,27 @@ impl Pool {
         let is_watched = doorbell.as_ref().is_some_and(|doorbell| doorbell.ringer().is_some());
         let in_gpu = gpu.map(|gpu| Rings::in_gpu(&adapter, gpu, config, is_watched)).transpose()?;
         let rings: Vec<_> = in_gpu.into_iter().chain([Rings::in_host(&adapter, each_side, config.queue_depth)?]).collect();
-        let answering = Rings::in_host(&adapter, MOST_SIDES * each_side, RESPONDER_DEPTH)?;
+        let answering = MOST_SIDES * each_side + config.peers;
+        let small = Rings::in_host(&adapter, answering + config.peers, SMALL_DEPTH)?;
 
         let of_slot = |slot| {
             let indices = slot * channels..(slot + 1) * channels;
             let pairs = rings.iter().flat_map(|rings| indices.clone().map(|index| QueuePair::new(rings, index)));
-            pairs.collect::<Result<_>>().map(Mutex::new)
+            pairs.chain([QueuePair::new(&small, answering + slot)]).collect::<Result<_>>().map(Mutex::new)
         };
-        let total = (rings.len() as u32 + MOST_SIDES) * each_side;
+        let total = rings.len() as u32 * each_side + config.peers + answering;
         let explain = |error: Error| error.during(format_args!("making {total} queue pairs for PEAL_PEERS x PEAL_CHANNELS"));
         let initiators = (0..config.peers).map(of_slot).collect::<Result<_>>().map_err(explain)?;
-        let responders = (0..MOST_SIDES * each_side).map(|index| QueuePair::new(&answering, index));
+        let responders = (0..answering).map(|index| QueuePair::new(&small, index));
         let responders = Mutex::new(responders.collect::<Result<_>>().map_err(explain)?);
         let (channels, station) = (channels as usize, station.clone());
         let losses = Losses::new(config.peers, gpu)?;
         Ok(Arc::new(Self { initiators, responders, doorbell, rings, losses, channels, adapter, station }))
+    }
+
+    /// Fails if the NIC of an outbound session's peer has stopped answering. It never waits.
+    pub fn beat(&self, outbound: u64) -> Result<()> {
+        self.losses.beat(outbound)
     }
 
     /// Ends the waits on an outbound session's queue pairs, if it has any. It never waits for the CUDA driver.
@@ -94,7 +101,11 @@ impl Pool {
             return Err(Error::new(Status::Unreachable, "the peer's queue pairs do not match ours"));
         }
         let way = self.adapter.resolve(&route)?;
-        pairs.iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, way, peer, access))?;
+        for (nth, (pair, &peer)) in (1..).zip(pairs.iter().zip(endpoints)) {
+            // Channels try for twice as long as the pulse, which comes last, so that it is the pulse that finds a cut.
+            let ack_timeout = (self.adapter.nic.port.ack_timeout + u8::from(nth < pairs.len())).min(LONGEST_ACK_TIMEOUT);
+            pair.connect(&route, way, peer, access, ack_timeout)?;
+        }
         // They share a path, and so the firmware's choice.
         if pairs[0].places_out_of_order()? {
             let why = "the NIC places data out of order for adaptive routing, and its firmware cannot be told not to";

@@ -152,8 +152,12 @@ impl Side {
         Ok(())
     }
 
-    /// Fails a channel, so that posts there fail at once.
+    /// Fails a channel, so that posts there fail at once, unless it has failed before.
     pub fn fail_channel(&self, peer: u32, channel: u32, cause: Status) -> Result<()> {
+        if self.failures(peer)?[channel as usize].is_none() { self.mark_failed(peer, channel, cause) } else { Ok(()) }
+    }
+
+    fn mark_failed(&self, peer: u32, channel: u32, cause: Status) -> Result<()> {
         let queue = self.queue(peer, channel);
         if self.is_on_gpu() {
             return self.store(queue as u64 + Queue::FAILURE_OFFSET as u64, &[cause as u32]);
@@ -166,7 +170,7 @@ impl Side {
     /// Fails those of a peer's channels that have not failed yet, so that each keeps its first cause.
     pub fn fail_peer(&self, peer: u32, cause: Status) -> Result<()> {
         let sound = (0..).zip(self.failures(peer)?).filter(|(_, failure)| failure.is_none());
-        sound.map(|(channel, _)| self.fail_channel(peer, channel, cause)).fold(Ok(()), Result::and)
+        sound.map(|(channel, _)| self.mark_failed(peer, channel, cause)).fold(Ok(()), Result::and)
     }
 
     /// The first of a peer's channels that has failed, and why.

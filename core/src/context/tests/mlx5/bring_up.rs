@@ -21,6 +21,19 @@ fn infiniband_and_roce_both_connect() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn the_service_level_and_the_traffic_class_reach_the_firmware() {
+    for (is_infiniband, needs_global_route, expected) in [(0, 0, [5, 104, 1]), (1, 0, [5, 0, 0]), (1, 1, [5, 104, 1])] {
+        let rig = Rig::new(Hardware::default());
+        rig.nic.is_infiniband.store(is_infiniband, SeqCst);
+        rig.nic.needs_global_route.store(needs_global_route, SeqCst);
+        Pair::new(&rig, &Config { service_level: 5, traffic_class: 104, ..on(CPU) }).assert_works();
+        let asked = [&rig.nic.service_level, &rig.nic.traffic_class, &rig.nic.has_global_route];
+        assert_eq!(asked.map(|field| field.load(SeqCst)), expected);
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn by_default_it_is_taken_to_a_peer_that_may_have_peers_on_other_hosts() {
     let rig = Rig::new(Hardware::default());
     for (listen, path) in [("127.0.0.2", Path::Mlx5), ("127.0.0.1", Path::Loopback)] {
@@ -135,8 +148,8 @@ fn queue_pairs_that_cannot_be_reset_are_destroyed_and_never_used_again() {
     let (peer, before) = (near.connect(&far.address()).unwrap(), rig.nic.live_objects.load(SeqCst));
     rig.nic.refused_command.store(TO_RST_QP, SeqCst);
     peer.disconnect().unwrap();
-    // Two channels, each with a queue pair and its completion queue at both ends.
-    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 8);
+    // Two channels and the pulse, each with a queue pair and its completion queue at both ends.
+    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 12);
     let why = near.connect(&far.address()).unwrap_err().to_string();
     assert!(why.contains("could not be reset"), "{why}");
 }

@@ -61,10 +61,30 @@ fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
             );
             assert_eq!(pair.to.fetch_add(0, 0, 0), Ok(8));
             drop(pair);
-            eventually(|| near.connect(&far.address()).is_ok());
+            near.connect(&far.address()).unwrap();
             eventually(|| far.shared().rdma.as_ref().unwrap().mlx5.as_ref().map(Arc::strong_count) == Ok(1));
         }
     }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_kernels_channel_keeps_its_first_failure_when_the_nic_reports_another() {
+    let rig = Rig::new(Hardware::default());
+    let config = Config { timeout: Duration::from_millis(50), ..on(FAKE_GPU) };
+    let Pair { to, peer, mut source, target: _target } = Pair::new(&rig, &config);
+    let requests = rig.nic.requests.load(SeqCst);
+    rig.nic.last_request.store(requests, SeqCst);
+    // SAFETY: as in `assert_works`.
+    let put = |_| unsafe {
+        peal_device::put(peal_device::Thread, for_host(to.handle()), 0, for_host(source.handle()), 0, 100, 0, 0)
+    };
+    assert_eq!((0..20).try_for_each(put), Err(Status::TimedOut));
+    source.deregister().unwrap();
+    rig.nic.last_request.store(0, SeqCst);
+    let link = &peer.session.link;
+    eventually(|| !link.lock().as_ref().unwrap().failed_channels().unwrap().is_empty());
+    assert_eq!(peer.failure().unwrap().unwrap().status, Status::TimedOut);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! GPU. `cargo xtask test mlx5` preloads the model and runs these.
 
 mod bring_up;
+mod cuts;
 mod data;
 mod order;
 mod stalls;
@@ -18,6 +19,7 @@ use crate::{Connection, Import, Region, Result, Status};
 #[repr(C)]
 struct Options {
     is_infiniband: AtomicU64,
+    needs_global_route: AtomicU64,
     has_big_endian_atomics: AtomicU64,
     lacks_dma_buf: AtomicU64,
     has_only_real_time_stamps: AtomicU64,
@@ -26,6 +28,7 @@ struct Options {
     can_force_order: AtomicU64,
     gpu_keeps_no_order: AtomicU64,
     is_silent: AtomicU64,
+    is_cut: AtomicU64,
     last_request: AtomicU64,
     refused_command: AtomicU64,
     placement_ns: AtomicU64,
@@ -33,6 +36,9 @@ struct Options {
     live_objects: AtomicU64,
     requests: AtomicU64,
     fenced_requests: AtomicU64,
+    service_level: AtomicU64,
+    traffic_class: AtomicU64,
+    has_global_route: AtomicU64,
     classify: AtomicU64,
 }
 
@@ -73,8 +79,8 @@ impl Rig {
         let nic = nic.expect("the model NIC is not loaded: run `cargo xtask test mlx5`");
         let kind = [&nic.is_infiniband, &nic.has_big_endian_atomics, &nic.has_only_real_time_stamps, &nic.classify];
         let order = [&nic.routes_adaptively, &nic.can_force_order, &nic.gpu_keeps_no_order];
-        let lacks = [&nic.lacks_dma_buf, &nic.lacks_uars];
-        let faults = [&nic.is_silent, &nic.last_request, &nic.refused_command, &nic.failing_call];
+        let lacks = [&nic.lacks_dma_buf, &nic.lacks_uars, &nic.needs_global_route];
+        let faults = [&nic.is_silent, &nic.is_cut, &nic.last_request, &nic.refused_command, &nic.failing_call];
         [&kind[..], &order, &lacks, &faults].concat().iter().for_each(|option| option.store(0, SeqCst));
         // Nothing arrives unless it is pushed.
         nic.placement_ns.store(u64::MAX, SeqCst);
@@ -111,7 +117,9 @@ impl Drop for Rig {
 }
 
 fn on(device: Device) -> Config {
-    let paths = Config { mlx5: Mode::Yes, verbs: Mode::No, ..config(Path::Loopback) };
+    // No heartbeat comes in time to be counted among a test's requests.
+    let peer_timeout = Duration::from_secs(3600);
+    let paths = Config { mlx5: Mode::Yes, verbs: Mode::No, peer_timeout, ..config(Path::Loopback) };
     Config { device, gdrcopy: Mode::No, peers: 1, channels: 2, queue_depth: 8, timeout: PATIENCE, ..paths }
 }
 

@@ -1,0 +1,61 @@
+//! The NICs' link is cut, and the control connection is not.
+
+use peal_device::{Thread, flush, put_value};
+
+use super::*;
+use crate::SignalOp;
+
+/// Its channels give up only at almost twice this, so a slow machine does not let them report first.
+const PEER_TIMEOUT: Duration = Duration::from_millis(2200);
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_cut_loses_the_peer_on_busy_and_idle_channels_and_it_connects_again() {
+    let rig = Rig::new(Hardware::default());
+    let config = Config { peer_timeout: PEER_TIMEOUT, ..on(FAKE_GPU) };
+    let (near, far) = (rig.open(&config).unwrap(), rig.open(&config).unwrap());
+    let pair = Pair::between(&near, &far).unwrap();
+    let Pair { to, peer, source, .. } = &pair;
+    rig.nic.is_cut.store(1, SeqCst);
+    // Two requests, so that the second's error would overwrite the first's.
+    to.put_signal(8, source, 0, 8, to, 0, SignalOp::Add, 1, 0, PROMPT).unwrap();
+    // SAFETY: as in `assert_works`.
+    let of_kernel = unsafe {
+        (0..2).for_each(|_| put_value(Thread, for_host(to.handle()), 0, 1, 8, 0, 0).unwrap());
+        flush(Thread, for_host(peer.handle()), 0, crate::nanoseconds(PATIENCE))
+    };
+    assert_eq!(of_kernel, Err(Status::PeerLost));
+    let error = peer.flush(0, PATIENCE).unwrap_err();
+    assert!(error.status() == Status::PeerLost && error.to_string().contains("NIC does not answer"), "{error}");
+    eventually(|| to.put_value(0, 1, 8, 1, PROMPT).is_err_and(|error| error.status() == Status::PeerLost));
+
+    drop(pair);
+    rig.nic.is_cut.store(0, SeqCst);
+    Pair::between(&near, &far).unwrap().assert_works();
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_peer_with_no_traffic_stays_while_its_nic_answers_and_is_lost_when_that_stops() {
+    let rig = Rig::new(Hardware::default());
+    let pair = Pair::new(&rig, &Config { peer_timeout: Duration::from_secs(1), ..on(CPU) });
+    let before = rig.nic.requests.load(SeqCst);
+    // More than the ring holds, and than may go unanswered.
+    eventually(|| rig.nic.requests.load(SeqCst) > before + 70);
+    assert_eq!(pair.peer.failure(), Ok(None));
+    // The NIC does not even report an error.
+    rig.nic.is_silent.store(1, SeqCst);
+    eventually(|| pair.peer.failure().unwrap().is_some());
+    let failure = pair.peer.failure().unwrap().unwrap();
+    assert!(failure.status == Status::PeerLost && failure.message.contains("PEAL_PEER_TIMEOUT"), "{failure:?}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_probe_that_ends_with_an_error_refuses_the_path() {
+    let rig = Rig::new(Hardware::default());
+    let context = rig.open(&Config { peer_timeout: Duration::from_secs(1), ..on(CPU) }).unwrap();
+    rig.nic.is_cut.store(1, SeqCst);
+    let error = context.connect(&context.address()).unwrap_err();
+    assert!(error.status() == Status::Unreachable && error.to_string().contains("syndrome 0x15"), "{error}");
+}

@@ -1,0 +1,54 @@
+//! Noticing that the NICs' link is cut while the control connection, which may take another network, is not.
+//!
+//! A channel's own errors cannot show it: those of later requests overwrite the first, and an idle channel has none. So
+//! one more queue pair to each peer has a single read under way at a time.
+
+use peal_device::internals::queue::Nudge;
+use peal_device::internals::sys;
+use peal_device::internals::wqe::{SIGNALLED, Slot};
+
+use super::doorbell;
+use super::link::explain;
+use super::queue_pair::QueuePair;
+use crate::control::SILENT_BEATS;
+use crate::{Error, Result, Status};
+
+pub(super) struct Pulse {
+    read: Nudge,
+    /// The count of the queue pair's requests.
+    head: u16,
+    silent_beats: u32,
+}
+
+impl Pulse {
+    /// For a queue pair in host memory that has had `head` requests.
+    pub fn new(read: Nudge, head: u32) -> Self {
+        Self { read, head: head as u16, silent_beats: 0 }
+    }
+
+    /// Posts the next read if the last was answered. It fails once the peer's NIC counts as gone.
+    ///
+    /// # Safety
+    /// The queue pair is connected, and nothing else posts to it.
+    pub unsafe fn beat(&mut self, pair: &QueuePair) -> Result<()> {
+        let finished = pair.finished()?.map_err(|syndrome| Error::new(Status::PeerLost, explain(syndrome)))?;
+        self.silent_beats = if finished == self.head { 0 } else { self.silent_beats + 1 };
+        match self.silent_beats {
+            0 => {}
+            SILENT_BEATS.. => return Err(Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT")),
+            _ => return Ok(()),
+        }
+        let (rings, index) = (&pair.rings, u32::from(self.head));
+        self.head = self.head.wrapping_add(1);
+        // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.
+        unsafe {
+            let slot = &*(rings.ring(pair.index).address as *const Slot).add((index % rings.depth) as usize);
+            slot.write(self.read.request(index, pair.number(), SIGNALLED));
+            // Pairs with the NIC's read of the slot, which the record alone may set off.
+            sys::fence(true);
+            pair.set_record(self.head.into())?;
+        }
+        doorbell::ring(&rings.adapter, pair.number(), self.head.into());
+        Ok(())
+    }
+}
