@@ -1729,7 +1729,8 @@ peal_status_t peal_wait_signal(peal_local_t signal,
 
 /**
  * Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
- * time. After a timeout, call it again to go on with the same barrier.
+ * time. After a timeout, call it again to go on with the same barrier; what is posted between the two calls needs a
+ * flush of its own.
  */
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
 

@@ -258,7 +258,8 @@ impl Communicator {
     }
 
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
-    /// kernels' barrier. After a timeout, call it again to go on with the same barrier.
+    /// kernels' barrier. After a timeout, call it again to go on with the same barrier; what is posted between the two
+    /// calls needs a flush of its own.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.

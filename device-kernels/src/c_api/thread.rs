@@ -172,7 +172,8 @@ pub unsafe extern "C" fn peal_wait_signal(
 }
 
 /// Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
-/// time. After a timeout, call it again to go on with the same barrier.
+/// time. After a timeout, call it again to go on with the same barrier; what is posted between the two calls needs a
+/// flush of its own.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_barrier(group: GroupHandle, timeout_ns: u64) -> Status {
     // SAFETY: the caller keeps the crate's contract.

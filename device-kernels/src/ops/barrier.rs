@@ -35,7 +35,8 @@ unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64, listens: bool) -
 
 /// Flushes every channel to every rank of the group, and waits until all have done the same.
 ///
-/// One team of a rank calls at a time. A barrier that times out harms nothing: the next call goes on with it.
+/// One team of a rank calls at a time. A barrier that times out harms nothing: the next call goes on with it. What is
+/// posted between the two calls needs a flush of its own.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety). The group outlives the call.
