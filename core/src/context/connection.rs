@@ -13,7 +13,7 @@ use super::shared::Both;
 use super::slots::Retired;
 use super::{Context, Import, dial};
 use crate::plane::QueueOptions;
-use crate::proxy::{Faults, Outlet};
+use crate::proxy::{Faults, Outlet, Trouble};
 use crate::wire::Address;
 use crate::{Error, Path, Result, Status, mlx5};
 
@@ -176,13 +176,14 @@ impl Session {
 
     /// # Safety
     /// As above.
-    unsafe fn open_for_nic(&self, link: mlx5::Link) -> Result<()> {
+    unsafe fn open_for_nic(self: &Arc<Self>, link: mlx5::Link) -> Result<()> {
         let start = link.start(self.shared.first_index);
         self.shared.sides.try_each(|side| {
             // SAFETY: the caller's promise, and the context keeps the rings.
             unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
         })?;
-        link.arm(self.outbound.id());
+        let report = self.reporter();
+        link.arm(self.outbound.id(), Box::new(move |error| report(Trouble::Link(error))));
         *self.link.lock() = Some(link);
         Ok(())
     }
@@ -220,7 +221,10 @@ impl Session {
         // The control thread stops the queues before an errand records why.
         let (ended, causes) = (self.outbound.check().err(), self.causes.lock());
         let link = causes.link.as_ref().or(ended.as_ref());
-        let recorded = if status == Status::PeerLost { link } else { causes.channels.get(&channel) };
+        // What the consumer found later is not why a poster failed the channel.
+        let of_channel =
+            causes.channels.get(&channel).filter(|_| !matches!(status, Status::TimedOut | Status::Aborted));
+        let recorded = if status == Status::PeerLost { link } else { of_channel };
         match (recorded, status) {
             (Some(error), Status::PeerLost) => format!("{status}: {error}"),
             (Some(error), _) => error.to_string(),

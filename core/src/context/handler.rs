@@ -119,8 +119,8 @@ impl Handler for Desk {
         self.later(outbound, move |session| session.revoke(region));
     }
 
-    fn beat(&self, outbound: u64) -> Result<()> {
-        self.shared.rdma.iter().flat_map(|rdma| &rdma.mlx5).try_for_each(|pool| pool.beat(outbound))
+    fn beat(&self, outbound: u64) {
+        self.shared.rdma.iter().flat_map(|rdma| &rdma.mlx5).for_each(|pool| pool.beat(outbound));
     }
 
     fn outbound_lost(&self, outbound: u64, error: Error) {

@@ -98,7 +98,7 @@ impl Session {
         session
     }
 
-    /// Tells posters of what the proxy finds, so that they fail at once and not only at their next wait.
+    /// Tells posters of what the proxy or the pulse finds, so that they fail at once and not only at their next wait.
     pub fn reporter(self: &Arc<Self>) -> Reporter {
         let (session, errands, causes) = (Arc::downgrade(self), self.shared.errands.clone(), self.causes.clone());
         Box::new(move |trouble| {

@@ -63,15 +63,13 @@ impl Connection {
         }
     }
 
-    /// Ends the link if it, or the NIC's, has been silent for too long.
+    /// Ends the link if it has been silent for too long, and has the handler check the NIC's.
     pub fn beat(&self, handler: &dyn Handler) {
         if self.link.transport == Transport::Tcp {
             self.link.beat();
         }
-        if let Role::Outbound(session) = &self.role
-            && let Err(error) = handler.beat(session.id)
-        {
-            self.link.fail(error);
+        if let Role::Outbound(session) = &self.role {
+            handler.beat(session.id);
         }
     }
 

@@ -22,8 +22,7 @@ pub(super) const DESCRIPTOR_BATCH: usize = 253;
 const MAX_QUEUED: usize = 64 << 20;
 /// Above this, the peer's requests are left unread until it reads our answers.
 const CONGESTED: usize = 16 << 10;
-/// The heartbeats without an answer after which a link counts as cut.
-pub(crate) const SILENT_BEATS: u32 = 6;
+const SILENT_BEATS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Transport {
@@ -177,7 +176,7 @@ impl Link {
 }
 
 /// A cut comes up to one period before the first heartbeat that it swallows; one more is left for lateness.
-pub(super) fn heartbeat_period(peer_timeout: Duration) -> Duration {
+pub(crate) fn heartbeat_period(peer_timeout: Duration) -> Duration {
     peer_timeout / (SILENT_BEATS + 2)
 }
 

@@ -22,7 +22,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-pub(crate) use link::SILENT_BEATS;
+pub(crate) use link::heartbeat_period;
 pub use outbound::Outbound;
 
 use self::link::Link;
@@ -58,10 +58,8 @@ pub trait Handler: Send + Sync + 'static {
     fn inbound_closed(&self, slot: u32);
     /// The responder revoked a region. This can come while [`Outbound::import`] of that region has yet to return.
     fn revoked(&self, outbound: u64, region: u32);
-    /// A heartbeat of an outbound session, for checking the link that its data takes. An error ends the session.
-    fn beat(&self, _outbound: u64) -> Result<()> {
-        Ok(())
-    }
+    /// A heartbeat of an outbound session, for checking the link that its data takes.
+    fn beat(&self, _outbound: u64) {}
     /// A session that was not dropped has ended. This can come before [`Control::connect`] has returned it: look at
     /// [`Outbound::check`] once it is recorded.
     fn outbound_lost(&self, outbound: u64, error: Error);

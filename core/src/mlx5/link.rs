@@ -10,6 +10,7 @@ use peal_device::internals::sys::{Order, Word32};
 use peal_device::internals::wqe::{self, Completion, SIGNALLED, Slot, Syndrome};
 
 use super::doorbell::{self, GpuDoorbell, Ringer};
+use super::loss::OnSilence;
 use super::pool::Pool;
 use super::pulse::Pulse;
 use super::queue_pair::{QueuePair, reset_all};
@@ -147,9 +148,10 @@ impl Link {
     }
 
     /// Lets [`Pool::beat`] and [`Pool::announce_loss`] find a connected link by the number of its outbound session.
-    pub fn arm(&self, outbound: u64) {
-        let pulse = Pulse::new(self.read.expect("the link is connected"), self.nudges);
-        self.pool.losses.arm(outbound, self.slot, &self.pairs, pulse);
+    pub fn arm(&self, outbound: u64, on_silence: OnSilence) {
+        let (read, ack_timeout) = (self.read.expect("the link is connected"), self.pool.adapter.nic.port.ack_timeout);
+        let pulse = Pulse::new(read, self.nudges, ack_timeout, self.pool.heartbeat_period);
+        self.pool.losses.arm(outbound, self.slot, &self.pairs, pulse, on_silence);
     }
 
     fn is_lost(&self) -> bool {

@@ -7,16 +7,20 @@ use peal_device::internals::sys::{Order, Word32};
 
 use super::pulse::Pulse;
 use super::queue_pair::QueuePair;
-use crate::Result;
 use crate::cuda::Gpu;
 use crate::memory::Block;
 use crate::sync::Mutex;
+use crate::{Error, Result};
+
+/// Hears why the pulse has lost a peer, before any poster can. It must not wait.
+pub(crate) type OnSilence = Box<dyn Fn(Error) + Send>;
 
 struct Armed {
     slot: usize,
     pairs: Arc<Vec<QueuePair>>,
     /// It posts to the last of them.
     pulse: Pulse,
+    on_silence: OnSilence,
 }
 
 pub(super) struct Losses {
@@ -41,8 +45,8 @@ impl Losses {
     }
 
     /// From now on the loss of that outbound session stops these queue pairs.
-    pub fn arm(&self, outbound: u64, slot: usize, pairs: &Arc<Vec<QueuePair>>, pulse: Pulse) {
-        self.armed.lock().insert(outbound, Armed { slot, pairs: pairs.clone(), pulse });
+    pub fn arm(&self, outbound: u64, slot: usize, pairs: &Arc<Vec<QueuePair>>, pulse: Pulse, on_silence: OnSilence) {
+        self.armed.lock().insert(outbound, Armed { slot, pairs: pairs.clone(), pulse, on_silence });
     }
 
     /// On return this holds none of the slot's queue pairs.
@@ -50,12 +54,17 @@ impl Losses {
         self.armed.lock().retain(|_, armed| armed.slot != slot);
     }
 
-    /// Fails if the session is armed, and its peer's NIC has stopped answering.
-    pub fn beat(&self, outbound: u64) -> Result<()> {
+    /// Announces the loss if the session is armed, and its peer's NIC has stopped answering. The control connection
+    /// stays, and with it the holds on memory that is mapped here.
+    pub fn beat(&self, outbound: u64) {
         let mut all = self.armed.lock();
-        let Some(Armed { pairs, pulse, .. }) = all.get_mut(&outbound) else { return Ok(()) };
+        let Some(Armed { pairs, pulse, on_silence, .. }) = all.get_mut(&outbound) else { return };
         // SAFETY: armed queue pairs are connected, no poster has the last, and the lock is held.
-        pairs.last().map_or(Ok(()), |pair| unsafe { pulse.beat(pair) })
+        if let Some(Err(error)) = pairs.last().map(|pair| unsafe { pulse.beat(pair) }) {
+            on_silence(error);
+            drop(all);
+            self.announce(outbound);
+        }
     }
 
     /// Does nothing unless the session is armed.

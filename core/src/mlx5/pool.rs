@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
@@ -10,6 +11,7 @@ use super::doorbell::GpuDoorbell;
 use super::loss::Losses;
 use super::queue_pair::{QueuePair, reset_all};
 use super::rings::Rings;
+use crate::control::heartbeat_period;
 use crate::cuda::Gpu;
 use crate::sync::Mutex;
 use crate::verbs::{Access, Greeting, Station};
@@ -19,7 +21,6 @@ use crate::{Config, Error, Result, Status};
 const SMALL_DEPTH: u32 = 64;
 /// A peer with a GPU has queues for kernels and for host threads.
 const MOST_SIDES: u32 = 2;
-const LONGEST_ACK_TIMEOUT: u8 = 31;
 
 pub(crate) struct Pool {
     /// By peer slot, so that a ring is reused only when its slot is: the GPU's channels, the host's, the pulse.
@@ -30,6 +31,7 @@ pub(crate) struct Pool {
     pub(super) rings: Vec<Arc<Rings>>,
     pub(super) losses: Losses,
     pub(super) channels: usize,
+    pub(super) heartbeat_period: Duration,
     pub(super) adapter: Arc<Adapter>,
     pub(super) station: Arc<Station>,
 }
@@ -59,13 +61,13 @@ impl Pool {
         let responders = (0..answering).map(|index| QueuePair::new(&small, index));
         let responders = Mutex::new(responders.collect::<Result<_>>().map_err(explain)?);
         let (channels, station) = (channels as usize, station.clone());
-        let losses = Losses::new(config.peers, gpu)?;
-        Ok(Arc::new(Self { initiators, responders, doorbell, rings, losses, channels, adapter, station }))
+        let (losses, heartbeat_period) = (Losses::new(config.peers, gpu)?, heartbeat_period(config.peer_timeout));
+        Ok(Arc::new(Self { initiators, responders, doorbell, rings, losses, channels, heartbeat_period, adapter, station }))
     }
 
-    /// Fails if the NIC of an outbound session's peer has stopped answering. It never waits.
-    pub fn beat(&self, outbound: u64) -> Result<()> {
-        self.losses.beat(outbound)
+    /// Loses an outbound session's peer if its NIC has stopped answering. It never waits.
+    pub fn beat(&self, outbound: u64) {
+        self.losses.beat(outbound);
     }
 
     /// Ends the waits on an outbound session's queue pairs, if it has any. It never waits for the CUDA driver.
@@ -101,11 +103,7 @@ impl Pool {
             return Err(Error::new(Status::Unreachable, "the peer's queue pairs do not match ours"));
         }
         let way = self.adapter.resolve(&route)?;
-        for (nth, (pair, &peer)) in (1..).zip(pairs.iter().zip(endpoints)) {
-            // Channels try for twice as long as the pulse, which comes last, so that it is the pulse that finds a cut.
-            let ack_timeout = (self.adapter.nic.port.ack_timeout + u8::from(nth < pairs.len())).min(LONGEST_ACK_TIMEOUT);
-            pair.connect(&route, way, peer, access, ack_timeout)?;
-        }
+        pairs.iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, way, peer, access))?;
         // They share a path, and so the firmware's choice.
         if pairs[0].places_out_of_order()? {
             let why = "the NIC places data out of order for adaptive routing, and its firmware cannot be told not to";

@@ -3,6 +3,8 @@
 //! A channel's own errors cannot show it: those of later requests overwrite the first, and an idle channel has none. So
 //! one more queue pair to each peer has a single read under way at a time.
 
+use std::time::Duration;
+
 use peal_device::internals::queue::Nudge;
 use peal_device::internals::sys;
 use peal_device::internals::wqe::{SIGNALLED, Slot};
@@ -10,20 +12,25 @@ use peal_device::internals::wqe::{SIGNALLED, Slot};
 use super::doorbell;
 use super::link::explain;
 use super::queue_pair::QueuePair;
-use crate::control::SILENT_BEATS;
 use crate::{Error, Result, Status};
+
+/// A channel gives up after seven of the NIC's timeouts or more. The pulse must be first, to say why.
+const TIMEOUTS: u64 = 6;
 
 pub(super) struct Pulse {
     read: Nudge,
     /// The count of the queue pair's requests.
     head: u16,
-    silent_beats: u32,
+    silent_beats: u64,
+    most_silent_beats: u64,
 }
 
 impl Pulse {
-    /// For a queue pair in host memory that has had `head` requests.
-    pub fn new(read: Nudge, head: u32) -> Self {
-        Self { read, head: head as u16, silent_beats: 0 }
+    /// For a queue pair in host memory that has had `head` requests, and a beat in each `period`.
+    pub fn new(read: Nudge, head: u32, ack_timeout: u8, period: Duration) -> Self {
+        // One period may pass between a cut and the first read that it swallows.
+        let most_silent_beats = TIMEOUTS * (4096 << ack_timeout) / crate::nanoseconds(period) - 1;
+        Self { read, head: head as u16, silent_beats: 0, most_silent_beats }
     }
 
     /// Posts the next read if the last was answered. It fails once the peer's NIC counts as gone.
@@ -32,12 +39,12 @@ impl Pulse {
     /// The queue pair is connected, and nothing else posts to it.
     pub unsafe fn beat(&mut self, pair: &QueuePair) -> Result<()> {
         let finished = pair.finished()?.map_err(|syndrome| Error::new(Status::PeerLost, explain(syndrome)))?;
-        self.silent_beats = if finished == self.head { 0 } else { self.silent_beats + 1 };
-        match self.silent_beats {
-            0 => {}
-            SILENT_BEATS.. => return Err(Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT")),
-            _ => return Ok(()),
+        if finished != self.head {
+            self.silent_beats += 1;
+            let silent = || Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT");
+            return if self.silent_beats < self.most_silent_beats { Ok(()) } else { Err(silent()) };
         }
+        self.silent_beats = 0;
         let (rings, index) = (&pair.rings, u32::from(self.head));
         self.head = self.head.wrapping_add(1);
         // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.

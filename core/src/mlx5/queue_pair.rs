@@ -55,7 +55,7 @@ impl QueuePair {
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
-    pub fn connect(&self, route: &Route, mut way: Way, peer: Endpoint, access: Access, ack_timeout: u8) -> Result<()> {
+    pub fn connect(&self, route: &Route, mut way: Way, peer: Endpoint, access: Access) -> Result<()> {
         if let Way::Roce { udp_source_port: port @ 1.., .. } = &mut way {
             // Switches choose among their links by this, so channels take different ones.
             *port ^= (self.number() & PORT_MASK) as u16;
@@ -70,7 +70,7 @@ impl QueuePair {
             service_level: port.service_level,
             way,
             mtu: route.mtu,
-            ack_timeout,
+            ack_timeout: port.ack_timeout,
             initiator_depth: route.read_depth,
             responder_depth: port.address.responder_depth,
             grants_access: access == Access::Remote,

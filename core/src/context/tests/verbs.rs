@@ -3,7 +3,7 @@
 //! The conformance suite runs the same path on Soft-RoCE, which has neither that habit nor GPU memory.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::cuda::fake::{self as cuda, Machine, Process};
 use crate::cuda::{Attribute, Driver, Location};

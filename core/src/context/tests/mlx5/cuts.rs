@@ -5,8 +5,10 @@ use peal_device::{Thread, flush, put_value};
 use super::*;
 use crate::SignalOp;
 
-/// Its channels give up only at almost twice this, so a slow machine does not let them report first.
-const PEER_TIMEOUT: Duration = Duration::from_millis(2200);
+/// With this the channels give up a second after the pulse, so a slow machine does not let them report first.
+const PEER_TIMEOUT: Duration = Duration::from_millis(4400);
+/// The shortest with which the model's thread may be half a second late.
+const BRIEF: Duration = Duration::from_millis(1100);
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
@@ -38,7 +40,7 @@ fn a_cut_loses_the_peer_on_busy_and_idle_channels_and_it_connects_again() {
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn a_peer_with_no_traffic_stays_while_its_nic_answers_and_is_lost_when_that_stops() {
     let rig = Rig::new(Hardware::default());
-    let pair = Pair::new(&rig, &Config { peer_timeout: Duration::from_secs(1), ..on(CPU) });
+    let pair = Pair::new(&rig, &Config { peer_timeout: BRIEF, ..on(CPU) });
     let before = rig.nic.requests.load(SeqCst);
     // More than the ring holds, and than may go unanswered.
     eventually(|| rig.nic.requests.load(SeqCst) > before + 70);
@@ -48,6 +50,22 @@ fn a_peer_with_no_traffic_stays_while_its_nic_answers_and_is_lost_when_that_stop
     eventually(|| pair.peer.failure().unwrap().is_some());
     let failure = pair.peer.failure().unwrap().unwrap();
     assert!(failure.status == Status::PeerLost && failure.message.contains("PEAL_PEER_TIMEOUT"), "{failure:?}");
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_cut_leaves_a_mapped_import_its_hold() {
+    let rig = Rig::new(Hardware::default());
+    let [near, far] =
+        [(); 2].map(|()| rig.open(&Config { peer_timeout: BRIEF, mapped: Mode::Try, ..on(CPU) }).unwrap());
+    let (peer, mut target) = (near.connect(&far.address()).unwrap(), far.alloc(8).unwrap());
+    let to = peer.import(&target.key().unwrap()).unwrap();
+    assert_eq!((peer.path(), to.path()), (Path::Mlx5, Path::Mapped));
+    rig.nic.is_cut.store(1, SeqCst);
+    eventually(|| peer.failure().unwrap().is_some());
+    assert_eq!(target.deregister().unwrap_err().status(), Status::Busy);
+    drop(to);
+    eventually(|| target.deregister().is_ok());
 }
 
 #[test]

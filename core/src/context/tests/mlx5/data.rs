@@ -84,7 +84,8 @@ fn a_kernels_channel_keeps_its_first_failure_when_the_nic_reports_another() {
     rig.nic.last_request.store(0, SeqCst);
     let link = &peer.session.link;
     eventually(|| !link.lock().as_ref().unwrap().failed_channels().unwrap().is_empty());
-    assert_eq!(peer.failure().unwrap().unwrap().status, Status::TimedOut);
+    let failure = peer.failure().unwrap().unwrap();
+    assert!(failure.status == Status::TimedOut && failure.message.contains("PEAL_TIMEOUT"), "{failure:?}");
 }
 
 #[test]
