@@ -78,8 +78,10 @@ void firmware_query(const uint8_t *in, uint8_t *out, size_t out_length) {
 }
 
 void firmware_describe(struct object *object, const uint8_t *in, uint8_t *out, size_t out_length) {
+    // They end the reply. Newer headers add an extension after them, which peal does not ask for.
+    enum { RESERVED_BYTES = 16 };
     REQUIRE(GET(query_qp_in, in, opcode) == MLX5_CMD_OP_QUERY_QP && GET(query_qp_in, in, qpn) == object->number &&
-                out_length >= offsetof(BITS(query_qp_out), qpc) / 8 + LENGTH(qpc),
+                out_length == offsetof(BITS(query_qp_out), qpc) / 8 + LENGTH(qpc) + RESERVED_BYTES,
             "a malformed query of a queue pair");
     set_bits(PART(query_qp_out, out, qpc), OUT_OF_ORDER_WRITES, object->qp.is_out_of_order);
 }
