@@ -2,6 +2,12 @@
 # shellcheck shell=dash
 # The first process of the guest: it makes the Soft-RoCE device rxe0, and runs /io/command in the host's file tree.
 
+# It ends by turning the machine off.
+if [ $$ != 1 ]; then
+    echo "guest.sh runs only as the guest's first process: use \`cargo xtask guest\`" >&2
+    exit 2
+fi
+
 /bin/busybox --install -s /bin
 (
     set -e
