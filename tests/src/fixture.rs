@@ -207,10 +207,6 @@ impl Fixture {
             Some(nic) => all.extend([("verbs", "yes"), ("nic", nic)]),
             None => all.push(("verbs", "no")),
         }
-        if self.setup.is_emulated() {
-            // Linux 6.1's Soft-RoCE stalls for good when it retries a fenced request, so it must never time out.
-            all.push(("peer_timeout", "24h"));
-        }
         if self.is_time_sliced() && self.has_slow_model() {
             // The model answers a heartbeat only between its batches of copies.
             all.push(("peer_timeout", "60s"));
@@ -223,6 +219,11 @@ impl Fixture {
             None => all.push(("mlx5", "no")),
         }
         all.extend(settings);
+        if self.setup.is_emulated() {
+            // Linux 6.1's Soft-RoCE stalls for good when it retries a fenced request, so it must never time out,
+            // whatever the case asks for.
+            all.push(("peer_timeout", "24h"));
+        }
         let on_gpu = self.device == Device::Gpu && !settings.contains(&("device", "cpu"));
         let settings = all.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         // The first context of a worker waits for the driver to compile the kernels.
