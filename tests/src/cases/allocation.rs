@@ -26,7 +26,7 @@ fn none_over_a_million_operations(f: &Fixture) {
     let team_turns: u64 = launches.iter().map(|(_, teams, turns)| teams * turns).sum();
     assert!(team_turns * BATCH > f.long_run(1_000_000));
 
-    // Heartbeats then fall within the run, but on Soft-RoCE, where the fixture's timeout holds.
+    // Heartbeats then fall within the run, except on Soft-RoCE, where the fixture's timeout holds.
     let [sender, target] = [(); 2].map(|()| f.rank_with(&[("peer_timeout", "4s")]));
     let Pair { link, source, data, signals, to_data, to_signals, .. } = Pair::between(&sender, &target, 16 << 10);
     let (readable, landing) = (target.pattern(1 << 10, DATA), sender.zeros(16 << 10));
