@@ -62,6 +62,8 @@ mod shared_copy;
 #[cfg(feature = "std")]
 mod sync;
 mod text;
+#[cfg(feature = "std")]
+mod threads;
 #[cfg(all(feature = "std", not(loom)))]
 mod verbs;
 mod wire;

@@ -1,7 +1,7 @@
 //! A thread for work that may wait in the CUDA driver, which the control and proxy threads must never do.
 
 use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::Result;
@@ -37,7 +37,7 @@ pub(super) struct ErrandThread {
 impl ErrandThread {
     pub fn start() -> Result<(Errands, Self)> {
         let (sender, receiver) = mpsc::channel::<Option<Errand>>();
-        let thread = thread::Builder::new().name("peal-errands".into()).spawn(move || {
+        let thread = crate::threads::spawn("peal-errands", move || {
             while let Ok(Some(errand)) = receiver.recv() {
                 log_failure(errand());
             }

@@ -1,7 +1,6 @@
 //! Peer slots, and when a used one is safe to give to another peer.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
 
 use super::meeting::Neighbour;
 use super::shared::Shared;
@@ -79,9 +78,7 @@ impl Slots {
 fn outlast_kernels(shared: &Shared, count: usize) -> Result<Outlasting> {
     let (sender, ended) = mpsc::channel();
     match shared.gpu.clone() {
-        Some(gpu) => {
-            _ = thread::Builder::new().name("peal-sync".into()).spawn(move || sender.send(gpu.synchronize()))?
-        }
+        Some(gpu) => _ = crate::threads::spawn("peal-sync", move || sender.send(gpu.synchronize()))?,
         None => _ = sender.send(Ok(())),
     }
     Ok(Outlasting { count, ended })

@@ -145,7 +145,7 @@ impl Control {
         });
         let mut reactor = Reactor::new(poll, shared.clone(), handler, config);
         listeners.into_iter().try_for_each(|listener| reactor.add_listener(listener))?;
-        let thread = thread::Builder::new().name("peal-control".into()).spawn(move || reactor.run(&inbox))?;
+        let thread = crate::threads::spawn("peal-control", move || reactor.run(&inbox))?;
         let listening = Mutex::new(Listening { address, may_widen: listen.is_none() });
         Ok(Self { shared, listening, no_tcp, next_outbound: AtomicU64::new(1), thread: Some(thread) })
     }

@@ -133,7 +133,7 @@ impl Ringer {
     fn start(spin: Duration) -> Result<Self> {
         let watches = Arc::new(Watches { all: Mutex::new(Vec::new()), stopping: AtomicBool::new(false) });
         let served = watches.clone();
-        let thread = thread::Builder::new().name("peal-doorbell".into()).spawn(move || served.run(spin))?;
+        let thread = crate::threads::spawn("peal-doorbell", move || served.run(spin))?;
         Ok(Self { watches, thread: Some(thread) })
     }
 

@@ -55,7 +55,7 @@ impl Courier {
                 log::debug!("waiting for the last delivery: {error}");
             }
         };
-        let thread = thread::Builder::new().name("peal-courier".into()).spawn(run)?;
+        let thread = crate::threads::spawn("peal-courier", run)?;
         Ok(Self { memory, orders, thread: Some(thread) })
     }
 

@@ -253,7 +253,7 @@ pub(crate) struct ProxyThread {
 impl ProxyThread {
     pub fn start(proxy: &Arc<Proxy>) -> Result<Self> {
         let served = proxy.clone();
-        let thread = thread::Builder::new().name("peal-proxy".into()).spawn(move || served.run())?;
+        let thread = crate::threads::spawn("peal-proxy", move || served.run())?;
         Ok(Self { proxy: proxy.clone(), thread: Some(thread) })
     }
 }
