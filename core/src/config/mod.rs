@@ -21,6 +21,10 @@ use crate::{Error, Result, Status};
 
 const PREFIX: &str = "PEAL_";
 
+/// A context is made with room for this many peers, and a connect that finds no room adds as many again.
+#[cfg(all(feature = "std", not(loom)))]
+pub(crate) const PEERS_PER_BLOCK: u32 = 16;
+
 /// What a context runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
