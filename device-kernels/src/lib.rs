@@ -11,8 +11,10 @@
 //! - No other thread writes the bytes that an operation reads, or touches those that it writes, until a flush or a
 //!   signal has ordered it after the operation.
 //!
-//! Build kernels with `-Zmir-enable-passes=-JumpThreading`: that pass copies warp instructions into divergent
-//! branches.
+//! # Building kernels
+//!
+//! With rustc's own back end, use `lto = "fat"`: the shared word that [`Block`] uses is declared in this crate, and
+//! must reach the kernel's module. rust-cuda links its crates by itself.
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
 #![cfg_attr(all(target_arch = "nvptx64", feature = "kernels"), feature(abi_ptx))]

@@ -5,7 +5,7 @@
 //! second bitmap, in host memory, that only it writes; a poster that runs short folds the changes into the first.
 //! Nothing is taken by ticket, so a poster that gives up leaks nothing.
 
-use crate::sys::{Order, Word32, Word64};
+use crate::sys::{Order, Word32, Word64, trailing_zeros};
 
 /// The size and alignment of a chunk.
 pub const CHUNK_BYTES: u32 = 8192;
@@ -160,7 +160,10 @@ impl Pool {
             let shelf = unsafe { self.shelf(word) };
             let mut free = shelf.free.load(Order::Relaxed);
             while free != 0 {
-                let bit = ticket.wrapping_add(free.rotate_right(ticket).trailing_zeros()) % CHUNKS_PER_WORD;
+                // The first free chunk from the ticket's on, or else the first of all. A rotation would find the same
+                // one, but libNVVM, which rust-cuda uses, does not reduce a rotation's count.
+                let onward = free & u64::MAX << (ticket % CHUNKS_PER_WORD);
+                let bit = trailing_zeros(if onward != 0 { onward } else { free });
                 // Pairs with the releases in `fold_returns` and `give_back`: the chunk's last reader is done.
                 free = shelf.free.fetch_and(!(1 << bit), Order::Acquire);
                 if free & 1 << bit != 0 {

@@ -10,8 +10,6 @@ const FLAGS: &[&str] = &[
     "-Ctarget-cpu=sm_75",
     // LLVM does not read peal's `asm!`, and would declare too old a version of PTX.
     "-Ctarget-feature=+ptx83",
-    // Jump threading copies warp instructions into divergent branches.
-    "-Zmir-enable-passes=-JumpThreading",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

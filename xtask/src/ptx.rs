@@ -178,6 +178,12 @@ fn undefined_symbols(ptx: &str) -> Vec<String> {
     declarations.map(demangle).collect()
 }
 
+/// Whether some PTX declares a variable in memory. In an opcode, a state space never begins a word.
+pub fn declares_memory(ptx: &str) -> bool {
+    let mut words = ptx.split(|c: char| c.is_whitespace() || matches!(c, '{' | '}' | ';' | ':'));
+    words.any(|word| [".shared", ".local", ".global", ".const"].iter().any(|space| word.starts_with(space)))
+}
+
 /// A line of PTX with its Rust symbols made readable.
 pub fn demangle(line: &str) -> String {
     let readable = |word: &str| {

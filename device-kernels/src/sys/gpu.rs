@@ -1,9 +1,10 @@
 //! Plain memory access, and the instructions of warps and blocks, on the GPU.
 //!
-//! Barriers and warp instructions are the forms that name their threads, so they stay right if the compiler copies
-//! them into divergent branches.
+//! A compiler may copy any `asm!` into divergent branches, and each must stay right if it does. So none declares
+//! memory, warp instructions name their lanes, and barriers are not `.aligned`: from sm_70 on, threads meet in those
+//! forms from different copies.
 
-use core::arch::asm;
+use core::arch::{asm, global_asm};
 
 use super::IdleHook;
 
@@ -164,7 +165,8 @@ pub fn block_index() -> u32 {
     special!("ctaid.x")
 }
 
-/// The lanes that happen to run this instruction together.
+/// The lanes that happen to run this instruction together. Each copy of it finds lanes of its own, and all of those
+/// get the same answer, so copying makes the groups smaller and never makes them overlap.
 #[inline(always)]
 pub fn active_lanes() -> u32 {
     let lanes;
@@ -225,17 +227,21 @@ pub fn count_in_block(vote: bool) -> u32 {
     count
 }
 
+// One word for the whole module. Declared inside an `asm!`, it would be another word in each copy of that. The header
+// generator knows this name, and passes the address of a C++ variable in its place.
+global_asm!(".shared .align 4 .b8 peal_scratch[4];");
+
 /// Four bytes of shared memory, through which one thread of a block tells the rest.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockScratch(u32);
 
 impl BlockScratch {
-    /// The scratch of this call site.
+    /// The scratch of the caller's block.
     #[inline(always)]
     pub fn here() -> Self {
         let address;
-        // SAFETY: declares a variable, and takes its address.
-        unsafe { asm!("{{ .shared .align 4 .b8 peal_scratch[4]; mov.u32 {}, peal_scratch; }}", out(reg32) address) };
+        // SAFETY: takes the address of a variable.
+        unsafe { asm!("mov.u32 {}, peal_scratch;", out(reg32) address, options(pure, nomem)) };
         Self(address)
     }
 

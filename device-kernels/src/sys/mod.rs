@@ -64,6 +64,15 @@ pub const fn join(low: u32, high: u32) -> u64 {
     (high as u64) << 32 | low as u64
 }
 
+/// [`u64::trailing_zeros`] by halves, because rust-cuda's back end counts bits rightly only in 32-bit words.
+#[inline(always)]
+pub const fn trailing_zeros(value: u64) -> u32 {
+    match split(value) {
+        [0, high] => u32::BITS + high.trailing_zeros(),
+        [low, _] => low.trailing_zeros(),
+    }
+}
+
 /// Whether the wrapping count `a` is behind `b`.
 #[inline(always)]
 pub const fn before(a: u32, b: u32) -> bool {

@@ -1,7 +1,7 @@
 //! Rewrites one function's PTX as the template of an `asm` statement.
 //!
 //! The statement's operands are, in order: the words of the result; if there is an out-parameter, its value and
-//! whether it was written; and the words of each argument.
+//! whether it was written; the words of each argument; and, if the function uses it, the address of the scratch word.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,6 +11,14 @@ use super::module::{Function, in_word, words};
 
 /// Marks the one store through an out-parameter.
 pub const OUT_MARK: &str = "/* peal.out */";
+
+/// The register that this line sets to the address of the device crate's word of shared memory, if it does that.
+///
+/// A statement can name no variable outside itself, and one that it declared would be another in each copy that a
+/// compiler makes of it. So C++ declares the word, and its address is an operand.
+pub fn scratch_register(line: &str) -> Option<&str> {
+    line.strip_prefix("mov.u32 ")?.strip_suffix(", peal_scratch;")
+}
 
 /// Lines of the template are filled up to about this many characters.
 const LINE: usize = 200;
@@ -49,6 +57,7 @@ pub struct Template {
     pub text: String,
     pub result: Option<Shape>,
     pub arguments: Vec<Shape>,
+    pub uses_scratch: bool,
 }
 
 struct Translator<'a> {
@@ -58,6 +67,7 @@ struct Translator<'a> {
     arguments: Vec<(Shape, usize)>,
     /// The out-parameter's index, and the registers that hold it.
     out: Option<(usize, HashSet<&'a str>)>,
+    scratch_operand: usize,
     labels: HashMap<&'a str, usize>,
 }
 
@@ -84,6 +94,7 @@ pub fn translate(function: &Function, out: Option<usize>) -> Result<Template> {
         result,
         arguments: arguments.collect(),
         out: out.map(|index| (index, copies_of_parameter(function, index))),
+        scratch_operand: next,
         labels: HashMap::new(),
     };
 
@@ -96,13 +107,17 @@ pub fn translate(function: &Function, out: Option<usize>) -> Result<Template> {
     statements.push("_end:".to_owned());
     statements.extend(outputs.iter().enumerate().map(|(index, (name, bits))| format!("mov.b{bits} %{index},{name};")));
     statements.push("}".to_owned());
-    Ok(Template { text: fill(&statements), result, arguments: shapes })
+    let uses_scratch = function.body.iter().any(|line| scratch_register(line).is_some());
+    Ok(Template { text: fill(&statements), result, arguments: shapes, uses_scratch })
 }
 
 impl<'a> Translator<'a> {
     fn line(&mut self, line: &'a str) -> Result<String> {
         if let Some(store) = line.strip_prefix(OUT_MARK) {
             return self.store_out(store);
+        }
+        if let Some(register) = scratch_register(line) {
+            return Ok(format!("mov.u32 {},%{};", self.rename(register)?, self.scratch_operand));
         }
         if let Some((_, copies)) = &self.out {
             let harmless = ["setp.", "mov.b64 ", "ld.param."].iter().any(|opcode| line.starts_with(opcode));

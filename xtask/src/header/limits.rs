@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 
+use super::inline::scratch_register;
 use super::module::{Function, Module, words};
-use crate::ptx::demangle;
+use crate::ptx::{declares_memory, demangle};
 
 /// How many of the source lines that lead up to a refused instruction are shown.
 const SOURCE_LINES: usize = 4;
@@ -42,6 +43,12 @@ const STACK: &str = "has a stack frame (an array indexed by a variable, or a loc
 fn reason(module: &Module, line: &str) -> Option<&'static str> {
     if line.contains(".local") || line.contains("%SP,") {
         return Some(STACK);
+    }
+    if declares_memory(line) {
+        return Some("declares memory, which would be other memory in each copy that a compiler makes of it");
+    }
+    if scratch_register(line).is_some() {
+        return None;
     }
     if line.contains(".callprototype") {
         return Some("calls through a pointer");

@@ -53,7 +53,7 @@ fn statements_are_rewritten() {
         ("ret;\n@!%p2 ret;\nret;", "bra _end;@!_p2 bra _end;"),
         ("mov.u32 %r1, %tid.x;\nmov.u64 %rd1, %globaltimer;", "mov.u32 _r1,%%tid.x;mov.u64 _d1,%%globaltimer;"),
         ("$L__BB2_7:\n.pragma \"nounroll\";\n@%p6 bra $L__BB2_7;", "_L0: .pragma \"nounroll\";@_p6 bra _L0;"),
-        ("{ .shared .b32 s; mov.u32 %r4, s; }", "{ .shared .b32 s; mov.u32 _r4,s; }"),
+        ("{ .reg .b32 s; mov.u32 %r4, s; }", "{ .reg .b32 s; mov.u32 _r4,s; }"),
         (
             "$L_brx_0: .branchtargets\n$L__BB5_2,\n$L__BB5_3;\nbrx.idx %r1, $L_brx_0;",
             "_L0: .branchtargets _L1,_L2;brx.idx _r1,_L0;",
@@ -104,17 +104,31 @@ fn other_uses_of_an_out_parameter_are_refused() {
     assert_fails(defined(&module_of(marked), "int f(peal_local_t a, int b, uint64_t c)"), "exactly one");
 }
 
+const SCRATCH: &str = ".shared .align 4 .b8 peal_scratch[4];\n";
+
+#[test]
+fn the_scratch_word_is_the_last_operand() {
+    let ptx = module_of("mov.u32 %r4, peal_scratch;\nst.shared.u32 [%r4], %r1;") + SCRATCH;
+    limits::check(&Module::parse(&ptx).unwrap()).unwrap();
+    let text = defined(&ptx, "int f(peal_local_t a, int b, uint64_t c)").unwrap();
+    assert!(text.contains("mov.u32 _r4,%5;st.shared.u32 [_r4],_r1;"), "{text}");
+    assert!(text.contains("\"l\"((unsigned long long)c), \"r\"(peal_detail::scratch())\n"), "{text}");
+}
+
 #[test]
 fn what_cannot_be_inlined_is_refused_with_its_cause() {
     let others = ".func helper\n()\n;\n.func helper()\n{\nret;\n}\n.global .align 1 .b8 table[2] = {1, 2};\n";
     for (body, expected) in [
         (".local .align 8 .b8 __local_depot0[32];", "`f` has a stack frame"),
         ("mov.b64 %rd1, table;", "`f` uses a global"),
+        ("{ .shared .align 4 .b8 word[4]; mov.u32 %r1, word; }", "`f` declares memory"),
+        ("{.global.b32 word;}", "`f` declares memory"),
+        ("ld.shared.u32 %r1, [peal_scratch];", "`f` uses a global"),
         ("call.uni helper, ();", "`f` calls a function"),
         ("prototype_0 : .callprototype ()_ ();", "`f` calls through a pointer"),
         ("@%p1 trap;", "`f` can end the kernel"),
     ] {
-        let message = refusal(&(module_of(body) + others));
+        let message = refusal(&(module_of(body) + others + SCRATCH));
         assert!(message.contains(expected) && message.contains(body), "{message}");
     }
 }

@@ -62,6 +62,9 @@ fn define(function: &Function, signature: &Signature) -> Result<String> {
             Shape::Pair => inputs.extend([0, 1].map(|word| format!(r#""l"(peal_detail::word({name}, {word}))"#))),
         }
     }
+    if template.uses_scratch {
+        inputs.push(r#""r"(peal_detail::scratch())"#.to_owned());
+    }
     after.extend(template.result.map(|_| format!("return ({})result_;", signature.returns)));
 
     let (outputs, inputs) = (outputs.join(", "), inputs.join(", "));
