@@ -117,8 +117,6 @@ pub fn cargo(subcommand: &str, package: &str) -> Result<Command> {
     let sysroot = tools::rust_src()?;
     let flags = [
         format!("-Ctarget-cpu={ARCHITECTURE}"),
-        // Jump threading copies warp operations into divergent branches.
-        "-Zmir-enable-passes=-JumpThreading".to_owned(),
         // Else a `match` may become a table in global memory, which the header cannot hold.
         "-Cjump-tables=no".to_owned(),
         // Loops that the source leaves rolled wait on memory: unrolling them only costs registers.
