@@ -160,10 +160,7 @@ impl Pool {
             let shelf = unsafe { self.shelf(word) };
             let mut free = shelf.free.load(Order::Relaxed);
             while free != 0 {
-                // The first free chunk from the ticket's on, or else the first of all. A rotation would find the same
-                // one, but libNVVM, which rust-cuda uses, does not reduce a rotation's count.
-                let onward = free & u64::MAX << (ticket % CHUNKS_PER_WORD);
-                let bit = trailing_zeros(if onward != 0 { onward } else { free });
+                let bit = next_free(free, ticket);
                 // Pairs with the releases in `fold_returns` and `give_back`: the chunk's last reader is done.
                 free = shelf.free.fetch_and(!(1 << bit), Order::Acquire);
                 if free & 1 << bit != 0 {
@@ -201,6 +198,14 @@ impl Pool {
     }
 }
 
+/// The first set bit of `free` from the ticket's on, or else the first of all. A rotation would find the same one, but
+/// libNVVM, which rust-cuda uses, does not reduce a rotation's count.
+#[inline(always)]
+fn next_free(free: u64, ticket: u32) -> u32 {
+    let onward = free & u64::MAX << (ticket % CHUNKS_PER_WORD);
+    trailing_zeros(if onward != 0 { onward } else { free })
+}
+
 /// The proxy's half: gives back a chunk that it has finished reading. `bitmap` is [`Pool::returned`], and `count` is
 /// [`Credit::returned`] of the peer that held it. Only one thread at a time may call.
 #[cfg(not(target_arch = "nvptx64"))]
@@ -209,4 +214,18 @@ pub fn return_chunk(bitmap: &[Word64], count: &Word32, chunk: u32) {
     let word = &bitmap[(chunk / CHUNKS_PER_WORD) as usize];
     word.store(word.load(Order::SysRelaxed) ^ 1 << (chunk % CHUNKS_PER_WORD), Order::SysRelease);
     count.store(count.load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::next_free;
+
+    #[test]
+    fn the_next_free_chunk_is_found_in_either_half_and_past_the_end() {
+        let free = 1 << 3 | 1 << 31 | 1 << 32 | 1 << 60;
+        for (ticket, chunk) in [(0, 3), (3, 3), (4, 31), (32, 32), (33, 60), (61, 3), (64 + 33, 60), (u32::MAX, 3)] {
+            assert_eq!(next_free(free, ticket), chunk, "for ticket {ticket}");
+        }
+        assert_eq!(next_free(1 << 63, 64), 63);
+    }
 }
