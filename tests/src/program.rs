@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use peal::Status;
 use peal_device::{Compare, DEFER, SignalOp};
-use peal_test_kernels::{Op, Place, RawHandle, Series, Step};
+use peal_test_kernels::{Level, Op, Place, RawHandle, Series, Step};
 
 /// A number that starts at `first` and grows by `stride` with each turn of a loop.
 pub fn series(first: u64, stride: u64) -> Series {
@@ -155,6 +155,13 @@ impl Program {
     #[track_caller]
     pub fn store_through(&mut self, remote: Place, value: u64) -> &mut Line {
         self.update(Op::StoreThrough, remote, value)
+    }
+
+    /// A fetch-add of 1 by a team of `level`, made while the first `threads` of the block are in a branch of their own.
+    #[track_caller]
+    pub fn diverge(&mut self, level: Level, threads: u64, local: Place, remote: Place) -> &mut Line {
+        let (mode, value) = (level as u32, 1.into());
+        self.add(Op::Diverge, Step { remote, local, bytes: threads, mode, value, ..Step::default() })
     }
 
     #[track_caller]

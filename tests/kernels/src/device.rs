@@ -8,7 +8,7 @@ use peal_device::{
 };
 
 use crate::pattern::{Difference, Stretch};
-use crate::{Executor, Job, Op, Place, RawHandle, Step};
+use crate::{Executor, Job, Op, Place, RawHandle, Step, divergent};
 
 /// Executes with the device operations, as one team. Only [`Kernel::run`] makes one.
 pub struct Kernel<T>(T);
@@ -112,6 +112,7 @@ impl<T: Team> Executor for Kernel<T> {
                     team.sync();
                 }
                 Op::StoreThrough => u64::store(peal::peer_pointer(remote, there, 8)? as u64, value),
+                Op::Diverge => return divergent::fetch_add(step, remote, there, value),
                 Op::Fill => stretch(step, turn).fill(team),
                 _ => return Err(Status::Internal),
             }

@@ -5,6 +5,7 @@
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch))]
 
 mod device;
+mod divergent;
 #[cfg(target_arch = "nvptx64")]
 mod entry;
 mod job;

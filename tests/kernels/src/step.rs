@@ -29,6 +29,9 @@ pub enum Op {
     Reset,
     /// Stores `value` through a peer pointer.
     StoreThrough,
+    /// The threads of a block whose index is under `bytes` store that plus 1 in their word at `local`. A new team of the
+    /// level `mode` is made between the test and the store, and then makes a fetch-add.
+    Diverge,
     /// Writes the pattern with the seed `value`, from the position `other`.
     Fill,
     /// Compares with the same.

@@ -2,7 +2,7 @@
 
 use peal::Status;
 use peal_device::ALL_CHANNELS;
-use peal_test_kernels::{Level, Shape};
+use peal_test_kernels::{Level, Place, Shape};
 
 use super::{DATA, KERNEL_LEVELS, Pair, ZEROS, always};
 use crate::fixture::{Device, Fixture, Setup};
@@ -14,6 +14,8 @@ cases! {
     blocks_that_are_not_whole_warps: on_gpu,
     blocks_of_two_and_three_dimensions: on_gpu,
     teams_whose_other_threads_have_exited: on_gpu,
+    divergent_threads_share_one_block_call: on_gpu,
+    divergent_lanes_share_one_warp_call: on_gpu,
 }
 
 fn on_gpu(device: Device, setup: &Setup) -> bool {
@@ -135,4 +137,41 @@ fn blocks_of_two_and_three_dimensions(f: &Fixture) {
 fn teams_whose_other_threads_have_exited(f: &Fixture) {
     let absences = [(1, 0), (0xaaaa_aaaa, 0), (0x7fff_ffff, 0), (0x00ff_ff0f, 0), (0, 0b0101), (0x0f0f_0f0f, 0b1001)];
     use_every_operation(f, &absences.map(|(lanes, warps)| ([128, 1, 1], lanes, warps)));
+}
+
+/// One team of `threads` is made inside a branch that parts them at each of `splits`, with all of them and with some
+/// exited. Every thread must get the same refusal of a null handle, and then the same fetched value.
+fn diverge(f: &Fixture, level: Level, threads: u32, splits: &[u64]) {
+    const FIRST: u64 = 0x1234_5678_9abc_def0;
+    let pair = Pair::new(f, 8);
+    let Pair { sender, link, signals, to_signals, .. } = &pair;
+    let marks = sender.zeros(u64::from(threads) * 8);
+    signals.set_word(0, FIRST);
+    let mut count = FIRST;
+    for (absent_lanes, &split) in [0, 0x0100_0011].into_iter().flat_map(|lanes| splits.iter().map(move |s| (lanes, s)))
+    {
+        let shape = Shape { block: [threads, 1, 1], absent_lanes, ..teams(level, 1) };
+        marks.fill(ZEROS);
+        let launch = sender.start_teams(shape, |_, p| {
+            p.diverge(level, split, marks.at(0), Place::default()).gives(Status::InvalidArgument);
+            p.diverge(level, split, marks.at(0), to_signals.at(0)).returns(count);
+            p.flush(link.handle);
+        });
+        launch.join().unwrap_or_else(|fault| panic!("with a branch at thread {split}: {fault}"));
+        count += 1;
+        assert_eq!(signals.word(0), count, "with a branch at thread {split}");
+        let took_branch = |thread: u32| u64::from(thread) < split && shape.team_of(0, thread).is_some();
+        let wanted: Vec<_> =
+            (0..threads).map(|thread| if took_branch(thread) { u64::from(thread) + 1 } else { 0 }).collect();
+        assert_eq!(marks.words(0, threads.into()), wanted, "with a branch at thread {split}");
+    }
+}
+
+fn divergent_threads_share_one_block_call(f: &Fixture) {
+    let (between_warps, inside_a_warp) = ([64, 224], [1, 13, 100]);
+    diverge(f, Level::Block, 256, &[&between_warps[..], &inside_a_warp].concat());
+}
+
+fn divergent_lanes_share_one_warp_call(f: &Fixture) {
+    diverge(f, Level::Warp, 32, &[1, 13, 31]);
 }
