@@ -2,6 +2,7 @@
 
 pub mod bundle;
 pub mod chart;
+pub mod cuda_std;
 pub mod debian;
 pub mod frozen;
 pub mod fuzz;

@@ -101,7 +101,9 @@ fn perform(task: Task) -> Result<bool> {
         Task::Install { prefix, profile } => install::run(&prefix, &profile)?,
         Task::Fmt => {
             workspace::cargo("fmt --all").run()?;
-            workspace::cargo("fmt").current_dir(xtask::rust_example::folder()).run()?;
+            for folder in xtask::rust_example::folders() {
+                workspace::cargo("fmt").current_dir(folder).run()?;
+            }
             test::clang_format()?.arg("-i").run()?;
         }
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds)?,

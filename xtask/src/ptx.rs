@@ -1,13 +1,13 @@
 //! Builds Rust crates to PTX with rustc's own NVPTX back end.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::process::Run;
-use crate::{tools, workspace};
+use crate::{cuda_std, tools, workspace};
 
 /// The oldest architecture of CUDA 13, and what its nvcc compiles for by default.
 pub const ARCHITECTURE: &str = "sm_75";
@@ -22,11 +22,25 @@ pub struct Product {
     pub features: &'static str,
     /// Where it is committed, if users' builds need it.
     pub committed: Option<&'static str>,
+    /// More flags for that crate alone.
+    flags: &'static [&'static str],
+    /// [`cargo`], or its like for a crate outside the workspace.
+    cargo: fn(subcommand: &str, package: &str) -> Result<Command>,
 }
 
 /// The device functions from which the header's bodies are generated.
-pub const C_API: Product =
-    Product { name: "c-api", package: "peal-device", features: "c-api,panic-handler", committed: None };
+pub const C_API: Product = Product {
+    name: "c-api",
+    package: "peal-device",
+    features: "c-api,panic-handler",
+    // For size alone: jump threading makes two copies of nearly all of `peal_put_signal`.
+    flags: &["-Zmir-enable-passes=-JumpThreading"],
+    ..Product::PLAIN
+};
+
+/// The kernel of `examples/rust-cuda`.
+pub const RUST_CUDA: Product =
+    Product { name: "rust-cuda", package: "peal-rust-cuda-example", cargo: cuda_std::cargo, ..Product::PLAIN };
 
 /// Every PTX module of the project.
 pub const PRODUCTS: &[Product] = &[
@@ -36,14 +50,17 @@ pub const PRODUCTS: &[Product] = &[
         package: "peal-device",
         features: "kernels,panic-handler",
         committed: Some("core/src/cuda/kernels.ptx"),
+        ..Product::PLAIN
     },
     Product {
         name: "demo",
         package: "peal-demo-kernels",
         features: "peal-device/panic-handler",
         committed: Some("cli/src/demo/kernels.ptx"),
+        ..Product::PLAIN
     },
-    Product { name: "conformance", package: "peal-test-kernels", features: "panic-handler", committed: None },
+    Product { name: "conformance", package: "peal-test-kernels", features: "panic-handler", ..Product::PLAIN },
+    RUST_CUDA,
 ];
 
 /// The modules that hold kernels.
@@ -60,6 +77,9 @@ pub fn folder() -> PathBuf {
 }
 
 impl Product {
+    /// What a row leaves unsaid.
+    const PLAIN: Self = Self { name: "", package: "", features: "", committed: None, flags: &[], cargo };
+
     /// Where [`Self::build`] leaves the module.
     pub fn path(&self) -> PathBuf {
         folder().join(format!("{}.ptx", self.name))
@@ -89,19 +109,37 @@ impl Product {
 
     /// Lints the code that only the GPU target compiles.
     pub fn clippy(&self) -> Result<()> {
-        cargo("clippy", self.package)?.args(["--features", self.features, "--", "-Dwarnings"]).run()
+        self.cargo("clippy")?.args(["--", "-Dwarnings"]).run()
+    }
+
+    /// A cargo command for its crate and features.
+    pub fn cargo(&self, subcommand: &str) -> Result<Command> {
+        let mut cargo = (self.cargo)(subcommand, self.package)?;
+        cargo.args(["--features", self.features]);
+        Ok(cargo)
     }
 
     fn compile(&self, variant: &str, flags: &[&str]) -> Result<String> {
-        // Cargo does not know of this file, so it lives and dies with the folder that cargo does know.
-        let folder = folder().join(TARGET).join("gpu");
-        fs::create_dir_all(&folder)?;
-        let output = folder.join(format!("{}.{variant}.s", self.name));
-        let mut cargo = cargo("rustc", self.package)?;
-        cargo.args(["--features", self.features, "--crate-type", "staticlib", "--"]);
-        cargo.arg(format!("--emit=asm={}", output.display())).args(flags).run()?;
+        let output = side_folder()?.join(format!("{}.{variant}.s", self.name));
+        let mut cargo = self.cargo("rustc")?;
+        cargo.args(["--crate-type", "staticlib", "--"]);
+        cargo.arg(format!("--emit=asm={}", output.display())).args(self.flags).args(flags).run()?;
         workspace::read(&output)
     }
+}
+
+/// Where rustc writes the files that Cargo does not know of, so that they live and die with a folder that it does know.
+pub fn side_folder() -> Result<PathBuf> {
+    let folder = folder().join(TARGET).join("gpu");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// Has ptxas read a module, without optimising it.
+pub fn assemble(module: &Path) -> Result<()> {
+    let mut ptxas = tools::get("cuda")?.command("ptxas");
+    ptxas.args(["--gpu-name", ARCHITECTURE, "--opt-level", "0", "--output-file"]);
+    ptxas.arg(module.with_extension("cubin")).arg(module).run()
 }
 
 /// rustc's name for the GPU.

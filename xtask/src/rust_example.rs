@@ -1,7 +1,7 @@
-//! Builds `examples/rust`, which stands outside the workspace, in a copy as a user would.
+//! Builds the examples in Rust, which stand outside the workspace, in copies as a user would.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -9,29 +9,44 @@ use anyhow::Result;
 use crate::process::Run;
 use crate::{tools, workspace};
 
-/// The example's folder.
-pub fn folder() -> PathBuf {
-    workspace::root().join("examples/rust")
+/// The folders of the examples that are crates.
+pub fn folders() -> [PathBuf; 2] {
+    ["rust", "rust-cuda"].map(folder)
 }
 
-/// Cargo in a copy of the example. With the checkout's versions and profile, what that has built serves here too.
+fn folder(example: &str) -> PathBuf {
+    workspace::root().join("examples").join(example)
+}
+
+/// Copies an example's crate, with its paths pointed at the checkout. `edit` gets each file's name and text.
+pub fn copy(example: &str, to: &Path, edit: impl Fn(&str, String) -> String) -> Result<()> {
+    let (from, checkout) = (folder(example), format!("\"{}/", workspace::root().display()));
+    for file in workspace::files_in(&from, &["rs", "toml", "lock"])? {
+        let (name, text) = (file.strip_prefix(&from)?, workspace::read(&file)?.replace("\"../../", &checkout));
+        workspace::write_if_changed(&to.join(name), &edit(&name.to_string_lossy(), text))?;
+    }
+    Ok(())
+}
+
+/// Copies `examples/rust`. With the checkout's versions and profile, what that has built serves the copy too.
+pub fn copy_with_lock(to: &Path) -> Result<()> {
+    copy("rust", to, |_, text| text)?;
+    workspace::write_if_changed(&to.join(".cargo/config.toml"), &workspace::dev_profile(&["peal-device"])?)?;
+    fs::copy(workspace::root().join("Cargo.lock"), to.join("Cargo.lock"))?;
+    Ok(())
+}
+
+/// Cargo in a copy of `examples/rust`.
 pub fn cargo(arguments: &str) -> Result<Command> {
     let copy = workspace::target().join("rust-example");
-    let checkout = format!("\"{}/", workspace::root().display());
-    for file in workspace::files_in(&folder(), &["rs", "toml"])? {
-        let text = workspace::read(&file)?.replace("\"../../", &checkout);
-        workspace::write_if_changed(&copy.join(file.strip_prefix(folder())?), &text)?;
-    }
-    workspace::write_if_changed(&copy.join(".cargo/config.toml"), &workspace::dev_profile(&["peal-device"])?)?;
-    fs::copy(workspace::root().join("Cargo.lock"), copy.join("Cargo.lock"))?;
-
+    copy_with_lock(&copy)?;
     let mut cargo = workspace::cargo(arguments);
     cargo.current_dir(copy).arg("--target-dir").arg(workspace::target());
     cargo.env(tools::RUST_LIBRARY_VARIABLE, tools::rust_src()?.join(tools::RUST_LIBRARY));
     Ok(cargo)
 }
 
-/// Builds the program, and returns its path.
+/// Builds the host program of both, and returns its path.
 pub fn build() -> Result<PathBuf> {
     cargo("build --quiet")?.run()?;
     Ok(workspace::target().join("debug/peal-rust-example"))

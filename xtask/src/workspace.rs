@@ -36,12 +36,16 @@ pub fn cargo(arguments: &str) -> Command {
 
 /// The checkout's `dev` profile as TOML, with the overrides for only these of its own packages.
 pub fn dev_profile(packages: &[&str]) -> Result<String> {
-    let is_wanted = |table: &str| match table.strip_prefix("profile.dev.package.") {
+    manifest_tables(|table| match table.strip_prefix("profile.dev.package.") {
         Some(package) => package == "\"*\"" || packages.contains(&package),
         None => table == "profile.dev",
-    };
+    })
+}
+
+/// The tables of the checkout's manifest that have wanted names, as TOML.
+pub fn manifest_tables(is_wanted: impl Fn(&str) -> bool) -> Result<String> {
     let manifest = read(&root().join("Cargo.toml"))?;
-    let tables = manifest.split("\n[").filter(|table| table.split(']').next().is_some_and(is_wanted));
+    let tables = manifest.split("\n[").filter(|table| table.split(']').next().is_some_and(&is_wanted));
     Ok(tables.map(|table| format!("[{table}\n")).collect())
 }
 

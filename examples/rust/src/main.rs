@@ -3,10 +3,13 @@
 //! ```sh
 //! rustup component add rust-src
 //! cargo run --release
+//! cargo run --release -- tcp mlx5      # over these paths instead
+//! cargo run --release -- --ptx FILE    # with the kernel of another module, such as that of examples/rust-cuda
 //! ```
 
 use std::error::Error;
 use std::sync::Arc;
+use std::{env, fs};
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, LaunchConfig, PushKernelArg};
 use peal::{Config, Connection, Context, Device, Import, Mode, Path, Region, Status};
@@ -39,7 +42,7 @@ impl Buffers {
 
     /// Waits for the kernel, and checks its sums.
     fn check(&self, factor: u32) -> Result<()> {
-        let (statuses, sums) = (self.stream.clone_dtoh(&self.statuses)?, self.stream.clone_dtoh(&self.inbox)?);
+        let (statuses, sums) = (self.stream.clone_dtoh(&self.statuses)?, self.stream.clone_dtoh(&self.words)?);
         self.stream.synchronize()?;
         statuses.into_iter().try_for_each(|code| Status::from_code(code).into_result())?;
         match (1..).zip(sums).find(|&(word, sum)| sum != word * factor) {
@@ -61,7 +64,7 @@ struct Rank {
 struct Other {
     inbox: Import,
     signals: Import,
-    _connection: Connection,
+    connection: Connection,
 }
 
 impl Rank {
@@ -75,57 +78,89 @@ impl Rank {
             unsafe { context.register(address as *mut u8, slice.num_bytes() as u64) }
         };
         let (words, inbox) = (register(&buffers.words)?, register(&buffers.inbox)?);
-        Ok(Self { words, inbox, signals: context.alloc(8 * BLOCKS as u64)?, context })
+        Ok(Self { words, inbox, signals: context.alloc(8 + 8 * BLOCKS as u64)?, context })
     }
 
     /// Ranks in separate processes would send each other the address and the keys, or form a `peal::Communicator`.
     fn connect(&self, other: &Self) -> Result<Other> {
         let peer = self.context.connect(&other.context.address())?;
         let (inbox, signals) = (peer.import(&other.inbox.key()?)?, peer.import(&other.signals.key()?)?);
-        Ok(Other { inbox, signals, _connection: peer })
+        Ok(Other { inbox, signals, connection: peer })
     }
 
     fn link(&self, other: &Other) -> Link {
         let (other_inbox, other_signals) = (other.inbox.handle(), other.signals.handle());
-        Link { words: self.words.handle(), signals: self.signals.handle(), other_inbox, other_signals }
+        Link {
+            words: self.words.handle(),
+            signals: self.signals.handle(),
+            other: other.connection.handle(),
+            other_inbox,
+            other_signals,
+        }
     }
 }
 
 fn run(gpu: &Arc<CudaContext>, kernel: &CudaFunction, path: Path) -> Result<()> {
     let mut config = Config::from_env()?;
     config.device = Device::Gpu(0);
-    config.mapped = if path == Path::Mapped { Mode::Yes } else { Mode::No };
+    // A program would let peal choose. This one shows each path, so it turns the others off. Mapped ranks keep
+    // `loopback` for their queues.
+    let only_on = |paths: &[Path]| if paths.contains(&path) { Mode::Yes } else { Mode::No };
+    (config.mapped, config.loopback) = (only_on(&[Path::Mapped]), only_on(&[Path::Mapped, Path::Loopback]));
+    (config.mlx5, config.verbs) = (only_on(&[Path::Mlx5]), only_on(&[Path::Verbs]));
 
     let mut buffers = [Buffers::new(gpu, 3)?, Buffers::new(gpu, 1000)?];
     // SAFETY: the buffers are declared first, and so dropped last.
     let ranks = unsafe { [Rank::new(&config, &buffers[0])?, Rank::new(&config, &buffers[1])?] };
     let others = [ranks[0].connect(&ranks[1])?, ranks[1].connect(&ranks[0])?];
-    if let Some(other) = others.iter().find(|other| other.inbox.path() != path) {
-        return Err(format!("the path is {}, not {path}", other.inbox.path()).into());
+    if let Some(import) =
+        others.iter().flat_map(|other| [&other.inbox, &other.signals]).find(|import| import.path() != path)
+    {
+        return Err(format!("the path is {}, not {path}", import.path()).into());
     }
 
     let shape = LaunchConfig { grid_dim: (BLOCKS as u32, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
     let launched = buffers.iter_mut().zip(&ranks).zip(&others).try_for_each(|((buffers, rank), other)| {
         let link = rank.link(other);
         let mut launch = buffers.stream.launch_builder(kernel);
-        launch.arg(&link).arg(&buffers.words).arg(&mut buffers.inbox).arg(&mut buffers.statuses);
+        launch.arg(&link).arg(&mut buffers.words).arg(&buffers.inbox).arg(&mut buffers.statuses);
         // SAFETY: these are the kernel's parameters, sized for the shape, and they live until it has ended.
         unsafe { launch.launch(shape) }.map(drop)
     });
     gpu.synchronize().and(launched)?;
 
     buffers.iter().try_for_each(|buffers| buffers.check(1003))?;
+    for rank in &ranks {
+        let taken = rank.signals.signal_read(0)?;
+        if taken != BLOCKS as u64 {
+            return Err(format!("{taken} tiles were taken, not {BLOCKS}").into());
+        }
+    }
     println!("{path}: both ranks have all {WORDS} sums right");
     Ok(())
 }
 
+/// The module and the paths that the command line names.
+fn options() -> Result<(String, Vec<Path>)> {
+    let (mut ptx, mut paths, mut arguments) = (PTX.to_owned(), Vec::new(), env::args().skip(1));
+    while let Some(argument) = arguments.next() {
+        if argument == "--ptx" {
+            let file = arguments.next().ok_or("--ptx needs a file")?;
+            ptx = fs::read_to_string(&file).map_err(|error| format!("cannot read {file}: {error}"))?;
+        } else {
+            paths.push(argument.parse()?);
+        }
+    }
+    Ok((ptx, if paths.is_empty() { vec![Path::Mapped, Path::Loopback] } else { paths }))
+}
+
 fn main() -> Result<()> {
+    let (ptx, paths) = options()?;
     // SAFETY: loading the driver has no precondition. Without one, cudarc's other functions would panic.
     if !unsafe { cudarc::driver::sys::is_culib_present() } {
         return Err("this example needs a GPU, and there is no CUDA driver".into());
     }
     let gpu = CudaContext::new(0)?;
-    let kernel = gpu.load_module(PTX.into())?.load_function("all_reduce")?;
-    run(&gpu, &kernel, Path::Mapped)?;
-    run(&gpu, &kernel, Path::Loopback)
+    let kernel = gpu.load_module(ptx.into())?.load_function("all_reduce")?;
+    paths.into_iter().try_for_each(|path| run(&gpu, &kernel, path))
 }

@@ -18,7 +18,7 @@ pub const FOLDERS: &[&str] = &["include", "examples"];
 pub struct Entry {
     /// What its line is called.
     pub name: &'static str,
-    /// A program and its arguments.
+    /// A program and its arguments, in which `{bundle}` stands for the bundle's folder.
     pub command: &'static str,
     /// Makes the program a suite: each case that `--list` gives and that contains this text runs in a process of its
     /// own, with `--exact CASE --nocapture`, as `NAME/CASE`. Cases share the GPU; other entries have it to themselves.
@@ -43,6 +43,12 @@ pub const TESTS: &[Entry] = &[
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
     Entry { name: "frozen/0.1", command: "frozen-0.1", ..Entry::PLAIN },
     Entry { name: "example/rust", command: "rust-example", ..Entry::PLAIN },
+    Entry {
+        name: "example/rust-cuda",
+        command: "rust-example --ptx {bundle}/ptx/rust-cuda.ptx mapped loopback tcp mlx5",
+        under: "over-model-nic PEAL_GPU_DOORBELL=yes",
+        ..Entry::PLAIN
+    },
     Entry { name: "pytorch/default", command: "pytorch.sh device mapped", seconds: 120, ..Entry::PLAIN },
     Entry { name: "pytorch/expandable", command: "pytorch.sh vmm mapped expandable_segments:True", ..Entry::PLAIN },
     Entry { name: "pytorch/async", command: "pytorch.sh pool tcp backend:cudaMallocAsync", ..Entry::PLAIN },

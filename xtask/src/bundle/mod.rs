@@ -16,7 +16,8 @@ use crate::process::Run;
 use crate::workspace::{self, cargo};
 use crate::{frozen, model_nic, ptx};
 
-const MOST_BYTES: u64 = 50 << 20;
+/// Unpacked. It catches a file that should not be there, such as a program with its debug information.
+const MOST_BYTES: u64 = 80 << 20;
 
 /// Marks a folder as a bundle, which a later one may replace.
 const MARK: &str = ".peal-bundle";

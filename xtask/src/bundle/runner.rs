@@ -169,7 +169,9 @@ impl Runner {
     fn run_entry(&self, entry: &Entry) {
         let job = |name, extra: &[&str]| {
             let words = entry.under.split_whitespace().chain(entry.command.split_whitespace());
-            Job { name, words: words.chain(extra.iter().copied()).map(str::to_owned).collect(), seconds: entry.seconds }
+            let words = words.map(|word| word.replace("{bundle}", &self.bundle.to_string_lossy()));
+            let words = words.chain(extra.iter().map(|&word| word.to_owned())).collect();
+            Job { name, words, seconds: entry.seconds }
         };
         let Some(part) = entry.cases else { return self.run(&job(entry.name.to_owned(), &[]), true) };
         match self.cases(entry, part) {

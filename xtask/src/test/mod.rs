@@ -87,7 +87,8 @@ pub fn clang_format() -> Result<Command> {
 
 fn format(tally: &mut Tally) -> Result<()> {
     tally.check("rustfmt", cargo("fmt --all --check").run());
-    tally.check("rustfmt of the Rust example", cargo("fmt --check").current_dir(rust_example::folder()).run());
+    let examples = rust_example::folders().iter().try_for_each(|folder| cargo("fmt --check").current_dir(folder).run());
+    tally.check("rustfmt of the Rust examples", examples);
     let result = clang_format()?.args(["--dry-run", "--Werror", "--ferror-limit=1"]).run();
     tally.check("clang-format", result.context("run `cargo xtask fmt`"));
     Ok(())
@@ -137,13 +138,9 @@ fn generated_files(tally: &mut Tally) -> Result<()> {
 /// rustc does not read `asm!`, so without this a mistake there would show only on a GPU. The conformance kernels, which
 /// take minutes, are left to the bundle.
 fn assemble(tally: &mut Tally) -> Result<()> {
-    let cuda = tools::get("cuda")?;
     for product in ptx::kernel_products().filter(|product| product.committed.is_some()) {
         product.build()?;
-        let mut ptxas = cuda.command("ptxas");
-        ptxas.args(["--gpu-name", ptx::ARCHITECTURE, "--opt-level", "0", "--output-file"]);
-        ptxas.arg(product.path().with_extension("cubin")).arg(product.path());
-        tally.check(&format!("ptxas of {}", product.name), ptxas.run());
+        tally.check(&format!("ptxas of {}", product.name), ptx::assemble(&product.path()));
     }
     Ok(())
 }

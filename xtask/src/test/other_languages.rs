@@ -26,9 +26,6 @@ pub fn rust(tally: &mut Tally) -> Result<()> {
     let scripts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let mut modules = scripts.filter_map(|script| Some(Path::new(script["out_dir"].as_str()?).join("kernels.ptx")));
     let module = modules.find(|module| module.exists()).context("the Rust example's build left no PTX")?;
-
-    let mut ptxas = tools::get("cuda")?.command("ptxas");
-    ptxas.args(["--gpu-name", ptx::ARCHITECTURE, "--opt-level", "0", "--output-file"]);
-    tally.check("the Rust example", ptxas.arg(module.with_extension("cubin")).arg(&module).run());
+    tally.check("the Rust example", ptx::assemble(&module));
     Ok(())
 }
