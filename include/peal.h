@@ -4,13 +4,19 @@
 #define PEAL_H
 
 #ifdef __CUDACC_RTC__
-/* NVRTC has no standard headers. These agree with libcu++'s. */
-typedef unsigned char uint8_t;
-typedef unsigned short uint16_t;
-typedef unsigned int uint32_t;
-typedef unsigned long long uint64_t;
-typedef int int32_t;
-typedef long long int64_t;
+/* NVRTC has no standard headers, so a program may have defined these types itself. Each typedef keeps the program's
+ * type if there is one, and otherwise takes libcu++'s. It can tell because `int(name)` declares a function if the name
+ * is a type, and an int if it is not. */
+namespace peal_detail {
+template <typename Probe, typename Default> struct declared { typedef Default type; };
+template <typename T, typename Default> struct declared<void(int (*)(T)), Default> { typedef T type; };
+} // namespace peal_detail
+typedef peal_detail::declared<void(int(uint8_t)), unsigned char>::type uint8_t;
+typedef peal_detail::declared<void(int(uint16_t)), unsigned short>::type uint16_t;
+typedef peal_detail::declared<void(int(uint32_t)), unsigned int>::type uint32_t;
+typedef peal_detail::declared<void(int(uint64_t)), unsigned long long>::type uint64_t;
+typedef peal_detail::declared<void(int(int32_t)), int>::type int32_t;
+typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
 #else
 #include <stdbool.h>
 #include <stddef.h>
@@ -18,7 +24,7 @@ typedef long long int64_t;
 #endif
 
 /** The release that this header belongs to; peal_version() gives the library's. */
-#define PEAL_VERSION "0.1.0"
+#define PEAL_VERSION "0.2.0"
 
 /**
  * Flag of `peal_list_options_t`: a call that succeeds gives a request and runs its callback, even for an empty list.
@@ -29,7 +35,7 @@ typedef long long int64_t;
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
-#define PEAL_LAYOUT 4
+#define PEAL_LAYOUT 5
 
 /**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
@@ -666,7 +672,10 @@ typedef struct peal_list_element_t {
  *
  * Objects. A function that makes one stores it in its last argument, or null on failure. Its peal_*_destroy ends it
  * whatever the status, and ignores null. Objects may be destroyed in any order, each once, while no other thread uses
- * it. Otherwise any thread may call any function at any time, unless the function or the type says not.
+ * it. Otherwise any thread may call any function at any time, unless the function or the type says not. In a forked
+ * child, destroying an inherited object does nothing, and any other call on it gives PEAL_STALE_HANDLE.
+ *
+ * Streams. A null stream is the default one: the thread's own in code built with --default-stream per-thread.
  *
  * Results of variable size take `buffer`, `capacity` and `size`. `size` gets the result's size in bytes. A null buffer
  * with capacity 0 asks for only that. A buffer that is too small is left alone, and gives PEAL_OUT_OF_RANGE.
@@ -727,8 +736,8 @@ peal_status_t peal_config_get(const peal_config_t *config,
                               size_t *size);
 
 /**
- * Makes a context, with all its queues. A null `config` means the defaults and the environment's `PEAL_` variables.
- * It may wait for running kernels. End it with `peal_context_destroy`.
+ * Makes a context, on the thread's current GPU unless `config` names a device. A null `config` means the defaults and
+ * the environment's `PEAL_` variables. It may wait for running kernels. End it with `peal_context_destroy`.
  */
 peal_status_t peal_context_create(const peal_config_t *config, peal_context_t **context);
 
@@ -744,6 +753,8 @@ peal_status_t peal_context_create_checked(const char *version,
 /**
  * Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
  * must still be destroyed, before or after; its memory goes with the last of them. It may wait for running kernels.
+ * It delivers what was posted on the connections that are left, and fails as `peal_connection_destroy` does. It also
+ * returns a stream's failure that `peal_stream_take_failure` has not.
  */
 peal_status_t peal_context_destroy(peal_context_t *context);
 
@@ -791,7 +802,8 @@ peal_status_t peal_alloc_host(const peal_context_t *context, uint64_t bytes, pea
 
 /**
  * Makes a region of the caller's GPU or host memory, which may be part of an allocation. The memory must stay valid
- * until `peal_deregister` has returned `PEAL_OK`. End the region with `peal_region_destroy`.
+ * until `peal_deregister` or `peal_region_destroy` has returned `PEAL_OK`. Read-only memory can only be a source. End
+ * the region with `peal_region_destroy`.
  */
 peal_status_t peal_register(const peal_context_t *context,
                             void *pointer,
@@ -799,16 +811,19 @@ peal_status_t peal_register(const peal_context_t *context,
                             peal_region_t **region);
 
 /**
- * Revokes the region's key and makes its handles stale. It returns `PEAL_BUSY` until every peer has destroyed its
- * imports of it: call it again. After `PEAL_OK` no peer touches the memory, and only `peal_region_destroy` is left to
- * call. No other thread may use the region meanwhile.
+ * Revokes the region's key, makes its handles stale, and delivers this rank's operations that use it. It returns
+ * `PEAL_BUSY` until every peer has destroyed its imports of it, or while such an operation is stalled: call it again.
+ * After `PEAL_OK` nothing touches the memory, and only `peal_region_destroy` is left to call. No other thread may use
+ * the region meanwhile.
  */
 peal_status_t peal_deregister(peal_region_t *region);
 
 /**
- * Ends a region, once this rank's kernels that use it have ended, and revokes its key. Memory from `peal_alloc` is
- * freed when no peer has it imported, which may wait for running kernels. To learn when registered memory may be
- * freed, or of an error in freeing, call `peal_deregister` first.
+ * Ends a region, once this rank's kernels that use it have ended, and revokes its key. This rank's operations that use
+ * it are delivered. Memory from `peal_alloc` is freed when no peer has it imported, which may wait for running kernels.
+ * Registered memory is yours again after `PEAL_OK`: peers that reach it through a queue are cut off. `PEAL_BUSY` says
+ * that a peer may still have it mapped after two seconds, or that an operation which uses it is stalled. It must then
+ * outlast the context and those imports; to wait for them instead, call `peal_deregister` first.
  */
 peal_status_t peal_region_destroy(peal_region_t *region);
 
@@ -870,9 +885,10 @@ peal_status_t peal_connect(const peal_context_t *context,
                            peal_connection_t **connection);
 
 /**
- * Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
- * handle and those of its imports go stale. The imports must still be destroyed, before or after.
- * `PEAL_TIMED_OUT` tells that operations were dropped, being late or still deferred; the connection has ended even so.
+ * Delivers what was posted, deferred operations too, and disconnects. The connection's handle and those of its imports
+ * go stale. The imports must still be destroyed, before or after. It waits for as long as the peer makes progress. It
+ * fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if the
+ * peer stalled for the setting `timeout`. The connection has ended even so.
  */
 peal_status_t peal_connection_destroy(peal_connection_t *connection);
 
@@ -909,7 +925,8 @@ peal_status_t peal_import(const peal_connection_t *connection,
 
 /**
  * Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
- * may deregister the region. What was posted before still goes out.
+ * may deregister the region. What was posted before still goes out, deferred or not, and the owner hears of the
+ * release only after it. The call waits for that unless the peer stalls.
  */
 peal_status_t peal_import_destroy(peal_import_t *imported);
 
@@ -924,9 +941,15 @@ peal_remote_t peal_import_handle(const peal_import_t *imported);
 uint64_t peal_import_size(const peal_import_t *imported);
 
 /**
- * Gives the path that operations on the import take. It never changes.
+ * Gives the path that puts and gets on the import take. It never changes.
  */
 peal_status_t peal_import_path(const peal_import_t *imported, peal_path_t *path);
+
+/**
+ * Gives the path that kernels' signals and atomics on the import take. A mapped import queues them where the mapping's
+ * would not be atomic against its other users'.
+ */
+peal_status_t peal_import_signal_path(const peal_import_t *imported, peal_path_t *path);
 
 /**
  * Why the import is not mapped, in a string that lives as long as the import. It is null if the import is mapped, or
@@ -950,7 +973,8 @@ peal_status_t peal_communicator_create(const peal_context_t *context,
 
 /**
  * Leaves the group, once this rank's kernels that use its handle have ended. Pass a barrier first. Its connections and
- * imports must still be destroyed, before or after; the rank leaves with the last of its connections.
+ * imports must still be destroyed, before or after; the rank leaves with the last of its connections. The call with
+ * which it leaves delivers what was posted, and fails as `peal_connection_destroy` does.
  */
 peal_status_t peal_communicator_destroy(peal_communicator_t *communicator);
 
@@ -1149,8 +1173,8 @@ peal_status_t peal_request_release(peal_request_t *request);
 
 /**
  * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
- * as a kernel's operation, and can be captured in a graph. Keep its regions until it has run. Bad arguments fail here;
- * later failures go to `peal_stream_take_failure`.
+ * as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
+ * regions until it has run. Bad arguments fail here; for later failures see `peal_stream_take_failure`.
  */
 peal_status_t peal_stream_put_signal(const peal_import_t *dst,
                                      uint64_t dst_offset,
@@ -1166,7 +1190,7 @@ peal_status_t peal_stream_put_signal(const peal_import_t *dst,
 
 /**
  * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be captured
- * in a graph. Keep the region until it has run. If it times out the stream goes on, and `peal_stream_take_failure` tells.
+ * in a graph. Keep the region until it has run. If it times out the stream goes on: see `peal_stream_take_failure`.
  */
 peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
                                       uint64_t offset,
@@ -1176,8 +1200,8 @@ peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
                                       void *stream);
 
 /**
- * Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then the context sends no
- * stream-ordered signal, since that would vouch for data that may not be there.
+ * Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then each stream-ordered
+ * call and `peal_context_destroy` return it, and puts that are queued already send nothing. It is logged as an error.
  */
 peal_status_t peal_stream_take_failure(const peal_context_t *context);
 
@@ -1274,6 +1298,18 @@ peal_status_t peal_pool_revoke(const peal_pool_t *pool, uint32_t gpu);
 /* So that a program finds out if it runs with a library that this header does not fit. */
 #define peal_context_create(config, context) peal_context_create_checked(PEAL_VERSION, PEAL_LAYOUT, config, context)
 
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+/* The library cannot tell how its caller was built. 2 is cudaStreamPerThread. */
+static inline void *peal_per_thread_stream_(void *stream) { return stream ? stream : (void *)2; }
+#define peal_stream_put_signal(dst, dst_offset, src, src_offset, bytes, signal, offset, op, value, channel, stream) \
+    peal_stream_put_signal(dst, dst_offset, src, src_offset, bytes, signal, offset, op, value, channel, \
+                           peal_per_thread_stream_(stream))
+#define peal_stream_wait_signal(signal, offset, compare, value, timeout_ns, stream) \
+    peal_stream_wait_signal(signal, offset, compare, value, timeout_ns, peal_per_thread_stream_(stream))
+#define peal_pool_alloc(pool, bytes, stream, pointer) peal_pool_alloc(pool, bytes, peal_per_thread_stream_(stream), pointer)
+#define peal_pool_free(pool, pointer, stream) peal_pool_free(pool, pointer, peal_per_thread_stream_(stream))
+#endif
+
 #endif /* __CUDACC_RTC__ */
 
 /* ---- The device side: inlined into the calling kernel, with nothing to link. ----
@@ -1289,13 +1325,14 @@ peal_status_t peal_pool_revoke(const peal_pool_t *pool, uint32_t gpu);
  * one status. _block uses the barrier of __syncthreads, and a few bytes of shared memory.
  *
  * Failure is a status, never a trap, and peal_last_error() knows nothing of it; peal_connection_check() tells the host
- * of a failed channel. Every wait has a deadline: its own, or for a full queue the setting `timeout`. */
+ * of a failed channel. Every wait has a deadline: its own, or for a post the setting `timeout`, which counts only time in
+ * which the peer makes no progress. */
 #ifdef __CUDACC__
 #define PEAL_DEVICE __device__ __forceinline__
 
 /**
- * Reads one of this rank's signals into `value`; the data that came before it is then readable. It applies no
- * arrivals, so do not spin on it: use `peal_wait_signal`, whose timeout may be 0.
+ * Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
+ * gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
  */
 PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset, uint64_t *value);
 
@@ -1617,7 +1654,8 @@ peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
                                             uint32_t flags);
 
 /**
- * Writes `bytes` from a local region to a peer's. The source may be reused after a flush.
+ * Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
+ * the same memory, they must be equal or apart.
  */
 PEAL_DEVICE
 peal_status_t peal_put(peal_remote_t dst,
@@ -1711,13 +1749,16 @@ peal_status_t peal_compare_swap(peal_remote_t dst,
 
 /**
  * Waits until everything posted before it on the channel, or on `PEAL_ALL_CHANNELS`, is visible at the peer, its
- * sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing.
+ * sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing. If the peer
+ * is lost, the one flush of operations that had all arrived before then still succeeds.
  */
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
 
 /**
  * Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
- * which may be null, takes its value on success. Timing out harms nothing.
+ * which may be null, takes its value on success. Timing out harms nothing. The comparison is unsigned, and does not
+ * wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory for
+ * constant, and drops the load after a second wait.
  */
 PEAL_DEVICE
 peal_status_t peal_wait_signal(peal_local_t signal,
@@ -1728,11 +1769,13 @@ peal_status_t peal_wait_signal(peal_local_t signal,
                                uint64_t *seen);
 
 /**
- * Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
- * time. After a timeout, call it again to go on with the same barrier; what is posted between the two calls needs a
- * flush of its own.
+ * Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller at a
+ * time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The others may have
+ * passed it by then, so they may not see what was posted in between.
  */
-PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE
+peal_status_t peal_barrier(peal_group_t group,
+                           uint64_t timeout_ns);
 
 /**
  * `peal_put`, once for the warp. Every live thread of the warp calls with equal arguments, is

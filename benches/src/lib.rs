@@ -83,6 +83,7 @@ impl Model {
         };
         let links = Links {
             completion: port.completion,
+            activity: null(),
             rank: at_home!(rank).cast(),
             credit: null(),
             peer_inbox: null(),
@@ -103,13 +104,14 @@ impl Model {
             owner: owner as u64,
             key,
             stamp: stamp(GENERATION, flags),
-            mapped: 0,
+            ..Descriptor::default()
         };
         let model = Self {
             // SAFETY: nobody posts before the model is at home, where every pointer names a part that is set for `START`.
             queue: unsafe { Queue::new(ring, links, START) },
             rank: Rank {
                 timeout_ns,
+                heartbeat: null(),
                 inbox: null(),
                 abort: Abort::new(null()),
                 idle_hook: None,

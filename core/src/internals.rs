@@ -10,7 +10,7 @@ macro_rules! expose {
 
 expose!(cache, config, mlx5, wire);
 #[cfg(feature = "std")]
-expose!(control, cuda, gdr, memory);
+expose!(control, cuda, gdr, memory, revocation);
 #[cfg(all(feature = "std", not(loom)))]
 expose!(verbs);
 

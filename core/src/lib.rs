@@ -18,8 +18,8 @@
 //!   One whose peer or region has gone gives an error.
 //! - A handle is a plain value that keeps nothing alive. Keep its object until the kernels that use it have ended.
 //! - Registered memory must outlast its region and every import of it: see [`Context::register`].
-//! - Dropping logs a failure. [`Region::deregister`], [`Import::release`], [`Connection::disconnect`] and
-//!   [`Pool::destroy`] return it instead. On a GPU, ending an object may wait for running kernels.
+//! - Dropping logs a failure. [`Import::release`], [`Connection::disconnect`] and each type's `destroy` return it instead.
+//!   Ending an object delivers what was posted through it. On a GPU, it may wait for running kernels.
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 // Whole builds with `internals` find what is really unused.
 #![cfg_attr(any(loom, not(feature = "internals")), allow(dead_code, unused_imports))]
@@ -35,6 +35,8 @@ mod control;
 #[cfg(feature = "std")]
 mod cuda;
 mod error;
+#[cfg(feature = "std")]
+mod fork;
 #[cfg(feature = "std")]
 mod gdr;
 mod identity;
@@ -53,6 +55,8 @@ mod plane;
 mod probe;
 #[cfg(all(feature = "std", not(loom)))]
 mod proxy;
+#[cfg(feature = "std")]
+mod revocation;
 #[cfg(test)]
 mod seeded;
 #[cfg(all(feature = "std", not(loom)))]

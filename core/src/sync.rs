@@ -34,6 +34,11 @@ impl Condvar {
         self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Under loom the time never runs out.
+    pub(crate) fn wait_timeout<'a, T>(&self, guard: MutexGuard<'a, T>, time: std::time::Duration) -> MutexGuard<'a, T> {
+        self.0.wait_timeout(guard, time).unwrap_or_else(PoisonError::into_inner).0
+    }
+
     #[cfg_attr(loom, track_caller)]
     pub(crate) fn notify_all(&self) {
         #[cfg(loom)]

@@ -16,7 +16,7 @@ use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
-pub const LAYOUT: u32 = 4;
+pub const LAYOUT: u32 = 5;
 
 /// Flag of a local region: it is in host memory, which any consumer can read, so puts from it need no staging.
 pub const CONSUMER_READS: u32 = 1;
@@ -27,6 +27,16 @@ pub const SAME_GPU: u32 = 4;
 /// Flag of an import: its queues' consumer cannot read a GPU's memory, so puts from there go through staging. It is
 /// here and not in the queue so that a post knows it one load sooner.
 pub const STAGED: u32 = 8;
+/// Flag of an import: it is memory of this process, so it may overlap a local region. See [`Descriptor::alias`].
+pub const HAS_ALIAS: u32 = 16;
+/// Flag of a peer and its imports: it is reached through a NIC and also by messages, so each channel has [two
+/// queues](Queue::twin).
+pub const TWO_PATHS: u32 = 32;
+/// Flag of a local region: the context has a NIC, which could not register it.
+pub const NIC_REFUSED: u32 = 64;
+/// Flag of a local region or an import: nothing may write it. It lies next to the generation, so that one comparison
+/// checks both.
+pub const READ_ONLY: u32 = 1 << (FLAG_BITS - 1);
 const FLAG_BITS: u32 = 8;
 /// Generations count from 1 to this; 0 marks a descriptor that is not in use.
 pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;
@@ -48,10 +58,13 @@ pub struct Descriptor {
     pub stamp: u32,
     /// Where the poster sees an import's first byte, or 0.
     pub mapped: u64,
+    /// With [`HAS_ALIAS`], the address that a local region of the same memory would have.
+    pub alias: u64,
 }
 
 const_assert_eq!(offset_of!(Descriptor, stamp), 28);
 const_assert_eq!(offset_of!(Descriptor, mapped), 32);
+const_assert_eq!(offset_of!(Descriptor, alias), 40);
 
 /// A descriptor's generation and flags.
 pub const fn stamp(generation: u32, flags: u32) -> u32 {
@@ -133,6 +146,12 @@ impl Span {
     pub fn has(&self, flag: u32) -> bool {
         self.stamp & flag != 0
     }
+
+    /// A prompt operation pushes out deferred ones only on its own queue, so with two queues none is held back.
+    #[inline(always)]
+    pub fn never_defers(&self) -> bool {
+        self.has(TWO_PATHS)
+    }
 }
 
 #[inline(always)]
@@ -163,16 +182,16 @@ pub(crate) use ensure;
 #[inline(always)]
 unsafe fn read(address: u64, tag: u64, kind: Kind) -> Reading {
     // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
-    let ([base, length], [owner, key_and_stamp], mapped) = unsafe {
+    let ([base, length], [owner, key_and_stamp], [mapped, alias]) = unsafe {
         let is_import = matches!(kind, Kind::Remote);
         (
             sys::load_fresh_pair(address),
             sys::load_fresh_pair(address + 16),
-            if is_import { sys::load_fresh_pair(address + 32)[0] } else { 0 },
+            if is_import { sys::load_fresh_pair(address + 32) } else { [0; 2] },
         )
     };
     let [key, stamp] = split(key_and_stamp);
-    Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped }, tag }
+    Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped, alias }, tag }
 }
 
 macro_rules! readable {
@@ -209,23 +228,62 @@ impl Reading {
         require(((self.tag ^ other.tag) >> 32) as u16 == 0, Status::InvalidArgument)
     }
 
+    /// # Safety
+    /// Both are imports.
     #[inline(always)]
-    pub fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
-        require(self.descriptor.owner == other.descriptor.owner, Status::InvalidArgument)
+    pub unsafe fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
+        // SAFETY: only a live import has a flag, and every peer has a channel 0.
+        let is_twin = || self.has(TWO_PATHS) && unsafe { self.queue(0) }.twin_address() == other.descriptor.owner;
+        require(self.descriptor.owner == other.descriptor.owner || is_twin(), Status::InvalidArgument)
     }
 
     #[inline(always)]
-    pub fn check_span(&self, offset: u64, bytes: u64) -> Result<(), Status> {
+    pub fn has(&self, flag: u32) -> bool {
+        self.descriptor.stamp & flag != 0
+    }
+
+    /// Checks a range that is to be read, or with `is_written` changed.
+    #[inline(always)]
+    pub fn check_access(&self, offset: u64, bytes: u64, is_written: bool) -> Result<(), Status> {
         let (length, is_live) = (self.descriptor.length, self.check_live().is_ok());
-        let cause = if is_live { Status::OutOfRange } else { Status::StaleHandle };
-        require(is_live & (offset <= length) & (bytes <= length.wrapping_sub(offset)), cause)
+        let is_allowed = if is_written { self.descriptor.stamp / READ_ONLY == (self.tag as u32) << 1 } else { is_live };
+        let cause = if is_allowed { Status::OutOfRange } else { Status::InvalidArgument };
+        let fits = (offset <= length) & (bytes <= length.wrapping_sub(offset));
+        require(is_allowed & fits, if is_live { cause } else { Status::StaleHandle })
+    }
+
+    #[inline(always)]
+    pub fn check_read(&self, offset: u64, bytes: u64) -> Result<(), Status> {
+        self.check_access(offset, bytes, false)
+    }
+
+    #[inline(always)]
+    pub fn check_write(&self, offset: u64, bytes: u64) -> Result<(), Status> {
+        self.check_access(offset, bytes, true)
+    }
+
+    /// How far an import's byte at `offset` lies past a local region's at `local_offset`, if it has an alias.
+    #[inline(always)]
+    pub fn distance(&self, offset: u64, local: &Self, local_offset: u64) -> u64 {
+        self.descriptor.alias.wrapping_add(offset).wrapping_sub(local.descriptor.address.wrapping_add(local_offset))
+    }
+
+    /// Refuses a copy between checked ranges of an import and a local region that overlap, since its bytes move in no
+    /// order. One from a range to itself changes nothing, and passes.
+    #[inline(always)]
+    pub fn check_apart(&self, offset: u64, local: &Self, local_offset: u64, bytes: u64) -> Result<(), Status> {
+        if !self.has(HAS_ALIAS) {
+            return Ok(());
+        }
+        let distance = self.distance(offset, local, local_offset);
+        require((distance == 0) | (distance.min(distance.wrapping_neg()) >= bytes), Status::InvalidArgument)
     }
 
     /// For a signal or an atomic. Requests and mappings keep a region's alignment.
     #[inline(always)]
-    pub fn check_word(&self, offset: u64) -> Result<(), Status> {
+    pub fn check_word(&self, offset: u64, is_written: bool) -> Result<(), Status> {
         let aligned = self.descriptor.address.wrapping_add(offset).is_multiple_of(8);
-        self.check_span(offset, 8).and(require(aligned, Status::Misaligned))
+        self.check_access(offset, 8, is_written).and(require(aligned, Status::Misaligned))
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! What a group's handle leads to: a region that holds a [`Roster`], and then a [`Member`] for each rank.
 
-use crate::sys::Word64;
+use crate::sys::{Word32, Word64};
 use crate::{LocalHandle, PeerHandle, RemoteHandle};
 
 /// This rank's place in a group.
@@ -8,6 +8,8 @@ use crate::{LocalHandle, PeerHandle, RemoteHandle};
 pub struct Roster {
     /// Twice the barriers that this rank has finished, and one more once it has told every rank that it is at the next.
     pub steps: Word64,
+    /// Not 0 while a team of this rank is in the barrier.
+    pub is_entered: Word32,
     /// A signal for each rank: the last barrier that it has reached.
     pub arrivals: LocalHandle,
     /// This rank's number.

@@ -1,6 +1,7 @@
 //! The library's own kernels. None stays resident, which would hang `cudaDeviceSynchronize`.
 
 use crate::inbox::{Counts, Inbox};
+use crate::queue::Queue;
 use crate::stream::{StreamPut, StreamWait};
 use crate::sys::{self, Order, Word32};
 use crate::{Block, Status, Team};
@@ -57,33 +58,47 @@ fn report(team: Block, failure: &Word32, outcome: Result<(), Status>) {
     }
 }
 
-/// Puts one slice for each block.
+/// Whether an earlier operation has failed. Its stream may then hold old data, which must not go out.
+#[inline(always)]
+fn has_failed(team: Block, failure: &Word32) -> bool {
+    team.any(team.leads() && failure.load(Order::SysRelaxed) != 0)
+}
+
+/// Puts one slice for each block, and ends once the source is free.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failure: *const Word32) {
-    // SAFETY: every thread of the block runs this.
-    let (team, at) = (unsafe { Block::live() }, u64::from(sys::block_index()) * slice);
-    let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, .. } = put;
-    // SAFETY: the caller's promise.
+    // SAFETY: every thread of the block runs this, and the caller's promise.
+    let (team, failure, at) = unsafe { (Block::live(), &*failure, u64::from(sys::block_index()) * slice) };
+    let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, lends_source, .. } = put;
+    if has_failed(team, failure) {
+        return;
+    }
+    // SAFETY: the caller's promise, and a put that succeeds has found the import live and the channel there.
     unsafe {
-        let outcome = crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
-        report(team, &*failure, outcome);
+        let mut outcome =
+            crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
+        if outcome.is_ok() && lends_source != 0 && team.leads() {
+            let queue = dst.read().queue(channel);
+            outcome = queue.finish_or_fail(queue.reserved()).into_result();
+        }
+        report(team, failure, outcome);
     }
 }
 
-/// A put with signal, unless an earlier operation has failed, whose data the signal would vouch for. One block.
+/// A put with signal, which does not lend its source. One block.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *const Word32) {
-    let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel } = put;
+    let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel, .. } = put;
     // SAFETY: the caller's promise.
     unsafe {
         let (team, failure) = (Block::live(), &*failure);
-        if !team.any(team.leads() && failure.load(Order::SysRelaxed) != 0) {
+        if !has_failed(team, failure) {
             let outcome = crate::put_signal(
                 team,
                 dst,
@@ -101,6 +116,16 @@ pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *
             report(team, failure, outcome);
         }
     }
+}
+
+/// Rings for what kernels have deferred on one queue. One thread.
+///
+/// # Safety
+/// `queue` is valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
+    // SAFETY: the caller's promise. A failure stays in the queue, where the host finds it.
+    _ = unsafe { &*queue }.publish();
 }
 
 /// Waits for a signal, applying arrivals meanwhile. One block.

@@ -16,6 +16,8 @@ pub struct StreamPut {
     pub value: u64,
     pub op: SignalOp,
     pub channel: u32,
+    /// Not 0 if a proxy or a NIC reads the source after the post has returned.
+    pub lends_source: u32,
 }
 
 #[repr(C)]

@@ -3,7 +3,8 @@
 use crate::inbox::{Counts, Inbox};
 use crate::staging::Pool;
 use crate::sys::{self, IdleHook, Order, Word32};
-use crate::{Status, Team};
+use crate::team::Posting;
+use crate::{Status, Team, Thread};
 
 /// A wait polls for this long before it serves: a look at the inbox crosses PCIe, and would slow mapped signals.
 const PATIENCE_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
@@ -16,8 +17,10 @@ const HELP_PERIOD_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
 /// What all the posting threads of one rank share.
 #[repr(C, align(128))]
 pub struct Rank {
-    /// How long a post waits for room.
+    /// How long a post waits for a peer that makes no progress.
     pub timeout_ns: u64,
+    /// A count in host memory that rises while the process runs. Null for host threads, which stop when it does.
+    pub heartbeat: *const Word32,
     /// Null if the proxy applies arrivals itself.
     pub inbox: *const Inbox,
     /// While it is on, every wait ends.
@@ -93,6 +96,21 @@ pub fn linger(rank: &Rank, timeout_ns: &mut u64, mut is_met: impl FnMut() -> boo
         }
     }
     false
+}
+
+/// For a thread that polls outside [`wait`], and so may be keeping the delivery kernel from starting: applies a slice of
+/// the arrivals that nobody else has.
+#[inline(always)]
+pub fn apply_neglected(rank: &Rank) {
+    // SAFETY: a rank's inbox lives as long as the rank.
+    let Some(inbox) = (unsafe { rank.inbox.as_ref() }).filter(|inbox| inbox.lock_if_neglected()) else { return };
+    // SAFETY: this thread holds the lock.
+    unsafe {
+        if let Some(slice) = inbox.pending(1) {
+            inbox.apply(Posting(Thread), slice);
+        }
+        inbox.unlock();
+    }
 }
 
 /// Waits until the leader's `poll` gives a status, and returns it to the whole team, synchronised.

@@ -14,8 +14,15 @@ static SOURCE: [u32; 8] = [1, 2, 3, 4, 5, 6, 7, 8];
 
 /// Puts to an import that is `mapped` there, or else staged.
 fn put_to(rig: &Rig, mapped: u64, bytes: u64, flags: u32) -> Result<(), Status> {
-    let region =
-        |address, owner, flags| Descriptor { address, length: 32, owner, key: KEY, stamp: stamp(1, flags), mapped };
+    let region = |address, owner, flags| Descriptor {
+        address,
+        length: 32,
+        owner,
+        key: KEY,
+        stamp: stamp(1, flags),
+        mapped,
+        alias: 0,
+    };
     let import = region(0x1000, from_ref(&*rig.queue) as u64, STAGED);
     let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, CONSUMER_READS);
     let mint = Mint { on_gpu: false, channels: 1, context: 1 };
@@ -79,7 +86,8 @@ fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
     let (rig, mut words) = (Rig::new(Shape::new(4, 0)), [7_u64, 0]);
     let (queue, rank) = (from_ref(&*rig.queue) as u64, from_ref(&rig.memory.rank) as u64);
     let start = words.as_mut_ptr() as u64;
-    let region = |owner, mapped| Descriptor { address: start, length: 8, owner, key: KEY, stamp: stamp(1, 0), mapped };
+    let region =
+        |owner, mapped| Descriptor { address: start, length: 8, owner, key: KEY, stamp: stamp(1, 0), mapped, alias: 0 };
     let (import, local) = (region(queue, start + 8), region(rank, 0));
     let mint = Mint { on_gpu: false, channels: 1, context: 1 };
     let (to, peer) = (mint.remote(from_ref(&import) as u64, 1), mint.peer(from_ref(&import) as u64, 1));

@@ -104,11 +104,18 @@ fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
         key: 0,
         stamp: stamp(1, MAPPED_ATOMICS),
         mapped: address,
+        alias: 0,
     };
     let (rank, queue) = (address(&rig.memory.rank), address(&*rig.queue));
     let (local, remote) = (describe(address(&ours), rank), describe(address(&theirs), queue));
     let group = Group(
-        Roster { arrivals: mint.local(address(&local), 1), steps: Word64::new(0), rank: 0, size: 1 },
+        Roster {
+            arrivals: mint.local(address(&local), 1),
+            steps: Word64::new(0),
+            is_entered: Default::default(),
+            rank: 0,
+            size: 1,
+        },
         Member { peer: mint.peer(address(&remote), 1), arrivals: mint.remote(address(&remote), 1) },
     );
     let roster = describe(address(&group), rank);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use peal::internals::{import_all, join_group};
-use peal::{Communicator, Error, GroupHandle, Status};
+use peal::{Communicator, Error, GroupHandle, Result, Status};
 
-use crate::boundary::{create, destroy, dropped, guard, null};
+use crate::boundary::{create, destroy, guard, null};
 use crate::connection::{Held, peal_connection_t};
 use crate::context::peal_context_t;
 use crate::import::peal_import_t;
@@ -57,10 +57,15 @@ pub unsafe extern "C" fn peal_communicator_create(
 }
 
 /// Leaves the group, once this rank's kernels that use its handle have ended. Pass a barrier first. Its connections and
-/// imports must still be destroyed, before or after; the rank leaves with the last of its connections.
+/// imports must still be destroyed, before or after; the rank leaves with the last of its connections. The call with
+/// which it leaves delivers what was posted, and fails as `peal_connection_destroy` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_communicator_destroy(communicator: Option<Box<peal_communicator_t>>) -> Status {
-    destroy(communicator, dropped)
+    destroy(communicator, |communicator| leave_if_last(communicator.0))
+}
+
+pub(crate) fn leave_if_last(group: Arc<Communicator>) -> Result<()> {
+    Arc::into_inner(group).map_or(Ok(()), Communicator::destroy)
 }
 
 /// The handle that this rank's kernels take. It is all zeros if `communicator` is null.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use peal::{ALL_CHANNELS, Communicator, Connection, Error, Path, PeerHandle, Status};
 
 use crate::boundary::{bytes, c_string, create, destroy, give, guard, lend};
+use crate::communicator::leave_if_last;
 use crate::context::peal_context_t;
 use crate::library::PathCode;
 
@@ -57,12 +58,16 @@ pub unsafe extern "C" fn peal_connect(
     })
 }
 
-/// Disconnects, after giving what was posted a second to arrive; only a flush shows that it has. The connection's
-/// handle and those of its imports go stale. The imports must still be destroyed, before or after.
-/// `PEAL_TIMED_OUT` tells that operations were dropped, being late or still deferred; the connection has ended even so.
+/// Delivers what was posted, deferred operations too, and disconnects. The connection's handle and those of its imports
+/// go stale. The imports must still be destroyed, before or after. It waits for as long as the peer makes progress. It
+/// fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if the
+/// peer stalled for the setting `timeout`. The connection has ended even so.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
-    destroy(connection, |connection| if let Held::Own(peer) = connection.0 { peer.disconnect() } else { Ok(()) })
+    destroy(connection, |connection| match connection.0 {
+        Held::Own(peer) => peer.disconnect(),
+        Held::OfGroup(group, _) => leave_if_last(group),
+    })
 }
 
 /// The handle that this rank's kernels take. It is all zeros if `connection` is null.

@@ -6,14 +6,14 @@ use std::mem::MaybeUninit;
 use peal::{Config, Context, Error, Result, Status};
 use peal_device::internals::descriptor::LAYOUT;
 
-use crate::boundary::{c_string, copy_out, create, destroy, dropped, guard, text};
+use crate::boundary::{c_string, copy_out, create, destroy, guard, text};
 use crate::config::peal_config_t;
 
 /// One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
 pub struct peal_context_t(pub(crate) Context);
 
-/// Makes a context, with all its queues. A null `config` means the defaults and the environment's `PEAL_` variables.
-/// It may wait for running kernels. End it with `peal_context_destroy`.
+/// Makes a context, on the thread's current GPU unless `config` names a device. A null `config` means the defaults and
+/// the environment's `PEAL_` variables. It may wait for running kernels. End it with `peal_context_destroy`.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_context_create(
     config: Option<&peal_config_t>,
@@ -55,9 +55,11 @@ fn new_context(config: Option<&peal_config_t>) -> Result<peal_context_t> {
 
 /// Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
 /// must still be destroyed, before or after; its memory goes with the last of them. It may wait for running kernels.
+/// It delivers what was posted on the connections that are left, and fails as `peal_connection_destroy` does. It also
+/// returns a stream's failure that `peal_stream_take_failure` has not.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_context_destroy(context: Option<Box<peal_context_t>>) -> Status {
-    destroy(context, dropped)
+    destroy(context, |context| context.0.destroy())
 }
 
 /// Gives the CUDA ordinal of the context's GPU, or -1 if it runs on the CPU.

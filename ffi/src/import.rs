@@ -36,7 +36,8 @@ pub unsafe extern "C" fn peal_import(
 }
 
 /// Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
-/// may deregister the region. What was posted before still goes out.
+/// may deregister the region. What was posted before still goes out, deferred or not, and the owner hears of the
+/// release only after it. The call waits for that unless the peer stalls.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_import_destroy(imported: Option<Box<peal_import_t>>) -> Status {
     destroy(imported, |imported| imported.remote.release())
@@ -54,11 +55,24 @@ pub extern "C" fn peal_import_size(imported: Option<&peal_import_t>) -> u64 {
     imported.map_or(0, |imported| imported.remote.len())
 }
 
-/// Gives the path that operations on the import take. It never changes.
+/// Gives the path that puts and gets on the import take. It never changes.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_import_path(imported: Option<&peal_import_t>, path: Option<&mut MaybeUninit<Path>>) -> Status {
     guard(|| {
         required!(path).write(required!(imported).remote.path());
+        Ok(())
+    })
+}
+
+/// Gives the path that kernels' signals and atomics on the import take. A mapped import queues them where the mapping's
+/// would not be atomic against its other users'.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_signal_path(
+    imported: Option<&peal_import_t>,
+    path: Option<&mut MaybeUninit<Path>>,
+) -> Status {
+    guard(|| {
+        required!(path).write(required!(imported).remote.signal_path());
         Ok(())
     })
 }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use peal::{LocalHandle, MemoryKind, Region, Status};
 
-use crate::boundary::{bytes as readable, bytes_mut, c_string, copy_out, create, destroy, dropped, guard, lend};
+use crate::boundary::{bytes as readable, bytes_mut, c_string, copy_out, create, destroy, guard, lend};
 use crate::context::peal_context_t;
 
 /// Memory of this rank that operations can name. Any threads may use it at once, but for `peal_deregister`.
@@ -43,7 +43,8 @@ pub extern "C" fn peal_alloc_host(
 }
 
 /// Makes a region of the caller's GPU or host memory, which may be part of an allocation. The memory must stay valid
-/// until `peal_deregister` has returned `PEAL_OK`. End the region with `peal_region_destroy`.
+/// until `peal_deregister` or `peal_region_destroy` has returned `PEAL_OK`. Read-only memory can only be a source. End
+/// the region with `peal_region_destroy`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_register(
     context: Option<&peal_context_t>,
@@ -55,20 +56,23 @@ pub unsafe extern "C" fn peal_register(
     create("region", region, || unsafe { required!(context).0.register(pointer.cast(), bytes) }.map(wrap))
 }
 
-/// Revokes the region's key and makes its handles stale. It returns `PEAL_BUSY` until every peer has destroyed its
-/// imports of it: call it again. After `PEAL_OK` no peer touches the memory, and only `peal_region_destroy` is left to
-/// call. No other thread may use the region meanwhile.
+/// Revokes the region's key, makes its handles stale, and delivers this rank's operations that use it. It returns
+/// `PEAL_BUSY` until every peer has destroyed its imports of it, or while such an operation is stalled: call it again.
+/// After `PEAL_OK` nothing touches the memory, and only `peal_region_destroy` is left to call. No other thread may use
+/// the region meanwhile.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_deregister(region: Option<&mut peal_region_t>) -> Status {
     guard(|| required!(region).region.deregister())
 }
 
-/// Ends a region, once this rank's kernels that use it have ended, and revokes its key. Memory from `peal_alloc` is
-/// freed when no peer has it imported, which may wait for running kernels. To learn when registered memory may be
-/// freed, or of an error in freeing, call `peal_deregister` first.
+/// Ends a region, once this rank's kernels that use it have ended, and revokes its key. This rank's operations that use
+/// it are delivered. Memory from `peal_alloc` is freed when no peer has it imported, which may wait for running kernels.
+/// Registered memory is yours again after `PEAL_OK`: peers that reach it through a queue are cut off. `PEAL_BUSY` says
+/// that a peer may still have it mapped after two seconds, or that an operation which uses it is stalled. It must then
+/// outlast the context and those imports; to wait for them instead, call `peal_deregister` first.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_region_destroy(region: Option<Box<peal_region_t>>) -> Status {
-    destroy(region, dropped)
+    destroy(region, |region| region.region.destroy())
 }
 
 /// The handle that this rank's kernels take. It is all zeros if `region` is null.

@@ -12,8 +12,8 @@ use crate::import::peal_import_t;
 use crate::region::peal_region_t;
 
 /// Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
-/// as a kernel's operation, and can be captured in a graph. Keep its regions until it has run. Bad arguments fail here;
-/// later failures go to `peal_stream_take_failure`.
+/// as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
+/// regions until it has run. Bad arguments fail here; for later failures see `peal_stream_take_failure`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_stream_put_signal(
     dst: Option<&peal_import_t>,
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn peal_stream_put_signal(
 }
 
 /// Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be captured
-/// in a graph. Keep the region until it has run. If it times out the stream goes on, and `peal_stream_take_failure` tells.
+/// in a graph. Keep the region until it has run. If it times out the stream goes on: see `peal_stream_take_failure`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_stream_wait_signal(
     signal: Option<&peal_region_t>,
@@ -57,8 +57,8 @@ pub unsafe extern "C" fn peal_stream_wait_signal(
     })
 }
 
-/// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then the context sends no
-/// stream-ordered signal, since that would vouch for data that may not be there.
+/// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then each stream-ordered
+/// call and `peal_context_destroy` return it, and puts that are queued already send nothing. It is logged as an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_stream_take_failure(context: Option<&peal_context_t>) -> Status {
     guard(|| required!(context).0.stream_take_failure())

@@ -95,6 +95,18 @@ fn lists_complete_through_requests_and_callbacks() {
 }
 
 #[test]
+fn a_fork_and_the_applications_signals_are_left_alone() {
+    passes_in_silence("guest", Link::Shared);
+}
+
+/// A GPU bundle runs it on a GPU.
+#[test]
+fn a_null_stream_is_the_threads_own_where_the_caller_asks_for_that() {
+    let output = succeed(command(build("per_thread_stream", Link::Shared)).env_remove("PEAL_DEVICE"));
+    print!("{}", String::from_utf8_lossy(&output.stdout));
+}
+
+#[test]
 fn the_log_goes_only_where_it_is_asked_to() {
     let program = build("logging", Link::Shared);
     let stderr = |level: &str| {

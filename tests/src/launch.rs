@@ -43,13 +43,18 @@ impl<'a> Rank<'a> {
         self.start_teams(teams(level, 1), |_, program| write(program))
     }
 
-    /// Queues puts with signals, and waits, on the rank's stream.
+    /// Queues puts with signals, waits, and fills with zeros, on the rank's stream.
     #[track_caller]
     pub fn enqueue(&self, write: impl FnOnce(&mut Program)) {
+        self.try_enqueue(write).unwrap();
+    }
+
+    #[track_caller]
+    pub fn try_enqueue(&self, write: impl FnOnce(&mut Program)) -> Result<(), Status> {
         let mut program = Program { lines: Vec::new(), patience: self.fixture.patience() };
         write(&mut program);
         let steps = program.lines.iter().map(|line| line.step).collect();
-        self.site.call(Command::Enqueue { context: self.context, steps })
+        self.site.try_call(Command::Enqueue { context: self.context, steps }).map_err(|refusal| refusal.status())
     }
 
     /// Waits for the rank's stream, and takes its failure.

@@ -191,6 +191,11 @@ impl Program {
     }
 
     #[track_caller]
+    pub fn poll(&mut self, local: Place, value: u64) -> &mut Line {
+        self.add_wait(Op::Poll, Step { local, value: value.into(), ..Step::default() })
+    }
+
+    #[track_caller]
     pub fn reset(&mut self, local: Place) -> &mut Line {
         self.add(Op::Reset, Step { local, ..Step::default() })
     }

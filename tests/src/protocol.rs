@@ -69,6 +69,7 @@ pub enum Command {
         bytes: Vec<u8>,
     },
     Deregister(RawHandle),
+    Destroy(RawHandle),
     /// `(RawHandle, u32, Option<String>)`: an import, its path, and why it is not mapped.
     Import {
         peer: RawHandle,
@@ -105,6 +106,8 @@ pub enum Command {
     Drain {
         context: u32,
     },
+    /// Destroys a clone of the context, which leaves it usable.
+    DestroyContext(u32),
     /// Starts a thread on a driver call that waits for running kernels.
     Obstruct(Obstacle),
     /// `bool`: whether that thread is still in its call.

@@ -106,6 +106,12 @@ impl<'a> Rank<'a> {
         region
     }
 
+    /// What destroying its context returns. The context stays usable.
+    #[track_caller]
+    pub fn destroy_context(&self) -> Result<(), Status> {
+        self.site.try_call(Command::DestroyContext(self.context)).map_err(|refusal| refusal.status())
+    }
+
     #[track_caller]
     pub fn set_aborted(&self, aborted: bool) {
         self.site.call(Command::Abort { context: self.context, aborted })
@@ -258,6 +264,11 @@ impl Region<'_> {
     #[track_caller]
     pub fn deregister(&self) -> Result<(), Status> {
         self.rank.site.try_call(Command::Deregister(self.handle)).map_err(|refusal| refusal.status())
+    }
+
+    #[track_caller]
+    pub fn destroy(&self) -> Result<(), Status> {
+        self.rank.site.try_call(Command::Destroy(self.handle)).map_err(|refusal| refusal.status())
     }
 
     /// Deregisters once the releases of its imports have come in.

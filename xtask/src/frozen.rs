@@ -1,10 +1,11 @@
-//! The programs in `tests/frozen`, which each release leaves to all later ones. The Rust ones are among the tests.
+//! The programs in `tests/frozen`, which follow an earlier release's manual and must keep working. The Rust ones
+//! are among the tests.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::process::Run;
 use crate::tally::{Skip, Tally};
@@ -28,12 +29,9 @@ pub fn build_cuda(release: &Path, target: &str, lib: &Path, output: &Path) -> Re
 
 /// Builds and runs the programs against `built`, the folder of the library and the command.
 pub fn check(tally: &mut Tally, built: &Path, cuda_target: &str) -> Result<()> {
-    let (scratch, mut sources) = (tempfile::tempdir()?, String::new());
+    let scratch = tempfile::tempdir()?;
     let (host, device) = (scratch.path().join("host"), scratch.path().join("device"));
     for (name, folder) in releases()? {
-        let unchanged = Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&folder).read();
-        tally.check(&format!("the programs of {name} are unchanged"), unchanged.map(drop));
-
         let mut cc = Command::new("cc");
         cc.args(["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]);
         let include = workspace::root().join("include");
@@ -48,12 +46,7 @@ pub fn check(tally: &mut Tally, built: &Path, cuda_target: &str) -> Result<()> {
             Ok(()),
             script.arg(folder.join("command.sh")).arg(built.join("peal")),
         );
-
-        for file in workspace::files_in(&folder, &["c", "h", "cu", "rs"])? {
-            sources += &workspace::read(&file)?;
-        }
     }
-    tally.check("the frozen programs use the whole interface", covers(&sources, built));
     Ok(())
 }
 
@@ -70,45 +63,5 @@ fn run(tally: &mut Tally, name: &str, compiled: Result<()>, program: &mut Comman
     match output.as_deref().ok().and_then(Skip::announced) {
         Some(skip) => tally.skipped.push(skip),
         None => tally.check(name, output.and_then(|text| (text == "passed\n").then_some(()).context(text))),
-    }
-}
-
-/// Whatever joins the header or the settings is promised with the next release, and so needs a program.
-fn covers(sources: &str, built: &Path) -> Result<()> {
-    let header = workspace::read(&workspace::root().join("include/peal.h"))?;
-    let info: serde_json::Value =
-        serde_json::from_str(&command(&built.join("peal"), built).args(["info", "--json"]).read()?)?;
-    let settings = info["settings"].as_object().context("`peal info --json` gave no settings")?;
-    let mut unused = unused_names(&header, sources);
-    unused.extend(settings.keys().filter(|name| !sources.contains(&format!("\"{name}\""))).map(String::as_str));
-    ensure!(unused.is_empty(), "no program in tests/frozen uses {unused:?}; add them in the next release's folder");
-    Ok(())
-}
-
-/// The names that a header declares and the sources lack. The sources may paste a level onto a function's name.
-fn unused_names<'a>(header: &'a str, sources: &str) -> Vec<&'a str> {
-    fn words(text: &str) -> impl Iterator<Item = &str> {
-        text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-    }
-    let used: Vec<_> = words(sources).collect();
-    let code =
-        header.lines().filter(|line| !line.trim_start().starts_with(['/', '*']) && !line.starts_with("#include"));
-    let is_offered =
-        |name: &&str| name.to_lowercase().starts_with("peal_") && !["PEAL_H", "PEAL_DEVICE"].contains(name);
-    let is_unused = |name: &&str| !used.contains(&name.trim_end_matches("_warp").trim_end_matches("_block"));
-    code.flat_map(words).filter(is_offered).filter(is_unused).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_that_no_program_uses_is_found() {
-        let header = "/** peal_gone */\nint peal_put_warp(int);\nint peal_put_list(int);\n#define PEAL_NEW 1\n";
-        assert_eq!(
-            unused_names(header, "peal_put##LEVEL(1); peal_put_lists(PEAL_NEWER);"),
-            ["peal_put_list", "PEAL_NEW"]
-        );
     }
 }

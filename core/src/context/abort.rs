@@ -12,18 +12,18 @@ impl Context {
     /// Ends every wait of this context, running or later, with [`Status::Aborted`](crate::Status::Aborted), until
     /// [`Context::resume_waits`]. A post that was waiting fails its channel.
     pub fn abort_waits(&self) -> Result<()> {
-        self.set_aborted(true);
-        Ok(())
+        self.set_aborted(true)
     }
 
     /// Lets waits run again.
     pub fn resume_waits(&self) -> Result<()> {
-        self.set_aborted(false);
-        Ok(())
+        self.set_aborted(false)
     }
 
-    fn set_aborted(&self, aborted: bool) {
+    fn set_aborted(&self, aborted: bool) -> Result<()> {
+        self.shared().owner.check()?;
         self.shared().aborted.store(aborted, Ordering::Relaxed);
         self.shared().sides.iter().for_each(|side| side.set_aborted(aborted));
+        Ok(())
     }
 }

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use peal_device::internals::descriptor::group_handle;
 use peal_device::internals::group::{Member, Roster};
-use peal_device::internals::sys::Word64;
+use peal_device::internals::sys::{Word32, Word64};
 use peal_device::{GroupHandle, Thread};
 
+use super::errands::log_failure;
 use super::{Connection, Context, Import, Region};
 use crate::sync::Mutex;
 use crate::text::Escaped;
@@ -101,7 +102,13 @@ impl Barrier {
         let fill = || {
             let region = alloc(size_of::<Roster>() + peers.len() * size_of::<Member>())?;
             let (steps, size) = (Word64::new(0), peers.len() as u32);
-            let roster = Roster { steps, arrivals: arrivals.handles.for_threads(on_gpu), rank, size };
+            let roster = Roster {
+                steps,
+                is_entered: Word32::new(0),
+                arrivals: arrivals.handles.for_threads(on_gpu),
+                rank,
+                size,
+            };
             let members = peers.iter().zip(&imports).map(|(peer, import)| Member {
                 peer: peer.handles.for_threads(on_gpu),
                 arrivals: import.handles.for_threads(on_gpu),
@@ -128,6 +135,7 @@ impl Barrier {
 /// peers for every rank, its own too.
 ///
 /// It must not be dropped while a kernel uses its handle. End with a barrier, so that no rank leaves early.
+/// Dropping it [leaves](Communicator::destroy) the group.
 pub struct Communicator {
     rank: u32,
     collective: Mutex<Collective>,
@@ -211,7 +219,7 @@ impl Communicator {
         if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
             return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
         }
-        let context = collective.agree(context)?;
+        let context = collective.agree(context.and_then(|context| context.shared().owner.check().map(|()| context)))?;
         let (size, room) = (collective.size, context.config().peers);
         let too_many =
             || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
@@ -254,13 +262,15 @@ impl Communicator {
 
     /// A rank that has no region takes part all the same, so that the others fail too.
     pub(super) fn exchange(&self, region: Result<&Region>) -> Result<Vec<Import>> {
+        self.peers[0].session.shared.owner.check()?;
         self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
     }
 
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
-    /// kernels' barrier. After a timeout, call it again to go on with the same barrier; what is posted between the two
-    /// calls needs a flush of its own.
+    /// kernels' barrier. After a timeout, call it again to go on with the same barrier. The others may have passed it by
+    /// then, so they may not see what was posted in between.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
+        self.peers[0].session.shared.owner.check()?;
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
@@ -280,6 +290,21 @@ impl Communicator {
             }
             .during("in a barrier")
         })
+    }
+
+    /// Leaves the group. It [disconnects](Connection::disconnect) from every rank, and returns the first failure.
+    pub fn destroy(self) -> Result<()> {
+        self.leave()
+    }
+
+    fn leave(&self) -> Result<()> {
+        Connection::disconnect_all(&self.peers).map_err(|error| error.during("leaving a group"))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        log_failure(self.leave());
     }
 }
 

@@ -1,24 +1,27 @@
 //! A connected peer.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use peal_device::{PeerHandle, Thread};
 
 use super::dial::Consumer;
+use super::drain::Drain;
 use super::errands::log_failure;
+use super::failure::deliver;
 use super::session::Session;
 use super::shared::Both;
 use super::slots::Retired;
 use super::{Context, Import, dial};
 use crate::plane::QueueOptions;
 use crate::proxy::{Faults, Outlet, Trouble};
+use crate::sync::Mutex;
 use crate::wire::Address;
 use crate::{Error, Path, Result, Status, mlx5};
 
-/// How long disconnecting waits for what has been posted to arrive.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long a connect waits for the errands that may hold a former peer's place.
+const ERRANDS_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Why a channel has failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,15 +40,20 @@ pub struct Failure {
 pub struct Connection {
     pub(super) session: Arc<Session>,
     pub(super) handles: Both<PeerHandle>,
-    is_connected: bool,
+    address: Address,
+    /// A second connection, by messages, for the regions that the peer's NIC could not register.
+    fallback: OnceLock<Box<Self>>,
+    /// Held while that is being made.
+    opening_fallback: Mutex<()>,
     pub(super) context: Context,
 }
 
 impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let shared = context.shared();
+        shared.owner.check()?;
         // An errand may be the last holder of a disconnected peer's places, here and at the other end.
-        shared.errands.catch_up(LINGER);
+        shared.errands.catch_up(ERRANDS_PATIENCE);
         let slot = shared.slots.take(shared)?;
         let unused = Retired { id: slot, was_open: false, remains: None, neighbour: None };
         let (opening, consumer) =
@@ -62,7 +70,29 @@ impl Connection {
         session.outbound.check()?;
         shared.share_staging()?;
         let handles = shared.sides.try_map(|side| side.describe_peer(slot))?;
-        Ok(Self { session, handles, is_connected: true, context: context.clone() })
+        session.set_open(true);
+        let (address, fallback, opening_fallback) = (address.clone(), OnceLock::new(), Mutex::new(()));
+        Ok(Self { session, handles, address, fallback, opening_fallback, context: context.clone() })
+    }
+
+    /// The connection by messages to the same peer, which is made on first use. Flushes and signals cover both.
+    pub(super) fn fallback(&self) -> Result<&Self> {
+        let _opening = self.opening_fallback.lock();
+        if let Some(fallback) = self.fallback.get() {
+            return Ok(fallback);
+        }
+        let fallback = Self::connect(&self.context, &self.address, Some("cannot reach the region"))
+            .map_err(|error| error.during("the peer's NIC could not register the region, so it needs messages"))?;
+        // Kernels may follow the link from here on, so the fallback is kept even if this fails.
+        let fallback = self.fallback.get_or_init(|| Box::new(fallback));
+        self.session.adopt_fallback(&fallback.session)?;
+        // A prompt operation on one queue would leave what is deferred on the other.
+        Drain::of([&self.session], |_| true).map(|_| &**fallback)
+    }
+
+    /// Its session, and its fallback's if it has one.
+    fn sessions(&self) -> impl Iterator<Item = &Arc<Session>> {
+        [&self.session].into_iter().chain(self.fallback.get().map(|fallback| &fallback.session))
     }
 
     /// What the context's kernels name this peer by.
@@ -88,23 +118,29 @@ impl Connection {
 
     /// Waits until all that host threads posted before it on the channel, or on [`ALL_CHANNELS`](crate::ALL_CHANNELS),
     /// is visible at the peer, its sources may be reused and its gets are readable. Timing out harms nothing.
+    /// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
     pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
+        self.session.shared.owner.check()?;
         self.session.shared.proxy.alarm().call_for(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
-        unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }
-            .map_err(|status| self.session.explain(status, channel).during("flushing"))
+        unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }.map_err(
+            |status| {
+                let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
+                let session = self.sessions().find(has_failed).unwrap_or(&self.session);
+                session.explain(status, channel, session.path).during("flushing")
+            },
+        )
     }
 
     /// The first channel that has failed, for kernels or for host threads, and why.
     pub fn failure(&self) -> Result<Option<Failure>> {
-        self.session.hear_nic()?;
-        let found = self.session.shared.sides.try_map(|side| side.first_failure(self.session.slot.index))?;
-        let first = found.iter().flatten().min_by_key(|(channel, _)| *channel);
-        Ok(first.map(|&(channel, status)| Failure { channel, status, message: self.session.cause(status, channel) }))
+        self.session.shared.owner.check()?;
+        self.sessions().find_map(|session| session.first_failure().transpose()).transpose()
     }
 
     /// The switches of a `loopback` link.
     pub fn faults(&self) -> Result<Faults> {
+        self.session.shared.owner.check()?;
         self.session.faults.clone().ok_or_else(|| {
             Error::new(
                 Status::Unsupported,
@@ -113,28 +149,35 @@ impl Connection {
         })
     }
 
-    /// Gives what has been posted a second to arrive, then makes the peer's handles and its imports' stale. Waits that
-    /// involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports are
-    /// released too.
+    /// Delivers what has been posted, deferred operations too, then makes the peer's handles and its imports' stale.
+    /// Waits that involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports
+    /// are released too.
     ///
-    /// [`Status::TimedOut`] tells that operations were dropped: they were still deferred, or had not arrived by then.
-    /// The peer is disconnected all the same. Channels that had failed before are not reported again.
-    pub fn disconnect(mut self) -> Result<()> {
-        self.end()
+    /// It waits for as long as the peer makes progress. It fails if an operation was lost and no call has said so yet:
+    /// with the channel's failure, or with [`Status::TimedOut`] if the peer stalled for the setting `timeout`. The peer
+    /// is disconnected all the same.
+    pub fn disconnect(self) -> Result<()> {
+        Self::disconnect_all(std::slice::from_ref(&self))
     }
 
-    fn end(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.is_connected) {
-            return Ok(());
-        }
-        let lingered = self.session.linger();
-        self.session.disconnect().and(lingered).map_err(|error| error.during("disconnecting"))
+    /// Disconnects those that are still connected, with one wait for all.
+    pub(super) fn disconnect_all(peers: &[Self]) -> Result<()> {
+        let sessions = peers.iter().flat_map(Self::sessions);
+        let open: Vec<_> =
+            sessions.filter(|session| session.is_open() && !session.shared.owner.is_ancestor()).cloned().collect();
+        let delivered = deliver(&open);
+        open.iter().for_each(|session| session.shared.requests.note_successes(session));
+        let ended = open.iter().map(|session| session.disconnect()).fold(Ok(()), Result::and);
+        delivered.and(ended).map_err(|error| error.during("disconnecting"))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        log_failure(self.end());
+        if self.session.shared.owner.is_ancestor() {
+            return std::mem::forget(self.session.clone());
+        }
+        log_failure(Self::disconnect_all(std::slice::from_ref(self)));
     }
 }
 
@@ -157,7 +200,7 @@ impl Session {
         for side in shared.sides.iter() {
             let neighbour = self.neighbour.as_ref().filter(|_| side.is_on_gpu());
             let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
-            let results_key = verbs.map_or(0, |verbs| verbs.results_key(side));
+            let results_key = verbs.map_or(Ok(0), |verbs| verbs.results_key(side, self.slot.index))?;
             let options = QueueOptions { start, peer_inbox, results_key };
             // SAFETY: the caller's promise.
             ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
@@ -186,73 +229,5 @@ impl Session {
         link.arm(self.outbound.id(), Box::new(move |error| report(Trouble::Link(error))));
         *self.link.lock() = Some(link);
         Ok(())
-    }
-
-    /// Waits for what has been posted to arrive, and fails if some of it will not.
-    fn linger(&self) -> Result<()> {
-        let (shared, peer) = (&self.shared, self.slot.index);
-        let dropped = |what: fmt::Arguments| Err(Error::new(Status::TimedOut, format_args!("{what}; flush first")));
-        if !(shared.proxy.wait_until(LINGER, |engine| engine.is_outbound_idle(peer))
-            && self.link.lock().as_ref().map_or(Ok(true), |link| link.wait_until_idle(LINGER))?)
-        {
-            return dropped(format_args!(
-                "operations to peer {peer} had not arrived after {LINGER:?}, and may be lost"
-            ));
-        }
-        match shared.sides.try_map(|side| side.first_with_backlog(peer))?.iter().flatten().min() {
-            Some(channel) => dropped(format_args!("deferred operations on channel {channel} to peer {peer} are lost")),
-            None => Ok(()),
-        }
-    }
-
-    /// Fails the channels that the NIC has failed, and records why. No proxy watches them.
-    fn hear_nic(&self) -> Result<()> {
-        let failed = self.link.lock().as_ref().map_or(Ok(Vec::new()), mlx5::Link::failed_channels)?;
-        for (on_gpu, channel, error) in failed {
-            let side = if on_gpu { self.shared.sides.for_kernels() } else { &self.shared.sides.host };
-            side.fail_channel(self.slot.index, channel, error.status())?;
-            self.causes.lock().channels.entry(channel).or_insert(error);
-        }
-        Ok(())
-    }
-
-    /// Why a channel failed with this status.
-    fn cause(&self, status: Status, channel: u32) -> String {
-        // The control thread stops the queues before an errand records why.
-        let (ended, causes) = (self.outbound.check().err(), self.causes.lock());
-        let link = causes.link.as_ref().or(ended.as_ref());
-        // What the consumer found later is not why a poster failed the channel.
-        let of_channel =
-            causes.channels.get(&channel).filter(|_| !matches!(status, Status::TimedOut | Status::Aborted));
-        let recorded = if status == Status::PeerLost { link } else { of_channel };
-        match (recorded, status) {
-            (Some(error), Status::PeerLost) => format!("{status}: {error}"),
-            (Some(error), _) => error.to_string(),
-            (None, Status::TimedOut) => {
-                format!("a post waited longer than PEAL_TIMEOUT ({:?})", self.shared.config.timeout)
-            }
-            (None, _) => status.to_string(),
-        }
-    }
-
-    /// The error of a host operation on one of this peer's channels.
-    pub(super) fn explain(&self, status: Status, channel: u32) -> Error {
-        match status {
-            Status::PeerLost | Status::RemoteAccess | Status::ChannelFailed => {
-                log_failure(self.hear_nic());
-                let failed = self.shared.sides.host.first_failure(self.slot.index).ok().flatten();
-                let channel = failed.filter(|_| channel == crate::ALL_CHANNELS).map_or(channel, |(first, _)| first);
-                let cause = self.cause(status, channel);
-                Error::new(
-                    status,
-                    format_args!("channel {channel} to peer {} over {}: {cause}", self.slot.index, self.path),
-                )
-            }
-            Status::BadChannel => {
-                let channels = self.shared.config.channels;
-                Error::new(status, format_args!("there is no channel {channel}: PEAL_CHANNELS is {channels}"))
-            }
-            _ => status.into(),
-        }
     }
 }

@@ -1,26 +1,23 @@
-//! The owner's record of its regions: who has imported each, and revoking them.
+//! The owner's record of its regions: their memory, and what their keys stand for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::errands::log_failure;
-use super::shared::Shared;
-use crate::control::Control;
 use crate::gdr::ShortCopy;
 use crate::memory::Registration;
-use crate::plane::{Id, Ids, Table};
+use crate::plane::{Id, Ids};
 use crate::proxy::region_number;
+use crate::revocation::{Holds, Reach};
+use crate::sync::Mutex;
 use crate::verbs::{Keys, MemoryRegion};
+use crate::wire::share::Method;
 use crate::{Config, Error, Result, Status};
-
-/// How long deregistering waits for importers to answer, and then for requests in flight.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// How long one turn at a busy, abandoned region holds up the other errands.
-const TURN: Duration = Duration::from_millis(2);
 
 /// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
 pub(super) struct Memory {
@@ -29,12 +26,22 @@ pub(super) struct Memory {
     /// How the host makes short copies, if it is GPU memory. Released before the memory.
     pub short_copy: Option<ShortCopy>,
     pub registration: Registration,
+    /// Whether an operation has named it, or a handle has been given out. Only then can a queue hold a request for it.
+    pub may_be_posted: AtomicBool,
 }
 
 impl Memory {
     /// The keys of its NIC registration.
     pub fn nic_keys(&self) -> Option<Keys> {
         self.nic.as_ref().ok()?.as_ref().map(MemoryRegion::keys)
+    }
+
+    /// The region's end needs the region to itself, which orders it after this.
+    #[inline]
+    pub fn note_use(&self) {
+        if !self.may_be_posted.load(Ordering::Relaxed) {
+            self.may_be_posted.store(true, Ordering::Relaxed);
+        }
     }
 
     fn release(self) -> Result<()> {
@@ -44,24 +51,49 @@ impl Memory {
     }
 }
 
-/// A session that has imported a region, and so may have it mapped or cached.
-#[derive(Default)]
-struct Importer {
+/// What an importer shows its owner: a digest of the whole key, whose secret makes it impossible to guess. So the owner
+/// vouches for the address, the length and the handles too.
+pub(super) fn proof_of(key: &[u8]) -> u128 {
+    u128::from_le_bytes(*Sha256::digest(key).first_chunk().expect("a digest has 32 bytes"))
+}
+
+/// An inbound session.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Visitor {
     /// Whether our NIC makes its atomics. Those of other sessions are made by our kind of thread.
-    is_by_nic: bool,
-    holds: u32,
-    unanswered_revokes: u32,
+    pub is_by_nic: bool,
+    pub may_map: bool,
+    pub is_in_process: bool,
+    pub is_on_host: bool,
+}
+
+impl Visitor {
+    /// For a region that other processes map by this method, if they can.
+    fn reach(self, method: Option<Method>) -> Reach {
+        match method.filter(|method| self.is_on_host || method.crosses_hosts()) {
+            _ if !self.may_map => Reach::Queued,
+            _ if self.is_in_process => Reach::Pointer,
+            None => Reach::Queued,
+            Some(Method::LegacyIpc | Method::PoolFd | Method::PoolFabric) => Reach::Ipc,
+            Some(_) => Reach::Mapping,
+        }
+    }
+}
+
+/// What a region's key stands for.
+#[derive(Clone)]
+pub(super) struct Offer {
+    pub proof: u128,
+    /// How another process maps it, if one can.
+    pub method: Option<Method>,
+    pub fds: Vec<Arc<OwnedFd>>,
 }
 
 struct Export {
     id: Id,
-    secret: u128,
     memory: Arc<Memory>,
-    fds: Vec<Arc<OwnedFd>>,
-    importers: BTreeMap<u32, Importer>,
-    is_revoked: bool,
-    /// Its owner has let go, so it is finished as soon as nobody uses it.
-    is_abandoned: bool,
+    /// `None` until a key is made.
+    offer: Option<Offer>,
 }
 
 struct Book {
@@ -75,159 +107,82 @@ struct Book {
 
 pub(super) struct Exports {
     book: Mutex<Book>,
-    answered: Condvar,
+    pub holds: Holds,
 }
 
 impl Exports {
     pub fn new(config: &Config) -> Self {
-        let ids = Ids::new(config.regions, "PEAL_REGIONS");
-        let book = Book { ids, exports: HashMap::new(), leftovers: Vec::new() };
-        Self { book: Mutex::new(book), answered: Condvar::new() }
+        let book =
+            Book { ids: Ids::new(config.regions, "PEAL_REGIONS"), exports: HashMap::new(), leftovers: Vec::new() };
+        Self { book: Mutex::new(book), holds: Holds::default() }
     }
 
-    fn book(&self) -> MutexGuard<'_, Book> {
-        self.book.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn insert(&self, secret: u128, memory: Arc<Memory>) -> Result<Id> {
-        let mut book = self.book();
+    pub fn insert(&self, memory: Arc<Memory>) -> Result<Id> {
+        let mut book = self.book.lock();
         let id = book.ids.take().map_err(|error| error.during("the context's regions"))?;
-        let (fds, importers) = Default::default();
-        let export = Export { id, secret, memory, fds, importers, is_revoked: false, is_abandoned: false };
-        book.exports.insert(region_number(id), export);
+        book.exports.insert(region_number(id), Export { id, memory, offer: None });
+        self.holds.insert(region_number(id));
         Ok(id)
     }
 
-    /// Records what importers in other processes are sent, unless the region is revoked.
-    pub fn offer(&self, id: Id, fds: &[Arc<OwnedFd>]) -> Result<()> {
-        let mut book = self.book();
-        let export = book.exports.get_mut(&region_number(id)).filter(|export| !export.is_revoked);
-        export
-            .map(|export| export.fds = fds.to_vec())
-            .ok_or_else(|| Error::new(Status::Revoked, "the region is revoked"))
+    /// Records a key that is being given out, unless the region is revoked.
+    pub fn offer(&self, id: Id, offer: Offer) -> Result<()> {
+        self.holds.check_unrevoked(region_number(id))?;
+        self.book.lock().exports.entry(region_number(id)).and_modify(|export| export.offer = Some(offer));
+        Ok(())
     }
 
     /// Gives an inbound session a hold on a region.
-    pub fn import(&self, slot: u32, is_by_nic: bool, number: u32, secret: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
-        let mut book = self.book();
-        let Some(export) = book.exports.get_mut(&number).filter(|export| !export.is_revoked) else {
-            return Err(Error::new(Status::Revoked, "the key is revoked: its region has been deregistered"));
+    pub fn import(&self, slot: u32, visitor: Visitor, number: u32, proof: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
+        let book = self.book.lock();
+        self.holds.check_unrevoked(number)?;
+        let export = &book.exports[&number];
+        let is_proven = |offer: &&Offer| offer.proof.to_le_bytes().ct_eq(&proof.to_le_bytes()).into();
+        let Some(offer) = export.offer.as_ref().filter(is_proven) else {
+            return Err(Error::new(
+                Status::BadKey,
+                "the key's owner does not recognise it: it is corrupt, or was edited",
+            ));
         };
-        if !bool::from(export.secret.to_le_bytes().ct_eq(&secret.to_le_bytes())) {
-            return Err(Error::new(Status::BadKey, "the key's owner does not recognise it"));
-        }
-        if let (true, Err(why)) = (is_by_nic, &export.memory.nic) {
-            let remedy =
-                "register it before this peer connects, which then goes by tcp, or set PEAL_MLX5=no and PEAL_VERBS=no";
-            return Err(Error::new(Status::Unsupported, format_args!("{why}; {remedy}")));
-        }
-        // An importer is listed until its session ends, since what it posted before a release may still arrive.
-        if export.importers.values().any(|importer| importer.is_by_nic != is_by_nic) {
-            let why = "one peer would reach the region through its owner's NIC and another not, and a NIC's atomics \
-                       are not atomic against a CPU's or a GPU's; give each its own region, or all the same \
-                       PEAL_MLX5 and PEAL_VERBS";
+        if let (true, Err(why)) = (visitor.is_by_nic, &export.memory.nic) {
             return Err(Error::new(Status::Unsupported, why));
         }
-        export.importers.entry(slot).or_insert(Importer { is_by_nic, ..Default::default() }).holds += 1;
-        Ok((export.id, export.fds.clone()))
+        self.holds.grant(slot, number, visitor.is_by_nic, visitor.reach(offer.method))?;
+        Ok((export.id, if visitor.is_in_process { Vec::new() } else { offer.fds.clone() }))
     }
 
     /// Fails, with the cause, if the NIC could not register one of the regions.
     pub fn check_nic_reaches_all(&self) -> Result<()> {
-        self.book().exports.values().find_map(|export| export.memory.nic.as_ref().err().cloned()).map_or(Ok(()), Err)
+        self.book
+            .lock()
+            .exports
+            .values()
+            .find_map(|export| export.memory.nic.as_ref().err().cloned())
+            .map_or(Ok(()), Err)
     }
 
-    /// The memory of a region that the caller holds.
-    pub fn memory(&self, number: u32) -> Option<Arc<Memory>> {
-        self.book().exports.get(&number).map(|export| export.memory.clone())
+    /// The id and the memory of a region.
+    pub fn find(&self, number: u32) -> Option<(Id, Arc<Memory>)> {
+        self.book.lock().exports.get(&number).map(|export| (export.id, export.memory.clone()))
     }
 
-    /// Applies a peer's message, and returns the region if that leaves it abandoned and unused.
-    fn hear(&self, slot: u32, number: u32, change: impl FnOnce(&mut Importer)) -> Option<Id> {
-        let mut book = self.book();
-        let export = book.exports.get_mut(&number)?;
-        let importer = export.importers.get_mut(&slot)?;
-        change(importer);
-        // An importer that lets go of a revoked region closes its cached mapping first.
-        if export.is_revoked && importer.holds == 0 && importer.unanswered_revokes == 0 {
-            export.importers.remove(&slot);
-        }
-        self.answered.notify_all();
-        (export.is_abandoned && export.importers.is_empty()).then_some(export.id)
-    }
-
-    pub fn release(&self, slot: u32, number: u32) -> Option<Id> {
-        self.hear(slot, number, |importer| importer.holds = importer.holds.saturating_sub(1))
-    }
-
-    pub fn acknowledge(&self, slot: u32, number: u32) -> Option<Id> {
-        self.hear(slot, number, |importer| importer.unanswered_revokes = importer.unanswered_revokes.saturating_sub(1))
-    }
-
-    /// Drops all of a session's holds, and returns the regions that this leaves abandoned and unused.
-    pub fn forget_session(&self, slot: u32) -> Vec<Id> {
-        let mut book = self.book();
-        let freed = book.exports.values_mut().filter_map(|export| {
-            export.importers.remove(&slot)?;
-            (export.is_abandoned && export.importers.is_empty()).then_some(export.id)
-        });
-        let freed = freed.collect();
-        self.answered.notify_all();
-        freed
-    }
-
-    /// Revokes the key, and fails with `Busy` unless every importer has let go. Each call asks them anew, so that a
-    /// release which is on its way is heard before the answer.
-    pub fn revoke(&self, id: Id, control: &Control) -> Result<()> {
-        let (number, mut book) = (region_number(id), self.book());
-        let Some(export) = book.exports.get_mut(&number) else { return Ok(()) };
-        export.is_revoked = true;
-        export.importers.values_mut().for_each(|importer| importer.unanswered_revokes += 1);
-        let slots: Vec<u32> = export.importers.keys().copied().collect();
-        drop(book);
-        slots.into_iter().for_each(|slot| control.revoke(slot, number));
-
-        let count = |book: &Book, which: fn(&&Importer) -> bool| {
-            book.exports.get(&number).map_or(0, |export| export.importers.values().filter(which).count())
-        };
-        let is_silent: fn(&&Importer) -> bool = |importer| importer.unanswered_revokes != 0;
-        let waited = self.answered.wait_timeout_while(self.book(), PATIENCE, |book| count(book, is_silent) != 0);
-        let (book, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let why = match (count(&book, |_| true), count(&book, is_silent)) {
-            (0, _) => return Ok(()),
-            (all, 0) => format!("its key is revoked, but {all} of its peers have yet to release their imports"),
-            (_, silent) => format!("{silent} of its peers have yet to answer that its key is revoked"),
-        };
-        Err(Error::new(Status::Busy, why))
-    }
-
-    /// Leaves a revoked region to be finished when its last importer lets go. Returns whether that has happened.
-    pub fn abandon(&self, id: Id) -> bool {
-        self.book().exports.get_mut(&region_number(id)).is_some_and(|export| {
-            export.is_abandoned = true;
-            export.importers.is_empty()
-        })
-    }
-
-    /// Takes a region that no peer holds out of use, and returns its memory. `Busy` while requests are in flight.
-    pub fn withdraw(&self, id: Id, shared: &Shared) -> Result<Option<Arc<Memory>>> {
-        shared.sides.try_each(|side| side.retire(Table::Regions, id))?;
-        self.take_unused(id, shared, PATIENCE)
-    }
-
-    fn take_unused(&self, id: Id, shared: &Shared, patience: Duration) -> Result<Option<Arc<Memory>>> {
-        if !shared.proxy.wait_until(patience, |engine| engine.try_remove_region(id)) {
-            return Err(Error::new(Status::Busy, "requests that use it are still in flight; flush them first"));
-        }
-        let mut book = self.book();
-        let Some(export) = book.exports.remove(&region_number(id)) else { return Ok(None) };
+    /// Forgets a region that the proxy has let go of, and returns its memory.
+    pub fn remove(&self, id: Id) -> Option<Arc<Memory>> {
+        let mut book = self.book.lock();
+        self.holds.remove(region_number(id));
+        let export = book.exports.remove(&region_number(id))?;
         book.ids.give_back(id);
-        Ok(Some(export.memory))
+        Some(export.memory)
+    }
+
+    /// Keeps memory for [`Exports::free_leftovers`].
+    pub fn leave_over(&self, memory: Option<Arc<Memory>>) {
+        self.book.lock().leftovers.extend(memory);
     }
 
     /// Frees what abandoned regions have left, and says whether there was any.
     pub fn free_leftovers(&self) -> bool {
-        let leftovers = std::mem::take(&mut self.book().leftovers);
+        let leftovers = std::mem::take(&mut self.book.lock().leftovers);
         let had_any = !leftovers.is_empty();
         leftovers.into_iter().for_each(|memory| log_failure(release(Some(memory))));
         had_any
@@ -235,7 +190,7 @@ impl Exports {
 
     /// Empties the record, when the context ends.
     pub fn take_all(&self) -> Vec<Arc<Memory>> {
-        let Book { exports, leftovers, .. } = &mut *self.book();
+        let Book { exports, leftovers, .. } = &mut *self.book.lock();
         exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
     }
 }
@@ -243,27 +198,4 @@ impl Exports {
 /// Releases the memory if this is the last hold on it, so that an error has a caller to go to.
 pub(super) fn release(memory: Option<Arc<Memory>>) -> Result<()> {
     memory.and_then(Arc::into_inner).map_or(Ok(()), Memory::release)
-}
-
-/// Has the errand thread finish an abandoned region, once the requests in flight are done with it.
-pub(super) fn finish_later(shared: &Arc<Shared>, id: Id) {
-    let owner = shared.clone();
-    shared.errands.run(move || {
-        owner.sides.try_each(|side| side.retire(Table::Regions, id))?;
-        finish_when_unused(owner, id)
-    });
-}
-
-/// While the region is busy it goes to the back of the errands, which revocations and lost peers also need.
-fn finish_when_unused(shared: Arc<Shared>, id: Id) -> Result<()> {
-    if let Ok(memory) = shared.exports.take_unused(id, &shared, Duration::ZERO) {
-        if shared.gpu.is_none() {
-            return release(memory);
-        }
-        shared.exports.book().leftovers.extend(memory);
-        return Ok(());
-    }
-    std::thread::sleep(TURN);
-    shared.errands.clone().run(move || finish_when_unused(shared, id));
-    Ok(())
 }

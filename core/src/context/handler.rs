@@ -4,10 +4,11 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::exports::finish_later;
+use super::exports::Visitor;
 use super::meeting::{Meeting, TICKET_LEN};
 use super::session::Session;
 use super::shared::Shared;
+use super::withdrawal::withdraw_later;
 use crate::control::{Handler, Hello, Welcome};
 use crate::proxy::Carrier;
 use crate::sync::Mutex;
@@ -17,19 +18,18 @@ use crate::{Error, Identity, Mode, Path, Result, Status};
 const MOST_CHANNELS: u32 = 2 * 256;
 
 /// An accepted session.
-struct Visitor {
+struct Inbound {
     channels: u32,
     awaits_stream: bool,
-    /// Only a peer in another process needs file descriptors.
-    is_neighbour: bool,
+    visitor: Visitor,
     /// On a path through the NIC, the queue pairs that answer it until they are dropped.
-    lease: Option<Box<dyn Send>>,
+    _lease: Option<Box<dyn Send>>,
 }
 
 pub(super) struct Desk {
     shared: Arc<Shared>,
     /// By slot.
-    visitors: Mutex<Vec<Option<Visitor>>>,
+    visitors: Mutex<Vec<Option<Inbound>>>,
 }
 
 impl Desk {
@@ -78,25 +78,33 @@ impl Handler for Desk {
                 return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")));
             }
         }
-        let is_neighbour = from.process == self.shared.identity.process;
-        visitors[slot] = Some(Visitor { channels, awaits_stream: hello.path == Path::Tcp, is_neighbour, lease });
+        let visitor = Visitor {
+            is_by_nic: lease.is_some(),
+            may_map: config.mapped != Mode::No,
+            is_in_process: from.process == self.shared.identity.process,
+            is_on_host: from.host == self.shared.identity.host,
+        };
+        visitors[slot] = Some(Inbound { channels, awaits_stream: hello.path == Path::Tcp, visitor, _lease: lease });
         Ok(Welcome { slot: slot as u32, extra })
     }
 
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
-        let visitor = |visitor: &Visitor| (visitor.is_neighbour, visitor.lease.is_some());
-        let (is_neighbour, is_by_nic) = self.visitors.lock()[slot as usize].as_ref().map(visitor).unwrap_or_default();
-        let (id, fds) = self.shared.exports.import(slot, is_by_nic, region, secret)?;
+        let visitor = self.visitors.lock()[slot as usize].as_ref().map(|inbound| inbound.visitor).unwrap_or_default();
+        let (id, fds) = self.shared.exports.import(slot, visitor, region, secret)?;
         self.shared.proxy.engine().regions().admit(id, slot);
-        Ok(if is_neighbour { Vec::new() } else { fds })
+        Ok(fds)
     }
 
     fn release(&self, slot: u32, region: u32) {
-        self.shared.exports.release(slot, region).into_iter().for_each(|id| finish_later(&self.shared, id));
+        if self.shared.exports.holds.release(slot, region) {
+            withdraw_later(&self.shared, region);
+        }
     }
 
     fn revoke_acknowledged(&self, slot: u32, region: u32) {
-        self.shared.exports.acknowledge(slot, region).into_iter().for_each(|id| finish_later(&self.shared, id));
+        if self.shared.exports.holds.acknowledge(slot, region) {
+            withdraw_later(&self.shared, region);
+        }
     }
 
     fn data_stream(&self, slot: u32, stream: TcpStream) {
@@ -112,7 +120,12 @@ impl Handler for Desk {
         // This stops its queue pairs, before its regions are free for other agents.
         self.visitors.lock()[slot as usize] = None;
         self.shared.proxy.engine().close_inbound(slot);
-        self.shared.exports.forget_session(slot).into_iter().for_each(|id| finish_later(&self.shared, id));
+        self.shared
+            .exports
+            .holds
+            .forget_session(slot)
+            .into_iter()
+            .for_each(|region| withdraw_later(&self.shared, region));
     }
 
     fn revoked(&self, outbound: u64, region: u32) {

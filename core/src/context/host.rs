@@ -93,9 +93,10 @@ impl Team for Reaching<'_> {
     }
 }
 
-/// Runs a device operation as the kind of thread that its memory needs.
+/// Runs a device operation as the kind of thread that its memory needs. If it fails, `$check` is asked for the reason.
 macro_rules! operate {
-    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $operation:ident($($argument:expr),*)) => {{
+    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $check:expr, $operation:ident($($argument:expr),*)) => {{
+        $remote.session.shared.owner.check()?;
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
         let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
         let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
@@ -113,13 +114,15 @@ macro_rules! operate {
         // A deferred post seldom leaves the proxy anything to do.
         if $flags.contains(Flags::DEFER) { alarm.ring() } else { alarm.ring_for($remote.session.slot.index) }
         outcome.map_err(|status| {
-            error.take().unwrap_or_else(|| $remote.session.explain(status, $channel)).during(stringify!($operation))
+            let cause = error.take().or_else(|| $check.err().filter(|error| error.status() == status));
+            cause.unwrap_or_else(|| $remote.session.explain(status, $channel, $remote.path())).during(stringify!($operation))
         })
     }};
 }
 
 impl Import {
     /// Writes `bytes` from a local region to this one. The source may be reused after a [flush](crate::Connection::flush).
+    /// If the two ranges are of the same memory, they must be equal or apart.
     pub fn put(
         &self,
         dst_offset: u64,
@@ -136,6 +139,7 @@ impl Import {
             false,
             channel,
             flags,
+            self.check_copy(dst_offset, src, src_offset, bytes, false),
             put(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
         )
     }
@@ -152,7 +156,15 @@ impl Import {
     ) -> Result<()> {
         let element =
             ListElement { dst: self.handles.host, dst_offset, src: self.local_handle(src)?, src_offset, bytes };
-        operate!(self, Some(src), false, channel, flags, put_queued(element, channel, flags.bits()))
+        operate!(
+            self,
+            Some(src),
+            false,
+            channel,
+            flags,
+            self.check_copy(dst_offset, src, src_offset, bytes, false),
+            put_queued(element, channel, flags.bits())
+        )
     }
 
     /// A [put](Import::put), then one update of a signal of the same peer, which is seen only after the last byte.
@@ -177,6 +189,8 @@ impl Import {
             false,
             channel,
             flags,
+            self.check_copy(dst_offset, src, src_offset, bytes, false)
+                .and_then(|_| self.check_signal(signal, signal_offset)),
             put_signal(to, dst_offset, from, src_offset, bytes, word, signal_offset, op, value, channel, flags.bits())
         )
     }
@@ -189,23 +203,48 @@ impl Import {
             false,
             channel,
             flags,
+            self.check_range(offset, bytes.into(), true),
             put_value(self.handles.host, offset, value, bytes, channel, flags.bits())
         )
     }
 
     /// Adds `value` to a signal, after every put and get before it on the channel.
     pub fn signal_add(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
-        operate!(self, None, false, channel, flags, signal_add(self.handles.host, offset, value, channel, flags.bits()))
+        operate!(
+            self,
+            None,
+            false,
+            channel,
+            flags,
+            self.check_word(offset),
+            signal_add(self.handles.host, offset, value, channel, flags.bits())
+        )
     }
 
     /// Stores `value` in a signal, after every put and get before it on the channel.
     pub fn signal_set(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
-        operate!(self, None, false, channel, flags, signal_set(self.handles.host, offset, value, channel, flags.bits()))
+        operate!(
+            self,
+            None,
+            false,
+            channel,
+            flags,
+            self.check_word(offset),
+            signal_set(self.handles.host, offset, value, channel, flags.bits())
+        )
     }
 
     /// Adds `value` to a word, and waits for what it held.
     pub fn fetch_add(&self, offset: u64, value: u64, channel: u32) -> Result<u64> {
-        operate!(self, None, false, channel, Flags::empty(), fetch_add(self.handles.host, offset, value, channel))
+        operate!(
+            self,
+            None,
+            false,
+            channel,
+            Flags::empty(),
+            self.check_word(offset),
+            fetch_add(self.handles.host, offset, value, channel)
+        )
     }
 
     /// Stores `value` in a word if it holds `expected`, and waits for what it held.
@@ -216,16 +255,9 @@ impl Import {
             false,
             channel,
             Flags::empty(),
+            self.check_word(offset),
             compare_swap(self.handles.host, offset, expected, value, channel)
         )
-    }
-
-    /// Handles tell contexts apart by only 16 bits, which is not enough for safe code.
-    pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
-        if std::sync::Arc::ptr_eq(region.context.shared(), &self.session.shared) {
-            return Ok(region.handles.host);
-        }
-        Err(Error::new(Status::InvalidArgument, "the local region and the import belong to different contexts"))
     }
 }
 
@@ -247,6 +279,7 @@ impl Region {
             true,
             channel,
             flags,
+            src.check_copy(src_offset, self, dst_offset, bytes, true),
             get(to, dst_offset, from, src_offset, bytes, channel, flags.bits())
         )
     }

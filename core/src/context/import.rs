@@ -5,17 +5,20 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
-use peal_device::internals::descriptor::{Descriptor, MAPPED_ATOMICS, SAME_GPU, STAGED};
+use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, SAME_GPU, STAGED};
+use peal_device::internals::wqe::Request;
 
+use super::drain::Drain;
 use super::errands::log_failure;
-use super::exports::Memory;
-use super::region::OWNER_HAS_GPU;
+use super::exports::{Memory, proof_of};
+use super::region::{OWNER_HAS_GPU, OWNERS_NIC_REFUSED};
 use super::session::Session;
 use super::shared::Both;
 use super::{Connection, Context};
 use crate::memory::Mapping;
 use crate::plane::Id;
 use crate::proxy::Addresses;
+use crate::revocation::BRIEF;
 use crate::verbs::IN_GPU;
 use crate::wire::key::Key;
 use crate::{Error, Mode, Path, Result, Status};
@@ -32,6 +35,13 @@ pub struct Import {
     pub(super) handles: Both<RemoteHandle>,
     /// Where it is mapped; zeros if it is not.
     pub(super) mapped: Addresses,
+    /// Where it is in this process, if it is here: mapped, or a region of one of the process's contexts.
+    pub(super) alias: Addresses,
+    /// The key by which requests name it.
+    remote_key: u32,
+    /// Whether the signals and atomics of the context's kernels go through the mapping.
+    has_mapped_atomics: bool,
+    pub(super) is_read_only: bool,
     why_not_mapped: Option<String>,
     /// What there is to undo, in the order in which it is undone.
     id: Option<Id>,
@@ -55,11 +65,14 @@ impl Import {
     }
 
     fn open(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>, may_hold_data: bool) -> Result<Self> {
-        let (session, key) = (&peer.session, Key::decode(key)?);
-        if key.owner != session.identity {
+        peer.session.shared.owner.check()?;
+        let key = Key::decode(key)?;
+        if key.owner != peer.session.identity {
             return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
         }
-        session.begin_import(&key);
+        let needs_messages = peer.path().is_by_nic() && key.flags & OWNERS_NIC_REFUSED != 0;
+        let session = &if needs_messages { peer.fallback()? } else { peer }.session;
+        session.begin_import(key.region);
         // From here on, dropping it undoes whichever steps were taken.
         let mut remote = Self {
             region: key.region,
@@ -67,6 +80,10 @@ impl Import {
             skew: key.address % 8,
             handles: Both { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
+            alias: Addresses { cpu: 0, gpu: 0 },
+            remote_key: if session.path.is_by_nic() { key.nic_key } else { key.region },
+            has_mapped_atomics: false,
+            is_read_only: false,
             why_not_mapped: None,
             id: None,
             mapping: None,
@@ -78,8 +95,10 @@ impl Import {
         };
         let id = session.shared.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
         remote.id = Some(id);
-        let fds = session.outbound.import(key.region, key.secret)?;
+        let fds = session.outbound.import(key.region, proof_of(&key.encode()))?;
         remote.is_granted = true;
+        session.note_granted(&key);
+        let own_memory = remote.memory_in_process(&key)?;
 
         let mapped = match why_never_mapped {
             Some(why) => Err(Error::new(Status::Unsupported, why)),
@@ -93,24 +112,34 @@ impl Import {
             }
             remote.why_not_mapped = Some(why.to_string());
         }
-        remote.handles = session.admit_import(&key, id, || remote.describe(&key, id, may_hold_data))?;
+        if let Some(Memory { registration, .. }) = own_memory.as_deref().filter(|_| remote.mapping.is_none()) {
+            let cpu = registration.cpu_addr().unwrap_or(0);
+            remote.alias = Addresses { cpu, gpu: registration.gpu_addr().unwrap_or(cpu) };
+        } else if own_memory.is_some() {
+            (remote.alias, remote.neighbours_memory) = (remote.mapped, own_memory);
+        }
+        remote.has_mapped_atomics = remote.maps_atomics(&key, session.shared.gpu.is_some());
+        if may_hold_data && remote.signal_path() != remote.path() {
+            log::info!("an import is mapped, but its signals and atomics go by {}", session.path);
+        }
+        remote.handles =
+            session.admit_import(key.region, id, |flags| remote.describe(&key, id, flags, may_hold_data))?;
         Ok(remote)
     }
 
-    fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
-        if key.owner.process == self.session.shared.identity.process {
-            // Any peer can claim to be in this process, but only one that is can have met this context.
-            let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
-            let neighbour = self.session.neighbour.as_ref().ok_or_else(stranger)?;
-            let memory = neighbour.shared.upgrade().and_then(|owner| owner.exports.memory(key.region));
-            let memory = memory.ok_or_else(|| Error::new(Status::PeerLost, "the key's owner has ended"))?;
-            // The key's address is used as it stands, so it must be the region's own, and in the same kind of memory.
-            let own = &memory.registration;
-            if (own.addr(), own.len(), own.cpu_addr().is_none()) != (key.address, key.length, key.share.gpu.is_some()) {
-                return Err(Error::new(Status::BadKey, "the key is corrupt: it does not describe its region"));
-            }
-            self.neighbours_memory = Some(memory);
+    /// The memory of a granted key whose owner is in this process.
+    fn memory_in_process(&self, key: &Key) -> Result<Option<Arc<Memory>>> {
+        if key.owner.process != self.session.shared.identity.process {
+            return Ok(None);
         }
+        // Any peer can claim to be in this process, but only one that is can have met this context.
+        let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
+        let neighbour = self.session.neighbour.as_ref().ok_or_else(stranger)?;
+        let memory = neighbour.shared.upgrade().and_then(|owner| owner.exports.find(key.region));
+        memory.map(|(_, memory)| Some(memory)).ok_or_else(|| Error::new(Status::Revoked, "the key's region has ended"))
+    }
+
+    fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
         // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
         let mapping = unsafe { self.session.shared.mapper.map(key, fds) }?;
         self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
@@ -121,28 +150,37 @@ impl Import {
     /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
-    fn describe(&self, key: &Key, id: Id, may_hold_data: bool) -> Result<Both<RemoteHandle>> {
+    fn maps_atomics(&self, key: &Key, on_gpu: bool) -> bool {
+        let is_owners_kind = !self.session.path.is_by_nic() && on_gpu == (key.flags & OWNER_HAS_GPU != 0);
+        let reaches = |mapping: &Mapping| if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
+        is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
+    }
+
+    fn describe(&self, key: &Key, id: Id, session_flags: u32, may_hold_data: bool) -> Result<Both<RemoteHandle>> {
         let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
         if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
             let tell = |pushing| self.session.shared.sides.try_each(|side| side.set_pushing(slot, pushing));
             link.ways.note_import(key.share.gpu.is_some(), tell)?;
         }
-        let (address, memory_key) = match self.session.path {
-            Path::Mlx5 => (key.address, key.nic_key),
-            Path::Verbs => (key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 }, key.nic_key),
-            _ => (self.skew, key.region),
+        let address = match self.session.path {
+            Path::Mlx5 => key.address,
+            Path::Verbs => key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 },
+            _ => self.skew,
         };
         self.session.shared.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
-            let is_owners_kind = !is_by_nic && on_gpu == (key.flags & OWNER_HAS_GPU != 0);
-            let flags = self.mapping.as_ref().map_or(0, |mapping| {
-                let has_atomics =
-                    is_owners_kind && if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
-                (u32::from(has_atomics) * MAPPED_ATOMICS) | (u32::from(on_gpu && mapping.same_gpu()) * SAME_GPU)
-            });
-            let mapped = self.mapped.for_poster(on_gpu);
-            let descriptor = Descriptor { address, length: key.length, key: memory_key, mapped, ..Default::default() };
-            side.describe_import(id, self.session.slot, flags | if is_by_nic { 0 } else { STAGED }, descriptor)
+            let (mapped, alias) = (self.mapped.for_poster(on_gpu), self.alias.for_poster(on_gpu));
+            let flags = [
+                (MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
+                (SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
+                (STAGED, !is_by_nic),
+                (HAS_ALIAS, alias != 0),
+            ];
+            let flags =
+                flags.into_iter().fold(session_flags, |flags, (flag, is_set)| flags | (u32::from(is_set) * flag));
+            let descriptor =
+                Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
+            side.describe_import(id, self.session.slot, flags, descriptor)
         })
     }
 
@@ -163,18 +201,29 @@ impl Import {
         if self.mapping.is_some() { Path::Mapped } else { self.session.path }
     }
 
+    /// The path that kernels' signals and atomics on it take. A mapped import queues them where the mapping's would not
+    /// be atomic against its other users'.
+    pub fn signal_path(&self) -> Path {
+        if self.has_mapped_atomics { Path::Mapped } else { self.session.path }
+    }
+
     /// Why it takes the peer's queued path, if it does.
     pub fn why_not_mapped(&self) -> Option<&str> {
         self.why_not_mapped.as_deref()
     }
 
-    /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out.
+    /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out,
+    /// deferred or not, and the owner hears of the release only after it. This waits for that unless the peer stalls.
     pub fn release(mut self) -> Result<()> {
         self.undo()
     }
 
     /// Attempts every step, and returns the first error.
     fn undo(&mut self) -> Result<()> {
+        if self.session.shared.owner.is_ancestor() {
+            std::mem::forget((self.session.clone(), self.mapping.take(), self.neighbours_memory.take()));
+            return Ok(());
+        }
         let retired = self.id.take().map_or(Ok(()), |id| {
             self.session.retire_import(self.region, id)?;
             self.session.shared.import_ids.lock().give_back(id);
@@ -182,8 +231,26 @@ impl Import {
         });
         let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
         self.neighbours_memory = None;
-        let is_begun = std::mem::take(&mut self.is_begun);
-        retired.and(unmapped).and(if is_begun { self.session.end_import(self.region, self.is_granted) } else { Ok(()) })
+        let ended = if std::mem::take(&mut self.is_begun) { self.session.end_import(self.region) } else { Ok(()) };
+        let released = if std::mem::take(&mut self.is_granted) { self.give_up_hold() } else { Ok(()) };
+        retired.and(unmapped).and(ended).and(released)
+    }
+
+    /// Tells the owner, once the requests that name the region have finished.
+    fn give_up_hold(&self) -> Result<()> {
+        let (session, region) = (&self.session, self.region);
+        let names_it = |request: &Request| request.header.remote_key == self.remote_key;
+        let mut drain = Drain::of(Some(session).filter(|session| session.is_open()), names_it)?;
+        if drain.wait(&session.shared, BRIEF)? {
+            session.outbound.release(region);
+            return Ok(());
+        }
+        let later = Arc::downgrade(session);
+        drain.then(&session.shared, move |_| {
+            later.upgrade().inspect(|session| session.outbound.release(region));
+            Ok(true)
+        });
+        Ok(())
     }
 }
 

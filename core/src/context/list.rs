@@ -5,6 +5,7 @@ use std::sync::Arc;
 use peal_device::internals::queue::Queue;
 use peal_device::{Signal, SignalOp, Strides};
 
+use super::checks::overlap;
 use super::requests::{Callback, Request};
 use super::session::Session;
 use super::{Connection, Context, Flags, Import, Region};
@@ -124,10 +125,15 @@ impl Import {
         strides: Strides,
         options: ListOptions,
     ) -> Result<Posted> {
-        strides.extents().map_err(|status| {
+        let extents = strides.extents().map_err(|status| {
             let fault = if status == Status::OutOfRange { "span over 2^64 bytes" } else { "overlap at the peer" };
             Error::new(status, format_args!("put_strided: the elements of {strides:?} {fault}"))
         })?;
+        let is_inside = self.check_range(dst_offset, extents.0, true).is_ok();
+        let distance = src.locate(src_offset, extents.1 as usize).ok().and_then(|here| self.distance(dst_offset, here));
+        if is_inside && distance.is_some_and(|distance| strides.overlap(distance)) {
+            return Err(overlap().during("put_strided"));
+        }
         let Strides { dst_stride, src_stride, bytes, count } = strides.merged();
         let element = |nth: usize| {
             let dst_offset = dst_offset.saturating_add(nth as u64 * dst_stride);
@@ -148,7 +154,7 @@ impl Session {
     }
 
     fn check_owns(&self, import: &Import) -> Result<()> {
-        if std::ptr::eq(self, &*import.session) {
+        if std::ptr::eq(self, &*import.session) || self.has_same_peer(&import.session) {
             return Ok(());
         }
         Err(Error::new(Status::InvalidArgument, "the import belongs to another peer"))
@@ -160,18 +166,7 @@ impl HostElement<'_> {
     fn check(&self, session: &Session) -> Result<u64> {
         let Self { dst, dst_offset, src, src_offset, bytes } = *self;
         session.check_owns(dst)?;
-        dst.local_handle(src)?;
-        if bytes != 0 && dst.path().is_by_nic() {
-            src.check_nic_reaches()?;
-        }
-        // SAFETY: the handle is the host's own, of an import that keeps its context alive.
-        match unsafe { peal_device::peer_pointer(dst.handles.host, dst_offset, bytes) } {
-            Ok(_) | Err(Status::NotMapped) => src.locate(src_offset, bytes as usize),
-            Err(status) => {
-                let what = format_args!("{bytes} bytes at offset {dst_offset} of an import of {}", dst.len());
-                Err(Error::from(status).during(what))
-            }
-        }
+        dst.check_copy(dst_offset, src, src_offset, bytes, false)
     }
 
     fn mover(&self) -> Movers {
@@ -202,31 +197,44 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
 
     fn put(&self, options: ListOptions) -> Result<Posted> {
         let ListOptions { channel, signal, protocol, callback, needs_request } = options;
-        let (session, config) = (self.session, self.context.config());
-        let explain = |status| session.explain(status, channel);
+        let (mut session, config) = (self.session, self.context.config());
+        session.shared.owner.check()?;
         if channel >= config.channels {
-            return Err(explain(Status::BadChannel));
+            return Err(session.explain(Status::BadChannel, channel, session.path));
         }
         if let Some((import, signal)) = signal {
-            // SAFETY: the handle is the host's own, of an import that is borrowed here.
-            let checked = session.check_owns(import).and_then(|()| Ok(unsafe { signal.check_word() }?));
-            checked.map_err(|error| error.during(format_args!("the signal at offset {}", signal.offset)))?;
+            let checked = session.check_owns(import).and_then(|()| import.check_word(signal.offset));
+            checked.map_err(|error| error.during("the signal"))?;
         }
-        let (mut movers, mut has_host_source) = (Movers::empty(), false);
+        let (mut movers, mut has_host_source, mut fallback) = (Movers::empty(), false, None);
         for found in self.elements() {
             let (element, _) = found?;
             movers |= element.mover();
             has_host_source |= element.src.start.cpu != 0;
+            fallback = fallback.or(Some(&element.dst.session).filter(|other| !Arc::ptr_eq(other, self.session)));
         }
+        // A request follows one queue: that of the messages, if the list has any.
+        let by_nic = fallback
+            .filter(|_| movers.contains(Movers::MESSAGES))
+            .map(|fallback| std::mem::replace(&mut session, fallback));
         let circumstances = Circumstances { movers, path: session.path, may_emulate: config.list_emulation };
         let protocol = circumstances.choose(protocol)?;
-        let queue = session.host_queue(channel);
+        let is_mapped = !movers.intersects(Movers::NIC | Movers::MESSAGES) && protocol != ListProtocol::Emulation;
+        let path = if is_mapped && !movers.is_empty() { Path::Mapped } else { session.path };
+        let (queue, explain) = (session.host_queue(channel), |status| session.explain(status, channel, path));
         queue.check().map_err(explain)?;
 
         // Mapped copies end within the call, and so does the staging of a GPU's bytes.
         let lends = if protocol == ListProtocol::Emulation { has_host_source } else { movers.contains(Movers::NIC) };
         let request = (lends || needs_request).then(|| Request::reserve(self.context, session, channel)).transpose()?;
         self.send(protocol, movers, channel)?;
+        if let Some(by_nic) = by_nic {
+            let queue = by_nic.host_queue(channel);
+            queue
+                .finish_or_fail(queue.reserved())
+                .into_result()
+                .map_err(|status| by_nic.explain(status, channel, by_nic.path))?;
+        }
         match signal {
             Some((to, Signal { offset, op: SignalOp::Set, value, .. })) => {
                 to.signal_set(offset, value, channel, Flags::DEFER)?;

@@ -3,11 +3,14 @@
 mod abort;
 #[cfg(feature = "internals")]
 pub mod backstage;
+mod checks;
 mod communicator;
 mod connection;
 mod dial;
+mod drain;
 mod errands;
 mod exports;
+mod failure;
 mod handler;
 mod host;
 mod import;
@@ -22,6 +25,7 @@ mod slots;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod withdrawal;
 
 use std::fmt;
 use std::sync::Arc;
@@ -52,6 +56,8 @@ const ALLOC_ALIGNMENT: u64 = 256;
 ///
 /// Clones are the same context. It ends when the last of them, and of its regions, connections and imports, is
 /// dropped; no kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
+///
+/// A forked child may drop the objects that it inherits, which does nothing. Any other call on them fails.
 #[derive(Clone)]
 pub struct Context(Arc<Running>);
 
@@ -65,7 +71,7 @@ struct Running {
 }
 
 impl Context {
-    /// Makes a context, with all its queues and staging.
+    /// Makes a context, with its staging and the queues of its first 16 peers.
     ///
     /// ```
     /// let mut config = peal::Config::default();
@@ -198,6 +204,7 @@ impl Context {
     }
 
     fn adopt(&self, allocate: impl Fn() -> Result<Block>) -> Result<Region> {
+        self.shared().owner.check()?;
         let block = match allocate() {
             Err(error) if error.status() == Status::OutOfMemory && self.shared().exports.free_leftovers() => allocate(),
             block => block,
@@ -208,12 +215,24 @@ impl Context {
     /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU.
     ///
     /// # Safety
-    /// The memory stays allocated and writable until [`Region::deregister`] succeeds, or else until this context and
-    /// every import of the region are gone. Operations read and write it at any time until then, so no Rust reference
+    /// The memory stays allocated, with the same protection, until [`Region::deregister`] or [`Region::destroy`]
+    /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at any time until then, so no Rust reference
     /// may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
+        self.shared().owner.check()?;
         // SAFETY: the caller's promise.
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
+    }
+
+    /// Delivers what has been posted on the connections that are left, and lets go of the context. It fails if an
+    /// operation was lost and no call has said so, or if [a stream's failure](Context::stream_take_failure) was not
+    /// taken. Its other objects go on working until they are dropped.
+    pub fn destroy(self) -> Result<()> {
+        if self.shared().owner.is_ancestor() {
+            return Ok(());
+        }
+        let delivered = failure::deliver(&self.shared().open_sessions());
+        self.check_streams().and(delivered).map_err(|error| error.during("destroying a context"))
     }
 }
 
@@ -229,8 +248,18 @@ impl fmt::Debug for Context {
     }
 }
 
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.shared().owner.is_ancestor() {
+            // Its threads do not exist here, and its queues and sockets are the parent's.
+            std::mem::forget(self.0.clone());
+        }
+    }
+}
+
 impl Drop for Running {
     fn drop(&mut self) {
+        self.shared.stream_kernels.iter().for_each(|kernels| kernels.failure().log_once());
         // Every peer is gone, so this completes every request.
         self.shared.requests.progress();
         // A peer reads no acknowledgement once its control connection has closed.

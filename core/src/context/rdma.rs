@@ -1,11 +1,14 @@
 //! What a context keeps for the two paths through a NIC. They share its device, and so its regions' keys.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::shared::Both;
 use crate::cuda::Gpu;
 use crate::memory::Registration;
 use crate::plane::Side;
+use crate::sync::Mutex;
 use crate::verbs::{Access, MemoryRegion, Nic, Pool, Station, Verbs};
 use crate::{Config, Error, MemoryKind, Mode, Path, Result, Status, mlx5};
 
@@ -19,24 +22,30 @@ pub(super) struct Rdma {
 /// The `verbs` path.
 pub(super) struct Proxied {
     pub pool: Arc<Pool>,
-    /// The cells in which the NIC leaves the old values of atomics.
-    results: Both<(MemoryRegion, Arc<Side>)>,
+    station: Arc<Station>,
+    /// The cells in which the NIC leaves the old values of atomics, for each block of peer slots, by their address.
+    results: Mutex<HashMap<u64, (MemoryRegion, Arc<Side>)>>,
 }
 
 impl Proxied {
     fn new(station: &Arc<Station>, config: &Config, sides: &Both<Arc<Side>>) -> Result<Self> {
-        let results = sides.try_map(|side| {
-            let (address, len) = side.result_cells();
-            // SAFETY: the side is kept beside the registration, and the cells are there for a consumer to write.
-            Ok((unsafe { MemoryRegion::host(&station.nic.domain, address, len, Access::Local) }?, side.clone()))
-        })?;
-        Ok(Self { pool: Pool::new(station, config)?, results })
+        let results = Mutex::new(HashMap::new());
+        let proxied = Self { pool: Pool::new(station, config)?, station: station.clone(), results };
+        sides.try_map(|side| proxied.results_key(side, 0)).map(|_| proxied)
     }
 
-    /// The key of a side's result cells.
-    pub fn results_key(&self, side: &Side) -> u32 {
-        let (region, _) = if side.is_on_gpu() { self.results.for_kernels() } else { &self.results.host };
-        region.keys().local
+    /// The key of the result cells of a side's queues to the peer in a slot. They are registered on first use.
+    pub fn results_key(&self, side: &Arc<Side>, peer: u32) -> Result<u32> {
+        let ((address, len), mut results) = (side.result_cells(peer), self.results.lock());
+        let (region, _) = match results.entry(address) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                // SAFETY: the side is kept beside the registration, and the cells are there for a consumer to write.
+                let region = unsafe { MemoryRegion::host(&self.station.nic.domain, address, len, Access::Local) }?;
+                unknown.insert((region, side.clone()))
+            }
+        };
+        Ok(region.keys().local)
     }
 }
 

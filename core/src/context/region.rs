@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, NIC_REFUSED};
 use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
-use super::exports::{self, Memory};
+use super::checks::check_aligned;
+use super::exports::{self, Memory, Offer, proof_of};
 use super::rdma::Rdma;
 use super::shared::{Both, Shared};
+use super::withdrawal::{nic_alias, withdraw, withdraw_later};
 use crate::gdr::{self, GpuRange, ShortCopy};
 use crate::memory::Registration;
 use crate::plane::Id;
@@ -20,10 +22,12 @@ use crate::proxy::{Addresses, region_number};
 use crate::shared_copy::copy_shared;
 use crate::wire::Token;
 use crate::wire::key::Key;
-use crate::{Backing, Error, MemoryKind, Mode, Path, Result, Status};
+use crate::{Backing, Error, MemoryKind, Mode, Result, Status};
 
 /// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
 pub(super) const OWNER_HAS_GPU: u32 = 1;
+/// In a key's flags: its owner's NIC could not register it.
+pub(super) const OWNERS_NIC_REFUSED: u32 = 2;
 
 /// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
 const SHORT_WRITE_BYTES: u64 = 8192;
@@ -31,8 +35,7 @@ const SHORT_READ_BYTES: u64 = 256;
 
 /// Memory that this rank's operations read and write, and that peers can import.
 ///
-/// Dropping it revokes its key. If an importer still holds it, it is released, and freed if peal allocated it, only
-/// when the last one lets go; on a context with a GPU, only when another region or the context ends after that.
+/// Dropping it [destroys](Region::destroy) it, but does not wait for peers to release their mappings.
 pub struct Region {
     id: Id,
     secret: u128,
@@ -76,19 +79,18 @@ impl Region {
             Err(why) if shared.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
             nic => nic.inspect_err(|why| log::warn!("{why}")),
         };
-        let memory = Arc::new(Memory { nic, short_copy, registration });
-        let id = shared.exports.insert(secret, memory.clone())?;
+        let memory = Arc::new(Memory { nic, short_copy, registration, may_be_posted: false.into() });
+        let id = shared.exports.insert(memory.clone())?;
         // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
         unsafe { shared.proxy.engine().regions().insert(id, start, len, memory.nic_keys().map(|keys| keys.local)) };
-        // A region has one key for all peers, and on `mlx5` no proxy stands between it and the NIC.
-        let alias = memory.nic_keys().filter(|_| shared.why_no_nic(Path::Mlx5).is_none()).map(|keys| keys.local);
+        let alias = nic_alias(shared, &memory);
         alias.into_iter().for_each(|key| shared.proxy.engine().regions().alias(id, key));
 
+        let flags = (u32::from(start.cpu != 0) * CONSUMER_READS) | (u32::from(memory.nic.is_err()) * NIC_REFUSED);
         let (handles, memory, fds) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory), OnceLock::new());
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, fds, context: context.clone() };
         region.handles = shared.sides.try_map(|side| {
             let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
-            let flags = if start.cpu == 0 { 0 } else { CONSUMER_READS };
             side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
         })?;
         Ok(region)
@@ -96,6 +98,7 @@ impl Region {
 
     /// What the context's kernels name this region by.
     pub fn handle(&self) -> LocalHandle {
+        self.memory.iter().for_each(|memory| memory.note_use());
         *self.handles.for_kernels()
     }
 
@@ -133,7 +136,10 @@ impl Region {
         self.memory()?.nic.as_ref().map(drop).map_err(Clone::clone)
     }
 
-    fn memory(&self) -> Result<&Memory> {
+    /// Fails if it is deregistered, or inherited by a fork.
+    #[inline]
+    pub(super) fn memory(&self) -> Result<&Memory> {
+        self.context.shared().owner.check()?;
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
     }
 
@@ -144,34 +150,41 @@ impl Region {
             let fds = export.fds.iter().map(|fd| fd.try_clone().map(Arc::new));
             _ = self.fds.set(fds.collect::<std::io::Result<_>>()?);
         }
-        shared.exports.offer(self.id, self.fds.get().map_or(&[], Vec::as_slice))?;
         let key = Key {
             owner: shared.identity,
             region: region_number(self.id),
             secret: self.secret,
             length: self.len,
             address: self.address,
-            flags: if shared.gpu.is_some() { OWNER_HAS_GPU } else { 0 },
+            flags: (u32::from(shared.gpu.is_some()) * OWNER_HAS_GPU)
+                | (u32::from(self.memory()?.nic.is_err()) * OWNERS_NIC_REFUSED),
             nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
             share: export.share.clone(),
         };
-        Ok(key.encode())
+        let (method, key, fds) =
+            (key.share.handles.method().ok(), key.encode(), self.fds.get().cloned().unwrap_or_default());
+        shared.exports.offer(self.id, Offer { proof: proof_of(&key), method, fds }).map(|()| key)
     }
 
     /// The address, for host threads, of a range that is inside the region.
     pub(super) fn locate(&self, offset: u64, bytes: usize) -> Result<u64> {
         self.memory()?;
         if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
-            let why = format_args!("{bytes} bytes at offset {offset} leave a region of {}", self.len);
+            let why = format_args!("{bytes} bytes at offset {offset} leave the local region of {} bytes", self.len);
             return Err(Error::new(Status::OutOfRange, why));
         }
         Ok(self.start.for_poster(false) + offset)
     }
 
+    /// The same, for a range that is to be changed.
+    pub(super) fn locate_writable(&self, offset: u64, bytes: usize) -> Result<u64> {
+        self.locate(offset, bytes)
+    }
+
     /// Copies bytes into the region, whatever its memory. Running kernels are not waited for: a byte that something
     /// else writes meanwhile ends up with either value.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let here = self.locate(offset, bytes.len())?;
+        let here = self.locate_writable(offset, bytes.len())?;
         // SAFETY: one end is checked, and the other is the caller's slice.
         unsafe { self.copy_in(here, bytes.as_ptr() as u64, bytes.len() as u64) }
     }
@@ -226,10 +239,7 @@ impl Region {
     }
 
     pub(super) fn check_signal(&self, offset: u64) -> Result<()> {
-        if self.locate(offset, 8)?.is_multiple_of(8) {
-            return Ok(());
-        }
-        Err(Error::new(Status::Misaligned, format_args!("the signal at offset {offset} is not on an 8-byte boundary")))
+        check_aligned(self.locate(offset, 8)?, offset)
     }
 
     /// Reads a signal in the region. The data that came before its value is readable.
@@ -276,33 +286,70 @@ impl Region {
         }
     }
 
-    /// Revokes the key, makes the handles stale and releases the memory, which is freed if peal allocated it.
+    /// Revokes the key, makes the handles stale and releases the memory, which is freed if peal allocated it. It first
+    /// delivers this rank's operations that use the region, deferred ones too.
     ///
     /// Peers' handles go stale at once, but nothing is unmapped under their kernels: until each has released its
-    /// import this fails with [`Status::Busy`], and may be called again. Freeing GPU memory, and releasing host memory
-    /// on a context with a GPU, waits for running kernels.
+    /// import this fails with [`Status::Busy`], and may be called again. So it does while an operation that uses the
+    /// region is stalled. Freeing GPU memory, and releasing host memory on a context with a GPU, waits for running
+    /// kernels.
     pub fn deregister(&mut self) -> Result<()> {
         if self.memory.is_none() {
             return Ok(());
         }
+        self.context.shared().owner.check()?;
+        self.revoke().and_then(|()| self.withdraw()).map_err(|error| error.during("deregistering a region"))
+    }
+
+    fn revoke(&self) -> Result<()> {
+        let number = region_number(self.id);
+        self.context.shared().exports.holds.revoke(number, |slot| self.context.control().revoke(slot, number))
+    }
+
+    fn withdraw(&mut self) -> Result<()> {
         let shared = self.context.shared();
-        let revoked = shared.exports.revoke(self.id, self.context.control());
-        let memory = revoked.and_then(|()| shared.exports.withdraw(self.id, shared));
-        let memory = memory.map_err(|error| error.during("deregistering a region"))?;
+        let memory = withdraw(shared, self.id)?;
         (self.memory, self.fds) = (None, OnceLock::new());
         shared.exports.free_leftovers();
-        exports::release(memory).map_err(|error| error.during("releasing a region's memory"))
+        exports::release(memory).map_err(|error| error.during("releasing its memory"))
+    }
+
+    /// Ends the region, whatever its peers do, and revokes its key. This rank's operations that use it are delivered.
+    ///
+    /// Memory that peal allocated is freed when its last importer has let go; on a context with a GPU, when another
+    /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that reach
+    /// it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after two
+    /// seconds, or an operation that uses it is stalled. The memory must then outlast the context and those imports.
+    pub fn destroy(mut self) -> Result<()> {
+        self.end(true)
+    }
+
+    fn end(&mut self, waits_for_mappings: bool) -> Result<()> {
+        let (shared, number) = (self.context.shared().clone(), region_number(self.id));
+        let Ok(memory) = self.memory() else { return Ok(()) };
+        let is_ours = memory.registration.block().is_some();
+        let ended = match self.revoke() {
+            Err(busy) if is_ours => Err(busy),
+            _ => shared.exports.holds.check_unmapped(number, waits_for_mappings).and_then(|()| self.withdraw()),
+        };
+        if self.memory.take().is_some() {
+            shared.exports.free_leftovers();
+            if shared.exports.holds.abandon(number) {
+                withdraw_later(&shared, number);
+            }
+        }
+        match ended {
+            Err(error) if error.status() == Status::Busy && is_ours => Ok(()),
+            ended => ended.map_err(|error| error.during("destroying a region")),
+        }
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let Err(error) = self.deregister() else { return };
-        log::log!(if error.status() == Status::Busy { log::Level::Debug } else { log::Level::Error }, "{error}");
-        let shared = self.context.shared();
-        shared.exports.free_leftovers();
-        if self.memory.take().is_some() && shared.exports.abandon(self.id) {
-            exports::finish_later(shared, self.id);
+        if let Err(error) = self.end(false) {
+            // The contract of `register` keeps the memory valid for as long as it is busy.
+            log::log!(if error.status() == Status::Busy { log::Level::Warn } else { log::Level::Error }, "{error}");
         }
     }
 }

@@ -77,6 +77,9 @@ impl Pending {
         let Some(end) = self.end else { return Some(Status::Ok) };
         let Some(session) = self.session.upgrade() else { return Some(Status::PeerLost) };
         let queue = session.host_queue(self.channel);
+        if queue.has_arrived(end) {
+            return Some(Status::Ok);
+        }
         // Once 2^31 later requests have been posted, `end` seems to lie ahead of them all.
         match queue.unfinished() {
             Some(posted) if !before(posted, end) => queue.outcome(end),
@@ -135,6 +138,13 @@ impl Requests {
         }))
     }
 
+    /// Notes which requests have succeeded, before a session ends and its queues can no longer tell.
+    pub fn note_successes(&self, session: &Arc<Session>) {
+        let mut pool = self.0.lock();
+        let ours = pool.pending.iter_mut().filter(|pending| pending.session.as_ptr() == Arc::as_ptr(session));
+        ours.filter(|pending| pending.outcome() == Some(Status::Ok)).for_each(|pending| pending.end = None);
+    }
+
     /// Looks at as many requests as are pending now, so it ends however many its callbacks post. No lock is held
     /// around a callback.
     pub fn progress(&self) -> usize {
@@ -157,8 +167,8 @@ impl Requests {
 
 /// A list whose sources may still be in use. It completes in a call of [`Context::progress`], and no sooner.
 ///
-/// It holds one of the context's `requests` until it has completed and been dropped. Dropping it cancels nothing: its
-/// callback still runs, at the latest when the context ends.
+/// It holds one of the context's `requests` until it is dropped and its callback, if it has one, has run. Dropping it
+/// cancels nothing: its callback still runs, at the latest when the context ends.
 pub struct Request {
     id: Id,
     session: Weak<Session>,
@@ -187,9 +197,12 @@ impl Request {
 
     /// Its outcome, once it has completed and its callback has returned. This makes no progress.
     pub fn outcome(&self) -> Option<Result<()>> {
+        if let Err(inherited) = self.context.shared().owner.check() {
+            return Some(Err(inherited));
+        }
         let status = self.context.shared().requests.0.lock().slot(self.id).outcome?;
         Some(status.into_result().map_err(|status| match self.session.upgrade() {
-            Some(session) => session.explain(status, self.channel),
+            Some(session) => session.explain(status, self.channel, session.path),
             None => status.into(),
         }))
     }
@@ -199,7 +212,7 @@ impl Request {
         let (shared, started) = (self.context.shared(), Instant::now());
         loop {
             let waited = started.elapsed();
-            shared.requests.progress();
+            self.context.progress();
             match self.outcome() {
                 Some(outcome) => return outcome,
                 None if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
@@ -212,7 +225,19 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.context.shared().requests.0.lock().let_go(self.id);
+        if self.context.shared().owner.is_ancestor() {
+            return;
+        }
+        let mut pool = self.context.shared().requests.0.lock();
+        // With no callback nobody can learn its outcome, so it needs no call of `progress`. The newest is the likeliest.
+        if pool.slot(self.id).holders == 2
+            && let Some(place) = pool.pending.iter().rposition(|pending| pending.id == self.id)
+            && pool.pending[place].callback.is_none()
+        {
+            pool.pending.remove(place);
+            pool.let_go(self.id);
+        }
+        pool.let_go(self.id);
     }
 }
 
@@ -226,6 +251,6 @@ impl Context {
     /// Completes the [requests](Request) whose sources are free or whose channel has failed, runs their callbacks on
     /// this thread, and returns how many they were. It never waits, and data moves without it.
     pub fn progress(&self) -> usize {
-        self.shared().requests.progress()
+        if self.shared().owner.is_ancestor() { 0 } else { self.shared().requests.progress() }
     }
 }

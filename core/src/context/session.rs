@@ -1,8 +1,11 @@
 //! An outbound session: what a peer and its imports share, and what becomes of it when things end.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Weak};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use peal_device::internals::descriptor::TWO_PATHS;
 
 use super::errands::log_failure;
 use super::meeting::Neighbour;
@@ -17,9 +20,10 @@ use crate::wire::key::Key;
 use crate::{Error, Identity, Path, Result, Status, mlx5};
 
 /// A region of the peer that has been imported and not revoked, or is still held.
+#[derive(Default)]
 struct Known {
-    /// Kept after the last release, since the mapping stays in the cache.
-    key: Key,
+    /// Set once the owner has granted it, and kept after the last release, since the mapping stays in the cache.
+    key: Option<Key>,
     /// Imports that are live, or on their way.
     holds: u32,
     /// The descriptors of the live ones.
@@ -31,6 +35,10 @@ struct Known {
 struct Ledger {
     regions: HashMap<u32, Known>,
     is_disconnected: bool,
+    /// The peer will send no revocation, so no mapping of its memory stays in the cache.
+    is_lost: bool,
+    /// The flags that each of its imports has.
+    flags: u32,
 }
 
 /// Why channels failed, in words.
@@ -38,6 +46,9 @@ struct Ledger {
 pub(super) struct Causes {
     pub link: Option<Error>,
     pub channels: HashMap<u32, Error>,
+    /// The channels whose failure a host call has returned, and whether that was the peer's loss.
+    pub reported: HashSet<u32>,
+    pub is_loss_reported: bool,
 }
 
 /// It lasts until the peer is disconnected and its last import released, since until then the owner must keep what
@@ -56,6 +67,9 @@ pub(super) struct Session {
     pub causes: Arc<Mutex<Causes>>,
     /// On `mlx5`, its queue pairs until the peer is disconnected.
     pub link: Mutex<Option<mlx5::Link>>,
+    /// If it is the fallback of a session through a NIC, that one's number.
+    primary: OnceLock<u64>,
+    is_open: AtomicBool,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
     ledger: Mutex<Ledger>,
     /// Declared before `outbound`: cached mappings close before the owner hears that its regions are free.
@@ -90,12 +104,55 @@ impl Session {
             why_never_mapped,
             causes: Arc::new(Mutex::new(Causes::default())),
             link: Mutex::new(None),
+            primary: OnceLock::new(),
+            is_open: AtomicBool::new(false),
             ledger: Mutex::new(Ledger::default()),
             _cache: shared.mapper.connect(identity),
             outbound,
         });
         shared.sessions.lock().insert(session.outbound.id(), Arc::downgrade(&session));
         session
+    }
+
+    /// Whether its queues are open, and it has not been disconnected.
+    pub fn is_open(&self) -> bool {
+        // Pairs with the release in `set_open`.
+        self.is_open.load(Ordering::Acquire)
+    }
+
+    pub fn set_open(&self, is_open: bool) {
+        self.is_open.store(is_open, Ordering::Release);
+    }
+
+    /// Whether both belong to one connection.
+    pub fn has_same_peer(&self, other: &Self) -> bool {
+        let connection = |session: &Self| session.primary.get().copied().unwrap_or(session.outbound.id());
+        Arc::ptr_eq(&self.shared, &other.shared) && connection(self) == connection(other)
+    }
+
+    /// Gives each channel a second queue: that of a new session by messages with the same peer.
+    pub fn adopt_fallback(&self, fallback: &Self) -> Result<()> {
+        let sides = &self.shared.sides;
+        sides.try_each(|side| side.link_twins(self.slot.index, fallback.slot.index))?;
+        _ = fallback.primary.set(self.outbound.id());
+        fallback.ledger.lock().flags = TWO_PATHS;
+        let mut ledger = self.ledger.lock();
+        ledger.flags = TWO_PATHS;
+        let imports = ledger.regions.values().flat_map(|known| &known.imports).map(|&id| (Table::Imports, id));
+        let mut descriptors = imports.chain([(Table::Peers, self.slot)]);
+        descriptors.try_for_each(|(table, id)| sides.try_each(|side| side.add_flag(table, id, TWO_PATHS)))
+    }
+
+    /// Sends what is deferred on a channel of the GPU's threads, or of the host's.
+    pub fn ring(&self, on_gpu: bool, channel: u32) -> Result<()> {
+        match self.shared.stream_kernels.as_ref().filter(|_| on_gpu) {
+            // SAFETY: the queue is open, and its slot is reused only after running kernels have ended.
+            Some(kernels) => unsafe { kernels.ring(self.shared.sides.for_kernels().queue(self.slot.index, channel)) }?,
+            // A failure stays in the queue.
+            None => _ = self.host_queue(channel).publish(),
+        }
+        self.shared.proxy.alarm().ring_for(self.slot.index);
+        Ok(())
     }
 
     /// Tells posters of what the proxy or the pulse finds, so that they fail at once and not only at their next wait.
@@ -124,20 +181,32 @@ impl Session {
         })
     }
 
-    /// Fails every channel with "peer lost".
+    /// Fails every channel with "peer lost", and closes the mappings of the peer's memory that no import holds.
     pub fn lose(&self, error: Error) -> Result<()> {
         self.causes.lock().link.get_or_insert(error);
         self.shared.stop_outbound(self.outbound.id());
-        self.shared.sides.try_each(|side| side.fail_peer(self.slot.index, Status::PeerLost))
+        let failed = self.shared.sides.try_each(|side| side.fail_peer(self.slot.index, Status::PeerLost));
+        let mut ledger = self.ledger.lock();
+        ledger.is_lost = true;
+        let idle = ledger.regions.extract_if(|_, known| known.holds == 0);
+        idle.map(|(_, known)| self.evict(known)).fold(failed, Result::and)
+    }
+
+    /// Closes a region's cached mapping. If that is busy, another region of the same allocation is mapped, and it is
+    /// closed with that one.
+    fn evict(&self, known: Known) -> Result<()> {
+        known.key.map_or(Ok(()), |key| self.shared.mapper.evict(&key).map(drop))
     }
 
     /// Makes the peer's handles and its imports' stale, and ends the waits that involve it.
     pub fn disconnect(&self) -> Result<()> {
+        self.set_open(false);
         let mut ledger = self.ledger.lock();
         ledger.is_disconnected = true;
         let imports = ledger.regions.values().flat_map(|known| &known.imports);
         let stale =
             imports.map(|&id| self.retire(Table::Imports, id)).fold(self.retire(Table::Peers, self.slot), Result::and);
+        drop(ledger);
         *self.link.lock() = None;
         stale.and(self.lose(Error::new(Status::PeerLost, "the peer was disconnected")))
     }
@@ -148,23 +217,23 @@ impl Session {
 
     /// Notes an import before its owner is asked, whose revocation may then come at any time. It needs
     /// [`Session::end_import`].
-    pub fn begin_import(&self, key: &Key) {
-        let fresh = || Known { key: key.clone(), holds: 0, imports: Vec::new(), is_revoked: false };
-        self.ledger.lock().regions.entry(key.region).or_insert_with(fresh).holds += 1;
+    pub fn begin_import(&self, region: u32) {
+        self.ledger.lock().regions.entry(region).or_default().holds += 1;
     }
 
-    /// Lets `describe` bring an import's descriptors to life, unless it was revoked meanwhile.
-    pub fn admit_import<T>(&self, key: &Key, id: Id, describe: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut ledger = self.ledger.lock();
-        let is_disconnected = ledger.is_disconnected;
-        let Some(known) = ledger.regions.get_mut(&key.region).filter(|known| !known.is_revoked && !is_disconnected)
-        else {
+    /// Notes that the owner has confirmed a key, whose memory may then be mapped.
+    pub fn note_granted(&self, key: &Key) {
+        self.ledger.lock().regions.entry(key.region).and_modify(|known| known.key = Some(key.clone()));
+    }
+
+    /// Lets `describe` bring an import's descriptors to life with the session's flags, unless it was revoked meanwhile.
+    pub fn admit_import<T>(&self, region: u32, id: Id, describe: impl FnOnce(u32) -> Result<T>) -> Result<T> {
+        let Ledger { regions, is_disconnected, flags, .. } = &mut *self.ledger.lock();
+        let Some(known) = regions.get_mut(&region).filter(|known| !known.is_revoked && !*is_disconnected) else {
             return Err(Error::new(Status::Revoked, "the key was revoked while it was being imported"));
         };
-        // Only now is it certain that this key, and not an old one with its number, is the region's.
-        known.key = key.clone();
         known.imports.push(id);
-        describe()
+        describe(*flags)
     }
 
     /// Makes an import's handles stale.
@@ -174,13 +243,9 @@ impl Session {
         self.retire(Table::Imports, id)
     }
 
-    /// Ends an import whose mapping has been released, and gives up its hold on the region if it had one.
-    pub fn end_import(&self, region: u32, was_granted: bool) -> Result<()> {
-        let evicted = self.update(region, |known| known.holds -= 1);
-        if was_granted {
-            self.outbound.release(region);
-        }
-        evicted
+    /// Ends an import whose mapping has been released.
+    pub fn end_import(&self, region: u32) -> Result<()> {
+        self.update(region, |known| known.holds -= 1)
     }
 
     /// Marks a region's imports stale. Their mappings stay until they are released: a kernel may be using them.
@@ -194,16 +259,13 @@ impl Session {
         stale.and(evicted)
     }
 
-    /// Changes a region's entry, and closes its cached mapping if that leaves it revoked and unheld.
+    /// Changes a region's entry, and forgets it if that leaves it unheld and of no further use.
     fn update(&self, region: u32, change: impl FnOnce(&mut Known)) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let Entry::Occupied(mut entry) = ledger.regions.entry(region) else { return Ok(()) };
+        let Ledger { regions, is_lost, .. } = &mut *self.ledger.lock();
+        let Entry::Occupied(mut entry) = regions.entry(region) else { return Ok(()) };
         change(entry.get_mut());
-        if entry.get().is_revoked && entry.get().holds == 0 {
-            // If it is busy, another region of the same allocation is mapped, and that one's revocation closes it.
-            _ = self.shared.mapper.evict(&entry.remove().key)?;
-        }
-        Ok(())
+        let Known { holds, is_revoked, key, .. } = entry.get();
+        if *holds == 0 && (*is_revoked || *is_lost || key.is_none()) { self.evict(entry.remove()) } else { Ok(()) }
     }
 }
 
@@ -213,9 +275,7 @@ impl Drop for Session {
         shared.sessions.lock().remove(&self.outbound.id());
         log_failure(shared.share_staging());
         // Other sessions with that process keep its cache, but only this one would hear of these revocations.
-        for known in self.ledger.lock().regions.values() {
-            log_failure(shared.mapper.evict(&known.key).map(drop));
-        }
+        self.ledger.lock().regions.drain().for_each(|(_, known)| log_failure(self.evict(known)));
         let remains = shared.proxy.engine().remove_outbound(self.slot.index);
         // The queue pairs go back before their slot does.
         *self.link.lock() = None;

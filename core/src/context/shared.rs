@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
+use peal_device::internals::sys::Order;
+
 use super::errands::Errands;
 use super::exports::Exports;
 use super::rdma::Rdma;
@@ -13,6 +15,7 @@ use super::slots::Slots;
 use super::stream::StreamKernels;
 use crate::cache::Limits;
 use crate::cuda::{Gpu, Module};
+use crate::fork::Owner;
 use crate::gdr::Gdr;
 use crate::memory::Mapper;
 use crate::plane::{Ids, Side};
@@ -41,7 +44,12 @@ impl<T> Both<T> {
     where
         T: Copy,
     {
-        if on_gpu { *self.for_kernels() } else { self.host }
+        *self.of_threads(on_gpu)
+    }
+
+    /// The same, for what cannot be copied.
+    pub fn of_threads(&self, on_gpu: bool) -> &T {
+        if on_gpu { self.for_kernels() } else { &self.host }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
@@ -61,6 +69,7 @@ impl<T> Both<T> {
 pub(super) struct Shared {
     pub config: Config,
     pub identity: Identity,
+    pub owner: Owner,
     pub first_index: u32,
     pub gpu: Option<Arc<Gpu>>,
     /// Or why the context has no NIC.
@@ -102,10 +111,17 @@ impl Shared {
                 // Loading a kernel at its first launch would wait for the very kernel that needs it.
                 // SAFETY: the image is PTX text.
                 let module = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?;
-                stream_kernels = Some(StreamKernels::new(gpu, &module)?);
+                let (failure, beating) =
+                    (stream_kernels.insert(StreamKernels::new(gpu, &module)?).failure(), side.clone());
+                let tick = Box::new(move || {
+                    beating
+                        .heartbeat()
+                        .store(beating.heartbeat().load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
+                    failure.log_once();
+                });
                 // SAFETY: whoever keeps the side for its inbox keeps this memory too.
                 side.start(config, Some(unsafe { inbox.inbox() }), None)?;
-                Some(GpuParts { gpu, side, inbox, delivery: module.kernel("peal_deliver")? })
+                Some(GpuParts { gpu, side, inbox, delivery: module.kernel("peal_deliver")?, tick })
             }
             _ => None,
         };
@@ -114,6 +130,7 @@ impl Shared {
         Ok(Self {
             config: config.clone(),
             identity,
+            owner: Owner::this_process()?,
             first_index,
             mapper: Mapper::new(identity, gpu.clone(), cache_limits(config)),
             rdma: Rdma::open(verbs, config, gpu.as_ref(), &sides)?,
@@ -151,6 +168,14 @@ impl Shared {
         self.rdma.iter().flat_map(|rdma| &rdma.mlx5).for_each(|pool| pool.announce_loss(outbound));
     }
 
+    /// The sessions that may have been posted to.
+    pub fn open_sessions(&self) -> Vec<Arc<Session>> {
+        // A session that ends takes the lock, so none may be dropped under it.
+        let mut sessions: Vec<_> = self.sessions.lock().values().filter_map(Weak::upgrade).collect();
+        sessions.retain(|session| session.is_open());
+        sessions
+    }
+
     /// Divides the staging among the sessions that there are now.
     pub fn share_staging(&self) -> Result<()> {
         let mut told = self.staging_share.lock();
@@ -165,7 +190,7 @@ impl Shared {
     /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what
     /// is left there must not outlive the regions that it names.
     pub fn wind_down(&self) {
-        (0..self.config.peers).for_each(|slot| self.proxy.engine().close_inbound(slot));
+        self.proxy.engine().close_all_inbound();
         let is_drained = self.proxy.wait_until(self.config.timeout, |engine| engine.is_inbox_drained());
         let left = self.exports.take_all();
         if !is_drained {

@@ -1,13 +1,19 @@
-//! Peer slots, and when a used one is safe to give to another peer.
+//! Peer slots: adding more, and when a used one is safe to give to another peer.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
+use std::time::Duration;
+
 use super::meeting::Neighbour;
 use super::shared::Shared;
+use crate::config::PEERS_PER_BLOCK;
 use crate::plane::{Id, Ids};
 use crate::proxy::Remains;
 use crate::sync::Mutex;
 use crate::{Error, Result, Status};
+
+/// How long a connect waits for running kernels so as to reuse a slot, when it could add a block of slots instead.
+const BEFORE_GROWING: Duration = Duration::from_millis(20);
 
 /// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
 pub(super) struct Retired {
@@ -34,8 +40,8 @@ struct Outlasting {
 }
 
 impl Slots {
-    pub fn new(capacity: u32) -> Self {
-        let free = Mutex::new(Ids::new(capacity, "PEAL_PEERS"));
+    pub fn new(limit: u32) -> Self {
+        let free = Mutex::new(Ids::new(limit.min(PEERS_PER_BLOCK), "PEAL_PEERS"));
         Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) }
     }
 
@@ -43,24 +49,38 @@ impl Slots {
         if retired.was_open { self.retired.lock().push(retired) } else { self.free.lock().give_back(retired.id) }
     }
 
-    /// A slot that no poster can write. Used ones are taken only when there is no other, and only once every kernel
-    /// that ran when they were retired has ended.
+    /// A slot that no poster can write. If none is free, used ones are taken once every kernel that ran when they were
+    /// retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
     pub fn take(&self, shared: &Shared) -> Result<Id> {
         let mut recycling = self.recycling.lock();
-        let taken = self.free.lock().take();
-        let count = self.retired.lock().len();
-        if taken.is_ok() || count == 0 {
-            return taken.map_err(|error| error.during("the context's peers"));
+        if let Ok(id) = self.free.lock().take() {
+            return Ok(id);
         }
+        let (capacity, limit) = (self.free.lock().capacity(), shared.config.peers);
+        let patience = if capacity < limit { BEFORE_GROWING } else { shared.config.connect_timeout };
+        if !self.recycle(shared, &mut recycling, patience)? {
+            if capacity < limit {
+                shared.sides.try_each(|side| side.make_room_for(capacity))?;
+                self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK));
+            } else if recycling.is_some() {
+                let why = "the only free queues are a former peer's, and a kernel that may still write them is \
+                           running; let it end, or raise PEAL_PEERS";
+                return Err(Error::new(Status::Busy, why));
+            }
+        }
+        self.free.lock().take().map_err(|error| error.during("the context's peers"))
+    }
+
+    /// Frees the retired slots if their kernels end within `patience`, and says whether it freed any.
+    fn recycle(&self, shared: &Shared, recycling: &mut Option<Outlasting>, patience: Duration) -> Result<bool> {
+        let count @ 1.. = self.retired.lock().len() else { return Ok(false) };
         let Outlasting { count, ended } = recycling.take().map_or_else(|| outlast_kernels(shared, count), Ok)?;
-        match ended.recv_timeout(shared.config.connect_timeout) {
+        match ended.recv_timeout(patience) {
             Ok(outcome) => outcome?,
             Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),
             Err(RecvTimeoutError::Timeout) => {
                 *recycling = Some(Outlasting { count, ended });
-                let why = "the only free queues are a former peer's, and a kernel that may still write them is \
-                           running; let it end, or raise PEAL_PEERS";
-                return Err(Error::new(Status::Busy, why));
+                return Ok(false);
             }
         }
         let retired: Vec<_> = self.retired.lock().drain(..count).collect();
@@ -70,7 +90,7 @@ impl Slots {
             drop(neighbour);
             self.free.lock().give_back(id);
         }
-        self.free.lock().take()
+        Ok(true)
     }
 }
 

@@ -2,16 +2,18 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use peal_device::internals::queue::Queue;
 use peal_device::internals::stream::{StreamPut, StreamWait};
 use peal_device::internals::sys::{Order, Word32};
 use peal_device::{Compare, SignalOp};
 
 use super::{Context, Import, Region};
-use crate::cuda::{Gpu, Kernel, Module, RawStream};
+use crate::cuda::{Gpu, Kernel, Module, RawStream, Stream};
 use crate::memory::Block;
-use crate::{Error, Result, Status};
+use crate::{Error, Path, Result, Status};
 
 const THREADS: u32 = 512;
 /// A longer put is cut into slices of at least this size, one for each block.
@@ -22,8 +24,39 @@ pub(super) struct StreamKernels {
     put: Kernel,
     put_signal: Kernel,
     wait: Kernel,
-    /// One pinned word: the status of the first operation that failed.
-    failure: Block,
+    ring: Kernel,
+    gpu: Arc<Gpu>,
+    failure: Arc<StreamFailure>,
+}
+
+/// The status of the first operation that failed, until it is taken.
+pub(super) struct StreamFailure {
+    /// One pinned word, which the kernels write.
+    block: Block,
+    is_logged: AtomicBool,
+}
+
+impl StreamFailure {
+    fn word(&self) -> &Word32 {
+        // SAFETY: the block is one aligned word of host memory.
+        unsafe { &*(self.block.addr() as *const Word32) }
+    }
+
+    fn check(&self) -> Result<()> {
+        let status = Status::from_code(self.word().load(Order::SysRelaxed));
+        let what = "an earlier stream-ordered operation failed, and its stream went on without it";
+        status.into_result().map_err(|status| Error::from(status).during(what))
+    }
+
+    /// Logs a failure that is new, since the application may make no further call.
+    pub fn log_once(&self) {
+        if !self.is_logged.load(Ordering::Relaxed)
+            && let Err(error) = self.check()
+            && !self.is_logged.swap(true, Ordering::Relaxed)
+        {
+            log::error!("{error}");
+        }
+    }
 }
 
 fn argument<T>(value: &mut T) -> *mut c_void {
@@ -36,31 +69,57 @@ impl StreamKernels {
             put: module.kernel("peal_run_put")?,
             put_signal: module.kernel("peal_run_put_signal")?,
             wait: module.kernel("peal_run_wait")?,
-            failure: Block::pinned(gpu, 4)?,
+            ring: module.kernel("peal_ring_doorbell")?,
+            gpu: gpu.clone(),
+            failure: Arc::new(StreamFailure { block: Block::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
         })
+    }
+
+    pub fn failure(&self) -> Arc<StreamFailure> {
+        self.failure.clone()
+    }
+
+    /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.
+    ///
+    /// # Safety
+    /// The queue stays valid until the kernels that run now have ended.
+    pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
+        // A lasting stream would take one of the GPU's few hardware queues from the application.
+        let stream = Stream::new(&self.gpu)?;
+        // SAFETY: this is the kernel's parameter, and the caller's promise.
+        unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
     }
 }
 
 impl Context {
     fn stream_kernels(&self) -> Result<&StreamKernels> {
+        self.shared().owner.check()?;
         let why = "stream-ordered operations need a context with a GPU";
         self.shared().stream_kernels.as_ref().ok_or_else(|| Error::new(Status::Unsupported, why))
     }
 
-    /// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then no
-    /// stream-ordered signal of this context is sent, since it would vouch for data that may not be there.
+    /// Fails if a stream-ordered operation has, and that has not been taken.
+    pub(super) fn check_streams(&self) -> Result<()> {
+        let Some(StreamKernels { failure, .. }) = &self.shared().stream_kernels else { return Ok(()) };
+        failure.log_once();
+        failure.check()
+    }
+
+    /// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then each
+    /// stream-ordered call and [`Context::destroy`] return it, and puts that are queued already send nothing.
     pub fn stream_take_failure(&self) -> Result<()> {
-        // SAFETY: the block is one aligned word of host memory.
-        let failure = unsafe { &*(self.stream_kernels()?.failure.addr() as *const Word32) };
-        let status = Status::from_code(failure.fetch_and(0, Order::SysRelaxed));
-        status.into_result().map_err(|status| Error::from(status).during("a stream-ordered operation"))
+        let failure = &self.stream_kernels()?.failure;
+        self.check_streams().inspect_err(|_| {
+            failure.word().store(0, Order::SysRelaxed);
+            failure.is_logged.store(false, Ordering::Relaxed);
+        })
     }
 }
 
 impl Import {
     /// Queues a [put with signal](Import::put_signal) on `stream`. It counts as a kernel's operation, and can be
     /// captured in a graph. Bad arguments fail here; later failures go to [`Context::stream_take_failure`].
-    /// The stream goes on once it is posted: the source may be reused after a kernel's flush, or the peer's answer.
+    /// The stream goes on once the source is free, as after `cudaMemcpyAsync`.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the three regions are not released before it has run.
@@ -79,24 +138,35 @@ impl Import {
         stream: RawStream,
     ) -> Result<()> {
         let kernels = self.context.stream_kernels()?;
-        self.local_handle(src)?;
-        src.locate(src_offset, bytes as usize)?;
-        self.check_range(dst_offset, bytes)?;
-        signal.check_range(signal_offset, 8)?;
-        if !Arc::ptr_eq(&signal.session, &self.session) {
-            return Err(Error::new(Status::InvalidArgument, "the signal and the data belong to different peers"));
-        } else if !(signal.skew + signal_offset).is_multiple_of(8) {
-            return Err(Status::Misaligned.into());
-        } else if channel >= self.context.config().channels {
-            return Err(self.session.explain(Status::BadChannel, channel));
+        self.check_copy(dst_offset, src, src_offset, bytes, false)?;
+        self.check_signal(signal, signal_offset)?;
+        if channel >= self.context.config().channels {
+            return Err(self.session.explain(Status::BadChannel, channel, self.path()));
         }
+        self.context.check_streams()?;
 
-        let (dst, src, signal, mut failure) = (self.handle(), src.handle(), signal.handle(), kernels.failure.addr());
-        let mut put = StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel };
-        let mut slice = bytes.div_ceil(MOST_BLOCKS).next_multiple_of(SLICE_BYTES);
+        // Mapped copies end within their kernel, and so does the staging of a GPU's bytes.
+        let lends = bytes != 0 && self.path() != Path::Mapped && (self.path().is_by_nic() || src.start.cpu != 0);
+        let (dst, src, signal, lends_source) = (self.handle(), src.handle(), signal.handle(), lends.into());
+        let mut put = StreamPut {
+            dst,
+            dst_offset,
+            src,
+            src_offset,
+            bytes,
+            signal,
+            signal_offset,
+            value,
+            op,
+            channel,
+            lends_source,
+        };
+        let mut slice = if lends { bytes } else { bytes.div_ceil(MOST_BLOCKS).next_multiple_of(SLICE_BYTES) };
+        let mut failure = kernels.failure.block.addr();
         // SAFETY: these are the kernels' parameters, and the caller keeps what they name.
         unsafe {
-            if bytes > slice {
+            // The signal is posted only once a lent source is free: if that wait fails, the stream may overwrite it.
+            if lends || bytes > slice {
                 let arguments = &mut [argument(&mut put), argument(&mut slice), argument(&mut failure)];
                 kernels.put.launch(stream, bytes.div_ceil(slice) as u32, THREADS, arguments)?;
                 put.bytes = 0;
@@ -104,21 +174,12 @@ impl Import {
             kernels.put_signal.launch(stream, 1, THREADS, &mut [argument(&mut put), argument(&mut failure)])
         }
     }
-
-    fn check_range(&self, offset: u64, bytes: u64) -> Result<()> {
-        if offset.checked_add(bytes).is_some_and(|end| end <= self.len()) {
-            return Ok(());
-        }
-        Err(Error::new(
-            Status::OutOfRange,
-            format_args!("{bytes} bytes at offset {offset} leave an import of {}", self.len()),
-        ))
-    }
 }
 
 impl Region {
     /// Holds `stream` until a signal in the region compares as asked, and applies arrivals meanwhile. It can be
-    /// captured in a graph. If it times out the stream goes on, and [`Context::stream_take_failure`] tells.
+    /// captured in a graph. If it times out the stream goes on, and the context's next stream-ordered call fails until
+    /// [`Context::stream_take_failure`] has returned that.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the region is not released before it has run.
@@ -132,11 +193,17 @@ impl Region {
     ) -> Result<()> {
         let kernels = self.context.stream_kernels()?;
         self.check_signal(offset)?;
+        self.context.check_streams()?;
         let mut wait =
             StreamWait { signal: self.handle(), offset, value, timeout_ns: crate::nanoseconds(timeout), compare };
         // SAFETY: these are the kernel's parameters, and the caller keeps what they name.
         unsafe {
-            kernels.wait.launch(stream, 1, THREADS, &mut [argument(&mut wait), argument(&mut kernels.failure.addr())])
+            kernels.wait.launch(
+                stream,
+                1,
+                THREADS,
+                &mut [argument(&mut wait), argument(&mut kernels.failure.block.addr())],
+            )
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Numbering a fixed set of descriptors.
+//! Numbering a set of descriptors.
 
 use std::collections::VecDeque;
 
@@ -24,7 +24,18 @@ pub(crate) struct Ids {
 
 impl Ids {
     pub fn new(capacity: u32, setting: &'static str) -> Self {
-        Self { free: (0..capacity).map(|index| Id { index, generation: 1 }).collect(), capacity, setting }
+        let mut ids = Self { free: VecDeque::new(), capacity: 0, setting };
+        ids.grow_to(capacity);
+        ids
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    pub fn grow_to(&mut self, capacity: u32) {
+        self.free.extend((self.capacity..capacity).map(|index| Id { index, generation: 1 }));
+        self.capacity = capacity;
     }
 
     pub fn take(&mut self) -> Result<Id> {

@@ -1,4 +1,4 @@
-//! Where each structure lies in a side's two blocks.
+//! Where each structure lies in a side's memory: two blocks for the whole side, and two for each run of peer slots.
 
 use std::marker::PhantomData;
 
@@ -64,34 +64,17 @@ pub(super) struct Near {
     pub rank: Array<Rank>,
     pub inbox: Array<Inbox>,
     pub shelves: Array<Shelf>,
-    pub credits: Array<Credit>,
-    pub queues: Array<Queue>,
-    /// The queues from one peer's first to the next one's. It is odd, or the same channel of every peer would fall into
-    /// the same few sets of a processor's cache.
-    pub peer_stride: u32,
-    pub marks: Array<Word64>,
-    /// The mark words from one queue to the next: whole cache lines.
-    pub marks_stride: u32,
-    pub peers: Array<Descriptor>,
     pub regions: Array<Descriptor>,
     pub imports: Array<Descriptor>,
 }
 
 impl Near {
     pub fn new(config: &Config, staging_words: u32) -> Self {
-        let peer_stride = config.channels | 1;
-        let (mut block, queues) = (Carver::default(), config.peers * peer_stride);
-        let marks_stride = mark_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
+        let mut block = Carver::default();
         Self {
             rank: block.array(1_u32),
             inbox: block.array(1_u32),
             shelves: block.array(staging_words),
-            credits: block.array(config.peers),
-            queues: block.array(queues),
-            peer_stride,
-            marks: block.array(u64::from(queues) * u64::from(marks_stride)),
-            marks_stride,
-            peers: block.array(config.peers),
             regions: block.array(config.regions),
             imports: block.array(config.imports),
             len: block.len,
@@ -102,29 +85,78 @@ impl Near {
 /// The block that posters share with the proxy. It is in host memory.
 pub(super) struct Far {
     pub len: u64,
-    /// Side by side, so that the proxy scans many queues in one cache line.
-    pub records: Array<Word32>,
     pub abort: Array<Word32>,
-    pub completions: Array<Completion>,
-    pub results: Array<Results>,
+    pub heartbeat: Array<Word32>,
     pub returned_chunks: Array<Word64>,
-    pub returned_counts: Array<Line<Word32>>,
-    pub slots: Array<Slot>,
     pub chunks: Array<[u8; CHUNK_BYTES as usize]>,
 }
 
 impl Far {
-    pub fn new(config: &Config, staging_words: u32) -> Self {
-        let (mut block, queues) = (Carver::default(), config.peers * config.channels);
+    pub fn new(staging_words: u32) -> Self {
+        let mut block = Carver::default();
+        Self {
+            abort: block.array(1_u32),
+            heartbeat: block.array(1_u32),
+            returned_chunks: block.array(staging_words),
+            chunks: block.array(staging_words * CHUNKS_PER_WORD),
+            len: block.len,
+        }
+    }
+}
+
+/// What [`Near`] is to a side, for a run of peer slots.
+pub(super) struct PeersNear {
+    pub len: u64,
+    pub credits: Array<Credit>,
+    pub queues: Array<Queue>,
+    /// The queues from one peer's first to the next one's. It is odd, or the same channel of every peer would fall into
+    /// the same few sets of a processor's cache.
+    pub peer_stride: u32,
+    pub marks: Array<Word64>,
+    /// The mark words from one queue to the next: whole cache lines.
+    pub marks_stride: u32,
+    pub descriptors: Array<Descriptor>,
+}
+
+impl PeersNear {
+    pub fn new(config: &Config, peers: u32) -> Self {
+        let peer_stride = config.channels | 1;
+        let (mut block, queues) = (Carver::default(), peers * peer_stride);
+        let marks_stride = mark_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
+        Self {
+            credits: block.array(peers),
+            queues: block.array(queues),
+            peer_stride,
+            marks: block.array(u64::from(queues) * u64::from(marks_stride)),
+            marks_stride,
+            descriptors: block.array(peers),
+            len: block.len,
+        }
+    }
+}
+
+/// What [`Far`] is to a side, for a run of peer slots.
+pub(super) struct PeersFar {
+    pub len: u64,
+    /// Side by side, so that the proxy scans many queues in one cache line.
+    pub records: Array<Word32>,
+    pub completions: Array<Completion>,
+    pub results: Array<Results>,
+    pub returned_counts: Array<Line<Word32>>,
+    pub activity: Array<Word32>,
+    pub slots: Array<Slot>,
+}
+
+impl PeersFar {
+    pub fn new(config: &Config, peers: u32) -> Self {
+        let (mut block, queues) = (Carver::default(), peers * config.channels);
         Self {
             records: block.array(queues),
-            abort: block.array(1_u32),
             completions: block.array(queues),
             results: block.array(queues),
-            returned_chunks: block.array(staging_words),
-            returned_counts: block.array(config.peers),
+            returned_counts: block.array(peers),
+            activity: block.array(peers),
             slots: block.array(u64::from(queues) * u64::from(config.queue_depth)),
-            chunks: block.array(staging_words * CHUNKS_PER_WORD),
             len: block.len,
         }
     }

@@ -1,16 +1,18 @@
-//! The memory that posting threads use: queues, descriptors and staging, carved once from two blocks.
+//! The memory that posting threads use: queues, descriptors and staging. It is carved out when the context is made,
+//! and a connect that finds no free peer slot adds a block of them.
 
 mod ids;
 mod layout;
 mod queues;
+mod snapshot;
 
 use std::mem::offset_of;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use ids::{Id, Ids};
 pub(crate) use layout::Carver;
-use layout::{Far, Near};
+use layout::{Far, Near, PeersFar, PeersNear};
 use peal_device::internals::descriptor::{Descriptor, Mint, SAME_GPU, stamp};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Pool, Shelf};
@@ -19,9 +21,10 @@ use peal_device::internals::wait::{Abort, Rank};
 use peal_device::{LocalHandle, PeerHandle, RemoteHandle};
 pub(crate) use queues::{ConsumerEnd, NicEnd, QueueOptions};
 
+use crate::config::PEERS_PER_BLOCK;
 use crate::cuda::Gpu;
 use crate::memory::{Block, page_size};
-use crate::{Config, Result};
+use crate::{Config, Mode, Result};
 
 /// The most that one of `peers` may hold of a pool. If they all stall, a share is left for one more.
 pub(crate) fn peer_share(pool: usize, peers: usize) -> usize {
@@ -40,15 +43,33 @@ pub(crate) enum Table {
 pub(crate) struct Side {
     /// The GPU whose threads post here.
     gpu: Option<Arc<Gpu>>,
+    fabric: Mode,
     near_block: Block,
     near: Near,
     far_block: Block,
     far: Far,
+    /// One for each [`PEERS_PER_BLOCK`] slots, made when the first of them is needed.
+    peer_blocks: Box<[OnceLock<PeerBlock>]>,
+    peers_near: PeersNear,
+    peers_far: PeersFar,
     mint: Mint,
     depth: u32,
     staging_words: u32,
+}
+
+struct PeerBlock {
+    near: Block,
+    far: Block,
     /// For each peer, whether its queues know that memory beyond the GPU is mapped.
-    maps_far: Box<[AtomicBool]>,
+    maps_far: [AtomicBool; PEERS_PER_BLOCK as usize],
+}
+
+/// A block in the posters' own memory and one in the host's, of these lengths.
+fn allocate(gpu: Option<&Arc<Gpu>>, fabric: Mode, near: u64, far: u64) -> Result<(Block, Block)> {
+    Ok(match gpu {
+        Some(gpu) => (Block::device(gpu, near, page_size(), fabric)?, Block::pinned(gpu, far)?),
+        None => (Block::host(near)?, Block::host(far)?),
+    })
 }
 
 impl Side {
@@ -56,14 +77,42 @@ impl Side {
     pub fn new(config: &Config, gpu: Option<&Arc<Gpu>>, has_staging: bool, context: u16) -> Result<Self> {
         let staging = if has_staging { config.staging } else { 0 };
         let staging_words = staging.div_ceil(u64::from(CHUNK_BYTES * CHUNKS_PER_WORD)) as u32;
-        let (near, far) = (Near::new(config, staging_words), Far::new(config, staging_words));
-        let (near_block, far_block) = match gpu {
-            Some(gpu) => (Block::device(gpu, near.len, page_size(), config.fabric)?, Block::pinned(gpu, far.len)?),
-            None => (Block::host(near.len)?, Block::host(far.len)?),
+        let (near, far) = (Near::new(config, staging_words), Far::new(staging_words));
+        let (near_block, far_block) = allocate(gpu, config.fabric, near.len, far.len)
+            .map_err(|error| error.during("making room for PEAL_REGIONS, PEAL_IMPORTS and PEAL_STAGING"))?;
+        let in_block = config.peers.min(PEERS_PER_BLOCK);
+        let side = Self {
+            gpu: gpu.cloned(),
+            fabric: config.fabric,
+            near_block,
+            near,
+            far_block,
+            far,
+            peer_blocks: (0..config.peers.div_ceil(PEERS_PER_BLOCK)).map(|_| OnceLock::new()).collect(),
+            peers_near: PeersNear::new(config, in_block),
+            peers_far: PeersFar::new(config, in_block),
+            mint: Mint { on_gpu: gpu.is_some(), channels: config.channels, context },
+            depth: config.queue_depth,
+            staging_words,
         };
-        let mint = Mint { on_gpu: gpu.is_some(), channels: config.channels, context };
-        let (depth, maps_far) = (config.queue_depth, (0..config.peers).map(|_| AtomicBool::new(false)).collect());
-        Ok(Self { gpu: gpu.cloned(), near_block, near, far_block, far, mint, depth, staging_words, maps_far })
+        side.make_room_for(0).map(|()| side)
+    }
+
+    /// Allocates the block that holds a peer's slot, unless it is there. It does not wait for running kernels.
+    pub fn make_room_for(&self, peer: u32) -> Result<()> {
+        let block = &self.peer_blocks[(peer / PEERS_PER_BLOCK) as usize];
+        if block.get().is_none() {
+            let (near, far) = allocate(self.gpu.as_ref(), self.fabric, self.peers_near.len, self.peers_far.len)
+                .map_err(|error| error.during("making peers' queues, sized by PEAL_CHANNELS and PEAL_QUEUE_DEPTH"))?;
+            _ = block.set(PeerBlock { near, far, maps_far: Default::default() });
+        }
+        Ok(())
+    }
+
+    /// The block that holds a peer's slot, and the slot's place in it.
+    fn block_of(&self, peer: u32) -> (&PeerBlock, u32) {
+        let block = self.peer_blocks[(peer / PEERS_PER_BLOCK) as usize].get();
+        (block.expect("a slot is handed out only once it has a block"), peer % PEERS_PER_BLOCK)
     }
 
     /// Writes what all posters share. `idle` is what a host thread calls while it waits, with its argument.
@@ -72,6 +121,7 @@ impl Side {
         let shelves = (0..self.staging_words).map(|_| Shelf { free: Word64::new(u64::MAX), folded: Word64::new(0) });
         let rank = Rank {
             timeout_ns: crate::nanoseconds(config.timeout),
+            heartbeat: if self.is_on_gpu() { self.heartbeat() } else { std::ptr::null() },
             inbox: if inbox.is_some() { self.inbox() } else { std::ptr::null() },
             abort: Abort::new(self.far.abort.ptr(far, 0_u32)),
             idle_hook: idle.map(|(hook, _)| hook),
@@ -98,13 +148,19 @@ impl Side {
         self.gpu.is_some()
     }
 
+    /// The count by which kernels tell that this process is running. The proxy raises it.
+    pub fn heartbeat(&self) -> &Word32 {
+        // SAFETY: the word is in the far block, which is host memory and lives as long as the side.
+        unsafe { &*self.far.heartbeat.ptr(self.far_block.addr(), 0_u32) }
+    }
+
     /// Where this side's threads find their inbox.
     pub fn inbox(&self) -> *const Inbox {
         self.near.inbox.ptr(self.near_block.addr(), 0_u32)
     }
 
     /// # Safety
-    /// `to` is that many elements of the near block, which no poster uses during the call.
+    /// `to` is that many elements of a near block, which no poster uses during the call.
     unsafe fn write<T>(&self, to: *const T, values: &[T]) -> Result<()> {
         match &self.gpu {
             // SAFETY: the caller's promise.
@@ -117,10 +173,10 @@ impl Side {
         }
     }
 
-    /// Writes words of the near block that posters may be reading.
+    /// Writes words of a near block that posters may be reading.
     fn store(&self, address: u64, words: &[u32]) -> Result<()> {
         if self.is_on_gpu() {
-            // SAFETY: callers name whole words of the near block, which a GPU's threads read whole.
+            // SAFETY: callers name whole words of a near block, which a GPU's threads read whole.
             return unsafe { self.write(address as *const u32, words) };
         }
         for (word, &value) in (address..).step_by(4).zip(words) {
@@ -152,25 +208,35 @@ impl Side {
     }
 
     fn descriptor(&self, table: Table, id: Id) -> u64 {
-        let table = match table {
-            Table::Peers => &self.near.peers,
-            Table::Regions => &self.near.regions,
-            Table::Imports => &self.near.imports,
-        };
-        table.at(self.near_block.addr(), id.index)
+        match table {
+            Table::Peers => {
+                let (block, nth) = self.block_of(id.index);
+                self.peers_near.descriptors.at(block.near.addr(), nth)
+            }
+            Table::Regions => self.near.regions.at(self.near_block.addr(), id.index),
+            Table::Imports => self.near.imports.at(self.near_block.addr(), id.index),
+        }
     }
 
     /// Brings a descriptor to life. Only stale handles can be reading it, and they refuse it at every step.
     fn describe(&self, table: Table, id: Id, flags: u32, descriptor: Descriptor) -> Result<()> {
-        let Descriptor { address, length, owner, key, mapped, .. } = descriptor;
+        let Descriptor { address, length, owner, key, mapped, alias, .. } = descriptor;
         let key_and_stamp = peal_device::internals::sys::join(key, stamp(id.generation, flags));
-        let words = [address, length, owner, key_and_stamp, mapped].map(peal_device::internals::sys::split);
+        let words = [address, length, owner, key_and_stamp, mapped, alias].map(peal_device::internals::sys::split);
         self.store(self.descriptor(table, id), words.as_flattened())
     }
 
     /// Makes the descriptor's handles stale, for running kernels too.
     pub fn retire(&self, table: Table, id: Id) -> Result<()> {
         self.store(self.descriptor(table, id) + offset_of!(Descriptor, stamp) as u64, &[0])
+    }
+
+    /// Adds a flag to a descriptor that is live. Nothing else may change the descriptor meanwhile.
+    pub fn add_flag(&self, table: Table, id: Id, flag: u32) -> Result<()> {
+        let address = self.descriptor(table, id) + offset_of!(Descriptor, stamp) as u64;
+        // SAFETY: that is a word of a near block.
+        let stamp = unsafe { self.copy_of(address as *const u32, 1, true) }?[0];
+        if stamp == 0 { Ok(()) } else { self.store(address, &[stamp | flag]) }
     }
 
     /// Describes a local region, all but its `owner`.

@@ -1,14 +1,14 @@
 //! Opening a peer's queues, and the consumer's end of each.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{
     IN_HOST_MEMORY, Links, Nic, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words,
 };
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
-use peal_device::internals::sys::{Order, Word32, Word64};
+use peal_device::internals::sys::{Order, Word32, Word64, split};
 use peal_device::internals::wqe::{self, Completion, Slot};
 
 use super::Side;
@@ -39,21 +39,33 @@ pub(crate) struct NicEnd {
 }
 
 impl Side {
-    fn queue_index(&self, peer: u32, channel: u32) -> u32 {
-        peer * self.mint.channels + channel
-    }
-
-    fn near_index(&self, peer: u32, channel: u32) -> u32 {
-        peer * self.near.peer_stride + channel
-    }
-
     pub fn queue(&self, peer: u32, channel: u32) -> *const Queue {
-        self.near.queues.ptr(self.near_block.addr(), self.near_index(peer, channel))
+        let (block, nth) = self.block_of(peer);
+        self.peers_near.queues.ptr(block.near.addr(), nth * self.peers_near.peer_stride + channel)
     }
 
-    /// The address and length of the result cells of all its queues.
-    pub fn result_cells(&self) -> (u64, u64) {
-        self.far.results.span(self.far_block.addr())
+    fn credit(&self, peer: u32) -> *const Credit {
+        let (block, nth) = self.block_of(peer);
+        self.peers_near.credits.ptr(block.near.addr(), nth)
+    }
+
+    /// A count that the proxy changes whenever the peer makes progress.
+    pub fn activity(&self, peer: u32) -> &Word32 {
+        let (block, nth) = self.block_of(peer);
+        // SAFETY: the word is in a far block, which is host memory and lives as long as the side.
+        unsafe { &*self.peers_far.activity.ptr(block.far.addr(), nth) }
+    }
+
+    /// How many chunks of staging the proxy has given back for a peer.
+    fn returned_count(&self, peer: u32) -> &Word32 {
+        let (block, nth) = self.block_of(peer);
+        // SAFETY: as in `activity`.
+        unsafe { &*self.peers_far.returned_counts.ptr(block.far.addr(), nth) }
+    }
+
+    /// The address and length of the result cells of all the queues in a peer's block.
+    pub fn result_cells(&self, peer: u32) -> (u64, u64) {
+        self.peers_far.results.span(self.block_of(peer).0.far.addr())
     }
 
     /// Makes the queues of a peer's slot empty and sound, and returns their consumer's ends.
@@ -77,8 +89,9 @@ impl Side {
             };
             let links = Links {
                 completion: end.completion,
+                activity: self.activity(peer),
                 rank: self.near.rank.ptr(near, 0_u32),
-                credit: self.near.credits.ptr(near, peer),
+                credit: self.credit(peer),
                 peer_inbox: options.peer_inbox,
                 results: end.results.cast(),
                 results_key: options.results_key,
@@ -95,13 +108,13 @@ impl Side {
     /// # Safety
     /// As for [`Side::open_queues`]. There is an end for each channel, set for `start`, that outlasts every poster.
     pub unsafe fn open_nic_queues(&self, peer: u32, ends: &[NicEnd], start: u32) -> Result<()> {
-        let near = self.near_block.addr();
-        let (rank, credit) = (self.near.rank.ptr(near, 0_u32), self.near.credits.ptr(near, peer));
+        let (rank, credit) = (self.near.rank.ptr(self.near_block.addr(), 0_u32), self.credit(peer));
+        let (activity, peer_inbox) = (std::ptr::null(), std::ptr::null());
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
             let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nic } = *end;
             let marks = self.marks(peer, channel);
             let ring = Ring { slots, marks, record, doorbell, depth: self.depth, qp_number, flags: 0 };
-            let links = Links { completion, rank, credit, peer_inbox: std::ptr::null(), results, results_key };
+            let links = Links { completion, activity, rank, credit, peer_inbox, results, results_key };
             // SAFETY: the caller's promise.
             unsafe {
                 let mut queue = Queue::new(ring, links, start);
@@ -119,35 +132,48 @@ impl Side {
         (0..self.mint.channels).try_for_each(|channel| self.store(word(channel), &[pushing as u32]))
     }
 
+    /// Makes each queue of the slot `fallback` the twin of that channel's in the slot `peer`.
+    pub fn link_twins(&self, peer: u32, fallback: u32) -> Result<()> {
+        (0..self.mint.channels).try_for_each(|channel| {
+            let [by_nic, by_messages] = [peer, fallback].map(|slot| self.queue(slot, channel) as u64);
+            self.store(by_nic + Queue::TWIN_OFFSET as u64, &split(by_messages))?;
+            self.store(by_messages + Queue::TWIN_OFFSET as u64, &split(by_nic | Queue::IS_FALLBACK))
+        })
+    }
+
     fn marks(&self, peer: u32, channel: u32) -> *const Word64 {
-        let first = u64::from(self.near_index(peer, channel)) * u64::from(self.near.marks_stride);
-        self.near.marks.ptr(self.near_block.addr(), first)
+        let ((block, nth), near) = (self.block_of(peer), &self.peers_near);
+        near.marks.ptr(block.near.addr(), u64::from(nth * near.peer_stride + channel) * u64::from(near.marks_stride))
     }
 
     /// Writes a slot's queues, with fresh marks and credit. Nobody may be using the slot.
     unsafe fn install(&self, peer: u32, queues: &[Queue], start: u32) -> Result<()> {
-        let (near, far, stride) = (self.near_block.addr(), self.far_block.addr(), self.near.marks_stride);
+        let stride = self.peers_near.marks_stride;
         let marks = (0..stride).map(|word| initial_marks(word % mark_words(self.depth), start, self.depth));
         let marks: Vec<_> = marks.cycle().take(queues.len() * stride as usize).map(Word64::new).collect();
-        let returned = self.far.returned_counts.ptr(far, peer).cast::<Word32>();
-        let [taken, known_returned, polling] = Default::default();
-        self.maps_far[peer as usize].store(false, Ordering::Relaxed);
+        let (returned, [taken, known_returned, polling]) = (self.returned_count(peer), Default::default());
+        self.maps_far(peer).store(false, Ordering::Relaxed);
+        returned.store(0, Order::SysRelaxed);
         // SAFETY: the caller's promise that nobody uses the slot.
         unsafe {
-            (*returned).store(0, Order::SysRelaxed);
-            self.write(self.near.credits.ptr(near, peer), &[Credit { taken, known_returned, polling, returned }])?;
+            self.write(self.credit(peer), &[Credit { taken, known_returned, polling, returned }])?;
             self.write(self.marks(peer, 0), &marks)?;
             self.write(self.queue(peer, 0), queues)
         }
     }
 
+    fn maps_far(&self, peer: u32) -> &AtomicBool {
+        let (block, nth) = self.block_of(peer);
+        &block.maps_far[nth as usize]
+    }
+
     /// Makes a peer's mapped signals fence for the whole system from now on, even those that lie in this GPU.
     pub(super) fn widen_fences(&self, peer: u32) -> Result<()> {
-        if !self.maps_far[peer as usize].load(Ordering::Acquire) {
+        if !self.maps_far(peer).load(Ordering::Acquire) {
             for channel in 0..self.mint.channels {
                 self.store(self.queue(peer, channel) as u64 + Queue::MAPS_FAR_OFFSET as u64, &[1])?;
             }
-            self.maps_far[peer as usize].store(true, Ordering::Release);
+            self.maps_far(peer).store(true, Ordering::Release);
         }
         Ok(())
     }
@@ -178,44 +204,22 @@ impl Side {
         Ok((0..).zip(self.failures(peer)?).find_map(|(channel, failure)| Some((channel, failure?))))
     }
 
-    /// The first of a peer's sound channels with requests that no doorbell has announced.
-    pub fn first_with_backlog(&self, peer: u32) -> Result<Option<u32>> {
-        let backlogs = self.inspect(peer, |queue| queue.failure().is_none() && queue.has_backlog())?;
-        Ok((0..).zip(backlogs).find_map(|(channel, has_backlog)| has_backlog.then_some(channel)))
-    }
-
     fn failures(&self, peer: u32) -> Result<Vec<Option<Status>>> {
-        self.inspect(peer, Queue::failure)
-    }
-
-    /// `read` may be given copies, so it must follow none of a queue's pointers.
-    fn inspect<T>(&self, peer: u32, read: fn(&Queue) -> T) -> Result<Vec<T>> {
-        let (channels, first) = (self.mint.channels as usize, self.queue(peer, 0));
-        let mut copy = Vec::<Queue>::with_capacity(channels);
-        let queues = match &self.gpu {
-            // SAFETY: the copy fills the vector with queues, whose pointers are not followed here.
-            Some(gpu) => unsafe {
-                gpu.copy(copy.as_mut_ptr() as u64, first as u64, (channels * size_of::<Queue>()) as u64)?;
-                copy.set_len(channels);
-                &copy[..]
-            },
-            // SAFETY: the queues are open, and in host memory.
-            None => unsafe { std::slice::from_raw_parts(first, channels) },
-        };
-        Ok(queues.iter().map(read).collect())
+        self.inspect(peer, |queue| Ok(queue.failure()))
     }
 }
 
 /// What a proxy reads and writes of one queue.
 pub(crate) struct ConsumerEnd {
     side: Arc<Side>,
-    peer: u32,
     channel: u32,
     depth: u32,
     slots: *const Slot,
     record: *const Word32,
     completion: *const Completion,
     results: *const Results,
+    activity: *const Word32,
+    returned_count: *const Word32,
 }
 
 // SAFETY: the pointers lead into the side's host memory, which is made to be shared.
@@ -223,16 +227,18 @@ unsafe impl Send for ConsumerEnd {}
 
 impl ConsumerEnd {
     fn new(side: &Arc<Side>, peer: u32, channel: u32) -> Self {
-        let (far, base, queue) = (&side.far, side.far_block.addr(), side.queue_index(peer, channel));
+        let ((block, nth), far) = (side.block_of(peer), &side.peers_far);
+        let (base, queue) = (block.far.addr(), nth * side.mint.channels + channel);
         Self {
             side: side.clone(),
-            peer,
             channel,
             depth: side.depth,
             slots: far.slots.ptr(base, u64::from(queue) * u64::from(side.depth)),
             record: far.records.ptr(base, queue),
             completion: far.completions.ptr(base, queue),
             results: far.results.ptr(base, queue),
+            activity: side.activity(peer),
+            returned_count: side.returned_count(peer),
         }
     }
 
@@ -264,6 +270,13 @@ impl ConsumerEnd {
     pub fn completion(&self) -> &Completion {
         // SAFETY: as above.
         unsafe { &*self.completion }
+    }
+
+    /// See [`Side::activity`].
+    #[inline]
+    pub fn activity(&self) -> &Word32 {
+        // SAFETY: as above.
+        unsafe { &*self.activity }
     }
 
     #[inline]
@@ -308,10 +321,7 @@ impl ConsumerEnd {
         // SAFETY: as above.
         let (bitmap, count) = unsafe {
             let bitmap = far.returned_chunks.ptr(base, 0_u32);
-            (
-                std::slice::from_raw_parts(bitmap, self.side.staging_words as usize),
-                &*far.returned_counts.ptr(base, self.peer),
-            )
+            (std::slice::from_raw_parts(bitmap, self.side.staging_words as usize), &*self.returned_count)
         };
         return_chunk(bitmap, count, chunk);
     }

@@ -87,7 +87,7 @@ impl Channel {
     /// Fails it because its peer is lost, unless it has failed before.
     pub fn lose(&mut self) {
         if !std::mem::replace(&mut self.has_failed, true) {
-            self.end.completion().fail(self.next, Syndrome::RETRIES_EXCEEDED);
+            self.end.completion().lose();
         }
     }
 

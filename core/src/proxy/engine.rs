@@ -135,11 +135,6 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether everything that was rung for the peer in a slot has finished or failed.
-    pub fn is_outbound_idle(&mut self, slot: u32) -> bool {
-        self.initiators[slot as usize].as_mut().is_none_or(|(_, initiator)| initiator.is_idle())
-    }
-
     /// Fails a peer's channels, and from then on drops what is posted there.
     pub fn close_outbound(&mut self, session: u64) {
         if let Some((_, initiator)) = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session) {
@@ -184,6 +179,11 @@ impl Engine {
         self.target.regions.forget_session(slot);
     }
 
+    /// Stops answering every peer, when the context ends.
+    pub fn close_all_inbound(&mut self) {
+        (0..self.responders.len() as u32).for_each(|slot| self.unseat(Seat::inbound(slot)));
+    }
+
     #[cold]
     fn unseat(&mut self, seat: Seat) {
         if let Some(mut responder) = self.responders[seat.slot()].take() {
@@ -224,6 +224,9 @@ impl Engine {
             return false;
         };
         let worked = initiator.poll(&mut self.target);
+        if worked {
+            initiator.note_progress();
+        }
         if is_tiring(&mut self.idle_visits[seat.0], worked) && self.alarm.dismiss_if(seat, || initiator.is_quiet()) {
             self.lookout.note(seat, initiator.channels());
         }

@@ -33,6 +33,7 @@ pub(crate) use engine::{Carrier, Engine, Outlet, Remains};
 pub(crate) use initiator::{Reporter, Trouble};
 pub use link::Faults;
 pub(crate) use link::LoopbackLink;
+use peal_device::internals::queue::SLICES;
 use peal_device::internals::sys::{self, IdleHook, now_ns};
 use regions::Regions;
 pub(crate) use regions::{Addresses, region_number};
@@ -62,6 +63,8 @@ pub(crate) struct GpuParts<'a> {
     pub side: &'a Arc<Side>,
     pub inbox: &'a Arc<InboxMemory>,
     pub delivery: Kernel,
+    /// Runs at each turn of the proxy's thread, and several times within `PEAL_TIMEOUT`. It must not wait.
+    pub tick: Box<dyn Fn() + Send + Sync>,
 }
 
 pub(crate) struct Proxy {
@@ -79,6 +82,8 @@ pub(crate) struct Proxy {
     poller: RawFd,
     spin_ns: u64,
     yield_after_ns: u64,
+    tick: Option<Box<dyn Fn() + Send + Sync>>,
+    dormant_sleep: Duration,
 }
 
 impl Proxy {
@@ -87,7 +92,9 @@ impl Proxy {
             Some(parts) => Block::pinned(parts.gpu, bytes),
             None => Block::host(bytes),
         })?;
-        let arrivals = gpu.map(|GpuParts { gpu, side, inbox, delivery }| {
+        let mut tick = None;
+        let arrivals = gpu.map(|GpuParts { gpu, side, inbox, delivery, tick: given }| {
+            tick = Some(given);
             // SAFETY: a context makes one proxy for its inbox.
             Courier::start(gpu, delivery, side.clone(), inbox.clone())
                 .map(|courier| unsafe { Arrivals::new(inbox.clone(), courier) })
@@ -108,6 +115,12 @@ impl Proxy {
             poller: poller.as_raw_fd(),
             spin_ns: crate::nanoseconds(config.proxy_spin),
             yield_after_ns: if has_core { YIELD_LATE_NS } else { YIELD_AFTER_NS },
+            // A kernel that waits for a NIC must see a tick in each slice of its deadline.
+            dormant_sleep: match tick {
+                Some(_) => (config.timeout / (2 * SLICES)).clamp(IDLE_SLEEP, DORMANT_SLEEP),
+                None => DORMANT_SLEEP,
+            },
+            tick,
             engine: Mutex::new(Engine::new(target, poller, alarm, config)),
         }))
     }
@@ -196,6 +209,7 @@ impl Proxy {
     fn run(&self) {
         let (mut idle_since, mut has_events, mut nap) = (None, None, NAP);
         while !self.stopping.load(Relaxed) {
+            self.tick.iter().for_each(|tick| tick());
             if self.assisted.load(Relaxed) {
                 self.assisted.store(false, Relaxed);
                 thread::sleep(nap);
@@ -230,7 +244,7 @@ impl Proxy {
                 continue;
             }
             let longest = match () {
-                () if engine.is_dormant() => DORMANT_SLEEP,
+                () if engine.is_dormant() => self.dormant_sleep,
                 () if self.alarm.try_doze() => DOZE,
                 () => IDLE_SLEEP,
             };

@@ -1,5 +1,7 @@
 //! What the poster's end of a session does on every path.
 
+use peal_device::internals::sys::Order;
+
 use super::channel::Channel;
 use super::target::Target;
 
@@ -15,6 +17,15 @@ pub(super) trait Outgoing: Send {
 
     /// Drops the link, and fails every channel.
     fn close(&mut self, target: &mut Target);
+
+    /// Tells posters on both sides that the peer is not stalled, which renews their deadlines.
+    fn note_progress(&mut self) {
+        let channels = self.channels();
+        for channel in channels.first().into_iter().chain(channels.last()) {
+            let activity = channel.end.activity();
+            activity.store(activity.load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
+        }
+    }
 
     /// Its socket is ready.
     fn wake(&mut self) {}

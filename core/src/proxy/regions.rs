@@ -128,9 +128,13 @@ impl Regions {
         entry.is_none()
     }
 
-    /// Lets a session use a region. That outlasts its imports, since what it posted before a release is still due.
+    /// Lets a session use a region until either ends. The owner may have cut the region's importers off meanwhile.
     pub fn admit(&mut self, id: Id, session: u32) {
-        self.entry(id.index).admitted[session as usize / 64] |= 1 << (session % 64);
+        if let Some(entry) =
+            self.entries[id.index as usize].as_mut().filter(|entry| entry.number == Some(region_number(id)))
+        {
+            entry.admitted[session as usize / 64] |= 1 << (session % 64);
+        }
     }
 
     pub(super) fn forget_session(&mut self, session: u32) {

@@ -28,8 +28,8 @@ unsafe fn answer(result: Result<u64, Status>, out: *mut u64) -> Status {
     Status::of(result)
 }
 
-/// Reads one of this rank's signals into `value`; the data that came before it is then readable. It applies no
-/// arrivals, so do not spin on it: use `peal_wait_signal`, whose timeout may be 0.
+/// Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
+/// gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_signal_read(signal: LocalHandle, offset: u64, value: *mut u64) -> Status {
     if value.is_null() {

@@ -3,7 +3,8 @@
 use super::{CompareCode, SignalOpCode, answer};
 use crate::{Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Thread};
 
-/// Writes `bytes` from a local region to a peer's. The source may be reused after a flush.
+/// Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
+/// the same memory, they must be equal or apart.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_put(
     dst: RemoteHandle,
@@ -141,7 +142,8 @@ pub unsafe extern "C" fn peal_compare_swap(
 }
 
 /// Waits until everything posted before it on the channel, or on `PEAL_ALL_CHANNELS`, is visible at the peer, its
-/// sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing.
+/// sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing. If the peer
+/// is lost, the one flush of operations that had all arrived before then still succeeds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_flush(peer: PeerHandle, channel: u32, timeout_ns: u64) -> Status {
     // SAFETY: the caller keeps the crate's contract.
@@ -149,7 +151,9 @@ pub unsafe extern "C" fn peal_flush(peer: PeerHandle, channel: u32, timeout_ns: 
 }
 
 /// Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
-/// which may be null, takes its value on success. Timing out harms nothing.
+/// which may be null, takes its value on success. Timing out harms nothing. The comparison is unsigned, and does not
+/// wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory for
+/// constant, and drops the load after a second wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_wait_signal(
     signal: LocalHandle,
@@ -171,9 +175,9 @@ pub unsafe extern "C" fn peal_wait_signal(
     }
 }
 
-/// Flushes every channel to every rank of the group, and waits until all have done the same. One caller a rank at a
-/// time. After a timeout, call it again to go on with the same barrier; what is posted between the two calls needs a
-/// flush of its own.
+/// Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller at a
+/// time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The others may have
+/// passed it by then, so they may not see what was posted in between.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_barrier(group: GroupHandle, timeout_ns: u64) -> Status {
     // SAFETY: the caller keeps the crate's contract.

@@ -25,7 +25,7 @@ const CREW: u32 = 32;
 /// What a slice holds: values and copies for each thread, and atomics in all. Each takes about a millisecond.
 const SLICE: [u32; 3] = if cfg!(loom) { [1; 3] } else { [512, 8, 512] };
 /// An inbox counts time in ticks of 2^18 ns.
-const TICK_LOG2: u32 = 18;
+const TICK_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
 /// For about 70 ms after an arrival, more are expected.
 const BUSY_TICKS: u32 = 256;
 /// For about 1 ms after a look that found nothing, another can wait.
@@ -93,6 +93,9 @@ pub struct Inbox {
     /// The ticks in which a slice was last applied, and the lock last released. They only steer waiters.
     applied_at: Word32,
     released_at: Word32,
+    /// The tick of the last look by [`Inbox::lock_if_neglected`], and the turn if it found arrivals, else an odd number.
+    looked_at: Word32,
+    unserved_turn: Word32,
 }
 
 /// Notes the time. A model has none.
@@ -117,7 +120,8 @@ impl Inbox {
     pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
         let long_ago = || Word32::new(BUSY_TICKS.wrapping_neg());
         let (lock, applied, batch) = (Word32::new(0), Word64::new(0), Word64::new(0));
-        Self { lock, capacity, applied, batch, exchange, entries, applied_at: long_ago(), released_at: long_ago() }
+        let (applied_at, released_at, looked_at, unserved_turn) = (long_ago(), long_ago(), long_ago(), Word32::new(1));
+        Self { lock, capacity, applied, batch, exchange, entries, applied_at, released_at, looked_at, unserved_turn }
     }
 
     /// The words that the proxy shares.
@@ -149,6 +153,20 @@ impl Inbox {
             self.exchange().presence.store(turn | 1, Order::SysRelaxed);
         }
         taken
+    }
+
+    /// Takes the lock if arrivals have lain unserved since an earlier tick. A look crosses PCIe, so only one caller in
+    /// each tick makes one. The delay lets a waiter or the delivery kernel go first, which are far wider than one thread.
+    #[inline(always)]
+    pub fn lock_if_neglected(&self) -> bool {
+        let (last, tick) = (self.looked_at.load(Order::Relaxed), (sys::now_ns() >> TICK_LOG2) as u32);
+        if last == tick || self.looked_at.compare_swap(last, tick, Order::Relaxed) != last {
+            return false;
+        }
+        let (earlier, turn) = (self.unserved_turn.load(Order::Relaxed), self.turn());
+        let has_arrivals = self.exchange().filled.load(Order::SysRelaxed) != self.applied.load(Order::Relaxed);
+        self.unserved_turn.store(if has_arrivals { turn } else { 1 }, Order::Relaxed);
+        has_arrivals && self.try_lock(earlier)
     }
 
     /// Returns the turn that it leaves.

@@ -2,7 +2,7 @@
 
 use super::send::fill;
 use super::{check_flags, is_prompt};
-use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, Span};
+use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, STAGED, Span, TWO_PATHS};
 use crate::inbox::AtomicOp;
 use crate::queue::{Place, Queue, RESULT_CELLS};
 use crate::sys::{self, Word64, split};
@@ -63,30 +63,56 @@ impl Update {
         !self.word.has(SAME_GPU)
     }
 
-    /// Whether [`Update::await_turn`] would return [`Update::is_far`] at once.
+    /// Whether the channel has one queue, and [`Update::await_turn`] would return [`Update::is_far`] at once.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
-        (!queue.maps_far() | self.is_far()) & queue.unfinished().is_none()
+        !self.word.has(TWO_PATHS) & (!queue.maps_far() | self.is_far()) & queue.unfinished().is_none()
     }
 
     /// Waits until whatever is queued on the channel has arrived. Returns whether the word, or any mapped data that it
     /// may vouch for, lies beyond the poster's GPU.
     #[inline(always)]
     pub fn await_turn(&self, queue: &Queue) -> Result<bool, Status> {
-        let is_far = queue.maps_far() | self.is_far();
+        let is_far = queue.maps_far() | self.is_far() | self.word.has(TWO_PATHS);
         if let Some(end) = queue.unfinished() {
             queue.finish_or_fail(end).into_result()?;
         }
         Ok(is_far)
     }
 
+    /// The queue of the word's own path, given either of its channel's.
+    #[inline(always)]
+    pub fn own_queue<'a>(&self, queue: &'a Queue) -> &'a Queue {
+        if self.word.has(TWO_PATHS) && queue.is_fallback() != self.word.has(STAGED) { queue.twin() } else { queue }
+    }
+
+    /// Waits until whatever took the channel's other path, if it has one, is visible at the peer.
+    #[inline(always)]
+    fn follow_other_path(&self, queue: &Queue) -> Result<(), Status> {
+        if self.word.has(TWO_PATHS) { queue.twin().flush_or_fail().into_result() } else { Ok(()) }
+    }
+
+    /// Carries it out as a signal, after all that came before it on the channel.
+    #[inline(always)]
+    pub fn signal(&self, queue: &Queue, gather: bool, prompt: bool) -> Result<(), Status> {
+        self.follow_other_path(queue)?;
+        if self.is_mapped() {
+            self.apply_mapped(queue, self.await_turn(queue)?);
+            Ok(())
+        } else {
+            self.post(queue, gather, RESULT_CELLS, prompt | self.word.never_defers()).map(drop)
+        }
+    }
+
     /// Carries it out through the mapping, in its turn.
     #[inline(always)]
-    pub fn apply_mapped(&self, is_far: bool) -> u64 {
+    pub fn apply_mapped(&self, queue: &Queue, is_far: bool) -> u64 {
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place.
         sys::fence(is_far);
         // SAFETY: the span is a checked, aligned word of a mapping.
-        self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare)
+        let old = self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare);
+        queue.note_mapped_signal();
+        old
     }
 
     /// How many requests it takes. Its own is the last.
@@ -161,7 +187,7 @@ unsafe fn with_word(
             // SAFETY: the crate's contract covers the handle, and `check_word` finds it live.
             unsafe {
                 let dst = dst.read();
-                dst.check_word(offset).and(dst.check_channel(channel)).and(check_flags(flags))?;
+                dst.check_word(offset, true).and(dst.check_channel(channel)).and(check_flags(flags))?;
                 work(dst.queue(channel), dst.span(offset))
             }
         },
@@ -185,15 +211,7 @@ pub(super) unsafe fn signal<T: Team>(
             channel,
             flags,
             #[inline(always)]
-            |queue, word| {
-                let update = Update { op, word, operand, compare: 0 };
-                if update.is_mapped() {
-                    update.apply_mapped(update.await_turn(queue)?);
-                    Ok(())
-                } else {
-                    update.post(queue, T::ALONE, RESULT_CELLS, is_prompt(flags)).map(drop)
-                }
-            },
+            |queue, word| Update { op, word, operand, compare: 0 }.signal(queue, T::ALONE, is_prompt(flags)),
         )
     }
 }
@@ -218,9 +236,10 @@ unsafe fn fetch<T: Team>(
             #[inline(always)]
             |queue, word| {
                 let update = Update { op, word, operand, compare };
+                update.follow_other_path(queue)?;
                 if update.is_mapped() {
                     let is_far = update.await_turn(queue)?;
-                    old = update.apply_mapped(is_far);
+                    old = update.apply_mapped(queue, is_far);
                     // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
                     sys::fence(is_far);
                 } else {

@@ -2,7 +2,7 @@
 
 use crate::group::{Member, Roster};
 use crate::sys::{self, Order, Word64};
-use crate::wait::wait;
+use crate::wait::{Rank, wait};
 use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
 
 /// The host marks a lost peer's queues by a driver copy, which may have to wait for this very kernel. So one poll in
@@ -23,7 +23,7 @@ unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64, listens: bool) -
         let (peer, offset) = (member(roster, rank).peer, u64::from(rank) * 8);
         peer.check_kind().and(roster.arrivals.check_kind())?;
         let (peer, arrivals) = (peer.read(), roster.arrivals.read());
-        peer.check_live().and(arrivals.check_word(offset))?;
+        peer.check_live().and(arrivals.check_word(offset, false))?;
         let queue = peer.queue(0);
         // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
         let failure = queue.check_after_acquire(listens);
@@ -35,8 +35,8 @@ unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64, listens: bool) -
 
 /// Flushes every channel to every rank of the group, and waits until all have done the same.
 ///
-/// One team of a rank calls at a time. A barrier that times out harms nothing: the next call goes on with it. What is
-/// posted between the two calls needs a flush of its own.
+/// One team of a rank calls at a time, and another gets [`Status::Busy`]. A barrier that times out harms nothing: the
+/// next call goes on with it. The others may have passed it by then, so they may not see what was posted in between.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety). The group outlives the call.
@@ -49,6 +49,27 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
         let region = group.read();
         team.agree(region.check_live())?;
         let (roster, rank) = (&*(region.span(0).address as *const Roster), region.rank());
+        // Pairs with the release below, so that each team finds the steps of the last.
+        if team.any(team.leads() && roster.is_entered.fetch_or(1, Order::Acquire) != 0) {
+            return Err(Status::Busy);
+        }
+        team.sync();
+        let passed = pass(team, roster, rank, timeout_ns);
+        team.sync();
+        if team.leads() {
+            roster.is_entered.store(0, Order::Release);
+        }
+        team.sync();
+        passed
+    }
+}
+
+/// # Safety
+/// The roster is followed by its members, and the team is the only one of its rank in the barrier.
+#[inline(always)]
+unsafe fn pass(team: impl Team, roster: &Roster, rank: &Rank, timeout_ns: u64) -> Result<(), Status> {
+    // SAFETY: the caller's promise; the roster's handles are its context's.
+    unsafe {
         let deadline = sys::now_ns().saturating_add(timeout_ns);
         // A call that timed out may have announced this rank, and then the others may have passed and left.
         let is_announced = || roster.steps.load(Order::Relaxed) % 2 == 1;
@@ -102,7 +123,6 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
         if team.leads() {
             roster.steps.store(2 * barrier, Order::Relaxed);
         }
-        team.sync();
         Ok(())
     }
 }

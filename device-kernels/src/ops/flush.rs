@@ -1,5 +1,7 @@
 //! Waiting for what was posted.
 
+use crate::descriptor::{TWO_PATHS, require};
+use crate::queue::{Flushed, Queue};
 use crate::sys;
 use crate::{PeerHandle, Status, Team};
 
@@ -8,6 +10,8 @@ pub const ALL_CHANNELS: u32 = u32::MAX;
 
 /// Waits until everything posted before it on the channel is visible at the peer, its sources may be reused and its
 /// gets are readable; or returns the channel's first failure. Timing out harms nothing.
+///
+/// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
@@ -19,30 +23,46 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
     let peer = unsafe { peer.read() };
     let (mut channel, last) = if channel == ALL_CHANNELS { (0, peer.channels() - 1) } else { (channel, channel) };
     team.agree(peer.check_live().and(peer.check_channel(last)))?;
-    let started = sys::now_ns();
+    // The host may set the flag between two threads' reads of it.
+    let (has_twins, started) = (team.any(peer.has(TWO_PATHS)), sys::now_ns());
     if team.leads() {
         // Pairs with whatever the peer acquires next: every mapped put before this is in place.
         sys::fence(true);
     }
-    let left_ns = || timeout_ns.saturating_sub(sys::now_ns() - started);
-    let mut is_nudged = false;
+    let (mut worst, mut is_on_twin) = (Flushed::Finished, false);
     loop {
         // SAFETY: the peer was found live, and has every channel up to `last`.
         let queue = unsafe { peer.queue(channel) };
-        let end = if team.leads() { queue.unfinished() } else { None };
-        if team.any(end.is_some()) {
-            queue.wait_until_finished(team, end.unwrap_or(0), left_ns()).into_result()?;
+        let queue = if is_on_twin { queue.twin() } else { queue };
+        let (status, found) = flush_queue(team, queue, || timeout_ns.saturating_sub(sys::now_ns() - started));
+        if status != Status::Ok && team.any(found == Flushed::Failed) {
+            return Err(status);
+        }
+        worst = worst.max(found);
+        is_on_twin = !is_on_twin & has_twins;
+        if !is_on_twin {
+            if channel == last {
+                team.sync();
+                return require(!team.any(worst == Flushed::LostWhileIdle), Status::PeerLost);
+            }
+            channel += 1;
+        }
+    }
+}
+
+/// Gives the team the status of its waits, and the leader what that means for the flush.
+#[inline(always)]
+fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (Status, Flushed) {
+    let (mut status, mut is_nudged) = (Status::Ok, false);
+    loop {
+        let end = if team.leads() { queue.reserved() } else { 0 };
+        if status == Status::Ok && team.any(team.leads() && !queue.has_finished(end)) {
+            status = queue.wait_until_finished(team, end, left_ns());
+        }
+        if status != Status::Ok || is_nudged || !queue.has_nudges() {
+            return (status, if team.leads() { queue.end_flush(status, end, is_nudged) } else { Flushed::Finished });
         }
         // Nudges go out only now, so that they find room, and so that their own errors hide no earlier one.
-        if !is_nudged && queue.has_nudges() {
-            queue.nudge(team, left_ns()).into_result()?;
-            is_nudged = true;
-            continue;
-        }
-        if channel == last {
-            team.sync();
-            return Ok(());
-        }
-        (channel, is_nudged) = (channel + 1, false);
+        (status, is_nudged) = (queue.nudge(team, left_ns()), true);
     }
 }

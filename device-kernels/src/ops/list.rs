@@ -31,16 +31,19 @@ impl ListElement {
     #[inline(always)]
     unsafe fn check(&self, first: &Reading) -> Result<(), Status> {
         self.dst.check_kind().and(self.src.check_kind())?;
-        // SAFETY: the crate's contract.
-        let (dst, src) = unsafe { (self.dst.read(), self.src.read()) };
-        self.check_spans(&dst, &src).and(dst.check_same_peer(first))
+        // SAFETY: the crate's contract, and both `dst` and `first` are imports.
+        unsafe {
+            let (dst, src) = (self.dst.read(), self.src.read());
+            self.check_spans(&dst, &src).and(dst.check_same_peer(first))
+        }
     }
 
     #[inline(always)]
     fn check_spans(&self, dst: &Reading, src: &Reading) -> Result<(), Status> {
         dst.check_same_context(src)
-            .and(dst.check_span(self.dst_offset, self.bytes))
-            .and(src.check_span(self.src_offset, self.bytes))
+            .and(dst.check_write(self.dst_offset, self.bytes))
+            .and(src.check_read(self.src_offset, self.bytes))
+            .and(dst.check_apart(self.dst_offset, src, self.src_offset, self.bytes))
     }
 }
 
@@ -99,7 +102,8 @@ pub unsafe fn put_list(
     // SAFETY: the caller's promise; `settle` leaves the team synchronised.
     unsafe {
         if count != 0 {
-            if elements.is_null() || !elements.is_aligned() {
+            // `is_aligned` counts the bits of a `usize`, which rust-cuda compiles to a trap.
+            if elements.is_null() || !elements.addr().is_multiple_of(align_of::<ListElement>()) {
                 return Err(Status::InvalidArgument);
             }
             let mut has_long = false;

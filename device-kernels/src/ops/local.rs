@@ -1,7 +1,7 @@
 //! What needs no queue: this rank's own signals, and pointers into mapped peers.
 
 use crate::sys::{Order, Word64};
-use crate::wait::{Rank, linger, wait};
+use crate::wait::{Rank, apply_neglected, linger, wait};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// How a wait compares a signal, on the left, with its value. Both are unsigned.
@@ -45,26 +45,32 @@ impl Compare {
 }
 
 #[inline(always)]
-unsafe fn check<'a>(team: impl Team, signal: LocalHandle, offset: u64) -> Result<(&'a Word64, &'a Rank), Status> {
+unsafe fn check<'a>(
+    team: impl Team,
+    signal: LocalHandle,
+    offset: u64,
+    is_written: bool,
+) -> Result<(&'a Word64, &'a Rank), Status> {
     signal.check_kind()?;
     // SAFETY: the crate's contract covers the handle; `check_word` finds it live, and the word aligned and inside it.
     unsafe {
         let region = signal.read();
-        team.agree(region.check_word(offset))?;
+        team.agree(region.check_word(offset, is_written))?;
         Ok((&*(region.span(offset).address as *const Word64), region.rank()))
     }
 }
 
 /// Reads one of this rank's signals. What came before the value that it returns is readable.
 ///
-/// It applies no arrivals, so do not spin on it: use [`wait_signal`], whose timeout may be 0.
+/// A loop on it gets its data, since it applies arrivals that nobody else does. [`wait_signal`] gets them sooner.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Status> {
     // SAFETY: the caller's promise.
-    let (word, _) = unsafe { check(Thread, signal, offset) }?;
+    let (word, rank) = unsafe { check(Thread, signal, offset, false) }?;
+    apply_neglected(rank);
     // Pairs with the fence before each update of a signal.
     Ok(word.load(Order::SysAcquire))
 }
@@ -76,13 +82,16 @@ pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Statu
 #[inline(always)]
 pub unsafe fn signal_reset(signal: LocalHandle, offset: u64) -> Result<(), Status> {
     // SAFETY: the caller's promise.
-    unsafe { check(Thread, signal, offset) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
+    unsafe { check(Thread, signal, offset, true) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
 }
 
 /// Waits until one of this rank's signals compares as asked, and returns the value that it saw. The data that came
 /// before that value is then readable. Timing out harms nothing.
 ///
 /// Waiters apply what arrives through a proxy, so a rank that receives much should wait as a [`Block`](crate::Block).
+///
+/// Read what a peer writes through raw pointers, never through a `&[T]`: the compiler takes that memory for constant,
+/// and may drop the load after a second wait. The comparison is unsigned, and does not wrap.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
@@ -97,7 +106,7 @@ pub unsafe fn wait_signal(
 ) -> Result<u64, Status> {
     team.sync();
     // SAFETY: the caller's promise.
-    let (word, rank) = unsafe { check(team, signal, offset) }?;
+    let (word, rank) = unsafe { check(team, signal, offset, false) }?;
     let mut seen = 0;
     let mut is_met = || {
         // Pairs with the fence before each update of a signal.
@@ -123,7 +132,7 @@ pub unsafe fn peer_pointer(remote: RemoteHandle, offset: u64, bytes: u64) -> Res
     remote.check_kind()?;
     // SAFETY: the caller's promise.
     let remote = unsafe { remote.read() };
-    remote.check_span(offset, bytes)?;
+    remote.check_read(offset, bytes)?;
     match remote.span(offset).mapped {
         0 => Err(Status::NotMapped),
         mapped => Ok(mapped as *mut u8),

@@ -1,11 +1,10 @@
 //! The queued half of a put or a get: staging, splitting and posting.
 
 use super::atomic::Update;
-use crate::descriptor::{CONSUMER_READS, STAGED, Span};
+use crate::descriptor::{CONSUMER_READS, NIC_REFUSED, STAGED, Span, TWO_PATHS};
 use crate::queue::{Place, Posted, Queue, RESULT_CELLS};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::{self, Unit};
-use crate::team::Posting;
 use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Request};
 use crate::{Status, Team};
 
@@ -108,14 +107,18 @@ pub(super) unsafe fn send<T: Team>(
         queue.note_get();
     }
     let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(CONSUMER_READS);
-    // Nothing hides a lone poster's instructions, so what a NIC takes as it is passes all this by.
-    if transfer.remote.has(STAGED) | is_from_host | (transfer.bytes > u64::from(MAX_REQUEST_BYTES)) {
+    // Fast path: skip all this when a NIC can read the source. One thread has no other warps to hide its latency.
+    let is_unusual = transfer.local.has(NIC_REFUSED) | is_from_host | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
+    if transfer.remote.has(STAGED | TWO_PATHS) | is_unusual {
+        if transfer.local.has(NIC_REFUSED) & !transfer.remote.has(STAGED) & (transfer.bytes != 0) {
+            return Err(Status::Unsupported);
+        }
         if is_from_host & !transfer.remote.has(STAGED) && team.leads() {
             queue.follow_far_stores();
         }
         carriage = transfer.carriage::<T>();
         // Deferred requests would hold staging that a poster on another channel may be waiting for.
-        prompt |= carriage == Carriage::Staged;
+        prompt |= (carriage == Carriage::Staged) | transfer.remote.never_defers();
         loop {
             piece = transfer.first_piece();
             if carriage == Carriage::Staged {
@@ -194,9 +197,8 @@ unsafe fn inline_words(address: u64, bytes: u32) -> [u32; 7] {
 unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Piece) -> Result<(), Status> {
     let Piece { address: from, bytes, .. } = *piece;
     let mut chunk = 0;
-    let status = queue.wait(
-        Posting(team),
-        queue.rank().timeout_ns,
+    let status = queue.wait_in_post(
+        team,
         #[inline(always)]
         || {
             queue.check().err().or_else(|| {

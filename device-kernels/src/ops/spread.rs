@@ -25,26 +25,15 @@ pub struct Signal {
 }
 
 impl Signal {
-    /// Checks its handle, range and alignment.
-    ///
-    /// # Safety
-    /// The crate's contract covers the handle.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn check_word(&self) -> Result<(), Status> {
-        self.remote.check_kind()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.remote.read() }.check_word(self.offset)
-    }
-
     /// # Safety
     /// The crate's contract covers the handle.
     #[inline(always)]
     pub(super) unsafe fn check(&self, data: &Reading) -> Result<(), Status> {
-        // SAFETY: the caller's promise, and the handle's kind is checked before it is read.
+        self.remote.check_kind()?;
+        // SAFETY: the caller's promise, and both are imports.
         unsafe {
-            self.check_word()?;
-            self.remote.read().check_same_peer(data)
+            let word = self.remote.read();
+            word.check_word(self.offset, true).and(word.check_same_peer(data))
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::check_flags;
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
 use crate::copy::Share;
+use crate::descriptor::HAS_ALIAS;
 use crate::sys::Unit;
 use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
 
@@ -34,6 +35,36 @@ impl Strides {
         }
         let extent = |stride: u64| stride.checked_mul(u64::from(self.count - 1))?.checked_add(self.bytes);
         extent(self.dst_stride).zip(extent(self.src_stride)).ok_or(Status::OutOfRange)
+    }
+
+    /// Whether any element's destination overlaps any element's source, when the first destination lies `distance` past
+    /// the first source in the same memory. Copying each element onto itself is no overlap. The extents must have been
+    /// checked against regions.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn overlap(&self, distance: u64) -> bool {
+        let (Self { dst_stride, src_stride, bytes, count }, gap) = (*self, (distance as i64).unsigned_abs());
+        let (is_even, last) = (count == 1 || dst_stride == src_stride, u64::from(count).wrapping_sub(1));
+        let first_extent =
+            last.wrapping_mul(if (distance as i64) < 0 { dst_stride } else { src_stride }).wrapping_add(bytes);
+        if count == 0 || bytes == 0 || gap >= first_extent || is_even && distance == 0 {
+            return false;
+        } else if is_even {
+            // A halo that a rank sends to itself interleaves with its source, so this case must not take a loop.
+            return count == 1
+                || gap.checked_rem(src_stride).is_none_or(|past| past < bytes || src_stride - past < bytes);
+        }
+        let (mut ahead, mut dst_left, mut src_left) = (distance as i64, count, count);
+        while dst_left != 0 && src_left != 0 {
+            if ahead.unsigned_abs() < bytes {
+                return true;
+            } else if ahead < 0 {
+                (ahead, dst_left) = (ahead.wrapping_add_unsigned(dst_stride), dst_left - 1);
+            } else {
+                (ahead, src_left) = (ahead.wrapping_sub_unsigned(src_stride), src_left - 1);
+            }
+        }
+        false
     }
 
     /// The same bytes in as few elements as will do. The extents must have been checked.
@@ -117,13 +148,16 @@ pub unsafe fn put_strided<T: Team>(
         let (remote, local) = (dst.read(), src.read());
         let mut checked = remote
             .check_same_context(&local)
-            .and(remote.check_span(dst_offset, dst_extent))
-            .and(local.check_span(src_offset, src_extent))
+            .and(remote.check_write(dst_offset, dst_extent))
+            .and(local.check_read(src_offset, src_extent))
             .and(remote.check_channel(channel));
         if let Some(signal) = signal {
             checked = checked.and(signal.check(&remote));
         }
         team.agree(checked)?;
+        if remote.has(HAS_ALIAS) && strides.overlap(remote.distance(dst_offset, &local, src_offset)) {
+            return Err(Status::InvalidArgument);
+        }
         let (there, here) = (remote.span(dst_offset), local.span(src_offset));
         let strides @ Strides { dst_stride, src_stride, bytes, count } = strides.merged();
         let sent = if T::ADDRESSES_MEMORY && there.mapped != 0 && (1..=LANE_BYTES).contains(&bytes) {
@@ -153,6 +187,29 @@ pub unsafe fn put_strided<T: Team>(
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_overlap_is_found_exactly_when_a_byte_is_both_read_and_written() {
+        let range = |n: u64| 0..n;
+        for (dst_stride, src_stride, bytes) in range(7 * 7 * 4).map(|n| (n % 7, n / 7 % 7, n / 49)) {
+            for (count, to) in (0..4).flat_map(|count| range(60).map(move |to| (count, to))) {
+                let (strides, from) = (Strides { dst_stride, src_stride, bytes, count }, 30);
+                let touched = |first, stride| {
+                    range(count.into()).flat_map(move |n| range(bytes).map(move |i| first + n * stride + i))
+                };
+                let is_shared =
+                    touched(to, dst_stride).any(|byte| touched(from, src_stride).any(|other| byte == other));
+                let is_in_place = touched(to, dst_stride).eq(touched(from, src_stride));
+                if strides.extents().is_ok() {
+                    assert_eq!(
+                        strides.overlap(to.wrapping_sub(from)),
+                        is_shared && !is_in_place,
+                        "{strides:?} to {to}"
+                    );
+                }
+            }
+        }
+    }
 
     #[test]
     fn the_shares_of_any_team_add_up_to_an_exact_copy() {

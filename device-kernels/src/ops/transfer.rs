@@ -3,7 +3,7 @@
 use super::atomic::{SignalOp, Update};
 use super::send::{Transfer, fill, send};
 use super::{check_flags, is_prompt};
-use crate::descriptor::{Span, ensure};
+use crate::descriptor::{Span, TWO_PATHS, ensure};
 use crate::queue::Queue;
 use crate::sys::{Unit, split};
 use crate::wqe::{Opcode, Operands};
@@ -59,11 +59,12 @@ unsafe fn transfer(
         let (remote, local) = (remote.read(), local.read());
         ensure!(team;
             remote.check_same_context(&local),
-            remote.check_span(remote_offset, bytes),
-            local.check_span(local_offset, bytes),
+            remote.check_access(remote_offset, bytes, opcode == Opcode::Write),
+            local.check_access(local_offset, bytes, opcode == Opcode::Read),
             remote.check_channel(channel),
             check_flags(flags),
         );
+        remote.check_apart(remote_offset, &local, local_offset, bytes)?;
         let queue = remote.queue(channel);
         let mut transfer =
             Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
@@ -75,7 +76,8 @@ unsafe fn transfer(
     }
 }
 
-/// Writes `bytes` from a local region to a peer's. The source may be reused after a [`flush`](crate::flush).
+/// Writes `bytes` from a local region to a peer's. The source may be reused after a [`flush`](crate::flush). If the two
+/// ranges are of the same memory, they must be equal or apart.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
@@ -140,34 +142,38 @@ pub unsafe fn put_signal(
         let (dst, src, signal) = (dst.read(), src.read(), signal.read());
         ensure!(team;
             dst.check_same_context(&src),
-            dst.check_span(dst_offset, bytes),
-            src.check_span(src_offset, bytes),
+            dst.check_write(dst_offset, bytes),
+            src.check_read(src_offset, bytes),
             dst.check_channel(channel),
-            signal.check_word(signal_offset),
+            signal.check_word(signal_offset, true),
             signal.check_same_peer(&dst),
             check_flags(flags),
         );
+        dst.check_apart(dst_offset, &src, src_offset, bytes)?;
         let queue = dst.queue(channel);
         let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
         let mut transfer =
             Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
         let is_clear =
             transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, || update.is_clear(queue))?;
-        if transfer.bytes != 0 || !update.is_mapped() {
-            send(team, queue, transfer, (!update.is_mapped()).then_some(update), is_prompt(flags))?;
+        // The host may set the flag between two threads' reads of it.
+        let is_separate = update.is_mapped() || team.any(update.word.has(TWO_PATHS));
+        if transfer.bytes != 0 || !is_separate {
+            send(team, queue, transfer, (!is_separate).then_some(update), is_prompt(flags))?;
         }
-        if update.is_mapped() {
-            team.by_leader(
-                #[inline(always)]
-                || {
-                    let is_far = if is_clear { update.is_far() } else { update.await_turn(queue)? };
-                    update.apply_mapped(is_far);
-                    Ok(())
-                },
-            )
-        } else {
-            Ok(())
+        if !is_separate {
+            return Ok(());
         }
+        team.by_leader(
+            #[inline(always)]
+            || {
+                if is_clear & update.is_mapped() {
+                    update.apply_mapped(queue, update.is_far());
+                    return Ok(());
+                }
+                update.signal(update.own_queue(queue), false, true)
+            },
+        )
     }
 }
 
@@ -195,9 +201,10 @@ pub unsafe fn put_value<T: Team>(
             dst.check_kind()?;
             // SAFETY: the crate's contract.
             let dst = unsafe { dst.read() };
-            dst.check_span(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
-            // SAFETY: `check_span` found the import live.
-            let (queue, span, prompt) = (unsafe { dst.queue(channel) }, dst.span(dst_offset), is_prompt(flags));
+            dst.check_write(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
+            // SAFETY: `check_write` found the import live.
+            let (queue, span) = (unsafe { dst.queue(channel) }, dst.span(dst_offset));
+            let prompt = is_prompt(flags) | span.never_defers();
             let must_publish = if span.mapped == 0 {
                 let [low, high] = split(value);
                 let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };

@@ -7,18 +7,23 @@
 //!
 //! Indices are 32 bits wide, and wrap.
 
+mod deadline;
 mod marks;
 mod nudge;
+mod outcome;
 mod post;
 mod progress;
 mod publish;
 mod results;
 mod state;
+mod twin;
 
 use core::mem::offset_of;
 
+pub use deadline::SLICES;
 pub use marks::{initial_marks, mark_words};
 pub use nudge::{Nic, Nudge, Pushing};
+pub use outcome::Flushed;
 pub use post::{Place, Posted};
 pub use results::RESULT_CELLS;
 
@@ -63,6 +68,8 @@ pub struct Ring {
 pub struct Links {
     /// Written by the consumer.
     pub completion: *const Completion,
+    /// A count in host memory that changes whenever the peer makes progress on any channel, or null.
+    pub activity: *const Word32,
     /// The rank that posts here.
     pub rank: *const Rank,
     /// The peer's share of staging. Needed if its imports are staged.
@@ -85,6 +92,8 @@ pub struct Queue {
     nic: Nic,
     /// A [`Pushing`], which the host may raise at any time.
     pushing: Word32,
+    /// See [`Queue::twin`].
+    twin: Word64,
     /// `[first failure:32][a lower bound on the count of finished requests:32]`
     progress: Line<Word64>,
     claims: Line<Claims>,
@@ -104,6 +113,10 @@ struct Claims {
     has_carried_get: Word32,
     /// Set by the host once it has mapped memory of the peer that lies beyond the posters' GPU.
     maps_far: Word32,
+    /// Set once a flush has returned the channel's failure.
+    is_reported: Word32,
+    /// `[1:32][the index that the last flush reached:32]`, or 0 after a mapped signal.
+    flushed: Word64,
 }
 
 // SAFETY: posters share a queue by design; the pointers never change, and all else is atomic.
@@ -133,8 +146,9 @@ impl Queue {
             links,
             nic: Nic::NONE,
             pushing: Word32::new(Pushing::Never as u32),
+            twin: Word64::new(0),
             progress: Line(progress),
-            claims: Line::default(),
+            claims: Line(Claims { flushed: Word64::new(join(start, 1)), ..Claims::default() }),
         }
     }
 
@@ -172,8 +186,9 @@ impl Queue {
 }
 
 impl Ring {
+    /// See [`IN_HOST_MEMORY`].
     #[inline(always)]
-    fn is_in_host_memory(&self) -> bool {
+    pub fn is_in_host_memory(&self) -> bool {
         self.flags & IN_HOST_MEMORY != 0
     }
 

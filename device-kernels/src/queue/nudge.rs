@@ -74,7 +74,7 @@ impl Queue {
     /// The fields are as described, and readable, for the threads that will post, for as long as those use the queue.
     pub unsafe fn set_nic(&mut self, nic: Nic) {
         self.nic = nic;
-        self.claims.nudged.store(State(self.state.load(Order::Relaxed)).reserved(), Order::Relaxed);
+        self.claims.nudged.store(self.reserved(), Order::Relaxed);
     }
 
     #[inline(always)]
@@ -127,7 +127,7 @@ impl Queue {
     /// free. Meanwhile posters [give way](Queue::give_way), or those that keep the ring full would hold it off for ever.
     #[inline(always)]
     pub fn nudge(&self, team: impl Team, timeout_ns: u64) -> Status {
-        let since = State(self.state.load(Order::Relaxed)).reserved();
+        let since = self.reserved();
         let mut is_counted = false;
         let status = self.wait(
             team,
@@ -185,16 +185,8 @@ impl Queue {
     /// Holds a poster that has had to wait for room, and has marked its slots, while a flush is waiting for room too.
     #[inline(always)]
     pub(super) fn give_way(&self) {
-        if !self.has_nudges() {
-            return;
-        }
-        let started = sys::now_ns();
-        while self.claims.crowded_out.load(Order::Relaxed) != 0 {
-            let waited = sys::now_ns() - started;
-            if waited > self.rank().timeout_ns {
-                return;
-            }
-            sys::pause(waited);
+        if self.has_nudges() {
+            self.await_poster(|| self.claims.crowded_out.load(Order::Relaxed) == 0);
         }
     }
 }

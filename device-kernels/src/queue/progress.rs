@@ -76,7 +76,8 @@ impl Queue {
         let mut seen = self.progress.load(Order::Relaxed);
         while !Progress(seen).has_failed() {
             let expected = seen;
-            seen = self.progress.compare_swap(expected, expected | join(0, cause as u32), Order::Relaxed);
+            // Pairs with the acquire in `progress`: whoever sees a loss also sees how many requests finished before it.
+            seen = self.progress.compare_swap(expected, expected | join(0, cause as u32), Order::Release);
             if seen == expected {
                 return cause;
             }
@@ -157,8 +158,13 @@ impl Queue {
     /// On a GPU a call would cost the kernel some twenty registers more than this does inline.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[cfg_attr(not(target_arch = "nvptx64"), cold)]
-    pub(crate) fn finish_or_fail(&self, end: u32) -> Status {
-        match self.wait_until_finished(Posting(Thread), end, self.rank().timeout_ns) {
+    pub fn finish_or_fail(&self, end: u32) -> Status {
+        let status = self.while_progressing(
+            Thread,
+            #[inline(always)]
+            |slice_ns| self.wait_until_finished(Posting(Thread), end, slice_ns),
+        );
+        match status {
             Status::Ok => Status::Ok,
             cause => self.abandon(cause),
         }
@@ -167,8 +173,13 @@ impl Queue {
     /// The index after the last request posted so far, unless all of them are known to have finished well.
     #[inline(always)]
     pub fn unfinished(&self) -> Option<u32> {
-        let reserved = State(self.state.load(Order::Relaxed)).reserved();
+        Some(self.reserved()).filter(|&end| !self.has_finished(end))
+    }
+
+    /// Whether the requests below `end` are known to have finished, on a channel that has not failed.
+    #[inline(always)]
+    pub(crate) fn has_finished(&self, end: u32) -> bool {
         let progress = self.progress();
-        (progress.has_failed() || before(progress.done(), reserved)).then_some(reserved)
+        !progress.has_failed() && !before(progress.done(), end)
     }
 }

@@ -17,15 +17,8 @@ impl Queue {
         if state.has(HEIR) {
             return Ok(());
         }
-        if state.has(HELD) {
-            let started = sys::now_ns();
-            while State(self.state.load(Order::Relaxed)).has(HELD) {
-                let waited = sys::now_ns() - started;
-                if waited > self.rank().timeout_ns {
-                    return Err(self.abandon(Status::TimedOut));
-                }
-                sys::pause(waited);
-            }
+        if state.has(HELD) && !self.await_poster(|| !State(self.state.load(Order::Relaxed)).has(HELD)) {
+            return Err(self.abandon(Status::TimedOut));
         }
         // Nobody else can take the role while HEIR is set. Pairs with the releases above and in `give_up_role`.
         state = State(self.state.fetch_xor(HEIR | HELD, Order::Acquire));

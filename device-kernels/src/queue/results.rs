@@ -4,7 +4,6 @@
 
 use super::Queue;
 use crate::sys::{Order, Word64};
-use crate::team::Posting;
 use crate::{Status, Thread};
 
 /// How many fetching atomics one queue can have in flight.
@@ -36,9 +35,8 @@ impl Queue {
     #[inline(always)]
     pub fn claim_cell(&self) -> Result<u32, Status> {
         let mut cell = 0;
-        let status = self.wait(
-            Posting(Thread),
-            self.rank().timeout_ns,
+        let status = self.wait_in_post(
+            Thread,
             #[inline(always)]
             || {
                 self.check().err().or_else(|| {

@@ -1,6 +1,7 @@
 //! Plain memory access on a CPU, where a warp and a block are each one thread.
 #![allow(missing_docs, clippy::missing_safety_doc, reason = "each item is described in the GPU's version")]
 
+use core::arch::asm;
 use core::mem::transmute;
 use core::sync::atomic::{AtomicU64, Ordering};
 
@@ -23,39 +24,64 @@ pub trait Unit: Copy {
     unsafe fn store(address: u64, value: u64);
 }
 
+/// Safe host calls may race on a region's bytes, which would be undefined for any access that the compiler knows of,
+/// volatile ones too. An `asm!` is only machine code, for which each byte is the old value or the new.
 macro_rules! unit {
-    ($($int:ty),*) => {$(
+    ($int:ty, $x86:literal, $x86_store:literal, $arm:literal, $arm_store:literal) => {
         impl Unit for $int {
             #[inline(always)]
             unsafe fn load(address: u64) -> u64 {
+                // A misaligned access would fault on a GPU.
+                debug_assert!(address.is_multiple_of(size_of::<$int>() as u64));
+                let value;
                 // SAFETY: the caller's promise.
-                u64::from(unsafe { (address as *const $int).read_volatile() })
+                unsafe {
+                    #[cfg(target_arch = "x86_64")]
+                    asm!($x86, out(reg) value, in(reg) address, options(nostack, readonly, preserves_flags));
+                    #[cfg(target_arch = "aarch64")]
+                    asm!($arm, out(reg) value, in(reg) address, options(nostack, readonly, preserves_flags));
+                }
+                value
             }
 
             #[inline(always)]
             unsafe fn store(address: u64, value: u64) {
+                debug_assert!(address.is_multiple_of(size_of::<$int>() as u64));
                 #[cfg(loom)]
                 super::model::note_store(address);
                 // SAFETY: the caller's promise.
-                unsafe { (address as *mut $int).write_volatile(value as $int) }
+                unsafe {
+                    #[cfg(target_arch = "x86_64")]
+                    asm!($x86_store, in(reg) value, in(reg) address, options(nostack, preserves_flags));
+                    #[cfg(target_arch = "aarch64")]
+                    asm!($arm_store, in(reg) value, in(reg) address, options(nostack, preserves_flags));
+                }
             }
         }
-    )*};
+    };
 }
 
-unit!(u8, u32, u64);
+unit!(u8, "movzx {0:e}, byte ptr [{1}]", "mov [{1}], {0:l}", "ldrb {0:w}, [{1}]", "strb {0:w}, [{1}]");
+unit!(u32, "mov {0:e}, [{1}]", "mov [{1}], {0:e}", "ldr {0:w}, [{1}]", "str {0:w}, [{1}]");
+unit!(u64, "mov {0}, [{1}]", "mov [{1}], {0}", "ldr {0}, [{1}]", "str {0}, [{1}]");
 
-/// Accessed as volatile, like a [`Unit`], since other threads may be using the same bytes. Its alignment makes a
-/// misaligned access, which would fault on a GPU, fail the debug checks here.
 #[cfg(target_arch = "x86_64")]
 type Vector = core::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
-type Vector = u128;
+#[cfg(target_arch = "aarch64")]
+type Vector = core::arch::aarch64::uint32x4_t;
 
+/// An `asm!` for the reason that a [`Unit`]'s is. On x86-64 a misaligned one faults, as on a GPU.
 #[inline(always)]
 pub unsafe fn load_vector(address: u64) -> [u32; 4] {
+    let value: Vector;
     // SAFETY: the caller's promise, and both types take any 16 bytes.
-    unsafe { transmute::<Vector, [u32; 4]>((address as *const Vector).read_volatile()) }
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("movdqa {}, [{}]", out(xmm_reg) value, in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {:q}, [{}]", out(vreg) value, in(reg) address, options(nostack, readonly, preserves_flags));
+        transmute::<Vector, [u32; 4]>(value)
+    }
 }
 
 #[inline(always)]
@@ -66,7 +92,13 @@ pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
 #[inline(always)]
 pub unsafe fn store_vector(address: u64, value: [u32; 4]) {
     // SAFETY: the caller's promise, and both types take any 16 bytes.
-    unsafe { (address as *mut Vector).write_volatile(transmute::<[u32; 4], Vector>(value)) }
+    unsafe {
+        let value = transmute::<[u32; 4], Vector>(value);
+        #[cfg(target_arch = "x86_64")]
+        asm!("movdqa [{}], {}", in(reg) address, in(xmm_reg) value, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("str {:q}, [{}]", in(vreg) value, in(reg) address, options(nostack, preserves_flags));
+    }
 }
 
 #[inline(always)]
@@ -94,7 +126,7 @@ pub fn prefetch_for_write(address: u64) {
     // SAFETY: a prefetch never faults. The intrinsic would fetch only for reading on the baseline target.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
 }
 

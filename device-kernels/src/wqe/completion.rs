@@ -26,17 +26,37 @@ impl Syndrome {
     pub const REMOTE_ACCESS: Self = Self(0x13);
     /// The target stopped answering.
     pub const RETRIES_EXCEEDED: Self = Self(0x15);
+    /// Only from a software consumer: the peer is lost, and the entry's index is of the last request that finished.
+    pub const PEER_LOST: Self = Self(0xf0);
 
     /// What the poster is told.
     #[inline(always)]
     pub const fn status(self) -> Status {
-        if self.0 == Self::RETRIES_EXCEEDED.0 {
+        if self.0 == Self::RETRIES_EXCEEDED.0 || self.0 == Self::PEER_LOST.0 {
             Status::PeerLost
         } else if self.0 == Self::REMOTE_ACCESS.0 || self.0 == Self::REMOTE_INVALID_REQUEST.0 {
             Status::RemoteAccess
         } else {
             Status::ChannelFailed
         }
+    }
+}
+
+/// One reading of a [`Completion`].
+#[derive(Clone, Copy)]
+pub struct Cqe {
+    count: u16,
+    /// Why a request failed, if one has.
+    pub error: Option<Syndrome>,
+}
+
+impl Cqe {
+    /// The count of requests that are known to have finished well, given a lower bound that was read before the entry.
+    /// An error overwrites the count, unless it is [`Syndrome::PEER_LOST`].
+    #[inline(always)]
+    pub fn finished_well(self, known: u32) -> u32 {
+        let has_count = self.error.is_none_or(|syndrome| syndrome == Syndrome::PEER_LOST);
+        known.wrapping_add(if has_count { self.count.wrapping_sub(known as u16).into() } else { 0 })
     }
 }
 
@@ -49,12 +69,17 @@ impl Completion {
     /// The low 16 bits of the count of finished requests, or why one failed.
     #[inline(always)]
     pub fn finished(&self) -> Result<u16, Syndrome> {
+        let Cqe { count, error } = self.read();
+        error.map_or(Ok(count), Err)
+    }
+
+    /// What the entry says now.
+    #[inline(always)]
+    pub fn read(&self) -> Cqe {
         // Pairs with the release in `write`: the consumer is done with the slots, and has delivered the results.
         let word = u32::from_be(self.0[LAST_WORD].load(Order::SysAcquire));
-        if word >> 4 & 0xf == REQUESTER_ERROR {
-            return Err(Syndrome(u32::from_be(self.0[SYNDROME_WORD].load(Order::SysRelaxed)) as u8));
-        }
-        Ok(((word >> 16) as u16).wrapping_add(1))
+        let syndrome = || Syndrome(u32::from_be(self.0[SYNDROME_WORD].load(Order::SysRelaxed)) as u8);
+        Cqe { count: ((word >> 16) as u16).wrapping_add(1), error: (word >> 4 & 0xf == REQUESTER_ERROR).then(syndrome) }
     }
 
     /// Makes this the entry of an unused queue whose first index is `start`.
@@ -72,6 +97,11 @@ impl Completion {
     pub fn fail(&self, index: u32, syndrome: Syndrome) {
         self.0[SYNDROME_WORD].store(u32::from(syndrome.0).to_be(), Order::SysRelaxed);
         self.write(index, REQUESTER_ERROR);
+    }
+
+    /// For a software consumer: the peer is lost. The entry goes on telling how many requests finished before that.
+    pub fn lose(&self) {
+        self.fail(self.read().count.wrapping_sub(1).into(), Syndrome::PEER_LOST);
     }
 
     #[inline]

@@ -42,7 +42,15 @@ impl Shape {
 pub fn rank(timeout_ns: u64) -> Rank {
     let staging =
         Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: Word32::new(0), folding: Word32::new(0) };
-    Rank { timeout_ns, inbox: null(), abort: Abort::new(null()), idle_hook: None, idle_argument: null(), staging }
+    Rank {
+        timeout_ns,
+        heartbeat: null(),
+        inbox: null(),
+        abort: Abort::new(null()),
+        idle_hook: None,
+        idle_argument: null(),
+        staging,
+    }
 }
 
 pub struct Memory {
@@ -51,6 +59,7 @@ pub struct Memory {
     pub record: Word32,
     pub doorbell: Word64,
     pub completion: Completion,
+    pub activity: Word32,
     pub results: Vec<Word64>,
     pub rank: Rank,
 }
@@ -75,6 +84,7 @@ impl Rig {
             record: Word32::new(wqe::record(start)),
             doorbell: Word64::new(wqe::doorbell(start, QP_NUMBER)),
             completion: Completion::default(),
+            activity: Word32::new(0),
             results: (0..cells).map(|_| Word64::new(0)).collect(),
             rank: rank(timeout_ns),
         });
@@ -90,6 +100,7 @@ impl Rig {
         };
         let links = Links {
             completion: &memory.completion,
+            activity: &memory.activity,
             rank: &memory.rank,
             credit: null(),
             peer_inbox: null(),

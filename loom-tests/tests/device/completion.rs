@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::queue::IN_HOST_MEMORY;
-use peal_device::internals::sys::Order;
+use peal_device::internals::queue::{Flushed, IN_HOST_MEMORY};
 use peal_device::internals::sys::model::Watched;
+use peal_device::internals::sys::{self, Order};
 use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread};
 
@@ -134,9 +134,54 @@ fn no_doorbell_passes_a_post_that_timed_out() {
     assert!(failed.get() || consumer.tags.len() == 2, "stranded");
 }
 
+/// The deadline is as short as can be, but the peer has made progress on another channel, which renews it.
+fn progress_renews_a_posts_deadline() {
+    let rig = Rc::new(Rig::new(Shape { timeout_ns: 0, ..Shape::new(2, 0) }));
+    rig.post(0, 2, PROMPT);
+    rig.memory.activity.store(1, Order::SysRelaxed);
+    let post = |rig: &Rig| match rig.try_post(Thread, 2, 1, PROMPT) {
+        Ok(_) => assert_eq!(rig.queue.failure(), None),
+        Err(_) => assert!(sys::now_ns() >= 2, "it gave up in its first slice"),
+    };
+    together(&rig, &[post, serve_first]);
+}
+
+fn serve_first(rig: &Rig) {
+    // SAFETY: the request is rung, and has not been completed.
+    unsafe { rig.memory.slots[0].read() }.unwrap();
+    rig.memory.completion.complete(1);
+}
+
+/// The target ends as soon as it has carried the request out, and the host fails the channel at any time after that.
+fn a_flush_of_what_arrived_succeeds_although_the_peer_is_lost() {
+    let flush = |target: &Target| {
+        let queue = &target.rig.queue;
+        let found = queue.end_flush(queue.wait_until_finished(Thread, 1, TIMEOUT_NS), 1, false);
+        assert!(matches!(found, Flushed::Finished | Flushed::LostAfterwards), "{found:?}");
+        assert_eq!(target.words[0].read(), (7, 1));
+        assert!(!queue.is_reported());
+    };
+    let serve_and_end = |target: &Target| {
+        Consumer::new(&target.rig).serve(1, |_| target.words[0].write(7));
+        target.rig.memory.completion.lose();
+        _ = target.rig.queue.fail(Status::PeerLost);
+    };
+    let target = Target::new();
+    target.rig.post(0, 1, PROMPT);
+    together(&target, &[flush, serve_and_end]);
+    assert_eq!(target.rig.queue.end_flush(Status::PeerLost, 1, false), Flushed::LostWhileIdle);
+}
+
 models! {
+    progress_renews_a_posts_deadline(3, 4) {
+        needs_the_completions_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,
+    }
+    a_flush_of_what_arrived_succeeds_although_the_peer_is_lost(3, 2) {
+        needs_the_completions_release: Relax(COMPLETION, "write", "SysRelease") => "Causality violation|Failed",
+        needs_the_failures_release: Relax(PROGRESS, "fail", "Order::Release") => "Failed",
+    }
     a_full_queue_makes_posters_wait(3, 1) {
-        needs_the_completions_acquire: Relax(COMPLETION, "finished", "SysAcquire") => RACE,
+        needs_the_completions_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,
         needs_the_pollers_release: Relax(PROGRESS, "read_completion", "Order::Release") => RACE,
     }
     indices_wrap_while_one_thread_polls_for_all(2, 2) {
@@ -146,7 +191,7 @@ models! {
         needs_the_second_words_mark: Omit(MARKS, "mark_ready", "were[1] =") => "stranded",
     }
     a_group_larger_than_the_ring_goes_in_parts(2, 2) {
-        needs_the_leaders_acquire: Relax(COMPLETION, "finished", "SysAcquire") => RACE,
+        needs_the_leaders_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,
     }
     a_flush_rings_for_deferred_posts_and_sees_their_effect(2, 2) {
         needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
@@ -156,7 +201,7 @@ models! {
         needs_the_cells_release: Relax(RESULTS, "release_cell", "Order::Release") => RACE,
     }
     an_error_completion_reaches_every_waiter(3, 2) {
-        needs_the_completions_acquire: Relax(COMPLETION, "finished", "SysAcquire") => "wrong cause",
+        needs_the_completions_acquire: Relax(COMPLETION, "read", "SysAcquire") => "wrong cause",
     }
     no_doorbell_passes_a_post_that_timed_out(3, 2) {
         needs_one_atomic_to_raise_progress: Split(PROGRESS, "read_completion", "compare_swap") => "forgotten",

@@ -8,7 +8,7 @@ use loom_tests::{RACE, models, together};
 use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Lane, Writer};
 use peal_device::internals::sys::model::Watched;
 use peal_device::internals::sys::{self, Order, Word64};
-use peal_device::internals::wait::{Rank, wait};
+use peal_device::internals::wait::{Rank, apply_neglected, wait};
 use peal_device::{Status, Thread};
 
 use crate::rig::{self, TIMEOUT_NS};
@@ -119,7 +119,26 @@ fn a_sender_applies_an_inbox_that_nobody_serves() {
     receiver.assert_drained(1);
 }
 
+/// One thread only reads its signal in a loop, and a waiter takes one look, at any time.
+fn a_loop_of_reads_applies_what_nobody_else_does() {
+    let receiver = Receiver::new();
+    let read = |receiver: &Receiver| {
+        while receiver.signal.load(Order::SysAcquire) == 0 {
+            assert!(sys::now_ns() < TIMEOUT_NS, "never applied");
+            apply_neglected(&receiver.rank);
+            sys::pause(0);
+        }
+        assert_eq!(receiver.data[0].read(), (7, 1), "not applied once");
+    };
+    let look = |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.rank, &null(), 0, || None), Status::TimedOut);
+    together(&receiver, &[read, look, Receiver::arrive::<0>]);
+    receiver.assert_drained(1);
+}
+
 models! {
+    a_loop_of_reads_applies_what_nobody_else_does(2, 4) {
+        needs_the_acquire_of_what_is_filled: Relax(INBOX, "pending", "SysAcquire") => RACE,
+    }
     two_waiters_apply_an_arrival_once_and_data_before_signal(4, 4) {
         needs_the_fence_before_the_signal: Omit(ENTRY, "apply", "sys::fence") => RACE,
         needs_the_writers_release: Relax(WRITER, "publish", "SysRelease") => RACE,

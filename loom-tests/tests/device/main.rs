@@ -1,6 +1,7 @@
 //! Models of the device side. Loom knows one scope, so they say nothing of a GPU's narrower ones.
 #![cfg(loom)]
 
+mod barrier;
 mod completion;
 mod inbox;
 mod nic;

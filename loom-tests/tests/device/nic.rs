@@ -4,10 +4,10 @@ use std::ptr::{from_ref, null};
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
-use peal_device::internals::queue::{IN_HOST_MEMORY, Nic, Nudge};
-use peal_device::internals::sys::model::system_fences;
-use peal_device::{Status, Strides, Thread, put, put_strided};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, TWO_PATHS, stamp};
+use peal_device::internals::queue::{IN_HOST_MEMORY, Nic, Nudge, Queue};
+use peal_device::internals::sys::model::{Watched, system_fences};
+use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
 
 use crate::PROGRESS;
 use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape, TIMEOUT_NS};
@@ -75,7 +75,34 @@ fn only_a_source_in_host_memory_costs_a_system_fence() {
     assert_eq!(fences(IN_HOST_MEMORY, CONSUMER_READS, false), fences(IN_HOST_MEMORY, 0, false));
 }
 
+/// The channel's signal goes by messages and its data through a NIC, whose writes are in place only after a nudge.
+fn a_signal_follows_the_data_on_its_channels_other_queue() {
+    let (mut by_nic, mut by_messages) = (rig(4), Rc::new(Rig::new(Shape::new(2, 0))));
+    let addresses = [&by_nic, &by_messages].map(|rig| from_ref(&*rig.queue) as u64);
+    Rc::get_mut(&mut by_nic).unwrap().queue.set_twin(addresses[1]);
+    Rc::get_mut(&mut by_messages).unwrap().queue.set_twin(addresses[0] | Queue::IS_FALLBACK);
+    by_nic.post(0, 1, PROMPT);
+    type Both = (Rc<Rig>, Rc<Rig>, Rc<Watched>);
+    let signal = |(_, by_messages, _): &Both| {
+        let (owner, stamp) = (from_ref(&*by_messages.queue) as u64, stamp(1, STAGED | TWO_PATHS));
+        let import = Descriptor { length: 8, owner, stamp, ..Descriptor::default() };
+        let to = Mint { on_gpu: false, channels: 1, context: 1 }.remote(from_ref(&import) as u64, 1);
+        // SAFETY: the descriptor, and all that it points to, outlive the call.
+        unsafe { signal_set(Thread, to, 0, 1, 0, 0) }.unwrap();
+    };
+    let nic = |(by_nic, _, data): &Both| {
+        Consumer::new(by_nic).serve(2, |request| data.write(request.header.remote_address));
+    };
+    let proxy = |(_, by_messages, data): &Both| {
+        Consumer::new(by_messages).serve(1, |_| assert_eq!(data.read(), (NUDGE_TAG, 2), "the signal came first"));
+    };
+    together(&Rc::new((by_nic, by_messages, Watched::new())), &[signal, nic, proxy]);
+}
+
 models! {
+    a_signal_follows_the_data_on_its_channels_other_queue(2, 2) {
+        needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
+    }
     a_flush_and_a_poster_take_different_slots(3, 2) {
         needs_one_atomic_to_take_them: Split(NUDGE, "try_nudge", "compare_swap") => "stranded|Causality violation|unwritten",
     }

@@ -2,7 +2,7 @@
 
 use core::mem::transmute;
 
-use peal_device::internals::sys::Unit;
+use peal_device::internals::sys::{Unit, now_ns};
 use peal_device::{
     self as peal, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
 };
@@ -104,7 +104,15 @@ impl<T: Team> Executor for Kernel<T> {
                         peal::wait_signal(team, local, here, Compare::from_code(mode)?, value, other)
                     });
                 }
-                Op::Read => return peal::signal_read(local, here),
+                Op::Read => return apart(move || peal::signal_read(local, here)),
+                Op::Poll => {
+                    let started = now_ns();
+                    while apart(move || peal::signal_read(local, here))? < value {
+                        if now_ns() - started > other {
+                            return Err(Status::TimedOut);
+                        }
+                    }
+                }
                 Op::Reset => {
                     // Each thread calls these for itself, so none may run ahead.
                     team.sync();

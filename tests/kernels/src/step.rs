@@ -32,6 +32,8 @@ pub enum Op {
     /// The threads of a block whose index is under `bytes` store that plus 1 in their word at `local`. A new team of the
     /// level `mode` is made between the test and the store, and then makes a fetch-add.
     Diverge,
+    /// Reads a signal in a loop until it has reached `value`, for at most `other` nanoseconds.
+    Poll,
     /// Writes the pattern with the seed `value`, from the position `other`.
     Fill,
     /// Compares with the same.

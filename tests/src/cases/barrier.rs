@@ -3,9 +3,9 @@
 use peal::Status;
 use peal_test_kernels::Level;
 
-use super::{BRIEF, LEVELS, always, loopback};
+use super::{BRIEF, KERNEL_LEVELS, LEVELS, always, loopback};
 use crate::fixture::Fixture;
-use crate::launch::finish;
+use crate::launch::{finish, teams};
 use crate::program::series;
 use crate::protocol::Fault;
 use crate::rank::form_group;
@@ -13,6 +13,7 @@ use crate::rank::form_group;
 cases! {
     a_barrier_flushes_every_channel_and_holds_every_rank: always,
     aborting_or_timing_out_leaves_a_barrier_to_go_on: always,
+    a_second_caller_of_one_rank_is_refused: always,
     a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone: loopback,
 }
 
@@ -75,5 +76,22 @@ fn a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone(f: &Fixture) 
             p.barrier(early.group);
             p.barrier(early.group).gives(Status::PeerLost);
         });
+    }
+}
+
+fn a_second_caller_of_one_rank_is_refused(f: &Fixture) {
+    let [early, late] = form_group([&f.rank(), &f.rank()]);
+    for level in KERNEL_LEVELS {
+        let waiting = early.rank.start(level, |p| {
+            p.mark(1);
+            p.barrier(early.group);
+        });
+        waiting.await_mark(1);
+        std::thread::sleep(BRIEF * 40);
+        finish([early.rank.start_teams(teams(level, 7), |_, p| _ = p.barrier(early.group).gives(Status::Busy))]);
+        finish([waiting, late.rank.start(level, |p| _ = p.barrier(late.group))]);
+        // The refused calls have not counted as arrivals.
+        late.rank.run(level, |p| _ = p.barrier(late.group).within(BRIEF).gives(Status::TimedOut));
+        finish([&early, &late].map(|member| member.rank.start(level, |p| _ = p.barrier(member.group))));
     }
 }

@@ -18,6 +18,7 @@ cases! {
     unknown_flags: always,
     a_misaligned_signal_or_atomic: always,
     a_value_of_no_possible_size: always,
+    a_copy_that_overlaps_its_source: always,
 }
 
 const BYTES: u64 = 4096;
@@ -175,4 +176,31 @@ fn a_value_of_no_possible_size(f: &Fixture) {
     assert_refused(&pair, &LEVELS, Status::InvalidArgument, |p| {
         [0, 9, 264].into_iter().for_each(|bytes| _ = p.put_value(pair.to_data.at(0), u64::MAX, bytes));
     });
+}
+
+fn a_copy_that_overlaps_its_source(f: &Fixture) {
+    let rank = f.rank();
+    let pair = Pair::between(&rank, &rank, BYTES);
+    let (source, to_source) = (&pair.source, pair.link.import(&pair.source));
+    assert_refused(&pair, &LEVELS, Status::InvalidArgument, |p| {
+        for (there, here, bytes) in [(64, 0, BYTES - 64), (0, 1, 2), (7, 0, 8), (100, 1099, 1000)] {
+            transfers(p, &pair, to_source.at(there), source.at(here), bytes);
+        }
+        // The first element's destination is the third's source.
+        p.put_strided(to_source.at(64).by(32), source.at(0).by(32), 8, 3);
+        p.put_strided(to_source.at(36).by(100), source.at(0).by(16), 8, 3);
+    });
+    for level in LEVELS {
+        source.fill(DATA);
+        rank.run(level, |p| {
+            p.put(to_source.at(0), source.at(0), BYTES);
+            p.flush(pair.link.handle);
+            p.put(to_source.at(1000), source.at(0), 1000);
+            // A column of a matrix into another, as a rank that is its own neighbour sends its halo.
+            p.put_strided(to_source.at(2056).by(64), source.at(2048).by(64), 8, 30);
+            p.flush(pair.link.handle);
+            p.verify(source.at(1000), 1000, DATA, 0);
+            p.verify(source.at(2056 + 29 * 64), 8, DATA, 2048 + 29 * 64);
+        });
+    }
 }

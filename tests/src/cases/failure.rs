@@ -7,7 +7,7 @@ use peal::Status;
 use peal_device::ALL_CHANNELS;
 use peal_test_kernels::Level;
 
-use super::{BRIEF, DATA, LEVELS, Pair, ROOMY, always, loopback, queued, stallable};
+use super::{BRIEF, DATA, LEVELS, Pair, ROOMY, always, applications_memory, loopback, queued, stallable};
 use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::protocol::{Fault, Obstacle};
@@ -188,7 +188,8 @@ fn a_cut_link_loses_its_peer_alone(f: &Fixture) {
 
 /// The old poster has passed its checks and holds a slot when its peer is disconnected.
 fn an_old_poster_cannot_reach_a_new_connection(f: &Fixture) {
-    let (sender, target) = (f.rank_with(&[("queue_depth", "16"), ROOMY]), f.rank_with(&[ROOMY]));
+    // The disconnect waits as long for the stalled peer as the poster does, so either may give up first.
+    let (sender, target) = (f.rank_with(&[("queue_depth", "16"), ("timeout", "1s"), ROOMY]), f.rank_with(&[ROOMY]));
     for level in [Level::Thread, Level::Block] {
         let old = Pair::between(&sender, &target, 8);
         let counters = target.zeros(64);
@@ -197,7 +198,7 @@ fn an_old_poster_cannot_reach_a_new_connection(f: &Fixture) {
             p.repeat(16, |p| _ = p.put_value(old.to_data.at(0), 1, 8));
             p.mark(1);
             let last = p.signal_add(old.to_signals.at(0), 1);
-            last.gives(Status::StaleHandle).or(Status::PeerLost).or(Status::ChannelFailed);
+            last.gives(Status::StaleHandle).or(Status::PeerLost).or(Status::ChannelFailed).or(Status::TimedOut);
         });
         stuck.await_mark(1);
         sleep(BRIEF);
@@ -214,14 +215,14 @@ fn an_old_poster_cannot_reach_a_new_connection(f: &Fixture) {
     }
 }
 
-/// The way to have any target refuse: the fifth put is still deferred when its region goes.
+/// The way to have any target refuse: the fifth put is still deferred when its region's owner cuts it off.
 fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
     let (sender, target) = (f.rank_with(&[ROOMY]), f.rank_with(&[ROOMY]));
     let other = Pair::between(&sender, &f.rank(), 64);
     for level in [Level::Warp, Level::Host] {
         let pair = Pair::between(&sender, &target, 80);
         let Pair { link, data, to_data, to_signals, .. } = &pair;
-        let doomed = target.zeros(80);
+        let doomed = target.zeros_in(applications_memory(f), 80);
         let to_doomed = link.import(&doomed);
         sender.run(level, |p| {
             for nth in 0..10 {
@@ -229,8 +230,7 @@ fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
             }
             p.signal_add(to_signals.at(0), 1).channel(1).defer();
         });
-        link.release(to_doomed);
-        doomed.deregister_when_released();
+        assert_eq!(doomed.destroy(), Ok(()));
         sender.run(level, |p| _ = p.flush(link.handle).channel(1).gives(Status::RemoteAccess).or(f.buried_refusal()));
         let (_, cause) = link.failure().unwrap();
         assert!([Status::RemoteAccess, f.buried_refusal()].contains(&cause), "{cause:?}");

@@ -4,7 +4,7 @@ use peal::Status;
 use peal_test_kernels::Level;
 
 use super::checks::{assert_refused, using_import, using_region};
-use super::{DATA, KERNEL_LEVELS, LEVELS, Pair, ZEROS, always};
+use super::{DATA, KERNEL_LEVELS, LEVELS, Pair, ZEROS, always, applications_memory};
 use crate::fixture::{Device, Fixture};
 use crate::launch::finish;
 use crate::protocol::{Command, Memory};
@@ -17,6 +17,8 @@ cases! {
     a_running_kernel_sees_a_revocation: always,
     disconnecting_makes_handles_stale_for_good: always,
     an_old_key_does_not_reach_new_memory_at_its_address: always,
+    ending_an_object_delivers_what_was_deferred: always,
+    a_destroyed_region_is_cut_off_or_busy: always,
     rounds_of_import_and_release_leak_nothing: always,
 }
 
@@ -121,7 +123,7 @@ fn disconnecting_makes_handles_stale_for_good(f: &Fixture) {
 
 fn an_old_key_does_not_reach_new_memory_at_its_address(f: &Fixture) {
     let pair = Pair::new(f, 4096);
-    let memory = if f.device == Device::Gpu { Memory::Plain } else { Memory::Heap };
+    let memory = applications_memory(f);
     let path = super::memory::path_to(f, memory);
     let old = pair.target.zeros_in(memory, 4 << 20);
     let (old_key, old_import) = (old.key(), pair.link.import_by(path, &old));
@@ -143,6 +145,34 @@ fn an_old_key_does_not_reach_new_memory_at_its_address(f: &Fixture) {
         p.flush(pair.link.handle);
     });
     pair.target.run(Level::Host, |p| _ = p.verify(new.at(8), 4096, DATA, 0));
+}
+
+fn ending_an_object_delivers_what_was_deferred(f: &Fixture) {
+    let ends: [fn(&Pair); 3] = [
+        |pair| assert_eq!(pair.source.destroy(), Ok(())),
+        |pair| pair.link.release(pair.to_data),
+        |pair| pair.link.disconnect(),
+    ];
+    let (sender, target) = (f.rank_with(&[("peers", "16")]), f.rank_with(&[("peers", "16")]));
+    for (level, end) in [Level::Warp, Level::Host].into_iter().flat_map(|level| ends.map(|end| (level, end))) {
+        // In host memory, since a source in a GPU's may be staged, and then is never held back.
+        let source = sender.zeros_in(Memory::AllocatedHost, 9000);
+        source.fill(DATA);
+        let pair = Pair { source, ..Pair::between(&sender, &target, 9000) };
+        sender.run(level, |p| _ = p.put(pair.to_data.at(0), pair.source.at(0), 9000).channel(2).defer());
+        end(&pair);
+        // A NIC's write may be on its way through PCIe when it has completed.
+        let is_there = || target.start(Level::Host, |p| _ = p.verify(pair.data.at(0), 9000, DATA, 0)).join().is_ok();
+        target.eventually("the put arrived", is_there);
+    }
+}
+
+fn a_destroyed_region_is_cut_off_or_busy(f: &Fixture) {
+    let (pair, memory) = (Pair::new(f, 64), applications_memory(f));
+    let (region, path) = (pair.target.zeros_in(memory, 64), super::memory::path_to(f, memory));
+    let import = pair.link.import_by(path, &region);
+    assert_eq!(region.destroy(), if path == peal::Path::Mapped { Err(Status::Busy) } else { Ok(()) });
+    assert_stale(&pair, &LEVELS, import);
 }
 
 fn rounds_of_import_and_release_leak_nothing(f: &Fixture) {

@@ -6,6 +6,7 @@ use peal::Path;
 use peal_test_kernels::Level;
 
 use crate::fixture::{Device, Fixture, Placement, Setup};
+use crate::protocol::Memory;
 use crate::rank::{Import, Link, Rank, Region};
 
 /// Lists a module's cases, each with the condition under which it applies.
@@ -108,6 +109,11 @@ fn proxied(device: Device, setup: &Setup) -> bool {
 /// Where ranks do not take turns on a GPU.
 fn full_speed(device: Device, setup: &Setup) -> bool {
     device == Device::Cpu || !apart(device, setup)
+}
+
+/// What an application would allocate for itself on the fixture's device.
+fn applications_memory(fixture: &Fixture) -> Memory {
+    if fixture.device == Device::Gpu { Memory::Plain } else { Memory::Heap }
 }
 
 const KERNEL_LEVELS: [Level; 3] = [Level::Thread, Level::Warp, Level::Block];

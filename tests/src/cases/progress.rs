@@ -19,6 +19,8 @@ cases! {
     a_mapped_operation_pushes_out_deferred_ones: mapped,
     deferred_puts_alone_may_overfill_the_queue: always,
     a_full_queue_loses_nothing: proxied,
+    a_suspended_job_goes_on: |device, setup| stallable(device, setup) && super::apart(device, setup),
+    a_loop_of_reads_gets_its_data_during_a_free: |device, _| device == Device::Gpu,
     a_waiter_gets_its_data_during_a_free: |device, _| device == Device::Gpu,
     a_waiter_gets_its_data_during_a_first_launch: |device, _| device == Device::Gpu,
 }
@@ -164,4 +166,49 @@ fn a_waiter_gets_its_data_during_a_free(f: &Fixture) {
 
 fn a_waiter_gets_its_data_during_a_first_launch(f: &Fixture) {
     wait_during(f, Obstacle::FirstLaunch);
+}
+
+/// The sender is in a post's wait when both processes are stopped, for longer than its timeout.
+fn a_suspended_job_goes_on(f: &Fixture) {
+    let sender = f.rank_with(&[("queue_depth", "16"), ("timeout", "1500ms")]);
+    let Pair { link, signals, to_signals, .. } = Pair::between(&sender, &f.rank(), 8);
+    link.set_stalled(true);
+    let sending = sender.start(Level::Warp, |p| {
+        p.repeat(16, |p| _ = p.signal_add(to_signals.at(0), 1));
+        p.mark(1);
+        p.repeat(100, |p| _ = p.signal_add(to_signals.at(0), 1));
+        p.flush(link.handle);
+    });
+    sending.await_mark(1);
+    sender.site.set_stopped(true);
+    sleep(Duration::from_millis(2200));
+    sender.site.set_stopped(false);
+    // The sender runs alone for a moment, as it may when a scheduler resumes a job.
+    sleep(Duration::from_millis(20));
+    link.set_stalled(false);
+    finish([sending]);
+    assert_eq!((signals.word(0), link.failure()), (116, None));
+}
+
+/// The free keeps the delivery kernel from starting, and no thread is in one of peal's waits.
+fn a_loop_of_reads_gets_its_data_during_a_free(f: &Fixture) {
+    let pair = Pair::new(f, 100_000);
+    let Pair { sender, target, source, data, signals, to_data, to_signals, .. } = &pair;
+    let receiving = target.start_teams(teams(Level::Thread, 64), |_, p| {
+        p.mark(1);
+        p.poll(signals.at(0), 1);
+        p.verify(data.at(data.len - 100), 100, DATA, data.len - 100);
+    });
+    // It does not flush, since a flush may apply the peer's inbox itself.
+    let sending = sender.start(Level::Warp, |p| {
+        p.halt_at(1);
+        p.put_signal(to_data.at(0), source.at(0), data.len, to_signals.at(0));
+    });
+    [&receiving, &sending].iter().for_each(|launch| launch.await_mark(1));
+    target.obstruct(Obstacle::Free);
+    let was_obstructed = target.is_obstructed();
+    sending.open(1);
+    finish([receiving, sending]);
+    assert!(was_obstructed, "the free did not block, so the case shows nothing");
+    data.assert_holds(DATA);
 }

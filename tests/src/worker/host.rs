@@ -82,6 +82,16 @@ impl Objects {
                 // SAFETY: the caller's promise.
                 unsafe { local.stream_wait_signal(here, Compare::from_code(mode)?, value, timeout, stream) }
             }
+            Op::Fill if value == 0 => {
+                type Memset = unsafe extern "C" fn(u64, u8, u64, u64) -> u32;
+                let gpu = super::gpu::open()?;
+                let _entered = gpu.enter()?;
+                // SAFETY: this is the function's type, and the caller's promise.
+                let code = unsafe {
+                    super::gpu::driver_function::<Memset>("cuMemsetD8Async")(step.local.base + here, 0, bytes, stream.0)
+                };
+                super::gpu::check("cuMemsetD8Async", code)
+            }
             op => panic!("a stream has no {op:?}"),
         }
     }

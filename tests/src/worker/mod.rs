@@ -142,6 +142,7 @@ impl Worker {
                 let mut region = regions.take(handle);
                 region.deregister().inspect_err(|_| _ = regions.add(handle, region))?;
             }
+            Command::Destroy(region) => regions.take(region).destroy()?,
             Command::Import { peer, key, queued } => {
                 let peer = peers.get(peer);
                 let remote = if queued { internals::import_queued(&peer, &key) } else { peer.import(&key) }?;
@@ -180,6 +181,7 @@ impl Worker {
                 self.streams[&context].synchronize()?;
                 self.contexts[context as usize].stream_take_failure()?;
             }
+            Command::DestroyContext(context) => self.contexts[context as usize].clone().destroy()?,
             Command::Obstruct(obstacle) => self.obstacle = Some(gpu::obstruct(obstacle)?),
             Command::IsObstructed => return answer(pipe, self.obstacle.as_ref().is_some_and(|it| !it.is_finished())),
             Command::CountAllocations => return answer(pipe, allocator::count()),

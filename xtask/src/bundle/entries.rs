@@ -11,6 +11,9 @@ pub const BINARIES: &[(&str, &str)] =
 /// Integration tests that need a GPU: the package, and the test, which becomes `bin/NAME`.
 pub const TEST_PROGRAMS: &[(&str, &str)] = &[("peal", "memory_gpu")];
 
+/// C programs that need a GPU. Each becomes `bin/NAME`.
+pub const C_PROGRAMS: &[&str] = &["ffi/tests/c/per_thread_stream.c"];
+
 /// The folders whose C, CUDA and Python sources are copied.
 pub const FOLDERS: &[&str] = &["include", "examples"];
 
@@ -41,6 +44,7 @@ const MLX5_BETWEEN_PROCESSES: &str =
 pub const TESTS: &[Entry] = &[
     Entry { name: "info", command: "peal info", ..Entry::PLAIN },
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
+    Entry { name: "per-thread-stream", command: "per_thread_stream", ..Entry::PLAIN },
     Entry { name: "frozen/0.1", command: "frozen-0.1", ..Entry::PLAIN },
     Entry { name: "example/rust", command: "rust-example", ..Entry::PLAIN },
     Entry {

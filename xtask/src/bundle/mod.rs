@@ -11,7 +11,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use self::entries::{BINARIES, FOLDERS, TEST_PROGRAMS};
+use self::entries::{BINARIES, C_PROGRAMS, FOLDERS, TEST_PROGRAMS};
 use crate::process::Run;
 use crate::workspace::{self, cargo};
 use crate::{frozen, model_nic, ptx};
@@ -65,6 +65,16 @@ pub fn build(bundle: &Path) -> Result<()> {
         for file in workspace::files_in(&workspace::root().join(folder), &["h", "inc", "c", "cu", "cuh", "py"])? {
             workspace::write_if_changed(&bundle.join(file.strip_prefix(workspace::root())?), &workspace::read(&file)?)?;
         }
+    }
+    for source in C_PROGRAMS.iter().map(|source| workspace::root().join(source)) {
+        let program = bundle.join("bin").join(source.file_stem().context("a program needs a name")?);
+        link_with_peal(
+            Command::new("cc").arg("-pthread"),
+            &source,
+            &bundle.join("include"),
+            &bundle.join("lib"),
+            &program,
+        )?;
     }
     model_nic::add_to(bundle)?;
     benchmarks::add_to(bundle)?;

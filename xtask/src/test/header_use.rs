@@ -28,6 +28,11 @@ pub fn probes<'a>(functions: impl IntoIterator<Item = &'a Signature>) -> String 
     "#include <peal.h>\n".to_owned() + &functions.into_iter().map(probe).collect::<String>()
 }
 
+/// NVRTC has no `<stdint.h>`, so programs define what they need of it, and not always as libcu++ does.
+const OWN_TYPES: &str = "typedef unsigned long uint64_t;\ntypedef long int64_t;\n#include <peal.h>\n\
+    __global__ void read(peal_local_t flags, unsigned long *seen, uint32_t *status) {\n\
+        *status = peal_signal_read(flags, 0, seen);\n}\n";
+
 pub fn check(tally: &mut Tally) -> Result<()> {
     let (cuda, functions) = (tools::get("cuda")?, header::device_functions()?);
     let folder = workspace::target().join("probes");
@@ -50,6 +55,7 @@ pub fn check(tally: &mut Tally) -> Result<()> {
         ("two CUDA units", &|| compile(cuda.nvcc(), "--Werror=all-warnings -arch=compute_90 all.cu again.cu -o ptx")),
         ("CUDA with -G", &|| compile(cuda.nvcc(), "-G all.cu again.cu -o debug")),
         ("NVRTC", &|| compile_with_nvrtc(&cuda, &all)),
+        ("NVRTC after a program's own integer types", &|| compile_with_nvrtc(&cuda, OWN_TYPES)),
     ];
     for ((name, _), result) in ways.iter().zip(in_parallel(&ways, None, |(_, compile)| compile())) {
         tally.check(&format!("peal.h as {name}"), result);

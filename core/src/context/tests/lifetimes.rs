@@ -22,7 +22,10 @@ fn a_bad_key_says_what_is_wrong_and_holds_nothing() {
         (a.alloc(64).unwrap().key().unwrap(), Status::BadKey, "foreign"),
         (revoked, Status::Revoked, "revoked"),
         (forge(|key| key.secret ^= 1), Status::BadKey, "does not recognise"),
-        (forge(|key| key.length -= 1), Status::BadKey, "corrupt"),
+        (forge(|key| key.length -= 1), Status::BadKey, "edited"),
+        (forge(|key| (key.address, key.length) = (key.address + 8, 8)), Status::BadKey, "edited"),
+        (forge(|key| key.flags ^= 1), Status::BadKey, "edited"),
+        (forge(|key| key.nic_key ^= 1), Status::BadKey, "edited"),
     ];
     // More rounds than the context has imports.
     for (bytes, status, word) in cases.iter().cycle().take(20 * cases.len()) {
@@ -108,11 +111,10 @@ fn the_first_flush_that_fails_names_the_cause() {
     for path in [Path::Loopback, Path::Tcp] {
         let (a, b) = pair(path);
         for _ in 0..30 {
-            let (peer, mut doomed) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+            let (peer, doomed) = (a.connect(&b.address()).unwrap(), registered(&b, 8));
             let remote = peer.import(&doomed.key().unwrap()).unwrap();
             remote.put_value(0, 1, 8, 0, Flags::DEFER).unwrap();
-            drop(remote);
-            doomed.deregister().unwrap();
+            doomed.destroy().unwrap();
             let first = peer.flush(0, PATIENCE).unwrap_err();
             a.shared().errands.catch_up(PATIENCE);
             assert_eq!((first.status(), &first), (Status::RemoteAccess, &peer.flush(0, PATIENCE).unwrap_err()));
@@ -167,4 +169,37 @@ fn a_dropped_source_is_finished_however_long_its_put_is_held_up() {
     peer.faults().unwrap().resume();
     assert_eq!((peer.flush(0, PATIENCE), target.signal_read(4088)), (Ok(()), Ok(u64::from_le_bytes([7; 8]))));
     eventually(|| a.alloc(8).is_ok());
+}
+
+#[test]
+fn a_deregistered_region_stays_stale_when_its_descriptor_has_its_generation_again() {
+    let (a, b) = pair(Path::Mapped);
+    let (peer, target, mut old) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap(), a.alloc(8).unwrap());
+    let (to, successor) = (peer.import(&target.key().unwrap()).unwrap(), a.alloc(8).unwrap());
+    old.deregister().unwrap();
+    // This is what 2^24 reuses of its descriptor would come to.
+    old.handles = successor.handles;
+    for outcome in [to.put(0, &old, 0, 8, 0, PROMPT), old.get(0, &to, 0, 8, 0, PROMPT), old.signal_reset(0)] {
+        assert_eq!(outcome.unwrap_err().status(), Status::StaleHandle);
+    }
+}
+
+#[test]
+fn a_peer_that_does_not_answer_and_holds_nothing_keeps_no_region_busy() {
+    for path in PATHS {
+        let (a, b) = pair(path);
+        let (peer, regions) = (a.connect(&b.address()).unwrap(), [(); 5].map(|()| registered(&b, 8)));
+        regions.iter().for_each(|region| drop(peer.import(&region.key().unwrap()).unwrap()));
+        // The answer to an import comes after the releases before it have been heard.
+        let last = b.alloc(8).unwrap();
+        let _last = peer.import(&last.key().unwrap()).unwrap();
+        // Revocations are answered by errands.
+        let (resume, resumed) = std::sync::mpsc::channel::<()>();
+        a.shared().errands.run(move || {
+            _ = resumed.recv();
+            Ok(())
+        });
+        assert_eq!(regions.map(|mut region| region.deregister()), [const { Ok(()) }; 5], "{path}");
+        drop(resume);
+    }
 }

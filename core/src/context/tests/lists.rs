@@ -96,12 +96,6 @@ impl Ends {
     }
 }
 
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len() as usize];
-    region.read(0, &mut bytes).unwrap();
-    bytes
-}
-
 fn fake_process() -> (Machine, Arc<Process>) {
     let machine = Machine::new(Hardware::default());
     let process = machine.process();

@@ -1,11 +1,15 @@
 //! Contexts on the CPU and on the fake driver. The conformance suite has what kernels see.
 
+mod capacity;
+mod deadlines;
 mod fake_gpu;
+mod fallback;
 mod groups;
 mod lifetimes;
 mod limits;
 mod lists;
 mod lists_by_nic;
+mod messages;
 mod mlx5;
 mod quiet;
 mod random_frames;
@@ -13,11 +17,12 @@ mod requests;
 mod stalls;
 mod strangers;
 mod streams;
+mod teardown;
 mod verbs;
 
 use std::time::{Duration, Instant};
 
-use crate::{Config, Context, Device, Flags, Mode, Path};
+use crate::{Config, Context, Device, Flags, Mode, Path, Region};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const PROMPT: Flags = Flags::empty();
@@ -48,4 +53,25 @@ fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(started.elapsed() < PATIENCE, "it never came about");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len() as usize];
+    region.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+/// A handle without the bit of its tag that keeps it to a GPU's threads. The fake GPU's memory is the host's, so a
+/// thread can then play a kernel.
+fn for_host<Handle: Copy>(mut handle: Handle) -> Handle {
+    // SAFETY: every handle is an address and a tag.
+    unsafe { *(&raw mut handle).cast::<u64>().add(1) &= !(4 << 56) };
+    handle
+}
+
+/// Registers zeros that are never freed, so that a test can look at them after the region's end.
+fn registered(context: &Context, len: usize) -> Region {
+    let memory = vec![0_u64; len.div_ceil(8)].leak();
+    // SAFETY: the memory is leaked.
+    unsafe { context.register(memory.as_mut_ptr().cast(), len as u64) }.unwrap()
 }

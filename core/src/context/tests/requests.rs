@@ -106,10 +106,19 @@ fn a_dropped_request_still_calls_back_when_its_context_ends() {
 }
 
 #[test]
+fn a_request_whose_data_a_disconnect_delivered_succeeds() {
+    let (ends, calls) = (Ends::on_cpu(Path::Loopback, 4096), Calls::new());
+    drop(post_stalled(&ends, calls.options(6)));
+    ends.peer.faults().unwrap().resume();
+    drop(ends);
+    assert_eq!(calls.take(), [(6, Status::Ok)]);
+}
+
+#[test]
 fn an_empty_pool_refuses_a_list_until_a_request_is_complete_and_dropped() {
     let open = || Context::new(&Config { requests: 1, ..config(Path::Mapped) }).unwrap();
     let ends = Ends::new((open(), open()), (false, false), 4096);
-    let pending = || ListOptions::default().no_immediate_completion();
+    let pending = || Calls::new().options(0).no_immediate_completion();
     let refused = || ends.assert_refuses(&ends.list(&[9]), pending(), Status::LimitReached, "PEAL_REQUESTS");
     for completes_first in [true, false, true] {
         let request = ends.peer.put_list(&[], pending()).unwrap().request;
@@ -122,6 +131,21 @@ fn an_empty_pool_refuses_a_list_until_a_request_is_complete_and_dropped() {
             refused();
             ends.contexts.0.progress();
         }
+    }
+}
+
+#[test]
+fn lists_whose_requests_are_dropped_need_no_progress() {
+    for path in PATHS {
+        let open = || Context::new(&Config { requests: 2, ..config(path) }).unwrap();
+        let ends = Ends::new((open(), open()), (false, false), 4096);
+        let list = ends.list(&[100, 200]);
+        for _ in 0..100 {
+            let posted = ends.peer.put_list(&list, ListOptions::default().no_immediate_completion()).unwrap();
+            assert!(posted.protocol == default_over(path) && posted.request.is_some());
+        }
+        ends.peer.flush(0, PATIENCE).unwrap();
+        ends.take(&list);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use peal_device::Thread;
 use peal_device::internals::inbox::Inbox;
+use peal_device::internals::queue::Queue;
 use peal_device::internals::sys::Order;
 
 use super::Process;
@@ -22,6 +23,10 @@ impl Process {
                 }
                 inbox.exchange().deliveries.store(number, Order::SysRelease);
             }
+        });
+        self.define_kernel("peal_ring_doorbell", |arguments| {
+            // SAFETY: as above.
+            _ = unsafe { &**arguments[0].cast::<*const Queue>() }.publish();
         });
         for name in ["peal_run_put", "peal_run_put_signal", "peal_run_wait"] {
             self.define_kernel(name, move |_| panic!("the fake driver cannot run {name}"));

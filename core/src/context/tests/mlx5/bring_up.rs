@@ -244,7 +244,7 @@ fn the_self_tests_kernels_add_and_set_on_both_connections() {
     let seen = ops.clone();
     // SAFETY: that is the kernel's first parameter, and all that it leads to is this process's memory.
     rig.process.define_kernel("peal_run_put_signal", move |arguments| unsafe {
-        let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel } =
+        let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel, .. } =
             arguments[0].cast::<StreamPut>().read();
         let (dst, src, signal, team) = (for_host(dst), for_host(src), for_host(signal), peal_device::Thread);
         peal_device::put_signal(

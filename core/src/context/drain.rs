@@ -1,0 +1,108 @@
+//! Waiting for what has been posted, before an object that it needs is ended.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use peal_device::internals::sys::Order;
+use peal_device::internals::wqe::Request;
+
+use super::session::Session;
+use super::shared::Shared;
+use crate::Result;
+
+/// The most that one poll counts for, so that a suspension of the process uses up no patience.
+const LONGEST_STEP: Duration = Duration::from_millis(100);
+/// The most patience that there is while the context's waits are aborted.
+const WHILE_ABORTED: Duration = Duration::from_secs(1);
+/// How long one turn at a drain holds up the other errands.
+const TURN: Duration = Duration::from_millis(2);
+
+/// The unfinished requests of one side's queues to one peer.
+struct Backlog {
+    /// Weak, so that a drain never keeps a disconnected peer's place.
+    session: Weak<Session>,
+    on_gpu: bool,
+    /// Channels, each with the index below which its requests must finish.
+    ends: Vec<(usize, u32)>,
+}
+
+/// Requests that were posted before it was made.
+#[derive(Default)]
+pub(super) struct Drain(Vec<Backlog>);
+
+impl Drain {
+    /// Finds the unfinished requests to these peers that are wanted, and rings for those that were deferred.
+    pub fn of<'a>(
+        sessions: impl IntoIterator<Item = &'a Arc<Session>>,
+        is_wanted: impl Fn(&Request) -> bool,
+    ) -> Result<Self> {
+        let mut backlogs = Vec::new();
+        for session in sessions {
+            for side in session.shared.sides.iter() {
+                let (mut ends, on_gpu) = (Vec::new(), side.is_on_gpu());
+                for (channel, queue) in side.snapshots(session.slot.index)?.iter().enumerate() {
+                    let Some(end) = side.end_of_last(queue, &is_wanted)? else { continue };
+                    ends.push((channel, end));
+                    if queue.has_backlog {
+                        session.ring(on_gpu, channel as u32)?;
+                    }
+                }
+                if !ends.is_empty() {
+                    backlogs.push(Backlog { session: Arc::downgrade(session), on_gpu, ends });
+                }
+            }
+        }
+        Ok(Self(backlogs))
+    }
+
+    /// Forgets the requests that have finished or failed. Returns a number that changes whenever a peer that has others
+    /// left makes progress.
+    fn poll(&mut self) -> Result<u32> {
+        let mut progress = 0_u32;
+        for Backlog { session, on_gpu, ends } in &mut self.0 {
+            let Some(session) = session.upgrade() else {
+                ends.clear();
+                continue;
+            };
+            let (side, peer) = (session.shared.sides.of_threads(*on_gpu), session.slot.index);
+            let queues = side.snapshots(peer)?;
+            ends.retain(|&(channel, end)| !queues[channel].is_settled(end));
+            let counts = ends.iter().map(|&(channel, _)| queues[channel].finished);
+            progress =
+                counts.fold(progress, u32::wrapping_add).wrapping_add(side.activity(peer).load(Order::SysRelaxed));
+        }
+        self.0.retain(|backlog| !backlog.ends.is_empty());
+        Ok(progress)
+    }
+
+    /// Waits until all have finished or failed, and says whether they did before their peers stalled for `patience`.
+    pub fn wait(&mut self, shared: &Shared, patience: Duration) -> Result<bool> {
+        let (started, mut seen, mut stalled) = (Instant::now(), None, Duration::ZERO);
+        let mut polled_at = started;
+        loop {
+            let progress = Some(self.poll()?);
+            let step = std::mem::replace(&mut polled_at, Instant::now()).elapsed().min(LONGEST_STEP);
+            stalled = if std::mem::replace(&mut seen, progress) == progress { stalled + step } else { Duration::ZERO };
+            let is_aborted = shared.aborted.load(Ordering::Relaxed) && stalled >= WHILE_ABORTED;
+            if self.0.is_empty() || stalled >= patience || is_aborted {
+                return Ok(self.0.is_empty());
+            }
+            shared.proxy.idle(crate::nanoseconds(started.elapsed()));
+        }
+    }
+
+    /// Has the errand thread try `finish` once all have finished or failed, and again until that says it is done.
+    /// Between tries it goes to the back of the errands, which revocations and lost peers also need.
+    pub fn then(mut self, shared: &Arc<Shared>, mut finish: impl FnMut(&Arc<Shared>) -> Result<bool> + Send + 'static) {
+        let owner = shared.clone();
+        shared.errands.run(move || {
+            self.poll()?;
+            if !(self.0.is_empty() && finish(&owner)?) {
+                std::thread::sleep(TURN);
+                self.then(&owner, finish);
+            }
+            Ok(())
+        });
+    }
+}

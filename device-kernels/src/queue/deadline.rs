@@ -1,0 +1,120 @@
+//! The deadline of a post. It counts only time in which the peer made no progress while this process was running.
+//!
+//! A wait is cut into slices, and fails after so many idle ones in a row. A suspension of any length takes one slice.
+
+use super::Queue;
+use crate::sys::{self, Order, Word32};
+use crate::team::Posting;
+use crate::{Status, Team};
+
+/// How many slices make up the timeout.
+pub const SLICES: u32 = if cfg!(loom) { 1 } else { 8 };
+
+/// `[the peer's progress:16][the process's heartbeat:12][idle slices in a row:4]`, in one register.
+#[derive(Clone, Copy)]
+struct Stall(u32);
+
+impl Stall {
+    const IDLE: u32 = 0xf;
+    const HEARTBEAT: u32 = 0xfff0;
+
+    /// The state after one more slice. A kernel goes on while its process is stopped, and those slices do not count.
+    #[inline(always)]
+    fn after(self, progress: u32, heartbeat: Option<u32>) -> Self {
+        let now = progress << 16 | heartbeat.unwrap_or(0) << 4 & Self::HEARTBEAT;
+        let has_run = heartbeat.is_none() | ((now ^ self.0) & Self::HEARTBEAT != 0);
+        Self(if (now ^ self.0) >> 16 != 0 { now } else { now | ((self.0 & Self::IDLE) + u32::from(has_run)) })
+    }
+
+    #[inline(always)]
+    fn is_over(self) -> bool {
+        self.0 & Self::IDLE >= SLICES
+    }
+}
+
+/// # Safety
+/// The pointer is null or valid.
+#[inline(always)]
+unsafe fn count_at(word: *const Word32) -> Option<u32> {
+    // SAFETY: the caller's promise.
+    unsafe { word.as_ref() }.map(|word| word.load(Order::SysRelaxed))
+}
+
+impl Queue {
+    #[inline(always)]
+    fn slice_ns(&self) -> u64 {
+        self.rank().timeout_ns / SLICES as u64
+    }
+
+    /// Repeats `attempt`, which gives the whole team one status within so many nanoseconds, until it does not time out
+    /// or the deadline has passed.
+    #[inline(always)]
+    pub(super) fn while_progressing(&self, team: impl Team, mut attempt: impl FnMut(u64) -> Status) -> Status {
+        let mut stall = Stall(0);
+        loop {
+            let status = attempt(self.slice_ns());
+            if status != Status::TimedOut {
+                return status;
+            }
+            if team.leads() {
+                // SAFETY: both are valid by the contract of `new`.
+                let (activity, heartbeat) = unsafe { (count_at(self.links.activity), count_at(self.rank().heartbeat)) };
+                stall = stall.after(self.progress().done().wrapping_add(activity.unwrap_or(0)), heartbeat);
+            }
+            if team.any(stall.is_over()) {
+                return status;
+            }
+        }
+    }
+
+    /// Waits as a team, in the middle of a post, for something that only the consumer can free. The leader polls.
+    #[inline(always)]
+    pub(crate) fn wait_in_post(&self, team: impl Team, mut poll: impl FnMut() -> Option<Status>) -> Status {
+        self.while_progressing(
+            team,
+            #[inline(always)]
+            |slice_ns| self.wait(Posting(team), slice_ns, &mut poll),
+        )
+    }
+
+    /// Spins until another poster has done its part, and says whether that was within the deadline.
+    #[inline(always)]
+    pub(super) fn await_poster(&self, is_done: impl Fn() -> bool) -> bool {
+        let (mut started, mut slices) = (sys::now_ns(), 0);
+        while !is_done() {
+            let waited = sys::now_ns() - started;
+            if waited > self.slice_ns() {
+                (started, slices) = (started + waited, slices + 1);
+                if slices == SLICES {
+                    return false;
+                }
+            }
+            sys::pause(waited);
+        }
+        true
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// After which of these slices the deadline has passed.
+    fn ends_after(slices: impl Iterator<Item = (u32, Option<u32>)>) -> Option<usize> {
+        let mut stall = Stall(0);
+        slices.take(1000).position(|(progress, heartbeat)| {
+            stall = stall.after(progress, heartbeat);
+            stall.is_over()
+        })
+    }
+
+    #[test]
+    fn only_slices_with_a_heartbeat_and_no_progress_count() {
+        assert_eq!(ends_after((0..).map(|_| (5, None))), Some(8));
+        assert_eq!(ends_after((0..).map(|n| (5, Some(n)))), Some(8));
+        assert_eq!(ends_after((0..).map(|n| (n / 8 + 1, Some(n)))), None, "a slow peer is not a stalled one");
+        assert_eq!(ends_after((0..).map(|n: u32| (n.min(100), None))), Some(108));
+        let stopped_for_500 = |n: u32| n.min(3).max(n.saturating_sub(500));
+        assert_eq!(ends_after((0..).map(|n| (5, Some(stopped_for_500(n))))), Some(508));
+    }
+}

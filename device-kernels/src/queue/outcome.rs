@@ -1,0 +1,87 @@
+//! What became of a channel's operations, for a flush and for a host that ends an object.
+//!
+//! A target may exit as soon as it has seen its last signal. That loses nothing, so the flush of those operations
+//! succeeds even if the loss of the peer is noticed first. The flush after it fails.
+
+use super::state::{FAILED, State};
+use super::{Queue, Ring};
+use crate::Status;
+use crate::sys::{Order, before, join};
+use crate::wqe::Completion;
+
+/// What a flush found on one queue, in the order in which one outweighs another.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flushed {
+    /// All has finished, and the peer is there.
+    Finished,
+    /// The peer is lost, and nothing was posted since the last flush.
+    LostWhileIdle,
+    /// The peer is lost, but only after all that was posted since the last flush had finished.
+    LostAfterwards,
+    /// Something has not finished.
+    Failed,
+}
+
+impl Queue {
+    /// The index after the last request that has been posted.
+    #[inline(always)]
+    pub fn reserved(&self) -> u32 {
+        State(self.state.load(Order::Relaxed)).reserved()
+    }
+
+    /// Lets the next flush know that it has something to vouch for.
+    #[inline(always)]
+    pub(crate) fn note_mapped_signal(&self) {
+        self.claims.flushed.store(0, Order::Relaxed);
+    }
+
+    /// Judges and records a flush of the requests below `end`, whose waits ended with this status. `has_finished` says
+    /// that an earlier wait of that flush saw them finish.
+    #[inline(always)]
+    pub fn end_flush(&self, status: Status, end: u32, has_finished: bool) -> Flushed {
+        let flushed = &self.claims.flushed;
+        if status == Status::Ok {
+            flushed.store(join(end, 1), Order::Relaxed);
+            return Flushed::Finished;
+        }
+        let mut found = Flushed::Failed;
+        if status == Status::PeerLost && !self.has_refused_a_post() && (has_finished || self.has_arrived(end)) {
+            found = if self.is_flushed(end) { Flushed::LostWhileIdle } else { Flushed::LostAfterwards };
+            flushed.store(join(end, 1), Order::Relaxed);
+        }
+        if found != Flushed::LostAfterwards && !matches!(status, Status::TimedOut | Status::Aborted) {
+            self.claims.is_reported.store(1, Order::Relaxed);
+        }
+        found
+    }
+
+    /// Whether the requests below `end` have finished well, even if the channel has failed since.
+    #[inline(always)]
+    pub fn has_arrived(&self, end: u32) -> bool {
+        let known = self.progress().done();
+        // SAFETY: valid by the contract of `new`.
+        !before(unsafe { &*self.links.completion }.read().finished_well(known), end)
+    }
+
+    /// Whether a flush has vouched for the requests below `end`, and no mapped signal has followed it.
+    #[inline(always)]
+    pub fn is_flushed(&self, end: u32) -> bool {
+        self.claims.flushed.load(Order::Relaxed) == join(end, 1)
+    }
+
+    #[inline(always)]
+    fn has_refused_a_post(&self) -> bool {
+        State(self.state.load(Order::Relaxed)).has(FAILED)
+    }
+
+    /// Whether a post or a flush has returned the channel's failure to its caller.
+    pub fn is_reported(&self) -> bool {
+        self.has_refused_a_post() || self.claims.is_reported.load(Order::Relaxed) != 0
+    }
+
+    /// Its ring, its completion entry, and a lower bound on the count of finished requests.
+    pub fn parts(&self) -> (Ring, *const Completion, u32) {
+        (self.ring, self.links.completion, self.progress().done())
+    }
+}

@@ -1,0 +1,59 @@
+//! Channels with two queues. A peer that is reached through a NIC may have regions that its NIC could not register.
+//! Those are reached by messages, through a second queue for each channel.
+
+use core::mem::offset_of;
+
+use super::Queue;
+use crate::sys::Order;
+use crate::team::Posting;
+use crate::{Status, Thread};
+
+impl Queue {
+    /// Where a host stores the address of the channel's other queue, as a `u64`, before it gives any import of the peer
+    /// the flag [`TWO_PATHS`](crate::descriptor::TWO_PATHS). It adds [`Queue::IS_FALLBACK`] in the queue of messages.
+    pub const TWIN_OFFSET: usize = offset_of!(Self, twin);
+    /// See [`Queue::TWIN_OFFSET`].
+    pub const IS_FALLBACK: u64 = 1;
+
+    /// Stores that word, in a model, whose atomics have no fixed layout.
+    #[cfg(loom)]
+    pub fn set_twin(&mut self, word: u64) {
+        self.twin.store(word, Order::Relaxed);
+    }
+
+    /// The channel's other queue. The caller has seen the flag.
+    #[inline(always)]
+    pub(crate) fn twin(&self) -> &Self {
+        // SAFETY: the flag is stored only after this word, and queues live as long as their context.
+        unsafe { &*(self.twin_address() as *const Self) }
+    }
+
+    /// Where the channel's other queue is, or 0.
+    #[inline(always)]
+    pub(crate) fn twin_address(&self) -> u64 {
+        self.twin.load(Order::Relaxed) & !Self::IS_FALLBACK
+    }
+
+    /// Whether this is the one of the two that carries messages.
+    #[inline(always)]
+    pub(crate) fn is_fallback(&self) -> bool {
+        self.twin.load(Order::Relaxed) & Self::IS_FALLBACK != 0
+    }
+
+    /// A flush in the middle of a post: it has a post's deadline, and fails the channel if that passes.
+    #[inline(always)]
+    pub(crate) fn flush_or_fail(&self) -> Status {
+        if self.has_nudges() {
+            let nudged = self.while_progressing(
+                Thread,
+                #[inline(always)]
+                |slice_ns| self.nudge(Posting(Thread), slice_ns),
+            );
+            if nudged != Status::Ok {
+                return self.abandon(nudged);
+            }
+        }
+        let Some(end) = self.unfinished() else { return Status::Ok };
+        self.finish_or_fail(end)
+    }
+}
