@@ -1,16 +1,15 @@
 //! Telling that an object was made by an ancestor of this process. A forked child has its copy of the object but none of
 //! its threads, and shares its queues and sockets with the parent, so it must leave the object alone.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::{Error, Result, Status};
 
-/// How many forks lie between the first process that used peal and this one.
+/// Grows with each fork between the first process that used peal and this one.
 static DEPTH: AtomicU64 = AtomicU64::new(0);
 
 /// The process in which an object was made. Unlike a process id, checking it takes no system call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Owner(u64);
 
 impl Owner {
@@ -18,12 +17,14 @@ impl Owner {
         extern "C" fn in_child() {
             DEPTH.fetch_add(1, Ordering::Relaxed);
         }
-        static REGISTERED: OnceLock<libc::c_int> = OnceLock::new();
+        // Two threads may both register the handler, which does no harm. A lock for this could be copied while held.
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
         // SAFETY: the handler makes one atomic add, which a forked child may do.
-        match *REGISTERED.get_or_init(|| unsafe { libc::pthread_atfork(None, None, Some(in_child)) }) {
-            0 => Ok(Self(DEPTH.load(Ordering::Relaxed))),
-            code => Err(std::io::Error::from_raw_os_error(code).into()),
+        if !REGISTERED.load(Ordering::Relaxed) && unsafe { libc::pthread_atfork(None, None, Some(in_child)) } != 0 {
+            return Err(Error::new(Status::OutOfMemory, "no memory for a fork handler"));
         }
+        REGISTERED.store(true, Ordering::Relaxed);
+        Ok(Self(DEPTH.load(Ordering::Relaxed)))
     }
 
     #[inline]

@@ -31,6 +31,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let frame = Frame { kind, channel: 1, region: 2, position: 16, size: 8, value: 3 };
         [&frame.encode()[..], &vec![9; frame.payload_len()]].concat()
     };
-    let streams = [[Kind::Put, Kind::Value, Kind::Get, Kind::Add], [Kind::Done, Kind::Data, Kind::Old, Kind::Refused]];
+    let streams =
+        [[Kind::Put, Kind::Value, Kind::Get, Kind::Add], [Kind::Accepted, Kind::Data, Kind::Old, Kind::Refused]];
     streams.map(|kinds| kinds.map(frame).concat()).into()
 }

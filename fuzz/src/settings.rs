@@ -35,6 +35,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ("listen", "[fd00::5]:7000"),
         ("listen", "'ib0.8001'"),
         ("listen", "all:1"),
+        ("socket_dir", "'/run/my job/'"),
         ("nic", "mlx5_0"),
         ("device", "cuda:1"),
         ("cache_bytes", "\"1_024.5 kiB\""),

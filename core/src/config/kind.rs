@@ -29,6 +29,11 @@ fn is_any(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
+/// For a value that is shown as it was given.
+fn is_printable(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+}
+
 /// The least and the most.
 pub(super) struct Count(pub u32, pub u32);
 
@@ -231,8 +236,6 @@ impl Kind for ListenName {
         "auto, all, an interface name, an IP address, or address:port".into()
     }
     fn allows(&self, value: &Option<String>) -> bool {
-        // It is shown as it was given.
-        let is_printable = |text: &str| text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
         value.as_deref().is_none_or(|text| is_printable(text) && Listen::parse(text).is_some())
     }
 }
@@ -274,5 +277,24 @@ impl Kind for NicName {
     fn allows(&self, value: &String) -> bool {
         (1..64).contains(&value.len())
             && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+    }
+}
+
+pub(super) struct FolderPath;
+
+impl Kind for FolderPath {
+    type Value = Option<String>;
+
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        Some((!is_any(text, &["", "none"])).then(|| text.into()))
+    }
+    fn show(&self, value: &Option<String>) -> String {
+        value.as_deref().unwrap_or("none").into()
+    }
+    fn accepts(&self) -> String {
+        "none, or the path of a folder, in ASCII".into()
+    }
+    fn allows(&self, value: &Option<String>) -> bool {
+        value.as_deref().is_none_or(|text| is_printable(text) && super::unquoted(text) == text)
     }
 }

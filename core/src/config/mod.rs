@@ -25,6 +25,9 @@ const PREFIX: &str = "PEAL_";
 #[cfg(all(feature = "std", not(loom)))]
 pub(crate) const PEERS_PER_BLOCK: u32 = 16;
 
+/// The most that `PEAL_CHANNELS` can be.
+pub(crate) const MOST_CHANNELS: u32 = 256;
+
 /// What a context runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -4,9 +4,9 @@ use alloc::string::String;
 use core::time::Duration;
 
 use super::kind::{
-    Count, DeviceName, Kind, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
+    Count, DeviceName, FolderPath, Kind, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
 };
-use super::{Device, Setting};
+use super::{Device, MOST_CHANNELS, Setting};
 use crate::Mode;
 
 macro_rules! settings {
@@ -49,16 +49,16 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 settings! {
     /// What the context runs on. `auto` takes a GPU if there is one, else the CPU.
     device: Device = Device::Auto, DeviceName;
-    /// The most peers that the context connects to, and the most that connect to it.
-    peers: u32 = 16, Count(1, 4096);
+    /// The most peers that the context connects to, and the most that connect to it. Memory is taken only as they come.
+    peers: u32 = 1024, Count(1, 65536);
     /// Channels to each peer. Each has its own queue and its own order.
-    channels: u32 = 8, Count(1, 256);
+    channels: u32 = 8, Count(1, MOST_CHANNELS);
     /// Requests that one channel's queue holds.
     queue_depth: u32 = 1024, PowerOfTwo(Count(4, 32768));
     /// The most regions registered at once.
     regions: u32 = 1024, Count(1, 1 << 20);
     /// The most keys imported at once.
-    imports: u32 = 4096, Count(1, 1 << 22);
+    imports: u32 = 16384, Count(1, 1 << 22);
     /// The most requests of the host's lists that are pending or held at once.
     requests: u32 = 1024, Count(1, 1 << 20);
     /// The most elements in one of the host's lists.
@@ -117,6 +117,8 @@ settings! {
     dma_buf: Mode = Mode::Try, ModeName;
     /// Where the TCP listener binds. Unset, it binds loopback until a group finds that it spans hosts.
     listen: Option<String> = None, ListenName;
+    /// A folder that containers of one host share. Through a socket there they map each other's memory, though each has its own network.
+    socket_dir: Option<String> = None, FolderPath;
     /// The most connections that have yet to show a token. When more come, the oldest is closed.
     pending_connections: u32 = 64, Count(1, 65536);
 }

@@ -10,9 +10,8 @@ use peal_device::internals::wqe::Request;
 use super::session::Session;
 use super::shared::Shared;
 use crate::Result;
+use crate::control::Stopwatch;
 
-/// The most that one poll counts for, so that a suspension of the process uses up no patience.
-const LONGEST_STEP: Duration = Duration::from_millis(100);
 /// The most patience that there is while the context's waits are aborted.
 const WHILE_ABORTED: Duration = Duration::from_secs(1);
 /// How long one turn at a drain holds up the other errands.
@@ -78,12 +77,13 @@ impl Drain {
 
     /// Waits until all have finished or failed, and says whether they did before their peers stalled for `patience`.
     pub fn wait(&mut self, shared: &Shared, patience: Duration) -> Result<bool> {
-        let (started, mut seen, mut stalled) = (Instant::now(), None, Duration::ZERO);
-        let mut polled_at = started;
+        let (started, mut seen, mut since_progress) = (Instant::now(), None, Stopwatch::new(patience));
         loop {
             let progress = Some(self.poll()?);
-            let step = std::mem::replace(&mut polled_at, Instant::now()).elapsed().min(LONGEST_STEP);
-            stalled = if std::mem::replace(&mut seen, progress) == progress { stalled + step } else { Duration::ZERO };
+            if std::mem::replace(&mut seen, progress) != progress {
+                since_progress = Stopwatch::new(patience);
+            }
+            let stalled = since_progress.elapsed();
             let is_aborted = shared.aborted.load(Ordering::Relaxed) && stalled >= WHILE_ABORTED;
             if self.0.is_empty() || stalled >= patience || is_aborted {
                 return Ok(self.0.is_empty());

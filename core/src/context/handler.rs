@@ -9,7 +9,7 @@ use super::meeting::{Meeting, TICKET_LEN};
 use super::session::Session;
 use super::shared::Shared;
 use super::withdrawal::withdraw_later;
-use crate::control::{Handler, Hello, Welcome};
+use crate::control::{Handler, Hello, Welcome, is_silence};
 use crate::proxy::Carrier;
 use crate::sync::Mutex;
 use crate::{Error, Identity, Mode, Path, Result, Status};
@@ -137,6 +137,10 @@ impl Handler for Desk {
     }
 
     fn outbound_lost(&self, outbound: u64, error: Error) {
+        // The end of the control connection can overtake the peer's last replies.
+        if !is_silence(&error) && self.shared.proxy.engine().end_outbound(outbound, &error) {
+            return;
+        }
         // Waiters learn of it at once, even while the errand thread is held up in the driver.
         self.shared.stop_outbound(outbound);
         self.later(outbound, move |session| session.lose(error));

@@ -140,6 +140,13 @@ impl Import {
     }
 
     fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
+        let mapper = &self.session.shared.mapper;
+        if let Some(why) = self.session.outbound.why_no_fds().filter(|_| key.share.handles.fd_count() != 0)
+            && key.owner.process != self.session.shared.identity.process
+            && mapper.may_import(key).is_ok()
+        {
+            return Err(Error::new(Status::NotMapped, format_args!("its file descriptors cannot come: {why}")));
+        }
         // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
         let mapping = unsafe { self.session.shared.mapper.map(key, fds) }?;
         self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };

@@ -39,19 +39,17 @@ pub(super) enum Step {
 pub(super) struct Connection {
     pub link: Arc<Link>,
     pub role: Role,
-    /// See [`Link::peer_process`].
-    pub process: Option<OwnedFd>,
     reader: Reader,
 }
 
 impl Connection {
     pub fn accepted(link: Link) -> Self {
-        Self { link: Arc::new(link), role: Role::Stranger, process: None, reader: Reader::default() }
+        Self { link: Arc::new(link), role: Role::Stranger, reader: Reader::default() }
     }
 
     pub fn outbound(session: Arc<Session>) -> Self {
         let link = session.link.clone();
-        Self { link, role: Role::Outbound(session), process: None, reader: Reader::taking_descriptors() }
+        Self { link, role: Role::Outbound(session), reader: Reader::taking_descriptors() }
     }
 
     /// Whether it is a session with a link that can be cut: its own, or its NIC's.

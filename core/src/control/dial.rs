@@ -2,21 +2,24 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream};
+use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, sockopt};
 
+use super::interfaces::own_addresses;
 use super::link::Transport;
-use super::listener::stream_socket;
+use super::listener::family;
 use super::reader::Reader;
+use super::socket::stream_socket;
+use super::{Shared, Stopwatch, out_of_descriptors};
 use crate::wire::Address;
 use crate::wire::control::{Message, Preamble, VERSION};
-use crate::{Error, Identity, Result, Status};
+use crate::{Error, Result, Status};
 
 /// How long an endpoint has to answer before the next is tried. It doubles each time that endpoint's turn comes.
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
@@ -26,35 +29,58 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
     Unix,
+    /// The Unix socket in the folder of `PEAL_SOCKET_DIR`.
+    Folder,
     Tcp(SocketAddr),
 }
 
 impl Route {
-    /// The ways from `us` to `address`, best first.
-    pub fn all(us: Identity, address: &Address) -> Vec<Self> {
-        let same_host = us.host == address.identity.host;
+    /// The ways to `address`, best first.
+    pub fn all(shared: &Shared, address: &Address) -> Vec<Self> {
+        let same_host = shared.identity.host == address.identity.host;
         // From another host, these would lead back to this one.
         let is_local = |endpoint: &SocketAddr| {
             let ip = endpoint.ip().to_canonical();
             ip.is_loopback() || ip.is_unspecified()
         };
-        let tcp = address.endpoints().iter().filter(|endpoint| same_host || !is_local(endpoint));
-        same_host.then_some(Self::Unix).into_iter().chain(tcp.copied().map(Self::Tcp)).collect()
+        let mut tcp: Vec<_> =
+            address.endpoints().iter().copied().filter(|endpoint| same_host || !is_local(endpoint)).collect();
+        if tcp.len() > 1 {
+            // So would an address that both have, such as a container bridge's, unless the two share their network.
+            let own = own_addresses();
+            tcp.sort_by_key(|endpoint| own.contains(&endpoint.ip()));
+        }
+        let unix = [same_host.then_some(Self::Unix), (same_host && shared.folder.is_some()).then_some(Self::Folder)];
+        unix.into_iter().flatten().chain(tcp.into_iter().map(Self::Tcp)).collect()
     }
 
     pub fn transport(self) -> Transport {
-        if self == Self::Unix { Transport::Unix } else { Transport::Tcp }
+        if matches!(self, Self::Tcp(_)) { Transport::Tcp } else { Transport::Unix }
     }
 
-    fn open(self, address: &Address, patience: Duration) -> io::Result<OwnedFd> {
-        let Self::Tcp(endpoint) = self else {
-            let socket = stream_socket(AddressFamily::UNIX)?;
-            net::connect(&socket, &SocketAddrUnix::new_abstract_name(address.socket_name())?)?;
-            return Ok(socket);
-        };
-        let stream = TcpStream::connect_timeout(&endpoint, patience)?;
-        stream.set_nodelay(true)?;
-        Ok(stream.into())
+    fn open(
+        self,
+        shared: &Shared,
+        address: &Address,
+        is_ready: impl FnOnce(&OwnedFd) -> Result<(), Miss>,
+    ) -> Result<OwnedFd, Miss> {
+        match (self, &shared.folder) {
+            (Self::Tcp(endpoint), _) => {
+                let socket = stream_socket(family(endpoint))?;
+                sockopt::set_tcp_nodelay(&socket, true)?;
+                match net::connect(&socket, &endpoint) {
+                    Err(Errno::INPROGRESS) => is_ready(&socket).and_then(|()| Ok(sockopt::socket_error(&socket)??))?,
+                    connected => connected?,
+                }
+                Ok(socket)
+            }
+            (Self::Folder, Some(folder)) => Ok(folder.connect(address.socket_name())?),
+            _ => {
+                let socket = stream_socket(AddressFamily::UNIX)?;
+                net::connect(&socket, &SocketAddrUnix::new_abstract_name(address.socket_name())?)?;
+                Ok(socket)
+            }
+        }
     }
 }
 
@@ -62,6 +88,7 @@ impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix => f.write_str("its Unix socket"),
+            Self::Folder => f.write_str("its socket in PEAL_SOCKET_DIR"),
             Self::Tcp(endpoint) => endpoint.fmt(f),
         }
     }
@@ -75,33 +102,52 @@ enum Miss {
     Silent,
     /// This route is no good.
     Failed(Error),
+    /// This process lacks what any route would need.
+    Exhausted(Error),
+}
+
+impl From<Errno> for Miss {
+    fn from(errno: Errno) -> Self {
+        let error = io::Error::from(errno);
+        match errno {
+            Errno::AGAIN => Self::Crowded,
+            Errno::TIMEDOUT => Self::Silent,
+            Errno::MFILE | Errno::NFILE => Self::Exhausted(out_of_descriptors("this")),
+            Errno::NOMEM => Self::Exhausted(error.into()),
+            _ => Self::Failed(Error::new(Status::Unreachable, error)),
+        }
+    }
 }
 
 pub(super) struct Answer {
     pub socket: OwnedFd,
     pub route: Route,
     pub message: Message,
+    /// Why each of the routes before it failed.
+    pub failures: Vec<Error>,
 }
 
 /// Sends `opening` by the first route that leads to the context, and gives its answer unless that is a refusal.
-pub(super) fn dial(address: &Address, routes: &[Route], opening: &Message, timeout: Duration) -> Result<Answer> {
-    let deadline = Instant::now() + timeout;
+pub(super) fn dial(shared: &Shared, address: &Address, routes: &[Route], opening: &Message) -> Result<Answer> {
+    let timeout = shared.connect_timeout;
+    let mut clock = Stopwatch::new(timeout);
     let bytes = [Preamble { version: VERSION, token: address.token }.encode(), opening.encode()].concat();
     let mut turns: VecDeque<_> = routes.iter().map(|&route| (route, FIRST_PATIENCE)).collect();
     let (mut failures, mut pause, mut advice) = (Vec::new(), FIRST_PAUSE, "");
-    while let Some(left) = time_left(deadline)
+    while !clock.is_over()
         && let Some((route, patience)) = turns.pop_front()
     {
-        let patience = if turns.is_empty() { left } else { patience.min(left) };
-        let socket = route.open(address, patience).map_err(failed_to_open);
-        match socket.and_then(|socket| Ok((exchange(&socket, &bytes, deadline)?, socket))) {
+        let until = if turns.is_empty() { timeout } else { clock.elapsed() + patience };
+        let socket = route.open(shared, address, |socket| wait(socket, PollFlags::OUT, &mut clock, until));
+        match socket.and_then(|socket| Ok((exchange(&socket, &bytes, &mut clock)?, socket))) {
             Ok((Message::Refused { error, .. }, _)) => return Err(error.during("the peer refused")),
-            Ok((message, socket)) => return Ok(Answer { socket, route, message }),
+            Ok((message, socket)) => return Ok(Answer { socket, route, message, failures }),
+            Err(Miss::Exhausted(error)) => return Err(error),
             Err(Miss::Failed(error)) => failures.push(error.during(route)),
             Err(Miss::Silent) => turns.push_back((route, patience * 2)),
             Err(Miss::Crowded) => {
                 advice = "; it turned this connection away for newer ones, so raise its PEAL_PENDING_CONNECTIONS";
-                std::thread::sleep(pause.min(left));
+                std::thread::sleep(pause.min(clock.step()));
                 pause = LONGEST_PAUSE.min(pause * 2);
                 turns.push_front((route, patience));
             }
@@ -122,20 +168,11 @@ fn summary(failures: &[Error]) -> Error {
     Error::new(telling.unwrap_or(Status::Unreachable), reasons.join("; ")).during("cannot reach the peer")
 }
 
-fn failed_to_open(error: io::Error) -> Miss {
-    match (error.kind(), Errno::from_io_error(&error)) {
-        (ErrorKind::WouldBlock, _) => Miss::Crowded,
-        (ErrorKind::TimedOut, _) => Miss::Silent,
-        (_, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Miss::Failed(error.into()),
-        _ => Miss::Failed(Error::new(Status::Unreachable, error)),
-    }
-}
-
-fn exchange(socket: &OwnedFd, mut bytes: &[u8], deadline: Instant) -> Result<Message, Miss> {
+fn exchange(socket: &OwnedFd, mut bytes: &[u8], clock: &mut Stopwatch) -> Result<Message, Miss> {
     while !bytes.is_empty() {
         match net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
             Ok(sent) => bytes = &bytes[sent..],
-            Err(Errno::AGAIN | Errno::INTR) => wait(socket, PollFlags::OUT, deadline)?,
+            Err(Errno::AGAIN | Errno::INTR) => wait(socket, PollFlags::OUT, clock, Duration::MAX)?,
             // The listener may have said why before it closed.
             Err(_) => break,
         }
@@ -145,7 +182,7 @@ fn exchange(socket: &OwnedFd, mut bytes: &[u8], deadline: Instant) -> Result<Mes
         match reader.message(socket.as_fd()) {
             Ok(Some(Message::Crowded)) => return Err(Miss::Crowded),
             Ok(Some(message)) => return Ok(message),
-            Ok(None) => wait(socket, PollFlags::IN, deadline)?,
+            Ok(None) => wait(socket, PollFlags::IN, clock, Duration::MAX)?,
             Err(error) => {
                 let why = format!("the token was not accepted, so the address may be an ended context's ({error})");
                 return Err(Miss::Failed(Error::new(Status::BadAddress, why)));
@@ -154,14 +191,13 @@ fn exchange(socket: &OwnedFd, mut bytes: &[u8], deadline: Instant) -> Result<Mes
     }
 }
 
-fn wait(socket: &OwnedFd, flags: PollFlags, deadline: Instant) -> Result<(), Miss> {
-    let left = Timespec::try_from(time_left(deadline).ok_or(Miss::Silent)?).map_err(|_| Miss::Silent)?;
-    match poll(&mut [PollFd::new(socket, flags)], Some(&left)) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(errno) => Err(Miss::Failed(io::Error::from(errno).into())),
+/// Waits until the socket is ready, the clock shows `until`, or its timeout is over.
+fn wait(socket: &OwnedFd, flags: PollFlags, clock: &mut Stopwatch, until: Duration) -> Result<(), Miss> {
+    while let Some(step) = clock.next_wait().filter(|_| clock.elapsed() < until) {
+        match poll(&mut [PollFd::new(socket, flags)], Timespec::try_from(step).ok().as_ref()) {
+            Ok(0) | Err(Errno::INTR) => {}
+            ready => return Ok(ready.map(drop)?),
+        }
     }
-}
-
-fn time_left(deadline: Instant) -> Option<Duration> {
-    deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+    Err(Miss::Silent)
 }

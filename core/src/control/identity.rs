@@ -1,13 +1,16 @@
 //! Drawing a new context's identity.
 
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
+use crate::fork::Owner;
 use crate::wire::Token;
-use crate::{Error, Identity, Result, Status};
+use crate::{Identity, Result};
 
 struct Process {
+    /// The pid misses a child that has its parent's number in a new namespace, and the owner one of a bare `clone`.
     pid: u32,
+    owner: Owner,
     host: u128,
     id: u128,
     contexts: AtomicU64,
@@ -25,38 +28,23 @@ impl Identity {
 }
 
 fn this_process() -> Result<&'static Process> {
-    let pid = std::process::id();
+    let (pid, owner) = (std::process::id(), Owner::this_process()?);
     loop {
         // Acquire pairs with the exchange below.
         let known = PROCESS.load(Ordering::Acquire);
         // SAFETY: the pointer is null or a box that was leaked below.
-        if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.pid == pid) {
+        if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.pid == pid && process.owner == owner) {
             return Ok(process);
         }
-        forget_at_fork()?;
         let id = u128::from_le_bytes(Token::random()?.0);
         // Without a boot id, no other process is known to share the host.
         let host = boot_id().unwrap_or(id);
-        let new = Box::into_raw(Box::new(Process { pid, host, id, contexts: AtomicU64::new(0) }));
+        let new = Box::into_raw(Box::new(Process { pid, owner, host, id, contexts: AtomicU64::new(0) }));
         if PROCESS.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed).is_err() {
             // SAFETY: the box was never shared.
             drop(unsafe { Box::from_raw(new) });
         }
     }
-}
-
-/// The pid alone misses a child that has its parent's number in a new namespace.
-fn forget_at_fork() -> Result<()> {
-    static REGISTERED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn forget() {
-        PROCESS.store(ptr::null_mut(), Ordering::Relaxed);
-    }
-    // SAFETY: the handler makes one atomic store, which a forked child may do.
-    if !REGISTERED.load(Ordering::Relaxed) && unsafe { libc::pthread_atfork(None, None, Some(forget)) } != 0 {
-        return Err(Error::new(Status::OutOfMemory, "no memory for a fork handler"));
-    }
-    REGISTERED.store(true, Ordering::Relaxed);
-    Ok(())
 }
 
 fn boot_id() -> Option<u128> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sockopt};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use zerocopy::FromZeros;
 
 use crate::sync::Mutex;
 use crate::wire::control::Message;
@@ -107,7 +107,7 @@ impl Link {
     }
 
     fn end(&self, output: &mut Output, error: Error) -> Error {
-        // Closing would not do: a forked child may hold the socket too.
+        // Other threads may be using the descriptor, so it stays open.
         let _ = net::shutdown(&self.socket, Shutdown::Both);
         let first = output.failure.take().unwrap_or(error);
         *output = Output { failure: Some(first.clone()), ..Output::default() };
@@ -138,14 +138,16 @@ impl Link {
     }
 
     /// Sends a heartbeat on a TCP link, or ends the link if nothing has been acknowledged for the last few. It is the
-    /// peer's kernel that acknowledges, so a peer that is merely stopped or busy stays.
+    /// peer's kernel that acknowledges, so a peer that is merely stopped or busy stays, even once its socket is full.
     pub fn beat(&self) {
         let mut output = self.output.lock();
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: the request writes one int.
         unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
         let acknowledged = output.sent.wrapping_sub(unacknowledged as u64);
-        let is_stuck = unacknowledged > 0 && acknowledged == output.acknowledged;
+        // Linux answers at most one probe in half a second, so one may go unanswered.
+        let is_only_full = || self.tcp_info().is_some_and(|info| info.snd_wnd == 0 && info.probes <= 1);
+        let is_stuck = unacknowledged > 0 && acknowledged == output.acknowledged && !is_only_full();
         output.silent_beats = if is_stuck { output.silent_beats + 1 } else { 0 };
         output.acknowledged = acknowledged;
         if output.silent_beats >= SILENT_BEATS {
@@ -155,29 +157,47 @@ impl Link {
         self.send_encoded(&Message::HEARTBEAT);
     }
 
-    /// Backs up [`Link::beat`] on kernels that do not count unacknowledged bytes. Alone, it can be late by half again.
+    /// Leaves it to [`Link::beat`] to find a silent link, if the kernel tells what that needs. The kernel's own timeout
+    /// can be late by half again, runs while this process is stopped, and takes a full socket for a cut.
     pub fn expire_when_silent(&self, peer_timeout: Duration) -> io::Result<()> {
         if self.transport == Transport::Tcp {
-            sockopt::set_tcp_user_timeout(&self.socket, peer_timeout.as_millis() as u32)?;
+            let millis = if self.tcp_info().is_some() { i32::MAX as u32 } else { peer_timeout.as_millis() as u32 };
+            sockopt::set_tcp_user_timeout(&self.socket, millis)?;
         }
         Ok(())
     }
 
-    /// A descriptor that becomes readable when the peer's process ends, if it is another one that this one can see.
-    /// The socket alone does not show that while a child that the peer forked lives on.
-    pub fn peer_process(&self) -> Option<OwnedFd> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let (socket, mut len) = (self.socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        // SAFETY: the option writes at most `len` bytes. rustix's wrapper cannot hold the pid 0 of another namespace.
-        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
-        let is_other = self.transport == Transport::Unix && peer.pid > 0 && peer.pid as u32 != std::process::id();
-        pidfd_open(Pid::from_raw(is_other.then_some(peer.pid)?)?, PidfdFlags::empty()).ok()
+    /// `None` before Linux 5.4, and in sandboxes that emulate an older one.
+    fn tcp_info(&self) -> Option<TcpInfo> {
+        let (mut info, mut len) = (TcpInfo::new_zeroed(), size_of::<TcpInfo>() as libc::socklen_t);
+        let socket = self.socket.as_raw_fd();
+        // SAFETY: the option writes at most `len` bytes.
+        let code =
+            unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+        (code == 0 && len as usize == size_of::<TcpInfo>()).then_some(info)
     }
+}
+
+/// The start of `struct tcp_info`, of which the C library declares too little.
+#[derive(FromZeros)]
+#[repr(C)]
+struct TcpInfo {
+    _states: [u8; 3],
+    /// Probes of the peer's window that have had no answer.
+    probes: u8,
+    _counters: [u32; 56],
+    /// How many bytes the peer has room for.
+    snd_wnd: u32,
 }
 
 /// A cut comes up to one period before the first heartbeat that it swallows; one more is left for lateness.
 pub(crate) fn heartbeat_period(peer_timeout: Duration) -> Duration {
     peer_timeout / (SILENT_BEATS + 2)
+}
+
+/// Whether a session ended because its link is cut, so that nothing more will come from the peer by any other either.
+pub(crate) fn is_silence(cause: &Error) -> bool {
+    *cause == broken(Errno::TIMEDOUT)
 }
 
 /// Why a session ended, given what its socket reported.

@@ -3,37 +3,52 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use if_addrs::Interface;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, sockopt};
 
+use super::folder::{Folder, SocketFile};
+use super::interfaces;
 use super::link::{Link, Transport};
+use super::socket::{self, stream_socket};
 use crate::config::Listen;
 use crate::text::Escaped;
 use crate::wire::{Address, Token};
 use crate::{Error, Result, Status};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The kernel lowers it to `somaxconn`.
-const BACKLOG: i32 = 65535;
+pub(super) const BACKLOG: i32 = 65535;
+
+/// A name for a context's Unix sockets. Every user of the host can list it, so it is no part of the token.
+pub(super) fn new_socket_name() -> Result<String> {
+    Ok(format!("peal-{:016x}", u128::from_le_bytes(Token::random()?.0) as u64))
+}
+
+pub(super) fn is_socket_name(name: &str) -> bool {
+    name.strip_prefix("peal-")
+        .is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
 
 pub(super) struct Listener {
+    /// Removed before the socket closes, after which another context could remove it as stale.
+    _file: Option<SocketFile>,
     pub socket: OwnedFd,
     transport: Transport,
 }
 
 impl Listener {
-    /// An abstract socket, and its name. Every user of the host can list the name, so it is no part of the token.
-    pub fn unix() -> Result<(Self, Vec<u8>)> {
-        let name = format!("peal-{:016x}", u128::from_le_bytes(Token::random()?.0) as u64).into_bytes();
-        let open = || -> io::Result<_> {
-            let socket = stream_socket(AddressFamily::UNIX)?;
-            net::bind(&socket, &SocketAddrUnix::new_abstract_name(&name)?)?;
-            net::listen(&socket, BACKLOG)?;
-            Ok(Self { socket, transport: Transport::Unix })
-        };
-        Ok((open()?, name))
+    /// An abstract socket.
+    pub fn unix(name: &str) -> io::Result<Self> {
+        let socket = stream_socket(AddressFamily::UNIX)?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        net::listen(&socket, BACKLOG)?;
+        Ok(Self { _file: None, socket, transport: Transport::Unix })
+    }
+
+    pub fn in_folder(folder: &Arc<Folder>, name: &str) -> io::Result<Self> {
+        let (socket, file) = folder.listen(name)?;
+        Ok(Self { _file: Some(file), socket, transport: Transport::Unix })
     }
 
     /// The listeners that `listen` asks for, and their endpoints.
@@ -74,11 +89,11 @@ impl Listener {
         net::bind(&socket, &address)?;
         net::listen(&socket, BACKLOG)?;
         let bound = net::getsockname(&socket)?.try_into()?;
-        Ok((Self { socket, transport: Transport::Tcp }, bound))
+        Ok((Self { _file: None, socket, transport: Transport::Tcp }, bound))
     }
 
     pub fn accept(&self) -> Result<Link, Errno> {
-        let socket = net::accept_with(&self.socket, FLAGS)?;
+        let socket = socket::accept(&self.socket)?;
         if self.transport == Transport::Tcp {
             sockopt::set_tcp_nodelay(&socket, true)?;
         }
@@ -86,31 +101,12 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        // Refuses new connections even while a forked child holds the socket.
-        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
-    }
-}
-
-pub(super) fn stream_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
-    net::socket_with(family, SocketType::STREAM, FLAGS, None)
-}
-
-fn family(address: SocketAddr) -> AddressFamily {
+pub(super) fn family(address: SocketAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }
 
-/// IPv4 first. Link-local IPv6 is left out: it means nothing without the peer's own interface number.
-fn interfaces() -> Result<Vec<Interface>> {
-    let mut all = if_addrs::get_if_addrs().map_err(|error| Error::from(error).during("listing network interfaces"))?;
-    all.retain(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));
-    all.sort_by_key(|interface| (!interface.is_loopback(), !interface.is_oper_up(), interface.ip().is_ipv6()));
-    Ok(all)
-}
-
 fn interface_addresses(name: &str) -> Result<impl Iterator<Item = IpAddr>> {
-    let all = interfaces()?;
+    let all = interfaces::best_first()?;
     if !all.iter().any(|interface| interface.name.eq_ignore_ascii_case(name)) {
         let names: std::collections::BTreeSet<_> = all.iter().map(|interface| interface.name.as_str()).collect();
         let (name, names) = (Escaped::new(name), Vec::from_iter(names).join(", "));
@@ -125,6 +121,6 @@ fn reachable_at(bound: SocketAddr) -> Result<Vec<SocketAddr>> {
     if !bound.ip().is_unspecified() {
         return Ok(vec![bound]);
     }
-    let ips = interfaces()?.into_iter().map(|interface| interface.ip());
+    let ips = interfaces::best_first()?.into_iter().map(|interface| interface.ip());
     Ok(ips.filter(|ip| ip.is_ipv4() || bound.is_ipv6()).map(|ip| SocketAddr::new(ip, bound.port())).collect())
 }

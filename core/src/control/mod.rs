@@ -5,12 +5,16 @@
 
 mod connection;
 mod dial;
+mod folder;
 mod identity;
+mod interfaces;
 mod link;
 mod listener;
 mod outbound;
 mod reactor;
 mod reader;
+mod socket;
+mod stopwatch;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -22,14 +26,18 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-pub(crate) use link::heartbeat_period;
+pub(crate) use link::{heartbeat_period, is_silence};
 pub use outbound::Outbound;
+pub(crate) use stopwatch::Stopwatch;
 
+use self::folder::Folder;
 use self::link::Link;
-use self::listener::Listener;
+use self::listener::{Listener, new_socket_name};
 use self::reactor::{Command, Reactor};
 use crate::config::Listen;
+use crate::fork::Owner;
 use crate::sync::Mutex;
+use crate::text::Escaped;
 pub use crate::wire::control::{Hello, Welcome};
 use crate::wire::control::{MAX_EXTRA, Message};
 use crate::wire::{Address, Token};
@@ -71,22 +79,19 @@ struct Shared {
     token: Token,
     connect_timeout: Duration,
     peer_timeout: Duration,
+    folder: Option<Arc<Folder>>,
     inbound: Mutex<HashMap<u32, Arc<Link>>>,
     commands: mpsc::Sender<Command>,
     waker: mio::Waker,
     stopping: AtomicBool,
-    owner: u32,
+    /// A forked child has neither the sockets nor the thread, and may have copied a lock that was held.
+    owner: Owner,
 }
 
 impl Shared {
     fn command(&self, command: Command) -> Result<()> {
         self.commands.send(command).map_err(|_| Error::new(Status::Internal, "the control thread has ended"))?;
         Ok(self.waker.wake()?)
-    }
-
-    /// A forked child shares the sockets but not the thread, and must leave both alone.
-    fn is_forked(&self) -> bool {
-        std::process::id() != self.owner
     }
 }
 
@@ -109,7 +114,17 @@ impl Control {
     /// Opens the listeners and starts the thread.
     pub fn start(identity: Identity, config: &Config, handler: Arc<dyn Handler>) -> Result<Self> {
         config.validate()?;
-        let (unix, socket_name) = Listener::unix().map_err(|error| error.during("opening the control socket"))?;
+        let socket_name = new_socket_name()?;
+        let unix =
+            Listener::unix(&socket_name).map_err(|error| Error::from(error).during("opening the control socket"))?;
+        let in_folder = config.socket_dir.as_deref().map(|path| {
+            let folder = Folder::open(path, identity.host).map(Arc::new);
+            folder.and_then(|folder| Ok((Listener::in_folder(&folder, &socket_name)?, folder))).map_err(|error| {
+                let why = format_args!("no socket can be made in PEAL_SOCKET_DIR, \"{}\": {error}", Escaped::new(path));
+                Error::new(Status::BadSetting, why)
+            })
+        });
+        let (in_folder, folder) = in_folder.transpose()?.unzip();
         let listen = config.listen.as_deref().and_then(Listen::parse);
         let tcp = match config.tcp {
             Mode::No => Err(Error::new(Status::Unsupported, "PEAL_TCP is no")),
@@ -118,7 +133,7 @@ impl Control {
         };
         let no_tcp = tcp.as_ref().err().cloned();
         let (mut listeners, endpoints) = tcp.unwrap_or_default();
-        listeners.push(unix);
+        listeners.extend([unix].into_iter().chain(in_folder));
 
         let offers = [
             (Path::Mapped, config.mapped != Mode::No),
@@ -127,7 +142,7 @@ impl Control {
         ];
         let paths = offers.into_iter().filter_map(|(path, offered)| offered.then_some(path)).collect();
         let token = Token::random()?;
-        let mut address = Address::new(identity, token, paths, &socket_name, &[]).ok_or(Status::Internal)?;
+        let mut address = Address::new(identity, token, paths, socket_name.as_bytes(), &[]).ok_or(Status::Internal)?;
         address.add_endpoints(endpoints);
 
         let poll = mio::Poll::new()?;
@@ -137,13 +152,14 @@ impl Control {
             token,
             connect_timeout: config.connect_timeout,
             peer_timeout: config.peer_timeout,
+            folder,
             inbound: Mutex::new(HashMap::new()),
             commands,
             waker: mio::Waker::new(poll.registry(), reactor::WAKER)?,
             stopping: AtomicBool::new(false),
-            owner: std::process::id(),
+            owner: Owner::this_process()?,
         });
-        let mut reactor = Reactor::new(poll, shared.clone(), handler, config);
+        let mut reactor = Reactor::new(poll, shared.clone(), handler, config)?;
         listeners.into_iter().try_for_each(|listener| reactor.add_listener(listener))?;
         let thread = crate::threads::spawn("peal-control", move || reactor.run(&inbox))?;
         let listening = Mutex::new(Listening { address, may_widen: listen.is_none() });
@@ -205,7 +221,7 @@ impl Control {
 impl Drop for Control {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if self.shared.is_forked() {
+        if self.shared.owner.is_ancestor() {
             return std::mem::forget(thread);
         }
         self.shared.stopping.store(true, Ordering::Relaxed);
@@ -214,6 +230,13 @@ impl Drop for Control {
             let _ = thread.join();
         }
     }
+}
+
+/// For "this" process or "its".
+fn out_of_descriptors(whose: &str) -> Error {
+    let why =
+        format_args!("{whose} process has run out of file descriptors, of which a peer takes four; raise `ulimit -n`");
+    Error::new(Status::LimitReached, why)
 }
 
 fn check_extra(extra: &[u8]) -> Result<()> {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, SyncSender};
 use super::dial::{Answer, Route, dial};
 use super::link::{Link, Transport};
 use super::reactor::Command;
-use super::{Hello, Shared, Welcome};
+use super::{Hello, Shared, Stopwatch, Welcome};
 use crate::sync::Mutex;
 use crate::wire::control::Message;
 use crate::wire::{Address, Token};
@@ -60,19 +60,21 @@ pub struct Outbound {
     address: Address,
     route: Route,
     nonce: Token,
+    why_no_fds: Option<String>,
 }
 
 impl Outbound {
     pub(super) fn connect(shared: &Arc<Shared>, id: u64, address: &Address, hello: Hello) -> Result<(Self, Welcome)> {
         let (path, opening) = (hello.path, Message::Hello { from: shared.identity, hello });
-        let Answer { socket, route, message } =
-            dial(address, &Route::all(shared.identity, address), &opening, shared.connect_timeout)?;
+        let Answer { socket, route, message, failures } =
+            dial(shared, address, &Route::all(shared, address), &opening)?;
         let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
         let link = Arc::new(Link::new(socket, route.transport()));
         link.expire_when_silent(shared.peer_timeout)?;
         let session = Arc::new(Session { id, link, path, requests: Mutex::new(Requests::default()) });
         shared.command(Command::Adopt(session.clone()))?;
-        Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce }, welcome))
+        let why_no_fds = (route.transport() == Transport::Tcp).then(|| explain_tcp(shared, address, &failures));
+        Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce, why_no_fds }, welcome))
     }
 
     /// The number by which the handler hears of this session. A context never uses one twice.
@@ -80,9 +82,9 @@ impl Outbound {
         self.session.id
     }
 
-    /// Whether imports bring file descriptors, which only a Unix socket carries.
-    pub fn carries_fds(&self) -> bool {
-        self.route.transport() == Transport::Unix
+    /// Why imports bring no file descriptors, which only a Unix socket carries, and the remedy.
+    pub fn why_no_fds(&self) -> Option<&str> {
+        self.why_no_fds.as_deref()
     }
 
     /// Fails, with the reason, once the session is lost.
@@ -104,7 +106,8 @@ impl Outbound {
         };
         self.session.link.send(&Message::Import { request, region, secret: Token(secret.to_le_bytes()) });
         let timeout = self.shared.connect_timeout;
-        reply.recv_timeout(timeout).unwrap_or_else(|_| {
+        let mut clock = Stopwatch::new(timeout);
+        std::iter::from_fn(|| clock.next_wait()).find_map(|step| reply.recv_timeout(step).ok()).unwrap_or_else(|| {
             self.session.requests.lock().waiting.remove(&request);
             reply.try_recv().unwrap_or_else(|_| {
                 let why = format!("the peer did not answer an import within PEAL_CONNECT_TIMEOUT ({timeout:?})");
@@ -127,11 +130,15 @@ impl Outbound {
     /// with `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
     pub fn open_data_stream(&self) -> Result<TcpStream> {
         self.check()?;
-        let mut routes = Route::all(self.shared.identity, &self.address);
-        routes.retain(|&route| route != Route::Unix);
+        let mut routes = Route::all(&self.shared, &self.address);
+        routes.retain(|route| route.transport() == Transport::Tcp);
         routes.sort_by_key(|&route| route != self.route);
-        match dial(&self.address, &routes, &Message::Attach { nonce: self.nonce }, self.shared.connect_timeout)? {
-            Answer { socket, message: Message::Attached, .. } => Ok(socket.into()),
+        match dial(&self.shared, &self.address, &routes, &Message::Attach { nonce: self.nonce })? {
+            Answer { socket, message: Message::Attached, .. } => {
+                let stream = TcpStream::from(socket);
+                stream.set_nonblocking(false)?;
+                Ok(stream)
+            }
             _ => Err(out_of_turn()),
         }
     }
@@ -139,7 +146,7 @@ impl Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        if !self.shared.is_forked() {
+        if !self.shared.owner.is_ancestor() {
             let error = Error::new(Status::PeerLost, "this context ended the session");
             self.session.end(&error);
             self.session.link.fail(error);
@@ -151,6 +158,17 @@ impl fmt::Debug for Outbound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Outbound").field("id", &self.id()).field("route", &self.route).finish_non_exhaustive()
     }
+}
+
+/// Why a session goes by TCP, given the failures of the routes that were tried before.
+fn explain_tcp(shared: &Shared, address: &Address, failures: &[Error]) -> String {
+    if shared.identity.host != address.identity.host {
+        return "the ranks are on different hosts".into();
+    }
+    // The folder's turn comes after the abstract socket's.
+    let in_folder = failures.get(1).filter(|_| shared.folder.is_some());
+    let tried = in_folder.map(|why| format!(" ({why})")).unwrap_or_default();
+    format!("the ranks share no network namespace; set PEAL_SOCKET_DIR on both to a folder that they share{tried}")
 }
 
 pub(super) fn out_of_turn() -> Error {

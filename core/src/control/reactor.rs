@@ -11,20 +11,19 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::connection::{Connection, Role, Step};
 use super::link::heartbeat_period;
 use super::listener::Listener;
 use super::outbound::Session;
-use super::{Handler, Shared};
+use super::{Handler, Shared, Stopwatch, out_of_descriptors};
 use crate::wire::Token;
 use crate::wire::control::Message;
 use crate::{Config, Error, Result, Status};
 
 pub(super) const WAKER: mio::Token = mio::Token(0);
-/// Set in the poller's token for the process at the other end of a connection.
-const PROCESS: usize = 1 << (usize::BITS - 1);
 /// The messages or accepts that one socket gets before the others have their turn.
 const TURN: usize = 32;
 /// How soon to try again after running out of descriptors, whose return no event announces.
@@ -43,21 +42,24 @@ pub(super) struct Reactor {
     last_id: usize,
     listeners: HashMap<usize, Listener>,
     connections: HashMap<usize, Connection>,
-    /// The deadlines of connections that are not yet sessions, oldest first.
-    pending: BTreeMap<usize, Instant>,
+    /// The deadlines of connections that are not yet sessions, oldest first, as `clock` counts.
+    pending: BTreeMap<usize, Duration>,
+    clock: Stopwatch,
     pending_limit: usize,
     /// The most inbound sessions that the handler accepts.
     session_limit: usize,
     /// Sockets with work left. The poller reports only changes.
     ready: BTreeSet<usize>,
+    /// Given up for a moment when no other descriptor is left, to tell a peer so.
+    spare: Option<OwnedFd>,
     starved: BTreeSet<usize>,
     retry_at: Option<Instant>,
     heartbeat_at: Option<Instant>,
 }
 
 impl Reactor {
-    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, config: &Config) -> Self {
-        Self {
+    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, config: &Config) -> Result<Self> {
+        Ok(Self {
             poll,
             shared,
             handler,
@@ -65,13 +67,15 @@ impl Reactor {
             listeners: HashMap::new(),
             connections: HashMap::new(),
             pending: BTreeMap::new(),
+            clock: Stopwatch::new(config.connect_timeout),
             pending_limit: config.pending_connections as usize,
             session_limit: config.peers as usize,
             ready: BTreeSet::new(),
+            spare: Some(new_spare()?),
             starved: BTreeSet::new(),
             retry_at: None,
             heartbeat_at: None,
-        }
+        })
     }
 
     pub fn run(mut self, commands: &mpsc::Receiver<Command>) {
@@ -82,7 +86,7 @@ impl Reactor {
                     log::error!("the control thread cannot poll, and ends: {error}");
                     break;
                 }
-                _ => events.iter().for_each(|event| self.note(event.token().0)),
+                _ => events.iter().for_each(|event| _ = self.ready.insert(event.token().0)),
             }
             commands.try_iter().for_each(|command| self.obey(command));
             // One turn each, in place: taking the set would cost an allocation at every heartbeat.
@@ -107,16 +111,9 @@ impl Reactor {
     fn time_to_sleep(&self) -> Option<Duration> {
         let now = Instant::now();
         let work = (!self.ready.is_empty()).then_some(now);
-        let times = [work, self.pending.values().next().copied(), self.retry_at, self.heartbeat_at];
+        let look = (!self.pending.is_empty()).then(|| now + self.clock.step());
+        let times = [work, look, self.retry_at, self.heartbeat_at];
         times.into_iter().flatten().min().map(|time| time.saturating_duration_since(now))
-    }
-
-    fn note(&mut self, token: usize) {
-        let id = token & !PROCESS;
-        if let Some(connection) = self.connections.get(&id).filter(|_| token != id) {
-            connection.link.fail(Error::new(Status::PeerLost, "the peer ended"));
-        }
-        self.ready.insert(id);
     }
 
     fn obey(&mut self, command: Command) {
@@ -153,20 +150,18 @@ impl Reactor {
 
     /// Starts to look out for the end of a new session's peer.
     fn watch_peer(&mut self, id: usize) {
-        let Some(connection @ Connection { link, .. }) = self.connections.get(&id) else { return };
-        if connection.needs_beats() {
+        if self.connections.get(&id).is_some_and(Connection::needs_beats) {
             self.heartbeat_at.get_or_insert_with(|| Instant::now() + heartbeat_period(self.shared.peer_timeout));
         }
-        let process = link.peer_process().filter(|fd| self.register(fd, id | PROCESS, Interest::READABLE).is_ok());
-        self.connections.entry(id).and_modify(|connection| connection.process = process);
     }
 
     fn accept(&mut self, listener: usize) {
         for _ in 0..TURN {
+            self.spare = self.spare.take().or_else(|| new_spare().ok());
             match self.listeners[&listener].accept() {
                 Ok(link) => {
                     let id = self.add_connection(Connection::accepted(link));
-                    self.pending.insert(id, Instant::now() + self.shared.connect_timeout);
+                    self.pending.insert(id, self.clock.elapsed() + self.shared.connect_timeout);
                     self.serve(id);
                     if self.pending.len() > self.pending_limit {
                         self.evict_oldest("PEAL_PENDING_CONNECTIONS newer ones came before it introduced itself");
@@ -174,10 +169,24 @@ impl Reactor {
                 }
                 Err(Errno::AGAIN) => return,
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
+                Err(Errno::MFILE | Errno::NFILE) if self.spare.is_some() => match self.turn_away(listener) {
+                    Ok(()) => {}
+                    Err(Errno::AGAIN) => return,
+                    Err(_) => return self.retry_later(listener),
+                },
                 Err(_) => return self.retry_later(listener),
             }
         }
         self.ready.insert(listener);
+    }
+
+    /// Tells the next connection that no descriptor is left for it. It would otherwise wait out its timeout.
+    fn turn_away(&mut self, listener: usize) -> Result<(), Errno> {
+        self.spare = None;
+        let refusal = Message::Refused { request: 0, error: out_of_descriptors("its") };
+        let outcome = self.listeners[&listener].accept().map(|link| link.send(&refusal));
+        self.spare = new_spare().ok();
+        outcome
     }
 
     /// A real peer that was only slow is told to come again.
@@ -256,9 +265,7 @@ impl Reactor {
     fn remove(&mut self, id: usize) -> Option<Connection> {
         self.pending.remove(&id);
         let connection = self.connections.remove(&id)?;
-        for fd in connection.process.iter().chain([&connection.link.socket]) {
-            let _ = self.poll.registry().deregister(&mut SourceFd(&fd.as_raw_fd()));
-        }
+        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.link.socket.as_raw_fd()));
         Some(connection)
     }
 
@@ -281,8 +288,8 @@ impl Reactor {
     }
 
     fn run_timers(&mut self) {
-        let now = Instant::now();
-        while self.pending.values().next().is_some_and(|&deadline| deadline <= now) {
+        let (now, elapsed) = (Instant::now(), self.clock.elapsed());
+        while self.pending.values().next().is_some_and(|&deadline| deadline <= elapsed) {
             self.evict_oldest("it did not introduce itself within PEAL_CONNECT_TIMEOUT");
         }
         if self.retry_at.take_if(|time| *time <= now).is_some() {
@@ -295,6 +302,10 @@ impl Reactor {
             }
         }
     }
+}
+
+fn new_spare() -> io::Result<OwnedFd> {
+    Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
 /// A panic in a handler costs one connection, and not the thread that all of them need.

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use peal_device::internals::queue::{Nic, Nudge};
 use peal_device::internals::sys::{Order, Word32};
@@ -15,7 +15,9 @@ use super::pool::Pool;
 use super::pulse::Pulse;
 use super::queue_pair::{QueuePair, reset_all};
 use super::rings::Tail;
+use super::slots::PeerSlot;
 use super::ways::Ways;
+use crate::control::{Stopwatch, heartbeat_period};
 use crate::plane::NicEnd;
 use crate::verbs::{Access, Greeting, Scratch};
 use crate::{Error, Result, Status};
@@ -27,7 +29,7 @@ const NAP: Duration = Duration::from_micros(100);
 pub(crate) struct Link {
     /// The channels' queue pairs, and then the pulse's.
     pairs: Arc<Vec<QueuePair>>,
-    slot: usize,
+    slot: Arc<PeerSlot>,
     /// Of the peer's host memory, once connected.
     read: Option<Nudge>,
     /// The requests of the probe, which are those that end each flush.
@@ -94,10 +96,11 @@ impl Link {
     /// # Safety
     /// No poster of the slot's last peer is left.
     pub unsafe fn new(pool: &Arc<Pool>, slot: u32) -> Result<Self> {
-        let pairs = Arc::new(std::mem::take(&mut *pool.initiators[slot as usize].lock()));
-        pool.losses.word(slot as usize).store(0, Order::SysRelaxed);
-        let link = Self { pairs, slot: slot as usize, read: None, nudges: 0, ways: Ways::default(), pool: pool.clone() };
-        if link.pairs.len() != pool.channels * pool.rings.len() + 1 {
+        let slot = pool.slot(slot)?;
+        let pairs = Arc::new(std::mem::take(&mut *slot.pairs.lock()));
+        slot.loss_word().store(0, Order::SysRelaxed);
+        let link = Self { pairs, slot, read: None, nudges: 0, ways: Ways::default(), pool: pool.clone() };
+        if link.pairs.len() != pool.config.channels as usize * link.slot.rings.len() + 1 {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
         }
         // SAFETY: the caller's promise, and the pool holds only reset queue pairs.
@@ -150,12 +153,12 @@ impl Link {
     /// Lets [`Pool::beat`] and [`Pool::announce_loss`] find a connected link by the number of its outbound session.
     pub fn arm(&self, outbound: u64, on_silence: OnSilence) {
         let (read, ack_timeout) = (self.read.expect("the link is connected"), self.pool.adapter.nic.port.ack_timeout);
-        let pulse = Pulse::new(read, self.nudges, ack_timeout, self.pool.heartbeat_period);
-        self.pool.losses.arm(outbound, self.slot, &self.pairs, pulse, on_silence);
+        let pulse = Pulse::new(read, self.nudges, ack_timeout, heartbeat_period(self.pool.config.peer_timeout));
+        self.pool.losses.arm(outbound, &self.slot, &self.pairs, pulse, on_silence);
     }
 
     fn is_lost(&self) -> bool {
-        self.pool.losses.word(self.slot).load(Order::SysAcquire) != 0
+        self.slot.loss_word().load(Order::SysAcquire) != 0
     }
 
     fn ringer(&self) -> Option<&Ringer> {
@@ -193,7 +196,7 @@ impl Link {
                     nudges: tail(offset_of!(Tail, nudges)) as _,
                     nudge_count: self.nudges,
                     pushes_after_fetch: (on_gpu && self.pool.station.greeting.gpu_orders_writes == 0).into(),
-                    is_lost: self.pool.losses.word(self.slot),
+                    is_lost: self.slot.loss_word(),
                 },
             }
         };
@@ -201,16 +204,17 @@ impl Link {
     }
 
     /// Waits until all that was rung has finished or failed, and says whether it did.
+    #[cfg(test)]
     pub fn wait_until_idle(&self, patience: Duration) -> Result<bool> {
         self.wait_for(self.channels(), patience)
     }
 
     fn wait_for(&self, pairs: &[QueuePair], patience: Duration) -> Result<bool> {
-        let started = Instant::now();
+        let mut clock = Stopwatch::new(patience);
         for pair in pairs {
             loop {
                 // Read before the poll, so that a thread that was held up does not blame the NIC.
-                let is_late = started.elapsed() > patience;
+                let is_late = clock.is_over();
                 match self.is_lost() || pair.is_idle()? {
                     true => break,
                     false if is_late => return Ok(false),
@@ -224,7 +228,7 @@ impl Link {
     /// The channels that the NIC has failed, each with whether it is the GPU's. A poster learns so only in a wait.
     pub fn failed_channels(&self) -> Result<Vec<(bool, u32, Error)>> {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
-            (self.pairs[nth].rings.gpu.is_some(), (nth % self.pool.channels) as u32, explain(syndrome))
+            (self.pairs[nth].rings.gpu.is_some(), nth as u32 % self.pool.config.channels, explain(syndrome))
         };
         let failures = failures(self.channels())?;
         // The errors of queue pairs that were stopped for a loss are no cause.
@@ -237,10 +241,10 @@ impl Drop for Link {
         if let Some(ringer) = self.ringer() {
             self.side(true).for_each(|pair| ringer.forget(pair));
         }
-        self.pool.losses.disarm(self.slot);
+        self.pool.losses.disarm(&self.slot);
         if let Some(pairs) = Arc::get_mut(&mut self.pairs) {
             reset_all(pairs);
-            self.pool.initiators[self.slot].lock().append(pairs);
+            self.slot.pairs.lock().append(pairs);
         }
     }
 }

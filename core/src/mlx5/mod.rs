@@ -21,6 +21,7 @@ with_std! {
     mod pulse;
     mod queue_pair;
     mod rings;
+    mod slots;
     mod ways;
 
     pub(crate) use adapter::choose_nic;

@@ -1,8 +1,9 @@
 //! All of a context's queue pairs, which sessions borrow.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
@@ -10,59 +11,75 @@ use super::adapter::Adapter;
 use super::doorbell::GpuDoorbell;
 use super::loss::Losses;
 use super::queue_pair::{QueuePair, reset_all};
-use super::rings::Rings;
-use crate::control::heartbeat_period;
+use super::rings::{Rings, SMALL_DEPTH};
+use super::slots::PeerSlot;
+use crate::config::{MOST_CHANNELS, PEERS_PER_BLOCK};
 use crate::cuda::Gpu;
 use crate::sync::Mutex;
 use crate::verbs::{Access, Greeting, Station};
 use crate::{Config, Error, Result, Status};
 
-/// A responder posts nothing and a pulse one request at a time, but a ring takes a page anyway.
-const SMALL_DEPTH: u32 = 64;
 /// A peer with a GPU has queues for kernels and for host threads.
-const MOST_SIDES: u32 = 2;
+const MOST_SIDES: usize = 2;
+/// What a peer with the most channels connects to, with its pulse.
+const MOST_PAIRS: usize = MOST_SIDES * MOST_CHANNELS as usize + 1;
 
 pub(crate) struct Pool {
-    /// By peer slot, so that a ring is reused only when its slot is: the GPU's channels, the host's, the pulse.
-    pub(super) initiators: Vec<Mutex<Vec<QueuePair>>>,
+    /// By the number of their block. This lock is held across calls of the CUDA driver, so an accept never takes it.
+    slots: Mutex<HashMap<u32, Vec<Arc<PeerSlot>>>>,
     responders: Mutex<Vec<QueuePair>>,
     pub(super) doorbell: Option<GpuDoorbell>,
-    /// Kept even if queue pairs are given up, since a poster may still be writing there.
-    pub(super) rings: Vec<Arc<Rings>>,
     pub(super) losses: Losses,
-    pub(super) channels: usize,
-    pub(super) heartbeat_period: Duration,
+    pub(super) config: Config,
+    gpu: Option<Arc<Gpu>>,
     pub(super) adapter: Arc<Adapter>,
     pub(super) station: Arc<Station>,
 }
 
 impl Pool {
+    /// With one block of queue pairs for each direction.
+    ///
     /// # Safety
     /// The station's NIC came from [`choose_nic`](super::choose_nic).
     pub unsafe fn new(station: &Arc<Station>, config: &Config, gpu: Option<&Arc<Gpu>>) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
         let adapter = unsafe { Adapter::new(&station.nic) }?;
-        let (channels, each_side) = (config.channels, config.peers * config.channels);
-        let doorbell = gpu.map(|gpu| GpuDoorbell::new(&adapter, gpu, config)).transpose()?;
-        let is_watched = doorbell.as_ref().is_some_and(|doorbell| doorbell.ringer().is_some());
-        let in_gpu = gpu.map(|gpu| Rings::in_gpu(&adapter, gpu, config, is_watched)).transpose()?;
-        let rings: Vec<_> = in_gpu.into_iter().chain([Rings::in_host(&adapter, each_side, config.queue_depth)?]).collect();
-        let answering = MOST_SIDES * each_side + config.peers;
-        let small = Rings::in_host(&adapter, answering + config.peers, SMALL_DEPTH)?;
-
-        let of_slot = |slot| {
-            let indices = slot * channels..(slot + 1) * channels;
-            let pairs = rings.iter().flat_map(|rings| indices.clone().map(|index| QueuePair::new(rings, index)));
-            pairs.chain([QueuePair::new(&small, answering + slot)]).collect::<Result<_>>().map(Mutex::new)
+        let pool = Self {
+            slots: Mutex::new(HashMap::new()),
+            responders: Mutex::new(Vec::new()),
+            doorbell: gpu.map(|gpu| GpuDoorbell::new(&adapter, gpu, config)).transpose()?,
+            losses: Losses::new(),
+            config: config.clone(),
+            gpu: gpu.cloned(),
+            adapter,
+            station: station.clone(),
         };
-        let total = rings.len() as u32 * each_side + config.peers + answering;
-        let explain = |error: Error| error.during(format_args!("making {total} queue pairs for PEAL_PEERS x PEAL_CHANNELS"));
-        let initiators = (0..config.peers).map(of_slot).collect::<Result<_>>().map_err(explain)?;
-        let responders = (0..answering).map(|index| QueuePair::new(&small, index));
-        let responders = Mutex::new(responders.collect::<Result<_>>().map_err(explain)?);
-        let (channels, station) = (channels as usize, station.clone());
-        let (losses, heartbeat_period) = (Losses::new(config.peers, gpu)?, heartbeat_period(config.peer_timeout));
-        Ok(Arc::new(Self { initiators, responders, doorbell, rings, losses, channels, heartbeat_period, adapter, station }))
+        pool.slot(0)?;
+        *pool.responders.lock() = pool.make_responders(0)?;
+        Ok(Arc::new(pool))
+    }
+
+    /// A peer slot, whose block is made on first use and kept as long as the pool.
+    pub(super) fn slot(&self, slot: u32) -> Result<Arc<PeerSlot>> {
+        let (mut blocks, index) = (self.slots.lock(), slot % PEERS_PER_BLOCK);
+        let block = match blocks.entry(slot / PEERS_PER_BLOCK) {
+            Entry::Occupied(block) => block.into_mut(),
+            Entry::Vacant(place) => {
+                let count = PEERS_PER_BLOCK.min(self.config.peers - (slot - index));
+                let is_watched = self.doorbell.as_ref().is_some_and(|doorbell| doorbell.ringer().is_some());
+                place.insert(PeerSlot::block(&self.adapter, &self.config, self.gpu.as_ref(), is_watched, count)?)
+            }
+        };
+        Ok(block[index as usize].clone())
+    }
+
+    /// Enough for a block of peers with our own settings, and `least` at any rate. It makes no call of the CUDA driver.
+    fn make_responders(&self, least: usize) -> Result<Vec<QueuePair>> {
+        let each = MOST_SIDES * self.config.channels as usize + 1;
+        let count = least.max(each * self.config.peers.min(PEERS_PER_BLOCK) as usize) as u32;
+        let rings = Rings::in_host(&self.adapter, count, SMALL_DEPTH)?;
+        let pairs = (0..count).map(|index| QueuePair::new(&rings, index)).collect::<Result<_>>();
+        pairs.map_err(|error| error.during(format_args!("making {count} queue pairs that answer peers (PEAL_CHANNELS)")))
     }
 
     /// Loses an outbound session's peer if its NIC has stopped answering. It never waits.
@@ -78,11 +95,15 @@ impl Pool {
     /// Connects queue pairs to those that a peer's hello describes, and gives the welcome's description of them.
     pub fn accept(self: &Arc<Self>, hello: &[u8]) -> Result<(Responders, Vec<u8>)> {
         let wanted = Greeting::decode(hello)?.1.len();
+        if wanted > MOST_PAIRS {
+            let why = format_args!("{wanted} queue pairs are wanted, and no peer has more than {MOST_PAIRS}");
+            return Err(Error::new(Status::LimitReached, why));
+        }
         let mut free = self.responders.lock();
-        let left = free.len().checked_sub(wanted).ok_or_else(|| {
-            let why = format!("{wanted} queue pairs are wanted and {} free; raise PEAL_PEERS or PEAL_CHANNELS", free.len());
-            Error::new(Status::LimitReached, why)
-        })?;
+        if let Some(lacking @ 1..) = wanted.checked_sub(free.len()) {
+            free.extend(self.make_responders(lacking)?);
+        }
+        let left = free.len() - wanted;
         let responders = Responders { pairs: free.split_off(left), pool: self.clone() };
         drop(free);
         self.connect(&responders.pairs, hello, Access::Remote)?;
@@ -115,7 +136,7 @@ impl Pool {
 
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; {}", self.adapter.nic, self.rings[0])?;
+        write!(f, "{}; {}", self.adapter.nic, self.slots.lock()[&0][0].rings[0])?;
         self.doorbell.iter().try_for_each(|doorbell| write!(f, "; {doorbell}"))
     }
 }

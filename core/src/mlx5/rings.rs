@@ -1,4 +1,4 @@
-//! The one block that holds the rings, completion entries and records of many queue pairs.
+//! An allocation that holds the rings, completion entries and records of many queue pairs.
 
 use std::fmt;
 use std::mem::offset_of;
@@ -22,6 +22,8 @@ use crate::{Config, Mode, Result, Status};
 
 /// The firmware is told of memory in pages of this size, and a ring or a completion queue must start on one.
 const PAGE: u64 = 4096;
+/// A responder posts nothing and a pulse one request at a time, but a ring takes a page anyway.
+pub(super) const SMALL_DEPTH: u32 = 64;
 /// Reads of the peer's two kinds of memory, and of our own two.
 pub(super) const MOST_NUDGES: usize = 4;
 
@@ -116,8 +118,8 @@ impl Rings {
         Ok(Arc::new(Self { main, watched: None, gpu: None, depth, adapter: adapter.clone() }))
     }
 
-    pub fn in_gpu(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>, config: &Config, is_watched: bool) -> Result<Arc<Self>> {
-        let (count, depth) = (u64::from(config.peers * config.channels), config.queue_depth);
+    pub fn in_gpu(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>, count: u32, config: &Config, is_watched: bool) -> Result<Arc<Self>> {
+        let (count, depth) = (u64::from(count), config.queue_depth);
         let main = Umem::on_gpu(adapter, gpu, count * (ring_bytes(depth) + PAGE), config)?;
         let records = (count * size_of::<Records>() as u64).next_multiple_of(PAGE);
         let watched = is_watched.then(|| Umem::new(adapter, Block::pinned(gpu, records)?, None)).transpose()?;

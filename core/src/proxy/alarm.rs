@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -65,6 +65,8 @@ pub(crate) struct Alarm {
     waker: OwnedFd,
     /// A bit for each seat that passes visit.
     called: Box<[AtomicU64]>,
+    /// The rows up to the last that has ever had a seat called. Passes read no others.
+    rows: AtomicUsize,
 }
 
 impl Alarm {
@@ -75,6 +77,7 @@ impl Alarm {
             has_silent_posters: AtomicBool::new(has_silent_posters),
             waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?,
             called: (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+            rows: AtomicUsize::new(0),
         })
     }
 
@@ -95,6 +98,10 @@ impl Alarm {
         if !self.is_called(seat) {
             let (word, bit) = self.bit(seat);
             word.fetch_or(bit, Ordering::Release);
+            // A session's first call is made under the engine's lock, so every later pass sees its row.
+            if seat.0 / 64 >= self.rows() {
+                self.rows.fetch_max(seat.0 / 64 + 1, Ordering::Relaxed);
+            }
         }
     }
 
@@ -118,9 +125,10 @@ impl Alarm {
         fence(Ordering::SeqCst);
     }
 
-    /// How many rows of 64 seats there are.
+    /// How many rows of 64 seats are in use.
+    #[inline]
     pub(super) fn rows(&self) -> usize {
-        self.called.len()
+        self.rows.load(Ordering::Relaxed)
     }
 
     /// The called seats of one row and direction.
@@ -179,7 +187,7 @@ impl Alarm {
     pub(super) fn try_doze(&self) -> bool {
         let is_still = self.asleep.load(Ordering::Relaxed)
             && !self.has_silent_posters()
-            && self.called.iter().all(|row| row.load(Ordering::Relaxed) == 0);
+            && self.called[..self.rows()].iter().all(|row| row.load(Ordering::Relaxed) == 0);
         self.dozing.store(is_still, Ordering::Relaxed);
         is_still
     }
@@ -214,5 +222,20 @@ impl Alarm {
             _ = rustix::io::read(&self.waker, &mut [0; 8]);
         }
         Waking { was_rung, has_events }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pass_reads_only_the_rows_of_peers_that_have_come() {
+        let alarm = Alarm::new(65536, false).unwrap();
+        let rows_after = |slot| {
+            alarm.call(Seat::inbound(slot));
+            alarm.rows()
+        };
+        assert_eq!([0, 31, 32, 5, 65535].map(rows_after), [1, 1, 2, 2, 2048]);
     }
 }

@@ -21,7 +21,7 @@ use super::responder::Responder;
 use super::target::Target;
 use crate::plane::{ConsumerEnd, Id};
 use crate::verbs::Sender;
-use crate::{Config, Result};
+use crate::{Config, Error, Result};
 
 const EVENTS: usize = 256;
 /// After this many visits in a row for nothing, a quiet session is left alone until it is called again.
@@ -72,15 +72,14 @@ fn is_tiring(idle_visits: &mut u8, worked: bool) -> bool {
 
 impl Engine {
     pub(super) fn new(target: Target, poller: Poll, alarm: Arc<Alarm>, config: &Config) -> Self {
-        let peers = config.peers as usize;
         Self {
-            initiators: (0..peers).map(|_| None).collect(),
-            responders: (0..peers).map(|_| None).collect(),
-            leaving: Vec::with_capacity(peers),
+            initiators: Vec::new(),
+            responders: Vec::new(),
+            leaving: Vec::new(),
             sessions: 0,
-            idle_visits: vec![0; 2 * peers],
+            idle_visits: Vec::new(),
             alarm,
-            lookout: Lookout::new(peers, config.channels as usize),
+            lookout: Lookout::new(config.channels as usize),
             target,
             poller,
             events: Events::with_capacity(EVENTS),
@@ -96,6 +95,15 @@ impl Engine {
     /// Refuses new requests for a region, and says whether the earlier ones are done with it.
     pub fn try_remove_region(&mut self, id: Id) -> bool {
         self.target.regions.try_remove(id, self.target.applied())
+    }
+
+    /// Makes room for a session, so that no pass allocates.
+    fn make_room(&mut self, seat: Seat) {
+        let slots = self.initiators.len().max(seat.slot() + 1);
+        self.initiators.resize_with(slots, || None);
+        self.responders.resize_with(slots, || None);
+        self.idle_visits.resize(2 * slots, 0);
+        self.leaving.reserve(slots);
     }
 
     fn link(&mut self, carrier: Carrier, seat: Seat) -> Result<Box<dyn Link>> {
@@ -124,6 +132,7 @@ impl Engine {
         report: Reporter,
     ) -> Result<()> {
         let seat = Seat::outbound(slot);
+        self.make_room(seat);
         let mut outgoing: Box<dyn Outgoing> = match outlet {
             Outlet::Frames(carrier) => Box::new(Initiator::new(self.link(carrier, seat)?, ends, start, report)),
             Outlet::Nic(sender) => Box::new(Poster::new(sender, ends, start, report)),
@@ -135,6 +144,12 @@ impl Engine {
         Ok(())
     }
 
+    /// Tells a session that its peer has ended, and says whether the proxy serves it. If so, it reports the loss itself.
+    pub fn end_outbound(&mut self, session: u64, cause: &Error) -> bool {
+        let found = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session);
+        found.map(|(_, initiator)| initiator.end(cause.clone(), &mut self.target)).is_some()
+    }
+
     /// Fails a peer's channels, and from then on drops what is posted there.
     pub fn close_outbound(&mut self, session: u64) {
         if let Some((_, initiator)) = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session) {
@@ -144,7 +159,7 @@ impl Engine {
 
     /// Stops serving the peer in a slot.
     pub fn remove_outbound(&mut self, slot: u32) -> Option<Remains> {
-        let (_, mut initiator) = self.initiators[slot as usize].take()?;
+        let (_, mut initiator) = self.initiators.get_mut(slot as usize)?.take()?;
         self.lookout.forget(Seat::outbound(slot));
         self.sessions -= 1;
         initiator.close(&mut self.target);
@@ -164,6 +179,7 @@ impl Engine {
     /// Starts to answer a peer that has so many channels.
     pub fn add_inbound(&mut self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
         let seat = Seat::inbound(slot);
+        self.make_room(seat);
         let link = self.link(carrier, seat)?;
         self.unseat(seat);
         self.responders[seat.slot()] = Some(Box::new(Responder::new(link, slot, channels, &self.target)));
@@ -186,7 +202,7 @@ impl Engine {
 
     #[cold]
     fn unseat(&mut self, seat: Seat) {
-        if let Some(mut responder) = self.responders[seat.slot()].take() {
+        if let Some(mut responder) = self.responders.get_mut(seat.slot()).and_then(Option::take) {
             responder.close(&mut self.target);
             self.sessions -= 1;
             self.leaving.push(*responder);
@@ -219,14 +235,12 @@ impl Engine {
     }
 
     fn visit_initiator(&mut self, seat: Seat) -> bool {
-        let Some((_, initiator)) = &mut self.initiators[seat.slot()] else {
+        let Some(Some((_, initiator))) = self.initiators.get_mut(seat.slot()) else {
             self.alarm.dismiss(seat);
             return false;
         };
         let worked = initiator.poll(&mut self.target);
-        if worked {
-            initiator.note_progress();
-        }
+        initiator.publish_progress();
         if is_tiring(&mut self.idle_visits[seat.0], worked) && self.alarm.dismiss_if(seat, || initiator.is_quiet()) {
             self.lookout.note(seat, initiator.channels());
         }
@@ -239,6 +253,9 @@ impl Engine {
             return false;
         };
         let worked = responder.poll(&mut self.target, may_hold_back);
+        if worked {
+            self.rally.note_heard(seat);
+        }
         if responder.is_closed() {
             self.unseat(seat);
         } else if is_tiring(&mut self.idle_visits[seat.0], worked) {
@@ -264,7 +281,12 @@ impl Engine {
     /// A pass by a host thread that has waited for so long.
     pub(super) fn assist(&mut self, waited_ns: u64) -> bool {
         let may_hold_back = self.has_sockets && self.rally.goes_on(now_ns() - waited_ns);
-        let worked = self.visit_all(None, may_hold_back);
+        let partner = may_hold_back.then(|| self.rally.partner()).flatten();
+        if let Some(seat) = partner {
+            self.responders[seat.slot()].iter_mut().for_each(|responder| responder.wake());
+            self.alarm.call(seat);
+        }
+        let worked = self.visit_all(partner.map(|_| false), may_hold_back);
         self.rally.note_pass(now_ns());
         worked
     }

@@ -1,6 +1,7 @@
 //! The poster's end of a session: it sends what its queues hold, and completes each request when the target has.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use peal_device::internals::inbox::Mark;
 use peal_device::internals::wqe::Syndrome;
@@ -10,6 +11,7 @@ use super::link::{Link, RUN};
 use super::outgoing::Outgoing;
 use super::regions::DEREGISTERED;
 use super::target::{Incoming, Target};
+use crate::control::Stopwatch;
 use crate::plane::ConsumerEnd;
 use crate::wire::frame::{Frame, Kind};
 use crate::{Error, Result, Status};
@@ -19,6 +21,11 @@ const IN_FLIGHT: usize = 4096;
 const FRAMES_PER_PASS: usize = 512;
 const FRAMES_PER_TURN: usize = 256;
 const BYTES_PER_PASS: u64 = 1 << 20;
+/// Puts and gets wait in their queues while this many bytes are unfinished, so that no channel waits behind more of
+/// another's. It is twice what Linux lets a socket have under way by default.
+const WINDOW_BYTES: u64 = 8 << 20;
+/// How long a peer's last replies may take to come, and to be put in place, once its end is known.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 /// What went wrong in a session.
 pub(crate) enum Trouble<'a> {
@@ -39,20 +46,34 @@ struct Flight {
     /// The index below which the channel's requests are finished when these are.
     finishes: u32,
     hold: Hold,
+    /// What it takes of the window.
+    bytes: u32,
     /// For a get: the inbox entry that puts its data in place.
     mark: Mark,
 }
 
+/// A peer that has ended, whose last replies still count.
+struct Ending {
+    cause: Error,
+    /// Runs from the last reply.
+    patience: Stopwatch,
+}
+
 pub(crate) struct Initiator {
-    /// `None` once the peer is lost.
+    /// `None` once nothing more can come by it.
     link: Option<Box<dyn Link>>,
+    ending: Option<Ending>,
     channels: Vec<Channel>,
     /// The channel that goes first, so that a full link starves none.
     turn: usize,
     flights: VecDeque<Flight>,
-    /// Counts of frames: those sent, and those that the target has finished.
+    bytes_in_flight: u64,
+    /// Counts of frames: those sent, those that the target has accepted, and those that it has finished.
     sent: u64,
+    accepted: u64,
     answered: u64,
+    /// Counts the polls in which something came from the peer.
+    hearings: u32,
     /// A get's data, and the count of frames that it answers.
     incoming: Option<(Incoming, u64)>,
     /// Where a run of values is put together.
@@ -69,7 +90,21 @@ impl Initiator {
         let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
         let flights = VecDeque::with_capacity(IN_FLIGHT);
         let run = [Frame::reply(Kind::Done, 0); RUN];
-        Self { link: Some(link), channels, turn: 0, flights, sent: 0, answered: 0, incoming: None, run, report }
+        Self {
+            link: Some(link),
+            ending: None,
+            channels,
+            turn: 0,
+            flights,
+            bytes_in_flight: 0,
+            sent: 0,
+            accepted: 0,
+            answered: 0,
+            hearings: 0,
+            incoming: None,
+            run,
+            report,
+        }
     }
 }
 
@@ -82,6 +117,10 @@ impl Outgoing for Initiator {
         !self.flights.is_empty()
     }
 
+    fn progress(&self) -> u32 {
+        self.hearings.wrapping_add(self.link.as_ref().map_or(0, |link| link.progress() as u32))
+    }
+
     fn is_quiet(&mut self) -> bool {
         self.is_idle() && self.link.as_ref().is_none_or(|link| link.is_quiet())
     }
@@ -90,8 +129,15 @@ impl Outgoing for Initiator {
         self.link.iter_mut().for_each(|link| link.wake());
     }
 
+    fn end(&mut self, cause: Error, target: &mut Target) {
+        if self.link.is_some() {
+            self.note_end(cause);
+            self.poll(target);
+        }
+    }
+
     fn close(&mut self, target: &mut Target) {
-        self.link = None;
+        (self.link, self.ending) = (None, None);
         target.end(self.incoming.take().map(|(incoming, _)| incoming));
         self.channels.iter_mut().for_each(Channel::lose);
         while let Some(flight) = self.flights.pop_front() {
@@ -100,28 +146,69 @@ impl Outgoing for Initiator {
     }
 
     fn poll(&mut self, target: &mut Target) -> bool {
-        let Some(mut link) = self.link.take() else {
+        if self.link.is_none() && self.ending.is_none() {
             self.channels.iter_mut().for_each(Channel::discard);
             return false;
-        };
-        let before = (self.sent, self.answered);
-        self.send_requests(&mut *link, target);
-        let outcome = link.flush().and_then(|gone| Ok((gone, self.take_replies(&mut *link, target)?)));
-        link.rest();
-        self.link = Some(link);
-        match outcome {
-            Ok((gone, took_data)) => self.complete(gone, target) || took_data || before != (self.sent, self.answered),
-            Err(error) => {
-                self.complete(self.answered, target);
-                (self.report)(Trouble::Link(error));
-                self.close(target);
-                true
-            }
         }
+        let sent = self.sent;
+        let (gone, heard) = self.exchange(target);
+        self.hearings = self.hearings.wrapping_add(heard.into());
+        let worked = self.complete(gone, target) || heard || sent != self.sent;
+        let Some(ending) = &mut self.ending else { return worked };
+        if worked {
+            ending.patience = Stopwatch::new(LAST_REPLIES);
+        }
+        // Without a link, only gets whose data is still in the inbox can finish.
+        let may_finish = self.flights.front().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
+        if may_finish && !ending.patience.is_over() {
+            return worked;
+        }
+        let cause = ending.cause.clone();
+        self.drop_link();
+        self.complete(self.sent, target);
+        (self.report)(Trouble::Link(cause));
+        self.close(target);
+        true
     }
 }
 
 impl Initiator {
+    fn note_end(&mut self, cause: Error) {
+        self.ending.get_or_insert_with(|| Ending { cause, patience: Stopwatch::new(LAST_REPLIES) });
+    }
+
+    fn drop_link(&mut self) {
+        self.link = None;
+        self.answered = self.answered.max(self.accepted);
+    }
+
+    /// Sends and receives. Returns how many frames the link is done with, and whether anything came.
+    fn exchange(&mut self, target: &mut Target) -> (u64, bool) {
+        let Some(mut link) = self.link.take() else { return (self.sent, false) };
+        if self.ending.is_none() {
+            self.send_requests(&mut *link, target);
+        }
+        let (answered, flushed) = (self.answered, link.flush());
+        if self.ending.is_some() || flushed.is_err() {
+            // Replies that came before the end can still be read, and no event may have told of them yet.
+            link.wake();
+        }
+        let taken = self.take_replies(&mut *link, target);
+        link.rest();
+        self.link = Some(link);
+        let heard = taken == Ok(true) || answered != self.answered;
+        let is_over = taken.is_err() || flushed.is_err() && !heard && self.incoming.is_none();
+        match flushed.and_then(|gone| taken.map(|_| gone)) {
+            Ok(gone) => return (gone, heard),
+            Err(error) => self.note_end(error),
+        }
+        if is_over {
+            self.drop_link();
+        }
+        // A broken link reads no more payloads.
+        (self.sent, heard)
+    }
+
     fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
         self.channels[number].fail(syndrome, why, &self.report);
     }
@@ -135,7 +222,7 @@ impl Initiator {
             } else if channel.has_request() {
                 let budget = FRAMES_PER_TURN.min(FRAMES_PER_PASS - (self.sent - started) as usize);
                 let most = link.room().min(IN_FLIGHT - self.flights.len()).min(budget);
-                if most == 0 {
+                if most == 0 || self.bytes_in_flight >= WINDOW_BYTES {
                     return;
                 }
                 self.send_run(number, most, link, target);
@@ -147,7 +234,8 @@ impl Initiator {
     /// Sends up to `most` frames of one channel. Those that hold nothing share a flight, and so a completion.
     fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut Target) {
         let channel = &mut self.channels[number];
-        let flight = |upto, finishes, hold| Flight { upto, channel: number as u16, finishes, hold, mark: 0 };
+        let flight =
+            |upto, finishes, hold, bytes| Flight { upto, channel: number as u16, finishes, hold, bytes, mark: 0 };
         let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
         while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
             let run = &mut self.run[..RUN.min((last - self.sent) as usize)];
@@ -160,10 +248,12 @@ impl Initiator {
                 Ok(Piece { frame, payload, hold }) => {
                     // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
                     unsafe { link.send(&frame, payload) };
-                    bytes += frame.payload_len() as u64;
+                    let size = if matches!(frame.kind, Kind::Put | Kind::Get) { frame.size } else { 0 };
+                    bytes += size;
                     self.sent += 1;
                     if !matches!(hold, Hold::Nothing) {
-                        self.flights.push_back(flight(self.sent, channel.next, hold));
+                        self.flights.push_back(flight(self.sent, channel.next, hold, size as u32));
+                        self.bytes_in_flight += size;
                         recorded = self.sent;
                     }
                 }
@@ -171,7 +261,7 @@ impl Initiator {
             }
         }
         if recorded != self.sent {
-            self.flights.push_back(flight(self.sent, channel.next, Hold::Nothing));
+            self.flights.push_back(flight(self.sent, channel.next, Hold::Nothing, 0));
         }
         failure.into_iter().for_each(|syndrome| self.fail(number, syndrome, DEREGISTERED));
     }
@@ -183,7 +273,7 @@ impl Initiator {
 
     /// Whether an unanswered frame before the `end`th needs a reply of its own. Those of a failed channel get none.
     fn passes_over_an_answer(&self, end: u64) -> bool {
-        let first = self.flights.partition_point(|flight| flight.upto <= self.answered);
+        let first = self.flights.partition_point(|flight| flight.upto <= self.answered.max(self.accepted));
         self.flights.range(first..).take_while(|flight| flight.upto < end).any(|flight| {
             matches!(flight.hold, Hold::Landing(..) | Hold::Cell(_))
                 && !self.channels[usize::from(flight.channel)].has_failed
@@ -210,12 +300,16 @@ impl Initiator {
             if upto <= self.answered || upto > self.sent {
                 return Err(out_of_turn(&frame));
             }
-            if self.passes_over_an_answer(upto + u64::from(frame.kind == Kind::Done)) {
+            if self.passes_over_an_answer(upto + u64::from(matches!(frame.kind, Kind::Done | Kind::Accepted))) {
                 return Err(Error::new(Status::PeerLost, "the peer passed over a get or an atomic without its answer"));
             }
             let awaited = self.flight_ending_at(upto).map(|flight| (usize::from(flight.channel), flight.hold));
             match (frame.kind, awaited) {
                 (Kind::Done, _) => {}
+                (Kind::Accepted, _) => {
+                    self.accepted = upto;
+                    continue;
+                }
                 (Kind::Data, Some((_, Hold::Landing(place, bytes)))) if frame.size == u64::from(bytes) => {
                     self.incoming = Some((target.begin(Some(place), bytes as usize), upto));
                     continue;
@@ -245,7 +339,8 @@ impl Initiator {
         self.flights.len() != before
     }
 
-    fn land(&self, flight: Flight, target: &mut Target) {
+    fn land(&mut self, flight: Flight, target: &mut Target) {
+        self.bytes_in_flight -= u64::from(flight.bytes);
         let channel = &self.channels[usize::from(flight.channel)];
         match flight.hold {
             Hold::Chunk(chunk) => channel.end.return_chunk(chunk),

@@ -34,14 +34,8 @@ pub(super) struct Lookout {
 }
 
 impl Lookout {
-    pub fn new(peers: usize, channels: usize) -> Self {
-        Self {
-            rows: Vec::with_capacity(peers),
-            known: Vec::with_capacity(peers * channels),
-            channels,
-            next: 0,
-            last_look_ns: 0,
-        }
+    pub fn new(channels: usize) -> Self {
+        Self { rows: Vec::new(), known: Vec::new(), channels, next: 0, last_look_ns: 0 }
     }
 
     fn first_row(&self, seat: Seat) -> usize {

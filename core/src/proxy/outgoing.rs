@@ -4,6 +4,7 @@ use peal_device::internals::sys::Order;
 
 use super::channel::Channel;
 use super::target::Target;
+use crate::Error;
 
 /// Serves one peer's queues.
 pub(super) trait Outgoing: Send {
@@ -12,18 +13,27 @@ pub(super) trait Outgoing: Send {
     /// Whether any request has been sent and not finished.
     fn is_in_flight(&self) -> bool;
 
+    /// A wrapping count that changes when the peer acknowledges anything, delivers any of a get's data, or makes room in
+    /// the link.
+    fn progress(&self) -> u32;
+
     /// Does what can be done without waiting, and says whether that was anything.
     fn poll(&mut self, target: &mut Target) -> bool;
+
+    /// The peer has ended. What it had finished still completes; then the loss is reported, and the session closed.
+    fn end(&mut self, cause: Error, target: &mut Target);
 
     /// Drops the link, and fails every channel.
     fn close(&mut self, target: &mut Target);
 
-    /// Tells posters on both sides that the peer is not stalled, which renews their deadlines.
-    fn note_progress(&mut self) {
-        let channels = self.channels();
+    /// Shows [`Outgoing::progress`] to the host's posters and the GPU's. A change renews their deadlines.
+    fn publish_progress(&mut self) {
+        let (progress, channels) = (self.progress(), self.channels());
         for channel in channels.first().into_iter().chain(channels.last()) {
             let activity = channel.end.activity();
-            activity.store(activity.load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
+            if activity.load(Order::SysRelaxed) != progress {
+                activity.store(progress, Order::SysRelaxed);
+            }
         }
     }
 

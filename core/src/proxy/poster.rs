@@ -9,7 +9,7 @@ use super::regions::Regions;
 use super::target::Target;
 use crate::plane::ConsumerEnd;
 use crate::verbs::abi::Segment;
-use crate::verbs::{Local, Outcome, Sender};
+use crate::verbs::{Local, Outcome, Sender, Writes};
 use crate::{Error, Result, Status};
 
 /// What a chain finishes: the requests of this channel below this index.
@@ -25,6 +25,8 @@ pub(super) struct Poster {
     /// `None` once the peer is lost.
     sender: Option<Box<Sender<Progress>>>,
     channels: Vec<Channel>,
+    /// By channel.
+    writes: Vec<Writes>,
     /// The channel that goes first, so that of those which share a queue pair none starves.
     turn: usize,
     report: Reporter,
@@ -37,8 +39,9 @@ fn lane_of(channel: &Channel, sender: &Sender<Progress>) -> usize {
 
 impl Poster {
     pub fn new(sender: Box<Sender<Progress>>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
+        let writes = vec![Writes::default(); ends.len()];
         let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
-        Self { sender: Some(sender), channels, turn: 0, report }
+        Self { sender: Some(sender), channels, writes, turn: 0, report }
     }
 
     fn fail(&mut self, number: usize, (syndrome, why): Refusal) {
@@ -60,48 +63,75 @@ impl Poster {
             if !sender.has_room(lane) {
                 continue;
             }
-            let mut added = Ok(());
-            while added.is_ok() && sender.has_room(lane) && channel.has_request() {
-                added = add_piece(channel, sender, regions);
+            let mut added = Ok(true);
+            while added == Ok(true) && sender.has_room(lane) && channel.has_request() {
+                added = add_piece(channel, &mut self.writes[number], sender, regions);
             }
-            let progress = Progress { channel: number, finishes: channel.next };
-            sender.post(lane, progress).map_err(|error| lost(format_args!("ibv_post_send: {error}")))?;
-            added.unwrap_or_else(|refusal| self.fail(number, refusal));
-            (self.turn, posted) = ((number + 1) % self.channels.len(), true);
+            if sender.post(lane, Progress { channel: number, finishes: channel.next })? {
+                (self.turn, posted) = ((number + 1) % self.channels.len(), true);
+            }
+            added.err().into_iter().for_each(|refusal| self.fail(number, refusal));
         }
         Ok(posted)
     }
 
-    /// Passes the NIC's completions on. Returns whether there were any.
-    fn complete(&mut self, sender: &mut Sender<Progress>) -> Result<bool> {
-        let mut any = false;
-        while let Some(outcome) = sender.poll().map_err(|error| lost(format_args!("ibv_poll_cq: {error}")))? {
-            any = true;
+    fn finish(&self, Progress { channel, finishes }: Progress) {
+        if !self.channels[channel].has_failed {
+            self.channels[channel].end.completion().complete(finishes);
+        }
+    }
+
+    /// Passes the NIC's completions on, and returns whether there were any. It fails if the peer is lost, as `loss` or
+    /// the NIC says.
+    fn complete(&mut self, sender: &mut Sender<Progress>, mut loss: Option<Error>) -> Result<bool> {
+        let before = sender.progress();
+        while let Some(outcome) = sender.poll()? {
             match outcome {
-                Outcome::Finished(Progress { channel, .. }) if self.channels[channel].has_failed => {}
-                Outcome::Finished(Progress { channel, finishes }) => {
-                    self.channels[channel].end.completion().complete(finishes)
-                }
-                Outcome::Failed { syndrome: Syndrome::RETRIES_EXCEEDED, why, .. } => return Err(lost(why)),
+                Outcome::Finished(progress) => self.finish(progress),
+                Outcome::Lost(why) => _ = loss.get_or_insert_with(|| Error::new(Status::PeerLost, why)),
                 Outcome::Failed { lane, syndrome, why } => {
                     let on_lane = self.channels.iter_mut().filter(|channel| lane_of(channel, sender) == lane);
                     on_lane.for_each(|channel| channel.fail(syndrome, why, &self.report));
                 }
             }
         }
-        Ok(any)
+        let Some(loss) = loss else { return Ok(sender.progress() != before) };
+        sender.take_acknowledged().for_each(|progress| self.finish(progress));
+        Err(loss)
+    }
+
+    /// Makes one pass, which is the last if there is a `loss`.
+    fn serve(&mut self, target: &mut Target, loss: Option<Error>) -> bool {
+        let Some(mut sender) = self.sender.take() else {
+            self.channels.iter_mut().for_each(Channel::discard);
+            return false;
+        };
+        let posted = if loss.is_none() { self.post(&mut sender, &target.regions) } else { Ok(false) };
+        let worked = posted.and_then(|posted| Ok(self.complete(&mut sender, loss)? | posted));
+        self.sender = Some(sender);
+        worked.unwrap_or_else(|error| {
+            (self.report)(Trouble::Link(error));
+            self.close(target);
+            true
+        })
     }
 }
 
-fn lost(why: impl std::fmt::Display) -> Error {
-    Error::new(Status::PeerLost, why)
-}
-
-/// Adds as much of the channel's current request to the chain as one of the NIC's may hold.
+/// Adds as much of the channel's current request to the chain as one of the NIC's may hold. Returns false, having
+/// added nothing, if it must wait for earlier writes.
 #[inline]
-fn add_piece(channel: &mut Channel, sender: &mut Sender<Progress>, regions: &Regions) -> Result<(), Refusal> {
+fn add_piece(
+    channel: &mut Channel,
+    writes: &mut Writes,
+    sender: &mut Sender<Progress>,
+    regions: &Regions,
+) -> Result<bool, Refusal> {
     let malformed = (Syndrome::LOCAL_OPERATION, "the queue holds a malformed request");
     let Request { header, operands } = channel.request().ok_or(malformed)?;
+    let lane = lane_of(channel, sender);
+    if sender.must_wait(lane, &header, *writes) {
+        return Ok(false);
+    }
     let done = u64::from(channel.offset);
     let local = match operands {
         Operands::Buffer { address, key, bytes: total @ 1.. } => {
@@ -120,9 +150,9 @@ fn add_piece(channel: &mut Channel, sender: &mut Sender<Progress>, regions: &Reg
         _ => return Err(malformed),
     };
     // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
-    unsafe { sender.add(&Header { remote_address: header.remote_address + done, ..header }, local) };
+    unsafe { sender.add(lane, &Header { remote_address: header.remote_address + done, ..header }, local, writes) };
     channel.next = channel.next.wrapping_add(u32::from(channel.offset == 0));
-    Ok(())
+    Ok(true)
 }
 
 impl Outgoing for Poster {
@@ -134,6 +164,14 @@ impl Outgoing for Poster {
         self.sender.as_ref().is_some_and(|sender| !sender.is_idle())
     }
 
+    fn progress(&self) -> u32 {
+        self.sender.as_ref().map_or(0, |sender| sender.progress())
+    }
+
+    fn end(&mut self, cause: Error, target: &mut Target) {
+        self.serve(target, Some(cause));
+    }
+
     fn close(&mut self, _: &mut Target) {
         // This stops the queue pairs, before any poster is told that its buffers are its own again.
         self.sender = None;
@@ -141,17 +179,6 @@ impl Outgoing for Poster {
     }
 
     fn poll(&mut self, target: &mut Target) -> bool {
-        let Some(mut sender) = self.sender.take() else {
-            self.channels.iter_mut().for_each(Channel::discard);
-            return false;
-        };
-        let worked =
-            self.post(&mut sender, &target.regions).and_then(|posted| Ok(self.complete(&mut sender)? | posted));
-        self.sender = Some(sender);
-        worked.unwrap_or_else(|error| {
-            (self.report)(Trouble::Link(error));
-            self.close(target);
-            true
-        })
+        self.serve(target, None)
     }
 }

@@ -3,15 +3,22 @@
 //! Its answer then goes out before the acknowledgement, whose system call would double the latency. At other times
 //! nobody might make the next pass for a while, and the sender's flush would wait for it.
 
+use super::alarm::Seat;
+
 /// A wait that begins within this time of the last pass continues a rally.
 const GAP_NS: u64 = 20_000;
 /// A few waits in a row are common before long work.
 const WAITS: u8 = 8;
+/// One pass in this many asks the poller about the other sockets, while a rally reads its partner's directly.
+const PASSES_PER_POLL: u8 = 8;
 
 #[derive(Default)]
 pub(super) struct Rally {
     passed_at_ns: u64,
     waits: u8,
+    /// The inbound session that was heard last, and how often in a row.
+    heard: Option<(Seat, u8)>,
+    passes: u8,
 }
 
 impl Rally {
@@ -21,6 +28,20 @@ impl Rally {
             self.waits = if gap_ns <= GAP_NS { self.waits.saturating_add(1) } else { 0 };
         }
         self.waits >= WAITS
+    }
+
+    /// An inbound session has done something.
+    #[inline]
+    pub fn note_heard(&mut self, seat: Seat) {
+        let before = self.heard.filter(|(last, _)| last.0 == seat.0).map_or(0, |(_, count)| count);
+        self.heard = Some((seat, before.saturating_add(1)));
+    }
+
+    /// For a pass in a rally with one peer: the session whose socket it reads instead of asking the poller, which would
+    /// add a system call to each message.
+    pub fn partner(&mut self) -> Option<Seat> {
+        self.passes = (self.passes + 1) % PASSES_PER_POLL;
+        self.heard.filter(|&(_, count)| count >= WAITS && self.passes != 0).map(|(seat, _)| seat)
     }
 
     pub fn note_pass(&mut self, ended_ns: u64) {

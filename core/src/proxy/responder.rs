@@ -1,42 +1,46 @@
 //! The target's end of a session: it checks each request, carries it out, and replies once its effect is in place.
+//!
+//! A process may end as soon as it sees a signal, before any reply could be sent. So the signals of a pass are applied
+//! at its end, once the peer is sure to hear that they were accepted.
+
+mod replies;
 
 use std::collections::VecDeque;
 
-use peal_device::internals::inbox::{AtomicOp, Mark};
+use peal_device::internals::inbox::AtomicOp;
 
+use self::replies::Replies;
 use super::link::Link;
+use super::regions::Place;
 use super::target::{Incoming, Target};
 use crate::wire::frame::{Frame, Kind};
 use crate::{Error, Result, Status};
 
-const REPLIES: usize = 1024;
 /// What one pass takes from one session before the others have their turn.
 const FRAMES_PER_PASS: u64 = 512;
 const BYTES_PER_PASS: usize = 256 << 10;
+/// A longer put does not pass signals, which it would hold up.
+const PASSING_BYTES: u64 = 64 << 10;
 
-/// A reply that waits for the inbox to reach `mark`.
-struct Reply {
-    frame: Frame,
-    mark: Mark,
-    /// A reply buffer, and where in it the data or the old value is.
-    buffer: Option<(u64, u64)>,
+/// One that has been checked, and waits to be applied. Its region is pinned.
+struct Signal {
+    place: Place,
+    op: AtomicOp,
+    value: u64,
 }
 
 pub(crate) struct Responder {
-    /// `None` once the session has ended, while the inbox may still write to its reply buffers.
+    /// `None` once the session has ended, while the inbox may still write to its reply buffers. It is dropped before
+    /// the replies, which it reads.
     link: Option<Box<dyn Link>>,
     slot: u32,
     /// For each of the initiator's channels, whether a request of it was refused.
     failed: Vec<bool>,
     incoming: Option<Incoming>,
-    /// Counts of requests: those carried out, and those that a reply covers.
+    /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
-    covered: u64,
-    replies: VecDeque<Reply>,
-    replies_sent: u64,
-    /// Reply buffers that the link still reads, each with the count of replies at which it is done.
-    lent: VecDeque<(u64, u64)>,
-    buffers_held: usize,
+    signals: VecDeque<Signal>,
+    replies: Replies,
 }
 
 impl Responder {
@@ -47,11 +51,8 @@ impl Responder {
             failed: vec![false; channels as usize],
             incoming: None,
             taken: 0,
-            covered: 0,
-            replies: VecDeque::with_capacity(REPLIES),
-            replies_sent: 0,
-            lent: VecDeque::with_capacity(target.replies.count),
-            buffers_held: 0,
+            signals: VecDeque::with_capacity(FRAMES_PER_PASS as usize),
+            replies: Replies::new(&target.replies),
         }
     }
 
@@ -61,12 +62,13 @@ impl Responder {
 
     /// Ends the session. It must be polled until it [is spent](Self::is_spent).
     pub(super) fn close(&mut self, target: &mut Target) {
+        self.apply_signals(target);
         if let Some(mut link) = self.link.take() {
             // An acknowledgement may have been held back. If the link takes it no more, nobody waits for it.
-            _ = self.send_replies(&mut *link, target);
+            _ = self.replies.send(&mut *link, target);
         }
         target.end(self.incoming.take());
-        self.lent.drain(..).for_each(|(_, buffer)| target.replies.give_back(buffer));
+        self.replies.discard(target);
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -74,13 +76,13 @@ impl Responder {
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        self.is_closed() && self.replies.is_empty()
+        self.is_closed() && self.signals.is_empty() && self.replies.is_empty()
     }
 
     /// Whether it has nothing to do until its link says so.
     pub(super) fn is_quiet(&self) -> bool {
-        let is_done = self.incoming.is_none() && self.replies.is_empty() && self.lent.is_empty();
-        is_done && self.covered == self.taken && self.link.as_ref().is_some_and(|link| link.is_quiet())
+        let is_done = self.incoming.is_none() && self.replies.is_empty() && self.replies.covered == self.taken;
+        is_done && self.link.as_ref().is_some_and(|link| link.is_quiet())
     }
 
     /// Returns whether it did anything. A session that breaks the rules is closed.
@@ -88,19 +90,13 @@ impl Responder {
     /// With `may_hold_back`, a new and mere acknowledgement waits for the next call.
     pub(super) fn poll(&mut self, target: &mut Target, may_hold_back: bool) -> bool {
         let Some(mut link) = self.link.take() else {
-            while let Some(reply) = self.replies.pop_front_if(|reply| reply.mark <= target.applied()) {
-                reply.buffer.iter().for_each(|&(buffer, _)| target.replies.give_back(buffer));
-            }
-            return false;
+            self.replies.discard(target);
+            return self.apply_signals(target);
         };
-        let may_hold_back = may_hold_back && self.replies.is_empty() && self.lent.is_empty();
+        let may_hold_back = may_hold_back && self.replies.is_empty();
         let took = self.take_requests(&mut *link, target);
         link.rest();
-        let outcome = took.and_then(|took| {
-            target.arrivals.iter_mut().for_each(|arrivals| arrivals.publish());
-            let holds_back = may_hold_back && self.replies.len() == 1 && self.replies[0].frame.kind == Kind::Done;
-            Ok(holds_back || self.send_replies(&mut *link, target)? | took)
-        });
+        let outcome = took.and_then(|took| Ok(self.finish_pass(&mut *link, target, may_hold_back)? | took));
         self.link = outcome.is_ok().then_some(link);
         outcome.unwrap_or_else(|error| {
             log::debug!("closing inbound session {}: {error}", self.slot);
@@ -111,6 +107,8 @@ impl Responder {
 
     fn take_requests(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
         let (first, mut took_payload, mut bytes) = (self.taken, false, 0);
+        // Signals that are left over wait for the peer or the GPU, and more requests would keep them waiting.
+        let most = if self.signals.is_empty() { FRAMES_PER_PASS } else { 0 };
         loop {
             if let Some(incoming) = &mut self.incoming {
                 let (took, is_whole) = target.take_in(link, incoming)?;
@@ -122,7 +120,7 @@ impl Responder {
                 self.taken += 1;
             }
             // One place is kept for the reply that covers the rest.
-            if self.replies.len() >= REPLIES - 1 || bytes >= BYTES_PER_PASS || self.taken - first >= FRAMES_PER_PASS {
+            if self.replies.room() <= 1 || bytes >= BYTES_PER_PASS || self.taken - first >= most {
                 break;
             }
             let frames = link.arrived()?;
@@ -132,22 +130,36 @@ impl Responder {
                 self.taken += values as u64;
                 continue;
             }
-            if !self.carry_out(&frame, target)? {
+            if !self.carry_out(&frame, link, target)? {
                 break;
             }
             link.take(1);
             bytes += frame.payload_len();
             self.taken += u64::from(self.incoming.is_none());
         }
-        if self.covered < self.taken && self.replies.len() < REPLIES {
-            self.queue(Frame::reply(Kind::Done, self.taken), None, target);
-        }
         Ok(took_payload || self.taken != first || self.incoming.is_some() && bytes != 0)
     }
 
-    fn queue(&mut self, frame: Frame, buffer: Option<(u64, u64)>, target: &Target) {
-        self.covered = frame.position;
-        self.replies.push_back(Reply { frame, mark: target.written(), buffer });
+    /// Applies the signals if it may, and replies. Returns whether it did either.
+    fn finish_pass(&mut self, link: &mut dyn Link, target: &mut Target, may_hold_back: bool) -> Result<bool> {
+        let signalled =
+            !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(target);
+        if self.signals.is_empty() && self.replies.covered < self.taken && self.replies.room() > 0 {
+            self.replies.queue(Frame::reply(Kind::Done, self.taken), None, target);
+        }
+        target.arrivals.iter_mut().for_each(|arrivals| arrivals.publish());
+        let holds_back = may_hold_back && self.replies.is_one_acknowledgement();
+        Ok(holds_back && self.replies.accept(self.taken, link)? || self.replies.send(link, target)? | signalled)
+    }
+
+    /// Applies as many as the inbox takes, and says whether that was any.
+    fn apply_signals(&mut self, target: &mut Target) -> bool {
+        let before = self.signals.len();
+        while let Some(signal) = self.signals.pop_front_if(|next| target.update(next.place, next.op, next.value, 0, 0))
+        {
+            target.regions.unpin(signal.place.region);
+        }
+        self.signals.len() != before
     }
 
     /// Carries out the sound values for one channel and region with which `frames` begin, and returns their count.
@@ -166,7 +178,7 @@ impl Responder {
 
     /// Returns false, having done nothing, if there is no room for the request yet.
     #[inline(always)]
-    fn carry_out(&mut self, frame: &Frame, target: &mut Target) -> Result<bool> {
+    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, target: &mut Target) -> Result<bool> {
         let op = match frame.kind {
             Kind::Put | Kind::Value | Kind::Get => None,
             Kind::Set => Some(AtomicOp::Set),
@@ -181,8 +193,14 @@ impl Responder {
         let place =
             target.regions.for_peer(self.slot, frame.region).and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !*failed && (op.is_none() || frame.position.is_multiple_of(8)));
+        // A reply says that all before it has finished, so only a request that gets none may pass signals.
+        let passes = matches!(frame.kind, Kind::Put | Kind::Set | Kind::Add) && bytes <= PASSING_BYTES;
+        if !(self.signals.is_empty() || passes && place.is_some()) {
+            return Ok(false);
+        }
         if place.is_none() && !std::mem::replace(failed, true) {
-            self.queue(Frame { channel: frame.channel, ..Frame::reply(Kind::Refused, self.taken + 1) }, None, target);
+            let refusal = Frame { channel: frame.channel, ..Frame::reply(Kind::Refused, self.taken + 1) };
+            self.replies.queue(refusal, None, target);
         }
         if frame.kind == Kind::Put {
             self.incoming = Some(target.begin(place, frame.payload_len()));
@@ -192,50 +210,27 @@ impl Responder {
         match (frame.kind, op) {
             // A sound one comes here only if `write_values` had no room for it.
             (Kind::Value, _) => return Ok(false),
-            (Kind::Set | Kind::Add, Some(op)) => return Ok(target.update(place, op, frame.value, 0, 0)),
+            // What an earlier get has read must not be lost with this process.
+            (Kind::Set | Kind::Add, _) if self.replies.has_answers() => return Ok(false),
+            (Kind::Set | Kind::Add, Some(op)) => {
+                target.regions.pin(place.region);
+                self.signals.push_back(Signal { place, op, value: frame.value });
+                return Ok(true);
+            }
             _ => {}
         }
 
-        let Some(buffer) = (self.buffers_held < target.replies.cap).then(|| target.replies.take()).flatten() else {
-            return Ok(false);
-        };
-        let (kind, answer) = match op {
-            Some(op) => (Kind::Old, target.update(place, op, frame.value, frame.size, buffer).then_some(buffer)),
-            None => (Kind::Data, target.read(place, bytes as usize, buffer)),
-        };
+        let Some(buffer) = self.replies.take_buffer(link, &mut target.replies) else { return Ok(false) };
+        let answer = buffer.pooled.and_then(|to| match op {
+            Some(op) => target.update(place, op, frame.value, frame.size, to).then_some(to),
+            None => target.read(place, bytes as usize, to),
+        });
         let Some(answer) = answer else {
-            target.replies.give_back(buffer);
+            self.replies.give_back(buffer, &mut target.replies);
             return Ok(false);
         };
-        self.buffers_held += 1;
-        self.queue(Frame { size: bytes, ..Frame::reply(kind, self.taken + 1) }, Some((buffer, answer)), target);
+        let reply = Frame::reply(if op.is_some() { Kind::Old } else { Kind::Data }, self.taken + 1);
+        self.replies.queue(Frame { size: bytes, ..reply }, Some((buffer, answer)), target);
         Ok(true)
-    }
-
-    fn send_replies(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
-        let (first, applied) = (self.replies_sent, target.applied());
-        while link.room() > 0
-            && let Some(Reply { mut frame, buffer, .. }) = self.replies.pop_front_if(|reply| reply.mark <= applied)
-        {
-            if frame.kind == Kind::Done && self.replies.front().is_some_and(|next| next.mark <= applied) {
-                continue;
-            }
-            let answer = buffer.map_or(0, |(_, answer)| answer);
-            // SAFETY: the inbox is past the entry that filled the buffer, which is kept until the link is done with it.
-            unsafe {
-                if frame.kind == Kind::Old {
-                    frame.value = (answer as *const u64).read();
-                }
-                link.send(&frame, answer as *const u8);
-            }
-            self.replies_sent += 1;
-            self.lent.extend(buffer.map(|(buffer, _)| (self.replies_sent, buffer)));
-        }
-        let gone = link.flush()?;
-        while let Some((_, buffer)) = self.lent.pop_front_if(|(count, _)| *count <= gone) {
-            target.replies.give_back(buffer);
-            self.buffers_held -= 1;
-        }
-        Ok(self.replies_sent != first)
     }
 }

@@ -29,9 +29,11 @@ pub(super) struct Incoming {
 /// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
 pub(super) struct ReplyBuffers {
     _block: Block,
-    free: Vec<u64>,
+    pub free: Vec<u64>,
     pub count: usize,
-    /// The most that one session may hold.
+    /// How many more may be kept until a peer has read them. The others come back whatever any peer does.
+    pub lendable: usize,
+    /// The most that one session may keep so.
     pub cap: usize,
 }
 
@@ -41,19 +43,12 @@ impl ReplyBuffers {
         let count = bytes / MAX_GET_BYTES;
         let block = allocate(count * REPLY_STRIDE)?;
         let free = (0..count).rev().map(|index| block.addr() + index * REPLY_STRIDE).collect();
-        Ok(Self { _block: block, free, count: count as usize, cap: 0 })
+        let count = count as usize;
+        Ok(Self { _block: block, free, count, lendable: count - count / 4, cap: 0 })
     }
 
     pub fn share_among(&mut self, sessions: usize) {
         self.cap = peer_share(self.count, sessions);
-    }
-
-    pub fn take(&mut self) -> Option<u64> {
-        self.free.pop()
-    }
-
-    pub fn give_back(&mut self, buffer: u64) {
-        self.free.push(buffer);
     }
 }
 

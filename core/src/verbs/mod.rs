@@ -30,5 +30,5 @@ pub(crate) use pool::{Pool, Role};
 pub use port::{Port, PortAddress, Route};
 pub(crate) use queue_pair::first_packet;
 pub use queue_pair::{CompletionQueue, Endpoint, QueuePair};
-pub(crate) use sender::{IN_GPU, Local, Outcome, Sender};
+pub(crate) use sender::{IN_GPU, Local, Outcome, Sender, Writes};
 pub(crate) use station::Station;

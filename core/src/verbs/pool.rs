@@ -8,8 +8,9 @@ use super::memory::Access;
 use super::port::Route;
 use super::queue_pair::{CompletionQueue, Endpoint, QueuePair};
 use super::station::Station;
+use crate::config::PEERS_PER_BLOCK;
 use crate::sync::Mutex;
-use crate::{Config, Error, Result, Status};
+use crate::{Config, Result};
 
 /// The requests that an outbound queue pair holds.
 pub(crate) const DEPTH: u32 = 256;
@@ -29,34 +30,45 @@ pub(crate) enum Role {
 pub(crate) struct Pool {
     /// By [`Role`].
     free: [Mutex<Vec<Bundle>>; 2],
+    peers_per_block: u32,
+    channels: u32,
     station: Arc<Station>,
 }
 
 impl Pool {
+    /// With one block of queue pairs for each role.
     pub fn new(station: &Arc<Station>, config: &Config) -> Result<Arc<Self>> {
-        let nic = &station.nic;
-        let bundles = |depth| {
-            let bundle = |_| {
-                let completions = CompletionQueue::new(nic.device(), config.channels * depth)?;
-                let pairs = (0..config.channels).map(|_| QueuePair::new(nic, &completions, depth));
-                Ok(Bundle { pairs: pairs.collect::<Result<_>>()?, completions })
-            };
-            let all = (0..config.peers).map(bundle).collect::<Result<_>>().map(Mutex::new);
-            let count = 2 * config.peers * config.channels;
-            all.map_err(|error| {
-                error.during(format_args!("making {count} queue pairs (2 x PEAL_PEERS x PEAL_CHANNELS)"))
-            })
-        };
-        // A responder posts nothing.
-        Ok(Arc::new(Self { free: [bundles(DEPTH)?, bundles(1)?], station: station.clone() }))
+        let (peers_per_block, channels) = (config.peers.min(PEERS_PER_BLOCK), config.channels);
+        let free = [(); 2].map(|()| Mutex::new(Vec::new()));
+        let pool = Self { free, peers_per_block, channels, station: station.clone() };
+        for role in [Role::Initiator, Role::Responder] {
+            *pool.free[role as usize].lock() = pool.make_block(role)?;
+        }
+        Ok(Arc::new(pool))
     }
 
-    /// Borrows the queue pairs for one session.
+    /// It makes no call of the CUDA driver.
+    fn make_block(&self, role: Role) -> Result<Vec<Bundle>> {
+        // A responder posts nothing.
+        let (nic, depth) = (&self.station.nic, if role == Role::Initiator { DEPTH } else { 1 });
+        let bundle = |_| {
+            let completions = CompletionQueue::new(nic.device(), self.channels * depth)?;
+            let pairs = (0..self.channels).map(|_| QueuePair::new(nic, &completions, depth));
+            Ok(Bundle { pairs: pairs.collect::<Result<_>>()?, completions })
+        };
+        let (peers, channels) = (self.peers_per_block, self.channels);
+        (0..peers).map(bundle).collect::<Result<_>>().map_err(|error| {
+            error.during(format_args!("making {channels} queue pairs (PEAL_CHANNELS) for each of {peers} peers"))
+        })
+    }
+
+    /// Borrows the queue pairs for one session, from a new block if none is free.
     pub fn lease(self: &Arc<Self>, role: Role) -> Result<Lease> {
-        let bundle = self.free[role as usize].lock().pop();
-        let bundle =
-            bundle.ok_or_else(|| Error::new(Status::LimitReached, "all queue pairs are in use; raise PEAL_PEERS"))?;
-        Ok(Lease { bundle: Some(bundle), in_use: usize::MAX, role, pool: self.clone() })
+        let mut free = self.free[role as usize].lock();
+        if free.is_empty() {
+            *free = self.make_block(role)?;
+        }
+        Ok(Lease { bundle: free.pop(), in_use: usize::MAX, role, pool: self.clone() })
     }
 
     /// Connects queue pairs to those that a peer's hello describes, and gives the welcome's description of them.

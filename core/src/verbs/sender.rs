@@ -1,26 +1,31 @@
 //! The initiator's end of a session: it chains requests, and adds those that make their effects visible.
 //!
 //! A NIC acknowledges a write before the bytes have crossed PCIe, and writes to host and to GPU memory cross it by
-//! different ways. A read of the same memory cannot pass them. So each chain ends by reading a scratch word in each
-//! kind of memory that it wrote, and the one completion that it asks for means that all of it is visible.
+//! different ways. A later read of the same memory pushes them in. So a chain is followed by reads of a scratch word in
+//! each kind of memory that it wrote, whose completion means that all of it is visible.
+//!
+//! Under adaptive routing, reads and writes can pass earlier writes, and the fence flag does not wait for writes. Only
+//! atomics stay behind them. So those reads, and a signal that is a write, are posted only once the writes have
+//! completed.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::thread;
+use std::time::Duration;
 
 use peal_device::internals::wqe::{FENCE, Header, Opcode, Syndrome};
 
 use super::abi;
 use super::greeting::{Greeting, Scratch};
 use super::pool::{DEPTH, Lease};
+use crate::control::Stopwatch;
 use crate::{Error, Result, Status};
 
 /// Set in a request's remote address if that is in GPU memory. No address of a process has this bit.
 pub(crate) const IN_GPU: u64 = 1 << 63;
 
 const CHAIN: usize = 64;
-/// The most requests that one of the caller's becomes, and the most that end a chain.
-const EXPANSION: usize = 3;
+/// The most requests that end a chain or follow it.
+const CLOSING: usize = 3;
 /// A chain ends at this many bytes, so that a slow link still frees room in the queue often.
 const CHAIN_BYTES: u64 = 4 << 20;
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
@@ -33,28 +38,61 @@ pub(crate) enum Local {
     Atomic { result: abi::Segment, operand: u64, compare: u64 },
 }
 
-/// What the chain so far has written and not yet pushed into memory.
+/// Which of the peer's two kinds of memory, the host's and the GPU's.
+type Memories = [bool; 2];
+
+/// What keeps one channel's signals behind its data: for each kind of the peer's memory, how many of its lane's chains
+/// must complete before all its writes there have.
 #[derive(Clone, Copy, Default)]
-struct Unsettled {
-    peer_host: bool,
-    peer_gpu: bool,
-    own_gpu: bool,
-}
+pub(crate) struct Writes([u64; 2]);
 
 /// What became of a chain.
 pub(crate) enum Outcome<T> {
     /// All of the chain that was posted with this tag is visible.
     Finished(T),
+    /// The peer is gone.
+    Lost(&'static str),
     /// This queue pair has failed, and with it its chains.
     Failed { lane: usize, syndrome: Syndrome, why: &'static str },
 }
 
-/// The state of one queue pair.
+/// A chain that is under way.
+struct Chain<T> {
+    tag: T,
+    /// The room that it takes, with its reads.
+    length: usize,
+    written: Memories,
+    is_visible: bool,
+}
+
+/// The state of one queue pair. Its chains are numbered from 0.
 struct Lane<T> {
-    /// Each chain under way, with its length.
-    chains: VecDeque<(T, usize)>,
+    chains: VecDeque<Chain<T>>,
+    /// Counts of chains: those whose outcome has been taken, and those that have completed but for their reads.
+    retired: u64,
+    completed: u64,
+    /// For each completion that is due: `None` for a chain's own, or the number of the chain whose reads it ends.
+    awaited: VecDeque<Option<u64>>,
     room: usize,
     has_failed: bool,
+}
+
+impl<T> Lane<T> {
+    fn new() -> Self {
+        let room = DEPTH as usize;
+        let (chains, awaited) = (VecDeque::with_capacity(room), VecDeque::with_capacity(room));
+        Self { chains, retired: 0, completed: 0, awaited, room, has_failed: false }
+    }
+
+    fn chain(&mut self, number: u64) -> &mut Chain<T> {
+        &mut self.chains[(number - self.retired) as usize]
+    }
+
+    fn retire_if(&mut self, is_finished: impl FnOnce(&mut Chain<T>) -> bool) -> Option<T> {
+        let chain = self.chains.pop_front_if(is_finished)?;
+        (self.room, self.retired) = (self.room + chain.length, self.retired + 1);
+        Some(chain.tag)
+    }
 }
 
 /// Connected queue pairs. One chain is built at a time, and `T` is the caller's tag for it.
@@ -64,10 +102,15 @@ pub(crate) struct Sender<T> {
     max_message: u32,
     lanes: Vec<Lane<T>>,
     under_way: usize,
+    /// The lane of the last completion, which may have finished several chains.
+    heard_on: usize,
+    completions: u32,
     requests: Vec<abi::SendRequest>,
     segments: Vec<abi::Segment>,
     bytes: u64,
-    unsettled: Unsettled,
+    /// What the chain so far writes at the peer, and whether it reads into our GPU.
+    written: Memories,
+    fills_own_gpu: bool,
 }
 
 // SAFETY: the pointers in `requests` are set and followed only within `post`.
@@ -77,18 +120,19 @@ impl<T: Default> Sender<T> {
     /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
     pub fn connect(mut lease: Lease, welcome: &[u8]) -> Result<Self> {
         let (peer, route) = lease.connect(welcome)?;
-        let lane =
-            |_| Lane { chains: VecDeque::with_capacity(DEPTH as usize), room: DEPTH as usize, has_failed: false };
         let mut sender = Self {
-            lanes: lease.pairs().iter().map(lane).collect(),
+            lanes: lease.pairs().iter().map(|_| Lane::new()).collect(),
             lease,
             peer,
             max_message: route.max_message,
             under_way: 0,
+            heard_on: 0,
+            completions: 0,
             requests: Vec::with_capacity(CHAIN),
             segments: Vec::with_capacity(CHAIN),
             bytes: 0,
-            unsettled: Unsettled::default(),
+            written: [false; 2],
+            fills_own_gpu: false,
         };
         let no_answer = |why| Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}"));
         sender.probe().map_err(no_answer)?;
@@ -97,15 +141,16 @@ impl<T: Default> Sender<T> {
 
     fn probe(&mut self) -> Result<(), String> {
         for lane in 0..self.lanes.len() {
-            self.unsettled = Unsettled { peer_host: true, peer_gpu: true, own_gpu: true };
-            self.post(lane, T::default()).map_err(|error| format!("ibv_post_send: {error}"))?;
+            (self.written, self.fills_own_gpu) = ([true; 2], true);
+            self.push_read(self.peer.in_host);
+            self.post(lane, T::default()).map_err(|error| error.to_string())?;
         }
-        let started = Instant::now();
+        let mut patience = Stopwatch::new(PROBE_PATIENCE);
         while !self.is_idle() {
             // Read before the poll, so that a thread that was held up does not blame the NIC.
-            let is_late = started.elapsed() > PROBE_PATIENCE;
-            match self.poll().map_err(|error| format!("ibv_poll_cq: {error}"))? {
-                Some(Outcome::Failed { why, .. }) => return Err(why.into()),
+            let is_late = patience.is_over();
+            match self.poll().map_err(|error| error.to_string())? {
+                Some(Outcome::Failed { why, .. } | Outcome::Lost(why)) => return Err(why.into()),
                 Some(Outcome::Finished(_)) => {}
                 None if is_late => {
                     return Err(format!("no answer in {PROBE_PATIENCE:?} to {}", self.lease.station().nic));
@@ -136,27 +181,37 @@ impl<T> Sender<T> {
     /// Whether the chain can take another request, if it is to go on this lane.
     #[inline]
     pub fn has_room(&self, lane: usize) -> bool {
-        self.requests.len() + 2 * EXPANSION <= self.lanes[lane].room.min(CHAIN) && self.bytes < CHAIN_BYTES
+        self.requests.len() + CLOSING < self.lanes[lane].room.min(CHAIN) && self.bytes < CHAIN_BYTES
     }
 
-    /// Adds a request to a chain that has room.
+    /// A wrapping count of completions.
+    pub fn progress(&self) -> u32 {
+        self.completions
+    }
+
+    /// Whether the request is a signal that could pass a write of its channel, and so cannot be added yet.
+    #[inline]
+    pub fn must_wait(&self, lane: usize, header: &Header, Writes(writes): Writes) -> bool {
+        // An atomic is behind the writes that take its way into memory. Others need their reads, which its fence awaits.
+        let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
+        let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
+        header.flags & FENCE != 0 && (0..2).any(|kind| awaits[kind] && writes[kind] > self.lanes[lane].completed)
+    }
+
+    /// Adds a request that need not wait to a chain that has room, and that is to go on this lane.
     ///
     /// # Safety
     /// Inline bytes stay readable until the chain is posted.
     #[inline]
-    pub unsafe fn add(&mut self, header: &Header, local: Local) {
+    pub unsafe fn add(&mut self, lane: usize, header: &Header, local: Local, writes: &mut Writes) {
         let (remote_addr, rkey) = (header.remote_address & !IN_GPU, header.remote_key);
         let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags & FENCE != 0);
-        if is_fenced {
-            // A signal must not be seen before data that takes another way. The fence holds it until these reads end.
-            self.read_back(to_gpu, !to_gpu || self.peer.gpu_orders_writes == 0);
-        }
         let (is_get, mut flags) = (header.opcode == Opcode::Read, if is_fenced { abi::SEND_FENCE } else { 0 });
         let mut opcode = if is_get { abi::WR_RDMA_READ } else { abi::WR_RDMA_WRITE };
         let mut target = abi::Target { rdma: abi::RdmaTarget { remote_addr, rkey } };
         let segment = match local {
             Local::Registered { segment, in_gpu } => {
-                self.unsettled.own_gpu |= is_get && in_gpu;
+                self.fills_own_gpu |= is_get && in_gpu;
                 segment
             }
             Local::Inline { bytes, length } => {
@@ -171,8 +226,11 @@ impl<T> Sender<T> {
                 result
             }
         };
-        self.unsettled.peer_gpu |= !is_get && to_gpu;
-        self.unsettled.peer_host |= !is_get && !to_gpu;
+        if !is_get {
+            let Lane { retired, chains, .. } = &self.lanes[lane];
+            self.written[usize::from(to_gpu)] = true;
+            writes.0[usize::from(to_gpu)] = retired + chains.len() as u64 + 1;
+        }
         self.push(opcode, flags, target, segment);
     }
 
@@ -188,69 +246,102 @@ impl<T> Sender<T> {
         self.push(opcode, flags, abi::Target { rdma }, ours);
     }
 
-    /// Reads those of the peer's two kinds of memory that are asked for and have been written.
-    #[inline]
-    fn read_back(&mut self, host: bool, gpu: bool) {
-        let host = host && std::mem::take(&mut self.unsettled.peer_host);
-        let gpu = gpu && std::mem::take(&mut self.unsettled.peer_gpu);
-        for (wanted, scratch) in [(host, self.peer.in_host), (gpu, self.peer.in_gpu)] {
-            if wanted && scratch.address != 0 {
-                self.push_for_scratch(abi::WR_RDMA_READ, 0, scratch, self.lease.station().in_host.segment());
-            }
-        }
+    fn push_read(&mut self, scratch: Scratch) {
+        self.push_for_scratch(abi::WR_RDMA_READ, 0, scratch, self.lease.station().in_host.segment());
     }
 
-    /// Ends the chain and posts it with one call, unless it is empty. After an error the lane must not be used.
-    pub fn post(&mut self, lane: usize, tag: T) -> io::Result<()> {
-        if let Some(ours) = self.lease.station().in_gpu.as_ref().filter(|_| self.unsettled.own_gpu) {
+    /// Ends the chain and posts it with one call, and says whether it had anything. After an error the peer is lost.
+    pub fn post(&mut self, lane: usize, tag: T) -> Result<bool> {
+        let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
+        if let Some(ours) = self.lease.station().in_gpu.as_ref().filter(|_| fills_own_gpu) {
             // Once the gets have ended, this makes our own NIC read our GPU, which pushes their data into it.
             self.push_for_scratch(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
         }
-        self.read_back(true, true);
-        let Some(last) = self.requests.last_mut() else { return Ok(()) };
-        last.send_flags |= abi::SEND_SIGNALED;
+        if self.requests.is_empty() {
+            return Ok(false);
+        }
+        written[1] &= self.peer.in_gpu.address != 0;
+        let length = self.requests.len() + written.iter().filter(|&&is_written| is_written).count();
+        self.lanes[lane].room -= length;
+        self.lanes[lane].chains.push_back(Chain { tag, length, written, is_visible: false });
+        self.under_way += 1;
+        self.send(lane, None).map(|()| true)
+    }
+
+    /// Posts the requests, and asks for one completion.
+    fn send(&mut self, lane: usize, reads_of: Option<u64>) -> Result<()> {
+        self.requests.last_mut().into_iter().for_each(|last| last.send_flags |= abi::SEND_SIGNALED);
         // Any request may be the one that reports a failure.
         self.requests.iter_mut().for_each(|request| request.wr_id = lane as u64);
         // SAFETY: the promise of `add`.
         let posted = unsafe { self.lease.pairs()[lane].post(&mut self.requests, &mut self.segments) };
-        self.lanes[lane].room -= self.requests.len();
-        self.lanes[lane].chains.push_back((tag, self.requests.len()));
-        self.under_way += 1;
-        self.drop_chain();
-        posted.inspect_err(|_| self.abandon(lane))
-    }
-
-    fn drop_chain(&mut self) {
+        self.lanes[lane].awaited.push_back(reads_of);
         self.requests.clear();
         self.segments.clear();
-        (self.bytes, self.unsettled) = Default::default();
+        self.bytes = 0;
+        posted.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_post_send: {error}")))
     }
 
-    fn abandon(&mut self, lane: usize) {
-        self.lanes[lane].has_failed = true;
-        self.under_way -= self.lanes[lane].chains.drain(..).count();
-    }
-
-    /// The next outcome, if there is one yet. A lane's come in order, and end with its first failure.
-    #[inline]
-    pub fn poll(&mut self) -> io::Result<Option<Outcome<T>>> {
-        let mut room = [abi::Completion::default()];
-        while !self.is_idle()
-            && let &[abi::Completion { wr_id, status, .. }] = self.lease.completions().poll(&mut room)?
-        {
-            let Some(lane) = self.lanes.get_mut(wr_id as usize).filter(|lane| !lane.has_failed) else { continue };
-            if status != abi::WC_SUCCESS {
-                let (syndrome, why) = explain(status);
-                self.abandon(wr_id as usize);
-                return Ok(Some(Outcome::Failed { lane: wr_id as usize, syndrome, why }));
+    /// Notes a good completion, and posts the reads of a chain that it ends.
+    fn advance(&mut self, number: usize) -> Result<()> {
+        let lane = &mut self.lanes[number];
+        let Some(reads_of) = lane.awaited.pop_front() else { return Ok(()) };
+        let nth = reads_of.unwrap_or(lane.completed);
+        lane.completed += u64::from(reads_of.is_none());
+        let chain = lane.chain(nth);
+        chain.is_visible = reads_of.is_some() || chain.written == [false; 2];
+        if chain.is_visible {
+            return Ok(());
+        }
+        for (is_written, scratch) in chain.written.into_iter().zip([self.peer.in_host, self.peer.in_gpu]) {
+            if is_written {
+                self.push_read(scratch);
             }
-            if let Some((tag, length)) = lane.chains.pop_front() {
-                lane.room += length;
+        }
+        self.send(number, Some(nth))
+    }
+
+    /// The next outcome, if there is one yet. A lane's come in order, and end with its first failure. No chain may be
+    /// part-built. After an error the peer is lost.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Outcome<T>>> {
+        let mut room = [abi::Completion::default()];
+        while !self.is_idle() {
+            if let Some(tag) = self.lanes[self.heard_on].retire_if(|chain| chain.is_visible) {
                 self.under_way -= 1;
                 return Ok(Some(Outcome::Finished(tag)));
             }
+            let polled = self.lease.completions().poll(&mut room);
+            let polled = polled.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_poll_cq: {error}")))?;
+            let &[abi::Completion { wr_id, status, .. }] = polled else { break };
+            let Some(lane) = self.lanes.get_mut(wr_id as usize).filter(|lane| !lane.has_failed) else { continue };
+            (self.heard_on, self.completions) = (wr_id as usize, self.completions.wrapping_add(1));
+            if status == abi::WC_SUCCESS {
+                self.advance(self.heard_on)?;
+                continue;
+            }
+            lane.has_failed = true;
+            let (syndrome, why) = explain(status);
+            // A scratch word lasts as long as its context.
+            let has_no_scratch = syndrome == Syndrome::REMOTE_ACCESS && matches!(lane.awaited.front(), Some(Some(_)));
+            if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_scratch {
+                return Ok(Some(Outcome::Lost(why)));
+            }
+            self.under_way -= lane.chains.drain(..).count();
+            return Ok(Some(Outcome::Failed { lane: self.heard_on, syndrome, why }));
         }
         Ok(None)
+    }
+
+    /// For a lost peer: the tags of the chains that it has acknowledged. It may have seen their signal and then ended,
+    /// before their reads came.
+    pub fn take_acknowledged(&mut self) -> impl Iterator<Item = T> {
+        self.lanes.iter_mut().flat_map(|lane| {
+            std::iter::from_fn(|| {
+                let is_acknowledged = lane.retired < lane.completed;
+                lane.retire_if(|_| is_acknowledged)
+            })
+        })
     }
 }
 

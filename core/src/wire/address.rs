@@ -7,7 +7,7 @@
 //! | 40 | identity: host, process, context |
 //! | 16 | token |
 //! | 4 | paths offered, a bit for each path's number |
-//! | 1 + n | the abstract Unix socket's name, after its length |
+//! | 1 + n | the Unix socket's name, after its length |
 //! | 1 | the number of TCP endpoints |
 //! | 7 or 19 each | 4 or 6, the IP address in network order, the port |
 
@@ -25,7 +25,7 @@ use super::envelope::Envelope;
 use crate::{Error, Identity, Path, Result, Status};
 
 const ENVELOPE: Envelope =
-    Envelope { noun: "address", magic: *b"PLad", version: 1, status: Status::BadAddress, max_len: 1 << 16 };
+    Envelope { noun: "address", magic: *b"PLad", version: 2, status: Status::BadAddress, max_len: 1 << 16 };
 const TEXT_PREFIX: &str = "peal:";
 
 /// A set of paths. It keeps the bits of paths that only later releases know.
@@ -68,8 +68,10 @@ pub struct Address {
 impl Address {
     /// No address of this version is longer, in bytes.
     pub const MAX_LEN: usize = 512;
-    /// The most TCP endpoints in an address.
-    pub const MAX_ENDPOINTS: usize = 16;
+    /// No address has room for more TCP endpoints.
+    pub const MAX_ENDPOINTS: usize = (Self::MAX_LEN - Self::BARE_LEN) / 7;
+    /// The length of one with no socket name and no endpoint.
+    const BARE_LEN: usize = 76;
     /// The longest name of an abstract socket that Linux takes.
     const MAX_SOCKET_NAME: usize = 107;
 
@@ -81,8 +83,9 @@ impl Address {
         socket_name: &[u8],
         endpoints: &[SocketAddr],
     ) -> Option<Self> {
-        let fits = socket_name.len() <= Self::MAX_SOCKET_NAME && endpoints.len() <= Self::MAX_ENDPOINTS;
-        fits.then(|| Self { identity, token, paths, socket_name: socket_name.into(), endpoints: endpoints.into() })
+        let mut address = Self { identity, token, paths, socket_name: socket_name.into(), endpoints: Vec::new() };
+        address.add_endpoints(endpoints.iter().copied());
+        (socket_name.len() <= Self::MAX_SOCKET_NAME && address.endpoints.len() == endpoints.len()).then_some(address)
     }
 
     /// The name of the abstract Unix socket, without its leading zero byte.
@@ -97,7 +100,12 @@ impl Address {
 
     /// Adds endpoints after the present ones, for as long as there is room.
     pub fn add_endpoints(&mut self, endpoints: impl IntoIterator<Item = SocketAddr>) {
-        self.endpoints.extend(endpoints.into_iter().take(Self::MAX_ENDPOINTS - self.endpoints.len()));
+        let len_of = |endpoint: &SocketAddr| if endpoint.is_ipv4() { 7 } else { 19 };
+        let mut len = Self::BARE_LEN + self.socket_name.len() + self.endpoints.iter().map(len_of).sum::<usize>();
+        self.endpoints.extend(endpoints.into_iter().take_while(|endpoint| {
+            len += len_of(endpoint);
+            len <= Self::MAX_LEN
+        }));
     }
 
     /// The binary form.

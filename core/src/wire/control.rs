@@ -12,8 +12,8 @@ use super::cursor::{Cursor, put_identity};
 use crate::text::Escaped;
 use crate::{Error, Identity, Path, Result, Status};
 
-/// The version of the messages.
-pub const VERSION: u16 = 1;
+/// The version of the messages, and of what the paths send once a session is open.
+pub const VERSION: u16 = 2;
 /// The length of a message's length.
 pub const HEADER_LEN: usize = 4;
 /// The most bytes in the `extra` of a [`Hello`] or a [`Welcome`].

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result, Status};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// The longest payload of a put.
 pub const MAX_PUT_BYTES: u64 = 1 << 20;
 /// The most that one get asks for.
@@ -39,12 +39,15 @@ pub enum Kind {
     Old = 10,
     /// So they are, but the last was refused, and its `channel` takes no more.
     Refused = 11,
+    /// The first `position` requests are checked, and are about to finish. It comes before a signal can be seen, since
+    /// the process that sees it may end at once. If the session ends, they count as finished.
+    Accepted = 12,
 }
 
 impl Kind {
-    const ALL: [Self; 11] = {
+    const ALL: [Self; 12] = {
         use Kind::*;
-        [Put, Value, Get, Set, Add, FetchAdd, CompareSwap, Done, Data, Old, Refused]
+        [Put, Value, Get, Set, Add, FetchAdd, CompareSwap, Done, Data, Old, Refused, Accepted]
     };
 }
 
@@ -137,7 +140,7 @@ impl Frame {
 mod tests {
     use super::*;
 
-    const PUT: [u8; 32] = *b"\x01\x01\x03\x00\x44\x33\x22\x11\x08\x07\x06\x05\x04\x03\x02\x01\
+    const PUT: [u8; 32] = *b"\x02\x01\x03\x00\x44\x33\x22\x11\x08\x07\x06\x05\x04\x03\x02\x01\
                              \x00\x1c\x00\x00\x00\x00\x00\x00\x09\x00\x00\x00\x00\x00\x00\x00";
 
     #[test]
@@ -156,7 +159,7 @@ mod tests {
 
     #[test]
     fn kinds_keep_their_numbers() {
-        let names = "Put Value Get Set Add FetchAdd CompareSwap Done Data Old Refused";
+        let names = "Put Value Get Set Add FetchAdd CompareSwap Done Data Old Refused Accepted";
         for (name, code) in names.split(' ').zip(1..) {
             let mut bytes = PUT;
             (bytes[1], bytes[16], bytes[17]) = (code, 8, 0);
@@ -168,9 +171,9 @@ mod tests {
     #[test]
     fn a_bad_frame_says_what_is_wrong() {
         let cases = [
-            (0, 2, "version 2"),
+            (0, 1, "version 1"),
             (1, 0, "kind 0"),
-            (1, 12, "kind 12"),
+            (1, 13, "kind 13"),
             (18, 0x10, "1055744 bytes"),
             (17, 0, " 0 bytes"),
         ];

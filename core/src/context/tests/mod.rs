@@ -11,6 +11,7 @@ mod lists;
 mod lists_by_nic;
 mod messages;
 mod mlx5;
+mod processes;
 mod quiet;
 mod random_frames;
 mod requests;

@@ -33,6 +33,13 @@ fn request() -> impl Strategy<Value = Frame> {
     })
 }
 
+/// A put may pass an earlier signal, so a get comes between them.
+fn in_one_order(requests: &[Frame]) -> Vec<Frame> {
+    let get = Frame { kind: Kind::Get, channel: 0, region: 0, position: 8, size: 1, value: 0 };
+    let with_get = |frame: &Frame| [Some(*frame), matches!(frame.kind, Kind::Set | Kind::Add).then_some(get)];
+    requests.iter().flat_map(with_get).flatten().take(REQUESTS).collect()
+}
+
 fn payload(frame: &Frame) -> Vec<u8> {
     pattern(frame.payload_len(), frame.value as u8 as usize)
 }
@@ -71,7 +78,7 @@ proptest! {
         outbound.import(key.region, key.secret).unwrap();
 
         let (mut memory, mut wanted, mut bytes) = (vec![0; 200], Vec::new(), Vec::new());
-        for (frame, channel) in requests.iter().zip(0..) {
+        for (frame, channel) in in_one_order(&requests).iter().zip(0..) {
             wanted.extend(model(&mut memory, frame).map(|answer| (u64::from(channel) + 1, answer)));
             bytes.extend(Frame { channel, region: key.region ^ frame.region, ..*frame }.encode());
             bytes.extend(payload(frame));
@@ -81,6 +88,9 @@ proptest! {
         let (mut found, mut finished) = (Vec::new(), 0);
         while finished < REQUESTS as u64 {
             let frame = reply(&mut stream).expect("the connection was closed");
+            if frame.kind == Kind::Accepted {
+                continue;
+            }
             let mut answer = vec![0; frame.payload_len()];
             stream.read_exact(&mut answer).unwrap();
             answer.extend((frame.kind == Kind::Old).then(|| frame.value.to_le_bytes()).into_iter().flatten());

@@ -27,6 +27,37 @@ fn disconnecting_tells_of_operations_that_it_drops() {
 }
 
 #[test]
+fn a_signal_waits_behind_little_of_another_channels_bulk() {
+    const MIB: u64 = 1 << 20;
+    const PIECES: u64 = 30;
+    for (path, is_get) in [Path::Loopback, Path::Tcp].into_iter().flat_map(|path| [(path, false), (path, true)]) {
+        let [a, b] = [(); 2].map(|()| Context::new(&Config { queue_depth: 128, ..config(path) }).unwrap());
+        let (near, far, peer) =
+            (a.alloc(4 * MIB).unwrap(), b.alloc(4 * MIB + 8).unwrap(), a.connect(&b.address()).unwrap());
+        let remote = peer.import(&far.key().unwrap()).unwrap();
+        // With the target held up, the sender takes from channel 0 all that it ever would.
+        let held = b.shared().proxy.engine();
+        for _ in 0..PIECES {
+            let posted = if is_get {
+                near.get(0, &remote, 0, 4 * MIB, 0, PROMPT)
+            } else {
+                remote.put(0, &near, 0, 4 * MIB, 0, PROMPT)
+            };
+            posted.and_then(|()| remote.signal_add(4 * MIB, 1, 0, PROMPT)).unwrap();
+        }
+        (0..200).for_each(|_| a.shared().proxy.make_pass());
+        let ahead = thread::scope(|scope| {
+            let asking = scope.spawn(|| remote.fetch_add(4 * MIB, 0, 1).unwrap());
+            thread::sleep(Duration::from_millis(200));
+            drop(held);
+            asking.join().unwrap()
+        });
+        assert!(ahead <= PIECES / 10, "{ahead} of {PIECES} pieces went first on {path}; get: {is_get}");
+        assert_eq!((peer.flush(0, PATIENCE), far.signal_read(4 * MIB), remote.path()), (Ok(()), Ok(PIECES), path));
+    }
+}
+
+#[test]
 fn many_stalled_peers_leave_staging_for_another() {
     const LEN: u64 = 1 << 20;
     let (_machine, process) = process();

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
+use super::fake_gpu::process;
 use super::*;
 use crate::control::{Control, Handler, Hello, Outbound, Welcome};
 use crate::wire::Address;
@@ -152,11 +153,14 @@ fn the_text_in_a_peers_key_is_escaped() {
 
 #[test]
 fn a_reply_that_passes_over_a_get_loses_the_peer() {
-    let (context, identity) = (Context::new(&config(Path::Tcp)).unwrap(), Identity::new_context().unwrap());
+    let context = Context::new(&config(Path::Tcp)).unwrap();
+    let identity = Identity { process: 2, ..context.shared().identity };
     let landing = context.alloc(64).unwrap();
     let key = Key { owner: identity, ..Key::decode(&landing.key().unwrap()).unwrap() };
     let refused_elsewhere = Frame { channel: 1, ..Frame::reply(Kind::Refused, 1) };
-    for answer in [Frame::reply(Kind::Done, 1), Frame::reply(Kind::Done, 2), refused_elsewhere] {
+    for answer in
+        [Frame::reply(Kind::Done, 1), Frame::reply(Kind::Done, 2), Frame::reply(Kind::Accepted, 2), refused_elsewhere]
+    {
         let handler = Arc::new(Impostor::default());
         let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
         let peer = context.connect(&impostor.address().to_bytes()).unwrap();
@@ -170,16 +174,60 @@ fn a_reply_that_passes_over_a_get_loses_the_peer() {
 }
 
 #[test]
-fn many_peers_that_never_read_leave_reply_buffers_for_another() {
-    let (a, b) = (pair(Path::Tcp).0, Context::new(&Config { peers: 8, ..config(Path::Tcp) }).unwrap());
-    let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
-    let (remote, key) = (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
-    let get = Frame { kind: Kind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
-    let mut stalled = [(); 5].map(|()| raw_session(&a, &b));
-    stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, key.secret).unwrap()));
-    stalled.iter_mut().for_each(|(_, stream)| stream.write_all(&get.encode().repeat(1000)).unwrap());
-    for round in 0..20 {
-        std::thread::sleep(Duration::from_millis(10));
-        assert_eq!(remote.fetch_add(0, 1, 0), Ok(round));
+fn replies_that_come_after_the_end_of_the_control_connection_still_count() {
+    let context = Context::new(&config(Path::Tcp)).unwrap();
+    let identity = Identity { process: 2, ..context.shared().identity };
+    let key = Key { owner: identity, ..Key::decode(&context.alloc(8).unwrap().key().unwrap()).unwrap() };
+    for (answer, flushed) in [(Some(Kind::Done), Ok(())), (Some(Kind::Accepted), Ok(())), (None, Err(Status::PeerLost))]
+    {
+        let handler = Arc::new(Impostor::default());
+        let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
+        let peer = context.connect(&impostor.address().to_bytes()).unwrap();
+        let remote = peer.import(&key.encode()).unwrap();
+        (0..2).for_each(|channel| remote.signal_add(0, 1, channel, PROMPT).unwrap());
+        let mut stream = handler.0.wait();
+        // The later request stays unread, so closing resets the connection.
+        let mut first = [0; Frame::LEN];
+        stream.read_exact(&mut first).unwrap();
+        let channel = u32::from(Frame::decode(first).unwrap().channel);
+        stream.peek(&mut [0]).unwrap();
+        drop(impostor);
+        eventually(|| peer.session.outbound.check().is_err());
+        if let Some(kind) = answer {
+            stream.write_all(&Frame::reply(kind, 1).encode()).unwrap();
+            drop(handler);
+        }
+        assert_eq!(peer.flush(channel, PATIENCE).map_err(|error| error.status()), flushed, "{answer:?}");
+        assert_eq!(peer.flush(1 - channel, PATIENCE).unwrap_err().status(), Status::PeerLost);
+    }
+}
+
+#[test]
+fn peers_that_stop_reading_one_after_another_leave_reply_buffers_for_a_healthy_one() {
+    const LEN: usize = 1 << 20;
+    let (_machine, process) = process();
+    for device in [Device::Cpu, Device::Gpu(0)] {
+        // The pool has 16 buffers.
+        let roomy = Config { peers: 32, gdrcopy: Mode::No, ..config(Path::Tcp) };
+        let a = Context::new(&roomy).unwrap();
+        let b = Context::with_driver(&Config { device, ..roomy }, process.clone()).unwrap();
+        let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(LEN as u64).unwrap());
+        let (remote, key) =
+            (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
+        let get = Frame { kind: Kind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
+        let (landing, mut landed) = (a.alloc(LEN as u64).unwrap(), vec![0; LEN]);
+        let stall_one = |round| {
+            let (outbound, mut stream) = raw_session(&a, &b);
+            outbound.import(key.region, key.secret).unwrap();
+            // This is more than the kernel buffers, and the target serves it while it serves the healthy get.
+            stream.write_all(&get.encode().repeat(1000)).unwrap();
+            region.write(0, &pattern(LEN, round)).unwrap();
+            landing.get(0, &remote, 0, LEN as u64, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
+            landing.read(0, &mut landed).unwrap();
+            assert!(landed == pattern(LEN, round) && remote.fetch_add(0, 0, 1).is_ok(), "{round} on {device:?}");
+            (outbound, stream)
+        };
+        let _stalled: Vec<_> = (0..24).map(stall_one).collect();
+        assert_eq!(remote.path(), Path::Tcp);
     }
 }

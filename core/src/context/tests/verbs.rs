@@ -1,6 +1,6 @@
-//! Contexts on the `verbs` path, over a fake NIC that acknowledges writes before it places them, and a fake GPU.
+//! Contexts on the `verbs` path, over a fake GPU, and a fake NIC that reorders writes and acknowledges them early.
 //!
-//! The conformance suite runs the same path on Soft-RoCE, which has neither that habit nor GPU memory.
+//! The conformance suite runs the same path on Soft-RoCE, which has neither those habits nor GPU memory.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -37,7 +37,8 @@ impl Rig {
         let is_gpu_memory = Arc::new(move |address| {
             driver.pointer_info(address).unwrap().is_some_and(|info| info.location != Location::Host)
         });
-        let mut hardware = Hardware { holds_writes: true, peer_memory, is_gpu_memory, ..Default::default() };
+        let mut hardware =
+            Hardware { holds_writes: true, reorders_writes: true, peer_memory, is_gpu_memory, ..Default::default() };
         hardware.ports[0].max_msg_sz = MAX_MESSAGE;
         let (fabric, verbs) = Fabric::new(hardware);
         Self { fabric, verbs, process }
@@ -135,6 +136,31 @@ fn a_signal_is_never_seen_before_data_in_the_other_kind_of_memory() {
 }
 
 #[test]
+fn a_signal_set_is_never_seen_before_data_that_it_could_pass() {
+    let rig = Rig::with(&[(Attribute::RdmaWritesOrdering, 100)], true);
+    let (_near, far, peer) = rig.pair(&[ON_GPU]);
+    for in_gpu in [false, true] {
+        let target = alloc(&far, in_gpu, 16);
+        let (remote, words) = (peer.import(&target.key().unwrap()).unwrap(), target.as_ptr() as usize);
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let log = seen.clone();
+        // SAFETY: the fake GPU's memory is the host's, and the observer is removed before the region is dropped.
+        let observer = move || log.lock().unwrap().push(unsafe { (words as *const [u64; 2]).read_volatile() });
+        rig.fabric.observe(Some(Box::new(observer)));
+        // Deferred, the two are read in one pass; otherwise mostly in two.
+        for (value, flags) in (1..=20).zip([Flags::DEFER, NOW].into_iter().cycle()) {
+            remote.put_value(0, value, 8, 0, flags).and_then(|()| remote.signal_set(8, value, 0, NOW)).unwrap();
+            peer.flush(0, PATIENCE).unwrap();
+        }
+        rig.fabric.observe(None);
+        let mut seen = seen.lock().unwrap();
+        seen.dedup();
+        let wanted = (1..=20).flat_map(|value| [[value, value - 1], [value, value]]);
+        assert_eq!(*seen, [[0, 0]].into_iter().chain(wanted).collect::<Vec<_>>());
+    }
+}
+
+#[test]
 fn a_gpu_that_does_not_order_writes_is_read_before_each_signal() {
     for (ordering, requests) in [(100, 3), (0, 4)] {
         let rig = Rig::with(&[(Attribute::RdmaWritesOrdering, ordering)], true);
@@ -175,7 +201,7 @@ fn requests_are_chained_and_more_than_a_queue_pair_holds_get_through() {
     peer.flush(0, PATIENCE).unwrap();
     assert_eq!(contents(&target), [1; 1000]);
     let posted = rig.fabric.take_posted();
-    assert!(posted.calls <= 40 && posted.requests == 1000 + posted.calls, "{posted:?}");
+    assert!(posted.calls <= 80 && posted.requests == 1000 + posted.calls / 2, "{posted:?}");
 }
 
 #[test]
@@ -205,6 +231,39 @@ fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
     let peer = near.connect(&far.address()).unwrap();
     assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 0), Ok(1));
     assert_eq!((peer.path(), rig.fabric.made(Kind::QueuePair)), (Path::Verbs, 8));
+}
+
+#[test]
+fn queue_pairs_are_made_a_block_at_a_time_as_peers_come() {
+    let rig = Rig::new();
+    let [near, far] = [(); 2].map(|()| rig.context(&[("peers", "100")]));
+    // Each context starts with 16 peers of two channels in each direction.
+    assert_eq!(rig.fabric.made(Kind::QueuePair), 128);
+    let (target, mut peers) = (far.alloc(8).unwrap(), Vec::new());
+    for (count, made) in [(16, 128), (17, 192), (32, 192), (33, 256)] {
+        peers.resize_with(count, || near.connect(&far.address()).unwrap());
+        assert_eq!(rig.fabric.made(Kind::QueuePair), made, "with {count} peers");
+    }
+    for (peer, nth) in peers.iter().zip(0..) {
+        let remote = peer.import(&target.key().unwrap()).unwrap();
+        assert_eq!((remote.path(), remote.fetch_add(0, 1, 1)), (Path::Verbs, Ok(nth)));
+    }
+}
+
+#[test]
+fn a_signal_that_the_peer_has_acknowledged_completes_though_the_peer_then_ends() {
+    let rig = Rig::new();
+    let (_near, far, peer) = rig.pair(&[]);
+    let target = far.alloc(8).unwrap();
+    let remote = peer.import(&target.key().unwrap()).unwrap();
+    // The add is carried out, and the read that follows it is never answered.
+    rig.fabric.fall_silent_after(1);
+    remote.signal_add(0, 1, 0, NOW).unwrap();
+    assert_eq!(target.wait_signal(0, Compare::Eq, 1, PATIENCE), Ok(1));
+    assert_eq!(peer.flush(0, Duration::from_millis(20)).unwrap_err().status(), Status::TimedOut);
+    drop(remote);
+    drop((target, far));
+    assert_eq!(peer.flush(0, PATIENCE), Ok(()));
 }
 
 #[test]
@@ -303,7 +362,7 @@ fn one_kind_of_agent_makes_all_atomics_on_a_region() {
         let remote = first.import(&target.key().unwrap()).unwrap();
         rig.fabric.take_posted();
         assert_eq!((remote.path(), remote.fetch_add(0, 1, 0)), (Path::Mapped, Ok(0)));
-        assert_eq!(rig.fabric.take_posted().calls, usize::from(first.path() == Path::Verbs));
+        assert_eq!(rig.fabric.take_posted().calls != 0, first.path() == Path::Verbs);
         let error = second.import(&target.key().unwrap()).unwrap_err();
         assert!(error.status() == Status::Unsupported && error.to_string().contains("atomics"), "{error}");
     }

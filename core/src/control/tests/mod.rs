@@ -1,7 +1,8 @@
 //! Real sockets, all on loopback or in namespaces that the tests make.
 
+mod folders;
 pub(crate) mod namespaces;
-mod processes;
+pub(crate) mod processes;
 mod sessions;
 mod strangers;
 
@@ -176,7 +177,7 @@ fn this_test_again(wrapper: &[&str], value: &str) -> Command {
 }
 
 /// Runs `test` in a process of its own, where it may count descriptors, change limits and fork.
-fn alone(wrapper: &[&str], test: impl FnOnce()) {
+pub(crate) fn alone(wrapper: &[&str], test: impl FnOnce()) {
     if std::env::var_os(CHILD).is_some() {
         return test();
     }

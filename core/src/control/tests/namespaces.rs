@@ -22,9 +22,18 @@ pub(crate) fn in_a_new_network(test: impl FnOnce()) {
 
 /// Moves this thread, and those that it starts, to another host, whose interface `far` leads to the first one's `near`.
 pub(crate) fn move_to_another_host() {
+    leave_the_network();
+    lay_cable_to(std::process::id());
+}
+
+pub(crate) fn leave_the_network() {
     // SAFETY: it touches no memory.
     assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
-    ip(&format!("link add far type veth peer name near netns {}", std::process::id()));
+}
+
+/// Joins this thread's network, as `far`, to that of a process, as `near`.
+pub(crate) fn lay_cable_to(pid: u32) {
+    ip(&format!("link add far type veth peer name near netns {pid}"));
 }
 
 /// Calls `test` with a rank on this thread's host, 10.0.0.1, and a rank on another that listens everywhere.
@@ -52,14 +61,31 @@ fn another_host_is_reached_past_an_endpoint_that_swallows_packets() {
         assert_eq!((loopback.ip().to_string(), public.ip().to_string()), ("127.0.0.1".into(), "10.0.0.2".into()));
         ip("neighbour add 10.0.0.3 lladdr 02:00:00:00:00:03 dev near");
         let (outbound, slot) = near.connect(&rerouted(&address, &["10.0.0.3:9".parse().unwrap(), public]));
-        assert!(!outbound.carries_fds());
+        assert_eq!(outbound.why_no_fds(), Some("the ranks are on different hosts"));
         assert_eq!(outbound.open_data_stream().unwrap().peer_addr().unwrap(), public);
         assert_eq!(far.streams.recv_timeout(PATIENCE).unwrap().0, slot);
 
         // A container shares the host's boot id, but neither its abstract sockets nor its loopback.
         let mut container = address.clone();
         container.identity.host = near.address().identity.host;
-        assert!(!near.connect(&container).0.carries_fds());
+        assert!(near.connect(&container).0.why_no_fds().unwrap().contains("share no network namespace"));
+    });
+}
+
+#[test]
+fn a_stalled_peer_whose_socket_has_filled_up_is_not_lost() {
+    const RELEASES: u32 = 200_000;
+    on_two_hosts(&[("peer_timeout", "1 s")], |near, far| {
+        let (outbound, slot) = near.connect(&far.address());
+        thread::scope(|scope| {
+            scope.spawn(|| outbound.import(SLOW, SECRET).unwrap());
+            thread::sleep(Duration::from_millis(100));
+            (0..RELEASES).for_each(|region| outbound.release(region));
+            thread::sleep(Duration::from_secs(3));
+            far.gate.send(()).unwrap();
+        });
+        (0..RELEASES).for_each(|region| assert_eq!(far.event(), Event::Released(slot, region)));
+        assert_eq!(outbound.check(), Ok(()));
     });
 }
 

@@ -1,15 +1,15 @@
 //! Peers that die, processes that fork, and descriptors that run out.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Stdio;
 use std::time::Instant;
 
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, getpid, kill_process, setrlimit, waitpid};
 
 use super::*;
 
 /// Runs `work` in a forked child, which exits with 0 if it gives true.
-fn fork(work: impl FnOnce() -> bool) -> Pid {
+pub(crate) fn fork(work: impl FnOnce() -> bool) -> Pid {
     // SAFETY: the C library keeps its allocator usable in a child, and the child never returns into the harness.
     match unsafe { libc::fork() } {
         0 => {
@@ -19,6 +19,12 @@ fn fork(work: impl FnOnce() -> bool) -> Pid {
         }
         pid => Pid::from_raw(pid).unwrap(),
     }
+}
+
+/// Waits for a child of [`fork`].
+#[track_caller]
+pub(crate) fn assert_succeeds(child: Pid) {
+    assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
 }
 
 /// Kills a peer that has a session in each direction.
@@ -66,11 +72,64 @@ fn a_killed_peer_is_noticed_on_tcp() {
 }
 
 #[test]
-fn a_killed_peer_is_noticed_while_its_forked_worker_holds_the_sockets() {
-    if rustix::process::pidfd_open(rustix::process::getpid(), rustix::process::PidfdFlags::empty()).is_err() {
-        return eprintln!("skipped: this kernel has no pidfd_open");
-    }
+fn a_killed_peer_is_noticed_on_a_unix_socket_while_its_forked_worker_lives() {
     kill_a_peer(Rank::address, true);
+}
+
+#[test]
+fn a_killed_peer_is_noticed_on_tcp_while_its_forked_worker_lives() {
+    kill_a_peer(Rank::tcp_address, true);
+}
+
+#[test]
+fn a_forked_child_has_none_of_the_sockets_and_keeps_the_applications() {
+    alone(&[], || {
+        // These take the numbers that a context's sockets had.
+        drop(Rank::new(&[]));
+        let _pairs = [(); 8].map(|()| std::os::unix::net::UnixStream::pair().unwrap());
+        let (applications, folder) = (open_sockets(), tempfile::tempdir().unwrap());
+        let rank = Rank::new(&[("socket_dir", folder.path().to_str().unwrap())]);
+        let sessions = rank.both_addresses().map(|address| rank.connect(&address).0);
+        let _streams = sessions.each_ref().map(|outbound| outbound.open_data_stream().unwrap());
+        let all = open_sockets();
+        assert_eq!(all.len() - applications.len(), 3 + 2 * 4);
+        assert_succeeds(fork(|| open_sockets().intersection(&all).eq(&applications)));
+        sessions.iter().for_each(|outbound| drop(outbound.import(0, SECRET).unwrap()));
+    });
+}
+
+#[test]
+fn deadlines_leave_out_the_time_in_which_the_process_was_stopped() {
+    alone(&[], || {
+        let child = fork(|| {
+            let [near, far, third] =
+                [(); 3].map(|()| Rank::new(&[("connect_timeout", "1 s"), ("peer_timeout", "1 s")]));
+            let (outbound, _) = near.connect(&far.tcp_address());
+            let mut newcomer = TcpStream::connect(third.address().endpoints()[0]).unwrap();
+            let pause = || thread::sleep(Duration::from_millis(100));
+            // An import, a connect and a connection that has yet to introduce itself all wait across the stop.
+            thread::scope(|scope| {
+                let (control, addresses) = (&near.control, far.both_addresses());
+                scope.spawn(|| outbound.import(SLOW, SECRET).unwrap());
+                pause();
+                for address in addresses {
+                    scope.spawn(move || control.connect(&address, hello()).unwrap());
+                }
+                pause();
+                kill_process(getpid(), Signal::STOP).unwrap();
+                pause();
+                far.gate.send(()).unwrap();
+                newcomer.write_all(&super::strangers::opening(&third)).unwrap();
+            });
+            let is_welcome = matches!(super::strangers::read_message(&mut newcomer), Message::Welcome { .. });
+            thread::sleep(Duration::from_secs(1));
+            is_welcome && outbound.import(0, SECRET).is_ok()
+        });
+        assert!(waitpid(Some(child), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+        thread::sleep(Duration::from_secs(3));
+        kill_process(child, Signal::CONT).unwrap();
+        assert_succeeds(child);
+    });
 }
 
 #[test]
@@ -85,11 +144,16 @@ fn a_forked_child_is_another_process_and_leaves_its_parents_sessions_alone() {
             both = None;
             Identity::new_context().is_ok_and(|new| new.host == first.host && new.process != first.process)
         });
-        assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
+        assert_succeeds(child);
         let (rank, outbound) = both.unwrap();
         outbound.import(0, SECRET).unwrap();
         rank.connect(&rank.address());
     });
+}
+
+pub(crate) fn open_sockets() -> std::collections::BTreeSet<std::path::PathBuf> {
+    let files = open_descriptors().into_iter().filter_map(|fd| std::fs::read_link(format!("/proc/self/fd/{fd}")).ok());
+    files.filter(|file| file.to_string_lossy().starts_with("socket:")).collect()
 }
 
 fn open_descriptors() -> std::collections::BTreeSet<String> {
@@ -147,14 +211,16 @@ fn running_out_of_descriptors_neither_spins_nor_loses_anything() {
 
         // One descriptor is left: the initiator takes it, and the listener has none to accept with.
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        assert_fails(rank.control.connect(&rank.address(), hello()), Status::LimitReached, "this process has run out");
         hoard.pop();
-        let (control, address) = (rank.control.clone(), rank.address());
-        let (cpu, wall) = (cpu_time(), Instant::now());
-        let connecting = thread::spawn(move || control.connect(&address, hello()));
-        thread::sleep(Duration::from_secs(1));
-        assert!(!connecting.is_finished());
-        assert!(cpu_time() - cpu < wall.elapsed() / 8, "the control thread spins");
+        for address in [rank.both_addresses(), rank.both_addresses()].concat() {
+            assert_fails(rank.control.connect(&address, hello()), Status::LimitReached, "its process has run out");
+            // The control thread takes its spare descriptor back a moment after it has answered.
+            let (cpu, wall) = (cpu_time(), Instant::now());
+            thread::sleep(Duration::from_millis(250));
+            assert!(cpu_time() - cpu < wall.elapsed() / 8, "the control thread spins");
+        }
         drop(hoard);
-        connecting.join().unwrap().unwrap();
+        rank.connect(&rank.address());
     });
 }

@@ -16,7 +16,7 @@ fn a_session_runs_its_course_on_either_transport() {
         let (outbound, Welcome { slot, extra }) = a.control.connect(address, hello.clone()).unwrap();
         assert!(extra.iter().rev().eq(&hello.extra));
         assert_eq!(b.events.try_recv(), Ok(Event::Accepted(a.address().identity, hello)));
-        assert_eq!(outbound.carries_fds(), by_unix);
+        assert_eq!(outbound.why_no_fds().is_none(), by_unix);
         assert_eq!(outbound.import(2, SECRET).unwrap().len(), if by_unix { 2 } else { 0 });
         assert_fails(outbound.import(2, SECRET ^ 1 << 127), Status::BadKey, "wrong secret");
         b.control.revoke(slot, 2);
@@ -165,7 +165,7 @@ fn the_settings_decide_where_tcp_listens() {
     named.control.listen_on_all_interfaces().unwrap();
     assert_eq!(named.address(), before);
     for &endpoint in before.endpoints().iter().filter(|endpoint| endpoint.ip().is_loopback()) {
-        assert!(!named.connect(&rerouted(&before, &[endpoint])).0.carries_fds());
+        assert!(named.connect(&rerouted(&before, &[endpoint])).0.why_no_fds().is_some());
     }
     let taken = before.endpoints()[0].to_string();
     assert_fails(Rank::start(before.identity, &[("listen", &taken)]), Status::System, "PEAL_LISTEN: listening on");

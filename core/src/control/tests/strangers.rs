@@ -17,11 +17,11 @@ fn preamble(rank: &Rank) -> Vec<u8> {
     Preamble { version: VERSION, token: rank.address().token }.encode()
 }
 
-fn opening(rank: &Rank) -> Vec<u8> {
+pub(super) fn opening(rank: &Rank) -> Vec<u8> {
     [preamble(rank), Message::Hello { from: rank.address().identity, hello: hello() }.encode()].concat()
 }
 
-fn read_message(stream: &mut TcpStream) -> Message {
+pub(super) fn read_message(stream: &mut TcpStream) -> Message {
     let mut header = [0; 4];
     stream.read_exact(&mut header).unwrap();
     let mut body = vec![0; Message::body_len(header).unwrap()];

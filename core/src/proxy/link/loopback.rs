@@ -148,6 +148,15 @@ impl Link for LoopbackLink {
         Ok(self.outward.freed())
     }
 
+    fn commit(&mut self) -> Result<bool> {
+        // Dropping this end publishes the frames.
+        Ok(true)
+    }
+
+    fn progress(&self) -> u64 {
+        self.outward.known_freed()
+    }
+
     fn arrived(&mut self) -> Result<&[Frame]> {
         self.inward.refresh();
         Ok(if self.faults.0.paused.load(Acquire) { &[] } else { self.inward.frames() })
@@ -200,6 +209,9 @@ impl Link for LoopbackLink {
 impl Drop for LoopbackLink {
     fn drop(&mut self) {
         self.rest();
+        if !self.is_initiator && !self.faults.0.cut.load(SeqCst) {
+            self.outward.publish(self.outward.written());
+        }
         self.faults.cut();
         while self.outward.pipe.is_read.load(SeqCst) {
             std::thread::yield_now();

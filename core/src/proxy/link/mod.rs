@@ -42,6 +42,13 @@ pub(crate) trait Link: Send {
     /// Sends what it can, and returns how many frames it is done with, ever.
     fn flush(&mut self) -> Result<u64>;
 
+    /// Hands over what it can, and says whether all frames will now reach the peer even if this end or its process
+    /// goes away. None of them may have a payload. It is cheaper than [`Link::flush`], until which they may be held back.
+    fn commit(&mut self) -> Result<bool>;
+
+    /// A count that rises when the peer makes room in the link.
+    fn progress(&self) -> u64;
+
     /// The next frames, if any has come. The last payload must have been taken.
     fn arrived(&mut self) -> Result<&[Frame]>;
 

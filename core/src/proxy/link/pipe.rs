@@ -104,6 +104,11 @@ impl Sender {
         self.pipe.ring();
     }
 
+    /// What [`Sender::freed`] last gave.
+    pub fn known_freed(&self) -> u64 {
+        self.freed
+    }
+
     /// Reads how many frames the receiver is done with.
     pub fn freed(&mut self) -> u64 {
         if self.freed != self.written {

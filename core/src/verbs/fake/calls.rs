@@ -96,6 +96,7 @@ impl Verbs for Fabric {
                 peer: Raw(0),
                 packets: (0, 0),
                 waiting: VecDeque::with_capacity(room),
+                late: Vec::new(),
                 occupied: 0,
                 unreported: 0,
                 completions: VecDeque::with_capacity(room),
@@ -118,6 +119,7 @@ impl Verbs for Fabric {
                 // Completions stay, as they do with some providers.
                 (_, abi::QPS_RESET) => {
                     pair.waiting.clear();
+                    pair.late.clear();
                     pair.completions.iter_mut().for_each(|(_, _, freed)| *freed = 0);
                     (pair.occupied, pair.unreported) = (0, 0);
                 }
@@ -160,8 +162,10 @@ impl Verbs for Fabric {
 
     unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::Completion]) -> io::Result<usize> {
         let (state, mut count) = (&mut *self.state(), 0);
-        while let Some((&qp, _)) =
-            state.pairs.iter().find(|(_, pair)| !state.silent && pair.cq == cq && !pair.waiting.is_empty())
+        while let Some((&qp, _)) = state
+            .pairs
+            .iter()
+            .find(|(_, pair)| state.requests_left != Some(0) && pair.cq == cq && !pair.waiting.is_empty())
         {
             state.run(&self.hardware, qp);
         }

@@ -25,7 +25,9 @@ impl State {
     pub(super) fn run(&mut self, hardware: &Hardware, qp: Raw) {
         let Some(pair) = self.pairs.get_mut(&qp) else { return };
         let (mut waiting, mut failed) = (mem::take(&mut pair.waiting), pair.state == abi::QPS_ERR);
+        let mut late = mem::take(&mut pair.late);
         let count = 1 + waiting.iter().skip(1).take_while(|work| work.flags & abi::SEND_FENCE == 0).count();
+        self.requests_left = self.requests_left.map(|left| left.saturating_sub(count));
         let mut first_error = None;
         let valid = waiting.iter().take(if failed { 0 } else { count });
         let valid = valid
@@ -33,12 +35,17 @@ impl State {
         let valid = valid.count();
         for reads in [false, true] {
             for work in waiting.iter().take(valid).filter(|work| (work.opcode == abi::WR_RDMA_READ) == reads) {
-                if let Ok((local, remote)) = self.check(hardware, qp, work) {
-                    // SAFETY: both places are registered, which keeps them allocated and open to the NIC.
-                    unsafe { self.perform(hardware, work, local, remote) };
-                    self.observer.iter_mut().for_each(|observer| observer());
+                if work.opcode == abi::WR_RDMA_WRITE && hardware.reorders_writes {
+                    late.push(*work);
+                    continue;
+                } else if !reads {
+                    late.drain(..).rev().for_each(|write| self.carry_out(hardware, qp, &write));
                 }
+                self.carry_out(hardware, qp, work);
             }
+        }
+        if valid < count || waiting.iter().take(count).any(|work| work.flags & abi::SEND_SIGNALED != 0) {
+            late.drain(..).rev().for_each(|write| self.carry_out(hardware, qp, &write));
         }
         let Some(pair) = self.pairs.get_mut(&qp) else { return };
         for (position, work) in waiting.drain(..count).enumerate() {
@@ -49,9 +56,17 @@ impl State {
                 pair.completions.push_back((work.id, status, mem::take(&mut pair.unreported)));
             }
         }
-        pair.waiting = waiting;
+        (pair.waiting, pair.late) = (waiting, late);
         if failed {
             pair.state = abi::QPS_ERR;
+        }
+    }
+
+    fn carry_out(&mut self, hardware: &Hardware, qp: Raw, work: &Work) {
+        if let Ok((local, remote)) = self.check(hardware, qp, work) {
+            // SAFETY: both places are registered, which keeps them allocated and open to the NIC.
+            unsafe { self.perform(hardware, work, local, remote) };
+            self.observer.iter_mut().for_each(|observer| observer());
         }
     }
 

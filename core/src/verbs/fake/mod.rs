@@ -2,7 +2,8 @@
 //!
 //! It fails the calls that it is told to, accounts for its objects, and carries out requests within this process
 //! when their completion queue is polled. It takes the liberties that a NIC may: an unfenced request passes earlier
-//! reads, and with [`Hardware::holds_writes`] data is acknowledged before it is in memory.
+//! reads, with [`Hardware::holds_writes`] data is acknowledged before it is in memory, and with
+//! [`Hardware::reorders_writes`] only atomics stay behind writes.
 
 mod calls;
 mod execute;
@@ -32,6 +33,8 @@ pub struct Hardware {
     /// Whether what a NIC writes to host or GPU memory stays on the way until the NIC reads that kind of memory.
     /// Only the results of its own reads and atomics in host memory are always there by their completion.
     pub holds_writes: bool,
+    /// Whether writes arrive as under adaptive routing: last first, and only when an atomic or a completion needs them.
+    pub reorders_writes: bool,
 }
 
 impl Default for Hardware {
@@ -62,6 +65,7 @@ impl Default for Hardware {
             is_gpu_memory,
             peer_memory: true,
             holds_writes: false,
+            reorders_writes: false,
         }
     }
 }
@@ -92,7 +96,8 @@ struct State {
     held: Vec<Held>,
     /// Which call to fail (`None` is any), after how many more, and with what error number.
     fault: Option<(Option<&'static str>, usize, i32)>,
-    silent: bool,
+    /// How many more requests are carried out, if not all.
+    requests_left: Option<usize>,
     observer: Option<Box<dyn FnMut() + Send>>,
     made: HashMap<Kind, usize>,
     posted: Posted,
@@ -118,6 +123,8 @@ struct Pair {
     /// The sequence numbers that it starts sending with, and that it expects.
     packets: (u32, u32),
     waiting: VecDeque<Work>,
+    /// Writes that later requests have passed.
+    late: Vec<Work>,
     /// Requests take up room until a completion at or after them has been polled.
     occupied: u32,
     unreported: u32,
@@ -165,7 +172,12 @@ impl Fabric {
 
     /// While set, no request is carried out or completed.
     pub fn set_silent(&self, silent: bool) {
-        self.state().silent = silent;
+        self.state().requests_left = silent.then_some(0);
+    }
+
+    /// The same, from the first fence or poll after so many more requests.
+    pub fn fall_silent_after(&self, requests: usize) {
+        self.state().requests_left = Some(requests);
     }
 
     /// Calls `observer` after each request is carried out, to see what a thread that polls memory could.

@@ -4,13 +4,13 @@ use proptest::prelude::*;
 use super::*;
 
 // The checksum and the text were worked out with Python's zlib and base64.
-const BYTES: &[u8] = b"PLad\x01\0\x6a\0\0\0\
+const BYTES: &[u8] = b"PLad\x02\0\x6a\0\0\0\
     \x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\
     0123456789abcdef\x05\0\0\0\x04sock\
     \x02\x04\x0a\0\0\x01\x58\x1b\x06\xfd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\x59\x1b\
-    \x5e\xcf\x9b\x3f";
-const TEXT: &str = "peal:kbggczababvaaaaaaeaaaaaaaaaaaaaaaaaaaaaaaabaaaaaaaaaaaaaaaaaaaaaaaaagaaaaaaaaaaa\
-    gaytemzugu3doobzmfrggzdfmycqaaaaarzw6y3laicauaaaafmbwbx5aaaaaaaaaaaaaaaaaaaaaaaclenv5t43h4";
+    \xa7\x70\xd5\x80";
+const TEXT: &str = "peal:kbggczacabvaaaaaaeaaaaaaaaaaaaaaaaaaaaaaaabaaaaaaaaaaaaaaaaaaaaaaaaagaaaaaaaaaaa\
+    gaytemzugu3doobzmfrggzdfmycqaaaaarzw6y3laicauaaaafmbwbx5aaaaaaaaaaaaaaaaaaaaaaaclen2o4gvqa";
 
 fn sample() -> Address {
     let endpoints = ["10.0.0.1:7000".parse().unwrap(), "[fd00::2]:7001".parse().unwrap()];
@@ -55,8 +55,8 @@ fn every_flipped_bit_is_called_corrupt() {
 
 #[test]
 fn another_version_is_named() {
-    let bytes = Envelope { version: 2, ..ENVELOPE }.seal(|out| out.push(0));
-    assert_refused(Address::from_bytes(&bytes), Status::VersionMismatch, "format 2, not 1");
+    let bytes = Envelope { version: 1, ..ENVELOPE }.seal(|out| out.push(0));
+    assert_refused(Address::from_bytes(&bytes), Status::VersionMismatch, "format 1, not 2");
 }
 
 #[test]
@@ -76,9 +76,13 @@ fn pasted_text_is_forgiven() {
 fn the_largest_address_fits_its_bound() {
     let Address { identity, token, paths, .. } = sample();
     let mut largest = Address::new(identity, token, paths, &[1; 107], &[]).unwrap();
-    largest.add_endpoints([sample().endpoints[1]; 17]);
-    assert_eq!((largest.endpoints().len(), largest.to_bytes().len()), (16, 487));
-    assert!(largest.to_bytes().len() <= Address::MAX_LEN);
+    largest.add_endpoints([sample().endpoints[1]; 18]);
+    largest.add_endpoints([sample().endpoints[0]; 2]);
+    assert_eq!((largest.endpoints().len(), largest.to_bytes().len()), (17, 506));
+    let mut longest = Address::new(identity, token, paths, &[1; 2], &[]).unwrap();
+    longest.add_endpoints([sample().endpoints[0]; 100]);
+    assert_eq!((longest.endpoints().len(), longest.to_bytes().len()), (Address::MAX_ENDPOINTS, 512));
+    assert_eq!(Address::new(identity, token, paths, &[1; 3], longest.endpoints()), None);
     assert_eq!(Address::new(identity, token, paths, &[1; 108], &[]), None);
 }
 

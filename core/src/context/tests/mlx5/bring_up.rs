@@ -148,8 +148,9 @@ fn queue_pairs_that_cannot_be_reset_are_destroyed_and_never_used_again() {
     let (peer, before) = (near.connect(&far.address()).unwrap(), rig.nic.live_objects.load(SeqCst));
     rig.nic.refused_command.store(TO_RST_QP, SeqCst);
     peer.disconnect().unwrap();
-    // Two channels and the pulse, each with a queue pair and its completion queue at both ends.
-    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 12);
+    // Two channels and the pulse, each with a queue pair and its completion queue at both ends. The pulse's ring,
+    // which no poster writes, goes too, with its two registrations.
+    eventually(|| rig.nic.live_objects.load(SeqCst) == before - 14);
     let why = near.connect(&far.address()).unwrap_err().to_string();
     assert!(why.contains("could not be reset"), "{why}");
 }
@@ -187,7 +188,7 @@ fn a_failure_of_the_driver_at_any_step_leaves_nothing_behind() {
 fn many_queue_pairs_take_their_summed_size_and_at_most_one_granule_more() {
     let rig = Rig::new(Hardware { imex: true, ..Hardware::default() });
     let used = |mlx5| {
-        let _context = rig.open(&Config { mlx5, peers: 32, channels: 8, queue_depth: 1024, ..on(FAKE_GPU) }).unwrap();
+        let _context = rig.open(&Config { mlx5, peers: 16, channels: 16, queue_depth: 1024, ..on(FAKE_GPU) }).unwrap();
         rig.machine.bytes_in_use()
     };
     // The scratch page, which `verbs` shares, is an allocation of its own.
@@ -268,4 +269,35 @@ fn the_self_tests_kernels_add_and_set_on_both_connections() {
     assert!(report.contains("kernels' puts with signal work"), "{report}");
     let ops = ops.lock().unwrap();
     assert_eq!((ops.len(), ops.iter().filter(|&&op| op == crate::SignalOp::Set).count()), (32, 2));
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn queue_pairs_are_made_a_block_at_a_time_as_peers_come() {
+    let rig = Rig::new(Hardware::default());
+    let live = || rig.nic.live_objects.load(SeqCst);
+    for (device, gpu_doorbell) in [(CPU, Mode::Try), (FAKE_GPU, Mode::Try), (FAKE_GPU, Mode::No)] {
+        let open = |peers| rig.open(&Config { peers, gpu_doorbell, imports: 32, ..on(device) }).unwrap();
+        let [one_block, roomy] = [16, 100].map(|peers| (open(peers), live()).1);
+        assert_eq!(roomy, one_block, "the limit costs queue pairs");
+        let (near, far) = (open(100), open(100));
+        let before = live();
+        let mut peers: Vec<_> = (0..16).map(|_| near.connect(&far.address()).unwrap()).collect();
+        assert_eq!(live(), before);
+        peers.extend((16..27).map(|_| near.connect(&far.address()).unwrap()));
+        assert!(live() > before);
+        Pair::between(&near, &far).unwrap().assert_works();
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
+fn a_peer_with_more_channels_is_accepted_with_no_call_of_the_driver() {
+    let rig = Rig::new(Hardware::default());
+    let (near, far) = (rig.open(&Config { channels: 20, ..on(CPU) }).unwrap(), rig.open(&on(FAKE_GPU)).unwrap());
+    let target = far.alloc(8).unwrap();
+    rig.process.take_calls();
+    let peer = near.connect(&far.address()).unwrap();
+    assert_eq!((peer.path(), rig.process.take_calls()), (Path::Mlx5, vec![]));
+    assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 19), Ok(0));
 }

@@ -1,0 +1,90 @@
+//! Opening sockets that a forked child does not keep open.
+//!
+//! A peer learns of this process's death when its sockets close, which they would not while a child held them. So in a
+//! child, each of them is replaced by one that leads nowhere.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// For each descriptor that a socket has had, the last such socket's inode. That tells whether it still has it.
+type Sockets = BTreeMap<RawFd, Inode>;
+type Inode = (libc::dev_t, libc::ino_t);
+
+/// Locked while a socket is opened and across a fork, so that no child has a socket which is not listed.
+static SOCKETS: Mutex<Sockets> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Sockets>>>> = const { Cell::new(None) };
+}
+
+/// A new non-blocking stream socket.
+pub(super) fn stream_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
+    listed(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
+}
+
+/// The next connection of a non-blocking listener.
+pub(super) fn accept(listener: &OwnedFd) -> Result<OwnedFd, Errno> {
+    listed(|| net::accept_with(listener, FLAGS))
+}
+
+fn listed(open: impl FnOnce() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
+    // Two threads may both register the handlers, which does no harm. A lock for this could be copied while held.
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !REGISTERED.load(Ordering::Acquire) {
+        // SAFETY: the child's handler makes only system calls and unlocks a lock that its own thread holds.
+        if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
+            return Err(Errno::NOMEM);
+        }
+        REGISTERED.store(true, Ordering::Release);
+    }
+    let mut sockets = lock();
+    let socket = open()?;
+    sockets.insert(socket.as_raw_fd(), inode(socket.as_raw_fd()).ok_or(Errno::NOMEM)?);
+    Ok(socket)
+}
+
+fn lock() -> MutexGuard<'static, Sockets> {
+    SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn inode(fd: RawFd) -> Option<Inode> {
+    // SAFETY: all zeros is a `stat`, and the call writes one. It takes a descriptor that may be closed.
+    unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        (libc::fstat(fd, &raw mut status) == 0).then_some((status.st_dev, status.st_ino))
+    }
+}
+
+extern "C" fn before_fork() {
+    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(lock()))));
+}
+
+extern "C" fn in_parent() {
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    let Some(sockets) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    for (&fd, _) in sockets.iter().filter(|&(&fd, &known)| inode(fd) == Some(known)) {
+        // SAFETY: the descriptor is peal's, and no other thread is left to use it. Its number stays taken, so that its
+        // owner can reach no other file by it. Closing it first leaves room for the new socket under `ulimit -n`.
+        unsafe {
+            libc::close(fd);
+            let blank =
+                net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).map(IntoRawFd::into_raw_fd);
+            if let Some(blank) = blank.ok().filter(|&blank| blank != fd) {
+                libc::dup3(blank, fd, libc::O_CLOEXEC);
+                libc::close(blank);
+            }
+        }
+    }
+}
