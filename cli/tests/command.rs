@@ -95,6 +95,15 @@ fn info_gives_a_reason_and_a_remedy_for_all_that_is_lacking() {
 }
 
 #[test]
+fn no_setting_is_blamed_that_the_user_did_not_make() {
+    for command in ["info", "demo"] {
+        let ran = peal(command, &[]);
+        let cause = |path| ran.row(path).join(" ").replacen(path, "", 1);
+        assert!(!ran.stdout.contains(" is yes") && cause("mlx5") == cause("verbs"));
+    }
+}
+
+#[test]
 fn info_finds_that_the_listener_cannot_bind() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let ran = peal("info", &[("PEAL_LISTEN", &taken.local_addr().unwrap().to_string())]);

@@ -5,6 +5,9 @@ use core::fmt::Display;
 
 use crate::Status;
 
+#[cfg(feature = "std")]
+pub(crate) mod limits;
+
 /// The result of a host call.
 pub type Result<T, E = Error> = core::result::Result<T, E>;
 
@@ -41,9 +44,20 @@ impl From<Status> for Error {
 }
 
 #[cfg(feature = "std")]
+impl From<std::collections::TryReserveError> for Error {
+    fn from(_: std::collections::TryReserveError) -> Self {
+        std::io::Error::from_raw_os_error(libc::ENOMEM).into()
+    }
+}
+
+#[cfg(feature = "std")]
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         let out_of_memory = error.kind() == std::io::ErrorKind::OutOfMemory;
-        Self::new(if out_of_memory { Status::OutOfMemory } else { Status::System }, error)
+        let status = if out_of_memory { Status::OutOfMemory } else { Status::System };
+        match error.raw_os_error().and_then(limits::behind) {
+            Some(limit) => Self::new(status, format_args!("{error}; {limit}")),
+            None => Self::new(status, error),
+        }
     }
 }

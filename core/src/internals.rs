@@ -17,6 +17,8 @@ expose!(verbs);
 #[cfg(all(feature = "std", not(loom)))]
 pub use crate::context::backstage::*;
 pub use crate::identity::Identity;
+#[cfg(all(feature = "std", not(loom)))]
+pub use crate::self_test::real_cause;
 
 /// A path's name for C.
 pub const fn c_name(path: crate::Path) -> &'static core::ffi::CStr {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::cuda::{self, Attribute, Driver, Gpu};
 use crate::gdr::{Backend, Gdr};
+use crate::self_test::{only, trial_context};
 use crate::verbs::Nic;
-use crate::{Config, Context, Device, Error, Mode, Path, Result};
+use crate::{Config, Device, Error, Mode, Path, Result, Status};
 
 /// What a [`Capability`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +98,7 @@ fn tcp(config: &Config) -> Finding {
         listen: config.listen.clone(),
         ..Config::default()
     };
-    Context::new(&trial).map_err(|why| lack(why, "set PEAL_LISTEN to an interface that is up, or to a free port"))?;
+    trial_context(&trial).map_err(|why| lack(why, "set PEAL_LISTEN to an interface that is up, or to a free port"))?;
     Ok(match &config.listen {
         Some(place) => format!("queued requests over any network; listens on {place}"),
         None => "queued requests over any network; listens on this host alone until PEAL_LISTEN is set".into(),
@@ -115,7 +116,7 @@ fn verbs(config: &Config) -> Finding {
     let trial =
         Config { nic: config.nic.clone(), nic_port, gid_index, service_level, traffic_class, ..Config::default() };
     let trial = Config { device: Device::Cpu, verbs: Mode::Yes, tcp: Mode::No, peers: 1, channels: 1, ..trial };
-    let connected = Context::new(&trial).and_then(|context| context.connect(&context.address()));
+    let connected = trial_context(&trial).and_then(|context| context.connect(&context.address()));
     connected.map_err(|why| lack(why.during(&nic), "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX"))?;
     Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
 }
@@ -124,7 +125,7 @@ fn verbs(config: &Config) -> Finding {
 fn mlx5(config: &Config) -> Finding {
     turned_on(config.mlx5, "PEAL_MLX5")?;
     let trial = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
-    let connected = Context::new(&crate::self_test::only(Path::Mlx5, trial)).and_then(|context| {
+    let connected = trial_context(&only(Path::Mlx5, trial)).and_then(|context| {
         context.connect(&context.address())?;
         context.describe_mlx5()
     });
@@ -135,14 +136,17 @@ fn mlx5(config: &Config) -> Finding {
 /// Makes a context on the GPU, since only that shows whether the driver maps the doorbell.
 fn gpu_doorbell(config: &Config) -> Finding {
     turned_on(config.gpu_doorbell, "PEAL_GPU_DOORBELL")?;
-    let trial = crate::self_test::only(Path::Mlx5, Config { gpu_doorbell: Mode::Yes, ..config.clone() });
+    let trial = only(Path::Mlx5, Config { gpu_doorbell: Mode::Yes, ..config.clone() });
     let context =
-        Context::new(&trial).map_err(|why| lack(why, "until that is mended, a CPU thread rings if it can"))?;
+        trial_context(&trial).map_err(|why| lack(why, "until that is mended, a CPU thread rings if it can"))?;
     context.describe_mlx5().map_err(driver_failed)
 }
 
 fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability> {
-    let driver = driver.map_err(|why| lack(why, "get nvidia-smi to list a GPU; until then ranks run on the CPU"));
+    let driver = driver.map_err(|why| match why.status() {
+        Status::Unsupported => lack(why, "get nvidia-smi to list a GPU; until then ranks run on the CPU"),
+        _ => lack(why, "get nvidia-smi to list a GPU; until then a context needs PEAL_DEVICE=cpu"),
+    });
     let gpu = match &driver {
         Ok(driver) => open(driver, config),
         Err(_) => Err(lack("needs the CUDA driver", "see cuda")),
@@ -167,14 +171,13 @@ fn driver_failed(error: impl Into<Error>) -> Lack {
 }
 
 fn open(driver: &Arc<dyn Driver>, config: &Config) -> Finding<Arc<Gpu>> {
-    let ordinal = match config.device {
-        Device::Cpu => return Err(lack("turned off by PEAL_DEVICE", "set PEAL_DEVICE=auto")),
-        Device::Auto => 0,
-        Device::Gpu(ordinal) => ordinal,
-    };
     // Under `yes`, a lack of fabric memory would look like the lack of a GPU.
     let fabric = if config.fabric == Mode::No { Mode::No } else { Mode::Try };
-    Gpu::open(driver.clone(), ordinal, fabric).map_err(driver_failed)
+    let gpu = cuda::open_for(&Config { fabric, ..config.clone() }, || Ok(driver.clone())).map_err(driver_failed)?;
+    gpu.ok_or_else(|| match config.device {
+        Device::Cpu => lack("turned off by PEAL_DEVICE", "set PEAL_DEVICE=auto"),
+        _ => lack("no GPU is visible", "check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+    })
 }
 
 fn describe_driver(driver: &dyn Driver) -> Result<String> {

@@ -25,7 +25,7 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
     let names = config.nic.clone().map_or(names, |name| vec![name]);
     let entry = |nic: &String, path: Path| {
         let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() };
-        let outcome = Context::new(&only(path, config)).and_then(|context| exercise(&context));
+        let outcome = trial_context(&only(path, config)).and_then(|context| exercise(&context));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
         let remedy = outcome.is_err().then(|| {
             let last =
@@ -42,6 +42,18 @@ pub(crate) fn only(path: Path, config: Config) -> Config {
     let mode = |of| if of == path { Mode::Yes } else { Mode::No };
     let (mlx5, verbs) = (mode(Path::Mlx5), mode(Path::Verbs));
     Config { mlx5, verbs, mapped: Mode::No, tcp: Mode::No, listen: None, peers: 1, channels: 1, ..config }
+}
+
+/// A context whose settings peal chose, to try a path.
+pub(crate) fn trial_context(config: &Config) -> Result<Context> {
+    Context::new(config).map_err(|error| Error::new(error.status(), real_cause(&error.to_string())))
+}
+
+/// The message of a failed trial, without the settings that were `yes` for that trial alone.
+pub fn real_cause(message: &str) -> String {
+    let prefixes =
+        Config::settings().iter().flat_map(|it| [": ", ", and "].map(|end| format!("{} is yes{end}", it.variable())));
+    prefixes.fold(message.into(), |message, prefix| message.replace(&prefix, ""))
 }
 
 fn verify(what: &str, is_right: bool) -> Result<()> {

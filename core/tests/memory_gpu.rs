@@ -1,18 +1,28 @@
 //! Allocation, registration and mapping on the installed driver. Each test skips if there is no GPU.
 
+#[path = "memory_gpu/contexts.rs"]
+mod contexts;
+#[path = "memory_gpu/driver.rs"]
+mod driver;
+mod processes;
+
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::time::Duration;
 
 use data_encoding::HEXLOWER;
 use peal::internals::Identity;
 use peal::internals::cache::{Eviction, Limits};
 use peal::internals::cuda::{self, Gpu, Module, PhysicalProperties, Stream};
-use peal::internals::memory::{Block, Mapper, Registration, page_size};
+use peal::internals::memory::{Block, Mapper, Registration, SharedFile, page_size};
 use peal::internals::wire::key::Key;
 use peal::internals::wire::share::Method;
 use peal::{Backing, MemoryKind, Mode, Pool, PoolOptions, Sharing, Status};
+
+use self::driver::Spinner;
+use self::processes::Launch;
 
 /// Sets byte `i` of a range to `i % 251`.
 const FILL: &str = "
@@ -40,10 +50,27 @@ const FILL: &str = "
 const OFFER: &str = "MEMORY_GPU_OFFER";
 const OWNER: Identity = Identity { host: 1, process: 1, context: 0 };
 
-fn gpu() -> Option<Arc<Gpu>> {
+/// Tests in processes of their own have the GPU to themselves, since they fill it or measure its free memory.
+static TURN: RwLock<()> = RwLock::new(());
+
+type Turn = RwLockReadGuard<'static, ()>;
+
+fn gpu() -> Option<(Turn, Arc<Gpu>)> {
+    let (driver, turn) = (installed()?, TURN.read().unwrap_or_else(PoisonError::into_inner));
+    Some((turn, Gpu::open(driver, 0, Mode::Try).unwrap()))
+}
+
+fn installed() -> Option<Arc<dyn cuda::Driver>> {
     let name = std::thread::current().name().unwrap_or("memory_gpu").to_owned();
-    let driver = cuda::load().inspect_err(|why| println!("SKIP[hardware] {name}: {why}")).ok()?;
-    Some(Gpu::open(driver, 0, Mode::Try).unwrap())
+    cuda::load().inspect_err(|why| println!("SKIP[hardware] {name}: {why}")).ok()
+}
+
+fn launch(launch: Launch, parts: &[fn()]) {
+    // A part must find the driver even in its namespaces, and then loads it by itself.
+    if processes::is_part() || installed().is_some() {
+        let _turn = TURN.write().unwrap_or_else(PoisonError::into_inner);
+        launch.run(parts);
+    }
 }
 
 fn fill(gpu: &Arc<Gpu>, mut addr: u64, mut len: u64) {
@@ -75,11 +102,11 @@ fn register(gpu: &Arc<Gpu>, addr: u64, len: u64) -> peal::Result<Registration> {
 
 /// Has a kernel of another process fill the region. That process runs `test`, up to `as_importer_or_gpu`.
 fn fill_from_another_process(gpu: &Arc<Gpu>, test: &str, region: Registration, kind: MemoryKind, method: Method) {
-    let export = region.export().unwrap();
-    assert_eq!((region.kind(), export.share.handles.method()), (kind, Ok(method)));
-    let (address, length, share) = (region.addr(), region.len(), export.share.clone());
+    let (address, length, share) = (region.addr(), region.len(), region.share().unwrap().clone());
+    assert_eq!((region.kind(), share.handles.method()), (kind, Ok(method)));
     let key = Key { owner: OWNER, region: 0, secret: 0, length, address, flags: 0, nic_key: 0, share };
-    let fds = Vec::from_iter(export.fds.iter().map(AsRawFd::as_raw_fd));
+    let one_for_each_import = [(); 2].map(|()| region.descriptor().unwrap().map(|fd| fd.try_clone().unwrap()));
+    let fds = Vec::from_iter(one_for_each_import.iter().flatten().map(AsRawFd::as_raw_fd));
     let offer = fds.iter().fold(HEXLOWER.encode(&key.encode()), |offer, fd| format!("{offer} {fd}"));
 
     let mut importer = Command::new(std::env::current_exe().unwrap());
@@ -101,16 +128,17 @@ fn fill_from_another_process(gpu: &Arc<Gpu>, test: &str, region: Registration, k
 }
 
 /// The GPU, in the owning process. In the importing one, this does its part and gives `None`.
-fn as_importer_or_gpu() -> Option<Arc<Gpu>> {
-    let gpu = gpu()?;
-    let Ok(offer) = std::env::var(OFFER) else { return Some(gpu) };
+fn as_importer_or_gpu() -> Option<(Turn, Arc<Gpu>)> {
+    let (turn, gpu) = gpu()?;
+    let Ok(offer) = std::env::var(OFFER) else { return Some((turn, gpu)) };
     let mut words = offer.split(' ');
     let key = Key::decode(&HEXLOWER.decode(words.next().unwrap().as_bytes()).unwrap()).unwrap();
     // SAFETY: the parent left these open for us.
-    let fds = Vec::from_iter(words.map(|fd| unsafe { OwnedFd::from_raw_fd(fd.parse().unwrap()) }));
-    let map = |context| {
-        let mapper = Mapper::new(Identity { process: 2, context, ..OWNER }, Some(gpu.clone()), Limits::UNLIMITED);
-        let (connection, fds) = (mapper.connect(OWNER), fds.iter().map(|fd| fd.try_clone().unwrap()).collect());
+    let mut fds = words.map(|fd| unsafe { OwnedFd::from_raw_fd(fd.parse().unwrap()) });
+    let mut map = |context| {
+        let me = Identity { process: 2, context, ..OWNER };
+        let mapper = Mapper::new(me, Some(gpu.clone()), Limits::UNLIMITED, Duration::from_secs(10));
+        let (connection, fds) = (mapper.connect(OWNER), Vec::from_iter(fds.next()));
         // SAFETY: the parent keeps the region until we end.
         let mapping = unsafe { mapper.map(&key, fds) }.unwrap_or_else(|why| panic!("context {context}: {why}"));
         (mapper, connection, mapping)
@@ -127,7 +155,7 @@ fn as_importer_or_gpu() -> Option<Arc<Gpu>> {
 
 #[test]
 fn cuda_malloc_is_mapped() {
-    let Some(gpu) = as_importer_or_gpu() else { return };
+    let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
     // The driver packs small allocations together, so the second does not start its block.
     let blocks = [(); 2].map(|()| Block::device(&gpu, 10_000, 1, Mode::No).unwrap());
     assert_eq!(register(&gpu, blocks[1].addr(), 1 << 30).unwrap_err().status(), Status::OutOfRange);
@@ -137,9 +165,9 @@ fn cuda_malloc_is_mapped() {
 
 #[test]
 fn vmm_over_three_handles_is_mapped() {
-    let Some(gpu) = as_importer_or_gpu() else { return };
+    let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
     let (driver, _entered) = (gpu.driver(), gpu.enter().unwrap());
-    let properties = PhysicalProperties { device: 0, sharing: Sharing::Fd, rdma: false };
+    let properties = PhysicalProperties { device: 0, handle_types: Sharing::Fd as u32, rdma: false };
     let granule = driver.granularity(properties).unwrap();
     let start = driver.reserve(5 * granule, 0).unwrap();
     for (offset, len) in [(0, granule), (granule, 2 * granule), (3 * granule, granule)] {
@@ -151,13 +179,13 @@ fn vmm_over_three_handles_is_mapped() {
     driver.grant_access(start, 4 * granule, 0).unwrap();
     assert_eq!(register(&gpu, start, 4 * granule + 1).unwrap_err().status(), Status::OutOfRange);
     let region = register(&gpu, start + 7, 4 * granule - 10).unwrap();
-    assert_eq!(region.export().unwrap().fds.len(), 3);
+    assert_eq!(region.share().unwrap().handles.extents().count(), 3);
     fill_from_another_process(&gpu, "vmm_over_three_handles_is_mapped", region, MemoryKind::Vmm, Method::VmmFd);
 }
 
 #[test]
 fn an_fd_pool_is_mapped() {
-    let Some(gpu) = as_importer_or_gpu() else { return };
+    let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
     let mut options = PoolOptions::default();
     (options.sharing, options.initial_size) = (Sharing::Fd, 1 << 20);
     let pool = Pool::new(0, &options).unwrap();
@@ -171,14 +199,15 @@ fn an_fd_pool_is_mapped() {
 
 #[test]
 fn a_host_block_is_mapped() {
-    let Some(gpu) = as_importer_or_gpu() else { return };
-    let region = Registration::from_block(Some(&gpu), Block::host(10_000).unwrap()).unwrap();
+    let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
+    let region =
+        Registration::from_block(Some(&gpu), Block::shared_host(&SharedFile::default(), 10_000).unwrap()).unwrap();
     fill_from_another_process(&gpu, "a_host_block_is_mapped", region, MemoryKind::Host, Method::SharedFile);
 }
 
 #[test]
 fn fabric_is_used_or_names_imex() {
-    let Some(gpu) = gpu() else { return };
+    let Some((_turn, gpu)) = gpu() else { return };
     let block = Block::device(&gpu, 5000, 4096, Mode::Try).unwrap();
     assert_eq!((block.addr() % 4096, read(&gpu, block.addr(), 5000)), (0, vec![0; 5000]));
     let mut options = PoolOptions::default();
@@ -197,10 +226,10 @@ fn fabric_is_used_or_names_imex() {
 
 #[test]
 fn a_pool_with_no_handles_is_registered_and_not_shared() {
-    let Some(gpu) = gpu() else { return };
+    let Some((_turn, gpu)) = gpu() else { return };
     let pool = Pool::new(0, &PoolOptions::default()).unwrap();
     let region = register(&gpu, pool.alloc_blocking(100).unwrap(), 100).unwrap();
-    assert!(region.kind() == MemoryKind::Pool && region.export().unwrap().share.handles.method().is_err());
+    assert!(region.kind() == MemoryKind::Pool && region.share().unwrap().handles.method().is_err());
     // SAFETY: the allocation is never freed.
     let without_gpu = unsafe { Registration::new(None, region.addr(), 100) };
     assert!(without_gpu.unwrap_err().to_string().contains("no GPU"));
@@ -208,7 +237,7 @@ fn a_pool_with_no_handles_is_registered_and_not_shared() {
 
 #[test]
 fn pinned_memory_is_recognised() {
-    let Some(gpu) = gpu() else { return };
+    let Some((_turn, gpu)) = gpu() else { return };
     let block = Block::pinned(&gpu, 5000).unwrap();
     let region = register(&gpu, block.addr() + 7, 4000).unwrap();
     assert_eq!((region.kind(), region.gpu_addr()), (MemoryKind::Pinned, Some(region.addr())));
@@ -218,7 +247,7 @@ fn pinned_memory_is_recognised() {
 
 #[test]
 fn host_regions_may_overlap_and_share_pages() {
-    let Some(gpu) = gpu() else { return };
+    let Some((_turn, gpu)) = gpu() else { return };
     let page = page_size() as usize;
     let mut memory = vec![0_u8; 8 * page];
     let (base, first) = (memory.as_mut_ptr(), memory.as_ptr().align_offset(page) + 100);
@@ -232,4 +261,22 @@ fn host_regions_may_overlap_and_share_pages() {
         assert_filled(unsafe { std::slice::from_raw_parts(base.add(range.start), range.len()) });
         region.release().unwrap();
     }
+}
+
+#[test]
+fn vmm_and_pool_memory_are_freed_only_after_running_kernels() {
+    fn part() {
+        let gpu = Gpu::open(cuda::load().unwrap(), 0, Mode::Try).unwrap();
+        gpu.allocate_for_other_namespaces();
+        let (block, pool) =
+            (Block::device(&gpu, 8, 8, Mode::Try).unwrap(), Pool::new(0, &PoolOptions::default()).unwrap());
+        assert!(matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. }), "{}", block.backing());
+        let (spinners, pooled) = ([(); 2].map(|()| Spinner::new(&gpu)), pool.alloc_blocking(8).unwrap());
+        spinners[0].launch(block.addr());
+        spinners[0].assert_is_awaited(|| block.free().unwrap(), || ());
+        spinners[1].launch(pooled);
+        // SAFETY: the call waits for the kernel.
+        spinners[1].assert_is_awaited(|| unsafe { pool.free_blocking(pooled) }.unwrap(), || ());
+    }
+    launch(Launch { test: "vmm_and_pool_memory_are_freed_only_after_running_kernels", ..Launch::default() }, &[part]);
 }

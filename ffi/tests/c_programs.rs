@@ -138,7 +138,8 @@ fn valgrind_finds_no_error_and_no_leak() {
 fn the_shared_library_exports_what_the_header_declares_and_no_more() {
     let header = fs::read_to_string(format!("{PACKAGE}/../include/peal.h")).unwrap();
     let host_side = header.split("/* ---- The ").find(|part| part.starts_with("host side")).unwrap();
-    let code = host_side.lines().filter(|line| !line.starts_with([' ', '/', '#']));
+    let code =
+        host_side.lines().filter(|line| !line.starts_with([' ', '/', '#']) && !line.starts_with("static inline"));
     let mut declared: Vec<_> = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next()).collect();
     declared.sort_unstable();
 

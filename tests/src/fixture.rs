@@ -1,9 +1,9 @@
 //! Where a case's ranks live, and which path they must take.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::process;
 use std::rc::Rc;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use peal::{Path, Status};
@@ -17,7 +17,7 @@ use crate::site::Site;
 pub enum Device {
     /// Threads of the host.
     Cpu,
-    /// GPU 0.
+    /// A GPU for each, as far as there are enough.
     Gpu,
 }
 
@@ -71,6 +71,9 @@ static MLX5: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("PEAL_TES
 /// Workers whose last case passed. Starting one takes longer than most cases, with CUDA or under emulation.
 static IDLE_SITES: Mutex<Vec<Site>> = Mutex::new(Vec::new());
 
+/// The GPUs that ranks take in turn: all of them, and those that can map each other's memory.
+static GPUS: OnceLock<(Vec<u32>, Vec<u32>)> = OnceLock::new();
+
 static WHY_NO_NAMESPACES: LazyLock<Option<String>> = LazyLock::new(|| {
     let tried = run("unshare --user --map-root-user --net ip link add name near type veth peer name far");
     tried.and_then(|()| run("nsenter --version")).err()
@@ -105,9 +108,13 @@ impl Setup {
 pub fn why_no_gpu() -> Option<String> {
     let site = Site::spawn(&[]);
     site.deadline.set(Instant::now() + Duration::from_secs(60));
-    let found = site.try_call::<String>(Command::FindGpu);
+    let found = site.try_call::<(String, Vec<u32>, Vec<u32>)>(Command::FindGpu);
     IDLE_SITES.lock().unwrap().push(site);
-    found.inspect(|name| eprintln!("on {name}")).err().map(|refusal| refusal.message)
+    let found = found.map(|(name, all, mapping)| {
+        eprintln!("on {name}, with the GPUs {all:?}");
+        GPUS.get_or_init(|| (all, mapping));
+    });
+    found.err().map(|refusal| refusal.message)
 }
 
 /// One run of one case. It owns the workers, and through them all that the case makes.
@@ -115,11 +122,13 @@ pub struct Fixture {
     pub device: Device,
     pub setup: &'static Setup,
     sites: RefCell<Vec<Rc<Site>>>,
+    ranks: Cell<usize>,
 }
 
 impl Fixture {
     pub fn run(device: Device, setup: &'static Setup, case: fn(&Self)) {
-        let (fixture, started) = (Self { device, setup, sites: RefCell::default() }, Instant::now());
+        let (fixture, started) =
+            (Self { device, setup, sites: RefCell::default(), ranks: Cell::new(0) }, Instant::now());
         case(&fixture);
         let sites = fixture.sites.take().into_iter().filter(|site| !site.was_killed());
         let sites: Vec<_> = sites.map(|site| Rc::into_inner(site).unwrap()).collect();
@@ -196,8 +205,9 @@ impl Fixture {
         let site = self.site();
         let either = |wanted| if wanted { "try" } else { "no" };
         let timeout = format!("{}s", self.patience().as_secs());
+        let device = self.next_device();
         let mut all = vec![
-            ("device", if self.device == Device::Cpu { "cpu" } else { "0" }),
+            ("device", device.as_str()),
             ("mapped", either(self.setup.path == Path::Mapped)),
             ("loopback", either(self.setup.queued == Path::Loopback)),
             ("timeout", &timeout),
@@ -231,6 +241,21 @@ impl Fixture {
         let (context, address) = site.call(Command::Open { settings, first_index });
         self.allow(self.patience() * 3);
         Rank { fixture: self, site, context, address, on_gpu }
+    }
+
+    /// The setting `device` of the next rank.
+    fn next_device(&self) -> String {
+        if self.device == Device::Cpu {
+            return "cpu".into();
+        }
+        let (all, mapping) = GPUS.get().expect("the GPUs are found before a case runs on one");
+        let gpus = match self.setup.path {
+            // The model NIC reaches one GPU.
+            _ if self.has_slow_model() => &all[..1],
+            Path::Mapped => mapping,
+            _ => all,
+        };
+        gpus[self.ranks.replace(self.ranks.get() + 1) % gpus.len()].to_string()
     }
 
     /// Cuts the cable between the two namespaces, or mends it.

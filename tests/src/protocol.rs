@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// A worker names contexts and launches by number, and other objects by their handles.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// `String`: the GPU's name.
+    /// `(String, Vec<u32>, Vec<u32>)`: a GPU's name, the GPUs that ranks take, and those that map each other's memory.
     FindGpu,
     /// `(u32, Vec<u8>)`: a context, and its address.
     Open {
@@ -108,8 +108,8 @@ pub enum Command {
     },
     /// Destroys a clone of the context, which leaves it usable.
     DestroyContext(u32),
-    /// Starts a thread on a driver call that waits for running kernels.
-    Obstruct(Obstacle),
+    /// Starts a thread on a driver call that waits for the kernels on a context's GPU.
+    Obstruct(u32, Obstacle),
     /// `bool`: whether that thread is still in its call.
     IsObstructed,
     /// `u64`.
@@ -118,8 +118,8 @@ pub enum Command {
     CountHeap,
     /// `(usize, usize)`: open files, and shared mappings.
     CountHeld,
-    /// `u64`: the GPU's free bytes.
-    CountFreeOnGpu,
+    /// `u64`: the free bytes of a context's GPU.
+    CountFreeOnGpu(u32),
     /// Releases every import, and disconnects every peer.
     Detach,
     /// Drops everything.

@@ -120,7 +120,7 @@ impl<'a> Rank<'a> {
     /// Starts a thread of the rank's process on a call that waits for running kernels, and lets it get stuck there.
     #[track_caller]
     pub fn obstruct(&self, obstacle: Obstacle) {
-        self.site.call::<()>(Command::Obstruct(obstacle));
+        self.site.call::<()>(Command::Obstruct(self.context, obstacle));
         std::thread::sleep(Duration::from_millis(100));
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use peal::{Config, Connection, Context, Import, Path, Region, Status};
+use peal::{Config, Connection, Context, Device, Import, Path, Region, Status};
 use peal_demo_kernels::{Plan, Receiver, Report, SIGNAL_STRIDE, SOURCE_SLACK, Sender, Side, pattern};
 use zerocopy::IntoBytes;
 
@@ -25,9 +25,14 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// Ranks whose every import must take `path`.
-    pub fn connect(config: &Config, path: Path) -> Result<Self> {
-        let (first, second) = (Context::new(config)?, Context::new(config)?);
+    /// A sender and a receiver on these devices, whose every import must take `path`.
+    pub fn connect(config: &Config, devices: [Device; 2], path: Path) -> Result<Self> {
+        let [first, second] = devices.map(|device| {
+            let mut config = config.clone();
+            config.device = device;
+            Context::new(&config)
+        });
+        let (first, second) = (first?, second?);
         let sender = Rank { other: first.connect(&second.address())?, context: first };
         let receiver = Rank { other: second.connect(&sender.context.address())?, context: second };
         Ok(Self { sender, receiver, path })
@@ -155,9 +160,7 @@ mod tests {
     use super::*;
 
     fn with_exchange(test: impl FnOnce(Exchange)) {
-        let mut config = Config::default();
-        config.device = peal::Device::Cpu;
-        let ranks = Ranks::connect(&config, Path::Mapped).unwrap();
+        let ranks = Ranks::connect(&Config::default(), [Device::Cpu; 2], Path::Mapped).unwrap();
         test(Exchange::new(&ranks, Processor::Cpu.narrow(), 4096).unwrap());
     }
 
@@ -185,9 +188,7 @@ mod tests {
 
     #[test]
     fn another_path_fails_the_demo() {
-        let mut config = Config::default();
-        config.device = peal::Device::Cpu;
-        let ranks = Ranks::connect(&config, Path::Tcp).unwrap();
+        let ranks = Ranks::connect(&Config::default(), [Device::Cpu; 2], Path::Tcp).unwrap();
         let error = Exchange::new(&ranks, Processor::Cpu.narrow(), 8).err().unwrap();
         assert_eq!(error.to_string(), "an import took the path mapped");
     }

@@ -30,12 +30,16 @@ pub fn run(options: &Options, mut config: Config, out: &mut impl Write) -> Resul
     }
     // Both ranks are on this host, and could not share a configured port.
     config.listen = None;
-    let processor = Processor::choose(&config)?;
+    let processor = Processor::choose(&config, false)?;
     writeln!(out, "Put with signal between two ranks of this process, by kernels written in Rust, on {processor}.")?;
     if let (Device::Auto, Processor::Cpu) = (config.device, &processor) {
         writeln!(out, "No GPU can be used here; `peal info` says why.")?;
     }
-    config.device = processor.device();
+    let [sender, receiver] = processor.devices();
+    let for_mapping = (sender != receiver).then(|| Processor::choose(&config, true)).transpose()?;
+    if let Some(other) = for_mapping.as_ref().filter(|other| other.devices() != processor.devices()) {
+        writeln!(out, "Those have no peer access, so mapped runs on {other}.")?;
+    }
     writeln!(out, "The receiver checks each message and answers it; the times include that.\n")?;
     writeln!(out, "{:<10}{:>20}{:>20}{:>18}", "path", "8-byte round trip", "256 KiB messages", "bytes verified")?;
 
@@ -48,9 +52,10 @@ pub fn run(options: &Options, mut config: Config, out: &mut impl Write) -> Resul
             failed.extend(asked.then(|| path.name()));
             continue;
         }
-        let (row, list) = match measure(&processor, &config, path) {
+        let processor = for_mapping.as_ref().filter(|_| path == Path::Mapped).unwrap_or(&processor);
+        let (row, list) = match measure(processor, &config, path) {
             Ok(row) => (row, &mut passed),
-            Err(error) => (format!("FAILED: {error:#}"), &mut failed),
+            Err(error) => (format!("FAILED: {}", peal::internals::real_cause(&format!("{error:#}"))), &mut failed),
         };
         writeln!(out, "{path:<10}{row}")?;
         list.push(path.name());
@@ -79,7 +84,7 @@ fn forcing(path: Path, config: &Config) -> Result<Config> {
 
 /// The path's row of the table.
 fn measure(processor: &Processor, config: &Config, path: Path) -> Result<String> {
-    let ranks = Ranks::connect(&forcing(path, config)?, path)?;
+    let ranks = Ranks::connect(&forcing(path, config)?, processor.devices(), path)?;
     // Both live to the end: freeing GPU memory between the launches of two kernels could hold up the second.
     let mut short = Exchange::new(&ranks, processor.narrow(), SHORT_BYTES)?;
     let mut long = Exchange::new(&ranks, processor.wide()?, LONG_BYTES)?;

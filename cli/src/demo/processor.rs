@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::{fmt, thread};
 
 use anyhow::Result;
-use peal::internals::cuda::{Attribute, Kernel, Module, Stream};
+use peal::internals::cuda::{self, Attribute, Gpu, Kernel, Module, Stream};
 use peal::{Config, Context, Device, Mode};
 use peal_demo_kernels::{Receiver, Sender, receive, send};
 
@@ -23,23 +23,30 @@ pub enum Processor {
 }
 
 impl Processor {
-    /// What a context with these settings runs on.
-    pub fn choose(config: &Config) -> Result<Self> {
+    /// What the two ranks run on with these settings. Under `auto` each has its own GPU if there are two, and with
+    /// `must_map` only if those have peer access.
+    pub fn choose(config: &Config, must_map: bool) -> Result<Self> {
         let mut config = config.clone();
         config.tcp = Mode::No;
         let context = Context::new(&config)?;
-        let Some(gpu) = peal::internals::gpu_of(&context) else { return Ok(Self::Cpu) };
-        // SAFETY: the image is PTX text.
-        let module = unsafe { Module::load(gpu, PTX) }?;
+        let Some(first) = peal::internals::gpu_of(&context) else { return Ok(Self::Cpu) };
+        let second = match cuda::gpus_for_ranks(&**first.driver(), must_map)?[..] {
+            [_, second, ..] if config.device == Device::Auto => Gpu::open(first.driver().clone(), second, Mode::No)?,
+            _ => first.clone(),
+        };
         // Both are loaded now: loading one at its launch would wait for the other, which waits for it.
-        let load = |name| anyhow::Ok((module.kernel(name)?, Stream::new(gpu)?));
-        Ok(Self::Gpu { sending: load("demo_send")?, receiving: load("demo_receive")? })
+        let load = |gpu, name| {
+            // SAFETY: the image is PTX text.
+            anyhow::Ok((unsafe { Module::load(gpu, PTX) }?.kernel(name)?, Stream::new(gpu)?))
+        };
+        Ok(Self::Gpu { sending: load(first, "demo_send")?, receiving: load(&second, "demo_receive")? })
     }
 
-    pub fn device(&self) -> Device {
+    /// The sender's, and the receiver's.
+    pub fn devices(&self) -> [Device; 2] {
         match self {
-            Self::Cpu => Device::Cpu,
-            Self::Gpu { sending: (_, stream), .. } => Device::Gpu(stream.gpu().ordinal()),
+            Self::Cpu => [Device::Cpu; 2],
+            Self::Gpu { sending, receiving } => [sending, receiving].map(|(_, on)| Device::Gpu(on.gpu().ordinal())),
         }
     }
 
@@ -50,8 +57,9 @@ impl Processor {
 
     /// A launch for bandwidth. The blocks of both kernels must all run at once, and leave room for a delivery.
     pub fn wide(&self) -> Result<Shape> {
-        let Self::Gpu { sending: (_, stream), .. } = self else { return Ok(self.narrow()) };
-        let multiprocessors = stream.gpu().attribute(Attribute::MultiprocessorCount)?.cast_unsigned();
+        let Self::Gpu { sending, receiving } = self else { return Ok(self.narrow()) };
+        let [first, second] = [sending, receiving].map(|(_, on)| on.gpu().attribute(Attribute::MultiprocessorCount));
+        let multiprocessors = first?.min(second?).cast_unsigned();
         Ok(Shape { blocks: (multiprocessors / 3).clamp(1, 32), threads: 256 })
     }
 
@@ -82,7 +90,14 @@ impl fmt::Display for Processor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.write_str("the CPU"),
-            Self::Gpu { sending: (_, stream), .. } => write!(f, "{:?}", stream.gpu()),
+            Self::Gpu { sending: (_, first), receiving: (_, second) } => {
+                write!(f, "{:?}", first.gpu())?;
+                if first.gpu().ordinal() == second.gpu().ordinal() {
+                    Ok(())
+                } else {
+                    write!(f, " and {:?}", second.gpu())
+                }
+            }
         }
     }
 }

@@ -81,12 +81,11 @@ impl Visitor {
 }
 
 /// What a region's key stands for.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(super) struct Offer {
     pub proof: u128,
     /// How another process maps it, if one can.
     pub method: Option<Method>,
-    pub fds: Vec<Arc<OwnedFd>>,
 }
 
 struct Export {
@@ -111,10 +110,10 @@ pub(super) struct Exports {
 }
 
 impl Exports {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config) -> Result<Self> {
         let book =
-            Book { ids: Ids::new(config.regions, "PEAL_REGIONS"), exports: HashMap::new(), leftovers: Vec::new() };
-        Self { book: Mutex::new(book), holds: Holds::default() }
+            Book { ids: Ids::new(config.regions, "PEAL_REGIONS")?, exports: HashMap::new(), leftovers: Vec::new() };
+        Ok(Self { book: Mutex::new(book), holds: Holds::default() })
     }
 
     pub fn insert(&self, memory: Arc<Memory>) -> Result<Id> {
@@ -133,7 +132,7 @@ impl Exports {
     }
 
     /// Gives an inbound session a hold on a region.
-    pub fn import(&self, slot: u32, visitor: Visitor, number: u32, proof: u128) -> Result<(Id, Vec<Arc<OwnedFd>>)> {
+    pub fn import(&self, slot: u32, visitor: Visitor, number: u32, proof: u128) -> Result<(Id, Option<Arc<OwnedFd>>)> {
         let book = self.book.lock();
         self.holds.check_unrevoked(number)?;
         let export = &book.exports[&number];
@@ -147,8 +146,10 @@ impl Exports {
         if let (true, Err(why)) = (visitor.is_by_nic, &export.memory.nic) {
             return Err(Error::new(Status::Unsupported, why));
         }
+        let needs_fd = visitor.is_on_host && !visitor.is_in_process;
+        let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
         self.holds.grant(slot, number, visitor.is_by_nic, visitor.reach(offer.method))?;
-        Ok((export.id, if visitor.is_in_process { Vec::new() } else { offer.fds.clone() }))
+        Ok((export.id, fd))
     }
 
     /// Fails, with the cause, if the NIC could not register one of the regions.

@@ -90,9 +90,9 @@ impl Handler for Desk {
 
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
         let visitor = self.visitors.lock()[slot as usize].as_ref().map(|inbound| inbound.visitor).unwrap_or_default();
-        let (id, fds) = self.shared.exports.import(slot, visitor, region, secret)?;
+        let (id, fd) = self.shared.exports.import(slot, visitor, region, secret)?;
         self.shared.proxy.engine().regions().admit(id, slot);
-        Ok(fds)
+        Ok(Vec::from_iter(fd))
     }
 
     fn release(&self, slot: u32, region: u32) {

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
-use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, SAME_GPU, STAGED};
+use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, READ_ONLY, SAME_GPU, STAGED};
 use peal_device::internals::wqe::Request;
 
 use super::drain::Drain;
@@ -21,6 +21,7 @@ use crate::proxy::Addresses;
 use crate::revocation::BRIEF;
 use crate::verbs::IN_GPU;
 use crate::wire::key::Key;
+use crate::wire::share::Method;
 use crate::{Error, Mode, Path, Result, Status};
 
 /// A peer's region that this rank can read and write. Dropping it releases it.
@@ -83,7 +84,7 @@ impl Import {
             alias: Addresses { cpu: 0, gpu: 0 },
             remote_key: if session.path.is_by_nic() { key.nic_key } else { key.region },
             has_mapped_atomics: false,
-            is_read_only: false,
+            is_read_only: key.share.is_read_only,
             why_not_mapped: None,
             id: None,
             mapping: None,
@@ -140,15 +141,14 @@ impl Import {
     }
 
     fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
-        let mapper = &self.session.shared.mapper;
-        if let Some(why) = self.session.outbound.why_no_fds().filter(|_| key.share.handles.fd_count() != 0)
-            && key.owner.process != self.session.shared.identity.process
-            && mapper.may_import(key).is_ok()
+        let Session { shared, outbound, .. } = &*self.session;
+        if let Some(why) = outbound.why_no_fds().filter(|_| key.owner.process != shared.identity.process)
+            && shared.mapper.may_import(key).is_ok_and(Method::needs_descriptor)
         {
             return Err(Error::new(Status::NotMapped, format_args!("its file descriptors cannot come: {why}")));
         }
         // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
-        let mapping = unsafe { self.session.shared.mapper.map(key, fds) }?;
+        let mapping = unsafe { shared.mapper.map(key, fds) }?;
         self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
         self.mapping = Some(mapping);
         Ok(())
@@ -182,6 +182,7 @@ impl Import {
                 (SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
                 (STAGED, !is_by_nic),
                 (HAS_ALIAS, alias != 0),
+                (READ_ONLY, self.is_read_only),
             ];
             let flags =
                 flags.into_iter().fold(session_flags, |flags, (flag, is_set)| flags | (u32::from(is_set) * flag));

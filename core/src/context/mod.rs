@@ -42,12 +42,13 @@ use shared::Shared;
 
 use crate::control::Control;
 use crate::cuda::{self, Driver, Gpu};
+use crate::error::limits;
 use crate::gdr::Gdr;
 use crate::memory::{Block, Registration};
 use crate::proxy::ProxyThread;
 use crate::verbs::{self, Verbs};
 use crate::wire::Address;
-use crate::{Config, Device, Error, Mode, Path, Result, Status};
+use crate::{Config, Error, Mode, Path, Result, Status};
 
 /// What `cudaMalloc` promises, so that an allocation can stand in for one.
 const ALLOC_ALIGNMENT: u64 = 256;
@@ -107,20 +108,13 @@ impl Context {
         first_index: u32,
     ) -> Result<Self> {
         config.validate()?;
-        let gpu = match config.device {
-            Device::Cpu => None,
-            Device::Gpu(ordinal) => Some(Gpu::open(driver()?, ordinal, config.fabric)?),
-            Device::Auto => match driver().and_then(|driver| Ok((driver.device_count()?, driver))) {
-                Ok((1.., driver)) => Some(Gpu::open(driver, 0, config.fabric)?),
-                _ => None,
-            },
-        };
+        let gpu = cuda::open_for(config, driver)?;
         if gpu.is_none() && (config.fabric == Mode::Yes || config.gdrcopy == Mode::Yes) {
             let why = "PEAL_FABRIC and PEAL_GDRCOPY can be yes only in a context with a GPU";
             return Err(Error::new(Status::Unsupported, why));
         }
         let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
-        Self::start(config, gpu, gdr, verbs, first_index)
+        Self::start(config, gpu, gdr, verbs, first_index).map_err(|error| limits::name_settings(error, config))
     }
 
     fn start(
@@ -200,7 +194,10 @@ impl Context {
 
     /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.
     pub fn alloc_host(&self, bytes: u64) -> Result<Region> {
-        self.adopt(|| self.gpu().map_or_else(|| Block::host(bytes), |gpu| Block::pinned(gpu, bytes)))
+        self.adopt(|| {
+            self.gpu()
+                .map_or_else(|| Block::shared_host(&self.shared().host_file, bytes), |gpu| Block::pinned(gpu, bytes))
+        })
     }
 
     fn adopt(&self, allocate: impl Fn() -> Result<Block>) -> Result<Region> {
@@ -212,12 +209,13 @@ impl Context {
         Region::new(self, Registration::from_block(self.gpu(), block)?)
     }
 
-    /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU.
+    /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU. If some of it is
+    /// read-only, the region can only be read.
     ///
     /// # Safety
     /// The memory stays allocated, with the same protection, until [`Region::deregister`] or [`Region::destroy`]
-    /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at any time until then, so no Rust reference
-    /// may cover bytes that one is using.
+    /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at
+    /// any time until then, so no Rust reference may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
         self.shared().owner.check()?;
         // SAFETY: the caller's promise.

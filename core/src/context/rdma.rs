@@ -124,14 +124,15 @@ impl Rdma {
         dma_buf: Mode,
     ) -> Result<MemoryRegion> {
         let (domain, address, len) = (&self.station.nic.domain, memory.addr(), memory.len());
+        let access = if memory.is_read_only() { Access::ReadOnly } else { Access::Remote };
         // SAFETY: the caller's promise, and a region is there for peers to change.
         let registered = unsafe {
             match gpu.filter(|_| memory.cpu_addr().is_none()) {
-                None => MemoryRegion::host(domain, address, len, Access::Remote),
+                None => MemoryRegion::host(domain, address, len, access),
                 Some(_) if memory.kind() == MemoryKind::Managed => {
                     Err(Error::new(Status::Unsupported, "it is managed memory"))
                 }
-                Some(gpu) => MemoryRegion::gpu(domain, gpu, (address, len), Access::Remote, dma_buf),
+                Some(gpu) => MemoryRegion::gpu(domain, gpu, (address, len), access, dma_buf),
             }
         };
         let nic = self.station.nic.device().name();

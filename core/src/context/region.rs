@@ -1,12 +1,11 @@
 //! Memory that a context has registered.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, NIC_REFUSED};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, NIC_REFUSED, READ_ONLY};
 use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
@@ -46,7 +45,6 @@ pub struct Region {
     kind: MemoryKind,
     /// `None` once it is deregistered.
     memory: Option<Arc<Memory>>,
-    fds: OnceLock<Vec<Arc<OwnedFd>>>,
     pub(super) context: Context,
 }
 
@@ -70,6 +68,7 @@ impl Region {
         let (shared, secret) = (context.shared(), u128::from_le_bytes(Token::random()?.0));
         let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
+        let is_read_only = registration.is_read_only();
         let short_copy = select_short_copy(shared, &registration)?;
         // SAFETY: `Memory` drops it first.
         let register =
@@ -81,14 +80,17 @@ impl Region {
         };
         let memory = Arc::new(Memory { nic, short_copy, registration, may_be_posted: false.into() });
         let id = shared.exports.insert(memory.clone())?;
+        let nic_key = memory.nic_keys().map(|keys| keys.local);
         // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
-        unsafe { shared.proxy.engine().regions().insert(id, start, len, memory.nic_keys().map(|keys| keys.local)) };
+        unsafe { shared.proxy.engine().regions().insert(id, start, len, is_read_only, nic_key) };
         let alias = nic_alias(shared, &memory);
         alias.into_iter().for_each(|key| shared.proxy.engine().regions().alias(id, key));
 
-        let flags = (u32::from(start.cpu != 0) * CONSUMER_READS) | (u32::from(memory.nic.is_err()) * NIC_REFUSED);
-        let (handles, memory, fds) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory), OnceLock::new());
-        let mut region = Self { id, secret, handles, start, address, len, kind, memory, fds, context: context.clone() };
+        let flags = (u32::from(start.cpu != 0) * CONSUMER_READS)
+            | (u32::from(memory.nic.is_err()) * NIC_REFUSED)
+            | (u32::from(is_read_only) * READ_ONLY);
+        let (handles, memory) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory));
+        let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
         region.handles = shared.sides.try_map(|side| {
             let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
             side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
@@ -143,13 +145,10 @@ impl Region {
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
     }
 
-    /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read and write the region.
+    /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read the region,
+    /// and write it unless its memory is read-only.
     pub fn key(&self) -> Result<Vec<u8>> {
-        let (shared, export) = (self.context.shared(), self.memory()?.registration.export()?);
-        if self.fds.get().is_none() {
-            let fds = export.fds.iter().map(|fd| fd.try_clone().map(Arc::new));
-            _ = self.fds.set(fds.collect::<std::io::Result<_>>()?);
-        }
+        let (shared, share) = (self.context.shared(), self.memory()?.registration.share()?);
         let key = Key {
             owner: shared.identity,
             region: region_number(self.id),
@@ -159,11 +158,10 @@ impl Region {
             flags: (u32::from(shared.gpu.is_some()) * OWNER_HAS_GPU)
                 | (u32::from(self.memory()?.nic.is_err()) * OWNERS_NIC_REFUSED),
             nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
-            share: export.share.clone(),
+            share: share.clone(),
         };
-        let (method, key, fds) =
-            (key.share.handles.method().ok(), key.encode(), self.fds.get().cloned().unwrap_or_default());
-        shared.exports.offer(self.id, Offer { proof: proof_of(&key), method, fds }).map(|()| key)
+        let (method, key) = (share.handles.method().ok(), key.encode());
+        shared.exports.offer(self.id, Offer { proof: proof_of(&key), method }).map(|()| key)
     }
 
     /// The address, for host threads, of a range that is inside the region.
@@ -178,6 +176,9 @@ impl Region {
 
     /// The same, for a range that is to be changed.
     pub(super) fn locate_writable(&self, offset: u64, bytes: usize) -> Result<u64> {
+        if self.memory()?.registration.is_read_only() {
+            return Err(Error::new(Status::InvalidArgument, "the local region is read-only"));
+        }
         self.locate(offset, bytes)
     }
 
@@ -255,7 +256,7 @@ impl Region {
 
     /// Sets a signal in the region to 0. No peer may be updating it.
     pub fn signal_reset(&self, offset: u64) -> Result<()> {
-        self.check_signal(offset)?;
+        check_aligned(self.locate_writable(offset, 8)?, offset)?;
         if self.start.cpu == 0 {
             return self.write(offset, &[0; 8]);
         }
@@ -309,7 +310,7 @@ impl Region {
     fn withdraw(&mut self) -> Result<()> {
         let shared = self.context.shared();
         let memory = withdraw(shared, self.id)?;
-        (self.memory, self.fds) = (None, OnceLock::new());
+        self.memory = None;
         shared.exports.free_leftovers();
         exports::release(memory).map_err(|error| error.during("releasing its memory"))
     }

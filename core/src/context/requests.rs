@@ -129,13 +129,12 @@ impl Drop for Completing<'_> {
 }
 
 impl Requests {
-    pub fn new(capacity: u32) -> Self {
-        let (ids, capacity) = (Ids::new(capacity, "PEAL_REQUESTS"), capacity as usize);
-        Self(Mutex::new(Pool {
-            ids,
-            slots: vec![Slot::default(); capacity],
-            pending: VecDeque::with_capacity(capacity),
-        }))
+    pub fn new(capacity: u32) -> Result<Self> {
+        let mut pool = Pool { ids: Ids::new(capacity, "PEAL_REQUESTS")?, slots: Vec::new(), pending: VecDeque::new() };
+        pool.slots.try_reserve_exact(capacity as usize)?;
+        pool.pending.try_reserve_exact(capacity as usize)?;
+        pool.slots.resize(capacity as usize, Slot::default());
+        Ok(Self(Mutex::new(pool)))
     }
 
     /// Notes which requests have succeeded, before a session ends and its queues can no longer tell.

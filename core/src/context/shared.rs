@@ -17,7 +17,7 @@ use crate::cache::Limits;
 use crate::cuda::{Gpu, Module};
 use crate::fork::Owner;
 use crate::gdr::Gdr;
-use crate::memory::Mapper;
+use crate::memory::{Mapper, SharedFile};
 use crate::plane::{Ids, Side};
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::sync::Mutex;
@@ -79,6 +79,8 @@ pub(super) struct Shared {
     pub inbox: Option<Arc<InboxMemory>>,
     pub stream_kernels: Option<StreamKernels>,
     pub mapper: Mapper,
+    /// Holds what a CPU rank allocates.
+    pub host_file: SharedFile,
     pub gdr: Gdr,
     pub errands: Errands,
     pub exports: Exports,
@@ -132,7 +134,8 @@ impl Shared {
             identity,
             owner: Owner::this_process()?,
             first_index,
-            mapper: Mapper::new(identity, gpu.clone(), cache_limits(config)),
+            mapper: Mapper::new(identity, gpu.clone(), cache_limits(config), config.connect_timeout),
+            host_file: SharedFile::default(),
             rdma: Rdma::open(verbs, config, gpu.as_ref(), &sides)?,
             staging_share: Mutex::new(sides.host.staging_share(0)),
             gpu,
@@ -142,10 +145,10 @@ impl Shared {
             stream_kernels,
             gdr,
             errands,
-            exports: Exports::new(config),
-            import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")),
-            requests: Requests::new(config.requests),
-            slots: Slots::new(config.peers),
+            exports: Exports::new(config)?,
+            import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")?),
+            requests: Requests::new(config.requests)?,
+            slots: Slots::new(config.peers)?,
             sessions: Mutex::new(HashMap::new()),
             aborted: AtomicBool::new(false),
         })
@@ -190,6 +193,7 @@ impl Shared {
     /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what
     /// is left there must not outlive the regions that it names.
     pub fn wind_down(&self) {
+        self.host_file.close();
         self.proxy.engine().close_all_inbound();
         let is_drained = self.proxy.wait_until(self.config.timeout, |engine| engine.is_inbox_drained());
         let left = self.exports.take_all();

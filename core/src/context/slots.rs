@@ -1,7 +1,6 @@
 //! Peer slots: adding more, and when a used one is safe to give to another peer.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-
 use std::time::Duration;
 
 use super::meeting::Neighbour;
@@ -40,9 +39,9 @@ struct Outlasting {
 }
 
 impl Slots {
-    pub fn new(limit: u32) -> Self {
-        let free = Mutex::new(Ids::new(limit.min(PEERS_PER_BLOCK), "PEAL_PEERS"));
-        Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) }
+    pub fn new(limit: u32) -> Result<Self> {
+        let free = Mutex::new(Ids::new(limit.min(PEERS_PER_BLOCK), "PEAL_PEERS")?);
+        Ok(Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) })
     }
 
     pub fn retire(&self, retired: Retired) {
@@ -61,7 +60,7 @@ impl Slots {
         if !self.recycle(shared, &mut recycling, patience)? {
             if capacity < limit {
                 shared.sides.try_each(|side| side.make_room_for(capacity))?;
-                self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK));
+                self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK))?;
             } else if recycling.is_some() {
                 let why = "the only free queues are a former peer's, and a kernel that may still write them is \
                            running; let it end, or raise PEAL_PEERS";

@@ -33,7 +33,8 @@ fn this_process() -> Result<&'static Process> {
         // Acquire pairs with the exchange below.
         let known = PROCESS.load(Ordering::Acquire);
         // SAFETY: the pointer is null or a box that was leaked below.
-        if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.pid == pid && process.owner == owner) {
+        if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.pid == pid && process.owner == owner)
+        {
             return Ok(process);
         }
         let id = u128::from_le_bytes(Token::random()?.0);

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::DriverResult;
+use crate::Result;
 
 macro_rules! raw_handles {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
@@ -143,13 +144,22 @@ pub enum Location {
     Host,
 }
 
+/// What a GPU may do with memory: `CUmemAccess_flags`, and `CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is documented in cuda.h")]
+pub enum Access {
+    None,
+    Read,
+    ReadWrite,
+}
+
 /// What to ask of `cuMemCreate`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PhysicalProperties {
     /// The GPU's ordinal.
     pub device: u32,
-    /// How it may be exported.
-    pub sharing: Sharing,
+    /// How it may be exported: a mask of [`Sharing`]s.
+    pub handle_types: u32,
     /// Whether a NIC may register it.
     pub rdma: bool,
 }
@@ -175,6 +185,15 @@ pub struct PointerInfo {
     pub range: (u64, u64),
 }
 
+impl PointerInfo {
+    /// How far `addr`, which was asked about, is into `range`. The driver may give that in either address space.
+    pub(crate) fn offset_of(&self, addr: u64) -> u64 {
+        let (start, len) = self.range;
+        let offset = addr.wrapping_sub(start).min(self.device_pointer.wrapping_sub(start));
+        if offset < len { offset } else { 0 }
+    }
+}
+
 /// The driver calls that peal makes, one method each. Devices are named by ordinal.
 ///
 /// # Safety
@@ -197,7 +216,11 @@ pub unsafe trait Driver: Send + Sync {
     fn attribute(&self, device: u32, attribute: Attribute) -> DriverResult<i32>;
     /// `cuDeviceGetP2PAttribute`
     fn peer_attribute(&self, device: u32, peer: u32, attribute: PeerAttribute) -> DriverResult<bool>;
+    /// `nvmlDeviceGetP2PStatus`, for atomics between two GPUs of this host that need not be visible.
+    fn native_atomics_by_uuid(&self, device: [u8; 16], peer: [u8; 16]) -> Result<bool>;
 
+    /// `cuCtxGetDevice`: `None` if the thread has no current context.
+    fn current_device(&self) -> DriverResult<Option<u32>>;
     /// `cuDevicePrimaryCtxRetain`
     fn retain_primary_context(&self, device: u32) -> DriverResult<RawContext>;
     /// `cuDevicePrimaryCtxRelease`
@@ -210,8 +233,6 @@ pub unsafe trait Driver: Send + Sync {
     fn context_flags(&self) -> DriverResult<u32>;
     /// `cuCtxSetFlags`. It waits for running kernels.
     fn set_context_flags(&self, flags: u32) -> DriverResult;
-    /// `cuCtxSynchronize`
-    fn synchronize_context(&self) -> DriverResult;
     /// `cuCtxEnablePeerAccess`
     unsafe fn enable_peer_access(&self, peer: RawContext) -> DriverResult;
     /// `cuThreadExchangeStreamCaptureMode`: returns the mode that the thread had.
@@ -226,9 +247,9 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuMemcpyAsync`
     unsafe fn copy_async(&self, dst: u64, src: u64, len: u64, stream: RawStream) -> DriverResult;
 
-    /// `cuModuleLoadDataEx`. The compiler's errors are put in `log`.
+    /// `cuModuleLoadDataEx`. It waits for running kernels. The compiler's errors are put in `log`.
     unsafe fn load_module(&self, image: &[u8], log: &mut String) -> DriverResult<RawModule>;
-    /// `cuModuleUnload`
+    /// `cuModuleUnload`. It waits for running kernels.
     unsafe fn unload_module(&self, module: RawModule) -> DriverResult;
     /// `cuModuleGetFunction`, and whatever else it takes so that the first launch loads nothing.
     unsafe fn load_function(&self, module: RawModule, name: &CStr) -> DriverResult<RawFunction>;
@@ -244,7 +265,7 @@ pub unsafe trait Driver: Send + Sync {
 
     /// `cuMemAlloc`
     fn alloc(&self, len: u64) -> DriverResult<u64>;
-    /// `cuMemFree`. It waits for running kernels.
+    /// `cuMemFree`. It waits for running kernels, unless the memory is a pool's.
     unsafe fn free(&self, addr: u64) -> DriverResult;
     /// `cuMemHostAlloc`, portable and mapped.
     fn alloc_pinned(&self, len: u64) -> DriverResult<u64>;
@@ -252,12 +273,16 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn free_pinned(&self, addr: u64) -> DriverResult;
     /// `cuMemHostRegister`, portable and mapped.
     unsafe fn register_host(&self, addr: u64, len: u64) -> DriverResult;
+    /// The same for memory that the GPU only reads.
+    unsafe fn register_read_only(&self, addr: u64, len: u64) -> DriverResult;
     /// The same for a device's registers, which the driver allows only with an option of its kernel module.
     unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult;
     /// `cuMemHostUnregister`. It waits for running kernels.
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult;
     /// `cuPointerGetAttributes`: `None` if the driver does not know the address.
     fn pointer_info(&self, addr: u64) -> DriverResult<Option<PointerInfo>>;
+    /// `cuPointerGetAttribute(ACCESS_FLAGS)`, for the current context's GPU.
+    fn pointer_access(&self, addr: u64) -> DriverResult<Access>;
     /// `cuMemGetAddressRange`: the start and length of the allocation; for VMM, of one handle's mapping.
     fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)>;
     /// `cuPointerSetAttribute(SYNC_MEMOPS, 1)`
@@ -269,7 +294,7 @@ pub unsafe trait Driver: Send + Sync {
     fn export_legacy(&self, base: u64) -> DriverResult<Opaque>;
     /// `cuIpcOpenMemHandle`, enabling peer access as needed.
     fn open_legacy(&self, handle: &Opaque) -> DriverResult<u64>;
-    /// `cuIpcCloseMemHandle`
+    /// `cuIpcCloseMemHandle`. It waits for running kernels.
     unsafe fn close_legacy(&self, base: u64) -> DriverResult;
 
     /// `cuMemGetAllocationGranularity(MINIMUM)`
@@ -292,12 +317,12 @@ pub unsafe trait Driver: Send + Sync {
     unsafe fn unreserve(&self, addr: u64, len: u64) -> DriverResult;
     /// `cuMemMap`
     unsafe fn map(&self, addr: u64, len: u64, physical: RawPhysical) -> DriverResult;
-    /// `cuMemUnmap`
+    /// `cuMemUnmap`. It does not wait for running kernels.
     unsafe fn unmap(&self, addr: u64, len: u64) -> DriverResult;
     /// `cuMemSetAccess`, to read and write.
     fn grant_access(&self, addr: u64, len: u64, device: u32) -> DriverResult;
-    /// `cuMemGetAccess`: whether the device may read and write there.
-    fn has_access(&self, addr: u64, device: u32) -> DriverResult<bool>;
+    /// `cuMemGetAccess`
+    fn access(&self, addr: u64, device: u32) -> DriverResult<Access>;
 
     /// `cuMemPoolCreate`
     fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool>;

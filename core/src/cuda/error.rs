@@ -90,16 +90,24 @@ impl DriverError {
         )
     }
 
-    /// Sorts a failure to make memory with such handles: `Ok` holds a reason to fall back, and `Err` is final.
-    pub(crate) fn into_refusal(self, sharing: Sharing) -> Result<Error> {
+    /// A failure to make or export memory with such handles, and what that needs.
+    pub(crate) fn with_remedy(self, sharing: Sharing) -> Error {
+        let error = Error::from(self);
+        let status = if self.code == Code::INVALID_VALUE { Status::Unsupported } else { error.status() };
+        if sharing != Sharing::Fabric || self.code == Code::OUT_OF_MEMORY {
+            return Error::new(status, error);
+        }
+        let remedy = "fabric handles need the IMEX daemon, and access to a channel in /dev/nvidia-caps-imex-channels";
+        Error::new(status, format_args!("{error}; {remedy}"))
+    }
+
+    /// A failure of a call that opens a descriptor. The driver has one code for every error of the system.
+    pub(crate) fn with_descriptor_limit(self) -> Error {
         match self.code {
-            Code::OUT_OF_MEMORY => Ok(self.into()),
-            code if code != Code::INVALID_VALUE && !self.is_refusal() => Err(self.into()),
-            _ if sharing == Sharing::Fabric => {
-                let remedy = "fabric handles need access to an IMEX channel in /dev/nvidia-caps-imex-channels";
-                Ok(Error::new(Status::Unsupported, format_args!("{self}; {remedy}")))
+            Code::OPERATING_SYSTEM => {
+                Error::new(Status::System, format_args!("{self}; {}", crate::error::limits::descriptors()))
             }
-            _ => Ok(Error::new(Status::Unsupported, self)),
+            _ => self.into(),
         }
     }
 }

@@ -3,15 +3,14 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::owned::log_release;
-use super::{Attribute, Code, Driver, DriverError, DriverResult, PhysicalProperties, RawContext, RawStream, Sharing};
+use super::{Attribute, Code, Driver, DriverError, DriverResult, RawContext, RawModule, RawStream, Sharing, Vmm};
 use crate::{Error, Mode, Result, Status};
 
 const SYNC_MEMOPS: u32 = 0x80;
 const CAPTURE_RELAXED: u32 = 2;
-const ZEROS_PER_COPY: u64 = 16 << 20;
 
 /// A GPU whose primary context, the one that the CUDA runtime uses, is kept alive.
 pub struct Gpu {
@@ -21,17 +20,14 @@ pub struct Gpu {
     name: String,
     driver_version: u32,
     context: RawContext,
-    fabric: Result<Fabric>,
+    fabric: Result<Vmm>,
+    /// What takes the place of fabric memory, if `cuMemAlloc` will not do.
+    by_descriptor: OnceLock<Vmm>,
     sync_memops: AtomicBool,
     /// Each synchronous copy has a stream to itself, so that a short one never queues behind a long one.
     idle_streams: Mutex<Vec<RawStream>>,
-}
-
-/// How to allocate fabric memory on a GPU that can.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fabric {
-    pub(crate) properties: PhysicalProperties,
-    pub(crate) granularity: u64,
+    /// [`Gpu::synchronize`] unloads one.
+    spare_modules: Mutex<Vec<RawModule>>,
 }
 
 impl Gpu {
@@ -50,8 +46,10 @@ impl Gpu {
             context: driver.retain_primary_context(ordinal)?,
             driver,
             fabric: Err(Error::new(Status::Unsupported, "fabric memory is turned off")),
+            by_descriptor: OnceLock::new(),
             sync_memops: AtomicBool::new(false),
             idle_streams: Mutex::default(),
+            spare_modules: Mutex::default(),
         };
         {
             let _entered = gpu.enter()?;
@@ -60,10 +58,7 @@ impl Gpu {
             gpu.idle_streams().push(stream);
         }
         if fabric != Mode::No {
-            gpu.fabric = match gpu.probe_fabric() {
-                Ok(found) => found.and_then(|found| gpu.enable_sync_memops().map(|()| found)),
-                Err(error) => Err(error.into_refusal(Sharing::Fabric)?),
-            };
+            gpu.fabric = gpu.prepare_vmm(Sharing::Fabric);
         }
         match (&gpu.fabric, fabric) {
             (Err(why), Mode::Yes) => Err(why.clone().during("fabric memory is required")),
@@ -71,30 +66,34 @@ impl Gpu {
         }
     }
 
-    /// The attribute alone proves nothing: without an IMEX channel it is set, and creating the memory fails.
-    fn probe_fabric(&self) -> DriverResult<Result<Fabric>> {
-        if !self.supports(Attribute::Vmm)? || !self.supports(Attribute::FabricHandles)? {
-            let why = "this GPU or driver has no fabric handles, which need CUDA 12.4 and an IMEX channel";
-            return Ok(Err(Error::new(Status::Unsupported, why)));
+    fn prepare_vmm(&self, sharing: Sharing) -> Result<Vmm> {
+        let vmm = Vmm::try_out(self, sharing)?;
+        self.enable_sync_memops().map(|()| vmm)
+    }
+
+    /// Has allocations that cannot be fabric memory be VMM with a POSIX fd handle, because legacy IPC handles do not
+    /// open in another PID namespace. Like [`Gpu::enable_sync_memops`], it is called only while making a context.
+    pub fn allocate_for_other_namespaces(&self) {
+        if self.fabric.is_err() {
+            match self.prepare_vmm(Sharing::Fd) {
+                Ok(vmm) => _ = self.by_descriptor.set(vmm),
+                Err(why) => log::warn!("other containers will not map peal's GPU memory: {why}"),
+            }
         }
-        let _entered = self.enter()?;
-        let rdma = self.supports(Attribute::RdmaWithVmm)?;
-        let properties = PhysicalProperties { device: self.ordinal, sharing: Sharing::Fabric, rdma };
-        let granularity = self.driver.granularity(properties)?;
-        let trial = self.driver.create_physical(granularity, properties)?;
-        // SAFETY: the handle was just made, and nothing uses it.
-        unsafe { self.driver.release_physical(trial) }?;
-        Ok(Ok(Fabric { properties, granularity }))
     }
 
-    /// How the driver refuses fabric memory, if it does. Ask before exporting a pool with fabric handles: driver 580
-    /// crashes in `cuMemPoolDestroy` on a pool whose fabric export it has refused.
-    pub(crate) fn fabric_refusal(&self) -> Option<DriverError> {
-        self.fabric.as_ref().err().and_then(|_| self.probe_fabric().err())
+    /// Fails if the driver refuses fabric memory. Ask before exporting a pool with fabric handles: driver 580 crashes
+    /// in `cuMemPoolDestroy` on a pool whose fabric export it has refused.
+    pub(crate) fn check_fabric_handles(&self) -> Result<()> {
+        self.fabric().or_else(|_| Vmm::try_out(self, Sharing::Fabric)).map(drop)
     }
 
-    pub(crate) fn fabric(&self) -> Result<Fabric> {
+    pub(crate) fn fabric(&self) -> Result<Vmm> {
         self.fabric.clone()
+    }
+
+    pub(crate) fn by_descriptor(&self) -> Option<Vmm> {
+        self.by_descriptor.get().copied()
     }
 
     /// Why fabric memory cannot be allocated here, if it cannot.
@@ -102,8 +101,8 @@ impl Gpu {
         self.fabric.as_ref().err()
     }
 
-    /// Makes the application's blocking copies finish before they return, for VMM memory too, so that a NIC never
-    /// reads old bytes. It waits for running kernels: call it while making a context, and at no other time.
+    /// Makes the application's blocking copies finish before they return, for VMM memory too, so that no peer
+    /// or NIC reads old bytes. It waits for running kernels and breaks captures: call it while making a context, and at no other time.
     pub fn enable_sync_memops(&self) -> Result<()> {
         let _entered = self.enter()?;
         let flags = self.driver.context_flags()?;
@@ -173,80 +172,11 @@ impl Gpu {
         Ok(self.feature(attribute)? != 0)
     }
 
-    /// Waits for all work in the context, the application's too.
-    pub fn synchronize(&self) -> Result<()> {
-        let _entered = self.enter()?;
-        Ok(self.driver.synchronize_context()?)
+    pub(super) fn spare_modules(&self) -> MutexGuard<'_, Vec<RawModule>> {
+        self.spare_modules.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Copies bytes to the GPU. They are there on return; running kernels are not waited for.
-    ///
-    /// # Safety
-    ///
-    /// `dst` is valid for writes of that many bytes.
-    pub unsafe fn write(&self, dst: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the slice is readable, and the caller vouches for `dst`.
-        unsafe { self.copy(dst, bytes.as_ptr() as u64, bytes.len() as u64) }
-    }
-
-    /// Copies bytes from the GPU, without waiting for running kernels.
-    ///
-    /// # Safety
-    ///
-    /// `src` is valid for reads of that many bytes.
-    pub unsafe fn read(&self, src: u64, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the slice is writable, and the caller vouches for `src`.
-        unsafe { self.copy(bytes.as_mut_ptr() as u64, src, bytes.len() as u64) }
-    }
-
-    /// Copies between any two kinds of memory, and waits for that copy alone. Within one GPU the driver may copy
-    /// with a kernel, which needs a free multiprocessor.
-    ///
-    /// # Safety
-    ///
-    /// `src` is valid for reads and `dst` for writes of `len` bytes, and they do not overlap.
-    pub unsafe fn copy(&self, dst: u64, src: u64, len: u64) -> Result<()> {
-        if len == 0 {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.copy_all([Ok((dst, src, len))]) }
-    }
-
-    /// Starts each copy of `(dst, src, len)` up to the first error, and then waits once for all that were started.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Gpu::copy`], for each of them.
-    pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = Result<(u64, u64, u64)>>) -> Result<()> {
-        let _entered = self.enter()?;
-        let idle = self.idle_streams().pop();
-        let stream = idle.map_or_else(|| self.driver.create_stream(), Ok)?;
-        let started = copies.into_iter().try_for_each(|copy| {
-            // SAFETY: the stream is ours, and the caller vouches for both ranges until the copy has been waited for.
-            copy.and_then(|(dst, src, len)| Ok(unsafe { self.driver.copy_async(dst, src, len, stream) }?))
-        });
-        // SAFETY: the stream is ours.
-        let finished = unsafe { self.driver.synchronize_stream(stream) };
-        self.idle_streams().push(stream);
-        started.and_then(|()| Ok(finished?))
-    }
-
-    /// Fills memory with zeros, without waiting for running kernels.
-    ///
-    /// # Safety
-    ///
-    /// `dst` is valid for writes of `len` bytes.
-    pub unsafe fn zero(&self, dst: u64, len: u64) -> Result<()> {
-        // The driver's memset is a kernel, and would wait while others fill the GPU. A copy from the host is not.
-        let zeros = vec![0; len.min(ZEROS_PER_COPY) as usize];
-        (0..len).step_by(ZEROS_PER_COPY as usize).try_for_each(|offset| {
-            // SAFETY: this piece lies within the caller's range.
-            unsafe { self.write(dst + offset, &zeros[..(len - offset).min(ZEROS_PER_COPY) as usize]) }
-        })
-    }
-
-    fn idle_streams(&self) -> std::sync::MutexGuard<'_, Vec<RawStream>> {
+    pub(super) fn idle_streams(&self) -> MutexGuard<'_, Vec<RawStream>> {
         self.idle_streams.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -257,6 +187,10 @@ impl Drop for Gpu {
         for &stream in self.idle_streams().iter() {
             // SAFETY: the streams are ours, and idle.
             log_release(unsafe { self.driver.destroy_stream(stream) });
+        }
+        for &module in self.spare_modules().iter() {
+            // SAFETY: the modules are ours, and nothing uses them.
+            log_release(unsafe { self.driver.unload_module(module) });
         }
         drop(entered);
         // SAFETY: this undoes the retain in `open`; whatever we made in the context held an `Arc` of `self`.

@@ -12,11 +12,20 @@ pub(crate) enum Resource {
     HostRegistration(u64),
     LegacyImport(u64),
     Physical(RawPhysical),
-    Reservation { addr: u64, len: u64 },
-    Mapping { addr: u64, len: u64 },
+    Reservation {
+        addr: u64,
+        len: u64,
+    },
+    Mapping {
+        addr: u64,
+        len: u64,
+    },
     Pool(RawPool),
     Stream(RawStream),
     Module(RawModule),
+    /// Running kernels may be using memory that goes after this, so they are waited for. `cuMemUnmap` does not do that, nor does
+    /// `cuMemFree` for a pool's memory.
+    KernelUse,
 }
 
 /// Resources that are given back together, the last first.
@@ -34,6 +43,11 @@ impl Owned {
     /// Owns one resource, which the caller has just had from this GPU's driver.
     pub(crate) fn of(gpu: &Arc<Gpu>, resource: Resource) -> Self {
         Self { gpu: gpu.clone(), resources: vec![resource] }
+    }
+
+    /// Owns an allocation from a pool, which kernels may use.
+    pub(crate) fn of_pool_memory(gpu: &Arc<Gpu>, addr: u64) -> Self {
+        Self { gpu: gpu.clone(), resources: vec![Resource::Memory(addr), Resource::KernelUse] }
     }
 
     /// Owns one more.
@@ -72,6 +86,7 @@ impl Owned {
                     Resource::Pool(pool) => driver.destroy_pool(pool),
                     Resource::Stream(stream) => driver.destroy_stream(stream),
                     Resource::Module(module) => driver.unload_module(module),
+                    Resource::KernelUse => self.gpu.wait_as_free_does(),
                 }
             };
             outcome = outcome.and(step);

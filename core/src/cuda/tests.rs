@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::fake::{Hardware, Machine, Process};
 use super::*;
 use crate::memory::Block;
-use crate::{Mode, Status};
+use crate::{Config, Device, Mode, Status};
 
 fn process(imex: bool) -> Arc<Process> {
     Machine::new(Hardware { imex, devices: 2, ..Hardware::default() }).process()
@@ -67,8 +67,6 @@ fn copies_disturb_neither_a_running_kernel_nor_a_capture() {
     let gpu = process.open(0, Mode::Try).unwrap();
     process.set_kernel_running(true);
     process.set_capturing(true);
-    assert_eq!(process.alloc(1).unwrap_err().code, Code::STREAM_CAPTURE_UNSUPPORTED);
-
     let block = Block::device(&gpu, 16, 8, Mode::Try).unwrap();
     let mut bytes = [9; 8];
     // SAFETY: all of these lie in the block.
@@ -79,7 +77,94 @@ fn copies_disturb_neither_a_running_kernel_nor_a_capture() {
         gpu.read(block.addr() + 8, &mut bytes).unwrap();
     }
     assert_eq!(&bytes, b"\0ab\0\0ef\0");
-    assert_eq!(machine.violations(), [""; 0]);
+    assert_eq!((machine.violations(), process.is_capture_broken()), (vec![], false));
+    assert_eq!(process.alloc(1).unwrap_err().code, Code::STREAM_CAPTURE_UNSUPPORTED);
+    assert!(process.is_capture_broken());
+}
+
+#[test]
+fn synchronizing_leaves_a_capture_whole_and_loads_modules_only_when_it_has_none() {
+    let machine = Machine::new(Hardware::default());
+    let process = machine.process();
+    let gpu = open_for(&Config::default(), || Ok(process.clone())).unwrap().unwrap();
+    process.set_kernel_running(true);
+    process.set_capturing(true);
+    gpu.synchronize().unwrap();
+    assert_eq!(machine.violations(), ["cuModuleUnload waits for a running kernel"]);
+    let loads = |_: &u32| {
+        process.take_calls();
+        gpu.synchronize().unwrap();
+        assert_eq!(process.count("cuModuleUnload"), 1);
+        process.count("cuModuleLoadDataEx") > 0
+    };
+    assert_eq!(Vec::from_iter((2..=70).filter(loads)), [33, 66]);
+    drop(gpu);
+    assert_eq!((process.leaks(), process.is_capture_broken()), (vec![], false));
+}
+
+fn chosen(process: &Arc<Process>, device: Device) -> crate::Result<Option<u32>> {
+    let gpu = open_for(&Config { device, ..Config::default() }, || Ok(process.clone()))?;
+    Ok(gpu.map(|gpu| gpu.ordinal()))
+}
+
+#[test]
+fn auto_is_the_calling_threads_current_device() {
+    let process = Machine::new(Hardware { devices: 4, ..Hardware::default() }).process_seeing(&[3, 1, 2]);
+    process.set_device(2);
+    assert_eq!((chosen(&process, Device::Auto), chosen(&process, Device::Gpu(1))), (Ok(Some(2)), Ok(Some(1))));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            assert_eq!(chosen(&process, Device::Auto), Ok(Some(0)));
+            process.set_device(1);
+            assert_eq!(chosen(&process, Device::Auto), Ok(Some(1)));
+        });
+    });
+    assert_eq!((chosen(&process, Device::Auto), process.leaks()), (Ok(Some(2)), vec![]));
+}
+
+#[test]
+fn auto_is_the_cpu_with_no_visible_gpu_and_an_error_with_a_driver_that_fails() {
+    assert_eq!(chosen(&Machine::new(Hardware::default()).process_seeing(&[]), Device::Auto), Ok(None));
+    for call in ["cuDeviceGetCount", "cuCtxGetDevice", "cuDevicePrimaryCtxRetain", "cuCtxSetFlags"] {
+        let process = process(false);
+        process.fail(call, 1, Code::NOT_INITIALIZED);
+        assert!(chosen(&process, Device::Auto).unwrap_err().to_string().contains(call));
+    }
+}
+
+#[test]
+fn a_context_makes_blocking_copies_to_vmm_memory_finish_with_no_fabric_or_nic() {
+    let process = process(false);
+    process.preset_flags(0, 0x04);
+    assert_eq!((chosen(&process, Device::Auto), process.flags(0)), (Ok(Some(0)), 0x84));
+}
+
+#[test]
+fn ranks_take_the_gpus_in_turn_from_the_current_one() {
+    for (peer_access, mapped) in [(true, &[1, 2, 0][..]), (false, &[1])] {
+        let process =
+            Machine::new(Hardware { devices: 4, peer_access, ..Hardware::default() }).process_seeing(&[3, 0, 2]);
+        process.set_device(1);
+        assert_eq!(gpus_for_ranks(&*process, false).unwrap(), [1, 2, 0]);
+        assert_eq!(gpus_for_ranks(&*process, true).unwrap(), mapped);
+    }
+    assert_eq!(gpus_for_ranks(&*Machine::new(Hardware::default()).process(), true).unwrap(), [0]);
+}
+
+#[test]
+fn any_failure_of_the_fabric_trial_falls_back_under_try() {
+    let codes =
+        [Code::INVALID_DEVICE, Code::OPERATING_SYSTEM, Code::SYSTEM_NOT_READY, Code::UNKNOWN, Code::NOT_PERMITTED];
+    for step in ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"] {
+        for code in codes {
+            let process = process(true);
+            process.fail(step, 2, code);
+            let why = process.open(0, Mode::Try).unwrap().why_no_fabric().unwrap().to_string();
+            assert!(why.contains(step) && why.contains("IMEX"), "{why}");
+            assert!(process.open(0, Mode::Yes).unwrap_err().to_string().contains(step));
+            assert_eq!(process.leaks(), [""; 0]);
+        }
+    }
 }
 
 #[test]
@@ -128,7 +213,6 @@ fn the_installed_driver_loads_or_says_what_to_do() {
     match load() {
         Ok(driver) => assert!(driver.version().unwrap() >= 11_000 && already_loaded().is_some()),
         Err(error) => {
-            assert_eq!(error.status(), Status::Unsupported);
             assert!(["LD_LIBRARY_PATH", "check", "reload"].iter().any(|remedy| error.to_string().contains(remedy)));
         }
     }

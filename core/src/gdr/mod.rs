@@ -1,6 +1,7 @@
 //! GDRCopy: short copies between host and GPU memory by the CPU's own loads and stores, with no driver call.
 
 mod api;
+mod barrier;
 mod library;
 mod pinned;
 mod qualify;

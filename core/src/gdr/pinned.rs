@@ -4,6 +4,7 @@ use core::ops::Range;
 use std::sync::Arc;
 
 use super::api::Handle;
+use super::barrier::device_barrier;
 use super::{Backend, Session};
 use crate::{Error, Mode, Result, Status};
 
@@ -97,18 +98,30 @@ impl Pinned {
         self.forced_pcie.clone()
     }
 
-    /// Copies `bytes` to this offset of the range. The library fences the stores before it returns.
+    /// Copies `bytes` to this offset of the range. They are ordered after what this thread did before, and ahead of
+    /// what it does next.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let (pin, to) = self.locate(offset, bytes.len())?;
+        // The first barrier pairs with the wait of a kernel that takes these bytes as a signal, and the second with the
+        // wait for a signal that is sent after them.
+        device_barrier();
         // SAFETY: `locate` found the target inside the mapping.
-        unsafe { self.session.api.write(pin, to, bytes) }
+        let written = unsafe { self.session.api.write(pin, to, bytes) };
+        device_barrier();
+        written
     }
 
-    /// Fills `bytes` from this offset of the range. Reads over PCIe are slow: keep them short.
+    /// Fills `bytes` from this offset of the range. It is ordered as a write is, so the data that came before
+    /// a signal is readable after it. Reads over PCIe are slow: keep them short.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (pin, from) = self.locate(offset, bytes.len())?;
+        // Each barrier pairs with the release of whoever wrote a signal: the first of one that was read before these
+        // bytes, and the second of one that is among them.
+        device_barrier();
         // SAFETY: `locate` found the source inside the mapping.
-        unsafe { self.session.api.read(pin, from, bytes) }
+        let read = unsafe { self.session.api.read(pin, from, bytes) };
+        device_barrier();
+        read
     }
 
     fn locate(&self, offset: usize, len: usize) -> Result<(Handle, *mut u8)> {

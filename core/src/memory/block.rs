@@ -1,13 +1,12 @@
 //! Memory that peal allocates.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::page_size;
-use super::shared_file::{self, FileMapping};
-use crate::cuda::{DriverResult, Fabric, Gpu, Owned, Resource, Sharing};
+use super::shared_file::{FileMapping, SharedFile, Slice};
+use crate::cuda::{DriverResult, Gpu, Owned, Resource, Sharing, Vmm};
 use crate::{Error, Mode, Result, Status};
 
 /// What memory that peal allocated is made of, and why.
@@ -25,6 +24,11 @@ pub enum Backing {
     Pinned,
     /// Host memory that other processes can map.
     SharedHost,
+    /// GPU memory with a POSIX fd handle, which processes in other containers can map.
+    Vmm {
+        /// Why it is not fabric memory.
+        why: String,
+    },
 }
 
 impl fmt::Display for Backing {
@@ -32,6 +36,7 @@ impl fmt::Display for Backing {
         match self {
             Self::Fabric => f.write_str("fabric GPU memory"),
             Self::Plain { why } => write!(f, "plain GPU memory ({why})"),
+            Self::Vmm { why } => write!(f, "VMM GPU memory with a POSIX fd handle ({why})"),
             Self::Pinned => f.write_str("pinned host memory"),
             Self::SharedHost => f.write_str("shared host memory"),
         }
@@ -50,8 +55,9 @@ pub struct Block {
 #[derive(Debug)]
 enum Storage {
     Driver(Owned),
+    Unnamed(FileMapping),
     /// With a number that no other block of this process has had.
-    File(FileMapping, OwnedFd, u64),
+    Shared(Box<Slice>, u64),
 }
 
 impl Block {
@@ -62,11 +68,10 @@ impl Block {
             let _entered = gpu.enter()?;
             let block = match fabric {
                 Mode::No => Self::plain(gpu, len, align, "fabric memory is turned off".into())?,
-                Mode::Yes => Self::fabric(gpu, len, align)?.map_err(|why| why.during("fabric memory is required"))?,
-                Mode::Try => Self::fabric(gpu, len, align)?.or_else(|why| {
-                    log::debug!("falling back to plain GPU memory: {why}");
-                    Self::plain(gpu, len, align, why.to_string())
-                })?,
+                Mode::Yes => Self::fabric(gpu, len, align).map_err(|why| why.during("fabric memory is required"))?,
+                Mode::Try => {
+                    Self::fabric(gpu, len, align).or_else(|why| Self::instead_of_fabric(gpu, len, align, why))?
+                }
             };
             // SAFETY: the block is that long, and no one else has it yet.
             unsafe { gpu.zero(block.addr, len) }?;
@@ -75,23 +80,26 @@ impl Block {
         allocate().map_err(|error: Error| error.during(format_args!("allocating {len} bytes on {gpu:?}")))
     }
 
-    /// The inner error is a reason to fall back; the outer one is final.
-    fn fabric(gpu: &Arc<Gpu>, len: u64, align: u64) -> Result<Result<Self>> {
-        let fabric = match gpu.fabric() {
-            Ok(fabric) => fabric,
-            Err(why) => return Ok(Err(why)),
-        };
-        let (addr, owned) = match map_fabric(gpu, fabric, len, align) {
-            Ok(mapped) => mapped,
-            Err(error) => return error.into_refusal(Sharing::Fabric).map(Err),
-        };
-        Ok(match gpu.driver().pointer_info(addr) {
-            Ok(Some(info)) if Sharing::Fabric.is_in(info.handle_types) => {
-                Ok(Self { addr, len, backing: Backing::Fabric, storage: Storage::Driver(owned) })
-            }
-            Ok(_) => Err(Error::new(Status::Unsupported, "the driver gave memory with no fabric handle; check IMEX")),
-            Err(error) => Err(error.into()),
-        })
+    fn fabric(gpu: &Arc<Gpu>, len: u64, align: u64) -> Result<Self> {
+        Self::vmm(gpu, gpu.fabric()?, len, align, Backing::Fabric)
+    }
+
+    fn instead_of_fabric(gpu: &Arc<Gpu>, len: u64, align: u64, why: Error) -> Result<Self> {
+        log::debug!("allocating without a fabric handle: {why}");
+        let Some(vmm) = gpu.by_descriptor() else { return Self::plain(gpu, len, align, why.to_string()) };
+        Self::vmm(gpu, vmm, len, align, Backing::Vmm { why: why.to_string() })
+            .or_else(|why| Self::plain(gpu, len, align, why.to_string()))
+    }
+
+    fn vmm(gpu: &Arc<Gpu>, vmm: Vmm, len: u64, align: u64, backing: Backing) -> Result<Self> {
+        let (addr, mut owned) = map_vmm(gpu, vmm, len, align).map_err(|error| error.with_remedy(vmm.sharing))?;
+        if !gpu.driver().pointer_info(addr)?.is_some_and(|info| vmm.sharing.is_in(info.handle_types)) {
+            let check = if vmm.sharing == Sharing::Fabric { "; check IMEX" } else { "" };
+            let why = format_args!("the driver gave memory with no {}{check}", vmm.sharing);
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        owned.push(Resource::KernelUse);
+        Ok(Self { addr, len, backing, storage: Storage::Driver(owned) })
     }
 
     fn plain(gpu: &Arc<Gpu>, len: u64, align: u64, why: String) -> Result<Self> {
@@ -123,17 +131,25 @@ impl Block {
         Ok(Self { addr, len, backing: Backing::Pinned, storage })
     }
 
-    /// Host memory on a page boundary, which other processes can map. Pages are committed when first touched.
+    /// Host memory on a page boundary, for this process alone. Pages are committed when first touched.
     pub fn host(len: u64) -> Result<Self> {
+        Self::on_host(len, || FileMapping::unnamed(len).map(|mapping| (mapping.addr(), Storage::Unnamed(mapping))))
+    }
+
+    /// The same in `file`, so that other processes can map it.
+    pub fn shared_host(file: &SharedFile, len: u64) -> Result<Self> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+        Self::on_host(len, || {
+            let slice = file.allocate(len)?;
+            Ok((slice.mapping.addr(), Storage::Shared(Box::new(slice), NEXT_SERIAL.fetch_add(1, Ordering::Relaxed))))
+        })
+    }
+
+    fn on_host(len: u64, allocate: impl FnOnce() -> std::io::Result<(u64, Storage)>) -> Result<Self> {
         check_size(len, page_size())?;
-        let allocate = || {
-            let fd = shared_file::create(len)?;
-            let mapping = FileMapping::new(fd.as_fd(), len)?;
-            let (addr, serial) = (mapping.addr(), NEXT_SERIAL.fetch_add(1, Ordering::Relaxed));
-            Ok(Self { addr, len, backing: Backing::SharedHost, storage: Storage::File(mapping, fd, serial) })
-        };
-        allocate().map_err(|error: Error| error.during(format_args!("allocating {len} bytes of host memory")))
+        let (addr, storage) = allocate()
+            .map_err(|error| Error::from(error).during(format_args!("allocating {len} bytes of host memory")))?;
+        Ok(Self { addr, len, backing: Backing::SharedHost, storage })
     }
 
     /// The address of the first byte.
@@ -152,19 +168,17 @@ impl Block {
         &self.backing
     }
 
-    /// The file behind a host block, and its serial number.
-    pub(super) fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        match &self.storage {
-            Storage::Driver(_) => None,
-            Storage::File(_, fd, serial) => Some((fd.as_fd(), *serial)),
-        }
+    /// Where a block that other processes can map lies in its file, and its serial number.
+    pub(super) fn slice(&self) -> Option<(&Slice, u64)> {
+        if let Storage::Shared(slice, serial) = &self.storage { Some((slice, *serial)) } else { None }
     }
 
-    /// Attempts every step of freeing, and returns the first error. Plain and pinned memory wait for running kernels.
+    /// Attempts every step of freeing, and returns the first error. GPU and pinned memory wait for running kernels.
     pub fn free(self) -> Result<()> {
         match self.storage {
             Storage::Driver(owned) => Ok(owned.release()?),
-            Storage::File(mapping, ..) => Ok(mapping.release()?),
+            Storage::Unnamed(mapping) => Ok(mapping.release()?),
+            Storage::Shared(..) => Ok(()),
         }
     }
 }
@@ -183,11 +197,11 @@ fn check_size(len: u64, align: u64) -> Result<()> {
     }
 }
 
-fn map_fabric(gpu: &Arc<Gpu>, fabric: Fabric, len: u64, align: u64) -> DriverResult<(u64, Owned)> {
-    let (driver, len) = (gpu.driver(), len.next_multiple_of(fabric.granularity));
-    let physical = driver.create_physical(len, fabric.properties)?;
+fn map_vmm(gpu: &Arc<Gpu>, vmm: Vmm, len: u64, align: u64) -> DriverResult<(u64, Owned)> {
+    let (driver, len) = (gpu.driver(), len.next_multiple_of(vmm.granularity));
+    let physical = driver.create_physical(len, vmm.properties)?;
     let mut owned = Owned::of(gpu, Resource::Physical(physical));
-    let addr = driver.reserve(len, align.max(fabric.granularity))?;
+    let addr = driver.reserve(len, align.max(vmm.granularity))?;
     owned.push(Resource::Reservation { addr, len });
     // SAFETY: the handle and the reservation were both just made.
     unsafe { driver.map(addr, len, physical) }?;

@@ -5,28 +5,42 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+use crate::cuda::Access;
 use crate::{Error, Result, Status};
 
-/// A mapping, and whether it can be read and written.
-type Area = (Range<u64>, bool);
+/// A mapping, and what this process may do with it.
+type Area = (Range<u64>, Access);
 
-/// Fails unless every byte of `range` is mapped, readable and writable.
-pub(super) fn check_writable(range: &Range<u64>) -> Result<()> {
+/// The parts of `range` that cannot be written, in order. It fails unless every byte is mapped and readable.
+pub(super) fn read_only_parts(range: &Range<u64>) -> Result<Vec<Range<u64>>> {
     let maps = File::open("/proc/self/maps").map_err(|error| Error::from(error).during("opening /proc/self/maps"))?;
     // Reading the whole list takes longer with each mapping that the process has.
     let mut listed = None;
-    let mut next = range.start;
-    loop {
+    let (mut next, mut parts) = (range.start, Vec::<Range<u64>>::new());
+    while next < range.end {
         let area = ask(&maps, next).or_else(|_| find(listed.get_or_insert_with(|| BufReader::new(&maps)), next))?;
         match area {
-            Some((area, true)) if area.end >= range.end => return Ok(()),
-            Some((area, true)) => next = area.end,
-            Some((_, false)) => {
-                let message = format!("the memory at {next:#x} is read-only, inaccessible or freed");
+            Some((area, Access::ReadWrite)) => next = area.end,
+            Some((area, Access::Read)) => {
+                let start = parts.pop_if(|last| last.end == next).map_or(next, |last| last.start);
+                next = area.end;
+                parts.push(start..next.min(range.end));
+            }
+            Some((_, Access::None)) => {
+                let message = format!("the memory at {next:#x} is inaccessible or freed");
                 return Err(Error::new(Status::InvalidArgument, message));
             }
             None => return Err(Error::new(Status::InvalidArgument, format_args!("no memory is mapped at {next:#x}"))),
         }
+    }
+    Ok(parts)
+}
+
+fn access(may_read: bool, may_write: bool) -> Access {
+    match (may_read, may_write) {
+        (true, true) => Access::ReadWrite,
+        (true, false) => Access::Read,
+        (false, _) => Access::None,
     }
 }
 
@@ -44,11 +58,12 @@ fn ask(maps: &File, address: u64) -> io::Result<Option<Area>> {
         flags: u64,
         unused: [u64; 7],
     }
-    const READ_WRITE: u64 = 3;
+    const READABLE: u64 = 1;
+    const WRITABLE: u64 = 2;
     let mut query = Query { size: size_of::<Query>() as u64, address, ..Query::default() };
     // SAFETY: the query has the size that the request names, and asks for no name.
     if unsafe { libc::ioctl(maps.as_raw_fd(), libc::_IOWR::<Query>(b'f'.into(), 17), &raw mut query) } == 0 {
-        return Ok(Some((query.start..query.end, query.flags & READ_WRITE == READ_WRITE)));
+        return Ok(Some((query.start..query.end, access(query.flags & READABLE != 0, query.flags & WRITABLE != 0))));
     }
     let error = io::Error::last_os_error();
     if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) }
@@ -68,7 +83,8 @@ fn find(list: &mut impl BufRead, address: u64) -> io::Result<Option<Area>> {
 fn parse(line: &str) -> Option<Area> {
     let (start, rest) = line.split_once('-')?;
     let (end, permissions) = rest.split_once(' ')?;
-    Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, permissions.starts_with("rw")))
+    let access = access(permissions.starts_with('r'), permissions.starts_with("rw"));
+    Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, access))
 }
 
 #[cfg(test)]
@@ -81,6 +97,9 @@ mod tests {
         let mut list =
             &b"1000-2000 r--p 0 0:0 0\n2000-4000 rw-p 0 0:0 0 /\xff\n4000-5000 r-xp 0\n6000-7000 rw-s 0\n"[..];
         let found = [0x3000, 0x4000, 0x5000, 0x7000].map(|address| find(&mut list, address).unwrap());
-        assert_eq!(found, [Some((0x2000..0x4000, true)), Some((0x4000..0x5000, false)), None, None]);
+        assert_eq!(
+            found,
+            [Some((0x2000..0x4000, Access::ReadWrite)), Some((0x4000..0x5000, Access::Read)), None, None]
+        );
     }
 }

@@ -2,14 +2,29 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
+use super::descriptors::Client;
 use super::pin::Pin;
 use super::shared_file::{self, FileMapping};
-use crate::cuda::{DriverResult, Gpu, Opaque, Owned, RawPool, Resource, ShareableRef};
+use crate::cuda::{DriverError, DriverResult, Gpu, Opaque, Owned, RawPool, Resource, Shareable, ShareableRef};
 use crate::wire::share::{Chunk, Handle};
-use crate::{Result, cache};
+use crate::{Error, Result, Status, cache};
+
+/// Why an import failed.
+pub(super) enum Failure {
+    /// This process's driver did not take the handle.
+    Driver(DriverError),
+    /// A descriptor did not come.
+    Descriptor(Error),
+}
+
+impl From<DriverError> for Failure {
+    fn from(error: DriverError) -> Self {
+        Self::Driver(error)
+    }
+}
 
 /// A peer's allocation, mapped here. The addresses are those of its first byte.
 #[derive(Debug)]
@@ -52,15 +67,15 @@ impl Import {
         Ok(Self::on_gpu(addr, Holds::Gpu(Owned::of(gpu, Resource::LegacyImport(addr)))))
     }
 
-    /// The chunks are adjacent, and `fds` has a descriptor for each that needs one.
-    pub(super) fn vmm(gpu: &Arc<Gpu>, chunks: &[Chunk], fds: &[OwnedFd]) -> DriverResult<Self> {
+    /// The chunks are adjacent. Each descriptor is closed before the next is asked for.
+    pub(super) fn vmm(gpu: &Arc<Gpu>, chunks: &[Chunk], owner: Option<&Client>) -> Result<Self, Failure> {
         let (driver, _entered) = (gpu.driver(), gpu.enter()?);
         let total = chunks.iter().map(|chunk| chunk.extent.len).sum();
         let start = driver.reserve(total, 0)?;
         let mut memory = Owned::of(gpu, Resource::Reservation { addr: start, len: total });
-        let (mut addr, mut fds) = (start, fds.iter());
-        for Chunk { extent, handle } in chunks {
-            let physical = driver.import_physical(shareable(handle, &mut fds))?;
+        let mut addr = start;
+        for (index, Chunk { extent, handle }) in chunks.iter().enumerate() {
+            let physical = driver.import_physical((&shareable(handle, index, owner)?).into())?;
             let imported = Owned::of(gpu, Resource::Physical(physical));
             // SAFETY: the handle is live, and this part of our reservation is free.
             unsafe { driver.map(addr, extent.len, physical) }?;
@@ -78,27 +93,34 @@ impl Import {
         slot: Arc<PoolSlot>,
         handle: &Handle,
         pointer: &Opaque,
-        fds: &[OwnedFd],
-    ) -> DriverResult<Self> {
-        let (addr, hold) = slot.hold(gpu, shareable(handle, &mut fds.iter()), pointer)?;
+        owner: Option<&Client>,
+    ) -> Result<Self, Failure> {
+        let (addr, hold) = slot.hold(gpu, (&shareable(handle, 0, owner)?).into(), pointer)?;
         Ok(Self::on_gpu(addr, Holds::Pool(hold)))
     }
 
-    pub(super) fn file(gpu: Option<&Arc<Gpu>>, fd: BorrowedFd<'_>, len: u64) -> Result<Self> {
-        shared_file::check_holds(fd, len)?;
-        let mapping = FileMapping::new(fd, len)?;
+    pub(super) fn file(gpu: Option<&Arc<Gpu>>, fd: BorrowedFd<'_>, offset: u64, len: u64) -> Result<Self> {
+        shared_file::check_holds(fd, offset, len)?;
+        let mapping = FileMapping::new(fd, offset, len)?;
         let addr = mapping.addr();
         // SAFETY: the file cannot shrink, and the pin is released before the mapping.
-        let pin = gpu.map(|gpu| unsafe { Pin::new(gpu, addr..addr + len) }).transpose()?;
+        let pin = gpu.map(|gpu| unsafe { Pin::new(gpu, addr..addr + len, &[]) }).transpose()?;
         Ok(Self { gpu_addr: pin.as_ref().map(Pin::gpu_addr), cpu_addr: Some(addr), holds: Holds::File(pin, mapping) })
     }
 }
 
-fn shareable<'a>(handle: &'a Handle, fds: &mut impl Iterator<Item = &'a OwnedFd>) -> ShareableRef<'a> {
-    match handle {
-        Handle::Fabric(bytes) => ShareableRef::Fabric(bytes),
-        Handle::Fd => ShareableRef::Fd(fds.next().expect("the descriptors were counted").as_fd()),
+fn shareable(handle: &Handle, index: usize, owner: Option<&Client>) -> Result<Shareable, Failure> {
+    match *handle {
+        Handle::Fabric(bytes) => Ok(Shareable::Fabric(bytes)),
+        Handle::Fd => {
+            let fetched = owner.ok_or_else(no_descriptor).and_then(|owner| owner.fetch(index));
+            fetched.map(Shareable::Fd).map_err(Failure::Descriptor)
+        }
     }
+}
+
+pub(super) fn no_descriptor() -> Error {
+    Error::new(Status::NotMapped, "it is shared by file descriptor, and no Unix socket reaches its owner")
 }
 
 /// Imports a pool, and gives the GPU access to it.

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::cuda::{Code, DriverError, DriverResult, Gpu, Location, Owned, PointerInfo, RawPhysical, RawPool, Resource};
+use crate::cuda::{
+    Access, Code, DriverError, DriverResult, Gpu, Location, Owned, PointerInfo, RawPhysical, RawPool, Resource,
+};
 use crate::wire::share::{Extent, MAX_CHUNKS, MemoryKind};
 use crate::{Error, Result, Status};
 
@@ -12,7 +14,7 @@ use crate::{Error, Result, Status};
 pub(super) enum Layout {
     Device { extent: Extent, legacy_ipc: bool },
     Pool { extent: Extent, pool: RawPool, handle_types: u32 },
-    Vmm { chunks: Vec<Extent>, handle_types: u32 },
+    Vmm { chunks: Vec<Extent>, handle_types: u32, is_read_only: bool },
     Managed,
 }
 
@@ -44,6 +46,7 @@ impl Layout {
     fn vmm(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<Self> {
         let driver = gpu.driver();
         let (mut chunks, mut handle_types, mut next) = (Vec::new(), u32::MAX, range.start);
+        let mut is_read_only = false;
         while next < range.end {
             let (Some((physical, retained)), Some(info)) = (retain(gpu, next)?, driver.pointer_info(next)?) else {
                 return Err(ends_early(next, range));
@@ -52,16 +55,18 @@ impl Layout {
             let (location, types) = unsafe { driver.describe_physical(physical) }?;
             retained.release()?;
             check_location(gpu, location)?;
-            if !driver.has_access(next, gpu.ordinal())? {
-                let message = format!("{gpu:?} may not read and write at {next:#x}; call cuMemSetAccess first");
+            let access = driver.access(next, gpu.ordinal())?;
+            if access == Access::None {
+                let message = format!("{gpu:?} has no access at {next:#x}; call cuMemSetAccess first");
                 return Err(Error::new(Status::InvalidArgument, message));
             }
+            is_read_only |= access == Access::Read;
             let chunk = extent(gpu, next, &info)?;
             next = chunk.base + chunk.len;
             handle_types &= types | info.handle_types;
             chunks.push(chunk);
         }
-        Ok(Self::Vmm { handle_types: if chunks.len() > MAX_CHUNKS { 0 } else { handle_types }, chunks })
+        Ok(Self::Vmm { handle_types: if chunks.len() > MAX_CHUNKS { 0 } else { handle_types }, chunks, is_read_only })
     }
 
     pub(super) fn kind(&self) -> MemoryKind {

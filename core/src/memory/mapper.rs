@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
-use super::import::{Import, PoolSlot};
-use super::peer_access;
+use super::descriptors::Client;
+use super::import::{Failure, Import, PoolSlot, no_descriptor};
 use super::pin::Pin;
+use super::{host_range, peer_access};
 use crate::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Stats};
-use crate::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, PeerAttribute};
+use crate::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, Owned, PeerAttribute, Resource};
 use crate::text::Escaped;
 use crate::wire::key::Key;
-use crate::wire::share::{Handles, Method};
+use crate::wire::share::{Chunk, Handle, Handles, MemoryKind, Method};
 use crate::{Error, Identity, Result, Status};
 
 /// Why a region cannot be mapped, in words. Its operations take the queued path.
@@ -30,6 +32,8 @@ pub struct Mapper {
     me: Identity,
     gpu: Option<Arc<Gpu>>,
     cache: Cache<Import>,
+    /// How long an owner may take to send a descriptor.
+    timeout: Duration,
     peers: Mutex<HashMap<u128, Weak<Peer>>>,
 }
 
@@ -65,6 +69,9 @@ pub struct Mapping {
     cpu_addr: Option<u64>,
     same_gpu: bool,
     native_atomics: bool,
+    /// Waits for running kernels before the hold goes, if the driver would not when it unmaps. That is not left to the
+    /// cache, which closes idle mappings on peal's own threads and during other imports.
+    kernels: Option<Owned>,
     hold: Hold,
 }
 
@@ -104,19 +111,20 @@ impl Mapping {
         }
     }
 
-    /// The same as dropping it, but a failure is returned, not logged. Unmapping may wait for running kernels.
+    /// The same as dropping it, but a failure is returned, not logged. Unmapping waits for running kernels.
     pub fn release(self) -> Result<()> {
-        match self.hold {
+        let waited = self.kernels.map_or(Ok(()), Owned::release).map_err(Error::from);
+        waited.and(match self.hold {
             Hold::Direct(pin) => pin.map_or(Ok(()), Pin::release),
             Hold::Imported(guard, _) => guard.release(),
-        }
+        })
     }
 }
 
 impl Mapper {
     /// A mapper for the context `me`, with these limits on what it caches of each peer process.
-    pub fn new(me: Identity, gpu: Option<Arc<Gpu>>, limits: Limits) -> Self {
-        Self { me, gpu, cache: Cache::new(limits), peers: Mutex::default() }
+    pub fn new(me: Identity, gpu: Option<Arc<Gpu>>, limits: Limits, timeout: Duration) -> Self {
+        Self { me, gpu, cache: Cache::new(limits), timeout, peers: Mutex::default() }
     }
 
     /// Counts a connection to a peer. With none, its memory can be mapped but is not cached.
@@ -127,8 +135,8 @@ impl Mapper {
         }))
     }
 
-    /// Maps the region of `key`. `fds` are those of its owner's [`Export`](super::Export); within one process, or if
-    /// [`Mapper::may_import`] fails, none are needed.
+    /// Maps the region of `key`. `fds` holds its owner's [`descriptor`](super::Registration::descriptor), if one came.
+    /// Within one process, or if [`Mapper::may_import`] fails, none is needed.
     ///
     /// # Safety
     ///
@@ -140,10 +148,16 @@ impl Mapper {
             // SAFETY: by this function's contract.
             unsafe { self.reach_directly(key, same_gpu) }?
         } else {
-            self.import(key, self.may_import(key)?, &fds)?
+            self.import(key, self.may_import(key)?, fds.into_iter().next())?
         };
-        let native_atomics = same_gpu || self.has_native_atomics(key).unwrap_or(false);
-        Ok(Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics, hold })
+        let native_atomics = same_gpu
+            || self.has_native_atomics(key).unwrap_or_else(|why| {
+                log::info!("signals to a mapped region will be queued, as its atomics may not be native: {why}");
+                false
+            });
+        let must_wait = matches!((&hold, key.share.kind), (Hold::Imported(..), MemoryKind::Vmm | MemoryKind::Pool));
+        let kernels = self.gpu.as_ref().filter(|_| must_wait).map(|gpu| Owned::of(gpu, Resource::KernelUse));
+        Ok(Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics, kernels, hold })
     }
 
     /// How a key from another process would be imported, or why it cannot be, judging by the key alone.
@@ -181,65 +195,61 @@ impl Mapper {
     unsafe fn reach_directly(&self, key: &Key, same_gpu: bool) -> Result<(Option<u64>, Option<u64>, Hold)> {
         let range = key.address..key.address + key.length;
         let (Some(gpu), Some(owner)) = (self.gpu_for(key)?, key.share.gpu) else {
-            // SAFETY: the owner keeps the range.
-            let pin = self.gpu.as_ref().map(|gpu| unsafe { Pin::new(gpu, range) }).transpose()?;
+            let pin = |gpu| {
+                let read_only = if key.share.is_read_only { host_range::read_only_parts(&range)? } else { Vec::new() };
+                // SAFETY: the owner keeps the range.
+                unsafe { Pin::new(gpu, range, &read_only) }
+            };
+            let pin = self.gpu.as_ref().map(pin).transpose()?;
             return Ok((pin.as_ref().map(Pin::gpu_addr), Some(key.address), Hold::Direct(pin)));
         };
         if !same_gpu {
+            if key.share.is_read_only && key.share.kind == MemoryKind::Vmm {
+                return Err(unmappable("it is read-only, and another GPU would be given access to write it"));
+            }
             // SAFETY: the owner keeps the range.
             unsafe { peer_access::grant(gpu, owner, key.share.kind, range) }?;
         }
         Ok((Some(key.address), None, Hold::Direct(None)))
     }
 
-    fn import(&self, key: &Key, method: Method, fds: &[OwnedFd]) -> Result<(Option<u64>, Option<u64>, Hold)> {
+    fn import(&self, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<(Option<u64>, Option<u64>, Hold)> {
         let Connection(peer) = self.connect(key.owner);
         with_allocation(key, method, |allocation| {
-            let import = peer.endpoint.acquire(allocation, || self.open(&peer, key, method, fds))?;
+            let import = peer.endpoint.acquire(allocation, || self.open(&peer, key, method, fd))?;
             let first_byte = |base: u64| base + (key.address - allocation.base);
             Ok((import.gpu_addr.map(first_byte), import.cpu_addr.map(first_byte), Hold::Imported(import, method)))
         })
     }
 
-    fn open(&self, peer: &Peer, key: &Key, method: Method, fds: &[OwnedFd]) -> Result<Import> {
-        if let Some(refusal) = peer.refusals().get(&(key.share.gpu, method)) {
-            return Err(refusal.clone());
+    fn open(&self, peer: &Peer, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<Import> {
+        let (handles, gpu) = (&key.share.handles, self.gpu.as_ref());
+        if let &Handles::File { extent, offset } = handles {
+            return Import::file(gpu, fd.ok_or_else(no_descriptor)?.as_fd(), offset, extent.len);
         }
-        let needed = key.share.handles.fd_count();
-        if fds.len() != needed {
-            let why = format!("it needs {needed} file descriptors from its owner, and {} came", fds.len());
-            return Err(unmappable(why));
+        if fd.is_none() && method.needs_descriptor() {
+            return Err(no_descriptor());
         }
-        let opened = match (&key.share.handles, &self.gpu) {
-            (Handles::File { extent }, gpu) => return Import::file(gpu.as_ref(), fds[0].as_fd(), extent.len),
-            (Handles::Legacy { extent, handle }, Some(gpu)) => {
-                peer.open_legacy(gpu, handle, extent.base..extent.base + extent.len)?
+        let (gpu, owner) = (gpu.ok_or(Status::Internal)?, fd.map(|socket| Client::new(socket, self.timeout)));
+        match (peer.open(gpu, key, method, handles, owner.as_ref()), handles) {
+            // The owner has an IMEX channel and this process may have none, but a descriptor does as well on one host.
+            (Err(why), Handles::Vmm { chunks }) if method == Method::VmmFabric && owner.is_some() => {
+                let chunks = chunks.iter().map(|&chunk| Chunk { handle: Handle::Fd, ..chunk }).collect();
+                let by_fd = peer.open(gpu, key, Method::VmmFd, &Handles::Vmm { chunks }, owner.as_ref());
+                by_fd.map_err(|also| Error::new(also.status(), format_args!("{why}; {also}")))
             }
-            (Handles::Vmm { chunks }, Some(gpu)) => Import::vmm(gpu, chunks, fds),
-            (Handles::Pool { pool_id, handle, pointer, .. }, Some(gpu)) => {
-                Import::pool(gpu, PoolSlot::of(gpu, key.owner.process, *pool_id), handle, pointer, fds)
-            }
-            (Handles::None { .. }, _) | (_, None) => unreachable!("`may_import` refuses these"),
-        };
-        opened.map_err(|cause| {
-            let mut error = Error::from(cause).during(format_args!("importing {method}"));
-            if method.crosses_hosts() && cause.code == Code::NOT_PERMITTED {
-                error = unmappable(format_args!("{error}; both processes need access to one IMEX channel"));
-            }
-            if cause.is_refusal() {
-                peer.refusals().insert((key.share.gpu, method), error.clone());
-            }
-            error
-        })
+            (opened, _) => opened,
+        }
     }
 
-    fn has_native_atomics(&self, key: &Key) -> DriverResult<bool> {
+    fn has_native_atomics(&self, key: &Key) -> Result<bool> {
         let Some(gpu) = &self.gpu else { return Ok(true) };
-        let Some(owner) = key.share.gpu else { return gpu.supports(Attribute::HostNativeAtomics) };
+        let Some(owner) = key.share.gpu else { return Ok(gpu.supports(Attribute::HostNativeAtomics)?) };
         match peer_access::ordinal_of(gpu, owner)? {
-            Some(owner) => gpu.driver().peer_attribute(gpu.ordinal(), owner, PeerAttribute::NativeAtomics),
-            // Only NVLink joins hosts. Of a hidden GPU on this host, nothing can be learnt.
-            None => Ok(key.owner.host != self.me.host),
+            Some(owner) => Ok(gpu.driver().peer_attribute(gpu.ordinal(), owner, PeerAttribute::NativeAtomics)?),
+            // Only NVLink joins hosts.
+            None if key.owner.host != self.me.host => Ok(true),
+            None => gpu.driver().native_atomics_by_uuid(gpu.uuid(), owner),
         }
     }
 }
@@ -247,6 +257,44 @@ impl Mapper {
 impl Peer {
     fn refusals(&self) -> MutexGuard<'_, Refusals> {
         self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Imports the GPU memory of `key` through these handles, unless that way has been refused before.
+    fn open(
+        &self,
+        gpu: &Arc<Gpu>,
+        key: &Key,
+        method: Method,
+        handles: &Handles,
+        owner: Option<&Client>,
+    ) -> Result<Import> {
+        if let Some(refusal) = self.refusals().get(&(key.share.gpu, method)) {
+            return Err(refusal.clone());
+        }
+        let opened = match handles {
+            Handles::Legacy { extent, handle } => {
+                self.open_legacy(gpu, handle, extent.base..extent.base + extent.len)?.map_err(Failure::Driver)
+            }
+            Handles::Vmm { chunks } => Import::vmm(gpu, chunks, owner),
+            Handles::Pool { pool_id, handle, pointer, .. } => {
+                Import::pool(gpu, PoolSlot::of(gpu, key.owner.process, *pool_id), handle, pointer, owner)
+            }
+            Handles::None { .. } | Handles::File { .. } => unreachable!("these name no GPU memory"),
+        };
+        opened.map_err(|failure| {
+            let cause = match failure {
+                Failure::Driver(cause) => cause,
+                Failure::Descriptor(error) => return error,
+            };
+            let mut error = Error::from(cause).during(format_args!("importing {method}"));
+            if method.crosses_hosts() && cause.code == Code::NOT_PERMITTED {
+                error = unmappable(format_args!("{error}; both processes need access to one IMEX channel"));
+            }
+            if cause.is_refusal() {
+                self.refusals().insert((key.share.gpu, method), error.clone());
+            }
+            error
+        })
     }
 
     /// The driver may say that a handle is already mapped while an older one, from the same block of the peer's

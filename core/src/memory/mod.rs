@@ -1,6 +1,7 @@
 //! Allocating, registering and sharing memory.
 
 mod block;
+mod descriptors;
 mod export;
 mod host_range;
 mod import;
@@ -12,17 +13,17 @@ mod pool;
 mod registration;
 mod shared_file;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 pub use block::{Backing, Block};
-pub use export::Export;
 pub use mapper::{Connection, Mapper, Mapping, WhyNot};
 pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use registration::Registration;
+pub use shared_file::SharedFile;
 
 pub use crate::wire::share::MemoryKind;
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::page_size;
-use crate::cuda::{Code, DriverError, Gpu, Owned, Resource};
+use crate::cuda::{Access, Code, Driver, DriverError, Gpu, Location, Owned, Resource};
 use crate::{Error, Result, Status};
 
 static TABLE: Mutex<Table> = Mutex::new(Table { pieces: Vec::new(), next_pin: 0 });
@@ -24,6 +24,7 @@ struct Piece {
     /// The driver's address. Only a fake makes more than one.
     driver: usize,
     range: Range<u64>,
+    is_read_only: bool,
     users: Vec<User>,
     /// `None` while it closes.
     registration: Option<Owned>,
@@ -52,26 +53,32 @@ pub(super) struct Pin {
     id: u64,
     gpu_addr: u64,
     by_application: bool,
+    is_read_only: bool,
 }
 
 impl Pin {
-    /// Pins `range`, unless the application has.
+    /// Pins `range`, unless the application has. GPUs may only read the parts in `read_only`, which are in order.
     ///
     /// # Safety
     ///
-    /// The range is not empty, and stays mapped and writable while the result lives.
-    pub(super) unsafe fn new(gpu: &Arc<Gpu>, range: Range<u64>) -> Result<Self> {
+    /// The range is not empty, and stays mapped as it is while the result lives.
+    pub(super) unsafe fn new(gpu: &Arc<Gpu>, range: Range<u64>, read_only: &[Range<u64>]) -> Result<Self> {
         let _entered = gpu.enter()?;
         let (driver, near) = (Arc::as_ptr(gpu.driver()).addr(), pages(&range));
         // Declared before the lock is taken, because dropping it on failure takes the lock.
-        let mut pin = Self { id: lock().new_pin(), gpu_addr: 0, by_application: false };
+        let mut pin =
+            Self { id: lock().new_pin(), gpu_addr: 0, by_application: false, is_read_only: !read_only.is_empty() };
         let is_near = |piece: &Piece| piece.driver == driver && overlap(&piece.range, &near);
         let closing = |table: &mut Table| table.pieces.iter().any(|p| is_near(p) && p.registration.is_none());
         let mut table = CLOSED.wait_while(lock(), closing).unwrap_or_else(PoisonError::into_inner);
 
-        pin.by_application = table.pinned_by_application(gpu, driver, &range)?;
+        let chunks = table.pinned_by_application(gpu, driver, &range)?;
+        for &chunk in &chunks {
+            pin.by_application = true;
+            pin.is_read_only |= gpu.driver().pointer_access(chunk)? == Access::Read;
+        }
         if !pin.by_application {
-            let mut claim = Claim { table: &mut table, gpu, driver, pin: pin.id, range: range.clone() };
+            let mut claim = Claim { table: &mut table, gpu, driver, pin: pin.id, range: range.clone(), read_only };
             match claim.cover(Range::clone)? {
                 // This driver counts whole pages, and a neighbour has one of ours.
                 Err(DriverError { code: Code::HOST_MEMORY_ALREADY_REGISTERED, .. }) => claim.cover(pages)?,
@@ -79,7 +86,7 @@ impl Pin {
             }
             .map_err(explain)?;
         }
-        pin.gpu_addr = table.gpu_addr(gpu, &pin, &range)?;
+        pin.gpu_addr = table.gpu_addr(gpu, &pin, chunks, &range)?;
         Ok(pin)
     }
 
@@ -91,6 +98,11 @@ impl Pin {
     /// Whether the memory was pinned already, and not by us.
     pub(super) fn by_application(&self) -> bool {
         self.by_application
+    }
+
+    /// Whether GPUs may not write some of the range.
+    pub(super) fn is_read_only(&self) -> bool {
+        self.is_read_only
     }
 
     /// Waits for running kernels if that unregisters anything.
@@ -130,29 +142,40 @@ impl Table {
         self.next_pin
     }
 
-    fn pinned_by_application(&self, gpu: &Gpu, driver: usize, range: &Range<u64>) -> Result<bool> {
-        let first_byte = pages(&(range.start..range.start + 1));
-        let mut near = self.pieces.iter().filter(|p| p.driver == driver && overlap(&p.range, &first_byte));
-        let Some(info) = gpu.driver().pointer_info(range.start)? else { return Ok(false) };
-        // The driver may give the allocation's range in either address space.
-        let (start, len) = info.range;
-        let offset = [range.start, info.device_pointer].map(|addr| addr.wrapping_sub(start)).into_iter().min();
-        let offset = offset.filter(|&offset| offset < len).unwrap_or(0);
-        if near.any(|piece| piece.range.contains(&range.start) || pages(&piece.range).start == range.start - offset) {
-            return Ok(false);
+    /// An address in each of the adjacent chunks in which the application has pinned all of `range`; or none, if it has
+    /// not pinned the first byte.
+    fn pinned_by_application(&self, gpu: &Gpu, driver: usize, range: &Range<u64>) -> Result<Vec<u64>> {
+        let (mut chunks, mut next) = (Vec::new(), range.start);
+        while next < range.end {
+            match self.applications_bytes_from(gpu, driver, next)? {
+                0 if chunks.is_empty() => break,
+                0 => {
+                    let message = format!("its pinned allocation ends after {} of those bytes", next - range.start);
+                    return Err(Error::new(Status::OutOfRange, message));
+                }
+                left => {
+                    chunks.push(next);
+                    next += left;
+                }
+            }
         }
-        let left = len - offset;
-        if range.end - range.start > left {
-            let message = format!("its pinned allocation ends after {left} of those bytes");
-            return Err(Error::new(Status::OutOfRange, message));
-        }
-        Ok(true)
+        Ok(chunks)
     }
 
-    fn gpu_addr(&self, gpu: &Gpu, pin: &Pin, range: &Range<u64>) -> Result<u64> {
+    /// The bytes from `addr` to the end of the chunk that the application has pinned there.
+    fn applications_bytes_from(&self, gpu: &Gpu, driver: usize, addr: u64) -> Result<u64> {
+        let info = gpu.driver().pointer_info(addr)?.filter(|info| info.location == Location::Host && !info.managed);
+        let Some(info) = info else { return Ok(0) };
+        let (offset, page) = (info.offset_of(addr), pages(&(addr..addr + 1)));
+        let mut near = self.pieces.iter().filter(|piece| piece.driver == driver && overlap(&piece.range, &page));
+        let is_ours = near.any(|piece| piece.range.contains(&addr) || pages(&piece.range).start == addr - offset);
+        Ok(if is_ours { 0 } else { info.range.1 - offset })
+    }
+
+    fn gpu_addr(&self, gpu: &Gpu, pin: &Pin, chunks: Vec<u64>, range: &Range<u64>) -> Result<u64> {
         let used = self.pieces.iter().filter(|piece| piece.users.iter().any(|user| user.pin == pin.id));
         let mut found = None;
-        for addr in used.map(|piece| piece.range.start).chain(pin.by_application.then_some(range.start)) {
+        for addr in used.map(|piece| piece.range.start).chain(chunks) {
             let on_gpu = gpu.driver().pointer_info(addr)?.map_or(0, |info| info.device_pointer);
             let start = on_gpu.wrapping_add(range.start.wrapping_sub(addr));
             if on_gpu == 0 || *found.get_or_insert(start) != start {
@@ -173,6 +196,7 @@ struct Claim<'a> {
     driver: usize,
     pin: u64,
     range: Range<u64>,
+    read_only: &'a [Range<u64>],
 }
 
 impl Claim<'_> {
@@ -188,6 +212,12 @@ impl Claim<'_> {
                                region first, or align both to pages";
                     return Err(Error::new(Status::Busy, why));
                 }
+                let wanted = reached.start.max(self.range.start)..reached.end.min(self.range.end);
+                let only_reads = self.read_only.iter().any(|part| part.start <= wanted.start && wanted.end <= part.end);
+                if piece.is_read_only && !only_reads {
+                    let why = "another region has it pinned as read-only; deregister that region first";
+                    return Err(Error::new(Status::Busy, why));
+                }
                 piece.users.push(user());
                 covered.push(reached);
             }
@@ -197,14 +227,21 @@ impl Claim<'_> {
 
         let mut next = self.range.start;
         for taken in covered {
-            if next < taken.start {
+            while next < taken.start {
+                let (end, is_read_only) = match self.read_only.iter().find(|part| part.end > next) {
+                    Some(part) if part.start <= next => (part.end, true),
+                    later => (later.map_or(u64::MAX, |part| part.start), false),
+                };
+                let (range, driver) = (next..end.min(taken.start), self.gpu.driver());
+                let register = if is_read_only { Driver::register_read_only } else { Driver::register_host };
                 // SAFETY: the gap is part of the range, which the caller of `Pin::new` vouches for.
-                if let Err(error) = unsafe { self.gpu.driver().register_host(next, taken.start - next) } {
+                if let Err(error) = unsafe { register(&**driver, next, range.end - next) } {
                     return Ok(Err(error));
                 }
                 let registration = Some(Owned::of(self.gpu, Resource::HostRegistration(next)));
-                let piece = Piece { driver: self.driver, range: next..taken.start, users: vec![user()], registration };
-                self.table.pieces.push(piece);
+                next = range.end;
+                let users = vec![user()];
+                self.table.pieces.push(Piece { driver: self.driver, range, is_read_only, users, registration });
             }
             next = next.max(taken.end);
         }

@@ -55,7 +55,7 @@ impl Pool {
         let mut sharing = if options.mode == Mode::No { Sharing::None } else { options.sharing };
         let mut passed_over = Vec::new();
         let mut pool = loop {
-            let why = match Self::create(gpu, sharing)? {
+            let why = match Self::create(gpu, sharing) {
                 Ok(pool) => break pool,
                 Err(why) => why.during(format_args!("making a pool with {sharing}")),
             };
@@ -78,16 +78,13 @@ impl Pool {
         Ok(pool)
     }
 
-    /// The inner error is a reason to fall back; the outer one is final.
-    fn create(gpu: &Arc<Gpu>, sharing: Sharing) -> Result<Result<Self>> {
+    fn create(gpu: &Arc<Gpu>, sharing: Sharing) -> Result<Self> {
         if !sharing.is_in(gpu.feature(Attribute::PoolHandleTypes)?) {
             let needs = if sharing == Sharing::Fabric { ", which need an IMEX channel" } else { "" };
-            return Ok(Err(Error::new(Status::Unsupported, format_args!("{gpu:?} has no such pools{needs}"))));
+            return Err(Error::new(Status::Unsupported, format_args!("{gpu:?} has no such pools{needs}")));
         }
-        if sharing == Sharing::Fabric
-            && let Some(refusal) = gpu.fabric_refusal()
-        {
-            return refusal.into_refusal(sharing).map(Err);
+        if sharing == Sharing::Fabric {
+            gpu.check_fabric_handles()?;
         }
         let created = gpu.driver().create_pool(gpu.ordinal(), sharing).and_then(|raw| {
             let owned = Owned::of(gpu, Resource::Pool(raw));
@@ -98,7 +95,7 @@ impl Pool {
             }
             Ok(Self { raw, sharing, fallback: None, owned })
         });
-        created.map(Ok).or_else(|error| error.into_refusal(sharing).map(Err))
+        created.map_err(|error| error.with_remedy(sharing))
     }
 
     /// The sharing that the pool has.
@@ -173,17 +170,16 @@ impl Pool {
         Ok(address)
     }
 
-    /// Frees an allocation at once. It may wait for running kernels.
+    /// Frees an allocation once the running kernels have ended.
     ///
     /// # Safety
     ///
     /// The allocation is no longer registered or imported anywhere, and all work that uses it has finished.
     pub unsafe fn free_blocking(&self, address: u64) -> Result<()> {
-        let mut allocation = Owned::new(self.owned.gpu());
-        if address != 0 {
-            allocation.push(Resource::Memory(address));
+        if address == 0 {
+            return Ok(());
         }
-        Ok(allocation.release()?)
+        Ok(Owned::of_pool_memory(self.owned.gpu(), address).release()?)
     }
 
     /// Lets another GPU of this process read and write all of the pool's memory.
@@ -283,7 +279,7 @@ impl ImportedPool {
         let _entered = gpu.enter()?;
         // SAFETY: the pool lives as long as `self`, and the caller vouches for the bytes.
         let address = unsafe { gpu.driver().import_pool_pointer(self.raw, allocation) }?;
-        Ok(ImportedAllocation { address, memory: Owned::of(gpu, Resource::Memory(address)), pool: self.owned.clone() })
+        Ok(ImportedAllocation { address, memory: Owned::of_pool_memory(gpu, address), pool: self.owned.clone() })
     }
 }
 
@@ -301,7 +297,7 @@ impl ImportedAllocation {
         self.address
     }
 
-    /// The same as dropping it, but a failure is returned, not logged. It may wait for running kernels.
+    /// The same as dropping it, but a failure is returned, not logged. It waits for running kernels.
     pub fn release(self) -> Result<()> {
         let freed = self.memory.release();
         Ok(freed.and(Arc::into_inner(self.pool).map_or(Ok(()), Owned::release))?)

@@ -1,9 +1,11 @@
 //! Memory that has been checked, classified and made reachable.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
-use super::export::{self, Export};
+use super::descriptors::Server;
+use super::export;
 use super::layout::Layout;
 use super::pin::Pin;
 use super::{Backing, Block, host_range};
@@ -16,10 +18,17 @@ use crate::{Error, Result, Status};
 pub struct Registration {
     range: Range<u64>,
     sync_memops: bool,
-    // Dropped in this order: descriptors, then the pin, then the memory.
+    is_read_only: bool,
+    // Dropped in this order: what exports it, then the pin, then the memory.
     export: OnceLock<Export>,
     place: Place,
     block: Option<Block>,
+}
+
+#[derive(Debug)]
+struct Export {
+    share: Share,
+    server: Option<Server>,
 }
 
 #[derive(Debug)]
@@ -50,19 +59,19 @@ impl Registration {
     ) -> Result<Self> {
         let register = || {
             let range = checked_range(addr, len)?;
-            let (place, sync_memops) = match gpu {
+            let (place, sync_memops, is_read_only) = match gpu {
                 // SAFETY: by this function's contract.
                 Some(gpu) => unsafe { place_for_gpu(gpu, &range) }?,
-                None => (place_for_cpu(bystander, &range)?, true),
+                None => (Place::Host(None), true, is_read_only_for_cpu(bystander, &range)?),
             };
-            Ok(Self { range, sync_memops, export: OnceLock::new(), place, block: None })
+            Ok(Self { range, sync_memops, is_read_only, export: OnceLock::new(), place, block: None })
         };
         register().map_err(|error: Error| error.during(format_args!("registering {len} bytes at {addr:#x}")))
     }
 
     /// Registers a block, which is freed when the registration is released.
     pub fn from_block(gpu: Option<&Arc<Gpu>>, block: Block) -> Result<Self> {
-        if gpu.is_none() && matches!(block.backing(), Backing::Fabric | Backing::Plain { .. }) {
+        if gpu.is_none() && matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. } | Backing::Plain { .. }) {
             return Err(needs_gpu());
         }
         // SAFETY: the registration owns the block, and frees it last.
@@ -119,32 +128,52 @@ impl Registration {
         self.sync_memops
     }
 
+    /// Whether some of it cannot be written. Such a region can only be the source of puts and of peers' gets.
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only
+    }
+
     /// The block that it was made from.
     pub fn block(&self) -> Option<&Block> {
         self.block.as_ref()
     }
 
-    /// What a peer needs to map the memory. It is made on first use, and its descriptors stay open until release.
-    pub fn export(&self) -> Result<&Export> {
+    /// The part of a key that says how to map the memory. It is made on first use, and holds no descriptor.
+    pub fn share(&self) -> Result<&Share> {
         if let Some(export) = self.export.get() {
-            return Ok(export);
+            return Ok(&export.share);
         }
         let export = self.make_export().map_err(|error| error.during("exporting a region"))?;
-        Ok(self.export.get_or_init(|| export))
+        Ok(&self.export.get_or_init(|| export).share)
+    }
+
+    /// What one import by another process needs besides the key, for its [`Mapper::map`](super::Mapper::map): a file,
+    /// or a socket on which it asks for the memory's descriptors. This neither waits nor calls the driver.
+    pub fn descriptor(&self) -> Result<Option<Arc<OwnedFd>>> {
+        if let Some((slice, _)) = self.block.as_ref().and_then(Block::slice) {
+            return Ok(Some(slice.fd.clone()));
+        }
+        let server = self.export.get().and_then(|export| export.server.as_ref());
+        server.map(|server| server.open().map(Arc::new)).transpose()
     }
 
     fn make_export(&self) -> Result<Export> {
-        let (gpu, (handles, fds)) = match (&self.place, self.block.as_ref().and_then(Block::file)) {
-            (Place::Gpu(gpu, layout), _) => (Some(gpu.uuid()), export::handles(gpu, layout)?),
-            (Place::Host(_), Some((file, buffer_id))) => {
-                let extent = Extent { base: self.addr(), len: self.len(), buffer_id };
-                (None, (Handles::File { extent }, vec![file.try_clone_to_owned()?]))
+        let handles = match (&self.place, self.block.as_ref().and_then(Block::slice)) {
+            // The driver's handles would let the importer map it for writing.
+            _ if self.is_read_only => export::unshared("read-only memory is not shared between processes"),
+            (Place::Gpu(gpu, layout), _) => export::handles(gpu, layout)?,
+            (Place::Host(_), Some((slice, buffer_id))) => {
+                Handles::File { extent: Extent { base: self.addr(), len: self.len(), buffer_id }, offset: slice.offset }
             }
             (Place::Host(_), None) => {
-                (None, export::unshared("another process can map host memory only if it comes from peal_alloc"))
+                export::unshared("another process can map host memory only if it comes from peal_alloc")
             }
         };
-        Ok(Export { share: Share { kind: self.kind(), gpu, handles }, fds })
+        let (gpu, server) = match &self.place {
+            Place::Gpu(gpu, layout) => (Some(gpu.uuid()), export::server(gpu, layout, &handles)),
+            Place::Host(_) => (None, None),
+        };
+        Ok(Export { share: Share { kind: self.kind(), is_read_only: self.is_read_only, gpu, handles }, server })
     }
 
     /// Attempts every step, and returns the first error. Unpinning and freeing wait for running kernels.
@@ -165,13 +194,14 @@ fn checked_range(addr: u64, len: u64) -> Result<Range<u64>> {
     Err(Error::new(Status::InvalidArgument, why))
 }
 
-/// Also says whether the memory has sync-memops. The contract is that of [`Registration::new`].
-unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bool)> {
+/// Also says whether the memory has sync-memops, and whether it is read-only. The contract is that of [`Registration::new`].
+unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bool, bool)> {
     let _entered = gpu.enter()?;
     let Some(layout) = Layout::of(gpu, range)? else {
-        host_range::check_writable(range)?;
-        // SAFETY: the range is writable now, and the caller keeps it so.
-        return Ok((Place::Host(Some(unsafe { Pin::new(gpu, range.clone()) }?)), true));
+        // SAFETY: the range is mapped as was just found, and the caller keeps it so.
+        let pin = unsafe { Pin::new(gpu, range.clone(), &host_range::read_only_parts(range)?) }?;
+        let is_read_only = pin.is_read_only();
+        return Ok((Place::Host(Some(pin)), true, is_read_only));
     };
     let on_pointer = match layout {
         Layout::Device { .. } | Layout::Pool { .. } => match gpu.driver().set_sync_memops(range.start) {
@@ -182,17 +212,18 @@ unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bo
         // These have only the context's flag, and setting that here would wait for running kernels.
         Layout::Vmm { .. } | Layout::Managed => false,
     };
-    Ok((Place::Gpu(gpu.clone(), layout), on_pointer || gpu.has_sync_memops()))
+    let is_read_only = matches!(layout, Layout::Vmm { is_read_only: true, .. });
+    Ok((Place::Gpu(gpu.clone(), layout), on_pointer || gpu.has_sync_memops(), is_read_only))
 }
 
-fn place_for_cpu(bystander: Option<&dyn Driver>, range: &Range<u64>) -> Result<Place> {
+/// Fails unless it is host memory.
+fn is_read_only_for_cpu(bystander: Option<&dyn Driver>, range: &Range<u64>) -> Result<bool> {
     // A driver that cannot answer has not been initialised, and so has allocated nothing.
     let info = bystander.and_then(|driver| driver.pointer_info(range.start).ok().flatten());
     if info.is_some_and(|info| info.managed || info.location != Location::Host) {
         return Err(needs_gpu());
     }
-    host_range::check_writable(range)?;
-    Ok(Place::Host(None))
+    Ok(!host_range::read_only_parts(range)?.is_empty())
 }
 
 fn needs_gpu() -> Error {

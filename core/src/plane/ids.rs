@@ -23,19 +23,20 @@ pub(crate) struct Ids {
 }
 
 impl Ids {
-    pub fn new(capacity: u32, setting: &'static str) -> Self {
+    pub fn new(capacity: u32, setting: &'static str) -> Result<Self> {
         let mut ids = Self { free: VecDeque::new(), capacity: 0, setting };
-        ids.grow_to(capacity);
-        ids
+        ids.grow_to(capacity).map(|()| ids)
     }
 
     pub fn capacity(&self) -> u32 {
         self.capacity
     }
 
-    pub fn grow_to(&mut self, capacity: u32) {
+    pub fn grow_to(&mut self, capacity: u32) -> Result<()> {
+        self.free.try_reserve_exact(capacity as usize - self.free.len())?;
         self.free.extend((self.capacity..capacity).map(|index| Id { index, generation: 1 }));
         self.capacity = capacity;
+        Ok(())
     }
 
     pub fn take(&mut self) -> Result<Id> {

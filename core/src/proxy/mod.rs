@@ -100,7 +100,7 @@ impl Proxy {
                 .map(|courier| unsafe { Arrivals::new(inbox.clone(), courier) })
         });
         let target =
-            Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers), replies };
+            Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers)?, replies };
         let poller = mio::Poll::new()?;
         let alarm = Arc::new(Alarm::new(config.peers, target.arrivals.is_some())?);
         let has_core =

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use peal_device::internals::inbox::Mark;
 
+use crate::Result;
 use crate::plane::Id;
 use crate::verbs::Local;
 use crate::verbs::abi::Segment;
@@ -50,6 +51,7 @@ struct Entry {
     number: Option<u32>,
     start: Addresses,
     length: u64,
+    is_read_only: bool,
     /// The local key of its NIC registration.
     nic_key: Option<u32>,
     /// A bit for each inbound session that has shown the region's key.
@@ -99,16 +101,19 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
-    pub(super) fn new(capacity: u32, sessions: u32) -> Self {
-        Self { entries: (0..capacity).map(|_| None).collect(), sessions, aliases: HashMap::new() }
+    pub(super) fn new(capacity: u32, sessions: u32) -> Result<Self> {
+        let mut entries = Vec::new();
+        entries.try_reserve_exact(capacity as usize)?;
+        entries.resize_with(capacity as usize, || None);
+        Ok(Self { entries, sessions, aliases: HashMap::new() })
     }
 
     /// # Safety
     /// The memory stays valid until [`Regions::try_remove`] succeeds.
-    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64, nic_key: Option<u32>) {
+    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64, is_read_only: bool, nic_key: Option<u32>) {
         let (number, admitted) = (Some(region_number(id)), vec![0; self.sessions.div_ceil(64) as usize]);
         self.entries[id.index as usize] =
-            Some(Entry { number, start, length, nic_key, admitted, pins: 0, last_mark: 0 });
+            Some(Entry { number, start, length, is_read_only, nic_key, admitted, pins: 0, last_mark: 0 });
     }
 
     /// Lets our own requests name a region by its key at the NIC.
@@ -156,10 +161,11 @@ impl Regions {
 
     /// A region that a peer may use, with positions as in a frame.
     #[inline]
-    pub(super) fn for_peer(&self, session: u32, number: u32) -> Option<Window> {
+    pub(super) fn for_peer(&self, session: u32, number: u32, is_written: bool) -> Option<Window> {
         let (index, entry) = self.find(number)?;
         let is_admitted = entry.admitted[session as usize / 64] >> (session % 64) & 1 != 0;
-        is_admitted.then(|| entry.window(index, entry.start.for_poster(false) % 8))
+        (is_admitted && !(is_written && entry.is_read_only))
+            .then(|| entry.window(index, entry.start.for_poster(false) % 8))
     }
 
     /// Checks the local end of one of our own requests.
@@ -182,6 +188,12 @@ impl Regions {
             lkey.ok_or("a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it")?;
         let segment = Segment { addr: place.at.for_poster(false), length, lkey };
         Ok(Local::Registered { segment, in_gpu: place.at.cpu == 0 })
+    }
+
+    /// Whether a pinned region has begun to end.
+    #[inline]
+    pub(super) fn is_closed(&mut self, region: u32) -> bool {
+        self.entry(region).number.is_none()
     }
 
     #[inline]

@@ -36,7 +36,8 @@ pub(crate) struct Responder {
     slot: u32,
     /// For each of the initiator's channels, whether a request of it was refused.
     failed: Vec<bool>,
-    incoming: Option<Incoming>,
+    /// A put's payload, and its channel.
+    incoming: Option<(Incoming, u16)>,
     /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
     signals: VecDeque<Signal>,
@@ -67,7 +68,7 @@ impl Responder {
             // An acknowledgement may have been held back. If the link takes it no more, nobody waits for it.
             _ = self.replies.send(&mut *link, target);
         }
-        target.end(self.incoming.take());
+        target.end(self.incoming.take().map(|(incoming, _)| incoming));
         self.replies.discard(target);
     }
 
@@ -110,13 +111,18 @@ impl Responder {
         // Signals that are left over wait for the peer or the GPU, and more requests would keep them waiting.
         let most = if self.signals.is_empty() { FRAMES_PER_PASS } else { 0 };
         loop {
-            if let Some(incoming) = &mut self.incoming {
+            if let Some((incoming, channel)) = &mut self.incoming {
                 let (took, is_whole) = target.take_in(link, incoming)?;
                 took_payload |= took;
+                // A sender that stalls in a payload must not keep the region from ending.
+                if !is_whole && self.signals.is_empty() && self.replies.room() > 0 && target.cut_off(incoming) {
+                    let channel = *channel;
+                    self.refuse(channel, target);
+                }
                 if !is_whole {
                     break;
                 }
-                target.end(self.incoming.take());
+                target.end(self.incoming.take().map(|(incoming, _)| incoming));
                 self.taken += 1;
             }
             // One place is kept for the reply that covers the rest.
@@ -167,13 +173,20 @@ impl Responder {
     fn write_values(&self, frames: &[Frame], target: &mut Target) -> usize {
         let Frame { kind: Kind::Value, channel, region, .. } = frames[0] else { return 0 };
         let is_sound = self.failed.get(usize::from(channel)) == Some(&false);
-        let Some(window) = target.regions.for_peer(self.slot, region).filter(|_| is_sound) else { return 0 };
+        let Some(window) = target.regions.for_peer(self.slot, region, true).filter(|_| is_sound) else { return 0 };
         let values = frames.iter().map_while(|frame| {
             let is_alike = frame.kind == Kind::Value && frame.channel == channel && frame.region == region;
             Some((window.offset(frame.position, frame.size).filter(|_| is_alike)?, frame.value, frame.size as u32))
         });
         // SAFETY: the window checks each range.
         unsafe { target.write_values(window.start, values) }
+    }
+
+    /// Fails the channel of the request in hand, and tells the peer unless it had failed before.
+    fn refuse(&mut self, channel: u16, target: &Target) {
+        if !std::mem::replace(&mut self.failed[usize::from(channel)], true) {
+            self.replies.queue(Frame { channel, ..Frame::reply(Kind::Refused, self.taken + 1) }, None, target);
+        }
     }
 
     /// Returns false, having done nothing, if there is no room for the request yet.
@@ -186,24 +199,23 @@ impl Responder {
             Kind::CompareSwap => Some(AtomicOp::CompareSwap),
             reply => return Err(Error::new(Status::PeerLost, format_args!("the peer sent {reply:?} as a request"))),
         };
-        let Some(failed) = self.failed.get_mut(usize::from(frame.channel)) else {
+        let Some(&failed) = self.failed.get(usize::from(frame.channel)) else {
             return Err(Error::new(Status::PeerLost, format_args!("the peer has no channel {}", frame.channel)));
         };
         let bytes = if op.is_some() { 8 } else { frame.size };
-        let place =
-            target.regions.for_peer(self.slot, frame.region).and_then(|window| window.place(frame.position, bytes));
-        let place = place.filter(|_| !*failed && (op.is_none() || frame.position.is_multiple_of(8)));
+        let window = target.regions.for_peer(self.slot, frame.region, frame.kind != Kind::Get);
+        let place = window.and_then(|window| window.place(frame.position, bytes));
+        let place = place.filter(|_| !failed && (op.is_none() || frame.position.is_multiple_of(8)));
         // A reply says that all before it has finished, so only a request that gets none may pass signals.
         let passes = matches!(frame.kind, Kind::Put | Kind::Set | Kind::Add) && bytes <= PASSING_BYTES;
         if !(self.signals.is_empty() || passes && place.is_some()) {
             return Ok(false);
         }
-        if place.is_none() && !std::mem::replace(failed, true) {
-            let refusal = Frame { channel: frame.channel, ..Frame::reply(Kind::Refused, self.taken + 1) };
-            self.replies.queue(refusal, None, target);
+        if place.is_none() {
+            self.refuse(frame.channel, target);
         }
         if frame.kind == Kind::Put {
-            self.incoming = Some(target.begin(place, frame.payload_len()));
+            self.incoming = Some((target.begin(place, frame.payload_len()), frame.channel));
             return Ok(true);
         }
         let Some(place) = place else { return Ok(true) };

@@ -174,6 +174,12 @@ impl Target {
         Ok((incoming.left != wanted, incoming.left == 0))
     }
 
+    /// Skips the rest of a payload if its region has begun to end, and says whether it did.
+    pub fn cut_off(&mut self, incoming: &mut Incoming) -> bool {
+        let place = incoming.place.take_if(|place| self.regions.is_closed(place.region));
+        place.inspect(|place| self.regions.unpin(place.region)).is_some()
+    }
+
     /// Finishes with a payload, whole or not.
     pub fn end(&mut self, incoming: Option<Incoming>) {
         incoming.and_then(|incoming| incoming.place).iter().for_each(|place| self.regions.unpin(place.region));

@@ -11,19 +11,25 @@ use crate::cuda::{Attribute, Gpu};
 use crate::memory::{Block, page_size};
 use crate::{Backing, Error, Mode, Result, Status};
 
-/// Who may use a registration. Neither has relaxed ordering, which would let a signal pass the data before it.
+/// Who may use a registration. None has relaxed ordering, which would let a signal pass the data before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Only this side's requests.
     Local,
     /// Peers too, for writes, reads and atomics.
     Remote,
+    /// Both sides, for reading only. The kernel pins read-only pages for nothing else.
+    ReadOnly,
 }
 
 impl Access {
     pub(super) fn flags(self) -> u32 {
         let remote = abi::ACCESS_REMOTE_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_ATOMIC;
-        abi::ACCESS_LOCAL_WRITE | if self == Self::Remote { remote } else { 0 }
+        match self {
+            Self::Local => abi::ACCESS_LOCAL_WRITE,
+            Self::Remote => abi::ACCESS_LOCAL_WRITE | remote,
+            Self::ReadOnly => abi::ACCESS_REMOTE_READ,
+        }
     }
 }
 
@@ -94,7 +100,7 @@ pub(crate) fn allocate_for_nic<T>(
     register: impl Fn(Block) -> Result<T>,
 ) -> Result<(T, Option<String>)> {
     let block = Block::device(gpu, len, align, fabric)?;
-    let may_retry = fabric == Mode::Try && *block.backing() == Backing::Fabric;
+    let may_retry = fabric == Mode::Try && matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. });
     match register(block) {
         Err(why) if may_retry => {
             let why = format!("the NIC refused fabric memory: {why}");

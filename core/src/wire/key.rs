@@ -11,7 +11,7 @@ use super::share::{self, Share};
 use crate::{Identity, Result, Status};
 
 const ENVELOPE: Envelope =
-    Envelope { noun: "key", magic: *b"PLKY", version: 1, status: Status::BadKey, max_len: Key::MAX_LEN };
+    Envelope { noun: "key", magic: *b"PLKY", version: 2, status: Status::BadKey, max_len: Key::MAX_LEN };
 
 /// Names a region, and says how to reach it.
 #[derive(Clone, PartialEq, Eq)]

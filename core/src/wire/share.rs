@@ -3,6 +3,7 @@
 //! | Bytes | Field |
 //! |---|---|
 //! | 1 | [`MemoryKind`] |
+//! | 1 | 1 if it is read-only, else 0 |
 //! | 16 | the GPU's UUID, unless it is host memory |
 //! | 1 | which [`Handles`], and then its fields in order |
 //!
@@ -18,7 +19,7 @@ use super::cursor::Cursor;
 /// The most VMM handles that one key can name.
 pub const MAX_CHUNKS: usize = u16::MAX as usize;
 /// The most bytes that a [`Share`] takes.
-pub(super) const MAX_LEN: usize = 20 + MAX_CHUNKS * (24 + 65);
+pub(super) const MAX_LEN: usize = 21 + MAX_CHUNKS * (24 + 65);
 const MAX_TEXT: usize = 1024;
 
 /// What kind of memory a region is. The numbers never change, and later releases may add more.
@@ -67,6 +68,8 @@ impl fmt::Display for MemoryKind {
 pub struct Share {
     /// What it is.
     pub kind: MemoryKind,
+    /// Whether its owner cannot write it. Then no peer may, and no other process is given a handle.
+    pub is_read_only: bool,
     /// The UUID of its owner's GPU, unless it is host memory.
     pub gpu: Option<[u8; 16]>,
     /// What another process imports.
@@ -87,7 +90,7 @@ pub struct Extent {
 /// An exported pool, or exported physical memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handle {
-    /// The next of the descriptors that the control connection passes.
+    /// A descriptor, which the importer asks its owner for.
     Fd,
     /// A fabric handle.
     Fabric([u8; 64]),
@@ -113,8 +116,8 @@ pub enum Handles {
     Vmm { chunks: Vec<Chunk> },
     /// 3: a pool, which `pool_id` names within its process, and the export data of a pointer into it.
     Pool { extent: Extent, pool_id: u64, handle: Handle, pointer: [u8; 64] },
-    /// 4: host memory in a file, whose descriptor the control connection passes.
-    File { extent: Extent },
+    /// 4: host memory at `offset` in a file, whose descriptor the control connection passes.
+    File { extent: Extent, offset: u64 },
 }
 
 /// A way to import memory from another process.
@@ -133,6 +136,11 @@ impl Method {
     /// Whether it can work between hosts.
     pub fn crosses_hosts(self) -> bool {
         matches!(self, Self::VmmFabric | Self::PoolFabric)
+    }
+
+    /// Whether the owner must pass a file descriptor.
+    pub fn needs_descriptor(self) -> bool {
+        matches!(self, Self::VmmFd | Self::PoolFd | Self::SharedFile)
     }
 }
 
@@ -163,20 +171,13 @@ impl Handles {
         })
     }
 
-    /// The number of descriptors that an import needs.
-    pub fn fd_count(&self) -> usize {
-        match self {
-            Self::Vmm { chunks } => chunks.iter().filter(|chunk| chunk.handle == Handle::Fd).count(),
-            Self::Pool { handle: Handle::Fd, .. } | Self::File { .. } => 1,
-            Self::None { .. } | Self::Legacy { .. } | Self::Pool { .. } => 0,
-        }
-    }
-
     /// The allocations, in order of address.
     pub fn extents(&self) -> impl Iterator<Item = &Extent> {
         let (one, many) = match self {
             Self::None { .. } => (None, &[][..]),
-            Self::Legacy { extent, .. } | Self::Pool { extent, .. } | Self::File { extent } => (Some(extent), &[][..]),
+            Self::Legacy { extent, .. } | Self::Pool { extent, .. } | Self::File { extent, .. } => {
+                (Some(extent), &[][..])
+            }
             Self::Vmm { chunks } => (None, &chunks[..]),
         };
         one.into_iter().chain(many.iter().map(|chunk| &chunk.extent))
@@ -188,7 +189,8 @@ impl Share {
     pub(super) fn check(&self, start: u64, end: u64) -> Result<(), &'static str> {
         let fits = match (&self.handles, self.kind) {
             (Handles::Vmm { chunks }, MemoryKind::Vmm) => {
-                (1..=MAX_CHUNKS).contains(&chunks.len()) && [0, chunks.len()].contains(&self.handles.fd_count())
+                let by_fd = chunks.iter().filter(|chunk| chunk.handle == Handle::Fd).count();
+                (1..=MAX_CHUNKS).contains(&chunks.len()) && [0, chunks.len()].contains(&by_fd)
             }
             (Handles::None { .. }, _)
             | (Handles::Legacy { .. }, MemoryKind::Device)
@@ -196,7 +198,7 @@ impl Share {
             | (Handles::File { .. }, MemoryKind::Host | MemoryKind::Pinned) => true,
             _ => false,
         };
-        if !fits || self.kind.is_host() == self.gpu.is_some() {
+        if !fits || self.kind.is_host() == self.gpu.is_some() || self.is_read_only && self.handles.method().is_ok() {
             return Err("its handles do not suit its kind of memory");
         }
         let Some(first) = self.handles.extents().next() else { return Ok(()) };
@@ -211,7 +213,7 @@ impl Share {
     }
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
-        out.push(self.kind as u8);
+        out.extend([self.kind as u8, self.is_read_only.into()]);
         out.extend(self.gpu.iter().flatten());
         match &self.handles {
             Handles::None { why } => {
@@ -240,15 +242,17 @@ impl Share {
                 handle.write(out);
                 out.extend(pointer);
             }
-            Handles::File { extent } => {
+            Handles::File { extent, offset } => {
                 out.push(4);
                 extent.write(out);
+                out.extend(offset.to_le_bytes());
             }
         }
     }
 
     pub(super) fn read(bytes: &mut Cursor<'_>) -> Option<Self> {
         let kind = *MemoryKind::ALL.get(usize::from(bytes.u8()?))?;
+        let is_read_only = bytes.u8().filter(|&flag| flag <= 1)? == 1;
         let gpu = if kind.is_host() { None } else { Some(bytes.array()?) };
         let handles = match bytes.u8()? {
             0 => {
@@ -267,10 +271,10 @@ impl Share {
                 handle: Handle::read(bytes)?,
                 pointer: bytes.array()?,
             },
-            4 => Handles::File { extent: Extent::read(bytes)? },
+            4 => Handles::File { extent: Extent::read(bytes)?, offset: bytes.u64()? },
             _ => return None,
         };
-        Some(Self { kind, gpu, handles })
+        Some(Self { kind, is_read_only, gpu, handles })
     }
 }
 

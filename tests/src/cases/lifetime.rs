@@ -189,7 +189,13 @@ fn rounds_of_import_and_release_leak_nothing(f: &Fixture) {
     };
     let held = || [&pair.sender, &pair.target].map(|rank| rank.site.call::<(usize, usize)>(Command::CountHeld));
     round();
-    let free = || if f.device == Device::Gpu { pair.target.site.call::<u64>(Command::CountFreeOnGpu) } else { 0 };
+    let free = || {
+        if f.device == Device::Gpu {
+            pair.target.site.call::<u64>(Command::CountFreeOnGpu(pair.target.context))
+        } else {
+            0
+        }
+    };
     let (before, free_before) = (held(), free());
     (0..rounds).for_each(|_| round());
     assert!(free() + bytes / 2 > free_before, "{} bytes of GPU memory are gone", free_before - free());

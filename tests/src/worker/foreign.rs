@@ -17,17 +17,19 @@ type Free = Box<dyn FnOnce() -> DriverResult>;
 pub struct Foreign {
     pub address: u64,
     bytes: u64,
+    /// The ordinal of its rank's GPU.
+    gpu: u32,
     /// None for host memory.
     free: Option<Free>,
 }
 
 impl Foreign {
-    pub fn new(memory: Memory, bytes: u64) -> Result<Self> {
+    pub fn new(gpu: u32, memory: Memory, bytes: u64) -> Result<Self> {
         if memory == Memory::Heap {
-            return Ok(Self { address: map_host(0, bytes, 0)?, bytes, free: None });
+            return Ok(Self { address: map_host(0, bytes, 0)?, bytes, gpu, free: None });
         }
-        let (address, free) = allocate_on_gpu(memory, bytes)?;
-        Ok(Self { address, bytes, free: Some(free) })
+        let (address, free) = allocate_on_gpu(gpu, memory, bytes)?;
+        Ok(Self { address, bytes, gpu, free: Some(free) })
     }
 
     /// Frees it and allocates again, which usually gives the same address.
@@ -36,8 +38,8 @@ impl Foreign {
         match self.free.take() {
             None => _ = map_host(self.address, bytes, libc::MAP_FIXED)?,
             Some(free) => {
-                free_on_gpu(free)?;
-                let (address, free) = allocate_on_gpu(memory, bytes)?;
+                free_on_gpu(self.gpu, free)?;
+                let (address, free) = allocate_on_gpu(self.gpu, memory, bytes)?;
                 (self.address, self.free) = (address, Some(free));
             }
         }
@@ -48,7 +50,7 @@ impl Foreign {
 impl Drop for Foreign {
     fn drop(&mut self) {
         match self.free.take() {
-            Some(free) => free_on_gpu(free).unwrap(),
+            Some(free) => free_on_gpu(self.gpu, free).unwrap(),
             // SAFETY: the mapping is ours, and its region is gone.
             None => _ = unsafe { libc::munmap(self.address as *mut _, self.bytes as usize) },
         }
@@ -64,14 +66,14 @@ fn map_host(address: u64, bytes: u64, flags: i32) -> Result<u64> {
     }
 }
 
-fn free_on_gpu(free: Free) -> Result<()> {
-    let gpu = gpu::open()?;
+fn free_on_gpu(ordinal: u32, free: Free) -> Result<()> {
+    let gpu = gpu::open(ordinal)?;
     let _entered = gpu.enter()?;
     Ok(free()?)
 }
 
-fn allocate_on_gpu(memory: Memory, bytes: u64) -> Result<(u64, Free)> {
-    let gpu = gpu::open()?;
+fn allocate_on_gpu(ordinal: u32, memory: Memory, bytes: u64) -> Result<(u64, Free)> {
+    let gpu = gpu::open(ordinal)?;
     let (_entered, driver) = (gpu.enter()?, gpu.driver().clone());
     // SAFETY: each call gets what the one before it made, and each closure undoes its own allocation, once.
     unsafe {
@@ -84,21 +86,21 @@ fn allocate_on_gpu(memory: Memory, bytes: u64) -> Result<(u64, Free)> {
                 (address, Box::new(move || driver.free_async(address, STREAM)))
             }
             Memory::SharedPool => {
-                let pool = driver.create_pool(0, Sharing::Fd)?;
+                let pool = driver.create_pool(ordinal, Sharing::Fd)?;
                 let address = driver.alloc_async(pool, bytes, STREAM)?;
                 (address, Box::new(move || driver.free_async(address, STREAM).and(driver.destroy_pool(pool))))
             }
             Memory::Handles => {
                 let span = (INSET + bytes).next_multiple_of(HANDLE_BYTES);
                 let base = driver.reserve(span, 0)?;
-                let properties = PhysicalProperties { device: 0, sharing: Sharing::Fd, rdma: false };
+                let properties = PhysicalProperties { device: ordinal, handle_types: Sharing::Fd as u32, rdma: false };
                 let starts = (base..base + span).step_by(HANDLE_BYTES as usize);
                 for start in starts.clone() {
                     let physical = driver.create_physical(HANDLE_BYTES, properties)?;
                     driver.map(start, HANDLE_BYTES, physical)?;
                     driver.release_physical(physical)?;
                 }
-                driver.grant_access(base, span, 0)?;
+                driver.grant_access(base, span, ordinal)?;
                 let free = move || {
                     starts.into_iter().try_for_each(|start| driver.unmap(start, HANDLE_BYTES))?;
                     driver.unreserve(base, span)

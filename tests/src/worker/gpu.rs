@@ -1,7 +1,8 @@
-//! The suite's kernels on the GPU.
+//! The suite's kernels on the GPUs, which are named by ordinal.
 //!
-//! Loading and freeing wait for running kernels, so all is loaded before the first context, and nothing is freed.
+//! Loading and freeing wait for running kernels, so all is loaded before a GPU's first context, and nothing is freed.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::path::PathBuf;
 use std::ptr::null_mut;
@@ -20,12 +21,19 @@ use crate::protocol::Obstacle;
 const SLOT_BYTES: u64 = 4 << 20;
 const IDLE_KERNEL: &str = ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry idle() { ret; }\n";
 
-static GPU: LazyLock<Result<Arc<Gpu>>> = LazyLock::new(|| Gpu::open(cuda::load()?, 0, Mode::No));
-static KERNELS: LazyLock<Result<[RawFunction; 3]>> = LazyLock::new(load_kernels);
+static GPUS: Mutex<BTreeMap<u32, Result<Arc<Gpu>>>> = Mutex::new(BTreeMap::new());
+static KERNELS: Mutex<BTreeMap<u32, Result<[RawFunction; 3]>>> = Mutex::new(BTreeMap::new());
 static IDLE_SLOTS: Mutex<Vec<Slot>> = Mutex::new(Vec::new());
 
-pub fn open() -> Result<Arc<Gpu>> {
-    GPU.clone()
+pub fn open(ordinal: u32) -> Result<Arc<Gpu>> {
+    GPUS.lock().unwrap().entry(ordinal).or_insert_with(|| Gpu::open(cuda::load()?, ordinal, Mode::No)).clone()
+}
+
+/// The first GPU's name, the GPUs that ranks take in turn, and those of them that can map each other's memory.
+pub fn find() -> Result<(String, Vec<u32>, Vec<u32>)> {
+    let gpu = open(0)?;
+    let for_ranks = |must_map| cuda::gpus_for_ranks(&**gpu.driver(), must_map);
+    Ok((gpu.name().into(), for_ranks(false)?, for_ranks(true)?))
 }
 
 /// A function of the driver that peal has no use for.
@@ -44,8 +52,8 @@ pub fn check(call: &str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Error::new(Status::Driver, format_args!("{call} gave {code}"))) }
 }
 
-pub fn free_bytes() -> Result<u64> {
-    let (gpu, mut free, mut total) = (open()?, 0, 0);
+pub fn free_bytes(ordinal: u32) -> Result<u64> {
+    let (gpu, mut free, mut total) = (open(ordinal)?, 0, 0);
     let _entered = gpu.enter()?;
     // SAFETY: this is the function's type, and both outputs are live.
     let code = unsafe {
@@ -54,16 +62,16 @@ pub fn free_bytes() -> Result<u64> {
     check("cuMemGetInfo", code).map(|()| free)
 }
 
-pub fn prepare() -> Result<()> {
-    KERNELS.clone().map(drop)
+/// The suite's kernels on that GPU, which the first call loads.
+pub fn prepare(ordinal: u32) -> Result<[RawFunction; 3]> {
+    KERNELS.lock().unwrap().entry(ordinal).or_insert_with(|| load_kernels(&open(ordinal)?)).clone()
 }
 
-fn load_kernels() -> Result<[RawFunction; 3]> {
+fn load_kernels(gpu: &Arc<Gpu>) -> Result<[RawFunction; 3]> {
     let folder = std::env::var_os("PEAL_TEST_PTX_DIR").map_or("target/ptx".into(), PathBuf::from);
     let path = folder.join("conformance.ptx");
     let remedy = format!("reading {}, which `cargo xtask ptx conformance` builds", path.display());
     let ptx = std::fs::read(&path).map_err(|error| Error::from(error).during(remedy))?;
-    let gpu = open()?;
     let (_entered, driver, mut log) = (gpu.enter()?, gpu.driver(), String::new());
     // A bundle has them assembled for one architecture, which saves the driver many seconds.
     let cubin = std::fs::read(path.with_extension("sm_90.cubin")).ok();
@@ -77,7 +85,7 @@ fn load_kernels() -> Result<[RawFunction; 3]> {
     };
     // A kernel's first launch may have to grow the stacks, which waits for running kernels too.
     let shape = Shape { level: Level::Block, teams: 1, block: [32, 1, 1], absent_lanes: 0, absent_warps: 0 };
-    let slots = kernels.repeat(3).into_iter().map(|kernel| Slot::launch_kernel(kernel, shape, &[], &[0, 0]));
+    let slots = kernels.repeat(3).into_iter().map(|kernel| Slot::launch_kernel(gpu, kernel, shape, &[], &[0, 0]));
     let slots: Vec<_> = slots.collect();
     slots.into_iter().try_for_each(|slot| slot?.join().map(drop))?;
     Ok(kernels)
@@ -92,23 +100,29 @@ pub struct Slot {
 }
 
 impl Slot {
-    fn take() -> Result<Self> {
-        let gpu = open()?;
-        IDLE_SLOTS.lock().unwrap().pop().map(Ok).unwrap_or_else(|| {
-            let (memory, mailbox) = (Block::device(&gpu, SLOT_BYTES, 256, Mode::No)?, Block::pinned(&gpu, 4096)?);
-            Ok(Self { stream: Stream::new(&gpu)?, memory, mailbox })
+    fn take(gpu: &Arc<Gpu>) -> Result<Self> {
+        let idle = IDLE_SLOTS.lock().unwrap().extract_if(.., |slot| Arc::ptr_eq(slot.stream.gpu(), gpu)).next();
+        idle.map(Ok).unwrap_or_else(|| {
+            let (memory, mailbox) = (Block::device(gpu, SLOT_BYTES, 256, Mode::No)?, Block::pinned(gpu, 4096)?);
+            Ok(Self { stream: Stream::new(gpu)?, memory, mailbox })
         })
     }
 
-    pub fn launch(shape: Shape, steps: &[Step], starts: &[u32]) -> Result<Self> {
-        Self::launch_kernel(KERNELS.clone()?[shape.level as usize], shape, steps, starts)
+    pub fn launch(ordinal: u32, shape: Shape, steps: &[Step], starts: &[u32]) -> Result<Self> {
+        Self::launch_kernel(&open(ordinal)?, prepare(ordinal)?[shape.level as usize], shape, steps, starts)
     }
 
-    fn launch_kernel(kernel: RawFunction, shape: Shape, steps: &[Step], starts: &[u32]) -> Result<Self> {
+    fn launch_kernel(
+        gpu: &Arc<Gpu>,
+        kernel: RawFunction,
+        shape: Shape,
+        steps: &[Step],
+        starts: &[u32],
+    ) -> Result<Self> {
         type Pointers = *mut *mut c_void;
         type Launch = unsafe extern "C" fn(u64, u32, u32, u32, u32, u32, u32, u32, u64, Pointers, Pointers) -> u32;
 
-        let (slot, gpu) = (Self::take()?, open()?);
+        let slot = Self::take(gpu)?;
         slot.mailbox().mark.store(0, Order::SysRelaxed);
         slot.mailbox().gate.store(0, Order::SysRelaxed);
         let mut job_at = slot.memory.addr();
@@ -139,15 +153,15 @@ impl Slot {
         self.stream.synchronize()?;
         let mut report = Report::default();
         // SAFETY: a job begins with its report.
-        unsafe { open()?.copy(&raw mut report as u64, self.memory.addr(), size_of::<Report>() as u64) }?;
+        unsafe { self.stream.gpu().copy(&raw mut report as u64, self.memory.addr(), size_of::<Report>() as u64) }?;
         IDLE_SLOTS.lock().unwrap().push(self);
         Ok(report)
     }
 }
 
 /// Starts a thread on a call that returns only when the running kernels have ended.
-pub fn obstruct(obstacle: Obstacle) -> Result<JoinHandle<Result<()>>> {
-    let gpu = open()?;
+pub fn obstruct(ordinal: u32, obstacle: Obstacle) -> Result<JoinHandle<Result<()>>> {
+    let gpu = open(ordinal)?;
     let (block, stream) = (Block::device(&gpu, 4 << 20, 256, Mode::No)?, Stream::new(&gpu)?);
     Ok(thread::spawn(move || match obstacle {
         Obstacle::Free => block.free(),

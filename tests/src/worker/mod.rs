@@ -110,7 +110,7 @@ impl Worker {
         let objects = self.objects.clone();
         let Objects { remotes, peers, groups, regions } = &*objects;
         match command {
-            Command::FindGpu => return answer(pipe, gpu::open()?.name()),
+            Command::FindGpu => return answer(pipe, gpu::find()?),
             Command::Open { settings, first_index } => return answer(pipe, self.open(&settings, first_index)?),
             Command::Connect { context, address } => {
                 let peer = self.contexts[context as usize].connect(&address)?;
@@ -160,9 +160,9 @@ impl Worker {
             Command::Inject(peer, fault) => inject(&peers.get(peer), fault)?,
             Command::Disconnect(peer) => peers.take(peer).disconnect()?,
             Command::Launch { context, shape, steps, starts } => {
-                let on_gpu = self.contexts[context as usize].gpu_ordinal().is_some();
+                let gpu = self.contexts[context as usize].gpu_ordinal();
                 while self.launches.pop_if(|launch| launch.is_none()).is_some() {}
-                self.launches.push(Some(Running::start(on_gpu, shape, &steps, &starts, &objects)?));
+                self.launches.push(Some(Running::start(gpu, shape, &steps, &starts, &objects)?));
                 return answer(pipe, self.launches.len() as u32 - 1);
             }
             Command::Mailbox { launch, gate } => {
@@ -170,9 +170,10 @@ impl Worker {
             }
             Command::Join(launch) => return answer(pipe, self.launches[launch as usize].take().unwrap().join()?),
             Command::Enqueue { context, steps } => {
+                let ordinal = self.gpu(context);
                 let stream = match self.streams.entry(context) {
                     Entry::Occupied(stream) => stream.into_mut(),
-                    Entry::Vacant(place) => place.insert(Stream::new(&gpu::open()?)?),
+                    Entry::Vacant(place) => place.insert(Stream::new(&gpu::open(ordinal)?)?),
                 };
                 // SAFETY: a case keeps its regions until it has drained the stream.
                 steps.iter().try_for_each(|step| unsafe { objects.enqueue(step, stream.raw()) })?;
@@ -182,7 +183,7 @@ impl Worker {
                 self.contexts[context as usize].stream_take_failure()?;
             }
             Command::DestroyContext(context) => self.contexts[context as usize].clone().destroy()?,
-            Command::Obstruct(obstacle) => self.obstacle = Some(gpu::obstruct(obstacle)?),
+            Command::Obstruct(context, obstacle) => self.obstacle = Some(gpu::obstruct(self.gpu(context), obstacle)?),
             Command::IsObstructed => return answer(pipe, self.obstacle.as_ref().is_some_and(|it| !it.is_finished())),
             Command::CountAllocations => return answer(pipe, allocator::count()),
             Command::CountHeap => return answer(pipe, allocator::live_bytes()),
@@ -190,7 +191,7 @@ impl Worker {
                 let shared = std::fs::read_to_string("/proc/self/maps")?.matches("/memfd:").count();
                 return answer(pipe, (std::fs::read_dir("/proc/self/fd")?.count(), shared));
             }
-            Command::CountFreeOnGpu => return answer(pipe, gpu::free_bytes()?),
+            Command::CountFreeOnGpu(context) => return answer(pipe, gpu::free_bytes(self.gpu(context))?),
             Command::Detach => {
                 if self.launches.iter().any(Option::is_some) {
                     return Err(Error::new(Status::Busy, "the case left a launch unchecked"));
@@ -215,8 +216,8 @@ impl Worker {
     fn open(&mut self, settings: &[(String, String)], first_index: u32) -> Result<(u32, Vec<u8>)> {
         let mut config = Config::default();
         settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
-        if config.device != peal::Device::Cpu {
-            gpu::prepare()?;
+        if let peal::Device::Gpu(ordinal) = config.device {
+            gpu::prepare(ordinal)?;
         }
         let context = if first_index == 0 {
             Context::new(&config)
@@ -232,6 +233,11 @@ impl Worker {
         let address = context.address();
         self.contexts.push(context);
         Ok((self.contexts.len() as u32 - 1, address))
+    }
+
+    /// The ordinal of a context's GPU. A CPU rank's application uses the first.
+    fn gpu(&self, context: u32) -> u32 {
+        self.contexts[context as usize].gpu_ordinal().unwrap_or(0)
     }
 
     fn keep_connection(&self, connection: Held) -> (RawHandle, u32) {
@@ -275,7 +281,7 @@ impl Worker {
         match memory {
             Memory::Allocated => Ok(self.keep(self.contexts[context as usize].alloc(bytes)?)),
             Memory::AllocatedHost => Ok(self.keep(self.contexts[context as usize].alloc_host(bytes)?)),
-            _ => self.register(context, Foreign::new(memory, bytes)?, bytes),
+            _ => self.register(context, Foreign::new(self.gpu(context), memory, bytes)?, bytes),
         }
     }
 

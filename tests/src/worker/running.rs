@@ -32,14 +32,14 @@ pub fn job(shape: Shape, steps: u64, starts: u64, mailbox: u64) -> Job {
 
 impl Running {
     pub(super) fn start(
-        on_gpu: bool,
+        gpu: Option<u32>,
         shape: Shape,
         steps: &[Step],
         starts: &[u32],
         all: &Arc<Objects>,
     ) -> Result<Self> {
-        if on_gpu && shape.level != Level::Host {
-            return Slot::launch(shape, steps, starts).map(Self::Kernel);
+        if let Some(gpu) = gpu.filter(|_| shape.level != Level::Host) {
+            return Slot::launch(gpu, shape, steps, starts).map(Self::Kernel);
         }
         let (steps, starts, mailbox) = (steps.to_vec(), starts.to_vec(), Box::<Mailbox>::default());
         let job = job(shape, steps.as_ptr() as u64, starts.as_ptr() as u64, &raw const *mailbox as u64);

@@ -8,11 +8,13 @@ use peal_device::internals::queue::Queue;
 
 use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
-use crate::cuda::{Code, Sharing};
+use crate::cuda::{Code, Driver, Sharing};
 use crate::gdr::stand_in::{Build, StandIn};
+use crate::memory::Block;
+use crate::memory::tests::ReadOnlyFile;
 use crate::wire::key::Key;
 use crate::wire::share::{Handles, Share};
-use crate::{ALL_CHANNELS, Compare, Region, SignalOp, Status};
+use crate::{ALL_CHANNELS, Compare, MemoryKind, SignalOp, Status};
 
 pub(super) fn process() -> (Machine, Arc<Process>) {
     let machine = Machine::new(Hardware::default());
@@ -23,12 +25,6 @@ pub(super) fn process() -> (Machine, Arc<Process>) {
 
 pub(super) fn on_gpu(path: Path, process: &Arc<Process>) -> crate::Result<Context> {
     Context::with_driver(&Config { device: Device::Gpu(0), gdrcopy: Mode::No, ..config(path) }, process.clone())
-}
-
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len() as usize];
-    region.read(0, &mut bytes).unwrap();
-    bytes
 }
 
 #[test]
@@ -129,7 +125,7 @@ fn a_ring_is_not_reused_while_a_kernel_may_write_it() {
     let (_machine, process) = process();
     let is_running = Arc::new(AtomicBool::new(true));
     let gate = is_running.clone();
-    process.on_call("cuCtxSynchronize", move || eventually(|| !gate.load(Ordering::Acquire)));
+    process.on_call("cuModuleUnload", move || eventually(|| !gate.load(Ordering::Acquire)));
     let mut config = Config { device: Device::Gpu(0), peers: 2, ..config(Path::Loopback) };
     config.connect_timeout = Duration::from_secs(2);
     let (a, b) = (
@@ -141,7 +137,80 @@ fn a_ring_is_not_reused_while_a_kernel_may_write_it() {
     assert!(refused.status() == Status::Busy && refused.to_string().contains("PEAL_PEERS"), "{refused}");
     is_running.store(false, Ordering::Release);
     a.connect(&b.address()).unwrap();
-    assert_eq!(process.count("cuCtxSynchronize"), 1, "each try left a thread of its own waiting");
+    assert_eq!(process.count("cuModuleUnload"), 1, "each try left a thread of its own waiting");
+}
+
+#[test]
+fn reusing_a_peers_slot_leaves_a_capture_whole() {
+    let (_machine, process) = process();
+    let config = Config { device: Device::Gpu(0), peers: 1, ..config(Path::Loopback) };
+    let (a, b) = (Context::with_driver(&config, process.clone()).unwrap(), pair(Path::Loopback).0);
+    a.connect(&b.address()).unwrap().disconnect().unwrap();
+    process.set_capturing(true);
+    a.connect(&b.address()).unwrap();
+    assert_eq!((process.count("cuModuleUnload"), process.is_capture_broken()), (1, false));
+}
+
+#[test]
+fn default_contexts_take_their_threads_gpus_and_map_each_other() {
+    let process = Machine::new(Hardware { devices: 2, ..Hardware::default() }).process();
+    process.define_library_kernels();
+    let config = Config { device: Device::Auto, gdrcopy: Mode::No, ..config(Path::Mapped) };
+    let [a, b] = [1, 0].map(|local_rank| {
+        process.set_device(local_rank);
+        Context::with_driver(&config, process.clone()).unwrap()
+    });
+    assert_eq!((a.gpu_ordinal(), b.gpu_ordinal()), (Some(1), Some(0)));
+    let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
+    assert!(!process.kernel_may_access(1, target.as_ptr() as u64));
+    assert_eq!(peer.import(&target.key().unwrap()).unwrap().path(), Path::Mapped);
+    assert!(process.kernel_may_access(1, target.as_ptr() as u64));
+}
+
+#[test]
+fn a_read_only_file_is_a_source_for_cpu_and_gpu_ranks_on_every_path() {
+    let (_machine, process) = process();
+    let data = pattern(100_003, 1);
+    let file = ReadOnlyFile::new(&data);
+    for (path, has_gpu) in PATHS.into_iter().flat_map(|path| [(path, false), (path, true)]) {
+        let [a, b] =
+            [(); 2].map(|()| if has_gpu { on_gpu(path, &process) } else { Context::new(&config(path)) }.unwrap());
+        // SAFETY: the mapping outlives the contexts.
+        let source = unsafe { a.register(file.addr as *mut u8, file.len) }.unwrap();
+        let (there, back) = (a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap());
+        let [put, got] = [(); 2].map(|()| b.alloc(file.len).unwrap());
+        let (to, from) = (there.import(&put.key().unwrap()).unwrap(), back.import(&source.key().unwrap()).unwrap());
+        assert_eq!((to.path(), from.path()), (path, path));
+        to.put(0, &source, 0, file.len, 0, PROMPT).unwrap();
+        got.get(0, &from, 0, file.len, 0, PROMPT).unwrap();
+        there.flush(0, PATIENCE).and(back.flush(0, PATIENCE)).unwrap();
+        assert!(contents(&put) == data && contents(&got) == data, "{path} {has_gpu}");
+        assert!(Key::decode(&source.key().unwrap()).unwrap().share.is_read_only);
+    }
+}
+
+#[test]
+fn a_pool_that_the_application_pinned_in_four_chunks_is_one_region_on_every_path() {
+    const CHUNK: u64 = 50_000;
+    let (_machine, process) = process();
+    let (gpu, memory) = (process.open(0, Mode::No).unwrap(), Block::host(4 * CHUNK).unwrap());
+    let _entered = gpu.enter().unwrap();
+    // SAFETY: the chunks lie in the block.
+    (0..4).for_each(|chunk| unsafe { process.register_host(memory.addr() + chunk * CHUNK, CHUNK) }.unwrap());
+    for (seed, path) in PATHS.into_iter().enumerate() {
+        let (a, b) = (on_gpu(path, &process).unwrap(), on_gpu(path, &process).unwrap());
+        let (len, data) = (4 * CHUNK - 10, pattern(4 * CHUNK as usize - 10, seed));
+        // SAFETY: the block outlives the contexts.
+        let pool = unsafe { a.register((memory.addr() + 7) as *mut u8, len) }.unwrap();
+        let (peer, target) = (a.connect(&b.address()).unwrap(), b.alloc(len).unwrap());
+        let to = peer.import(&target.key().unwrap()).unwrap();
+        assert_eq!((pool.kind(), to.path()), (MemoryKind::Pinned, path));
+        pool.write(0, &data).unwrap();
+        to.put(0, &pool, 0, len, 0, PROMPT).and(peer.flush(0, PATIENCE)).unwrap();
+        pool.write(0, &vec![0; data.len()]).unwrap();
+        pool.get(0, &to, 0, len, 0, PROMPT).and(peer.flush(0, PATIENCE)).unwrap();
+        assert!(contents(&target) == data && contents(&pool) == data, "{path}");
+    }
 }
 
 #[test]
@@ -223,5 +292,5 @@ fn a_key_cannot_pass_gpu_memory_off_as_the_hosts() {
     let [mut key, other] = [&on_gpu, &on_host].map(|region| Key::decode(&region.key().unwrap()).unwrap());
     key.share = Share { handles: Handles::None { why: String::new() }, ..other.share };
     let error = peer.import(&key.encode()).unwrap_err();
-    assert!(error.to_string().contains("does not describe its region"), "{error}");
+    assert!(error.status() == Status::BadKey && error.to_string().contains("was edited"), "{error}");
 }

@@ -35,5 +35,5 @@ fn each_capacity_is_usable_to_the_last_and_then_named() {
 #[test]
 fn a_key_that_claims_too_much_is_refused_by_its_first_bytes() {
     let error = Key::decode(b"PLKY\x01\0\xff\xff\xff\x7f").unwrap_err();
-    assert_eq!(error.to_string(), "the key is corrupt: it claims a length of 2147483647 bytes, not from 14 to 5832733");
+    assert_eq!(error.to_string(), "the key is corrupt: it claims a length of 2147483647 bytes, not from 14 to 5832734");
 }

@@ -14,6 +14,7 @@ mod mlx5;
 mod processes;
 mod quiet;
 mod random_frames;
+mod read_only;
 mod requests;
 mod stalls;
 mod strangers;

@@ -8,6 +8,7 @@ use proptest::sample::select;
 
 use super::strangers::{raw_session_with, reply};
 use super::*;
+use crate::context::exports::proof_of;
 use crate::wire::frame::{Frame, Kind};
 use crate::wire::key::Key;
 
@@ -75,7 +76,7 @@ proptest! {
         let region = unsafe { b.register(buffer.as_ptr().add(REGION.start), REGION.len() as u64) }.unwrap();
         let key = Key::decode(&region.key().unwrap()).unwrap();
         let (outbound, mut stream) = raw_session_with(&a, &b, REQUESTS as u32);
-        outbound.import(key.region, key.secret).unwrap();
+        outbound.import(key.region, proof_of(&key.encode())).unwrap();
 
         let (mut memory, mut wanted, mut bytes) = (vec![0; 200], Vec::new(), Vec::new());
         for (frame, channel) in in_one_order(&requests).iter().zip(0..) {

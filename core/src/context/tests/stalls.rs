@@ -8,8 +8,9 @@ use crate::cuda::Code;
 use crate::{Compare, Status};
 
 #[test]
-fn disconnecting_tells_of_operations_that_it_drops() {
-    let (a, b) = pair(Path::Loopback);
+fn disconnecting_delivers_what_is_deferred_and_tells_of_what_a_stalled_peer_has_not_taken() {
+    let [a, b] =
+        [(); 2].map(|()| Context::new(&Config { timeout: Duration::from_secs(1), ..config(Path::Loopback) }).unwrap());
     let region = b.alloc(8).unwrap();
     let disconnect_after = |flags, is_paused| {
         let peer = a.connect(&b.address()).unwrap();
@@ -19,11 +20,13 @@ fn disconnecting_tells_of_operations_that_it_drops() {
         peer.import(&region.key().unwrap()).unwrap().signal_add(0, 1, 1, flags).unwrap();
         peer.disconnect()
     };
-    for (flags, is_paused, words) in [(PROMPT, true, "had not arrived"), (Flags::DEFER, false, "on channel 1")] {
-        let error = disconnect_after(flags, is_paused).unwrap_err();
-        assert!(error.status() == Status::TimedOut && error.to_string().contains(words), "{error}");
+    for (flags, count) in [(PROMPT, 1), (Flags::DEFER, 2)] {
+        assert_eq!((disconnect_after(flags, false), region.signal_read(0)), (Ok(()), Ok(count)));
     }
-    assert_eq!((disconnect_after(PROMPT, false), region.signal_read(0)), (Ok(()), Ok(1)));
+    for flags in [PROMPT, Flags::DEFER] {
+        let error = disconnect_after(flags, true).unwrap_err();
+        assert!(error.status() == Status::TimedOut && error.to_string().contains("channel 1"), "{error}");
+    }
 }
 
 #[test]

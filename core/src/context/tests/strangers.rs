@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::fake_gpu::process;
 use super::*;
+use crate::context::exports::proof_of;
 use crate::control::{Control, Handler, Hello, Outbound, Welcome};
 use crate::wire::Address;
 use crate::wire::frame::{Frame, Kind};
@@ -54,7 +55,7 @@ fn the_target_checks_every_request_again() {
     ];
     for (bad, round) in refused.into_iter().zip(1..) {
         let (outbound, mut stream) = raw_session(&a, &b);
-        outbound.import(key.region, key.secret).unwrap();
+        outbound.import(key.region, proof_of(&key.encode())).unwrap();
         let elsewhere = Frame { channel: 1, kind: Kind::FetchAdd, position: 0, value: 1, ..good };
         stream
             .write_all(
@@ -91,7 +92,7 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
 
     // One stops in the middle of a payload, and one asks for far more than any buffer holds and never reads.
     let mut stalled = [raw_session(&a, &b), raw_session(&a, &b)];
-    stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, key.secret).unwrap()));
+    stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, proof_of(&key.encode())).unwrap()));
     stalled[0].1.write_all(&[&put.encode()[..], &[7; 100]].concat()).unwrap();
     stalled[1].1.write_all(&Frame { kind: Kind::Get, size: 16 << 10, ..put }.encode().repeat(2000)).unwrap();
     eventually(|| region.signal_read(64) != Ok(0));
@@ -102,6 +103,40 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
             (remote.fetch_add(0, 1, 0), peer.flush(0, PATIENCE), back.signal_read(0)),
             (Ok(round), Ok(()), Ok(round))
         );
+    }
+}
+
+#[test]
+fn a_sender_that_stalls_in_a_payload_is_cut_off_when_the_region_ends() {
+    let (a, b) = pair(Path::Tcp);
+    let region = registered(&b, 4096);
+    let (key, memory) = (Key::decode(&region.key().unwrap()).unwrap(), region.as_ptr());
+    let (outbound, mut stream) = raw_session(&a, &b);
+    outbound.import(key.region, proof_of(&key.encode())).unwrap();
+    let put = Frame { kind: Kind::Put, channel: 1, region: key.region, position: 0, size: 4096, value: 0 };
+    stream.write_all(&[&put.encode()[..], &[7; 96]].concat()).unwrap();
+    eventually(|| region.signal_read(88) != Ok(0));
+    assert_eq!(region.destroy(), Ok(()));
+    assert_eq!(reply(&mut stream), Some(Frame { channel: 1, ..Frame::reply(Kind::Refused, 1) }));
+    stream
+        .write_all(&[&[7; 4000][..], &Frame { kind: Kind::Value, channel: 0, size: 8, ..put }.encode()].concat())
+        .unwrap();
+    assert_eq!(reply(&mut stream), Some(Frame::reply(Kind::Refused, 2)));
+    // SAFETY: the memory is leaked, and its region has ended.
+    assert_eq!(unsafe { std::slice::from_raw_parts(memory, 4096) }[96..], [0; 4000]);
+}
+
+#[test]
+fn the_target_refuses_writes_to_read_only_memory() {
+    let (a, b) = pair(Path::Tcp);
+    let region = super::read_only::file_mapping(&b);
+    let key = Key::decode(&region.key().unwrap()).unwrap();
+    for kind in [Kind::Put, Kind::Value, Kind::Set, Kind::Add, Kind::FetchAdd, Kind::CompareSwap] {
+        let (outbound, mut stream) = raw_session(&a, &b);
+        outbound.import(key.region, proof_of(&key.encode())).unwrap();
+        let write = Frame { kind, channel: 0, region: key.region, position: 0, size: 8, value: 0 };
+        stream.write_all(&[&write.encode()[..], &vec![0; write.payload_len()]].concat()).unwrap();
+        assert_eq!(reply(&mut stream), Some(Frame::reply(Kind::Refused, 1)), "{kind:?}");
     }
 }
 
@@ -218,7 +253,7 @@ fn peers_that_stop_reading_one_after_another_leave_reply_buffers_for_a_healthy_o
         let (landing, mut landed) = (a.alloc(LEN as u64).unwrap(), vec![0; LEN]);
         let stall_one = |round| {
             let (outbound, mut stream) = raw_session(&a, &b);
-            outbound.import(key.region, key.secret).unwrap();
+            outbound.import(key.region, proof_of(&key.encode())).unwrap();
             // This is more than the kernel buffers, and the target serves it while it serves the healthy get.
             stream.write_all(&get.encode().repeat(1000)).unwrap();
             region.write(0, &pattern(LEN, round)).unwrap();

@@ -5,6 +5,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::{contents, registered};
 use crate::cuda::fake::{self as cuda, Machine, Process};
 use crate::cuda::{Attribute, Driver, Location};
 use crate::verbs::fake::{Fabric, Hardware};
@@ -77,12 +78,6 @@ impl Drop for Rig {
             assert_eq!((self.fabric.live_objects(), self.fabric.violations()), (0, vec![]));
         }
     }
-}
-
-fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len() as usize];
-    region.read(0, &mut bytes).unwrap();
-    bytes
 }
 
 fn alloc(context: &Context, in_gpu: bool, bytes: u64) -> Region {
@@ -219,12 +214,12 @@ fn a_peer_with_fewer_channels_is_reached_on_all_of_ours() {
 fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
     let rig = Rig::new();
     let (near, far, peer) = rig.pair(&[("peers", "1")]);
-    let (mut doomed, target) = (far.alloc(8).unwrap(), far.alloc(8).unwrap());
+    let (doomed, target) = (registered(&far, 8), far.alloc(8).unwrap());
     let remote = peer.import(&doomed.key().unwrap()).unwrap();
     (0..50).for_each(|_| remote.put_value(0, 1, 8, 0, Flags::DEFER).unwrap());
-    drop(remote);
-    doomed.deregister().unwrap();
+    doomed.destroy().unwrap();
     assert_eq!(peer.flush(0, PATIENCE).unwrap_err().status(), Status::RemoteAccess);
+    drop(remote);
     assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 1), Ok(0));
 
     peer.disconnect().unwrap();
@@ -334,7 +329,7 @@ fn gpu_memory_goes_by_dma_buf_else_peer_memory_else_tcp() {
 }
 
 #[test]
-fn a_region_that_the_nic_refuses_sends_later_peers_by_tcp_and_is_refused_to_earlier_ones() {
+fn a_region_that_the_nic_refuses_goes_by_tcp_and_is_no_source_for_the_nic() {
     let rig = Rig::new();
     let managed = rig.process.malloc_managed(4096);
     let (near, far, earlier) = rig.pair(&[ON_GPU, REACHABLE, ("verbs", "try"), ("peers", "3")]);
@@ -343,13 +338,13 @@ fn a_region_that_the_nic_refuses_sends_later_peers_by_tcp_and_is_refused_to_earl
     let region = unsafe { far.register(managed.addr as *mut u8, managed.len) }.unwrap();
     falls_back(&near, &far, "managed memory");
     falls_back(&far, &near, "managed memory");
-    let error = earlier.import(&region.key().unwrap()).unwrap_err();
-    assert!(error.status() == Status::Unsupported && error.to_string().contains("managed memory"), "{error}");
+    assert_eq!((earlier.import(&region.key().unwrap()).unwrap().path(), earlier.path()), (Path::Tcp, Path::Verbs));
 
     let target = near.alloc(8).unwrap();
     let remote = back.import(&target.key().unwrap()).unwrap();
-    remote.put(0, &region, 0, 8, 0, NOW).unwrap();
-    assert_eq!(back.flush(0, PATIENCE).unwrap_err().status(), Status::ChannelFailed);
+    let error = remote.put(0, &region, 0, 8, 0, NOW).unwrap_err();
+    assert!(error.status() == Status::Unsupported && error.to_string().contains("managed memory"), "{error}");
+    assert_eq!((remote.fetch_add(0, 1, 0), back.flush(0, PATIENCE)), (Ok(0), Ok(())));
 }
 
 #[test]

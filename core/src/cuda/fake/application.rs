@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pages::Span;
 use super::state::Kind;
 use super::{GRANULE, Process};
-use crate::cuda::{RawPool, Sharing};
+use crate::cuda::{Access, RawPool, Sharing};
 
 const ROOM: &str = "the fake has room";
 
@@ -51,8 +51,8 @@ impl Process {
     /// `cudaMallocFromPoolAsync` on a pool of its own. With no handles, that is like the default pool.
     pub fn malloc_async(self: &Arc<Self>, device: u32, len: u64, sharing: Sharing) -> Allocation {
         self.run(|state, shared| {
-            let pool = shared.create(state, device, 0, sharing, 0).expect(ROOM);
-            let object = shared.create(state, device, len, sharing, pool.id).expect(ROOM);
+            let pool = shared.create(state, device, 0, sharing as u32, 0).expect(ROOM);
+            let object = shared.create(state, device, len, sharing as u32, pool.id).expect(ROOM);
             let handle = state.add_pool(pool, false);
             let addr = state.place(object, Kind::Pool { handle }).expect(ROOM);
             Allocation { process: self.clone(), addr, len, pool: Some(handle) }
@@ -66,9 +66,14 @@ impl Process {
             let (addr, len) = (span.addr, span.len);
             for (base, granule) in (addr..).step_by(GRANULE as usize).zip(granules) {
                 let Some((device, sharing)) = *granule else { continue };
-                let object = shared.create(state, device, GRANULE, sharing, 0).expect(ROOM);
+                let object = shared.create(state, device, GRANULE, sharing as u32, 0).expect(ROOM);
                 span.show(base, GRANULE, Some(&object.file));
-                state.insert(base, GRANULE, Kind::Vmm { access: BTreeSet::from([device]) }, Some(object));
+                state.insert(
+                    base,
+                    GRANULE,
+                    Kind::Vmm { access: BTreeSet::from([device]), is_read_only: false },
+                    Some(object),
+                );
             }
             state.reservations.insert(addr, span);
             Allocation { process: self.clone(), addr, len, pool: None }
@@ -77,14 +82,26 @@ impl Process {
 
     fn allocate(self: &Arc<Self>, device: u32, len: u64, kind: Kind) -> Allocation {
         self.run(|state, shared| {
-            let object = shared.create(state, device, len, Sharing::None, 0).expect(ROOM);
+            let object = shared.create(state, device, len, 0, 0).expect(ROOM);
             Allocation { process: self.clone(), addr: state.place(object, kind).expect(ROOM), len, pool: None }
         })
     }
 
-    /// `cuMemSetAccess` to nothing, for the VMM handle at `addr`.
-    pub fn remove_access(&self, addr: u64) {
-        self.run(|state, _| state.region(addr).expect("it is mapped").kind = Kind::Vmm { access: BTreeSet::new() });
+    /// `cuMemSetAccess` for GPU 0 and the VMM handle at `addr`.
+    pub fn set_access(&self, addr: u64, to: Access) {
+        let access = BTreeSet::from_iter((to != Access::None).then_some(0));
+        let kind = Kind::Vmm { access, is_read_only: to == Access::Read };
+        self.run(|state, _| state.region(addr).expect("it is mapped").kind = kind);
+    }
+
+    /// `cudaSetDevice`, for the calling thread.
+    pub fn set_device(&self, device: u32) {
+        self.run(|state, _| state.thread().device = Some(device));
+    }
+
+    /// Whether a kernel on `device` could write at `addr`.
+    pub fn kernel_may_write(&self, device: u32, addr: u64) -> bool {
+        self.run(|state, _| state.access(device, addr) == Access::ReadWrite)
     }
 
     /// `cuDevicePrimaryCtxSetFlags`
@@ -102,13 +119,16 @@ impl Process {
         self.run(|state, _| state.region(addr).is_ok_and(|region| region.sync_memops))
     }
 
-    /// Whether a kernel on `device` could read and write at `addr`. Host memory is mapped by whole pages.
+    /// Whether a kernel on `device` could read at `addr`. Host memory is mapped by whole pages.
     pub fn kernel_may_access(&self, device: u32, addr: u64) -> bool {
         let page = crate::memory::page_size();
         self.run(|state, _| {
             let on_its_page = |base: u64, len: u64| (base / page..=(base + len - 1) / page).contains(&(addr / page));
             state.may_access(device, addr)
-                || state.regions.values().any(|r| r.kind == Kind::Registered && on_its_page(r.base, r.len))
+                || state
+                    .regions
+                    .values()
+                    .any(|r| matches!(r.kind, Kind::Registered { .. }) && on_its_page(r.base, r.len))
         })
     }
 

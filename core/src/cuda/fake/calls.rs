@@ -9,7 +9,7 @@ use super::rules::{check_copy, h100, require, valid};
 use super::state::{Kind, State};
 use super::{GRANULE, Process, lock, unique};
 use crate::cuda::{
-    Attribute, Code, Driver, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo,
+    Access, Attribute, Code, Driver, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo,
     RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 use crate::memory::page_size;
@@ -21,35 +21,49 @@ unsafe impl Driver for Process {
     }
 
     fn device_count(&self) -> DriverResult<u32> {
-        self.act("cuDeviceGetCount", |_, _| Ok(self.machine.hardware.devices))
+        self.act("cuDeviceGetCount", |state, _| Ok(state.visible.len() as u32))
     }
 
     fn device_name(&self, device: u32) -> DriverResult<String> {
-        self.act("cuDeviceGetName", |_, _| self.check_device(device).map(|()| "fake GPU".into()))
+        self.act("cuDeviceGetName", |state, _| state.gpu(device).map(|_| "fake GPU".into()))
     }
 
     fn device_uuid(&self, device: u32) -> DriverResult<[u8; 16]> {
-        let uuid = zerocopy::transmute!([self.machine.host, device.into()]);
-        self.act("cuDeviceGetUuid", |_, _| self.check_device(device).map(|()| uuid))
+        self.act("cuDeviceGetUuid", |state, _| state.gpu(device).map(|gpu| self.machine.uuid(gpu)))
     }
 
     fn attribute(&self, device: u32, attribute: Attribute) -> DriverResult<i32> {
-        self.act("cuDeviceGetAttribute", |_, _| {
-            self.check_device(device)?;
+        self.act("cuDeviceGetAttribute", |state, _| {
+            let gpu = state.gpu(device)?;
             let changed = self.machine.hardware.attributes.get(&attribute).copied();
-            changed.unwrap_or(Some(h100(attribute, device))).ok_or(Code::INVALID_VALUE)
+            changed.unwrap_or(Some(h100(attribute, gpu))).ok_or(Code::INVALID_VALUE)
         })
     }
 
-    fn peer_attribute(&self, device: u32, peer: u32, _: PeerAttribute) -> DriverResult<bool> {
-        self.act("cuDeviceGetP2PAttribute", |_, _| {
-            require(device != peer, Code::INVALID_DEVICE).map(|()| self.machine.hardware.peer_access)
+    fn peer_attribute(&self, device: u32, peer: u32, attribute: PeerAttribute) -> DriverResult<bool> {
+        self.act("cuDeviceGetP2PAttribute", |state, _| {
+            let hardware = &self.machine.hardware;
+            require(state.gpu(device)? != state.gpu(peer)?, Code::INVALID_DEVICE)?;
+            Ok(hardware.peer_access && (attribute == PeerAttribute::Access || hardware.native_atomics))
         })
+    }
+
+    fn native_atomics_by_uuid(&self, device: [u8; 16], peer: [u8; 16]) -> crate::Result<bool> {
+        let hardware = &self.machine.hardware;
+        let is_here = |uuid| (0..hardware.devices).any(|gpu| self.machine.uuid(gpu) == uuid);
+        Ok(self.act("nvmlDeviceGetP2PStatus", |_, _| {
+            require(is_here(device) && is_here(peer), Code::NOT_FOUND)?;
+            Ok(hardware.peer_access && hardware.native_atomics)
+        })?)
+    }
+
+    fn current_device(&self) -> DriverResult<Option<u32>> {
+        self.act("cuCtxGetDevice", |state, _| Ok(state.device().ok()))
     }
 
     fn retain_primary_context(&self, device: u32) -> DriverResult<RawContext> {
         self.act("cuDevicePrimaryCtxRetain", |state, _| {
-            self.check_device(device)?;
+            state.gpu(device)?;
             state.contexts.entry(device).or_default().retains += 1;
             Ok(RawContext(u64::from(device) + 1))
         })
@@ -84,14 +98,10 @@ unsafe impl Driver for Process {
         self.act("cuCtxSetFlags", |state, _| state.context().map(|context| context.flags = flags))
     }
 
-    fn synchronize_context(&self) -> DriverResult {
-        self.act("cuCtxSynchronize", |state, _| state.device().map(drop))
-    }
-
     unsafe fn enable_peer_access(&self, peer: RawContext) -> DriverResult {
         self.act("cuCtxEnablePeerAccess", |state, _| {
-            let peer = peer.0 as u32 - 1;
-            self.check_reach(state.device()?, peer)?;
+            let (device, peer) = (state.device()?, peer.0 as u32 - 1);
+            self.check_reach(state, device, state.gpu(peer)?)?;
             require(state.context()?.peers.insert(peer), Code::PEER_ACCESS_ALREADY_ENABLED)
         })
     }
@@ -192,34 +202,32 @@ unsafe impl Driver for Process {
     }
 
     unsafe fn register_host(&self, addr: u64, len: u64) -> DriverResult {
-        self.act("cuMemHostRegister", |state, _| {
-            state.device().and(valid(len > 0))?;
-            let unit = if self.machine.hardware.registers_whole_pages { page_size() } else { 1 };
-            let (start, end) = (addr / unit * unit, (addr + len).next_multiple_of(unit));
-            let taken = state.regions.range(..end).next_back().is_some_and(|(base, other)| base + other.len > start);
-            require(!taken, Code::HOST_MEMORY_ALREADY_REGISTERED)?;
-            state.insert(addr, len, Kind::Registered, None);
-            Ok(())
-        })
+        self.register_as(addr, len, false)
+    }
+
+    unsafe fn register_read_only(&self, addr: u64, len: u64) -> DriverResult {
+        self.register_as(addr, len, true)
     }
 
     unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult {
-        // SAFETY: the caller's promise.
-        unsafe { self.register_host(addr, len) }
+        self.register_as(addr, len, false)
     }
 
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult {
-        self.undo("cuMemHostUnregister", |state, shared| state.remove(shared, addr, |kind| *kind == Kind::Registered))
+        self.undo("cuMemHostUnregister", |state, shared| {
+            state.remove(shared, addr, |kind| matches!(kind, Kind::Registered { .. }))
+        })
     }
 
     fn pointer_info(&self, addr: u64) -> DriverResult<Option<PointerInfo>> {
         self.act("cuPointerGetAttributes", |state, _| {
             let reservation = state.reservations.values().find(|span| span.holds(addr, 1)).map(|s| (s.addr, s.len));
-            let Ok(region) = state.region(addr) else { return Ok(None) };
+            let Ok(base) = state.region(addr).map(|region| region.base) else { return Ok(None) };
+            let region = &state.regions[&base];
             let on_gpu = region.object.as_ref().filter(|_| region.kind != Kind::Pinned);
             let hidden = if self.machine.hardware.drops_fabric_bit { Sharing::Fabric as u32 } else { 0 };
             Ok(Some(PointerInfo {
-                location: on_gpu.map_or(Location::Host, |object| Location::Device(object.device)),
+                location: on_gpu.map_or(Location::Host, |object| Location::Device(state.home(object).unwrap_or(0))),
                 managed: region.kind == Kind::Managed,
                 pool: match region.kind {
                     Kind::Pool { handle } | Kind::PoolImport { handle } => Some(RawPool(handle)),
@@ -227,11 +235,15 @@ unsafe impl Driver for Process {
                 },
                 buffer_id: region.buffer_id,
                 legacy_ipc: region.kind == Kind::Legacy,
-                handle_types: on_gpu.map_or(0, |object| object.sharing as u32) & !hidden,
+                handle_types: on_gpu.map_or(0, |object| object.handle_types) & !hidden,
                 device_pointer: addr,
                 range: reservation.unwrap_or((region.base, region.len)),
             }))
         })
+    }
+
+    fn pointer_access(&self, addr: u64) -> DriverResult<Access> {
+        self.act("cuPointerGetAttribute", |state, _| state.device().map(|device| state.access(device, addr)))
     }
 
     fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)> {
@@ -276,7 +288,8 @@ unsafe impl Driver for Process {
     fn open_legacy(&self, handle: &Opaque) -> DriverResult<u64> {
         self.act("cuIpcOpenMemHandle", |state, shared| {
             let (device, object) = (state.device()?, shared.find(ShareableRef::Fabric(handle))?);
-            require(object.process != self.id, Code::INVALID_CONTEXT).and(self.check_reach(device, object.device))?;
+            require(object.process != self.id, Code::INVALID_CONTEXT)
+                .and(self.check_reach(state, device, object.gpu))?;
             for region in state.regions.values_mut().filter(|r| r.object.as_ref().is_some_and(|o| o.id == object.id)) {
                 if let Kind::LegacyImport { device: opener, opens } = &mut region.kind
                     && *opener == device
@@ -300,7 +313,7 @@ unsafe impl Driver for Process {
     }
 
     fn granularity(&self, properties: PhysicalProperties) -> DriverResult<u64> {
-        self.act("cuMemGetAllocationGranularity", |_, _| self.check_device(properties.device).map(|()| GRANULE))
+        self.act("cuMemGetAllocationGranularity", |state, _| state.gpu(properties.device).map(|_| GRANULE))
     }
 
     fn create_physical(&self, len: u64, properties: PhysicalProperties) -> DriverResult<RawPhysical> {
@@ -308,8 +321,8 @@ unsafe impl Driver for Process {
             let hardware = &self.machine.hardware;
             valid(len > 0 && len.is_multiple_of(GRANULE))?;
             valid(!properties.rdma || hardware.attributes.get(&Attribute::RdmaWithVmm).is_none_or(|&v| v == Some(1)))?;
-            require(properties.sharing != Sharing::Fabric || hardware.imex, Code::NOT_PERMITTED)?;
-            let object = shared.create(state, properties.device, len, properties.sharing, 0)?;
+            require(!Sharing::Fabric.is_in(properties.handle_types) || hardware.imex, Code::NOT_PERMITTED)?;
+            let object = shared.create(state, properties.device, len, properties.handle_types, 0)?;
             Ok(RawPhysical(state.hold(object)))
         })
     }
@@ -332,7 +345,9 @@ unsafe impl Driver for Process {
 
     unsafe fn describe_physical(&self, physical: RawPhysical) -> DriverResult<(Location, u32)> {
         self.act("cuMemGetAllocationPropertiesFromHandle", |state, _| {
-            state.physical(physical.0).map(|object| (Location::Device(object.device), object.sharing as u32))
+            state
+                .physical(physical.0)
+                .map(|object| (Location::Device(state.home(object).unwrap_or(0)), object.handle_types))
         })
     }
 
@@ -370,7 +385,7 @@ unsafe impl Driver for Process {
             valid(state.region(addr).is_err() && state.regions.range(addr..addr + len).next().is_none())?;
             let span = state.reservations.values().find(|span| span.holds(addr, len)).ok_or(Code::INVALID_VALUE)?;
             span.show(addr, len, Some(&object.file));
-            state.insert(addr, len, Kind::Vmm { access: BTreeSet::new() }, Some(object));
+            state.insert(addr, len, Kind::Vmm { access: BTreeSet::new(), is_read_only: false }, Some(object));
             Ok(())
         })
     }
@@ -388,11 +403,10 @@ unsafe impl Driver for Process {
         self.act("cuMemSetAccess", |state, _| {
             let mut next = addr;
             while next < addr + len {
-                let region = state.regions.get_mut(&next).ok_or(Code::INVALID_VALUE)?;
-                let (Kind::Vmm { access }, Some(object)) = (&mut region.kind, &region.object) else {
-                    return Err(Code::INVALID_VALUE);
-                };
-                self.check_reach(device, object.device)?;
+                let object = state.regions.get(&next).and_then(|region| region.object.as_ref());
+                self.check_reach(state, device, object.ok_or(Code::INVALID_VALUE)?.gpu)?;
+                let region = state.region(next)?;
+                let Kind::Vmm { access, .. } = &mut region.kind else { return Err(Code::INVALID_VALUE) };
                 access.insert(device);
                 next += region.len;
             }
@@ -400,14 +414,13 @@ unsafe impl Driver for Process {
         })
     }
 
-    fn has_access(&self, addr: u64, device: u32) -> DriverResult<bool> {
-        self.act("cuMemGetAccess", |state, _| Ok(state.may_access(device, addr)))
+    fn access(&self, addr: u64, device: u32) -> DriverResult<Access> {
+        self.act("cuMemGetAccess", |state, _| Ok(state.access(device, addr)))
     }
 
     fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool> {
         self.act("cuMemPoolCreate", |state, shared| {
-            self.check_device(device)?;
-            let object = shared.create(state, device, 0, sharing, 0)?;
+            let object = shared.create(state, device, 0, sharing as u32, 0)?;
             Ok(RawPool(state.add_pool(object, false)))
         })
     }
@@ -427,9 +440,10 @@ unsafe impl Driver for Process {
 
     unsafe fn set_pool_access(&self, pool: RawPool, device: u32, allowed: bool) -> DriverResult {
         self.act("cuMemPoolSetAccess", |state, _| {
+            let home = state.pool(pool.0)?.object.gpu;
+            self.check_reach(state, device, home)?;
+            require(allowed || state.gpu(device)? != home, Code::INVALID_DEVICE)?;
             let pool = state.pool(pool.0)?;
-            self.check_reach(device, pool.object.device)?;
-            require(allowed || device != pool.object.device, Code::INVALID_DEVICE)?;
             pool.access.retain(|&other| other != device);
             pool.access.extend(allowed.then_some(device));
             Ok(())
@@ -440,7 +454,8 @@ unsafe impl Driver for Process {
         self.act("cuMemAllocFromPoolAsync", |state, shared| {
             state.check_stream(stream.0).and(valid(len > 0 && !state.pool(handle.0)?.imported))?;
             let pool = state.pool(handle.0)?.object.clone();
-            let object = shared.create(state, pool.device, len, pool.sharing, pool.id)?;
+            let device = state.home(&pool).ok_or(Code::INVALID_DEVICE)?;
+            let object = shared.create(state, device, len, pool.handle_types, pool.id)?;
             state.place(object, Kind::Pool { handle: handle.0 })
         })
     }

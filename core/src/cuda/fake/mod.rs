@@ -26,6 +26,27 @@ use state::{Shared, State};
 /// The granularity of VMM.
 pub const GRANULE: u64 = 2 << 20;
 
+/// The calls that wait for running kernels.
+const WAITS: [&str; 7] = [
+    "cuMemFree",
+    "cuMemFreeHost",
+    "cuMemHostUnregister",
+    "cuIpcCloseMemHandle",
+    "cuCtxSetFlags",
+    "cuModuleLoadDataEx",
+    "cuModuleUnload",
+];
+/// The calls that invalidate a capture, unless the thread's capture mode is relaxed. `cuCtxSetFlags` does in any mode.
+const BREAKS_CAPTURE: [&str; 7] = [
+    "cuMemAlloc",
+    "cuMemFree",
+    "cuMemHostAlloc",
+    "cuMemFreeHost",
+    "cuMemHostRegister",
+    "cuModuleUnload",
+    "cuStreamSynchronize",
+];
+
 /// What a [`Machine`] has. The default is one H100 with no IMEX channel.
 #[derive(Clone, Debug)]
 pub struct Hardware {
@@ -35,6 +56,8 @@ pub struct Hardware {
     pub imex: bool,
     /// Whether the GPUs reach each other.
     pub peer_access: bool,
+    /// Whether their atomics on each other's memory are native, as over NVLink and not over PCIe.
+    pub native_atomics: bool,
     /// Whether host registrations collide when they share a page, and not only when they share a byte.
     pub registers_whole_pages: bool,
     /// Whether fabric memory lacks the fabric bit in its allowed handle types.
@@ -49,6 +72,7 @@ impl Default for Hardware {
             devices: 1,
             imex: false,
             peer_access: true,
+            native_atomics: true,
             registers_whole_pages: false,
             drops_fabric_bit: false,
             attributes: HashMap::new(),
@@ -75,10 +99,20 @@ impl Machine {
         Self { host: unique(), ..self.clone() }
     }
 
-    /// A new process.
+    /// A new process that sees every GPU.
     pub fn process(&self) -> Arc<Process> {
-        let id = unique();
-        Arc::new(Process { id, machine: self.clone(), state: Mutex::new(State::new(id)), script: Mutex::default() })
+        self.process_seeing(&Vec::from_iter(0..self.hardware.devices))
+    }
+
+    /// A new process with these GPUs in `CUDA_VISIBLE_DEVICES`.
+    pub fn process_seeing(&self, gpus: &[u32]) -> Arc<Process> {
+        let (id, machine) = (unique(), self.clone());
+        let state = Mutex::new(State::new(id, gpus));
+        Arc::new(Process { id, machine, state, script: Mutex::default() })
+    }
+
+    fn uuid(&self, gpu: u32) -> [u8; 16] {
+        zerocopy::transmute!([self.host, gpu.into()])
     }
 
     /// The bytes of GPU memory that any process still holds.
@@ -109,6 +143,7 @@ struct Script {
     kernels: HashMap<String, Kernel>,
     kernel_running: bool,
     capturing: bool,
+    is_capture_broken: bool,
 }
 
 struct Fault {
@@ -178,9 +213,19 @@ impl Process {
         lock(&self.script).kernel_running = running;
     }
 
-    /// While set, another thread captures a graph in global mode, and a call that would break that fails.
+    /// While set, another thread captures a graph in global mode, and a call that breaks that fails.
     pub fn set_capturing(&self, capturing: bool) {
         lock(&self.script).capturing = capturing;
+    }
+
+    /// Whether a call has invalidated that capture.
+    pub fn is_capture_broken(&self) -> bool {
+        lock(&self.script).is_capture_broken
+    }
+
+    /// The calls since [`Process::take_calls`] that came before the first one that waits for running kernels.
+    pub fn calls_before_waiting(&self) -> Vec<&'static str> {
+        lock(&self.script).calls.iter().copied().take_while(|call| !WAITS.contains(call)).collect()
     }
 
     /// Everything that has not been given back, and each thread whose context or capture mode was left changed.
@@ -196,12 +241,12 @@ impl Process {
         }
         let mut script = lock(&self.script);
         script.calls.push(call);
-        let waits = ["cuMemFree", "cuMemFreeHost", "cuMemHostUnregister", "cuCtxSetFlags", "cuCtxSynchronize"];
-        if script.kernel_running && waits.contains(&call) {
+        if script.kernel_running && WAITS.contains(&call) {
             lock(&self.machine.shared).violations.push(format!("{call} waits for a running kernel"));
         }
-        let breaks_capture = ["cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemHostRegister", "cuStreamSynchronize"];
-        if script.capturing && breaks_capture.contains(&call) && lock(&self.state).thread().capture_mode == 0 {
+        let is_unsafe = || BREAKS_CAPTURE.contains(&call) && lock(&self.state).thread().capture_mode == 0;
+        if script.capturing && (call == "cuCtxSetFlags" || is_unsafe()) {
+            script.is_capture_broken = true;
             return Some(Code::STREAM_CAPTURE_UNSUPPORTED);
         }
         let fault = script.faults.iter_mut().find(|fault| fault.times > 0 && fault.call.is_none_or(|c| c == call))?;

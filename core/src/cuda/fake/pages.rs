@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::path::Path;
 
@@ -29,6 +30,15 @@ pub fn open_tokens() -> impl Iterator<Item = u64> {
 
 fn token_at(link: impl AsRef<Path>) -> Option<u64> {
     fs::read_link(link).ok()?.to_str()?.split_once(TOKEN)?.1.split(' ').next()?.parse().ok()
+}
+
+/// Whether the process may not write some byte of `range`.
+pub fn is_any_read_only(range: Range<u64>) -> bool {
+    let maps = fs::read("/proc/self/maps").expect("/proc is mounted");
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let fields = Vec::from_iter(line.split([' ', '-']).take(2).map(|hex| u64::from_str_radix(hex, 16).unwrap()));
+        fields[0] < range.end && range.start < fields[1] && line.contains(" r-")
+    })
 }
 
 /// Address space that faults on access, but for what is mapped into it.

@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 
 use super::pages::{self, Span};
 use super::unique;
-use crate::cuda::{Code, Opaque, Shareable, ShareableRef, Sharing};
+use crate::cuda::{Access, Code, Opaque, Shareable, ShareableRef, Sharing};
 use crate::memory::page_size;
 
 /// Allocations start this far into a page, as small ones do on a GPU.
@@ -23,8 +23,9 @@ pub struct Object {
     pub file: File,
     pub len: u64,
     pub process: u64,
-    pub device: u32,
-    pub sharing: Sharing,
+    /// Its GPU's number in the machine, which is not an ordinal.
+    pub gpu: u32,
+    pub handle_types: u32,
     /// The pool that it is from, or 0.
     pub pool: u64,
     /// Legacy and pool imports that are open.
@@ -50,18 +51,18 @@ impl Shared {
         state: &State,
         device: u32,
         len: u64,
-        sharing: Sharing,
+        handle_types: u32,
         pool: u64,
     ) -> Result<Arc<Object>, Code> {
         self.objects.retain(|object| object.strong_count() > 0);
         if len > CAPACITY - self.bytes_in_use() {
             return Err(Code::OUT_OF_MEMORY);
         }
-        let file = pages::file(0)?;
+        let (gpu, file) = (state.gpu(device)?, pages::file(0)?);
         let dirt = vec![0xa5; (len + SKEW).min(64 << 10) as usize];
         file.set_len(len + SKEW).and_then(|()| file.write_all_at(&dirt, 0)).map_err(|_| Code::OUT_OF_MEMORY)?;
         let (id, process, importers) = (unique(), state.process, AtomicUsize::new(0));
-        let object = Arc::new(Object { id, file, len, process, device, sharing, pool, importers });
+        let object = Arc::new(Object { id, file, len, process, gpu, handle_types, pool, importers });
         self.objects.push(Arc::downgrade(&object));
         Ok(object)
     }
@@ -72,7 +73,7 @@ impl Shared {
     }
 
     pub fn export(&mut self, object: &Arc<Object>, sharing: Sharing, imex: bool) -> Result<Shareable, Code> {
-        if sharing == Sharing::None || sharing != object.sharing {
+        if sharing == Sharing::None || !sharing.is_in(object.handle_types) {
             return Err(Code::INVALID_VALUE);
         }
         match sharing {
@@ -102,9 +103,9 @@ pub enum Kind {
     Legacy,
     Managed,
     Pinned,
-    Registered,
+    Registered { is_read_only: bool },
     Pool { handle: u64 },
-    Vmm { access: BTreeSet<u32> },
+    Vmm { access: BTreeSet<u32>, is_read_only: bool },
     LegacyImport { device: u32, opens: usize },
     PoolImport { handle: u64 },
 }
@@ -130,8 +131,10 @@ pub struct Pool {
     pub access: BTreeSet<u32>,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 pub struct Thread {
+    /// What `cudaSetDevice` chose. The pushed contexts lie on top of it.
+    pub device: Option<u32>,
     pub contexts: Vec<u32>,
     pub capture_mode: u32,
 }
@@ -147,6 +150,8 @@ pub struct Context {
 #[derive(Default)]
 pub struct State {
     pub process: u64,
+    /// The GPU that each ordinal names.
+    pub visible: Vec<u32>,
     threads: HashMap<ThreadId, Thread>,
     pub contexts: BTreeMap<u32, Context>,
     pub regions: BTreeMap<u64, Region>,
@@ -162,8 +167,18 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(process: u64) -> Self {
-        Self { process, ..Self::default() }
+    pub fn new(process: u64, visible: &[u32]) -> Self {
+        Self { process, visible: visible.into(), ..Self::default() }
+    }
+
+    /// The machine's number for the GPU with this ordinal.
+    pub fn gpu(&self, device: u32) -> Result<u32, Code> {
+        self.visible.get(device as usize).copied().ok_or(Code::INVALID_DEVICE)
+    }
+
+    /// The ordinal of an object's GPU, unless that is hidden.
+    pub fn home(&self, object: &Object) -> Option<u32> {
+        self.visible.iter().position(|&gpu| gpu == object.gpu).map(|device| device as u32)
     }
 
     pub fn thread(&mut self) -> &mut Thread {
@@ -172,7 +187,8 @@ impl State {
 
     /// The device of the current context.
     pub fn device(&mut self) -> Result<u32, Code> {
-        self.thread().contexts.last().copied().ok_or(Code::INVALID_CONTEXT)
+        let thread = self.thread();
+        thread.contexts.last().copied().or(thread.device).ok_or(Code::INVALID_CONTEXT)
     }
 
     pub fn context(&mut self) -> Result<&mut Context, Code> {
@@ -196,7 +212,7 @@ impl State {
     }
 
     pub fn add_pool(&mut self, object: Arc<Object>, imported: bool) -> u64 {
-        let (handle, access) = (unique(), BTreeSet::from_iter((!imported).then_some(object.device)));
+        let (handle, access) = (unique(), BTreeSet::from_iter(self.home(&object).filter(|_| !imported)));
         self.pools.insert(handle, Pool { object, imported, threshold: 0, access });
         handle
     }
@@ -250,26 +266,37 @@ impl State {
         Ok(())
     }
 
-    /// Whether `device` may read and write at `addr`.
+    /// Whether `device` may read at `addr`.
     pub fn may_access(&mut self, device: u32, addr: u64) -> bool {
         let Ok(region) = self.region(addr) else { return false };
-        let home = region.object.as_ref().map(|object| object.device);
-        match region.kind.clone() {
-            Kind::Managed | Kind::Pinned | Kind::Registered => true,
+        let (kind, object) = (region.kind.clone(), region.object.clone());
+        let home = object.and_then(|object| self.home(&object));
+        match kind {
+            Kind::Managed | Kind::Pinned | Kind::Registered { .. } => true,
             Kind::Legacy => home.is_some_and(|home| {
                 home == device || self.contexts.get(&device).is_some_and(|context| context.peers.contains(&home))
             }),
             Kind::LegacyImport { device: opener, .. } => opener == device,
-            Kind::Vmm { access } => access.contains(&device),
+            Kind::Vmm { access, .. } => access.contains(&device),
             Kind::Pool { handle } | Kind::PoolImport { handle } => {
                 self.pools.get(&handle).map_or(home == Some(device), |pool| pool.access.contains(&device))
             }
         }
     }
 
+    pub fn access(&mut self, device: u32, addr: u64) -> Access {
+        if !self.may_access(device, addr) {
+            return Access::None;
+        }
+        match self.region(addr).map(|region| &region.kind) {
+            Ok(Kind::Registered { is_read_only: true } | Kind::Vmm { is_read_only: true, .. }) => Access::Read,
+            _ => Access::ReadWrite,
+        }
+    }
+
     pub fn leaks(&self) -> Vec<String> {
         let mut leaks = Vec::new();
-        let changed = self.threads.values().filter(|&thread| *thread != Thread::default());
+        let changed = self.threads.values().filter(|thread| !thread.contexts.is_empty() || thread.capture_mode != 0);
         leaks.extend(changed.map(|thread| format!("{thread:?}")));
         let retained = self.contexts.iter().filter(|(_, context)| context.retains > 0);
         leaks.extend(retained.map(|(device, _)| format!("context of GPU {device}")));

@@ -7,11 +7,12 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use cudarc::driver::sys;
 use static_assertions::const_assert_eq;
 
-use crate::cuda::{DriverResult, Opaque, PhysicalProperties, Shareable, ShareableRef, Sharing};
+use crate::cuda::{Access, DriverResult, Opaque, PhysicalProperties, Shareable, ShareableRef, Sharing};
 
 const PINNED: u32 = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
 pub const ON_DEVICE: u32 = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
-pub const READ_WRITE: u32 = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32;
+const READ: u32 = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ as u32;
+const READ_WRITE: u32 = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32;
 
 #[repr(C)]
 #[derive(Default)]
@@ -39,8 +40,8 @@ pub struct AllocationProp {
 }
 
 impl From<PhysicalProperties> for AllocationProp {
-    fn from(PhysicalProperties { device, sharing, rdma }: PhysicalProperties) -> Self {
-        let (handle_types, location) = (sharing as u32, MemLocation::device(device));
+    fn from(PhysicalProperties { device, handle_types, rdma }: PhysicalProperties) -> Self {
+        let location = MemLocation::device(device);
         Self { kind: PINNED, handle_types, location, rdma: rdma.into(), ..Self::default() }
     }
 }
@@ -68,6 +69,15 @@ pub struct AccessDesc {
 impl AccessDesc {
     pub fn new(device: u32, allowed: bool) -> Self {
         Self { location: MemLocation::device(device), flags: if allowed { READ_WRITE } else { 0 } }
+    }
+}
+
+/// Reads `CUmemAccess_flags`, or a pointer's access flags, which have the same numbers.
+pub fn access(flags: u64) -> Access {
+    match flags as u32 {
+        READ => Access::Read,
+        READ_WRITE => Access::ReadWrite,
+        _ => Access::None,
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUjit_option, CUpointer_attribute};
 
-use super::Installed;
 use super::abi::{self, AccessDesc, AllocationProp, IpcHandle, MemLocation, PoolProps};
+use super::{Installed, LOADED, nvml};
+use crate::Result;
 use crate::cuda::{
-    Attribute, Code, Driver, DriverError, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties,
+    Access, Attribute, Code, Driver, DriverError, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties,
     PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 
@@ -21,8 +22,8 @@ macro_rules! call {
         type Function = unsafe extern "C" fn($($type),*) -> u32;
         static FUNCTION: OnceLock<Option<Function>> = OnceLock::new();
         let name = stringify!($symbol);
-        // SAFETY: the library is present and stays loaded, and the types are those that `cuda.h` declares.
-        let function = FUNCTION.get_or_init(|| unsafe { sys::culib().get::<Function>(name.as_bytes()).ok().map(|f| *f) });
+        // SAFETY: the library stays loaded, and the types are those that `cuda.h` declares.
+        let function = FUNCTION.get_or_init(|| unsafe { LOADED.as_ref().ok()?.get::<Function>(name).ok().map(|f| *f) });
         // SAFETY: pointers are to the method's own variables, or are covered by the contract of `Driver`.
         let code = function.map_or(Code::MISSING_SYMBOL, |function| Code(unsafe { function($($argument),*) }));
         if code.0 == 0 { Ok(()) } else { Err(DriverError { call: name.trim_end_matches("_v2"), code }) }
@@ -86,6 +87,18 @@ unsafe impl Driver for Installed {
         Ok(get!(cuDeviceGetP2PAttribute(attribute => PeerAttribute, from => i32, to => i32) -> i32)? != 0)
     }
 
+    fn native_atomics_by_uuid(&self, device: [u8; 16], peer: [u8; 16]) -> Result<bool> {
+        nvml::has_native_atomics(device, peer)
+    }
+
+    fn current_device(&self) -> DriverResult<Option<u32>> {
+        let current = match get!(cuCtxGetDevice() -> i32) {
+            Err(DriverError { code: Code::INVALID_CONTEXT, .. }) => return Ok(None),
+            current => current?,
+        };
+        Ok((0..self.device_count()?).find(|&ordinal| device(ordinal) == Ok(current)))
+    }
+
     fn retain_primary_context(&self, ordinal: u32) -> DriverResult<RawContext> {
         let device = device(ordinal)?;
         get!(cuDevicePrimaryCtxRetain(device => i32) -> RawContext)
@@ -110,10 +123,6 @@ unsafe impl Driver for Installed {
 
     fn set_context_flags(&self, flags: u32) -> DriverResult {
         call!(cuCtxSetFlags(flags => u32))
-    }
-
-    fn synchronize_context(&self) -> DriverResult {
-        call!(cuCtxSynchronize())
     }
 
     unsafe fn enable_peer_access(&self, peer: RawContext) -> DriverResult {
@@ -214,6 +223,11 @@ unsafe impl Driver for Installed {
         call!(cuMemHostRegister_v2(addr => u64, len => u64, PORTABLE_AND_MAPPED => u32))
     }
 
+    unsafe fn register_read_only(&self, addr: u64, len: u64) -> DriverResult {
+        let flags = PORTABLE_AND_MAPPED | sys::CU_MEMHOSTREGISTER_READ_ONLY;
+        call!(cuMemHostRegister_v2(addr => u64, len => u64, flags => u32))
+    }
+
     unsafe fn register_io(&self, addr: u64, len: u64) -> DriverResult {
         let flags = PORTABLE_AND_MAPPED | sys::CU_MEMHOSTREGISTER_IOMEMORY;
         call!(cuMemHostRegister_v2(addr => u64, len => u64, flags => u32))
@@ -259,6 +273,11 @@ unsafe impl Driver for Installed {
             device_pointer,
             range: (start, len),
         }))
+    }
+
+    fn pointer_access(&self, addr: u64) -> DriverResult<Access> {
+        let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS;
+        get!(cuPointerGetAttribute(attribute => CUpointer_attribute, addr => u64) -> u64).map(abi::access)
     }
 
     fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)> {
@@ -350,9 +369,9 @@ unsafe impl Driver for Installed {
         call!(cuMemSetAccess(addr => u64, len => u64, &access => *const AccessDesc, 1 => usize))
     }
 
-    fn has_access(&self, addr: u64, device: u32) -> DriverResult<bool> {
+    fn access(&self, addr: u64, device: u32) -> DriverResult<Access> {
         let location = MemLocation::device(device);
-        Ok(get!(cuMemGetAccess(&location => *const MemLocation, addr => u64) -> u64)? == u64::from(abi::READ_WRITE))
+        get!(cuMemGetAccess(&location => *const MemLocation, addr => u64) -> u64).map(abi::access)
     }
 
     fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool> {

@@ -43,9 +43,8 @@ fn one_granule_takes_one() {
 }
 
 #[test]
-fn a_refused_step_falls_back_to_the_unrounded_length_only_under_try() {
-    let refusals =
-        [Code::NOT_PERMITTED, Code::NOT_SUPPORTED, Code::INVALID_VALUE, Code::OUT_OF_MEMORY, Code::MISSING_SYMBOL];
+fn a_failed_step_falls_back_to_the_unrounded_length_only_under_try() {
+    let refusals = [1, 2, 101, 304, 800, 801, 802, 999, Code::MISSING_SYMBOL.0].map(Code);
     let machine = machine(true);
     let rank = Rank::new(&machine, 0);
     for (step, code) in FABRIC_STEPS.into_iter().flat_map(|step| refusals.map(|code| (step, code))) {
@@ -58,13 +57,15 @@ fn a_refused_step_falls_back_to_the_unrounded_length_only_under_try() {
 }
 
 #[test]
-fn any_other_failure_is_final() {
+fn memory_of_every_backing_is_freed_only_after_running_kernels() {
     let rank = Rank::new(&machine(true), 0);
-    for step in &FABRIC_STEPS[..4] {
-        rank.process.fail(step, 1, Code::ILLEGAL_ADDRESS);
-        assert_fails(Block::device(rank.gpu(), 1, 1, Mode::Try), Status::Driver, step);
+    let gpu = rank.gpu();
+    for block in [Block::device(gpu, 1, 1, Mode::Yes), Block::device(gpu, 1, 1, Mode::No), Block::pinned(gpu, 1)] {
+        rank.process.take_calls();
+        block.unwrap().free().unwrap();
+        let (early, all) = (rank.process.calls_before_waiting(), rank.process.take_calls());
+        assert!(early.len() < all.len() && !early.iter().any(|call| call.starts_with("cuMem")), "{all:?}");
     }
-    assert_eq!(rank.process.count("cuMemAlloc"), 0);
 }
 
 #[test]
@@ -127,12 +128,38 @@ fn host_blocks_are_zeroed_and_on_pages() {
 
 #[test]
 fn a_host_block_is_committed_as_it_is_touched() {
-    use std::os::unix::fs::MetadataExt;
-    let block = Block::host(64 << 30).unwrap();
+    let block = Block::shared_host(&SharedFile::default(), 64 << 30).unwrap();
     poke(block.addr() + (60 << 30), b"x");
-    let file = std::fs::File::from(block.file().unwrap().0.try_clone_to_owned().unwrap());
-    assert!(file.metadata().unwrap().blocks() * 512 <= GRANULE);
-    assert!(file.set_len(1).is_err());
+    assert!(committed(&file_of(&block)) <= GRANULE && file_of(&block).set_len(1).is_err());
+}
+
+fn file_of(block: &Block) -> std::fs::File {
+    block.slice().unwrap().0.fd.try_clone().unwrap().into()
+}
+
+fn committed(file: &std::fs::File) -> u64 {
+    std::os::unix::fs::MetadataExt::blocks(&file.metadata().unwrap()) * 512
+}
+
+#[test]
+fn a_freed_host_block_gives_back_its_own_pages_until_the_context_ends() {
+    let file = SharedFile::default();
+    let filled = |byte| {
+        let block = Block::shared_host(&file, 4 * GRANULE).unwrap();
+        assert!(peek(block.addr(), block.len()) == vec![0; 4 * GRANULE as usize]);
+        poke(block.addr(), &vec![byte; block.len() as usize]);
+        block
+    };
+    let [first, second, third] = [1, 2, 3].map(filled);
+    let peers_view = file_of(&first);
+    assert_eq!(committed(&peers_view), 12 * GRANULE);
+    second.free().unwrap();
+    assert_eq!(committed(&peers_view), 8 * GRANULE);
+    assert_eq!((peek(first.addr() + first.len() - 1, 1), peek(third.addr(), 1)), (vec![1], vec![3]));
+    drop(filled(4));
+    file.close();
+    drop([first, third]);
+    assert_eq!(committed(&peers_view), 8 * GRANULE);
 }
 
 #[test]

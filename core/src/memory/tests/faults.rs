@@ -29,13 +29,13 @@ fn fail_each_call(imex: bool, scenario: impl Fn(&[Arc<Process>; 2]) -> Result<()
 fn share(processes: &[Arc<Process>; 2], importer: usize, owner: &Rank, registration: Registration) -> Result<()> {
     let importer = Rank::open(&processes[importer], Some(1), Limits::UNLIMITED)?;
     let connection = importer.mapper.connect(owner.me);
-    let offer = owner.offer(&registration)?;
+    let offer = owner.offer(registration)?;
     let mapping = importer.map(&offer)?;
-    assert!(importer.process.kernel_may_access(1, mapping.gpu_addr().unwrap() + registration.len() - 1));
+    assert!(importer.process.kernel_may_access(1, mapping.gpu_addr().unwrap() + offer.key.length - 1));
     mapping.release()?;
     assert_eq!(importer.mapper.evict(&offer.key)?, Eviction::Closed);
     connection.close()?;
-    registration.release()
+    offer.registration.release()
 }
 
 fn share_allocation(allocate: impl Fn(&Arc<Process>) -> Allocation) {
@@ -81,7 +81,12 @@ fn shared_host_memory() {
     for importer in [0, 1] {
         fail_each_call(false, |processes| {
             let owner = Rank::open(&processes[0], Some(0), Limits::UNLIMITED)?;
-            share(processes, importer, &owner, Registration::from_block(owner.gpu.as_ref(), Block::host(100)?)?)
+            share(
+                processes,
+                importer,
+                &owner,
+                Registration::from_block(owner.gpu.as_ref(), Block::shared_host(&SharedFile::default(), 100)?)?,
+            )
         });
     }
 }

@@ -1,7 +1,6 @@
 //! Ordinary host memory on a context with a GPU.
 
 use std::sync::mpsc::channel;
-use std::time::Duration;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -60,6 +59,85 @@ fn the_applications_own_pinning_is_left_alone() {
     assert_eq!(rank.register(addr, page).unwrap().kind(), MemoryKind::Pinned);
     assert_fails(rank.register(addr - 1, page), Status::InvalidArgument, "pinned part of it");
     assert_eq!(process.count("cuMemHostUnregister"), 0);
+}
+
+#[test]
+fn chunks_that_the_application_pinned_are_one_region_that_the_driver_copies_exactly() {
+    let (_, process, memory) = with_pages(false);
+    let (rank, chunk) = (Rank::within(&process, Some(0)), page_size() + 100);
+    let (gpu, on_gpu) = (rank.gpu(), process.malloc(0, 5 * chunk));
+    let _entered = gpu.enter().unwrap();
+    // SAFETY: the chunks lie in the block.
+    (0..4).for_each(|index| unsafe { process.register_host(memory.addr() + index * chunk, chunk) }.unwrap());
+    let region = rank.register(memory.addr() + 3, 4 * chunk - 3).unwrap();
+    assert_eq!(
+        (region.kind(), region.gpu_addr(), region.is_read_only()),
+        (MemoryKind::Pinned, Some(region.addr()), false)
+    );
+
+    // These copies cross three seams, and then leave the pinned memory.
+    let data = Vec::from_iter((0..5 * chunk).map(|index| (index % 251) as u8));
+    poke(on_gpu.addr, &data);
+    // SAFETY: the ranges lie in the two allocations.
+    unsafe {
+        gpu.copy(region.addr(), on_gpu.addr, on_gpu.len).and(gpu.zero(on_gpu.addr, on_gpu.len)).unwrap();
+        gpu.copy(on_gpu.addr, region.addr(), on_gpu.len).unwrap();
+    }
+    assert!(
+        peek(on_gpu.addr, on_gpu.len) == data
+            && peek(memory.addr(), data.len() as u64 + 4) == [&[0; 3], &data[..], &[0]].concat()
+    );
+
+    // What peal pins next to it may be unpinned at any time, so it is not one of the chunks.
+    let _ours = rank.register(memory.addr() + 4 * chunk, 8).unwrap();
+    assert_fails(rank.register(memory.addr(), 4 * chunk + 1), Status::OutOfRange, &format!("after {}", 4 * chunk));
+}
+
+#[test]
+fn a_read_only_file_is_pinned_for_reading_and_no_process_can_map_it() {
+    let (machine, process, _) = with_pages(false);
+    let file = ReadOnlyFile::new(&[7; 10_000]);
+    for device in [None, Some(0)] {
+        let owner = Rank::within(&process, device);
+        let offer = owner.offer(owner.register(file.addr + 5, 9000).unwrap()).unwrap();
+        assert!(offer.registration.is_read_only() && offer.key.share.is_read_only);
+        let mapping = Rank::within(&process, Some(1)).map(&offer).unwrap();
+        let last = mapping.gpu_addr().unwrap() + 8999;
+        assert!(process.kernel_may_access(1, last) && !process.kernel_may_write(1, last));
+        assert_fails(Rank::new(&machine, 0).map(&offer), Status::NotMapped, "read-only");
+    }
+    assert_clean(&machine, &[process]);
+}
+
+#[test]
+fn the_writable_pages_of_a_read_only_region_stay_writable_for_other_regions() {
+    let (_, process, memory) = with_pages(false);
+    let (rank, page) = (Rank::within(&process, Some(0)), page_size());
+    // SAFETY: the page lies in the block, and nothing writes it.
+    let protect = |access| assert_eq!(unsafe { libc::mprotect((memory.addr() + page) as _, page as usize, access) }, 0);
+    protect(libc::PROT_READ);
+    let whole = rank.register(memory.addr() + 8, 3 * page).unwrap();
+    let last = rank.register(memory.addr() + 2 * page, page).unwrap();
+    assert!(whole.is_read_only() && !last.is_read_only());
+    assert_eq!([0, 1, 2].map(|index| process.kernel_may_write(0, whole.addr() + index * page)), [true, false, true]);
+    protect(libc::PROT_READ | libc::PROT_WRITE);
+    assert_fails(rank.register(memory.addr() + page, 8), Status::Busy, "pinned as read-only");
+}
+
+#[test]
+fn what_the_application_gave_its_gpu_only_for_reading_is_read_only() {
+    let (machine, process, memory) = with_pages(false);
+    let (rank, vmm) = (Rank::within(&process, Some(0)), process.map_granules(&[FD; 2]));
+    let _entered = rank.gpu().enter().unwrap();
+    // SAFETY: the range lies in the block.
+    unsafe { process.register_read_only(memory.addr(), 8) }.unwrap();
+    assert!(rank.register(memory.addr(), 8).unwrap().is_read_only());
+    process.set_access(vmm.addr + GRANULE, Access::Read);
+    let offer = rank.offer_whole(&vmm);
+    assert!(offer.key.share.is_read_only && rank.map(&offer).is_ok());
+    for other in [Rank::within(&process, Some(1)), Rank::new(&machine, 0)] {
+        assert_fails(other.map(&offer), Status::NotMapped, "read-only");
+    }
 }
 
 #[test]

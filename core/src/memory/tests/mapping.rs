@@ -1,5 +1,4 @@
 use std::sync::mpsc::channel;
-use std::time::Duration;
 
 use super::*;
 
@@ -25,7 +24,7 @@ fn a_pattern_through_an_interior_pointer_reaches_another_process() {
     let (owner, importer) = (Rank::new(&machine, 0), machine.process());
     for (allocation, method) in shareable(&owner.process) {
         let (addr, len) = (allocation.addr + 7, allocation.len - 10);
-        let offer = owner.offer(&owner.register(addr, len).unwrap()).unwrap();
+        let offer = owner.offer(owner.register(addr, len).unwrap()).unwrap();
         for device in [0, 1] {
             let mapping = Rank::within(&importer, Some(device)).map(&offer).unwrap();
             assert_eq!((mapping.method(), mapping.same_gpu(), mapping.cpu_addr()), (Some(method), device == 0, None));
@@ -46,14 +45,13 @@ fn a_pattern_through_an_interior_pointer_reaches_another_process() {
 fn one_process_imports_nothing_and_another_gpu_is_given_access() {
     let owner = Rank::new(&machine(true), 0);
     let process = &owner.process;
+    let ranks = [0, 1].map(|device| Rank::within(process, Some(device)));
+    process.take_calls();
     let unshareable = [process.malloc_async(0, 8, Sharing::None), process.malloc_managed(8)];
     for allocation in shareable(process).into_iter().map(|(allocation, _)| allocation).chain(unshareable) {
-        let offer = Offer {
-            fds: Vec::new(),
-            ..owner.offer(&owner.register(allocation.addr + 1, allocation.len - 2).unwrap()).unwrap()
-        };
+        let offer = owner.offer(owner.register(allocation.addr + 1, allocation.len - 2).unwrap()).unwrap();
         for device in [0, 1, 1] {
-            let mapping = Rank::within(process, Some(device)).map(&offer).unwrap();
+            let mapping = ranks[device as usize].map(&offer).unwrap();
             assert_eq!((mapping.gpu_addr(), mapping.method()), (Some(allocation.addr + 1), None));
             assert!(
                 process.kernel_may_access(device, allocation.addr + allocation.len - 2) && mapping.native_atomics()
@@ -67,8 +65,10 @@ fn one_process_imports_nothing_and_another_gpu_is_given_access() {
 fn host_memory_is_mapped_for_gpus_and_cpus_in_any_process() {
     let machine = machine(false);
     let owner = Rank::within(&machine.process(), None);
-    let registration = Registration::from_block(None, Block::host(10_000).unwrap()).unwrap();
-    let offer = owner.offer(&registration).unwrap();
+    let file = SharedFile::default();
+    let [_first, second] = [(); 2].map(|()| Block::shared_host(&file, 10_000).unwrap());
+    let offer = owner.offer(Registration::from_block(None, second).unwrap()).unwrap();
+    let registration = &offer.registration;
     for (process, method) in [(owner.process.clone(), None), (machine.process(), Some(Method::SharedFile))] {
         for device in [None, Some(0)] {
             let mapping = Rank::within(&process, device).map(&offer).unwrap();
@@ -104,8 +104,7 @@ fn what_cannot_be_mapped_says_why_with_no_driver_call() {
     for process in [process, &importer.process] {
         assert_fails(Rank::within(process, None).map(&offer), Status::NotMapped, "this context has no GPU");
     }
-    offer.fds.pop();
-    assert_fails(importer.map(&offer), Status::NotMapped, "needs 2 file descriptors from its owner, and 1 came");
+    assert_fails(importer.map_with(&offer, None), Status::NotMapped, "no Unix socket reaches its owner");
     offer.key.length += 1;
     assert_fails(importer.map(&offer), Status::BadKey, "leaves its allocation");
     assert_eq!(importer.process.take_calls(), [""; 0]);
@@ -115,11 +114,10 @@ fn what_cannot_be_mapped_says_why_with_no_driver_call() {
 fn a_file_that_is_short_or_can_shrink_is_not_mapped() {
     let machine = machine(false);
     let (owner, importer) = (Rank::within(&machine.process(), None), Rank::within(&machine.process(), None));
-    let mut offer = owner.offer(&Registration::from_block(None, Block::host(1).unwrap()).unwrap()).unwrap();
+    let offer = owner.offer(host_region(1)).unwrap();
     let unsealed = std::fs::File::open(std::env::current_exe().unwrap()).unwrap();
-    for fd in [shared_file::create(0).unwrap(), unsealed.into()] {
-        offer.fds = vec![fd];
-        assert_fails(importer.map(&offer), Status::System, "not sealed memory of 1 bytes");
+    for fd in [shared_file::create().unwrap(), unsealed] {
+        assert_fails(importer.map_with(&offer, Some(fd.into())), Status::System, "not sealed memory of 1 bytes");
     }
 }
 
@@ -147,12 +145,95 @@ fn gpus_that_do_not_reach_each_other_say_so() {
 }
 
 #[test]
+fn atomics_on_a_hidden_gpu_are_native_if_nvml_says_so() {
+    for (native_atomics, nvml_failures, expected) in [(true, 0, true), (false, 0, false), (true, 1, false)] {
+        let machine = Machine::new(Hardware { devices: 3, native_atomics, ..Hardware::default() });
+        let owner = Rank::within(&machine.process_seeing(&[1]), Some(0));
+        let allocation = owner.process.malloc(0, 8);
+        // The importer is on the first GPU that it sees.
+        for (visible, same_gpu, is_native, asks) in
+            [(&[2][..], false, expected, 1), (&[2, 1], false, native_atomics, 0), (&[1, 0], true, true, 0)]
+        {
+            let importer = Rank::within(&machine.process_seeing(visible), Some(0));
+            importer.process.fail("nvmlDeviceGetP2PStatus", nvml_failures, Code::NOT_FOUND);
+            let mapping = importer.map(&owner.offer_whole(&allocation)).unwrap();
+            let asked = importer.process.count("nvmlDeviceGetP2PStatus");
+            assert_eq!((mapping.same_gpu(), mapping.native_atomics(), asked), (same_gpu, is_native, asks));
+        }
+    }
+}
+
+#[test]
+fn fabric_memory_is_mapped_by_descriptor_where_its_fabric_handle_fails_at_either_end() {
+    for (at_owner, call) in [(true, "cuMemExportToShareableHandle"), (false, IMPORTS[1])] {
+        let machine = machine(true);
+        let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 1));
+        let block = Block::device(owner.gpu(), 5, 1, Mode::Yes).unwrap();
+        poke(block.addr(), b"hello");
+        (if at_owner { &owner } else { &importer }).process.fail(call, 1, Code::NOT_PERMITTED);
+        let offer = owner.offer(Registration::from_block(owner.gpu.as_ref(), block).unwrap()).unwrap();
+        assert_eq!(offer.key.share.handles.method(), Ok(if at_owner { Method::VmmFd } else { Method::VmmFabric }));
+        assert_eq!(peek(importer.map(&offer).unwrap().gpu_addr().unwrap(), 5), b"hello");
+        assert!(!owner.process.clear_faults() && !importer.process.clear_faults());
+    }
+}
+
+#[test]
+fn memory_for_other_namespaces_is_vmm_and_mapped_by_descriptor() {
+    let machine = machine(false);
+    let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
+    owner.gpu().allocate_for_other_namespaces();
+    let block = Block::device(owner.gpu(), 5, 1, Mode::Try).unwrap();
+    assert!(matches!(block.backing(), Backing::Vmm { why } if why.contains("IMEX")) && owner.gpu().has_sync_memops());
+    let offer = owner.offer(Registration::from_block(owner.gpu.as_ref(), block).unwrap()).unwrap();
+    assert_eq!(importer.map(&offer).unwrap().method(), Some(Method::VmmFd));
+}
+
+#[test]
+fn a_peers_memory_of_every_kind_is_unmapped_only_after_running_kernels() {
+    let machine = machine(true);
+    let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
+    for (allocation, method) in shareable(&owner.process) {
+        let mapping = importer.map(&owner.offer_whole(&allocation)).unwrap();
+        importer.process.take_calls();
+        mapping.release().unwrap();
+        let (early, all) = (importer.process.calls_before_waiting(), importer.process.take_calls());
+        assert!(early.len() < all.len() && !early.contains(&"cuMemUnmap"), "{method}: {all:?}");
+        assert_eq!(all.contains(&"cuModuleUnload"), method != Method::LegacyIpc, "{method}");
+    }
+}
+
+#[test]
+fn a_cached_mapping_waits_for_kernels_at_its_release_and_not_when_it_is_revoked() {
+    let machine = machine(false);
+    let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
+    let (allocation, _connection) = (owner.process.map_granules(&[FD]), importer.mapper.connect(owner.me));
+    let offer = owner.offer_whole(&allocation);
+    drop(importer.map(&offer).unwrap());
+    assert_eq!(["cuModuleUnload", "cuMemUnmap"].map(|call| importer.process.count(call)), [1, 0]);
+    importer.process.set_kernel_running(true);
+    assert_eq!(importer.mapper.evict(&offer.key), Ok(Eviction::Closed));
+    assert_eq!((importer.process.count("cuMemUnmap"), machine.violations()), (1, vec![]));
+}
+
+#[test]
+fn a_failed_import_waits_for_no_kernel() {
+    let machine = Machine::new(Hardware { devices: 2, peer_access: false, ..Hardware::default() });
+    let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 1));
+    let allocation = owner.process.map_granules(&[FD; 2]);
+    importer.process.set_kernel_running(true);
+    assert_fails(importer.map(&owner.offer_whole(&allocation)), Status::Unsupported, "cuMemSetAccess");
+    assert_eq!(machine.violations(), [""; 0]);
+}
+
+#[test]
 fn only_a_permanent_failure_is_remembered() {
     let machine = machine(true);
     let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
     let allocations = [[FABRIC], [FABRIC], [FD]].map(|granules| owner.process.map_granules(&granules));
     let [first, second, by_fd] = allocations.each_ref().map(|allocation| owner.offer_whole(allocation));
     let connection = importer.mapper.connect(owner.me);
+    importer.process.take_calls();
     importer.process.fail(IMPORTS[1], 1, Code::OUT_OF_MEMORY);
     importer.process.fail(IMPORTS[1], 1, Code::NOT_PERMITTED);
     assert_fails(importer.map(&first), Status::OutOfMemory, IMPORTS[1]);
@@ -188,7 +269,7 @@ fn regions_of_one_allocation_share_a_mapping_that_closes_with_the_last() {
     let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
     let _connection = importer.mapper.connect(owner.me);
     let allocation = owner.process.malloc(0, 1000);
-    let offers = [0, 600].map(|offset| owner.offer(&owner.register(allocation.addr + offset, 400).unwrap()).unwrap());
+    let offers = [0, 600].map(|offset| owner.offer(owner.register(allocation.addr + offset, 400).unwrap()).unwrap());
     let [low, high] = offers.each_ref().map(|offer| importer.map(offer).unwrap());
     assert_eq!((high.gpu_addr().unwrap() - low.gpu_addr().unwrap(), imports(&importer.process)), (600, 1));
     drop(low);
@@ -262,7 +343,7 @@ fn a_pool_is_imported_once_for_each_device_and_destroyed_last() {
     let machine = machine(false);
     let (owner, process) = (Rank::new(&machine, 0), machine.process());
     let pool = Pool::on(owner.gpu(), &PoolOptions { sharing: Sharing::Fd, ..Default::default() }).unwrap();
-    let offers = [(); 2].map(|()| owner.offer(&owner.register(pool.alloc_blocking(8).unwrap(), 8).unwrap()).unwrap());
+    let offers = [(); 2].map(|()| owner.offer(owner.register(pool.alloc_blocking(8).unwrap(), 8).unwrap()).unwrap());
     for device in [0, 1] {
         let importer = Rank::within(&process, Some(device));
         let connection = importer.mapper.connect(owner.me);

@@ -1,6 +1,7 @@
 //! Tests on the fake driver, where "GPU memory" is host memory that the tests read and write directly.
 
 mod blocks;
+mod descriptors;
 mod faults;
 mod host;
 mod mapping;
@@ -8,17 +9,20 @@ mod pools;
 mod registration;
 
 use std::fmt::Debug;
-use std::os::fd::OwnedFd;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::*;
 use crate::cache::{Eviction, Limits};
 use crate::cuda::fake::{Allocation, GRANULE, Hardware, Machine, Process};
-use crate::cuda::{Attribute, Code, Gpu, Sharing};
+use crate::cuda::{Access, Attribute, Code, Gpu, Sharing};
 use crate::wire::key::Key;
 use crate::wire::share::Method;
 use crate::{Error, Identity, Mode, Result, Status};
 
+const PATIENCE: Duration = Duration::from_secs(30);
 const FD: Option<(u32, Sharing)> = Some((0, Sharing::Fd));
 const FABRIC: Option<(u32, Sharing)> = Some((0, Sharing::Fabric));
 
@@ -39,7 +43,7 @@ impl Rank {
     fn open(process: &Arc<Process>, device: Option<u32>, limits: Limits) -> Result<Self> {
         let gpu = device.map(|device| process.open(device, Mode::Try)).transpose()?;
         let me = process.identity(0);
-        Ok(Self { process: process.clone(), me, mapper: Mapper::new(me, gpu.clone(), limits), gpu })
+        Ok(Self { process: process.clone(), me, mapper: Mapper::new(me, gpu.clone(), limits, PATIENCE), gpu })
     }
 
     fn within(process: &Arc<Process>, device: Option<u32>) -> Self {
@@ -64,31 +68,62 @@ impl Rank {
         self.register(allocation.addr, allocation.len).unwrap()
     }
 
-    /// A key as a peer gets it: through its bytes, and with copies of the descriptors.
-    fn offer(&self, registration: &Registration) -> Result<Offer> {
-        let Export { share, fds } = registration.export()?;
-        let (address, length, share) = (registration.addr(), registration.len(), share.clone());
+    /// A key as a peer gets it: through its bytes.
+    fn offer(&self, registration: Registration) -> Result<Offer> {
+        let (address, length, share) = (registration.addr(), registration.len(), registration.share()?.clone());
         let key = Key { owner: self.me, region: 1, secret: 2, length, address, flags: 0, nic_key: 0, share };
-        Ok(Offer { key: Key::decode(&key.encode())?, fds: copies(fds) })
+        Ok(Offer { key: Key::decode(&key.encode())?, registration })
     }
 
     fn offer_whole(&self, allocation: &Allocation) -> Offer {
-        self.offer(&self.whole(allocation)).unwrap()
+        self.offer(self.whole(allocation)).unwrap()
     }
 
     fn map(&self, offer: &Offer) -> Result<Mapping, WhyNot> {
+        let is_near = offer.key.owner.host == self.me.host && offer.key.owner.process != self.me.process;
+        let fd = if is_near { offer.registration.descriptor()? } else { None };
+        self.map_with(offer, fd.map(|fd| fd.try_clone().unwrap()))
+    }
+
+    fn map_with(&self, offer: &Offer, fd: Option<OwnedFd>) -> Result<Mapping, WhyNot> {
         // SAFETY: the fake reports memory that is freed under a mapping, and touches none.
-        unsafe { self.mapper.map(&offer.key, copies(&offer.fds)) }
+        unsafe { self.mapper.map(&offer.key, Vec::from_iter(fd)) }
     }
 }
 
 struct Offer {
     key: Key,
-    fds: Vec<OwnedFd>,
+    registration: Registration,
 }
 
-fn copies(fds: &[OwnedFd]) -> Vec<OwnedFd> {
-    fds.iter().map(|fd| fd.try_clone().unwrap()).collect()
+fn host_region(len: u64) -> Registration {
+    Registration::from_block(None, Block::shared_host(&SharedFile::default(), len).unwrap()).unwrap()
+}
+
+/// A file that is mapped for reading alone.
+pub(crate) struct ReadOnlyFile {
+    pub(crate) addr: u64,
+    pub(crate) len: u64,
+}
+
+impl ReadOnlyFile {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        // SAFETY: the kernel picks an address that nothing uses.
+        let addr = unsafe {
+            libc::mmap(std::ptr::null_mut(), bytes.len(), libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        };
+        assert_ne!(addr, libc::MAP_FAILED);
+        Self { addr: addr as u64, len: bytes.len() as u64 }
+    }
+}
+
+impl Drop for ReadOnlyFile {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours.
+        unsafe { libc::munmap(self.addr as *mut _, self.len as usize) };
+    }
 }
 
 fn peek(addr: u64, len: u64) -> Vec<u8> {
@@ -111,5 +146,16 @@ fn assert_fails<T: Debug>(outcome: Result<T, impl Into<Error> + Debug>, status: 
 fn assert_clean(machine: &Machine, processes: &[Arc<Process>]) {
     assert_eq!(Vec::from_iter(processes.iter().flat_map(|process| process.leaks())), [""; 0]);
     assert_eq!(machine.violations(), [""; 0]);
-    assert_eq!((machine.bytes_in_use(), machine.open_descriptors()), (0, 0));
+    assert_eq!(machine.bytes_in_use(), 0);
+    wait_until(|| machine.open_descriptors() == 0);
+}
+
+/// An owner's thread closes its copy of a descriptor after it has sent it.
+#[track_caller]
+fn wait_until(holds: impl Fn() -> bool) {
+    let started = std::time::Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "it never came about");
+        std::thread::yield_now();
+    }
 }

@@ -19,7 +19,7 @@ fn interior_pointers_of_every_kind_are_classified_while_a_kernel_runs() {
         assert_eq!(registration.cpu_addr(), kind.is_host().then_some(addr));
         assert_eq!(registration.has_sync_memops(), sync_memops, "{kind}");
         assert_eq!(process.has_sync_memops(addr), sync_memops && !kind.is_host(), "{kind}");
-        registration.export().unwrap();
+        registration.share().unwrap();
         registration.release().unwrap();
     }
     assert_eq!(machine.violations(), [""; 0]);
@@ -59,7 +59,7 @@ fn holes_other_gpus_and_missing_access_are_refused() {
     let split = rank.process.map_granules(&[FD, Some((1, Sharing::Fd))]);
     assert_fails(register(split), Status::InvalidArgument, elsewhere);
     let closed = rank.process.map_granules(&[FD, FD]);
-    rank.process.remove_access(closed.addr + GRANULE);
+    rank.process.set_access(closed.addr + GRANULE, Access::None);
     assert_fails(register(closed), Status::InvalidArgument, "cuMemSetAccess");
 }
 
@@ -73,7 +73,6 @@ fn null_empty_wrapping_and_freed_ranges_are_refused() {
         assert_fails(rank.register(freed, u64::MAX), Status::InvalidArgument, "end of the address space");
         assert_fails(rank.register(freed, 64), Status::InvalidArgument, "freed");
         assert_fails(rank.register(8, 8), Status::InvalidArgument, "no memory is mapped at 0x8");
-        assert_fails(rank.register("constant".as_ptr() as u64, 8), Status::InvalidArgument, "read-only");
     }
 }
 
@@ -100,21 +99,6 @@ fn registering_host_memory_does_not_need_a_driver() {
 }
 
 #[test]
-fn export_is_lazy_and_made_once_and_release_closes_its_descriptors() {
-    let machine = machine(false);
-    let rank = Rank::new(&machine, 0);
-    let allocation = rank.process.map_granules(&[FD; 5]);
-    // This touches the second to the fourth handle.
-    let registration = rank.register(allocation.addr + 2 * GRANULE - 1, GRANULE + 2).unwrap();
-    assert_eq!(machine.open_descriptors(), 0);
-    registration.export().unwrap();
-    assert_eq!((registration.export().unwrap().fds.len(), machine.open_descriptors()), (3, 3));
-    assert_eq!(rank.process.count("cuMemExportToShareableHandle"), 3);
-    registration.release().unwrap();
-    assert_eq!(machine.open_descriptors(), 0);
-}
-
-#[test]
 fn a_failed_legacy_or_pointer_export_is_an_error_and_can_be_tried_again() {
     let rank = Rank::new(&machine(false), 0);
     for (allocation, call) in [
@@ -123,15 +107,7 @@ fn a_failed_legacy_or_pointer_export_is_an_error_and_can_be_tried_again() {
     ] {
         let registration = rank.whole(&allocation);
         rank.process.fail(call, 1, Code::UNKNOWN);
-        assert_fails(registration.export(), Status::Driver, call);
-        assert!(registration.export().unwrap().share.handles.method().is_ok());
+        assert_fails(registration.share(), Status::Driver, call);
+        assert!(registration.share().unwrap().handles.method().is_ok());
     }
-}
-
-#[test]
-fn running_out_of_descriptors_names_the_limit() {
-    let rank = Rank::new(&machine(false), 0);
-    rank.process.fail("cuMemExportToShareableHandle", 1, Code::OPERATING_SYSTEM);
-    let offer = rank.offer_whole(&rank.process.map_granules(&[FD]));
-    assert!(offer.key.share.handles.method().unwrap_err().contains("ulimit -n"));
 }

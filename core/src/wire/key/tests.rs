@@ -8,7 +8,7 @@ use crate::wire::share::{Chunk, Extent, Handle, Handles, MAX_CHUNKS, MemoryKind}
 const WHOLE: Extent = Extent { base: 0x1000, len: 0x180, buffer_id: 8 };
 
 fn key(kind: MemoryKind, handles: Handles) -> Key {
-    let share = Share { kind, gpu: (!kind.is_host()).then_some([0x99; 16]), handles };
+    let share = Share { kind, is_read_only: false, gpu: (!kind.is_host()).then_some([0x99; 16]), handles };
     let owner = Identity { host: 1, process: 2, context: 3 };
     Key { owner, region: 4, secret: 5, length: 0x100, address: 0x1010, flags: 6, nic_key: 7, share }
 }
@@ -35,13 +35,13 @@ fn assert_refused(bytes: &[u8], words: &str) {
 #[test]
 fn a_key_is_these_bytes() {
     let bytes = hex(concat!(
-        "504c4b59 0100 a8000000",
+        "504c4b59 0200 a9000000",
         "01000000000000000000000000000000 02000000000000000000000000000000 0300000000000000",
         "04000000 05000000000000000000000000000000 0001000000000000 1010000000000000 06000000 07000000",
-        "03 99999999999999999999999999999999 02 0200",
+        "03 00 99999999999999999999999999999999 02 0200",
         "0010000000000000 8000000000000000 0800000000000000 00",
         "8010000000000000 0001000000000000 0900000000000000 00",
-        "4a96af80",
+        "47bc27b5",
     ));
     assert_eq!(two_chunks().encode(), bytes);
     assert_eq!(Key::decode(&bytes), Ok(two_chunks()));
@@ -54,17 +54,30 @@ fn the_other_shares_are_these_bytes() {
     let pool = Handles::Pool { extent: WHOLE, pool_id: 12, handle: Handle::Fabric([0xaa; 64]), pointer: [0xbb; 64] };
     let legacy = Handles::Legacy { extent: WHOLE, handle: [0xaa; 64] };
     for (kind, handles, expected) in [
-        (MemoryKind::Host, Handles::File { extent: WHOLE }, format!("00 04 {extent}")),
-        (MemoryKind::Pinned, Handles::None { why: "no".into() }, "01 00 0200 6e6f".into()),
-        (MemoryKind::Device, legacy, format!("02 {uuid} 01 {extent} {aa}")),
-        (MemoryKind::Pool, pool, format!("04 {uuid} 03 {extent} 0c00000000000000 01 {aa} {bb}")),
-        (MemoryKind::Managed, Handles::None { why: String::new() }, format!("05 {uuid} 00 0000")),
+        (
+            MemoryKind::Host,
+            Handles::File { extent: WHOLE, offset: 0x3000 },
+            format!("00 00 04 {extent} 0030000000000000"),
+        ),
+        (MemoryKind::Pinned, Handles::None { why: "no".into() }, "01 00 00 0200 6e6f".into()),
+        (MemoryKind::Device, legacy, format!("02 00 {uuid} 01 {extent} {aa}")),
+        (MemoryKind::Pool, pool, format!("04 00 {uuid} 03 {extent} 0c00000000000000 01 {aa} {bb}")),
+        (MemoryKind::Managed, Handles::None { why: String::new() }, format!("05 00 {uuid} 00 0000")),
     ] {
         let key = key(kind, handles);
         let bytes = key.encode();
         assert_eq!(bytes[94..bytes.len() - 4], hex(&expected), "{kind}");
         assert_eq!(Key::decode(&bytes), Ok(key));
     }
+}
+
+#[test]
+fn a_read_only_key_says_so_and_offers_no_handle() {
+    let [mut plain, mut shared] = [key(MemoryKind::Host, Handles::None { why: String::new() }), two_chunks()];
+    (plain.share.is_read_only, shared.share.is_read_only) = (true, true);
+    assert_eq!(plain.encode()[94..99], hex("00 01 00 0000"));
+    assert_eq!(Key::decode(&plain.encode()), Ok(plain));
+    assert_refused(&shared.encode(), "do not suit");
 }
 
 #[test]
@@ -84,7 +97,7 @@ fn every_truncation_and_every_flipped_bit_is_refused() {
 #[test]
 fn other_bytes_and_other_versions_are_told_apart() {
     assert_refused(b"some other bytes altogether", "does not start as a peal key does");
-    let error = Key::decode(&Envelope { version: 2, ..ENVELOPE }.seal(|_| {})).unwrap_err();
+    let error = Key::decode(&Envelope { version: 1, ..ENVELOPE }.seal(|_| {})).unwrap_err();
     assert_eq!(error.status(), Status::VersionMismatch);
 }
 
@@ -103,7 +116,7 @@ fn a_key_that_contradicts_itself_is_refused() {
         (vmm(&[(0x1000, u64::MAX)], Handle::Fd), "overlap"),
         (vmm(&[], Handle::Fd), "do not suit"),
         (mixed, "do not suit"),
-        (key(MemoryKind::Device, Handles::File { extent: WHOLE }), "do not suit"),
+        (key(MemoryKind::Device, Handles::File { extent: WHOLE, offset: 0x3000 }), "do not suit"),
     ] {
         assert_refused(&key.encode(), words);
     }
@@ -149,8 +162,8 @@ proptest! {
 
     /// The checksum is right here, so the damage reaches the parser.
     #[test]
-    fn a_changed_body_is_refused_or_read_exactly(changes in vec((0..154_usize, 0..6_u8), 1..4), len in 150..160_usize) {
-        let mut body = two_chunks().encode()[10..164].to_vec();
+    fn a_changed_body_is_refused_or_read_exactly(changes in vec((0..155_usize, 0..6_u8), 1..4), len in 150..160_usize) {
+        let mut body = two_chunks().encode()[10..165].to_vec();
         changes.into_iter().for_each(|(index, byte)| body[index] = byte);
         body.resize(len, 0);
         let bytes = ENVELOPE.seal(|out| out.extend(body));

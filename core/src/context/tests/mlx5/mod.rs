@@ -1,6 +1,7 @@
 //! The `mlx5` path on the real libibverbs and libmlx5, over the model NIC of `tests/mlx5`, with CPU ranks and the fake
 //! GPU. `cargo xtask test mlx5` preloads the model and runs these.
 
+mod as_on_every_path;
 mod bring_up;
 mod cuts;
 mod data;
@@ -178,13 +179,6 @@ impl Pair {
         }
         assert_eq!(target.signal_read(0), Ok(8));
     }
-}
-
-/// A handle without the bit of its tag that keeps it to a GPU's threads.
-fn for_host<Handle: Copy>(mut handle: Handle) -> Handle {
-    // SAFETY: every handle is an address and a tag.
-    unsafe { *(&raw mut handle).cast::<u64>().add(1) &= !(4 << 56) };
-    handle
 }
 
 fn bytes(region: &Region, offset: u64, len: usize) -> Vec<u8> {

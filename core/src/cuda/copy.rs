@@ -1,0 +1,102 @@
+//! Copies by the driver, which wait for no kernel.
+
+use super::{Code, DriverError, DriverResult, Gpu, Location, RawStream};
+use crate::Result;
+
+const ZEROS_PER_COPY: u64 = 16 << 20;
+
+impl Gpu {
+    /// Copies bytes to the GPU. They are there on return; running kernels are not waited for.
+    ///
+    /// # Safety
+    ///
+    /// `dst` is valid for writes of that many bytes.
+    pub unsafe fn write(&self, dst: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the slice is readable, and the caller vouches for `dst`.
+        unsafe { self.copy(dst, bytes.as_ptr() as u64, bytes.len() as u64) }
+    }
+
+    /// Copies bytes from the GPU, without waiting for running kernels.
+    ///
+    /// # Safety
+    ///
+    /// `src` is valid for reads of that many bytes.
+    pub unsafe fn read(&self, src: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the slice is writable, and the caller vouches for `src`.
+        unsafe { self.copy(bytes.as_mut_ptr() as u64, src, bytes.len() as u64) }
+    }
+
+    /// Copies between any two kinds of memory, and waits for that copy alone. Within one GPU the driver may copy
+    /// with a kernel, which needs a free multiprocessor.
+    ///
+    /// # Safety
+    ///
+    /// `src` is valid for reads and `dst` for writes of `len` bytes, and they do not overlap.
+    pub unsafe fn copy(&self, dst: u64, src: u64, len: u64) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_all([Ok((dst, src, len))]) }
+    }
+
+    /// Starts each copy of `(dst, src, len)` up to the first error, and then waits once for all that were started.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Gpu::copy`], for each of them.
+    pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = Result<(u64, u64, u64)>>) -> Result<()> {
+        let _entered = self.enter()?;
+        let idle = self.idle_streams().pop();
+        let stream = idle.map_or_else(|| self.driver().create_stream(), Ok)?;
+        let started = copies.into_iter().try_for_each(|copy| {
+            // SAFETY: the stream is ours, and the caller vouches for both ranges until the copy has been waited for.
+            copy.and_then(|(dst, src, len)| Ok(unsafe { self.start_copy(dst, src, len, stream) }?))
+        });
+        // SAFETY: the stream is ours.
+        let finished = unsafe { self.driver().synchronize_stream(stream) };
+        self.idle_streams().push(stream);
+        started.and_then(|()| Ok(finished?))
+    }
+
+    /// The driver refuses a copy that starts in a pinned range and leaves it, even for another. Such a copy is made in
+    /// parts. The contract is that of [`Gpu::copy`], and the stream is live.
+    unsafe fn start_copy(&self, dst: u64, src: u64, len: u64, stream: RawStream) -> DriverResult {
+        // SAFETY: each part lies within the caller's ranges.
+        let start = |at, len| unsafe { self.driver().copy_async(dst + at, src + at, len, stream) };
+        let whole = start(0, len);
+        if !matches!(whole, Err(DriverError { code: Code::INVALID_VALUE, .. })) {
+            return whole;
+        }
+        let mut done = 0;
+        while done < len {
+            let part = (len - done).min(self.pinned_bytes_from(dst + done)?).min(self.pinned_bytes_from(src + done)?);
+            if part == len {
+                return whole;
+            }
+            start(done, part)?;
+            done += part;
+        }
+        Ok(())
+    }
+
+    /// The bytes from `addr` to the end of its pinned range, or no limit if it is in none.
+    fn pinned_bytes_from(&self, addr: u64) -> DriverResult<u64> {
+        let pinned = self.driver().pointer_info(addr)?.filter(|info| info.location == Location::Host && !info.managed);
+        Ok(pinned.map_or(u64::MAX, |info| info.range.1.saturating_sub(info.offset_of(addr)).max(1)))
+    }
+
+    /// Fills memory with zeros, without waiting for running kernels.
+    ///
+    /// # Safety
+    ///
+    /// `dst` is valid for writes of `len` bytes.
+    pub unsafe fn zero(&self, dst: u64, len: u64) -> Result<()> {
+        // The driver's memset is a kernel, and would wait while others fill the GPU. A copy from the host is not.
+        let zeros = vec![0; len.min(ZEROS_PER_COPY) as usize];
+        (0..len).step_by(ZEROS_PER_COPY as usize).try_for_each(|offset| {
+            // SAFETY: this piece lies within the caller's range.
+            unsafe { self.write(dst + offset, &zeros[..(len - offset).min(ZEROS_PER_COPY) as usize]) }
+        })
+    }
+}
