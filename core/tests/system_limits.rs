@@ -94,20 +94,17 @@ fn each_limit_is_named_with_its_value() {
         assert_eq!(error.status(), Status::OutOfMemory);
         assert_names(error, "PEAL_CHANNELS=256, PEAL_QUEUE_DEPTH=32768");
 
-        // Whichever table is the first not to fit, the process goes on.
-        let mut large = config();
-        (large.regions, large.imports, large.requests) = (1 << 20, 1 << 22, 1 << 20);
-        let status = std::fs::read_to_string("/proc/self/statm").unwrap();
-        let used = status.split(' ').next().unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64;
-        let mut refusals = 0;
-        for room in (64..1536).step_by(24).rev() {
-            set_limit(Resource::As, used + (room << 20));
-            if let Err(error) = Context::new(&large) {
-                assert_names(error, "`ulimit -v`");
-                refusals += 1;
-            }
+        // This leaves room for a default context, and not for any one of these tables.
+        let second = Context::new(&config()).unwrap();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let used_kib = status.lines().find_map(|line| line.strip_prefix("VmSize:")?.strip_suffix("kB")).unwrap();
+        drop(second);
+        set_limit(Resource::As, (used_kib.trim().parse::<u64>().unwrap() << 10) + (16 << 20));
+        for (name, most) in [("REGIONS", "1048576"), ("IMPORTS", "4194304"), ("REQUESTS", "1048576")] {
+            let mut large = config();
+            large.set(name, most).unwrap();
+            assert_names(Context::new(&large).unwrap_err(), &format!("PEAL_{name}={most}"));
         }
-        assert!(refusals > 0);
 
         // The limit is on one allocation, and not on their sum.
         set_limit(Resource::Fsize, 1 << 20);

@@ -23,7 +23,7 @@ pub enum Processor {
 }
 
 impl Processor {
-    /// What the two ranks run on with these settings. Under `auto` each has its own GPU if there are two, and with
+    /// What the two ranks run on with these settings. Unless they name a GPU, each has its own GPU if there are two, and with
     /// `must_map` only if those have peer access.
     pub fn choose(config: &Config, must_map: bool) -> Result<Self> {
         let mut config = config.clone();
@@ -31,7 +31,9 @@ impl Processor {
         let context = Context::new(&config)?;
         let Some(first) = peal::internals::gpu_of(&context) else { return Ok(Self::Cpu) };
         let second = match cuda::gpus_for_ranks(&**first.driver(), must_map)?[..] {
-            [_, second, ..] if config.device == Device::Auto => Gpu::open(first.driver().clone(), second, Mode::No)?,
+            [_, second, ..] if !matches!(config.device, Device::Gpu(_)) => {
+                Gpu::open(first.driver().clone(), second, Mode::No)?
+            }
             _ => first.clone(),
         };
         // Both are loaded now: loading one at its launch would wait for the other, which waits for it.

@@ -202,7 +202,7 @@ impl Kind for DeviceName {
         match text.to_ascii_lowercase().as_str() {
             "auto" => Some(Device::Auto),
             "cpu" | "host" => Some(Device::Cpu),
-            "gpu" | "cuda" => Some(Device::Gpu(0)),
+            "gpu" | "cuda" => Some(Device::CurrentGpu),
             text => {
                 let named = text.strip_prefix("gpu").or_else(|| text.strip_prefix("cuda"));
                 named.map_or(text, |rest| rest.trim_start_matches([':', ' '])).parse().ok().map(Device::Gpu)
@@ -213,11 +213,12 @@ impl Kind for DeviceName {
         match value {
             Device::Auto => "auto".into(),
             Device::Cpu => "cpu".into(),
+            Device::CurrentGpu => "gpu".into(),
             Device::Gpu(ordinal) => format!("gpu:{ordinal}"),
         }
     }
     fn accepts(&self) -> String {
-        "auto, cpu, or a GPU's number as 0 or gpu:0".into()
+        "auto, cpu, gpu, or a GPU's number as 0 or gpu:0".into()
     }
 }
 

@@ -32,13 +32,15 @@ pub(crate) const MOST_CHANNELS: u32 = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
-    /// A GPU if there is one, else the CPU.
+    /// The calling thread's current GPU if there is any GPU, else the CPU.
     #[default]
     Auto,
     /// The CPU.
     Cpu,
     /// The GPU with this CUDA ordinal.
     Gpu(u32),
+    /// The calling thread's current GPU, and never the CPU.
+    CurrentGpu,
 }
 
 /// Describes one field of [`Config`].

@@ -47,7 +47,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 settings! {
-    /// What the context runs on. `auto` takes a GPU if there is one, else the CPU.
+    /// What the context runs on. `gpu` is the thread's current device, and so is `auto` unless there is no GPU.
     device: Device = Device::Auto, DeviceName;
     /// The most peers that the context connects to, and the most that connect to it. Memory is taken only as they come.
     peers: u32 = 1024, Count(1, 65536);

@@ -39,7 +39,7 @@ fn values_are_read_as_people_type_them() {
         assert_eq!(with("gdrcopy_pcie", text).gdrcopy_pcie, mode);
     }
     for (text, device) in
-        [("CPU", Device::Cpu), ("3", Device::Gpu(3)), ("cuda:1", Device::Gpu(1)), ("gpu", Device::Gpu(0))]
+        [("CPU", Device::Cpu), ("3", Device::Gpu(3)), ("cuda:1", Device::Gpu(1)), ("gpu", Device::CurrentGpu)]
     {
         assert_eq!(with("device", text).device, device);
     }

@@ -146,7 +146,7 @@ impl Exports {
         if let (true, Err(why)) = (visitor.is_by_nic, &export.memory.nic) {
             return Err(Error::new(Status::Unsupported, why));
         }
-        let needs_fd = visitor.is_on_host && !visitor.is_in_process;
+        let needs_fd = visitor.may_map && visitor.is_on_host && !visitor.is_in_process;
         let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
         self.holds.grant(slot, number, visitor.is_by_nic, visitor.reach(offer.method))?;
         Ok((export.id, fd))

@@ -13,6 +13,11 @@ pub(crate) fn open_for(config: &Config, driver: impl FnOnce() -> Result<Arc<dyn 
     let (driver, ordinal) = match config.device {
         Device::Cpu => return Ok(None),
         Device::Gpu(ordinal) => (driver()?, ordinal),
+        Device::CurrentGpu => {
+            let driver = driver()?;
+            let ordinal = current_ordinal(&*driver)?;
+            (driver, ordinal)
+        }
         Device::Auto => match current(driver).map_err(broken)? {
             Some(found) => found,
             None => return Ok(None),

@@ -112,6 +112,7 @@ fn auto_is_the_calling_threads_current_device() {
     let process = Machine::new(Hardware { devices: 4, ..Hardware::default() }).process_seeing(&[3, 1, 2]);
     process.set_device(2);
     assert_eq!((chosen(&process, Device::Auto), chosen(&process, Device::Gpu(1))), (Ok(Some(2)), Ok(Some(1))));
+    assert_eq!(chosen(&process, Device::CurrentGpu), Ok(Some(2)));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             assert_eq!(chosen(&process, Device::Auto), Ok(Some(0)));

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use peal::{Callback, Flags, ListOptions, RawStream, Region, Result, Status, Strides};
+use peal::internals::cuda::Stream;
+use peal::{Callback, Flags, ListOptions, Region, Result, Status, Strides};
 use peal_device::{Compare, SignalOp};
 use peal_test_kernels::pattern::{self, Difference};
 use peal_test_kernels::{Executor, Op, Step};
@@ -66,7 +67,8 @@ impl Objects {
     ///
     /// # Safety
     /// The stream is the GPU's, and the step's regions last until it has run.
-    pub(super) unsafe fn enqueue(&self, step: &Step, stream: RawStream) -> Result<()> {
+    pub(super) unsafe fn enqueue(&self, step: &Step, on: &Stream) -> Result<()> {
+        let (gpu, stream) = (on.gpu(), on.raw());
         let Step { bytes, channel, mode, .. } = *step;
         let [there, here, at] = [step.remote, step.local, step.signal].map(|place| place.offset.first);
         let (local, value) = (self.regions.get(step.local.handle), step.value.first);
@@ -84,7 +86,6 @@ impl Objects {
             }
             Op::Fill if value == 0 => {
                 type Memset = unsafe extern "C" fn(u64, u8, u64, u64) -> u32;
-                let gpu = super::gpu::open()?;
                 let _entered = gpu.enter()?;
                 // SAFETY: this is the function's type, and the caller's promise.
                 let code = unsafe {

@@ -176,7 +176,7 @@ impl Worker {
                     Entry::Vacant(place) => place.insert(Stream::new(&gpu::open(ordinal)?)?),
                 };
                 // SAFETY: a case keeps its regions until it has drained the stream.
-                steps.iter().try_for_each(|step| unsafe { objects.enqueue(step, stream.raw()) })?;
+                steps.iter().try_for_each(|step| unsafe { objects.enqueue(step, stream) })?;
             }
             Command::Drain { context } => {
                 self.streams[&context].synchronize()?;

@@ -28,7 +28,6 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
         for ((to, target), (to_signal, signal)) in both.into_iter().flat_map(|data| both.map(|signal| (data, signal))) {
             let (dst, flag, src) = (for_host(to.handle()), for_host(to_signal.handle()), for_host(source.handle()));
             let element = HostElement { dst: to, dst_offset: 16, src: &source, src_offset: 16, bytes: LEN - 16 };
-            // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
             let ways: [&dyn Fn(u64); 5] = [
                 &|n| to.put_signal(16, &source, 16, LEN - 16, to_signal, 8, SignalOp::Set, n, 0, PROMPT).unwrap(),
                 &|n| {
@@ -43,6 +42,7 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
                     )
                 },
                 &|n| {
+                    // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
                     unsafe {
                         peal_device::put_signal(Thread, dst, 16, src, 16, LEN - 16, flag, 8, SignalOp::Set, n, 0, 0)
                     }

@@ -108,7 +108,8 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
         }
     }
 
-    let mut ends: [Option<Box<dyn FnOnce() -> Result<()>>>; 7] = [
+    type End = Box<dyn FnOnce() -> Result<()>>;
+    let mut ends: [Option<End>; 7] = [
         Some(Box::new(|| source.destroy())),
         Some(Box::new(|| landing.destroy())),
         Some(Box::new(|| import.release())),
