@@ -187,8 +187,8 @@ fn a_copy_that_overlaps_its_source(f: &Fixture) {
             transfers(p, &pair, to_source.at(there), source.at(here), bytes);
         }
         // The first element's destination is the third's source.
-        p.put_strided(to_source.at(64).by(32), source.at(0).by(32), 8, 3);
-        p.put_strided(to_source.at(36).by(100), source.at(0).by(16), 8, 3);
+        p.put_strided(to_source.at(64).by(32), source.at(0).by(32), 8, 3).signal(pair.to_signals.at(0));
+        p.put_strided(to_source.at(36).by(100), source.at(0).by(16), 8, 3).signal(pair.to_signals.at(0));
     });
     for level in LEVELS {
         source.fill(DATA);
@@ -197,7 +197,7 @@ fn a_copy_that_overlaps_its_source(f: &Fixture) {
             p.flush(pair.link.handle);
             p.put(to_source.at(1000), source.at(0), 1000);
             // A column of a matrix into another, as a rank that is its own neighbour sends its halo.
-            p.put_strided(to_source.at(2056).by(64), source.at(2048).by(64), 8, 30);
+            p.put_strided(to_source.at(2056).by(64), source.at(2048).by(64), 8, 30).signal(pair.to_signals.at(0));
             p.flush(pair.link.handle);
             p.verify(source.at(1000), 1000, DATA, 0);
             p.verify(source.at(2056 + 29 * 64), 8, DATA, 2048 + 29 * 64);

@@ -30,7 +30,7 @@ fn more_peers_than_a_block_holds_work() {
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn a_region_that_the_nic_refuses_is_reached_beside_it() {
     let rig = Rig::new(Hardware::default());
-    let open = |mapped| rig.open(&Config { mapped, mlx5: Mode::Try, ..roomy(FAKE_GPU) }).unwrap();
+    let open = |mapped| rig.open(&Config { mapped, mlx5: Mode::Try, tcp: Mode::No, ..roomy(FAKE_GPU) }).unwrap();
     fallback::assert_falls_back(&rig.process, Path::Mlx5, open);
 }
 

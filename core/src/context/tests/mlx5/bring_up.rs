@@ -239,30 +239,24 @@ fn the_probe_and_the_self_test_report_the_nic() {
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
 fn the_self_tests_kernels_add_and_set_on_both_connections() {
+    use peal_device::Thread;
     use peal_device::internals::stream::StreamPut;
     let (rig, ops) = (Rig::new(Hardware::default()), Arc::new(Mutex::new(Vec::new())));
     rig.nic.placement_ns.store(100_000, SeqCst);
     let seen = ops.clone();
     // SAFETY: that is the kernel's first parameter, and all that it leads to is this process's memory.
-    rig.process.define_kernel("peal_run_put_signal", move |arguments| unsafe {
-        let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel, .. } =
+    rig.process.define_kernel("peal_run_put", |arguments| unsafe {
+        let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, .. } =
             arguments[0].cast::<StreamPut>().read();
-        let (dst, src, signal, team) = (for_host(dst), for_host(src), for_host(signal), peal_device::Thread);
-        peal_device::put_signal(
-            team,
-            dst,
-            dst_offset,
-            src,
-            src_offset,
-            bytes,
-            signal,
-            signal_offset,
-            op,
-            value,
-            channel,
-            0,
-        )
-        .unwrap();
+        peal_device::put(Thread, for_host(dst), dst_offset, for_host(src), src_offset, bytes, channel, 0).unwrap();
+    });
+    // SAFETY: as above.
+    rig.process.define_kernel("peal_run_put_signal", move |arguments| unsafe {
+        let StreamPut { bytes, signal, signal_offset, value, op, channel, .. } =
+            arguments[0].cast::<StreamPut>().read();
+        assert_eq!(bytes, 0, "a NIC reads the source in place, so the data goes by the other kernel");
+        let update = if op == crate::SignalOp::Set { peal_device::signal_set } else { peal_device::signal_add };
+        update(Thread, for_host(signal), signal_offset, value, channel, 0).unwrap();
         seen.lock().unwrap().push(op);
     });
     let report = crate::self_test::exercise(&rig.open(&on(FAKE_GPU)).unwrap()).unwrap();

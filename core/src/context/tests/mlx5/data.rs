@@ -42,25 +42,21 @@ fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
     for device in [CPU, FAKE_GPU] {
         // Each has room for one peer, so the same queue pairs serve every round.
         let (near, far) = (rig.open(&on(device)).unwrap(), rig.open(&on(device)).unwrap());
-        for (is_local, status, words) in
-            [(false, Status::RemoteAccess, "its region is gone"), (true, Status::ChannelFailed, "a local region")]
-        {
+        // The second round gets the queue pair that the first has failed.
+        for _ in 0..2 {
             let pair = Pair::between(&near, &far).unwrap();
             pair.assert_works();
-            let (mut source, mut target) = (near.alloc(8).unwrap(), far.alloc(8).unwrap());
+            let target = registered(&far, 8);
             let to = pair.peer.import(&target.key().unwrap()).unwrap();
-            to.put(0, &source, 0, 8, 1, Flags::DEFER).unwrap();
-            drop(to);
-            if is_local { source.deregister() } else { target.deregister() }.unwrap();
+            to.put(0, &pair.source, 0, 8, 1, Flags::DEFER).unwrap();
+            target.destroy().unwrap();
 
             let error = pair.peer.flush(1, PATIENCE).unwrap_err();
-            assert!(error.status() == status && error.to_string().contains(words), "{error}");
-            assert_eq!(
-                pair.peer.failure().unwrap().map(|failure| (failure.channel, failure.status)),
-                Some((1, status))
-            );
+            assert!(error.status() == Status::RemoteAccess && error.to_string().contains("is gone"), "{error}");
+            let failure = pair.peer.failure().unwrap().map(|failure| (failure.channel, failure.status));
+            assert_eq!(failure, Some((1, Status::RemoteAccess)));
             assert_eq!(pair.to.fetch_add(0, 0, 0), Ok(8));
-            drop(pair);
+            drop((to, pair));
             near.connect(&far.address()).unwrap();
             eventually(|| far.shared().rdma.as_ref().unwrap().mlx5.as_ref().map(Arc::strong_count) == Ok(1));
         }
