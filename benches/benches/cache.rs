@@ -6,17 +6,17 @@ use std::thread;
 
 use criterion::Criterion;
 use peal::Result;
-use peal::internals::cache::{Allocation, Cache, Endpoint, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, CachedMapping, Limits, PeerCache};
 
 struct Address(u64);
 
-impl Mapping for Address {
+impl CachedMapping for Address {
     fn close(self) -> Result<()> {
         Ok(())
     }
 }
 
-fn acquire(endpoint: &Endpoint<Address>, number: u64, open: impl FnOnce() -> Result<Address>) -> u64 {
+fn acquire(endpoint: &PeerCache<Address>, number: u64, open: impl FnOnce() -> Result<Address>) -> u64 {
     let wanted = Allocation { base: 0x7f00_0000_0000 + (number << 21), len: 1 << 21, kind: 0, buffer_ids: &[number] };
     endpoint.acquire(black_box(&wanted), open).unwrap().0
 }

@@ -3,12 +3,12 @@
 use std::array;
 use std::ptr::null;
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, stamp};
-use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
-use peal_device::internals::staging::Pool;
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, HandleEncoder, gen_flags};
+use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, initial_ready_bits, ready_words};
+use peal_device::internals::staging::StagingPool;
 use peal_device::internals::sys::{Line, Word32, Word64};
-use peal_device::internals::wait::{Abort, Rank};
-use peal_device::internals::wqe::{Completion, Slot, record};
+use peal_device::internals::wait::{Abort, DeviceContext};
+use peal_device::internals::wqe::{Completion, Wqebb, record};
 use peal_device::{LocalHandle, RemoteHandle};
 
 const DEPTH: u32 = 1024;
@@ -31,7 +31,7 @@ struct Names {
 #[repr(C)]
 struct Port {
     names: Names,
-    slots: *const Slot,
+    slots: *const Wqebb,
     record: *const Word32,
     completion: *const Completion,
 }
@@ -48,15 +48,15 @@ struct Poster {
 #[repr(C)]
 struct Model {
     queue: Queue,
-    rank: Rank,
+    rank: DeviceContext,
     import: Descriptor,
     region: Descriptor,
     record: Line<Word32>,
     doorbell: Line<Word64>,
     completion: Line<Completion>,
-    marks: [Word64; mark_words(DEPTH) as usize],
+    ready_bits: [Word64; ready_words(DEPTH) as usize],
     results: Line<[Word64; RESULT_CELLS as usize + 1]>,
-    slots: [Slot; DEPTH as usize],
+    slots: [Wqebb; DEPTH as usize],
 }
 
 impl Model {
@@ -74,7 +74,7 @@ impl Model {
 
         let ring = Ring {
             slots: port.slots,
-            marks: at_home!(marks).cast(),
+            ready_bits: at_home!(ready_bits).cast(),
             record: port.record,
             doorbell: at_home!(doorbell).cast(),
             depth: DEPTH,
@@ -90,26 +90,26 @@ impl Model {
             results: at_home!(results).cast(),
             results_key: local_key,
         };
-        let staging = Pool {
+        let staging = StagingPool {
             chunks: 0,
-            shelves: null(),
+            free_words: null(),
             returned: null(),
             words: 0,
             cap: Word32::new(0),
-            folding: Word32::new(0),
+            reclaiming: Word32::new(0),
         };
         let descriptor = |address, key, owner: *const Self, flags| Descriptor {
             address,
             length: REGION_BYTES,
             owner: owner as u64,
             key,
-            stamp: stamp(GENERATION, flags),
+            gen_flags: gen_flags(GENERATION, flags),
             ..Descriptor::default()
         };
         let model = Self {
             // SAFETY: nobody posts before the model is at home, where every pointer names a part that is set for `START`.
             queue: unsafe { Queue::new(ring, links, START) },
-            rank: Rank {
+            rank: DeviceContext {
                 timeout_ns,
                 heartbeat: null(),
                 inbox: null(),
@@ -123,15 +123,15 @@ impl Model {
             record: Line(Word32::new(record(START))),
             doorbell: Line::default(),
             completion: Line::default(),
-            marks: array::from_fn(|word| Word64::new(initial_marks(word as u32, START, DEPTH))),
+            ready_bits: array::from_fn(|word| Word64::new(initial_ready_bits(word as u32, START, DEPTH))),
             results: Line(array::from_fn(|_| Word64::default())),
-            slots: array::from_fn(|_| Slot::default()),
+            slots: array::from_fn(|_| Wqebb::default()),
         };
         model.completion.reset(START);
 
-        let mint = Mint { on_gpu, channels: 1, context: 1 };
-        let dst = mint.remote(at_home!(import) as u64, GENERATION);
-        (model, Poster { dst, src: mint.local(at_home!(region) as u64, GENERATION) })
+        let encoder = HandleEncoder { on_gpu, channels: 1, context: 1 };
+        let dst = encoder.remote(at_home!(import) as u64, GENERATION);
+        (model, Poster { dst, src: encoder.local(at_home!(region) as u64, GENERATION) })
     }
 }
 

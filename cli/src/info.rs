@@ -9,7 +9,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const SECTIONS: [(&str, CapabilityKind); 2] = [("paths", CapabilityKind::Path), ("features", CapabilityKind::Feature)];
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct InfoOptions {
     /// Print everything, the settings too, as one JSON object
     #[arg(long)]
     json: bool,
@@ -21,7 +21,7 @@ pub struct Options {
     self_test: bool,
 }
 
-pub fn run(options: &Options, config: &Config, out: &mut impl Write) -> anyhow::Result<()> {
+pub fn run(options: &InfoOptions, config: &Config, out: &mut impl Write) -> anyhow::Result<()> {
     if options.settings {
         write_settings(config, out)?;
     } else if options.self_test {

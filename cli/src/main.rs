@@ -21,11 +21,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run put with signal between two ranks over each available path, and verify every byte
-    Demo(demo::Options),
+    Demo(demo::DemoOptions),
     /// Measure latency, bandwidth and message rate between two terminals or hosts
-    Bench(bench::Options),
+    Bench(bench::BenchOptions),
     /// Show which paths and features this machine has, and what to do about those that it lacks
-    Info(info::Options),
+    Info(info::InfoOptions),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {

@@ -20,7 +20,7 @@ pub enum ListProtocol {
 bitflags::bitflags! {
     /// What would move a list's elements if each were a put of its own.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Movers: u8 {
+    pub struct CopyEngines: u8 {
         /// The calling thread, between mapped ranges of host memory.
         const CPU = 1;
         /// The CUDA driver, between mapped ranges of which one is a GPU's.
@@ -32,7 +32,7 @@ bitflags::bitflags! {
     }
 }
 
-impl Movers {
+impl CopyEngines {
     /// What moves the queued requests of a path.
     pub fn of_queue(path: Path) -> Self {
         if matches!(path, Path::Verbs | Path::Mlx5) { Self::NIC } else { Self::MESSAGES }
@@ -41,9 +41,9 @@ impl Movers {
 
 /// All that the choice depends on.
 #[derive(Clone, Copy, Debug)]
-pub struct Circumstances {
+pub struct SelectionInput {
     /// Of the elements that are not empty.
-    pub movers: Movers,
+    pub engines: CopyEngines,
     /// The peer's queued path.
     pub path: Path,
     /// The `list_emulation` setting.
@@ -70,17 +70,19 @@ impl fmt::Display for ListProtocol {
     }
 }
 
-impl Circumstances {
+impl SelectionInput {
     /// Why a protocol cannot carry the list, if it cannot.
-    pub fn objection(&self, protocol: ListProtocol) -> Option<&'static str> {
+    pub fn why_not(&self, protocol: ListProtocol) -> Option<&'static str> {
         use ListProtocol::*;
         match protocol {
-            Batch | PerElement if self.movers.contains(Movers::MESSAGES) => {
+            Batch | PerElement if self.engines.contains(CopyEngines::MESSAGES) => {
                 Some("an import is not mapped, and the peer's path carries only messages")
             }
-            Batch if self.movers.bits().count_ones() > 1 => Some("the elements mix kinds of memory, or paths"),
+            Batch if self.engines.bits().count_ones() > 1 => Some("the elements mix kinds of memory, or paths"),
             Emulation if !self.may_emulate => Some("PEAL_LIST_EMULATION is off"),
-            Emulation if Movers::of_queue(self.path) != Movers::MESSAGES => Some("the peer's path carries no messages"),
+            Emulation if CopyEngines::of_queue(self.path) != CopyEngines::MESSAGES => {
+                Some("the peer's path carries no messages")
+            }
             _ => None,
         }
     }
@@ -88,8 +90,8 @@ impl Circumstances {
     /// The `forced` protocol, or else the best, if it can carry the list. Only failing allocates.
     pub fn choose(&self, forced: Option<ListProtocol>) -> Result<ListProtocol> {
         let allowed = || ListProtocol::ALL.iter().copied().filter(|&protocol| forced.is_none_or(|it| it == protocol));
-        allowed().find(|&protocol| self.objection(protocol).is_none()).ok_or_else(|| {
-            let reason = |protocol| Some(alloc::format!("{protocol}: {}", self.objection(protocol)?));
+        allowed().find(|&protocol| self.why_not(protocol).is_none()).ok_or_else(|| {
+            let reason = |protocol| Some(alloc::format!("{protocol}: {}", self.why_not(protocol)?));
             let reasons = allowed().filter_map(reason).collect::<alloc::vec::Vec<_>>().join("; ");
             Error::new(Status::Unsupported, format_args!("no protocol can carry it over {} ({reasons})", self.path))
         })
@@ -103,10 +105,11 @@ mod tests {
 
     #[test]
     fn the_choice_follows_the_table() {
-        let [cpu, driver, nic, messages] = [Movers::CPU, Movers::DRIVER, Movers::NIC, Movers::MESSAGES];
+        let [cpu, driver, nic, messages] =
+            [CopyEngines::CPU, CopyEngines::DRIVER, CopyEngines::NIC, CopyEngines::MESSAGES];
         // What can be forced, the best first.
         let table: [(_, _, _, &[_]); 11] = [
-            (Movers::empty(), Path::Tcp, false, &[Batch, PerElement]),
+            (CopyEngines::empty(), Path::Tcp, false, &[Batch, PerElement]),
             (cpu, Path::Loopback, true, &[Batch, PerElement, Emulation]),
             (driver, Path::Tcp, false, &[Batch, PerElement]),
             (cpu | driver, Path::Tcp, true, &[PerElement, Emulation]),
@@ -118,13 +121,13 @@ mod tests {
             (messages | cpu, Path::Loopback, true, &[Emulation]),
             (messages, Path::Tcp, false, &[]),
         ];
-        for (movers, path, may_emulate, usable) in table {
-            let circumstances = Circumstances { movers, path, may_emulate };
-            assert_eq!(circumstances.choose(None).ok(), usable.first().copied(), "{circumstances:?}");
+        for (engines, path, may_emulate, usable) in table {
+            let selection = SelectionInput { engines, path, may_emulate };
+            assert_eq!(selection.choose(None).ok(), usable.first().copied(), "{selection:?}");
             for &forced in ListProtocol::ALL {
                 let wanted = if usable.contains(&forced) { Ok(forced) } else { Err(Status::Unsupported) };
-                let found = circumstances.choose(Some(forced)).map_err(|error| error.status());
-                assert_eq!(found, wanted, "{circumstances:?}");
+                let found = selection.choose(Some(forced)).map_err(|error| error.status());
+                assert_eq!(found, wanted, "{selection:?}");
             }
         }
     }

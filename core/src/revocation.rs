@@ -46,7 +46,7 @@ impl Importer {
     }
 
     /// How long its answer to a revocation is worth waiting for.
-    fn patience_for_answer(&self) -> Duration {
+    fn timeout_for_answer(&self) -> Duration {
         match self.reach {
             _ if !self.is_asked => Duration::ZERO,
             _ if self.is_using() => PATIENCE,
@@ -57,7 +57,7 @@ impl Importer {
     }
 
     /// How long its release of a mapping is worth waiting for.
-    fn patience_for_release(&self) -> Duration {
+    fn timeout_for_release(&self) -> Duration {
         match self.reach {
             _ if !self.is_mapping() => Duration::ZERO,
             Reach::Pointer => BRIEF,
@@ -84,7 +84,7 @@ impl Holders {
 }
 
 #[derive(Default)]
-struct Book {
+struct HoldTable {
     regions: HashMap<u32, Holders>,
     /// The sessions that have let a wait for their answer run out, and a wait for their release. They are not waited
     /// for again until they answer or release something, so one stopped peer does not delay each region in turn.
@@ -92,7 +92,7 @@ struct Book {
     holding: HashSet<u32>,
 }
 
-impl Book {
+impl HoldTable {
     fn importers(&self, region: u32) -> impl Iterator<Item = (&u32, &Importer)> {
         self.regions.get(&region).into_iter().flat_map(|holders| &holders.importers)
     }
@@ -106,36 +106,36 @@ impl Book {
 /// The holds on all of a context's regions. A method that returns true has left an abandoned region unused, and its
 /// caller must finish that region.
 pub struct Holds {
-    book: Mutex<Book>,
+    table: Mutex<HoldTable>,
     answered: Condvar,
 }
 
 impl Default for Holds {
     fn default() -> Self {
-        Self { book: Mutex::new(Book::default()), answered: Condvar::new() }
+        Self { table: Mutex::new(HoldTable::default()), answered: Condvar::new() }
     }
 }
 
 impl Holds {
     /// Adds a region that nobody holds.
     pub fn insert(&self, region: u32) {
-        self.book.lock().regions.insert(region, Holders::default());
+        self.table.lock().regions.insert(region, Holders::default());
     }
 
     /// Forgets a region, and whoever still holds it.
     pub fn remove(&self, region: u32) {
-        self.book.lock().regions.remove(&region);
+        self.table.lock().regions.remove(&region);
     }
 
     /// Fails if the region is revoked or gone.
     pub fn check_unrevoked(&self, region: u32) -> Result<()> {
-        self.book.lock().unrevoked(region).map(drop)
+        self.table.lock().unrevoked(region).map(drop)
     }
 
     /// Gives a session a hold. With `is_by_nic` our NIC makes its atomics, and otherwise our kind of thread does.
     pub fn grant(&self, session: u32, region: u32, is_by_nic: bool, reach: Reach) -> Result<()> {
-        let mut book = self.book.lock();
-        let importers = &mut book.unrevoked(region)?.importers;
+        let mut table = self.table.lock();
+        let importers = &mut table.unrevoked(region)?.importers;
         if importers.values().any(|importer| importer.holds != 0 && importer.is_by_nic != is_by_nic) {
             let why = "one peer would reach the region through its owner's NIC and another not, and a NIC's atomics \
                        are not atomic against a CPU's or a GPU's; give each its own region, or all the same \
@@ -146,10 +146,10 @@ impl Holds {
         Ok(())
     }
 
-    fn hear(&self, book: &mut Book, session: u32, region: u32, change: impl FnOnce(&mut Importer)) -> bool {
-        book.silent.remove(&session);
+    fn hear(&self, table: &mut HoldTable, session: u32, region: u32, change: impl FnOnce(&mut Importer)) -> bool {
+        table.silent.remove(&session);
         self.answered.notify_all();
-        let Some(holders) = book.regions.get_mut(&region) else { return false };
+        let Some(holders) = table.regions.get_mut(&region) else { return false };
         let Some(importer) = holders.importers.get_mut(&session) else { return false };
         change(importer);
         // An importer that lets go of a revoked region closes its cached mapping first.
@@ -161,19 +161,19 @@ impl Holds {
 
     /// A session gives up one hold.
     pub fn release(&self, session: u32, region: u32) -> bool {
-        let mut book = self.book.lock();
-        book.holding.remove(&session);
-        self.hear(&mut book, session, region, |importer| importer.holds = importer.holds.saturating_sub(1))
+        let mut table = self.table.lock();
+        table.holding.remove(&session);
+        self.hear(&mut table, session, region, |importer| importer.holds = importer.holds.saturating_sub(1))
     }
 
     /// A session answers a revocation.
     pub fn acknowledge(&self, session: u32, region: u32) -> bool {
-        self.hear(&mut self.book.lock(), session, region, |importer| importer.is_asked = false)
+        self.hear(&mut self.table.lock(), session, region, |importer| importer.is_asked = false)
     }
 
     /// Drops all of a session's holds, and returns the regions that this leaves abandoned and unused.
     pub fn forget_session(&self, session: u32) -> Vec<u32> {
-        let Book { regions, silent, holding } = &mut *self.book.lock();
+        let HoldTable { regions, silent, holding } = &mut *self.table.lock();
         silent.remove(&session);
         holding.remove(&session);
         self.answered.notify_all();
@@ -183,40 +183,40 @@ impl Holds {
         regions.iter_mut().filter_map(forget).collect()
     }
 
-    /// Waits for each importer for as long as `patience` gives it, unless it is among the `lapsed`, which it then joins.
+    /// Waits for each importer for as long as `timeout` gives it, unless it is among the `lapsed`, which it then joins.
     fn await_importers(
         &self,
         region: u32,
-        patience: fn(&Importer) -> Duration,
-        lapsed: fn(&mut Book) -> &mut HashSet<u32>,
-    ) -> MutexGuard<'_, Book> {
-        let (started, mut book) = (Instant::now(), self.book.lock());
+        timeout: fn(&Importer) -> Duration,
+        lapsed: fn(&mut HoldTable) -> &mut HashSet<u32>,
+    ) -> MutexGuard<'_, HoldTable> {
+        let (started, mut table) = (Instant::now(), self.table.lock());
         loop {
-            let mut awaited: Vec<_> = book.importers(region).map(|(&session, it)| (session, patience(it))).collect();
-            awaited.retain(|(session, patience)| !patience.is_zero() && !lapsed(&mut book).contains(session));
-            let left = awaited.iter().filter_map(|(_, patience)| patience.checked_sub(started.elapsed())).max();
+            let mut awaited: Vec<_> = table.importers(region).map(|(&session, it)| (session, timeout(it))).collect();
+            awaited.retain(|(session, timeout)| !timeout.is_zero() && !lapsed(&mut table).contains(session));
+            let left = awaited.iter().filter_map(|(_, timeout)| timeout.checked_sub(started.elapsed())).max();
             let Some(left) = left else {
-                lapsed(&mut book).extend(awaited.into_iter().map(|(session, _)| session));
-                return book;
+                lapsed(&mut table).extend(awaited.into_iter().map(|(session, _)| session));
+                return table;
             };
-            book = self.answered.wait_timeout(book, left);
+            table = self.answered.wait_timeout(table, left);
         }
     }
 
     /// Revokes a region's key, and fails with `Busy` unless every importer has let go. Each call has `ask` tell those
     /// that have answered the last, so that a release which is on its way is heard before the answer.
     pub fn revoke(&self, region: u32, ask: impl Fn(u32)) -> Result<()> {
-        let mut book = self.book.lock();
-        let Some(holders) = book.regions.get_mut(&region) else { return Ok(()) };
+        let mut table = self.table.lock();
+        let Some(holders) = table.regions.get_mut(&region) else { return Ok(()) };
         holders.is_revoked = true;
         let to_ask =
             |(&session, it): (_, &mut Importer)| (!std::mem::replace(&mut it.is_asked, true)).then_some(session);
         let sessions: Vec<u32> = holders.importers.iter_mut().filter_map(to_ask).collect();
-        drop(book);
+        drop(table);
         sessions.into_iter().for_each(ask);
 
-        let book = self.await_importers(region, Importer::patience_for_answer, |book| &mut book.silent);
-        let users = || book.importers(region).filter(|(_, importer)| importer.is_using());
+        let table = self.await_importers(region, Importer::timeout_for_answer, |table| &mut table.silent);
+        let users = || table.importers(region).filter(|(_, importer)| importer.is_using());
         let why = match (users().count(), users().filter(|(_, importer)| importer.is_asked).count()) {
             (0, _) => return Ok(()),
             (all, 0) => format!("its key is revoked, but {all} of its peers have yet to release their imports"),
@@ -227,9 +227,9 @@ impl Holds {
 
     /// Fails with `Busy` if a peer may have a revoked region mapped, after a wait for its release if `waits`.
     pub fn check_unmapped(&self, region: u32, waits: bool) -> Result<()> {
-        let patience = if waits { Importer::patience_for_release } else { |_: &_| Duration::ZERO };
-        let book = self.await_importers(region, patience, |book| &mut book.holding);
-        match book.importers(region).filter(|(_, importer)| importer.is_mapping()).count() {
+        let timeout = if waits { Importer::timeout_for_release } else { |_: &_| Duration::ZERO };
+        let table = self.await_importers(region, timeout, |table| &mut table.holding);
+        match table.importers(region).filter(|(_, importer)| importer.is_mapping()).count() {
             0 => Ok(()),
             count => Err(Error::new(Status::Busy, format_args!("{count} of its peers may still have it mapped"))),
         }
@@ -237,7 +237,7 @@ impl Holds {
 
     /// Leaves a revoked region to be finished when its last importer lets go.
     pub fn abandon(&self, region: u32) -> bool {
-        self.book.lock().regions.get_mut(&region).is_some_and(|holders| {
+        self.table.lock().regions.get_mut(&region).is_some_and(|holders| {
             holders.is_abandoned = true;
             holders.take_due()
         })

@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use peal::internals::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, CachedMapping, Eviction, Guard, Limits, PeerCache};
 use peal::{Error, Result, Status};
 
 type OnClose = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
 
 struct Named(&'static str, OnClose);
 
-impl Mapping for Named {
+impl CachedMapping for Named {
     fn close(self) -> Result<()> {
         self.1()
     }
@@ -38,7 +38,7 @@ impl Closed {
 
     /// Acquires `wanted`, which must miss.
     #[track_caller]
-    fn open(&self, endpoint: &Endpoint<Named>, wanted: Allocation, name: &'static str) -> Guard<Named> {
+    fn open(&self, endpoint: &PeerCache<Named>, wanted: Allocation, name: &'static str) -> Guard<Named> {
         let guard = endpoint.acquire(&wanted, || Ok(self.mapping(name))).unwrap();
         assert_eq!(guard.0, name);
         guard
@@ -50,7 +50,7 @@ impl Closed {
     }
 }
 
-fn hit(endpoint: &Endpoint<Named>, wanted: Allocation) -> Guard<Named> {
+fn hit(endpoint: &PeerCache<Named>, wanted: Allocation) -> Guard<Named> {
     endpoint.acquire(&wanted, || panic!("{wanted:?} missed")).unwrap()
 }
 
@@ -63,7 +63,7 @@ const B: Allocation = at(200, 100, &[2]);
 const C: Allocation = at(300, 100, &[3]);
 const ONE: Limits = Limits { entries: 1, ..Limits::UNLIMITED };
 
-fn table(limits: Limits) -> (Endpoint<Named>, Closed) {
+fn table(limits: Limits) -> (PeerCache<Named>, Closed) {
     (Cache::new(limits).connect(1, Some(0)), Closed::default())
 }
 

@@ -7,7 +7,7 @@ use std::thread;
 
 use log::Level;
 use peal::internals::gdr::stand_in::{Build, StandIn};
-use peal::internals::gdr::{Attribute, Backend, Gdr, GpuRange, MemoryKind, Pinned, ShortCopy};
+use peal::internals::gdr::{Backend, Gdr, GdrAttribute, GpuRange, PinKind, Pinned, ShortCopy};
 use peal::{Mode, Result, Status};
 
 const PAGE: usize = 65536;
@@ -34,7 +34,7 @@ impl Memory {
         unsafe { gdr.pin(&self.range(offset, len), true) }
     }
 
-    fn select(&self, gdr: &Gdr, kind: MemoryKind, driver: u32, quiet: bool) -> Result<ShortCopy> {
+    fn select(&self, gdr: &Gdr, kind: PinKind, driver: u32, quiet: bool) -> Result<ShortCopy> {
         // SAFETY: as in `pin`.
         unsafe { ShortCopy::select(gdr, kind, Some(driver), &self.range(0, 8), quiet) }
     }
@@ -164,12 +164,12 @@ fn the_dma_buf_back_end_gets_host_pages_and_no_call_for_the_kernel_module() {
 fn each_optional_symbol_may_be_missing() {
     let of_2_3 = ["gdr_get_attribute", "gdr_pin_buffer_v2", "gdr_get_info_v2"];
     let table: [(&[&str], _, _, _, _, _); 6] = [
-        (&["gdr_runtime_get_version"], (2, 6), None, Attribute::Value(0), 1, "info"),
-        (&["gdr_get_attribute"], (2, 6), Some((2, 6)), Attribute::Missing, 1, "info"),
-        (&["gdr_pin_buffer_v2"], (2, 6), Some((2, 6)), Attribute::Value(0), 0, "info"),
-        (&["gdr_get_info"], (2, 5), Some((2, 5)), Attribute::Failed(22), 1, "info"),
-        (&["gdr_get_info_v2"], (2, 6), Some((2, 6)), Attribute::Value(0), 1, "info_v1"),
-        (&of_2_3, (2, 3), Some((2, 3)), Attribute::Missing, 0, "info_v1"),
+        (&["gdr_runtime_get_version"], (2, 6), None, GdrAttribute::Value(0), 1, "info"),
+        (&["gdr_get_attribute"], (2, 6), Some((2, 6)), GdrAttribute::Missing, 1, "info"),
+        (&["gdr_pin_buffer_v2"], (2, 6), Some((2, 6)), GdrAttribute::Value(0), 0, "info"),
+        (&["gdr_get_info"], (2, 5), Some((2, 5)), GdrAttribute::Failed(22), 1, "info"),
+        (&["gdr_get_info_v2"], (2, 6), Some((2, 6)), GdrAttribute::Value(0), 1, "info_v1"),
+        (&of_2_3, (2, 3), Some((2, 3)), GdrAttribute::Missing, 0, "info_v1"),
     ];
     for (omit, version, told, dma_buf, flags, info) in table {
         let (library, memory) = (StandIn::new(Build { omit, version, ..Build::KERNEL_MODULE }), Memory::new());
@@ -186,7 +186,7 @@ fn each_optional_symbol_may_be_missing() {
 fn a_symbol_of_another_library_is_not_taken() {
     let other = StandIn::new(Build::DMA_BUF);
     let library = StandIn::new(Build { omit: &["gdr_get_attribute"], needs: Some(&other), ..Build::KERNEL_MODULE });
-    assert_eq!(library.open(Mode::Yes, Mode::No).unwrap().runtime().unwrap().dma_buf, Attribute::Missing);
+    assert_eq!(library.open(Mode::Yes, Mode::No).unwrap().runtime().unwrap().dma_buf, GdrAttribute::Missing);
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn an_unusable_library_is_recorded_under_try_and_an_error_under_yes() {
         // SAFETY: these are stand-ins, or nothing.
         let open = |mode| unsafe { Gdr::open_at(path, mode, Mode::No) };
         assert_fails(open(Mode::Yes), Status::Unsupported, cause);
-        assert_driver(Memory::new().select(&open(Mode::Try).unwrap(), MemoryKind::Device, 13050, false), cause);
+        assert_driver(Memory::new().select(&open(Mode::Try).unwrap(), PinKind::Device, 13050, false), cause);
     }
     closed.take_calls();
     assert_fails(closed.open(Mode::No, Mode::Yes).unwrap().runtime(), Status::Unsupported, "turned off");
@@ -240,7 +240,7 @@ fn a_failed_step_is_undone_and_quiet_changes_only_the_log_level() {
             let gdr = opened(&library, mode, Mode::No);
             let [quiet, loud] = [true, false].map(|quiet| {
                 library.fail(step, EIO, 1);
-                let lines = logged(|| match (mode, memory.select(&gdr, MemoryKind::Device, 13050, quiet)) {
+                let lines = logged(|| match (mode, memory.select(&gdr, PinKind::Device, 13050, quiet)) {
                     (Mode::Yes, path) => assert_fails(path, Status::Driver, cause),
                     (_, path) => assert_driver(path, cause),
                 });
@@ -269,11 +269,11 @@ fn a_failed_release_is_returned_and_the_other_step_still_runs() {
 #[test]
 fn stream_ordered_memory_is_pinned_only_when_it_qualifies() {
     let (library, memory) = (StandIn::new(Build::DMA_BUF), Memory::new());
-    let pool = |gdr: &Gdr, driver| memory.select(gdr, MemoryKind::StreamOrdered, driver, true);
+    let pool = |gdr: &Gdr, driver| memory.select(gdr, PinKind::StreamOrdered, driver, true);
     let (gdr, required) = (opened(&library, Mode::Try, Mode::No), opened(&library, Mode::Yes, Mode::No));
     assert_driver(pool(&gdr, 13040), "13040 is older");
     assert_fails(pool(&required, 13040), Status::Unsupported, "13040 is older");
-    assert_driver(memory.select(&gdr, MemoryKind::Managed, 13050, true), "managed");
+    assert_driver(memory.select(&gdr, PinKind::Managed, 13050, true), "managed");
     assert_eq!(library.take_calls(), [""; 0]);
 
     assert!(matches!(pool(&gdr, 13050), Ok(ShortCopy::Gdr(_))));
@@ -288,7 +288,7 @@ fn stream_ordered_memory_is_pinned_only_when_it_qualifies() {
         let library = StandIn::new(build);
         let gdr = opened(&library, Mode::Try, Mode::No);
         assert_driver(pool(&gdr, 13050), cause);
-        assert!(matches!(memory.select(&gdr, MemoryKind::Device, 12000, true), Ok(ShortCopy::Gdr(_))));
+        assert!(matches!(memory.select(&gdr, PinKind::Device, 12000, true), Ok(ShortCopy::Gdr(_))));
     }
 }
 

@@ -16,7 +16,7 @@ use data_encoding::HEXLOWER;
 use peal::internals::Identity;
 use peal::internals::cache::{Eviction, Limits};
 use peal::internals::cuda::{self, Gpu, Module, PhysicalProperties, Stream};
-use peal::internals::memory::{Block, Mapper, Registration, SharedFile, page_size};
+use peal::internals::memory::{Mapper, MemoryBlock, Registration, SharedFile, page_size};
 use peal::internals::wire::key::Key;
 use peal::internals::wire::share::Method;
 use peal::{Backing, MemoryKind, Mode, Pool, PoolOptions, Sharing, Status};
@@ -157,7 +157,7 @@ fn as_importer_or_gpu() -> Option<(Turn, Arc<Gpu>)> {
 fn cuda_malloc_is_mapped() {
     let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
     // The driver packs small allocations together, so the second does not start its block.
-    let blocks = [(); 2].map(|()| Block::device(&gpu, 10_000, 1, Mode::No).unwrap());
+    let blocks = [(); 2].map(|()| MemoryBlock::device(&gpu, 10_000, 1, Mode::No).unwrap());
     assert_eq!(register(&gpu, blocks[1].addr(), 1 << 30).unwrap_err().status(), Status::OutOfRange);
     let region = register(&gpu, blocks[1].addr() + 7, 9000).unwrap();
     fill_from_another_process(&gpu, "cuda_malloc_is_mapped", region, MemoryKind::Device, Method::LegacyIpc);
@@ -201,20 +201,21 @@ fn an_fd_pool_is_mapped() {
 fn a_host_block_is_mapped() {
     let Some((_turn, gpu)) = as_importer_or_gpu() else { return };
     let region =
-        Registration::from_block(Some(&gpu), Block::shared_host(&SharedFile::default(), 10_000).unwrap()).unwrap();
+        Registration::from_block(Some(&gpu), MemoryBlock::shared_host(&SharedFile::default(), 10_000).unwrap())
+            .unwrap();
     fill_from_another_process(&gpu, "a_host_block_is_mapped", region, MemoryKind::Host, Method::SharedFile);
 }
 
 #[test]
 fn fabric_is_used_or_names_imex() {
     let Some((_turn, gpu)) = gpu() else { return };
-    let block = Block::device(&gpu, 5000, 4096, Mode::Try).unwrap();
+    let block = MemoryBlock::device(&gpu, 5000, 4096, Mode::Try).unwrap();
     assert_eq!((block.addr() % 4096, read(&gpu, block.addr(), 5000)), (0, vec![0; 5000]));
     let mut options = PoolOptions::default();
     options.sharing = Sharing::Fabric;
     let pool = Pool::new(0, &options).unwrap();
     println!("{gpu:?} gives {}, and a pool with {}", block.backing(), pool.sharing());
-    match Block::device(&gpu, 1, 1, Mode::Yes) {
+    match MemoryBlock::device(&gpu, 1, 1, Mode::Yes) {
         Ok(_) => assert_eq!((block.backing(), pool.sharing()), (&Backing::Fabric, Sharing::Fabric)),
         Err(error) => {
             assert!(error.to_string().contains("IMEX") && *block.backing() != Backing::Fabric, "{error}");
@@ -238,7 +239,7 @@ fn a_pool_with_no_handles_is_registered_and_not_shared() {
 #[test]
 fn pinned_memory_is_recognised() {
     let Some((_turn, gpu)) = gpu() else { return };
-    let block = Block::pinned(&gpu, 5000).unwrap();
+    let block = MemoryBlock::pinned(&gpu, 5000).unwrap();
     let region = register(&gpu, block.addr() + 7, 4000).unwrap();
     assert_eq!((region.kind(), region.gpu_addr()), (MemoryKind::Pinned, Some(region.addr())));
     fill(&gpu, region.addr(), 4000);
@@ -269,7 +270,7 @@ fn vmm_and_pool_memory_are_freed_only_after_running_kernels() {
         let gpu = Gpu::open(cuda::load().unwrap(), 0, Mode::Try).unwrap();
         gpu.allocate_for_other_namespaces();
         let (block, pool) =
-            (Block::device(&gpu, 8, 8, Mode::Try).unwrap(), Pool::new(0, &PoolOptions::default()).unwrap());
+            (MemoryBlock::device(&gpu, 8, 8, Mode::Try).unwrap(), Pool::new(0, &PoolOptions::default()).unwrap());
         assert!(matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. }), "{}", block.backing());
         let (spinners, pooled) = ([(); 2].map(|()| Spinner::new(&gpu)), pool.alloc_blocking(8).unwrap());
         spinners[0].launch(block.addr());

@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::process::Command;
 use std::{env, fs};
 
-use peal::internals::mlx5::command::{self, Connection, Global, Place, Way};
+use peal::internals::mlx5::command::{self, Global, PrimaryPath, QpParams, UmemOffset};
 use peal::internals::mlx5::{abi, field};
 
 /// The words that are not 0, as `offset=value`, in DOCA GPUNetIO 2.0's commands for the queue pair of these tests.
@@ -26,14 +26,14 @@ const GLOBAL: Global = Global {
     traffic_class: 0,
 };
 const MAC: [u8; 6] = [2, 0x11, 0x22, 0x33, 0x44, 0x55];
-const CONNECTION: Connection = Connection {
+const CONNECTION: QpParams = QpParams {
     qp: 0x109,
-    first_packet: 0,
+    psn: 0,
     peer_qp: 0x4321,
-    peer_first_packet: 0,
+    peer_psn: 0,
     port: 1,
     service_level: 0,
-    way: Way::Roce { mac: MAC, udp_source_port: 0, global: GLOBAL },
+    primary_path: PrimaryPath::Roce { mac: MAC, udp_source_port: 0, global: GLOBAL },
     mtu: 5,
     ack_timeout: 14,
     initiator_depth: 1,
@@ -58,8 +58,8 @@ fn parse(texts: &[&str]) -> Words {
     words
 }
 
-fn at(umem: u32) -> Place {
-    Place { umem, offset: 0 }
+fn at(umem: u32) -> UmemOffset {
+    UmemOffset { umem, offset: 0 }
 }
 
 #[test]
@@ -83,23 +83,30 @@ fn commands_are_those_of_gpunetio_but_for_the_differences_given() {
 
 #[test]
 fn what_that_capture_leaves_at_zero_lands_in_its_place() {
-    let (entry, record) = (Place { umem: 3, offset: 0x1_0000_2000 }, Place { umem: 4, offset: 0x2080 });
+    let (entry, record) = (UmemOffset { umem: 3, offset: 0x1_0000_2000 }, UmemOffset { umem: 4, offset: 0x2080 });
     let cq = words(&command::create_cq(entry, record, 1, 7));
     assert_eq!(cq, parse(&[GPUNETIO[0], "1c=00000001 4c=00002080 50=00000001 54=00002000"]));
-    let qp =
-        words(&command::create_qp(Place { umem: 5, ..entry }, 128, Place { umem: 6, ..record }, 1, 0x17, 0x108, 0));
+    let qp = words(&command::create_qp(
+        UmemOffset { umem: 5, ..entry },
+        128,
+        UmemOffset { umem: 6, ..record },
+        1,
+        0x17,
+        0x108,
+        0,
+    ));
     assert_eq!(qp, parse(&[GPUNETIO[1], "bc=00002080 100=00000001 104=00002000"]));
     assert_eq!(words(&command::reset(0x109)), parse(&["0=050a0000 8=00000109"]));
     assert_eq!(words(&command::fail(0x109)), parse(&["0=05070000 8=00000109"]));
     assert_eq!(words(&command::query_qp(0x109)), parse(&["0=050b0000 8=00000109"]));
 
     let global = Global { source_index: 3, traffic_class: 106, ..GLOBAL };
-    let roce = Connection {
-        first_packet: 0xabcdef,
-        peer_first_packet: 0x123456,
+    let roce = QpParams {
+        psn: 0xabcdef,
+        peer_psn: 0x123456,
         service_level: 5,
         ack_timeout: 18,
-        way: Way::Roce { mac: MAC, udp_source_port: 0xc123, global },
+        primary_path: PrimaryPath::Roce { mac: MAC, udp_source_port: 0xc123, global },
         initiator_depth: 16,
         responder_depth: 8,
         grants_access: false,
@@ -113,7 +120,9 @@ fn what_that_capture_leaves_at_zero_lands_in_its_place() {
     assert_eq!(to_receive, parse(&[GPUNETIO[3], either, "50=001ac123 54=50010211"]));
     assert_eq!(to_send, parse(&[GPUNETIO[4], "38=90000000 88=0087e000 90=00abcdef a8=00010000"]));
 
-    let infiniband = |global| words(&Connection { way: Way::InfiniBand { lid: 0x2a, global }, ..roce }.commands()[1].1);
+    let infiniband = |global| {
+        words(&QpParams { primary_path: PrimaryPath::InfiniBand { lid: 0x2a, global }, ..roce }.commands()[1].1)
+    };
     let routed = "34=0080002a 3c=06a00000 54=05010000 58=0";
     assert_eq!(infiniband(Some(global)), parse(&[GPUNETIO[3], either, routed]));
     assert_eq!(infiniband(None), parse(&[GPUNETIO[3], either, routed, "34=0000002a 38=0 3c=0 48=0 4c=0"]));

@@ -55,7 +55,7 @@ fn a_thousand_regions_and_their_imports_take_no_descriptor_each() {
 fn a_forked_child_that_drops_a_region_frees_none_of_its_parents_bytes() {
     fn part() {
         let file = peal::internals::memory::SharedFile::default();
-        let block = peal::internals::memory::Block::shared_host(&file, 8).unwrap();
+        let block = peal::internals::memory::MemoryBlock::shared_host(&file, 8).unwrap();
         let word = block.addr() as *mut u64;
         // SAFETY: the word is the block's, and the child only makes system calls.
         unsafe {

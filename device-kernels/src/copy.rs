@@ -11,14 +11,14 @@ const ROUND_BYTES: u64 = 1 << 30;
 
 /// One thread's part in a copy.
 #[derive(Clone, Copy, Debug)]
-pub struct Share {
+pub struct CopyShare {
     /// Which part, from 0.
     pub rank: u32,
     /// How many parts there are.
     pub size: u32,
 }
 
-impl Share {
+impl CopyShare {
     /// The caller's part in its team's copy.
     #[inline(always)]
     pub fn of(team: impl Team) -> Self {
@@ -31,7 +31,7 @@ impl Share {
 /// # Safety
 /// Both ranges are valid, and do not overlap.
 #[inline(always)]
-pub unsafe fn copy(share: Share, loads_in_flight: usize, mut to: u64, mut from: u64, mut bytes: u64) {
+pub unsafe fn copy(share: CopyShare, loads_in_flight: usize, mut to: u64, mut from: u64, mut bytes: u64) {
     loop {
         let round = bytes.min(ROUND_BYTES);
         let skew = from.wrapping_sub(to) as u32 % VECTOR;
@@ -61,7 +61,7 @@ pub unsafe fn copy(share: Share, loads_in_flight: usize, mut to: u64, mut from: 
 /// # Safety
 /// As for [`copy`], and `to` and `from` are equal modulo 16.
 #[inline(always)]
-pub unsafe fn copy_congruent(share: Share, loads_in_flight: usize, to: u64, from: u64, bytes: u32) {
+pub unsafe fn copy_congruent(share: CopyShare, loads_in_flight: usize, to: u64, from: u64, bytes: u32) {
     let (head, vectors) = plan(to, bytes, 0);
     // SAFETY: `plan` keeps every vector inside both ranges.
     unsafe {
@@ -103,7 +103,7 @@ fn plan(to: u64, bytes: u32, skew: u32) -> (u32, u32) {
 }
 
 #[inline(always)]
-unsafe fn copy_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
+unsafe fn copy_vectors(share: CopyShare, in_flight: usize, to: u64, from: u64, vectors: u32) {
     // SAFETY: the caller's promise that `vectors` aligned vectors lie at `from`.
     let load = |at| unsafe { sys::load_vector(at) };
     // SAFETY: likewise at `to`.
@@ -111,7 +111,7 @@ unsafe fn copy_vectors(share: Share, in_flight: usize, to: u64, from: u64, vecto
 }
 
 #[inline(always)]
-unsafe fn copy_skewed_vectors(share: Share, in_flight: usize, to: u64, from: u64, vectors: u32) {
+unsafe fn copy_skewed_vectors(share: CopyShare, in_flight: usize, to: u64, from: u64, vectors: u32) {
     let skew = from as u32 % VECTOR;
     let load = |low| {
         // SAFETY: the caller's promise that the aligned vectors around each skewed one are inside the source.
@@ -127,7 +127,7 @@ unsafe fn copy_skewed_vectors(share: Share, in_flight: usize, to: u64, from: u64
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
 unsafe fn stream<L: Copy>(
-    share: Share,
+    share: CopyShare,
     in_flight: usize,
     to: u64,
     from: u64,
@@ -171,7 +171,7 @@ fn realign([[a, b, c, d], [e, f, g, h]]: [[u32; 4]; 2], skew: u32) -> [u32; 4] {
 
 /// Copies what lies before and after the `body`, in the widest unit that suits both ends.
 #[inline(always)]
-unsafe fn copy_edges(share: Share, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
+unsafe fn copy_edges(share: CopyShare, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
     let alignment = to as u32 | from as u32 | bytes;
     // SAFETY: the caller's ranges, in units that divide their addresses and length.
     unsafe {
@@ -186,7 +186,7 @@ unsafe fn copy_edges(share: Share, to: u64, from: u64, head: u32, body: u32, byt
 }
 
 #[inline(always)]
-unsafe fn copy_edge_units<U: Unit>(share: Share, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
+unsafe fn copy_edge_units<U: Unit>(share: CopyShare, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
     let unit = size_of::<U>() as u32;
     let mut at = share.rank * unit;
     while at < bytes - body {
@@ -236,7 +236,7 @@ mod tests {
                     for rank in 0..size {
                         let (to, from) = (target[to..].as_mut_ptr() as u64, source[from..].as_ptr() as u64);
                         // SAFETY: both ranges are inside their buffers.
-                        unsafe { copy(Share { rank, size }, in_flight, to, from, bytes as u64) };
+                        unsafe { copy(CopyShare { rank, size }, in_flight, to, from, bytes as u64) };
                     }
                     assert_eq!(target[to..to + bytes], source[from..from + bytes], "{bytes} from {from} to {to}");
                     assert!(target[..to].iter().chain(&target[to + bytes..][..64]).all(|&byte| byte == 0xff));

@@ -11,7 +11,7 @@ use static_assertions::const_assert_eq;
 
 use crate::queue::Queue;
 use crate::sys::{self, join, split};
-use crate::wait::Rank;
+use crate::wait::DeviceContext;
 use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
@@ -29,8 +29,8 @@ pub const SAME_GPU: u32 = 4;
 pub const STAGED: u32 = 8;
 /// Flag of an import: it is memory of this process, so it may overlap a local region. See [`Descriptor::alias`].
 pub const HAS_ALIAS: u32 = 16;
-/// Flag of a peer and its imports: it is reached through a NIC and also by messages, so each channel has [two
-/// queues](Queue::twin).
+/// Flag of a peer and its imports: it is reached through a NIC and also by messages, so each channel has two
+/// queues.
 pub const TWO_PATHS: u32 = 32;
 /// Flag of a local region: the context has a NIC, which could not register it.
 pub const NIC_REFUSED: u32 = 64;
@@ -50,29 +50,29 @@ pub struct Descriptor {
     pub address: u64,
     /// In bytes.
     pub length: u64,
-    /// The [`Rank`] of a local region; otherwise the peer's first [`Queue`].
+    /// The [`DeviceContext`] of a local region; otherwise the peer's first [`Queue`].
     pub owner: u64,
     /// The memory key that requests carry.
     pub key: u32,
-    /// See [`stamp`].
-    pub stamp: u32,
+    /// See [`gen_flags`].
+    pub gen_flags: u32,
     /// Where the poster sees an import's first byte, or 0.
     pub mapped: u64,
     /// With [`HAS_ALIAS`], the address that a local region of the same memory would have.
     pub alias: u64,
 }
 
-const_assert_eq!(offset_of!(Descriptor, stamp), 28);
+const_assert_eq!(offset_of!(Descriptor, gen_flags), 28);
 const_assert_eq!(offset_of!(Descriptor, mapped), 32);
 const_assert_eq!(offset_of!(Descriptor, alias), 40);
 
 /// A descriptor's generation and flags.
-pub const fn stamp(generation: u32, flags: u32) -> u32 {
+pub const fn gen_flags(generation: u32, flags: u32) -> u32 {
     generation << FLAG_BITS | flags
 }
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum HandleKind {
     Group = 0,
     Local = 1,
     Remote = 2,
@@ -81,15 +81,15 @@ enum Kind {
 
 /// The top byte of a tag: `[layout:5][for a GPU:1][kind:2]`.
 #[inline(always)]
-const fn species(kind: Kind, on_gpu: bool) -> u32 {
+const fn type_tag(kind: HandleKind, on_gpu: bool) -> u32 {
     LAYOUT << 3 | (on_gpu as u32) << 2 | kind as u32
 }
 
 /// Makes the handles of one context, for its GPU's threads or for the host's.
 ///
-/// A tag is `[species:8][channels - 1:8][context:16][generation:32]`.
+/// A tag is `[type_tag:8][channels - 1:8][context:16][generation:32]`.
 #[derive(Clone, Copy, Debug)]
-pub struct Mint {
+pub struct HandleEncoder {
     /// Whose threads will use them.
     pub on_gpu: bool,
     /// From 1 to 256.
@@ -98,35 +98,35 @@ pub struct Mint {
     pub context: u16,
 }
 
-impl Mint {
-    fn tag(self, kind: Kind, generation: u32) -> u64 {
-        join(generation, species(kind, self.on_gpu) << 24 | (self.channels - 1) << 16 | u32::from(self.context))
+impl HandleEncoder {
+    fn tag(self, kind: HandleKind, generation: u32) -> u64 {
+        join(generation, type_tag(kind, self.on_gpu) << 24 | (self.channels - 1) << 16 | u32::from(self.context))
     }
 
     /// The handle of the local region whose descriptor is at that address.
     pub fn local(self, descriptor: u64, generation: u32) -> LocalHandle {
-        LocalHandle { descriptor, tag: self.tag(Kind::Local, generation) }
+        LocalHandle { descriptor, tag: self.tag(HandleKind::Local, generation) }
     }
 
     /// The handle of the import whose descriptor is at that address.
     pub fn remote(self, descriptor: u64, generation: u32) -> RemoteHandle {
-        RemoteHandle { descriptor, tag: self.tag(Kind::Remote, generation) }
+        RemoteHandle { descriptor, tag: self.tag(HandleKind::Remote, generation) }
     }
 
     /// The handle of the peer whose descriptor is at that address.
     pub fn peer(self, descriptor: u64, generation: u32) -> PeerHandle {
-        PeerHandle { descriptor, tag: self.tag(Kind::Peer, generation) }
+        PeerHandle { descriptor, tag: self.tag(HandleKind::Peer, generation) }
     }
 }
 
 /// The handle of the group whose [`Roster`](crate::group::Roster) fills this region.
 pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle {
-    GroupHandle { descriptor, tag: tag ^ (Kind::Local as u64 ^ Kind::Group as u64) << 56 }
+    GroupHandle { descriptor, tag: tag ^ (HandleKind::Local as u64 ^ HandleKind::Group as u64) << 56 }
 }
 
 /// A descriptor as one thread read it, not yet known to be its handle's.
 #[derive(Clone, Copy)]
-pub(crate) struct Reading {
+pub(crate) struct DescriptorSnapshot {
     descriptor: Descriptor,
     tag: u64,
 }
@@ -138,13 +138,13 @@ pub(crate) struct Span {
     /// Where the poster sees the range of an import, or 0.
     pub mapped: u64,
     pub key: u32,
-    stamp: u32,
+    gen_flags: u32,
 }
 
 impl Span {
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
-        self.stamp & flag != 0
+        self.gen_flags & flag != 0
     }
 
     /// A prompt operation pushes out deferred ones only on its own queue, so with two queues none is held back.
@@ -155,11 +155,11 @@ impl Span {
 }
 
 #[inline(always)]
-fn check_kind(address: u64, tag: u64, kind: Kind) -> Result<(), Status> {
+fn check_kind(address: u64, tag: u64, kind: HandleKind) -> Result<(), Status> {
     let found = (tag >> 56) as u32;
     let other_release = found >> 3 != LAYOUT && found >> 3 != 0;
     let cause = if other_release { Status::VersionMismatch } else { Status::InvalidArgument };
-    require(found == species(kind, sys::ON_GPU) && address != 0, cause)
+    require(found == type_tag(kind, sys::ON_GPU) && address != 0, cause)
 }
 
 #[inline(always)]
@@ -180,18 +180,18 @@ macro_rules! ensure {
 pub(crate) use ensure;
 
 #[inline(always)]
-unsafe fn read(address: u64, tag: u64, kind: Kind) -> Reading {
+unsafe fn read(address: u64, tag: u64, kind: HandleKind) -> DescriptorSnapshot {
     // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
-    let ([base, length], [owner, key_and_stamp], [mapped, alias]) = unsafe {
-        let is_import = matches!(kind, Kind::Remote);
+    let ([base, length], [owner, key_and_gen_flags], [mapped, alias]) = unsafe {
+        let is_import = matches!(kind, HandleKind::Remote);
         (
             sys::load_fresh_pair(address),
             sys::load_fresh_pair(address + 16),
             if is_import { sys::load_fresh_pair(address + 32) } else { [0; 2] },
         )
     };
-    let [key, stamp] = split(key_and_stamp);
-    Reading { descriptor: Descriptor { address: base, length, owner, key, stamp, mapped, alias }, tag }
+    let [key, gen_flags] = split(key_and_gen_flags);
+    DescriptorSnapshot { descriptor: Descriptor { address: base, length, owner, key, gen_flags, mapped, alias }, tag }
 }
 
 macro_rules! readable {
@@ -207,7 +207,7 @@ macro_rules! readable {
             /// # Safety
             /// The handle has passed `check_kind`, and its context is alive.
             #[inline(always)]
-            pub(crate) unsafe fn read(self) -> Reading {
+            pub(crate) unsafe fn read(self) -> DescriptorSnapshot {
                 // SAFETY: the caller's promise.
                 unsafe { read(self.descriptor, self.tag, $kind) }
             }
@@ -215,12 +215,12 @@ macro_rules! readable {
     )*};
 }
 
-readable!(GroupHandle => Kind::Group, LocalHandle => Kind::Local, RemoteHandle => Kind::Remote, PeerHandle => Kind::Peer);
+readable!(GroupHandle => HandleKind::Group, LocalHandle => HandleKind::Local, RemoteHandle => HandleKind::Remote, PeerHandle => HandleKind::Peer);
 
-impl Reading {
+impl DescriptorSnapshot {
     #[inline(always)]
     pub fn check_live(&self) -> Result<(), Status> {
-        require(self.descriptor.stamp >> FLAG_BITS == self.tag as u32, Status::StaleHandle)
+        require(self.descriptor.gen_flags >> FLAG_BITS == self.tag as u32, Status::StaleHandle)
     }
 
     #[inline(always)]
@@ -239,14 +239,15 @@ impl Reading {
 
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
-        self.descriptor.stamp & flag != 0
+        self.descriptor.gen_flags & flag != 0
     }
 
     /// Checks a range that is to be read, or with `is_written` changed.
     #[inline(always)]
     pub fn check_access(&self, offset: u64, bytes: u64, is_written: bool) -> Result<(), Status> {
         let (length, is_live) = (self.descriptor.length, self.check_live().is_ok());
-        let is_allowed = if is_written { self.descriptor.stamp / READ_ONLY == (self.tag as u32) << 1 } else { is_live };
+        let is_allowed =
+            if is_written { self.descriptor.gen_flags / READ_ONLY == (self.tag as u32) << 1 } else { is_live };
         let cause = if is_allowed { Status::OutOfRange } else { Status::InvalidArgument };
         let fits = (offset <= length) & (bytes <= length.wrapping_sub(offset));
         require(is_allowed & fits, if is_live { cause } else { Status::StaleHandle })
@@ -294,8 +295,8 @@ impl Reading {
     /// The range at an `offset` that has been checked.
     #[inline(always)]
     pub fn span(&self, offset: u64) -> Span {
-        let Descriptor { address, key, stamp, mapped, .. } = self.descriptor;
-        Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, stamp }
+        let Descriptor { address, key, gen_flags, mapped, .. } = self.descriptor;
+        Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, gen_flags }
     }
 
     #[inline(always)]
@@ -314,8 +315,8 @@ impl Reading {
     /// # Safety
     /// This is a local region, and was found live.
     #[inline(always)]
-    pub unsafe fn rank<'a>(&self) -> &'a Rank {
+    pub unsafe fn rank<'a>(&self) -> &'a DeviceContext {
         // SAFETY: the caller's promise.
-        unsafe { &*(self.descriptor.owner as *const Rank) }
+        unsafe { &*(self.descriptor.owner as *const DeviceContext) }
     }
 }

@@ -1,11 +1,11 @@
-//! What a group's handle leads to: a region that holds a [`Roster`], and then a [`Member`] for each rank.
+//! What a group's handle leads to: a region that holds a [`BarrierState`], and then a [`Member`] for each rank.
 
 use crate::sys::{Word32, Word64};
 use crate::{LocalHandle, PeerHandle, RemoteHandle};
 
 /// This rank's place in a group.
 #[repr(C)]
-pub struct Roster {
+pub struct BarrierState {
     /// Twice the barriers that this rank has finished, and one more once it has told every rank that it is at the next.
     pub steps: Word64,
     /// Not 0 while a team of this rank is in the barrier.
@@ -24,6 +24,6 @@ pub struct Roster {
 pub struct Member {
     /// The connection to it.
     pub peer: PeerHandle,
-    /// Its [`Roster::arrivals`].
+    /// Its [`BarrierState::arrivals`].
     pub arrivals: RemoteHandle,
 }

@@ -7,7 +7,7 @@ use crate::sys::{self, Order, Word32};
 use crate::{Block, Status, Team};
 
 /// How long a delivery waits for more, since a launch costs about as much.
-const LINGER_NS: u64 = 30_000;
+const SPIN_NS: u64 = 30_000;
 /// When a delivery ends although more arrives, to let through whatever waits for the device to be idle.
 const LONGEST_NS: u64 = 2_000_000;
 
@@ -21,12 +21,12 @@ pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32)
     // SAFETY: the caller's promise.
     let (inbox, team) = unsafe { (&*inbox, Block::live()) };
     let started = sys::now_ns();
-    if team.any(team.leads() && inbox.try_lock(inbox.turn())) {
+    if team.any(team.leads() && inbox.try_lock(inbox.seq())) {
         loop {
             let mut filled = NONE;
             if team.leads() {
                 let idle_since = sys::now_ns();
-                while filled == NONE && idle_since - started < LONGEST_NS && sys::now_ns() - idle_since < LINGER_NS {
+                while filled == NONE && idle_since - started < LONGEST_NS && sys::now_ns() - idle_since < SPIN_NS {
                     filled = inbox.pending(team.size()).map_or(NONE, |filled| filled.0);
                 }
             }
@@ -43,7 +43,7 @@ pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32)
         }
     }
     if team.leads() {
-        inbox.exchange().deliveries.store(number, Order::SysRelease);
+        inbox.control().deliveries.store(number, Order::SysRelease);
     }
 }
 

@@ -17,20 +17,20 @@ pub const STAGING_KEY: u32 = u32::MAX;
 /// The posters' part of one word of the pool.
 #[repr(C)]
 #[derive(Default)]
-pub struct Shelf {
+pub struct FreeWord {
     /// A bit for each free chunk.
     pub free: Word64,
-    /// The word of [`Pool::returned`] as it was last folded in.
-    pub folded: Word64,
+    /// The word of [`StagingPool::returned`] as it was last folded in.
+    pub reclaimed: Word64,
 }
 
 /// A context's staging.
 #[repr(C)]
-pub struct Pool {
+pub struct StagingPool {
     /// The address of the first chunk.
     pub chunks: u64,
     /// `words` of them.
-    pub shelves: *const Shelf,
+    pub free_words: *const FreeWord,
     /// `words` of them, in host memory.
     pub returned: *const Word64,
     /// The length of both bitmaps.
@@ -38,7 +38,7 @@ pub struct Pool {
     /// The most chunks that one peer may hold. The host lowers it as peers connect.
     pub cap: Word32,
     /// Held while folding.
-    pub folding: Word32,
+    pub reclaiming: Word32,
 }
 
 /// One peer's share of the pool. The counts wrap.
@@ -103,7 +103,7 @@ impl Credit {
     }
 }
 
-impl Pool {
+impl StagingPool {
     /// The number of a chunk that is now the caller's. If there is none, looks for returned ones, so try again.
     ///
     /// # Safety
@@ -120,7 +120,7 @@ impl Pool {
             } else if !credit.refresh() {
                 return None;
             }
-            self.fold_returns();
+            self.reclaim();
         }
         None
     }
@@ -128,13 +128,13 @@ impl Pool {
     /// Frees a chunk that no request names.
     ///
     /// # Safety
-    /// As for [`Pool::try_take`], which gave the caller this chunk for this `credit`.
+    /// As for [`StagingPool::try_take`], which gave the caller this chunk for this `credit`.
     #[inline(always)]
     pub unsafe fn give_back(&self, credit: &Credit, chunk: u32) {
         // SAFETY: the caller's promise.
-        let shelf = unsafe { self.shelf(chunk / CHUNKS_PER_WORD) };
+        let free_word = unsafe { self.free_word(chunk / CHUNKS_PER_WORD) };
         // Pairs with the acquire in `pick`.
-        shelf.free.fetch_or(1 << (chunk % CHUNKS_PER_WORD), Order::Release);
+        free_word.free.fetch_or(1 << (chunk % CHUNKS_PER_WORD), Order::Release);
         credit.give_back();
     }
 
@@ -145,9 +145,9 @@ impl Pool {
     }
 
     #[inline(always)]
-    unsafe fn shelf(&self, word: u32) -> &Shelf {
+    unsafe fn free_word(&self, word: u32) -> &FreeWord {
         // SAFETY: the caller passes a word below `words`.
-        unsafe { &*self.shelves.add(word as usize) }
+        unsafe { &*self.free_words.add(word as usize) }
     }
 
     /// Starts where `ticket` points, so that posters of one moment go for different chunks.
@@ -157,12 +157,12 @@ impl Pool {
         let mut words_left = self.words;
         while words_left != 0 {
             // SAFETY: `word` stays below `words`.
-            let shelf = unsafe { self.shelf(word) };
-            let mut free = shelf.free.load(Order::Relaxed);
+            let free_word = unsafe { self.free_word(word) };
+            let mut free = free_word.free.load(Order::Relaxed);
             while free != 0 {
                 let bit = next_free(free, ticket);
-                // Pairs with the releases in `fold_returns` and `give_back`: the chunk's last reader is done.
-                free = shelf.free.fetch_and(!(1 << bit), Order::Acquire);
+                // Pairs with the releases in `reclaim` and `give_back`: the chunk's last reader is done.
+                free = free_word.free.fetch_and(!(1 << bit), Order::Acquire);
                 if free & 1 << bit != 0 {
                     return Some(word * CHUNKS_PER_WORD + bit);
                 }
@@ -175,21 +175,21 @@ impl Pool {
 
     /// A chunk is returned once between two takings, so each changed bit is one free chunk.
     #[inline(always)]
-    unsafe fn fold_returns(&self) {
+    unsafe fn reclaim(&self) {
         exclusively(
-            &self.folding,
+            &self.reclaiming,
             #[inline(always)]
             || {
                 let mut word = 0;
                 while word < self.words {
                     // SAFETY: both bitmaps have `words` words.
-                    let (shelf, returned) = unsafe { (self.shelf(word), &*self.returned.add(word as usize)) };
+                    let (free_word, returned) = unsafe { (self.free_word(word), &*self.returned.add(word as usize)) };
                     // Pairs with the release in `return_chunk`.
                     let returned = returned.load(Order::SysAcquire);
-                    let changed = returned ^ shelf.folded.load(Order::Relaxed);
+                    let changed = returned ^ free_word.reclaimed.load(Order::Relaxed);
                     if changed != 0 {
-                        shelf.folded.store(returned, Order::Relaxed);
-                        shelf.free.fetch_or(changed, Order::Release);
+                        free_word.reclaimed.store(returned, Order::Relaxed);
+                        free_word.free.fetch_or(changed, Order::Release);
                     }
                     word += 1;
                 }
@@ -206,7 +206,7 @@ fn next_free(free: u64, ticket: u32) -> u32 {
     trailing_zeros(if onward != 0 { onward } else { free })
 }
 
-/// The proxy's half: gives back a chunk that it has finished reading. `bitmap` is [`Pool::returned`], and `count` is
+/// The proxy's half: gives back a chunk that it has finished reading. `bitmap` is [`StagingPool::returned`], and `count` is
 /// [`Credit::returned`] of the peer that held it. Only one thread at a time may call.
 #[cfg(not(target_arch = "nvptx64"))]
 #[inline]

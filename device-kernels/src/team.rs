@@ -1,7 +1,7 @@
 //! The threads that make one call together.
 
 use crate::Status;
-use crate::copy::{self, Share};
+use crate::copy::{self, CopyShare};
 use crate::sys::{self, BlockScratch, join, split};
 
 /// Keeps [`Team`] to peal's own crates, which rely on all that an implementation does.
@@ -56,7 +56,7 @@ pub trait Team: Copy + Sealed {
     #[inline(always)]
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
         // SAFETY: the caller passes two valid ranges.
-        unsafe { copy::copy(Share::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
+        unsafe { copy::copy(CopyShare::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
         Ok(())
     }
 
@@ -65,7 +65,7 @@ pub trait Team: Copy + Sealed {
     #[inline(always)]
     unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
         // SAFETY: the caller passes two valid ranges.
-        unsafe { copy::copy_congruent(Share::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
+        unsafe { copy::copy_congruent(CopyShare::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
         Ok(())
     }
 
@@ -208,12 +208,12 @@ impl Team for Warp {
 
     #[inline(always)]
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
-        let share = Share::of(self);
+        let share = CopyShare::of(self);
         // SAFETY: the caller passes two valid ranges.
         unsafe {
             if self.is_whole() {
                 // With a constant stride the loads share one address, which leaves registers for more of them.
-                copy::copy(Share { size: u32::BITS, ..share }, copy::MOST_LOADS_IN_FLIGHT, to, from, bytes);
+                copy::copy(CopyShare { size: u32::BITS, ..share }, copy::MOST_LOADS_IN_FLIGHT, to, from, bytes);
             } else {
                 copy::copy(share, Self::LOADS_IN_FLIGHT, to, from, bytes);
             }
@@ -287,7 +287,7 @@ impl Team for Block {
     unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
         // Two loads a thread cover a chunk in a block of 256, and more would take the post past 64 registers.
         // SAFETY: the caller passes two valid ranges.
-        unsafe { copy::copy_congruent(Share::of(self), 2, to, from, bytes) };
+        unsafe { copy::copy_congruent(CopyShare::of(self), 2, to, from, bytes) };
         Ok(())
     }
 }

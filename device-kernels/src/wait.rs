@@ -1,22 +1,22 @@
 //! The one loop behind every wait. It has a deadline, and it applies arrivals, so a waiter always gets its data.
 
 use crate::inbox::{Counts, Inbox};
-use crate::staging::Pool;
+use crate::staging::StagingPool;
 use crate::sys::{self, IdleHook, Order, Word32};
 use crate::team::Posting;
 use crate::{Status, Team, Thread};
 
 /// A wait polls for this long before it serves: a look at the inbox crosses PCIe, and would slow mapped signals.
-const PATIENCE_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
+const INBOX_DELAY_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
 /// A wait for a signal polls for this much longer while the inbox is quiet, so that the signal is likely to be mapped.
-const LINGER_NS: u64 = 30_000;
+const SPIN_NS: u64 = 30_000;
 /// A peer's inbox is applied from here only when nobody has served it for a whole period, since its own waiters or
 /// the delivery kernel are likely to be far wider than this team. The period is 2^18 ns.
 const HELP_PERIOD_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
 
 /// What all the posting threads of one rank share.
 #[repr(C, align(128))]
-pub struct Rank {
+pub struct DeviceContext {
     /// How long a post waits for a peer that makes no progress.
     pub timeout_ns: u64,
     /// A count in host memory that rises while the process runs. Null for host threads, which stop when it does.
@@ -30,7 +30,7 @@ pub struct Rank {
     /// The hook's argument.
     pub idle_argument: *const (),
     /// Needed if any queue is staged.
-    pub staging: Pool,
+    pub staging: StagingPool,
 }
 
 /// The host's switch that ends every wait. It is in host memory, since a driver's copy can stall behind the very kernel
@@ -78,7 +78,7 @@ const PEER_BATCH: u64 = 1 << 63;
 /// For a leader, before [`wait`]: polls and does nothing else while that is the best bet, and takes that time off
 /// `timeout_ns`. Returns whether `is_met` said so.
 #[inline(always)]
-pub fn linger(rank: &Rank, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
+pub fn spin(rank: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
     // A model has no patience.
     if cfg!(loom) {
         return false;
@@ -88,7 +88,7 @@ pub fn linger(rank: &Rank, timeout_ns: &mut u64, mut is_met: impl FnMut() -> boo
     let started = sys::now_ns();
     // SAFETY: a rank's inbox lives as long as the rank.
     let is_quiet = unsafe { rank.inbox.as_ref() }.is_some_and(|inbox| inbox.is_quiet(started));
-    let allowed_ns = if is_quiet { LINGER_NS.min(*timeout_ns) } else { 0 };
+    let allowed_ns = if is_quiet { SPIN_NS.min(*timeout_ns) } else { 0 };
     *timeout_ns -= allowed_ns;
     while sys::now_ns() - started < allowed_ns {
         if is_met() {
@@ -101,9 +101,9 @@ pub fn linger(rank: &Rank, timeout_ns: &mut u64, mut is_met: impl FnMut() -> boo
 /// For a thread that polls outside [`wait`], and so may be keeping the delivery kernel from starting: applies a slice of
 /// the arrivals that nobody else has.
 #[inline(always)]
-pub fn apply_neglected(rank: &Rank) {
+pub fn apply_unserved(rank: &DeviceContext) {
     // SAFETY: a rank's inbox lives as long as the rank.
-    let Some(inbox) = (unsafe { rank.inbox.as_ref() }).filter(|inbox| inbox.lock_if_neglected()) else { return };
+    let Some(inbox) = (unsafe { rank.inbox.as_ref() }).filter(|inbox| inbox.lock_if_unserved()) else { return };
     // SAFETY: this thread holds the lock.
     unsafe {
         if let Some(slice) = inbox.pending(1) {
@@ -119,18 +119,18 @@ pub fn apply_neglected(rank: &Rank) {
 #[inline(always)]
 pub fn wait(
     team: impl Team,
-    rank: &Rank,
+    rank: &DeviceContext,
     peer_inbox: &*const Inbox,
     timeout_ns: u64,
     mut poll: impl FnMut() -> Option<Status>,
 ) -> Status {
     let started = sys::now_ns();
     let mut expired = false;
-    let mut helper = Helper::NEW;
+    let mut peer_poller = PeerInboxPoller::NEW;
     loop {
         let mut event = 0;
         if team.leads() {
-            event = watch(rank, (peer_inbox, helper), team.size(), started, timeout_ns, &mut expired, &mut poll);
+            event = watch(rank, (peer_inbox, peer_poller), team.size(), started, timeout_ns, &mut expired, &mut poll);
         }
         // Passes the leader's acquires on to the team.
         team.sync();
@@ -143,12 +143,12 @@ pub fn wait(
             let inbox = &*if event & OWN_BATCH != 0 { rank.inbox } else { *peer_inbox };
             let slice = Counts(event & !(OWN_BATCH | PEER_BATCH));
             inbox.apply(team, slice);
-            helper = Helper::NEW;
+            peer_poller = PeerInboxPoller::NEW;
             if team.leads() {
-                let turn = inbox.unlock();
+                let seq = inbox.unlock();
                 // A helper sees a batch through, unless another comes to serve, and then lets the delivery kernel try.
                 if event & PEER_BATCH != 0 && slice.is_partway() {
-                    helper.turn = turn;
+                    peer_poller.seq = seq;
                 }
             }
         }
@@ -159,8 +159,8 @@ pub fn wait(
 /// polls, which shows the proxy that no delivery kernel is needed.
 #[inline(always)]
 fn watch(
-    rank: &Rank,
-    (peer_inbox, mut helper): (&*const Inbox, Helper),
+    rank: &DeviceContext,
+    (peer_inbox, mut peer_poller): (&*const Inbox, PeerInboxPoller),
     size: u32,
     started: u64,
     timeout_ns: u64,
@@ -179,19 +179,21 @@ fn watch(
         let waited = now - started;
         *expired = waited >= timeout_ns;
         #[cfg_attr(loom, allow(clippy::absurd_extreme_comparisons, reason = "a model has no patience"))]
-        if waited >= PATIENCE_NS || *expired {
+        if waited >= INBOX_DELAY_NS || *expired {
             if rank.abort.is_on(now) {
                 break Status::Aborted as u64;
             }
             if held.is_none() {
                 // SAFETY: a rank's inbox lives as long as the rank.
-                held = unsafe { rank.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.turn()));
+                held = unsafe { rank.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.seq()));
             }
             if let Some(filled) = held.and_then(|inbox| inbox.pending(size)) {
                 return OWN_BATCH | filled.0;
             }
             // SAFETY: a context keeps its peers' inboxes alive.
-            if let Some(filled) = unsafe { peer_inbox.as_ref() }.and_then(|inbox| helper.step_in(inbox, size, waited)) {
+            if let Some(filled) =
+                unsafe { peer_inbox.as_ref() }.and_then(|inbox| peer_poller.try_take_over(inbox, size, waited))
+            {
                 break PEER_BATCH | filled.0;
             }
         }
@@ -209,31 +211,31 @@ fn watch(
 
 /// Watches the inbox of a peer on the same GPU, whose delivery kernel may be unable to start while this kernel runs.
 #[derive(Clone, Copy)]
-struct Helper {
+struct PeerInboxPoller {
     period: u32,
-    turn: u32,
+    seq: u32,
 }
 
-impl Helper {
+impl PeerInboxPoller {
     /// An odd turn takes no lock.
-    const NEW: Self = Self { period: 0, turn: 1 };
+    const NEW: Self = Self { period: 0, seq: 1 };
 
     /// A slice, with the inbox locked, if nobody has served it since the last period.
     #[inline(always)]
-    fn step_in(&mut self, inbox: &Inbox, size: u32, waited_ns: u64) -> Option<Counts> {
+    fn try_take_over(&mut self, inbox: &Inbox, size: u32, waited_ns: u64) -> Option<Counts> {
         let period = (waited_ns >> HELP_PERIOD_LOG2) as u32;
         if period == self.period {
             return None;
         }
         self.period = period;
-        if inbox.try_lock(self.turn) {
+        if inbox.try_lock(self.seq) {
             if let Some(filled) = inbox.pending(size) {
                 return Some(filled);
             }
             // SAFETY: this thread holds the lock.
             unsafe { inbox.unlock() };
         }
-        self.turn = inbox.turn();
+        self.seq = inbox.seq();
         None
     }
 }

@@ -4,9 +4,7 @@
 use std::ptr::{from_mut, from_ref};
 
 use peal_device::Status;
-use peal_device::internals::wqe::{
-    self, Completion, FENCE, Header, Opcode, Operands, Request, SIGNALLED, Slot, Syndrome,
-};
+use peal_device::internals::wqe::{self, Completion, FENCE, Header, Opcode, Operands, SIGNALLED, Syndrome, Wqe, Wqebb};
 
 const QP_NUMBER: u32 = 0x1234;
 const LOCAL_ADDRESS: u64 = 0x7f00_0000_1000;
@@ -34,7 +32,7 @@ fn bytes(words: &str) -> Vec<u8> {
     words.flat_map(|word| u32::from_str_radix(word, 16).unwrap().to_be_bytes()).collect()
 }
 
-/// A [`Slot`] or a [`Completion`] that holds `words`.
+/// A [`Wqebb`] or a [`Completion`] that holds `words`.
 fn holding<T: Default>(words: &str) -> T {
     let mut entry = T::default();
     assert_eq!(size_of::<T>(), 64);
@@ -49,21 +47,21 @@ fn bytes_of<T>(entry: &T) -> [u8; 64] {
     unsafe { from_ref(entry).cast::<[u8; 64]>().read() }
 }
 
-fn written(request: Request) -> [u8; 64] {
-    let slot = Slot::default();
+fn written(request: Wqe) -> [u8; 64] {
+    let slot = Wqebb::default();
     // SAFETY: no other thread has the slot.
     unsafe { slot.write(request) };
     bytes_of(&slot)
 }
 
-fn parsed(words: &str) -> Option<Request> {
+fn parsed(words: &str) -> Option<Wqe> {
     // SAFETY: no other thread has the slot.
-    unsafe { holding::<Slot>(words).read() }
+    unsafe { holding::<Wqebb>(words).read() }
 }
 
-fn request(opcode: Opcode, index: u32, flags: u32, operands: Operands) -> Request {
+fn request(opcode: Opcode, index: u32, flags: u32, operands: Operands) -> Wqe {
     let (remote_address, remote_key) = (0x1122_3344_5566_7788, 0xdead_beef);
-    Request { header: Header { opcode, index, qp_number: QP_NUMBER, flags, remote_address, remote_key }, operands }
+    Wqe { header: Header { opcode, index, qp_number: QP_NUMBER, flags, remote_address, remote_key }, operands }
 }
 
 fn buffer(bytes: u32) -> Operands {
@@ -75,7 +73,7 @@ fn inline(text: &[u8], bytes: u32) -> Operands {
     Operands::Inline { words: std::array::from_fn(word), bytes }
 }
 
-fn rows() -> [(Request, &'static str); 7] {
+fn rows() -> [(Wqe, &'static str); 7] {
     let atomic =
         |operand, compare| Operands::Atomic { operand, compare, result_address: LOCAL_ADDRESS, result_key: LOCAL_KEY };
     [
@@ -101,7 +99,7 @@ fn what_libmlx5_writes_is_read_back() {
     for (request, words) in rows() {
         assert_eq!(parsed(words), Some(request));
     }
-    let slot: Slot = holding(INLINE_28);
+    let slot: Wqebb = holding(INLINE_28);
     // SAFETY: the slot holds 28 inline bytes.
     assert_eq!(unsafe { std::slice::from_raw_parts(slot.inline_data(), 17) }, b"ABCDEFGHIJKLMNOP\0");
 }
@@ -109,7 +107,7 @@ fn what_libmlx5_writes_is_read_back() {
 #[test]
 fn only_a_short_inline_write_of_this_lap_is_read_as_a_value() {
     // SAFETY: no other thread has the slot.
-    let value = |words: &str, index| unsafe { holding::<Slot>(words).read_value(index) };
+    let value = |words: &str, index| unsafe { holding::<Wqebb>(words).read_value(index) };
     let of = |bytes| Some((0xdead_beef, 0x1122_3344_5566_7788, u64::from_le_bytes(*b"ABCDEFGH"), bytes));
     let fenced = INLINE_8.replace("00123403 00000000", "00123403 00000080");
     assert_eq!([value(INLINE_8, 0x1_0005), value(&fenced.replace("80000008", "80000003"), 5)], [of(8), of(3)]);

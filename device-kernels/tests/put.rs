@@ -4,7 +4,9 @@ mod rig;
 
 use std::ptr::from_ref;
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, LAYOUT, Mint, STAGED, group_handle, stamp};
+use peal_device::internals::descriptor::{
+    CONSUMER_READS, Descriptor, HandleEncoder, LAYOUT, STAGED, gen_flags, group_handle,
+};
 use peal_device::internals::wqe::Operands;
 use peal_device::{DEFER, Status, Thread, barrier, flush, put, signal_add, signal_reset};
 use rig::{Consumer, DEFERRED, Rig, Shape};
@@ -19,14 +21,14 @@ fn put_to(rig: &Rig, mapped: u64, bytes: u64, flags: u32) -> Result<(), Status> 
         length: 32,
         owner,
         key: KEY,
-        stamp: stamp(1, flags),
+        gen_flags: gen_flags(1, flags),
         mapped,
         alias: 0,
     };
     let import = region(0x1000, from_ref(&*rig.queue) as u64, STAGED);
     let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, CONSUMER_READS);
-    let mint = Mint { on_gpu: false, channels: 1, context: 1 };
-    let (to, from) = (mint.remote(from_ref(&import) as u64, 1), mint.local(from_ref(&local) as u64, 1));
+    let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
+    let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
     // SAFETY: both descriptors, and all that they point to, outlive the call.
     unsafe { put(Thread, to, 0, from, 0, bytes, 0, flags) }
 }
@@ -86,12 +88,19 @@ fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
     let (rig, mut words) = (Rig::new(Shape::new(4, 0)), [7_u64, 0]);
     let (queue, rank) = (from_ref(&*rig.queue) as u64, from_ref(&rig.memory.rank) as u64);
     let start = words.as_mut_ptr() as u64;
-    let region =
-        |owner, mapped| Descriptor { address: start, length: 8, owner, key: KEY, stamp: stamp(1, 0), mapped, alias: 0 };
+    let region = |owner, mapped| Descriptor {
+        address: start,
+        length: 8,
+        owner,
+        key: KEY,
+        gen_flags: gen_flags(1, 0),
+        mapped,
+        alias: 0,
+    };
     let (import, local) = (region(queue, start + 8), region(rank, 0));
-    let mint = Mint { on_gpu: false, channels: 1, context: 1 };
-    let (to, peer) = (mint.remote(from_ref(&import) as u64, 1), mint.peer(from_ref(&import) as u64, 1));
-    let from = mint.local(from_ref(&local) as u64, 1);
+    let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
+    let (to, peer) = (encoder.remote(from_ref(&import) as u64, 1), encoder.peer(from_ref(&import) as u64, 1));
+    let from = encoder.local(from_ref(&local) as u64, 1);
     // A flush would ring for this.
     rig.post(7, 1, DEFERRED);
     // SAFETY: both descriptors, and all that they point to, outlive the calls.

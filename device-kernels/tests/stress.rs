@@ -25,8 +25,8 @@ fn requests(posts: u32) -> u32 {
 /// A tag is `[poster:32][the count of its earlier requests:32]`. The last post is prompt, and nobody flushes.
 fn post_all(rig: &Rig, team: impl Team, poster: u32, posts: u32) {
     for post in 0..posts {
-        let prompt = post + 1 == posts || (post + poster).is_multiple_of(7);
-        rig.try_post(team, u64::from(poster) << 32 | u64::from(requests(post)), each(post), prompt).unwrap();
+        let ring_db = post + 1 == posts || (post + poster).is_multiple_of(7);
+        rig.try_post(team, u64::from(poster) << 32 | u64::from(requests(post)), each(post), ring_db).unwrap();
     }
 }
 

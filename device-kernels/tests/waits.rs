@@ -4,11 +4,11 @@ mod rig;
 
 use std::ptr::{from_ref, null};
 
-use peal_device::internals::descriptor::{Descriptor, MAPPED_ATOMICS, Mint, group_handle, stamp};
-use peal_device::internals::group::{Member, Roster};
-use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Writer};
+use peal_device::internals::descriptor::{Descriptor, HandleEncoder, MAPPED_ATOMICS, gen_flags, group_handle};
+use peal_device::internals::group::{BarrierState, Member};
+use peal_device::internals::inbox::{Atomic, AtomicOp, Inbox, InboxControl, InboxEntry, Writer};
 use peal_device::internals::sys::{Order, Word64, now_ns};
-use peal_device::internals::wait::{Rank, linger, wait};
+use peal_device::internals::wait::{DeviceContext, spin, wait};
 use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread, barrier};
 use rig::{Rig, Shape, TIMEOUT_NS};
@@ -22,12 +22,13 @@ fn a_lone_waiter_applies_a_large_batch_in_slices_and_its_signals_last() {
     const WORDS: u64 = 2000;
     const COPIED: u64 = 100;
     const CAPACITY: u32 = 2048;
-    let (exchange, entries) = (Exchange::default(), Vec::from_iter((0..3 * CAPACITY).map(|_| Entry::default())));
+    let (control, entries) =
+        (InboxControl::default(), Vec::from_iter((0..3 * CAPACITY).map(|_| InboxEntry::default())));
     let [source, target] = [1, 0].map(|on| Vec::from_iter((1..=WORDS).map(|word| Word64::new(word * on))));
     let signal = Word64::new(0);
     // SAFETY: three rings, which outlive both.
     let (inbox, mut writer) = unsafe {
-        (Inbox::new(&exchange, entries.as_ptr(), CAPACITY), Writer::new(&exchange, entries.as_ptr(), CAPACITY))
+        (Inbox::new(&control, entries.as_ptr(), CAPACITY), Writer::new(&control, entries.as_ptr(), CAPACITY))
     };
     for (word, (from, to)) in (1..).zip(source.iter().zip(&target)) {
         // SAFETY: every word outlives the inbox's use, and both vectors are aligned alike.
@@ -42,7 +43,7 @@ fn a_lone_waiter_applies_a_large_batch_in_slices_and_its_signals_last() {
     }
     writer.publish();
 
-    let rank = Rank { inbox: &inbox, ..rig::rank(0) };
+    let rank = DeviceContext { inbox: &inbox, ..rig::rank(0) };
     let mut looks = 0;
     while writer.applied() == 0 {
         assert!(signal.load(Order::Relaxed) < WORDS && looks < 100, "the proxy was never told");
@@ -58,15 +59,15 @@ fn a_lone_waiter_applies_a_large_batch_in_slices_and_its_signals_last() {
 #[test]
 fn a_waiter_lingers_only_over_an_inbox_that_has_been_empty_for_long_and_was_just_looked_at() {
     const MS: u64 = 1_000_000;
-    let (exchange, entries) = (Exchange::default(), Vec::from_iter((0..3).map(|_| Entry::default())));
+    let (control, entries) = (InboxControl::default(), Vec::from_iter((0..3).map(|_| InboxEntry::default())));
     let signal = Word64::new(0);
     // SAFETY: three rings, which outlive both.
     let (inbox, mut writer) =
-        unsafe { (Inbox::new(&exchange, entries.as_ptr(), 1), Writer::new(&exchange, entries.as_ptr(), 1)) };
-    let rank = Rank { inbox: &inbox, ..rig::rank(0) };
+        unsafe { (Inbox::new(&control, entries.as_ptr(), 1), Writer::new(&control, entries.as_ptr(), 1)) };
+    let rank = DeviceContext { inbox: &inbox, ..rig::rank(0) };
     let look = || assert_eq!(wait(Thread, &rank, &null(), 0, || None), Status::TimedOut);
     let left_after_lingering = |mut timeout_ns| {
-        assert!(!linger(&rank, &mut timeout_ns, || false));
+        assert!(!spin(&rank, &mut timeout_ns, || false));
         timeout_ns
     };
     // This thread may be held up after a look, so one round in many must do.
@@ -93,35 +94,35 @@ fn a_waiter_lingers_only_over_an_inbox_that_has_been_empty_for_long_and_was_just
 #[test]
 fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
     #[repr(C)]
-    struct Group(Roster, Member);
+    struct Group(BarrierState, Member);
 
     let (rig, ours, theirs) = (Rig::new(Shape::new(2, 0)), Word64::new(0), Word64::new(0));
-    let mint = Mint { on_gpu: false, channels: 1, context: 1 };
+    let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
     let describe = |address, owner| Descriptor {
         address,
         length: 8,
         owner,
         key: 0,
-        stamp: stamp(1, MAPPED_ATOMICS),
+        gen_flags: gen_flags(1, MAPPED_ATOMICS),
         mapped: address,
         alias: 0,
     };
     let (rank, queue) = (address(&rig.memory.rank), address(&*rig.queue));
     let (local, remote) = (describe(address(&ours), rank), describe(address(&theirs), queue));
     let group = Group(
-        Roster {
-            arrivals: mint.local(address(&local), 1),
+        BarrierState {
+            arrivals: encoder.local(address(&local), 1),
             steps: Word64::new(0),
             is_entered: Default::default(),
             rank: 0,
             size: 1,
         },
-        Member { peer: mint.peer(address(&remote), 1), arrivals: mint.remote(address(&remote), 1) },
+        Member { peer: encoder.peer(address(&remote), 1), arrivals: encoder.remote(address(&remote), 1) },
     );
-    let roster = describe(address(&group), rank);
+    let barrier_state = describe(address(&group), rank);
 
     rig.memory.completion.fail(0, Syndrome::RETRIES_EXCEEDED);
     // SAFETY: the descriptors, and all that they point to, outlive the call.
-    let outcome = unsafe { barrier(Thread, group_handle(mint.local(address(&roster), 1)), TIMEOUT_NS) };
+    let outcome = unsafe { barrier(Thread, group_handle(encoder.local(address(&barrier_state), 1)), TIMEOUT_NS) };
     assert_eq!((outcome, theirs.load(Order::Relaxed)), (Err(Status::PeerLost), 1));
 }

@@ -14,10 +14,10 @@ use crate::library::PathCode;
 
 /// This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
 /// may use it at once.
-pub struct peal_connection_t(pub(crate) Held, WhyNot);
+pub struct peal_connection_t(pub(crate) Held, Reasons);
 
 /// Why each path was passed over, by the path's number.
-type WhyNot = Vec<Option<CString>>;
+type Reasons = Vec<Option<CString>>;
 
 impl From<Held> for peal_connection_t {
     fn from(peer: Held) -> Self {

@@ -1,7 +1,7 @@
 //! What a data stream carries: frames, each followed by its payload.
 
 use peal::Status;
-use peal::internals::wire::frame::{Frame, Kind};
+use peal::internals::wire::frame::{Frame, FrameKind};
 
 use crate::accepted;
 
@@ -13,10 +13,10 @@ pub fn check(mut input: &[u8]) -> bool {
         assert_eq!(frame.encode(), bytes);
         // The proxy's buffers have these sizes.
         let (sizes, payload) = match frame.kind {
-            Kind::Put => (1..=1 << 20, frame.size),
-            Kind::Data => (1..=16 << 10, frame.size),
-            Kind::Get => (1..=16 << 10, 0),
-            Kind::Value => (1..=8, 0),
+            FrameKind::Put => (1..=1 << 20, frame.size),
+            FrameKind::Data => (1..=16 << 10, frame.size),
+            FrameKind::Get => (1..=16 << 10, 0),
+            FrameKind::Value => (1..=8, 0),
             _ => (0..=u64::MAX, 0),
         };
         assert!(sizes.contains(&frame.size) && frame.payload_len() as u64 == payload, "{frame:?}");
@@ -31,7 +31,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let frame = Frame { kind, channel: 1, region: 2, position: 16, size: 8, value: 3 };
         [&frame.encode()[..], &vec![9; frame.payload_len()]].concat()
     };
-    let streams =
-        [[Kind::Put, Kind::Value, Kind::Get, Kind::Add], [Kind::Accepted, Kind::Data, Kind::Old, Kind::Refused]];
+    let streams = [
+        [FrameKind::Put, FrameKind::Value, FrameKind::Get, FrameKind::Add],
+        [FrameKind::Accepted, FrameKind::Data, FrameKind::Old, FrameKind::Refused],
+    ];
     streams.map(|kinds| kinds.map(frame).concat()).into()
 }

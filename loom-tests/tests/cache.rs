@@ -7,7 +7,7 @@ use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 use loom_tests::models;
-use peal::internals::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Mapping};
+use peal::internals::cache::{Allocation, Cache, CachedMapping, Eviction, Guard, Limits, PeerCache};
 use peal::{Result, Status};
 
 const TABLE: &str = "core/src/cache/table.rs";
@@ -22,7 +22,7 @@ struct Range {
 
 struct Import(Arc<Range>);
 
-impl Mapping for Import {
+impl CachedMapping for Import {
     fn close(self) -> Result<()> {
         assert_eq!(self.0.mapped.swap(0, Relaxed), 1, "closed twice");
         Ok(())
@@ -30,7 +30,7 @@ impl Mapping for Import {
 }
 
 impl Range {
-    fn acquire(self: &Arc<Self>, endpoint: &Endpoint<Import>, key: Allocation) -> Guard<Import> {
+    fn acquire(self: &Arc<Self>, endpoint: &PeerCache<Import>, key: Allocation) -> Guard<Import> {
         let open = || {
             assert_eq!(self.mapped.swap(1, Relaxed), 0, "already mapped");
             self.opens.fetch_add(1, Relaxed);

@@ -17,7 +17,7 @@ use self::report::Report;
 const LARGEST: u64 = 256 << 20;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct BenchOptions {
     /// What the other side printed; without it, wait for the other side
     ticket: Option<String>,
     /// Where the memory is: auto, cpu, gpu or gpu:N [default: PEAL_DEVICE, else auto]
@@ -50,7 +50,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "it accepts a number from 0.001 to 3600".into())
 }
 
-pub fn run(options: &Options, mut config: Config, out: &mut impl Write) -> Result<()> {
+pub fn run(options: &BenchOptions, mut config: Config, out: &mut impl Write) -> Result<()> {
     for (name, value) in [("device", &options.device), ("listen", &options.listen)] {
         value.iter().try_for_each(|value| config.set(name, value))?;
     }

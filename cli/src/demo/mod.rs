@@ -15,7 +15,7 @@ const SHORT_BYTES: u64 = 8;
 const LONG_BYTES: u64 = 256 << 10;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct DemoOptions {
     /// Run only this path, and fail if it is not available; may be repeated
     #[arg(long = "path", value_name = "PATH")]
     paths: Vec<Path>,
@@ -24,7 +24,7 @@ pub struct Options {
     device: Option<String>,
 }
 
-pub fn run(options: &Options, mut config: Config, out: &mut impl Write) -> Result<()> {
+pub fn run(options: &DemoOptions, mut config: Config, out: &mut impl Write) -> Result<()> {
     if let Some(device) = &options.device {
         config.set("device", device)?;
     }

@@ -14,27 +14,27 @@ use super::{Allocation, Limits, Stats};
 use crate::{Error, Result, Status};
 
 /// Names an entry until it is forgotten. Releasing by slot, not by address, cannot hit a successor.
-pub type Slot = usize;
+pub type CacheSlot = usize;
 
 /// What the owner of the index must do next.
-pub enum Step<V, T> {
+pub enum CacheStep<V, T> {
     /// Nothing more.
     Done(T),
     /// Ask again after another thread has finished opening or closing.
     Wait,
     /// Close this value, call [`Index::forget`], and ask again.
-    Close(Slot, V),
+    Close(CacheSlot, V),
 }
 
 /// An entry that [`Index::acquire`] has counted one more user of.
 pub enum Acquired {
     /// It is open.
-    Hit(Slot),
+    Hit(CacheSlot),
     /// It is new: open it, and call [`Index::opened`] or [`Index::forget`].
-    Miss(Slot),
+    Miss(CacheSlot),
 }
 
-enum State<V> {
+enum EntryState<V> {
     Opening,
     Open(V),
     Closing,
@@ -48,17 +48,17 @@ enum BufferIds {
 
 /// A hit in a large table costs what its misses in the processor's cache do, so an entry fills one line.
 #[repr(align(64))]
-struct Entry<V> {
+struct CacheEntry<V> {
     range: Range<u64>,
     kind: u8,
     buffer_ids: BufferIds,
-    state: State<V>,
+    state: EntryState<V>,
     users: usize,
     /// False once stale or evicted: it then closes with its last user.
     keep: bool,
 }
 
-impl<V> Entry<V> {
+impl<V> CacheEntry<V> {
     fn is(&self, wanted: &Allocation) -> bool {
         (self.range.start, self.range.end - self.range.start, self.kind) == (wanted.base, wanted.len, wanted.kind)
             && match &self.buffer_ids {
@@ -72,17 +72,17 @@ impl<V> Entry<V> {
     }
 }
 
-const _: () = assert!(size_of::<Entry<usize>>() == 64);
+const _: () = assert!(size_of::<CacheEntry<usize>>() == 64);
 
 /// The mappings of one peer process on one local device.
 pub struct Index<V> {
-    entries: Slab<Entry<V>>,
+    entries: Slab<CacheEntry<V>>,
     /// The current entries, which never overlap: hashed for hits, and ordered for finding overlaps.
     by_base: HashTable<u32>,
     hasher: DefaultHashBuilder,
-    in_order: BTreeMap<u64, Slot>,
+    in_order: BTreeMap<u64, CacheSlot>,
     /// The others: stale but still in use, or closing. There are few.
-    retired: Vec<Slot>,
+    retired: Vec<CacheSlot>,
     /// The open entries with no user.
     idle: Recency,
     limits: Limits,
@@ -122,32 +122,32 @@ impl<V> Index<V> {
     }
 
     /// The value of an open entry.
-    pub fn value(&self, slot: Slot) -> Option<&V> {
+    pub fn value(&self, slot: CacheSlot) -> Option<&V> {
         match &self.entries[slot].state {
-            State::Open(value) => Some(value),
-            State::Opening | State::Closing => None,
+            EntryState::Open(value) => Some(value),
+            EntryState::Opening | EntryState::Closing => None,
         }
     }
 
     /// The next step towards holding `wanted`.
     #[inline]
-    pub fn acquire(&mut self, wanted: &Allocation) -> Result<Step<V, Acquired>> {
+    pub fn acquire(&mut self, wanted: &Allocation) -> Result<CacheStep<V, Acquired>> {
         if let Some(slot) = self.current(wanted.base) {
             let entry = &mut self.entries[slot];
-            if matches!(entry.state, State::Open(_)) && entry.is(wanted) {
+            if matches!(entry.state, EntryState::Open(_)) && entry.is(wanted) {
                 if entry.users == 0 {
                     self.idle.remove(slot);
                 }
                 entry.users += 1;
                 self.stats.hits += 1;
-                return Ok(Step::Done(Acquired::Hit(slot)));
+                return Ok(CacheStep::Done(Acquired::Hit(slot)));
             }
         }
         self.miss(wanted)
     }
 
     #[cold]
-    fn miss(&mut self, wanted: &Allocation) -> Result<Step<V, Acquired>> {
+    fn miss(&mut self, wanted: &Allocation) -> Result<CacheStep<V, Acquired>> {
         let Allocation { base, len, kind, buffer_ids } = *wanted;
         let Some(end) = base.checked_add(len).filter(|_| len > 0) else {
             return Err(Error::new(Status::BadKey, format_args!("no allocation has {len} bytes at {base:#x}")));
@@ -156,39 +156,39 @@ impl<V> Index<V> {
         loop {
             let Some(slot) = self.overlapping(&range).next() else { break };
             match &self.entries[slot] {
-                Entry { state: State::Opening, .. } => return Ok(Step::Wait),
-                Entry { users: 0, .. } => return Ok(self.start_closing(slot)),
+                CacheEntry { state: EntryState::Opening, .. } => return Ok(CacheStep::Wait),
+                CacheEntry { users: 0, .. } => return Ok(self.start_closing(slot)),
                 _ => self.retire(slot),
             }
         }
         if self.is_closing(|entry| entry.overlaps(&range)) {
-            return Ok(Step::Wait);
+            return Ok(CacheStep::Wait);
         }
         // Room is made first, so that the limits hold while the new mapping opens too.
         if let Some(slot) = self.surplus(1, len) {
             return Ok(self.start_closing(slot));
         }
         let buffer_ids = if let [id] = *buffer_ids { BufferIds::One(id) } else { BufferIds::Many(buffer_ids.into()) };
-        let entry = Entry { range, kind, buffer_ids, state: State::Opening, users: 1, keep: true };
+        let entry = CacheEntry { range, kind, buffer_ids, state: EntryState::Opening, users: 1, keep: true };
         let slot = self.entries.insert(entry);
         self.idle.reserve(slot);
-        let hash = |&slot: &u32| self.hasher.hash_one(self.entries[slot as Slot].range.start);
+        let hash = |&slot: &u32| self.hasher.hash_one(self.entries[slot as CacheSlot].range.start);
         self.by_base.insert_unique(self.hasher.hash_one(base), slot as u32, hash);
         self.in_order.insert(base, slot);
         self.stats.entries += 1;
         self.stats.bytes += u128::from(len);
         self.stats.misses += 1;
-        Ok(Step::Done(Acquired::Miss(slot)))
+        Ok(CacheStep::Done(Acquired::Miss(slot)))
     }
 
     /// Publishes the value of an opening entry.
-    pub fn opened(&mut self, slot: Slot, value: V) {
-        self.entries[slot].state = State::Open(value);
+    pub fn opened(&mut self, slot: CacheSlot, value: V) {
+        self.entries[slot].state = EntryState::Open(value);
     }
 
     /// Removes an entry that has closed, or has failed to open.
-    pub fn forget(&mut self, slot: Slot) {
-        if matches!(self.entries[slot].state, State::Opening) {
+    pub fn forget(&mut self, slot: CacheSlot) {
+        if matches!(self.entries[slot].state, EntryState::Opening) {
             self.write_off(slot);
         }
         self.retired.retain(|&other| other != slot);
@@ -197,7 +197,7 @@ impl<V> Index<V> {
 
     /// Counts one user fewer, and gives the first step of the [`Index::trim`] that follows.
     #[inline]
-    pub fn release(&mut self, slot: Slot) -> Step<V, ()> {
+    pub fn release(&mut self, slot: CacheSlot) -> CacheStep<V, ()> {
         let entry = &mut self.entries[slot];
         entry.users -= 1;
         if entry.users == 0 {
@@ -211,56 +211,56 @@ impl<V> Index<V> {
 
     /// The next step towards holding the limits.
     #[inline]
-    pub fn trim(&mut self) -> Step<V, ()> {
-        self.surplus(0, 0).map_or(Step::Done(()), |slot| self.start_closing(slot))
+    pub fn trim(&mut self) -> CacheStep<V, ()> {
+        self.surplus(0, 0).map_or(CacheStep::Done(()), |slot| self.start_closing(slot))
     }
 
     /// The next step towards having `unwanted` closed. Ends with whether it is still in use.
-    pub fn evict(&mut self, unwanted: &Allocation) -> Step<V, bool> {
+    pub fn evict(&mut self, unwanted: &Allocation) -> CacheStep<V, bool> {
         if let Some(slot) = self.current(unwanted.base).filter(|&slot| self.entries[slot].is(unwanted)) {
             if self.entries[slot].users == 0 {
                 return self.start_closing(slot);
             }
             // It stays current: other keys may name the same allocation, and must not map it a second time.
             self.entries[slot].keep = false;
-            return Step::Done(true);
+            return CacheStep::Done(true);
         }
         if self.is_closing(|entry| entry.is(unwanted)) {
-            return Step::Wait;
+            return CacheStep::Wait;
         }
-        Step::Done(self.retired.iter().any(|&slot| self.entries[slot].is(unwanted)))
+        CacheStep::Done(self.retired.iter().any(|&slot| self.entries[slot].is(unwanted)))
     }
 
     /// The next step towards having nothing idle or closing in `range`.
-    pub fn close_idle(&mut self, range: &Range<u64>) -> Step<V, ()> {
+    pub fn close_idle(&mut self, range: &Range<u64>) -> CacheStep<V, ()> {
         let oldest = self.idle.oldest().filter(|&slot| self.entries[slot].overlaps(range));
         match oldest.or_else(|| self.overlapping(range).find(|&slot| self.entries[slot].users == 0)) {
             Some(slot) => self.start_closing(slot),
-            None if self.is_closing(|entry| entry.overlaps(range)) => Step::Wait,
-            None => Step::Done(()),
+            None if self.is_closing(|entry| entry.overlaps(range)) => CacheStep::Wait,
+            None => CacheStep::Done(()),
         }
     }
 
     #[inline]
-    fn current(&self, base: u64) -> Option<Slot> {
+    fn current(&self, base: u64) -> Option<CacheSlot> {
         let found =
-            self.by_base.find(self.hasher.hash_one(base), |&slot| self.entries[slot as Slot].range.start == base);
-        found.map(|&slot| slot as Slot)
+            self.by_base.find(self.hasher.hash_one(base), |&slot| self.entries[slot as CacheSlot].range.start == base);
+        found.map(|&slot| slot as CacheSlot)
     }
 
-    fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = Slot> {
+    fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = CacheSlot> {
         let below_end = self.in_order.range(..range.end).rev().map(|(_, &slot)| slot);
         below_end.take_while(|&slot| self.entries[slot].overlaps(range))
     }
 
-    fn is_closing(&self, matches: impl Fn(&Entry<V>) -> bool) -> bool {
+    fn is_closing(&self, matches: impl Fn(&CacheEntry<V>) -> bool) -> bool {
         let mut retired = self.retired.iter().map(|&slot| &self.entries[slot]);
-        retired.any(|entry| matches!(entry.state, State::Closing) && matches(entry))
+        retired.any(|entry| matches!(entry.state, EntryState::Closing) && matches(entry))
     }
 
     /// The idle entry to close, if the table would be over its limits with this much more.
     #[inline]
-    fn surplus(&self, entries: usize, bytes: u64) -> Option<Slot> {
+    fn surplus(&self, entries: usize, bytes: u64) -> Option<CacheSlot> {
         let over = self.endpoints == 0
             || self.stats.entries + entries > self.limits.entries
             || self.stats.bytes + u128::from(bytes) > u128::from(self.limits.bytes);
@@ -268,11 +268,11 @@ impl<V> Index<V> {
     }
 
     /// Takes an entry out of the current ones, unless it has left already.
-    fn retire(&mut self, slot: Slot) {
+    fn retire(&mut self, slot: CacheSlot) {
         let entry = &mut self.entries[slot];
         entry.keep = false;
         if let Ok(current) =
-            self.by_base.find_entry(self.hasher.hash_one(entry.range.start), |&other| other as Slot == slot)
+            self.by_base.find_entry(self.hasher.hash_one(entry.range.start), |&other| other as CacheSlot == slot)
         {
             current.remove();
             self.in_order.remove(&entry.range.start);
@@ -281,7 +281,7 @@ impl<V> Index<V> {
     }
 
     /// Retires an entry, and stops counting it against the limits.
-    fn write_off(&mut self, slot: Slot) {
+    fn write_off(&mut self, slot: CacheSlot) {
         self.retire(slot);
         let range = &self.entries[slot].range;
         self.stats.entries -= 1;
@@ -289,12 +289,12 @@ impl<V> Index<V> {
     }
 
     #[cold]
-    fn start_closing<T>(&mut self, slot: Slot) -> Step<V, T> {
+    fn start_closing<T>(&mut self, slot: CacheSlot) -> CacheStep<V, T> {
         self.idle.remove(slot);
         self.write_off(slot);
-        match core::mem::replace(&mut self.entries[slot].state, State::Closing) {
-            State::Open(value) => Step::Close(slot, value),
-            State::Opening | State::Closing => unreachable!("an idle entry is open"),
+        match core::mem::replace(&mut self.entries[slot].state, EntryState::Closing) {
+            EntryState::Open(value) => CacheStep::Close(slot, value),
+            EntryState::Opening | EntryState::Closing => unreachable!("an idle entry is open"),
         }
     }
 }

@@ -13,12 +13,12 @@ mod table;
 #[cfg(feature = "std")]
 pub use registry::Cache;
 #[cfg(feature = "std")]
-pub use table::{Endpoint, Guard};
+pub use table::{Guard, PeerCache};
 
 use crate::Result;
 
 /// What the cache holds: something opened that must be closed.
-pub trait Mapping: Send + Sync + Sized {
+pub trait CachedMapping: Send + Sync + Sized {
     /// Called exactly once, with no lock held. The cache forgets the mapping whatever the result.
     fn close(self) -> Result<()>;
 }

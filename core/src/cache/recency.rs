@@ -4,24 +4,24 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 #[derive(Clone, Copy, Default)]
-struct Link {
+struct LruNode {
     older: u32,
     newer: u32,
 }
 
 /// A ring through node 0; slot `n` is node `n + 1`. The links lie apart from the entries, so that touching a
 /// neighbour seldom misses the processor's cache.
-pub(super) struct Recency(Vec<Link>);
+pub(super) struct Recency(Vec<LruNode>);
 
 impl Recency {
     pub(super) fn new() -> Self {
-        Self(vec![Link::default()])
+        Self(vec![LruNode::default()])
     }
 
     /// Makes room for `slot`, so that `push` never allocates.
     pub(super) fn reserve(&mut self, slot: usize) {
         assert!(slot < u32::MAX as usize, "too many mappings");
-        self.0.resize(self.0.len().max(slot + 2), Link::default());
+        self.0.resize(self.0.len().max(slot + 2), LruNode::default());
     }
 
     /// Adds an unlisted slot as the most recent.
@@ -30,13 +30,13 @@ impl Recency {
         let node = slot as u32 + 1;
         let older = core::mem::replace(&mut self.0[0].older, node);
         self.0[older as usize].newer = node;
-        self.0[slot + 1] = Link { older, newer: 0 };
+        self.0[slot + 1] = LruNode { older, newer: 0 };
     }
 
     /// Removes a listed slot.
     #[inline]
     pub(super) fn remove(&mut self, slot: usize) {
-        let Link { older, newer } = self.0[slot + 1];
+        let LruNode { older, newer } = self.0[slot + 1];
         self.0[older as usize].newer = newer;
         self.0[newer as usize].older = older;
     }

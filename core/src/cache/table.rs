@@ -5,22 +5,22 @@ use core::ptr::NonNull;
 use core::{fmt, mem};
 use std::sync::Arc;
 
-use super::index::{Acquired, Index, Slot, Step};
-use super::{Allocation, Eviction, Limits, Mapping, Stats};
+use super::index::{Acquired, CacheSlot, CacheStep, Index};
+use super::{Allocation, CachedMapping, Eviction, Limits, Stats};
 use crate::Result;
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// Each mapping is in an `Arc` that is never cloned. Unlike a `Box`, it may move while guards point into it.
 type Entries<M> = Index<Arc<M>>;
 
-pub(super) struct Table<M> {
+pub(super) struct CacheTable<M> {
     index: Mutex<Entries<M>>,
     /// Signalled when an entry stops opening or closing.
     settled: Condvar,
 }
 
 /// An entry that is opening or closing. Dropping it forgets the entry, so that not even a panic strands a waiter.
-struct Unsettled<'a, M>(&'a Table<M>, Slot);
+struct Unsettled<'a, M>(&'a CacheTable<M>, CacheSlot);
 
 impl<M> Drop for Unsettled<'_, M> {
     fn drop(&mut self) {
@@ -29,12 +29,12 @@ impl<M> Drop for Unsettled<'_, M> {
     }
 }
 
-impl<M: Mapping> Table<M> {
+impl<M: CachedMapping> CacheTable<M> {
     pub(super) fn new(limits: Limits) -> Self {
         Self { index: Mutex::new(Index::new(limits)), settled: Condvar::new() }
     }
 
-    fn close(&self, index: MutexGuard<'_, Entries<M>>, slot: Slot, mapping: Arc<M>) -> Result<()> {
+    fn close(&self, index: MutexGuard<'_, Entries<M>>, slot: CacheSlot, mapping: Arc<M>) -> Result<()> {
         drop(index);
         let _closing = Unsettled(self, slot);
         Arc::into_inner(mapping).expect("the table is a mapping's only owner").close()
@@ -42,14 +42,14 @@ impl<M: Mapping> Table<M> {
 
     /// Takes steps until there is none left. A failed close stops nothing, and the first failure is returned.
     #[inline]
-    fn run<T>(&self, mut next: impl FnMut(&mut Entries<M>) -> Step<Arc<M>, T>) -> Result<T> {
+    fn run<T>(&self, mut next: impl FnMut(&mut Entries<M>) -> CacheStep<Arc<M>, T>) -> Result<T> {
         let mut closed = Ok(());
         let mut index = self.index.lock();
         loop {
             match next(&mut index) {
-                Step::Done(outcome) => return closed.map(|()| outcome),
-                Step::Wait => index = self.settled.wait(index),
-                Step::Close(slot, mapping) => {
+                CacheStep::Done(outcome) => return closed.map(|()| outcome),
+                CacheStep::Wait => index = self.settled.wait(index),
+                CacheStep::Close(slot, mapping) => {
                     closed = closed.and(self.close(index, slot, mapping));
                     index = self.index.lock();
                 }
@@ -59,25 +59,25 @@ impl<M: Mapping> Table<M> {
 }
 
 /// A share in a table that must be given back once: by a call that returns the error, or else on drop.
-struct Share<M: Mapping> {
-    table: Arc<Table<M>>,
-    held: Option<Held>,
+struct MappingRef<M: CachedMapping> {
+    table: Arc<CacheTable<M>>,
+    held: Option<HeldMapping>,
 }
 
-enum Held {
+enum HeldMapping {
     Endpoint,
-    Entry(Slot),
+    Entry(CacheSlot),
 }
 
-impl<M: Mapping> Share<M> {
+impl<M: CachedMapping> MappingRef<M> {
     #[inline]
     fn give_back(&mut self) -> Result<()> {
         if self.held.is_none() {
             return Ok(());
         }
         self.table.run(|index| match self.held.take() {
-            Some(Held::Entry(slot)) => index.release(slot),
-            Some(Held::Endpoint) => {
+            Some(HeldMapping::Entry(slot)) => index.release(slot),
+            Some(HeldMapping::Endpoint) => {
                 index.disconnect();
                 index.trim()
             }
@@ -86,7 +86,7 @@ impl<M: Mapping> Share<M> {
     }
 }
 
-impl<M: Mapping> Drop for Share<M> {
+impl<M: CachedMapping> Drop for MappingRef<M> {
     #[inline]
     fn drop(&mut self) {
         if let Err(error) = self.give_back() {
@@ -96,32 +96,32 @@ impl<M: Mapping> Drop for Share<M> {
 }
 
 /// One connection's use of a table. When the last one closes, idle mappings close, and busy ones with their guards.
-pub struct Endpoint<M: Mapping>(Share<M>);
+pub struct PeerCache<M: CachedMapping>(MappingRef<M>);
 
-impl<M: Mapping> Endpoint<M> {
-    pub(super) fn new(table: Arc<Table<M>>) -> Self {
+impl<M: CachedMapping> PeerCache<M> {
+    pub(super) fn new(table: Arc<CacheTable<M>>) -> Self {
         table.index.lock().connect();
-        Self(Share { table, held: Some(Held::Endpoint) })
+        Self(MappingRef { table, held: Some(HeldMapping::Endpoint) })
     }
 
     /// The mapping of `wanted`, from the table or else from `open`. A hit allocates nothing.
     ///
     /// Before `open` runs, idle mappings that overlap `wanted` or exceed the limits are closed; if that fails, so does
-    /// this call. Other threads that want this range wait meanwhile. `open` may call [`Endpoint::close_idle`] and
-    /// [`Endpoint::close_idle_overlaps`], but must not acquire from this table.
+    /// this call. Other threads that want this range wait meanwhile. `open` may call [`PeerCache::close_idle`] and
+    /// [`PeerCache::close_idle_overlaps`], but must not acquire from this table.
     #[inline]
     pub fn acquire(&self, wanted: &Allocation, open: impl FnOnce() -> Result<M>) -> Result<Guard<M>> {
         let table = &*self.0.table;
         let mut index = table.index.lock();
         loop {
             match index.acquire(wanted)? {
-                Step::Done(Acquired::Hit(slot)) => return Ok(self.guard(&index, slot)),
-                Step::Done(Acquired::Miss(slot)) => {
+                CacheStep::Done(Acquired::Hit(slot)) => return Ok(self.guard(&index, slot)),
+                CacheStep::Done(Acquired::Miss(slot)) => {
                     drop(index);
                     return self.open(slot, open);
                 }
-                Step::Wait => index = table.settled.wait(index),
-                Step::Close(slot, mapping) => {
+                CacheStep::Wait => index = table.settled.wait(index),
+                CacheStep::Close(slot, mapping) => {
                     table.close(index, slot, mapping).map_err(|error| error.during("closing an old mapping"))?;
                     index = table.index.lock();
                 }
@@ -130,7 +130,7 @@ impl<M: Mapping> Endpoint<M> {
     }
 
     #[cold]
-    fn open(&self, slot: Slot, open: impl FnOnce() -> Result<M>) -> Result<Guard<M>> {
+    fn open(&self, slot: CacheSlot, open: impl FnOnce() -> Result<M>) -> Result<Guard<M>> {
         let table = &*self.0.table;
         let opening = Unsettled(table, slot);
         let mapping = Arc::new(open()?);
@@ -142,9 +142,9 @@ impl<M: Mapping> Endpoint<M> {
     }
 
     #[inline]
-    fn guard(&self, index: &Entries<M>, slot: Slot) -> Guard<M> {
+    fn guard(&self, index: &Entries<M>, slot: CacheSlot) -> Guard<M> {
         let mapping = NonNull::from(&**index.value(slot).expect("an acquired entry is open"));
-        Guard { mapping, share: Share { table: Arc::clone(&self.0.table), held: Some(Held::Entry(slot)) } }
+        Guard { mapping, share: MappingRef { table: Arc::clone(&self.0.table), held: Some(HeldMapping::Entry(slot)) } }
     }
 
     /// Closes the mapping of `unwanted` now, or else with its last guard. A successor at its address is left alone.
@@ -175,17 +175,17 @@ impl<M: Mapping> Endpoint<M> {
 }
 
 /// Keeps one mapping open. It may outlive its endpoint and the cache.
-pub struct Guard<M: Mapping> {
+pub struct Guard<M: CachedMapping> {
     mapping: NonNull<M>,
-    share: Share<M>,
+    share: MappingRef<M>,
 }
 
 // SAFETY: a guard lends `&M` and may close the mapping on any thread, as an `Arc<M>` would; `M` is `Send + Sync`.
-unsafe impl<M: Mapping> Send for Guard<M> {}
+unsafe impl<M: CachedMapping> Send for Guard<M> {}
 // SAFETY: as for `Send`.
-unsafe impl<M: Mapping> Sync for Guard<M> {}
+unsafe impl<M: CachedMapping> Sync for Guard<M> {}
 
-impl<M: Mapping> Guard<M> {
+impl<M: CachedMapping> Guard<M> {
     /// The same as dropping it, but a failure to close a mapping is returned, not logged.
     #[inline]
     pub fn release(mut self) -> Result<()> {
@@ -193,7 +193,7 @@ impl<M: Mapping> Guard<M> {
     }
 }
 
-impl<M: Mapping> Deref for Guard<M> {
+impl<M: CachedMapping> Deref for Guard<M> {
     type Target = M;
 
     fn deref(&self) -> &M {
@@ -203,7 +203,7 @@ impl<M: Mapping> Deref for Guard<M> {
     }
 }
 
-impl<M: Mapping + fmt::Debug> fmt::Debug for Guard<M> {
+impl<M: CachedMapping + fmt::Debug> fmt::Debug for Guard<M> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         M::fmt(self, formatter)
     }

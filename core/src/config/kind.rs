@@ -7,7 +7,7 @@ use core::time::Duration;
 use super::{Device, Listen, units};
 use crate::Mode;
 
-pub(super) trait Kind {
+pub(super) trait ValueKind {
     type Value;
 
     /// Reads text that is already trimmed.
@@ -21,7 +21,7 @@ pub(super) trait Kind {
 }
 
 /// A kind of whole number between two bounds.
-pub(super) trait Bounded: Kind<Value: Copy + Into<u64>> {
+pub(super) trait Bounded: ValueKind<Value: Copy + Into<u64>> {
     fn bounds(&self) -> String;
 }
 
@@ -37,7 +37,7 @@ fn is_printable(text: &str) -> bool {
 /// The least and the most.
 pub(super) struct Count(pub u32, pub u32);
 
-impl Kind for Count {
+impl ValueKind for Count {
     type Value = u32;
 
     fn parse(&self, text: &str) -> Option<u32> {
@@ -63,7 +63,7 @@ impl Bounded for Count {
 /// The least and the most, in bytes.
 pub(super) struct Size(pub u64, pub u64);
 
-impl Kind for Size {
+impl ValueKind for Size {
     type Value = u64;
 
     fn parse(&self, text: &str) -> Option<u64> {
@@ -88,7 +88,7 @@ impl Bounded for Size {
 
 pub(super) struct PowerOfTwo<K>(pub K);
 
-impl<K: Bounded> Kind for PowerOfTwo<K> {
+impl<K: Bounded> ValueKind for PowerOfTwo<K> {
     type Value = K::Value;
 
     fn parse(&self, text: &str) -> Option<K::Value> {
@@ -108,7 +108,7 @@ impl<K: Bounded> Kind for PowerOfTwo<K> {
 /// The shortest and the longest.
 pub(super) struct Time(pub Duration, pub Duration);
 
-impl Kind for Time {
+impl ValueKind for Time {
     type Value = Duration;
 
     fn parse(&self, text: &str) -> Option<Duration> {
@@ -131,7 +131,7 @@ pub(super) enum Limit {
     Bytes,
 }
 
-impl Kind for Limit {
+impl ValueKind for Limit {
     type Value = Option<u64>;
 
     fn parse(&self, text: &str) -> Option<Option<u64>> {
@@ -158,7 +158,7 @@ impl Kind for Limit {
 
 pub(super) struct Switch;
 
-impl Kind for Switch {
+impl ValueKind for Switch {
     type Value = bool;
 
     fn parse(&self, text: &str) -> Option<bool> {
@@ -175,7 +175,7 @@ impl Kind for Switch {
 
 pub(super) struct ModeName;
 
-impl Kind for ModeName {
+impl ValueKind for ModeName {
     type Value = Mode;
 
     fn parse(&self, text: &str) -> Option<Mode> {
@@ -195,7 +195,7 @@ impl Kind for ModeName {
 
 pub(super) struct DeviceName;
 
-impl Kind for DeviceName {
+impl ValueKind for DeviceName {
     type Value = Device;
 
     fn parse(&self, text: &str) -> Option<Device> {
@@ -224,7 +224,7 @@ impl Kind for DeviceName {
 
 pub(super) struct ListenName;
 
-impl Kind for ListenName {
+impl ValueKind for ListenName {
     type Value = Option<String>;
 
     fn parse(&self, text: &str) -> Option<Option<String>> {
@@ -244,7 +244,7 @@ impl Kind for ListenName {
 /// A value that peal chooses unless it is set.
 pub(super) struct OrAuto<K>(pub K);
 
-impl<K: Kind> Kind for OrAuto<K> {
+impl<K: ValueKind> ValueKind for OrAuto<K> {
     type Value = Option<K::Value>;
 
     fn parse(&self, text: &str) -> Option<Self::Value> {
@@ -263,7 +263,7 @@ impl<K: Kind> Kind for OrAuto<K> {
 
 pub(super) struct NicName;
 
-impl Kind for NicName {
+impl ValueKind for NicName {
     type Value = String;
 
     fn parse(&self, text: &str) -> Option<String> {
@@ -283,7 +283,7 @@ impl Kind for NicName {
 
 pub(super) struct FolderPath;
 
-impl Kind for FolderPath {
+impl ValueKind for FolderPath {
     type Value = Option<String>;
 
     fn parse(&self, text: &str) -> Option<Option<String>> {

@@ -10,7 +10,7 @@ mod units;
 use alloc::format;
 use alloc::string::String;
 
-use kind::{Kind, Switch};
+use kind::{Switch, ValueKind};
 pub use listen::Listen;
 use log::LevelFilter;
 pub use table::Config;

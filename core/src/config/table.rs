@@ -4,7 +4,8 @@ use alloc::string::String;
 use core::time::Duration;
 
 use super::kind::{
-    Count, DeviceName, FolderPath, Kind, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
+    Count, DeviceName, FolderPath, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
+    ValueKind,
 };
 use super::{Device, MOST_CHANNELS, Setting};
 use crate::Mode;

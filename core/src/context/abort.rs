@@ -21,9 +21,9 @@ impl Context {
     }
 
     fn set_aborted(&self, aborted: bool) -> Result<()> {
-        self.shared().owner.check()?;
-        self.shared().aborted.store(aborted, Ordering::Relaxed);
-        self.shared().sides.iter().for_each(|side| side.set_aborted(aborted));
+        self.runtime().owner.check()?;
+        self.runtime().aborted.store(aborted, Ordering::Relaxed);
+        self.runtime().sides.iter().for_each(|side| side.set_aborted(aborted));
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ pub fn describe_mlx5(context: &Context) -> Result<String> {
 
 /// Holds up the proxy while `work` runs, which may post and wait but makes no other call on this context.
 pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
-    let _engine = context.shared().proxy.engine();
+    let _engine = context.runtime().proxy.shard();
     work();
 }
 

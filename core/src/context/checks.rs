@@ -9,7 +9,7 @@ use crate::{Error, Result, Status};
 impl Import {
     /// Checks a range that is to be read, or with `is_written` changed.
     pub(super) fn check_range(&self, offset: u64, bytes: u64, is_written: bool) -> Result<()> {
-        self.session.shared.owner.check()?;
+        self.session.runtime.owner.check()?;
         // SAFETY: the handle is the host's own, of an import that keeps its context alive.
         if unsafe { peal_device::peer_pointer(self.handles.host, 0, 0) } == Err(Status::StaleHandle) {
             let why = "the import is stale: its owner has revoked the key, or its connection was destroyed";
@@ -73,7 +73,7 @@ impl Import {
     /// Handles tell contexts apart by only 16 bits, and their generations wrap, which is not enough for safe code.
     #[inline]
     pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
-        if !Arc::ptr_eq(region.context.shared(), &self.session.shared) {
+        if !Arc::ptr_eq(region.context.runtime(), &self.session.runtime) {
             return Err(Error::new(
                 Status::InvalidArgument,
                 "the local region and the import belong to different contexts",

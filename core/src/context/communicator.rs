@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use peal_device::internals::descriptor::group_handle;
-use peal_device::internals::group::{Member, Roster};
+use peal_device::internals::group::{BarrierState, Member};
 use peal_device::internals::sys::{Word32, Word64};
 use peal_device::{GroupHandle, Thread};
 
@@ -83,7 +83,7 @@ impl Collective {
 struct Barrier {
     handle: GroupHandle,
     // Dropped in this order: the handle goes stale before what the roster names.
-    _roster: Region,
+    _barrier_state: Region,
     _imports: Vec<Import>,
     _arrivals: Region,
 }
@@ -100,9 +100,9 @@ impl Barrier {
         let arrivals = collective.agree(alloc(peers.len() * 8))?;
         let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
         let fill = || {
-            let region = alloc(size_of::<Roster>() + peers.len() * size_of::<Member>())?;
+            let region = alloc(size_of::<BarrierState>() + peers.len() * size_of::<Member>())?;
             let (steps, size) = (Word64::new(0), peers.len() as u32);
-            let roster = Roster {
+            let barrier_state = BarrierState {
                 steps,
                 is_entered: Word32::new(0),
                 arrivals: arrivals.handles.for_threads(on_gpu),
@@ -116,18 +116,18 @@ impl Barrier {
             let (members, start) = (members.collect::<Vec<_>>(), region.start.for_poster(false));
             // SAFETY: the region was sized for both, and they are plain data in host memory.
             unsafe {
-                region.copy_in(start, (&raw const roster) as u64, size_of::<Roster>() as u64)?;
+                region.copy_in(start, (&raw const barrier_state) as u64, size_of::<BarrierState>() as u64)?;
                 region.copy_in(
-                    start + size_of::<Roster>() as u64,
+                    start + size_of::<BarrierState>() as u64,
                     members.as_ptr() as u64,
                     size_of_val(&members[..]) as u64,
                 )?;
             }
             Ok(region)
         };
-        let roster: Region = collective.agree(fill())?;
-        let handle = group_handle(roster.handles.for_threads(on_gpu));
-        Ok(Self { handle, _roster: roster, _imports: imports, _arrivals: arrivals })
+        let barrier_state: Region = collective.agree(fill())?;
+        let handle = group_handle(barrier_state.handles.for_threads(on_gpu));
+        Ok(Self { handle, _barrier_state: barrier_state, _imports: imports, _arrivals: arrivals })
     }
 }
 
@@ -148,7 +148,7 @@ pub struct Communicator {
 /// Equal for contexts that share a loopback interface.
 fn network(context: &Context) -> Vec<u8> {
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    [&context.shared().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
+    [&context.runtime().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
 }
 
 /// Connects to one rank. A path that was tried and given up holds a place there until its end has crossed the network.
@@ -219,7 +219,8 @@ impl Communicator {
         if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
             return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
         }
-        let context = collective.agree(context.and_then(|context| context.shared().owner.check().map(|()| context)))?;
+        let context =
+            collective.agree(context.and_then(|context| context.runtime().owner.check().map(|()| context)))?;
         let (size, room) = (collective.size, context.config().peers);
         let too_many =
             || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
@@ -251,7 +252,7 @@ impl Communicator {
 
     /// What the context's kernels name this group by.
     pub fn handle(&self) -> GroupHandle {
-        self.peers[0].session.shared.proxy.alarm().expect_silent_posts();
+        self.peers[0].session.runtime.proxy.wakeup().expect_device_posts();
         self.kernel_barrier.handle
     }
 
@@ -262,7 +263,7 @@ impl Communicator {
 
     /// A rank that has no region takes part all the same, so that the others fail too.
     pub(super) fn exchange(&self, region: Result<&Region>) -> Result<Vec<Import>> {
-        self.peers[0].session.shared.owner.check()?;
+        self.peers[0].session.runtime.owner.check()?;
         self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
     }
 
@@ -270,11 +271,11 @@ impl Communicator {
     /// kernels' barrier. After a timeout, call it again to go on with the same barrier. The others may have passed it by
     /// then, so they may not see what was posted in between.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
-        self.peers[0].session.shared.owner.check()?;
+        self.peers[0].session.runtime.owner.check()?;
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
-        self.peers[0].session.shared.proxy.alarm().ring();
+        self.peers[0].session.runtime.proxy.wakeup().wake_if_sleeping();
         if outcome.is_ok() {
             // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.
             self.peers.iter().for_each(|peer| _ = peer.flush(0, timeout.saturating_sub(started.elapsed())));

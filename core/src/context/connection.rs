@@ -11,17 +11,17 @@ use super::drain::Drain;
 use super::errands::log_failure;
 use super::failure::deliver;
 use super::session::Session;
-use super::shared::Both;
+use super::shared::PerSide;
 use super::slots::Retired;
 use super::{Context, Import, dial};
 use crate::plane::QueueOptions;
-use crate::proxy::{Faults, Outlet, Trouble};
+use crate::proxy::{AsyncError, Faults, Outlet};
 use crate::sync::Mutex;
 use crate::wire::Address;
 use crate::{Error, Path, Result, Status, mlx5};
 
 /// How long a connect waits for the errands that may hold a former peer's place.
-const ERRANDS_PATIENCE: Duration = Duration::from_secs(1);
+const WORK_QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a channel has failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct Failure {
 /// disconnects it.
 pub struct Connection {
     pub(super) session: Arc<Session>,
-    pub(super) handles: Both<PeerHandle>,
+    pub(super) handles: PerSide<PeerHandle>,
     address: Address,
     /// A second connection, by messages, for the regions that the peer's NIC could not register.
     fallback: OnceLock<Box<Self>>,
@@ -50,15 +50,15 @@ pub struct Connection {
 
 impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
-        let shared = context.shared();
-        shared.owner.check()?;
+        let runtime = context.runtime();
+        runtime.owner.check()?;
         // An errand may be the last holder of a disconnected peer's places, here and at the other end.
-        shared.errands.catch_up(ERRANDS_PATIENCE);
-        let slot = shared.slots.take(shared)?;
-        let unused = Retired { id: slot, was_open: false, remains: None, neighbour: None };
+        runtime.work_queue.drain(WORK_QUEUE_TIMEOUT);
+        let slot = runtime.slots.take(runtime)?;
+        let unused = Retired { id: slot, was_open: false, closed: None, local_peer: None };
         let (opening, consumer) =
-            dial::open(context, address, slot, no_nic).inspect_err(|_| shared.slots.retire(unused))?;
-        let session = Session::new(shared, opening);
+            dial::open(context, address, slot, no_nic).inspect_err(|_| runtime.slots.retire(unused))?;
+        let session = Session::new(runtime, opening);
         // SAFETY: a slot is handed out only when nothing of its last peer is left.
         unsafe {
             match consumer {
@@ -68,8 +68,8 @@ impl Connection {
         }?;
         // A loss before this point may have found no queue to fail.
         session.outbound.check()?;
-        shared.share_staging()?;
-        let handles = shared.sides.try_map(|side| side.describe_peer(slot))?;
+        runtime.share_staging()?;
+        let handles = runtime.sides.try_map(|side| side.describe_peer(slot))?;
         session.set_open(true);
         let (address, fallback, opening_fallback) = (address.clone(), OnceLock::new(), Mutex::new(()));
         Ok(Self { session, handles, address, fallback, opening_fallback, context: context.clone() })
@@ -97,7 +97,7 @@ impl Connection {
 
     /// What the context's kernels name this peer by.
     pub fn handle(&self) -> PeerHandle {
-        self.session.shared.proxy.alarm().expect_silent_posts();
+        self.session.runtime.proxy.wakeup().expect_device_posts();
         *self.handles.for_kernels()
     }
 
@@ -120,8 +120,8 @@ impl Connection {
     /// is visible at the peer, its sources may be reused and its gets are readable. Timing out harms nothing.
     /// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
     pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
-        self.session.shared.owner.check()?;
-        self.session.shared.proxy.alarm().call_for(self.session.slot.index);
+        self.session.runtime.owner.check()?;
+        self.session.runtime.proxy.wakeup().activate_outbound(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
         unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }.map_err(
             |status| {
@@ -134,13 +134,13 @@ impl Connection {
 
     /// The first channel that has failed, for kernels or for host threads, and why.
     pub fn failure(&self) -> Result<Option<Failure>> {
-        self.session.shared.owner.check()?;
+        self.session.runtime.owner.check()?;
         self.sessions().find_map(|session| session.first_failure().transpose()).transpose()
     }
 
     /// The switches of a `loopback` link.
     pub fn faults(&self) -> Result<Faults> {
-        self.session.shared.owner.check()?;
+        self.session.runtime.owner.check()?;
         self.session.faults.clone().ok_or_else(|| {
             Error::new(
                 Status::Unsupported,
@@ -164,9 +164,9 @@ impl Connection {
     pub(super) fn disconnect_all(peers: &[Self]) -> Result<()> {
         let sessions = peers.iter().flat_map(Self::sessions);
         let open: Vec<_> =
-            sessions.filter(|session| session.is_open() && !session.shared.owner.is_ancestor()).cloned().collect();
+            sessions.filter(|session| session.is_open() && !session.runtime.owner.is_ancestor()).cloned().collect();
         let delivered = deliver(&open);
-        open.iter().for_each(|session| session.shared.requests.note_successes(session));
+        open.iter().for_each(|session| session.runtime.requests.note_successes(session));
         let ended = open.iter().map(|session| session.disconnect()).fold(Ok(()), Result::and);
         delivered.and(ended).map_err(|error| error.during("disconnecting"))
     }
@@ -174,7 +174,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if self.session.shared.owner.is_ancestor() {
+        if self.session.runtime.owner.is_ancestor() {
             return std::mem::forget(self.session.clone());
         }
         log_failure(Self::disconnect_all(std::slice::from_ref(self)));
@@ -194,39 +194,39 @@ impl Session {
     /// # Safety
     /// Nothing of the slot's last peer is left.
     unsafe fn open_for_proxy(self: &Arc<Self>, outlet: Outlet) -> Result<()> {
-        let (shared, mut ends) = (&self.shared, Vec::new());
-        let verbs = shared.rdma.as_ref().ok().and_then(|rdma| rdma.verbs.as_ref().ok());
-        let (start, verbs) = (shared.first_index, verbs.filter(|_| self.path == Path::Verbs));
-        for side in shared.sides.iter() {
-            let neighbour = self.neighbour.as_ref().filter(|_| side.is_on_gpu());
-            let peer_inbox = neighbour.map_or(std::ptr::null(), |neighbour| neighbour.inbox());
+        let (runtime, mut ends) = (&self.runtime, Vec::new());
+        let verbs = runtime.rdma.as_ref().ok().and_then(|rdma| rdma.verbs.as_ref().ok());
+        let (start, verbs) = (runtime.first_index, verbs.filter(|_| self.path == Path::Verbs));
+        for side in runtime.sides.iter() {
+            let local_peer = self.local_peer.as_ref().filter(|_| side.is_on_gpu());
+            let peer_inbox = local_peer.map_or(std::ptr::null(), |local_peer| local_peer.inbox());
             let results_key = verbs.map_or(Ok(0), |verbs| verbs.results_key(side, self.slot.index))?;
             let options = QueueOptions { start, peer_inbox, results_key };
             // SAFETY: the caller's promise.
             ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
         }
-        shared.proxy.engine().add_outbound(
+        runtime.proxy.shard().add_outbound(
             self.outbound.id(),
             self.slot.index,
             outlet,
             ends,
             start,
-            self.reporter(),
+            self.error_sink(),
         )?;
-        shared.proxy.alarm().ring_surely();
+        runtime.proxy.wakeup().wake();
         Ok(())
     }
 
     /// # Safety
     /// As above.
-    unsafe fn open_for_nic(self: &Arc<Self>, link: mlx5::Link) -> Result<()> {
-        let start = link.start(self.shared.first_index);
-        self.shared.sides.try_each(|side| {
+    unsafe fn open_for_nic(self: &Arc<Self>, link: mlx5::PeerQps) -> Result<()> {
+        let start = link.start(self.runtime.first_index);
+        self.runtime.sides.try_each(|side| {
             // SAFETY: the caller's promise, and the context keeps the rings.
             unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
         })?;
-        let report = self.reporter();
-        link.arm(self.outbound.id(), Box::new(move |error| report(Trouble::Link(error))));
+        let report = self.error_sink();
+        link.watch(self.outbound.id(), Box::new(move |error| report(AsyncError::Link(error))));
         *self.link.lock() = Some(link);
         Ok(())
     }

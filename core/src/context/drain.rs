@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use peal_device::internals::sys::Order;
-use peal_device::internals::wqe::Request;
+use peal_device::internals::wqe::Wqe;
 
 use super::session::Session;
-use super::shared::Shared;
+use super::shared::Runtime;
 use crate::Result;
 use crate::control::Stopwatch;
 
@@ -34,11 +34,11 @@ impl Drain {
     /// Finds the unfinished requests to these peers that are wanted, and rings for those that were deferred.
     pub fn of<'a>(
         sessions: impl IntoIterator<Item = &'a Arc<Session>>,
-        is_wanted: impl Fn(&Request) -> bool,
+        is_wanted: impl Fn(&Wqe) -> bool,
     ) -> Result<Self> {
         let mut backlogs = Vec::new();
         for session in sessions {
-            for side in session.shared.sides.iter() {
+            for side in session.runtime.sides.iter() {
                 let (mut ends, on_gpu) = (Vec::new(), side.is_on_gpu());
                 for (channel, queue) in side.snapshots(session.slot.index)?.iter().enumerate() {
                     let Some(end) = side.end_of_last(queue, &is_wanted)? else { continue };
@@ -64,7 +64,7 @@ impl Drain {
                 ends.clear();
                 continue;
             };
-            let (side, peer) = (session.shared.sides.of_threads(*on_gpu), session.slot.index);
+            let (side, peer) = (session.runtime.sides.of_threads(*on_gpu), session.slot.index);
             let queues = side.snapshots(peer)?;
             ends.retain(|&(channel, end)| !queues[channel].is_settled(end));
             let counts = ends.iter().map(|&(channel, _)| queues[channel].finished);
@@ -75,28 +75,32 @@ impl Drain {
         Ok(progress)
     }
 
-    /// Waits until all have finished or failed, and says whether they did before their peers stalled for `patience`.
-    pub fn wait(&mut self, shared: &Shared, patience: Duration) -> Result<bool> {
-        let (started, mut seen, mut since_progress) = (Instant::now(), None, Stopwatch::new(patience));
+    /// Waits until all have finished or failed, and says whether they did before their peers stalled for `timeout`.
+    pub fn wait(&mut self, runtime: &Runtime, timeout: Duration) -> Result<bool> {
+        let (started, mut seen, mut since_progress) = (Instant::now(), None, Stopwatch::new(timeout));
         loop {
             let progress = Some(self.poll()?);
             if std::mem::replace(&mut seen, progress) != progress {
-                since_progress = Stopwatch::new(patience);
+                since_progress = Stopwatch::new(timeout);
             }
             let stalled = since_progress.elapsed();
-            let is_aborted = shared.aborted.load(Ordering::Relaxed) && stalled >= WHILE_ABORTED;
-            if self.0.is_empty() || stalled >= patience || is_aborted {
+            let is_aborted = runtime.aborted.load(Ordering::Relaxed) && stalled >= WHILE_ABORTED;
+            if self.0.is_empty() || stalled >= timeout || is_aborted {
                 return Ok(self.0.is_empty());
             }
-            shared.proxy.idle(crate::nanoseconds(started.elapsed()));
+            runtime.proxy.idle(crate::nanoseconds(started.elapsed()));
         }
     }
 
     /// Has the errand thread try `finish` once all have finished or failed, and again until that says it is done.
     /// Between tries it goes to the back of the errands, which revocations and lost peers also need.
-    pub fn then(mut self, shared: &Arc<Shared>, mut finish: impl FnMut(&Arc<Shared>) -> Result<bool> + Send + 'static) {
-        let owner = shared.clone();
-        shared.errands.run(move || {
+    pub fn then(
+        mut self,
+        runtime: &Arc<Runtime>,
+        mut finish: impl FnMut(&Arc<Runtime>) -> Result<bool> + Send + 'static,
+    ) {
+        let owner = runtime.clone();
+        runtime.work_queue.run(move || {
             self.poll()?;
             if !(self.0.is_empty() && finish(&owner)?) {
                 std::thread::sleep(TURN);

@@ -6,49 +6,49 @@ use std::time::Duration;
 
 use crate::Result;
 
-type Errand = Box<dyn FnOnce() -> Result<()> + Send>;
+type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Hands out errands, which run in order. Those that come after the thread's end are dropped.
 #[derive(Clone)]
-pub(super) struct Errands(Sender<Option<Errand>>);
+pub(super) struct WorkQueue(Sender<Option<Job>>);
 
-impl Errands {
-    pub fn run(&self, errand: impl FnOnce() -> Result<()> + Send + 'static) {
-        _ = self.0.send(Some(Box::new(errand)));
+impl WorkQueue {
+    pub fn run(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
+        _ = self.0.send(Some(Box::new(job)));
     }
 
-    /// Waits for those that were handed out so far, or until `patience` is over.
-    pub fn catch_up(&self, patience: Duration) {
+    /// Waits for those that were handed out so far, or until `timeout` is over.
+    pub fn drain(&self, timeout: Duration) {
         let (done, ended) = mpsc::channel::<()>();
         self.run(move || {
             drop(done);
             Ok(())
         });
-        _ = ended.recv_timeout(patience);
+        _ = ended.recv_timeout(timeout);
     }
 }
 
 /// Finishes the errands that it has, and ends, when this is dropped.
-pub(super) struct ErrandThread {
-    errands: Errands,
+pub(super) struct WorkThread {
+    work_queue: WorkQueue,
     thread: Option<JoinHandle<()>>,
 }
 
-impl ErrandThread {
-    pub fn start() -> Result<(Errands, Self)> {
-        let (sender, receiver) = mpsc::channel::<Option<Errand>>();
+impl WorkThread {
+    pub fn start() -> Result<(WorkQueue, Self)> {
+        let (sender, receiver) = mpsc::channel::<Option<Job>>();
         let thread = crate::threads::spawn("peal-errands", move || {
-            while let Ok(Some(errand)) = receiver.recv() {
-                log_failure(errand());
+            while let Ok(Some(job)) = receiver.recv() {
+                log_failure(job());
             }
         })?;
-        Ok((Errands(sender.clone()), Self { errands: Errands(sender), thread: Some(thread) }))
+        Ok((WorkQueue(sender.clone()), Self { work_queue: WorkQueue(sender), thread: Some(thread) }))
     }
 }
 
-impl Drop for ErrandThread {
+impl Drop for WorkThread {
     fn drop(&mut self) {
-        _ = self.errands.0.send(None);
+        _ = self.work_queue.0.send(None);
         _ = self.thread.take().map(JoinHandle::join);
     }
 }

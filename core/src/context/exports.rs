@@ -59,7 +59,7 @@ pub(super) fn proof_of(key: &[u8]) -> u128 {
 
 /// An inbound session.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Visitor {
+pub(super) struct InboundPeer {
     /// Whether our NIC makes its atomics. Those of other sessions are made by our kind of thread.
     pub is_by_nic: bool,
     pub may_map: bool,
@@ -67,7 +67,7 @@ pub(super) struct Visitor {
     pub is_on_host: bool,
 }
 
-impl Visitor {
+impl InboundPeer {
     /// For a region that other processes map by this method, if they can.
     fn reach(self, method: Option<Method>) -> Reach {
         match method.filter(|method| self.is_on_host || method.crosses_hosts()) {
@@ -88,38 +88,41 @@ pub(super) struct Offer {
     pub method: Option<Method>,
 }
 
-struct Export {
+struct ExportEntry {
     id: Id,
     memory: Arc<Memory>,
     /// `None` until a key is made.
     offer: Option<Offer>,
 }
 
-struct Book {
+struct ExportTable {
     ids: Ids,
     /// By their numbers.
-    exports: HashMap<u32, Export>,
+    exports: HashMap<u32, ExportEntry>,
     /// The memory of abandoned regions that are finished. On a GPU, freeing waits for running kernels and holds up
     /// every driver copy meanwhile, so it is left for a call of the application's that has that effect anyway.
     leftovers: Vec<Arc<Memory>>,
 }
 
 pub(super) struct Exports {
-    book: Mutex<Book>,
+    table: Mutex<ExportTable>,
     pub holds: Holds,
 }
 
 impl Exports {
     pub fn new(config: &Config) -> Result<Self> {
-        let book =
-            Book { ids: Ids::new(config.regions, "PEAL_REGIONS")?, exports: HashMap::new(), leftovers: Vec::new() };
-        Ok(Self { book: Mutex::new(book), holds: Holds::default() })
+        let table = ExportTable {
+            ids: Ids::new(config.regions, "PEAL_REGIONS")?,
+            exports: HashMap::new(),
+            leftovers: Vec::new(),
+        };
+        Ok(Self { table: Mutex::new(table), holds: Holds::default() })
     }
 
     pub fn insert(&self, memory: Arc<Memory>) -> Result<Id> {
-        let mut book = self.book.lock();
-        let id = book.ids.take().map_err(|error| error.during("the context's regions"))?;
-        book.exports.insert(region_number(id), Export { id, memory, offer: None });
+        let mut table = self.table.lock();
+        let id = table.ids.take().map_err(|error| error.during("the context's regions"))?;
+        table.exports.insert(region_number(id), ExportEntry { id, memory, offer: None });
         self.holds.insert(region_number(id));
         Ok(id)
     }
@@ -127,15 +130,21 @@ impl Exports {
     /// Records a key that is being given out, unless the region is revoked.
     pub fn offer(&self, id: Id, offer: Offer) -> Result<()> {
         self.holds.check_unrevoked(region_number(id))?;
-        self.book.lock().exports.entry(region_number(id)).and_modify(|export| export.offer = Some(offer));
+        self.table.lock().exports.entry(region_number(id)).and_modify(|export| export.offer = Some(offer));
         Ok(())
     }
 
     /// Gives an inbound session a hold on a region.
-    pub fn import(&self, slot: u32, visitor: Visitor, number: u32, proof: u128) -> Result<(Id, Option<Arc<OwnedFd>>)> {
-        let book = self.book.lock();
+    pub fn import(
+        &self,
+        slot: u32,
+        inbound_peer: InboundPeer,
+        number: u32,
+        proof: u128,
+    ) -> Result<(Id, Option<Arc<OwnedFd>>)> {
+        let table = self.table.lock();
         self.holds.check_unrevoked(number)?;
-        let export = &book.exports[&number];
+        let export = &table.exports[&number];
         let is_proven = |offer: &&Offer| offer.proof.to_le_bytes().ct_eq(&proof.to_le_bytes()).into();
         let Some(offer) = export.offer.as_ref().filter(is_proven) else {
             return Err(Error::new(
@@ -143,18 +152,18 @@ impl Exports {
                 "the key's owner does not recognise it: it is corrupt, or was edited",
             ));
         };
-        if let (true, Err(why)) = (visitor.is_by_nic, &export.memory.nic) {
+        if let (true, Err(why)) = (inbound_peer.is_by_nic, &export.memory.nic) {
             return Err(Error::new(Status::Unsupported, why));
         }
-        let needs_fd = visitor.may_map && visitor.is_on_host && !visitor.is_in_process;
+        let needs_fd = inbound_peer.may_map && inbound_peer.is_on_host && !inbound_peer.is_in_process;
         let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
-        self.holds.grant(slot, number, visitor.is_by_nic, visitor.reach(offer.method))?;
+        self.holds.grant(slot, number, inbound_peer.is_by_nic, inbound_peer.reach(offer.method))?;
         Ok((export.id, fd))
     }
 
     /// Fails, with the cause, if the NIC could not register one of the regions.
     pub fn check_nic_reaches_all(&self) -> Result<()> {
-        self.book
+        self.table
             .lock()
             .exports
             .values()
@@ -164,26 +173,26 @@ impl Exports {
 
     /// The id and the memory of a region.
     pub fn find(&self, number: u32) -> Option<(Id, Arc<Memory>)> {
-        self.book.lock().exports.get(&number).map(|export| (export.id, export.memory.clone()))
+        self.table.lock().exports.get(&number).map(|export| (export.id, export.memory.clone()))
     }
 
     /// Forgets a region that the proxy has let go of, and returns its memory.
     pub fn remove(&self, id: Id) -> Option<Arc<Memory>> {
-        let mut book = self.book.lock();
+        let mut table = self.table.lock();
         self.holds.remove(region_number(id));
-        let export = book.exports.remove(&region_number(id))?;
-        book.ids.give_back(id);
+        let export = table.exports.remove(&region_number(id))?;
+        table.ids.give_back(id);
         Some(export.memory)
     }
 
     /// Keeps memory for [`Exports::free_leftovers`].
     pub fn leave_over(&self, memory: Option<Arc<Memory>>) {
-        self.book.lock().leftovers.extend(memory);
+        self.table.lock().leftovers.extend(memory);
     }
 
     /// Frees what abandoned regions have left, and says whether there was any.
     pub fn free_leftovers(&self) -> bool {
-        let leftovers = std::mem::take(&mut self.book.lock().leftovers);
+        let leftovers = std::mem::take(&mut self.table.lock().leftovers);
         let had_any = !leftovers.is_empty();
         leftovers.into_iter().for_each(|memory| log_failure(release(Some(memory))));
         had_any
@@ -191,7 +200,7 @@ impl Exports {
 
     /// Empties the record, when the context ends.
     pub fn take_all(&self) -> Vec<Arc<Memory>> {
-        let Book { exports, leftovers, .. } = &mut *self.book.lock();
+        let ExportTable { exports, leftovers, .. } = &mut *self.table.lock();
         exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
     }
 }

@@ -11,16 +11,16 @@ use crate::{ALL_CHANNELS, Error, Path, Result, Status, mlx5};
 /// Waits for all that was posted to these peers of one context. Fails if some of it has not arrived, unless a call has
 /// said so before.
 pub(super) fn deliver(sessions: &[Arc<Session>]) -> Result<()> {
-    let Some(Session { shared, .. }) = sessions.first().map(Arc::as_ref) else { return Ok(()) };
-    let is_settled = Drain::of(sessions, |_| true)?.wait(shared, shared.config.timeout)?;
+    let Some(Session { runtime, .. }) = sessions.first().map(Arc::as_ref) else { return Ok(()) };
+    let is_settled = Drain::of(sessions, |_| true)?.wait(runtime, runtime.config.timeout)?;
     sessions.iter().map(|session| session.report_lost_operations(is_settled)).fold(Ok(()), Result::and)
 }
 
 impl Session {
     /// With `is_settled`, unfinished requests on a sound channel were posted after the wait began, and are not lost.
     fn report_lost_operations(&self, is_settled: bool) -> Result<()> {
-        self.hear_nic()?;
-        let queues = self.shared.sides.try_map(|side| side.snapshots(self.slot.index))?;
+        self.poll_cq_errors()?;
+        let queues = self.runtime.sides.try_map(|side| side.snapshots(self.slot.index))?;
         let queues = || queues.iter().flat_map(|side| (0..).zip(side));
         let lost = {
             let causes = self.causes.lock();
@@ -35,7 +35,7 @@ impl Session {
             )
         };
         let Some((channel, queue)) = lost else { return Ok(()) };
-        let stalled = || format!("the peer made no progress for PEAL_TIMEOUT ({:?})", self.shared.config.timeout);
+        let stalled = || format!("the peer made no progress for PEAL_TIMEOUT ({:?})", self.runtime.config.timeout);
         let cause = queue.failure.map_or_else(stalled, |status| self.report(status, channel));
         let Self { slot, path, .. } = self;
         let why =
@@ -45,23 +45,23 @@ impl Session {
 
     /// The first channel that has failed, for kernels or for host threads, and why.
     pub(super) fn first_failure(&self) -> Result<Option<Failure>> {
-        self.hear_nic()?;
-        let found = self.shared.sides.try_map(|side| side.first_failure(self.slot.index))?;
+        self.poll_cq_errors()?;
+        let found = self.runtime.sides.try_map(|side| side.first_failure(self.slot.index))?;
         let first = found.iter().flatten().min_by_key(|(channel, _)| *channel);
         Ok(first.map(|&(channel, status)| Failure { channel, status, message: self.report(status, channel) }))
     }
 
     /// Whether this channel of the host's threads has failed, or with [`ALL_CHANNELS`] any.
     pub(super) fn has_failed_on_host(&self, channel: u32) -> bool {
-        let mut channels = (0..self.shared.config.channels).filter(|&nth| [nth, ALL_CHANNELS].contains(&channel));
+        let mut channels = (0..self.runtime.config.channels).filter(|&nth| [nth, ALL_CHANNELS].contains(&channel));
         channels.any(|channel| self.host_queue(channel).failure().is_some())
     }
 
     /// Fails the channels that the NIC has failed, and records why. No proxy watches them.
-    fn hear_nic(&self) -> Result<()> {
-        let failed = self.link.lock().as_ref().map_or(Ok(Vec::new()), mlx5::Link::failed_channels)?;
+    fn poll_cq_errors(&self) -> Result<()> {
+        let failed = self.link.lock().as_ref().map_or(Ok(Vec::new()), mlx5::PeerQps::failed_channels)?;
         for (on_gpu, channel, error) in failed {
-            self.shared.sides.of_threads(on_gpu).fail_channel(self.slot.index, channel, error.status())?;
+            self.runtime.sides.of_threads(on_gpu).fail_channel(self.slot.index, channel, error.status())?;
             self.causes.lock().channels.entry(channel).or_insert(error);
         }
         Ok(())
@@ -84,7 +84,7 @@ impl Session {
             (None, Status::TimedOut) => {
                 format!(
                     "a post waited for a peer that made no progress for PEAL_TIMEOUT ({:?})",
-                    self.shared.config.timeout
+                    self.runtime.config.timeout
                 )
             }
             (None, _) => status.to_string(),
@@ -95,14 +95,14 @@ impl Session {
     pub(super) fn explain(&self, status: Status, channel: u32, path: Path) -> Error {
         match status {
             Status::PeerLost | Status::RemoteAccess | Status::ChannelFailed => {
-                log_failure(self.hear_nic());
-                let failed = self.shared.sides.host.first_failure(self.slot.index).ok().flatten();
+                log_failure(self.poll_cq_errors());
+                let failed = self.runtime.sides.host.first_failure(self.slot.index).ok().flatten();
                 let channel = failed.filter(|_| channel == ALL_CHANNELS).map_or(channel, |(first, _)| first);
                 let cause = self.report(status, channel);
                 Error::new(status, format_args!("channel {channel} to peer {} over {path}: {cause}", self.slot.index))
             }
             Status::BadChannel => {
-                let channels = self.shared.config.channels;
+                let channels = self.runtime.config.channels;
                 Error::new(status, format_args!("there is no channel {channel}: PEAL_CHANNELS is {channels}"))
             }
             _ => status.into(),

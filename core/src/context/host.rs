@@ -24,7 +24,7 @@ bitflags::bitflags! {
 /// A host thread in an operation on GPU memory, which it reaches through GDRCopy or the driver. Unlike the proxy, the
 /// caller is allowed to wait there.
 #[derive(Clone, Copy)]
-struct Reaching<'a> {
+struct HostGpuAccess<'a> {
     remote: &'a Import,
     local: Option<&'a Region>,
     is_get: bool,
@@ -32,7 +32,7 @@ struct Reaching<'a> {
     error: &'a Cell<Option<Error>>,
 }
 
-impl Reaching<'_> {
+impl HostGpuAccess<'_> {
     fn report(self, outcome: Result<()>) -> Result<(), Status> {
         outcome.map_err(|error| {
             let status = error.status();
@@ -47,9 +47,9 @@ impl Reaching<'_> {
     }
 }
 
-impl peal_device::internals::Sealed for Reaching<'_> {}
+impl peal_device::internals::Sealed for HostGpuAccess<'_> {}
 
-impl Team for Reaching<'_> {
+impl Team for HostGpuAccess<'_> {
     const ALONE: bool = true;
     const ADDRESSES_MEMORY: bool = false;
 
@@ -96,7 +96,7 @@ impl Team for Reaching<'_> {
 /// Runs a device operation as the kind of thread that its memory needs. If it fails, `$check` is asked for the reason.
 macro_rules! operate {
     ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $check:expr, $operation:ident($($argument:expr),*)) => {{
-        $remote.session.shared.owner.check()?;
+        $remote.session.runtime.owner.check()?;
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
         let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
         let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
@@ -104,15 +104,15 @@ macro_rules! operate {
         // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their contexts alive.
         let outcome = unsafe {
             if must_reach {
-                let team = Reaching { remote: $remote, local, is_get: $is_get, error: &error };
+                let team = HostGpuAccess { remote: $remote, local, is_get: $is_get, error: &error };
                 $operation(team, $($argument),*)
             } else {
                 $operation(Thread, $($argument),*)
             }
         };
-        let alarm = $remote.session.shared.proxy.alarm();
+        let wakeup = $remote.session.runtime.proxy.wakeup();
         // A deferred post seldom leaves the proxy anything to do.
-        if $flags.contains(Flags::DEFER) { alarm.ring() } else { alarm.ring_for($remote.session.slot.index) }
+        if $flags.contains(Flags::DEFER) { wakeup.wake_if_sleeping() } else { wakeup.wake_for($remote.session.slot.index) }
         outcome.map_err(|status| {
             let cause = error.take().or_else(|| $check.err().filter(|error| error.status() == status));
             cause.unwrap_or_else(|| $remote.session.explain(status, $channel, $remote.path())).during(stringify!($operation))

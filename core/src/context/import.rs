@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use peal_device::RemoteHandle;
 use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, READ_ONLY, SAME_GPU, STAGED};
-use peal_device::internals::wqe::Request;
+use peal_device::internals::wqe::Wqe;
 
 use super::drain::Drain;
 use super::errands::log_failure;
 use super::exports::{Memory, proof_of};
 use super::region::{OWNER_HAS_GPU, OWNERS_NIC_REFUSED};
 use super::session::Session;
-use super::shared::Both;
+use super::shared::PerSide;
 use super::{Connection, Context};
 use crate::memory::Mapping;
 use crate::plane::Id;
@@ -33,7 +33,7 @@ pub struct Import {
     len: u64,
     /// How far its first byte is past an 8-byte boundary.
     pub(super) skew: u64,
-    pub(super) handles: Both<RemoteHandle>,
+    pub(super) handles: PerSide<RemoteHandle>,
     /// Where it is mapped; zeros if it is not.
     pub(super) mapped: Addresses,
     /// Where it is in this process, if it is here: mapped, or a region of one of the process's contexts.
@@ -47,7 +47,7 @@ pub struct Import {
     /// What there is to undo, in the order in which it is undone.
     id: Option<Id>,
     mapping: Option<Mapping>,
-    neighbours_memory: Option<Arc<Memory>>,
+    local_peer_memory: Option<Arc<Memory>>,
     is_granted: bool,
     is_begun: bool,
     pub(super) session: Arc<Session>,
@@ -66,7 +66,7 @@ impl Import {
     }
 
     fn open(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>, may_hold_data: bool) -> Result<Self> {
-        peer.session.shared.owner.check()?;
+        peer.session.runtime.owner.check()?;
         let key = Key::decode(key)?;
         if key.owner != peer.session.identity {
             return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
@@ -79,7 +79,7 @@ impl Import {
             region: key.region,
             len: key.length,
             skew: key.address % 8,
-            handles: Both { host: RemoteHandle::default(), gpu: None },
+            handles: PerSide { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
             alias: Addresses { cpu: 0, gpu: 0 },
             remote_key: if session.path.is_by_nic() { key.nic_key } else { key.region },
@@ -88,13 +88,13 @@ impl Import {
             why_not_mapped: None,
             id: None,
             mapping: None,
-            neighbours_memory: None,
+            local_peer_memory: None,
             is_granted: false,
             is_begun: true,
             session: session.clone(),
             context: peer.context.clone(),
         };
-        let id = session.shared.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
+        let id = session.runtime.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
         remote.id = Some(id);
         let fds = session.outbound.import(key.region, proof_of(&key.encode()))?;
         remote.is_granted = true;
@@ -108,7 +108,7 @@ impl Import {
         if let Err(why) = mapped {
             if why.status() == Status::BadKey {
                 return Err(why);
-            } else if may_hold_data && session.shared.config.mapped == Mode::Yes {
+            } else if may_hold_data && session.runtime.config.mapped == Mode::Yes {
                 return Err(why.during("PEAL_MAPPED is yes, and it cannot be mapped"));
             }
             remote.why_not_mapped = Some(why.to_string());
@@ -117,9 +117,9 @@ impl Import {
             let cpu = registration.cpu_addr().unwrap_or(0);
             remote.alias = Addresses { cpu, gpu: registration.gpu_addr().unwrap_or(cpu) };
         } else if own_memory.is_some() {
-            (remote.alias, remote.neighbours_memory) = (remote.mapped, own_memory);
+            (remote.alias, remote.local_peer_memory) = (remote.mapped, own_memory);
         }
-        remote.has_mapped_atomics = remote.maps_atomics(&key, session.shared.gpu.is_some());
+        remote.has_mapped_atomics = remote.maps_atomics(&key, session.runtime.gpu.is_some());
         if may_hold_data && remote.signal_path() != remote.path() {
             log::info!("an import is mapped, but its signals and atomics go by {}", session.path);
         }
@@ -130,25 +130,25 @@ impl Import {
 
     /// The memory of a granted key whose owner is in this process.
     fn memory_in_process(&self, key: &Key) -> Result<Option<Arc<Memory>>> {
-        if key.owner.process != self.session.shared.identity.process {
+        if key.owner.process != self.session.runtime.identity.process {
             return Ok(None);
         }
         // Any peer can claim to be in this process, but only one that is can have met this context.
         let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
-        let neighbour = self.session.neighbour.as_ref().ok_or_else(stranger)?;
-        let memory = neighbour.shared.upgrade().and_then(|owner| owner.exports.find(key.region));
+        let local_peer = self.session.local_peer.as_ref().ok_or_else(stranger)?;
+        let memory = local_peer.runtime.upgrade().and_then(|owner| owner.exports.find(key.region));
         memory.map(|(_, memory)| Some(memory)).ok_or_else(|| Error::new(Status::Revoked, "the key's region has ended"))
     }
 
     fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
-        let Session { shared, outbound, .. } = &*self.session;
-        if let Some(why) = outbound.why_no_fds().filter(|_| key.owner.process != shared.identity.process)
-            && shared.mapper.may_import(key).is_ok_and(Method::needs_descriptor)
+        let Session { runtime, outbound, .. } = &*self.session;
+        if let Some(why) = outbound.why_no_fds().filter(|_| key.owner.process != runtime.identity.process)
+            && runtime.mapper.may_import(key).is_ok_and(Method::needs_descriptor)
         {
             return Err(Error::new(Status::NotMapped, format_args!("its file descriptors cannot come: {why}")));
         }
         // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
-        let mapping = unsafe { shared.mapper.map(key, fds) }?;
+        let mapping = unsafe { runtime.mapper.map(key, fds) }?;
         self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
         self.mapping = Some(mapping);
         Ok(())
@@ -163,18 +163,19 @@ impl Import {
         is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
     }
 
-    fn describe(&self, key: &Key, id: Id, session_flags: u32, may_hold_data: bool) -> Result<Both<RemoteHandle>> {
+    fn describe(&self, key: &Key, id: Id, session_flags: u32, may_hold_data: bool) -> Result<PerSide<RemoteHandle>> {
         let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
         if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
-            let tell = |pushing| self.session.shared.sides.try_each(|side| side.set_pushing(slot, pushing));
-            link.ways.note_import(key.share.gpu.is_some(), tell)?;
+            let tell =
+                |signal_flush| self.session.runtime.sides.try_each(|side| side.set_signal_flush(slot, signal_flush));
+            link.target_memory.note_import(key.share.gpu.is_some(), tell)?;
         }
         let address = match self.session.path {
             Path::Mlx5 => key.address,
             Path::Verbs => key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 },
             _ => self.skew,
         };
-        self.session.shared.sides.try_map(|side| {
+        self.session.runtime.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
             let (mapped, alias) = (self.mapped.for_poster(on_gpu), self.alias.for_poster(on_gpu));
             let flags = [
@@ -194,7 +195,7 @@ impl Import {
 
     /// What the context's kernels name this import by.
     pub fn handle(&self) -> RemoteHandle {
-        self.session.shared.proxy.alarm().expect_silent_posts();
+        self.session.runtime.proxy.wakeup().expect_device_posts();
         *self.handles.for_kernels()
     }
 
@@ -228,17 +229,17 @@ impl Import {
 
     /// Attempts every step, and returns the first error.
     fn undo(&mut self) -> Result<()> {
-        if self.session.shared.owner.is_ancestor() {
-            std::mem::forget((self.session.clone(), self.mapping.take(), self.neighbours_memory.take()));
+        if self.session.runtime.owner.is_ancestor() {
+            std::mem::forget((self.session.clone(), self.mapping.take(), self.local_peer_memory.take()));
             return Ok(());
         }
         let retired = self.id.take().map_or(Ok(()), |id| {
             self.session.retire_import(self.region, id)?;
-            self.session.shared.import_ids.lock().give_back(id);
+            self.session.runtime.import_ids.lock().give_back(id);
             Ok(())
         });
         let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
-        self.neighbours_memory = None;
+        self.local_peer_memory = None;
         let ended = if std::mem::take(&mut self.is_begun) { self.session.end_import(self.region) } else { Ok(()) };
         let released = if std::mem::take(&mut self.is_granted) { self.give_up_hold() } else { Ok(()) };
         retired.and(unmapped).and(ended).and(released)
@@ -247,14 +248,14 @@ impl Import {
     /// Tells the owner, once the requests that name the region have finished.
     fn give_up_hold(&self) -> Result<()> {
         let (session, region) = (&self.session, self.region);
-        let names_it = |request: &Request| request.header.remote_key == self.remote_key;
+        let names_it = |request: &Wqe| request.header.remote_key == self.remote_key;
         let mut drain = Drain::of(Some(session).filter(|session| session.is_open()), names_it)?;
-        if drain.wait(&session.shared, BRIEF)? {
+        if drain.wait(&session.runtime, BRIEF)? {
             session.outbound.release(region);
             return Ok(());
         }
         let later = Arc::downgrade(session);
-        drain.then(&session.shared, move |_| {
+        drain.then(&session.runtime, move |_| {
             later.upgrade().inspect(|session| session.outbound.release(region));
             Ok(true)
         });

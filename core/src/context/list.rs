@@ -9,7 +9,7 @@ use super::checks::overlap;
 use super::requests::{Callback, Request};
 use super::session::Session;
 use super::{Connection, Context, Flags, Import, Region};
-use crate::list_protocol::{Circumstances, Movers};
+use crate::list_protocol::{CopyEngines, SelectionInput};
 use crate::{Error, ListProtocol, Path, Result, Status};
 
 /// One put of a host's list. It will never gain a field.
@@ -148,9 +148,9 @@ impl Import {
 impl Session {
     /// The host's queue of a channel.
     pub(super) fn host_queue(&self, channel: u32) -> &Queue {
-        assert!(channel < self.shared.config.channels);
+        assert!(channel < self.runtime.config.channels);
         // SAFETY: the slot's queues are in host memory, and open for as long as its session lives.
-        unsafe { &*self.shared.sides.host.queue(self.slot.index, channel) }
+        unsafe { &*self.runtime.sides.host.queue(self.slot.index, channel) }
     }
 
     fn check_owns(&self, import: &Import) -> Result<()> {
@@ -169,11 +169,11 @@ impl HostElement<'_> {
         dst.check_copy(dst_offset, src, src_offset, bytes, false)
     }
 
-    fn mover(&self) -> Movers {
+    fn copy_engine(&self) -> CopyEngines {
         match self.dst.path() {
-            Path::Mapped if self.dst.mapped.cpu != 0 && self.src.start.cpu != 0 => Movers::CPU,
-            Path::Mapped => Movers::DRIVER,
-            path => Movers::of_queue(path),
+            Path::Mapped if self.dst.mapped.cpu != 0 && self.src.start.cpu != 0 => CopyEngines::CPU,
+            Path::Mapped => CopyEngines::DRIVER,
+            path => CopyEngines::of_queue(path),
         }
     }
 }
@@ -198,7 +198,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
     fn put(&self, options: ListOptions) -> Result<Posted> {
         let ListOptions { channel, signal, protocol, callback, needs_request } = options;
         let (mut session, config) = (self.session, self.context.config());
-        session.shared.owner.check()?;
+        session.runtime.owner.check()?;
         if channel >= config.channels {
             return Err(session.explain(Status::BadChannel, channel, session.path));
         }
@@ -206,28 +206,30 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
             let checked = session.check_owns(import).and_then(|()| import.check_word(signal.offset));
             checked.map_err(|error| error.during("the signal"))?;
         }
-        let (mut movers, mut has_host_source, mut fallback) = (Movers::empty(), false, None);
+        let (mut engines, mut has_host_source, mut fallback) = (CopyEngines::empty(), false, None);
         for found in self.elements() {
             let (element, _) = found?;
-            movers |= element.mover();
+            engines |= element.copy_engine();
             has_host_source |= element.src.start.cpu != 0;
             fallback = fallback.or(Some(&element.dst.session).filter(|other| !Arc::ptr_eq(other, self.session)));
         }
         // A request follows one queue: that of the messages, if the list has any.
         let by_nic = fallback
-            .filter(|_| movers.contains(Movers::MESSAGES))
+            .filter(|_| engines.contains(CopyEngines::MESSAGES))
             .map(|fallback| std::mem::replace(&mut session, fallback));
-        let circumstances = Circumstances { movers, path: session.path, may_emulate: config.list_emulation };
-        let protocol = circumstances.choose(protocol)?;
-        let is_mapped = !movers.intersects(Movers::NIC | Movers::MESSAGES) && protocol != ListProtocol::Emulation;
-        let path = if is_mapped && !movers.is_empty() { Path::Mapped } else { session.path };
+        let selection = SelectionInput { engines, path: session.path, may_emulate: config.list_emulation };
+        let protocol = selection.choose(protocol)?;
+        let is_mapped =
+            !engines.intersects(CopyEngines::NIC | CopyEngines::MESSAGES) && protocol != ListProtocol::Emulation;
+        let path = if is_mapped && !engines.is_empty() { Path::Mapped } else { session.path };
         let (queue, explain) = (session.host_queue(channel), |status| session.explain(status, channel, path));
         queue.check().map_err(explain)?;
 
         // Mapped copies end within the call, and so does the staging of a GPU's bytes.
-        let lends = if protocol == ListProtocol::Emulation { has_host_source } else { movers.contains(Movers::NIC) };
+        let lends =
+            if protocol == ListProtocol::Emulation { has_host_source } else { engines.contains(CopyEngines::NIC) };
         let request = (lends || needs_request).then(|| Request::reserve(self.context, session, channel)).transpose()?;
-        self.send(protocol, movers, channel)?;
+        self.send(protocol, engines, channel)?;
         if let Some(by_nic) = by_nic {
             let queue = by_nic.host_queue(channel);
             queue
@@ -246,15 +248,15 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         let end = queue.unfinished();
         if end.is_some() {
             queue.publish().map_err(explain)?;
-            session.shared.proxy.alarm().ring_for(session.slot.index);
+            session.runtime.proxy.wakeup().wake_for(session.slot.index);
         }
         let end = end.filter(|_| lends);
         let request = request.filter(|_| needs_request || end.is_some());
         Ok(Posted { protocol, request: request.map(|request| request.start(end, callback)) })
     }
 
-    fn send(&self, protocol: ListProtocol, movers: Movers, channel: u32) -> Result<()> {
-        if protocol == ListProtocol::Batch && movers == Movers::DRIVER {
+    fn send(&self, protocol: ListProtocol, engines: CopyEngines, channel: u32) -> Result<()> {
+        if protocol == ListProtocol::Batch && engines == CopyEngines::DRIVER {
             let copies = self.elements().map(|found| {
                 let (HostElement { dst, dst_offset, bytes, .. }, from) = found?;
                 if dst.path() != Path::Mapped {

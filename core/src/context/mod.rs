@@ -32,19 +32,19 @@ use std::sync::Arc;
 
 pub use communicator::Communicator;
 pub use connection::{Connection, Failure};
-use errands::ErrandThread;
+use errands::WorkThread;
 pub use host::Flags;
 pub use import::Import;
 pub use list::{HostElement, ListOptions, Posted};
 pub use region::Region;
 pub use requests::{Callback, Request};
-use shared::Shared;
+use shared::Runtime;
 
 use crate::control::Control;
 use crate::cuda::{self, Driver, Gpu};
 use crate::error::limits;
 use crate::gdr::Gdr;
-use crate::memory::{Block, Registration};
+use crate::memory::{MemoryBlock, Registration};
 use crate::proxy::ProxyThread;
 use crate::verbs::{self, Verbs};
 use crate::wire::Address;
@@ -60,14 +60,14 @@ const ALLOC_ALIGNMENT: u64 = 256;
 ///
 /// A forked child may drop the objects that it inherits, which does nothing. Any other call on them fails.
 #[derive(Clone)]
-pub struct Context(Arc<Running>);
+pub struct Context(Arc<ContextInner>);
 
-/// A context's threads. They hold only what is [`Shared`], so none of them is ever the last to let go of this.
-struct Running {
-    shared: Arc<Shared>,
+/// A context's threads. They hold only what is [`Runtime`], so none of them is ever the last to let go of this.
+struct ContextInner {
+    runtime: Arc<Runtime>,
     /// `None` only while it ends.
     control: Option<Control>,
-    errands: Option<ErrandThread>,
+    work_queue: Option<WorkThread>,
     _proxy: ProxyThread,
 }
 
@@ -124,15 +124,20 @@ impl Context {
         verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
         first_index: u32,
     ) -> Result<Self> {
-        let (errands, errand_thread) = ErrandThread::start()?;
-        let shared = Arc::new(Shared::new(config, gpu, gdr, verbs, errands, first_index)?);
-        let proxy = ProxyThread::start(&shared.proxy)?;
-        let control = Control::start(shared.identity, config, Arc::new(handler::Desk::new(&shared)))?;
-        Ok(Self(Arc::new(Running { shared, control: Some(control), errands: Some(errand_thread), _proxy: proxy })))
+        let (work_queue, work_thread) = WorkThread::start()?;
+        let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
+        let proxy = ProxyThread::start(&runtime.proxy)?;
+        let control = Control::start(runtime.identity, config, Arc::new(handler::ControlHandler::new(&runtime)))?;
+        Ok(Self(Arc::new(ContextInner {
+            runtime,
+            control: Some(control),
+            work_queue: Some(work_thread),
+            _proxy: proxy,
+        })))
     }
 
-    fn shared(&self) -> &Arc<Shared> {
-        &self.0.shared
+    fn runtime(&self) -> &Arc<Runtime> {
+        &self.0.runtime
     }
 
     fn control(&self) -> &Control {
@@ -141,7 +146,7 @@ impl Context {
 
     /// The settings that it was made with.
     pub fn config(&self) -> &Config {
-        &self.shared().config
+        &self.runtime().config
     }
 
     /// The CUDA ordinal of its GPU, or `None` if it is a CPU rank.
@@ -150,12 +155,12 @@ impl Context {
     }
 
     pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
-        self.shared().gpu.as_ref()
+        self.runtime().gpu.as_ref()
     }
 
     /// On `mlx5`, its NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
     pub(crate) fn describe_mlx5(&self) -> Result<String> {
-        Ok(self.shared().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
+        Ok(self.runtime().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
     }
 
     /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
@@ -170,7 +175,7 @@ impl Context {
 
     fn own_address(&self) -> Address {
         let mut address = self.control().address();
-        for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.shared().why_no_nic(path).is_none()) {
+        for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.runtime().why_no_nic(path).is_none()) {
             address.paths.insert(path);
         }
         address
@@ -186,24 +191,28 @@ impl Context {
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
     pub fn alloc(&self, bytes: u64) -> Result<Region> {
         let Some(gpu) = self.gpu() else { return self.alloc_host(bytes) };
-        self.adopt(|| match self.shared().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
-            Some(why) => Block::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why),
-            None => Block::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric),
+        self.adopt(|| match self.runtime().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
+            Some(why) => MemoryBlock::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why),
+            None => MemoryBlock::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric),
         })
     }
 
     /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.
     pub fn alloc_host(&self, bytes: u64) -> Result<Region> {
         self.adopt(|| {
-            self.gpu()
-                .map_or_else(|| Block::shared_host(&self.shared().host_file, bytes), |gpu| Block::pinned(gpu, bytes))
+            self.gpu().map_or_else(
+                || MemoryBlock::shared_host(&self.runtime().host_file, bytes),
+                |gpu| MemoryBlock::pinned(gpu, bytes),
+            )
         })
     }
 
-    fn adopt(&self, allocate: impl Fn() -> Result<Block>) -> Result<Region> {
-        self.shared().owner.check()?;
+    fn adopt(&self, allocate: impl Fn() -> Result<MemoryBlock>) -> Result<Region> {
+        self.runtime().owner.check()?;
         let block = match allocate() {
-            Err(error) if error.status() == Status::OutOfMemory && self.shared().exports.free_leftovers() => allocate(),
+            Err(error) if error.status() == Status::OutOfMemory && self.runtime().exports.free_leftovers() => {
+                allocate()
+            }
             block => block,
         }?;
         Region::new(self, Registration::from_block(self.gpu(), block)?)
@@ -217,7 +226,7 @@ impl Context {
     /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at
     /// any time until then, so no Rust reference may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
-        self.shared().owner.check()?;
+        self.runtime().owner.check()?;
         // SAFETY: the caller's promise.
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
     }
@@ -226,10 +235,10 @@ impl Context {
     /// operation was lost and no call has said so, or if [a stream's failure](Context::stream_take_failure) was not
     /// taken. Its other objects go on working until they are dropped.
     pub fn destroy(self) -> Result<()> {
-        if self.shared().owner.is_ancestor() {
+        if self.runtime().owner.is_ancestor() {
             return Ok(());
         }
-        let delivered = failure::deliver(&self.shared().open_sessions());
+        let delivered = failure::deliver(&self.runtime().open_sessions());
         self.check_streams().and(delivered).map_err(|error| error.during("destroying a context"))
     }
 }
@@ -248,22 +257,22 @@ impl fmt::Debug for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.shared().owner.is_ancestor() {
+        if self.runtime().owner.is_ancestor() {
             // Its threads do not exist here, and its queues and sockets are the parent's.
             std::mem::forget(self.0.clone());
         }
     }
 }
 
-impl Drop for Running {
+impl Drop for ContextInner {
     fn drop(&mut self) {
-        self.shared.stream_kernels.iter().for_each(|kernels| kernels.failure().log_once());
+        self.runtime.stream_kernels.iter().for_each(|kernels| kernels.failure().log_once());
         // Every peer is gone, so this completes every request.
-        self.shared.requests.progress();
+        self.runtime.requests.progress();
         // A peer reads no acknowledgement once its control connection has closed.
-        self.shared.proxy.make_pass();
+        self.runtime.proxy.progress_once();
         self.control = None;
-        self.errands = None;
-        self.shared.wind_down();
+        self.work_queue = None;
+        self.runtime.wind_down();
     }
 }

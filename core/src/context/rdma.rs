@@ -4,44 +4,44 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::shared::Both;
+use super::shared::PerSide;
 use crate::cuda::Gpu;
 use crate::memory::Registration;
-use crate::plane::Side;
+use crate::plane::QueueSet;
 use crate::sync::Mutex;
-use crate::verbs::{Access, MemoryRegion, Nic, Pool, Station, Verbs};
+use crate::verbs::{Access, IbDomain, MemoryRegion, Nic, QpPool, Verbs};
 use crate::{Config, Error, MemoryKind, Mode, Path, Result, Status, mlx5};
 
 /// Each path is there, or has a reason why not. At least one is there.
 pub(super) struct Rdma {
-    station: Arc<Station>,
-    pub mlx5: Result<Arc<mlx5::Pool>>,
+    ib: Arc<IbDomain>,
+    pub mlx5: Result<Arc<mlx5::DevxQpPool>>,
     pub verbs: Result<Proxied>,
 }
 
 /// The `verbs` path.
 pub(super) struct Proxied {
-    pub pool: Arc<Pool>,
-    station: Arc<Station>,
+    pub pool: Arc<QpPool>,
+    ib: Arc<IbDomain>,
     /// The cells in which the NIC leaves the old values of atomics, for each block of peer slots, by their address.
-    results: Mutex<HashMap<u64, (MemoryRegion, Arc<Side>)>>,
+    results: Mutex<HashMap<u64, (MemoryRegion, Arc<QueueSet>)>>,
 }
 
 impl Proxied {
-    fn new(station: &Arc<Station>, config: &Config, sides: &Both<Arc<Side>>) -> Result<Self> {
+    fn new(ib: &Arc<IbDomain>, config: &Config, sides: &PerSide<Arc<QueueSet>>) -> Result<Self> {
         let results = Mutex::new(HashMap::new());
-        let proxied = Self { pool: Pool::new(station, config)?, station: station.clone(), results };
+        let proxied = Self { pool: QpPool::new(ib, config)?, ib: ib.clone(), results };
         sides.try_map(|side| proxied.results_key(side, 0)).map(|_| proxied)
     }
 
     /// The key of the result cells of a side's queues to the peer in a slot. They are registered on first use.
-    pub fn results_key(&self, side: &Arc<Side>, peer: u32) -> Result<u32> {
+    pub fn results_key(&self, side: &Arc<QueueSet>, peer: u32) -> Result<u32> {
         let ((address, len), mut results) = (side.result_cells(peer), self.results.lock());
         let (region, _) = match results.entry(address) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
                 // SAFETY: the side is kept beside the registration, and the cells are there for a consumer to write.
-                let region = unsafe { MemoryRegion::host(&self.station.nic.domain, address, len, Access::Local) }?;
+                let region = unsafe { MemoryRegion::host(&self.ib.nic.domain, address, len, Access::Local) }?;
                 unknown.insert((region, side.clone()))
             }
         };
@@ -64,27 +64,27 @@ impl Rdma {
         verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
         config: &Config,
         gpu: Option<&Arc<Gpu>>,
-        sides: &Both<Arc<Side>>,
+        sides: &PerSide<Arc<QueueSet>>,
     ) -> Result<Result<Self>> {
         let (library, near) = (std::cell::LazyCell::new(verbs), gpu.map(|gpu| &**gpu));
         let direct = open_if(config.mlx5, "PEAL_MLX5", || {
             if (config.mlx5, config.verbs) == (Mode::Try, Mode::Yes) {
                 return Err(Error::new(Status::Unsupported, "PEAL_VERBS is yes"));
             }
-            let station = Station::on(mlx5::choose_nic(&(*library).clone()?, config, near)?, config, gpu)?;
+            let ib = IbDomain::on(mlx5::choose_nic(&(*library).clone()?, config, near)?, config, gpu)?;
             // SAFETY: that is where the NIC came from.
-            Ok((unsafe { mlx5::Pool::new(&station, config, gpu) }?, station))
+            Ok((unsafe { mlx5::DevxQpPool::new(&ib, config, gpu) }?, ib))
         })?;
-        let mut station = direct.as_ref().ok().map(|(_, station)| station.clone());
+        let mut ib = direct.as_ref().ok().map(|(_, ib)| ib.clone());
         let verbs = open_if(config.verbs, "PEAL_VERBS", || {
-            let shared = match station.clone() {
-                Some(shared) => shared,
-                None => Station::on(Nic::choose(&(*library).clone()?, config, near)?, config, gpu)?,
+            let runtime = match ib.clone() {
+                Some(runtime) => runtime,
+                None => IbDomain::on(Nic::choose(&(*library).clone()?, config, near)?, config, gpu)?,
             };
-            Proxied::new(&shared, config, sides).inspect(|_| station = Some(shared))
+            Proxied::new(&runtime, config, sides).inspect(|_| ib = Some(runtime))
         })?;
-        Ok(match (station, direct.map(|(pool, _)| pool), verbs) {
-            (Some(station), mlx5, verbs) => Ok(Self { station, mlx5, verbs }),
+        Ok(match (ib, direct.map(|(pool, _)| pool), verbs) {
+            (Some(ib), mlx5, verbs) => Ok(Self { ib, mlx5, verbs }),
             // What keeps a NIC from `verbs` keeps it from `mlx5` too.
             (None, Err(why), _) if config.mlx5 != Mode::No && config.verbs == Mode::No => Err(why),
             (None, _, verbs) => Err(verbs.err().ok_or(Status::Internal)?),
@@ -98,7 +98,7 @@ impl Rdma {
 
     /// Why regions must not be fabric memory, if the NIC has refused that.
     pub fn why_no_fabric(&self) -> Option<&str> {
-        self.station.why_no_fabric.as_deref()
+        self.ib.why_no_fabric.as_deref()
     }
 
     /// Connects queue pairs to those of a peer's hello. Gives what keeps them so, and their part of the welcome.
@@ -123,7 +123,7 @@ impl Rdma {
         gpu: Option<&Arc<Gpu>>,
         dma_buf: Mode,
     ) -> Result<MemoryRegion> {
-        let (domain, address, len) = (&self.station.nic.domain, memory.addr(), memory.len());
+        let (domain, address, len) = (&self.ib.nic.domain, memory.addr(), memory.len());
         let access = if memory.is_read_only() { Access::ReadOnly } else { Access::Remote };
         // SAFETY: the caller's promise, and a region is there for peers to change.
         let registered = unsafe {
@@ -135,7 +135,7 @@ impl Rdma {
                 Some(gpu) => MemoryRegion::gpu(domain, gpu, (address, len), access, dma_buf),
             }
         };
-        let nic = self.station.nic.device().name();
+        let nic = self.ib.nic.device().name();
         registered.map_err(|error| error.during(format_args!("{nic} cannot register a region of {len} bytes")))
     }
 }

@@ -12,7 +12,7 @@ use super::Context;
 use super::checks::check_aligned;
 use super::exports::{self, Memory, Offer, proof_of};
 use super::rdma::Rdma;
-use super::shared::{Both, Shared};
+use super::shared::{PerSide, Runtime};
 use super::withdrawal::{nic_alias, withdraw, withdraw_later};
 use crate::gdr::{self, GpuRange, ShortCopy};
 use crate::memory::Registration;
@@ -38,7 +38,7 @@ const SHORT_READ_BYTES: u64 = 256;
 pub struct Region {
     id: Id,
     secret: u128,
-    pub(super) handles: Both<LocalHandle>,
+    pub(super) handles: PerSide<LocalHandle>,
     pub(super) start: Addresses,
     address: u64,
     len: u64,
@@ -48,50 +48,50 @@ pub struct Region {
     pub(super) context: Context,
 }
 
-fn select_short_copy(shared: &Shared, registration: &Registration) -> Result<Option<ShortCopy>> {
-    let (Some(gpu), Some(address), None) = (&shared.gpu, registration.gpu_addr(), registration.cpu_addr()) else {
+fn select_short_copy(runtime: &Runtime, registration: &Registration) -> Result<Option<ShortCopy>> {
+    let (Some(gpu), Some(address), None) = (&runtime.gpu, registration.gpu_addr(), registration.cpu_addr()) else {
         return Ok(None);
     };
     let kind = match registration.kind() {
-        MemoryKind::Pool => gdr::MemoryKind::StreamOrdered,
-        MemoryKind::Managed => gdr::MemoryKind::Managed,
-        _ => gdr::MemoryKind::Device,
+        MemoryKind::Pool => gdr::PinKind::StreamOrdered,
+        MemoryKind::Managed => gdr::PinKind::Managed,
+        _ => gdr::PinKind::Device,
     };
     let range = GpuRange { address, len: registration.len() as usize, allocation: registration.allocation() };
-    let quiet = shared.config.quiet_registration;
+    let quiet = runtime.config.quiet_registration;
     // SAFETY: the range is registered GPU memory, and `Memory` releases the pin first.
-    unsafe { ShortCopy::select(&shared.gdr, kind, Some(gpu.driver_version()), &range, quiet) }.map(Some)
+    unsafe { ShortCopy::select(&runtime.gdr, kind, Some(gpu.driver_version()), &range, quiet) }.map(Some)
 }
 
 impl Region {
     pub(super) fn new(context: &Context, registration: Registration) -> Result<Self> {
-        let (shared, secret) = (context.shared(), u128::from_le_bytes(Token::random()?.0));
+        let (runtime, secret) = (context.runtime(), u128::from_le_bytes(Token::random()?.0));
         let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
         let is_read_only = registration.is_read_only();
-        let short_copy = select_short_copy(shared, &registration)?;
+        let short_copy = select_short_copy(runtime, &registration)?;
         // SAFETY: `Memory` drops it first.
         let register =
-            |rdma: &Rdma| unsafe { rdma.register(&registration, shared.gpu.as_ref(), shared.config.dma_buf) };
-        let nic = match shared.rdma.as_ref().ok().map(register).transpose() {
-            Err(why) if shared.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
-            Err(why) if shared.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
+            |rdma: &Rdma| unsafe { rdma.register(&registration, runtime.gpu.as_ref(), runtime.config.dma_buf) };
+        let nic = match runtime.rdma.as_ref().ok().map(register).transpose() {
+            Err(why) if runtime.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
+            Err(why) if runtime.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
             nic => nic.inspect_err(|why| log::warn!("{why}")),
         };
         let memory = Arc::new(Memory { nic, short_copy, registration, may_be_posted: false.into() });
-        let id = shared.exports.insert(memory.clone())?;
+        let id = runtime.exports.insert(memory.clone())?;
         let nic_key = memory.nic_keys().map(|keys| keys.local);
         // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
-        unsafe { shared.proxy.engine().regions().insert(id, start, len, is_read_only, nic_key) };
-        let alias = nic_alias(shared, &memory);
-        alias.into_iter().for_each(|key| shared.proxy.engine().regions().alias(id, key));
+        unsafe { runtime.proxy.shard().regions().insert(id, start, len, is_read_only, nic_key) };
+        let alias = nic_alias(runtime, &memory);
+        alias.into_iter().for_each(|key| runtime.proxy.shard().regions().alias(id, key));
 
         let flags = (u32::from(start.cpu != 0) * CONSUMER_READS)
             | (u32::from(memory.nic.is_err()) * NIC_REFUSED)
             | (u32::from(is_read_only) * READ_ONLY);
-        let (handles, memory) = (Both { host: LocalHandle::default(), gpu: None }, Some(memory));
+        let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
-        region.handles = shared.sides.try_map(|side| {
+        region.handles = runtime.sides.try_map(|side| {
             let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
             side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
         })?;
@@ -141,27 +141,27 @@ impl Region {
     /// Fails if it is deregistered, or inherited by a fork.
     #[inline]
     pub(super) fn memory(&self) -> Result<&Memory> {
-        self.context.shared().owner.check()?;
+        self.context.runtime().owner.check()?;
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
     }
 
     /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read the region,
     /// and write it unless its memory is read-only.
     pub fn key(&self) -> Result<Vec<u8>> {
-        let (shared, share) = (self.context.shared(), self.memory()?.registration.share()?);
+        let (runtime, share) = (self.context.runtime(), self.memory()?.registration.share()?);
         let key = Key {
-            owner: shared.identity,
+            owner: runtime.identity,
             region: region_number(self.id),
             secret: self.secret,
             length: self.len,
             address: self.address,
-            flags: (u32::from(shared.gpu.is_some()) * OWNER_HAS_GPU)
+            flags: (u32::from(runtime.gpu.is_some()) * OWNER_HAS_GPU)
                 | (u32::from(self.memory()?.nic.is_err()) * OWNERS_NIC_REFUSED),
             nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
             share: share.clone(),
         };
         let (method, key) = (share.handles.method().ok(), key.encode());
-        shared.exports.offer(self.id, Offer { proof: proof_of(&key), method }).map(|()| key)
+        runtime.exports.offer(self.id, Offer { proof: proof_of(&key), method }).map(|()| key)
     }
 
     /// The address, for host threads, of a range that is inside the region.
@@ -275,14 +275,14 @@ impl Region {
                 peal_device::wait_signal(Thread, self.handles.host, offset, compare, value, timeout_ns)
             }?);
         }
-        let (shared, started) = (self.context.shared(), Instant::now());
+        let (runtime, started) = (self.context.runtime(), Instant::now());
         loop {
             let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
             match () {
                 () if compare.holds(seen, value) => return Ok(seen),
-                () if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                () if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
                 () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
-                () => shared.proxy.idle(waited_ns),
+                () => runtime.proxy.idle(waited_ns),
             }
         }
     }
@@ -298,20 +298,20 @@ impl Region {
         if self.memory.is_none() {
             return Ok(());
         }
-        self.context.shared().owner.check()?;
+        self.context.runtime().owner.check()?;
         self.revoke().and_then(|()| self.withdraw()).map_err(|error| error.during("deregistering a region"))
     }
 
     fn revoke(&self) -> Result<()> {
         let number = region_number(self.id);
-        self.context.shared().exports.holds.revoke(number, |slot| self.context.control().revoke(slot, number))
+        self.context.runtime().exports.holds.revoke(number, |slot| self.context.control().revoke(slot, number))
     }
 
     fn withdraw(&mut self) -> Result<()> {
-        let shared = self.context.shared();
-        let memory = withdraw(shared, self.id)?;
+        let runtime = self.context.runtime();
+        let memory = withdraw(runtime, self.id)?;
         self.memory = None;
-        shared.exports.free_leftovers();
+        runtime.exports.free_leftovers();
         exports::release(memory).map_err(|error| error.during("releasing its memory"))
     }
 
@@ -326,17 +326,17 @@ impl Region {
     }
 
     fn end(&mut self, waits_for_mappings: bool) -> Result<()> {
-        let (shared, number) = (self.context.shared().clone(), region_number(self.id));
+        let (runtime, number) = (self.context.runtime().clone(), region_number(self.id));
         let Ok(memory) = self.memory() else { return Ok(()) };
         let is_ours = memory.registration.block().is_some();
         let ended = match self.revoke() {
             Err(busy) if is_ours => Err(busy),
-            _ => shared.exports.holds.check_unmapped(number, waits_for_mappings).and_then(|()| self.withdraw()),
+            _ => runtime.exports.holds.check_unmapped(number, waits_for_mappings).and_then(|()| self.withdraw()),
         };
         if self.memory.take().is_some() {
-            shared.exports.free_leftovers();
-            if shared.exports.holds.abandon(number) {
-                withdraw_later(&shared, number);
+            runtime.exports.free_leftovers();
+            if runtime.exports.holds.abandon(number) {
+                withdraw_later(&runtime, number);
             }
         }
         match ended {

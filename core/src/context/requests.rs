@@ -18,12 +18,12 @@ use crate::{Result, Status};
 /// What [`Context::progress`] calls, once, when a [`Request`] completes. It may post, and may drop requests.
 #[derive(Clone)]
 pub struct Callback {
-    function: Function,
+    function: CallbackFn,
     tag: u64,
 }
 
 #[derive(Clone)]
-enum Function {
+enum CallbackFn {
     Rust(Arc<dyn Fn(Status, u64) + Send + Sync>),
     C(unsafe extern "C" fn(Status, *mut c_void)),
 }
@@ -32,7 +32,7 @@ impl Callback {
     /// Calls `function` with the outcome and a tag, at first 0. Only this allocates: make one, and [tag](Self::tagged)
     /// it for each list.
     pub fn new(function: impl Fn(Status, u64) + Send + Sync + 'static) -> Self {
-        Self { function: Function::Rust(Arc::new(function)), tag: 0 }
+        Self { function: CallbackFn::Rust(Arc::new(function)), tag: 0 }
     }
 
     /// The same function with this tag.
@@ -44,14 +44,14 @@ impl Callback {
     /// # Safety
     /// Any thread may call `function` with `argument`, until the request has completed.
     pub(super) unsafe fn from_c(function: unsafe extern "C" fn(Status, *mut c_void), argument: *mut c_void) -> Self {
-        Self { function: Function::C(function), tag: argument as u64 }
+        Self { function: CallbackFn::C(function), tag: argument as u64 }
     }
 
     fn call(self, status: Status) {
         match self.function {
-            Function::Rust(function) => function(status, self.tag),
+            CallbackFn::Rust(function) => function(status, self.tag),
             // SAFETY: the promise of `from_c`.
-            Function::C(function) => unsafe { function(status, self.tag as *mut c_void) },
+            CallbackFn::C(function) => unsafe { function(status, self.tag as *mut c_void) },
         }
     }
 }
@@ -89,20 +89,20 @@ impl Pending {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct RequestSlot {
     outcome: Option<Status>,
     /// The [`Request`], and its [`Pending`] while there is one.
     holders: u8,
 }
 
-struct Pool {
+struct RequestPool {
     ids: Ids,
-    slots: Vec<Slot>,
+    slots: Vec<RequestSlot>,
     pending: VecDeque<Pending>,
 }
 
-impl Pool {
-    fn slot(&mut self, id: Id) -> &mut Slot {
+impl RequestPool {
+    fn slot(&mut self, id: Id) -> &mut RequestSlot {
         &mut self.slots[id.index as usize]
     }
 
@@ -115,7 +115,7 @@ impl Pool {
 }
 
 /// A context's requests, all made when it is.
-pub(super) struct Requests(Mutex<Pool>);
+pub(super) struct Requests(Mutex<RequestPool>);
 
 /// Shows a request's outcome once its callback has ended, by a panic too.
 struct Completing<'a>(&'a Requests, Id, Status);
@@ -130,10 +130,11 @@ impl Drop for Completing<'_> {
 
 impl Requests {
     pub fn new(capacity: u32) -> Result<Self> {
-        let mut pool = Pool { ids: Ids::new(capacity, "PEAL_REQUESTS")?, slots: Vec::new(), pending: VecDeque::new() };
+        let mut pool =
+            RequestPool { ids: Ids::new(capacity, "PEAL_REQUESTS")?, slots: Vec::new(), pending: VecDeque::new() };
         pool.slots.try_reserve_exact(capacity as usize)?;
         pool.pending.try_reserve_exact(capacity as usize)?;
-        pool.slots.resize(capacity as usize, Slot::default());
+        pool.slots.resize(capacity as usize, RequestSlot::default());
         Ok(Self(Mutex::new(pool)))
     }
 
@@ -178,15 +179,15 @@ pub struct Request {
 impl Request {
     /// Takes one from the pool. It is inert until [`Request::start`].
     pub(super) fn reserve(context: &Context, session: &Arc<Session>, channel: u32) -> Result<Self> {
-        let mut pool = context.shared().requests.0.lock();
+        let mut pool = context.runtime().requests.0.lock();
         let id = pool.ids.take().map_err(|error| error.during("the context's requests"))?;
-        *pool.slot(id) = Slot { outcome: None, holders: 1 };
+        *pool.slot(id) = RequestSlot { outcome: None, holders: 1 };
         Ok(Self { id, session: Arc::downgrade(session), channel, context: context.clone() })
     }
 
     /// Has it complete once the channel's requests below `end` have finished, or with no `end`, at the next progress.
     pub(super) fn start(self, end: Option<u32>, callback: Option<Callback>) -> Self {
-        let mut pool = self.context.shared().requests.0.lock();
+        let mut pool = self.context.runtime().requests.0.lock();
         pool.slot(self.id).holders += 1;
         let (id, session, channel) = (self.id, self.session.clone(), self.channel);
         pool.pending.push_back(Pending { id, session, channel, end, callback });
@@ -196,10 +197,10 @@ impl Request {
 
     /// Its outcome, once it has completed and its callback has returned. This makes no progress.
     pub fn outcome(&self) -> Option<Result<()>> {
-        if let Err(inherited) = self.context.shared().owner.check() {
+        if let Err(inherited) = self.context.runtime().owner.check() {
             return Some(Err(inherited));
         }
-        let status = self.context.shared().requests.0.lock().slot(self.id).outcome?;
+        let status = self.context.runtime().requests.0.lock().slot(self.id).outcome?;
         Some(status.into_result().map_err(|status| match self.session.upgrade() {
             Some(session) => session.explain(status, self.channel, session.path),
             None => status.into(),
@@ -208,15 +209,15 @@ impl Request {
 
     /// Calls [`Context::progress`] until it has completed. Timing out harms nothing.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
-        let (shared, started) = (self.context.shared(), Instant::now());
+        let (runtime, started) = (self.context.runtime(), Instant::now());
         loop {
             let waited = started.elapsed();
             self.context.progress();
             match self.outcome() {
                 Some(outcome) => return outcome,
-                None if shared.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                None if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
                 None if waited >= timeout => return Err(Status::TimedOut.into()),
-                None => shared.proxy.idle(crate::nanoseconds(waited)),
+                None => runtime.proxy.idle(crate::nanoseconds(waited)),
             }
         }
     }
@@ -224,10 +225,10 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if self.context.shared().owner.is_ancestor() {
+        if self.context.runtime().owner.is_ancestor() {
             return;
         }
-        let mut pool = self.context.shared().requests.0.lock();
+        let mut pool = self.context.runtime().requests.0.lock();
         // With no callback nobody can learn its outcome, so it needs no call of `progress`. The newest is the likeliest.
         if pool.slot(self.id).holders == 2
             && let Some(place) = pool.pending.iter().rposition(|pending| pending.id == self.id)
@@ -250,6 +251,6 @@ impl Context {
     /// Completes the [requests](Request) whose sources are free or whose channel has failed, runs their callbacks on
     /// this thread, and returns how many they were. It never waits, and data moves without it.
     pub fn progress(&self) -> usize {
-        if self.shared().owner.is_ancestor() { 0 } else { self.shared().requests.progress() }
+        if self.runtime().owner.is_ancestor() { 0 } else { self.runtime().requests.progress() }
     }
 }

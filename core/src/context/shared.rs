@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use peal_device::internals::sys::Order;
 
-use super::errands::Errands;
+use super::errands::WorkQueue;
 use super::exports::Exports;
 use super::rdma::Rdma;
 use super::requests::Requests;
@@ -18,7 +18,7 @@ use crate::cuda::{Gpu, Module};
 use crate::fork::Owner;
 use crate::gdr::Gdr;
 use crate::memory::{Mapper, SharedFile};
-use crate::plane::{Ids, Side};
+use crate::plane::{Ids, QueueSet};
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::sync::Mutex;
 use crate::verbs::Verbs;
@@ -28,12 +28,12 @@ const KERNELS: &str = include_str!("../cuda/kernels.ptx");
 
 /// One thing for the host's threads, and one for the GPU's if the context has one.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Both<T> {
+pub(super) struct PerSide<T> {
     pub host: T,
     pub gpu: Option<T>,
 }
 
-impl<T> Both<T> {
+impl<T> PerSide<T> {
     /// The one that the context's kernels use, which on a CPU rank are host threads.
     pub fn for_kernels(&self) -> &T {
         self.gpu.as_ref().unwrap_or(&self.host)
@@ -56,8 +56,8 @@ impl<T> Both<T> {
         self.gpu.iter().chain([&self.host])
     }
 
-    pub fn try_map<U>(&self, mut make: impl FnMut(&T) -> Result<U>) -> Result<Both<U>> {
-        Ok(Both { gpu: self.gpu.as_ref().map(&mut make).transpose()?, host: make(&self.host)? })
+    pub fn try_map<U>(&self, mut make: impl FnMut(&T) -> Result<U>) -> Result<PerSide<U>> {
+        Ok(PerSide { gpu: self.gpu.as_ref().map(&mut make).transpose()?, host: make(&self.host)? })
     }
 
     /// Attempts both, and returns the first error. The host's goes first, since the GPU's may wait in the driver.
@@ -66,7 +66,7 @@ impl<T> Both<T> {
     }
 }
 
-pub(super) struct Shared {
+pub(super) struct Runtime {
     pub config: Config,
     pub identity: Identity,
     pub owner: Owner,
@@ -75,14 +75,14 @@ pub(super) struct Shared {
     /// Or why the context has no NIC.
     pub rdma: Result<Rdma>,
     pub proxy: Arc<Proxy>,
-    pub sides: Both<Arc<Side>>,
+    pub sides: PerSide<Arc<QueueSet>>,
     pub inbox: Option<Arc<InboxMemory>>,
     pub stream_kernels: Option<StreamKernels>,
     pub mapper: Mapper,
     /// Holds what a CPU rank allocates.
     pub host_file: SharedFile,
     pub gdr: Gdr,
-    pub errands: Errands,
+    pub work_queue: WorkQueue,
     pub exports: Exports,
     pub import_ids: Mutex<Ids>,
     pub slots: Slots,
@@ -94,18 +94,18 @@ pub(super) struct Shared {
     staging_share: Mutex<u32>,
 }
 
-impl Shared {
+impl Runtime {
     pub fn new(
         config: &Config,
         gpu: Option<Arc<Gpu>>,
         gdr: Gdr,
         verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
-        errands: Errands,
+        work_queue: WorkQueue,
         first_index: u32,
     ) -> Result<Self> {
         let identity = Identity::new_context()?;
-        let side = |on| Side::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
-        let sides = Both { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
+        let side = |on| QueueSet::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
+        let sides = PerSide { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
         let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config.inbox).map(Arc::new)).transpose()?;
         let mut stream_kernels = None;
         let parts = match (&gpu, &sides.gpu, &inbox) {
@@ -144,7 +144,7 @@ impl Shared {
             inbox,
             stream_kernels,
             gdr,
-            errands,
+            work_queue,
             exports: Exports::new(config)?,
             import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")?),
             requests: Requests::new(config.requests)?,
@@ -167,7 +167,7 @@ impl Shared {
 
     /// Has the consumer of an outbound session's queues, a proxy or a NIC, fail them. It makes no call of the driver.
     pub fn stop_outbound(&self, outbound: u64) {
-        self.proxy.engine().close_outbound(outbound);
+        self.proxy.shard().close_outbound(outbound);
         self.rdma.iter().flat_map(|rdma| &rdma.mlx5).for_each(|pool| pool.announce_loss(outbound));
     }
 
@@ -194,8 +194,8 @@ impl Shared {
     /// is left there must not outlive the regions that it names.
     pub fn wind_down(&self) {
         self.host_file.close();
-        self.proxy.engine().close_all_inbound();
-        let is_drained = self.proxy.wait_until(self.config.timeout, |engine| engine.is_inbox_drained());
+        self.proxy.shard().close_all_inbound();
+        let is_drained = self.proxy.wait_until(self.config.timeout, |shard| shard.is_inbox_drained());
         let left = self.exports.take_all();
         if !is_drained {
             log::error!("the GPU did not apply its last arrivals, so {} regions are left allocated", left.len());

@@ -3,11 +3,11 @@
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::meeting::Neighbour;
-use super::shared::Shared;
+use super::meeting::LocalPeer;
+use super::shared::Runtime;
 use crate::config::PEERS_PER_BLOCK;
 use crate::plane::{Id, Ids};
-use crate::proxy::Remains;
+use crate::proxy::ClosedSession;
 use crate::sync::Mutex;
 use crate::{Error, Result, Status};
 
@@ -19,20 +19,20 @@ pub(super) struct Retired {
     pub id: Id,
     /// If not, no handle of it was ever given out.
     pub was_open: bool,
-    pub remains: Option<Remains>,
+    pub closed: Option<ClosedSession>,
     /// Such a kernel may also still look at this one's inbox.
-    pub neighbour: Option<Neighbour>,
+    pub local_peer: Option<LocalPeer>,
 }
 
 pub(super) struct Slots {
     free: Mutex<Ids>,
     retired: Mutex<Vec<Retired>>,
     /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
-    recycling: Mutex<Option<Outlasting>>,
+    recycling: Mutex<Option<PendingSync>>,
 }
 
 /// A wait for the kernels that ran when it began. One that is overdue is taken up again by the next connect.
-struct Outlasting {
+struct PendingSync {
     /// How many slots had been retired by then.
     count: usize,
     ended: Receiver<Result<()>>,
@@ -50,16 +50,16 @@ impl Slots {
 
     /// A slot that no poster can write. If none is free, used ones are taken once every kernel that ran when they were
     /// retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
-    pub fn take(&self, shared: &Shared) -> Result<Id> {
+    pub fn take(&self, runtime: &Runtime) -> Result<Id> {
         let mut recycling = self.recycling.lock();
         if let Ok(id) = self.free.lock().take() {
             return Ok(id);
         }
-        let (capacity, limit) = (self.free.lock().capacity(), shared.config.peers);
-        let patience = if capacity < limit { BEFORE_GROWING } else { shared.config.connect_timeout };
-        if !self.recycle(shared, &mut recycling, patience)? {
+        let (capacity, limit) = (self.free.lock().capacity(), runtime.config.peers);
+        let timeout = if capacity < limit { BEFORE_GROWING } else { runtime.config.connect_timeout };
+        if !self.recycle(runtime, &mut recycling, timeout)? {
             if capacity < limit {
-                shared.sides.try_each(|side| side.make_room_for(capacity))?;
+                runtime.sides.try_each(|side| side.make_room_for(capacity))?;
                 self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK))?;
             } else if recycling.is_some() {
                 let why = "the only free queues are a former peer's, and a kernel that may still write them is \
@@ -70,23 +70,23 @@ impl Slots {
         self.free.lock().take().map_err(|error| error.during("the context's peers"))
     }
 
-    /// Frees the retired slots if their kernels end within `patience`, and says whether it freed any.
-    fn recycle(&self, shared: &Shared, recycling: &mut Option<Outlasting>, patience: Duration) -> Result<bool> {
+    /// Frees the retired slots if their kernels end within `timeout`, and says whether it freed any.
+    fn recycle(&self, runtime: &Runtime, recycling: &mut Option<PendingSync>, timeout: Duration) -> Result<bool> {
         let count @ 1.. = self.retired.lock().len() else { return Ok(false) };
-        let Outlasting { count, ended } = recycling.take().map_or_else(|| outlast_kernels(shared, count), Ok)?;
-        match ended.recv_timeout(patience) {
+        let PendingSync { count, ended } = recycling.take().map_or_else(|| spawn_device_sync(runtime, count), Ok)?;
+        match ended.recv_timeout(timeout) {
             Ok(outcome) => outcome?,
             Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),
             Err(RecvTimeoutError::Timeout) => {
-                *recycling = Some(Outlasting { count, ended });
+                *recycling = Some(PendingSync { count, ended });
                 return Ok(false);
             }
         }
         let retired: Vec<_> = self.retired.lock().drain(..count).collect();
-        for Retired { id, remains, neighbour, .. } in retired {
+        for Retired { id, closed, local_peer, .. } in retired {
             // SAFETY: the kernels have ended, and host threads post only through a live peer.
-            remains.into_iter().for_each(|remains| unsafe { shared.proxy.engine().sweep(remains) });
-            drop(neighbour);
+            closed.into_iter().for_each(|closed| unsafe { runtime.proxy.shard().sweep(closed) });
+            drop(local_peer);
             self.free.lock().give_back(id);
         }
         Ok(true)
@@ -94,11 +94,11 @@ impl Slots {
 }
 
 /// The driver's wait has no deadline, so a thread of its own makes it.
-fn outlast_kernels(shared: &Shared, count: usize) -> Result<Outlasting> {
+fn spawn_device_sync(runtime: &Runtime, count: usize) -> Result<PendingSync> {
     let (sender, ended) = mpsc::channel();
-    match shared.gpu.clone() {
+    match runtime.gpu.clone() {
         Some(gpu) => _ = crate::threads::spawn("peal-sync", move || sender.send(gpu.synchronize()))?,
         None => _ = sender.send(Ok(())),
     }
-    Ok(Outlasting { count, ended })
+    Ok(PendingSync { count, ended })
 }

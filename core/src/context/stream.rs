@@ -12,7 +12,7 @@ use peal_device::{Compare, SignalOp};
 
 use super::{Context, Import, Region};
 use crate::cuda::{Gpu, Kernel, Module, RawStream, Stream};
-use crate::memory::Block;
+use crate::memory::MemoryBlock;
 use crate::{Error, Path, Result, Status};
 
 const THREADS: u32 = 512;
@@ -32,7 +32,7 @@ pub(super) struct StreamKernels {
 /// The status of the first operation that failed, until it is taken.
 pub(super) struct StreamFailure {
     /// One pinned word, which the kernels write.
-    block: Block,
+    block: MemoryBlock,
     is_logged: AtomicBool,
 }
 
@@ -71,7 +71,7 @@ impl StreamKernels {
             wait: module.kernel("peal_run_wait")?,
             ring: module.kernel("peal_ring_doorbell")?,
             gpu: gpu.clone(),
-            failure: Arc::new(StreamFailure { block: Block::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
+            failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
         })
     }
 
@@ -93,14 +93,14 @@ impl StreamKernels {
 
 impl Context {
     fn stream_kernels(&self) -> Result<&StreamKernels> {
-        self.shared().owner.check()?;
+        self.runtime().owner.check()?;
         let why = "stream-ordered operations need a context with a GPU";
-        self.shared().stream_kernels.as_ref().ok_or_else(|| Error::new(Status::Unsupported, why))
+        self.runtime().stream_kernels.as_ref().ok_or_else(|| Error::new(Status::Unsupported, why))
     }
 
     /// Fails if a stream-ordered operation has, and that has not been taken.
     pub(super) fn check_streams(&self) -> Result<()> {
-        let Some(StreamKernels { failure, .. }) = &self.shared().stream_kernels else { return Ok(()) };
+        let Some(StreamKernels { failure, .. }) = &self.runtime().stream_kernels else { return Ok(()) };
         failure.log_once();
         failure.check()
     }

@@ -3,15 +3,15 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::link::{Link, Transport};
-use super::outbound::{Session, out_of_turn};
+use super::link::{ControlSocket, SocketKind};
+use super::outbound::{OutboundState, out_of_turn};
 use super::reader::Reader;
-use super::{Handler, Hello, MAX_DESCRIPTORS, Shared, check_extra};
+use super::{ControlState, Handler, Hello, MAX_DESCRIPTORS, check_extra};
 use crate::wire::Token;
 use crate::wire::control::{Message, VERSION};
 use crate::{Error, Identity, Path, Result, Status};
 
-pub(super) enum Role {
+pub(super) enum ConnectionRole {
     /// Has yet to show the token.
     Stranger,
     /// Has shown the token, and has yet to say what it wants.
@@ -20,7 +20,7 @@ pub(super) enum Role {
         slot: u32,
         nonce: Token,
     },
-    Outbound(Arc<Session>),
+    Outbound(Arc<OutboundState>),
 }
 
 /// What came of one step.
@@ -36,59 +36,59 @@ pub(super) enum Step {
     Attach(Token),
 }
 
-pub(super) struct Connection {
-    pub link: Arc<Link>,
-    pub role: Role,
+pub(super) struct ControlConnection {
+    pub link: Arc<ControlSocket>,
+    pub role: ConnectionRole,
     reader: Reader,
 }
 
-impl Connection {
-    pub fn accepted(link: Link) -> Self {
-        Self { link: Arc::new(link), role: Role::Stranger, reader: Reader::default() }
+impl ControlConnection {
+    pub fn accepted(link: ControlSocket) -> Self {
+        Self { link: Arc::new(link), role: ConnectionRole::Stranger, reader: Reader::default() }
     }
 
-    pub fn outbound(session: Arc<Session>) -> Self {
+    pub fn outbound(session: Arc<OutboundState>) -> Self {
         let link = session.link.clone();
-        Self { link, role: Role::Outbound(session), reader: Reader::taking_descriptors() }
+        Self { link, role: ConnectionRole::Outbound(session), reader: Reader::taking_descriptors() }
     }
 
     /// Whether it is a session with a link that can be cut: its own, or its NIC's.
-    pub fn needs_beats(&self) -> bool {
+    pub fn needs_ticks(&self) -> bool {
         match &self.role {
-            Role::Outbound(session) if session.path == Path::Mlx5 => true,
-            Role::Inbound { .. } | Role::Outbound(_) => self.link.transport == Transport::Tcp,
-            Role::Stranger | Role::Admitted => false,
+            ConnectionRole::Outbound(session) if session.path == Path::Mlx5 => true,
+            ConnectionRole::Inbound { .. } | ConnectionRole::Outbound(_) => self.link.transport == SocketKind::Tcp,
+            ConnectionRole::Stranger | ConnectionRole::Admitted => false,
         }
     }
 
     /// Ends the link if it has been silent for too long, and has the handler check the NIC's.
-    pub fn beat(&self, handler: &dyn Handler) {
-        if self.link.transport == Transport::Tcp {
-            self.link.beat();
+    pub fn tick(&self, handler: &dyn Handler) {
+        if self.link.transport == SocketKind::Tcp {
+            self.link.tick();
         }
-        if let Role::Outbound(session) = &self.role {
-            handler.beat(session.id);
+        if let ConnectionRole::Outbound(session) = &self.role {
+            handler.tick(session.id);
         }
     }
 
     /// Handles at most one message. An error ends the connection.
-    pub fn step(&mut self, shared: &Shared, handler: &dyn Handler) -> Result<Step> {
+    pub fn step(&mut self, shared: &ControlState, handler: &dyn Handler) -> Result<Step> {
         match self.role {
-            Role::Stranger => return self.admit(shared),
+            ConnectionRole::Stranger => return self.admit(shared),
             // An initiator always reads, so the two ends never both wait for the other.
-            Role::Inbound { .. } if self.link.is_congested() => return Ok(Step::Blocked),
+            ConnectionRole::Inbound { .. } if self.link.is_congested() => return Ok(Step::Blocked),
             _ => {}
         }
         let Some(message) = self.reader.message(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
         match (&self.role, message) {
-            (Role::Admitted, Message::Hello { from, hello }) => {
+            (ConnectionRole::Admitted, Message::Hello { from, hello }) => {
                 return self.open(shared, handler, from, hello).map_err(|error| self.refuse(error));
             }
-            (Role::Admitted, Message::Attach { nonce }) if self.link.transport == Transport::Tcp => {
+            (ConnectionRole::Admitted, Message::Attach { nonce }) if self.link.transport == SocketKind::Tcp => {
                 return Ok(Step::Attach(nonce));
             }
-            (&Role::Inbound { slot, .. }, message) => self.respond(handler, slot, message)?,
-            (Role::Outbound(session), message) => hear(session, &mut self.reader, handler, message)?,
+            (&ConnectionRole::Inbound { slot, .. }, message) => self.respond(handler, slot, message)?,
+            (ConnectionRole::Outbound(session), message) => hear(session, &mut self.reader, handler, message)?,
             _ => return Err(out_of_turn()),
         }
         Ok(Step::Progressed)
@@ -100,7 +100,7 @@ impl Connection {
         error
     }
 
-    fn admit(&mut self, shared: &Shared) -> Result<Step> {
+    fn admit(&mut self, shared: &ControlState) -> Result<Step> {
         let Some(preamble) = self.reader.preamble(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
         if preamble.token != shared.token {
             return Err(Error::new(Status::BadAddress, "its token is wrong"));
@@ -109,17 +109,17 @@ impl Connection {
             let why = format!("the listener speaks control version {VERSION}, not {}", preamble.version);
             return Err(self.refuse(Error::new(Status::VersionMismatch, why)));
         }
-        self.role = Role::Admitted;
+        self.role = ConnectionRole::Admitted;
         Ok(Step::Admitted)
     }
 
-    fn open(&mut self, shared: &Shared, handler: &dyn Handler, from: Identity, hello: Hello) -> Result<Step> {
+    fn open(&mut self, shared: &ControlState, handler: &dyn Handler, from: Identity, hello: Hello) -> Result<Step> {
         let nonce = Token::random()?;
         self.link.expire_when_silent(shared.peer_timeout)?;
         let welcome = handler.accept(from, hello)?;
         let slot = welcome.slot;
         // From here on the handler hears of the end.
-        self.role = Role::Inbound { slot, nonce };
+        self.role = ConnectionRole::Inbound { slot, nonce };
         check_extra(&welcome.extra)?;
         // Queued before the slot is known, so that no revoke overtakes it; sent after, so that none is missed.
         self.link.queue_with(&[], &Message::Welcome { nonce, welcome });
@@ -146,7 +146,7 @@ impl Connection {
 
     fn grant(&self, handler: &dyn Handler, slot: u32, region: u32, secret: Token) -> Result<Vec<Arc<OwnedFd>>> {
         let descriptors = handler.import(slot, region, u128::from_le_bytes(secret.0))?;
-        if self.link.transport == Transport::Tcp {
+        if self.link.transport == SocketKind::Tcp {
             return Ok(Vec::new());
         }
         if descriptors.len() > MAX_DESCRIPTORS {
@@ -159,7 +159,7 @@ impl Connection {
 }
 
 /// Handles what a responder sent.
-fn hear(session: &Session, reader: &mut Reader, handler: &dyn Handler, message: Message) -> Result<()> {
+fn hear(session: &OutboundState, reader: &mut Reader, handler: &dyn Handler, message: Message) -> Result<()> {
     match message {
         Message::Imported { request, region, descriptors } => {
             let received = reader.take_descriptors();

@@ -12,31 +12,31 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, sockopt};
 
 use super::interfaces::own_addresses;
-use super::link::Transport;
+use super::link::SocketKind;
 use super::listener::family;
 use super::reader::Reader;
 use super::socket::stream_socket;
-use super::{Shared, Stopwatch, out_of_descriptors};
+use super::{ControlState, Stopwatch, out_of_descriptors};
 use crate::wire::Address;
 use crate::wire::control::{Message, Preamble, VERSION};
 use crate::{Error, Result, Status};
 
 /// How long an endpoint has to answer before the next is tried. It doubles each time that endpoint's turn comes.
-const FIRST_PATIENCE: Duration = Duration::from_millis(250);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Route {
+pub(super) enum DialRoute {
     Unix,
     /// The Unix socket in the folder of `PEAL_SOCKET_DIR`.
     Folder,
     Tcp(SocketAddr),
 }
 
-impl Route {
+impl DialRoute {
     /// The ways to `address`, best first.
-    pub fn all(shared: &Shared, address: &Address) -> Vec<Self> {
+    pub fn all(shared: &ControlState, address: &Address) -> Vec<Self> {
         let same_host = shared.identity.host == address.identity.host;
         // From another host, these would lead back to this one.
         let is_local = |endpoint: &SocketAddr| {
@@ -54,13 +54,13 @@ impl Route {
         unix.into_iter().flatten().chain(tcp.into_iter().map(Self::Tcp)).collect()
     }
 
-    pub fn transport(self) -> Transport {
-        if matches!(self, Self::Tcp(_)) { Transport::Tcp } else { Transport::Unix }
+    pub fn transport(self) -> SocketKind {
+        if matches!(self, Self::Tcp(_)) { SocketKind::Tcp } else { SocketKind::Unix }
     }
 
     fn open(
         self,
-        shared: &Shared,
+        shared: &ControlState,
         address: &Address,
         is_ready: impl FnOnce(&OwnedFd) -> Result<(), Miss>,
     ) -> Result<OwnedFd, Miss> {
@@ -84,7 +84,7 @@ impl Route {
     }
 }
 
-impl fmt::Display for Route {
+impl fmt::Display for DialRoute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix => f.write_str("its Unix socket"),
@@ -121,18 +121,23 @@ impl From<Errno> for Miss {
 
 pub(super) struct Answer {
     pub socket: OwnedFd,
-    pub route: Route,
+    pub route: DialRoute,
     pub message: Message,
     /// Why each of the routes before it failed.
     pub failures: Vec<Error>,
 }
 
 /// Sends `opening` by the first route that leads to the context, and gives its answer unless that is a refusal.
-pub(super) fn dial(shared: &Shared, address: &Address, routes: &[Route], opening: &Message) -> Result<Answer> {
+pub(super) fn dial(
+    shared: &ControlState,
+    address: &Address,
+    routes: &[DialRoute],
+    opening: &Message,
+) -> Result<Answer> {
     let timeout = shared.connect_timeout;
     let mut clock = Stopwatch::new(timeout);
     let bytes = [Preamble { version: VERSION, token: address.token }.encode(), opening.encode()].concat();
-    let mut turns: VecDeque<_> = routes.iter().map(|&route| (route, FIRST_PATIENCE)).collect();
+    let mut turns: VecDeque<_> = routes.iter().map(|&route| (route, FIRST_TIMEOUT)).collect();
     let (mut failures, mut pause, mut advice) = (Vec::new(), FIRST_PAUSE, "");
     while !clock.is_over()
         && let Some((route, patience)) = turns.pop_front()

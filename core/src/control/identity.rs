@@ -7,7 +7,7 @@ use crate::fork::Owner;
 use crate::wire::Token;
 use crate::{Identity, Result};
 
-struct Process {
+struct ProcessIdentity {
     /// The pid misses a child that has its parent's number in a new namespace, and the owner one of a bare `clone`.
     pid: u32,
     owner: Owner,
@@ -17,7 +17,7 @@ struct Process {
 }
 
 /// Not behind a lock, which a fork could copy while it is held. What it points to is never freed.
-static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+static PROCESS: AtomicPtr<ProcessIdentity> = AtomicPtr::new(ptr::null_mut());
 
 impl Identity {
     /// An identity that no other context has. A forked child counts as a new process.
@@ -27,7 +27,7 @@ impl Identity {
     }
 }
 
-fn this_process() -> Result<&'static Process> {
+fn this_process() -> Result<&'static ProcessIdentity> {
     let (pid, owner) = (std::process::id(), Owner::this_process()?);
     loop {
         // Acquire pairs with the exchange below.
@@ -40,7 +40,7 @@ fn this_process() -> Result<&'static Process> {
         let id = u128::from_le_bytes(Token::random()?.0);
         // Without a boot id, no other process is known to share the host.
         let host = boot_id().unwrap_or(id);
-        let new = Box::into_raw(Box::new(Process { pid, owner, host, id, contexts: AtomicU64::new(0) }));
+        let new = Box::into_raw(Box::new(ProcessIdentity { pid, owner, host, id, contexts: AtomicU64::new(0) }));
         if PROCESS.compare_exchange(known, new, Ordering::Release, Ordering::Relaxed).is_err() {
             // SAFETY: the box was never shared.
             drop(unsafe { Box::from_raw(new) });

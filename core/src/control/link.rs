@@ -25,7 +25,7 @@ const CONGESTED: usize = 16 << 10;
 const SILENT_BEATS: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Transport {
+pub(super) enum SocketKind {
     Unix,
     Tcp,
 }
@@ -43,14 +43,14 @@ struct Output {
     failure: Option<Error>,
 }
 
-pub(super) struct Link {
+pub(super) struct ControlSocket {
     pub socket: OwnedFd,
-    pub transport: Transport,
+    pub transport: SocketKind,
     output: Mutex<Output>,
 }
 
-impl Link {
-    pub fn new(socket: OwnedFd, transport: Transport) -> Self {
+impl ControlSocket {
+    pub fn new(socket: OwnedFd, transport: SocketKind) -> Self {
         Self { socket, transport, output: Mutex::new(Output::default()) }
     }
 
@@ -73,7 +73,7 @@ impl Link {
         }
     }
 
-    /// Queues a message behind its descriptors. For the control thread, which then calls [`Link::flush`].
+    /// Queues a message behind its descriptors. For the control thread, which then calls [`ControlSocket::flush`].
     pub fn queue_with(&self, descriptors: &[Arc<OwnedFd>], message: &Message) {
         let mut output = self.output.lock();
         if output.failure.is_none() {
@@ -139,7 +139,7 @@ impl Link {
 
     /// Sends a heartbeat on a TCP link, or ends the link if nothing has been acknowledged for the last few. It is the
     /// peer's kernel that acknowledges, so a peer that is merely stopped or busy stays, even once its socket is full.
-    pub fn beat(&self) {
+    pub fn tick(&self) {
         let mut output = self.output.lock();
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: the request writes one int.
@@ -157,10 +157,10 @@ impl Link {
         self.send_encoded(&Message::HEARTBEAT);
     }
 
-    /// Leaves it to [`Link::beat`] to find a silent link, if the kernel tells what that needs. The kernel's own timeout
+    /// Leaves it to [`ControlSocket::tick`] to find a silent link, if the kernel tells what that needs. The kernel's own timeout
     /// can be late by half again, runs while this process is stopped, and takes a full socket for a cut.
     pub fn expire_when_silent(&self, peer_timeout: Duration) -> io::Result<()> {
-        if self.transport == Transport::Tcp {
+        if self.transport == SocketKind::Tcp {
             let millis = if self.tcp_info().is_some() { i32::MAX as u32 } else { peer_timeout.as_millis() as u32 };
             sockopt::set_tcp_user_timeout(&self.socket, millis)?;
         }

@@ -10,7 +10,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, sockopt};
 
 use super::folder::{Folder, SocketFile};
 use super::interfaces;
-use super::link::{Link, Transport};
+use super::link::{ControlSocket, SocketKind};
 use super::socket::{self, stream_socket};
 use crate::config::Listen;
 use crate::text::Escaped;
@@ -34,7 +34,7 @@ pub(super) struct Listener {
     /// Removed before the socket closes, after which another context could remove it as stale.
     _file: Option<SocketFile>,
     pub socket: OwnedFd,
-    transport: Transport,
+    transport: SocketKind,
 }
 
 impl Listener {
@@ -43,12 +43,12 @@ impl Listener {
         let socket = stream_socket(AddressFamily::UNIX)?;
         net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         net::listen(&socket, BACKLOG)?;
-        Ok(Self { _file: None, socket, transport: Transport::Unix })
+        Ok(Self { _file: None, socket, transport: SocketKind::Unix })
     }
 
     pub fn in_folder(folder: &Arc<Folder>, name: &str) -> io::Result<Self> {
         let (socket, file) = folder.listen(name)?;
-        Ok(Self { _file: Some(file), socket, transport: Transport::Unix })
+        Ok(Self { _file: Some(file), socket, transport: SocketKind::Unix })
     }
 
     /// The listeners that `listen` asks for, and their endpoints.
@@ -89,15 +89,15 @@ impl Listener {
         net::bind(&socket, &address)?;
         net::listen(&socket, BACKLOG)?;
         let bound = net::getsockname(&socket)?.try_into()?;
-        Ok((Self { _file: None, socket, transport: Transport::Tcp }, bound))
+        Ok((Self { _file: None, socket, transport: SocketKind::Tcp }, bound))
     }
 
-    pub fn accept(&self) -> Result<Link, Errno> {
+    pub fn accept(&self) -> Result<ControlSocket, Errno> {
         let socket = socket::accept(&self.socket)?;
-        if self.transport == Transport::Tcp {
+        if self.transport == SocketKind::Tcp {
             sockopt::set_tcp_nodelay(&socket, true)?;
         }
-        Ok(Link::new(socket, self.transport))
+        Ok(ControlSocket::new(socket, self.transport))
     }
 }
 

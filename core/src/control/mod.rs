@@ -31,9 +31,9 @@ pub use outbound::Outbound;
 pub(crate) use stopwatch::Stopwatch;
 
 use self::folder::Folder;
-use self::link::Link;
+use self::link::ControlSocket;
 use self::listener::{Listener, new_socket_name};
-use self::reactor::{Command, Reactor};
+use self::reactor::{Reactor, ReactorCommand};
 use crate::config::Listen;
 use crate::fork::Owner;
 use crate::sync::Mutex;
@@ -67,29 +67,29 @@ pub trait Handler: Send + Sync + 'static {
     /// The responder revoked a region. This can come while [`Outbound::import`] of that region has yet to return.
     fn revoked(&self, outbound: u64, region: u32);
     /// A heartbeat of an outbound session, for checking the link that its data takes.
-    fn beat(&self, _outbound: u64) {}
+    fn tick(&self, _outbound: u64) {}
     /// A session that was not dropped has ended. This can come before [`Control::connect`] has returned it: look at
     /// [`Outbound::check`] once it is recorded.
     fn outbound_lost(&self, outbound: u64, error: Error);
 }
 
 /// What callers and the control thread both use.
-struct Shared {
+struct ControlState {
     identity: Identity,
     token: Token,
     connect_timeout: Duration,
     peer_timeout: Duration,
     folder: Option<Arc<Folder>>,
-    inbound: Mutex<HashMap<u32, Arc<Link>>>,
-    commands: mpsc::Sender<Command>,
+    inbound: Mutex<HashMap<u32, Arc<ControlSocket>>>,
+    commands: mpsc::Sender<ReactorCommand>,
     waker: mio::Waker,
     stopping: AtomicBool,
     /// A forked child has neither the sockets nor the thread, and may have copied a lock that was held.
     owner: Owner,
 }
 
-impl Shared {
-    fn command(&self, command: Command) -> Result<()> {
+impl ControlState {
+    fn command(&self, command: ReactorCommand) -> Result<()> {
         self.commands.send(command).map_err(|_| Error::new(Status::Internal, "the control thread has ended"))?;
         Ok(self.waker.wake()?)
     }
@@ -103,7 +103,7 @@ struct Listening {
 
 /// A context's listeners, and the thread that serves them and all its sessions.
 pub struct Control {
-    shared: Arc<Shared>,
+    shared: Arc<ControlState>,
     listening: Mutex<Listening>,
     no_tcp: Option<Error>,
     next_outbound: AtomicU64,
@@ -147,7 +147,7 @@ impl Control {
 
         let poll = mio::Poll::new()?;
         let (commands, inbox) = mpsc::channel();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ControlState {
             identity,
             token,
             connect_timeout: config.connect_timeout,
@@ -185,7 +185,7 @@ impl Control {
         let mut listening = self.listening.lock();
         if listening.may_widen {
             let (listeners, endpoints) = Listener::tcp(Listen::ALL)?;
-            listeners.into_iter().try_for_each(|listener| self.shared.command(Command::Listen(listener)))?;
+            listeners.into_iter().try_for_each(|listener| self.shared.command(ReactorCommand::Listen(listener)))?;
             listening.address.add_endpoints(endpoints.into_iter().filter(|endpoint| !endpoint.ip().is_loopback()));
             listening.may_widen = false;
         }
@@ -213,7 +213,7 @@ impl Control {
         }
     }
 
-    fn inbound(&self, slot: u32) -> Option<Arc<Link>> {
+    fn inbound(&self, slot: u32) -> Option<Arc<ControlSocket>> {
         self.shared.inbound.lock().get(&slot).cloned()
     }
 }

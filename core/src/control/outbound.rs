@@ -7,35 +7,35 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 
-use super::dial::{Answer, Route, dial};
-use super::link::{Link, Transport};
-use super::reactor::Command;
-use super::{Hello, Shared, Stopwatch, Welcome};
+use super::dial::{Answer, DialRoute, dial};
+use super::link::{ControlSocket, SocketKind};
+use super::reactor::ReactorCommand;
+use super::{ControlState, Hello, Stopwatch, Welcome};
 use crate::sync::Mutex;
 use crate::wire::control::Message;
 use crate::wire::{Address, Token};
 use crate::{Error, Path, Result, Status};
 
-type Reply = Result<Vec<OwnedFd>>;
+type ImportReply = Result<Vec<OwnedFd>>;
 
 #[derive(Default)]
-struct Requests {
+struct PendingImports {
     last: u64,
-    waiting: HashMap<u64, SyncSender<Reply>>,
+    waiting: HashMap<u64, SyncSender<ImportReply>>,
     ended: Option<Error>,
 }
 
 /// What an [`Outbound`] shares with the control thread.
-pub(super) struct Session {
+pub(super) struct OutboundState {
     pub id: u64,
-    pub link: Arc<Link>,
+    pub link: Arc<ControlSocket>,
     pub path: Path,
-    requests: Mutex<Requests>,
+    requests: Mutex<PendingImports>,
 }
 
-impl Session {
+impl OutboundState {
     /// Hands a reply to its caller. False if the caller has given up.
-    pub fn answer(&self, request: u64, reply: Reply) -> bool {
+    pub fn answer(&self, request: u64, reply: ImportReply) -> bool {
         // The lock is held across the send, so a caller that finds its entry gone finds the reply.
         let mut requests = self.requests.lock();
         requests.waiting.remove(&request).is_some_and(|caller| caller.send(reply).is_ok())
@@ -55,25 +55,30 @@ impl Session {
 
 /// A session that this context opened. Dropping it ends the session, and with it every hold.
 pub struct Outbound {
-    shared: Arc<Shared>,
-    session: Arc<Session>,
+    shared: Arc<ControlState>,
+    session: Arc<OutboundState>,
     address: Address,
-    route: Route,
+    route: DialRoute,
     nonce: Token,
     why_no_fds: Option<String>,
 }
 
 impl Outbound {
-    pub(super) fn connect(shared: &Arc<Shared>, id: u64, address: &Address, hello: Hello) -> Result<(Self, Welcome)> {
+    pub(super) fn connect(
+        shared: &Arc<ControlState>,
+        id: u64,
+        address: &Address,
+        hello: Hello,
+    ) -> Result<(Self, Welcome)> {
         let (path, opening) = (hello.path, Message::Hello { from: shared.identity, hello });
         let Answer { socket, route, message, failures } =
-            dial(shared, address, &Route::all(shared, address), &opening)?;
+            dial(shared, address, &DialRoute::all(shared, address), &opening)?;
         let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
-        let link = Arc::new(Link::new(socket, route.transport()));
+        let link = Arc::new(ControlSocket::new(socket, route.transport()));
         link.expire_when_silent(shared.peer_timeout)?;
-        let session = Arc::new(Session { id, link, path, requests: Mutex::new(Requests::default()) });
-        shared.command(Command::Adopt(session.clone()))?;
-        let why_no_fds = (route.transport() == Transport::Tcp).then(|| explain_tcp(shared, address, &failures));
+        let session = Arc::new(OutboundState { id, link, path, requests: Mutex::new(PendingImports::default()) });
+        shared.command(ReactorCommand::Adopt(session.clone()))?;
+        let why_no_fds = (route.transport() == SocketKind::Tcp).then(|| explain_tcp(shared, address, &failures));
         Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce, why_no_fds }, welcome))
     }
 
@@ -130,8 +135,8 @@ impl Outbound {
     /// with `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
     pub fn open_data_stream(&self) -> Result<TcpStream> {
         self.check()?;
-        let mut routes = Route::all(&self.shared, &self.address);
-        routes.retain(|route| route.transport() == Transport::Tcp);
+        let mut routes = DialRoute::all(&self.shared, &self.address);
+        routes.retain(|route| route.transport() == SocketKind::Tcp);
         routes.sort_by_key(|&route| route != self.route);
         match dial(&self.shared, &self.address, &routes, &Message::Attach { nonce: self.nonce })? {
             Answer { socket, message: Message::Attached, .. } => {
@@ -161,7 +166,7 @@ impl fmt::Debug for Outbound {
 }
 
 /// Why a session goes by TCP, given the failures of the routes that were tried before.
-fn explain_tcp(shared: &Shared, address: &Address, failures: &[Error]) -> String {
+fn explain_tcp(shared: &ControlState, address: &Address, failures: &[Error]) -> String {
     if shared.identity.host != address.identity.host {
         return "the ranks are on different hosts".into();
     }

@@ -14,11 +14,11 @@ use mio::{Events, Interest, Poll};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use super::connection::{Connection, Role, Step};
+use super::connection::{ConnectionRole, ControlConnection, Step};
 use super::link::heartbeat_period;
 use super::listener::Listener;
-use super::outbound::Session;
-use super::{Handler, Shared, Stopwatch, out_of_descriptors};
+use super::outbound::OutboundState;
+use super::{ControlState, Handler, Stopwatch, out_of_descriptors};
 use crate::wire::Token;
 use crate::wire::control::Message;
 use crate::{Config, Error, Result, Status};
@@ -29,19 +29,19 @@ const TURN: usize = 32;
 /// How soon to try again after running out of descriptors, whose return no event announces.
 const RETRY: Duration = Duration::from_millis(20);
 
-pub(super) enum Command {
-    Adopt(Arc<Session>),
+pub(super) enum ReactorCommand {
+    Adopt(Arc<OutboundState>),
     Listen(Listener),
 }
 
 /// Listeners and connections are numbered from one counter, and no number is used twice.
 pub(super) struct Reactor {
     poll: Poll,
-    shared: Arc<Shared>,
+    shared: Arc<ControlState>,
     handler: Arc<dyn Handler>,
     last_id: usize,
     listeners: HashMap<usize, Listener>,
-    connections: HashMap<usize, Connection>,
+    connections: HashMap<usize, ControlConnection>,
     /// The deadlines of connections that are not yet sessions, oldest first, as `clock` counts.
     pending: BTreeMap<usize, Duration>,
     clock: Stopwatch,
@@ -58,7 +58,7 @@ pub(super) struct Reactor {
 }
 
 impl Reactor {
-    pub fn new(poll: Poll, shared: Arc<Shared>, handler: Arc<dyn Handler>, config: &Config) -> Result<Self> {
+    pub fn new(poll: Poll, shared: Arc<ControlState>, handler: Arc<dyn Handler>, config: &Config) -> Result<Self> {
         Ok(Self {
             poll,
             shared,
@@ -78,7 +78,7 @@ impl Reactor {
         })
     }
 
-    pub fn run(mut self, commands: &mpsc::Receiver<Command>) {
+    pub fn run(mut self, commands: &mpsc::Receiver<ReactorCommand>) {
         let mut events = Events::with_capacity(256);
         while !self.is_stopping() {
             match self.poll.poll(&mut events, self.time_to_sleep()) {
@@ -116,13 +116,13 @@ impl Reactor {
         times.into_iter().flatten().min().map(|time| time.saturating_duration_since(now))
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: ReactorCommand) {
         match command {
-            Command::Adopt(session) => {
-                let id = self.add_connection(Connection::outbound(session));
+            ReactorCommand::Adopt(session) => {
+                let id = self.add_connection(ControlConnection::outbound(session));
                 self.watch_peer(id);
             }
-            Command::Listen(listener) => {
+            ReactorCommand::Listen(listener) => {
                 self.add_listener(listener).unwrap_or_else(|error| log::error!("cannot serve a listener: {error}"));
             }
         }
@@ -139,7 +139,7 @@ impl Reactor {
         Ok(())
     }
 
-    fn add_connection(&mut self, connection: Connection) -> usize {
+    fn add_connection(&mut self, connection: ControlConnection) -> usize {
         self.last_id += 1;
         let id = self.last_id;
         let registered = self.register(&connection.link.socket, id, Interest::READABLE | Interest::WRITABLE);
@@ -150,7 +150,7 @@ impl Reactor {
 
     /// Starts to look out for the end of a new session's peer.
     fn watch_peer(&mut self, id: usize) {
-        if self.connections.get(&id).is_some_and(Connection::needs_beats) {
+        if self.connections.get(&id).is_some_and(ControlConnection::needs_ticks) {
             self.heartbeat_at.get_or_insert_with(|| Instant::now() + heartbeat_period(self.shared.peer_timeout));
         }
     }
@@ -160,7 +160,7 @@ impl Reactor {
             self.spare = self.spare.take().or_else(|| new_spare().ok());
             match self.listeners[&listener].accept() {
                 Ok(link) => {
-                    let id = self.add_connection(Connection::accepted(link));
+                    let id = self.add_connection(ControlConnection::accepted(link));
                     self.pending.insert(id, self.clock.elapsed() + self.shared.connect_timeout);
                     self.serve(id);
                     if self.pending.len() > self.pending_limit {
@@ -231,8 +231,9 @@ impl Reactor {
         if self.shared.inbound.lock().len() < self.session_limit {
             return;
         }
-        let has_left =
-            |connection: &Connection| matches!(connection.role, Role::Inbound { .. }) && connection.link.is_hung_up();
+        let has_left = |connection: &ControlConnection| {
+            matches!(connection.role, ConnectionRole::Inbound { .. }) && connection.link.is_hung_up()
+        };
         let left: Vec<_> =
             self.connections.iter().filter(|(_, connection)| has_left(connection)).map(|(&id, _)| id).collect();
         for id in left {
@@ -246,7 +247,7 @@ impl Reactor {
 
     fn attach(&mut self, id: usize, wanted: Token) {
         let slot = self.connections.values().find_map(|connection| match connection.role {
-            Role::Inbound { slot, nonce } if nonce == wanted => Some(slot),
+            ConnectionRole::Inbound { slot, nonce } if nonce == wanted => Some(slot),
             _ => None,
         });
         let Some(connection) = self.remove(id) else { return };
@@ -262,7 +263,7 @@ impl Reactor {
         }
     }
 
-    fn remove(&mut self, id: usize) -> Option<Connection> {
+    fn remove(&mut self, id: usize) -> Option<ControlConnection> {
         self.pending.remove(&id);
         let connection = self.connections.remove(&id)?;
         let _ = self.poll.registry().deregister(&mut SourceFd(&connection.link.socket.as_raw_fd()));
@@ -274,13 +275,13 @@ impl Reactor {
         let error = connection.link.fail(error);
         log::debug!("closed control connection {id}: {error}");
         let _ = guarded(|| match connection.role {
-            Role::Inbound { slot, .. } => {
+            ConnectionRole::Inbound { slot, .. } => {
                 self.shared.inbound.lock().remove(&slot);
                 if !self.is_stopping() {
                     self.handler.inbound_closed(slot);
                 }
             }
-            Role::Outbound(session) if session.end(&error) && !self.is_stopping() => {
+            ConnectionRole::Outbound(session) if session.end(&error) && !self.is_stopping() => {
                 self.handler.outbound_lost(session.id, error);
             }
             _ => {}
@@ -296,8 +297,8 @@ impl Reactor {
             self.ready.append(&mut self.starved);
         }
         if self.heartbeat_at.take_if(|time| *time <= now).is_some() {
-            for connection in self.connections.values().filter(|connection| connection.needs_beats()) {
-                let _ = guarded(|| connection.beat(&*self.handler));
+            for connection in self.connections.values().filter(|connection| connection.needs_ticks()) {
+                let _ = guarded(|| connection.tick(&*self.handler));
                 self.heartbeat_at = Some(now + heartbeat_period(self.shared.peer_timeout));
             }
         }

@@ -147,7 +147,7 @@ pub enum Location {
 /// What a GPU may do with memory: `CUmemAccess_flags`, and `CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each is documented in cuda.h")]
-pub enum Access {
+pub enum MemAccess {
     None,
     Read,
     ReadWrite,
@@ -282,7 +282,7 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuPointerGetAttributes`: `None` if the driver does not know the address.
     fn pointer_info(&self, addr: u64) -> DriverResult<Option<PointerInfo>>;
     /// `cuPointerGetAttribute(ACCESS_FLAGS)`, for the current context's GPU.
-    fn pointer_access(&self, addr: u64) -> DriverResult<Access>;
+    fn pointer_access(&self, addr: u64) -> DriverResult<MemAccess>;
     /// `cuMemGetAddressRange`: the start and length of the allocation; for VMM, of one handle's mapping.
     fn address_range(&self, addr: u64) -> DriverResult<(u64, u64)>;
     /// `cuPointerSetAttribute(SYNC_MEMOPS, 1)`
@@ -322,7 +322,7 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuMemSetAccess`, to read and write.
     fn grant_access(&self, addr: u64, len: u64, device: u32) -> DriverResult;
     /// `cuMemGetAccess`
-    fn access(&self, addr: u64, device: u32) -> DriverResult<Access>;
+    fn access(&self, addr: u64, device: u32) -> DriverResult<MemAccess>;
 
     /// `cuMemPoolCreate`
     fn create_pool(&self, device: u32, sharing: Sharing) -> DriverResult<RawPool>;

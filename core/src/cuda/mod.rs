@@ -19,7 +19,7 @@ mod wait;
 pub use choice::gpus_for_ranks;
 pub(crate) use choice::open_for;
 pub use driver::{
-    Access, Attribute, Driver, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo, RawContext,
+    Attribute, Driver, Location, MemAccess, Opaque, PeerAttribute, PhysicalProperties, PointerInfo, RawContext,
     RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 pub use error::{Code, DriverError, DriverResult};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::fake::{Hardware, Machine, Process};
 use super::*;
-use crate::memory::Block;
+use crate::memory::MemoryBlock;
 use crate::{Config, Device, Mode, Status};
 
 fn process(imex: bool) -> Arc<Process> {
@@ -67,7 +67,7 @@ fn copies_disturb_neither_a_running_kernel_nor_a_capture() {
     let gpu = process.open(0, Mode::Try).unwrap();
     process.set_kernel_running(true);
     process.set_capturing(true);
-    let block = Block::device(&gpu, 16, 8, Mode::Try).unwrap();
+    let block = MemoryBlock::device(&gpu, 16, 8, Mode::Try).unwrap();
     let mut bytes = [9; 8];
     // SAFETY: all of these lie in the block.
     unsafe {

@@ -7,16 +7,16 @@ use std::io;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use super::api::{Api, Handle};
-use super::qualify::{Attribute, Backend, Runtime};
+use super::api::{Api, GdrHandle};
+use super::qualify::{Backend, GdrAttribute, GdrRuntime};
 use crate::{Error, Result, Status};
 
 const PIN_FLAG_FORCE_PCIE: u32 = 1;
 const ATTRIBUTE_USING_DMA_BUF: c_int = 3;
 
 /// `gdr_t`.
-type State = *mut c_void;
-type GetInfo = unsafe extern "C" fn(State, Handle, *mut Info) -> c_int;
+type GdrState = *mut c_void;
+type GetInfo = unsafe extern "C" fn(GdrState, GdrHandle, *mut Info) -> c_int;
 
 /// `gdr_info_v2_t`. The first version is a prefix of it.
 #[repr(C)]
@@ -86,17 +86,17 @@ impl Symbols {
 
 /// `gdr_driver_get_version` is left out on purpose: it aborts the process on the dma-buf back end.
 struct Calls {
-    open: unsafe extern "C" fn() -> State,
-    close: unsafe extern "C" fn(State) -> c_int,
-    pin: unsafe extern "C" fn(State, c_ulong, usize, u64, u32, *mut Handle) -> c_int,
-    unpin: unsafe extern "C" fn(State, Handle) -> c_int,
-    map: unsafe extern "C" fn(State, Handle, *mut *mut u8, usize) -> c_int,
-    unmap: unsafe extern "C" fn(State, Handle, *mut u8, usize) -> c_int,
-    copy_to: unsafe extern "C" fn(Handle, *mut u8, *const u8, usize) -> c_int,
-    copy_from: unsafe extern "C" fn(Handle, *mut u8, *const u8, usize) -> c_int,
+    open: unsafe extern "C" fn() -> GdrState,
+    close: unsafe extern "C" fn(GdrState) -> c_int,
+    pin: unsafe extern "C" fn(GdrState, c_ulong, usize, u64, u32, *mut GdrHandle) -> c_int,
+    unpin: unsafe extern "C" fn(GdrState, GdrHandle) -> c_int,
+    map: unsafe extern "C" fn(GdrState, GdrHandle, *mut *mut u8, usize) -> c_int,
+    unmap: unsafe extern "C" fn(GdrState, GdrHandle, *mut u8, usize) -> c_int,
+    copy_to: unsafe extern "C" fn(GdrHandle, *mut u8, *const u8, usize) -> c_int,
+    copy_from: unsafe extern "C" fn(GdrHandle, *mut u8, *const u8, usize) -> c_int,
     version: Option<unsafe extern "C" fn(*mut c_int, *mut c_int)>,
-    attribute: Option<unsafe extern "C" fn(State, c_int, *mut c_int) -> c_int>,
-    pin_v2: Option<unsafe extern "C" fn(State, c_ulong, usize, u32, *mut Handle) -> c_int>,
+    attribute: Option<unsafe extern "C" fn(GdrState, c_int, *mut c_int) -> c_int>,
+    pin_v2: Option<unsafe extern "C" fn(GdrState, c_ulong, usize, u32, *mut GdrHandle) -> c_int>,
     info_v1: Option<GetInfo>,
     info_v2: Option<GetInfo>,
 }
@@ -127,18 +127,18 @@ impl Calls {
 }
 
 /// A loaded and opened GDRCopy.
-pub(super) struct Library {
-    state: State,
+pub(super) struct GdrLibrary {
+    state: GdrState,
     calls: Calls,
     _loaded: Symbols,
 }
 
 // SAFETY: `state` is tied to no thread, and every call that takes it is serialised.
-unsafe impl Send for Library {}
+unsafe impl Send for GdrLibrary {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Library {}
+unsafe impl Sync for GdrLibrary {}
 
-impl Library {
+impl GdrLibrary {
     /// # Safety
     /// As for [`super::Gdr::open_at`].
     pub(super) unsafe fn open(path: &Path) -> Result<Self> {
@@ -163,22 +163,22 @@ impl Library {
         Ok(library)
     }
 
-    pub(super) fn runtime(&self) -> Runtime {
+    pub(super) fn runtime(&self) -> GdrRuntime {
         let version = self.calls.version.map(|call| {
             let (mut major, mut minor) = (0, 0);
             // SAFETY: both pointers are to live integers.
             unsafe { call(&mut major, &mut minor) };
             (major, minor)
         });
-        let dma_buf = self.calls.attribute.map_or(Attribute::Missing, |call| {
+        let dma_buf = self.calls.attribute.map_or(GdrAttribute::Missing, |call| {
             let mut value = 0;
             // SAFETY: `state` is open, and the pointer is to a live integer.
             match serialised(|| unsafe { call(self.state, ATTRIBUTE_USING_DMA_BUF, &mut value) }) {
-                0 => Attribute::Value(value),
-                code => Attribute::Failed(code),
+                0 => GdrAttribute::Value(value),
+                code => GdrAttribute::Failed(code),
             }
         });
-        Runtime { version, dma_buf }
+        GdrRuntime { version, dma_buf }
     }
 
     pub(super) fn can_force_pcie(&self) -> bool {
@@ -190,9 +190,9 @@ impl Library {
     }
 }
 
-impl Api for Library {
-    fn pin(&self, address: u64, len: usize, force_pcie: bool) -> Result<Handle> {
-        let mut pin = Handle(0);
+impl Api for GdrLibrary {
+    fn pin(&self, address: u64, len: usize, force_pcie: bool) -> Result<GdrHandle> {
+        let mut pin = GdrHandle(0);
         let code = if force_pcie {
             let missing = || Error::new(Status::Unsupported, "the library has no gdr_pin_buffer_v2");
             let call = self.calls.pin_v2.ok_or_else(missing)?;
@@ -205,42 +205,42 @@ impl Api for Library {
         check("gdr_pin_buffer", code).map(|()| pin)
     }
 
-    unsafe fn map(&self, pin: Handle, len: usize) -> Result<*mut u8> {
+    unsafe fn map(&self, pin: GdrHandle, len: usize) -> Result<*mut u8> {
         let mut mapping = ptr::null_mut();
         // SAFETY: `state` is open, and the caller vouches for the pin.
         let code = serialised(|| unsafe { (self.calls.map)(self.state, pin, &mut mapping, len) });
         check("gdr_map", code).map(|()| mapping)
     }
 
-    unsafe fn mapped_range(&self, pin: Handle) -> Result<(u64, u64)> {
+    unsafe fn mapped_range(&self, pin: GdrHandle) -> Result<(u64, u64)> {
         let (call, mut info) = (self.info_call()?, Info::default());
         // SAFETY: `state` is open, the caller vouches for the pin, and `info` is large enough for either version.
         let code = serialised(|| unsafe { call(self.state, pin, &mut info) });
         check("gdr_get_info", code).map(|()| (info.address, info.mapped_size))
     }
 
-    unsafe fn write(&self, pin: Handle, to: *mut u8, from: &[u8]) -> Result<()> {
+    unsafe fn write(&self, pin: GdrHandle, to: *mut u8, from: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for the target.
         check("gdr_copy_to_mapping", unsafe { (self.calls.copy_to)(pin, to, from.as_ptr(), from.len()) })
     }
 
-    unsafe fn read(&self, pin: Handle, from: *const u8, to: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, pin: GdrHandle, from: *const u8, to: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for the source.
         check("gdr_copy_from_mapping", unsafe { (self.calls.copy_from)(pin, to.as_mut_ptr(), from, to.len()) })
     }
 
-    unsafe fn unmap(&self, pin: Handle, mapping: *mut u8, len: usize) -> Result<()> {
+    unsafe fn unmap(&self, pin: GdrHandle, mapping: *mut u8, len: usize) -> Result<()> {
         // SAFETY: `state` is open, and the caller vouches for the rest.
         check("gdr_unmap", serialised(|| unsafe { (self.calls.unmap)(self.state, pin, mapping, len) }))
     }
 
-    unsafe fn unpin(&self, pin: Handle) -> Result<()> {
+    unsafe fn unpin(&self, pin: GdrHandle) -> Result<()> {
         // SAFETY: `state` is open, and the caller vouches for the pin.
         check("gdr_unpin_buffer", serialised(|| unsafe { (self.calls.unpin)(self.state, pin) }))
     }
 }
 
-impl Drop for Library {
+impl Drop for GdrLibrary {
     fn drop(&mut self) {
         // SAFETY: `state` is open, and is not used again.
         if let Err(error) = check("gdr_close", serialised(|| unsafe { (self.calls.close)(self.state) })) {

@@ -13,27 +13,27 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use pinned::{GpuRange, Pinned};
-pub use qualify::{Attribute, Backend, Runtime, Unqualified, qualify_stream_ordered};
-pub use select::{MemoryKind, ShortCopy};
+pub use qualify::{Backend, GdrAttribute, GdrRuntime, Unqualified, qualify_stream_ordered};
+pub use select::{PinKind, ShortCopy};
 
 use self::api::Api;
-use self::library::Library;
+use self::library::GdrLibrary;
 use crate::{Error, Mode, Result, Status};
 
 /// The name that the dynamic linker finds GDRCopy by.
 const SONAME: &str = "libgdrapi.so.2";
 
 /// An open library. Pins share it, so it closes after the last of them.
-struct Session {
+struct GdrSession {
     api: Box<dyn Api>,
-    runtime: Runtime,
+    runtime: GdrRuntime,
     pcie: Mode,
 }
 
 /// GDRCopy, or the reason why it is not in use.
 pub struct Gdr {
     mode: Mode,
-    session: Result<Arc<Session>>,
+    session: Result<Arc<GdrSession>>,
 }
 
 impl Gdr {
@@ -53,14 +53,14 @@ impl Gdr {
         let library = match mode {
             Mode::No => Err(Error::new(Status::Unsupported, "GDRCopy is turned off")),
             // SAFETY: the caller vouches for the library.
-            Mode::Try | Mode::Yes => unsafe { Library::open(path) },
+            Mode::Try | Mode::Yes => unsafe { GdrLibrary::open(path) },
         };
         let session = match library {
             Ok(library) if pcie == Mode::Yes && !library.can_force_pcie() => {
                 let message = "forcing PCIe needs gdr_pin_buffer_v2, from GDRCopy 2.5 or later";
                 return Err(Error::new(Status::BadSetting, message));
             }
-            Ok(library) => Ok(Arc::new(Session { runtime: library.runtime(), api: Box::new(library), pcie })),
+            Ok(library) => Ok(Arc::new(GdrSession { runtime: library.runtime(), api: Box::new(library), pcie })),
             Err(error) if mode == Mode::Yes => return Err(error),
             Err(error) => {
                 log::debug!("{error}");
@@ -71,7 +71,7 @@ impl Gdr {
     }
 
     /// What the library says of itself, or why there is none.
-    pub fn runtime(&self) -> Result<Runtime> {
+    pub fn runtime(&self) -> Result<GdrRuntime> {
         Ok(self.session()?.runtime)
     }
 
@@ -84,7 +84,7 @@ impl Gdr {
         Pinned::new(self.session()?, range).inspect_err(|error| log::log!(level, "{error}"))
     }
 
-    fn session(&self) -> Result<&Arc<Session>> {
+    fn session(&self) -> Result<&Arc<GdrSession>> {
         self.session.as_ref().map_err(Error::clone)
     }
 }

@@ -3,9 +3,9 @@
 use core::ops::Range;
 use std::sync::Arc;
 
-use super::api::Handle;
+use super::api::GdrHandle;
 use super::barrier::device_barrier;
-use super::{Backend, Session};
+use super::{Backend, GdrSession};
 use crate::{Error, Mode, Result, Status};
 
 /// The kernel module maps only pins that start on a GPU page, which CUDA's allocators do not promise.
@@ -48,8 +48,8 @@ fn page_size(backend: Backend) -> u64 {
 ///
 /// Ranges that share a page each have their own pin, since either may be freed first, and reach only their own bytes.
 pub struct Pinned {
-    session: Arc<Session>,
-    pin: Option<Handle>,
+    session: Arc<GdrSession>,
+    pin: Option<GdrHandle>,
     mapping: Option<*mut u8>,
     mapping_len: usize,
     /// The part of the mapping that was asked for.
@@ -63,7 +63,7 @@ unsafe impl Send for Pinned {}
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    pub(super) fn new(session: &Arc<Session>, range: &GpuRange) -> Result<Self> {
+    pub(super) fn new(session: &Arc<GdrSession>, range: &GpuRange) -> Result<Self> {
         let attempt = |forced_pcie| Self::attempt(session, range, forced_pcie);
         let pinned = match session.pcie {
             Mode::No => attempt(Err(Error::new(Status::Unsupported, "forcing PCIe is turned off"))),
@@ -74,7 +74,7 @@ impl Pinned {
         pinned.map_err(|error| error.during(format_args!("mapping {len} bytes at {address:#x} with GDRCopy")))
     }
 
-    fn attempt(session: &Arc<Session>, range: &GpuRange, forced_pcie: Result<()>) -> Result<Self> {
+    fn attempt(session: &Arc<GdrSession>, range: &GpuRange, forced_pcie: Result<()>) -> Result<Self> {
         let pages = range.pages(page_size(session.runtime.backend()))?;
         let mapping_len = (pages.end - pages.start) as usize;
         let api = &session.api;
@@ -124,7 +124,7 @@ impl Pinned {
         read
     }
 
-    fn locate(&self, offset: usize, len: usize) -> Result<(Handle, *mut u8)> {
+    fn locate(&self, offset: usize, len: usize) -> Result<(GdrHandle, *mut u8)> {
         let size = self.bytes.len();
         match self.pin.zip(self.mapping) {
             Some((pin, mapping)) if offset <= size && len <= size - offset => {

@@ -9,7 +9,7 @@ const STREAM_ORDERED_SINCE: u32 = 13050;
 
 /// The answer to `gdr_get_attribute`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attribute {
+pub enum GdrAttribute {
     /// The library has no such function.
     Missing,
     /// It failed with this error number.
@@ -31,19 +31,19 @@ pub enum Backend {
 
 /// What an open GDRCopy says of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Runtime {
+pub struct GdrRuntime {
     /// Its major and minor version, if it tells.
     pub version: Option<(i32, i32)>,
     /// Whether it uses the dma-buf back end.
-    pub dma_buf: Attribute,
+    pub dma_buf: GdrAttribute,
 }
 
-impl Runtime {
+impl GdrRuntime {
     /// The back end in use.
     pub fn backend(&self) -> Backend {
         match self.dma_buf {
-            Attribute::Value(0) => Backend::KernelModule,
-            Attribute::Value(_) => Backend::DmaBuf,
+            GdrAttribute::Value(0) => Backend::KernelModule,
+            GdrAttribute::Value(_) => Backend::DmaBuf,
             _ if self.version < Some(DMA_BUF_SINCE) => Backend::KernelModule,
             _ => Backend::Unknown,
         }
@@ -71,24 +71,24 @@ pub enum Unqualified {
 }
 
 /// Whether this GDRCopy may be asked to map `cudaMallocAsync` memory. `cuda_driver` is 1000 × major + 10 × minor.
-pub fn qualify_stream_ordered(runtime: Runtime, cuda_driver: Option<u32>) -> Result<(), Unqualified> {
+pub fn qualify_stream_ordered(runtime: GdrRuntime, cuda_driver: Option<u32>) -> Result<(), Unqualified> {
     let version = runtime.version.ok_or(Unqualified::RuntimeUnknown)?;
     if version < DMA_BUF_SINCE {
         return Err(Unqualified::RuntimeTooOld(version.0, version.1));
     }
     match (runtime.dma_buf, cuda_driver) {
-        (Attribute::Missing, _) => Err(Unqualified::NoAttributeCall),
+        (GdrAttribute::Missing, _) => Err(Unqualified::NoAttributeCall),
         (_, None) => Err(Unqualified::DriverUnknown),
         (_, Some(driver)) if driver < STREAM_ORDERED_SINCE => Err(Unqualified::DriverTooOld(driver)),
-        (Attribute::Failed(code), _) => Err(Unqualified::AttributeFailed(code)),
-        (Attribute::Value(0), _) => Err(Unqualified::KernelModule),
-        (Attribute::Value(_), _) => Ok(()),
+        (GdrAttribute::Failed(code), _) => Err(Unqualified::AttributeFailed(code)),
+        (GdrAttribute::Value(0), _) => Err(Unqualified::KernelModule),
+        (GdrAttribute::Value(_), _) => Ok(()),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Attribute::{Failed, Missing, Value};
+    use super::GdrAttribute::{Failed, Missing, Value};
     use super::Unqualified::*;
     use super::*;
 
@@ -114,7 +114,7 @@ mod tests {
             (Some((3, 0)), Missing, Some(13050), Err(NoAttributeCall)),
         ];
         for (version, dma_buf, driver, expected) in table {
-            let runtime = Runtime { version, dma_buf };
+            let runtime = GdrRuntime { version, dma_buf };
             assert_eq!(qualify_stream_ordered(runtime, driver), expected, "{runtime:?} on {driver:?}");
         }
     }

@@ -5,7 +5,7 @@ use crate::{Error, Mode, Result, Status};
 
 /// The kinds of GPU memory that GDRCopy treats differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MemoryKind {
+pub enum PinKind {
     /// From `cudaMalloc` or the virtual memory calls.
     Device,
     /// From a pool, as with `cudaMallocAsync`.
@@ -34,16 +34,16 @@ impl ShortCopy {
     /// As for [`Gdr::pin`].
     pub unsafe fn select(
         gdr: &Gdr,
-        kind: MemoryKind,
+        kind: PinKind,
         cuda_driver: Option<u32>,
         range: &GpuRange,
         quiet: bool,
     ) -> Result<Self> {
         let qualified = gdr.runtime().and_then(|runtime| match kind {
-            MemoryKind::Device => Ok(()),
-            MemoryKind::StreamOrdered => qualify_stream_ordered(runtime, cuda_driver)
+            PinKind::Device => Ok(()),
+            PinKind::StreamOrdered => qualify_stream_ordered(runtime, cuda_driver)
                 .map_err(|why| Error::new(Status::Unsupported, why).during("GDRCopy cannot map stream-ordered memory")),
-            MemoryKind::Managed => Err(Error::new(Status::Unsupported, "GDRCopy cannot map managed memory")),
+            PinKind::Managed => Err(Error::new(Status::Unsupported, "GDRCopy cannot map managed memory")),
         });
         // SAFETY: passed on to the caller.
         match qualified.and_then(|()| unsafe { gdr.pin(range, quiet) }) {

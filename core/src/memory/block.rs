@@ -43,9 +43,9 @@ impl fmt::Display for Backing {
     }
 }
 
-/// An allocation that starts as zeros. Dropping it frees it and logs any error; [`Block::free`] returns the error.
+/// An allocation that starts as zeros. Dropping it frees it and logs any error; [`MemoryBlock::free`] returns the error.
 #[derive(Debug)]
-pub struct Block {
+pub struct MemoryBlock {
     addr: u64,
     len: u64,
     backing: Backing,
@@ -60,7 +60,7 @@ enum Storage {
     Shared(Box<Slice>, u64),
 }
 
-impl Block {
+impl MemoryBlock {
     /// GPU memory at a multiple of `align`, which is a power of two.
     pub fn device(gpu: &Arc<Gpu>, len: u64, align: u64, fabric: Mode) -> Result<Self> {
         check_size(len, align)?;

@@ -25,11 +25,11 @@ const GRANTED: &[u8] = b"+";
 const MAX_ANSWER: usize = 512;
 
 /// `None` once the server has been dropped.
-type Export = RwLock<Option<Box<dyn Fn(usize) -> Result<OwnedFd> + Send + Sync>>>;
+type ExportFn = RwLock<Option<Box<dyn Fn(usize) -> Result<OwnedFd> + Send + Sync>>>;
 
 /// The owner's side. Dropping it waits for the exports that are under way, and allows no more.
 pub(super) struct Server {
-    export: Arc<Export>,
+    export: Arc<ExportFn>,
     sockets: Mutex<Vec<Weak<OwnedFd>>>,
 }
 
@@ -66,7 +66,7 @@ impl std::fmt::Debug for Server {
     }
 }
 
-fn serve(socket: &OwnedFd, export: &Export) {
+fn serve(socket: &OwnedFd, export: &ExportFn) {
     let mut index = [0; 4];
     while let Ok((4, _)) = retry_on_intr(|| net::recv(socket, &mut index, RecvFlags::empty())) {
         let exported = match &*export.read().unwrap_or_else(PoisonError::into_inner) {

@@ -5,11 +5,11 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use crate::cuda::Access;
+use crate::cuda::MemAccess;
 use crate::{Error, Result, Status};
 
 /// A mapping, and what this process may do with it.
-type Area = (Range<u64>, Access);
+type Area = (Range<u64>, MemAccess);
 
 /// The parts of `range` that cannot be written, in order. It fails unless every byte is mapped and readable.
 pub(super) fn read_only_parts(range: &Range<u64>) -> Result<Vec<Range<u64>>> {
@@ -20,13 +20,13 @@ pub(super) fn read_only_parts(range: &Range<u64>) -> Result<Vec<Range<u64>>> {
     while next < range.end {
         let area = ask(&maps, next).or_else(|_| find(listed.get_or_insert_with(|| BufReader::new(&maps)), next))?;
         match area {
-            Some((area, Access::ReadWrite)) => next = area.end,
-            Some((area, Access::Read)) => {
+            Some((area, MemAccess::ReadWrite)) => next = area.end,
+            Some((area, MemAccess::Read)) => {
                 let start = parts.pop_if(|last| last.end == next).map_or(next, |last| last.start);
                 next = area.end;
                 parts.push(start..next.min(range.end));
             }
-            Some((_, Access::None)) => {
+            Some((_, MemAccess::None)) => {
                 let message = format!("the memory at {next:#x} is inaccessible or freed");
                 return Err(Error::new(Status::InvalidArgument, message));
             }
@@ -36,11 +36,11 @@ pub(super) fn read_only_parts(range: &Range<u64>) -> Result<Vec<Range<u64>>> {
     Ok(parts)
 }
 
-fn access(may_read: bool, may_write: bool) -> Access {
+fn access(may_read: bool, may_write: bool) -> MemAccess {
     match (may_read, may_write) {
-        (true, true) => Access::ReadWrite,
-        (true, false) => Access::Read,
-        (false, _) => Access::None,
+        (true, true) => MemAccess::ReadWrite,
+        (true, false) => MemAccess::Read,
+        (false, _) => MemAccess::None,
     }
 }
 
@@ -99,7 +99,7 @@ mod tests {
         let found = [0x3000, 0x4000, 0x5000, 0x7000].map(|address| find(&mut list, address).unwrap());
         assert_eq!(
             found,
-            [Some((0x2000..0x4000, Access::ReadWrite)), Some((0x4000..0x5000, Access::Read)), None, None]
+            [Some((0x2000..0x4000, MemAccess::ReadWrite)), Some((0x4000..0x5000, MemAccess::Read)), None, None]
         );
     }
 }

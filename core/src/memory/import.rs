@@ -13,14 +13,14 @@ use crate::wire::share::{Chunk, Handle};
 use crate::{Error, Result, Status, cache};
 
 /// Why an import failed.
-pub(super) enum Failure {
+pub(super) enum ImportError {
     /// This process's driver did not take the handle.
     Driver(DriverError),
     /// A descriptor did not come.
     Descriptor(Error),
 }
 
-impl From<DriverError> for Failure {
+impl From<DriverError> for ImportError {
     fn from(error: DriverError) -> Self {
         Self::Driver(error)
     }
@@ -28,26 +28,26 @@ impl From<DriverError> for Failure {
 
 /// A peer's allocation, mapped here. The addresses are those of its first byte.
 #[derive(Debug)]
-pub(super) struct Import {
+pub(super) struct ImportedMemory {
     pub(super) gpu_addr: Option<u64>,
     pub(super) cpu_addr: Option<u64>,
-    holds: Holds,
+    holds: DriverObjects,
 }
 
 /// The fields of each variant are released in order.
 #[derive(Debug)]
-enum Holds {
+enum DriverObjects {
     Gpu(Owned),
     Pool(PoolHold),
     File(Option<Pin>, FileMapping),
 }
 
-impl cache::Mapping for Import {
+impl cache::CachedMapping for ImportedMemory {
     fn close(self) -> Result<()> {
         match self.holds {
-            Holds::Gpu(memory) => Ok(memory.release()?),
-            Holds::Pool(mut hold) => Ok(hold.release()?),
-            Holds::File(pin, mapping) => {
+            DriverObjects::Gpu(memory) => Ok(memory.release()?),
+            DriverObjects::Pool(mut hold) => Ok(hold.release()?),
+            DriverObjects::File(pin, mapping) => {
                 let unpinned = pin.map_or(Ok(()), Pin::release);
                 unpinned.and(mapping.release().map_err(Into::into))
             }
@@ -55,8 +55,8 @@ impl cache::Mapping for Import {
     }
 }
 
-impl Import {
-    fn on_gpu(addr: u64, holds: Holds) -> Self {
+impl ImportedMemory {
+    fn on_gpu(addr: u64, holds: DriverObjects) -> Self {
         Self { gpu_addr: Some(addr), cpu_addr: None, holds }
     }
 
@@ -64,11 +64,11 @@ impl Import {
     pub(super) fn legacy(gpu: &Arc<Gpu>, handle: &Opaque) -> DriverResult<Self> {
         let _entered = gpu.enter()?;
         let addr = gpu.driver().open_legacy(handle)?;
-        Ok(Self::on_gpu(addr, Holds::Gpu(Owned::of(gpu, Resource::LegacyImport(addr)))))
+        Ok(Self::on_gpu(addr, DriverObjects::Gpu(Owned::of(gpu, Resource::LegacyImport(addr)))))
     }
 
     /// The chunks are adjacent. Each descriptor is closed before the next is asked for.
-    pub(super) fn vmm(gpu: &Arc<Gpu>, chunks: &[Chunk], owner: Option<&Client>) -> Result<Self, Failure> {
+    pub(super) fn vmm(gpu: &Arc<Gpu>, chunks: &[Chunk], owner: Option<&Client>) -> Result<Self, ImportError> {
         let (driver, _entered) = (gpu.driver(), gpu.enter()?);
         let total = chunks.iter().map(|chunk| chunk.extent.len).sum();
         let start = driver.reserve(total, 0)?;
@@ -85,7 +85,7 @@ impl Import {
             addr += extent.len;
         }
         driver.grant_access(start, total, gpu.ordinal())?;
-        Ok(Self::on_gpu(start, Holds::Gpu(memory)))
+        Ok(Self::on_gpu(start, DriverObjects::Gpu(memory)))
     }
 
     pub(super) fn pool(
@@ -94,9 +94,9 @@ impl Import {
         handle: &Handle,
         pointer: &Opaque,
         owner: Option<&Client>,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, ImportError> {
         let (addr, hold) = slot.hold(gpu, (&shareable(handle, 0, owner)?).into(), pointer)?;
-        Ok(Self::on_gpu(addr, Holds::Pool(hold)))
+        Ok(Self::on_gpu(addr, DriverObjects::Pool(hold)))
     }
 
     pub(super) fn file(gpu: Option<&Arc<Gpu>>, fd: BorrowedFd<'_>, offset: u64, len: u64) -> Result<Self> {
@@ -105,16 +105,20 @@ impl Import {
         let addr = mapping.addr();
         // SAFETY: the file cannot shrink, and the pin is released before the mapping.
         let pin = gpu.map(|gpu| unsafe { Pin::new(gpu, addr..addr + len, &[]) }).transpose()?;
-        Ok(Self { gpu_addr: pin.as_ref().map(Pin::gpu_addr), cpu_addr: Some(addr), holds: Holds::File(pin, mapping) })
+        Ok(Self {
+            gpu_addr: pin.as_ref().map(Pin::gpu_addr),
+            cpu_addr: Some(addr),
+            holds: DriverObjects::File(pin, mapping),
+        })
     }
 }
 
-fn shareable(handle: &Handle, index: usize, owner: Option<&Client>) -> Result<Shareable, Failure> {
+fn shareable(handle: &Handle, index: usize, owner: Option<&Client>) -> Result<Shareable, ImportError> {
     match *handle {
         Handle::Fabric(bytes) => Ok(Shareable::Fabric(bytes)),
         Handle::Fd => {
             let fetched = owner.ok_or_else(no_descriptor).and_then(|owner| owner.fetch(index));
-            fetched.map(Shareable::Fd).map_err(Failure::Descriptor)
+            fetched.map(Shareable::Fd).map_err(ImportError::Descriptor)
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::cuda::{
-    Access, Code, DriverError, DriverResult, Gpu, Location, Owned, PointerInfo, RawPhysical, RawPool, Resource,
+    Code, DriverError, DriverResult, Gpu, Location, MemAccess, Owned, PointerInfo, RawPhysical, RawPool, Resource,
 };
 use crate::wire::share::{Extent, MAX_CHUNKS, MemoryKind};
 use crate::{Error, Result, Status};
@@ -56,11 +56,11 @@ impl Layout {
             retained.release()?;
             check_location(gpu, location)?;
             let access = driver.access(next, gpu.ordinal())?;
-            if access == Access::None {
+            if access == MemAccess::None {
                 let message = format!("{gpu:?} has no access at {next:#x}; call cuMemSetAccess first");
                 return Err(Error::new(Status::InvalidArgument, message));
             }
-            is_read_only |= access == Access::Read;
+            is_read_only |= access == MemAccess::Read;
             let chunk = extent(gpu, next, &info)?;
             next = chunk.base + chunk.len;
             handle_types &= types | info.handle_types;

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use super::descriptors::Client;
-use super::import::{Failure, Import, PoolSlot, no_descriptor};
+use super::import::{ImportError, ImportedMemory, PoolSlot, no_descriptor};
 use super::pin::Pin;
 use super::{host_range, peer_access};
-use crate::cache::{Allocation, Cache, Endpoint, Eviction, Guard, Limits, Stats};
+use crate::cache::{Allocation, Cache, Eviction, Guard, Limits, PeerCache, Stats};
 use crate::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, Owned, PeerAttribute, Resource};
 use crate::text::Escaped;
 use crate::wire::key::Key;
@@ -31,7 +31,7 @@ impl From<WhyNot> for Error {
 pub struct Mapper {
     me: Identity,
     gpu: Option<Arc<Gpu>>,
-    cache: Cache<Import>,
+    cache: Cache<ImportedMemory>,
     /// How long an owner may take to send a descriptor.
     timeout: Duration,
     peers: Mutex<HashMap<u128, Weak<Peer>>>,
@@ -39,7 +39,7 @@ pub struct Mapper {
 
 /// What is kept about one peer process while there is a connection to it.
 struct Peer {
-    endpoint: Endpoint<Import>,
+    endpoint: PeerCache<ImportedMemory>,
     refusals: Mutex<Refusals>,
 }
 
@@ -48,9 +48,9 @@ type Refusals = HashMap<(Option<[u8; 16]>, Method), Error>;
 
 /// Keeps a peer process's idle mappings cached. They close with the last connection to that process.
 #[must_use]
-pub struct Connection(Arc<Peer>);
+pub struct CacheLease(Arc<Peer>);
 
-impl Connection {
+impl CacheLease {
     /// What the cache holds and has done for that process.
     pub fn stats(&self) -> Stats {
         self.0.endpoint.stats()
@@ -72,14 +72,14 @@ pub struct Mapping {
     /// Waits for running kernels before the hold goes, if the driver would not when it unmaps. That is not left to the
     /// cache, which closes idle mappings on peal's own threads and during other imports.
     kernels: Option<Owned>,
-    hold: Hold,
+    hold: MappingSource,
 }
 
 #[derive(Debug)]
-enum Hold {
+enum MappingSource {
     /// Memory of this process. It is pinned if it is host memory and the context has a GPU.
     Direct(Option<Pin>),
-    Imported(Guard<Import>, Method),
+    Imported(Guard<ImportedMemory>, Method),
 }
 
 impl Mapping {
@@ -106,8 +106,8 @@ impl Mapping {
     /// How it was imported. Memory of this process is not.
     pub fn method(&self) -> Option<Method> {
         match self.hold {
-            Hold::Direct(_) => None,
-            Hold::Imported(_, method) => Some(method),
+            MappingSource::Direct(_) => None,
+            MappingSource::Imported(_, method) => Some(method),
         }
     }
 
@@ -115,8 +115,8 @@ impl Mapping {
     pub fn release(self) -> Result<()> {
         let waited = self.kernels.map_or(Ok(()), Owned::release).map_err(Error::from);
         waited.and(match self.hold {
-            Hold::Direct(pin) => pin.map_or(Ok(()), Pin::release),
-            Hold::Imported(guard, _) => guard.release(),
+            MappingSource::Direct(pin) => pin.map_or(Ok(()), Pin::release),
+            MappingSource::Imported(guard, _) => guard.release(),
         })
     }
 }
@@ -128,8 +128,8 @@ impl Mapper {
     }
 
     /// Counts a connection to a peer. With none, its memory can be mapped but is not cached.
-    pub fn connect(&self, peer: Identity) -> Connection {
-        Connection(super::get_or_insert(&self.peers, peer.process, || Peer {
+    pub fn connect(&self, peer: Identity) -> CacheLease {
+        CacheLease(super::get_or_insert(&self.peers, peer.process, || Peer {
             endpoint: self.cache.connect(peer.process, self.gpu.as_ref().map(|gpu| gpu.ordinal())),
             refusals: Mutex::default(),
         }))
@@ -155,7 +155,8 @@ impl Mapper {
                 log::info!("signals to a mapped region will be queued, as its atomics may not be native: {why}");
                 false
             });
-        let must_wait = matches!((&hold, key.share.kind), (Hold::Imported(..), MemoryKind::Vmm | MemoryKind::Pool));
+        let must_wait =
+            matches!((&hold, key.share.kind), (MappingSource::Imported(..), MemoryKind::Vmm | MemoryKind::Pool));
         let kernels = self.gpu.as_ref().filter(|_| must_wait).map(|gpu| Owned::of(gpu, Resource::KernelUse));
         Ok(Mapping { gpu_addr, cpu_addr, same_gpu, native_atomics, kernels, hold })
     }
@@ -192,7 +193,7 @@ impl Mapper {
     }
 
     /// The contract is that of [`Mapper::map`].
-    unsafe fn reach_directly(&self, key: &Key, same_gpu: bool) -> Result<(Option<u64>, Option<u64>, Hold)> {
+    unsafe fn reach_directly(&self, key: &Key, same_gpu: bool) -> Result<(Option<u64>, Option<u64>, MappingSource)> {
         let range = key.address..key.address + key.length;
         let (Some(gpu), Some(owner)) = (self.gpu_for(key)?, key.share.gpu) else {
             let pin = |gpu| {
@@ -201,7 +202,7 @@ impl Mapper {
                 unsafe { Pin::new(gpu, range, &read_only) }
             };
             let pin = self.gpu.as_ref().map(pin).transpose()?;
-            return Ok((pin.as_ref().map(Pin::gpu_addr), Some(key.address), Hold::Direct(pin)));
+            return Ok((pin.as_ref().map(Pin::gpu_addr), Some(key.address), MappingSource::Direct(pin)));
         };
         if !same_gpu {
             if key.share.is_read_only && key.share.kind == MemoryKind::Vmm {
@@ -210,22 +211,31 @@ impl Mapper {
             // SAFETY: the owner keeps the range.
             unsafe { peer_access::grant(gpu, owner, key.share.kind, range) }?;
         }
-        Ok((Some(key.address), None, Hold::Direct(None)))
+        Ok((Some(key.address), None, MappingSource::Direct(None)))
     }
 
-    fn import(&self, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<(Option<u64>, Option<u64>, Hold)> {
-        let Connection(peer) = self.connect(key.owner);
+    fn import(
+        &self,
+        key: &Key,
+        method: Method,
+        fd: Option<OwnedFd>,
+    ) -> Result<(Option<u64>, Option<u64>, MappingSource)> {
+        let CacheLease(peer) = self.connect(key.owner);
         with_allocation(key, method, |allocation| {
             let import = peer.endpoint.acquire(allocation, || self.open(&peer, key, method, fd))?;
             let first_byte = |base: u64| base + (key.address - allocation.base);
-            Ok((import.gpu_addr.map(first_byte), import.cpu_addr.map(first_byte), Hold::Imported(import, method)))
+            Ok((
+                import.gpu_addr.map(first_byte),
+                import.cpu_addr.map(first_byte),
+                MappingSource::Imported(import, method),
+            ))
         })
     }
 
-    fn open(&self, peer: &Peer, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<Import> {
+    fn open(&self, peer: &Peer, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<ImportedMemory> {
         let (handles, gpu) = (&key.share.handles, self.gpu.as_ref());
         if let &Handles::File { extent, offset } = handles {
-            return Import::file(gpu, fd.ok_or_else(no_descriptor)?.as_fd(), offset, extent.len);
+            return ImportedMemory::file(gpu, fd.ok_or_else(no_descriptor)?.as_fd(), offset, extent.len);
         }
         if fd.is_none() && method.needs_descriptor() {
             return Err(no_descriptor());
@@ -267,24 +277,24 @@ impl Peer {
         method: Method,
         handles: &Handles,
         owner: Option<&Client>,
-    ) -> Result<Import> {
+    ) -> Result<ImportedMemory> {
         if let Some(refusal) = self.refusals().get(&(key.share.gpu, method)) {
             return Err(refusal.clone());
         }
         let opened = match handles {
             Handles::Legacy { extent, handle } => {
-                self.open_legacy(gpu, handle, extent.base..extent.base + extent.len)?.map_err(Failure::Driver)
+                self.open_legacy(gpu, handle, extent.base..extent.base + extent.len)?.map_err(ImportError::Driver)
             }
-            Handles::Vmm { chunks } => Import::vmm(gpu, chunks, owner),
+            Handles::Vmm { chunks } => ImportedMemory::vmm(gpu, chunks, owner),
             Handles::Pool { pool_id, handle, pointer, .. } => {
-                Import::pool(gpu, PoolSlot::of(gpu, key.owner.process, *pool_id), handle, pointer, owner)
+                ImportedMemory::pool(gpu, PoolSlot::of(gpu, key.owner.process, *pool_id), handle, pointer, owner)
             }
             Handles::None { .. } | Handles::File { .. } => unreachable!("these name no GPU memory"),
         };
         opened.map_err(|failure| {
             let cause = match failure {
-                Failure::Driver(cause) => cause,
-                Failure::Descriptor(error) => return error,
+                ImportError::Driver(cause) => cause,
+                ImportError::Descriptor(error) => return error,
             };
             let mut error = Error::from(cause).during(format_args!("importing {method}"));
             if method.crosses_hosts() && cause.code == Code::NOT_PERMITTED {
@@ -304,14 +314,14 @@ impl Peer {
         gpu: &Arc<Gpu>,
         handle: &Opaque,
         range: std::ops::Range<u64>,
-    ) -> Result<DriverResult<Import>> {
+    ) -> Result<DriverResult<ImportedMemory>> {
         for in_the_way in [range, 0..u64::MAX] {
-            match Import::legacy(gpu, handle) {
+            match ImportedMemory::legacy(gpu, handle) {
                 Err(DriverError { code: Code::ALREADY_MAPPED, .. }) => self.endpoint.close_idle_overlaps(in_the_way)?,
                 outcome => return Ok(outcome),
             }
         }
-        Ok(Import::legacy(gpu, handle))
+        Ok(ImportedMemory::legacy(gpu, handle))
     }
 }
 

@@ -19,8 +19,8 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-pub use block::{Backing, Block};
-pub use mapper::{Connection, Mapper, Mapping, WhyNot};
+pub use block::{Backing, MemoryBlock};
+pub use mapper::{CacheLease, Mapper, Mapping, WhyNot};
 pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use registration::Registration;
 pub use shared_file::SharedFile;

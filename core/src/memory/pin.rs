@@ -8,19 +8,19 @@ use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::page_size;
-use crate::cuda::{Access, Code, Driver, DriverError, Gpu, Location, Owned, Resource};
+use crate::cuda::{Code, Driver, DriverError, Gpu, Location, MemAccess, Owned, Resource};
 use crate::{Error, Result, Status};
 
-static TABLE: Mutex<Table> = Mutex::new(Table { pieces: Vec::new(), next_pin: 0 });
+static TABLE: Mutex<PinTable> = Mutex::new(PinTable { pieces: Vec::new(), next_pin: 0 });
 /// Signalled when a closing piece leaves the table.
 static CLOSED: Condvar = Condvar::new();
 
-struct Table {
-    pieces: Vec<Piece>,
+struct PinTable {
+    pieces: Vec<PinnedRange>,
     next_pin: u64,
 }
 
-struct Piece {
+struct PinnedRange {
     /// The driver's address. Only a fake makes more than one.
     driver: usize,
     range: Range<u64>,
@@ -35,7 +35,7 @@ struct User {
     range: Range<u64>,
 }
 
-impl Piece {
+impl PinnedRange {
     /// Whether `range` still has the pages that were registered. A piece that is kept only for a neighbour on its
     /// edge page has outlived its own region, whose other pages may have been freed and replaced since.
     fn is_current(&self, range: &Range<u64>) -> bool {
@@ -68,17 +68,17 @@ impl Pin {
         // Declared before the lock is taken, because dropping it on failure takes the lock.
         let mut pin =
             Self { id: lock().new_pin(), gpu_addr: 0, by_application: false, is_read_only: !read_only.is_empty() };
-        let is_near = |piece: &Piece| piece.driver == driver && overlap(&piece.range, &near);
-        let closing = |table: &mut Table| table.pieces.iter().any(|p| is_near(p) && p.registration.is_none());
+        let is_near = |piece: &PinnedRange| piece.driver == driver && overlap(&piece.range, &near);
+        let closing = |table: &mut PinTable| table.pieces.iter().any(|p| is_near(p) && p.registration.is_none());
         let mut table = CLOSED.wait_while(lock(), closing).unwrap_or_else(PoisonError::into_inner);
 
         let chunks = table.pinned_by_application(gpu, driver, &range)?;
         for &chunk in &chunks {
             pin.by_application = true;
-            pin.is_read_only |= gpu.driver().pointer_access(chunk)? == Access::Read;
+            pin.is_read_only |= gpu.driver().pointer_access(chunk)? == MemAccess::Read;
         }
         if !pin.by_application {
-            let mut claim = Claim { table: &mut table, gpu, driver, pin: pin.id, range: range.clone(), read_only };
+            let mut claim = PinClaim { table: &mut table, gpu, driver, pin: pin.id, range: range.clone(), read_only };
             match claim.cover(Range::clone)? {
                 // This driver counts whole pages, and a neighbour has one of ours.
                 Err(DriverError { code: Code::HOST_MEMORY_ALREADY_REGISTERED, .. }) => claim.cover(pages)?,
@@ -136,7 +136,7 @@ impl Drop for Pin {
     }
 }
 
-impl Table {
+impl PinTable {
     fn new_pin(&mut self) -> u64 {
         self.next_pin += 1;
         self.next_pin
@@ -190,8 +190,8 @@ impl Table {
 }
 
 /// A new pin's work on the locked table. Registering does not wait for kernels, so the lock may be held.
-struct Claim<'a> {
-    table: &'a mut Table,
+struct PinClaim<'a> {
+    table: &'a mut PinTable,
     gpu: &'a Arc<Gpu>,
     driver: usize,
     pin: u64,
@@ -199,7 +199,7 @@ struct Claim<'a> {
     read_only: &'a [Range<u64>],
 }
 
-impl Claim<'_> {
+impl PinClaim<'_> {
     /// Shares the pieces that `reach` into the range, and registers the gaps between them.
     fn cover(&mut self, reach: fn(&Range<u64>) -> Range<u64>) -> Result<Result<(), DriverError>> {
         let user = || User { pin: self.pin, range: self.range.clone() };
@@ -241,7 +241,7 @@ impl Claim<'_> {
                 let registration = Some(Owned::of(self.gpu, Resource::HostRegistration(next)));
                 next = range.end;
                 let users = vec![user()];
-                self.table.pieces.push(Piece { driver: self.driver, range, is_read_only, users, registration });
+                self.table.pieces.push(PinnedRange { driver: self.driver, range, is_read_only, users, registration });
             }
             next = next.max(taken.end);
         }
@@ -257,7 +257,7 @@ fn explain(error: DriverError) -> Error {
     error.into()
 }
 
-fn lock() -> MutexGuard<'static, Table> {
+fn lock() -> MutexGuard<'static, PinTable> {
     TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -8,7 +8,7 @@ use super::descriptors::Server;
 use super::export;
 use super::layout::Layout;
 use super::pin::Pin;
-use super::{Backing, Block, host_range};
+use super::{Backing, MemoryBlock, host_range};
 use crate::cuda::{self, Driver, Gpu, Location};
 use crate::wire::share::{Extent, Handles, MemoryKind, Share};
 use crate::{Error, Result, Status};
@@ -20,19 +20,19 @@ pub struct Registration {
     sync_memops: bool,
     is_read_only: bool,
     // Dropped in this order: what exports it, then the pin, then the memory.
-    export: OnceLock<Export>,
-    place: Place,
-    block: Option<Block>,
+    export: OnceLock<Exported>,
+    place: Residence,
+    block: Option<MemoryBlock>,
 }
 
 #[derive(Debug)]
-struct Export {
+struct Exported {
     share: Share,
     server: Option<Server>,
 }
 
 #[derive(Debug)]
-enum Place {
+enum Residence {
     Gpu(Arc<Gpu>, Layout),
     /// Pinned if the context has a GPU.
     Host(Option<Pin>),
@@ -62,7 +62,7 @@ impl Registration {
             let (place, sync_memops, is_read_only) = match gpu {
                 // SAFETY: by this function's contract.
                 Some(gpu) => unsafe { place_for_gpu(gpu, &range) }?,
-                None => (Place::Host(None), true, is_read_only_for_cpu(bystander, &range)?),
+                None => (Residence::Host(None), true, is_read_only_for_cpu(bystander, &range)?),
             };
             Ok(Self { range, sync_memops, is_read_only, export: OnceLock::new(), place, block: None })
         };
@@ -70,7 +70,7 @@ impl Registration {
     }
 
     /// Registers a block, which is freed when the registration is released.
-    pub fn from_block(gpu: Option<&Arc<Gpu>>, block: Block) -> Result<Self> {
+    pub fn from_block(gpu: Option<&Arc<Gpu>>, block: MemoryBlock) -> Result<Self> {
         if gpu.is_none() && matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. } | Backing::Plain { .. }) {
             return Err(needs_gpu());
         }
@@ -94,8 +94,8 @@ impl Registration {
     /// The allocation that holds its first byte, where the driver has told; otherwise its own range.
     pub fn allocation(&self) -> Range<u64> {
         let extent = match &self.place {
-            Place::Gpu(_, Layout::Device { extent, .. } | Layout::Pool { extent, .. }) => Some(extent),
-            Place::Gpu(_, Layout::Vmm { chunks, .. }) => chunks.first(),
+            Residence::Gpu(_, Layout::Device { extent, .. } | Layout::Pool { extent, .. }) => Some(extent),
+            Residence::Gpu(_, Layout::Vmm { chunks, .. }) => chunks.first(),
             _ => None,
         };
         extent.map_or_else(|| self.range.clone(), |extent| extent.base..extent.base + extent.len)
@@ -104,23 +104,23 @@ impl Registration {
     /// What kind of memory it is.
     pub fn kind(&self) -> MemoryKind {
         match &self.place {
-            Place::Gpu(_, layout) => layout.kind(),
-            Place::Host(Some(pin)) if pin.by_application() => MemoryKind::Pinned,
-            Place::Host(_) => MemoryKind::Host,
+            Residence::Gpu(_, layout) => layout.kind(),
+            Residence::Host(Some(pin)) if pin.by_application() => MemoryKind::Pinned,
+            Residence::Host(_) => MemoryKind::Host,
         }
     }
 
     /// The first byte's address in kernels. A context with a GPU always has one.
     pub fn gpu_addr(&self) -> Option<u64> {
         match &self.place {
-            Place::Gpu(..) => Some(self.range.start),
-            Place::Host(pin) => pin.as_ref().map(Pin::gpu_addr),
+            Residence::Gpu(..) => Some(self.range.start),
+            Residence::Host(pin) => pin.as_ref().map(Pin::gpu_addr),
         }
     }
 
     /// The first byte's address on the CPU. Managed memory has none: touching it would wait for the driver.
     pub fn cpu_addr(&self) -> Option<u64> {
-        matches!(self.place, Place::Host(_)).then_some(self.range.start)
+        matches!(self.place, Residence::Host(_)).then_some(self.range.start)
     }
 
     /// Whether the application's blocking copies to this memory have finished when they return, as a NIC needs.
@@ -134,7 +134,7 @@ impl Registration {
     }
 
     /// The block that it was made from.
-    pub fn block(&self) -> Option<&Block> {
+    pub fn block(&self) -> Option<&MemoryBlock> {
         self.block.as_ref()
     }
 
@@ -150,37 +150,37 @@ impl Registration {
     /// What one import by another process needs besides the key, for its [`Mapper::map`](super::Mapper::map): a file,
     /// or a socket on which it asks for the memory's descriptors. This neither waits nor calls the driver.
     pub fn descriptor(&self) -> Result<Option<Arc<OwnedFd>>> {
-        if let Some((slice, _)) = self.block.as_ref().and_then(Block::slice) {
+        if let Some((slice, _)) = self.block.as_ref().and_then(MemoryBlock::slice) {
             return Ok(Some(slice.fd.clone()));
         }
         let server = self.export.get().and_then(|export| export.server.as_ref());
         server.map(|server| server.open().map(Arc::new)).transpose()
     }
 
-    fn make_export(&self) -> Result<Export> {
-        let handles = match (&self.place, self.block.as_ref().and_then(Block::slice)) {
+    fn make_export(&self) -> Result<Exported> {
+        let handles = match (&self.place, self.block.as_ref().and_then(MemoryBlock::slice)) {
             // The driver's handles would let the importer map it for writing.
             _ if self.is_read_only => export::unshared("read-only memory is not shared between processes"),
-            (Place::Gpu(gpu, layout), _) => export::handles(gpu, layout)?,
-            (Place::Host(_), Some((slice, buffer_id))) => {
+            (Residence::Gpu(gpu, layout), _) => export::handles(gpu, layout)?,
+            (Residence::Host(_), Some((slice, buffer_id))) => {
                 Handles::File { extent: Extent { base: self.addr(), len: self.len(), buffer_id }, offset: slice.offset }
             }
-            (Place::Host(_), None) => {
+            (Residence::Host(_), None) => {
                 export::unshared("another process can map host memory only if it comes from peal_alloc")
             }
         };
         let (gpu, server) = match &self.place {
-            Place::Gpu(gpu, layout) => (Some(gpu.uuid()), export::server(gpu, layout, &handles)),
-            Place::Host(_) => (None, None),
+            Residence::Gpu(gpu, layout) => (Some(gpu.uuid()), export::server(gpu, layout, &handles)),
+            Residence::Host(_) => (None, None),
         };
-        Ok(Export { share: Share { kind: self.kind(), is_read_only: self.is_read_only, gpu, handles }, server })
+        Ok(Exported { share: Share { kind: self.kind(), is_read_only: self.is_read_only, gpu, handles }, server })
     }
 
     /// Attempts every step, and returns the first error. Unpinning and freeing wait for running kernels.
     pub fn release(self) -> Result<()> {
         drop(self.export);
-        let unpinned = if let Place::Host(Some(pin)) = self.place { pin.release() } else { Ok(()) };
-        unpinned.and(self.block.map_or(Ok(()), Block::free))
+        let unpinned = if let Residence::Host(Some(pin)) = self.place { pin.release() } else { Ok(()) };
+        unpinned.and(self.block.map_or(Ok(()), MemoryBlock::free))
     }
 }
 
@@ -195,13 +195,13 @@ fn checked_range(addr: u64, len: u64) -> Result<Range<u64>> {
 }
 
 /// Also says whether the memory has sync-memops, and whether it is read-only. The contract is that of [`Registration::new`].
-unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bool, bool)> {
+unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Residence, bool, bool)> {
     let _entered = gpu.enter()?;
     let Some(layout) = Layout::of(gpu, range)? else {
         // SAFETY: the range is mapped as was just found, and the caller keeps it so.
         let pin = unsafe { Pin::new(gpu, range.clone(), &host_range::read_only_parts(range)?) }?;
         let is_read_only = pin.is_read_only();
-        return Ok((Place::Host(Some(pin)), true, is_read_only));
+        return Ok((Residence::Host(Some(pin)), true, is_read_only));
     };
     let on_pointer = match layout {
         Layout::Device { .. } | Layout::Pool { .. } => match gpu.driver().set_sync_memops(range.start) {
@@ -213,7 +213,7 @@ unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Place, bo
         Layout::Vmm { .. } | Layout::Managed => false,
     };
     let is_read_only = matches!(layout, Layout::Vmm { is_read_only: true, .. });
-    Ok((Place::Gpu(gpu.clone(), layout), on_pointer || gpu.has_sync_memops(), is_read_only))
+    Ok((Residence::Gpu(gpu.clone(), layout), on_pointer || gpu.has_sync_memops(), is_read_only))
 }
 
 /// Fails unless it is host memory.

@@ -29,13 +29,13 @@ structs! {
     }
     Umem "mlx5dv_devx_umem" { umem_id: u32 }
     Uar "mlx5dv_devx_uar" { reg_addr: u64, base_addr: u64, page_id: u32, mmap_off: i64, comp_mask: u64 }
-    Domain "mlx5dv_pd" { pdn: u32, comp_mask: u64 }
+    DvPd "mlx5dv_pd" { pdn: u32, comp_mask: u64 }
     AddressHandle "mlx5dv_ah" { av: usize, comp_mask: u64 }
     // Each is a pointer to a verbs object, and one to what describes it.
     Objects "mlx5dv_obj" {
         qp: [usize; 2], cq: [usize; 2], srq: [usize; 2], rwq: [usize; 2], dm: [usize; 2], ah: [usize; 2], pd: [usize; 2]
     }
-    AddressVector "mlx5_wqe_av" {
+    DvAv "mlx5_wqe_av" {
         key: u64, dqp_dct: u32, stat_rate_sl: u8, fl_mlid: u8, rlid: u16, reserved0: [u8; 4], rmac: [u8; 6],
         tclass: u8, hop_limit: u8, grh_gid_fl: u32, rgid: [u8; 16]
     };

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::abi;
 use super::capabilities::{self, Features};
-use super::command::{Global, Way};
-use super::library::{self, Library, Object, Owned, check, made};
+use super::command::{Global, PrimaryPath};
+use super::library::{self, Mlx5Library, DevxObject, OwnedDevx, check, made};
 use crate::cuda::Gpu;
-use crate::verbs::{Device, Nic, Route, Verbs};
+use crate::verbs::{IbDevice, Nic, Route, Verbs};
 use crate::{Config, Error, Result, Status};
 
 fn unusable<T>(why: &str) -> Result<T> {
@@ -22,7 +22,7 @@ pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&G
     }
     Nic::choose_with(verbs, config, gpu, |listed| {
         let (library, is_mlx5) = (library::load()?, Cell::new(false));
-        let open = |device: Object| {
+        let open = |device: DevxObject| {
             // SAFETY: an opener is given a live device.
             unsafe {
                 is_mlx5.set((library.is_supported)(device));
@@ -31,18 +31,18 @@ pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&G
             }
         };
         // SAFETY: `mlx5dv_open_device` gives an ordinary context.
-        let opened = unsafe { Device::open_with(verbs, &listed.name, Some(&open)) };
+        let opened = unsafe { IbDevice::open_with(verbs, &listed.name, Some(&open)) };
         if !is_mlx5.get() {
             return unusable("it is not a ConnectX NIC");
         }
         let device = opened.map_err(|error| error.during("opening it for firmware commands (DEVX)"))?;
-        capabilities::objection(library, &device, config.queue_depth)?.map_or(Ok(device), unusable)
+        capabilities::why_unusable(library, &device, config.queue_depth)?.map_or(Ok(device), unusable)
     })
 }
 
 /// A NIC, with what each of its queue pairs is made from.
 pub(super) struct Adapter {
-    pub library: &'static Library,
+    pub library: &'static Mlx5Library,
     pub domain_number: u32,
     pub event_queue: u32,
     pub features: Features,
@@ -58,7 +58,7 @@ impl Adapter {
     pub unsafe fn new(nic: &Nic) -> Result<Arc<Self>> {
         let (library, context) = (library::load()?, nic.device().raw().as_ptr());
         let features = Features::of(library, nic.device())?;
-        let (mut domain, mut event_queue) = (abi::Domain::default(), 0);
+        let (mut domain, mut event_queue) = (abi::DvPd::default(), 0);
         let mut objects = abi::Objects { pd: [nic.domain.raw().0, (&raw mut domain) as usize], ..Default::default() };
         // SAFETY: the context and the domain are libmlx5's, and the structures are the header's.
         unsafe {
@@ -71,12 +71,12 @@ impl Adapter {
         }
     }
 
-    pub fn context(&self) -> Object {
+    pub fn context(&self) -> DevxObject {
         self.nic.device().raw().as_ptr()
     }
 
     /// A route as the firmware takes it. On RoCE, making an address handle has the kernel find the next hop.
-    pub fn resolve(&self, route: &Route) -> Result<Way> {
+    pub fn resolve(&self, route: &Route) -> Result<PrimaryPath> {
         let (mut vector, grh) = (route.vector, route.vector.grh);
         let global = Global {
             gid: grh.dgid,
@@ -85,19 +85,19 @@ impl Adapter {
             traffic_class: grh.traffic_class,
         };
         if !self.nic.port.address.is_roce() {
-            return Ok(Way::InfiniBand { lid: vector.dlid, global: (vector.is_global != 0).then_some(global) });
+            return Ok(PrimaryPath::InfiniBand { lid: vector.dlid, global: (vector.is_global != 0).then_some(global) });
         }
         // SAFETY: the domain is live, the structures are the header's, and the handle outlives the read of its vector.
         let found = unsafe {
             let raw = made("ibv_create_ah", (self.library.create_ah)(self.nic.domain.raw().as_ptr(), &raw mut vector))
                 .map_err(|error| error.during("finding a route to the peer's NIC"))?;
-            let (_handle, mut inside) = (Owned { raw, destroy: self.library.destroy_ah }, abi::AddressHandle::default());
+            let (_handle, mut inside) = (OwnedDevx { raw, destroy: self.library.destroy_ah }, abi::AddressHandle::default());
             let mut objects = abi::Objects { ah: [raw as usize, (&raw mut inside) as usize], ..Default::default() };
             check("mlx5dv_init_obj", (self.library.init_obj)(&raw mut objects, abi::OBJECT_AH.into()))?;
-            *(inside.av as *const abi::AddressVector)
+            *(inside.av as *const abi::DvAv)
         };
         // There libmlx5 leaves a source port for RoCE v2, and 0 for v1.
-        Ok(Way::Roce { mac: found.rmac, udp_source_port: u16::from_be(found.rlid), global })
+        Ok(PrimaryPath::Roce { mac: found.rmac, udp_source_port: u16::from_be(found.rlid), global })
     }
 }
 

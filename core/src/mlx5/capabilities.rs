@@ -4,16 +4,16 @@ use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::command;
 use super::field::{atomic_caps, cmd_hca_cap, cmd_hca_cap_2, query_hca_cap_out, roce_cap};
-use super::library::{Library, check, with_reply};
+use super::library::{Mlx5Library, check, with_reply};
 use crate::Result;
-use crate::verbs::Device;
+use crate::verbs::IbDevice;
 
 const GENERAL: u16 = 0;
 const ATOMICS: u16 = 3;
 const ROCE: u16 = 4;
 const GENERAL_2: u16 = 0x20;
 
-fn query(library: &Library, device: &Device, page: u16) -> Result<Vec<u8>> {
+fn query(library: &Mlx5Library, device: &IbDevice, page: u16) -> Result<Vec<u8>> {
     let (query, mut reply) = (command::query_capabilities(page), [0; 16 + 4096]);
     // SAFETY: the device is open, and both lengths are those of the buffers.
     let code = unsafe {
@@ -24,7 +24,7 @@ fn query(library: &Library, device: &Device, page: u16) -> Result<Vec<u8>> {
 }
 
 /// Why a NIC cannot serve rings of this depth, if it cannot.
-pub(super) fn objection(library: &Library, device: &Device, depth: u32) -> Result<Option<&'static str>> {
+pub(super) fn why_unusable(library: &Mlx5Library, device: &IbDevice, depth: u32) -> Result<Option<&'static str>> {
     const SWAP_AND_ADD: u64 = 0b11;
     const EIGHT_BYTES: u64 = 1 << 3;
     const HOST_ORDER: u64 = 1;
@@ -55,7 +55,7 @@ pub(super) struct Features {
 }
 
 impl Features {
-    pub fn of(library: &Library, device: &Device) -> Result<Self> {
+    pub fn of(library: &Mlx5Library, device: &IbDevice) -> Result<Self> {
         let general = &query(library, device, GENERAL)?;
         let stamps = match cmd_hca_cap::ROCE.get(general) {
             0 => cmd_hca_cap::TS_FORMAT.get(general),

@@ -7,7 +7,7 @@ use super::field::{
 };
 
 /// The body of a command that carries a context, and the reply to a query of a queue pair.
-pub type Command = [u8; 272];
+pub type DevxCommand = [u8; 272];
 /// The body of one that does not, and the reply to any but a query.
 pub type Short = [u8; 16];
 
@@ -37,13 +37,13 @@ fn begin<const LEN: usize>(opcode: u16) -> [u8; LEN] {
 /// A place in memory that the firmware knows by number.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Place {
+pub struct UmemOffset {
     pub umem: u32,
     pub offset: u64,
 }
 
 /// A completion queue of one entry, which each completion overwrites.
-pub fn create_cq(entry: Place, record: Place, uar_page: u32, event_queue: u32) -> Command {
+pub fn create_cq(entry: UmemOffset, record: UmemOffset, uar_page: u32, event_queue: u32) -> DevxCommand {
     let mut body = begin(CREATE_CQ);
     let context = create_cq_in::CONTEXT.part(&mut body);
     for flag in [cqc::COLLAPSED, cqc::IGNORE_OVERRUN, cqc::DBR_UMEM_VALID] {
@@ -61,14 +61,14 @@ pub fn create_cq(entry: Place, record: Place, uar_page: u32, event_queue: u32) -
 
 /// A reliable-connection queue pair with no receive queue.
 pub fn create_qp(
-    ring: Place,
+    ring: UmemOffset,
     depth: u32,
-    record: Place,
+    record: UmemOffset,
     uar_page: u32,
     domain: u32,
     cq: u32,
     ts_format: u8,
-) -> Command {
+) -> DevxCommand {
     let mut body = begin(CREATE_QP);
     let context = create_qp_in::CONTEXT.part(&mut body);
     qpc::PD.set(context, domain);
@@ -108,7 +108,7 @@ pub fn query_qp(qp: u32) -> Short {
 }
 
 /// Whether the reply to that shows that a request's data may be placed before an earlier one's.
-pub fn places_out_of_order(reply: &mut Command) -> bool {
+pub fn places_out_of_order(reply: &mut DevxCommand) -> bool {
     let context = query_qp_out::CONTEXT.part(reply);
     qpc::DP_ORDERING_0.get(context) | qpc::DP_ORDERING_1.get(context) != 0
 }
@@ -126,7 +126,7 @@ pub struct Global {
 /// How packets find the other end.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub enum Way {
+pub enum PrimaryPath {
     InfiniBand { lid: u16, global: Option<Global> },
     Roce { mac: [u8; 6], udp_source_port: u16, global: Global },
 }
@@ -134,14 +134,14 @@ pub enum Way {
 /// One end of a connection.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Connection {
+pub struct QpParams {
     pub qp: u32,
-    pub first_packet: u32,
+    pub psn: u32,
     pub peer_qp: u32,
-    pub peer_first_packet: u32,
+    pub peer_psn: u32,
     pub port: u8,
     pub service_level: u8,
-    pub way: Way,
+    pub primary_path: PrimaryPath,
     /// `IBV_MTU_*`
     pub mtu: u8,
     /// A try lasts 4.096 µs times two to this power.
@@ -155,9 +155,9 @@ pub struct Connection {
     pub forces_order: bool,
 }
 
-impl Connection {
+impl QpParams {
     /// The commands that take a queue pair from reset to ready to send, with their names.
-    pub fn commands(&self) -> [(&'static str, Command); 3] {
+    pub fn commands(&self) -> [(&'static str, DevxCommand); 3] {
         let to_init = self.transition(RST2INIT_QP, |context| {
             qpc::PM_STATE.set(context, MIGRATED);
             ads::PORT.set(qpc::PATH.part(context), self.port);
@@ -166,14 +166,14 @@ impl Connection {
             qpc::MTU.set(context, self.mtu);
             qpc::LOG_MSG_MAX.set(context, MAX_REQUEST_BYTES.ilog2());
             qpc::REMOTE_QPN.set(context, self.peer_qp);
-            qpc::NEXT_RCV_PSN.set(context, self.peer_first_packet);
+            qpc::NEXT_RCV_PSN.set(context, self.peer_psn);
             qpc::LOG_RRA_MAX.set(context, self.responder_depth.max(1).ilog2());
             qpc::MIN_RNR_NAK.set(context, RNR_TIMER);
             qpc::DP_ORDERING_FORCE.set(context, self.forces_order);
             self.describe_path(qpc::PATH.part(context));
         });
         let to_send = self.transition(RTR2RTS_QP, |context| {
-            qpc::NEXT_SEND_PSN.set(context, self.first_packet);
+            qpc::NEXT_SEND_PSN.set(context, self.psn);
             qpc::LOG_SRA_MAX.set(context, self.initiator_depth.max(1).ilog2());
             qpc::RETRY_COUNT.set(context, RETRIES);
             qpc::RNR_RETRY.set(context, RETRIES);
@@ -182,7 +182,7 @@ impl Connection {
         [("RST2INIT_QP", to_init), ("INIT2RTR_QP", to_receive), ("RTR2RTS_QP", to_send)]
     }
 
-    fn transition(&self, opcode: u16, fill: impl FnOnce(&mut [u8])) -> Command {
+    fn transition(&self, opcode: u16, fill: impl FnOnce(&mut [u8])) -> DevxCommand {
         let mut body = begin(opcode);
         transition::QPN.set(&mut body, self.qp);
         let context = transition::CONTEXT.part(&mut body);
@@ -197,15 +197,15 @@ impl Connection {
 
     fn describe_path(&self, path: &mut [u8]) {
         ads::PORT.set(path, self.port);
-        let global = match self.way {
-            Way::InfiniBand { lid, global } => {
+        let global = match self.primary_path {
+            PrimaryPath::InfiniBand { lid, global } => {
                 ads::RLID.set(path, lid);
                 ads::SL.set(path, self.service_level);
                 ads::GRH.set(path, global.is_some());
                 ads::TCLASS.set(path, global.map_or(0, |global| global.traffic_class));
                 global
             }
-            Way::Roce { mac: [a, b, low @ ..], udp_source_port, global } => {
+            PrimaryPath::Roce { mac: [a, b, low @ ..], udp_source_port, global } => {
                 ads::RMAC_HIGH.set(path, u16::from_be_bytes([a, b]));
                 ads::RMAC_LOW.set(path, u32::from_be_bytes(low));
                 ads::UDP_SPORT.set(path, udp_source_port);

@@ -10,7 +10,7 @@ use peal_device::internals::sys::{self, Order, Word32, Word64};
 use peal_device::internals::wqe;
 
 use super::adapter::Adapter;
-use super::queue_pair::QueuePair;
+use super::queue_pair::DevxQp;
 use super::rings::Rings;
 use crate::cuda::{Gpu, Owned, Resource};
 use crate::memory::page_size;
@@ -19,7 +19,7 @@ use crate::{Config, Error, Mode, Result, Status};
 
 const DRIVER_OPTION: &str = "NVreg_RegistryDwords=\"PeerMappingOverride=1;\"";
 /// How often the thread looks at the records once it has stopped spinning.
-const NAP: Duration = Duration::from_micros(100);
+const SHORT_SLEEP: Duration = Duration::from_micros(100);
 
 /// Rings from the CPU, for a record that says `head`.
 pub(super) fn ring(adapter: &Adapter, qp_number: u32, head: u32) {
@@ -31,7 +31,7 @@ pub(super) fn ring(adapter: &Adapter, qp_number: u32, head: u32) {
 
 pub(super) enum GpuDoorbell {
     Mapped { address: u64, _page: Owned, _adapter: Arc<Adapter> },
-    ByCpu { why: Error, ringer: Ringer },
+    ByCpu { why: Error, cpu_doorbell: CpuDoorbellThread },
 }
 
 impl GpuDoorbell {
@@ -47,7 +47,7 @@ impl GpuDoorbell {
                 }
             },
         };
-        Ok(Self::ByCpu { why, ringer: Ringer::start(config.proxy_spin)? })
+        Ok(Self::ByCpu { why, cpu_doorbell: CpuDoorbellThread::start(config.proxy_spin)? })
     }
 
     fn map(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>) -> Result<Self> {
@@ -66,8 +66,8 @@ impl GpuDoorbell {
         if let Self::Mapped { address, .. } = self { *address } else { 0 }
     }
 
-    pub fn ringer(&self) -> Option<&Ringer> {
-        if let Self::ByCpu { ringer, .. } = self { Some(ringer) } else { None }
+    pub fn cpu_doorbell(&self) -> Option<&CpuDoorbellThread> {
+        if let Self::ByCpu { cpu_doorbell, .. } = self { Some(cpu_doorbell) } else { None }
     }
 }
 
@@ -80,14 +80,14 @@ impl fmt::Display for GpuDoorbell {
     }
 }
 
-struct Watch {
+struct WatchedQp {
     rings: Arc<Rings>,
     index: u32,
     qp_number: u32,
     rung: u16,
 }
 
-impl Watch {
+impl WatchedQp {
     fn ring_if_raised(&mut self) -> bool {
         // SAFETY: watched records are in pinned host memory, which the rings keep.
         let record = unsafe { &*(self.rings.record(self.index) as *const Word32) };
@@ -101,12 +101,12 @@ impl Watch {
     }
 }
 
-struct Watches {
-    all: Mutex<Vec<Watch>>,
+struct WatchedQps {
+    all: Mutex<Vec<WatchedQp>>,
     stopping: AtomicBool,
 }
 
-impl Watches {
+impl WatchedQps {
     fn run(&self, spin: Duration) {
         let mut last_rung = Instant::now();
         while !self.stopping.load(Ordering::Relaxed) {
@@ -117,21 +117,21 @@ impl Watches {
                 () if is_empty => thread::park(),
                 () if rang => last_rung = Instant::now(),
                 () if last_rung.elapsed() < spin => thread::yield_now(),
-                () => thread::sleep(NAP),
+                () => thread::sleep(SHORT_SLEEP),
             }
         }
     }
 }
 
 /// A thread that rings for each record that a GPU raises. It never calls the CUDA driver.
-pub(super) struct Ringer {
-    watches: Arc<Watches>,
+pub(super) struct CpuDoorbellThread {
+    watches: Arc<WatchedQps>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Ringer {
+impl CpuDoorbellThread {
     fn start(spin: Duration) -> Result<Self> {
-        let watches = Arc::new(Watches { all: Mutex::new(Vec::new()), stopping: AtomicBool::new(false) });
+        let watches = Arc::new(WatchedQps { all: Mutex::new(Vec::new()), stopping: AtomicBool::new(false) });
         let served = watches.clone();
         let thread = crate::threads::spawn("peal-doorbell", move || served.run(spin))?;
         Ok(Self { watches, thread: Some(thread) })
@@ -142,18 +142,18 @@ impl Ringer {
     }
 
     /// Starts to ring for a queue pair whose record says `rung`.
-    pub fn watch(&self, pair: &QueuePair, rung: u16) {
-        let watch = Watch { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), rung };
+    pub fn watch(&self, pair: &DevxQp, rung: u16) {
+        let watch = WatchedQp { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), rung };
         self.watches.all.lock().push(watch);
         self.wake();
     }
 
-    pub fn forget(&self, pair: &QueuePair) {
+    pub fn forget(&self, pair: &DevxQp) {
         self.watches.all.lock().retain(|watch| watch.qp_number != pair.number());
     }
 }
 
-impl Drop for Ringer {
+impl Drop for CpuDoorbellThread {
     fn drop(&mut self) {
         self.watches.stopping.store(true, Ordering::Relaxed);
         self.wake();

@@ -10,37 +10,37 @@ use crate::verbs::abi::AddressVector;
 use crate::verbs::{SharedObject, failure};
 use crate::{Error, Result, Status};
 
-pub(super) type Object = *mut c_void;
-pub(super) type Destroy = unsafe extern "C" fn(Object) -> c_int;
-type Execute<T> = unsafe extern "C" fn(Object, *const u8, usize, *mut u8, usize) -> T;
+pub(super) type DevxObject = *mut c_void;
+pub(super) type DevxDestroy = unsafe extern "C" fn(DevxObject) -> c_int;
+type Execute<T> = unsafe extern "C" fn(DevxObject, *const u8, usize, *mut u8, usize) -> T;
 
-pub(super) struct Library {
-    pub is_supported: unsafe extern "C" fn(Object) -> bool,
-    pub open_device: unsafe extern "C" fn(Object, *mut abi::ContextAttributes) -> Object,
+pub(super) struct Mlx5Library {
+    pub is_supported: unsafe extern "C" fn(DevxObject) -> bool,
+    pub open_device: unsafe extern "C" fn(DevxObject, *mut abi::ContextAttributes) -> DevxObject,
     pub init_obj: unsafe extern "C" fn(*mut abi::Objects, u64) -> c_int,
-    pub query_eqn: unsafe extern "C" fn(Object, u32, *mut u32) -> c_int,
-    pub alloc_uar: unsafe extern "C" fn(Object, u32) -> *mut abi::Uar,
+    pub query_eqn: unsafe extern "C" fn(DevxObject, u32, *mut u32) -> c_int,
+    pub alloc_uar: unsafe extern "C" fn(DevxObject, u32) -> *mut abi::Uar,
     pub free_uar: unsafe extern "C" fn(*mut abi::Uar),
-    pub umem_reg: unsafe extern "C" fn(Object, *mut abi::UmemRequest) -> *mut abi::Umem,
-    pub umem_dereg: Destroy,
+    pub umem_reg: unsafe extern "C" fn(DevxObject, *mut abi::UmemRequest) -> *mut abi::Umem,
+    pub umem_dereg: DevxDestroy,
     pub general_cmd: Execute<c_int>,
-    pub obj_create: Execute<Object>,
+    pub obj_create: Execute<DevxObject>,
     pub obj_modify: Execute<c_int>,
     pub obj_query: Execute<c_int>,
-    pub obj_destroy: Destroy,
-    pub create_ah: unsafe extern "C" fn(Object, *mut AddressVector) -> Object,
-    pub destroy_ah: Destroy,
+    pub obj_destroy: DevxDestroy,
+    pub create_ah: unsafe extern "C" fn(DevxObject, *mut AddressVector) -> DevxObject,
+    pub destroy_ah: DevxDestroy,
 }
 
 /// The machine's libmlx5, which must be of rdma-core 35 or later.
-pub(super) fn load() -> Result<&'static Library> {
-    static LOADED: OnceLock<Result<Library>> = OnceLock::new();
+pub(super) fn load() -> Result<&'static Mlx5Library> {
+    static LOADED: OnceLock<Result<Mlx5Library>> = OnceLock::new();
     let load = || {
         let (verbs, mlx5) = (SharedObject::open("libibverbs.so.1")?, SharedObject::open("libmlx5.so.1")?);
         let devx = c"MLX5_1.7";
         // SAFETY: each field has the type that the header gives its function.
         unsafe {
-            Ok(Library {
+            Ok(Mlx5Library {
                 is_supported: mlx5.function(c"mlx5dv_is_supported", c"MLX5_1.8")?,
                 open_device: mlx5.function(c"mlx5dv_open_device", devx)?,
                 init_obj: mlx5.function(c"mlx5dv_init_obj", c"MLX5_1.2")?,
@@ -83,17 +83,17 @@ pub(super) fn with_reply(error: Error, reply: &[u8]) -> Error {
 }
 
 /// Destroys one of the library's objects when dropped. An owner lists it before what the object depends on.
-pub(super) struct Owned {
-    pub raw: Object,
-    pub destroy: Destroy,
+pub(super) struct OwnedDevx {
+    pub raw: DevxObject,
+    pub destroy: DevxDestroy,
 }
 
 // SAFETY: rdma-core's objects may be used from any thread.
-unsafe impl Send for Owned {}
+unsafe impl Send for OwnedDevx {}
 // SAFETY: as above.
-unsafe impl Sync for Owned {}
+unsafe impl Sync for OwnedDevx {}
 
-impl Drop for Owned {
+impl Drop for OwnedDevx {
     fn drop(&mut self) {
         // SAFETY: the object is ours, and whatever depended on it kept its owner alive.
         if let Err(error) = check("destroying an object of the NIC", unsafe { (self.destroy)(self.raw) }) {

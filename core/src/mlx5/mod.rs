@@ -25,6 +25,6 @@ with_std! {
     mod ways;
 
     pub(crate) use adapter::choose_nic;
-    pub(crate) use link::Link;
-    pub(crate) use pool::Pool;
+    pub(crate) use link::PeerQps;
+    pub(crate) use pool::DevxQpPool;
 }

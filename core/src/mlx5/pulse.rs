@@ -5,51 +5,51 @@
 
 use std::time::Duration;
 
-use peal_device::internals::queue::Nudge;
+use peal_device::internals::queue::FlushWqe;
 use peal_device::internals::sys;
-use peal_device::internals::wqe::{SIGNALLED, Slot};
+use peal_device::internals::wqe::{SIGNALLED, Wqebb};
 
 use super::doorbell;
 use super::link::explain;
-use super::queue_pair::QueuePair;
+use super::queue_pair::DevxQp;
 use crate::{Error, Result, Status};
 
 /// A channel gives up after seven of the NIC's timeouts or more. The pulse must be first, to say why.
 const TIMEOUTS: u64 = 6;
 
-pub(super) struct Pulse {
-    read: Nudge,
+pub(super) struct Keepalive {
+    read: FlushWqe,
     /// The count of the queue pair's requests.
     head: u16,
-    silent_beats: u64,
-    most_silent_beats: u64,
+    silent_ticks: u64,
+    most_silent_ticks: u64,
 }
 
-impl Pulse {
+impl Keepalive {
     /// For a queue pair in host memory that has had `head` requests, and a beat in each `period`.
-    pub fn new(read: Nudge, head: u32, ack_timeout: u8, period: Duration) -> Self {
+    pub fn new(read: FlushWqe, head: u32, ack_timeout: u8, period: Duration) -> Self {
         // One period may pass between a cut and the first read that it swallows.
-        let most_silent_beats = TIMEOUTS * (4096 << ack_timeout) / crate::nanoseconds(period) - 1;
-        Self { read, head: head as u16, silent_beats: 0, most_silent_beats }
+        let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / crate::nanoseconds(period) - 1;
+        Self { read, head: head as u16, silent_ticks: 0, most_silent_ticks }
     }
 
     /// Posts the next read if the last was answered. It fails once the peer's NIC counts as gone.
     ///
     /// # Safety
     /// The queue pair is connected, and nothing else posts to it.
-    pub unsafe fn beat(&mut self, pair: &QueuePair) -> Result<()> {
+    pub unsafe fn tick(&mut self, pair: &DevxQp) -> Result<()> {
         let finished = pair.finished()?.map_err(|syndrome| Error::new(Status::PeerLost, explain(syndrome)))?;
         if finished != self.head {
-            self.silent_beats += 1;
+            self.silent_ticks += 1;
             let silent = || Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT");
-            return if self.silent_beats < self.most_silent_beats { Ok(()) } else { Err(silent()) };
+            return if self.silent_ticks < self.most_silent_ticks { Ok(()) } else { Err(silent()) };
         }
-        self.silent_beats = 0;
+        self.silent_ticks = 0;
         let (rings, index) = (&pair.rings, u32::from(self.head));
         self.head = self.head.wrapping_add(1);
         // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.
         unsafe {
-            let slot = &*(rings.ring(pair.index).address as *const Slot).add((index % rings.depth) as usize);
+            let slot = &*(rings.ring(pair.index).address as *const Wqebb).add((index % rings.depth) as usize);
             slot.write(self.read.request(index, pair.number(), SIGNALLED));
             // Pairs with the NIC's read of the slot, which the record alone may set off.
             sys::fence(true);

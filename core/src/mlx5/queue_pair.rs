@@ -3,50 +3,50 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::command::{self, Command, Connection, Short, Way};
+use super::command::{self, DevxCommand, QpParams, Short, PrimaryPath};
 use super::field::{Field, create_cq_out, create_qp_out};
-use super::library::{Owned, check, made, with_reply};
-use super::rings::{Rings, Tail};
+use super::library::{OwnedDevx, check, made, with_reply};
+use super::rings::{Rings, ControlPage};
 use crate::Result;
-use crate::verbs::{Access, Endpoint, Route, first_packet};
+use crate::verbs::{Access, QpInfo, Route, psn};
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
 /// The bits of a RoCE v2 source port that are free.
 const PORT_MASK: u32 = 0x3fff;
 
-pub(super) struct QueuePair {
-    pair: Owned,
-    _completions: Owned,
-    pub endpoint: Endpoint,
+pub(super) struct DevxQp {
+    pair: OwnedDevx,
+    _completions: OwnedDevx,
+    pub endpoint: QpInfo,
     /// Its place among the rings.
     pub index: u32,
     pub rings: Arc<Rings>,
 }
 
-fn create(rings: &Rings, name: &str, body: &Command, number: Field) -> Result<(Owned, u32)> {
+fn create(rings: &Rings, name: &str, body: &DevxCommand, number: Field) -> Result<(OwnedDevx, u32)> {
     let (library, mut reply) = (rings.adapter.library, Short::default());
     // SAFETY: the context is open, the lengths are those of the buffers, and the caller keeps the rings.
     let raw = unsafe {
         (library.obj_create)(rings.adapter.context(), body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len())
     };
     let raw = made(name, raw).map_err(|error| with_reply(error, &reply))?;
-    Ok((Owned { raw, destroy: library.obj_destroy }, number.get(&reply) as u32))
+    Ok((OwnedDevx { raw, destroy: library.obj_destroy }, number.get(&reply) as u32))
 }
 
-impl QueuePair {
+impl DevxQp {
     /// An unconnected one.
     pub fn new(rings: &Arc<Rings>, index: u32) -> Result<Self> {
         let (adapter, page) = (&rings.adapter, rings.adapter.uar.page_id);
-        let [entry, record] = [offset_of!(Tail, completion), offset_of!(Tail, completion_records)]
-            .map(|offset| rings.tail(index, offset).place);
+        let [entry, record] = [offset_of!(ControlPage, completion), offset_of!(ControlPage, completion_records)]
+            .map(|offset| rings.control_page(index, offset).place);
         let body = command::create_cq(entry, record, page, adapter.event_queue);
         let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
 
         let (ring, record) = (rings.ring(index).place, rings.records(index).place);
         let body = command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq, adapter.features.ts_format);
         let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
-        let endpoint = Endpoint { number: number.into(), first_packet: first_packet() };
+        let endpoint = QpInfo { number: number.into(), psn: psn() };
         Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
     }
 
@@ -55,20 +55,20 @@ impl QueuePair {
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
-    pub fn connect(&self, route: &Route, mut way: Way, peer: Endpoint, access: Access) -> Result<()> {
-        if let Way::Roce { udp_source_port: port @ 1.., .. } = &mut way {
+    pub fn connect(&self, route: &Route, mut primary_path: PrimaryPath, peer: QpInfo, access: Access) -> Result<()> {
+        if let PrimaryPath::Roce { udp_source_port: port @ 1.., .. } = &mut primary_path {
             // Switches choose among their links by this, so channels take different ones.
             *port ^= (self.number() & PORT_MASK) as u16;
         }
         let port = &self.rings.adapter.nic.port;
-        let connection = Connection {
+        let connection = QpParams {
             qp: self.number(),
-            first_packet: self.endpoint.first_packet.get(),
+            psn: self.endpoint.psn.get(),
             peer_qp: peer.number.get() & FIELD_MASK,
-            peer_first_packet: peer.first_packet.get() & FIELD_MASK,
+            peer_psn: peer.psn.get() & FIELD_MASK,
             port: port.number,
             service_level: port.service_level,
-            way,
+            primary_path,
             mtu: route.mtu,
             ack_timeout: port.ack_timeout,
             initiator_depth: route.read_depth,
@@ -83,7 +83,7 @@ impl QueuePair {
     pub fn places_out_of_order(&self) -> Result<bool> {
         let (query, body, mut reply) = (self.rings.adapter.library.obj_query, command::query_qp(self.number()), [0; _]);
         // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
-        let code = unsafe { query(self.pair.raw, body.as_ptr(), body.len(), (&raw mut reply).cast(), size_of::<Command>()) };
+        let code = unsafe { query(self.pair.raw, body.as_ptr(), body.len(), (&raw mut reply).cast(), size_of::<DevxCommand>()) };
         let is_out_of_order = command::places_out_of_order(&mut reply);
         check("QUERY_QP", code).map(|()| is_out_of_order).map_err(|error| with_reply(error, &reply))
     }
@@ -95,7 +95,7 @@ impl QueuePair {
 
     /// Stops it, in whatever state, and drops its requests. It can then be connected again.
     pub fn reset(&mut self) -> Result<()> {
-        self.endpoint.first_packet = first_packet();
+        self.endpoint.psn = psn();
         self.modify("2RST_QP", &command::reset(self.number()))
     }
 
@@ -108,6 +108,6 @@ impl QueuePair {
 }
 
 /// Resets them all. One that cannot be reset is destroyed instead, which stops it too.
-pub(super) fn reset_all(pairs: &mut Vec<QueuePair>) {
+pub(super) fn reset_all(pairs: &mut Vec<DevxQp>) {
     pairs.retain_mut(|pair| pair.reset().inspect_err(|error| log::warn!("giving up a queue pair: {error}")).is_ok());
 }

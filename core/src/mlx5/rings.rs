@@ -5,19 +5,19 @@ use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use peal_device::internals::queue::{Nudge, RESULT_CELLS};
+use peal_device::internals::queue::{FlushWqe, RESULT_CELLS};
 use peal_device::internals::sys::{Line, Word32, Word64};
-use peal_device::internals::wqe::{Completion, Slot};
+use peal_device::internals::wqe::{Completion, Wqebb};
 use static_assertions::const_assert;
 
 use super::abi;
 use super::adapter::Adapter;
-use super::command::Place;
-use super::library::{Owned, made};
+use super::command::UmemOffset;
+use super::library::{OwnedDevx, made};
 use crate::cuda::Gpu;
-use crate::memory::Block;
+use crate::memory::MemoryBlock;
 use crate::verbs::abi::ACCESS_LOCAL_WRITE;
-use crate::verbs::{Access, MemoryRegion, Method, Pages, allocate_for_nic, offer_gpu_memory};
+use crate::verbs::{Access, MemoryRegion, MrMethod, Pages, allocate_for_nic, offer_gpu_memory};
 use crate::{Config, Mode, Result, Status};
 
 /// The firmware is told of memory in pages of this size, and a ring or a completion queue must start on one.
@@ -25,36 +25,36 @@ const PAGE: u64 = 4096;
 /// A responder posts nothing and a pulse one request at a time, but a ring takes a page anyway.
 pub(super) const SMALL_DEPTH: u32 = 64;
 /// Reads of the peer's two kinds of memory, and of our own two.
-pub(super) const MOST_NUDGES: usize = 4;
+pub(super) const MAX_FLUSH_WQES: usize = 4;
 
 /// A pair of doorbell records: for a receive queue, and for the send queue.
 pub(super) type Records = Line<[Word32; 2]>;
 
 /// The page that follows each ring.
 #[repr(C)]
-pub(super) struct Tail {
+pub(super) struct ControlPage {
     pub completion: Completion,
     pub records: Records,
     /// The firmware demands one, though nothing updates it.
     pub completion_records: Records,
     pub results: [Word64; RESULT_CELLS as usize + 1],
-    pub nudges: [Nudge; MOST_NUDGES],
+    pub flush_wqes: [FlushWqe; MAX_FLUSH_WQES],
 }
 
-const_assert!(size_of::<Tail>() as u64 <= PAGE && offset_of!(Tail, completion) == 0);
+const_assert!(size_of::<ControlPage>() as u64 <= PAGE && offset_of!(ControlPage, completion) == 0);
 
 /// A block that the firmware knows by number.
 struct Umem {
-    _umem: Owned,
+    _umem: OwnedDevx,
     number: u32,
-    method: Method,
+    method: MrMethod,
     /// Requests put the results of atomics in it.
     region: MemoryRegion,
-    block: Block,
+    block: MemoryBlock,
 }
 
 impl Umem {
-    fn new(adapter: &Adapter, block: Block, on: Option<(&Gpu, Mode)>) -> Result<Self> {
+    fn new(adapter: &Adapter, block: MemoryBlock, on: Option<(&Gpu, Mode)>) -> Result<Self> {
         let register = |pages: Pages<'_>| {
             let mut request = abi::UmemRequest {
                 addr: pages.dma_buf.map_or(pages.address, |(_, offset)| offset),
@@ -68,13 +68,13 @@ impl Umem {
             unsafe {
                 let umem = (adapter.library.umem_reg)(adapter.context(), &raw mut request);
                 let umem = made("mlx5dv_devx_umem_reg_ex", umem)?;
-                Ok((Owned { raw: umem.cast(), destroy: adapter.library.umem_dereg }, (*umem).umem_id))
+                Ok((OwnedDevx { raw: umem.cast(), destroy: adapter.library.umem_dereg }, (*umem).umem_id))
             }
         };
         let (domain, address, len) = (&adapter.nic.domain, block.addr(), block.len());
         let ((umem, number), method) = match on {
             Some((gpu, dma_buf)) => offer_gpu_memory(gpu, (address, len), dma_buf, register)?,
-            None => (register(Pages { address, len, dma_buf: None })?, Method::Host),
+            None => (register(Pages { address, len, dma_buf: None })?, MrMethod::Host),
         };
         // SAFETY: the block is dropped after the region, and is there for the NIC to write.
         let region = unsafe {
@@ -94,9 +94,9 @@ impl Umem {
 
 /// An address as posters name it, and as the firmware does.
 #[derive(Clone, Copy)]
-pub(super) struct Spot {
+pub(super) struct UmemAddr {
     pub address: u64,
-    pub place: Place,
+    pub place: UmemOffset,
 }
 
 pub(super) struct Rings {
@@ -109,12 +109,12 @@ pub(super) struct Rings {
 }
 
 fn ring_bytes(depth: u32) -> u64 {
-    (u64::from(depth) * size_of::<Slot>() as u64).next_multiple_of(PAGE)
+    (u64::from(depth) * size_of::<Wqebb>() as u64).next_multiple_of(PAGE)
 }
 
 impl Rings {
     pub fn in_host(adapter: &Arc<Adapter>, count: u32, depth: u32) -> Result<Arc<Self>> {
-        let main = Umem::new(adapter, Block::host(u64::from(count) * (ring_bytes(depth) + PAGE))?, None)?;
+        let main = Umem::new(adapter, MemoryBlock::host(u64::from(count) * (ring_bytes(depth) + PAGE))?, None)?;
         Ok(Arc::new(Self { main, watched: None, gpu: None, depth, adapter: adapter.clone() }))
     }
 
@@ -122,28 +122,28 @@ impl Rings {
         let (count, depth) = (u64::from(count), config.queue_depth);
         let main = Umem::on_gpu(adapter, gpu, count * (ring_bytes(depth) + PAGE), config)?;
         let records = (count * size_of::<Records>() as u64).next_multiple_of(PAGE);
-        let watched = is_watched.then(|| Umem::new(adapter, Block::pinned(gpu, records)?, None)).transpose()?;
+        let watched = is_watched.then(|| Umem::new(adapter, MemoryBlock::pinned(gpu, records)?, None)).transpose()?;
         Ok(Arc::new(Self { main, watched, gpu: Some(gpu.clone()), depth, adapter: adapter.clone() }))
     }
 
-    fn spot(umem: &Umem, offset: u64) -> Spot {
+    fn umem_addr(umem: &Umem, offset: u64) -> UmemAddr {
         assert!(offset < umem.block.len(), "no such queue pair");
-        Spot { address: umem.block.addr() + offset, place: Place { umem: umem.number, offset } }
+        UmemAddr { address: umem.block.addr() + offset, place: UmemOffset { umem: umem.number, offset } }
     }
 
-    pub fn ring(&self, index: u32) -> Spot {
-        Self::spot(&self.main, u64::from(index) * (ring_bytes(self.depth) + PAGE))
+    pub fn ring(&self, index: u32) -> UmemAddr {
+        Self::umem_addr(&self.main, u64::from(index) * (ring_bytes(self.depth) + PAGE))
     }
 
-    /// The member of a queue pair's [`Tail`] at this offset.
-    pub fn tail(&self, index: u32, offset: usize) -> Spot {
-        Self::spot(&self.main, self.ring(index).place.offset + ring_bytes(self.depth) + offset as u64)
+    /// The member of a queue pair's [`ControlPage`] at this offset.
+    pub fn control_page(&self, index: u32, offset: usize) -> UmemAddr {
+        Self::umem_addr(&self.main, self.ring(index).place.offset + ring_bytes(self.depth) + offset as u64)
     }
 
-    pub fn records(&self, index: u32) -> Spot {
+    pub fn records(&self, index: u32) -> UmemAddr {
         match &self.watched {
-            Some(watched) => Self::spot(watched, u64::from(index) * size_of::<Records>() as u64),
-            None => self.tail(index, offset_of!(Tail, records)),
+            Some(watched) => Self::umem_addr(watched, u64::from(index) * size_of::<Records>() as u64),
+            None => self.control_page(index, offset_of!(ControlPage, records)),
         }
     }
 

@@ -1,37 +1,37 @@
 //! The ways into a peer's memory that a session uses, and what keeps its signals behind its data.
 
-use peal_device::internals::queue::Pushing;
+use peal_device::internals::queue::SignalFlush;
 
 use crate::Result;
-use crate::verbs::Greeting;
+use crate::verbs::ConnInfo;
 
 /// A way counts for good once a region that it leads to is imported: puts may outlast the import.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Ways {
+pub(crate) struct TargetMemory {
     has_gpu: bool,
     gpu_keeps_order: bool,
     to_host: bool,
     to_gpu: bool,
 }
 
-impl Ways {
-    pub(super) fn of(peer: &Greeting) -> Self {
+impl TargetMemory {
+    pub(super) fn of(peer: &ConnInfo) -> Self {
         Self { has_gpu: peer.in_gpu.address != 0, gpu_keeps_order: peer.gpu_orders_writes != 0, ..Self::default() }
     }
 
-    fn pushing(self) -> Pushing {
+    fn signal_flush(self) -> SignalFlush {
         match self {
-            Self { to_gpu: true, to_host: true, .. } => Pushing::Always,
-            Self { to_gpu: true, gpu_keeps_order: false, .. } => Pushing::BeforeSets,
-            _ => Pushing::Never,
+            Self { to_gpu: true, to_host: true, .. } => SignalFlush::Always,
+            Self { to_gpu: true, gpu_keeps_order: false, .. } => SignalFlush::BeforeSets,
+            _ => SignalFlush::Never,
         }
     }
 
     /// Comes before an import is given out. It calls `tell` if more signals must push from now on.
-    pub fn note_import(&mut self, is_in_gpu: bool, tell: impl FnOnce(Pushing) -> Result<()>) -> Result<()> {
+    pub fn note_import(&mut self, is_in_gpu: bool, tell: impl FnOnce(SignalFlush) -> Result<()>) -> Result<()> {
         let wider = if is_in_gpu && self.has_gpu { Self { to_gpu: true, ..*self } } else { Self { to_host: true, ..*self } };
-        if wider.pushing() > self.pushing() {
-            tell(wider.pushing())?;
+        if wider.signal_flush() > self.signal_flush() {
+            tell(wider.signal_flush())?;
             let which = if wider.to_host {
                 "both its host and its GPU memory are imported, so signals and atomics"
             } else {

@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use peal_device::internals::descriptor::Descriptor;
 use peal_device::internals::inbox::Inbox;
-use peal_device::internals::queue::{Queue, RESULT_CELLS, mark_words};
-use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, Shelf};
+use peal_device::internals::queue::{Queue, RESULT_CELLS, ready_words};
+use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, FreeWord};
 use peal_device::internals::sys::{Line, Word32, Word64};
-use peal_device::internals::wait::Rank;
-use peal_device::internals::wqe::{Completion, Slot};
+use peal_device::internals::wait::DeviceContext;
+use peal_device::internals::wqe::{Completion, Wqebb};
 
 use crate::Config;
 
@@ -43,11 +43,11 @@ impl<T> Array<T> {
 
 /// Hands out the arrays of one block, which starts on a page.
 #[derive(Default)]
-pub(crate) struct Carver {
+pub(crate) struct LayoutBuilder {
     pub len: u64,
 }
 
-impl Carver {
+impl LayoutBuilder {
     pub fn array<T>(&mut self, len: impl Into<u64>) -> Array<T> {
         let (offset, len) = (self.len.next_multiple_of(LINE), len.into());
         self.len = offset + len * size_of::<T>() as u64;
@@ -59,22 +59,22 @@ impl Carver {
 pub(crate) type Results = [Word64; RESULT_CELLS as usize + 1];
 
 /// The block that only posters use. It is in their own memory, since they make atomics on it.
-pub(super) struct Near {
+pub(super) struct LocalLayout {
     pub len: u64,
-    pub rank: Array<Rank>,
+    pub rank: Array<DeviceContext>,
     pub inbox: Array<Inbox>,
-    pub shelves: Array<Shelf>,
+    pub free_words: Array<FreeWord>,
     pub regions: Array<Descriptor>,
     pub imports: Array<Descriptor>,
 }
 
-impl Near {
+impl LocalLayout {
     pub fn new(config: &Config, staging_words: u32) -> Self {
-        let mut block = Carver::default();
+        let mut block = LayoutBuilder::default();
         Self {
             rank: block.array(1_u32),
             inbox: block.array(1_u32),
-            shelves: block.array(staging_words),
+            free_words: block.array(staging_words),
             regions: block.array(config.regions),
             imports: block.array(config.imports),
             len: block.len,
@@ -83,7 +83,7 @@ impl Near {
 }
 
 /// The block that posters share with the proxy. It is in host memory.
-pub(super) struct Far {
+pub(super) struct HostLayout {
     pub len: u64,
     pub abort: Array<Word32>,
     pub heartbeat: Array<Word32>,
@@ -91,9 +91,9 @@ pub(super) struct Far {
     pub chunks: Array<[u8; CHUNK_BYTES as usize]>,
 }
 
-impl Far {
+impl HostLayout {
     pub fn new(staging_words: u32) -> Self {
-        let mut block = Carver::default();
+        let mut block = LayoutBuilder::default();
         Self {
             abort: block.array(1_u32),
             heartbeat: block.array(1_u32),
@@ -104,39 +104,39 @@ impl Far {
     }
 }
 
-/// What [`Near`] is to a side, for a run of peer slots.
-pub(super) struct PeersNear {
+/// What [`LocalLayout`] is to a side, for a run of peer slots.
+pub(super) struct PeerLocalLayout {
     pub len: u64,
     pub credits: Array<Credit>,
     pub queues: Array<Queue>,
     /// The queues from one peer's first to the next one's. It is odd, or the same channel of every peer would fall into
     /// the same few sets of a processor's cache.
     pub peer_stride: u32,
-    pub marks: Array<Word64>,
+    pub ready_bits: Array<Word64>,
     /// The mark words from one queue to the next: whole cache lines.
-    pub marks_stride: u32,
+    pub ready_stride: u32,
     pub descriptors: Array<Descriptor>,
 }
 
-impl PeersNear {
+impl PeerLocalLayout {
     pub fn new(config: &Config, peers: u32) -> Self {
         let peer_stride = config.channels | 1;
-        let (mut block, queues) = (Carver::default(), peers * peer_stride);
-        let marks_stride = mark_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
+        let (mut block, queues) = (LayoutBuilder::default(), peers * peer_stride);
+        let ready_stride = ready_words(config.queue_depth).next_multiple_of(LINE as u32 / 8);
         Self {
             credits: block.array(peers),
             queues: block.array(queues),
             peer_stride,
-            marks: block.array(u64::from(queues) * u64::from(marks_stride)),
-            marks_stride,
+            ready_bits: block.array(u64::from(queues) * u64::from(ready_stride)),
+            ready_stride,
             descriptors: block.array(peers),
             len: block.len,
         }
     }
 }
 
-/// What [`Far`] is to a side, for a run of peer slots.
-pub(super) struct PeersFar {
+/// What [`HostLayout`] is to a side, for a run of peer slots.
+pub(super) struct PeerHostLayout {
     pub len: u64,
     /// Side by side, so that the proxy scans many queues in one cache line.
     pub records: Array<Word32>,
@@ -144,12 +144,12 @@ pub(super) struct PeersFar {
     pub results: Array<Results>,
     pub returned_counts: Array<Line<Word32>>,
     pub activity: Array<Word32>,
-    pub slots: Array<Slot>,
+    pub slots: Array<Wqebb>,
 }
 
-impl PeersFar {
+impl PeerHostLayout {
     pub fn new(config: &Config, peers: u32) -> Self {
-        let (mut block, queues) = (Carver::default(), peers * config.channels);
+        let (mut block, queues) = (LayoutBuilder::default(), peers * config.channels);
         Self {
             records: block.array(queues),
             completions: block.array(queues),

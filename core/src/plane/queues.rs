@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{
-    IN_HOST_MEMORY, Links, Nic, Pushing, Queue, RESULT_CELLS, Ring, initial_marks, mark_words,
+    IN_HOST_MEMORY, Links, NicState, Queue, RESULT_CELLS, Ring, SignalFlush, initial_ready_bits, ready_words,
 };
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::internals::sys::{Order, Word32, Word64, split};
-use peal_device::internals::wqe::{self, Completion, Slot};
+use peal_device::internals::wqe::{self, Completion, Wqebb};
 
-use super::Side;
+use super::QueueSet;
 use super::layout::Results;
 use crate::{Result, Status};
 
@@ -28,17 +28,17 @@ pub(crate) struct QueueOptions {
 
 /// What posters use of a queue that a NIC consumes, in place of what a side has for its proxy.
 pub(crate) struct NicEnd {
-    pub slots: *const Slot,
+    pub slots: *const Wqebb,
     pub record: *const Word32,
     pub doorbell: *const Word64,
     pub qp_number: u32,
     pub completion: *const Completion,
     pub results: *const Word64,
     pub results_key: u32,
-    pub nic: Nic,
+    pub nic: NicState,
 }
 
-impl Side {
+impl QueueSet {
     pub fn queue(&self, peer: u32, channel: u32) -> *const Queue {
         let (block, nth) = self.block_of(peer);
         self.peers_near.queues.ptr(block.near.addr(), nth * self.peers_near.peer_stride + channel)
@@ -74,13 +74,13 @@ impl Side {
     /// No poster or consumer of the slot's last peer is left, and its staging has been returned.
     pub unsafe fn open_queues(self: &Arc<Self>, peer: u32, options: QueueOptions) -> Result<Vec<ConsumerEnd>> {
         let near = self.near_block.addr();
-        let ends: Vec<_> = (0..self.mint.channels).map(|channel| ConsumerEnd::new(self, peer, channel)).collect();
+        let ends: Vec<_> = (0..self.encoder.channels).map(|channel| ConsumerEnd::new(self, peer, channel)).collect();
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
             end.record().store(wqe::record(options.start), Order::SysRelaxed);
             end.completion().reset(options.start);
             let ring = Ring {
                 slots: end.slots,
-                marks: self.marks(peer, channel),
+                ready_bits: self.ready_bits(peer, channel),
                 record: end.record,
                 doorbell: std::ptr::null(),
                 depth: self.depth,
@@ -106,14 +106,14 @@ impl Side {
     /// Opens the queues of a peer's slot over a NIC's own rings, which lie in the same kind of memory as the posters.
     ///
     /// # Safety
-    /// As for [`Side::open_queues`]. There is an end for each channel, set for `start`, that outlasts every poster.
+    /// As for [`QueueSet::open_queues`]. There is an end for each channel, set for `start`, that outlasts every poster.
     pub unsafe fn open_nic_queues(&self, peer: u32, ends: &[NicEnd], start: u32) -> Result<()> {
         let (rank, credit) = (self.near.rank.ptr(self.near_block.addr(), 0_u32), self.credit(peer));
         let (activity, peer_inbox) = (std::ptr::null(), std::ptr::null());
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
             let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nic } = *end;
-            let marks = self.marks(peer, channel);
-            let ring = Ring { slots, marks, record, doorbell, depth: self.depth, qp_number, flags: 0 };
+            let ready_bits = self.ready_bits(peer, channel);
+            let ring = Ring { slots, ready_bits, record, doorbell, depth: self.depth, qp_number, flags: 0 };
             let links = Links { completion, activity, rank, credit, peer_inbox, results, results_key };
             // SAFETY: the caller's promise.
             unsafe {
@@ -127,53 +127,54 @@ impl Side {
     }
 
     /// Tells the queues that a NIC consumes for a peer which signals must push earlier data in.
-    pub fn set_pushing(&self, peer: u32, pushing: Pushing) -> Result<()> {
-        let word = |channel| self.queue(peer, channel) as u64 + Queue::PUSHING_OFFSET as u64;
-        (0..self.mint.channels).try_for_each(|channel| self.store(word(channel), &[pushing as u32]))
+    pub fn set_signal_flush(&self, peer: u32, signal_flush: SignalFlush) -> Result<()> {
+        let word = |channel| self.queue(peer, channel) as u64 + Queue::SIGNAL_FLUSH_OFFSET as u64;
+        (0..self.encoder.channels).try_for_each(|channel| self.store(word(channel), &[signal_flush as u32]))
     }
 
     /// Makes each queue of the slot `fallback` the twin of that channel's in the slot `peer`.
     pub fn link_twins(&self, peer: u32, fallback: u32) -> Result<()> {
-        (0..self.mint.channels).try_for_each(|channel| {
+        (0..self.encoder.channels).try_for_each(|channel| {
             let [by_nic, by_messages] = [peer, fallback].map(|slot| self.queue(slot, channel) as u64);
             self.store(by_nic + Queue::TWIN_OFFSET as u64, &split(by_messages))?;
             self.store(by_messages + Queue::TWIN_OFFSET as u64, &split(by_nic | Queue::IS_FALLBACK))
         })
     }
 
-    fn marks(&self, peer: u32, channel: u32) -> *const Word64 {
+    fn ready_bits(&self, peer: u32, channel: u32) -> *const Word64 {
         let ((block, nth), near) = (self.block_of(peer), &self.peers_near);
-        near.marks.ptr(block.near.addr(), u64::from(nth * near.peer_stride + channel) * u64::from(near.marks_stride))
+        near.ready_bits
+            .ptr(block.near.addr(), u64::from(nth * near.peer_stride + channel) * u64::from(near.ready_stride))
     }
 
     /// Writes a slot's queues, with fresh marks and credit. Nobody may be using the slot.
     unsafe fn install(&self, peer: u32, queues: &[Queue], start: u32) -> Result<()> {
-        let stride = self.peers_near.marks_stride;
-        let marks = (0..stride).map(|word| initial_marks(word % mark_words(self.depth), start, self.depth));
-        let marks: Vec<_> = marks.cycle().take(queues.len() * stride as usize).map(Word64::new).collect();
+        let stride = self.peers_near.ready_stride;
+        let ready_bits = (0..stride).map(|word| initial_ready_bits(word % ready_words(self.depth), start, self.depth));
+        let ready_bits: Vec<_> = ready_bits.cycle().take(queues.len() * stride as usize).map(Word64::new).collect();
         let (returned, [taken, known_returned, polling]) = (self.returned_count(peer), Default::default());
-        self.maps_far(peer).store(false, Ordering::Relaxed);
+        self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
         returned.store(0, Order::SysRelaxed);
         // SAFETY: the caller's promise that nobody uses the slot.
         unsafe {
             self.write(self.credit(peer), &[Credit { taken, known_returned, polling, returned }])?;
-            self.write(self.marks(peer, 0), &marks)?;
+            self.write(self.ready_bits(peer, 0), &ready_bits)?;
             self.write(self.queue(peer, 0), queues)
         }
     }
 
-    fn maps_far(&self, peer: u32) -> &AtomicBool {
+    fn needs_sys_fence(&self, peer: u32) -> &AtomicBool {
         let (block, nth) = self.block_of(peer);
-        &block.maps_far[nth as usize]
+        &block.needs_sys_fence[nth as usize]
     }
 
     /// Makes a peer's mapped signals fence for the whole system from now on, even those that lie in this GPU.
     pub(super) fn widen_fences(&self, peer: u32) -> Result<()> {
-        if !self.maps_far(peer).load(Ordering::Acquire) {
-            for channel in 0..self.mint.channels {
-                self.store(self.queue(peer, channel) as u64 + Queue::MAPS_FAR_OFFSET as u64, &[1])?;
+        if !self.needs_sys_fence(peer).load(Ordering::Acquire) {
+            for channel in 0..self.encoder.channels {
+                self.store(self.queue(peer, channel) as u64 + Queue::NEEDS_SYS_FENCE_OFFSET as u64, &[1])?;
             }
-            self.maps_far(peer).store(true, Ordering::Release);
+            self.needs_sys_fence(peer).store(true, Ordering::Release);
         }
         Ok(())
     }
@@ -211,10 +212,10 @@ impl Side {
 
 /// What a proxy reads and writes of one queue.
 pub(crate) struct ConsumerEnd {
-    side: Arc<Side>,
+    side: Arc<QueueSet>,
     channel: u32,
     depth: u32,
-    slots: *const Slot,
+    slots: *const Wqebb,
     record: *const Word32,
     completion: *const Completion,
     results: *const Results,
@@ -226,9 +227,9 @@ pub(crate) struct ConsumerEnd {
 unsafe impl Send for ConsumerEnd {}
 
 impl ConsumerEnd {
-    fn new(side: &Arc<Side>, peer: u32, channel: u32) -> Self {
+    fn new(side: &Arc<QueueSet>, peer: u32, channel: u32) -> Self {
         let ((block, nth), far) = (side.block_of(peer), &side.peers_far);
-        let (base, queue) = (block.far.addr(), nth * side.mint.channels + channel);
+        let (base, queue) = (block.far.addr(), nth * side.encoder.channels + channel);
         Self {
             side: side.clone(),
             channel,
@@ -242,7 +243,7 @@ impl ConsumerEnd {
         }
     }
 
-    pub fn side(&self) -> &Arc<Side> {
+    pub fn side(&self) -> &Arc<QueueSet> {
         &self.side
     }
 
@@ -258,7 +259,7 @@ impl ConsumerEnd {
     pub fn records(&self) -> *const [Word32] {
         std::ptr::slice_from_raw_parts(
             self.record.wrapping_sub(self.channel as usize),
-            self.side.mint.channels as usize,
+            self.side.encoder.channels as usize,
         )
     }
 
@@ -272,7 +273,7 @@ impl ConsumerEnd {
         unsafe { &*self.completion }
     }
 
-    /// See [`Side::activity`].
+    /// See [`QueueSet::activity`].
     #[inline]
     pub fn activity(&self) -> &Word32 {
         // SAFETY: as above.
@@ -280,7 +281,7 @@ impl ConsumerEnd {
     }
 
     #[inline]
-    pub fn slot(&self, index: u32) -> &Slot {
+    pub fn slot(&self, index: u32) -> &Wqebb {
         // SAFETY: as above, and the mask keeps the index inside the ring.
         unsafe { &*self.slots.add((index & (self.depth - 1)) as usize) }
     }

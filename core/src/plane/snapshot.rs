@@ -2,14 +2,14 @@
 
 use peal_device::internals::queue::{Queue, Ring};
 use peal_device::internals::sys::before;
-use peal_device::internals::wqe::Request;
+use peal_device::internals::wqe::Wqe;
 
-use super::Side;
+use super::QueueSet;
 use crate::shared_copy::copy_shared;
 use crate::{Result, Status};
 
 /// One queue at one moment.
-pub(crate) struct Snapshot {
+pub(crate) struct QueueSnapshot {
     /// The index after the last request that was posted.
     pub reserved: u32,
     /// The index after the last request that is known to have finished well.
@@ -25,14 +25,14 @@ pub(crate) struct Snapshot {
     ring: Ring,
 }
 
-impl Snapshot {
+impl QueueSnapshot {
     /// Whether the requests below `end` have finished, or never will.
     pub fn is_settled(&self, end: u32) -> bool {
         self.failure.is_some() || !before(self.finished, end)
     }
 }
 
-impl Side {
+impl QueueSet {
     /// A copy of values that others may be changing, which lie in the posters' own memory or else in the host's.
     ///
     /// # Safety
@@ -52,7 +52,7 @@ impl Side {
 
     /// Gives `read` each of a peer's open queues. They may be copies, so it must follow none of their pointers.
     pub(super) fn inspect<T>(&self, peer: u32, read: impl Fn(&Queue) -> Result<T>) -> Result<Vec<T>> {
-        let (first, count) = (self.queue(peer, 0), self.mint.channels as usize);
+        let (first, count) = (self.queue(peer, 0), self.encoder.channels as usize);
         // SAFETY: the queues are open, and lie side by side in the posters' memory.
         unsafe {
             match self.is_on_gpu() {
@@ -63,7 +63,7 @@ impl Side {
     }
 
     /// A peer's open queues, by channel.
-    pub fn snapshots(&self, peer: u32) -> Result<Vec<Snapshot>> {
+    pub fn snapshots(&self, peer: u32) -> Result<Vec<QueueSnapshot>> {
         self.inspect(peer, |queue| {
             let ((ring, completion, mut finished), mut failure) = (queue.parts(), queue.failure());
             let (reserved, has_backlog) = (queue.reserved(), queue.has_backlog());
@@ -79,13 +79,13 @@ impl Side {
                 failure = failure.or(entry.error.map(|syndrome| syndrome.status()));
             }
             let (is_reported, is_flushed) = (queue.is_reported(), queue.is_flushed(reserved));
-            Ok(Snapshot { reserved, finished, failure, is_reported, is_flushed, has_backlog, ring })
+            Ok(QueueSnapshot { reserved, finished, failure, is_reported, is_flushed, has_backlog, ring })
         })
     }
 
     /// The index after the last unfinished request that `is_wanted`, among those whose posts returned before the
     /// snapshot was taken. Such a request stays in its slot until it has finished.
-    pub fn end_of_last(&self, queue: &Snapshot, is_wanted: impl Fn(&Request) -> bool) -> Result<Option<u32>> {
+    pub fn end_of_last(&self, queue: &QueueSnapshot, is_wanted: impl Fn(&Wqe) -> bool) -> Result<Option<u32>> {
         if queue.is_settled(queue.reserved) {
             return Ok(None);
         }

@@ -11,9 +11,9 @@ use crate::Result;
 
 /// Names a session by its direction and slot. It is also its socket's token.
 #[derive(Clone, Copy)]
-pub(super) struct Seat(pub usize);
+pub(super) struct SessionToken(pub usize);
 
-impl Seat {
+impl SessionToken {
     /// Which of 64 seats in a row are of each direction.
     pub const OUTBOUND: u64 = 0x5555_5555_5555_5555;
     pub const INBOUND: u64 = !Self::OUTBOUND;
@@ -36,89 +36,89 @@ impl Seat {
 }
 
 /// Calls a proxy to one session.
-pub(super) struct Bell(pub Arc<Alarm>, pub Seat);
+pub(super) struct SessionWaker(pub Arc<Wakeup>, pub SessionToken);
 
-impl Bell {
-    /// The caller needs a `SeqCst` fence after its news, which pairs with the one in [`Alarm::dismiss`].
-    pub fn ring(&self) {
-        self.0.call(self.1);
-        self.0.ring();
+impl SessionWaker {
+    /// The caller needs a `SeqCst` fence after its news, which pairs with the one in [`Wakeup::deactivate`].
+    pub fn wake(&self) {
+        self.0.activate(self.1);
+        self.0.wake_if_sleeping();
     }
 }
 
 /// What ended a sleep, besides its time.
-pub(super) struct Waking {
-    pub was_rung: bool,
+pub(super) struct WakeCause {
+    pub was_woken: bool,
     pub has_events: bool,
 }
 
 /// Wakes a sleeping proxy early. A kernel cannot ring it, and a ring may just miss, so a sleep is short unless the
 /// proxy [may doze](Alarm::try_doze).
-pub(crate) struct Alarm {
+pub(crate) struct Wakeup {
     /// Set before a sleep, and cleared only by a ring or an event.
     asleep: AtomicBool,
     /// Set under the engine's lock, so whoever takes that next sees it.
-    dozing: AtomicBool,
+    in_long_sleep: AtomicBool,
     /// Whether a handle has been given out, whose posts ring nothing.
-    has_silent_posters: AtomicBool,
+    has_device_posters: AtomicBool,
     /// Not in the poller, where an assistant's pass would take a ring that is meant for the proxy.
     waker: OwnedFd,
     /// A bit for each seat that passes visit.
-    called: Box<[AtomicU64]>,
+    active: Box<[AtomicU64]>,
     /// The rows up to the last that has ever had a seat called. Passes read no others.
     rows: AtomicUsize,
 }
 
-impl Alarm {
-    pub(super) fn new(peers: u32, has_silent_posters: bool) -> Result<Self> {
+impl Wakeup {
+    pub(super) fn new(peers: u32, has_device_posters: bool) -> Result<Self> {
         Ok(Self {
             asleep: AtomicBool::new(false),
-            dozing: AtomicBool::new(false),
-            has_silent_posters: AtomicBool::new(has_silent_posters),
+            in_long_sleep: AtomicBool::new(false),
+            has_device_posters: AtomicBool::new(has_device_posters),
             waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?,
-            called: (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+            active: (0..(2 * peers).div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
             rows: AtomicUsize::new(0),
         })
     }
 
     #[inline]
-    fn bit(&self, seat: Seat) -> (&AtomicU64, u64) {
-        (&self.called[seat.0 / 64], 1 << (seat.0 % 64))
+    fn bit(&self, token: SessionToken) -> (&AtomicU64, u64) {
+        (&self.active[token.0 / 64], 1 << (token.0 % 64))
     }
 
     #[inline]
-    pub(super) fn is_called(&self, seat: Seat) -> bool {
-        let (word, bit) = self.bit(seat);
+    pub(super) fn is_active(&self, token: SessionToken) -> bool {
+        let (word, bit) = self.bit(token);
         word.load(Ordering::Relaxed) & bit != 0
     }
 
     /// Has passes visit a session until it is dismissed.
     #[inline]
-    pub(super) fn call(&self, seat: Seat) {
-        if !self.is_called(seat) {
-            let (word, bit) = self.bit(seat);
+    pub(super) fn activate(&self, token: SessionToken) {
+        if !self.is_active(token) {
+            let (word, bit) = self.bit(token);
             word.fetch_or(bit, Ordering::Release);
             // A session's first call is made under the engine's lock, so every later pass sees its row.
-            if seat.0 / 64 >= self.rows() {
-                self.rows.fetch_max(seat.0 / 64 + 1, Ordering::Relaxed);
+            if token.0 / 64 >= self.rows() {
+                self.rows.fetch_max(token.0 / 64 + 1, Ordering::Relaxed);
             }
         }
     }
 
     /// Ends the visits, if the session is quiet both before and after that. Returns whether it did.
-    pub(super) fn dismiss_if(&self, seat: Seat, mut is_quiet: impl FnMut() -> bool) -> bool {
-        let is_dismissed = is_quiet() && {
-            self.dismiss(seat);
+    pub(super) fn deactivate_if(&self, token: SessionToken, mut is_quiet: impl FnMut() -> bool) -> bool {
+        let is_inactive = is_quiet() && {
+            self.deactivate(token);
             is_quiet()
         };
-        if !is_dismissed {
-            self.call(seat);
+        if !is_inactive {
+            self.activate(token);
         }
-        is_dismissed
+        is_inactive
     }
 
-    pub(super) fn dismiss(&self, seat: Seat) {
-        let (word, bit) = self.bit(seat);
+    pub(super) fn deactivate(&self, token: SessionToken) {
+        let (word, bit) = self.bit(token);
         // Acquires the news of a call that this undoes.
         word.fetch_and(!bit, Ordering::Acquire);
         // Pairs with the fence before a bell's ring: either that sees the bit clear, or the last look sees its news.
@@ -133,81 +133,81 @@ impl Alarm {
 
     /// The called seats of one row and direction.
     #[inline]
-    pub(super) fn called_in(&self, row: usize, direction: u64) -> impl Iterator<Item = Seat> + use<> {
-        let mut bits = self.called[row].load(Ordering::Relaxed) & direction;
+    pub(super) fn active_in(&self, row: usize, direction: u64) -> impl Iterator<Item = SessionToken> + use<> {
+        let mut bits = self.active[row].load(Ordering::Relaxed) & direction;
         std::iter::from_fn(move || {
-            let seat = Seat(row * 64 + bits.trailing_zeros() as usize);
+            let token = SessionToken(row * 64 + bits.trailing_zeros() as usize);
             bits &= bits.checked_sub(1)?;
-            Some(seat)
+            Some(token)
         })
     }
 
     /// For a host thread that sends to the peer in `slot`. If the call just misses, the lookout finds the post.
     #[inline]
-    pub fn call_for(&self, slot: u32) {
-        self.call(Seat::outbound(slot));
+    pub fn activate_outbound(&self, slot: u32) {
+        self.activate(SessionToken::outbound(slot));
     }
 
     /// The same, and wakes the proxy.
     #[inline]
-    pub fn ring_for(&self, slot: u32) {
-        self.call_for(slot);
-        self.ring();
+    pub fn wake_for(&self, slot: u32) {
+        self.activate_outbound(slot);
+        self.wake_if_sleeping();
     }
 
     /// Costs one load unless the proxy sleeps.
     #[inline]
-    pub fn ring(&self) {
+    pub fn wake_if_sleeping(&self) {
         if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
-            self.ring_surely();
+            self.wake();
         }
     }
 
     /// Ends the proxy's sleep, or its next one.
-    pub fn ring_surely(&self) {
+    pub fn wake(&self) {
         if let Err(error) = rustix::io::write(&self.waker, &1_u64.to_ne_bytes()) {
             log::error!("waking the proxy: {error}");
         }
     }
 
     #[inline]
-    pub(super) fn has_silent_posters(&self) -> bool {
-        self.has_silent_posters.load(Ordering::Relaxed)
+    pub(super) fn has_device_posters(&self) -> bool {
+        self.has_device_posters.load(Ordering::Relaxed)
     }
 
     /// From now on posts may come that ring nothing.
-    pub fn expect_silent_posts(&self) {
-        if !self.has_silent_posters() && !self.has_silent_posters.swap(true, Ordering::Relaxed) {
-            self.ring_surely();
+    pub fn expect_device_posts(&self) {
+        if !self.has_device_posters() && !self.has_device_posters.swap(true, Ordering::Relaxed) {
+            self.wake();
         }
     }
 
     /// After a pass that found nothing, with the engine still locked: whether the next sleep may be long. It may if
     /// every post rings, and the flag that posters read has been set since before the last sleep.
-    pub(super) fn try_doze(&self) -> bool {
+    pub(super) fn try_long_sleep(&self) -> bool {
         let is_still = self.asleep.load(Ordering::Relaxed)
-            && !self.has_silent_posters()
-            && self.called[..self.rows()].iter().all(|row| row.load(Ordering::Relaxed) == 0);
-        self.dozing.store(is_still, Ordering::Relaxed);
+            && !self.has_device_posters()
+            && self.active[..self.rows()].iter().all(|row| row.load(Ordering::Relaxed) == 0);
+        self.in_long_sleep.store(is_still, Ordering::Relaxed);
         is_still
     }
 
     /// Ends a long sleep. For whoever has locked the engine, and may leave the proxy something to do.
     #[inline]
-    pub(super) fn rouse(&self) {
-        if self.is_dozing() {
-            self.dozing.store(false, Ordering::Relaxed);
-            self.ring_surely();
+    pub(super) fn wake_from_long_sleep(&self) {
+        if self.is_in_long_sleep() {
+            self.in_long_sleep.store(false, Ordering::Relaxed);
+            self.wake();
         }
     }
 
     #[inline]
-    pub fn is_dozing(&self) -> bool {
-        self.dozing.load(Ordering::Relaxed)
+    pub fn is_in_long_sleep(&self) -> bool {
+        self.in_long_sleep.load(Ordering::Relaxed)
     }
 
     /// Sleeps until a ring, or until the poller has an event. Its own timeout counts only whole milliseconds.
-    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) -> Waking {
+    pub(super) fn sleep(&self, poller: RawFd, longest: Duration) -> WakeCause {
         let mut watched =
             [self.waker.as_raw_fd(), poller].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
         let timeout = libc::timespec { tv_sec: longest.as_secs() as _, tv_nsec: longest.subsec_nanos().into() };
@@ -216,12 +216,12 @@ impl Alarm {
         if unsafe { libc::ppoll(watched.as_mut_ptr(), 2, &timeout, std::ptr::null()) } != 0 {
             self.asleep.store(false, Ordering::Relaxed);
         }
-        self.dozing.store(false, Ordering::Relaxed);
-        let [was_rung, has_events] = watched.map(|watched| watched.revents != 0);
-        if was_rung {
+        self.in_long_sleep.store(false, Ordering::Relaxed);
+        let [was_woken, has_events] = watched.map(|watched| watched.revents != 0);
+        if was_woken {
             _ = rustix::io::read(&self.waker, &mut [0; 8]);
         }
-        Waking { was_rung, has_events }
+        WakeCause { was_woken, has_events }
     }
 }
 
@@ -231,10 +231,10 @@ mod tests {
 
     #[test]
     fn a_pass_reads_only_the_rows_of_peers_that_have_come() {
-        let alarm = Alarm::new(65536, false).unwrap();
+        let wakeup = Wakeup::new(65536, false).unwrap();
         let rows_after = |slot| {
-            alarm.call(Seat::inbound(slot));
-            alarm.rows()
+            wakeup.activate(SessionToken::inbound(slot));
+            wakeup.rows()
         };
         assert_eq!([0, 31, 32, 5, 65535].map(rows_after), [1, 1, 2, 2, 2048]);
     }

@@ -4,14 +4,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use peal_device::internals::inbox::{Entry, Exchange, Inbox, Lane, Mark, Writer};
+use peal_device::internals::inbox::{Inbox, InboxControl, InboxEntry, InboxRing, Mark, Writer};
 use peal_device::internals::sys::{Order, now_ns};
 
-use super::courier::Courier;
+use super::courier::DeliveryLauncher;
 use crate::Result;
 use crate::cuda::{Attribute, Gpu};
-use crate::memory::Block;
-use crate::plane::Carver;
+use crate::memory::MemoryBlock;
+use crate::plane::LayoutBuilder;
 
 const ENTRIES: u32 = 8192;
 /// What one warp copies for one entry.
@@ -21,13 +21,13 @@ const LINE: u64 = 128;
 const CHECKPOINTS: usize = 1024;
 /// How long arrivals lie unserved before a delivery kernel is launched. It is longer than a wait's own patience,
 /// but not than its lingering: after a quiet spell, the first arrival may get a kernel although one is waiting.
-const NEGLECT_NS: u64 = 10_000;
+const UNSERVED_NS: u64 = 10_000;
 
 /// The pinned memory of an inbox.
 pub(crate) struct InboxMemory {
     /// Holds what the addresses below point to.
-    _block: Block,
-    exchange: u64,
+    _block: MemoryBlock,
+    control: u64,
     entries: u64,
     payloads: u64,
     payload_bytes: u64,
@@ -36,15 +36,14 @@ pub(crate) struct InboxMemory {
 
 impl InboxMemory {
     pub fn new(gpu: &Arc<Gpu>, payload_bytes: u64) -> Result<Self> {
-        let mut carver = Carver::default();
-        let (exchange, entries) = (carver.array::<Exchange>(1_u32), carver.array::<Entry>(3 * ENTRIES));
-        let payloads = carver.array::<u8>(payload_bytes);
-        let block = Block::pinned(gpu, carver.len)?;
+        let mut builder = LayoutBuilder::default();
+        let (control, entries) = (builder.array::<InboxControl>(1_u32), builder.array::<InboxEntry>(3 * ENTRIES));
+        let payloads = builder.array::<u8>(payload_bytes);
+        let block = MemoryBlock::pinned(gpu, builder.len)?;
         let base = block.addr();
-        let (exchange, entries, payloads) =
-            (exchange.at(base, 0_u32), entries.at(base, 0_u32), payloads.at(base, 0_u32));
+        let (control, entries, payloads) = (control.at(base, 0_u32), entries.at(base, 0_u32), payloads.at(base, 0_u32));
         let has_host_atomics = gpu.supports(Attribute::HostNativeAtomics).unwrap_or(false);
-        Ok(Self { _block: block, exchange, entries, payloads, payload_bytes, has_host_atomics })
+        Ok(Self { _block: block, control, entries, payloads, payload_bytes, has_host_atomics })
     }
 
     /// What the GPU's threads keep of it.
@@ -53,19 +52,19 @@ impl InboxMemory {
     /// `self` outlives every use of the result.
     pub unsafe fn inbox(&self) -> Inbox {
         // SAFETY: the caller's promise; the rings were carved for this capacity.
-        unsafe { Inbox::new(self.exchange as _, self.entries as _, ENTRIES) }
+        unsafe { Inbox::new(self.control as _, self.entries as _, ENTRIES) }
     }
 
-    pub(super) fn exchange(&self) -> &Exchange {
+    pub(super) fn control(&self) -> &InboxControl {
         // SAFETY: in the block, which starts as zeros.
-        unsafe { &*(self.exchange as *const Exchange) }
+        unsafe { &*(self.control as *const InboxControl) }
     }
 }
 
 /// Fills an inbox.
-pub(super) struct Arrivals {
+pub(super) struct InboxProducer {
     /// Dropped first: it waits for the last delivery.
-    courier: Courier,
+    launcher: DeliveryLauncher,
     memory: Arc<InboxMemory>,
     pub writer: Writer,
     pub applied: Mark,
@@ -75,17 +74,17 @@ pub(super) struct Arrivals {
     /// Once the GPU reaches the mark, the ring is free up to the position.
     checkpoints: VecDeque<(Mark, u64)>,
     /// The lock's turn when arrivals were first seen unserved, and the time.
-    neglected: Option<(u32, u64)>,
+    unserved_since: Option<(u32, u64)>,
 }
 
-impl Arrivals {
+impl InboxProducer {
     /// # Safety
     /// Nothing else fills this inbox.
-    pub unsafe fn new(memory: Arc<InboxMemory>, courier: Courier) -> Self {
+    pub unsafe fn new(memory: Arc<InboxMemory>, launcher: DeliveryLauncher) -> Self {
         // SAFETY: the caller's promise, and `self` keeps the memory.
-        let writer = unsafe { Writer::new(memory.exchange as _, memory.entries as _, ENTRIES) };
+        let writer = unsafe { Writer::new(memory.control as _, memory.entries as _, ENTRIES) };
         let checkpoints = VecDeque::with_capacity(CHECKPOINTS);
-        Self { courier, memory, writer, applied: 0, head: 0, tail: 0, checkpoints, neglected: None }
+        Self { launcher, memory, writer, applied: 0, head: 0, tail: 0, checkpoints, unserved_since: None }
     }
 
     /// Room for up to `bytes` that are bound for `to`: its address and length, which may be 0.
@@ -93,7 +92,7 @@ impl Arrivals {
         let ring = self.memory.payload_bytes;
         let start = self.head + to.wrapping_sub(self.head) % LINE;
         let room = (self.tail + ring).saturating_sub(start).min(ring - start % ring).min(ring / 8);
-        let by_entries = self.writer.room(Lane::Copies) as usize * ENTRY_BYTES;
+        let by_entries = self.writer.room(InboxRing::Copies) as usize * ENTRY_BYTES;
         (self.memory.payloads + start % ring, bytes.min(room as usize).min(by_entries))
     }
 
@@ -154,17 +153,18 @@ impl Arrivals {
 
     /// Sends for the delivery kernel, but only when no waiter is present: a queued kernel that does not fit would hold
     /// back the application's later ones.
-    pub fn see_to_delivery(&mut self) {
-        let turn = if self.is_drained() { None } else { Some(self.memory.exchange().presence.load(Order::SysRelaxed)) };
-        match (turn.filter(|turn| turn.is_multiple_of(2) && self.courier.is_free()), self.neglected) {
-            (None, _) => self.neglected = None,
-            (Some(turn), Some((earlier, since))) if turn == earlier => {
-                if now_ns() - since > NEGLECT_NS {
-                    self.courier.send();
-                    self.neglected = None;
+    pub fn maybe_launch_delivery(&mut self) {
+        let seq =
+            if self.is_drained() { None } else { Some(self.memory.control().lock_mirror.load(Order::SysRelaxed)) };
+        match (seq.filter(|seq| seq.is_multiple_of(2) && self.launcher.is_free()), self.unserved_since) {
+            (None, _) => self.unserved_since = None,
+            (Some(seq), Some((earlier, since))) if seq == earlier => {
+                if now_ns() - since > UNSERVED_NS {
+                    self.launcher.send();
+                    self.unserved_since = None;
                 }
             }
-            (Some(turn), _) => self.neglected = Some((turn, now_ns())),
+            (Some(seq), _) => self.unserved_since = Some((seq, now_ns())),
         }
     }
 }

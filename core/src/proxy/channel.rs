@@ -2,39 +2,39 @@
 
 use peal_device::internals::staging::STAGING_KEY;
 use peal_device::internals::sys::{join, prefetch};
-use peal_device::internals::wqe::{FENCE, Opcode, Operands, Request, Syndrome};
+use peal_device::internals::wqe::{FENCE, Opcode, Operands, Syndrome, Wqe};
 
-use super::initiator::{Reporter, Trouble};
-use super::regions::{Place, Regions};
+use super::initiator::{AsyncError, ErrorSink};
+use super::regions::{RegionAddr, RegionTable};
 use crate::Error;
 use crate::plane::ConsumerEnd;
-use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES, MAX_PUT_BYTES};
+use crate::wire::frame::{Frame, FrameKind, MAX_GET_BYTES, MAX_PUT_BYTES};
 
 /// How many slots ahead of the one being read are fetched.
 const LOOKAHEAD: u32 = 32;
 
 /// What a frame in flight keeps in use, or where its answer goes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Hold {
+pub(super) enum FrameResource {
     Nothing,
     /// A staging chunk.
     Chunk(u32),
     /// A pinned region that the payload is read from.
     Source(u32),
     /// A pinned place that awaits so many bytes.
-    Landing(Place, u32),
+    GetDest(RegionAddr, u32),
     /// A result cell that awaits its value.
     Cell(u32),
 }
 
 /// One frame's worth of a request.
-pub(super) struct Piece {
+pub(super) struct OutgoingFrame {
     pub frame: Frame,
     pub payload: *const u8,
-    pub hold: Hold,
+    pub hold: FrameResource,
 }
 
-pub(super) struct Channel {
+pub(super) struct SqReader {
     pub end: ConsumerEnd,
     /// The index of the request being read, and how many of its bytes have gone.
     pub next: u32,
@@ -44,7 +44,7 @@ pub(super) struct Channel {
     pub has_failed: bool,
 }
 
-impl Channel {
+impl SqReader {
     pub fn new(end: ConsumerEnd, start: u32) -> Self {
         Self { end, next: start, offset: 0, rung: start, has_failed: false }
     }
@@ -77,9 +77,9 @@ impl Channel {
     }
 
     /// Fails it and reports why, unless it has failed before.
-    pub fn fail(&mut self, syndrome: Syndrome, why: &str, report: &Reporter) {
+    pub fn fail(&mut self, syndrome: Syndrome, why: &str, report: &ErrorSink) {
         if !std::mem::replace(&mut self.has_failed, true) {
-            report(Trouble::Channel(&self.end, Error::new(syndrome.status(), why)));
+            report(AsyncError::Channel(&self.end, Error::new(syndrome.status(), why)));
             self.end.completion().fail(self.next, syndrome);
         }
     }
@@ -93,13 +93,13 @@ impl Channel {
 
     /// The request at `next`, if the slot holds this lap's.
     #[inline(always)]
-    pub fn request(&self) -> Option<Request> {
+    pub fn request(&self) -> Option<Wqe> {
         // SAFETY: callers ask only for a slot that is rung and not completed, or when no poster is left.
         unsafe { self.end.slot(self.next).read() }.filter(|request| request.header.index == self.next & 0xffff)
     }
 
     /// Takes the puts of up to eight bytes that come next, as far as `frames` goes, and returns their count. They hold
-    /// nothing, and are the only requests that come faster than [`Channel::take_piece`] could take them.
+    /// nothing, and are the only requests that come faster than [`SqReader::take_piece`] could take them.
     #[inline(never)]
     pub fn take_values(&mut self, number: u16, frames: &mut [Frame]) -> usize {
         let (first, mut index) = (self.next, self.next);
@@ -109,7 +109,7 @@ impl Channel {
             let Some((region, position, value, bytes)) = (unsafe { self.end.slot(index).read_value(index) }) else {
                 break;
             };
-            *frame = Frame { kind: Kind::Value, channel: number, region, position, size: bytes.into(), value };
+            *frame = Frame { kind: FrameKind::Value, channel: number, region, position, size: bytes.into(), value };
             self.fetch_beyond(index);
             index = index.wrapping_add(1);
         }
@@ -119,23 +119,24 @@ impl Channel {
 
     /// The next piece of the current request, which must exist and not be a value. `number` is the channel's in its session.
     #[inline(always)]
-    pub fn take_piece(&mut self, number: u16, regions: &mut Regions) -> Result<Piece, Syndrome> {
-        let Request { header, operands } = self.request().ok_or(Syndrome::LOCAL_OPERATION)?;
+    pub fn take_piece(&mut self, number: u16, regions: &mut RegionTable) -> Result<OutgoingFrame, Syndrome> {
+        let Wqe { header, operands } = self.request().ok_or(Syndrome::LOCAL_OPERATION)?;
         let position = header.remote_address + u64::from(self.offset);
         let frame =
             |kind, size, value| Frame { kind, channel: number, region: header.remote_key, position, size, value };
-        let bare = |frame, hold| Piece { frame, payload: std::ptr::null(), hold };
-        let put = |bytes: u32, payload, hold| Piece { frame: frame(Kind::Put, bytes.into(), 0), payload, hold };
+        let bare = |frame, hold| OutgoingFrame { frame, payload: std::ptr::null(), hold };
+        let put =
+            |bytes: u32, payload, hold| OutgoingFrame { frame: frame(FrameKind::Put, bytes.into(), 0), payload, hold };
         let piece = match operands {
             Operands::Inline { words, bytes: 8 } if header.flags & FENCE != 0 => {
-                bare(frame(Kind::Set, 0, join(words[0], words[1])), Hold::Nothing)
+                bare(frame(FrameKind::Set, 0, join(words[0], words[1])), FrameResource::Nothing)
             }
             Operands::Inline { bytes: bytes @ 9.., .. } => {
-                put(bytes, self.end.slot(self.next).inline_data(), Hold::Nothing)
+                put(bytes, self.end.slot(self.next).inline_data(), FrameResource::Nothing)
             }
             Operands::Buffer { address, key: STAGING_KEY, bytes: bytes @ 1.. } => {
                 let chunk = self.end.chunk_at(address, bytes).ok_or(Syndrome::LOCAL_PROTECTION)?;
-                put(bytes, address as *const u8, Hold::Chunk(chunk))
+                put(bytes, address as *const u8, FrameResource::Chunk(chunk))
             }
             Operands::Buffer { address, key, bytes: total @ 1.. } => {
                 let is_put = header.opcode == Opcode::Write;
@@ -147,16 +148,18 @@ impl Channel {
                 regions.pin(place.region);
                 self.offset = (self.offset + bytes) % total;
                 if is_put {
-                    put(bytes, place.at.cpu as *const u8, Hold::Source(place.region))
+                    put(bytes, place.at.cpu as *const u8, FrameResource::Source(place.region))
                 } else {
-                    bare(frame(Kind::Get, bytes.into(), 0), Hold::Landing(place, bytes))
+                    bare(frame(FrameKind::Get, bytes.into(), 0), FrameResource::GetDest(place, bytes))
                 }
             }
             Operands::Atomic { operand, compare, result_address, .. } => {
                 match (header.opcode, self.end.result_cell_at(result_address)) {
-                    (Opcode::FetchAdd, None) => bare(frame(Kind::Add, 0, operand), Hold::Nothing),
-                    (Opcode::FetchAdd, Some(cell)) => bare(frame(Kind::FetchAdd, 0, operand), Hold::Cell(cell)),
-                    (_, Some(cell)) => bare(frame(Kind::CompareSwap, compare, operand), Hold::Cell(cell)),
+                    (Opcode::FetchAdd, None) => bare(frame(FrameKind::Add, 0, operand), FrameResource::Nothing),
+                    (Opcode::FetchAdd, Some(cell)) => {
+                        bare(frame(FrameKind::FetchAdd, 0, operand), FrameResource::Cell(cell))
+                    }
+                    (_, Some(cell)) => bare(frame(FrameKind::CompareSwap, compare, operand), FrameResource::Cell(cell)),
                     (_, None) => return Err(Syndrome::LOCAL_PROTECTION),
                 }
             }
@@ -168,7 +171,7 @@ impl Channel {
     }
 
     fn skip_request(&mut self) {
-        if let Some(Request { operands: Operands::Buffer { address, key: STAGING_KEY, bytes }, .. }) = self.request() {
+        if let Some(Wqe { operands: Operands::Buffer { address, key: STAGING_KEY, bytes }, .. }) = self.request() {
             self.end.chunk_at(address, bytes).iter().for_each(|&chunk| self.end.return_chunk(chunk));
         }
         self.next = self.next.wrapping_add(1);

@@ -11,28 +11,28 @@ use peal_device::internals::sys::Order;
 use super::arrivals::InboxMemory;
 use crate::Result;
 use crate::cuda::{Gpu, Kernel, Stream};
-use crate::plane::Side;
+use crate::plane::QueueSet;
 
 /// Enough warps to fill PCIe, in a block that fits beside most kernels.
 const THREADS: u32 = 512;
 const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-struct Orders {
+struct LaunchState {
     /// The number of the last delivery asked for.
     wanted: AtomicU32,
     stopping: AtomicBool,
 }
 
-pub(super) struct Courier {
+pub(super) struct DeliveryLauncher {
     memory: Arc<InboxMemory>,
-    orders: Arc<Orders>,
+    orders: Arc<LaunchState>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Courier {
-    pub fn start(gpu: &Arc<Gpu>, kernel: Kernel, side: Arc<Side>, memory: Arc<InboxMemory>) -> Result<Self> {
-        let (stream, orders) = (Stream::new(gpu)?, Arc::new(Orders::default()));
+impl DeliveryLauncher {
+    pub fn start(gpu: &Arc<Gpu>, kernel: Kernel, side: Arc<QueueSet>, memory: Arc<InboxMemory>) -> Result<Self> {
+        let (stream, orders) = (Stream::new(gpu)?, Arc::new(LaunchState::default()));
         let (my_orders, my_memory) = (orders.clone(), memory.clone());
         let run = move || {
             let mut launched = 0;
@@ -48,7 +48,7 @@ impl Courier {
                 if let Err(error) = unsafe { kernel.launch(stream.raw(), 1, THREADS, &mut arguments) } {
                     log::error!("launching the delivery kernel: {error}");
                     thread::park_timeout(RETRY);
-                    my_memory.exchange().deliveries.store(number, Order::SysRelease);
+                    my_memory.control().deliveries.store(number, Order::SysRelease);
                 }
             }
             if let Err(error) = stream.synchronize() {
@@ -61,7 +61,7 @@ impl Courier {
 
     /// Whether the last delivery has ended.
     pub fn is_free(&self) -> bool {
-        self.memory.exchange().deliveries.load(Order::SysAcquire) == self.orders.wanted.load(Ordering::Relaxed)
+        self.memory.control().deliveries.load(Order::SysAcquire) == self.orders.wanted.load(Ordering::Relaxed)
     }
 
     /// Asks for one delivery, without waiting.
@@ -71,7 +71,7 @@ impl Courier {
     }
 }
 
-impl Drop for Courier {
+impl Drop for DeliveryLauncher {
     fn drop(&mut self) {
         self.orders.stopping.store(true, Ordering::Release);
         if let Some(thread) = self.thread.take() {

@@ -9,18 +9,18 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use peal_device::internals::sys::now_ns;
 
-use super::alarm::{Alarm, Bell, Seat};
-use super::initiator::{Initiator, Reporter};
+use super::alarm::{SessionToken, SessionWaker, Wakeup};
+use super::initiator::{ErrorSink, Initiator};
 use super::link::{Link, LoopbackLink, TcpLink};
-use super::lookout::Lookout;
-use super::outgoing::Outgoing;
-use super::poster::{Poster, Progress};
-use super::rally::Rally;
-use super::regions::Regions;
+use super::lookout::DoorbellScanner;
+use super::outgoing::ProxyTask;
+use super::poster::{ChainTag, VerbsTask};
+use super::rally::DelayedAck;
+use super::regions::RegionTable;
 use super::responder::Responder;
-use super::target::Target;
+use super::target::ShardState;
 use crate::plane::{ConsumerEnd, Id};
-use crate::verbs::Sender;
+use crate::verbs::ChainSender;
 use crate::{Config, Error, Result};
 
 const EVENTS: usize = 256;
@@ -37,15 +37,15 @@ pub(crate) enum Carrier {
 pub(crate) enum Outlet {
     /// To the peer's proxy.
     Frames(Carrier),
-    Nic(Box<Sender<Progress>>),
+    Nic(Box<ChainSender<ChainTag>>),
 }
 
 /// A closed outbound session, whose rings an old poster may still write.
-pub(crate) struct Remains(Box<dyn Outgoing>);
+pub(crate) struct ClosedSession(Box<dyn ProxyTask>);
 
-pub(crate) struct Engine {
+pub(crate) struct Shard {
     /// By slot, with the numbers of their sessions.
-    initiators: Vec<Option<(u64, Box<dyn Outgoing>)>>,
+    initiators: Vec<Option<(u64, Box<dyn ProxyTask>)>>,
     /// By slot.
     responders: Vec<Option<Box<Responder>>>,
     /// Closed ones that are not yet spent.
@@ -54,41 +54,41 @@ pub(crate) struct Engine {
     sessions: usize,
     /// By seat.
     idle_visits: Vec<u8>,
-    alarm: Arc<Alarm>,
-    lookout: Lookout,
-    target: Target,
+    wakeup: Arc<Wakeup>,
+    scanner: DoorbellScanner,
+    target: ShardState,
     poller: Poll,
     events: Events,
     /// Whether any link has ever had a socket. Until then a pass makes no system call.
     has_sockets: bool,
-    rally: Rally,
+    delayed_ack: DelayedAck,
 }
 
 /// Counts a visit, and says whether it is time to see if the session can be dismissed.
-fn is_tiring(idle_visits: &mut u8, worked: bool) -> bool {
+fn idle_limit_reached(idle_visits: &mut u8, worked: bool) -> bool {
     *idle_visits = if worked { 0 } else { *idle_visits % IDLE_VISITS + 1 };
     *idle_visits == IDLE_VISITS
 }
 
-impl Engine {
-    pub(super) fn new(target: Target, poller: Poll, alarm: Arc<Alarm>, config: &Config) -> Self {
+impl Shard {
+    pub(super) fn new(target: ShardState, poller: Poll, wakeup: Arc<Wakeup>, config: &Config) -> Self {
         Self {
             initiators: Vec::new(),
             responders: Vec::new(),
             leaving: Vec::new(),
             sessions: 0,
             idle_visits: Vec::new(),
-            alarm,
-            lookout: Lookout::new(config.channels as usize),
+            wakeup,
+            scanner: DoorbellScanner::new(config.channels as usize),
             target,
             poller,
             events: Events::with_capacity(EVENTS),
             has_sockets: false,
-            rally: Rally::default(),
+            delayed_ack: DelayedAck::default(),
         }
     }
 
-    pub fn regions(&mut self) -> &mut Regions {
+    pub fn regions(&mut self) -> &mut RegionTable {
         &mut self.target.regions
     }
 
@@ -98,25 +98,25 @@ impl Engine {
     }
 
     /// Makes room for a session, so that no pass allocates.
-    fn make_room(&mut self, seat: Seat) {
-        let slots = self.initiators.len().max(seat.slot() + 1);
+    fn make_room(&mut self, token: SessionToken) {
+        let slots = self.initiators.len().max(token.slot() + 1);
         self.initiators.resize_with(slots, || None);
         self.responders.resize_with(slots, || None);
         self.idle_visits.resize(2 * slots, 0);
         self.leaving.reserve(slots);
     }
 
-    fn link(&mut self, carrier: Carrier, seat: Seat) -> Result<Box<dyn Link>> {
+    fn link(&mut self, carrier: Carrier, token: SessionToken) -> Result<Box<dyn Link>> {
         let socket = match carrier {
             Carrier::Loopback(link) => {
-                link.ring_on_arrival(Bell(self.alarm.clone(), seat));
+                link.wake_on_arrival(SessionWaker(self.wakeup.clone(), token));
                 return Ok(link);
             }
             Carrier::Tcp(socket) => socket,
         };
         let link = TcpLink::new(socket)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poller.registry().register(&mut SourceFd(&link.socket().as_raw_fd()), Token(seat.0), interest)?;
+        self.poller.registry().register(&mut SourceFd(&link.socket().as_raw_fd()), Token(token.0), interest)?;
         self.has_sockets = true;
         Ok(Box::new(link))
     }
@@ -129,18 +129,18 @@ impl Engine {
         outlet: Outlet,
         ends: Vec<ConsumerEnd>,
         start: u32,
-        report: Reporter,
+        report: ErrorSink,
     ) -> Result<()> {
-        let seat = Seat::outbound(slot);
-        self.make_room(seat);
-        let mut outgoing: Box<dyn Outgoing> = match outlet {
-            Outlet::Frames(carrier) => Box::new(Initiator::new(self.link(carrier, seat)?, ends, start, report)),
-            Outlet::Nic(sender) => Box::new(Poster::new(sender, ends, start, report)),
+        let token = SessionToken::outbound(slot);
+        self.make_room(token);
+        let mut outgoing: Box<dyn ProxyTask> = match outlet {
+            Outlet::Frames(carrier) => Box::new(Initiator::new(self.link(carrier, token)?, ends, start, report)),
+            Outlet::Nic(sender) => Box::new(VerbsTask::new(sender, ends, start, report)),
         };
-        self.lookout.watch(seat, outgoing.channels());
-        self.initiators[seat.slot()] = Some((session, outgoing));
+        self.scanner.watch(token, outgoing.channels());
+        self.initiators[token.slot()] = Some((session, outgoing));
         self.sessions += 1;
-        self.alarm.call(seat);
+        self.wakeup.activate(token);
         Ok(())
     }
 
@@ -158,51 +158,51 @@ impl Engine {
     }
 
     /// Stops serving the peer in a slot.
-    pub fn remove_outbound(&mut self, slot: u32) -> Option<Remains> {
+    pub fn remove_outbound(&mut self, slot: u32) -> Option<ClosedSession> {
         let (_, mut initiator) = self.initiators.get_mut(slot as usize)?.take()?;
-        self.lookout.forget(Seat::outbound(slot));
+        self.scanner.forget(SessionToken::outbound(slot));
         self.sessions -= 1;
         initiator.close(&mut self.target);
         initiator.poll(&mut self.target);
-        Some(Remains(initiator))
+        Some(ClosedSession(initiator))
     }
 
     /// Makes a closed session's queues fit for another peer.
     ///
     /// # Safety
     /// No poster is left.
-    pub unsafe fn sweep(&mut self, mut remains: Remains) {
+    pub unsafe fn sweep(&mut self, mut closed: ClosedSession) {
         // SAFETY: the caller's promise; it was closed when it was removed.
-        remains.0.channels().iter_mut().for_each(|channel| unsafe { channel.sweep() });
+        closed.0.channels().iter_mut().for_each(|channel| unsafe { channel.sweep() });
     }
 
     /// Starts to answer a peer that has so many channels.
     pub fn add_inbound(&mut self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
-        let seat = Seat::inbound(slot);
-        self.make_room(seat);
-        let link = self.link(carrier, seat)?;
-        self.unseat(seat);
-        self.responders[seat.slot()] = Some(Box::new(Responder::new(link, slot, channels, &self.target)));
+        let token = SessionToken::inbound(slot);
+        self.make_room(token);
+        let link = self.link(carrier, token)?;
+        self.remove_inbound(token);
+        self.responders[token.slot()] = Some(Box::new(Responder::new(link, slot, channels, &self.target)));
         self.target.replies.share_among(self.responders.iter().flatten().count());
         self.sessions += 1;
-        self.alarm.call(seat);
+        self.wakeup.activate(token);
         Ok(())
     }
 
     /// Stops answering a peer, and takes back its access to every region.
     pub fn close_inbound(&mut self, slot: u32) {
-        self.unseat(Seat::inbound(slot));
+        self.remove_inbound(SessionToken::inbound(slot));
         self.target.regions.forget_session(slot);
     }
 
     /// Stops answering every peer, when the context ends.
     pub fn close_all_inbound(&mut self) {
-        (0..self.responders.len() as u32).for_each(|slot| self.unseat(Seat::inbound(slot)));
+        (0..self.responders.len() as u32).for_each(|slot| self.remove_inbound(SessionToken::inbound(slot)));
     }
 
     #[cold]
-    fn unseat(&mut self, seat: Seat) {
-        if let Some(mut responder) = self.responders.get_mut(seat.slot()).and_then(Option::take) {
+    fn remove_inbound(&mut self, token: SessionToken) {
+        if let Some(mut responder) = self.responders.get_mut(token.slot()).and_then(Option::take) {
             responder.close(&mut self.target);
             self.sessions -= 1;
             self.leaving.push(*responder);
@@ -223,51 +223,53 @@ impl Engine {
     fn take_events(&mut self) -> bool {
         // An error here is an interruption; the events stay for the next pass.
         _ = self.poller.poll(&mut self.events, Some(Duration::ZERO));
-        for seat in self.events.iter().map(|event| Seat(event.token().0)) {
-            if seat.is_inbound() {
-                self.responders[seat.slot()].iter_mut().for_each(|responder| responder.wake());
+        for token in self.events.iter().map(|event| SessionToken(event.token().0)) {
+            if token.is_inbound() {
+                self.responders[token.slot()].iter_mut().for_each(|responder| responder.wake());
             } else {
-                self.initiators[seat.slot()].iter_mut().for_each(|(_, initiator)| initiator.wake());
+                self.initiators[token.slot()].iter_mut().for_each(|(_, initiator)| initiator.wake());
             }
-            self.alarm.call(seat);
+            self.wakeup.activate(token);
         }
         !self.events.is_empty()
     }
 
-    fn visit_initiator(&mut self, seat: Seat) -> bool {
-        let Some(Some((_, initiator))) = self.initiators.get_mut(seat.slot()) else {
-            self.alarm.dismiss(seat);
+    fn visit_initiator(&mut self, token: SessionToken) -> bool {
+        let Some(Some((_, initiator))) = self.initiators.get_mut(token.slot()) else {
+            self.wakeup.deactivate(token);
             return false;
         };
         let worked = initiator.poll(&mut self.target);
         initiator.publish_progress();
-        if is_tiring(&mut self.idle_visits[seat.0], worked) && self.alarm.dismiss_if(seat, || initiator.is_quiet()) {
-            self.lookout.note(seat, initiator.channels());
+        if idle_limit_reached(&mut self.idle_visits[token.0], worked)
+            && self.wakeup.deactivate_if(token, || initiator.is_quiet())
+        {
+            self.scanner.note(token, initiator.channels());
         }
         worked
     }
 
-    fn visit_responder(&mut self, seat: Seat, may_hold_back: bool) -> bool {
-        let Some(responder) = &mut self.responders[seat.slot()] else {
-            self.alarm.dismiss(seat);
+    fn visit_responder(&mut self, token: SessionToken, may_hold_back: bool) -> bool {
+        let Some(responder) = &mut self.responders[token.slot()] else {
+            self.wakeup.deactivate(token);
             return false;
         };
         let worked = responder.poll(&mut self.target, may_hold_back);
         if worked {
-            self.rally.note_heard(seat);
+            self.delayed_ack.note_received(token);
         }
         if responder.is_closed() {
-            self.unseat(seat);
-        } else if is_tiring(&mut self.idle_visits[seat.0], worked) {
-            self.alarm.dismiss_if(seat, || responder.is_quiet());
+            self.remove_inbound(token);
+        } else if idle_limit_reached(&mut self.idle_visits[token.0], worked) {
+            self.wakeup.deactivate_if(token, || responder.is_quiet());
         }
         worked
     }
 
-    fn visit_called(&mut self, direction: u64, visit: impl Fn(&mut Self, Seat) -> bool) -> bool {
+    fn visit_active(&mut self, direction: u64, visit: impl Fn(&mut Self, SessionToken) -> bool) -> bool {
         let mut worked = false;
-        for row in 0..self.alarm.rows() {
-            self.alarm.called_in(row, direction).for_each(|seat| worked |= visit(self, seat));
+        for row in 0..self.wakeup.rows() {
+            self.wakeup.active_in(row, direction).for_each(|token| worked |= visit(self, token));
         }
         worked
     }
@@ -279,33 +281,33 @@ impl Engine {
     }
 
     /// A pass by a host thread that has waited for so long.
-    pub(super) fn assist(&mut self, waited_ns: u64) -> bool {
-        let may_hold_back = self.has_sockets && self.rally.goes_on(now_ns() - waited_ns);
-        let partner = may_hold_back.then(|| self.rally.partner()).flatten();
-        if let Some(seat) = partner {
-            self.responders[seat.slot()].iter_mut().for_each(|responder| responder.wake());
-            self.alarm.call(seat);
+    pub(super) fn progress_inline(&mut self, waited_ns: u64) -> bool {
+        let may_hold_back = self.has_sockets && self.delayed_ack.goes_on(now_ns() - waited_ns);
+        let partner = may_hold_back.then(|| self.delayed_ack.partner()).flatten();
+        if let Some(token) = partner {
+            self.responders[token.slot()].iter_mut().for_each(|responder| responder.wake());
+            self.wakeup.activate(token);
         }
         let worked = self.visit_all(partner.map(|_| false), may_hold_back);
-        self.rally.note_pass(now_ns());
+        self.delayed_ack.note_pass(now_ns());
         worked
     }
 
     fn visit_all(&mut self, has_events: Option<bool>, may_hold_back: bool) -> bool {
-        let mut worked = self.target.arrivals.as_mut().is_some_and(|arrivals| arrivals.refresh());
-        self.lookout.look(&self.alarm);
-        worked |= self.visit_called(Seat::OUTBOUND, Self::visit_initiator);
+        let mut worked = self.target.inbox.as_mut().is_some_and(|inbox| inbox.refresh());
+        self.scanner.look(&self.wakeup);
+        worked |= self.visit_active(SessionToken::OUTBOUND, Self::visit_initiator);
         if has_events.unwrap_or(self.has_sockets) {
             worked |= self.take_events();
         }
-        worked |= self.visit_called(Seat::INBOUND, |engine, seat| engine.visit_responder(seat, may_hold_back));
+        worked |= self.visit_active(SessionToken::INBOUND, |shard, token| shard.visit_responder(token, may_hold_back));
         self.leaving.retain_mut(|responder| {
             worked |= responder.poll(&mut self.target, false);
             !responder.is_spent()
         });
-        if let Some(arrivals) = &mut self.target.arrivals {
-            arrivals.publish();
-            arrivals.see_to_delivery();
+        if let Some(inbox) = &mut self.target.inbox {
+            inbox.publish();
+            inbox.maybe_launch_delivery();
         }
         worked
     }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use peal_device::internals::inbox::Mark;
 use peal_device::internals::wqe::Syndrome;
 
-use super::channel::{Channel, Hold, Piece};
+use super::channel::{FrameResource, OutgoingFrame, SqReader};
 use super::link::{Link, RUN};
-use super::outgoing::Outgoing;
+use super::outgoing::ProxyTask;
 use super::regions::DEREGISTERED;
-use super::target::{Incoming, Target};
+use super::target::{Incoming, ShardState};
 use crate::control::Stopwatch;
 use crate::plane::ConsumerEnd;
-use crate::wire::frame::{Frame, Kind};
+use crate::wire::frame::{Frame, FrameKind};
 use crate::{Error, Result, Status};
 
 const IN_FLIGHT: usize = 4096;
@@ -28,7 +28,7 @@ const WINDOW_BYTES: u64 = 8 << 20;
 const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 /// What went wrong in a session.
-pub(crate) enum Trouble<'a> {
+pub(crate) enum AsyncError<'a> {
     /// This queue's channel failed.
     Channel(&'a ConsumerEnd, Error),
     /// The link did.
@@ -36,16 +36,16 @@ pub(crate) enum Trouble<'a> {
 }
 
 /// Hears of trouble before any poster can. It runs under the proxy's lock, so it must not wait.
-pub(crate) type Reporter = Box<dyn Fn(Trouble) + Send>;
+pub(crate) type ErrorSink = Box<dyn Fn(AsyncError) + Send>;
 
 /// Frames in a row from one channel. Only the last holds anything.
-struct Flight {
+struct InFlight {
     /// The count of frames up to and with these.
     upto: u64,
     channel: u16,
     /// The index below which the channel's requests are finished when these are.
     finishes: u32,
-    hold: Hold,
+    hold: FrameResource,
     /// What it takes of the window.
     bytes: u32,
     /// For a get: the inbox entry that puts its data in place.
@@ -56,29 +56,29 @@ struct Flight {
 struct Ending {
     cause: Error,
     /// Runs from the last reply.
-    patience: Stopwatch,
+    timeout: Stopwatch,
 }
 
 pub(crate) struct Initiator {
     /// `None` once nothing more can come by it.
     link: Option<Box<dyn Link>>,
     ending: Option<Ending>,
-    channels: Vec<Channel>,
+    channels: Vec<SqReader>,
     /// The channel that goes first, so that a full link starves none.
     turn: usize,
-    flights: VecDeque<Flight>,
+    in_flight: VecDeque<InFlight>,
     bytes_in_flight: u64,
     /// Counts of frames: those sent, those that the target has accepted, and those that it has finished.
     sent: u64,
     accepted: u64,
     answered: u64,
     /// Counts the polls in which something came from the peer.
-    hearings: u32,
+    receive_count: u32,
     /// A get's data, and the count of frames that it answers.
     incoming: Option<(Incoming, u64)>,
     /// Where a run of values is put together.
     run: [Frame; RUN],
-    report: Reporter,
+    report: ErrorSink,
 }
 
 fn out_of_turn(frame: &Frame) -> Error {
@@ -86,21 +86,21 @@ fn out_of_turn(frame: &Frame) -> Error {
 }
 
 impl Initiator {
-    pub(super) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
-        let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
-        let flights = VecDeque::with_capacity(IN_FLIGHT);
-        let run = [Frame::reply(Kind::Done, 0); RUN];
+    pub(super) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: ErrorSink) -> Self {
+        let channels = ends.into_iter().map(|end| SqReader::new(end, start)).collect();
+        let in_flight = VecDeque::with_capacity(IN_FLIGHT);
+        let run = [Frame::reply(FrameKind::Done, 0); RUN];
         Self {
             link: Some(link),
             ending: None,
             channels,
             turn: 0,
-            flights,
+            in_flight,
             bytes_in_flight: 0,
             sent: 0,
             accepted: 0,
             answered: 0,
-            hearings: 0,
+            receive_count: 0,
             incoming: None,
             run,
             report,
@@ -108,17 +108,17 @@ impl Initiator {
     }
 }
 
-impl Outgoing for Initiator {
-    fn channels(&mut self) -> &mut [Channel] {
+impl ProxyTask for Initiator {
+    fn channels(&mut self) -> &mut [SqReader] {
         &mut self.channels
     }
 
     fn is_in_flight(&self) -> bool {
-        !self.flights.is_empty()
+        !self.in_flight.is_empty()
     }
 
     fn progress(&self) -> u32 {
-        self.hearings.wrapping_add(self.link.as_ref().map_or(0, |link| link.progress() as u32))
+        self.receive_count.wrapping_add(self.link.as_ref().map_or(0, |link| link.progress() as u32))
     }
 
     fn is_quiet(&mut self) -> bool {
@@ -129,44 +129,44 @@ impl Outgoing for Initiator {
         self.link.iter_mut().for_each(|link| link.wake());
     }
 
-    fn end(&mut self, cause: Error, target: &mut Target) {
+    fn end(&mut self, cause: Error, target: &mut ShardState) {
         if self.link.is_some() {
             self.note_end(cause);
             self.poll(target);
         }
     }
 
-    fn close(&mut self, target: &mut Target) {
+    fn close(&mut self, target: &mut ShardState) {
         (self.link, self.ending) = (None, None);
         target.end(self.incoming.take().map(|(incoming, _)| incoming));
-        self.channels.iter_mut().for_each(Channel::lose);
-        while let Some(flight) = self.flights.pop_front() {
-            self.land(flight, target);
+        self.channels.iter_mut().for_each(SqReader::lose);
+        while let Some(batch) = self.in_flight.pop_front() {
+            self.retire(batch, target);
         }
     }
 
-    fn poll(&mut self, target: &mut Target) -> bool {
+    fn poll(&mut self, target: &mut ShardState) -> bool {
         if self.link.is_none() && self.ending.is_none() {
-            self.channels.iter_mut().for_each(Channel::discard);
+            self.channels.iter_mut().for_each(SqReader::discard);
             return false;
         }
         let sent = self.sent;
         let (gone, heard) = self.exchange(target);
-        self.hearings = self.hearings.wrapping_add(heard.into());
+        self.receive_count = self.receive_count.wrapping_add(heard.into());
         let worked = self.complete(gone, target) || heard || sent != self.sent;
         let Some(ending) = &mut self.ending else { return worked };
         if worked {
-            ending.patience = Stopwatch::new(LAST_REPLIES);
+            ending.timeout = Stopwatch::new(LAST_REPLIES);
         }
         // Without a link, only gets whose data is still in the inbox can finish.
-        let may_finish = self.flights.front().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
-        if may_finish && !ending.patience.is_over() {
+        let may_finish = self.in_flight.front().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
+        if may_finish && !ending.timeout.is_over() {
             return worked;
         }
         let cause = ending.cause.clone();
         self.drop_link();
         self.complete(self.sent, target);
-        (self.report)(Trouble::Link(cause));
+        (self.report)(AsyncError::Link(cause));
         self.close(target);
         true
     }
@@ -174,7 +174,7 @@ impl Outgoing for Initiator {
 
 impl Initiator {
     fn note_end(&mut self, cause: Error) {
-        self.ending.get_or_insert_with(|| Ending { cause, patience: Stopwatch::new(LAST_REPLIES) });
+        self.ending.get_or_insert_with(|| Ending { cause, timeout: Stopwatch::new(LAST_REPLIES) });
     }
 
     fn drop_link(&mut self) {
@@ -183,7 +183,7 @@ impl Initiator {
     }
 
     /// Sends and receives. Returns how many frames the link is done with, and whether anything came.
-    fn exchange(&mut self, target: &mut Target) -> (u64, bool) {
+    fn exchange(&mut self, target: &mut ShardState) -> (u64, bool) {
         let Some(mut link) = self.link.take() else { return (self.sent, false) };
         if self.ending.is_none() {
             self.send_requests(&mut *link, target);
@@ -213,7 +213,7 @@ impl Initiator {
         self.channels[number].fail(syndrome, why, &self.report);
     }
 
-    fn send_requests(&mut self, link: &mut dyn Link, target: &mut Target) {
+    fn send_requests(&mut self, link: &mut dyn Link, target: &mut ShardState) {
         let (first, started) = (self.turn, self.sent);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
@@ -221,7 +221,7 @@ impl Initiator {
                 channel.discard();
             } else if channel.has_request() {
                 let budget = FRAMES_PER_TURN.min(FRAMES_PER_PASS - (self.sent - started) as usize);
-                let most = link.room().min(IN_FLIGHT - self.flights.len()).min(budget);
+                let most = link.room().min(IN_FLIGHT - self.in_flight.len()).min(budget);
                 if most == 0 || self.bytes_in_flight >= WINDOW_BYTES {
                     return;
                 }
@@ -232,10 +232,10 @@ impl Initiator {
     }
 
     /// Sends up to `most` frames of one channel. Those that hold nothing share a flight, and so a completion.
-    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut Target) {
+    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut ShardState) {
         let channel = &mut self.channels[number];
-        let flight =
-            |upto, finishes, hold, bytes| Flight { upto, channel: number as u16, finishes, hold, bytes, mark: 0 };
+        let batch =
+            |upto, finishes, hold, bytes| InFlight { upto, channel: number as u16, finishes, hold, bytes, mark: 0 };
         let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
         while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
             let run = &mut self.run[..RUN.min((last - self.sent) as usize)];
@@ -245,14 +245,14 @@ impl Initiator {
                 continue;
             }
             match channel.take_piece(number as u16, &mut target.regions) {
-                Ok(Piece { frame, payload, hold }) => {
+                Ok(OutgoingFrame { frame, payload, hold }) => {
                     // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
                     unsafe { link.send(&frame, payload) };
-                    let size = if matches!(frame.kind, Kind::Put | Kind::Get) { frame.size } else { 0 };
+                    let size = if matches!(frame.kind, FrameKind::Put | FrameKind::Get) { frame.size } else { 0 };
                     bytes += size;
                     self.sent += 1;
-                    if !matches!(hold, Hold::Nothing) {
-                        self.flights.push_back(flight(self.sent, channel.next, hold, size as u32));
+                    if !matches!(hold, FrameResource::Nothing) {
+                        self.in_flight.push_back(batch(self.sent, channel.next, hold, size as u32));
                         self.bytes_in_flight += size;
                         recorded = self.sent;
                     }
@@ -261,27 +261,27 @@ impl Initiator {
             }
         }
         if recorded != self.sent {
-            self.flights.push_back(flight(self.sent, channel.next, Hold::Nothing, 0));
+            self.in_flight.push_back(batch(self.sent, channel.next, FrameResource::Nothing, 0));
         }
         failure.into_iter().for_each(|syndrome| self.fail(number, syndrome, DEREGISTERED));
     }
 
-    fn flight_ending_at(&mut self, upto: u64) -> Option<&mut Flight> {
-        let index = self.flights.binary_search_by_key(&upto, |flight| flight.upto).ok()?;
-        self.flights.get_mut(index)
+    fn batch_ending_at(&mut self, upto: u64) -> Option<&mut InFlight> {
+        let index = self.in_flight.binary_search_by_key(&upto, |batch| batch.upto).ok()?;
+        self.in_flight.get_mut(index)
     }
 
     /// Whether an unanswered frame before the `end`th needs a reply of its own. Those of a failed channel get none.
     fn passes_over_an_answer(&self, end: u64) -> bool {
-        let first = self.flights.partition_point(|flight| flight.upto <= self.answered.max(self.accepted));
-        self.flights.range(first..).take_while(|flight| flight.upto < end).any(|flight| {
-            matches!(flight.hold, Hold::Landing(..) | Hold::Cell(_))
-                && !self.channels[usize::from(flight.channel)].has_failed
+        let first = self.in_flight.partition_point(|batch| batch.upto <= self.answered.max(self.accepted));
+        self.in_flight.range(first..).take_while(|batch| batch.upto < end).any(|batch| {
+            matches!(batch.hold, FrameResource::GetDest(..) | FrameResource::Cell(_))
+                && !self.channels[usize::from(batch.channel)].has_failed
         })
     }
 
     /// Returns whether it took any of a get's data.
-    fn take_replies(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
+    fn take_replies(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
         let mut took_data = false;
         loop {
             if let Some((incoming, upto)) = &mut self.incoming {
@@ -291,7 +291,7 @@ impl Initiator {
                     return Ok(took_data);
                 }
                 target.end(self.incoming.take().map(|(incoming, _)| incoming));
-                self.flight_ending_at(upto).into_iter().for_each(|flight| flight.mark = target.written());
+                self.batch_ending_at(upto).into_iter().for_each(|batch| batch.mark = target.written());
                 self.answered = upto;
             }
             let Some(&frame) = link.arrived()?.first() else { return Ok(took_data) };
@@ -300,24 +300,27 @@ impl Initiator {
             if upto <= self.answered || upto > self.sent {
                 return Err(out_of_turn(&frame));
             }
-            if self.passes_over_an_answer(upto + u64::from(matches!(frame.kind, Kind::Done | Kind::Accepted))) {
+            if self.passes_over_an_answer(upto + u64::from(matches!(frame.kind, FrameKind::Done | FrameKind::Accepted)))
+            {
                 return Err(Error::new(Status::PeerLost, "the peer passed over a get or an atomic without its answer"));
             }
-            let awaited = self.flight_ending_at(upto).map(|flight| (usize::from(flight.channel), flight.hold));
+            let awaited = self.batch_ending_at(upto).map(|batch| (usize::from(batch.channel), batch.hold));
             match (frame.kind, awaited) {
-                (Kind::Done, _) => {}
-                (Kind::Accepted, _) => {
+                (FrameKind::Done, _) => {}
+                (FrameKind::Accepted, _) => {
                     self.accepted = upto;
                     continue;
                 }
-                (Kind::Data, Some((_, Hold::Landing(place, bytes)))) if frame.size == u64::from(bytes) => {
+                (FrameKind::Data, Some((_, FrameResource::GetDest(place, bytes))))
+                    if frame.size == u64::from(bytes) =>
+                {
                     self.incoming = Some((target.begin(Some(place), bytes as usize), upto));
                     continue;
                 }
-                (Kind::Old, Some((channel, Hold::Cell(cell)))) => {
+                (FrameKind::Old, Some((channel, FrameResource::Cell(cell)))) => {
                     self.channels[channel].end.set_result(cell, frame.value)
                 }
-                (Kind::Refused, _)
+                (FrameKind::Refused, _)
                     if usize::from(frame.channel) < self.channels.len()
                         && awaited.is_none_or(|(channel, _)| channel == usize::from(frame.channel)) =>
                 {
@@ -331,25 +334,25 @@ impl Initiator {
     }
 
     /// Lands the flights that the target has finished and the link no longer reads. Returns whether there were any.
-    fn complete(&mut self, gone: u64, target: &mut Target) -> bool {
-        let (before, upto, applied) = (self.flights.len(), self.answered.min(gone), target.applied());
-        while let Some(flight) = self.flights.pop_front_if(|flight| flight.upto <= upto && flight.mark <= applied) {
-            self.land(flight, target);
+    fn complete(&mut self, gone: u64, target: &mut ShardState) -> bool {
+        let (before, upto, applied) = (self.in_flight.len(), self.answered.min(gone), target.applied());
+        while let Some(batch) = self.in_flight.pop_front_if(|batch| batch.upto <= upto && batch.mark <= applied) {
+            self.retire(batch, target);
         }
-        self.flights.len() != before
+        self.in_flight.len() != before
     }
 
-    fn land(&mut self, flight: Flight, target: &mut Target) {
-        self.bytes_in_flight -= u64::from(flight.bytes);
-        let channel = &self.channels[usize::from(flight.channel)];
-        match flight.hold {
-            Hold::Chunk(chunk) => channel.end.return_chunk(chunk),
-            Hold::Source(region) => target.regions.unpin(region),
-            Hold::Landing(place, _) => target.regions.unpin(place.region),
-            Hold::Nothing | Hold::Cell(_) => {}
+    fn retire(&mut self, batch: InFlight, target: &mut ShardState) {
+        self.bytes_in_flight -= u64::from(batch.bytes);
+        let channel = &self.channels[usize::from(batch.channel)];
+        match batch.hold {
+            FrameResource::Chunk(chunk) => channel.end.return_chunk(chunk),
+            FrameResource::Source(region) => target.regions.unpin(region),
+            FrameResource::GetDest(place, _) => target.regions.unpin(place.region),
+            FrameResource::Nothing | FrameResource::Cell(_) => {}
         }
         if !channel.has_failed {
-            channel.end.completion().complete(flight.finishes);
+            channel.end.completion().complete(batch.finishes);
         }
     }
 }

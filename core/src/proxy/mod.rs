@@ -25,32 +25,32 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use alarm::Alarm;
-use arrivals::Arrivals;
+use alarm::Wakeup;
 pub(crate) use arrivals::InboxMemory;
-use courier::Courier;
-pub(crate) use engine::{Carrier, Engine, Outlet, Remains};
-pub(crate) use initiator::{Reporter, Trouble};
+use arrivals::InboxProducer;
+use courier::DeliveryLauncher;
+pub(crate) use engine::{Carrier, ClosedSession, Outlet, Shard};
+pub(crate) use initiator::{AsyncError, ErrorSink};
 pub use link::Faults;
 pub(crate) use link::LoopbackLink;
 use peal_device::internals::queue::SLICES;
 use peal_device::internals::sys::{self, IdleHook, now_ns};
-use regions::Regions;
+use regions::RegionTable;
 pub(crate) use regions::{Addresses, region_number};
-use target::{ReplyBuffers, Target};
+use target::{ReplyBuffers, ShardState};
 
 use crate::cuda::{Gpu, Kernel};
-use crate::memory::Block;
-use crate::plane::Side;
+use crate::memory::MemoryBlock;
+use crate::plane::QueueSet;
 use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
 const IDLE_SLEEP: Duration = Duration::from_micros(800);
 /// The same where every post wakes it. In a virtual machine each look can cost 20 µs. Tests fail on a lost wake-up.
-const DOZE: Duration = Duration::from_millis(if cfg!(test) { 60_000 } else { 10 });
+const LONG_SLEEP: Duration = Duration::from_millis(if cfg!(test) { 60_000 } else { 10 });
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the thread leaves the work to waiting host threads, and such a thread sleeps once it tires of it.
-const NAP: Duration = Duration::from_micros(100);
+const SHORT_SLEEP: Duration = Duration::from_micros(100);
 /// A proxy that has been idle for this long offers its core between passes.
 const YIELD_AFTER_NS: u64 = 2_000;
 /// With a GPU and many cores it waits out a kernel's round trip first, to which each offer would add its length.
@@ -60,7 +60,7 @@ const MANY_CORES: usize = 8;
 /// The parts of a context with a GPU that its proxy needs.
 pub(crate) struct GpuParts<'a> {
     pub gpu: &'a Arc<Gpu>,
-    pub side: &'a Arc<Side>,
+    pub side: &'a Arc<QueueSet>,
     pub inbox: &'a Arc<InboxMemory>,
     pub delivery: Kernel,
     /// Runs at each turn of the proxy's thread, and several times within `PEAL_TIMEOUT`. It must not wait.
@@ -68,17 +68,17 @@ pub(crate) struct GpuParts<'a> {
 }
 
 pub(crate) struct Proxy {
-    engine: Mutex<Engine>,
+    shard: Mutex<Shard>,
     /// Threads that wait for the engine. A mutex is not fair to them against a thread that spins.
     wanted: AtomicU32,
     /// Set by a waiting host thread that makes passes, or wants to.
-    assisted: AtomicBool,
+    progressed_inline: AtomicBool,
     /// When such a pass last did anything.
     useful_at_ns: AtomicU64,
     /// Host threads stand in for the proxy only where no kernel depends on it.
-    takes_assistance: bool,
+    allows_inline_progress: bool,
     stopping: AtomicBool,
-    alarm: Arc<Alarm>,
+    wakeup: Arc<Wakeup>,
     poller: RawFd,
     spin_ns: u64,
     yield_after_ns: u64,
@@ -89,29 +89,29 @@ pub(crate) struct Proxy {
 impl Proxy {
     pub fn new(config: &Config, gpu: Option<GpuParts>) -> Result<Arc<Self>> {
         let replies = ReplyBuffers::new(config.inbox, |bytes| match &gpu {
-            Some(parts) => Block::pinned(parts.gpu, bytes),
-            None => Block::host(bytes),
+            Some(parts) => MemoryBlock::pinned(parts.gpu, bytes),
+            None => MemoryBlock::host(bytes),
         })?;
         let mut tick = None;
-        let arrivals = gpu.map(|GpuParts { gpu, side, inbox, delivery, tick: given }| {
+        let inbox = gpu.map(|GpuParts { gpu, side, inbox, delivery, tick: given }| {
             tick = Some(given);
             // SAFETY: a context makes one proxy for its inbox.
-            Courier::start(gpu, delivery, side.clone(), inbox.clone())
-                .map(|courier| unsafe { Arrivals::new(inbox.clone(), courier) })
+            DeliveryLauncher::start(gpu, delivery, side.clone(), inbox.clone())
+                .map(|launcher| unsafe { InboxProducer::new(inbox.clone(), launcher) })
         });
         let target =
-            Target { arrivals: arrivals.transpose()?, regions: Regions::new(config.regions, config.peers)?, replies };
+            ShardState { inbox: inbox.transpose()?, regions: RegionTable::new(config.regions, config.peers)?, replies };
         let poller = mio::Poll::new()?;
-        let alarm = Arc::new(Alarm::new(config.peers, target.arrivals.is_some())?);
+        let wakeup = Arc::new(Wakeup::new(config.peers, target.inbox.is_some())?);
         let has_core =
-            target.arrivals.is_some() && thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES);
+            target.inbox.is_some() && thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES);
         Ok(Arc::new(Self {
             wanted: AtomicU32::new(0),
-            assisted: AtomicBool::new(false),
+            progressed_inline: AtomicBool::new(false),
             useful_at_ns: AtomicU64::new(0),
-            takes_assistance: target.arrivals.is_none(),
+            allows_inline_progress: target.inbox.is_none(),
             stopping: AtomicBool::new(false),
-            alarm: alarm.clone(),
+            wakeup: wakeup.clone(),
             poller: poller.as_raw_fd(),
             spin_ns: crate::nanoseconds(config.proxy_spin),
             yield_after_ns: if has_core { YIELD_LATE_NS } else { YIELD_AFTER_NS },
@@ -121,67 +121,67 @@ impl Proxy {
                 None => DORMANT_SLEEP,
             },
             tick,
-            engine: Mutex::new(Engine::new(target, poller, alarm, config)),
+            shard: Mutex::new(Shard::new(target, poller, wakeup, config)),
         }))
     }
 
     /// The engine, for a short change. Never call the driver while holding it.
-    pub fn engine(&self) -> MutexGuard<'_, Engine> {
+    pub fn shard(&self) -> MutexGuard<'_, Shard> {
         self.wanted.fetch_add(1, Relaxed);
-        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        let shard = self.shard.lock().unwrap_or_else(PoisonError::into_inner);
         self.wanted.fetch_sub(1, Relaxed);
-        self.alarm.rouse();
-        engine
+        self.wakeup.wake_from_long_sleep();
+        shard
     }
 
     /// Asks the engine until it says yes or `patience` is over, and returns its last answer.
-    pub fn wait_until(&self, patience: Duration, mut ask: impl FnMut(&mut Engine) -> bool) -> bool {
+    pub fn wait_until(&self, patience: Duration, mut ask: impl FnMut(&mut Shard) -> bool) -> bool {
         let started = Instant::now();
-        while !ask(&mut self.engine()) {
+        while !ask(&mut self.shard()) {
             if started.elapsed() >= patience {
                 return false;
             }
-            thread::sleep(NAP);
+            thread::sleep(SHORT_SLEEP);
         }
         true
     }
 
     /// Does the proxy's work once, and holds nothing back.
-    pub fn make_pass(&self) {
-        if self.takes_assistance {
-            self.engine().pass(None);
+    pub fn progress_once(&self) {
+        if self.allows_inline_progress {
+            self.shard().pass(None);
         }
     }
 
-    pub fn alarm(&self) -> &Alarm {
-        &self.alarm
+    pub fn wakeup(&self) -> &Wakeup {
+        &self.wakeup
     }
 
     /// How many sessions a pass visits.
     #[cfg(test)]
     pub fn busy_sessions(&self) -> usize {
-        (0..self.alarm.rows()).map(|row| self.alarm.called_in(row, u64::MAX).count()).sum()
+        (0..self.wakeup.rows()).map(|row| self.wakeup.active_in(row, u64::MAX).count()).sum()
     }
 
-    fn try_engine(&self) -> Option<MutexGuard<'_, Engine>> {
-        if self.wanted.load(Relaxed) == 0 { self.engine.try_lock().ok() } else { None }
+    fn try_shard(&self) -> Option<MutexGuard<'_, Shard>> {
+        if self.wanted.load(Relaxed) == 0 { self.shard.try_lock().ok() } else { None }
     }
 
     /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as they
     /// find work, which saves a hand-over each way and a core.
     pub fn idle(&self, waited_ns: u64) {
-        let spin_ns = self.spin_ns.max(crate::nanoseconds(NAP));
+        let spin_ns = self.spin_ns.max(crate::nanoseconds(SHORT_SLEEP));
         let is_fresh = waited_ns <= spin_ns;
-        if !self.takes_assistance {
+        if !self.allows_inline_progress {
             if is_fresh {
-                self.alarm.ring();
+                self.wakeup.wake_if_sleeping();
             }
         } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
             // Even if the proxy has the engine: it steps aside, or both threads would keep a core busy.
-            self.assisted.store(true, Relaxed);
-            let engine = self.try_engine();
-            self.alarm.rouse();
-            match engine.map(|mut engine| engine.assist(waited_ns)) {
+            self.progressed_inline.store(true, Relaxed);
+            let shard = self.try_shard();
+            self.wakeup.wake_from_long_sleep();
+            match shard.map(|mut shard| shard.progress_inline(waited_ns)) {
                 Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
                 Some(false) => return sys::pause(waited_ns),
                 None => {}
@@ -191,7 +191,7 @@ impl Proxy {
             sys::pause(waited_ns);
         } else {
             // Each waking takes a core from the proxy for a moment, so they grow rarer as the wait goes on.
-            thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(NAP / 2, IDLE_SLEEP / 2));
+            thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(SHORT_SLEEP / 2, IDLE_SLEEP / 2));
         }
     }
 
@@ -207,35 +207,35 @@ impl Proxy {
     }
 
     fn run(&self) {
-        let (mut idle_since, mut has_events, mut nap) = (None, None, NAP);
+        let (mut idle_since, mut has_events, mut short_sleep) = (None, None, SHORT_SLEEP);
         while !self.stopping.load(Relaxed) {
             self.tick.iter().for_each(|tick| tick());
-            if self.assisted.load(Relaxed) {
-                self.assisted.store(false, Relaxed);
-                thread::sleep(nap);
+            if self.progressed_inline.load(Relaxed) {
+                self.progressed_inline.store(false, Relaxed);
+                thread::sleep(short_sleep);
                 // Each waking takes a core from the thread that is doing the work.
-                nap = IDLE_SLEEP.min(nap * 2);
+                short_sleep = IDLE_SLEEP.min(short_sleep * 2);
                 idle_since = None;
                 continue;
             }
-            let Some(mut engine) = self.try_engine() else {
+            let Some(mut shard) = self.try_shard() else {
                 // An assistant's pass can outlast a nap.
-                if nap == NAP {
+                if short_sleep == SHORT_SLEEP {
                     thread::yield_now()
                 } else {
-                    thread::sleep(NAP)
+                    thread::sleep(SHORT_SLEEP)
                 }
                 continue;
             };
-            nap = NAP;
-            if engine.pass(has_events.take()) {
+            short_sleep = SHORT_SLEEP;
+            if shard.pass(has_events.take()) {
                 idle_since = None;
                 continue;
             }
             let now = now_ns();
             let idle_ns = now - *idle_since.get_or_insert(now);
-            if idle_ns <= self.spin_ns && !engine.is_dormant() {
-                drop(engine);
+            if idle_ns <= self.spin_ns && !shard.is_dormant() {
+                drop(shard);
                 if idle_ns > self.yield_after_ns {
                     thread::yield_now()
                 } else {
@@ -244,15 +244,15 @@ impl Proxy {
                 continue;
             }
             let longest = match () {
-                () if engine.is_dormant() => self.dormant_sleep,
-                () if self.alarm.try_doze() => DOZE,
+                () if shard.is_dormant() => self.dormant_sleep,
+                () if self.wakeup.try_long_sleep() => LONG_SLEEP,
                 () => IDLE_SLEEP,
             };
-            drop(engine);
+            drop(shard);
             if !self.stopping.load(Relaxed) {
-                let waking = self.alarm.sleep(self.poller, longest);
-                has_events = Some(waking.has_events);
-                idle_since = idle_since.filter(|_| !waking.was_rung);
+                let cause = self.wakeup.sleep(self.poller, longest);
+                has_events = Some(cause.has_events);
+                idle_since = idle_since.filter(|_| !cause.was_woken);
             }
         }
     }
@@ -275,7 +275,7 @@ impl ProxyThread {
 impl Drop for ProxyThread {
     fn drop(&mut self) {
         self.proxy.stopping.store(true, Relaxed);
-        self.proxy.alarm.ring_surely();
+        self.proxy.wakeup.wake();
         _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -2,13 +2,13 @@
 
 use peal_device::internals::sys::Order;
 
-use super::channel::Channel;
-use super::target::Target;
+use super::channel::SqReader;
+use super::target::ShardState;
 use crate::Error;
 
 /// Serves one peer's queues.
-pub(super) trait Outgoing: Send {
-    fn channels(&mut self) -> &mut [Channel];
+pub(super) trait ProxyTask: Send {
+    fn channels(&mut self) -> &mut [SqReader];
 
     /// Whether any request has been sent and not finished.
     fn is_in_flight(&self) -> bool;
@@ -18,15 +18,15 @@ pub(super) trait Outgoing: Send {
     fn progress(&self) -> u32;
 
     /// Does what can be done without waiting, and says whether that was anything.
-    fn poll(&mut self, target: &mut Target) -> bool;
+    fn poll(&mut self, target: &mut ShardState) -> bool;
 
     /// The peer has ended. What it had finished still completes; then the loss is reported, and the session closed.
-    fn end(&mut self, cause: Error, target: &mut Target);
+    fn end(&mut self, cause: Error, target: &mut ShardState);
 
     /// Drops the link, and fails every channel.
-    fn close(&mut self, target: &mut Target);
+    fn close(&mut self, target: &mut ShardState);
 
-    /// Shows [`Outgoing::progress`] to the host's posters and the GPU's. A change renews their deadlines.
+    /// Shows [`ProxyTask::progress`] to the host's posters and the GPU's. A change renews their deadlines.
     fn publish_progress(&mut self) {
         let (progress, channels) = (self.progress(), self.channels());
         for channel in channels.first().into_iter().chain(channels.last()) {
@@ -42,7 +42,7 @@ pub(super) trait Outgoing: Send {
 
     /// Whether everything that was rung has finished or failed.
     fn is_idle(&mut self) -> bool {
-        !self.is_in_flight() && !self.channels().iter_mut().any(Channel::has_request)
+        !self.is_in_flight() && !self.channels().iter_mut().any(SqReader::has_request)
     }
 
     /// Whether it has nothing to do until a poster or its link says so.

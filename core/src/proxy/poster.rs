@@ -1,46 +1,46 @@
 //! The poster's end of a session on the `verbs` path: it hands what its queues hold to a NIC.
 
-use peal_device::internals::wqe::{Header, Operands, Request, Syndrome};
+use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe};
 
-use super::channel::Channel;
-use super::initiator::{Reporter, Trouble};
-use super::outgoing::Outgoing;
-use super::regions::Regions;
-use super::target::Target;
+use super::channel::SqReader;
+use super::initiator::{AsyncError, ErrorSink};
+use super::outgoing::ProxyTask;
+use super::regions::RegionTable;
+use super::target::ShardState;
 use crate::plane::ConsumerEnd;
 use crate::verbs::abi::Segment;
-use crate::verbs::{Local, Outcome, Sender, Writes};
+use crate::verbs::{ChainOutcome, ChainSender, Local, Writes};
 use crate::{Error, Result, Status};
 
 /// What a chain finishes: the requests of this channel below this index.
 #[derive(Default)]
-pub(crate) struct Progress {
+pub(crate) struct ChainTag {
     channel: usize,
     finishes: u32,
 }
 
 type Refusal = (Syndrome, &'static str);
 
-pub(super) struct Poster {
+pub(super) struct VerbsTask {
     /// `None` once the peer is lost.
-    sender: Option<Box<Sender<Progress>>>,
-    channels: Vec<Channel>,
+    sender: Option<Box<ChainSender<ChainTag>>>,
+    channels: Vec<SqReader>,
     /// By channel.
     writes: Vec<Writes>,
     /// The channel that goes first, so that of those which share a queue pair none starves.
     turn: usize,
-    report: Reporter,
+    report: ErrorSink,
 }
 
 /// The host's and the GPU's channels of one number share a queue pair, as do ours if the peer has fewer.
-fn lane_of(channel: &Channel, sender: &Sender<Progress>) -> usize {
-    channel.end.channel() as usize % sender.lanes()
+fn qp_of(channel: &SqReader, sender: &ChainSender<ChainTag>) -> usize {
+    channel.end.channel() as usize % sender.qps()
 }
 
-impl Poster {
-    pub fn new(sender: Box<Sender<Progress>>, ends: Vec<ConsumerEnd>, start: u32, report: Reporter) -> Self {
+impl VerbsTask {
+    pub fn new(sender: Box<ChainSender<ChainTag>>, ends: Vec<ConsumerEnd>, start: u32, report: ErrorSink) -> Self {
         let writes = vec![Writes::default(); ends.len()];
-        let channels = ends.into_iter().map(|end| Channel::new(end, start)).collect();
+        let channels = ends.into_iter().map(|end| SqReader::new(end, start)).collect();
         Self { sender: Some(sender), channels, writes, turn: 0, report }
     }
 
@@ -49,7 +49,7 @@ impl Poster {
     }
 
     /// Posts one chain for each channel that has requests. Returns whether there was any.
-    fn post(&mut self, sender: &mut Sender<Progress>, regions: &Regions) -> Result<bool> {
+    fn post(&mut self, sender: &mut ChainSender<ChainTag>, regions: &RegionTable) -> Result<bool> {
         let (first, mut posted) = (self.turn, false);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
@@ -59,15 +59,15 @@ impl Poster {
                 channel.discard();
                 continue;
             }
-            let lane = lane_of(channel, sender);
-            if !sender.has_room(lane) {
+            let qp = qp_of(channel, sender);
+            if !sender.has_room(qp) {
                 continue;
             }
             let mut added = Ok(true);
-            while added == Ok(true) && sender.has_room(lane) && channel.has_request() {
+            while added == Ok(true) && sender.has_room(qp) && channel.has_request() {
                 added = add_piece(channel, &mut self.writes[number], sender, regions);
             }
-            if sender.post(lane, Progress { channel: number, finishes: channel.next })? {
+            if sender.post(qp, ChainTag { channel: number, finishes: channel.next })? {
                 (self.turn, posted) = ((number + 1) % self.channels.len(), true);
             }
             added.err().into_iter().for_each(|refusal| self.fail(number, refusal));
@@ -75,7 +75,7 @@ impl Poster {
         Ok(posted)
     }
 
-    fn finish(&self, Progress { channel, finishes }: Progress) {
+    fn finish(&self, ChainTag { channel, finishes }: ChainTag) {
         if !self.channels[channel].has_failed {
             self.channels[channel].end.completion().complete(finishes);
         }
@@ -83,15 +83,15 @@ impl Poster {
 
     /// Passes the NIC's completions on, and returns whether there were any. It fails if the peer is lost, as `loss` or
     /// the NIC says.
-    fn complete(&mut self, sender: &mut Sender<Progress>, mut loss: Option<Error>) -> Result<bool> {
+    fn complete(&mut self, sender: &mut ChainSender<ChainTag>, mut loss: Option<Error>) -> Result<bool> {
         let before = sender.progress();
         while let Some(outcome) = sender.poll()? {
             match outcome {
-                Outcome::Finished(progress) => self.finish(progress),
-                Outcome::Lost(why) => _ = loss.get_or_insert_with(|| Error::new(Status::PeerLost, why)),
-                Outcome::Failed { lane, syndrome, why } => {
-                    let on_lane = self.channels.iter_mut().filter(|channel| lane_of(channel, sender) == lane);
-                    on_lane.for_each(|channel| channel.fail(syndrome, why, &self.report));
+                ChainOutcome::Finished(progress) => self.finish(progress),
+                ChainOutcome::Lost(why) => _ = loss.get_or_insert_with(|| Error::new(Status::PeerLost, why)),
+                ChainOutcome::Failed { qp, syndrome, why } => {
+                    let on_qp = self.channels.iter_mut().filter(|channel| qp_of(channel, sender) == qp);
+                    on_qp.for_each(|channel| channel.fail(syndrome, why, &self.report));
                 }
             }
         }
@@ -101,16 +101,16 @@ impl Poster {
     }
 
     /// Makes one pass, which is the last if there is a `loss`.
-    fn serve(&mut self, target: &mut Target, loss: Option<Error>) -> bool {
+    fn serve(&mut self, target: &mut ShardState, loss: Option<Error>) -> bool {
         let Some(mut sender) = self.sender.take() else {
-            self.channels.iter_mut().for_each(Channel::discard);
+            self.channels.iter_mut().for_each(SqReader::discard);
             return false;
         };
         let posted = if loss.is_none() { self.post(&mut sender, &target.regions) } else { Ok(false) };
         let worked = posted.and_then(|posted| Ok(self.complete(&mut sender, loss)? | posted));
         self.sender = Some(sender);
         worked.unwrap_or_else(|error| {
-            (self.report)(Trouble::Link(error));
+            (self.report)(AsyncError::Link(error));
             self.close(target);
             true
         })
@@ -121,15 +121,15 @@ impl Poster {
 /// added nothing, if it must wait for earlier writes.
 #[inline]
 fn add_piece(
-    channel: &mut Channel,
+    channel: &mut SqReader,
     writes: &mut Writes,
-    sender: &mut Sender<Progress>,
-    regions: &Regions,
+    sender: &mut ChainSender<ChainTag>,
+    regions: &RegionTable,
 ) -> Result<bool, Refusal> {
     let malformed = (Syndrome::LOCAL_OPERATION, "the queue holds a malformed request");
-    let Request { header, operands } = channel.request().ok_or(malformed)?;
-    let lane = lane_of(channel, sender);
-    if sender.must_wait(lane, &header, *writes) {
+    let Wqe { header, operands } = channel.request().ok_or(malformed)?;
+    let qp = qp_of(channel, sender);
+    if sender.must_wait(qp, &header, *writes) {
         return Ok(false);
     }
     let done = u64::from(channel.offset);
@@ -150,13 +150,13 @@ fn add_piece(
         _ => return Err(malformed),
     };
     // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
-    unsafe { sender.add(lane, &Header { remote_address: header.remote_address + done, ..header }, local, writes) };
+    unsafe { sender.add(qp, &Header { remote_address: header.remote_address + done, ..header }, local, writes) };
     channel.next = channel.next.wrapping_add(u32::from(channel.offset == 0));
     Ok(true)
 }
 
-impl Outgoing for Poster {
-    fn channels(&mut self) -> &mut [Channel] {
+impl ProxyTask for VerbsTask {
+    fn channels(&mut self) -> &mut [SqReader] {
         &mut self.channels
     }
 
@@ -168,17 +168,17 @@ impl Outgoing for Poster {
         self.sender.as_ref().map_or(0, |sender| sender.progress())
     }
 
-    fn end(&mut self, cause: Error, target: &mut Target) {
+    fn end(&mut self, cause: Error, target: &mut ShardState) {
         self.serve(target, Some(cause));
     }
 
-    fn close(&mut self, _: &mut Target) {
+    fn close(&mut self, _: &mut ShardState) {
         // This stops the queue pairs, before any poster is told that its buffers are its own again.
         self.sender = None;
-        self.channels.iter_mut().for_each(Channel::lose);
+        self.channels.iter_mut().for_each(SqReader::lose);
     }
 
-    fn poll(&mut self, target: &mut Target) -> bool {
+    fn poll(&mut self, target: &mut ShardState) -> bool {
         self.serve(target, None)
     }
 }

@@ -41,12 +41,12 @@ impl Addresses {
 
 /// A checked position in a region.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct RegionAddr {
     pub region: u32,
     pub at: Addresses,
 }
 
-struct Entry {
+struct RegionEntry {
     /// `None` once the region takes no new requests.
     number: Option<u32>,
     start: Addresses,
@@ -64,15 +64,15 @@ struct Entry {
 
 /// A region as one requester sees it, which checks any number of its requests.
 #[derive(Clone, Copy)]
-pub(super) struct Window {
+pub(super) struct RegionView {
     /// The region's first byte.
-    pub start: Place,
+    pub start: RegionAddr,
     /// The position by which requests name that byte.
     origin: u64,
     length: u64,
 }
 
-impl Window {
+impl RegionView {
     /// The offset of a range, if the region holds it.
     #[inline]
     pub fn offset(&self, position: u64, bytes: u64) -> Option<u64> {
@@ -81,26 +81,26 @@ impl Window {
     }
 
     #[inline]
-    pub fn place(&self, position: u64, bytes: u64) -> Option<Place> {
-        self.offset(position, bytes).map(|offset| Place { at: self.start.at.plus(offset), ..self.start })
+    pub fn place(&self, position: u64, bytes: u64) -> Option<RegionAddr> {
+        self.offset(position, bytes).map(|offset| RegionAddr { at: self.start.at.plus(offset), ..self.start })
     }
 }
 
-impl Entry {
-    fn window(&self, region: u32, origin: u64) -> Window {
-        Window { start: Place { region, at: self.start }, origin, length: self.length }
+impl RegionEntry {
+    fn window(&self, region: u32, origin: u64) -> RegionView {
+        RegionView { start: RegionAddr { region, at: self.start }, origin, length: self.length }
     }
 }
 
 /// Indexed like the descriptors.
-pub(crate) struct Regions {
-    entries: Vec<Option<Entry>>,
+pub(crate) struct RegionTable {
+    entries: Vec<Option<RegionEntry>>,
     sessions: u32,
     /// The numbers of regions that our own requests name by their key at the NIC, as `mlx5` needs.
     aliases: HashMap<u32, u32>,
 }
 
-impl Regions {
+impl RegionTable {
     pub(super) fn new(capacity: u32, sessions: u32) -> Result<Self> {
         let mut entries = Vec::new();
         entries.try_reserve_exact(capacity as usize)?;
@@ -109,11 +109,11 @@ impl Regions {
     }
 
     /// # Safety
-    /// The memory stays valid until [`Regions::try_remove`] succeeds.
+    /// The memory stays valid until [`RegionTable::try_remove`] succeeds.
     pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64, is_read_only: bool, nic_key: Option<u32>) {
         let (number, admitted) = (Some(region_number(id)), vec![0; self.sessions.div_ceil(64) as usize]);
         self.entries[id.index as usize] =
-            Some(Entry { number, start, length, is_read_only, nic_key, admitted, pins: 0, last_mark: 0 });
+            Some(RegionEntry { number, start, length, is_read_only, nic_key, admitted, pins: 0, last_mark: 0 });
     }
 
     /// Lets our own requests name a region by its key at the NIC.
@@ -150,18 +150,18 @@ impl Regions {
     }
 
     #[inline]
-    fn find(&self, number: u32) -> Option<(u32, &Entry)> {
+    fn find(&self, number: u32) -> Option<(u32, &RegionEntry)> {
         let index = number & ((1 << INDEX_BITS) - 1);
         Some((index, self.entries.get(index as usize)?.as_ref().filter(|entry| entry.number == Some(number))?))
     }
 
-    fn entry(&mut self, index: u32) -> &mut Entry {
+    fn entry(&mut self, index: u32) -> &mut RegionEntry {
         self.entries[index as usize].as_mut().expect("a region in use is not removed")
     }
 
     /// A region that a peer may use, with positions as in a frame.
     #[inline]
-    pub(super) fn for_peer(&self, session: u32, number: u32, is_written: bool) -> Option<Window> {
+    pub(super) fn for_peer(&self, session: u32, number: u32, is_written: bool) -> Option<RegionView> {
         let (index, entry) = self.find(number)?;
         let is_admitted = entry.admitted[session as usize / 64] >> (session % 64) & 1 != 0;
         (is_admitted && !(is_written && entry.is_read_only))
@@ -170,7 +170,7 @@ impl Regions {
 
     /// Checks the local end of one of our own requests.
     #[inline]
-    pub(super) fn for_poster(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<Place> {
+    pub(super) fn for_poster(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<RegionAddr> {
         let place = |number| {
             let (index, entry) = self.find(number)?;
             entry.window(index, entry.start.for_poster(on_gpu)).place(address, bytes)

@@ -11,9 +11,9 @@ use peal_device::internals::inbox::AtomicOp;
 
 use self::replies::Replies;
 use super::link::Link;
-use super::regions::Place;
-use super::target::{Incoming, Target};
-use crate::wire::frame::{Frame, Kind};
+use super::regions::RegionAddr;
+use super::target::{Incoming, ShardState};
+use crate::wire::frame::{Frame, FrameKind};
 use crate::{Error, Result, Status};
 
 /// What one pass takes from one session before the others have their turn.
@@ -23,8 +23,8 @@ const BYTES_PER_PASS: usize = 256 << 10;
 const PASSING_BYTES: u64 = 64 << 10;
 
 /// One that has been checked, and waits to be applied. Its region is pinned.
-struct Signal {
-    place: Place,
+struct PendingSignal {
+    place: RegionAddr,
     op: AtomicOp,
     value: u64,
 }
@@ -40,12 +40,12 @@ pub(crate) struct Responder {
     incoming: Option<(Incoming, u16)>,
     /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
-    signals: VecDeque<Signal>,
+    signals: VecDeque<PendingSignal>,
     replies: Replies,
 }
 
 impl Responder {
-    pub(super) fn new(link: Box<dyn Link>, slot: u32, channels: u32, target: &Target) -> Self {
+    pub(super) fn new(link: Box<dyn Link>, slot: u32, channels: u32, target: &ShardState) -> Self {
         Self {
             link: Some(link),
             slot,
@@ -62,7 +62,7 @@ impl Responder {
     }
 
     /// Ends the session. It must be polled until it [is spent](Self::is_spent).
-    pub(super) fn close(&mut self, target: &mut Target) {
+    pub(super) fn close(&mut self, target: &mut ShardState) {
         self.apply_signals(target);
         if let Some(mut link) = self.link.take() {
             // An acknowledgement may have been held back. If the link takes it no more, nobody waits for it.
@@ -89,7 +89,7 @@ impl Responder {
     /// Returns whether it did anything. A session that breaks the rules is closed.
     ///
     /// With `may_hold_back`, a new and mere acknowledgement waits for the next call.
-    pub(super) fn poll(&mut self, target: &mut Target, may_hold_back: bool) -> bool {
+    pub(super) fn poll(&mut self, target: &mut ShardState, may_hold_back: bool) -> bool {
         let Some(mut link) = self.link.take() else {
             self.replies.discard(target);
             return self.apply_signals(target);
@@ -106,7 +106,7 @@ impl Responder {
         })
     }
 
-    fn take_requests(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
+    fn take_requests(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
         let (first, mut took_payload, mut bytes) = (self.taken, false, 0);
         // Signals that are left over wait for the peer or the GPU, and more requests would keep them waiting.
         let most = if self.signals.is_empty() { FRAMES_PER_PASS } else { 0 };
@@ -147,19 +147,19 @@ impl Responder {
     }
 
     /// Applies the signals if it may, and replies. Returns whether it did either.
-    fn finish_pass(&mut self, link: &mut dyn Link, target: &mut Target, may_hold_back: bool) -> Result<bool> {
+    fn finish_pass(&mut self, link: &mut dyn Link, target: &mut ShardState, may_hold_back: bool) -> Result<bool> {
         let signalled =
             !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(target);
         if self.signals.is_empty() && self.replies.covered < self.taken && self.replies.room() > 0 {
-            self.replies.queue(Frame::reply(Kind::Done, self.taken), None, target);
+            self.replies.queue(Frame::reply(FrameKind::Done, self.taken), None, target);
         }
-        target.arrivals.iter_mut().for_each(|arrivals| arrivals.publish());
+        target.inbox.iter_mut().for_each(|inbox| inbox.publish());
         let holds_back = may_hold_back && self.replies.is_one_acknowledgement();
         Ok(holds_back && self.replies.accept(self.taken, link)? || self.replies.send(link, target)? | signalled)
     }
 
     /// Applies as many as the inbox takes, and says whether that was any.
-    fn apply_signals(&mut self, target: &mut Target) -> bool {
+    fn apply_signals(&mut self, target: &mut ShardState) -> bool {
         let before = self.signals.len();
         while let Some(signal) = self.signals.pop_front_if(|next| target.update(next.place, next.op, next.value, 0, 0))
         {
@@ -170,12 +170,12 @@ impl Responder {
 
     /// Carries out the sound values for one channel and region with which `frames` begin, and returns their count.
     #[inline]
-    fn write_values(&self, frames: &[Frame], target: &mut Target) -> usize {
-        let Frame { kind: Kind::Value, channel, region, .. } = frames[0] else { return 0 };
+    fn write_values(&self, frames: &[Frame], target: &mut ShardState) -> usize {
+        let Frame { kind: FrameKind::Value, channel, region, .. } = frames[0] else { return 0 };
         let is_sound = self.failed.get(usize::from(channel)) == Some(&false);
         let Some(window) = target.regions.for_peer(self.slot, region, true).filter(|_| is_sound) else { return 0 };
         let values = frames.iter().map_while(|frame| {
-            let is_alike = frame.kind == Kind::Value && frame.channel == channel && frame.region == region;
+            let is_alike = frame.kind == FrameKind::Value && frame.channel == channel && frame.region == region;
             Some((window.offset(frame.position, frame.size).filter(|_| is_alike)?, frame.value, frame.size as u32))
         });
         // SAFETY: the window checks each range.
@@ -183,50 +183,50 @@ impl Responder {
     }
 
     /// Fails the channel of the request in hand, and tells the peer unless it had failed before.
-    fn refuse(&mut self, channel: u16, target: &Target) {
+    fn refuse(&mut self, channel: u16, target: &ShardState) {
         if !std::mem::replace(&mut self.failed[usize::from(channel)], true) {
-            self.replies.queue(Frame { channel, ..Frame::reply(Kind::Refused, self.taken + 1) }, None, target);
+            self.replies.queue(Frame { channel, ..Frame::reply(FrameKind::Refused, self.taken + 1) }, None, target);
         }
     }
 
     /// Returns false, having done nothing, if there is no room for the request yet.
     #[inline(always)]
-    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, target: &mut Target) -> Result<bool> {
+    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, target: &mut ShardState) -> Result<bool> {
         let op = match frame.kind {
-            Kind::Put | Kind::Value | Kind::Get => None,
-            Kind::Set => Some(AtomicOp::Set),
-            Kind::Add | Kind::FetchAdd => Some(AtomicOp::Add),
-            Kind::CompareSwap => Some(AtomicOp::CompareSwap),
+            FrameKind::Put | FrameKind::Value | FrameKind::Get => None,
+            FrameKind::Set => Some(AtomicOp::Set),
+            FrameKind::Add | FrameKind::FetchAdd => Some(AtomicOp::Add),
+            FrameKind::CompareSwap => Some(AtomicOp::CompareSwap),
             reply => return Err(Error::new(Status::PeerLost, format_args!("the peer sent {reply:?} as a request"))),
         };
         let Some(&failed) = self.failed.get(usize::from(frame.channel)) else {
             return Err(Error::new(Status::PeerLost, format_args!("the peer has no channel {}", frame.channel)));
         };
         let bytes = if op.is_some() { 8 } else { frame.size };
-        let window = target.regions.for_peer(self.slot, frame.region, frame.kind != Kind::Get);
+        let window = target.regions.for_peer(self.slot, frame.region, frame.kind != FrameKind::Get);
         let place = window.and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !failed && (op.is_none() || frame.position.is_multiple_of(8)));
         // A reply says that all before it has finished, so only a request that gets none may pass signals.
-        let passes = matches!(frame.kind, Kind::Put | Kind::Set | Kind::Add) && bytes <= PASSING_BYTES;
+        let passes = matches!(frame.kind, FrameKind::Put | FrameKind::Set | FrameKind::Add) && bytes <= PASSING_BYTES;
         if !(self.signals.is_empty() || passes && place.is_some()) {
             return Ok(false);
         }
         if place.is_none() {
             self.refuse(frame.channel, target);
         }
-        if frame.kind == Kind::Put {
+        if frame.kind == FrameKind::Put {
             self.incoming = Some((target.begin(place, frame.payload_len()), frame.channel));
             return Ok(true);
         }
         let Some(place) = place else { return Ok(true) };
         match (frame.kind, op) {
             // A sound one comes here only if `write_values` had no room for it.
-            (Kind::Value, _) => return Ok(false),
+            (FrameKind::Value, _) => return Ok(false),
             // What an earlier get has read must not be lost with this process.
-            (Kind::Set | Kind::Add, _) if self.replies.has_answers() => return Ok(false),
-            (Kind::Set | Kind::Add, Some(op)) => {
+            (FrameKind::Set | FrameKind::Add, _) if self.replies.has_answers() => return Ok(false),
+            (FrameKind::Set | FrameKind::Add, Some(op)) => {
                 target.regions.pin(place.region);
-                self.signals.push_back(Signal { place, op, value: frame.value });
+                self.signals.push_back(PendingSignal { place, op, value: frame.value });
                 return Ok(true);
             }
             _ => {}
@@ -241,7 +241,7 @@ impl Responder {
             self.replies.give_back(buffer, &mut target.replies);
             return Ok(false);
         };
-        let reply = Frame::reply(if op.is_some() { Kind::Old } else { Kind::Data }, self.taken + 1);
+        let reply = Frame::reply(if op.is_some() { FrameKind::Old } else { FrameKind::Data }, self.taken + 1);
         self.replies.queue(Frame { size: bytes, ..reply }, Some((buffer, answer)), target);
         Ok(true)
     }

@@ -4,14 +4,14 @@
 //! and leaves all of a rank's words to one kind of agent.
 
 use peal_device::internals::copy::write_value;
-use peal_device::internals::inbox::{Atomic, AtomicOp, Lane, Mark};
+use peal_device::internals::inbox::{Atomic, AtomicOp, InboxRing, Mark};
 use peal_device::internals::sys::{self, Word64};
 
-use super::arrivals::{Arrivals, ENTRY_BYTES};
+use super::arrivals::{ENTRY_BYTES, InboxProducer};
 use super::link::{Link, Sink};
-use super::regions::{Place, Regions};
+use super::regions::{RegionAddr, RegionTable};
 use crate::Result;
-use crate::memory::Block;
+use crate::memory::MemoryBlock;
 use crate::plane::peer_share;
 use crate::shared_copy::copy_shared;
 use crate::wire::frame::MAX_GET_BYTES;
@@ -22,13 +22,13 @@ const REPLY_STRIDE: u64 = MAX_GET_BYTES + 128;
 /// A payload that is part-way in. Its region is pinned.
 pub(super) struct Incoming {
     /// `None` if it is being skipped.
-    place: Option<Place>,
+    place: Option<RegionAddr>,
     left: usize,
 }
 
 /// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
 pub(super) struct ReplyBuffers {
-    _block: Block,
+    _block: MemoryBlock,
     pub free: Vec<u64>,
     pub count: usize,
     /// How many more may be kept until a peer has read them. The others come back whatever any peer does.
@@ -39,7 +39,7 @@ pub(super) struct ReplyBuffers {
 
 impl ReplyBuffers {
     /// At least `bytes` of buffers, in a block from `allocate`.
-    pub fn new(bytes: u64, allocate: impl FnOnce(u64) -> Result<Block>) -> Result<Self> {
+    pub fn new(bytes: u64, allocate: impl FnOnce(u64) -> Result<MemoryBlock>) -> Result<Self> {
         let count = bytes / MAX_GET_BYTES;
         let block = allocate(count * REPLY_STRIDE)?;
         let free = (0..count).rev().map(|index| block.addr() + index * REPLY_STRIDE).collect();
@@ -53,32 +53,32 @@ impl ReplyBuffers {
 }
 
 /// Each method that returns `false` or `None` has done nothing, because the inbox is full.
-pub(super) struct Target {
-    pub arrivals: Option<Arrivals>,
-    pub regions: Regions,
+pub(super) struct ShardState {
+    pub inbox: Option<InboxProducer>,
+    pub regions: RegionTable,
     pub replies: ReplyBuffers,
 }
 
-impl Target {
-    /// What [`Target::applied`] must reach before everything so far is in place.
+impl ShardState {
+    /// What [`ShardState::applied`] must reach before everything so far is in place.
     #[inline]
     pub fn written(&self) -> Mark {
-        self.arrivals.as_ref().map_or(0, |arrivals| arrivals.writer.written())
+        self.inbox.as_ref().map_or(0, |inbox| inbox.writer.written())
     }
 
     #[inline]
     pub fn applied(&self) -> Mark {
-        self.arrivals.as_ref().map_or(0, |arrivals| arrivals.applied)
+        self.inbox.as_ref().map_or(0, |inbox| inbox.applied)
     }
 
     /// Runs `push` if the ring has room for `entries`, and keeps the region until they are applied.
     #[inline]
-    fn enqueue(&mut self, region: u32, lane: Lane, entries: usize, push: impl FnOnce(&mut Arrivals)) -> bool {
-        let arrivals = self.arrivals.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
-        let has_room = arrivals.writer.room(lane) as usize >= entries;
+    fn enqueue(&mut self, region: u32, lane: InboxRing, entries: usize, push: impl FnOnce(&mut InboxProducer)) -> bool {
+        let inbox = self.inbox.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
+        let has_room = inbox.writer.room(lane) as usize >= entries;
         if has_room {
-            push(arrivals);
-            self.regions.touch(region, arrivals.writer.written());
+            push(inbox);
+            self.regions.touch(region, inbox.writer.written());
         }
         has_room
     }
@@ -88,9 +88,9 @@ impl Target {
     /// # Safety
     /// Each is a checked range of the region that begins at `start`.
     #[inline]
-    pub unsafe fn write_values(&mut self, start: Place, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
-        let Place { region, at } = start;
-        let Some(Arrivals { writer, .. }) = self.arrivals.as_mut().filter(|_| at.cpu == 0) else {
+    pub unsafe fn write_values(&mut self, start: RegionAddr, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
+        let RegionAddr { region, at } = start;
+        let Some(InboxProducer { writer, .. }) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
             // SAFETY: the caller's promise. Only a rank with a GPU has memory that the CPU cannot address.
             return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
         };
@@ -104,17 +104,17 @@ impl Target {
     #[inline]
     pub fn update(
         &mut self,
-        Place { region, at }: Place,
+        RegionAddr { region, at }: RegionAddr,
         op: AtomicOp,
         operand: u64,
         compare: u64,
         result: u64,
     ) -> bool {
-        if let Some(arrivals) = &self.arrivals {
+        if let Some(inbox) = &self.inbox {
             let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
-            let atomic = if at.cpu != 0 && !arrivals.has_host_atomics() { atomic.within_gpu() } else { atomic };
+            let atomic = if at.cpu != 0 && !inbox.has_host_atomics() { atomic.within_gpu() } else { atomic };
             // SAFETY: a place is checked, and its region and a reply buffer are kept until the entry is applied.
-            return self.enqueue(region, Lane::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
+            return self.enqueue(region, InboxRing::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
         }
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
         sys::fence(true);
@@ -128,7 +128,7 @@ impl Target {
     }
 
     /// Copies a get's bytes into a reply buffer, and returns where in it they will be.
-    pub fn read(&mut self, Place { region, at }: Place, bytes: usize, buffer: u64) -> Option<u64> {
+    pub fn read(&mut self, RegionAddr { region, at }: RegionAddr, bytes: usize, buffer: u64) -> Option<u64> {
         // SAFETY: as in `update`, and a frame asks for no more than a buffer holds.
         unsafe {
             if at.cpu != 0 {
@@ -136,13 +136,13 @@ impl Target {
                 return Some(buffer);
             }
             let to = buffer + at.gpu % 16;
-            self.enqueue(region, Lane::Copies, bytes.div_ceil(ENTRY_BYTES), |inbox| inbox.copy(to, at.gpu, bytes))
+            self.enqueue(region, InboxRing::Copies, bytes.div_ceil(ENTRY_BYTES), |inbox| inbox.copy(to, at.gpu, bytes))
                 .then_some(to)
         }
     }
 
-    /// Starts on a payload for a checked place, or one to skip. It needs [`Target::end`].
-    pub fn begin(&mut self, place: Option<Place>, bytes: usize) -> Incoming {
+    /// Starts on a payload for a checked place, or one to skip. It needs [`ShardState::end`].
+    pub fn begin(&mut self, place: Option<RegionAddr>, bytes: usize) -> Incoming {
         place.iter().for_each(|place| self.regions.pin(place.region));
         Incoming { place, left: bytes }
     }
@@ -153,15 +153,17 @@ impl Target {
         while incoming.left != 0 {
             // SAFETY: the place has `left` checked bytes after it, and is pinned; the inbox reserved what it is given.
             let taken = unsafe {
-                match (incoming.place, &mut self.arrivals) {
-                    (Some(Place { region, at }), Some(inbox)) if at.cpu == 0 => {
+                match (incoming.place, &mut self.inbox) {
+                    (Some(RegionAddr { region, at }), Some(inbox)) if at.cpu == 0 => {
                         let (spot, room) = inbox.reserve(at.gpu, incoming.left);
                         let taken = if room == 0 { 0 } else { link.receive_payload(Sink::Streamed(spot as _), room)? };
                         inbox.commit(at.gpu, spot, taken);
                         self.regions.touch(region, inbox.writer.written());
                         taken
                     }
-                    (Some(Place { at, .. }), _) => link.receive_payload(Sink::Cached(at.cpu as _), incoming.left)?,
+                    (Some(RegionAddr { at, .. }), _) => {
+                        link.receive_payload(Sink::Cached(at.cpu as _), incoming.left)?
+                    }
                     (None, _) => link.receive_payload(Sink::Discard, incoming.left)?,
                 }
             };

@@ -56,22 +56,22 @@ macro_rules! constants {
     };
 }
 
-pub type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut Completion) -> c_int;
+pub type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut WorkCompletion) -> c_int;
 pub type PostSend = unsafe extern "C" fn(*mut Qp, *mut SendRequest, *mut *mut SendRequest) -> c_int;
 
 structs! {
-    Device == "ibv_device" {
+    IbvDevice == "ibv_device" {
         _ops: [usize; 2], node_type: u32, transport_type: u32,
         name: [u8; 64], dev_name: [u8; 64], dev_path: [u8; 256], ibdev_path: [u8; 256],
     }
-    Context <= "ibv_context" { device: *mut Device, ops: Ops }
-    Pd == "ibv_pd" { context: *mut Context, handle: u32 }
+    IbvContext <= "ibv_context" { device: *mut IbvDevice, ops: Ops }
+    Pd == "ibv_pd" { context: *mut IbvContext, handle: u32 }
     Mr == "ibv_mr" {
-        context: *mut Context, pd: *mut Pd, addr: *mut c_void, length: usize, handle: u32, lkey: u32, rkey: u32,
+        context: *mut IbvContext, pd: *mut Pd, addr: *mut c_void, length: usize, handle: u32, lkey: u32, rkey: u32,
     }
-    Cq <= "ibv_cq" { context: *mut Context }
+    Cq <= "ibv_cq" { context: *mut IbvContext }
     Qp <= "ibv_qp" {
-        context: *mut Context, qp_context: usize, pd: *mut Pd, send_cq: *mut Cq, recv_cq: *mut Cq, srq: usize,
+        context: *mut IbvContext, qp_context: usize, pd: *mut Pd, send_cq: *mut Cq, recv_cq: *mut Cq, srq: usize,
         handle: u32, qp_num: u32,
     }
     DeviceAttributes == "ibv_device_attr" {
@@ -116,9 +116,9 @@ structs! {
     Segment == "ibv_sge" { addr: u64, length: u32, lkey: u32 }
     SendRequest == "ibv_send_wr" {
         wr_id: u64, next: *mut SendRequest, sg_list: *mut Segment, num_sge: u32, opcode: u32, send_flags: u32,
-        imm_data: u32, target as "wr": Target, qp_type: u32, bind_mw: [u64; 6],
+        imm_data: u32, target as "wr": WrTarget, qp_type: u32, bind_mw: [u64; 6],
     }
-    Completion == "ibv_wc" {
+    WorkCompletion == "ibv_wc" {
         wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, imm_data: u32, qp_num: u32, src_qp: u32,
         wc_flags: u32, pkey_index: u16, slid: u16, sl: u8, dlid_path_bits: u8,
     }
@@ -138,7 +138,7 @@ pub struct Ops {
 /// The remote end of a request.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub union Target {
+pub union WrTarget {
     pub rdma: RdmaTarget,
     pub atomic: AtomicTarget,
 }

@@ -22,7 +22,7 @@ impl Raw {
 /// What a [`Raw`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
-pub enum Kind {
+pub enum ObjectKind {
     Context,
     Domain,
     Memory,
@@ -91,9 +91,9 @@ pub trait Verbs: Send + Sync {
     /// `ibv_post_send`. The chain and its segments are readable, and inline segments too. It does not allocate.
     unsafe fn post_send(&self, qp: Raw, first: *mut abi::SendRequest) -> io::Result<()>;
     /// `ibv_poll_cq`. It does not allocate.
-    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::Completion]) -> io::Result<usize>;
+    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::WorkCompletion]) -> io::Result<usize>;
     /// Closes, frees or destroys an object that nothing depends on any more.
-    unsafe fn destroy(&self, kind: Kind, object: Raw) -> Result<()>;
+    unsafe fn destroy(&self, kind: ObjectKind, object: Raw) -> Result<()>;
 }
 
 /// The error of a call that failed.

@@ -4,23 +4,23 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::abi;
-use super::api::{Kind, Opener, Raw, Verbs};
+use super::api::{ObjectKind, Opener, Raw, Verbs};
 use crate::Result;
 
 /// Destroys one of the library's objects when dropped. An owner lists it before what the object depends on.
-pub(super) struct Owned {
+pub(super) struct OwnedVerbs {
     pub verbs: Arc<dyn Verbs>,
     pub raw: Raw,
-    kind: Kind,
+    kind: ObjectKind,
 }
 
-impl Owned {
-    pub fn new(verbs: &Arc<dyn Verbs>, kind: Kind, raw: Raw) -> Self {
+impl OwnedVerbs {
+    pub fn new(verbs: &Arc<dyn Verbs>, kind: ObjectKind, raw: Raw) -> Self {
         Self { verbs: verbs.clone(), raw, kind }
     }
 }
 
-impl Drop for Owned {
+impl Drop for OwnedVerbs {
     fn drop(&mut self) {
         // SAFETY: the object is ours, and whatever depended on it kept its owner alive.
         if let Err(error) = unsafe { self.verbs.destroy(self.kind, self.raw) } {
@@ -30,13 +30,13 @@ impl Drop for Owned {
 }
 
 /// An open RDMA device.
-pub struct Device {
-    context: Owned,
+pub struct IbDevice {
+    context: OwnedVerbs,
     name: String,
     attributes: abi::DeviceAttributes,
 }
 
-impl Device {
+impl IbDevice {
     /// Opens the device of this name.
     pub fn open(verbs: &Arc<dyn Verbs>, name: &str) -> Result<Arc<Self>> {
         // SAFETY: there is no opener.
@@ -49,7 +49,7 @@ impl Device {
     /// The opener does what [`Opener`] says, and `ibv_close_device` closes what it gives.
     pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, name: &str, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
-        let context = Owned::new(verbs, Kind::Context, unsafe { verbs.open(name, opener) }?);
+        let context = OwnedVerbs::new(verbs, ObjectKind::Context, unsafe { verbs.open(name, opener) }?);
         // SAFETY: it was just opened.
         let attributes = unsafe { verbs.query_device(context.raw) }?;
         Ok(Arc::new(Self { context, name: name.into(), attributes }))
@@ -81,7 +81,7 @@ impl Device {
     }
 }
 
-impl fmt::Debug for Device {
+impl fmt::Debug for IbDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
     }
@@ -89,16 +89,16 @@ impl fmt::Debug for Device {
 
 /// A protection domain: its queue pairs reach its registrations, and no others.
 pub struct Domain {
-    domain: Owned,
-    device: Arc<Device>,
+    domain: OwnedVerbs,
+    device: Arc<IbDevice>,
 }
 
 impl Domain {
     /// A new one.
-    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
+    pub fn new(device: &Arc<IbDevice>) -> Result<Arc<Self>> {
         // SAFETY: the device is open.
         let raw = unsafe { device.verbs().alloc_domain(device.raw()) }?;
-        Ok(Arc::new(Self { domain: Owned::new(device.verbs(), Kind::Domain, raw), device: device.clone() }))
+        Ok(Arc::new(Self { domain: OwnedVerbs::new(device.verbs(), ObjectKind::Domain, raw), device: device.clone() }))
     }
 
     /// Its `ibv_pd`.
@@ -107,7 +107,7 @@ impl Domain {
     }
 
     /// Its device.
-    pub fn device(&self) -> &Arc<Device> {
+    pub fn device(&self) -> &Arc<IbDevice> {
         &self.device
     }
 }

@@ -8,14 +8,14 @@ use std::{io, mem, ptr, slice};
 use libloading::os::unix as dl;
 
 use super::abi;
-use super::api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
+use super::api::{Keys, Listed, ObjectKind, Opener, Pages, Raw, Verbs, failure};
 use crate::{Error, Result, Status};
 
-type Object = *mut c_void;
-type Destroy = unsafe extern "C" fn(Object) -> c_int;
+type VerbsObject = *mut c_void;
+type Destroy = unsafe extern "C" fn(VerbsObject) -> c_int;
 
 /// One of rdma-core's libraries. It stays loaded, because its providers register themselves in it for good.
-pub struct SharedObject(Object, &'static str);
+pub struct SharedObject(VerbsObject, &'static str);
 
 impl SharedObject {
     /// Loads the library with this file name.
@@ -46,19 +46,19 @@ impl SharedObject {
     }
 }
 
-struct Library {
-    get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut abi::Device,
-    free_device_list: unsafe extern "C" fn(*mut *mut abi::Device),
-    open_device: unsafe extern "C" fn(Object) -> Object,
-    query_device: unsafe extern "C" fn(Object, *mut abi::DeviceAttributes) -> c_int,
-    query_port: unsafe extern "C" fn(Object, u8, *mut abi::PortAttributes) -> c_int,
-    query_gid: unsafe extern "C" fn(Object, u32, u32, *mut abi::GidEntry, u32, usize) -> c_int,
-    alloc_pd: unsafe extern "C" fn(Object) -> Object,
-    reg_mr: unsafe extern "C" fn(Object, u64, usize, u32) -> *mut abi::Mr,
-    reg_dmabuf_mr: Result<unsafe extern "C" fn(Object, u64, usize, u64, c_int, u32) -> *mut abi::Mr>,
-    create_cq: unsafe extern "C" fn(Object, u32, Object, Object, c_int) -> Object,
-    create_qp: unsafe extern "C" fn(Object, *mut abi::QpInitAttributes) -> *mut abi::Qp,
-    modify_qp: unsafe extern "C" fn(Object, *mut abi::QpAttributes, u32) -> c_int,
+struct VerbsLibrary {
+    get_device_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut abi::IbvDevice,
+    free_device_list: unsafe extern "C" fn(*mut *mut abi::IbvDevice),
+    open_device: unsafe extern "C" fn(VerbsObject) -> VerbsObject,
+    query_device: unsafe extern "C" fn(VerbsObject, *mut abi::DeviceAttributes) -> c_int,
+    query_port: unsafe extern "C" fn(VerbsObject, u8, *mut abi::PortAttributes) -> c_int,
+    query_gid: unsafe extern "C" fn(VerbsObject, u32, u32, *mut abi::GidEntry, u32, usize) -> c_int,
+    alloc_pd: unsafe extern "C" fn(VerbsObject) -> VerbsObject,
+    reg_mr: unsafe extern "C" fn(VerbsObject, u64, usize, u32) -> *mut abi::Mr,
+    reg_dmabuf_mr: Result<unsafe extern "C" fn(VerbsObject, u64, usize, u64, c_int, u32) -> *mut abi::Mr>,
+    create_cq: unsafe extern "C" fn(VerbsObject, u32, VerbsObject, VerbsObject, c_int) -> VerbsObject,
+    create_qp: unsafe extern "C" fn(VerbsObject, *mut abi::QpInitAttributes) -> *mut abi::Qp,
+    modify_qp: unsafe extern "C" fn(VerbsObject, *mut abi::QpAttributes, u32) -> c_int,
     close_device: Destroy,
     dealloc_pd: Destroy,
     dereg_mr: Destroy,
@@ -69,10 +69,10 @@ struct Library {
 /// The machine's libibverbs, which must be of rdma-core 32 or later.
 pub fn load() -> Result<Arc<dyn Verbs>> {
     static LOADED: OnceLock<Result<Arc<dyn Verbs>>> = OnceLock::new();
-    LOADED.get_or_init(|| Ok(Arc::new(Library::load()?))).clone()
+    LOADED.get_or_init(|| Ok(Arc::new(VerbsLibrary::load()?))).clone()
 }
 
-impl Library {
+impl VerbsLibrary {
     fn load() -> Result<Self> {
         let (library, base) = (SharedObject::open("libibverbs.so.1")?, c"IBVERBS_1.1");
         // SAFETY: each field has the type that the header gives its function.
@@ -99,7 +99,7 @@ impl Library {
         }
     }
 
-    fn with_devices<T>(&self, action: impl FnOnce(&[*mut abi::Device]) -> Result<T>) -> Result<T> {
+    fn with_devices<T>(&self, action: impl FnOnce(&[*mut abi::IbvDevice]) -> Result<T>) -> Result<T> {
         let mut count = 0;
         // SAFETY: the call only writes the count.
         let list = unsafe { (self.get_device_list)(&raw mut count) };
@@ -140,11 +140,11 @@ fn check(call: &str, code: c_int) -> Result<()> {
     outcome(code).map_err(|error| failure(call, error))
 }
 
-impl Verbs for Library {
+impl Verbs for VerbsLibrary {
     fn devices(&self) -> Result<Vec<Listed>> {
-        let listed = |&device: &*mut abi::Device| {
+        let listed = |&device: &*mut abi::IbvDevice| {
             // SAFETY: the list keeps its devices alive.
-            let abi::Device { name, ibdev_path, transport_type, .. } = unsafe { *device };
+            let abi::IbvDevice { name, ibdev_path, transport_type, .. } = unsafe { *device };
             let infiniband_transport = transport_type == abi::TRANSPORT_IB;
             Listed { name: text(&name), folder: text(&ibdev_path).into(), infiniband_transport }
         };
@@ -235,7 +235,7 @@ impl Verbs for Library {
         }
     }
 
-    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::Completion]) -> io::Result<usize> {
+    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::WorkCompletion]) -> io::Result<usize> {
         let (cq, room) = (cq.as_ptr::<abi::Cq>(), completions.len().try_into().unwrap_or(c_int::MAX));
         // SAFETY: as for `post_send`, and the slice has that much room.
         let count = unsafe {
@@ -244,13 +244,13 @@ impl Verbs for Library {
         count.try_into().map_err(|_| io::ErrorKind::Other.into())
     }
 
-    unsafe fn destroy(&self, kind: Kind, object: Raw) -> Result<()> {
+    unsafe fn destroy(&self, kind: ObjectKind, object: Raw) -> Result<()> {
         let (call, destroy) = match kind {
-            Kind::Context => ("ibv_close_device", self.close_device),
-            Kind::Domain => ("ibv_dealloc_pd", self.dealloc_pd),
-            Kind::Memory => ("ibv_dereg_mr", self.dereg_mr),
-            Kind::CompletionQueue => ("ibv_destroy_cq", self.destroy_cq),
-            Kind::QueuePair => ("ibv_destroy_qp", self.destroy_qp),
+            ObjectKind::Context => ("ibv_close_device", self.close_device),
+            ObjectKind::Domain => ("ibv_dealloc_pd", self.dealloc_pd),
+            ObjectKind::Memory => ("ibv_dereg_mr", self.dereg_mr),
+            ObjectKind::CompletionQueue => ("ibv_destroy_cq", self.destroy_cq),
+            ObjectKind::QueuePair => ("ibv_destroy_qp", self.destroy_qp),
         };
         // SAFETY: the trait's contract.
         check(call, unsafe { destroy(object.as_ptr()) })

@@ -5,10 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::abi;
-use super::api::{Keys, Kind, Pages};
-use super::device::{Domain, Owned};
+use super::api::{Keys, ObjectKind, Pages};
+use super::device::{Domain, OwnedVerbs};
 use crate::cuda::{Attribute, Gpu};
-use crate::memory::{Block, page_size};
+use crate::memory::{MemoryBlock, page_size};
 use crate::{Backing, Error, Mode, Result, Status};
 
 /// Who may use a registration. None has relaxed ordering, which would let a signal pass the data before it.
@@ -35,7 +35,7 @@ impl Access {
 
 /// How a NIC was given memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Method {
+pub enum MrMethod {
     /// Host memory, by its address.
     Host,
     /// GPU memory, as a dma-buf.
@@ -47,7 +47,7 @@ pub enum Method {
     },
 }
 
-impl fmt::Display for Method {
+impl fmt::Display for MrMethod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host => f.write_str("host memory"),
@@ -64,7 +64,7 @@ pub fn offer_gpu_memory<T>(
     (address, len): (u64, u64),
     dma_buf: Mode,
     mut register: impl FnMut(Pages<'_>) -> Result<T>,
-) -> Result<(T, Method)> {
+) -> Result<(T, MrMethod)> {
     let mut as_dma_buf = || {
         if dma_buf == Mode::No {
             return Err(Error::new(Status::Unsupported, "it is turned off"));
@@ -77,12 +77,12 @@ pub fn offer_gpu_memory<T>(
         register(Pages { address, len, dma_buf: Some((fd.as_fd(), offset)) })
     };
     let why = match as_dma_buf() {
-        Ok(registered) => return Ok((registered, Method::DmaBuf)),
+        Ok(registered) => return Ok((registered, MrMethod::DmaBuf)),
         Err(error) if dma_buf == Mode::Yes => return Err(error.during("dma-buf is required")),
         Err(error) => format!("no dma-buf: {error}"),
     };
     match register(Pages { address, len, dma_buf: None }) {
-        Ok(registered) => Ok((registered, Method::PeerMemory { why })),
+        Ok(registered) => Ok((registered, MrMethod::PeerMemory { why })),
         Err(error) => {
             let message = format!("the NIC cannot reach GPU memory: {why}; no peer memory (nvidia-peermem): {error}");
             Err(Error::new(Status::Unsupported, message))
@@ -97,14 +97,14 @@ pub(crate) fn allocate_for_nic<T>(
     len: u64,
     align: u64,
     fabric: Mode,
-    register: impl Fn(Block) -> Result<T>,
+    register: impl Fn(MemoryBlock) -> Result<T>,
 ) -> Result<(T, Option<String>)> {
-    let block = Block::device(gpu, len, align, fabric)?;
+    let block = MemoryBlock::device(gpu, len, align, fabric)?;
     let may_retry = fabric == Mode::Try && matches!(block.backing(), Backing::Fabric | Backing::Vmm { .. });
     match register(block) {
         Err(why) if may_retry => {
             let why = format!("the NIC refused fabric memory: {why}");
-            Ok((register(Block::plain_because(gpu, len, align, &why)?)?, Some(why)))
+            Ok((register(MemoryBlock::plain_because(gpu, len, align, &why)?)?, Some(why)))
         }
         registered => Ok((registered?, None)),
     }
@@ -112,10 +112,10 @@ pub(crate) fn allocate_for_nic<T>(
 
 /// A registration. Requests name its bytes by their address in this process.
 pub struct MemoryRegion {
-    _region: Owned,
+    _region: OwnedVerbs,
     _domain: Arc<Domain>,
     keys: Keys,
-    method: Method,
+    method: MrMethod,
 }
 
 impl MemoryRegion {
@@ -148,7 +148,12 @@ impl MemoryRegion {
         let verbs = domain.device().verbs();
         // SAFETY: the domain is live, and the caller vouches for the memory.
         let (raw, keys) = unsafe { verbs.register(domain.raw(), pages, access.flags()) }?;
-        Ok(Self { _region: Owned::new(verbs, Kind::Memory, raw), _domain: domain.clone(), keys, method: Method::Host })
+        Ok(Self {
+            _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw),
+            _domain: domain.clone(),
+            keys,
+            method: MrMethod::Host,
+        })
     }
 
     /// Its keys.
@@ -157,7 +162,7 @@ impl MemoryRegion {
     }
 
     /// How it was registered.
-    pub fn method(&self) -> &Method {
+    pub fn method(&self) -> &MrMethod {
         &self.method
     }
 }

@@ -19,16 +19,16 @@ mod station;
 #[cfg(test)]
 mod tests;
 
-pub use api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
-pub use device::{Device, Domain};
-pub(crate) use greeting::{Greeting, Scratch};
+pub use api::{Keys, Listed, ObjectKind, Opener, Pages, Raw, Verbs, failure};
+pub use device::{Domain, IbDevice};
+pub(crate) use greeting::{ConnInfo, FlushBuffer};
 pub use library::{SharedObject, load};
 pub(crate) use memory::allocate_for_nic;
-pub use memory::{Access, MemoryRegion, Method, offer_gpu_memory};
+pub use memory::{Access, MemoryRegion, MrMethod, offer_gpu_memory};
 pub use nic::Nic;
-pub(crate) use pool::{Pool, Role};
+pub(crate) use pool::{QpPool, QpRole};
 pub use port::{Port, PortAddress, Route};
-pub(crate) use queue_pair::first_packet;
-pub use queue_pair::{CompletionQueue, Endpoint, QueuePair};
-pub(crate) use sender::{IN_GPU, Local, Outcome, Sender, Writes};
-pub(crate) use station::Station;
+pub(crate) use queue_pair::psn;
+pub use queue_pair::{CompletionQueue, QpInfo, QueuePair};
+pub(crate) use sender::{ChainOutcome, ChainSender, IN_GPU, Local, Writes};
+pub(crate) use station::IbDomain;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::abi;
 use super::api::{Listed, Verbs};
-use super::device::{Device, Domain};
+use super::device::{Domain, IbDevice};
 use super::port::Port;
 use crate::cuda::{Attribute, Gpu};
 use crate::{Config, Error, Result, Status};
@@ -22,7 +22,7 @@ pub struct Nic {
 impl Nic {
     /// The NIC that the settings name, or else the nearest to the GPU that can be used.
     pub fn choose(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Self> {
-        Self::choose_with(verbs, config, gpu, |listed| Device::open(verbs, &listed.name))
+        Self::choose_with(verbs, config, gpu, |listed| IbDevice::open(verbs, &listed.name))
     }
 
     /// The same, among the devices that `open` accepts.
@@ -30,7 +30,7 @@ impl Nic {
         verbs: &Arc<dyn Verbs>,
         config: &Config,
         gpu: Option<&Gpu>,
-        open: impl Fn(&Listed) -> Result<Arc<Device>>,
+        open: impl Fn(&Listed) -> Result<Arc<IbDevice>>,
     ) -> Result<Self> {
         let mut devices = verbs.devices()?;
         let unusable = |why: String| Err(Error::new(Status::Unsupported, why));
@@ -64,7 +64,7 @@ impl Nic {
     }
 
     /// The NIC of one open device.
-    pub fn on(device: &Arc<Device>, config: &Config) -> Result<Self> {
+    pub fn on(device: &Arc<IbDevice>, config: &Config) -> Result<Self> {
         if device.attributes().atomic_cap == abi::ATOMIC_NONE {
             return Err(Error::new(Status::Unsupported, "it has no atomics, which signals need"));
         }
@@ -72,7 +72,7 @@ impl Nic {
     }
 
     /// Its device.
-    pub fn device(&self) -> &Arc<Device> {
+    pub fn device(&self) -> &Arc<IbDevice> {
         self.domain.device()
     }
 }

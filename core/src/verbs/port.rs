@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::abi;
-use super::device::Device;
+use super::device::IbDevice;
 use crate::{Config, Error, Result, Status};
 
 const HOP_LIMIT: u8 = 255;
@@ -82,7 +82,7 @@ fn unusable(why: impl fmt::Display) -> Error {
 
 impl Port {
     /// The port that the settings name, or else the first that can be used.
-    pub fn choose(device: &Device, config: &Config) -> Result<Self> {
+    pub fn choose(device: &IbDevice, config: &Config) -> Result<Self> {
         let count = device.attributes().phys_port_cnt;
         let mut reasons = Vec::new();
         for number in (1..=count).filter(|&number| config.nic_port.is_none_or(|wanted| wanted == u32::from(number))) {
@@ -97,7 +97,7 @@ impl Port {
         Err(unusable(reasons.join(", ")))
     }
 
-    fn open(device: &Device, number: u8, config: &Config) -> Result<Self> {
+    fn open(device: &IbDevice, number: u8, config: &Config) -> Result<Self> {
         // SAFETY: the device is open.
         let port = unsafe { device.verbs().query_port(device.raw(), number) }?;
         if port.state != abi::PORT_ACTIVE {
@@ -157,7 +157,7 @@ impl Port {
 }
 
 /// On RoCE the best entry is of version 2 and can be routed: IPv4 first, and a link-local address last.
-fn choose_gid(device: &Device, number: u8, port: &abi::PortAttributes, wanted: Option<u32>) -> Result<abi::GidEntry> {
+fn choose_gid(device: &IbDevice, number: u8, port: &abi::PortAttributes, wanted: Option<u32>) -> Result<abi::GidEntry> {
     // SAFETY: the device is open.
     let query = |index: u32| unsafe { device.verbs().query_gid(device.raw(), number, index as u8) };
     let is_roce = u32::from(port.link_layer) == abi::LINK_LAYER_ETHERNET;

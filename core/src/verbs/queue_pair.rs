@@ -8,8 +8,8 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::abi::{self, QpAttributes};
-use super::api::Kind;
-use super::device::{Device, Owned};
+use super::api::ObjectKind;
+use super::device::{IbDevice, OwnedVerbs};
 use super::memory::Access;
 use super::nic::Nic;
 use super::port::Route;
@@ -22,20 +22,23 @@ const RETRIES: u8 = 7;
 
 /// A completion queue.
 pub struct CompletionQueue {
-    queue: Owned,
-    _device: Arc<Device>,
+    queue: OwnedVerbs,
+    _device: Arc<IbDevice>,
 }
 
 impl CompletionQueue {
     /// One with room for at least this many completions.
-    pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>> {
+    pub fn new(device: &Arc<IbDevice>, entries: u32) -> Result<Arc<Self>> {
         // SAFETY: the device is open.
         let raw = unsafe { device.verbs().create_cq(device.raw(), entries) }?;
-        Ok(Arc::new(Self { queue: Owned::new(device.verbs(), Kind::CompletionQueue, raw), _device: device.clone() }))
+        Ok(Arc::new(Self {
+            queue: OwnedVerbs::new(device.verbs(), ObjectKind::CompletionQueue, raw),
+            _device: device.clone(),
+        }))
     }
 
     /// Takes the completions that are there, as many as fit.
-    pub fn poll<'a>(&self, room: &'a mut [abi::Completion]) -> io::Result<&'a [abi::Completion]> {
+    pub fn poll<'a>(&self, room: &'a mut [abi::WorkCompletion]) -> io::Result<&'a [abi::WorkCompletion]> {
         // SAFETY: the queue is ours.
         let count = unsafe { self.queue.verbs.poll_cq(self.queue.raw, room) }?;
         Ok(&room[..count])
@@ -45,19 +48,19 @@ impl CompletionQueue {
 /// What the other end must know of a queue pair, as it is sent.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-pub struct Endpoint {
+pub struct QpInfo {
     /// The queue pair's number.
     pub number: U32,
     /// The sequence number of its first packet. It is new for each connection, so that late packets are dropped.
-    pub first_packet: U32,
+    pub psn: U32,
 }
 
 /// One end of a reliable connection. It receives no messages: peers only write, read and do atomics.
 pub struct QueuePair {
-    pair: Owned,
+    pair: OwnedVerbs,
     _completions: Arc<CompletionQueue>,
     nic: Nic,
-    endpoint: Endpoint,
+    endpoint: QpInfo,
 }
 
 impl QueuePair {
@@ -73,18 +76,18 @@ impl QueuePair {
         };
         // SAFETY: the domain and the queue are live, and are kept so.
         let (raw, number) = unsafe { verbs.create_qp(nic.domain.raw(), completions.queue.raw, capacity) }?;
-        let pair = Owned::new(verbs, Kind::QueuePair, raw);
-        let endpoint = Endpoint { number: number.into(), first_packet: first_packet() };
+        let pair = OwnedVerbs::new(verbs, ObjectKind::QueuePair, raw);
+        let endpoint = QpInfo { number: number.into(), psn: psn() };
         Ok(Self { pair, _completions: completions.clone(), nic: nic.clone(), endpoint })
     }
 
     /// What to tell the other end, for the next connection.
-    pub fn endpoint(&self) -> Endpoint {
+    pub fn endpoint(&self) -> QpInfo {
         self.endpoint
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
-    pub fn connect(&self, route: &Route, peer: Endpoint, access: Access) -> Result<()> {
+    pub fn connect(&self, route: &Route, peer: QpInfo, access: Access) -> Result<()> {
         let port = &self.nic.port;
         let attributes = QpAttributes {
             port_num: port.number,
@@ -92,10 +95,10 @@ impl QueuePair {
             ah_attr: route.vector,
             path_mtu: route.mtu.into(),
             dest_qp_num: peer.number.get() & FIELD_MASK,
-            rq_psn: peer.first_packet.get() & FIELD_MASK,
+            rq_psn: peer.psn.get() & FIELD_MASK,
             max_dest_rd_atomic: port.address.responder_depth,
             min_rnr_timer: 12,
-            sq_psn: self.endpoint.first_packet.get(),
+            sq_psn: self.endpoint.psn.get(),
             timeout: port.ack_timeout,
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
@@ -116,7 +119,7 @@ impl QueuePair {
 
     /// Stops it, in whatever state, and drops its requests. It can then be connected again.
     pub fn reset(&mut self) -> Result<()> {
-        self.endpoint.first_packet = first_packet();
+        self.endpoint.psn = psn();
         self.enter(abi::QPS_RESET, QpAttributes::default(), 0)
     }
 
@@ -145,6 +148,6 @@ impl QueuePair {
     }
 }
 
-pub(crate) fn first_packet() -> U32 {
+pub(crate) fn psn() -> U32 {
     (getrandom::u32().unwrap_or_default() & FIELD_MASK).into()
 }

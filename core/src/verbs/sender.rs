@@ -15,8 +15,8 @@ use std::time::Duration;
 use peal_device::internals::wqe::{FENCE, Header, Opcode, Syndrome};
 
 use super::abi;
-use super::greeting::{Greeting, Scratch};
-use super::pool::{DEPTH, Lease};
+use super::greeting::{ConnInfo, FlushBuffer};
+use super::pool::{DEPTH, QpSetGuard};
 use crate::control::Stopwatch;
 use crate::{Error, Result, Status};
 
@@ -28,7 +28,7 @@ const CHAIN: usize = 64;
 const CLOSING: usize = 3;
 /// A chain ends at this many bytes, so that a slow link still frees room in the queue often.
 const CHAIN_BYTES: u64 = 4 << 20;
-const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The local end of a request.
 #[derive(Clone, Copy)]
@@ -47,13 +47,13 @@ type Memories = [bool; 2];
 pub(crate) struct Writes([u64; 2]);
 
 /// What became of a chain.
-pub(crate) enum Outcome<T> {
+pub(crate) enum ChainOutcome<T> {
     /// All of the chain that was posted with this tag is visible.
     Finished(T),
     /// The peer is gone.
     Lost(&'static str),
     /// This queue pair has failed, and with it its chains.
-    Failed { lane: usize, syndrome: Syndrome, why: &'static str },
+    Failed { qp: usize, syndrome: Syndrome, why: &'static str },
 }
 
 /// A chain that is under way.
@@ -66,7 +66,7 @@ struct Chain<T> {
 }
 
 /// The state of one queue pair. Its chains are numbered from 0.
-struct Lane<T> {
+struct QpState<T> {
     chains: VecDeque<Chain<T>>,
     /// Counts of chains: those whose outcome has been taken, and those that have completed but for their reads.
     retired: u64,
@@ -77,7 +77,7 @@ struct Lane<T> {
     has_failed: bool,
 }
 
-impl<T> Lane<T> {
+impl<T> QpState<T> {
     fn new() -> Self {
         let room = DEPTH as usize;
         let (chains, awaited) = (VecDeque::with_capacity(room), VecDeque::with_capacity(room));
@@ -96,14 +96,14 @@ impl<T> Lane<T> {
 }
 
 /// Connected queue pairs. One chain is built at a time, and `T` is the caller's tag for it.
-pub(crate) struct Sender<T> {
-    lease: Lease,
-    peer: Greeting,
+pub(crate) struct ChainSender<T> {
+    qp_guard: QpSetGuard,
+    peer: ConnInfo,
     max_message: u32,
-    lanes: Vec<Lane<T>>,
+    qps: Vec<QpState<T>>,
     under_way: usize,
     /// The lane of the last completion, which may have finished several chains.
-    heard_on: usize,
+    last_qp: usize,
     completions: u32,
     requests: Vec<abi::SendRequest>,
     segments: Vec<abi::Segment>,
@@ -114,19 +114,19 @@ pub(crate) struct Sender<T> {
 }
 
 // SAFETY: the pointers in `requests` are set and followed only within `post`.
-unsafe impl<T: Send> Send for Sender<T> {}
+unsafe impl<T: Send> Send for ChainSender<T> {}
 
-impl<T: Default> Sender<T> {
+impl<T: Default> ChainSender<T> {
     /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
-    pub fn connect(mut lease: Lease, welcome: &[u8]) -> Result<Self> {
-        let (peer, route) = lease.connect(welcome)?;
+    pub fn connect(mut qp_guard: QpSetGuard, welcome: &[u8]) -> Result<Self> {
+        let (peer, route) = qp_guard.connect(welcome)?;
         let mut sender = Self {
-            lanes: lease.pairs().iter().map(|_| Lane::new()).collect(),
-            lease,
+            qps: qp_guard.pairs().iter().map(|_| QpState::new()).collect(),
+            qp_guard,
             peer,
             max_message: route.max_message,
             under_way: 0,
-            heard_on: 0,
+            last_qp: 0,
             completions: 0,
             requests: Vec::with_capacity(CHAIN),
             segments: Vec::with_capacity(CHAIN),
@@ -140,20 +140,20 @@ impl<T: Default> Sender<T> {
     }
 
     fn probe(&mut self) -> Result<(), String> {
-        for lane in 0..self.lanes.len() {
+        for qp in 0..self.qps.len() {
             (self.written, self.fills_own_gpu) = ([true; 2], true);
-            self.push_read(self.peer.in_host);
-            self.post(lane, T::default()).map_err(|error| error.to_string())?;
+            self.push_flush_read(self.peer.in_host);
+            self.post(qp, T::default()).map_err(|error| error.to_string())?;
         }
-        let mut patience = Stopwatch::new(PROBE_PATIENCE);
+        let mut timeout = Stopwatch::new(PROBE_TIMEOUT);
         while !self.is_idle() {
             // Read before the poll, so that a thread that was held up does not blame the NIC.
-            let is_late = patience.is_over();
+            let is_late = timeout.is_over();
             match self.poll().map_err(|error| error.to_string())? {
-                Some(Outcome::Failed { why, .. } | Outcome::Lost(why)) => return Err(why.into()),
-                Some(Outcome::Finished(_)) => {}
+                Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(why.into()),
+                Some(ChainOutcome::Finished(_)) => {}
                 None if is_late => {
-                    return Err(format!("no answer in {PROBE_PATIENCE:?} to {}", self.lease.station().nic));
+                    return Err(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.qp_guard.ib().nic));
                 }
                 None => thread::sleep(Duration::from_micros(50)),
             }
@@ -162,10 +162,10 @@ impl<T: Default> Sender<T> {
     }
 }
 
-impl<T> Sender<T> {
+impl<T> ChainSender<T> {
     /// How many queue pairs there are.
-    pub fn lanes(&self) -> usize {
-        self.lanes.len()
+    pub fn qps(&self) -> usize {
+        self.qps.len()
     }
 
     /// The most bytes in one request.
@@ -180,8 +180,8 @@ impl<T> Sender<T> {
 
     /// Whether the chain can take another request, if it is to go on this lane.
     #[inline]
-    pub fn has_room(&self, lane: usize) -> bool {
-        self.requests.len() + CLOSING < self.lanes[lane].room.min(CHAIN) && self.bytes < CHAIN_BYTES
+    pub fn has_room(&self, qp: usize) -> bool {
+        self.requests.len() + CLOSING < self.qps[qp].room.min(CHAIN) && self.bytes < CHAIN_BYTES
     }
 
     /// A wrapping count of completions.
@@ -191,11 +191,11 @@ impl<T> Sender<T> {
 
     /// Whether the request is a signal that could pass a write of its channel, and so cannot be added yet.
     #[inline]
-    pub fn must_wait(&self, lane: usize, header: &Header, Writes(writes): Writes) -> bool {
+    pub fn must_wait(&self, qp: usize, header: &Header, Writes(writes): Writes) -> bool {
         // An atomic is behind the writes that take its way into memory. Others need their reads, which its fence awaits.
         let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
         let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
-        header.flags & FENCE != 0 && (0..2).any(|kind| awaits[kind] && writes[kind] > self.lanes[lane].completed)
+        header.flags & FENCE != 0 && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
     }
 
     /// Adds a request that need not wait to a chain that has room, and that is to go on this lane.
@@ -203,12 +203,12 @@ impl<T> Sender<T> {
     /// # Safety
     /// Inline bytes stay readable until the chain is posted.
     #[inline]
-    pub unsafe fn add(&mut self, lane: usize, header: &Header, local: Local, writes: &mut Writes) {
+    pub unsafe fn add(&mut self, qp: usize, header: &Header, local: Local, writes: &mut Writes) {
         let (remote_addr, rkey) = (header.remote_address & !IN_GPU, header.remote_key);
         let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags & FENCE != 0);
         let (is_get, mut flags) = (header.opcode == Opcode::Read, if is_fenced { abi::SEND_FENCE } else { 0 });
         let mut opcode = if is_get { abi::WR_RDMA_READ } else { abi::WR_RDMA_WRITE };
-        let mut target = abi::Target { rdma: abi::RdmaTarget { remote_addr, rkey } };
+        let mut target = abi::WrTarget { rdma: abi::RdmaTarget { remote_addr, rkey } };
         let segment = match local {
             Local::Registered { segment, in_gpu } => {
                 self.fills_own_gpu |= is_get && in_gpu;
@@ -222,12 +222,12 @@ impl<T> Sender<T> {
                 let is_add = header.opcode == Opcode::FetchAdd;
                 let (compare_add, swap) = if is_add { (operand, 0) } else { (compare, operand) };
                 opcode = if is_add { abi::WR_ATOMIC_FETCH_AND_ADD } else { abi::WR_ATOMIC_CMP_AND_SWP };
-                target = abi::Target { atomic: abi::AtomicTarget { remote_addr, compare_add, swap, rkey } };
+                target = abi::WrTarget { atomic: abi::AtomicTarget { remote_addr, compare_add, swap, rkey } };
                 result
             }
         };
         if !is_get {
-            let Lane { retired, chains, .. } = &self.lanes[lane];
+            let QpState { retired, chains, .. } = &self.qps[qp];
             self.written[usize::from(to_gpu)] = true;
             writes.0[usize::from(to_gpu)] = retired + chains.len() as u64 + 1;
         }
@@ -235,47 +235,47 @@ impl<T> Sender<T> {
     }
 
     #[inline]
-    fn push(&mut self, opcode: u32, send_flags: u32, target: abi::Target, segment: abi::Segment) {
+    fn push(&mut self, opcode: u32, send_flags: u32, target: abi::WrTarget, segment: abi::Segment) {
         self.requests.push(abi::SendRequest { opcode, send_flags, target, ..Default::default() });
         self.segments.push(segment);
         self.bytes += u64::from(segment.length);
     }
 
-    fn push_for_scratch(&mut self, opcode: u32, flags: u32, theirs: Scratch, ours: abi::Segment) {
+    fn push_flush(&mut self, opcode: u32, flags: u32, theirs: FlushBuffer, ours: abi::Segment) {
         let rdma = abi::RdmaTarget { remote_addr: theirs.address.get(), rkey: theirs.key.get() };
-        self.push(opcode, flags, abi::Target { rdma }, ours);
+        self.push(opcode, flags, abi::WrTarget { rdma }, ours);
     }
 
-    fn push_read(&mut self, scratch: Scratch) {
-        self.push_for_scratch(abi::WR_RDMA_READ, 0, scratch, self.lease.station().in_host.segment());
+    fn push_flush_read(&mut self, flush_buffer: FlushBuffer) {
+        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_guard.ib().in_host.segment());
     }
 
     /// Ends the chain and posts it with one call, and says whether it had anything. After an error the peer is lost.
-    pub fn post(&mut self, lane: usize, tag: T) -> Result<bool> {
+    pub fn post(&mut self, qp: usize, tag: T) -> Result<bool> {
         let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
-        if let Some(ours) = self.lease.station().in_gpu.as_ref().filter(|_| fills_own_gpu) {
+        if let Some(ours) = self.qp_guard.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
             // Once the gets have ended, this makes our own NIC read our GPU, which pushes their data into it.
-            self.push_for_scratch(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
+            self.push_flush(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
         }
         if self.requests.is_empty() {
             return Ok(false);
         }
         written[1] &= self.peer.in_gpu.address != 0;
         let length = self.requests.len() + written.iter().filter(|&&is_written| is_written).count();
-        self.lanes[lane].room -= length;
-        self.lanes[lane].chains.push_back(Chain { tag, length, written, is_visible: false });
+        self.qps[qp].room -= length;
+        self.qps[qp].chains.push_back(Chain { tag, length, written, is_visible: false });
         self.under_way += 1;
-        self.send(lane, None).map(|()| true)
+        self.send(qp, None).map(|()| true)
     }
 
     /// Posts the requests, and asks for one completion.
-    fn send(&mut self, lane: usize, reads_of: Option<u64>) -> Result<()> {
+    fn send(&mut self, qp: usize, reads_of: Option<u64>) -> Result<()> {
         self.requests.last_mut().into_iter().for_each(|last| last.send_flags |= abi::SEND_SIGNALED);
         // Any request may be the one that reports a failure.
-        self.requests.iter_mut().for_each(|request| request.wr_id = lane as u64);
+        self.requests.iter_mut().for_each(|request| request.wr_id = qp as u64);
         // SAFETY: the promise of `add`.
-        let posted = unsafe { self.lease.pairs()[lane].post(&mut self.requests, &mut self.segments) };
-        self.lanes[lane].awaited.push_back(reads_of);
+        let posted = unsafe { self.qp_guard.pairs()[qp].post(&mut self.requests, &mut self.segments) };
+        self.qps[qp].awaited.push_back(reads_of);
         self.requests.clear();
         self.segments.clear();
         self.bytes = 0;
@@ -284,18 +284,18 @@ impl<T> Sender<T> {
 
     /// Notes a good completion, and posts the reads of a chain that it ends.
     fn advance(&mut self, number: usize) -> Result<()> {
-        let lane = &mut self.lanes[number];
-        let Some(reads_of) = lane.awaited.pop_front() else { return Ok(()) };
-        let nth = reads_of.unwrap_or(lane.completed);
-        lane.completed += u64::from(reads_of.is_none());
-        let chain = lane.chain(nth);
+        let qp = &mut self.qps[number];
+        let Some(reads_of) = qp.awaited.pop_front() else { return Ok(()) };
+        let nth = reads_of.unwrap_or(qp.completed);
+        qp.completed += u64::from(reads_of.is_none());
+        let chain = qp.chain(nth);
         chain.is_visible = reads_of.is_some() || chain.written == [false; 2];
         if chain.is_visible {
             return Ok(());
         }
-        for (is_written, scratch) in chain.written.into_iter().zip([self.peer.in_host, self.peer.in_gpu]) {
+        for (is_written, flush_buffer) in chain.written.into_iter().zip([self.peer.in_host, self.peer.in_gpu]) {
             if is_written {
-                self.push_read(scratch);
+                self.push_flush_read(flush_buffer);
             }
         }
         self.send(number, Some(nth))
@@ -304,31 +304,32 @@ impl<T> Sender<T> {
     /// The next outcome, if there is one yet. A lane's come in order, and end with its first failure. No chain may be
     /// part-built. After an error the peer is lost.
     #[inline]
-    pub fn poll(&mut self) -> Result<Option<Outcome<T>>> {
-        let mut room = [abi::Completion::default()];
+    pub fn poll(&mut self) -> Result<Option<ChainOutcome<T>>> {
+        let mut room = [abi::WorkCompletion::default()];
         while !self.is_idle() {
-            if let Some(tag) = self.lanes[self.heard_on].retire_if(|chain| chain.is_visible) {
+            if let Some(tag) = self.qps[self.last_qp].retire_if(|chain| chain.is_visible) {
                 self.under_way -= 1;
-                return Ok(Some(Outcome::Finished(tag)));
+                return Ok(Some(ChainOutcome::Finished(tag)));
             }
-            let polled = self.lease.completions().poll(&mut room);
+            let polled = self.qp_guard.completions().poll(&mut room);
             let polled = polled.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_poll_cq: {error}")))?;
-            let &[abi::Completion { wr_id, status, .. }] = polled else { break };
-            let Some(lane) = self.lanes.get_mut(wr_id as usize).filter(|lane| !lane.has_failed) else { continue };
-            (self.heard_on, self.completions) = (wr_id as usize, self.completions.wrapping_add(1));
+            let &[abi::WorkCompletion { wr_id, status, .. }] = polled else { break };
+            let Some(qp) = self.qps.get_mut(wr_id as usize).filter(|qp| !qp.has_failed) else { continue };
+            (self.last_qp, self.completions) = (wr_id as usize, self.completions.wrapping_add(1));
             if status == abi::WC_SUCCESS {
-                self.advance(self.heard_on)?;
+                self.advance(self.last_qp)?;
                 continue;
             }
-            lane.has_failed = true;
+            qp.has_failed = true;
             let (syndrome, why) = explain(status);
             // A scratch word lasts as long as its context.
-            let has_no_scratch = syndrome == Syndrome::REMOTE_ACCESS && matches!(lane.awaited.front(), Some(Some(_)));
-            if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_scratch {
-                return Ok(Some(Outcome::Lost(why)));
+            let has_no_flush_buffer =
+                syndrome == Syndrome::REMOTE_ACCESS && matches!(qp.awaited.front(), Some(Some(_)));
+            if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_flush_buffer {
+                return Ok(Some(ChainOutcome::Lost(why)));
             }
-            self.under_way -= lane.chains.drain(..).count();
-            return Ok(Some(Outcome::Failed { lane: self.heard_on, syndrome, why }));
+            self.under_way -= qp.chains.drain(..).count();
+            return Ok(Some(ChainOutcome::Failed { qp: self.last_qp, syndrome, why }));
         }
         Ok(None)
     }
@@ -336,10 +337,10 @@ impl<T> Sender<T> {
     /// For a lost peer: the tags of the chains that it has acknowledged. It may have seen their signal and then ended,
     /// before their reads came.
     pub fn take_acknowledged(&mut self) -> impl Iterator<Item = T> {
-        self.lanes.iter_mut().flat_map(|lane| {
+        self.qps.iter_mut().flat_map(|qp| {
             std::iter::from_fn(|| {
-                let is_acknowledged = lane.retired < lane.completed;
-                lane.retire_if(|_| is_acknowledged)
+                let is_acknowledged = qp.retired < qp.completed;
+                qp.retire_if(|_| is_acknowledged)
             })
         })
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use crate::memory::Block;
-use crate::verbs::fake::{Fabric, Hardware};
+use crate::memory::MemoryBlock;
+use crate::verbs::fake::{Fabric, NicHardware};
 use crate::verbs::{self, Access, CompletionQueue, MemoryRegion, Nic, QueuePair, abi};
 use crate::{Config, Result, Status};
 
@@ -20,7 +20,7 @@ fn with(settings: &[(&str, &str)]) -> Config {
 fn nic() -> Nic {
     let (verbs, name) = match env::var("PEAL_TEST_NIC") {
         Ok(name) => (verbs::load().unwrap(), name),
-        Err(_) => (Fabric::new(Hardware::default()).1, "fake0".into()),
+        Err(_) => (Fabric::new(NicHardware::default()).1, "fake0".into()),
     };
     let nic = Nic::choose(&verbs, &with(&[("nic", &name)]), None).unwrap();
     println!("on {nic}");
@@ -34,13 +34,13 @@ struct Loop {
     responder: QueuePair,
     completions: Arc<CompletionQueue>,
     region: MemoryRegion,
-    block: Block,
+    block: MemoryBlock,
     nic: Nic,
 }
 
 impl Loop {
     fn new(nic: Nic) -> Result<Self> {
-        let (block, completions) = (Block::host(32)?, CompletionQueue::new(nic.device(), 16)?);
+        let (block, completions) = (MemoryBlock::host(32)?, CompletionQueue::new(nic.device(), 16)?);
         // SAFETY: the block is dropped after the region, and is only used through raw pointers.
         let region = unsafe { MemoryRegion::host(&nic.domain, block.addr(), 32, Access::Remote) }?;
         let (initiator, responder) = (QueuePair::new(&nic, &completions, 8)?, QueuePair::new(&nic, &completions, 1)?);
@@ -64,9 +64,9 @@ impl Loop {
         let (keys, remote_addr) = (self.region.keys(), self.block.addr() + 8 * remote);
         let target = match opcode {
             abi::WR_RDMA_WRITE | abi::WR_RDMA_READ => {
-                abi::Target { rdma: abi::RdmaTarget { remote_addr, rkey: keys.remote } }
+                abi::WrTarget { rdma: abi::RdmaTarget { remote_addr, rkey: keys.remote } }
             }
-            _ => abi::Target { atomic: abi::AtomicTarget { remote_addr, compare_add, swap, rkey: keys.remote } },
+            _ => abi::WrTarget { atomic: abi::AtomicTarget { remote_addr, compare_add, swap, rkey: keys.remote } },
         };
         let send_flags = flags | abi::SEND_SIGNALED;
         let request = abi::SendRequest { wr_id: 77, opcode, send_flags, target, ..Default::default() };
@@ -118,7 +118,7 @@ fn a_failed_queue_pair_on_the_nic_works_again_after_a_reset() {
 fn a_failure_at_any_step_leaves_nothing_behind() {
     let mut failures = 0;
     for skip in 0.. {
-        let (fabric, verbs) = Fabric::new(Hardware::default());
+        let (fabric, verbs) = Fabric::new(NicHardware::default());
         fabric.fail_after(skip, libc::EIO);
         if let Err(error) = Nic::choose(&verbs, &with(&[("gid_index", "1")]), None).and_then(Loop::new) {
             assert!(error.to_string().contains("ibv_"), "{error}");
@@ -133,18 +133,18 @@ fn a_failure_at_any_step_leaves_nothing_behind() {
     assert!(failures > 10);
 }
 
-fn choose(hardware: &Hardware, settings: &[(&str, &str)]) -> Result<Nic> {
+fn choose(hardware: &NicHardware, settings: &[(&str, &str)]) -> Result<Nic> {
     Nic::choose(&Fabric::new(hardware.clone()).1, &with(settings), None)
 }
 
 #[test]
 fn the_default_is_an_active_port_and_a_routable_version_2_gid() {
-    let mut hardware = Hardware::default();
+    let mut hardware = NicHardware::default();
     hardware.ports.insert(0, abi::PortAttributes { state: abi::PORT_DOWN, ..hardware.ports[0] });
     let (first, second) = (abi::GID_TYPE_ROCE_V1, abi::GID_TYPE_ROCE_V2);
     hardware.gids =
         vec![("fe80::1", second), ("2001:db8::1", second), ("::ffff:192.0.2.7", first), ("::ffff:192.0.2.7", second)];
-    let chosen = |hardware: &Hardware, settings| {
+    let chosen = |hardware: &NicHardware, settings| {
         choose(hardware, settings).map_or_else(|why| why.to_string(), |nic| nic.to_string())
     };
     assert_eq!(chosen(&hardware, &[]), "fake0 port 2, RoCE over IPv4, GID 3 (192.0.2.7)");
@@ -164,13 +164,13 @@ fn the_default_is_an_active_port_and_a_routable_version_2_gid() {
 #[test]
 fn a_route_carries_the_settings_and_has_a_global_header_only_if_it_must() {
     let settings = [("service_level", "3"), ("traffic_class", "106")];
-    let roce = choose(&Hardware::default(), &settings).unwrap().port;
+    let roce = choose(&NicHardware::default(), &settings).unwrap().port;
     assert_eq!(roce.ack_timeout, 18, "eight tries of 1.07 s are the most that fit in the default of 10 s");
     let route = roce.route_to(&verbs::PortAddress { mtu: abi::MTU_256 as u8, ..roce.address }).unwrap();
     let abi::AddressVector { grh, sl, is_global, .. } = route.vector;
     assert_eq!((is_global, sl, grh.traffic_class, grh.sgid_index, route.mtu), (1, 3, 106, 1, abi::MTU_256 as u8));
 
-    let mut hardware = Hardware::default();
+    let mut hardware = NicHardware::default();
     (hardware.ports[0].link_layer, hardware.ports[0].lid) = (abi::LINK_LAYER_INFINIBAND as u8, 12);
     let infiniband = choose(&hardware, &settings).unwrap().port;
     let mut peer = verbs::PortAddress { lid: 34.into(), ..infiniband.address };

@@ -16,7 +16,7 @@ pub const MAX_GET_BYTES: u64 = 16 << 10;
 
 /// What a frame asks or answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     /// Write the payload, which has `size` bytes.
     Put = 1,
     /// Write the low `size` bytes of `value`.
@@ -44,9 +44,9 @@ pub enum Kind {
     Accepted = 12,
 }
 
-impl Kind {
+impl FrameKind {
     const ALL: [Self; 12] = {
-        use Kind::*;
+        use FrameKind::*;
         [Put, Value, Get, Set, Add, FetchAdd, CompareSwap, Done, Data, Old, Refused, Accepted]
     };
 }
@@ -55,7 +55,7 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
     /// Gives the other fields their meaning.
-    pub kind: Kind,
+    pub kind: FrameKind,
     /// The initiator's queue.
     pub channel: u16,
     /// The responder's region.
@@ -63,9 +63,9 @@ pub struct Frame {
     /// In a request, the offset from the 8-byte boundary at or before the region's first byte, so that both ends agree
     /// on what is aligned. In a reply, a count of requests.
     pub position: u64,
-    /// See [`Kind`].
+    /// See [`FrameKind`].
     pub size: u64,
-    /// See [`Kind`].
+    /// See [`FrameKind`].
     pub value: u64,
 }
 
@@ -86,14 +86,14 @@ impl Frame {
     pub const LEN: usize = size_of::<Encoded>();
 
     /// A reply about the first `finished` requests.
-    pub fn reply(kind: Kind, finished: u64) -> Self {
+    pub fn reply(kind: FrameKind, finished: u64) -> Self {
         Self { kind, channel: 0, region: 0, position: finished, size: 0, value: 0 }
     }
 
     /// How many bytes follow the frame.
     #[inline]
     pub fn payload_len(&self) -> usize {
-        if matches!(self.kind, Kind::Put | Kind::Data) { self.size as usize } else { 0 }
+        if matches!(self.kind, FrameKind::Put | FrameKind::Data) { self.size as usize } else { 0 }
     }
 
     /// The bytes on the wire.
@@ -118,13 +118,13 @@ impl Frame {
             let why = format_args!("the peer sent a frame of version {version}, not {VERSION}");
             return Err(Error::new(Status::VersionMismatch, why));
         }
-        let Some(&kind) = Kind::ALL.get(usize::from(kind).wrapping_sub(1)) else {
+        let Some(&kind) = FrameKind::ALL.get(usize::from(kind).wrapping_sub(1)) else {
             return Err(Error::new(Status::PeerLost, format_args!("the peer sent a frame of unknown kind {kind}")));
         };
         let sizes = match kind {
-            Kind::Put => 1..=MAX_PUT_BYTES,
-            Kind::Get | Kind::Data => 1..=MAX_GET_BYTES,
-            Kind::Value => 1..=8,
+            FrameKind::Put => 1..=MAX_PUT_BYTES,
+            FrameKind::Get | FrameKind::Data => 1..=MAX_GET_BYTES,
+            FrameKind::Value => 1..=8,
             _ => 0..=u64::MAX,
         };
         if !sizes.contains(&size.get()) {
@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn a_frame_has_these_bytes() {
         let put = Frame {
-            kind: Kind::Put,
+            kind: FrameKind::Put,
             channel: 3,
             region: 0x1122_3344,
             position: 0x0102_0304_0506_0708,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use peal::internals::cuda::{Gpu, Stream};
-use peal::internals::memory::Block;
+use peal::internals::memory::MemoryBlock;
 use peal::{Config, Context, Flags, MemoryKind, Mode, Path, Region, SignalOp};
 use rustix::process::Resource;
 
@@ -161,7 +161,7 @@ fn reusing_a_peers_slot_leaves_a_capture_whole() {
         let ((context, gpu), (other, _)) = (context_with(|config| config.peers = 1), context());
         context.connect(&other.address()).unwrap().disconnect().unwrap();
         let (running, captured) = (Spinner::new(&gpu), Spinner::new(&gpu));
-        let (mark, scratch) = (Block::pinned(&gpu, 8).unwrap(), context.alloc(64 << 10).unwrap());
+        let (mark, scratch) = (MemoryBlock::pinned(&gpu, 8).unwrap(), context.alloc(64 << 10).unwrap());
         // It is too long for GDRCopy.
         let copy = || scratch.write(0, &[1; 64 << 10]).unwrap();
         running.launch(mark.addr());
@@ -228,7 +228,7 @@ fn a_read_only_file_is_a_source() {
 fn a_pool_that_the_application_pinned_in_four_chunks_is_one_region() {
     fn part() {
         const CHUNK: u64 = 256 << 10;
-        let ((_context, gpu), pool) = (context(), Block::host(4 * CHUNK).unwrap());
+        let ((_context, gpu), pool) = (context(), MemoryBlock::host(4 * CHUNK).unwrap());
         let (_entered, addr, len) = (gpu.enter().unwrap(), pool.addr() + 7, 4 * CHUNK - 10);
         // SAFETY: all of these ranges lie in the block, which lasts as long as the process uses the GPU.
         unsafe {

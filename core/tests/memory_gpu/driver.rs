@@ -7,7 +7,7 @@ use std::time::Duration;
 use libloading::Library;
 use peal::Sharing;
 use peal::internals::cuda::{Gpu, Kernel, Module, PhysicalProperties, Stream};
-use peal::internals::memory::Block;
+use peal::internals::memory::MemoryBlock;
 
 /// Waits up to 5 s for the first word at `gate` to be set, copies it to the second, and then writes at `target`.
 const SPIN: &str = "
@@ -79,14 +79,14 @@ pub fn map_handles(gpu: &Gpu, count: u64, len: u64) -> u64 {
 pub struct Spinner {
     kernel: Kernel,
     stream: Stream,
-    gate: Block,
+    gate: MemoryBlock,
 }
 
 impl Spinner {
     pub fn new(gpu: &Arc<Gpu>) -> Self {
         // SAFETY: the image is PTX.
         let kernel = unsafe { Module::load(gpu, SPIN.as_bytes()) }.unwrap().kernel("spin").unwrap();
-        Self { kernel, stream: Stream::new(gpu).unwrap(), gate: Block::pinned(gpu, 16).unwrap() }
+        Self { kernel, stream: Stream::new(gpu).unwrap(), gate: MemoryBlock::pinned(gpu, 16).unwrap() }
     }
 
     pub fn stream(&self) -> &Stream {

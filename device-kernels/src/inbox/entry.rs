@@ -1,12 +1,12 @@
 //! The three kinds of inbox entry.
 
-use crate::copy::{self, Share};
+use crate::copy::{self, CopyShare};
 use crate::sys::{self, Order, Quad, Word64, join, split};
 
 /// Four words, whose meaning depends on the ring.
 #[repr(C, align(32))]
 #[derive(Default)]
-pub struct Entry([Quad; 2]);
+pub struct InboxEntry([Quad; 2]);
 
 /// What to do to a 64-bit word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,7 +98,7 @@ impl Atomic {
     }
 }
 
-impl Entry {
+impl InboxEntry {
     /// # Safety
     /// No reader uses the entry.
     #[inline(always)]
@@ -128,7 +128,7 @@ impl Entry {
 
     /// For `[to, from, bytes, _]`, where the proxy has placed its end to match the other's alignment.
     #[inline(always)]
-    pub(super) unsafe fn apply_copy(&self, share: Share, loads_in_flight: usize) {
+    pub(super) unsafe fn apply_copy(&self, share: CopyShare, loads_in_flight: usize) {
         // SAFETY: the caller's promise that the entry is published, and its ranges valid.
         unsafe {
             let [to, from, bytes, _] = self.read();

@@ -9,19 +9,19 @@ mod entry;
 #[cfg(not(target_arch = "nvptx64"))]
 mod writer;
 
-pub use entry::{Atomic, AtomicOp, Entry};
+pub use entry::{Atomic, AtomicOp, InboxEntry};
 #[cfg(not(target_arch = "nvptx64"))]
-pub use writer::{Lane, Mark, Writer};
+pub use writer::{InboxRing, Mark, Writer};
 
 use crate::Team;
-use crate::copy::{Share, write_value};
+use crate::copy::{CopyShare, write_value};
 use crate::sys::{self, Line, Order, Word32, Word64};
 
 const VALUES: u32 = 0;
 const COPIES: u32 = 1;
 const ATOMICS: u32 = 2;
 /// The threads that share one copy.
-const CREW: u32 = 32;
+const TILE: u32 = 32;
 /// What a slice holds: values and copies for each thread, and atomics in all. Each takes about a millisecond.
 const SLICE: [u32; 3] = if cfg!(loom) { [1; 3] } else { [512, 8, 512] };
 /// An inbox counts time in ticks of 2^18 ns.
@@ -66,13 +66,13 @@ impl Counts {
 /// The words in pinned memory through which the proxy and the GPU talk.
 #[repr(C)]
 #[derive(Default)]
-pub struct Exchange {
+pub struct InboxControl {
     /// The [`Counts`] that the proxy has filled.
     pub filled: Line<Word64>,
     /// The [`Counts`] that the GPU has applied.
     pub applied: Line<Word64>,
     /// A copy of the lock, from which the proxy tells whether a waiter is present.
-    pub presence: Line<Word32>,
+    pub lock_mirror: Line<Word32>,
     /// The number of the last delivery kernel that ended. Asking the driver would break the application's captures.
     pub deliveries: Line<Word32>,
 }
@@ -88,19 +88,19 @@ pub struct Inbox {
     applied: Word64,
     /// The end of that slice's batch.
     batch: Word64,
-    exchange: *const Exchange,
-    entries: *const Entry,
+    control: *const InboxControl,
+    entries: *const InboxEntry,
     /// The ticks in which a slice was last applied, and the lock last released. They only steer waiters.
     applied_at: Word32,
     released_at: Word32,
-    /// The tick of the last look by [`Inbox::lock_if_neglected`], and the turn if it found arrivals, else an odd number.
+    /// The tick of the last look by [`Inbox::lock_if_unserved`], and the turn if it found arrivals, else an odd number.
     looked_at: Word32,
-    unserved_turn: Word32,
+    unserved_seq: Word32,
 }
 
 /// Notes the time. A model has none.
 #[inline(always)]
-fn stamp(word: &Word32) {
+fn gen_flags(word: &Word32) {
     if !cfg!(loom) {
         word.store((sys::now_ns() >> TICK_LOG2) as u32, Order::Relaxed);
     }
@@ -117,23 +117,23 @@ impl Inbox {
     /// # Safety
     /// `entries` holds three rings of `capacity`. Both pointers outlive the inbox's use, and only a `Writer` on the
     /// same memory fills it.
-    pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
+    pub unsafe fn new(control: *const InboxControl, entries: *const InboxEntry, capacity: u32) -> Self {
         let long_ago = || Word32::new(BUSY_TICKS.wrapping_neg());
         let (lock, applied, batch) = (Word32::new(0), Word64::new(0), Word64::new(0));
-        let (applied_at, released_at, looked_at, unserved_turn) = (long_ago(), long_ago(), long_ago(), Word32::new(1));
-        Self { lock, capacity, applied, batch, exchange, entries, applied_at, released_at, looked_at, unserved_turn }
+        let (applied_at, released_at, looked_at, unserved_seq) = (long_ago(), long_ago(), long_ago(), Word32::new(1));
+        Self { lock, capacity, applied, batch, control, entries, applied_at, released_at, looked_at, unserved_seq }
     }
 
     /// The words that the proxy shares.
     #[inline(always)]
-    pub fn exchange(&self) -> &Exchange {
+    pub fn control(&self) -> &InboxControl {
         // SAFETY: valid by the contract of `new`.
-        unsafe { &*self.exchange }
+        unsafe { &*self.control }
     }
 
     /// The lock's state, which changes whenever anyone serves.
     #[inline(always)]
-    pub fn turn(&self) -> u32 {
+    pub fn seq(&self) -> u32 {
         self.lock.load(Order::Relaxed)
     }
 
@@ -144,13 +144,13 @@ impl Inbox {
         (age(&self.applied_at) >= BUSY_TICKS) & (age(&self.released_at) < LOOK_TICKS)
     }
 
-    /// Takes the lock if it is free, and still at `turn`.
+    /// Takes the lock if it is free, and still at `seq`.
     #[inline(always)]
-    pub fn try_lock(&self, turn: u32) -> bool {
+    pub fn try_lock(&self, seq: u32) -> bool {
         // Pairs with the release in `unlock`.
-        let taken = turn.is_multiple_of(2) && self.lock.compare_swap(turn, turn | 1, Order::Acquire) == turn;
+        let taken = seq.is_multiple_of(2) && self.lock.compare_swap(seq, seq | 1, Order::Acquire) == seq;
         if taken {
-            self.exchange().presence.store(turn | 1, Order::SysRelaxed);
+            self.control().lock_mirror.store(seq | 1, Order::SysRelaxed);
         }
         taken
     }
@@ -158,14 +158,14 @@ impl Inbox {
     /// Takes the lock if arrivals have lain unserved since an earlier tick. A look crosses PCIe, so only one caller in
     /// each tick makes one. The delay lets a waiter or the delivery kernel go first, which are far wider than one thread.
     #[inline(always)]
-    pub fn lock_if_neglected(&self) -> bool {
+    pub fn lock_if_unserved(&self) -> bool {
         let (last, tick) = (self.looked_at.load(Order::Relaxed), (sys::now_ns() >> TICK_LOG2) as u32);
         if last == tick || self.looked_at.compare_swap(last, tick, Order::Relaxed) != last {
             return false;
         }
-        let (earlier, turn) = (self.unserved_turn.load(Order::Relaxed), self.turn());
-        let has_arrivals = self.exchange().filled.load(Order::SysRelaxed) != self.applied.load(Order::Relaxed);
-        self.unserved_turn.store(if has_arrivals { turn } else { 1 }, Order::Relaxed);
+        let (earlier, seq) = (self.unserved_seq.load(Order::Relaxed), self.seq());
+        let has_arrivals = self.control().filled.load(Order::SysRelaxed) != self.applied.load(Order::Relaxed);
+        self.unserved_seq.store(if has_arrivals { seq } else { 1 }, Order::Relaxed);
         has_arrivals && self.try_lock(earlier)
     }
 
@@ -175,11 +175,11 @@ impl Inbox {
     /// The caller holds the lock.
     #[inline(always)]
     pub unsafe fn unlock(&self) -> u32 {
-        stamp(&self.released_at);
-        let turn = self.turn().wrapping_add(1);
-        self.exchange().presence.store(turn, Order::SysRelaxed);
-        self.lock.store(turn, Order::Release);
-        turn
+        gen_flags(&self.released_at);
+        let seq = self.seq().wrapping_add(1);
+        self.control().lock_mirror.store(seq, Order::SysRelaxed);
+        self.lock.store(seq, Order::Release);
+        seq
     }
 
     /// For the lock's holder: the end of the next slice for a team of `size`, if anything is there to apply.
@@ -187,7 +187,7 @@ impl Inbox {
     pub fn pending(&self, size: u32) -> Option<Counts> {
         let (applied, mut batch) = (Counts(self.applied.load(Order::Relaxed)), self.batch.load(Order::Relaxed));
         // Pairs with the release in `Writer::publish`.
-        let filled = self.exchange().filled.load(Order::SysAcquire);
+        let filled = self.control().filled.load(Order::SysAcquire);
         if !applied.is_partway() {
             if filled == applied.0 {
                 return None;
@@ -199,7 +199,7 @@ impl Inbox {
     }
 
     #[inline(always)]
-    fn entry(&self, ring: u32, first: u16, nth: u32) -> &Entry {
+    fn entry(&self, ring: u32, first: u16, nth: u32) -> &InboxEntry {
         let index = ring * self.capacity + ((u32::from(first) + nth) & (self.capacity - 1));
         // SAFETY: the mask keeps the index inside its ring.
         unsafe { &*self.entries.add(index as usize) }
@@ -216,18 +216,18 @@ impl Inbox {
         let entry = |ring, nth| self.entry(ring, applied.of(ring), nth);
         let (rank, size) = (team.rank(), team.size());
 
-        let crews = (size / CREW).max(1);
-        let share = Share { rank: rank % CREW, size: size.min(CREW) };
-        let mut nth = rank / CREW;
-        while rank / CREW < crews && nth < count(COPIES) {
+        let tiles = (size / TILE).max(1);
+        let share = CopyShare { rank: rank % TILE, size: size.min(TILE) };
+        let mut nth = rank / TILE;
+        while rank / TILE < tiles && nth < count(COPIES) {
             // SAFETY: the entry is published, and the proxy has checked its addresses. Likewise below.
             unsafe { entry(COPIES, nth).apply_copy(share, T::LOADS_IN_FLIGHT) };
-            nth += crews;
+            nth += tiles;
         }
 
         // A crew fetches its atomics at once, since each fetch crosses PCIe, and then takes turns. The first cross beside
         // the values, unless this wait is in a post and short of registers.
-        let (fetches, is_early) = (if size < CREW { 1 } else { CREW }, T::LOADS_IN_FLIGHT > 2);
+        let (fetches, is_early) = (if size < TILE { 1 } else { TILE }, T::LOADS_IN_FLIGHT > 2);
         let fetch = |atomic: &mut Atomic, first: u32| {
             if rank < fetches && first + rank < count(ATOMICS) {
                 // SAFETY: as above.
@@ -256,13 +256,13 @@ impl Inbox {
 
         nth = 0;
         while nth < count(ATOMICS) {
-            let turn = nth & (fetches - 1);
-            if turn == 0 && !(is_early && nth == 0) {
+            let seq = nth & (fetches - 1);
+            if seq == 0 && !(is_early && nth == 0) {
                 fetch(&mut atomic, nth);
             }
             // Puts the team's copies, and the atomic before, ahead of the fence in `Atomic::apply`.
             team.sync();
-            if rank == turn {
+            if rank == seq {
                 // SAFETY: as above.
                 unsafe { atomic.apply() };
             }
@@ -271,12 +271,12 @@ impl Inbox {
 
         team.sync();
         if team.leads() {
-            stamp(&self.applied_at);
+            gen_flags(&self.applied_at);
             self.applied.store(filled.0, Order::Relaxed);
             if !filled.is_partway() {
                 // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
                 sys::fence(true);
-                self.exchange().applied.store(filled.0, Order::SysRelaxed);
+                self.control().applied.store(filled.0, Order::SysRelaxed);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The proxy's side of an inbox.
 
-use super::{ATOMICS, Atomic, COPIES, Counts, Entry, Exchange, VALUES};
+use super::{ATOMICS, Atomic, COPIES, Counts, InboxControl, InboxEntry, VALUES};
 use crate::sys::{Order, prefetch_for_write};
 
 /// How many entries ahead of the one being written are fetched.
@@ -9,7 +9,7 @@ const LOOKAHEAD: u32 = 64;
 /// One of the three rings.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub enum Lane {
+pub enum InboxRing {
     Values = VALUES as isize,
     Copies = COPIES as isize,
     Atomics = ATOMICS as isize,
@@ -21,8 +21,8 @@ pub type Mark = u64;
 
 /// Fills an inbox.
 pub struct Writer {
-    exchange: *const Exchange,
-    entries: *const Entry,
+    control: *const InboxControl,
+    entries: *const InboxEntry,
     capacity: u32,
     written: [u64; 3],
     applied: [u64; 3],
@@ -35,25 +35,25 @@ unsafe impl Send for Writer {}
 impl Writer {
     /// # Safety
     /// As for `Inbox::new`, and there is no other writer.
-    pub unsafe fn new(exchange: *const Exchange, entries: *const Entry, capacity: u32) -> Self {
-        Self { exchange, entries, capacity, written: [0; 3], applied: [0; 3], published: 0 }
+    pub unsafe fn new(control: *const InboxControl, entries: *const InboxEntry, capacity: u32) -> Self {
+        Self { control, entries, capacity, written: [0; 3], applied: [0; 3], published: 0 }
     }
 
     /// The words that the GPU shares.
-    pub fn exchange(&self) -> &Exchange {
+    pub fn control(&self) -> &InboxControl {
         // SAFETY: valid by the contract of `new`.
-        unsafe { &*self.exchange }
+        unsafe { &*self.control }
     }
 
     /// How many more entries the ring takes, as of the last [`Writer::applied`].
     #[inline]
-    pub fn room(&self, lane: Lane) -> u32 {
+    pub fn room(&self, lane: InboxRing) -> u32 {
         self.capacity - (self.written[lane as usize] - self.applied[lane as usize]) as u32
     }
 
     /// Writes as many entries as there is room for, and returns that count.
     #[inline]
-    fn push_all(&mut self, lane: Lane, entries: impl IntoIterator<Item = [u64; 4]>) -> u32 {
+    fn push_all(&mut self, lane: InboxRing, entries: impl IntoIterator<Item = [u64; 4]>) -> u32 {
         let (ring, mask) = (self.entries.wrapping_add(lane as usize * self.capacity as usize), self.capacity - 1);
         let entry = |index: u32| ring.wrapping_add((index & mask) as usize);
         let (first, room, mut count) = (self.written[lane as usize] as u32, self.room(lane), 0);
@@ -73,7 +73,7 @@ impl Writer {
     }
 
     #[inline]
-    fn push(&mut self, lane: Lane, words: [u64; 4]) {
+    fn push(&mut self, lane: InboxRing, words: [u64; 4]) {
         assert!(self.push_all(lane, [words]) == 1, "the inbox is full");
     }
 
@@ -84,7 +84,7 @@ impl Writer {
     /// The ranges stay valid for the GPU until the entries are applied.
     #[inline]
     pub unsafe fn push_values(&mut self, values: impl IntoIterator<Item = (u64, u64, u32)>) -> u32 {
-        self.push_all(Lane::Values, values.into_iter().map(|(to, value, bytes)| [to, value, u64::from(bytes), 0]))
+        self.push_all(InboxRing::Values, values.into_iter().map(|(to, value, bytes)| [to, value, u64::from(bytes), 0]))
     }
 
     /// Asks for a copy.
@@ -93,7 +93,7 @@ impl Writer {
     /// Both ranges stay valid for the GPU until the entry is applied, and their addresses are equal modulo 16.
     #[inline]
     pub unsafe fn push_copy(&mut self, to: u64, from: u64, bytes: u32) {
-        self.push(Lane::Copies, [to, from, u64::from(bytes), 0]);
+        self.push(InboxRing::Copies, [to, from, u64::from(bytes), 0]);
     }
 
     /// Asks for an atomic, after all that was pushed before.
@@ -102,7 +102,7 @@ impl Writer {
     /// Its addresses stay valid for the GPU until the entry is applied.
     #[inline]
     pub unsafe fn push_atomic(&mut self, atomic: Atomic) {
-        self.push(Lane::Atomics, atomic.words());
+        self.push(InboxRing::Atomics, atomic.words());
     }
 
     /// The mark that [`Writer::applied`] reaches once everything pushed so far is in place.
@@ -118,7 +118,7 @@ impl Writer {
             self.published = self.written();
             let counts = self.written.iter().zip(0..).map(|(&count, ring)| (count & 0xffff) << (16 * ring)).sum();
             // Pairs with the acquire in `Inbox::pending`.
-            self.exchange().filled.store(counts, Order::SysRelease);
+            self.control().filled.store(counts, Order::SysRelease);
         }
     }
 
@@ -126,7 +126,7 @@ impl Writer {
     #[inline]
     pub fn applied(&mut self) -> Mark {
         // Pairs with the last fence in `Inbox::apply`.
-        let counts = Counts(self.exchange().applied.load(Order::SysAcquire));
+        let counts = Counts(self.control().applied.load(Order::SysAcquire));
         for (applied, ring) in self.applied.iter_mut().zip(0..) {
             *applied += u64::from(counts.of(ring).wrapping_sub(*applied as u16));
         }

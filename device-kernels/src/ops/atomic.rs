@@ -1,10 +1,10 @@
 //! Signals and atomics on a peer's 64-bit words. Each follows everything before it on its channel.
 
 use super::send::fill;
-use super::{check_flags, is_prompt};
+use super::{check_flags, rings_db};
 use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, STAGED, Span, TWO_PATHS};
 use crate::inbox::AtomicOp;
-use crate::queue::{Place, Queue, RESULT_CELLS};
+use crate::queue::{Queue, RESULT_CELLS, WqeSlot};
 use crate::sys::{self, Word64, split};
 use crate::wqe::{FENCE, Opcode, Operands};
 use crate::{RemoteHandle, Status, Team};
@@ -66,14 +66,14 @@ impl Update {
     /// Whether the channel has one queue, and [`Update::await_turn`] would return [`Update::is_far`] at once.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
-        !self.word.has(TWO_PATHS) & (!queue.maps_far() | self.is_far()) & queue.unfinished().is_none()
+        !self.word.has(TWO_PATHS) & (!queue.needs_sys_fence() | self.is_far()) & queue.unfinished().is_none()
     }
 
     /// Waits until whatever is queued on the channel has arrived. Returns whether the word, or any mapped data that it
     /// may vouch for, lies beyond the poster's GPU.
     #[inline(always)]
     pub fn await_turn(&self, queue: &Queue) -> Result<bool, Status> {
-        let is_far = queue.maps_far() | self.is_far() | self.word.has(TWO_PATHS);
+        let is_far = queue.needs_sys_fence() | self.is_far() | self.word.has(TWO_PATHS);
         if let Some(end) = queue.unfinished() {
             queue.finish_or_fail(end).into_result()?;
         }
@@ -94,13 +94,13 @@ impl Update {
 
     /// Carries it out as a signal, after all that came before it on the channel.
     #[inline(always)]
-    pub fn signal(&self, queue: &Queue, gather: bool, prompt: bool) -> Result<(), Status> {
+    pub fn signal(&self, queue: &Queue, gather: bool, ring_db: bool) -> Result<(), Status> {
         self.follow_other_path(queue)?;
         if self.is_mapped() {
             self.apply_mapped(queue, self.await_turn(queue)?);
             Ok(())
         } else {
-            self.post(queue, gather, RESULT_CELLS, prompt | self.word.never_defers()).map(drop)
+            self.post(queue, gather, RESULT_CELLS, ring_db | self.word.never_defers()).map(drop)
         }
     }
 
@@ -118,17 +118,17 @@ impl Update {
     /// How many requests it takes. Its own is the last.
     #[inline(always)]
     pub fn requests(&self, queue: &Queue) -> u32 {
-        queue.pushes_before(self.op == AtomicOp::Set) + 1
+        queue.flushes_before(self.op == AtomicOp::Set) + 1
     }
 
     /// Writes one of them, which are those from `first` to before `count` of a post. The old value goes to that cell.
     ///
     /// The fence keeps it behind earlier reads, and tells a proxy a signal from a put of eight bytes.
     #[inline(always)]
-    pub fn fill(&self, place: Place, (first, count): (u32, u32), queue: &Queue, cell: u32) {
-        let (pushes_left, is_behind_pushes) = (count - 1 - place.nth, place.nth != first);
-        if pushes_left != 0 {
-            return queue.fill_nudge(place, pushes_left);
+    pub fn fill(&self, place: WqeSlot, (first, count): (u32, u32), queue: &Queue, cell: u32) {
+        let (flushes_left, is_behind_flush) = (count - 1 - place.nth, place.nth != first);
+        if flushes_left != 0 {
+            return queue.fill_flush_wqe(place, flushes_left);
         }
         let Self { operand, compare, .. } = *self;
         if self.op == AtomicOp::Set {
@@ -139,24 +139,24 @@ impl Update {
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
         let result_address = core::ptr::from_ref(result) as u64;
-        let flags = if is_behind_pushes | queue.fences_atomics() { FENCE } else { 0 };
+        let flags = if is_behind_flush | queue.fences_atomics() { FENCE } else { 0 };
         fill(place, opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
     }
 
     /// Posts it, and returns the index after it.
     #[inline(always)]
-    fn post(&self, queue: &Queue, gather: bool, cell: u32, prompt: bool) -> Result<u32, Status> {
+    fn post(&self, queue: &Queue, gather: bool, cell: u32, ring_db: bool) -> Result<u32, Status> {
         let count = self.requests(queue);
-        let pushes_after = if cell == RESULT_CELLS { 0 } else { queue.pushes_after_fetch() };
-        queue.follow_far_stores();
+        let flushes_after = if cell == RESULT_CELLS { 0 } else { queue.flushes_after_fetch() };
+        queue.fence_sys_before_post();
         let posted = queue.post(
             gather,
-            count + pushes_after,
-            prompt,
+            count + flushes_after,
+            ring_db,
             #[inline(always)]
             |place| {
-                if pushes_after != 0 && place.nth == count {
-                    queue.fill_nth_nudge(place, 0);
+                if flushes_after != 0 && place.nth == count {
+                    queue.fill_nth_flush_wqe(place, 0);
                 } else {
                     self.fill(place, (0, count), queue, cell);
                 }
@@ -211,7 +211,7 @@ pub(super) unsafe fn signal<T: Team>(
             channel,
             flags,
             #[inline(always)]
-            |queue, word| Update { op, word, operand, compare: 0 }.signal(queue, T::ALONE, is_prompt(flags)),
+            |queue, word| Update { op, word, operand, compare: 0 }.signal(queue, T::ALONE, rings_db(flags)),
         )
     }
 }

@@ -1,8 +1,8 @@
 //! The barrier of a group.
 
-use crate::group::{Member, Roster};
+use crate::group::{BarrierState, Member};
 use crate::sys::{self, Order, Word64};
-use crate::wait::{Rank, wait};
+use crate::wait::{DeviceContext, wait};
 use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
 
 /// The host marks a lost peer's queues by a driver copy, which may have to wait for this very kernel. So one poll in
@@ -10,19 +10,19 @@ use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
 const POLLS_PER_LISTEN: u32 = 64;
 
 #[inline(always)]
-unsafe fn member(roster: &Roster, rank: u32) -> &Member {
+unsafe fn member(barrier_state: &BarrierState, rank: u32) -> &Member {
     // SAFETY: the caller passes a rank of the group, whose members follow the roster.
-    unsafe { &*core::ptr::from_ref(roster).add(1).cast::<Member>().add(rank as usize) }
+    unsafe { &*core::ptr::from_ref(barrier_state).add(1).cast::<Member>().add(rank as usize) }
 }
 
 /// The outcome for one rank, once there is one.
 #[inline(always)]
-unsafe fn has_arrived(roster: &Roster, rank: u32, barrier: u64, listens: bool) -> Result<bool, Status> {
+unsafe fn has_arrived(barrier_state: &BarrierState, rank: u32, barrier: u64, listens: bool) -> Result<bool, Status> {
     // SAFETY: the roster's handles are its context's; `check_word` and `check_live` find them live.
     unsafe {
-        let (peer, offset) = (member(roster, rank).peer, u64::from(rank) * 8);
-        peer.check_kind().and(roster.arrivals.check_kind())?;
-        let (peer, arrivals) = (peer.read(), roster.arrivals.read());
+        let (peer, offset) = (member(barrier_state, rank).peer, u64::from(rank) * 8);
+        peer.check_kind().and(barrier_state.arrivals.check_kind())?;
+        let (peer, arrivals) = (peer.read(), barrier_state.arrivals.read());
         peer.check_live().and(arrivals.check_word(offset, false))?;
         let queue = peer.queue(0);
         // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
@@ -48,16 +48,16 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
     unsafe {
         let region = group.read();
         team.agree(region.check_live())?;
-        let (roster, rank) = (&*(region.span(0).address as *const Roster), region.rank());
+        let (barrier_state, rank) = (&*(region.span(0).address as *const BarrierState), region.rank());
         // Pairs with the release below, so that each team finds the steps of the last.
-        if team.any(team.leads() && roster.is_entered.fetch_or(1, Order::Acquire) != 0) {
+        if team.any(team.leads() && barrier_state.is_entered.fetch_or(1, Order::Acquire) != 0) {
             return Err(Status::Busy);
         }
         team.sync();
-        let passed = pass(team, roster, rank, timeout_ns);
+        let passed = pass(team, barrier_state, rank, timeout_ns);
         team.sync();
         if team.leads() {
-            roster.is_entered.store(0, Order::Release);
+            barrier_state.is_entered.store(0, Order::Release);
         }
         team.sync();
         passed
@@ -67,15 +67,25 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
 /// # Safety
 /// The roster is followed by its members, and the team is the only one of its rank in the barrier.
 #[inline(always)]
-unsafe fn pass(team: impl Team, roster: &Roster, rank: &Rank, timeout_ns: u64) -> Result<(), Status> {
+unsafe fn pass(
+    team: impl Team,
+    barrier_state: &BarrierState,
+    rank: &DeviceContext,
+    timeout_ns: u64,
+) -> Result<(), Status> {
     // SAFETY: the caller's promise; the roster's handles are its context's.
     unsafe {
         let deadline = sys::now_ns().saturating_add(timeout_ns);
         // A call that timed out may have announced this rank, and then the others may have passed and left.
-        let is_announced = || roster.steps.load(Order::Relaxed) % 2 == 1;
+        let is_announced = || barrier_state.steps.load(Order::Relaxed) % 2 == 1;
         let mut next = 0;
-        while next < roster.size {
-            match crate::flush(team, member(roster, next).peer, ALL_CHANNELS, deadline.saturating_sub(sys::now_ns())) {
+        while next < barrier_state.size {
+            match crate::flush(
+                team,
+                member(barrier_state, next).peer,
+                ALL_CHANNELS,
+                deadline.saturating_sub(sys::now_ns()),
+            ) {
                 // The wait below fails unless that rank has arrived.
                 Err(Status::PeerLost) if is_announced() => {}
                 flushed => flushed?,
@@ -83,18 +93,24 @@ unsafe fn pass(team: impl Team, roster: &Roster, rank: &Rank, timeout_ns: u64) -
             next += 1;
         }
 
-        let barrier = roster.steps.load(Order::Relaxed) / 2 + 1;
-        next = if is_announced() { roster.size } else { 0 };
-        while next < roster.size {
-            let arrived =
-                crate::signal_set(team, member(roster, next).arrivals, u64::from(roster.rank) * 8, barrier, 0, 0);
+        let barrier = barrier_state.steps.load(Order::Relaxed) / 2 + 1;
+        next = if is_announced() { barrier_state.size } else { 0 };
+        while next < barrier_state.size {
+            let arrived = crate::signal_set(
+                team,
+                member(barrier_state, next).arrivals,
+                u64::from(barrier_state.rank) * 8,
+                barrier,
+                0,
+                0,
+            );
             // The group is live, so a stale import means that its owner has left and revoked it.
             arrived.map_err(|status| if status == Status::StaleHandle { Status::PeerLost } else { status })?;
             next += 1;
         }
         // A signal synchronises the team, so all have read the word; after none, this does not change it.
         if team.leads() {
-            roster.steps.store(2 * barrier - 1, Order::Relaxed);
+            barrier_state.steps.store(2 * barrier - 1, Order::Relaxed);
         }
 
         // Each poll looks at every rank that is still missing, so a lost one is noticed behind a slow one.
@@ -109,19 +125,19 @@ unsafe fn pass(team: impl Team, roster: &Roster, rank: &Rank, timeout_ns: u64) -
             || {
                 polls = (polls + 1) % POLLS_PER_LISTEN;
                 let mut other = next;
-                while other < roster.size {
-                    match has_arrived(roster, other, barrier, polls == 0) {
+                while other < barrier_state.size {
+                    match has_arrived(barrier_state, other, barrier, polls == 0) {
                         Ok(arrived) => next += u32::from(arrived && other == next),
                         Err(status) => return Some(status),
                     }
                     other += 1;
                 }
-                (next == roster.size).then_some(Status::Ok)
+                (next == barrier_state.size).then_some(Status::Ok)
             },
         )
         .into_result()?;
         if team.leads() {
-            roster.steps.store(2 * barrier, Order::Relaxed);
+            barrier_state.steps.store(2 * barrier, Order::Relaxed);
         }
         Ok(())
     }

@@ -53,16 +53,19 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
 /// Gives the team the status of its waits, and the leader what that means for the flush.
 #[inline(always)]
 fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (Status, Flushed) {
-    let (mut status, mut is_nudged) = (Status::Ok, false);
+    let (mut status, mut has_posted_flush) = (Status::Ok, false);
     loop {
         let end = if team.leads() { queue.reserved() } else { 0 };
         if status == Status::Ok && team.any(team.leads() && !queue.has_finished(end)) {
             status = queue.wait_until_finished(team, end, left_ns());
         }
-        if status != Status::Ok || is_nudged || !queue.has_nudges() {
-            return (status, if team.leads() { queue.end_flush(status, end, is_nudged) } else { Flushed::Finished });
+        if status != Status::Ok || has_posted_flush || !queue.has_flush_wqes() {
+            return (
+                status,
+                if team.leads() { queue.end_flush(status, end, has_posted_flush) } else { Flushed::Finished },
+            );
         }
         // Nudges go out only now, so that they find room, and so that their own errors hide no earlier one.
-        (status, is_nudged) = (queue.nudge(team, left_ns()), true);
+        (status, has_posted_flush) = (queue.post_flush(team, left_ns()), true);
     }
 }

@@ -4,8 +4,8 @@ use static_assertions::assert_eq_size;
 
 use super::send::{Transfer, send};
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
-use super::{check_flags, is_prompt};
-use crate::descriptor::Reading;
+use super::{check_flags, rings_db};
+use crate::descriptor::DescriptorSnapshot;
 use crate::wqe::Opcode;
 use crate::{LocalHandle, RemoteHandle, Status, Team};
 
@@ -29,7 +29,7 @@ assert_eq_size!(ListElement, [u64; 7]);
 
 impl ListElement {
     #[inline(always)]
-    unsafe fn check(&self, first: &Reading) -> Result<(), Status> {
+    unsafe fn check(&self, first: &DescriptorSnapshot) -> Result<(), Status> {
         self.dst.check_kind().and(self.src.check_kind())?;
         // SAFETY: the crate's contract, and both `dst` and `first` are imports.
         unsafe {
@@ -39,7 +39,7 @@ impl ListElement {
     }
 
     #[inline(always)]
-    fn check_spans(&self, dst: &Reading, src: &Reading) -> Result<(), Status> {
+    fn check_spans(&self, dst: &DescriptorSnapshot, src: &DescriptorSnapshot) -> Result<(), Status> {
         dst.check_same_context(src)
             .and(dst.check_write(self.dst_offset, self.bytes))
             .and(src.check_read(self.src_offset, self.bytes))
@@ -139,6 +139,6 @@ pub unsafe fn put_queued(team: impl Team, element: ListElement, channel: u32, fl
         team.agree(element.check_spans(&dst, &src).and(dst.check_channel(channel)).and(check_flags(flags)))?;
         let (remote, local) = (dst.span(element.dst_offset), src.span(element.src_offset));
         let transfer = Transfer { opcode: Opcode::Write, remote, local, bytes: element.bytes };
-        send(team, dst.queue(channel), transfer, None, is_prompt(flags))
+        send(team, dst.queue(channel), transfer, None, rings_db(flags))
     }
 }

@@ -1,7 +1,7 @@
 //! What needs no queue: this rank's own signals, and pointers into mapped peers.
 
 use crate::sys::{Order, Word64};
-use crate::wait::{Rank, apply_neglected, linger, wait};
+use crate::wait::{DeviceContext, apply_unserved, spin, wait};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// How a wait compares a signal, on the left, with its value. Both are unsigned.
@@ -50,7 +50,7 @@ unsafe fn check<'a>(
     signal: LocalHandle,
     offset: u64,
     is_written: bool,
-) -> Result<(&'a Word64, &'a Rank), Status> {
+) -> Result<(&'a Word64, &'a DeviceContext), Status> {
     signal.check_kind()?;
     // SAFETY: the crate's contract covers the handle; `check_word` finds it live, and the word aligned and inside it.
     unsafe {
@@ -70,7 +70,7 @@ unsafe fn check<'a>(
 pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Status> {
     // SAFETY: the caller's promise.
     let (word, rank) = unsafe { check(Thread, signal, offset, false) }?;
-    apply_neglected(rank);
+    apply_unserved(rank);
     // Pairs with the fence before each update of a signal.
     Ok(word.load(Order::SysAcquire))
 }
@@ -113,7 +113,7 @@ pub unsafe fn wait_signal(
         seen = word.load(Order::SysAcquire);
         compare.holds(seen, value)
     };
-    if team.any(team.leads() && linger(rank, &mut timeout_ns, &mut is_met)) {
+    if team.any(team.leads() && spin(rank, &mut timeout_ns, &mut is_met)) {
         // Passes the leader's acquire on to the team.
         team.sync();
     } else {

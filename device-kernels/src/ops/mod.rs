@@ -36,6 +36,6 @@ fn check_flags(flags: u32) -> Result<(), Status> {
 
 /// Whether the operation must go out with no further call.
 #[inline(always)]
-fn is_prompt(flags: u32) -> bool {
+fn rings_db(flags: u32) -> bool {
     flags & DEFER == 0
 }

@@ -2,10 +2,10 @@
 
 use super::atomic::Update;
 use crate::descriptor::{CONSUMER_READS, NIC_REFUSED, STAGED, Span, TWO_PATHS};
-use crate::queue::{Place, Posted, Queue, RESULT_CELLS};
+use crate::queue::{PostOutcome, Queue, RESULT_CELLS, WqeSlot};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::{self, Unit};
-use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Request};
+use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe};
 use crate::{Status, Team};
 
 /// Bytes that have yet to be queued.
@@ -20,7 +20,7 @@ pub(super) struct Transfer {
 /// How the consumer comes by the bytes.
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Carriage {
+enum PayloadMode {
     InPlace,
     Inline,
     Staged,
@@ -29,46 +29,46 @@ enum Carriage {
 impl Transfer {
     /// As much as one request can move.
     #[inline(always)]
-    fn first_piece(&self) -> Piece {
+    fn first_piece(&self) -> Fragment {
         let Span { address, key, .. } = self.local;
-        Piece { address, key, bytes: self.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 }
+        Fragment { address, key, bytes: self.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 }
     }
 
     #[inline(always)]
-    fn carriage<T: Team>(&self) -> Carriage {
+    fn payload_mode<T: Team>(&self) -> PayloadMode {
         if self.opcode != Opcode::Write || self.bytes == 0 || !self.remote.has(STAGED) {
-            return Carriage::InPlace;
+            return PayloadMode::InPlace;
         }
         let whole_words = (self.local.address | self.bytes).is_multiple_of(4);
         if T::ADDRESSES_MEMORY && self.bytes <= u64::from(MAX_INLINE_BYTES) && whole_words {
-            Carriage::Inline
+            PayloadMode::Inline
         } else if self.local.has(CONSUMER_READS) {
-            Carriage::InPlace
+            PayloadMode::InPlace
         } else {
-            Carriage::Staged
+            PayloadMode::Staged
         }
     }
 }
 
 /// The local end of one request.
 #[derive(Clone, Copy)]
-struct Piece {
+struct Fragment {
     address: u64,
     key: u32,
     bytes: u32,
 }
 
-impl Piece {
+impl Fragment {
     #[inline(always)]
-    fn fill(self, place: Place, transfer: &Transfer) {
+    fn fill(self, place: WqeSlot, transfer: &Transfer) {
         let Self { address, key, bytes } = self;
         fill(place, transfer.opcode, 0, &transfer.remote, Operands::Buffer { address, key, bytes });
     }
 
     /// Does what the piece's post has left to its caller.
     #[inline(always)]
-    unsafe fn conclude(self, queue: &Queue, carriage: Carriage, posted: Posted) -> Result<(), Status> {
-        if posted.status != Status::Ok && carriage == Carriage::Staged {
+    unsafe fn conclude(self, queue: &Queue, payload_mode: PayloadMode, posted: PostOutcome) -> Result<(), Status> {
+        if posted.status != Status::Ok && payload_mode == PayloadMode::Staged {
             // SAFETY: the caller's promise that the chunk is ours; no request names it.
             unsafe { unstage(queue, self.address) };
         }
@@ -79,17 +79,17 @@ impl Piece {
 
 /// Writes a request into its place.
 #[inline(always)]
-pub(super) fn fill(place: Place, opcode: Opcode, flags: u32, remote: &Span, operands: Operands) {
-    let Place { slot, index, qp_number, .. } = place;
+pub(super) fn fill(place: WqeSlot, opcode: Opcode, flags: u32, remote: &Span, operands: Operands) {
+    let WqeSlot { slot, index, qp_number, .. } = place;
     let (remote_address, remote_key) = (remote.address, remote.key);
     let header = Header { opcode, index, qp_number, flags: place.flags | flags, remote_address, remote_key };
     // SAFETY: a place is a reserved slot that has room.
-    unsafe { slot.write(Request { header, operands }) };
+    unsafe { slot.write(Wqe { header, operands }) };
 }
 
 /// Queues `transfer`, which may be empty, with `signal` behind its last byte. The team is synchronised on return.
 ///
-/// With nothing to queue it still reports a failed channel, and pushes out deferred requests if it is `prompt`.
+/// With nothing to queue it still reports a failed channel, and pushes out deferred requests if it is `ring_db`.
 ///
 /// # Safety
 /// The spans are checked, and the team is synchronised.
@@ -99,10 +99,10 @@ pub(super) unsafe fn send<T: Team>(
     queue: &Queue,
     mut transfer: Transfer,
     signal: Option<Update>,
-    mut prompt: bool,
+    mut ring_db: bool,
 ) -> Result<(), Status> {
-    let mut carriage = Carriage::InPlace;
-    let mut piece = Piece { bytes: transfer.bytes as u32, ..transfer.first_piece() };
+    let mut payload_mode = PayloadMode::InPlace;
+    let mut piece = Fragment { bytes: transfer.bytes as u32, ..transfer.first_piece() };
     if transfer.opcode == Opcode::Read && transfer.bytes != 0 && team.leads() {
         queue.note_get();
     }
@@ -114,14 +114,14 @@ pub(super) unsafe fn send<T: Team>(
             return Err(Status::Unsupported);
         }
         if is_from_host & !transfer.remote.has(STAGED) && team.leads() {
-            queue.follow_far_stores();
+            queue.fence_sys_before_post();
         }
-        carriage = transfer.carriage::<T>();
+        payload_mode = transfer.payload_mode::<T>();
         // Deferred requests would hold staging that a poster on another channel may be waiting for.
-        prompt |= (carriage == Carriage::Staged) | transfer.remote.never_defers();
+        ring_db |= (payload_mode == PayloadMode::Staged) | transfer.remote.never_defers();
         loop {
             piece = transfer.first_piece();
-            if carriage == Carriage::Staged {
+            if payload_mode == PayloadMode::Staged {
                 piece.bytes = piece.bytes.min(CHUNK_BYTES - piece.address as u32 % 16);
                 // SAFETY: the bytes are part of the checked local span.
                 unsafe { stage(team, queue, &mut piece) }?;
@@ -136,12 +136,12 @@ pub(super) unsafe fn send<T: Team>(
                     let posted = queue.post(
                         false,
                         1,
-                        prompt,
+                        ring_db,
                         #[inline(always)]
                         |place| piece.fill(place, &transfer),
                     );
                     // SAFETY: the piece was staged if the carriage says so.
-                    unsafe { piece.conclude(queue, carriage, posted) }
+                    unsafe { piece.conclude(queue, payload_mode, posted) }
                 },
             )?;
             transfer.bytes -= u64::from(piece.bytes);
@@ -155,20 +155,20 @@ pub(super) unsafe fn send<T: Team>(
             let pieces = u32::from(piece.bytes != 0);
             let count = if let Some(signal) = signal { pieces + signal.requests(queue) } else { pieces };
             let posted = if count == 0 {
-                let must_publish = queue.has_backlog() && prompt;
-                Posted { status: Status::of(queue.check()), end: 0, must_publish }
+                let must_publish = queue.has_backlog() && ring_db;
+                PostOutcome { status: Status::of(queue.check()), end: 0, must_publish }
             } else {
                 if signal.is_some() {
-                    queue.follow_far_stores();
+                    queue.fence_sys_before_post();
                 }
                 queue.post(
                     T::ALONE,
                     count,
-                    prompt,
+                    ring_db,
                     #[inline(always)]
                     |place| match signal {
                         Some(signal) if place.nth >= pieces => signal.fill(place, (pieces, count), queue, RESULT_CELLS),
-                        _ if carriage == Carriage::Inline => {
+                        _ if payload_mode == PayloadMode::Inline => {
                             let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.
                             let words = unsafe { inline_words(address, bytes) };
@@ -179,7 +179,7 @@ pub(super) unsafe fn send<T: Team>(
                 )
             };
             // SAFETY: as above.
-            unsafe { piece.conclude(queue, carriage, posted) }
+            unsafe { piece.conclude(queue, payload_mode, posted) }
         },
     )
 }
@@ -194,8 +194,8 @@ unsafe fn inline_words(address: u64, bytes: u32) -> [u32; 7] {
 /// Copies `piece` into a chunk, and points it there. Staging is taken before a slot: a poster that held a slot
 /// while it waited would block the very requests whose completion frees staging.
 #[inline(always)]
-unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Piece) -> Result<(), Status> {
-    let Piece { address: from, bytes, .. } = *piece;
+unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Fragment) -> Result<(), Status> {
+    let Fragment { address: from, bytes, .. } = *piece;
     let mut chunk = 0;
     let status = queue.wait_in_post(
         team,
@@ -219,7 +219,7 @@ unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Piece) -> Result<(),
         return Err(queue.fail(cause));
     }
     team.sync();
-    *piece = Piece { address: to, key: STAGING_KEY, bytes };
+    *piece = Fragment { address: to, key: STAGING_KEY, bytes };
     Ok(())
 }
 

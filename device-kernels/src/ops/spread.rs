@@ -1,8 +1,8 @@
 //! What a list and a strided put share: dealing their elements out among a team, and the signal after the last.
 
 use super::atomic::{SignalOp, signal};
-use super::{DEFER, is_prompt, put};
-use crate::descriptor::Reading;
+use super::{DEFER, put, rings_db};
+use crate::descriptor::DescriptorSnapshot;
 use crate::{ListElement, RemoteHandle, Status, Team, Warp};
 
 /// Elements up to this long go a lane each, and longer ones a warp each.
@@ -28,7 +28,7 @@ impl Signal {
     /// # Safety
     /// The crate's contract covers the handle.
     #[inline(always)]
-    pub(super) unsafe fn check(&self, data: &Reading) -> Result<(), Status> {
+    pub(super) unsafe fn check(&self, data: &DescriptorSnapshot) -> Result<(), Status> {
         self.remote.check_kind()?;
         // SAFETY: the caller's promise, and both are imports.
         unsafe {
@@ -40,15 +40,15 @@ impl Signal {
 
 /// The lanes of a team that put one element together: a warp, or each on its own.
 #[derive(Clone, Copy)]
-struct Crew {
+struct Tile {
     warp: Warp,
     /// Warp instructions with a mask for each lane would run one lane at a time.
     is_one_lane: bool,
 }
 
-impl crate::team::Sealed for Crew {}
+impl crate::team::Sealed for Tile {}
 
-impl Team for Crew {
+impl Team for Tile {
     // Lone lanes that arrive together then reserve their slots with one atomic.
     const ALONE: bool = true;
 
@@ -93,33 +93,33 @@ impl Team for Crew {
 
 /// One crew's turns among a team's work. A turn is a slice of an element.
 #[derive(Clone, Copy, Debug)]
-struct Deal {
+struct WorkRange {
     first: u32,
     step: u32,
     end: u32,
     slices_log2: u32,
 }
 
-impl Deal {
-    /// For the crew that holds the ranks `crew` of a team of `size`, when no crew is wider than `1 << width_log2`.
+impl WorkRange {
+    /// For the crew that holds the ranks `tile` of a team of `size`, when no crew is wider than `1 << width_log2`.
     ///
     /// Every rank that is a multiple of that width brings its crew a seat, so a crew has at most one, whichever
     /// threads have exited.
     #[inline(always)]
-    fn new(crew: core::ops::Range<u32>, size: u32, width_log2: u32, count: u32) -> Self {
+    fn new(tile: core::ops::Range<u32>, size: u32, width_log2: u32, count: u32) -> Self {
         let seats_below = |rank: u32| (rank + (1 << width_log2) - 1) >> width_log2;
-        let (seat, seats) = (seats_below(crew.start), seats_below(size));
+        let (seat, seats) = (seats_below(tile.start), seats_below(size));
         let count_log2 = u32::BITS - count.saturating_sub(1).leading_zeros();
         let slices_log2 = (31 - (seats | 1).leading_zeros()).saturating_sub(count_log2);
-        let end = if seat == seats_below(crew.end) { 0 } else { count << slices_log2 };
+        let end = if seat == seats_below(tile.end) { 0 } else { count << slices_log2 };
         Self { first: seat, step: seats, end, slices_log2 }
     }
 
     /// Where a turn's slice starts in an element of `bytes`, and its length, which may be 0.
     #[inline(always)]
-    fn slice(&self, turn: u32, bytes: u64) -> (u64, u64) {
+    fn slice(&self, seq: u32, bytes: u64) -> (u64, u64) {
         let each = ((bytes >> self.slices_log2) | (SLICE_BYTES - 1)).wrapping_add(1);
-        let start = each.wrapping_mul(u64::from(turn & ((1 << self.slices_log2) - 1))).min(bytes);
+        let start = each.wrapping_mul(u64::from(seq & ((1 << self.slices_log2) - 1))).min(bytes);
         (start, each.min(bytes - start))
     }
 }
@@ -138,34 +138,35 @@ pub(super) unsafe fn spread<T: Team>(
 ) -> Result<(), Status> {
     if T::ALONE {
         // SAFETY: the caller's promise.
-        return unsafe { take_turns(team, Deal::new(0..1, 1, 0, count), channel, element) };
+        return unsafe { take_turns(team, WorkRange::new(0..1, 1, 0, count), channel, element) };
     }
     // SAFETY: the whole team is here, with equal arguments.
     let warp = if are_short { Warp::own_lane() } else { unsafe { Warp::live() } };
-    let crew = Crew { warp, is_one_lane: are_short };
-    let first = team.rank() - crew.rank();
-    let deal = Deal::new(first..first + crew.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
+    let tile = Tile { warp, is_one_lane: are_short };
+    let first = team.rank() - tile.rank();
+    let work_range =
+        WorkRange::new(first..first + tile.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
     // SAFETY: the caller's promise.
-    unsafe { take_turns(crew, deal, channel, element) }
+    unsafe { take_turns(tile, work_range, channel, element) }
 }
 
 #[inline(always)]
 unsafe fn take_turns(
-    crew: impl Team,
-    deal: Deal,
+    tile: impl Team,
+    work_range: WorkRange,
     channel: u32,
     element: impl Fn(u32) -> ListElement,
 ) -> Result<(), Status> {
-    let mut turn = deal.first;
-    while turn < deal.end {
-        let ListElement { dst, dst_offset, src, src_offset, bytes } = element(turn >> deal.slices_log2);
-        let (start, bytes) = deal.slice(turn, bytes);
+    let mut seq = work_range.first;
+    while seq < work_range.end {
+        let ListElement { dst, dst_offset, src, src_offset, bytes } = element(seq >> work_range.slices_log2);
+        let (start, bytes) = work_range.slice(seq, bytes);
         if bytes != 0 {
             let (there, here) = (dst_offset.wrapping_add(start), src_offset.wrapping_add(start));
             // SAFETY: the caller's promise.
-            unsafe { put(crew, dst, there, src, here, bytes, channel, DEFER) }?;
+            unsafe { put(tile, dst, there, src, here, bytes, channel, DEFER) }?;
         }
-        turn = turn.saturating_add(deal.step);
+        seq = seq.saturating_add(work_range.step);
     }
     Ok(())
 }
@@ -210,7 +211,7 @@ pub(super) unsafe fn conclude(
                 dst.queue(channel)
             };
             queue.check()?;
-            if is_prompt(flags) && queue.has_backlog() { queue.publish() } else { Ok(()) }
+            if rings_db(flags) && queue.has_backlog() { queue.publish() } else { Ok(()) }
         },
     )
 }
@@ -222,33 +223,33 @@ mod tests {
     use super::*;
 
     /// Each crew's slices as (element, start, length), for a team whose crews have these sizes.
-    fn dealt(crews: &[u32], width_log2: u32, count: u32, bytes: u64) -> Vec<Vec<(u32, u64, u64)>> {
-        let deal_to = |crew: usize| {
-            let first: u32 = crews[..crew].iter().sum();
-            let deal = Deal::new(first..first + crews[crew], crews.iter().sum(), width_log2, count);
-            let turns = (deal.first..deal.end).step_by(deal.step as usize);
-            let slices = turns.map(|turn| (turn >> deal.slices_log2, deal.slice(turn, bytes)));
+    fn dealt(tiles: &[u32], width_log2: u32, count: u32, bytes: u64) -> Vec<Vec<(u32, u64, u64)>> {
+        let work_range_of = |tile: usize| {
+            let first: u32 = tiles[..tile].iter().sum();
+            let work_range = WorkRange::new(first..first + tiles[tile], tiles.iter().sum(), width_log2, count);
+            let turns = (work_range.first..work_range.end).step_by(work_range.step as usize);
+            let slices = turns.map(|seq| (seq >> work_range.slices_log2, work_range.slice(seq, bytes)));
             slices.map(|(element, (start, bytes))| (element, start, bytes)).filter(|slice| slice.2 != 0).collect()
         };
-        (0..crews.len()).map(deal_to).collect()
+        (0..tiles.len()).map(work_range_of).collect()
     }
 
     #[test]
     fn every_byte_is_dealt_once_whichever_threads_have_exited() {
         let warps: [&[u32]; 7] = [&[1], &[32], &[32; 32], &[32, 1], &[1; 4], &[31, 31, 31, 7], &[16, 32, 8, 32, 32]];
-        let teams = warps.into_iter().map(|crews| (crews, WARP_LOG2)).chain([(&[1; 100][..], 0), (&[1], 0)]);
-        for (crews, width_log2) in teams {
+        let teams = warps.into_iter().map(|tiles| (tiles, WARP_LOG2)).chain([(&[1; 100][..], 0), (&[1], 0)]);
+        for (tiles, width_log2) in teams {
             for (count, bytes) in [0, 1, 2, 3, 5, 33, 257].into_iter().flat_map(|count| {
                 [1, 4095, 4096, 4097, 8192, 131_071, 131_073, (1 << 32) + 1].map(|bytes| (count, bytes))
             }) {
-                let mut slices = dealt(crews, width_log2, count, bytes).concat();
+                let mut slices = dealt(tiles, width_log2, count, bytes).concat();
                 slices.sort_unstable();
                 let mut next = (0, 0);
                 for (element, start, length) in slices {
-                    assert_eq!((element, start), next, "{count} of {bytes} among {crews:?}");
+                    assert_eq!((element, start), next, "{count} of {bytes} among {tiles:?}");
                     next = if start + length == bytes { (element + 1, 0) } else { (element, start + length) };
                 }
-                assert_eq!(next, (count, 0), "{count} of {bytes} among {crews:?}");
+                assert_eq!(next, (count, 0), "{count} of {bytes} among {tiles:?}");
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::check_flags;
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
-use crate::copy::Share;
+use crate::copy::CopyShare;
 use crate::descriptor::HAS_ALIAS;
 use crate::sys::Unit;
 use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
@@ -80,7 +80,7 @@ impl Strides {
 
 /// Copies the caller's share of short elements, a thread each, in the widest unit that suits them all.
 #[inline(always)]
-unsafe fn copy_short(share: Share, to: u64, from: u64, strides: Strides) {
+unsafe fn copy_short(share: CopyShare, to: u64, from: u64, strides: Strides) {
     let alignment = to | from | strides.dst_stride | strides.src_stride | strides.bytes;
     // SAFETY: the caller's ranges, in units that divide their addresses, strides and length.
     unsafe {
@@ -96,7 +96,7 @@ unsafe fn copy_short(share: Share, to: u64, from: u64, strides: Strides) {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
-unsafe fn copy_units<U: Unit>(share: Share, to: u64, from: u64, strides: Strides) {
+unsafe fn copy_units<U: Unit>(share: CopyShare, to: u64, from: u64, strides: Strides) {
     let (mut first, mut within) = (share.rank, 0);
     while first < strides.count {
         let is_there = |i: usize| i as u32 * share.size < strides.count - first;
@@ -161,7 +161,7 @@ pub unsafe fn put_strided<T: Team>(
         let (there, here) = (remote.span(dst_offset), local.span(src_offset));
         let strides @ Strides { dst_stride, src_stride, bytes, count } = strides.merged();
         let sent = if T::ADDRESSES_MEMORY && there.mapped != 0 && (1..=LANE_BYTES).contains(&bytes) {
-            copy_short(Share::of(team), there.mapped, here.address, strides);
+            copy_short(CopyShare::of(team), there.mapped, here.address, strides);
             Ok(())
         } else {
             spread(
@@ -221,7 +221,7 @@ mod tests {
                 for rank in 0..size {
                     let (to, from) = (target.as_mut_ptr() as u64, source.as_ptr() as u64);
                     // SAFETY: both extents are inside their buffers.
-                    unsafe { copy_short(Share { rank, size }, to, from, strides) };
+                    unsafe { copy_short(CopyShare { rank, size }, to, from, strides) };
                 }
                 for (at, found) in (0..).zip(target.iter().flat_map(|word| word.to_ne_bytes())) {
                     let (nth, within) = (at / dst_stride, at % dst_stride);

@@ -2,7 +2,7 @@
 
 use super::atomic::{SignalOp, Update};
 use super::send::{Transfer, fill, send};
-use super::{check_flags, is_prompt};
+use super::{check_flags, rings_db};
 use crate::descriptor::{Span, TWO_PATHS, ensure};
 use crate::queue::Queue;
 use crate::sys::{Unit, split};
@@ -68,11 +68,11 @@ unsafe fn transfer(
         let queue = remote.queue(channel);
         let mut transfer =
             Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
-        let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & is_prompt(flags));
+        let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & rings_db(flags));
         if transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, is_clear)? {
             return Ok(());
         }
-        send(team, queue, transfer, None, is_prompt(flags))
+        send(team, queue, transfer, None, rings_db(flags))
     }
 }
 
@@ -159,7 +159,7 @@ pub unsafe fn put_signal(
         // The host may set the flag between two threads' reads of it.
         let is_separate = update.is_mapped() || team.any(update.word.has(TWO_PATHS));
         if transfer.bytes != 0 || !is_separate {
-            send(team, queue, transfer, (!is_separate).then_some(update), is_prompt(flags))?;
+            send(team, queue, transfer, (!is_separate).then_some(update), rings_db(flags))?;
         }
         if !is_separate {
             return Ok(());
@@ -204,14 +204,14 @@ pub unsafe fn put_value<T: Team>(
             dst.check_write(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
             // SAFETY: `check_write` found the import live.
             let (queue, span) = (unsafe { dst.queue(channel) }, dst.span(dst_offset));
-            let prompt = is_prompt(flags) | span.never_defers();
+            let ring_db = rings_db(flags) | span.never_defers();
             let must_publish = if span.mapped == 0 {
                 let [low, high] = split(value);
                 let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };
                 let posted = queue.post(
                     T::ALONE,
                     1,
-                    prompt,
+                    ring_db,
                     #[inline(always)]
                     |place| fill(place, Opcode::Write, 0, &span, operands),
                 );
@@ -221,7 +221,7 @@ pub unsafe fn put_value<T: Team>(
                 queue.check()?;
                 // SAFETY: the span is checked.
                 unsafe { team.write_value(span.mapped, value, bytes) }?;
-                prompt && queue.has_backlog()
+                ring_db && queue.has_backlog()
             };
             if must_publish { queue.publish() } else { Ok(()) }
         },

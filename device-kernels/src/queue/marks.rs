@@ -18,12 +18,12 @@ const fn lap(depth: u32) -> u32 {
 }
 
 /// How many mark words a ring of `depth` slots has.
-pub const fn mark_words(depth: u32) -> u32 {
+pub const fn ready_words(depth: u32) -> u32 {
     lap(depth) / SLOTS_PER_WORD
 }
 
 /// The first value of mark `word`, in an empty queue whose next index is `start`.
-pub fn initial_marks(word: u32, start: u32, depth: u32) -> u64 {
+pub fn initial_ready_bits(word: u32, start: u32, depth: u32) -> u64 {
     let next_use = |bit: u32| start.wrapping_add((word * SLOTS_PER_WORD + bit).wrapping_sub(start) % lap(depth));
     (0..SLOTS_PER_WORD).filter(|&bit| next_use(bit) & lap(depth) != 0).map(|bit| 1 << bit).sum()
 }
@@ -37,9 +37,9 @@ pub(super) struct Flipped {
 
 impl Ring {
     #[inline(always)]
-    fn mark_word(&self, index: u32) -> &Word64 {
-        // SAFETY: the mask keeps the index below `mark_words`, which is 1 for every ring of up to 32 slots.
-        unsafe { &*self.marks.add(((index & (self.depth - 1)) / SLOTS_PER_WORD) as usize) }
+    fn ready_word(&self, index: u32) -> &Word64 {
+        // SAFETY: the mask keeps the index below `ready_words`, which is 1 for every ring of up to 32 slots.
+        unsafe { &*self.ready_bits.add(((index & (self.depth - 1)) / SLOTS_PER_WORD) as usize) }
     }
 
     /// How many slots in a row are ready, from `index` to the end of its word at most.
@@ -53,9 +53,9 @@ impl Ring {
     #[inline(always)]
     pub(super) fn mark_ready(&self, first: u32, count: u32) -> Flipped {
         let bits = split(u64::from(u32::MAX >> (SLOTS_PER_WORD - count)) << (first % SLOTS_PER_WORD));
-        let mut were = [self.mark_word(first).fetch_xor(u64::from(bits[0]), Order::Relaxed), 0];
+        let mut were = [self.ready_word(first).fetch_xor(u64::from(bits[0]), Order::Relaxed), 0];
         if count > 1 && bits[1] != 0 {
-            were[1] = self.mark_word(first.wrapping_add(SLOTS_PER_WORD)).fetch_xor(u64::from(bits[1]), Order::Relaxed);
+            were[1] = self.ready_word(first.wrapping_add(SLOTS_PER_WORD)).fetch_xor(u64::from(bits[1]), Order::Relaxed);
         }
         Flipped { first, bits, were }
     }
@@ -66,10 +66,10 @@ impl Ring {
     pub(super) fn take_wake(&self, Flipped { first, bits, were }: Flipped) -> bool {
         let woken = [split(were[0])[1] & bits[0], split(were[1])[1] & bits[1]];
         if woken[0] != 0 {
-            self.mark_word(first).fetch_and(!(u64::from(woken[0]) << 32), Order::Relaxed);
+            self.ready_word(first).fetch_and(!(u64::from(woken[0]) << 32), Order::Relaxed);
         }
         if woken[1] != 0 {
-            self.mark_word(first.wrapping_add(SLOTS_PER_WORD)).fetch_and(!(u64::from(woken[1]) << 32), Order::Relaxed);
+            self.ready_word(first.wrapping_add(SLOTS_PER_WORD)).fetch_and(!(u64::from(woken[1]) << 32), Order::Relaxed);
         }
         woken[0] | woken[1] != 0
     }
@@ -86,7 +86,7 @@ impl Ring {
             let word_start = |i: usize| start.wrapping_add(i as u32 * SLOTS_PER_WORD);
             let mut words = [0; SCAN_WORDS];
             for i in 0..SCAN_WORDS {
-                words[i] = self.mark_word(word_start(i)).load(Order::Relaxed) as u32;
+                words[i] = self.ready_word(word_start(i)).load(Order::Relaxed) as u32;
             }
             for i in 0..SCAN_WORDS {
                 if !before(head, word_start(i)) {
@@ -97,7 +97,7 @@ impl Ring {
                 continue;
             }
             let wake = 1 << (32 + head % SLOTS_PER_WORD);
-            let filled_meanwhile = self.ready_run(self.mark_word(head).fetch_or(wake, Order::Relaxed), head);
+            let filled_meanwhile = self.ready_run(self.ready_word(head).fetch_or(wake, Order::Relaxed), head);
             if filled_meanwhile == 0 {
                 break;
             }

@@ -21,18 +21,18 @@ mod twin;
 use core::mem::offset_of;
 
 pub use deadline::SLICES;
-pub use marks::{initial_marks, mark_words};
-pub use nudge::{Nic, Nudge, Pushing};
+pub use marks::{initial_ready_bits, ready_words};
+pub use nudge::{FlushWqe, NicState, SignalFlush};
 pub use outcome::Flushed;
-pub use post::{Place, Posted};
+pub use post::{PostOutcome, WqeSlot};
 pub use results::RESULT_CELLS;
 
-use self::state::State;
+use self::state::QueueState;
 use crate::inbox::Inbox;
 use crate::staging::Credit;
 use crate::sys::{self, Line, Order, Word32, Word64, join};
-use crate::wait::Rank;
-use crate::wqe::{Completion, Slot};
+use crate::wait::DeviceContext;
+use crate::wqe::{Completion, Wqebb};
 
 /// The smallest ring.
 pub const MIN_DEPTH: u32 = 2;
@@ -47,9 +47,9 @@ pub const IN_HOST_MEMORY: u32 = 1;
 #[derive(Clone, Copy)]
 pub struct Ring {
     /// `depth` of them.
-    pub slots: *const Slot,
-    /// [`mark_words`] of them, set by [`initial_marks`].
-    pub marks: *const Word64,
+    pub slots: *const Wqebb,
+    /// [`ready_words`] of them, set by [`initial_ready_bits`].
+    pub ready_bits: *const Word64,
     /// The doorbell record.
     pub record: *const Word32,
     /// The doorbell register, or null if the consumer polls the record.
@@ -71,7 +71,7 @@ pub struct Links {
     /// A count in host memory that changes whenever the peer makes progress on any channel, or null.
     pub activity: *const Word32,
     /// The rank that posts here.
-    pub rank: *const Rank,
+    pub rank: *const DeviceContext,
     /// The peer's share of staging. Needed if its imports are staged.
     pub credit: *const Credit,
     /// The peer's inbox if this rank's threads can apply it, or null.
@@ -85,13 +85,13 @@ pub struct Links {
 /// One channel to one peer.
 #[repr(C)]
 pub struct Queue {
-    /// See [`State`]. Only read-modify-writes change it, so an acquire sees every earlier release.
+    /// See [`QueueState`]. Only read-modify-writes change it, so an acquire sees every earlier release.
     state: Line<Word64>,
     ring: Ring,
     links: Links,
-    nic: Nic,
-    /// A [`Pushing`], which the host may raise at any time.
-    pushing: Word32,
+    nic: NicState,
+    /// A [`SignalFlush`], which the host may raise at any time.
+    signal_flush: Word32,
     /// See [`Queue::twin`].
     twin: Word64,
     /// `[first failure:32][a lower bound on the count of finished requests:32]`
@@ -106,13 +106,13 @@ struct Claims {
     /// A bit for each result cell in use.
     result_cells: Word32,
     /// An index that directly follows a whole run of nudges, or the first.
-    nudged: Word32,
+    flush_end: Word32,
     /// How many flushes are waiting for room for their nudges.
-    crowded_out: Word32,
+    flush_waiters: Word32,
     /// Set for good by the first get.
     has_carried_get: Word32,
     /// Set by the host once it has mapped memory of the peer that lies beyond the posters' GPU.
-    maps_far: Word32,
+    needs_sys_fence: Word32,
     /// Set once a flush has returned the channel's failure.
     is_reported: Word32,
     /// `[1:32][the index that the last flush reached:32]`, or 0 after a mapped signal.
@@ -127,11 +127,11 @@ unsafe impl Send for Queue {}
 impl Queue {
     /// Where the status of the first failure lies, as a `u32`, for a host that cannot address the queue.
     pub const FAILURE_OFFSET: usize = offset_of!(Self, progress) + 4;
-    /// Where its [`Pushing`] lies, as a `u32`.
-    pub const PUSHING_OFFSET: usize = offset_of!(Self, pushing);
+    /// Where its [`SignalFlush`] lies, as a `u32`.
+    pub const SIGNAL_FLUSH_OFFSET: usize = offset_of!(Self, signal_flush);
 
     /// Where a host stores 1, as a `u32`, before it hands out a mapping of memory that lies beyond the posters' GPU.
-    pub const MAPS_FAR_OFFSET: usize = offset_of!(Self, claims) + offset_of!(Claims, maps_far);
+    pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, claims) + offset_of!(Claims, needs_sys_fence);
 
     /// An empty queue whose first index is `start`.
     ///
@@ -139,13 +139,13 @@ impl Queue {
     /// Every pointer is valid, for the threads that will post, for as long as they use the queue. The marks, the
     /// record and the completion entry are set for `start`.
     pub unsafe fn new(ring: Ring, links: Links, start: u32) -> Self {
-        let (state, progress) = (Word64::new(State::empty(start).0), Word64::new(join(start, 0)));
+        let (state, progress) = (Word64::new(QueueState::empty(start).0), Word64::new(join(start, 0)));
         Self {
             state: Line(state),
             ring,
             links,
-            nic: Nic::NONE,
-            pushing: Word32::new(Pushing::Never as u32),
+            nic: NicState::NONE,
+            signal_flush: Word32::new(SignalFlush::Never as u32),
             twin: Word64::new(0),
             progress: Line(progress),
             claims: Line(Claims { flushed: Word64::new(join(start, 1)), ..Claims::default() }),
@@ -160,7 +160,7 @@ impl Queue {
     /// Puts stores that went beyond the poster's GPU ahead of its next post: those to a source in host memory, and mapped
     /// puts. For a ring in host memory the post's own fence does.
     #[inline(always)]
-    pub(crate) fn follow_far_stores(&self) {
+    pub(crate) fn fence_sys_before_post(&self) {
         if !self.is_in_host_memory() {
             // Pairs with the consumer's read of the source, and by way of it with the acquire of a signal's waiter.
             sys::fence(true);
@@ -169,12 +169,12 @@ impl Queue {
 
     /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.
     #[inline(always)]
-    pub fn maps_far(&self) -> bool {
-        self.claims.maps_far.load(Order::Relaxed) != 0
+    pub fn needs_sys_fence(&self) -> bool {
+        self.claims.needs_sys_fence.load(Order::Relaxed) != 0
     }
 
     #[inline(always)]
-    pub(crate) fn rank(&self) -> &Rank {
+    pub(crate) fn rank(&self) -> &DeviceContext {
         // SAFETY: valid by the contract of `new`.
         unsafe { &*self.links.rank }
     }
@@ -193,7 +193,7 @@ impl Ring {
     }
 
     #[inline(always)]
-    fn slot(&self, index: u32) -> &Slot {
+    fn slot(&self, index: u32) -> &Wqebb {
         // SAFETY: the mask keeps the index below `depth`.
         unsafe { &*self.slots.add((index & (self.depth - 1)) as usize) }
     }

@@ -3,17 +3,17 @@
 //! A NIC reports a request as finished while its data may still be crossing PCIe. Its next read of the same memory
 //! cannot pass that data, so once such a read has finished the data is there.
 
-use super::state::State;
-use super::{Place, Queue};
+use super::state::QueueState;
+use super::{Queue, WqeSlot};
 use crate::sys::{self, Order, Word32};
-use crate::wqe::{FENCE, Header, Opcode, Operands, Request};
+use crate::wqe::{FENCE, Header, Opcode, Operands, Wqe};
 use crate::{Status, Team};
 
 /// A transfer of eight bytes whose values mean nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
-pub struct Nudge {
+pub struct FlushWqe {
     pub remote_address: u64,
     pub local_address: u64,
     pub remote_key: u32,
@@ -22,21 +22,21 @@ pub struct Nudge {
     pub is_write: u32,
 }
 
-impl Nudge {
+impl FlushWqe {
     /// Its request at this index of a queue pair.
     #[inline(always)]
-    pub fn request(self, index: u32, qp_number: u32, flags: u32) -> Request {
+    pub fn request(self, index: u32, qp_number: u32, flags: u32) -> Wqe {
         let (opcode, flags) = if self.is_write != 0 { (Opcode::Write, flags | FENCE) } else { (Opcode::Read, flags) };
         let Self { remote_address, remote_key, local_address: address, local_key: key, .. } = self;
         let header = Header { opcode, index, qp_number, flags, remote_address, remote_key };
-        Request { header, operands: Operands::Buffer { address, key, bytes: 8 } }
+        Wqe { header, operands: Operands::Buffer { address, key, bytes: 8 } }
     }
 }
 
 /// Which of a queue's signals and atomics could be seen before earlier data, and so go behind reads that push it in.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pushing {
+pub enum SignalFlush {
     /// All takes one way to the peer's memory, which keeps its order.
     Never = 0,
     /// The peer's GPU may show a NIC's writes out of order. An atomic begins with a read, and so pushes by itself.
@@ -46,25 +46,25 @@ pub enum Pushing {
 }
 
 /// Those reads: of the host's memory and of the GPU's. They are the last nudges for a peer that has both.
-const PUSHES: u32 = 2;
+const FLUSH_READS: u32 = 2;
 
 /// What a queue has only if a NIC consumes it.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Nic {
+pub struct NicState {
     /// The requests that end each flush. If this rank has a GPU, the first reads that.
-    pub nudges: *const Nudge,
+    pub flush_wqes: *const FlushWqe,
     /// At most four, and the ring holds them.
-    pub nudge_count: u32,
+    pub flush_wqe_count: u32,
     /// 1 if the posters' GPU may show a completion before an atomic's result, so that the first nudge must push that in.
-    pub pushes_after_fetch: u32,
+    pub flushes_after_fetch: u32,
     /// A word in host memory, which the host sets when the peer is lost. That takes no call of a GPU's driver.
     pub is_lost: *const Word32,
 }
 
-impl Nic {
+impl NicState {
     pub(super) const NONE: Self =
-        Self { nudges: core::ptr::null(), nudge_count: 0, pushes_after_fetch: 0, is_lost: core::ptr::null() };
+        Self { flush_wqes: core::ptr::null(), flush_wqe_count: 0, flushes_after_fetch: 0, is_lost: core::ptr::null() };
 }
 
 impl Queue {
@@ -72,32 +72,32 @@ impl Queue {
     ///
     /// # Safety
     /// The fields are as described, and readable, for the threads that will post, for as long as those use the queue.
-    pub unsafe fn set_nic(&mut self, nic: Nic) {
+    pub unsafe fn set_nic(&mut self, nic: NicState) {
         self.nic = nic;
-        self.claims.nudged.store(self.reserved(), Order::Relaxed);
+        self.claims.flush_end.store(self.reserved(), Order::Relaxed);
     }
 
     #[inline(always)]
-    pub(crate) fn has_nudges(&self) -> bool {
-        self.nic.nudge_count != 0
+    pub(crate) fn has_flush_wqes(&self) -> bool {
+        self.nic.flush_wqe_count != 0
     }
 
     /// Writes the nudge that has `left - 1` others after it.
     #[inline(always)]
-    pub(crate) fn fill_nudge(&self, at: Place, left: u32) {
-        self.fill_nth_nudge(at, self.nic.nudge_count - left);
+    pub(crate) fn fill_flush_wqe(&self, at: WqeSlot, left: u32) {
+        self.fill_nth_flush_wqe(at, self.nic.flush_wqe_count - left);
     }
 
     #[inline(always)]
-    pub(crate) fn fill_nth_nudge(&self, at: Place, nth: u32) {
-        // SAFETY: the place is reserved and has room; `set_nic` vouches for the rest, and for `PUSHES` of them the
+    pub(crate) fn fill_nth_flush_wqe(&self, at: WqeSlot, nth: u32) {
+        // SAFETY: the place is reserved and has room; `set_nic` vouches for the rest, and for `FLUSH_READS` of them the
         // host, which asks for those only if the peer has a GPU.
-        unsafe { at.slot.write((*self.nic.nudges.add(nth as usize)).request(at.index, at.qp_number, at.flags)) };
+        unsafe { at.slot.write((*self.nic.flush_wqes.add(nth as usize)).request(at.index, at.qp_number, at.flags)) };
     }
 
     #[inline(always)]
-    pub(crate) fn pushes_after_fetch(&self) -> u32 {
-        self.nic.pushes_after_fetch
+    pub(crate) fn flushes_after_fetch(&self) -> u32 {
+        self.nic.flushes_after_fetch
     }
 
     /// Comes before a get is posted, so that any atomic that the get happens before finds it noted.
@@ -110,15 +110,15 @@ impl Queue {
     /// the fence would cost each a round trip. A proxy takes the fence as the mark of a signal.
     #[inline(always)]
     pub(crate) fn fences_atomics(&self) -> bool {
-        (self.claims.has_carried_get.load(Order::Relaxed) != 0) | !self.has_nudges()
+        (self.claims.has_carried_get.load(Order::Relaxed) != 0) | !self.has_flush_wqes()
     }
 
     /// How many nudges must go directly before a signal or an atomic, whose fence then holds it until they end.
     #[inline(always)]
-    pub(crate) fn pushes_before(&self, is_set: bool) -> u32 {
+    pub(crate) fn flushes_before(&self, is_set: bool) -> u32 {
         // The host raises it before it gives out the import that makes it needed, and so before any put to that.
-        let is_needed = self.pushing.load(Order::Relaxed) + u32::from(is_set) >= Pushing::Always as u32;
-        if is_needed { PUSHES } else { 0 }
+        let is_needed = self.signal_flush.load(Order::Relaxed) + u32::from(is_set) >= SignalFlush::Always as u32;
+        if is_needed { FLUSH_READS } else { 0 }
     }
 
     /// Sees to it that a run of nudges follows all that has been posted. The caller then waits for what is unfinished.
@@ -126,7 +126,7 @@ impl Queue {
     /// Slots cannot be given back, and a flush that times out must harm nothing. So this takes slots only when they are
     /// free. Meanwhile posters [give way](Queue::give_way), or those that keep the ring full would hold it off for ever.
     #[inline(always)]
-    pub fn nudge(&self, team: impl Team, timeout_ns: u64) -> Status {
+    pub fn post_flush(&self, team: impl Team, timeout_ns: u64) -> Status {
         let since = self.reserved();
         let mut is_counted = false;
         let status = self.wait(
@@ -134,26 +134,26 @@ impl Queue {
             timeout_ns,
             #[inline(always)]
             || {
-                let outcome = self.try_nudge(since);
+                let outcome = self.try_post_flush(since);
                 if outcome.is_none() && !is_counted {
-                    self.claims.crowded_out.fetch_add(1, Order::Relaxed);
+                    self.claims.flush_waiters.fetch_add(1, Order::Relaxed);
                     is_counted = true;
                 }
                 outcome
             },
         );
         if is_counted {
-            self.claims.crowded_out.fetch_add(u32::MAX, Order::Relaxed);
+            self.claims.flush_waiters.fetch_add(u32::MAX, Order::Relaxed);
         }
         status
     }
 
     /// Posts the nudges if there is room, unless a run of them ends at `since` or later.
     #[inline(always)]
-    fn try_nudge(&self, since: u32) -> Option<Status> {
-        let (nudged, count) = (self.claims.nudged.load(Order::Relaxed), self.nic.nudge_count);
-        let (state, progress) = (State(self.state.load(Order::Relaxed)), self.progress());
-        if progress.has_failed() || nudged.wrapping_sub(since) <= state.reserved().wrapping_sub(since) {
+    fn try_post_flush(&self, since: u32) -> Option<Status> {
+        let (flush_end, count) = (self.claims.flush_end.load(Order::Relaxed), self.nic.flush_wqe_count);
+        let (state, progress) = (QueueState(self.state.load(Order::Relaxed)), self.progress());
+        if progress.has_failed() || flush_end.wrapping_sub(since) <= state.reserved().wrapping_sub(since) {
             return Some(Status::of(progress.check()));
         }
         let end = state.reserved().wrapping_add(count);
@@ -163,14 +163,14 @@ impl Queue {
             if self.state.compare_swap(state.0, state.after_reserving(count).0, Order::Relaxed) != state.0 {
                 return None;
             }
-            self.claims.nudged.store(end, Order::Relaxed);
+            self.claims.flush_end.store(end, Order::Relaxed);
             self.post_taken(
                 (state, progress),
                 count,
                 #[inline(always)]
                 |at| {
                     let nth = at.nth;
-                    self.fill_nth_nudge(at, nth);
+                    self.fill_nth_flush_wqe(at, nth);
                 },
             )
         } else {
@@ -184,9 +184,9 @@ impl Queue {
 
     /// Holds a poster that has had to wait for room, and has marked its slots, while a flush is waiting for room too.
     #[inline(always)]
-    pub(super) fn give_way(&self) {
-        if self.has_nudges() {
-            self.await_poster(|| self.claims.crowded_out.load(Order::Relaxed) == 0);
+    pub(super) fn yield_to_flush(&self) {
+        if self.has_flush_wqes() {
+            self.await_poster(|| self.claims.flush_waiters.load(Order::Relaxed) == 0);
         }
     }
 }

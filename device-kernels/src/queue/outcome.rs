@@ -3,7 +3,7 @@
 //! A target may exit as soon as it has seen its last signal. That loses nothing, so the flush of those operations
 //! succeeds even if the loss of the peer is noticed first. The flush after it fails.
 
-use super::state::{FAILED, State};
+use super::state::{FAILED, QueueState};
 use super::{Queue, Ring};
 use crate::Status;
 use crate::sys::{Order, before, join};
@@ -27,7 +27,7 @@ impl Queue {
     /// The index after the last request that has been posted.
     #[inline(always)]
     pub fn reserved(&self) -> u32 {
-        State(self.state.load(Order::Relaxed)).reserved()
+        QueueState(self.state.load(Order::Relaxed)).reserved()
     }
 
     /// Lets the next flush know that it has something to vouch for.
@@ -72,7 +72,7 @@ impl Queue {
 
     #[inline(always)]
     fn has_refused_a_post(&self) -> bool {
-        State(self.state.load(Order::Relaxed)).has(FAILED)
+        QueueState(self.state.load(Order::Relaxed)).has(FAILED)
     }
 
     /// Whether a post or a flush has returned the channel's failure to its caller.

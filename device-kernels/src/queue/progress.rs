@@ -1,7 +1,7 @@
 //! Following the consumer: completions, failure, and the waits that depend on them.
 
 use super::Queue;
-use super::state::{FAILED, State};
+use super::state::{FAILED, QueueState};
 use crate::sys::{Order, before, join, split};
 use crate::team::Posting;
 use crate::wait::wait;
@@ -142,7 +142,7 @@ impl Queue {
     #[inline(always)]
     pub fn wait_until_finished(&self, team: impl Team, end: u32, timeout_ns: u64) -> Status {
         let mut published = Ok(());
-        if team.leads() && before(State(self.state.load(Order::Relaxed)).wholly_rung(), end) {
+        if team.leads() && before(QueueState(self.state.load(Order::Relaxed)).signalled_db_index(), end) {
             published = self.publish();
         }
         self.wait(

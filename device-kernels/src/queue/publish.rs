@@ -1,6 +1,6 @@
 //! The publisher's role: ringing for whatever is ready, on behalf of every poster.
 
-use super::state::{FAILED, HEIR, HELD, ONE_BACKLOG, State};
+use super::state::{DB_LOCKED, DB_PENDING, FAILED, ONE_BACKLOG, QueueState};
 use super::{Queue, Ring};
 use crate::sys::{self, Order};
 use crate::{Status, wqe};
@@ -13,29 +13,29 @@ impl Queue {
     pub fn publish(&self) -> Result<(), Status> {
         let ring = self.ring;
         // Pairs with the acquire below: it hands our marks to the heir, whoever that is.
-        let mut state = State(self.state.fetch_or(HEIR, Order::Release));
-        if state.has(HEIR) {
+        let mut state = QueueState(self.state.fetch_or(DB_PENDING, Order::Release));
+        if state.has(DB_PENDING) {
             return Ok(());
         }
-        if state.has(HELD) && !self.await_poster(|| !State(self.state.load(Order::Relaxed)).has(HELD)) {
+        if state.has(DB_LOCKED) && !self.await_poster(|| !QueueState(self.state.load(Order::Relaxed)).has(DB_LOCKED)) {
             return Err(self.abandon(Status::TimedOut));
         }
-        // Nobody else can take the role while HEIR is set. Pairs with the releases above and in `give_up_role`.
-        state = State(self.state.fetch_xor(HEIR | HELD, Order::Acquire));
-        let tail = state.rung();
+        // Nobody else can take the role while HEIR is set. Pairs with the releases above and in `unlock_doorbell`.
+        state = QueueState(self.state.fetch_xor(DB_PENDING | DB_LOCKED, Order::Acquire));
+        let tail = state.db_index();
         let head = if state.has(FAILED) { tail } else { ring.ready_prefix(tail, state.reserved()) };
         if head != tail {
             // Pairs with each poster's fence in `commit`, and passes their requests on to the consumer.
             sys::fence(ring.is_in_host_memory());
             ring.ring(head);
         }
-        self.give_up_role(head.wrapping_sub(tail));
+        self.unlock_doorbell(head.wrapping_sub(tail));
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn give_up_role(&self, slots_rung: u32) {
-        let change = sys::unshared((u64::from(slots_rung) * ONE_BACKLOG + HELD).wrapping_neg());
+    pub(super) fn unlock_doorbell(&self, slots_rung: u32) {
+        let change = sys::unshared((u64::from(slots_rung) * ONE_BACKLOG + DB_LOCKED).wrapping_neg());
         // Orders our record and doorbell before the next publisher's, so that neither goes backwards.
         self.state.fetch_add(change, Order::Release);
     }
@@ -43,7 +43,7 @@ impl Queue {
     /// Whether any reserved slot has yet to be rung.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
-        State(self.state.load(Order::Relaxed)).backlog() != 0
+        QueueState(self.state.load(Order::Relaxed)).backlog() != 0
     }
 }
 

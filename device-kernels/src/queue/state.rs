@@ -2,14 +2,14 @@
 
 use super::marks::SLOTS_PER_WORD;
 
-/// `[reserved:32][backlog:29][FAILED][HEIR][HELD]`, where the backlog counts slots that are reserved but not rung.
+/// `[reserved:32][backlog:29][FAILED][DB_PENDING][DB_LOCKED]`, where the backlog counts slots that are reserved but not rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct State(pub u64);
+pub struct QueueState(pub u64);
 
 /// Someone has the publisher's role: the sole right to write the record and the doorbell.
-pub const HELD: u64 = 1;
+pub const DB_LOCKED: u64 = 1;
 /// Someone will take the role next, and has not yet looked at the marks.
-pub const HEIR: u64 = 2;
+pub const DB_PENDING: u64 = 2;
 /// A reservation was abandoned. From then on the counts mean nothing.
 pub const FAILED: u64 = 4;
 /// One slot of backlog.
@@ -17,7 +17,7 @@ pub const ONE_BACKLOG: u64 = 8;
 /// What reserving one slot adds.
 pub const ONE_SLOT: u64 = (1 << 32) + ONE_BACKLOG;
 
-impl State {
+impl QueueState {
     #[inline(always)]
     pub const fn empty(start: u32) -> Self {
         Self((start as u64) << 32)
@@ -45,7 +45,7 @@ impl State {
     }
 
     #[inline(always)]
-    pub const fn rung(self) -> u32 {
+    pub const fn db_index(self) -> u32 {
         self.reserved().wrapping_sub(self.backlog())
     }
 
@@ -54,9 +54,9 @@ impl State {
     /// A post that lies across two mark words is marked in two steps, so a publisher may have rung for its first half
     /// alone; and only its last request asks for a completion.
     #[inline(always)]
-    pub const fn wholly_rung(self) -> u32 {
-        let may_be_cut = self.backlog() != 0 && self.rung().is_multiple_of(SLOTS_PER_WORD);
-        self.rung().wrapping_sub(if may_be_cut { SLOTS_PER_WORD - 1 } else { 0 })
+    pub const fn signalled_db_index(self) -> u32 {
+        let may_be_cut = self.backlog() != 0 && self.db_index().is_multiple_of(SLOTS_PER_WORD);
+        self.db_index().wrapping_sub(if may_be_cut { SLOTS_PER_WORD - 1 } else { 0 })
     }
 
     #[inline(always)]

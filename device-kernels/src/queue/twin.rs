@@ -43,14 +43,14 @@ impl Queue {
     /// A flush in the middle of a post: it has a post's deadline, and fails the channel if that passes.
     #[inline(always)]
     pub(crate) fn flush_or_fail(&self) -> Status {
-        if self.has_nudges() {
-            let nudged = self.while_progressing(
+        if self.has_flush_wqes() {
+            let flush_end = self.while_progressing(
                 Thread,
                 #[inline(always)]
-                |slice_ns| self.nudge(Posting(Thread), slice_ns),
+                |slice_ns| self.post_flush(Posting(Thread), slice_ns),
             );
-            if nudged != Status::Ok {
-                return self.abandon(nudged);
+            if flush_end != Status::Ok {
+                return self.abandon(flush_end);
             }
         }
         let Some(end) = self.unfinished() else { return Status::Ok };

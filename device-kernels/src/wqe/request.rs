@@ -58,7 +58,7 @@ pub enum Operands {
 /// One work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Request {
+pub struct Wqe {
     pub header: Header,
     pub operands: Operands,
 }
@@ -66,7 +66,7 @@ pub struct Request {
 /// One place in a send queue's ring.
 #[repr(C, align(64))]
 #[derive(Default)]
-pub struct Slot([Quad; 4]);
+pub struct Wqebb([Quad; 4]);
 
 #[inline(always)]
 fn big_endian([a, b, c, d]: [u32; 4]) -> [u32; 4] {
@@ -84,13 +84,13 @@ fn inline_segments(bytes: u32) -> u32 {
     2 + (4 + bytes).div_ceil(16)
 }
 
-impl Slot {
+impl Wqebb {
     /// Writes the segments that the request has, and leaves the rest of the slot.
     ///
     /// # Safety
     /// The caller has reserved the slot, and the consumer is done with its last request.
     #[inline(always)]
-    pub unsafe fn write(&self, Request { header, operands }: Request) {
+    pub unsafe fn write(&self, Wqe { header, operands }: Wqe) {
         let (segments, third, fourth) = match operands {
             Operands::None => (2, [0; 4], [0; 4]),
             Operands::Buffer { address, key, bytes } => (3, data_segment(address, key, bytes), [0; 4]),
@@ -123,7 +123,7 @@ impl Slot {
     /// # Safety
     /// No poster is writing the slot.
     #[inline(always)]
-    pub unsafe fn read(&self) -> Option<Request> {
+    pub unsafe fn read(&self) -> Option<Wqe> {
         // SAFETY: the caller's promise.
         let [control, remote, third, fourth] = self.0.each_ref().map(|segment| unsafe { segment.read() });
         let ([first_word, second_word, flags, _], [high, low, remote_key, _]) =
@@ -154,11 +154,11 @@ impl Slot {
         };
         let (index, qp_number) = (first_word >> 8 & 0xffff, second_word >> 8);
         let header = Header { opcode, index, qp_number, flags, remote_address: join(low, high), remote_key };
-        Some(Request { header, operands })
+        Some(Wqe { header, operands })
     }
 
     /// The remote key and address, value and length of request `index`, if it is an inline write of up to eight bytes
-    /// and not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Slot::read`].
+    /// and not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Wqebb::read`].
     ///
     /// # Safety
     /// No poster is writing the slot.

@@ -1,7 +1,7 @@
 //! A consumer as strict as a NIC: it reads only what the record covers, and completes only signalled requests.
 
 use peal_device::internals::sys::{self, Order};
-use peal_device::internals::wqe::{self, Request, SIGNALLED};
+use peal_device::internals::wqe::{self, SIGNALLED, Wqe};
 
 use super::{QP_NUMBER, Rig, TIMEOUT_NS};
 
@@ -41,7 +41,7 @@ impl<'a> Consumer<'a> {
     }
 
     /// Looks once, and has `execute` carry out each request that waits.
-    pub fn poll_with(&mut self, mut execute: impl FnMut(Request)) {
+    pub fn poll_with(&mut self, mut execute: impl FnMut(Wqe)) {
         for _ in 0..self.waiting() {
             let (memory, index) = (&self.rig.memory, self.next());
             // SAFETY: the record covers the slot.
@@ -62,7 +62,7 @@ impl<'a> Consumer<'a> {
     }
 
     /// Polls until `total` requests have come.
-    pub fn serve(&mut self, total: usize, mut execute: impl FnMut(Request)) {
+    pub fn serve(&mut self, total: usize, mut execute: impl FnMut(Wqe)) {
         let mut last_request = sys::now_ns();
         while self.tags.len() < total {
             let before = self.tags.len();

@@ -6,11 +6,11 @@ mod lanes;
 
 use std::ptr::null;
 
-use peal_device::internals::queue::{Links, Place, Queue, RESULT_CELLS, Ring, initial_marks, mark_words};
-use peal_device::internals::staging::Pool;
+use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, WqeSlot, initial_ready_bits, ready_words};
+use peal_device::internals::staging::StagingPool;
 use peal_device::internals::sys::{Word32, Word64};
-use peal_device::internals::wait::{Abort, Rank};
-use peal_device::internals::wqe::{self, Completion, Header, Opcode, Operands, Request, Slot};
+use peal_device::internals::wait::{Abort, DeviceContext};
+use peal_device::internals::wqe::{self, Completion, Header, Opcode, Operands, Wqe, Wqebb};
 use peal_device::{Status, Team, Thread};
 
 #[allow(unused_imports, reason = "each test uses a part")]
@@ -39,10 +39,16 @@ impl Shape {
 }
 
 /// A rank with no inbox and no staging.
-pub fn rank(timeout_ns: u64) -> Rank {
-    let staging =
-        Pool { chunks: 0, shelves: null(), returned: null(), words: 0, cap: Word32::new(0), folding: Word32::new(0) };
-    Rank {
+pub fn rank(timeout_ns: u64) -> DeviceContext {
+    let staging = StagingPool {
+        chunks: 0,
+        free_words: null(),
+        returned: null(),
+        words: 0,
+        cap: Word32::new(0),
+        reclaiming: Word32::new(0),
+    };
+    DeviceContext {
         timeout_ns,
         heartbeat: null(),
         inbox: null(),
@@ -54,14 +60,14 @@ pub fn rank(timeout_ns: u64) -> Rank {
 }
 
 pub struct Memory {
-    pub slots: Vec<Slot>,
-    marks: Vec<Word64>,
+    pub slots: Vec<Wqebb>,
+    ready_bits: Vec<Word64>,
     pub record: Word32,
     pub doorbell: Word64,
     pub completion: Completion,
     pub activity: Word32,
     pub results: Vec<Word64>,
-    pub rank: Rank,
+    pub rank: DeviceContext,
 }
 
 pub struct Rig {
@@ -79,8 +85,10 @@ impl Rig {
         // No model has more than two atomics in flight, and each word slows loom.
         let cells = if cfg!(loom) { 2 } else { RESULT_CELLS + 1 };
         let memory = std::rc::Rc::new(Memory {
-            slots: (0..depth).map(|_| Slot::default()).collect(),
-            marks: (0..mark_words(depth)).map(|word| Word64::new(initial_marks(word, start, depth))).collect(),
+            slots: (0..depth).map(|_| Wqebb::default()).collect(),
+            ready_bits: (0..ready_words(depth))
+                .map(|word| Word64::new(initial_ready_bits(word, start, depth)))
+                .collect(),
             record: Word32::new(wqe::record(start)),
             doorbell: Word64::new(wqe::doorbell(start, QP_NUMBER)),
             completion: Completion::default(),
@@ -91,7 +99,7 @@ impl Rig {
         memory.completion.reset(start);
         let ring = Ring {
             slots: memory.slots.as_ptr(),
-            marks: memory.marks.as_ptr(),
+            ready_bits: memory.ready_bits.as_ptr(),
             record: &memory.record,
             doorbell: if has_doorbell { &memory.doorbell } else { null() },
             depth,
@@ -112,8 +120,8 @@ impl Rig {
     }
 
     /// Posts as the operations do: `each` empty writes, to the addresses from `tag` up. Returns the index after them.
-    pub fn try_post(&self, team: impl Team, tag: u64, each: u32, prompt: bool) -> Result<u32, Status> {
-        self.post_slowly(team, tag, each, prompt, || ())
+    pub fn try_post(&self, team: impl Team, tag: u64, each: u32, ring_db: bool) -> Result<u32, Status> {
+        self.post_slowly(team, tag, each, ring_db, || ())
     }
 
     /// The same, but `meanwhile` runs before each request is written.
@@ -122,15 +130,15 @@ impl Rig {
         team: impl Team,
         tag: u64,
         each: u32,
-        prompt: bool,
+        ring_db: bool,
         meanwhile: impl Fn(),
     ) -> Result<u32, Status> {
-        let posted = self.queue.post_as(team, each, prompt, &|Place { slot, nth, index, qp_number, flags }| {
+        let posted = self.queue.post_as(team, each, ring_db, &|WqeSlot { slot, nth, index, qp_number, flags }| {
             meanwhile();
             let remote_address = tag + u64::from(nth);
             let header = Header { opcode: Opcode::Write, index, qp_number, flags, remote_address, remote_key: 0 };
             // SAFETY: a place is a reserved slot that has room.
-            unsafe { slot.write(Request { header, operands: Operands::None }) };
+            unsafe { slot.write(Wqe { header, operands: Operands::None }) };
         });
         posted.status.into_result()?;
         if posted.must_publish {
@@ -140,8 +148,8 @@ impl Rig {
     }
 
     /// A lone thread's post, which must work.
-    pub fn post(&self, tag: u64, each: u32, prompt: bool) -> u32 {
-        self.try_post(Thread, tag, each, prompt).expect("a post failed")
+    pub fn post(&self, tag: u64, each: u32, ring_db: bool) -> u32 {
+        self.try_post(Thread, tag, each, ring_db).expect("a post failed")
     }
 
     pub fn flush(&self) -> Status {

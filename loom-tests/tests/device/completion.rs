@@ -11,7 +11,7 @@ use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread};
 
 use crate::rig::{Consumer, DEFERRED, Lanes, PROMPT, Rig, Shape, TIMEOUT_NS};
-use crate::{MARKS, PROGRESS};
+use crate::{PROGRESS, READY_BITS};
 
 const COMPLETION: &str = "device-kernels/src/wqe/completion.rs";
 const RESULTS: &str = "device-kernels/src/queue/results.rs";
@@ -188,7 +188,7 @@ models! {
         needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
     }
     room_comes_from_a_half_rung_post(4, 100) {
-        needs_the_second_words_mark: Omit(MARKS, "mark_ready", "were[1] =") => "stranded",
+        needs_the_second_words_mark: Omit(READY_BITS, "mark_ready", "were[1] =") => "stranded",
     }
     a_group_larger_than_the_ring_goes_in_parts(2, 2) {
         needs_the_leaders_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,

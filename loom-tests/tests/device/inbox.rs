@@ -5,10 +5,10 @@ use std::ptr::{from_ref, null};
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::inbox::{Atomic, AtomicOp, Entry, Exchange, Inbox, Lane, Writer};
+use peal_device::internals::inbox::{Atomic, AtomicOp, Inbox, InboxControl, InboxEntry, InboxRing, Writer};
 use peal_device::internals::sys::model::Watched;
 use peal_device::internals::sys::{self, Order, Word64};
-use peal_device::internals::wait::{Rank, apply_neglected, wait};
+use peal_device::internals::wait::{DeviceContext, apply_unserved, wait};
 use peal_device::{Status, Thread};
 
 use crate::rig::{self, TIMEOUT_NS};
@@ -18,11 +18,11 @@ const INBOX: &str = "device-kernels/src/inbox/mod.rs";
 const WRITER: &str = "device-kernels/src/inbox/writer.rs";
 
 struct Receiver {
-    rank: Rank,
+    rank: DeviceContext,
     writer: RefCell<Writer>,
     data: [Rc<Watched>; 2],
     signal: Word64,
-    _memory: (Rc<Inbox>, Rc<Exchange>, Vec<Entry>),
+    _memory: (Rc<Inbox>, Rc<InboxControl>, Vec<InboxEntry>),
 }
 
 impl Receiver {
@@ -32,25 +32,25 @@ impl Receiver {
     }
 
     fn with_capacity(capacity: u32) -> Rc<Self> {
-        let exchange = Rc::<Exchange>::default();
-        let entries: Vec<Entry> = (0..3 * capacity).map(|_| Entry::default()).collect();
-        let (shared, rings) = (Rc::as_ptr(&exchange), entries.as_ptr());
+        let control = Rc::<InboxControl>::default();
+        let entries: Vec<InboxEntry> = (0..3 * capacity).map(|_| InboxEntry::default()).collect();
+        let (shared, rings) = (Rc::as_ptr(&control), entries.as_ptr());
         // SAFETY: three rings, which live as long as both.
         let (inbox, writer) =
             unsafe { (Rc::new(Inbox::new(shared, rings, capacity)), Writer::new(shared, rings, capacity)) };
         Rc::new(Self {
-            rank: Rank { inbox: Rc::as_ptr(&inbox), ..rig::rank(TIMEOUT_NS) },
+            rank: DeviceContext { inbox: Rc::as_ptr(&inbox), ..rig::rank(TIMEOUT_NS) },
             writer: RefCell::new(writer),
             data: [Watched::new(), Watched::new()],
             signal: Word64::new(0),
-            _memory: (inbox, exchange, entries),
+            _memory: (inbox, control, entries),
         })
     }
 
     /// The proxy's part of a put with signal.
     fn arrive<const NTH: usize>(&self) {
         let writer = &mut *self.writer.borrow_mut();
-        while writer.room(Lane::Values) == 0 && writer.applied() < writer.written() {
+        while writer.room(InboxRing::Values) == 0 && writer.applied() < writer.written() {
             assert!(sys::now_ns() < TIMEOUT_NS, "never applied");
             sys::pause(0);
         }
@@ -67,7 +67,7 @@ impl Receiver {
         }
     }
 
-    fn receive_as(&self, rank: &Rank, peer_inbox: *const Inbox, count: usize) {
+    fn receive_as(&self, rank: &DeviceContext, peer_inbox: *const Inbox, count: usize) {
         let poll = || (self.signal.load(Order::SysAcquire) >= count as u64).then_some(Status::Ok);
         assert_eq!(wait(Thread, rank, &peer_inbox, TIMEOUT_NS, poll), Status::Ok);
         self.data[..count].iter().for_each(|word| assert_eq!(word.read(), (7, 1), "not applied once"));
@@ -80,7 +80,7 @@ impl Receiver {
     fn assert_drained(&self, count: u64) {
         let writer = &mut *self.writer.borrow_mut();
         assert_eq!((self.signal.load(Order::Relaxed), writer.applied()), (count, 2 * count), "not applied once");
-        assert_eq!(writer.exchange().presence.load(Order::Relaxed) % 2, 0, "the proxy sees a waiter that has left");
+        assert_eq!(writer.control().lock_mirror.load(Order::Relaxed) % 2, 0, "the proxy sees a waiter that has left");
     }
 }
 
@@ -125,7 +125,7 @@ fn a_loop_of_reads_applies_what_nobody_else_does() {
     let read = |receiver: &Receiver| {
         while receiver.signal.load(Order::SysAcquire) == 0 {
             assert!(sys::now_ns() < TIMEOUT_NS, "never applied");
-            apply_neglected(&receiver.rank);
+            apply_unserved(&receiver.rank);
             sys::pause(0);
         }
         assert_eq!(receiver.data[0].read(), (7, 1), "not applied once");

@@ -4,29 +4,31 @@ use std::ptr::{from_ref, null};
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, Mint, STAGED, TWO_PATHS, stamp};
-use peal_device::internals::queue::{IN_HOST_MEMORY, Nic, Nudge, Queue};
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, HandleEncoder, STAGED, TWO_PATHS, gen_flags};
+use peal_device::internals::queue::{FlushWqe, IN_HOST_MEMORY, NicState, Queue};
 use peal_device::internals::sys::model::{Watched, system_fences};
 use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
 
 use crate::PROGRESS;
 use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape, TIMEOUT_NS};
 
-const NUDGE: &str = "device-kernels/src/queue/nudge.rs";
+const FLUSH_WQE: &str = "device-kernels/src/queue/nudge.rs";
 const QUEUE: &str = "device-kernels/src/queue/mod.rs";
 const NUDGE_TAG: u64 = 9;
 
 fn rig(depth: u32) -> Rc<Rig> {
-    static READ: Nudge =
-        Nudge { remote_address: NUDGE_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
+    static READ: FlushWqe =
+        FlushWqe { remote_address: NUDGE_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
     let mut rig = Rig::new(Shape::new(depth, 0));
     // SAFETY: the nudge is static, and the ring holds it.
-    unsafe { rig.queue.set_nic(Nic { nudges: &READ, nudge_count: 1, pushes_after_fetch: 0, is_lost: null() }) };
+    unsafe {
+        rig.queue.set_nic(NicState { flush_wqes: &READ, flush_wqe_count: 1, flushes_after_fetch: 0, is_lost: null() })
+    };
     Rc::new(rig)
 }
 
-fn nudge(rig: &Rig) {
-    assert_eq!(rig.queue.nudge(Thread, TIMEOUT_NS), Status::Ok, "stranded");
+fn post_flush(rig: &Rig) {
+    assert_eq!(rig.queue.post_flush(Thread, TIMEOUT_NS), Status::Ok, "stranded");
 }
 
 fn serve(rig: &Rig, wanted: &[u64]) {
@@ -39,7 +41,7 @@ fn serve(rig: &Rig, wanted: &[u64]) {
 fn a_flush_and_a_poster_take_different_slots() {
     let rig = rig(4);
     rig.post(0, 1, DEFERRED);
-    together(&rig, &[nudge, |rig| _ = rig.post(1, 1, PROMPT)]);
+    together(&rig, &[post_flush, |rig| _ = rig.post(1, 1, PROMPT)]);
     serve(&rig, &[0, 1, NUDGE_TAG]);
 }
 
@@ -47,17 +49,18 @@ fn a_flush_and_a_poster_take_different_slots() {
 fn a_flush_and_a_poster_both_get_room() {
     let rig = rig(2);
     rig.post(0, 2, DEFERRED);
-    together(&rig, &[nudge, |rig| _ = rig.post(2, 1, PROMPT), |rig| serve(rig, &[0, 1, 2, NUDGE_TAG])]);
+    together(&rig, &[post_flush, |rig| _ = rig.post(2, 1, PROMPT), |rig| serve(rig, &[0, 1, 2, NUDGE_TAG])]);
 }
 
 fn only_a_source_in_host_memory_costs_a_system_fence() {
     let fences = |ring_flags, source_flags, is_strided| {
         let rig = Rig::new(Shape { flags: ring_flags, ..Shape::new(2, 0) });
-        let region = |owner, flags| Descriptor { length: 64, owner, stamp: stamp(1, flags), ..Descriptor::default() };
+        let region =
+            |owner, flags| Descriptor { length: 64, owner, gen_flags: gen_flags(1, flags), ..Descriptor::default() };
         let import = region(from_ref(&*rig.queue) as u64, 0);
         let local = region(from_ref(&rig.memory.rank) as u64, source_flags);
-        let mint = Mint { on_gpu: false, channels: 1, context: 1 };
-        let (to, from) = (mint.remote(from_ref(&import) as u64, 1), mint.local(from_ref(&local) as u64, 1));
+        let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
+        let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
         let (strides, before) = (Strides { dst_stride: 16, src_stride: 8, bytes: 8, count: 2 }, system_fences());
         // SAFETY: both descriptors, and all that they point to, outlive the call. No consumer follows the addresses.
         unsafe {
@@ -84,9 +87,9 @@ fn a_signal_follows_the_data_on_its_channels_other_queue() {
     by_nic.post(0, 1, PROMPT);
     type Both = (Rc<Rig>, Rc<Rig>, Rc<Watched>);
     let signal = |(_, by_messages, _): &Both| {
-        let (owner, stamp) = (from_ref(&*by_messages.queue) as u64, stamp(1, STAGED | TWO_PATHS));
-        let import = Descriptor { length: 8, owner, stamp, ..Descriptor::default() };
-        let to = Mint { on_gpu: false, channels: 1, context: 1 }.remote(from_ref(&import) as u64, 1);
+        let (owner, gen_flags) = (from_ref(&*by_messages.queue) as u64, gen_flags(1, STAGED | TWO_PATHS));
+        let import = Descriptor { length: 8, owner, gen_flags, ..Descriptor::default() };
+        let to = HandleEncoder { on_gpu: false, channels: 1, context: 1 }.remote(from_ref(&import) as u64, 1);
         // SAFETY: the descriptor, and all that it points to, outlive the call.
         unsafe { signal_set(Thread, to, 0, 1, 0, 0) }.unwrap();
     };
@@ -104,12 +107,12 @@ models! {
         needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
     }
     a_flush_and_a_poster_take_different_slots(3, 2) {
-        needs_one_atomic_to_take_them: Split(NUDGE, "try_nudge", "compare_swap") => "stranded|Causality violation|unwritten",
+        needs_one_atomic_to_take_them: Split(FLUSH_WQE, "try_post_flush", "compare_swap") => "stranded|Causality violation|unwritten",
     }
     a_flush_and_a_poster_both_get_room(2, 2) {
         needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
     }
     only_a_source_in_host_memory_costs_a_system_fence(1, 1) {
-        needs_that_fence: Omit(QUEUE, "follow_far_stores", "sys::fence") => "unfenced",
+        needs_that_fence: Omit(QUEUE, "fence_sys_before_post", "sys::fence") => "unfenced",
     }
 }

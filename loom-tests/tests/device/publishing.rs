@@ -7,7 +7,7 @@ use loom_tests::{RACE, models, together};
 use peal_device::Thread;
 
 use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape};
-use crate::{MARKS, POST, PUBLISH};
+use crate::{POST, PUBLISH, READY_BITS};
 
 /// What a consumer finds once `threads` have returned, with no further call.
 fn rung_after(shape: Shape, threads: &[fn(&Rig)]) -> Vec<u64> {
@@ -30,7 +30,7 @@ fn look_twice(rig: &Rig) {
     consumer.poll();
 }
 
-fn prompt<const TAG: u64>(rig: &Rig) {
+fn ring_db<const TAG: u64>(rig: &Rig) {
     rig.post(TAG, 1, PROMPT);
 }
 
@@ -50,27 +50,27 @@ fn reservations_are_disjoint_and_whole() {
 }
 
 fn the_record_covers_only_written_slots() {
-    assert_all_rung(rung_after(Shape::new(2, 0), &[prompt::<1>, prompt::<2>, look_twice]), &[1, 2]);
+    assert_all_rung(rung_after(Shape::new(2, 0), &[ring_db::<1>, ring_db::<2>, look_twice]), &[1, 2]);
 }
 
 fn the_doorbell_follows_the_record() {
     let shape = Shape { has_doorbell: true, ..Shape::new(2, 0) };
-    assert_all_rung(rung_after(shape, &[prompt::<1>, prompt::<2>, |rig| Consumer::new(rig).poll()]), &[1, 2]);
+    assert_all_rung(rung_after(shape, &[ring_db::<1>, ring_db::<2>, |rig| Consumer::new(rig).poll()]), &[1, 2]);
 }
 
 /// The first takes the short way or not, the second becomes the heir, and the third leaves its work to the heir.
 fn the_role_passes_among_three() {
-    assert_all_rung(rung_after(Shape::new(4, 0), &[prompt::<1>, prompt::<2>, prompt::<3>]), &[1, 2, 3]);
+    assert_all_rung(rung_after(Shape::new(4, 0), &[ring_db::<1>, ring_db::<2>, ring_db::<3>]), &[1, 2, 3]);
 }
 
 /// The deferred pair may lie across two mark words, and across the wrap of every index.
 fn a_deferred_poster_strands_no_prompt_one() {
-    let tags = rung_after(Shape::new(64, u32::MAX), &[deferred::<1, 2>, prompt::<3>]);
+    let tags = rung_after(Shape::new(64, u32::MAX), &[deferred::<1, 2>, ring_db::<3>]);
     assert!(matches!(tags[..], [1, 2, 3] | [3, ..]), "stranded: {tags:?}");
 }
 
 fn a_wake_passes_from_one_deferred_poster_to_the_next() {
-    let tags = rung_after(Shape::new(4, 31), &[deferred::<1, 1>, deferred::<2, 1>, prompt::<3>]);
+    let tags = rung_after(Shape::new(4, 31), &[deferred::<1, 1>, deferred::<2, 1>, ring_db::<3>]);
     assert!(tags.contains(&3), "stranded: {tags:?}");
 }
 
@@ -85,7 +85,7 @@ fn a_late_clearing_loses_no_wake_of_the_next_lap() {
         next_lap.set(Some(loom::thread::spawn(move || {
             rig.queue.publish().unwrap();
             Consumer::new(&rig).serve(32, drop);
-            rig.post_slowly(Thread, 32, 1, DEFERRED, || prompt::<33>(&rig)).unwrap();
+            rig.post_slowly(Thread, 32, 1, DEFERRED, || ring_db::<33>(&rig)).unwrap();
         })));
     };
     rig.post_slowly(Thread, 0, 1, DEFERRED, fill_the_ring).unwrap();
@@ -97,7 +97,7 @@ fn a_late_clearing_loses_no_wake_of_the_next_lap() {
 
 models! {
     a_late_clearing_loses_no_wake_of_the_next_lap(3, 2) {
-        needs_one_atomic_to_clear: Split(MARKS, "take_wake", "fetch_and") => "stranded",
+        needs_one_atomic_to_clear: Split(READY_BITS, "take_wake", "fetch_and") => "stranded",
     }
     reservations_are_disjoint_and_whole(6, 4) {
         needs_one_atomic_to_reserve: Split(POST, "reserve", "fetch_add") => RACE,
@@ -110,15 +110,15 @@ models! {
         needs_the_fence_between: Omit(PUBLISH, "ring", "sys::fence") => "the doorbell came before the record",
     }
     the_role_passes_among_three(4, 2) {
-        needs_the_holders_release: Relax(PUBLISH, "give_up_role", "Order::Release") => "stranded or lost",
+        needs_the_holders_release: Relax(PUBLISH, "unlock_doorbell", "Order::Release") => "stranded or lost",
         needs_one_atomic_for_the_short_way: Split(POST, "commit", "compare_swap") => "stranded or lost",
-        needs_one_atomic_to_name_the_heir: Split(PUBLISH, "publish", "fetch_or(HEIR") => "stranded or lost|TimedOut",
+        needs_one_atomic_to_name_the_heir: Split(PUBLISH, "publish", "fetch_or(DB_PENDING") => "stranded or lost|TimedOut",
     }
     a_deferred_poster_strands_no_prompt_one(6, 4) {
-        needs_the_wake_bit: Omit(MARKS, "ready_prefix", "fetch_or") => "stranded",
-        needs_one_atomic_to_mark_and_look: Split(MARKS, "mark_ready", "fetch_xor") => "stranded",
+        needs_the_wake_bit: Omit(READY_BITS, "ready_prefix", "fetch_or") => "stranded",
+        needs_one_atomic_to_mark_and_look: Split(READY_BITS, "mark_ready", "fetch_xor") => "stranded",
     }
     a_wake_passes_from_one_deferred_poster_to_the_next(4, 2) {
-        needs_the_wake_bit: Omit(MARKS, "ready_prefix", "fetch_or") => "stranded",
+        needs_the_wake_bit: Omit(READY_BITS, "ready_prefix", "fetch_or") => "stranded",
     }
 }

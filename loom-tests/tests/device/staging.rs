@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::staging::{Credit, Pool, Shelf, return_chunk};
+use peal_device::internals::staging::{Credit, FreeWord, StagingPool, return_chunk};
 use peal_device::internals::sys::model::Watched;
 use peal_device::internals::sys::{self, Word32, Word64};
 
@@ -13,26 +13,26 @@ use crate::rig::{self, TIMEOUT_NS};
 const STAGING: &str = "device-kernels/src/staging.rs";
 
 struct Staging {
-    pool: Pool,
+    pool: StagingPool,
     cap: u32,
     credit: Credit,
     returned: Rc<([Word64; 1], Word32)>,
     chunks: Vec<Rc<Watched>>,
     /// A bit for each chunk that is out. Loom does not see it, so it orders nothing.
     held: Cell<u32>,
-    _shelf: Rc<Shelf>,
+    _shelf: Rc<FreeWord>,
 }
 
 impl Staging {
     /// The peer's counts start just below their wrap.
     fn new(chunks: u32, cap: u32) -> Rc<Self> {
         let count = || Word32::new(u32::MAX);
-        let shelf = Rc::new(Shelf { free: Word64::new((1 << chunks) - 1), folded: Word64::new(0) });
+        let free_word = Rc::new(FreeWord { free: Word64::new((1 << chunks) - 1), reclaimed: Word64::new(0) });
         let returned = Rc::new(([Word64::new(0)], count()));
         let empty = rig::rank(0).staging;
         Rc::new(Self {
-            pool: Pool {
-                shelves: Rc::as_ptr(&shelf),
+            pool: StagingPool {
+                free_words: Rc::as_ptr(&free_word),
                 returned: returned.0.as_ptr(),
                 words: 1,
                 cap: Word32::new(cap),
@@ -43,7 +43,7 @@ impl Staging {
             returned,
             chunks: (0..chunks).map(|_| Watched::new()).collect(),
             held: Cell::new(0),
-            _shelf: shelf,
+            _shelf: free_word,
         })
     }
 
@@ -112,7 +112,7 @@ models! {
     one_chunk_passes_from_the_proxy_through_two_posters(2, 2) {
         needs_one_atomic_to_pick: Split(STAGING, "pick", "fetch_and") => "handed out twice|leaked",
         needs_the_proxys_release: Relax(STAGING, "return_chunk", "SysRelease") => RACE,
-        needs_the_folders_release: Relax(STAGING, "fold_returns", "Order::Release") => RACE,
+        needs_the_folders_release: Relax(STAGING, "reclaim", "Order::Release") => RACE,
         needs_the_release_of_an_unused_chunk: Relax(STAGING, "give_back", "Order::Release") => RACE,
         needs_the_folding_locks_release: Relax(STAGING, "exclusively", "Order::Release") => "handed out twice",
     }

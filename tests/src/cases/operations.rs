@@ -126,10 +126,10 @@ fn atomics_return_the_old_value(f: &Fixture) {
 }
 
 fn waits_compare_as_named(f: &Fixture) {
-    const HELD: u64 = 1 << 63;
+    const DB_LOCKED: u64 = 1 << 63;
     let rank = f.rank();
     let signals = rank.zeros(16);
-    signals.set_word(8, HELD);
+    signals.set_word(8, DB_LOCKED);
     // Whether a wait for a value below, at and above the signal's ends.
     let table = [
         (Compare::Eq, [false, true, false]),
@@ -142,8 +142,8 @@ fn waits_compare_as_named(f: &Fixture) {
     for level in LEVELS {
         rank.run(level, |p| {
             for (compare, outcomes) in table {
-                for (value, ends) in (HELD - 1..).zip(outcomes) {
-                    let wait = p.wait_until(signals.at(8), compare, value).within(Duration::ZERO).returns(HELD);
+                for (value, ends) in (DB_LOCKED - 1..).zip(outcomes) {
+                    let wait = p.wait_until(signals.at(8), compare, value).within(Duration::ZERO).returns(DB_LOCKED);
                     wait.gives(if ends { Status::Ok } else { Status::TimedOut });
                 }
             }

@@ -145,16 +145,16 @@ fn diverge(f: &Fixture, level: Level, threads: u32, splits: &[u64]) {
     const FIRST: u64 = 0x1234_5678_9abc_def0;
     let pair = Pair::new(f, 8);
     let Pair { sender, link, signals, to_signals, .. } = &pair;
-    let marks = sender.zeros(u64::from(threads) * 8);
+    let ready_bits = sender.zeros(u64::from(threads) * 8);
     signals.set_word(0, FIRST);
     let mut count = FIRST;
     for (absent_lanes, &split) in [0, 0x0100_0011].into_iter().flat_map(|lanes| splits.iter().map(move |s| (lanes, s)))
     {
         let shape = Shape { block: [threads, 1, 1], absent_lanes, ..teams(level, 1) };
-        marks.fill(ZEROS);
+        ready_bits.fill(ZEROS);
         let launch = sender.start_teams(shape, |_, p| {
-            p.diverge(level, split, marks.at(0), Place::default()).gives(Status::InvalidArgument);
-            p.diverge(level, split, marks.at(0), to_signals.at(0)).returns(count);
+            p.diverge(level, split, ready_bits.at(0), Place::default()).gives(Status::InvalidArgument);
+            p.diverge(level, split, ready_bits.at(0), to_signals.at(0)).returns(count);
             p.flush(link.handle);
         });
         launch.join().unwrap_or_else(|fault| panic!("with a branch at thread {split}: {fault}"));
@@ -163,7 +163,7 @@ fn diverge(f: &Fixture, level: Level, threads: u32, splits: &[u64]) {
         let took_branch = |thread: u32| u64::from(thread) < split && shape.team_of(0, thread).is_some();
         let wanted: Vec<_> =
             (0..threads).map(|thread| if took_branch(thread) { u64::from(thread) + 1 } else { 0 }).collect();
-        assert_eq!(marks.words(0, threads.into()), wanted, "with a branch at thread {split}");
+        assert_eq!(ready_bits.words(0, threads.into()), wanted, "with a branch at thread {split}");
     }
 }
 

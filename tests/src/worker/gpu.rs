@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::{self, JoinHandle};
 
 use peal::internals::cuda::{self, Gpu, Module, RawFunction, Stream};
-use peal::internals::memory::Block;
+use peal::internals::memory::MemoryBlock;
 use peal::{Error, Mode, Result, Status};
 use peal_device::internals::sys::Order;
 use peal_test_kernels::{Job, Level, Mailbox, Report, Shape, Step};
@@ -95,15 +95,16 @@ fn load_kernels(gpu: &Arc<Gpu>) -> Result<[RawFunction; 3]> {
 pub struct Slot {
     stream: Stream,
     /// The job, its steps and their starts.
-    memory: Block,
-    mailbox: Block,
+    memory: MemoryBlock,
+    mailbox: MemoryBlock,
 }
 
 impl Slot {
     fn take(gpu: &Arc<Gpu>) -> Result<Self> {
         let idle = IDLE_SLOTS.lock().unwrap().extract_if(.., |slot| Arc::ptr_eq(slot.stream.gpu(), gpu)).next();
         idle.map(Ok).unwrap_or_else(|| {
-            let (memory, mailbox) = (Block::device(gpu, SLOT_BYTES, 256, Mode::No)?, Block::pinned(gpu, 4096)?);
+            let (memory, mailbox) =
+                (MemoryBlock::device(gpu, SLOT_BYTES, 256, Mode::No)?, MemoryBlock::pinned(gpu, 4096)?);
             Ok(Self { stream: Stream::new(gpu)?, memory, mailbox })
         })
     }
@@ -162,7 +163,7 @@ impl Slot {
 /// Starts a thread on a call that returns only when the running kernels have ended.
 pub fn obstruct(ordinal: u32, obstacle: Obstacle) -> Result<JoinHandle<Result<()>>> {
     let gpu = open(ordinal)?;
-    let (block, stream) = (Block::device(&gpu, 4 << 20, 256, Mode::No)?, Stream::new(&gpu)?);
+    let (block, stream) = (MemoryBlock::device(&gpu, 4 << 20, 256, Mode::No)?, Stream::new(&gpu)?);
     Ok(thread::spawn(move || match obstacle {
         Obstacle::Free => block.free(),
         Obstacle::FirstLaunch => {

@@ -10,7 +10,7 @@ use super::*;
 use crate::cuda::fake::{Hardware, Machine, Process};
 use crate::cuda::{Code, Driver, Sharing};
 use crate::gdr::stand_in::{Build, StandIn};
-use crate::memory::Block;
+use crate::memory::MemoryBlock;
 use crate::memory::tests::ReadOnlyFile;
 use crate::wire::key::Key;
 use crate::wire::share::{Handles, Share};
@@ -193,7 +193,7 @@ fn a_read_only_file_is_a_source_for_cpu_and_gpu_ranks_on_every_path() {
 fn a_pool_that_the_application_pinned_in_four_chunks_is_one_region_on_every_path() {
     const CHUNK: u64 = 50_000;
     let (_machine, process) = process();
-    let (gpu, memory) = (process.open(0, Mode::No).unwrap(), Block::host(4 * CHUNK).unwrap());
+    let (gpu, memory) = (process.open(0, Mode::No).unwrap(), MemoryBlock::host(4 * CHUNK).unwrap());
     let _entered = gpu.enter().unwrap();
     // SAFETY: the chunks lie in the block.
     (0..4).for_each(|chunk| unsafe { process.register_host(memory.addr() + chunk * CHUNK, CHUNK) }.unwrap());
@@ -248,7 +248,7 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
 /// A queue of the context's kernels, to its first peer. The fake's device memory is the host's.
 fn kernels_queue(context: &Context, channel: u32) -> &Queue {
     // SAFETY: the context keeps its queues, and callers have connected it.
-    unsafe { &*context.shared().sides.for_kernels().queue(0, channel) }
+    unsafe { &*context.runtime().sides.for_kernels().queue(0, channel) }
 }
 
 #[test]
@@ -261,7 +261,7 @@ fn aborting_ends_the_waits_of_kernels_and_of_the_host_with_no_driver_call() {
     process.on_call("cuCtxPushCurrent", move || {
         assert!(!watched.load(Ordering::Relaxed) || std::thread::current().id() != caller, "it called the driver");
     });
-    let never = context.shared().first_index.wrapping_add(1);
+    let never = context.runtime().first_index.wrapping_add(1);
     let kernels_wait =
         |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, crate::nanoseconds(timeout));
 
@@ -280,7 +280,7 @@ fn mapping_host_memory_widens_the_fences_of_that_peers_signals() {
     let peer = a.connect(&b.address()).unwrap();
     for (region, is_far) in [(b.alloc(64).unwrap(), false), (b.alloc_host(64).unwrap(), true)] {
         assert_eq!(peer.import(&region.key().unwrap()).unwrap().path(), Path::Mapped);
-        assert_eq!([0, 1].map(|channel| kernels_queue(&a, channel).maps_far()), [is_far; 2]);
+        assert_eq!([0, 1].map(|channel| kernels_queue(&a, channel).needs_sys_fence()), [is_far; 2]);
     }
 }
 

@@ -242,7 +242,7 @@ fn a_barrier_hears_of_a_lost_rank_while_the_errands_are_held_up() {
             done.wait();
             return None;
         }
-        context.shared().errands.run(move || held.recv().or(Ok(())));
+        context.runtime().work_queue.run(move || held.recv().or(Ok(())));
         let outcome = std::thread::scope(|scope| {
             let waiting = scope.spawn(|| group.barrier(PATIENCE));
             std::thread::sleep(Duration::from_millis(50));

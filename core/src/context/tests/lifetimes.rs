@@ -116,7 +116,7 @@ fn the_first_flush_that_fails_names_the_cause() {
             remote.put_value(0, 1, 8, 0, Flags::DEFER).unwrap();
             doomed.destroy().unwrap();
             let first = peer.flush(0, PATIENCE).unwrap_err();
-            a.shared().errands.catch_up(PATIENCE);
+            a.runtime().work_queue.drain(PATIENCE);
             assert_eq!((first.status(), &first), (Status::RemoteAccess, &peer.flush(0, PATIENCE).unwrap_err()));
         }
     }
@@ -195,7 +195,7 @@ fn a_peer_that_does_not_answer_and_holds_nothing_keeps_no_region_busy() {
         let _last = peer.import(&last.key().unwrap()).unwrap();
         // Revocations are answered by errands.
         let (resume, resumed) = std::sync::mpsc::channel::<()>();
-        a.shared().errands.run(move || {
+        a.runtime().work_queue.run(move || {
             _ = resumed.recv();
             Ok(())
         });

@@ -9,7 +9,7 @@ use proptest::sample::select;
 use super::strangers::{raw_session_with, reply};
 use super::*;
 use crate::context::exports::proof_of;
-use crate::wire::frame::{Frame, Kind};
+use crate::wire::frame::{Frame, FrameKind};
 use crate::wire::key::Key;
 
 /// The region is these bytes of a buffer whose others must never change. It starts three past an 8-byte boundary.
@@ -20,7 +20,7 @@ const REQUESTS: usize = 200;
 
 /// A request whose `region` is what to flip in the right one's number.
 fn request() -> impl Strategy<Value = Frame> {
-    use Kind::*;
+    use FrameKind::*;
     let kind = select(&[Put, Value, Get, Set, Add, FetchAdd, CompareSwap][..]);
     let region = prop_oneof![8 => Just(0), 1 => select(&[1, 1 << 20, u32::MAX][..])];
     let position = prop_oneof![4 => 0..76_u64, 4 => (0..10_u64).prop_map(|word| word * 8), 1 => u64::MAX - 70..];
@@ -36,8 +36,8 @@ fn request() -> impl Strategy<Value = Frame> {
 
 /// A put may pass an earlier signal, so a get comes between them.
 fn in_one_order(requests: &[Frame]) -> Vec<Frame> {
-    let get = Frame { kind: Kind::Get, channel: 0, region: 0, position: 8, size: 1, value: 0 };
-    let with_get = |frame: &Frame| [Some(*frame), matches!(frame.kind, Kind::Set | Kind::Add).then_some(get)];
+    let get = Frame { kind: FrameKind::Get, channel: 0, region: 0, position: 8, size: 1, value: 0 };
+    let with_get = |frame: &Frame| [Some(*frame), matches!(frame.kind, FrameKind::Set | FrameKind::Add).then_some(get)];
     requests.iter().flat_map(with_get).flatten().take(REQUESTS).collect()
 }
 
@@ -46,23 +46,23 @@ fn payload(frame: &Frame) -> Vec<u8> {
 }
 
 /// Carries a request out on `memory`, and gives the reply that it must get, if any, and its bytes.
-fn model(memory: &mut [u8], frame: &Frame) -> Option<(Kind, Vec<u8>)> {
-    let is_atomic = !matches!(frame.kind, Kind::Put | Kind::Value | Kind::Get);
+fn model(memory: &mut [u8], frame: &Frame) -> Option<(FrameKind, Vec<u8>)> {
+    let is_atomic = !matches!(frame.kind, FrameKind::Put | FrameKind::Value | FrameKind::Get);
     let start = frame.position.saturating_add(BOUNDARY) as usize;
     let end = start.saturating_add(if is_atomic { 8 } else { frame.size as usize });
     if frame.region != 0 || start < REGION.start || end > REGION.end || is_atomic && !start.is_multiple_of(8) {
-        return Some((Kind::Refused, Vec::new()));
+        return Some((FrameKind::Refused, Vec::new()));
     }
     let (old, word) = (memory[start..end].to_vec(), |bytes: &[u8]| u64::from_le_bytes(bytes.try_into().unwrap()));
     let new = match frame.kind {
-        Kind::Get => return Some((Kind::Data, old)),
-        Kind::Put => payload(frame),
-        Kind::Add | Kind::FetchAdd => word(&old).wrapping_add(frame.value).to_le_bytes().into(),
-        Kind::CompareSwap if word(&old) != frame.size => old.clone(),
+        FrameKind::Get => return Some((FrameKind::Data, old)),
+        FrameKind::Put => payload(frame),
+        FrameKind::Add | FrameKind::FetchAdd => word(&old).wrapping_add(frame.value).to_le_bytes().into(),
+        FrameKind::CompareSwap if word(&old) != frame.size => old.clone(),
         _ => frame.value.to_le_bytes()[..end - start].into(),
     };
     memory[start..end].copy_from_slice(&new);
-    matches!(frame.kind, Kind::FetchAdd | Kind::CompareSwap).then_some((Kind::Old, old))
+    matches!(frame.kind, FrameKind::FetchAdd | FrameKind::CompareSwap).then_some((FrameKind::Old, old))
 }
 
 proptest! {
@@ -89,13 +89,13 @@ proptest! {
         let (mut found, mut finished) = (Vec::new(), 0);
         while finished < REQUESTS as u64 {
             let frame = reply(&mut stream).expect("the connection was closed");
-            if frame.kind == Kind::Accepted {
+            if frame.kind == FrameKind::Accepted {
                 continue;
             }
             let mut answer = vec![0; frame.payload_len()];
             stream.read_exact(&mut answer).unwrap();
-            answer.extend((frame.kind == Kind::Old).then(|| frame.value.to_le_bytes()).into_iter().flatten());
-            found.extend((frame.kind != Kind::Done).then_some((frame.position, (frame.kind, answer))));
+            answer.extend((frame.kind == FrameKind::Old).then(|| frame.value.to_le_bytes()).into_iter().flatten());
+            found.extend((frame.kind != FrameKind::Done).then_some((frame.position, (frame.kind, answer))));
             finished = frame.position;
         }
         prop_assert_eq!(found, wanted);

@@ -39,7 +39,7 @@ fn a_signal_waits_behind_little_of_another_channels_bulk() {
             (a.alloc(4 * MIB).unwrap(), b.alloc(4 * MIB + 8).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&far.key().unwrap()).unwrap();
         // With the target held up, the sender takes from channel 0 all that it ever would.
-        let held = b.shared().proxy.engine();
+        let held = b.runtime().proxy.shard();
         for _ in 0..PIECES {
             let posted = if is_get {
                 near.get(0, &remote, 0, 4 * MIB, 0, PROMPT)
@@ -48,7 +48,7 @@ fn a_signal_waits_behind_little_of_another_channels_bulk() {
             };
             posted.and_then(|()| remote.signal_add(4 * MIB, 1, 0, PROMPT)).unwrap();
         }
-        (0..200).for_each(|_| a.shared().proxy.make_pass());
+        (0..200).for_each(|_| a.runtime().proxy.progress_once());
         let ahead = thread::scope(|scope| {
             let asking = scope.spawn(|| remote.fetch_add(4 * MIB, 0, 1).unwrap());
             thread::sleep(Duration::from_millis(200));

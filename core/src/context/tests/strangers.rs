@@ -10,7 +10,7 @@ use super::*;
 use crate::context::exports::proof_of;
 use crate::control::{Control, Handler, Hello, Outbound, Welcome};
 use crate::wire::Address;
-use crate::wire::frame::{Frame, Kind};
+use crate::wire::frame::{Frame, FrameKind};
 use crate::wire::key::Key;
 use crate::wire::share::Handles;
 use crate::{Error, Identity, Result, Status};
@@ -44,19 +44,19 @@ fn the_target_checks_every_request_again() {
     let (a, b) = pair(Path::Tcp);
     let (region, other) = (b.alloc(64).unwrap(), b.alloc(64).unwrap());
     let [key, unshown] = [&region, &other].map(|region| Key::decode(&region.key().unwrap()).unwrap());
-    let good = Frame { kind: Kind::Value, channel: 0, region: key.region, position: 56, size: 8, value: 5 };
+    let good = Frame { kind: FrameKind::Value, channel: 0, region: key.region, position: 56, size: 8, value: 5 };
     let refused = [
         Frame { position: 57, ..good },
         Frame { position: u64::MAX - 3, ..good },
-        Frame { kind: Kind::Get, size: 9, ..good },
-        Frame { kind: Kind::Add, position: 4, ..good },
+        Frame { kind: FrameKind::Get, size: 9, ..good },
+        Frame { kind: FrameKind::Add, position: 4, ..good },
         Frame { region: key.region ^ 1 << 20, ..good },
         Frame { region: unshown.region, ..good },
     ];
     for (bad, round) in refused.into_iter().zip(1..) {
         let (outbound, mut stream) = raw_session(&a, &b);
         outbound.import(key.region, proof_of(&key.encode())).unwrap();
-        let elsewhere = Frame { channel: 1, kind: Kind::FetchAdd, position: 0, value: 1, ..good };
+        let elsewhere = Frame { channel: 1, kind: FrameKind::FetchAdd, position: 0, value: 1, ..good };
         stream
             .write_all(
                 [Frame { position: 8, value: round, ..good }, bad, good, elsewhere]
@@ -64,10 +64,10 @@ fn the_target_checks_every_request_again() {
                     .as_flattened(),
             )
             .unwrap();
-        let mut answers = std::iter::from_fn(|| reply(&mut stream)).filter(|frame| frame.kind != Kind::Done);
-        assert_eq!(answers.next(), Some(Frame::reply(Kind::Refused, 2)), "{bad:?}");
+        let mut answers = std::iter::from_fn(|| reply(&mut stream)).filter(|frame| frame.kind != FrameKind::Done);
+        assert_eq!(answers.next(), Some(Frame::reply(FrameKind::Refused, 2)), "{bad:?}");
         assert_eq!(region.signal_read(8), Ok(round));
-        assert_eq!(answers.next().map(|frame| (frame.kind, frame.value)), Some((Kind::Old, round - 1)));
+        assert_eq!(answers.next().map(|frame| (frame.kind, frame.value)), Some((FrameKind::Old, round - 1)));
         assert_eq!((region.signal_read(56), other.signal_read(56)), (Ok(0), Ok(0)));
     }
 }
@@ -77,12 +77,12 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
     let (a, b) = pair(Path::Tcp);
     let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(1 << 20).unwrap());
     let (remote, key) = (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
-    let put = Frame { kind: Kind::Put, channel: 0, region: key.region, position: 64, size: 4096, value: 0 };
+    let put = Frame { kind: FrameKind::Put, channel: 0, region: key.region, position: 64, size: 4096, value: 0 };
     let fatal = [
         *b"GET / HTTP/1.1\r\nHost: peal.test\n",
         Frame { size: 1 << 40, ..put }.encode(),
         Frame { channel: 2, ..put }.encode(),
-        Frame::reply(Kind::Done, 1).encode(),
+        Frame::reply(FrameKind::Done, 1).encode(),
     ];
     for bytes in fatal {
         let (_outbound, mut stream) = raw_session(&a, &b);
@@ -94,7 +94,7 @@ fn garbage_an_oversized_frame_or_a_stall_costs_only_that_connection() {
     let mut stalled = [raw_session(&a, &b), raw_session(&a, &b)];
     stalled.iter().for_each(|(outbound, _)| drop(outbound.import(key.region, proof_of(&key.encode())).unwrap()));
     stalled[0].1.write_all(&[&put.encode()[..], &[7; 100]].concat()).unwrap();
-    stalled[1].1.write_all(&Frame { kind: Kind::Get, size: 16 << 10, ..put }.encode().repeat(2000)).unwrap();
+    stalled[1].1.write_all(&Frame { kind: FrameKind::Get, size: 16 << 10, ..put }.encode().repeat(2000)).unwrap();
     eventually(|| region.signal_read(64) != Ok(0));
     let back = a.alloc(1 << 20).unwrap();
     for round in 0..20 {
@@ -113,15 +113,15 @@ fn a_sender_that_stalls_in_a_payload_is_cut_off_when_the_region_ends() {
     let (key, memory) = (Key::decode(&region.key().unwrap()).unwrap(), region.as_ptr());
     let (outbound, mut stream) = raw_session(&a, &b);
     outbound.import(key.region, proof_of(&key.encode())).unwrap();
-    let put = Frame { kind: Kind::Put, channel: 1, region: key.region, position: 0, size: 4096, value: 0 };
+    let put = Frame { kind: FrameKind::Put, channel: 1, region: key.region, position: 0, size: 4096, value: 0 };
     stream.write_all(&[&put.encode()[..], &[7; 96]].concat()).unwrap();
     eventually(|| region.signal_read(88) != Ok(0));
     assert_eq!(region.destroy(), Ok(()));
-    assert_eq!(reply(&mut stream), Some(Frame { channel: 1, ..Frame::reply(Kind::Refused, 1) }));
+    assert_eq!(reply(&mut stream), Some(Frame { channel: 1, ..Frame::reply(FrameKind::Refused, 1) }));
     stream
-        .write_all(&[&[7; 4000][..], &Frame { kind: Kind::Value, channel: 0, size: 8, ..put }.encode()].concat())
+        .write_all(&[&[7; 4000][..], &Frame { kind: FrameKind::Value, channel: 0, size: 8, ..put }.encode()].concat())
         .unwrap();
-    assert_eq!(reply(&mut stream), Some(Frame::reply(Kind::Refused, 2)));
+    assert_eq!(reply(&mut stream), Some(Frame::reply(FrameKind::Refused, 2)));
     // SAFETY: the memory is leaked, and its region has ended.
     assert_eq!(unsafe { std::slice::from_raw_parts(memory, 4096) }[96..], [0; 4000]);
 }
@@ -131,12 +131,14 @@ fn the_target_refuses_writes_to_read_only_memory() {
     let (a, b) = pair(Path::Tcp);
     let region = super::read_only::file_mapping(&b);
     let key = Key::decode(&region.key().unwrap()).unwrap();
-    for kind in [Kind::Put, Kind::Value, Kind::Set, Kind::Add, Kind::FetchAdd, Kind::CompareSwap] {
+    for kind in
+        [FrameKind::Put, FrameKind::Value, FrameKind::Set, FrameKind::Add, FrameKind::FetchAdd, FrameKind::CompareSwap]
+    {
         let (outbound, mut stream) = raw_session(&a, &b);
         outbound.import(key.region, proof_of(&key.encode())).unwrap();
         let write = Frame { kind, channel: 0, region: key.region, position: 0, size: 8, value: 0 };
         stream.write_all(&[&write.encode()[..], &vec![0; write.payload_len()]].concat()).unwrap();
-        assert_eq!(reply(&mut stream), Some(Frame::reply(Kind::Refused, 1)), "{kind:?}");
+        assert_eq!(reply(&mut stream), Some(Frame::reply(FrameKind::Refused, 1)), "{kind:?}");
     }
 }
 
@@ -175,7 +177,7 @@ fn a_peer_that_only_claims_to_be_in_this_process_cannot_name_its_memory() {
 #[test]
 fn the_text_in_a_peers_key_is_escaped() {
     let context = Context::new(&config(Path::Mapped)).unwrap();
-    let identity = Identity { process: 2, ..context.shared().identity };
+    let identity = Identity { process: 2, ..context.runtime().identity };
     let impostor = Control::start(identity, &config(Path::Tcp), Arc::new(Impostor::default())).unwrap();
     let mut address = impostor.address();
     address.paths.insert(Path::Mapped);
@@ -189,13 +191,16 @@ fn the_text_in_a_peers_key_is_escaped() {
 #[test]
 fn a_reply_that_passes_over_a_get_loses_the_peer() {
     let context = Context::new(&config(Path::Tcp)).unwrap();
-    let identity = Identity { process: 2, ..context.shared().identity };
+    let identity = Identity { process: 2, ..context.runtime().identity };
     let landing = context.alloc(64).unwrap();
     let key = Key { owner: identity, ..Key::decode(&landing.key().unwrap()).unwrap() };
-    let refused_elsewhere = Frame { channel: 1, ..Frame::reply(Kind::Refused, 1) };
-    for answer in
-        [Frame::reply(Kind::Done, 1), Frame::reply(Kind::Done, 2), Frame::reply(Kind::Accepted, 2), refused_elsewhere]
-    {
+    let refused_elsewhere = Frame { channel: 1, ..Frame::reply(FrameKind::Refused, 1) };
+    for answer in [
+        Frame::reply(FrameKind::Done, 1),
+        Frame::reply(FrameKind::Done, 2),
+        Frame::reply(FrameKind::Accepted, 2),
+        refused_elsewhere,
+    ] {
         let handler = Arc::new(Impostor::default());
         let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
         let peer = context.connect(&impostor.address().to_bytes()).unwrap();
@@ -211,9 +216,10 @@ fn a_reply_that_passes_over_a_get_loses_the_peer() {
 #[test]
 fn replies_that_come_after_the_end_of_the_control_connection_still_count() {
     let context = Context::new(&config(Path::Tcp)).unwrap();
-    let identity = Identity { process: 2, ..context.shared().identity };
+    let identity = Identity { process: 2, ..context.runtime().identity };
     let key = Key { owner: identity, ..Key::decode(&context.alloc(8).unwrap().key().unwrap()).unwrap() };
-    for (answer, flushed) in [(Some(Kind::Done), Ok(())), (Some(Kind::Accepted), Ok(())), (None, Err(Status::PeerLost))]
+    for (answer, flushed) in
+        [(Some(FrameKind::Done), Ok(())), (Some(FrameKind::Accepted), Ok(())), (None, Err(Status::PeerLost))]
     {
         let handler = Arc::new(Impostor::default());
         let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
@@ -249,7 +255,7 @@ fn peers_that_stop_reading_one_after_another_leave_reply_buffers_for_a_healthy_o
         let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(LEN as u64).unwrap());
         let (remote, key) =
             (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
-        let get = Frame { kind: Kind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
+        let get = Frame { kind: FrameKind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
         let (landing, mut landed) = (a.alloc(LEN as u64).unwrap(), vec![0; LEN]);
         let stall_one = |round| {
             let (outbound, mut stream) = raw_session(&a, &b);

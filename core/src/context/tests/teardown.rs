@@ -34,7 +34,7 @@ struct Operation {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Object {
     Source,
-    Landing,
+    GetDest,
     Import,
     Connection,
     Sender,
@@ -122,7 +122,7 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
     for (nth, &object) in order.iter().enumerate() {
         match (object, ends[object as usize].take().unwrap()()) {
             (Object::Source, Ok(())) => in_source.reuse(),
-            (Object::Landing, Ok(())) => landed = Some(in_landing.read()),
+            (Object::GetDest, Ok(())) => landed = Some(in_landing.read()),
             (Object::Target, Ok(())) => written = Some(in_target.read()),
             (Object::Target, Err(error)) => {
                 let is_mapped = path == Path::Mapped && !order[..nth].contains(&Object::Import);
@@ -152,7 +152,7 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
 
 pub(super) fn assert_ends_in_any_order(path: Path, open: impl Fn() -> Context) {
     use Object::*;
-    let orders = Just(vec![Source, Landing, Import, Connection, Sender, Target, Receiver]).prop_shuffle();
+    let orders = Just(vec![Source, GetDest, Import, Connection, Sender, Target, Receiver]).prop_shuffle();
     let cases = (prop::collection::vec(operation(), 1..=MOST_OPERATIONS), orders);
     let mut runner = TestRunner::new(ProptestConfig { cases: 40, max_shrink_iters: 0, ..crate::seeded::config() });
     let run = |(operations, order): (Vec<_>, Vec<_>)| {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::{contents, registered};
 use crate::cuda::fake::{self as cuda, Machine, Process};
 use crate::cuda::{Attribute, Driver, Location};
-use crate::verbs::fake::{Fabric, Hardware};
-use crate::verbs::{Kind, Verbs};
+use crate::verbs::fake::{Fabric, NicHardware};
+use crate::verbs::{ObjectKind, Verbs};
 use crate::{Compare, Config, Connection, Context, Flags, Path, Region, Result, SignalOp, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ impl Rig {
             driver.pointer_info(address).unwrap().is_some_and(|info| info.location != Location::Host)
         });
         let mut hardware =
-            Hardware { holds_writes: true, reorders_writes: true, peer_memory, is_gpu_memory, ..Default::default() };
+            NicHardware { holds_writes: true, reorders_writes: true, peer_memory, is_gpu_memory, ..Default::default() };
         hardware.ports[0].max_msg_sz = MAX_MESSAGE;
         let (fabric, verbs) = Fabric::new(hardware);
         Self { fabric, verbs, process }
@@ -225,7 +225,7 @@ fn a_refusal_fails_one_channel_and_its_queue_pair_serves_the_next_peer() {
     peer.disconnect().unwrap();
     let peer = near.connect(&far.address()).unwrap();
     assert_eq!(peer.import(&target.key().unwrap()).unwrap().fetch_add(0, 1, 0), Ok(1));
-    assert_eq!((peer.path(), rig.fabric.made(Kind::QueuePair)), (Path::Verbs, 8));
+    assert_eq!((peer.path(), rig.fabric.made(ObjectKind::QueuePair)), (Path::Verbs, 8));
 }
 
 #[test]
@@ -233,11 +233,11 @@ fn queue_pairs_are_made_a_block_at_a_time_as_peers_come() {
     let rig = Rig::new();
     let [near, far] = [(); 2].map(|()| rig.context(&[("peers", "100")]));
     // Each context starts with 16 peers of two channels in each direction.
-    assert_eq!(rig.fabric.made(Kind::QueuePair), 128);
+    assert_eq!(rig.fabric.made(ObjectKind::QueuePair), 128);
     let (target, mut peers) = (far.alloc(8).unwrap(), Vec::new());
     for (count, made) in [(16, 128), (17, 192), (32, 192), (33, 256)] {
         peers.resize_with(count, || near.connect(&far.address()).unwrap());
-        assert_eq!(rig.fabric.made(Kind::QueuePair), made, "with {count} peers");
+        assert_eq!(rig.fabric.made(ObjectKind::QueuePair), made, "with {count} peers");
     }
     for (peer, nth) in peers.iter().zip(0..) {
         let remote = peer.import(&target.key().unwrap()).unwrap();

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::pages::Span;
-use super::state::Kind;
+use super::pages::PageSpan;
+use super::state::FakeMemory;
 use super::{GRANULE, Process};
-use crate::cuda::{Access, RawPool, Sharing};
+use crate::cuda::{MemAccess, RawPool, Sharing};
 
 const ROOM: &str = "the fake has room";
 
 /// Memory of the application's, which it frees when this is dropped.
-pub struct Allocation {
+pub struct FakeAllocation {
     process: Arc<Process>,
     /// The address of its first byte.
     pub addr: u64,
@@ -20,7 +20,7 @@ pub struct Allocation {
     pool: Option<u64>,
 }
 
-impl Drop for Allocation {
+impl Drop for FakeAllocation {
     fn drop(&mut self) {
         self.process.run(|state, shared| {
             for base in Vec::from_iter(state.regions.range(self.addr..self.addr + self.len).map(|(&base, _)| base)) {
@@ -34,35 +34,35 @@ impl Drop for Allocation {
 
 impl Process {
     /// `cudaMalloc`
-    pub fn malloc(self: &Arc<Self>, device: u32, len: u64) -> Allocation {
-        self.allocate(device, len, Kind::Legacy)
+    pub fn malloc(self: &Arc<Self>, device: u32, len: u64) -> FakeAllocation {
+        self.allocate(device, len, FakeMemory::Legacy)
     }
 
     /// `cudaMallocManaged`
-    pub fn malloc_managed(self: &Arc<Self>, len: u64) -> Allocation {
-        self.allocate(0, len, Kind::Managed)
+    pub fn malloc_managed(self: &Arc<Self>, len: u64) -> FakeAllocation {
+        self.allocate(0, len, FakeMemory::Managed)
     }
 
     /// `cudaMallocHost`
-    pub fn malloc_pinned(self: &Arc<Self>, len: u64) -> Allocation {
-        self.allocate(0, len, Kind::Pinned)
+    pub fn malloc_pinned(self: &Arc<Self>, len: u64) -> FakeAllocation {
+        self.allocate(0, len, FakeMemory::Pinned)
     }
 
     /// `cudaMallocFromPoolAsync` on a pool of its own. With no handles, that is like the default pool.
-    pub fn malloc_async(self: &Arc<Self>, device: u32, len: u64, sharing: Sharing) -> Allocation {
+    pub fn malloc_async(self: &Arc<Self>, device: u32, len: u64, sharing: Sharing) -> FakeAllocation {
         self.run(|state, shared| {
             let pool = shared.create(state, device, 0, sharing as u32, 0).expect(ROOM);
             let object = shared.create(state, device, len, sharing as u32, pool.id).expect(ROOM);
             let handle = state.add_pool(pool, false);
-            let addr = state.place(object, Kind::Pool { handle }).expect(ROOM);
-            Allocation { process: self.clone(), addr, len, pool: Some(handle) }
+            let addr = state.place(object, FakeMemory::Pool { handle }).expect(ROOM);
+            FakeAllocation { process: self.clone(), addr, len, pool: Some(handle) }
         })
     }
 
     /// One reservation of VMM granules: each a handle on that device with that type, or a hole.
-    pub fn map_granules(self: &Arc<Self>, granules: &[Option<(u32, Sharing)>]) -> Allocation {
+    pub fn map_granules(self: &Arc<Self>, granules: &[Option<(u32, Sharing)>]) -> FakeAllocation {
         self.run(|state, shared| {
-            let span = Span::new(granules.len() as u64 * GRANULE, GRANULE).expect(ROOM);
+            let span = PageSpan::new(granules.len() as u64 * GRANULE, GRANULE).expect(ROOM);
             let (addr, len) = (span.addr, span.len);
             for (base, granule) in (addr..).step_by(GRANULE as usize).zip(granules) {
                 let Some((device, sharing)) = *granule else { continue };
@@ -71,26 +71,26 @@ impl Process {
                 state.insert(
                     base,
                     GRANULE,
-                    Kind::Vmm { access: BTreeSet::from([device]), is_read_only: false },
+                    FakeMemory::Vmm { access: BTreeSet::from([device]), is_read_only: false },
                     Some(object),
                 );
             }
             state.reservations.insert(addr, span);
-            Allocation { process: self.clone(), addr, len, pool: None }
+            FakeAllocation { process: self.clone(), addr, len, pool: None }
         })
     }
 
-    fn allocate(self: &Arc<Self>, device: u32, len: u64, kind: Kind) -> Allocation {
+    fn allocate(self: &Arc<Self>, device: u32, len: u64, kind: FakeMemory) -> FakeAllocation {
         self.run(|state, shared| {
             let object = shared.create(state, device, len, 0, 0).expect(ROOM);
-            Allocation { process: self.clone(), addr: state.place(object, kind).expect(ROOM), len, pool: None }
+            FakeAllocation { process: self.clone(), addr: state.place(object, kind).expect(ROOM), len, pool: None }
         })
     }
 
     /// `cuMemSetAccess` for GPU 0 and the VMM handle at `addr`.
-    pub fn set_access(&self, addr: u64, to: Access) {
-        let access = BTreeSet::from_iter((to != Access::None).then_some(0));
-        let kind = Kind::Vmm { access, is_read_only: to == Access::Read };
+    pub fn set_access(&self, addr: u64, to: MemAccess) {
+        let access = BTreeSet::from_iter((to != MemAccess::None).then_some(0));
+        let kind = FakeMemory::Vmm { access, is_read_only: to == MemAccess::Read };
         self.run(|state, _| state.region(addr).expect("it is mapped").kind = kind);
     }
 
@@ -101,7 +101,7 @@ impl Process {
 
     /// Whether a kernel on `device` could write at `addr`.
     pub fn kernel_may_write(&self, device: u32, addr: u64) -> bool {
-        self.run(|state, _| state.access(device, addr) == Access::ReadWrite)
+        self.run(|state, _| state.access(device, addr) == MemAccess::ReadWrite)
     }
 
     /// `cuDevicePrimaryCtxSetFlags`
@@ -128,7 +128,7 @@ impl Process {
                 || state
                     .regions
                     .values()
-                    .any(|r| matches!(r.kind, Kind::Registered { .. }) && on_its_page(r.base, r.len))
+                    .any(|r| matches!(r.kind, FakeMemory::Registered { .. }) && on_its_page(r.base, r.len))
         })
     }
 

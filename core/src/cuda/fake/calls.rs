@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, c_void};
 use std::os::fd::OwnedFd;
 
-use super::pages::{self, Span};
+use super::pages::{self, PageSpan};
 use super::rules::{check_copy, h100, require, valid};
-use super::state::{Kind, State};
+use super::state::{FakeMemory, ProcessState};
 use super::{GRANULE, Process, lock, unique};
 use crate::cuda::{
-    Access, Attribute, Code, Driver, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties, PointerInfo,
+    Attribute, Code, Driver, DriverResult, Location, MemAccess, Opaque, PeerAttribute, PhysicalProperties, PointerInfo,
     RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 use crate::memory::page_size;
@@ -108,7 +108,8 @@ unsafe impl Driver for Process {
 
     fn exchange_capture_mode(&self, mode: u32) -> DriverResult<u32> {
         let call = "cuThreadExchangeStreamCaptureMode";
-        let exchange = |state: &mut State, _: &mut _| Ok(std::mem::replace(&mut state.thread().capture_mode, mode));
+        let exchange =
+            |state: &mut ProcessState, _: &mut _| Ok(std::mem::replace(&mut state.thread().capture_mode, mode));
         if mode == 0 { self.undo(call, exchange) } else { self.act(call, exchange) }
     }
 
@@ -185,20 +186,22 @@ unsafe impl Driver for Process {
     }
 
     fn alloc(&self, len: u64) -> DriverResult<u64> {
-        self.allocate_as("cuMemAlloc", len, Kind::Legacy)
+        self.allocate_as("cuMemAlloc", len, FakeMemory::Legacy)
     }
 
     unsafe fn free(&self, addr: u64) -> DriverResult {
-        let freeable = |kind: &Kind| matches!(kind, Kind::Legacy | Kind::Pool { .. } | Kind::PoolImport { .. });
+        let freeable = |kind: &FakeMemory| {
+            matches!(kind, FakeMemory::Legacy | FakeMemory::Pool { .. } | FakeMemory::PoolImport { .. })
+        };
         self.undo("cuMemFree", |state, shared| state.remove(shared, addr, freeable))
     }
 
     fn alloc_pinned(&self, len: u64) -> DriverResult<u64> {
-        self.allocate_as("cuMemHostAlloc", len, Kind::Pinned)
+        self.allocate_as("cuMemHostAlloc", len, FakeMemory::Pinned)
     }
 
     unsafe fn free_pinned(&self, addr: u64) -> DriverResult {
-        self.undo("cuMemFreeHost", |state, shared| state.remove(shared, addr, |kind| *kind == Kind::Pinned))
+        self.undo("cuMemFreeHost", |state, shared| state.remove(shared, addr, |kind| *kind == FakeMemory::Pinned))
     }
 
     unsafe fn register_host(&self, addr: u64, len: u64) -> DriverResult {
@@ -215,7 +218,7 @@ unsafe impl Driver for Process {
 
     unsafe fn unregister_host(&self, addr: u64) -> DriverResult {
         self.undo("cuMemHostUnregister", |state, shared| {
-            state.remove(shared, addr, |kind| matches!(kind, Kind::Registered { .. }))
+            state.remove(shared, addr, |kind| matches!(kind, FakeMemory::Registered { .. }))
         })
     }
 
@@ -224,17 +227,17 @@ unsafe impl Driver for Process {
             let reservation = state.reservations.values().find(|span| span.holds(addr, 1)).map(|s| (s.addr, s.len));
             let Ok(base) = state.region(addr).map(|region| region.base) else { return Ok(None) };
             let region = &state.regions[&base];
-            let on_gpu = region.object.as_ref().filter(|_| region.kind != Kind::Pinned);
+            let on_gpu = region.object.as_ref().filter(|_| region.kind != FakeMemory::Pinned);
             let hidden = if self.machine.hardware.drops_fabric_bit { Sharing::Fabric as u32 } else { 0 };
             Ok(Some(PointerInfo {
                 location: on_gpu.map_or(Location::Host, |object| Location::Device(state.home(object).unwrap_or(0))),
-                managed: region.kind == Kind::Managed,
+                managed: region.kind == FakeMemory::Managed,
                 pool: match region.kind {
-                    Kind::Pool { handle } | Kind::PoolImport { handle } => Some(RawPool(handle)),
+                    FakeMemory::Pool { handle } | FakeMemory::PoolImport { handle } => Some(RawPool(handle)),
                     _ => None,
                 },
                 buffer_id: region.buffer_id,
-                legacy_ipc: region.kind == Kind::Legacy,
+                legacy_ipc: region.kind == FakeMemory::Legacy,
                 handle_types: on_gpu.map_or(0, |object| object.handle_types) & !hidden,
                 device_pointer: addr,
                 range: reservation.unwrap_or((region.base, region.len)),
@@ -242,7 +245,7 @@ unsafe impl Driver for Process {
         })
     }
 
-    fn pointer_access(&self, addr: u64) -> DriverResult<Access> {
+    fn pointer_access(&self, addr: u64) -> DriverResult<MemAccess> {
         self.act("cuPointerGetAttribute", |state, _| state.device().map(|device| state.access(device, addr)))
     }
 
@@ -256,7 +259,8 @@ unsafe impl Driver for Process {
     fn set_sync_memops(&self, addr: u64) -> DriverResult {
         self.act("cuPointerSetAttribute", |state, _| {
             let region = state.region(addr)?;
-            require(!matches!(region.kind, Kind::Vmm { .. }), Code::NOT_SUPPORTED).map(|()| region.sync_memops = true)
+            require(!matches!(region.kind, FakeMemory::Vmm { .. }), Code::NOT_SUPPORTED)
+                .map(|()| region.sync_memops = true)
         })
     }
 
@@ -264,10 +268,11 @@ unsafe impl Driver for Process {
         self.act("cuMemGetHandleForAddressRange", |state, shared| {
             state.device().and(valid(len > 0 && (addr | len).is_multiple_of(page_size())))?;
             let (_, region) = state.regions.range(..addr + len).next_back().ok_or(Code::INVALID_VALUE)?;
-            if region.kind == Kind::Managed {
+            if region.kind == FakeMemory::Managed {
                 shared.violations.push("dma-buf export of managed memory".into());
             }
-            let exportable = matches!(region.kind, Kind::Legacy | Kind::Vmm { .. }) && region.base + region.len > addr;
+            let exportable =
+                matches!(region.kind, FakeMemory::Legacy | FakeMemory::Vmm { .. }) && region.base + region.len > addr;
             let object = region.object.as_ref().filter(|_| exportable).ok_or(Code::INVALID_VALUE)?;
             shared.publish(object);
             // A model NIC learns from it what memory it stands for.
@@ -280,7 +285,7 @@ unsafe impl Driver for Process {
     fn export_legacy(&self, base: u64) -> DriverResult<Opaque> {
         self.act("cuIpcGetMemHandle", |state, shared| {
             state.device()?;
-            let region = state.regions.get(&base).filter(|region| region.kind == Kind::Legacy);
+            let region = state.regions.get(&base).filter(|region| region.kind == FakeMemory::Legacy);
             Ok(shared.publish(region.and_then(|region| region.object.as_ref()).ok_or(Code::INVALID_VALUE)?))
         })
     }
@@ -291,24 +296,24 @@ unsafe impl Driver for Process {
             require(object.process != self.id, Code::INVALID_CONTEXT)
                 .and(self.check_reach(state, device, object.gpu))?;
             for region in state.regions.values_mut().filter(|r| r.object.as_ref().is_some_and(|o| o.id == object.id)) {
-                if let Kind::LegacyImport { device: opener, opens } = &mut region.kind
+                if let FakeMemory::LegacyImport { device: opener, opens } = &mut region.kind
                     && *opener == device
                 {
                     *opens += 1;
                     return Ok(region.base);
                 }
             }
-            state.place(object, Kind::LegacyImport { device, opens: 1 })
+            state.place(object, FakeMemory::LegacyImport { device, opens: 1 })
         })
     }
 
     unsafe fn close_legacy(&self, base: u64) -> DriverResult {
         self.undo("cuIpcCloseMemHandle", |state, shared| {
-            if let Kind::LegacyImport { opens: opens @ 2.., .. } = &mut state.region(base)?.kind {
+            if let FakeMemory::LegacyImport { opens: opens @ 2.., .. } = &mut state.region(base)?.kind {
                 *opens -= 1;
                 return Ok(());
             }
-            state.remove(shared, base, |kind| matches!(kind, Kind::LegacyImport { .. }))
+            state.remove(shared, base, |kind| matches!(kind, FakeMemory::LegacyImport { .. }))
         })
     }
 
@@ -330,7 +335,7 @@ unsafe impl Driver for Process {
     fn retain_physical(&self, addr: u64) -> DriverResult<RawPhysical> {
         self.act("cuMemRetainAllocationHandle", |state, _| {
             let region = state.region(addr)?;
-            let object = region.object.clone().filter(|_| matches!(region.kind, Kind::Vmm { .. }));
+            let object = region.object.clone().filter(|_| matches!(region.kind, FakeMemory::Vmm { .. }));
             Ok(RawPhysical(state.hold(object.ok_or(Code::INVALID_VALUE)?)))
         })
     }
@@ -364,7 +369,7 @@ unsafe impl Driver for Process {
     fn reserve(&self, len: u64, align: u64) -> DriverResult<u64> {
         self.act("cuMemAddressReserve", |state, _| {
             valid(len > 0 && len.is_multiple_of(GRANULE) && (align == 0 || align.is_power_of_two()))?;
-            let span = Span::new(len, align.max(GRANULE))?;
+            let span = PageSpan::new(len, align.max(GRANULE))?;
             Ok(state.reservations.entry(span.addr).or_insert(span).addr)
         })
     }
@@ -385,7 +390,7 @@ unsafe impl Driver for Process {
             valid(state.region(addr).is_err() && state.regions.range(addr..addr + len).next().is_none())?;
             let span = state.reservations.values().find(|span| span.holds(addr, len)).ok_or(Code::INVALID_VALUE)?;
             span.show(addr, len, Some(&object.file));
-            state.insert(addr, len, Kind::Vmm { access: BTreeSet::new(), is_read_only: false }, Some(object));
+            state.insert(addr, len, FakeMemory::Vmm { access: BTreeSet::new(), is_read_only: false }, Some(object));
             Ok(())
         })
     }
@@ -393,7 +398,7 @@ unsafe impl Driver for Process {
     unsafe fn unmap(&self, addr: u64, len: u64) -> DriverResult {
         self.undo("cuMemUnmap", |state, shared| {
             valid(state.region(addr)?.len == len)?;
-            state.remove(shared, addr, |kind| matches!(kind, Kind::Vmm { .. }))?;
+            state.remove(shared, addr, |kind| matches!(kind, FakeMemory::Vmm { .. }))?;
             state.reservations.values().filter(|span| span.holds(addr, len)).for_each(|s| s.show(addr, len, None));
             Ok(())
         })
@@ -406,7 +411,7 @@ unsafe impl Driver for Process {
                 let object = state.regions.get(&next).and_then(|region| region.object.as_ref());
                 self.check_reach(state, device, object.ok_or(Code::INVALID_VALUE)?.gpu)?;
                 let region = state.region(next)?;
-                let Kind::Vmm { access, .. } = &mut region.kind else { return Err(Code::INVALID_VALUE) };
+                let FakeMemory::Vmm { access, .. } = &mut region.kind else { return Err(Code::INVALID_VALUE) };
                 access.insert(device);
                 next += region.len;
             }
@@ -414,7 +419,7 @@ unsafe impl Driver for Process {
         })
     }
 
-    fn access(&self, addr: u64, device: u32) -> DriverResult<Access> {
+    fn access(&self, addr: u64, device: u32) -> DriverResult<MemAccess> {
         self.act("cuMemGetAccess", |state, _| Ok(state.access(device, addr)))
     }
 
@@ -427,7 +432,7 @@ unsafe impl Driver for Process {
 
     unsafe fn destroy_pool(&self, pool: RawPool) -> DriverResult {
         self.undo("cuMemPoolDestroy", |state, shared| {
-            if state.regions.values().any(|region| region.kind == Kind::PoolImport { handle: pool.0 }) {
+            if state.regions.values().any(|region| region.kind == FakeMemory::PoolImport { handle: pool.0 }) {
                 shared.violations.push("an imported pool was destroyed before its allocations".into());
             }
             state.pools.remove(&pool.0).map(drop).ok_or(Code::INVALID_VALUE)
@@ -456,14 +461,14 @@ unsafe impl Driver for Process {
             let pool = state.pool(handle.0)?.object.clone();
             let device = state.home(&pool).ok_or(Code::INVALID_DEVICE)?;
             let object = shared.create(state, device, len, pool.handle_types, pool.id)?;
-            state.place(object, Kind::Pool { handle: handle.0 })
+            state.place(object, FakeMemory::Pool { handle: handle.0 })
         })
     }
 
     unsafe fn free_async(&self, addr: u64, stream: RawStream) -> DriverResult {
         self.undo("cuMemFreeAsync", |state, shared| {
             state.check_stream(stream.0)?;
-            state.remove(shared, addr, |kind| matches!(kind, Kind::Pool { .. } | Kind::PoolImport { .. }))
+            state.remove(shared, addr, |kind| matches!(kind, FakeMemory::Pool { .. } | FakeMemory::PoolImport { .. }))
         })
     }
 
@@ -491,7 +496,7 @@ unsafe impl Driver for Process {
         self.act("cuMemPoolImportPointer", |state, shared| {
             let object = shared.find(ShareableRef::Fabric(pointer))?;
             valid(state.pool(pool.0)?.object.id == object.pool)?;
-            state.place(object, Kind::PoolImport { handle: pool.0 })
+            state.place(object, FakeMemory::PoolImport { handle: pool.0 })
         })
     }
 }

@@ -15,13 +15,13 @@ impl Process {
             // SAFETY: these are the kernel's parameters, and the fake's device memory is the host's.
             unsafe {
                 let (inbox, number) = (&**arguments[0].cast::<*const Inbox>(), *arguments[1].cast::<u32>());
-                if inbox.try_lock(inbox.turn()) {
+                if inbox.try_lock(inbox.seq()) {
                     while let Some(filled) = inbox.pending(1) {
                         inbox.apply(Thread, filled);
                     }
                     inbox.unlock();
                 }
-                inbox.exchange().deliveries.store(number, Order::SysRelease);
+                inbox.control().deliveries.store(number, Order::SysRelease);
             }
         });
         self.define_kernel("peal_ring_doorbell", |arguments| {

@@ -20,8 +20,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{Attribute, Code, DriverError, DriverResult, Gpu};
 use crate::{Identity, Mode, Result};
-pub use application::Allocation;
-use state::{Shared, State};
+pub use application::FakeAllocation;
+use state::{MachineState, ProcessState};
 
 /// The granularity of VMM.
 pub const GRANULE: u64 = 2 << 20;
@@ -85,7 +85,7 @@ impl Default for Hardware {
 pub struct Machine {
     hardware: Arc<Hardware>,
     host: u64,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<MachineState>>,
 }
 
 impl Machine {
@@ -107,7 +107,7 @@ impl Machine {
     /// A new process with these GPUs in `CUDA_VISIBLE_DEVICES`.
     pub fn process_seeing(&self, gpus: &[u32]) -> Arc<Process> {
         let (id, machine) = (unique(), self.clone());
-        let state = Mutex::new(State::new(id, gpus));
+        let state = Mutex::new(ProcessState::new(id, gpus));
         Arc::new(Process { id, machine, state, script: Mutex::default() })
     }
 
@@ -133,20 +133,20 @@ impl Machine {
 }
 
 type Hook = Arc<dyn Fn() + Send + Sync>;
-type Kernel = Arc<dyn Fn(&[*mut c_void]) + Send + Sync>;
+type FakeKernel = Arc<dyn Fn(&[*mut c_void]) + Send + Sync>;
 
 #[derive(Default)]
 struct Script {
     calls: Vec<&'static str>,
-    faults: Vec<Fault>,
+    faults: Vec<FakeFault>,
     hooks: HashMap<&'static str, Hook>,
-    kernels: HashMap<String, Kernel>,
+    kernels: HashMap<String, FakeKernel>,
     kernel_running: bool,
     capturing: bool,
     is_capture_broken: bool,
 }
 
-struct Fault {
+struct FakeFault {
     /// `None` matches any call.
     call: Option<&'static str>,
     skip: usize,
@@ -158,7 +158,7 @@ struct Fault {
 pub struct Process {
     id: u64,
     machine: Machine,
-    state: Mutex<State>,
+    state: Mutex<ProcessState>,
     script: Mutex<Script>,
 }
 
@@ -185,12 +185,12 @@ impl Process {
 
     /// Fails `call` the next `times` times. A call that releases something still does, so leaks show the caller's.
     pub fn fail(&self, call: &'static str, times: usize, code: Code) {
-        lock(&self.script).faults.push(Fault { call: Some(call), skip: 0, times, code });
+        lock(&self.script).faults.push(FakeFault { call: Some(call), skip: 0, times, code });
     }
 
     /// Fails one call, whichever comes after `skip` more.
     pub fn fail_after(&self, skip: usize, code: Code) {
-        lock(&self.script).faults.push(Fault { call: None, skip, times: 1, code });
+        lock(&self.script).faults.push(FakeFault { call: None, skip, times: 1, code });
     }
 
     /// Forgets the failures that are still to come, and says whether there were any.
@@ -262,7 +262,7 @@ impl Process {
     fn act<T>(
         &self,
         call: &'static str,
-        body: impl FnOnce(&mut State, &mut Shared) -> Result<T, Code>,
+        body: impl FnOnce(&mut ProcessState, &mut MachineState) -> Result<T, Code>,
     ) -> DriverResult<T> {
         self.begin(call).map_or_else(|| self.run(body), Err).map_err(|code| DriverError { call, code })
     }
@@ -271,7 +271,7 @@ impl Process {
     fn undo<T>(
         &self,
         call: &'static str,
-        body: impl FnOnce(&mut State, &mut Shared) -> Result<T, Code>,
+        body: impl FnOnce(&mut ProcessState, &mut MachineState) -> Result<T, Code>,
     ) -> DriverResult<T> {
         let fault = self.begin(call);
         let done = self.run(body);
@@ -281,7 +281,7 @@ impl Process {
         fault.map_or(done, Err).map_err(|code| DriverError { call, code })
     }
 
-    fn run<T>(&self, body: impl FnOnce(&mut State, &mut Shared) -> T) -> T {
+    fn run<T>(&self, body: impl FnOnce(&mut ProcessState, &mut MachineState) -> T) -> T {
         body(&mut lock(&self.state), &mut lock(&self.machine.shared))
     }
 }

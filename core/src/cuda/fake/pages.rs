@@ -43,13 +43,13 @@ pub fn is_any_read_only(range: Range<u64>) -> bool {
 
 /// Address space that faults on access, but for what is mapped into it.
 #[derive(Debug)]
-pub struct Span {
+pub struct PageSpan {
     pub addr: u64,
     pub len: u64,
     padded: (u64, u64),
 }
 
-impl Span {
+impl PageSpan {
     const EMPTY: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
     pub fn new(len: u64, align: u64) -> Result<Self, Code> {
@@ -79,7 +79,7 @@ impl Span {
     }
 }
 
-impl Drop for Span {
+impl Drop for PageSpan {
     fn drop(&mut self) {
         // SAFETY: the pages are this span's.
         unsafe { libc::munmap(self.padded.0 as *mut _, self.padded.1 as usize) };

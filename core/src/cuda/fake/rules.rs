@@ -1,6 +1,6 @@
 //! What the fake's calls have in common.
 
-use super::state::{Kind, State};
+use super::state::{FakeMemory, ProcessState};
 use super::{Process, pages};
 use crate::cuda::{Attribute, Code, DriverResult};
 use crate::memory::page_size;
@@ -27,10 +27,10 @@ pub(super) fn h100(attribute: Attribute, gpu: u32) -> i32 {
 }
 
 /// A copy may not leave the region that it starts in, but for adjacent VMM mappings.
-pub(super) fn check_copy(state: &mut State, mut addr: u64, len: u64) -> Result<(), Code> {
+pub(super) fn check_copy(state: &mut ProcessState, mut addr: u64, len: u64) -> Result<(), Code> {
     let (device, end) = (state.device()?, addr + len);
     while let Ok(region) = state.region(addr) {
-        let (next, vmm) = (region.base + region.len, matches!(region.kind, Kind::Vmm { .. }));
+        let (next, vmm) = (region.base + region.len, matches!(region.kind, FakeMemory::Vmm { .. }));
         valid(!vmm || state.may_access(device, addr))?;
         if end <= next {
             break;
@@ -43,7 +43,7 @@ pub(super) fn check_copy(state: &mut State, mut addr: u64, len: u64) -> Result<(
 
 impl Process {
     /// Whether the GPU with the ordinal `device` reaches the machine's GPU `home`.
-    pub(super) fn check_reach(&self, state: &State, device: u32, home: u32) -> Result<(), Code> {
+    pub(super) fn check_reach(&self, state: &ProcessState, device: u32, home: u32) -> Result<(), Code> {
         require(state.gpu(device)? == home || self.machine.hardware.peer_access, Code::PEER_ACCESS_UNSUPPORTED)
     }
 
@@ -55,12 +55,12 @@ impl Process {
             let taken = state.regions.range(..end).next_back().is_some_and(|(base, other)| base + other.len > start);
             require(!taken, Code::HOST_MEMORY_ALREADY_REGISTERED)?;
             valid(is_read_only || !pages::is_any_read_only(addr..addr + len))?;
-            state.insert(addr, len, Kind::Registered { is_read_only }, None);
+            state.insert(addr, len, FakeMemory::Registered { is_read_only }, None);
             Ok(())
         })
     }
 
-    pub(super) fn allocate_as(&self, call: &'static str, len: u64, kind: Kind) -> DriverResult<u64> {
+    pub(super) fn allocate_as(&self, call: &'static str, len: u64, kind: FakeMemory) -> DriverResult<u64> {
         self.act(call, |state, shared| {
             valid(len > 0)?;
             let device = state.device()?;

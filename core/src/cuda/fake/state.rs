@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use super::pages::{self, Span};
+use super::pages::{self, PageSpan};
 use super::unique;
-use crate::cuda::{Access, Code, Opaque, Shareable, ShareableRef, Sharing};
+use crate::cuda::{Code, MemAccess, Opaque, Shareable, ShareableRef, Sharing};
 use crate::memory::page_size;
 
 /// Allocations start this far into a page, as small ones do on a GPU.
@@ -18,7 +18,7 @@ const CAPACITY: u64 = 80 << 30;
 
 /// Physical memory. A pool is one of length 0.
 #[derive(Debug)]
-pub struct Object {
+pub struct FakeObject {
     pub id: u64,
     pub file: File,
     pub len: u64,
@@ -34,13 +34,13 @@ pub struct Object {
 
 /// What all processes see.
 #[derive(Default)]
-pub struct Shared {
-    objects: Vec<Weak<Object>>,
-    pub exports: HashMap<u64, Weak<Object>>,
+pub struct MachineState {
+    objects: Vec<Weak<FakeObject>>,
+    pub exports: HashMap<u64, Weak<FakeObject>>,
     pub violations: Vec<String>,
 }
 
-impl Shared {
+impl MachineState {
     pub fn bytes_in_use(&self) -> u64 {
         self.objects.iter().filter_map(Weak::upgrade).map(|object| object.len).sum()
     }
@@ -48,12 +48,12 @@ impl Shared {
     /// New memory. Its first bytes are not zero: the driver clears nothing.
     pub fn create(
         &mut self,
-        state: &State,
+        state: &ProcessState,
         device: u32,
         len: u64,
         handle_types: u32,
         pool: u64,
-    ) -> Result<Arc<Object>, Code> {
+    ) -> Result<Arc<FakeObject>, Code> {
         self.objects.retain(|object| object.strong_count() > 0);
         if len > CAPACITY - self.bytes_in_use() {
             return Err(Code::OUT_OF_MEMORY);
@@ -62,17 +62,17 @@ impl Shared {
         let dirt = vec![0xa5; (len + SKEW).min(64 << 10) as usize];
         file.set_len(len + SKEW).and_then(|()| file.write_all_at(&dirt, 0)).map_err(|_| Code::OUT_OF_MEMORY)?;
         let (id, process, importers) = (unique(), state.process, AtomicUsize::new(0));
-        let object = Arc::new(Object { id, file, len, process, gpu, handle_types, pool, importers });
+        let object = Arc::new(FakeObject { id, file, len, process, gpu, handle_types, pool, importers });
         self.objects.push(Arc::downgrade(&object));
         Ok(object)
     }
 
-    pub fn publish(&mut self, object: &Arc<Object>) -> Opaque {
+    pub fn publish(&mut self, object: &Arc<FakeObject>) -> Opaque {
         self.exports.insert(object.id, Arc::downgrade(object));
         zerocopy::transmute!([object.id; 8])
     }
 
-    pub fn export(&mut self, object: &Arc<Object>, sharing: Sharing, imex: bool) -> Result<Shareable, Code> {
+    pub fn export(&mut self, object: &Arc<FakeObject>, sharing: Sharing, imex: bool) -> Result<Shareable, Code> {
         if sharing == Sharing::None || !sharing.is_in(object.handle_types) {
             return Err(Code::INVALID_VALUE);
         }
@@ -86,7 +86,7 @@ impl Shared {
         }
     }
 
-    pub fn find(&self, shareable: ShareableRef<'_>) -> Result<Arc<Object>, Code> {
+    pub fn find(&self, shareable: ShareableRef<'_>) -> Result<Arc<FakeObject>, Code> {
         let id = match shareable {
             ShareableRef::Fd(fd) => pages::token_of(fd),
             ShareableRef::Fabric(bytes) => {
@@ -99,7 +99,7 @@ impl Shared {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FakeMemory {
     Legacy,
     Managed,
     Pinned,
@@ -112,27 +112,27 @@ pub enum Kind {
 
 /// A range that the driver knows.
 #[derive(Debug)]
-pub struct Region {
+pub struct FakeRegion {
     pub base: u64,
     pub len: u64,
     pub buffer_id: u64,
-    pub kind: Kind,
+    pub kind: FakeMemory,
     pub sync_memops: bool,
     /// `None` for registered host memory.
-    pub object: Option<Arc<Object>>,
-    span: Option<Span>,
+    pub object: Option<Arc<FakeObject>>,
+    span: Option<PageSpan>,
 }
 
 #[derive(Debug)]
-pub struct Pool {
-    pub object: Arc<Object>,
+pub struct FakePool {
+    pub object: Arc<FakeObject>,
     pub imported: bool,
     pub threshold: u64,
     pub access: BTreeSet<u32>,
 }
 
 #[derive(Debug, Default)]
-pub struct Thread {
+pub struct FakeThread {
     /// What `cudaSetDevice` chose. The pushed contexts lie on top of it.
     pub device: Option<u32>,
     pub contexts: Vec<u32>,
@@ -140,7 +140,7 @@ pub struct Thread {
 }
 
 #[derive(Default)]
-pub struct Context {
+pub struct FakeContext {
     pub retains: usize,
     pub flags: u32,
     pub peers: BTreeSet<u32>,
@@ -148,25 +148,25 @@ pub struct Context {
 
 /// What one process sees.
 #[derive(Default)]
-pub struct State {
+pub struct ProcessState {
     pub process: u64,
     /// The GPU that each ordinal names.
     pub visible: Vec<u32>,
-    threads: HashMap<ThreadId, Thread>,
-    pub contexts: BTreeMap<u32, Context>,
-    pub regions: BTreeMap<u64, Region>,
-    pub reservations: BTreeMap<u64, Span>,
+    threads: HashMap<ThreadId, FakeThread>,
+    pub contexts: BTreeMap<u32, FakeContext>,
+    pub regions: BTreeMap<u64, FakeRegion>,
+    pub reservations: BTreeMap<u64, PageSpan>,
     /// Each with its count of references.
-    pub physicals: BTreeMap<u64, (Arc<Object>, usize)>,
-    pub pools: BTreeMap<u64, Pool>,
+    pub physicals: BTreeMap<u64, (Arc<FakeObject>, usize)>,
+    pub pools: BTreeMap<u64, FakePool>,
     pub streams: BTreeSet<u64>,
     pub modules: BTreeSet<u64>,
     pub functions: HashMap<u64, (u64, String)>,
     /// Freed addresses, which the next allocation of that size gets again.
-    spare: Vec<Span>,
+    spare: Vec<PageSpan>,
 }
 
-impl State {
+impl ProcessState {
     pub fn new(process: u64, visible: &[u32]) -> Self {
         Self { process, visible: visible.into(), ..Self::default() }
     }
@@ -177,11 +177,11 @@ impl State {
     }
 
     /// The ordinal of an object's GPU, unless that is hidden.
-    pub fn home(&self, object: &Object) -> Option<u32> {
+    pub fn home(&self, object: &FakeObject) -> Option<u32> {
         self.visible.iter().position(|&gpu| gpu == object.gpu).map(|device| device as u32)
     }
 
-    pub fn thread(&mut self) -> &mut Thread {
+    pub fn thread(&mut self) -> &mut FakeThread {
         self.threads.entry(thread::current().id()).or_default()
     }
 
@@ -191,7 +191,7 @@ impl State {
         thread.contexts.last().copied().or(thread.device).ok_or(Code::INVALID_CONTEXT)
     }
 
-    pub fn context(&mut self) -> Result<&mut Context, Code> {
+    pub fn context(&mut self) -> Result<&mut FakeContext, Code> {
         let device = self.device()?;
         Ok(self.contexts.entry(device).or_default())
     }
@@ -202,43 +202,49 @@ impl State {
         if stream <= 2 || self.streams.contains(&stream) { Ok(()) } else { Err(Code::INVALID_HANDLE) }
     }
 
-    pub fn region(&mut self, addr: u64) -> Result<&mut Region, Code> {
+    pub fn region(&mut self, addr: u64) -> Result<&mut FakeRegion, Code> {
         let below = self.regions.range_mut(..=addr).next_back().map(|(_, region)| region);
         below.filter(|region| addr < region.base + region.len).ok_or(Code::INVALID_VALUE)
     }
 
-    pub fn pool(&mut self, handle: u64) -> Result<&mut Pool, Code> {
+    pub fn pool(&mut self, handle: u64) -> Result<&mut FakePool, Code> {
         self.pools.get_mut(&handle).ok_or(Code::INVALID_VALUE)
     }
 
-    pub fn add_pool(&mut self, object: Arc<Object>, imported: bool) -> u64 {
+    pub fn add_pool(&mut self, object: Arc<FakeObject>, imported: bool) -> u64 {
         let (handle, access) = (unique(), BTreeSet::from_iter(self.home(&object).filter(|_| !imported)));
-        self.pools.insert(handle, Pool { object, imported, threshold: 0, access });
+        self.pools.insert(handle, FakePool { object, imported, threshold: 0, access });
         handle
     }
 
-    pub fn physical(&self, handle: u64) -> Result<&Arc<Object>, Code> {
+    pub fn physical(&self, handle: u64) -> Result<&Arc<FakeObject>, Code> {
         self.physicals.get(&handle).map(|(object, _)| object).ok_or(Code::INVALID_VALUE)
     }
 
-    pub fn hold(&mut self, object: Arc<Object>) -> u64 {
+    pub fn hold(&mut self, object: Arc<FakeObject>) -> u64 {
         let id = object.id;
         self.physicals.entry(id).or_insert((object, 0)).1 += 1;
         id
     }
 
-    pub fn insert(&mut self, base: u64, len: u64, kind: Kind, object: Option<Arc<Object>>) -> &mut Region {
-        let region = Region { base, len, buffer_id: unique(), kind, sync_memops: false, object, span: None };
+    pub fn insert(
+        &mut self,
+        base: u64,
+        len: u64,
+        kind: FakeMemory,
+        object: Option<Arc<FakeObject>>,
+    ) -> &mut FakeRegion {
+        let region = FakeRegion { base, len, buffer_id: unique(), kind, sync_memops: false, object, span: None };
         self.regions.entry(base).insert_entry(region).into_mut()
     }
 
     /// Gives `object` an address of its own.
-    pub fn place(&mut self, object: Arc<Object>, kind: Kind) -> Result<u64, Code> {
+    pub fn place(&mut self, object: Arc<FakeObject>, kind: FakeMemory) -> Result<u64, Code> {
         let len = (object.len + SKEW).next_multiple_of(page_size());
         let spare = self.spare.iter().rposition(|span| span.len == len).map(|index| self.spare.remove(index));
-        let span = spare.map_or_else(|| Span::new(len, page_size()), Ok)?;
+        let span = spare.map_or_else(|| PageSpan::new(len, page_size()), Ok)?;
         span.show(span.addr, len, Some(&object.file));
-        if matches!(kind, Kind::LegacyImport { .. } | Kind::PoolImport { .. }) {
+        if matches!(kind, FakeMemory::LegacyImport { .. } | FakeMemory::PoolImport { .. }) {
             object.importers.fetch_add(1, Ordering::Relaxed);
         }
         let base = span.addr + SKEW;
@@ -247,11 +253,16 @@ impl State {
     }
 
     /// Removes the region that starts at `base`, if it is of the expected kind.
-    pub fn remove(&mut self, shared: &mut Shared, base: u64, expected: fn(&Kind) -> bool) -> Result<(), Code> {
+    pub fn remove(
+        &mut self,
+        shared: &mut MachineState,
+        base: u64,
+        expected: fn(&FakeMemory) -> bool,
+    ) -> Result<(), Code> {
         self.regions.get(&base).filter(|region| expected(&region.kind)).ok_or(Code::INVALID_VALUE)?;
         let region = self.regions.remove(&base).expect("it was just found");
         match (&region.kind, &region.object) {
-            (Kind::LegacyImport { .. } | Kind::PoolImport { .. }, Some(object)) => {
+            (FakeMemory::LegacyImport { .. } | FakeMemory::PoolImport { .. }, Some(object)) => {
                 object.importers.fetch_sub(1, Ordering::Relaxed);
             }
             (_, Some(object)) if object.importers.load(Ordering::Relaxed) > 0 => {
@@ -272,25 +283,27 @@ impl State {
         let (kind, object) = (region.kind.clone(), region.object.clone());
         let home = object.and_then(|object| self.home(&object));
         match kind {
-            Kind::Managed | Kind::Pinned | Kind::Registered { .. } => true,
-            Kind::Legacy => home.is_some_and(|home| {
+            FakeMemory::Managed | FakeMemory::Pinned | FakeMemory::Registered { .. } => true,
+            FakeMemory::Legacy => home.is_some_and(|home| {
                 home == device || self.contexts.get(&device).is_some_and(|context| context.peers.contains(&home))
             }),
-            Kind::LegacyImport { device: opener, .. } => opener == device,
-            Kind::Vmm { access, .. } => access.contains(&device),
-            Kind::Pool { handle } | Kind::PoolImport { handle } => {
+            FakeMemory::LegacyImport { device: opener, .. } => opener == device,
+            FakeMemory::Vmm { access, .. } => access.contains(&device),
+            FakeMemory::Pool { handle } | FakeMemory::PoolImport { handle } => {
                 self.pools.get(&handle).map_or(home == Some(device), |pool| pool.access.contains(&device))
             }
         }
     }
 
-    pub fn access(&mut self, device: u32, addr: u64) -> Access {
+    pub fn access(&mut self, device: u32, addr: u64) -> MemAccess {
         if !self.may_access(device, addr) {
-            return Access::None;
+            return MemAccess::None;
         }
         match self.region(addr).map(|region| &region.kind) {
-            Ok(Kind::Registered { is_read_only: true } | Kind::Vmm { is_read_only: true, .. }) => Access::Read,
-            _ => Access::ReadWrite,
+            Ok(FakeMemory::Registered { is_read_only: true } | FakeMemory::Vmm { is_read_only: true, .. }) => {
+                MemAccess::Read
+            }
+            _ => MemAccess::ReadWrite,
         }
     }
 

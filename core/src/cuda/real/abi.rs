@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use cudarc::driver::sys;
 use static_assertions::const_assert_eq;
 
-use crate::cuda::{Access, DriverResult, Opaque, PhysicalProperties, Shareable, ShareableRef, Sharing};
+use crate::cuda::{DriverResult, MemAccess, Opaque, PhysicalProperties, Shareable, ShareableRef, Sharing};
 
 const PINNED: u32 = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
 pub const ON_DEVICE: u32 = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32;
@@ -73,11 +73,11 @@ impl AccessDesc {
 }
 
 /// Reads `CUmemAccess_flags`, or a pointer's access flags, which have the same numbers.
-pub fn access(flags: u64) -> Access {
+pub fn access(flags: u64) -> MemAccess {
     match flags as u32 {
-        READ => Access::Read,
-        READ_WRITE => Access::ReadWrite,
-        _ => Access::None,
+        READ => MemAccess::Read,
+        READ_WRITE => MemAccess::ReadWrite,
+        _ => MemAccess::None,
     }
 }
 

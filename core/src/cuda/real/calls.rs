@@ -11,7 +11,7 @@ use super::abi::{self, AccessDesc, AllocationProp, IpcHandle, MemLocation, PoolP
 use super::{Installed, LOADED, nvml};
 use crate::Result;
 use crate::cuda::{
-    Access, Attribute, Code, Driver, DriverError, DriverResult, Location, Opaque, PeerAttribute, PhysicalProperties,
+    Attribute, Code, Driver, DriverError, DriverResult, Location, MemAccess, Opaque, PeerAttribute, PhysicalProperties,
     PointerInfo, RawContext, RawFunction, RawModule, RawPhysical, RawPool, RawStream, Shareable, ShareableRef, Sharing,
 };
 
@@ -275,7 +275,7 @@ unsafe impl Driver for Installed {
         }))
     }
 
-    fn pointer_access(&self, addr: u64) -> DriverResult<Access> {
+    fn pointer_access(&self, addr: u64) -> DriverResult<MemAccess> {
         let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS;
         get!(cuPointerGetAttribute(attribute => CUpointer_attribute, addr => u64) -> u64).map(abi::access)
     }
@@ -369,7 +369,7 @@ unsafe impl Driver for Installed {
         call!(cuMemSetAccess(addr => u64, len => u64, &access => *const AccessDesc, 1 => usize))
     }
 
-    fn access(&self, addr: u64, device: u32) -> DriverResult<Access> {
+    fn access(&self, addr: u64, device: u32) -> DriverResult<MemAccess> {
         let location = MemLocation::device(device);
         get!(cuMemGetAccess(&location => *const MemLocation, addr => u64) -> u64).map(abi::access)
     }

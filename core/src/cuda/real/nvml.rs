@@ -13,11 +13,11 @@ const P2P_CAPS_INDEX_ATOMICS: u32 = 3;
 const P2P_STATUS_OK: u32 = 0;
 
 type Uuid = [u8; 16];
-type Device = *mut c_void;
+type NvmlDevice = *mut c_void;
 
 struct Nvml {
-    device_by_uuid: unsafe extern "C" fn(*const c_char, *mut Device) -> u32,
-    p2p_status: unsafe extern "C" fn(Device, Device, u32, *mut u32) -> u32,
+    device_by_uuid: unsafe extern "C" fn(*const c_char, *mut NvmlDevice) -> u32,
+    p2p_status: unsafe extern "C" fn(NvmlDevice, NvmlDevice, u32, *mut u32) -> u32,
     /// Each import asks, and the links between GPUs do not change.
     answers: Mutex<HashMap<(Uuid, Uuid), bool>>,
     _library: Library,
@@ -55,7 +55,7 @@ impl Nvml {
         }
     }
 
-    fn device(&self, uuid: Uuid) -> Result<Device> {
+    fn device(&self, uuid: Uuid) -> Result<NvmlDevice> {
         let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|bytes| HEXLOWER.encode(&uuid[bytes]));
         let name = CString::new(format!("GPU-{}", groups.join("-"))).expect("hex digits have no zero byte");
         let mut device = std::ptr::null_mut();

@@ -38,7 +38,7 @@ fn share(processes: &[Arc<Process>; 2], importer: usize, owner: &Rank, registrat
     offer.registration.release()
 }
 
-fn share_allocation(allocate: impl Fn(&Arc<Process>) -> Allocation) {
+fn share_allocation(allocate: impl Fn(&Arc<Process>) -> FakeAllocation) {
     for importer in [0, 1] {
         fail_each_call(true, |processes| {
             let allocation = allocate(&processes[0]);
@@ -53,8 +53,8 @@ fn blocks_in_each_mode() {
     for (imex, mode) in [(true, Mode::Yes), (true, Mode::Try), (false, Mode::Try), (true, Mode::No)] {
         fail_each_call(imex, |[process, _]| {
             let gpu = process.open(0, mode)?;
-            Block::pinned(&gpu, 100)?.free()?;
-            Block::device(&gpu, 100, 64, mode)?.free()
+            MemoryBlock::pinned(&gpu, 100)?.free()?;
+            MemoryBlock::device(&gpu, 100, 64, mode)?.free()
         });
     }
 }
@@ -85,7 +85,7 @@ fn shared_host_memory() {
                 processes,
                 importer,
                 &owner,
-                Registration::from_block(owner.gpu.as_ref(), Block::shared_host(&SharedFile::default(), 100)?)?,
+                Registration::from_block(owner.gpu.as_ref(), MemoryBlock::shared_host(&SharedFile::default(), 100)?)?,
             )
         });
     }

@@ -8,10 +8,10 @@ use proptest::prelude::*;
 use super::*;
 use crate::cuda::Driver;
 
-fn with_pages(whole_pages: bool) -> (Machine, Arc<Process>, Block) {
+fn with_pages(whole_pages: bool) -> (Machine, Arc<Process>, MemoryBlock) {
     let machine = Machine::new(Hardware { devices: 2, registers_whole_pages: whole_pages, ..Hardware::default() });
     let process = machine.process();
-    (machine, process, Block::host(8 * page_size()).unwrap())
+    (machine, process, MemoryBlock::host(8 * page_size()).unwrap())
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn what_the_application_gave_its_gpu_only_for_reading_is_read_only() {
     // SAFETY: the range lies in the block.
     unsafe { process.register_read_only(memory.addr(), 8) }.unwrap();
     assert!(rank.register(memory.addr(), 8).unwrap().is_read_only());
-    process.set_access(vmm.addr + GRANULE, Access::Read);
+    process.set_access(vmm.addr + GRANULE, MemAccess::Read);
     let offer = rank.offer_whole(&vmm);
     assert!(offer.key.share.is_read_only && rank.map(&offer).is_ok());
     for other in [Rank::within(&process, Some(1)), Rank::new(&machine, 0)] {

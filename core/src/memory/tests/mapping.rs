@@ -4,7 +4,7 @@ use super::*;
 
 const IMPORTS: [&str; 3] = ["cuIpcOpenMemHandle", "cuMemImportFromShareableHandle", "cuMemPoolImportPointer"];
 
-fn shareable(process: &Arc<Process>) -> [(Allocation, Method); 5] {
+fn shareable(process: &Arc<Process>) -> [(FakeAllocation, Method); 5] {
     [
         (process.malloc(0, 5000), Method::LegacyIpc),
         (process.map_granules(&[FD; 3]), Method::VmmFd),
@@ -66,7 +66,7 @@ fn host_memory_is_mapped_for_gpus_and_cpus_in_any_process() {
     let machine = machine(false);
     let owner = Rank::within(&machine.process(), None);
     let file = SharedFile::default();
-    let [_first, second] = [(); 2].map(|()| Block::shared_host(&file, 10_000).unwrap());
+    let [_first, second] = [(); 2].map(|()| MemoryBlock::shared_host(&file, 10_000).unwrap());
     let offer = owner.offer(Registration::from_block(None, second).unwrap()).unwrap();
     let registration = &offer.registration;
     for (process, method) in [(owner.process.clone(), None), (machine.process(), Some(Method::SharedFile))] {
@@ -168,7 +168,7 @@ fn fabric_memory_is_mapped_by_descriptor_where_its_fabric_handle_fails_at_either
     for (at_owner, call) in [(true, "cuMemExportToShareableHandle"), (false, IMPORTS[1])] {
         let machine = machine(true);
         let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 1));
-        let block = Block::device(owner.gpu(), 5, 1, Mode::Yes).unwrap();
+        let block = MemoryBlock::device(owner.gpu(), 5, 1, Mode::Yes).unwrap();
         poke(block.addr(), b"hello");
         (if at_owner { &owner } else { &importer }).process.fail(call, 1, Code::NOT_PERMITTED);
         let offer = owner.offer(Registration::from_block(owner.gpu.as_ref(), block).unwrap()).unwrap();
@@ -183,7 +183,7 @@ fn memory_for_other_namespaces_is_vmm_and_mapped_by_descriptor() {
     let machine = machine(false);
     let (owner, importer) = (Rank::new(&machine, 0), Rank::new(&machine, 0));
     owner.gpu().allocate_for_other_namespaces();
-    let block = Block::device(owner.gpu(), 5, 1, Mode::Try).unwrap();
+    let block = MemoryBlock::device(owner.gpu(), 5, 1, Mode::Try).unwrap();
     assert!(matches!(block.backing(), Backing::Vmm { why } if why.contains("IMEX")) && owner.gpu().has_sync_memops());
     let offer = owner.offer(Registration::from_block(owner.gpu.as_ref(), block).unwrap()).unwrap();
     assert_eq!(importer.map(&offer).unwrap().method(), Some(Method::VmmFd));

@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use super::*;
 use crate::cache::{Eviction, Limits};
-use crate::cuda::fake::{Allocation, GRANULE, Hardware, Machine, Process};
-use crate::cuda::{Access, Attribute, Code, Gpu, Sharing};
+use crate::cuda::fake::{FakeAllocation, GRANULE, Hardware, Machine, Process};
+use crate::cuda::{Attribute, Code, Gpu, MemAccess, Sharing};
 use crate::wire::key::Key;
 use crate::wire::share::Method;
 use crate::{Error, Identity, Mode, Result, Status};
@@ -64,7 +64,7 @@ impl Rank {
         unsafe { Registration::beside(Some(&*self.process), self.gpu.as_ref(), addr, len) }
     }
 
-    fn whole(&self, allocation: &Allocation) -> Registration {
+    fn whole(&self, allocation: &FakeAllocation) -> Registration {
         self.register(allocation.addr, allocation.len).unwrap()
     }
 
@@ -75,7 +75,7 @@ impl Rank {
         Ok(Offer { key: Key::decode(&key.encode())?, registration })
     }
 
-    fn offer_whole(&self, allocation: &Allocation) -> Offer {
+    fn offer_whole(&self, allocation: &FakeAllocation) -> Offer {
         self.offer(self.whole(allocation)).unwrap()
     }
 
@@ -97,7 +97,7 @@ struct Offer {
 }
 
 fn host_region(len: u64) -> Registration {
-    Registration::from_block(None, Block::shared_host(&SharedFile::default(), len).unwrap()).unwrap()
+    Registration::from_block(None, MemoryBlock::shared_host(&SharedFile::default(), len).unwrap()).unwrap()
 }
 
 /// A file that is mapped for reading alone.

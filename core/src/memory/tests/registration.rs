@@ -51,7 +51,7 @@ fn one_byte_past_an_allocation_is_refused() {
 #[test]
 fn holes_other_gpus_and_missing_access_are_refused() {
     let rank = Rank::new(&machine(false), 0);
-    let register = |allocation: Allocation| rank.register(allocation.addr, allocation.len);
+    let register = |allocation: FakeAllocation| rank.register(allocation.addr, allocation.len);
     assert_fails(register(rank.process.map_granules(&[FD, None, FD])), Status::OutOfRange, "ends after 2097152");
     assert_fails(register(rank.process.map_granules(&[None, FD])), Status::InvalidArgument, "inaccessible");
     let elsewhere = "the memory is on GPU 1, and the context on GPU 0";
@@ -59,7 +59,7 @@ fn holes_other_gpus_and_missing_access_are_refused() {
     let split = rank.process.map_granules(&[FD, Some((1, Sharing::Fd))]);
     assert_fails(register(split), Status::InvalidArgument, elsewhere);
     let closed = rank.process.map_granules(&[FD, FD]);
-    rank.process.set_access(closed.addr + GRANULE, Access::None);
+    rank.process.set_access(closed.addr + GRANULE, MemAccess::None);
     assert_fails(register(closed), Status::InvalidArgument, "cuMemSetAccess");
 }
 
@@ -83,7 +83,7 @@ fn a_context_with_no_gpu_refuses_gpu_memory() {
     for allocation in [process.malloc(0, 8), process.malloc_managed(8), process.map_granules(&[FD])] {
         assert_fails(rank.register(allocation.addr, 8), Status::InvalidArgument, "the context has no GPU");
     }
-    let block = Block::device(&gpu, 8, 8, Mode::No).unwrap();
+    let block = MemoryBlock::device(&gpu, 8, 8, Mode::No).unwrap();
     assert_fails(Registration::from_block(None, block), Status::InvalidArgument, "the context has no GPU");
     let pinned = process.malloc_pinned(8);
     let registration = rank.whole(&pinned);

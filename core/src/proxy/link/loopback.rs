@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use peal_device::internals::sys::{now_ns, prefetch};
 
-use super::pipe::{self, CAPACITY, Pipe, Receiver, Sender};
+use super::pipe::{self, CAPACITY, Pipe, PipeReceiver, PipeSender};
 use super::{Link, Sink};
-use crate::proxy::alarm::Bell;
+use crate::proxy::alarm::SessionWaker;
 use crate::shared_copy::copy_shared;
 use crate::wire::frame::Frame;
 use crate::{Error, Result, Status};
@@ -69,11 +69,11 @@ impl Faults {
 pub(crate) struct LoopbackLink {
     faults: Faults,
     is_initiator: bool,
-    outward: Sender,
+    outward: PipeSender,
     /// Counts of frames that a delay holds back, each with the time at which it is due.
     delayed: VecDeque<(u64, u64)>,
     flushed: u64,
-    inward: Receiver,
+    inward: PipeReceiver,
     /// The address and length of what is left of the current payload.
     payload: (u64, usize),
     is_reading: bool,
@@ -98,8 +98,8 @@ impl LoopbackLink {
     }
 
     /// Names the bell to ring when a frame comes to this end, or the link is cut.
-    pub(in crate::proxy) fn ring_on_arrival(&self, bell: Bell) {
-        _ = self.inward.pipe.bell.set(bell);
+    pub(in crate::proxy) fn wake_on_arrival(&self, waker: SessionWaker) {
+        _ = self.inward.pipe.waker.set(waker);
     }
 
     fn check(&self) -> Result<()> {

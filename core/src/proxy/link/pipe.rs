@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use peal_device::internals::sys::{Line, prefetch, prefetch_for_write};
 
 use super::RUN;
-use crate::proxy::alarm::Bell;
+use crate::proxy::alarm::SessionWaker;
 use crate::wire::frame::Frame;
 
 /// The frames that it holds.
@@ -27,7 +27,7 @@ pub(super) struct Pipe {
     /// would drain the streaming stores each time.
     pub is_read: Line<AtomicBool>,
     /// The receiver's.
-    pub bell: OnceLock<Bell>,
+    pub waker: OnceLock<SessionWaker>,
 }
 
 // SAFETY: the two counts give each frame to one end at a time, and there is one of each end.
@@ -40,9 +40,9 @@ impl Pipe {
 
     /// Calls the receiver to what has been stored.
     pub fn ring(&self) {
-        // Pairs with the fence in `Alarm::dismiss`.
+        // Pairs with the fence in `Alarm::deactivate`.
         fence(SeqCst);
-        self.bell.get().into_iter().for_each(Bell::ring);
+        self.waker.get().into_iter().for_each(SessionWaker::wake);
     }
 }
 
@@ -52,25 +52,25 @@ fn to_the_end(count: u64) -> usize {
 }
 
 /// Both ends of an empty pipe.
-pub(super) fn new() -> (Sender, Receiver) {
+pub(super) fn new() -> (PipeSender, PipeReceiver) {
     // SAFETY: a cell is laid out as what it holds.
     let frames = unsafe { Box::from_raw(Box::into_raw(Box::<[Frame]>::new_uninit_slice(CAPACITY)) as *mut _) };
-    let (published, freed, is_read, bell) = Default::default();
-    let pipe = Arc::new(Pipe { frames, published, freed, is_read, bell });
+    let (published, freed, is_read, waker) = Default::default();
+    let pipe = Arc::new(Pipe { frames, published, freed, is_read, waker });
     (
-        Sender { pipe: pipe.clone(), written: 0, freed: 0 },
-        Receiver { pipe, freed: 0, taken: 0, fetched: 0, published: 0 },
+        PipeSender { pipe: pipe.clone(), written: 0, freed: 0 },
+        PipeReceiver { pipe, freed: 0, taken: 0, fetched: 0, published: 0 },
     )
 }
 
-pub(super) struct Sender {
+pub(super) struct PipeSender {
     pub pipe: Arc<Pipe>,
     written: u64,
     /// As last read.
     freed: u64,
 }
 
-impl Sender {
+impl PipeSender {
     pub fn room(&self) -> usize {
         CAPACITY - (self.written - self.freed) as usize
     }
@@ -99,12 +99,12 @@ impl Sender {
 
     /// Shows the receiver the first `count` frames that were ever written.
     pub fn publish(&mut self, count: u64) {
-        // Pairs with the acquire in `Receiver::refresh`.
+        // Pairs with the acquire in `PipeReceiver::refresh`.
         self.pipe.published.store(count.min(self.written), Release);
         self.pipe.ring();
     }
 
-    /// What [`Sender::freed`] last gave.
+    /// What [`PipeSender::freed`] last gave.
     pub fn known_freed(&self) -> u64 {
         self.freed
     }
@@ -112,7 +112,7 @@ impl Sender {
     /// Reads how many frames the receiver is done with.
     pub fn freed(&mut self) -> u64 {
         if self.freed != self.written {
-            // Pairs with the release in `Receiver::free_all_but`.
+            // Pairs with the release in `PipeReceiver::free_all_but`.
             self.freed = self.pipe.freed.load(Acquire);
         }
         self.freed
@@ -120,7 +120,7 @@ impl Sender {
 }
 
 /// Its counts are in rising order.
-pub(super) struct Receiver {
+pub(super) struct PipeReceiver {
     pub pipe: Arc<Pipe>,
     freed: u64,
     taken: u64,
@@ -129,7 +129,7 @@ pub(super) struct Receiver {
     published: u64,
 }
 
-impl Receiver {
+impl PipeReceiver {
     /// Looks for more frames, if it knows of none.
     #[inline]
     pub fn refresh(&mut self) {

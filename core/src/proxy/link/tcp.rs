@@ -21,7 +21,7 @@ const RECEIVE_BUFFER: usize = 64 << 10;
 const DIRECT_BYTES: usize = 16 << 10;
 
 /// A run of bytes to send, and the count of frames that are gone once it is.
-struct Piece {
+struct IoPiece {
     address: usize,
     len: usize,
     frames: u64,
@@ -32,7 +32,7 @@ pub(crate) struct TcpLink {
     socket: TcpStream,
     /// Never grows past its capacity, so the pieces' addresses hold. It is emptied when all of them are gone.
     headers: Vec<u8>,
-    pieces: VecDeque<Piece>,
+    pieces: VecDeque<IoPiece>,
     queued: u64,
     gone: u64,
     received: Box<[u8]>,
@@ -106,7 +106,7 @@ impl TcpLink {
     fn queue(&mut self, address: usize, len: usize, frames: u64) {
         match self.pieces.back_mut() {
             Some(last) if last.address + last.len == address => (last.len, last.frames) = (last.len + len, frames),
-            _ => self.pieces.push_back(Piece { address, len, frames }),
+            _ => self.pieces.push_back(IoPiece { address, len, frames }),
         }
     }
 

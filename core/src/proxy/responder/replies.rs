@@ -7,15 +7,15 @@ use peal_device::internals::inbox::Mark;
 
 use crate::Result;
 use crate::proxy::link::Link;
-use crate::proxy::target::{ReplyBuffers, Target};
-use crate::wire::frame::{Frame, Kind, MAX_GET_BYTES};
+use crate::proxy::target::{ReplyBuffers, ShardState};
+use crate::wire::frame::{Frame, FrameKind, MAX_GET_BYTES};
 
 const CAPACITY: usize = 1024;
 /// The buffers that a session has for itself. Their pages are not touched until the pool lends it no more.
 const SPARES: usize = 4;
 
 /// Room for one answer. A GPU can write only the pool's buffers, so an answer always goes there first.
-pub(super) struct Buffer {
+pub(super) struct ReplyBuffer {
     /// `None` once the answer has moved to the spare.
     pub pooled: Option<u64>,
     /// If there is one, the answer is sent from there, so that a peer that has stopped reading holds only its own.
@@ -27,7 +27,7 @@ struct Reply {
     frame: Frame,
     mark: Mark,
     /// With the address at which the data or the old value will be.
-    buffer: Option<(Buffer, u64)>,
+    buffer: Option<(ReplyBuffer, u64)>,
 }
 
 pub(super) struct Replies {
@@ -39,7 +39,7 @@ pub(super) struct Replies {
     accepted: u64,
     sent: u64,
     /// Buffers that the link still reads, each with the count of frames at which it is done.
-    lent: VecDeque<(u64, Buffer)>,
+    lent: VecDeque<(u64, ReplyBuffer)>,
     /// How many buffers it has that count against the pool's `lendable`.
     borrowed: usize,
     spares: Vec<u64>,
@@ -82,19 +82,19 @@ impl Replies {
     }
 
     /// Room for the answer that is queued next, or else given back.
-    pub fn take_buffer(&mut self, link: &dyn Link, pool: &mut ReplyBuffers) -> Option<Buffer> {
+    pub fn take_buffer(&mut self, link: &dyn Link, pool: &mut ReplyBuffers) -> Option<ReplyBuffer> {
         if pool.free.is_empty() {
             return None;
         } else if self.borrowed < pool.cap && pool.lendable > 0 {
             (self.borrowed, pool.lendable) = (self.borrowed + 1, pool.lendable - 1);
-            return Some(Buffer { pooled: pool.free.pop(), spare: None });
+            return Some(ReplyBuffer { pooled: pool.free.pop(), spare: None });
         }
         // The pool's buffer comes back when the link takes the reply, so the link must have room for it already.
         let spare = self.spares.pop_if(|_| link.room() > self.waiting.len())?;
-        Some(Buffer { pooled: pool.free.pop(), spare: Some(spare) })
+        Some(ReplyBuffer { pooled: pool.free.pop(), spare: Some(spare) })
     }
 
-    pub fn give_back(&mut self, buffer: Buffer, pool: &mut ReplyBuffers) {
+    pub fn give_back(&mut self, buffer: ReplyBuffer, pool: &mut ReplyBuffers) {
         pool.free.extend(buffer.pooled);
         match buffer.spare {
             Some(spare) => self.spares.push(spare),
@@ -103,9 +103,9 @@ impl Replies {
     }
 
     /// Queues a reply, which is sent once all that has been written to `target` is in place.
-    pub fn queue(&mut self, frame: Frame, buffer: Option<(Buffer, u64)>, target: &Target) {
+    pub fn queue(&mut self, frame: Frame, buffer: Option<(ReplyBuffer, u64)>, target: &ShardState) {
         self.covered = frame.position;
-        self.answers += usize::from(frame.kind != Kind::Done);
+        self.answers += usize::from(frame.kind != FrameKind::Done);
         self.waiting.push_back(Reply { frame, mark: target.written(), buffer });
     }
 
@@ -116,14 +116,14 @@ impl Replies {
             if link.room() == 0 {
                 return Ok(false);
             }
-            link.send_all(&[Frame::reply(Kind::Accepted, count)]);
+            link.send_all(&[Frame::reply(FrameKind::Accepted, count)]);
             (self.accepted, self.sent) = (count, self.sent + 1);
         }
         link.commit()
     }
 
     /// Sends the replies that are due, and says whether there were any.
-    pub fn send(&mut self, link: &mut dyn Link, target: &mut Target) -> Result<bool> {
+    pub fn send(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
         let first = self.sent;
         self.pass_on(link, target);
         let gone = link.flush()?;
@@ -135,16 +135,16 @@ impl Replies {
 
     fn pop_due(&mut self, applied: Mark) -> Option<Reply> {
         let reply = self.waiting.pop_front_if(|reply| reply.mark <= applied)?;
-        self.answers -= usize::from(reply.frame.kind != Kind::Done);
+        self.answers -= usize::from(reply.frame.kind != FrameKind::Done);
         Some(reply)
     }
 
-    fn pass_on(&mut self, link: &mut dyn Link, target: &mut Target) {
+    fn pass_on(&mut self, link: &mut dyn Link, target: &mut ShardState) {
         let applied = target.applied();
         while link.room() > 0
             && let Some(Reply { mut frame, buffer, .. }) = self.pop_due(applied)
         {
-            if frame.kind == Kind::Done && self.waiting.front().is_some_and(|next| next.mark <= applied) {
+            if frame.kind == FrameKind::Done && self.waiting.front().is_some_and(|next| next.mark <= applied) {
                 continue;
             }
             self.sent += 1;
@@ -155,7 +155,7 @@ impl Replies {
             // SAFETY: the inbox is past the entry that filled the buffer, a spare holds any answer, and whichever has
             // the answer is kept until the link is done with it.
             unsafe {
-                if frame.kind == Kind::Old {
+                if frame.kind == FrameKind::Old {
                     frame.value = (answer as *const u64).read();
                 }
                 if let Some(spare) = buffer.spare {
@@ -170,7 +170,7 @@ impl Replies {
     }
 
     /// For a session whose link has been dropped: gives back the buffers that the inbox no longer writes.
-    pub fn discard(&mut self, target: &mut Target) {
+    pub fn discard(&mut self, target: &mut ShardState) {
         while let Some((_, buffer)) = self.lent.pop_front() {
             self.give_back(buffer, &mut target.replies);
         }

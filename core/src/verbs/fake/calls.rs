@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv6Addr;
 
-use super::{Fabric, Pair, Region, State, Work};
+use super::{Fabric, FabricState, FakeMr, FakeQp, Work};
 use crate::Result;
 use crate::verbs::abi::{self, AtomicTarget};
-use crate::verbs::api::{Keys, Kind, Listed, Opener, Pages, Raw, Verbs, failure};
+use crate::verbs::api::{Keys, Listed, ObjectKind, Opener, Pages, Raw, Verbs, failure};
 
 /// A remote key differs from the local one by this, so that mixing them up shows.
 pub(super) const REMOTE_KEY: u32 = 1 << 30;
@@ -17,7 +17,7 @@ fn require(condition: bool, errno: i32) -> io::Result<()> {
 }
 
 impl Fabric {
-    fn call<T>(&self, call: &'static str, body: impl FnOnce(&mut State) -> io::Result<T>) -> Result<T> {
+    fn call<T>(&self, call: &'static str, body: impl FnOnce(&mut FabricState) -> io::Result<T>) -> Result<T> {
         self.begin(call).and_then(|mut state| body(&mut state)).map_err(|error| failure(call, error))
     }
 }
@@ -32,7 +32,7 @@ impl Verbs for Fabric {
     unsafe fn open(&self, name: &str, opener: Option<Opener<'_>>) -> Result<Raw> {
         self.call("ibv_open_device", |state| {
             require(opener.is_none() && self.hardware.devices.contains(&name), libc::ENODEV)?;
-            Ok(state.make(Kind::Context, &[]))
+            Ok(state.make(ObjectKind::Context, &[]))
         })
     }
 
@@ -54,7 +54,7 @@ impl Verbs for Fabric {
     }
 
     unsafe fn alloc_domain(&self, context: Raw) -> Result<Raw> {
-        self.call("ibv_alloc_pd", |state| Ok(state.make(Kind::Domain, &[context])))
+        self.call("ibv_alloc_pd", |state| Ok(state.make(ObjectKind::Domain, &[context])))
     }
 
     unsafe fn register(&self, domain: Raw, pages: Pages<'_>, access: u32) -> Result<(Raw, Keys)> {
@@ -69,8 +69,8 @@ impl Verbs for Fabric {
             if access & abi::ACCESS_RELAXED_ORDERING != 0 {
                 state.violations.push("memory was registered with relaxed ordering".into());
             }
-            let raw = state.make(Kind::Memory, &[domain]);
-            state.regions.insert(raw, Region { domain, address, len, access, on_gpu });
+            let raw = state.make(ObjectKind::Memory, &[domain]);
+            state.regions.insert(raw, FakeMr { domain, address, len, access, on_gpu });
             Ok((raw, Keys { local: raw.0 as u32, remote: raw.0 as u32 ^ REMOTE_KEY }))
         })
     }
@@ -78,7 +78,7 @@ impl Verbs for Fabric {
     unsafe fn create_cq(&self, context: Raw, entries: u32) -> Result<Raw> {
         self.call("ibv_create_cq", |state| {
             require((1..=self.hardware.device.max_cqe).contains(&entries), libc::EINVAL)?;
-            Ok(state.make(Kind::CompletionQueue, &[context]))
+            Ok(state.make(ObjectKind::CompletionQueue, &[context]))
         })
     }
 
@@ -86,8 +86,8 @@ impl Verbs for Fabric {
         self.call("ibv_create_qp", |state| {
             require(capacity.max_send_wr <= self.hardware.device.max_qp_wr, libc::EINVAL)?;
             require(capacity.max_inline_data <= 64, libc::EINVAL)?;
-            let (raw, room) = (state.make(Kind::QueuePair, &[domain, cq]), capacity.max_send_wr as usize);
-            let pair = Pair {
+            let (raw, room) = (state.make(ObjectKind::QueuePair, &[domain, cq]), capacity.max_send_wr as usize);
+            let pair = FakeQp {
                 domain,
                 cq,
                 capacity,
@@ -141,7 +141,7 @@ impl Verbs for Fabric {
                 require(pair.occupied < pair.capacity.max_send_wr, libc::ENOMEM)?;
                 let local = if request.num_sge == 0 { abi::Segment::default() } else { *request.sg_list };
                 let remote = match (request.opcode, request.target) {
-                    (abi::WR_RDMA_WRITE | abi::WR_RDMA_READ, abi::Target { rdma }) => {
+                    (abi::WR_RDMA_WRITE | abi::WR_RDMA_READ, abi::WrTarget { rdma }) => {
                         AtomicTarget { remote_addr: rdma.remote_addr, rkey: rdma.rkey, compare_add: 0, swap: 0 }
                     }
                     (_, target) => target.atomic,
@@ -160,7 +160,7 @@ impl Verbs for Fabric {
         Ok(())
     }
 
-    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::Completion]) -> io::Result<usize> {
+    unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::WorkCompletion]) -> io::Result<usize> {
         let (state, mut count) = (&mut *self.state(), 0);
         while let Some((&qp, _)) = state
             .pairs
@@ -174,14 +174,14 @@ impl Verbs for Fabric {
                 && let Some((wr_id, status, freed)) = pair.completions.pop_front()
             {
                 pair.occupied -= freed;
-                completions[count] = abi::Completion { wr_id, status, qp_num: qp.0 as u32, ..Default::default() };
+                completions[count] = abi::WorkCompletion { wr_id, status, qp_num: qp.0 as u32, ..Default::default() };
                 count += 1;
             }
         }
         Ok(count)
     }
 
-    unsafe fn destroy(&self, kind: Kind, object: Raw) -> Result<()> {
+    unsafe fn destroy(&self, kind: ObjectKind, object: Raw) -> Result<()> {
         let mut state = self.state();
         if state.objects.remove(&object).is_none_or(|(made, _)| made != kind) {
             state.violations.push(format!("{object:?} was destroyed, but is no live {kind:?}"));

@@ -5,24 +5,24 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{mem, ptr, slice};
 
 use super::calls::REMOTE_KEY;
-use super::{Hardware, Held, State, Work};
+use super::{FabricState, HeldWrite, NicHardware, Work};
 use crate::verbs::abi;
 use crate::verbs::api::Raw;
 
 /// Checked bytes of a registration.
 #[derive(Clone, Copy)]
-struct Place {
+struct FakeRange {
     region: Raw,
     on_gpu: bool,
     address: u64,
 }
 
 /// What a request gives is an `IBV_WC_*`.
-type Outcome<T = ()> = Result<T, u32>;
+type Executed<T = ()> = Result<T, u32>;
 
-impl State {
+impl FabricState {
     /// Runs a queue pair's waiting requests up to its next fence. Reads go last.
-    pub(super) fn run(&mut self, hardware: &Hardware, qp: Raw) {
+    pub(super) fn run(&mut self, hardware: &NicHardware, qp: Raw) {
         let Some(pair) = self.pairs.get_mut(&qp) else { return };
         let (mut waiting, mut failed) = (mem::take(&mut pair.waiting), pair.state == abi::QPS_ERR);
         let mut late = mem::take(&mut pair.late);
@@ -62,7 +62,7 @@ impl State {
         }
     }
 
-    fn carry_out(&mut self, hardware: &Hardware, qp: Raw, work: &Work) {
+    fn carry_out(&mut self, hardware: &NicHardware, qp: Raw, work: &Work) {
         if let Ok((local, remote)) = self.check(hardware, qp, work) {
             // SAFETY: both places are registered, which keeps them allocated and open to the NIC.
             unsafe { self.perform(hardware, work, local, remote) };
@@ -71,7 +71,7 @@ impl State {
     }
 
     /// The two ends of a request. One of no bytes has neither, and an inline one no local end.
-    fn check(&self, hardware: &Hardware, qp: Raw, work: &Work) -> Outcome<(Option<Place>, Option<Place>)> {
+    fn check(&self, hardware: &NicHardware, qp: Raw, work: &Work) -> Executed<(Option<FakeRange>, Option<FakeRange>)> {
         let (pair, len) = (&self.pairs[&qp], work.local.length);
         let target = self.pairs.get(&pair.peer).filter(|target| {
             matches!(target.state, abi::QPS_RTR | abi::QPS_RTS)
@@ -95,7 +95,7 @@ impl State {
         let place = |key: u32, domain, address: u64, access| {
             let region = self.regions.get(&Raw(key as usize))?;
             let inside = address.checked_sub(region.address)?.checked_add(len.into())? <= region.len;
-            let place = Place { region: Raw(key as usize), on_gpu: region.on_gpu, address };
+            let place = FakeRange { region: Raw(key as usize), on_gpu: region.on_gpu, address };
             (inside && region.domain == domain && region.access & access == access).then_some(place)
         };
         let local = (work.flags & abi::SEND_INLINE == 0)
@@ -104,7 +104,13 @@ impl State {
         Ok((local.transpose()?, Some(remote.ok_or(abi::WC_REM_ACCESS_ERR)?)))
     }
 
-    unsafe fn perform(&mut self, hardware: &Hardware, work: &Work, local: Option<Place>, remote: Option<Place>) {
+    unsafe fn perform(
+        &mut self,
+        hardware: &NicHardware,
+        work: &Work,
+        local: Option<FakeRange>,
+        remote: Option<FakeRange>,
+    ) {
         let (Some(remote), len, hold) = (remote, work.local.length as usize, hardware.holds_writes) else { return };
         // SAFETY: the caller's promise.
         unsafe {
@@ -127,11 +133,17 @@ impl State {
         }
     }
 
-    unsafe fn store(&mut self, Place { region, on_gpu, address }: Place, from: *const u8, len: usize, hold: bool) {
+    unsafe fn store(
+        &mut self,
+        FakeRange { region, on_gpu, address }: FakeRange,
+        from: *const u8,
+        len: usize,
+        hold: bool,
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
             if hold {
-                self.held.push(Held { region, on_gpu, address, bytes: slice::from_raw_parts(from, len).into() });
+                self.held.push(HeldWrite { region, on_gpu, address, bytes: slice::from_raw_parts(from, len).into() });
             } else {
                 place(address, from, len);
             }
@@ -139,7 +151,7 @@ impl State {
     }
 
     /// A read pushes ahead of it the writes that are on their way to the same kind of memory.
-    fn push_writes(&mut self, read: Place) {
+    fn push_writes(&mut self, read: FakeRange) {
         for held in self.held.extract_if(.., |held| held.on_gpu == read.on_gpu) {
             // SAFETY: a held write is dropped with its registration.
             unsafe { place(held.address, held.bytes.as_ptr(), held.bytes.len()) };

@@ -2,8 +2,8 @@
 //!
 //! It fails the calls that it is told to, accounts for its objects, and carries out requests within this process
 //! when their completion queue is polled. It takes the liberties that a NIC may: an unfenced request passes earlier
-//! reads, with [`Hardware::holds_writes`] data is acknowledged before it is in memory, and with
-//! [`Hardware::reorders_writes`] only atomics stay behind writes.
+//! reads, with [`NicHardware::holds_writes`] data is acknowledged before it is in memory, and with
+//! [`NicHardware::reorders_writes`] only atomics stay behind writes.
 
 mod calls;
 mod execute;
@@ -13,11 +13,11 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::abi;
-use super::api::{Kind, Raw, Verbs};
+use super::api::{ObjectKind, Raw, Verbs};
 
 /// What a [`Fabric`] has. The default is one RoCE device, `fake0`, with one active port.
 #[derive(Clone)]
-pub struct Hardware {
+pub struct NicHardware {
     /// The devices' names.
     pub devices: Vec<&'static str>,
     /// What each reports.
@@ -37,7 +37,7 @@ pub struct Hardware {
     pub reorders_writes: bool,
 }
 
-impl Default for Hardware {
+impl Default for NicHardware {
     fn default() -> Self {
         let port = abi::PortAttributes {
             state: abi::PORT_ACTIVE,
@@ -72,7 +72,7 @@ impl Default for Hardware {
 
 /// How much has been posted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Posted {
+pub struct PostLog {
     /// Calls of `ibv_post_send`.
     pub calls: usize,
     /// The requests in them.
@@ -81,31 +81,31 @@ pub struct Posted {
 
 /// NICs that all reach each other.
 pub struct Fabric {
-    hardware: Hardware,
-    state: Mutex<State>,
+    hardware: NicHardware,
+    state: Mutex<FabricState>,
 }
 
 #[derive(Default)]
-struct State {
+struct FabricState {
     last_object: usize,
     /// Each live object, and those that it depends on.
-    objects: HashMap<Raw, (Kind, Vec<Raw>)>,
-    regions: HashMap<Raw, Region>,
-    pairs: HashMap<Raw, Pair>,
+    objects: HashMap<Raw, (ObjectKind, Vec<Raw>)>,
+    regions: HashMap<Raw, FakeMr>,
+    pairs: HashMap<Raw, FakeQp>,
     /// Writes that are on their way to memory, oldest first.
-    held: Vec<Held>,
+    held: Vec<HeldWrite>,
     /// Which call to fail (`None` is any), after how many more, and with what error number.
     fault: Option<(Option<&'static str>, usize, i32)>,
     /// How many more requests are carried out, if not all.
     requests_left: Option<usize>,
     observer: Option<Box<dyn FnMut() + Send>>,
-    made: HashMap<Kind, usize>,
-    posted: Posted,
+    made: HashMap<ObjectKind, usize>,
+    posted: PostLog,
     violations: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
-struct Region {
+struct FakeMr {
     domain: Raw,
     address: u64,
     len: u64,
@@ -113,7 +113,7 @@ struct Region {
     on_gpu: bool,
 }
 
-struct Pair {
+struct FakeQp {
     domain: Raw,
     cq: Raw,
     capacity: abi::QpCapacity,
@@ -141,7 +141,7 @@ struct Work {
     remote: abi::AtomicTarget,
 }
 
-struct Held {
+struct HeldWrite {
     region: Raw,
     on_gpu: bool,
     address: u64,
@@ -150,7 +150,7 @@ struct Held {
 
 impl Fabric {
     /// A fabric, and the same as the library that reaches it.
-    pub fn new(hardware: Hardware) -> (Arc<Self>, Arc<dyn Verbs>) {
+    pub fn new(hardware: NicHardware) -> (Arc<Self>, Arc<dyn Verbs>) {
         let fabric = Arc::new(Self { hardware, state: Mutex::default() });
         (fabric.clone(), fabric)
     }
@@ -191,12 +191,12 @@ impl Fabric {
     }
 
     /// How many objects of a kind have ever been made.
-    pub fn made(&self, kind: Kind) -> usize {
+    pub fn made(&self, kind: ObjectKind) -> usize {
         self.state().made.get(&kind).copied().unwrap_or(0)
     }
 
     /// What has been posted since this was last called.
-    pub fn take_posted(&self) -> Posted {
+    pub fn take_posted(&self) -> PostLog {
         std::mem::take(&mut self.state().posted)
     }
 
@@ -205,12 +205,12 @@ impl Fabric {
         self.state().violations.clone()
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, FabricState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts a call, unless it is due to fail.
-    fn begin(&self, call: &'static str) -> io::Result<MutexGuard<'_, State>> {
+    fn begin(&self, call: &'static str) -> io::Result<MutexGuard<'_, FabricState>> {
         let mut state = self.state();
         match &mut state.fault {
             Some((wanted, _, _)) if wanted.is_some_and(|wanted| wanted != call) => {}
@@ -225,8 +225,8 @@ impl Fabric {
     }
 }
 
-impl State {
-    fn make(&mut self, kind: Kind, parents: &[Raw]) -> Raw {
+impl FabricState {
+    fn make(&mut self, kind: ObjectKind, parents: &[Raw]) -> Raw {
         self.last_object += 1;
         *self.made.entry(kind).or_default() += 1;
         self.objects.insert(Raw(self.last_object), (kind, parents.into()));

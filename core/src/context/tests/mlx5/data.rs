@@ -58,7 +58,7 @@ fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
             assert_eq!(pair.to.fetch_add(0, 0, 0), Ok(8));
             drop((to, pair));
             near.connect(&far.address()).unwrap();
-            eventually(|| far.shared().rdma.as_ref().unwrap().mlx5.as_ref().map(Arc::strong_count) == Ok(1));
+            eventually(|| far.runtime().rdma.as_ref().unwrap().mlx5.as_ref().map(Arc::strong_count) == Ok(1));
         }
     }
 }
@@ -109,11 +109,11 @@ fn a_put_of_over_a_gibibyte_is_split() {
     let rig = Rig::new(Hardware::default());
     let context = rig.open(&on(CPU)).unwrap();
     let (source, target) = (context.alloc(LONG).unwrap(), context.alloc(LONG).unwrap());
-    let (peer, marks) = (context.connect(&context.address()).unwrap(), [0, (1 << 30) - 50, LONG - 100]);
-    marks.iter().for_each(|&at| source.write(at, &pattern(100, at as usize)).unwrap());
+    let (peer, ready_bits) = (context.connect(&context.address()).unwrap(), [0, (1 << 30) - 50, LONG - 100]);
+    ready_bits.iter().for_each(|&at| source.write(at, &pattern(100, at as usize)).unwrap());
     peer.import(&target.key().unwrap()).unwrap().put(0, &source, 0, LONG, 0, PROMPT).unwrap();
     peer.flush(0, 4 * PATIENCE).unwrap();
-    marks.iter().for_each(|&at| assert_eq!(bytes(&target, at, 100), pattern(100, at as usize)));
+    ready_bits.iter().for_each(|&at| assert_eq!(bytes(&target, at, 100), pattern(100, at as usize)));
 }
 
 #[test]

@@ -116,7 +116,7 @@ fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_with_no_errand() {
     let [near, far] = groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
     // The errand thread would fail the queues, and is held as it is when it waits for the driver.
     let (release, held) = std::sync::mpsc::channel::<()>();
-    near.connections()[1].session.shared.errands.run(move || held.recv().or(Ok(())));
+    near.connections()[1].session.runtime.work_queue.run(move || held.recv().or(Ok(())));
     let requests = rig.nic.requests.load(SeqCst);
     let outcome = thread::scope(|scope| {
         let waiting = scope.spawn(|| near.barrier(PATIENCE));
