@@ -26,77 +26,50 @@
 
 extern crate alloc;
 
-mod cache;
-mod config;
 #[cfg(all(feature = "std", not(loom)))]
-mod context;
+mod api;
 #[cfg(feature = "std")]
 mod control;
-#[cfg(feature = "std")]
-mod cuda;
-mod error;
-#[cfg(feature = "std")]
-mod fork;
-#[cfg(feature = "std")]
-mod gdr;
-mod identity;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
-mod list_protocol;
 #[cfg(feature = "std")]
 mod memory;
-mod mlx5;
-mod mode;
-mod path;
-#[cfg(all(feature = "std", not(loom)))]
-mod plane;
-#[cfg(all(feature = "std", not(loom)))]
-mod probe;
+mod proto;
 #[cfg(all(feature = "std", not(loom)))]
 mod proxy;
-#[cfg(feature = "std")]
-mod revocation;
+#[cfg(all(feature = "std", not(loom)))]
+mod queues;
+#[cfg(all(feature = "std", not(loom)))]
+mod runtime;
 #[cfg(test)]
 mod seeded;
-#[cfg(all(feature = "std", not(loom)))]
-mod self_test;
-#[cfg(all(feature = "std", not(loom)))]
-mod shared_copy;
 #[cfg(feature = "std")]
-mod sync;
-mod text;
-#[cfg(feature = "std")]
-mod threads;
+mod sys;
 #[cfg(all(feature = "std", not(loom)))]
-mod verbs;
-mod wire;
+mod transport;
 
-pub use config::{Config, Device, Setting};
 #[cfg(all(feature = "std", not(loom)))]
-pub use context::{
-    Callback, Communicator, Connection, Context, Failure, Flags, HostElement, Import, ListOptions, Posted, Region,
-    Request,
+pub use api::{
+    Callback, Capability, CapabilityKind, Communicator, Connection, Context, Failure, Flags, HostElement, Import,
+    ListOptions, Posted, Region, Request, probe, probe_path, self_test,
 };
 #[cfg(feature = "std")]
-pub use cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing};
-pub use error::{Error, Result};
-use identity::Identity;
-pub use list_protocol::ListProtocol;
-#[cfg(feature = "std")]
 pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
-pub use mode::Mode;
-pub use path::Path;
 pub use peal_device::{
     ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
 };
+pub use proto::config::{Config, Device, Setting};
+pub use proto::error::{Error, Result};
+use proto::identity::Identity;
+pub use proto::list_protocol::ListProtocol;
+pub use proto::mode::Mode;
+pub use proto::path::Path;
+pub use proto::wire::share::MemoryKind;
+#[cfg(feature = "std")]
+pub use sys::cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing};
 #[cfg(all(feature = "std", not(loom)))]
-pub use probe::{Capability, CapabilityKind, probe, probe_path};
-#[cfg(all(feature = "std", not(loom)))]
-pub use proxy::Faults;
-#[cfg(all(feature = "std", not(loom)))]
-pub use self_test::self_test;
-pub use wire::share::MemoryKind;
+pub use transport::loopback::link::Faults;
 
 #[cfg(all(feature = "std", not(loom)))]
 static_assertions::assert_impl_all!(

@@ -5,8 +5,9 @@ use std::fmt::Write as _;
 use std::process::Command;
 use std::{env, fs};
 
-use peal::internals::mlx5::command::{self, Global, PrimaryPath, QpParams, UmemOffset};
-use peal::internals::mlx5::{abi, field};
+use peal::internals::devx::command::{self, Global, PrimaryPath, QpParams, UmemOffset};
+use peal::internals::devx::field;
+use peal::internals::mlx5dv::abi;
 
 /// The words that are not 0, as `offset=value`, in DOCA GPUNetIO 2.0's commands for the queue pair of these tests.
 const GPUNETIO: [&str; 5] = [

@@ -10,7 +10,7 @@ use loom_tests::models;
 use peal::internals::cache::{Allocation, Cache, CachedMapping, Eviction, Guard, Limits, PeerCache};
 use peal::{Result, Status};
 
-const TABLE: &str = "core/src/cache/table.rs";
+const TABLE: &str = "core/src/memory/cache/table.rs";
 const KEY: Allocation = Allocation { base: 4096, len: 4096, kind: 0, buffer_ids: &[1] };
 
 /// One range of a peer, which cannot be mapped twice at once. The atomics are relaxed, so all order is the cache's.

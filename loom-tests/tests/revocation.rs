@@ -9,7 +9,7 @@ use loom_tests::{models, together};
 use peal::Status;
 use peal::internals::revocation::{Holds, Reach};
 
-const REVOCATION: &str = "core/src/revocation.rs";
+const REVOCATION: &str = "core/src/memory/holds.rs";
 const REGION: u32 = 7;
 const PEER: u32 = 0;
 

@@ -49,7 +49,7 @@ pub const PRODUCTS: &[Product] = &[
         name: "kernels",
         package: "peal-device",
         features: "kernels,panic-handler",
-        committed: Some("core/src/cuda/kernels.ptx"),
+        committed: Some("core/src/sys/cuda/kernels.ptx"),
         ..Product::PLAIN
     },
     Product {

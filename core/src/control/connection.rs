@@ -3,12 +3,12 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::link::{ControlSocket, SocketKind};
+use super::control_socket::{ControlSocket, SocketKind};
 use super::outbound::{OutboundState, out_of_turn};
 use super::reader::Reader;
 use super::{ControlState, Handler, Hello, MAX_DESCRIPTORS, check_extra};
-use crate::wire::Token;
-use crate::wire::control::{Message, VERSION};
+use crate::proto::wire::Token;
+use crate::proto::wire::control::{Message, VERSION};
 use crate::{Error, Identity, Path, Result, Status};
 
 pub(super) enum ConnectionRole {

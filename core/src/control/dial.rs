@@ -11,14 +11,15 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, sockopt};
 
+use super::control_socket::SocketKind;
 use super::interfaces::own_addresses;
-use super::link::SocketKind;
 use super::listener::family;
 use super::reader::Reader;
 use super::socket::stream_socket;
-use super::{ControlState, Stopwatch, out_of_descriptors};
-use crate::wire::Address;
-use crate::wire::control::{Message, Preamble, VERSION};
+use super::{ControlState, out_of_descriptors};
+use crate::proto::wire::Address;
+use crate::proto::wire::control::{Message, Preamble, VERSION};
+use crate::sys::stopwatch::Stopwatch;
 use crate::{Error, Result, Status};
 
 /// How long an endpoint has to answer before the next is tried. It doubles each time that endpoint's turn comes.

@@ -3,8 +3,8 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use crate::fork::Owner;
-use crate::wire::Token;
+use crate::proto::wire::Token;
+use crate::sys::fork::Owner;
 use crate::{Identity, Result};
 
 struct ProcessIdentity {

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, sockopt};
 
+use super::control_socket::{ControlSocket, SocketKind};
 use super::folder::{Folder, SocketFile};
 use super::interfaces;
-use super::link::{ControlSocket, SocketKind};
 use super::socket::{self, stream_socket};
-use crate::config::Listen;
-use crate::text::Escaped;
-use crate::wire::{Address, Token};
+use crate::proto::config::Listen;
+use crate::proto::text::Escaped;
+use crate::proto::wire::{Address, Token};
 use crate::{Error, Result, Status};
 
 /// The kernel lowers it to `somaxconn`.

@@ -4,17 +4,16 @@
 //! accepts it, given the token, and is its responder. Two contexts that send to each other have two sessions.
 
 mod connection;
+mod control_socket;
 mod dial;
 mod folder;
 mod identity;
 mod interfaces;
-mod link;
 mod listener;
 mod outbound;
 mod reactor;
 mod reader;
 mod socket;
-mod stopwatch;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -26,21 +25,20 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-pub(crate) use link::{heartbeat_period, is_silence};
+pub(crate) use control_socket::{heartbeat_period, is_silence};
 pub use outbound::Outbound;
-pub(crate) use stopwatch::Stopwatch;
 
+use self::control_socket::ControlSocket;
 use self::folder::Folder;
-use self::link::ControlSocket;
 use self::listener::{Listener, new_socket_name};
 use self::reactor::{Reactor, ReactorCommand};
-use crate::config::Listen;
-use crate::fork::Owner;
-use crate::sync::Mutex;
-use crate::text::Escaped;
-pub use crate::wire::control::{Hello, Welcome};
-use crate::wire::control::{MAX_EXTRA, Message};
-use crate::wire::{Address, Token};
+use crate::proto::config::Listen;
+use crate::proto::text::Escaped;
+pub use crate::proto::wire::control::{Hello, Welcome};
+use crate::proto::wire::control::{MAX_EXTRA, Message};
+use crate::proto::wire::{Address, Token};
+use crate::sys::fork::Owner;
+use crate::sys::sync::Mutex;
 use crate::{Config, Error, Identity, Mode, Path, Result, Status};
 
 /// The most file descriptors that one import carries.
@@ -161,7 +159,7 @@ impl Control {
         });
         let mut reactor = Reactor::new(poll, shared.clone(), handler, config)?;
         listeners.into_iter().try_for_each(|listener| reactor.add_listener(listener))?;
-        let thread = crate::threads::spawn("peal-control", move || reactor.run(&inbox))?;
+        let thread = crate::sys::thread::spawn("peal-control", move || reactor.run(&inbox))?;
         let listening = Mutex::new(Listening { address, may_widen: listen.is_none() });
         Ok(Self { shared, listening, no_tcp, next_outbound: AtomicU64::new(1), thread: Some(thread) })
     }

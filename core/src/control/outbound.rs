@@ -7,13 +7,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 
+use super::control_socket::{ControlSocket, SocketKind};
 use super::dial::{Answer, DialRoute, dial};
-use super::link::{ControlSocket, SocketKind};
 use super::reactor::ReactorCommand;
-use super::{ControlState, Hello, Stopwatch, Welcome};
-use crate::sync::Mutex;
-use crate::wire::control::Message;
-use crate::wire::{Address, Token};
+use super::{ControlState, Hello, Welcome};
+use crate::proto::wire::control::Message;
+use crate::proto::wire::{Address, Token};
+use crate::sys::stopwatch::Stopwatch;
+use crate::sys::sync::Mutex;
 use crate::{Error, Path, Result, Status};
 
 type ImportReply = Result<Vec<OwnedFd>>;

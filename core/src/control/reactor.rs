@@ -15,12 +15,13 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::connection::{ConnectionRole, ControlConnection, Step};
-use super::link::heartbeat_period;
+use super::control_socket::heartbeat_period;
 use super::listener::Listener;
 use super::outbound::OutboundState;
-use super::{ControlState, Handler, Stopwatch, out_of_descriptors};
-use crate::wire::Token;
-use crate::wire::control::Message;
+use super::{ControlState, Handler, out_of_descriptors};
+use crate::proto::wire::Token;
+use crate::proto::wire::control::Message;
+use crate::sys::stopwatch::Stopwatch;
 use crate::{Config, Error, Result, Status};
 
 pub(super) const WAKER: mio::Token = mio::Token(0);

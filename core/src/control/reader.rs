@@ -8,8 +8,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::MAX_DESCRIPTORS;
-use super::link::{DESCRIPTOR_BATCH, broken};
-use crate::wire::control::{HEADER_LEN, Message, Preamble};
+use super::control_socket::{DESCRIPTOR_BATCH, broken};
+use crate::proto::wire::control::{HEADER_LEN, Message, Preamble};
 use crate::{Error, Result, Status};
 
 /// Each read gives `None` until all its bytes have come.

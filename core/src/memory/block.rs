@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::page_size;
 use super::shared_file::{FileMapping, SharedFile, Slice};
-use crate::cuda::{DriverResult, Gpu, Owned, Resource, Sharing, Vmm};
+use crate::sys::cuda::{DriverResult, Gpu, Owned, Resource, Sharing, Vmm};
+use crate::sys::page_size;
 use crate::{Error, Mode, Result, Status};
 
 /// What memory that peal allocated is made of, and why.

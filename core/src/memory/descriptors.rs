@@ -17,7 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
 };
 
-use crate::text::Escaped;
+use crate::proto::text::Escaped;
 use crate::{Error, Result, Status};
 
 /// An empty message would read as the end of the stream.
@@ -47,7 +47,7 @@ impl Server {
         let mut sockets = self.sockets.lock().unwrap_or_else(PoisonError::into_inner);
         sockets.retain(|socket| socket.strong_count() > 0);
         sockets.push(Arc::downgrade(&socket));
-        crate::threads::spawn("peal-export", move || serve(&socket, &export))?;
+        crate::sys::thread::spawn("peal-export", move || serve(&socket, &export))?;
         Ok(theirs)
     }
 }

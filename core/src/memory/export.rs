@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::descriptors::Server;
 use super::layout::{self, Layout};
-use crate::cuda::{Code, DriverError, DriverResult, Gpu, RawPool, Shareable, Sharing};
-use crate::wire::share::{Chunk, Extent, Handle, Handles};
+use crate::proto::wire::share::{Chunk, Extent, Handle, Handles};
+use crate::sys::cuda::{Code, DriverError, DriverResult, Gpu, RawPool, Shareable, Sharing};
 use crate::{Error, Result, Status};
 
 /// Memory that no handle can name is not an error: it is left to the queued path.

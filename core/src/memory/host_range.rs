@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use crate::cuda::MemAccess;
+use crate::sys::cuda::MemAccess;
 use crate::{Error, Result, Status};
 
 /// A mapping, and what this process may do with it.

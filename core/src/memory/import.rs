@@ -5,12 +5,13 @@ use std::collections::hash_map::Entry;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
+use super::cache;
 use super::descriptors::Client;
 use super::pin::Pin;
 use super::shared_file::{self, FileMapping};
-use crate::cuda::{DriverError, DriverResult, Gpu, Opaque, Owned, RawPool, Resource, Shareable, ShareableRef};
-use crate::wire::share::{Chunk, Handle};
-use crate::{Error, Result, Status, cache};
+use crate::proto::wire::share::{Chunk, Handle};
+use crate::sys::cuda::{DriverError, DriverResult, Gpu, Opaque, Owned, RawPool, Resource, Shareable, ShareableRef};
+use crate::{Error, Result, Status};
 
 /// Why an import failed.
 pub(super) enum ImportError {

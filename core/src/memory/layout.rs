@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::cuda::{
+use crate::proto::wire::share::{Extent, MAX_CHUNKS, MemoryKind};
+use crate::sys::cuda::{
     Code, DriverError, DriverResult, Gpu, Location, MemAccess, Owned, PointerInfo, RawPhysical, RawPool, Resource,
 };
-use crate::wire::share::{Extent, MAX_CHUNKS, MemoryKind};
 use crate::{Error, Result, Status};
 
 /// The allocations that hold a range.

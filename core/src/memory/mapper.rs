@@ -5,15 +5,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use super::cache::{Allocation, Cache, Eviction, Guard, Limits, PeerCache, Stats};
 use super::descriptors::Client;
 use super::import::{ImportError, ImportedMemory, PoolSlot, no_descriptor};
 use super::pin::Pin;
 use super::{host_range, peer_access};
-use crate::cache::{Allocation, Cache, Eviction, Guard, Limits, PeerCache, Stats};
-use crate::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, Owned, PeerAttribute, Resource};
-use crate::text::Escaped;
-use crate::wire::key::Key;
-use crate::wire::share::{Chunk, Handle, Handles, MemoryKind, Method};
+use crate::proto::text::Escaped;
+use crate::proto::wire::key::Key;
+use crate::proto::wire::share::{Chunk, Handle, Handles, MemoryKind, Method};
+use crate::sys::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, Owned, PeerAttribute, Resource};
 use crate::{Error, Identity, Result, Status};
 
 /// Why a region cannot be mapped, in words. Its operations take the queued path.

@@ -1,8 +1,10 @@
 //! Allocating, registering and sharing memory.
 
 mod block;
+pub(crate) mod cache;
 mod descriptors;
 mod export;
+pub(crate) mod holds;
 mod host_range;
 mod import;
 mod layout;
@@ -25,13 +27,7 @@ pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use registration::Registration;
 pub use shared_file::SharedFile;
 
-pub use crate::wire::share::MemoryKind;
-
-/// The size of a host page.
-pub fn page_size() -> u64 {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
-}
+pub use crate::proto::wire::share::MemoryKind;
 
 /// The value that others still hold under `key`, or else a new one.
 fn get_or_insert<K: Hash + Eq, V>(table: &Mutex<HashMap<K, Weak<V>>>, key: K, make: impl FnOnce() -> V) -> Arc<V> {

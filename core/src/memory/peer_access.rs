@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::layout;
-use crate::cuda::{Code, DriverError, DriverResult, Gpu, PeerAttribute};
-use crate::wire::share::MemoryKind;
+use crate::proto::wire::share::MemoryKind;
+use crate::sys::cuda::{Code, DriverError, DriverResult, Gpu, PeerAttribute};
 use crate::{Error, Result, Status};
 
 /// The ordinal that a GPU has in this process, if it is visible.

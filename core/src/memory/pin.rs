@@ -7,8 +7,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use super::page_size;
-use crate::cuda::{Code, Driver, DriverError, Gpu, Location, MemAccess, Owned, Resource};
+use crate::sys::cuda::{Code, Driver, DriverError, Gpu, Location, MemAccess, Owned, Resource};
+use crate::sys::page_size;
 use crate::{Error, Result, Status};
 
 static TABLE: Mutex<PinTable> = Mutex::new(PinTable { pieces: Vec::new(), next_pin: 0 });

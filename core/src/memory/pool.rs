@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::import::import_pool;
-use crate::cuda::{
+use crate::sys::cuda::{
     self, Attribute, Gpu, Opaque, Owned, RawPool, RawStream, Resource, Shareable, ShareableRef, Sharing, Stream,
 };
 use crate::{Error, Mode, Result, Status};

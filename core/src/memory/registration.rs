@@ -5,12 +5,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use super::descriptors::Server;
-use super::export;
 use super::layout::Layout;
 use super::pin::Pin;
-use super::{Backing, MemoryBlock, host_range};
-use crate::cuda::{self, Driver, Gpu, Location};
-use crate::wire::share::{Extent, Handles, MemoryKind, Share};
+use super::{Backing, MemoryBlock, export, host_range};
+use crate::proto::wire::share::{Extent, Handles, MemoryKind, Share};
+use crate::sys::cuda::{self, Driver, Gpu, Location};
 use crate::{Error, Result, Status};
 
 /// A range of memory of any kind, ready for a context to use.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::page_size;
+use crate::sys::page_size;
 
 /// Makes an empty anonymous file. It is sealed against shrinking, which would fault those who have it mapped.
 pub(super) fn create() -> io::Result<File> {

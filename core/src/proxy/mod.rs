@@ -3,20 +3,16 @@
 //! It never calls the CUDA driver, whose calls can stall for as long as a kernel runs. Posters stage what it must
 //! send, and apply what it receives.
 
-mod alarm;
-mod arrivals;
-mod channel;
-mod courier;
-mod engine;
-mod initiator;
-mod link;
-mod lookout;
-mod outgoing;
-mod poster;
-mod rally;
-mod regions;
-mod responder;
-mod target;
+mod delayed_ack;
+mod delivery;
+mod inbox;
+pub(crate) mod region_table;
+mod scanner;
+mod shard;
+pub(crate) mod shard_state;
+pub(crate) mod sq_reader;
+pub(crate) mod task;
+pub(crate) mod wakeup;
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,23 +21,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use alarm::Wakeup;
-pub(crate) use arrivals::InboxMemory;
-use arrivals::InboxProducer;
-use courier::DeliveryLauncher;
-pub(crate) use engine::{Carrier, ClosedSession, Outlet, Shard};
-pub(crate) use initiator::{AsyncError, ErrorSink};
-pub use link::Faults;
-pub(crate) use link::LoopbackLink;
+use delivery::DeliveryLauncher;
+pub(crate) use inbox::InboxMemory;
+use inbox::InboxProducer;
 use peal_device::internals::queue::SLICES;
 use peal_device::internals::sys::{self, IdleHook, now_ns};
-use regions::RegionTable;
-pub(crate) use regions::{Addresses, region_number};
-use target::{ReplyBuffers, ShardState};
+use region_table::RegionTable;
+pub(crate) use region_table::{Addresses, region_number};
+pub(crate) use shard::{Carrier, ClosedSession, Outlet, Shard};
+use shard_state::{ReplyBuffers, ShardState};
+use wakeup::Wakeup;
 
-use crate::cuda::{Gpu, Kernel};
 use crate::memory::MemoryBlock;
-use crate::plane::QueueSet;
+use crate::queues::QueueSet;
+use crate::sys::cuda::{Gpu, Kernel};
 use crate::{Config, Result};
 
 /// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
@@ -267,7 +260,7 @@ pub(crate) struct ProxyThread {
 impl ProxyThread {
     pub fn start(proxy: &Arc<Proxy>) -> Result<Self> {
         let served = proxy.clone();
-        let thread = crate::threads::spawn("peal-proxy", move || served.run())?;
+        let thread = crate::sys::thread::spawn("peal-proxy", move || served.run())?;
         Ok(Self { proxy: proxy.clone(), thread: Some(thread) })
     }
 }

@@ -8,12 +8,12 @@
 //! Indices are 32 bits wide, and wrap.
 
 mod deadline;
-mod marks;
-mod nudge;
+mod flush_wqe;
 mod outcome;
 mod post;
 mod progress;
 mod publish;
+mod ready_bits;
 mod results;
 mod state;
 mod twin;
@@ -21,10 +21,10 @@ mod twin;
 use core::mem::offset_of;
 
 pub use deadline::SLICES;
-pub use marks::{initial_ready_bits, ready_words};
-pub use nudge::{FlushWqe, NicState, SignalFlush};
+pub use flush_wqe::{FlushWqe, NicState, SignalFlush};
 pub use outcome::Flushed;
 pub use post::{PostOutcome, WqeSlot};
+pub use ready_bits::{initial_ready_bits, ready_words};
 pub use results::RESULT_CELLS;
 
 use self::state::QueueState;

@@ -1,7 +1,7 @@
 //! Reserving slots, writing requests and marking them ready.
 
-use super::marks::SLOTS_PER_WORD;
 use super::progress::Progress;
+use super::ready_bits::SLOTS_PER_WORD;
 use super::state::{DB_LOCKED, ONE_SLOT, QueueState};
 use super::{Queue, Ring};
 use crate::sys::{self, Order, before};

@@ -1,6 +1,6 @@
 //! The word that posters reserve with, and that holds the publisher's role.
 
-use super::marks::SLOTS_PER_WORD;
+use super::ready_bits::SLOTS_PER_WORD;
 
 /// `[reserved:32][backlog:29][FAILED][DB_PENDING][DB_LOCKED]`, where the backlog counts slots that are reserved but not rung.
 #[derive(Clone, Copy, PartialEq, Eq)]

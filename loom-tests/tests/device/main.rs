@@ -10,7 +10,7 @@ mod publishing;
 mod rig;
 mod staging;
 
-const READY_BITS: &str = "device-kernels/src/queue/marks.rs";
+const READY_BITS: &str = "device-kernels/src/queue/ready_bits.rs";
 const POST: &str = "device-kernels/src/queue/post.rs";
 const PROGRESS: &str = "device-kernels/src/queue/progress.rs";
 const PUBLISH: &str = "device-kernels/src/queue/publish.rs";

@@ -12,7 +12,7 @@ use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
 use crate::PROGRESS;
 use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape, TIMEOUT_NS};
 
-const FLUSH_WQE: &str = "device-kernels/src/queue/nudge.rs";
+const FLUSH_WQE: &str = "device-kernels/src/queue/flush_wqe.rs";
 const QUEUE: &str = "device-kernels/src/queue/mod.rs";
 const NUDGE_TAG: u64 = 9;
 

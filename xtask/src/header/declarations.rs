@@ -13,10 +13,10 @@ use crate::workspace;
 const SOURCES: &[&str] = &[
     "ffi/src/lib.rs",
     "device-kernels/src/lib.rs",
-    "core/src/list_protocol.rs",
-    "core/src/mode.rs",
-    "core/src/path.rs",
-    "core/src/wire/share.rs",
+    "core/src/proto/list_protocol.rs",
+    "core/src/proto/mode.rs",
+    "core/src/proto/path.rs",
+    "core/src/proto/wire/share.rs",
 ];
 
 /// The header, and what the bodies must match.

@@ -52,7 +52,7 @@ const AFTER_TESTS: &[Step] = &[
 const NICS: &[Step] = &[("mlx5", mlx5), ("verbs", verbs)];
 
 /// The library's tests that only the `mlx5` step can run.
-const ON_THE_MODEL_NIC: &str = "context::tests::mlx5::";
+const ON_THE_MODEL_NIC: &str = "api::tests::mlx5::";
 
 /// Gives a build of some packages the features that the whole workspace has, so that the host core is built once. The
 /// command has no library and none of the others' tests, so `--lib` and `--test` select nothing of it.

@@ -183,7 +183,7 @@ fn writing_to_a_closed_socket_raises_no_signal() {
         // SAFETY: this restores the default action, which C programs have and Rust programs turn off.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
         let (ours, _) = std::os::unix::net::UnixStream::pair().unwrap();
-        let link = ControlSocket::new(ours.into(), link::SocketKind::Unix);
+        let link = ControlSocket::new(ours.into(), control_socket::SocketKind::Unix);
         link.send(&Message::Heartbeat);
         assert_eq!(link.fail(Status::Internal.into()).status(), Status::PeerLost);
     });

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
 use super::*;
-use crate::wire::control::{Preamble, VERSION};
+use crate::proto::wire::control::{Preamble, VERSION};
 
 fn raw(rank: &Rank, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(rank.address().endpoints()[0]).unwrap();

@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::cuda::Driver;
+use crate::sys::cuda::Driver;
 
 fn with_pages(whole_pages: bool) -> (Machine, Arc<Process>, MemoryBlock) {
     let machine = Machine::new(Hardware { devices: 2, registers_whole_pages: whole_pages, ..Hardware::default() });

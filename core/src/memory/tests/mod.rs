@@ -14,12 +14,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cache::{Eviction, Limits};
 use super::*;
-use crate::cache::{Eviction, Limits};
-use crate::cuda::fake::{FakeAllocation, GRANULE, Hardware, Machine, Process};
-use crate::cuda::{Attribute, Code, Gpu, MemAccess, Sharing};
-use crate::wire::key::Key;
-use crate::wire::share::Method;
+use crate::proto::wire::key::Key;
+use crate::proto::wire::share::Method;
+use crate::sys::cuda::fake::{FakeAllocation, GRANULE, Hardware, Machine, Process};
+use crate::sys::cuda::{Attribute, Code, Gpu, MemAccess, Sharing};
+use crate::sys::page_size;
 use crate::{Error, Identity, Mode, Result, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);

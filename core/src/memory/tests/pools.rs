@@ -1,5 +1,5 @@
 use super::*;
-use crate::cuda::{RawStream, Stream};
+use crate::sys::cuda::{RawStream, Stream};
 
 fn pool(rank: &Rank, sharing: Sharing, mode: Mode) -> Result<Pool> {
     Pool::on(rank.gpu(), &PoolOptions { sharing, mode, ..PoolOptions::default() })
@@ -35,7 +35,7 @@ fn a_fabric_pool_is_tested_by_an_export_but_never_where_imex_is_known_to_be_miss
     assert_eq!(rank.process.count("cuMemPoolCreate"), 0);
 
     let rank = Rank::new(&machine(true), 0);
-    rank.process.fail("cuMemPoolExportToShareableHandle", 1, crate::cuda::Code::NOT_PERMITTED);
+    rank.process.fail("cuMemPoolExportToShareableHandle", 1, crate::sys::cuda::Code::NOT_PERMITTED);
     assert_eq!(pool(&rank, Sharing::Fabric, Mode::Try).unwrap().sharing(), Sharing::Fd);
 }
 

@@ -1,0 +1,95 @@
+//! The checks of an operation's arguments as the host makes them, with the words that a kernel's status lacks.
+
+use std::sync::Arc;
+
+use super::{Import, Region};
+use crate::runtime::exports::Memory;
+use crate::{Error, Result, Status};
+
+impl Import {
+    /// Checks a range that is to be read, or with `is_written` changed.
+    pub(super) fn check_range(&self, offset: u64, bytes: u64, is_written: bool) -> Result<()> {
+        self.session.runtime.owner.check()?;
+        // SAFETY: the handle is the host's own, of an import that keeps its context alive.
+        if unsafe { peal_device::peer_pointer(self.handles.host, 0, 0) } == Err(Status::StaleHandle) {
+            let why = "the import is stale: its owner has revoked the key, or its connection was destroyed";
+            return Err(Error::new(Status::StaleHandle, why));
+        } else if offset.checked_add(bytes).is_none_or(|end| end > self.len()) {
+            let why = format_args!("{bytes} bytes at offset {offset} leave the peer's region of {} bytes", self.len());
+            return Err(Error::new(Status::OutOfRange, why));
+        } else if is_written && self.is_read_only {
+            return Err(Error::new(Status::InvalidArgument, "the peer's region is read-only"));
+        }
+        Ok(())
+    }
+
+    /// Checks the word of a signal or an atomic.
+    pub(super) fn check_word(&self, offset: u64) -> Result<()> {
+        self.check_range(offset, 8, true)?;
+        check_aligned(self.skew + offset, offset)
+    }
+
+    /// Checks the signal that goes with data for this import.
+    pub(super) fn check_signal(&self, signal: &Self, offset: u64) -> Result<()> {
+        if !signal.session.has_same_peer(&self.session) {
+            return Err(Error::new(Status::InvalidArgument, "the signal and the data belong to different peers"));
+        }
+        signal.check_word(offset).map_err(|error| error.during("the signal"))
+    }
+
+    /// Checks a put to this import, or a get from it. Returns where the local range is for host threads.
+    pub(super) fn check_copy(
+        &self,
+        offset: u64,
+        local: &Region,
+        local_offset: u64,
+        bytes: u64,
+        is_get: bool,
+    ) -> Result<u64> {
+        self.local_handle(local)?;
+        let (this_end, local_end) =
+            if is_get { ("the source", "the destination") } else { ("the destination", "the source") };
+        self.check_range(offset, bytes, !is_get).map_err(|error| error.during(this_end))?;
+        let locate = if is_get { Region::locate_writable } else { Region::locate };
+        let here = locate(local, local_offset, bytes as usize).map_err(|error| error.during(local_end))?;
+        if bytes != 0 && self.path().is_by_nic() {
+            let remedy = "register it before connecting, and the peer goes by messages";
+            local
+                .check_nic_reaches()
+                .map_err(|why| Error::new(Status::Unsupported, format_args!("{why}; {remedy}")))?;
+        }
+        match self.distance(offset, here) {
+            Some(distance) if distance != 0 && (distance as i64).unsigned_abs() < bytes => Err(overlap()),
+            _ => Ok(here),
+        }
+    }
+
+    /// How far its byte at `offset` lies past a local address, if it is memory of this process.
+    pub(super) fn distance(&self, offset: u64, here: u64) -> Option<u64> {
+        let alias = self.alias.for_poster(false);
+        (alias != 0).then(|| alias.wrapping_add(offset).wrapping_sub(here))
+    }
+
+    /// Handles tell contexts apart by only 16 bits, and their generations wrap, which is not enough for safe code.
+    #[inline]
+    pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
+        if !Arc::ptr_eq(region.context.runtime(), &self.session.runtime) {
+            return Err(Error::new(
+                Status::InvalidArgument,
+                "the local region and the import belong to different contexts",
+            ));
+        }
+        region.memory().map(Memory::note_use).map(|()| region.handles.host)
+    }
+}
+
+pub(super) fn check_aligned(address: u64, offset: u64) -> Result<()> {
+    if address.is_multiple_of(8) {
+        return Ok(());
+    }
+    Err(Error::new(Status::Misaligned, format_args!("the word at offset {offset} is not on an 8-byte boundary")))
+}
+
+pub(super) fn overlap() -> Error {
+    Error::new(Status::InvalidArgument, "the source and the destination are the same memory, and overlap")
+}

@@ -1,0 +1,319 @@
+//! Connecting all the ranks of a job through the launcher's all-gather.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use peal_device::internals::descriptor::group_handle;
+use peal_device::internals::group::{BarrierState, Member};
+use peal_device::internals::sys::{Word32, Word64};
+use peal_device::{GroupHandle, Thread};
+
+use super::{Connection, Context, Import, Region};
+use crate::proto::text::Escaped;
+use crate::proto::wire::Address;
+use crate::runtime::work_queue::log_failure;
+use crate::sys::sync::Mutex;
+use crate::{Error, Path, Result, Status};
+
+/// More than any address or key, so that a broken all-gather cannot ask for all memory.
+const LONGEST_PART: u32 = 16 << 20;
+/// How long the end of a connection may lag behind a new one, when a packet is lost.
+const VACATING: Duration = Duration::from_secs(1);
+
+pub type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
+
+/// The launcher's all-gather, for parts of any length.
+struct Collective {
+    size: u32,
+    all_gather: AllGather,
+}
+
+impl Collective {
+    fn gather_equal(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
+        let mut all = vec![0; mine.len() * self.size as usize];
+        (self.all_gather)(mine, &mut all).map_err(|error| error.during("the all-gather"))?;
+        Ok(all)
+    }
+
+    /// Every rank's part. A rank that failed takes part all the same, so that the others fail too and do not hang.
+    fn gather(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        let (status, mut part) = match &mine {
+            Ok(part) => (Status::Ok, part.clone()),
+            Err(error) => (error.status(), error.to_string().into_bytes()),
+        };
+        let heads = self.gather_equal([status as u32, part.len() as u32].map(u32::to_le_bytes).as_flattened())?;
+        let heads: Vec<u32> = heads.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        let heads = heads.as_chunks::<2>().0;
+        let longest = heads.iter().map(|&[_, len]| len).max().unwrap_or(0);
+        if longest > LONGEST_PART {
+            return Err(Error::new(Status::InvalidArgument, "the all-gather returned bytes that no rank sent"));
+        }
+        part.resize(longest as usize, 0);
+        let parts = if longest == 0 { Vec::new() } else { self.gather_equal(&part)? };
+        mine?;
+        let parts = heads.iter().enumerate().map(|(rank, &[status, len])| {
+            let part = &parts[rank * longest as usize..][..len as usize];
+            match Status::from_code(status) {
+                Status::Ok => Ok(part.to_vec()),
+                status => Err(Error::new(status, format_args!("rank {rank} failed: {}", Escaped::new(part)))),
+            }
+        });
+        parts.collect()
+    }
+
+    /// Succeeds on every rank, or on none.
+    fn agree<T>(&mut self, mine: Result<T>) -> Result<T> {
+        self.gather(mine.as_ref().map(|_| Vec::new()).map_err(Error::clone))?;
+        mine
+    }
+
+    fn import_all(
+        &mut self,
+        peers: &[Connection],
+        key: Result<Vec<u8>>,
+        import: fn(&Connection, &[u8]) -> Result<Import>,
+    ) -> Result<Vec<Import>> {
+        let keys = self.gather(key)?;
+        self.agree(peers.iter().zip(keys).map(|(peer, key)| import(peer, &key)).collect())
+    }
+}
+
+/// What one kind of thread needs for barriers.
+struct Barrier {
+    handle: GroupHandle,
+    // Dropped in this order: the handle goes stale before what the roster names.
+    _barrier_state: Region,
+    _imports: Vec<Import>,
+    _arrivals: Region,
+}
+
+impl Barrier {
+    fn new(
+        context: &Context,
+        rank: u32,
+        peers: &[Connection],
+        collective: &mut Collective,
+        on_gpu: bool,
+    ) -> Result<Self> {
+        let alloc = |bytes| if on_gpu { context.alloc(bytes as u64) } else { context.alloc_host(bytes as u64) };
+        let arrivals = collective.agree(alloc(peers.len() * 8))?;
+        let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
+        let fill = || {
+            let region = alloc(size_of::<BarrierState>() + peers.len() * size_of::<Member>())?;
+            let (steps, size) = (Word64::new(0), peers.len() as u32);
+            let barrier_state = BarrierState {
+                steps,
+                is_entered: Word32::new(0),
+                arrivals: arrivals.handles.for_threads(on_gpu),
+                rank,
+                size,
+            };
+            let members = peers.iter().zip(&imports).map(|(peer, import)| Member {
+                peer: peer.handles.for_threads(on_gpu),
+                arrivals: import.handles.for_threads(on_gpu),
+            });
+            let (members, start) = (members.collect::<Vec<_>>(), region.start.for_poster(false));
+            // SAFETY: the region was sized for both, and they are plain data in host memory.
+            unsafe {
+                region.copy_in(start, (&raw const barrier_state) as u64, size_of::<BarrierState>() as u64)?;
+                region.copy_in(
+                    start + size_of::<BarrierState>() as u64,
+                    members.as_ptr() as u64,
+                    size_of_val(&members[..]) as u64,
+                )?;
+            }
+            Ok(region)
+        };
+        let barrier_state: Region = collective.agree(fill())?;
+        let handle = group_handle(barrier_state.handles.for_threads(on_gpu));
+        Ok(Self { handle, _barrier_state: barrier_state, _imports: imports, _arrivals: arrivals })
+    }
+}
+
+/// This rank's membership of a group, in which every rank is connected to every other. It takes one of the context's
+/// peers for every rank, its own too.
+///
+/// It must not be dropped while a kernel uses its handle. End with a barrier, so that no rank leaves early.
+/// Dropping it [leaves](Communicator::destroy) the group.
+pub struct Communicator {
+    rank: u32,
+    collective: Mutex<Collective>,
+    /// Locked for the length of a barrier, since a rank has one at a time.
+    host_barrier: Mutex<Barrier>,
+    kernel_barrier: Barrier,
+    peers: Vec<Connection>,
+}
+
+/// Equal for contexts that share a loopback interface.
+fn network(context: &Context) -> Vec<u8> {
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    [&context.runtime().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
+}
+
+/// Connects to one rank. A path that was tried and given up holds a place there until its end has crossed the network.
+fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
+    let mut refused_at = None;
+    loop {
+        match Address::from_bytes(address).and_then(|address| Connection::connect(context, &address, no_nic)) {
+            Err(error)
+                if error.status() == Status::LimitReached
+                    && refused_at.get_or_insert_with(Instant::now).elapsed() < VACATING =>
+            {
+                std::thread::sleep(VACATING / 50);
+            }
+            connected => return connected.map_err(|error| error.during(format_args!("connecting to rank {rank}"))),
+        }
+    }
+}
+
+/// Connects to every rank, by NIC only if all reach all that way: a region's atomics must all be a NIC's, or none.
+fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Connection>> {
+    let ranks = || addresses.iter().zip(0..);
+    let peers: Vec<Connection> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
+    let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.path().is_by_nic());
+    let mine = without_nic.map(|(peer, rank)| {
+        format!("rank {rank} by {} ({})", peer.path(), peer.why_not(Path::Verbs).unwrap_or_default())
+    });
+    let reasons = collective.gather(Ok(mine.unwrap_or_default().into_bytes()))?;
+    let Some(odd) = reasons.iter().position(|reason| !reason.is_empty()) else { return Ok(peers) };
+    let why = format!("must serve all of a group or none, and rank {odd} reaches {}", Escaped::new(&reasons[odd]));
+    let again = peers.into_iter().zip(ranks()).map(|(peer, rank)| {
+        if !peer.path().is_by_nic() {
+            return Ok(peer);
+        }
+        log::warn!("passing over {} for rank {}: it {why}", peer.path(), rank.1);
+        peer.disconnect()?;
+        connect(context, rank, Some(&why))
+    });
+    collective.agree(again.collect())
+}
+
+impl Communicator {
+    /// Connects `size` ranks, each of which calls this with its own context and number.
+    ///
+    /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
+    /// the order of their numbers. It is called only from here and from [`Communicator::import_all`]. If the ranks span hosts,
+    /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections go
+    /// through a NIC, or none does.
+    pub fn new(
+        context: &Context,
+        rank: u32,
+        size: u32,
+        all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        Self::join(Ok(context), rank, size, Box::new(all_gather))
+    }
+
+    /// A rank that has no context takes part all the same, so that the others fail too.
+    pub(super) fn join(context: Result<&Context>, rank: u32, size: u32, all_gather: AllGather) -> Result<Self> {
+        // `size` may be what is wrong, and then the all-gather would write past its buffer.
+        if rank >= size {
+            return Err(Error::new(Status::InvalidArgument, format_args!("a group of {size} has no rank {rank}")));
+        }
+        Self::form(context, rank, Collective { size, all_gather }).map_err(|error| error.during("forming a group"))
+    }
+
+    fn form(context: Result<&Context>, rank: u32, mut collective: Collective) -> Result<Self> {
+        let numbers = collective.gather_equal(&rank.to_le_bytes())?;
+        if !numbers.as_chunks().0.iter().map(|&number| u32::from_le_bytes(number)).eq(0..collective.size) {
+            return Err(Error::new(Status::InvalidArgument, "the all-gather does not return the ranks in their order"));
+        }
+        let context =
+            collective.agree(context.and_then(|context| context.runtime().owner.check().map(|()| context)))?;
+        let (size, room) = (collective.size, context.config().peers);
+        let too_many =
+            || Error::new(Status::LimitReached, format_args!("it has {size} ranks, and PEAL_PEERS is {room}"));
+        let networks = collective.gather((size <= room).then(|| network(context)).ok_or_else(too_many))?;
+        let spans_hosts = networks.iter().any(|network| *network != networks[0]);
+        let listens = spans_hosts && context.control().why_no_tcp().is_none();
+        let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
+        let addresses = collective.gather(widened.map(|()| context.address()))?;
+        let peers = connect_all(context, &mut collective, &addresses)?;
+        let host_barrier = Mutex::new(Barrier::new(context, rank, &peers, &mut collective, false)?);
+        let kernel_barrier = Barrier::new(context, rank, &peers, &mut collective, context.gpu().is_some())?;
+        Ok(Self { rank, collective: Mutex::new(collective), host_barrier, kernel_barrier, peers })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// How many ranks the group has.
+    pub fn size(&self) -> u32 {
+        self.peers.len() as u32
+    }
+
+    /// The connection to each rank, this one included, by number.
+    pub fn connections(&self) -> &[Connection] {
+        &self.peers
+    }
+
+    /// What the context's kernels name this group by.
+    pub fn handle(&self) -> GroupHandle {
+        self.peers[0].session.runtime.proxy.wakeup().expect_device_posts();
+        self.kernel_barrier.handle
+    }
+
+    /// Every rank calls this with a region of its own, and gets an import of each, by rank.
+    pub fn import_all(&self, region: &Region) -> Result<Vec<Import>> {
+        self.exchange(Ok(region))
+    }
+
+    /// A rank that has no region takes part all the same, so that the others fail too.
+    pub(super) fn exchange(&self, region: Result<&Region>) -> Result<Vec<Import>> {
+        self.peers[0].session.runtime.owner.check()?;
+        self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
+    }
+
+    /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
+    /// kernels' barrier. After a timeout, call it again to go on with the same barrier. The others may have passed it by
+    /// then, so they may not see what was posted in between.
+    pub fn barrier(&self, timeout: Duration) -> Result<()> {
+        self.peers[0].session.runtime.owner.check()?;
+        let (barrier, started) = (self.host_barrier.lock(), Instant::now());
+        // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
+        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
+        self.peers[0].session.runtime.proxy.wakeup().wake_if_sleeping();
+        if outcome.is_ok() {
+            // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.
+            self.peers.iter().for_each(|peer| _ = peer.flush(0, timeout.saturating_sub(started.elapsed())));
+        }
+        outcome.map_err(|status| {
+            let failed =
+                self.peers.iter().zip(0..).find_map(|(peer, rank): (_, u32)| Some((peer.failure().ok()??, rank)));
+            match failed.filter(|_| status != Status::TimedOut) {
+                Some((failure, rank)) => {
+                    Error::new(status, format_args!("channel {} to rank {rank}: {}", failure.channel, failure.message))
+                }
+                None => status.into(),
+            }
+            .during("in a barrier")
+        })
+    }
+
+    /// Leaves the group. It [disconnects](Connection::disconnect) from every rank, and returns the first failure.
+    pub fn destroy(self) -> Result<()> {
+        self.leave()
+    }
+
+    fn leave(&self) -> Result<()> {
+        Connection::disconnect_all(&self.peers).map_err(|error| error.during("leaving a group"))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        log_failure(self.leave());
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank)
+            .field("size", &self.peers.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,236 @@
+//! A connected peer.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use peal_device::{PeerHandle, Thread};
+
+use super::{Context, Import};
+use crate::proto::wire::Address;
+use crate::proxy::Outlet;
+use crate::queues::QueueOptions;
+use crate::runtime::PerSide;
+use crate::runtime::drain::Drain;
+use crate::runtime::failure::deliver;
+use crate::runtime::outbound::Session;
+use crate::runtime::select::{self, Consumer};
+use crate::runtime::slots::Retired;
+use crate::runtime::work_queue::log_failure;
+use crate::sys::sync::Mutex;
+use crate::transport::am::initiator::AsyncError;
+use crate::transport::loopback::link::Faults;
+use crate::transport::mlx5;
+use crate::{Error, Path, Result, Status};
+
+/// How long a connect waits for the errands that may hold a former peer's place.
+const WORK_QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Why a channel has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Which of the peer's channels.
+    pub channel: u32,
+    /// The cause.
+    pub status: Status,
+    /// The cause in words.
+    pub message: String,
+}
+
+/// This rank's channels to one peer. It is one-way: the peer needs none of its own to be a target. Dropping it
+/// disconnects it.
+pub struct Connection {
+    pub(super) session: Arc<Session>,
+    pub(super) handles: PerSide<PeerHandle>,
+    address: Address,
+    /// A second connection, by messages, for the regions that the peer's NIC could not register.
+    fallback: OnceLock<Box<Self>>,
+    /// Held while that is being made.
+    opening_fallback: Mutex<()>,
+    pub(super) context: Context,
+}
+
+impl Connection {
+    pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
+        let runtime = context.runtime();
+        runtime.owner.check()?;
+        // An errand may be the last holder of a disconnected peer's places, here and at the other end.
+        runtime.work_queue.drain(WORK_QUEUE_TIMEOUT);
+        let slot = runtime.slots.take(runtime)?;
+        let unused = Retired { id: slot, was_open: false, closed: None, local_peer: None };
+        let (opening, consumer) =
+            select::open(context, address, slot, no_nic).inspect_err(|_| runtime.slots.retire(unused))?;
+        let session = Session::new(runtime, opening);
+        // SAFETY: a slot is handed out only when nothing of its last peer is left.
+        unsafe {
+            match consumer {
+                Consumer::Proxy(outlet) => session.open_for_proxy(outlet),
+                Consumer::Nic(link) => session.open_for_nic(link),
+            }
+        }?;
+        // A loss before this point may have found no queue to fail.
+        session.outbound.check()?;
+        runtime.share_staging()?;
+        let handles = runtime.sides.try_map(|side| side.describe_peer(slot))?;
+        session.set_open(true);
+        let (address, fallback, opening_fallback) = (address.clone(), OnceLock::new(), Mutex::new(()));
+        Ok(Self { session, handles, address, fallback, opening_fallback, context: context.clone() })
+    }
+
+    /// The connection by messages to the same peer, which is made on first use. Flushes and signals cover both.
+    pub(super) fn fallback(&self) -> Result<&Self> {
+        let _opening = self.opening_fallback.lock();
+        if let Some(fallback) = self.fallback.get() {
+            return Ok(fallback);
+        }
+        let fallback = Self::connect(&self.context, &self.address, Some("cannot reach the region"))
+            .map_err(|error| error.during("the peer's NIC could not register the region, so it needs messages"))?;
+        // Kernels may follow the link from here on, so the fallback is kept even if this fails.
+        let fallback = self.fallback.get_or_init(|| Box::new(fallback));
+        self.session.adopt_fallback(&fallback.session)?;
+        // A prompt operation on one queue would leave what is deferred on the other.
+        Drain::of([&self.session], |_| true).map(|_| &**fallback)
+    }
+
+    /// Its session, and its fallback's if it has one.
+    fn sessions(&self) -> impl Iterator<Item = &Arc<Session>> {
+        [&self.session].into_iter().chain(self.fallback.get().map(|fallback| &fallback.session))
+    }
+
+    /// What the context's kernels name this peer by.
+    pub fn handle(&self) -> PeerHandle {
+        self.session.runtime.proxy.wakeup().expect_device_posts();
+        *self.handles.for_kernels()
+    }
+
+    /// The path of whatever is not mapped.
+    pub fn path(&self) -> Path {
+        self.session.path
+    }
+
+    /// Why a queued path that comes before [`Connection::path`] in the order of choice was passed over.
+    pub fn why_not(&self, path: Path) -> Option<&str> {
+        self.session.passed_over.iter().find(|(passed, _)| *passed == path).map(|(_, why)| &**why)
+    }
+
+    /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Import::path`] tells.
+    pub fn import(&self, key: &[u8]) -> Result<Import> {
+        Import::new(self, key, self.session.why_never_mapped).map_err(|error| error.during("importing a key"))
+    }
+
+    /// Waits until all that host threads posted before it on the channel, or on [`ALL_CHANNELS`](crate::ALL_CHANNELS),
+    /// is visible at the peer, its sources may be reused and its gets are readable. Timing out harms nothing.
+    /// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
+    pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
+        self.session.runtime.owner.check()?;
+        self.session.runtime.proxy.wakeup().activate_outbound(self.session.slot.index);
+        // SAFETY: the handle is this peer's, which keeps its context alive.
+        unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }.map_err(
+            |status| {
+                let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
+                let session = self.sessions().find(has_failed).unwrap_or(&self.session);
+                session.explain(status, channel, session.path).during("flushing")
+            },
+        )
+    }
+
+    /// The first channel that has failed, for kernels or for host threads, and why.
+    pub fn failure(&self) -> Result<Option<Failure>> {
+        self.session.runtime.owner.check()?;
+        self.sessions().find_map(|session| session.first_failure().transpose()).transpose()
+    }
+
+    /// The switches of a `loopback` link.
+    pub fn faults(&self) -> Result<Faults> {
+        self.session.runtime.owner.check()?;
+        self.session.faults.clone().ok_or_else(|| {
+            Error::new(
+                Status::Unsupported,
+                format_args!("only a loopback link takes faults, and this is {}", self.path()),
+            )
+        })
+    }
+
+    /// Delivers what has been posted, deferred operations too, then makes the peer's handles and its imports' stale.
+    /// Waits that involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports
+    /// are released too.
+    ///
+    /// It waits for as long as the peer makes progress. It fails if an operation was lost and no call has said so yet:
+    /// with the channel's failure, or with [`Status::TimedOut`] if the peer stalled for the setting `timeout`. The peer
+    /// is disconnected all the same.
+    pub fn disconnect(self) -> Result<()> {
+        Self::disconnect_all(std::slice::from_ref(&self))
+    }
+
+    /// Disconnects those that are still connected, with one wait for all.
+    pub(super) fn disconnect_all(peers: &[Self]) -> Result<()> {
+        let sessions = peers.iter().flat_map(Self::sessions);
+        let open: Vec<_> =
+            sessions.filter(|session| session.is_open() && !session.runtime.owner.is_ancestor()).cloned().collect();
+        let delivered = deliver(&open);
+        open.iter().for_each(|session| session.runtime.requests.note_successes(session));
+        let ended = open.iter().map(|session| session.disconnect()).fold(Ok(()), Result::and);
+        delivered.and(ended).map_err(|error| error.during("disconnecting"))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if self.session.runtime.owner.is_ancestor() {
+            return std::mem::forget(self.session.clone());
+        }
+        log_failure(Self::disconnect_all(std::slice::from_ref(self)));
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("slot", &self.session.slot.index)
+            .field("path", &self.path())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Session {
+    /// # Safety
+    /// Nothing of the slot's last peer is left.
+    unsafe fn open_for_proxy(self: &Arc<Self>, outlet: Outlet) -> Result<()> {
+        let (runtime, mut ends) = (&self.runtime, Vec::new());
+        let verbs = runtime.rdma.as_ref().ok().and_then(|rdma| rdma.verbs.as_ref().ok());
+        let (start, verbs) = (runtime.first_index, verbs.filter(|_| self.path == Path::Verbs));
+        for side in runtime.sides.iter() {
+            let local_peer = self.local_peer.as_ref().filter(|_| side.is_on_gpu());
+            let peer_inbox = local_peer.map_or(std::ptr::null(), |local_peer| local_peer.inbox());
+            let results_key = verbs.map_or(Ok(0), |verbs| verbs.results_key(side, self.slot.index))?;
+            let options = QueueOptions { start, peer_inbox, results_key };
+            // SAFETY: the caller's promise.
+            ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
+        }
+        runtime.proxy.shard().add_outbound(
+            self.outbound.id(),
+            self.slot.index,
+            outlet,
+            ends,
+            start,
+            self.error_sink(),
+        )?;
+        runtime.proxy.wakeup().wake();
+        Ok(())
+    }
+
+    /// # Safety
+    /// As above.
+    unsafe fn open_for_nic(self: &Arc<Self>, link: mlx5::PeerQps) -> Result<()> {
+        let start = link.start(self.runtime.first_index);
+        self.runtime.sides.try_each(|side| {
+            // SAFETY: the caller's promise, and the context keeps the rings.
+            unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
+        })?;
+        let report = self.error_sink();
+        link.watch(self.outbound.id(), Box::new(move |error| report(AsyncError::Link(error))));
+        *self.link.lock() = Some(link);
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! A peer's region that this rank has imported.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use peal_device::RemoteHandle;
+use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, READ_ONLY, SAME_GPU, STAGED};
+use peal_device::internals::wqe::Wqe;
+
+use super::region::{OWNER_HAS_GPU, OWNERS_NIC_REFUSED};
+use super::{Connection, Context};
+use crate::memory::Mapping;
+use crate::memory::holds::BRIEF;
+use crate::proto::wire::key::Key;
+use crate::proto::wire::share::Method;
+use crate::proxy::Addresses;
+use crate::queues::Id;
+use crate::runtime::PerSide;
+use crate::runtime::drain::Drain;
+use crate::runtime::exports::{Memory, proof_of};
+use crate::runtime::outbound::Session;
+use crate::runtime::work_queue::log_failure;
+use crate::transport::verbs::sender::IN_GPU;
+use crate::{Error, Mode, Path, Result, Status};
+
+/// A peer's region that this rank can read and write. Dropping it releases it.
+///
+/// It must not be released while a kernel uses its handle. Its methods are the host's operations, which any number of
+/// threads may call; they are ordered against kernels' operations only by a flush.
+pub struct Import {
+    region: u32,
+    len: u64,
+    /// How far its first byte is past an 8-byte boundary.
+    pub(super) skew: u64,
+    pub(super) handles: PerSide<RemoteHandle>,
+    /// Where it is mapped; zeros if it is not.
+    pub(super) mapped: Addresses,
+    /// Where it is in this process, if it is here: mapped, or a region of one of the process's contexts.
+    pub(super) alias: Addresses,
+    /// The key by which requests name it.
+    remote_key: u32,
+    /// Whether the signals and atomics of the context's kernels go through the mapping.
+    has_mapped_atomics: bool,
+    pub(super) is_read_only: bool,
+    why_not_mapped: Option<String>,
+    /// What there is to undo, in the order in which it is undone.
+    id: Option<Id>,
+    mapping: Option<Mapping>,
+    local_peer_memory: Option<Arc<Memory>>,
+    is_granted: bool,
+    is_begun: bool,
+    pub(super) session: Arc<Session>,
+    pub(super) context: Context,
+}
+
+impl Import {
+    pub(super) fn new(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>) -> Result<Self> {
+        Self::open(peer, key, why_never_mapped, true)
+    }
+
+    /// For a barrier's words. Those are set only after a flush and no signal vouches for them, so signals need not
+    /// allow for the kind of memory that they lie in. They are not the user's, so they may always go unmapped.
+    pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
+        Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
+    }
+
+    fn open(peer: &Connection, key: &[u8], why_never_mapped: Option<&str>, may_hold_data: bool) -> Result<Self> {
+        peer.session.runtime.owner.check()?;
+        let key = Key::decode(key)?;
+        if key.owner != peer.session.identity {
+            return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
+        }
+        let needs_messages = peer.path().is_by_nic() && key.flags & OWNERS_NIC_REFUSED != 0;
+        let session = &if needs_messages { peer.fallback()? } else { peer }.session;
+        session.begin_import(key.region);
+        // From here on, dropping it undoes whichever steps were taken.
+        let mut remote = Self {
+            region: key.region,
+            len: key.length,
+            skew: key.address % 8,
+            handles: PerSide { host: RemoteHandle::default(), gpu: None },
+            mapped: Addresses { cpu: 0, gpu: 0 },
+            alias: Addresses { cpu: 0, gpu: 0 },
+            remote_key: if session.path.is_by_nic() { key.nic_key } else { key.region },
+            has_mapped_atomics: false,
+            is_read_only: key.share.is_read_only,
+            why_not_mapped: None,
+            id: None,
+            mapping: None,
+            local_peer_memory: None,
+            is_granted: false,
+            is_begun: true,
+            session: session.clone(),
+            context: peer.context.clone(),
+        };
+        let id = session.runtime.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
+        remote.id = Some(id);
+        let fds = session.outbound.import(key.region, proof_of(&key.encode()))?;
+        remote.is_granted = true;
+        session.note_granted(&key);
+        let own_memory = remote.memory_in_process(&key)?;
+
+        let mapped = match why_never_mapped {
+            Some(why) => Err(Error::new(Status::Unsupported, why)),
+            None => remote.map(&key, fds),
+        };
+        if let Err(why) = mapped {
+            if why.status() == Status::BadKey {
+                return Err(why);
+            } else if may_hold_data && session.runtime.config.mapped == Mode::Yes {
+                return Err(why.during("PEAL_MAPPED is yes, and it cannot be mapped"));
+            }
+            remote.why_not_mapped = Some(why.to_string());
+        }
+        if let Some(Memory { registration, .. }) = own_memory.as_deref().filter(|_| remote.mapping.is_none()) {
+            let cpu = registration.cpu_addr().unwrap_or(0);
+            remote.alias = Addresses { cpu, gpu: registration.gpu_addr().unwrap_or(cpu) };
+        } else if own_memory.is_some() {
+            (remote.alias, remote.local_peer_memory) = (remote.mapped, own_memory);
+        }
+        remote.has_mapped_atomics = remote.maps_atomics(&key, session.runtime.gpu.is_some());
+        if may_hold_data && remote.signal_path() != remote.path() {
+            log::info!("an import is mapped, but its signals and atomics go by {}", session.path);
+        }
+        remote.handles =
+            session.admit_import(key.region, id, |flags| remote.describe(&key, id, flags, may_hold_data))?;
+        Ok(remote)
+    }
+
+    /// The memory of a granted key whose owner is in this process.
+    fn memory_in_process(&self, key: &Key) -> Result<Option<Arc<Memory>>> {
+        if key.owner.process != self.session.runtime.identity.process {
+            return Ok(None);
+        }
+        // Any peer can claim to be in this process, but only one that is can have met this context.
+        let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
+        let local_peer = self.session.local_peer.as_ref().ok_or_else(stranger)?;
+        let memory = local_peer.runtime.upgrade().and_then(|owner| owner.exports.find(key.region));
+        memory.map(|(_, memory)| Some(memory)).ok_or_else(|| Error::new(Status::Revoked, "the key's region has ended"))
+    }
+
+    fn map(&mut self, key: &Key, fds: Vec<OwnedFd>) -> Result<()> {
+        let Session { runtime, outbound, .. } = &*self.session;
+        if let Some(why) = outbound.why_no_fds().filter(|_| key.owner.process != runtime.identity.process)
+            && runtime.mapper.may_import(key).is_ok_and(Method::needs_descriptor)
+        {
+            return Err(Error::new(Status::NotMapped, format_args!("its file descriptors cannot come: {why}")));
+        }
+        // SAFETY: the owner has confirmed the key, and keeps the region until this import is released.
+        let mapping = unsafe { runtime.mapper.map(key, fds) }?;
+        self.mapped = Addresses { cpu: mapping.cpu_addr().unwrap_or(0), gpu: mapping.gpu_addr().unwrap_or(0) };
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+
+    /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
+    /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
+    /// all are queued, because the owner's other peers may be on other hosts.
+    fn maps_atomics(&self, key: &Key, on_gpu: bool) -> bool {
+        let is_owners_kind = !self.session.path.is_by_nic() && on_gpu == (key.flags & OWNER_HAS_GPU != 0);
+        let reaches = |mapping: &Mapping| if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
+        is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
+    }
+
+    fn describe(&self, key: &Key, id: Id, session_flags: u32, may_hold_data: bool) -> Result<PerSide<RemoteHandle>> {
+        let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
+        if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
+            let tell =
+                |signal_flush| self.session.runtime.sides.try_each(|side| side.set_signal_flush(slot, signal_flush));
+            link.target_memory.note_import(key.share.gpu.is_some(), tell)?;
+        }
+        let address = match self.session.path {
+            Path::Mlx5 => key.address,
+            Path::Verbs => key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 },
+            _ => self.skew,
+        };
+        self.session.runtime.sides.try_map(|side| {
+            let on_gpu = side.is_on_gpu();
+            let (mapped, alias) = (self.mapped.for_poster(on_gpu), self.alias.for_poster(on_gpu));
+            let flags = [
+                (MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
+                (SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
+                (STAGED, !is_by_nic),
+                (HAS_ALIAS, alias != 0),
+                (READ_ONLY, self.is_read_only),
+            ];
+            let flags =
+                flags.into_iter().fold(session_flags, |flags, (flag, is_set)| flags | (u32::from(is_set) * flag));
+            let descriptor =
+                Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
+            side.describe_import(id, self.session.slot, flags, descriptor)
+        })
+    }
+
+    /// What the context's kernels name this import by.
+    pub fn handle(&self) -> RemoteHandle {
+        self.session.runtime.proxy.wakeup().expect_device_posts();
+        *self.handles.for_kernels()
+    }
+
+    /// The region's length in bytes.
+    #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// The path that its puts and gets take.
+    pub fn path(&self) -> Path {
+        if self.mapping.is_some() { Path::Mapped } else { self.session.path }
+    }
+
+    /// The path that kernels' signals and atomics on it take. A mapped import queues them where the mapping's would not
+    /// be atomic against its other users'.
+    pub fn signal_path(&self) -> Path {
+        if self.has_mapped_atomics { Path::Mapped } else { self.session.path }
+    }
+
+    /// Why it takes the peer's queued path, if it does.
+    pub fn why_not_mapped(&self) -> Option<&str> {
+        self.why_not_mapped.as_deref()
+    }
+
+    /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out,
+    /// deferred or not, and the owner hears of the release only after it. This waits for that unless the peer stalls.
+    pub fn release(mut self) -> Result<()> {
+        self.undo()
+    }
+
+    /// Attempts every step, and returns the first error.
+    fn undo(&mut self) -> Result<()> {
+        if self.session.runtime.owner.is_ancestor() {
+            std::mem::forget((self.session.clone(), self.mapping.take(), self.local_peer_memory.take()));
+            return Ok(());
+        }
+        let retired = self.id.take().map_or(Ok(()), |id| {
+            self.session.retire_import(self.region, id)?;
+            self.session.runtime.import_ids.lock().give_back(id);
+            Ok(())
+        });
+        let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
+        self.local_peer_memory = None;
+        let ended = if std::mem::take(&mut self.is_begun) { self.session.end_import(self.region) } else { Ok(()) };
+        let released = if std::mem::take(&mut self.is_granted) { self.give_up_hold() } else { Ok(()) };
+        retired.and(unmapped).and(ended).and(released)
+    }
+
+    /// Tells the owner, once the requests that name the region have finished.
+    fn give_up_hold(&self) -> Result<()> {
+        let (session, region) = (&self.session, self.region);
+        let names_it = |request: &Wqe| request.header.remote_key == self.remote_key;
+        let mut drain = Drain::of(Some(session).filter(|session| session.is_open()), names_it)?;
+        if drain.wait(&session.runtime, BRIEF)? {
+            session.outbound.release(region);
+            return Ok(());
+        }
+        let later = Arc::downgrade(session);
+        drain.then(&session.runtime, move |_| {
+            later.upgrade().inspect(|session| session.outbound.release(region));
+            Ok(true)
+        });
+        Ok(())
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        log_failure(self.undo());
+    }
+}
+
+impl fmt::Debug for Import {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Import").field("len", &self.len).field("path", &self.path()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,63 @@
+//! The ways into the public objects that only peal's other crates take.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::communicator::AllGather;
+use super::{Callback, Communicator, Connection, Context, HostElement, Import, ListOptions, Posted, Region};
+use crate::sys::cuda::{self, Gpu};
+use crate::sys::ibverbs;
+use crate::{Config, Result, Status};
+
+/// A context whose queues count from `start`, to test wrapping.
+pub fn context_with_first_index(config: &Config, start: u32) -> Result<Context> {
+    Context::build(config, cuda::load, ibverbs::load, start)
+}
+
+/// The context's GPU.
+pub fn gpu_of(context: &Context) -> Option<&Arc<Gpu>> {
+    context.gpu()
+}
+
+/// On `mlx5`, the context's NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
+pub fn describe_mlx5(context: &Context) -> Result<String> {
+    context.describe_mlx5()
+}
+
+/// Holds up the proxy while `work` runs, which may post and wait but makes no other call on this context.
+pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
+    let _engine = context.runtime().proxy.shard();
+    work();
+}
+
+/// An import that takes the queued path even if it could be mapped.
+pub fn import_queued(connection: &Connection, key: &[u8]) -> Result<Import> {
+    Import::new(connection, key, Some("it was imported as queued"))
+}
+
+/// [`Communicator::new`], which fails on every rank if this one has no context.
+pub fn join_group(context: Result<&Context>, rank: u32, size: u32, all_gather: AllGather) -> Result<Communicator> {
+    Communicator::join(context, rank, size, all_gather)
+}
+
+/// [`Communicator::import_all`], which fails on every rank if this one has no region.
+pub fn import_all(group: &Communicator, region: Result<&Region>) -> Result<Vec<Import>> {
+    group.exchange(region)
+}
+
+/// [`Connection::put_list`], for a list that is kept in another form.
+pub fn put_each<'a>(
+    connection: &Connection,
+    count: usize,
+    element: impl Fn(usize) -> Result<HostElement<'a>>,
+    options: ListOptions,
+) -> Result<Posted> {
+    connection.put_each(count, element, options)
+}
+
+/// # Safety
+/// Any thread may call `function` with `argument`, until the request has completed.
+pub unsafe fn c_callback(function: unsafe extern "C" fn(Status, *mut c_void), argument: *mut c_void) -> Callback {
+    // SAFETY: the caller's promise.
+    unsafe { Callback::from_c(function, argument) }
+}

@@ -1,0 +1,271 @@
+//! Contexts, and the regions, connections and imports that they hold.
+
+mod abort;
+mod checks;
+mod communicator;
+mod connection;
+mod host_ops;
+mod import;
+pub mod internals;
+mod list;
+mod probe;
+mod region;
+pub(crate) mod request;
+pub(crate) mod self_test;
+pub(crate) mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::runtime::Runtime;
+use crate::runtime::work_queue::WorkThread;
+pub use communicator::Communicator;
+pub use connection::{Connection, Failure};
+pub use host_ops::Flags;
+pub use import::Import;
+pub use list::{HostElement, ListOptions, Posted};
+pub use probe::{Capability, CapabilityKind, probe, probe_path};
+pub use region::Region;
+pub use request::{Callback, Request};
+pub use self_test::self_test;
+
+use crate::control::Control;
+use crate::memory::{MemoryBlock, Registration};
+use crate::proto::wire::Address;
+use crate::proxy::ProxyThread;
+use crate::sys::cuda::{self, Driver, Gpu};
+use crate::sys::gdrcopy::Gdr;
+use crate::sys::ibverbs;
+use crate::sys::ibverbs::Verbs;
+use crate::sys::limits;
+use crate::{Config, Error, Mode, Path, Result, Status};
+
+/// What `cudaMalloc` promises, so that an allocation can stand in for one.
+const ALLOC_ALIGNMENT: u64 = 256;
+
+/// One rank: one GPU, or the CPU. A process may hold many.
+///
+/// Clones are the same context. It ends when the last of them, and of its regions, connections and imports, is
+/// dropped; no kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
+///
+/// A forked child may drop the objects that it inherits, which does nothing. Any other call on them fails.
+#[derive(Clone)]
+pub struct Context(Arc<ContextInner>);
+
+/// A context's threads. They hold only what is [`Runtime`], so none of them is ever the last to let go of this.
+struct ContextInner {
+    runtime: Arc<Runtime>,
+    /// `None` only while it ends.
+    control: Option<Control>,
+    work_queue: Option<WorkThread>,
+    _proxy: ProxyThread,
+}
+
+impl Context {
+    /// Makes a context, with its staging and the queues of its first 16 peers.
+    ///
+    /// ```
+    /// let mut config = peal::Config::default();
+    /// config.device = peal::Device::Cpu;
+    /// let (sender, receiver) = (peal::Context::new(&config)?, peal::Context::new(&config)?);
+    ///
+    /// let signal = receiver.alloc(8)?;
+    /// let connection = sender.connect(&receiver.address())?;
+    /// connection.import(&signal.key()?)?.signal_add(0, 5, 0, peal::Flags::empty())?;
+    /// assert_eq!(signal.wait_signal(0, peal::Compare::Ge, 1, std::time::Duration::from_secs(10))?, 5);
+    /// # Ok::<(), peal::Error>(())
+    /// ```
+    pub fn new(config: &Config) -> Result<Self> {
+        Self::build(config, cuda::load, ibverbs::load, 0)
+    }
+
+    /// A context on a stand-in for the CUDA driver.
+    #[cfg(test)]
+    fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Result<Self> {
+        Self::build(config, || Ok(driver), no_nic, 0)
+    }
+
+    /// A context on stand-ins for the CUDA driver and libverbs.
+    #[cfg(test)]
+    fn with_verbs(config: &Config, driver: Arc<dyn Driver>, verbs: Arc<dyn Verbs>) -> Result<Self> {
+        Self::build(config, || Ok(driver), || Ok(verbs), 0)
+    }
+
+    fn build(
+        config: &Config,
+        driver: impl FnOnce() -> Result<Arc<dyn Driver>>,
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        first_index: u32,
+    ) -> Result<Self> {
+        config.validate()?;
+        let gpu = cuda::open_for(config, driver)?;
+        if gpu.is_none() && (config.fabric == Mode::Yes || config.gdrcopy == Mode::Yes) {
+            let why = "PEAL_FABRIC and PEAL_GDRCOPY can be yes only in a context with a GPU";
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        let gdr = Gdr::open(if gpu.is_some() { config.gdrcopy } else { Mode::No }, config.gdrcopy_pcie)?;
+        Self::start(config, gpu, gdr, verbs, first_index).map_err(|error| limits::name_settings(error, config))
+    }
+
+    fn start(
+        config: &Config,
+        gpu: Option<Arc<Gpu>>,
+        gdr: Gdr,
+        verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
+        first_index: u32,
+    ) -> Result<Self> {
+        let (work_queue, work_thread) = WorkThread::start()?;
+        let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
+        let proxy = ProxyThread::start(&runtime.proxy)?;
+        let control =
+            Control::start(runtime.identity, config, Arc::new(crate::runtime::inbound::ControlHandler::new(&runtime)))?;
+        Ok(Self(Arc::new(ContextInner {
+            runtime,
+            control: Some(control),
+            work_queue: Some(work_thread),
+            _proxy: proxy,
+        })))
+    }
+
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        &self.0.runtime
+    }
+
+    pub(crate) fn control(&self) -> &Control {
+        self.0.control.as_ref().expect("the control connection lasts as long as the context")
+    }
+
+    /// The settings that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.runtime().config
+    }
+
+    /// The CUDA ordinal of its GPU, or `None` if it is a CPU rank.
+    pub fn gpu_ordinal(&self) -> Option<u32> {
+        self.gpu().map(|gpu| gpu.ordinal())
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.runtime().gpu.as_ref()
+    }
+
+    /// On `mlx5`, its NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
+    pub(crate) fn describe_mlx5(&self) -> Result<String> {
+        Ok(self.runtime().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
+    }
+
+    /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
+    pub fn address(&self) -> Vec<u8> {
+        self.own_address().to_bytes()
+    }
+
+    /// The same address as one line of text, for a file, a variable or a terminal.
+    pub fn address_text(&self) -> String {
+        self.own_address().to_string()
+    }
+
+    fn own_address(&self) -> Address {
+        let mut address = self.control().address();
+        for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.runtime().why_no_nic(path).is_none()) {
+            address.paths.insert(path);
+        }
+        address
+    }
+
+    /// Connects to the context at `address`, in bytes or as text, which may be this one. That lets this context send to
+    /// it, and needs no call on its part; to send back, it connects too.
+    pub fn connect(&self, address: &[u8]) -> Result<Connection> {
+        Connection::connect(self, &Address::from_either(address)?, None)
+            .map_err(|error| error.during("connecting to a peer"))
+    }
+
+    /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
+    pub fn alloc(&self, bytes: u64) -> Result<Region> {
+        let Some(gpu) = self.gpu() else { return self.alloc_host(bytes) };
+        self.adopt(|| match self.runtime().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
+            Some(why) => MemoryBlock::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why),
+            None => MemoryBlock::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric),
+        })
+    }
+
+    /// Allocates a region of zeros in host memory, which is pinned if the context has a GPU.
+    pub fn alloc_host(&self, bytes: u64) -> Result<Region> {
+        self.adopt(|| {
+            self.gpu().map_or_else(
+                || MemoryBlock::shared_host(&self.runtime().host_file, bytes),
+                |gpu| MemoryBlock::pinned(gpu, bytes),
+            )
+        })
+    }
+
+    fn adopt(&self, allocate: impl Fn() -> Result<MemoryBlock>) -> Result<Region> {
+        self.runtime().owner.check()?;
+        let block = match allocate() {
+            Err(error) if error.status() == Status::OutOfMemory && self.runtime().exports.free_leftovers() => {
+                allocate()
+            }
+            block => block,
+        }?;
+        Region::new(self, Registration::from_block(self.gpu(), block)?)
+    }
+
+    /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU. If some of it is
+    /// read-only, the region can only be read.
+    ///
+    /// # Safety
+    /// The memory stays allocated, with the same protection, until [`Region::deregister`] or [`Region::destroy`]
+    /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at
+    /// any time until then, so no Rust reference may cover bytes that one is using.
+    pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
+        self.runtime().owner.check()?;
+        // SAFETY: the caller's promise.
+        Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
+    }
+
+    /// Delivers what has been posted on the connections that are left, and lets go of the context. It fails if an
+    /// operation was lost and no call has said so, or if [a stream's failure](Context::stream_take_failure) was not
+    /// taken. Its other objects go on working until they are dropped.
+    pub fn destroy(self) -> Result<()> {
+        if self.runtime().owner.is_ancestor() {
+            return Ok(());
+        }
+        let delivered = crate::runtime::failure::deliver(&self.runtime().open_sessions());
+        self.check_streams().and(delivered).map_err(|error| error.during("destroying a context"))
+    }
+}
+
+/// A real NIC cannot reach the memory of a stand-in for a GPU.
+#[cfg(test)]
+fn no_nic() -> Result<Arc<dyn Verbs>> {
+    Err(Error::new(Status::Unsupported, "the GPU is a stand-in"))
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("gpu", &self.gpu()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.runtime().owner.is_ancestor() {
+            // Its threads do not exist here, and its queues and sockets are the parent's.
+            std::mem::forget(self.0.clone());
+        }
+    }
+}
+
+impl Drop for ContextInner {
+    fn drop(&mut self) {
+        self.runtime.stream_kernels.iter().for_each(|kernels| kernels.failure().log_once());
+        // Every peer is gone, so this completes every request.
+        self.runtime.requests.progress();
+        // A peer reads no acknowledgement once its control connection has closed.
+        self.runtime.proxy.progress_once();
+        self.control = None;
+        self.work_queue = None;
+        self.runtime.wind_down();
+    }
+}

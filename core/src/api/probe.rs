@@ -1,0 +1,276 @@
+//! What this machine and this build can do.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use super::self_test::{only, trial_context};
+use crate::sys::cuda::{self, Attribute, Driver, Gpu};
+use crate::sys::gdrcopy::{Backend, Gdr};
+use crate::transport::ib::Nic;
+use crate::{Config, Device, Error, Mode, Path, Result, Status};
+
+/// What a [`Capability`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CapabilityKind {
+    /// A [`Path`].
+    Path,
+    /// Something that paths or kinds of memory build on.
+    Feature,
+}
+
+/// A path or a feature, and whether it can be used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capability {
+    /// Which of the two it is.
+    pub kind: CapabilityKind,
+    /// Its name, in lower case. Later releases may add more.
+    pub name: &'static str,
+    /// Whether it can be used.
+    pub available: bool,
+    /// What was found, or why it cannot be used.
+    pub detail: String,
+    /// What to do, if it cannot be used.
+    pub remedy: Option<String>,
+}
+
+/// Why something cannot be used.
+#[derive(Clone)]
+struct Lack {
+    why: String,
+    remedy: String,
+}
+
+type Finding<T = String> = Result<T, Lack>;
+
+fn lack(why: impl Display, remedy: &str) -> Lack {
+    Lack { why: why.to_string(), remedy: remedy.into() }
+}
+
+fn turned_on(mode: Mode, variable: &str) -> Finding<()> {
+    match mode {
+        Mode::No => Err(lack(format_args!("turned off by {variable}"), &format!("set {variable}=try"))),
+        _ => Ok(()),
+    }
+}
+
+impl Capability {
+    fn new(kind: CapabilityKind, name: &'static str, finding: Finding) -> Self {
+        let (detail, remedy) = finding.map_or_else(|lack| (lack.why, Some(lack.remedy)), |detail| (detail, None));
+        Self { kind, name, available: remedy.is_none(), detail, remedy }
+    }
+}
+
+/// Every path and feature, as a context with these settings would find them.
+///
+/// It opens the GPU as making a context does, so it may wait for running kernels.
+pub fn probe(config: &Config) -> Vec<Capability> {
+    let paths = Path::ALL.iter().map(|&path| probe_path(path, config));
+    let mut found: Vec<_> = paths.chain(features(cuda::load(), config)).collect();
+    if ["mlx5", "gpu"].iter().all(|name| found.iter().any(|row| row.name == *name && row.available)) {
+        found.push(Capability::new(CapabilityKind::Feature, "doorbell", gpu_doorbell(config)));
+    }
+    found
+}
+
+/// One path's entry of [`probe`]. It opens no GPU.
+pub fn probe_path(path: Path, config: &Config) -> Capability {
+    let finding = match path {
+        Path::Mapped => turned_on(config.mapped, "PEAL_MAPPED")
+            .map(|()| "the calling threads load and store a peer's memory, where it can be mapped".into()),
+        Path::Loopback => turned_on(config.loopback, "PEAL_LOOPBACK")
+            .map(|()| "queued requests between ranks of one process, with faults for testing".into()),
+        Path::Tcp => tcp(config),
+        Path::Verbs => verbs(config),
+        Path::Mlx5 => mlx5(config),
+    };
+    Capability::new(CapabilityKind::Path, path.name(), finding)
+}
+
+fn tcp(config: &Config) -> Finding {
+    turned_on(config.tcp, "PEAL_TCP")?;
+    let trial = Config {
+        device: Device::Cpu,
+        tcp: Mode::Yes,
+        mlx5: Mode::No,
+        verbs: Mode::No,
+        listen: config.listen.clone(),
+        ..Config::default()
+    };
+    trial_context(&trial).map_err(|why| lack(why, "set PEAL_LISTEN to an interface that is up, or to a free port"))?;
+    Ok(match &config.listen {
+        Some(place) => format!("queued requests over any network; listens on {place}"),
+        None => "queued requests over any network; listens on this host alone until PEAL_LISTEN is set".into(),
+    })
+}
+
+/// Connects a CPU rank to itself, which sends a request through the NIC.
+fn verbs(config: &Config) -> Finding {
+    turned_on(config.verbs, "PEAL_VERBS")?;
+    let library =
+        crate::sys::ibverbs::load().map_err(|why| lack(why, "if this machine has an RDMA NIC, install rdma-core"))?;
+    let nic = Nic::choose(&library, config, None);
+    let nic = nic.map_err(|why| lack(why, "get ibv_devinfo to show an active port; until then peers go by tcp"))?;
+    let Config { nic_port, gid_index, service_level, traffic_class, .. } = *config;
+    let trial =
+        Config { nic: config.nic.clone(), nic_port, gid_index, service_level, traffic_class, ..Config::default() };
+    let trial = Config { device: Device::Cpu, verbs: Mode::Yes, tcp: Mode::No, peers: 1, channels: 1, ..trial };
+    let connected = trial_context(&trial).and_then(|context| context.connect(&context.address()));
+    connected.map_err(|why| lack(why.during(&nic), "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX"))?;
+    Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
+}
+
+/// Connects a CPU rank to itself, which sends a request through the NIC.
+fn mlx5(config: &Config) -> Finding {
+    turned_on(config.mlx5, "PEAL_MLX5")?;
+    let trial = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
+    let connected = trial_context(&only(Path::Mlx5, trial)).and_then(|context| {
+        context.connect(&context.address())?;
+        context.describe_mlx5()
+    });
+    let how = connected.map_err(|why| lack(why, "it needs rdma-core and a ConnectX NIC with an active port"))?;
+    Ok(format!("the calling threads post to a ConnectX NIC, which answers itself: {how}"))
+}
+
+/// Makes a context on the GPU, since only that shows whether the driver maps the doorbell.
+fn gpu_doorbell(config: &Config) -> Finding {
+    turned_on(config.gpu_doorbell, "PEAL_GPU_DOORBELL")?;
+    let trial = only(Path::Mlx5, Config { gpu_doorbell: Mode::Yes, ..config.clone() });
+    let context =
+        trial_context(&trial).map_err(|why| lack(why, "until that is mended, a CPU thread rings if it can"))?;
+    context.describe_mlx5().map_err(driver_failed)
+}
+
+fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability> {
+    let driver = driver.map_err(|why| match why.status() {
+        Status::Unsupported => lack(why, "get nvidia-smi to list a GPU; until then ranks run on the CPU"),
+        _ => lack(why, "get nvidia-smi to list a GPU; until then a context needs PEAL_DEVICE=cpu"),
+    });
+    let gpu = match &driver {
+        Ok(driver) => open(driver, config),
+        Err(_) => Err(lack("needs the CUDA driver", "see cuda")),
+    };
+    let on_gpu = |probe: fn(&Gpu, &Config) -> Finding| match &gpu {
+        Ok(gpu) => probe(gpu, config),
+        Err(_) => Err(lack("needs a GPU", "see gpu")),
+    };
+    let findings = [
+        ("cuda", driver.and_then(|driver| describe_driver(&*driver).map_err(driver_failed))),
+        ("gpu", gpu.clone().and_then(|gpu| describe_gpu(&gpu).map_err(driver_failed))),
+        ("fabric", on_gpu(fabric)),
+        ("fd-sharing", on_gpu(fd_sharing)),
+        ("pools", on_gpu(pools)),
+        ("gdrcopy", on_gpu(gdrcopy)),
+    ];
+    findings.map(|(name, finding)| Capability::new(CapabilityKind::Feature, name, finding)).into()
+}
+
+fn driver_failed(error: impl Into<Error>) -> Lack {
+    lack(error.into(), "check nvidia-smi, CUDA_VISIBLE_DEVICES and PEAL_DEVICE")
+}
+
+fn open(driver: &Arc<dyn Driver>, config: &Config) -> Finding<Arc<Gpu>> {
+    // Under `yes`, a lack of fabric memory would look like the lack of a GPU.
+    let fabric = if config.fabric == Mode::No { Mode::No } else { Mode::Try };
+    let gpu = cuda::open_for(&Config { fabric, ..config.clone() }, || Ok(driver.clone())).map_err(driver_failed)?;
+    gpu.ok_or_else(|| match config.device {
+        Device::Cpu => lack("turned off by PEAL_DEVICE", "set PEAL_DEVICE=auto"),
+        _ => lack("no GPU is visible", "check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+    })
+}
+
+fn describe_driver(driver: &dyn Driver) -> Result<String> {
+    let version = driver.version()?;
+    let names = (0..driver.device_count()?).map(|gpu| Ok(format!("; GPU {gpu} is {}", driver.device_name(gpu)?)));
+    Ok(format!("driver for CUDA {}.{}{}", version / 1000, version % 1000 / 10, names.collect::<Result<String>>()?))
+}
+
+fn describe_gpu(gpu: &Gpu) -> Result<String> {
+    let major = gpu.attribute(Attribute::ComputeCapabilityMajor)?;
+    let minor = gpu.attribute(Attribute::ComputeCapabilityMinor)?;
+    Ok(format!("{gpu:?}, compute capability {major}.{minor}"))
+}
+
+fn fabric(gpu: &Gpu, config: &Config) -> Finding {
+    turned_on(config.fabric, "PEAL_FABRIC")?;
+    match gpu.why_no_fabric() {
+        None => Ok("allocations can be mapped by other hosts of an NVLink domain".into()),
+        Some(why) => {
+            Err(lack(why, "to map memory across the hosts of an NVLink domain, set up IMEX; else ignore this"))
+        }
+    }
+}
+
+fn attribute(gpu: &Gpu, attribute: Attribute, found: &str, remedy: &str) -> Finding {
+    match gpu.supports(attribute).map_err(driver_failed)? {
+        true => Ok(found.into()),
+        false => Err(lack(format_args!("the driver does not offer it on {gpu:?}"), remedy)),
+    }
+}
+
+fn fd_sharing(gpu: &Gpu, _: &Config) -> Finding {
+    let found = "virtual memory and pools can be shared with other processes by file descriptor";
+    attribute(gpu, Attribute::PosixFdHandles, found, "share memory from cudaMalloc or peal_alloc instead")
+}
+
+fn pools(gpu: &Gpu, _: &Config) -> Finding {
+    attribute(gpu, Attribute::Pools, "stream-ordered allocation", "use cudaMalloc or peal_alloc instead")
+}
+
+fn gdrcopy(_: &Gpu, config: &Config) -> Finding {
+    turned_on(config.gdrcopy, "PEAL_GDRCOPY")?;
+    let runtime = Gdr::open(Mode::Try, config.gdrcopy_pcie).and_then(|gdr| gdr.runtime());
+    let runtime =
+        runtime.map_err(|why| lack(why, "for faster short host copies, install GDRCopy; else ignore this"))?;
+    let version = runtime.version.map(|(major, minor)| format!(" {major}.{minor}")).unwrap_or_default();
+    let through = match runtime.backend() {
+        Backend::KernelModule => ", through its kernel module",
+        Backend::DmaBuf => ", through dma-buf",
+        Backend::Unknown => "",
+    };
+    Ok(format!("GDRCopy{version}{through}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::cuda::fake::{Hardware, Machine};
+
+    /// The features of a fake GPU, but for GDRCopy, which is this machine's own.
+    fn lines(hardware: Hardware, config: &Config) -> Vec<String> {
+        let process = Machine::new(hardware).process();
+        let found = features(Ok(process.clone()), config);
+        assert_eq!(process.leaks(), [""; 0]);
+        let line = |row: &Capability| format!("{} {}: {}", row.name, row.available, row.detail);
+        found.iter().filter(|row| row.name != "gdrcopy").map(line).collect()
+    }
+
+    #[test]
+    fn fabric_memory_is_tried_and_not_taken_on_trust() {
+        let required = Config { fabric: Mode::Yes, ..Config::default() };
+        let without = lines(Hardware { devices: 2, ..Hardware::default() }, &required);
+        assert_eq!(without[0], "cuda true: driver for CUDA 13.0; GPU 0 is fake GPU; GPU 1 is fake GPU");
+        assert_eq!(without[1], "gpu true: GPU 0 (fake GPU), compute capability 9.0");
+        assert!(without[2].starts_with("fabric false") && without[2].contains("IMEX"), "{without:?}");
+        assert!(lines(Hardware { imex: true, ..Hardware::default() }, &required)[2].starts_with("fabric true"));
+    }
+
+    #[test]
+    fn each_feature_follows_its_own_attribute() {
+        let lacking = |attribute, value| {
+            let hardware = Hardware { imex: true, attributes: [(attribute, value)].into(), ..Hardware::default() };
+            lines(hardware, &Config::default()).into_iter().filter(|line| line.contains(" false: ")).collect::<Vec<_>>()
+        };
+        let why = "false: the driver does not offer it on GPU 0 (fake GPU)";
+        assert_eq!(lacking(Attribute::Pools, Some(0)), [format!("pools {why}")]);
+        assert_eq!(lacking(Attribute::PosixFdHandles, None), [format!("fd-sharing {why}")]);
+    }
+
+    #[test]
+    fn a_gpu_that_is_not_there_is_named() {
+        let found = lines(Hardware::default(), &Config { device: Device::Gpu(3), ..Config::default() });
+        assert!(found[1].starts_with("gpu false: there is no GPU 3"), "{found:?}");
+        assert_eq!(found[4], "pools false: needs a GPU");
+    }
+}

@@ -1,0 +1,362 @@
+//! Memory that a context has registered.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, NIC_REFUSED, READ_ONLY};
+use peal_device::{Compare, LocalHandle, Thread};
+
+use super::Context;
+use super::checks::check_aligned;
+use crate::memory::Registration;
+use crate::proto::wire::Token;
+use crate::proto::wire::key::Key;
+use crate::proxy::{Addresses, region_number};
+use crate::queues::Id;
+use crate::runtime::exports::{self, Memory, Offer, proof_of};
+use crate::runtime::rdma::Rdma;
+use crate::runtime::withdrawal::{nic_alias, withdraw, withdraw_later};
+use crate::runtime::{PerSide, Runtime};
+use crate::sys::gdrcopy::{self, GpuRange, ShortCopy};
+use crate::sys::shared_copy::copy_shared;
+use crate::{Backing, Error, MemoryKind, Mode, Result, Status};
+
+/// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
+pub(super) const OWNER_HAS_GPU: u32 = 1;
+/// In a key's flags: its owner's NIC could not register it.
+pub(super) const OWNERS_NIC_REFUSED: u32 = 2;
+
+/// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
+const SHORT_WRITE_BYTES: u64 = 8192;
+const SHORT_READ_BYTES: u64 = 256;
+
+/// Memory that this rank's operations read and write, and that peers can import.
+///
+/// Dropping it [destroys](Region::destroy) it, but does not wait for peers to release their mappings.
+pub struct Region {
+    id: Id,
+    secret: u128,
+    pub(super) handles: PerSide<LocalHandle>,
+    pub(super) start: Addresses,
+    address: u64,
+    len: u64,
+    kind: MemoryKind,
+    /// `None` once it is deregistered.
+    memory: Option<Arc<Memory>>,
+    pub(super) context: Context,
+}
+
+fn select_short_copy(runtime: &Runtime, registration: &Registration) -> Result<Option<ShortCopy>> {
+    let (Some(gpu), Some(address), None) = (&runtime.gpu, registration.gpu_addr(), registration.cpu_addr()) else {
+        return Ok(None);
+    };
+    let kind = match registration.kind() {
+        MemoryKind::Pool => gdrcopy::PinKind::StreamOrdered,
+        MemoryKind::Managed => gdrcopy::PinKind::Managed,
+        _ => gdrcopy::PinKind::Device,
+    };
+    let range = GpuRange { address, len: registration.len() as usize, allocation: registration.allocation() };
+    let quiet = runtime.config.quiet_registration;
+    // SAFETY: the range is registered GPU memory, and `Memory` releases the pin first.
+    unsafe { ShortCopy::select(&runtime.gdr, kind, Some(gpu.driver_version()), &range, quiet) }.map(Some)
+}
+
+impl Region {
+    pub(super) fn new(context: &Context, registration: Registration) -> Result<Self> {
+        let (runtime, secret) = (context.runtime(), u128::from_le_bytes(Token::random()?.0));
+        let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
+        let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
+        let is_read_only = registration.is_read_only();
+        let short_copy = select_short_copy(runtime, &registration)?;
+        // SAFETY: `Memory` drops it first.
+        let register =
+            |rdma: &Rdma| unsafe { rdma.register(&registration, runtime.gpu.as_ref(), runtime.config.dma_buf) };
+        let nic = match runtime.rdma.as_ref().ok().map(register).transpose() {
+            Err(why) if runtime.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
+            Err(why) if runtime.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
+            nic => nic.inspect_err(|why| log::warn!("{why}")),
+        };
+        let memory = Arc::new(Memory { nic, short_copy, registration, may_be_posted: false.into() });
+        let id = runtime.exports.insert(memory.clone())?;
+        let nic_key = memory.nic_keys().map(|keys| keys.local);
+        // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
+        unsafe { runtime.proxy.shard().regions().insert(id, start, len, is_read_only, nic_key) };
+        let alias = nic_alias(runtime, &memory);
+        alias.into_iter().for_each(|key| runtime.proxy.shard().regions().alias(id, key));
+
+        let flags = (u32::from(start.cpu != 0) * CONSUMER_READS)
+            | (u32::from(memory.nic.is_err()) * NIC_REFUSED)
+            | (u32::from(is_read_only) * READ_ONLY);
+        let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
+        let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
+        region.handles = runtime.sides.try_map(|side| {
+            let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
+            side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
+        })?;
+        Ok(region)
+    }
+
+    /// What the context's kernels name this region by.
+    pub fn handle(&self) -> LocalHandle {
+        self.memory.iter().for_each(|memory| memory.note_use());
+        *self.handles.for_kernels()
+    }
+
+    /// Its first byte, which may be in a GPU's memory.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// Its length in bytes.
+    #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// What kind of memory it is.
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// What it is made of and why, if peal allocated it.
+    pub fn backing(&self) -> Option<&Backing> {
+        Some(self.memory.as_ref()?.registration.block()?.backing())
+    }
+
+    /// Why the host's short copies to this GPU memory go through the CUDA driver and not GDRCopy, if they do.
+    pub fn why_no_gdrcopy(&self) -> Option<&Error> {
+        match self.memory.as_ref()?.short_copy.as_ref()? {
+            ShortCopy::Driver { why } => Some(why),
+            ShortCopy::Gdr(_) => None,
+        }
+    }
+
+    /// Fails, with the cause, if the context's NIC could not register it.
+    pub(super) fn check_nic_reaches(&self) -> Result<()> {
+        self.memory()?.nic.as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Fails if it is deregistered, or inherited by a fork.
+    #[inline]
+    pub(super) fn memory(&self) -> Result<&Memory> {
+        self.context.runtime().owner.check()?;
+        self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))
+    }
+
+    /// The bytes that a peer passes to [`Connection::import`](crate::Connection::import). They let it read the region,
+    /// and write it unless its memory is read-only.
+    pub fn key(&self) -> Result<Vec<u8>> {
+        let (runtime, share) = (self.context.runtime(), self.memory()?.registration.share()?);
+        let key = Key {
+            owner: runtime.identity,
+            region: region_number(self.id),
+            secret: self.secret,
+            length: self.len,
+            address: self.address,
+            flags: (u32::from(runtime.gpu.is_some()) * OWNER_HAS_GPU)
+                | (u32::from(self.memory()?.nic.is_err()) * OWNERS_NIC_REFUSED),
+            nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
+            share: share.clone(),
+        };
+        let (method, key) = (share.handles.method().ok(), key.encode());
+        runtime.exports.offer(self.id, Offer { proof: proof_of(&key), method }).map(|()| key)
+    }
+
+    /// The address, for host threads, of a range that is inside the region.
+    pub(super) fn locate(&self, offset: u64, bytes: usize) -> Result<u64> {
+        self.memory()?;
+        if offset.checked_add(bytes as u64).is_none_or(|end| end > self.len) {
+            let why = format_args!("{bytes} bytes at offset {offset} leave the local region of {} bytes", self.len);
+            return Err(Error::new(Status::OutOfRange, why));
+        }
+        Ok(self.start.for_poster(false) + offset)
+    }
+
+    /// The same, for a range that is to be changed.
+    pub(super) fn locate_writable(&self, offset: u64, bytes: usize) -> Result<u64> {
+        if self.memory()?.registration.is_read_only() {
+            return Err(Error::new(Status::InvalidArgument, "the local region is read-only"));
+        }
+        self.locate(offset, bytes)
+    }
+
+    /// Copies bytes into the region, whatever its memory. Running kernels are not waited for: a byte that something
+    /// else writes meanwhile ends up with either value.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let here = self.locate_writable(offset, bytes.len())?;
+        // SAFETY: one end is checked, and the other is the caller's slice.
+        unsafe { self.copy_in(here, bytes.as_ptr() as u64, bytes.len() as u64) }
+    }
+
+    /// Copies bytes out of the region, whatever its memory. Running kernels are not waited for: a byte that something
+    /// else writes meanwhile is read as its old value or its new.
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let here = self.locate(offset, bytes.len())?;
+        // SAFETY: one end is checked, and the other is the caller's slice.
+        unsafe { self.copy_out(here, bytes.as_mut_ptr() as u64, bytes.len() as u64) }
+    }
+
+    fn pinned(&self) -> Option<&gdrcopy::Pinned> {
+        if let Some(ShortCopy::Gdr(pinned)) = &self.memory.as_ref()?.short_copy { Some(pinned) } else { None }
+    }
+
+    /// # Safety
+    /// `here` has `bytes` of this region, as host threads name it, and `from` as many in host memory.
+    pub(super) unsafe fn copy_in(&self, here: u64, from: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.pinned().filter(|_| bytes <= SHORT_WRITE_BYTES) {
+                Some(pinned) => pinned
+                    .write((here - self.start.gpu) as usize, std::slice::from_raw_parts(from as _, bytes as usize)),
+                None => self.copy_plainly(here, from, bytes),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Region::copy_in`].
+    pub(super) unsafe fn copy_out(&self, here: u64, to: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.pinned().filter(|_| bytes <= SHORT_READ_BYTES) {
+                Some(pinned) => pinned
+                    .read((here - self.start.gpu) as usize, std::slice::from_raw_parts_mut(to as _, bytes as usize)),
+                None => self.copy_plainly(to, here, bytes),
+            }
+        }
+    }
+
+    unsafe fn copy_plainly(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller's promise of two valid ranges, which the CPU can address if it can this region.
+        unsafe {
+            match self.context.gpu().filter(|_| self.start.cpu == 0) {
+                Some(gpu) => return gpu.copy(to, from, bytes),
+                None => copy_shared(to as _, from as _, bytes as usize),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_signal(&self, offset: u64) -> Result<()> {
+        check_aligned(self.locate(offset, 8)?, offset)
+    }
+
+    /// Reads a signal in the region. The data that came before its value is readable.
+    pub fn signal_read(&self, offset: u64) -> Result<u64> {
+        self.check_signal(offset)?;
+        if self.start.cpu != 0 {
+            // SAFETY: the handle is this region's, which keeps its context alive, and is host memory.
+            return Ok(unsafe { peal_device::signal_read(self.handles.host, offset) }?);
+        }
+        let mut word = [0_u64];
+        self.read(offset, zerocopy::IntoBytes::as_mut_bytes(&mut word[..])).map(|()| word[0])
+    }
+
+    /// Sets a signal in the region to 0. No peer may be updating it.
+    pub fn signal_reset(&self, offset: u64) -> Result<()> {
+        check_aligned(self.locate_writable(offset, 8)?, offset)?;
+        if self.start.cpu == 0 {
+            return self.write(offset, &[0; 8]);
+        }
+        // SAFETY: as in `signal_read`.
+        Ok(unsafe { peal_device::signal_reset(self.handles.host, offset) }?)
+    }
+
+    /// Waits until a signal in the region compares as asked, and returns the value that it saw. Timing out harms
+    /// nothing.
+    pub fn wait_signal(&self, offset: u64, compare: Compare, value: u64, timeout: Duration) -> Result<u64> {
+        self.check_signal(offset)?;
+        let timeout_ns = crate::nanoseconds(timeout);
+        if self.start.cpu != 0 {
+            // SAFETY: as in `signal_read`.
+            return Ok(unsafe {
+                peal_device::wait_signal(Thread, self.handles.host, offset, compare, value, timeout_ns)
+            }?);
+        }
+        let (runtime, started) = (self.context.runtime(), Instant::now());
+        loop {
+            let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
+            match () {
+                () if compare.holds(seen, value) => return Ok(seen),
+                () if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
+                () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
+                () => runtime.proxy.idle(waited_ns),
+            }
+        }
+    }
+
+    /// Revokes the key, makes the handles stale and releases the memory, which is freed if peal allocated it. It first
+    /// delivers this rank's operations that use the region, deferred ones too.
+    ///
+    /// Peers' handles go stale at once, but nothing is unmapped under their kernels: until each has released its
+    /// import this fails with [`Status::Busy`], and may be called again. So it does while an operation that uses the
+    /// region is stalled. Freeing GPU memory, and releasing host memory on a context with a GPU, waits for running
+    /// kernels.
+    pub fn deregister(&mut self) -> Result<()> {
+        if self.memory.is_none() {
+            return Ok(());
+        }
+        self.context.runtime().owner.check()?;
+        self.revoke().and_then(|()| self.withdraw()).map_err(|error| error.during("deregistering a region"))
+    }
+
+    fn revoke(&self) -> Result<()> {
+        let number = region_number(self.id);
+        self.context.runtime().exports.holds.revoke(number, |slot| self.context.control().revoke(slot, number))
+    }
+
+    fn withdraw(&mut self) -> Result<()> {
+        let runtime = self.context.runtime();
+        let memory = withdraw(runtime, self.id)?;
+        self.memory = None;
+        runtime.exports.free_leftovers();
+        exports::release(memory).map_err(|error| error.during("releasing its memory"))
+    }
+
+    /// Ends the region, whatever its peers do, and revokes its key. This rank's operations that use it are delivered.
+    ///
+    /// Memory that peal allocated is freed when its last importer has let go; on a context with a GPU, when another
+    /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that reach
+    /// it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after two
+    /// seconds, or an operation that uses it is stalled. The memory must then outlast the context and those imports.
+    pub fn destroy(mut self) -> Result<()> {
+        self.end(true)
+    }
+
+    fn end(&mut self, waits_for_mappings: bool) -> Result<()> {
+        let (runtime, number) = (self.context.runtime().clone(), region_number(self.id));
+        let Ok(memory) = self.memory() else { return Ok(()) };
+        let is_ours = memory.registration.block().is_some();
+        let ended = match self.revoke() {
+            Err(busy) if is_ours => Err(busy),
+            _ => runtime.exports.holds.check_unmapped(number, waits_for_mappings).and_then(|()| self.withdraw()),
+        };
+        if self.memory.take().is_some() {
+            runtime.exports.free_leftovers();
+            if runtime.exports.holds.abandon(number) {
+                withdraw_later(&runtime, number);
+            }
+        }
+        match ended {
+            Err(error) if error.status() == Status::Busy && is_ours => Ok(()),
+            ended => ended.map_err(|error| error.during("destroying a region")),
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Err(error) = self.end(false) {
+            // The contract of `register` keeps the memory valid for as long as it is busy.
+            log::log!(if error.status() == Status::Busy { log::Level::Warn } else { log::Level::Error }, "{error}");
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("kind", &self.kind).field("len", &self.len).finish_non_exhaustive()
+    }
+}

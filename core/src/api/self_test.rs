@@ -1,0 +1,114 @@
+//! A put, a get and atomics through each NIC of this machine and back.
+
+use std::time::Duration;
+
+use crate::sys::cuda::Stream;
+use crate::sys::ibverbs;
+use crate::{Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Mode, Path, Result, SignalOp, Status};
+
+const BYTES: u64 = 1 << 20;
+const KERNEL_BYTES: u64 = 60_000;
+const QUEUE_DEPTH: u32 = 16;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs` whatever
+/// their settings, and verifies a put, a get and atomics. With a GPU the memory is the GPU's, and a kernel posts too.
+///
+/// There is an entry for each device and path. It fails only if there is no device to test.
+pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
+    let mut names: Vec<_> = ibverbs::load()?.devices()?.into_iter().map(|device| device.name).collect();
+    if names.is_empty() {
+        return Err(Error::new(Status::Unsupported, "this machine has no RDMA device"));
+    }
+    names.sort();
+    let names = config.nic.clone().map_or(names, |name| vec![name]);
+    let entry = |nic: &String, path: Path| {
+        let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() };
+        let outcome = trial_context(&only(path, config)).and_then(|context| exercise(&context));
+        let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
+        let remedy = outcome.is_err().then(|| {
+            let last =
+                if path == Path::Mlx5 { "try PEAL_GPU_DOORBELL=no, and then PEAL_MLX5" } else { "set PEAL_VERBS" };
+            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else {last}=no, and report this")
+        });
+        Capability { kind: CapabilityKind::Path, name: path.name(), available: outcome.is_ok(), detail, remedy }
+    };
+    Ok(names.iter().flat_map(|nic| [Path::Mlx5, Path::Verbs].map(|path| entry(nic, path))).collect())
+}
+
+/// The settings of a small rank that has no other path than this one through a NIC.
+pub(crate) fn only(path: Path, config: Config) -> Config {
+    let mode = |of| if of == path { Mode::Yes } else { Mode::No };
+    let (mlx5, verbs) = (mode(Path::Mlx5), mode(Path::Verbs));
+    Config { mlx5, verbs, mapped: Mode::No, tcp: Mode::No, listen: None, peers: 1, channels: 1, ..config }
+}
+
+/// A context whose settings peal chose, to try a path.
+pub(crate) fn trial_context(config: &Config) -> Result<Context> {
+    Context::new(config).map_err(|error| Error::new(error.status(), real_cause(&error.to_string())))
+}
+
+/// The message of a failed trial, without the settings that were `yes` for that trial alone.
+pub fn real_cause(message: &str) -> String {
+    let prefixes =
+        Config::settings().iter().flat_map(|it| [": ", ", and "].map(|end| format!("{} is yes{end}", it.variable())));
+    prefixes.fold(message.into(), |message, prefix| message.replace(&prefix, ""))
+}
+
+fn verify(what: &str, is_right: bool) -> Result<()> {
+    if is_right { Ok(()) } else { Err(Error::new(Status::Driver, format_args!("{what} gave the wrong bytes"))) }
+}
+
+pub(crate) fn exercise(context: &Context) -> Result<String> {
+    let how = context.describe_mlx5().map_or(String::new(), |how| format!("; {how}"));
+    // The second connection gets the first one's queue pairs.
+    let again = |_| operate(context).map_err(|error| error.during("after reconnecting"));
+    match operate(context).and_then(again) {
+        Ok(report) => Ok(report + &how),
+        Err(error) => Err(Error::new(error.status(), format_args!("{error}{how}"))),
+    }
+}
+
+fn operate(context: &Context) -> Result<String> {
+    let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
+    let peer = context.connect(&context.address())?;
+    let remote = peer.import(&target.key()?)?;
+    let data: Vec<_> = (0..BYTES).map(|at| (at % 251) as u8 + 1).collect();
+    let holds = |region: &crate::Region, wanted: &[u8]| {
+        let mut found = vec![0; wanted.len()];
+        region.read(0, &mut found).map(|()| found == wanted)
+    };
+
+    source.write(0, &data)?;
+    remote.put(0, &source, 0, BYTES, 0, Flags::empty())?;
+    peer.flush(0, PATIENCE)?;
+    verify("a put", holds(&target, &data)?)?;
+    landing.get(0, &remote, 0, BYTES, 0, Flags::empty())?;
+    peer.flush(0, PATIENCE)?;
+    verify("a get", holds(&landing, &data)?)?;
+    let olds = [remote.fetch_add(BYTES, 0x0102, 0)?, remote.compare_swap(BYTES, 0x0102, 0x0304, 0)?];
+    peer.flush(0, PATIENCE)?;
+    verify("an atomic", olds == [0, 0x0102] && target.signal_read(BYTES)? == 0x0304)?;
+
+    let Some(gpu) = context.gpu() else { return Ok("put, get and atomics work in host memory".into()) };
+    let stream = Stream::new(gpu)?;
+    // More requests than the ring holds, so that kernels must read the NIC's completions too.
+    let rounds = u64::from(QUEUE_DEPTH);
+    let queued = (0..rounds).try_for_each(|round| {
+        // Either way the signal goes up by one.
+        let (op, value) = if round == rounds / 2 { (SignalOp::Set, 0x0305 + round) } else { (SignalOp::Add, 1) };
+        let at = round * KERNEL_BYTES;
+        // SAFETY: the stream is this GPU's, and has run before anything is dropped.
+        unsafe {
+            remote.stream_put_signal(at, &source, at + 1, KERNEL_BYTES, &remote, BYTES, op, value, 0, stream.raw())
+        }
+    });
+    queued.and(stream.synchronize())?;
+    let wait = |()| target.wait_signal(BYTES, Compare::Eq, 0x0304 + rounds, PATIENCE);
+    if let Err(error) = context.stream_take_failure().and_then(wait) {
+        let cause = peer.failure()?.map_or(error, |failure| Error::new(failure.status, failure.message));
+        return Err(cause.during("a kernel's put with signal"));
+    }
+    verify("a kernel's put", holds(&target, &data[1..=(rounds * KERNEL_BYTES) as usize])?)?;
+    Ok(format!("put, get, atomics and kernels' puts with signal work on {gpu:?}"))
+}

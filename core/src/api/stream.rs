@@ -1,0 +1,209 @@
+//! Operations that take their turn in a CUDA stream. Each is a kernel of the library's, on the kernels' queues.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use peal_device::internals::queue::Queue;
+use peal_device::internals::stream::{StreamPut, StreamWait};
+use peal_device::internals::sys::{Order, Word32};
+use peal_device::{Compare, SignalOp};
+
+use super::{Context, Import, Region};
+use crate::memory::MemoryBlock;
+use crate::sys::cuda::{Gpu, Kernel, Module, RawStream, Stream};
+use crate::{Error, Path, Result, Status};
+
+const THREADS: u32 = 512;
+/// A longer put is cut into slices of at least this size, one for each block.
+const SLICE_BYTES: u64 = 128 << 10;
+const MOST_BLOCKS: u64 = 256;
+
+pub(crate) struct StreamKernels {
+    put: Kernel,
+    put_signal: Kernel,
+    wait: Kernel,
+    ring: Kernel,
+    gpu: Arc<Gpu>,
+    failure: Arc<StreamFailure>,
+}
+
+/// The status of the first operation that failed, until it is taken.
+pub(crate) struct StreamFailure {
+    /// One pinned word, which the kernels write.
+    block: MemoryBlock,
+    is_logged: AtomicBool,
+}
+
+impl StreamFailure {
+    fn word(&self) -> &Word32 {
+        // SAFETY: the block is one aligned word of host memory.
+        unsafe { &*(self.block.addr() as *const Word32) }
+    }
+
+    fn check(&self) -> Result<()> {
+        let status = Status::from_code(self.word().load(Order::SysRelaxed));
+        let what = "an earlier stream-ordered operation failed, and its stream went on without it";
+        status.into_result().map_err(|status| Error::from(status).during(what))
+    }
+
+    /// Logs a failure that is new, since the application may make no further call.
+    pub fn log_once(&self) {
+        if !self.is_logged.load(Ordering::Relaxed)
+            && let Err(error) = self.check()
+            && !self.is_logged.swap(true, Ordering::Relaxed)
+        {
+            log::error!("{error}");
+        }
+    }
+}
+
+fn argument<T>(value: &mut T) -> *mut c_void {
+    std::ptr::from_mut(value).cast()
+}
+
+impl StreamKernels {
+    pub fn new(gpu: &Arc<Gpu>, module: &Module) -> Result<Self> {
+        Ok(Self {
+            put: module.kernel("peal_run_put")?,
+            put_signal: module.kernel("peal_run_put_signal")?,
+            wait: module.kernel("peal_run_wait")?,
+            ring: module.kernel("peal_ring_doorbell")?,
+            gpu: gpu.clone(),
+            failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
+        })
+    }
+
+    pub fn failure(&self) -> Arc<StreamFailure> {
+        self.failure.clone()
+    }
+
+    /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.
+    ///
+    /// # Safety
+    /// The queue stays valid until the kernels that run now have ended.
+    pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
+        // A lasting stream would take one of the GPU's few hardware queues from the application.
+        let stream = Stream::new(&self.gpu)?;
+        // SAFETY: this is the kernel's parameter, and the caller's promise.
+        unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
+    }
+}
+
+impl Context {
+    fn stream_kernels(&self) -> Result<&StreamKernels> {
+        self.runtime().owner.check()?;
+        let why = "stream-ordered operations need a context with a GPU";
+        self.runtime().stream_kernels.as_ref().ok_or_else(|| Error::new(Status::Unsupported, why))
+    }
+
+    /// Fails if a stream-ordered operation has, and that has not been taken.
+    pub(super) fn check_streams(&self) -> Result<()> {
+        let Some(StreamKernels { failure, .. }) = &self.runtime().stream_kernels else { return Ok(()) };
+        failure.log_once();
+        failure.check()
+    }
+
+    /// Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then each
+    /// stream-ordered call and [`Context::destroy`] return it, and puts that are queued already send nothing.
+    pub fn stream_take_failure(&self) -> Result<()> {
+        let failure = &self.stream_kernels()?.failure;
+        self.check_streams().inspect_err(|_| {
+            failure.word().store(0, Order::SysRelaxed);
+            failure.is_logged.store(false, Ordering::Relaxed);
+        })
+    }
+}
+
+impl Import {
+    /// Queues a [put with signal](Import::put_signal) on `stream`. It counts as a kernel's operation, and can be
+    /// captured in a graph. Bad arguments fail here; later failures go to [`Context::stream_take_failure`].
+    /// The stream goes on once the source is free, as after `cudaMemcpyAsync`.
+    ///
+    /// # Safety
+    /// The stream belongs to the context's GPU, and the three regions are not released before it has run.
+    #[allow(clippy::too_many_arguments, reason = "they are the device operation's, in its order")]
+    pub unsafe fn stream_put_signal(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        signal: &Import,
+        signal_offset: u64,
+        op: SignalOp,
+        value: u64,
+        channel: u32,
+        stream: RawStream,
+    ) -> Result<()> {
+        let kernels = self.context.stream_kernels()?;
+        self.check_copy(dst_offset, src, src_offset, bytes, false)?;
+        self.check_signal(signal, signal_offset)?;
+        if channel >= self.context.config().channels {
+            return Err(self.session.explain(Status::BadChannel, channel, self.path()));
+        }
+        self.context.check_streams()?;
+
+        // Mapped copies end within their kernel, and so does the staging of a GPU's bytes.
+        let lends = bytes != 0 && self.path() != Path::Mapped && (self.path().is_by_nic() || src.start.cpu != 0);
+        let (dst, src, signal, lends_source) = (self.handle(), src.handle(), signal.handle(), lends.into());
+        let mut put = StreamPut {
+            dst,
+            dst_offset,
+            src,
+            src_offset,
+            bytes,
+            signal,
+            signal_offset,
+            value,
+            op,
+            channel,
+            lends_source,
+        };
+        let mut slice = if lends { bytes } else { bytes.div_ceil(MOST_BLOCKS).next_multiple_of(SLICE_BYTES) };
+        let mut failure = kernels.failure.block.addr();
+        // SAFETY: these are the kernels' parameters, and the caller keeps what they name.
+        unsafe {
+            // The signal is posted only once a lent source is free: if that wait fails, the stream may overwrite it.
+            if lends || bytes > slice {
+                let arguments = &mut [argument(&mut put), argument(&mut slice), argument(&mut failure)];
+                kernels.put.launch(stream, bytes.div_ceil(slice) as u32, THREADS, arguments)?;
+                put.bytes = 0;
+            }
+            kernels.put_signal.launch(stream, 1, THREADS, &mut [argument(&mut put), argument(&mut failure)])
+        }
+    }
+}
+
+impl Region {
+    /// Holds `stream` until a signal in the region compares as asked, and applies arrivals meanwhile. It can be
+    /// captured in a graph. If it times out the stream goes on, and the context's next stream-ordered call fails until
+    /// [`Context::stream_take_failure`] has returned that.
+    ///
+    /// # Safety
+    /// The stream belongs to the context's GPU, and the region is not released before it has run.
+    pub unsafe fn stream_wait_signal(
+        &self,
+        offset: u64,
+        compare: Compare,
+        value: u64,
+        timeout: Duration,
+        stream: RawStream,
+    ) -> Result<()> {
+        let kernels = self.context.stream_kernels()?;
+        self.check_signal(offset)?;
+        self.context.check_streams()?;
+        let mut wait =
+            StreamWait { signal: self.handle(), offset, value, timeout_ns: crate::nanoseconds(timeout), compare };
+        // SAFETY: these are the kernel's parameters, and the caller keeps what they name.
+        unsafe {
+            kernels.wait.launch(
+                stream,
+                1,
+                THREADS,
+                &mut [argument(&mut wait), argument(&mut kernels.failure.block.addr())],
+            )
+        }
+    }
+}

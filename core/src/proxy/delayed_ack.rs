@@ -1,0 +1,74 @@
+//! Telling when a host thread goes from one wait straight to the next, as when it answers each message.
+//!
+//! Its answer then goes out before the acknowledgement, whose system call would double the latency. At other times
+//! nobody might make the next pass for a while, and the sender's flush would wait for it.
+
+use super::wakeup::SessionToken;
+
+/// A wait that begins within this time of the last pass continues a rally.
+const GAP_NS: u64 = 20_000;
+/// A few waits in a row are common before long work.
+const WAITS: u8 = 8;
+/// One pass in this many asks the poller about the other sockets, while a rally reads its partner's directly.
+const PASSES_PER_POLL: u8 = 8;
+
+#[derive(Default)]
+pub(crate) struct DelayedAck {
+    passed_at_ns: u64,
+    waits: u8,
+    /// The inbound session that was heard last, and how often in a row.
+    heard: Option<(SessionToken, u8)>,
+    passes: u8,
+}
+
+impl DelayedAck {
+    /// Before a pass by a thread whose wait began at that time: whether it can be expected to make the next one too.
+    pub fn goes_on(&mut self, wait_began_ns: u64) -> bool {
+        if let Some(gap_ns) = wait_began_ns.checked_sub(self.passed_at_ns) {
+            self.waits = if gap_ns <= GAP_NS { self.waits.saturating_add(1) } else { 0 };
+        }
+        self.waits >= WAITS
+    }
+
+    /// An inbound session has done something.
+    #[inline]
+    pub fn note_received(&mut self, token: SessionToken) {
+        let before = self.heard.filter(|(last, _)| last.0 == token.0).map_or(0, |(_, count)| count);
+        self.heard = Some((token, before.saturating_add(1)));
+    }
+
+    /// For a pass in a rally with one peer: the session whose socket it reads instead of asking the poller, which would
+    /// add a system call to each message.
+    pub fn partner(&mut self) -> Option<SessionToken> {
+        self.passes = (self.passes + 1) % PASSES_PER_POLL;
+        self.heard.filter(|&(_, count)| count >= WAITS && self.passes != 0).map(|(token, _)| token)
+    }
+
+    pub fn note_pass(&mut self, ended_ns: u64) {
+        self.passed_at_ns = ended_ns;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_many_waits_in_close_succession_make_a_rally() {
+        let (mut delayed_ack, mut now_ns) = (DelayedAck::default(), 0);
+        let mut wait_after = |gap_ns: u64| {
+            let began_ns = now_ns + gap_ns;
+            now_ns = began_ns;
+            let passes = [(); 20].map(|()| {
+                let goes_on = delayed_ack.goes_on(began_ns);
+                now_ns += 1000;
+                delayed_ack.note_pass(now_ns);
+                goes_on
+            });
+            assert_eq!(passes, [passes[0]; 20], "the passes of one wait count once");
+            passes[0]
+        };
+        assert_eq!([500; 9].map(&mut wait_after), [false, false, false, false, false, false, false, true, true]);
+        assert_eq!([21_000, 500].map(&mut wait_after), [false; 2]);
+    }
+}

@@ -1,0 +1,87 @@
+//! Noticing posts to the peers that passes leave alone. A kernel writes nothing but a doorbell record, so those must be
+//! read in turn, but a pass spends only a small share of its time on that however many there are.
+
+use peal_device::internals::sys::{Order, Word32, now_ns};
+use peal_device::internals::wqe;
+
+use super::sq_reader::SqReader;
+use super::wakeup::{SessionToken, Wakeup};
+
+/// A pass reads this many rows at least, and otherwise one for each `PACE_NS` since the last pass.
+const FEWEST_ROWS: usize = 8;
+const PACE_NS: u64 = 50;
+/// The pace where every poster is a host call. Those name their peer, but for a deferred one that finds its queue full.
+const SLOW_PACE_NS: u64 = 1_000;
+
+/// The records of one side's channels to one peer.
+struct Row {
+    token: SessionToken,
+    records: *const [Word32],
+}
+
+// SAFETY: the records are atomic, and a row is forgotten before its channels, which keep them, are dropped.
+unsafe impl Send for Row {}
+
+pub(crate) struct DoorbellScanner {
+    /// In the order of their seats, and within a seat in that of its channels.
+    rows: Vec<Row>,
+    /// For each row, what its records held when the session was dismissed. In one block, since a proxy that has slept
+    /// finds nothing in its caches.
+    known: Vec<u32>,
+    channels: usize,
+    next: usize,
+    last_look_ns: u64,
+}
+
+impl DoorbellScanner {
+    pub fn new(channels: usize) -> Self {
+        Self { rows: Vec::new(), known: Vec::new(), channels, next: 0, last_look_ns: 0 }
+    }
+
+    fn first_row(&self, token: SessionToken) -> usize {
+        self.rows.partition_point(|row| row.token.0 < token.0)
+    }
+
+    /// Starts to watch a session that has been called. It needs [`DoorbellScanner::forget`].
+    pub fn watch(&mut self, token: SessionToken, channels: &[SqReader]) {
+        let sides = channels.iter().filter(|channel| channel.end.channel() == 0).map(|channel| channel.end.records());
+        let at = self.first_row(token);
+        self.rows.splice(at..at, sides.map(|records| Row { token, records }));
+        self.known.splice(at * self.channels..at * self.channels, channels.iter().map(|_| 0));
+    }
+
+    pub fn forget(&mut self, token: SessionToken) {
+        let (first, end) = (self.first_row(token), self.first_row(SessionToken(token.0 + 1)));
+        self.rows.drain(first..end);
+        self.known.drain(first * self.channels..end * self.channels);
+    }
+
+    /// Notes how far a session that is being dismissed has read its queues.
+    pub fn note(&mut self, token: SessionToken, channels: &[SqReader]) {
+        let first = self.first_row(token) * self.channels;
+        self.known[first..].iter_mut().zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
+    }
+
+    /// Reads the rows whose turn it is, and calls the sessions that have been posted to.
+    #[inline]
+    pub fn look(&mut self, wakeup: &Wakeup) {
+        let mut count = self.rows.len();
+        if count > FEWEST_ROWS {
+            let now = now_ns();
+            let since = now - std::mem::replace(&mut self.last_look_ns, now);
+            let pace_ns = if wakeup.has_device_posters() { PACE_NS } else { SLOW_PACE_NS };
+            count = ((since / pace_ns) as usize).clamp(FEWEST_ROWS, count);
+        }
+        for _ in 0..count {
+            self.next = if self.next + 1 < self.rows.len() { self.next + 1 } else { 0 };
+            let (Row { token, records }, known) = (&self.rows[self.next], &self.known[self.next * self.channels..]);
+            // SAFETY: see `Row`.
+            let records = unsafe { &**records }.iter().map(|record| record.load(Order::SysRelaxed));
+            if !wakeup.is_active(*token)
+                && records.zip(known).fold(0, |changes, (now, known)| changes | now ^ known) != 0
+            {
+                wakeup.activate(*token);
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! This rank's memory, as sessions read and write it: at once where the CPU can, and otherwise through the inbox.
+//!
+//! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That keeps it behind the data,
+//! and leaves all of a rank's words to one kind of agent.
+
+use peal_device::internals::copy::write_value;
+use peal_device::internals::inbox::{Atomic, AtomicOp, InboxRing, Mark};
+use peal_device::internals::sys::{self, Word64};
+
+use super::inbox::{ENTRY_BYTES, InboxProducer};
+use super::region_table::{RegionAddr, RegionTable};
+use crate::Result;
+use crate::memory::MemoryBlock;
+use crate::proto::wire::frame::MAX_GET_BYTES;
+use crate::queues::peer_share;
+use crate::sys::shared_copy::copy_shared;
+use crate::transport::am::link::{Link, Sink};
+
+/// A reply lies as far past a 16-byte boundary as its source does.
+const REPLY_STRIDE: u64 = MAX_GET_BYTES + 128;
+
+/// A payload that is part-way in. Its region is pinned.
+pub(crate) struct Incoming {
+    /// `None` if it is being skipped.
+    place: Option<RegionAddr>,
+    left: usize,
+}
+
+/// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
+pub(crate) struct ReplyBuffers {
+    _block: MemoryBlock,
+    pub free: Vec<u64>,
+    pub count: usize,
+    /// How many more may be kept until a peer has read them. The others come back whatever any peer does.
+    pub lendable: usize,
+    /// The most that one session may keep so.
+    pub cap: usize,
+}
+
+impl ReplyBuffers {
+    /// At least `bytes` of buffers, in a block from `allocate`.
+    pub fn new(bytes: u64, allocate: impl FnOnce(u64) -> Result<MemoryBlock>) -> Result<Self> {
+        let count = bytes / MAX_GET_BYTES;
+        let block = allocate(count * REPLY_STRIDE)?;
+        let free = (0..count).rev().map(|index| block.addr() + index * REPLY_STRIDE).collect();
+        let count = count as usize;
+        Ok(Self { _block: block, free, count, lendable: count - count / 4, cap: 0 })
+    }
+
+    pub fn share_among(&mut self, sessions: usize) {
+        self.cap = peer_share(self.count, sessions);
+    }
+}
+
+/// Each method that returns `false` or `None` has done nothing, because the inbox is full.
+pub(crate) struct ShardState {
+    pub inbox: Option<InboxProducer>,
+    pub regions: RegionTable,
+    pub replies: ReplyBuffers,
+}
+
+impl ShardState {
+    /// What [`ShardState::applied`] must reach before everything so far is in place.
+    #[inline]
+    pub fn written(&self) -> Mark {
+        self.inbox.as_ref().map_or(0, |inbox| inbox.writer.written())
+    }
+
+    #[inline]
+    pub fn applied(&self) -> Mark {
+        self.inbox.as_ref().map_or(0, |inbox| inbox.applied)
+    }
+
+    /// Runs `push` if the ring has room for `entries`, and keeps the region until they are applied.
+    #[inline]
+    fn enqueue(&mut self, region: u32, lane: InboxRing, entries: usize, push: impl FnOnce(&mut InboxProducer)) -> bool {
+        let inbox = self.inbox.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
+        let has_room = inbox.writer.room(lane) as usize >= entries;
+        if has_room {
+            push(inbox);
+            self.regions.touch(region, inbox.writer.written());
+        }
+        has_room
+    }
+
+    /// Writes the low `bytes` of each `(offset, value, bytes)`, while there is room. Returns how many it wrote.
+    ///
+    /// # Safety
+    /// Each is a checked range of the region that begins at `start`.
+    #[inline]
+    pub unsafe fn write_values(&mut self, start: RegionAddr, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
+        let RegionAddr { region, at } = start;
+        let Some(InboxProducer { writer, .. }) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
+            // SAFETY: the caller's promise. Only a rank with a GPU has memory that the CPU cannot address.
+            return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
+        };
+        // SAFETY: the caller's promise, and the region stays until the inbox is past the entries.
+        let count = unsafe { writer.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
+        self.regions.touch(region, writer.written());
+        count as usize
+    }
+
+    /// Changes an aligned word, after all that came before. The old value goes to `result`, a reply buffer or 0.
+    #[inline]
+    pub fn update(
+        &mut self,
+        RegionAddr { region, at }: RegionAddr,
+        op: AtomicOp,
+        operand: u64,
+        compare: u64,
+        result: u64,
+    ) -> bool {
+        if let Some(inbox) = &self.inbox {
+            let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
+            let atomic = if at.cpu != 0 && !inbox.has_host_atomics() { atomic.within_gpu() } else { atomic };
+            // SAFETY: a place is checked, and its region and a reply buffer are kept until the entry is applied.
+            return self.enqueue(region, InboxRing::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
+        }
+        // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
+        sys::fence(true);
+        // SAFETY: a checked, aligned word of host memory.
+        let old = op.apply(unsafe { &*(at.cpu as *const Word64) }, operand, compare);
+        if result != 0 {
+            // SAFETY: the caller's reply buffer.
+            unsafe { (result as *mut u64).write(old) };
+        }
+        true
+    }
+
+    /// Copies a get's bytes into a reply buffer, and returns where in it they will be.
+    pub fn read(&mut self, RegionAddr { region, at }: RegionAddr, bytes: usize, buffer: u64) -> Option<u64> {
+        // SAFETY: as in `update`, and a frame asks for no more than a buffer holds.
+        unsafe {
+            if at.cpu != 0 {
+                copy_shared(buffer as _, at.cpu as _, bytes);
+                return Some(buffer);
+            }
+            let to = buffer + at.gpu % 16;
+            self.enqueue(region, InboxRing::Copies, bytes.div_ceil(ENTRY_BYTES), |inbox| inbox.copy(to, at.gpu, bytes))
+                .then_some(to)
+        }
+    }
+
+    /// Starts on a payload for a checked place, or one to skip. It needs [`ShardState::end`].
+    pub fn begin(&mut self, place: Option<RegionAddr>, bytes: usize) -> Incoming {
+        place.iter().for_each(|place| self.regions.pin(place.region));
+        Incoming { place, left: bytes }
+    }
+
+    /// Takes in what it can of a payload. Returns whether it took any, and whether that was the last.
+    pub fn take_in(&mut self, link: &mut dyn Link, incoming: &mut Incoming) -> Result<(bool, bool)> {
+        let wanted = incoming.left;
+        while incoming.left != 0 {
+            // SAFETY: the place has `left` checked bytes after it, and is pinned; the inbox reserved what it is given.
+            let taken = unsafe {
+                match (incoming.place, &mut self.inbox) {
+                    (Some(RegionAddr { region, at }), Some(inbox)) if at.cpu == 0 => {
+                        let (spot, room) = inbox.reserve(at.gpu, incoming.left);
+                        let taken = if room == 0 { 0 } else { link.receive_payload(Sink::Streamed(spot as _), room)? };
+                        inbox.commit(at.gpu, spot, taken);
+                        self.regions.touch(region, inbox.writer.written());
+                        taken
+                    }
+                    (Some(RegionAddr { at, .. }), _) => {
+                        link.receive_payload(Sink::Cached(at.cpu as _), incoming.left)?
+                    }
+                    (None, _) => link.receive_payload(Sink::Discard, incoming.left)?,
+                }
+            };
+            if taken == 0 {
+                break;
+            }
+            incoming.left -= taken;
+            incoming.place.iter_mut().for_each(|place| place.at = place.at.plus(taken as u64));
+        }
+        Ok((incoming.left != wanted, incoming.left == 0))
+    }
+
+    /// Skips the rest of a payload if its region has begun to end, and says whether it did.
+    pub fn cut_off(&mut self, incoming: &mut Incoming) -> bool {
+        let place = incoming.place.take_if(|place| self.regions.is_closed(place.region));
+        place.inspect(|place| self.regions.unpin(place.region)).is_some()
+    }
+
+    /// Finishes with a payload, whole or not.
+    pub fn end(&mut self, incoming: Option<Incoming>) {
+        incoming.and_then(|incoming| incoming.place).iter().for_each(|place| self.regions.unpin(place.region));
+    }
+}

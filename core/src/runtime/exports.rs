@@ -1,0 +1,212 @@
+//! The owner's record of its regions: their memory, and what their keys stand for.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::work_queue::log_failure;
+use crate::memory::Registration;
+use crate::memory::holds::{Holds, Reach};
+use crate::proto::wire::share::Method;
+use crate::proxy::region_number;
+use crate::queues::{Id, Ids};
+use crate::sys::gdrcopy::ShortCopy;
+use crate::sys::ibverbs::Keys;
+use crate::sys::sync::Mutex;
+use crate::transport::ib::MemoryRegion;
+use crate::{Config, Error, Result, Status};
+
+/// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
+pub(crate) struct Memory {
+    /// Its registration with the context's NIC, or why that failed. Released before the memory.
+    pub nic: Result<Option<MemoryRegion>>,
+    /// How the host makes short copies, if it is GPU memory. Released before the memory.
+    pub short_copy: Option<ShortCopy>,
+    pub registration: Registration,
+    /// Whether an operation has named it, or a handle has been given out. Only then can a queue hold a request for it.
+    pub may_be_posted: AtomicBool,
+}
+
+impl Memory {
+    /// The keys of its NIC registration.
+    pub fn nic_keys(&self) -> Option<Keys> {
+        self.nic.as_ref().ok()?.as_ref().map(MemoryRegion::keys)
+    }
+
+    /// The region's end needs the region to itself, which orders it after this.
+    #[inline]
+    pub fn note_use(&self) {
+        if !self.may_be_posted.load(Ordering::Relaxed) {
+            self.may_be_posted.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn release(self) -> Result<()> {
+        drop(self.nic);
+        let unpinned = if let Some(ShortCopy::Gdr(pinned)) = self.short_copy { pinned.release() } else { Ok(()) };
+        unpinned.and(self.registration.release())
+    }
+}
+
+/// What an importer shows its owner: a digest of the whole key, whose secret makes it impossible to guess. So the owner
+/// vouches for the address, the length and the handles too.
+pub(crate) fn proof_of(key: &[u8]) -> u128 {
+    u128::from_le_bytes(*Sha256::digest(key).first_chunk().expect("a digest has 32 bytes"))
+}
+
+/// An inbound session.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct InboundPeer {
+    /// Whether our NIC makes its atomics. Those of other sessions are made by our kind of thread.
+    pub is_by_nic: bool,
+    pub may_map: bool,
+    pub is_in_process: bool,
+    pub is_on_host: bool,
+}
+
+impl InboundPeer {
+    /// For a region that other processes map by this method, if they can.
+    fn reach(self, method: Option<Method>) -> Reach {
+        match method.filter(|method| self.is_on_host || method.crosses_hosts()) {
+            _ if !self.may_map => Reach::Queued,
+            _ if self.is_in_process => Reach::Pointer,
+            None => Reach::Queued,
+            Some(Method::LegacyIpc | Method::PoolFd | Method::PoolFabric) => Reach::Ipc,
+            Some(_) => Reach::Mapping,
+        }
+    }
+}
+
+/// What a region's key stands for.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer {
+    pub proof: u128,
+    /// How another process maps it, if one can.
+    pub method: Option<Method>,
+}
+
+struct ExportEntry {
+    id: Id,
+    memory: Arc<Memory>,
+    /// `None` until a key is made.
+    offer: Option<Offer>,
+}
+
+struct ExportTable {
+    ids: Ids,
+    /// By their numbers.
+    exports: HashMap<u32, ExportEntry>,
+    /// The memory of abandoned regions that are finished. On a GPU, freeing waits for running kernels and holds up
+    /// every driver copy meanwhile, so it is left for a call of the application's that has that effect anyway.
+    leftovers: Vec<Arc<Memory>>,
+}
+
+pub(crate) struct Exports {
+    table: Mutex<ExportTable>,
+    pub holds: Holds,
+}
+
+impl Exports {
+    pub fn new(config: &Config) -> Result<Self> {
+        let table = ExportTable {
+            ids: Ids::new(config.regions, "PEAL_REGIONS")?,
+            exports: HashMap::new(),
+            leftovers: Vec::new(),
+        };
+        Ok(Self { table: Mutex::new(table), holds: Holds::default() })
+    }
+
+    pub fn insert(&self, memory: Arc<Memory>) -> Result<Id> {
+        let mut table = self.table.lock();
+        let id = table.ids.take().map_err(|error| error.during("the context's regions"))?;
+        table.exports.insert(region_number(id), ExportEntry { id, memory, offer: None });
+        self.holds.insert(region_number(id));
+        Ok(id)
+    }
+
+    /// Records a key that is being given out, unless the region is revoked.
+    pub fn offer(&self, id: Id, offer: Offer) -> Result<()> {
+        self.holds.check_unrevoked(region_number(id))?;
+        self.table.lock().exports.entry(region_number(id)).and_modify(|export| export.offer = Some(offer));
+        Ok(())
+    }
+
+    /// Gives an inbound session a hold on a region.
+    pub fn import(
+        &self,
+        slot: u32,
+        inbound_peer: InboundPeer,
+        number: u32,
+        proof: u128,
+    ) -> Result<(Id, Option<Arc<OwnedFd>>)> {
+        let table = self.table.lock();
+        self.holds.check_unrevoked(number)?;
+        let export = &table.exports[&number];
+        let is_proven = |offer: &&Offer| offer.proof.to_le_bytes().ct_eq(&proof.to_le_bytes()).into();
+        let Some(offer) = export.offer.as_ref().filter(is_proven) else {
+            return Err(Error::new(
+                Status::BadKey,
+                "the key's owner does not recognise it: it is corrupt, or was edited",
+            ));
+        };
+        if let (true, Err(why)) = (inbound_peer.is_by_nic, &export.memory.nic) {
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        let needs_fd = inbound_peer.may_map && inbound_peer.is_on_host && !inbound_peer.is_in_process;
+        let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
+        self.holds.grant(slot, number, inbound_peer.is_by_nic, inbound_peer.reach(offer.method))?;
+        Ok((export.id, fd))
+    }
+
+    /// Fails, with the cause, if the NIC could not register one of the regions.
+    pub fn check_nic_reaches_all(&self) -> Result<()> {
+        self.table
+            .lock()
+            .exports
+            .values()
+            .find_map(|export| export.memory.nic.as_ref().err().cloned())
+            .map_or(Ok(()), Err)
+    }
+
+    /// The id and the memory of a region.
+    pub fn find(&self, number: u32) -> Option<(Id, Arc<Memory>)> {
+        self.table.lock().exports.get(&number).map(|export| (export.id, export.memory.clone()))
+    }
+
+    /// Forgets a region that the proxy has let go of, and returns its memory.
+    pub fn remove(&self, id: Id) -> Option<Arc<Memory>> {
+        let mut table = self.table.lock();
+        self.holds.remove(region_number(id));
+        let export = table.exports.remove(&region_number(id))?;
+        table.ids.give_back(id);
+        Some(export.memory)
+    }
+
+    /// Keeps memory for [`Exports::free_leftovers`].
+    pub fn leave_over(&self, memory: Option<Arc<Memory>>) {
+        self.table.lock().leftovers.extend(memory);
+    }
+
+    /// Frees what abandoned regions have left, and says whether there was any.
+    pub fn free_leftovers(&self) -> bool {
+        let leftovers = std::mem::take(&mut self.table.lock().leftovers);
+        let had_any = !leftovers.is_empty();
+        leftovers.into_iter().for_each(|memory| log_failure(release(Some(memory))));
+        had_any
+    }
+
+    /// Empties the record, when the context ends.
+    pub fn take_all(&self) -> Vec<Arc<Memory>> {
+        let ExportTable { exports, leftovers, .. } = &mut *self.table.lock();
+        exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
+    }
+}
+
+/// Releases the memory if this is the last hold on it, so that an error has a caller to go to.
+pub(crate) fn release(memory: Option<Arc<Memory>>) -> Result<()> {
+    memory.and_then(Arc::into_inner).map_or(Ok(()), Memory::release)
+}

@@ -1,0 +1,104 @@
+//! Peer slots: adding more, and when a used one is safe to give to another peer.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use super::Runtime;
+use super::local_peer::LocalPeer;
+use crate::proto::config::PEERS_PER_BLOCK;
+use crate::proxy::ClosedSession;
+use crate::queues::{Id, Ids};
+use crate::sys::sync::Mutex;
+use crate::{Error, Result, Status};
+
+/// How long a connect waits for running kernels so as to reuse a slot, when it could add a block of slots instead.
+const BEFORE_GROWING: Duration = Duration::from_millis(20);
+
+/// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
+pub(crate) struct Retired {
+    pub id: Id,
+    /// If not, no handle of it was ever given out.
+    pub was_open: bool,
+    pub closed: Option<ClosedSession>,
+    /// Such a kernel may also still look at this one's inbox.
+    pub local_peer: Option<LocalPeer>,
+}
+
+pub(crate) struct Slots {
+    free: Mutex<Ids>,
+    retired: Mutex<Vec<Retired>>,
+    /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
+    recycling: Mutex<Option<PendingSync>>,
+}
+
+/// A wait for the kernels that ran when it began. One that is overdue is taken up again by the next connect.
+struct PendingSync {
+    /// How many slots had been retired by then.
+    count: usize,
+    ended: Receiver<Result<()>>,
+}
+
+impl Slots {
+    pub fn new(limit: u32) -> Result<Self> {
+        let free = Mutex::new(Ids::new(limit.min(PEERS_PER_BLOCK), "PEAL_PEERS")?);
+        Ok(Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) })
+    }
+
+    pub fn retire(&self, retired: Retired) {
+        if retired.was_open { self.retired.lock().push(retired) } else { self.free.lock().give_back(retired.id) }
+    }
+
+    /// A slot that no poster can write. If none is free, used ones are taken once every kernel that ran when they were
+    /// retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
+    pub fn take(&self, runtime: &Runtime) -> Result<Id> {
+        let mut recycling = self.recycling.lock();
+        if let Ok(id) = self.free.lock().take() {
+            return Ok(id);
+        }
+        let (capacity, limit) = (self.free.lock().capacity(), runtime.config.peers);
+        let timeout = if capacity < limit { BEFORE_GROWING } else { runtime.config.connect_timeout };
+        if !self.recycle(runtime, &mut recycling, timeout)? {
+            if capacity < limit {
+                runtime.sides.try_each(|side| side.make_room_for(capacity))?;
+                self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK))?;
+            } else if recycling.is_some() {
+                let why = "the only free queues are a former peer's, and a kernel that may still write them is \
+                           running; let it end, or raise PEAL_PEERS";
+                return Err(Error::new(Status::Busy, why));
+            }
+        }
+        self.free.lock().take().map_err(|error| error.during("the context's peers"))
+    }
+
+    /// Frees the retired slots if their kernels end within `timeout`, and says whether it freed any.
+    fn recycle(&self, runtime: &Runtime, recycling: &mut Option<PendingSync>, timeout: Duration) -> Result<bool> {
+        let count @ 1.. = self.retired.lock().len() else { return Ok(false) };
+        let PendingSync { count, ended } = recycling.take().map_or_else(|| spawn_device_sync(runtime, count), Ok)?;
+        match ended.recv_timeout(timeout) {
+            Ok(outcome) => outcome?,
+            Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),
+            Err(RecvTimeoutError::Timeout) => {
+                *recycling = Some(PendingSync { count, ended });
+                return Ok(false);
+            }
+        }
+        let retired: Vec<_> = self.retired.lock().drain(..count).collect();
+        for Retired { id, closed, local_peer, .. } in retired {
+            // SAFETY: the kernels have ended, and host threads post only through a live peer.
+            closed.into_iter().for_each(|closed| unsafe { runtime.proxy.shard().sweep(closed) });
+            drop(local_peer);
+            self.free.lock().give_back(id);
+        }
+        Ok(true)
+    }
+}
+
+/// The driver's wait has no deadline, so a thread of its own makes it.
+fn spawn_device_sync(runtime: &Runtime, count: usize) -> Result<PendingSync> {
+    let (sender, ended) = mpsc::channel();
+    match runtime.gpu.clone() {
+        Some(gpu) => _ = crate::sys::thread::spawn("peal-sync", move || sender.send(gpu.synchronize()))?,
+        None => _ = sender.send(Ok(())),
+    }
+    Ok(PendingSync { count, ended })
+}

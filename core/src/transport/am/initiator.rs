@@ -1,0 +1,358 @@
+//! The poster's end of a session: it sends what its queues hold, and completes each request when the target has.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use peal_device::internals::inbox::Mark;
+use peal_device::internals::wqe::Syndrome;
+
+use super::link::{Link, RUN};
+use crate::proto::wire::frame::{Frame, FrameKind};
+use crate::proxy::region_table::DEREGISTERED;
+use crate::proxy::shard_state::{Incoming, ShardState};
+use crate::proxy::sq_reader::{FrameResource, OutgoingFrame, SqReader};
+use crate::proxy::task::ProxyTask;
+use crate::queues::ConsumerEnd;
+use crate::sys::stopwatch::Stopwatch;
+use crate::{Error, Result, Status};
+
+const IN_FLIGHT: usize = 4096;
+/// What one pass sends. A queue's depth must cover the time round the whole path, so batches are kept short.
+const FRAMES_PER_PASS: usize = 512;
+const FRAMES_PER_TURN: usize = 256;
+const BYTES_PER_PASS: u64 = 1 << 20;
+/// Puts and gets wait in their queues while this many bytes are unfinished, so that no channel waits behind more of
+/// another's. It is twice what Linux lets a socket have under way by default.
+const WINDOW_BYTES: u64 = 8 << 20;
+/// How long a peer's last replies may take to come, and to be put in place, once its end is known.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
+
+/// What went wrong in a session.
+pub(crate) enum AsyncError<'a> {
+    /// This queue's channel failed.
+    Channel(&'a ConsumerEnd, Error),
+    /// The link did.
+    Link(Error),
+}
+
+/// Hears of trouble before any poster can. It runs under the proxy's lock, so it must not wait.
+pub(crate) type ErrorSink = Box<dyn Fn(AsyncError) + Send>;
+
+/// Frames in a row from one channel. Only the last holds anything.
+struct InFlight {
+    /// The count of frames up to and with these.
+    upto: u64,
+    channel: u16,
+    /// The index below which the channel's requests are finished when these are.
+    finishes: u32,
+    hold: FrameResource,
+    /// What it takes of the window.
+    bytes: u32,
+    /// For a get: the inbox entry that puts its data in place.
+    mark: Mark,
+}
+
+/// A peer that has ended, whose last replies still count.
+struct Ending {
+    cause: Error,
+    /// Runs from the last reply.
+    timeout: Stopwatch,
+}
+
+pub(crate) struct Initiator {
+    /// `None` once nothing more can come by it.
+    link: Option<Box<dyn Link>>,
+    ending: Option<Ending>,
+    channels: Vec<SqReader>,
+    /// The channel that goes first, so that a full link starves none.
+    turn: usize,
+    in_flight: VecDeque<InFlight>,
+    bytes_in_flight: u64,
+    /// Counts of frames: those sent, those that the target has accepted, and those that it has finished.
+    sent: u64,
+    accepted: u64,
+    answered: u64,
+    /// Counts the polls in which something came from the peer.
+    receive_count: u32,
+    /// A get's data, and the count of frames that it answers.
+    incoming: Option<(Incoming, u64)>,
+    /// Where a run of values is put together.
+    run: [Frame; RUN],
+    report: ErrorSink,
+}
+
+fn out_of_turn(frame: &Frame) -> Error {
+    Error::new(Status::PeerLost, format_args!("the peer sent a {:?} frame that answers no request", frame.kind))
+}
+
+impl Initiator {
+    pub(crate) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: ErrorSink) -> Self {
+        let channels = ends.into_iter().map(|end| SqReader::new(end, start)).collect();
+        let in_flight = VecDeque::with_capacity(IN_FLIGHT);
+        let run = [Frame::reply(FrameKind::Done, 0); RUN];
+        Self {
+            link: Some(link),
+            ending: None,
+            channels,
+            turn: 0,
+            in_flight,
+            bytes_in_flight: 0,
+            sent: 0,
+            accepted: 0,
+            answered: 0,
+            receive_count: 0,
+            incoming: None,
+            run,
+            report,
+        }
+    }
+}
+
+impl ProxyTask for Initiator {
+    fn channels(&mut self) -> &mut [SqReader] {
+        &mut self.channels
+    }
+
+    fn is_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    fn progress(&self) -> u32 {
+        self.receive_count.wrapping_add(self.link.as_ref().map_or(0, |link| link.progress() as u32))
+    }
+
+    fn is_quiet(&mut self) -> bool {
+        self.is_idle() && self.link.as_ref().is_none_or(|link| link.is_quiet())
+    }
+
+    fn wake(&mut self) {
+        self.link.iter_mut().for_each(|link| link.wake());
+    }
+
+    fn end(&mut self, cause: Error, target: &mut ShardState) {
+        if self.link.is_some() {
+            self.note_end(cause);
+            self.poll(target);
+        }
+    }
+
+    fn close(&mut self, target: &mut ShardState) {
+        (self.link, self.ending) = (None, None);
+        target.end(self.incoming.take().map(|(incoming, _)| incoming));
+        self.channels.iter_mut().for_each(SqReader::lose);
+        while let Some(batch) = self.in_flight.pop_front() {
+            self.retire(batch, target);
+        }
+    }
+
+    fn poll(&mut self, target: &mut ShardState) -> bool {
+        if self.link.is_none() && self.ending.is_none() {
+            self.channels.iter_mut().for_each(SqReader::discard);
+            return false;
+        }
+        let sent = self.sent;
+        let (gone, heard) = self.exchange(target);
+        self.receive_count = self.receive_count.wrapping_add(heard.into());
+        let worked = self.complete(gone, target) || heard || sent != self.sent;
+        let Some(ending) = &mut self.ending else { return worked };
+        if worked {
+            ending.timeout = Stopwatch::new(LAST_REPLIES);
+        }
+        // Without a link, only gets whose data is still in the inbox can finish.
+        let may_finish = self.in_flight.front().is_some_and(|next| self.link.is_some() || next.upto <= self.answered);
+        if may_finish && !ending.timeout.is_over() {
+            return worked;
+        }
+        let cause = ending.cause.clone();
+        self.drop_link();
+        self.complete(self.sent, target);
+        (self.report)(AsyncError::Link(cause));
+        self.close(target);
+        true
+    }
+}
+
+impl Initiator {
+    fn note_end(&mut self, cause: Error) {
+        self.ending.get_or_insert_with(|| Ending { cause, timeout: Stopwatch::new(LAST_REPLIES) });
+    }
+
+    fn drop_link(&mut self) {
+        self.link = None;
+        self.answered = self.answered.max(self.accepted);
+    }
+
+    /// Sends and receives. Returns how many frames the link is done with, and whether anything came.
+    fn exchange(&mut self, target: &mut ShardState) -> (u64, bool) {
+        let Some(mut link) = self.link.take() else { return (self.sent, false) };
+        if self.ending.is_none() {
+            self.send_requests(&mut *link, target);
+        }
+        let (answered, flushed) = (self.answered, link.flush());
+        if self.ending.is_some() || flushed.is_err() {
+            // Replies that came before the end can still be read, and no event may have told of them yet.
+            link.wake();
+        }
+        let taken = self.take_replies(&mut *link, target);
+        link.rest();
+        self.link = Some(link);
+        let heard = taken == Ok(true) || answered != self.answered;
+        let is_over = taken.is_err() || flushed.is_err() && !heard && self.incoming.is_none();
+        match flushed.and_then(|gone| taken.map(|_| gone)) {
+            Ok(gone) => return (gone, heard),
+            Err(error) => self.note_end(error),
+        }
+        if is_over {
+            self.drop_link();
+        }
+        // A broken link reads no more payloads.
+        (self.sent, heard)
+    }
+
+    fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
+        self.channels[number].fail(syndrome, why, &self.report);
+    }
+
+    fn send_requests(&mut self, link: &mut dyn Link, target: &mut ShardState) {
+        let (first, started) = (self.turn, self.sent);
+        for number in (first..self.channels.len()).chain(0..first) {
+            let channel = &mut self.channels[number];
+            if channel.has_failed {
+                channel.discard();
+            } else if channel.has_request() {
+                let budget = FRAMES_PER_TURN.min(FRAMES_PER_PASS - (self.sent - started) as usize);
+                let most = link.room().min(IN_FLIGHT - self.in_flight.len()).min(budget);
+                if most == 0 || self.bytes_in_flight >= WINDOW_BYTES {
+                    return;
+                }
+                self.send_run(number, most, link, target);
+                self.turn = (number + 1) % self.channels.len();
+            }
+        }
+    }
+
+    /// Sends up to `most` frames of one channel. Those that hold nothing share a flight, and so a completion.
+    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut ShardState) {
+        let channel = &mut self.channels[number];
+        let batch =
+            |upto, finishes, hold, bytes| InFlight { upto, channel: number as u16, finishes, hold, bytes, mark: 0 };
+        let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
+        while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
+            let run = &mut self.run[..RUN.min((last - self.sent) as usize)];
+            if let values @ 1.. = channel.take_values(number as u16, run) {
+                link.send_all(&run[..values]);
+                self.sent += values as u64;
+                continue;
+            }
+            match channel.take_piece(number as u16, &mut target.regions) {
+                Ok(OutgoingFrame { frame, payload, hold }) => {
+                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
+                    unsafe { link.send(&frame, payload) };
+                    let size = if matches!(frame.kind, FrameKind::Put | FrameKind::Get) { frame.size } else { 0 };
+                    bytes += size;
+                    self.sent += 1;
+                    if !matches!(hold, FrameResource::Nothing) {
+                        self.in_flight.push_back(batch(self.sent, channel.next, hold, size as u32));
+                        self.bytes_in_flight += size;
+                        recorded = self.sent;
+                    }
+                }
+                Err(syndrome) => failure = Some(syndrome),
+            }
+        }
+        if recorded != self.sent {
+            self.in_flight.push_back(batch(self.sent, channel.next, FrameResource::Nothing, 0));
+        }
+        failure.into_iter().for_each(|syndrome| self.fail(number, syndrome, DEREGISTERED));
+    }
+
+    fn batch_ending_at(&mut self, upto: u64) -> Option<&mut InFlight> {
+        let index = self.in_flight.binary_search_by_key(&upto, |batch| batch.upto).ok()?;
+        self.in_flight.get_mut(index)
+    }
+
+    /// Whether an unanswered frame before the `end`th needs a reply of its own. Those of a failed channel get none.
+    fn passes_over_an_answer(&self, end: u64) -> bool {
+        let first = self.in_flight.partition_point(|batch| batch.upto <= self.answered.max(self.accepted));
+        self.in_flight.range(first..).take_while(|batch| batch.upto < end).any(|batch| {
+            matches!(batch.hold, FrameResource::GetDest(..) | FrameResource::Cell(_))
+                && !self.channels[usize::from(batch.channel)].has_failed
+        })
+    }
+
+    /// Returns whether it took any of a get's data.
+    fn take_replies(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
+        let mut took_data = false;
+        loop {
+            if let Some((incoming, upto)) = &mut self.incoming {
+                let ((took, is_whole), upto) = (target.take_in(link, incoming)?, *upto);
+                took_data |= took;
+                if !is_whole {
+                    return Ok(took_data);
+                }
+                target.end(self.incoming.take().map(|(incoming, _)| incoming));
+                self.batch_ending_at(upto).into_iter().for_each(|batch| batch.mark = target.written());
+                self.answered = upto;
+            }
+            let Some(&frame) = link.arrived()?.first() else { return Ok(took_data) };
+            link.take(1);
+            let upto = frame.position;
+            if upto <= self.answered || upto > self.sent {
+                return Err(out_of_turn(&frame));
+            }
+            if self.passes_over_an_answer(upto + u64::from(matches!(frame.kind, FrameKind::Done | FrameKind::Accepted)))
+            {
+                return Err(Error::new(Status::PeerLost, "the peer passed over a get or an atomic without its answer"));
+            }
+            let awaited = self.batch_ending_at(upto).map(|batch| (usize::from(batch.channel), batch.hold));
+            match (frame.kind, awaited) {
+                (FrameKind::Done, _) => {}
+                (FrameKind::Accepted, _) => {
+                    self.accepted = upto;
+                    continue;
+                }
+                (FrameKind::Data, Some((_, FrameResource::GetDest(place, bytes))))
+                    if frame.size == u64::from(bytes) =>
+                {
+                    self.incoming = Some((target.begin(Some(place), bytes as usize), upto));
+                    continue;
+                }
+                (FrameKind::Old, Some((channel, FrameResource::Cell(cell)))) => {
+                    self.channels[channel].end.set_result(cell, frame.value)
+                }
+                (FrameKind::Refused, _)
+                    if usize::from(frame.channel) < self.channels.len()
+                        && awaited.is_none_or(|(channel, _)| channel == usize::from(frame.channel)) =>
+                {
+                    let why = "the target refused a request: its region is gone, or does not hold that range";
+                    self.fail(frame.channel.into(), Syndrome::REMOTE_ACCESS, why);
+                }
+                _ => return Err(out_of_turn(&frame)),
+            }
+            self.answered = upto;
+        }
+    }
+
+    /// Lands the flights that the target has finished and the link no longer reads. Returns whether there were any.
+    fn complete(&mut self, gone: u64, target: &mut ShardState) -> bool {
+        let (before, upto, applied) = (self.in_flight.len(), self.answered.min(gone), target.applied());
+        while let Some(batch) = self.in_flight.pop_front_if(|batch| batch.upto <= upto && batch.mark <= applied) {
+            self.retire(batch, target);
+        }
+        self.in_flight.len() != before
+    }
+
+    fn retire(&mut self, batch: InFlight, target: &mut ShardState) {
+        self.bytes_in_flight -= u64::from(batch.bytes);
+        let channel = &self.channels[usize::from(batch.channel)];
+        match batch.hold {
+            FrameResource::Chunk(chunk) => channel.end.return_chunk(chunk),
+            FrameResource::Source(region) => target.regions.unpin(region),
+            FrameResource::GetDest(place, _) => target.regions.unpin(place.region),
+            FrameResource::Nothing | FrameResource::Cell(_) => {}
+        }
+        if !channel.has_failed {
+            channel.end.completion().complete(batch.finishes);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A session's replies, from the request until the link is done with them.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+
+use peal_device::internals::inbox::Mark;
+
+use super::link::Link;
+use crate::Result;
+use crate::proto::wire::frame::{Frame, FrameKind, MAX_GET_BYTES};
+use crate::proxy::shard_state::{ReplyBuffers, ShardState};
+
+const CAPACITY: usize = 1024;
+/// The buffers that a session has for itself. Their pages are not touched until the pool lends it no more.
+const SPARES: usize = 4;
+
+/// Room for one answer. A GPU can write only the pool's buffers, so an answer always goes there first.
+pub(crate) struct ReplyBuffer {
+    /// `None` once the answer has moved to the spare.
+    pub pooled: Option<u64>,
+    /// If there is one, the answer is sent from there, so that a peer that has stopped reading holds only its own.
+    spare: Option<u64>,
+}
+
+/// A reply that waits for the inbox to reach `mark`.
+struct Reply {
+    frame: Frame,
+    mark: Mark,
+    /// With the address at which the data or the old value will be.
+    buffer: Option<(ReplyBuffer, u64)>,
+}
+
+pub(crate) struct Replies {
+    waiting: VecDeque<Reply>,
+    /// How many of those say more than that requests are finished.
+    answers: usize,
+    /// Counts of requests: those that a reply covers, and those that the peer has been told are accepted.
+    pub covered: u64,
+    accepted: u64,
+    sent: u64,
+    /// Buffers that the link still reads, each with the count of frames at which it is done.
+    lent: VecDeque<(u64, ReplyBuffer)>,
+    /// How many buffers it has that count against the pool's `lendable`.
+    borrowed: usize,
+    spares: Vec<u64>,
+    _spare_memory: Vec<MaybeUninit<[u8; MAX_GET_BYTES as usize]>>,
+}
+
+impl Replies {
+    pub fn new(pool: &ReplyBuffers) -> Self {
+        let mut memory = Box::new_uninit_slice(SPARES).into_vec();
+        let first = memory.as_mut_ptr() as u64;
+        Self {
+            waiting: VecDeque::with_capacity(CAPACITY),
+            answers: 0,
+            covered: 0,
+            accepted: 0,
+            sent: 0,
+            lent: VecDeque::with_capacity(pool.count + SPARES),
+            borrowed: 0,
+            spares: (0..SPARES as u64).map(|nth| first + nth * MAX_GET_BYTES).collect(),
+            _spare_memory: memory,
+        }
+    }
+
+    pub fn room(&self) -> usize {
+        CAPACITY - self.waiting.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.lent.is_empty()
+    }
+
+    /// Whether the link is not yet done with some data, old value or refusal.
+    pub fn has_answers(&self) -> bool {
+        self.answers != 0 || !self.lent.is_empty()
+    }
+
+    /// Whether all that it holds is one acknowledgement.
+    pub fn is_one_acknowledgement(&self) -> bool {
+        self.waiting.len() == 1 && !self.has_answers()
+    }
+
+    /// Room for the answer that is queued next, or else given back.
+    pub fn take_buffer(&mut self, link: &dyn Link, pool: &mut ReplyBuffers) -> Option<ReplyBuffer> {
+        if pool.free.is_empty() {
+            return None;
+        } else if self.borrowed < pool.cap && pool.lendable > 0 {
+            (self.borrowed, pool.lendable) = (self.borrowed + 1, pool.lendable - 1);
+            return Some(ReplyBuffer { pooled: pool.free.pop(), spare: None });
+        }
+        // The pool's buffer comes back when the link takes the reply, so the link must have room for it already.
+        let spare = self.spares.pop_if(|_| link.room() > self.waiting.len())?;
+        Some(ReplyBuffer { pooled: pool.free.pop(), spare: Some(spare) })
+    }
+
+    pub fn give_back(&mut self, buffer: ReplyBuffer, pool: &mut ReplyBuffers) {
+        pool.free.extend(buffer.pooled);
+        match buffer.spare {
+            Some(spare) => self.spares.push(spare),
+            None => (self.borrowed, pool.lendable) = (self.borrowed - 1, pool.lendable + 1),
+        }
+    }
+
+    /// Queues a reply, which is sent once all that has been written to `target` is in place.
+    pub fn queue(&mut self, frame: Frame, buffer: Option<(ReplyBuffer, u64)>, target: &ShardState) {
+        self.covered = frame.position;
+        self.answers += usize::from(frame.kind != FrameKind::Done);
+        self.waiting.push_back(Reply { frame, mark: target.written(), buffer });
+    }
+
+    /// Tells the peer that its first `count` requests are accepted, which must have no answers left. Returns whether
+    /// it will hear that even if this process ends now.
+    pub fn accept(&mut self, count: u64, link: &mut dyn Link) -> Result<bool> {
+        if self.accepted < count {
+            if link.room() == 0 {
+                return Ok(false);
+            }
+            link.send_all(&[Frame::reply(FrameKind::Accepted, count)]);
+            (self.accepted, self.sent) = (count, self.sent + 1);
+        }
+        link.commit()
+    }
+
+    /// Sends the replies that are due, and says whether there were any.
+    pub fn send(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
+        let first = self.sent;
+        self.pass_on(link, target);
+        let gone = link.flush()?;
+        while let Some((_, buffer)) = self.lent.pop_front_if(|(count, _)| *count <= gone) {
+            self.give_back(buffer, &mut target.replies);
+        }
+        Ok(self.sent != first)
+    }
+
+    fn pop_due(&mut self, applied: Mark) -> Option<Reply> {
+        let reply = self.waiting.pop_front_if(|reply| reply.mark <= applied)?;
+        self.answers -= usize::from(reply.frame.kind != FrameKind::Done);
+        Some(reply)
+    }
+
+    fn pass_on(&mut self, link: &mut dyn Link, target: &mut ShardState) {
+        let applied = target.applied();
+        while link.room() > 0
+            && let Some(Reply { mut frame, buffer, .. }) = self.pop_due(applied)
+        {
+            if frame.kind == FrameKind::Done && self.waiting.front().is_some_and(|next| next.mark <= applied) {
+                continue;
+            }
+            self.sent += 1;
+            let Some((mut buffer, mut answer)) = buffer else {
+                link.send_all(&[frame]);
+                continue;
+            };
+            // SAFETY: the inbox is past the entry that filled the buffer, a spare holds any answer, and whichever has
+            // the answer is kept until the link is done with it.
+            unsafe {
+                if frame.kind == FrameKind::Old {
+                    frame.value = (answer as *const u64).read();
+                }
+                if let Some(spare) = buffer.spare {
+                    (spare as *mut u8).copy_from_nonoverlapping(answer as *const u8, frame.payload_len());
+                    target.replies.free.extend(buffer.pooled.take());
+                    answer = spare;
+                }
+                link.send(&frame, answer as *const u8);
+            }
+            self.lent.push_back((self.sent, buffer));
+        }
+    }
+
+    /// For a session whose link has been dropped: gives back the buffers that the inbox no longer writes.
+    pub fn discard(&mut self, target: &mut ShardState) {
+        while let Some((_, buffer)) = self.lent.pop_front() {
+            self.give_back(buffer, &mut target.replies);
+        }
+        while let Some(reply) = self.pop_due(target.applied()) {
+            reply.buffer.into_iter().for_each(|(buffer, _)| self.give_back(buffer, &mut target.replies));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! An open device, and a protection domain on it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::sys::ibverbs::abi;
+use crate::sys::ibverbs::{ObjectKind, Opener, Raw, Verbs};
+
+/// Destroys one of the library's objects when dropped. An owner lists it before what the object depends on.
+pub(crate) struct OwnedVerbs {
+    pub verbs: Arc<dyn Verbs>,
+    pub raw: Raw,
+    kind: ObjectKind,
+}
+
+impl OwnedVerbs {
+    pub fn new(verbs: &Arc<dyn Verbs>, kind: ObjectKind, raw: Raw) -> Self {
+        Self { verbs: verbs.clone(), raw, kind }
+    }
+}
+
+impl Drop for OwnedVerbs {
+    fn drop(&mut self) {
+        // SAFETY: the object is ours, and whatever depended on it kept its owner alive.
+        if let Err(error) = unsafe { self.verbs.destroy(self.kind, self.raw) } {
+            log::warn!("{error}");
+        }
+    }
+}
+
+/// An open RDMA device.
+pub struct IbDevice {
+    context: OwnedVerbs,
+    name: String,
+    attributes: abi::DeviceAttributes,
+}
+
+impl IbDevice {
+    /// Opens the device of this name.
+    pub fn open(verbs: &Arc<dyn Verbs>, name: &str) -> Result<Arc<Self>> {
+        // SAFETY: there is no opener.
+        unsafe { Self::open_with(verbs, name, None) }
+    }
+
+    /// Opens it with another function, such as `mlx5dv_open_device`.
+    ///
+    /// # Safety
+    /// The opener does what [`Opener`] says, and `ibv_close_device` closes what it gives.
+    pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, name: &str, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
+        // SAFETY: the caller's promise.
+        let context = OwnedVerbs::new(verbs, ObjectKind::Context, unsafe { verbs.open(name, opener) }?);
+        // SAFETY: it was just opened.
+        let attributes = unsafe { verbs.query_device(context.raw) }?;
+        Ok(Arc::new(Self { context, name: name.into(), attributes }))
+    }
+
+    /// The library that it was opened with.
+    pub fn verbs(&self) -> &Arc<dyn Verbs> {
+        &self.context.verbs
+    }
+
+    /// Its `ibv_context`.
+    pub fn raw(&self) -> Raw {
+        self.context.raw
+    }
+
+    /// Such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its limits.
+    pub fn attributes(&self) -> &abi::DeviceAttributes {
+        &self.attributes
+    }
+
+    /// The version of its firmware.
+    pub fn firmware(&self) -> String {
+        crate::sys::ibverbs::library::text(&self.attributes.fw_ver)
+    }
+}
+
+impl fmt::Debug for IbDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// A protection domain: its queue pairs reach its registrations, and no others.
+pub struct Domain {
+    domain: OwnedVerbs,
+    device: Arc<IbDevice>,
+}
+
+impl Domain {
+    /// A new one.
+    pub fn new(device: &Arc<IbDevice>) -> Result<Arc<Self>> {
+        // SAFETY: the device is open.
+        let raw = unsafe { device.verbs().alloc_domain(device.raw()) }?;
+        Ok(Arc::new(Self { domain: OwnedVerbs::new(device.verbs(), ObjectKind::Domain, raw), device: device.clone() }))
+    }
+
+    /// Its `ibv_pd`.
+    pub fn raw(&self) -> Raw {
+        self.domain.raw
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Arc<IbDevice> {
+        &self.device
+    }
+}

@@ -1,0 +1,4 @@
+//! The `loopback` path.
+
+pub(crate) mod link;
+mod pipe;

@@ -1,0 +1,111 @@
+//! A ConnectX NIC that takes firmware commands.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::capabilities::{self, Features};
+use crate::proto::devx::command::{Global, PrimaryPath};
+use crate::sys::cuda::Gpu;
+use crate::sys::ibverbs::Verbs;
+use crate::sys::mlx5dv::abi;
+use crate::sys::mlx5dv::library::{self, DevxObject, Mlx5Library, OwnedDevx, check, made};
+use crate::transport::ib::{IbDevice, Nic, Route};
+use crate::{Config, Error, Result, Status};
+
+fn unusable<T>(why: &str) -> Result<T> {
+    Err(Error::new(Status::Unsupported, why))
+}
+
+/// The NIC that the settings name, or else the nearest to the GPU that can serve this path. It serves `verbs` too.
+pub(crate) fn choose_nic(verbs: &Arc<dyn Verbs>, config: &Config, gpu: Option<&Gpu>) -> Result<Nic> {
+    if !cfg!(target_arch = "x86_64") {
+        return unusable("the order of a CPU's stores to a doorbell is relied on only for x86-64");
+    }
+    Nic::choose_with(verbs, config, gpu, |listed| {
+        let (library, is_mlx5) = (library::load()?, Cell::new(false));
+        let open = |device: DevxObject| {
+            // SAFETY: an opener is given a live device.
+            unsafe {
+                is_mlx5.set((library.is_supported)(device));
+                let mut attributes = abi::ContextAttributes { flags: abi::DEVX, comp_mask: 0 };
+                if is_mlx5.get() { (library.open_device)(device, &raw mut attributes) } else { std::ptr::null_mut() }
+            }
+        };
+        // SAFETY: `mlx5dv_open_device` gives an ordinary context.
+        let opened = unsafe { IbDevice::open_with(verbs, &listed.name, Some(&open)) };
+        if !is_mlx5.get() {
+            return unusable("it is not a ConnectX NIC");
+        }
+        let device = opened.map_err(|error| error.during("opening it for firmware commands (DEVX)"))?;
+        capabilities::why_unusable(library, &device, config.queue_depth)?.map_or(Ok(device), unusable)
+    })
+}
+
+/// A NIC, with what each of its queue pairs is made from.
+pub(super) struct Adapter {
+    pub library: &'static Mlx5Library,
+    pub domain_number: u32,
+    pub event_queue: u32,
+    pub features: Features,
+    /// The page of the NIC's registers that holds the doorbell. All queue pairs share it.
+    pub uar: abi::Uar,
+    uar_object: usize,
+    pub nic: Nic,
+}
+
+impl Adapter {
+    /// # Safety
+    /// The NIC came from [`choose_nic`].
+    pub unsafe fn new(nic: &Nic) -> Result<Arc<Self>> {
+        let (library, context) = (library::load()?, nic.device().raw().as_ptr());
+        let features = Features::of(library, nic.device())?;
+        let (mut domain, mut event_queue) = (abi::DvPd::default(), 0);
+        let mut objects = abi::Objects { pd: [nic.domain.raw().0, (&raw mut domain) as usize], ..Default::default() };
+        // SAFETY: the context and the domain are libmlx5's, and the structures are the header's.
+        unsafe {
+            check("mlx5dv_init_obj", (library.init_obj)(&raw mut objects, abi::OBJECT_PD.into()))?;
+            check("mlx5dv_devx_query_eqn", (library.query_eqn)(context, 0, &raw mut event_queue))?;
+            // A write-combining page would need a fence after each doorbell.
+            let uar = made("mlx5dv_devx_alloc_uar", (library.alloc_uar)(context, abi::UAR_NOT_CACHED))?;
+            let (domain_number, uar_object, nic) = (domain.pdn, uar as usize, nic.clone());
+            Ok(Arc::new(Self { library, domain_number, event_queue, features, uar: *uar, uar_object, nic }))
+        }
+    }
+
+    pub fn context(&self) -> DevxObject {
+        self.nic.device().raw().as_ptr()
+    }
+
+    /// A route as the firmware takes it. On RoCE, making an address handle has the kernel find the next hop.
+    pub fn resolve(&self, route: &Route) -> Result<PrimaryPath> {
+        let (mut vector, grh) = (route.vector, route.vector.grh);
+        let global = Global {
+            gid: grh.dgid,
+            source_index: grh.sgid_index,
+            hop_limit: grh.hop_limit,
+            traffic_class: grh.traffic_class,
+        };
+        if !self.nic.port.address.is_roce() {
+            return Ok(PrimaryPath::InfiniBand { lid: vector.dlid, global: (vector.is_global != 0).then_some(global) });
+        }
+        // SAFETY: the domain is live, the structures are the header's, and the handle outlives the read of its vector.
+        let found = unsafe {
+            let raw = made("ibv_create_ah", (self.library.create_ah)(self.nic.domain.raw().as_ptr(), &raw mut vector))
+                .map_err(|error| error.during("finding a route to the peer's NIC"))?;
+            let (_handle, mut inside) =
+                (OwnedDevx { raw, destroy: self.library.destroy_ah }, abi::AddressHandle::default());
+            let mut objects = abi::Objects { ah: [raw as usize, (&raw mut inside) as usize], ..Default::default() };
+            check("mlx5dv_init_obj", (self.library.init_obj)(&raw mut objects, abi::OBJECT_AH.into()))?;
+            *(inside.av as *const abi::DvAv)
+        };
+        // There libmlx5 leaves a source port for RoCE v2, and 0 for v1.
+        Ok(PrimaryPath::Roce { mac: found.rmac, udp_source_port: u16::from_be(found.rlid), global })
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        // SAFETY: the page is ours, and each queue pair on it kept this alive.
+        unsafe { (self.library.free_uar)(self.uar_object as *mut _) };
+    }
+}

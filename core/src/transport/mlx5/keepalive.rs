@@ -1,0 +1,61 @@
+//! Noticing that the NICs' link is cut while the control connection, which may take another network, is not.
+//!
+//! A channel's own errors cannot show it: those of later requests overwrite the first, and an idle channel has none. So
+//! one more queue pair to each peer has a single read under way at a time.
+
+use std::time::Duration;
+
+use peal_device::internals::queue::FlushWqe;
+use peal_device::internals::sys;
+use peal_device::internals::wqe::{SIGNALLED, Wqebb};
+
+use super::doorbell;
+use super::peer_qps::explain;
+use super::queue_pair::DevxQp;
+use crate::{Error, Result, Status};
+
+/// A channel gives up after seven of the NIC's timeouts or more. The pulse must be first, to say why.
+const TIMEOUTS: u64 = 6;
+
+pub(super) struct Keepalive {
+    read: FlushWqe,
+    /// The count of the queue pair's requests.
+    head: u16,
+    silent_ticks: u64,
+    most_silent_ticks: u64,
+}
+
+impl Keepalive {
+    /// For a queue pair in host memory that has had `head` requests, and a beat in each `period`.
+    pub fn new(read: FlushWqe, head: u32, ack_timeout: u8, period: Duration) -> Self {
+        // One period may pass between a cut and the first read that it swallows.
+        let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / crate::nanoseconds(period) - 1;
+        Self { read, head: head as u16, silent_ticks: 0, most_silent_ticks }
+    }
+
+    /// Posts the next read if the last was answered. It fails once the peer's NIC counts as gone.
+    ///
+    /// # Safety
+    /// The queue pair is connected, and nothing else posts to it.
+    pub unsafe fn tick(&mut self, pair: &DevxQp) -> Result<()> {
+        let finished = pair.finished()?.map_err(|syndrome| Error::new(Status::PeerLost, explain(syndrome)))?;
+        if finished != self.head {
+            self.silent_ticks += 1;
+            let silent = || Error::new(Status::PeerLost, "the peer's NIC does not answer within PEAL_PEER_TIMEOUT");
+            return if self.silent_ticks < self.most_silent_ticks { Ok(()) } else { Err(silent()) };
+        }
+        self.silent_ticks = 0;
+        let (rings, index) = (&pair.rings, u32::from(self.head));
+        self.head = self.head.wrapping_add(1);
+        // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.
+        unsafe {
+            let slot = &*(rings.ring(pair.index).address as *const Wqebb).add((index % rings.depth) as usize);
+            slot.write(self.read.request(index, pair.number(), SIGNALLED));
+            // Pairs with the NIC's read of the slot, which the record alone may set off.
+            sys::fence(true);
+            pair.set_record(self.head.into())?;
+        }
+        doorbell::ring(&rings.adapter, pair.number(), self.head.into());
+        Ok(())
+    }
+}

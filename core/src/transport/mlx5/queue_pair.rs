@@ -1,0 +1,116 @@
+//! A reliable-connection queue pair with a collapsed completion queue of its own.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use super::rings::{ControlPage, Rings};
+use crate::Result;
+use crate::proto::devx::command::{self, DevxCommand, PrimaryPath, QpParams, Short};
+use crate::proto::devx::field::{Field, create_cq_out, create_qp_out};
+use crate::sys::mlx5dv::library::{OwnedDevx, check, made, with_reply};
+use crate::transport::ib::{Access, QpInfo, Route, random_psn};
+
+/// Packet sequence numbers and queue pair numbers have 24 bits.
+const FIELD_MASK: u32 = (1 << 24) - 1;
+/// The bits of a RoCE v2 source port that are free.
+const PORT_MASK: u32 = 0x3fff;
+
+pub(super) struct DevxQp {
+    pair: OwnedDevx,
+    _completions: OwnedDevx,
+    pub endpoint: QpInfo,
+    /// Its place among the rings.
+    pub index: u32,
+    pub rings: Arc<Rings>,
+}
+
+fn create(rings: &Rings, name: &str, body: &DevxCommand, number: Field) -> Result<(OwnedDevx, u32)> {
+    let (library, mut reply) = (rings.adapter.library, Short::default());
+    // SAFETY: the context is open, the lengths are those of the buffers, and the caller keeps the rings.
+    let raw = unsafe {
+        (library.obj_create)(rings.adapter.context(), body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len())
+    };
+    let raw = made(name, raw).map_err(|error| with_reply(error, &reply))?;
+    Ok((OwnedDevx { raw, destroy: library.obj_destroy }, number.get(&reply) as u32))
+}
+
+impl DevxQp {
+    /// An unconnected one.
+    pub fn new(rings: &Arc<Rings>, index: u32) -> Result<Self> {
+        let (adapter, page) = (&rings.adapter, rings.adapter.uar.page_id);
+        let [entry, record] = [offset_of!(ControlPage, completion), offset_of!(ControlPage, completion_records)]
+            .map(|offset| rings.control_page(index, offset).place);
+        let body = command::create_cq(entry, record, page, adapter.event_queue);
+        let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
+
+        let (ring, record) = (rings.ring(index).place, rings.records(index).place);
+        let body =
+            command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq, adapter.features.ts_format);
+        let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
+        let endpoint = QpInfo { number: number.into(), psn: random_psn() };
+        Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.endpoint.number.get()
+    }
+
+    /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
+    pub fn connect(&self, route: &Route, mut primary_path: PrimaryPath, peer: QpInfo, access: Access) -> Result<()> {
+        if let PrimaryPath::Roce { udp_source_port: port @ 1.., .. } = &mut primary_path {
+            // Switches choose among their links by this, so channels take different ones.
+            *port ^= (self.number() & PORT_MASK) as u16;
+        }
+        let port = &self.rings.adapter.nic.port;
+        let connection = QpParams {
+            qp: self.number(),
+            psn: self.endpoint.psn.get(),
+            peer_qp: peer.number.get() & FIELD_MASK,
+            peer_psn: peer.psn.get() & FIELD_MASK,
+            port: port.number,
+            service_level: port.service_level,
+            primary_path,
+            mtu: route.mtu,
+            ack_timeout: port.ack_timeout,
+            initiator_depth: route.read_depth,
+            responder_depth: port.address.responder_depth,
+            grants_access: access == Access::Remote,
+            forces_order: self.rings.adapter.features.can_force_order,
+        };
+        connection.commands().iter().try_for_each(|(name, body)| self.modify(name, body))
+    }
+
+    /// Whether the firmware lets this connected queue pair place data out of order.
+    pub fn places_out_of_order(&self) -> Result<bool> {
+        let (query, body, mut reply) = (self.rings.adapter.library.obj_query, command::query_qp(self.number()), [0; _]);
+        // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
+        let code = unsafe {
+            query(self.pair.raw, body.as_ptr(), body.len(), (&raw mut reply).cast(), size_of::<DevxCommand>())
+        };
+        let is_out_of_order = command::places_out_of_order(&mut reply);
+        check("QUERY_QP", code).map(|()| is_out_of_order).map_err(|error| with_reply(error, &reply))
+    }
+
+    /// Stops it. What is posted, now or later, ends with an error completion.
+    pub fn fail(&self) -> Result<()> {
+        self.modify("2ERR_QP", &command::fail(self.number()))
+    }
+
+    /// Stops it, in whatever state, and drops its requests. It can then be connected again.
+    pub fn reset(&mut self) -> Result<()> {
+        self.endpoint.psn = random_psn();
+        self.modify("2RST_QP", &command::reset(self.number()))
+    }
+
+    fn modify(&self, name: &str, body: &[u8]) -> Result<()> {
+        let (modify, mut reply) = (self.rings.adapter.library.obj_modify, Short::default());
+        // SAFETY: the queue pair is ours, and the lengths are those of the buffers.
+        let code = unsafe { modify(self.pair.raw, body.as_ptr(), body.len(), reply.as_mut_ptr(), reply.len()) };
+        check(name, code).map_err(|error| with_reply(error, &reply))
+    }
+}
+
+/// Resets them all. One that cannot be reset is destroyed instead, which stops it too.
+pub(super) fn reset_all(pairs: &mut Vec<DevxQp>) {
+    pairs.retain_mut(|pair| pair.reset().inspect_err(|error| log::warn!("giving up a queue pair: {error}")).is_ok());
+}

@@ -1,0 +1,3 @@
+//! The `tcp` path.
+
+pub(crate) mod link;

@@ -1,0 +1,368 @@
+//! The initiator's end of a session: it chains requests, and adds those that make their effects visible.
+//!
+//! A NIC acknowledges a write before the bytes have crossed PCIe, and writes to host and to GPU memory cross it by
+//! different ways. A later read of the same memory pushes them in. So a chain is followed by reads of a scratch word in
+//! each kind of memory that it wrote, whose completion means that all of it is visible.
+//!
+//! Under adaptive routing, reads and writes can pass earlier writes, and the fence flag does not wait for writes. Only
+//! atomics stay behind them. So those reads, and a signal that is a write, are posted only once the writes have
+//! completed.
+
+use std::collections::VecDeque;
+use std::thread;
+use std::time::Duration;
+
+use peal_device::internals::wqe::{FENCE, Header, Opcode, Syndrome};
+
+use super::pool::{DEPTH, QpSetGuard};
+use crate::sys::ibverbs::abi;
+use crate::sys::stopwatch::Stopwatch;
+use crate::transport::ib::{ConnInfo, FlushBuffer};
+use crate::{Error, Result, Status};
+
+/// Set in a request's remote address if that is in GPU memory. No address of a process has this bit.
+pub(crate) const IN_GPU: u64 = 1 << 63;
+
+const CHAIN: usize = 64;
+/// The most requests that end a chain or follow it.
+const CLOSING: usize = 3;
+/// A chain ends at this many bytes, so that a slow link still frees room in the queue often.
+const CHAIN_BYTES: u64 = 4 << 20;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The local end of a request.
+#[derive(Clone, Copy)]
+pub(crate) enum Local {
+    Registered { segment: abi::Segment, in_gpu: bool },
+    Inline { bytes: *const u8, length: u32 },
+    Atomic { result: abi::Segment, operand: u64, compare: u64 },
+}
+
+/// Which of the peer's two kinds of memory, the host's and the GPU's.
+type Memories = [bool; 2];
+
+/// What keeps one channel's signals behind its data: for each kind of the peer's memory, how many of its lane's chains
+/// must complete before all its writes there have.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Writes([u64; 2]);
+
+/// What became of a chain.
+pub(crate) enum ChainOutcome<T> {
+    /// All of the chain that was posted with this tag is visible.
+    Finished(T),
+    /// The peer is gone.
+    Lost(&'static str),
+    /// This queue pair has failed, and with it its chains.
+    Failed { qp: usize, syndrome: Syndrome, why: &'static str },
+}
+
+/// A chain that is under way.
+struct Chain<T> {
+    tag: T,
+    /// The room that it takes, with its reads.
+    length: usize,
+    written: Memories,
+    is_visible: bool,
+}
+
+/// The state of one queue pair. Its chains are numbered from 0.
+struct QpState<T> {
+    chains: VecDeque<Chain<T>>,
+    /// Counts of chains: those whose outcome has been taken, and those that have completed but for their reads.
+    retired: u64,
+    completed: u64,
+    /// For each completion that is due: `None` for a chain's own, or the number of the chain whose reads it ends.
+    awaited: VecDeque<Option<u64>>,
+    room: usize,
+    has_failed: bool,
+}
+
+impl<T> QpState<T> {
+    fn new() -> Self {
+        let room = DEPTH as usize;
+        let (chains, awaited) = (VecDeque::with_capacity(room), VecDeque::with_capacity(room));
+        Self { chains, retired: 0, completed: 0, awaited, room, has_failed: false }
+    }
+
+    fn chain(&mut self, number: u64) -> &mut Chain<T> {
+        &mut self.chains[(number - self.retired) as usize]
+    }
+
+    fn retire_if(&mut self, is_finished: impl FnOnce(&mut Chain<T>) -> bool) -> Option<T> {
+        let chain = self.chains.pop_front_if(is_finished)?;
+        (self.room, self.retired) = (self.room + chain.length, self.retired + 1);
+        Some(chain.tag)
+    }
+}
+
+/// Connected queue pairs. One chain is built at a time, and `T` is the caller's tag for it.
+pub(crate) struct ChainSender<T> {
+    qp_guard: QpSetGuard,
+    peer: ConnInfo,
+    max_message: u32,
+    qps: Vec<QpState<T>>,
+    under_way: usize,
+    /// The lane of the last completion, which may have finished several chains.
+    last_qp: usize,
+    completions: u32,
+    requests: Vec<abi::SendRequest>,
+    segments: Vec<abi::Segment>,
+    bytes: u64,
+    /// What the chain so far writes at the peer, and whether it reads into our GPU.
+    written: Memories,
+    fills_own_gpu: bool,
+}
+
+// SAFETY: the pointers in `requests` are set and followed only within `post`.
+unsafe impl<T: Send> Send for ChainSender<T> {}
+
+impl<T: Default> ChainSender<T> {
+    /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
+    pub fn connect(mut qp_guard: QpSetGuard, welcome: &[u8]) -> Result<Self> {
+        let (peer, route) = qp_guard.connect(welcome)?;
+        let mut sender = Self {
+            qps: qp_guard.pairs().iter().map(|_| QpState::new()).collect(),
+            qp_guard,
+            peer,
+            max_message: route.max_message,
+            under_way: 0,
+            last_qp: 0,
+            completions: 0,
+            requests: Vec::with_capacity(CHAIN),
+            segments: Vec::with_capacity(CHAIN),
+            bytes: 0,
+            written: [false; 2],
+            fills_own_gpu: false,
+        };
+        let no_answer = |why| Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}"));
+        sender.probe().map_err(no_answer)?;
+        Ok(sender)
+    }
+
+    fn probe(&mut self) -> Result<(), String> {
+        for qp in 0..self.qps.len() {
+            (self.written, self.fills_own_gpu) = ([true; 2], true);
+            self.push_flush_read(self.peer.in_host);
+            self.post(qp, T::default()).map_err(|error| error.to_string())?;
+        }
+        let mut timeout = Stopwatch::new(PROBE_TIMEOUT);
+        while !self.is_idle() {
+            // Read before the poll, so that a thread that was held up does not blame the NIC.
+            let is_late = timeout.is_over();
+            match self.poll().map_err(|error| error.to_string())? {
+                Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(why.into()),
+                Some(ChainOutcome::Finished(_)) => {}
+                None if is_late => {
+                    return Err(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.qp_guard.ib().nic));
+                }
+                None => thread::sleep(Duration::from_micros(50)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T> ChainSender<T> {
+    /// How many queue pairs there are.
+    pub fn qps(&self) -> usize {
+        self.qps.len()
+    }
+
+    /// The most bytes in one request.
+    pub fn max_message(&self) -> u32 {
+        self.max_message
+    }
+
+    /// Whether no chain is under way.
+    pub fn is_idle(&self) -> bool {
+        self.under_way == 0
+    }
+
+    /// Whether the chain can take another request, if it is to go on this lane.
+    #[inline]
+    pub fn has_room(&self, qp: usize) -> bool {
+        self.requests.len() + CLOSING < self.qps[qp].room.min(CHAIN) && self.bytes < CHAIN_BYTES
+    }
+
+    /// A wrapping count of completions.
+    pub fn progress(&self) -> u32 {
+        self.completions
+    }
+
+    /// Whether the request is a signal that could pass a write of its channel, and so cannot be added yet.
+    #[inline]
+    pub fn must_wait(&self, qp: usize, header: &Header, Writes(writes): Writes) -> bool {
+        // An atomic is behind the writes that take its way into memory. Others need their reads, which its fence awaits.
+        let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
+        let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
+        header.flags & FENCE != 0 && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
+    }
+
+    /// Adds a request that need not wait to a chain that has room, and that is to go on this lane.
+    ///
+    /// # Safety
+    /// Inline bytes stay readable until the chain is posted.
+    #[inline]
+    pub unsafe fn add(&mut self, qp: usize, header: &Header, local: Local, writes: &mut Writes) {
+        let (remote_addr, rkey) = (header.remote_address & !IN_GPU, header.remote_key);
+        let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags & FENCE != 0);
+        let (is_get, mut flags) = (header.opcode == Opcode::Read, if is_fenced { abi::SEND_FENCE } else { 0 });
+        let mut opcode = if is_get { abi::WR_RDMA_READ } else { abi::WR_RDMA_WRITE };
+        let mut target = abi::WrTarget { rdma: abi::RdmaTarget { remote_addr, rkey } };
+        let segment = match local {
+            Local::Registered { segment, in_gpu } => {
+                self.fills_own_gpu |= is_get && in_gpu;
+                segment
+            }
+            Local::Inline { bytes, length } => {
+                flags |= abi::SEND_INLINE;
+                abi::Segment { addr: bytes as u64, length, lkey: 0 }
+            }
+            Local::Atomic { result, operand, compare } => {
+                let is_add = header.opcode == Opcode::FetchAdd;
+                let (compare_add, swap) = if is_add { (operand, 0) } else { (compare, operand) };
+                opcode = if is_add { abi::WR_ATOMIC_FETCH_AND_ADD } else { abi::WR_ATOMIC_CMP_AND_SWP };
+                target = abi::WrTarget { atomic: abi::AtomicTarget { remote_addr, compare_add, swap, rkey } };
+                result
+            }
+        };
+        if !is_get {
+            let QpState { retired, chains, .. } = &self.qps[qp];
+            self.written[usize::from(to_gpu)] = true;
+            writes.0[usize::from(to_gpu)] = retired + chains.len() as u64 + 1;
+        }
+        self.push(opcode, flags, target, segment);
+    }
+
+    #[inline]
+    fn push(&mut self, opcode: u32, send_flags: u32, target: abi::WrTarget, segment: abi::Segment) {
+        self.requests.push(abi::SendRequest { opcode, send_flags, target, ..Default::default() });
+        self.segments.push(segment);
+        self.bytes += u64::from(segment.length);
+    }
+
+    fn push_flush(&mut self, opcode: u32, flags: u32, theirs: FlushBuffer, ours: abi::Segment) {
+        let rdma = abi::RdmaTarget { remote_addr: theirs.address.get(), rkey: theirs.key.get() };
+        self.push(opcode, flags, abi::WrTarget { rdma }, ours);
+    }
+
+    fn push_flush_read(&mut self, flush_buffer: FlushBuffer) {
+        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_guard.ib().in_host.segment());
+    }
+
+    /// Ends the chain and posts it with one call, and says whether it had anything. After an error the peer is lost.
+    pub fn post(&mut self, qp: usize, tag: T) -> Result<bool> {
+        let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
+        if let Some(ours) = self.qp_guard.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
+            // Once the gets have ended, this makes our own NIC read our GPU, which pushes their data into it.
+            self.push_flush(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
+        }
+        if self.requests.is_empty() {
+            return Ok(false);
+        }
+        written[1] &= self.peer.in_gpu.address != 0;
+        let length = self.requests.len() + written.iter().filter(|&&is_written| is_written).count();
+        self.qps[qp].room -= length;
+        self.qps[qp].chains.push_back(Chain { tag, length, written, is_visible: false });
+        self.under_way += 1;
+        self.send(qp, None).map(|()| true)
+    }
+
+    /// Posts the requests, and asks for one completion.
+    fn send(&mut self, qp: usize, reads_of: Option<u64>) -> Result<()> {
+        self.requests.last_mut().into_iter().for_each(|last| last.send_flags |= abi::SEND_SIGNALED);
+        // Any request may be the one that reports a failure.
+        self.requests.iter_mut().for_each(|request| request.wr_id = qp as u64);
+        // SAFETY: the promise of `add`.
+        let posted = unsafe { self.qp_guard.pairs()[qp].post(&mut self.requests, &mut self.segments) };
+        self.qps[qp].awaited.push_back(reads_of);
+        self.requests.clear();
+        self.segments.clear();
+        self.bytes = 0;
+        posted.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_post_send: {error}")))
+    }
+
+    /// Notes a good completion, and posts the reads of a chain that it ends.
+    fn advance(&mut self, number: usize) -> Result<()> {
+        let qp = &mut self.qps[number];
+        let Some(reads_of) = qp.awaited.pop_front() else { return Ok(()) };
+        let nth = reads_of.unwrap_or(qp.completed);
+        qp.completed += u64::from(reads_of.is_none());
+        let chain = qp.chain(nth);
+        chain.is_visible = reads_of.is_some() || chain.written == [false; 2];
+        if chain.is_visible {
+            return Ok(());
+        }
+        for (is_written, flush_buffer) in chain.written.into_iter().zip([self.peer.in_host, self.peer.in_gpu]) {
+            if is_written {
+                self.push_flush_read(flush_buffer);
+            }
+        }
+        self.send(number, Some(nth))
+    }
+
+    /// The next outcome, if there is one yet. A lane's come in order, and end with its first failure. No chain may be
+    /// part-built. After an error the peer is lost.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<ChainOutcome<T>>> {
+        let mut room = [abi::WorkCompletion::default()];
+        while !self.is_idle() {
+            if let Some(tag) = self.qps[self.last_qp].retire_if(|chain| chain.is_visible) {
+                self.under_way -= 1;
+                return Ok(Some(ChainOutcome::Finished(tag)));
+            }
+            let polled = self.qp_guard.completions().poll(&mut room);
+            let polled = polled.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_poll_cq: {error}")))?;
+            let &[abi::WorkCompletion { wr_id, status, .. }] = polled else { break };
+            let Some(qp) = self.qps.get_mut(wr_id as usize).filter(|qp| !qp.has_failed) else { continue };
+            (self.last_qp, self.completions) = (wr_id as usize, self.completions.wrapping_add(1));
+            if status == abi::WC_SUCCESS {
+                self.advance(self.last_qp)?;
+                continue;
+            }
+            qp.has_failed = true;
+            let (syndrome, why) = explain(status);
+            // A scratch word lasts as long as its context.
+            let has_no_flush_buffer =
+                syndrome == Syndrome::REMOTE_ACCESS && matches!(qp.awaited.front(), Some(Some(_)));
+            if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_flush_buffer {
+                return Ok(Some(ChainOutcome::Lost(why)));
+            }
+            self.under_way -= qp.chains.drain(..).count();
+            return Ok(Some(ChainOutcome::Failed { qp: self.last_qp, syndrome, why }));
+        }
+        Ok(None)
+    }
+
+    /// For a lost peer: the tags of the chains that it has acknowledged. It may have seen their signal and then ended,
+    /// before their reads came.
+    pub fn take_acknowledged(&mut self) -> impl Iterator<Item = T> {
+        self.qps.iter_mut().flat_map(|qp| {
+            std::iter::from_fn(|| {
+                let is_acknowledged = qp.retired < qp.completed;
+                qp.retire_if(|_| is_acknowledged)
+            })
+        })
+    }
+}
+
+/// What a completion's status means to a poster, and to a person.
+fn explain(status: u32) -> (Syndrome, &'static str) {
+    match status {
+        abi::WC_RETRY_EXC_ERR | abi::WC_RNR_RETRY_EXC_ERR | abi::WC_RESP_TIMEOUT_ERR => {
+            (Syndrome::RETRIES_EXCEEDED, "the peer's NIC does not answer")
+        }
+        abi::WC_REM_ACCESS_ERR => (
+            Syndrome::REMOTE_ACCESS,
+            "the peer's NIC refused a request: its region is gone, or does not hold that range",
+        ),
+        abi::WC_REM_INV_REQ_ERR | abi::WC_REM_OP_ERR => {
+            (Syndrome::REMOTE_INVALID_REQUEST, "the peer's NIC could not carry out a request")
+        }
+        abi::WC_LOC_PROT_ERR | abi::WC_LOC_ACCESS_ERR => {
+            (Syndrome::LOCAL_PROTECTION, "the NIC cannot reach a local region; was it deregistered before a flush?")
+        }
+        abi::WC_WR_FLUSH_ERR => (Syndrome::LOCAL_OPERATION, "the NIC stopped the queue pair"),
+        _ => (Syndrome::LOCAL_OPERATION, "the NIC could not carry out a request"),
+    }
+}
