@@ -3,8 +3,8 @@
 use std::array;
 use std::ptr::null;
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, HandleEncoder, gen_flags};
-use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, initial_ready_bits, ready_words};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
+use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, RingFlags, initial_ready_bits, ready_words};
 use peal_device::internals::staging::StagingPool;
 use peal_device::internals::sys::{Line, Word32, Word64};
 use peal_device::internals::wait::{Abort, DeviceContext};
@@ -79,7 +79,7 @@ impl Model {
             doorbell: at_home!(doorbell).cast(),
             depth: DEPTH,
             qp_number,
-            flags: 0,
+            flags: RingFlags::empty(),
         };
         let links = Links {
             completion: port.completion,
@@ -118,8 +118,13 @@ impl Model {
                 idle_argument: null(),
                 staging,
             },
-            import: descriptor(remote_base, remote_key, at_home!(queue), 0),
-            region: descriptor(local_base, local_key, at_home!(rank), if on_gpu { 0 } else { CONSUMER_READS }),
+            import: descriptor(remote_base, remote_key, at_home!(queue), DescriptorFlags::empty()),
+            region: descriptor(
+                local_base,
+                local_key,
+                at_home!(rank),
+                if on_gpu { DescriptorFlags::empty() } else { DescriptorFlags::CONSUMER_READS },
+            ),
             record: Line(Word32::new(record(START))),
             doorbell: Line::default(),
             completion: Line::default(),

@@ -18,25 +18,35 @@ use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
 /// refused.
 pub const LAYOUT: u32 = 5;
 
-/// Flag of a local region: it is in host memory, which any consumer can read, so puts from it need no staging.
-pub const CONSUMER_READS: u32 = 1;
-/// Flag of an import: atomics go through the mapping, not the queue.
-pub const MAPPED_ATOMICS: u32 = 2;
-/// Flag of an import: it lies in the poster's own GPU, so fences need reach no further.
-pub const SAME_GPU: u32 = 4;
-/// Flag of an import: its queues' consumer cannot read a GPU's memory, so puts from there go through staging. It is
-/// here and not in the queue so that a post knows it one load sooner.
-pub const STAGED: u32 = 8;
-/// Flag of an import: it is memory of this process, so it may overlap a local region. See [`Descriptor::alias`].
-pub const HAS_ALIAS: u32 = 16;
-/// Flag of a peer and its imports: it is reached through a NIC and also by messages, so each channel has two
-/// queues.
-pub const TWO_PATHS: u32 = 32;
-/// Flag of a local region: the context has a NIC, which could not register it.
-pub const NIC_REFUSED: u32 = 64;
-/// Flag of a local region or an import: nothing may write it. It lies next to the generation, so that one comparison
-/// checks both.
-pub const READ_ONLY: u32 = 1 << (FLAG_BITS - 1);
+/// The flags in the low bits of [`Descriptor::gen_flags`].
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DescriptorFlags(u32);
+
+bitflags::bitflags! {
+    impl DescriptorFlags: u32 {
+        /// The local region is in host memory, which any consumer can read, so puts from it need no staging.
+        const CONSUMER_READS = 1;
+        /// Atomics on the import go through the mapping, not the send queue.
+        const MAPPED_ATOMICS = 2;
+        /// The import is in the posting thread's own GPU, so GPU-scope fences are enough.
+        const SAME_GPU = 4;
+        /// The consumer of the import's queues cannot read GPU memory, so puts from there go through staging. The flag
+        /// is here and not in the queue so that a post knows it one load sooner.
+        const STAGED = 8;
+        /// The import is memory of this process, so it may overlap a local region. See [`Descriptor::alias`].
+        const HAS_ALIAS = 16;
+        /// The peer is reached both by RDMA and by messages, so each channel has two queues. It is set on the peer and
+        /// on its imports.
+        const TWO_PATHS = 32;
+        /// The context has a NIC, which could not register the local region.
+        const NIC_REFUSED = 64;
+        /// Nothing may write the local region or import. This bit is next to the generation, so that one comparison
+        /// checks both.
+        const READ_ONLY = 1 << (FLAG_BITS - 1);
+    }
+}
+
 const FLAG_BITS: u32 = 8;
 /// Generations count from 1 to this; 0 marks a descriptor that is not in use.
 pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;
@@ -58,7 +68,7 @@ pub struct Descriptor {
     pub gen_flags: u32,
     /// Where the poster sees an import's first byte, or 0.
     pub mapped: u64,
-    /// With [`HAS_ALIAS`], the address that a local region of the same memory would have.
+    /// With [`DescriptorFlags::HAS_ALIAS`], the address that a local region of the same memory would have.
     pub alias: u64,
 }
 
@@ -67,8 +77,8 @@ const_assert_eq!(offset_of!(Descriptor, mapped), 32);
 const_assert_eq!(offset_of!(Descriptor, alias), 40);
 
 /// A descriptor's generation and flags.
-pub const fn gen_flags(generation: u32, flags: u32) -> u32 {
-    generation << FLAG_BITS | flags
+pub const fn gen_flags(generation: u32, flags: DescriptorFlags) -> u32 {
+    generation << FLAG_BITS | flags.bits()
 }
 
 #[derive(Clone, Copy)]
@@ -143,14 +153,14 @@ pub(crate) struct Span {
 
 impl Span {
     #[inline(always)]
-    pub fn has(&self, flag: u32) -> bool {
-        self.gen_flags & flag != 0
+    pub fn has(&self, flags: DescriptorFlags) -> bool {
+        self.gen_flags & flags.0 != 0
     }
 
     /// A prompt operation pushes out deferred ones only on its own queue, so with two queues none is held back.
     #[inline(always)]
     pub fn never_defers(&self) -> bool {
-        self.has(TWO_PATHS)
+        self.has(DescriptorFlags::TWO_PATHS)
     }
 }
 
@@ -233,21 +243,26 @@ impl DescriptorSnapshot {
     #[inline(always)]
     pub unsafe fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
         // SAFETY: only a live import has a flag, and every peer has a channel 0.
-        let is_twin = || self.has(TWO_PATHS) && unsafe { self.queue(0) }.twin_address() == other.descriptor.owner;
+        let is_twin = || {
+            self.has(DescriptorFlags::TWO_PATHS) && unsafe { self.queue(0) }.twin_address() == other.descriptor.owner
+        };
         require(self.descriptor.owner == other.descriptor.owner || is_twin(), Status::InvalidArgument)
     }
 
     #[inline(always)]
-    pub fn has(&self, flag: u32) -> bool {
-        self.descriptor.gen_flags & flag != 0
+    pub fn has(&self, flags: DescriptorFlags) -> bool {
+        self.descriptor.gen_flags & flags.0 != 0
     }
 
     /// Checks a range that is to be read, or with `is_written` changed.
     #[inline(always)]
     pub fn check_access(&self, offset: u64, bytes: u64, is_written: bool) -> Result<(), Status> {
         let (length, is_live) = (self.descriptor.length, self.check_live().is_ok());
-        let is_allowed =
-            if is_written { self.descriptor.gen_flags / READ_ONLY == (self.tag as u32) << 1 } else { is_live };
+        let is_allowed = if is_written {
+            self.descriptor.gen_flags / DescriptorFlags::READ_ONLY.0 == (self.tag as u32) << 1
+        } else {
+            is_live
+        };
         let cause = if is_allowed { Status::OutOfRange } else { Status::InvalidArgument };
         let fits = (offset <= length) & (bytes <= length.wrapping_sub(offset));
         require(is_allowed & fits, if is_live { cause } else { Status::StaleHandle })
@@ -273,7 +288,7 @@ impl DescriptorSnapshot {
     /// order. One from a range to itself changes nothing, and passes.
     #[inline(always)]
     pub fn check_apart(&self, offset: u64, local: &Self, local_offset: u64, bytes: u64) -> Result<(), Status> {
-        if !self.has(HAS_ALIAS) {
+        if !self.has(DescriptorFlags::HAS_ALIAS) {
             return Ok(());
         }
         let distance = self.distance(offset, local, local_offset);

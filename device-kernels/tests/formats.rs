@@ -4,7 +4,7 @@
 use std::ptr::{from_mut, from_ref};
 
 use peal_device::Status;
-use peal_device::internals::wqe::{self, Completion, FENCE, Header, Opcode, Operands, SIGNALLED, Syndrome, Wqe, Wqebb};
+use peal_device::internals::wqe::{self, Completion, Header, Opcode, Operands, Syndrome, Wqe, WqeFlags, Wqebb};
 
 const QP_NUMBER: u32 = 0x1234;
 const LOCAL_ADDRESS: u64 = 0x7f00_0000_1000;
@@ -59,7 +59,7 @@ fn parsed(words: &str) -> Option<Wqe> {
     unsafe { holding::<Wqebb>(words).read() }
 }
 
-fn request(opcode: Opcode, index: u32, flags: u32, operands: Operands) -> Wqe {
+fn request(opcode: Opcode, index: u32, flags: WqeFlags, operands: Operands) -> Wqe {
     let (remote_address, remote_key) = (0x1122_3344_5566_7788, 0xdead_beef);
     Wqe { header: Header { opcode, index, qp_number: QP_NUMBER, flags, remote_address, remote_key }, operands }
 }
@@ -77,13 +77,13 @@ fn rows() -> [(Wqe, &'static str); 7] {
     let atomic =
         |operand, compare| Operands::Atomic { operand, compare, result_address: LOCAL_ADDRESS, result_key: LOCAL_KEY };
     [
-        (request(Opcode::Write, 0, SIGNALLED, buffer(4096)), WRITE),
-        (request(Opcode::Write, 1, 0, Operands::None), WRITE_0),
-        (request(Opcode::Read, 2, FENCE, buffer(64)), READ),
-        (request(Opcode::FetchAdd, 3, SIGNALLED, atomic(5, 0)), FETCH_ADD),
-        (request(Opcode::CompareSwap, 4, 0, atomic(9, 5)), COMPARE_SWAP),
-        (request(Opcode::Write, 5, 0, inline(b"ABCDEFGH", 8)), INLINE_8),
-        (request(Opcode::Write, 6, 0, inline(b"ABCDEFGHIJKLMNOP", 28)), INLINE_28),
+        (request(Opcode::Write, 0, WqeFlags::SIGNALLED, buffer(4096)), WRITE),
+        (request(Opcode::Write, 1, WqeFlags::empty(), Operands::None), WRITE_0),
+        (request(Opcode::Read, 2, WqeFlags::FENCE, buffer(64)), READ),
+        (request(Opcode::FetchAdd, 3, WqeFlags::SIGNALLED, atomic(5, 0)), FETCH_ADD),
+        (request(Opcode::CompareSwap, 4, WqeFlags::empty(), atomic(9, 5)), COMPARE_SWAP),
+        (request(Opcode::Write, 5, WqeFlags::empty(), inline(b"ABCDEFGH", 8)), INLINE_8),
+        (request(Opcode::Write, 6, WqeFlags::empty(), inline(b"ABCDEFGHIJKLMNOP", 28)), INLINE_28),
     ]
 }
 
@@ -155,7 +155,7 @@ fn records_and_indices_keep_sixteen_bits() {
         (65537, "00000002", "00000108 00123403"),
     ];
     for (index, record, control) in wrap {
-        assert_eq!(written(request(Opcode::Write, index, 0, buffer(8)))[..8], bytes(control));
+        assert_eq!(written(request(Opcode::Write, index, WqeFlags::empty(), buffer(8)))[..8], bytes(control));
         assert_eq!(wqe::record(index + 1).to_ne_bytes()[..], bytes(record));
         assert_eq!(wqe::recorded(u32::from_ne_bytes(bytes(record).try_into().unwrap())), (index + 1) as u16);
     }

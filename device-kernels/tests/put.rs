@@ -4,9 +4,7 @@ mod rig;
 
 use std::ptr::from_ref;
 
-use peal_device::internals::descriptor::{
-    CONSUMER_READS, Descriptor, HandleEncoder, LAYOUT, STAGED, gen_flags, group_handle,
-};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, LAYOUT, gen_flags, group_handle};
 use peal_device::internals::wqe::Operands;
 use peal_device::{DEFER, Status, Thread, barrier, flush, put, signal_add, signal_reset};
 use rig::{Consumer, DEFERRED, Rig, Shape};
@@ -25,8 +23,8 @@ fn put_to(rig: &Rig, mapped: u64, bytes: u64, flags: u32) -> Result<(), Status> 
         mapped,
         alias: 0,
     };
-    let import = region(0x1000, from_ref(&*rig.queue) as u64, STAGED);
-    let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, CONSUMER_READS);
+    let import = region(0x1000, from_ref(&*rig.queue) as u64, DescriptorFlags::STAGED);
+    let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, DescriptorFlags::CONSUMER_READS);
     let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
     let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
     // SAFETY: both descriptors, and all that they point to, outlive the call.
@@ -93,7 +91,7 @@ fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
         length: 8,
         owner,
         key: KEY,
-        gen_flags: gen_flags(1, 0),
+        gen_flags: gen_flags(1, DescriptorFlags::empty()),
         mapped,
         alias: 0,
     };

@@ -5,7 +5,7 @@ mod rig;
 use std::collections::HashMap;
 use std::thread;
 
-use peal_device::internals::queue::IN_HOST_MEMORY;
+use peal_device::internals::queue::RingFlags;
 use peal_device::{Status, Team, Thread};
 use rig::{Consumer, Lanes, Rig, Shape};
 
@@ -61,8 +61,13 @@ fn stress(shape: Shape, lanes: u32) {
 
 /// With two requests a lane, the group of 5 is larger than the smallest ring, and that of 32 goes in parts in all.
 fn stress_across(wrap: u32) {
-    for (depth, lanes, flags) in [(2, 5, IN_HOST_MEMORY), (16, 32, 0), (64, 19, IN_HOST_MEMORY), (64, 32, 0)] {
-        stress(Shape { flags, has_doorbell: flags == 0, ..Shape::new(depth, wrap.wrapping_sub(203)) }, lanes);
+    for (depth, lanes, flags) in [
+        (2, 5, RingFlags::IN_HOST_MEMORY),
+        (16, 32, RingFlags::empty()),
+        (64, 19, RingFlags::IN_HOST_MEMORY),
+        (64, 32, RingFlags::empty()),
+    ] {
+        stress(Shape { flags, has_doorbell: flags.is_empty(), ..Shape::new(depth, wrap.wrapping_sub(203)) }, lanes);
     }
 }
 

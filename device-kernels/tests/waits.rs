@@ -4,7 +4,7 @@ mod rig;
 
 use std::ptr::{from_ref, null};
 
-use peal_device::internals::descriptor::{Descriptor, HandleEncoder, MAPPED_ATOMICS, gen_flags, group_handle};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags, group_handle};
 use peal_device::internals::group::{BarrierState, Member};
 use peal_device::internals::inbox::{Atomic, AtomicOp, Inbox, InboxControl, InboxEntry, Writer};
 use peal_device::internals::sys::{Order, Word64, now_ns};
@@ -103,7 +103,7 @@ fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
         length: 8,
         owner,
         key: 0,
-        gen_flags: gen_flags(1, MAPPED_ATOMICS),
+        gen_flags: gen_flags(1, DescriptorFlags::MAPPED_ATOMICS),
         mapped: address,
         alias: 0,
     };

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
-use peal_device::internals::descriptor::{Descriptor, HAS_ALIAS, MAPPED_ATOMICS, READ_ONLY, SAME_GPU, STAGED};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
 use peal_device::internals::wqe::Wqe;
 
 use super::region::{OWNER_HAS_GPU, OWNERS_NIC_REFUSED};
@@ -163,7 +163,13 @@ impl Import {
         is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
     }
 
-    fn describe(&self, key: &Key, id: Id, session_flags: u32, may_hold_data: bool) -> Result<PerSide<RemoteHandle>> {
+    fn describe(
+        &self,
+        key: &Key,
+        id: Id,
+        session_flags: DescriptorFlags,
+        may_hold_data: bool,
+    ) -> Result<PerSide<RemoteHandle>> {
         let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
         if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
             let tell =
@@ -179,14 +185,15 @@ impl Import {
             let on_gpu = side.is_on_gpu();
             let (mapped, alias) = (self.mapped.for_poster(on_gpu), self.alias.for_poster(on_gpu));
             let flags = [
-                (MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
-                (SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
-                (STAGED, !is_by_nic),
-                (HAS_ALIAS, alias != 0),
-                (READ_ONLY, self.is_read_only),
+                (DescriptorFlags::MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
+                (DescriptorFlags::SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
+                (DescriptorFlags::STAGED, !is_by_nic),
+                (DescriptorFlags::HAS_ALIAS, alias != 0),
+                (DescriptorFlags::READ_ONLY, self.is_read_only),
             ];
-            let flags =
-                flags.into_iter().fold(session_flags, |flags, (flag, is_set)| flags | (u32::from(is_set) * flag));
+            let flags = flags
+                .into_iter()
+                .fold(session_flags, |flags, (flag, is_set)| if is_set { flags | flag } else { flags });
             let descriptor =
                 Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
             side.describe_import(id, self.session.slot, flags, descriptor)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, NIC_REFUSED, READ_ONLY};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
 use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
@@ -86,9 +86,10 @@ impl Region {
         let alias = nic_alias(runtime, &memory);
         alias.into_iter().for_each(|key| runtime.proxy.shard().regions().alias(id, key));
 
-        let flags = (u32::from(start.cpu != 0) * CONSUMER_READS)
-            | (u32::from(memory.nic.is_err()) * NIC_REFUSED)
-            | (u32::from(is_read_only) * READ_ONLY);
+        let mut flags = DescriptorFlags::empty();
+        flags.set(DescriptorFlags::CONSUMER_READS, start.cpu != 0);
+        flags.set(DescriptorFlags::NIC_REFUSED, memory.nic.is_err());
+        flags.set(DescriptorFlags::READ_ONLY, is_read_only);
         let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
         region.handles = runtime.sides.try_map(|side| {

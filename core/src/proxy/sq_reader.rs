@@ -2,7 +2,7 @@
 
 use peal_device::internals::staging::STAGING_KEY;
 use peal_device::internals::sys::{join, prefetch};
-use peal_device::internals::wqe::{FENCE, Opcode, Operands, Syndrome, Wqe};
+use peal_device::internals::wqe::{Opcode, Operands, Syndrome, Wqe, WqeFlags};
 
 use super::region_table::{RegionAddr, RegionTable};
 use crate::Error;
@@ -128,7 +128,7 @@ impl SqReader {
         let put =
             |bytes: u32, payload, hold| OutgoingFrame { frame: frame(FrameKind::Put, bytes.into(), 0), payload, hold };
         let piece = match operands {
-            Operands::Inline { words, bytes: 8 } if header.flags & FENCE != 0 => {
+            Operands::Inline { words, bytes: 8 } if header.flags.contains(WqeFlags::FENCE) => {
                 bare(frame(FrameKind::Set, 0, join(words[0], words[1])), FrameResource::Nothing)
             }
             Operands::Inline { bytes: bytes @ 9.., .. } => {

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use ids::{Id, Ids};
 pub(crate) use layout::LayoutBuilder;
 use layout::{HostLayout, LocalLayout, PeerHostLayout, PeerLocalLayout};
-use peal_device::internals::descriptor::{Descriptor, HandleEncoder, SAME_GPU, gen_flags};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, FreeWord, StagingPool};
 use peal_device::internals::sys::{IdleHook, Order, Word32, Word64};
@@ -224,7 +224,7 @@ impl QueueSet {
     }
 
     /// Brings a descriptor to life. Only stale handles can be reading it, and they refuse it at every step.
-    fn describe(&self, table: DescriptorTable, id: Id, flags: u32, descriptor: Descriptor) -> Result<()> {
+    fn describe(&self, table: DescriptorTable, id: Id, flags: DescriptorFlags, descriptor: Descriptor) -> Result<()> {
         let Descriptor { address, length, owner, key, mapped, alias, .. } = descriptor;
         let key_and_gen_flags = peal_device::internals::sys::join(key, gen_flags(id.generation, flags));
         let words = [address, length, owner, key_and_gen_flags, mapped, alias].map(peal_device::internals::sys::split);
@@ -237,23 +237,29 @@ impl QueueSet {
     }
 
     /// Adds a flag to a descriptor that is live. Nothing else may change the descriptor meanwhile.
-    pub fn add_flag(&self, table: DescriptorTable, id: Id, flag: u32) -> Result<()> {
+    pub fn add_flag(&self, table: DescriptorTable, id: Id, flag: DescriptorFlags) -> Result<()> {
         let address = self.descriptor(table, id) + offset_of!(Descriptor, gen_flags) as u64;
         // SAFETY: that is a word of a near block.
         let gen_flags = unsafe { self.copy_of(address as *const u32, 1, true) }?[0];
-        if gen_flags == 0 { Ok(()) } else { self.store(address, &[gen_flags | flag]) }
+        if gen_flags == 0 { Ok(()) } else { self.store(address, &[gen_flags | flag.bits()]) }
     }
 
     /// Describes a local region, all but its `owner`.
-    pub fn describe_region(&self, id: Id, flags: u32, descriptor: Descriptor) -> Result<LocalHandle> {
+    pub fn describe_region(&self, id: Id, flags: DescriptorFlags, descriptor: Descriptor) -> Result<LocalHandle> {
         let owner = self.near.rank.at(self.near_block.addr(), 0_u32);
         self.describe(DescriptorTable::Regions, id, flags, Descriptor { owner, ..descriptor })?;
         Ok(self.encoder.local(self.descriptor(DescriptorTable::Regions, id), id.generation))
     }
 
     /// Describes an import from `peer`, all but its `owner`.
-    pub fn describe_import(&self, id: Id, peer: Id, flags: u32, descriptor: Descriptor) -> Result<RemoteHandle> {
-        if self.is_on_gpu() && descriptor.mapped != 0 && flags & SAME_GPU == 0 {
+    pub fn describe_import(
+        &self,
+        id: Id,
+        peer: Id,
+        flags: DescriptorFlags,
+        descriptor: Descriptor,
+    ) -> Result<RemoteHandle> {
+        if self.is_on_gpu() && descriptor.mapped != 0 && !flags.contains(DescriptorFlags::SAME_GPU) {
             self.widen_fences(peer.index)?;
         }
         self.describe(
@@ -270,7 +276,7 @@ impl QueueSet {
         self.describe(
             DescriptorTable::Peers,
             id,
-            0,
+            DescriptorFlags::empty(),
             Descriptor { owner: self.queue(id.index, 0) as u64, ..Default::default() },
         )?;
         Ok(self.encoder.peer(self.descriptor(DescriptorTable::Peers, id), id.generation))

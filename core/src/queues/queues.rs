@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{
-    IN_HOST_MEMORY, Links, NicState, Queue, RESULT_CELLS, Ring, SignalFlush, initial_ready_bits, ready_words,
+    Links, NicState, Queue, RESULT_CELLS, Ring, RingFlags, SignalFlush, initial_ready_bits, ready_words,
 };
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, return_chunk};
 use peal_device::internals::sys::{Order, Word32, Word64, split};
@@ -85,7 +85,7 @@ impl QueueSet {
                 doorbell: std::ptr::null(),
                 depth: self.depth,
                 qp_number: channel,
-                flags: if self.is_on_gpu() { IN_HOST_MEMORY } else { 0 },
+                flags: if self.is_on_gpu() { RingFlags::IN_HOST_MEMORY } else { RingFlags::empty() },
             };
             let links = Links {
                 completion: end.completion,
@@ -113,7 +113,8 @@ impl QueueSet {
         let queues = ends.iter().zip(0..).map(|(end, channel)| {
             let NicEnd { slots, record, doorbell, qp_number, completion, results, results_key, nic } = *end;
             let ready_bits = self.ready_bits(peer, channel);
-            let ring = Ring { slots, ready_bits, record, doorbell, depth: self.depth, qp_number, flags: 0 };
+            let ring =
+                Ring { slots, ready_bits, record, doorbell, depth: self.depth, qp_number, flags: RingFlags::empty() };
             let links = Links { completion, activity, rank, credit, peer_inbox, results, results_key };
             // SAFETY: the caller's promise.
             unsafe {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use peal_device::internals::descriptor::TWO_PATHS;
+use peal_device::internals::descriptor::DescriptorFlags;
 
 use super::Runtime;
 use super::local_peer::LocalPeer;
@@ -40,7 +40,7 @@ struct ImportTable {
     /// The peer will send no revocation, so no mapping of its memory stays in the cache.
     is_lost: bool,
     /// The flags that each of its imports has.
-    flags: u32,
+    flags: DescriptorFlags,
 }
 
 /// Why channels failed, in words.
@@ -138,13 +138,14 @@ impl Session {
         let sides = &self.runtime.sides;
         sides.try_each(|side| side.link_twins(self.slot.index, fallback.slot.index))?;
         _ = fallback.primary.set(self.outbound.id());
-        fallback.import_table.lock().flags = TWO_PATHS;
+        fallback.import_table.lock().flags = DescriptorFlags::TWO_PATHS;
         let mut import_table = self.import_table.lock();
-        import_table.flags = TWO_PATHS;
+        import_table.flags = DescriptorFlags::TWO_PATHS;
         let imports =
             import_table.regions.values().flat_map(|known| &known.imports).map(|&id| (DescriptorTable::Imports, id));
         let mut descriptors = imports.chain([(DescriptorTable::Peers, self.slot)]);
-        descriptors.try_for_each(|(table, id)| sides.try_each(|side| side.add_flag(table, id, TWO_PATHS)))
+        descriptors
+            .try_for_each(|(table, id)| sides.try_each(|side| side.add_flag(table, id, DescriptorFlags::TWO_PATHS)))
     }
 
     /// Sends what is deferred on a channel of the GPU's threads, or of the host's.
@@ -233,7 +234,12 @@ impl Session {
     }
 
     /// Lets `describe` bring an import's descriptors to life with the session's flags, unless it was revoked meanwhile.
-    pub fn admit_import<T>(&self, region: u32, id: Id, describe: impl FnOnce(u32) -> Result<T>) -> Result<T> {
+    pub fn admit_import<T>(
+        &self,
+        region: u32,
+        id: Id,
+        describe: impl FnOnce(DescriptorFlags) -> Result<T>,
+    ) -> Result<T> {
         let ImportTable { regions, is_disconnected, flags, .. } = &mut *self.import_table.lock();
         let Some(known) = regions.get_mut(&region).filter(|known| !known.is_revoked && !*is_disconnected) else {
             return Err(Error::new(Status::Revoked, "the key was revoked while it was being imported"));

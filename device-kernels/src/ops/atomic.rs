@@ -2,11 +2,11 @@
 
 use super::send::fill;
 use super::{check_flags, rings_db};
-use crate::descriptor::{MAPPED_ATOMICS, SAME_GPU, STAGED, Span, TWO_PATHS};
+use crate::descriptor::{DescriptorFlags, Span};
 use crate::inbox::AtomicOp;
 use crate::queue::{Queue, RESULT_CELLS, WqeSlot};
 use crate::sys::{self, Word64, split};
-use crate::wqe::{FENCE, Opcode, Operands};
+use crate::wqe::{Opcode, Operands, WqeFlags};
 use crate::{RemoteHandle, Status, Team};
 
 /// How a put changes its signal.
@@ -54,26 +54,28 @@ pub(super) struct Update {
 impl Update {
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
-        self.word.has(MAPPED_ATOMICS)
+        self.word.has(DescriptorFlags::MAPPED_ATOMICS)
     }
 
     /// Whether the word lies beyond the poster's GPU.
     #[inline(always)]
     pub fn is_far(&self) -> bool {
-        !self.word.has(SAME_GPU)
+        !self.word.has(DescriptorFlags::SAME_GPU)
     }
 
     /// Whether the channel has one queue, and [`Update::await_turn`] would return [`Update::is_far`] at once.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
-        !self.word.has(TWO_PATHS) & (!queue.needs_sys_fence() | self.is_far()) & queue.unfinished().is_none()
+        !self.word.has(DescriptorFlags::TWO_PATHS)
+            & (!queue.needs_sys_fence() | self.is_far())
+            & queue.unfinished().is_none()
     }
 
     /// Waits until whatever is queued on the channel has arrived. Returns whether the word, or any mapped data that it
     /// may vouch for, lies beyond the poster's GPU.
     #[inline(always)]
     pub fn await_turn(&self, queue: &Queue) -> Result<bool, Status> {
-        let is_far = queue.needs_sys_fence() | self.is_far() | self.word.has(TWO_PATHS);
+        let is_far = queue.needs_sys_fence() | self.is_far() | self.word.has(DescriptorFlags::TWO_PATHS);
         if let Some(end) = queue.unfinished() {
             queue.finish_or_fail(end).into_result()?;
         }
@@ -83,13 +85,17 @@ impl Update {
     /// The queue of the word's own path, given either of its channel's.
     #[inline(always)]
     pub fn own_queue<'a>(&self, queue: &'a Queue) -> &'a Queue {
-        if self.word.has(TWO_PATHS) && queue.is_fallback() != self.word.has(STAGED) { queue.twin() } else { queue }
+        if self.word.has(DescriptorFlags::TWO_PATHS) && queue.is_fallback() != self.word.has(DescriptorFlags::STAGED) {
+            queue.twin()
+        } else {
+            queue
+        }
     }
 
     /// Waits until whatever took the channel's other path, if it has one, is visible at the peer.
     #[inline(always)]
     fn follow_other_path(&self, queue: &Queue) -> Result<(), Status> {
-        if self.word.has(TWO_PATHS) { queue.twin().flush_or_fail().into_result() } else { Ok(()) }
+        if self.word.has(DescriptorFlags::TWO_PATHS) { queue.twin().flush_or_fail().into_result() } else { Ok(()) }
     }
 
     /// Carries it out as a signal, after all that came before it on the channel.
@@ -134,12 +140,12 @@ impl Update {
         if self.op == AtomicOp::Set {
             let [low, high] = split(operand);
             let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes: 8 };
-            return fill(place, Opcode::Write, FENCE, &self.word, operands);
+            return fill(place, Opcode::Write, WqeFlags::FENCE, &self.word, operands);
         }
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
         let result_address = core::ptr::from_ref(result) as u64;
-        let flags = if is_behind_flush | queue.fences_atomics() { FENCE } else { 0 };
+        let flags = if is_behind_flush | queue.fences_atomics() { WqeFlags::FENCE } else { WqeFlags::empty() };
         fill(place, opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
     }
 

@@ -1,6 +1,6 @@
 //! Waiting for what was posted.
 
-use crate::descriptor::{TWO_PATHS, require};
+use crate::descriptor::{DescriptorFlags, require};
 use crate::queue::{Flushed, Queue};
 use crate::sys;
 use crate::{PeerHandle, Status, Team};
@@ -24,7 +24,7 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
     let (mut channel, last) = if channel == ALL_CHANNELS { (0, peer.channels() - 1) } else { (channel, channel) };
     team.agree(peer.check_live().and(peer.check_channel(last)))?;
     // The host may set the flag between two threads' reads of it.
-    let (has_twins, started) = (team.any(peer.has(TWO_PATHS)), sys::now_ns());
+    let (has_twins, started) = (team.any(peer.has(DescriptorFlags::TWO_PATHS)), sys::now_ns());
     if team.leads() {
         // Pairs with whatever the peer acquires next: every mapped put before this is in place.
         sys::fence(true);

@@ -1,11 +1,11 @@
 //! The queued half of a put or a get: staging, splitting and posting.
 
 use super::atomic::Update;
-use crate::descriptor::{CONSUMER_READS, NIC_REFUSED, STAGED, Span, TWO_PATHS};
+use crate::descriptor::{DescriptorFlags, Span};
 use crate::queue::{PostOutcome, Queue, RESULT_CELLS, WqeSlot};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::{self, Unit};
-use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe};
+use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe, WqeFlags};
 use crate::{Status, Team};
 
 /// Bytes that have yet to be queued.
@@ -36,13 +36,13 @@ impl Transfer {
 
     #[inline(always)]
     fn payload_mode<T: Team>(&self) -> PayloadMode {
-        if self.opcode != Opcode::Write || self.bytes == 0 || !self.remote.has(STAGED) {
+        if self.opcode != Opcode::Write || self.bytes == 0 || !self.remote.has(DescriptorFlags::STAGED) {
             return PayloadMode::InPlace;
         }
         let whole_words = (self.local.address | self.bytes).is_multiple_of(4);
         if T::ADDRESSES_MEMORY && self.bytes <= u64::from(MAX_INLINE_BYTES) && whole_words {
             PayloadMode::Inline
-        } else if self.local.has(CONSUMER_READS) {
+        } else if self.local.has(DescriptorFlags::CONSUMER_READS) {
             PayloadMode::InPlace
         } else {
             PayloadMode::Staged
@@ -62,7 +62,7 @@ impl Fragment {
     #[inline(always)]
     fn fill(self, place: WqeSlot, transfer: &Transfer) {
         let Self { address, key, bytes } = self;
-        fill(place, transfer.opcode, 0, &transfer.remote, Operands::Buffer { address, key, bytes });
+        fill(place, transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
     }
 
     /// Does what the piece's post has left to its caller.
@@ -79,7 +79,7 @@ impl Fragment {
 
 /// Writes a request into its place.
 #[inline(always)]
-pub(super) fn fill(place: WqeSlot, opcode: Opcode, flags: u32, remote: &Span, operands: Operands) {
+pub(super) fn fill(place: WqeSlot, opcode: Opcode, flags: WqeFlags, remote: &Span, operands: Operands) {
     let WqeSlot { slot, index, qp_number, .. } = place;
     let (remote_address, remote_key) = (remote.address, remote.key);
     let header = Header { opcode, index, qp_number, flags: place.flags | flags, remote_address, remote_key };
@@ -106,14 +106,19 @@ pub(super) unsafe fn send<T: Team>(
     if transfer.opcode == Opcode::Read && transfer.bytes != 0 && team.leads() {
         queue.note_get();
     }
-    let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(CONSUMER_READS);
+    let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(DescriptorFlags::CONSUMER_READS);
     // Fast path: skip all this when a NIC can read the source. One thread has no other warps to hide its latency.
-    let is_unusual = transfer.local.has(NIC_REFUSED) | is_from_host | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
-    if transfer.remote.has(STAGED | TWO_PATHS) | is_unusual {
-        if transfer.local.has(NIC_REFUSED) & !transfer.remote.has(STAGED) & (transfer.bytes != 0) {
+    let is_unusual = transfer.local.has(DescriptorFlags::NIC_REFUSED)
+        | is_from_host
+        | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
+    if transfer.remote.has(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS) | is_unusual {
+        if transfer.local.has(DescriptorFlags::NIC_REFUSED)
+            & !transfer.remote.has(DescriptorFlags::STAGED)
+            & (transfer.bytes != 0)
+        {
             return Err(Status::Unsupported);
         }
-        if is_from_host & !transfer.remote.has(STAGED) && team.leads() {
+        if is_from_host & !transfer.remote.has(DescriptorFlags::STAGED) && team.leads() {
             queue.fence_sys_before_post();
         }
         payload_mode = transfer.payload_mode::<T>();
@@ -172,7 +177,13 @@ pub(super) unsafe fn send<T: Team>(
                             let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.
                             let words = unsafe { inline_words(address, bytes) };
-                            fill(place, Opcode::Write, 0, &transfer.remote, Operands::Inline { words, bytes });
+                            fill(
+                                place,
+                                Opcode::Write,
+                                WqeFlags::empty(),
+                                &transfer.remote,
+                                Operands::Inline { words, bytes },
+                            );
                         }
                         _ => piece.fill(place, &transfer),
                     },

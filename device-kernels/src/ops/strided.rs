@@ -3,7 +3,7 @@
 use super::check_flags;
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
 use crate::copy::CopyShare;
-use crate::descriptor::HAS_ALIAS;
+use crate::descriptor::DescriptorFlags;
 use crate::sys::Unit;
 use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
 
@@ -155,7 +155,7 @@ pub unsafe fn put_strided<T: Team>(
             checked = checked.and(signal.check(&remote));
         }
         team.agree(checked)?;
-        if remote.has(HAS_ALIAS) && strides.overlap(remote.distance(dst_offset, &local, src_offset)) {
+        if remote.has(DescriptorFlags::HAS_ALIAS) && strides.overlap(remote.distance(dst_offset, &local, src_offset)) {
             return Err(Status::InvalidArgument);
         }
         let (there, here) = (remote.span(dst_offset), local.span(src_offset));

@@ -3,10 +3,10 @@
 use super::atomic::{SignalOp, Update};
 use super::send::{Transfer, fill, send};
 use super::{check_flags, rings_db};
-use crate::descriptor::{Span, TWO_PATHS, ensure};
+use crate::descriptor::{DescriptorFlags, Span, ensure};
 use crate::queue::Queue;
 use crate::sys::{Unit, split};
-use crate::wqe::{Opcode, Operands};
+use crate::wqe::{Opcode, Operands, WqeFlags};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// Moves the bytes of a mapped import at once, unless the channel has failed, and leaves nothing of `transfer`.
@@ -157,7 +157,7 @@ pub unsafe fn put_signal(
         let is_clear =
             transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, || update.is_clear(queue))?;
         // The host may set the flag between two threads' reads of it.
-        let is_separate = update.is_mapped() || team.any(update.word.has(TWO_PATHS));
+        let is_separate = update.is_mapped() || team.any(update.word.has(DescriptorFlags::TWO_PATHS));
         if transfer.bytes != 0 || !is_separate {
             send(team, queue, transfer, (!is_separate).then_some(update), rings_db(flags))?;
         }
@@ -213,7 +213,7 @@ pub unsafe fn put_value<T: Team>(
                     1,
                     ring_db,
                     #[inline(always)]
-                    |place| fill(place, Opcode::Write, 0, &span, operands),
+                    |place| fill(place, Opcode::Write, WqeFlags::empty(), &span, operands),
                 );
                 posted.status.into_result()?;
                 posted.must_publish

@@ -6,7 +6,7 @@
 use super::state::QueueState;
 use super::{Queue, WqeSlot};
 use crate::sys::{self, Order, Word32};
-use crate::wqe::{FENCE, Header, Opcode, Operands, Wqe};
+use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags};
 use crate::{Status, Team};
 
 /// A transfer of eight bytes whose values mean nothing.
@@ -25,8 +25,9 @@ pub struct FlushWqe {
 impl FlushWqe {
     /// Its request at this index of a queue pair.
     #[inline(always)]
-    pub fn request(self, index: u32, qp_number: u32, flags: u32) -> Wqe {
-        let (opcode, flags) = if self.is_write != 0 { (Opcode::Write, flags | FENCE) } else { (Opcode::Read, flags) };
+    pub fn request(self, index: u32, qp_number: u32, flags: WqeFlags) -> Wqe {
+        let (opcode, flags) =
+            if self.is_write != 0 { (Opcode::Write, flags | WqeFlags::FENCE) } else { (Opcode::Read, flags) };
         let Self { remote_address, remote_key, local_address: address, local_key: key, .. } = self;
         let header = Header { opcode, index, qp_number, flags, remote_address, remote_key };
         Wqe { header, operands: Operands::Buffer { address, key, bytes: 8 } }

@@ -39,8 +39,18 @@ pub const MIN_DEPTH: u32 = 2;
 /// The largest ring: the consumer's indices have 16 bits.
 pub const MAX_DEPTH: u32 = 1 << 15;
 
-/// Flag: ring, record and completion are in host memory. Fences must reach that far, and only one thread polls.
-pub const IN_HOST_MEMORY: u32 = 1;
+/// The properties of a [`Ring`].
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RingFlags(u32);
+
+bitflags::bitflags! {
+    impl RingFlags: u32 {
+        /// The WQEs, the doorbell record and the CQE are in host memory. Fences need system scope, and only one thread
+        /// at a time polls the CQE.
+        const IN_HOST_MEMORY = 1;
+    }
+}
 
 /// What every post reads, and nothing changes while the peer is connected.
 #[repr(C, align(16))]
@@ -58,8 +68,8 @@ pub struct Ring {
     pub depth: u32,
     /// What requests and doorbells carry.
     pub qp_number: u32,
-    /// [`IN_HOST_MEMORY`], or 0.
-    pub flags: u32,
+    /// Where the ring is.
+    pub flags: RingFlags,
 }
 
 /// What only waits, atomics and staged puts read.
@@ -186,10 +196,10 @@ impl Queue {
 }
 
 impl Ring {
-    /// See [`IN_HOST_MEMORY`].
+    /// See [`RingFlags::IN_HOST_MEMORY`].
     #[inline(always)]
     pub fn is_in_host_memory(&self) -> bool {
-        self.flags & IN_HOST_MEMORY != 0
+        self.flags.contains(RingFlags::IN_HOST_MEMORY)
     }
 
     #[inline(always)]

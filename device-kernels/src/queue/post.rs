@@ -5,7 +5,7 @@ use super::ready_bits::SLOTS_PER_WORD;
 use super::state::{DB_LOCKED, ONE_SLOT, QueueState};
 use super::{Queue, Ring};
 use crate::sys::{self, Order, before};
-use crate::wqe::{SIGNALLED, Wqebb};
+use crate::wqe::{WqeFlags, Wqebb};
 use crate::{Status, Team, Thread, Warp};
 
 /// What a post leaves to its caller.
@@ -30,8 +30,8 @@ pub struct WqeSlot<'a> {
     pub index: u32,
     /// The queue pair's number.
     pub qp_number: u32,
-    /// [`SIGNALLED`], on the last request that is marked with it.
-    pub flags: u32,
+    /// [`WqeFlags::SIGNALLED`], on the last request that is marked with it.
+    pub flags: WqeFlags,
 }
 
 /// Slots that a group has taken. Only its leader has `was_quiet` and `progress`.
@@ -73,7 +73,7 @@ impl Reservation {
         let mut nth = 0;
         while nth < each {
             let index = self.first.wrapping_add(mine + nth);
-            let flags = if mine + nth + 1 == part_end { SIGNALLED } else { 0 };
+            let flags = if mine + nth + 1 == part_end { WqeFlags::SIGNALLED } else { WqeFlags::empty() };
             write(WqeSlot { slot: self.ring.slot(index), nth, index, qp_number: self.ring.qp_number, flags });
             nth += 1;
         }

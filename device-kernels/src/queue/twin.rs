@@ -10,7 +10,7 @@ use crate::{Status, Thread};
 
 impl Queue {
     /// Where a host stores the address of the channel's other queue, as a `u64`, before it gives any import of the peer
-    /// the flag [`TWO_PATHS`](crate::descriptor::TWO_PATHS). It adds [`Queue::IS_FALLBACK`] in the queue of messages.
+    /// the flag [`DescriptorFlags::TWO_PATHS`](crate::descriptor::DescriptorFlags::TWO_PATHS). It adds [`Queue::IS_FALLBACK`] in the queue of messages.
     pub const TWIN_OFFSET: usize = offset_of!(Self, twin);
     /// See [`Queue::TWIN_OFFSET`].
     pub const IS_FALLBACK: u64 = 1;

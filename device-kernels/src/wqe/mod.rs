@@ -6,4 +6,4 @@ mod request;
 
 pub use completion::{Completion, Cqe, Syndrome};
 pub use doorbell::{doorbell, record, recorded};
-pub use request::{FENCE, Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, SIGNALLED, Wqe, Wqebb};
+pub use request::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe, WqeFlags, Wqebb};

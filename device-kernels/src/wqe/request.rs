@@ -7,10 +7,20 @@ pub const MAX_REQUEST_BYTES: u32 = 1 << 30;
 /// The most data that fits in the slot itself.
 pub const MAX_INLINE_BYTES: u32 = 28;
 
-/// Flag: write a completion entry when this request finishes.
-pub const SIGNALLED: u32 = 0x08;
-/// Flag: start only when earlier reads and atomics have finished.
-pub const FENCE: u32 = 0x80;
+/// The `fm_ce_se` flags of a WQE's control segment.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WqeFlags(u32);
+
+bitflags::bitflags! {
+    impl WqeFlags: u32 {
+        /// The consumer writes a CQE when this WQE completes.
+        const SIGNALLED = 0x08;
+        /// This WQE starts only when earlier RDMA READs and atomics have completed.
+        const FENCE = 0x80;
+    }
+}
+
 /// In a data segment's length: the bytes follow.
 const INLINE: u32 = 1 << 31;
 
@@ -33,8 +43,8 @@ pub struct Header {
     pub index: u32,
     /// The queue pair's number.
     pub qp_number: u32,
-    /// [`SIGNALLED`] and [`FENCE`].
-    pub flags: u32,
+    /// [`WqeFlags::SIGNALLED`] and [`WqeFlags::FENCE`].
+    pub flags: WqeFlags,
     /// Where in the peer.
     pub remote_address: u64,
     /// The key of the peer's region.
@@ -107,7 +117,7 @@ impl Wqebb {
         let [low, high] = split(header.remote_address);
         // SAFETY: the caller's promise.
         unsafe {
-            self.0[0].write(big_endian([first_word, header.qp_number << 8 | segments, header.flags, 0]));
+            self.0[0].write(big_endian([first_word, header.qp_number << 8 | segments, header.flags.0, 0]));
             self.0[1].write(big_endian([high, low, header.remote_key, 0]));
             if segments > 2 {
                 self.0[2].write(third);
@@ -153,7 +163,8 @@ impl Wqebb {
             _ => return None,
         };
         let (index, qp_number) = (first_word >> 8 & 0xffff, second_word >> 8);
-        let header = Header { opcode, index, qp_number, flags, remote_address: join(low, high), remote_key };
+        let header =
+            Header { opcode, index, qp_number, flags: WqeFlags(flags), remote_address: join(low, high), remote_key };
         Some(Wqe { header, operands })
     }
 
@@ -170,7 +181,7 @@ impl Wqebb {
         let ([first_word, second_word, flags, _], [high, low, key, _]) = (big_endian(control), big_endian(remote));
         let bytes = u32::from_be(length) ^ INLINE;
         let is_write = first_word == (index & 0xffff) << 8 | Opcode::Write as u32 && second_word & 0xff == 3;
-        let is_value = (1..=8).contains(&bytes) && (flags & FENCE == 0 || bytes != 8);
+        let is_value = (1..=8).contains(&bytes) && (!WqeFlags(flags).contains(WqeFlags::FENCE) || bytes != 8);
         (is_write && is_value).then_some((key, join(low, high), join(first, second), bytes))
     }
 

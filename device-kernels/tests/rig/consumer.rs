@@ -1,7 +1,7 @@
 //! A consumer as strict as a NIC: it reads only what the record covers, and completes only signalled requests.
 
 use peal_device::internals::sys::{self, Order};
-use peal_device::internals::wqe::{self, SIGNALLED, Wqe};
+use peal_device::internals::wqe::{self, Wqe, WqeFlags};
 
 use super::{QP_NUMBER, Rig, TIMEOUT_NS};
 
@@ -51,7 +51,7 @@ impl<'a> Consumer<'a> {
             assert_eq!(request.header.qp_number, QP_NUMBER);
             execute(request);
             self.tags.push(request.header.remote_address);
-            if request.header.flags & SIGNALLED != 0 {
+            if request.header.flags.contains(WqeFlags::SIGNALLED) {
                 memory.completion.complete(self.next());
             }
         }

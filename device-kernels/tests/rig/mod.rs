@@ -6,7 +6,9 @@ mod lanes;
 
 use std::ptr::null;
 
-use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, WqeSlot, initial_ready_bits, ready_words};
+use peal_device::internals::queue::{
+    Links, Queue, RESULT_CELLS, Ring, RingFlags, WqeSlot, initial_ready_bits, ready_words,
+};
 use peal_device::internals::staging::StagingPool;
 use peal_device::internals::sys::{Word32, Word64};
 use peal_device::internals::wait::{Abort, DeviceContext};
@@ -27,14 +29,14 @@ pub const TIMEOUT_NS: u64 = if cfg!(loom) { 100 } else { 60_000_000_000 };
 pub struct Shape {
     pub depth: u32,
     pub start: u32,
-    pub flags: u32,
+    pub flags: RingFlags,
     pub has_doorbell: bool,
     pub timeout_ns: u64,
 }
 
 impl Shape {
     pub const fn new(depth: u32, start: u32) -> Self {
-        Self { depth, start, flags: 0, has_doorbell: false, timeout_ns: TIMEOUT_NS }
+        Self { depth, start, flags: RingFlags::empty(), has_doorbell: false, timeout_ns: TIMEOUT_NS }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ptr::from_ref;
 use std::rc::Rc;
 
 use loom_tests::{models, together};
-use peal_device::internals::descriptor::{Descriptor, HandleEncoder, gen_flags, group_handle};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags, group_handle};
 use peal_device::internals::group::BarrierState;
 use peal_device::internals::sys::Order;
 use peal_device::{LocalHandle, Status, Thread, barrier};
@@ -19,7 +19,8 @@ fn each_caller_is_refused_or_passes_a_barrier_of_its_own() {
     fn call((barrier_state, passed): &(BarrierState, Cell<u64>)) {
         let rank = rig::rank(TIMEOUT_NS);
         let (address, owner) = (from_ref(barrier_state) as u64, from_ref(&rank) as u64);
-        let region = Descriptor { address, owner, gen_flags: gen_flags(1, 0), ..Descriptor::default() };
+        let region =
+            Descriptor { address, owner, gen_flags: gen_flags(1, DescriptorFlags::empty()), ..Descriptor::default() };
         let handle = HandleEncoder { on_gpu: false, channels: 1, context: 1 }.local(from_ref(&region) as u64, 1);
         // SAFETY: the descriptor, and all that it points to, outlive the call.
         match unsafe { barrier(Thread, group_handle(handle), TIMEOUT_NS) } {

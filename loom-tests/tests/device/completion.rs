@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::queue::{Flushed, IN_HOST_MEMORY};
+use peal_device::internals::queue::{Flushed, RingFlags};
 use peal_device::internals::sys::model::Watched;
 use peal_device::internals::sys::{self, Order};
 use peal_device::internals::wqe::Syndrome;
@@ -37,7 +37,7 @@ fn a_full_queue_makes_posters_wait() {
 
 /// The 16 bits of the record and the completion, the 32 of the state and the lap of the marks all wrap here.
 fn indices_wrap_while_one_thread_polls_for_all() {
-    overfill(Shape { flags: IN_HOST_MEMORY, ..Shape::new(2, u32::MAX) });
+    overfill(Shape { flags: RingFlags::IN_HOST_MEMORY, ..Shape::new(2, u32::MAX) });
 }
 
 /// A publisher may see the first half of a post that lies across two mark words, and ring for that alone. Only the

@@ -4,8 +4,8 @@ use std::ptr::{from_ref, null};
 use std::rc::Rc;
 
 use loom_tests::{RACE, models, together};
-use peal_device::internals::descriptor::{CONSUMER_READS, Descriptor, HandleEncoder, STAGED, TWO_PATHS, gen_flags};
-use peal_device::internals::queue::{FlushWqe, IN_HOST_MEMORY, NicState, Queue};
+use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
+use peal_device::internals::queue::{FlushWqe, NicState, Queue, RingFlags};
 use peal_device::internals::sys::model::{Watched, system_fences};
 use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
 
@@ -57,7 +57,7 @@ fn only_a_source_in_host_memory_costs_a_system_fence() {
         let rig = Rig::new(Shape { flags: ring_flags, ..Shape::new(2, 0) });
         let region =
             |owner, flags| Descriptor { length: 64, owner, gen_flags: gen_flags(1, flags), ..Descriptor::default() };
-        let import = region(from_ref(&*rig.queue) as u64, 0);
+        let import = region(from_ref(&*rig.queue) as u64, DescriptorFlags::empty());
         let local = region(from_ref(&rig.memory.rank) as u64, source_flags);
         let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
         let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
@@ -73,9 +73,19 @@ fn only_a_source_in_host_memory_costs_a_system_fence() {
         .unwrap();
         system_fences() - before
     };
-    assert_eq!([false, true].map(|is_strided| fences(0, CONSUMER_READS, is_strided)), [1, 2], "unfenced");
-    assert_eq!([false, true].map(|is_strided| fences(0, 0, is_strided)), [0, 0]);
-    assert_eq!(fences(IN_HOST_MEMORY, CONSUMER_READS, false), fences(IN_HOST_MEMORY, 0, false));
+    assert_eq!(
+        [false, true].map(|is_strided| fences(RingFlags::empty(), DescriptorFlags::CONSUMER_READS, is_strided)),
+        [1, 2],
+        "unfenced"
+    );
+    assert_eq!(
+        [false, true].map(|is_strided| fences(RingFlags::empty(), DescriptorFlags::empty(), is_strided)),
+        [0, 0]
+    );
+    assert_eq!(
+        fences(RingFlags::IN_HOST_MEMORY, DescriptorFlags::CONSUMER_READS, false),
+        fences(RingFlags::IN_HOST_MEMORY, DescriptorFlags::empty(), false)
+    );
 }
 
 /// The channel's signal goes by messages and its data through a NIC, whose writes are in place only after a nudge.
@@ -87,7 +97,8 @@ fn a_signal_follows_the_data_on_its_channels_other_queue() {
     by_nic.post(0, 1, PROMPT);
     type Both = (Rc<Rig>, Rc<Rig>, Rc<Watched>);
     let signal = |(_, by_messages, _): &Both| {
-        let (owner, gen_flags) = (from_ref(&*by_messages.queue) as u64, gen_flags(1, STAGED | TWO_PATHS));
+        let (owner, gen_flags) =
+            (from_ref(&*by_messages.queue) as u64, gen_flags(1, DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS));
         let import = Descriptor { length: 8, owner, gen_flags, ..Descriptor::default() };
         let to = HandleEncoder { on_gpu: false, channels: 1, context: 1 }.remote(from_ref(&import) as u64, 1);
         // SAFETY: the descriptor, and all that it points to, outlive the call.

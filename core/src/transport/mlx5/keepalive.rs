@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use peal_device::internals::queue::FlushWqe;
 use peal_device::internals::sys;
-use peal_device::internals::wqe::{SIGNALLED, Wqebb};
+use peal_device::internals::wqe::{WqeFlags, Wqebb};
 
 use super::doorbell;
 use super::peer_qps::explain;
@@ -50,7 +50,7 @@ impl Keepalive {
         // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.
         unsafe {
             let slot = &*(rings.ring(pair.index).address as *const Wqebb).add((index % rings.depth) as usize);
-            slot.write(self.read.request(index, pair.number(), SIGNALLED));
+            slot.write(self.read.request(index, pair.number(), WqeFlags::SIGNALLED));
             // Pairs with the NIC's read of the slot, which the record alone may set off.
             sys::fence(true);
             pair.set_record(self.head.into())?;

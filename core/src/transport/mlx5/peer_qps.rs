@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use peal_device::internals::queue::{FlushWqe, NicState};
 use peal_device::internals::sys::{Order, Word32};
-use peal_device::internals::wqe::{self, Completion, SIGNALLED, Syndrome, Wqebb};
+use peal_device::internals::wqe::{self, Completion, Syndrome, WqeFlags, Wqebb};
 
 use super::doorbell::{self, CpuDoorbellThread, GpuDoorbell};
 use super::keepalive::Keepalive;
@@ -82,7 +82,11 @@ impl DevxQp {
         // SAFETY: the slots are ours; the caller's promise; and the smallest ring holds the most nudges.
         unsafe {
             for ((slot, flush_wqe), index) in slots.iter().zip(flush_wqes).zip(0..) {
-                slot.write(flush_wqe.request(index, self.number(), if index + 1 == count { SIGNALLED } else { 0 }));
+                slot.write(flush_wqe.request(
+                    index,
+                    self.number(),
+                    if index + 1 == count { WqeFlags::SIGNALLED } else { WqeFlags::empty() },
+                ));
             }
             rings.write(rings.control_page(self.index, offset_of!(ControlPage, flush_wqes)).address, flush_wqes)?;
             rings.write(rings.ring(self.index).address, &slots)?;

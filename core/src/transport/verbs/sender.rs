@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::thread;
 use std::time::Duration;
 
-use peal_device::internals::wqe::{FENCE, Header, Opcode, Syndrome};
+use peal_device::internals::wqe::{Header, Opcode, Syndrome, WqeFlags};
 
 use super::pool::{DEPTH, QpSetGuard};
 use crate::sys::ibverbs::abi;
@@ -195,7 +195,8 @@ impl<T> ChainSender<T> {
         // An atomic is behind the writes that take its way into memory. Others need their reads, which its fence awaits.
         let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
         let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
-        header.flags & FENCE != 0 && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
+        header.flags.contains(WqeFlags::FENCE)
+            && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
     }
 
     /// Adds a request that need not wait to a chain that has room, and that is to go on this lane.
@@ -205,7 +206,7 @@ impl<T> ChainSender<T> {
     #[inline]
     pub unsafe fn add(&mut self, qp: usize, header: &Header, local: Local, writes: &mut Writes) {
         let (remote_addr, rkey) = (header.remote_address & !IN_GPU, header.remote_key);
-        let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags & FENCE != 0);
+        let (to_gpu, is_fenced) = (header.remote_address & IN_GPU != 0, header.flags.contains(WqeFlags::FENCE));
         let (is_get, mut flags) = (header.opcode == Opcode::Read, if is_fenced { abi::SEND_FENCE } else { 0 });
         let mut opcode = if is_get { abi::WR_RDMA_READ } else { abi::WR_RDMA_WRITE };
         let mut target = abi::WrTarget { rdma: abi::RdmaTarget { remote_addr, rkey } };

@@ -13,8 +13,8 @@ use crate::tally::Tally;
 use crate::{cuda_std, ptx, rust_example, workspace};
 
 const DEVICE_CRATE: &str = "peal-device";
-/// `static_assertions` has only macros, and `compiler_builtins` comes with `core`.
-const ALLOWED_CRATES: &[&str] = &["core", "compiler_builtins", "static_assertions"];
+/// `bitflags` and `static_assertions` are macros over `core`, and `compiler_builtins` comes with `core`.
+const ALLOWED_CRATES: &[&str] = &["core", "compiler_builtins", "bitflags", "static_assertions"];
 
 pub fn check(tally: &mut Tally) -> Result<()> {
     let mut build = ptx::cargo("rustc", DEVICE_CRATE)?;
