@@ -1,6 +1,5 @@
 //! Signals and atomics on a peer's 64-bit words. Each follows everything before it on its channel.
 
-use super::send::fill;
 use super::{check_flags, rings_db};
 use crate::descriptor::{DescriptorFlags, Span};
 use crate::inbox::AtomicOp;
@@ -140,13 +139,13 @@ impl Update {
         if self.op == AtomicOp::Set {
             let [low, high] = split(operand);
             let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes: 8 };
-            return fill(place, Opcode::Write, WqeFlags::FENCE, &self.word, operands);
+            return place.fill(Opcode::Write, WqeFlags::FENCE, &self.word, operands);
         }
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
         let result_address = core::ptr::from_ref(result) as u64;
         let flags = if is_behind_flush | queue.fences_atomics() { WqeFlags::FENCE } else { WqeFlags::empty() };
-        fill(place, opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
+        place.fill(opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
     }
 
     /// Posts it, and returns the index after it.

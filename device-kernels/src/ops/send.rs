@@ -5,7 +5,7 @@ use crate::descriptor::{DescriptorFlags, Span};
 use crate::queue::{PostOutcome, Queue, RESULT_CELLS, WqeSlot};
 use crate::staging::{CHUNK_BYTES, STAGING_KEY};
 use crate::sys::{self, Unit};
-use crate::wqe::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe, WqeFlags};
+use crate::wqe::{MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, WqeFlags};
 use crate::{Status, Team};
 
 /// Bytes that have yet to be queued.
@@ -62,7 +62,7 @@ impl Fragment {
     #[inline(always)]
     fn fill(self, place: WqeSlot, transfer: &Transfer) {
         let Self { address, key, bytes } = self;
-        fill(place, transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
+        place.fill(transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
     }
 
     /// Does what the piece's post has left to its caller.
@@ -75,16 +75,6 @@ impl Fragment {
         posted.status.into_result()?;
         if posted.must_publish { queue.publish() } else { Ok(()) }
     }
-}
-
-/// Writes a request into its place.
-#[inline(always)]
-pub(super) fn fill(place: WqeSlot, opcode: Opcode, flags: WqeFlags, remote: &Span, operands: Operands) {
-    let WqeSlot { slot, index, qp_number, .. } = place;
-    let (remote_address, remote_key) = (remote.address, remote.key);
-    let header = Header { opcode, index, qp_number, flags: place.flags | flags, remote_address, remote_key };
-    // SAFETY: a place is a reserved slot that has room.
-    unsafe { slot.write(Wqe { header, operands }) };
 }
 
 /// Queues `transfer`, which may be empty, with `signal` behind its last byte. The team is synchronised on return.
@@ -177,8 +167,7 @@ pub(super) unsafe fn send<T: Team>(
                             let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.
                             let words = unsafe { inline_words(address, bytes) };
-                            fill(
-                                place,
+                            place.fill(
                                 Opcode::Write,
                                 WqeFlags::empty(),
                                 &transfer.remote,

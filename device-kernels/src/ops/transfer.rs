@@ -1,7 +1,7 @@
 //! Put, get, put with signal, and put of a value.
 
 use super::atomic::{SignalOp, Update};
-use super::send::{Transfer, fill, send};
+use super::send::{Transfer, send};
 use super::{check_flags, rings_db};
 use crate::descriptor::{DescriptorFlags, Span, ensure};
 use crate::queue::Queue;
@@ -213,7 +213,7 @@ pub unsafe fn put_value<T: Team>(
                     1,
                     ring_db,
                     #[inline(always)]
-                    |place| fill(place, Opcode::Write, WqeFlags::empty(), &span, operands),
+                    |place| place.fill(Opcode::Write, WqeFlags::empty(), &span, operands),
                 );
                 posted.status.into_result()?;
                 posted.must_publish

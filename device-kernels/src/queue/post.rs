@@ -4,8 +4,9 @@ use super::progress::Progress;
 use super::ready_bits::SLOTS_PER_WORD;
 use super::state::{DB_LOCKED, ONE_SLOT, QueueState};
 use super::{Queue, Ring};
+use crate::descriptor::Span;
 use crate::sys::{self, Order, before};
-use crate::wqe::{WqeFlags, Wqebb};
+use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags, Wqebb};
 use crate::{Status, Team, Thread, Warp};
 
 /// What a post leaves to its caller.
@@ -32,6 +33,18 @@ pub struct WqeSlot<'a> {
     pub qp_number: u32,
     /// [`WqeFlags::SIGNALLED`], on the last request that is marked with it.
     pub flags: WqeFlags,
+}
+
+impl WqeSlot<'_> {
+    /// Writes a WQE that targets `remote`.
+    #[inline(always)]
+    pub(crate) fn fill(self, opcode: Opcode, flags: WqeFlags, remote: &Span, operands: Operands) {
+        let Self { slot, index, qp_number, .. } = self;
+        let (remote_address, remote_key) = (remote.address, remote.key);
+        let header = Header { opcode, index, qp_number, flags: self.flags | flags, remote_address, remote_key };
+        // SAFETY: the queue makes a `WqeSlot` only for a reserved slot whose previous WQE has completed.
+        unsafe { slot.write(Wqe { header, operands }) };
+    }
 }
 
 /// Slots that a group has taken. Only its leader has `was_quiet` and `progress`.
