@@ -20,8 +20,6 @@
 #![cfg_attr(all(target_arch = "nvptx64", feature = "kernels"), feature(abi_ptx))]
 // The operations take what their C counterparts take, in the same order.
 #![allow(clippy::too_many_arguments)]
-// Builds with `internals` find what is really unused.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 #[cfg(any(loom, test))]
 extern crate std;
@@ -33,7 +31,6 @@ mod descriptor;
 mod group;
 mod handle;
 mod inbox;
-#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
 #[cfg(all(target_arch = "nvptx64", feature = "kernels"))]

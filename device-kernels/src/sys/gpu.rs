@@ -160,6 +160,7 @@ pub fn block_position() -> (u32, u32) {
 }
 
 /// The caller's block, in a grid of one dimension.
+#[cfg(feature = "kernels")]
 #[inline(always)]
 pub fn block_index() -> u32 {
     special!("ctaid.x")

@@ -4,6 +4,6 @@ mod completion;
 mod doorbell;
 mod request;
 
-pub use completion::{Completion, Cqe, Syndrome};
+pub use completion::{Completion, Syndrome};
 pub use doorbell::{doorbell, record, recorded};
 pub use request::{Header, MAX_INLINE_BYTES, MAX_REQUEST_BYTES, Opcode, Operands, Wqe, WqeFlags, Wqebb};
