@@ -1,33 +1,67 @@
 //! What peal's other crates, and its tests, need of the host core. Any release may change it.
 
-macro_rules! expose {
-    ($($module:ident = $($path:ident)::+),+) => {$(
-        pub mod $module {
-            pub use crate::$($path)::+::*;
-        }
-    )+};
-}
-
-expose!(config = proto::config, devx = proto::devx, wire = proto::wire);
-#[cfg(feature = "std")]
-expose!(
-    cache = memory::cache,
-    cuda = sys::cuda,
-    gdr = sys::gdrcopy,
-    memory = memory,
-    mlx5dv = sys::mlx5dv,
-    revocation = memory::holds
-);
-
 #[cfg(all(feature = "std", not(loom)))]
-pub use crate::api::internals::*;
+pub use crate::api::internals::{
+    c_callback, context_with_first_index, describe_path, gpu_of, import_all, import_queued, join_group, only, put_each,
+    real_cause, with_proxy_paused,
+};
+#[cfg(feature = "alloc")]
+pub use crate::proto::{identity::Identity, path::c_name};
+#[cfg(not(loom))]
+pub use crate::proto::{devx, layout};
+#[cfg(feature = "alloc")]
+pub use crate::proto::wire;
 #[cfg(all(feature = "std", not(loom)))]
-pub use crate::api::self_test::real_cause;
-pub use crate::proto::identity::Identity;
-#[cfg(feature = "std")]
 pub use crate::sys::page_size;
 
-/// A path's name for C.
-pub const fn c_name(path: crate::Path) -> &'static core::ffi::CStr {
-    path.c_name()
+/// Reading settings.
+#[cfg(feature = "alloc")]
+pub mod config {
+    pub use crate::proto::config::{log_level, parse_size};
+}
+
+/// The choice among the ways to carry a list.
+#[cfg(feature = "alloc")]
+pub mod list_protocol {
+    pub use crate::proto::list_protocol::{CopyEngines, SelectionInput};
+}
+
+/// Import and revocation.
+#[cfg(feature = "alloc")]
+pub mod revocation {
+    #[cfg(feature = "std")]
+    pub use crate::memory::holds::Holds;
+    pub use crate::proto::revocation::{Awaited, ImporterAction, ImporterState, OwnerState, Reach};
+}
+
+/// The cache of mappings.
+#[cfg(feature = "std")]
+pub mod cache {
+    pub use crate::memory::cache::{Allocation, Cache, CachedMapping, Eviction, Guard, Limits, PeerCache};
+}
+
+/// The CUDA driver.
+#[cfg(all(feature = "std", not(loom)))]
+pub mod cuda {
+    pub use crate::sys::cuda::{
+        Attribute, DriverResult, Gpu, Kernel, Module, PhysicalProperties, RawFunction, RawStream, Sharing, Stream, load,
+    };
+}
+
+/// GDRCopy.
+#[cfg(all(feature = "std", not(loom)))]
+pub mod gdr {
+    pub use crate::sys::gdrcopy::{Backend, Gdr, GdrAttribute, GpuRange, PinKind, Pinned, ShortCopy, stand_in};
+}
+
+/// Allocating, registering and mapping memory.
+#[cfg(all(feature = "std", not(loom)))]
+pub mod memory {
+    pub use crate::memory::{Mapper, MemoryBlock, Registration, SharedFile};
+}
+
+/// The structures of libmlx5.
+#[cfg(all(feature = "std", not(loom)))]
+pub mod mlx5dv {
+    pub use crate::sys::mlx5dv::abi;
 }

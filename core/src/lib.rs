@@ -20,64 +20,83 @@
 //! - Registered memory must outlast its region and every import of it: see [`Context::register`].
 //! - Dropping logs a failure. [`Import::release`], [`Connection::disconnect`] and each type's `destroy` return it instead.
 //!   Ending an object delivers what was posted through it. On a GPU, it may wait for running kernels.
+//!
+//! # Features
+//!
+//! `std`, the default, has all of the above. `alloc` alone has [`Config`], [`Error`] and the enums, without `std`. With
+//! neither, the crate needs no allocator: it lays out queues in memory that the caller gives.
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
-// Whole builds with `internals` find what is really unused.
-#![cfg_attr(any(loom, not(feature = "internals")), allow(dead_code, unused_imports))]
 
+#[cfg(feature = "alloc")]
 extern crate alloc;
 
+// Imports go one way: each layer uses only those below it in this list.
 #[cfg(all(feature = "std", not(loom)))]
 mod api;
-#[cfg(feature = "std")]
-mod control;
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod internals;
-#[cfg(feature = "std")]
-mod memory;
-mod proto;
-#[cfg(all(feature = "std", not(loom)))]
-mod proxy;
-#[cfg(all(feature = "std", not(loom)))]
-mod queues;
+
 #[cfg(all(feature = "std", not(loom)))]
 mod runtime;
-#[cfg(test)]
-mod seeded;
-#[cfg(feature = "std")]
-mod sys;
+
 #[cfg(all(feature = "std", not(loom)))]
 mod transport;
 
 #[cfg(all(feature = "std", not(loom)))]
-pub use api::{
-    Callback, Capability, CapabilityKind, Communicator, Connection, Context, Failure, Flags, HostElement, Import,
-    ListOptions, Posted, Region, Request, probe, probe_path, self_test,
-};
-#[cfg(feature = "std")]
-pub use memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions};
+mod control;
+#[cfg(all(feature = "std", not(loom)))]
+mod proxy;
+
+#[cfg(all(feature = "std", not(loom)))]
+mod queues;
+
+#[cfg(all(feature = "std", not(loom)))]
+mod memory;
+/// The parts that loom checks.
+#[cfg(loom)]
+mod memory {
+    pub mod cache;
+    pub mod holds;
+}
+
+#[cfg(all(feature = "std", not(loom)))]
+mod sys;
+#[cfg(loom)]
+mod sys {
+    pub mod sync;
+}
+
+mod proto;
+
+#[doc(hidden)]
+pub mod internals;
+#[cfg(test)]
+mod seeded;
+
 pub use peal_device::{
     ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
 };
-pub use proto::config::{Config, Device, Setting};
-pub use proto::error::{Error, Result};
-use proto::identity::Identity;
-pub use proto::list_protocol::ListProtocol;
 pub use proto::mode::Mode;
-pub use proto::path::Path;
-pub use proto::wire::share::MemoryKind;
-#[cfg(feature = "std")]
-pub use sys::cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing};
+#[cfg(feature = "alloc")]
+use proto::identity::Identity;
+#[cfg(feature = "alloc")]
+pub use proto::{
+    config::{Config, Device, Setting},
+    error::{Error, Result},
+    list_protocol::ListProtocol,
+    path::Path,
+    wire::share::MemoryKind,
+};
 #[cfg(all(feature = "std", not(loom)))]
-pub use transport::loopback::link::Faults;
+pub use {
+    api::{
+        Callback, Capability, CapabilityKind, Communicator, Connection, Context, Failure, Flags, HostElement, Import,
+        ListOptions, Posted, Region, Request, probe, probe_path, self_test,
+    },
+    memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions},
+    sys::cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing},
+    transport::Faults,
+};
 
 #[cfg(all(feature = "std", not(loom)))]
 static_assertions::assert_impl_all!(
     (Context, Region, Connection, Import, Communicator, Request, Faults, Pool, Config, Error): Send, Sync
 );
-
-/// A time as device code counts it; one too long for that never passes.
-#[cfg(all(feature = "std", not(loom)))]
-fn nanoseconds(time: core::time::Duration) -> u64 {
-    time.as_nanos().try_into().unwrap_or(peal_device::FOREVER)
-}

@@ -65,26 +65,9 @@ pub fn run(options: &DemoOptions, mut config: Config, out: &mut impl Write) -> R
     Ok(writeln!(out, "\nPassed on {}.", passed.join(", "))?)
 }
 
-/// The settings under which an import takes `path`.
-fn forcing(path: Path, config: &Config) -> Result<Config> {
-    let mut config = config.clone();
-    (config.mapped, config.loopback, config.tcp) = match path {
-        Path::Mapped => (Mode::Yes, Mode::Yes, Mode::No),
-        Path::Loopback => (Mode::No, Mode::Yes, Mode::No),
-        Path::Tcp => (Mode::No, Mode::No, Mode::Yes),
-        Path::Verbs | Path::Mlx5 => {
-            (config.verbs, config.mlx5) =
-                if path == Path::Verbs { (Mode::Yes, Mode::No) } else { (Mode::No, Mode::Yes) };
-            (Mode::No, Mode::No, Mode::No)
-        }
-        _ => bail!("the demo cannot ask for this path"),
-    };
-    Ok(config)
-}
-
 /// The path's row of the table.
 fn measure(processor: &Processor, config: &Config, path: Path) -> Result<String> {
-    let ranks = Ranks::connect(&forcing(path, config)?, processor.devices(), path)?;
+    let ranks = Ranks::connect(&peal::internals::only(path, config), processor.devices(), path)?;
     // Both live to the end: freeing GPU memory between the launches of two kernels could hold up the second.
     let mut short = Exchange::new(&ranks, processor.narrow(), SHORT_BYTES)?;
     let mut long = Exchange::new(&ranks, processor.wide()?, LONG_BYTES)?;

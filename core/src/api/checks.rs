@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Import, Region};
 use crate::runtime::exports::Memory;
-use crate::{Error, Result, Status};
+use crate::transport::Caps;
+use crate::{Error, Path, Result, Status};
 
 impl Import {
     /// Checks a range that is to be read, or with `is_written` changed.
@@ -52,7 +53,7 @@ impl Import {
         self.check_range(offset, bytes, !is_get).map_err(|error| error.during(this_end))?;
         let locate = if is_get { Region::locate_writable } else { Region::locate };
         let here = locate(local, local_offset, bytes as usize).map_err(|error| error.during(local_end))?;
-        if bytes != 0 && self.path().is_by_nic() {
+        if bytes != 0 && self.path() != Path::Mapped && self.session.has(Caps::ZERO_COPY) {
             let remedy = "register it before connecting, and the peer goes by messages";
             local
                 .check_nic_reaches()
@@ -66,7 +67,7 @@ impl Import {
 
     /// How far its byte at `offset` lies past a local address, if it is memory of this process.
     pub(super) fn distance(&self, offset: u64, here: u64) -> Option<u64> {
-        let alias = self.alias.for_poster(false);
+        let alias = self.alias.for_threads(false);
         (alias != 0).then(|| alias.wrapping_add(offset).wrapping_sub(here))
     }
 

@@ -10,11 +10,13 @@ use peal_device::internals::sys::{Word32, Word64};
 use peal_device::{GroupHandle, Thread};
 
 use super::{Connection, Context, Import, Region};
+use crate::sys::stopwatch::nanoseconds;
 use crate::proto::text::Escaped;
 use crate::proto::wire::Address;
 use crate::runtime::work_queue::log_failure;
 use crate::sys::sync::Mutex;
-use crate::{Error, Path, Result, Status};
+use crate::transport::{Caps, PROVIDERS};
+use crate::{Error, Result, Status};
 
 /// More than any address or key, so that a broken all-gather cannot ask for all memory.
 const LONGEST_PART: u32 = 16 << 20;
@@ -82,7 +84,7 @@ impl Collective {
 /// What one kind of thread needs for barriers.
 struct Barrier {
     handle: GroupHandle,
-    // Dropped in this order: the handle goes stale before what the roster names.
+    // Dropped in this order: the handle goes stale before what the barrier state names.
     _barrier_state: Region,
     _imports: Vec<Import>,
     _arrivals: Region,
@@ -113,7 +115,7 @@ impl Barrier {
                 peer: peer.handles.for_threads(on_gpu),
                 arrivals: import.handles.for_threads(on_gpu),
             });
-            let (members, start) = (members.collect::<Vec<_>>(), region.start.for_poster(false));
+            let (members, start) = (members.collect::<Vec<_>>(), region.start.for_threads(false));
             // SAFETY: the region was sized for both, and they are plain data in host memory.
             unsafe {
                 region.copy_in(start, (&raw const barrier_state) as u64, size_of::<BarrierState>() as u64)?;
@@ -151,7 +153,7 @@ fn network(context: &Context) -> Vec<u8> {
     [&context.runtime().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
 }
 
-/// Connects to one rank. A path that was tried and given up holds a place there until its end has crossed the network.
+/// Connects to one rank. A path that was tried and given up holds a slot there until its end has crossed the network.
 fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
     let mut refused_at = None;
     loop {
@@ -171,15 +173,18 @@ fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&
 fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Connection>> {
     let ranks = || addresses.iter().zip(0..);
     let peers: Vec<Connection> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
-    let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.path().is_by_nic());
+    let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.session.has(Caps::NIC_ATOMICS));
     let mine = without_nic.map(|(peer, rank)| {
-        format!("rank {rank} by {} ({})", peer.path(), peer.why_not(Path::Verbs).unwrap_or_default())
+        // The last path through a NIC needs the least of it, so its reason says the most.
+        let last_by_nic = PROVIDERS.iter().rfind(|provider| provider.caps.contains(Caps::NIC_ATOMICS));
+        let why = last_by_nic.and_then(|provider| peer.why_not(provider.path));
+        format!("rank {rank} by {} ({})", peer.path(), why.unwrap_or_default())
     });
     let reasons = collective.gather(Ok(mine.unwrap_or_default().into_bytes()))?;
     let Some(odd) = reasons.iter().position(|reason| !reason.is_empty()) else { return Ok(peers) };
     let why = format!("must serve all of a group or none, and rank {odd} reaches {}", Escaped::new(&reasons[odd]));
     let again = peers.into_iter().zip(ranks()).map(|(peer, rank)| {
-        if !peer.path().is_by_nic() {
+        if !peer.session.has(Caps::NIC_ATOMICS) {
             return Ok(peer);
         }
         log::warn!("passing over {} for rank {}: it {why}", peer.path(), rank.1);
@@ -274,7 +279,7 @@ impl Communicator {
         self.peers[0].session.runtime.owner.check()?;
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
-        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, crate::nanoseconds(timeout)) };
+        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, nanoseconds(timeout)) };
         self.peers[0].session.runtime.proxy.wakeup().wake_if_sleeping();
         if outcome.is_ok() {
             // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.

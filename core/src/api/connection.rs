@@ -7,36 +7,17 @@ use std::time::Duration;
 use peal_device::{PeerHandle, Thread};
 
 use super::{Context, Import};
+use crate::sys::stopwatch::nanoseconds;
 use crate::proto::wire::Address;
-use crate::proxy::Outlet;
-use crate::queues::QueueOptions;
-use crate::runtime::PerSide;
+use crate::queues::PerSide;
+use crate::runtime::connect::connect;
 use crate::runtime::drain::Drain;
-use crate::runtime::failure::deliver;
-use crate::runtime::outbound::Session;
-use crate::runtime::select::{self, Consumer};
-use crate::runtime::slots::Retired;
+use crate::runtime::failure::{Failure, deliver};
+use crate::runtime::session::Session;
 use crate::runtime::work_queue::log_failure;
 use crate::sys::sync::Mutex;
-use crate::transport::am::initiator::AsyncError;
-use crate::transport::loopback::link::Faults;
-use crate::transport::mlx5;
+use crate::transport::Faults;
 use crate::{Error, Path, Result, Status};
-
-/// How long a connect waits for the errands that may hold a former peer's place.
-const WORK_QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// Why a channel has failed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Failure {
-    /// Which of the peer's channels.
-    pub channel: u32,
-    /// The cause.
-    pub status: Status,
-    /// The cause in words.
-    pub message: String,
-}
 
 /// This rank's channels to one peer. It is one-way: the peer needs none of its own to be a target. Dropping it
 /// disconnects it.
@@ -55,24 +36,8 @@ impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let runtime = context.runtime();
         runtime.owner.check()?;
-        // An errand may be the last holder of a disconnected peer's places, here and at the other end.
-        runtime.work_queue.drain(WORK_QUEUE_TIMEOUT);
-        let slot = runtime.slots.take(runtime)?;
-        let unused = Retired { id: slot, was_open: false, closed: None, local_peer: None };
-        let (opening, consumer) =
-            select::open(context, address, slot, no_nic).inspect_err(|_| runtime.slots.retire(unused))?;
-        let session = Session::new(runtime, opening);
-        // SAFETY: a slot is handed out only when nothing of its last peer is left.
-        unsafe {
-            match consumer {
-                Consumer::Proxy(outlet) => session.open_for_proxy(outlet),
-                Consumer::Nic(link) => session.open_for_nic(link),
-            }
-        }?;
-        // A loss before this point may have found no queue to fail.
-        session.outbound.check()?;
-        runtime.share_staging()?;
-        let handles = runtime.sides.try_map(|side| side.describe_peer(slot))?;
+        let session = connect(context.sessions(), context.control(), address, no_nic)?;
+        let handles = runtime.sides.try_map(|side| side.peer(session.slot.index).describe(&**side, session.slot))?;
         session.set_open(true);
         let (address, fallback, opening_fallback) = (address.clone(), OnceLock::new(), Mutex::new(()));
         Ok(Self { session, handles, address, fallback, opening_fallback, context: context.clone() })
@@ -126,7 +91,7 @@ impl Connection {
         self.session.runtime.owner.check()?;
         self.session.runtime.proxy.wakeup().activate_outbound(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
-        unsafe { peal_device::flush(Thread, self.handles.host, channel, crate::nanoseconds(timeout)) }.map_err(
+        unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(timeout)) }.map_err(
             |status| {
                 let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
                 let session = self.sessions().find(has_failed).unwrap_or(&self.session);
@@ -141,14 +106,12 @@ impl Connection {
         self.sessions().find_map(|session| session.first_failure().transpose()).transpose()
     }
 
-    /// The switches of a `loopback` link.
+    /// The switches of its link, if it goes by messages: on `loopback` or `tcp`.
     pub fn faults(&self) -> Result<Faults> {
         self.session.runtime.owner.check()?;
-        self.session.faults.clone().ok_or_else(|| {
-            Error::new(
-                Status::Unsupported,
-                format_args!("only a loopback link takes faults, and this is {}", self.path()),
-            )
+        self.session.endpoint.faults().cloned().ok_or_else(|| {
+            let why = format_args!("only a link that carries messages takes faults, and this is {}", self.path());
+            Error::new(Status::Unsupported, why)
         })
     }
 
@@ -169,7 +132,9 @@ impl Connection {
         let open: Vec<_> =
             sessions.filter(|session| session.is_open() && !session.runtime.owner.is_ancestor()).cloned().collect();
         let delivered = deliver(&open);
-        open.iter().for_each(|session| session.runtime.requests.note_successes(session));
+        if let Some(Self { context, .. }) = peers.first() {
+            open.iter().for_each(|session| context.requests().note_successes(session));
+        }
         let ended = open.iter().map(|session| session.disconnect()).fold(Ok(()), Result::and);
         delivered.and(ended).map_err(|error| error.during("disconnecting"))
     }
@@ -190,47 +155,5 @@ impl fmt::Debug for Connection {
             .field("slot", &self.session.slot.index)
             .field("path", &self.path())
             .finish_non_exhaustive()
-    }
-}
-
-impl Session {
-    /// # Safety
-    /// Nothing of the slot's last peer is left.
-    unsafe fn open_for_proxy(self: &Arc<Self>, outlet: Outlet) -> Result<()> {
-        let (runtime, mut ends) = (&self.runtime, Vec::new());
-        let verbs = runtime.rdma.as_ref().ok().and_then(|rdma| rdma.verbs.as_ref().ok());
-        let (start, verbs) = (runtime.first_index, verbs.filter(|_| self.path == Path::Verbs));
-        for side in runtime.sides.iter() {
-            let local_peer = self.local_peer.as_ref().filter(|_| side.is_on_gpu());
-            let peer_inbox = local_peer.map_or(std::ptr::null(), |local_peer| local_peer.inbox());
-            let results_key = verbs.map_or(Ok(0), |verbs| verbs.results_key(side, self.slot.index))?;
-            let options = QueueOptions { start, peer_inbox, results_key };
-            // SAFETY: the caller's promise.
-            ends.extend(unsafe { side.open_queues(self.slot.index, options) }?);
-        }
-        runtime.proxy.shard().add_outbound(
-            self.outbound.id(),
-            self.slot.index,
-            outlet,
-            ends,
-            start,
-            self.error_sink(),
-        )?;
-        runtime.proxy.wakeup().wake();
-        Ok(())
-    }
-
-    /// # Safety
-    /// As above.
-    unsafe fn open_for_nic(self: &Arc<Self>, link: mlx5::PeerQps) -> Result<()> {
-        let start = link.start(self.runtime.first_index);
-        self.runtime.sides.try_each(|side| {
-            // SAFETY: the caller's promise, and the context keeps the rings.
-            unsafe { side.open_nic_queues(self.slot.index, &link.ends(side.is_on_gpu()), start) }
-        })?;
-        let report = self.error_sink();
-        link.watch(self.outbound.id(), Box::new(move |error| report(AsyncError::Link(error))));
-        *self.link.lock() = Some(link);
-        Ok(())
     }
 }

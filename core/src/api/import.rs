@@ -8,20 +8,20 @@ use peal_device::RemoteHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
 use peal_device::internals::wqe::Wqe;
 
-use super::region::{OWNER_HAS_GPU, OWNERS_NIC_REFUSED};
 use super::{Connection, Context};
+use crate::control::Grant;
 use crate::memory::Mapping;
-use crate::memory::holds::BRIEF;
-use crate::proto::wire::key::Key;
+use crate::proto::layout::Id;
+use crate::proto::revocation::SHORT_TIMEOUT;
+use crate::proto::wire::key::{Key, KeyFlags};
 use crate::proto::wire::share::Method;
 use crate::proxy::Addresses;
-use crate::queues::Id;
-use crate::runtime::PerSide;
+use crate::queues::PerSide;
 use crate::runtime::drain::Drain;
 use crate::runtime::exports::{Memory, proof_of};
-use crate::runtime::outbound::Session;
+use crate::runtime::session::Session;
 use crate::runtime::work_queue::log_failure;
-use crate::transport::verbs::sender::IN_GPU;
+use crate::transport::{Caps, RemoteAccess, RemoteRegion};
 use crate::{Error, Mode, Path, Result, Status};
 
 /// A peer's region that this rank can read and write. Dropping it releases it.
@@ -59,8 +59,8 @@ impl Import {
         Self::open(peer, key, why_never_mapped, true)
     }
 
-    /// For a barrier's words. Those are set only after a flush and no signal vouches for them, so signals need not
-    /// allow for the kind of memory that they lie in. They are not the user's, so they may always go unmapped.
+    /// For a barrier's counters. They are written after a flush and hold no payload, so importing them does not turn on
+    /// flush-before-signal. They are not the user's memory, so `PEAL_MAPPED=yes` does not require a mapping.
     pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
         Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
     }
@@ -71,9 +71,9 @@ impl Import {
         if key.owner != peer.session.identity {
             return Err(Error::new(Status::BadKey, "the key is foreign: it belongs to another context than this peer"));
         }
-        let needs_messages = peer.path().is_by_nic() && key.flags & OWNERS_NIC_REFUSED != 0;
+        let needs_messages = peer.session.has(Caps::ZERO_COPY) && key.flags.contains(KeyFlags::NO_MR);
         let session = &if needs_messages { peer.fallback()? } else { peer }.session;
-        session.begin_import(key.region);
+        session.update_imports(|imports| imports.begin(key.region))?;
         // From here on, dropping it undoes whichever steps were taken.
         let mut remote = Self {
             region: key.region,
@@ -82,7 +82,7 @@ impl Import {
             handles: PerSide { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
             alias: Addresses { cpu: 0, gpu: 0 },
-            remote_key: if session.path.is_by_nic() { key.nic_key } else { key.region },
+            remote_key: 0,
             has_mapped_atomics: false,
             is_read_only: key.share.is_read_only,
             why_not_mapped: None,
@@ -96,9 +96,9 @@ impl Import {
         };
         let id = session.runtime.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;
         remote.id = Some(id);
-        let fds = session.outbound.import(key.region, proof_of(&key.encode()))?;
+        let Grant { rkeys, fds } = session.outbound.import(key.region, proof_of(&key.encode()))?;
         remote.is_granted = true;
-        session.note_granted(&key);
+        session.update_imports(|imports| imports.granted(key.region, key.clone()))?;
         let own_memory = remote.memory_in_process(&key)?;
 
         let mapped = match why_never_mapped {
@@ -123,8 +123,13 @@ impl Import {
         if may_hold_data && remote.signal_path() != remote.path() {
             log::info!("an import is mapped, but its signals and atomics go by {}", session.path);
         }
-        remote.handles =
-            session.admit_import(key.region, id, |flags| remote.describe(&key, id, flags, may_hold_data))?;
+        let (number, address, is_in_gpu) = (key.region, key.address, key.share.gpu.is_some());
+        let region = RemoteRegion { number, address, is_in_gpu, rkeys: &rkeys, holds_data: may_hold_data };
+        remote.handles = session.admit_import(number, id, |flags| {
+            let RemoteAccess { address, key: remote_key } = session.endpoint.import(&region)?;
+            remote.remote_key = remote_key;
+            remote.describe(&key, id, flags, address)
+        })?;
         Ok(remote)
     }
 
@@ -136,7 +141,7 @@ impl Import {
         // Any peer can claim to be in this process, but only one that is can have met this context.
         let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
         let local_peer = self.session.local_peer.as_ref().ok_or_else(stranger)?;
-        let memory = local_peer.runtime.upgrade().and_then(|owner| owner.exports.find(key.region));
+        let memory = local_peer.exports.upgrade().and_then(|exports| exports.find(key.region));
         memory.map(|(_, memory)| Some(memory)).ok_or_else(|| Error::new(Status::Revoked, "the key's region has ended"))
     }
 
@@ -158,36 +163,20 @@ impl Import {
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
     fn maps_atomics(&self, key: &Key, on_gpu: bool) -> bool {
-        let is_owners_kind = !self.session.path.is_by_nic() && on_gpu == (key.flags & OWNER_HAS_GPU != 0);
+        let is_owners_kind = !self.session.has(Caps::NIC_ATOMICS) && on_gpu == key.flags.contains(KeyFlags::OWNER_HAS_GPU);
         let reaches = |mapping: &Mapping| if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
         is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
     }
 
-    fn describe(
-        &self,
-        key: &Key,
-        id: Id,
-        session_flags: DescriptorFlags,
-        may_hold_data: bool,
-    ) -> Result<PerSide<RemoteHandle>> {
-        let (is_by_nic, slot) = (self.session.path.is_by_nic(), self.session.slot.index);
-        if may_hold_data && let Some(link) = &mut *self.session.link.lock() {
-            let tell =
-                |signal_flush| self.session.runtime.sides.try_each(|side| side.set_signal_flush(slot, signal_flush));
-            link.target_memory.note_import(key.share.gpu.is_some(), tell)?;
-        }
-        let address = match self.session.path {
-            Path::Mlx5 => key.address,
-            Path::Verbs => key.address | if key.share.gpu.is_some() { IN_GPU } else { 0 },
-            _ => self.skew,
-        };
+    /// Writes its descriptors. WQEs name its first byte by `address`.
+    fn describe(&self, key: &Key, id: Id, session_flags: DescriptorFlags, address: u64) -> Result<PerSide<RemoteHandle>> {
         self.session.runtime.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
-            let (mapped, alias) = (self.mapped.for_poster(on_gpu), self.alias.for_poster(on_gpu));
+            let (mapped, alias) = (self.mapped.for_threads(on_gpu), self.alias.for_threads(on_gpu));
             let flags = [
                 (DescriptorFlags::MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
                 (DescriptorFlags::SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
-                (DescriptorFlags::STAGED, !is_by_nic),
+                (DescriptorFlags::STAGED, !self.session.has(Caps::ZERO_COPY)),
                 (DescriptorFlags::HAS_ALIAS, alias != 0),
                 (DescriptorFlags::READ_ONLY, self.is_read_only),
             ];
@@ -196,7 +185,7 @@ impl Import {
                 .fold(session_flags, |flags, (flag, is_set)| if is_set { flags | flag } else { flags });
             let descriptor =
                 Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
-            side.describe_import(id, self.session.slot, flags, descriptor)
+            side.describe_import(id, self.session.slot.index, flags, descriptor)
         })
     }
 
@@ -229,7 +218,7 @@ impl Import {
     }
 
     /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out,
-    /// deferred or not, and the owner hears of the release only after it. This waits for that unless the peer stalls.
+    /// deferred or not, and the owner learns of the release only after it. This waits for that unless the peer stalls.
     pub fn release(mut self) -> Result<()> {
         self.undo()
     }
@@ -241,13 +230,13 @@ impl Import {
             return Ok(());
         }
         let retired = self.id.take().map_or(Ok(()), |id| {
-            self.session.retire_import(self.region, id)?;
+            self.session.update_imports(|imports| imports.retire(self.region, id))?;
             self.session.runtime.import_ids.lock().give_back(id);
             Ok(())
         });
         let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
         self.local_peer_memory = None;
-        let ended = if std::mem::take(&mut self.is_begun) { self.session.end_import(self.region) } else { Ok(()) };
+        let ended = if std::mem::take(&mut self.is_begun) { self.session.update_imports(|imports| imports.end(self.region)) } else { Ok(()) };
         let released = if std::mem::take(&mut self.is_granted) { self.give_up_hold() } else { Ok(()) };
         retired.and(unmapped).and(ended).and(released)
     }
@@ -257,7 +246,7 @@ impl Import {
         let (session, region) = (&self.session, self.region);
         let names_it = |request: &Wqe| request.header.remote_key == self.remote_key;
         let mut drain = Drain::of(Some(session).filter(|session| session.is_open()), names_it)?;
-        if drain.wait(&session.runtime, BRIEF)? {
+        if drain.wait(&session.runtime, SHORT_TIMEOUT)? {
             session.outbound.release(region);
             return Ok(());
         }

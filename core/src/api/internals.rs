@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::communicator::AllGather;
+pub use super::trial::{only, real_cause};
 use super::{Callback, Communicator, Connection, Context, HostElement, Import, ListOptions, Posted, Region};
 use crate::sys::cuda::{self, Gpu};
 use crate::sys::ibverbs;
-use crate::{Config, Result, Status};
+use crate::{Config, Path, Result, Status};
 
 /// A context whose queues count from `start`, to test wrapping.
 pub fn context_with_first_index(config: &Config, start: u32) -> Result<Context> {
@@ -19,14 +20,14 @@ pub fn gpu_of(context: &Context) -> Option<&Arc<Gpu>> {
     context.gpu()
 }
 
-/// On `mlx5`, the context's NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
-pub fn describe_mlx5(context: &Context) -> Result<String> {
-    context.describe_mlx5()
+/// What a queued path runs on in this context, or why the context lacks it.
+pub fn describe_path(context: &Context, path: Path) -> Result<String> {
+    context.describe_path(path)
 }
 
-/// Holds up the proxy while `work` runs, which may post and wait but makes no other call on this context.
+/// Holds up the proxy while `work` runs, which ends no object of this context.
 pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
-    let _engine = context.runtime().proxy.shard();
+    let _paused = context.runtime().proxy.pause();
     work();
 }
 
@@ -58,6 +59,6 @@ pub fn put_each<'a>(
 /// # Safety
 /// Any thread may call `function` with `argument`, until the request has completed.
 pub unsafe fn c_callback(function: unsafe extern "C" fn(Status, *mut c_void), argument: *mut c_void) -> Callback {
-    // SAFETY: the caller's promise.
+    // SAFETY: the contract is the same.
     unsafe { Callback::from_c(function, argument) }
 }

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use peal_device::internals::queue::Queue;
 use peal_device::{Signal, SignalOp, Strides};
 
 use super::checks::overlap;
 use super::request::{Callback, Request};
 use super::{Connection, Context, Flags, Import, Region};
 use crate::proto::list_protocol::{CopyEngines, SelectionInput};
-use crate::runtime::outbound::Session;
+use crate::runtime::session::Session;
+use crate::transport::Caps;
 use crate::{Error, ListProtocol, Path, Result, Status};
 
 /// One put of a host's list. It will never gain a field.
@@ -146,13 +146,6 @@ impl Import {
 }
 
 impl Session {
-    /// The host's queue of a channel.
-    pub(crate) fn host_queue(&self, channel: u32) -> &Queue {
-        assert!(channel < self.runtime.config.channels);
-        // SAFETY: the slot's queues are in host memory, and open for as long as its session lives.
-        unsafe { &*self.runtime.sides.host.queue(self.slot.index, channel) }
-    }
-
     fn check_owns(&self, import: &Import) -> Result<()> {
         if std::ptr::eq(self, &*import.session) || self.has_same_peer(&import.session) {
             return Ok(());
@@ -173,7 +166,8 @@ impl HostElement<'_> {
         match self.dst.path() {
             Path::Mapped if self.dst.mapped.cpu != 0 && self.src.start.cpu != 0 => CopyEngines::CPU,
             Path::Mapped => CopyEngines::DRIVER,
-            path => CopyEngines::of_queue(path),
+            _ if self.dst.session.has(Caps::ZERO_COPY) => CopyEngines::NIC,
+ _ => CopyEngines::MESSAGES,
         }
     }
 }
@@ -217,7 +211,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         let by_nic = fallback
             .filter(|_| engines.contains(CopyEngines::MESSAGES))
             .map(|fallback| std::mem::replace(&mut session, fallback));
-        let selection = SelectionInput { engines, path: session.path, may_emulate: config.list_emulation };
+        let selection = SelectionInput { engines, path: session.path, has_messages: session.has(Caps::ACTIVE_MESSAGES), may_emulate: config.list_emulation };
         let protocol = selection.choose(protocol)?;
         let is_mapped =
             !engines.intersects(CopyEngines::NIC | CopyEngines::MESSAGES) && protocol != ListProtocol::Emulation;
@@ -262,7 +256,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
                 if dst.path() != Path::Mapped {
                     return Err(Error::new(Status::InvalidArgument, "the list changed during the call"));
                 }
-                Ok((dst.mapped.for_poster(false) + dst_offset, from, bytes))
+                Ok((dst.mapped.for_threads(false) + dst_offset, from, bytes))
             });
             // SAFETY: both ends of each copy are checked, in regions and mappings that are borrowed for the call.
             return unsafe { self.context.gpu().ok_or(Status::Internal)?.copy_all(copies) };

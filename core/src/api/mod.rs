@@ -6,23 +6,22 @@ mod communicator;
 mod connection;
 mod host_ops;
 mod import;
-pub mod internals;
+pub(crate) mod internals;
 mod list;
 mod probe;
 mod region;
-pub(crate) mod request;
-pub(crate) mod self_test;
-pub(crate) mod stream;
+mod request;
+mod self_test;
+mod stream;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::fmt;
 use std::sync::Arc;
 
-use crate::runtime::Runtime;
-use crate::runtime::work_queue::WorkThread;
 pub use communicator::Communicator;
-pub use connection::{Connection, Failure};
+pub use connection::Connection;
 pub use host_ops::Flags;
 pub use import::Import;
 pub use list::{HostElement, ListOptions, Posted};
@@ -31,15 +30,24 @@ pub use region::Region;
 pub use request::{Callback, Request};
 pub use self_test::self_test;
 
-use crate::control::Control;
+use self::request::Requests;
+
+use crate::control::{Control, TcpSetting};
 use crate::memory::{MemoryBlock, Registration};
 use crate::proto::wire::Address;
-use crate::proxy::ProxyThread;
+use crate::runtime::Runtime;
+pub use crate::runtime::failure::Failure;
+use crate::runtime::failure::deliver;
+use crate::runtime::inbound::ControlHandler;
+use crate::runtime::session::Sessions;
+use crate::runtime::work_queue::WorkQueue;
 use crate::sys::cuda::{self, Driver, Gpu};
 use crate::sys::gdrcopy::Gdr;
 use crate::sys::ibverbs;
 use crate::sys::ibverbs::Verbs;
 use crate::sys::limits;
+use crate::sys::thread::Worker;
+use crate::transport::{Caps, PROVIDERS};
 use crate::{Config, Error, Mode, Path, Result, Status};
 
 /// What `cudaMalloc` promises, so that an allocation can stand in for one.
@@ -54,13 +62,15 @@ const ALLOC_ALIGNMENT: u64 = 256;
 #[derive(Clone)]
 pub struct Context(Arc<ContextInner>);
 
-/// A context's threads. They hold only what is [`Runtime`], so none of them is ever the last to let go of this.
+/// A context's threads, and their state. The threads do not hold this, so none of them is ever the last to let go of it.
 struct ContextInner {
     runtime: Arc<Runtime>,
+    sessions: Arc<Sessions>,
+    requests: Requests,
     /// `None` only while it ends.
     control: Option<Control>,
-    work_queue: Option<WorkThread>,
-    _proxy: ProxyThread,
+    work_thread: Option<Worker>,
+    _proxy_thread: Worker,
 }
 
 impl Context {
@@ -116,21 +126,25 @@ impl Context {
         verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
         first_index: u32,
     ) -> Result<Self> {
-        let (work_queue, work_thread) = WorkThread::start()?;
+        let (work_queue, work_thread) = WorkQueue::start()?;
         let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
-        let proxy = ProxyThread::start(&runtime.proxy)?;
-        let control =
-            Control::start(runtime.identity, config, Arc::new(crate::runtime::inbound::ControlHandler::new(&runtime)))?;
-        Ok(Self(Arc::new(ContextInner {
-            runtime,
-            control: Some(control),
-            work_queue: Some(work_thread),
-            _proxy: proxy,
-        })))
+        let (sessions, requests) = (Sessions::new(runtime.clone()), Requests::new(config.requests)?);
+        let proxy_thread = runtime.proxy.start()?;
+        let control = Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
+        let (control, work_thread) = (Some(control), Some(work_thread));
+        Ok(Self(Arc::new(ContextInner { runtime, sessions, requests, control, work_thread, _proxy_thread: proxy_thread })))
     }
 
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
         &self.0.runtime
+    }
+
+    fn sessions(&self) -> &Arc<Sessions> {
+        &self.0.sessions
+    }
+
+    fn requests(&self) -> &Requests {
+        &self.0.requests
     }
 
     pub(crate) fn control(&self) -> &Control {
@@ -151,9 +165,10 @@ impl Context {
         self.runtime().gpu.as_ref()
     }
 
-    /// On `mlx5`, its NIC, where its rings lie and who rings the doorbell; or why it lacks that path.
-    pub(crate) fn describe_mlx5(&self) -> Result<String> {
-        Ok(self.runtime().rdma.as_ref().map_err(Clone::clone)?.mlx5.clone()?.to_string())
+    /// What a queued path runs on in this context, or why the context lacks it.
+    fn describe_path(&self, path: Path) -> Result<String> {
+        let entry = self.runtime().transports.entry(path).ok_or(Status::InvalidArgument)?;
+        entry.transport.as_ref().map(ToString::to_string).map_err(Error::clone)
     }
 
     /// The bytes that a peer passes to [`Context::connect`]. They hold a token, so give them only to peers.
@@ -168,8 +183,13 @@ impl Context {
 
     fn own_address(&self) -> Address {
         let mut address = self.control().address();
-        for path in [Path::Mlx5, Path::Verbs].into_iter().filter(|&path| self.runtime().why_no_nic(path).is_none()) {
-            address.paths.insert(path);
+        if self.config().mapped != Mode::No {
+            address.paths.insert(Path::Mapped);
+        }
+        for entry in self.runtime().transports.entries().iter().filter(|entry| entry.transport.is_ok()) {
+            if !entry.provider.caps.contains(Caps::TCP_LISTENER) || self.control().why_no_tcp().is_none() {
+                address.paths.insert(entry.provider.path);
+            }
         }
         address
     }
@@ -184,7 +204,7 @@ impl Context {
     /// Allocates a region of zeros that peers on this host can map: in the GPU's memory, or for a CPU rank the host's.
     pub fn alloc(&self, bytes: u64) -> Result<Region> {
         let Some(gpu) = self.gpu() else { return self.alloc_host(bytes) };
-        self.adopt(|| match self.runtime().rdma.as_ref().ok().and_then(|rdma| rdma.why_no_fabric()) {
+        self.adopt(|| match self.runtime().transports.why_no_fabric() {
             Some(why) => MemoryBlock::plain_because(gpu, bytes, ALLOC_ALIGNMENT, why),
             None => MemoryBlock::device(gpu, bytes, ALLOC_ALIGNMENT, self.config().fabric),
         })
@@ -220,7 +240,7 @@ impl Context {
     /// any time until then, so no Rust reference may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
         self.runtime().owner.check()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory for as long as a registration needs it.
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
     }
 
@@ -231,9 +251,20 @@ impl Context {
         if self.runtime().owner.is_ancestor() {
             return Ok(());
         }
-        let delivered = crate::runtime::failure::deliver(&self.runtime().open_sessions());
+        let delivered = deliver(&self.sessions().open());
         self.check_streams().and(delivered).map_err(|error| error.during("destroying a context"))
     }
+}
+
+/// The setting of the first path that takes data streams and is not turned off, or else of the last such path.
+fn tcp_setting(config: &Config) -> TcpSetting {
+    let mut setting = TcpSetting { mode: Mode::No, variable: String::new() };
+    for provider in PROVIDERS.iter().filter(|provider| provider.caps.contains(Caps::TCP_LISTENER)) {
+        if setting.mode == Mode::No {
+            setting = TcpSetting { mode: (provider.mode)(config), variable: provider.path.variable() };
+        }
+    }
+    setting
 }
 
 /// A real NIC cannot reach the memory of a stand-in for a GPU.
@@ -259,13 +290,13 @@ impl Drop for Context {
 
 impl Drop for ContextInner {
     fn drop(&mut self) {
-        self.runtime.stream_kernels.iter().for_each(|kernels| kernels.failure().log_once());
+        if let Some(kernels) = &self.runtime.stream_kernels { kernels.failure.log_once(); }
         // Every peer is gone, so this completes every request.
-        self.runtime.requests.progress();
+        self.requests.progress();
         // A peer reads no acknowledgement once its control connection has closed.
         self.runtime.proxy.progress_once();
         self.control = None;
-        self.work_queue = None;
+        self.work_thread = None;
         self.runtime.wind_down();
     }
 }

@@ -1,12 +1,11 @@
 //! What this machine and this build can do.
 
-use std::fmt::Display;
 use std::sync::Arc;
 
-use super::self_test::{only, trial_context};
+use super::trial::trial_context;
 use crate::sys::cuda::{self, Attribute, Driver, Gpu};
 use crate::sys::gdrcopy::{Backend, Gdr};
-use crate::transport::ib::Nic;
+use crate::transport::{Caps, Finding, Lack, PROVIDERS};
 use crate::{Config, Device, Error, Mode, Path, Result, Status};
 
 /// What a [`Capability`] is about.
@@ -35,22 +34,9 @@ pub struct Capability {
     pub remedy: Option<String>,
 }
 
-/// Why something cannot be used.
-#[derive(Clone)]
-struct Lack {
-    why: String,
-    remedy: String,
-}
-
-type Finding<T = String> = Result<T, Lack>;
-
-fn lack(why: impl Display, remedy: &str) -> Lack {
-    Lack { why: why.to_string(), remedy: remedy.into() }
-}
-
 fn turned_on(mode: Mode, variable: &str) -> Finding<()> {
     match mode {
-        Mode::No => Err(lack(format_args!("turned off by {variable}"), &format!("set {variable}=try"))),
+        Mode::No => Err(Lack::new(format_args!("turned off by {variable}"), &format!("set {variable}=try"))),
         _ => Ok(()),
     }
 }
@@ -68,92 +54,52 @@ impl Capability {
 pub fn probe(config: &Config) -> Vec<Capability> {
     let paths = Path::ALL.iter().map(|&path| probe_path(path, config));
     let mut found: Vec<_> = paths.chain(features(cuda::load(), config)).collect();
-    if ["mlx5", "gpu"].iter().all(|name| found.iter().any(|row| row.name == *name && row.available)) {
-        found.push(Capability::new(CapabilityKind::Feature, "doorbell", gpu_doorbell(config)));
+    let is_available = |name| found.iter().any(|row| row.name == name && row.available);
+    let gdaki = PROVIDERS.iter().find(|it| it.caps.contains(Caps::GDAKI) && is_available(it.path.name()));
+    if let Some(provider) = gdaki.filter(|_| is_available("gpu")) {
+        found.push(Capability::new(CapabilityKind::Feature, "doorbell", gpu_doorbell(provider.path, config)));
     }
     found
 }
 
 /// One path's entry of [`probe`]. It opens no GPU.
 pub fn probe_path(path: Path, config: &Config) -> Capability {
-    let finding = match path {
-        Path::Mapped => turned_on(config.mapped, "PEAL_MAPPED")
+    let finding = match PROVIDERS.iter().find(|provider| provider.path == path) {
+        Some(provider) => turned_on((provider.mode)(config), &path.variable())
+            .and_then(|()| (provider.probe)(config, &|config| connect_to_self(path, config))),
+        None => turned_on(config.mapped, "PEAL_MAPPED")
             .map(|()| "the calling threads load and store a peer's memory, where it can be mapped".into()),
-        Path::Loopback => turned_on(config.loopback, "PEAL_LOOPBACK")
-            .map(|()| "queued requests between ranks of one process, with faults for testing".into()),
-        Path::Tcp => tcp(config),
-        Path::Verbs => verbs(config),
-        Path::Mlx5 => mlx5(config),
     };
     Capability::new(CapabilityKind::Path, path.name(), finding)
 }
 
-fn tcp(config: &Config) -> Finding {
-    turned_on(config.tcp, "PEAL_TCP")?;
-    let trial = Config {
-        device: Device::Cpu,
-        tcp: Mode::Yes,
-        mlx5: Mode::No,
-        verbs: Mode::No,
-        listen: config.listen.clone(),
-        ..Config::default()
-    };
-    trial_context(&trial).map_err(|why| lack(why, "set PEAL_LISTEN to an interface that is up, or to a free port"))?;
-    Ok(match &config.listen {
-        Some(place) => format!("queued requests over any network; listens on {place}"),
-        None => "queued requests over any network; listens on this host alone until PEAL_LISTEN is set".into(),
-    })
-}
-
-/// Connects a CPU rank to itself, which sends a request through the NIC.
-fn verbs(config: &Config) -> Finding {
-    turned_on(config.verbs, "PEAL_VERBS")?;
-    let library =
-        crate::sys::ibverbs::load().map_err(|why| lack(why, "if this machine has an RDMA NIC, install rdma-core"))?;
-    let nic = Nic::choose(&library, config, None);
-    let nic = nic.map_err(|why| lack(why, "get ibv_devinfo to show an active port; until then peers go by tcp"))?;
-    let Config { nic_port, gid_index, service_level, traffic_class, .. } = *config;
-    let trial =
-        Config { nic: config.nic.clone(), nic_port, gid_index, service_level, traffic_class, ..Config::default() };
-    let trial = Config { device: Device::Cpu, verbs: Mode::Yes, tcp: Mode::No, peers: 1, channels: 1, ..trial };
-    let connected = trial_context(&trial).and_then(|context| context.connect(&context.address()));
-    connected.map_err(|why| lack(why.during(&nic), "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX"))?;
-    Ok(format!("a proxy posts queued requests to an RDMA NIC; {nic} answers itself"))
-}
-
-/// Connects a CPU rank to itself, which sends a request through the NIC.
-fn mlx5(config: &Config) -> Finding {
-    turned_on(config.mlx5, "PEAL_MLX5")?;
-    let trial = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
-    let connected = trial_context(&only(Path::Mlx5, trial)).and_then(|context| {
-        context.connect(&context.address())?;
-        context.describe_mlx5()
-    });
-    let how = connected.map_err(|why| lack(why, "it needs rdma-core and a ConnectX NIC with an active port"))?;
-    Ok(format!("the calling threads post to a ConnectX NIC, which answers itself: {how}"))
+fn connect_to_self(path: Path, config: &Config) -> Result<String> {
+    let on_cpu = Config { device: Device::Cpu, fabric: Mode::No, gdrcopy: Mode::No, ..config.clone() };
+    let context = trial_context(path, &on_cpu)?;
+    context.connect(&context.address())?;
+    context.describe_path(path)
 }
 
 /// Makes a context on the GPU, since only that shows whether the driver maps the doorbell.
-fn gpu_doorbell(config: &Config) -> Finding {
+fn gpu_doorbell(path: Path, config: &Config) -> Finding {
     turned_on(config.gpu_doorbell, "PEAL_GPU_DOORBELL")?;
-    let trial = only(Path::Mlx5, Config { gpu_doorbell: Mode::Yes, ..config.clone() });
-    let context =
-        trial_context(&trial).map_err(|why| lack(why, "until that is mended, a CPU thread rings if it can"))?;
-    context.describe_mlx5().map_err(driver_failed)
+    let context = trial_context(path, &Config { gpu_doorbell: Mode::Yes, ..config.clone() })
+        .map_err(|why| Lack::new(why, "until that is mended, a CPU thread rings if it can"))?;
+    context.describe_path(path).map_err(driver_failed)
 }
 
 fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability> {
     let driver = driver.map_err(|why| match why.status() {
-        Status::Unsupported => lack(why, "get nvidia-smi to list a GPU; until then ranks run on the CPU"),
-        _ => lack(why, "get nvidia-smi to list a GPU; until then a context needs PEAL_DEVICE=cpu"),
+        Status::Unsupported => Lack::new(why, "get nvidia-smi to list a GPU; until then ranks run on the CPU"),
+        _ => Lack::new(why, "get nvidia-smi to list a GPU; until then a context needs PEAL_DEVICE=cpu"),
     });
     let gpu = match &driver {
         Ok(driver) => open(driver, config),
-        Err(_) => Err(lack("needs the CUDA driver", "see cuda")),
+        Err(_) => Err(Lack::new("needs the CUDA driver", "see cuda")),
     };
     let on_gpu = |probe: fn(&Gpu, &Config) -> Finding| match &gpu {
         Ok(gpu) => probe(gpu, config),
-        Err(_) => Err(lack("needs a GPU", "see gpu")),
+        Err(_) => Err(Lack::new("needs a GPU", "see gpu")),
     };
     let findings = [
         ("cuda", driver.and_then(|driver| describe_driver(&*driver).map_err(driver_failed))),
@@ -167,7 +113,7 @@ fn features(driver: Result<Arc<dyn Driver>>, config: &Config) -> Vec<Capability>
 }
 
 fn driver_failed(error: impl Into<Error>) -> Lack {
-    lack(error.into(), "check nvidia-smi, CUDA_VISIBLE_DEVICES and PEAL_DEVICE")
+    Lack::new(error.into(), "check nvidia-smi, CUDA_VISIBLE_DEVICES and PEAL_DEVICE")
 }
 
 fn open(driver: &Arc<dyn Driver>, config: &Config) -> Finding<Arc<Gpu>> {
@@ -175,8 +121,8 @@ fn open(driver: &Arc<dyn Driver>, config: &Config) -> Finding<Arc<Gpu>> {
     let fabric = if config.fabric == Mode::No { Mode::No } else { Mode::Try };
     let gpu = cuda::open_for(&Config { fabric, ..config.clone() }, || Ok(driver.clone())).map_err(driver_failed)?;
     gpu.ok_or_else(|| match config.device {
-        Device::Cpu => lack("turned off by PEAL_DEVICE", "set PEAL_DEVICE=auto"),
-        _ => lack("no GPU is visible", "check nvidia-smi and CUDA_VISIBLE_DEVICES"),
+        Device::Cpu => Lack::new("turned off by PEAL_DEVICE", "set PEAL_DEVICE=auto"),
+        _ => Lack::new("no GPU is visible", "check nvidia-smi and CUDA_VISIBLE_DEVICES"),
     })
 }
 
@@ -197,7 +143,7 @@ fn fabric(gpu: &Gpu, config: &Config) -> Finding {
     match gpu.why_no_fabric() {
         None => Ok("allocations can be mapped by other hosts of an NVLink domain".into()),
         Some(why) => {
-            Err(lack(why, "to map memory across the hosts of an NVLink domain, set up IMEX; else ignore this"))
+            Err(Lack::new(why, "to map memory across the hosts of an NVLink domain, set up IMEX; else ignore this"))
         }
     }
 }
@@ -205,7 +151,7 @@ fn fabric(gpu: &Gpu, config: &Config) -> Finding {
 fn attribute(gpu: &Gpu, attribute: Attribute, found: &str, remedy: &str) -> Finding {
     match gpu.supports(attribute).map_err(driver_failed)? {
         true => Ok(found.into()),
-        false => Err(lack(format_args!("the driver does not offer it on {gpu:?}"), remedy)),
+        false => Err(Lack::new(format_args!("the driver does not offer it on {gpu:?}"), remedy)),
     }
 }
 
@@ -222,7 +168,7 @@ fn gdrcopy(_: &Gpu, config: &Config) -> Finding {
     turned_on(config.gdrcopy, "PEAL_GDRCOPY")?;
     let runtime = Gdr::open(Mode::Try, config.gdrcopy_pcie).and_then(|gdr| gdr.runtime());
     let runtime =
-        runtime.map_err(|why| lack(why, "for faster short host copies, install GDRCopy; else ignore this"))?;
+        runtime.map_err(|why| Lack::new(why, "for faster short host copies, install GDRCopy; else ignore this"))?;
     let version = runtime.version.map(|(major, minor)| format!(" {major}.{minor}")).unwrap_or_default();
     let through = match runtime.backend() {
         Backend::KernelModule => ", through its kernel module",

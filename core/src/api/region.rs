@@ -10,23 +10,20 @@ use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
 use super::checks::check_aligned;
+use crate::sys::stopwatch::nanoseconds;
 use crate::memory::Registration;
+use crate::proto::error::Refusal;
+use crate::proto::layout::Id;
 use crate::proto::wire::Token;
-use crate::proto::wire::key::Key;
-use crate::proxy::{Addresses, region_number};
-use crate::queues::Id;
+use crate::proto::wire::key::{Key, KeyFlags};
+use crate::proxy::{Addresses, RegionInfo, region_number};
+use crate::queues::PerSide;
+use crate::runtime::Runtime;
 use crate::runtime::exports::{self, Memory, Offer, proof_of};
-use crate::runtime::rdma::Rdma;
-use crate::runtime::withdrawal::{nic_alias, withdraw, withdraw_later};
-use crate::runtime::{PerSide, Runtime};
+use crate::runtime::withdrawal::{withdraw, withdraw_later};
 use crate::sys::gdrcopy::{self, GpuRange, ShortCopy};
 use crate::sys::shared_copy::copy_shared;
-use crate::{Backing, Error, MemoryKind, Mode, Result, Status};
-
-/// In a key's flags: its owner has a GPU, whose threads make all atomics on the region.
-pub(super) const OWNER_HAS_GPU: u32 = 1;
-/// In a key's flags: its owner's NIC could not register it.
-pub(super) const OWNERS_NIC_REFUSED: u32 = 2;
+use crate::{Backing, Error, MemoryKind, Result, Status};
 
 /// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
 const SHORT_WRITE_BYTES: u64 = 8192;
@@ -70,38 +67,34 @@ impl Region {
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
         let is_read_only = registration.is_read_only();
         let short_copy = select_short_copy(runtime, &registration)?;
-        // SAFETY: `Memory` drops it first.
-        let register =
-            |rdma: &Rdma| unsafe { rdma.register(&registration, runtime.gpu.as_ref(), runtime.config.dma_buf) };
-        let nic = match runtime.rdma.as_ref().ok().map(register).transpose() {
-            Err(why) if runtime.config.verbs == Mode::Yes => return Err(why.during("PEAL_VERBS is yes")),
-            Err(why) if runtime.config.mlx5 == Mode::Yes => return Err(why.during("PEAL_MLX5 is yes")),
-            nic => nic.inspect_err(|why| log::warn!("{why}")),
+        // SAFETY: `Memory` drops the MRs first.
+        let mrs = match unsafe { runtime.transports.register(&registration) } {
+            Ok(mrs) => Ok(mrs),
+            Err(Refusal::Skip(why)) => Err(why).inspect_err(|why| log::warn!("{why}")),
+            Err(Refusal::Fatal(error)) => return Err(error),
         };
-        let memory = Arc::new(Memory { nic, short_copy, registration, may_be_posted: false.into() });
+        let memory = Arc::new(Memory { mrs, short_copy, registration, may_be_posted: false.into() });
         let id = runtime.exports.insert(memory.clone())?;
-        let nic_key = memory.nic_keys().map(|keys| keys.local);
-        // SAFETY: the record of exports keeps the memory until the proxy has let go of it.
-        unsafe { runtime.proxy.shard().regions().insert(id, start, len, is_read_only, nic_key) };
-        let alias = nic_alias(runtime, &memory);
-        alias.into_iter().for_each(|key| runtime.proxy.shard().regions().alias(id, key));
+        let (lkeys, alias) = (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
+        // SAFETY: the record of exports keeps the id and the memory until the proxy has let go of them.
+        unsafe { runtime.proxy.regions.insert(id, RegionInfo { start, length: len, is_read_only, lkeys, alias }) };
 
         let mut flags = DescriptorFlags::empty();
         flags.set(DescriptorFlags::CONSUMER_READS, start.cpu != 0);
-        flags.set(DescriptorFlags::NIC_REFUSED, memory.nic.is_err());
+        flags.set(DescriptorFlags::NIC_REFUSED, memory.mrs.is_err());
         flags.set(DescriptorFlags::READ_ONLY, is_read_only);
         let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
         region.handles = runtime.sides.try_map(|side| {
-            let (address, key) = (start.for_poster(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
-            side.describe_region(id, flags, Descriptor { address, length: len, key, ..Default::default() })
+            let (address, key) = (start.for_threads(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
+            side.memory.describe_region(&**side, id, flags, Descriptor { address, length: len, key, ..Default::default() })
         })?;
         Ok(region)
     }
 
     /// What the context's kernels name this region by.
     pub fn handle(&self) -> LocalHandle {
-        self.memory.iter().for_each(|memory| memory.note_use());
+        if let Some(memory) = &self.memory { memory.note_use(); }
         *self.handles.for_kernels()
     }
 
@@ -136,7 +129,7 @@ impl Region {
 
     /// Fails, with the cause, if the context's NIC could not register it.
     pub(super) fn check_nic_reaches(&self) -> Result<()> {
-        self.memory()?.nic.as_ref().map(drop).map_err(Clone::clone)
+        self.memory()?.mrs.as_ref().map(drop).map_err(Clone::clone)
     }
 
     /// Fails if it is deregistered, or inherited by a fork.
@@ -150,15 +143,16 @@ impl Region {
     /// and write it unless its memory is read-only.
     pub fn key(&self) -> Result<Vec<u8>> {
         let (runtime, share) = (self.context.runtime(), self.memory()?.registration.share()?);
+        let mut flags = KeyFlags::empty();
+        flags.set(KeyFlags::OWNER_HAS_GPU, runtime.gpu.is_some());
+        flags.set(KeyFlags::NO_MR, self.memory()?.mrs.is_err());
         let key = Key {
             owner: runtime.identity,
             region: region_number(self.id),
             secret: self.secret,
             length: self.len,
             address: self.address,
-            flags: (u32::from(runtime.gpu.is_some()) * OWNER_HAS_GPU)
-                | (u32::from(self.memory()?.nic.is_err()) * OWNERS_NIC_REFUSED),
-            nic_key: self.memory()?.nic_keys().unwrap_or_default().remote,
+            flags,
             share: share.clone(),
         };
         let (method, key) = (share.handles.method().ok(), key.encode());
@@ -172,7 +166,7 @@ impl Region {
             let why = format_args!("{bytes} bytes at offset {offset} leave the local region of {} bytes", self.len);
             return Err(Error::new(Status::OutOfRange, why));
         }
-        Ok(self.start.for_poster(false) + offset)
+        Ok(self.start.for_threads(false) + offset)
     }
 
     /// The same, for a range that is to be changed.
@@ -206,7 +200,7 @@ impl Region {
     /// # Safety
     /// `here` has `bytes` of this region, as host threads name it, and `from` as many in host memory.
     pub(super) unsafe fn copy_in(&self, here: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller names `bytes` at both ends.
         unsafe {
             match self.pinned().filter(|_| bytes <= SHORT_WRITE_BYTES) {
                 Some(pinned) => pinned
@@ -219,7 +213,7 @@ impl Region {
     /// # Safety
     /// As for [`Region::copy_in`].
     pub(super) unsafe fn copy_out(&self, here: u64, to: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller names `bytes` at both ends.
         unsafe {
             match self.pinned().filter(|_| bytes <= SHORT_READ_BYTES) {
                 Some(pinned) => pinned
@@ -229,8 +223,10 @@ impl Region {
         }
     }
 
+    /// # Safety
+    /// Both ranges are valid: one is in this region, and the other in host memory.
     unsafe fn copy_plainly(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller's promise of two valid ranges, which the CPU can address if it can this region.
+        // SAFETY: both ranges are valid, and the CPU can address both if it can address this region.
         unsafe {
             match self.context.gpu().filter(|_| self.start.cpu == 0) {
                 Some(gpu) => return gpu.copy(to, from, bytes),
@@ -269,7 +265,7 @@ impl Region {
     /// nothing.
     pub fn wait_signal(&self, offset: u64, compare: Compare, value: u64, timeout: Duration) -> Result<u64> {
         self.check_signal(offset)?;
-        let timeout_ns = crate::nanoseconds(timeout);
+        let timeout_ns = nanoseconds(timeout);
         if self.start.cpu != 0 {
             // SAFETY: as in `signal_read`.
             return Ok(unsafe {
@@ -278,7 +274,7 @@ impl Region {
         }
         let (runtime, started) = (self.context.runtime(), Instant::now());
         loop {
-            let (waited_ns, seen) = (crate::nanoseconds(started.elapsed()), self.signal_read(offset)?);
+            let (waited_ns, seen) = (nanoseconds(started.elapsed()), self.signal_read(offset)?);
             match () {
                 () if compare.holds(seen, value) => return Ok(seen),
                 () if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
@@ -310,7 +306,7 @@ impl Region {
 
     fn withdraw(&mut self) -> Result<()> {
         let runtime = self.context.runtime();
-        let memory = withdraw(runtime, self.id)?;
+        let memory = withdraw(self.context.sessions(), self.id)?;
         self.memory = None;
         runtime.exports.free_leftovers();
         exports::release(memory).map_err(|error| error.during("releasing its memory"))
@@ -336,8 +332,8 @@ impl Region {
         };
         if self.memory.take().is_some() {
             runtime.exports.free_leftovers();
-            if runtime.exports.holds.abandon(number) {
-                withdraw_later(&runtime, number);
+            if runtime.exports.holds.update(|holds| holds.abandon(number)) {
+                withdraw_later(self.context.sessions(), number);
             }
         }
         match ended {

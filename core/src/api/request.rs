@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use peal_device::internals::sys::before;
 
 use super::Context;
-use crate::queues::{Id, Ids};
-use crate::runtime::outbound::Session;
+use crate::sys::stopwatch::nanoseconds;
+use crate::proto::layout::Id;
+use crate::queues::Ids;
+use crate::runtime::session::Session;
 use crate::sys::sync::Mutex;
 use crate::{Result, Status};
 
@@ -50,7 +52,7 @@ impl Callback {
     fn call(self, status: Status) {
         match self.function {
             CallbackFn::Rust(function) => function(status, self.tag),
-            // SAFETY: the promise of `from_c`.
+            // SAFETY: the caller of `from_c` lets any thread make this call.
             CallbackFn::C(function) => unsafe { function(status, self.tag as *mut c_void) },
         }
     }
@@ -64,7 +66,7 @@ impl fmt::Debug for Callback {
 
 struct Pending {
     id: Id,
-    /// Weak, so that a request never keeps a disconnected peer's place.
+    /// Weak, so that a request never keeps a disconnected peer's slot.
     session: Weak<Session>,
     channel: u32,
     /// The index of the host's queue that it waits for, if any.
@@ -179,7 +181,7 @@ pub struct Request {
 impl Request {
     /// Takes one from the pool. It is inert until [`Request::start`].
     pub(super) fn reserve(context: &Context, session: &Arc<Session>, channel: u32) -> Result<Self> {
-        let mut pool = context.runtime().requests.0.lock();
+        let mut pool = context.requests().0.lock();
         let id = pool.ids.take().map_err(|error| error.during("the context's requests"))?;
         *pool.slot(id) = RequestSlot { outcome: None, holders: 1 };
         Ok(Self { id, session: Arc::downgrade(session), channel, context: context.clone() })
@@ -187,7 +189,7 @@ impl Request {
 
     /// Has it complete once the channel's requests below `end` have finished, or with no `end`, at the next progress.
     pub(super) fn start(self, end: Option<u32>, callback: Option<Callback>) -> Self {
-        let mut pool = self.context.runtime().requests.0.lock();
+        let mut pool = self.context.requests().0.lock();
         pool.slot(self.id).holders += 1;
         let (id, session, channel) = (self.id, self.session.clone(), self.channel);
         pool.pending.push_back(Pending { id, session, channel, end, callback });
@@ -200,7 +202,7 @@ impl Request {
         if let Err(inherited) = self.context.runtime().owner.check() {
             return Some(Err(inherited));
         }
-        let status = self.context.runtime().requests.0.lock().slot(self.id).outcome?;
+        let status = self.context.requests().0.lock().slot(self.id).outcome?;
         Some(status.into_result().map_err(|status| match self.session.upgrade() {
             Some(session) => session.explain(status, self.channel, session.path),
             None => status.into(),
@@ -217,7 +219,7 @@ impl Request {
                 Some(outcome) => return outcome,
                 None if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
                 None if waited >= timeout => return Err(Status::TimedOut.into()),
-                None => runtime.proxy.idle(crate::nanoseconds(waited)),
+                None => runtime.proxy.idle(nanoseconds(waited)),
             }
         }
     }
@@ -228,7 +230,7 @@ impl Drop for Request {
         if self.context.runtime().owner.is_ancestor() {
             return;
         }
-        let mut pool = self.context.runtime().requests.0.lock();
+        let mut pool = self.context.requests().0.lock();
         // With no callback nobody can learn its outcome, so it needs no call of `progress`. The newest is the likeliest.
         if pool.slot(self.id).holders == 2
             && let Some(place) = pool.pending.iter().rposition(|pending| pending.id == self.id)
@@ -251,6 +253,6 @@ impl Context {
     /// Completes the [requests](Request) whose sources are free or whose channel has failed, runs their callbacks on
     /// this thread, and returns how many they were. It never waits, and data moves without it.
     pub fn progress(&self) -> usize {
-        if self.runtime().owner.is_ancestor() { 0 } else { self.runtime().requests.progress() }
+        if self.runtime().owner.is_ancestor() { 0 } else { self.requests().progress() }
     }
 }

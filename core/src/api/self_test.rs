@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::trial::trial_context;
 use crate::sys::cuda::Stream;
 use crate::sys::ibverbs;
-use crate::{Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Mode, Path, Result, SignalOp, Status};
+use crate::transport::{Caps, PROVIDERS, Provider};
+use crate::{Capability, CapabilityKind, Compare, Config, Context, Error, Flags, Result, SignalOp, Status};
 
 const BYTES: u64 = 1 << 20;
 const KERNEL_BYTES: u64 = 60_000;
@@ -22,37 +24,19 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
     }
     names.sort();
     let names = config.nic.clone().map_or(names, |name| vec![name]);
-    let entry = |nic: &String, path: Path| {
+    let entry = |nic: &String, &&Provider { path, caps, .. }: &&Provider| {
         let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() };
-        let outcome = trial_context(&only(path, config)).and_then(|context| exercise(&context));
+        let outcome = trial_context(path, &config).and_then(|context| exercise(&context));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
         let remedy = outcome.is_err().then(|| {
-            let last =
-                if path == Path::Mlx5 { "try PEAL_GPU_DOORBELL=no, and then PEAL_MLX5" } else { "set PEAL_VERBS" };
-            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else {last}=no, and report this")
+            let first = if caps.contains(Caps::GDAKI) { "try PEAL_GPU_DOORBELL=no, and then" } else { "set" };
+            let variable = path.variable();
+            format!("check `ulimit -l`, PEAL_GID_INDEX and PEAL_DEVICE; or else {first} {variable}=no, and report this")
         });
         Capability { kind: CapabilityKind::Path, name: path.name(), available: outcome.is_ok(), detail, remedy }
     };
-    Ok(names.iter().flat_map(|nic| [Path::Mlx5, Path::Verbs].map(|path| entry(nic, path))).collect())
-}
-
-/// The settings of a small rank that has no other path than this one through a NIC.
-pub(crate) fn only(path: Path, config: Config) -> Config {
-    let mode = |of| if of == path { Mode::Yes } else { Mode::No };
-    let (mlx5, verbs) = (mode(Path::Mlx5), mode(Path::Verbs));
-    Config { mlx5, verbs, mapped: Mode::No, tcp: Mode::No, listen: None, peers: 1, channels: 1, ..config }
-}
-
-/// A context whose settings peal chose, to try a path.
-pub(crate) fn trial_context(config: &Config) -> Result<Context> {
-    Context::new(config).map_err(|error| Error::new(error.status(), real_cause(&error.to_string())))
-}
-
-/// The message of a failed trial, without the settings that were `yes` for that trial alone.
-pub fn real_cause(message: &str) -> String {
-    let prefixes =
-        Config::settings().iter().flat_map(|it| [": ", ", and "].map(|end| format!("{} is yes{end}", it.variable())));
-    prefixes.fold(message.into(), |message, prefix| message.replace(&prefix, ""))
+    let by_nic = || PROVIDERS.iter().filter(|provider| provider.caps.contains(Caps::ZERO_COPY));
+    Ok(names.iter().flat_map(|nic| by_nic().map(move |provider| entry(nic, provider))).collect())
 }
 
 fn verify(what: &str, is_right: bool) -> Result<()> {
@@ -60,7 +44,8 @@ fn verify(what: &str, is_right: bool) -> Result<()> {
 }
 
 pub(crate) fn exercise(context: &Context) -> Result<String> {
-    let how = context.describe_mlx5().map_or(String::new(), |how| format!("; {how}"));
+    let gdaki = context.runtime().transports.with(Caps::GDAKI).and_then(|entry| entry.transport.as_ref().ok());
+    let how = gdaki.map_or(String::new(), |transport| format!("; {transport}"));
     // The second connection gets the first one's queue pairs.
     let again = |_| operate(context).map_err(|error| error.during("after reconnecting"));
     match operate(context).and_then(again) {

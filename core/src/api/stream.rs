@@ -1,95 +1,21 @@
 //! Operations that take their turn in a CUDA stream. Each is a kernel of the library's, on the kernels' queues.
 
-use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use peal_device::internals::queue::Queue;
 use peal_device::internals::stream::{StreamPut, StreamWait};
-use peal_device::internals::sys::{Order, Word32};
 use peal_device::{Compare, SignalOp};
 
 use super::{Context, Import, Region};
-use crate::memory::MemoryBlock;
-use crate::sys::cuda::{Gpu, Kernel, Module, RawStream, Stream};
+use crate::sys::stopwatch::nanoseconds;
+use crate::runtime::stream_kernels::{StreamKernels, argument};
+use crate::sys::cuda::RawStream;
+use crate::transport::Caps;
 use crate::{Error, Path, Result, Status};
 
 const THREADS: u32 = 512;
 /// A longer put is cut into slices of at least this size, one for each block.
 const SLICE_BYTES: u64 = 128 << 10;
 const MOST_BLOCKS: u64 = 256;
-
-pub(crate) struct StreamKernels {
-    put: Kernel,
-    put_signal: Kernel,
-    wait: Kernel,
-    ring: Kernel,
-    gpu: Arc<Gpu>,
-    failure: Arc<StreamFailure>,
-}
-
-/// The status of the first operation that failed, until it is taken.
-pub(crate) struct StreamFailure {
-    /// One pinned word, which the kernels write.
-    block: MemoryBlock,
-    is_logged: AtomicBool,
-}
-
-impl StreamFailure {
-    fn word(&self) -> &Word32 {
-        // SAFETY: the block is one aligned word of host memory.
-        unsafe { &*(self.block.addr() as *const Word32) }
-    }
-
-    fn check(&self) -> Result<()> {
-        let status = Status::from_code(self.word().load(Order::SysRelaxed));
-        let what = "an earlier stream-ordered operation failed, and its stream went on without it";
-        status.into_result().map_err(|status| Error::from(status).during(what))
-    }
-
-    /// Logs a failure that is new, since the application may make no further call.
-    pub fn log_once(&self) {
-        if !self.is_logged.load(Ordering::Relaxed)
-            && let Err(error) = self.check()
-            && !self.is_logged.swap(true, Ordering::Relaxed)
-        {
-            log::error!("{error}");
-        }
-    }
-}
-
-fn argument<T>(value: &mut T) -> *mut c_void {
-    std::ptr::from_mut(value).cast()
-}
-
-impl StreamKernels {
-    pub fn new(gpu: &Arc<Gpu>, module: &Module) -> Result<Self> {
-        Ok(Self {
-            put: module.kernel("peal_run_put")?,
-            put_signal: module.kernel("peal_run_put_signal")?,
-            wait: module.kernel("peal_run_wait")?,
-            ring: module.kernel("peal_ring_doorbell")?,
-            gpu: gpu.clone(),
-            failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
-        })
-    }
-
-    pub fn failure(&self) -> Arc<StreamFailure> {
-        self.failure.clone()
-    }
-
-    /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.
-    ///
-    /// # Safety
-    /// The queue stays valid until the kernels that run now have ended.
-    pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
-        // A lasting stream would take one of the GPU's few hardware queues from the application.
-        let stream = Stream::new(&self.gpu)?;
-        // SAFETY: this is the kernel's parameter, and the caller's promise.
-        unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
-    }
-}
 
 impl Context {
     fn stream_kernels(&self) -> Result<&StreamKernels> {
@@ -109,10 +35,7 @@ impl Context {
     /// stream-ordered call and [`Context::destroy`] return it, and puts that are queued already send nothing.
     pub fn stream_take_failure(&self) -> Result<()> {
         let failure = &self.stream_kernels()?.failure;
-        self.check_streams().inspect_err(|_| {
-            failure.word().store(0, Order::SysRelaxed);
-            failure.is_logged.store(false, Ordering::Relaxed);
-        })
+        self.check_streams().inspect_err(|_| failure.clear())
     }
 }
 
@@ -146,7 +69,7 @@ impl Import {
         self.context.check_streams()?;
 
         // Mapped copies end within their kernel, and so does the staging of a GPU's bytes.
-        let lends = bytes != 0 && self.path() != Path::Mapped && (self.path().is_by_nic() || src.start.cpu != 0);
+        let lends = bytes != 0 && self.path() != Path::Mapped && (self.session.has(Caps::ZERO_COPY) || src.start.cpu != 0);
         let (dst, src, signal, lends_source) = (self.handle(), src.handle(), signal.handle(), lends.into());
         let mut put = StreamPut {
             dst,
@@ -162,7 +85,7 @@ impl Import {
             lends_source,
         };
         let mut slice = if lends { bytes } else { bytes.div_ceil(MOST_BLOCKS).next_multiple_of(SLICE_BYTES) };
-        let mut failure = kernels.failure.block.addr();
+        let mut failure = kernels.failure.address();
         // SAFETY: these are the kernels' parameters, and the caller keeps what they name.
         unsafe {
             // The signal is posted only once a lent source is free: if that wait fails, the stream may overwrite it.
@@ -195,14 +118,14 @@ impl Region {
         self.check_signal(offset)?;
         self.context.check_streams()?;
         let mut wait =
-            StreamWait { signal: self.handle(), offset, value, timeout_ns: crate::nanoseconds(timeout), compare };
+            StreamWait { signal: self.handle(), offset, value, timeout_ns: nanoseconds(timeout), compare };
         // SAFETY: these are the kernel's parameters, and the caller keeps what they name.
         unsafe {
             kernels.wait.launch(
                 stream,
                 1,
                 THREADS,
-                &mut [argument(&mut wait), argument(&mut kernels.failure.block.addr())],
+                &mut [argument(&mut wait), argument(&mut kernels.failure.address())],
             )
         }
     }

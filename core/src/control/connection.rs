@@ -4,12 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use super::control_socket::{ControlSocket, SocketKind};
-use super::outbound::{OutboundState, out_of_turn};
+use super::handler::{Grant, Handler, MAX_DESCRIPTORS};
 use super::reader::Reader;
-use super::{ControlState, Handler, Hello, MAX_DESCRIPTORS, check_extra};
+use super::state::{ControlState, OutboundState, check_extra, out_of_turn};
 use crate::proto::wire::Token;
-use crate::proto::wire::control::{Message, VERSION};
-use crate::{Error, Identity, Path, Result, Status};
+use crate::proto::wire::control::{Hello, Message, VERSION};
+use crate::{Error, Identity, Result, Status};
 
 pub(super) enum ConnectionRole {
     /// Has yet to show the token.
@@ -55,7 +55,7 @@ impl ControlConnection {
     /// Whether it is a session with a link that can be cut: its own, or its NIC's.
     pub fn needs_ticks(&self) -> bool {
         match &self.role {
-            ConnectionRole::Outbound(session) if session.path == Path::Mlx5 => true,
+            ConnectionRole::Outbound(session) if session.needs_ticks => true,
             ConnectionRole::Inbound { .. } | ConnectionRole::Outbound(_) => self.link.transport == SocketKind::Tcp,
             ConnectionRole::Stranger | ConnectionRole::Admitted => false,
         }
@@ -84,11 +84,11 @@ impl ControlConnection {
             (ConnectionRole::Admitted, Message::Hello { from, hello }) => {
                 return self.open(shared, handler, from, hello).map_err(|error| self.refuse(error));
             }
-            (ConnectionRole::Admitted, Message::Attach { nonce }) if self.link.transport == SocketKind::Tcp => {
+            (ConnectionRole::Admitted, Message::Attach { nonce }) => {
                 return Ok(Step::Attach(nonce));
             }
             (&ConnectionRole::Inbound { slot, .. }, message) => self.respond(handler, slot, message)?,
-            (ConnectionRole::Outbound(session), message) => hear(session, &mut self.reader, handler, message)?,
+            (ConnectionRole::Outbound(session), message) => handle_reply(session, &mut self.reader, handler, message)?,
             _ => return Err(out_of_turn()),
         }
         Ok(Step::Progressed)
@@ -118,7 +118,7 @@ impl ControlConnection {
         self.link.expire_when_silent(shared.peer_timeout)?;
         let welcome = handler.accept(from, hello)?;
         let slot = welcome.slot;
-        // From here on the handler hears of the end.
+        // From here on the handler is told of the end.
         self.role = ConnectionRole::Inbound { slot, nonce };
         check_extra(&welcome.extra)?;
         // Queued before the slot is known, so that no revoke overtakes it; sent after, so that none is missed.
@@ -130,9 +130,9 @@ impl ControlConnection {
     fn respond(&self, handler: &dyn Handler, slot: u32, message: Message) -> Result<()> {
         match message {
             Message::Import { request, region, secret } => match self.grant(handler, slot, region, secret) {
-                Ok(granted) => {
-                    let descriptors = granted.len() as u32;
-                    self.link.queue_with(&granted, &Message::Imported { request, region, descriptors });
+                Ok(Grant { rkeys, fds }) => {
+                    let descriptors = fds.len() as u32;
+                    self.link.queue_with(&fds, &Message::Imported { request, region, descriptors, rkeys });
                 }
                 Err(error) => self.link.send(&Message::Refused { request, error }),
             },
@@ -144,27 +144,27 @@ impl ControlConnection {
         Ok(())
     }
 
-    fn grant(&self, handler: &dyn Handler, slot: u32, region: u32, secret: Token) -> Result<Vec<Arc<OwnedFd>>> {
-        let descriptors = handler.import(slot, region, u128::from_le_bytes(secret.0))?;
+    fn grant(&self, handler: &dyn Handler, slot: u32, region: u32, secret: Token) -> Result<Grant<Arc<OwnedFd>>> {
+        let mut grant = handler.import(slot, region, u128::from_le_bytes(secret.0))?;
         if self.link.transport == SocketKind::Tcp {
-            return Ok(Vec::new());
+            grant.fds.clear();
         }
-        if descriptors.len() > MAX_DESCRIPTORS {
+        if grant.fds.len() > MAX_DESCRIPTORS {
             handler.release(slot, region);
-            let why = format!("the region has {} file descriptors; {MAX_DESCRIPTORS} can be sent", descriptors.len());
+            let why = format!("the region has {} file descriptors; {MAX_DESCRIPTORS} can be sent", grant.fds.len());
             return Err(Error::new(Status::LimitReached, why));
         }
-        Ok(descriptors)
+        Ok(grant)
     }
 }
 
 /// Handles what a responder sent.
-fn hear(session: &OutboundState, reader: &mut Reader, handler: &dyn Handler, message: Message) -> Result<()> {
+fn handle_reply(session: &OutboundState, reader: &mut Reader, handler: &dyn Handler, message: Message) -> Result<()> {
     match message {
-        Message::Imported { request, region, descriptors } => {
+        Message::Imported { request, region, descriptors, rkeys } => {
             let received = reader.take_descriptors();
             let reply = if received.len() == descriptors as usize {
-                Ok(received)
+                Ok(Grant { rkeys, fds: received })
             } else {
                 let why = format!("only {} of {descriptors} file descriptors came; raise ulimit -n", received.len());
                 drop(received);

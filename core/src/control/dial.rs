@@ -16,7 +16,7 @@ use super::interfaces::own_addresses;
 use super::listener::family;
 use super::reader::Reader;
 use super::socket::stream_socket;
-use super::{ControlState, out_of_descriptors};
+use super::state::{ControlState, out_of_descriptors};
 use crate::proto::wire::Address;
 use crate::proto::wire::control::{Message, Preamble, VERSION};
 use crate::sys::stopwatch::Stopwatch;
@@ -161,12 +161,12 @@ pub(super) fn dial(
     }
     let late = |(route, _)| format!("{route}: no answer within PEAL_CONNECT_TIMEOUT ({timeout:?}){advice}");
     failures.extend(turns.into_iter().map(|turn| Error::new(Status::TimedOut, late(turn))));
-    Err(summary(&failures))
+    Err(summary(&failures, &shared.tcp_variable))
 }
 
-fn summary(failures: &[Error]) -> Error {
+fn summary(failures: &[Error], tcp_variable: &str) -> Error {
     if failures.is_empty() {
-        let why = "the peer has no TCP endpoint that can be reached from here; see its PEAL_LISTEN and PEAL_TCP";
+        let why = format!("the peer has no TCP endpoint that can be reached from here; see its PEAL_LISTEN and {tcp_variable}");
         return Error::new(Status::Unreachable, why);
     }
     let telling = failures.iter().map(Error::status).find(|&status| status != Status::Unreachable);

@@ -7,6 +7,7 @@ mod connection;
 mod control_socket;
 mod dial;
 mod folder;
+mod handler;
 mod identity;
 mod interfaces;
 mod listener;
@@ -14,84 +15,31 @@ mod outbound;
 mod reactor;
 mod reader;
 mod socket;
+mod state;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use std::collections::HashMap;
-use std::net::TcpStream;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 pub(crate) use control_socket::{heartbeat_period, is_silence};
+pub use handler::{Grant, Handler};
 pub use outbound::Outbound;
 
-use self::control_socket::ControlSocket;
 use self::folder::Folder;
 use self::listener::{Listener, new_socket_name};
-use self::reactor::{Reactor, ReactorCommand};
+use self::reactor::Reactor;
+use self::state::{ControlState, ReactorCommand, check_extra};
 use crate::proto::config::Listen;
 use crate::proto::text::Escaped;
 pub use crate::proto::wire::control::{Hello, Welcome};
-use crate::proto::wire::control::{MAX_EXTRA, Message};
+use crate::proto::wire::control::Message;
 use crate::proto::wire::{Address, Token};
 use crate::sys::fork::Owner;
 use crate::sys::sync::Mutex;
-use crate::{Config, Error, Identity, Mode, Path, Result, Status};
-
-/// The most file descriptors that one import carries.
-pub const MAX_DESCRIPTORS: usize = 1 << 16;
-
-/// What a context does about its peers' messages.
-///
-/// Every call is made on the control thread, in the order of the session's messages and with no control lock held. A
-/// call may use the one-way sends, but must not wait for a peer. None is made once the [`Control`] has been dropped,
-/// not even for the sessions that this closes.
-pub trait Handler: Send + Sync + 'static {
-    /// A peer with the token asks for a session. The slot names it until [`Handler::inbound_closed`].
-    fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome>;
-    /// The peer asks for a hold on a region. The descriptors go to it if the session can carry them.
-    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>>;
-    /// The peer gives up one hold. The region is its word, and may be one that it does not hold.
-    fn release(&self, slot: u32, region: u32);
-    /// The peer has seen a [`Control::revoke`].
-    fn revoke_acknowledged(&self, slot: u32, region: u32);
-    /// The peer opened a data stream. It is blocking, with `TCP_NODELAY` set.
-    fn data_stream(&self, slot: u32, stream: TcpStream);
-    /// The session has ended, and its holds with it. Comes once for each accepted session, and last.
-    fn inbound_closed(&self, slot: u32);
-    /// The responder revoked a region. This can come while [`Outbound::import`] of that region has yet to return.
-    fn revoked(&self, outbound: u64, region: u32);
-    /// A heartbeat of an outbound session, for checking the link that its data takes.
-    fn tick(&self, _outbound: u64) {}
-    /// A session that was not dropped has ended. This can come before [`Control::connect`] has returned it: look at
-    /// [`Outbound::check`] once it is recorded.
-    fn outbound_lost(&self, outbound: u64, error: Error);
-}
-
-/// What callers and the control thread both use.
-struct ControlState {
-    identity: Identity,
-    token: Token,
-    connect_timeout: Duration,
-    peer_timeout: Duration,
-    folder: Option<Arc<Folder>>,
-    inbound: Mutex<HashMap<u32, Arc<ControlSocket>>>,
-    commands: mpsc::Sender<ReactorCommand>,
-    waker: mio::Waker,
-    stopping: AtomicBool,
-    /// A forked child has neither the sockets nor the thread, and may have copied a lock that was held.
-    owner: Owner,
-}
-
-impl ControlState {
-    fn command(&self, command: ReactorCommand) -> Result<()> {
-        self.commands.send(command).map_err(|_| Error::new(Status::Internal, "the control thread has ended"))?;
-        Ok(self.waker.wake()?)
-    }
-}
+use crate::sys::thread::Worker;
+use crate::{Config, Error, Identity, Mode, Result, Status};
 
 struct Listening {
     address: Address,
@@ -105,12 +53,12 @@ pub struct Control {
     listening: Mutex<Listening>,
     no_tcp: Option<Error>,
     next_outbound: AtomicU64,
-    thread: Option<JoinHandle<()>>,
+    _thread: Worker,
 }
 
 impl Control {
     /// Opens the listeners and starts the thread.
-    pub fn start(identity: Identity, config: &Config, handler: Arc<dyn Handler>) -> Result<Self> {
+    pub fn start(identity: Identity, config: &Config, tcp: TcpSetting, handler: Arc<dyn Handler>) -> Result<Self> {
         config.validate()?;
         let socket_name = new_socket_name()?;
         let unix =
@@ -124,8 +72,9 @@ impl Control {
         });
         let (in_folder, folder) = in_folder.transpose()?.unzip();
         let listen = config.listen.as_deref().and_then(Listen::parse);
-        let tcp = match config.tcp {
-            Mode::No => Err(Error::new(Status::Unsupported, "PEAL_TCP is no")),
+        let TcpSetting { mode, variable: tcp_variable } = tcp;
+        let tcp = match mode {
+            Mode::No => Err(Error::new(Status::Unsupported, format_args!("{tcp_variable} is no"))),
             Mode::Try if listen.is_none() => Listener::tcp(Listen::LOOPBACK),
             _ => Ok(Listener::tcp(listen.unwrap_or(Listen::LOOPBACK))?),
         };
@@ -133,17 +82,12 @@ impl Control {
         let (mut listeners, endpoints) = tcp.unwrap_or_default();
         listeners.extend([unix].into_iter().chain(in_folder));
 
-        let offers = [
-            (Path::Mapped, config.mapped != Mode::No),
-            (Path::Loopback, config.loopback != Mode::No),
-            (Path::Tcp, no_tcp.is_none()),
-        ];
-        let paths = offers.into_iter().filter_map(|(path, offered)| offered.then_some(path)).collect();
         let token = Token::random()?;
-        let mut address = Address::new(identity, token, paths, socket_name.as_bytes(), &[]).ok_or(Status::Internal)?;
+        let mut address = Address::new(identity, token, Default::default(), socket_name.as_bytes(), &[]).ok_or(Status::Internal)?;
         address.add_endpoints(endpoints);
 
         let poll = mio::Poll::new()?;
+        let waker = Arc::new(mio::Waker::new(poll.registry(), reactor::WAKER)?);
         let (commands, inbox) = mpsc::channel();
         let shared = Arc::new(ControlState {
             identity,
@@ -153,18 +97,18 @@ impl Control {
             folder,
             inbound: Mutex::new(HashMap::new()),
             commands,
-            waker: mio::Waker::new(poll.registry(), reactor::WAKER)?,
-            stopping: AtomicBool::new(false),
+            waker: waker.clone(),
+ tcp_variable,
             owner: Owner::this_process()?,
         });
         let mut reactor = Reactor::new(poll, shared.clone(), handler, config)?;
         listeners.into_iter().try_for_each(|listener| reactor.add_listener(listener))?;
-        let thread = crate::sys::thread::spawn("peal-control", move || reactor.run(&inbox))?;
+        let thread = Worker::spawn("peal-control", move || _ = waker.wake(), move |stop| reactor.run(&inbox, stop))?;
         let listening = Mutex::new(Listening { address, may_widen: listen.is_none() });
-        Ok(Self { shared, listening, no_tcp, next_outbound: AtomicU64::new(1), thread: Some(thread) })
+        Ok(Self { shared, listening, no_tcp, next_outbound: AtomicU64::new(1), _thread: thread })
     }
 
-    /// What peers connect to. It offers `mapped`, `loopback` and `tcp` as far as the settings allow.
+    /// What peers connect to. It offers no path: the caller adds those.
     pub fn address(&self) -> Address {
         self.listening.lock().address.clone()
     }
@@ -190,57 +134,31 @@ impl Control {
         Ok(())
     }
 
-    /// Opens a session with the context at `address`, within `connect_timeout`.
-    pub fn connect(&self, address: &Address, hello: Hello) -> Result<(Outbound, Welcome)> {
+    /// Opens a session with the context at `address`, within `connect_timeout`. With `needs_ticks` the handler gets
+    /// a [`Handler::tick`] for it at each heartbeat, even if its socket needs none.
+    pub fn connect(&self, address: &Address, hello: Hello, needs_ticks: bool) -> Result<(Outbound, Welcome)> {
         check_extra(&hello.extra)?;
-        Outbound::connect(&self.shared, self.next_outbound.fetch_add(1, Ordering::Relaxed), address, hello)
+        Outbound::connect(&self.shared, self.next_outbound.fetch_add(1, Ordering::Relaxed), address, hello, needs_ticks)
     }
 
     /// Tells the session in `slot` that a region is revoked, without waiting. If the session has ended,
     /// [`Handler::inbound_closed`] is the answer.
     pub fn revoke(&self, slot: u32, region: u32) {
-        if let Some(link) = self.inbound(slot) {
+        let link = self.shared.inbound.lock().get(&slot).cloned();
+        if let Some(link) = link {
             link.send(&Message::Revoke { region });
         }
     }
-
-    /// Ends the session in `slot`; [`Handler::inbound_closed`] follows.
-    pub fn close_inbound(&self, slot: u32) {
-        if let Some(link) = self.inbound(slot) {
-            link.fail(Error::new(Status::PeerLost, "this context ended the session"));
-        }
-    }
-
-    fn inbound(&self, slot: u32) -> Option<Arc<ControlSocket>> {
-        self.shared.inbound.lock().get(&slot).cloned()
-    }
 }
 
-impl Drop for Control {
-    fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        if self.shared.owner.is_ancestor() {
-            return std::mem::forget(thread);
-        }
-        self.shared.stopping.store(true, Ordering::Relaxed);
-        // A handler may drop the last owner, and a thread cannot join itself.
-        if self.shared.waker.wake().is_ok() && thread.thread().id() != thread::current().id() {
-            let _ = thread.join();
-        }
-    }
+/// Whether a context listens on TCP, and the variable that says so.
+#[derive(Clone)]
+pub struct TcpSetting {
+    pub mode: Mode,
+    pub variable: String,
 }
 
-/// For "this" process or "its".
-fn out_of_descriptors(whose: &str) -> Error {
-    let why =
-        format_args!("{whose} process has run out of file descriptors, of which a peer takes four; raise `ulimit -n`");
-    Error::new(Status::LimitReached, why)
-}
-
-fn check_extra(extra: &[u8]) -> Result<()> {
-    if extra.len() > MAX_EXTRA {
-        let message = format!("{} bytes of path details are more than the {MAX_EXTRA} that fit", extra.len());
-        return Err(Error::new(Status::LimitReached, message));
-    }
-    Ok(())
+/// Fails, with the cause, if a context with these settings could not listen on TCP.
+pub fn try_listening(config: &Config) -> Result<()> {
+    Listener::tcp(config.listen.as_deref().and_then(Listen::parse).unwrap_or(Listen::LOOPBACK)).map(drop)
 }

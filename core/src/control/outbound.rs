@@ -1,58 +1,18 @@
 //! The initiator's end of a session.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, mpsc};
 
 use super::control_socket::{ControlSocket, SocketKind};
 use super::dial::{Answer, DialRoute, dial};
-use super::reactor::ReactorCommand;
-use super::{ControlState, Hello, Welcome};
-use crate::proto::wire::control::Message;
+use super::handler::Grant;
+use super::state::{ControlState, OutboundState, ReactorCommand, out_of_turn};
+use crate::proto::wire::control::{Hello, Message, Welcome};
 use crate::proto::wire::{Address, Token};
 use crate::sys::stopwatch::Stopwatch;
 use crate::sys::sync::Mutex;
-use crate::{Error, Path, Result, Status};
-
-type ImportReply = Result<Vec<OwnedFd>>;
-
-#[derive(Default)]
-struct PendingImports {
-    last: u64,
-    waiting: HashMap<u64, SyncSender<ImportReply>>,
-    ended: Option<Error>,
-}
-
-/// What an [`Outbound`] shares with the control thread.
-pub(super) struct OutboundState {
-    pub id: u64,
-    pub link: Arc<ControlSocket>,
-    pub path: Path,
-    requests: Mutex<PendingImports>,
-}
-
-impl OutboundState {
-    /// Hands a reply to its caller. False if the caller has given up.
-    pub fn answer(&self, request: u64, reply: ImportReply) -> bool {
-        // The lock is held across the send, so a caller that finds its entry gone finds the reply.
-        let mut requests = self.requests.lock();
-        requests.waiting.remove(&request).is_some_and(|caller| caller.send(reply).is_ok())
-    }
-
-    /// Fails every request, waiting or later. False if that was done before.
-    pub fn end(&self, error: &Error) -> bool {
-        let mut requests = self.requests.lock();
-        for (_, caller) in requests.waiting.drain() {
-            let _ = caller.send(Err(error.clone()));
-        }
-        let is_first = requests.ended.is_none();
-        requests.ended.get_or_insert_with(|| error.clone());
-        is_first
-    }
-}
+use crate::{Error, Result, Status};
 
 /// A session that this context opened. Dropping it ends the session, and with it every hold.
 pub struct Outbound {
@@ -70,20 +30,21 @@ impl Outbound {
         id: u64,
         address: &Address,
         hello: Hello,
+        needs_ticks: bool,
     ) -> Result<(Self, Welcome)> {
-        let (path, opening) = (hello.path, Message::Hello { from: shared.identity, hello });
+        let opening = Message::Hello { from: shared.identity, hello };
         let Answer { socket, route, message, failures } =
             dial(shared, address, &DialRoute::all(shared, address), &opening)?;
         let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
         let link = Arc::new(ControlSocket::new(socket, route.transport()));
         link.expire_when_silent(shared.peer_timeout)?;
-        let session = Arc::new(OutboundState { id, link, path, requests: Mutex::new(PendingImports::default()) });
+        let session = Arc::new(OutboundState { id, link, needs_ticks, requests: Mutex::default() });
         shared.command(ReactorCommand::Adopt(session.clone()))?;
         let why_no_fds = (route.transport() == SocketKind::Tcp).then(|| explain_tcp(shared, address, &failures));
         Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce, why_no_fds }, welcome))
     }
 
-    /// The number by which the handler hears of this session. A context never uses one twice.
+    /// The number by which the handler knows this session. A context never uses one twice.
     pub fn id(&self) -> u64 {
         self.session.id
     }
@@ -100,7 +61,7 @@ impl Outbound {
 
     /// Takes a hold on a region, waiting up to `connect_timeout`. Each success needs one [`Outbound::release`]; after a
     /// failure nothing is held.
-    pub fn import(&self, region: u32, secret: u128) -> Result<Vec<OwnedFd>> {
+    pub fn import(&self, region: u32, secret: u128) -> Result<Grant<OwnedFd>> {
         let (caller, reply) = mpsc::sync_channel(1);
         let request = {
             let mut requests = self.session.requests.lock();
@@ -132,19 +93,20 @@ impl Outbound {
         self.session.link.send(&Message::RevokeAcknowledged { region });
     }
 
-    /// Opens a TCP connection to the responder's [`Handler::data_stream`](super::Handler::data_stream). It is blocking,
-    /// with `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
-    pub fn open_data_stream(&self) -> Result<TcpStream> {
+    /// Opens a socket to the responder's [`Handler::data_stream`](super::Handler::data_stream). It is non-blocking, with
+    /// `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
+    ///
+    /// Contexts that meet in `PEAL_SOCKET_DIR` may have no network between them, so they get a Unix socket.
+    pub fn open_data_stream(&self) -> Result<OwnedFd> {
         self.check()?;
         let mut routes = DialRoute::all(&self.shared, &self.address);
-        routes.retain(|route| route.transport() == SocketKind::Tcp);
+        routes.retain(|route| match self.route {
+            DialRoute::Folder => *route == DialRoute::Folder,
+            _ => route.transport() == SocketKind::Tcp,
+        });
         routes.sort_by_key(|&route| route != self.route);
         match dial(&self.shared, &self.address, &routes, &Message::Attach { nonce: self.nonce })? {
-            Answer { socket, message: Message::Attached, .. } => {
-                let stream = TcpStream::from(socket);
-                stream.set_nonblocking(false)?;
-                Ok(stream)
-            }
+            Answer { socket, message: Message::Attached, .. } => Ok(socket),
             _ => Err(out_of_turn()),
         }
     }
@@ -175,8 +137,4 @@ fn explain_tcp(shared: &ControlState, address: &Address, failures: &[Error]) -> 
     let in_folder = failures.get(1).filter(|_| shared.folder.is_some());
     let tried = in_folder.map(|why| format!(" ({why})")).unwrap_or_default();
     format!("the ranks share no network namespace; set PEAL_SOCKET_DIR on both to a folder that they share{tried}")
-}
-
-pub(super) fn out_of_turn() -> Error {
-    Error::new(Status::PeerLost, "the peer sent a control message out of turn")
 }

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -17,11 +15,12 @@ use rustix::io::Errno;
 use super::connection::{ConnectionRole, ControlConnection, Step};
 use super::control_socket::heartbeat_period;
 use super::listener::Listener;
-use super::outbound::OutboundState;
-use super::{ControlState, Handler, out_of_descriptors};
+use super::handler::Handler;
+use super::state::{ControlState, ReactorCommand, out_of_descriptors};
 use crate::proto::wire::Token;
 use crate::proto::wire::control::Message;
 use crate::sys::stopwatch::Stopwatch;
+use crate::sys::thread::StopFlag;
 use crate::{Config, Error, Result, Status};
 
 pub(super) const WAKER: mio::Token = mio::Token(0);
@@ -30,16 +29,12 @@ const TURN: usize = 32;
 /// How soon to try again after running out of descriptors, whose return no event announces.
 const RETRY: Duration = Duration::from_millis(20);
 
-pub(super) enum ReactorCommand {
-    Adopt(Arc<OutboundState>),
-    Listen(Listener),
-}
-
 /// Listeners and connections are numbered from one counter, and no number is used twice.
 pub(super) struct Reactor {
     poll: Poll,
     shared: Arc<ControlState>,
     handler: Arc<dyn Handler>,
+    stop: StopFlag,
     last_id: usize,
     listeners: HashMap<usize, Listener>,
     connections: HashMap<usize, ControlConnection>,
@@ -64,6 +59,7 @@ impl Reactor {
             poll,
             shared,
             handler,
+            stop: StopFlag::default(),
             last_id: WAKER.0,
             listeners: HashMap::new(),
             connections: HashMap::new(),
@@ -79,7 +75,8 @@ impl Reactor {
         })
     }
 
-    pub fn run(mut self, commands: &mpsc::Receiver<ReactorCommand>) {
+    pub fn run(mut self, commands: &mpsc::Receiver<ReactorCommand>, stop: StopFlag) {
+        self.stop = stop;
         let mut events = Events::with_capacity(256);
         while !self.is_stopping() {
             match self.poll.poll(&mut events, self.time_to_sleep()) {
@@ -106,7 +103,7 @@ impl Reactor {
     }
 
     fn is_stopping(&self) -> bool {
-        self.shared.stopping.load(Ordering::Relaxed)
+        self.stop.is_set()
     }
 
     fn time_to_sleep(&self) -> Option<Duration> {
@@ -258,9 +255,8 @@ impl Reactor {
         };
         // A new socket has room for these few bytes, so nothing stays queued.
         connection.link.send(&Message::Attached);
-        let stream = Arc::into_inner(connection.link).map(|link| TcpStream::from(link.socket));
-        if let Some(stream) = stream.filter(|stream| stream.set_nonblocking(false).is_ok()) {
-            let _ = guarded(|| self.handler.data_stream(slot, stream));
+        if let Some(link) = Arc::into_inner(connection.link) {
+            let _ = guarded(|| self.handler.data_stream(slot, link.socket));
         }
     }
 

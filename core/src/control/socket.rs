@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+use crate::sys::sync::{Mutex, MutexGuard};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -46,14 +47,10 @@ fn listed(open: impl FnOnce() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errn
         }
         REGISTERED.store(true, Ordering::Release);
     }
-    let mut sockets = lock();
+    let mut sockets = SOCKETS.lock();
     let socket = open()?;
     sockets.insert(socket.as_raw_fd(), inode(socket.as_raw_fd()).ok_or(Errno::NOMEM)?);
     Ok(socket)
-}
-
-fn lock() -> MutexGuard<'static, Sockets> {
-    SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn inode(fd: RawFd) -> Option<Inode> {
@@ -65,7 +62,7 @@ fn inode(fd: RawFd) -> Option<Inode> {
 }
 
 extern "C" fn before_fork() {
-    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(lock()))));
+    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(SOCKETS.lock()))));
 }
 
 extern "C" fn in_parent() {

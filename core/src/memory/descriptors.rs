@@ -7,7 +7,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
@@ -17,6 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
 };
 
+use crate::sys::sync::{Mutex};
 use crate::proto::text::Escaped;
 use crate::{Error, Result, Status};
 
@@ -44,7 +45,7 @@ impl Server {
         let (ours, theirs) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
             .map_err(io::Error::from)?;
         let (socket, export) = (Arc::new(ours), self.export.clone());
-        let mut sockets = self.sockets.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sockets = self.sockets.lock();
         sockets.retain(|socket| socket.strong_count() > 0);
         sockets.push(Arc::downgrade(&socket));
         crate::sys::thread::spawn("peal-export", move || serve(&socket, &export))?;
@@ -55,7 +56,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         *self.export.write().unwrap_or_else(PoisonError::into_inner) = None;
-        let sockets = self.sockets.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let sockets = self.sockets.lock();
         sockets.iter().filter_map(Weak::upgrade).for_each(|socket| _ = net::shutdown(&socket, Shutdown::Both));
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::descriptors::Server;
 use super::layout::{self, Layout};
+use crate::proto::error::{Attempt, Refusal};
 use crate::proto::wire::share::{Chunk, Extent, Handle, Handles};
 use crate::sys::cuda::{Code, DriverError, DriverResult, Gpu, RawPool, Shareable, Sharing};
 use crate::{Error, Result, Status};
@@ -67,33 +68,31 @@ pub(super) fn unshared(why: impl Into<String>) -> Handles {
     Handles::None { why: why.into() }
 }
 
-/// The outer error is final. The inner one means that this type of handle is not to be had.
-type Attempt = Result<Result<Handles>>;
-
-fn first_export(mask: u32, none: &str, export: impl Fn(Sharing) -> Attempt) -> Result<Handles> {
+fn first_export(mask: u32, none: &str, export: impl Fn(Sharing) -> Attempt<Handles>) -> Result<Handles> {
     let mut refusals = Vec::new();
     for sharing in [Sharing::Fabric, Sharing::Fd].into_iter().filter(|kind| kind.is_in(mask)) {
-        match export(sharing)? {
+        match export(sharing) {
             Ok(exported) => return Ok(exported),
-            Err(error) => refusals.push(format!("{sharing}: {error}")),
+            Err(Refusal::Fatal(error)) => return Err(error),
+            Err(Refusal::Skip(error)) => refusals.push(format!("{sharing}: {error}")),
         }
     }
     Ok(unshared(if refusals.is_empty() { none.into() } else { refusals.join("; ") }))
 }
 
-fn vmm(gpu: &Arc<Gpu>, extents: &[Extent], sharing: Sharing) -> Attempt {
+fn vmm(gpu: &Arc<Gpu>, extents: &[Extent], sharing: Sharing) -> Attempt<Handles> {
     let mut chunks = Vec::with_capacity(extents.len());
     for extent in extents {
         let handle = match sharing {
             Sharing::Fabric => match export_chunk(gpu, extent, sharing)? {
                 Ok(shareable) => handle_of(&shareable),
-                Err(error) => return Ok(Err(error.into())),
+                Err(error) => return Err(Refusal::Skip(error.into())),
             },
             _ => Handle::Fd,
         };
         chunks.push(Chunk { extent: *extent, handle });
     }
-    Ok(Ok(Handles::Vmm { chunks }))
+    Ok(Handles::Vmm { chunks })
 }
 
 /// The inner error is the export's own.
@@ -106,23 +105,23 @@ fn export_chunk(gpu: &Arc<Gpu>, extent: &Extent, sharing: Sharing) -> Result<Dri
     Ok(exported)
 }
 
-fn pool_allocation(gpu: &Gpu, extent: Extent, pool: RawPool, sharing: Sharing) -> Attempt {
+fn pool_allocation(gpu: &Gpu, extent: Extent, pool: RawPool, sharing: Sharing) -> Attempt<Handles> {
     if sharing == Sharing::Fabric
         && let Err(refusal) = gpu.check_fabric_handles()
     {
-        return Ok(Err(refusal));
+        return Err(Refusal::Skip(refusal));
     }
     // SAFETY: the pool lives while its allocation is registered.
     let handle = match unsafe { gpu.driver().export_pool(pool, sharing) } {
         Ok(shareable) => handle_of(&shareable),
         // A lack of descriptors passes, so it must not mark the region as unshareable.
         Err(error) if sharing == Sharing::Fd && error.code == Code::OPERATING_SYSTEM => {
-            return Err(error.with_descriptor_limit());
+            return Err(Refusal::Fatal(error.with_descriptor_limit()));
         }
-        Err(error) => return Ok(Err(Error::from(error))),
+        Err(error) => return Err(Refusal::Skip(error.into())),
     };
     let pointer = gpu.driver().export_pool_pointer(extent.base)?;
-    Ok(Ok(Handles::Pool { extent, pool_id: pool.0, handle, pointer }))
+    Ok(Handles::Pool { extent, pool_id: pool.0, handle, pointer })
 }
 
 fn handle_of(shareable: &Shareable) -> Handle {

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
 use super::cache;
 use super::descriptors::Client;
 use super::pin::Pin;
 use super::shared_file::{self, FileMapping};
+use crate::sys::sync::{Mutex};
 use crate::proto::wire::share::{Chunk, Handle};
 use crate::sys::cuda::{DriverError, DriverResult, Gpu, Opaque, Owned, RawPool, Resource, Shareable, ShareableRef};
 use crate::{Error, Result, Status};
@@ -168,7 +169,7 @@ impl PoolSlot {
         shareable: ShareableRef<'_>,
         pointer: &Opaque,
     ) -> DriverResult<(u64, PoolHold)> {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.0.lock();
         let PoolState { allocations, pool } = &mut *state;
         let (addr, holds, _) = match allocations.entry(*pointer) {
             Entry::Occupied(held) => held.into_mut(),
@@ -195,7 +196,7 @@ struct PoolHold {
 impl PoolHold {
     fn release(&mut self) -> DriverResult {
         let Some(slot) = self.slot.take() else { return Ok(()) };
-        let mut state = slot.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = slot.0.lock();
         let Entry::Occupied(mut held) = state.allocations.entry(self.pointer) else { return Ok(()) };
         held.get_mut().1 -= 1;
         let freed = if held.get().1 == 0 { held.remove().2.release() } else { Ok(()) };

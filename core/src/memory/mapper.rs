@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::cache::{Allocation, Cache, Eviction, Guard, Limits, PeerCache, Stats};
@@ -10,6 +10,7 @@ use super::descriptors::Client;
 use super::import::{ImportError, ImportedMemory, PoolSlot, no_descriptor};
 use super::pin::Pin;
 use super::{host_range, peer_access};
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::proto::text::Escaped;
 use crate::proto::wire::key::Key;
 use crate::proto::wire::share::{Chunk, Handle, Handles, MemoryKind, Method};
@@ -266,7 +267,7 @@ impl Mapper {
 
 impl Peer {
     fn refusals(&self) -> MutexGuard<'_, Refusals> {
-        self.refusals.lock().unwrap_or_else(PoisonError::into_inner)
+        self.refusals.lock()
     }
 
     /// Imports the GPU memory of `key` through these handles, unless that way has been refused before.

@@ -19,7 +19,7 @@ pub(crate) mod tests;
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 pub use block::{Backing, MemoryBlock};
 pub use mapper::{CacheLease, Mapper, Mapping, WhyNot};
@@ -27,11 +27,12 @@ pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use registration::Registration;
 pub use shared_file::SharedFile;
 
+use crate::sys::sync::{Mutex};
 pub use crate::proto::wire::share::MemoryKind;
 
 /// The value that others still hold under `key`, or else a new one.
 fn get_or_insert<K: Hash + Eq, V>(table: &Mutex<HashMap<K, Weak<V>>>, key: K, make: impl FnOnce() -> V) -> Arc<V> {
-    let mut table = table.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut table = table.lock();
     table.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
         let value = Arc::new(make());
         table.retain(|_, value| value.strong_count() > 0);

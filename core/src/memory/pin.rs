@@ -5,8 +5,9 @@
 //! region's exact bytes where it can: the driver refuses the application's copies that cross the edge of one.
 
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc};
 
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::cuda::{Code, Driver, DriverError, Gpu, Location, MemAccess, Owned, Resource};
 use crate::sys::page_size;
 use crate::{Error, Result, Status};
@@ -70,7 +71,8 @@ impl Pin {
             Self { id: lock().new_pin(), gpu_addr: 0, by_application: false, is_read_only: !read_only.is_empty() };
         let is_near = |piece: &PinnedRange| piece.driver == driver && overlap(&piece.range, &near);
         let closing = |table: &mut PinTable| table.pieces.iter().any(|p| is_near(p) && p.registration.is_none());
-        let mut table = CLOSED.wait_while(lock(), closing).unwrap_or_else(PoisonError::into_inner);
+        let mut table = lock();
+ while closing(&mut table) { table = CLOSED.wait(table); }
 
         let chunks = table.pinned_by_application(gpu, driver, &range)?;
         for &chunk in &chunks {
@@ -258,7 +260,7 @@ fn explain(error: DriverError) -> Error {
 }
 
 fn lock() -> MutexGuard<'static, PinTable> {
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+    TABLE.lock()
 }
 
 fn pages(range: &Range<u64>) -> Range<u64> {

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::page_size;
 
 /// Makes an empty anonymous file. It is sealed against shrinking, which would fault those who have it mapped.
@@ -75,7 +76,7 @@ impl SharedFile {
     }
 
     fn current(&self) -> MutexGuard<'_, (Weak<OwnedFd>, u64)> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+        self.current.lock()
     }
 }
 

@@ -39,3 +39,26 @@ impl From<Status> for Error {
         Self::new(status, status)
     }
 }
+
+impl From<core::convert::Infallible> for Error {
+    fn from(never: core::convert::Infallible) -> Self {
+        match never {}
+    }
+}
+
+/// The result of trying one of several ways to do something.
+pub(crate) type Attempt<T> = Result<T, Refusal>;
+
+/// Why one of several ways was not taken. `?` makes an [`Error`] fatal.
+pub(crate) enum Refusal {
+    /// The next way may work.
+    Skip(Error),
+    /// No other way is to be tried.
+    Fatal(Error),
+}
+
+impl<E: Into<Error>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self::Fatal(error.into())
+    }
+}

@@ -32,13 +32,6 @@ bitflags::bitflags! {
     }
 }
 
-impl CopyEngines {
-    /// What moves the queued requests of a path.
-    pub fn of_queue(path: Path) -> Self {
-        if matches!(path, Path::Verbs | Path::Mlx5) { Self::NIC } else { Self::MESSAGES }
-    }
-}
-
 /// All that the choice depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct SelectionInput {
@@ -46,6 +39,8 @@ pub struct SelectionInput {
     pub engines: CopyEngines,
     /// The peer's queued path.
     pub path: Path,
+    /// Whether that path has active messages.
+    pub has_messages: bool,
     /// The `list_emulation` setting.
     pub may_emulate: bool,
 }
@@ -80,9 +75,7 @@ impl SelectionInput {
             }
             Batch if self.engines.bits().count_ones() > 1 => Some("the elements mix kinds of memory, or paths"),
             Emulation if !self.may_emulate => Some("PEAL_LIST_EMULATION is off"),
-            Emulation if CopyEngines::of_queue(self.path) != CopyEngines::MESSAGES => {
-                Some("the peer's path carries no messages")
-            }
+            Emulation if !self.has_messages => Some("the peer's path carries no messages"),
             _ => None,
         }
     }
@@ -122,7 +115,7 @@ mod tests {
             (messages, Path::Tcp, false, &[]),
         ];
         for (engines, path, may_emulate, usable) in table {
-            let selection = SelectionInput { engines, path, may_emulate };
+            let selection = SelectionInput { engines, path, has_messages: matches!(path, Path::Tcp | Path::Loopback), may_emulate };
             assert_eq!(selection.choose(None).ok(), usable.first().copied(), "{selection:?}");
             for &forced in ListProtocol::ALL {
                 let wanted = if usable.contains(&forced) { Ok(forced) } else { Err(Status::Unsupported) };

@@ -1,11 +1,23 @@
-//! Formats and policy. Nothing here uses `std`.
+//! Formats, layouts and protocols. Nothing here uses `std`, a socket or a clock; `layout` and `devx` do not allocate.
 
-pub(crate) mod config;
-pub(crate) mod devx;
-pub(crate) mod error;
-pub(crate) mod identity;
-pub(crate) mod list_protocol;
-pub(crate) mod mode;
-pub(crate) mod path;
-pub(crate) mod text;
-pub(crate) mod wire;
+#[cfg(feature = "alloc")]
+pub mod config;
+#[cfg(not(loom))]
+pub mod devx;
+#[cfg(feature = "alloc")]
+pub mod error;
+#[cfg(feature = "alloc")]
+pub mod identity;
+#[cfg(not(loom))]
+pub mod layout;
+#[cfg(feature = "alloc")]
+pub mod list_protocol;
+pub mod mode;
+#[cfg(feature = "alloc")]
+pub mod path;
+#[cfg(feature = "alloc")]
+pub mod revocation;
+#[cfg(feature = "alloc")]
+pub mod text;
+#[cfg(feature = "alloc")]
+pub mod wire;

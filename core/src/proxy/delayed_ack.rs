@@ -5,25 +5,25 @@
 
 use super::wakeup::SessionToken;
 
-/// A wait that begins within this time of the last pass continues a rally.
+/// A wait that begins within this time of the last pass continues a ping-pong.
 const GAP_NS: u64 = 20_000;
 /// A few waits in a row are common before long work.
 const WAITS: u8 = 8;
-/// One pass in this many asks the poller about the other sockets, while a rally reads its partner's directly.
+/// One pass in this many asks the poller about the other sockets, while a ping-pong reads its partner's socket directly.
 const PASSES_PER_POLL: u8 = 8;
 
 #[derive(Default)]
 pub(crate) struct DelayedAck {
     passed_at_ns: u64,
     waits: u8,
-    /// The inbound session that was heard last, and how often in a row.
-    heard: Option<(SessionToken, u8)>,
+    /// The inbound session that last received anything, and how often in a row.
+    last_active: Option<(SessionToken, u8)>,
     passes: u8,
 }
 
 impl DelayedAck {
     /// Before a pass by a thread whose wait began at that time: whether it can be expected to make the next one too.
-    pub fn goes_on(&mut self, wait_began_ns: u64) -> bool {
+    pub fn is_ping_pong(&mut self, wait_began_ns: u64) -> bool {
         if let Some(gap_ns) = wait_began_ns.checked_sub(self.passed_at_ns) {
             self.waits = if gap_ns <= GAP_NS { self.waits.saturating_add(1) } else { 0 };
         }
@@ -33,15 +33,15 @@ impl DelayedAck {
     /// An inbound session has done something.
     #[inline]
     pub fn note_received(&mut self, token: SessionToken) {
-        let before = self.heard.filter(|(last, _)| last.0 == token.0).map_or(0, |(_, count)| count);
-        self.heard = Some((token, before.saturating_add(1)));
+        let before = self.last_active.filter(|(last, _)| last.0 == token.0).map_or(0, |(_, count)| count);
+        self.last_active = Some((token, before.saturating_add(1)));
     }
 
-    /// For a pass in a rally with one peer: the session whose socket it reads instead of asking the poller, which would
+    /// For a pass in a ping-pong with one peer: the session whose socket it reads instead of asking the poller, which would
     /// add a system call to each message.
     pub fn partner(&mut self) -> Option<SessionToken> {
         self.passes = (self.passes + 1) % PASSES_PER_POLL;
-        self.heard.filter(|&(_, count)| count >= WAITS && self.passes != 0).map(|(token, _)| token)
+        self.last_active.filter(|&(_, count)| count >= WAITS && self.passes != 0).map(|(token, _)| token)
     }
 
     pub fn note_pass(&mut self, ended_ns: u64) {
@@ -54,16 +54,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_many_waits_in_close_succession_make_a_rally() {
+    fn only_many_waits_in_close_succession_make_a_ping_pong() {
         let (mut delayed_ack, mut now_ns) = (DelayedAck::default(), 0);
         let mut wait_after = |gap_ns: u64| {
             let began_ns = now_ns + gap_ns;
             now_ns = began_ns;
             let passes = [(); 20].map(|()| {
-                let goes_on = delayed_ack.goes_on(began_ns);
+                let is_ping_pong = delayed_ack.is_ping_pong(began_ns);
                 now_ns += 1000;
                 delayed_ack.note_pass(now_ns);
-                goes_on
+                is_ping_pong
             });
             assert_eq!(passes, [passes[0]; 20], "the passes of one wait count once");
             passes[0]

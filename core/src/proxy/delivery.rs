@@ -2,42 +2,37 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use peal_device::internals::sys::Order;
 
-use super::inbox::InboxMemory;
+use super::inbox_memory::InboxMemory;
 use crate::Result;
 use crate::queues::QueueSet;
 use crate::sys::cuda::{Gpu, Kernel, Stream};
+use crate::sys::thread::{StopFlag, Worker};
 
 /// Enough warps to fill PCIe, in a block that fits beside most kernels.
 const THREADS: u32 = 512;
 const RETRY: Duration = Duration::from_millis(100);
 
-#[derive(Default)]
-struct LaunchState {
-    /// The number of the last delivery asked for.
-    wanted: AtomicU32,
-    stopping: AtomicBool,
-}
-
-pub(crate) struct DeliveryLauncher {
+pub(super) struct DeliveryLauncher {
     memory: Arc<InboxMemory>,
-    orders: Arc<LaunchState>,
-    thread: Option<JoinHandle<()>>,
+    /// The number of the last delivery that was asked for.
+    wanted: Arc<AtomicU32>,
+    thread: Worker,
 }
 
 impl DeliveryLauncher {
     pub fn start(gpu: &Arc<Gpu>, kernel: Kernel, side: Arc<QueueSet>, memory: Arc<InboxMemory>) -> Result<Self> {
-        let (stream, orders) = (Stream::new(gpu)?, Arc::new(LaunchState::default()));
-        let (my_orders, my_memory) = (orders.clone(), memory.clone());
-        let run = move || {
+        let (stream, wanted) = (Stream::new(gpu)?, Arc::<AtomicU32>::default());
+        let (asked_for, inbox_memory) = (wanted.clone(), memory.clone());
+        let run = move |stop: StopFlag| {
             let mut launched = 0;
-            while !my_orders.stopping.load(Ordering::Acquire) {
-                let (mut inbox, mut number) = (side.inbox(), my_orders.wanted.load(Ordering::Acquire));
+            while !stop.is_set() {
+                let (mut inbox, mut number) = (side.memory.inbox(), asked_for.load(Ordering::Acquire));
                 if number == launched {
                     thread::park();
                     continue;
@@ -48,35 +43,24 @@ impl DeliveryLauncher {
                 if let Err(error) = unsafe { kernel.launch(stream.raw(), 1, THREADS, &mut arguments) } {
                     log::error!("launching the delivery kernel: {error}");
                     thread::park_timeout(RETRY);
-                    my_memory.control().deliveries.store(number, Order::SysRelease);
+                    inbox_memory.control().deliveries.store(number, Order::SysRelease);
                 }
             }
             if let Err(error) = stream.synchronize() {
                 log::debug!("waiting for the last delivery: {error}");
             }
         };
-        let thread = crate::sys::thread::spawn("peal-courier", run)?;
-        Ok(Self { memory, orders, thread: Some(thread) })
+        Ok(Self { memory, wanted, thread: Worker::spawn("peal-delivery", || {}, run)? })
     }
 
     /// Whether the last delivery has ended.
     pub fn is_free(&self) -> bool {
-        self.memory.control().deliveries.load(Order::SysAcquire) == self.orders.wanted.load(Ordering::Relaxed)
+        self.memory.control().deliveries.load(Order::SysAcquire) == self.wanted.load(Ordering::Relaxed)
     }
 
     /// Asks for one delivery, without waiting.
     pub fn send(&self) {
-        self.orders.wanted.fetch_add(1, Ordering::Release);
-        self.thread.iter().for_each(|thread| thread.thread().unpark());
-    }
-}
-
-impl Drop for DeliveryLauncher {
-    fn drop(&mut self) {
-        self.orders.stopping.store(true, Ordering::Release);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            _ = thread.join();
-        }
+        self.wanted.fetch_add(1, Ordering::Release);
+        self.thread.unpark();
     }
 }

@@ -1,65 +1,22 @@
-//! The proxy's half of a GPU's inbox: its entries, the ring that holds their payloads, and knowing when no waiter
-//! will apply them.
+//! The proxy's half of a GPU's inbox: it writes entries and their payloads, and notices when no waiter will apply them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use peal_device::internals::inbox::{Inbox, InboxControl, InboxEntry, InboxRing, Mark, Writer};
+use peal_device::internals::inbox::{InboxRing, Mark, Writer};
 use peal_device::internals::sys::{Order, now_ns};
 
 use super::delivery::DeliveryLauncher;
-use crate::Result;
-use crate::memory::MemoryBlock;
-use crate::queues::LayoutBuilder;
-use crate::sys::cuda::{Attribute, Gpu};
+use super::inbox_memory::{ENTRIES, InboxMemory};
 
-const ENTRIES: u32 = 8192;
 /// What one warp copies for one entry.
 pub(crate) const ENTRY_BYTES: usize = 8192;
 /// A payload lies as far past this boundary as its destination does.
 const LINE: u64 = 128;
 const CHECKPOINTS: usize = 1024;
-/// How long arrivals lie unserved before a delivery kernel is launched. It is longer than a wait's own patience,
-/// but not than its lingering: after a quiet spell, the first arrival may get a kernel although one is waiting.
+/// How long arrivals lie unserved before a delivery kernel is launched. This is above a wait's `PATIENCE_NS` (3 µs) and
+/// below its `LINGER_NS` (30 µs), so after idle time a delivery kernel may launch although a waiter is spinning.
 const UNSERVED_NS: u64 = 10_000;
-
-/// The pinned memory of an inbox.
-pub(crate) struct InboxMemory {
-    /// Holds what the addresses below point to.
-    _block: MemoryBlock,
-    control: u64,
-    entries: u64,
-    payloads: u64,
-    payload_bytes: u64,
-    has_host_atomics: bool,
-}
-
-impl InboxMemory {
-    pub fn new(gpu: &Arc<Gpu>, payload_bytes: u64) -> Result<Self> {
-        let mut builder = LayoutBuilder::default();
-        let (control, entries) = (builder.array::<InboxControl>(1_u32), builder.array::<InboxEntry>(3 * ENTRIES));
-        let payloads = builder.array::<u8>(payload_bytes);
-        let block = MemoryBlock::pinned(gpu, builder.len)?;
-        let base = block.addr();
-        let (control, entries, payloads) = (control.at(base, 0_u32), entries.at(base, 0_u32), payloads.at(base, 0_u32));
-        let has_host_atomics = gpu.supports(Attribute::HostNativeAtomics).unwrap_or(false);
-        Ok(Self { _block: block, control, entries, payloads, payload_bytes, has_host_atomics })
-    }
-
-    /// What the GPU's threads keep of it.
-    ///
-    /// # Safety
-    /// `self` outlives every use of the result.
-    pub unsafe fn inbox(&self) -> Inbox {
-        // SAFETY: the caller's promise; the rings were carved for this capacity.
-        unsafe { Inbox::new(self.control as _, self.entries as _, ENTRIES) }
-    }
-
-    pub(crate) fn control(&self) -> &InboxControl {
-        // SAFETY: in the block, which starts as zeros.
-        unsafe { &*(self.control as *const InboxControl) }
-    }
-}
 
 /// Fills an inbox.
 pub(crate) struct InboxProducer {
@@ -73,15 +30,15 @@ pub(crate) struct InboxProducer {
     tail: u64,
     /// Once the GPU reaches the mark, the ring is free up to the position.
     checkpoints: VecDeque<(Mark, u64)>,
-    /// The lock's turn when arrivals were first seen unserved, and the time.
+    /// The lock's sequence number when arrivals were first seen unserved, and the time.
     unserved_since: Option<(u32, u64)>,
 }
 
 impl InboxProducer {
     /// # Safety
     /// Nothing else fills this inbox.
-    pub unsafe fn new(memory: Arc<InboxMemory>, launcher: DeliveryLauncher) -> Self {
-        // SAFETY: the caller's promise, and `self` keeps the memory.
+    pub(super) unsafe fn new(memory: Arc<InboxMemory>, launcher: DeliveryLauncher) -> Self {
+        // SAFETY: this is the inbox's only writer, and `self` keeps the memory.
         let writer = unsafe { Writer::new(memory.control as _, memory.entries as _, ENTRIES) };
         let checkpoints = VecDeque::with_capacity(CHECKPOINTS);
         Self { launcher, memory, writer, applied: 0, head: 0, tail: 0, checkpoints, unserved_since: None }
@@ -103,7 +60,7 @@ impl InboxProducer {
     pub unsafe fn commit(&mut self, to: u64, from: u64, bytes: usize) {
         if bytes != 0 {
             self.head += to.wrapping_sub(self.head) % LINE + bytes as u64;
-            // SAFETY: the caller's promise; the payload is kept until a checkpoint frees it.
+            // SAFETY: the caller keeps the destination, and the payload is kept until a checkpoint frees it.
             unsafe { self.copy(to, from, bytes) };
         }
     }
@@ -114,7 +71,7 @@ impl InboxProducer {
     /// As for [`Writer::push_copy`].
     pub unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) {
         for at in (0..bytes).step_by(ENTRY_BYTES) {
-            // SAFETY: the caller's promise.
+            // SAFETY: each piece lies within the caller's ranges.
             unsafe { self.writer.push_copy(to + at as u64, from + at as u64, ENTRY_BYTES.min(bytes - at) as u32) };
         }
     }
@@ -151,7 +108,7 @@ impl InboxProducer {
         self.writer.publish();
     }
 
-    /// Sends for the delivery kernel, but only when no waiter is present: a queued kernel that does not fit would hold
+    /// Launches the delivery kernel, but only when no waiter is present: a queued kernel that does not fit would hold
     /// back the application's later ones.
     pub fn maybe_launch_delivery(&mut self) {
         let seq =

@@ -1,17 +1,22 @@
-//! The regions as the proxy knows them, and its checks on each request.
+//! The context's regions as the proxy checks requests against them. Shards read it without a lock, so registering and
+//! importing never hold up the data path.
+//!
+//! An entry is published by a release store of its number. It is rewritten only after every shard, under its own lock,
+//! has let go of the region that it held.
 
-use std::collections::HashMap;
-
-use peal_device::internals::inbox::Mark;
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::Result;
-use crate::queues::Id;
-use crate::sys::ibverbs::abi::Segment;
-use crate::transport::verbs::sender::Local;
+use crate::proto::layout::Id;
+use crate::sys::sync::Mutex;
 
 const INDEX_BITS: u32 = 20;
-/// One short of what fits, so that no region's number is all ones.
+/// One short of what fits, so that no region's number is [`NO_REGION`].
 const GENERATIONS: u32 = u32::MAX >> INDEX_BITS;
+/// No region has this number or index.
+pub(crate) const NO_REGION: u32 = u32::MAX;
 
 pub(crate) const DEREGISTERED: &str = "a request names a local region that was deregistered before a flush";
 
@@ -21,45 +26,42 @@ pub(crate) fn region_number(id: Id) -> u32 {
 }
 
 /// Where a range starts for each kind of thread; 0 where it has no address.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Addresses {
     pub cpu: u64,
     pub gpu: u64,
 }
 
 impl Addresses {
-    /// The address that a poster names.
-    pub fn for_poster(self, on_gpu: bool) -> u64 {
+    /// The address that a posting thread puts in a WQE.
+    pub fn for_threads(self, on_gpu: bool) -> u64 {
         if on_gpu || self.cpu == 0 { self.gpu } else { self.cpu }
     }
 
-    pub(crate) fn plus(self, offset: u64) -> Self {
+    pub fn plus(self, offset: u64) -> Self {
         let shift = |address| if address == 0 { 0 } else { address + offset };
         Self { cpu: shift(self.cpu), gpu: shift(self.gpu) }
     }
 }
 
+/// What the proxy knows of a region.
+#[derive(Default)]
+pub(crate) struct RegionInfo {
+    pub start: Addresses,
+    pub length: u64,
+    pub is_read_only: bool,
+    /// By memory domain. It is empty if a NIC could not register the region.
+    pub lkeys: Vec<u32>,
+    /// The lkey by which our own WQEs name it, in place of its number, in a context whose threads drive a NIC.
+    pub alias: Option<u32>,
+}
+
 /// A checked position in a region.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RegionAddr {
+    /// The region's index.
     pub region: u32,
     pub at: Addresses,
-}
-
-struct RegionEntry {
-    /// `None` once the region takes no new requests.
-    number: Option<u32>,
-    start: Addresses,
-    length: u64,
-    is_read_only: bool,
-    /// The local key of its NIC registration.
-    nic_key: Option<u32>,
-    /// A bit for each inbound session that has shown the region's key.
-    admitted: Vec<u64>,
-    /// Transfers that are part-way through it.
-    pins: u32,
-    /// The last inbox entry that touches it.
-    last_mark: Mark,
 }
 
 /// A region as one requester sees it, which checks any number of its requests.
@@ -73,6 +75,11 @@ pub(crate) struct RegionView {
 }
 
 impl RegionView {
+    #[inline]
+    fn new(region: u32, info: &RegionInfo, origin: u64) -> Self {
+        Self { start: RegionAddr { region, at: info.start }, origin, length: info.length }
+    }
+
     /// The offset of a range, if the region holds it.
     #[inline]
     pub fn offset(&self, position: u64, bytes: u64) -> Option<u64> {
@@ -86,128 +93,174 @@ impl RegionView {
     }
 }
 
-impl RegionEntry {
-    fn window(&self, region: u32, origin: u64) -> RegionView {
-        RegionView { start: RegionAddr { region, at: self.start }, origin, length: self.length }
-    }
+#[derive(Default)]
+struct LiveRegion {
+    info: RegionInfo,
+    /// A bit for each inbound session that has shown the region's key.
+    admitted: Box<[AtomicU64]>,
+}
+
+struct RegionEntry {
+    /// [`NO_REGION`] unless the region takes new requests.
+    number: AtomicU32,
+    /// The index of the next region in its alias's bucket.
+    next_alias: AtomicU32,
+    region: UnsafeCell<LiveRegion>,
 }
 
 /// Indexed like the descriptors.
 pub(crate) struct RegionTable {
-    entries: Vec<Option<RegionEntry>>,
+    entries: Vec<RegionEntry>,
+    /// A hash table of aliases: the index of each bucket's first region.
+    alias_buckets: Box<[AtomicU32]>,
     sessions: u32,
-    /// The numbers of regions that our own requests name by their key at the NIC, as `mlx5` needs.
-    aliases: HashMap<u32, u32>,
+    /// Orders the changes. No shard takes it.
+    writing: Mutex<()>,
 }
 
+// SAFETY: an entry's cell is written only under `writing`, before its number is published, and is read only under
+// `writing` or by a shard that has seen that number.
+unsafe impl Sync for RegionTable {}
+
 impl RegionTable {
-    pub(crate) fn new(capacity: u32, sessions: u32) -> Result<Self> {
-        let mut entries = Vec::new();
+    pub(super) fn new(capacity: u32, sessions: u32) -> Result<Self> {
+        let (mut entries, none) = (Vec::new(), || AtomicU32::new(NO_REGION));
         entries.try_reserve_exact(capacity as usize)?;
-        entries.resize_with(capacity as usize, || None);
-        Ok(Self { entries, sessions, aliases: HashMap::new() })
+        let entry = || RegionEntry { number: none(), next_alias: none(), region: UnsafeCell::default() };
+        entries.resize_with(capacity as usize, entry);
+        let alias_buckets = (0..capacity).map(|_| none()).collect();
+        Ok(Self { entries, alias_buckets, sessions, writing: Mutex::default() })
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.entries.len()
     }
 
     /// # Safety
-    /// The memory stays valid until [`RegionTable::try_remove`] succeeds.
-    pub unsafe fn insert(&mut self, id: Id, start: Addresses, length: u64, is_read_only: bool, nic_key: Option<u32>) {
-        let (number, admitted) = (Some(region_number(id)), vec![0; self.sessions.div_ceil(64) as usize]);
-        self.entries[id.index as usize] =
-            Some(RegionEntry { number, start, length, is_read_only, nic_key, admitted, pins: 0, last_mark: 0 });
-    }
-
-    /// Lets our own requests name a region by its key at the NIC.
-    pub fn alias(&mut self, id: Id, nic_key: u32) {
-        self.aliases.insert(nic_key, region_number(id));
-    }
-
-    /// Refuses new requests, and forgets the region if no earlier one still uses it.
-    pub(crate) fn try_remove(&mut self, id: Id, applied: Mark) -> bool {
-        let entry = &mut self.entries[id.index as usize];
-        entry.take_if(|entry| {
-            if entry.number.take().is_some() {
-                entry.nic_key.iter().for_each(|key| _ = self.aliases.remove(key));
-            }
-            entry.pins == 0 && entry.last_mark <= applied
-        });
-        entry.is_none()
-    }
-
-    /// Lets a session use a region until either ends. The owner may have cut the region's importers off meanwhile.
-    pub fn admit(&mut self, id: Id, session: u32) {
-        if let Some(entry) =
-            self.entries[id.index as usize].as_mut().filter(|entry| entry.number == Some(region_number(id)))
-        {
-            entry.admitted[session as usize / 64] |= 1 << (session % 64);
+    /// The index is unused, or [`Proxy::try_remove_region`](super::Proxy::try_remove_region) has removed its last region.
+    /// The memory stays valid until that succeeds for this one.
+    pub unsafe fn insert(&self, id: Id, info: RegionInfo) {
+        let admitted = (0..self.sessions.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
+        let (entry, alias, _writing) = (&self.entries[id.index as usize], info.alias, self.writing.lock());
+        // SAFETY: no shard has a number for this entry, and other writers are locked out.
+        unsafe { *entry.region.get() = LiveRegion { info, admitted } };
+        // Pairs with the acquire in `find`.
+        entry.number.store(region_number(id), Release);
+        if let Some(bucket) = alias.map(|lkey| self.bucket(lkey)) {
+            entry.next_alias.store(bucket.load(Relaxed), Relaxed);
+            // Pairs with the acquire in `with_alias`.
+            bucket.store(id.index, Release);
         }
     }
 
-    pub(crate) fn forget_session(&mut self, session: u32) {
-        self.entries
-            .iter_mut()
-            .flatten()
-            .for_each(|entry| entry.admitted[session as usize / 64] &= !(1 << (session % 64)));
+    /// Makes the region refuse new requests.
+    pub(super) fn close(&self, id: Id) {
+        let _writing = self.writing.lock();
+        let Some((_, region)) = self.find(region_number(id)) else { return };
+        let entry = &self.entries[id.index as usize];
+        entry.number.store(NO_REGION, Relaxed);
+        if let Some(mut link) = region.info.alias.map(|lkey| self.bucket(lkey)) {
+            while link.load(Relaxed) != id.index {
+                link = &self.entries[link.load(Relaxed) as usize].next_alias;
+            }
+            // The entry keeps its own link, for a shard that has come as far as this entry.
+            link.store(entry.next_alias.load(Relaxed), Release);
+        }
+    }
+
+    /// Lets an inbound session use a region until either ends. It does nothing if the region has begun to end.
+    pub fn admit(&self, id: Id, session: u32) {
+        let _writing = self.writing.lock();
+        if let Some((_, region)) = self.find(region_number(id)) {
+            region.admitted[session as usize / 64].fetch_or(1 << (session % 64), Relaxed);
+        }
+    }
+
+    /// Takes back an inbound session's access to every region.
+    pub fn forget_session(&self, session: u32) {
+        let _writing = self.writing.lock();
+        for (_, region) in self.entries.iter().filter_map(|entry| self.find(entry.number.load(Relaxed))) {
+            region.admitted[session as usize / 64].fetch_and(!(1 << (session % 64)), Relaxed);
+        }
     }
 
     #[inline]
-    fn find(&self, number: u32) -> Option<(u32, &RegionEntry)> {
-        let index = number & ((1 << INDEX_BITS) - 1);
-        Some((index, self.entries.get(index as usize)?.as_ref().filter(|entry| entry.number == Some(number))?))
+    fn bucket(&self, lkey: u32) -> &AtomicU32 {
+        // A NIC's keys differ in few bits, which the multiplication spreads.
+        let hash = u64::from(lkey.wrapping_mul(0x9e37_79b9));
+        &self.alias_buckets[((hash * self.alias_buckets.len() as u64) >> 32) as usize]
     }
 
-    fn entry(&mut self, index: u32) -> &mut RegionEntry {
-        self.entries[index as usize].as_mut().expect("a region in use is not removed")
+    /// A live region and its index. The caller holds `writing` or a shard's lock for as long as it uses the result.
+    #[inline]
+    fn find(&self, number: u32) -> Option<(u32, &LiveRegion)> {
+        let index = number & ((1 << INDEX_BITS) - 1);
+        let entry = self.entries.get(index as usize)?;
+        // SAFETY: the number was published after the cell was written, and either lock keeps it from being rewritten.
+        (number != NO_REGION && entry.number.load(Acquire) == number).then(|| (index, unsafe { &*entry.region.get() }))
+    }
+
+    #[inline]
+    fn with_alias(&self, lkey: u32) -> Option<(u32, &LiveRegion)> {
+        let mut link = self.bucket(lkey);
+        loop {
+            let entry = self.entries.get(link.load(Acquire) as usize)?;
+            match self.find(entry.number.load(Relaxed)) {
+                Some(found) if found.1.info.alias == Some(lkey) => return Some(found),
+                _ => link = &entry.next_alias,
+            }
+        }
     }
 
     /// A region that a peer may use, with positions as in a frame.
     #[inline]
-    pub(crate) fn for_peer(&self, session: u32, number: u32, is_written: bool) -> Option<RegionView> {
-        let (index, entry) = self.find(number)?;
-        let is_admitted = entry.admitted[session as usize / 64] >> (session % 64) & 1 != 0;
-        (is_admitted && !(is_written && entry.is_read_only))
-            .then(|| entry.window(index, entry.start.for_poster(false) % 8))
+    pub(super) fn for_peer(&self, session: u32, number: u32, is_written: bool) -> Option<RegionView> {
+        let (index, LiveRegion { info, admitted }) = self.find(number)?;
+        let is_admitted = admitted[session as usize / 64].load(Relaxed) >> (session % 64) & 1 != 0;
+        (is_admitted && !(is_written && info.is_read_only))
+            .then(|| RegionView::new(index, info, info.start.for_threads(false) % 8))
     }
 
-    /// Checks the local end of one of our own requests.
+    /// Checks the local end of one of our own WQEs, and gives its region's lkeys too.
     #[inline]
-    pub(crate) fn for_poster(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<RegionAddr> {
-        let place = |number| {
-            let (index, entry) = self.find(number)?;
-            entry.window(index, entry.start.for_poster(on_gpu)).place(address, bytes)
+    pub(super) fn for_wqe(&self, on_gpu: bool, key: u32, address: u64, bytes: u64) -> Option<(RegionAddr, &[u32])> {
+        let place = |found| {
+            let (index, LiveRegion { info, .. }): (u32, &LiveRegion) = found?;
+            let view = RegionView::new(index, info, info.start.for_threads(on_gpu));
+            Some((view.place(address, bytes)?, &info.lkeys[..]))
         };
         // A key may be one region's alias and another's number. If both hold the range, they are the same memory.
-        self.aliases.get(&key).and_then(|&number| place(number)).or_else(|| place(key))
+        place(self.with_alias(key)).or_else(|| place(self.find(key)))
     }
 
-    /// The same, as a NIC names it. The NIC checks again, so the region needs no pin.
+    /// Whether the region at this index has begun to end.
     #[inline]
-    pub(crate) fn for_nic(&self, on_gpu: bool, number: u32, address: u64, length: u32) -> Result<Local, &'static str> {
-        let place = self.for_poster(on_gpu, number, address, length.into()).ok_or(DEREGISTERED)?;
-        let lkey = self.entries[place.region as usize].as_ref().and_then(|entry| entry.nic_key);
-        let lkey =
-            lkey.ok_or("a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it")?;
-        let segment = Segment { addr: place.at.for_poster(false), length, lkey };
-        Ok(Local::Registered { segment, in_gpu: place.at.cpu == 0 })
+    pub(super) fn is_closed(&self, index: u32) -> bool {
+        self.entries[index as usize].number.load(Relaxed) == NO_REGION
     }
+}
 
-    /// Whether a pinned region has begun to end.
-    #[inline]
-    pub(crate) fn is_closed(&mut self, region: u32) -> bool {
-        self.entry(region).number.is_none()
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    #[inline]
-    pub(crate) fn pin(&mut self, region: u32) {
-        self.entry(region).pins += 1;
-    }
-
-    #[inline]
-    pub(crate) fn unpin(&mut self, region: u32) {
-        self.entry(region).pins -= 1;
-    }
-
-    #[inline]
-    pub(crate) fn touch(&mut self, region: u32, mark: Mark) {
-        self.entry(region).last_mark = mark;
+    #[test]
+    fn aliases_that_share_buckets_are_found_whichever_others_have_ended() {
+        const REGIONS: u32 = 8;
+        let table = RegionTable::new(REGIONS, 1).unwrap();
+        let lkeys: Vec<u32> = (1..).filter(|&lkey| std::ptr::eq(table.bucket(lkey), table.bucket(0))).take(8).collect();
+        let id = |index| Id { index, generation: 1 };
+        for (index, &lkey) in (0..).zip(&lkeys) {
+            let start = Addresses { cpu: 0x1000 * u64::from(index + 1), gpu: 0 };
+            // SAFETY: the index is unused, and nothing follows the address.
+            unsafe { table.insert(id(index), RegionInfo { start, length: 8, alias: Some(lkey), ..Default::default() }) };
+        }
+        let found = || {
+            let find = |index: u32| table.for_wqe(false, lkeys[index as usize], 0x1000 * u64::from(index + 1), 8);
+            (0..REGIONS).filter_map(find).map(|(place, _)| place.region).collect::<Vec<_>>()
+        };
+        assert_eq!(found(), [0, 1, 2, 3, 4, 5, 6, 7]);
+        [7, 3, 0, 3].into_iter().for_each(|index| table.close(id(index)));
+        assert_eq!(found(), [1, 2, 4, 5, 6]);
     }
 }

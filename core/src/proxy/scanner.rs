@@ -1,16 +1,17 @@
-//! Noticing posts to the peers that passes leave alone. A kernel writes nothing but a doorbell record, so those must be
-//! read in turn, but a pass spends only a small share of its time on that however many there are.
+//! Finding new WQEs in the send queues of inactive tasks. A kernel's doorbell is only a write to its doorbell record,
+//! so the records are polled in turn. A pass spends only a small share of its time on that, however many there are.
 
 use peal_device::internals::sys::{Order, Word32, now_ns};
 use peal_device::internals::wqe;
 
 use super::sq_reader::SqReader;
 use super::wakeup::{SessionToken, Wakeup};
+use crate::Result;
 
 /// A pass reads this many rows at least, and otherwise one for each `PACE_NS` since the last pass.
 const FEWEST_ROWS: usize = 8;
 const PACE_NS: u64 = 50;
-/// The pace where every poster is a host call. Those name their peer, but for a deferred one that finds its queue full.
+/// The pace where only host calls post. Those activate their task themselves, unless a deferred post fills its queue.
 const SLOW_PACE_NS: u64 = 1_000;
 
 /// The records of one side's channels to one peer.
@@ -23,10 +24,10 @@ struct Row {
 unsafe impl Send for Row {}
 
 pub(crate) struct DoorbellScanner {
-    /// In the order of their seats, and within a seat in that of its channels.
+    /// In the order of their tokens, and for one token in the order of its send queues.
     rows: Vec<Row>,
-    /// For each row, what its records held when the session was dismissed. In one block, since a proxy that has slept
-    /// finds nothing in its caches.
+    /// For each row, what its records held when the task was deactivated. It is one array, because a proxy that has
+    /// slept finds nothing in its caches.
     known: Vec<u32>,
     channels: usize,
     next: usize,
@@ -34,20 +35,26 @@ pub(crate) struct DoorbellScanner {
 }
 
 impl DoorbellScanner {
-    pub fn new(channels: usize) -> Self {
-        Self { rows: Vec::new(), known: Vec::new(), channels, next: 0, last_look_ns: 0 }
+    pub fn new(most_rows: usize, channels: usize) -> Result<Self> {
+        let (mut rows, mut known) = (Vec::new(), Vec::new());
+        rows.try_reserve_exact(most_rows)?;
+        known.try_reserve_exact(most_rows * channels)?;
+        Ok(Self { rows, known, channels, next: 0, last_look_ns: 0 })
     }
 
     fn first_row(&self, token: SessionToken) -> usize {
         self.rows.partition_point(|row| row.token.0 < token.0)
     }
 
-    /// Starts to watch a session that has been called. It needs [`DoorbellScanner::forget`].
+    /// Starts to watch an active task's queues, without allocating. It needs [`DoorbellScanner::forget`].
     pub fn watch(&mut self, token: SessionToken, channels: &[SqReader]) {
-        let sides = channels.iter().filter(|channel| channel.end.channel() == 0).map(|channel| channel.end.records());
-        let at = self.first_row(token);
-        self.rows.splice(at..at, sides.map(|records| Row { token, records }));
-        self.known.splice(at * self.channels..at * self.channels, channels.iter().map(|_| 0));
+        let (at, before) = (self.first_row(token), self.rows.len());
+        let sides = channels.iter().filter(|channel| channel.end.channel() == 0);
+        self.rows.extend(sides.map(|first| Row { token, records: first.end.records() }));
+        let added = self.rows.len() - before;
+        self.rows[at..].rotate_right(added);
+        self.known.resize(self.rows.len() * self.channels, 0);
+        self.known[at * self.channels..].rotate_right(added * self.channels);
     }
 
     pub fn forget(&mut self, token: SessionToken) {
@@ -56,13 +63,13 @@ impl DoorbellScanner {
         self.known.drain(first * self.channels..end * self.channels);
     }
 
-    /// Notes how far a session that is being dismissed has read its queues.
+    /// Notes how far a task that is being deactivated has read its queues.
     pub fn note(&mut self, token: SessionToken, channels: &[SqReader]) {
         let first = self.first_row(token) * self.channels;
         self.known[first..].iter_mut().zip(channels).for_each(|(known, channel)| *known = wqe::record(channel.next));
     }
 
-    /// Reads the rows whose turn it is, and calls the sessions that have been posted to.
+    /// Reads the rows whose turn it is, and activates the tasks that have been posted to.
     #[inline]
     pub fn look(&mut self, wakeup: &Wakeup) {
         let mut count = self.rows.len();

@@ -1,316 +1,192 @@
-//! All of a context's sessions, and one pass over those that are busy.
+//! A shard of the proxy: a set of tasks behind one lock, and the thread that runs them.
 
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::thread;
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
-use peal_device::internals::sys::now_ns;
+use peal_device::internals::queue::SLICES;
+use peal_device::internals::sys::{self, now_ns};
 
-use super::delayed_ack::DelayedAck;
-use super::region_table::RegionTable;
-use super::scanner::DoorbellScanner;
 use super::shard_state::ShardState;
 use super::task::ProxyTask;
-use super::wakeup::{SessionToken, SessionWaker, Wakeup};
-use crate::queues::{ConsumerEnd, Id};
-use crate::transport::am::initiator::{ErrorSink, Initiator};
-use crate::transport::am::link::Link;
-use crate::transport::am::responder::Responder;
-use crate::transport::loopback::link::LoopbackLink;
-use crate::transport::tcp::link::TcpLink;
-use crate::transport::verbs::sender::ChainSender;
-use crate::transport::verbs::task::{ChainTag, VerbsTask};
-use crate::{Config, Error, Result};
+use super::task_set::{NewTasks, TaskSet};
+use super::wakeup::{SessionToken, Wakeup};
+use crate::sys::stopwatch::nanoseconds;
+use crate::sys::sync::{Mutex, MutexGuard};
+use crate::sys::thread::StopFlag;
+use crate::{Config, Result};
 
-const EVENTS: usize = 256;
-/// After this many visits in a row for nothing, a quiet session is left alone until it is called again.
-const IDLE_VISITS: u8 = 4;
+/// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
+const IDLE_SLEEP: Duration = Duration::from_micros(800);
+/// The same where every post wakes it. In a virtual machine each look can cost 20 µs. Tests fail on a lost wake-up.
+const LONG_SLEEP: Duration = Duration::from_millis(if cfg!(test) { 60_000 } else { 10 });
+const DORMANT_SLEEP: Duration = Duration::from_secs(1);
+/// How long the proxy thread leaves the work to waiting host threads, and their first sleep once they stop spinning.
+pub(super) const SHORT_SLEEP: Duration = Duration::from_micros(100);
+/// A proxy that has been idle for this long offers its core between passes.
+const YIELD_AFTER_NS: u64 = 2_000;
+/// With a GPU and many cores it spins for a kernel's whole round trip first, because a yield would add to that.
+const YIELD_LATE_NS: u64 = 50_000;
+const MANY_CORES: usize = 8;
 
-/// What a new session runs over.
-pub(crate) enum Carrier {
-    Loopback(Box<LoopbackLink>),
-    Tcp(TcpStream),
-}
-
-/// Where a new outbound session sends its requests.
-pub(crate) enum Outlet {
-    /// To the peer's proxy.
-    Frames(Carrier),
-    Nic(Box<ChainSender<ChainTag>>),
-}
-
-/// A closed outbound session, whose rings an old poster may still write.
-pub(crate) struct ClosedSession(Box<dyn ProxyTask>);
+/// Runs at each turn of the proxy's thread, and several times within `PEAL_TIMEOUT`. It must not wait.
+pub(crate) type Tick = Box<dyn Fn() + Send + Sync>;
 
 pub(crate) struct Shard {
-    /// By slot, with the numbers of their sessions.
-    initiators: Vec<Option<(u64, Box<dyn ProxyTask>)>>,
-    /// By slot.
-    responders: Vec<Option<Box<Responder>>>,
-    /// Closed ones that are not yet spent.
-    leaving: Vec<Responder>,
-    /// How many there are of the first two.
-    sessions: usize,
-    /// By seat.
-    idle_visits: Vec<u8>,
-    wakeup: Arc<Wakeup>,
-    scanner: DoorbellScanner,
-    target: ShardState,
-    poller: Poll,
-    events: Events,
-    /// Whether any link has ever had a socket. Until then a pass makes no system call.
-    has_sockets: bool,
-    delayed_ack: DelayedAck,
-}
-
-/// Counts a visit, and says whether it is time to see if the session can be dismissed.
-fn idle_limit_reached(idle_visits: &mut u8, worked: bool) -> bool {
-    *idle_visits = if worked { 0 } else { *idle_visits % IDLE_VISITS + 1 };
-    *idle_visits == IDLE_VISITS
+    /// The data path's lock.
+    tasks: Mutex<TaskSet>,
+    new_tasks: Arc<NewTasks>,
+    /// Threads that wait for the lock. A mutex is not fair to them against a thread that spins.
+    wanted: AtomicU32,
+    /// Set by a waiting host thread that makes passes, or wants to.
+    progressed_inline: AtomicBool,
+    /// When such a pass last did anything.
+    useful_at_ns: AtomicU64,
+    /// Host threads stand in for the proxy only where no kernel depends on it.
+    allows_inline_progress: bool,
+    pub(super) wakeup: Arc<Wakeup>,
+    poller: RawFd,
+    spin_ns: u64,
+    yield_after_ns: u64,
+    tick: Option<Tick>,
+    dormant_sleep: Duration,
 }
 
 impl Shard {
-    pub(crate) fn new(target: ShardState, poller: Poll, wakeup: Arc<Wakeup>, config: &Config) -> Self {
-        Self {
-            initiators: Vec::new(),
-            responders: Vec::new(),
-            leaving: Vec::new(),
-            sessions: 0,
-            idle_visits: Vec::new(),
-            wakeup,
-            scanner: DoorbellScanner::new(config.channels as usize),
-            target,
-            poller,
-            events: Events::with_capacity(EVENTS),
-            has_sockets: false,
-            delayed_ack: DelayedAck::default(),
+    pub(super) fn new(config: &Config, state: ShardState, tick: Option<Tick>) -> Result<Self> {
+        let (poller, has_gpu) = (mio::Poll::new()?, state.inbox.is_some());
+        let (wakeup, new_tasks) = (Arc::new(Wakeup::new(config.peers, has_gpu)?), Arc::<NewTasks>::default());
+        let has_core = has_gpu && thread::available_parallelism().is_ok_and(|cores| cores.get() >= MANY_CORES);
+        Ok(Self {
+            new_tasks: new_tasks.clone(),
+            wanted: AtomicU32::new(0),
+            progressed_inline: AtomicBool::new(false),
+            useful_at_ns: AtomicU64::new(0),
+            allows_inline_progress: !has_gpu,
+            wakeup: wakeup.clone(),
+            poller: poller.as_raw_fd(),
+            spin_ns: nanoseconds(config.proxy_spin),
+            yield_after_ns: if has_core { YIELD_LATE_NS } else { YIELD_AFTER_NS },
+            // A kernel that waits for a NIC must see a tick in each slice of its deadline.
+            dormant_sleep: match tick {
+                Some(_) => (config.timeout / (2 * SLICES)).clamp(IDLE_SLEEP, DORMANT_SLEEP),
+                None => DORMANT_SLEEP,
+            },
+            tick,
+            tasks: Mutex::new(TaskSet::new(state, poller, wakeup, new_tasks, config)?),
+        })
+    }
+
+    /// Hands the shard a task, without its lock. The next pass runs it.
+    pub(super) fn add(&self, token: SessionToken, task: Box<dyn ProxyTask>) {
+        self.new_tasks.push(token, task);
+        self.wakeup.wake();
+    }
+
+    /// Stops the data path, for a short change. Never call the CUDA driver meanwhile.
+    pub(super) fn lock(&self) -> MutexGuard<'_, TaskSet> {
+        self.wanted.fetch_add(1, Relaxed);
+        let mut tasks = self.tasks.lock();
+        self.wanted.fetch_sub(1, Relaxed);
+        self.wakeup.wake_from_long_sleep();
+        tasks.adopt_new_tasks();
+        tasks
+    }
+
+    fn try_lock(&self) -> Option<MutexGuard<'_, TaskSet>> {
+        if self.wanted.load(Relaxed) == 0 { self.tasks.try_lock() } else { None }
+    }
+
+    /// Makes one pass on the caller's thread, and delays no acknowledgement.
+    pub(super) fn progress_once(&self) {
+        if self.allows_inline_progress {
+            self.lock().pass(None);
         }
     }
 
-    pub fn regions(&mut self) -> &mut RegionTable {
-        &mut self.target.regions
-    }
-
-    /// Refuses new requests for a region, and says whether the earlier ones are done with it.
-    pub fn try_remove_region(&mut self, id: Id) -> bool {
-        self.target.regions.try_remove(id, self.target.applied())
-    }
-
-    /// Makes room for a session, so that no pass allocates.
-    fn make_room(&mut self, token: SessionToken) {
-        let slots = self.initiators.len().max(token.slot() + 1);
-        self.initiators.resize_with(slots, || None);
-        self.responders.resize_with(slots, || None);
-        self.idle_visits.resize(2 * slots, 0);
-        self.leaving.reserve(slots);
-    }
-
-    fn link(&mut self, carrier: Carrier, token: SessionToken) -> Result<Box<dyn Link>> {
-        let socket = match carrier {
-            Carrier::Loopback(link) => {
-                link.wake_on_arrival(SessionWaker(self.wakeup.clone(), token));
-                return Ok(link);
+    /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as they
+    /// find work, which saves a hand-over each way and a core.
+    pub(super) fn idle(&self, waited_ns: u64) {
+        let spin_ns = self.spin_ns.max(nanoseconds(SHORT_SLEEP));
+        let is_fresh = waited_ns <= spin_ns;
+        if !self.allows_inline_progress {
+            if is_fresh {
+                self.wakeup.wake_if_sleeping();
             }
-            Carrier::Tcp(socket) => socket,
-        };
-        let link = TcpLink::new(socket)?;
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poller.registry().register(&mut SourceFd(&link.socket().as_raw_fd()), Token(token.0), interest)?;
-        self.has_sockets = true;
-        Ok(Box::new(link))
-    }
-
-    /// Starts to serve the queues of a peer's slot, whose first index is `start`.
-    pub fn add_outbound(
-        &mut self,
-        session: u64,
-        slot: u32,
-        outlet: Outlet,
-        ends: Vec<ConsumerEnd>,
-        start: u32,
-        report: ErrorSink,
-    ) -> Result<()> {
-        let token = SessionToken::outbound(slot);
-        self.make_room(token);
-        let mut outgoing: Box<dyn ProxyTask> = match outlet {
-            Outlet::Frames(carrier) => Box::new(Initiator::new(self.link(carrier, token)?, ends, start, report)),
-            Outlet::Nic(sender) => Box::new(VerbsTask::new(sender, ends, start, report)),
-        };
-        self.scanner.watch(token, outgoing.channels());
-        self.initiators[token.slot()] = Some((session, outgoing));
-        self.sessions += 1;
-        self.wakeup.activate(token);
-        Ok(())
-    }
-
-    /// Tells a session that its peer has ended, and says whether the proxy serves it. If so, it reports the loss itself.
-    pub fn end_outbound(&mut self, session: u64, cause: &Error) -> bool {
-        let found = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session);
-        found.map(|(_, initiator)| initiator.end(cause.clone(), &mut self.target)).is_some()
-    }
-
-    /// Fails a peer's channels, and from then on drops what is posted there.
-    pub fn close_outbound(&mut self, session: u64) {
-        if let Some((_, initiator)) = self.initiators.iter_mut().flatten().find(|(number, _)| *number == session) {
-            initiator.close(&mut self.target);
-        }
-    }
-
-    /// Stops serving the peer in a slot.
-    pub fn remove_outbound(&mut self, slot: u32) -> Option<ClosedSession> {
-        let (_, mut initiator) = self.initiators.get_mut(slot as usize)?.take()?;
-        self.scanner.forget(SessionToken::outbound(slot));
-        self.sessions -= 1;
-        initiator.close(&mut self.target);
-        initiator.poll(&mut self.target);
-        Some(ClosedSession(initiator))
-    }
-
-    /// Makes a closed session's queues fit for another peer.
-    ///
-    /// # Safety
-    /// No poster is left.
-    pub unsafe fn sweep(&mut self, mut closed: ClosedSession) {
-        // SAFETY: the caller's promise; it was closed when it was removed.
-        closed.0.channels().iter_mut().for_each(|channel| unsafe { channel.sweep() });
-    }
-
-    /// Starts to answer a peer that has so many channels.
-    pub fn add_inbound(&mut self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
-        let token = SessionToken::inbound(slot);
-        self.make_room(token);
-        let link = self.link(carrier, token)?;
-        self.remove_inbound(token);
-        self.responders[token.slot()] = Some(Box::new(Responder::new(link, slot, channels, &self.target)));
-        self.target.replies.share_among(self.responders.iter().flatten().count());
-        self.sessions += 1;
-        self.wakeup.activate(token);
-        Ok(())
-    }
-
-    /// Stops answering a peer, and takes back its access to every region.
-    pub fn close_inbound(&mut self, slot: u32) {
-        self.remove_inbound(SessionToken::inbound(slot));
-        self.target.regions.forget_session(slot);
-    }
-
-    /// Stops answering every peer, when the context ends.
-    pub fn close_all_inbound(&mut self) {
-        (0..self.responders.len() as u32).for_each(|slot| self.remove_inbound(SessionToken::inbound(slot)));
-    }
-
-    #[cold]
-    fn remove_inbound(&mut self, token: SessionToken) {
-        if let Some(mut responder) = self.responders.get_mut(token.slot()).and_then(Option::take) {
-            responder.close(&mut self.target);
-            self.sessions -= 1;
-            self.leaving.push(*responder);
-            self.target.replies.share_among(self.responders.iter().flatten().count());
-        }
-    }
-
-    /// Whether nothing can happen until a session is added.
-    pub(crate) fn is_dormant(&self) -> bool {
-        self.sessions == 0 && self.leaving.is_empty() && self.is_inbox_drained()
-    }
-
-    pub fn is_inbox_drained(&self) -> bool {
-        self.target.applied() == self.target.written()
-    }
-
-    /// Wakes the links whose sockets are ready, and says whether there was any event.
-    fn take_events(&mut self) -> bool {
-        // An error here is an interruption; the events stay for the next pass.
-        _ = self.poller.poll(&mut self.events, Some(Duration::ZERO));
-        for token in self.events.iter().map(|event| SessionToken(event.token().0)) {
-            if token.is_inbound() {
-                self.responders[token.slot()].iter_mut().for_each(|responder| responder.wake());
-            } else {
-                self.initiators[token.slot()].iter_mut().for_each(|(_, initiator)| initiator.wake());
+        } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
+            // Set even if the proxy thread holds the lock: it then steps aside, or both would keep a core busy.
+            self.progressed_inline.store(true, Relaxed);
+            let tasks = self.try_lock();
+            self.wakeup.wake_from_long_sleep();
+            match tasks.map(|mut tasks| tasks.progress_inline(waited_ns)) {
+                Some(true) => return self.useful_at_ns.store(now_ns(), Relaxed),
+                Some(false) => return sys::pause(waited_ns),
+                None => {}
             }
-            self.wakeup.activate(token);
         }
-        !self.events.is_empty()
+        if is_fresh {
+            sys::pause(waited_ns);
+        } else {
+            // Each wake-up takes a core from the proxy for a moment, so the sleeps grow as the wait goes on.
+            thread::sleep(Duration::from_nanos(waited_ns / 32).clamp(SHORT_SLEEP / 2, IDLE_SLEEP / 2));
+        }
     }
 
-    fn visit_initiator(&mut self, token: SessionToken) -> bool {
-        let Some(Some((_, initiator))) = self.initiators.get_mut(token.slot()) else {
-            self.wakeup.deactivate(token);
-            return false;
-        };
-        let worked = initiator.poll(&mut self.target);
-        initiator.publish_progress();
-        if idle_limit_reached(&mut self.idle_visits[token.0], worked)
-            && self.wakeup.deactivate_if(token, || initiator.is_quiet())
-        {
-            self.scanner.note(token, initiator.channels());
+    pub(super) fn run(&self, stop: &StopFlag) {
+        let (mut idle_since, mut has_events, mut short_sleep) = (None, None, SHORT_SLEEP);
+        while !stop.is_set() {
+            if let Some(tick) = &self.tick {
+ tick();
+ }
+            if self.progressed_inline.load(Relaxed) {
+                self.progressed_inline.store(false, Relaxed);
+                thread::sleep(short_sleep);
+                // Each wake-up takes a core from the thread that is doing the work.
+                short_sleep = IDLE_SLEEP.min(short_sleep * 2);
+                idle_since = None;
+                continue;
+            }
+            let Some(mut tasks) = self.try_lock() else {
+                // A host thread's pass can last longer than a short sleep.
+                if short_sleep == SHORT_SLEEP {
+                    thread::yield_now()
+                } else {
+                    thread::sleep(SHORT_SLEEP)
+                }
+                continue;
+            };
+            short_sleep = SHORT_SLEEP;
+            if tasks.pass(has_events.take()) {
+                idle_since = None;
+                continue;
+            }
+            let now = now_ns();
+            let idle_ns = now - *idle_since.get_or_insert(now);
+            if idle_ns <= self.spin_ns && !tasks.is_dormant() {
+                drop(tasks);
+                if idle_ns > self.yield_after_ns {
+                    thread::yield_now()
+                } else {
+                    std::hint::spin_loop()
+                }
+                continue;
+            }
+            let longest = match () {
+                () if tasks.is_dormant() => self.dormant_sleep,
+                () if self.wakeup.try_long_sleep() => LONG_SLEEP,
+                () => IDLE_SLEEP,
+            };
+            drop(tasks);
+            if !stop.is_set() {
+                // SAFETY: the task set owns the poller, and lasts as long as `self`.
+let cause = unsafe { self.wakeup.sleep(self.poller, longest) };
+                has_events = Some(cause.has_events);
+                idle_since = idle_since.filter(|_| !cause.was_woken);
+            }
         }
-        worked
-    }
-
-    fn visit_responder(&mut self, token: SessionToken, may_hold_back: bool) -> bool {
-        let Some(responder) = &mut self.responders[token.slot()] else {
-            self.wakeup.deactivate(token);
-            return false;
-        };
-        let worked = responder.poll(&mut self.target, may_hold_back);
-        if worked {
-            self.delayed_ack.note_received(token);
-        }
-        if responder.is_closed() {
-            self.remove_inbound(token);
-        } else if idle_limit_reached(&mut self.idle_visits[token.0], worked) {
-            self.wakeup.deactivate_if(token, || responder.is_quiet());
-        }
-        worked
-    }
-
-    fn visit_active(&mut self, direction: u64, visit: impl Fn(&mut Self, SessionToken) -> bool) -> bool {
-        let mut worked = false;
-        for row in 0..self.wakeup.rows() {
-            self.wakeup.active_in(row, direction).for_each(|token| worked |= visit(self, token));
-        }
-        worked
-    }
-
-    /// Does what can be done without waiting, and says whether that was anything. `has_events` saves asking the poller
-    /// where a sleep has just told.
-    pub(crate) fn pass(&mut self, has_events: Option<bool>) -> bool {
-        self.visit_all(has_events, false)
-    }
-
-    /// A pass by a host thread that has waited for so long.
-    pub(crate) fn progress_inline(&mut self, waited_ns: u64) -> bool {
-        let may_hold_back = self.has_sockets && self.delayed_ack.goes_on(now_ns() - waited_ns);
-        let partner = may_hold_back.then(|| self.delayed_ack.partner()).flatten();
-        if let Some(token) = partner {
-            self.responders[token.slot()].iter_mut().for_each(|responder| responder.wake());
-            self.wakeup.activate(token);
-        }
-        let worked = self.visit_all(partner.map(|_| false), may_hold_back);
-        self.delayed_ack.note_pass(now_ns());
-        worked
-    }
-
-    fn visit_all(&mut self, has_events: Option<bool>, may_hold_back: bool) -> bool {
-        let mut worked = self.target.inbox.as_mut().is_some_and(|inbox| inbox.refresh());
-        self.scanner.look(&self.wakeup);
-        worked |= self.visit_active(SessionToken::OUTBOUND, Self::visit_initiator);
-        if has_events.unwrap_or(self.has_sockets) {
-            worked |= self.take_events();
-        }
-        worked |= self.visit_active(SessionToken::INBOUND, |shard, token| shard.visit_responder(token, may_hold_back));
-        self.leaving.retain_mut(|responder| {
-            worked |= responder.poll(&mut self.target, false);
-            !responder.is_spent()
-        });
-        if let Some(inbox) = &mut self.target.inbox {
-            inbox.publish();
-            inbox.maybe_launch_delivery();
-        }
-        worked
     }
 }
+

@@ -1,4 +1,4 @@
-//! This rank's memory, as sessions read and write it: at once where the CPU can, and otherwise through the inbox.
+//! This rank's memory, as tasks read and write it: at once where the CPU can, and otherwise through the inbox.
 //!
 //! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That keeps it behind the data,
 //! and leaves all of a rank's words to one kind of agent.
@@ -8,23 +8,16 @@ use peal_device::internals::inbox::{Atomic, AtomicOp, InboxRing, Mark};
 use peal_device::internals::sys::{self, Word64};
 
 use super::inbox::{ENTRY_BYTES, InboxProducer};
-use super::region_table::{RegionAddr, RegionTable};
+use super::region_pins::RegionPins;
+use super::region_table::RegionAddr;
 use crate::Result;
 use crate::memory::MemoryBlock;
 use crate::proto::wire::frame::MAX_GET_BYTES;
-use crate::queues::peer_share;
+use crate::proto::layout::peer_share;
 use crate::sys::shared_copy::copy_shared;
-use crate::transport::am::link::{Link, Sink};
 
 /// A reply lies as far past a 16-byte boundary as its source does.
 const REPLY_STRIDE: u64 = MAX_GET_BYTES + 128;
-
-/// A payload that is part-way in. Its region is pinned.
-pub(crate) struct Incoming {
-    /// `None` if it is being skipped.
-    place: Option<RegionAddr>,
-    left: usize,
-}
 
 /// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
 pub(crate) struct ReplyBuffers {
@@ -55,7 +48,7 @@ impl ReplyBuffers {
 /// Each method that returns `false` or `None` has done nothing, because the inbox is full.
 pub(crate) struct ShardState {
     pub inbox: Option<InboxProducer>,
-    pub regions: RegionTable,
+    pub regions: RegionPins,
     pub replies: ReplyBuffers,
 }
 
@@ -73,9 +66,9 @@ impl ShardState {
 
     /// Runs `push` if the ring has room for `entries`, and keeps the region until they are applied.
     #[inline]
-    fn enqueue(&mut self, region: u32, lane: InboxRing, entries: usize, push: impl FnOnce(&mut InboxProducer)) -> bool {
+    fn enqueue(&mut self, region: u32, ring: InboxRing, entries: usize, push: impl FnOnce(&mut InboxProducer)) -> bool {
         let inbox = self.inbox.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
-        let has_room = inbox.writer.room(lane) as usize >= entries;
+        let has_room = inbox.writer.room(ring) as usize >= entries;
         if has_room {
             push(inbox);
             self.regions.touch(region, inbox.writer.written());
@@ -91,10 +84,10 @@ impl ShardState {
     pub unsafe fn write_values(&mut self, start: RegionAddr, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
         let RegionAddr { region, at } = start;
         let Some(InboxProducer { writer, .. }) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
-            // SAFETY: the caller's promise. Only a rank with a GPU has memory that the CPU cannot address.
+            // SAFETY: the caller has checked each range. Only a rank with a GPU has memory that the CPU cannot address.
             return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
         };
-        // SAFETY: the caller's promise, and the region stays until the inbox is past the entries.
+        // SAFETY: the caller has checked each range, and the region stays until the inbox is past the entries.
         let count = unsafe { writer.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
         self.regions.touch(region, writer.written());
         count as usize
@@ -139,51 +132,5 @@ impl ShardState {
             self.enqueue(region, InboxRing::Copies, bytes.div_ceil(ENTRY_BYTES), |inbox| inbox.copy(to, at.gpu, bytes))
                 .then_some(to)
         }
-    }
-
-    /// Starts on a payload for a checked place, or one to skip. It needs [`ShardState::end`].
-    pub fn begin(&mut self, place: Option<RegionAddr>, bytes: usize) -> Incoming {
-        place.iter().for_each(|place| self.regions.pin(place.region));
-        Incoming { place, left: bytes }
-    }
-
-    /// Takes in what it can of a payload. Returns whether it took any, and whether that was the last.
-    pub fn take_in(&mut self, link: &mut dyn Link, incoming: &mut Incoming) -> Result<(bool, bool)> {
-        let wanted = incoming.left;
-        while incoming.left != 0 {
-            // SAFETY: the place has `left` checked bytes after it, and is pinned; the inbox reserved what it is given.
-            let taken = unsafe {
-                match (incoming.place, &mut self.inbox) {
-                    (Some(RegionAddr { region, at }), Some(inbox)) if at.cpu == 0 => {
-                        let (spot, room) = inbox.reserve(at.gpu, incoming.left);
-                        let taken = if room == 0 { 0 } else { link.receive_payload(Sink::Streamed(spot as _), room)? };
-                        inbox.commit(at.gpu, spot, taken);
-                        self.regions.touch(region, inbox.writer.written());
-                        taken
-                    }
-                    (Some(RegionAddr { at, .. }), _) => {
-                        link.receive_payload(Sink::Cached(at.cpu as _), incoming.left)?
-                    }
-                    (None, _) => link.receive_payload(Sink::Discard, incoming.left)?,
-                }
-            };
-            if taken == 0 {
-                break;
-            }
-            incoming.left -= taken;
-            incoming.place.iter_mut().for_each(|place| place.at = place.at.plus(taken as u64));
-        }
-        Ok((incoming.left != wanted, incoming.left == 0))
-    }
-
-    /// Skips the rest of a payload if its region has begun to end, and says whether it did.
-    pub fn cut_off(&mut self, incoming: &mut Incoming) -> bool {
-        let place = incoming.place.take_if(|place| self.regions.is_closed(place.region));
-        place.inspect(|place| self.regions.unpin(place.region)).is_some()
-    }
-
-    /// Finishes with a payload, whole or not.
-    pub fn end(&mut self, incoming: Option<Incoming>) {
-        incoming.and_then(|incoming| incoming.place).iter().for_each(|place| self.regions.unpin(place.region));
     }
 }

@@ -1,52 +1,45 @@
-//! What the poster's end of a session does on every path.
+//! What a transport gives the proxy to run: one end of one session.
 
-use peal_device::internals::sys::Order;
+use std::os::fd::BorrowedFd;
 
 use super::shard_state::ShardState;
 use super::sq_reader::SqReader;
 use crate::Error;
 
-/// Serves one peer's queues.
+/// Consumes the send queues to one peer, or serves that peer's requests.
+///
+/// Every call is made under the shard's lock. None may wait, allocate or call the CUDA driver.
 pub(crate) trait ProxyTask: Send {
-    fn channels(&mut self) -> &mut [SqReader];
+    /// Does what can be done now, and says whether that was anything. With `may_delay_ack`, a new acknowledgement may
+    /// wait for the next call.
+    fn progress(&mut self, shard: &mut ShardState, may_delay_ack: bool) -> bool;
 
-    /// Whether any request has been sent and not finished.
-    fn is_in_flight(&self) -> bool;
+    /// Whether it has nothing to do until a doorbell record changes, its socket is ready or its waker is called.
+    fn is_idle(&mut self) -> bool;
 
-    /// A wrapping count that changes when the peer acknowledges anything, delivers any of a get's data, or makes room in
-    /// the link.
-    fn progress(&self) -> u32;
+    /// Drops the link, and fails every channel. It is then run until it is idle.
+    fn close(&mut self, shard: &mut ShardState);
 
-    /// Does what can be done without waiting, and says whether that was anything.
-    fn poll(&mut self, target: &mut ShardState) -> bool;
-
-    /// The peer has ended. What it had finished still completes; then the loss is reported, and the session closed.
-    fn end(&mut self, cause: Error, target: &mut ShardState);
-
-    /// Drops the link, and fails every channel.
-    fn close(&mut self, target: &mut ShardState);
-
-    /// Shows [`ProxyTask::progress`] to the host's posters and the GPU's. A change renews their deadlines.
-    fn publish_progress(&mut self) {
-        let (progress, channels) = (self.progress(), self.channels());
-        for channel in channels.first().into_iter().chain(channels.last()) {
-            let activity = channel.end.activity();
-            if activity.load(Order::SysRelaxed) != progress {
-                activity.store(progress, Order::SysRelaxed);
-            }
-        }
+    /// The peer has ended. What it had finished still completes; then the task reports the loss, and closes.
+    fn peer_ended(&mut self, _cause: Error, shard: &mut ShardState) {
+        self.close(shard);
     }
 
-    /// Its socket is ready.
-    fn wake(&mut self) {}
-
-    /// Whether everything that was rung has finished or failed.
-    fn is_idle(&mut self) -> bool {
-        !self.is_in_flight() && !self.channels().iter_mut().any(SqReader::has_request)
+    /// Whether the proxy should remove it, because the peer that it served is gone.
+    fn is_done(&self) -> bool {
+        false
     }
 
-    /// Whether it has nothing to do until a poster or its link says so.
-    fn is_quiet(&mut self) -> bool {
-        self.is_idle()
+    /// The send queues that it consumes, each side's in the order of their channels.
+    fn send_queues(&mut self) -> &mut [SqReader] {
+        &mut []
     }
+
+    /// The socket that the proxy should watch for it.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Says that the socket may be ready again.
+    fn socket_ready(&mut self) {}
 }

@@ -1,11 +1,11 @@
 //! Telling a proxy which sessions need it, putting it to sleep when none does, and waking it.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::Result;
 
@@ -14,7 +14,7 @@ use crate::Result;
 pub(crate) struct SessionToken(pub usize);
 
 impl SessionToken {
-    /// Which of 64 seats in a row are of each direction.
+    /// Which of the 64 tokens in a row are of each direction.
     pub const OUTBOUND: u64 = 0x5555_5555_5555_5555;
     pub const INBOUND: u64 = !Self::OUTBOUND;
 
@@ -26,20 +26,17 @@ impl SessionToken {
         Self((slot as usize) << 1 | 1)
     }
 
-    pub fn slot(self) -> usize {
-        self.0 >> 1
-    }
-
     pub fn is_inbound(self) -> bool {
         self.0 & 1 != 0
     }
 }
 
-/// Calls a proxy to one session.
-pub(crate) struct SessionWaker(pub Arc<Wakeup>, pub SessionToken);
+/// Activates one task, and wakes its shard.
+#[derive(Clone)]
+pub(crate) struct SessionWaker(pub(super) Arc<Wakeup>, pub(super) SessionToken);
 
 impl SessionWaker {
-    /// The caller needs a `SeqCst` fence after its news, which pairs with the one in [`Wakeup::deactivate`].
+    /// The caller needs a `SeqCst` fence after it publishes its data, which pairs with the one in [`Wakeup::deactivate`].
     pub fn wake(&self) {
         self.0.activate(self.1);
         self.0.wake_if_sleeping();
@@ -52,20 +49,20 @@ pub(crate) struct WakeCause {
     pub has_events: bool,
 }
 
-/// Wakes a sleeping proxy early. A kernel cannot ring it, and a ring may just miss, so a sleep is short unless the
-/// proxy [may doze](Alarm::try_doze).
+/// Wakes a sleeping shard early. A kernel cannot do that, and a host thread's wake-up can be missed, so a sleep is
+/// short unless [`Wakeup::try_long_sleep`] allows more.
 pub(crate) struct Wakeup {
-    /// Set before a sleep, and cleared only by a ring or an event.
+    /// Set before a sleep, and cleared only by a wake-up or an event.
     asleep: AtomicBool,
-    /// Set under the engine's lock, so whoever takes that next sees it.
+    /// Set under the shard's lock, so whoever takes that next sees it.
     in_long_sleep: AtomicBool,
-    /// Whether a handle has been given out, whose posts ring nothing.
+    /// Whether a handle has been given out, whose posts wake nobody.
     has_device_posters: AtomicBool,
-    /// Not in the poller, where an assistant's pass would take a ring that is meant for the proxy.
+    /// An eventfd. It is not in the poller, where a host thread's pass would take a wake-up meant for the proxy thread.
     waker: OwnedFd,
-    /// A bit for each seat that passes visit.
+    /// A bit for each task that passes visit.
     active: Box<[AtomicU64]>,
-    /// The rows up to the last that has ever had a seat called. Passes read no others.
+    /// The rows up to the last that has ever had a task. Passes read no others.
     rows: AtomicUsize,
 }
 
@@ -92,24 +89,26 @@ impl Wakeup {
         word.load(Ordering::Relaxed) & bit != 0
     }
 
-    /// Has passes visit a session until it is dismissed.
+    /// Has passes visit a task until it is deactivated.
     #[inline]
     pub(crate) fn activate(&self, token: SessionToken) {
         if !self.is_active(token) {
             let (word, bit) = self.bit(token);
             word.fetch_or(bit, Ordering::Release);
-            // A session's first call is made under the engine's lock, so every later pass sees its row.
-            if token.0 / 64 >= self.rows() {
-                self.rows.fetch_max(token.0 / 64 + 1, Ordering::Relaxed);
-            }
         }
     }
 
-    /// Ends the visits, if the session is quiet both before and after that. Returns whether it did.
-    pub(crate) fn deactivate_if(&self, token: SessionToken, mut is_quiet: impl FnMut() -> bool) -> bool {
-        let is_inactive = is_quiet() && {
+    /// Activates a new task. The caller holds the shard's lock, so every later pass sees the task's row.
+    pub(super) fn add(&self, token: SessionToken) {
+        self.rows.fetch_max(token.0 / 64 + 1, Ordering::Relaxed);
+        self.activate(token);
+    }
+
+    /// Deactivates a task, if it is idle both before and after that. Returns whether it did.
+    pub(crate) fn deactivate_if(&self, token: SessionToken, mut is_idle: impl FnMut() -> bool) -> bool {
+        let is_inactive = is_idle() && {
             self.deactivate(token);
-            is_quiet()
+            is_idle()
         };
         if !is_inactive {
             self.activate(token);
@@ -119,19 +118,25 @@ impl Wakeup {
 
     pub(crate) fn deactivate(&self, token: SessionToken) {
         let (word, bit) = self.bit(token);
-        // Acquires the news of a call that this undoes.
+        // Pairs with the release in `activate`, in case this undoes one.
         word.fetch_and(!bit, Ordering::Acquire);
-        // Pairs with the fence before a bell's ring: either that sees the bit clear, or the last look sees its news.
+        // Pairs with the fence before `SessionWaker::wake`: either that sees the bit clear, or the last check sees its data.
         fence(Ordering::SeqCst);
     }
 
-    /// How many rows of 64 seats are in use.
+    /// How many rows of 64 tokens are in use.
     #[inline]
     pub(crate) fn rows(&self) -> usize {
         self.rows.load(Ordering::Relaxed)
     }
 
-    /// The called seats of one row and direction.
+    /// How many tasks a pass visits.
+    #[cfg(test)]
+    pub fn active_tasks(&self) -> usize {
+        (0..self.rows()).map(|row| self.active_in(row, u64::MAX).count()).sum()
+    }
+
+    /// The active tasks of one row and direction.
     #[inline]
     pub(crate) fn active_in(&self, row: usize, direction: u64) -> impl Iterator<Item = SessionToken> + use<> {
         let mut bits = self.active[row].load(Ordering::Relaxed) & direction;
@@ -142,7 +147,7 @@ impl Wakeup {
         })
     }
 
-    /// For a host thread that sends to the peer in `slot`. If the call just misses, the lookout finds the post.
+    /// For a host thread that sends to the peer in `slot`. If this races with a deactivation, the scanner finds the WQE.
     #[inline]
     pub fn activate_outbound(&self, slot: u32) {
         self.activate(SessionToken::outbound(slot));
@@ -175,15 +180,15 @@ impl Wakeup {
         self.has_device_posters.load(Ordering::Relaxed)
     }
 
-    /// From now on posts may come that ring nothing.
+    /// From now on posts may come that wake nobody.
     pub fn expect_device_posts(&self) {
         if !self.has_device_posters() && !self.has_device_posters.swap(true, Ordering::Relaxed) {
             self.wake();
         }
     }
 
-    /// After a pass that found nothing, with the engine still locked: whether the next sleep may be long. It may if
-    /// every post rings, and the flag that posters read has been set since before the last sleep.
+    /// After a pass that found nothing, with the shard still locked: whether the next sleep may be long. It may if
+    /// every post wakes the shard, and the flag that posting threads read has been set since before the last sleep.
     pub(crate) fn try_long_sleep(&self) -> bool {
         let is_still = self.asleep.load(Ordering::Relaxed)
             && !self.has_device_posters()
@@ -192,7 +197,7 @@ impl Wakeup {
         is_still
     }
 
-    /// Ends a long sleep. For whoever has locked the engine, and may leave the proxy something to do.
+    /// Ends a long sleep. For whoever has locked the shard, and may leave the proxy something to do.
     #[inline]
     pub(crate) fn wake_from_long_sleep(&self) {
         if self.is_in_long_sleep() {
@@ -206,18 +211,21 @@ impl Wakeup {
         self.in_long_sleep.load(Ordering::Relaxed)
     }
 
-    /// Sleeps until a ring, or until the poller has an event. Its own timeout counts only whole milliseconds.
-    pub(crate) fn sleep(&self, poller: RawFd, longest: Duration) -> WakeCause {
-        let mut watched =
-            [self.waker.as_raw_fd(), poller].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-        let timeout = libc::timespec { tv_sec: longest.as_secs() as _, tv_nsec: longest.subsec_nanos().into() };
+    /// Sleeps until a wake-up, or until the poller has an event. The poller's own timeout counts only milliseconds.
+    ///
+    /// # Safety
+    /// `poller` stays open during the call.
+    pub(super) unsafe fn sleep(&self, poller: RawFd, longest: Duration) -> WakeCause {
+        // SAFETY: the caller keeps it open.
+        let poller = unsafe { BorrowedFd::borrow_raw(poller) };
+        let mut watched = [PollFd::new(&self.waker, PollFlags::IN), PollFd::new(&poller, PollFlags::IN)];
         self.asleep.store(true, Ordering::Relaxed);
-        // SAFETY: both pointers are to live values. An error only ends the sleep early.
-        if unsafe { libc::ppoll(watched.as_mut_ptr(), 2, &timeout, std::ptr::null()) } != 0 {
+        // An error only ends the sleep early.
+        if poll(&mut watched, Timespec::try_from(longest).ok().as_ref()) != Ok(0) {
             self.asleep.store(false, Ordering::Relaxed);
         }
         self.in_long_sleep.store(false, Ordering::Relaxed);
-        let [was_woken, has_events] = watched.map(|watched| watched.revents != 0);
+        let [was_woken, has_events] = watched.map(|watched| !watched.revents().is_empty());
         if was_woken {
             _ = rustix::io::read(&self.waker, &mut [0; 8]);
         }
@@ -233,7 +241,7 @@ mod tests {
     fn a_pass_reads_only_the_rows_of_peers_that_have_come() {
         let wakeup = Wakeup::new(65536, false).unwrap();
         let rows_after = |slot| {
-            wakeup.activate(SessionToken::inbound(slot));
+            wakeup.add(SessionToken::inbound(slot));
             wakeup.rows()
         };
         assert_eq!([0, 31, 32, 5, 65535].map(rows_after), [1, 1, 2, 2, 2048]);

@@ -4,14 +4,8 @@ use std::collections::VecDeque;
 
 use peal_device::internals::descriptor::LAST_GENERATION;
 
+use crate::proto::layout::Id;
 use crate::{Error, Result, Status};
-
-/// One use of one descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Id {
-    pub index: u32,
-    pub generation: u32,
-}
 
 /// Hands out the index that has been free the longest, so that a stale handle meets its descriptor unused for as long
 /// as possible.

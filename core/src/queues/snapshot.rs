@@ -1,11 +1,10 @@
 //! Looking into send queues from the host while posters use them, whichever memory they lie in.
 
-use peal_device::internals::queue::{Queue, Ring};
+use peal_device::internals::queue::Ring;
 use peal_device::internals::sys::before;
 use peal_device::internals::wqe::Wqe;
 
-use super::QueueSet;
-use crate::sys::shared_copy::copy_shared;
+use super::set::QueueSet;
 use crate::{Result, Status};
 
 /// One queue at one moment.
@@ -33,35 +32,6 @@ impl QueueSnapshot {
 }
 
 impl QueueSet {
-    /// A copy of values that others may be changing, which lie in the posters' own memory or else in the host's.
-    ///
-    /// # Safety
-    /// `from` is `count` values in that memory, and any bytes make a `T`.
-    pub(super) unsafe fn copy_of<T>(&self, from: *const T, count: usize, is_near: bool) -> Result<Vec<T>> {
-        let (mut copy, bytes) = (Vec::<T>::with_capacity(count), count * size_of::<T>());
-        // SAFETY: the caller's promise, and the copy fills the vector.
-        unsafe {
-            match self.gpu.as_ref().filter(|_| is_near) {
-                Some(gpu) => gpu.copy(copy.as_mut_ptr() as u64, from as u64, bytes as u64)?,
-                None => copy_shared(copy.as_mut_ptr().cast(), from.cast(), bytes),
-            }
-            copy.set_len(count);
-        }
-        Ok(copy)
-    }
-
-    /// Gives `read` each of a peer's open queues. They may be copies, so it must follow none of their pointers.
-    pub(super) fn inspect<T>(&self, peer: u32, read: impl Fn(&Queue) -> Result<T>) -> Result<Vec<T>> {
-        let (first, count) = (self.queue(peer, 0), self.encoder.channels as usize);
-        // SAFETY: the queues are open, and lie side by side in the posters' memory.
-        unsafe {
-            match self.is_on_gpu() {
-                true => self.copy_of(first, count, true)?.iter().map(read).collect(),
-                false => std::slice::from_raw_parts(first, count).iter().map(read).collect(),
-            }
-        }
-    }
-
     /// A peer's open queues, by channel.
     pub fn snapshots(&self, peer: u32) -> Result<Vec<QueueSnapshot>> {
         self.inspect(peer, |queue| {

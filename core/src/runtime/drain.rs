@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 use peal_device::internals::sys::Order;
 use peal_device::internals::wqe::Wqe;
 
-use super::Runtime;
-use super::outbound::Session;
+use super::resources::Runtime;
+use super::session::Session;
 use crate::Result;
-use crate::sys::stopwatch::Stopwatch;
+use crate::sys::stopwatch::{Stopwatch, nanoseconds};
 
-/// The most patience that there is while the context's waits are aborted.
+/// The longest that a drain waits for a stalled peer while the context's waits are aborted.
 const WHILE_ABORTED: Duration = Duration::from_secs(1);
-/// How long one turn at a drain holds up the other errands.
+/// How long one turn at a drain holds up the other jobs.
 const TURN: Duration = Duration::from_millis(2);
 
 /// The unfinished requests of one side's queues to one peer.
 struct Backlog {
-    /// Weak, so that a drain never keeps a disconnected peer's place.
+    /// Weak, so that a drain never keeps a disconnected peer's slot.
     session: Weak<Session>,
     on_gpu: bool,
     /// Channels, each with the index below which its requests must finish.
@@ -69,7 +69,7 @@ impl Drain {
             ends.retain(|&(channel, end)| !queues[channel].is_settled(end));
             let counts = ends.iter().map(|&(channel, _)| queues[channel].finished);
             progress =
-                counts.fold(progress, u32::wrapping_add).wrapping_add(side.activity(peer).load(Order::SysRelaxed));
+                counts.fold(progress, u32::wrapping_add).wrapping_add(side.peer(peer).activity().load(Order::SysRelaxed));
         }
         self.0.retain(|backlog| !backlog.ends.is_empty());
         Ok(progress)
@@ -88,12 +88,12 @@ impl Drain {
             if self.0.is_empty() || stalled >= timeout || is_aborted {
                 return Ok(self.0.is_empty());
             }
-            runtime.proxy.idle(crate::nanoseconds(started.elapsed()));
+            runtime.proxy.idle(nanoseconds(started.elapsed()));
         }
     }
 
-    /// Has the errand thread try `finish` once all have finished or failed, and again until that says it is done.
-    /// Between tries it goes to the back of the errands, which revocations and lost peers also need.
+    /// Has the work queue try `finish` once all have finished or failed, and again until that says it is done.
+    /// Between tries it goes to the back of that queue, which revocations and lost peers also need.
     pub fn then(
         mut self,
         runtime: &Arc<Runtime>,

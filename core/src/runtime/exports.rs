@@ -9,21 +9,23 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::work_queue::log_failure;
+use crate::control::Grant;
 use crate::memory::Registration;
-use crate::memory::holds::{Holds, Reach};
+use crate::memory::holds::Holds;
+use crate::proto::layout::Id;
+use crate::proto::revocation::Reach;
 use crate::proto::wire::share::Method;
 use crate::proxy::region_number;
-use crate::queues::{Id, Ids};
+use crate::queues::Ids;
 use crate::sys::gdrcopy::ShortCopy;
-use crate::sys::ibverbs::Keys;
 use crate::sys::sync::Mutex;
-use crate::transport::ib::MemoryRegion;
+use crate::transport::{Caps, Mr};
 use crate::{Config, Error, Result, Status};
 
 /// A region's memory. Importers in this process share it, so that it outlives their mappings whatever the owner does.
 pub(crate) struct Memory {
-    /// Its registration with the context's NIC, or why that failed. Released before the memory.
-    pub nic: Result<Option<MemoryRegion>>,
+    /// Its MR in each of the context's memory domains, or why a NIC refused it. Released before the memory.
+    pub mrs: Result<Vec<Box<dyn Mr>>>,
     /// How the host makes short copies, if it is GPU memory. Released before the memory.
     pub short_copy: Option<ShortCopy>,
     pub registration: Registration,
@@ -32,12 +34,12 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// The keys of its NIC registration.
-    pub fn nic_keys(&self) -> Option<Keys> {
-        self.nic.as_ref().ok()?.as_ref().map(MemoryRegion::keys)
+    /// Its MRs, which are none if a NIC refused it.
+    pub fn mrs(&self) -> &[Box<dyn Mr>] {
+        self.mrs.as_deref().unwrap_or_default()
     }
 
-    /// The region's end needs the region to itself, which orders it after this.
+    /// Notes that a WQE may name it. Relaxed is enough: ending the region needs `&mut`, which orders that after this.
     #[inline]
     pub fn note_use(&self) {
         if !self.may_be_posted.load(Ordering::Relaxed) {
@@ -46,7 +48,7 @@ impl Memory {
     }
 
     fn release(self) -> Result<()> {
-        drop(self.nic);
+        drop(self.mrs);
         let unpinned = if let Some(ShortCopy::Gdr(pinned)) = self.short_copy { pinned.release() } else { Ok(()) };
         unpinned.and(self.registration.release())
     }
@@ -59,10 +61,11 @@ pub(crate) fn proof_of(key: &[u8]) -> u128 {
 }
 
 /// An inbound session.
-#[derive(Clone, Copy, Default)]
 pub(crate) struct InboundPeer {
-    /// Whether our NIC makes its atomics. Those of other sessions are made by our kind of thread.
-    pub is_by_nic: bool,
+    /// Of its path.
+    pub caps: Caps,
+    /// The memory domains of its path.
+    pub domains: Vec<usize>,
     pub may_map: bool,
     pub is_in_process: bool,
     pub is_on_host: bool,
@@ -70,7 +73,7 @@ pub(crate) struct InboundPeer {
 
 impl InboundPeer {
     /// For a region that other processes map by this method, if they can.
-    fn reach(self, method: Option<Method>) -> Reach {
+    fn reach(&self, method: Option<Method>) -> Reach {
         match method.filter(|method| self.is_on_host || method.crosses_hosts()) {
             _ if !self.may_map => Reach::Queued,
             _ if self.is_in_process => Reach::Pointer,
@@ -124,27 +127,21 @@ impl Exports {
         let mut table = self.table.lock();
         let id = table.ids.take().map_err(|error| error.during("the context's regions"))?;
         table.exports.insert(region_number(id), ExportEntry { id, memory, offer: None });
-        self.holds.insert(region_number(id));
+        self.holds.update(|holds| holds.insert(region_number(id)));
         Ok(id)
     }
 
     /// Records a key that is being given out, unless the region is revoked.
     pub fn offer(&self, id: Id, offer: Offer) -> Result<()> {
-        self.holds.check_unrevoked(region_number(id))?;
+        self.holds.update(|holds| holds.check_unrevoked(region_number(id)))?;
         self.table.lock().exports.entry(region_number(id)).and_modify(|export| export.offer = Some(offer));
         Ok(())
     }
 
     /// Gives an inbound session a hold on a region.
-    pub fn import(
-        &self,
-        slot: u32,
-        inbound_peer: InboundPeer,
-        number: u32,
-        proof: u128,
-    ) -> Result<(Id, Option<Arc<OwnedFd>>)> {
+    pub fn import(&self, slot: u32, peer: &InboundPeer, number: u32, proof: u128) -> Result<(Id, Grant<Arc<OwnedFd>>)> {
         let table = self.table.lock();
-        self.holds.check_unrevoked(number)?;
+        self.holds.update(|holds| holds.check_unrevoked(number))?;
         let export = &table.exports[&number];
         let is_proven = |offer: &&Offer| offer.proof.to_le_bytes().ct_eq(&proof.to_le_bytes()).into();
         let Some(offer) = export.offer.as_ref().filter(is_proven) else {
@@ -153,13 +150,14 @@ impl Exports {
                 "the key's owner does not recognise it: it is corrupt, or was edited",
             ));
         };
-        if let (true, Err(why)) = (inbound_peer.is_by_nic, &export.memory.nic) {
-            return Err(Error::new(Status::Unsupported, why));
-        }
-        let needs_fd = inbound_peer.may_map && inbound_peer.is_on_host && !inbound_peer.is_in_process;
+        let rkey = |&domain: &usize| export.memory.mrs.as_ref().map(|mrs| mrs[domain].rkey());
+        let rkeys = peer.domains.iter().map(rkey).collect::<Result<_, _>>();
+        let rkeys = rkeys.map_err(|why| Error::new(Status::Unsupported, why))?;
+        let needs_fd = peer.may_map && peer.is_on_host && !peer.is_in_process;
         let fd = if needs_fd { export.memory.registration.descriptor()? } else { None };
-        self.holds.grant(slot, number, inbound_peer.is_by_nic, inbound_peer.reach(offer.method))?;
-        Ok((export.id, fd))
+        let (has_nic_atomics, reach) = (peer.caps.contains(Caps::NIC_ATOMICS), peer.reach(offer.method));
+        self.holds.update(|holds| holds.grant(slot, number, has_nic_atomics, reach))?;
+        Ok((export.id, Grant { rkeys, fds: Vec::from_iter(fd) }))
     }
 
     /// Fails, with the cause, if the NIC could not register one of the regions.
@@ -168,7 +166,7 @@ impl Exports {
             .lock()
             .exports
             .values()
-            .find_map(|export| export.memory.nic.as_ref().err().cloned())
+            .find_map(|export| export.memory.mrs.as_ref().err().cloned())
             .map_or(Ok(()), Err)
     }
 
@@ -180,7 +178,7 @@ impl Exports {
     /// Forgets a region that the proxy has let go of, and returns its memory.
     pub fn remove(&self, id: Id) -> Option<Arc<Memory>> {
         let mut table = self.table.lock();
-        self.holds.remove(region_number(id));
+        self.holds.update(|holds| holds.remove(region_number(id)));
         let export = table.exports.remove(&region_number(id))?;
         table.ids.give_back(id);
         Some(export.memory)

@@ -3,11 +3,21 @@
 use std::sync::Arc;
 
 use super::drain::Drain;
-use super::outbound::Session;
+use super::session::Session;
 use super::work_queue::log_failure;
-use crate::api::Failure;
-use crate::transport::mlx5;
 use crate::{ALL_CHANNELS, Error, Path, Result, Status};
+
+/// Why a channel has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Which of the peer's channels.
+    pub channel: u32,
+    /// The cause.
+    pub status: Status,
+    /// The cause in words.
+    pub message: String,
+}
 
 /// Waits for all that was posted to these peers of one context. Fails if some of it has not arrived, unless a call has
 /// said so before.
@@ -60,8 +70,7 @@ impl Session {
 
     /// Fails the channels that the NIC has failed, and records why. No proxy watches them.
     fn poll_cq_errors(&self) -> Result<()> {
-        let failed = self.link.lock().as_ref().map_or(Ok(Vec::new()), mlx5::PeerQps::failed_channels)?;
-        for (on_gpu, channel, error) in failed {
+        for (on_gpu, channel, error) in self.endpoint.poll_errors()? {
             self.runtime.sides.of_threads(on_gpu).fail_channel(self.slot.index, channel, error.status())?;
             self.causes.lock().channels.entry(channel).or_insert(error);
         }
@@ -70,12 +79,12 @@ impl Session {
 
     /// Why a channel failed with this status, for a caller who is then known to have been told.
     fn report(&self, status: Status, channel: u32) -> String {
-        // The control thread stops the queues before an errand records why.
+        // The control thread stops the queues before a job records why.
         let (ended, mut causes) = (self.outbound.check().err(), self.causes.lock());
         causes.reported.insert(channel);
         causes.is_loss_reported |= status == Status::PeerLost;
         let link = causes.link.as_ref().or(ended.as_ref());
-        // What the consumer found later is not why a poster failed the channel.
+        // If a posting thread failed the channel, a later error from the proxy or the NIC is not the cause.
         let of_channel =
             causes.channels.get(&channel).filter(|_| !matches!(status, Status::TimedOut | Status::Aborted));
         let recorded = if status == Status::PeerLost { link } else { of_channel };

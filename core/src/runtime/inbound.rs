@@ -1,154 +1,145 @@
 //! What a context does about its peers' control messages. All of it runs on the control thread, so none of it waits.
 
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::Runtime;
 use super::exports::InboundPeer;
-use super::local_peer::{LocalRendezvous, TOKEN_LEN};
-use super::outbound::Session;
+use super::local_peer::LocalPeer;
+use super::resources::Runtime;
+use super::session::Sessions;
 use super::withdrawal::withdraw_later;
-use crate::control::{Handler, Hello, Welcome, is_silence};
-use crate::proxy::Carrier;
+use crate::control::{Grant, Handler, Hello, Welcome, is_silence};
+use crate::proto::config::MOST_CHANNELS;
+use crate::proto::error::{Attempt, Refusal};
+use crate::proto::wire::Token;
 use crate::sys::sync::Mutex;
-use crate::{Error, Identity, Mode, Path, Result, Status};
-
-/// The most channels that a session can have: a context's, for each of its two sides.
-const MOST_CHANNELS: u32 = 2 * 256;
+use crate::transport::{Caps, Inbound};
+use crate::{Error, Identity, Mode, Result, Status};
 
 /// An accepted session.
 struct InboundSession {
-    channels: u32,
-    awaits_stream: bool,
-    inbound_peer: InboundPeer,
-    /// On a path through the NIC, the queue pairs that answer it until they are dropped.
-    _qp_guard: Option<Box<dyn Send>>,
+    peer: InboundPeer,
+    inbound: Box<dyn Inbound>,
 }
 
 pub(crate) struct ControlHandler {
     runtime: Arc<Runtime>,
+    outbound: Arc<Sessions>,
     /// By slot.
     inbound: Mutex<Vec<Option<InboundSession>>>,
 }
 
 impl ControlHandler {
-    pub fn new(runtime: &Arc<Runtime>) -> Self {
-        Self { runtime: runtime.clone(), inbound: Mutex::new((0..runtime.config.peers).map(|_| None).collect()) }
+    pub fn new(sessions: &Arc<Sessions>) -> Self {
+        Self { runtime: sessions.runtime.clone(), outbound: sessions.clone(), inbound: Mutex::default() }
     }
 
-    fn serve(&self, slot: u32, carrier: Carrier, channels: u32) -> Result<()> {
-        self.runtime.proxy.shard().add_inbound(slot, carrier, channels)?;
-        self.runtime.proxy.wakeup().wake();
-        Ok(())
-    }
-
-    /// Passes an outbound session to the errand thread, which is where its last holder may drop it.
-    fn later(&self, outbound: u64, job: impl FnOnce(&Session) -> Result<()> + Send + 'static) {
-        let session = self.runtime.sessions.lock().get(&outbound).cloned().unwrap_or_default();
-        self.runtime.work_queue.run(move || session.upgrade().map_or(Ok(()), |session| job(&session)));
+    /// Has the transport of the hello's path answer it.
+    fn open(&self, slot: u32, from: Identity, hello: &Hello) -> Attempt<(InboundSession, Vec<u8>)> {
+        let (runtime, Hello { path, channels, extra }) = (&self.runtime, hello);
+        let Some(entry) = runtime.transports.entry(*path).filter(|entry| entry.mode != Mode::No) else {
+            return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")).into());
+        };
+        let (caps, transport) = (entry.provider.caps, entry.transport.as_ref().map_err(|why| Refusal::Skip(why.clone()))?);
+        if caps.contains(Caps::ZERO_COPY) {
+            runtime.exports.check_nic_reaches_all().map_err(Refusal::Skip)?;
+        }
+        let (token, details) = extra.split_at_checked(Token::LEN).unwrap_or_default();
+        let (welcome, inbound) = transport.accept(slot, *channels, details)?;
+        LocalPeer::introduce(token, || LocalPeer {
+            exports: Arc::downgrade(&runtime.exports),
+            gpu: runtime.gpu.as_ref().map(|gpu| gpu.ordinal()),
+            inbox: runtime.sides.gpu.clone().zip(runtime.inbox.clone()),
+        });
+        let peer = InboundPeer {
+            caps,
+            domains: transport.domains().into(),
+            may_map: runtime.config.mapped != Mode::No,
+            is_in_process: from.process == runtime.identity.process,
+            is_on_host: from.host == runtime.identity.host,
+        };
+        Ok((InboundSession { peer, inbound }, welcome))
     }
 }
 
 impl Handler for ControlHandler {
     fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome> {
-        let (config, channels) = (&self.runtime.config, hello.channels);
-        if !(1..=MOST_CHANNELS).contains(&channels) {
+        let (limit, channels) = (self.runtime.config.peers, hello.channels);
+        // A peer with a GPU has its channels twice: for kernels, and for host threads.
+        if !(1..=2 * MOST_CHANNELS).contains(&channels) {
             return Err(Error::new(Status::InvalidArgument, format_args!("a peer cannot have {channels} channels")));
         }
         let mut inbound = self.inbound.lock();
-        let Some(slot) = inbound.iter().position(Option::is_none) else {
-            let why = format_args!("{} peers are connected to it already; raise its PEAL_PEERS", config.peers);
+        let slot = inbound.iter().position(Option::is_none).unwrap_or(inbound.len());
+        if slot == limit as usize {
+            let why = format_args!("{limit} peers are connected to it already; raise its PEAL_PEERS");
             return Err(Error::new(Status::LimitReached, why));
-        };
-        let (token, details) = hello.extra.split_at_checked(TOKEN_LEN).unwrap_or_default();
-        let (mut qp_guard, mut extra) = (None, Vec::new());
-        match (hello.path, LocalRendezvous::accept(token, &self.runtime)) {
-            (path @ (Path::Mlx5 | Path::Verbs), _) => {
-                let accepted = self.runtime.rdma_for_new_peer().and_then(|rdma| rdma.accept(path, details));
-                // This status tells the peer that another path may work.
-                let refuse = |why| Error::new(Status::Unsupported, format_args!("at the peer: {why}"));
-                (qp_guard, extra) = accepted.map(|(qp_guard, extra)| (Some(qp_guard), extra)).map_err(refuse)?;
-            }
-            (Path::Loopback, Some(link)) if config.loopback != Mode::No => {
-                self.serve(slot as u32, Carrier::Loopback(Box::new(link)), channels)?;
-            }
-            (Path::Tcp, _) if config.tcp != Mode::No => {}
-            (path, _) => {
-                return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")));
-            }
         }
-        let inbound_peer = InboundPeer {
-            is_by_nic: qp_guard.is_some(),
-            may_map: config.mapped != Mode::No,
-            is_in_process: from.process == self.runtime.identity.process,
-            is_on_host: from.host == self.runtime.identity.host,
-        };
-        inbound[slot] = Some(InboundSession {
-            channels,
-            awaits_stream: hello.path == Path::Tcp,
-            inbound_peer,
-            _qp_guard: qp_guard,
-        });
+        let (session, extra) = self.open(slot as u32, from, &hello).map_err(|refusal| match refusal {
+            // This status tells the peer that another path may work.
+            Refusal::Skip(why) => Error::new(Status::Unsupported, format_args!("at the peer: {why}")),
+            Refusal::Fatal(error) => error,
+        })?;
+        match inbound.get_mut(slot) {
+            Some(place) => *place = Some(session),
+            None => inbound.push(Some(session)),
+        }
         Ok(Welcome { slot: slot as u32, extra })
     }
 
-    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
-        let inbound_peer =
-            self.inbound.lock()[slot as usize].as_ref().map(|inbound| inbound.inbound_peer).unwrap_or_default();
-        let (id, fd) = self.runtime.exports.import(slot, inbound_peer, region, secret)?;
-        self.runtime.proxy.shard().regions().admit(id, slot);
-        Ok(Vec::from_iter(fd))
+    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>> {
+        let inbound = self.inbound.lock();
+        let session = inbound[slot as usize].as_ref().ok_or(Status::Internal)?;
+        let (id, grant) = self.runtime.exports.import(slot, &session.peer, region, secret)?;
+        self.runtime.proxy.regions.admit(id, slot);
+        Ok(grant)
     }
 
     fn release(&self, slot: u32, region: u32) {
-        if self.runtime.exports.holds.release(slot, region) {
-            withdraw_later(&self.runtime, region);
+        if self.runtime.exports.holds.update(|holds| holds.release(slot, region)) {
+            withdraw_later(&self.outbound, region);
         }
     }
 
     fn revoke_acknowledged(&self, slot: u32, region: u32) {
-        if self.runtime.exports.holds.acknowledge(slot, region) {
-            withdraw_later(&self.runtime, region);
+        if self.runtime.exports.holds.update(|holds| holds.acknowledge(slot, region)) {
+            withdraw_later(&self.outbound, region);
         }
     }
 
-    fn data_stream(&self, slot: u32, stream: TcpStream) {
-        if let Some(inbound_peer) = &mut self.inbound.lock()[slot as usize]
-            && std::mem::take(&mut inbound_peer.awaits_stream)
-            && let Err(error) = self.serve(slot, Carrier::Tcp(stream), inbound_peer.channels)
-        {
-            log::warn!("serving a peer over tcp: {error}");
+    fn data_stream(&self, slot: u32, stream: OwnedFd) {
+        if let Some(session) = &mut self.inbound.lock()[slot as usize] {
+            session.inbound.attach(stream);
         }
     }
 
     fn inbound_closed(&self, slot: u32) {
-        // This stops its queue pairs, before its regions are free for other agents.
+        // This stops serving the peer, before its regions are free for other agents.
         self.inbound.lock()[slot as usize] = None;
-        self.runtime.proxy.shard().close_inbound(slot);
-        self.runtime
-            .exports
-            .holds
-            .forget_session(slot)
-            .into_iter()
-            .for_each(|region| withdraw_later(&self.runtime, region));
+        self.runtime.proxy.regions.forget_session(slot);
+        for region in self.runtime.exports.holds.update(|holds| holds.forget_session(slot)) {
+            withdraw_later(&self.outbound, region);
+        }
     }
 
     fn revoked(&self, outbound: u64, region: u32) {
-        self.later(outbound, move |session| session.revoke(region));
+        self.outbound.later(outbound, move |session| session.update_imports(|imports| imports.revoked(region)));
     }
 
     fn tick(&self, outbound: u64) {
-        self.runtime.rdma.iter().flat_map(|rdma| &rdma.mlx5).for_each(|pool| pool.tick(outbound));
+        if let Some(endpoint) = self.outbound.endpoint(outbound) {
+            endpoint.keepalive();
+        }
     }
 
     fn outbound_lost(&self, outbound: u64, error: Error) {
+        let Some(endpoint) = self.outbound.endpoint(outbound) else { return };
         // The end of the control connection can overtake the peer's last replies.
-        if !is_silence(&error) && self.runtime.proxy.shard().end_outbound(outbound, &error) {
+        if !is_silence(&error) && endpoint.peer_ended(&error) {
             return;
         }
-        // Waiters learn of it at once, even while the errand thread is held up in the driver.
-        self.runtime.stop_outbound(outbound);
-        self.later(outbound, move |session| session.lose(error));
+        // Waiters learn of it at once, even while the work queue is held up in the CUDA driver.
+        endpoint.fail();
+        self.outbound.later(outbound, move |session| session.lose(error));
     }
 }

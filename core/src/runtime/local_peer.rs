@@ -1,77 +1,46 @@
-//! How two contexts of one process hand each other what no socket can carry.
+//! What a context learns of a peer that is in its own process.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use peal_device::internals::inbox::Inbox;
 
-use super::Runtime;
+use super::exports::Exports;
 use crate::Result;
-use crate::proto::wire::Token;
 use crate::proxy::InboxMemory;
 use crate::queues::QueueSet;
-use crate::transport::loopback::link::LoopbackLink;
-
-/// Every hello begins with a ticket, which is zeros from another process.
-pub(crate) const TOKEN_LEN: usize = 16;
+use crate::sys::rendezvous::{Rendezvous, Ticket};
 
 /// A peer in this process.
 pub(crate) struct LocalPeer {
-    pub runtime: Weak<Runtime>,
-    /// Its inbox, if that is on the visitor's GPU. It is kept, since the visitor's kernels may apply it.
-    inbox: Option<(Arc<QueueSet>, Arc<InboxMemory>)>,
+    pub exports: Weak<Exports>,
+    /// Its GPU's ordinal.
+    pub gpu: Option<u32>,
+    /// Its inbox, and the side that describes it. They are kept, since our kernels may apply the inbox.
+    pub inbox: Option<(Arc<QueueSet>, Arc<InboxMemory>)>,
 }
+
+/// A place for each connection that is being made, which its responder fills.
+static INTRODUCTIONS: Rendezvous<Option<LocalPeer>> = Rendezvous::new();
 
 impl LocalPeer {
+    /// The initiator's step. The ticket's token goes in the hello.
+    pub fn expect() -> Result<Ticket<Option<Self>>> {
+        INTRODUCTIONS.offer(None)
+    }
+
+    /// The responder's step. It does nothing if the token is from another process.
+    pub fn introduce(token: &[u8], me: impl FnOnce() -> Self) {
+        INTRODUCTIONS.visit(token, |place| *place = Some(me()));
+    }
+
+    /// The initiator's last step, for a context on this GPU.
+    pub fn meet(ticket: &Ticket<Option<Self>>, own_gpu: Option<u32>) -> Option<Self> {
+        let peer = ticket.withdraw()??;
+        Some(Self { inbox: peer.inbox.filter(|_| peer.gpu == own_gpu), ..peer })
+    }
+
+    /// Its inbox if that is on our GPU, or null.
     pub fn inbox(&self) -> *const Inbox {
-        self.inbox.as_ref().map_or(std::ptr::null(), |(side, _)| side.inbox())
-    }
-}
-
-struct RendezvousEntry {
-    /// From the initiator: the responder's end of a loopback link, and the initiator's GPU.
-    link: Option<LoopbackLink>,
-    gpu: Option<u32>,
-    /// From the responder.
-    local_peer: Option<LocalPeer>,
-}
-
-/// Only connections that are being made are here.
-fn tables() -> MutexGuard<'static, BTreeMap<[u8; TOKEN_LEN], RendezvousEntry>> {
-    static TABLES: Mutex<BTreeMap<[u8; TOKEN_LEN], RendezvousEntry>> = Mutex::new(BTreeMap::new());
-    TABLES.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The initiator's side. Its ticket travels in the hello.
-pub(crate) struct LocalRendezvous {
-    pub token: [u8; TOKEN_LEN],
-}
-
-impl LocalRendezvous {
-    pub fn offer(from: &Runtime, link: Option<LoopbackLink>) -> Result<Self> {
-        let (Token(token), gpu) = (Token::random()?, from.gpu.as_ref().map(|gpu| gpu.ordinal()));
-        tables().insert(token, RendezvousEntry { link, gpu, local_peer: None });
-        Ok(Self { token })
-    }
-
-    /// The responder's side: introduces it, and returns its end of the link if one was offered.
-    pub fn accept(token: &[u8], runtime: &Arc<Runtime>) -> Option<LoopbackLink> {
-        let mut tables = tables();
-        let table = tables.get_mut(token)?;
-        let same_gpu = table.gpu == runtime.gpu.as_ref().map(|gpu| gpu.ordinal());
-        let inbox = runtime.sides.gpu.clone().zip(runtime.inbox.clone()).filter(|_| same_gpu);
-        table.local_peer = Some(LocalPeer { runtime: Arc::downgrade(runtime), inbox });
-        table.link.take()
-    }
-
-    pub fn finish(self) -> Option<LocalPeer> {
-        tables().get_mut(&self.token)?.local_peer.take()
-    }
-}
-
-impl Drop for LocalRendezvous {
-    fn drop(&mut self) {
-        let table = tables().remove(&self.token);
-        drop(table);
+        self.inbox.as_ref().map_or(std::ptr::null(), |(side, _)| side.memory.inbox())
     }
 }

@@ -1,15 +1,18 @@
 //! Peer slots: adding more, and when a used one is safe to give to another peer.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::Runtime;
 use super::local_peer::LocalPeer;
 use crate::proto::config::PEERS_PER_BLOCK;
-use crate::proxy::ClosedSession;
-use crate::queues::{Id, Ids};
+use crate::proto::layout::Id;
+use crate::proxy::ClosedTask;
+use crate::queues::Ids;
+use crate::sys::cuda::Gpu;
 use crate::sys::sync::Mutex;
-use crate::{Error, Result, Status};
+use crate::transport::SendQueues;
+use crate::{Config, Error, Result, Status};
 
 /// How long a connect waits for running kernels so as to reuse a slot, when it could add a block of slots instead.
 const BEFORE_GROWING: Duration = Duration::from_millis(20);
@@ -17,14 +20,16 @@ const BEFORE_GROWING: Duration = Duration::from_millis(20);
 /// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
 pub(crate) struct Retired {
     pub id: Id,
-    /// If not, no handle of it was ever given out.
-    pub was_open: bool,
-    pub closed: Option<ClosedSession>,
+    pub closed: Option<ClosedTask>,
     /// Such a kernel may also still look at this one's inbox.
     pub local_peer: Option<LocalPeer>,
 }
 
 pub(crate) struct Slots {
+    limit: u32,
+    connect_timeout: Duration,
+    gpu: Option<Arc<Gpu>>,
+    pub queues: SendQueues,
     free: Mutex<Ids>,
     retired: Mutex<Vec<Retired>>,
     /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
@@ -39,27 +44,33 @@ struct PendingSync {
 }
 
 impl Slots {
-    pub fn new(limit: u32) -> Result<Self> {
+    pub fn new(config: &Config, gpu: Option<Arc<Gpu>>, queues: SendQueues) -> Result<Self> {
+        let (limit, connect_timeout) = (config.peers, config.connect_timeout);
         let free = Mutex::new(Ids::new(limit.min(PEERS_PER_BLOCK), "PEAL_PEERS")?);
-        Ok(Self { free, retired: Mutex::new(Vec::new()), recycling: Mutex::new(None) })
+        Ok(Self { limit, connect_timeout, gpu, queues, free, retired: Mutex::default(), recycling: Mutex::default() })
+    }
+
+    /// Frees a slot for which no handle was ever given out.
+    pub fn give_back(&self, id: Id) {
+        self.free.lock().give_back(id);
     }
 
     pub fn retire(&self, retired: Retired) {
-        if retired.was_open { self.retired.lock().push(retired) } else { self.free.lock().give_back(retired.id) }
+        self.retired.lock().push(retired);
     }
 
-    /// A slot that no poster can write. If none is free, used ones are taken once every kernel that ran when they were
+    /// A slot that no thread can post to. If none is free, used ones are taken once every kernel that ran when they were
     /// retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
-    pub fn take(&self, runtime: &Runtime) -> Result<Id> {
+    pub fn take(&self) -> Result<Id> {
         let mut recycling = self.recycling.lock();
         if let Ok(id) = self.free.lock().take() {
             return Ok(id);
         }
-        let (capacity, limit) = (self.free.lock().capacity(), runtime.config.peers);
-        let timeout = if capacity < limit { BEFORE_GROWING } else { runtime.config.connect_timeout };
-        if !self.recycle(runtime, &mut recycling, timeout)? {
+        let (capacity, limit) = (self.free.lock().capacity(), self.limit);
+        let timeout = if capacity < limit { BEFORE_GROWING } else { self.connect_timeout };
+        if !self.recycle(&mut recycling, timeout)? {
             if capacity < limit {
-                runtime.sides.try_each(|side| side.make_room_for(capacity))?;
+                self.queues.sides.try_each(|side| side.make_room_for(capacity))?;
                 self.free.lock().grow_to(limit.min(capacity + PEERS_PER_BLOCK))?;
             } else if recycling.is_some() {
                 let why = "the only free queues are a former peer's, and a kernel that may still write them is \
@@ -71,9 +82,9 @@ impl Slots {
     }
 
     /// Frees the retired slots if their kernels end within `timeout`, and says whether it freed any.
-    fn recycle(&self, runtime: &Runtime, recycling: &mut Option<PendingSync>, timeout: Duration) -> Result<bool> {
+    fn recycle(&self, recycling: &mut Option<PendingSync>, timeout: Duration) -> Result<bool> {
         let count @ 1.. = self.retired.lock().len() else { return Ok(false) };
-        let PendingSync { count, ended } = recycling.take().map_or_else(|| spawn_device_sync(runtime, count), Ok)?;
+        let PendingSync { count, ended } = recycling.take().map_or_else(|| spawn_device_sync(self.gpu.clone(), count), Ok)?;
         match ended.recv_timeout(timeout) {
             Ok(outcome) => outcome?,
             Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),
@@ -84,8 +95,10 @@ impl Slots {
         }
         let retired: Vec<_> = self.retired.lock().drain(..count).collect();
         for Retired { id, closed, local_peer, .. } in retired {
-            // SAFETY: the kernels have ended, and host threads post only through a live peer.
-            closed.into_iter().for_each(|closed| unsafe { runtime.proxy.shard().sweep(closed) });
+            if let Some(closed) = closed {
+                // SAFETY: the kernels have ended, and host threads post only through a live peer.
+                unsafe { self.queues.proxy.sweep(closed) };
+            }
             drop(local_peer);
             self.free.lock().give_back(id);
         }
@@ -94,9 +107,9 @@ impl Slots {
 }
 
 /// The driver's wait has no deadline, so a thread of its own makes it.
-fn spawn_device_sync(runtime: &Runtime, count: usize) -> Result<PendingSync> {
+fn spawn_device_sync(gpu: Option<Arc<Gpu>>, count: usize) -> Result<PendingSync> {
     let (sender, ended) = mpsc::channel();
-    match runtime.gpu.clone() {
+    match gpu {
         Some(gpu) => _ = crate::sys::thread::spawn("peal-sync", move || sender.send(gpu.synchronize()))?,
         None => _ = sender.send(Ok(())),
     }

@@ -1,23 +1,30 @@
-//! A thread for work that may wait in the CUDA driver, which the control and proxy threads must never do.
+//! A thread for jobs that may wait in the CUDA driver, which the control and proxy threads must never do.
 
 use std::sync::mpsc::{self, Sender};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::Result;
+use crate::sys::thread::Worker;
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// Hands out errands, which run in order. Those that come after the thread's end are dropped.
+/// Jobs run in order. Those that come after the thread's end are dropped.
 #[derive(Clone)]
 pub(crate) struct WorkQueue(Sender<Option<Job>>);
 
 impl WorkQueue {
+    /// The queue, and its thread, which finishes the jobs that it has when it is dropped.
+    pub fn start() -> Result<(Self, Worker)> {
+        let (sender, receiver) = mpsc::channel::<Option<Job>>();
+        let run = move |_| receiver.iter().map_while(|job| job).for_each(|job| log_failure(job()));
+        Ok((Self(sender.clone()), Worker::spawn("peal-work", move || _ = sender.send(None), run)?))
+    }
+
     pub fn run(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
         _ = self.0.send(Some(Box::new(job)));
     }
 
-    /// Waits for those that were handed out so far, or until `timeout` is over.
+    /// Waits for the jobs that were queued so far, or until `timeout` is over.
     pub fn drain(&self, timeout: Duration) {
         let (done, ended) = mpsc::channel::<()>();
         self.run(move || {
@@ -25,31 +32,6 @@ impl WorkQueue {
             Ok(())
         });
         _ = ended.recv_timeout(timeout);
-    }
-}
-
-/// Finishes the errands that it has, and ends, when this is dropped.
-pub(crate) struct WorkThread {
-    work_queue: WorkQueue,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl WorkThread {
-    pub fn start() -> Result<(WorkQueue, Self)> {
-        let (sender, receiver) = mpsc::channel::<Option<Job>>();
-        let thread = crate::sys::thread::spawn("peal-errands", move || {
-            while let Ok(Some(job)) = receiver.recv() {
-                log_failure(job());
-            }
-        })?;
-        Ok((WorkQueue(sender.clone()), Self { work_queue: WorkQueue(sender), thread: Some(thread) }))
-    }
-}
-
-impl Drop for WorkThread {
-    fn drop(&mut self) {
-        _ = self.work_queue.0.send(None);
-        _ = self.thread.take().map(JoinHandle::join);
     }
 }
 

@@ -42,6 +42,12 @@ impl Stopwatch {
     }
 }
 
+
+/// A time as device code counts it. One that is too long for that never passes.
+pub(crate) fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(peal_device::FOREVER)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -11,11 +11,24 @@ use std::sync as imp;
 
 pub(crate) use imp::MutexGuard;
 
+#[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(imp::Mutex<T>);
 
 impl<T> Mutex<T> {
+    #[cfg(loom)]
     pub(crate) fn new(value: T) -> Self {
         Self(imp::Mutex::new(value))
+    }
+
+    #[cfg(not(loom))]
+    pub(crate) const fn new(value: T) -> Self {
+        Self(imp::Mutex::new(value))
+    }
+
+    /// `None` if it is held, and for good once a holder has panicked.
+    #[cfg(not(loom))]
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock().ok()
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
@@ -26,7 +39,13 @@ impl<T> Mutex<T> {
 pub(crate) struct Condvar(imp::Condvar);
 
 impl Condvar {
+    #[cfg(loom)]
     pub(crate) fn new() -> Self {
+        Self(imp::Condvar::new())
+    }
+
+    #[cfg(not(loom))]
+    pub(crate) const fn new() -> Self {
         Self(imp::Condvar::new())
     }
 

@@ -1,8 +1,11 @@
 //! Starting peal's threads.
 
 use std::mem::MaybeUninit;
-use std::thread::{Builder, JoinHandle};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, Builder, JoinHandle};
 
+use super::fork::Owner;
 use crate::{Error, Result};
 
 /// A fault raises these in the thread that caused it. Blocked, they would bypass the application's crash handler.
@@ -22,4 +25,58 @@ pub(crate) fn spawn<T: Send + 'static>(name: &str, run: impl FnOnce() -> T + Sen
     // SAFETY: this is the mask that was saved above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     spawned.map_err(|error| Error::from(error).during(format_args!("starting the thread {name} (see `ulimit -u`)")))
+}
+
+/// Tells a [`Worker`]'s thread to return.
+#[derive(Clone, Default)]
+pub(crate) struct StopFlag(Arc<AtomicBool>);
+
+impl StopFlag {
+    #[inline]
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// A thread that is stopped and joined when this is dropped.
+pub(crate) struct Worker {
+    stop: StopFlag,
+    wake: Box<dyn Fn() + Send + Sync>,
+    thread: Option<JoinHandle<()>>,
+    owner: Owner,
+}
+
+impl Worker {
+    /// Starts `run`, which must return soon after its flag is set. `wake` ends whatever it sleeps in, besides `park`.
+    pub fn spawn(
+        name: &str,
+        wake: impl Fn() + Send + Sync + 'static,
+        run: impl FnOnce(StopFlag) + Send + 'static,
+    ) -> Result<Self> {
+        let (stop, owner) = (StopFlag::default(), Owner::this_process()?);
+        let flag = stop.clone();
+        Ok(Self { stop, wake: Box::new(wake), thread: Some(spawn(name, move || run(flag))?), owner })
+    }
+
+    pub fn unpark(&self) {
+        if let Some(thread) = &self.thread {
+            thread.thread().unpark();
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.owner.is_ancestor() {
+            // A forked child does not have the thread.
+            return std::mem::forget(self.thread.take());
+        }
+        self.stop.0.store(true, Ordering::Relaxed);
+        (self.wake)();
+        self.unpark();
+        // The thread itself may drop the last owner, and it cannot join itself.
+        if let Some(thread) = self.thread.take().filter(|it| it.thread().id() != thread::current().id()) {
+            _ = thread.join();
+        }
+    }
 }

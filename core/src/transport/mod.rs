@@ -1,8 +1,32 @@
-//! The queued paths.
+//! The queued paths. Each has a folder and a row in [`PROVIDERS`], and the rest of the core knows them only through
+//! [`interface`]. Mapping is no transport: it is a property of an import, not of a connection.
 
-pub(crate) mod am;
+mod am;
+mod fault_injector;
 pub(crate) mod ib;
-pub(crate) mod loopback;
+mod interface;
+mod link;
+mod loopback;
+mod memory_domain;
 pub(crate) mod mlx5;
-pub(crate) mod tcp;
-pub(crate) mod verbs;
+mod proxied;
+mod set;
+mod tcp;
+mod verbs;
+
+pub use fault_injector::Faults;
+pub(crate) use interface::{
+    Caps, Endpoint, Env, Finding, Inbound, Lack, Opening, Provider, RemoteAccess, RemoteRegion, SendQueues, Transport,
+};
+pub(crate) use memory_domain::Mr;
+pub(crate) use set::{TransportEntry, Transports};
+
+/// Every queued path, in order of preference. A NIC goes first even within a process, so that it makes the atomics of
+/// all of a context's peers or of none.
+#[rustfmt::skip]
+pub(crate) const PROVIDERS: &[&Provider] = &[
+    &mlx5::PROVIDER,
+    &verbs::PROVIDER,
+    &loopback::PROVIDER,
+    &tcp::PROVIDER,
+];

@@ -7,6 +7,7 @@ use peal_device::Thread;
 use peal_device::internals::queue::Queue;
 
 use super::*;
+use crate::sys::stopwatch::nanoseconds;
 use crate::memory::MemoryBlock;
 use crate::memory::tests::ReadOnlyFile;
 use crate::proto::wire::key::Key;
@@ -263,7 +264,7 @@ fn aborting_ends_the_waits_of_kernels_and_of_the_host_with_no_driver_call() {
     });
     let never = context.runtime().first_index.wrapping_add(1);
     let kernels_wait =
-        |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, crate::nanoseconds(timeout));
+        |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, nanoseconds(timeout));
 
     context.abort_waits().unwrap();
     assert_eq!(signal.wait_signal(0, Compare::Ne, 0, Duration::ZERO).unwrap_err().status(), Status::Aborted);

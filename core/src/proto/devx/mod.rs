@@ -1,4 +1,6 @@
-//! The firmware commands (DEVX) that make and connect the queue pairs of a ConnectX NIC.
+//! The buffers of a ConnectX NIC's queue pairs, and the firmware commands (DEVX) that make and connect them. It
+//! allocates nothing.
 
+pub mod buffers;
 pub mod command;
 pub mod field;

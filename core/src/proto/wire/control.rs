@@ -89,8 +89,9 @@ pub enum Message {
     Import { request: u64, region: u32, secret: Token },
     /// 8, responder: carries some of the file descriptors of the next `Imported`.
     Descriptors,
-    /// 9, responder: grants the hold, and says how many descriptors were sent for it.
-    Imported { request: u64, region: u32, descriptors: u32 },
+    /// 9, responder: grants the hold, and says how many descriptors were sent for it. The rest of the message is the
+    /// region's rkeys: one for each memory domain of the session's path.
+    Imported { request: u64, region: u32, descriptors: u32, rkeys: Vec<u64> },
     /// 10, initiator: gives up one hold.
     Release { region: u32 },
     /// 11, responder: the region's key is no longer good.
@@ -130,8 +131,9 @@ impl Message {
                 put(7, &[&request.to_le_bytes(), &region.to_le_bytes(), &secret.0]);
             }
             Self::Descriptors => put(8, &[]),
-            Self::Imported { request, region, descriptors } => {
-                put(9, &[&request.to_le_bytes(), &region.to_le_bytes(), &descriptors.to_le_bytes()]);
+            Self::Imported { request, region, descriptors, rkeys } => {
+                let rkeys: Vec<_> = rkeys.iter().flat_map(|rkey| rkey.to_le_bytes()).collect();
+                put(9, &[&request.to_le_bytes(), &region.to_le_bytes(), &descriptors.to_le_bytes(), &rkeys]);
             }
             Self::Release { region } => put(10, &[&region.to_le_bytes()]),
             Self::Revoke { region } => put(11, &[&region.to_le_bytes()]),
@@ -183,7 +185,7 @@ impl Message {
             6 => Self::Attached,
             7 => Self::Import { request: body.u64()?, region: body.u32()?, secret: Token(body.array()?) },
             8 => Self::Descriptors,
-            9 => Self::Imported { request: body.u64()?, region: body.u32()?, descriptors: body.u32()? },
+            9 => Self::Imported { request: body.u64()?, region: body.u32()?, descriptors: body.u32()?, rkeys: (0..body.0.len() / 8).map(|_| body.u64()).collect::<Option<_>>()? },
             10 => Self::Release { region: body.u32()? },
             11 => Self::Revoke { region: body.u32()? },
             12 => Self::RevokeAcknowledged { region: body.u32()? },

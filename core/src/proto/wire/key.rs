@@ -13,6 +13,17 @@ use crate::{Identity, Result, Status};
 const ENVELOPE: Envelope =
     Envelope { noun: "key", magic: *b"PLKY", version: 2, status: Status::BadKey, max_len: Key::MAX_LEN };
 
+bitflags::bitflags! {
+    /// What a key says of its region's owner.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct KeyFlags: u32 {
+        /// The owner has a GPU, whose threads make all atomics on the region.
+        const OWNER_HAS_GPU = 1;
+        /// The owner's NIC could not register the region.
+        const NO_MR = 2;
+    }
+}
+
 /// Names a region, and says how to reach it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key {
@@ -26,17 +37,15 @@ pub struct Key {
     pub length: u64,
     /// Where it starts in the owner's address space.
     pub address: u64,
-    /// The flags that it was registered with.
-    pub flags: u32,
-    /// The remote key of its NIC registration.
-    pub nic_key: u32,
+    /// What an importer must know before it asks the owner.
+    pub flags: KeyFlags,
     /// How to map it.
     pub share: Share,
 }
 
 impl Key {
     /// The most bytes that a key takes. Only VMM memory with many handles takes more than about a thousand.
-    pub const MAX_LEN: usize = 98 + share::MAX_LEN;
+    pub const MAX_LEN: usize = 94 + share::MAX_LEN;
 
     /// The key as bytes.
     pub fn encode(&self) -> Vec<u8> {
@@ -46,8 +55,7 @@ impl Key {
             out.extend(self.secret.to_le_bytes());
             out.extend(self.length.to_le_bytes());
             out.extend(self.address.to_le_bytes());
-            out.extend(self.flags.to_le_bytes());
-            out.extend(self.nic_key.to_le_bytes());
+            out.extend(self.flags.bits().to_le_bytes());
             self.share.write(out);
         })
     }
@@ -74,8 +82,7 @@ impl Key {
             secret: bytes.u128()?,
             length: bytes.u64()?,
             address: bytes.u64()?,
-            flags: bytes.u32()?,
-            nic_key: bytes.u32()?,
+            flags: KeyFlags::from_bits_retain(bytes.u32()?),
             share: Share::read(bytes)?,
         })
     }

@@ -6,13 +6,16 @@ use subtle::ConstantTimeEq;
 
 /// 128 random bits. It compares in constant time, and `Debug` does not show it.
 #[derive(Clone, Copy, Eq)]
-pub struct Token(pub [u8; 16]);
+pub struct Token(pub [u8; Self::LEN]);
 
 impl Token {
+    /// Its length in bytes.
+    pub const LEN: usize = 16;
+
     /// Draws one from the operating system.
     #[cfg(feature = "std")]
     pub fn random() -> crate::Result<Self> {
-        let mut bytes = [0; 16];
+        let mut bytes = [0; Self::LEN];
         getrandom::fill(&mut bytes)
             .map_err(|error| crate::Error::new(crate::Status::System, error).during("drawing random bytes"))?;
         Ok(Self(bytes))

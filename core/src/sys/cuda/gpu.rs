@@ -3,10 +3,11 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use super::owned::log_release;
 use super::{Attribute, Code, Driver, DriverError, DriverResult, RawContext, RawModule, RawStream, Sharing, Vmm};
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Error, Mode, Result, Status};
 
 const SYNC_MEMOPS: u32 = 0x80;
@@ -173,11 +174,11 @@ impl Gpu {
     }
 
     pub(super) fn spare_modules(&self) -> MutexGuard<'_, Vec<RawModule>> {
-        self.spare_modules.lock().unwrap_or_else(PoisonError::into_inner)
+        self.spare_modules.lock()
     }
 
     pub(super) fn idle_streams(&self) -> MutexGuard<'_, Vec<RawStream>> {
-        self.idle_streams.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle_streams.lock()
     }
 }
 

@@ -5,10 +5,10 @@ use core::{mem, ptr};
 use std::error::Error as _;
 use std::io;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use super::api::{Api, GdrHandle};
 use super::qualify::{Backend, GdrAttribute, GdrRuntime};
+use crate::sys::sync::{Mutex};
 use crate::{Error, Result, Status};
 
 const PIN_FLAG_FORCE_PCIE: u32 = 1;
@@ -36,7 +36,7 @@ const _: () = assert!(size_of::<Info>() == 48 && mem::offset_of!(Info, mapping_t
 /// GDRCopy keeps process-wide counters with no lock of its own.
 pub(super) fn serialised<T>(call: impl FnOnce() -> T) -> T {
     static LOCK: Mutex<()> = Mutex::new(());
-    let _held = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let _held = LOCK.lock();
     call()
 }
 

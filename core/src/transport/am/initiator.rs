@@ -1,18 +1,17 @@
-//! The poster's end of a session: it sends what its queues hold, and completes each request when the target has.
+//! The initiator's end of a session: it sends the WQEs of its queues as frames, and completes each when the target has.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use peal_device::internals::inbox::Mark;
 use peal_device::internals::wqe::Syndrome;
 
-use super::link::{Link, RUN};
+use super::framing::{FrameResource, OutgoingFrame, take_piece, take_values};
+use crate::transport::link::{Link, RUN};
+use super::payload::Payload;
 use crate::proto::wire::frame::{Frame, FrameKind};
-use crate::proxy::region_table::DEREGISTERED;
-use crate::proxy::shard_state::{Incoming, ShardState};
-use crate::proxy::sq_reader::{FrameResource, OutgoingFrame, SqReader};
-use crate::proxy::task::ProxyTask;
-use crate::queues::ConsumerEnd;
+use crate::proxy::{AsyncError, DEREGISTERED, ErrorSink, ProxyTask, ShardState, SqReader, publish_activity};
 use crate::sys::stopwatch::Stopwatch;
 use crate::{Error, Result, Status};
 
@@ -26,17 +25,6 @@ const BYTES_PER_PASS: u64 = 1 << 20;
 const WINDOW_BYTES: u64 = 8 << 20;
 /// How long a peer's last replies may take to come, and to be put in place, once its end is known.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
-
-/// What went wrong in a session.
-pub(crate) enum AsyncError<'a> {
-    /// This queue's channel failed.
-    Channel(&'a ConsumerEnd, Error),
-    /// The link did.
-    Link(Error),
-}
-
-/// Hears of trouble before any poster can. It runs under the proxy's lock, so it must not wait.
-pub(crate) type ErrorSink = Box<dyn Fn(AsyncError) + Send>;
 
 /// Frames in a row from one channel. Only the last holds anything.
 struct InFlight {
@@ -59,7 +47,7 @@ struct Ending {
     timeout: Stopwatch,
 }
 
-pub(crate) struct Initiator {
+pub(super) struct Initiator {
     /// `None` once nothing more can come by it.
     link: Option<Box<dyn Link>>,
     ending: Option<Ending>,
@@ -75,7 +63,7 @@ pub(crate) struct Initiator {
     /// Counts the polls in which something came from the peer.
     receive_count: u32,
     /// A get's data, and the count of frames that it answers.
-    incoming: Option<(Incoming, u64)>,
+    incoming: Option<(Payload, u64)>,
     /// Where a run of values is put together.
     run: [Frame; RUN],
     report: ErrorSink,
@@ -86,8 +74,7 @@ fn out_of_turn(frame: &Frame) -> Error {
 }
 
 impl Initiator {
-    pub(crate) fn new(link: Box<dyn Link>, ends: Vec<ConsumerEnd>, start: u32, report: ErrorSink) -> Self {
-        let channels = ends.into_iter().map(|end| SqReader::new(end, start)).collect();
+    pub(super) fn new(link: Box<dyn Link>, channels: Vec<SqReader>, report: ErrorSink) -> Self {
         let in_flight = VecDeque::with_capacity(IN_FLIGHT);
         let run = [Frame::reply(FrameKind::Done, 0); RUN];
         Self {
@@ -109,51 +96,62 @@ impl Initiator {
 }
 
 impl ProxyTask for Initiator {
-    fn channels(&mut self) -> &mut [SqReader] {
+    fn progress(&mut self, shard: &mut ShardState, _: bool) -> bool {
+        let worked = self.poll(shard);
+        let room_made = self.link.as_ref().map_or(0, |link| link.progress() as u32);
+        publish_activity(&self.channels, self.receive_count.wrapping_add(room_made));
+        worked
+    }
+
+    fn is_idle(&mut self) -> bool {
+        self.in_flight.is_empty()
+            && !self.channels.iter_mut().any(SqReader::has_request)
+            && self.link.as_ref().is_none_or(|link| link.is_idle())
+    }
+
+    fn close(&mut self, shard: &mut ShardState) {
+        (self.link, self.ending) = (None, None);
+        if let Some((mut payload, _)) = self.incoming.take() {
+            payload.end(shard);
+        }
+        self.channels.iter_mut().for_each(SqReader::lose);
+        while let Some(batch) = self.in_flight.pop_front() {
+            self.retire(batch, shard);
+        }
+    }
+
+    fn peer_ended(&mut self, cause: Error, shard: &mut ShardState) {
+        if self.link.is_some() {
+            self.note_end(cause);
+            self.poll(shard);
+        }
+    }
+
+    fn send_queues(&mut self) -> &mut [SqReader] {
         &mut self.channels
     }
 
-    fn is_in_flight(&self) -> bool {
-        !self.in_flight.is_empty()
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        self.link.as_ref()?.socket()
     }
 
-    fn progress(&self) -> u32 {
-        self.receive_count.wrapping_add(self.link.as_ref().map_or(0, |link| link.progress() as u32))
-    }
-
-    fn is_quiet(&mut self) -> bool {
-        self.is_idle() && self.link.as_ref().is_none_or(|link| link.is_quiet())
-    }
-
-    fn wake(&mut self) {
-        self.link.iter_mut().for_each(|link| link.wake());
-    }
-
-    fn end(&mut self, cause: Error, target: &mut ShardState) {
-        if self.link.is_some() {
-            self.note_end(cause);
-            self.poll(target);
+    fn socket_ready(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.socket_ready();
         }
     }
+}
 
-    fn close(&mut self, target: &mut ShardState) {
-        (self.link, self.ending) = (None, None);
-        target.end(self.incoming.take().map(|(incoming, _)| incoming));
-        self.channels.iter_mut().for_each(SqReader::lose);
-        while let Some(batch) = self.in_flight.pop_front() {
-            self.retire(batch, target);
-        }
-    }
-
-    fn poll(&mut self, target: &mut ShardState) -> bool {
+impl Initiator {
+    fn poll(&mut self, shard: &mut ShardState) -> bool {
         if self.link.is_none() && self.ending.is_none() {
             self.channels.iter_mut().for_each(SqReader::discard);
             return false;
         }
         let sent = self.sent;
-        let (gone, heard) = self.exchange(target);
-        self.receive_count = self.receive_count.wrapping_add(heard.into());
-        let worked = self.complete(gone, target) || heard || sent != self.sent;
+        let (gone, received) = self.exchange(shard);
+        self.receive_count = self.receive_count.wrapping_add(received.into());
+        let worked = self.complete(gone, shard) || received || sent != self.sent;
         let Some(ending) = &mut self.ending else { return worked };
         if worked {
             ending.timeout = Stopwatch::new(LAST_REPLIES);
@@ -165,14 +163,12 @@ impl ProxyTask for Initiator {
         }
         let cause = ending.cause.clone();
         self.drop_link();
-        self.complete(self.sent, target);
+        self.complete(self.sent, shard);
         (self.report)(AsyncError::Link(cause));
-        self.close(target);
+        self.close(shard);
         true
     }
-}
 
-impl Initiator {
     fn note_end(&mut self, cause: Error) {
         self.ending.get_or_insert_with(|| Ending { cause, timeout: Stopwatch::new(LAST_REPLIES) });
     }
@@ -183,37 +179,37 @@ impl Initiator {
     }
 
     /// Sends and receives. Returns how many frames the link is done with, and whether anything came.
-    fn exchange(&mut self, target: &mut ShardState) -> (u64, bool) {
+    fn exchange(&mut self, shard: &mut ShardState) -> (u64, bool) {
         let Some(mut link) = self.link.take() else { return (self.sent, false) };
         if self.ending.is_none() {
-            self.send_requests(&mut *link, target);
+            self.send_requests(&mut *link, shard);
         }
         let (answered, flushed) = (self.answered, link.flush());
         if self.ending.is_some() || flushed.is_err() {
             // Replies that came before the end can still be read, and no event may have told of them yet.
-            link.wake();
+            link.socket_ready();
         }
-        let taken = self.take_replies(&mut *link, target);
-        link.rest();
+        let taken = self.take_replies(&mut *link, shard);
+        link.end_receive();
         self.link = Some(link);
-        let heard = taken == Ok(true) || answered != self.answered;
-        let is_over = taken.is_err() || flushed.is_err() && !heard && self.incoming.is_none();
+        let received = taken == Ok(true) || answered != self.answered;
+        let is_over = taken.is_err() || flushed.is_err() && !received && self.incoming.is_none();
         match flushed.and_then(|gone| taken.map(|_| gone)) {
-            Ok(gone) => return (gone, heard),
+            Ok(gone) => return (gone, received),
             Err(error) => self.note_end(error),
         }
         if is_over {
             self.drop_link();
         }
         // A broken link reads no more payloads.
-        (self.sent, heard)
+        (self.sent, received)
     }
 
     fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
         self.channels[number].fail(syndrome, why, &self.report);
     }
 
-    fn send_requests(&mut self, link: &mut dyn Link, target: &mut ShardState) {
+    fn send_requests(&mut self, link: &mut dyn Link, shard: &mut ShardState) {
         let (first, started) = (self.turn, self.sent);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
@@ -225,28 +221,28 @@ impl Initiator {
                 if most == 0 || self.bytes_in_flight >= WINDOW_BYTES {
                     return;
                 }
-                self.send_run(number, most, link, target);
+                self.send_run(number, most, link, shard);
                 self.turn = (number + 1) % self.channels.len();
             }
         }
     }
 
-    /// Sends up to `most` frames of one channel. Those that hold nothing share a flight, and so a completion.
-    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, target: &mut ShardState) {
+    /// Sends up to `most` frames of one channel. Those that hold nothing share a batch, and so a completion.
+    fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, shard: &mut ShardState) {
         let channel = &mut self.channels[number];
         let batch =
             |upto, finishes, hold, bytes| InFlight { upto, channel: number as u16, finishes, hold, bytes, mark: 0 };
         let (mut recorded, last, mut bytes, mut failure) = (self.sent, self.sent + most as u64, 0, None);
         while self.sent < last && bytes < BYTES_PER_PASS && failure.is_none() && channel.has_request() {
             let run = &mut self.run[..RUN.min((last - self.sent) as usize)];
-            if let values @ 1.. = channel.take_values(number as u16, run) {
+            if let values @ 1.. = take_values(channel, number as u16, run) {
                 link.send_all(&run[..values]);
                 self.sent += values as u64;
                 continue;
             }
-            match channel.take_piece(number as u16, &mut target.regions) {
+            match take_piece(channel, number as u16, &mut shard.regions) {
                 Ok(OutgoingFrame { frame, payload, hold }) => {
-                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the flight lands.
+                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the batch is retired.
                     unsafe { link.send(&frame, payload) };
                     let size = if matches!(frame.kind, FrameKind::Put | FrameKind::Get) { frame.size } else { 0 };
                     bytes += size;
@@ -263,7 +259,7 @@ impl Initiator {
         if recorded != self.sent {
             self.in_flight.push_back(batch(self.sent, channel.next, FrameResource::Nothing, 0));
         }
-        failure.into_iter().for_each(|syndrome| self.fail(number, syndrome, DEREGISTERED));
+        if let Some(syndrome) = failure { self.fail(number, syndrome, DEREGISTERED); }
     }
 
     fn batch_ending_at(&mut self, upto: u64) -> Option<&mut InFlight> {
@@ -281,17 +277,18 @@ impl Initiator {
     }
 
     /// Returns whether it took any of a get's data.
-    fn take_replies(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
+    fn take_replies(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
         let mut took_data = false;
         loop {
             if let Some((incoming, upto)) = &mut self.incoming {
-                let ((took, is_whole), upto) = (target.take_in(link, incoming)?, *upto);
+                let ((took, is_whole), upto) = (incoming.receive(link, shard)?, *upto);
                 took_data |= took;
                 if !is_whole {
                     return Ok(took_data);
                 }
-                target.end(self.incoming.take().map(|(incoming, _)| incoming));
-                self.batch_ending_at(upto).into_iter().for_each(|batch| batch.mark = target.written());
+                incoming.end(shard);
+ self.incoming = None;
+                if let Some(batch) = self.batch_ending_at(upto) { batch.mark = shard.written(); }
                 self.answered = upto;
             }
             let Some(&frame) = link.arrived()?.first() else { return Ok(took_data) };
@@ -314,7 +311,7 @@ impl Initiator {
                 (FrameKind::Data, Some((_, FrameResource::GetDest(place, bytes))))
                     if frame.size == u64::from(bytes) =>
                 {
-                    self.incoming = Some((target.begin(Some(place), bytes as usize), upto));
+                    self.incoming = Some((Payload::begin(Some(place), bytes as usize, shard), upto));
                     continue;
                 }
                 (FrameKind::Old, Some((channel, FrameResource::Cell(cell)))) => {
@@ -333,22 +330,22 @@ impl Initiator {
         }
     }
 
-    /// Lands the flights that the target has finished and the link no longer reads. Returns whether there were any.
-    fn complete(&mut self, gone: u64, target: &mut ShardState) -> bool {
-        let (before, upto, applied) = (self.in_flight.len(), self.answered.min(gone), target.applied());
+    /// Retires the batches that the target has finished and the link no longer reads. Returns whether there were any.
+    fn complete(&mut self, gone: u64, shard: &mut ShardState) -> bool {
+        let (before, upto, applied) = (self.in_flight.len(), self.answered.min(gone), shard.applied());
         while let Some(batch) = self.in_flight.pop_front_if(|batch| batch.upto <= upto && batch.mark <= applied) {
-            self.retire(batch, target);
+            self.retire(batch, shard);
         }
         self.in_flight.len() != before
     }
 
-    fn retire(&mut self, batch: InFlight, target: &mut ShardState) {
+    fn retire(&mut self, batch: InFlight, shard: &mut ShardState) {
         self.bytes_in_flight -= u64::from(batch.bytes);
         let channel = &self.channels[usize::from(batch.channel)];
         match batch.hold {
             FrameResource::Chunk(chunk) => channel.end.return_chunk(chunk),
-            FrameResource::Source(region) => target.regions.unpin(region),
-            FrameResource::GetDest(place, _) => target.regions.unpin(place.region),
+            FrameResource::Source(region) => shard.regions.unpin(region),
+            FrameResource::GetDest(place, _) => shard.regions.unpin(place.region),
             FrameResource::Nothing | FrameResource::Cell(_) => {}
         }
         if !channel.has_failed {

@@ -5,17 +5,17 @@ use std::mem::MaybeUninit;
 
 use peal_device::internals::inbox::Mark;
 
-use super::link::Link;
+use crate::transport::link::Link;
 use crate::Result;
 use crate::proto::wire::frame::{Frame, FrameKind, MAX_GET_BYTES};
-use crate::proxy::shard_state::{ReplyBuffers, ShardState};
+use crate::proxy::{ReplyBuffers, ShardState};
 
 const CAPACITY: usize = 1024;
 /// The buffers that a session has for itself. Their pages are not touched until the pool lends it no more.
 const SPARES: usize = 4;
 
 /// Room for one answer. A GPU can write only the pool's buffers, so an answer always goes there first.
-pub(crate) struct ReplyBuffer {
+pub(super) struct ReplyBuffer {
     /// `None` once the answer has moved to the spare.
     pub pooled: Option<u64>,
     /// If there is one, the answer is sent from there, so that a peer that has stopped reading holds only its own.
@@ -30,7 +30,7 @@ struct Reply {
     buffer: Option<(ReplyBuffer, u64)>,
 }
 
-pub(crate) struct Replies {
+pub(super) struct Replies {
     waiting: VecDeque<Reply>,
     /// How many of those say more than that requests are finished.
     answers: usize,
@@ -42,12 +42,13 @@ pub(crate) struct Replies {
     lent: VecDeque<(u64, ReplyBuffer)>,
     /// How many buffers it has that count against the pool's `lendable`.
     borrowed: usize,
-    spares: Vec<u64>,
+    spares: heapless::Vec<u64, SPARES>,
     _spare_memory: Vec<MaybeUninit<[u8; MAX_GET_BYTES as usize]>>,
 }
 
 impl Replies {
-    pub fn new(pool: &ReplyBuffers) -> Self {
+    /// For a shard that has this many reply buffers.
+    pub fn new(pool: usize) -> Self {
         let mut memory = Box::new_uninit_slice(SPARES).into_vec();
         let first = memory.as_mut_ptr() as u64;
         Self {
@@ -56,7 +57,7 @@ impl Replies {
             covered: 0,
             accepted: 0,
             sent: 0,
-            lent: VecDeque::with_capacity(pool.count + SPARES),
+            lent: VecDeque::with_capacity(pool + SPARES),
             borrowed: 0,
             spares: (0..SPARES as u64).map(|nth| first + nth * MAX_GET_BYTES).collect(),
             _spare_memory: memory,
@@ -90,23 +91,24 @@ impl Replies {
             return Some(ReplyBuffer { pooled: pool.free.pop(), spare: None });
         }
         // The pool's buffer comes back when the link takes the reply, so the link must have room for it already.
-        let spare = self.spares.pop_if(|_| link.room() > self.waiting.len())?;
+        if link.room() <= self.waiting.len() { return None; }
+        let spare = self.spares.pop()?;
         Some(ReplyBuffer { pooled: pool.free.pop(), spare: Some(spare) })
     }
 
     pub fn give_back(&mut self, buffer: ReplyBuffer, pool: &mut ReplyBuffers) {
         pool.free.extend(buffer.pooled);
         match buffer.spare {
-            Some(spare) => self.spares.push(spare),
+            Some(spare) => self.spares.push(spare).expect("a spare comes back to the place that it left"),
             None => (self.borrowed, pool.lendable) = (self.borrowed - 1, pool.lendable + 1),
         }
     }
 
-    /// Queues a reply, which is sent once all that has been written to `target` is in place.
-    pub fn queue(&mut self, frame: Frame, buffer: Option<(ReplyBuffer, u64)>, target: &ShardState) {
+    /// Queues a reply, which is sent once all that has been written to `shard` is in place.
+    pub fn queue(&mut self, frame: Frame, buffer: Option<(ReplyBuffer, u64)>, shard: &ShardState) {
         self.covered = frame.position;
         self.answers += usize::from(frame.kind != FrameKind::Done);
-        self.waiting.push_back(Reply { frame, mark: target.written(), buffer });
+        self.waiting.push_back(Reply { frame, mark: shard.written(), buffer });
     }
 
     /// Tells the peer that its first `count` requests are accepted, which must have no answers left. Returns whether
@@ -123,12 +125,12 @@ impl Replies {
     }
 
     /// Sends the replies that are due, and says whether there were any.
-    pub fn send(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
+    pub fn send(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
         let first = self.sent;
-        self.pass_on(link, target);
+        self.pass_on(link, shard);
         let gone = link.flush()?;
         while let Some((_, buffer)) = self.lent.pop_front_if(|(count, _)| *count <= gone) {
-            self.give_back(buffer, &mut target.replies);
+            self.give_back(buffer, &mut shard.replies);
         }
         Ok(self.sent != first)
     }
@@ -139,8 +141,8 @@ impl Replies {
         Some(reply)
     }
 
-    fn pass_on(&mut self, link: &mut dyn Link, target: &mut ShardState) {
-        let applied = target.applied();
+    fn pass_on(&mut self, link: &mut dyn Link, shard: &mut ShardState) {
+        let applied = shard.applied();
         while link.room() > 0
             && let Some(Reply { mut frame, buffer, .. }) = self.pop_due(applied)
         {
@@ -160,7 +162,7 @@ impl Replies {
                 }
                 if let Some(spare) = buffer.spare {
                     (spare as *mut u8).copy_from_nonoverlapping(answer as *const u8, frame.payload_len());
-                    target.replies.free.extend(buffer.pooled.take());
+                    shard.replies.free.extend(buffer.pooled.take());
                     answer = spare;
                 }
                 link.send(&frame, answer as *const u8);
@@ -170,12 +172,12 @@ impl Replies {
     }
 
     /// For a session whose link has been dropped: gives back the buffers that the inbox no longer writes.
-    pub fn discard(&mut self, target: &mut ShardState) {
+    pub fn discard(&mut self, shard: &mut ShardState) {
         while let Some((_, buffer)) = self.lent.pop_front() {
-            self.give_back(buffer, &mut target.replies);
+            self.give_back(buffer, &mut shard.replies);
         }
-        while let Some(reply) = self.pop_due(target.applied()) {
-            reply.buffer.into_iter().for_each(|(buffer, _)| self.give_back(buffer, &mut target.replies));
+        while let Some(reply) = self.pop_due(shard.applied()) {
+            if let Some((buffer, _)) = reply.buffer { self.give_back(buffer, &mut shard.replies); }
         }
     }
 }

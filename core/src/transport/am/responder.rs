@@ -4,14 +4,15 @@
 //! at its end, once the peer is sure to hear that they were accepted.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 
 use peal_device::internals::inbox::AtomicOp;
 
-use super::link::Link;
+use crate::transport::link::Link;
+use super::payload::Payload;
 use super::replies::Replies;
 use crate::proto::wire::frame::{Frame, FrameKind};
-use crate::proxy::region_table::RegionAddr;
-use crate::proxy::shard_state::{Incoming, ShardState};
+use crate::proxy::{ProxyTask, RegionAddr, ShardState};
 use crate::{Error, Result, Status};
 
 /// What one pass takes from one session before the others have their turn.
@@ -27,7 +28,7 @@ struct PendingSignal {
     value: u64,
 }
 
-pub(crate) struct Responder {
+pub(super) struct Responder {
     /// `None` once the session has ended, while the inbox may still write to its reply buffers. It is dropped before
     /// the replies, which it reads.
     link: Option<Box<dyn Link>>,
@@ -35,7 +36,7 @@ pub(crate) struct Responder {
     /// For each of the initiator's channels, whether a request of it was refused.
     failed: Vec<bool>,
     /// A put's payload, and its channel.
-    incoming: Option<(Incoming, u16)>,
+    incoming: Option<(Payload, u16)>,
     /// The count of requests that have been carried out, or are among the signals.
     taken: u64,
     signals: VecDeque<PendingSignal>,
@@ -43,7 +44,7 @@ pub(crate) struct Responder {
 }
 
 impl Responder {
-    pub(crate) fn new(link: Box<dyn Link>, slot: u32, channels: u32, target: &ShardState) -> Self {
+    pub(super) fn new(link: Box<dyn Link>, slot: u32, channels: u32, reply_buffers: usize) -> Self {
         Self {
             link: Some(link),
             slot,
@@ -51,76 +52,81 @@ impl Responder {
             incoming: None,
             taken: 0,
             signals: VecDeque::with_capacity(FRAMES_PER_PASS as usize),
-            replies: Replies::new(&target.replies),
+            replies: Replies::new(reply_buffers),
         }
     }
+}
 
-    pub(crate) fn wake(&mut self) {
-        self.link.iter_mut().for_each(|link| link.wake());
-    }
-
-    /// Ends the session. It must be polled until it [is spent](Self::is_spent).
-    pub(crate) fn close(&mut self, target: &mut ShardState) {
-        self.apply_signals(target);
+impl ProxyTask for Responder {
+    fn close(&mut self, shard: &mut ShardState) {
+        self.apply_signals(shard);
         if let Some(mut link) = self.link.take() {
-            // An acknowledgement may have been held back. If the link takes it no more, nobody waits for it.
-            _ = self.replies.send(&mut *link, target);
+            // An acknowledgement may have been delayed. If the link no longer takes it, nobody waits for it.
+            _ = self.replies.send(&mut *link, shard);
         }
-        target.end(self.incoming.take().map(|(incoming, _)| incoming));
-        self.replies.discard(target);
+        if let Some((mut payload, _)) = self.incoming.take() {
+            payload.end(shard);
+        }
+        self.replies.discard(shard);
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
+    fn is_done(&self) -> bool {
         self.link.is_none()
     }
 
-    pub(crate) fn is_spent(&self) -> bool {
-        self.is_closed() && self.signals.is_empty() && self.replies.is_empty()
+    fn is_idle(&mut self) -> bool {
+        self.replies.is_empty()
+            && match &self.link {
+                Some(link) => self.incoming.is_none() && self.replies.covered == self.taken && link.is_idle(),
+                None => self.signals.is_empty(),
+            }
     }
 
-    /// Whether it has nothing to do until its link says so.
-    pub(crate) fn is_quiet(&self) -> bool {
-        let is_done = self.incoming.is_none() && self.replies.is_empty() && self.replies.covered == self.taken;
-        is_done && self.link.as_ref().is_some_and(|link| link.is_quiet())
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        self.link.as_ref()?.socket()
     }
 
-    /// Returns whether it did anything. A session that breaks the rules is closed.
-    ///
-    /// With `may_hold_back`, a new and mere acknowledgement waits for the next call.
-    pub(crate) fn poll(&mut self, target: &mut ShardState, may_hold_back: bool) -> bool {
+    fn socket_ready(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.socket_ready();
+        }
+    }
+
+    /// A session that breaks the protocol is closed.
+    fn progress(&mut self, shard: &mut ShardState, may_delay_ack: bool) -> bool {
         let Some(mut link) = self.link.take() else {
-            self.replies.discard(target);
-            return self.apply_signals(target);
+            self.replies.discard(shard);
+            return self.apply_signals(shard);
         };
-        let may_hold_back = may_hold_back && self.replies.is_empty();
-        let took = self.take_requests(&mut *link, target);
-        link.rest();
-        let outcome = took.and_then(|took| Ok(self.finish_pass(&mut *link, target, may_hold_back)? | took));
+        let may_delay_ack = may_delay_ack && self.replies.is_empty();
+        let took = self.take_requests(&mut *link, shard);
+        link.end_receive();
+        let outcome = took.and_then(|took| Ok(self.finish_pass(&mut *link, shard, may_delay_ack)? | took));
         self.link = outcome.is_ok().then_some(link);
         outcome.unwrap_or_else(|error| {
             log::debug!("closing inbound session {}: {error}", self.slot);
-            self.close(target);
+            self.close(shard);
             true
         })
     }
+}
 
-    fn take_requests(&mut self, link: &mut dyn Link, target: &mut ShardState) -> Result<bool> {
+impl Responder {
+    fn take_requests(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
         let (first, mut took_payload, mut bytes) = (self.taken, false, 0);
         // Signals that are left over wait for the peer or the GPU, and more requests would keep them waiting.
         let most = if self.signals.is_empty() { FRAMES_PER_PASS } else { 0 };
         loop {
             if let Some((incoming, channel)) = &mut self.incoming {
-                let (took, is_whole) = target.take_in(link, incoming)?;
+                let (took, is_whole) = incoming.receive(link, shard)?;
                 took_payload |= took;
                 // A sender that stalls in a payload must not keep the region from ending.
-                if !is_whole && self.signals.is_empty() && self.replies.room() > 0 && target.cut_off(incoming) {
+                if !is_whole && self.signals.is_empty() && self.replies.room() > 0 && incoming.cut_off(shard) {
                     let channel = *channel;
-                    self.refuse(channel, target);
+                    self.refuse(channel, shard);
                 }
-                if !is_whole {
-                    break;
-                }
-                target.end(self.incoming.take().map(|(incoming, _)| incoming));
+                let Some((mut payload, _)) = self.incoming.take_if(|_| is_whole) else { break };
+                payload.end(shard);
                 self.taken += 1;
             }
             // One place is kept for the reply that covers the rest.
@@ -129,12 +135,12 @@ impl Responder {
             }
             let frames = link.arrived()?;
             let Some(&frame) = frames.first() else { break };
-            if let values @ 1.. = self.write_values(frames, target) {
+            if let values @ 1.. = self.write_values(frames, shard) {
                 link.take(values);
                 self.taken += values as u64;
                 continue;
             }
-            if !self.carry_out(&frame, link, target)? {
+            if !self.carry_out(&frame, link, shard)? {
                 break;
             }
             link.take(1);
@@ -145,51 +151,51 @@ impl Responder {
     }
 
     /// Applies the signals if it may, and replies. Returns whether it did either.
-    fn finish_pass(&mut self, link: &mut dyn Link, target: &mut ShardState, may_hold_back: bool) -> Result<bool> {
+    fn finish_pass(&mut self, link: &mut dyn Link, shard: &mut ShardState, may_delay_ack: bool) -> Result<bool> {
         let signalled =
-            !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(target);
+            !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(shard);
         if self.signals.is_empty() && self.replies.covered < self.taken && self.replies.room() > 0 {
-            self.replies.queue(Frame::reply(FrameKind::Done, self.taken), None, target);
+            self.replies.queue(Frame::reply(FrameKind::Done, self.taken), None, shard);
         }
-        target.inbox.iter_mut().for_each(|inbox| inbox.publish());
-        let holds_back = may_hold_back && self.replies.is_one_acknowledgement();
-        Ok(holds_back && self.replies.accept(self.taken, link)? || self.replies.send(link, target)? | signalled)
+        if let Some(inbox) = &mut shard.inbox { inbox.publish(); }
+        let delays_ack = may_delay_ack && self.replies.is_one_acknowledgement();
+        Ok(delays_ack && self.replies.accept(self.taken, link)? || self.replies.send(link, shard)? | signalled)
     }
 
     /// Applies as many as the inbox takes, and says whether that was any.
-    fn apply_signals(&mut self, target: &mut ShardState) -> bool {
+    fn apply_signals(&mut self, shard: &mut ShardState) -> bool {
         let before = self.signals.len();
-        while let Some(signal) = self.signals.pop_front_if(|next| target.update(next.place, next.op, next.value, 0, 0))
+        while let Some(signal) = self.signals.pop_front_if(|next| shard.update(next.place, next.op, next.value, 0, 0))
         {
-            target.regions.unpin(signal.place.region);
+            shard.regions.unpin(signal.place.region);
         }
         self.signals.len() != before
     }
 
     /// Carries out the sound values for one channel and region with which `frames` begin, and returns their count.
     #[inline]
-    fn write_values(&self, frames: &[Frame], target: &mut ShardState) -> usize {
+    fn write_values(&self, frames: &[Frame], shard: &mut ShardState) -> usize {
         let Frame { kind: FrameKind::Value, channel, region, .. } = frames[0] else { return 0 };
         let is_sound = self.failed.get(usize::from(channel)) == Some(&false);
-        let Some(window) = target.regions.for_peer(self.slot, region, true).filter(|_| is_sound) else { return 0 };
+        let Some(window) = shard.regions.for_peer(self.slot, region, true).filter(|_| is_sound) else { return 0 };
         let values = frames.iter().map_while(|frame| {
             let is_alike = frame.kind == FrameKind::Value && frame.channel == channel && frame.region == region;
             Some((window.offset(frame.position, frame.size).filter(|_| is_alike)?, frame.value, frame.size as u32))
         });
         // SAFETY: the window checks each range.
-        unsafe { target.write_values(window.start, values) }
+        unsafe { shard.write_values(window.start, values) }
     }
 
     /// Fails the channel of the request in hand, and tells the peer unless it had failed before.
-    fn refuse(&mut self, channel: u16, target: &ShardState) {
+    fn refuse(&mut self, channel: u16, shard: &ShardState) {
         if !std::mem::replace(&mut self.failed[usize::from(channel)], true) {
-            self.replies.queue(Frame { channel, ..Frame::reply(FrameKind::Refused, self.taken + 1) }, None, target);
+            self.replies.queue(Frame { channel, ..Frame::reply(FrameKind::Refused, self.taken + 1) }, None, shard);
         }
     }
 
     /// Returns false, having done nothing, if there is no room for the request yet.
     #[inline(always)]
-    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, target: &mut ShardState) -> Result<bool> {
+    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, shard: &mut ShardState) -> Result<bool> {
         let op = match frame.kind {
             FrameKind::Put | FrameKind::Value | FrameKind::Get => None,
             FrameKind::Set => Some(AtomicOp::Set),
@@ -201,7 +207,7 @@ impl Responder {
             return Err(Error::new(Status::PeerLost, format_args!("the peer has no channel {}", frame.channel)));
         };
         let bytes = if op.is_some() { 8 } else { frame.size };
-        let window = target.regions.for_peer(self.slot, frame.region, frame.kind != FrameKind::Get);
+        let window = shard.regions.for_peer(self.slot, frame.region, frame.kind != FrameKind::Get);
         let place = window.and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !failed && (op.is_none() || frame.position.is_multiple_of(8)));
         // A reply says that all before it has finished, so only a request that gets none may pass signals.
@@ -210,10 +216,10 @@ impl Responder {
             return Ok(false);
         }
         if place.is_none() {
-            self.refuse(frame.channel, target);
+            self.refuse(frame.channel, shard);
         }
         if frame.kind == FrameKind::Put {
-            self.incoming = Some((target.begin(place, frame.payload_len()), frame.channel));
+            self.incoming = Some((Payload::begin(place, frame.payload_len(), shard), frame.channel));
             return Ok(true);
         }
         let Some(place) = place else { return Ok(true) };
@@ -223,24 +229,24 @@ impl Responder {
             // What an earlier get has read must not be lost with this process.
             (FrameKind::Set | FrameKind::Add, _) if self.replies.has_answers() => return Ok(false),
             (FrameKind::Set | FrameKind::Add, Some(op)) => {
-                target.regions.pin(place.region);
+                shard.regions.pin(place.region);
                 self.signals.push_back(PendingSignal { place, op, value: frame.value });
                 return Ok(true);
             }
             _ => {}
         }
 
-        let Some(buffer) = self.replies.take_buffer(link, &mut target.replies) else { return Ok(false) };
+        let Some(buffer) = self.replies.take_buffer(link, &mut shard.replies) else { return Ok(false) };
         let answer = buffer.pooled.and_then(|to| match op {
-            Some(op) => target.update(place, op, frame.value, frame.size, to).then_some(to),
-            None => target.read(place, bytes as usize, to),
+            Some(op) => shard.update(place, op, frame.value, frame.size, to).then_some(to),
+            None => shard.read(place, bytes as usize, to),
         });
         let Some(answer) = answer else {
-            self.replies.give_back(buffer, &mut target.replies);
+            self.replies.give_back(buffer, &mut shard.replies);
             return Ok(false);
         };
         let reply = Frame::reply(if op.is_some() { FrameKind::Old } else { FrameKind::Data }, self.taken + 1);
-        self.replies.queue(Frame { size: bytes, ..reply }, Some((buffer, answer)), target);
+        self.replies.queue(Frame { size: bytes, ..reply }, Some((buffer, answer)), shard);
         Ok(true)
     }
 }

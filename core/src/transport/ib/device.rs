@@ -74,11 +74,6 @@ impl IbDevice {
     pub fn attributes(&self) -> &abi::DeviceAttributes {
         &self.attributes
     }
-
-    /// The version of its firmware.
-    pub fn firmware(&self) -> String {
-        crate::sys::ibverbs::library::text(&self.attributes.fw_ver)
-    }
 }
 
 impl fmt::Debug for IbDevice {

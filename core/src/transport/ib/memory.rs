@@ -10,6 +10,7 @@ use crate::sys::cuda::{Attribute, Gpu};
 use crate::sys::ibverbs::abi;
 use crate::sys::ibverbs::{Keys, ObjectKind, Pages};
 use crate::sys::page_size;
+use crate::transport::memory_domain::Mr;
 use crate::{Backing, Error, Mode, Result, Status};
 
 /// Who may use a registration. None has relaxed ordering, which would let a signal pass the data before it.
@@ -111,12 +112,11 @@ pub(crate) fn allocate_for_nic<T>(
     }
 }
 
-/// A registration. Requests name its bytes by their address in this process.
+/// A memory region (MR). WQEs name its bytes by their address in this process.
 pub struct MemoryRegion {
     _region: OwnedVerbs,
     _domain: Arc<Domain>,
     keys: Keys,
-    method: MrMethod,
 }
 
 impl MemoryRegion {
@@ -125,7 +125,7 @@ impl MemoryRegion {
     /// # Safety
     /// Until this is dropped the memory stays allocated, and whoever has a key may change it at any time.
     pub unsafe fn host(domain: &Arc<Domain>, address: u64, len: u64, access: Access) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory, and lets others change it.
         unsafe { Self::register(domain, Pages { address, len, dma_buf: None }, access) }
     }
 
@@ -140,11 +140,13 @@ impl MemoryRegion {
         access: Access,
         dma_buf: Mode,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory, and lets others change it.
         let register = |pages: Pages<'_>| unsafe { Self::register(domain, pages, access) };
-        offer_gpu_memory(gpu, range, dma_buf, register).map(|(region, method)| Self { method, ..region })
+        offer_gpu_memory(gpu, range, dma_buf, register).map(|(region, _)| region)
     }
 
+    /// # Safety
+    /// As for [`MemoryRegion::host`].
     unsafe fn register(domain: &Arc<Domain>, pages: Pages<'_>, access: Access) -> Result<Self> {
         let verbs = domain.device().verbs();
         // SAFETY: the domain is live, and the caller vouches for the memory.
@@ -153,7 +155,6 @@ impl MemoryRegion {
             _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw),
             _domain: domain.clone(),
             keys,
-            method: MrMethod::Host,
         })
     }
 
@@ -161,9 +162,14 @@ impl MemoryRegion {
     pub fn keys(&self) -> Keys {
         self.keys
     }
+}
 
-    /// How it was registered.
-    pub fn method(&self) -> &MrMethod {
-        &self.method
+impl Mr for MemoryRegion {
+    fn lkey(&self) -> u32 {
+        self.keys.local
+    }
+
+    fn rkey(&self) -> u64 {
+        self.keys.remote.into()
     }
 }

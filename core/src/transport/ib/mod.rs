@@ -10,7 +10,7 @@ mod port;
 
 pub(crate) use conn_info::{ConnInfo, FlushBuffer, QpInfo, random_psn};
 pub(crate) use device::{IbDevice, OwnedVerbs};
-pub(crate) use domain::IbDomain;
+pub(crate) use domain::{IbDomain, only_rkey};
 pub(crate) use memory::{Access, MemoryRegion, MrMethod, allocate_for_nic, offer_gpu_memory};
 pub(crate) use nic::Nic;
 #[cfg(test)]

@@ -13,7 +13,6 @@ use crate::{Config, Error, Result, Status};
 
 /// A device with an active port and a protection domain.
 #[derive(Clone)]
-#[allow(missing_docs)]
 pub struct Nic {
     pub domain: Arc<Domain>,
     pub port: Port,

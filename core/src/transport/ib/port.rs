@@ -49,7 +49,6 @@ impl PortAddress {
 
 /// An active port, with the settings that its packets carry.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Port {
     /// Counted from 1.
     pub number: u8,

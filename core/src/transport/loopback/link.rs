@@ -1,77 +1,28 @@
-//! The link between two contexts of one process, which can delay, pause and fail as a network does.
+//! The link between two contexts of one process.
 
-use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use peal_device::internals::sys::{now_ns, prefetch};
+use peal_device::internals::sys::prefetch;
 
-use super::pipe::{self, CAPACITY, Pipe, PipeReceiver, PipeSender};
+use super::pipe::{self, PipeReceiver, PipeSender};
 use crate::proto::wire::frame::Frame;
-use crate::proxy::wakeup::SessionWaker;
+use crate::proxy::SessionWaker;
 use crate::sys::shared_copy::copy_shared;
-use crate::transport::am::link::{Link, Sink};
+use crate::transport::link::{Link, Sink};
 use crate::{Error, Result, Status};
 
 /// How far ahead a long copy fetches.
 const AHEAD: usize = 2048;
-/// No region has this number.
-const NO_REGION: u32 = u32::MAX;
-
-/// Makes a `loopback` link misbehave, to show what a kernel does on a real network. Clones steer the same link.
-#[derive(Clone, Debug, Default)]
-pub struct Faults(Arc<Switches>);
-
-#[derive(Debug, Default)]
-struct Switches {
-    delay_ns: AtomicU64,
-    paused: AtomicBool,
-    cut: AtomicBool,
-    /// Counts down to the request that is refused.
-    refusal: AtomicU64,
-    /// Both ends hear of a cut through these.
-    pipes: OnceLock<[Weak<Pipe>; 2]>,
-}
-
-impl Faults {
-    /// Holds each message that is sent from now on for this long, in both directions.
-    pub fn delay(&self, one_way: Duration) {
-        self.0.delay_ns.store(crate::nanoseconds(one_way), Relaxed);
-    }
-
-    /// Delivers nothing until [`Faults::resume`]. Nothing is lost.
-    pub fn pause(&self) {
-        self.0.paused.store(true, Release);
-    }
-
-    /// Ends a pause.
-    pub fn resume(&self) {
-        self.0.paused.store(false, Release);
-    }
-
-    /// Breaks the link for good: the peer is lost.
-    pub fn cut(&self) {
-        self.0.cut.store(true, SeqCst);
-        self.0.pipes.get().into_iter().flatten().filter_map(Weak::upgrade).for_each(|pipe| pipe.ring());
-    }
-
-    /// Has the target refuse the `nth` request from now, counting from 1, which fails its channel; 0 refuses none. A
-    /// signal is a request of its own, and a transfer of over 8,000 bytes may be several.
-    pub fn fail_request(&self, nth: u64) {
-        self.0.refusal.store(nth, Release);
-    }
-}
 
 /// One end of the link. A frame with a payload carries that payload's address as its value, and the receiver copies
 /// straight from the sender's memory.
-pub(crate) struct LoopbackLink {
-    faults: Faults,
+pub(super) struct LoopbackLink {
+    /// Set when either end is dropped.
+    is_closed: Arc<AtomicBool>,
     is_initiator: bool,
     outward: PipeSender,
-    /// Counts of frames that a delay holds back, each with the time at which it is due.
-    delayed: VecDeque<(u64, u64)>,
     flushed: u64,
     inward: PipeReceiver,
     /// The address and length of what is left of the current payload.
@@ -80,15 +31,14 @@ pub(crate) struct LoopbackLink {
 }
 
 impl LoopbackLink {
-    /// The initiator's end, and the responder's. `faults` must be new.
-    pub fn pair(faults: &Faults) -> (Self, Self) {
+    /// The initiator's end, and the responder's.
+    pub fn pair() -> (Self, Self) {
         let ((to_responder, from_initiator), (to_initiator, from_responder)) = (pipe::new(), pipe::new());
-        _ = faults.0.pipes.set([&to_responder.pipe, &to_initiator.pipe].map(Arc::downgrade));
+        let is_closed = Arc::<AtomicBool>::default();
         let end = |is_initiator, outward, inward| Self {
-            faults: faults.clone(),
+            is_closed: is_closed.clone(),
             is_initiator,
             outward,
-            delayed: VecDeque::with_capacity(CAPACITY),
             flushed: 0,
             inward,
             payload: (0, 0),
@@ -97,17 +47,8 @@ impl LoopbackLink {
         (end(true, to_responder, from_responder), end(false, to_initiator, from_initiator))
     }
 
-    /// Names the bell to ring when a frame comes to this end, or the link is cut.
-    pub(crate) fn wake_on_arrival(&self, waker: SessionWaker) {
-        _ = self.inward.pipe.waker.set(waker);
-    }
-
     fn check(&self) -> Result<()> {
-        if self.faults.0.cut.load(SeqCst) {
-            Err(Error::new(Status::PeerLost, "the loopback link is closed"))
-        } else {
-            Ok(())
-        }
+        if self.is_closed.load(SeqCst) { Err(Error::new(Status::PeerLost, "the loopback link is closed")) } else { Ok(()) }
     }
 }
 
@@ -122,14 +63,7 @@ impl Link for LoopbackLink {
 
     #[inline]
     fn send_all(&mut self, frames: &[Frame]) {
-        let refusal = &self.faults.0.refusal;
-        if !self.is_initiator || refusal.load(Relaxed) == 0 {
-            return self.outward.write(frames);
-        }
-        for frame in frames {
-            let is_refused = refusal.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1);
-            self.outward.write(&[Frame { region: if is_refused { NO_REGION } else { frame.region }, ..*frame }]);
-        }
+        self.outward.write(frames);
     }
 
     fn flush(&mut self) -> Result<u64> {
@@ -137,13 +71,7 @@ impl Link for LoopbackLink {
         self.inward.free_all_but(u64::from(self.payload.1 != 0));
         let written = self.outward.written();
         if std::mem::replace(&mut self.flushed, written) != written {
-            match self.faults.0.delay_ns.load(Relaxed) {
-                0 if self.delayed.is_empty() => self.outward.publish(written),
-                delay => self.delayed.push_back((written, now_ns().saturating_add(delay))),
-            }
-        }
-        while let Some((count, _)) = self.delayed.pop_front_if(|(_, due_ns)| *due_ns <= now_ns()) {
-            self.outward.publish(count);
+            self.outward.publish();
         }
         Ok(self.outward.freed())
     }
@@ -159,7 +87,7 @@ impl Link for LoopbackLink {
 
     fn arrived(&mut self) -> Result<&[Frame]> {
         self.inward.refresh();
-        Ok(if self.faults.0.paused.load(Acquire) { &[] } else { self.inward.frames() })
+        Ok(self.inward.frames())
     }
 
     fn take(&mut self, count: usize) {
@@ -168,14 +96,18 @@ impl Link for LoopbackLink {
         self.inward.take(count);
     }
 
-    fn is_quiet(&self) -> bool {
-        self.delayed.is_empty() && self.inward.is_empty() && !self.faults.0.cut.load(SeqCst)
+    fn is_idle(&self) -> bool {
+        self.inward.is_empty() && !self.is_closed.load(SeqCst)
+    }
+
+    fn set_waker(&mut self, waker: SessionWaker) {
+        _ = self.inward.pipe.waker.set(waker);
     }
 
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
         let (from, left) = self.payload;
         if !std::mem::replace(&mut self.is_reading, true) {
-            // Pairs with the sender's drop: either this sees the cut, or the sender sees this.
+            // Pairs with the sender's drop: either this sees the link closed, or the sender sees this.
             self.inward.pipe.is_read.store(true, SeqCst);
         }
         self.check()?;
@@ -194,7 +126,7 @@ impl Link for LoopbackLink {
         Ok(bytes)
     }
 
-    fn rest(&mut self) {
+    fn end_receive(&mut self) {
         if std::mem::take(&mut self.is_reading) {
             // SAFETY: only a fence. It puts the streaming stores ahead of the release that publishes the inbox.
             #[cfg(target_arch = "x86_64")]
@@ -208,11 +140,13 @@ impl Link for LoopbackLink {
 
 impl Drop for LoopbackLink {
     fn drop(&mut self) {
-        self.rest();
-        if !self.is_initiator && !self.faults.0.cut.load(SeqCst) {
-            self.outward.publish(self.outward.written());
+        self.end_receive();
+        // A responder has promised, in `commit`, that its replies arrive.
+        if !self.is_initiator {
+            self.outward.publish();
         }
-        self.faults.cut();
+        self.is_closed.store(true, SeqCst);
+        self.outward.pipe.wake_receiver();
         while self.outward.pipe.is_read.load(SeqCst) {
             std::thread::yield_now();
         }
@@ -223,7 +157,7 @@ impl Drop for LoopbackLink {
 /// Payloads are too short for the processor's own prefetcher, so this fetches ahead, on into the one at `next`.
 ///
 /// # Safety
-/// Both ranges are valid, and apart. Nothing reads `to` before [`Link::rest`].
+/// Both ranges are valid, and apart. Nothing reads `to` before [`Link::end_receive`].
 unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= AHEAD {
@@ -251,6 +185,6 @@ unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64)
         }
         return;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's ranges are valid, and apart.
     unsafe { copy_shared(to, from, bytes) }
 }

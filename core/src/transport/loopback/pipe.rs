@@ -9,16 +9,16 @@ use std::sync::{Arc, OnceLock};
 use peal_device::internals::sys::{Line, prefetch, prefetch_for_write};
 
 use crate::proto::wire::frame::Frame;
-use crate::proxy::wakeup::SessionWaker;
-use crate::transport::am::link::RUN;
+use crate::proxy::SessionWaker;
+use crate::transport::link::RUN;
 
 /// The frames that it holds.
-pub(crate) const CAPACITY: usize = 4096;
+const CAPACITY: usize = 4096;
 /// Each line passes between two cores, so both ends fetch this many frames ahead.
 const LOOKAHEAD: u64 = 2 * RUN as u64;
 const FRAMES_PER_LINE: usize = 64 / size_of::<Frame>();
 
-pub(crate) struct Pipe {
+pub(super) struct Pipe {
     frames: Box<UnsafeCell<[MaybeUninit<Frame>]>>,
     /// Counts of frames: those that the receiver may read, and those that it is done with.
     published: Line<AtomicU64>,
@@ -38,11 +38,13 @@ impl Pipe {
         self.frames.get().cast::<Frame>().wrapping_add(count as usize % CAPACITY)
     }
 
-    /// Calls the receiver to what has been stored.
-    pub fn ring(&self) {
-        // Pairs with the fence in `Alarm::deactivate`.
+    /// Has the receiver's proxy look at what has been stored.
+    pub fn wake_receiver(&self) {
+        // Pairs with the fence in `Wakeup::deactivate`.
         fence(SeqCst);
-        self.waker.get().into_iter().for_each(SessionWaker::wake);
+        if let Some(waker) = self.waker.get() {
+            waker.wake();
+        }
     }
 }
 
@@ -52,7 +54,7 @@ fn to_the_end(count: u64) -> usize {
 }
 
 /// Both ends of an empty pipe.
-pub(crate) fn new() -> (PipeSender, PipeReceiver) {
+pub(super) fn new() -> (PipeSender, PipeReceiver) {
     // SAFETY: a cell is laid out as what it holds.
     let frames = unsafe { Box::from_raw(Box::into_raw(Box::<[Frame]>::new_uninit_slice(CAPACITY)) as *mut _) };
     let (published, freed, is_read, waker) = Default::default();
@@ -63,7 +65,7 @@ pub(crate) fn new() -> (PipeSender, PipeReceiver) {
     )
 }
 
-pub(crate) struct PipeSender {
+pub(super) struct PipeSender {
     pub pipe: Arc<Pipe>,
     written: u64,
     /// As last read.
@@ -97,11 +99,11 @@ impl PipeSender {
         self.written += frames.len() as u64;
     }
 
-    /// Shows the receiver the first `count` frames that were ever written.
-    pub fn publish(&mut self, count: u64) {
+    /// Shows the receiver the frames that have been written.
+    pub fn publish(&mut self) {
         // Pairs with the acquire in `PipeReceiver::refresh`.
-        self.pipe.published.store(count.min(self.written), Release);
-        self.pipe.ring();
+        self.pipe.published.store(self.written, Release);
+        self.pipe.wake_receiver();
     }
 
     /// What [`PipeSender::freed`] last gave.
@@ -120,7 +122,7 @@ impl PipeSender {
 }
 
 /// Its counts are in rising order.
-pub(crate) struct PipeReceiver {
+pub(super) struct PipeReceiver {
     pub pipe: Arc<Pipe>,
     freed: u64,
     taken: u64,

@@ -3,6 +3,9 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use peal_device::internals::sys::{self, Word64};
+use peal_device::internals::wqe;
+
 use super::capabilities::{self, Features};
 use crate::proto::devx::command::{Global, PrimaryPath};
 use crate::sys::cuda::Gpu;
@@ -47,7 +50,7 @@ pub(super) struct Adapter {
     pub domain_number: u32,
     pub event_queue: u32,
     pub features: Features,
-    /// The page of the NIC's registers that holds the doorbell. All queue pairs share it.
+    /// The user access region (UAR): the page of the NIC's registers that holds the doorbell. All queue pairs share it.
     pub uar: abi::Uar,
     uar_object: usize,
     pub nic: Nic,
@@ -74,6 +77,14 @@ impl Adapter {
 
     pub fn context(&self) -> DevxObject {
         self.nic.device().raw().as_ptr()
+    }
+
+    /// Rings from the CPU, for a QP whose doorbell record says `head`.
+    pub fn ring_doorbell(&self, qp_number: u32, head: u32) {
+        // Pairs with the NIC's read of the record.
+        sys::fence(true);
+        // SAFETY: the register is mapped for as long as the adapter lives.
+        unsafe { &*(self.uar.reg_addr as *const Word64) }.store_mmio(wqe::doorbell(head, qp_number));
     }
 
     /// A route as the firmware takes it. On RoCE, making an address handle has the kernel find the next hop.

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use peal_device::internals::sys::{self, Order, Word32, Word64};
+use peal_device::internals::sys::Order;
 use peal_device::internals::wqe;
 
 use super::adapter::Adapter;
@@ -15,19 +14,12 @@ use super::rings::Rings;
 use crate::sys::cuda::{Gpu, Owned, Resource};
 use crate::sys::page_size;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::{StopFlag, Worker};
 use crate::{Config, Error, Mode, Result, Status};
 
 const DRIVER_OPTION: &str = "NVreg_RegistryDwords=\"PeerMappingOverride=1;\"";
 /// How often the thread looks at the records once it has stopped spinning.
 const SHORT_SLEEP: Duration = Duration::from_micros(100);
-
-/// Rings from the CPU, for a record that says `head`.
-pub(super) fn ring(adapter: &Adapter, qp_number: u32, head: u32) {
-    // Pairs with the NIC's read of the record.
-    sys::fence(true);
-    // SAFETY: the register is mapped for as long as the adapter lives.
-    unsafe { &*(adapter.uar.reg_addr as *const Word64) }.store_mmio(wqe::doorbell(head, qp_number));
-}
 
 pub(super) enum GpuDoorbell {
     Mapped { address: u64, _page: Owned, _adapter: Arc<Adapter> },
@@ -90,73 +82,53 @@ struct WatchedQp {
 impl WatchedQp {
     fn ring_if_raised(&mut self) -> bool {
         // SAFETY: watched records are in pinned host memory, which the rings keep.
-        let record = unsafe { &*(self.rings.record(self.index) as *const Word32) };
+        let record = unsafe { &*self.rings.buffers(self.index).sq().record };
         // Pairs with the publisher's fence before the record.
         let head = wqe::recorded(record.load(Order::SysAcquire));
         let is_raised = std::mem::replace(&mut self.rung, head) != head;
         if is_raised {
-            ring(&self.rings.adapter, self.qp_number, head.into());
+            self.rings.adapter.ring_doorbell(self.qp_number, head.into());
         }
         is_raised
     }
 }
 
-struct WatchedQps {
-    all: Mutex<Vec<WatchedQp>>,
-    stopping: AtomicBool,
-}
-
-impl WatchedQps {
-    fn run(&self, spin: Duration) {
-        let mut last_rung = Instant::now();
-        while !self.stopping.load(Ordering::Relaxed) {
-            let mut all = self.all.lock();
-            let (is_empty, rang) = (all.is_empty(), all.iter_mut().fold(false, |any, one| one.ring_if_raised() | any));
-            drop(all);
-            match () {
-                () if is_empty => thread::park(),
-                () if rang => last_rung = Instant::now(),
-                () if last_rung.elapsed() < spin => thread::yield_now(),
-                () => thread::sleep(SHORT_SLEEP),
-            }
+fn ring_for(watched: &Mutex<Vec<WatchedQp>>, spin: Duration, stop: &StopFlag) {
+    let mut last_rung = Instant::now();
+    while !stop.is_set() {
+        let mut all = watched.lock();
+        let (is_empty, rang) = (all.is_empty(), all.iter_mut().fold(false, |any, one| one.ring_if_raised() | any));
+        drop(all);
+        match () {
+            () if is_empty => thread::park(),
+            () if rang => last_rung = Instant::now(),
+            () if last_rung.elapsed() < spin => thread::yield_now(),
+            () => thread::sleep(SHORT_SLEEP),
         }
     }
 }
 
-/// A thread that rings for each record that a GPU raises. It never calls the CUDA driver.
+/// A thread that rings for each doorbell record that a GPU raises. It never calls the CUDA driver.
 pub(super) struct CpuDoorbellThread {
-    watches: Arc<WatchedQps>,
-    thread: Option<JoinHandle<()>>,
+    watched: Arc<Mutex<Vec<WatchedQp>>>,
+    thread: Worker,
 }
 
 impl CpuDoorbellThread {
     fn start(spin: Duration) -> Result<Self> {
-        let watches = Arc::new(WatchedQps { all: Mutex::new(Vec::new()), stopping: AtomicBool::new(false) });
-        let served = watches.clone();
-        let thread = crate::sys::thread::spawn("peal-doorbell", move || served.run(spin))?;
-        Ok(Self { watches, thread: Some(thread) })
+        let watched = Arc::<Mutex<_>>::default();
+        let served = watched.clone();
+        Ok(Self { watched, thread: Worker::spawn("peal-doorbell", || {}, move |stop| ring_for(&served, spin, &stop))? })
     }
 
-    fn wake(&self) {
-        self.thread.iter().for_each(|thread| thread.thread().unpark());
-    }
-
-    /// Starts to ring for a queue pair whose record says `rung`.
+    /// Starts to ring for a QP whose record says `rung`.
     pub fn watch(&self, pair: &DevxQp, rung: u16) {
         let watch = WatchedQp { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), rung };
-        self.watches.all.lock().push(watch);
-        self.wake();
+        self.watched.lock().push(watch);
+        self.thread.unpark();
     }
 
     pub fn forget(&self, pair: &DevxQp) {
-        self.watches.all.lock().retain(|watch| watch.qp_number != pair.number());
-    }
-}
-
-impl Drop for CpuDoorbellThread {
-    fn drop(&mut self) {
-        self.watches.stopping.store(true, Ordering::Relaxed);
-        self.wake();
-        _ = self.thread.take().map(JoinHandle::join);
+        self.watched.lock().retain(|watch| watch.qp_number != pair.number());
     }
 }

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use peal_device::internals::queue::FlushWqe;
 use peal_device::internals::sys;
-use peal_device::internals::wqe::{WqeFlags, Wqebb};
+use peal_device::internals::wqe::WqeFlags;
 
-use super::doorbell;
-use super::peer_qps::explain;
-use super::queue_pair::DevxQp;
+use super::queue_pair::{DevxQp, explain};
+use crate::sys::stopwatch::nanoseconds;
 use crate::{Error, Result, Status};
 
-/// A channel gives up after seven of the NIC's timeouts or more. The pulse must be first, to say why.
+/// A channel gives up after seven of the NIC's timeouts or more. The keepalive must give up first, to report the cause.
 const TIMEOUTS: u64 = 6;
 
 pub(super) struct Keepalive {
@@ -26,10 +25,10 @@ pub(super) struct Keepalive {
 }
 
 impl Keepalive {
-    /// For a queue pair in host memory that has had `head` requests, and a beat in each `period`.
+    /// For a queue pair in host memory that has had `head` requests, and a tick in each `period`.
     pub fn new(read: FlushWqe, head: u32, ack_timeout: u8, period: Duration) -> Self {
         // One period may pass between a cut and the first read that it swallows.
-        let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / crate::nanoseconds(period) - 1;
+        let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / nanoseconds(period) - 1;
         Self { read, head: head as u16, silent_ticks: 0, most_silent_ticks }
     }
 
@@ -47,15 +46,15 @@ impl Keepalive {
         self.silent_ticks = 0;
         let (rings, index) = (&pair.rings, u32::from(self.head));
         self.head = self.head.wrapping_add(1);
-        // SAFETY: the slot is in the ring, which is in host memory and empty; and the caller's promise.
+        // SAFETY: the slot is in the ring, which is in host memory and empty, and nothing else posts to the QP.
         unsafe {
-            let slot = &*(rings.ring(pair.index).address as *const Wqebb).add((index % rings.depth) as usize);
+            let slot = &*pair.buffers().sq().slots.add((index % rings.depth) as usize);
             slot.write(self.read.request(index, pair.number(), WqeFlags::SIGNALLED));
             // Pairs with the NIC's read of the slot, which the record alone may set off.
             sys::fence(true);
-            pair.set_record(self.head.into())?;
+            pair.buffers().set_record(&**rings, self.head.into())?;
         }
-        doorbell::ring(&rings.adapter, pair.number(), self.head.into());
+        rings.adapter.ring_doorbell(pair.number(), self.head.into());
         Ok(())
     }
 }

@@ -1,24 +1,23 @@
-//! The queue pairs to one peer, from the probe to the reset.
+//! The queue pairs (QPs) to one peer, from the probe to the reset.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use peal_device::internals::queue::{FlushWqe, NicState};
 use peal_device::internals::sys::{Order, Word32};
-use peal_device::internals::wqe::{self, Completion, Syndrome, WqeFlags, Wqebb};
+use peal_device::internals::wqe::Syndrome;
 
-use super::doorbell::{self, CpuDoorbellThread, GpuDoorbell};
+use super::doorbell::{CpuDoorbellThread, GpuDoorbell};
 use super::keepalive::Keepalive;
-use super::monitor::OnTimeout;
 use super::pool::DevxQpPool;
-use super::queue_pair::{DevxQp, reset_all};
-use super::rings::ControlPage;
+use super::queue_pair::{DevxQp, explain, reset_all};
 use super::slots::PeerSlot;
 use super::target_memory::TargetMemory;
 use crate::control::heartbeat_period;
-use crate::queues::NicEnd;
+use crate::proto::devx::buffers::MAX_FLUSH_WQES;
+use crate::proto::layout::NicQueue;
+use crate::sys::ibverbs::abi::Segment;
 use crate::sys::stopwatch::Stopwatch;
 use crate::transport::ib::{Access, ConnInfo, FlushBuffer};
 use crate::{Error, Result, Status};
@@ -26,93 +25,31 @@ use crate::{Error, Result, Status};
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const SHORT_SLEEP: Duration = Duration::from_micros(100);
 
-/// Dropping it stops the queue pairs, and returns them to the pool fit for another session, failed or not.
-pub(crate) struct PeerQps {
-    /// The channels' queue pairs, and then the pulse's.
-    pairs: Arc<Vec<DevxQp>>,
+/// Dropping it stops the QPs, and returns them to the pool fit for another session, failed or not.
+pub(super) struct PeerQps {
+    /// The channels' QPs, and then the keepalive's.
+    pairs: Vec<DevxQp>,
     slot: Arc<PeerSlot>,
-    /// Of the peer's host memory, once connected.
-    read: Option<FlushWqe>,
-    /// The requests of the probe, which are those that end each flush.
+    /// How many WQEs end each flush. The probe posts them once.
     flush_wqes: u32,
-    pub target_memory: TargetMemory,
     pool: Arc<DevxQpPool>,
 }
 
-impl DevxQp {
-    /// The low 16 bits of the count of finished requests, or why one failed.
-    pub fn finished(&self) -> Result<Result<u16, Syndrome>> {
-        // SAFETY: that is the queue pair's completion entry.
-        unsafe { self.rings.inspect(self.rings.control_page(self.index, 0).address, Completion::finished) }
-    }
-
-    /// Whether all that was rung has finished or failed.
-    fn is_idle(&self) -> Result<bool> {
-        let read = |record: &Word32| wqe::recorded(record.load(Order::SysRelaxed));
-        // SAFETY: that is the queue pair's record.
-        let rung = unsafe { self.rings.inspect(self.rings.record(self.index), read) }?;
-        Ok(self.finished()?.ok().is_none_or(|finished| finished == rung))
-    }
-
-    /// # Safety
-    /// No poster is using the queue pair.
-    pub unsafe fn set_record(&self, head: u32) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.rings.write(self.rings.record(self.index), &[wqe::record(head)]) }
-    }
-
-    /// # Safety
-    /// It is reset, and no poster is using it.
-    unsafe fn clear(&self) -> Result<()> {
-        let completion = Completion::default();
-        completion.reset(0);
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.rings.write(self.rings.control_page(self.index, 0).address, &[completion]).and(self.set_record(0))
-        }
-    }
-
-    /// Leaves the nudges where flushes find them, and posts them once.
-    ///
-    /// # Safety
-    /// It is newly connected, and no poster is using it.
-    unsafe fn probe(&self, flush_wqes: &[FlushWqe]) -> Result<()> {
-        let (rings, count) = (&self.rings, flush_wqes.len() as u32);
-        let slots: Vec<_> = flush_wqes.iter().map(|_| Wqebb::default()).collect();
-        // SAFETY: the slots are ours; the caller's promise; and the smallest ring holds the most nudges.
-        unsafe {
-            for ((slot, flush_wqe), index) in slots.iter().zip(flush_wqes).zip(0..) {
-                slot.write(flush_wqe.request(
-                    index,
-                    self.number(),
-                    if index + 1 == count { WqeFlags::SIGNALLED } else { WqeFlags::empty() },
-                ));
-            }
-            rings.write(rings.control_page(self.index, offset_of!(ControlPage, flush_wqes)).address, flush_wqes)?;
-            rings.write(rings.ring(self.index).address, &slots)?;
-            self.set_record(count)?;
-        }
-        doorbell::ring(&rings.adapter, self.number(), count);
-        Ok(())
-    }
-}
-
 impl PeerQps {
-    /// Borrows the queue pairs of a peer's slot.
+    /// Borrows the QPs of a peer's slot.
     ///
     /// # Safety
-    /// No poster of the slot's last peer is left.
+    /// No thread can still post to the slot's last peer.
     pub unsafe fn new(pool: &Arc<DevxQpPool>, slot: u32) -> Result<Self> {
         let slot = pool.slot(slot)?;
-        let pairs = Arc::new(std::mem::take(&mut *slot.pairs.lock()));
+        let pairs = std::mem::take(&mut *slot.pairs.lock());
         slot.loss_word().store(0, Order::SysRelaxed);
-        let link =
-            Self { pairs, slot, read: None, flush_wqes: 0, target_memory: TargetMemory::default(), pool: pool.clone() };
-        if link.pairs.len() != pool.config.channels as usize * link.slot.rings.len() + 1 {
+        let qps = Self { pairs, slot, flush_wqes: 0, pool: pool.clone() };
+        if qps.pairs.len() != pool.config.channels as usize * qps.slot.rings.len() + 1 {
             return Err(Error::new(Status::Driver, "a queue pair of an earlier peer could not be reset"));
         }
-        // SAFETY: the caller's promise, and the pool holds only reset queue pairs.
-        link.pairs.iter().try_for_each(|pair| unsafe { pair.clear() }).map(|()| link)
+        // SAFETY: no thread posts to them, and the pool holds only reset QPs.
+        qps.pairs.iter().try_for_each(|pair| unsafe { pair.buffers().clear(&*pair.rings) }).map(|()| qps)
     }
 
     /// What to send to the other end.
@@ -120,17 +57,20 @@ impl PeerQps {
         self.pool.conn_info(&self.pairs)
     }
 
-    /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
-    pub fn connect(mut self, welcome: &[u8]) -> Result<Self> {
+    /// Connects to the QPs that a welcome describes, and checks that each reaches the peer's memory.
+    pub fn connect(&mut self, welcome: &[u8]) -> Result<(TargetMemory, Keepalive)> {
         let peer = self.pool.connect(&self.pairs, welcome, Access::Local)?;
         let flush_wqes = self.flush_wqes_for(&peer);
-        (self.flush_wqes, self.target_memory) = (flush_wqes.len() as u32, TargetMemory::of(&peer));
-        self.read = flush_wqes.iter().copied().find(|flush_wqe| flush_wqe.is_write == 0);
-        // SAFETY: no poster has the ends yet.
-        self.pairs.iter().try_for_each(|pair| unsafe { pair.probe(&flush_wqes) })?;
+        self.flush_wqes = flush_wqes.len() as u32;
+        for pair in &self.pairs {
+            // SAFETY: the buffers were cleared, and no posting thread has them yet.
+            unsafe { pair.buffers().post_probe(&*pair.rings, pair.number(), &flush_wqes) }?;
+            pair.rings.adapter.ring_doorbell(pair.number(), self.flush_wqes);
+        }
+        let nic = &self.pool.adapter.nic;
         let no_answer = |why| Err(Error::new(Status::Unreachable, format_args!("probing the peer's NIC: {why}")));
         if !self.wait_for(&self.pairs, PROBE_TIMEOUT)? {
-            return no_answer(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.pool.adapter.nic));
+            return no_answer(format!("no answer in {PROBE_TIMEOUT:?} to {nic}"));
         }
         if let Some((_, syndrome)) = failures(&self.pairs)?.first() {
             return no_answer(explain(*syndrome).to_string());
@@ -138,88 +78,78 @@ impl PeerQps {
         if let Some(cpu_doorbell) = self.cpu_doorbell() {
             self.side(true).for_each(|pair| cpu_doorbell.watch(pair, self.flush_wqes as u16));
         }
-        Ok(self)
+        let read = flush_wqe(peer.in_host, self.pool.ib.in_host.segment(), false);
+        let period = heartbeat_period(self.pool.config.peer_timeout);
+        Ok((TargetMemory::of(&peer), Keepalive::new(read, self.flush_wqes, nic.port.ack_timeout, period)))
     }
 
-    /// Host and GPU memory are reached by different ways, so each is read apart: the peer's, for puts, and if this rank
-    /// has both kinds its own, for gets. With one kind, the completion follows a get's data on the same way.
-    fn flush_wqes_for(&self, peer: &ConnInfo) -> Vec<FlushWqe> {
+    /// Host and GPU memory lie behind different PCIe routes, so a flush has the NICs read each kind: the peer's for
+    /// puts, and this rank's for gets. If this rank has only host memory, a get's CQE follows its data on one route.
+    fn flush_wqes_for(&self, peer: &ConnInfo) -> heapless::Vec<FlushWqe, MAX_FLUSH_WQES> {
         let ib = &self.pool.ib;
-        let flush_wqe = |theirs: FlushBuffer, ours: crate::sys::ibverbs::abi::Segment, is_write: bool| FlushWqe {
-            remote_address: theirs.address.get(),
-            remote_key: theirs.key.get(),
-            local_address: ours.addr,
-            local_key: ours.lkey,
-            is_write: is_write.into(),
-        };
         let own = ib.in_gpu.iter().flat_map(|in_gpu| [in_gpu, &ib.in_host]);
-        let theirs =
-            [peer.in_host].into_iter().chain(Some(peer.in_gpu).filter(|flush_buffer| flush_buffer.address != 0));
-        let reads = theirs.map(|flush_buffer| flush_wqe(flush_buffer, ib.in_host.segment(), false));
+        let theirs = [peer.in_host].into_iter().chain(Some(peer.in_gpu).filter(|in_gpu| in_gpu.address != 0));
+        let reads = theirs.map(|buffer| flush_wqe(buffer, ib.in_host.segment(), false));
         own.map(|page| flush_wqe(peer.in_host, page.segment(), true)).chain(reads).collect()
     }
 
-    /// Lets [`DevxQpPool::tick`] and [`DevxQpPool::announce_loss`] find a connected link by the number of its outbound session.
-    pub fn watch(&self, outbound: u64, on_timeout: OnTimeout) {
-        let (read, ack_timeout) = (self.read.expect("the link is connected"), self.pool.adapter.nic.port.ack_timeout);
-        let keepalive =
-            Keepalive::new(read, self.flush_wqes, ack_timeout, heartbeat_period(self.pool.config.peer_timeout));
-        self.pool.monitor.watch(outbound, &self.slot, &self.pairs, keepalive, on_timeout);
+    /// It is not 0 once the peer is lost.
+    pub fn loss_word(&self) -> &Word32 {
+        self.slot.loss_word()
     }
 
     fn is_lost(&self) -> bool {
-        self.slot.loss_word().load(Order::SysAcquire) != 0
+        self.loss_word().load(Order::SysAcquire) != 0
+    }
+
+    /// Puts every QP in the error state, so that each WQE ends with an error CQE.
+    pub fn fail_all(&self) {
+        for error in self.pairs.iter().filter_map(|pair| pair.fail().err()) {
+            log::warn!("stopping a queue pair to a lost peer: {error}");
+        }
     }
 
     fn cpu_doorbell(&self) -> Option<&CpuDoorbellThread> {
         self.pool.doorbell.as_ref()?.cpu_doorbell()
     }
 
-    fn channels(&self) -> &[DevxQp] {
+    pub fn channels(&self) -> &[DevxQp] {
         self.pairs.split_last().map_or(&[], |(_keepalive, channels)| channels)
+    }
+
+    pub fn keepalive_qp(&self) -> &DevxQp {
+        &self.pairs[self.channels().len()]
     }
 
     fn side(&self, on_gpu: bool) -> impl Iterator<Item = &DevxQp> {
         self.channels().iter().filter(move |pair| pair.rings.gpu.is_some() == on_gpu)
     }
 
-    /// The index of the posters' first request. The NIC counts its low 16 bits from 0, and the probe came first.
-    pub fn start(&self, wanted: u32) -> u32 {
+    /// The index of the first WQE after the probe. The NIC counts its low 16 bits from 0.
+    pub fn first_index(&self, wanted: u32) -> u32 {
         wanted & !0xffff | self.flush_wqes
     }
 
-    /// What one side's posters use, by channel. It stays allocated as long as the pool.
-    pub fn ends(&self, on_gpu: bool) -> Vec<NicEnd> {
+    /// What one side's posting threads use, by channel. It stays allocated as long as the pool.
+    pub fn queues(&self, on_gpu: bool) -> impl Iterator<Item = NicQueue> {
         let on_cpu = self.pool.adapter.uar.reg_addr;
         let doorbell = self.pool.doorbell.as_ref().filter(|_| on_gpu).map_or(on_cpu, GpuDoorbell::address);
-        let end = |pair: &DevxQp| {
-            let control_page = |offset| pair.rings.control_page(pair.index, offset).address;
-            NicEnd {
-                slots: pair.rings.ring(pair.index).address as _,
-                record: pair.rings.record(pair.index) as _,
-                doorbell: doorbell as _,
-                qp_number: pair.number(),
-                completion: control_page(offset_of!(ControlPage, completion)) as _,
-                results: control_page(offset_of!(ControlPage, results)) as _,
-                results_key: pair.rings.results_key(),
-                nic: NicState {
-                    flush_wqes: control_page(offset_of!(ControlPage, flush_wqes)) as _,
-                    flush_wqe_count: self.flush_wqes,
-                    flushes_after_fetch: (on_gpu && self.pool.ib.conn_info.gpu_orders_writes == 0).into(),
-                    is_lost: self.slot.loss_word(),
-                },
-            }
-        };
-        self.side(on_gpu).map(end).collect()
+        self.side(on_gpu).map(move |pair| NicQueue {
+            buffers: pair.buffers().sq(),
+            doorbell: doorbell as _,
+            qp_number: pair.number(),
+            results_key: pair.rings.results_key(),
+            nic: NicState {
+                flush_wqes: pair.buffers().flush_wqes(),
+                flush_wqe_count: self.flush_wqes,
+                flushes_after_fetch: (on_gpu && self.pool.ib.conn_info.gpu_orders_writes == 0).into(),
+                is_lost: self.loss_word(),
+            },
+        })
     }
 
-    /// Waits until all that was rung has finished or failed, and says whether it did.
-    #[cfg(test)]
-    pub fn wait_until_idle(&self, timeout: Duration) -> Result<bool> {
-        self.wait_for(self.channels(), timeout)
-    }
-
-    fn wait_for(&self, pairs: &[DevxQp], timeout: Duration) -> Result<bool> {
+    /// Waits until all that was rung on these QPs has finished or failed, and says whether it did.
+    pub fn wait_for(&self, pairs: &[DevxQp], timeout: Duration) -> Result<bool> {
         let mut clock = Stopwatch::new(timeout);
         for pair in pairs {
             loop {
@@ -235,7 +165,7 @@ impl PeerQps {
         Ok(true)
     }
 
-    /// The channels that the NIC has failed, each with whether it is the GPU's. A poster learns so only in a wait.
+    /// The channels that the NIC has failed, each with whether it is the GPU's. A posting thread learns of it only in a wait.
     pub fn failed_channels(&self) -> Result<Vec<(bool, u32, Error)>> {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
             (self.pairs[nth].rings.gpu.is_some(), nth as u32 % self.pool.config.channels, explain(syndrome))
@@ -251,11 +181,18 @@ impl Drop for PeerQps {
         if let Some(cpu_doorbell) = self.cpu_doorbell() {
             self.side(true).for_each(|pair| cpu_doorbell.forget(pair));
         }
-        self.pool.monitor.unwatch(&self.slot);
-        if let Some(pairs) = Arc::get_mut(&mut self.pairs) {
-            reset_all(pairs);
-            self.slot.pairs.lock().append(pairs);
-        }
+        reset_all(&mut self.pairs);
+        self.slot.pairs.lock().append(&mut self.pairs);
+    }
+}
+
+fn flush_wqe(theirs: FlushBuffer, ours: Segment, is_write: bool) -> FlushWqe {
+    FlushWqe {
+        remote_address: theirs.address.get(),
+        remote_key: theirs.key.get(),
+        local_address: ours.addr,
+        local_key: ours.lkey,
+        is_write: is_write.into(),
     }
 }
 
@@ -264,14 +201,3 @@ fn failures(pairs: &[DevxQp]) -> Result<Vec<(usize, Syndrome)>> {
     pairs.iter().enumerate().filter_map(failure).collect()
 }
 
-pub(super) fn explain(syndrome: Syndrome) -> Error {
-    const FLUSHED: Syndrome = Syndrome(0x05);
-    let why = match syndrome {
-        Syndrome::RETRIES_EXCEEDED => "the peer's NIC does not answer",
-        Syndrome::REMOTE_ACCESS => "the peer's NIC refused a request: its region is gone, or does not hold that range",
-        Syndrome::LOCAL_PROTECTION => "the NIC cannot reach a local region; was it deregistered before a flush?",
-        FLUSHED => "a request failed, and the NIC's report of why was overwritten by those of the requests behind it",
-        _ => "the NIC could not carry out a request",
-    };
-    Error::new(syndrome.status(), format_args!("{why} (syndrome {:#04x})", syndrome.0))
-}

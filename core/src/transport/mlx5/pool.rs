@@ -9,7 +9,6 @@ use peal_device::internals::wqe::MAX_REQUEST_BYTES;
 
 use super::adapter::Adapter;
 use super::doorbell::GpuDoorbell;
-use super::monitor::PeerMonitor;
 use super::queue_pair::{DevxQp, reset_all};
 use super::rings::{Rings, SMALL_DEPTH};
 use super::slots::PeerSlot;
@@ -21,7 +20,7 @@ use crate::{Config, Error, Result, Status};
 
 /// A peer with a GPU has queues for kernels and for host threads.
 const MOST_SIDES: usize = 2;
-/// What a peer with the most channels connects to, with its pulse.
+/// What a peer with the most channels connects to, with its keepalive.
 const MOST_PAIRS: usize = MOST_SIDES * MOST_CHANNELS as usize + 1;
 
 pub(crate) struct DevxQpPool {
@@ -29,7 +28,6 @@ pub(crate) struct DevxQpPool {
     slots: Mutex<HashMap<u32, Vec<Arc<PeerSlot>>>>,
     responders: Mutex<Vec<DevxQp>>,
     pub(super) doorbell: Option<GpuDoorbell>,
-    pub(super) monitor: PeerMonitor,
     pub(super) config: Config,
     gpu: Option<Arc<Gpu>>,
     pub(super) adapter: Arc<Adapter>,
@@ -40,15 +38,14 @@ impl DevxQpPool {
     /// With one block of queue pairs for each direction.
     ///
     /// # Safety
-    /// The station's NIC came from [`choose_nic`](super::choose_nic).
+    /// The domain's NIC came from [`choose_nic`](super::adapter::choose_nic).
     pub unsafe fn new(ib: &Arc<IbDomain>, config: &Config, gpu: Option<&Arc<Gpu>>) -> Result<Arc<Self>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the NIC came from `choose_nic`.
         let adapter = unsafe { Adapter::new(&ib.nic) }?;
         let pool = Self {
             slots: Mutex::new(HashMap::new()),
             responders: Mutex::new(Vec::new()),
             doorbell: gpu.map(|gpu| GpuDoorbell::new(&adapter, gpu, config)).transpose()?,
-            monitor: PeerMonitor::new(),
             config: config.clone(),
             gpu: gpu.cloned(),
             adapter,
@@ -81,16 +78,6 @@ impl DevxQpPool {
         let pairs = (0..count).map(|index| DevxQp::new(&rings, index)).collect::<Result<_>>();
         pairs
             .map_err(|error| error.during(format_args!("making {count} queue pairs that answer peers (PEAL_CHANNELS)")))
-    }
-
-    /// Loses an outbound session's peer if its NIC has stopped answering. It never waits.
-    pub fn tick(&self, outbound: u64) {
-        self.monitor.tick(outbound);
-    }
-
-    /// Ends the waits on an outbound session's queue pairs, if it has any. It never waits for the CUDA driver.
-    pub fn announce_loss(&self, outbound: u64) {
-        self.monitor.announce(outbound);
     }
 
     /// Connects queue pairs to those that a peer's hello describes, and gives the welcome's description of them.

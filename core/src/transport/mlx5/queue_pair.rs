@@ -1,14 +1,17 @@
-//! A reliable-connection queue pair with a collapsed completion queue of its own.
+//! A reliable-connection queue pair (QP) with a collapsed completion queue (CQ) of its own.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::rings::{ControlPage, Rings};
-use crate::Result;
+use peal_device::internals::sys::{Order, Word32};
+use peal_device::internals::wqe::{self, Completion, Syndrome};
+
+use super::rings::Rings;
+use crate::proto::devx::buffers::QpBuffers;
 use crate::proto::devx::command::{self, DevxCommand, PrimaryPath, QpParams, Short};
 use crate::proto::devx::field::{Field, create_cq_out, create_qp_out};
 use crate::sys::mlx5dv::library::{OwnedDevx, check, made, with_reply};
 use crate::transport::ib::{Access, QpInfo, Route, random_psn};
+use crate::{Error, Result};
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
@@ -37,15 +40,10 @@ fn create(rings: &Rings, name: &str, body: &DevxCommand, number: Field) -> Resul
 impl DevxQp {
     /// An unconnected one.
     pub fn new(rings: &Arc<Rings>, index: u32) -> Result<Self> {
-        let (adapter, page) = (&rings.adapter, rings.adapter.uar.page_id);
-        let [entry, record] = [offset_of!(ControlPage, completion), offset_of!(ControlPage, completion_records)]
-            .map(|offset| rings.control_page(index, offset).place);
-        let body = command::create_cq(entry, record, page, adapter.event_queue);
+        let (adapter, page, buffers) = (&rings.adapter, rings.adapter.uar.page_id, rings.buffers(index));
+        let body = buffers.create_cq(page, adapter.event_queue);
         let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
-
-        let (ring, record) = (rings.ring(index).place, rings.records(index).place);
-        let body =
-            command::create_qp(ring, rings.depth, record, page, adapter.domain_number, cq, adapter.features.ts_format);
+        let body = buffers.create_qp(page, adapter.domain_number, cq, adapter.features.ts_format);
         let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
         let endpoint = QpInfo { number: number.into(), psn: random_psn() };
         Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
@@ -53,6 +51,24 @@ impl DevxQp {
 
     pub fn number(&self) -> u32 {
         self.endpoint.number.get()
+    }
+
+    pub fn buffers(&self) -> QpBuffers {
+        self.rings.buffers(self.index)
+    }
+
+    /// The low 16 bits of the count of finished WQEs, or why one failed.
+    pub fn finished(&self) -> Result<Result<u16, Syndrome>> {
+        // SAFETY: that is this QP's CQE.
+        unsafe { self.rings.inspect(self.buffers().sq().completion, Completion::finished) }
+    }
+
+    /// Whether all that was rung has finished or failed.
+    pub fn is_idle(&self) -> Result<bool> {
+        let read = |record: &Word32| wqe::recorded(record.load(Order::SysRelaxed));
+        // SAFETY: that is this QP's doorbell record.
+        let rung = unsafe { self.rings.inspect(self.buffers().sq().record, read) }?;
+        Ok(self.finished()?.ok().is_none_or(|finished| finished == rung))
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
@@ -113,4 +129,17 @@ impl DevxQp {
 /// Resets them all. One that cannot be reset is destroyed instead, which stops it too.
 pub(super) fn reset_all(pairs: &mut Vec<DevxQp>) {
     pairs.retain_mut(|pair| pair.reset().inspect_err(|error| log::warn!("giving up a queue pair: {error}")).is_ok());
+}
+
+/// What the syndrome of an error CQE means to a person.
+pub(super) fn explain(syndrome: Syndrome) -> Error {
+    const FLUSHED: Syndrome = Syndrome(0x05);
+    let why = match syndrome {
+        Syndrome::RETRIES_EXCEEDED => "the peer's NIC does not answer",
+        Syndrome::REMOTE_ACCESS => "the peer's NIC refused a request: its region is gone, or does not hold that range",
+        Syndrome::LOCAL_PROTECTION => "the NIC cannot reach a local region; was it deregistered before a flush?",
+        FLUSHED => "a request failed, and the NIC's report of why was overwritten by those of the requests behind it",
+        _ => "the NIC could not carry out a request",
+    };
+    Error::new(syndrome.status(), format_args!("{why} (syndrome {:#04x})", syndrome.0))
 }

@@ -1,11 +1,12 @@
-//! The ways into a peer's memory that a session uses, and what keeps its signals behind its data.
+//! Which kinds of a peer's memory a session writes, and so which of its signals need a flush before them.
 
 use peal_device::internals::queue::SignalFlush;
 
 use crate::Result;
 use crate::transport::ib::ConnInfo;
 
-/// A way counts for good once a region that it leads to is imported: puts may outlast the import.
+/// Once a host or GPU region of the peer is imported, that flag stays set, because puts may still be in flight after
+/// the import is released.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TargetMemory {
     has_gpu: bool,
@@ -27,7 +28,7 @@ impl TargetMemory {
         }
     }
 
-    /// Comes before an import is given out. It calls `tell` if more signals must push from now on.
+    /// Comes before an import is given out. It calls `tell` if more signals need a flush from now on.
     pub fn note_import(&mut self, is_in_gpu: bool, tell: impl FnOnce(SignalFlush) -> Result<()>) -> Result<()> {
         let wider =
             if is_in_gpu && self.has_gpu { Self { to_gpu: true, ..*self } } else { Self { to_host: true, ..*self } };

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{getpeername, getsockname, sockopt};
 
 use crate::proto::wire::frame::Frame;
 use crate::sys::shared_copy::copy_shared;
-use crate::transport::am::link::{Link, RUN, Sink};
+use crate::transport::link::{Link, RUN, Sink};
 use crate::{Error, Result, Status};
 
 /// Payloads up to this size are copied beside their frames; longer ones are sent from where they lie.
@@ -28,8 +30,10 @@ struct IoPiece {
 }
 
 /// One end of a connection.
-pub(crate) struct TcpLink {
-    socket: TcpStream,
+pub(super) struct TcpLink {
+    socket: OwnedFd,
+    /// False between containers of one host that share no network, where it is a Unix socket.
+    is_tcp: bool,
     /// Never grows past its capacity, so the pieces' addresses hold. It is emptied when all of them are gone.
     headers: Vec<u8>,
     pieces: VecDeque<IoPiece>,
@@ -38,9 +42,9 @@ pub(crate) struct TcpLink {
     received: Box<[u8]>,
     unread: std::ops::Range<usize>,
     /// Frames that have been read from there, up to one with a payload, and how many of them are taken.
-    decoded: Vec<Frame>,
+    decoded: heapless::Vec<Frame, RUN>,
     taken: usize,
-    /// Cleared when a call would block, and set again by [`Link::wake`].
+    /// Cleared when a call would block, and set again by [`Link::socket_ready`].
     readable: bool,
     writable: bool,
     /// Whether the last write found the socket full, and how often one has succeeded after that.
@@ -68,39 +72,37 @@ fn outcome(mut call: impl FnMut() -> isize) -> Result<Option<usize>> {
     }
 }
 
-fn is_within_host(socket: &TcpStream) -> bool {
-    let ends = socket.local_addr().and_then(|ours| Ok((ours.ip(), socket.peer_addr()?.ip())));
-    ends.is_ok_and(|(ours, theirs)| ours == theirs || theirs.to_canonical().is_loopback())
+/// The two ends of a socket, if it is a TCP socket that is still connected.
+fn endpoints(socket: &OwnedFd) -> Option<(SocketAddr, SocketAddr)> {
+    Some((getsockname(socket).ok()?.try_into().ok()?, getpeername(socket).ok()??.try_into().ok()?))
 }
 
 impl TcpLink {
-    pub fn new(socket: TcpStream) -> Result<Self> {
-        socket.set_nonblocking(true)?;
-        if is_within_host(&socket) {
-            // No network is there to congest, and an algorithm that paces, as BBR does, pays for a timer to each burst.
-            // Every kernel has Reno; where it is not allowed, the default only costs that tenth of the bandwidth.
-            _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+    /// Takes a non-blocking stream socket.
+    pub fn new(socket: OwnedFd) -> Self {
+        let endpoints = endpoints(&socket);
+        if endpoints.is_some_and(|(ours, theirs)| ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback()) {
+            // Within a host nothing congests, and an algorithm that paces, as BBR does, pays for a timer to each burst.
+            // Every kernel has Reno. Where it is not allowed, the default costs only a tenth of the bandwidth.
+            _ = sockopt::set_tcp_congestion(&socket, "reno");
         }
-        Ok(Self {
+        Self {
             socket,
+            is_tcp: endpoints.is_some(),
             headers: Vec::with_capacity(CAPACITY * (Frame::LEN + COPIED_BYTES)),
             pieces: VecDeque::with_capacity(2 * CAPACITY),
             queued: 0,
             gone: 0,
             received: vec![0; RECEIVE_BUFFER].into(),
             unread: 0..0,
-            decoded: Vec::with_capacity(RUN),
+            decoded: heapless::Vec::new(),
             taken: 0,
             readable: true,
             writable: true,
             was_full: false,
             resumptions: 0,
             is_corked: false,
-        })
-    }
-
-    pub fn socket(&self) -> &TcpStream {
-        &self.socket
+        }
     }
 
     fn queue(&mut self, address: usize, len: usize, frames: u64) {
@@ -118,7 +120,7 @@ impl TcpLink {
             let was_full = std::mem::replace(&mut self.was_full, sent.is_none());
             let Some(mut sent) = sent else { break };
             self.resumptions += u64::from(was_full);
-            self.is_corked = flags & libc::MSG_MORE != 0;
+            self.is_corked = self.is_tcp && flags & libc::MSG_MORE != 0;
             while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len <= sent) {
                 (sent, self.gone) = (sent - piece.len, piece.frames);
             }
@@ -195,7 +197,7 @@ impl TcpLink {
                 Err(error) => return if self.decoded.is_empty() { Err(error) } else { Ok(()) },
             };
             self.unread.start += Frame::LEN;
-            self.decoded.push(frame);
+            self.decoded.push(frame).expect("it was empty, and takes a whole run");
             if frame.payload_len() != 0 {
                 break;
             }
@@ -215,7 +217,7 @@ impl Link for TcpLink {
         let (start, len) = (self.headers.len(), frame.payload_len());
         self.headers.extend_from_slice(&frame.encode());
         if (1..=COPIED_BYTES).contains(&len) {
-            // SAFETY: the caller's promise, and the room was checked.
+            // SAFETY: the payload has `len` bytes, and `room` has checked the space for them.
             unsafe {
                 copy_shared(self.headers.as_mut_ptr().add(start + Frame::LEN), payload, len);
                 self.headers.set_len(start + Frame::LEN + len);
@@ -241,7 +243,7 @@ impl Link for TcpLink {
         self.write(0)?;
         if std::mem::take(&mut self.is_corked) {
             // Setting this again sends what the kernel has held back.
-            self.socket.set_nodelay(true).map_err(lost)?;
+            sockopt::set_tcp_nodelay(&self.socket, true).map_err(lost)?;
         }
         Ok(self.gone)
     }
@@ -276,7 +278,7 @@ impl Link for TcpLink {
         };
         if self.unread.is_empty() {
             match to {
-                // SAFETY: the caller's promise.
+                // SAFETY: the sink takes `bytes`, and the buffer holds nothing unread.
                 Some(to) if bytes >= DIRECT_BYTES => return unsafe { self.fill(to, bytes) },
                 // SAFETY: no bytes go to the null pointer.
                 _ => unsafe { self.fill(std::ptr::null_mut(), 0) }?,
@@ -284,18 +286,22 @@ impl Link for TcpLink {
         }
         let taken = bytes.min(self.unread.len());
         if let Some(to) = to {
-            // SAFETY: the caller's promise, and the buffer holds `taken` unread bytes.
+            // SAFETY: the sink takes `bytes`, and the buffer holds `taken` unread bytes.
             unsafe { copy_shared(to, self.received.as_ptr().add(self.unread.start), taken) };
         }
         self.unread.start += taken;
         Ok(taken)
     }
 
-    fn is_quiet(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.pieces.is_empty() && !self.readable && self.unread.len() < Frame::LEN && self.taken == self.decoded.len()
     }
 
-    fn wake(&mut self) {
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn socket_ready(&mut self) {
         (self.readable, self.writable) = (true, true);
     }
 }

@@ -6,11 +6,7 @@ use super::queue_pair::{CompletionQueue, QueuePair};
 use crate::proto::config::PEERS_PER_BLOCK;
 use crate::sys::ibverbs::abi;
 use crate::sys::sync::Mutex;
-use crate::transport::ib::Access;
-use crate::transport::ib::ConnInfo;
-use crate::transport::ib::IbDomain;
-use crate::transport::ib::QpInfo;
-use crate::transport::ib::Route;
+use crate::transport::ib::{Access, ConnInfo, IbDomain, QpInfo, Route};
 use crate::{Config, Result};
 
 /// The requests that an outbound queue pair holds.
@@ -64,20 +60,12 @@ impl QpPool {
     }
 
     /// Borrows the queue pairs for one session, from a new block if none is free.
-    pub fn qp_guard(self: &Arc<Self>, role: QpRole) -> Result<QpSetGuard> {
+    pub fn borrow_qps(self: &Arc<Self>, role: QpRole) -> Result<QpSetGuard> {
         let mut free = self.free[role as usize].lock();
         if free.is_empty() {
             *free = self.make_block(role)?;
         }
         Ok(QpSetGuard { qp_set: free.pop(), in_use: usize::MAX, role, pool: self.clone() })
-    }
-
-    /// Connects queue pairs to those that a peer's hello describes, and gives the welcome's description of them.
-    pub fn accept(self: &Arc<Self>, hello: &[u8]) -> Result<(QpSetGuard, Vec<u8>)> {
-        let mut qp_guard = self.qp_guard(QpRole::Responder)?;
-        qp_guard.connect(hello)?;
-        let welcome = qp_guard.conn_info();
-        Ok((qp_guard, welcome))
     }
 }
 

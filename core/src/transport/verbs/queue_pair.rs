@@ -8,11 +8,7 @@ use peal_device::internals::wqe::MAX_INLINE_BYTES;
 use crate::Result;
 use crate::sys::ibverbs::ObjectKind;
 use crate::sys::ibverbs::abi::{self, QpAttributes};
-use crate::transport::ib::Access;
-use crate::transport::ib::Nic;
-use crate::transport::ib::Route;
-use crate::transport::ib::{IbDevice, OwnedVerbs};
-use crate::transport::ib::{QpInfo, random_psn};
+use crate::transport::ib::{Access, IbDevice, Nic, OwnedVerbs, QpInfo, Route, random_psn};
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;

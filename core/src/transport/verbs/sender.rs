@@ -1,7 +1,7 @@
 //! The initiator's end of a session: it chains requests, and adds those that make their effects visible.
 //!
 //! A NIC acknowledges a write before the bytes have crossed PCIe, and writes to host and to GPU memory cross it by
-//! different ways. A later read of the same memory pushes them in. So a chain is followed by reads of a scratch word in
+//! different ways. A later read of the same memory pushes them in. So a chain is followed by reads of a flush buffer in
 //! each kind of memory that it wrote, whose completion means that all of it is visible.
 //!
 //! Under adaptive routing, reads and writes can pass earlier writes, and the fence flag does not wait for writes. Only
@@ -41,7 +41,7 @@ pub(crate) enum Local {
 /// Which of the peer's two kinds of memory, the host's and the GPU's.
 type Memories = [bool; 2];
 
-/// What keeps one channel's signals behind its data: for each kind of the peer's memory, how many of its lane's chains
+/// What keeps one channel's signals behind its data: for each kind of the peer's memory, how many of its QP's chains
 /// must complete before all its writes there have.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Writes([u64; 2]);
@@ -97,16 +97,16 @@ impl<T> QpState<T> {
 
 /// Connected queue pairs. One chain is built at a time, and `T` is the caller's tag for it.
 pub(crate) struct ChainSender<T> {
-    qp_guard: QpSetGuard,
+    qp_set: QpSetGuard,
     peer: ConnInfo,
     max_message: u32,
     qps: Vec<QpState<T>>,
     under_way: usize,
-    /// The lane of the last completion, which may have finished several chains.
+    /// The QP of the last completion, which may have finished several chains.
     last_qp: usize,
     completions: u32,
-    requests: Vec<abi::SendRequest>,
-    segments: Vec<abi::Segment>,
+    requests: heapless::Vec<abi::SendRequest, CHAIN>,
+    segments: heapless::Vec<abi::Segment, CHAIN>,
     bytes: u64,
     /// What the chain so far writes at the peer, and whether it reads into our GPU.
     written: Memories,
@@ -118,18 +118,18 @@ unsafe impl<T: Send> Send for ChainSender<T> {}
 
 impl<T: Default> ChainSender<T> {
     /// Connects to the queue pairs that a welcome describes, and checks that each reaches the peer's memory.
-    pub fn connect(mut qp_guard: QpSetGuard, welcome: &[u8]) -> Result<Self> {
-        let (peer, route) = qp_guard.connect(welcome)?;
+    pub fn connect(mut qp_set: QpSetGuard, welcome: &[u8]) -> Result<Self> {
+        let (peer, route) = qp_set.connect(welcome)?;
         let mut sender = Self {
-            qps: qp_guard.pairs().iter().map(|_| QpState::new()).collect(),
-            qp_guard,
+            qps: qp_set.pairs().iter().map(|_| QpState::new()).collect(),
+            qp_set,
             peer,
             max_message: route.max_message,
             under_way: 0,
             last_qp: 0,
             completions: 0,
-            requests: Vec::with_capacity(CHAIN),
-            segments: Vec::with_capacity(CHAIN),
+            requests: heapless::Vec::new(),
+            segments: heapless::Vec::new(),
             bytes: 0,
             written: [false; 2],
             fills_own_gpu: false,
@@ -153,7 +153,7 @@ impl<T: Default> ChainSender<T> {
                 Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(why.into()),
                 Some(ChainOutcome::Finished(_)) => {}
                 None if is_late => {
-                    return Err(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.qp_guard.ib().nic));
+                    return Err(format!("no answer in {PROBE_TIMEOUT:?} to {}", self.qp_set.ib().nic));
                 }
                 None => thread::sleep(Duration::from_micros(50)),
             }
@@ -178,7 +178,7 @@ impl<T> ChainSender<T> {
         self.under_way == 0
     }
 
-    /// Whether the chain can take another request, if it is to go on this lane.
+    /// Whether the chain can take another request, if it is to go on this QP.
     #[inline]
     pub fn has_room(&self, qp: usize) -> bool {
         self.requests.len() + CLOSING < self.qps[qp].room.min(CHAIN) && self.bytes < CHAIN_BYTES
@@ -199,7 +199,7 @@ impl<T> ChainSender<T> {
             && (0..2).any(|kind| awaits[kind] && writes[kind] > self.qps[qp].completed)
     }
 
-    /// Adds a request that need not wait to a chain that has room, and that is to go on this lane.
+    /// Adds a request that need not wait to a chain that has room, and that is to go on this QP.
     ///
     /// # Safety
     /// Inline bytes stay readable until the chain is posted.
@@ -237,8 +237,9 @@ impl<T> ChainSender<T> {
 
     #[inline]
     fn push(&mut self, opcode: u32, send_flags: u32, target: abi::WrTarget, segment: abi::Segment) {
-        self.requests.push(abi::SendRequest { opcode, send_flags, target, ..Default::default() });
-        self.segments.push(segment);
+        let request = abi::SendRequest { opcode, send_flags, target, ..Default::default() };
+        let has_room = self.requests.push(request).is_ok() & self.segments.push(segment).is_ok();
+        assert!(has_room, "the chain is full");
         self.bytes += u64::from(segment.length);
     }
 
@@ -248,13 +249,13 @@ impl<T> ChainSender<T> {
     }
 
     fn push_flush_read(&mut self, flush_buffer: FlushBuffer) {
-        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_guard.ib().in_host.segment());
+        self.push_flush(abi::WR_RDMA_READ, 0, flush_buffer, self.qp_set.ib().in_host.segment());
     }
 
     /// Ends the chain and posts it with one call, and says whether it had anything. After an error the peer is lost.
     pub fn post(&mut self, qp: usize, tag: T) -> Result<bool> {
         let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
-        if let Some(ours) = self.qp_guard.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
+        if let Some(ours) = self.qp_set.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
             // Once the gets have ended, this makes our own NIC read our GPU, which pushes their data into it.
             self.push_flush(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
         }
@@ -271,11 +272,11 @@ impl<T> ChainSender<T> {
 
     /// Posts the requests, and asks for one completion.
     fn send(&mut self, qp: usize, reads_of: Option<u64>) -> Result<()> {
-        self.requests.last_mut().into_iter().for_each(|last| last.send_flags |= abi::SEND_SIGNALED);
+        if let Some(last) = self.requests.last_mut() { last.send_flags |= abi::SEND_SIGNALED; }
         // Any request may be the one that reports a failure.
         self.requests.iter_mut().for_each(|request| request.wr_id = qp as u64);
-        // SAFETY: the promise of `add`.
-        let posted = unsafe { self.qp_guard.pairs()[qp].post(&mut self.requests, &mut self.segments) };
+        // SAFETY: the caller of `add` keeps inline bytes readable until now.
+        let posted = unsafe { self.qp_set.pairs()[qp].post(&mut self.requests, &mut self.segments) };
         self.qps[qp].awaited.push_back(reads_of);
         self.requests.clear();
         self.segments.clear();
@@ -302,7 +303,7 @@ impl<T> ChainSender<T> {
         self.send(number, Some(nth))
     }
 
-    /// The next outcome, if there is one yet. A lane's come in order, and end with its first failure. No chain may be
+    /// The next outcome, if there is one yet. A QP's come in order, and end with its first failure. No chain may be
     /// part-built. After an error the peer is lost.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<ChainOutcome<T>>> {
@@ -312,7 +313,7 @@ impl<T> ChainSender<T> {
                 self.under_way -= 1;
                 return Ok(Some(ChainOutcome::Finished(tag)));
             }
-            let polled = self.qp_guard.completions().poll(&mut room);
+            let polled = self.qp_set.completions().poll(&mut room);
             let polled = polled.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_poll_cq: {error}")))?;
             let &[abi::WorkCompletion { wr_id, status, .. }] = polled else { break };
             let Some(qp) = self.qps.get_mut(wr_id as usize).filter(|qp| !qp.has_failed) else { continue };
@@ -323,7 +324,7 @@ impl<T> ChainSender<T> {
             }
             qp.has_failed = true;
             let (syndrome, why) = explain(status);
-            // A scratch word lasts as long as its context.
+            // A flush buffer lasts as long as its context.
             let has_no_flush_buffer =
                 syndrome == Syndrome::REMOTE_ACCESS && matches!(qp.awaited.front(), Some(Some(_)));
             if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_flush_buffer {
@@ -347,7 +348,7 @@ impl<T> ChainSender<T> {
     }
 }
 
-/// What a completion's status means to a poster, and to a person.
+/// What a completion's status means to a posting thread, and to a person.
 fn explain(status: u32) -> (Syndrome, &'static str) {
     match status {
         abi::WC_RETRY_EXC_ERR | abi::WC_RNR_RETRY_EXC_ERR | abi::WC_RESP_TIMEOUT_ERR => {

@@ -1,15 +1,12 @@
-//! The poster's end of a session on the `verbs` path: it hands what its queues hold to a NIC.
+//! The initiator's end of a session on the `verbs` path: it turns the WQEs of its send queues into work requests.
 
 use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe};
 
 use super::sender::{ChainOutcome, ChainSender, Local, Writes};
-use crate::proxy::region_table::RegionTable;
-use crate::proxy::shard_state::ShardState;
-use crate::proxy::sq_reader::SqReader;
-use crate::proxy::task::ProxyTask;
-use crate::queues::ConsumerEnd;
+use crate::proxy::{
+    AsyncError, DEREGISTERED, ErrorSink, ProxyTask, RegionPins, ShardState, SqReader, publish_activity,
+};
 use crate::sys::ibverbs::abi::Segment;
-use crate::transport::am::initiator::{AsyncError, ErrorSink};
 use crate::{Error, Result, Status};
 
 /// What a chain finishes: the requests of this channel below this index.
@@ -19,11 +16,14 @@ pub(crate) struct ChainTag {
     finishes: u32,
 }
 
-type Refusal = (Syndrome, &'static str);
+/// Why a WQE cannot be posted.
+type BadWqe = (Syndrome, &'static str);
 
 pub(crate) struct VerbsTask {
     /// `None` once the peer is lost.
     sender: Option<Box<ChainSender<ChainTag>>>,
+    /// The index of the NIC's memory domain.
+    domain: usize,
     channels: Vec<SqReader>,
     /// By channel.
     writes: Vec<Writes>,
@@ -38,18 +38,17 @@ fn qp_of(channel: &SqReader, sender: &ChainSender<ChainTag>) -> usize {
 }
 
 impl VerbsTask {
-    pub fn new(sender: Box<ChainSender<ChainTag>>, ends: Vec<ConsumerEnd>, start: u32, report: ErrorSink) -> Self {
-        let writes = vec![Writes::default(); ends.len()];
-        let channels = ends.into_iter().map(|end| SqReader::new(end, start)).collect();
-        Self { sender: Some(sender), channels, writes, turn: 0, report }
+    pub fn new(sender: Box<ChainSender<ChainTag>>, domain: usize, channels: Vec<SqReader>, report: ErrorSink) -> Self {
+        let writes = vec![Writes::default(); channels.len()];
+        Self { sender: Some(sender), domain, channels, writes, turn: 0, report }
     }
 
-    fn fail(&mut self, number: usize, (syndrome, why): Refusal) {
+    fn fail(&mut self, number: usize, (syndrome, why): BadWqe) {
         self.channels[number].fail(syndrome, why, &self.report);
     }
 
     /// Posts one chain for each channel that has requests. Returns whether there was any.
-    fn post(&mut self, sender: &mut ChainSender<ChainTag>, regions: &RegionTable) -> Result<bool> {
+    fn post(&mut self, sender: &mut ChainSender<ChainTag>, regions: &RegionPins) -> Result<bool> {
         let (first, mut posted) = (self.turn, false);
         for number in (first..self.channels.len()).chain(0..first) {
             let channel = &mut self.channels[number];
@@ -65,12 +64,12 @@ impl VerbsTask {
             }
             let mut added = Ok(true);
             while added == Ok(true) && sender.has_room(qp) && channel.has_request() {
-                added = add_piece(channel, &mut self.writes[number], sender, regions);
+                added = add_piece(channel, &mut self.writes[number], sender, regions, self.domain);
             }
             if sender.post(qp, ChainTag { channel: number, finishes: channel.next })? {
                 (self.turn, posted) = ((number + 1) % self.channels.len(), true);
             }
-            added.err().into_iter().for_each(|refusal| self.fail(number, refusal));
+            if let Err(bad_wqe) = added { self.fail(number, bad_wqe); }
         }
         Ok(posted)
     }
@@ -101,17 +100,17 @@ impl VerbsTask {
     }
 
     /// Makes one pass, which is the last if there is a `loss`.
-    fn serve(&mut self, target: &mut ShardState, loss: Option<Error>) -> bool {
+    fn serve(&mut self, shard: &mut ShardState, loss: Option<Error>) -> bool {
         let Some(mut sender) = self.sender.take() else {
             self.channels.iter_mut().for_each(SqReader::discard);
             return false;
         };
-        let posted = if loss.is_none() { self.post(&mut sender, &target.regions) } else { Ok(false) };
+        let posted = if loss.is_none() { self.post(&mut sender, &shard.regions) } else { Ok(false) };
         let worked = posted.and_then(|posted| Ok(self.complete(&mut sender, loss)? | posted));
         self.sender = Some(sender);
         worked.unwrap_or_else(|error| {
             (self.report)(AsyncError::Link(error));
-            self.close(target);
+            self.close(shard);
             true
         })
     }
@@ -124,8 +123,9 @@ fn add_piece(
     channel: &mut SqReader,
     writes: &mut Writes,
     sender: &mut ChainSender<ChainTag>,
-    regions: &RegionTable,
-) -> Result<bool, Refusal> {
+    regions: &RegionPins,
+    domain: usize,
+) -> Result<bool, BadWqe> {
     let malformed = (Syndrome::LOCAL_OPERATION, "the queue holds a malformed request");
     let Wqe { header, operands } = channel.request().ok_or(malformed)?;
     let qp = qp_of(channel, sender);
@@ -136,9 +136,14 @@ fn add_piece(
     let local = match operands {
         Operands::Buffer { address, key, bytes: total @ 1.. } => {
             let length = (total - channel.offset).min(sender.max_message());
-            let found = regions.for_nic(channel.end.side().is_on_gpu(), key, address + done, length);
+            let found = regions.for_wqe(channel.end.side().is_on_gpu(), key, address + done, length.into());
             channel.offset = (channel.offset + length) % total;
-            found.map_err(|why| (Syndrome::LOCAL_PROTECTION, why))?
+            // The NIC checks the lkey again, so the region needs no pin.
+            let (place, lkeys) = found.ok_or((Syndrome::LOCAL_PROTECTION, DEREGISTERED))?;
+            let unregistered = "a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it";
+            let lkey = *lkeys.get(domain).ok_or((Syndrome::LOCAL_PROTECTION, unregistered))?;
+            let segment = Segment { addr: place.at.for_threads(false), length, lkey };
+            Local::Registered { segment, in_gpu: place.at.cpu == 0 }
         }
         Operands::Inline { bytes: length @ 1.., .. } => {
             Local::Inline { bytes: channel.end.slot(channel.next).inline_data(), length }
@@ -146,7 +151,7 @@ fn add_piece(
         Operands::Atomic { operand, compare, result_address, result_key } => {
             Local::Atomic { result: Segment { addr: result_address, length: 8, lkey: result_key }, operand, compare }
         }
-        // Posters queue no empty transfer.
+        // No post writes a WQE for an empty transfer.
         _ => return Err(malformed),
     };
     // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
@@ -156,29 +161,27 @@ fn add_piece(
 }
 
 impl ProxyTask for VerbsTask {
-    fn channels(&mut self) -> &mut [SqReader] {
-        &mut self.channels
+    fn progress(&mut self, shard: &mut ShardState, _: bool) -> bool {
+        let worked = self.serve(shard, None);
+        publish_activity(&self.channels, self.sender.as_ref().map_or(0, |sender| sender.progress()));
+        worked
     }
 
-    fn is_in_flight(&self) -> bool {
-        self.sender.as_ref().is_some_and(|sender| !sender.is_idle())
-    }
-
-    fn progress(&self) -> u32 {
-        self.sender.as_ref().map_or(0, |sender| sender.progress())
-    }
-
-    fn end(&mut self, cause: Error, target: &mut ShardState) {
-        self.serve(target, Some(cause));
+    fn is_idle(&mut self) -> bool {
+        self.sender.as_ref().is_none_or(|sender| sender.is_idle()) && !self.channels.iter_mut().any(SqReader::has_request)
     }
 
     fn close(&mut self, _: &mut ShardState) {
-        // This stops the queue pairs, before any poster is told that its buffers are its own again.
+        // This stops the QPs, before any posting thread is told that its buffers are its own again.
         self.sender = None;
         self.channels.iter_mut().for_each(SqReader::lose);
     }
 
-    fn poll(&mut self, target: &mut ShardState) -> bool {
-        self.serve(target, None)
+    fn peer_ended(&mut self, cause: Error, shard: &mut ShardState) {
+        self.serve(shard, Some(cause));
+    }
+
+    fn send_queues(&mut self) -> &mut [SqReader] {
+        &mut self.channels
     }
 }

@@ -3,6 +3,7 @@
 use peal_device::{Thread, flush, put_value};
 
 use super::*;
+use crate::sys::stopwatch::nanoseconds;
 use crate::SignalOp;
 
 /// With this the channels give up a second after the pulse, so a slow machine does not let them report first.
@@ -24,7 +25,7 @@ fn a_cut_loses_the_peer_on_busy_and_idle_channels_and_it_connects_again() {
     // SAFETY: as in `assert_works`.
     let of_kernel = unsafe {
         (0..2).for_each(|_| put_value(Thread, for_host(to.handle()), 0, 1, 8, 0, 0).unwrap());
-        flush(Thread, for_host(peer.handle()), 0, crate::nanoseconds(PATIENCE))
+        flush(Thread, for_host(peer.handle()), 0, nanoseconds(PATIENCE))
     };
     assert_eq!(of_kernel, Err(Status::PeerLost));
     let error = peer.flush(0, PATIENCE).unwrap_err();

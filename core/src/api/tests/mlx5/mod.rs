@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::*;
+use crate::sys::stopwatch::nanoseconds;
 use crate::sys::cuda::fake::{Hardware, Machine, Process};
 use crate::sys::cuda::{Driver, Location, Sharing};
 use crate::{Connection, Import, Region, Result, Status};
@@ -164,7 +165,7 @@ impl Pair {
 
         // The fake GPU's memory is the host's, so this thread can play a kernel once the handles say it may.
         let (to, from, peer) = (for_host(to.handle()), for_host(source.handle()), for_host(peer.handle()));
-        let patience = crate::nanoseconds(PATIENCE);
+        let patience = nanoseconds(PATIENCE);
         // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
         unsafe {
             // More than the ring holds.

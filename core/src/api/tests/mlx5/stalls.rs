@@ -91,7 +91,7 @@ fn a_kernel_learns_of_a_lost_peer_while_the_driver_is_blocked() {
         // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
         let put_and_flush = |channel| unsafe {
             peal_device::put_value(Thread, there, 0, 1, 8, channel, 0)?;
-            peal_device::flush(Thread, handle, channel, crate::nanoseconds(PATIENCE))
+            peal_device::flush(Thread, handle, channel, nanoseconds(PATIENCE))
         };
         rig.nic.last_request.store(rig.nic.requests.load(SeqCst), SeqCst);
         let outcomes = with_driver_blocked(&rig, || {

@@ -16,9 +16,10 @@ mod state;
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc};
 
 use super::{Attribute, Code, DriverError, DriverResult, Gpu};
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Identity, Mode, Result};
 pub use application::FakeAllocation;
 use state::{MachineState, ProcessState};
@@ -287,7 +288,7 @@ impl Process {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock()
 }
 
 /// A number for a handle or an identity, never 0.

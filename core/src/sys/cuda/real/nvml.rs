@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_void};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock};
 
 use data_encoding::HEXLOWER;
 use libloading::Library;
 
+use crate::sys::sync::{Mutex};
 use crate::{Error, Result, Status};
 
 const P2P_CAPS_INDEX_ATOMICS: u32 = 3;
@@ -27,7 +28,7 @@ struct Nvml {
 pub(super) fn has_native_atomics(from: Uuid, to: Uuid) -> Result<bool> {
     static NVML: LazyLock<Result<Nvml>> = LazyLock::new(Nvml::load);
     let nvml = NVML.as_ref().map_err(Clone::clone)?;
-    let mut answers = nvml.answers.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut answers = nvml.answers.lock();
     if let Some(&answer) = answers.get(&(from, to)) {
         return Ok(answer);
     }

@@ -10,7 +10,7 @@ mod execute;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc};
 
 use super::abi;
 use super::api::{ObjectKind, Raw, Verbs};
@@ -206,7 +206,7 @@ impl Fabric {
     }
 
     fn state(&self) -> MutexGuard<'_, FabricState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Starts a call, unless it is due to fail.

@@ -1,7 +1,10 @@
 //! What carries a session's frames.
 
+use std::os::fd::BorrowedFd;
+
 use crate::Result;
 use crate::proto::wire::frame::Frame;
+use crate::proxy::SessionWaker;
 
 /// The most frames that are handled as one run.
 pub(crate) const RUN: usize = 64;
@@ -54,11 +57,20 @@ pub(crate) trait Link: Send {
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize>;
 
     /// Ends a run of receiving. Only then may another thread, or a GPU, be told of what was received.
-    fn rest(&mut self) {}
+    fn end_receive(&mut self) {}
 
-    /// Whether it holds nothing, either way. It may then be left alone until its socket is ready, or its bell rings.
-    fn is_quiet(&self) -> bool;
+    /// Whether it holds nothing, either way. The proxy then leaves it alone until its socket is ready, or it calls its
+    /// waker.
+    fn is_idle(&self) -> bool;
 
-    /// Says that the link's socket, if it has one, may be ready again.
-    fn wake(&mut self) {}
+    /// Gives it what to call when a frame comes or it breaks, if it has no socket to say so.
+    fn set_waker(&mut self, _waker: SessionWaker) {}
+
+    /// The socket that the proxy should watch for it.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Says that the socket may be ready again.
+    fn socket_ready(&mut self) {}
 }

@@ -1,0 +1,47 @@
+//! What the control thread asks of its context.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::proto::wire::control::{Hello, Welcome};
+use crate::{Error, Identity, Result};
+
+/// The most file descriptors that one import carries.
+pub const MAX_DESCRIPTORS: usize = 1 << 16;
+
+/// What an owner gives with a hold on a region.
+#[derive(Debug)]
+pub struct Grant<Fd> {
+    /// One for each memory domain of the session's path.
+    pub rkeys: Vec<u64>,
+    /// What the importer needs to map it.
+    pub fds: Vec<Fd>,
+}
+
+/// What a context does about its peers' messages.
+///
+/// Every call is made on the control thread, in the order of the session's messages and with no control lock held. A
+/// call may use the one-way sends, but must not wait for a peer. None is made once the [`Control`](super::Control) has been dropped,
+/// not even for the sessions that this closes.
+pub trait Handler: Send + Sync + 'static {
+    /// A peer with the token asks for a session. The slot names it until [`Handler::inbound_closed`].
+    fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome>;
+    /// The peer asks for a hold on a region. The grant's descriptors go to it if the session can carry them.
+    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>>;
+    /// The peer gives up one hold. The region is its word, and may be one that it does not hold.
+    fn release(&self, slot: u32, region: u32);
+    /// The peer has seen a [`Control::revoke`](super::Control::revoke).
+    fn revoke_acknowledged(&self, slot: u32, region: u32);
+    /// The peer opened a data stream. It is non-blocking, with `TCP_NODELAY` set.
+    fn data_stream(&self, slot: u32, stream: OwnedFd);
+    /// The session has ended, and its holds with it. Comes once for each accepted session, and last.
+    fn inbound_closed(&self, slot: u32);
+    /// The responder revoked a region. This can come while [`Outbound::import`](super::Outbound::import) of that region has yet to return.
+    fn revoked(&self, outbound: u64, region: u32);
+    /// A heartbeat of an outbound session, for checking the link that its data takes.
+    fn tick(&self, _outbound: u64) {}
+    /// A session that was not dropped has ended. This can come before [`Control::connect`](super::Control::connect) has returned it: look at
+    /// [`Outbound::check`](super::Outbound::check) once it is recorded.
+    fn outbound_lost(&self, outbound: u64, error: Error);
+}
+

@@ -1,0 +1,91 @@
+//! The library's own kernels, which carry out stream-ordered operations, and the word in which they report a failure.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use peal_device::internals::queue::Queue;
+use peal_device::internals::sys::{Order, Word32};
+
+use crate::memory::MemoryBlock;
+use crate::sys::cuda::{Gpu, Kernel, Module, Stream};
+use crate::{Error, Result, Status};
+
+pub(crate) struct StreamKernels {
+    pub put: Kernel,
+    pub put_signal: Kernel,
+    pub wait: Kernel,
+    ring: Kernel,
+    gpu: Arc<Gpu>,
+    pub failure: Arc<StreamFailure>,
+}
+
+/// The status of the first operation that failed, until it is taken.
+pub(crate) struct StreamFailure {
+    /// One pinned word, which the kernels write.
+    block: MemoryBlock,
+    is_logged: AtomicBool,
+}
+
+impl StreamFailure {
+    fn word(&self) -> &Word32 {
+        // SAFETY: the block is one aligned word of host memory.
+        unsafe { &*(self.block.addr() as *const Word32) }
+    }
+
+    /// Where the kernels write it.
+    pub fn address(&self) -> u64 {
+        self.block.addr()
+    }
+
+    pub fn clear(&self) {
+        self.word().store(0, Order::SysRelaxed);
+        self.is_logged.store(false, Ordering::Relaxed);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let status = Status::from_code(self.word().load(Order::SysRelaxed));
+        let what = "an earlier stream-ordered operation failed, and its stream went on without it";
+        status.into_result().map_err(|status| Error::from(status).during(what))
+    }
+
+    /// Logs a failure that is new, since the application may make no further call.
+    pub fn log_once(&self) {
+        if !self.is_logged.load(Ordering::Relaxed)
+            && let Err(error) = self.check()
+            && !self.is_logged.swap(true, Ordering::Relaxed)
+        {
+            log::error!("{error}");
+        }
+    }
+}
+
+/// A kernel's parameter, as a launch takes it.
+pub(crate) fn argument<T>(value: &mut T) -> *mut c_void {
+    std::ptr::from_mut(value).cast()
+}
+
+impl StreamKernels {
+    pub fn new(gpu: &Arc<Gpu>, module: &Module) -> Result<Self> {
+        Ok(Self {
+            put: module.kernel("peal_run_put")?,
+            put_signal: module.kernel("peal_run_put_signal")?,
+            wait: module.kernel("peal_run_wait")?,
+            ring: module.kernel("peal_ring_doorbell")?,
+            gpu: gpu.clone(),
+            failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
+        })
+    }
+
+    /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.
+    ///
+    /// # Safety
+    /// The queue stays valid until the kernels that run now have ended.
+    pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
+        // A lasting stream would take one of the GPU's few hardware queues from the application.
+        let stream = Stream::new(&self.gpu)?;
+        // SAFETY: this is the kernel's parameter, and the caller keeps the queue valid.
+        unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
+    }
+}
+

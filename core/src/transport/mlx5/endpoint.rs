@@ -1,0 +1,112 @@
+//! The initiator's end of a session. No proxy watches its send queues, so a keepalive notices a lost peer.
+
+use std::sync::Arc;
+
+use peal_device::internals::sys::Order;
+
+use super::keepalive::Keepalive;
+use super::peer_qps::PeerQps;
+use super::target_memory::TargetMemory;
+use crate::proto::error::{Attempt, Refusal};
+use crate::proxy::{AsyncError, ClosedTask, ErrorSink};
+use crate::queues::{PerSide, QueueSet};
+use crate::sys::sync::Mutex;
+use crate::transport::ib::only_rkey;
+use crate::transport::interface::{Connecting, Endpoint, Opening, RemoteAccess, RemoteRegion};
+use crate::{Error, Result};
+
+impl Connecting for PeerQps {
+    fn finish(mut self: Box<Self>, opening: Opening) -> Attempt<Box<dyn Endpoint>> {
+        let Opening { slot, welcome, queues, errors, .. } = opening;
+        let (target_memory, keepalive) = self.connect(welcome).map_err(Refusal::Skip)?;
+        let start = self.first_index(queues.first_index);
+        // SAFETY: `PeerQps::new` was given an unused slot, and the pool keeps the rings as long as the context lasts.
+        queues.sides.try_each(|side| unsafe { side.open_for_nic(slot, start, self.queues(side.is_on_gpu())) })?;
+        let qps = Arc::<PeerQps>::from(self);
+        Ok(Box::new(Mlx5Endpoint {
+            monitor: Mutex::new(Some(Monitor { qps: qps.clone(), keepalive, errors })),
+            qps: Mutex::new(Some(qps)),
+            target_memory: Mutex::new(target_memory),
+            sides: queues.sides.clone(),
+            slot,
+        }))
+    }
+}
+
+/// What the control thread needs to notice a lost peer, and to tell the posting threads.
+struct Monitor {
+    qps: Arc<PeerQps>,
+    keepalive: Keepalive,
+    errors: ErrorSink,
+}
+
+impl Monitor {
+    fn announce_loss(&self) {
+        // Pairs with the acquire of a posting thread that has seen an error CQE, or is in a barrier.
+        self.qps.loss_word().store(1, Order::SysRelease);
+        self.qps.fail_all();
+    }
+}
+
+pub(crate) struct Mlx5Endpoint {
+    /// `None` once the peer is lost or disconnected. This lock is never held across a call of the CUDA driver.
+    monitor: Mutex<Option<Monitor>>,
+    /// `None` once the peer is disconnected.
+    qps: Mutex<Option<Arc<PeerQps>>>,
+    target_memory: Mutex<TargetMemory>,
+    sides: PerSide<Arc<QueueSet>>,
+    slot: u32,
+}
+
+#[cfg(test)]
+impl Mlx5Endpoint {
+    /// Waits until all that was rung has finished or failed, and says whether it did.
+    pub fn wait_until_idle(&self, timeout: std::time::Duration) -> Result<bool> {
+        self.qps.lock().as_ref().map_or(Ok(true), |qps| qps.wait_for(qps.channels(), timeout))
+    }
+}
+
+impl Endpoint for Mlx5Endpoint {
+    fn import(&self, region: &RemoteRegion) -> Result<RemoteAccess> {
+        let key = only_rkey(region.rkeys)?;
+        if region.holds_data {
+            let tell = |flush| self.sides.try_each(|side| side.set_signal_flush(self.slot, flush));
+            self.target_memory.lock().note_import(region.is_in_gpu, tell)?;
+        }
+        Ok(RemoteAccess { address: region.address, key })
+    }
+
+    fn fail(&self) {
+        let mut monitor = self.monitor.lock();
+        if let Some(monitor) = monitor.take() {
+            monitor.announce_loss();
+        }
+    }
+
+    /// The control connection outlasts a loss that this finds, and with it the holds on memory that is mapped here.
+    fn keepalive(&self) {
+        let mut monitor = self.monitor.lock();
+        let Some(Monitor { qps, keepalive, errors }) = &mut *monitor else { return };
+        // SAFETY: the QP is connected, no posting thread has it, and the lock keeps other ticks out.
+        if let Err(error) = unsafe { keepalive.tick(qps.keepalive_qp()) } {
+            errors(AsyncError::Link(error));
+            drop(monitor);
+            self.fail();
+        }
+    }
+
+    fn poll_errors(&self) -> Result<Vec<(bool, u32, Error)>> {
+        self.qps.lock().as_ref().map_or(Ok(Vec::new()), |qps| qps.failed_channels())
+    }
+
+    /// Resets the QPs, and returns them to the pool.
+    fn disconnect(&self) {
+        *self.monitor.lock() = None;
+        *self.qps.lock() = None;
+    }
+
+    fn close(&self) -> Option<ClosedTask> {
+        self.disconnect();
+        None
+    }
+}

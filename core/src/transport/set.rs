@@ -1,0 +1,87 @@
+//! The transports that one context has opened, and their memory domains.
+
+use std::sync::Arc;
+
+use super::interface::{Caps, Env, Provider, Transport};
+use super::memory_domain::{MemoryDomain, Mr};
+use crate::memory::Registration;
+use crate::proto::error::{Attempt, Refusal};
+use crate::{Error, Mode, Path, Result, Status};
+
+/// What became of one provider.
+pub(crate) struct TransportEntry {
+    pub provider: &'static Provider,
+    pub mode: Mode,
+    /// Or why the context does without.
+    pub transport: Result<Box<dyn Transport>>,
+}
+
+pub(crate) struct Transports {
+    /// In order of preference.
+    entries: Vec<TransportEntry>,
+    domains: Vec<Arc<dyn MemoryDomain>>,
+}
+
+impl Transports {
+    /// Opens each provider as far as its setting asks. It fails if one that is set to `yes` cannot be opened.
+    pub fn open(providers: &[&'static Provider], mut env: Env) -> Result<Self> {
+        let (config, mut entries) = (env.config, Vec::new());
+        for (nth, &provider) in providers.iter().enumerate() {
+            let set_to = |provider: &Provider, value| format!("{} is {value}", provider.path.variable());
+            let uses_nic = |provider: &Provider| provider.caps.contains(Caps::ZERO_COPY);
+            // Paths through a NIC share it, so one that is only tried must not choose it for one that is required.
+            let required = providers[nth + 1..].iter().find(|it| uses_nic(it) && (it.mode)(config) == Mode::Yes);
+            let mode = (provider.mode)(config);
+            let transport = match (mode, required) {
+                (Mode::No, _) => Err(Error::new(Status::Unsupported, set_to(provider, "no"))),
+                (Mode::Try, Some(other)) if uses_nic(provider) => {
+                    Err(Error::new(Status::Unsupported, set_to(other, "yes")))
+                }
+                (Mode::Try, _) => (provider.open)(&mut env),
+                (Mode::Yes, _) => Ok((provider.open)(&mut env).map_err(|why| why.during(set_to(provider, "yes")))?),
+            };
+            entries.push(TransportEntry { provider, mode, transport });
+        }
+        Ok(Self { entries, domains: env.domains })
+    }
+
+    /// Every provider, in order of preference.
+    pub fn entries(&self) -> &[TransportEntry] {
+        &self.entries
+    }
+
+    pub fn entry(&self, path: Path) -> Option<&TransportEntry> {
+        self.entries.iter().find(|entry| entry.provider.path == path)
+    }
+
+    /// The first provider that has these capabilities and is not turned off.
+    pub fn with(&self, caps: Caps) -> Option<&TransportEntry> {
+        self.entries.iter().find(|entry| entry.provider.caps.contains(caps) && entry.mode != Mode::No)
+    }
+
+    /// Why regions must not be fabric memory, if a NIC has refused that.
+    pub fn why_no_fabric(&self) -> Option<&str> {
+        self.domains.iter().find_map(|domain| domain.why_no_fabric())
+    }
+
+    /// Registers a region with every domain. A failure is fatal only if a path that needs MRs is set to `yes`.
+    ///
+    /// # Safety
+    /// The MRs are dropped before the registration.
+    pub unsafe fn register(&self, memory: &Registration) -> Attempt<Vec<Box<dyn Mr>>> {
+        // SAFETY: the caller drops the MRs first.
+        let mrs = self.domains.iter().map(|domain| unsafe { domain.register(memory) }).collect::<Result<_>>();
+        let required = self.entries.iter().rfind(|it| it.provider.caps.contains(Caps::ZERO_COPY) && it.mode == Mode::Yes);
+        mrs.map_err(|why| match required {
+            Some(entry) => Refusal::Fatal(why.during(format_args!("{} is yes", entry.provider.path.variable()))),
+            None => Refusal::Skip(why),
+        })
+    }
+
+    /// The lkey by which all of the context's WQEs name a region with these MRs, if its threads drive a NIC. A region
+    /// has one descriptor for all peers, and no proxy stands between such threads and the NIC to translate a key.
+    pub fn gdaki_lkey(&self, mrs: &[Box<dyn Mr>]) -> Option<u32> {
+        let transport = self.with(Caps::GDAKI)?.transport.as_ref().ok()?;
+        Some(mrs.get(*transport.domains().first()?)?.lkey())
+    }
+}
