@@ -1331,29 +1331,36 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
 #define PEAL_DEVICE __device__ __forceinline__
 
 /**
- * Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
- * gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
- */
-PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset, uint64_t *value);
-
-/**
- * Sets one of this rank's signals to 0. No peer may be updating it.
- */
-PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset);
-
-/**
- * Gives a pointer to `bytes` of a peer's region, or `PEAL_NOT_MAPPED`. Stores through it count as puts on every
- * channel. It is valid until the import is released.
+ * Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
+ * the same memory, they must be equal or apart.
  */
 PEAL_DEVICE
-peal_status_t peal_peer_pointer(peal_remote_t remote,
-                                uint64_t offset,
-                                uint64_t bytes,
-                                void **pointer);
+peal_status_t peal_put(peal_remote_t dst,
+                       uint64_t dst_offset,
+                       peal_local_t src,
+                       uint64_t src_offset,
+                       uint64_t bytes,
+                       uint32_t channel,
+                       uint32_t flags);
 
 /**
- * `peal_put`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_warp(peal_remote_t dst,
+                            uint64_t dst_offset,
+                            peal_local_t src,
+                            uint64_t src_offset,
+                            uint64_t bytes,
+                            uint32_t channel,
+                            uint32_t flags);
+
+/**
+ * `peal_put`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_block(peal_remote_t dst,
@@ -1365,8 +1372,36 @@ peal_status_t peal_put_block(peal_remote_t dst,
                              uint32_t flags);
 
 /**
- * `peal_get`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an earlier put
+ * or signal wrote, flush between them.
+ */
+PEAL_DEVICE
+peal_status_t peal_get(peal_local_t dst,
+                       uint64_t dst_offset,
+                       peal_remote_t src,
+                       uint64_t src_offset,
+                       uint64_t bytes,
+                       uint32_t channel,
+                       uint32_t flags);
+
+/**
+ * `peal_get`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_get_warp(peal_local_t dst,
+                            uint64_t dst_offset,
+                            peal_remote_t src,
+                            uint64_t src_offset,
+                            uint64_t bytes,
+                            uint32_t channel,
+                            uint32_t flags);
+
+/**
+ * `peal_get`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_get_block(peal_local_t dst,
@@ -1378,8 +1413,43 @@ peal_status_t peal_get_block(peal_local_t dst,
                              uint32_t flags);
 
 /**
- * `peal_put_signal`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * A put, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_signal(peal_remote_t dst,
+                              uint64_t dst_offset,
+                              peal_local_t src,
+                              uint64_t src_offset,
+                              uint64_t bytes,
+                              peal_remote_t signal,
+                              uint64_t signal_offset,
+                              peal_signal_op_t op,
+                              uint64_t value,
+                              uint32_t channel,
+                              uint32_t flags);
+
+/**
+ * `peal_put_signal`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_signal_warp(peal_remote_t dst,
+                                   uint64_t dst_offset,
+                                   peal_local_t src,
+                                   uint64_t src_offset,
+                                   uint64_t bytes,
+                                   peal_remote_t signal,
+                                   uint64_t signal_offset,
+                                   peal_signal_op_t op,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_put_signal`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_signal_block(peal_remote_t dst,
@@ -1395,8 +1465,33 @@ peal_status_t peal_put_signal_block(peal_remote_t dst,
                                     uint32_t flags);
 
 /**
- * `peal_put_value`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_value(peal_remote_t dst,
+                             uint64_t dst_offset,
+                             uint64_t value,
+                             uint32_t bytes,
+                             uint32_t channel,
+                             uint32_t flags);
+
+/**
+ * `peal_put_value`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_put_value_warp(peal_remote_t dst,
+                                  uint64_t dst_offset,
+                                  uint64_t value,
+                                  uint32_t bytes,
+                                  uint32_t channel,
+                                  uint32_t flags);
+
+/**
+ * `peal_put_value`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_value_block(peal_remote_t dst,
@@ -1407,8 +1502,31 @@ peal_status_t peal_put_value_block(peal_remote_t dst,
                                    uint32_t flags);
 
 /**
- * `peal_signal_add`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Adds `value` to a peer's signal, after every put and get before it on the channel.
+ */
+PEAL_DEVICE
+peal_status_t peal_signal_add(peal_remote_t dst,
+                              uint64_t offset,
+                              uint64_t value,
+                              uint32_t channel,
+                              uint32_t flags);
+
+/**
+ * `peal_signal_add`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_signal_add_warp(peal_remote_t dst,
+                                   uint64_t offset,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_signal_add`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_signal_add_block(peal_remote_t dst,
@@ -1418,8 +1536,31 @@ peal_status_t peal_signal_add_block(peal_remote_t dst,
                                     uint32_t flags);
 
 /**
- * `peal_signal_set`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Stores `value` in a peer's signal, after every put and get before it on the channel.
+ */
+PEAL_DEVICE
+peal_status_t peal_signal_set(peal_remote_t dst,
+                              uint64_t offset,
+                              uint64_t value,
+                              uint32_t channel,
+                              uint32_t flags);
+
+/**
+ * `peal_signal_set`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_signal_set_warp(peal_remote_t dst,
+                                   uint64_t offset,
+                                   uint64_t value,
+                                   uint32_t channel,
+                                   uint32_t flags);
+
+/**
+ * `peal_signal_set`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_signal_set_block(peal_remote_t dst,
@@ -1429,8 +1570,31 @@ peal_status_t peal_signal_set_block(peal_remote_t dst,
                                     uint32_t flags);
 
 /**
- * `peal_fetch_add`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Adds `value` to a peer's word, and waits for what it held. `old` may be null.
+ */
+PEAL_DEVICE
+peal_status_t peal_fetch_add(peal_remote_t dst,
+                             uint64_t offset,
+                             uint64_t value,
+                             uint32_t channel,
+                             uint64_t *old);
+
+/**
+ * `peal_fetch_add`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_fetch_add_warp(peal_remote_t dst,
+                                  uint64_t offset,
+                                  uint64_t value,
+                                  uint32_t channel,
+                                  uint64_t *old);
+
+/**
+ * `peal_fetch_add`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_fetch_add_block(peal_remote_t dst,
@@ -1440,8 +1604,33 @@ peal_status_t peal_fetch_add_block(peal_remote_t dst,
                                    uint64_t *old);
 
 /**
- * `peal_compare_swap`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Stores `value` in a peer's word if it holds `expected`, and waits for what it held. `old` may be null.
+ */
+PEAL_DEVICE
+peal_status_t peal_compare_swap(peal_remote_t dst,
+                                uint64_t offset,
+                                uint64_t expected,
+                                uint64_t value,
+                                uint32_t channel,
+                                uint64_t *old);
+
+/**
+ * `peal_compare_swap`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_compare_swap_warp(peal_remote_t dst,
+                                     uint64_t offset,
+                                     uint64_t expected,
+                                     uint64_t value,
+                                     uint32_t channel,
+                                     uint64_t *old);
+
+/**
+ * `peal_compare_swap`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_compare_swap_block(peal_remote_t dst,
@@ -1452,14 +1641,57 @@ peal_status_t peal_compare_swap_block(peal_remote_t dst,
                                       uint64_t *old);
 
 /**
- * `peal_flush`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Waits until everything posted before it on the channel, or on `PEAL_ALL_CHANNELS`, is visible at the peer, its
+ * sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing. If the
+ * peer is lost, the one flush of operations that had all arrived before then still succeeds.
+ */
+PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
+
+/**
+ * `peal_flush`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
+
+/**
+ * `peal_flush`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
 
 /**
- * `peal_wait_signal`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
+ * which may be null, takes its value on success. Timing out harms nothing. The comparison is unsigned, and does
+ * not wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory
+ * for constant, and drops the load after a second wait.
+ */
+PEAL_DEVICE
+peal_status_t peal_wait_signal(peal_local_t signal,
+                               uint64_t offset,
+                               peal_cmp_t compare,
+                               uint64_t value,
+                               uint64_t timeout_ns,
+                               uint64_t *seen);
+
+/**
+ * `peal_wait_signal`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE
+peal_status_t peal_wait_signal_warp(peal_local_t signal,
+                                    uint64_t offset,
+                                    peal_cmp_t compare,
+                                    uint64_t value,
+                                    uint64_t timeout_ns,
+                                    uint64_t *seen);
+
+/**
+ * `peal_wait_signal`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_wait_signal_block(peal_local_t signal,
@@ -1470,14 +1702,29 @@ peal_status_t peal_wait_signal_block(peal_local_t signal,
                                      uint64_t *seen);
 
 /**
- * `peal_barrier`, once for the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller
+ * at a time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The
+ * others may have passed it by then, so they may not see what was posted in between.
+ */
+PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
+
+/**
+ * `peal_barrier`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
+ */
+PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns);
+
+/**
+ * `peal_barrier`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns);
 
 /**
- * Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list sends
- * nothing. The list may be reused on return, and its sources after a flush.
+ * Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list
+ * sends nothing. The list may be reused on return, and its sources after a flush.
  */
 PEAL_DEVICE
 peal_status_t peal_put_list(const peal_list_element_t *elements,
@@ -1486,8 +1733,9 @@ peal_status_t peal_put_list(const peal_list_element_t *elements,
                             uint32_t flags);
 
 /**
- * `peal_put_list`, shared among the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_list`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_list_warp(const peal_list_element_t *elements,
@@ -1496,8 +1744,9 @@ peal_status_t peal_put_list_warp(const peal_list_element_t *elements,
                                  uint32_t flags);
 
 /**
- * `peal_put_list`, shared among the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_list`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_list_block(const peal_list_element_t *elements,
@@ -1519,8 +1768,9 @@ peal_status_t peal_put_list_signal(const peal_list_element_t *elements,
                                    uint32_t flags);
 
 /**
- * `peal_put_list_signal`, shared among the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_list_signal`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements,
@@ -1533,8 +1783,9 @@ peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements,
                                         uint32_t flags);
 
 /**
- * `peal_put_list_signal`, shared among the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_list_signal`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements,
@@ -1547,8 +1798,8 @@ peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements,
                                          uint32_t flags);
 
 /**
- * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is no
- * less than `bytes`. The source may be reused after a flush.
+ * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is
+ * no less than `bytes`. The source may be reused after a flush.
  */
 PEAL_DEVICE
 peal_status_t peal_put_strided(peal_remote_t dst,
@@ -1563,8 +1814,9 @@ peal_status_t peal_put_strided(peal_remote_t dst,
                                uint32_t flags);
 
 /**
- * `peal_put_strided`, shared among the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_strided`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_strided_warp(peal_remote_t dst,
@@ -1579,8 +1831,9 @@ peal_status_t peal_put_strided_warp(peal_remote_t dst,
                                     uint32_t flags);
 
 /**
- * `peal_put_strided`, shared among the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_strided`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_strided_block(peal_remote_t dst,
@@ -1614,8 +1867,9 @@ peal_status_t peal_put_strided_signal(peal_remote_t dst,
                                       uint32_t flags);
 
 /**
- * `peal_put_strided_signal`, shared among the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_strided_signal`, as one operation of the whole warp.
+ * Every live thread of the warp calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_strided_signal_warp(peal_remote_t dst,
@@ -1634,8 +1888,9 @@ peal_status_t peal_put_strided_signal_warp(peal_remote_t dst,
                                            uint32_t flags);
 
 /**
- * `peal_put_strided_signal`, shared among the block. Every live thread of the block calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
+ * `peal_put_strided_signal`, as one operation of the whole block.
+ * Every live thread of the block calls with equal arguments, is synchronised on
+ * entry and exit, and gets the same result.
  */
 PEAL_DEVICE
 peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
@@ -1654,252 +1909,25 @@ peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
                                             uint32_t flags);
 
 /**
- * Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
- * the same memory, they must be equal or apart.
+ * Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
+ * gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
  */
-PEAL_DEVICE
-peal_status_t peal_put(peal_remote_t dst,
-                       uint64_t dst_offset,
-                       peal_local_t src,
-                       uint64_t src_offset,
-                       uint64_t bytes,
-                       uint32_t channel,
-                       uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset, uint64_t *value);
 
 /**
- * Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an
- * earlier put or signal wrote, flush between them.
+ * Sets one of this rank's signals to 0. No peer may be updating it.
  */
-PEAL_DEVICE
-peal_status_t peal_get(peal_local_t dst,
-                       uint64_t dst_offset,
-                       peal_remote_t src,
-                       uint64_t src_offset,
-                       uint64_t bytes,
-                       uint32_t channel,
-                       uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset);
 
 /**
- * A put, then one update of a signal of the same peer, which is seen only after the last byte.
+ * Gives a pointer to `bytes` of a peer's region, or `PEAL_NOT_MAPPED`. Stores through it count as puts on every
+ * channel. It is valid until the import is released.
  */
 PEAL_DEVICE
-peal_status_t peal_put_signal(peal_remote_t dst,
-                              uint64_t dst_offset,
-                              peal_local_t src,
-                              uint64_t src_offset,
-                              uint64_t bytes,
-                              peal_remote_t signal,
-                              uint64_t signal_offset,
-                              peal_signal_op_t op,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
- */
-PEAL_DEVICE
-peal_status_t peal_put_value(peal_remote_t dst,
-                             uint64_t dst_offset,
-                             uint64_t value,
-                             uint32_t bytes,
-                             uint32_t channel,
-                             uint32_t flags);
-
-/**
- * Adds `value` to a peer's signal, after every put and get before it on the channel.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_add(peal_remote_t dst,
-                              uint64_t offset,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * Stores `value` in a peer's signal, after every put and get before it on the channel.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_set(peal_remote_t dst,
-                              uint64_t offset,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * Adds `value` to a peer's word, and waits for what it held. `old` may be null.
- */
-PEAL_DEVICE
-peal_status_t peal_fetch_add(peal_remote_t dst,
-                             uint64_t offset,
-                             uint64_t value,
-                             uint32_t channel,
-                             uint64_t *old);
-
-/**
- * Stores `value` in a peer's word if it holds `expected`, and waits for what it held. `old` may be null.
- */
-PEAL_DEVICE
-peal_status_t peal_compare_swap(peal_remote_t dst,
+peal_status_t peal_peer_pointer(peal_remote_t remote,
                                 uint64_t offset,
-                                uint64_t expected,
-                                uint64_t value,
-                                uint32_t channel,
-                                uint64_t *old);
-
-/**
- * Waits until everything posted before it on the channel, or on `PEAL_ALL_CHANNELS`, is visible at the peer, its
- * sources may be reused and its gets are readable; or returns the first failure. Timing out harms nothing. If the peer
- * is lost, the one flush of operations that had all arrived before then still succeeds.
- */
-PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
-
-/**
- * Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
- * which may be null, takes its value on success. Timing out harms nothing. The comparison is unsigned, and does not
- * wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory for
- * constant, and drops the load after a second wait.
- */
-PEAL_DEVICE
-peal_status_t peal_wait_signal(peal_local_t signal,
-                               uint64_t offset,
-                               peal_cmp_t compare,
-                               uint64_t value,
-                               uint64_t timeout_ns,
-                               uint64_t *seen);
-
-/**
- * Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller at a
- * time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The others may have
- * passed it by then, so they may not see what was posted in between.
- */
-PEAL_DEVICE
-peal_status_t peal_barrier(peal_group_t group,
-                           uint64_t timeout_ns);
-
-/**
- * `peal_put`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_warp(peal_remote_t dst,
-                            uint64_t dst_offset,
-                            peal_local_t src,
-                            uint64_t src_offset,
-                            uint64_t bytes,
-                            uint32_t channel,
-                            uint32_t flags);
-
-/**
- * `peal_get`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_get_warp(peal_local_t dst,
-                            uint64_t dst_offset,
-                            peal_remote_t src,
-                            uint64_t src_offset,
-                            uint64_t bytes,
-                            uint32_t channel,
-                            uint32_t flags);
-
-/**
- * `peal_put_signal`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_signal_warp(peal_remote_t dst,
-                                   uint64_t dst_offset,
-                                   peal_local_t src,
-                                   uint64_t src_offset,
-                                   uint64_t bytes,
-                                   peal_remote_t signal,
-                                   uint64_t signal_offset,
-                                   peal_signal_op_t op,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_put_value`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_value_warp(peal_remote_t dst,
-                                  uint64_t dst_offset,
-                                  uint64_t value,
-                                  uint32_t bytes,
-                                  uint32_t channel,
-                                  uint32_t flags);
-
-/**
- * `peal_signal_add`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_add_warp(peal_remote_t dst,
-                                   uint64_t offset,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_signal_set`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_set_warp(peal_remote_t dst,
-                                   uint64_t offset,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_fetch_add`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_fetch_add_warp(peal_remote_t dst,
-                                  uint64_t offset,
-                                  uint64_t value,
-                                  uint32_t channel,
-                                  uint64_t *old);
-
-/**
- * `peal_compare_swap`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_compare_swap_warp(peal_remote_t dst,
-                                     uint64_t offset,
-                                     uint64_t expected,
-                                     uint64_t value,
-                                     uint32_t channel,
-                                     uint64_t *old);
-
-/**
- * `peal_flush`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
-
-/**
- * `peal_wait_signal`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_wait_signal_warp(peal_local_t signal,
-                                    uint64_t offset,
-                                    peal_cmp_t compare,
-                                    uint64_t value,
-                                    uint64_t timeout_ns,
-                                    uint64_t *seen);
-
-/**
- * `peal_barrier`, once for the warp. Every live thread of the warp calls with equal arguments, is
- * synchronised on entry and exit, and gets the same result.
- */
-PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns);
+                                uint64_t bytes,
+                                void **pointer);
 
 #include "peal_device.inc"
 #endif /* __CUDACC__ */

@@ -1,10 +1,7 @@
 //! The functions that `peal.h` gives to CUDA C++. The header generator inlines their PTX.
 #![allow(clippy::missing_safety_doc, reason = "these comments become the C header, which states the contract once")]
 
-mod block;
-mod lists;
-mod thread;
-mod warp;
+mod table;
 
 use core::ffi::c_void;
 

@@ -1,23 +1,44 @@
 //! `peal.h`, from cbindgen's reading of the Rust sources.
 
 use std::mem;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cbindgen::ir::{Function, ItemContainer};
 use cbindgen::{Bindings, Builder, Config, Layout};
 
 use super::module::Module;
-use crate::workspace;
+use crate::process::Run;
+use crate::{ptx, workspace};
 
-/// The crates' roots. Where two define a name, the first one's is taken.
-const SOURCES: &[&str] = &[
-    "ffi/src/lib.rs",
-    "device-kernels/src/lib.rs",
-    "core/src/proto/list_protocol.rs",
-    "core/src/proto/mode.rs",
-    "core/src/proto/path.rs",
-    "core/src/proto/wire/share.rs",
-];
+/// Writes the sources that cbindgen cannot read as they are, and lists all that it reads. Where two define a name,
+/// the first one's is taken.
+fn sources() -> Result<Vec<PathBuf>> {
+    let source = |path: &str| workspace::root().join(path);
+    let rewritten = |name: &str, text: &str| {
+        let path = workspace::target().join("header").join(name);
+        workspace::write_if_changed(&path, text).map(|()| path)
+    };
+    // cbindgen skips what is inside a macro call, but reads a module.
+    let paths = workspace::read(&source("core/src/proto/path.rs"))?.replace("with_names! {", "mod with_names {");
+    Ok(vec![
+        source("ffi/src/lib.rs"),
+        rewritten("table.rs", &expanded_table()?)?,
+        source("device-kernels/src/lib.rs"),
+        source("core/src/proto/list_protocol.rs"),
+        source("core/src/proto/mode.rs"),
+        rewritten("path.rs", &paths)?,
+        source("core/src/proto/wire/share.rs"),
+    ])
+}
+
+/// The device crate's module `c_api::table`, with its macro expanded into the thread, warp and block functions.
+fn expanded_table() -> Result<String> {
+    let expanded = ptx::C_API.cargo("rustc")?.args(["--", "-Zunpretty=expanded"]).read()?;
+    // rustc indents each module by four spaces.
+    let table = expanded.split_once("\n    mod table {\n").and_then(|(_, rest)| rest.split_once("\n    }\n"));
+    Ok(table.context("the expanded device crate has no module `c_api::table`")?.0.to_owned())
+}
 
 /// The header, and what the bodies must match.
 pub struct Declarations {
@@ -83,10 +104,9 @@ impl Declarations {
 
 fn read_sources() -> Result<Bindings> {
     let mut config = Config::from_file(workspace::root().join("cbindgen.toml")).map_err(|error| anyhow!(error))?;
-    let read = |config: &Config| {
-        let sources = SOURCES.iter().map(|source| workspace::root().join(source));
-        sources.fold(Builder::new().with_config(config.clone()), Builder::with_src).generate()
-    };
+    let sources = sources()?;
+    let read =
+        |config: &Config| sources.iter().fold(Builder::new().with_config(config.clone()), Builder::with_src).generate();
     // Excluding what is private, rather than dropping it afterwards, also leaves out the types that only it uses.
     let all = read(&config)?;
     let constants = all.constants.iter().filter(|constant| !constant.export_name.starts_with("PEAL_"));
