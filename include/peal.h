@@ -1909,8 +1909,8 @@ peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
                                             uint32_t flags);
 
 /**
- * Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
- * gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
+ * Reads one of this rank's signals into `value`; the data that came before it is then readable. Polling with it makes
+ * progress, since it applies received data that no other thread is applying, but `peal_wait_signal` is faster.
  */
 PEAL_DEVICE peal_status_t peal_signal_read(peal_local_t signal, uint64_t offset, uint64_t *value);
 

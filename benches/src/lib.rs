@@ -36,10 +36,10 @@ struct Port {
     completion: *const Completion,
 }
 
-/// `PealPoster` of `post-peal.cu`.
+/// `PealPoster` of `post-peal.cu`: the handles that a posting thread uses.
 #[repr(C)]
 #[derive(Default)]
-struct Poster {
+struct Handles {
     dst: RemoteHandle,
     src: LocalHandle,
 }
@@ -48,7 +48,7 @@ struct Poster {
 #[repr(C)]
 struct Model {
     queue: Queue,
-    rank: DeviceContext,
+    context: DeviceContext,
     import: Descriptor,
     region: Descriptor,
     record: Line<Word32>,
@@ -60,8 +60,9 @@ struct Model {
 }
 
 impl Model {
-    /// A model that works once it has been copied to `home`. Tells `port` where its parts will be.
-    fn new(home: *const Self, on_gpu: bool, timeout_ns: u64, port: &mut Port) -> (Self, Poster) {
+    /// Builds a model that works once it has been copied to `home`, and stores in `port` the addresses that its parts
+    /// will have.
+    fn new(home: *const Self, on_gpu: bool, timeout_ns: u64, port: &mut Port) -> (Self, Handles) {
         macro_rules! at_home {
             ($field:ident) => {
                 home.wrapping_byte_add(std::mem::offset_of!(Self, $field))
@@ -84,7 +85,7 @@ impl Model {
         let links = Links {
             completion: port.completion,
             activity: null(),
-            rank: at_home!(rank).cast(),
+            rank: at_home!(context).cast(),
             credit: null(),
             peer_inbox: null(),
             results: at_home!(results).cast(),
@@ -107,9 +108,10 @@ impl Model {
             ..Descriptor::default()
         };
         let model = Self {
-            // SAFETY: nobody posts before the model is at home, where every pointer names a part that is set for `START`.
+            // SAFETY: no thread posts before the model is copied to `home`, where every pointer leads to a part that is
+            // initialised for `START`.
             queue: unsafe { Queue::new(ring, links, START) },
-            rank: DeviceContext {
+            context: DeviceContext {
                 timeout_ns,
                 heartbeat: null(),
                 inbox: null(),
@@ -122,7 +124,7 @@ impl Model {
             region: descriptor(
                 local_base,
                 local_key,
-                at_home!(rank),
+                at_home!(context),
                 if on_gpu { DescriptorFlags::empty() } else { DescriptorFlags::CONSUMER_READS },
             ),
             record: Line(Word32::new(record(START))),
@@ -136,7 +138,7 @@ impl Model {
 
         let encoder = HandleEncoder { on_gpu, channels: 1, context: 1 };
         let dst = encoder.remote(at_home!(import) as u64, GENERATION);
-        (model, Poster { dst, src: encoder.local(at_home!(region) as u64, GENERATION) })
+        (model, Handles { dst, src: encoder.local(at_home!(region) as u64, GENERATION) })
     }
 }
 
@@ -153,11 +155,11 @@ unsafe extern "C" fn peal_model_create(
     home: *const Model,
     timeout_ns: u64,
     port: &mut Port,
-    poster: &mut Poster,
+    handles: &mut Handles,
 ) {
     let model;
-    (model, *poster) = Model::new(home, true, timeout_ns, port);
-    // SAFETY: the caller's promise.
+    (model, *handles) = Model::new(home, true, timeout_ns, port);
+    // SAFETY: the caller upholds this function's contract.
     unsafe { image.write_unaligned(model) };
 }
 
@@ -175,8 +177,8 @@ mod tests {
         let mut port = Port { names, slots: null(), record: null(), completion: null() };
         let mut home = Box::<Model>::new_uninit();
         let home = home.as_mut_ptr();
-        let (model, Poster { dst, src }) = Model::new(home, false, 1_000_000, &mut port);
-        // SAFETY: the model is at home until the test ends, and only this thread uses it.
+        let (model, Handles { dst, src }) = Model::new(home, false, 1_000_000, &mut port);
+        // SAFETY: the model stays at `home` until the test ends, and only this thread uses it.
         unsafe {
             home.write(model);
             let post = |number: u32| put(Thread, dst, u64::from(number) * 8, src, u64::from(number) * 8, 8, 0, 0);
@@ -185,11 +187,11 @@ mod tests {
             post(DEPTH).unwrap();
             assert_eq!(u32::from(recorded((*port.record).load(Order::Relaxed))), DEPTH + 1);
 
-            let request = (*port.slots).read().unwrap();
-            let header = request.header;
+            let wqe = (*port.slots).read().unwrap();
+            let header = wqe.header;
             assert_eq!((header.index, header.qp_number), (1024, 13));
             assert_eq!((header.remote_address, header.remote_key), (0x9000, 11));
-            assert_eq!(request.operands, Operands::Buffer { address: 0xb000, key: 12, bytes: 8 });
+            assert_eq!(wqe.operands, Operands::Buffer { address: 0xb000, key: 12, bytes: 8 });
             assert_eq!(post(DEPTH + 1), Err(Status::TimedOut));
         }
     }

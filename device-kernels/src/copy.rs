@@ -39,7 +39,7 @@ pub unsafe fn copy(share: CopyShare, loads_in_flight: usize, mut to: u64, mut fr
         let (body_to, body_from) = (to + u64::from(head), from + u64::from(head));
         // SAFETY: `plan` keeps every vector inside both ranges.
         unsafe {
-            // First, so that the body has the registers to itself.
+            // The edges go first, so that the main loop has the registers to itself.
             copy_edges(share, to, from, head, vectors * VECTOR, round as u32);
             if skew == 0 {
                 copy_vectors(share, loads_in_flight, body_to, body_from, vectors);
@@ -56,7 +56,7 @@ pub unsafe fn copy(share: CopyShare, loads_in_flight: usize, mut to: u64, mut fr
     }
 }
 
-/// The same, in less code, between ranges that are equally far past a 16-byte boundary.
+/// Like [`copy`], in less code, for ranges that have the same offset from a 16-byte boundary.
 ///
 /// # Safety
 /// As for [`copy`], and `to` and `from` are equal modulo 16.
@@ -93,8 +93,8 @@ pub unsafe fn write_value(mut to: u64, mut value: u64, bytes: u32) {
     }
 }
 
-/// How many bytes go before the first aligned store, and how many vectors follow. A skewed vector is cut from two
-/// aligned loads, so it needs `skew` bytes of the source before it and the rest of a vector after it.
+/// Returns how many bytes go before the first aligned store, and how many vectors follow. A skewed vector is cut from
+/// two aligned loads, so it needs `skew` bytes of the source before it and the rest of a vector after it.
 #[inline(always)]
 fn plan(to: u64, bytes: u32, skew: u32) -> (u32, u32) {
     let to_boundary = (to as u32).wrapping_neg() % VECTOR;
@@ -102,28 +102,36 @@ fn plan(to: u64, bytes: u32, skew: u32) -> (u32, u32) {
     (head, (bytes - head).saturating_sub(skew.wrapping_neg() % VECTOR) / VECTOR)
 }
 
+/// # Safety
+/// `to` and `from` are 16-byte aligned, and each is valid for `vectors` vectors.
 #[inline(always)]
 unsafe fn copy_vectors(share: CopyShare, in_flight: usize, to: u64, from: u64, vectors: u32) {
-    // SAFETY: the caller's promise that `vectors` aligned vectors lie at `from`.
+    // SAFETY: `vectors` aligned vectors lie at `from`, by this function's contract.
     let load = |at| unsafe { sys::load_vector(at) };
-    // SAFETY: likewise at `to`.
+    // SAFETY: `vectors` aligned vectors lie at `to`, by this function's contract.
     unsafe { stream(share, in_flight, to, from, vectors, [0; 4], load, |vector| vector) }
 }
 
+/// # Safety
+/// `to` is 16-byte aligned and valid for `vectors` vectors. Every aligned vector that overlaps as many bytes at `from`
+/// is readable.
 #[inline(always)]
 unsafe fn copy_skewed_vectors(share: CopyShare, in_flight: usize, to: u64, from: u64, vectors: u32) {
     let skew = from as u32 % VECTOR;
     let load = |low| {
-        // SAFETY: the caller's promise that the aligned vectors around each skewed one are inside the source.
+        // SAFETY: the aligned vectors around each skewed one are inside the source, by this function's contract.
         unsafe { [sys::load_vector(low), sys::load_vector(low + u64::from(VECTOR))] }
     };
-    // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
+    // SAFETY: `vectors` aligned vectors lie at `to`, by this function's contract.
     unsafe {
         stream(share, in_flight, to, from - u64::from(skew), vectors, [[0; 4]; 2], load, |pair| realign(pair, skew))
     }
 }
 
 /// Issues `in_flight` loads before the first store, since memory latency is what limits one thread.
+///
+/// # Safety
+/// `to` is 16-byte aligned and valid for `vectors` vectors, and `load` accepts as many addresses from `from` on.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
 unsafe fn stream<L: Copy>(
@@ -151,7 +159,7 @@ unsafe fn stream<L: Copy>(
         }
         for i in 0..in_flight {
             if i == 0 || left > 0 {
-                // SAFETY: the caller's promise that `vectors` aligned vectors lie at `to`.
+                // SAFETY: `vectors` aligned vectors lie at `to`, by this function's contract.
                 unsafe { sys::store_vector(to, finish(loaded[i])) };
             }
             to += u64::from(step);
@@ -160,7 +168,7 @@ unsafe fn stream<L: Copy>(
     }
 }
 
-/// The sixteen bytes that start `skew` bytes into the pair. Selects, not indices: those would need a stack.
+/// The sixteen bytes that start `skew` bytes into the pair. It uses selects, because indexing would need a stack frame.
 #[inline(always)]
 fn realign([[a, b, c, d], [e, f, g, h]]: [[u32; 4]; 2], skew: u32) -> [u32; 4] {
     let (a, b, c, d, e, f) = if skew & 8 == 0 { (a, b, c, d, e, f) } else { (c, d, e, f, g, h) };
@@ -170,10 +178,13 @@ fn realign([[a, b, c, d], [e, f, g, h]]: [[u32; 4]; 2], skew: u32) -> [u32; 4] {
 }
 
 /// Copies what lies before and after the `body`, in the widest unit that suits both ends.
+///
+/// # Safety
+/// Both ranges are valid for `bytes`, and `head` and `body` come from [`plan`].
 #[inline(always)]
 unsafe fn copy_edges(share: CopyShare, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
     let alignment = to as u32 | from as u32 | bytes;
-    // SAFETY: the caller's ranges, in units that divide their addresses and length.
+    // SAFETY: the ranges are valid, and each unit divides their addresses and length.
     unsafe {
         if alignment.is_multiple_of(8) {
             copy_edge_units::<u64>(share, to, from, head, body, bytes);
@@ -185,6 +196,8 @@ unsafe fn copy_edges(share: CopyShare, to: u64, from: u64, head: u32, body: u32,
     }
 }
 
+/// # Safety
+/// As for [`copy_edges`], and the size of `U` divides both addresses and `bytes`.
 #[inline(always)]
 unsafe fn copy_edge_units<U: Unit>(share: CopyShare, to: u64, from: u64, head: u32, body: u32, bytes: u32) {
     let unit = size_of::<U>() as u32;
@@ -211,7 +224,7 @@ mod tests {
         fn mprotect(address: *mut u8, bytes: usize, protection: i32) -> i32;
     }
 
-    /// Pages between two that fault, so that a stray read ends the test.
+    /// Returns pages with a guard page on each side, so that a stray read ends the test.
     fn fenced_pages() -> &'static mut [u8] {
         const PRIVATE_ANONYMOUS: i32 = 0x22;
         const READ_WRITE: i32 = 3;

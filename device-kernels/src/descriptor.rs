@@ -56,17 +56,17 @@ pub const LAST_GENERATION: u32 = u32::MAX >> FLAG_BITS;
 #[repr(C, align(128))]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Descriptor {
-    /// The first byte, as requests name it. For a local region, also as the poster addresses it.
+    /// The address of the first byte, as WQEs carry it. For a local region, the posting thread also uses this address.
     pub address: u64,
     /// In bytes.
     pub length: u64,
     /// The [`DeviceContext`] of a local region; otherwise the peer's first [`Queue`].
     pub owner: u64,
-    /// The memory key that requests carry.
+    /// The lkey of a local region or the rkey of an import, as WQEs carry it.
     pub key: u32,
     /// See [`gen_flags`].
     pub gen_flags: u32,
-    /// Where the poster sees an import's first byte, or 0.
+    /// The address at which posting threads have the import mapped, or 0.
     pub mapped: u64,
     /// With [`DescriptorFlags::HAS_ALIAS`], the address that a local region of the same memory would have.
     pub alias: u64,
@@ -100,9 +100,9 @@ const fn type_tag(kind: HandleKind, on_gpu: bool) -> u32 {
 /// A tag is `[type_tag:8][channels - 1:8][context:16][generation:32]`.
 #[derive(Clone, Copy, Debug)]
 pub struct HandleEncoder {
-    /// Whose threads will use them.
+    /// Whether GPU threads, and not host threads, will use the handles.
     pub on_gpu: bool,
-    /// From 1 to 256.
+    /// The number of channels, from 1 to 256.
     pub channels: u32,
     /// Tells the contexts of a process apart.
     pub context: u16,
@@ -129,12 +129,12 @@ impl HandleEncoder {
     }
 }
 
-/// The handle of the group whose [`Roster`](crate::group::Roster) fills this region.
+/// The handle of the group whose [`BarrierState`](crate::group::BarrierState) is in this region.
 pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle {
     GroupHandle { descriptor, tag: tag ^ (HandleKind::Local as u64 ^ HandleKind::Group as u64) << 56 }
 }
 
-/// A descriptor as one thread read it, not yet known to be its handle's.
+/// A copy of a descriptor that one thread has loaded. It has not yet been checked against the handle's generation.
 #[derive(Clone, Copy)]
 pub(crate) struct DescriptorSnapshot {
     descriptor: Descriptor,
@@ -145,7 +145,7 @@ pub(crate) struct DescriptorSnapshot {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Span {
     pub address: u64,
-    /// Where the poster sees the range of an import, or 0.
+    /// The address at which posting threads have this range of an import mapped, or 0.
     pub mapped: u64,
     pub key: u32,
     gen_flags: u32,
@@ -157,7 +157,8 @@ impl Span {
         self.gen_flags & flags.0 != 0
     }
 
-    /// A prompt operation pushes out deferred ones only on its own queue, so with two queues none is held back.
+    /// Whether `DEFER` is ignored. A later operation rings the doorbell only of its own queue, so a channel with two
+    /// queues defers nothing.
     #[inline(always)]
     pub fn never_defers(&self) -> bool {
         self.has(DescriptorFlags::TWO_PATHS)
@@ -177,8 +178,8 @@ pub(crate) fn require(holds: bool, otherwise: Status) -> Result<(), Status> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
-/// Returns from the caller with the first failure among checks that have no effects, in all of a team if in one.
-/// Unlike `and`, it works out which only if there is one.
+/// Returns from the caller with the first failure among checks that have no side effects. If one thread of the team
+/// fails, all return. Unlike a chain of `and`, it computes the status only when a check has failed.
 macro_rules! ensure {
     ($team:expr; $($check:expr),+ $(,)?) => {
         if $team.any(!($($check.is_ok())&+)) {
@@ -189,9 +190,11 @@ macro_rules! ensure {
 
 pub(crate) use ensure;
 
+/// # Safety
+/// `address` and `tag` are those of a handle that has passed `check_kind` for `kind`, and its context is alive.
 #[inline(always)]
 unsafe fn read(address: u64, tag: u64, kind: HandleKind) -> DescriptorSnapshot {
-    // SAFETY: a handle of this species points at a descriptor, which lives as long as its context.
+    // SAFETY: a handle of this kind points at a descriptor, which lives as long as its context.
     let ([base, length], [owner, key_and_gen_flags], [mapped, alias]) = unsafe {
         let is_import = matches!(kind, HandleKind::Remote);
         (
@@ -212,13 +215,13 @@ macro_rules! readable {
                 check_kind(self.descriptor, self.tag, $kind)
             }
 
-            /// Starts the loads and looks at none, so that those of several handles overlap.
+            /// Issues the descriptor's loads without using the values, so that the loads for several handles overlap.
             ///
             /// # Safety
             /// The handle has passed `check_kind`, and its context is alive.
             #[inline(always)]
             pub(crate) unsafe fn read(self) -> DescriptorSnapshot {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe { read(self.descriptor, self.tag, $kind) }
             }
         }
@@ -242,8 +245,8 @@ impl DescriptorSnapshot {
     /// Both are imports.
     #[inline(always)]
     pub unsafe fn check_same_peer(&self, other: &Self) -> Result<(), Status> {
-        // SAFETY: only a live import has a flag, and every peer has a channel 0.
         let is_twin = || {
+            // SAFETY: only a live import has a flag, and every peer has a channel 0.
             self.has(DescriptorFlags::TWO_PATHS) && unsafe { self.queue(0) }.twin_address() == other.descriptor.owner
         };
         require(self.descriptor.owner == other.descriptor.owner || is_twin(), Status::InvalidArgument)
@@ -295,7 +298,7 @@ impl DescriptorSnapshot {
         require((distance == 0) | (distance.min(distance.wrapping_neg()) >= bytes), Status::InvalidArgument)
     }
 
-    /// For a signal or an atomic. Requests and mappings keep a region's alignment.
+    /// Checks the 8-byte word of a signal or an atomic. WQE addresses and mappings keep a region's alignment.
     #[inline(always)]
     pub fn check_word(&self, offset: u64, is_written: bool) -> Result<(), Status> {
         let aligned = self.descriptor.address.wrapping_add(offset).is_multiple_of(8);
@@ -330,8 +333,8 @@ impl DescriptorSnapshot {
     /// # Safety
     /// This is a local region, and was found live.
     #[inline(always)]
-    pub unsafe fn rank<'a>(&self) -> &'a DeviceContext {
-        // SAFETY: the caller's promise.
+    pub unsafe fn context<'a>(&self) -> &'a DeviceContext {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { &*(self.descriptor.owner as *const DeviceContext) }
     }
 }

@@ -1,12 +1,13 @@
-//! What a group's handle leads to: a region that holds a [`BarrierState`], and then a [`Member`] for each rank.
+//! The region behind a group's handle: a [`BarrierState`], and then a [`Member`] for each rank.
 
 use crate::sys::{Word32, Word64};
 use crate::{LocalHandle, PeerHandle, RemoteHandle};
 
-/// This rank's place in a group.
+/// This rank's state in a group.
 #[repr(C)]
 pub struct BarrierState {
-    /// Twice the barriers that this rank has finished, and one more once it has told every rank that it is at the next.
+    /// Twice the number of barriers that this rank has finished, plus one once it has signalled its arrival at the next
+    /// to every rank.
     pub steps: Word64,
     /// Not 0 while a team of this rank is in the barrier.
     pub is_entered: Word32,

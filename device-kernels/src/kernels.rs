@@ -6,19 +6,20 @@ use crate::stream::{StreamPut, StreamWait};
 use crate::sys::{self, Order, Word32};
 use crate::{Block, Status, Team};
 
-/// How long a delivery waits for more, since a launch costs about as much.
+/// How long the delivery kernel spins for more entries. Another launch would cost about as much.
 const SPIN_NS: u64 = 30_000;
-/// When a delivery ends although more arrives, to let through whatever waits for the device to be idle.
+/// The delivery kernel exits after this long even if entries keep arriving, so that calls that wait for an idle device
+/// can finish.
 const LONGEST_NS: u64 = 2_000_000;
 
-/// Applies the inbox of a rank that has no waiter. One block.
+/// The delivery kernel: applies the inbox of a rank in which no thread is waiting. It runs as one block.
 ///
 /// # Safety
 /// `inbox` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32) {
     const NONE: u64 = u64::MAX;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     let (inbox, team) = unsafe { (&*inbox, Block::live()) };
     let started = sys::now_ns();
     if team.any(team.leads() && inbox.try_lock(inbox.seq())) {
@@ -64,19 +65,19 @@ fn has_failed(team: Block, failure: &Word32) -> bool {
     team.any(team.leads() && failure.load(Order::SysRelaxed) != 0)
 }
 
-/// Puts one slice for each block, and ends once the source is free.
+/// Puts one slice for each block, and ends once the source may be reused.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failure: *const Word32) {
-    // SAFETY: every thread of the block runs this, and the caller's promise.
+    // SAFETY: every thread of the block runs this, and `failure` is valid.
     let (team, failure, at) = unsafe { (Block::live(), &*failure, u64::from(sys::block_index()) * slice) };
     let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, lends_source, .. } = put;
     if has_failed(team, failure) {
         return;
     }
-    // SAFETY: the caller's promise, and a put that succeeds has found the import live and the channel there.
+    // SAFETY: the crate's contract covers the handles, and a put that succeeds has checked the import and the channel.
     unsafe {
         let mut outcome =
             crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
@@ -88,14 +89,14 @@ pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failu
     }
 }
 
-/// A put with signal, which does not lend its source. One block.
+/// A put with signal, whose source no proxy or NIC reads after the post. It runs as one block.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *const Word32) {
     let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel, .. } = put;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         let (team, failure) = (Block::live(), &*failure);
         if !has_failed(team, failure) {
@@ -118,17 +119,17 @@ pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *
     }
 }
 
-/// Rings for what kernels have deferred on one queue. One thread.
+/// Rings the doorbell for the WQEs that kernels have deferred on one queue. It runs as one thread.
 ///
 /// # Safety
 /// `queue` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
-    // SAFETY: the caller's promise. A failure stays in the queue, where the host finds it.
+    // SAFETY: `queue` is valid. A failure stays in the queue, where the host finds it.
     _ = unsafe { &*queue }.publish();
 }
 
-/// Waits for a signal, applying arrivals meanwhile. One block.
+/// Waits for a signal, and applies the inbox meanwhile. It runs as one block.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
@@ -136,6 +137,6 @@ pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
 pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: *const Word32) {
     // SAFETY: every thread of the block runs this.
     let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (unsafe { Block::live() }, wait);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { report(team, &*failure, crate::wait_signal(team, signal, offset, compare, value, timeout_ns).map(drop)) }
 }

@@ -1,9 +1,9 @@
-//! Staging: pinned memory through which posters hand payloads to a proxy that cannot read the GPU's.
+//! Staging: pinned memory through which posting threads hand payloads to a proxy that cannot read the GPU's.
 //!
 //! One pool of chunks serves the whole context, and each peer may hold only so many, so a stalled peer starves no
-//! other. Posters take chunks from a bitmap in their own memory. The proxy gives one back by toggling its bit in a
-//! second bitmap, in host memory, that only it writes; a poster that runs short folds the changes into the first.
-//! Nothing is taken by ticket, so a poster that gives up leaks nothing.
+//! other. Posting threads take chunks from a free bitmap in their own memory. The proxy returns a chunk by toggling its
+//! bit in a second bitmap, in host memory, that only the proxy writes. A thread that finds no chunk reclaims the
+//! toggled ones into the free bitmap. Threads do not queue for chunks, so one that gives up leaks nothing.
 
 use crate::sys::{Order, Word32, Word64, trailing_zeros};
 
@@ -11,16 +11,16 @@ use crate::sys::{Order, Word32, Word64, trailing_zeros};
 pub const CHUNK_BYTES: u32 = 8192;
 /// The chunks of one bitmap word.
 pub const CHUNKS_PER_WORD: u32 = 64;
-/// The local key of a request whose bytes are in staging. No region has it.
+/// The lkey of a WQE whose payload is in staging. No region has it.
 pub const STAGING_KEY: u32 = u32::MAX;
 
-/// The posters' part of one word of the pool.
+/// One word of the free bitmap, which only posting threads use.
 #[repr(C)]
 #[derive(Default)]
 pub struct FreeWord {
     /// A bit for each free chunk.
     pub free: Word64,
-    /// The word of [`StagingPool::returned`] as it was last folded in.
+    /// The matching word of [`StagingPool::returned`], as of the last reclaim.
     pub reclaimed: Word64,
 }
 
@@ -29,22 +29,22 @@ pub struct FreeWord {
 pub struct StagingPool {
     /// The address of the first chunk.
     pub chunks: u64,
-    /// `words` of them.
+    /// The free bitmap, of `words` words.
     pub free_words: *const FreeWord,
-    /// `words` of them, in host memory.
+    /// The bitmap that the proxy toggles, of `words` words in host memory.
     pub returned: *const Word64,
     /// The length of both bitmaps.
     pub words: u32,
     /// The most chunks that one peer may hold. The host lowers it as peers connect.
     pub cap: Word32,
-    /// Held while folding.
+    /// The lock that a thread holds while it reclaims chunks.
     pub reclaiming: Word32,
 }
 
 /// One peer's share of the pool. The counts wrap.
 #[repr(C, align(128))]
 pub struct Credit {
-    /// Chunks that posters took for this peer.
+    /// Chunks that posting threads took for this peer.
     pub taken: Word32,
     /// The last reading of `returned`.
     pub known_returned: Word32,
@@ -54,7 +54,8 @@ pub struct Credit {
     pub returned: *const Word32,
 }
 
-/// Runs `work` unless another thread is at it. The lock's acquire pairs with the release of its last holder.
+/// Runs `work` under `lock`, or does nothing if another thread holds it. The acquire pairs with the last holder's
+/// release.
 #[inline(always)]
 fn exclusively(lock: &Word32, work: impl FnOnce()) {
     if lock.load(Order::Relaxed) == 0 && lock.fetch_or(1, Order::Acquire) == 0 {
@@ -64,7 +65,7 @@ fn exclusively(lock: &Word32, work: impl FnOnce()) {
 }
 
 impl Credit {
-    /// A number that differs among the posters of the moment, if the peer is under its cap.
+    /// Takes one credit if the peer is under its cap. Returns a ticket, which differs among concurrent callers.
     #[inline(always)]
     fn try_take(&self, cap: u32) -> Option<u32> {
         let returned = self.known_returned.load(Order::Relaxed);
@@ -85,7 +86,10 @@ impl Credit {
         self.taken.fetch_add(u32::MAX, Order::Relaxed);
     }
 
-    /// Whether the proxy has given anything back since the last look.
+    /// Reloads the count of returned chunks, and says whether it has changed.
+    ///
+    /// # Safety
+    /// `self.returned` is valid.
     #[inline(always)]
     unsafe fn refresh(&self) -> bool {
         let mut changed = false;
@@ -93,7 +97,7 @@ impl Credit {
             &self.polling,
             #[inline(always)]
             || {
-                // SAFETY: the caller's promise that the pointer is valid.
+                // SAFETY: the pointer is valid, by this function's contract.
                 let returned = unsafe { &*self.returned }.load(Order::SysRelaxed);
                 changed = returned != self.known_returned.load(Order::Relaxed);
                 self.known_returned.store(returned, Order::Relaxed);
@@ -104,13 +108,14 @@ impl Credit {
 }
 
 impl StagingPool {
-    /// The number of a chunk that is now the caller's. If there is none, looks for returned ones, so try again.
+    /// Takes a chunk, and returns its number. If none is free, it reclaims returned chunks and gives `None`, so the
+    /// caller tries again.
     ///
     /// # Safety
     /// The pointers of the pool and of `credit` are valid.
     #[inline(always)]
     pub unsafe fn try_take(&self, credit: &Credit) -> Option<u32> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             if let Some(ticket) = credit.try_take(self.cap.load(Order::Relaxed)) {
                 if let Some(chunk) = self.pick(ticket) {
@@ -125,13 +130,13 @@ impl StagingPool {
         None
     }
 
-    /// Frees a chunk that no request names.
+    /// Frees a chunk that no WQE points to.
     ///
     /// # Safety
     /// As for [`StagingPool::try_take`], which gave the caller this chunk for this `credit`.
     #[inline(always)]
     pub unsafe fn give_back(&self, credit: &Credit, chunk: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         let free_word = unsafe { self.free_word(chunk / CHUNKS_PER_WORD) };
         // Pairs with the acquire in `pick`.
         free_word.free.fetch_or(1 << (chunk % CHUNKS_PER_WORD), Order::Release);
@@ -144,13 +149,18 @@ impl StagingPool {
         self.chunks + u64::from(chunk) * u64::from(CHUNK_BYTES)
     }
 
+    /// # Safety
+    /// `free_words` is valid, and `word` is below `words`.
     #[inline(always)]
     unsafe fn free_word(&self, word: u32) -> &FreeWord {
         // SAFETY: the caller passes a word below `words`.
         unsafe { &*self.free_words.add(word as usize) }
     }
 
-    /// Starts where `ticket` points, so that posters of one moment go for different chunks.
+    /// Takes a free chunk. The search starts at `ticket`, so that concurrent threads try different chunks.
+    ///
+    /// # Safety
+    /// `free_words` is valid.
     #[inline(always)]
     unsafe fn pick(&self, ticket: u32) -> Option<u32> {
         let mut word = (ticket / CHUNKS_PER_WORD).checked_rem(self.words)?;
@@ -173,7 +183,11 @@ impl StagingPool {
         None
     }
 
-    /// A chunk is returned once between two takings, so each changed bit is one free chunk.
+    /// Moves the chunks that the proxy has returned into the free bitmap. A chunk is returned once each time it is
+    /// taken, so each changed bit is one free chunk.
+    ///
+    /// # Safety
+    /// `free_words` and `returned` are valid.
     #[inline(always)]
     unsafe fn reclaim(&self) {
         exclusively(
@@ -206,7 +220,7 @@ fn next_free(free: u64, ticket: u32) -> u32 {
     trailing_zeros(if onward != 0 { onward } else { free })
 }
 
-/// The proxy's half: gives back a chunk that it has finished reading. `bitmap` is [`StagingPool::returned`], and `count` is
+/// Returns a chunk that the proxy has finished reading. `bitmap` is [`StagingPool::returned`], and `count` is
 /// [`Credit::returned`] of the peer that held it. Only one thread at a time may call.
 #[cfg(not(target_arch = "nvptx64"))]
 #[inline]

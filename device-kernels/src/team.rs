@@ -1,4 +1,4 @@
-//! The threads that make one call together.
+//! Cooperative groups of threads: a thread, a warp or a block.
 
 use crate::Status;
 use crate::copy::{self, CopyShare};
@@ -12,7 +12,9 @@ impl Sealed for Warp {}
 impl Sealed for Block {}
 impl<T> Sealed for Posting<T> {}
 
-/// The threads that make one call together: [`Thread`], [`Warp`] or [`Block`]. Only peal implements it.
+/// A cooperative group of threads, like NCCL's `ncclCoop`, and not a set of ranks.
+///
+/// Its threads make one call together: [`Thread`], [`Warp`] or [`Block`]. Only peal implements it.
 pub trait Team: Copy + Sealed {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
@@ -24,7 +26,7 @@ pub trait Team: Copy + Sealed {
     #[doc(hidden)]
     const ADDRESSES_MEMORY: bool = true;
 
-    /// The caller's place in the team, from 0.
+    /// The calling thread's index in the team, from 0.
     fn rank(self) -> u32;
     /// How many threads the team has.
     fn size(self) -> u32;
@@ -52,6 +54,9 @@ pub trait Team: Copy + Sealed {
     }
 
     /// Copies into or out of mapped memory.
+    ///
+    /// # Safety
+    /// Both ranges are valid and do not overlap, and the whole team calls.
     #[doc(hidden)]
     #[inline(always)]
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
@@ -61,6 +66,9 @@ pub trait Team: Copy + Sealed {
     }
 
     /// Copies into staging, which has the source's alignment.
+    ///
+    /// # Safety
+    /// As for `copy`, and `to` and `from` are equal modulo 16.
     #[doc(hidden)]
     #[inline(always)]
     unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
@@ -70,6 +78,9 @@ pub trait Team: Copy + Sealed {
     }
 
     /// Writes the low `bytes` of `value` to mapped memory.
+    ///
+    /// # Safety
+    /// The range is valid.
     #[doc(hidden)]
     #[inline(always)]
     unsafe fn write_value(self, to: u64, value: u64, bytes: u32) -> Result<(), Status> {
@@ -87,7 +98,7 @@ pub trait Team: Copy + Sealed {
         Status::from_code(self.share(status as u32)).into_result()
     }
 
-    /// Fails in all if it failed in one: a handle may go stale between their checks.
+    /// Fails in every thread if the check failed in one: a handle may go stale between two threads' checks.
     #[doc(hidden)]
     #[inline(always)]
     fn agree(self, checked: Result<(), Status>) -> Result<(), Status> {
@@ -292,7 +303,8 @@ impl Team for Block {
     }
 }
 
-/// A team that waits in the middle of a post. The post's registers are still taken, so it applies arrivals with fewer.
+/// A team that waits in the middle of a post. The post's registers are still live, so it applies the inbox with fewer
+/// loads in flight.
 #[derive(Clone, Copy)]
 pub(crate) struct Posting<T>(pub T);
 

@@ -1,4 +1,5 @@
-//! The one loop behind every wait. It has a deadline, and it applies arrivals, so a waiter always gets its data.
+//! The one loop behind every wait. It has a deadline, and it applies the inbox, so a waiting thread always gets its
+//! data.
 
 use crate::inbox::{Counts, Inbox};
 use crate::staging::StagingPool;
@@ -6,13 +7,14 @@ use crate::sys::{self, IdleHook, Order, Word32};
 use crate::team::Posting;
 use crate::{Status, Team, Thread};
 
-/// A wait polls for this long before it serves: a look at the inbox crosses PCIe, and would slow mapped signals.
+/// A wait polls for this long before it checks the inbox: that check crosses PCIe, and would delay mapped signals.
 const INBOX_DELAY_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
-/// A wait for a signal polls for this much longer while the inbox is quiet, so that the signal is likely to be mapped.
+/// A wait for a signal spins for this much longer while the inbox is quiet, since the signal is then likely to come
+/// through a mapping.
 const SPIN_NS: u64 = 30_000;
-/// A peer's inbox is applied from here only when nobody has served it for a whole period, since its own waiters or
-/// the delivery kernel are likely to be far wider than this team. The period is 2^18 ns.
-const HELP_PERIOD_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
+/// A waiting team applies a peer's inbox only when no thread has locked it for a whole period, since the peer's own
+/// teams or its delivery kernel are likely to have far more threads. The period is 2^18 ns.
+const PEER_POLL_PERIOD_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
 
 /// What all the posting threads of one rank share.
 #[repr(C, align(128))]
@@ -21,7 +23,7 @@ pub struct DeviceContext {
     pub timeout_ns: u64,
     /// A count in host memory that rises while the process runs. Null for host threads, which stop when it does.
     pub heartbeat: *const Word32,
-    /// Null if the proxy applies arrivals itself.
+    /// This rank's inbox, or null if the proxy writes received data itself.
     pub inbox: *const Inbox,
     /// While it is on, every wait ends.
     pub abort: Abort,
@@ -29,17 +31,18 @@ pub struct DeviceContext {
     pub idle_hook: Option<IdleHook>,
     /// The hook's argument.
     pub idle_argument: *const (),
-    /// Needed if any queue is staged.
+    /// The staging pool, which is needed if any queue is staged.
     pub staging: StagingPool,
 }
 
-/// The host's switch that ends every wait. It is in host memory, since a driver's copy can stall behind the very kernel
-/// that it is to end. Polling it from every waiter would swamp PCIe, so one of them looks in each period.
+/// The flag with which the host aborts every wait. It is in host memory, since a driver copy can stall behind the very
+/// kernel that it is to end. Polling it from every waiting thread would saturate PCIe, so one thread reads it in each
+/// period.
 #[repr(C)]
 pub struct Abort {
     /// Not 0 while waits are aborted. It may be null.
     pub switch: *const Word32,
-    /// The period, an odd number, in which the switch was last found off; or 0, which makes every waiter look.
+    /// The period, an odd number, in which the switch was last found off; or 0, which makes every waiter read it.
     pub found_off: Word32,
 }
 
@@ -62,7 +65,7 @@ impl Abort {
         if found_off != 0 && self.found_off.compare_swap(found_off, period, Order::Relaxed) != found_off {
             return false;
         }
-        // SAFETY: a rank's switch lives as long as the rank.
+        // SAFETY: a context's switch lives as long as the context.
         let is_on = unsafe { self.switch.as_ref() }.is_some_and(|switch| switch.load(Order::SysRelaxed) != 0);
         if is_on != (found_off == 0) {
             self.found_off.store(if is_on { 0 } else { period }, Order::Relaxed);
@@ -71,23 +74,23 @@ impl Abort {
     }
 }
 
-/// What the leader tells its team: a status, or one of these above the end of a slice whose lock it holds.
+/// The leader broadcasts either a status, or one of these bits with the end of a slice in the inbox that it has locked.
 const OWN_BATCH: u64 = 1 << 62;
 const PEER_BATCH: u64 = 1 << 63;
 
-/// For a leader, before [`wait`]: polls and does nothing else while that is the best bet, and takes that time off
-/// `timeout_ns`. Returns whether `is_met` said so.
+/// The spin phase, which a leader runs before [`wait`]. While the inbox is quiet it polls only `is_met`, and takes that
+/// time off `timeout_ns`. Returns whether `is_met` became true.
 #[inline(always)]
-pub fn spin(rank: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
-    // A model has no patience.
+pub fn spin(context: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
+    // Loom models skip the spin phase.
     if cfg!(loom) {
         return false;
     } else if is_met() {
         return true;
     }
     let started = sys::now_ns();
-    // SAFETY: a rank's inbox lives as long as the rank.
-    let is_quiet = unsafe { rank.inbox.as_ref() }.is_some_and(|inbox| inbox.is_quiet(started));
+    // SAFETY: a context's inbox lives as long as the context.
+    let is_quiet = unsafe { context.inbox.as_ref() }.is_some_and(|inbox| inbox.is_quiet(started));
     let allowed_ns = if is_quiet { SPIN_NS.min(*timeout_ns) } else { 0 };
     *timeout_ns -= allowed_ns;
     while sys::now_ns() - started < allowed_ns {
@@ -98,12 +101,12 @@ pub fn spin(rank: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMut()
     false
 }
 
-/// For a thread that polls outside [`wait`], and so may be keeping the delivery kernel from starting: applies a slice of
-/// the arrivals that nobody else has.
+/// Applies one slice of the inbox entries that no other thread is applying. A thread that polls outside [`wait`] calls
+/// this, since its kernel may be keeping the delivery kernel from starting.
 #[inline(always)]
-pub fn apply_unserved(rank: &DeviceContext) {
-    // SAFETY: a rank's inbox lives as long as the rank.
-    let Some(inbox) = (unsafe { rank.inbox.as_ref() }).filter(|inbox| inbox.lock_if_unserved()) else { return };
+pub fn apply_unserved(context: &DeviceContext) {
+    // SAFETY: a context's inbox lives as long as the context.
+    let Some(inbox) = (unsafe { context.inbox.as_ref() }).filter(|inbox| inbox.lock_if_unserved()) else { return };
     // SAFETY: this thread holds the lock.
     unsafe {
         if let Some(slice) = inbox.pending(1) {
@@ -115,11 +118,11 @@ pub fn apply_unserved(rank: &DeviceContext) {
 
 /// Waits until the leader's `poll` gives a status, and returns it to the whole team, synchronised.
 ///
-/// However short the timeout, it looks at the inbox once.
+/// However short the timeout, it checks the inbox once.
 #[inline(always)]
 pub fn wait(
     team: impl Team,
-    rank: &DeviceContext,
+    context: &DeviceContext,
     peer_inbox: &*const Inbox,
     timeout_ns: u64,
     mut poll: impl FnMut() -> Option<Status>,
@@ -130,7 +133,8 @@ pub fn wait(
     loop {
         let mut event = 0;
         if team.leads() {
-            event = watch(rank, (peer_inbox, peer_poller), team.size(), started, timeout_ns, &mut expired, &mut poll);
+            event =
+                watch(context, (peer_inbox, peer_poller), team.size(), started, timeout_ns, &mut expired, &mut poll);
         }
         // Passes the leader's acquires on to the team.
         team.sync();
@@ -140,13 +144,14 @@ pub fn wait(
         }
         // SAFETY: `watch` names only an inbox that exists, and whose lock the leader now holds.
         unsafe {
-            let inbox = &*if event & OWN_BATCH != 0 { rank.inbox } else { *peer_inbox };
+            let inbox = &*if event & OWN_BATCH != 0 { context.inbox } else { *peer_inbox };
             let slice = Counts(event & !(OWN_BATCH | PEER_BATCH));
             inbox.apply(team, slice);
             peer_poller = PeerInboxPoller::NEW;
             if team.leads() {
                 let seq = inbox.unlock();
-                // A helper sees a batch through, unless another comes to serve, and then lets the delivery kernel try.
+                // Keep applying the peer's inbox to the end of this batch, unless another thread takes the lock. Then
+                // back off, so that the delivery kernel can run.
                 if event & PEER_BATCH != 0 && slice.is_partway() {
                     peer_poller.seq = seq;
                 }
@@ -155,11 +160,11 @@ pub fn wait(
     }
 }
 
-/// The leader's part: polls until the wait is over or there is a slice. It keeps the lock of an empty inbox while it
-/// polls, which shows the proxy that no delivery kernel is needed.
+/// The leader's loop: polls until the wait is over or there is a slice to apply. It keeps an empty inbox locked while
+/// it polls, which shows the proxy that no delivery kernel is needed.
 #[inline(always)]
 fn watch(
-    rank: &DeviceContext,
+    context: &DeviceContext,
     (peer_inbox, mut peer_poller): (&*const Inbox, PeerInboxPoller),
     size: u32,
     started: u64,
@@ -178,27 +183,27 @@ fn watch(
         let now = sys::now_ns();
         let waited = now - started;
         *expired = waited >= timeout_ns;
-        #[cfg_attr(loom, allow(clippy::absurd_extreme_comparisons, reason = "a model has no patience"))]
+        #[cfg_attr(loom, allow(clippy::absurd_extreme_comparisons, reason = "the delay is 0 under loom"))]
         if waited >= INBOX_DELAY_NS || *expired {
-            if rank.abort.is_on(now) {
+            if context.abort.is_on(now) {
                 break Status::Aborted as u64;
             }
             if held.is_none() {
-                // SAFETY: a rank's inbox lives as long as the rank.
-                held = unsafe { rank.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.seq()));
+                // SAFETY: a context's inbox lives as long as the context.
+                held = unsafe { context.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.seq()));
             }
             if let Some(filled) = held.and_then(|inbox| inbox.pending(size)) {
                 return OWN_BATCH | filled.0;
             }
-            // SAFETY: a context keeps its peers' inboxes alive.
             if let Some(filled) =
+                // SAFETY: a context keeps its peers' inboxes alive.
                 unsafe { peer_inbox.as_ref() }.and_then(|inbox| peer_poller.try_take_over(inbox, size, waited))
             {
                 break PEER_BATCH | filled.0;
             }
         }
         // SAFETY: the host set the hook and its argument together.
-        if !unsafe { sys::call_idle_hook(&rank.idle_hook, &rank.idle_argument, waited) } {
+        if !unsafe { sys::call_idle_hook(&context.idle_hook, &context.idle_argument, waited) } {
             sys::pause(waited);
         }
     };
@@ -217,13 +222,14 @@ struct PeerInboxPoller {
 }
 
 impl PeerInboxPoller {
-    /// An odd turn takes no lock.
+    /// `try_lock` always fails for an odd sequence number.
     const NEW: Self = Self { period: 0, seq: 1 };
 
-    /// A slice, with the inbox locked, if nobody has served it since the last period.
+    /// Locks the inbox and returns its next slice, if entries are pending and no thread has locked it since the last
+    /// period.
     #[inline(always)]
     fn try_take_over(&mut self, inbox: &Inbox, size: u32, waited_ns: u64) -> Option<Counts> {
-        let period = (waited_ns >> HELP_PERIOD_LOG2) as u32;
+        let period = (waited_ns >> PEER_POLL_PERIOD_LOG2) as u32;
         if period == self.period {
             return None;
         }
@@ -251,11 +257,11 @@ mod tests {
         let abort = Abort::new(&switch);
         assert!(!abort.is_on(10 * PERIOD_NS));
         switch.store(1, Order::Relaxed);
-        assert!(!abort.is_on(11 * PERIOD_NS - 1) && !abort.is_on(10 * PERIOD_NS - 1), "it looked again");
+        assert!(!abort.is_on(11 * PERIOD_NS - 1) && !abort.is_on(10 * PERIOD_NS - 1), "it was read again");
         assert!(abort.is_on(11 * PERIOD_NS) && abort.is_on(11 * PERIOD_NS), "not every waiter is told");
         switch.store(0, Order::Relaxed);
         assert!(!abort.is_on(11 * PERIOD_NS), "resuming is not seen at once");
         switch.store(1, Order::Relaxed);
-        assert!(!abort.is_on(11 * PERIOD_NS), "every waiter still looks");
+        assert!(!abort.is_on(11 * PERIOD_NS), "every waiter still reads it");
     }
 }

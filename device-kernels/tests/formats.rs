@@ -1,5 +1,5 @@
-//! The mlx5 formats against literal bytes. The requests are those that libmlx5's `ibv_post_send` wrote, in rdma-core
-//! 44 and 65, as big-endian words.
+//! The mlx5 formats against literal bytes. The WQEs are those that libmlx5's `ibv_post_send` wrote, in rdma-core 44 and
+//! 65, as big-endian words.
 
 use std::ptr::{from_mut, from_ref};
 
@@ -161,8 +161,8 @@ fn records_and_indices_keep_sixteen_bits() {
     }
 }
 
-/// libmlx5 rings with the first eight bytes of its last request, opcode and size included. A publisher also rings for
-/// requests that it never saw, so like the other GPU libraries it sends the same two fields with the next index.
+/// libmlx5 rings with the first eight bytes of its last WQE, opcode and size included. A publishing thread also rings
+/// for WQEs that it never saw, so like the other GPU libraries it sends the same two fields with the next index.
 #[test]
 fn the_doorbell_is_libmlx5s_with_the_next_index_and_no_opcode_or_size() {
     for (index, libmlx5, ours) in [

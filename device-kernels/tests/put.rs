@@ -24,7 +24,7 @@ fn put_to(rig: &Rig, mapped: u64, bytes: u64, flags: u32) -> Result<(), Status> 
         alias: 0,
     };
     let import = region(0x1000, from_ref(&*rig.queue) as u64, DescriptorFlags::STAGED);
-    let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.rank) as u64, DescriptorFlags::CONSUMER_READS);
+    let local = region(SOURCE.as_ptr() as u64, from_ref(&rig.memory.context) as u64, DescriptorFlags::CONSUMER_READS);
     let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
     let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
     // SAFETY: both descriptors, and all that they point to, outlive the call.
@@ -35,7 +35,7 @@ fn posted_for(bytes: u64) -> Vec<Operands> {
     let rig = Rig::new(Shape::new(2, 0));
     put_to(&rig, 0, bytes, 0).unwrap();
     let mut posted = Vec::new();
-    Consumer::new(&rig).poll_with(|request| posted.push(request.operands));
+    Consumer::new(&rig).poll_with(|wqe| posted.push(wqe.operands));
     posted
 }
 
@@ -62,7 +62,7 @@ fn a_mapped_put_on_a_failed_channel_writes_nothing() {
 }
 
 #[test]
-fn a_prompt_mapped_put_pushes_out_what_is_deferred() {
+fn an_undeferred_mapped_put_rings_for_deferred_wqes() {
     let (rig, mut target) = (Rig::new(Shape::new(2, 0)), [0_u32; 8]);
     let mut consumer = Consumer::new(&rig);
     rig.post(7, 1, DEFERRED);
@@ -84,7 +84,7 @@ fn of_layout<Handle: Copy>(mut handle: Handle, layout: u32) -> Handle {
 #[test]
 fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
     let (rig, mut words) = (Rig::new(Shape::new(4, 0)), [7_u64, 0]);
-    let (queue, rank) = (from_ref(&*rig.queue) as u64, from_ref(&rig.memory.rank) as u64);
+    let (queue, context) = (from_ref(&*rig.queue) as u64, from_ref(&rig.memory.context) as u64);
     let start = words.as_mut_ptr() as u64;
     let region = |owner, mapped| Descriptor {
         address: start,
@@ -95,7 +95,7 @@ fn a_handle_of_another_layout_is_refused_and_nothing_is_written() {
         mapped,
         alias: 0,
     };
-    let (import, local) = (region(queue, start + 8), region(rank, 0));
+    let (import, local) = (region(queue, start + 8), region(context, 0));
     let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
     let (to, peer) = (encoder.remote(from_ref(&import) as u64, 1), encoder.peer(from_ref(&import) as u64, 1));
     let from = encoder.local(from_ref(&local) as u64, 1);

@@ -1,4 +1,4 @@
-//! The send queue under real threads, against a consumer that checks every request.
+//! The send queue under real threads, against a consumer that checks every WQE.
 
 mod rig;
 
@@ -9,11 +9,11 @@ use peal_device::internals::queue::RingFlags;
 use peal_device::{Status, Team, Thread};
 use rig::{Consumer, Lanes, Rig, Shape};
 
-const LONE_POSTERS: u32 = 3;
+const LONE_THREADS: u32 = 3;
 const LONE_POSTS: u32 = 120;
 const GROUP_POSTS: u32 = 6;
 
-/// One request, then two, and so on.
+/// One WQE, then two, and so on.
 fn each(post: u32) -> u32 {
     1 + post % 2
 }
@@ -22,25 +22,25 @@ fn requests(posts: u32) -> u32 {
     (0..posts).map(each).sum()
 }
 
-/// A tag is `[poster:32][the count of its earlier requests:32]`. The last post is prompt, and nobody flushes.
-fn post_all(rig: &Rig, team: impl Team, poster: u32, posts: u32) {
+/// A tag is `[thread:32][the count of its earlier WQEs:32]`. The last post is not deferred, and nobody flushes.
+fn post_all(rig: &Rig, team: impl Team, thread: u32, posts: u32) {
     for post in 0..posts {
-        let ring_db = post + 1 == posts || (post + poster).is_multiple_of(7);
-        rig.try_post(team, u64::from(poster) << 32 | u64::from(requests(post)), each(post), ring_db).unwrap();
+        let ring_db = post + 1 == posts || (post + thread).is_multiple_of(7);
+        rig.try_post(team, u64::from(thread) << 32 | u64::from(requests(post)), each(post), ring_db).unwrap();
     }
 }
 
-/// Lone threads and one group of `lanes` post beside each other.
+/// Single threads and one group of `lanes` post beside each other.
 fn stress(shape: Shape, lanes: u32) {
     let (rig, group) = (&Rig::new(shape), &Lanes::new(lanes));
-    let total = LONE_POSTERS * requests(LONE_POSTS) + lanes * requests(GROUP_POSTS);
+    let total = LONE_THREADS * requests(LONE_POSTS) + lanes * requests(GROUP_POSTS);
     let mut consumer = Consumer::new(rig);
     thread::scope(|scope| {
         for rank in 0..lanes {
             scope.spawn(move || post_all(rig, group.lane(rank), rank, GROUP_POSTS));
         }
-        for poster in lanes..lanes + LONE_POSTERS {
-            scope.spawn(move || post_all(rig, Thread, poster, LONE_POSTS));
+        for thread in lanes..lanes + LONE_THREADS {
+            scope.spawn(move || post_all(rig, Thread, thread, LONE_POSTS));
         }
         consumer.serve(total as usize, drop);
     });
@@ -52,14 +52,14 @@ fn stress(shape: Shape, lanes: u32) {
     let mut counts = HashMap::new();
     for tag in &consumer.tags {
         let count = counts.entry(tag >> 32).or_insert(0);
-        assert_eq!(tag & 0xffff_ffff, *count, "poster {} is out of order: {shape:?}", tag >> 32);
+        assert_eq!(tag & 0xffff_ffff, *count, "thread {} is out of order: {shape:?}", tag >> 32);
         *count += 1;
     }
     let first_post: Vec<u64> = (0..lanes.into()).map(|rank: u64| rank << 32).collect();
     assert!(consumer.tags.windows(first_post.len()).any(|run| run == first_post), "the group was not side by side");
 }
 
-/// With two requests a lane, the group of 5 is larger than the smallest ring, and that of 32 goes in parts in all.
+/// With two WQEs a lane, the group of 5 is larger than the smallest ring, and that of 32 goes in parts in all.
 fn stress_across(wrap: u32) {
     for (depth, lanes, flags) in [
         (2, 5, RingFlags::IN_HOST_MEMORY),

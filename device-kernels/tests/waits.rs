@@ -43,56 +43,56 @@ fn a_lone_waiter_applies_a_large_batch_in_slices_and_its_signals_last() {
     }
     writer.publish();
 
-    let rank = DeviceContext { inbox: &inbox, ..rig::rank(0) };
-    let mut looks = 0;
+    let context = DeviceContext { inbox: &inbox, ..rig::context(0) };
+    let mut polls = 0;
     while writer.applied() == 0 {
-        assert!(signal.load(Order::Relaxed) < WORDS && looks < 100, "the proxy was never told");
-        assert_eq!(wait(Thread, &rank, &null(), 0, || None), Status::TimedOut);
+        assert!(signal.load(Order::Relaxed) < WORDS && polls < 100, "the proxy was never told");
+        assert_eq!(wait(Thread, &context, &null(), 0, || None), Status::TimedOut);
         let has_all_data = (1..).zip(&target).all(|(word, to)| to.load(Order::Relaxed) == word);
         assert!(has_all_data || signal.load(Order::Relaxed) == 0, "a signal overtook data");
-        looks += 1;
+        polls += 1;
     }
-    assert!(looks > 10, "it took only {looks} slices");
+    assert!(polls > 10, "it took only {polls} slices");
     assert_eq!((writer.applied(), signal.load(Order::Relaxed)), (2 * WORDS, WORDS));
 }
 
 #[test]
-fn a_waiter_lingers_only_over_an_inbox_that_has_been_empty_for_long_and_was_just_looked_at() {
+fn a_waiter_spins_only_if_the_inbox_has_long_been_empty_and_was_just_polled() {
     const MS: u64 = 1_000_000;
     let (control, entries) = (InboxControl::default(), Vec::from_iter((0..3).map(|_| InboxEntry::default())));
     let signal = Word64::new(0);
     // SAFETY: three rings, which outlive both.
     let (inbox, mut writer) =
         unsafe { (Inbox::new(&control, entries.as_ptr(), 1), Writer::new(&control, entries.as_ptr(), 1)) };
-    let rank = DeviceContext { inbox: &inbox, ..rig::rank(0) };
-    let look = || assert_eq!(wait(Thread, &rank, &null(), 0, || None), Status::TimedOut);
-    let left_after_lingering = |mut timeout_ns| {
-        assert!(!spin(&rank, &mut timeout_ns, || false));
+    let context = DeviceContext { inbox: &inbox, ..rig::context(0) };
+    let poll = || assert_eq!(wait(Thread, &context, &null(), 0, || None), Status::TimedOut);
+    let left_after_spin = |mut timeout_ns| {
+        assert!(!spin(&context, &mut timeout_ns, || false));
         timeout_ns
     };
-    // This thread may be held up after a look, so one round in many must do.
+    // This thread may be descheduled after a poll, so it is enough that one round in many passes.
     let ever_leaves = |timeout_ns, left_ns| {
         (0..1000).any(|_| {
-            look();
-            left_after_lingering(timeout_ns) == left_ns
+            poll();
+            left_after_spin(timeout_ns) == left_ns
         })
     };
 
-    assert_eq!(left_after_lingering(MS), MS, "nobody has looked yet");
+    assert_eq!(left_after_spin(MS), MS, "nobody has polled yet");
     assert!(ever_leaves(MS, MS - 30_000) && ever_leaves(7, 0));
-    assert!(!inbox.is_quiet(now_ns() + 2 * MS), "a look holds for too long");
+    assert!(!inbox.is_quiet(now_ns() + 2 * MS), "a poll holds for too long");
 
     // SAFETY: the word outlives the inbox's use.
     unsafe { writer.push_atomic(Atomic::new(AtomicOp::Add, address(&signal), true, 5, 0, 0).within_gpu()) };
     writer.publish();
     let before = now_ns();
-    look();
+    poll();
     assert_eq!(signal.load(Order::Relaxed), 5);
-    assert!(left_after_lingering(MS) == MS || now_ns() - before > 60 * MS, "it lingered after an arrival");
+    assert!(left_after_spin(MS) == MS || now_ns() - before > 60 * MS, "it spun after an arrival");
 }
 
 #[test]
-fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
+fn a_barrier_learns_of_a_lost_rank_from_the_cqe() {
     #[repr(C)]
     struct Group(BarrierState, Member);
 
@@ -107,8 +107,8 @@ fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
         mapped: address,
         alias: 0,
     };
-    let (rank, queue) = (address(&rig.memory.rank), address(&*rig.queue));
-    let (local, remote) = (describe(address(&ours), rank), describe(address(&theirs), queue));
+    let (context, queue) = (address(&rig.memory.context), address(&*rig.queue));
+    let (local, remote) = (describe(address(&ours), context), describe(address(&theirs), queue));
     let group = Group(
         BarrierState {
             arrivals: encoder.local(address(&local), 1),
@@ -119,7 +119,7 @@ fn a_barrier_hears_of_a_lost_rank_from_the_consumer() {
         },
         Member { peer: encoder.peer(address(&remote), 1), arrivals: encoder.remote(address(&remote), 1) },
     );
-    let barrier_state = describe(address(&group), rank);
+    let barrier_state = describe(address(&group), context);
 
     rig.memory.completion.fail(0, Syndrome::RETRIES_EXCEEDED);
     // SAFETY: the descriptors, and all that they point to, outlive the call.

@@ -12,21 +12,24 @@ type SignalOpCode = u32;
 /// A `Compare` that has yet to be checked. The header shows it as `peal_cmp_t`.
 type CompareCode = u32;
 
-/// Stores a result, unless `out` is null.
+/// Stores a successful result in `out`, unless that is null, and returns the status.
+///
+/// # Safety
+/// `out` is null, or valid for a write.
 #[inline(always)]
 unsafe fn answer(result: Result<u64, Status>, out: *mut u64) -> Status {
     if let Ok(value) = result
         && !out.is_null()
     {
-        // SAFETY: the caller's promise. The generator turns the marked store into an operand, which keeps the
-        // caller's variable in a register.
+        // SAFETY: `out` is not null, so it is valid. The header generator turns this marked store into an `asm`
+        // operand, which keeps the caller's variable in a register.
         unsafe { core::arch::asm!("/* peal.out */ st.u64 [{}], {};", in(reg64) out, in(reg64) value) };
     }
     Status::of(result)
 }
 
-/// Reads one of this rank's signals into `value`; the data that came before it is then readable. A loop on it
-/// gets its data, since it applies arrivals that nobody else does, but `peal_wait_signal` gets them sooner.
+/// Reads one of this rank's signals into `value`; the data that came before it is then readable. Polling with it makes
+/// progress, since it applies received data that no other thread is applying, but `peal_wait_signal` is faster.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_signal_read(signal: LocalHandle, offset: u64, value: *mut u64) -> Status {
     if value.is_null() {

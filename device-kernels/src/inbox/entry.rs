@@ -18,7 +18,7 @@ pub enum AtomicOp {
 }
 
 impl AtomicOp {
-    /// Carries it out, with no ordering. Returns the old value, or 0 for a set.
+    /// Applies the operation to `word`, with relaxed ordering. Returns the old value, or 0 for a set.
     #[inline(always)]
     pub fn apply(self, word: &Word64, operand: u64, compare: u64) -> u64 {
         self.apply_in(Order::SysRelaxed, word, operand, compare)
@@ -37,7 +37,7 @@ impl AtomicOp {
     }
 }
 
-/// An atomic that follows everything before it.
+/// An atomic operation that is applied after every entry before it.
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic {
     /// The word's address. Its low bit holds [`Self::WITHIN_GPU`].
@@ -60,8 +60,8 @@ impl Atomic {
         Self { target, operand, compare, result: result | place | op as u64 }
     }
 
-    /// The same, atomic only among this GPU's threads. CUDA allows no more for host memory unless the GPU has
-    /// host-native atomics.
+    /// Narrows the operation to GPU scope. CUDA allows no wider scope on host memory unless the GPU has host-native
+    /// atomics.
     pub fn within_gpu(self) -> Self {
         Self { target: self.target | Self::WITHIN_GPU, ..self }
     }
@@ -77,14 +77,14 @@ impl Atomic {
         };
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
         sys::fence(self.result & Self::IN_HOST_MEMORY != 0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         let word = unsafe { &*((self.target & !Self::WITHIN_GPU) as *const Word64) };
         let old = if self.target & Self::WITHIN_GPU == 0 {
             op.apply(word, self.operand, self.compare)
         } else {
             op.apply_in(Order::Relaxed, word, self.operand, self.compare)
         };
-        // SAFETY: likewise.
+        // SAFETY: the result address is 0 or valid, by this function's contract.
         if let Some(result) = unsafe { ((self.result & !7) as *const Word64).as_ref() } {
             result.store(old, Order::SysRelaxed);
         }
@@ -104,41 +104,52 @@ impl InboxEntry {
     #[inline(always)]
     pub unsafe fn write(&self, words: [u64; 4]) {
         let [[a, b], [c, d], [e, f], [g, h]] = [split(words[0]), split(words[1]), split(words[2]), split(words[3])];
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             self.0[0].write([a, b, c, d]);
             self.0[1].write([e, f, g, h]);
         }
     }
 
+    /// # Safety
+    /// The proxy has published the entry, and does not reuse it during the call.
     #[inline(always)]
     unsafe fn read(&self) -> [u64; 4] {
-        // SAFETY: the caller's promise that the entry is published.
+        // SAFETY: the entry is published, by this function's contract.
         let ([a, b, c, d], [e, f, g, h]) = unsafe { (self.0[0].read(), self.0[1].read()) };
         [join(a, b), join(c, d), join(e, f), join(g, h)]
     }
 
-    /// For `[to, value, bytes, _]`.
+    /// Decodes an entry of the value ring: `[to, value, bytes, _]`.
+    ///
+    /// # Safety
+    /// As for [`InboxEntry::read`].
     #[inline(always)]
     pub(super) unsafe fn value(&self) -> (u64, u64, u32) {
-        // SAFETY: the caller's promise that the entry is published.
+        // SAFETY: the entry is published, by this function's contract.
         let [to, value, bytes, _] = unsafe { self.read() };
         (to, value, bytes as u32)
     }
 
-    /// For `[to, from, bytes, _]`, where the proxy has placed its end to match the other's alignment.
+    /// Copies the caller's share of an entry of the copy ring: `[to, from, bytes, _]`. The proxy has placed its buffer
+    /// so that the two addresses are equal modulo 16.
+    ///
+    /// # Safety
+    /// As for [`InboxEntry::read`], and both ranges are valid for the caller.
     #[inline(always)]
     pub(super) unsafe fn apply_copy(&self, share: CopyShare, loads_in_flight: usize) {
-        // SAFETY: the caller's promise that the entry is published, and its ranges valid.
+        // SAFETY: the entry is published, and its ranges valid, by this function's contract.
         unsafe {
             let [to, from, bytes, _] = self.read();
             copy::copy_congruent(share, loads_in_flight, to, from, bytes as u32);
         }
     }
 
+    /// # Safety
+    /// As for [`InboxEntry::read`].
     #[inline(always)]
     pub(super) unsafe fn atomic(&self) -> Atomic {
-        // SAFETY: the caller's promise that the entry is published.
+        // SAFETY: the entry is published, by this function's contract.
         let [target, operand, compare, result] = unsafe { self.read() };
         Atomic { target, operand, compare, result }
     }

@@ -1,9 +1,9 @@
 //! The inbox: what a proxy has received for a GPU, waiting in pinned memory for that GPU's own threads to apply it.
 //!
 //! The proxy must not depend on the CUDA driver, whose copies stall while another thread frees memory or loads a
-//! kernel. So it only fills three rings: values, copies and atomics. Whichever waiter holds the lock applies all the
-//! values and copies of a batch, in any order, and then its atomics, in order. It does so a slice at a time, so that a
-//! narrow team keeps its deadline; the proxy hears only of whole batches.
+//! kernel. So the proxy only fills three rings: values, copies and atomics. The waiting thread that holds the lock
+//! applies all the values and copies of a batch, in any order, and then its atomics, in order. It applies a slice at a
+//! time, so that a small team keeps its deadline. Only whole batches are acknowledged to the proxy.
 
 mod entry;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -22,21 +22,21 @@ const COPIES: u32 = 1;
 const ATOMICS: u32 = 2;
 /// The threads that share one copy.
 const TILE: u32 = 32;
-/// What a slice holds: values and copies for each thread, and atomics in all. Each takes about a millisecond.
+/// The limits of a slice: values per thread, copies per thread, and atomics in total. Each takes about a millisecond.
 const SLICE: [u32; 3] = if cfg!(loom) { [1; 3] } else { [512, 8, 512] };
 /// An inbox counts time in ticks of 2^18 ns.
 const TICK_LOG2: u32 = if cfg!(loom) { 0 } else { 18 };
 /// For about 70 ms after an arrival, more are expected.
 const BUSY_TICKS: u32 = 256;
-/// For about 1 ms after a look that found nothing, another can wait.
-const LOOK_TICKS: u32 = 4;
+/// For about 1 ms after a poll that found the inbox empty, the next poll can wait.
+const POLL_TICKS: u32 = 4;
 
 /// A position in all three rings, 16 bits for each, so that one store publishes them together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts(pub u64);
 
 impl Counts {
-    /// Marks the end of a slice that leaves part of its batch.
+    /// Set in the end position of a slice that does not finish its batch.
     const PARTWAY: u64 = 1 << 48;
 
     #[inline(always)]
@@ -44,7 +44,7 @@ impl Counts {
         (self.0 >> (16 * ring)) as u16
     }
 
-    /// Whether a slice that ends here leaves part of its batch.
+    /// Whether the slice that ends here leaves its batch unfinished.
     #[inline(always)]
     pub fn is_partway(self) -> bool {
         self.0 & Self::PARTWAY != 0
@@ -63,24 +63,25 @@ impl Counts {
     }
 }
 
-/// The words in pinned memory through which the proxy and the GPU talk.
+/// The words in pinned memory that the proxy and the GPU share.
 #[repr(C)]
 #[derive(Default)]
 pub struct InboxControl {
-    /// The [`Counts`] that the proxy has filled.
+    /// The `Counts` that the proxy has filled.
     pub filled: Line<Word64>,
-    /// The [`Counts`] that the GPU has applied.
+    /// The `Counts` that the GPU has applied.
     pub applied: Line<Word64>,
     /// A copy of the lock, from which the proxy tells whether a waiter is present.
     pub lock_mirror: Line<Word32>,
-    /// The number of the last delivery kernel that ended. Asking the driver would break the application's captures.
+    /// The sequence number of the last delivery kernel that ended. Querying the driver for this would break the
+    /// application's stream captures.
     pub deliveries: Line<Word32>,
 }
 
 /// The GPU's side of an inbox.
 #[repr(C, align(128))]
 pub struct Inbox {
-    /// Odd while held, and raised by each taking and release.
+    /// A sequence lock: odd while held, and incremented by each acquisition and release.
     lock: Word32,
     /// A power of two up to 2^15: the entries of each ring.
     capacity: u32,
@@ -90,17 +91,19 @@ pub struct Inbox {
     batch: Word64,
     control: *const InboxControl,
     entries: *const InboxEntry,
-    /// The ticks in which a slice was last applied, and the lock last released. They only steer waiters.
+    /// The ticks in which a slice was last applied, and the lock last released. They are only hints for waiting
+    /// threads.
     applied_at: Word32,
     released_at: Word32,
-    /// The tick of the last look by [`Inbox::lock_if_unserved`], and the turn if it found arrivals, else an odd number.
-    looked_at: Word32,
+    /// The tick of the last poll by [`Inbox::lock_if_unserved`]; and the lock's sequence number if that poll found
+    /// entries, or else an odd number.
+    polled_at: Word32,
     unserved_seq: Word32,
 }
 
-/// Notes the time. A model has none.
+/// Stores the current tick in `word`. Under loom it does nothing.
 #[inline(always)]
-fn gen_flags(word: &Word32) {
+fn record_tick(word: &Word32) {
     if !cfg!(loom) {
         word.store((sys::now_ns() >> TICK_LOG2) as u32, Order::Relaxed);
     }
@@ -120,8 +123,8 @@ impl Inbox {
     pub unsafe fn new(control: *const InboxControl, entries: *const InboxEntry, capacity: u32) -> Self {
         let long_ago = || Word32::new(BUSY_TICKS.wrapping_neg());
         let (lock, applied, batch) = (Word32::new(0), Word64::new(0), Word64::new(0));
-        let (applied_at, released_at, looked_at, unserved_seq) = (long_ago(), long_ago(), long_ago(), Word32::new(1));
-        Self { lock, capacity, applied, batch, control, entries, applied_at, released_at, looked_at, unserved_seq }
+        let (applied_at, released_at, polled_at, unserved_seq) = (long_ago(), long_ago(), long_ago(), Word32::new(1));
+        Self { lock, capacity, applied, batch, control, entries, applied_at, released_at, polled_at, unserved_seq }
     }
 
     /// The words that the proxy shares.
@@ -131,17 +134,17 @@ impl Inbox {
         unsafe { &*self.control }
     }
 
-    /// The lock's state, which changes whenever anyone serves.
+    /// The lock's sequence number, which changes whenever a thread takes or releases the lock.
     #[inline(always)]
     pub fn seq(&self) -> u32 {
         self.lock.load(Order::Relaxed)
     }
 
-    /// Whether nothing has arrived for long, and someone has just made sure of that.
+    /// Whether nothing has been applied for `BUSY_TICKS`, and a thread has polled the inbox within `POLL_TICKS`.
     #[inline(always)]
     pub fn is_quiet(&self, now_ns: u64) -> bool {
         let age = |word: &Word32| ((now_ns >> TICK_LOG2) as u32).wrapping_sub(word.load(Order::Relaxed));
-        (age(&self.applied_at) >= BUSY_TICKS) & (age(&self.released_at) < LOOK_TICKS)
+        (age(&self.applied_at) >= BUSY_TICKS) & (age(&self.released_at) < POLL_TICKS)
     }
 
     /// Takes the lock if it is free, and still at `seq`.
@@ -155,12 +158,13 @@ impl Inbox {
         taken
     }
 
-    /// Takes the lock if arrivals have lain unserved since an earlier tick. A look crosses PCIe, so only one caller in
-    /// each tick makes one. The delay lets a waiter or the delivery kernel go first, which are far wider than one thread.
+    /// Takes the lock if entries have been pending since an earlier tick, and no thread has taken the lock since.
+    /// Polling crosses PCIe, so only one caller polls in each tick. The delay gives priority to a waiting team or the
+    /// delivery kernel, which have far more threads.
     #[inline(always)]
     pub fn lock_if_unserved(&self) -> bool {
-        let (last, tick) = (self.looked_at.load(Order::Relaxed), (sys::now_ns() >> TICK_LOG2) as u32);
-        if last == tick || self.looked_at.compare_swap(last, tick, Order::Relaxed) != last {
+        let (last, tick) = (self.polled_at.load(Order::Relaxed), (sys::now_ns() >> TICK_LOG2) as u32);
+        if last == tick || self.polled_at.compare_swap(last, tick, Order::Relaxed) != last {
             return false;
         }
         let (earlier, seq) = (self.unserved_seq.load(Order::Relaxed), self.seq());
@@ -169,20 +173,20 @@ impl Inbox {
         has_arrivals && self.try_lock(earlier)
     }
 
-    /// Returns the turn that it leaves.
+    /// Releases the lock, and returns its new sequence number.
     ///
     /// # Safety
     /// The caller holds the lock.
     #[inline(always)]
     pub unsafe fn unlock(&self) -> u32 {
-        gen_flags(&self.released_at);
+        record_tick(&self.released_at);
         let seq = self.seq().wrapping_add(1);
         self.control().lock_mirror.store(seq, Order::SysRelaxed);
         self.lock.store(seq, Order::Release);
         seq
     }
 
-    /// For the lock's holder: the end of the next slice for a team of `size`, if anything is there to apply.
+    /// Returns the end of the next slice for a team of `size`, if any entry is pending. The caller holds the lock.
     #[inline(always)]
     pub fn pending(&self, size: u32) -> Option<Counts> {
         let (applied, mut batch) = (Counts(self.applied.load(Order::Relaxed)), self.batch.load(Order::Relaxed));
@@ -225,8 +229,9 @@ impl Inbox {
             nth += tiles;
         }
 
-        // A crew fetches its atomics at once, since each fetch crosses PCIe, and then takes turns. The first cross beside
-        // the values, unless this wait is in a post and short of registers.
+        // The first `TILE` threads load one atomic each at the same time, since each load crosses PCIe, and then apply
+        // them in order. The first loads overlap those of the values, unless this wait is inside a post and short of
+        // registers.
         let (fetches, is_early) = (if size < TILE { 1 } else { TILE }, T::LOADS_IN_FLIGHT > 2);
         let fetch = |atomic: &mut Atomic, first: u32| {
             if rank < fetches && first + rank < count(ATOMICS) {
@@ -256,13 +261,13 @@ impl Inbox {
 
         nth = 0;
         while nth < count(ATOMICS) {
-            let seq = nth & (fetches - 1);
-            if seq == 0 && !(is_early && nth == 0) {
+            let owner = nth & (fetches - 1);
+            if owner == 0 && !(is_early && nth == 0) {
                 fetch(&mut atomic, nth);
             }
-            // Puts the team's copies, and the atomic before, ahead of the fence in `Atomic::apply`.
+            // Orders the team's copies, and the previous atomic, before the fence in `Atomic::apply`.
             team.sync();
-            if rank == seq {
+            if rank == owner {
                 // SAFETY: as above.
                 unsafe { atomic.apply() };
             }
@@ -271,7 +276,7 @@ impl Inbox {
 
         team.sync();
         if team.leads() {
-            gen_flags(&self.applied_at);
+            record_tick(&self.applied_at);
             self.applied.store(filled.0, Order::Relaxed);
             if !filled.is_partway() {
                 // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.

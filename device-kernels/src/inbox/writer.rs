@@ -3,7 +3,7 @@
 use super::{ATOMICS, Atomic, COPIES, Counts, InboxControl, InboxEntry, VALUES};
 use crate::sys::{Order, prefetch_for_write};
 
-/// How many entries ahead of the one being written are fetched.
+/// How many entries ahead of the one being written the CPU prefetches.
 const LOOKAHEAD: u32 = 64;
 
 /// One of the three rings.
@@ -47,16 +47,16 @@ impl Writer {
 
     /// How many more entries the ring takes, as of the last [`Writer::applied`].
     #[inline]
-    pub fn room(&self, lane: InboxRing) -> u32 {
-        self.capacity - (self.written[lane as usize] - self.applied[lane as usize]) as u32
+    pub fn room(&self, ring: InboxRing) -> u32 {
+        self.capacity - (self.written[ring as usize] - self.applied[ring as usize]) as u32
     }
 
     /// Writes as many entries as there is room for, and returns that count.
     #[inline]
-    fn push_all(&mut self, lane: InboxRing, entries: impl IntoIterator<Item = [u64; 4]>) -> u32 {
-        let (ring, mask) = (self.entries.wrapping_add(lane as usize * self.capacity as usize), self.capacity - 1);
-        let entry = |index: u32| ring.wrapping_add((index & mask) as usize);
-        let (first, room, mut count) = (self.written[lane as usize] as u32, self.room(lane), 0);
+    fn push_all(&mut self, ring: InboxRing, entries: impl IntoIterator<Item = [u64; 4]>) -> u32 {
+        let (base, mask) = (self.entries.wrapping_add(ring as usize * self.capacity as usize), self.capacity - 1);
+        let entry = |index: u32| base.wrapping_add((index & mask) as usize);
+        let (first, room, mut count) = (self.written[ring as usize] as u32, self.room(ring), 0);
         for words in entries {
             if count == room {
                 break;
@@ -64,21 +64,21 @@ impl Writer {
             let index = first.wrapping_add(count);
             // SAFETY: the mask keeps the index inside its ring, and the GPU is done with what the entry held.
             unsafe { (*entry(index)).write(words) };
-            // The GPU's reads have taken these lines from this core.
+            // The GPU's reads have evicted these lines from this core's cache.
             prefetch_for_write(entry(index.wrapping_add(LOOKAHEAD)) as u64);
             count += 1;
         }
-        self.written[lane as usize] += u64::from(count);
+        self.written[ring as usize] += u64::from(count);
         count
     }
 
     #[inline]
-    fn push(&mut self, lane: InboxRing, words: [u64; 4]) {
-        assert!(self.push_all(lane, [words]) == 1, "the inbox is full");
+    fn push(&mut self, ring: InboxRing, words: [u64; 4]) {
+        assert!(self.push_all(ring, [words]) == 1, "the inbox is full");
     }
 
-    /// For each `(to, value, bytes)` that there is room for, asks for the low `bytes` of `value` to be written.
-    /// Returns how many that was.
+    /// Appends as many `(to, value, bytes)` as fit, and returns that count. Each writes the low `bytes` of `value` to
+    /// `to`.
     ///
     /// # Safety
     /// The ranges stay valid for the GPU until the entries are applied.
@@ -87,7 +87,7 @@ impl Writer {
         self.push_all(InboxRing::Values, values.into_iter().map(|(to, value, bytes)| [to, value, u64::from(bytes), 0]))
     }
 
-    /// Asks for a copy.
+    /// Appends a copy.
     ///
     /// # Safety
     /// Both ranges stay valid for the GPU until the entry is applied, and their addresses are equal modulo 16.
@@ -96,7 +96,7 @@ impl Writer {
         self.push(InboxRing::Copies, [to, from, u64::from(bytes), 0]);
     }
 
-    /// Asks for an atomic, after all that was pushed before.
+    /// Appends an atomic, which is applied after every earlier entry.
     ///
     /// # Safety
     /// Its addresses stay valid for the GPU until the entry is applied.
@@ -105,13 +105,13 @@ impl Writer {
         self.push(InboxRing::Atomics, atomic.words());
     }
 
-    /// The mark that [`Writer::applied`] reaches once everything pushed so far is in place.
+    /// The count that [`Writer::applied`] reaches once every entry written so far has been applied.
     #[inline]
     pub fn written(&self) -> Mark {
         self.written.iter().sum()
     }
 
-    /// Shows the GPU what has been pushed.
+    /// Makes the entries written so far visible to the GPU.
     #[inline]
     pub fn publish(&mut self) {
         if self.published != self.written() {
@@ -122,7 +122,7 @@ impl Writer {
         }
     }
 
-    /// Reads how far the GPU has come.
+    /// Reads how many entries the GPU has applied.
     #[inline]
     pub fn applied(&mut self) -> Mark {
         // Pairs with the last fence in `Inbox::apply`.

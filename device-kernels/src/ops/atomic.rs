@@ -56,32 +56,33 @@ impl Update {
         self.word.has(DescriptorFlags::MAPPED_ATOMICS)
     }
 
-    /// Whether the word lies beyond the poster's GPU.
+    /// Whether the word is outside the posting thread's GPU, so that fences need system scope.
     #[inline(always)]
-    pub fn is_far(&self) -> bool {
+    pub fn needs_sys_scope(&self) -> bool {
         !self.word.has(DescriptorFlags::SAME_GPU)
     }
 
-    /// Whether the channel has one queue, and [`Update::await_turn`] would return [`Update::is_far`] at once.
+    /// Whether the channel has one queue, and [`Update::await_earlier_wqes`] would return [`Update::needs_sys_scope`] at once.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
         !self.word.has(DescriptorFlags::TWO_PATHS)
-            & (!queue.needs_sys_fence() | self.is_far())
+            & (!queue.needs_sys_fence() | self.needs_sys_scope())
             & queue.unfinished().is_none()
     }
 
-    /// Waits until whatever is queued on the channel has arrived. Returns whether the word, or any mapped data that it
-    /// may vouch for, lies beyond the poster's GPU.
+    /// Waits until every WQE posted on the queue has completed. Returns whether the fence needs system scope, because
+    /// the word, or mapped data that the signal covers, is outside the posting thread's GPU.
     #[inline(always)]
-    pub fn await_turn(&self, queue: &Queue) -> Result<bool, Status> {
-        let is_far = queue.needs_sys_fence() | self.is_far() | self.word.has(DescriptorFlags::TWO_PATHS);
+    pub fn await_earlier_wqes(&self, queue: &Queue) -> Result<bool, Status> {
+        let needs_sys_scope =
+            queue.needs_sys_fence() | self.needs_sys_scope() | self.word.has(DescriptorFlags::TWO_PATHS);
         if let Some(end) = queue.unfinished() {
             queue.finish_or_fail(end).into_result()?;
         }
-        Ok(is_far)
+        Ok(needs_sys_scope)
     }
 
-    /// The queue of the word's own path, given either of its channel's.
+    /// Given either queue of the channel, returns the one whose path reaches the word.
     #[inline(always)]
     pub fn own_queue<'a>(&self, queue: &'a Queue) -> &'a Queue {
         if self.word.has(DescriptorFlags::TWO_PATHS) && queue.is_fallback() != self.word.has(DescriptorFlags::STAGED) {
@@ -91,67 +92,67 @@ impl Update {
         }
     }
 
-    /// Waits until whatever took the channel's other path, if it has one, is visible at the peer.
+    /// If the channel has a second queue, waits until everything posted there is visible at the peer.
     #[inline(always)]
     fn follow_other_path(&self, queue: &Queue) -> Result<(), Status> {
         if self.word.has(DescriptorFlags::TWO_PATHS) { queue.twin().flush_or_fail().into_result() } else { Ok(()) }
     }
 
-    /// Carries it out as a signal, after all that came before it on the channel.
+    /// Applies the update as a signal, after everything before it on the channel.
     #[inline(always)]
     pub fn signal(&self, queue: &Queue, gather: bool, ring_db: bool) -> Result<(), Status> {
         self.follow_other_path(queue)?;
         if self.is_mapped() {
-            self.apply_mapped(queue, self.await_turn(queue)?);
+            self.apply_mapped(queue, self.await_earlier_wqes(queue)?);
             Ok(())
         } else {
             self.post(queue, gather, RESULT_CELLS, ring_db | self.word.never_defers()).map(drop)
         }
     }
 
-    /// Carries it out through the mapping, in its turn.
+    /// Applies the update through the mapping. Earlier WQEs on the channel must have completed.
     #[inline(always)]
-    pub fn apply_mapped(&self, queue: &Queue, is_far: bool) -> u64 {
+    pub fn apply_mapped(&self, queue: &Queue, needs_sys_scope: bool) -> u64 {
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place.
-        sys::fence(is_far);
+        sys::fence(needs_sys_scope);
         // SAFETY: the span is a checked, aligned word of a mapping.
         let old = self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare);
         queue.note_mapped_signal();
         old
     }
 
-    /// How many requests it takes. Its own is the last.
+    /// How many WQEs the update takes: any flush READs, and then its own.
     #[inline(always)]
-    pub fn requests(&self, queue: &Queue) -> u32 {
+    pub fn wqe_count(&self, queue: &Queue) -> u32 {
         queue.flushes_before(self.op == AtomicOp::Set) + 1
     }
 
-    /// Writes one of them, which are those from `first` to before `count` of a post. The old value goes to that cell.
+    /// Writes one of those WQEs, which are numbers `first..count` of a post. An atomic's old value goes to `cell`.
     ///
-    /// The fence keeps it behind earlier reads, and tells a proxy a signal from a put of eight bytes.
+    /// The fence bit orders the update after earlier RDMA READs. It also lets a proxy tell a signal from an 8-byte put.
     #[inline(always)]
-    pub fn fill(&self, place: WqeSlot, (first, count): (u32, u32), queue: &Queue, cell: u32) {
-        let (flushes_left, is_behind_flush) = (count - 1 - place.nth, place.nth != first);
+    pub fn fill(&self, slot: WqeSlot, (first, count): (u32, u32), queue: &Queue, cell: u32) {
+        let (flushes_left, is_behind_flush) = (count - 1 - slot.nth, slot.nth != first);
         if flushes_left != 0 {
-            return queue.fill_flush_wqe(place, flushes_left);
+            return queue.fill_flush_wqe(slot, flushes_left);
         }
         let Self { operand, compare, .. } = *self;
         if self.op == AtomicOp::Set {
             let [low, high] = split(operand);
             let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes: 8 };
-            return place.fill(Opcode::Write, WqeFlags::FENCE, &self.word, operands);
+            return slot.fill(Opcode::Write, WqeFlags::FENCE, &self.word, operands);
         }
         let opcode = if self.op == AtomicOp::Add { Opcode::FetchAdd } else { Opcode::CompareSwap };
         let (result, result_key) = queue.result_cell(cell);
         let result_address = core::ptr::from_ref(result) as u64;
         let flags = if is_behind_flush | queue.fences_atomics() { WqeFlags::FENCE } else { WqeFlags::empty() };
-        place.fill(opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
+        slot.fill(opcode, flags, &self.word, Operands::Atomic { operand, compare, result_address, result_key });
     }
 
-    /// Posts it, and returns the index after it.
+    /// Posts the update, and returns the index after its last WQE.
     #[inline(always)]
     fn post(&self, queue: &Queue, gather: bool, cell: u32, ring_db: bool) -> Result<u32, Status> {
-        let count = self.requests(queue);
+        let count = self.wqe_count(queue);
         let flushes_after = if cell == RESULT_CELLS { 0 } else { queue.flushes_after_fetch() };
         queue.fence_sys_before_post();
         let posted = queue.post(
@@ -159,11 +160,11 @@ impl Update {
             count + flushes_after,
             ring_db,
             #[inline(always)]
-            |place| {
-                if flushes_after != 0 && place.nth == count {
-                    queue.fill_nth_flush_wqe(place, 0);
+            |slot| {
+                if flushes_after != 0 && slot.nth == count {
+                    queue.fill_nth_flush_wqe(slot, 0);
                 } else {
-                    self.fill(place, (0, count), queue, cell);
+                    self.fill(slot, (0, count), queue, cell);
                 }
             },
         );
@@ -175,7 +176,10 @@ impl Update {
     }
 }
 
-/// Synchronises the team, and has its leader check a word of an import, and do `work` on it.
+/// Synchronises the team. Its leader then checks a word of an import, and runs `work` on it.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
 #[inline(always)]
 unsafe fn with_word(
     team: impl Team,
@@ -199,6 +203,8 @@ unsafe fn with_word(
     )
 }
 
+/// # Safety
+/// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub(super) unsafe fn signal<T: Team>(
     team: T,
@@ -208,7 +214,7 @@ pub(super) unsafe fn signal<T: Team>(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         with_word(
             team,
@@ -221,6 +227,8 @@ pub(super) unsafe fn signal<T: Team>(
     }
 }
 
+/// # Safety
+/// See [the crate's contract](crate#safety).
 #[inline(always)]
 unsafe fn fetch<T: Team>(
     team: T,
@@ -231,7 +239,7 @@ unsafe fn fetch<T: Team>(
     channel: u32,
 ) -> Result<u64, Status> {
     let mut old = 0;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         with_word(
             team,
@@ -243,12 +251,13 @@ unsafe fn fetch<T: Team>(
                 let update = Update { op, word, operand, compare };
                 update.follow_other_path(queue)?;
                 if update.is_mapped() {
-                    let is_far = update.await_turn(queue)?;
-                    old = update.apply_mapped(queue, is_far);
+                    let needs_sys_scope = update.await_earlier_wqes(queue)?;
+                    old = update.apply_mapped(queue, needs_sys_scope);
                     // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
-                    sys::fence(is_far);
+                    sys::fence(needs_sys_scope);
                 } else {
-                    // A cell that a failure leaves claimed may yet be written, so it stays so until the peer is disconnected.
+                    // After a failure the consumer may still write the cell, so it stays claimed until the peer is
+                    // disconnected.
                     let cell = queue.claim_cell()?;
                     queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
                     old = queue.release_cell(cell);
@@ -273,7 +282,7 @@ pub unsafe fn signal_add(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { signal(team, AtomicOp::Add, (dst, offset), value, channel, flags) }
 }
 
@@ -290,7 +299,7 @@ pub unsafe fn signal_set(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { signal(team, AtomicOp::Set, (dst, offset), value, channel, flags) }
 }
 
@@ -306,7 +315,7 @@ pub unsafe fn fetch_add(
     value: u64,
     channel: u32,
 ) -> Result<u64, Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { fetch(team, AtomicOp::Add, (dst, offset), value, 0, channel) }
 }
 
@@ -323,6 +332,6 @@ pub unsafe fn compare_swap(
     value: u64,
     channel: u32,
 ) -> Result<u64, Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { fetch(team, AtomicOp::CompareSwap, (dst, offset), value, expected, channel) }
 }

@@ -5,28 +5,34 @@ use crate::sys::{self, Order, Word64};
 use crate::wait::{DeviceContext, wait};
 use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
 
-/// The host marks a lost peer's queues by a driver copy, which may have to wait for this very kernel. So one poll in
-/// this many also reads their completion entries, which is slow.
-const POLLS_PER_LISTEN: u32 = 64;
+/// The host fails a lost peer's queues with a driver copy, which may have to wait for this very kernel. So one poll in
+/// this many also reads the queues' CQEs, which is slow.
+const POLLS_PER_CQE_READ: u32 = 64;
 
+/// # Safety
+/// `barrier_state` is followed in memory by its members, and `rank` is below its size.
 #[inline(always)]
 unsafe fn member(barrier_state: &BarrierState, rank: u32) -> &Member {
-    // SAFETY: the caller passes a rank of the group, whose members follow the roster.
+    // SAFETY: `rank` is in the group, whose members follow the barrier state.
     unsafe { &*core::ptr::from_ref(barrier_state).add(1).cast::<Member>().add(rank as usize) }
 }
 
-/// The outcome for one rank, once there is one.
+/// Whether `rank` has reached barrier number `barrier`. Fails if it has not, and its channel has failed.
+///
+/// # Safety
+/// As for [`member`], and the context of the group's handles is alive.
 #[inline(always)]
-unsafe fn has_arrived(barrier_state: &BarrierState, rank: u32, barrier: u64, listens: bool) -> Result<bool, Status> {
-    // SAFETY: the roster's handles are its context's; `check_word` and `check_live` find them live.
+unsafe fn has_arrived(barrier_state: &BarrierState, rank: u32, barrier: u64, polls_cqe: bool) -> Result<bool, Status> {
+    // SAFETY: the barrier state's handles are its context's; `check_word` and `check_live` find them live.
     unsafe {
         let (peer, offset) = (member(barrier_state, rank).peer, u64::from(rank) * 8);
         peer.check_kind().and(barrier_state.arrivals.check_kind())?;
         let (peer, arrivals) = (peer.read(), barrier_state.arrivals.read());
         peer.check_live().and(arrivals.check_word(offset, false))?;
         let queue = peer.queue(0);
-        // Read first: a rank that leaves after the barrier has had its arrival acknowledged by then.
-        let failure = queue.check_after_acquire(listens);
+        // Read the failure before the counter: a rank that exits after the barrier has had its arrival acknowledged by
+        // then.
+        let failure = queue.check_after_acquire(polls_cqe);
         let arrival = &*(arrivals.span(offset).address as *const Word64);
         // Pairs with the fence before that rank's signal.
         if arrival.load(Order::SysAcquire) >= barrier { Ok(true) } else { failure.map(|()| false) }
@@ -44,17 +50,18 @@ unsafe fn has_arrived(barrier_state: &BarrierState, rank: u32, barrier: u64, lis
 pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> Result<(), Status> {
     team.sync();
     group.check_kind()?;
-    // SAFETY: the caller's promise; `check_live` finds the region live, and it holds a roster with its members.
+    // SAFETY: the crate's contract covers the handle, `check_live` finds the region live, and the region holds a
+    // barrier state with its members.
     unsafe {
         let region = group.read();
         team.agree(region.check_live())?;
-        let (barrier_state, rank) = (&*(region.span(0).address as *const BarrierState), region.rank());
-        // Pairs with the release below, so that each team finds the steps of the last.
+        let (barrier_state, context) = (&*(region.span(0).address as *const BarrierState), region.context());
+        // Pairs with the release below, so that each team sees the `steps` that the previous one left.
         if team.any(team.leads() && barrier_state.is_entered.fetch_or(1, Order::Acquire) != 0) {
             return Err(Status::Busy);
         }
         team.sync();
-        let passed = pass(team, barrier_state, rank, timeout_ns);
+        let passed = pass(team, barrier_state, context, timeout_ns);
         team.sync();
         if team.leads() {
             barrier_state.is_entered.store(0, Order::Release);
@@ -65,15 +72,15 @@ pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> R
 }
 
 /// # Safety
-/// The roster is followed by its members, and the team is the only one of its rank in the barrier.
+/// The barrier state is followed by its members, and the team is the only one of its rank in the barrier.
 #[inline(always)]
 unsafe fn pass(
     team: impl Team,
     barrier_state: &BarrierState,
-    rank: &DeviceContext,
+    context: &DeviceContext,
     timeout_ns: u64,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise; the roster's handles are its context's.
+    // SAFETY: the members follow the barrier state, and their handles belong to its live context.
     unsafe {
         let deadline = sys::now_ns().saturating_add(timeout_ns);
         // A call that timed out may have announced this rank, and then the others may have passed and left.
@@ -108,22 +115,23 @@ unsafe fn pass(
             arrived.map_err(|status| if status == Status::StaleHandle { Status::PeerLost } else { status })?;
             next += 1;
         }
-        // A signal synchronises the team, so all have read the word; after none, this does not change it.
+        // Sending a signal synchronises the team, so every thread has read `steps`. If none was sent, this store does
+        // not change it.
         if team.leads() {
             barrier_state.steps.store(2 * barrier - 1, Order::Relaxed);
         }
 
-        // Each poll looks at every rank that is still missing, so a lost one is noticed behind a slow one.
+        // Each poll checks every rank that is still missing, so that a slow rank does not hide a lost one.
         next = 0;
         let mut polls = 0;
         wait(
             team,
-            rank,
+            context,
             &core::ptr::null(),
             deadline.saturating_sub(sys::now_ns()),
             #[inline(always)]
             || {
-                polls = (polls + 1) % POLLS_PER_LISTEN;
+                polls = (polls + 1) % POLLS_PER_CQE_READ;
                 let mut other = next;
                 while other < barrier_state.size {
                     match has_arrived(barrier_state, other, barrier, polls == 0) {

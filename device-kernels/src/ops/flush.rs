@@ -1,4 +1,4 @@
-//! Waiting for what was posted.
+//! The flush: waiting for posted operations to complete.
 
 use crate::descriptor::{DescriptorFlags, require};
 use crate::queue::{Flushed, Queue};
@@ -19,7 +19,7 @@ pub const ALL_CHANNELS: u32 = u32::MAX;
 pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns: u64) -> Result<(), Status> {
     team.sync();
     peer.check_kind()?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     let peer = unsafe { peer.read() };
     let (mut channel, last) = if channel == ALL_CHANNELS { (0, peer.channels() - 1) } else { (channel, channel) };
     team.agree(peer.check_live().and(peer.check_channel(last)))?;
@@ -50,7 +50,7 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
     }
 }
 
-/// Gives the team the status of its waits, and the leader what that means for the flush.
+/// Flushes one queue. Every thread gets the status of the waits, and the leader also gets the queue's outcome.
 #[inline(always)]
 fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (Status, Flushed) {
     let (mut status, mut has_posted_flush) = (Status::Ok, false);
@@ -65,7 +65,8 @@ fn flush_queue(team: impl Team, queue: &Queue, left_ns: impl Fn() -> u64) -> (St
                 if team.leads() { queue.end_flush(status, end, has_posted_flush) } else { Flushed::Finished },
             );
         }
-        // Nudges go out only now, so that they find room, and so that their own errors hide no earlier one.
+        // The flush WQEs are posted only now, so that the send queue has room for them, and so that their errors cannot
+        // hide an earlier one.
         (status, has_posted_flush) = (queue.post_flush(team, left_ns()), true);
     }
 }

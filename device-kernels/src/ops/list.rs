@@ -28,6 +28,8 @@ pub struct ListElement {
 assert_eq_size!(ListElement, [u64; 7]);
 
 impl ListElement {
+    /// # Safety
+    /// The crate's contract covers the element's handles, and `first` is an import.
     #[inline(always)]
     unsafe fn check(&self, first: &DescriptorSnapshot) -> Result<(), Status> {
         self.dst.check_kind().and(self.src.check_kind())?;
@@ -47,7 +49,10 @@ impl ListElement {
     }
 }
 
-/// Checks this thread's share of a list that is not empty, and notes whether any of it is too long for a lane.
+/// Checks this thread's share of a list, and sets `has_long` if any of its elements is too long for one lane.
+///
+/// # Safety
+/// `elements` has `count` readable elements, at least one, and the crate's contract covers every handle.
 #[inline(always)]
 unsafe fn check_share(
     team: impl Team,
@@ -56,7 +61,7 @@ unsafe fn check_share(
     channel: u32,
     has_long: &mut bool,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise of `count` elements; the crate's contract covers their handles.
+    // SAFETY: the list has `count` elements; the crate's contract covers their handles.
     unsafe {
         let first = (*elements).dst;
         first.check_kind()?;
@@ -99,7 +104,7 @@ pub unsafe fn put_list(
     team.sync();
     check_flags(flags)?;
     let mut dst = RemoteHandle::default();
-    // SAFETY: the caller's promise; `settle` leaves the team synchronised.
+    // SAFETY: this function's contract covers the list and its handles, and `settle` leaves the team synchronised.
     unsafe {
         if count != 0 {
             // `is_aligned` counts the bits of a `usize`, which rust-cuda compiles to a trap.

@@ -1,4 +1,4 @@
-//! What needs no queue: this rank's own signals, and pointers into mapped peers.
+//! The operations that need no queue: on this rank's own signals, and on pointers into mapped peers.
 
 use crate::sys::{Order, Word64};
 use crate::wait::{DeviceContext, apply_unserved, spin, wait};
@@ -44,6 +44,8 @@ impl Compare {
     }
 }
 
+/// # Safety
+/// See [the crate's contract](crate#safety). The references are used only while the region is registered.
 #[inline(always)]
 unsafe fn check<'a>(
     team: impl Team,
@@ -56,21 +58,22 @@ unsafe fn check<'a>(
     unsafe {
         let region = signal.read();
         team.agree(region.check_word(offset, is_written))?;
-        Ok((&*(region.span(offset).address as *const Word64), region.rank()))
+        Ok((&*(region.span(offset).address as *const Word64), region.context()))
     }
 }
 
 /// Reads one of this rank's signals. What came before the value that it returns is readable.
 ///
-/// A loop on it gets its data, since it applies arrivals that nobody else does. [`wait_signal`] gets them sooner.
+/// Polling with it makes progress, since it applies received data that no other thread is applying. [`wait_signal`] is
+/// faster.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Status> {
-    // SAFETY: the caller's promise.
-    let (word, rank) = unsafe { check(Thread, signal, offset, false) }?;
-    apply_unserved(rank);
+    // SAFETY: the caller upholds this function's contract.
+    let (word, context) = unsafe { check(Thread, signal, offset, false) }?;
+    apply_unserved(context);
     // Pairs with the fence before each update of a signal.
     Ok(word.load(Order::SysAcquire))
 }
@@ -81,7 +84,7 @@ pub unsafe fn signal_read(signal: LocalHandle, offset: u64) -> Result<u64, Statu
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn signal_reset(signal: LocalHandle, offset: u64) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { check(Thread, signal, offset, true) }.map(|(word, _)| word.store(0, Order::SysRelaxed))
 }
 
@@ -105,19 +108,19 @@ pub unsafe fn wait_signal(
     mut timeout_ns: u64,
 ) -> Result<u64, Status> {
     team.sync();
-    // SAFETY: the caller's promise.
-    let (word, rank) = unsafe { check(team, signal, offset, false) }?;
+    // SAFETY: the caller upholds this function's contract.
+    let (word, context) = unsafe { check(team, signal, offset, false) }?;
     let mut seen = 0;
     let mut is_met = || {
         // Pairs with the fence before each update of a signal.
         seen = word.load(Order::SysAcquire);
         compare.holds(seen, value)
     };
-    if team.any(team.leads() && spin(rank, &mut timeout_ns, &mut is_met)) {
+    if team.any(team.leads() && spin(context, &mut timeout_ns, &mut is_met)) {
         // Passes the leader's acquire on to the team.
         team.sync();
     } else {
-        wait(team, rank, &core::ptr::null(), timeout_ns, || is_met().then_some(Status::Ok)).into_result()?;
+        wait(team, context, &core::ptr::null(), timeout_ns, || is_met().then_some(Status::Ok)).into_result()?;
     }
     Ok(team.share_wide(seen))
 }
@@ -130,7 +133,7 @@ pub unsafe fn wait_signal(
 #[inline(always)]
 pub unsafe fn peer_pointer(remote: RemoteHandle, offset: u64, bytes: u64) -> Result<*mut u8, Status> {
     remote.check_kind()?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     let remote = unsafe { remote.read() };
     remote.check_read(offset, bytes)?;
     match remote.span(offset).mapped {

@@ -34,7 +34,7 @@ fn check_flags(flags: u32) -> Result<(), Status> {
     require(flags & !DEFER == 0, Status::InvalidArgument)
 }
 
-/// Whether the operation must go out with no further call.
+/// Whether the operation rings the doorbell, as it does unless it is deferred.
 #[inline(always)]
 fn rings_db(flags: u32) -> bool {
     flags & DEFER == 0

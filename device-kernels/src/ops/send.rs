@@ -17,7 +17,7 @@ pub(super) struct Transfer {
     pub bytes: u64,
 }
 
-/// How the consumer comes by the bytes.
+/// Where the consumer reads the payload: in the source region, inline in the WQE, or in a staging chunk.
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PayloadMode {
@@ -27,9 +27,9 @@ enum PayloadMode {
 }
 
 impl Transfer {
-    /// As much as one request can move.
+    /// The first fragment: as many bytes as one WQE can move.
     #[inline(always)]
-    fn first_piece(&self) -> Fragment {
+    fn first_fragment(&self) -> Fragment {
         let Span { address, key, .. } = self.local;
         Fragment { address, key, bytes: self.bytes.min(u64::from(MAX_REQUEST_BYTES)) as u32 }
     }
@@ -50,7 +50,7 @@ impl Transfer {
     }
 }
 
-/// The local end of one request.
+/// The local buffer of one WQE: its address, lkey and length.
 #[derive(Clone, Copy)]
 struct Fragment {
     address: u64,
@@ -60,16 +60,20 @@ struct Fragment {
 
 impl Fragment {
     #[inline(always)]
-    fn fill(self, place: WqeSlot, transfer: &Transfer) {
+    fn fill(self, slot: WqeSlot, transfer: &Transfer) {
         let Self { address, key, bytes } = self;
-        place.fill(transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
+        slot.fill(transfer.opcode, WqeFlags::empty(), &transfer.remote, Operands::Buffer { address, key, bytes });
     }
 
-    /// Does what the piece's post has left to its caller.
+    /// Finishes the fragment's post: frees its staging chunk if the post failed, and otherwise rings the doorbell if
+    /// that is needed.
+    ///
+    /// # Safety
+    /// If `payload_mode` is `Staged`, [`stage`] made this fragment for `queue`.
     #[inline(always)]
     unsafe fn conclude(self, queue: &Queue, payload_mode: PayloadMode, posted: PostOutcome) -> Result<(), Status> {
         if posted.status != Status::Ok && payload_mode == PayloadMode::Staged {
-            // SAFETY: the caller's promise that the chunk is ours; no request names it.
+            // SAFETY: this thread took the chunk, and the failed post wrote no WQE that points to it.
             unsafe { unstage(queue, self.address) };
         }
         posted.status.into_result()?;
@@ -79,7 +83,7 @@ impl Fragment {
 
 /// Queues `transfer`, which may be empty, with `signal` behind its last byte. The team is synchronised on return.
 ///
-/// With nothing to queue it still reports a failed channel, and pushes out deferred requests if it is `ring_db`.
+/// With nothing to queue it still reports a failed channel, and with `ring_db` it rings the doorbell for deferred WQEs.
 ///
 /// # Safety
 /// The spans are checked, and the team is synchronised.
@@ -92,12 +96,13 @@ pub(super) unsafe fn send<T: Team>(
     mut ring_db: bool,
 ) -> Result<(), Status> {
     let mut payload_mode = PayloadMode::InPlace;
-    let mut piece = Fragment { bytes: transfer.bytes as u32, ..transfer.first_piece() };
+    let mut fragment = Fragment { bytes: transfer.bytes as u32, ..transfer.first_fragment() };
     if transfer.opcode == Opcode::Read && transfer.bytes != 0 && team.leads() {
         queue.note_get();
     }
     let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(DescriptorFlags::CONSUMER_READS);
-    // Fast path: skip all this when a NIC can read the source. One thread has no other warps to hide its latency.
+    // Fast path: skip staging and splitting when the NIC can read the source. One thread has no other warps to hide
+    // this latency.
     let is_unusual = transfer.local.has(DescriptorFlags::NIC_REFUSED)
         | is_from_host
         | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
@@ -112,19 +117,20 @@ pub(super) unsafe fn send<T: Team>(
             queue.fence_sys_before_post();
         }
         payload_mode = transfer.payload_mode::<T>();
-        // Deferred requests would hold staging that a poster on another channel may be waiting for.
+        // A deferred WQE would hold a staging chunk that a thread on another channel may be waiting for.
         ring_db |= (payload_mode == PayloadMode::Staged) | transfer.remote.never_defers();
         loop {
-            piece = transfer.first_piece();
+            fragment = transfer.first_fragment();
             if payload_mode == PayloadMode::Staged {
-                piece.bytes = piece.bytes.min(CHUNK_BYTES - piece.address as u32 % 16);
+                fragment.bytes = fragment.bytes.min(CHUNK_BYTES - fragment.address as u32 % 16);
                 // SAFETY: the bytes are part of the checked local span.
-                unsafe { stage(team, queue, &mut piece) }?;
+                unsafe { stage(team, queue, &mut fragment) }?;
             }
-            if u64::from(piece.bytes) == transfer.bytes {
+            if u64::from(fragment.bytes) == transfer.bytes {
                 break;
             }
-            // A post of its own keeps the last one, which is nearly always the only one, out of any loop.
+            // Earlier fragments have this separate post, so that the last fragment, which is nearly always the only
+            // one, is posted outside the loop.
             team.by_leader(
                 #[inline(always)]
                 || {
@@ -133,22 +139,22 @@ pub(super) unsafe fn send<T: Team>(
                         1,
                         ring_db,
                         #[inline(always)]
-                        |place| piece.fill(place, &transfer),
+                        |slot| fragment.fill(slot, &transfer),
                     );
-                    // SAFETY: the piece was staged if the carriage says so.
-                    unsafe { piece.conclude(queue, payload_mode, posted) }
+                    // SAFETY: the fragment was staged above if `payload_mode` says so.
+                    unsafe { fragment.conclude(queue, payload_mode, posted) }
                 },
             )?;
-            transfer.bytes -= u64::from(piece.bytes);
-            transfer.local.address += u64::from(piece.bytes);
-            transfer.remote.address += u64::from(piece.bytes);
+            transfer.bytes -= u64::from(fragment.bytes);
+            transfer.local.address += u64::from(fragment.bytes);
+            transfer.remote.address += u64::from(fragment.bytes);
         }
     }
     team.by_leader(
         #[inline(always)]
         || {
-            let pieces = u32::from(piece.bytes != 0);
-            let count = if let Some(signal) = signal { pieces + signal.requests(queue) } else { pieces };
+            let data_wqes = u32::from(fragment.bytes != 0);
+            let count = if let Some(signal) = signal { data_wqes + signal.wqe_count(queue) } else { data_wqes };
             let posted = if count == 0 {
                 let must_publish = queue.has_backlog() && ring_db;
                 PostOutcome { status: Status::of(queue.check()), end: 0, must_publish }
@@ -161,29 +167,33 @@ pub(super) unsafe fn send<T: Team>(
                     count,
                     ring_db,
                     #[inline(always)]
-                    |place| match signal {
-                        Some(signal) if place.nth >= pieces => signal.fill(place, (pieces, count), queue, RESULT_CELLS),
+                    |slot| match signal {
+                        Some(signal) if slot.nth >= data_wqes => {
+                            signal.fill(slot, (data_wqes, count), queue, RESULT_CELLS)
+                        }
                         _ if payload_mode == PayloadMode::Inline => {
-                            let (address, bytes) = (piece.address, sys::not_before(piece.bytes));
+                            let (address, bytes) = (fragment.address, sys::not_before(fragment.bytes));
                             // SAFETY: the bytes are whole, aligned words of the checked local span.
                             let words = unsafe { inline_words(address, bytes) };
-                            place.fill(
+                            slot.fill(
                                 Opcode::Write,
                                 WqeFlags::empty(),
                                 &transfer.remote,
                                 Operands::Inline { words, bytes },
                             );
                         }
-                        _ => piece.fill(place, &transfer),
+                        _ => fragment.fill(slot, &transfer),
                     },
                 )
             };
             // SAFETY: as above.
-            unsafe { piece.conclude(queue, payload_mode, posted) }
+            unsafe { fragment.conclude(queue, payload_mode, posted) }
         },
     )
 }
 
+/// # Safety
+/// `address` is 4-byte aligned and readable for `bytes`, which is a multiple of 4.
 #[inline(always)]
 unsafe fn inline_words(address: u64, bytes: u32) -> [u32; 7] {
     // SAFETY: only words below `bytes` are read.
@@ -191,19 +201,23 @@ unsafe fn inline_words(address: u64, bytes: u32) -> [u32; 7] {
     [word(0), word(1), word(2), word(3), word(4), word(5), word(6)]
 }
 
-/// Copies `piece` into a chunk, and points it there. Staging is taken before a slot: a poster that held a slot
-/// while it waited would block the very requests whose completion frees staging.
+/// Copies `fragment` into a staging chunk, and points it there. The chunk is taken before a send queue slot: a thread
+/// that held a slot while it waited would block the very WQEs whose completion frees chunks.
+///
+/// # Safety
+/// The fragment is part of a checked local span, and fits a chunk at its own offset from a 16-byte boundary. The
+/// queue's imports are staged, and the whole team calls.
 #[inline(always)]
-unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Fragment) -> Result<(), Status> {
-    let Fragment { address: from, bytes, .. } = *piece;
+unsafe fn stage(team: impl Team, queue: &Queue, fragment: &mut Fragment) -> Result<(), Status> {
+    let Fragment { address: from, bytes, .. } = *fragment;
     let mut chunk = 0;
     let status = queue.wait_in_post(
         team,
         #[inline(always)]
         || {
             queue.check().err().or_else(|| {
-                // SAFETY: a staged queue has a credit, and its rank a pool.
-                chunk = unsafe { queue.rank().staging.try_take(&*queue.credit()) }?;
+                // SAFETY: a staged queue has a credit, and its context has a pool.
+                chunk = unsafe { queue.context().staging.try_take(&*queue.credit()) }?;
                 Some(Status::Ok)
             })
         },
@@ -211,21 +225,24 @@ unsafe fn stage(team: impl Team, queue: &Queue, piece: &mut Fragment) -> Result<
     if status != Status::Ok {
         team.by_leader(|| Err(queue.fail(status)))?;
     }
-    let to = queue.rank().staging.address(team.share(chunk)) + from % 16;
+    let to = queue.context().staging.address(team.share(chunk)) + from % 16;
     // SAFETY: the chunk is ours, and the caller has cut `bytes` to fit it.
     if let Err(cause) = unsafe { team.stage(to, from, bytes) } {
-        // SAFETY: no request names the chunk. Only a lone host thread's copy can fail.
+        // SAFETY: no WQE points to the chunk. Only the copy of a single host thread can fail, so the chunk is freed
+        // once.
         unsafe { unstage(queue, to) };
         return Err(queue.fail(cause));
     }
     team.sync();
-    *piece = Fragment { address: to, key: STAGING_KEY, bytes };
+    *fragment = Fragment { address: to, key: STAGING_KEY, bytes };
     Ok(())
 }
 
+/// # Safety
+/// The caller took the chunk at `address` for this queue, and no WQE points to it.
 #[inline(always)]
 unsafe fn unstage(queue: &Queue, address: u64) {
-    let pool = &queue.rank().staging;
-    // SAFETY: the caller's promise that it took the chunk at `address` for this queue.
+    let pool = &queue.context().staging;
+    // SAFETY: the caller took the chunk at `address` for this queue.
     unsafe { pool.give_back(&*queue.credit(), ((address - pool.chunks) / u64::from(CHUNK_BYTES)) as u32) };
 }

@@ -1,11 +1,11 @@
-//! What a list and a strided put share: dealing their elements out among a team, and the signal after the last.
+//! What list puts and strided puts share: dividing the elements among a team, and the signal after the last one.
 
 use super::atomic::{SignalOp, signal};
 use super::{DEFER, put, rings_db};
 use crate::descriptor::DescriptorSnapshot;
 use crate::{ListElement, RemoteHandle, Status, Team, Warp};
 
-/// Elements up to this long go a lane each, and longer ones a warp each.
+/// One lane puts an element of up to this length, and a whole warp puts a longer one.
 pub(super) const LANE_BYTES: u64 = 64;
 /// When a team has warps to spare, it cuts elements into slices that are multiples of this.
 const SLICE_BYTES: u64 = 4096;
@@ -30,7 +30,7 @@ impl Signal {
     #[inline(always)]
     pub(super) unsafe fn check(&self, data: &DescriptorSnapshot) -> Result<(), Status> {
         self.remote.check_kind()?;
-        // SAFETY: the caller's promise, and both are imports.
+        // SAFETY: the crate's contract covers the handle, and both descriptors are imports.
         unsafe {
             let word = self.remote.read();
             word.check_word(self.offset, true).and(word.check_same_peer(data))
@@ -38,18 +38,18 @@ impl Signal {
     }
 }
 
-/// The lanes of a team that put one element together: a warp, or each on its own.
+/// The lanes that put one element together: a warp, or a single lane.
 #[derive(Clone, Copy)]
 struct Tile {
     warp: Warp,
-    /// Warp instructions with a mask for each lane would run one lane at a time.
+    /// A single lane skips warp instructions: with a different mask in each lane, they would run one lane at a time.
     is_one_lane: bool,
 }
 
 impl crate::team::Sealed for Tile {}
 
 impl Team for Tile {
-    // Lone lanes that arrive together then reserve their slots with one atomic.
+    // Single lanes that arrive together can then reserve their slots with one atomic.
     const ALONE: bool = true;
 
     #[inline(always)]
@@ -86,12 +86,12 @@ impl Team for Tile {
 
     #[inline(always)]
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.warp.copy(to, from, bytes) }
     }
 }
 
-/// One crew's turns among a team's work. A turn is a slice of an element.
+/// One tile's share of a team's work items. An item is a slice of an element.
 #[derive(Clone, Copy, Debug)]
 struct WorkRange {
     first: u32,
@@ -101,25 +101,26 @@ struct WorkRange {
 }
 
 impl WorkRange {
-    /// For the crew that holds the ranks `tile` of a team of `size`, when no crew is wider than `1 << width_log2`.
+    /// The share of the tile that has the thread ranks `tile` in a team of `size`. No tile is wider than
+    /// `1 << width_log2`.
     ///
-    /// Every rank that is a multiple of that width brings its crew a seat, so a crew has at most one, whichever
+    /// A tile gets work if it contains a rank that is a multiple of that width. It contains at most one, whichever
     /// threads have exited.
     #[inline(always)]
     fn new(tile: core::ops::Range<u32>, size: u32, width_log2: u32, count: u32) -> Self {
-        let seats_below = |rank: u32| (rank + (1 << width_log2) - 1) >> width_log2;
-        let (seat, seats) = (seats_below(tile.start), seats_below(size));
+        let workers_below = |rank: u32| (rank + (1 << width_log2) - 1) >> width_log2;
+        let (worker, workers) = (workers_below(tile.start), workers_below(size));
         let count_log2 = u32::BITS - count.saturating_sub(1).leading_zeros();
-        let slices_log2 = (31 - (seats | 1).leading_zeros()).saturating_sub(count_log2);
-        let end = if seat == seats_below(tile.end) { 0 } else { count << slices_log2 };
-        Self { first: seat, step: seats, end, slices_log2 }
+        let slices_log2 = (31 - (workers | 1).leading_zeros()).saturating_sub(count_log2);
+        let end = if worker == workers_below(tile.end) { 0 } else { count << slices_log2 };
+        Self { first: worker, step: workers, end, slices_log2 }
     }
 
-    /// Where a turn's slice starts in an element of `bytes`, and its length, which may be 0.
+    /// Where an item's slice starts in an element of `bytes`, and its length, which may be 0.
     #[inline(always)]
-    fn slice(&self, seq: u32, bytes: u64) -> (u64, u64) {
+    fn slice(&self, item: u32, bytes: u64) -> (u64, u64) {
         let each = ((bytes >> self.slices_log2) | (SLICE_BYTES - 1)).wrapping_add(1);
-        let start = each.wrapping_mul(u64::from(seq & ((1 << self.slices_log2) - 1))).min(bytes);
+        let start = each.wrapping_mul(u64::from(item & ((1 << self.slices_log2) - 1))).min(bytes);
         (start, each.min(bytes - start))
     }
 }
@@ -137,8 +138,8 @@ pub(super) unsafe fn spread<T: Team>(
     element: impl Fn(u32) -> ListElement,
 ) -> Result<(), Status> {
     if T::ALONE {
-        // SAFETY: the caller's promise.
-        return unsafe { take_turns(team, WorkRange::new(0..1, 1, 0, count), channel, element) };
+        // SAFETY: the caller upholds this function's contract.
+        return unsafe { put_items(team, WorkRange::new(0..1, 1, 0, count), channel, element) };
     }
     // SAFETY: the whole team is here, with equal arguments.
     let warp = if are_short { Warp::own_lane() } else { unsafe { Warp::live() } };
@@ -146,27 +147,29 @@ pub(super) unsafe fn spread<T: Team>(
     let first = team.rank() - tile.rank();
     let work_range =
         WorkRange::new(first..first + tile.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
-    // SAFETY: the caller's promise.
-    unsafe { take_turns(tile, work_range, channel, element) }
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { put_items(tile, work_range, channel, element) }
 }
 
+/// # Safety
+/// The crate's contract covers the elements, and every thread of the tile calls with equal arguments.
 #[inline(always)]
-unsafe fn take_turns(
+unsafe fn put_items(
     tile: impl Team,
     work_range: WorkRange,
     channel: u32,
     element: impl Fn(u32) -> ListElement,
 ) -> Result<(), Status> {
-    let mut seq = work_range.first;
-    while seq < work_range.end {
-        let ListElement { dst, dst_offset, src, src_offset, bytes } = element(seq >> work_range.slices_log2);
-        let (start, bytes) = work_range.slice(seq, bytes);
+    let mut item = work_range.first;
+    while item < work_range.end {
+        let ListElement { dst, dst_offset, src, src_offset, bytes } = element(item >> work_range.slices_log2);
+        let (start, bytes) = work_range.slice(item, bytes);
         if bytes != 0 {
             let (there, here) = (dst_offset.wrapping_add(start), src_offset.wrapping_add(start));
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller upholds this function's contract.
             unsafe { put(tile, dst, there, src, here, bytes, channel, DEFER) }?;
         }
-        seq = seq.saturating_add(work_range.step);
+        item = item.saturating_add(work_range.step);
     }
     Ok(())
 }
@@ -185,7 +188,7 @@ pub(super) fn settle<T: Team>(team: T, mine: Result<(), Status>) -> Result<(), S
     Err(Status::from_code(code))
 }
 
-/// Follows the elements with their signal, or else sends them on their way.
+/// Sends the signal after the elements. With no signal, rings the doorbell for them unless `flags` defers that.
 ///
 /// # Safety
 /// The crate's contract covers the handles. `flags` are checked, and with no signal so are `dst` and `channel`.
@@ -198,13 +201,13 @@ pub(super) unsafe fn conclude(
     flags: u32,
 ) -> Result<(), Status> {
     if let Some(Signal { remote, offset, op, value }) = update {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         return unsafe { signal(team, op.into(), (remote, offset), value, channel, flags) };
     }
     team.by_leader(
         #[inline(always)]
         || {
-            // SAFETY: the caller's promise, and the import is found to be still live.
+            // SAFETY: the caller has checked `dst` and `channel`, and `check_live` finds the import still live.
             let queue = unsafe {
                 let dst = dst.read();
                 dst.check_live()?;
@@ -222,27 +225,27 @@ mod tests {
 
     use super::*;
 
-    /// Each crew's slices as (element, start, length), for a team whose crews have these sizes.
-    fn dealt(tiles: &[u32], width_log2: u32, count: u32, bytes: u64) -> Vec<Vec<(u32, u64, u64)>> {
+    /// Each tile's slices as (element, start, length), for a team whose tiles have these sizes.
+    fn slices_by_tile(tiles: &[u32], width_log2: u32, count: u32, bytes: u64) -> Vec<Vec<(u32, u64, u64)>> {
         let work_range_of = |tile: usize| {
             let first: u32 = tiles[..tile].iter().sum();
             let work_range = WorkRange::new(first..first + tiles[tile], tiles.iter().sum(), width_log2, count);
-            let turns = (work_range.first..work_range.end).step_by(work_range.step as usize);
-            let slices = turns.map(|seq| (seq >> work_range.slices_log2, work_range.slice(seq, bytes)));
+            let items = (work_range.first..work_range.end).step_by(work_range.step as usize);
+            let slices = items.map(|item| (item >> work_range.slices_log2, work_range.slice(item, bytes)));
             slices.map(|(element, (start, bytes))| (element, start, bytes)).filter(|slice| slice.2 != 0).collect()
         };
         (0..tiles.len()).map(work_range_of).collect()
     }
 
     #[test]
-    fn every_byte_is_dealt_once_whichever_threads_have_exited() {
+    fn every_byte_goes_to_one_tile_whichever_threads_have_exited() {
         let warps: [&[u32]; 7] = [&[1], &[32], &[32; 32], &[32, 1], &[1; 4], &[31, 31, 31, 7], &[16, 32, 8, 32, 32]];
         let teams = warps.into_iter().map(|tiles| (tiles, WARP_LOG2)).chain([(&[1; 100][..], 0), (&[1], 0)]);
         for (tiles, width_log2) in teams {
             for (count, bytes) in [0, 1, 2, 3, 5, 33, 257].into_iter().flat_map(|count| {
                 [1, 4095, 4096, 4097, 8192, 131_071, 131_073, (1 << 32) + 1].map(|bytes| (count, bytes))
             }) {
-                let mut slices = dealt(tiles, width_log2, count, bytes).concat();
+                let mut slices = slices_by_tile(tiles, width_log2, count, bytes).concat();
                 slices.sort_unstable();
                 let mut next = (0, 0);
                 for (element, start, length) in slices {
@@ -256,7 +259,7 @@ mod tests {
 
     #[test]
     fn every_warp_of_a_block_has_work() {
-        assert!(dealt(&[32; 32], WARP_LOG2, 256, 32 << 10).iter().all(|slices| slices.len() == 8));
-        assert!(dealt(&[32; 32], WARP_LOG2, 2, 64 << 20).iter().all(|slices| slices.len() == 1));
+        assert!(slices_by_tile(&[32; 32], WARP_LOG2, 256, 32 << 10).iter().all(|slices| slices.len() == 8));
+        assert!(slices_by_tile(&[32; 32], WARP_LOG2, 2, 64 << 20).iter().all(|slices| slices.len() == 1));
     }
 }

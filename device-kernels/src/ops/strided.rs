@@ -14,7 +14,7 @@ const LOADS_IN_FLIGHT: usize = 4;
 pub struct Strides {
     /// From the start of one element to the start of the next, at the peer. No less than `bytes`, if there are two.
     pub dst_stride: u64,
-    /// The same in the local region, where elements may overlap.
+    /// The same distance in the local region, where elements may overlap.
     pub src_stride: u64,
     /// The length of each element.
     pub bytes: u64,
@@ -67,7 +67,7 @@ impl Strides {
         false
     }
 
-    /// The same bytes in as few elements as will do. The extents must have been checked.
+    /// Merges the elements into one if there are no gaps between them. The extents must have been checked.
     #[doc(hidden)]
     #[inline(always)]
     #[must_use]
@@ -79,10 +79,13 @@ impl Strides {
 }
 
 /// Copies the caller's share of short elements, a thread each, in the widest unit that suits them all.
+///
+/// # Safety
+/// Both extents are valid, and an element has from 1 to [`LANE_BYTES`] bytes.
 #[inline(always)]
 unsafe fn copy_short(share: CopyShare, to: u64, from: u64, strides: Strides) {
     let alignment = to | from | strides.dst_stride | strides.src_stride | strides.bytes;
-    // SAFETY: the caller's ranges, in units that divide their addresses, strides and length.
+    // SAFETY: the extents are valid, and each unit divides the addresses, strides and length.
     unsafe {
         if alignment.is_multiple_of(8) {
             copy_units::<u64>(share, to, from, strides);
@@ -94,6 +97,8 @@ unsafe fn copy_short(share: CopyShare, to: u64, from: u64, strides: Strides) {
     }
 }
 
+/// # Safety
+/// As for [`copy_short`], and the size of `U` divides both addresses, both strides and the element's length.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
 unsafe fn copy_units<U: Unit>(share: CopyShare, to: u64, from: u64, strides: Strides) {

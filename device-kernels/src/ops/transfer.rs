@@ -9,9 +9,13 @@ use crate::sys::{Unit, split};
 use crate::wqe::{Opcode, Operands, WqeFlags};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
-/// Moves the bytes of a mapped import at once, unless the channel has failed, and leaves nothing of `transfer`.
+/// Copies the bytes of a mapped import directly, unless the channel has failed, and empties `transfer`.
 ///
-/// Returns what the leader's `is_clear` said before the copy: that the channel is sound, and needs nothing else.
+/// Returns the leader's `is_clear` from before the copy. True means that the channel has not failed, and that its queue
+/// needs no further work.
+///
+/// # Safety
+/// Both spans of `transfer` are checked, the remote one is mapped, and the team is synchronised.
 #[inline(always)]
 unsafe fn copy_mapped<T: Team>(
     team: T,
@@ -23,11 +27,11 @@ unsafe fn copy_mapped<T: Team>(
     // Keeping the spans would hold registers all through the copy.
     *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
     let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
-    // A lone thread's single word is all latency, so it is read beside the queue's state, and skips the copy's loops.
-    // Not a get's: a lost peer's memory may fault.
+    // A single thread's 8-byte put is all latency, so its load overlaps those of the queue's state, and it skips the
+    // copy loops. A get cannot load that early: a lost peer's memory may fault.
     let is_lone = T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1;
     let is_word = is_lone & (opcode == Opcode::Write) & (bytes == 8) & (to | from).is_multiple_of(8);
-    // SAFETY: the caller's promise that both spans are checked. Likewise below.
+    // SAFETY: both spans are checked, by this function's contract. Likewise below.
     let word = if is_word { unsafe { u64::load(from) } } else { 0 };
     let is_clear = team.any(team.leads() && is_clear());
     if !is_clear {
@@ -42,6 +46,8 @@ unsafe fn copy_mapped<T: Team>(
     Ok(is_clear)
 }
 
+/// # Safety
+/// See [the crate's contract](crate#safety).
 #[inline(always)]
 unsafe fn transfer(
     team: impl Team,
@@ -92,7 +98,7 @@ pub unsafe fn put(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { transfer(team, Opcode::Write, (dst, dst_offset), (src, src_offset), bytes, channel, flags) }
 }
 
@@ -112,7 +118,7 @@ pub unsafe fn get(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { transfer(team, Opcode::Read, (src, src_offset), (dst, dst_offset), bytes, channel, flags) }
 }
 
@@ -168,7 +174,7 @@ pub unsafe fn put_signal(
             #[inline(always)]
             || {
                 if is_clear & update.is_mapped() {
-                    update.apply_mapped(queue, update.is_far());
+                    update.apply_mapped(queue, update.needs_sys_scope());
                     return Ok(());
                 }
                 update.signal(update.own_queue(queue), false, true)
@@ -213,7 +219,7 @@ pub unsafe fn put_value<T: Team>(
                     1,
                     ring_db,
                     #[inline(always)]
-                    |place| place.fill(Opcode::Write, WqeFlags::empty(), &span, operands),
+                    |slot| slot.fill(Opcode::Write, WqeFlags::empty(), &span, operands),
                 );
                 posted.status.into_result()?;
                 posted.must_publish

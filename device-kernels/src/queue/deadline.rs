@@ -36,14 +36,14 @@ impl Stall {
 /// The pointer is null or valid.
 #[inline(always)]
 unsafe fn count_at(word: *const Word32) -> Option<u32> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { word.as_ref() }.map(|word| word.load(Order::SysRelaxed))
 }
 
 impl Queue {
     #[inline(always)]
     fn slice_ns(&self) -> u64 {
-        self.rank().timeout_ns / SLICES as u64
+        self.context().timeout_ns / SLICES as u64
     }
 
     /// Repeats `attempt`, which gives the whole team one status within so many nanoseconds, until it does not time out
@@ -58,7 +58,8 @@ impl Queue {
             }
             if team.leads() {
                 // SAFETY: both are valid by the contract of `new`.
-                let (activity, heartbeat) = unsafe { (count_at(self.links.activity), count_at(self.rank().heartbeat)) };
+                let (activity, heartbeat) =
+                    unsafe { (count_at(self.links.activity), count_at(self.context().heartbeat)) };
                 stall = stall.after(self.progress().done().wrapping_add(activity.unwrap_or(0)), heartbeat);
             }
             if team.any(stall.is_over()) {
@@ -77,9 +78,9 @@ impl Queue {
         )
     }
 
-    /// Spins until another poster has done its part, and says whether that was within the deadline.
+    /// Spins until `is_done`, which another posting thread brings about. Returns false if the deadline passes first.
     #[inline(always)]
-    pub(super) fn await_poster(&self, is_done: impl Fn() -> bool) -> bool {
+    pub(super) fn spin_until(&self, is_done: impl Fn() -> bool) -> bool {
         let (mut started, mut slices) = (sys::now_ns(), 0);
         while !is_done() {
             let waited = sys::now_ns() - started;
@@ -99,7 +100,7 @@ impl Queue {
 mod tests {
     use super::*;
 
-    /// After which of these slices the deadline has passed.
+    /// The index of the slice after which the deadline has passed.
     fn ends_after(slices: impl Iterator<Item = (u32, Option<u32>)>) -> Option<usize> {
         let mut stall = Stall(0);
         slices.take(1000).position(|(progress, heartbeat)| {

@@ -1,7 +1,7 @@
-//! The requests with which a flush, and some signals, make a NIC's writes visible.
+//! Flush WQEs, with which a flush, and some signals, make a NIC's RDMA WRITEs visible.
 //!
-//! A NIC reports a request as finished while its data may still be crossing PCIe. Its next read of the same memory
-//! cannot pass that data, so once such a read has finished the data is there.
+//! A NIC completes a WQE while its data may still be crossing PCIe. The NIC's next read of the same memory cannot pass
+//! that data, so the data is in place once such a read has completed.
 
 use super::state::QueueState;
 use super::{Queue, WqeSlot};
@@ -9,7 +9,7 @@ use crate::sys::{self, Order, Word32};
 use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags};
 use crate::{Status, Team};
 
-/// A transfer of eight bytes whose values mean nothing.
+/// An 8-byte RDMA READ or WRITE that is posted only for its ordering. Nothing uses the bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -18,12 +18,13 @@ pub struct FlushWqe {
     pub local_address: u64,
     pub remote_key: u32,
     pub local_key: u32,
-    /// Not 0 for a write, which reads this rank's memory once earlier gets have ended. Otherwise it reads the peer's.
+    /// Not 0 for a fenced RDMA WRITE, which reads this rank's memory once earlier gets have completed. 0 for an RDMA
+    /// READ of the peer's memory.
     pub is_write: u32,
 }
 
 impl FlushWqe {
-    /// Its request at this index of a queue pair.
+    /// The WQE for this index of a QP.
     #[inline(always)]
     pub fn request(self, index: u32, qp_number: u32, flags: WqeFlags) -> Wqe {
         let (opcode, flags) =
@@ -34,32 +35,35 @@ impl FlushWqe {
     }
 }
 
-/// Which of a queue's signals and atomics could be seen before earlier data, and so go behind reads that push it in.
+/// Which signals and atomics of a queue could become visible before earlier data, and so must follow flush READs.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SignalFlush {
-    /// All takes one way to the peer's memory, which keeps its order.
+    /// All writes take one PCIe route to the peer's memory, which keeps them in order.
     Never = 0,
-    /// The peer's GPU may show a NIC's writes out of order. An atomic begins with a read, and so pushes by itself.
+    /// The peer's GPU may make a NIC's writes visible out of order. Only sets need the READs: an atomic begins with a
+    /// read, which flushes earlier writes by itself.
     BeforeSets = 1,
     /// Some imports lie in the peer's host memory and some in its GPU's.
     Always = 2,
 }
 
-/// Those reads: of the host's memory and of the GPU's. They are the last nudges for a peer that has both.
+/// The flush READs before a signal: one of the peer's host memory and one of its GPU's. They are the last flush WQEs
+/// for a peer that has both.
 const FLUSH_READS: u32 = 2;
 
-/// What a queue has only if a NIC consumes it.
+/// The state that a queue has only if a NIC consumes it.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct NicState {
-    /// The requests that end each flush. If this rank has a GPU, the first reads that.
+    /// The WQEs that end each flush. If this rank has a GPU, the first makes the NIC read that GPU's memory.
     pub flush_wqes: *const FlushWqe,
-    /// At most four, and the ring holds them.
+    /// How many flush WQEs there are: at most four, and no more than the ring's depth.
     pub flush_wqe_count: u32,
-    /// 1 if the posters' GPU may show a completion before an atomic's result, so that the first nudge must push that in.
+    /// 1 if the posting threads' GPU may see an atomic's CQE before its result. The first flush WQE then follows each
+    /// fetching atomic.
     pub flushes_after_fetch: u32,
-    /// A word in host memory, which the host sets when the peer is lost. That takes no call of a GPU's driver.
+    /// A word in host memory, which the host sets when the peer is lost. Setting it needs no CUDA driver call.
     pub is_lost: *const Word32,
 }
 
@@ -69,7 +73,7 @@ impl NicState {
 }
 
 impl Queue {
-    /// Makes this unused queue a NIC's.
+    /// Makes a NIC the consumer of this unused queue.
     ///
     /// # Safety
     /// The fields are as described, and readable, for the threads that will post, for as long as those use the queue.
@@ -83,7 +87,7 @@ impl Queue {
         self.nic.flush_wqe_count != 0
     }
 
-    /// Writes the nudge that has `left - 1` others after it.
+    /// Writes the flush WQE that has `left - 1` others after it.
     #[inline(always)]
     pub(crate) fn fill_flush_wqe(&self, at: WqeSlot, left: u32) {
         self.fill_nth_flush_wqe(at, self.nic.flush_wqe_count - left);
@@ -91,8 +95,8 @@ impl Queue {
 
     #[inline(always)]
     pub(crate) fn fill_nth_flush_wqe(&self, at: WqeSlot, nth: u32) {
-        // SAFETY: the place is reserved and has room; `set_nic` vouches for the rest, and for `FLUSH_READS` of them the
-        // host, which asks for those only if the peer has a GPU.
+        // SAFETY: the slot is reserved and free. `set_nic` guarantees `flush_wqe_count` WQEs, and the host asks for
+        // `FLUSH_READS` of them only if the peer has a GPU, when there are that many.
         unsafe { at.slot.write((*self.nic.flush_wqes.add(nth as usize)).request(at.index, at.qp_number, at.flags)) };
     }
 
@@ -101,31 +105,35 @@ impl Queue {
         self.nic.flushes_after_fetch
     }
 
-    /// Comes before a get is posted, so that any atomic that the get happens before finds it noted.
+    /// Records that the queue has carried a get. It is called before the get is posted, so that any atomic ordered
+    /// after the get sees the record.
     #[inline(always)]
     pub(crate) fn note_get(&self) {
         self.claims.has_carried_get.store(1, Order::Relaxed);
     }
 
-    /// Whether an atomic with no pushes before it needs the fence. A NIC keeps it behind writes and atomics anyway, and
-    /// the fence would cost each a round trip. A proxy takes the fence as the mark of a signal.
+    /// Whether an atomic with no flush READs before it needs the fence bit. A NIC orders it after writes and atomics
+    /// anyway, and the fence would cost it a round trip, so it is set only once the queue has carried a get. A proxy
+    /// always needs the bit, by which it recognises a signal.
     #[inline(always)]
     pub(crate) fn fences_atomics(&self) -> bool {
         (self.claims.has_carried_get.load(Order::Relaxed) != 0) | !self.has_flush_wqes()
     }
 
-    /// How many nudges must go directly before a signal or an atomic, whose fence then holds it until they end.
+    /// How many flush READs must go directly before a signal or an atomic. Its fence bit holds it until they complete.
     #[inline(always)]
     pub(crate) fn flushes_before(&self, is_set: bool) -> u32 {
-        // The host raises it before it gives out the import that makes it needed, and so before any put to that.
+        // The host raises `signal_flush` before it hands out the import that needs it, and so before any put to that
+        // import.
         let is_needed = self.signal_flush.load(Order::Relaxed) + u32::from(is_set) >= SignalFlush::Always as u32;
         if is_needed { FLUSH_READS } else { 0 }
     }
 
-    /// Sees to it that a run of nudges follows all that has been posted. The caller then waits for what is unfinished.
+    /// Ensures that a set of flush WQEs follows everything posted so far. The caller then waits for their completion.
     ///
-    /// Slots cannot be given back, and a flush that times out must harm nothing. So this takes slots only when they are
-    /// free. Meanwhile posters [give way](Queue::give_way), or those that keep the ring full would hold it off for ever.
+    /// A reservation cannot be undone, and a flush that times out must leave the queue usable, so this reserves slots
+    /// only when they are free. While it waits, threads that found the queue full pause in `yield_to_flush`, so
+    /// that they cannot starve it.
     #[inline(always)]
     pub fn post_flush(&self, team: impl Team, timeout_ns: u64) -> Status {
         let since = self.reserved();
@@ -149,7 +157,7 @@ impl Queue {
         status
     }
 
-    /// Posts the nudges if there is room, unless a run of them ends at `since` or later.
+    /// Posts the flush WQEs if there is room, unless a set of them already ends at `since` or later.
     #[inline(always)]
     fn try_post_flush(&self, since: u32) -> Option<Status> {
         let (flush_end, count) = (self.claims.flush_end.load(Order::Relaxed), self.nic.flush_wqe_count);
@@ -160,12 +168,13 @@ impl Queue {
         let end = state.reserved().wrapping_add(count);
         let has_room = !sys::before(progress.done(), end.wrapping_sub(self.ring.depth));
         let must_publish = if has_room {
-            // While it loses this race it reads no completion, so the winners run out of room and give way.
+            // While this thread loses the race it does not poll the CQE, so the winners run out of room and yield to
+            // it.
             if self.state.compare_swap(state.0, state.after_reserving(count).0, Order::Relaxed) != state.0 {
                 return None;
             }
             self.claims.flush_end.store(end, Order::Relaxed);
-            self.post_taken(
+            self.post_reserved(
                 (state, progress),
                 count,
                 #[inline(always)]
@@ -176,18 +185,19 @@ impl Queue {
             )
         } else {
             self.read_completion(progress);
-            // This also rings for posters that are giving way.
+            // Publishing also rings the doorbell for the threads that are yielding to this flush.
             state.backlog() != 0
         };
         let published = if must_publish { self.publish() } else { Ok(()) };
         published.err().or(has_room.then_some(Status::Ok))
     }
 
-    /// Holds a poster that has had to wait for room, and has marked its slots, while a flush is waiting for room too.
+    /// Pauses a thread that had to wait for room, and has marked its slots ready, for as long as a flush is waiting for
+    /// room.
     #[inline(always)]
     pub(super) fn yield_to_flush(&self) {
         if self.has_flush_wqes() {
-            self.await_poster(|| self.claims.flush_waiters.load(Order::Relaxed) == 0);
+            self.spin_until(|| self.claims.flush_waiters.load(Order::Relaxed) == 0);
         }
     }
 }

@@ -1,7 +1,9 @@
-//! The send queue that the `mlx5`, `verbs`, `tcp` and `loopback` paths share: many posters, one consumer.
+//! The send queue (SQ) that the `mlx5`, `verbs`, `tcp` and `loopback` paths share. It has many posting threads and one
+//! consumer, which is a NIC or the proxy.
 //!
-//! A post reserves slots, waits for room, writes its requests and marks them ready. It never waits for an earlier
-//! poster: whoever holds the publisher's role rings once for the whole ready prefix. Progress follows from one rule:
+//! A post reserves slots, waits for room, writes its WQEs and sets their bits in the ready bitmap. It never waits for
+//! an earlier post: the thread that holds the doorbell lock rings once for the whole ready prefix. Progress follows
+//! from one rule:
 //!
 //! > Once [`Queue::publish`] has returned, every slot reserved before the call goes out with no further call.
 //!
@@ -36,7 +38,7 @@ use crate::wqe::{Completion, Wqebb};
 
 /// The smallest ring.
 pub const MIN_DEPTH: u32 = 2;
-/// The largest ring: the consumer's indices have 16 bits.
+/// The largest ring: WQE indices have 16 bits.
 pub const MAX_DEPTH: u32 = 1 << 15;
 
 /// The properties of a [`Ring`].
@@ -52,35 +54,35 @@ bitflags::bitflags! {
     }
 }
 
-/// What every post reads, and nothing changes while the peer is connected.
+/// The fields that every post reads. They do not change while the peer is connected.
 #[repr(C, align(16))]
 #[derive(Clone, Copy)]
 pub struct Ring {
-    /// `depth` of them.
+    /// The WQE buffer, of `depth` slots.
     pub slots: *const Wqebb,
-    /// [`ready_words`] of them, set by [`initial_ready_bits`].
+    /// The ready bitmap: [`ready_words`] words, set by [`initial_ready_bits`].
     pub ready_bits: *const Word64,
     /// The doorbell record.
     pub record: *const Word32,
-    /// The doorbell register, or null if the consumer polls the record.
+    /// The doorbell register in the NIC's UAR page, or null if the consumer polls the doorbell record.
     pub doorbell: *const Word64,
     /// A power of two from [`MIN_DEPTH`] to [`MAX_DEPTH`].
     pub depth: u32,
-    /// What requests and doorbells carry.
+    /// The QP number, which WQEs and doorbells carry.
     pub qp_number: u32,
     /// Where the ring is.
     pub flags: RingFlags,
 }
 
-/// What only waits, atomics and staged puts read.
+/// The fields that only waits, atomics and staged puts read.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Links {
-    /// Written by the consumer.
+    /// The collapsed CQE, which the consumer writes.
     pub completion: *const Completion,
     /// A count in host memory that changes whenever the peer makes progress on any channel, or null.
     pub activity: *const Word32,
-    /// The rank that posts here.
+    /// The context whose threads post here.
     pub rank: *const DeviceContext,
     /// The peer's share of staging. Needed if its imports are staged.
     pub credit: *const Credit,
@@ -88,11 +90,11 @@ pub struct Links {
     pub peer_inbox: *const Inbox,
     /// [`RESULT_CELLS`] words for the results of atomics, and one more for results that nobody reads.
     pub results: *const Word64,
-    /// The memory key of `results`.
+    /// The lkey of `results`.
     pub results_key: u32,
 }
 
-/// One channel to one peer.
+/// The send queue of one channel to one peer.
 #[repr(C)]
 pub struct Queue {
     /// See [`QueueState`]. Only read-modify-writes change it, so an acquire sees every earlier release.
@@ -104,24 +106,24 @@ pub struct Queue {
     signal_flush: Word32,
     /// See [`Queue::twin`].
     twin: Word64,
-    /// `[first failure:32][a lower bound on the count of finished requests:32]`
+    /// `[first failure:32][a lower bound on the count of completed WQEs:32]`
     progress: Line<Word64>,
     claims: Line<Claims>,
 }
 
 #[derive(Default)]
 struct Claims {
-    /// Held by the one thread that reads a completion entry in host memory.
+    /// Held by the one thread that reads a CQE in host memory.
     polling: Word32,
     /// A bit for each result cell in use.
     result_cells: Word32,
-    /// An index that directly follows a whole run of nudges, or the first.
+    /// The index after the last set of flush WQEs, or the queue's first index.
     flush_end: Word32,
-    /// How many flushes are waiting for room for their nudges.
+    /// How many flushes are waiting for room for their WQEs.
     flush_waiters: Word32,
-    /// Set for good by the first get.
+    /// Set by the first get, and never cleared.
     has_carried_get: Word32,
-    /// Set by the host once it has mapped memory of the peer that lies beyond the posters' GPU.
+    /// Set by the host once it has mapped memory of the peer that is outside the posting threads' GPU.
     needs_sys_fence: Word32,
     /// Set once a flush has returned the channel's failure.
     is_reported: Word32,
@@ -129,7 +131,7 @@ struct Claims {
     flushed: Word64,
 }
 
-// SAFETY: posters share a queue by design; the pointers never change, and all else is atomic.
+// SAFETY: posting threads share a queue by design; the pointers never change, and all else is atomic.
 unsafe impl Sync for Queue {}
 // SAFETY: as above.
 unsafe impl Send for Queue {}
@@ -140,14 +142,14 @@ impl Queue {
     /// Where its [`SignalFlush`] lies, as a `u32`.
     pub const SIGNAL_FLUSH_OFFSET: usize = offset_of!(Self, signal_flush);
 
-    /// Where a host stores 1, as a `u32`, before it hands out a mapping of memory that lies beyond the posters' GPU.
+    /// Where the host stores 1, as a `u32`, before it hands out a mapping of memory outside the posting threads' GPU.
     pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, claims) + offset_of!(Claims, needs_sys_fence);
 
     /// An empty queue whose first index is `start`.
     ///
     /// # Safety
-    /// Every pointer is valid, for the threads that will post, for as long as they use the queue. The marks, the
-    /// record and the completion entry are set for `start`.
+    /// Every pointer is valid, for the threads that will post, for as long as they use the queue. The ready bitmap, the
+    /// doorbell record and the CQE are initialised for `start`.
     pub unsafe fn new(ring: Ring, links: Links, start: u32) -> Self {
         let (state, progress) = (Word64::new(QueueState::empty(start).0), Word64::new(join(start, 0)));
         Self {
@@ -167,8 +169,8 @@ impl Queue {
         self.ring.is_in_host_memory()
     }
 
-    /// Puts stores that went beyond the poster's GPU ahead of its next post: those to a source in host memory, and mapped
-    /// puts. For a ring in host memory the post's own fence does.
+    /// Orders this thread's stores to memory outside its GPU before its next post: stores to a source in host memory,
+    /// and mapped puts. If the ring is in host memory, the post's own fence already has system scope.
     #[inline(always)]
     pub(crate) fn fence_sys_before_post(&self) {
         if !self.is_in_host_memory() {
@@ -184,7 +186,7 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub(crate) fn rank(&self) -> &DeviceContext {
+    pub(crate) fn context(&self) -> &DeviceContext {
         // SAFETY: valid by the contract of `new`.
         unsafe { &*self.links.rank }
     }

@@ -1,4 +1,4 @@
-//! What became of a channel's operations, for a flush and for a host that ends an object.
+//! The outcome of a channel's operations, as a flush reports it, and as the host checks it when it destroys an object.
 //!
 //! A target may exit as soon as it has seen its last signal. That loses nothing, so the flush of those operations
 //! succeeds even if the loss of the peer is noticed first. The flush after it fails.
@@ -9,35 +9,35 @@ use crate::Status;
 use crate::sys::{Order, before, join};
 use crate::wqe::Completion;
 
-/// What a flush found on one queue, in the order in which one outweighs another.
+/// What a flush found on one queue. Over several queues, the greatest value decides.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Flushed {
-    /// All has finished, and the peer is there.
+    /// Every WQE has completed, and the peer is still connected.
     Finished,
     /// The peer is lost, and nothing was posted since the last flush.
     LostWhileIdle,
     /// The peer is lost, but only after all that was posted since the last flush had finished.
     LostAfterwards,
-    /// Something has not finished.
+    /// Some WQE has not completed successfully.
     Failed,
 }
 
 impl Queue {
-    /// The index after the last request that has been posted.
+    /// The index after the last WQE that has been posted.
     #[inline(always)]
     pub fn reserved(&self) -> u32 {
         QueueState(self.state.load(Order::Relaxed)).reserved()
     }
 
-    /// Lets the next flush know that it has something to vouch for.
+    /// Records that an operation has followed the last flush, although it posted no WQE.
     #[inline(always)]
     pub(crate) fn note_mapped_signal(&self) {
         self.claims.flushed.store(0, Order::Relaxed);
     }
 
-    /// Judges and records a flush of the requests below `end`, whose waits ended with this status. `has_finished` says
-    /// that an earlier wait of that flush saw them finish.
+    /// Classifies and records a flush of the WQEs below `end`, whose waits ended with `status`. `has_finished` says
+    /// that an earlier wait of the same flush saw them complete.
     #[inline(always)]
     pub fn end_flush(&self, status: Status, end: u32, has_finished: bool) -> Flushed {
         let flushed = &self.claims.flushed;
@@ -56,7 +56,7 @@ impl Queue {
         found
     }
 
-    /// Whether the requests below `end` have finished well, even if the channel has failed since.
+    /// Whether the WQEs below `end` have completed successfully, even if the channel has failed since.
     #[inline(always)]
     pub fn has_arrived(&self, end: u32) -> bool {
         let known = self.progress().done();
@@ -64,7 +64,7 @@ impl Queue {
         !before(unsafe { &*self.links.completion }.read().finished_well(known), end)
     }
 
-    /// Whether a flush has vouched for the requests below `end`, and no mapped signal has followed it.
+    /// Whether a flush has covered the WQEs below `end`, and no mapped signal has followed it.
     #[inline(always)]
     pub fn is_flushed(&self, end: u32) -> bool {
         self.claims.flushed.load(Order::Relaxed) == join(end, 1)
@@ -80,7 +80,7 @@ impl Queue {
         self.has_refused_a_post() || self.claims.is_reported.load(Order::Relaxed) != 0
     }
 
-    /// Its ring, its completion entry, and a lower bound on the count of finished requests.
+    /// The queue's ring, its CQE, and a lower bound on the count of completed WQEs.
     pub fn parts(&self) -> (Ring, *const Completion, u32) {
         (self.ring, self.links.completion, self.progress().done())
     }

@@ -1,4 +1,4 @@
-//! Reserving slots, writing requests and marking them ready.
+//! Reserving slots, writing WQEs and marking them ready.
 
 use super::progress::Progress;
 use super::ready_bits::SLOTS_PER_WORD;
@@ -9,29 +9,29 @@ use crate::sys::{self, Order, before};
 use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags, Wqebb};
 use crate::{Status, Team, Thread, Warp};
 
-/// What a post leaves to its caller.
+/// The result of a post, and what its caller must still do.
 #[must_use]
 #[derive(Clone, Copy, Debug)]
 pub struct PostOutcome {
-    /// An error means that this thread's requests were not written.
+    /// An error means that this thread's WQEs were not written.
     pub status: Status,
-    /// The index after this thread's last request.
+    /// The index after this thread's last WQE.
     pub end: u32,
     /// Whether the caller must now call [`Queue::publish`], before it waits for anything.
     pub must_publish: bool,
 }
 
-/// A slot that a poster may write, with the fields of its control segment that the queue decides.
+/// A slot that a posting thread may write, with the fields of its control segment that the queue decides.
 pub struct WqeSlot<'a> {
-    /// Where the request goes.
+    /// Where the WQE goes.
     pub slot: &'a Wqebb,
-    /// Which of this thread's requests it is, from 0.
+    /// The WQE's position among those that this thread posts, from 0.
     pub nth: u32,
-    /// The request's index.
+    /// The WQE's index.
     pub index: u32,
-    /// The queue pair's number.
+    /// The QP's number.
     pub qp_number: u32,
-    /// [`WqeFlags::SIGNALLED`], on the last request that is marked with it.
+    /// [`WqeFlags::SIGNALLED`] on the last of the WQEs that are marked ready together, and otherwise empty.
     pub flags: WqeFlags,
 }
 
@@ -47,20 +47,20 @@ impl WqeSlot<'_> {
     }
 }
 
-/// Slots that a group has taken. Only its leader has `was_quiet` and `progress`.
+/// The slots that a group has reserved. `was_quiet` and `progress` are valid only in its leader.
 #[derive(Clone, Copy)]
 struct Reservation {
     ring: Ring,
     first: u32,
-    /// Whether any thread's post is.
+    /// Whether any thread of the group wants the doorbell rung.
     ring_db: bool,
-    /// Whether it found the state [quiet](State::is_quiet).
+    /// Whether the queue was [quiet](QueueState::is_quiet) before this reservation.
     was_quiet: bool,
     progress: Progress,
 }
 
 impl Reservation {
-    /// The requests that must have finished before its first `count` slots are free.
+    /// The index below which WQEs must have completed before the first `count` reserved slots are free.
     #[inline(always)]
     fn needed(&self, count: u32) -> u32 {
         self.first.wrapping_add(count).wrapping_sub(self.ring.depth)
@@ -71,7 +71,7 @@ impl Reservation {
         self.progress.has_failed() | before(self.progress.done(), self.needed(count))
     }
 
-    /// Whether it can be written at once, and in one part.
+    /// Whether the whole reservation can be written now, in one part.
     #[inline(always)]
     fn fits(&self, group: impl Team, each: u32) -> bool {
         let total = group.size() * each;
@@ -80,7 +80,8 @@ impl Reservation {
         !group.any(group.leads() & (self.must_wait(total) | (total > SLOTS_PER_WORD)))
     }
 
-    /// Writes `each` requests, from its slot `mine` on, in a part that ends before its slot `part_end`.
+    /// Writes `each` WQEs from the reservation's slot `mine` on. They belong to a part that ends before slot
+    /// `part_end`.
     #[inline(always)]
     fn write(&self, mine: u32, each: u32, part_end: u32, write: &impl Fn(WqeSlot)) {
         let mut nth = 0;
@@ -93,8 +94,8 @@ impl Reservation {
     }
 }
 
-/// Reserves, and returns from the caller with the post made if it fits. Otherwise gives the reservation. For a GPU,
-/// LLVM would really build the `Result` of a function.
+/// Reserves slots. If they fit, it posts and returns from the caller; otherwise it gives the reservation. It is a macro
+/// because, for a GPU, LLVM does not optimise away the `Result` that a function would return.
 macro_rules! post_at_once {
     ($queue:expr, $group:expr, $each:expr, $ring_db:expr, $write:expr) => {{
         let reservation = $queue.reserve($group, $each, $ring_db);
@@ -106,8 +107,8 @@ macro_rules! post_at_once {
 }
 
 impl Queue {
-    /// Posts `count` requests, up to four, that `write` fills in. With `gather`, lanes that arrive together with one or
-    /// two for the same queue reserve with one atomic, and write side by side.
+    /// Posts `count` WQEs, up to four, that `write` fills in. With `gather`, lanes that arrive together with one or two
+    /// for the same queue reserve with one atomic, and write side by side.
     #[inline(always)]
     pub fn post(&self, gather: bool, count: u32, ring_db: bool, write: impl Fn(WqeSlot)) -> PostOutcome {
         if !gather {
@@ -119,8 +120,8 @@ impl Queue {
             let alike = lanes.with(core::ptr::from_ref(self) as u64 | u64::from(count));
             lanes = if count <= 2 { alike } else { Warp::own_lane() };
         }
-        // A warp instruction is slow unless its mask is a constant, and a lone lane needs none. The wait for room is
-        // nearly all of the code, so the three share it.
+        // A warp instruction is slow unless its mask is a constant, and a single lane needs none, so there are three
+        // fast paths. They share the wait for room, which is nearly all of the code.
         let reservation = if lanes.is_one_lane() {
             post_at_once!(self, Thread, count, ring_db, &write)
         } else if lanes.is_whole() {
@@ -131,14 +132,16 @@ impl Queue {
         self.post_in_parts(lanes, count, reservation, &write)
     }
 
-    /// Posts `each` requests for every thread of `group`, as [`Queue::post`] does for the lanes that it finds.
+    /// Posts `each` WQEs for every thread of `group`, as [`Queue::post`] does for the lanes that it finds. Only tests
+    /// and loom models call it: a CPU's warp has one lane, so they have no other way to post as a group.
     #[inline(always)]
     pub fn post_as<G: Team>(&self, group: G, each: u32, ring_db: bool, write: &impl Fn(WqeSlot)) -> PostOutcome {
         let reservation = post_at_once!(self, group, each, ring_db, write);
         self.post_in_parts(group, each, reservation, write)
     }
 
-    /// The leader acts for the whole group, here and below.
+    /// Reserves `each` slots for every thread of `group`. Here and below, the leader updates the queue for the whole
+    /// group.
     #[inline(always)]
     fn reserve(&self, group: impl Team, each: u32, ring_db: bool) -> Reservation {
         // Nothing before the reservation uses this, so that its load overlaps the atomic.
@@ -165,21 +168,22 @@ impl Queue {
     ) -> PostOutcome {
         let (total, mine) = (group.size() * each, group.rank() * each);
         reservation.write(mine, each, total, write);
-        // The consumer's core has the next slot's line, and among many queues the processor does not see it coming.
+        // The next slot's cache line is in the consumer's core, and with many queues the hardware prefetcher does not
+        // predict this access.
         #[cfg(not(target_arch = "nvptx64"))]
         sys::prefetch_for_write(
             core::ptr::from_ref(reservation.ring.slot(reservation.first.wrapping_add(total))) as u64
         );
-        // The leader's fence now covers every lane's requests.
+        // The leader's fence now covers every lane's WQEs.
         group.sync();
         let must_publish = group.leads() && self.commit(&reservation, 0, total);
         PostOutcome { status: Status::Ok, end: reservation.first.wrapping_add(mine + each), must_publish }
     }
 
-    /// Promptly posts into `count` slots that the caller has reserved, having found this state and progress that leaves
-    /// them free. Says whether to publish.
+    /// Posts, not deferred, into `count` slots that the caller has reserved. `found` is the state before that
+    /// reservation, and `progress` shows the slots to be free. Returns whether the caller must publish.
     #[inline(always)]
-    pub(super) fn post_taken(
+    pub(super) fn post_reserved(
         &self,
         (found, progress): (QueueState, Progress),
         count: u32,
@@ -190,7 +194,8 @@ impl Queue {
             .must_publish
     }
 
-    /// Posts as there is room. A group larger than the ring could never have room for all, so it goes in parts.
+    /// Posts as slots become free. A group larger than the ring could never have room for all its WQEs, so it posts in
+    /// parts.
     #[inline(always)]
     fn post_in_parts<G: Team>(
         &self,
@@ -209,7 +214,7 @@ impl Queue {
             if group.leads() && reservation.must_wait(from + part) {
                 let needed = reservation.needed(from + part);
                 status = self.finish_or_fail(needed);
-                // Set anew, so that they take no registers during the wait.
+                // These are assigned again here, so that they hold no registers during the wait.
                 (reservation.ring, reservation.progress) = (self.ring, Progress(needed.into()));
                 has_waited = true;
             }
@@ -223,7 +228,7 @@ impl Queue {
             if mine.wrapping_sub(from) < part {
                 reservation.write(mine, each, from + part, write);
             }
-            // The leader's fence now covers every lane's requests.
+            // The leader's fence now covers every lane's WQEs.
             group.sync();
             if group.leads() {
                 posted.must_publish |= self.commit(&reservation, from, part);
@@ -242,19 +247,22 @@ impl Queue {
     #[inline(always)]
     fn commit(&self, reservation: &Reservation, from: u32, count: u32) -> bool {
         let (ring, first, ring_db) = (&reservation.ring, reservation.first.wrapping_add(from), reservation.ring_db);
-        // The short way: if nothing was waiting to be rung and nobody has touched the state since, take the role now
-        // and ring for our own slots, with no scan.
+        // Fast path: if no WQE was waiting for a doorbell, and no other thread has changed the state since, take the
+        // doorbell lock now and ring for these slots, without scanning the ready bitmap.
         let untouched = QueueState::empty(first).after_reserving(count);
-        // Releases the requests to the fence in `publish`, or to the consumer; acquires the role from `unlock_doorbell`.
+        // This fence releases the WQEs to the fence in `publish`, or to the consumer. It also acquires the doorbell
+        // lock, and so pairs with the release in `unlock_doorbell`.
         let fence = || sys::fence(ring.is_in_host_memory());
         if ring_db & reservation.was_quiet & (from == 0) {
-            // One fence for both branches would wait for the swap, whose latency this one hides.
+            // Each branch has its own fence. A shared one would wait for the compare-and-swap's result, whereas this
+            // one overlaps its latency.
             let seen = self.state.compare_swap(untouched.0, untouched.0 | DB_LOCKED, Order::Relaxed);
             fence();
             if seen == untouched.0 {
-                // A wake bit there could ask for no more than these slots. It costs a needless publish a lap later.
+                // Wake bits are ignored, since this thread rings for exactly these slots anyway. A stale bit costs one
+                // extra publish after the ring wraps.
                 _ = ring.mark_ready(first, count);
-                ring.ring(untouched.reserved());
+                ring.ring_doorbell(untouched.reserved());
                 self.unlock_doorbell(count);
                 return false;
             }

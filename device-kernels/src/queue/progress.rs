@@ -1,4 +1,4 @@
-//! Following the consumer: completions, failure, and the waits that depend on them.
+//! Polling the CQE, recording failure, and the waits that depend on both.
 
 use super::Queue;
 use super::state::{FAILED, QueueState};
@@ -7,7 +7,7 @@ use crate::team::Posting;
 use crate::wait::wait;
 use crate::{Status, Team, Thread};
 
-/// A reading of [`Queue::progress`].
+/// A value loaded from [`Queue::progress`].
 #[derive(Clone, Copy)]
 pub(super) struct Progress(pub u64);
 
@@ -22,7 +22,8 @@ impl Progress {
         split(self.0)[1] != 0
     }
 
-    /// Only the post that timed out is told so: for a later one that would promise a retry.
+    /// Fails if the channel has failed. Only the post that timed out or was aborted gets that status: in a later one it
+    /// would suggest that a retry can work.
     #[inline(always)]
     pub fn check(self) -> Result<(), Status> {
         match Status::from_code(split(self.0)[1]) {
@@ -39,18 +40,19 @@ impl Queue {
         Progress(self.progress.load(Order::Acquire))
     }
 
-    /// Fails if the channel has.
+    /// Returns an error if the channel has failed.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Status> {
         Progress(self.progress.load(Order::Relaxed)).check()
     }
 
-    /// The same, with later reads ordered after it. With `listens`, it first reads what the consumer has to say.
+    /// Like [`Queue::check`], with acquire ordering. With `polls_cqe`, it first polls the CQE and the host's flag for a
+    /// lost peer.
     #[inline(always)]
-    pub(crate) fn check_after_acquire(&self, listens: bool) -> Result<(), Status> {
-        if listens {
+    pub(crate) fn check_after_acquire(&self, polls_cqe: bool) -> Result<(), Status> {
+        if polls_cqe {
             self.read_completion(self.progress());
-            // A NIC that has nothing to do reports nothing.
+            // An idle QP produces no error CQE when its peer is lost.
             if self.is_lost() {
                 _ = self.fail(Status::PeerLost);
             }
@@ -58,7 +60,7 @@ impl Queue {
         self.progress().check()
     }
 
-    /// Whether the host has given up the peer of a NIC's queue. From a GPU it crosses PCIe.
+    /// Whether the host has declared the peer of a NIC's queue lost. On a GPU this load crosses PCIe.
     #[inline(always)]
     fn is_lost(&self) -> bool {
         // SAFETY: null, or valid by the contract of `set_nic`. Pairs with the host's release of the word.
@@ -70,13 +72,13 @@ impl Queue {
         Status::from_code(split(self.progress().0)[1]).into_result().err()
     }
 
-    /// Fails the channel for good. Returns `cause`, unless it had failed before.
+    /// Fails the channel permanently. Returns `cause`, or the earlier failure if there is one.
     #[inline(always)]
     pub fn fail(&self, cause: Status) -> Status {
         let mut seen = self.progress.load(Order::Relaxed);
         while !Progress(seen).has_failed() {
             let expected = seen;
-            // Pairs with the acquire in `progress`: whoever sees a loss also sees how many requests finished before it.
+            // Pairs with the acquire in `progress`: whoever sees a loss also sees how many WQEs completed before it.
             seen = self.progress.compare_swap(expected, expected | join(0, cause as u32), Order::Release);
             if seen == expected {
                 return cause;
@@ -85,7 +87,8 @@ impl Queue {
         Status::of(Progress(seen).check())
     }
 
-    /// Fails the channel for a poster, which leaves any slots that it holds unmarked, so that no doorbell passes them.
+    /// Fails the channel from inside a post. The thread never marks its reserved slots ready, so no doorbell covers
+    /// them.
     #[inline(always)]
     pub(super) fn abandon(&self, cause: Status) -> Status {
         let status = self.fail(cause);
@@ -93,10 +96,10 @@ impl Queue {
         status
     }
 
-    /// Raises `done` from `known` to what the completion entry says.
+    /// Raises `done` from `known` to what the CQE says.
     #[inline(always)]
     pub(super) fn read_completion(&self, known: Progress) {
-        // Many threads polling host memory slow its writer eightfold, so the rest watch `done`.
+        // Many threads polling host memory slow its writer eightfold, so one polls the CQE and the others poll `done`.
         let (alone, polling) = (self.is_in_host_memory(), &self.claims.polling);
         if alone && (polling.load(Order::Relaxed) != 0 || polling.fetch_or(1, Order::Relaxed) != 0) {
             return;
@@ -112,7 +115,7 @@ impl Queue {
                     self.progress.compare_swap(known.0, raised, Order::Release);
                 }
             }
-            // The host stops a lost peer's queue pairs, whose errors then do not say why.
+            // The host stops a lost peer's QPs, and the error CQEs that follow do not show the cause.
             Err(syndrome) => _ = self.fail(if self.is_lost() { Status::PeerLost } else { syndrome.status() }),
         }
         if alone {
@@ -120,7 +123,7 @@ impl Queue {
         }
     }
 
-    /// The outcome of the requests below `end`, once there is one.
+    /// The outcome of the WQEs below `end`, once there is one.
     #[inline(always)]
     pub fn outcome(&self, end: u32) -> Option<Status> {
         let settled = |progress: Progress| progress.has_failed() || !before(progress.done(), end);
@@ -135,10 +138,10 @@ impl Queue {
     /// Waits as a team for something that only this queue's consumer can bring about. The leader polls.
     #[inline(always)]
     pub(crate) fn wait(&self, team: impl Team, timeout_ns: u64, poll: impl FnMut() -> Option<Status>) -> Status {
-        wait(team, self.rank(), &self.links.peer_inbox, timeout_ns, poll)
+        wait(team, self.context(), &self.links.peer_inbox, timeout_ns, poll)
     }
 
-    /// Rings for the requests below the leader's `end`, and waits until they have finished.
+    /// Rings the doorbell for the WQEs below the leader's `end`, and waits until they have completed.
     #[inline(always)]
     pub fn wait_until_finished(&self, team: impl Team, end: u32, timeout_ns: u64) -> Status {
         let mut published = Ok(());
@@ -153,7 +156,8 @@ impl Queue {
         )
     }
 
-    /// The wait of a post, for room or for the requests ahead of it. If it fails, so does the channel.
+    /// Waits inside a post until the WQEs below `end` have completed, to get room or to keep order. If the wait fails,
+    /// so does the channel.
     ///
     /// On a GPU a call would cost the kernel some twenty registers more than this does inline.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
@@ -170,13 +174,13 @@ impl Queue {
         }
     }
 
-    /// The index after the last request posted so far, unless all of them are known to have finished well.
+    /// The index after the last WQE posted so far, unless all of them are known to have completed successfully.
     #[inline(always)]
     pub fn unfinished(&self) -> Option<u32> {
         Some(self.reserved()).filter(|&end| !self.has_finished(end))
     }
 
-    /// Whether the requests below `end` are known to have finished, on a channel that has not failed.
+    /// Whether the WQEs below `end` are known to have completed, on a channel that has not failed.
     #[inline(always)]
     pub(crate) fn has_finished(&self, end: u32) -> bool {
         let progress = self.progress();

@@ -1,4 +1,4 @@
-//! The publisher's role: ringing for whatever is ready, on behalf of every poster.
+//! Publishing: the thread that holds the doorbell lock rings for every ready WQE, on behalf of all posting threads.
 
 use super::state::{DB_LOCKED, DB_PENDING, FAILED, ONE_BACKLOG, QueueState};
 use super::{Queue, Ring};
@@ -6,28 +6,30 @@ use crate::sys::{self, Order};
 use crate::{Status, wqe};
 
 impl Queue {
-    /// Sees to it that every slot reserved so far goes out once it is written.
+    /// Ensures that the doorbell is rung for every slot reserved so far, once that slot is written.
     ///
-    /// Waits for one other publisher's round at most, and does one round at most, however much others post.
+    /// It waits for at most one other holder of the doorbell lock, and takes the lock at most once, however much other
+    /// threads post.
     #[inline(always)]
     pub fn publish(&self) -> Result<(), Status> {
         let ring = self.ring;
-        // Pairs with the acquire below: it hands our marks to the heir, whoever that is.
+        // Pairs with the acquire below: the next holder of the doorbell lock sees this thread's ready bits.
         let mut state = QueueState(self.state.fetch_or(DB_PENDING, Order::Release));
         if state.has(DB_PENDING) {
             return Ok(());
         }
-        if state.has(DB_LOCKED) && !self.await_poster(|| !QueueState(self.state.load(Order::Relaxed)).has(DB_LOCKED)) {
+        if state.has(DB_LOCKED) && !self.spin_until(|| !QueueState(self.state.load(Order::Relaxed)).has(DB_LOCKED)) {
             return Err(self.abandon(Status::TimedOut));
         }
-        // Nobody else can take the role while HEIR is set. Pairs with the releases above and in `unlock_doorbell`.
+        // No other thread can take the lock while `DB_PENDING` is set. Pairs with the releases above and in
+        // `unlock_doorbell`.
         state = QueueState(self.state.fetch_xor(DB_PENDING | DB_LOCKED, Order::Acquire));
         let tail = state.db_index();
         let head = if state.has(FAILED) { tail } else { ring.ready_prefix(tail, state.reserved()) };
         if head != tail {
-            // Pairs with each poster's fence in `commit`, and passes their requests on to the consumer.
+            // Pairs with each posting thread's fence in `commit`, and passes their WQEs on to the consumer.
             sys::fence(ring.is_in_host_memory());
-            ring.ring(head);
+            ring.ring_doorbell(head);
         }
         self.unlock_doorbell(head.wrapping_sub(tail));
         Ok(())
@@ -36,7 +38,8 @@ impl Queue {
     #[inline(always)]
     pub(super) fn unlock_doorbell(&self, slots_rung: u32) {
         let change = sys::unshared((u64::from(slots_rung) * ONE_BACKLOG + DB_LOCKED).wrapping_neg());
-        // Orders our record and doorbell before the next publisher's, so that neither goes backwards.
+        // Pairs with the next holder's acquire. It orders this thread's doorbell record and doorbell before that
+        // holder's, so that neither goes backwards.
         self.state.fetch_add(change, Order::Release);
     }
 
@@ -48,14 +51,15 @@ impl Queue {
 }
 
 impl Ring {
-    /// Needs the role, and a fence since the requests below `head` were written or their marks read.
+    /// Writes the doorbell record, and then the doorbell register if there is one. The caller holds the doorbell lock,
+    /// and has fenced since it wrote the WQEs below `head` or read their ready bits.
     #[inline(always)]
-    pub(super) fn ring(&self, head: u32) {
+    pub(super) fn ring_doorbell(&self, head: u32) {
         // SAFETY: both are valid by the contract of `Queue::new`.
         let (record, doorbell) = unsafe { (&*self.record, self.doorbell.as_ref()) };
         record.store(wqe::record(head), Order::SysRelaxed);
         if let Some(doorbell) = doorbell {
-            // Pairs with the consumer's read of the record, which it makes on seeing the doorbell.
+            // Pairs with the consumer's read of the doorbell record, which it makes on seeing the doorbell.
             sys::fence(self.is_in_host_memory());
             doorbell.store_mmio(wqe::doorbell(head, self.qp_number));
         }

@@ -1,34 +1,36 @@
-//! Which slots are written.
+//! The ready bitmap, which says which slots hold a finished WQE.
 //!
-//! A mark word serves 32 slots. Its low half holds ready bits, whose sense flips each lap so that nobody clears them.
-//! Its high half holds wake bits: "whoever fills this slot must publish, even if its own post is deferred". Without
-//! them a slow deferred poster would strand a prompt one behind it.
+//! One word serves 32 slots. Its low half holds ready bits, whose sense flips on each lap of the ring, so that no
+//! thread has to clear them. Its high half holds wake bits: the thread that fills a slot whose wake bit is set must
+//! publish, even if its own post is deferred. Without them, a slow deferred post would leave a later, non-deferred one
+//! with no doorbell.
 
 use super::Ring;
 use crate::sys::{Order, Word64, before, split};
 
 pub(super) const SLOTS_PER_WORD: u32 = 32;
-/// Words that a publisher loads at once. Under loom each load multiplies the interleavings.
+/// Words that a publishing thread loads at once. Under loom each load multiplies the interleavings.
 const SCAN_WORDS: usize = if cfg!(loom) { 1 } else { 8 };
 
-/// The slots in one lap of the marks, which may be several laps of a small ring.
+/// The slots in one lap of the bitmap, which may be several laps of a small ring.
 #[inline(always)]
 const fn lap(depth: u32) -> u32 {
     if depth < SLOTS_PER_WORD { SLOTS_PER_WORD } else { depth }
 }
 
-/// How many mark words a ring of `depth` slots has.
+/// How many words of the ready bitmap a ring of `depth` slots has.
 pub const fn ready_words(depth: u32) -> u32 {
     lap(depth) / SLOTS_PER_WORD
 }
 
-/// The first value of mark `word`, in an empty queue whose next index is `start`.
+/// The initial value of the bitmap's `word`, in an empty queue whose next index is `start`.
 pub fn initial_ready_bits(word: u32, start: u32, depth: u32) -> u64 {
     let next_use = |bit: u32| start.wrapping_add((word * SLOTS_PER_WORD + bit).wrapping_sub(start) % lap(depth));
     (0..SLOTS_PER_WORD).filter(|&bit| next_use(bit) & lap(depth) != 0).map(|bit| 1 << bit).sum()
 }
 
-/// Ready bits that a poster has flipped. Looking at them is a step apart, so that other work overlaps the atomics.
+/// The ready bits that a thread has flipped, and the old values of their words. Checking those is a separate step, so
+/// that other work overlaps the atomics.
 pub(super) struct Flipped {
     first: u32,
     bits: [u32; 2],
@@ -49,7 +51,7 @@ impl Ring {
         (ready >> (index % SLOTS_PER_WORD)).trailing_ones()
     }
 
-    /// Marks `count` slots ready, 32 at most. A fence must lie between their writing and this.
+    /// Marks `count` slots ready, 32 at most. The caller has fenced since it wrote their WQEs.
     #[inline(always)]
     pub(super) fn mark_ready(&self, first: u32, count: u32) -> Flipped {
         let bits = split(u64::from(u32::MAX >> (SLOTS_PER_WORD - count)) << (first % SLOTS_PER_WORD));
@@ -60,8 +62,8 @@ impl Ring {
         Flipped { first, bits, were }
     }
 
-    /// Whether a publisher had stopped at one of these slots. If so the caller must publish; that also makes up for
-    /// erasing a wake bit that was meant for the next lap.
+    /// Whether a publishing thread had stopped at one of these slots. If so the caller must publish; that also makes up
+    /// for erasing a wake bit that was meant for the next lap.
     #[inline(always)]
     pub(super) fn take_wake(&self, Flipped { first, bits, were }: Flipped) -> bool {
         let woken = [split(were[0])[1] & bits[0], split(were[1])[1] & bits[1]];
@@ -74,10 +76,11 @@ impl Ring {
         woken[0] | woken[1] != 0
     }
 
-    /// The end of the ready prefix that starts at `head`. If that is short of `goal`, the slot there has its wake bit
-    /// set. Wake and ready bits share a word, so either this sees the mark or its owner sees the wake bit.
+    /// The end of the ready prefix that starts at `head`. If that is short of `goal`, this sets the wake bit of the
+    /// slot there. Wake and ready bits share a word, so either this thread sees the ready bit or the slot's owner sees
+    /// the wake bit.
     ///
-    /// Never waits: each pass advances, and no slot more than a lap ahead can be ready.
+    /// It never waits: each pass advances, and no slot more than a lap ahead can be ready.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
     pub(super) fn ready_prefix(&self, mut head: u32, goal: u32) -> u32 {

@@ -1,6 +1,6 @@
 //! The cells that take the old values of atomics.
 //!
-//! A cell is claimed apart from the slot, which a later lap may reuse before a slow poster has read its result.
+//! A cell is claimed apart from the slot, which a later lap may reuse before a slow posting thread has read its result.
 
 use super::Queue;
 use crate::sys::{Order, Word64};
@@ -10,7 +10,7 @@ use crate::{Status, Thread};
 pub const RESULT_CELLS: u32 = 32;
 
 impl Queue {
-    /// Cell `index`, or with [`RESULT_CELLS`] the one that nobody reads, and its memory key.
+    /// Returns cell `index` and its lkey. Index [`RESULT_CELLS`] is the cell for results that nobody reads.
     #[inline(always)]
     pub(crate) fn result_cell(&self, index: u32) -> (&Word64, u32) {
         // SAFETY: `results` has one word more than `RESULT_CELLS`, and no caller passes more.

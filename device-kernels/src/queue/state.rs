@@ -1,14 +1,15 @@
-//! The word that posters reserve with, and that holds the publisher's role.
+//! The word in which posting threads reserve slots, and which holds the doorbell lock.
 
 use super::ready_bits::SLOTS_PER_WORD;
 
-/// `[reserved:32][backlog:29][FAILED][DB_PENDING][DB_LOCKED]`, where the backlog counts slots that are reserved but not rung.
+/// `[reserved:32][backlog:29][FAILED][DB_PENDING][DB_LOCKED]`, where the backlog counts slots that are reserved but not
+/// rung.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct QueueState(pub u64);
 
-/// Someone has the publisher's role: the sole right to write the record and the doorbell.
+/// The doorbell lock. Only its holder writes the doorbell record and the doorbell register.
 pub const DB_LOCKED: u64 = 1;
-/// Someone will take the role next, and has not yet looked at the marks.
+/// A thread will take the doorbell lock next, and has not yet scanned the ready bitmap.
 pub const DB_PENDING: u64 = 2;
 /// A reservation was abandoned. From then on the counts mean nothing.
 pub const FAILED: u64 = 4;
@@ -28,7 +29,7 @@ impl QueueState {
         self.0 & bit != 0
     }
 
-    /// Nothing waits to be rung, and nobody has or wants the role.
+    /// Whether no slot is waiting for a doorbell, and no thread holds or waits for the doorbell lock.
     #[inline(always)]
     pub const fn is_quiet(self) -> bool {
         self.0 as u32 == 0
@@ -49,10 +50,10 @@ impl QueueState {
         self.reserved().wrapping_sub(self.backlog())
     }
 
-    /// An index below which every request will be followed by a completion, with no further doorbell.
+    /// An index below which every WQE will be covered by a CQE, with no further doorbell.
     ///
-    /// A post that lies across two mark words is marked in two steps, so a publisher may have rung for its first half
-    /// alone; and only its last request asks for a completion.
+    /// A post that spans two words of the ready bitmap is marked in two steps, so the doorbell may cover only its first
+    /// half. Only its last WQE is signalled.
     #[inline(always)]
     pub const fn signalled_db_index(self) -> u32 {
         let may_be_cut = self.backlog() != 0 && self.db_index().is_multiple_of(SLOTS_PER_WORD);

@@ -9,19 +9,20 @@ use crate::team::Posting;
 use crate::{Status, Thread};
 
 impl Queue {
-    /// Where a host stores the address of the channel's other queue, as a `u64`, before it gives any import of the peer
-    /// the flag [`DescriptorFlags::TWO_PATHS`](crate::descriptor::DescriptorFlags::TWO_PATHS). It adds [`Queue::IS_FALLBACK`] in the queue of messages.
+    /// Where the host stores the address of the channel's other queue, as a `u64`, before it sets
+    /// [`TWO_PATHS`](crate::descriptor::DescriptorFlags::TWO_PATHS) on any import of the peer. In the queue that
+    /// carries messages, it adds [`Queue::IS_FALLBACK`].
     pub const TWIN_OFFSET: usize = offset_of!(Self, twin);
     /// See [`Queue::TWIN_OFFSET`].
     pub const IS_FALLBACK: u64 = 1;
 
-    /// Stores that word, in a model, whose atomics have no fixed layout.
+    /// Stores that word under loom, whose atomics have no fixed layout.
     #[cfg(loom)]
     pub fn set_twin(&mut self, word: u64) {
         self.twin.store(word, Order::Relaxed);
     }
 
-    /// The channel's other queue. The caller has seen the flag.
+    /// The channel's other queue. The caller has seen `TWO_PATHS` in a descriptor.
     #[inline(always)]
     pub(crate) fn twin(&self) -> &Self {
         // SAFETY: the flag is stored only after this word, and queues live as long as their context.
@@ -44,13 +45,13 @@ impl Queue {
     #[inline(always)]
     pub(crate) fn flush_or_fail(&self) -> Status {
         if self.has_flush_wqes() {
-            let flush_end = self.while_progressing(
+            let status = self.while_progressing(
                 Thread,
                 #[inline(always)]
                 |slice_ns| self.post_flush(Posting(Thread), slice_ns),
             );
-            if flush_end != Status::Ok {
-                return self.abandon(flush_end);
+            if status != Status::Ok {
+                return self.abandon(status);
             }
         }
         let Some(end) = self.unfinished() else { return Status::Ok };

@@ -20,7 +20,11 @@ impl Order {
 }
 
 pub trait Unit: Copy {
+    /// # Safety
+    /// `address` is aligned and readable.
     unsafe fn load(address: u64) -> u64;
+    /// # Safety
+    /// `address` is aligned and writable.
     unsafe fn store(address: u64, value: u64);
 }
 
@@ -34,7 +38,7 @@ macro_rules! unit {
                 // A misaligned access would fault on a GPU.
                 debug_assert!(address.is_multiple_of(size_of::<$int>() as u64));
                 let value;
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe {
                     #[cfg(target_arch = "x86_64")]
                     asm!($x86, out(reg) value, in(reg) address, options(nostack, readonly, preserves_flags));
@@ -49,7 +53,7 @@ macro_rules! unit {
                 debug_assert!(address.is_multiple_of(size_of::<$int>() as u64));
                 #[cfg(loom)]
                 super::model::note_store(address);
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe {
                     #[cfg(target_arch = "x86_64")]
                     asm!($x86_store, in(reg) value, in(reg) address, options(nostack, preserves_flags));
@@ -70,11 +74,15 @@ type Vector = core::arch::x86_64::__m128i;
 #[cfg(target_arch = "aarch64")]
 type Vector = core::arch::aarch64::uint32x4_t;
 
-/// An `asm!` for the reason that a [`Unit`]'s is. On x86-64 a misaligned one faults, as on a GPU.
+/// This is an `asm!` for the same reason as the accesses of [`Unit`]. On x86-64 a misaligned address faults, as on a
+/// GPU.
+///
+/// # Safety
+/// `address` is 16 aligned, readable bytes.
 #[inline(always)]
 pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     let value: Vector;
-    // SAFETY: the caller's promise, and both types take any 16 bytes.
+    // SAFETY: the address is aligned and valid for 16 bytes, and both types take any 16 bytes.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("movdqa {}, [{}]", out(xmm_reg) value, in(reg) address, options(nostack, readonly, preserves_flags));
@@ -84,14 +92,18 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     }
 }
 
+/// # Safety
+/// It is always safe on a CPU.
 #[inline(always)]
 pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
     *value
 }
 
+/// # Safety
+/// `address` is 16 aligned, writable bytes.
 #[inline(always)]
 pub unsafe fn store_vector(address: u64, value: [u32; 4]) {
-    // SAFETY: the caller's promise, and both types take any 16 bytes.
+    // SAFETY: the address is aligned and valid for 16 bytes, and both types take any 16 bytes.
     unsafe {
         let value = transmute::<[u32; 4], Vector>(value);
         #[cfg(target_arch = "x86_64")]
@@ -101,9 +113,11 @@ pub unsafe fn store_vector(address: u64, value: [u32; 4]) {
     }
 }
 
+/// # Safety
+/// `address` is 16 aligned, readable bytes.
 #[inline(always)]
 pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
-    // SAFETY: the caller's promise; the host writes these words atomically.
+    // SAFETY: the address is aligned and readable, and the host writes these words atomically.
     let [a, b] = unsafe { &*(address as *const [AtomicU64; 2]) };
     [a.load(Ordering::Relaxed), b.load(Ordering::Relaxed)]
 }
@@ -135,9 +149,11 @@ pub fn funnel_shift(low: u32, high: u32, bits: u32) -> u32 {
     (join(low, high) >> bits) as u32
 }
 
+/// # Safety
+/// `argument` is the one that was set with `hook`.
 #[inline(always)]
 pub unsafe fn call_idle_hook(hook: &Option<IdleHook>, argument: &*const (), waited_ns: u64) -> bool {
-    // SAFETY: the caller's promise that the two belong together.
+    // SAFETY: the two belong together, by this function's contract.
     hook.map(|hook| unsafe { hook(*argument, waited_ns) }).is_some()
 }
 

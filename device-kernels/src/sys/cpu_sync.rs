@@ -61,15 +61,19 @@ pub struct Quad(UnsafeCell<[u32; 4]>);
 unsafe impl Sync for Quad {}
 
 impl Quad {
+    /// # Safety
+    /// The last write happened before this call, and no other is concurrent with it.
     #[inline(always)]
     pub unsafe fn read(&self) -> [u32; 4] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.0.get().read() }
     }
 
+    /// # Safety
+    /// No other thread uses these bytes.
     #[inline(always)]
     pub unsafe fn write(&self, value: [u32; 4]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.0.get().write(value) }
     }
 }

@@ -1,8 +1,8 @@
 //! Plain memory access, and the instructions of warps and blocks, on the GPU.
 //!
-//! A compiler may copy any `asm!` into divergent branches, and each must stay right if it does. So none declares
-//! memory, warp instructions name their lanes, and barriers are not `.aligned`: from sm_70 on, threads meet in those
-//! forms from different copies.
+//! A compiler may duplicate any `asm!` into divergent branches, and each must stay correct if it does. So none declares
+//! memory, warp instructions name their lanes, and barriers are not `.aligned`: from sm_70 on, those forms synchronise
+//! threads that run different copies.
 
 use core::arch::{asm, global_asm};
 
@@ -27,14 +27,14 @@ macro_rules! unit {
             #[inline(always)]
             unsafe fn load(address: u64) -> u64 {
                 let value: $held_in;
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe { asm!(concat!("ld.global.", stringify!($int), " {}, [{}];"), out($reg) value, in(reg64) address) };
                 u64::from(value)
             }
 
             #[inline(always)]
             unsafe fn store(address: u64, value: u64) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe {
                     asm!(concat!("st.global.", stringify!($int), " [{}], {};"), in(reg64) address, in($reg) value as $held_in)
                 }
@@ -52,7 +52,7 @@ unit!(u64, u64, reg64);
 #[inline(always)]
 pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     let (a, b, c, d);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         asm!("ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
             out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address)
@@ -60,8 +60,8 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
-/// A copy of `value`, by three loads that go out back to back. Between the narrower ones that LLVM makes, ptxas often
-/// puts a wait.
+/// Copies `value` with three 16-byte loads that issue back to back. ptxas often puts a wait between the narrower loads
+/// that LLVM would emit.
 ///
 /// # Safety
 /// It is in global memory.
@@ -77,7 +77,7 @@ pub unsafe fn load_three_vectors<T: Copy>(value: &T) -> T {
 /// `address` is 16 aligned, writable bytes of global memory.
 #[inline(always)]
 pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
             in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
@@ -91,7 +91,7 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
 #[inline(always)]
 pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
     let (a, b);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { asm!("ld.relaxed.gpu.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) a, out(reg64) b, in(reg64) address) };
     [a, b]
 }
@@ -108,7 +108,7 @@ pub fn funnel_shift(low: u32, high: u32, bits: u32) -> u32 {
     shifted
 }
 
-/// A GPU thread has no host to call.
+/// Returns false: a GPU thread cannot call a host function.
 ///
 /// # Safety
 /// Always safe here.
@@ -132,18 +132,21 @@ pub fn lanes_below() -> u32 {
     special!("lanemask_lt")
 }
 
-/// `value`, for an atomic add that one lane makes. If ptxas can tell that all lanes would add the same, it wraps the
-/// atomic in warp instructions that combine them, and that hold back the loads after it.
+/// Returns `value`, in a form that ptxas cannot prove uniform, for an atomic add that one lane makes. If ptxas can tell
+/// that all lanes would add the same, it wraps the atomic in warp instructions that combine them, and that delay the
+/// loads after it.
 #[inline(always)]
 pub fn unshared(value: u64) -> u64 {
-    // No lane has lane 31 below it. The `asm!` is a second one, so that LLVM cannot tell a leader's from 0.
+    // Bit 31 of `lanemask_lt` is always 0. This is a separate `asm!` from `lanes_below`, so that LLVM cannot deduce
+    // that the leader's value is 0.
     let zero: u32;
     // SAFETY: reads a special register that is constant for the thread.
     unsafe { asm!("mov.u32 {0}, %lanemask_lt; shr.u32 {0}, {0}, 31;", out(reg32) zero, options(pure, nomem)) };
     value | u64::from(zero)
 }
 
-/// `value`, which LLVM then cannot work on before this point: it moves what several branches share ahead of them all.
+/// Returns `value` through an optimisation barrier. Otherwise LLVM hoists the work that several branches do on it ahead
+/// of them all.
 #[inline(always)]
 pub fn not_before(mut value: u32) -> u32 {
     // SAFETY: touches a register only.
@@ -232,7 +235,7 @@ pub fn count_in_block(vote: bool) -> u32 {
 // generator knows this name, and passes the address of a C++ variable in its place.
 global_asm!(".shared .align 4 .b8 peal_scratch[4];");
 
-/// Four bytes of shared memory, through which one thread of a block tells the rest.
+/// Four bytes of shared memory, through which one thread broadcasts to its block.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockScratch(u32);
 

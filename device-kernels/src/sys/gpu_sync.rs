@@ -103,7 +103,7 @@ impl Quad {
     /// The last write happened before this call, and no other runs beside it.
     #[inline(always)]
     pub unsafe fn read(&self) -> [u32; 4] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { super::load_vector(core::ptr::from_ref(self) as u64) }
     }
 
@@ -111,7 +111,7 @@ impl Quad {
     /// No other thread uses these bytes.
     #[inline(always)]
     pub unsafe fn write(&self, value: [u32; 4]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { super::store_vector(core::ptr::from_ref(self) as u64, value) }
     }
 }
@@ -132,7 +132,7 @@ pub fn now_ns() -> u64 {
     now
 }
 
-/// Lets others run between two polls, for longer as the wait goes on, so that pollers leave the caches to workers.
+/// Sleeps between two polls, for longer as the wait goes on, so that polling threads leave the caches to working ones.
 #[inline(always)]
 pub fn pause(waited_ns: u64) {
     const EAGER_NS: u64 = 32_000;

@@ -102,11 +102,15 @@ pub struct Quad(UnsafeCell<[u32; 4]>);
 unsafe impl Sync for Quad {}
 
 impl Quad {
+    /// # Safety
+    /// As on a CPU; loom reports a violation.
     pub unsafe fn read(&self) -> [u32; 4] {
         // SAFETY: loom has found no write beside this.
         self.0.with(|words| unsafe { words.read() })
     }
 
+    /// # Safety
+    /// As on a CPU; loom reports a violation.
     pub unsafe fn write(&self, value: [u32; 4]) {
         // SAFETY: loom has found no access beside this.
         self.0.with_mut(|words| unsafe { words.write(value) })

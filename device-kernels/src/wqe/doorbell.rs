@@ -1,4 +1,4 @@
-//! The two words that tell a consumer how far the ring is filled.
+//! The doorbell record and the doorbell, which tell a consumer how far the send queue is filled.
 
 use crate::sys::join;
 

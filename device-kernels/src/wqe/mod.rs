@@ -1,4 +1,4 @@
-//! The mlx5 formats that posters and consumers share. All their fields are big-endian.
+//! The mlx5 formats that posting threads and consumers share. All their fields are big-endian.
 
 mod completion;
 mod doorbell;

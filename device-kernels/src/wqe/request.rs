@@ -1,8 +1,8 @@
-//! Work requests. Each that peal posts fits one 64-byte slot of 16-byte segments.
+//! Work queue entries (WQEs). Each that peal posts fits one 64-byte basic block (WQEBB) of 16-byte segments.
 
 use crate::sys::{Quad, join, split};
 
-/// The most that one request moves, as the queue pairs are configured.
+/// The most that one WQE moves, as the QPs are configured.
 pub const MAX_REQUEST_BYTES: u32 = 1 << 30;
 /// The most data that fits in the slot itself.
 pub const MAX_INLINE_BYTES: u32 = 28;
@@ -24,7 +24,7 @@ bitflags::bitflags! {
 /// In a data segment's length: the bytes follow.
 const INLINE: u32 = 1 << 31;
 
-/// What a request does.
+/// What a WQE does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Opcode {
@@ -34,20 +34,20 @@ pub enum Opcode {
     FetchAdd = 0x12,
 }
 
-/// The control and remote-address segments, which every request begins with.
+/// The control and remote-address segments, which every WQE begins with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// What it does.
+    /// The operation.
     pub opcode: Opcode,
-    /// The request's index; 16 bits are kept.
+    /// The WQE's index; 16 bits are kept.
     pub index: u32,
-    /// The queue pair's number.
+    /// The QP's number.
     pub qp_number: u32,
     /// [`WqeFlags::SIGNALLED`] and [`WqeFlags::FENCE`].
     pub flags: WqeFlags,
-    /// Where in the peer.
+    /// The address in the peer's memory.
     pub remote_address: u64,
-    /// The key of the peer's region.
+    /// The rkey of the peer's region.
     pub remote_key: u32,
 }
 
@@ -57,7 +57,7 @@ pub struct Header {
 pub enum Operands {
     /// A transfer of no bytes has no data segment: a length of 0 there would mean 2 GiB.
     None,
-    /// The local end of a transfer.
+    /// A data segment: the local address, lkey and length.
     Buffer { address: u64, key: u32, bytes: u32 },
     /// The bytes of a write, in memory order.
     Inline { words: [u32; 7], bytes: u32 },
@@ -65,7 +65,7 @@ pub enum Operands {
     Atomic { operand: u64, compare: u64, result_address: u64, result_key: u32 },
 }
 
-/// One work request.
+/// One WQE, decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Wqe {
@@ -73,7 +73,7 @@ pub struct Wqe {
     pub operands: Operands,
 }
 
-/// One place in a send queue's ring.
+/// A WQE basic block: one slot of a send queue.
 #[repr(C, align(64))]
 #[derive(Default)]
 pub struct Wqebb([Quad; 4]);
@@ -95,10 +95,10 @@ fn inline_segments(bytes: u32) -> u32 {
 }
 
 impl Wqebb {
-    /// Writes the segments that the request has, and leaves the rest of the slot.
+    /// Writes the segments that the WQE has, and leaves the rest of the slot.
     ///
     /// # Safety
-    /// The caller has reserved the slot, and the consumer is done with its last request.
+    /// The caller has reserved the slot, and the consumer is done with its last WQE.
     #[inline(always)]
     pub unsafe fn write(&self, Wqe { header, operands }: Wqe) {
         let (segments, third, fourth) = match operands {
@@ -115,7 +115,7 @@ impl Wqebb {
         };
         let first_word = (header.index & 0xffff) << 8 | header.opcode as u32;
         let [low, high] = split(header.remote_address);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             self.0[0].write(big_endian([first_word, header.qp_number << 8 | segments, header.flags.0, 0]));
             self.0[1].write(big_endian([high, low, header.remote_key, 0]));
@@ -128,13 +128,13 @@ impl Wqebb {
         }
     }
 
-    /// The request in the slot, or `None` if it holds no well-formed one.
+    /// The WQE in the slot, or `None` if it holds no well-formed one.
     ///
     /// # Safety
-    /// No poster is writing the slot.
+    /// No posting thread is writing the slot.
     #[inline(always)]
     pub unsafe fn read(&self) -> Option<Wqe> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         let [control, remote, third, fourth] = self.0.each_ref().map(|segment| unsafe { segment.read() });
         let ([first_word, second_word, flags, _], [high, low, remote_key, _]) =
             (big_endian(control), big_endian(remote));
@@ -168,15 +168,15 @@ impl Wqebb {
         Some(Wqe { header, operands })
     }
 
-    /// The remote key and address, value and length of request `index`, if it is an inline write of up to eight bytes
-    /// and not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Wqebb::read`].
+    /// The rkey, remote address, value and length of WQE `index`, if it is an inline write of up to eight bytes and
+    /// not a signal, which is a fenced one of eight. For these it takes half the instructions of [`Wqebb::read`].
     ///
     /// # Safety
-    /// No poster is writing the slot.
+    /// No posting thread is writing the slot.
     #[cfg(not(target_arch = "nvptx64"))]
     #[inline(always)]
     pub unsafe fn read_value(&self, index: u32) -> Option<(u32, u64, u64, u32)> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         let [control, remote, [length, first, second, _]] = [0, 1, 2].map(|nth| unsafe { self.0[nth].read() });
         let ([first_word, second_word, flags, _], [high, low, key, _]) = (big_endian(control), big_endian(remote));
         let bytes = u32::from_be(length) ^ INLINE;
@@ -185,7 +185,7 @@ impl Wqebb {
         (is_write && is_value).then_some((key, join(low, high), join(first, second), bytes))
     }
 
-    /// Where the bytes of an inline write lie, until the request completes.
+    /// Where the bytes of an inline write lie, until the WQE completes.
     pub fn inline_data(&self) -> *const u8 {
         core::ptr::from_ref(&self.0[2]).cast::<u8>().wrapping_add(4)
     }

@@ -1,4 +1,4 @@
-//! A consumer as strict as a NIC: it reads only what the record covers, and completes only signalled requests.
+//! A consumer as strict as a NIC: it reads only what the doorbell record covers, and completes only signalled WQEs.
 
 use peal_device::internals::sys::{self, Order};
 use peal_device::internals::wqe::{self, Wqe, WqeFlags};
@@ -8,7 +8,7 @@ use super::{QP_NUMBER, Rig, TIMEOUT_NS};
 pub struct Consumer<'a> {
     rig: &'a Rig,
     first: u32,
-    /// The remote address of each request so far.
+    /// The remote address of each WQE so far.
     pub tags: Vec<u64>,
 }
 
@@ -17,7 +17,7 @@ impl<'a> Consumer<'a> {
         Self::after(rig, 0)
     }
 
-    /// One that begins when `count` requests have been consumed.
+    /// One that begins when `count` WQEs have been consumed.
     pub fn after(rig: &'a Rig, count: u32) -> Self {
         Self { rig, first: rig.shape.start.wrapping_add(count), tags: Vec::new() }
     }
@@ -26,7 +26,7 @@ impl<'a> Consumer<'a> {
         self.first.wrapping_add(self.tags.len() as u32)
     }
 
-    /// How many requests wait.
+    /// How many WQEs wait.
     fn waiting(&self) -> u16 {
         let Rig { memory, shape, .. } = self.rig;
         let doorbell = shape.has_doorbell.then(|| memory.doorbell.load(Order::SysAcquire));
@@ -40,18 +40,18 @@ impl<'a> Consumer<'a> {
         waiting
     }
 
-    /// Looks once, and has `execute` carry out each request that waits.
+    /// Polls once, and has `execute` carry out each WQE that waits.
     pub fn poll_with(&mut self, mut execute: impl FnMut(Wqe)) {
         for _ in 0..self.waiting() {
             let (memory, index) = (&self.rig.memory, self.next());
-            // SAFETY: the record covers the slot.
-            let request = unsafe { memory.slots[(index % self.rig.shape.depth) as usize].read() };
-            let request = request.filter(|request| request.header.index == index & 0xffff);
-            let request = request.expect("the record covers an unwritten slot");
-            assert_eq!(request.header.qp_number, QP_NUMBER);
-            execute(request);
-            self.tags.push(request.header.remote_address);
-            if request.header.flags.contains(WqeFlags::SIGNALLED) {
+            // SAFETY: the doorbell record covers the slot.
+            let wqe = unsafe { memory.slots[(index % self.rig.shape.depth) as usize].read() };
+            let wqe = wqe.filter(|wqe| wqe.header.index == index & 0xffff);
+            let wqe = wqe.expect("the record covers an unwritten slot");
+            assert_eq!(wqe.header.qp_number, QP_NUMBER);
+            execute(wqe);
+            self.tags.push(wqe.header.remote_address);
+            if wqe.header.flags.contains(WqeFlags::SIGNALLED) {
                 memory.completion.complete(self.next());
             }
         }
@@ -61,7 +61,7 @@ impl<'a> Consumer<'a> {
         self.poll_with(drop);
     }
 
-    /// Polls until `total` requests have come.
+    /// Polls until `total` WQEs have come.
     pub fn serve(&mut self, total: usize, mut execute: impl FnMut(Wqe)) {
         let mut last_request = sys::now_ns();
         while self.tags.len() < total {

@@ -8,7 +8,7 @@ use loom::sync::{Condvar, Mutex};
 use peal_device::Team;
 
 #[derive(Default)]
-struct Meeting {
+struct BarrierRound {
     round: u64,
     arrived: u32,
     gathered: u32,
@@ -17,13 +17,13 @@ struct Meeting {
 
 pub struct Lanes {
     size: u32,
-    meeting: Mutex<Meeting>,
+    current: Mutex<BarrierRound>,
     all_here: Condvar,
 }
 
 impl Lanes {
     pub fn new(size: u32) -> Self {
-        Self { size, meeting: Mutex::default(), all_here: Condvar::new() }
+        Self { size, current: Mutex::default(), all_here: Condvar::new() }
     }
 
     pub fn lane(&self, rank: u32) -> impl Team {
@@ -32,18 +32,18 @@ impl Lanes {
 
     /// Waits for every lane, and returns the union of their bits.
     fn meet(&self, bits: u32) -> u32 {
-        let mut meeting = self.meeting.lock().unwrap();
-        let round = meeting.round;
-        meeting.gathered |= bits;
-        meeting.arrived += 1;
-        if meeting.arrived == self.size {
-            *meeting = Meeting { round: round + 1, result: meeting.gathered, ..Meeting::default() };
+        let mut current = self.current.lock().unwrap();
+        let round = current.round;
+        current.gathered |= bits;
+        current.arrived += 1;
+        if current.arrived == self.size {
+            *current = BarrierRound { round: round + 1, result: current.gathered, ..BarrierRound::default() };
             self.all_here.notify_all();
         }
-        while meeting.round == round {
-            meeting = self.all_here.wait(meeting).unwrap();
+        while current.round == round {
+            current = self.all_here.wait(current).unwrap();
         }
-        meeting.result
+        current.result
     }
 }
 

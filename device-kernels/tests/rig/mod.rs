@@ -19,7 +19,7 @@ use peal_device::{Status, Team, Thread};
 pub use self::{consumer::Consumer, lanes::Lanes};
 
 pub const QP_NUMBER: u32 = 0x1234;
-pub const PROMPT: bool = true;
+pub const RING_DB: bool = true;
 pub const DEFERRED: bool = false;
 /// Long enough that only a hang reaches it. Loom's clock counts pauses.
 pub const TIMEOUT_NS: u64 = if cfg!(loom) { 100 } else { 60_000_000_000 };
@@ -40,8 +40,8 @@ impl Shape {
     }
 }
 
-/// A rank with no inbox and no staging.
-pub fn rank(timeout_ns: u64) -> DeviceContext {
+/// A device context with no inbox and no staging.
+pub fn context(timeout_ns: u64) -> DeviceContext {
     let staging = StagingPool {
         chunks: 0,
         free_words: null(),
@@ -69,7 +69,7 @@ pub struct Memory {
     pub completion: Completion,
     pub activity: Word32,
     pub results: Vec<Word64>,
-    pub rank: DeviceContext,
+    pub context: DeviceContext,
 }
 
 pub struct Rig {
@@ -78,7 +78,7 @@ pub struct Rig {
     pub shape: Shape,
 }
 
-// SAFETY: the rank's pointers are null, the `Rc` is never cloned, and the rest is made to be shared.
+// SAFETY: the context's pointers are null, the `Rc` is never cloned, and the rest is made to be shared.
 unsafe impl Sync for Rig {}
 
 impl Rig {
@@ -96,7 +96,7 @@ impl Rig {
             completion: Completion::default(),
             activity: Word32::new(0),
             results: (0..cells).map(|_| Word64::new(0)).collect(),
-            rank: rank(timeout_ns),
+            context: context(timeout_ns),
         });
         memory.completion.reset(start);
         let ring = Ring {
@@ -111,7 +111,7 @@ impl Rig {
         let links = Links {
             completion: &memory.completion,
             activity: &memory.activity,
-            rank: &memory.rank,
+            rank: &memory.context,
             credit: null(),
             peer_inbox: null(),
             results: memory.results.as_ptr(),
@@ -126,7 +126,7 @@ impl Rig {
         self.post_slowly(team, tag, each, ring_db, || ())
     }
 
-    /// The same, but `meanwhile` runs before each request is written.
+    /// The same, but `meanwhile` runs before each WQE is written.
     pub fn post_slowly(
         &self,
         team: impl Team,
@@ -139,7 +139,7 @@ impl Rig {
             meanwhile();
             let remote_address = tag + u64::from(nth);
             let header = Header { opcode: Opcode::Write, index, qp_number, flags, remote_address, remote_key: 0 };
-            // SAFETY: a place is a reserved slot that has room.
+            // SAFETY: the slot is reserved, and its previous WQE has completed.
             unsafe { slot.write(Wqe { header, operands: Operands::None }) };
         });
         posted.status.into_result()?;
@@ -149,7 +149,7 @@ impl Rig {
         Ok(posted.end)
     }
 
-    /// A lone thread's post, which must work.
+    /// A single thread's post, which must work.
     pub fn post(&self, tag: u64, each: u32, ring_db: bool) -> u32 {
         self.try_post(Thread, tag, each, ring_db).expect("a post failed")
     }

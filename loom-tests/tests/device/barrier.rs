@@ -17,8 +17,8 @@ const BARRIER: &str = "device-kernels/src/ops/barrier.rs";
 /// The group has no ranks, so a barrier only counts its steps.
 fn each_caller_is_refused_or_passes_a_barrier_of_its_own() {
     fn call((barrier_state, passed): &(BarrierState, Cell<u64>)) {
-        let rank = rig::rank(TIMEOUT_NS);
-        let (address, owner) = (from_ref(barrier_state) as u64, from_ref(&rank) as u64);
+        let context = rig::context(TIMEOUT_NS);
+        let (address, owner) = (from_ref(barrier_state) as u64, from_ref(&context) as u64);
         let region =
             Descriptor { address, owner, gen_flags: gen_flags(1, DescriptorFlags::empty()), ..Descriptor::default() };
         let handle = HandleEncoder { on_gpu: false, channels: 1, context: 1 }.local(from_ref(&region) as u64, 1);

@@ -10,7 +10,7 @@ use peal_device::internals::sys::{self, Order};
 use peal_device::internals::wqe::Syndrome;
 use peal_device::{Status, Thread};
 
-use crate::rig::{Consumer, DEFERRED, Lanes, PROMPT, Rig, Shape, TIMEOUT_NS};
+use crate::rig::{Consumer, DEFERRED, Lanes, RING_DB, Rig, Shape, TIMEOUT_NS};
 use crate::{PROGRESS, READY_BITS};
 
 const COMPLETION: &str = "device-kernels/src/wqe/completion.rs";
@@ -24,24 +24,24 @@ fn serve<const TOTAL: usize>(rig: &Rig) {
     assert!(consumer.tags.into_iter().eq(0..TOTAL as u64), "lost or repeated");
 }
 
-/// Two posters find the ring full of requests that nobody has rung for.
+/// Two posting threads find the ring full of WQEs that nobody has rung for.
 fn overfill(shape: Shape) {
     let rig = Rc::new(Rig::new(shape));
     rig.post(0, 2, DEFERRED);
-    together(&rig, &[|rig| _ = rig.post(2, 1, PROMPT), |rig| _ = rig.post(3, 1, PROMPT), serve::<4>]);
+    together(&rig, &[|rig| _ = rig.post(2, 1, RING_DB), |rig| _ = rig.post(3, 1, RING_DB), serve::<4>]);
 }
 
-fn a_full_queue_makes_posters_wait() {
+fn a_full_queue_makes_threads_wait() {
     overfill(Shape::new(2, 0));
 }
 
-/// The 16 bits of the record and the completion, the 32 of the state and the lap of the marks all wrap here.
+/// The 16 bits of the doorbell record and the CQE, the 32 of the state, and the lap of the ready bitmap all wrap here.
 fn indices_wrap_while_one_thread_polls_for_all() {
     overfill(Shape { flags: RingFlags::IN_HOST_MEMORY, ..Shape::new(2, u32::MAX) });
 }
 
-/// A publisher may see the first half of a post that lies across two mark words, and ring for that alone. Only the
-/// second half asks for a completion, so a poster that needs the first half's slot must ring again.
+/// The holder of the doorbell lock may see the first half of a post that spans two words of the ready bitmap, and ring
+/// for that alone. Only the second half is signalled, so a thread that needs the first half's slot must ring again.
 fn room_comes_from_a_half_rung_post() {
     let rig = Rc::new(Rig::new(Shape::new(4, 30)));
     rig.post(0, 1, DEFERRED);
@@ -60,7 +60,7 @@ fn a_group_larger_than_the_ring_goes_in_parts() {
     );
 }
 
-/// A queue, and the two words that requests with the tags 0 and 1 write.
+/// A queue, and the two words that WQEs with the tags 0 and 1 write.
 struct Target {
     rig: Rig,
     words: [Rc<Watched>; 2],
@@ -77,12 +77,12 @@ impl Target {
         assert_eq!(self.words[TAG].read(), (7, 1));
     }
 
-    /// The tag names the cell, and the result is the request's index. Loom cannot let a load see a later store, so a
+    /// The tag names the cell, and the result is the WQE's index. Loom cannot let a load see a later store, so a
     /// watched word goes with each cell.
     fn fetch(&self) {
         let queue = &self.rig.queue;
         let cell = queue.claim_cell().unwrap();
-        let end = self.rig.post(u64::from(cell), 1, PROMPT);
+        let end = self.rig.post(u64::from(cell), 1, RING_DB);
         assert_eq!(queue.wait_until_finished(Thread, end, TIMEOUT_NS), Status::Ok);
         let (watched, _) = self.words[cell as usize].read();
         assert_eq!([watched, queue.release_cell(cell)], [u64::from(end); 2], "another's result");
@@ -91,15 +91,15 @@ impl Target {
 
 fn a_flush_rings_for_deferred_posts_and_sees_their_effect() {
     let serve = |target: &Target| {
-        Consumer::new(&target.rig).serve(2, |request| target.words[request.header.remote_address as usize].write(7));
+        Consumer::new(&target.rig).serve(2, |wqe| target.words[wqe.header.remote_address as usize].write(7));
     };
     together(&Target::new(), &[Target::put_and_flush::<0>, Target::put_and_flush::<1>, serve]);
 }
 
 fn each_atomic_reads_its_own_result() {
     let serve = |target: &Target| {
-        Consumer::new(&target.rig).serve(2, |request| {
-            let (cell, result) = (request.header.remote_address as usize, u64::from(request.header.index) + 1);
+        Consumer::new(&target.rig).serve(2, |wqe| {
+            let (cell, result) = (wqe.header.remote_address as usize, u64::from(wqe.header.index) + 1);
             target.words[cell].write(result);
             target.rig.memory.results[cell].store(result, Order::SysRelaxed);
         });
@@ -109,24 +109,24 @@ fn each_atomic_reads_its_own_result() {
 
 fn an_error_completion_reaches_every_waiter() {
     let rig = Rc::new(Rig::new(Shape::new(2, 0)));
-    rig.post(0, 2, PROMPT);
-    let post = |rig: &Rig| assert_eq!(rig.try_post(Thread, 2, 1, PROMPT), Err(Status::PeerLost), "wrong cause");
+    rig.post(0, 2, RING_DB);
+    let post = |rig: &Rig| assert_eq!(rig.try_post(Thread, 2, 1, RING_DB), Err(Status::PeerLost), "wrong cause");
     let flush = |rig: &Rig| assert_eq!(rig.flush(), Status::PeerLost, "wrong cause");
     together(&rig, &[post, flush, |rig| rig.memory.completion.fail(0, Syndrome::RETRIES_EXCEEDED)]);
     assert_eq!(rig.queue.failure(), Some(Status::PeerLost));
 }
 
-/// The consumer makes room before, between or after the two posters' deadlines.
+/// The consumer makes room before, between or after the two posting threads' deadlines.
 fn no_doorbell_passes_a_post_that_timed_out() {
     fn post((rig, failed): &(Rig, Cell<bool>)) {
-        if let Err(status) = rig.try_post(Thread, 2, 1, PROMPT) {
+        if let Err(status) = rig.try_post(Thread, 2, 1, RING_DB) {
             assert!(matches!(status, Status::TimedOut | Status::ChannelFailed), "{status:?}");
             failed.set(true);
         }
     }
     let shared = Rc::new((Rig::new(Shape { timeout_ns: 0, ..Shape::new(2, 0) }), Cell::new(false)));
     let (rig, failed) = &*shared;
-    rig.post(0, 2, PROMPT);
+    rig.post(0, 2, RING_DB);
     together(&shared, &[post, post, |(rig, _)| rig.memory.completion.complete(2)]);
     assert_eq!(rig.queue.failure(), failed.get().then_some(Status::TimedOut), "the failure was forgotten");
     let mut consumer = Consumer::after(rig, 2);
@@ -137,9 +137,9 @@ fn no_doorbell_passes_a_post_that_timed_out() {
 /// The deadline is as short as can be, but the peer has made progress on another channel, which renews it.
 fn progress_renews_a_posts_deadline() {
     let rig = Rc::new(Rig::new(Shape { timeout_ns: 0, ..Shape::new(2, 0) }));
-    rig.post(0, 2, PROMPT);
+    rig.post(0, 2, RING_DB);
     rig.memory.activity.store(1, Order::SysRelaxed);
-    let post = |rig: &Rig| match rig.try_post(Thread, 2, 1, PROMPT) {
+    let post = |rig: &Rig| match rig.try_post(Thread, 2, 1, RING_DB) {
         Ok(_) => assert_eq!(rig.queue.failure(), None),
         Err(_) => assert!(sys::now_ns() >= 2, "it gave up in its first slice"),
     };
@@ -147,12 +147,12 @@ fn progress_renews_a_posts_deadline() {
 }
 
 fn serve_first(rig: &Rig) {
-    // SAFETY: the request is rung, and has not been completed.
+    // SAFETY: the WQE is rung, and has not been completed.
     unsafe { rig.memory.slots[0].read() }.unwrap();
     rig.memory.completion.complete(1);
 }
 
-/// The target ends as soon as it has carried the request out, and the host fails the channel at any time after that.
+/// The target ends as soon as it has carried the WQE out, and the host fails the channel at any time after that.
 fn a_flush_of_what_arrived_succeeds_although_the_peer_is_lost() {
     let flush = |target: &Target| {
         let queue = &target.rig.queue;
@@ -167,7 +167,7 @@ fn a_flush_of_what_arrived_succeeds_although_the_peer_is_lost() {
         _ = target.rig.queue.fail(Status::PeerLost);
     };
     let target = Target::new();
-    target.rig.post(0, 1, PROMPT);
+    target.rig.post(0, 1, RING_DB);
     together(&target, &[flush, serve_and_end]);
     assert_eq!(target.rig.queue.end_flush(Status::PeerLost, 1, false), Flushed::LostWhileIdle);
 }
@@ -180,7 +180,7 @@ models! {
         needs_the_completions_release: Relax(COMPLETION, "write", "SysRelease") => "Causality violation|Failed",
         needs_the_failures_release: Relax(PROGRESS, "fail", "Order::Release") => "Failed",
     }
-    a_full_queue_makes_posters_wait(3, 1) {
+    a_full_queue_makes_threads_wait(3, 1) {
         needs_the_completions_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,
         needs_the_pollers_release: Relax(PROGRESS, "read_completion", "Order::Release") => RACE,
     }
@@ -188,7 +188,7 @@ models! {
         needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
     }
     room_comes_from_a_half_rung_post(4, 100) {
-        needs_the_second_words_mark: Omit(READY_BITS, "mark_ready", "were[1] =") => "stranded",
+        needs_the_second_words_ready_bits: Omit(READY_BITS, "mark_ready", "were[1] =") => "stranded",
     }
     a_group_larger_than_the_ring_goes_in_parts(2, 2) {
         needs_the_leaders_acquire: Relax(COMPLETION, "read", "SysAcquire") => RACE,

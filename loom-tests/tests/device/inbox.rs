@@ -18,7 +18,7 @@ const INBOX: &str = "device-kernels/src/inbox/mod.rs";
 const WRITER: &str = "device-kernels/src/inbox/writer.rs";
 
 struct Receiver {
-    rank: DeviceContext,
+    context: DeviceContext,
     writer: RefCell<Writer>,
     data: [Rc<Watched>; 2],
     signal: Word64,
@@ -39,7 +39,7 @@ impl Receiver {
         let (inbox, writer) =
             unsafe { (Rc::new(Inbox::new(shared, rings, capacity)), Writer::new(shared, rings, capacity)) };
         Rc::new(Self {
-            rank: DeviceContext { inbox: Rc::as_ptr(&inbox), ..rig::rank(TIMEOUT_NS) },
+            context: DeviceContext { inbox: Rc::as_ptr(&inbox), ..rig::context(TIMEOUT_NS) },
             writer: RefCell::new(writer),
             data: [Watched::new(), Watched::new()],
             signal: Word64::new(0),
@@ -67,14 +67,14 @@ impl Receiver {
         }
     }
 
-    fn receive_as(&self, rank: &DeviceContext, peer_inbox: *const Inbox, count: usize) {
+    fn receive_as(&self, context: &DeviceContext, peer_inbox: *const Inbox, count: usize) {
         let poll = || (self.signal.load(Order::SysAcquire) >= count as u64).then_some(Status::Ok);
-        assert_eq!(wait(Thread, rank, &peer_inbox, TIMEOUT_NS, poll), Status::Ok);
+        assert_eq!(wait(Thread, context, &peer_inbox, TIMEOUT_NS, poll), Status::Ok);
         self.data[..count].iter().for_each(|word| assert_eq!(word.read(), (7, 1), "not applied once"));
     }
 
     fn receive<const COUNT: usize>(&self) {
-        self.receive_as(&self.rank, null(), COUNT);
+        self.receive_as(&self.context, null(), COUNT);
     }
 
     fn assert_drained(&self, count: u64) {
@@ -97,41 +97,44 @@ fn the_lock_and_the_entries_pass_on_to_a_second_arrival() {
     receiver.assert_drained(2);
 }
 
-/// A model's slice has one entry of each ring, so this batch takes three, which pass among two waiters and a helper.
-fn a_batch_passes_from_hand_to_hand_in_slices() {
+/// Under loom a slice has one entry of each ring, so this batch takes three slices. Two of the rank's own threads and
+/// one of a peer share them.
+fn several_threads_apply_one_batch_in_slices() {
     let receiver = Receiver::with_capacity(2);
     {
         let writer = &mut *receiver.writer.borrow_mut();
         receiver.data.iter().for_each(|word| receiver.push(writer, word));
         writer.publish();
     }
-    let help = |receiver: &Receiver| receiver.receive_as(&rig::rank(TIMEOUT_NS), receiver.rank.inbox, 2);
-    together(&receiver, &[Receiver::receive::<1>, Receiver::receive::<2>, help]);
+    let peer = |receiver: &Receiver| receiver.receive_as(&rig::context(TIMEOUT_NS), receiver.context.inbox, 2);
+    together(&receiver, &[Receiver::receive::<1>, Receiver::receive::<2>, peer]);
     receiver.assert_drained(2);
 }
 
-/// The owner takes one look, at any time; a sender on the same GPU waits until the arrival is applied.
+/// The owner polls once, at any time; a sender on the same GPU waits until the arrival is applied.
 fn a_sender_applies_an_inbox_that_nobody_serves() {
     let receiver = Receiver::new();
-    let help = |receiver: &Receiver| receiver.receive_as(&rig::rank(TIMEOUT_NS), receiver.rank.inbox, 1);
-    let look = |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.rank, &null(), 0, || None), Status::TimedOut);
-    together(&receiver, &[help, look, Receiver::arrive::<0>]);
+    let peer = |receiver: &Receiver| receiver.receive_as(&rig::context(TIMEOUT_NS), receiver.context.inbox, 1);
+    let poll_once =
+        |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.context, &null(), 0, || None), Status::TimedOut);
+    together(&receiver, &[peer, poll_once, Receiver::arrive::<0>]);
     receiver.assert_drained(1);
 }
 
-/// One thread only reads its signal in a loop, and a waiter takes one look, at any time.
+/// One thread only reads its signal in a loop, and a waiting thread polls once, at any time.
 fn a_loop_of_reads_applies_what_nobody_else_does() {
     let receiver = Receiver::new();
     let read = |receiver: &Receiver| {
         while receiver.signal.load(Order::SysAcquire) == 0 {
             assert!(sys::now_ns() < TIMEOUT_NS, "never applied");
-            apply_unserved(&receiver.rank);
+            apply_unserved(&receiver.context);
             sys::pause(0);
         }
         assert_eq!(receiver.data[0].read(), (7, 1), "not applied once");
     };
-    let look = |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.rank, &null(), 0, || None), Status::TimedOut);
-    together(&receiver, &[read, look, Receiver::arrive::<0>]);
+    let poll_once =
+        |receiver: &Receiver| assert_eq!(wait(Thread, &receiver.context, &null(), 0, || None), Status::TimedOut);
+    together(&receiver, &[read, poll_once, Receiver::arrive::<0>]);
     receiver.assert_drained(1);
 }
 
@@ -149,7 +152,7 @@ models! {
         needs_the_fence_after_a_batch: Omit(INBOX, "apply", "sys::fence(true)") => "before it was in place",
         needs_the_writers_acquire: Relax(WRITER, "applied", "SysAcquire") => "Causality violation|before it was in place",
     }
-    a_batch_passes_from_hand_to_hand_in_slices(2, 2) {
+    several_threads_apply_one_batch_in_slices(2, 2) {
         needs_the_locks_release: Relax(INBOX, "unlock", "Order::Release") => "Causality violation|not applied once|a waiter that has left",
     }
     a_sender_applies_an_inbox_that_nobody_serves(3, 4) {

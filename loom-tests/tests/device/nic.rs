@@ -1,4 +1,4 @@
-//! What only a NIC's queue does: the nudges of a flush, and the fence for a source in host memory.
+//! What only a NIC's queue does: the flush WQEs, and the fence for a source in host memory.
 
 use std::ptr::{from_ref, null};
 use std::rc::Rc;
@@ -10,17 +10,17 @@ use peal_device::internals::sys::model::{Watched, system_fences};
 use peal_device::{Status, Strides, Thread, put, put_strided, signal_set};
 
 use crate::PROGRESS;
-use crate::rig::{Consumer, DEFERRED, PROMPT, Rig, Shape, TIMEOUT_NS};
+use crate::rig::{Consumer, DEFERRED, RING_DB, Rig, Shape, TIMEOUT_NS};
 
 const FLUSH_WQE: &str = "device-kernels/src/queue/flush_wqe.rs";
 const QUEUE: &str = "device-kernels/src/queue/mod.rs";
-const NUDGE_TAG: u64 = 9;
+const FLUSH_TAG: u64 = 9;
 
 fn rig(depth: u32) -> Rc<Rig> {
     static READ: FlushWqe =
-        FlushWqe { remote_address: NUDGE_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
+        FlushWqe { remote_address: FLUSH_TAG, local_address: 0, remote_key: 0, local_key: 0, is_write: 0 };
     let mut rig = Rig::new(Shape::new(depth, 0));
-    // SAFETY: the nudge is static, and the ring holds it.
+    // SAFETY: the flush WQE is static, and the ring holds it.
     unsafe {
         rig.queue.set_nic(NicState { flush_wqes: &READ, flush_wqe_count: 1, flushes_after_fetch: 0, is_lost: null() })
     };
@@ -38,18 +38,18 @@ fn serve(rig: &Rig, wanted: &[u64]) {
     assert_eq!(consumer.tags, wanted, "lost or repeated");
 }
 
-fn a_flush_and_a_poster_take_different_slots() {
+fn a_flush_and_a_thread_take_different_slots() {
     let rig = rig(4);
     rig.post(0, 1, DEFERRED);
-    together(&rig, &[post_flush, |rig| _ = rig.post(1, 1, PROMPT)]);
-    serve(&rig, &[0, 1, NUDGE_TAG]);
+    together(&rig, &[post_flush, |rig| _ = rig.post(1, 1, RING_DB)]);
+    serve(&rig, &[0, 1, FLUSH_TAG]);
 }
 
-/// The poster may give way with its slot marked and not rung.
-fn a_flush_and_a_poster_both_get_room() {
+/// The posting thread may yield to the flush with its slot ready, and the doorbell not rung.
+fn a_flush_and_a_thread_both_get_room() {
     let rig = rig(2);
     rig.post(0, 2, DEFERRED);
-    together(&rig, &[post_flush, |rig| _ = rig.post(2, 1, PROMPT), |rig| serve(rig, &[0, 1, 2, NUDGE_TAG])]);
+    together(&rig, &[post_flush, |rig| _ = rig.post(2, 1, RING_DB), |rig| serve(rig, &[0, 1, 2, FLUSH_TAG])]);
 }
 
 fn only_a_source_in_host_memory_costs_a_system_fence() {
@@ -58,7 +58,7 @@ fn only_a_source_in_host_memory_costs_a_system_fence() {
         let region =
             |owner, flags| Descriptor { length: 64, owner, gen_flags: gen_flags(1, flags), ..Descriptor::default() };
         let import = region(from_ref(&*rig.queue) as u64, DescriptorFlags::empty());
-        let local = region(from_ref(&rig.memory.rank) as u64, source_flags);
+        let local = region(from_ref(&rig.memory.context) as u64, source_flags);
         let encoder = HandleEncoder { on_gpu: false, channels: 1, context: 1 };
         let (to, from) = (encoder.remote(from_ref(&import) as u64, 1), encoder.local(from_ref(&local) as u64, 1));
         let (strides, before) = (Strides { dst_stride: 16, src_stride: 8, bytes: 8, count: 2 }, system_fences());
@@ -88,13 +88,13 @@ fn only_a_source_in_host_memory_costs_a_system_fence() {
     );
 }
 
-/// The channel's signal goes by messages and its data through a NIC, whose writes are in place only after a nudge.
+/// The channel's signal goes by messages and its data through a NIC, whose writes are in place only after a flush WQE.
 fn a_signal_follows_the_data_on_its_channels_other_queue() {
     let (mut by_nic, mut by_messages) = (rig(4), Rc::new(Rig::new(Shape::new(2, 0))));
     let addresses = [&by_nic, &by_messages].map(|rig| from_ref(&*rig.queue) as u64);
     Rc::get_mut(&mut by_nic).unwrap().queue.set_twin(addresses[1]);
     Rc::get_mut(&mut by_messages).unwrap().queue.set_twin(addresses[0] | Queue::IS_FALLBACK);
-    by_nic.post(0, 1, PROMPT);
+    by_nic.post(0, 1, RING_DB);
     type Both = (Rc<Rig>, Rc<Rig>, Rc<Watched>);
     let signal = |(_, by_messages, _): &Both| {
         let (owner, gen_flags) =
@@ -105,10 +105,10 @@ fn a_signal_follows_the_data_on_its_channels_other_queue() {
         unsafe { signal_set(Thread, to, 0, 1, 0, 0) }.unwrap();
     };
     let nic = |(by_nic, _, data): &Both| {
-        Consumer::new(by_nic).serve(2, |request| data.write(request.header.remote_address));
+        Consumer::new(by_nic).serve(2, |wqe| data.write(wqe.header.remote_address));
     };
     let proxy = |(_, by_messages, data): &Both| {
-        Consumer::new(by_messages).serve(1, |_| assert_eq!(data.read(), (NUDGE_TAG, 2), "the signal came first"));
+        Consumer::new(by_messages).serve(1, |_| assert_eq!(data.read(), (FLUSH_TAG, 2), "the signal came first"));
     };
     together(&Rc::new((by_nic, by_messages, Watched::new())), &[signal, nic, proxy]);
 }
@@ -117,10 +117,10 @@ models! {
     a_signal_follows_the_data_on_its_channels_other_queue(2, 2) {
         needs_the_completions_release: Relax("device-kernels/src/wqe/completion.rs", "write", "SysRelease") => RACE,
     }
-    a_flush_and_a_poster_take_different_slots(3, 2) {
+    a_flush_and_a_thread_take_different_slots(3, 2) {
         needs_one_atomic_to_take_them: Split(FLUSH_WQE, "try_post_flush", "compare_swap") => "stranded|Causality violation|unwritten",
     }
-    a_flush_and_a_poster_both_get_room(2, 2) {
+    a_flush_and_a_thread_both_get_room(2, 2) {
         needs_the_acquire_of_progress: Relax(PROGRESS, "progress", "Order::Acquire") => RACE,
     }
     only_a_source_in_host_memory_costs_a_system_fence(1, 1) {

@@ -1,4 +1,4 @@
-//! Staging: posters take chunks within their peer's cap, and the proxy gives them back.
+//! Staging: posting threads take chunks within their peer's cap, and the proxy gives them back.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -20,7 +20,7 @@ struct Staging {
     chunks: Vec<Rc<Watched>>,
     /// A bit for each chunk that is out. Loom does not see it, so it orders nothing.
     held: Cell<u32>,
-    _shelf: Rc<FreeWord>,
+    _free_word: Rc<FreeWord>,
 }
 
 impl Staging {
@@ -29,7 +29,7 @@ impl Staging {
         let count = || Word32::new(u32::MAX);
         let free_word = Rc::new(FreeWord { free: Word64::new((1 << chunks) - 1), reclaimed: Word64::new(0) });
         let returned = Rc::new(([Word64::new(0)], count()));
-        let empty = rig::rank(0).staging;
+        let empty = rig::context(0).staging;
         Rc::new(Self {
             pool: StagingPool {
                 free_words: Rc::as_ptr(&free_word),
@@ -43,7 +43,7 @@ impl Staging {
             returned,
             chunks: (0..chunks).map(|_| Watched::new()).collect(),
             held: Cell::new(0),
-            _shelf: free_word,
+            _free_word: free_word,
         })
     }
 
@@ -66,7 +66,7 @@ impl Staging {
         }
     }
 
-    /// A poster whose post fails.
+    /// Acts as a thread whose post fails.
     fn take_and_give_back(&self) {
         let chunk = self.take();
         self.held.set(self.held.get() & !(1 << chunk));
@@ -98,7 +98,7 @@ fn a_peer_never_holds_more_than_its_cap() {
     staging.assert_nothing_leaked();
 }
 
-fn one_chunk_passes_from_the_proxy_through_two_posters() {
+fn one_chunk_passes_from_the_proxy_through_two_threads() {
     let staging = Staging::new(1, 2);
     staging.take();
     together(&staging, &[Staging::proxy_reads::<0>, Staging::take_and_give_back, Staging::take_and_give_back]);
@@ -109,11 +109,11 @@ models! {
     a_peer_never_holds_more_than_its_cap(3, 4) {
         needs_one_atomic_to_count: Split(STAGING, "try_take", "fetch_add") => "over the cap",
     }
-    one_chunk_passes_from_the_proxy_through_two_posters(2, 2) {
+    one_chunk_passes_from_the_proxy_through_two_threads(2, 2) {
         needs_one_atomic_to_pick: Split(STAGING, "pick", "fetch_and") => "handed out twice|leaked",
         needs_the_proxys_release: Relax(STAGING, "return_chunk", "SysRelease") => RACE,
-        needs_the_folders_release: Relax(STAGING, "reclaim", "Order::Release") => RACE,
+        needs_the_release_of_reclaimed_chunks: Relax(STAGING, "reclaim", "Order::Release") => RACE,
         needs_the_release_of_an_unused_chunk: Relax(STAGING, "give_back", "Order::Release") => RACE,
-        needs_the_folding_locks_release: Relax(STAGING, "exclusively", "Order::Release") => "handed out twice",
+        needs_the_reclaim_locks_release: Relax(STAGING, "exclusively", "Order::Release") => "handed out twice",
     }
 }
