@@ -6,11 +6,11 @@ pub use crate::api::internals::{
     real_cause, with_proxy_paused,
 };
 #[cfg(feature = "alloc")]
-pub use crate::proto::{identity::Identity, path::c_name};
+pub use crate::proto::wire;
 #[cfg(not(loom))]
 pub use crate::proto::{devx, layout};
 #[cfg(feature = "alloc")]
-pub use crate::proto::wire;
+pub use crate::proto::{identity::Identity, path::c_name};
 #[cfg(all(feature = "std", not(loom)))]
 pub use crate::sys::page_size;
 
@@ -44,7 +44,8 @@ pub mod cache {
 #[cfg(all(feature = "std", not(loom)))]
 pub mod cuda {
     pub use crate::sys::cuda::{
-        Attribute, DriverResult, Gpu, Kernel, Module, PhysicalProperties, RawFunction, RawStream, Sharing, Stream, load,
+        Attribute, Driver, DriverResult, Gpu, Kernel, Module, PhysicalProperties, RawFunction, RawStream, Sharing,
+        Stream, gpus_for_ranks, load,
     };
 }
 

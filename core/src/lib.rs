@@ -74,9 +74,9 @@ mod seeded;
 pub use peal_device::{
     ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
 };
-pub use proto::mode::Mode;
 #[cfg(feature = "alloc")]
 use proto::identity::Identity;
+pub use proto::mode::Mode;
 #[cfg(feature = "alloc")]
 pub use proto::{
     config::{Config, Device, Setting},

@@ -105,7 +105,7 @@ fn register(gpu: &Arc<Gpu>, addr: u64, len: u64) -> peal::Result<Registration> {
 fn fill_from_another_process(gpu: &Arc<Gpu>, test: &str, region: Registration, kind: MemoryKind, method: Method) {
     let (address, length, share) = (region.addr(), region.len(), region.share().unwrap().clone());
     assert_eq!((region.kind(), share.handles.method()), (kind, Ok(method)));
-    let key = Key { owner: OWNER, region: 0, secret: 0, length, address, flags: 0, nic_key: 0, share };
+    let key = Key { owner: OWNER, region: 0, secret: 0, length, address, flags: Default::default(), share };
     let one_for_each_import = [(); 2].map(|()| region.descriptor().unwrap().map(|fd| fd.try_clone().unwrap()));
     let fds = Vec::from_iter(one_for_each_import.iter().flatten().map(AsRawFd::as_raw_fd));
     let offer = fds.iter().fold(HEXLOWER.encode(&key.encode()), |offer, fd| format!("{offer} {fd}"));

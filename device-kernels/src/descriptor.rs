@@ -249,7 +249,13 @@ impl DescriptorSnapshot {
             // SAFETY: only a live import has a flag, and every peer has a channel 0.
             self.has(DescriptorFlags::TWO_PATHS) && unsafe { self.queue(0) }.twin_address() == other.descriptor.owner
         };
-        require(self.descriptor.owner == other.descriptor.owner || is_twin(), Status::InvalidArgument)
+        require(self.has_same_queues(other) || is_twin(), Status::InvalidArgument)
+    }
+
+    /// Whether two imports are of one peer, by one path.
+    #[inline(always)]
+    pub fn has_same_queues(&self, other: &Self) -> bool {
+        self.descriptor.owner == other.descriptor.owner
     }
 
     #[inline(always)]
@@ -310,11 +316,16 @@ impl DescriptorSnapshot {
         require(channel < self.channels(), Status::BadChannel)
     }
 
-    /// The range at an `offset` that has been checked.
+    /// The range at an `offset`. It may be used only once that has been checked.
     #[inline(always)]
     pub fn span(&self, offset: u64) -> Span {
         let Descriptor { address, key, gen_flags, mapped, .. } = self.descriptor;
-        Span { address: address + offset, mapped: if mapped == 0 { 0 } else { mapped + offset }, key, gen_flags }
+        Span {
+            address: address.wrapping_add(offset),
+            mapped: if mapped == 0 { 0 } else { mapped.wrapping_add(offset) },
+            key,
+            gen_flags,
+        }
     }
 
     #[inline(always)]

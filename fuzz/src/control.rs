@@ -54,7 +54,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let responders = [
         Message::Refused { request: 1, error: Error::new(Status::Revoked, "it is gone") },
         Message::Welcome { nonce: token, welcome: Welcome { slot: 1, extra: vec![4; 9] } },
-        Message::Imported { request: 1, region: 2, descriptors: 3 },
+        Message::Imported { request: 1, region: 2, descriptors: 3, rkeys: vec![4, 5] },
         Message::Revoke { region: 2 },
         Message::Crowded,
         Message::Attached,

@@ -46,7 +46,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let key = |(kind, handles): (MemoryKind, _)| {
         let (owner, gpu) = (Identity { host: 1, process: 2, context: 3 }, (!kind.is_host()).then_some([8; 16]));
         let share = Share { kind, is_read_only: kind == MemoryKind::Managed, gpu, handles };
-        Key { owner, region: 1, secret: 2, length: 0x1000, address: 0x1000, flags: 1, nic_key: 3, share }.encode()
+        Key { owner, region: 1, secret: 2, length: 0x1000, address: 0x1000, flags: Default::default(), share }.encode()
     };
     shares.map(key).into()
 }

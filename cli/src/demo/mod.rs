@@ -5,8 +5,8 @@ mod processor;
 
 use std::io::Write;
 
-use anyhow::{Context as _, Result, bail, ensure};
-use peal::{Config, Device, Mode, Path};
+use anyhow::{Context as _, Result, ensure};
+use peal::{Config, Device, Path};
 
 use self::exchange::{Exchange, Ranks};
 use self::processor::Processor;

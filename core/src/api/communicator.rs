@@ -10,10 +10,10 @@ use peal_device::internals::sys::{Word32, Word64};
 use peal_device::{GroupHandle, Thread};
 
 use super::{Connection, Context, Import, Region};
-use crate::sys::stopwatch::nanoseconds;
 use crate::proto::text::Escaped;
 use crate::proto::wire::Address;
 use crate::runtime::work_queue::log_failure;
+use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, PROVIDERS};
 use crate::{Error, Result, Status};

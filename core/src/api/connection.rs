@@ -7,7 +7,6 @@ use std::time::Duration;
 use peal_device::{PeerHandle, Thread};
 
 use super::{Context, Import};
-use crate::sys::stopwatch::nanoseconds;
 use crate::proto::wire::Address;
 use crate::queues::PerSide;
 use crate::runtime::connect::connect;
@@ -15,6 +14,7 @@ use crate::runtime::drain::Drain;
 use crate::runtime::failure::{Failure, deliver};
 use crate::runtime::session::Session;
 use crate::runtime::work_queue::log_failure;
+use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::transport::Faults;
 use crate::{Error, Path, Result, Status};
@@ -91,13 +91,11 @@ impl Connection {
         self.session.runtime.owner.check()?;
         self.session.runtime.proxy.wakeup().activate_outbound(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
-        unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(timeout)) }.map_err(
-            |status| {
-                let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
-                let session = self.sessions().find(has_failed).unwrap_or(&self.session);
-                session.explain(status, channel, session.path).during("flushing")
-            },
-        )
+        unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(timeout)) }.map_err(|status| {
+            let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
+            let session = self.sessions().find(has_failed).unwrap_or(&self.session);
+            session.explain(status, channel, session.path).during("flushing")
+        })
     }
 
     /// The first channel that has failed, for kernels or for host threads, and why.

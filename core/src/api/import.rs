@@ -163,13 +163,20 @@ impl Import {
     /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
     /// all are queued, because the owner's other peers may be on other hosts.
     fn maps_atomics(&self, key: &Key, on_gpu: bool) -> bool {
-        let is_owners_kind = !self.session.has(Caps::NIC_ATOMICS) && on_gpu == key.flags.contains(KeyFlags::OWNER_HAS_GPU);
+        let is_owners_kind =
+            !self.session.has(Caps::NIC_ATOMICS) && on_gpu == key.flags.contains(KeyFlags::OWNER_HAS_GPU);
         let reaches = |mapping: &Mapping| if on_gpu { mapping.native_atomics() } else { self.mapped.cpu != 0 };
         is_owners_kind && self.mapping.as_ref().is_some_and(reaches)
     }
 
     /// Writes its descriptors. WQEs name its first byte by `address`.
-    fn describe(&self, key: &Key, id: Id, session_flags: DescriptorFlags, address: u64) -> Result<PerSide<RemoteHandle>> {
+    fn describe(
+        &self,
+        key: &Key,
+        id: Id,
+        session_flags: DescriptorFlags,
+        address: u64,
+    ) -> Result<PerSide<RemoteHandle>> {
         self.session.runtime.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
             let (mapped, alias) = (self.mapped.for_threads(on_gpu), self.alias.for_threads(on_gpu));
@@ -236,7 +243,11 @@ impl Import {
         });
         let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
         self.local_peer_memory = None;
-        let ended = if std::mem::take(&mut self.is_begun) { self.session.update_imports(|imports| imports.end(self.region)) } else { Ok(()) };
+        let ended = if std::mem::take(&mut self.is_begun) {
+            self.session.update_imports(|imports| imports.end(self.region))
+        } else {
+            Ok(())
+        };
         let released = if std::mem::take(&mut self.is_granted) { self.give_up_hold() } else { Ok(()) };
         retired.and(unmapped).and(ended).and(released)
     }

@@ -167,7 +167,7 @@ impl HostElement<'_> {
             Path::Mapped if self.dst.mapped.cpu != 0 && self.src.start.cpu != 0 => CopyEngines::CPU,
             Path::Mapped => CopyEngines::DRIVER,
             _ if self.dst.session.has(Caps::ZERO_COPY) => CopyEngines::NIC,
- _ => CopyEngines::MESSAGES,
+            _ => CopyEngines::MESSAGES,
         }
     }
 }
@@ -211,7 +211,12 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         let by_nic = fallback
             .filter(|_| engines.contains(CopyEngines::MESSAGES))
             .map(|fallback| std::mem::replace(&mut session, fallback));
-        let selection = SelectionInput { engines, path: session.path, has_messages: session.has(Caps::ACTIVE_MESSAGES), may_emulate: config.list_emulation };
+        let selection = SelectionInput {
+            engines,
+            path: session.path,
+            has_messages: session.has(Caps::ACTIVE_MESSAGES),
+            may_emulate: config.list_emulation,
+        };
         let protocol = selection.choose(protocol)?;
         let is_mapped =
             !engines.intersects(CopyEngines::NIC | CopyEngines::MESSAGES) && protocol != ListProtocol::Emulation;

@@ -130,9 +130,17 @@ impl Context {
         let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
         let (sessions, requests) = (Sessions::new(runtime.clone()), Requests::new(config.requests)?);
         let proxy_thread = runtime.proxy.start()?;
-        let control = Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
+        let control =
+            Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
         let (control, work_thread) = (Some(control), Some(work_thread));
-        Ok(Self(Arc::new(ContextInner { runtime, sessions, requests, control, work_thread, _proxy_thread: proxy_thread })))
+        Ok(Self(Arc::new(ContextInner {
+            runtime,
+            sessions,
+            requests,
+            control,
+            work_thread,
+            _proxy_thread: proxy_thread,
+        })))
     }
 
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
@@ -290,7 +298,9 @@ impl Drop for Context {
 
 impl Drop for ContextInner {
     fn drop(&mut self) {
-        if let Some(kernels) = &self.runtime.stream_kernels { kernels.failure.log_once(); }
+        if let Some(kernels) = &self.runtime.stream_kernels {
+            kernels.failure.log_once();
+        }
         // Every peer is gone, so this completes every request.
         self.requests.progress();
         // A peer reads no acknowledgement once its control connection has closed.

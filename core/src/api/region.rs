@@ -10,7 +10,6 @@ use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
 use super::checks::check_aligned;
-use crate::sys::stopwatch::nanoseconds;
 use crate::memory::Registration;
 use crate::proto::error::Refusal;
 use crate::proto::layout::Id;
@@ -23,6 +22,7 @@ use crate::runtime::exports::{self, Memory, Offer, proof_of};
 use crate::runtime::withdrawal::{withdraw, withdraw_later};
 use crate::sys::gdrcopy::{self, GpuRange, ShortCopy};
 use crate::sys::shared_copy::copy_shared;
+use crate::sys::stopwatch::nanoseconds;
 use crate::{Backing, Error, MemoryKind, Result, Status};
 
 /// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
@@ -75,7 +75,8 @@ impl Region {
         };
         let memory = Arc::new(Memory { mrs, short_copy, registration, may_be_posted: false.into() });
         let id = runtime.exports.insert(memory.clone())?;
-        let (lkeys, alias) = (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
+        let (lkeys, alias) =
+            (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
         // SAFETY: the record of exports keeps the id and the memory until the proxy has let go of them.
         unsafe { runtime.proxy.regions.insert(id, RegionInfo { start, length: len, is_read_only, lkeys, alias }) };
 
@@ -87,14 +88,21 @@ impl Region {
         let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
         region.handles = runtime.sides.try_map(|side| {
             let (address, key) = (start.for_threads(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
-            side.memory.describe_region(&**side, id, flags, Descriptor { address, length: len, key, ..Default::default() })
+            side.memory.describe_region(
+                &**side,
+                id,
+                flags,
+                Descriptor { address, length: len, key, ..Default::default() },
+            )
         })?;
         Ok(region)
     }
 
     /// What the context's kernels name this region by.
     pub fn handle(&self) -> LocalHandle {
-        if let Some(memory) = &self.memory { memory.note_use(); }
+        if let Some(memory) = &self.memory {
+            memory.note_use();
+        }
         *self.handles.for_kernels()
     }
 

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use peal_device::internals::sys::before;
 
 use super::Context;
-use crate::sys::stopwatch::nanoseconds;
 use crate::proto::layout::Id;
 use crate::queues::Ids;
 use crate::runtime::session::Session;
+use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::{Result, Status};
 

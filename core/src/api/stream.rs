@@ -6,9 +6,9 @@ use peal_device::internals::stream::{StreamPut, StreamWait};
 use peal_device::{Compare, SignalOp};
 
 use super::{Context, Import, Region};
-use crate::sys::stopwatch::nanoseconds;
 use crate::runtime::stream_kernels::{StreamKernels, argument};
 use crate::sys::cuda::RawStream;
+use crate::sys::stopwatch::nanoseconds;
 use crate::transport::Caps;
 use crate::{Error, Path, Result, Status};
 
@@ -69,7 +69,8 @@ impl Import {
         self.context.check_streams()?;
 
         // Mapped copies end within their kernel, and so does the staging of a GPU's bytes.
-        let lends = bytes != 0 && self.path() != Path::Mapped && (self.session.has(Caps::ZERO_COPY) || src.start.cpu != 0);
+        let lends =
+            bytes != 0 && self.path() != Path::Mapped && (self.session.has(Caps::ZERO_COPY) || src.start.cpu != 0);
         let (dst, src, signal, lends_source) = (self.handle(), src.handle(), signal.handle(), lends.into());
         let mut put = StreamPut {
             dst,
@@ -117,8 +118,7 @@ impl Region {
         let kernels = self.context.stream_kernels()?;
         self.check_signal(offset)?;
         self.context.check_streams()?;
-        let mut wait =
-            StreamWait { signal: self.handle(), offset, value, timeout_ns: nanoseconds(timeout), compare };
+        let mut wait = StreamWait { signal: self.handle(), offset, value, timeout_ns: nanoseconds(timeout), compare };
         // SAFETY: these are the kernel's parameters, and the caller keeps what they name.
         unsafe {
             kernels.wait.launch(

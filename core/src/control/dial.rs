@@ -166,7 +166,9 @@ pub(super) fn dial(
 
 fn summary(failures: &[Error], tcp_variable: &str) -> Error {
     if failures.is_empty() {
-        let why = format!("the peer has no TCP endpoint that can be reached from here; see its PEAL_LISTEN and {tcp_variable}");
+        let why = format!(
+            "the peer has no TCP endpoint that can be reached from here; see its PEAL_LISTEN and {tcp_variable}"
+        );
         return Error::new(Status::Unreachable, why);
     }
     let telling = failures.iter().map(Error::status).find(|&status| status != Status::Unreachable);

@@ -44,4 +44,3 @@ pub trait Handler: Send + Sync + 'static {
     /// [`Outbound::check`](super::Outbound::check) once it is recorded.
     fn outbound_lost(&self, outbound: u64, error: Error);
 }
-

@@ -33,8 +33,8 @@ use self::reactor::Reactor;
 use self::state::{ControlState, ReactorCommand, check_extra};
 use crate::proto::config::Listen;
 use crate::proto::text::Escaped;
-pub use crate::proto::wire::control::{Hello, Welcome};
 use crate::proto::wire::control::Message;
+pub use crate::proto::wire::control::{Hello, Welcome};
 use crate::proto::wire::{Address, Token};
 use crate::sys::fork::Owner;
 use crate::sys::sync::Mutex;
@@ -83,7 +83,8 @@ impl Control {
         listeners.extend([unix].into_iter().chain(in_folder));
 
         let token = Token::random()?;
-        let mut address = Address::new(identity, token, Default::default(), socket_name.as_bytes(), &[]).ok_or(Status::Internal)?;
+        let mut address =
+            Address::new(identity, token, Default::default(), socket_name.as_bytes(), &[]).ok_or(Status::Internal)?;
         address.add_endpoints(endpoints);
 
         let poll = mio::Poll::new()?;
@@ -98,7 +99,7 @@ impl Control {
             inbound: Mutex::new(HashMap::new()),
             commands,
             waker: waker.clone(),
- tcp_variable,
+            tcp_variable,
             owner: Owner::this_process()?,
         });
         let mut reactor = Reactor::new(poll, shared.clone(), handler, config)?;

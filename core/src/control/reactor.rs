@@ -14,8 +14,8 @@ use rustix::io::Errno;
 
 use super::connection::{ConnectionRole, ControlConnection, Step};
 use super::control_socket::heartbeat_period;
-use super::listener::Listener;
 use super::handler::Handler;
+use super::listener::Listener;
 use super::state::{ControlState, ReactorCommand, out_of_descriptors};
 use crate::proto::wire::Token;
 use crate::proto::wire::control::Message;

@@ -7,8 +7,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
-use super::MAX_DESCRIPTORS;
 use super::control_socket::{DESCRIPTOR_BATCH, broken};
+use super::handler::MAX_DESCRIPTORS;
 use crate::proto::wire::control::{HEADER_LEN, Message, Preamble};
 use crate::{Error, Result, Status};
 

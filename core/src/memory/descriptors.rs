@@ -17,8 +17,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
 };
 
-use crate::sys::sync::{Mutex};
 use crate::proto::text::Escaped;
+use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
 
 /// An empty message would read as the end of the stream.

@@ -8,7 +8,7 @@ use super::layout::{self, Layout};
 use crate::proto::error::{Attempt, Refusal};
 use crate::proto::wire::share::{Chunk, Extent, Handle, Handles};
 use crate::sys::cuda::{Code, DriverError, DriverResult, Gpu, RawPool, Shareable, Sharing};
-use crate::{Error, Result, Status};
+use crate::{Result, Status};
 
 /// Memory that no handle can name is not an error: it is left to the queued path.
 pub(super) fn handles(gpu: &Arc<Gpu>, layout: &Layout) -> Result<Handles> {

@@ -9,9 +9,9 @@ use super::cache;
 use super::descriptors::Client;
 use super::pin::Pin;
 use super::shared_file::{self, FileMapping};
-use crate::sys::sync::{Mutex};
 use crate::proto::wire::share::{Chunk, Handle};
 use crate::sys::cuda::{DriverError, DriverResult, Gpu, Opaque, Owned, RawPool, Resource, Shareable, ShareableRef};
+use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
 
 /// Why an import failed.

@@ -10,11 +10,11 @@ use super::descriptors::Client;
 use super::import::{ImportError, ImportedMemory, PoolSlot, no_descriptor};
 use super::pin::Pin;
 use super::{host_range, peer_access};
-use crate::sys::sync::{Mutex, MutexGuard};
 use crate::proto::text::Escaped;
 use crate::proto::wire::key::Key;
 use crate::proto::wire::share::{Chunk, Handle, Handles, MemoryKind, Method};
 use crate::sys::cuda::{Attribute, Code, DriverError, DriverResult, Gpu, Opaque, Owned, PeerAttribute, Resource};
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Error, Identity, Result, Status};
 
 /// Why a region cannot be mapped, in words. Its operations take the queued path.

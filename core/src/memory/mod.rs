@@ -22,14 +22,12 @@ use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
 pub use block::{Backing, MemoryBlock};
-pub use mapper::{CacheLease, Mapper, Mapping, WhyNot};
+pub use mapper::{CacheLease, Mapper, Mapping};
 pub use pool::{ImportedAllocation, ImportedPool, Pool, PoolOptions};
 pub use registration::Registration;
 pub use shared_file::SharedFile;
 
-use crate::sys::sync::{Mutex};
-pub use crate::proto::wire::share::MemoryKind;
-
+use crate::sys::sync::Mutex;
 /// The value that others still hold under `key`, or else a new one.
 fn get_or_insert<K: Hash + Eq, V>(table: &Mutex<HashMap<K, Weak<V>>>, key: K, make: impl FnOnce() -> V) -> Arc<V> {
     let mut table = table.lock();

@@ -5,11 +5,11 @@
 //! region's exact bytes where it can: the driver refuses the application's copies that cross the edge of one.
 
 use std::ops::Range;
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::cuda::{Code, Driver, DriverError, Gpu, Location, MemAccess, Owned, Resource};
 use crate::sys::page_size;
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::{Error, Result, Status};
 
 static TABLE: Mutex<PinTable> = Mutex::new(PinTable { pieces: Vec::new(), next_pin: 0 });
@@ -72,7 +72,9 @@ impl Pin {
         let is_near = |piece: &PinnedRange| piece.driver == driver && overlap(&piece.range, &near);
         let closing = |table: &mut PinTable| table.pieces.iter().any(|p| is_near(p) && p.registration.is_none());
         let mut table = lock();
- while closing(&mut table) { table = CLOSED.wait(table); }
+        while closing(&mut table) {
+            table = CLOSED.wait(table);
+        }
 
         let chunks = table.pinned_by_application(gpu, driver, &range)?;
         for &chunk in &chunks {

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::page_size;
+use crate::sys::sync::{Mutex, MutexGuard};
 
 /// Makes an empty anonymous file. It is sealed against shrinking, which would fault those who have it mapped.
 pub(super) fn create() -> io::Result<File> {

@@ -115,7 +115,8 @@ mod tests {
             (messages, Path::Tcp, false, &[]),
         ];
         for (engines, path, may_emulate, usable) in table {
-            let selection = SelectionInput { engines, path, has_messages: matches!(path, Path::Tcp | Path::Loopback), may_emulate };
+            let selection =
+                SelectionInput { engines, path, has_messages: matches!(path, Path::Tcp | Path::Loopback), may_emulate };
             assert_eq!(selection.choose(None).ok(), usable.first().copied(), "{selection:?}");
             for &forced in ListProtocol::ALL {
                 let wanted = if usable.contains(&forced) { Ok(forced) } else { Err(Status::Unsupported) };

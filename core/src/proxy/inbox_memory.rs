@@ -25,7 +25,8 @@ pub(crate) struct InboxMemory {
 impl InboxMemory {
     pub fn new(gpu: &Arc<Gpu>, payload_bytes: u64) -> Result<Self> {
         let mut builder = LayoutBuilder::EMPTY;
-        let (control, entries) = (builder.array::<InboxControl>(1), builder.array::<InboxEntry>(3 * u64::from(ENTRIES)));
+        let (control, entries) =
+            (builder.array::<InboxControl>(1), builder.array::<InboxEntry>(3 * u64::from(ENTRIES)));
         let payloads = builder.array::<u8>(payload_bytes);
         let block = MemoryBlock::pinned(gpu, builder.len)?;
         let base = block.addr();
@@ -48,4 +49,3 @@ impl InboxMemory {
         unsafe { &*(self.control as *const InboxControl) }
     }
 }
-

@@ -253,7 +253,9 @@ mod tests {
         for (index, &lkey) in (0..).zip(&lkeys) {
             let start = Addresses { cpu: 0x1000 * u64::from(index + 1), gpu: 0 };
             // SAFETY: the index is unused, and nothing follows the address.
-            unsafe { table.insert(id(index), RegionInfo { start, length: 8, alias: Some(lkey), ..Default::default() }) };
+            unsafe {
+                table.insert(id(index), RegionInfo { start, length: 8, alias: Some(lkey), ..Default::default() })
+            };
         }
         let found = || {
             let find = |index: u32| table.for_wqe(false, lkeys[index as usize], 0x1000 * u64::from(index + 1), 8);

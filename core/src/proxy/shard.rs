@@ -139,8 +139,8 @@ impl Shard {
         let (mut idle_since, mut has_events, mut short_sleep) = (None, None, SHORT_SLEEP);
         while !stop.is_set() {
             if let Some(tick) = &self.tick {
- tick();
- }
+                tick();
+            }
             if self.progressed_inline.load(Relaxed) {
                 self.progressed_inline.store(false, Relaxed);
                 thread::sleep(short_sleep);
@@ -182,11 +182,10 @@ impl Shard {
             drop(tasks);
             if !stop.is_set() {
                 // SAFETY: the task set owns the poller, and lasts as long as `self`.
-let cause = unsafe { self.wakeup.sleep(self.poller, longest) };
+                let cause = unsafe { self.wakeup.sleep(self.poller, longest) };
                 has_events = Some(cause.has_events);
                 idle_since = idle_since.filter(|_| !cause.was_woken);
             }
         }
     }
 }
-

@@ -12,8 +12,8 @@ use super::region_pins::RegionPins;
 use super::region_table::RegionAddr;
 use crate::Result;
 use crate::memory::MemoryBlock;
-use crate::proto::wire::frame::MAX_GET_BYTES;
 use crate::proto::layout::peer_share;
+use crate::proto::wire::frame::MAX_GET_BYTES;
 use crate::sys::shared_copy::copy_shared;
 
 /// A reply lies as far past a 16-byte boundary as its source does.

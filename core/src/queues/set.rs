@@ -12,7 +12,9 @@ use peal_device::internals::sys::{Order, split};
 
 use crate::memory::MemoryBlock;
 use crate::proto::config::PEERS_PER_BLOCK;
-use crate::proto::layout::{Blocks, ContextMemory, CpuStore, DescriptorSlot, Id, NicQueue, PeerMemory, QueueSizes, Store};
+use crate::proto::layout::{
+    Blocks, ContextMemory, CpuStore, DescriptorSlot, Id, NicQueue, PeerMemory, QueueSizes, Store,
+};
 use crate::sys::cuda::Gpu;
 use crate::sys::page_size;
 use crate::sys::shared_copy::copy_shared;
@@ -45,9 +47,10 @@ struct BlockPair {
 impl BlockPair {
     fn new(gpu: Option<&Arc<Gpu>>, fabric: Mode, Blocks { local, host }: Blocks) -> Result<Self> {
         Ok(match gpu {
-            Some(gpu) => {
-                Self { local: MemoryBlock::device(gpu, local, page_size(), fabric)?, host: MemoryBlock::pinned(gpu, host)? }
-            }
+            Some(gpu) => Self {
+                local: MemoryBlock::device(gpu, local, page_size(), fabric)?,
+                host: MemoryBlock::pinned(gpu, host)?,
+            },
             None => Self { local: MemoryBlock::host(local)?, host: MemoryBlock::host(host)? },
         })
     }
@@ -127,7 +130,9 @@ impl QueueSet {
 
     #[inline]
     fn block_of(&self, peer: u32) -> &PeerBlock {
-        self.peer_blocks[(peer / PEERS_PER_BLOCK) as usize].get().expect("a slot is handed out only once it has a block")
+        self.peer_blocks[(peer / PEERS_PER_BLOCK) as usize]
+            .get()
+            .expect("a slot is handed out only once it has a block")
     }
 
     /// The memory of a peer's slot.
@@ -160,7 +165,13 @@ impl QueueSet {
     ///
     /// # Safety
     /// As there.
-    pub unsafe fn open_for_proxy(&self, peer: u32, start: u32, peer_inbox: *const Inbox, results_key: u32) -> Result<()> {
+    pub unsafe fn open_for_proxy(
+        &self,
+        peer: u32,
+        start: u32,
+        peer_inbox: *const Inbox,
+        results_key: u32,
+    ) -> Result<()> {
         self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
         // SAFETY: the caller keeps that function's contract.
         unsafe { self.peer(peer).open_for_proxy(self, start, peer_inbox, results_key) }
@@ -201,10 +212,17 @@ impl QueueSet {
 
     /// Describes an import from `peer`, but for its `owner`. If it is mapped outside this GPU, all of the peer's mapped
     /// signals take a system-scope fence from now on.
-    pub fn describe_import(&self, id: Id, peer: u32, flags: DescriptorFlags, descriptor: Descriptor) -> Result<RemoteHandle> {
+    pub fn describe_import(
+        &self,
+        id: Id,
+        peer: u32,
+        flags: DescriptorFlags,
+        descriptor: Descriptor,
+    ) -> Result<RemoteHandle> {
         let leaves_gpu = self.is_on_gpu() && descriptor.mapped != 0 && !flags.contains(DescriptorFlags::SAME_GPU);
         if leaves_gpu && !self.needs_sys_fence(peer).load(Ordering::Acquire) {
-            self.channels().try_for_each(|channel| self.set_field(peer, channel, Queue::NEEDS_SYS_FENCE_OFFSET, &[1]))?;
+            self.channels()
+                .try_for_each(|channel| self.set_field(peer, channel, Queue::NEEDS_SYS_FENCE_OFFSET, &[1]))?;
             self.needs_sys_fence(peer).store(true, Ordering::Release);
         }
         self.peer(peer).describe_import(self, id, flags, descriptor)
@@ -222,7 +240,8 @@ impl QueueSet {
 
     /// Tells the queues that a NIC consumes for a peer which signals need a flush before them.
     pub fn set_signal_flush(&self, peer: u32, flush: SignalFlush) -> Result<()> {
-        self.channels().try_for_each(|channel| self.set_field(peer, channel, Queue::SIGNAL_FLUSH_OFFSET, &[flush as u32]))
+        self.channels()
+            .try_for_each(|channel| self.set_field(peer, channel, Queue::SIGNAL_FLUSH_OFFSET, &[flush as u32]))
     }
 
     /// Makes each queue of the slot `fallback` the twin of that channel's queue in the slot `peer`.

@@ -141,7 +141,7 @@ unsafe fn attempt(
         slot,
         welcome: &welcome.extra,
         control: &outbound,
-        queues: &runtime.slots.queues,
+        queues: &runtime.send_queues(),
         peer_inbox: local_peer.as_ref().map_or(std::ptr::null(), LocalPeer::inbox),
         errors: sessions.error_sink(outbound.id(), Arc::clone(&causes)),
     })?;

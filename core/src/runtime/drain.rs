@@ -68,8 +68,9 @@ impl Drain {
             let queues = side.snapshots(peer)?;
             ends.retain(|&(channel, end)| !queues[channel].is_settled(end));
             let counts = ends.iter().map(|&(channel, _)| queues[channel].finished);
-            progress =
-                counts.fold(progress, u32::wrapping_add).wrapping_add(side.peer(peer).activity().load(Order::SysRelaxed));
+            progress = counts
+                .fold(progress, u32::wrapping_add)
+                .wrapping_add(side.peer(peer).activity().load(Order::SysRelaxed));
         }
         self.0.retain(|backlog| !backlog.ends.is_empty());
         Ok(progress)

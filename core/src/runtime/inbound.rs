@@ -40,7 +40,8 @@ impl ControlHandler {
         let Some(entry) = runtime.transports.entry(*path).filter(|entry| entry.mode != Mode::No) else {
             return Err(Error::new(Status::Unreachable, format_args!("it does not offer {path} to this peer")).into());
         };
-        let (caps, transport) = (entry.provider.caps, entry.transport.as_ref().map_err(|why| Refusal::Skip(why.clone()))?);
+        let (caps, transport) =
+            (entry.provider.caps, entry.transport.as_ref().map_err(|why| Refusal::Skip(why.clone()))?);
         if caps.contains(Caps::ZERO_COPY) {
             runtime.exports.check_nic_reaches_all().map_err(Refusal::Skip)?;
         }

@@ -110,6 +110,10 @@ impl Runtime {
         })
     }
 
+    pub fn send_queues(&self) -> SendQueues {
+        SendQueues { sides: self.sides.clone(), proxy: self.proxy.clone(), first_index: self.first_index }
+    }
+
     /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what
     /// is left there must not outlive the regions that it names.
     pub fn wind_down(&self) {

@@ -29,7 +29,7 @@ pub(crate) struct Slots {
     limit: u32,
     connect_timeout: Duration,
     gpu: Option<Arc<Gpu>>,
-    pub queues: SendQueues,
+    queues: SendQueues,
     free: Mutex<Ids>,
     retired: Mutex<Vec<Retired>>,
     /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
@@ -84,7 +84,8 @@ impl Slots {
     /// Frees the retired slots if their kernels end within `timeout`, and says whether it freed any.
     fn recycle(&self, recycling: &mut Option<PendingSync>, timeout: Duration) -> Result<bool> {
         let count @ 1.. = self.retired.lock().len() else { return Ok(false) };
-        let PendingSync { count, ended } = recycling.take().map_or_else(|| spawn_device_sync(self.gpu.clone(), count), Ok)?;
+        let PendingSync { count, ended } =
+            recycling.take().map_or_else(|| spawn_device_sync(self.gpu.clone(), count), Ok)?;
         match ended.recv_timeout(timeout) {
             Ok(outcome) => outcome?,
             Err(RecvTimeoutError::Disconnected) => return Err(Status::Internal.into()),

@@ -88,4 +88,3 @@ impl StreamKernels {
         unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
     }
 }
-

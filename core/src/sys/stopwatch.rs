@@ -42,7 +42,6 @@ impl Stopwatch {
     }
 }
 
-
 /// A time as device code counts it. One that is too long for that never passes.
 pub(crate) fn nanoseconds(time: Duration) -> u64 {
     time.as_nanos().try_into().unwrap_or(peal_device::FOREVER)

@@ -71,7 +71,8 @@ impl Transports {
     pub unsafe fn register(&self, memory: &Registration) -> Attempt<Vec<Box<dyn Mr>>> {
         // SAFETY: the caller drops the MRs first.
         let mrs = self.domains.iter().map(|domain| unsafe { domain.register(memory) }).collect::<Result<_>>();
-        let required = self.entries.iter().rfind(|it| it.provider.caps.contains(Caps::ZERO_COPY) && it.mode == Mode::Yes);
+        let required =
+            self.entries.iter().rfind(|it| it.provider.caps.contains(Caps::ZERO_COPY) && it.mode == Mode::Yes);
         mrs.map_err(|why| match required {
             Some(entry) => Refusal::Fatal(why.during(format_args!("{} is yes", entry.provider.path.variable()))),
             None => Refusal::Skip(why),

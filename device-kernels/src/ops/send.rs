@@ -223,7 +223,7 @@ unsafe fn stage(team: impl Team, queue: &Queue, fragment: &mut Fragment) -> Resu
         },
     );
     if status != Status::Ok {
-        team.by_leader(|| Err(queue.fail(status)))?;
+        team.by_leader(|| Err(queue.fail_post(status)))?;
     }
     let to = queue.context().staging.address(team.share(chunk)) + from % 16;
     // SAFETY: the chunk is ours, and the caller has cut `bytes` to fit it.
@@ -231,7 +231,7 @@ unsafe fn stage(team: impl Team, queue: &Queue, fragment: &mut Fragment) -> Resu
         // SAFETY: no WQE points to the chunk. Only the copy of a single host thread can fail, so the chunk is freed
         // once.
         unsafe { unstage(queue, to) };
-        return Err(queue.fail(cause));
+        return Err(queue.fail_post(cause));
     }
     team.sync();
     *fragment = Fragment { address: to, key: STAGING_KEY, bytes };

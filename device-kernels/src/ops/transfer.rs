@@ -9,6 +9,12 @@ use crate::sys::{Unit, split};
 use crate::wqe::{Opcode, Operands, WqeFlags};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
+/// Whether a single thread copies one aligned word.
+#[inline(always)]
+fn is_one_word<T: Team>(team: T, to: u64, from: u64, bytes: u64) -> bool {
+    (T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1) & (bytes == 8) & (to | from).is_multiple_of(8)
+}
+
 /// Copies the bytes of a mapped import directly, unless the channel has failed, and empties `transfer`.
 ///
 /// Returns the leader's `is_clear` from before the copy. True means that the channel has not failed, and that its queue
@@ -29,8 +35,7 @@ unsafe fn copy_mapped<T: Team>(
     let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
     // A single thread's 8-byte put is all latency, so its load overlaps those of the queue's state, and it skips the
     // copy loops. A get cannot load that early: a lost peer's memory may fault.
-    let is_lone = T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1;
-    let is_word = is_lone & (opcode == Opcode::Write) & (bytes == 8) & (to | from).is_multiple_of(8);
+    let is_word = (opcode == Opcode::Write) & is_one_word(team, to, from, bytes);
     // SAFETY: both spans are checked, by this function's contract. Likewise below.
     let word = if is_word { unsafe { u64::load(from) } } else { 0 };
     let is_clear = team.any(team.leads() && is_clear());
@@ -146,20 +151,40 @@ pub unsafe fn put_signal(
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
         let (dst, src, signal) = (dst.read(), src.read(), signal.read());
-        ensure!(team;
+        let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
+        let mut transfer =
+            Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
+        let (context, target, source, in_channels, word) = (
             dst.check_same_context(&src),
             dst.check_write(dst_offset, bytes),
             src.check_read(src_offset, bytes),
             dst.check_channel(channel),
             signal.check_word(signal_offset, true),
-            signal.check_same_peer(&dst),
-            check_flags(flags),
         );
+        // Fast path: a single thread's mapped word and signal are all latency, so they go before every other branch.
+        // Two aligned words cannot partly overlap.
+        let (to, from) = (transfer.remote.mapped, transfer.local.address);
+        if is_one_word(team, to, from, bytes)
+            & (to != 0)
+            & update.is_mapped()
+            & signal.has_same_queues(&dst)
+            & context.is_ok()
+            & target.is_ok()
+            & source.is_ok()
+            & in_channels.is_ok()
+            & word.is_ok()
+            & check_flags(flags).is_ok()
+        {
+            let (queue, data) = (dst.queue(channel), u64::load(from));
+            if update.is_clear(queue) {
+                u64::store(to, data);
+                update.apply_mapped(queue, update.needs_sys_scope());
+                return Ok(());
+            }
+        }
+        ensure!(team; context, target, source, in_channels, word, signal.check_same_peer(&dst), check_flags(flags));
         dst.check_apart(dst_offset, &src, src_offset, bytes)?;
         let queue = dst.queue(channel);
-        let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
-        let mut transfer =
-            Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
         let is_clear =
             transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, || update.is_clear(queue))?;
         // The host may set the flag between two threads' reads of it.

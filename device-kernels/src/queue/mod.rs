@@ -104,6 +104,8 @@ pub struct Queue {
     nic: NicState,
     /// A [`SignalFlush`], which the host may raise at any time.
     signal_flush: Word32,
+    /// Set by the host once it has mapped memory of the peer that is outside the posting threads' GPU.
+    needs_sys_fence: Word32,
     /// See [`Queue::twin`].
     twin: Word64,
     /// `[first failure:32][a lower bound on the count of completed WQEs:32]`
@@ -123,9 +125,7 @@ struct Claims {
     flush_waiters: Word32,
     /// Set by the first get, and never cleared.
     has_carried_get: Word32,
-    /// Set by the host once it has mapped memory of the peer that is outside the posting threads' GPU.
-    needs_sys_fence: Word32,
-    /// Set once a flush has returned the channel's failure.
+    /// Set once a flush, or a post that waited, has returned the channel's failure.
     is_reported: Word32,
     /// `[1:32][the index that the last flush reached:32]`, or 0 after a mapped signal.
     flushed: Word64,
@@ -143,7 +143,7 @@ impl Queue {
     pub const SIGNAL_FLUSH_OFFSET: usize = offset_of!(Self, signal_flush);
 
     /// Where the host stores 1, as a `u32`, before it hands out a mapping of memory outside the posting threads' GPU.
-    pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, claims) + offset_of!(Claims, needs_sys_fence);
+    pub const NEEDS_SYS_FENCE_OFFSET: usize = offset_of!(Self, needs_sys_fence);
 
     /// An empty queue whose first index is `start`.
     ///
@@ -158,6 +158,7 @@ impl Queue {
             links,
             nic: NicState::NONE,
             signal_flush: Word32::new(SignalFlush::Never as u32),
+            needs_sys_fence: Word32::new(0),
             twin: Word64::new(0),
             progress: Line(progress),
             claims: Line(Claims { flushed: Word64::new(join(start, 1)), ..Claims::default() }),
@@ -182,7 +183,7 @@ impl Queue {
     /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.
     #[inline(always)]
     pub fn needs_sys_fence(&self) -> bool {
-        self.claims.needs_sys_fence.load(Order::Relaxed) != 0
+        self.needs_sys_fence.load(Order::Relaxed) != 0
     }
 
     #[inline(always)]

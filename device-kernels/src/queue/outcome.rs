@@ -36,6 +36,13 @@ impl Queue {
         self.claims.flushed.store(0, Order::Relaxed);
     }
 
+    /// Fails the channel for a post that cannot go on, and gives the status that the post must return.
+    #[inline(always)]
+    pub(crate) fn fail_post(&self, cause: Status) -> Status {
+        self.claims.is_reported.store(1, Order::Relaxed);
+        self.fail(cause)
+    }
+
     /// Classifies and records a flush of the WQEs below `end`, whose waits ended with `status`. `has_finished` says
     /// that an earlier wait of the same flush saw them complete.
     #[inline(always)]

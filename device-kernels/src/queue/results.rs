@@ -45,7 +45,7 @@ impl Queue {
                 })
             },
         );
-        if status == Status::Ok { Ok(cell) } else { Err(self.fail(status)) }
+        if status == Status::Ok { Ok(cell) } else { Err(self.fail_post(status)) }
     }
 
     /// Reads the result of a finished atomic, and frees its cell.

@@ -225,9 +225,11 @@ impl Worker {
             internals::context_with_first_index(&config, first_index)
         }?;
         assert_eq!(context.gpu_ordinal().is_none(), config.device == peal::Device::Cpu);
-        if let (Ok(how), Ok(ringer), Some(_)) =
-            (internals::describe_mlx5(&context), env::var("PEAL_TEST_DOORBELL"), context.gpu_ordinal())
-        {
+        if let (Ok(how), Ok(ringer), Some(_)) = (
+            internals::describe_path(&context, peal::Path::Mlx5),
+            env::var("PEAL_TEST_DOORBELL"),
+            context.gpu_ordinal(),
+        ) {
             assert!(how.contains(if ringer == "gpu" { "the GPU rings" } else { "a CPU thread rings" }), "{how}");
         }
         let address = context.address();

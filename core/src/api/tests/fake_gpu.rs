@@ -7,7 +7,6 @@ use peal_device::Thread;
 use peal_device::internals::queue::Queue;
 
 use super::*;
-use crate::sys::stopwatch::nanoseconds;
 use crate::memory::MemoryBlock;
 use crate::memory::tests::ReadOnlyFile;
 use crate::proto::wire::key::Key;
@@ -15,6 +14,7 @@ use crate::proto::wire::share::{Handles, Share};
 use crate::sys::cuda::fake::{Hardware, Machine, Process};
 use crate::sys::cuda::{Code, Driver, Sharing};
 use crate::sys::gdrcopy::stand_in::{Build, StandIn};
+use crate::sys::stopwatch::nanoseconds;
 use crate::{ALL_CHANNELS, Compare, MemoryKind, SignalOp, Status};
 
 pub(super) fn process() -> (Machine, Arc<Process>) {
@@ -82,7 +82,7 @@ fn the_proxy_and_the_control_thread_never_call_the_driver() {
     assert_eq!(target.deregister().unwrap_err().status(), Status::Busy);
     drop((to, target, b));
     eventually(|| peer.failure().unwrap().is_some());
-    assert_eq!(Vec::from_iter(callers.lock().unwrap().clone()), ["peal-courier", "peal-errands"]);
+    assert_eq!(Vec::from_iter(callers.lock().unwrap().clone()), ["peal-delivery", "peal-work"]);
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn short_host_copies_take_gdrcopy_where_the_memory_qualifies() {
 /// A queue of the context's kernels, to its first peer. The fake's device memory is the host's.
 fn kernels_queue(context: &Context, channel: u32) -> &Queue {
     // SAFETY: the context keeps its queues, and callers have connected it.
-    unsafe { &*context.runtime().sides.for_kernels().queue(0, channel) }
+    unsafe { &*context.runtime().sides.for_kernels().peer(0).queue(channel) }
 }
 
 #[test]
@@ -263,8 +263,7 @@ fn aborting_ends_the_waits_of_kernels_and_of_the_host_with_no_driver_call() {
         assert!(!watched.load(Ordering::Relaxed) || std::thread::current().id() != caller, "it called the driver");
     });
     let never = context.runtime().first_index.wrapping_add(1);
-    let kernels_wait =
-        |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, nanoseconds(timeout));
+    let kernels_wait = |timeout| kernels_queue(&context, 0).wait_until_finished(Thread, never, nanoseconds(timeout));
 
     context.abort_waits().unwrap();
     assert_eq!(signal.wait_signal(0, Compare::Ne, 0, Duration::ZERO).unwrap_err().status(), Status::Aborted);

@@ -24,8 +24,7 @@ fn a_bad_key_says_what_is_wrong_and_holds_nothing() {
         (forge(|key| key.secret ^= 1), Status::BadKey, "does not recognise"),
         (forge(|key| key.length -= 1), Status::BadKey, "edited"),
         (forge(|key| (key.address, key.length) = (key.address + 8, 8)), Status::BadKey, "edited"),
-        (forge(|key| key.flags ^= 1), Status::BadKey, "edited"),
-        (forge(|key| key.nic_key ^= 1), Status::BadKey, "edited"),
+        (forge(|key| key.flags ^= crate::proto::wire::key::KeyFlags::OWNER_HAS_GPU), Status::BadKey, "edited"),
     ];
     // More rounds than the context has imports.
     for (bytes, status, word) in cases.iter().cycle().take(20 * cases.len()) {

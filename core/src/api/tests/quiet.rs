@@ -6,7 +6,7 @@ use super::*;
 use crate::{Compare, Status};
 
 fn fall_quiet(contexts: [&Context; 2]) {
-    eventually(|| contexts.iter().all(|context| context.runtime().proxy.busy_sessions() == 0));
+    eventually(|| contexts.iter().all(|context| context.runtime().proxy.wakeup().active_tasks() == 0));
 }
 
 #[test]

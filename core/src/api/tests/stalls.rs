@@ -39,7 +39,7 @@ fn a_signal_waits_behind_little_of_another_channels_bulk() {
             (a.alloc(4 * MIB).unwrap(), b.alloc(4 * MIB + 8).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&far.key().unwrap()).unwrap();
         // With the target held up, the sender takes from channel 0 all that it ever would.
-        let held = b.runtime().proxy.shard();
+        let held = b.runtime().proxy.pause();
         for _ in 0..PIECES {
             let posted = if is_get {
                 near.get(0, &remote, 0, 4 * MIB, 0, PROMPT)

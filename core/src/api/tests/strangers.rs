@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::fake_gpu::process;
 use super::*;
-use crate::control::{Control, Handler, Hello, Outbound, Welcome};
+use crate::control::tests::{blocking, tcp_setting};
+use crate::control::{Control, Grant, Handler, Hello, Outbound, Welcome};
 use crate::proto::wire::Address;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proto::wire::key::Key;
@@ -23,9 +24,9 @@ fn raw_session(from: &Context, to: &Context) -> (Outbound, TcpStream) {
 pub(super) fn raw_session_with(from: &Context, to: &Context, channels: u32) -> (Outbound, TcpStream) {
     let (address, mut outbound) = (Address::from_bytes(&to.address()).unwrap(), None);
     let hello = || Hello { path: Path::Tcp, channels, extra: Vec::new() };
-    eventually(|| from.control().connect(&address, hello()).map(|(opened, _)| outbound = Some(opened)).is_ok());
+    eventually(|| from.control().connect(&address, hello(), false).map(|(opened, _)| outbound = Some(opened)).is_ok());
     let outbound = outbound.unwrap();
-    let stream = outbound.open_data_stream().unwrap();
+    let stream = blocking(outbound.open_data_stream().unwrap());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     (outbound, stream)
 }
@@ -150,11 +151,11 @@ impl Handler for Impostor {
     fn accept(&self, _: Identity, _: Hello) -> Result<Welcome> {
         Ok(Welcome { slot: 0, extra: Vec::new() })
     }
-    fn import(&self, _: u32, _: u32, _: u128) -> Result<Vec<Arc<OwnedFd>>> {
-        Ok(Vec::new())
+    fn import(&self, _: u32, _: u32, _: u128) -> Result<Grant<Arc<OwnedFd>>> {
+        Ok(Grant { rkeys: Vec::new(), fds: Vec::new() })
     }
-    fn data_stream(&self, _: u32, stream: TcpStream) {
-        _ = self.0.set(stream);
+    fn data_stream(&self, _: u32, stream: OwnedFd) {
+        _ = self.0.set(blocking(stream));
     }
     fn release(&self, _: u32, _: u32) {}
     fn revoke_acknowledged(&self, _: u32, _: u32) {}
@@ -163,12 +164,21 @@ impl Handler for Impostor {
     fn outbound_lost(&self, _: u64, _: Error) {}
 }
 
+/// Starts one that offers `mapped` and `tcp`, and gives its address.
+fn impostor(identity: Identity, handler: Arc<Impostor>) -> (Control, Address) {
+    let config = config(Path::Tcp);
+    let control = Control::start(identity, &config, tcp_setting(&config), handler).unwrap();
+    let mut address = control.address();
+    [Path::Mapped, Path::Tcp].into_iter().for_each(|path| address.paths.insert(path));
+    (control, address)
+}
+
 #[test]
 fn a_peer_that_only_claims_to_be_in_this_process_cannot_name_its_memory() {
     let settings = Config { loopback: Mode::No, ..config(Path::Mapped) };
     let (context, identity) = (Context::new(&settings).unwrap(), Identity::new_context().unwrap());
-    let impostor = Control::start(identity, &settings, Arc::new(Impostor::default())).unwrap();
-    let (peer, ours) = (context.connect(&impostor.address().to_bytes()).unwrap(), context.alloc(64).unwrap());
+    let (_impostor, address) = impostor(identity, Arc::new(Impostor::default()));
+    let (peer, ours) = (context.connect(&address.to_bytes()).unwrap(), context.alloc(64).unwrap());
     let key = Key { owner: identity, ..Key::decode(&ours.key().unwrap()).unwrap() };
     let error = peer.import(&key.encode()).unwrap_err();
     assert!(error.status() == Status::BadKey && error.to_string().contains("not in it"), "{error}");
@@ -178,9 +188,7 @@ fn a_peer_that_only_claims_to_be_in_this_process_cannot_name_its_memory() {
 fn the_text_in_a_peers_key_is_escaped() {
     let context = Context::new(&config(Path::Mapped)).unwrap();
     let identity = Identity { process: 2, ..context.runtime().identity };
-    let impostor = Control::start(identity, &config(Path::Tcp), Arc::new(Impostor::default())).unwrap();
-    let mut address = impostor.address();
-    address.paths.insert(Path::Mapped);
+    let (_impostor, address) = impostor(identity, Arc::new(Impostor::default()));
     let peer = context.connect(address.to_string().as_bytes()).unwrap();
     let mut key = Key { owner: identity, ..Key::decode(&context.alloc(8).unwrap().key().unwrap()).unwrap() };
     key.share.handles = Handles::None { why: "\"}\npeal ERROR: \x1b[2J".into() };
@@ -202,8 +210,8 @@ fn a_reply_that_passes_over_a_get_loses_the_peer() {
         refused_elsewhere,
     ] {
         let handler = Arc::new(Impostor::default());
-        let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
-        let peer = context.connect(&impostor.address().to_bytes()).unwrap();
+        let (_impostor, address) = impostor(identity, handler.clone());
+        let peer = context.connect(&address.to_bytes()).unwrap();
         let remote = peer.import(&key.encode()).unwrap();
         landing.get(0, &remote, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
         let mut stream = handler.0.wait();
@@ -222,8 +230,8 @@ fn replies_that_come_after_the_end_of_the_control_connection_still_count() {
         [(Some(FrameKind::Done), Ok(())), (Some(FrameKind::Accepted), Ok(())), (None, Err(Status::PeerLost))]
     {
         let handler = Arc::new(Impostor::default());
-        let impostor = Control::start(identity, &config(Path::Tcp), handler.clone()).unwrap();
-        let peer = context.connect(&impostor.address().to_bytes()).unwrap();
+        let (impostor, address) = impostor(identity, handler.clone());
+        let peer = context.connect(&address.to_bytes()).unwrap();
         let remote = peer.import(&key.encode()).unwrap();
         (0..2).for_each(|channel| remote.signal_add(0, 1, channel, PROMPT).unwrap());
         let mut stream = handler.0.wait();

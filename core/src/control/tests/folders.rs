@@ -28,14 +28,14 @@ fn descriptors_cross_namespaces_by_a_long_path_that_each_end_names_its_own_way()
         };
         let far = thread::scope(|scope| scope.spawn(far).join().unwrap());
         let (outbound, _) = near.connect(&far.address());
-        assert_eq!((outbound.why_no_fds(), outbound.import(3, SECRET).unwrap().len()), (None, 3));
+        assert_eq!((outbound.why_no_fds(), outbound.import(3, SECRET).unwrap().fds.len()), (None, 3));
 
         let modes =
             files(&long).into_iter().map(|name| fs::metadata(long.join(name)).unwrap().permissions().mode() & 0o777);
         assert_eq!(modes.collect::<Vec<_>>(), [0o666; 2]);
         let elsewhere = in_folder(root.path());
         assert_fails(
-            elsewhere.control.connect(&far.address(), hello()),
+            elsewhere.control.connect(&far.address(), hello(), false),
             Status::Unreachable,
             "in PEAL_SOCKET_DIR: No such",
         );
@@ -76,5 +76,5 @@ fn a_missing_folder_is_named_and_a_peers_name_cannot_leave_the_folder() {
     let Address { identity, token, paths, .. } = outside.address();
     let climbing =
         Address::new(identity, token, paths, &[b"../", outside.address().socket_name()].concat(), &[]).unwrap();
-    assert_fails(near.control.connect(&climbing, hello()), Status::Unreachable, "PEAL_SOCKET_DIR");
+    assert_fails(near.control.connect(&climbing, hello(), false), Status::Unreachable, "PEAL_SOCKET_DIR");
 }

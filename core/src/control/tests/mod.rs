@@ -7,15 +7,23 @@ mod sessions;
 mod strangers;
 
 use std::fs::File;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
+use std::thread;
+use std::time::Duration;
 
+use super::control_socket::ControlSocket;
 use super::*;
+use crate::Path;
+use crate::proto::wire::control::MAX_EXTRA;
 
 /// Long enough for a loaded machine; only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 const SECRET: u128 = 0x0123_4567_89ab_cdef << 64 | 42;
+const RKEYS: [u64; 2] = [7, 1 << 40];
 /// An import of this region blocks the control thread until the test lets it go.
 const SLOW: u32 = u32::MAX;
 const PANICS: u32 = u32::MAX - 1;
@@ -51,15 +59,16 @@ impl Handler for Recorder {
         let _ = self.events.send(Event::Accepted(from, hello));
         Ok(Welcome { slot: self.slots.fetch_add(1, Ordering::Relaxed), extra })
     }
-    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Vec<Arc<OwnedFd>>> {
+    fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>> {
+        let grant = |fds| Ok(Grant { rkeys: RKEYS.into(), fds });
         match region {
             _ if secret != SECRET => return Err(Error::new(Status::BadKey, "wrong secret")),
             SLOW => self.gate.lock().recv_timeout(PATIENCE).unwrap(),
             PANICS => panic!("as the test asks"),
             FLEETING => self.control.get().unwrap().upgrade().unwrap().revoke(slot, region),
-            _ => return Ok(self.files.iter().cycle().take(region as usize).cloned().collect()),
+            _ => return grant(self.files.iter().cycle().take(region as usize).cloned().collect()),
         }
-        Ok(self.files.clone())
+        grant(self.files.clone())
     }
     fn release(&self, slot: u32, region: u32) {
         let _ = self.events.send(Event::Released(slot, region));
@@ -67,8 +76,8 @@ impl Handler for Recorder {
     fn revoke_acknowledged(&self, slot: u32, region: u32) {
         let _ = self.events.send(Event::Acknowledged(slot, region));
     }
-    fn data_stream(&self, slot: u32, stream: TcpStream) {
-        let _ = self.streams.send((slot, stream));
+    fn data_stream(&self, slot: u32, stream: OwnedFd) {
+        let _ = self.streams.send((slot, blocking(stream)));
     }
     fn inbound_closed(&self, slot: u32) {
         let _ = self.events.send(Event::Closed(slot));
@@ -107,7 +116,7 @@ impl Rank {
             files: FILES.iter().map(|path| Arc::new(File::open(path).unwrap().into())).collect(),
             control: OnceLock::new(),
         });
-        let control = Arc::new(Control::start(identity, &config, recorder.clone())?);
+        let control = Arc::new(Control::start(identity, &config, tcp_setting(&config), recorder.clone())?);
         recorder.control.set(Arc::downgrade(&control)).unwrap();
         Ok(Self { control, events: events.1, streams: streams.1, gate: gate.0 })
     }
@@ -126,7 +135,7 @@ impl Rank {
     }
 
     fn connect(&self, address: &Address) -> (Outbound, u32) {
-        let (outbound, welcome) = self.control.connect(address, hello()).unwrap();
+        let (outbound, welcome) = self.control.connect(address, hello(), false).unwrap();
         (outbound, welcome.slot)
     }
 
@@ -154,6 +163,15 @@ impl Rank {
 fn rerouted(address: &Address, endpoints: &[std::net::SocketAddr]) -> Address {
     let unbound = [address.socket_name(), b"-unbound"].concat();
     Address::new(address.identity, address.token, address.paths, &unbound, endpoints).unwrap()
+}
+
+pub(crate) fn tcp_setting(config: &Config) -> TcpSetting {
+    TcpSetting { mode: config.tcp, variable: "PEAL_TCP".into() }
+}
+
+pub(crate) fn blocking(stream: OwnedFd) -> TcpStream {
+    let stream = TcpStream::from(stream);
+    stream.set_nonblocking(false).map(|()| stream).unwrap()
 }
 
 fn hello() -> Hello {

@@ -62,7 +62,7 @@ fn another_host_is_reached_past_an_endpoint_that_swallows_packets() {
         ip("neighbour add 10.0.0.3 lladdr 02:00:00:00:00:03 dev near");
         let (outbound, slot) = near.connect(&rerouted(&address, &["10.0.0.3:9".parse().unwrap(), public]));
         assert_eq!(outbound.why_no_fds(), Some("the ranks are on different hosts"));
-        assert_eq!(outbound.open_data_stream().unwrap().peer_addr().unwrap(), public);
+        assert_eq!(blocking(outbound.open_data_stream().unwrap()).peer_addr().unwrap(), public);
         assert_eq!(far.streams.recv_timeout(PATIENCE).unwrap().0, slot);
 
         // A container shares the host's boot id, but neither its abstract sockets nor its loopback.

@@ -90,7 +90,7 @@ fn a_forked_child_has_none_of_the_sockets_and_keeps_the_applications() {
         let (applications, folder) = (open_sockets(), tempfile::tempdir().unwrap());
         let rank = Rank::new(&[("socket_dir", folder.path().to_str().unwrap())]);
         let sessions = rank.both_addresses().map(|address| rank.connect(&address).0);
-        let _streams = sessions.each_ref().map(|outbound| outbound.open_data_stream().unwrap());
+        let _streams = sessions.each_ref().map(|outbound| blocking(outbound.open_data_stream().unwrap()));
         let all = open_sockets();
         assert_eq!(all.len() - applications.len(), 3 + 2 * 4);
         assert_succeeds(fork(|| open_sockets().intersection(&all).eq(&applications)));
@@ -113,7 +113,7 @@ fn deadlines_leave_out_the_time_in_which_the_process_was_stopped() {
                 scope.spawn(|| outbound.import(SLOW, SECRET).unwrap());
                 pause();
                 for address in addresses {
-                    scope.spawn(move || control.connect(&address, hello()).unwrap());
+                    scope.spawn(move || control.connect(&address, hello(), false).unwrap());
                 }
                 pause();
                 kill_process(getpid(), Signal::STOP).unwrap();
@@ -169,7 +169,7 @@ fn descriptors_close_on_exec_and_none_is_left() {
         let rank = Rank::new(&[]);
         let held = rank.both_addresses().map(|address| {
             let (outbound, _) = rank.connect(&address);
-            (outbound.import(300, SECRET).unwrap(), outbound.open_data_stream().unwrap(), outbound)
+            (outbound.import(300, SECRET).unwrap(), blocking(outbound.open_data_stream().unwrap()), outbound)
         });
         assert_eq!(inherited(), before.1);
         drop((held, rank));
@@ -207,14 +207,22 @@ fn running_out_of_descriptors_neither_spins_nor_loses_anything() {
         unsafe { libc::setuid(65534) };
         assert_fails(outbound.import(600, SECRET), Status::LimitReached, "ulimit -n");
         assert_eq!(rank.event(), Event::Released(slot, 600));
-        assert_eq!(outbound.import(20, SECRET).unwrap().len(), 20);
+        assert_eq!(outbound.import(20, SECRET).unwrap().fds.len(), 20);
 
         // One descriptor is left: the initiator takes it, and the listener has none to accept with.
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-        assert_fails(rank.control.connect(&rank.address(), hello()), Status::LimitReached, "this process has run out");
+        assert_fails(
+            rank.control.connect(&rank.address(), hello(), false),
+            Status::LimitReached,
+            "this process has run out",
+        );
         hoard.pop();
         for address in [rank.both_addresses(), rank.both_addresses()].concat() {
-            assert_fails(rank.control.connect(&address, hello()), Status::LimitReached, "its process has run out");
+            assert_fails(
+                rank.control.connect(&address, hello(), false),
+                Status::LimitReached,
+                "its process has run out",
+            );
             // The control thread takes its spare descriptor back a moment after it has answered.
             let (cpu, wall) = (cpu_time(), Instant::now());
             thread::sleep(Duration::from_millis(250));

@@ -13,11 +13,12 @@ fn a_session_runs_its_course_on_either_transport() {
     let (a, b) = (Rank::new(&[]), Rank::new(&[]));
     for (address, by_unix) in b.both_addresses().iter().zip([true, false]) {
         let hello = Hello { extra: (0..MAX_EXTRA).map(|i| (i % 251) as u8).collect(), ..hello() };
-        let (outbound, Welcome { slot, extra }) = a.control.connect(address, hello.clone()).unwrap();
+        let (outbound, Welcome { slot, extra }) = a.control.connect(address, hello.clone(), false).unwrap();
         assert!(extra.iter().rev().eq(&hello.extra));
         assert_eq!(b.events.try_recv(), Ok(Event::Accepted(a.address().identity, hello)));
         assert_eq!(outbound.why_no_fds().is_none(), by_unix);
-        assert_eq!(outbound.import(2, SECRET).unwrap().len(), if by_unix { 2 } else { 0 });
+        let Grant { rkeys, fds } = outbound.import(2, SECRET).unwrap();
+        assert_eq!((rkeys, fds.len()), (RKEYS.into(), if by_unix { 2 } else { 0 }));
         assert_fails(outbound.import(2, SECRET ^ 1 << 127), Status::BadKey, "wrong secret");
         b.control.revoke(slot, 2);
         assert_eq!(a.event(), Event::Revoked(outbound.id(), 2));
@@ -43,11 +44,11 @@ fn a_context_connects_to_itself_and_its_handler_sends() {
 fn a_refusal_arrives_with_its_status_and_escaped_text() {
     let rank = Rank::new(&[]);
     for address in rank.both_addresses() {
-        let refused = rank.control.connect(&address, Hello { channels: 0, ..hello() });
+        let refused = rank.control.connect(&address, Hello { channels: 0, ..hello() }, false);
         assert_fails(refused, Status::LimitReached, r"the peer refused: full\n\x1b[31m");
     }
     let too_long = Hello { extra: vec![0; MAX_EXTRA + 1], ..hello() };
-    assert_fails(rank.control.connect(&rank.address(), too_long), Status::LimitReached, "65537 bytes");
+    assert_fails(rank.control.connect(&rank.address(), too_long, false), Status::LimitReached, "65537 bytes");
 }
 
 /// Lets a test hold more descriptors than the usual soft limit.
@@ -63,7 +64,7 @@ fn many_threads_each_get_their_own_descriptors_in_order() {
     let rank = Rank::new(&[]);
     let (outbound, slot) = rank.connect(&rank.address());
     let import = |count: u32| {
-        let descriptors = outbound.import(count, SECRET).unwrap();
+        let descriptors = outbound.import(count, SECRET).unwrap().fds;
         assert_eq!(descriptors.len(), count as usize);
         for (fd, path) in descriptors.iter().zip(FILES.iter().cycle()) {
             assert_eq!(std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())).unwrap().as_os_str(), *path);
@@ -86,7 +87,7 @@ fn a_late_import_is_released() {
     assert_fails(outbound.import(SLOW, SECRET), Status::TimedOut, "PEAL_CONNECT_TIMEOUT");
     b.gate.send(()).unwrap();
     assert_eq!(b.event(), Event::Released(slot, SLOW));
-    assert_eq!(outbound.import(1, SECRET).unwrap().len(), 1);
+    assert_eq!(outbound.import(1, SECRET).unwrap().fds.len(), 1);
 }
 
 #[test]
@@ -107,7 +108,7 @@ fn a_data_stream_is_handed_over_whole() {
     let (a, b) = (Rank::new(&[]), Rank::new(&[]));
     let sessions = b.both_addresses().map(|address| a.connect(&address));
     for (outbound, slot) in &sessions {
-        let mut ours = outbound.open_data_stream().unwrap();
+        let mut ours = blocking(outbound.open_data_stream().unwrap());
         let (their_slot, mut theirs) = b.streams.recv_timeout(PATIENCE).unwrap();
         assert_eq!((their_slot, ours.nodelay().unwrap(), theirs.nodelay().unwrap()), (*slot, true, true));
         let mut bytes = [0; 4];
@@ -121,14 +122,11 @@ fn a_data_stream_is_handed_over_whole() {
 #[test]
 fn the_initiator_learns_of_each_kind_of_end() {
     let (a, b) = (Rank::new(&[]), Rank::new(&[]));
-    let (closed, slot) = a.connect(&b.address());
-    let (panicked, other_slot) = a.connect(&b.address());
+    let (panicked, slot) = a.connect(&b.address());
     let (last, _) = a.connect(&b.tcp_address());
-    b.control.close_inbound(slot);
-    a.assert_loses(&closed);
     assert_fails(panicked.import(PANICS, SECRET), Status::PeerLost, "closed");
     a.assert_loses(&panicked);
-    assert_eq!([b.event(), b.event()], [Event::Closed(slot), Event::Closed(other_slot)]);
+    assert_eq!(b.event(), Event::Closed(slot));
     last.import(0, SECRET).unwrap();
     drop(b.control);
     a.assert_loses(&last);
@@ -143,7 +141,7 @@ fn a_crowd_of_peers_all_connect_at_once() {
         let (start, control) = (Barrier::new(256), &a.control);
         let connect = || {
             start.wait();
-            control.connect(&address, hello()).unwrap()
+            control.connect(&address, hello(), false).unwrap()
         };
         let sessions: Vec<_> = thread::scope(|scope| {
             let threads: Vec<_> = (0..256).map(|_| scope.spawn(connect)).collect();
@@ -182,5 +180,5 @@ fn the_loopback_of_another_host_is_never_tried() {
     let (a, b) = (Rank::new(&[]), Rank::new(&[]));
     let mut address = b.address();
     address.identity.host ^= 1;
-    assert_fails(a.control.connect(&address, hello()), Status::Unreachable, "PEAL_LISTEN");
+    assert_fails(a.control.connect(&address, hello(), false), Status::Unreachable, "PEAL_LISTEN");
 }

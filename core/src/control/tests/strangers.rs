@@ -66,7 +66,7 @@ fn a_wrong_token_or_version_is_named_to_the_initiator() {
     let rank = Rank::new(&[]);
     for mut address in rank.both_addresses() {
         address.token.0[0] ^= 1;
-        assert_fails(rank.control.connect(&address, hello()), Status::BadAddress, "token was not accepted");
+        assert_fails(rank.control.connect(&address, hello(), false), Status::BadAddress, "token was not accepted");
     }
     let reply = read_message(&mut raw(&rank, &Preamble { version: 9, token: rank.address().token }.encode()));
     assert!(matches!(reply, Message::Refused { error, .. } if error.status() == Status::VersionMismatch));
@@ -147,7 +147,7 @@ fn an_initiator_comes_again_when_crowded_out_and_passes_over_a_wrong_endpoint() 
     });
     let (outbound, _) = a.connect(&address);
     let _still_bound = server.join().unwrap();
-    outbound.open_data_stream().unwrap();
+    blocking(outbound.open_data_stream().unwrap());
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn a_listener_that_never_answers_times_out() {
     let rank = Rank::new(&[("connect_timeout", "100 ms")]);
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = rerouted(&rank.address(), &[mute.local_addr().unwrap()]);
-    assert_fails(rank.control.connect(&address, hello()), Status::TimedOut, "PEAL_CONNECT_TIMEOUT");
+    assert_fails(rank.control.connect(&address, hello(), false), Status::TimedOut, "PEAL_CONNECT_TIMEOUT");
 }
 
 #[test]
@@ -169,6 +169,6 @@ fn an_initiator_that_is_crowded_out_to_the_end_is_told_the_setting() {
             stream.write_all(&Message::Crowded.encode()).unwrap();
             last_words(stream);
         });
-        assert_fails(rank.control.connect(&address, hello()), Status::TimedOut, "PEAL_PENDING_CONNECTIONS");
+        assert_fails(rank.control.connect(&address, hello(), false), Status::TimedOut, "PEAL_PENDING_CONNECTIONS");
     });
 }

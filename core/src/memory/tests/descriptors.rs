@@ -62,7 +62,7 @@ fn an_owner_that_is_held_up_in_the_driver_times_the_importer_out() {
     importer.mapper = Mapper::new(importer.me, importer.gpu.clone(), Limits::UNLIMITED, Duration::from_millis(20));
     let (allocation, (finish, finished)) = (owner.process.map_granules(&[FD]), channel::<()>());
     let (offer, finished) = (owner.offer_whole(&allocation), Mutex::new(finished));
-    owner.process.on_call(EXPORT, move || _ = finished.lock().unwrap().recv_timeout(PATIENCE));
+    owner.process.on_call(EXPORT, move || _ = finished.lock().recv_timeout(PATIENCE));
     assert_fails(importer.map(&offer), Status::TimedOut, "PEAL_CONNECT_TIMEOUT");
     drop(finish);
 }

@@ -149,7 +149,7 @@ fn an_unpin_that_waits_for_a_kernel_holds_up_only_its_own_pages() {
     let finished = Mutex::new(finished);
     process.on_call("cuMemHostUnregister", move || {
         let _ = entered.send(());
-        let outcome = finished.lock().unwrap().recv_timeout(Duration::from_secs(60));
+        let outcome = finished.lock().recv_timeout(Duration::from_secs(60));
         assert_ne!(outcome, Err(std::sync::mpsc::RecvTimeoutError::Timeout));
     });
     std::thread::scope(|scope| {

@@ -369,7 +369,7 @@ fn a_slow_import_holds_up_no_other() {
     let finished = Mutex::new(finished);
     importer.process.on_call("cuMemPoolImportFromShareableHandle", move || {
         entered.send(()).unwrap();
-        finished.lock().unwrap().recv_timeout(Duration::from_secs(60)).unwrap()
+        finished.lock().recv_timeout(Duration::from_secs(60)).unwrap()
     });
     std::thread::scope(|scope| {
         scope.spawn(|| importer.map(&slow_peer.offer_whole(&slow)).unwrap());

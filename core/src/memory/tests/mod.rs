@@ -15,7 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::{Eviction, Limits};
+use super::mapper::WhyNot;
 use super::*;
+use crate::MemoryKind;
 use crate::proto::wire::key::Key;
 use crate::proto::wire::share::Method;
 use crate::sys::cuda::fake::{FakeAllocation, GRANULE, Hardware, Machine, Process};
@@ -72,7 +74,7 @@ impl Rank {
     /// A key as a peer gets it: through its bytes.
     fn offer(&self, registration: Registration) -> Result<Offer> {
         let (address, length, share) = (registration.addr(), registration.len(), registration.share()?.clone());
-        let key = Key { owner: self.me, region: 1, secret: 2, length, address, flags: 0, nic_key: 0, share };
+        let key = Key { owner: self.me, region: 1, secret: 2, length, address, flags: Default::default(), share };
         Ok(Offer { key: Key::decode(&key.encode())?, registration })
     }
 

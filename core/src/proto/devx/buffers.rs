@@ -46,7 +46,10 @@ impl UmemAddr {
     }
 
     fn plus(self, bytes: u64) -> Self {
-        Self { address: self.address + bytes, in_umem: UmemOffset { offset: self.in_umem.offset + bytes, ..self.in_umem } }
+        Self {
+            address: self.address + bytes,
+            in_umem: UmemOffset { offset: self.in_umem.offset + bytes, ..self.in_umem },
+        }
     }
 }
 

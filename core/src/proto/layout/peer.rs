@@ -189,7 +189,12 @@ impl<'a> PeerMemory<'a> {
     ///
     /// # Safety
     /// Nothing else uses the slot, and there is one queue for each channel.
-    unsafe fn install<S: Store>(self, store: &S, start: u32, queues: impl Iterator<Item = Queue>) -> Result<(), S::Error> {
+    unsafe fn install<S: Store>(
+        self,
+        store: &S,
+        start: u32,
+        queues: impl Iterator<Item = Queue>,
+    ) -> Result<(), S::Error> {
         let (stride, sizes) = (self.context.peer_local.ready_stride, &self.context.sizes);
         let depth = sizes.queue_depth;
         let ready_bits = (0..sizes.channels * stride)

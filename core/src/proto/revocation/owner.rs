@@ -190,7 +190,8 @@ impl OwnerState {
         let mut pending: Vec<_> = self.holders(region).map(|(&session, holder)| (session, timeout(holder))).collect();
         let lapsed = &mut self.lapsed[awaited as usize];
         pending.retain(|(session, timeout)| !timeout.is_zero() && !lapsed.contains(session));
-        let left = pending.iter().map(|(_, timeout)| timeout.saturating_sub(waited)).max().filter(|left| !left.is_zero());
+        let left =
+            pending.iter().map(|(_, timeout)| timeout.saturating_sub(waited)).max().filter(|left| !left.is_zero());
         if left.is_none() {
             lapsed.extend(pending.into_iter().map(|(session, _)| session));
         }

@@ -185,7 +185,12 @@ impl Message {
             6 => Self::Attached,
             7 => Self::Import { request: body.u64()?, region: body.u32()?, secret: Token(body.array()?) },
             8 => Self::Descriptors,
-            9 => Self::Imported { request: body.u64()?, region: body.u32()?, descriptors: body.u32()?, rkeys: (0..body.0.len() / 8).map(|_| body.u64()).collect::<Option<_>>()? },
+            9 => Self::Imported {
+                request: body.u64()?,
+                region: body.u32()?,
+                descriptors: body.u32()?,
+                rkeys: (0..body.0.len() / 8).map(|_| body.u64()).collect::<Option<_>>()?,
+            },
             10 => Self::Release { region: body.u32()? },
             11 => Self::Revoke { region: body.u32()? },
             12 => Self::RevokeAcknowledged { region: body.u32()? },

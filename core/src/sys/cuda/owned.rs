@@ -36,10 +36,6 @@ pub(crate) struct Owned {
 }
 
 impl Owned {
-    pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: gpu.clone(), resources: Vec::new() }
-    }
-
     /// Owns one resource, which the caller has just had from this GPU's driver.
     pub(crate) fn of(gpu: &Arc<Gpu>, resource: Resource) -> Self {
         Self { gpu: gpu.clone(), resources: vec![resource] }

@@ -20,15 +20,6 @@ impl Stream {
         Ok(Self { raw, owned: Owned::of(gpu, Resource::Stream(raw)) })
     }
 
-    /// The application's stream, which is not destroyed on drop.
-    ///
-    /// # Safety
-    ///
-    /// `raw` is a default stream, or a stream of the GPU's primary context that outlives the result.
-    pub unsafe fn borrow(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
-        Self { raw, owned: Owned::new(gpu) }
-    }
-
     /// The driver's handle.
     pub fn raw(&self) -> RawStream {
         self.raw

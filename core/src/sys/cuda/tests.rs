@@ -188,9 +188,8 @@ fn a_kernel_keeps_its_module_and_a_borrowed_stream_is_not_destroyed() {
     process.define_kernel("record", move |arguments| record.store(unsafe { *arguments[0].cast() }, Ordering::Relaxed));
     let gpu = process.open(0, Mode::No).unwrap();
     let stream = Stream::new(&gpu).unwrap();
-    // SAFETY: the stream outlives its borrower, the image is PTX, and the argument suits the kernel.
+    // SAFETY: the image is PTX, and the argument suits the kernel.
     unsafe {
-        drop(Stream::borrow(&gpu, stream.raw()));
         let kernel = Module::load(&gpu, b".version 8.0").unwrap().kernel("record").unwrap();
         kernel.launch(stream.raw(), 1, 32, &mut [std::ptr::from_mut(&mut 42_u64).cast()]).unwrap();
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::api::{Api, GdrHandle};
 use super::qualify::{Backend, GdrAttribute, GdrRuntime};
-use crate::sys::sync::{Mutex};
+use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
 
 const PIN_FLAG_FORCE_PCIE: u32 = 1;

@@ -6,14 +6,13 @@ mod library;
 mod pinned;
 mod qualify;
 mod select;
-#[cfg(feature = "internals")]
 pub mod stand_in;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use pinned::{GpuRange, Pinned};
-pub use qualify::{Backend, GdrAttribute, GdrRuntime, Unqualified, qualify_stream_ordered};
+pub use qualify::{Backend, GdrAttribute, GdrRuntime, qualify_stream_ordered};
 pub use select::{PinKind, ShortCopy};
 
 use self::api::Api;

@@ -4,11 +4,13 @@
 #![allow(missing_docs)]
 
 use core::ffi::{c_int, c_void};
+#[cfg(test)]
 use core::mem::offset_of;
 
 /// A C constant expression, and the value that peal takes it to have.
 pub type Claim = (&'static str, usize);
 
+#[cfg(test)]
 const fn size_of_field<S, F>(_: fn(&S) -> &F) -> usize {
     size_of::<F>()
 }
@@ -32,6 +34,7 @@ macro_rules! structs {
         )+
 
         /// Every size and offset.
+        #[cfg(test)]
         pub const LAYOUT: &[Claim] = &[$(
             (structs!(@size $relation $c), structs!(@claimed $relation $name)),
             $(
@@ -49,10 +52,15 @@ macro_rules! structs {
 }
 
 macro_rules! constants {
-    ($($name:ident = $value:expr),+ $(,)?) => {
+    ($($name:ident = $value:expr),+; for tests: $($test_name:ident = $test_value:expr),+ $(,)?) => {
         $(pub const $name: u32 = $value;)+
+        $(#[cfg(test)] pub const $test_name: u32 = $test_value;)+
         /// Every number.
-        pub const CONSTANTS: &[Claim] = &[$((concat!("IBV_", stringify!($name)), $name as usize)),+];
+        #[cfg(test)]
+        pub const CONSTANTS: &[Claim] = &[
+            $((concat!("IBV_", stringify!($name)), $name as usize),)+
+            $((concat!("IBV_", stringify!($test_name)), $test_name as usize),)+
+        ];
     };
 }
 
@@ -160,6 +168,7 @@ pub struct AtomicTarget {
 }
 
 /// The offsets in the types that the macro does not make.
+#[cfg(test)]
 pub const INNER_LAYOUT: &[Claim] = &[
     ("offsetof(struct ibv_context_ops, poll_cq)", offset_of!(Ops, poll_cq)),
     ("offsetof(struct ibv_context_ops, post_send)", offset_of!(Ops, post_send)),
@@ -173,23 +182,24 @@ pub const INNER_LAYOUT: &[Claim] = &[
 
 constants! {
     TRANSPORT_IB = 0,
-    ATOMIC_NONE = 0, ATOMIC_HCA = 1, ATOMIC_GLOB = 2,
-    PORT_DOWN = 1, PORT_ACTIVE = 4,
-    LINK_LAYER_INFINIBAND = 1, LINK_LAYER_ETHERNET = 2,
+    ATOMIC_NONE = 0,
+    PORT_ACTIVE = 4,
+    LINK_LAYER_ETHERNET = 2,
     QPF_GRH_REQUIRED = 1,
-    MTU_256 = 1, MTU_1024 = 3, MTU_4096 = 5,
-    GID_TYPE_IB = 0, GID_TYPE_ROCE_V1 = 1, GID_TYPE_ROCE_V2 = 2,
+    MTU_256 = 1, MTU_4096 = 5,
+    GID_TYPE_ROCE_V2 = 2,
     ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_REMOTE_READ = 4, ACCESS_REMOTE_ATOMIC = 8,
-    ACCESS_RELAXED_ORDERING = 1 << 20,
     QPT_RC = 2,
-    QPS_RESET = 0, QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_ERR = 6,
+    QPS_RESET = 0, QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3,
     QP_STATE = 1, QP_ACCESS_FLAGS = 1 << 3, QP_PKEY_INDEX = 1 << 4, QP_PORT = 1 << 5, QP_AV = 1 << 7,
     QP_PATH_MTU = 1 << 8, QP_TIMEOUT = 1 << 9, QP_RETRY_CNT = 1 << 10, QP_RNR_RETRY = 1 << 11, QP_RQ_PSN = 1 << 12,
     QP_MAX_QP_RD_ATOMIC = 1 << 13, QP_MIN_RNR_TIMER = 1 << 15, QP_SQ_PSN = 1 << 16, QP_MAX_DEST_RD_ATOMIC = 1 << 17,
     QP_DEST_QPN = 1 << 20,
     WR_RDMA_WRITE = 0, WR_RDMA_READ = 4, WR_ATOMIC_CMP_AND_SWP = 5, WR_ATOMIC_FETCH_AND_ADD = 6,
     SEND_FENCE = 1, SEND_SIGNALED = 2, SEND_INLINE = 8,
-    WC_SUCCESS = 0, WC_LOC_LEN_ERR = 1, WC_LOC_QP_OP_ERR = 2, WC_LOC_PROT_ERR = 4, WC_WR_FLUSH_ERR = 5,
+    WC_SUCCESS = 0, WC_LOC_PROT_ERR = 4, WC_WR_FLUSH_ERR = 5,
     WC_LOC_ACCESS_ERR = 8, WC_REM_INV_REQ_ERR = 9, WC_REM_ACCESS_ERR = 10, WC_REM_OP_ERR = 11,
-    WC_RETRY_EXC_ERR = 12, WC_RNR_RETRY_EXC_ERR = 13, WC_RESP_TIMEOUT_ERR = 20,
+    WC_RETRY_EXC_ERR = 12, WC_RNR_RETRY_EXC_ERR = 13, WC_RESP_TIMEOUT_ERR = 20;
+    for tests: ATOMIC_HCA = 1, PORT_DOWN = 1, LINK_LAYER_INFINIBAND = 1, MTU_1024 = 3, GID_TYPE_ROCE_V1 = 1,
+    ACCESS_RELAXED_ORDERING = 1 << 20, QPS_ERR = 6, WC_LOC_LEN_ERR = 1,
 }

@@ -28,75 +28,74 @@ pub(super) struct OutgoingFrame {
     pub hold: FrameResource,
 }
 
-    /// Takes the puts of up to eight bytes that come next, as far as `frames` goes, and returns their count. They hold
-    /// nothing, and are the only requests that come faster than [`take_piece`] could take them.
-    #[inline(never)]
-    pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) -> usize {
-        let (first, mut index) = (sq.next, sq.next);
-        let most = frames.len().min(sq.rung.wrapping_sub(first) as usize);
-        for frame in &mut frames[..most] {
-            // SAFETY: the slot is rung and not completed.
-            let Some((region, position, value, bytes)) = (unsafe { sq.end.slot(index).read_value(index) }) else {
-                break;
-            };
-            *frame = Frame { kind: FrameKind::Value, channel: number, region, position, size: bytes.into(), value };
-            sq.fetch_beyond(index);
-            index = index.wrapping_add(1);
-        }
-        sq.next = index;
-        index.wrapping_sub(first) as usize
-    }
-
-    /// The next piece of the current request, which must exist and not be a value. `number` is the channel's in its session.
-    #[inline(always)]
-    pub(super) fn take_piece(sq: &mut SqReader, number: u16, regions: &mut RegionPins) -> Result<OutgoingFrame, Syndrome> {
-        let Wqe { header, operands } = sq.request().ok_or(Syndrome::LOCAL_OPERATION)?;
-        let position = header.remote_address + u64::from(sq.offset);
-        let frame =
-            |kind, size, value| Frame { kind, channel: number, region: header.remote_key, position, size, value };
-        let bare = |frame, hold| OutgoingFrame { frame, payload: std::ptr::null(), hold };
-        let put =
-            |bytes: u32, payload, hold| OutgoingFrame { frame: frame(FrameKind::Put, bytes.into(), 0), payload, hold };
-        let piece = match operands {
-            Operands::Inline { words, bytes: 8 } if header.flags.contains(WqeFlags::FENCE) => {
-                bare(frame(FrameKind::Set, 0, join(words[0], words[1])), FrameResource::Nothing)
-            }
-            Operands::Inline { bytes: bytes @ 9.., .. } => {
-                put(bytes, sq.end.slot(sq.next).inline_data(), FrameResource::Nothing)
-            }
-            Operands::Buffer { address, key: STAGING_KEY, bytes: bytes @ 1.. } => {
-                let chunk = sq.end.chunk_at(address, bytes).ok_or(Syndrome::LOCAL_PROTECTION)?;
-                put(bytes, address as *const u8, FrameResource::Chunk(chunk))
-            }
-            Operands::Buffer { address, key, bytes: total @ 1.. } => {
-                let is_put = header.opcode == Opcode::Write;
-                let bytes = (total - sq.offset).min(if is_put { MAX_PUT_BYTES } else { MAX_GET_BYTES } as u32);
-                let place = regions
-                    .for_wqe(sq.end.side().is_on_gpu(), key, address + u64::from(sq.offset), bytes.into())
-                    .map(|(place, _)| place).filter(|place| !is_put || place.at.cpu != 0)
-                    .ok_or(Syndrome::LOCAL_PROTECTION)?;
-                regions.pin(place.region);
-                sq.offset = (sq.offset + bytes) % total;
-                if is_put {
-                    put(bytes, place.at.cpu as *const u8, FrameResource::Source(place.region))
-                } else {
-                    bare(frame(FrameKind::Get, bytes.into(), 0), FrameResource::GetDest(place, bytes))
-                }
-            }
-            Operands::Atomic { operand, compare, result_address, .. } => {
-                match (header.opcode, sq.end.result_cell_at(result_address)) {
-                    (Opcode::FetchAdd, None) => bare(frame(FrameKind::Add, 0, operand), FrameResource::Nothing),
-                    (Opcode::FetchAdd, Some(cell)) => {
-                        bare(frame(FrameKind::FetchAdd, 0, operand), FrameResource::Cell(cell))
-                    }
-                    (_, Some(cell)) => bare(frame(FrameKind::CompareSwap, compare, operand), FrameResource::Cell(cell)),
-                    (_, None) => return Err(Syndrome::LOCAL_PROTECTION),
-                }
-            }
-            // No post writes a WQE for an empty transfer.
-            _ => return Err(Syndrome::LOCAL_OPERATION),
+/// Takes the puts of up to eight bytes that come next, as far as `frames` goes, and returns their count. They hold
+/// nothing, and are the only requests that come faster than [`take_piece`] could take them.
+#[inline(never)]
+pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) -> usize {
+    let (first, mut index) = (sq.next, sq.next);
+    let most = frames.len().min(sq.rung.wrapping_sub(first) as usize);
+    for frame in &mut frames[..most] {
+        // SAFETY: the slot is rung and not completed.
+        let Some((region, position, value, bytes)) = (unsafe { sq.end.slot(index).read_value(index) }) else {
+            break;
         };
-        sq.next = sq.next.wrapping_add(u32::from(sq.offset == 0));
-        Ok(piece)
+        *frame = Frame { kind: FrameKind::Value, channel: number, region, position, size: bytes.into(), value };
+        sq.fetch_beyond(index);
+        index = index.wrapping_add(1);
     }
+    sq.next = index;
+    index.wrapping_sub(first) as usize
+}
 
+/// The next piece of the current request, which must exist and not be a value. `number` is the channel's in its session.
+#[inline(always)]
+pub(super) fn take_piece(sq: &mut SqReader, number: u16, regions: &mut RegionPins) -> Result<OutgoingFrame, Syndrome> {
+    let Wqe { header, operands } = sq.request().ok_or(Syndrome::LOCAL_OPERATION)?;
+    let position = header.remote_address + u64::from(sq.offset);
+    let frame = |kind, size, value| Frame { kind, channel: number, region: header.remote_key, position, size, value };
+    let bare = |frame, hold| OutgoingFrame { frame, payload: std::ptr::null(), hold };
+    let put =
+        |bytes: u32, payload, hold| OutgoingFrame { frame: frame(FrameKind::Put, bytes.into(), 0), payload, hold };
+    let piece = match operands {
+        Operands::Inline { words, bytes: 8 } if header.flags.contains(WqeFlags::FENCE) => {
+            bare(frame(FrameKind::Set, 0, join(words[0], words[1])), FrameResource::Nothing)
+        }
+        Operands::Inline { bytes: bytes @ 9.., .. } => {
+            put(bytes, sq.end.slot(sq.next).inline_data(), FrameResource::Nothing)
+        }
+        Operands::Buffer { address, key: STAGING_KEY, bytes: bytes @ 1.. } => {
+            let chunk = sq.end.chunk_at(address, bytes).ok_or(Syndrome::LOCAL_PROTECTION)?;
+            put(bytes, address as *const u8, FrameResource::Chunk(chunk))
+        }
+        Operands::Buffer { address, key, bytes: total @ 1.. } => {
+            let is_put = header.opcode == Opcode::Write;
+            let bytes = (total - sq.offset).min(if is_put { MAX_PUT_BYTES } else { MAX_GET_BYTES } as u32);
+            let place = regions
+                .for_wqe(sq.end.side().is_on_gpu(), key, address + u64::from(sq.offset), bytes.into())
+                .map(|(place, _)| place)
+                .filter(|place| !is_put || place.at.cpu != 0)
+                .ok_or(Syndrome::LOCAL_PROTECTION)?;
+            regions.pin(place.region);
+            sq.offset = (sq.offset + bytes) % total;
+            if is_put {
+                put(bytes, place.at.cpu as *const u8, FrameResource::Source(place.region))
+            } else {
+                bare(frame(FrameKind::Get, bytes.into(), 0), FrameResource::GetDest(place, bytes))
+            }
+        }
+        Operands::Atomic { operand, compare, result_address, .. } => {
+            match (header.opcode, sq.end.result_cell_at(result_address)) {
+                (Opcode::FetchAdd, None) => bare(frame(FrameKind::Add, 0, operand), FrameResource::Nothing),
+                (Opcode::FetchAdd, Some(cell)) => {
+                    bare(frame(FrameKind::FetchAdd, 0, operand), FrameResource::Cell(cell))
+                }
+                (_, Some(cell)) => bare(frame(FrameKind::CompareSwap, compare, operand), FrameResource::Cell(cell)),
+                (_, None) => return Err(Syndrome::LOCAL_PROTECTION),
+            }
+        }
+        // No post writes a WQE for an empty transfer.
+        _ => return Err(Syndrome::LOCAL_OPERATION),
+    };
+    sq.next = sq.next.wrapping_add(u32::from(sq.offset == 0));
+    Ok(piece)
+}

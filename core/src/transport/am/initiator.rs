@@ -8,11 +8,11 @@ use peal_device::internals::inbox::Mark;
 use peal_device::internals::wqe::Syndrome;
 
 use super::framing::{FrameResource, OutgoingFrame, take_piece, take_values};
-use crate::transport::link::{Link, RUN};
 use super::payload::Payload;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proxy::{AsyncError, DEREGISTERED, ErrorSink, ProxyTask, ShardState, SqReader, publish_activity};
 use crate::sys::stopwatch::Stopwatch;
+use crate::transport::link::{Link, RUN};
 use crate::{Error, Result, Status};
 
 const IN_FLIGHT: usize = 4096;
@@ -259,7 +259,9 @@ impl Initiator {
         if recorded != self.sent {
             self.in_flight.push_back(batch(self.sent, channel.next, FrameResource::Nothing, 0));
         }
-        if let Some(syndrome) = failure { self.fail(number, syndrome, DEREGISTERED); }
+        if let Some(syndrome) = failure {
+            self.fail(number, syndrome, DEREGISTERED);
+        }
     }
 
     fn batch_ending_at(&mut self, upto: u64) -> Option<&mut InFlight> {
@@ -287,8 +289,10 @@ impl Initiator {
                     return Ok(took_data);
                 }
                 incoming.end(shard);
- self.incoming = None;
-                if let Some(batch) = self.batch_ending_at(upto) { batch.mark = shard.written(); }
+                self.incoming = None;
+                if let Some(batch) = self.batch_ending_at(upto) {
+                    batch.mark = shard.written();
+                }
                 self.answered = upto;
             }
             let Some(&frame) = link.arrived()?.first() else { return Ok(took_data) };

@@ -1,8 +1,8 @@
 //! Receiving a frame's payload into a region: at once where the CPU can write it, and otherwise through the inbox.
 
-use crate::transport::link::{Link, Sink};
 use crate::Result;
 use crate::proxy::{RegionAddr, ShardState};
+use crate::transport::link::{Link, Sink};
 
 /// A payload that is part-way in. Its region is pinned until [`Payload::end`].
 pub(super) struct Payload {

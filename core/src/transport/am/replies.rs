@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 
 use peal_device::internals::inbox::Mark;
 
-use crate::transport::link::Link;
 use crate::Result;
 use crate::proto::wire::frame::{Frame, FrameKind, MAX_GET_BYTES};
 use crate::proxy::{ReplyBuffers, ShardState};
+use crate::transport::link::Link;
 
 const CAPACITY: usize = 1024;
 /// The buffers that a session has for itself. Their pages are not touched until the pool lends it no more.
@@ -91,7 +91,9 @@ impl Replies {
             return Some(ReplyBuffer { pooled: pool.free.pop(), spare: None });
         }
         // The pool's buffer comes back when the link takes the reply, so the link must have room for it already.
-        if link.room() <= self.waiting.len() { return None; }
+        if link.room() <= self.waiting.len() {
+            return None;
+        }
         let spare = self.spares.pop()?;
         Some(ReplyBuffer { pooled: pool.free.pop(), spare: Some(spare) })
     }
@@ -177,7 +179,9 @@ impl Replies {
             self.give_back(buffer, &mut shard.replies);
         }
         while let Some(reply) = self.pop_due(shard.applied()) {
-            if let Some((buffer, _)) = reply.buffer { self.give_back(buffer, &mut shard.replies); }
+            if let Some((buffer, _)) = reply.buffer {
+                self.give_back(buffer, &mut shard.replies);
+            }
         }
     }
 }

@@ -8,11 +8,11 @@ use std::os::fd::BorrowedFd;
 
 use peal_device::internals::inbox::AtomicOp;
 
-use crate::transport::link::Link;
 use super::payload::Payload;
 use super::replies::Replies;
 use crate::proto::wire::frame::{Frame, FrameKind};
 use crate::proxy::{ProxyTask, RegionAddr, ShardState};
+use crate::transport::link::Link;
 use crate::{Error, Result, Status};
 
 /// What one pass takes from one session before the others have their turn.
@@ -152,12 +152,13 @@ impl Responder {
 
     /// Applies the signals if it may, and replies. Returns whether it did either.
     fn finish_pass(&mut self, link: &mut dyn Link, shard: &mut ShardState, may_delay_ack: bool) -> Result<bool> {
-        let signalled =
-            !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(shard);
+        let signalled = !self.signals.is_empty() && self.replies.accept(self.taken, link)? && self.apply_signals(shard);
         if self.signals.is_empty() && self.replies.covered < self.taken && self.replies.room() > 0 {
             self.replies.queue(Frame::reply(FrameKind::Done, self.taken), None, shard);
         }
-        if let Some(inbox) = &mut shard.inbox { inbox.publish(); }
+        if let Some(inbox) = &mut shard.inbox {
+            inbox.publish();
+        }
         let delays_ack = may_delay_ack && self.replies.is_one_acknowledgement();
         Ok(delays_ack && self.replies.accept(self.taken, link)? || self.replies.send(link, shard)? | signalled)
     }
@@ -165,8 +166,7 @@ impl Responder {
     /// Applies as many as the inbox takes, and says whether that was any.
     fn apply_signals(&mut self, shard: &mut ShardState) -> bool {
         let before = self.signals.len();
-        while let Some(signal) = self.signals.pop_front_if(|next| shard.update(next.place, next.op, next.value, 0, 0))
-        {
+        while let Some(signal) = self.signals.pop_front_if(|next| shard.update(next.place, next.op, next.value, 0, 0)) {
             shard.regions.unpin(signal.place.region);
         }
         self.signals.len() != before

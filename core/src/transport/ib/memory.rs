@@ -151,11 +151,7 @@ impl MemoryRegion {
         let verbs = domain.device().verbs();
         // SAFETY: the domain is live, and the caller vouches for the memory.
         let (raw, keys) = unsafe { verbs.register(domain.raw(), pages, access.flags()) }?;
-        Ok(Self {
-            _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw),
-            _domain: domain.clone(),
-            keys,
-        })
+        Ok(Self { _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw), _domain: domain.clone(), keys })
     }
 
     /// Its keys.

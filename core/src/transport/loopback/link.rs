@@ -48,7 +48,11 @@ impl LoopbackLink {
     }
 
     fn check(&self) -> Result<()> {
-        if self.is_closed.load(SeqCst) { Err(Error::new(Status::PeerLost, "the loopback link is closed")) } else { Ok(()) }
+        if self.is_closed.load(SeqCst) {
+            Err(Error::new(Status::PeerLost, "the loopback link is closed"))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -200,4 +200,3 @@ fn failures(pairs: &[DevxQp]) -> Result<Vec<(usize, Syndrome)>> {
     let failure = |(nth, pair): (usize, &DevxQp)| pair.finished().map(|seen| Some((nth, seen.err()?))).transpose();
     pairs.iter().enumerate().filter_map(failure).collect()
 }
-

@@ -89,7 +89,13 @@ impl Rings {
         Ok(Arc::new(Self { main, records: None, count, gpu: None, depth, adapter: adapter.clone() }))
     }
 
-    pub fn in_gpu(adapter: &Arc<Adapter>, gpu: &Arc<Gpu>, count: u32, config: &Config, cpu_rings: bool) -> Result<Arc<Self>> {
+    pub fn in_gpu(
+        adapter: &Arc<Adapter>,
+        gpu: &Arc<Gpu>,
+        count: u32,
+        config: &Config,
+        cpu_rings: bool,
+    ) -> Result<Arc<Self>> {
         let depth = config.queue_depth;
         let main = UmemBlock::on_gpu(adapter, gpu, QpBuffers::umem_bytes(count, depth), config)?;
         let in_host = || UmemBlock::new(adapter, MemoryBlock::pinned(gpu, QpBuffers::record_bytes(count))?, None);

@@ -81,7 +81,8 @@ impl TcpLink {
     /// Takes a non-blocking stream socket.
     pub fn new(socket: OwnedFd) -> Self {
         let endpoints = endpoints(&socket);
-        if endpoints.is_some_and(|(ours, theirs)| ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback()) {
+        if endpoints.is_some_and(|(ours, theirs)| ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback())
+        {
             // Within a host nothing congests, and an algorithm that paces, as BBR does, pays for a timer to each burst.
             // Every kernel has Reno. Where it is not allowed, the default costs only a tenth of the bandwidth.
             _ = sockopt::set_tcp_congestion(&socket, "reno");

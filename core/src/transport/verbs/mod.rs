@@ -47,7 +47,8 @@ fn open(env: &mut Env) -> Result<Box<dyn Transport>> {
 }
 
 fn probe(config: &Config, connect_to_self: SelfConnect) -> Finding {
-    let library = ibverbs::load().map_err(|why| Lack::new(why, "if this machine has an RDMA NIC, install rdma-core"))?;
+    let library =
+        ibverbs::load().map_err(|why| Lack::new(why, "if this machine has an RDMA NIC, install rdma-core"))?;
     let nic = Nic::choose(&library, config, None)
         .map_err(|why| Lack::new(why, "get ibv_devinfo to show an active port; until then peers go by tcp"))?;
     let remedy = "check `ulimit -l`, PEAL_NIC and PEAL_GID_INDEX";

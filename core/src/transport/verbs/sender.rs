@@ -272,7 +272,9 @@ impl<T> ChainSender<T> {
 
     /// Posts the requests, and asks for one completion.
     fn send(&mut self, qp: usize, reads_of: Option<u64>) -> Result<()> {
-        if let Some(last) = self.requests.last_mut() { last.send_flags |= abi::SEND_SIGNALED; }
+        if let Some(last) = self.requests.last_mut() {
+            last.send_flags |= abi::SEND_SIGNALED;
+        }
         // Any request may be the one that reports a failure.
         self.requests.iter_mut().for_each(|request| request.wr_id = qp as u64);
         // SAFETY: the caller of `add` keeps inline bytes readable until now.

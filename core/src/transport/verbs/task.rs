@@ -69,7 +69,9 @@ impl VerbsTask {
             if sender.post(qp, ChainTag { channel: number, finishes: channel.next })? {
                 (self.turn, posted) = ((number + 1) % self.channels.len(), true);
             }
-            if let Err(bad_wqe) = added { self.fail(number, bad_wqe); }
+            if let Err(bad_wqe) = added {
+                self.fail(number, bad_wqe);
+            }
         }
         Ok(posted)
     }
@@ -140,7 +142,8 @@ fn add_piece(
             channel.offset = (channel.offset + length) % total;
             // The NIC checks the lkey again, so the region needs no pin.
             let (place, lkeys) = found.ok_or((Syndrome::LOCAL_PROTECTION, DEREGISTERED))?;
-            let unregistered = "a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it";
+            let unregistered =
+                "a request names a local region that the NIC could not register; PEAL_VERBS=no avoids it";
             let lkey = *lkeys.get(domain).ok_or((Syndrome::LOCAL_PROTECTION, unregistered))?;
             let segment = Segment { addr: place.at.for_threads(false), length, lkey };
             Local::Registered { segment, in_gpu: place.at.cpu == 0 }
@@ -168,7 +171,8 @@ impl ProxyTask for VerbsTask {
     }
 
     fn is_idle(&mut self) -> bool {
-        self.sender.as_ref().is_none_or(|sender| sender.is_idle()) && !self.channels.iter_mut().any(SqReader::has_request)
+        self.sender.as_ref().is_none_or(|sender| sender.is_idle())
+            && !self.channels.iter_mut().any(SqReader::has_request)
     }
 
     fn close(&mut self, _: &mut ShardState) {

@@ -14,7 +14,7 @@ fn infiniband_and_roce_both_connect() {
         rig.nic.is_infiniband.store(is_infiniband, SeqCst);
         let pair = Pair::new(&rig, &on(CPU));
         let expected = format!("mlx5_0 port 1, {network}; rings in host memory");
-        assert_eq!(pair.peer.context.describe_mlx5(), Ok(expected));
+        assert_eq!(pair.peer.context.describe_path(Path::Mlx5), Ok(expected));
         pair.assert_works();
     }
 }
@@ -59,7 +59,7 @@ fn every_backing_goes_with_every_registration() {
             let must_fail = fabric == Mode::Yes && !imex || dma_buf == Mode::Yes && !takes_dma_buf;
             assert_eq!(opened.is_err(), must_fail, "{case}: {opened:?}");
             let Ok(context) = opened else { continue };
-            let told = context.describe_mlx5().unwrap();
+            let told = context.describe_path(Path::Mlx5).unwrap();
             assert_eq!(told.contains("rings in fabric GPU memory"), imex && fabric != Mode::No, "{case}: {told}");
             assert_eq!(told.contains(" by dma-buf"), takes_dma_buf && dma_buf != Mode::No, "{case}: {told}");
             Pair::between(&context, &context).unwrap().assert_works();
@@ -75,7 +75,7 @@ fn refused_fabric_memory_is_retried_as_plain_only_under_try() {
         let why = rig.open(&Config { fabric: Mode::Yes, ..on(FAKE_GPU) }).unwrap_err().to_string();
         assert!(why.contains(call), "{why}");
         let pair = Pair::new(&rig, &on(FAKE_GPU));
-        let told = pair.peer.context.describe_mlx5().unwrap();
+        let told = pair.peer.context.describe_path(Path::Mlx5).unwrap();
         assert!(told.contains("rings in plain GPU memory (the NIC refused fabric memory"), "{told}");
         match pair.target.backing().unwrap() {
             Backing::Plain { why } => assert!(refused == Refused::Anything && why.contains(call), "{why}"),
@@ -92,7 +92,7 @@ fn a_cpu_thread_rings_where_the_gpu_may_not() {
     let told = |config: &Config| {
         let context = rig.open(config)?;
         Pair::between(&context, &context)?.assert_works();
-        context.describe_mlx5()
+        context.describe_path(Path::Mlx5)
     };
     assert!(told(&on(FAKE_GPU)).unwrap().ends_with("the GPU rings the doorbell"));
     let turned_off = told(&Config { gpu_doorbell: Mode::No, ..on(FAKE_GPU) }).unwrap();

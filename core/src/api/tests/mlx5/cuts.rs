@@ -3,8 +3,8 @@
 use peal_device::{Thread, flush, put_value};
 
 use super::*;
-use crate::sys::stopwatch::nanoseconds;
 use crate::SignalOp;
+use crate::sys::stopwatch::nanoseconds;
 
 /// With this the channels give up a second after the pulse, so a slow machine does not let them report first.
 const PEER_TIMEOUT: Duration = Duration::from_millis(4400);

@@ -14,7 +14,7 @@ fn a_flush_makes_visible_what_the_nic_has_only_acknowledged() {
         let (landing, target) = (here(&context, LEN).unwrap(), there(&far, LEN).unwrap());
         let to = peer.import(&target.key().unwrap()).unwrap();
         to.put(0, &source, 0, 64, 0, PROMPT).unwrap();
-        assert_eq!(peer.session.link.lock().as_ref().unwrap().wait_until_idle(PATIENCE), Ok(true));
+        assert_eq!(wait_until_idle(&peer), Ok(true));
         assert_eq!(bytes(&target, 0, 64), [0; 64], "the model holds acknowledged data back");
         peer.flush(0, PATIENCE).unwrap();
         assert_eq!(bytes(&target, 0, 64), pattern(64, 0));
@@ -58,7 +58,9 @@ fn an_error_completion_fails_one_channel_and_its_queue_pair_is_used_again() {
             assert_eq!(pair.to.fetch_add(0, 0, 0), Ok(8));
             drop((to, pair));
             near.connect(&far.address()).unwrap();
-            eventually(|| far.runtime().rdma.as_ref().unwrap().mlx5.as_ref().map(Arc::strong_count) == Ok(1));
+            let transport: &dyn Any =
+                &**far.runtime().transports.entry(Path::Mlx5).unwrap().transport.as_ref().unwrap();
+            eventually(|| transport.downcast_ref::<Mlx5Transport>().unwrap().sessions() == 0);
         }
     }
 }
@@ -78,8 +80,7 @@ fn a_kernels_channel_keeps_its_first_failure_when_the_nic_reports_another() {
     assert_eq!((0..20).try_for_each(put), Err(Status::TimedOut));
     source.deregister().unwrap();
     rig.nic.last_request.store(0, SeqCst);
-    let link = &peer.session.link;
-    eventually(|| !link.lock().as_ref().unwrap().failed_channels().unwrap().is_empty());
+    eventually(|| !peer.session.endpoint.poll_errors().unwrap().is_empty());
     let failure = peer.failure().unwrap().unwrap();
     assert!(failure.status == Status::TimedOut && failure.message.contains("PEAL_TIMEOUT"), "{failure:?}");
 }

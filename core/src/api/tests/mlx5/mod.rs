@@ -8,13 +8,15 @@ mod data;
 mod order;
 mod stalls;
 
+use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::*;
-use crate::sys::stopwatch::nanoseconds;
 use crate::sys::cuda::fake::{Hardware, Machine, Process};
 use crate::sys::cuda::{Driver, Location, Sharing};
+use crate::sys::stopwatch::nanoseconds;
+use crate::transport::mlx5::{Mlx5Endpoint, Mlx5Transport};
 use crate::{Connection, Import, Region, Result, Status};
 
 /// `struct options` of the model.
@@ -186,4 +188,10 @@ fn bytes(region: &Region, offset: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     region.read(offset, &mut bytes).unwrap();
     bytes
+}
+
+/// Waits until all that was rung for the peer has finished or failed, without a flush.
+fn wait_until_idle(peer: &Connection) -> Result<bool> {
+    let endpoint: &dyn Any = &*peer.session.endpoint;
+    endpoint.downcast_ref::<Mlx5Endpoint>().unwrap().wait_until_idle(PATIENCE)
 }

@@ -30,8 +30,8 @@ fn literals() -> Vec<(Message, &'static [u8])> {
         ),
         (Message::Descriptors, b"\x01\0\0\0\x08"),
         (
-            Message::Imported { request: 1, region: 2, descriptors: 3 },
-            b"\x11\0\0\0\x09\x01\0\0\0\0\0\0\0\x02\0\0\0\x03\0\0\0",
+            Message::Imported { request: 1, region: 2, descriptors: 3, rkeys: vec![0x0504] },
+            b"\x19\0\0\0\x09\x01\0\0\0\0\0\0\0\x02\0\0\0\x03\0\0\0\x04\x05\0\0\0\0\0\0",
         ),
         (Message::Release { region: 0x0102 }, b"\x05\0\0\0\x0a\x02\x01\0\0"),
         (Message::Revoke { region: 4 }, b"\x05\0\0\0\x0b\x04\0\0\0"),

@@ -10,7 +10,7 @@ const WHOLE: Extent = Extent { base: 0x1000, len: 0x180, buffer_id: 8 };
 fn key(kind: MemoryKind, handles: Handles) -> Key {
     let share = Share { kind, is_read_only: false, gpu: (!kind.is_host()).then_some([0x99; 16]), handles };
     let owner = Identity { host: 1, process: 2, context: 3 };
-    Key { owner, region: 4, secret: 5, length: 0x100, address: 0x1010, flags: 6, nic_key: 7, share }
+    Key { owner, region: 4, secret: 5, length: 0x100, address: 0x1010, flags: KeyFlags::NO_MR, share }
 }
 
 fn vmm(extents: &[(u64, u64)], handle: Handle) -> Key {
@@ -35,13 +35,13 @@ fn assert_refused(bytes: &[u8], words: &str) {
 #[test]
 fn a_key_is_these_bytes() {
     let bytes = hex(concat!(
-        "504c4b59 0200 a9000000",
+        "504c4b59 0200 a5000000",
         "01000000000000000000000000000000 02000000000000000000000000000000 0300000000000000",
-        "04000000 05000000000000000000000000000000 0001000000000000 1010000000000000 06000000 07000000",
+        "04000000 05000000000000000000000000000000 0001000000000000 1010000000000000 02000000",
         "03 00 99999999999999999999999999999999 02 0200",
         "0010000000000000 8000000000000000 0800000000000000 00",
         "8010000000000000 0001000000000000 0900000000000000 00",
-        "47bc27b5",
+        "76ce0aca",
     ));
     assert_eq!(two_chunks().encode(), bytes);
     assert_eq!(Key::decode(&bytes), Ok(two_chunks()));
@@ -148,7 +148,7 @@ proptest! {
 
     #[test]
     fn any_key_survives(
-        (host, process, context, region, secret, flags, nic_key) in any::<(u128, u128, u64, u32, u128, u32, u32)>(),
+        (host, process, context, region, secret, flags) in any::<(u128, u128, u64, u32, u128, u32)>(),
         lens in vec(1..1_u64 << 40, 1..20),
         base in 0..1_u64 << 60,
         fabric in any::<Option<u8>>(),
@@ -156,7 +156,7 @@ proptest! {
         let extents = Vec::from_iter(lens.iter().scan(base, |next, &len| Some((core::mem::replace(next, *next + len), len))));
         let share = vmm(&extents, fabric.map_or(Handle::Fd, |byte| Handle::Fabric([byte; 64]))).share;
         let owner = Identity { host, process, context };
-        let key = Key { owner, region, secret, length: lens.iter().sum(), address: base, flags, nic_key, share };
+        let key = Key { owner, region, secret, length: lens.iter().sum(), address: base, flags: KeyFlags::from_bits_retain(flags), share };
         prop_assert_eq!(Key::decode(&key.encode()), Ok(key));
     }
 

@@ -15,8 +15,8 @@ mod state;
 
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc};
 
 use super::{Attribute, Code, DriverError, DriverResult, Gpu};
 use crate::sys::sync::{Mutex, MutexGuard};

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_void};
-use std::sync::{LazyLock};
+use std::sync::LazyLock;
 
 use data_encoding::HEXLOWER;
 use libloading::Library;
 
-use crate::sys::sync::{Mutex};
+use crate::sys::sync::Mutex;
 use crate::{Error, Result, Status};
 
 const P2P_CAPS_INDEX_ATOMICS: u32 = 3;

@@ -10,10 +10,11 @@ mod execute;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use super::abi;
 use super::api::{ObjectKind, Raw, Verbs};
+use crate::sys::sync::{Mutex, MutexGuard};
 
 /// What a [`Fabric`] has. The default is one RoCE device, `fake0`, with one active port.
 #[derive(Clone)]
