@@ -1,5 +1,5 @@
-//! What a proxy with nothing to do costs, and how soon it notices a post: a host call's, or one through a handle, which
-//! cannot wake it, as a kernel's cannot.
+//! What an idle proxy costs, and how soon it notices a post by a host call, or one through a handle. Like a kernel's
+//! post, the latter cannot wake it.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};

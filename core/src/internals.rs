@@ -20,7 +20,7 @@ pub mod config {
     pub use crate::proto::config::{log_level, parse_size};
 }
 
-/// The choice among the ways to carry a list.
+/// The choice of a list's protocol.
 #[cfg(feature = "alloc")]
 pub mod list_protocol {
     pub use crate::proto::list_protocol::{CopyEngines, SelectionInput};

@@ -10,7 +10,8 @@
 //!
 //! These types, and [`Request`], [`Faults`], [`Pool`], [`Config`] and [`Error`], are `Send` and `Sync`. Any threads may
 //! call their `&self` methods at once. As in kernels, the bytes that an operation reads or writes are its own until a
-//! flush or a signal has ordered others after it. Operations that overlap anyway leave each byte with one of its values.
+//! flush or a signal has ordered others after it. Operations that overlap anyway leave each byte with one of its
+//! values.
 //!
 //! # Lifetimes
 //!
@@ -18,8 +19,8 @@
 //!   One whose peer or region has gone gives an error.
 //! - A handle is a plain value that keeps nothing alive. Keep its object until the kernels that use it have ended.
 //! - Registered memory must outlast its region and every import of it: see [`Context::register`].
-//! - Dropping logs a failure. [`Import::release`], [`Connection::disconnect`] and each type's `destroy` return it instead.
-//!   Ending an object delivers what was posted through it. On a GPU, it may wait for running kernels.
+//! - Dropping logs a failure. [`Import::release`], [`Connection::disconnect`] and each type's `destroy` return it
+//!   instead. Ending an object delivers what was posted through it. On a GPU, it may wait for running kernels.
 //!
 //! # Features
 //!

@@ -105,7 +105,7 @@ pub unsafe fn text<'a>(name: &str, pointer: *const c_char) -> Result<&'a str> {
     if pointer.is_null() {
         return Err(null(name));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so it is a C string that outlives the result.
     let text = unsafe { CStr::from_ptr(pointer) }.to_str();
     text.map_err(|_| Error::new(Status::InvalidArgument, format_args!("the argument `{name}` is not UTF-8")))
 }
@@ -127,7 +127,7 @@ pub unsafe fn bytes<'a>(name: &str, pointer: *const c_void, size: usize) -> Resu
         return Ok(&[]);
     }
     check_buffer(name, pointer, size)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so it has `size` readable bytes, and `size` fits an `isize`.
     Ok(unsafe { slice::from_raw_parts(pointer.cast(), size) })
 }
 
@@ -138,7 +138,8 @@ pub unsafe fn bytes_mut<'a>(name: &str, pointer: *mut c_void, size: usize) -> Re
         return Ok(&mut []);
     }
     check_buffer(name, pointer, size)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so it has `size` writable bytes that nothing else uses, and `size` fits an
+    // `isize`.
     Ok(unsafe { slice::from_raw_parts_mut(pointer.cast(), size) })
 }
 
@@ -160,7 +161,7 @@ pub unsafe fn copy_out(
         let message = format!("the buffer holds {capacity} bytes, and the result has {needed}");
         return Err(Error::new(Status::OutOfRange, message));
     }
-    // SAFETY: the caller's promise covers `capacity` bytes, and `value` is ours.
+    // SAFETY: `buffer` has `capacity` writable bytes, which is at least `needed`, and `value` is ours.
     unsafe { ptr::copy_nonoverlapping(value.as_ptr(), buffer.cast(), needed) };
     Ok(())
 }

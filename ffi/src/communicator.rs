@@ -115,7 +115,7 @@ pub unsafe extern "C" fn peal_communicator_import_all(
         let region = if imports.is_null() { Err(null("imports")) } else { region.ok_or_else(|| null("region")) };
         let imported = import_all(&required!(communicator).0, region.map(|region| &region.region))?;
         for (rank, remote) in imported.into_iter().enumerate() {
-            // SAFETY: the caller's array has a place for each rank.
+            // SAFETY: the caller's array has an element for each rank.
             unsafe { imports.add(rank).write(Box::into_raw(Box::new(remote.into()))) };
         }
         Ok(())

@@ -43,7 +43,7 @@ pub unsafe extern "C" fn peal_config_get(
     capacity: usize,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
-    // SAFETY: the header's contract covers the name and the buffer.
+    // SAFETY: `name` is null or a C string, and the buffer is null or has `capacity` writable bytes.
     guard(|| unsafe {
         let value = c_string(&required!(config).0.get(text("name", name)?)?);
         copy_out(value.as_bytes_with_nul(), buffer.cast::<c_void>(), capacity, size)

@@ -53,7 +53,7 @@ pub unsafe extern "C" fn peal_connect(
     connection: Option<&mut MaybeUninit<Option<Box<peal_connection_t>>>>,
 ) -> Status {
     create("connection", connection, || {
-        // SAFETY: the header's contract covers the address.
+        // SAFETY: `address` is null, or has `size` readable bytes.
         required!(context).0.connect(unsafe { bytes("address", address, size) }?).map(Held::Own).map(Into::into)
     })
 }

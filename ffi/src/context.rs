@@ -32,7 +32,7 @@ pub unsafe extern "C" fn peal_context_create_checked(
     context: Option<&mut MaybeUninit<Option<Box<peal_context_t>>>>,
 ) -> Status {
     create("context", context, || {
-        // SAFETY: the header's contract covers the string.
+        // SAFETY: `version` is null, or a C string.
         let (theirs, ours) = (unsafe { text("version", version) }?, env!("CARGO_PKG_VERSION"));
         let parts = if ours.starts_with("0.") { 2 } else { 1 };
         if layout != LAYOUT || !theirs.split('.').take(parts).eq(ours.split('.').take(parts)) {
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn peal_context_address(
     capacity: usize,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
-    // SAFETY: the header's contract covers the buffer.
+    // SAFETY: `buffer` is null, or has `capacity` writable bytes.
     guard(|| unsafe { copy_out(&required!(context).0.address(), buffer, capacity, size) })
 }
 
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn peal_context_address_text(
 ) -> Status {
     guard(|| {
         let text = c_string(&required!(context).0.address_text());
-        // SAFETY: the header's contract covers the buffer.
+        // SAFETY: `buffer` is null, or has `capacity` writable bytes.
         unsafe { copy_out(text.as_bytes_with_nul(), buffer.cast(), capacity, size) }
     })
 }

@@ -30,7 +30,7 @@ pub unsafe extern "C" fn peal_import(
     imported: Option<&mut MaybeUninit<Option<Box<peal_import_t>>>>,
 ) -> Status {
     create("imported", imported, || {
-        // SAFETY: the header's contract covers the key.
+        // SAFETY: `key` is null, or has `size` readable bytes.
         required!(connection).0.import(unsafe { bytes("key", key, size) }?).map(peal_import_t::from)
     })
 }

@@ -104,7 +104,8 @@ impl peal_request_t {
 }
 
 /// # Safety
-/// The header's contract covers the signal and the callback.
+/// The signal is null or a live import, and any thread may call the callback with its argument until the request has
+/// completed.
 unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<'_>> {
     let Some(given) = given else { return Ok(ListOptions::default()) };
     if given.reserved != [0; 4] {
@@ -121,13 +122,13 @@ unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<
         let protocol = ListProtocol::ALL.iter().find(|&&protocol| protocol as u32 == given.protocol);
         options = options.protocol(*protocol.ok_or_else(|| unknown("protocol", given.protocol))?);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the signal is null, or a live import.
     if let Some(signal) = unsafe { given.signal.as_ref() } {
         let op = SignalOp::from_code(given.signal_op).map_err(|_| unknown("signal_op", given.signal_op))?;
         options = options.signal(&signal.remote, given.signal_offset, op, given.signal_value);
     }
     if let Some(function) = given.callback {
-        // SAFETY: the caller's promise.
+        // SAFETY: any thread may call the callback with its argument, until the request has completed.
         options = options.callback(unsafe { c_callback(function, given.argument) });
     }
     Ok(options)
@@ -166,7 +167,7 @@ pub unsafe extern "C" fn peal_host_put_list(
         if elements.is_null() {
             return Err(null("elements"));
         }
-        // SAFETY: the header's contract covers the list, and its pointers that are not null.
+        // SAFETY: `elements` has `count` entries, `nth` is below that, and each entry's pointers are null or live.
         let (given, dst, src) = unsafe {
             let given = &*elements.add(nth);
             (given, given.dst.as_ref(), given.src.as_ref())
@@ -174,7 +175,7 @@ pub unsafe extern "C" fn peal_host_put_list(
         let peal_host_element_t { dst_offset, src_offset, bytes, .. } = *given;
         Ok(HostElement { dst: &required!(dst).remote, dst_offset, src: &required!(src).region, src_offset, bytes })
     };
-    // SAFETY: the header's contract.
+    // SAFETY: the options' signal is null or live, and any thread may call their callback.
     post(posted, || put_each(&required!(connection).0, count, element, unsafe { options_of(options) }?))
 }
 
@@ -193,7 +194,7 @@ pub unsafe extern "C" fn peal_host_put_strided(
     posted: Option<&mut MaybeUninit<peal_posted_t>>,
 ) -> Status {
     post(posted, || {
-        // SAFETY: the header's contract.
+        // SAFETY: the options' signal is null or live, and any thread may call their callback.
         let (strides, options) = (Strides { dst_stride, src_stride, bytes, count }, unsafe { options_of(options) }?);
         required!(dst).remote.put_strided(dst_offset, &required!(src).region, src_offset, strides, options)
     })
@@ -238,7 +239,7 @@ pub extern "C" fn peal_request_wait(request: Option<&peal_request_t>, timeout_ns
 pub extern "C" fn peal_request_release(request: Option<&mut peal_request_t>) -> Status {
     guard(|| {
         let holder = std::mem::replace(required!(request), peal_request_t::new(None));
-        // SAFETY: the holder is gone from its place, so this is the only copy of the request.
+        // SAFETY: the holder has been replaced by an empty one, so this is the only copy of the request.
         drop(holder.get().map(|request| unsafe { std::ptr::read(request) }));
         Ok(())
     })

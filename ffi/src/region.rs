@@ -52,7 +52,7 @@ pub unsafe extern "C" fn peal_register(
     bytes: u64,
     region: Option<&mut MaybeUninit<Option<Box<peal_region_t>>>>,
 ) -> Status {
-    // SAFETY: the caller keeps the memory valid, as said above.
+    // SAFETY: the application keeps the memory allocated until the region and its imports are gone.
     create("region", region, || unsafe { required!(context).0.register(pointer.cast(), bytes) }.map(wrap))
 }
 
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn peal_region_key(
     capacity: usize,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
-    // SAFETY: the header's contract covers the buffer.
+    // SAFETY: `buffer` is null, or has `capacity` writable bytes.
     guard(|| unsafe { copy_out(&required!(region).region.key()?, buffer, capacity, size) })
 }
 
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn peal_region_write(
     src: *const c_void,
     bytes: usize,
 ) -> Status {
-    // SAFETY: the header's contract covers the buffer.
+    // SAFETY: `src` is null, or has `bytes` readable bytes.
     guard(|| required!(region).region.write(offset, unsafe { readable("src", src, bytes) }?))
 }
 
@@ -152,6 +152,6 @@ pub unsafe extern "C" fn peal_region_read(
     dst: *mut c_void,
     bytes: usize,
 ) -> Status {
-    // SAFETY: the header's contract covers the buffer.
+    // SAFETY: `dst` is null, or has `bytes` writable bytes that nothing else uses during the call.
     guard(|| required!(region).region.read(offset, unsafe { bytes_mut("dst", dst, bytes) }?))
 }

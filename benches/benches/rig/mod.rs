@@ -15,7 +15,7 @@ pub struct Scale {
     pub regions: u32,
 }
 
-/// Each of the two grows while the other stays.
+/// Peers and regions each grow while the other count stays fixed.
 pub const SCALES: [Scale; 6] = [
     Scale { peers: 8, regions: 100 },
     Scale { peers: 8, regions: 1000 },

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail};
 use data_encoding::BASE32_NOPAD_NOCASE as TICKET;
 use peal::{Compare, Connection, Context, Flags, Import, Path, Region, SignalOp, Status};
 
-/// A mailbox holds two signals, and then the other side's greeting.
+/// A mailbox holds two signals, and then the other side's connection info.
 const GREETING_LEN: u64 = 0;
 pub const TURN: u64 = 8;
 const GREETING: u64 = 64;
@@ -42,7 +42,7 @@ fn await_greeting(mailbox: &Region, patience: Duration) -> peal::Result<Vec<u8>>
 }
 
 pub struct Pair {
-    // Imports go first, so that the other side finds its regions free.
+    // Imports are dropped first, so that the other side finds its regions free.
     pub their_data: Import,
     pub their_mailbox: Import,
     pub peer: Connection,
@@ -104,7 +104,7 @@ fn patiently<T>(peer: &Connection, mut wait: impl FnMut(Duration) -> peal::Resul
             outcome => return Ok(outcome?),
         }
         if let Some(failure) = peer.failure()? {
-            // It may have answered and left since the last look.
+            // The other side may have answered and exited since the last poll.
             return wait(Duration::ZERO).map_err(|_| anyhow::anyhow!("the other side is gone: {}", failure.message));
         }
     }

@@ -23,8 +23,8 @@ pub enum Processor {
 }
 
 impl Processor {
-    /// What the two ranks run on with these settings. Unless they name a GPU, each has its own GPU if there are two, and with
-    /// `must_map` only if those have peer access.
+    /// What the two ranks run on with these settings. Unless they name a GPU, each has its own GPU if there are two,
+    /// and with `must_map` only if those have peer access.
     pub fn choose(config: &Config, must_map: bool) -> Result<Self> {
         let mut config = config.clone();
         config.tcp = Mode::No;
@@ -36,7 +36,7 @@ impl Processor {
             }
             _ => first.clone(),
         };
-        // Both are loaded now: loading one at its launch would wait for the other, which waits for it.
+        // Load both now: loading one at its launch would wait for the other kernel, which is waiting for it.
         let load = |gpu, name| {
             // SAFETY: the image is PTX text.
             anyhow::Ok((unsafe { Module::load(gpu, PTX) }?.kernel(name)?, Stream::new(gpu)?))
@@ -71,7 +71,7 @@ impl Processor {
     /// The arguments are as [`send`] and [`receive`] need them for `shape`, which came from this processor.
     pub unsafe fn run(&self, shape: Shape, mut sender: Sender, mut receiver: Receiver) -> Result<()> {
         let Self::Gpu { sending, receiving } = self else {
-            // SAFETY: the caller's promise; a CPU's shape is one thread.
+            // SAFETY: the arguments suit `shape`, which on a CPU is one thread for each kernel.
             thread::scope(|scope| unsafe {
                 scope.spawn(move || receive(receiver, 0));
                 send(sender, 0);

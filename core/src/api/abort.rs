@@ -1,7 +1,7 @@
 //! Ending every wait of a context.
 //!
-//! A hung kernel often has a thread stuck behind it in `cudaFree`, and then no driver copy can reach the kernel. So the
-//! switch is in host memory, where the waiters look.
+//! While a kernel hangs, another thread is often blocked in `cudaFree`, and then no driver copy can reach the kernel.
+//! So the abort flag is in host memory, where waiting threads poll it.
 
 use std::sync::atomic::Ordering;
 

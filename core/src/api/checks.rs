@@ -1,4 +1,4 @@
-//! The checks of an operation's arguments as the host makes them, with the words that a kernel's status lacks.
+//! Host-side checks of an operation's arguments. They give the messages that a kernel's bare status cannot.
 
 use std::sync::Arc;
 
@@ -38,7 +38,7 @@ impl Import {
         signal.check_word(offset).map_err(|error| error.during("the signal"))
     }
 
-    /// Checks a put to this import, or a get from it. Returns where the local range is for host threads.
+    /// Checks a put to this import, or a get from it. Returns the local range's address for host threads.
     pub(super) fn check_copy(
         &self,
         offset: u64,
@@ -65,13 +65,15 @@ impl Import {
         }
     }
 
-    /// How far its byte at `offset` lies past a local address, if it is memory of this process.
+    /// The distance from the local address `here` to this import's byte at `offset`, if the import has an address in
+    /// this process.
     pub(super) fn distance(&self, offset: u64, here: u64) -> Option<u64> {
         let alias = self.alias.for_threads(false);
         (alias != 0).then(|| alias.wrapping_add(offset).wrapping_sub(here))
     }
 
-    /// Handles tell contexts apart by only 16 bits, and their generations wrap, which is not enough for safe code.
+    /// The region's host handle, if the region belongs to this import's context. The handle's own check is too weak for
+    /// safe code: it tells contexts apart by only 16 bits, and its generation wraps.
     #[inline]
     pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
         if !Arc::ptr_eq(region.context.runtime(), &self.session.runtime) {

@@ -18,9 +18,9 @@ use crate::sys::sync::Mutex;
 use crate::transport::{Caps, PROVIDERS};
 use crate::{Error, Result, Status};
 
-/// More than any address or key, so that a broken all-gather cannot ask for all memory.
+/// Longer than any address or key. It keeps a broken all-gather from causing a huge allocation.
 const LONGEST_PART: u32 = 16 << 20;
-/// How long the end of a connection may lag behind a new one, when a packet is lost.
+/// How long a closed connection may still hold its slot at the peer, if a packet is lost.
 const VACATING: Duration = Duration::from_secs(1);
 
 pub type AllGather = Box<dyn FnMut(&[u8], &mut [u8]) -> Result<()> + Send>;
@@ -84,7 +84,7 @@ impl Collective {
 /// What one kind of thread needs for barriers.
 struct Barrier {
     handle: GroupHandle,
-    // Dropped in this order: the handle goes stale before what the barrier state names.
+    // Dropped in this order, so that the handle goes stale before the regions that the barrier state names.
     _barrier_state: Region,
     _imports: Vec<Import>,
     _arrivals: Region,
@@ -153,7 +153,8 @@ fn network(context: &Context) -> Vec<u8> {
     [&context.runtime().identity.host.to_le_bytes()[..], &namespace.to_le_bytes()].concat()
 }
 
-/// Connects to one rank. A path that was tried and given up holds a slot there until its end has crossed the network.
+/// Connects to one rank. It retries while the rank has no free slot, because a path that was tried and abandoned holds
+/// a slot there until its close has crossed the network.
 fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&str>) -> Result<Connection> {
     let mut refused_at = None;
     loop {
@@ -169,13 +170,14 @@ fn connect(context: &Context, (address, rank): (&Vec<u8>, u32), no_nic: Option<&
     }
 }
 
-/// Connects to every rank, by NIC only if all reach all that way: a region's atomics must all be a NIC's, or none.
+/// Connects to every rank, through NICs only if every pair of ranks can use them: either a NIC makes all the atomics on
+/// a region, or it makes none.
 fn connect_all(context: &Context, collective: &mut Collective, addresses: &[Vec<u8>]) -> Result<Vec<Connection>> {
     let ranks = || addresses.iter().zip(0..);
     let peers: Vec<Connection> = collective.agree(ranks().map(|rank| connect(context, rank, None)).collect())?;
     let without_nic = peers.iter().zip(0..).find(|(peer, _): &(_, u32)| !peer.session.has(Caps::NIC_ATOMICS));
     let mine = without_nic.map(|(peer, rank)| {
-        // The last path through a NIC needs the least of it, so its reason says the most.
+        // The last NIC path has the fewest requirements, so its failure is the most informative.
         let last_by_nic = PROVIDERS.iter().rfind(|provider| provider.caps.contains(Caps::NIC_ATOMICS));
         let why = last_by_nic.and_then(|provider| peer.why_not(provider.path));
         format!("rank {rank} by {} ({})", peer.path(), why.unwrap_or_default())
@@ -198,9 +200,9 @@ impl Communicator {
     /// Connects `size` ranks, each of which calls this with its own context and number.
     ///
     /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
-    /// the order of their numbers. It is called only from here and from [`Communicator::import_all`]. If the ranks span hosts,
-    /// each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections go
-    /// through a NIC, or none does.
+    /// the order of their numbers. It is called only from here and from [`Communicator::import_all`]. If the ranks span
+    /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections
+    /// go through a NIC, or none does.
     pub fn new(
         context: &Context,
         rank: u32,
@@ -255,7 +257,7 @@ impl Communicator {
         &self.peers
     }
 
-    /// What the context's kernels name this group by.
+    /// The handle by which the context's kernels name this group.
     pub fn handle(&self) -> GroupHandle {
         self.peers[0].session.runtime.proxy.wakeup().expect_device_posts();
         self.kernel_barrier.handle
@@ -272,9 +274,9 @@ impl Communicator {
         self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
     }
 
-    /// Flushes the host's channels to every rank, and waits until all have done the same. It is apart from the
-    /// kernels' barrier. After a timeout, call it again to go on with the same barrier. The others may have passed it by
-    /// then, so they may not see what was posted in between.
+    /// Flushes the host's channels to every rank, and waits until all have done the same. It is separate from the
+    /// kernels' barrier. After a timeout, call it again to continue the same barrier. The other ranks may have passed
+    /// it by then, so they may not see what was posted in between.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
         self.peers[0].session.runtime.owner.check()?;
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
@@ -282,7 +284,8 @@ impl Communicator {
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, nanoseconds(timeout)) };
         self.peers[0].session.runtime.proxy.wakeup().wake_if_sleeping();
         if outcome.is_ok() {
-            // This rank may end next, so its own arrival must not stay queued. A rank that is lost by now has seen it.
+            // This rank may exit next, so its own arrival must not stay queued. A rank that is lost by now has already
+            // seen that arrival.
             self.peers.iter().for_each(|peer| _ = peer.flush(0, timeout.saturating_sub(started.elapsed())));
         }
         outcome.map_err(|status| {

@@ -27,7 +27,7 @@ pub struct Connection {
     address: Address,
     /// A second connection, by messages, for the regions that the peer's NIC could not register.
     fallback: OnceLock<Box<Self>>,
-    /// Held while that is being made.
+    /// Held while the fallback is being opened.
     opening_fallback: Mutex<()>,
     pub(super) context: Context,
 }
@@ -51,10 +51,10 @@ impl Connection {
         }
         let fallback = Self::connect(&self.context, &self.address, Some("cannot reach the region"))
             .map_err(|error| error.during("the peer's NIC could not register the region, so it needs messages"))?;
-        // Kernels may follow the link from here on, so the fallback is kept even if this fails.
+        // Kernels may follow the queues' twin pointers from here on, so the fallback is kept even if this fails.
         let fallback = self.fallback.get_or_init(|| Box::new(fallback));
         self.session.adopt_fallback(&fallback.session)?;
-        // A prompt operation on one queue would leave what is deferred on the other.
+        // Ring for deferred WQEs now: a later post on one queue would not ring for those on its twin.
         Drain::of([&self.session], |_| true).map(|_| &**fallback)
     }
 
@@ -63,7 +63,7 @@ impl Connection {
         [&self.session].into_iter().chain(self.fallback.get().map(|fallback| &fallback.session))
     }
 
-    /// What the context's kernels name this peer by.
+    /// The handle by which the context's kernels name this peer.
     pub fn handle(&self) -> PeerHandle {
         self.session.runtime.proxy.wakeup().expect_device_posts();
         *self.handles.for_kernels()
@@ -104,7 +104,7 @@ impl Connection {
         self.sessions().find_map(|session| session.first_failure().transpose()).transpose()
     }
 
-    /// The switches of its link, if it goes by messages: on `loopback` or `tcp`.
+    /// The fault injector of its link, if it goes by messages: on `loopback` or `tcp`.
     pub fn faults(&self) -> Result<Faults> {
         self.session.runtime.owner.check()?;
         self.session.endpoint.faults().cloned().ok_or_else(|| {
@@ -114,8 +114,7 @@ impl Connection {
     }
 
     /// Delivers what has been posted, deferred operations too, then makes the peer's handles and its imports' stale.
-    /// Waits that involve it end with [`Status::PeerLost`]. Its place among the context's peers is free once its imports
-    /// are released too.
+    /// Waits that involve it end with [`Status::PeerLost`]. Its peer slot is free once its imports are released too.
     ///
     /// It waits for as long as the peer makes progress. It fails if an operation was lost and no call has said so yet:
     /// with the channel's failure, or with [`Status::TimedOut`] if the peer stalled for the setting `timeout`. The peer

@@ -21,14 +21,14 @@ bitflags::bitflags! {
     }
 }
 
-/// A host thread in an operation on GPU memory, which it reaches through GDRCopy or the driver. Unlike the proxy, the
-/// caller is allowed to wait there.
+/// The team of a host thread that operates on GPU memory, through GDRCopy or the driver. Unlike the proxy, the calling
+/// thread may block in the driver.
 #[derive(Clone, Copy)]
 struct HostGpuAccess<'a> {
     remote: &'a Import,
     local: Option<&'a Region>,
     is_get: bool,
-    /// The device crate passes on only a status.
+    /// Keeps the full error, because the device crate passes on only a status.
     error: &'a Cell<Option<Error>>,
 }
 
@@ -41,8 +41,10 @@ impl HostGpuAccess<'_> {
         })
     }
 
+    /// # Safety
+    /// `from` is valid for reads and `to` for writes of `bytes`, and the ranges do not overlap.
     unsafe fn copy_by_driver(self, to: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller passes two valid ranges.
+        // SAFETY: both ranges are valid for `bytes`, and do not overlap.
         unsafe { self.remote.context.gpu().ok_or(Status::Internal)?.copy(to, from, bytes) }
     }
 }
@@ -93,7 +95,7 @@ impl Team for HostGpuAccess<'_> {
     }
 }
 
-/// Runs a device operation as the kind of thread that its memory needs. If it fails, `$check` is asked for the reason.
+/// Runs a device operation with the team that can address its memory. If it fails, `$check` gives the reason.
 macro_rules! operate {
     ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $check:expr, $operation:ident($($argument:expr),*)) => {{
         $remote.session.runtime.owner.check()?;
@@ -121,8 +123,8 @@ macro_rules! operate {
 }
 
 impl Import {
-    /// Writes `bytes` from a local region to this one. The source may be reused after a [flush](crate::Connection::flush).
-    /// If the two ranges are of the same memory, they must be equal or apart.
+    /// Writes `bytes` from a local region to this one. The source may be reused after a
+    /// [flush](crate::Connection::flush). If the two ranges are of the same memory, they must be equal or apart.
     pub fn put(
         &self,
         dst_offset: u64,

@@ -36,15 +36,15 @@ pub struct Import {
     pub(super) handles: PerSide<RemoteHandle>,
     /// Where it is mapped; zeros if it is not.
     pub(super) mapped: Addresses,
-    /// Where it is in this process, if it is here: mapped, or a region of one of the process's contexts.
+    /// Its address in this process, if it has one: it is mapped, or is a region of one of the process's contexts.
     pub(super) alias: Addresses,
-    /// The key by which requests name it.
+    /// The key by which WQEs name it.
     remote_key: u32,
     /// Whether the signals and atomics of the context's kernels go through the mapping.
     has_mapped_atomics: bool,
     pub(super) is_read_only: bool,
     why_not_mapped: Option<String>,
-    /// What there is to undo, in the order in which it is undone.
+    /// The steps that `undo` must reverse, in the order in which it does.
     id: Option<Id>,
     mapping: Option<Mapping>,
     local_peer_memory: Option<Arc<Memory>>,
@@ -138,7 +138,7 @@ impl Import {
         if key.owner.process != self.session.runtime.identity.process {
             return Ok(None);
         }
-        // Any peer can claim to be in this process, but only one that is can have met this context.
+        // Any peer can claim to be in this process, but only one that really is has a `LocalPeer`.
         let stranger = || Error::new(Status::BadKey, "the key names this process, and its owner is not in it");
         let local_peer = self.session.local_peer.as_ref().ok_or_else(stranger)?;
         let memory = local_peer.exports.upgrade().and_then(|exports| exports.find(key.region));
@@ -159,9 +159,9 @@ impl Import {
         Ok(())
     }
 
-    /// A CPU's and a GPU's atomics on one word are not atomic against each other. So only the kind of thread that the
-    /// owner itself uses makes them through the mapping, and every other queues them for the owner. Over a NIC
-    /// all are queued, because the owner's other peers may be on other hosts.
+    /// Whether this side's atomics go through the mapping. A CPU's and a GPU's atomics on one word are not atomic
+    /// against each other, so only threads of the owner's kind use the mapping, and the others queue their atomics for
+    /// the owner. Over a NIC all atomics are queued, because the owner's other peers may be on other hosts.
     fn maps_atomics(&self, key: &Key, on_gpu: bool) -> bool {
         let is_owners_kind =
             !self.session.has(Caps::NIC_ATOMICS) && on_gpu == key.flags.contains(KeyFlags::OWNER_HAS_GPU);
@@ -196,7 +196,7 @@ impl Import {
         })
     }
 
-    /// What the context's kernels name this import by.
+    /// The handle by which the context's kernels name this import.
     pub fn handle(&self) -> RemoteHandle {
         self.session.runtime.proxy.wakeup().expect_device_posts();
         *self.handles.for_kernels()
@@ -252,7 +252,7 @@ impl Import {
         retired.and(unmapped).and(ended).and(released)
     }
 
-    /// Tells the owner, once the requests that name the region have finished.
+    /// Sends the owner a release, once the WQEs that name the region have completed.
     fn give_up_hold(&self) -> Result<()> {
         let (session, region) = (&self.session, self.region);
         let names_it = |request: &Wqe| request.header.remote_key == self.remote_key;

@@ -1,4 +1,4 @@
-//! The ways into the public objects that only peal's other crates take.
+//! Entry points to the public objects that only peal's other crates use.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub fn describe_path(context: &Context, path: Path) -> Result<String> {
     context.describe_path(path)
 }
 
-/// Holds up the proxy while `work` runs, which ends no object of this context.
+/// Pauses the proxy while `work` runs. `work` must not end any object of this context.
 pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
     let _paused = context.runtime().proxy.pause();
     work();
@@ -59,6 +59,6 @@ pub fn put_each<'a>(
 /// # Safety
 /// Any thread may call `function` with `argument`, until the request has completed.
 pub unsafe fn c_callback(function: unsafe extern "C" fn(Status, *mut c_void), argument: *mut c_void) -> Callback {
-    // SAFETY: the contract is the same.
+    // SAFETY: any thread may call `function` with `argument` until the request has completed.
     unsafe { Callback::from_c(function, argument) }
 }

@@ -207,7 +207,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
             has_host_source |= element.src.start.cpu != 0;
             fallback = fallback.or(Some(&element.dst.session).filter(|other| !Arc::ptr_eq(other, self.session)));
         }
-        // A request follows one queue: that of the messages, if the list has any.
+        // A `Request` tracks one queue: the fallback's, if any element goes by messages.
         let by_nic = fallback
             .filter(|_| engines.contains(CopyEngines::MESSAGES))
             .map(|fallback| std::mem::replace(&mut session, fallback));
@@ -224,7 +224,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         let (queue, explain) = (session.host_queue(channel), |status| session.explain(status, channel, path));
         queue.check().map_err(explain)?;
 
-        // Mapped copies end within the call, and so does the staging of a GPU's bytes.
+        // Whether the sources stay in use after the call. Mapped copies and the staging of GPU bytes end within it.
         let lends =
             if protocol == ListProtocol::Emulation { has_host_source } else { engines.contains(CopyEngines::NIC) };
         let request = (lends || needs_request).then(|| Request::reserve(self.context, session, channel)).transpose()?;
@@ -243,7 +243,8 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
             Some((to, Signal { offset, value, .. })) => to.signal_add(offset, value, channel, Flags::DEFER)?,
             None => {}
         }
-        // Ringing after this reading sends all that the request waits for, other threads' deferred posts too.
+        // Read `end` before ringing, so that the doorbell covers every WQE that the request waits for, including other
+        // threads' deferred ones.
         let end = queue.unfinished();
         if end.is_some() {
             queue.publish().map_err(explain)?;
@@ -266,7 +267,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
             // SAFETY: both ends of each copy are checked, in regions and mappings that are borrowed for the call.
             return unsafe { self.context.gpu().ok_or(Status::Internal)?.copy_all(copies) };
         }
-        // The consumer starts on one half of the ring while the other is written.
+        // Ring every half queue, so that the consumer works on one half while the other is written.
         let batch = if protocol == ListProtocol::PerElement { 1 } else { self.context.config().queue_depth / 2 };
         (1_u64..).zip(self.elements()).try_for_each(|(nth, found)| {
             let (HostElement { dst, dst_offset, src, src_offset, bytes }, _) = found?;

@@ -50,19 +50,20 @@ use crate::sys::thread::Worker;
 use crate::transport::{Caps, PROVIDERS};
 use crate::{Config, Error, Mode, Path, Result, Status};
 
-/// What `cudaMalloc` promises, so that an allocation can stand in for one.
+/// The alignment that `cudaMalloc` guarantees, so that peal's allocations can replace its.
 const ALLOC_ALIGNMENT: u64 = 256;
 
 /// One rank: one GPU, or the CPU. A process may hold many.
 ///
 /// Clones are the same context. It ends when the last of them, and of its regions, connections and imports, is
-/// dropped; no kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run there.
+/// dropped; no kernel may use its handles after that. Making or ending one on a GPU waits for the kernels that run
+/// there.
 ///
 /// A forked child may drop the objects that it inherits, which does nothing. Any other call on them fails.
 #[derive(Clone)]
 pub struct Context(Arc<ContextInner>);
 
-/// A context's threads, and their state. The threads do not hold this, so none of them is ever the last to let go of it.
+/// A context's threads and their state. The threads hold no reference to this, so none of them ever drops it.
 struct ContextInner {
     runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
@@ -248,7 +249,7 @@ impl Context {
     /// any time until then, so no Rust reference may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
         self.runtime().owner.check()?;
-        // SAFETY: the caller keeps the memory for as long as a registration needs it.
+        // SAFETY: the memory stays allocated until the region has released its registration.
         Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
     }
 
@@ -290,7 +291,7 @@ impl fmt::Debug for Context {
 impl Drop for Context {
     fn drop(&mut self) {
         if self.runtime().owner.is_ancestor() {
-            // Its threads do not exist here, and its queues and sockets are the parent's.
+            // In a forked child the context's threads do not exist, and its queues and sockets are the parent's.
             std::mem::forget(self.0.clone());
         }
     }
@@ -303,7 +304,7 @@ impl Drop for ContextInner {
         }
         // Every peer is gone, so this completes every request.
         self.requests.progress();
-        // A peer reads no acknowledgement once its control connection has closed.
+        // Send delayed acknowledgements now: a peer reads none once its control connection has closed.
         self.runtime.proxy.progress_once();
         self.control = None;
         self.work_thread = None;

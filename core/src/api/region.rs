@@ -77,7 +77,7 @@ impl Region {
         let id = runtime.exports.insert(memory.clone())?;
         let (lkeys, alias) =
             (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
-        // SAFETY: the record of exports keeps the id and the memory until the proxy has let go of them.
+        // SAFETY: the export table keeps the id and the memory until the proxy has removed the region.
         unsafe { runtime.proxy.regions.insert(id, RegionInfo { start, length: len, is_read_only, lkeys, alias }) };
 
         let mut flags = DescriptorFlags::empty();
@@ -98,7 +98,7 @@ impl Region {
         Ok(region)
     }
 
-    /// What the context's kernels name this region by.
+    /// The handle by which the context's kernels name this region.
     pub fn handle(&self) -> LocalHandle {
         if let Some(memory) = &self.memory {
             memory.note_use();
@@ -206,9 +206,9 @@ impl Region {
     }
 
     /// # Safety
-    /// `here` has `bytes` of this region, as host threads name it, and `from` as many in host memory.
+    /// `here` is the host threads' address of `bytes` bytes in this region, and `from` that of as many in host memory.
     pub(super) unsafe fn copy_in(&self, here: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller names `bytes` at both ends.
+        // SAFETY: `here` has `bytes` in this region, and `from` as many in host memory.
         unsafe {
             match self.pinned().filter(|_| bytes <= SHORT_WRITE_BYTES) {
                 Some(pinned) => pinned
@@ -221,7 +221,7 @@ impl Region {
     /// # Safety
     /// As for [`Region::copy_in`].
     pub(super) unsafe fn copy_out(&self, here: u64, to: u64, bytes: u64) -> Result<()> {
-        // SAFETY: the caller names `bytes` at both ends.
+        // SAFETY: `here` has `bytes` in this region, and `to` as many in host memory.
         unsafe {
             match self.pinned().filter(|_| bytes <= SHORT_READ_BYTES) {
                 Some(pinned) => pinned
@@ -323,9 +323,10 @@ impl Region {
     /// Ends the region, whatever its peers do, and revokes its key. This rank's operations that use it are delivered.
     ///
     /// Memory that peal allocated is freed when its last importer has let go; on a context with a GPU, when another
-    /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that reach
-    /// it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after two
-    /// seconds, or an operation that uses it is stalled. The memory must then outlast the context and those imports.
+    /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that
+    /// reach it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after
+    /// two seconds, or an operation that uses it is stalled. The memory must then outlast the context and those
+    /// imports.
     pub fn destroy(mut self) -> Result<()> {
         self.end(true)
     }
@@ -354,7 +355,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if let Err(error) = self.end(false) {
-            // The contract of `register` keeps the memory valid for as long as it is busy.
+            // `Busy` is only a warning: the contract of `register` keeps the memory valid until its imports are gone.
             log::log!(if error.status() == Status::Busy { log::Level::Warn } else { log::Level::Error }, "{error}");
         }
     }

@@ -69,7 +69,7 @@ struct Pending {
     /// Weak, so that a request never keeps a disconnected peer's slot.
     session: Weak<Session>,
     channel: u32,
-    /// The index of the host's queue that it waits for, if any.
+    /// The request completes once the host's queue has finished the WQEs below this index, if there is one.
     end: Option<u32>,
     callback: Option<Callback>,
 }
@@ -93,7 +93,7 @@ impl Pending {
 #[derive(Clone, Copy, Default)]
 struct RequestSlot {
     outcome: Option<Status>,
-    /// The [`Request`], and its [`Pending`] while there is one.
+    /// Counts the [`Request`], and its [`Pending`] while there is one.
     holders: u8,
 }
 
@@ -116,10 +116,10 @@ impl RequestPool {
     }
 }
 
-/// A context's requests, all made when it is.
+/// A context's pool of requests, which is allocated with the context.
 pub(crate) struct Requests(Mutex<RequestPool>);
 
-/// Shows a request's outcome once its callback has ended, by a panic too.
+/// Publishes a request's outcome once its callback has returned or panicked.
 struct Completing<'a>(&'a Requests, Id, Status);
 
 impl Drop for Completing<'_> {
@@ -140,15 +140,15 @@ impl Requests {
         Ok(Self(Mutex::new(pool)))
     }
 
-    /// Notes which requests have succeeded, before a session ends and its queues can no longer tell.
+    /// Records which requests have succeeded, before a session ends and its queues can no longer be read.
     pub fn note_successes(&self, session: &Arc<Session>) {
         let mut pool = self.0.lock();
         let ours = pool.pending.iter_mut().filter(|pending| pending.session.as_ptr() == Arc::as_ptr(session));
         ours.filter(|pending| pending.outcome() == Some(Status::Ok)).for_each(|pending| pending.end = None);
     }
 
-    /// Looks at as many requests as are pending now, so it ends however many its callbacks post. No lock is held
-    /// around a callback.
+    /// Visits only as many requests as are pending now, so it terminates however many the callbacks post. No lock is
+    /// held around a callback.
     pub fn progress(&self) -> usize {
         let (waiting, mut completed) = (self.0.lock().pending.len(), 0);
         for _ in 0..waiting {
@@ -187,7 +187,7 @@ impl Request {
         Ok(Self { id, session: Arc::downgrade(session), channel, context: context.clone() })
     }
 
-    /// Has it complete once the channel's requests below `end` have finished, or with no `end`, at the next progress.
+    /// Makes the request complete once the channel's WQEs below `end` have, or with no `end`, at the next progress.
     pub(super) fn start(self, end: Option<u32>, callback: Option<Callback>) -> Self {
         let mut pool = self.context.requests().0.lock();
         pool.slot(self.id).holders += 1;
@@ -231,7 +231,8 @@ impl Drop for Request {
             return;
         }
         let mut pool = self.context.requests().0.lock();
-        // With no callback nobody can learn its outcome, so it needs no call of `progress`. The newest is the likeliest.
+        // Without a callback nobody can learn the outcome, so free the slot now and not in `progress`. The search
+        // starts at the newest request, which is the likeliest match.
         if pool.slot(self.id).holders == 2
             && let Some(place) = pool.pending.iter().rposition(|pending| pending.id == self.id)
             && pool.pending[place].callback.is_none()

@@ -13,8 +13,9 @@ const KERNEL_BYTES: u64 = 60_000;
 const QUEUE_DEPTH: u32 = 16;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs` whatever
-/// their settings, and verifies a put, a get and atomics. With a GPU the memory is the GPU's, and a kernel posts too.
+/// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs`
+/// whatever their settings, and verifies a put, a get and atomics. With a GPU the memory is the GPU's, and a kernel
+/// posts too.
 ///
 /// There is an entry for each device and path. It fails only if there is no device to test.
 pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
@@ -46,7 +47,7 @@ fn verify(what: &str, is_right: bool) -> Result<()> {
 pub(crate) fn exercise(context: &Context) -> Result<String> {
     let gdaki = context.runtime().transports.with(Caps::GDAKI).and_then(|entry| entry.transport.as_ref().ok());
     let how = gdaki.map_or(String::new(), |transport| format!("; {transport}"));
-    // The second connection gets the first one's queue pairs.
+    // The second connection reuses the first one's QPs.
     let again = |_| operate(context).map_err(|error| error.during("after reconnecting"));
     match operate(context).and_then(again) {
         Ok(report) => Ok(report + &how),
@@ -77,7 +78,7 @@ fn operate(context: &Context) -> Result<String> {
 
     let Some(gpu) = context.gpu() else { return Ok("put, get and atomics work in host memory".into()) };
     let stream = Stream::new(gpu)?;
-    // More requests than the ring holds, so that kernels must read the NIC's completions too.
+    // More WQEs than the send queue holds, so that kernels must poll the NIC's CQEs too.
     let rounds = u64::from(QUEUE_DEPTH);
     let queued = (0..rounds).try_for_each(|round| {
         // Either way the signal goes up by one.

@@ -1,4 +1,4 @@
-//! Operations that take their turn in a CUDA stream. Each is a kernel of the library's, on the kernels' queues.
+//! Operations that are ordered in a CUDA stream. Each is one of the library's kernels, and posts to the GPU's queues.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ impl Context {
         self.runtime().stream_kernels.as_ref().ok_or_else(|| Error::new(Status::Unsupported, why))
     }
 
-    /// Fails if a stream-ordered operation has, and that has not been taken.
+    /// Fails if a stream-ordered operation has failed, and that failure has not been taken.
     pub(super) fn check_streams(&self) -> Result<()> {
         let Some(StreamKernels { failure, .. }) = &self.runtime().stream_kernels else { return Ok(()) };
         failure.log_once();
@@ -68,7 +68,7 @@ impl Import {
         }
         self.context.check_streams()?;
 
-        // Mapped copies end within their kernel, and so does the staging of a GPU's bytes.
+        // Whether the source stays in use after the post. Mapped copies and the staging of GPU bytes end in the kernel.
         let lends =
             bytes != 0 && self.path() != Path::Mapped && (self.session.has(Caps::ZERO_COPY) || src.start.cpu != 0);
         let (dst, src, signal, lends_source) = (self.handle(), src.handle(), signal.handle(), lends.into());
@@ -87,9 +87,10 @@ impl Import {
         };
         let mut slice = if lends { bytes } else { bytes.div_ceil(MOST_BLOCKS).next_multiple_of(SLICE_BYTES) };
         let mut failure = kernels.failure.address();
-        // SAFETY: these are the kernels' parameters, and the caller keeps what they name.
+        // SAFETY: these are the kernels' parameters, and the regions that they name last until the stream has run.
         unsafe {
-            // The signal is posted only once a lent source is free: if that wait fails, the stream may overwrite it.
+            // Post the signal only once the source is free: if the wait for that fails, the stream may overwrite the
+            // source.
             if lends || bytes > slice {
                 let arguments = &mut [argument(&mut put), argument(&mut slice), argument(&mut failure)];
                 kernels.put.launch(stream, bytes.div_ceil(slice) as u32, THREADS, arguments)?;
@@ -119,7 +120,7 @@ impl Region {
         self.check_signal(offset)?;
         self.context.check_streams()?;
         let mut wait = StreamWait { signal: self.handle(), offset, value, timeout_ns: nanoseconds(timeout), compare };
-        // SAFETY: these are the kernel's parameters, and the caller keeps what they name.
+        // SAFETY: these are the kernel's parameters, and the region that they name lasts until the stream has run.
         unsafe {
             kernels.wait.launch(
                 stream,

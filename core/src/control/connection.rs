@@ -52,7 +52,7 @@ impl ControlConnection {
         Self { link, role: ConnectionRole::Outbound(session), reader: Reader::taking_descriptors() }
     }
 
-    /// Whether it is a session with a link that can be cut: its own, or its NIC's.
+    /// Whether it is a session that needs heartbeats, because its TCP link or its NIC's link can be cut.
     pub fn needs_ticks(&self) -> bool {
         match &self.role {
             ConnectionRole::Outbound(session) if session.needs_ticks => true,
@@ -61,7 +61,7 @@ impl ControlConnection {
         }
     }
 
-    /// Ends the link if it has been silent for too long, and has the handler check the NIC's.
+    /// Closes a TCP link that has been silent for too long, and has the handler check the NIC's link.
     pub fn tick(&self, handler: &dyn Handler) {
         if self.link.transport == SocketKind::Tcp {
             self.link.tick();
@@ -75,7 +75,7 @@ impl ControlConnection {
     pub fn step(&mut self, shared: &ControlState, handler: &dyn Handler) -> Result<Step> {
         match self.role {
             ConnectionRole::Stranger => return self.admit(shared),
-            // An initiator always reads, so the two ends never both wait for the other.
+            // Backpressure cannot deadlock: an initiator always reads, so only the responder ever stops.
             ConnectionRole::Inbound { .. } if self.link.is_congested() => return Ok(Step::Blocked),
             _ => {}
         }
@@ -118,10 +118,11 @@ impl ControlConnection {
         self.link.expire_when_silent(shared.peer_timeout)?;
         let welcome = handler.accept(from, hello)?;
         let slot = welcome.slot;
-        // From here on the handler is told of the end.
+        // From here on, closing the connection calls `inbound_closed`.
         self.role = ConnectionRole::Inbound { slot, nonce };
         check_extra(&welcome.extra)?;
-        // Queued before the slot is known, so that no revoke overtakes it; sent after, so that none is missed.
+        // The welcome is queued before the slot is published, so that no revoke overtakes it. It is sent afterwards, so
+        // that no revoke is missed.
         self.link.queue_with(&[], &Message::Welcome { nonce, welcome });
         shared.inbound.lock().insert(slot, self.link.clone());
         Ok(Step::Opened)

@@ -1,4 +1,4 @@
-//! The sending half of a control socket, which any thread may use and none waits on.
+//! The sending half of a control socket. Any thread may use it, and no call blocks.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -37,7 +37,8 @@ struct Output {
     sent: u64,
     /// Descriptors, and the position of the byte that each batch goes with.
     batches: VecDeque<(u64, Vec<Arc<OwnedFd>>)>,
-    /// The position that the peer had acknowledged at the last heartbeat, and for how many it has stood there.
+    /// The stream position that the peer had acknowledged at the last heartbeat, and for how many heartbeats it has not
+    /// moved.
     acknowledged: u64,
     silent_beats: u32,
     failure: Option<Error>,
@@ -86,7 +87,7 @@ impl ControlSocket {
         }
     }
 
-    /// Sends what the socket takes. True if something is left that no readiness event will announce room for.
+    /// Sends what the socket takes. Returns true if the rest needs a timed retry, because no readiness event will come.
     pub fn flush(&self) -> bool {
         self.write(&mut self.output.lock())
     }
@@ -101,7 +102,7 @@ impl ControlSocket {
         poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
     }
 
-    /// Ends the link, and gives the first reason for that. The control thread reads what has arrived, then the end.
+    /// Shuts the socket down, and returns the first error that did so. The control thread still reads what has arrived.
     pub fn fail(&self, error: Error) -> Error {
         self.end(&mut self.output.lock(), error)
     }
@@ -145,7 +146,7 @@ impl ControlSocket {
         // SAFETY: the request writes one int.
         unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
         let acknowledged = output.sent.wrapping_sub(unacknowledged as u64);
-        // Linux answers at most one probe in half a second, so one may go unanswered.
+        // Linux answers at most one window probe in half a second, so one may go unanswered.
         let is_only_full = || self.tcp_info().is_some_and(|info| info.snd_wnd == 0 && info.probes <= 1);
         let is_stuck = unacknowledged > 0 && acknowledged == output.acknowledged && !is_only_full();
         output.silent_beats = if is_stuck { output.silent_beats + 1 } else { 0 };
@@ -157,8 +158,8 @@ impl ControlSocket {
         self.send_encoded(&Message::HEARTBEAT);
     }
 
-    /// Leaves it to [`ControlSocket::tick`] to find a silent link, if the kernel tells what that needs. The kernel's own timeout
-    /// can be late by half again, runs while this process is stopped, and takes a full socket for a cut.
+    /// Leaves detecting a silent link to [`ControlSocket::tick`], if the kernel has the `TCP_INFO` fields for that.
+    /// `TCP_USER_TIMEOUT` can be 50% late, runs while this process is stopped, and mistakes a full socket for a cut.
     pub fn expire_when_silent(&self, peer_timeout: Duration) -> io::Result<()> {
         if self.transport == SocketKind::Tcp {
             let millis = if self.tcp_info().is_some() { i32::MAX as u32 } else { peer_timeout.as_millis() as u32 };
@@ -190,12 +191,12 @@ struct TcpInfo {
     snd_wnd: u32,
 }
 
-/// A cut comes up to one period before the first heartbeat that it swallows; one more is left for lateness.
+/// The timeout covers `SILENT_BEATS` periods, one from a cut to the first lost heartbeat, and one of slack.
 pub(crate) fn heartbeat_period(peer_timeout: Duration) -> Duration {
     peer_timeout / (SILENT_BEATS + 2)
 }
 
-/// Whether a session ended because its link is cut, so that nothing more will come from the peer by any other either.
+/// Whether a session ended because its link went silent. The data path will then bring no more replies either.
 pub(crate) fn is_silence(cause: &Error) -> bool {
     *cause == broken(Errno::TIMEDOUT)
 }

@@ -1,4 +1,4 @@
-//! Reaching a listener and making the opening exchange, on the caller's thread.
+//! Connecting to a listener and making the handshake, on the caller's thread.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -36,10 +36,10 @@ pub(super) enum DialRoute {
 }
 
 impl DialRoute {
-    /// The ways to `address`, best first.
+    /// The routes to `address`, best first.
     pub fn all(shared: &ControlState, address: &Address) -> Vec<Self> {
         let same_host = shared.identity.host == address.identity.host;
-        // From another host, these would lead back to this one.
+        // If the peer is on another host, its loopback and wildcard addresses would lead back to this one.
         let is_local = |endpoint: &SocketAddr| {
             let ip = endpoint.ip().to_canonical();
             ip.is_loopback() || ip.is_unspecified()
@@ -47,7 +47,8 @@ impl DialRoute {
         let mut tcp: Vec<_> =
             address.endpoints().iter().copied().filter(|endpoint| same_host || !is_local(endpoint)).collect();
         if tcp.len() > 1 {
-            // So would an address that both have, such as a container bridge's, unless the two share their network.
+            // Try last the addresses that this host has too, such as a container bridge's: they lead back here unless
+            // the two contexts share their network.
             let own = own_addresses();
             tcp.sort_by_key(|endpoint| own.contains(&endpoint.ip()));
         }
@@ -95,7 +96,7 @@ impl fmt::Display for DialRoute {
     }
 }
 
-/// Why one try came to nothing.
+/// Why one attempt to connect failed.
 enum Miss {
     /// The listener is there, and has no room yet.
     Crowded,

@@ -17,7 +17,7 @@ use super::socket::stream_socket;
 /// It is held open, so that its path may be longer than a socket's, or relative to a working directory that changes.
 pub(super) struct Folder {
     fd: OwnedFd,
-    /// Ends the name of each socket of this host. On a volume that hosts share, those of the others only look stale.
+    /// The suffix of this host's socket names. On a shared volume, other hosts' live sockets would look stale here.
     suffix: String,
 }
 
@@ -66,12 +66,12 @@ impl Folder {
     /// Listens under that name, for every user who may enter the folder: as on any listener, the token admits a peer.
     pub fn listen(self: &Arc<Self>, name: &str) -> io::Result<(OwnedFd, SocketFile)> {
         self.remove_stale_sockets();
-        // It gets its real name only once it listens, or another context could take it for stale.
+        // The socket gets its final name only once it listens, or another context could remove it as stale.
         let (socket, early) = (stream_socket(AddressFamily::UNIX)?, self.path(name));
         net::bind(&socket, &SocketAddrUnix::new(&early)?)?;
         let mut file = SocketFile { folder: self.clone(), name: name.into() };
         net::listen(&socket, BACKLOG)?;
-        // By its descriptor, so that the change follows no link that another user has put in its place.
+        // Change the mode by descriptor, so as not to follow a symlink that another user has swapped in.
         fs::set_permissions(path_of(&open_path(&early, OFlags::NOFOLLOW)?), Permissions::from_mode(0o666))?;
         let name = format!("{name}{}", self.suffix);
         fs::rename(early, self.path(&name))?;
@@ -79,7 +79,7 @@ impl Folder {
         Ok((socket, file))
     }
 
-    /// Removes what this host's processes left when they ended without destroying their contexts, as far as it may.
+    /// Removes the sockets of this host's processes that exited without destroying their contexts, where permitted.
     fn remove_stale_sockets(&self) {
         for entry in fs::read_dir(path_of(&self.fd)).into_iter().flatten().flatten() {
             let name = entry.file_name();

@@ -21,14 +21,14 @@ pub struct Grant<Fd> {
 /// What a context does about its peers' messages.
 ///
 /// Every call is made on the control thread, in the order of the session's messages and with no control lock held. A
-/// call may use the one-way sends, but must not wait for a peer. None is made once the [`Control`](super::Control) has been dropped,
-/// not even for the sessions that this closes.
+/// call may use the one-way sends, but must not wait for a peer. None is made once the [`Control`](super::Control) has
+/// been dropped, not even for the sessions that this closes.
 pub trait Handler: Send + Sync + 'static {
     /// A peer with the token asks for a session. The slot names it until [`Handler::inbound_closed`].
     fn accept(&self, from: Identity, hello: Hello) -> Result<Welcome>;
     /// The peer asks for a hold on a region. The grant's descriptors go to it if the session can carry them.
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>>;
-    /// The peer gives up one hold. The region is its word, and may be one that it does not hold.
+    /// The peer gives up one hold. `region` is untrusted, and may be one that the peer does not hold.
     fn release(&self, slot: u32, region: u32);
     /// The peer has seen a [`Control::revoke`](super::Control::revoke).
     fn revoke_acknowledged(&self, slot: u32, region: u32);
@@ -36,11 +36,12 @@ pub trait Handler: Send + Sync + 'static {
     fn data_stream(&self, slot: u32, stream: OwnedFd);
     /// The session has ended, and its holds with it. Comes once for each accepted session, and last.
     fn inbound_closed(&self, slot: u32);
-    /// The responder revoked a region. This can come while [`Outbound::import`](super::Outbound::import) of that region has yet to return.
+    /// The responder revoked a region. This can come while [`Outbound::import`](super::Outbound::import) of that region
+    /// has yet to return.
     fn revoked(&self, outbound: u64, region: u32);
     /// A heartbeat of an outbound session, for checking the link that its data takes.
     fn tick(&self, _outbound: u64) {}
-    /// A session that was not dropped has ended. This can come before [`Control::connect`](super::Control::connect) has returned it: look at
-    /// [`Outbound::check`](super::Outbound::check) once it is recorded.
+    /// A session that was not dropped has ended. This can come before [`Control::connect`](super::Control::connect) has
+    /// returned it: look at [`Outbound::check`](super::Outbound::check) once it is recorded.
     fn outbound_lost(&self, outbound: u64, error: Error);
 }

@@ -8,7 +8,8 @@ use crate::sys::fork::Owner;
 use crate::{Identity, Result};
 
 struct ProcessIdentity {
-    /// The pid misses a child that has its parent's number in a new namespace, and the owner one of a bare `clone`.
+    /// Both are needed to detect a fork: the pid misses a child that has its parent's number in a new PID namespace,
+    /// and `owner` misses a child of a bare `clone`.
     pid: u32,
     owner: Owner,
     host: u128,

@@ -27,8 +27,8 @@ fn addresses() -> Result<Vec<Interface>> {
     Ok(all)
 }
 
-/// An address has room for only so many endpoints, and each that leads nowhere costs a peer time. So bridges and dummy
-/// devices, of which a container host can have hundreds, come after the links, unless they lead to a gateway.
+/// An address holds only so many endpoints, and each unreachable one costs a peer time. So bridges and dummy devices,
+/// of which a container host can have hundreds, come after real links unless they have a gateway.
 pub(super) fn best_first() -> Result<Vec<Interface>> {
     let (mut all, socket) = (addresses()?, stream_socket(AddressFamily::UNIX).map_err(std::io::Error::from)?);
     let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();

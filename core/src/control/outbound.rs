@@ -93,8 +93,8 @@ impl Outbound {
         self.session.link.send(&Message::RevokeAcknowledged { region });
     }
 
-    /// Opens a socket to the responder's [`Handler::data_stream`](super::Handler::data_stream). It is non-blocking, with
-    /// `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
+    /// Opens a socket to the responder's [`Handler::data_stream`](super::Handler::data_stream). It is non-blocking,
+    /// with `TCP_NODELAY` set. It has no timeout of its own: the session's end is the sign of a cut link.
     ///
     /// Contexts that meet in `PEAL_SOCKET_DIR` may have no network between them, so they get a Unix socket.
     pub fn open_data_stream(&self) -> Result<OwnedFd> {
@@ -133,7 +133,7 @@ fn explain_tcp(shared: &ControlState, address: &Address, failures: &[Error]) -> 
     if shared.identity.host != address.identity.host {
         return "the ranks are on different hosts".into();
     }
-    // The folder's turn comes after the abstract socket's.
+    // The folder's socket is the second route, after the abstract socket.
     let in_folder = failures.get(1).filter(|_| shared.folder.is_some());
     let tried = in_folder.map(|why| format!(" ({why})")).unwrap_or_default();
     format!("the ranks share no network namespace; set PEAL_SOCKET_DIR on both to a folder that they share{tried}")

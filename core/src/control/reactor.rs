@@ -26,7 +26,7 @@ use crate::{Config, Error, Result, Status};
 pub(super) const WAKER: mio::Token = mio::Token(0);
 /// The messages or accepts that one socket gets before the others have their turn.
 const TURN: usize = 32;
-/// How soon to try again after running out of descriptors, whose return no event announces.
+/// How soon to retry after running out of descriptors. No event says when one is free again.
 const RETRY: Duration = Duration::from_millis(20);
 
 /// Listeners and connections are numbered from one counter, and no number is used twice.
@@ -46,7 +46,7 @@ pub(super) struct Reactor {
     session_limit: usize,
     /// Sockets with work left. The poller reports only changes.
     ready: BTreeSet<usize>,
-    /// Given up for a moment when no other descriptor is left, to tell a peer so.
+    /// A reserved descriptor. It is closed when no other is left, so that a peer can be accepted and told so.
     spare: Option<OwnedFd>,
     starved: BTreeSet<usize>,
     retry_at: Option<Instant>,
@@ -87,7 +87,7 @@ impl Reactor {
                 _ => events.iter().for_each(|event| _ = self.ready.insert(event.token().0)),
             }
             commands.try_iter().for_each(|command| self.obey(command));
-            // One turn each, in place: taking the set would cost an allocation at every heartbeat.
+            // Serve each ready socket once, in place: taking the set would allocate at every heartbeat.
             let mut next = 0;
             while let Some(&id) = self.ready.range(next..).next() {
                 self.ready.remove(&id);
@@ -146,7 +146,7 @@ impl Reactor {
         id
     }
 
-    /// Starts to look out for the end of a new session's peer.
+    /// Starts the heartbeat timer, if the new session needs it.
     fn watch_peer(&mut self, id: usize) {
         if self.connections.get(&id).is_some_and(ControlConnection::needs_ticks) {
             self.heartbeat_at.get_or_insert_with(|| Instant::now() + heartbeat_period(self.shared.peer_timeout));
@@ -187,7 +187,7 @@ impl Reactor {
         outcome
     }
 
-    /// A real peer that was only slow is told to come again.
+    /// Closes the oldest pending connection, and tells it to retry in case it is a real peer that was only slow.
     fn evict_oldest(&mut self, why: &str) {
         let Some((id, _)) = self.pending.pop_first() else { return };
         if let Some(connection) = self.connections.get(&id) {
@@ -224,7 +224,8 @@ impl Reactor {
         self.ready.insert(id);
     }
 
-    /// A peer that disconnects and connects again must find its old place free, though no event has told of that yet.
+    /// Closes the sessions whose peers have hung up, if all slots are taken. A peer that reconnects at once must find
+    /// its old slot free, even before the poller has reported the hang-up.
     fn make_room(&mut self) {
         if self.shared.inbound.lock().len() < self.session_limit {
             return;
@@ -235,7 +236,7 @@ impl Reactor {
         let left: Vec<_> =
             self.connections.iter().filter(|(_, connection)| has_left(connection)).map(|(&id, _)| id).collect();
         for id in left {
-            // Its last messages come before its end, and no more can follow them.
+            // Serve its last messages up to the end of the stream. No more can follow them, so the loop ends.
             self.ready.insert(id);
             while self.ready.remove(&id) {
                 self.serve(id);
@@ -306,7 +307,7 @@ fn new_spare() -> io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
-/// A panic in a handler costs one connection, and not the thread that all of them need.
+/// Contains a handler's panic, so that it closes one connection and does not kill the control thread.
 fn guarded<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| Error::new(Status::Internal, "a control handler panicked"))
 }

@@ -1,7 +1,7 @@
 //! Opening sockets that a forked child does not keep open.
 //!
-//! A peer learns of this process's death when its sockets close, which they would not while a child held them. So in a
-//! child, each of them is replaced by one that leads nowhere.
+//! A peer learns of this process's death when its sockets close, which they would not while a child held them. So a
+//! forked child replaces each of them with an unconnected socket.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::sys::sync::{Mutex, MutexGuard};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// For each descriptor that a socket has had, the last such socket's inode. That tells whether it still has it.
+/// The inode of the last socket opened at each descriptor number, which tells whether the number still names it.
 type Sockets = BTreeMap<RawFd, Inode>;
 type Inode = (libc::dev_t, libc::ino_t);
 
@@ -38,7 +38,7 @@ pub(super) fn accept(listener: &OwnedFd) -> Result<OwnedFd, Errno> {
 }
 
 fn listed(open: impl FnOnce() -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
-    // Two threads may both register the handlers, which does no harm. A lock for this could be copied while held.
+    // Two threads may both register the handlers, which is harmless. A lock could be inherited locked by a fork.
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     if !REGISTERED.load(Ordering::Acquire) {
         // SAFETY: the child's handler makes only system calls and unlocks a lock that its own thread holds.

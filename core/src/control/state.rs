@@ -86,7 +86,7 @@ pub(super) fn out_of_turn() -> Error {
     Error::new(Status::PeerLost, "the peer sent a control message out of turn")
 }
 
-/// For "this" process or "its".
+/// `whose` is "this" for the local process, or "its" for the peer's.
 pub(super) fn out_of_descriptors(whose: &str) -> Error {
     let why =
         format_args!("{whose} process has run out of file descriptors, of which a peer takes four; raise `ulimit -n`");

@@ -43,7 +43,8 @@ impl fmt::Display for Backing {
     }
 }
 
-/// An allocation that starts as zeros. Dropping it frees it and logs any error; [`MemoryBlock::free`] returns the error.
+/// An allocation that starts as zeros. Dropping it frees it and logs any error; [`MemoryBlock::free`] returns the
+/// error.
 #[derive(Debug)]
 pub struct MemoryBlock {
     addr: u64,
@@ -109,7 +110,7 @@ impl MemoryBlock {
         Ok(Self { addr: raw.next_multiple_of(align), len, backing: Backing::Plain { why }, storage })
     }
 
-    /// Plain GPU memory, with the reason why fabric memory will not do.
+    /// Plain GPU memory, with the reason why fabric memory cannot be used.
     #[cfg(not(loom))]
     pub(crate) fn plain_because(gpu: &Arc<Gpu>, len: u64, align: u64, why: &str) -> Result<Self> {
         Ok(Self { backing: Backing::Plain { why: why.into() }, ..Self::device(gpu, len, align, Mode::No)? })

@@ -35,7 +35,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    /// `export` gives a new descriptor for the handle with an index, which is the importer's word.
+    /// `export` gives a new descriptor for the handle with an index. The index comes from the importer, unchecked.
     pub(super) fn new(export: impl Fn(usize) -> Result<OwnedFd> + Send + Sync + 'static) -> Self {
         Self { export: Arc::new(RwLock::new(Some(Box::new(export)))), sockets: Mutex::default() }
     }
@@ -113,7 +113,7 @@ impl Client {
         send(&self.socket, &index.to_le_bytes(), None)?;
         let (mut text, mut space) = ([0; MAX_ANSWER], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        // Suspending this process interrupts the wait, so that the time starts anew.
+        // Suspending this process interrupts the call, and the retry restarts the timeout.
         let answer = retry_on_intr(|| {
             net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut text)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
         });

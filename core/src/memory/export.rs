@@ -36,8 +36,8 @@ pub(super) fn handles(gpu: &Arc<Gpu>, layout: &Layout) -> Result<Handles> {
     }
 }
 
-/// What exports the memory's descriptors on demand, if an importer may ask for them. One that cannot import a fabric
-/// handle does.
+/// The server that exports the memory's descriptors on demand, if an importer may ask for them. An importer that cannot
+/// use a fabric handle asks for descriptors too.
 pub(super) fn server(gpu: &Arc<Gpu>, layout: &Layout, handles: &Handles) -> Option<Server> {
     let gpu = gpu.clone();
     match (layout, handles) {
@@ -114,7 +114,7 @@ fn pool_allocation(gpu: &Gpu, extent: Extent, pool: RawPool, sharing: Sharing) -
     // SAFETY: the pool lives while its allocation is registered.
     let handle = match unsafe { gpu.driver().export_pool(pool, sharing) } {
         Ok(shareable) => handle_of(&shareable),
-        // A lack of descriptors passes, so it must not mark the region as unshareable.
+        // Running out of descriptors is temporary, so it must not mark the region as unshareable.
         Err(error) if sharing == Sharing::Fd && error.code == Code::OPERATING_SYSTEM => {
             return Err(Refusal::Fatal(error.with_descriptor_limit()));
         }

@@ -20,7 +20,7 @@ impl Default for Holds {
 }
 
 impl Holds {
-    /// Changes the state, and has the threads that wait for peers look at it again.
+    /// Changes the state, and wakes the threads that wait for peers.
     pub fn update<T>(&self, change: impl FnOnce(&mut OwnerState) -> T) -> T {
         let mut state = self.state.lock();
         self.changed.notify_all();

@@ -1,4 +1,4 @@
-//! Checks that ordinary host memory is really there.
+//! Checks that a range of ordinary host memory is mapped, and with what protection.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -14,7 +14,7 @@ type Area = (Range<u64>, MemAccess);
 /// The parts of `range` that cannot be written, in order. It fails unless every byte is mapped and readable.
 pub(super) fn read_only_parts(range: &Range<u64>) -> Result<Vec<Range<u64>>> {
     let maps = File::open("/proc/self/maps").map_err(|error| Error::from(error).during("opening /proc/self/maps"))?;
-    // Reading the whole list takes longer with each mapping that the process has.
+    // Read the list only as a fallback: its cost grows with the number of mappings.
     let mut listed = None;
     let (mut next, mut parts) = (range.start, Vec::<Range<u64>>::new());
     while next < range.end {
@@ -69,7 +69,7 @@ fn ask(maps: &File, address: u64) -> io::Result<Option<Area>> {
     if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) }
 }
 
-/// The same from the rest of the list, which is in rising order.
+/// The area that holds `address`, from the unread part of `/proc/self/maps`, which is sorted by address.
 fn find(list: &mut impl BufRead, address: u64) -> io::Result<Option<Area>> {
     // Paths need not be UTF-8, so the lines are bytes.
     for line in list.split(b'\n') {
@@ -91,7 +91,7 @@ fn parse(line: &str) -> Option<Area> {
 mod tests {
     use super::*;
 
-    /// A new kernel never comes to the list by itself.
+    /// A kernel with `PROCMAP_QUERY` never reaches this fallback, so it is tested directly.
     #[test]
     fn the_list_gives_each_area_in_turn_and_none_for_a_gap() {
         let mut list =

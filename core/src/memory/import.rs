@@ -146,7 +146,7 @@ pub(super) struct PoolSlot(Mutex<PoolState>);
 
 #[derive(Debug, Default)]
 struct PoolState {
-    /// The address of each, and how many imports hold it.
+    /// Each imported allocation's address, and how many imports hold it.
     allocations: HashMap<Opaque, (u64, usize, Owned)>,
     /// It lasts as long as an allocation from it is mapped.
     pool: Option<(RawPool, Owned)>,

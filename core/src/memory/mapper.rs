@@ -44,7 +44,7 @@ struct Peer {
     refusals: Mutex<Refusals>,
 }
 
-/// Failures that another try cannot cure, by the peer's GPU and the way of sharing.
+/// Failures that a retry cannot cure, by the peer's GPU and the sharing method.
 type Refusals = HashMap<(Option<[u8; 16]>, Method), Error>;
 
 /// Keeps a peer process's idle mappings cached. They close with the last connection to that process.
@@ -70,8 +70,8 @@ pub struct Mapping {
     cpu_addr: Option<u64>,
     same_gpu: bool,
     native_atomics: bool,
-    /// Waits for running kernels before the hold goes, if the driver would not when it unmaps. That is not left to the
-    /// cache, which closes idle mappings on peal's own threads and during other imports.
+    /// Waits for running kernels before `hold` is released, where the driver's unmap would not. The cache cannot do
+    /// this wait, because it closes idle mappings on peal's own threads and during other imports.
     kernels: Option<Owned>,
     hold: MappingSource,
 }
@@ -146,7 +146,7 @@ impl Mapper {
         key.check()?;
         let same_gpu = self.gpu.as_ref().is_some_and(|gpu| Some(gpu.uuid()) == key.share.gpu);
         let (gpu_addr, cpu_addr, hold) = if key.owner.process == self.me.process {
-            // SAFETY: by this function's contract.
+            // SAFETY: the owner has confirmed the key, and keeps the region registered while the mapping lives.
             unsafe { self.reach_directly(key, same_gpu) }?
         } else {
             self.import(key, self.may_import(key)?, fds.into_iter().next())?
@@ -193,7 +193,10 @@ impl Mapper {
         }
     }
 
-    /// The contract is that of [`Mapper::map`].
+    /// Reaches a region of this process.
+    ///
+    /// # Safety
+    /// The key's owner has confirmed it, and keeps the region registered while the result lives.
     unsafe fn reach_directly(&self, key: &Key, same_gpu: bool) -> Result<(Option<u64>, Option<u64>, MappingSource)> {
         let range = key.address..key.address + key.length;
         let (Some(gpu), Some(owner)) = (self.gpu_for(key)?, key.share.gpu) else {
@@ -243,7 +246,7 @@ impl Mapper {
         }
         let (gpu, owner) = (gpu.ok_or(Status::Internal)?, fd.map(|socket| Client::new(socket, self.timeout)));
         match (peer.open(gpu, key, method, handles, owner.as_ref()), handles) {
-            // The owner has an IMEX channel and this process may have none, but a descriptor does as well on one host.
+            // This process may lack the owner's IMEX channel. On one host, a file descriptor works instead.
             (Err(why), Handles::Vmm { chunks }) if method == Method::VmmFabric && owner.is_some() => {
                 let chunks = chunks.iter().map(|&chunk| Chunk { handle: Handle::Fd, ..chunk }).collect();
                 let by_fd = peer.open(gpu, key, Method::VmmFd, &Handles::Vmm { chunks }, owner.as_ref());
@@ -258,7 +261,7 @@ impl Mapper {
         let Some(owner) = key.share.gpu else { return Ok(gpu.supports(Attribute::HostNativeAtomics)?) };
         match peer_access::ordinal_of(gpu, owner)? {
             Some(owner) => Ok(gpu.driver().peer_attribute(gpu.ordinal(), owner, PeerAttribute::NativeAtomics)?),
-            // Only NVLink joins hosts.
+            // Only NVLink maps memory across hosts, and its atomics are native.
             None if key.owner.host != self.me.host => Ok(true),
             None => gpu.driver().native_atomics_by_uuid(gpu.uuid(), owner),
         }
@@ -270,7 +273,7 @@ impl Peer {
         self.refusals.lock()
     }
 
-    /// Imports the GPU memory of `key` through these handles, unless that way has been refused before.
+    /// Imports the GPU memory of `key` through these handles, unless this method has been refused before.
     fn open(
         &self,
         gpu: &Arc<Gpu>,

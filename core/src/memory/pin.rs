@@ -22,7 +22,7 @@ struct PinTable {
 }
 
 struct PinnedRange {
-    /// The driver's address. Only a fake makes more than one.
+    /// The address of the `Driver`, which identifies it. Only tests have more than one.
     driver: usize,
     range: Range<u64>,
     is_read_only: bool,
@@ -37,8 +37,8 @@ struct User {
 }
 
 impl PinnedRange {
-    /// Whether `range` still has the pages that were registered. A piece that is kept only for a neighbour on its
-    /// edge page has outlived its own region, whose other pages may have been freed and replaced since.
+    /// Whether `range` still has the pages that were registered. A piece that is kept only because another region
+    /// shares its edge page has outlived its own region, whose other pages may have been freed and replaced since.
     fn is_current(&self, range: &Range<u64>) -> bool {
         let wanted = range.start.max(self.range.start)..range.end.min(self.range.end);
         self.users.iter().any(|user| {
@@ -84,7 +84,7 @@ impl Pin {
         if !pin.by_application {
             let mut claim = PinClaim { table: &mut table, gpu, driver, pin: pin.id, range: range.clone(), read_only };
             match claim.cover(Range::clone)? {
-                // This driver counts whole pages, and a neighbour has one of ours.
+                // This driver registers whole pages, and another piece shares a page with the range.
                 Err(DriverError { code: Code::HOST_MEMORY_ALREADY_REGISTERED, .. }) => claim.cover(pages)?,
                 outcome => outcome,
             }
@@ -238,7 +238,7 @@ impl PinClaim<'_> {
                 };
                 let (range, driver) = (next..end.min(taken.start), self.gpu.driver());
                 let register = if is_read_only { Driver::register_read_only } else { Driver::register_host };
-                // SAFETY: the gap is part of the range, which the caller of `Pin::new` vouches for.
+                // SAFETY: the gap is part of the pin's range, which stays mapped while the pin lives.
                 if let Err(error) = unsafe { register(&**driver, next, range.end - next) } {
                     return Ok(Err(error));
                 }

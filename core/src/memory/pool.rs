@@ -130,7 +130,7 @@ impl Pool {
             return Ok(0);
         }
         let (gpu, _entered) = self.enter()?;
-        // SAFETY: the pool lives as long as `self`, and the caller vouches for the stream.
+        // SAFETY: the pool lives as long as `self`, and the stream is live and on its GPU.
         unsafe { gpu.driver().alloc_async(self.raw, bytes, stream) }
             .map_err(|error| Error::from(error).during(format_args!("allocating {bytes} bytes from a pool")))
     }
@@ -142,15 +142,17 @@ impl Pool {
     /// The stream is live. The allocation is no longer registered or imported anywhere, and no later work uses it.
     pub unsafe fn free(&self, address: u64, stream: RawStream) -> Result<()> {
         let _entered = self.enter()?;
-        // SAFETY: by this function's contract.
+        // SAFETY: the GPU is entered, the stream is live, and no later work uses the allocation.
         unsafe { self.free_entered(address, stream) }
     }
 
+    /// # Safety
+    /// As for [`Pool::free`], and the pool's GPU is entered.
     unsafe fn free_entered(&self, address: u64, stream: RawStream) -> Result<()> {
         if address == 0 {
             return Ok(());
         }
-        // SAFETY: the contract is that of `free`.
+        // SAFETY: the stream is live, and nothing uses the allocation after the stream's work.
         Ok(unsafe { self.owned.gpu().driver().free_async(address, stream) }?)
     }
 
@@ -198,17 +200,19 @@ impl Pool {
             let message = format!("GPU {gpu} owns the pool, and cannot lose access to it");
             return Err(Error::new(Status::InvalidArgument, message));
         }
-        // SAFETY: by this function's contract.
+        // SAFETY: that GPU no longer uses the pool's memory.
         unsafe { self.set_access(gpu, false) }
     }
 
+    /// # Safety
+    /// Unless `allowed`, that GPU no longer uses the pool's memory.
     unsafe fn set_access(&self, device: u32, allowed: bool) -> Result<()> {
         let (gpu, _entered) = self.enter()?;
         if device == gpu.ordinal() {
             return Ok(());
         }
         cuda::check_ordinal(&**gpu.driver(), device)?;
-        // SAFETY: the pool lives as long as `self`; access is taken away only under the contract of `revoke`.
+        // SAFETY: the pool lives as long as `self`, and a GPU loses access only once it no longer uses the memory.
         unsafe { gpu.driver().set_pool_access(self.raw, device, allowed) }
             .map_err(|error| Error::from(error).during(format_args!("changing GPU {device}'s access to a pool")))
     }
@@ -272,12 +276,13 @@ impl ImportedPool {
     ///
     /// # Safety
     ///
-    /// The bytes are from [`Pool::export_allocation`] of this pool. The allocation is not mapped in this process already,
-    /// by this or by an import of a region, and the exporter frees it only after it has been released here.
+    /// The bytes are from [`Pool::export_allocation`] of this pool. The allocation is not mapped in this process
+    /// already, by this or by an import of a region, and the exporter frees it only after it has been released here.
     pub unsafe fn import(&self, allocation: &Opaque) -> Result<ImportedAllocation> {
         let gpu = self.owned.gpu();
         let _entered = gpu.enter()?;
-        // SAFETY: the pool lives as long as `self`, and the caller vouches for the bytes.
+        // SAFETY: the pool lives as long as `self`, and the bytes name a live allocation of it that is not yet mapped
+        // here.
         let address = unsafe { gpu.driver().import_pool_pointer(self.raw, allocation) }?;
         Ok(ImportedAllocation { address, memory: Owned::of_pool_memory(gpu, address), pool: self.owned.clone() })
     }

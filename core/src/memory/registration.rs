@@ -45,11 +45,14 @@ impl Registration {
     /// If this succeeds, the memory must stay allocated until the registration is released.
     pub unsafe fn new(gpu: Option<&Arc<Gpu>>, addr: u64, len: u64) -> Result<Self> {
         let bystander = if gpu.is_none() { cuda::already_loaded() } else { None };
-        // SAFETY: by this function's contract.
+        // SAFETY: the memory stays allocated until the registration is released.
         unsafe { Self::beside(bystander.as_deref(), gpu, addr, len) }
     }
 
-    /// As [`Registration::new`], with the driver that a context with no GPU asks about the address.
+    /// As [`Registration::new`]. A context with no GPU asks `loaded_driver` whether the address is GPU memory.
+    ///
+    /// # Safety
+    /// If this succeeds, the memory stays allocated until the registration is released.
     pub(crate) unsafe fn beside(
         bystander: Option<&dyn Driver>,
         gpu: Option<&Arc<Gpu>>,
@@ -59,7 +62,7 @@ impl Registration {
         let register = || {
             let range = checked_range(addr, len)?;
             let (place, sync_memops, is_read_only) = match gpu {
-                // SAFETY: by this function's contract.
+                // SAFETY: the memory stays allocated until the registration, which holds the pin, is released.
                 Some(gpu) => unsafe { place_for_gpu(gpu, &range) }?,
                 None => (Residence::Host(None), true, is_read_only_for_cpu(bystander, &range)?),
             };
@@ -193,7 +196,11 @@ fn checked_range(addr: u64, len: u64) -> Result<Range<u64>> {
     Err(Error::new(Status::InvalidArgument, why))
 }
 
-/// Also says whether the memory has sync-memops, and whether it is read-only. The contract is that of [`Registration::new`].
+/// Classifies the range, and pins it if it is host memory. Also returns whether it has sync-memops, and whether it is
+/// read-only.
+///
+/// # Safety
+/// The memory stays allocated while the result lives.
 unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Residence, bool, bool)> {
     let _entered = gpu.enter()?;
     let Some(layout) = Layout::of(gpu, range)? else {
@@ -208,7 +215,8 @@ unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Residence
             Err(error) if error.is_refusal() => false,
             Err(error) => return Err(error.into()),
         },
-        // These have only the context's flag, and setting that here would wait for running kernels.
+        // These kinds have only the context-wide sync-memops flag, and setting that here would wait for running
+        // kernels.
         Layout::Vmm { .. } | Layout::Managed => false,
     };
     let is_read_only = matches!(layout, Layout::Vmm { is_read_only: true, .. });

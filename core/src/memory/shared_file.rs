@@ -69,8 +69,8 @@ impl SharedFile {
         Ok(Slice { mapping, fd, offset, is_kept, owner: std::process::id() })
     }
 
-    /// Lets later frees keep their bytes for as long as a peer has the file mapped. Call it when the context ends
-    /// whether or not its peers have let go, so that none reads zeros before it learns of the end.
+    /// Makes later frees keep their pages for as long as a peer has the file mapped. Call it when the context ends,
+    /// even if peers still hold imports, so that no peer reads zeros before it learns of that end.
     pub fn close(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
     }

@@ -1,4 +1,4 @@
-//! How the host carries a list, and the choice among those ways.
+//! The protocols by which the host carries a list, and the choice among them.
 
 use core::fmt;
 
@@ -35,7 +35,7 @@ bitflags::bitflags! {
 /// All that the choice depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct SelectionInput {
-    /// Of the elements that are not empty.
+    /// What would move the elements that are not empty.
     pub engines: CopyEngines,
     /// The peer's queued path.
     pub path: Path,

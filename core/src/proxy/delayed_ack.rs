@@ -1,15 +1,17 @@
-//! Telling when a host thread goes from one wait straight to the next, as when it answers each message.
+//! Detects a ping-pong: a host thread that goes from one wait straight to the next, as when it answers each message.
 //!
-//! Its answer then goes out before the acknowledgement, whose system call would double the latency. At other times
-//! nobody might make the next pass for a while, and the sender's flush would wait for it.
+//! In a ping-pong the acknowledgement is delayed until the thread's answer has gone, because its system call would
+//! double the latency. Otherwise it is sent at once: the next pass might be far off, and the sender's flush waits for
+//! it.
 
 use super::wakeup::SessionToken;
 
 /// A wait that begins within this time of the last pass continues a ping-pong.
 const GAP_NS: u64 = 20_000;
-/// A few waits in a row are common before long work.
+/// How many waits in a row make a ping-pong. A few in a row are common just before a long computation.
 const WAITS: u8 = 8;
-/// One pass in this many asks the poller about the other sockets, while a ping-pong reads its partner's socket directly.
+/// One pass in this many asks the poller about the other sockets, while a ping-pong reads its partner's socket
+/// directly.
 const PASSES_PER_POLL: u8 = 8;
 
 #[derive(Default)]
@@ -22,7 +24,7 @@ pub(crate) struct DelayedAck {
 }
 
 impl DelayedAck {
-    /// Before a pass by a thread whose wait began at that time: whether it can be expected to make the next one too.
+    /// Whether the thread whose wait began at `wait_began_ns` can be expected to make the pass after this one too.
     pub fn is_ping_pong(&mut self, wait_began_ns: u64) -> bool {
         if let Some(gap_ns) = wait_began_ns.checked_sub(self.passed_at_ns) {
             self.waits = if gap_ns <= GAP_NS { self.waits.saturating_add(1) } else { 0 };
@@ -37,8 +39,8 @@ impl DelayedAck {
         self.last_active = Some((token, before.saturating_add(1)));
     }
 
-    /// For a pass in a ping-pong with one peer: the session whose socket it reads instead of asking the poller, which would
-    /// add a system call to each message.
+    /// In a ping-pong with one peer, the session whose socket this pass reads directly. Asking the poller would add a
+    /// system call to each message.
     pub fn partner(&mut self) -> Option<SessionToken> {
         self.passes = (self.passes + 1) % PASSES_PER_POLL;
         self.last_active.filter(|&(_, count)| count >= WAITS && self.passes != 0).map(|(token, _)| token)

@@ -11,11 +11,11 @@ use super::inbox_memory::{ENTRIES, InboxMemory};
 
 /// What one warp copies for one entry.
 pub(crate) const ENTRY_BYTES: usize = 8192;
-/// A payload lies as far past this boundary as its destination does.
+/// A payload has the same offset modulo this as its destination.
 const LINE: u64 = 128;
 const CHECKPOINTS: usize = 1024;
-/// How long arrivals lie unserved before a delivery kernel is launched. This is above a wait's `PATIENCE_NS` (3 µs) and
-/// below its `LINGER_NS` (30 µs), so after idle time a delivery kernel may launch although a waiter is spinning.
+/// How long arrivals lie unserved before a delivery kernel is launched. This is above a wait's `INBOX_DELAY_NS` (3 µs)
+/// and below its `SPIN_NS` (30 µs), so after idle time a delivery kernel may launch although a waiter is spinning.
 const UNSERVED_NS: u64 = 10_000;
 
 /// Fills an inbox.
@@ -60,7 +60,8 @@ impl InboxProducer {
     pub unsafe fn commit(&mut self, to: u64, from: u64, bytes: usize) {
         if bytes != 0 {
             self.head += to.wrapping_sub(self.head) % LINE + bytes as u64;
-            // SAFETY: the caller keeps the destination, and the payload is kept until a checkpoint frees it.
+            // SAFETY: the destination stays valid until the copy is applied, and the payload until a checkpoint frees
+            // it.
             unsafe { self.copy(to, from, bytes) };
         }
     }
@@ -76,7 +77,8 @@ impl InboxProducer {
         }
     }
 
-    /// Whether the GPU's atomics on host memory hold against other processors'. If not, no other makes any there.
+    /// Whether the GPU's atomics on host memory are atomic against other processors'. If not, only this GPU makes
+    /// atomics on the rank's host memory.
     pub fn has_host_atomics(&self) -> bool {
         self.memory.has_host_atomics
     }
@@ -85,7 +87,7 @@ impl InboxProducer {
         self.applied == self.writer.written()
     }
 
-    /// Reads how far the GPU has come, and says whether that is further.
+    /// Reads how many entries the GPU has applied, and returns whether that has grown.
     pub fn refresh(&mut self) -> bool {
         if self.is_drained() {
             return false;
@@ -97,7 +99,7 @@ impl InboxProducer {
         self.applied != before
     }
 
-    /// Shows the GPU what has arrived.
+    /// Publishes the new entries to the GPU.
     pub fn publish(&mut self) {
         if self.head != self.checkpoints.back().map_or(self.tail, |&(_, position)| position) {
             if self.checkpoints.len() == CHECKPOINTS {
@@ -108,8 +110,8 @@ impl InboxProducer {
         self.writer.publish();
     }
 
-    /// Launches the delivery kernel, but only when no waiter is present: a queued kernel that does not fit would hold
-    /// back the application's later ones.
+    /// Launches the delivery kernel, but only when no waiter is present: a queued kernel that finds no free SM would
+    /// hold back the application's later kernels.
     pub fn maybe_launch_delivery(&mut self) {
         let seq =
             if self.is_drained() { None } else { Some(self.memory.control().lock_mirror.load(Order::SysRelaxed)) };

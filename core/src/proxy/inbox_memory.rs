@@ -35,7 +35,7 @@ impl InboxMemory {
         Ok(Self { _block: block, control, entries, payloads, payload_bytes, has_host_atomics })
     }
 
-    /// What the GPU's threads keep of it.
+    /// The device-side view of this inbox.
     ///
     /// # Safety
     /// `self` outlives every use of the result.

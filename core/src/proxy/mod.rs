@@ -93,7 +93,7 @@ impl Proxy {
         self.shard.add(token, task);
     }
 
-    /// What makes the proxy run that task again once it is idle.
+    /// A waker that activates the task again once it is idle.
     pub fn waker(&self, token: SessionToken) -> SessionWaker {
         SessionWaker(self.shard.wakeup.clone(), token)
     }
@@ -124,7 +124,7 @@ impl Proxy {
     /// No thread can still post to them.
     pub unsafe fn sweep(&self, mut closed: ClosedTask) {
         let queues = closed.0.send_queues();
-        // Only a shard may give staging back, so a WQE that was left with some makes this stop the data path.
+        // Staging may be returned only under the shard's lock, so take it if a leftover WQE holds a chunk.
         let _lock = queues.iter_mut().any(SqReader::holds_staging).then(|| self.shard.lock());
         // SAFETY: no thread posts to the queues, and no pass reads them.
         queues.iter_mut().for_each(|queue| unsafe { queue.sweep() });
@@ -152,7 +152,7 @@ impl Proxy {
         true
     }
 
-    /// Holds up the data path until the result is dropped, for tests.
+    /// Pauses the data path until the result is dropped, for tests.
     pub fn pause(&self) -> impl Sized {
         self.shard.lock()
     }
@@ -179,7 +179,7 @@ impl Proxy {
         unsafe extern "C" fn idle(proxy: *const (), waited_ns: u64) {
             // SAFETY: a handle is used only while its context lives, and the context keeps its proxy.
             let proxy = unsafe { &*proxy.cast::<Proxy>() };
-            // After a panic no thread makes another pass, so the wait runs into its deadline.
+            // After a panic the shard's lock is poisoned and no thread makes another pass, so the wait times out.
             _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| proxy.idle(waited_ns)));
         }
         (idle, Arc::as_ptr(self).cast())

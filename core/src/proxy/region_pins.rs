@@ -9,13 +9,13 @@ use crate::Result;
 
 #[derive(Clone, Copy, Default)]
 struct RegionUse {
-    /// Transfers that are part-way through it.
+    /// How many transfers are in progress on the region.
     pins: u32,
     /// The last inbox entry that touches it.
     last_mark: Mark,
 }
 
-/// It lies under the shard's lock, which makes its reads of the table sound.
+/// This is accessed only under the shard's lock, which makes its reads of the table sound.
 pub(crate) struct RegionPins {
     table: Arc<RegionTable>,
     /// By the region's index.

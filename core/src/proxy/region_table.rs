@@ -13,7 +13,7 @@ use crate::proto::layout::Id;
 use crate::sys::sync::Mutex;
 
 const INDEX_BITS: u32 = 20;
-/// One short of what fits, so that no region's number is [`NO_REGION`].
+/// One less than the bits allow, so that no region's number is [`NO_REGION`].
 const GENERATIONS: u32 = u32::MAX >> INDEX_BITS;
 /// No region has this number or index.
 pub(crate) const NO_REGION: u32 = u32::MAX;
@@ -114,7 +114,7 @@ pub(crate) struct RegionTable {
     /// A hash table of aliases: the index of each bucket's first region.
     alias_buckets: Box<[AtomicU32]>,
     sessions: u32,
-    /// Orders the changes. No shard takes it.
+    /// Serialises writers. No shard takes it.
     writing: Mutex<()>,
 }
 
@@ -137,8 +137,8 @@ impl RegionTable {
     }
 
     /// # Safety
-    /// The index is unused, or [`Proxy::try_remove_region`](super::Proxy::try_remove_region) has removed its last region.
-    /// The memory stays valid until that succeeds for this one.
+    /// The index is unused, or [`Proxy::try_remove_region`](super::Proxy::try_remove_region) has removed its last
+    /// region. The memory stays valid until that succeeds for this one.
     pub unsafe fn insert(&self, id: Id, info: RegionInfo) {
         let admitted = (0..self.sessions.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
         let (entry, alias, _writing) = (&self.entries[id.index as usize], info.alias, self.writing.lock());
@@ -163,7 +163,7 @@ impl RegionTable {
             while link.load(Relaxed) != id.index {
                 link = &self.entries[link.load(Relaxed) as usize].next_alias;
             }
-            // The entry keeps its own link, for a shard that has come as far as this entry.
+            // The entry keeps its own link, for a shard whose lookup is at this entry now.
             link.store(entry.next_alias.load(Relaxed), Release);
         }
     }

@@ -11,7 +11,7 @@ use crate::Result;
 /// A pass reads this many rows at least, and otherwise one for each `PACE_NS` since the last pass.
 const FEWEST_ROWS: usize = 8;
 const PACE_NS: u64 = 50;
-/// The pace where only host calls post. Those activate their task themselves, unless a deferred post fills its queue.
+/// The pace when only host calls post. They activate their task themselves, unless a deferred post fills its queue.
 const SLOW_PACE_NS: u64 = 1_000;
 
 /// The records of one side's channels to one peer.
@@ -26,8 +26,8 @@ unsafe impl Send for Row {}
 pub(crate) struct DoorbellScanner {
     /// In the order of their tokens, and for one token in the order of its send queues.
     rows: Vec<Row>,
-    /// For each row, what its records held when the task was deactivated. It is one array, because a proxy that has
-    /// slept finds nothing in its caches.
+    /// For each row, what its records held when the task was deactivated. It is one array to save cache misses, since
+    /// the proxy's caches are cold after a sleep.
     known: Vec<u32>,
     channels: usize,
     next: usize,

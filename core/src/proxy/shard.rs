@@ -19,16 +19,17 @@ use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::thread::StopFlag;
 use crate::{Config, Result};
 
-/// How often an idle proxy looks at its queues: with the timer's slack, within a millisecond.
+/// How often an idle proxy polls its queues. With the timer's slack this stays within a millisecond.
 const IDLE_SLEEP: Duration = Duration::from_micros(800);
-/// The same where every post wakes it. In a virtual machine each look can cost 20 µs. Tests fail on a lost wake-up.
+/// The polling interval when every post wakes the proxy. In a virtual machine each poll can cost 20 µs. In tests it is
+/// so long that a lost wake-up fails them.
 const LONG_SLEEP: Duration = Duration::from_millis(if cfg!(test) { 60_000 } else { 10 });
 const DORMANT_SLEEP: Duration = Duration::from_secs(1);
 /// How long the proxy thread leaves the work to waiting host threads, and their first sleep once they stop spinning.
 pub(super) const SHORT_SLEEP: Duration = Duration::from_micros(100);
-/// A proxy that has been idle for this long offers its core between passes.
+/// A proxy that has been idle for this long yields its core between passes.
 const YIELD_AFTER_NS: u64 = 2_000;
-/// With a GPU and many cores it spins for a kernel's whole round trip first, because a yield would add to that.
+/// With a GPU and many cores the proxy first spins for a kernel's whole round trip, which a yield would lengthen.
 const YIELD_LATE_NS: u64 = 50_000;
 const MANY_CORES: usize = 8;
 
@@ -39,13 +40,13 @@ pub(crate) struct Shard {
     /// The data path's lock.
     tasks: Mutex<TaskSet>,
     new_tasks: Arc<NewTasks>,
-    /// Threads that wait for the lock. A mutex is not fair to them against a thread that spins.
+    /// Counts the threads that wait for the lock. The mutex is not fair, so a spinning thread would starve them.
     wanted: AtomicU32,
     /// Set by a waiting host thread that makes passes, or wants to.
     progressed_inline: AtomicBool,
-    /// When such a pass last did anything.
+    /// When an inline pass last did any work.
     useful_at_ns: AtomicU64,
-    /// Host threads stand in for the proxy only where no kernel depends on it.
+    /// Host threads make the proxy's passes only on a CPU rank, where no kernel depends on the proxy.
     allows_inline_progress: bool,
     pub(super) wakeup: Arc<Wakeup>,
     poller: RawFd,
@@ -107,8 +108,8 @@ impl Shard {
         }
     }
 
-    /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as they
-    /// find work, which saves a hand-over each way and a core.
+    /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as
+    /// they find work. That saves a core, and a hand-over to and from the proxy thread.
     pub(super) fn idle(&self, waited_ns: u64) {
         let spin_ns = self.spin_ns.max(nanoseconds(SHORT_SLEEP));
         let is_fresh = waited_ns <= spin_ns;
@@ -117,7 +118,7 @@ impl Shard {
                 self.wakeup.wake_if_sleeping();
             }
         } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
-            // Set even if the proxy thread holds the lock: it then steps aside, or both would keep a core busy.
+            // Set even if the proxy thread holds the lock, so that it backs off. Otherwise both threads would spin.
             self.progressed_inline.store(true, Relaxed);
             let tasks = self.try_lock();
             self.wakeup.wake_from_long_sleep();

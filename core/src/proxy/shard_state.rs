@@ -1,7 +1,7 @@
 //! This rank's memory, as tasks read and write it: at once where the CPU can, and otherwise through the inbox.
 //!
-//! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That keeps it behind the data,
-//! and leaves all of a rank's words to one kind of agent.
+//! On a rank with a GPU every atomic goes through the inbox, even one on host memory. That orders it behind the data,
+//! and means that only the GPU makes atomics on the rank's words.
 
 use peal_device::internals::copy::write_value;
 use peal_device::internals::inbox::{Atomic, AtomicOp, InboxRing, Mark};
@@ -16,17 +16,18 @@ use crate::proto::layout::peer_share;
 use crate::proto::wire::frame::MAX_GET_BYTES;
 use crate::sys::shared_copy::copy_shared;
 
-/// A reply lies as far past a 16-byte boundary as its source does.
+/// Leaves room to give a reply the same offset modulo 16 as its source.
 const REPLY_STRIDE: u64 = MAX_GET_BYTES + 128;
 
-/// Buffers that hold what a get read until its reply has gone: a signal after it may let the owner overwrite the source.
+/// Buffers that hold a get's data until its reply is sent, because a later signal may let the owner overwrite the
+/// source.
 pub(crate) struct ReplyBuffers {
     _block: MemoryBlock,
     pub free: Vec<u64>,
     pub count: usize,
-    /// How many more may be kept until a peer has read them. The others come back whatever any peer does.
+    /// How many more buffers may be held until a peer has read them. The rest are freed whatever any peer does.
     pub lendable: usize,
-    /// The most that one session may keep so.
+    /// The most buffers that one session may hold until its peer has read them.
     pub cap: usize,
 }
 
@@ -84,10 +85,11 @@ impl ShardState {
     pub unsafe fn write_values(&mut self, start: RegionAddr, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
         let RegionAddr { region, at } = start;
         let Some(InboxProducer { writer, .. }) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
-            // SAFETY: the caller has checked each range. Only a rank with a GPU has memory that the CPU cannot address.
+            // SAFETY: each range is inside the region, which the CPU can address here: only a rank with a GPU has
+            // memory that it cannot.
             return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
         };
-        // SAFETY: the caller has checked each range, and the region stays until the inbox is past the entries.
+        // SAFETY: each range is inside the region, which stays until the inbox has applied the entries.
         let count = unsafe { writer.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
         self.regions.touch(region, writer.written());
         count as usize
@@ -106,7 +108,7 @@ impl ShardState {
         if let Some(inbox) = &self.inbox {
             let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
             let atomic = if at.cpu != 0 && !inbox.has_host_atomics() { atomic.within_gpu() } else { atomic };
-            // SAFETY: a place is checked, and its region and a reply buffer are kept until the entry is applied.
+            // SAFETY: the address is checked, and its region and the reply buffer are kept until the entry is applied.
             return self.enqueue(region, InboxRing::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
         }
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
@@ -114,7 +116,7 @@ impl ShardState {
         // SAFETY: a checked, aligned word of host memory.
         let old = op.apply(unsafe { &*(at.cpu as *const Word64) }, operand, compare);
         if result != 0 {
-            // SAFETY: the caller's reply buffer.
+            // SAFETY: `result` is a reply buffer that the caller holds, which is aligned and has room for a word.
             unsafe { (result as *mut u64).write(old) };
         }
         true

@@ -18,7 +18,7 @@ pub(crate) enum AsyncError<'a> {
     Link(Error),
 }
 
-/// Is told of a failure before any posting thread can see it. It may run under a shard's lock, so it must not wait.
+/// Receives a failure before any posting thread can see it. It may run under a shard's lock, so it must not block.
 pub(crate) type ErrorSink = Box<dyn Fn(AsyncError) + Send>;
 
 /// Shows a peer's posting threads, on both sides, a count that changes whenever the peer makes progress. A change
@@ -33,10 +33,10 @@ pub(crate) fn publish_activity(queues: &[SqReader], count: u32) {
 
 pub(crate) struct SqReader {
     pub end: ConsumerEnd,
-    /// The index of the request being read, and how many of its bytes have gone.
+    /// The index of the WQE being read, and how many of its bytes have been sent.
     pub next: u32,
     pub offset: u32,
-    /// The last reading of the doorbell record.
+    /// The producer index, as last read from the doorbell record.
     pub rung: u32,
     pub has_failed: bool,
 }
@@ -46,7 +46,7 @@ impl SqReader {
         Self { end, next: start, offset: 0, rung: start, has_failed: false }
     }
 
-    /// Whether a request has been rung and not read.
+    /// Whether the doorbell record covers a WQE that has not been read.
     #[inline]
     pub fn has_request(&mut self) -> bool {
         if self.next == self.rung {
@@ -88,7 +88,7 @@ impl SqReader {
         }
     }
 
-    /// The request at `next`, if the slot holds this lap's.
+    /// The WQE at `next`, unless the slot still holds one from an earlier wrap of the ring.
     #[inline(always)]
     pub fn request(&self) -> Option<Wqe> {
         // SAFETY: callers ask only for a slot that is rung and not completed, or when no thread can post.

@@ -51,7 +51,7 @@ struct RunningTask {
 pub(super) struct TaskSet {
     /// By token.
     tasks: Vec<Option<RunningTask>>,
-    /// How many of those there are, and how many of them serve peers.
+    /// How many tasks there are, and how many of them are inbound.
     count: usize,
     inbound: usize,
     /// Closed inbound tasks that are not yet idle.
@@ -207,13 +207,13 @@ impl TaskSet {
         worked
     }
 
-    /// Does what can be done without waiting, and says whether that was anything. A sleep that has just ended knows
-    /// whether the poller `has_events`, which saves asking it.
+    /// Does what can be done without waiting, and returns whether there was any work. After a sleep, `has_events` says
+    /// whether the poller is ready, which saves a system call.
     pub fn pass(&mut self, has_events: Option<bool>) -> bool {
         self.visit_all(has_events, false)
     }
 
-    /// A pass by a host thread that has waited for so long.
+    /// A pass by a host thread whose wait has lasted `waited_ns`.
     pub fn progress_inline(&mut self, waited_ns: u64) -> bool {
         let may_delay_ack = self.has_sockets && self.delayed_ack.is_ping_pong(now_ns() - waited_ns);
         let partner = may_delay_ack.then(|| self.delayed_ack.partner()).flatten();

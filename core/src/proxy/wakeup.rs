@@ -36,7 +36,8 @@ impl SessionToken {
 pub(crate) struct SessionWaker(pub(super) Arc<Wakeup>, pub(super) SessionToken);
 
 impl SessionWaker {
-    /// The caller needs a `SeqCst` fence after it publishes its data, which pairs with the one in [`Wakeup::deactivate`].
+    /// The caller needs a `SeqCst` fence after it publishes its data, which pairs with the one in
+    /// [`Wakeup::deactivate`].
     pub fn wake(&self) {
         self.0.activate(self.1);
         self.0.wake_if_sleeping();
@@ -54,9 +55,9 @@ pub(crate) struct WakeCause {
 pub(crate) struct Wakeup {
     /// Set before a sleep, and cleared only by a wake-up or an event.
     asleep: AtomicBool,
-    /// Set under the shard's lock, so whoever takes that next sees it.
+    /// Set under the shard's lock, so the lock's next holder sees it.
     in_long_sleep: AtomicBool,
-    /// Whether a handle has been given out, whose posts wake nobody.
+    /// Whether a handle has been given out. Posts through a handle do not wake the proxy.
     has_device_posters: AtomicBool,
     /// An eventfd. It is not in the poller, where a host thread's pass would take a wake-up meant for the proxy thread.
     waker: OwnedFd,
@@ -120,7 +121,8 @@ impl Wakeup {
         let (word, bit) = self.bit(token);
         // Pairs with the release in `activate`, in case this undoes one.
         word.fetch_and(!bit, Ordering::Acquire);
-        // Pairs with the fence before `SessionWaker::wake`: either that sees the bit clear, or the last check sees its data.
+        // Pairs with the fence before `SessionWaker::wake`: either that sees the bit clear, or the last check sees its
+        // data.
         fence(Ordering::SeqCst);
     }
 
@@ -147,7 +149,8 @@ impl Wakeup {
         })
     }
 
-    /// For a host thread that sends to the peer in `slot`. If this races with a deactivation, the scanner finds the WQE.
+    /// For a host thread that sends to the peer in `slot`. If this races with a deactivation, the scanner finds the
+    /// WQE.
     #[inline]
     pub fn activate_outbound(&self, slot: u32) {
         self.activate(SessionToken::outbound(slot));
@@ -180,15 +183,15 @@ impl Wakeup {
         self.has_device_posters.load(Ordering::Relaxed)
     }
 
-    /// From now on posts may come that wake nobody.
+    /// Notes that a handle has been given out, so posts may now come without a wake-up.
     pub fn expect_device_posts(&self) {
         if !self.has_device_posters() && !self.has_device_posters.swap(true, Ordering::Relaxed) {
             self.wake();
         }
     }
 
-    /// After a pass that found nothing, with the shard still locked: whether the next sleep may be long. It may if
-    /// every post wakes the shard, and the flag that posting threads read has been set since before the last sleep.
+    /// Whether the next sleep may be long. Call it after an idle pass, with the shard still locked. The sleep may be
+    /// long if every post wakes the shard, and `asleep` has been set since before the last sleep.
     pub(crate) fn try_long_sleep(&self) -> bool {
         let is_still = self.asleep.load(Ordering::Relaxed)
             && !self.has_device_posters()
@@ -216,7 +219,7 @@ impl Wakeup {
     /// # Safety
     /// `poller` stays open during the call.
     pub(super) unsafe fn sleep(&self, poller: RawFd, longest: Duration) -> WakeCause {
-        // SAFETY: the caller keeps it open.
+        // SAFETY: `poller` stays open during the call, which the borrow does not outlive.
         let poller = unsafe { BorrowedFd::borrow_raw(poller) };
         let mut watched = [PollFd::new(&self.waker, PollFlags::IN), PollFd::new(&poller, PollFlags::IN)];
         self.asleep.store(true, Ordering::Relaxed);

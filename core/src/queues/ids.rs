@@ -7,8 +7,8 @@ use peal_device::internals::descriptor::LAST_GENERATION;
 use crate::proto::layout::Id;
 use crate::{Error, Result, Status};
 
-/// Hands out the index that has been free the longest, so that a stale handle meets its descriptor unused for as long
-/// as possible.
+/// Hands out the index that has been free the longest, so that a stale handle's descriptor stays unused for as long as
+/// possible.
 pub(crate) struct Ids {
     free: VecDeque<Id>,
     capacity: u32,

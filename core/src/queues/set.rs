@@ -71,7 +71,7 @@ impl Store for QueueSet {
     type Error = Error;
 
     unsafe fn write<T>(&self, to: *const T, values: &[T]) -> Result<()> {
-        // SAFETY: the caller names room for the values in this side's kind of memory.
+        // SAFETY: `to` has room for the values, in this side's kind of memory.
         unsafe {
             match &self.gpu {
                 Some(gpu) => gpu.copy(to as u64, values.as_ptr() as u64, size_of_val(values) as u64),
@@ -81,7 +81,7 @@ impl Store for QueueSet {
     }
 
     unsafe fn store_words(&self, address: u64, words: &[u32]) -> Result<()> {
-        // SAFETY: the caller names aligned words, which a copy by the driver writes whole.
+        // SAFETY: the words are aligned, and a copy by the driver writes each whole.
         unsafe {
             match &self.gpu {
                 Some(_) => self.write(address as *const u32, words),
@@ -164,7 +164,7 @@ impl QueueSet {
     /// [`PeerMemory::open_for_proxy`].
     ///
     /// # Safety
-    /// As there.
+    /// As for [`PeerMemory::open_for_proxy`].
     pub unsafe fn open_for_proxy(
         &self,
         peer: u32,
@@ -173,17 +173,18 @@ impl QueueSet {
         results_key: u32,
     ) -> Result<()> {
         self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
-        // SAFETY: the caller keeps that function's contract.
+        // SAFETY: no thread uses the slot, its staging has been returned, and the inbox outlasts the new peer's
+        // threads.
         unsafe { self.peer(peer).open_for_proxy(self, start, peer_inbox, results_key) }
     }
 
     /// [`PeerMemory::open_for_nic`].
     ///
     /// # Safety
-    /// As there.
+    /// As for [`PeerMemory::open_for_nic`].
     pub unsafe fn open_for_nic(&self, peer: u32, start: u32, queues: impl Iterator<Item = NicQueue>) -> Result<()> {
         self.needs_sys_fence(peer).store(false, Ordering::Relaxed);
-        // SAFETY: the caller keeps that function's contract.
+        // SAFETY: no thread uses the slot, and each channel has an SQ that is set for `start` and outlasts its threads.
         unsafe { self.peer(peer).open_for_nic(self, start, queues) }
     }
 
@@ -282,13 +283,14 @@ impl QueueSet {
         self.inspect(peer, |queue| Ok(queue.failure()))
     }
 
-    /// A copy of values that others may be changing, which lie in the posters' own memory or else in the host's.
+    /// A copy of values that others may be changing. They lie in the posting threads' own memory if `is_local`, and
+    /// otherwise in host memory.
     ///
     /// # Safety
     /// `from` is `count` values in that memory, and any bytes make a `T`.
     pub(super) unsafe fn copy_of<T>(&self, from: *const T, count: usize, is_local: bool) -> Result<Vec<T>> {
         let (mut copy, bytes) = (Vec::<T>::with_capacity(count), count * size_of::<T>());
-        // SAFETY: the caller names `count` readable values, and the copy fills the vector.
+        // SAFETY: `from` has `count` readable values, and the copy fills the vector.
         unsafe {
             match self.gpu.as_ref().filter(|_| is_local) {
                 Some(gpu) => gpu.copy(copy.as_mut_ptr() as u64, from as u64, bytes as u64)?,
@@ -302,7 +304,7 @@ impl QueueSet {
     /// Gives `read` each of a peer's open queues. They may be copies, so it must follow none of their pointers.
     pub(super) fn inspect<T>(&self, peer: u32, read: impl Fn(&Queue) -> Result<T>) -> Result<Vec<T>> {
         let (first, count) = (self.peer(peer).queue(0), self.channels().len());
-        // SAFETY: the queues are open, and lie side by side in the posters' memory.
+        // SAFETY: the queues are open, and are adjacent in the posting threads' memory.
         unsafe {
             match self.is_on_gpu() {
                 true => self.copy_of(first, count, true)?.iter().map(read).collect(),

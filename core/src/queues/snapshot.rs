@@ -1,4 +1,4 @@
-//! Looking into send queues from the host while posters use them, whichever memory they lie in.
+//! Reading send queues from the host while posting threads use them, in host or GPU memory.
 
 use peal_device::internals::queue::Ring;
 use peal_device::internals::sys::before;
@@ -9,23 +9,23 @@ use crate::{Result, Status};
 
 /// One queue at one moment.
 pub(crate) struct QueueSnapshot {
-    /// The index after the last request that was posted.
+    /// The index after the last WQE that was posted.
     pub reserved: u32,
-    /// The index after the last request that is known to have finished well.
+    /// The index after the last WQE that is known to have succeeded.
     pub finished: u32,
-    /// Why the channel has failed, whether or not its posters have heard yet.
+    /// Why the channel has failed, even if no posting thread has seen that yet.
     pub failure: Option<Status>,
     /// Whether a post or a flush has returned that failure.
     pub is_reported: bool,
-    /// Whether a flush has vouched for all of its requests.
+    /// Whether a successful flush has covered all of its WQEs.
     pub is_flushed: bool,
-    /// Whether any request has yet to be rung.
+    /// Whether any WQE still waits for a doorbell.
     pub has_backlog: bool,
     ring: Ring,
 }
 
 impl QueueSnapshot {
-    /// Whether the requests below `end` have finished, or never will.
+    /// Whether the WQEs below `end` have finished, or never will.
     pub fn is_settled(&self, end: u32) -> bool {
         self.failure.is_some() || !before(self.finished, end)
     }
@@ -38,7 +38,7 @@ impl QueueSet {
             let ((ring, completion, mut finished), mut failure) = (queue.parts(), queue.failure());
             let (reserved, has_backlog) = (queue.reserved(), queue.has_backlog());
             if finished != reserved {
-                // SAFETY: a completion entry lies in the same memory as its ring.
+                // SAFETY: a CQE lies in the same memory as its ring.
                 let entry = unsafe {
                     match self.is_on_gpu() && !ring.is_in_host_memory() {
                         true => self.copy_of(completion, 1, true)?[0].read(),
@@ -53,8 +53,8 @@ impl QueueSet {
         })
     }
 
-    /// The index after the last unfinished request that `is_wanted`, among those whose posts returned before the
-    /// snapshot was taken. Such a request stays in its slot until it has finished.
+    /// The index after the last unfinished WQE that `is_wanted`, among those whose posts returned before the snapshot
+    /// was taken. Such a WQE stays in its slot until it has finished.
     pub fn end_of_last(&self, queue: &QueueSnapshot, is_wanted: impl Fn(&Wqe) -> bool) -> Result<Option<u32>> {
         if queue.is_settled(queue.reserved) {
             return Ok(None);

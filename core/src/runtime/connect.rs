@@ -25,7 +25,8 @@ pub(crate) fn connect(
     no_nic: Option<&str>,
 ) -> Result<Arc<Session>> {
     let runtime = &sessions.runtime;
-    // A job may be the last holder of a disconnected peer's slots, here and at the other end.
+    // A job on the work queue may hold the last reference to a disconnected peer's session, and so its slots at both
+    // ends.
     runtime.work_queue.drain(WORK_QUEUE_TIMEOUT);
     let slot = runtime.slots.take()?;
     let open = |provider, transport: &dyn Transport| {
@@ -39,7 +40,7 @@ pub(crate) fn connect(
         _ => None,
     };
     let session = Session::new(sessions, slot, address.identity, path, passed_over, why_never_mapped);
-    // A loss before this point found no session to fail.
+    // If the peer was lost before the session was in the table, nothing failed it, so check now.
     session.outbound.check()?;
     session.causes.lock().link.clone().map_or(Ok(()), Err)?;
     sessions.share_staging().map(|()| session)
@@ -124,7 +125,7 @@ unsafe fn attempt(
     if provider.caps.contains(Caps::ZERO_COPY) {
         runtime.exports.check_nic_reaches_all().map_err(Refusal::Skip)?;
     }
-    // SAFETY: the caller vouches for the slot.
+    // SAFETY: no thread can still post to the slot's last peer.
     let (details, connecting) = unsafe { transport.connect(slot) }?;
     // Every hello begins with a token by which a peer in this process introduces itself, or with zeros.
     let ticket = (address.identity.process == runtime.identity.process).then(LocalPeer::expect).transpose()?;

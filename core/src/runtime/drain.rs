@@ -14,24 +14,24 @@ use crate::sys::stopwatch::{Stopwatch, nanoseconds};
 
 /// The longest that a drain waits for a stalled peer while the context's waits are aborted.
 const WHILE_ABORTED: Duration = Duration::from_secs(1);
-/// How long one turn at a drain holds up the other jobs.
+/// How long one poll of a deferred drain blocks the work queue.
 const TURN: Duration = Duration::from_millis(2);
 
-/// The unfinished requests of one side's queues to one peer.
+/// The unfinished WQEs of one side's queues to one peer.
 struct Backlog {
     /// Weak, so that a drain never keeps a disconnected peer's slot.
     session: Weak<Session>,
     on_gpu: bool,
-    /// Channels, each with the index below which its requests must finish.
+    /// Channels, each with the index below which its WQEs must finish.
     ends: Vec<(usize, u32)>,
 }
 
-/// Requests that were posted before it was made.
+/// The WQEs to wait for, all of which were posted before this was made.
 #[derive(Default)]
 pub(crate) struct Drain(Vec<Backlog>);
 
 impl Drain {
-    /// Finds the unfinished requests to these peers that are wanted, and rings for those that were deferred.
+    /// Finds the unfinished WQEs to these peers that are wanted, and rings the doorbell for deferred ones.
     pub fn of<'a>(
         sessions: impl IntoIterator<Item = &'a Arc<Session>>,
         is_wanted: impl Fn(&Wqe) -> bool,
@@ -55,8 +55,8 @@ impl Drain {
         Ok(Self(backlogs))
     }
 
-    /// Forgets the requests that have finished or failed. Returns a number that changes whenever a peer that has others
-    /// left makes progress.
+    /// Forgets the WQEs that have finished or failed. Returns a number that changes whenever a peer with unfinished
+    /// WQEs makes progress.
     fn poll(&mut self) -> Result<u32> {
         let mut progress = 0_u32;
         for Backlog { session, on_gpu, ends } in &mut self.0 {

@@ -1,4 +1,4 @@
-//! The owner's record of its regions: their memory, and what their keys stand for.
+//! The export table: the memory of each of this context's regions, and the key that was given out for it.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -29,7 +29,7 @@ pub(crate) struct Memory {
     /// How the host makes short copies, if it is GPU memory. Released before the memory.
     pub short_copy: Option<ShortCopy>,
     pub registration: Registration,
-    /// Whether an operation has named it, or a handle has been given out. Only then can a queue hold a request for it.
+    /// Whether an operation has named it, or a handle has been given out. Only then can a queue hold a WQE for it.
     pub may_be_posted: AtomicBool,
 }
 
@@ -54,15 +54,15 @@ impl Memory {
     }
 }
 
-/// What an importer shows its owner: a digest of the whole key, whose secret makes it impossible to guess. So the owner
-/// vouches for the address, the length and the handles too.
+/// What an importer shows the owner: a digest of the whole key, which the key's secret makes unguessable. A match
+/// therefore confirms the address, the length and the handles too.
 pub(crate) fn proof_of(key: &[u8]) -> u128 {
     u128::from_le_bytes(*Sha256::digest(key).first_chunk().expect("a digest has 32 bytes"))
 }
 
 /// An inbound session.
 pub(crate) struct InboundPeer {
-    /// Of its path.
+    /// The capabilities of its path.
     pub caps: Caps,
     /// The memory domains of its path.
     pub domains: Vec<usize>,
@@ -72,7 +72,7 @@ pub(crate) struct InboundPeer {
 }
 
 impl InboundPeer {
-    /// For a region that other processes map by this method, if they can.
+    /// How this peer may reach a region that other processes map by `method`, or with `None` cannot map.
     fn reach(&self, method: Option<Method>) -> Reach {
         match method.filter(|method| self.is_on_host || method.crosses_hosts()) {
             _ if !self.may_map => Reach::Queued,
@@ -84,7 +84,7 @@ impl InboundPeer {
     }
 }
 
-/// What a region's key stands for.
+/// What the owner records about a key that it has given out.
 #[derive(Clone, Copy)]
 pub(crate) struct Offer {
     pub proof: u128,
@@ -103,8 +103,8 @@ struct ExportTable {
     ids: Ids,
     /// By their numbers.
     exports: HashMap<u32, ExportEntry>,
-    /// The memory of abandoned regions that are finished. On a GPU, freeing waits for running kernels and holds up
-    /// every driver copy meanwhile, so it is left for a call of the application's that has that effect anyway.
+    /// The memory of abandoned regions that have been withdrawn. On a GPU, freeing waits for running kernels and blocks
+    /// every driver copy meanwhile, so it is left for an application call that would do that anyway.
     leftovers: Vec<Arc<Memory>>,
 }
 
@@ -197,14 +197,14 @@ impl Exports {
         had_any
     }
 
-    /// Empties the record, when the context ends.
+    /// Empties the table, when the context ends.
     pub fn take_all(&self) -> Vec<Arc<Memory>> {
         let ExportTable { exports, leftovers, .. } = &mut *self.table.lock();
         exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
     }
 }
 
-/// Releases the memory if this is the last hold on it, so that an error has a caller to go to.
+/// Releases the memory if this is the last reference. Unlike a drop, it returns the error.
 pub(crate) fn release(memory: Option<Arc<Memory>>) -> Result<()> {
     memory.and_then(Arc::into_inner).map_or(Ok(()), Memory::release)
 }

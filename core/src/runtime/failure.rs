@@ -28,7 +28,7 @@ pub(crate) fn deliver(sessions: &[Arc<Session>]) -> Result<()> {
 }
 
 impl Session {
-    /// With `is_settled`, unfinished requests on a sound channel were posted after the wait began, and are not lost.
+    /// With `is_settled`, unfinished WQEs on a healthy channel were posted after the wait began, and are not lost.
     fn report_lost_operations(&self, is_settled: bool) -> Result<()> {
         self.poll_cq_errors()?;
         let queues = self.runtime.sides.try_map(|side| side.snapshots(self.slot.index))?;
@@ -68,7 +68,7 @@ impl Session {
         channels.any(|channel| self.host_queue(channel).failure().is_some())
     }
 
-    /// Fails the channels that the NIC has failed, and records why. No proxy watches them.
+    /// Fails the channels that have an error CQE, and records why. No proxy polls those CQs.
     fn poll_cq_errors(&self) -> Result<()> {
         for (on_gpu, channel, error) in self.endpoint.poll_errors()? {
             self.runtime.sides.of_threads(on_gpu).fail_channel(self.slot.index, channel, error.status())?;
@@ -77,9 +77,9 @@ impl Session {
         Ok(())
     }
 
-    /// Why a channel failed with this status, for a caller who is then known to have been told.
+    /// Why a channel failed with this status. It also records that the failure has been reported.
     fn report(&self, status: Status, channel: u32) -> String {
-        // The control thread stops the queues before a job records why.
+        // The control thread fails the queues before a job records the cause, so ask the control connection too.
         let (ended, mut causes) = (self.outbound.check().err(), self.causes.lock());
         causes.reported.insert(channel);
         causes.is_loss_reported |= status == Status::PeerLost;

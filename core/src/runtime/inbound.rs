@@ -115,7 +115,8 @@ impl Handler for ControlHandler {
     }
 
     fn inbound_closed(&self, slot: u32) {
-        // This stops serving the peer, before its regions are free for other agents.
+        // Stop serving the peer first: once its holds are gone, another kind of processor may make its regions'
+        // atomics.
         self.inbound.lock()[slot as usize] = None;
         self.runtime.proxy.regions.forget_session(slot);
         for region in self.runtime.exports.holds.update(|holds| holds.forget_session(slot)) {

@@ -19,11 +19,11 @@ pub(crate) struct LocalPeer {
     pub inbox: Option<(Arc<QueueSet>, Arc<InboxMemory>)>,
 }
 
-/// A place for each connection that is being made, which its responder fills.
+/// An entry for each connection that is being made, which its responder fills.
 static INTRODUCTIONS: Rendezvous<Option<LocalPeer>> = Rendezvous::new();
 
 impl LocalPeer {
-    /// The initiator's step. The ticket's token goes in the hello.
+    /// The initiator's first step. The guard's token goes in the hello.
     pub fn expect() -> Result<Ticket<Option<Self>>> {
         INTRODUCTIONS.offer(None)
     }

@@ -65,7 +65,8 @@ impl Runtime {
         let mut stream_kernels = None;
         let parts = match (&gpu, &sides.gpu, &inbox) {
             (Some(gpu), Some(side), Some(inbox)) => {
-                // Loading a kernel at its first launch would wait for the very kernel that needs it.
+                // Load the kernels now: loading one at its first launch would wait for the running kernel that depends
+                // on it.
                 // SAFETY: the image is PTX text.
                 let module = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?;
                 let failure = stream_kernels.insert(StreamKernels::new(gpu, &module)?).failure.clone();
@@ -114,8 +115,8 @@ impl Runtime {
         SendQueues { sides: self.sides.clone(), proxy: self.proxy.clone(), first_index: self.first_index }
     }
 
-    /// The last step of a context, while its proxy still runs. A peer on this GPU may go on applying its inbox, so what
-    /// is left there must not outlive the regions that it names.
+    /// The last step of ending a context, while its proxy still runs. A peer on this GPU may go on applying the inbox,
+    /// so no entry may outlive the region that it names.
     pub fn wind_down(&self) {
         self.host_file.close();
         let is_drained = self.proxy.drain_inbox(self.config.timeout);

@@ -35,7 +35,8 @@ pub(crate) struct Causes {
 /// A context's outbound sessions, by the number of their control connection.
 pub(crate) struct Sessions {
     pub runtime: Arc<Runtime>,
-    /// The control thread calls an endpoint without its session, whose last holder may wait in the CUDA driver.
+    /// Each endpoint is kept beside its session, so that the control thread never holds a session: dropping the last
+    /// reference to one may block in the CUDA driver.
     table: Mutex<HashMap<u64, (Weak<Session>, Arc<dyn Endpoint>)>>,
     /// The most chunks of staging that one peer may hold, as posting threads were last told.
     staging_share: Mutex<u32>,
@@ -104,12 +105,12 @@ impl Sessions {
 #[derive(Default)]
 struct Imports {
     state: ImporterState<Key, Id>,
-    /// The flags that each of their descriptors has.
+    /// The flags that every import's descriptor has.
     flags: DescriptorFlags,
 }
 
-/// It lasts until the peer is disconnected and its last import released, since until then the owner must keep what
-/// this rank has mapped.
+/// A session lasts until the peer is disconnected and its last import released, since until then the owner must keep
+/// what this rank has mapped.
 pub(crate) struct Session {
     pub runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
@@ -124,7 +125,7 @@ pub(crate) struct Session {
     /// Why nothing of this peer is mapped, if a setting says so.
     pub why_never_mapped: Option<&'static str>,
     pub causes: Arc<Mutex<Causes>>,
-    /// If it is the fallback of a session through a NIC, that one's number.
+    /// If this is the fallback of a session through a NIC, the id of that session.
     primary: OnceLock<u64>,
     is_open: AtomicBool,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
@@ -286,7 +287,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.sessions.table.lock().remove(&self.outbound.id());
         log_failure(self.sessions.share_staging());
-        // Other sessions with that process keep its cache, but only this one would be told of these revocations.
+        // Other sessions with that process keep its cache alive, but only this one would get the revocations of these
+        // regions, so evict their mappings.
         log_failure(self.update_imports(ImporterState::lose));
         let closed = self.endpoint.close();
         self.runtime.slots.retire(Retired { id: self.slot, closed, local_peer: self.local_peer.take() });

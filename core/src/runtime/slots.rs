@@ -17,11 +17,12 @@ use crate::{Config, Error, Result, Status};
 /// How long a connect waits for running kernels so as to reuse a slot, when it could add a block of slots instead.
 const BEFORE_GROWING: Duration = Duration::from_millis(20);
 
-/// A slot whose peer is gone. A kernel that passed its checks just before may still write its rings.
+/// A slot whose peer is gone. A kernel that passed its handle checks just before may still write the slot's send
+/// queues.
 pub(crate) struct Retired {
     pub id: Id,
     pub closed: Option<ClosedTask>,
-    /// Such a kernel may also still look at this one's inbox.
+    /// Such a kernel may also still read this peer's inbox.
     pub local_peer: Option<LocalPeer>,
 }
 
@@ -32,11 +33,11 @@ pub(crate) struct Slots {
     queues: SendQueues,
     free: Mutex<Ids>,
     retired: Mutex<Vec<Retired>>,
-    /// Held while retired slots are on their way to being free, so that nobody finds both lists empty.
+    /// Held while retired slots move to `free`, so that no other connect finds both lists empty.
     recycling: Mutex<Option<PendingSync>>,
 }
 
-/// A wait for the kernels that ran when it began. One that is overdue is taken up again by the next connect.
+/// A wait for the kernels that were running when it began. If it times out, the next connect resumes it.
 struct PendingSync {
     /// How many slots had been retired by then.
     count: usize,
@@ -59,8 +60,8 @@ impl Slots {
         self.retired.lock().push(retired);
     }
 
-    /// A slot that no thread can post to. If none is free, used ones are taken once every kernel that ran when they were
-    /// retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
+    /// A slot that no thread can post to. If none is free, used ones are taken once every kernel that ran when they
+    /// were retired has ended. Failing that a block is added, so memory follows the peers that are connected at once.
     pub fn take(&self) -> Result<Id> {
         let mut recycling = self.recycling.lock();
         if let Ok(id) = self.free.lock().take() {
@@ -107,7 +108,7 @@ impl Slots {
     }
 }
 
-/// The driver's wait has no deadline, so a thread of its own makes it.
+/// The driver's wait has no timeout, so it runs on a thread of its own.
 fn spawn_device_sync(gpu: Option<Arc<Gpu>>, count: usize) -> Result<PendingSync> {
     let (sender, ended) = mpsc::channel();
     match gpu {

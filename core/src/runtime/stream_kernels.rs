@@ -82,7 +82,7 @@ impl StreamKernels {
     /// # Safety
     /// The queue stays valid until the kernels that run now have ended.
     pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
-        // A lasting stream would take one of the GPU's few hardware queues from the application.
+        // A long-lived stream would take one of the GPU's few hardware queues from the application.
         let stream = Stream::new(&self.gpu)?;
         // SAFETY: this is the kernel's parameter, and the caller keeps the queue valid.
         unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }

@@ -1,5 +1,5 @@
-//! Telling that an object was made by an ancestor of this process. A forked child has its copy of the object but none of
-//! its threads, and shares its queues and sockets with the parent, so it must leave the object alone.
+//! Telling that an object was made by an ancestor of this process. A forked child has its copy of the object but none
+//! of its threads, and shares its queues and sockets with the parent, so it must leave the object alone.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -17,7 +17,7 @@ impl Owner {
         extern "C" fn in_child() {
             DEPTH.fetch_add(1, Ordering::Relaxed);
         }
-        // Two threads may both register the handler, which does no harm. A lock for this could be copied while held.
+        // Two threads may both register the handler, which is harmless. A lock could be inherited locked by a fork.
         static REGISTERED: AtomicBool = AtomicBool::new(false);
         // SAFETY: the handler makes one atomic add, which a forked child may do.
         if !REGISTERED.load(Ordering::Relaxed) && unsafe { libc::pthread_atfork(None, None, Some(in_child)) } != 0 {

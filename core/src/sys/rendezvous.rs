@@ -1,4 +1,4 @@
-//! Handing a value that no socket can carry to another context of this process, by a token that a socket can.
+//! Handing a value to another context of this process. Only a random token that names it crosses the socket.
 
 use std::collections::BTreeMap;
 

@@ -6,8 +6,8 @@ const LONGEST_STEP: Duration = Duration::from_millis(100);
 /// A timeout has at least this many steps, so that one stop uses up no more than a quarter of it.
 const FEWEST_STEPS: u32 = 8;
 
-/// No clock of the system stops with a process. So its user looks at this once in each step, and a longer gap counts
-/// as two steps.
+/// No system clock stops while a process is stopped. So the user must read this at least once in each step, and any
+/// longer gap counts as at most two steps.
 pub(crate) struct Stopwatch {
     timeout: Duration,
     elapsed: Duration,
@@ -19,7 +19,7 @@ impl Stopwatch {
         Self { timeout, elapsed: Duration::ZERO, read_at: Instant::now() }
     }
 
-    /// The longest that its user may wait between two looks.
+    /// The longest that its user may wait between two readings.
     pub fn step(&self) -> Duration {
         LONGEST_STEP.min(self.timeout / FEWEST_STEPS)
     }
@@ -31,7 +31,7 @@ impl Stopwatch {
         self.elapsed
     }
 
-    /// How long to wait before the next look, or `None` once the timeout is over.
+    /// How long to wait before the next reading, or `None` once the timeout is over.
     pub fn next_wait(&mut self) -> Option<Duration> {
         let left = self.timeout.saturating_sub(self.elapsed());
         (!left.is_zero()).then(|| left.min(self.step()))

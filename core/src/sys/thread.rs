@@ -12,7 +12,8 @@ use crate::{Error, Result};
 const SYNCHRONOUS: [libc::c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
 
-/// Starts a thread that takes none of the application's signals. It inherits its mask, so none can slip in at its start.
+/// Starts a thread that takes none of the application's signals. It inherits the blocked mask, so no signal reaches it
+/// while it starts.
 pub(crate) fn spawn<T: Send + 'static>(name: &str, run: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises one set and `pthread_sigmask` the other.

@@ -131,7 +131,8 @@ impl<L: Link> FaultInjector<L> {
             && self.replies_due.len() < CAPACITY
             && let Some(HeldFrame { frame, payload, delay_ns, .. }) = self.held.pop_front_if(|held| held.due_ns <= now)
         {
-            // SAFETY: the sender keeps the payload until a flush counts the frame, which only the link's can do.
+            // SAFETY: the sender keeps the payload until a flush counts the frame, and only the inner link's flush
+            // counts it.
             unsafe { self.link.send(&frame, payload as *const u8) };
             self.passed_on += 1;
             let reply_due_ns = now.saturating_add(delay_ns);
@@ -139,7 +140,7 @@ impl<L: Link> FaultInjector<L> {
                 self.replies_due.push_back((self.passed_on, reply_due_ns));
             }
         }
-        // The last replies of a peer that has ended are read at once or never.
+        // Once the link has failed, stop delaying replies: the peer's last ones are read now or never.
         self.link.flush().inspect_err(|_| self.replies_due.clear())
     }
 
@@ -169,7 +170,7 @@ impl<L: Link> Link for FaultInjector<L> {
             return self.hold(frame, payload);
         }
         self.passed_on += 1;
-        // SAFETY: the caller keeps the payload for this link as it would for that one.
+        // SAFETY: the payload stays valid until a flush counts the frame, and this link reports the inner link's count.
         unsafe { self.link.send(frame, payload) }
     }
 
@@ -204,7 +205,7 @@ impl<L: Link> Link for FaultInjector<L> {
     }
 
     unsafe fn receive_payload(&mut self, sink: Sink, bytes: usize) -> Result<usize> {
-        // SAFETY: the caller's sink and count are passed on unchanged.
+        // SAFETY: the sink takes `bytes`, and the payload, which is the inner link's own, has that many left.
         unsafe { self.link.receive_payload(sink, bytes) }
     }
 

@@ -152,7 +152,7 @@ pub(crate) struct RemoteRegion<'a> {
     pub is_in_gpu: bool,
     /// One for each of [`Transport::domains`] at the peer.
     pub rkeys: &'a [u64],
-    /// False for a barrier's counters, which no signal has to stay behind.
+    /// False for a barrier's counters, which hold no payload that a signal must follow.
     pub holds_data: bool,
 }
 
@@ -179,7 +179,7 @@ pub(crate) trait Endpoint: Any + Send + Sync {
     /// Checks that the peer still answers. It runs on the control thread, so it must not wait.
     fn keepalive(&self) {}
 
-    /// The channels that have failed with nobody watching: whether each is the GPU's, its number, and the cause.
+    /// The channels with an error CQE that no proxy polls: whether each is the GPU's, its number, and the cause.
     fn poll_errors(&self) -> Result<Vec<(bool, u32, Error)>> {
         Ok(Vec::new())
     }
@@ -192,7 +192,8 @@ pub(crate) trait Endpoint: Any + Send + Sync {
     /// Stops whatever could still reach the peer, when the application disconnects.
     fn disconnect(&self) {}
 
-    /// The last call that does anything. Gives the task whose queues must be swept once running kernels have ended.
+    /// Ends the endpoint; later calls do nothing. Gives the task whose queues must be swept once running kernels have
+    /// ended.
     fn close(&self) -> Option<ClosedTask>;
 }
 

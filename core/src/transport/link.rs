@@ -34,11 +34,12 @@ pub(crate) trait Link: Send {
     /// Queues frames that have no payload.
     fn send_all(&mut self, frames: &[Frame]);
 
-    /// Sends what it can, and returns how many frames it is done with, ever.
+    /// Sends what it can, and returns the total count of frames that it is done with.
     fn flush(&mut self) -> Result<u64>;
 
     /// Hands over what it can, and says whether all frames will now reach the peer even if this end or its process
-    /// goes away. None of them may have a payload. It is cheaper than [`Link::flush`], until which they may be held back.
+    /// goes away. None of them may have a payload. It is cheaper than [`Link::flush`], until which they may be held
+    /// back.
     fn commit(&mut self) -> Result<bool>;
 
     /// A count that rises when the peer makes room in the link.
@@ -59,7 +60,7 @@ pub(crate) trait Link: Send {
     /// Ends a run of receiving. Only then may another thread, or a GPU, be told of what was received.
     fn end_receive(&mut self) {}
 
-    /// Whether it holds nothing, either way. The proxy then leaves it alone until its socket is ready, or it calls its
+    /// Whether it holds nothing in either direction. The proxy then skips it until its socket is ready, or it calls its
     /// waker.
     fn is_idle(&self) -> bool;
 

@@ -31,7 +31,8 @@ impl ProxiedEndpoint {
         let mut readers = Vec::new();
         for side in sides.iter() {
             let peer_inbox = if side.is_on_gpu() { peer_inbox } else { std::ptr::null() };
-            // SAFETY: an opening follows `Transport::connect`, whose caller vouches that the slot is unused.
+            // SAFETY: an opening follows `Transport::connect`, so no thread can post to the slot, and its inbox
+            // outlasts the slot's use.
             unsafe { side.open_for_proxy(slot, *first_index, peer_inbox, results_lkey(side)?) }?;
             let reader = |channel| SqReader::new(ConsumerEnd::new(side, slot, channel), *first_index);
             readers.extend(side.channels().map(reader));

@@ -12,7 +12,7 @@ use crate::{Error, Mode, Path, Result, Status};
 pub(crate) struct TransportEntry {
     pub provider: &'static Provider,
     pub mode: Mode,
-    /// Or why the context does without.
+    /// The open transport, or why the context lacks it.
     pub transport: Result<Box<dyn Transport>>,
 }
 
@@ -29,7 +29,7 @@ impl Transports {
         for (nth, &provider) in providers.iter().enumerate() {
             let set_to = |provider: &Provider, value| format!("{} is {value}", provider.path.variable());
             let uses_nic = |provider: &Provider| provider.caps.contains(Caps::ZERO_COPY);
-            // Paths through a NIC share it, so one that is only tried must not choose it for one that is required.
+            // The NIC paths share one NIC, so a path set to `try` must not choose it ahead of a path set to `yes`.
             let required = providers[nth + 1..].iter().find(|it| uses_nic(it) && (it.mode)(config) == Mode::Yes);
             let mode = (provider.mode)(config);
             let transport = match (mode, required) {

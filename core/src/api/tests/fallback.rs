@@ -58,7 +58,7 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
                 let data = pattern(LEN as usize, seed);
                 source.write(0, &data).unwrap();
                 send(seed as u64);
-                // This pushes in only what took the signal's own path.
+                // This atomic flushes only the data that took the signal's own path.
                 to_signal.fetch_add(0, 0, 0).unwrap();
                 signal.wait_signal(8, Compare::Eq, seed as u64, PATIENCE).unwrap();
                 assert!(

@@ -195,7 +195,7 @@ fn insisting_on_mapping_binds_the_users_imports_and_not_a_barriers_words() {
 #[test]
 fn a_group_takes_the_nic_only_if_every_rank_can() {
     for (last, path) in [("try", Path::Verbs), ("no", Path::Tcp)] {
-        // Every place is taken, so the second connections need those of the first.
+        // Every peer slot is taken, so the second connections need the slots of the first.
         let (rig, modes) = (Rig::new(), ["try", "try", last]);
         let open = |number: usize| rig.context(&[REACHABLE, ("verbs", modes[number]), ("peers", "3")]);
         let reasons = launch_with(3, open, |context, group| {

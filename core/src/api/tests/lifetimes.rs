@@ -189,10 +189,10 @@ fn a_peer_that_does_not_answer_and_holds_nothing_keeps_no_region_busy() {
         let (a, b) = pair(path);
         let (peer, regions) = (a.connect(&b.address()).unwrap(), [(); 5].map(|()| registered(&b, 8)));
         regions.iter().for_each(|region| drop(peer.import(&region.key().unwrap()).unwrap()));
-        // The answer to an import comes after the releases before it have been heard.
+        // The owner answers an import only after it has handled the releases before it.
         let last = b.alloc(8).unwrap();
         let _last = peer.import(&last.key().unwrap()).unwrap();
-        // Revocations are answered by errands.
+        // Revocations are answered by jobs on the work queue.
         let (resume, resumed) = std::sync::mpsc::channel::<()>();
         a.runtime().work_queue.run(move || {
             _ = resumed.recv();

@@ -16,7 +16,7 @@ fn a_post_that_rings_no_bell_reaches_any_of_many_quiet_peers() {
         let signal = b.alloc(8).unwrap();
         let mut peers: Vec<_> = (0..40).map(|_| a.connect(&b.address()).unwrap()).collect();
         let mut imports: Vec<_> = peers.iter().map(|peer| peer.import(&signal.key().unwrap()).unwrap()).collect();
-        // Those that stay must keep their own readings.
+        // Removing a peer must leave the scanner's readings of the others' doorbell records intact.
         imports[39].signal_set(0, 0, 1, PROMPT).unwrap();
         peers[39].flush(1, PATIENCE).unwrap();
         drop((imports.remove(3), peers.remove(3)));

@@ -13,7 +13,7 @@ use super::recency::Recency;
 use super::{Allocation, Limits, Stats};
 use crate::{Error, Result, Status};
 
-/// Names an entry until it is forgotten. Releasing by slot, not by address, cannot hit a successor.
+/// Names an entry until it is forgotten. Releasing by slot cannot hit a later entry at the same address.
 pub type CacheSlot = usize;
 
 /// What the owner of the index must do next.
@@ -40,13 +40,13 @@ enum EntryState<V> {
     Closing,
 }
 
-/// The usual single id lies in the entry, so that comparing it follows no pointer.
+/// The usual single id is stored inline, so that comparing it follows no pointer.
 enum BufferIds {
     One(u64),
     Many(Box<[u64]>),
 }
 
-/// A hit in a large table costs what its misses in the processor's cache do, so an entry fills one line.
+/// CPU cache misses dominate the cost of a hit in a large table, so an entry is exactly one cache line.
 #[repr(align(64))]
 struct CacheEntry<V> {
     range: Range<u64>,
@@ -81,7 +81,7 @@ pub struct Index<V> {
     by_base: HashTable<u32>,
     hasher: DefaultHashBuilder,
     in_order: BTreeMap<u64, CacheSlot>,
-    /// The others: stale but still in use, or closing. There are few.
+    /// The entries that are not current: stale but still in use, or closing. There are few.
     retired: Vec<CacheSlot>,
     /// The open entries with no user.
     idle: Recency,

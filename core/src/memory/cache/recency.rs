@@ -9,8 +9,8 @@ struct LruNode {
     newer: u32,
 }
 
-/// A ring through node 0; slot `n` is node `n + 1`. The links lie apart from the entries, so that touching a
-/// neighbour seldom misses the processor's cache.
+/// A circular list through node 0; slot `n` is node `n + 1`. The links are stored apart from the entries, so that
+/// updating an adjacent node seldom misses the CPU's cache.
 pub(super) struct Recency(Vec<LruNode>);
 
 impl Recency {

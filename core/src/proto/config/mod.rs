@@ -181,12 +181,12 @@ fn refuse(variable: &str, value: &str, accepts: &str) -> Error {
     Error::new(Status::BadSetting, format_args!("{variable} cannot be \"{value}\": it accepts {accepts}"))
 }
 
-/// A file's first line may bring a byte-order mark along.
+/// Also trims a byte-order mark, which the first line of an environment file may carry.
 fn trimmed(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
-/// Environment files often leave their quotes on a value, and documents curl them.
+/// Strips quotes, which environment files often leave on a value. Text pasted from a document may have curly ones.
 fn unquoted(value: &str) -> &str {
     let (value, quotes) = (trimmed(value), [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')]);
     quotes.iter().find_map(|&(open, close)| value.strip_prefix(open)?.strip_suffix(close)).map_or(value, trimmed)

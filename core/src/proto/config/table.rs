@@ -118,7 +118,8 @@ settings! {
     dma_buf: Mode = Mode::Try, ModeName;
     /// Where the TCP listener binds. Unset, it binds loopback until a group finds that it spans hosts.
     listen: Option<String> = None, ListenName;
-    /// A folder that containers of one host share. Through a socket there they map each other's memory, though each has its own network.
+    /// A folder that containers of one host share. Through a socket there they map each other's memory, though each has
+    /// its own network.
     socket_dir: Option<String> = None, FolderPath;
     /// The most connections that have yet to show a token. When more come, the oldest is closed.
     pending_connections: u32 = 64, Count(1, 65536);

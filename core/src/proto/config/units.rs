@@ -15,7 +15,7 @@ fn parse_scaled(text: &str, scale: impl Fn(&str) -> Option<u128>) -> Option<u64>
     let number = text[..end].replace('_', "");
     let (whole, fraction) = number.split_once('.').unwrap_or((&number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    // With nothing to take a fraction of, the point in `2.000` more likely marks thousands.
+    // Without a unit, the point in `2.000` is more likely a thousands separator, so reject it.
     let scale = scale(&text[end..].trim().to_ascii_lowercase()).filter(|&scale| scale != 1 || fraction.len() != 3)?;
     let scaled = digits.checked_mul(scale)?;
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;

@@ -14,7 +14,7 @@ use crate::proto::layout::{Results, SqBuffers, Store};
 
 /// The firmware is told of memory in pages of this size, and an SQ or a CQ must start on one.
 pub const PAGE: u64 = 4096;
-/// A flush reads the peer's two kinds of memory, and this rank's two.
+/// A flush has at most one WQE for each of the peer's two kinds of memory, and for each of this rank's two.
 pub const MAX_FLUSH_WQES: usize = 4;
 
 /// A pair of doorbell records: for a receive queue, and for the send queue.
@@ -32,7 +32,7 @@ struct ControlPage {
 
 const_assert!(size_of::<ControlPage>() as u64 <= PAGE && offset_of!(ControlPage, completion) == 0);
 
-/// An address as posting threads name it, and as the firmware does.
+/// An address in two forms: as posting threads use it, and as the umem offset that the firmware takes.
 #[derive(Clone, Copy)]
 pub struct UmemAddr {
     address: u64,
@@ -110,7 +110,7 @@ impl QpBuffers {
         command::create_cq(self.control.in_umem, record.in_umem, uar_page, event_queue)
     }
 
-    /// The command that makes the QP, in this protection domain and on this CQ.
+    /// The command that makes the QP, in this PD and on this CQ.
     pub fn create_qp(&self, uar_page: u32, pd: u32, cq: u32, ts_format: u8) -> DevxCommand {
         command::create_qp(self.ring.in_umem, self.depth, self.records.in_umem, uar_page, pd, cq, ts_format)
     }
@@ -120,7 +120,7 @@ impl QpBuffers {
     /// # Safety
     /// The buffers are valid for `store`, and no posting thread is using the QP.
     pub unsafe fn set_record<S: Store>(&self, store: &S, head: u32) -> Result<(), S::Error> {
-        // SAFETY: the caller has the record to itself.
+        // SAFETY: the record is valid for `store`, and no posting thread uses the QP.
         unsafe { store.write(self.sq().record.cast(), &[wqe::record(head)]) }
     }
 
@@ -135,7 +135,7 @@ impl QpBuffers {
         unsafe { store.write(self.sq().completion, &[completion]).and(self.set_record(store, 0)) }
     }
 
-    /// Leaves the WQEs where flushes find them, and writes them to the SQ once, as a probe. The caller then rings the
+    /// Stores the flush WQEs in the control page, and writes them to the SQ once, as a probe. The caller then rings the
     /// doorbell.
     ///
     /// # Safety

@@ -8,7 +8,7 @@ use super::field::{
 
 /// The body of a command that carries a context, and the reply to a query of a queue pair.
 pub type DevxCommand = [u8; 272];
-/// The body of one that does not, and the reply to any but a query.
+/// The body of a command with no context, and the reply to any command but a query.
 pub type Short = [u8; 16];
 
 const QUERY_HCA_CAP: u16 = 0x100;
@@ -34,7 +34,7 @@ fn begin<const LEN: usize>(opcode: u16) -> [u8; LEN] {
     body
 }
 
-/// A place in memory that the firmware knows by number.
+/// An offset in a umem, which is memory that the firmware knows by number.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct UmemOffset {
@@ -42,7 +42,7 @@ pub struct UmemOffset {
     pub offset: u64,
 }
 
-/// A completion queue of one entry, which each completion overwrites.
+/// A collapsed CQ: it has one CQE, which each completion overwrites.
 pub fn create_cq(entry: UmemOffset, record: UmemOffset, uar_page: u32, event_queue: u32) -> DevxCommand {
     let mut body = begin(CREATE_CQ);
     let context = create_cq_in::CONTEXT.part(&mut body);
@@ -97,7 +97,7 @@ pub fn reset(qp: u32) -> Short {
     about(qp, TO_RST_QP)
 }
 
-/// Stops a queue pair, which from then on answers each request with an error completion.
+/// Moves a QP to the error state, in which each WQE ends with an error CQE.
 pub fn fail(qp: u32) -> Short {
     about(qp, TO_ERR_QP)
 }
@@ -107,13 +107,13 @@ pub fn query_qp(qp: u32) -> Short {
     about(qp, QUERY_QP)
 }
 
-/// Whether the reply to that shows that a request's data may be placed before an earlier one's.
+/// Whether the reply to [`query_qp`] shows that a WQE's data may be placed before an earlier one's.
 pub fn places_out_of_order(reply: &mut DevxCommand) -> bool {
     let context = query_qp_out::CONTEXT.part(reply);
     qpc::DP_ORDERING_0.get(context) | qpc::DP_ORDERING_1.get(context) != 0
 }
 
-/// The global header of packets, which RoCE always has.
+/// The fields of the global route header (GRH), which RoCE always has.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Global {
@@ -144,7 +144,7 @@ pub struct QpParams {
     pub primary_path: PrimaryPath,
     /// `IBV_MTU_*`
     pub mtu: u8,
-    /// A try lasts 4.096 µs times two to this power.
+    /// The ACK timeout is 4.096 µs times two to this power.
     pub ack_timeout: u8,
     /// How many reads and atomics this end may have under way, and how many it serves at once.
     pub initiator_depth: u8,
@@ -186,7 +186,7 @@ impl QpParams {
         let mut body = begin(opcode);
         transition::QPN.set(&mut body, self.qp);
         let context = transition::CONTEXT.part(&mut body);
-        // Drivers differ in which step they grant these at, so each step says the same.
+        // Drivers differ in which transition grants these rights, so every transition sets them.
         qpc::ATOMIC_MODE.set(context, STANDARD_ATOMICS);
         for right in [qpc::REMOTE_READ, qpc::REMOTE_WRITE, qpc::REMOTE_ATOMIC] {
             right.set(context, self.grants_access);

@@ -10,7 +10,7 @@ use peal_device::internals::wqe::{Completion, Wqebb};
 
 use super::builder::{Array, LayoutBuilder, whole_lines};
 
-/// A queue's result cells, and the one that nobody reads.
+/// A queue's result cells, and one more for the results that nobody reads.
 pub type Results = [Word64; RESULT_CELLS as usize + 1];
 
 /// The capacities that decide a layout.
@@ -99,8 +99,8 @@ pub(super) struct PeerLocalLayout {
     len: u64,
     pub credits: Array<Credit>,
     pub queues: Array<Queue>,
-    /// The queues from one peer's first to the next peer's. It is odd, because otherwise the same channel of every peer
-    /// would fall into the same few sets of a processor's cache.
+    /// The distance, in queues, from one peer's first queue to the next peer's. It is odd, because otherwise the same
+    /// channel of every peer would fall into the same few sets of a processor's cache.
     pub peer_stride: u32,
     pub ready_bits: Array<Word64>,
     /// The words from one queue's ready bitmap to the next: whole cache lines.

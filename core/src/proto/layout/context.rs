@@ -15,7 +15,7 @@ use super::store::{Store, write_all};
 /// One use of one descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id {
-    /// The descriptor's place in its table.
+    /// The descriptor's index in its table.
     pub index: u32,
     /// Counts its uses, from 1.
     pub generation: u32,
@@ -109,7 +109,7 @@ impl ContextMemory {
         self.local.inbox.ptr(self.at.local, 0_u32)
     }
 
-    /// The count by which kernels tell that this process is running. The proxy raises it.
+    /// The counter by which kernels tell that this process is running. The proxy increments it.
     pub fn heartbeat(&self) -> &Word32 {
         // SAFETY: the word is in the host block, which outlasts `self`.
         unsafe { &*self.host.heartbeat.ptr(self.at.host, 0_u32) }
@@ -179,7 +179,8 @@ impl ContextMemory {
 pub struct DescriptorSlot(pub(super) u64);
 
 impl DescriptorSlot {
-    /// Makes it live. Only stale handles can be reading it, and they refuse it after each word of the write.
+    /// Makes the descriptor live. Only stale handles can be reading it, and they fail their check at every stage of the
+    /// write.
     pub(super) fn describe<S: Store>(
         self,
         store: &S,

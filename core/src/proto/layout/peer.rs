@@ -133,7 +133,7 @@ impl<'a> PeerMemory<'a> {
                 Queue::new(Ring { flags, ..ring }, Links { activity: self.activity(), peer_inbox, ..links }, start)
             }
         };
-        // SAFETY: the caller has the slot to itself.
+        // SAFETY: no posting thread or consumer uses the slot, and there is one queue for each channel.
         unsafe { self.install(store, start, (0..self.context.sizes.channels).map(queue)) }
     }
 
@@ -150,18 +150,18 @@ impl<'a> PeerMemory<'a> {
     ) -> Result<(), S::Error> {
         let queues = queues.zip(0..).map(|(NicQueue { buffers, doorbell, qp_number, results_key, nic }, channel)| {
             let (ring, links) = self.parts(channel, buffers, results_key);
-            // SAFETY: the caller vouches for the SQ, and the rest is in the blocks.
+            // SAFETY: the SQ is set for `start` and outlasts the posting threads, and the rest is in the blocks.
             unsafe {
                 let mut queue = Queue::new(Ring { doorbell, qp_number, ..ring }, links, start);
                 queue.set_nic(nic);
                 queue
             }
         });
-        // SAFETY: the caller has the slot to itself.
+        // SAFETY: no posting thread uses the slot, and there is one queue for each channel.
         unsafe { self.install(store, start, queues) }
     }
 
-    /// A channel's queue as far as it is the same for every consumer.
+    /// The parts of a channel's queue that are the same for a proxy and for a NIC.
     fn parts(self, channel: u32, buffers: SqBuffers, results_key: u32) -> (Ring, Links) {
         let SqBuffers { slots, record, completion, results } = buffers;
         let ring = Ring {

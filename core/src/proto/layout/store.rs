@@ -35,7 +35,7 @@ impl Store for CpuStore {
 
     unsafe fn store_words(&self, address: u64, words: &[u32]) -> Result<(), Infallible> {
         for (word, &value) in (address..).step_by(4).zip(words) {
-            // SAFETY: the caller names aligned words.
+            // SAFETY: `address` is aligned, and has room for all the words.
             unsafe { AtomicU32::from_ptr(word as *mut u32) }.store(value, Ordering::Release);
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::{Error, Result, Status};
 
 /// How long ending a region waits for a peer whose answer it needs, or for requests that make no progress.
 pub const LONG_TIMEOUT: Duration = Duration::from_secs(if cfg!(loom) { 3600 } else { 2 });
-/// How long it waits for an answer that it can do without, or for a thread that may be the caller itself.
+/// How long ending a region waits for an optional answer, or for a release that the calling thread itself may owe.
 pub const SHORT_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// How an importer may be reaching a region.
@@ -35,7 +35,7 @@ struct Holder {
 }
 
 impl Holder {
-    /// Whether the memory must stay for it.
+    /// Whether the memory must stay allocated for this session.
     fn is_using(&self) -> bool {
         self.holds != 0 || self.is_asked && self.reach == Reach::Ipc
     }
@@ -50,7 +50,7 @@ impl Holder {
         match self.reach {
             _ if !self.is_asked => Duration::ZERO,
             _ if self.is_using() => LONG_TIMEOUT,
-            // Its idle mapping would keep the memory from the application's next allocation.
+            // An idle mapping keeps the memory allocated, so the application's next allocation could not reuse it.
             Reach::Mapping => SHORT_TIMEOUT,
             _ => Duration::ZERO,
         }
@@ -70,7 +70,7 @@ impl Holder {
 struct RegionHolds {
     sessions: BTreeMap<u32, Holder>,
     is_revoked: bool,
-    /// Its owner has let go, so it is finished as soon as nobody uses it.
+    /// The owner has dropped the region, so it is withdrawn as soon as no importer uses it.
     is_abandoned: bool,
 }
 
@@ -97,7 +97,7 @@ pub enum Awaited {
 #[derive(Default)]
 pub struct OwnerState {
     regions: BTreeMap<u32, RegionHolds>,
-    /// By [`Awaited`], the sessions that have let such a wait run out. They are not waited for again until they answer
+    /// For each kind of [`Awaited`], the sessions that have timed out. They are not waited for again until they answer
     /// or release something, so one stopped peer does not delay each region in turn.
     lapsed: [BTreeSet<u32>; 2],
 }
@@ -127,7 +127,8 @@ impl OwnerState {
         self.unrevoked(region).map(drop)
     }
 
-    /// Gives a session a hold. Our NIC makes its atomics if it `has_nic_atomics`, and otherwise our kind of thread does.
+    /// Gives a session a hold. With `has_nic_atomics` our NIC makes the session's atomics, and otherwise our GPU or CPU
+    /// does.
     pub fn grant(&mut self, session: u32, region: u32, has_nic_atomics: bool, reach: Reach) -> Result<()> {
         let sessions = &mut self.unrevoked(region)?.sessions;
         if sessions.values().any(|other| other.holds != 0 && other.has_nic_atomics != has_nic_atomics) {
@@ -172,8 +173,8 @@ impl OwnerState {
         self.regions.iter_mut().filter_map(forget).collect()
     }
 
-    /// Revokes a region's key, and returns the sessions to send a revocation to. Each call names those that have
-    /// answered the last, so that a release which is on its way arrives before the new answer.
+    /// Revokes a region's key, and returns the sessions to send a revocation to. A repeated call returns those that
+    /// have answered the previous one, so that a release in flight arrives before the new answer.
     pub fn revoke(&mut self, region: u32) -> Vec<u32> {
         let Some(holds) = self.regions.get_mut(&region) else { return Vec::new() };
         holds.is_revoked = true;

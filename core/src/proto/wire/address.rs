@@ -174,7 +174,7 @@ impl FromStr for Address {
         if let Some(stray) = digits.chars().find(|c| !matches!(c, 'A'..='Z' | '2'..='7')) {
             return Err(ENVELOPE.corrupt(format_args!("it holds the character '{}'", stray.escape_default())));
         }
-        // Whole groups always decode, which leaves it to the envelope to say that text was cut short.
+        // Pad to whole base32 groups, which always decode, so that the envelope is what reports truncated text.
         let len = digits.len() * 5 / 8;
         digits.extend(core::iter::repeat_n('A', digits.len().next_multiple_of(8) - digits.len()));
         let bytes = BASE32_NOPAD.decode(digits.as_bytes()).map_err(|error| ENVELOPE.corrupt(error))?;

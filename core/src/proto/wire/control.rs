@@ -14,7 +14,7 @@ use crate::{Error, Identity, Path, Result, Status};
 
 /// The version of the messages, and of what the paths send once a session is open.
 pub const VERSION: u16 = 2;
-/// The length of a message's length.
+/// The size of a message's length prefix.
 pub const HEADER_LEN: usize = 4;
 /// The most bytes in the `extra` of a [`Hello`] or a [`Welcome`].
 pub const MAX_EXTRA: usize = 64 << 10;
@@ -103,7 +103,7 @@ pub enum Message {
 }
 
 impl Message {
-    /// [`Message::Heartbeat`], encoded already, so that a context at work allocates nothing.
+    /// [`Message::Heartbeat`], encoded already, so that sending one allocates nothing.
     pub const HEARTBEAT: [u8; HEADER_LEN + 1] = [1, 0, 0, 0, 13];
 
     /// The message, after its length.

@@ -8,7 +8,7 @@
 //! | any | body |
 //! | 4 | CRC-32 of all before it |
 //!
-//! Every version keeps this layout, so that damage can be told from another release.
+//! Every version keeps this layout, so that corrupt bytes can be told apart from those of another release.
 
 use alloc::vec::Vec;
 use core::fmt::Display;

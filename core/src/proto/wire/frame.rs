@@ -33,11 +33,11 @@ pub enum FrameKind {
     CompareSwap = 7,
     /// The first `position` requests are finished.
     Done = 8,
-    /// So they are, and the last was a get whose `size` bytes are the payload.
+    /// As `Done`, and the last request was a get whose `size` bytes are the payload.
     Data = 9,
-    /// So they are, and the last was an atomic that found `value`.
+    /// As `Done`, and the last request was an atomic that found `value`.
     Old = 10,
-    /// So they are, but the last was refused, and its `channel` takes no more.
+    /// As `Done`, but the last request was refused, and its `channel` takes no more.
     Refused = 11,
     /// The first `position` requests are checked, and are about to finish. It comes before a signal can be seen, since
     /// the process that sees it may end at once. If the session ends, they count as finished.

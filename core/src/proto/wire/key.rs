@@ -31,7 +31,7 @@ pub struct Key {
     pub owner: Identity,
     /// Its number in that context.
     pub region: u32,
-    /// Random, and drawn anew for each region. It shows the owner that the key is its own, and current.
+    /// Random, and drawn anew for each region. It proves to the owner that it made this key, for this region.
     pub secret: u128,
     /// Its length in bytes.
     pub length: u64,

@@ -24,7 +24,7 @@ pub(crate) fn open_for(config: &Config, driver: impl FnOnce() -> Result<Arc<dyn 
         },
     };
     let gpu = Gpu::open(driver, ordinal, config.fabric)?;
-    // VMM and managed memory have only this flag, and setting it when such memory is registered would wait for kernels.
+    // VMM and managed memory have only the context-wide flag, and setting it at registration would wait for kernels.
     match gpu.enable_sync_memops() {
         Err(old) if old.status() == Status::Unsupported => {
             log::warn!("a blocking copy to VMM or managed memory may return before its bytes are there: {old}");

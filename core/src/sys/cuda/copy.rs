@@ -12,7 +12,7 @@ impl Gpu {
     ///
     /// `dst` is valid for writes of that many bytes.
     pub unsafe fn write(&self, dst: u64, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the slice is readable, and the caller vouches for `dst`.
+        // SAFETY: the slice is readable, and `dst` is valid for writes of as many bytes.
         unsafe { self.copy(dst, bytes.as_ptr() as u64, bytes.len() as u64) }
     }
 
@@ -22,7 +22,7 @@ impl Gpu {
     ///
     /// `src` is valid for reads of that many bytes.
     pub unsafe fn read(&self, src: u64, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the slice is writable, and the caller vouches for `src`.
+        // SAFETY: the slice is writable, and `src` is valid for reads of as many bytes.
         unsafe { self.copy(bytes.as_mut_ptr() as u64, src, bytes.len() as u64) }
     }
 
@@ -36,7 +36,7 @@ impl Gpu {
         if len == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: both ranges are valid for `len` bytes, and do not overlap.
         unsafe { self.copy_all([Ok((dst, src, len))]) }
     }
 
@@ -50,7 +50,7 @@ impl Gpu {
         let idle = self.idle_streams().pop();
         let stream = idle.map_or_else(|| self.driver().create_stream(), Ok)?;
         let started = copies.into_iter().try_for_each(|copy| {
-            // SAFETY: the stream is ours, and the caller vouches for both ranges until the copy has been waited for.
+            // SAFETY: the stream is ours, and both ranges stay valid until the wait below has ended.
             copy.and_then(|(dst, src, len)| Ok(unsafe { self.start_copy(dst, src, len, stream) }?))
         });
         // SAFETY: the stream is ours.
@@ -59,8 +59,11 @@ impl Gpu {
         started.and_then(|()| Ok(finished?))
     }
 
-    /// The driver refuses a copy that starts in a pinned range and leaves it, even for another. Such a copy is made in
-    /// parts. The contract is that of [`Gpu::copy`], and the stream is live.
+    /// The driver refuses a copy that starts in a pinned range and leaves it, even for another pinned range. Such a
+    /// copy is made in parts.
+    ///
+    /// # Safety
+    /// As for [`Gpu::copy`], until the stream has run. The stream is live.
     unsafe fn start_copy(&self, dst: u64, src: u64, len: u64, stream: RawStream) -> DriverResult {
         // SAFETY: each part lies within the caller's ranges.
         let start = |at, len| unsafe { self.driver().copy_async(dst + at, src + at, len, stream) };

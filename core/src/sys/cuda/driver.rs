@@ -71,7 +71,7 @@ pub enum Attribute {
 pub enum PeerAttribute {
     /// Loads and stores reach the peer.
     Access = 2,
-    /// So do atomics.
+    /// Atomics on the peer's memory are native.
     NativeAtomics = 3,
 }
 

@@ -68,7 +68,7 @@ codes! {
 }
 
 impl Code {
-    /// Ours, not the driver's: it is too old to have the function.
+    /// Not a code of the driver's: peal uses it when the driver is too old to have the function.
     pub const MISSING_SYMBOL: Self = Self(u32::MAX);
 }
 
@@ -90,7 +90,7 @@ impl DriverError {
         )
     }
 
-    /// A failure to make or export memory with such handles, and what that needs.
+    /// The error for a failure to make or export memory with such handles, with the remedy.
     pub(crate) fn with_remedy(self, sharing: Sharing) -> Error {
         let error = Error::from(self);
         let status = if self.code == Code::INVALID_VALUE { Status::Unsupported } else { error.status() };
@@ -101,7 +101,8 @@ impl DriverError {
         Error::new(status, format_args!("{error}; {remedy}"))
     }
 
-    /// A failure of a call that opens a descriptor. The driver has one code for every error of the system.
+    /// The error for a call that opens a descriptor. The driver has one code for every OS error, so name the likely
+    /// limit.
     pub(crate) fn with_descriptor_limit(self) -> Error {
         match self.code {
             Code::OPERATING_SYSTEM => {

@@ -22,7 +22,7 @@ pub struct Gpu {
     driver_version: u32,
     context: RawContext,
     fabric: Result<Vmm>,
-    /// What takes the place of fabric memory, if `cuMemAlloc` will not do.
+    /// How to allocate instead of fabric memory, when `cuMemAlloc` memory could not be shared.
     by_descriptor: OnceLock<Vmm>,
     sync_memops: AtomicBool,
     /// Each synchronous copy has a stream to itself, so that a short one never queues behind a long one.
@@ -103,7 +103,8 @@ impl Gpu {
     }
 
     /// Makes the application's blocking copies finish before they return, for VMM memory too, so that no peer
-    /// or NIC reads old bytes. It waits for running kernels and breaks captures: call it while making a context, and at no other time.
+    /// or NIC reads old bytes. It waits for running kernels and breaks captures: call it while making a context, and at
+    /// no other time.
     pub fn enable_sync_memops(&self) -> Result<()> {
         let _entered = self.enter()?;
         let flags = self.driver.context_flags()?;

@@ -22,7 +22,7 @@ impl Module {
     pub unsafe fn load(gpu: &Arc<Gpu>, image: &[u8]) -> Result<Self> {
         let _entered = gpu.enter()?;
         let mut log = String::new();
-        // SAFETY: by this function's contract.
+        // SAFETY: the image is PTX text or a whole binary, so the driver reads nothing beyond it.
         let raw = unsafe { gpu.driver().load_module(image, &mut log) }.map_err(|error| {
             let message = format!("loading GPU code: {error}\n{log}");
             Error::new(Error::from(error).status(), message.trim_end())
@@ -59,7 +59,8 @@ impl Kernel {
     pub unsafe fn launch(&self, stream: RawStream, grid: u32, block: u32, arguments: &mut [*mut c_void]) -> Result<()> {
         let gpu = self.module.gpu();
         let _entered = gpu.enter()?;
-        // SAFETY: `self` keeps the module loaded, and the caller vouches for the rest.
+        // SAFETY: `self` keeps the module loaded, the stream is live, and the arguments match the kernel's parameters
+        // and name memory that outlasts it.
         Ok(unsafe { gpu.driver().launch(self.raw, stream, grid, block, arguments) }?)
     }
 }

@@ -23,8 +23,8 @@ pub(crate) enum Resource {
     Pool(RawPool),
     Stream(RawStream),
     Module(RawModule),
-    /// Running kernels may be using memory that goes after this, so they are waited for. `cuMemUnmap` does not do that, nor does
-    /// `cuMemFree` for a pool's memory.
+    /// Waits for running kernels, which may be using the memory that is released next. `cuMemUnmap` does not wait, nor
+    /// does `cuMemFree` for a pool's memory.
     KernelUse,
 }
 

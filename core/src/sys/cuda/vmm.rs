@@ -13,8 +13,8 @@ pub(crate) struct Vmm {
 }
 
 impl Vmm {
-    /// Makes, exports and imports one granule. The attributes prove nothing: without an IMEX channel that for fabric
-    /// handles is set, and with a channel but no IMEX daemon the memory can be made and not exported.
+    /// Makes, exports and imports one granule. The attributes prove nothing: the one for fabric handles is set even
+    /// without an IMEX channel, and with a channel but no IMEX daemon the memory can be made but not exported.
     pub(crate) fn try_out(gpu: &Gpu, sharing: Sharing) -> Result<Self> {
         let has_fds = gpu.supports(Attribute::PosixFdHandles)?;
         let (is_offered, needs) = match sharing {

@@ -6,7 +6,8 @@
 /// may run early and its stores wait in buffers, and on Arm the GPU is outside the domain of `dmb ish`.
 #[inline]
 pub(super) fn device_barrier() {
-    // SAFETY: the instruction has no operand and no precondition. Without `nomem`, the compiler moves no access past it.
+    // SAFETY: the instruction has no operand and no precondition. Without `nomem`, the compiler moves no access past
+    // it.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         core::arch::asm!("mfence", options(nostack, preserves_flags));

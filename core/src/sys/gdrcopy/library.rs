@@ -72,14 +72,14 @@ impl Symbols {
             log::debug!("GDRCopy has no {name}");
             return None;
         }
-        // SAFETY: the caller gives the type.
+        // SAFETY: `F` is the function's type, and it is not called once the library is unloaded.
         unsafe { self.0.get::<F>(name) }.ok().map(|symbol| *symbol)
     }
 
     /// # Safety
     /// As for [`Symbols::optional`].
     unsafe fn required<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: passed on to the caller.
+        // SAFETY: `F` is the function's type, and it is not called once the library is unloaded.
         unsafe { self.optional(name) }.ok_or_else(|| unusable(format_args!("the library has no {name}")))
     }
 }
@@ -142,12 +142,12 @@ impl GdrLibrary {
     /// # Safety
     /// As for [`super::Gdr::open_at`].
     pub(super) unsafe fn open(path: &Path) -> Result<Self> {
-        // SAFETY: the caller vouches for the library.
+        // SAFETY: a library at `path` is sound to load.
         let symbols = Symbols(unsafe { libloading::Library::new(path) }.map_err(|error| match error.source() {
             Some(cause) => unusable(cause),
             None => unusable(format_args!("{}: {error}", path.display())),
         })?);
-        // SAFETY: the caller vouches for the library, and it is kept beside the calls.
+        // SAFETY: the library's `gdr_` symbols are those of GDRCopy 2, and it is kept beside the calls.
         let calls = unsafe { Calls::find(&symbols) }?;
         // SAFETY: the call has no precondition.
         let state = serialised(|| unsafe { (calls.open)() });
@@ -156,7 +156,7 @@ impl GdrLibrary {
         }
         let mut library = Self { state, calls, _loaded: symbols };
         if library.runtime().backend() != Backend::KernelModule {
-            // It talks to the kernel module whatever the back end is.
+            // `gdr_get_info` calls the kernel module whatever the back end is.
             library.calls.info_v1 = None;
         }
         library.info_call()?;
@@ -207,35 +207,35 @@ impl Api for GdrLibrary {
 
     unsafe fn map(&self, pin: GdrHandle, len: usize) -> Result<*mut u8> {
         let mut mapping = ptr::null_mut();
-        // SAFETY: `state` is open, and the caller vouches for the pin.
+        // SAFETY: `state` is open, the pin is live, and `len` is its length.
         let code = serialised(|| unsafe { (self.calls.map)(self.state, pin, &mut mapping, len) });
         check("gdr_map", code).map(|()| mapping)
     }
 
     unsafe fn mapped_range(&self, pin: GdrHandle) -> Result<(u64, u64)> {
         let (call, mut info) = (self.info_call()?, Info::default());
-        // SAFETY: `state` is open, the caller vouches for the pin, and `info` is large enough for either version.
+        // SAFETY: `state` is open, the pin is live, and `info` is large enough for either version.
         let code = serialised(|| unsafe { call(self.state, pin, &mut info) });
         check("gdr_get_info", code).map(|()| (info.address, info.mapped_size))
     }
 
     unsafe fn write(&self, pin: GdrHandle, to: *mut u8, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the target.
+        // SAFETY: the target range is inside the pin's mapping.
         check("gdr_copy_to_mapping", unsafe { (self.calls.copy_to)(pin, to, from.as_ptr(), from.len()) })
     }
 
     unsafe fn read(&self, pin: GdrHandle, from: *const u8, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the source.
+        // SAFETY: the source range is inside the pin's mapping.
         check("gdr_copy_from_mapping", unsafe { (self.calls.copy_from)(pin, to.as_mut_ptr(), from, to.len()) })
     }
 
     unsafe fn unmap(&self, pin: GdrHandle, mapping: *mut u8, len: usize) -> Result<()> {
-        // SAFETY: `state` is open, and the caller vouches for the rest.
+        // SAFETY: `state` is open, and the mapping is this pin's and is not used again.
         check("gdr_unmap", serialised(|| unsafe { (self.calls.unmap)(self.state, pin, mapping, len) }))
     }
 
     unsafe fn unpin(&self, pin: GdrHandle) -> Result<()> {
-        // SAFETY: `state` is open, and the caller vouches for the pin.
+        // SAFETY: `state` is open, and the pin is live and is not used again.
         check("gdr_unpin_buffer", serialised(|| unsafe { (self.calls.unpin)(self.state, pin) }))
     }
 }

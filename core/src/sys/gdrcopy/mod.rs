@@ -51,7 +51,7 @@ impl Gdr {
     pub unsafe fn open_at(path: &Path, mode: Mode, pcie: Mode) -> Result<Self> {
         let library = match mode {
             Mode::No => Err(Error::new(Status::Unsupported, "GDRCopy is turned off")),
-            // SAFETY: the caller vouches for the library.
+            // SAFETY: a library at `path` is sound to load, and has the symbols of GDRCopy 2.
             Mode::Try | Mode::Yes => unsafe { GdrLibrary::open(path) },
         };
         let session = match library {

@@ -115,8 +115,8 @@ impl Pinned {
     /// a signal is readable after it. Reads over PCIe are slow: keep them short.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (pin, from) = self.locate(offset, bytes.len())?;
-        // Each barrier pairs with the release of whoever wrote a signal: the first of one that was read before these
-        // bytes, and the second of one that is among them.
+        // Each barrier pairs with the release of a signal's writer: the first for a signal that was read before these
+        // bytes, and the second for a signal among them.
         device_barrier();
         // SAFETY: `locate` found the source inside the mapping.
         let read = unsafe { self.session.api.read(pin, from, bytes) };

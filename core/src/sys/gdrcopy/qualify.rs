@@ -25,7 +25,7 @@ pub enum Backend {
     KernelModule,
     /// By mapping a dma-buf from the CUDA driver.
     DmaBuf,
-    /// It has both and does not say, so only what suits both is done.
+    /// The library has both back ends and does not say which it uses, so peal does only what suits both.
     Unknown,
 }
 

@@ -45,7 +45,7 @@ impl ShortCopy {
                 .map_err(|why| Error::new(Status::Unsupported, why).during("GDRCopy cannot map stream-ordered memory")),
             PinKind::Managed => Err(Error::new(Status::Unsupported, "GDRCopy cannot map managed memory")),
         });
-        // SAFETY: passed on to the caller.
+        // SAFETY: `range` is GPU memory that may be read and written until the result is dropped.
         match qualified.and_then(|()| unsafe { gdr.pin(range, quiet) }) {
             Ok(pinned) => Ok(Self::Gdr(pinned)),
             Err(why) if gdr.mode == Mode::Yes => Err(why),

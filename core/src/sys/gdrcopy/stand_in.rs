@@ -115,7 +115,7 @@ impl StandIn {
     /// # Safety
     /// `F` is the type of the function `name`.
     unsafe fn symbol<F: Copy>(&self, name: &str) -> F {
-        // SAFETY: the caller gives the type.
+        // SAFETY: `F` is the type of the function `name`.
         *unsafe { self.library.get(name) }.expect("a function of the stand-in")
     }
 }

@@ -54,12 +54,12 @@ pub struct Pages<'a> {
     pub dma_buf: Option<(BorrowedFd<'a>, u64)>,
 }
 
-/// The keys of a registration.
+/// The keys of an MR.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Keys {
-    /// For this side's requests.
+    /// The lkey.
     pub local: u32,
-    /// For a peer's.
+    /// The rkey.
     pub remote: u32,
 }
 

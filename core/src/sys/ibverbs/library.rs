@@ -41,7 +41,7 @@ impl SharedObject {
             let message = format!("{} is too old: it has no {name:?} of version {version:?}", self.1);
             return Err(Error::new(Status::Unsupported, message));
         }
-        // SAFETY: the caller gives the type.
+        // SAFETY: `F` is the type of a pointer to this function, and the address is not null.
         Ok(unsafe { mem::transmute_copy(&address) })
     }
 }
@@ -163,21 +163,21 @@ impl Verbs for VerbsLibrary {
 
     unsafe fn query_device(&self, context: Raw) -> Result<abi::DeviceAttributes> {
         let mut attributes = Default::default();
-        // SAFETY: the trait's contract, and the structure is the header's.
+        // SAFETY: the context is open, and the structure is the header's.
         check("ibv_query_device", unsafe { (self.query_device)(context.as_ptr(), &raw mut attributes) })?;
         Ok(attributes)
     }
 
     unsafe fn query_port(&self, context: Raw, port: u8) -> Result<abi::PortAttributes> {
         let mut attributes = Default::default();
-        // SAFETY: the trait's contract. The exported function writes a prefix of the structure in every release.
+        // SAFETY: the context is open. The exported function writes a prefix of the structure in every release.
         check("ibv_query_port", unsafe { (self.query_port)(context.as_ptr(), port, &raw mut attributes) })?;
         Ok(attributes)
     }
 
     unsafe fn query_gid(&self, context: Raw, port: u8, index: u8) -> Result<Option<abi::GidEntry>> {
         let (mut entry, size) = (abi::GidEntry::default(), size_of::<abi::GidEntry>());
-        // SAFETY: the trait's contract, and the call is told the structure's size.
+        // SAFETY: the context is open, and the call is told the structure's size.
         match unsafe { (self.query_gid)(context.as_ptr(), port.into(), index.into(), &raw mut entry, 0, size) } {
             libc::ENODATA => Ok(None),
             code => check("ibv_query_gid_ex", code).map(|()| Some(entry)),
@@ -185,13 +185,13 @@ impl Verbs for VerbsLibrary {
     }
 
     unsafe fn alloc_domain(&self, context: Raw) -> Result<Raw> {
-        // SAFETY: the trait's contract.
+        // SAFETY: the context is open.
         made("ibv_alloc_pd", unsafe { (self.alloc_pd)(context.as_ptr()) })
     }
 
     unsafe fn register(&self, domain: Raw, pages: Pages<'_>, access: u32) -> Result<(Raw, Keys)> {
         let (domain, address, len) = (domain.as_ptr(), pages.address, pages.len as usize);
-        // SAFETY: the trait's contract; what the call made is an `ibv_mr`.
+        // SAFETY: the PD is live, the NIC may use the memory while the MR lives, and what the call made is an `ibv_mr`.
         unsafe {
             let raw = match pages.dma_buf {
                 None => made("ibv_reg_mr", (self.reg_mr)(domain, address, len, access))?,
@@ -207,14 +207,14 @@ impl Verbs for VerbsLibrary {
 
     unsafe fn create_cq(&self, context: Raw, entries: u32) -> Result<Raw> {
         let none = ptr::null_mut();
-        // SAFETY: the trait's contract.
+        // SAFETY: the context is open.
         made("ibv_create_cq", unsafe { (self.create_cq)(context.as_ptr(), entries, none, none, 0) })
     }
 
     unsafe fn create_qp(&self, domain: Raw, cq: Raw, cap: abi::QpCapacity) -> Result<(Raw, u32)> {
         let (send_cq, recv_cq) = (cq.as_ptr(), cq.as_ptr());
         let mut wanted = abi::QpInitAttributes { send_cq, recv_cq, cap, qp_type: abi::QPT_RC, ..Default::default() };
-        // SAFETY: the trait's contract; what the call made is an `ibv_qp`.
+        // SAFETY: the PD and the CQ are live, and what the call made is an `ibv_qp`.
         unsafe {
             let raw = made("ibv_create_qp", (self.create_qp)(domain.as_ptr(), &raw mut wanted))?;
             Ok((raw, (*raw.as_ptr::<abi::Qp>()).qp_num))
@@ -223,13 +223,13 @@ impl Verbs for VerbsLibrary {
 
     unsafe fn modify_qp(&self, qp: Raw, attributes: &abi::QpAttributes, mask: u32) -> Result<()> {
         let mut attributes = *attributes;
-        // SAFETY: the trait's contract.
+        // SAFETY: the QP is live, and the attributes are a local copy.
         check("ibv_modify_qp", unsafe { (self.modify_qp)(qp.as_ptr(), &raw mut attributes, mask) })
     }
 
     unsafe fn post_send(&self, qp: Raw, first: *mut abi::SendRequest) -> io::Result<()> {
         let (qp, mut refused) = (qp.as_ptr::<abi::Qp>(), ptr::null_mut());
-        // SAFETY: the trait's contract. This is what the header's inline function does.
+        // SAFETY: the QP is live, and the chain is readable. This is what the header's inline function does.
         unsafe {
             outcome((*(*qp).context).ops.post_send.ok_or(io::ErrorKind::Unsupported)?(qp, first, &raw mut refused))
         }
@@ -237,7 +237,7 @@ impl Verbs for VerbsLibrary {
 
     unsafe fn poll_cq(&self, cq: Raw, completions: &mut [abi::WorkCompletion]) -> io::Result<usize> {
         let (cq, room) = (cq.as_ptr::<abi::Cq>(), completions.len().try_into().unwrap_or(c_int::MAX));
-        // SAFETY: as for `post_send`, and the slice has that much room.
+        // SAFETY: the CQ is live, and the slice has that much room. This is what the header's inline function does.
         let count = unsafe {
             (*(*cq).context).ops.poll_cq.ok_or(io::ErrorKind::Unsupported)?(cq, room, completions.as_mut_ptr())
         };
@@ -252,7 +252,7 @@ impl Verbs for VerbsLibrary {
             ObjectKind::CompletionQueue => ("ibv_destroy_cq", self.destroy_cq),
             ObjectKind::QueuePair => ("ibv_destroy_qp", self.destroy_qp),
         };
-        // SAFETY: the trait's contract.
+        // SAFETY: the object is live and of this kind, and nothing depends on it any more.
         check(call, unsafe { destroy(object.as_ptr()) })
     }
 }

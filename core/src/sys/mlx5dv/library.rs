@@ -72,7 +72,7 @@ pub(crate) fn check(call: &str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(call, io::Error::from_raw_os_error(code.saturating_abs()))) }
 }
 
-/// Adds the firmware's own words to the error of a command, if it was the firmware that refused.
+/// Adds the firmware's status and syndrome to the error of a command, if it was the firmware that refused.
 pub(crate) fn with_reply(error: Error, reply: &[u8]) -> Error {
     match (STATUS.get(reply), SYNDROME.get(reply)) {
         (0, _) => error,

@@ -15,21 +15,21 @@ pub(super) enum FrameResource {
     Chunk(u32),
     /// A pinned region that the payload is read from.
     Source(u32),
-    /// A pinned place that awaits so many bytes.
+    /// The pinned destination of a get, and its length.
     GetDest(RegionAddr, u32),
     /// A result cell that awaits its value.
     Cell(u32),
 }
 
-/// One frame's worth of a request.
+/// One frame of a WQE.
 pub(super) struct OutgoingFrame {
     pub frame: Frame,
     pub payload: *const u8,
     pub hold: FrameResource,
 }
 
-/// Takes the puts of up to eight bytes that come next, as far as `frames` goes, and returns their count. They hold
-/// nothing, and are the only requests that come faster than [`take_piece`] could take them.
+/// Takes the next puts of up to eight bytes, as many as fit in `frames`, and returns their count. They hold no
+/// resource, and are the only WQEs that are posted faster than [`take_piece`] could take them.
 #[inline(never)]
 pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) -> usize {
     let (first, mut index) = (sq.next, sq.next);
@@ -47,7 +47,8 @@ pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) 
     index.wrapping_sub(first) as usize
 }
 
-/// The next piece of the current request, which must exist and not be a value. `number` is the channel's in its session.
+/// The next frame of the current WQE, which must exist and not be a value. `number` is the channel's number in its
+/// session.
 #[inline(always)]
 pub(super) fn take_piece(sq: &mut SqReader, number: u16, regions: &mut RegionPins) -> Result<OutgoingFrame, Syndrome> {
     let Wqe { header, operands } = sq.request().ok_or(Syndrome::LOCAL_OPERATION)?;

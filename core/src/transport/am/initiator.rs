@@ -1,4 +1,5 @@
-//! The initiator's end of a session: it sends the WQEs of its queues as frames, and completes each when the target has.
+//! The initiator's end of a session: it sends its queues' WQEs as frames, and completes each once the target has
+//! applied it.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -16,22 +17,22 @@ use crate::transport::link::{Link, RUN};
 use crate::{Error, Result, Status};
 
 const IN_FLIGHT: usize = 4096;
-/// What one pass sends. A queue's depth must cover the time round the whole path, so batches are kept short.
+/// The most that one pass sends. Batches are short, because a queue's depth must cover a batch's whole round trip.
 const FRAMES_PER_PASS: usize = 512;
 const FRAMES_PER_TURN: usize = 256;
 const BYTES_PER_PASS: u64 = 1 << 20;
-/// Puts and gets wait in their queues while this many bytes are unfinished, so that no channel waits behind more of
-/// another's. It is twice what Linux lets a socket have under way by default.
+/// Puts and gets wait in their queues while this many bytes are in flight, which bounds how long one channel waits
+/// behind another. It is twice what Linux lets a socket have in flight by default.
 const WINDOW_BYTES: u64 = 8 << 20;
 /// How long a peer's last replies may take to come, and to be put in place, once its end is known.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
 
-/// Frames in a row from one channel. Only the last holds anything.
+/// Consecutive frames of one channel. Only the last holds a resource.
 struct InFlight {
-    /// The count of frames up to and with these.
+    /// The session's frame count after the last of these.
     upto: u64,
     channel: u16,
-    /// The index below which the channel's requests are finished when these are.
+    /// The index below which the channel's WQEs are finished when these frames are.
     finishes: u32,
     hold: FrameResource,
     /// What it takes of the window.
@@ -48,7 +49,7 @@ struct Ending {
 }
 
 pub(super) struct Initiator {
-    /// `None` once nothing more can come by it.
+    /// `None` once nothing more can be received.
     link: Option<Box<dyn Link>>,
     ending: Option<Ending>,
     channels: Vec<SqReader>,
@@ -186,7 +187,7 @@ impl Initiator {
         }
         let (answered, flushed) = (self.answered, link.flush());
         if self.ending.is_some() || flushed.is_err() {
-            // Replies that came before the end can still be read, and no event may have told of them yet.
+            // Replies that came before the peer ended can still be read, even if the poller has not reported them yet.
             link.socket_ready();
         }
         let taken = self.take_replies(&mut *link, shard);
@@ -227,7 +228,7 @@ impl Initiator {
         }
     }
 
-    /// Sends up to `most` frames of one channel. Those that hold nothing share a batch, and so a completion.
+    /// Sends up to `most` frames of one channel. Frames that hold no resource share a batch, and so one completion.
     fn send_run(&mut self, number: usize, most: usize, link: &mut dyn Link, shard: &mut ShardState) {
         let channel = &mut self.channels[number];
         let batch =
@@ -242,7 +243,8 @@ impl Initiator {
             }
             match take_piece(channel, number as u16, &mut shard.regions) {
                 Ok(OutgoingFrame { frame, payload, hold }) => {
-                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the batch is retired.
+                    // SAFETY: the payload is in a slot, a chunk or a pinned region, all kept until the batch is
+                    // retired.
                     unsafe { link.send(&frame, payload) };
                     let size = if matches!(frame.kind, FrameKind::Put | FrameKind::Get) { frame.size } else { 0 };
                     bytes += size;

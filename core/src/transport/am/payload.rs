@@ -12,7 +12,7 @@ pub(super) struct Payload {
 }
 
 impl Payload {
-    /// Starts on a payload for a checked place, or one to skip.
+    /// Starts to receive a payload at a checked address, or with `None` to skip it.
     pub fn begin(place: Option<RegionAddr>, bytes: usize, shard: &mut ShardState) -> Self {
         if let Some(place) = place {
             shard.regions.pin(place.region);
@@ -24,7 +24,8 @@ impl Payload {
     pub fn receive(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<(bool, bool)> {
         let wanted = self.left;
         while self.left != 0 {
-            // SAFETY: the place has `left` checked bytes after it, and is pinned; the inbox reserved what it is given.
+            // SAFETY: `place` has `left` checked bytes after it, in a pinned region; the inbox reserved what it is
+            // given.
             let taken = unsafe {
                 match (self.place, &mut shard.inbox) {
                     (Some(RegionAddr { region, at }), Some(inbox)) if at.cpu == 0 => {

@@ -11,14 +11,14 @@ use crate::proxy::{ReplyBuffers, ShardState};
 use crate::transport::link::Link;
 
 const CAPACITY: usize = 1024;
-/// The buffers that a session has for itself. Their pages are not touched until the pool lends it no more.
+/// How many spare buffers a session owns. Their pages are untouched until the pool has no more to lend the session.
 const SPARES: usize = 4;
 
 /// Room for one answer. A GPU can write only the pool's buffers, so an answer always goes there first.
 pub(super) struct ReplyBuffer {
     /// `None` once the answer has moved to the spare.
     pub pooled: Option<u64>,
-    /// If there is one, the answer is sent from there, so that a peer that has stopped reading holds only its own.
+    /// If there is a spare, the answer is sent from it, so that a peer that stops reading holds no pool buffer.
     spare: Option<u64>,
 }
 
@@ -32,7 +32,7 @@ struct Reply {
 
 pub(super) struct Replies {
     waiting: VecDeque<Reply>,
-    /// How many of those say more than that requests are finished.
+    /// How many waiting replies are more than a plain `Done`.
     answers: usize,
     /// Counts of requests: those that a reply covers, and those that the peer has been told are accepted.
     pub covered: u64,
@@ -82,7 +82,7 @@ impl Replies {
         self.waiting.len() == 1 && !self.has_answers()
     }
 
-    /// Room for the answer that is queued next, or else given back.
+    /// A buffer for the next answer. The caller must queue it or give it back.
     pub fn take_buffer(&mut self, link: &dyn Link, pool: &mut ReplyBuffers) -> Option<ReplyBuffer> {
         if pool.free.is_empty() {
             return None;
@@ -113,8 +113,8 @@ impl Replies {
         self.waiting.push_back(Reply { frame, mark: shard.written(), buffer });
     }
 
-    /// Tells the peer that its first `count` requests are accepted, which must have no answers left. Returns whether
-    /// it will hear that even if this process ends now.
+    /// Tells the peer that its first `count` requests are accepted. None of them may have an unsent answer. Returns
+    /// whether the peer will receive that even if this process exits now.
     pub fn accept(&mut self, count: u64, link: &mut dyn Link) -> Result<bool> {
         if self.accepted < count {
             if link.room() == 0 {

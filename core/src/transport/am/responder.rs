@@ -1,7 +1,7 @@
 //! The target's end of a session: it checks each request, carries it out, and replies once its effect is in place.
 //!
 //! A process may end as soon as it sees a signal, before any reply could be sent. So the signals of a pass are applied
-//! at its end, once the peer is sure to hear that they were accepted.
+//! at its end, once the `Accepted` frame is sure to reach the peer.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -18,10 +18,10 @@ use crate::{Error, Result, Status};
 /// What one pass takes from one session before the others have their turn.
 const FRAMES_PER_PASS: u64 = 512;
 const BYTES_PER_PASS: usize = 256 << 10;
-/// A longer put does not pass signals, which it would hold up.
+/// A longer put may not overtake pending signals, because it would delay them.
 const PASSING_BYTES: u64 = 64 << 10;
 
-/// One that has been checked, and waits to be applied. Its region is pinned.
+/// A signal that has been checked, and waits to be applied. Its region is pinned.
 struct PendingSignal {
     place: RegionAddr,
     op: AtomicOp,
@@ -61,7 +61,7 @@ impl ProxyTask for Responder {
     fn close(&mut self, shard: &mut ShardState) {
         self.apply_signals(shard);
         if let Some(mut link) = self.link.take() {
-            // An acknowledgement may have been delayed. If the link no longer takes it, nobody waits for it.
+            // Send any delayed acknowledgement. If the link no longer takes it, nobody is waiting for it.
             _ = self.replies.send(&mut *link, shard);
         }
         if let Some((mut payload, _)) = self.incoming.take() {
@@ -114,7 +114,8 @@ impl ProxyTask for Responder {
 impl Responder {
     fn take_requests(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
         let (first, mut took_payload, mut bytes) = (self.taken, false, 0);
-        // Signals that are left over wait for the peer or the GPU, and more requests would keep them waiting.
+        // Take no new request while signals from an earlier pass wait for the peer or the GPU: it would delay them
+        // further.
         let most = if self.signals.is_empty() { FRAMES_PER_PASS } else { 0 };
         loop {
             if let Some((incoming, channel)) = &mut self.incoming {
@@ -129,7 +130,7 @@ impl Responder {
                 payload.end(shard);
                 self.taken += 1;
             }
-            // One place is kept for the reply that covers the rest.
+            // Keep room for the `Done` reply that covers the rest.
             if self.replies.room() <= 1 || bytes >= BYTES_PER_PASS || self.taken - first >= most {
                 break;
             }
@@ -172,7 +173,7 @@ impl Responder {
         self.signals.len() != before
     }
 
-    /// Carries out the sound values for one channel and region with which `frames` begin, and returns their count.
+    /// Applies the leading `Value` frames that are valid and share one channel and region, and returns their count.
     #[inline]
     fn write_values(&self, frames: &[Frame], shard: &mut ShardState) -> usize {
         let Frame { kind: FrameKind::Value, channel, region, .. } = frames[0] else { return 0 };
@@ -186,7 +187,7 @@ impl Responder {
         unsafe { shard.write_values(window.start, values) }
     }
 
-    /// Fails the channel of the request in hand, and tells the peer unless it had failed before.
+    /// Fails the current request's channel, and tells the peer unless it had failed before.
     fn refuse(&mut self, channel: u16, shard: &ShardState) {
         if !std::mem::replace(&mut self.failed[usize::from(channel)], true) {
             self.replies.queue(Frame { channel, ..Frame::reply(FrameKind::Refused, self.taken + 1) }, None, shard);
@@ -210,7 +211,8 @@ impl Responder {
         let window = shard.regions.for_peer(self.slot, frame.region, frame.kind != FrameKind::Get);
         let place = window.and_then(|window| window.place(frame.position, bytes));
         let place = place.filter(|_| !failed && (op.is_none() || frame.position.is_multiple_of(8)));
-        // A reply says that all before it has finished, so only a request that gets none may pass signals.
+        // A reply says that all earlier requests have finished, so only a request with no reply of its own may overtake
+        // signals.
         let passes = matches!(frame.kind, FrameKind::Put | FrameKind::Set | FrameKind::Add) && bytes <= PASSING_BYTES;
         if !(self.signals.is_empty() || passes && place.is_some()) {
             return Ok(false);
@@ -224,9 +226,9 @@ impl Responder {
         }
         let Some(place) = place else { return Ok(true) };
         match (frame.kind, op) {
-            // A sound one comes here only if `write_values` had no room for it.
+            // A valid value comes here only if `write_values` had no room for it.
             (FrameKind::Value, _) => return Ok(false),
-            // What an earlier get has read must not be lost with this process.
+            // Send earlier gets' data first: this process may exit as soon as it sees the signal.
             (FrameKind::Set | FrameKind::Add, _) if self.replies.has_answers() => return Ok(false),
             (FrameKind::Set | FrameKind::Add, Some(op)) => {
                 shard.regions.pin(place.region);

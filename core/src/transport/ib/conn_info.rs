@@ -22,7 +22,8 @@ pub(crate) fn random_psn() -> U32 {
     (getrandom::u32().unwrap_or_default() & 0xff_ffff).into()
 }
 
-/// Eight registered bytes whose value means nothing. Reading them pushes earlier writes into the same memory.
+/// Eight registered bytes whose value means nothing. An RDMA READ of them flushes earlier writes to the same kind of
+/// memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub(crate) struct FlushBuffer {
@@ -31,7 +32,7 @@ pub(crate) struct FlushBuffer {
     pub key: U32,
 }
 
-/// A context's NIC. One [`QpInfo`] for each queue pair follows it.
+/// What a peer must know of a context's NIC. One [`QpInfo`] for each QP follows it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub(crate) struct ConnInfo {
@@ -47,7 +48,7 @@ impl ConnInfo {
         [self.as_bytes(), endpoints.collect::<Vec<_>>().as_bytes()].concat()
     }
 
-    /// The greeting, and at least one endpoint.
+    /// Reads the connection info, and the [`QpInfo`] of at least one QP.
     pub fn decode(bytes: &[u8]) -> Result<(Self, &[QpInfo])> {
         let parts = Self::read_from_prefix(bytes).ok();
         let parts = parts.and_then(|(conn_info, rest)| Some((conn_info, <[QpInfo]>::ref_from_bytes(rest).ok()?)));

@@ -48,7 +48,7 @@ impl IbDevice {
     /// # Safety
     /// The opener does what [`Opener`] says, and `ibv_close_device` closes what it gives.
     pub unsafe fn open_with(verbs: &Arc<dyn Verbs>, name: &str, opener: Option<Opener<'_>>) -> Result<Arc<Self>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the opener, if any, gives an `ibv_context` that `ibv_close_device` closes, or null.
         let context = OwnedVerbs::new(verbs, ObjectKind::Context, unsafe { verbs.open(name, opener) }?);
         // SAFETY: it was just opened.
         let attributes = unsafe { verbs.query_device(context.raw) }?;
@@ -82,7 +82,7 @@ impl fmt::Debug for IbDevice {
     }
 }
 
-/// A protection domain: its queue pairs reach its registrations, and no others.
+/// A protection domain (PD): its QPs reach its MRs, and no others.
 pub struct Domain {
     domain: OwnedVerbs,
     device: Arc<IbDevice>,

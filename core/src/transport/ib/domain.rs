@@ -50,7 +50,7 @@ impl IbDomain {
         let region = unsafe { MemoryRegion::host(&nic.domain, block.addr(), page, Access::Remote) }?;
         let in_host = FlushPage { region, block };
         let in_gpu = gpu.map(|gpu| {
-            // Allocated like a region, so that it is a fair trial of whether those can be registered.
+            // Allocated like a region, so that it tests whether regions can be registered.
             let (flush_buffer, refusal) = allocate_for_nic(gpu, page, page, config.fabric, |block| {
                 // SAFETY: as above.
                 let region = unsafe {

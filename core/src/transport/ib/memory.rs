@@ -13,14 +13,14 @@ use crate::sys::page_size;
 use crate::transport::memory_domain::Mr;
 use crate::{Backing, Error, Mode, Result, Status};
 
-/// Who may use a registration. None has relaxed ordering, which would let a signal pass the data before it.
+/// Who may use an MR. No MR has relaxed ordering, which would let a signal pass the data before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Only this side's requests.
     Local,
     /// Peers too, for writes, reads and atomics.
     Remote,
-    /// Both sides, for reading only. The kernel pins read-only pages for nothing else.
+    /// Both sides, for reading only. Linux pins read-only pages only for an MR without write access.
     ReadOnly,
 }
 
@@ -92,8 +92,8 @@ pub fn offer_gpu_memory<T>(
     }
 }
 
-/// Allocates GPU memory and hands it to `register`. Under `try`, fabric memory that is refused gives way to plain
-/// memory, and the reason comes back too.
+/// Allocates GPU memory and hands it to `register`. Under `try`, if fabric memory is refused it falls back to plain
+/// memory, and returns the reason too.
 pub(crate) fn allocate_for_nic<T>(
     gpu: &Arc<Gpu>,
     len: u64,
@@ -125,7 +125,7 @@ impl MemoryRegion {
     /// # Safety
     /// Until this is dropped the memory stays allocated, and whoever has a key may change it at any time.
     pub unsafe fn host(domain: &Arc<Domain>, address: u64, len: u64, access: Access) -> Result<Self> {
-        // SAFETY: the caller keeps the memory, and lets others change it.
+        // SAFETY: the memory stays allocated while the MR lives, and may be changed through its keys.
         unsafe { Self::register(domain, Pages { address, len, dma_buf: None }, access) }
     }
 
@@ -140,7 +140,7 @@ impl MemoryRegion {
         access: Access,
         dma_buf: Mode,
     ) -> Result<Self> {
-        // SAFETY: the caller keeps the memory, and lets others change it.
+        // SAFETY: the memory stays allocated while the MR lives, and may be changed through its keys.
         let register = |pages: Pages<'_>| unsafe { Self::register(domain, pages, access) };
         offer_gpu_memory(gpu, range, dma_buf, register).map(|(region, _)| region)
     }
@@ -149,7 +149,7 @@ impl MemoryRegion {
     /// As for [`MemoryRegion::host`].
     unsafe fn register(domain: &Arc<Domain>, pages: Pages<'_>, access: Access) -> Result<Self> {
         let verbs = domain.device().verbs();
-        // SAFETY: the domain is live, and the caller vouches for the memory.
+        // SAFETY: the PD is live, and the memory stays allocated while the MR lives.
         let (raw, keys) = unsafe { verbs.register(domain.raw(), pages, access.flags()) }?;
         Ok(Self { _region: OwnedVerbs::new(verbs, ObjectKind::Memory, raw), _domain: domain.clone(), keys })
     }

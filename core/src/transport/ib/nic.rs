@@ -89,8 +89,8 @@ fn place_of(gpu: &Gpu) -> Option<PathBuf> {
     Path::new(&format!("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0", domain?, bus?, device?)).canonicalize().ok()
 }
 
-/// Nearest first: under the deepest bridge in common, then on the same NUMA node. Among equals, each `turn` puts
-/// another first, so that GPUs under one switch spread over its NICs.
+/// Nearest first: under the deepest bridge in common, then on the same NUMA node. Ties are rotated by `turn`, so that
+/// GPUs under one switch spread over its NICs.
 fn sort_by_distance(devices: &mut [Listed], gpu: &Path, turn: usize) {
     let node = |folder: &Path| std::fs::read_to_string(folder.join("numa_node")).ok();
     let distance = |device: &Listed| {

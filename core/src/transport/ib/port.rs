@@ -57,7 +57,8 @@ pub struct Port {
     pub traffic_class: u8,
     /// How many reads and atomics it can have under way on a queue pair.
     pub initiator_depth: u8,
-    /// A packet is sent again after 4.096 µs times two to this power. Eight such times fit in the `peer_timeout` setting.
+    /// A packet is sent again after 4.096 µs times two to this power. Eight such times fit in the `peer_timeout`
+    /// setting.
     pub ack_timeout: u8,
     pub address: PortAddress,
 }
@@ -124,7 +125,7 @@ impl Port {
         })
     }
 
-    /// The route to a peer's port. Both ends come to the same packet size.
+    /// The route to a peer's port. Both ends choose the same MTU.
     pub fn route_to(&self, peer: &PortAddress) -> Result<Route> {
         let ours = &self.address;
         if ours.network() != peer.network() {

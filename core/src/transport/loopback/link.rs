@@ -145,7 +145,7 @@ impl Link for LoopbackLink {
 impl Drop for LoopbackLink {
     fn drop(&mut self) {
         self.end_receive();
-        // A responder has promised, in `commit`, that its replies arrive.
+        // A responder's `commit` reported that its replies will arrive, so publish them.
         if !self.is_initiator {
             self.outward.publish();
         }
@@ -157,8 +157,8 @@ impl Drop for LoopbackLink {
     }
 }
 
-/// Streaming stores skip reading the lines that they replace, which makes a copy for a GPU half as fast again.
-/// Payloads are too short for the processor's own prefetcher, so this fetches ahead, on into the one at `next`.
+/// Copies with streaming stores, which skip reading the lines that they replace and so make a copy for a GPU 1.5 times
+/// as fast. Payloads are too short for the hardware prefetcher, so this prefetches, on into the payload at `next`.
 ///
 /// # Safety
 /// Both ranges are valid, and apart. Nothing reads `to` before [`Link::end_receive`].
@@ -189,6 +189,6 @@ unsafe fn copy_past_cache(to: *mut u8, from: *const u8, bytes: usize, next: u64)
         }
         return;
     }
-    // SAFETY: the caller's ranges are valid, and apart.
+    // SAFETY: both ranges are valid, and do not overlap.
     unsafe { copy_shared(to, from, bytes) }
 }

@@ -23,8 +23,8 @@ pub(super) struct Pipe {
     /// Counts of frames: those that the receiver may read, and those that it is done with.
     published: Line<AtomicU64>,
     freed: Line<AtomicU64>,
-    /// Set while the receiver may read the sender's memory, which a departing sender waits out. A lock for each payload
-    /// would drain the streaming stores each time.
+    /// Set while the receiver may read the sender's memory. A sender that is dropped waits until it is clear. A lock
+    /// for each payload would drain the streaming stores each time.
     pub is_read: Line<AtomicBool>,
     /// The receiver's.
     pub waker: OnceLock<SessionWaker>,
@@ -85,14 +85,14 @@ impl PipeSender {
     pub fn write(&mut self, frames: &[Frame]) {
         assert!(self.room() >= frames.len(), "the link is full");
         let (first, wrapped) = frames.split_at(frames.len().min(to_the_end(self.written)));
-        // SAFETY: the receiver has freed these places, and each part lies inside the ring.
+        // SAFETY: the receiver has freed these slots, and each part lies inside the ring.
         unsafe {
             self.pipe.frame(self.written).copy_from_nonoverlapping(first.as_ptr(), first.len());
             if !wrapped.is_empty() {
                 self.pipe.frame(0).copy_from_nonoverlapping(wrapped.as_ptr(), wrapped.len());
             }
         }
-        // Only places that are free: the receiver has yet to read the others.
+        // Prefetch only free slots: the receiver has yet to read the others.
         for nth in (0..frames.len().min(self.room().saturating_sub(LOOKAHEAD as usize))).step_by(FRAMES_PER_LINE) {
             prefetch_for_write(self.pipe.frame(self.written + LOOKAHEAD + nth as u64) as u64);
         }
@@ -121,7 +121,7 @@ impl PipeSender {
     }
 }
 
-/// Its counts are in rising order.
+/// `freed <= taken <= fetched <= published`, all counts of frames.
 pub(super) struct PipeReceiver {
     pub pipe: Arc<Pipe>,
     freed: u64,
@@ -143,7 +143,7 @@ impl PipeReceiver {
         self.fetched = end;
     }
 
-    /// A run of those that it knows of.
+    /// The next contiguous frames that are published, as of the last refresh.
     #[inline]
     pub fn frames(&self) -> &[Frame] {
         let count = ((self.published - self.taken) as usize).min(to_the_end(self.taken)).min(RUN);
@@ -156,7 +156,8 @@ impl PipeReceiver {
         self.taken = self.published.min(self.taken + count as u64);
     }
 
-    /// Tells the sender that this end is done with the frames that it took, and their payloads, but for the last `kept`.
+    /// Tells the sender that this end is done with the frames that it took, and their payloads, but for the last
+    /// `kept`.
     pub fn free_all_but(&mut self, kept: u64) {
         if self.freed < self.taken - kept {
             self.freed = self.taken - kept;

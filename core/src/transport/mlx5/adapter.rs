@@ -99,7 +99,7 @@ impl Adapter {
         if !self.nic.port.address.is_roce() {
             return Ok(PrimaryPath::InfiniBand { lid: vector.dlid, global: (vector.is_global != 0).then_some(global) });
         }
-        // SAFETY: the domain is live, the structures are the header's, and the handle outlives the read of its vector.
+        // SAFETY: the PD is live, the structures are the header's, and the handle outlives the read of its vector.
         let found = unsafe {
             let raw = made("ibv_create_ah", (self.library.create_ah)(self.nic.domain.raw().as_ptr(), &raw mut vector))
                 .map_err(|error| error.during("finding a route to the peer's NIC"))?;
@@ -109,14 +109,14 @@ impl Adapter {
             check("mlx5dv_init_obj", (self.library.init_obj)(&raw mut objects, abi::OBJECT_AH.into()))?;
             *(inside.av as *const abi::DvAv)
         };
-        // There libmlx5 leaves a source port for RoCE v2, and 0 for v1.
+        // In `rlid` libmlx5 leaves a UDP source port for RoCE v2, and 0 for v1.
         Ok(PrimaryPath::Roce { mac: found.rmac, udp_source_port: u16::from_be(found.rlid), global })
     }
 }
 
 impl Drop for Adapter {
     fn drop(&mut self) {
-        // SAFETY: the page is ours, and each queue pair on it kept this alive.
+        // SAFETY: the UAR is ours, and each QP on it kept this adapter alive.
         unsafe { (self.library.free_uar)(self.uar_object as *mut _) };
     }
 }

@@ -48,7 +48,7 @@ pub(super) fn why_unusable(library: &Mlx5Library, device: &IbDevice, depth: u32)
 /// What differs among NICs in the commands for a queue pair.
 #[derive(Clone, Copy)]
 pub(super) struct Features {
-    /// 1, the NIC's default, if it has real-time stamps: it may then lack 0, the free-running kind.
+    /// 1, the default format, if the NIC has real-time timestamps: it may then lack format 0, the free-running one.
     pub ts_format: u8,
     /// Whether a queue pair can demand that data is placed in order.
     pub can_force_order: bool,

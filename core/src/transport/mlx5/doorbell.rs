@@ -83,7 +83,7 @@ impl WatchedQp {
     fn ring_if_raised(&mut self) -> bool {
         // SAFETY: watched records are in pinned host memory, which the rings keep.
         let record = unsafe { &*self.rings.buffers(self.index).sq().record };
-        // Pairs with the publisher's fence before the record.
+        // Pairs with the posting thread's fence before it writes the doorbell record.
         let head = wqe::recorded(record.load(Order::SysAcquire));
         let is_raised = std::mem::replace(&mut self.rung, head) != head;
         if is_raised {
@@ -121,7 +121,7 @@ impl CpuDoorbellThread {
         Ok(Self { watched, thread: Worker::spawn("peal-doorbell", || {}, move |stop| ring_for(&served, spin, &stop))? })
     }
 
-    /// Starts to ring for a QP whose record says `rung`.
+    /// Starts to ring for a QP whose doorbell record holds `db_index`.
     pub fn watch(&self, pair: &DevxQp, rung: u16) {
         let watch = WatchedQp { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), rung };
         self.watched.lock().push(watch);

@@ -83,7 +83,7 @@ impl Endpoint for Mlx5Endpoint {
         }
     }
 
-    /// The control connection outlasts a loss that this finds, and with it the holds on memory that is mapped here.
+    /// A loss that this finds leaves the control connection open, so the holds on memory that is mapped here remain.
     fn keepalive(&self) {
         let mut monitor = self.monitor.lock();
         let Some(Monitor { qps, keepalive, errors }) = &mut *monitor else { return };

@@ -1,7 +1,7 @@
 //! Noticing that the NICs' link is cut while the control connection, which may take another network, is not.
 //!
-//! A channel's own errors cannot show it: those of later requests overwrite the first, and an idle channel has none. So
-//! one more queue pair to each peer has a single read under way at a time.
+//! A channel's own CQ cannot show the cut: later error CQEs overwrite the first, and an idle channel has none. So each
+//! peer has one more QP, with a single RDMA READ in flight at a time.
 
 use std::time::Duration;
 
@@ -18,16 +18,16 @@ const TIMEOUTS: u64 = 6;
 
 pub(super) struct Keepalive {
     read: FlushWqe,
-    /// The count of the queue pair's requests.
+    /// How many WQEs have been posted to the QP.
     head: u16,
     silent_ticks: u64,
     most_silent_ticks: u64,
 }
 
 impl Keepalive {
-    /// For a queue pair in host memory that has had `head` requests, and a tick in each `period`.
+    /// For a QP in host memory that has had `head` WQEs, with a tick in each `period`.
     pub fn new(read: FlushWqe, head: u32, ack_timeout: u8, period: Duration) -> Self {
-        // One period may pass between a cut and the first read that it swallows.
+        // One period may pass between a cut and the first read that is lost.
         let most_silent_ticks = TIMEOUTS * (4096 << ack_timeout) / nanoseconds(period) - 1;
         Self { read, head: head as u16, silent_ticks: 0, most_silent_ticks }
     }
@@ -50,7 +50,7 @@ impl Keepalive {
         unsafe {
             let slot = &*pair.buffers().sq().slots.add((index % rings.depth) as usize);
             slot.write(self.read.request(index, pair.number(), WqeFlags::SIGNALLED));
-            // Pairs with the NIC's read of the slot, which the record alone may set off.
+            // Pairs with the NIC's read of the slot, which the doorbell record alone can trigger.
             sys::fence(true);
             pair.buffers().set_record(&**rings, self.head.into())?;
         }

@@ -67,7 +67,7 @@ impl Transport for Mlx5Transport {
     }
 
     unsafe fn connect(&self, slot: u32) -> Attempt<(Vec<u8>, Box<dyn Connecting>)> {
-        // SAFETY: the caller vouches that no thread can still post to the slot.
+        // SAFETY: no thread can still post to the slot's last peer.
         let qps = unsafe { PeerQps::new(&self.pool, slot) }.map_err(Refusal::Skip)?;
         Ok((qps.conn_info(), Box::new(qps)))
     }

@@ -153,7 +153,7 @@ impl PeerQps {
         let mut clock = Stopwatch::new(timeout);
         for pair in pairs {
             loop {
-                // Read before the poll, so that a thread that was held up does not blame the NIC.
+                // Read the clock before the poll, so that a descheduled thread does not report a false timeout.
                 let is_late = clock.is_over();
                 match self.is_lost() || pair.is_idle()? {
                     true => break,
@@ -165,13 +165,14 @@ impl PeerQps {
         Ok(true)
     }
 
-    /// The channels that the NIC has failed, each with whether it is the GPU's. A posting thread learns of it only in a wait.
+    /// The channels that the NIC has failed, each with whether it is the GPU's. A posting thread learns of it only in a
+    /// wait.
     pub fn failed_channels(&self) -> Result<Vec<(bool, u32, Error)>> {
         let describe = |(nth, syndrome): (usize, Syndrome)| {
             (self.pairs[nth].rings.gpu.is_some(), nth as u32 % self.pool.config.channels, explain(syndrome))
         };
         let failures = failures(self.channels())?;
-        // The errors of queue pairs that were stopped for a loss are no cause.
+        // Error CQEs on QPs that were stopped because the peer was lost are an effect, not a cause.
         Ok(if self.is_lost() { Vec::new() } else { failures.into_iter().map(describe).collect() })
     }
 }

@@ -20,7 +20,7 @@ use crate::{Config, Error, Result, Status};
 
 /// A peer with a GPU has queues for kernels and for host threads.
 const MOST_SIDES: usize = 2;
-/// What a peer with the most channels connects to, with its keepalive.
+/// The most QPs that one peer can ask for: one for each channel of each side, and its keepalive.
 const MOST_PAIRS: usize = MOST_SIDES * MOST_CHANNELS as usize + 1;
 
 pub(crate) struct DevxQpPool {
@@ -70,7 +70,8 @@ impl DevxQpPool {
         Ok(block[index as usize].clone())
     }
 
-    /// Enough for a block of peers with our own settings, and `least` at any rate. It makes no call of the CUDA driver.
+    /// Responder QPs for a block of peers with our own settings, and at least `least`. It makes no call of the CUDA
+    /// driver.
     fn make_responders(&self, least: usize) -> Result<Vec<DevxQp>> {
         let each = MOST_SIDES * self.config.channels as usize + 1;
         let count = least.max(each * self.config.peers.min(PEERS_PER_BLOCK) as usize) as u32;
@@ -113,7 +114,7 @@ impl DevxQpPool {
         }
         let primary_path = self.adapter.resolve(&route)?;
         pairs.iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, primary_path, peer, access))?;
-        // They share a path, and so the firmware's choice.
+        // The QPs share a path, so the firmware orders them all alike.
         if pairs[0].places_out_of_order()? {
             let why = "the NIC places data out of order for adaptive routing, and its firmware cannot be told not to";
             return Err(Error::new(Status::Unsupported, why));

@@ -22,7 +22,7 @@ pub(super) struct DevxQp {
     pair: OwnedDevx,
     _completions: OwnedDevx,
     pub endpoint: QpInfo,
-    /// Its place among the rings.
+    /// Its index in `rings`.
     pub index: u32,
     pub rings: Arc<Rings>,
 }
@@ -74,7 +74,7 @@ impl DevxQp {
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
     pub fn connect(&self, route: &Route, mut primary_path: PrimaryPath, peer: QpInfo, access: Access) -> Result<()> {
         if let PrimaryPath::Roce { udp_source_port: port @ 1.., .. } = &mut primary_path {
-            // Switches choose among their links by this, so channels take different ones.
+            // Switches hash the UDP source port to choose a link, so this spreads the channels over links.
             *port ^= (self.number() & PORT_MASK) as u16;
         }
         let port = &self.rings.adapter.nic.port;
@@ -107,12 +107,12 @@ impl DevxQp {
         check("QUERY_QP", code).map(|()| is_out_of_order).map_err(|error| with_reply(error, &reply))
     }
 
-    /// Stops it. What is posted, now or later, ends with an error completion.
+    /// Moves the QP to the error state. Each WQE, posted now or later, ends with an error CQE.
     pub fn fail(&self) -> Result<()> {
         self.modify("2ERR_QP", &command::fail(self.number()))
     }
 
-    /// Stops it, in whatever state, and drops its requests. It can then be connected again.
+    /// Resets the QP from any state, and drops its WQEs. It can then be connected again.
     pub fn reset(&mut self) -> Result<()> {
         self.endpoint.psn = random_psn();
         self.modify("2RST_QP", &command::reset(self.number()))

@@ -25,7 +25,7 @@ struct UmemBlock {
     _umem: OwnedDevx,
     number: u32,
     method: MrMethod,
-    /// Requests put the results of atomics in it.
+    /// The MR through which atomics write their results to the block.
     region: MemoryRegion,
     block: MemoryBlock,
 }
@@ -123,7 +123,7 @@ impl Rings {
     /// `at` is a `T` in one of these umems.
     pub unsafe fn inspect<T: Default, U>(&self, at: *const T, look: impl FnOnce(&T) -> U) -> Result<U> {
         let Some(gpu) = self.gpu_that_holds(at as u64) else {
-            // SAFETY: the caller names a `T`, and it is in host memory.
+            // SAFETY: `at` is a `T` in one of these umems, and that one is host memory.
             return Ok(look(unsafe { &*at }));
         };
         let mut copy = T::default();
@@ -137,7 +137,7 @@ impl Store for Rings {
     type Error = Error;
 
     unsafe fn write<T>(&self, to: *const T, values: &[T]) -> Result<()> {
-        // SAFETY: the caller names room for the values in one of these umems.
+        // SAFETY: `to` has room for the values, in one of these umems.
         unsafe {
             match self.gpu_that_holds(to as u64) {
                 Some(gpu) => gpu.copy(to as u64, values.as_ptr() as u64, size_of_val(values) as u64),
@@ -147,7 +147,7 @@ impl Store for Rings {
     }
 
     unsafe fn store_words(&self, address: u64, words: &[u32]) -> Result<()> {
-        // SAFETY: the caller names aligned words, which a copy by the driver writes whole.
+        // SAFETY: the words are aligned, and a copy by the driver writes each whole.
         unsafe {
             match self.gpu_that_holds(address) {
                 Some(_) => self.write(address as *const u32, words),

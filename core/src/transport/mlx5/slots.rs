@@ -14,9 +14,9 @@ use crate::{Config, Error, Result};
 
 /// What belongs to one peer slot, so that a ring is reused only when its slot is.
 pub(super) struct PeerSlot {
-    /// Unless a session has them: the GPU's channels, the host's, and the keepalive's.
+    /// The QPs of the GPU's channels, the host's channels and the keepalive. Empty while a session has them.
     pub pairs: Mutex<Vec<DevxQp>>,
-    /// The GPU's and the host's. Kept even if queue pairs are given up, since a kernel may still be writing there.
+    /// The GPU's and the host's rings. Kept even if QPs are destroyed, since a kernel may still be writing there.
     pub rings: Vec<Arc<Rings>>,
     /// A word for each slot of the block, in host memory that kernels can read.
     loss_words: Arc<MemoryBlock>,

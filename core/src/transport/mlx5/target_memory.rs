@@ -28,7 +28,7 @@ impl TargetMemory {
         }
     }
 
-    /// Comes before an import is given out. It calls `tell` if more signals need a flush from now on.
+    /// Call this before an import is given out. It calls `tell` if more signals need a flush from now on.
     pub fn note_import(&mut self, is_in_gpu: bool, tell: impl FnOnce(SignalFlush) -> Result<()>) -> Result<()> {
         let wider =
             if is_in_gpu && self.has_gpu { Self { to_gpu: true, ..*self } } else { Self { to_host: true, ..*self } };

@@ -22,7 +22,7 @@ const RECEIVE_BUFFER: usize = 64 << 10;
 /// A payload with this much left is received straight into its sink.
 const DIRECT_BYTES: usize = 16 << 10;
 
-/// A run of bytes to send, and the count of frames that are gone once it is.
+/// A run of bytes to send, and the total count of frames sent once it is.
 struct IoPiece {
     address: usize,
     len: usize,
@@ -41,7 +41,7 @@ pub(super) struct TcpLink {
     gone: u64,
     received: Box<[u8]>,
     unread: std::ops::Range<usize>,
-    /// Frames that have been read from there, up to one with a payload, and how many of them are taken.
+    /// The frames decoded from `received`, up to the first with a payload, and how many of them are taken.
     decoded: heapless::Vec<Frame, RUN>,
     taken: usize,
     /// Cleared when a call would block, and set again by [`Link::socket_ready`].
@@ -83,7 +83,7 @@ impl TcpLink {
         let endpoints = endpoints(&socket);
         if endpoints.is_some_and(|(ours, theirs)| ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback())
         {
-            // Within a host nothing congests, and an algorithm that paces, as BBR does, pays for a timer to each burst.
+            // Within a host there is no congestion, and a pacing algorithm such as BBR costs a timer for each burst.
             // Every kernel has Reno. Where it is not allowed, the default costs only a tenth of the bandwidth.
             _ = sockopt::set_tcp_congestion(&socket, "reno");
         }
@@ -135,7 +135,7 @@ impl TcpLink {
 
     fn write_once(&self, flags: libc::c_int) -> Result<Option<usize>> {
         let socket = self.socket.as_raw_fd();
-        // Fast path: the kernel has no list of pieces to copy in.
+        // Fast path: with one piece, `send` saves the kernel from copying in an iovec.
         if let (Some(only), 1) = (self.pieces.front(), self.pieces.len()) {
             // SAFETY: a piece is in `headers`, or a payload that its sender keeps.
             return outcome(|| unsafe { libc::send(socket, only.address as _, only.len, flags) });
@@ -147,7 +147,7 @@ impl TcpLink {
         // SAFETY: all zeros is an empty message.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), self.pieces.len().min(GATHER) as _);
-        // SAFETY: as above.
+        // SAFETY: each piece is in `headers`, or a payload that its sender keeps.
         outcome(|| unsafe { libc::sendmsg(socket, &message, flags) })
     }
 
@@ -171,7 +171,7 @@ impl TcpLink {
         // SAFETY: both parts are writable.
         let count = outcome(|| unsafe {
             match bytes {
-                // Fast path: this call goes past the file layer.
+                // Fast path: unlike `readv`, `recv` bypasses the kernel's file layer.
                 0 => libc::recv(socket, parts[1].iov_base, parts[1].iov_len, 0),
                 _ => libc::readv(socket, parts.as_ptr(), 2),
             }
@@ -194,7 +194,7 @@ impl TcpLink {
         for &bytes in self.received[self.unread.clone()].as_chunks().0.iter().take(RUN) {
             let frame = match Frame::decode(bytes) {
                 Ok(frame) => frame,
-                // The sound frames before it go first.
+                // Deliver the valid frames before the bad one first.
                 Err(error) => return if self.decoded.is_empty() { Err(error) } else { Ok(()) },
             };
             self.unread.start += Frame::LEN;

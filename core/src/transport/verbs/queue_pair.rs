@@ -12,7 +12,7 @@ use crate::transport::ib::{Access, IbDevice, Nic, OwnedVerbs, QpInfo, Route, ran
 
 /// Packet sequence numbers and queue pair numbers have 24 bits.
 const FIELD_MASK: u32 = (1 << 24) - 1;
-/// With the first, eight tries.
+/// Seven retries make eight tries.
 const RETRIES: u8 = 7;
 
 /// A completion queue.
@@ -128,7 +128,7 @@ impl QueuePair {
         if next.is_null() {
             return Ok(());
         }
-        // SAFETY: the queue pair is ours, the chain was just linked, and the caller vouches for inline bytes.
+        // SAFETY: the QP is ours, the chain was just linked, and the bytes of inline segments are readable.
         unsafe { self.pair.verbs.post_send(self.pair.raw, next) }
     }
 }

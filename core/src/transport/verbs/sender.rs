@@ -1,8 +1,8 @@
-//! The initiator's end of a session: it chains requests, and adds those that make their effects visible.
+//! The initiator's end of a session: it chains work requests, and adds the flush reads that make them visible.
 //!
-//! A NIC acknowledges a write before the bytes have crossed PCIe, and writes to host and to GPU memory cross it by
-//! different ways. A later read of the same memory pushes them in. So a chain is followed by reads of a flush buffer in
-//! each kind of memory that it wrote, whose completion means that all of it is visible.
+//! A NIC acknowledges a write before the bytes have crossed PCIe, and writes to host and to GPU memory take different
+//! PCIe routes. A later RDMA READ of the same memory flushes them. So a chain is followed by a read of the flush buffer
+//! in each kind of memory that it wrote, and their completion means that the whole chain is visible.
 //!
 //! Under adaptive routing, reads and writes can pass earlier writes, and the fence flag does not wait for writes. Only
 //! atomics stay behind them. So those reads, and a signal that is a write, are posted only once the writes have
@@ -24,7 +24,7 @@ use crate::{Error, Result, Status};
 pub(crate) const IN_GPU: u64 = 1 << 63;
 
 const CHAIN: usize = 64;
-/// The most requests that end a chain or follow it.
+/// The most flush requests that end or follow a chain.
 const CLOSING: usize = 3;
 /// A chain ends at this many bytes, so that a slow link still frees room in the queue often.
 const CHAIN_BYTES: u64 = 4 << 20;
@@ -38,11 +38,11 @@ pub(crate) enum Local {
     Atomic { result: abi::Segment, operand: u64, compare: u64 },
 }
 
-/// Which of the peer's two kinds of memory, the host's and the GPU's.
+/// A flag for each kind of the peer's memory: the host's, then the GPU's.
 type Memories = [bool; 2];
 
-/// What keeps one channel's signals behind its data: for each kind of the peer's memory, how many of its QP's chains
-/// must complete before all its writes there have.
+/// Keeps one channel's signals behind its data. For each kind of the peer's memory, it holds how many of the QP's
+/// chains must complete before all the channel's writes there have.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Writes([u64; 2]);
 
@@ -59,7 +59,7 @@ pub(crate) enum ChainOutcome<T> {
 /// A chain that is under way.
 struct Chain<T> {
     tag: T,
-    /// The room that it takes, with its reads.
+    /// The send queue entries that it takes, with its flush reads.
     length: usize,
     written: Memories,
     is_visible: bool,
@@ -68,10 +68,11 @@ struct Chain<T> {
 /// The state of one queue pair. Its chains are numbered from 0.
 struct QpState<T> {
     chains: VecDeque<Chain<T>>,
-    /// Counts of chains: those whose outcome has been taken, and those that have completed but for their reads.
+    /// Counts of chains: those whose outcome has been taken, and those that have completed apart from their flush
+    /// reads.
     retired: u64,
     completed: u64,
-    /// For each completion that is due: `None` for a chain's own, or the number of the chain whose reads it ends.
+    /// For each CQE that is due: `None` for a chain's own, or the number of the chain whose flush reads it ends.
     awaited: VecDeque<Option<u64>>,
     room: usize,
     has_failed: bool,
@@ -147,7 +148,7 @@ impl<T: Default> ChainSender<T> {
         }
         let mut timeout = Stopwatch::new(PROBE_TIMEOUT);
         while !self.is_idle() {
-            // Read before the poll, so that a thread that was held up does not blame the NIC.
+            // Read the clock before the poll, so that a descheduled thread does not report a false timeout.
             let is_late = timeout.is_over();
             match self.poll().map_err(|error| error.to_string())? {
                 Some(ChainOutcome::Failed { why, .. } | ChainOutcome::Lost(why)) => return Err(why.into()),
@@ -192,7 +193,8 @@ impl<T> ChainSender<T> {
     /// Whether the request is a signal that could pass a write of its channel, and so cannot be added yet.
     #[inline]
     pub fn must_wait(&self, qp: usize, header: &Header, Writes(writes): Writes) -> bool {
-        // An atomic is behind the writes that take its way into memory. Others need their reads, which its fence awaits.
+        // An atomic stays behind writes that take the same PCIe route. Other writes need their flush reads, which the
+        // atomic's fence flag waits for.
         let (is_set, to_gpu) = (header.opcode == Opcode::Write, header.remote_address & IN_GPU != 0);
         let awaits = [is_set || to_gpu, is_set || !to_gpu || self.peer.gpu_orders_writes == 0];
         header.flags.contains(WqeFlags::FENCE)
@@ -256,7 +258,7 @@ impl<T> ChainSender<T> {
     pub fn post(&mut self, qp: usize, tag: T) -> Result<bool> {
         let (mut written, fills_own_gpu) = (std::mem::take(&mut self.written), std::mem::take(&mut self.fills_own_gpu));
         if let Some(ours) = self.qp_set.ib().in_gpu.as_ref().filter(|_| fills_own_gpu) {
-            // Once the gets have ended, this makes our own NIC read our GPU, which pushes their data into it.
+            // Once the gets have completed, this write makes our NIC read our GPU, which flushes their data into it.
             self.push_flush(abi::WR_RDMA_WRITE, abi::SEND_FENCE, self.peer.in_host, ours.segment());
         }
         if self.requests.is_empty() {
@@ -286,7 +288,7 @@ impl<T> ChainSender<T> {
         posted.map_err(|error| Error::new(Status::PeerLost, format_args!("ibv_post_send: {error}")))
     }
 
-    /// Notes a good completion, and posts the reads of a chain that it ends.
+    /// Handles a successful CQE. If it ends a chain, this posts the chain's flush reads.
     fn advance(&mut self, number: usize) -> Result<()> {
         let qp = &mut self.qps[number];
         let Some(reads_of) = qp.awaited.pop_front() else { return Ok(()) };
@@ -326,7 +328,7 @@ impl<T> ChainSender<T> {
             }
             qp.has_failed = true;
             let (syndrome, why) = explain(status);
-            // A flush buffer lasts as long as its context.
+            // A flush buffer lasts as long as its context, so a refused flush read means that the peer is gone.
             let has_no_flush_buffer =
                 syndrome == Syndrome::REMOTE_ACCESS && matches!(qp.awaited.front(), Some(Some(_)));
             if syndrome == Syndrome::RETRIES_EXCEEDED || has_no_flush_buffer {
@@ -338,8 +340,8 @@ impl<T> ChainSender<T> {
         Ok(None)
     }
 
-    /// For a lost peer: the tags of the chains that it has acknowledged. It may have seen their signal and then ended,
-    /// before their reads came.
+    /// For a lost peer: the tags of the chains that it has acknowledged. The peer may have seen their signal and exited
+    /// before their flush reads arrived.
     pub fn take_acknowledged(&mut self) -> impl Iterator<Item = T> {
         self.qps.iter_mut().flat_map(|qp| {
             std::iter::from_fn(|| {

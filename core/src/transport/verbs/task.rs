@@ -9,7 +9,7 @@ use crate::proxy::{
 use crate::sys::ibverbs::abi::Segment;
 use crate::{Error, Result, Status};
 
-/// What a chain finishes: the requests of this channel below this index.
+/// What a chain finishes: the WQEs of this channel below this index.
 #[derive(Default)]
 pub(crate) struct ChainTag {
     channel: usize,
@@ -32,7 +32,7 @@ pub(crate) struct VerbsTask {
     report: ErrorSink,
 }
 
-/// The host's and the GPU's channels of one number share a queue pair, as do ours if the peer has fewer.
+/// The host's and the GPU's channels of one number share a QP. If the peer has fewer QPs, more channels share each.
 fn qp_of(channel: &SqReader, sender: &ChainSender<ChainTag>) -> usize {
     channel.end.channel() as usize % sender.qps()
 }
@@ -118,8 +118,8 @@ impl VerbsTask {
     }
 }
 
-/// Adds as much of the channel's current request to the chain as one of the NIC's may hold. Returns false, having
-/// added nothing, if it must wait for earlier writes.
+/// Adds as much of the channel's current WQE to the chain as one work request can hold. Returns false, having added
+/// nothing, if the WQE must wait for earlier writes.
 #[inline]
 fn add_piece(
     channel: &mut SqReader,

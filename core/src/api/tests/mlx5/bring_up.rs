@@ -115,7 +115,7 @@ fn a_failure_of_the_nic_at_any_step_leaves_nothing_behind() {
         let outcome = rig.open(&config).and_then(|context| Pair::between(&context, &context));
         let was_reached = rig.nic.failing_call.swap(0, SeqCst) == 0;
         match outcome {
-            // libmlx5 makes good one failure itself: it asks twice for the doorbell's page.
+            // libmlx5 recovers from one failure itself: it asks twice for the UAR.
             Ok(pair) => assert!(step == 1 || !was_reached, "step {step} failed unnoticed on {:?}", pair.peer),
             Err(error) if was_reached => errors += &error.to_string(),
             Err(error) => panic!("{error}"),
@@ -148,8 +148,8 @@ fn queue_pairs_that_cannot_be_reset_are_destroyed_and_never_used_again() {
     let (peer, before) = (near.connect(&far.address()).unwrap(), rig.nic.live_objects.load(SeqCst));
     rig.nic.refused_command.store(TO_RST_QP, SeqCst);
     peer.disconnect().unwrap();
-    // Two channels and the pulse, each with a queue pair and its completion queue at both ends. The pulse's ring,
-    // which no poster writes, goes too, with its two registrations.
+    // Two channels and the keepalive, each with a QP and its CQ at both ends. The keepalive's ring, which no posting
+    // thread writes, goes too, with its two registrations.
     eventually(|| rig.nic.live_objects.load(SeqCst) == before - 14);
     let why = near.connect(&far.address()).unwrap_err().to_string();
     assert!(why.contains("could not be reset"), "{why}");
@@ -191,7 +191,7 @@ fn many_queue_pairs_take_their_summed_size_and_at_most_one_granule_more() {
         let _context = rig.open(&Config { mlx5, peers: 16, channels: 16, queue_depth: 1024, ..on(FAKE_GPU) }).unwrap();
         rig.machine.bytes_in_use()
     };
-    // The scratch page, which `verbs` shares, is an allocation of its own.
+    // The flush buffer's page, which `verbs` shares, is an allocation of its own.
     let (summed, taken) = (256 * (1024 * 64 + 4096), used(Mode::Yes) - used(Mode::No) - GRANULE);
     assert!((summed..=summed + GRANULE).contains(&taken), "{taken} bytes for {summed}");
 }

@@ -6,7 +6,7 @@ use super::*;
 use crate::SignalOp;
 use crate::sys::stopwatch::nanoseconds;
 
-/// With this the channels give up a second after the pulse, so a slow machine does not let them report first.
+/// With this the channels give up a second after the keepalive, so a slow machine does not let them report first.
 const PEER_TIMEOUT: Duration = Duration::from_millis(4400);
 /// The shortest with which the model's thread may be half a second late.
 const BRIEF: Duration = Duration::from_millis(1100);

@@ -86,7 +86,7 @@ impl Rig {
         let lacks = [&nic.lacks_dma_buf, &nic.lacks_uars, &nic.needs_global_route];
         let faults = [&nic.is_silent, &nic.is_cut, &nic.last_request, &nic.refused_command, &nic.failing_call];
         [&kind[..], &order, &lacks, &faults].concat().iter().for_each(|option| option.store(0, SeqCst));
-        // Nothing arrives unless it is pushed.
+        // No write reaches memory until it is flushed.
         nic.placement_ns.store(u64::MAX, SeqCst);
         let machine = Machine::new(hardware);
         let process = machine.process();

@@ -1,4 +1,4 @@
-//! What goes before a signal. The model holds back all that nothing pushes, so whatever is in memory was pushed.
+//! What goes before a signal. The model holds back every write until it is flushed, so data in memory shows a flush.
 
 use super::*;
 use crate::SignalOp;

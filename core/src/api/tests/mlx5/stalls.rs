@@ -24,7 +24,7 @@ fn a_flush_that_times_out_on_a_full_ring_harms_nothing() {
 fn a_flush_keeps_its_own_deadline_when_the_ring_fills_meanwhile() {
     let rig = Rig::new(Hardware::default());
     let Pair { to, peer, target, .. } = &Pair::new(&rig, &on(FAKE_GPU));
-    // With the larger count the ring overflows, and a poster is waiting for room ahead of the flush's reads.
+    // With the larger count the ring overflows, and a posting thread waits for room ahead of the flush's reads.
     for (adds, total) in [(7, 8), (9, 18)] {
         let requests = rig.nic.requests.load(SeqCst);
         rig.nic.last_request.store(requests, SeqCst);
@@ -114,7 +114,7 @@ fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_with_no_errand() {
     let rig = Rig::new(Hardware::default());
     let open = |_| rig.open(&Config { peers: 2, ..on(CPU) }).unwrap();
     let [near, far] = groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
-    // The errand thread would fail the queues, and is held as it is when it waits for the driver.
+    // The work queue's thread would fail the queues, but is blocked here, as when it waits for the driver.
     let (release, held) = std::sync::mpsc::channel::<()>();
     near.connections()[1].session.runtime.work_queue.run(move || held.recv().or(Ok(())));
     let requests = rig.nic.requests.load(SeqCst);

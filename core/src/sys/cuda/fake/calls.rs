@@ -1,4 +1,4 @@
-//! Each method of [`Driver`], as the fake plays it.
+//! The fake's implementation of [`Driver`].
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_void};
@@ -134,7 +134,7 @@ unsafe impl Driver for Process {
         self.act("cuMemcpyAsync", |state, _| {
             state.check_stream(stream.0).and(check_copy(state, dst, len)).and(check_copy(state, src, len))
         })?;
-        // SAFETY: by the contract of `Driver`.
+        // SAFETY: `Driver` requires both ranges to be valid, and the fake's device memory is host memory.
         unsafe { std::ptr::copy(src as *const u8, dst as *mut u8, len as usize) };
         Ok(())
     }
@@ -275,7 +275,7 @@ unsafe impl Driver for Process {
                 matches!(region.kind, FakeMemory::Legacy | FakeMemory::Vmm { .. }) && region.base + region.len > addr;
             let object = region.object.as_ref().filter(|_| exportable).ok_or(Code::INVALID_VALUE)?;
             shared.publish(object);
-            // A model NIC learns from it what memory it stands for.
+            // The model NIC reads the exported range from the file.
             let (mut file, range) = (pages::file(object.id)?, [addr, len].map(u64::to_ne_bytes));
             std::io::Write::write_all(&mut file, range.as_flattened()).map_err(|_| Code::OPERATING_SYSTEM)?;
             Ok(file.into())

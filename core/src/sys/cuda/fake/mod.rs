@@ -184,7 +184,8 @@ impl Process {
         lock(&self.script).calls.iter().filter(|&&made| made == call).count()
     }
 
-    /// Fails `call` the next `times` times. A call that releases something still does, so leaks show the caller's.
+    /// Fails `call` the next `times` times. A call that releases something still releases it, so any leak is the
+    /// caller's.
     pub fn fail(&self, call: &'static str, times: usize, code: Code) {
         lock(&self.script).faults.push(FakeFault { call: Some(call), skip: 0, times, code });
     }

@@ -111,7 +111,7 @@ pub unsafe fn receive(sharing: Sharing, export: impl FnOnce(*mut c_void) -> Driv
     if sharing != Sharing::Fd {
         return Ok(Shareable::Fabric(bytes));
     }
-    // SAFETY: by this function's contract.
+    // SAFETY: `export` succeeded, so it wrote an open descriptor that nothing else closes.
     Ok(Shareable::Fd(unsafe { adopt_fd(i32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])) }))
 }
 
@@ -121,7 +121,7 @@ pub unsafe fn receive(sharing: Sharing, export: impl FnOnce(*mut c_void) -> Driv
 ///
 /// `fd` is open, and nothing else closes it.
 pub unsafe fn adopt_fd(fd: i32) -> OwnedFd {
-    // SAFETY: by this function's contract.
+    // SAFETY: `fd` is open, and nothing else closes it.
     unsafe {
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         OwnedFd::from_raw_fd(fd)

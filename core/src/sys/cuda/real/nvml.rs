@@ -19,7 +19,7 @@ type NvmlDevice = *mut c_void;
 struct Nvml {
     device_by_uuid: unsafe extern "C" fn(*const c_char, *mut NvmlDevice) -> u32,
     p2p_status: unsafe extern "C" fn(NvmlDevice, NvmlDevice, u32, *mut u32) -> u32,
-    /// Each import asks, and the links between GPUs do not change.
+    /// Cached, because every import asks and the links between GPUs do not change.
     answers: Mutex<HashMap<(Uuid, Uuid), bool>>,
     _library: Library,
 }

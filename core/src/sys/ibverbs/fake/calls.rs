@@ -9,7 +9,7 @@ use crate::Result;
 use crate::sys::ibverbs::abi::{self, AtomicTarget};
 use crate::sys::ibverbs::{Keys, Listed, ObjectKind, Opener, Pages, Raw, Verbs, failure};
 
-/// A remote key differs from the local one by this, so that mixing them up shows.
+/// An rkey differs from its lkey in this bit, so that mixing them up fails.
 pub(super) const REMOTE_KEY: u32 = 1 << 30;
 
 fn require(condition: bool, errno: i32) -> io::Result<()> {

@@ -17,7 +17,7 @@ struct FakeRange {
     address: u64,
 }
 
-/// What a request gives is an `IBV_WC_*`.
+/// The error is an `IBV_WC_*` status.
 type Executed<T = ()> = Result<T, u32>;
 
 impl FabricState {
@@ -64,7 +64,7 @@ impl FabricState {
 
     fn carry_out(&mut self, hardware: &NicHardware, qp: Raw, work: &Work) {
         if let Ok((local, remote)) = self.check(hardware, qp, work) {
-            // SAFETY: both places are registered, which keeps them allocated and open to the NIC.
+            // SAFETY: both ranges are in MRs, which keep them allocated and open to the NIC.
             unsafe { self.perform(hardware, work, local, remote) };
             self.observer.iter_mut().for_each(|observer| observer());
         }
@@ -104,6 +104,8 @@ impl FabricState {
         Ok((local.transpose()?, Some(remote.ok_or(abi::WC_REM_ACCESS_ERR)?)))
     }
 
+    /// # Safety
+    /// `local` and `remote` are what [`Self::check`] gave for `work`, and their MRs are still registered.
     unsafe fn perform(
         &mut self,
         hardware: &NicHardware,
@@ -112,7 +114,7 @@ impl FabricState {
         remote: Option<FakeRange>,
     ) {
         let (Some(remote), len, hold) = (remote, work.local.length as usize, hardware.holds_writes) else { return };
-        // SAFETY: the caller's promise.
+        // SAFETY: both ranges have `len` bytes in a live MR, and `check` found an atomic's word aligned.
         unsafe {
             let Some(local) = local else { return self.store(remote, work.inline.as_ptr(), len, hold) };
             if work.opcode == abi::WR_RDMA_WRITE {
@@ -133,6 +135,8 @@ impl FabricState {
         }
     }
 
+    /// # Safety
+    /// `from` is readable for `len` bytes, and the range has as many in a live MR.
     unsafe fn store(
         &mut self,
         FakeRange { region, on_gpu, address }: FakeRange,
@@ -140,7 +144,7 @@ impl FabricState {
         len: usize,
         hold: bool,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` is readable and `address` writable for `len` bytes.
         unsafe {
             if hold {
                 self.held.push(HeldWrite { region, on_gpu, address, bytes: slice::from_raw_parts(from, len).into() });
@@ -150,7 +154,7 @@ impl FabricState {
         }
     }
 
-    /// A read pushes ahead of it the writes that are on their way to the same kind of memory.
+    /// A read flushes the writes that are in flight to the same kind of memory.
     fn push_writes(&mut self, read: FakeRange) {
         for held in self.held.extract_if(.., |held| held.on_gpu == read.on_gpu) {
             // SAFETY: a held write is dropped with its registration.
@@ -159,9 +163,12 @@ impl FabricState {
     }
 }
 
-/// An aligned word arrives whole, and after all before it.
+/// An aligned word arrives whole, and after all the writes before it.
+///
+/// # Safety
+/// `from` is readable and `address` writable for `len` bytes.
 unsafe fn place(address: u64, from: *const u8, len: usize) {
-    // SAFETY: the caller gives two valid ranges.
+    // SAFETY: both ranges are valid for `len` bytes, and the atomic store is aligned.
     unsafe {
         if len == 8 && address.is_multiple_of(8) {
             AtomicU64::from_ptr(address as _).store(from.cast::<u64>().read_unaligned(), SeqCst);

@@ -31,7 +31,7 @@ pub struct NicHardware {
     pub is_gpu_memory: Arc<dyn Fn(u64) -> bool + Send + Sync>,
     /// Whether GPU memory can be registered by its address.
     pub peer_memory: bool,
-    /// Whether what a NIC writes to host or GPU memory stays on the way until the NIC reads that kind of memory.
+    /// Whether a NIC's writes to host or GPU memory stay in flight until the NIC reads that kind of memory.
     /// Only the results of its own reads and atomics in host memory are always there by their completion.
     pub holds_writes: bool,
     /// Whether writes arrive as under adaptive routing: last first, and only when an atomic or a completion needs them.
@@ -93,7 +93,7 @@ struct FabricState {
     objects: HashMap<Raw, (ObjectKind, Vec<Raw>)>,
     regions: HashMap<Raw, FakeMr>,
     pairs: HashMap<Raw, FakeQp>,
-    /// Writes that are on their way to memory, oldest first.
+    /// Writes that are in flight to memory, oldest first.
     held: Vec<HeldWrite>,
     /// Which call to fail (`None` is any), after how many more, and with what error number.
     fault: Option<(Option<&'static str>, usize, i32)>,
@@ -121,7 +121,7 @@ struct FakeQp {
     state: u32,
     access: u32,
     peer: Raw,
-    /// The sequence numbers that it starts sending with, and that it expects.
+    /// Its first send PSN, and the PSN that it expects.
     packets: (u32, u32),
     waiting: VecDeque<Work>,
     /// Writes that later requests have passed.
@@ -181,7 +181,7 @@ impl Fabric {
         self.state().requests_left = Some(requests);
     }
 
-    /// Calls `observer` after each request is carried out, to see what a thread that polls memory could.
+    /// Calls `observer` after each request is carried out, so that it sees what a thread that polls memory could see.
     pub fn observe(&self, observer: Option<Box<dyn FnMut() + Send>>) {
         self.state().observer = observer;
     }
