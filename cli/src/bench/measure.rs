@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use peal::{Flags, Region, SignalOp};
 
-use super::pair::{PATIENCE, Pair, TURN};
+use super::pair::{Pair, TIMEOUT, TURN};
 
 /// A turn is `[count:32][bytes to send back:32]`, or this.
 const LAST_TURN: u64 = u64::MAX;
@@ -76,7 +76,7 @@ pub fn latency(pair: &Pair, bytes: u64, time: Duration) -> Result<Latency> {
         turn = pair.next_turn(turn)?;
         times.push(sent.elapsed());
     }
-    pair.peer.flush(0, PATIENCE)?;
+    pair.peer.flush(0, TIMEOUT)?;
     verify(pair, &message)?;
     let warm_up = times.len() / WARM_UP as usize;
     let times = &mut times[warm_up..];
@@ -95,12 +95,12 @@ pub fn rate(pair: &Pair, bytes: u64, time: Duration) -> Result<f64> {
             (0..batch).try_for_each(|_| pair.their_data.put(0, &pair.source, 0, bytes, 0, Flags::empty()))?;
             puts += batch;
         }
-        pair.peer.flush(0, PATIENCE.max(time * 10))?;
+        pair.peer.flush(0, TIMEOUT.max(time * 10))?;
         Ok(puts as f64 / started.elapsed().as_secs_f64())
     };
     run(time / WARM_UP)?;
     let rate = run(time)?;
     pair.data.get(0, &pair.their_data, 0, bytes, 0, Flags::empty())?;
-    pair.peer.flush(0, PATIENCE)?;
+    pair.peer.flush(0, TIMEOUT)?;
     verify(pair, &message).map(|()| rate)
 }

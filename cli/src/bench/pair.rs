@@ -8,11 +8,11 @@ use data_encoding::BASE32_NOPAD_NOCASE as TICKET;
 use peal::{Compare, Connection, Context, Flags, Import, Path, Region, SignalOp, Status};
 
 /// A mailbox holds two signals, and then the other side's connection info.
-const GREETING_LEN: u64 = 0;
+const CONN_INFO_LEN: u64 = 0;
 pub const TURN: u64 = 8;
-const GREETING: u64 = 64;
+const CONN_INFO: u64 = 64;
 const MAILBOX_BYTES: u64 = 16 << 10;
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn pack(parts: &[&[u8]]) -> Vec<u8> {
     parts.iter().flat_map(|part| (part.len() as u16).to_le_bytes().into_iter().chain(part.iter().copied())).collect()
@@ -27,18 +27,18 @@ fn unpack<const N: usize>(mut bytes: &[u8]) -> Option<[&[u8]; N]> {
     bytes.is_empty().then_some(parts)
 }
 
-fn greet(context: &Context, theirs: &Import, parts: &[&[u8]]) -> Result<Region> {
-    let (greeting, add) = (pack(parts), SignalOp::Add);
-    let (letter, len) = (context.alloc_host(MAILBOX_BYTES)?, greeting.len() as u64);
-    letter.write(0, &greeting)?;
-    theirs.put_signal(GREETING, &letter, 0, len, theirs, GREETING_LEN, add, len, 0, Flags::empty())?;
-    Ok(letter)
+fn send_conn_info(context: &Context, theirs: &Import, parts: &[&[u8]]) -> Result<Region> {
+    let (conn_info, add) = (pack(parts), SignalOp::Add);
+    let (source, len) = (context.alloc_host(MAILBOX_BYTES)?, conn_info.len() as u64);
+    source.write(0, &conn_info)?;
+    theirs.put_signal(CONN_INFO, &source, 0, len, theirs, CONN_INFO_LEN, add, len, 0, Flags::empty())?;
+    Ok(source)
 }
 
-fn await_greeting(mailbox: &Region, patience: Duration) -> peal::Result<Vec<u8>> {
-    let mut greeting =
-        vec![0; mailbox.wait_signal(GREETING_LEN, Compare::Ne, 0, patience)?.min(MAILBOX_BYTES) as usize];
-    mailbox.read(GREETING, &mut greeting).map(|()| greeting)
+fn await_conn_info(mailbox: &Region, timeout: Duration) -> peal::Result<Vec<u8>> {
+    let mut conn_info =
+        vec![0; mailbox.wait_signal(CONN_INFO_LEN, Compare::Ne, 0, timeout)?.min(MAILBOX_BYTES) as usize];
+    mailbox.read(CONN_INFO, &mut conn_info).map(|()| conn_info)
 }
 
 pub struct Pair {
@@ -58,13 +58,13 @@ impl Pair {
     pub fn wait(context: &Context, show: impl FnOnce(&str) -> io::Result<()>) -> Result<Self> {
         let mailbox = context.alloc_host(MAILBOX_BYTES)?;
         show(&TICKET.encode(&pack(&[&context.address(), &mailbox.key()?])).to_lowercase())?;
-        let greeting = await_greeting(&mailbox, Duration::MAX)?;
-        let [address, mailbox_key, data_key] = unpack(&greeting).context("the other side is not this `peal bench`")?;
+        let conn_info = await_conn_info(&mailbox, Duration::MAX)?;
+        let [address, mailbox_key, data_key] = unpack(&conn_info).context("the other side is not this `peal bench`")?;
         let peer = context.connect(address).context("connecting back; between hosts, give both sides --listen")?;
         let (their_mailbox, their_data) = (peer.import(mailbox_key)?, peer.import(data_key)?);
         let (source, data) = (context.alloc(1)?, context.alloc(their_data.len())?);
-        let _letter = greet(context, &their_mailbox, &[&data.key()?])?;
-        peer.flush(0, PATIENCE)?;
+        let _sent = send_conn_info(context, &their_mailbox, &[&data.key()?])?;
+        peer.flush(0, TIMEOUT)?;
         Ok(Self { their_data, their_mailbox, peer, source, data, mailbox, is_on_gpu: context.gpu_ordinal().is_some() })
     }
 
@@ -78,10 +78,10 @@ impl Pair {
         let their_mailbox = peer.import(key)?;
         let (mailbox, source, data) =
             (context.alloc_host(MAILBOX_BYTES)?, context.alloc(bytes)?, context.alloc(bytes)?);
-        let _letter = greet(context, &their_mailbox, &[&context.address(), &mailbox.key()?, &data.key()?])?;
-        let greeting = patiently(&peer, |patience| await_greeting(&mailbox, patience))
+        let _sent = send_conn_info(context, &their_mailbox, &[&context.address(), &mailbox.key()?, &data.key()?])?;
+        let conn_info = while_peer_lives(&peer, |timeout| await_conn_info(&mailbox, timeout))
             .context("the other side did not connect back; between hosts, give both sides --listen")?;
-        let [data_key] = unpack(&greeting).context("the other side is not this `peal bench`")?;
+        let [data_key] = unpack(&conn_info).context("the other side is not this `peal bench`")?;
         let their_data = peer.import(data_key)?;
         Ok(Self { their_data, their_mailbox, peer, source, data, mailbox, is_on_gpu: context.gpu_ordinal().is_some() })
     }
@@ -92,12 +92,12 @@ impl Pair {
 
     /// Waits until the other side changes the turn from `last`, and returns it.
     pub fn next_turn(&self, last: u64) -> Result<u64> {
-        patiently(&self.peer, |patience| self.mailbox.wait_signal(TURN, Compare::Ne, last, patience))
+        while_peer_lives(&self.peer, |timeout| self.mailbox.wait_signal(TURN, Compare::Ne, last, timeout))
     }
 }
 
 /// Waits for as long as the peer lives.
-fn patiently<T>(peer: &Connection, mut wait: impl FnMut(Duration) -> peal::Result<T>) -> Result<T> {
+fn while_peer_lives<T>(peer: &Connection, mut wait: impl FnMut(Duration) -> peal::Result<T>) -> Result<T> {
     loop {
         match wait(Duration::from_millis(200)) {
             Err(error) if error.status() == Status::TimedOut => {}

@@ -234,10 +234,10 @@ impl Drop for Request {
         // Without a callback nobody can learn the outcome, so free the slot now and not in `progress`. The search
         // starts at the newest request, which is the likeliest match.
         if pool.slot(self.id).holders == 2
-            && let Some(place) = pool.pending.iter().rposition(|pending| pending.id == self.id)
-            && pool.pending[place].callback.is_none()
+            && let Some(position) = pool.pending.iter().rposition(|pending| pending.id == self.id)
+            && pool.pending[position].callback.is_none()
         {
-            pool.pending.remove(place);
+            pool.pending.remove(position);
             pool.let_go(self.id);
         }
         pool.let_go(self.id);

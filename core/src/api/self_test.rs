@@ -11,7 +11,7 @@ use crate::{Capability, CapabilityKind, Compare, Config, Context, Error, Flags, 
 const BYTES: u64 = 1 << 20;
 const KERNEL_BYTES: u64 = 60_000;
 const QUEUE_DEPTH: u32 = 16;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Connects a rank to itself through each RDMA device, or the one that `config` names, on `mlx5` and on `verbs`
 /// whatever their settings, and verifies a put, a get and atomics. With a GPU the memory is the GPU's, and a kernel
@@ -26,7 +26,7 @@ pub fn self_test(config: &Config) -> Result<Vec<Capability>> {
     names.sort();
     let names = config.nic.clone().map_or(names, |name| vec![name]);
     let entry = |nic: &String, &&Provider { path, caps, .. }: &&Provider| {
-        let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: PATIENCE, ..config.clone() };
+        let config = Config { nic: Some(nic.clone()), queue_depth: QUEUE_DEPTH, timeout: TIMEOUT, ..config.clone() };
         let outcome = trial_context(path, &config).and_then(|context| exercise(&context));
         let detail = format!("{nic}: {}", outcome.as_ref().map_or_else(ToString::to_string, Clone::clone));
         let remedy = outcome.is_err().then(|| {
@@ -56,7 +56,7 @@ pub(crate) fn exercise(context: &Context) -> Result<String> {
 }
 
 fn operate(context: &Context) -> Result<String> {
-    let (source, target, landing) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
+    let (source, target, get_dest) = (context.alloc(BYTES)?, context.alloc(BYTES + 8)?, context.alloc(BYTES)?);
     let peer = context.connect(&context.address())?;
     let remote = peer.import(&target.key()?)?;
     let data: Vec<_> = (0..BYTES).map(|at| (at % 251) as u8 + 1).collect();
@@ -67,13 +67,13 @@ fn operate(context: &Context) -> Result<String> {
 
     source.write(0, &data)?;
     remote.put(0, &source, 0, BYTES, 0, Flags::empty())?;
-    peer.flush(0, PATIENCE)?;
+    peer.flush(0, TIMEOUT)?;
     verify("a put", holds(&target, &data)?)?;
-    landing.get(0, &remote, 0, BYTES, 0, Flags::empty())?;
-    peer.flush(0, PATIENCE)?;
-    verify("a get", holds(&landing, &data)?)?;
+    get_dest.get(0, &remote, 0, BYTES, 0, Flags::empty())?;
+    peer.flush(0, TIMEOUT)?;
+    verify("a get", holds(&get_dest, &data)?)?;
     let olds = [remote.fetch_add(BYTES, 0x0102, 0)?, remote.compare_swap(BYTES, 0x0102, 0x0304, 0)?];
-    peer.flush(0, PATIENCE)?;
+    peer.flush(0, TIMEOUT)?;
     verify("an atomic", olds == [0, 0x0102] && target.signal_read(BYTES)? == 0x0304)?;
 
     let Some(gpu) = context.gpu() else { return Ok("put, get and atomics work in host memory".into()) };
@@ -90,7 +90,7 @@ fn operate(context: &Context) -> Result<String> {
         }
     });
     queued.and(stream.synchronize())?;
-    let wait = |()| target.wait_signal(BYTES, Compare::Eq, 0x0304 + rounds, PATIENCE);
+    let wait = |()| target.wait_signal(BYTES, Compare::Eq, 0x0304 + rounds, TIMEOUT);
     if let Err(error) = context.stream_take_failure().and_then(wait) {
         let cause = peer.failure()?.map_or(error, |failure| Error::new(failure.status, failure.message));
         return Err(cause.during("a kernel's put with signal"));

@@ -142,21 +142,21 @@ pub(super) fn dial(
     let mut turns: VecDeque<_> = routes.iter().map(|&route| (route, FIRST_TIMEOUT)).collect();
     let (mut failures, mut pause, mut advice) = (Vec::new(), FIRST_PAUSE, "");
     while !clock.is_over()
-        && let Some((route, patience)) = turns.pop_front()
+        && let Some((route, route_timeout)) = turns.pop_front()
     {
-        let until = if turns.is_empty() { timeout } else { clock.elapsed() + patience };
+        let until = if turns.is_empty() { timeout } else { clock.elapsed() + route_timeout };
         let socket = route.open(shared, address, |socket| wait(socket, PollFlags::OUT, &mut clock, until));
         match socket.and_then(|socket| Ok((exchange(&socket, &bytes, &mut clock)?, socket))) {
             Ok((Message::Refused { error, .. }, _)) => return Err(error.during("the peer refused")),
             Ok((message, socket)) => return Ok(Answer { socket, route, message, failures }),
             Err(Miss::Exhausted(error)) => return Err(error),
             Err(Miss::Failed(error)) => failures.push(error.during(route)),
-            Err(Miss::Silent) => turns.push_back((route, patience * 2)),
+            Err(Miss::Silent) => turns.push_back((route, route_timeout * 2)),
             Err(Miss::Crowded) => {
                 advice = "; it turned this connection away for newer ones, so raise its PEAL_PENDING_CONNECTIONS";
                 std::thread::sleep(pause.min(clock.step()));
                 pause = LONGEST_PAUSE.min(pause * 2);
-                turns.push_front((route, patience));
+                turns.push_front((route, route_timeout));
             }
         }
     }

@@ -44,17 +44,17 @@ impl Registration {
     ///
     /// If this succeeds, the memory must stay allocated until the registration is released.
     pub unsafe fn new(gpu: Option<&Arc<Gpu>>, addr: u64, len: u64) -> Result<Self> {
-        let bystander = if gpu.is_none() { cuda::already_loaded() } else { None };
+        let loaded_driver = if gpu.is_none() { cuda::already_loaded() } else { None };
         // SAFETY: the memory stays allocated until the registration is released.
-        unsafe { Self::beside(bystander.as_deref(), gpu, addr, len) }
+        unsafe { Self::with_loaded_driver(loaded_driver.as_deref(), gpu, addr, len) }
     }
 
     /// As [`Registration::new`]. A context with no GPU asks `loaded_driver` whether the address is GPU memory.
     ///
     /// # Safety
     /// If this succeeds, the memory stays allocated until the registration is released.
-    pub(crate) unsafe fn beside(
-        bystander: Option<&dyn Driver>,
+    pub(crate) unsafe fn with_loaded_driver(
+        loaded_driver: Option<&dyn Driver>,
         gpu: Option<&Arc<Gpu>>,
         addr: u64,
         len: u64,
@@ -64,7 +64,7 @@ impl Registration {
             let (place, sync_memops, is_read_only) = match gpu {
                 // SAFETY: the memory stays allocated until the registration, which holds the pin, is released.
                 Some(gpu) => unsafe { place_for_gpu(gpu, &range) }?,
-                None => (Residence::Host(None), true, is_read_only_for_cpu(bystander, &range)?),
+                None => (Residence::Host(None), true, is_read_only_for_cpu(loaded_driver, &range)?),
             };
             Ok(Self { range, sync_memops, is_read_only, export: OnceLock::new(), place, block: None })
         };
@@ -77,7 +77,7 @@ impl Registration {
             return Err(needs_gpu());
         }
         // SAFETY: the registration owns the block, and frees it last.
-        let mut registration = unsafe { Self::beside(None, gpu, block.addr(), block.len()) }?;
+        let mut registration = unsafe { Self::with_loaded_driver(None, gpu, block.addr(), block.len()) }?;
         registration.block = Some(block);
         Ok(registration)
     }
@@ -224,9 +224,9 @@ unsafe fn place_for_gpu(gpu: &Arc<Gpu>, range: &Range<u64>) -> Result<(Residence
 }
 
 /// Fails unless it is host memory.
-fn is_read_only_for_cpu(bystander: Option<&dyn Driver>, range: &Range<u64>) -> Result<bool> {
+fn is_read_only_for_cpu(loaded_driver: Option<&dyn Driver>, range: &Range<u64>) -> Result<bool> {
     // A driver that cannot answer has not been initialised, and so has allocated nothing.
-    let info = bystander.and_then(|driver| driver.pointer_info(range.start).ok().flatten());
+    let info = loaded_driver.and_then(|driver| driver.pointer_info(range.start).ok().flatten());
     if info.is_some_and(|info| info.managed || info.location != Location::Host) {
         return Err(needs_gpu());
     }

@@ -37,26 +37,26 @@ pub(crate) struct SqReader {
     pub next: u32,
     pub offset: u32,
     /// The producer index, as last read from the doorbell record.
-    pub rung: u32,
+    pub db_index: u32,
     pub has_failed: bool,
 }
 
 impl SqReader {
     pub fn new(end: ConsumerEnd, start: u32) -> Self {
-        Self { end, next: start, offset: 0, rung: start, has_failed: false }
+        Self { end, next: start, offset: 0, db_index: start, has_failed: false }
     }
 
     /// Whether the doorbell record covers a WQE that has not been read.
     #[inline]
     pub fn has_request(&mut self) -> bool {
-        if self.next == self.rung {
-            self.rung = self.end.db_index(self.next);
-            (0..self.rung.wrapping_sub(self.next).min(LOOKAHEAD))
+        if self.next == self.db_index {
+            self.db_index = self.end.db_index(self.next);
+            (0..self.db_index.wrapping_sub(self.next).min(LOOKAHEAD))
                 .for_each(|nth| self.fetch(self.next.wrapping_add(nth)));
         } else {
             self.fetch_beyond(self.next);
         }
-        self.next != self.rung
+        self.next != self.db_index
     }
 
     /// Prefetches a slot, because a GPU's writes are in no cache of this core.
@@ -68,7 +68,7 @@ impl SqReader {
     /// Prefetches the slot `LOOKAHEAD` after this one, unless a posting thread may still be writing it.
     #[inline(always)]
     pub fn fetch_beyond(&self, index: u32) {
-        if self.rung.wrapping_sub(index) > LOOKAHEAD {
+        if self.db_index.wrapping_sub(index) > LOOKAHEAD {
             self.fetch(index.wrapping_add(LOOKAHEAD));
         }
     }

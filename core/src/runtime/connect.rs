@@ -128,8 +128,8 @@ unsafe fn attempt(
     // SAFETY: no thread can still post to the slot's last peer.
     let (details, connecting) = unsafe { transport.connect(slot) }?;
     // Every hello begins with a token by which a peer in this process introduces itself, or with zeros.
-    let ticket = (address.identity.process == runtime.identity.process).then(LocalPeer::expect).transpose()?;
-    let extra = [&ticket.as_ref().map(|ticket| ticket.token).unwrap_or_default()[..], &details].concat();
+    let offer = (address.identity.process == runtime.identity.process).then(LocalPeer::expect).transpose()?;
+    let extra = [&offer.as_ref().map(|offer| offer.token).unwrap_or_default()[..], &details].concat();
     let channels = runtime.config.channels * runtime.sides.iter().count() as u32;
     let hello = Hello { path: provider.path, channels, extra };
     let (outbound, welcome) = match control.connect(address, hello, provider.caps.contains(Caps::KEEPALIVE)) {
@@ -137,7 +137,7 @@ unsafe fn attempt(
         connected => connected?,
     };
     let own_gpu = runtime.gpu.as_ref().map(|gpu| gpu.ordinal());
-    let (local_peer, causes) = (ticket.and_then(|ticket| LocalPeer::meet(&ticket, own_gpu)), Arc::default());
+    let (local_peer, causes) = (offer.and_then(|offer| LocalPeer::meet(&offer, own_gpu)), Arc::default());
     let endpoint = connecting.finish(Opening {
         slot,
         welcome: &welcome.extra,

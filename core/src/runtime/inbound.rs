@@ -82,7 +82,7 @@ impl Handler for ControlHandler {
             Refusal::Fatal(error) => error,
         })?;
         match inbound.get_mut(slot) {
-            Some(place) => *place = Some(session),
+            Some(entry) => *entry = Some(session),
             None => inbound.push(Some(session)),
         }
         Ok(Welcome { slot: slot as u32, extra })

@@ -8,7 +8,7 @@ use super::exports::Exports;
 use crate::Result;
 use crate::proxy::InboxMemory;
 use crate::queues::QueueSet;
-use crate::sys::rendezvous::{Rendezvous, Ticket};
+use crate::sys::rendezvous::{OfferGuard, Rendezvous};
 
 /// A peer in this process.
 pub(crate) struct LocalPeer {
@@ -24,18 +24,18 @@ static INTRODUCTIONS: Rendezvous<Option<LocalPeer>> = Rendezvous::new();
 
 impl LocalPeer {
     /// The initiator's first step. The guard's token goes in the hello.
-    pub fn expect() -> Result<Ticket<Option<Self>>> {
+    pub fn expect() -> Result<OfferGuard<Option<Self>>> {
         INTRODUCTIONS.offer(None)
     }
 
     /// The responder's step. It does nothing if the token is from another process.
     pub fn introduce(token: &[u8], me: impl FnOnce() -> Self) {
-        INTRODUCTIONS.visit(token, |place| *place = Some(me()));
+        INTRODUCTIONS.visit(token, |entry| *entry = Some(me()));
     }
 
     /// The initiator's last step, for a context on this GPU.
-    pub fn meet(ticket: &Ticket<Option<Self>>, own_gpu: Option<u32>) -> Option<Self> {
-        let peer = ticket.withdraw()??;
+    pub fn meet(offer: &OfferGuard<Option<Self>>, own_gpu: Option<u32>) -> Option<Self> {
+        let peer = offer.withdraw()??;
         Some(Self { inbox: peer.inbox.filter(|_| peer.gpu == own_gpu), ..peer })
     }
 

@@ -14,10 +14,10 @@ impl<T> Rendezvous<T> {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub fn offer(&'static self, value: T) -> Result<Ticket<T>> {
+    pub fn offer(&'static self, value: T) -> Result<OfferGuard<T>> {
         let Token(token) = Token::random()?;
         self.0.lock().insert(token, value);
-        Ok(Ticket { token, table: self })
+        Ok(OfferGuard { token, table: self })
     }
 
     /// Gives `visit` the value that is on offer under this token, if there is one.
@@ -32,19 +32,19 @@ impl<T> Rendezvous<T> {
 }
 
 /// Keeps a value on offer until it is dropped.
-pub(crate) struct Ticket<T: 'static> {
+pub(crate) struct OfferGuard<T: 'static> {
     pub token: [u8; Token::LEN],
     table: &'static Rendezvous<T>,
 }
 
-impl<T> Ticket<T> {
+impl<T> OfferGuard<T> {
     /// Takes the value back, unless a peer has taken it.
     pub fn withdraw(&self) -> Option<T> {
         self.table.take(&self.token)
     }
 }
 
-impl<T> Drop for Ticket<T> {
+impl<T> Drop for OfferGuard<T> {
     fn drop(&mut self) {
         self.withdraw();
     }

@@ -28,7 +28,7 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
         for ((to, target), (to_signal, signal)) in both.into_iter().flat_map(|data| both.map(|signal| (data, signal))) {
             let (dst, flag, src) = (for_host(to.handle()), for_host(to_signal.handle()), for_host(source.handle()));
             let element = HostElement { dst: to, dst_offset: 16, src: &source, src_offset: 16, bytes: LEN - 16 };
-            let target_memory: [&dyn Fn(u64); 5] = [
+            let senders: [&dyn Fn(u64); 5] = [
                 &|n| to.put_signal(16, &source, 16, LEN - 16, to_signal, 8, SignalOp::Set, n, 0, PROMPT).unwrap(),
                 &|n| {
                     to.put(16, &source, 16, LEN - 16, 0, Flags::DEFER)
@@ -53,7 +53,7 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
                     signal.write(8, &n.to_ne_bytes()).unwrap();
                 },
             ];
-            for (way, send) in target_memory.iter().enumerate() {
+            for (way, send) in senders.iter().enumerate() {
                 seed += 1;
                 let data = pattern(LEN as usize, seed);
                 source.write(0, &data).unwrap();

@@ -234,7 +234,7 @@ fn a_group_that_spans_hosts_listens_for_them_even_with_only_ipv6_between() {
 }
 
 #[test]
-fn a_barrier_hears_of_a_lost_rank_while_the_errands_are_held_up() {
+fn a_barrier_learns_of_a_lost_rank_while_the_work_queue_is_blocked() {
     let done = Barrier::new(2);
     let outcomes = launch(&vec![config(Path::Loopback); 2], |context, group| {
         let (group, (hold, held)) = (group.unwrap(), std::sync::mpsc::channel::<()>());

@@ -93,7 +93,7 @@ fn peers_come_and_go_many_times_over_the_capacity() {
 }
 
 #[test]
-fn a_peer_that_reconnects_at_once_finds_the_only_place_free() {
+fn a_peer_that_reconnects_at_once_finds_the_only_slot_free() {
     for path in PATHS {
         let [a, b] = [(); 2].map(|()| Context::new(&Config { peers: 1, imports: 64, ..config(path) }).unwrap());
         for round in 0..100 {

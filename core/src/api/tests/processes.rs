@@ -51,17 +51,17 @@ fn flush_to_a_target_that_leaves(open_target: fn() -> Context, round_trips: u64,
         is_signalled
     });
     let context = Context::new(&config(Path::Tcp)).unwrap();
-    let ((to, peer, mine), landing) = (meet(&context, &ours), context.alloc(LEN - 8).unwrap());
+    let ((to, peer, mine), get_dest) = (meet(&context, &ours), context.alloc(LEN - 8).unwrap());
     receive(&ours);
     for count in 1..=round_trips {
         to.signal_add(0, 1, 0, PROMPT).and_then(|()| mine.wait_signal(0, Compare::Ge, count, PATIENCE)).unwrap();
     }
     // A get would end the run of round trips, in which the target holds its acknowledgements back.
     let len = if round_trips == 0 { LEN - 8 } else { 0 };
-    landing.get(0, &to, 8, len, 0, PROMPT).and_then(|()| to.signal_add(0, 1, 0, PROMPT)).unwrap();
+    get_dest.get(0, &to, 8, len, 0, PROMPT).and_then(|()| to.signal_add(0, 1, 0, PROMPT)).unwrap();
     assert_eq!((to.path(), peer.flush(0, PATIENCE)), (Path::Tcp, Ok(())), "{round_trips} trips, destroys: {destroys}");
     let mut landed = vec![0; len as usize];
-    assert!(landing.read(0, &mut landed).is_ok() && landed == pattern(len as usize, 0));
+    assert!(get_dest.read(0, &mut landed).is_ok() && landed == pattern(len as usize, 0));
     assert_succeeds(target);
 }
 
@@ -82,10 +82,10 @@ fn a_flush_succeeds_when_a_target_in_this_process_ends_as_soon_as_its_wait_does(
     for (path, is_on_gpu) in [(Path::Loopback, false), (Path::Loopback, true), (Path::Tcp, true)].repeat(10) {
         let a = Context::new(&config(path)).unwrap();
         let b = if is_on_gpu { on_gpu(path, &process) } else { Context::new(&config(path)) }.unwrap();
-        let (landing, target, peer) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap(), a.connect(&b.address()).unwrap());
+        let (get_dest, target, peer) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&target.key().unwrap()).unwrap();
         peer.faults().into_iter().for_each(|link| link.delay(Duration::from_millis(20)));
-        landing.get(0, &remote, 0, LEN, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
+        get_dest.get(0, &remote, 0, LEN, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
         target.wait_signal(0, Compare::Eq, 1, PATIENCE).unwrap();
         drop((target, b));
         assert_eq!((remote.path(), peer.flush(0, PATIENCE)), (path, Ok(())), "on a GPU: {is_on_gpu}");

@@ -10,7 +10,7 @@ fn fall_quiet(contexts: [&Context; 2]) {
 }
 
 #[test]
-fn a_post_that_rings_no_bell_reaches_any_of_many_quiet_peers() {
+fn a_post_with_no_wake_up_reaches_any_of_many_quiet_peers() {
     for path in [Path::Loopback, Path::Tcp] {
         let [a, b] = [(); 2].map(|()| Context::new(&Config { peers: 40, imports: 40, ..config(path) }).unwrap());
         let signal = b.alloc(8).unwrap();
@@ -31,43 +31,43 @@ fn a_post_that_rings_no_bell_reaches_any_of_many_quiet_peers() {
 }
 
 #[test]
-fn the_last_message_of_a_rally_is_acknowledged_with_no_further_call() {
+fn the_last_message_of_a_ping_pong_is_acknowledged_with_no_further_call() {
     const ROUNDS: u64 = 2000;
     let (a, b) = pair(Path::Tcp);
     let (to_b, to_a) = (a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap());
     let (at_a, at_b) = (a.alloc(8).unwrap(), b.alloc(8).unwrap());
-    let (serve, answer) = (to_b.import(&at_b.key().unwrap()).unwrap(), to_a.import(&at_a.key().unwrap()).unwrap());
-    assert_eq!((serve.path(), answer.path()), (Path::Tcp, Path::Tcp));
+    let (ping, pong) = (to_b.import(&at_b.key().unwrap()).unwrap(), to_a.import(&at_a.key().unwrap()).unwrap());
+    assert_eq!((ping.path(), pong.path()), (Path::Tcp, Path::Tcp));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for round in 1..=ROUNDS {
-                serve.signal_add(0, 1, 0, PROMPT).unwrap();
+                ping.signal_add(0, 1, 0, PROMPT).unwrap();
                 assert_eq!(at_a.wait_signal(0, Compare::Ge, round, PATIENCE), Ok(round));
             }
         });
         for round in 1..=ROUNDS {
             assert_eq!(at_b.wait_signal(0, Compare::Ge, round, PATIENCE), Ok(round));
-            answer.signal_add(0, 1, 0, PROMPT).unwrap();
+            pong.signal_add(0, 1, 0, PROMPT).unwrap();
         }
         assert_eq!(to_a.flush(0, PATIENCE), Ok(()));
     });
 }
 
 #[test]
-fn a_proxy_dozes_only_while_every_post_would_wake_it() {
+fn a_proxy_sleeps_long_only_while_every_post_would_wake_it() {
     let (a, b) = pair(Path::Tcp);
     let (peer, signal) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
     let remote = peer.import(&signal.key().unwrap()).unwrap();
-    let dozes = |context: &Context| context.runtime().proxy.wakeup().is_in_long_sleep();
+    let sleeps_long = |context: &Context| context.runtime().proxy.wakeup().is_in_long_sleep();
     for count in 1..=3 {
-        eventually(|| dozes(&a) && dozes(&b));
+        eventually(|| sleeps_long(&a) && sleeps_long(&b));
         remote.signal_add(0, 1, 0, PROMPT).unwrap();
         eventually(|| signal.signal_read(0) == Ok(count));
     }
     remote.handle();
-    eventually(|| !dozes(&a));
+    eventually(|| !sleeps_long(&a));
     std::thread::sleep(Duration::from_millis(30));
-    assert!(!dozes(&a), "a post through the handle would be late");
+    assert!(!sleeps_long(&a), "a post through the handle would be late");
 }
 
 #[test]

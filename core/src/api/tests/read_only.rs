@@ -26,16 +26,16 @@ pub(super) fn file_mapping(context: &Context) -> Region {
 pub(super) fn assert_is_only_read(path: Path, open: impl Fn() -> Context) {
     let (a, b, data) = (open(), open(), pattern(LEN as usize, 0));
     let (ours, theirs) = (file_mapping(&a), file_mapping(&b));
-    let (landing, target, peer) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap(), a.connect(&b.address()).unwrap());
+    let (get_dest, target, peer) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap(), a.connect(&b.address()).unwrap());
     let [to_target, to_theirs] = [&target, &theirs].map(|region| peer.import(&region.key().unwrap()).unwrap());
     assert_eq!([to_target.path(), to_theirs.path()], [path; 2]);
 
-    let list = [HostElement { dst: &to_theirs, dst_offset: 0, src: &landing, src_offset: 0, bytes: 8 }];
+    let list = [HostElement { dst: &to_theirs, dst_offset: 0, src: &get_dest, src_offset: 0, bytes: 8 }];
     let by_host = [
         ours.write(0, &[0]),
         ours.signal_reset(0),
         ours.get(0, &to_target, 0, 8, 0, PROMPT),
-        to_theirs.put(0, &landing, 0, 8, 0, PROMPT),
+        to_theirs.put(0, &get_dest, 0, 8, 0, PROMPT),
         to_theirs.put_value(0, 0, 8, 0, PROMPT),
         to_theirs.signal_add(0, 1, 0, PROMPT),
         to_theirs.signal_set(0, 1, 0, PROMPT),
@@ -59,9 +59,9 @@ pub(super) fn assert_is_only_read(path: Path, open: impl Fn() -> Context) {
     };
     assert_eq!(by_kernel, [Err(Status::InvalidArgument); 4]);
 
-    to_target.put(0, &ours, 0, LEN, 0, PROMPT).and_then(|()| landing.get(0, &to_theirs, 0, LEN, 0, PROMPT)).unwrap();
+    to_target.put(0, &ours, 0, LEN, 0, PROMPT).and_then(|()| get_dest.get(0, &to_theirs, 0, LEN, 0, PROMPT)).unwrap();
     peer.flush(0, PATIENCE).unwrap();
-    assert!([&target, &landing, &ours, &theirs].iter().all(|region| contents(region) == data));
+    assert!([&target, &get_dest, &ours, &theirs].iter().all(|region| contents(region) == data));
 }
 
 #[test]

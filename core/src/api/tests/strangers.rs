@@ -200,8 +200,8 @@ fn the_text_in_a_peers_key_is_escaped() {
 fn a_reply_that_passes_over_a_get_loses_the_peer() {
     let context = Context::new(&config(Path::Tcp)).unwrap();
     let identity = Identity { process: 2, ..context.runtime().identity };
-    let landing = context.alloc(64).unwrap();
-    let key = Key { owner: identity, ..Key::decode(&landing.key().unwrap()).unwrap() };
+    let get_dest = context.alloc(64).unwrap();
+    let key = Key { owner: identity, ..Key::decode(&get_dest.key().unwrap()).unwrap() };
     let refused_elsewhere = Frame { channel: 1, ..Frame::reply(FrameKind::Refused, 1) };
     for answer in [
         Frame::reply(FrameKind::Done, 1),
@@ -213,7 +213,7 @@ fn a_reply_that_passes_over_a_get_loses_the_peer() {
         let (_impostor, address) = impostor(identity, handler.clone());
         let peer = context.connect(&address.to_bytes()).unwrap();
         let remote = peer.import(&key.encode()).unwrap();
-        landing.get(0, &remote, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
+        get_dest.get(0, &remote, 0, 64, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
         let mut stream = handler.0.wait();
         stream.set_nonblocking(false).and_then(|()| stream.read_exact(&mut [0; 2 * Frame::LEN])).unwrap();
         stream.write_all(&answer.encode()).unwrap();
@@ -264,15 +264,15 @@ fn peers_that_stop_reading_one_after_another_leave_reply_buffers_for_a_healthy_o
         let (remote, key) =
             (peer.import(&region.key().unwrap()).unwrap(), Key::decode(&region.key().unwrap()).unwrap());
         let get = Frame { kind: FrameKind::Get, channel: 0, region: key.region, position: 0, size: 16 << 10, value: 0 };
-        let (landing, mut landed) = (a.alloc(LEN as u64).unwrap(), vec![0; LEN]);
+        let (get_dest, mut landed) = (a.alloc(LEN as u64).unwrap(), vec![0; LEN]);
         let stall_one = |round| {
             let (outbound, mut stream) = raw_session(&a, &b);
             outbound.import(key.region, proof_of(&key.encode())).unwrap();
             // This is more than the kernel buffers, and the target serves it while it serves the healthy get.
             stream.write_all(&get.encode().repeat(1000)).unwrap();
             region.write(0, &pattern(LEN, round)).unwrap();
-            landing.get(0, &remote, 0, LEN as u64, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
-            landing.read(0, &mut landed).unwrap();
+            get_dest.get(0, &remote, 0, LEN as u64, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
+            get_dest.read(0, &mut landed).unwrap();
             assert!(landed == pattern(LEN, round) && remote.fetch_add(0, 0, 1).is_ok(), "{round} on {device:?}");
             (outbound, stream)
         };

@@ -79,8 +79,8 @@ impl Memory {
 fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], order: &[Object]) {
     let [sender, receiver] = contexts;
     let regions = [&sender, &sender, &receiver].map(|context| registered(context, Memory::LEN));
-    let [in_source, in_landing, in_target] = regions.each_ref().map(|region| Memory(region.as_ptr()));
-    let ([source, landing, target], data) = (regions, pattern(Memory::LEN, 0));
+    let [in_source, in_get_dest, in_target] = regions.each_ref().map(|region| Memory(region.as_ptr()));
+    let ([source, get_dest, target], data) = (regions, pattern(Memory::LEN, 0));
     source.write(0, &data).unwrap();
     let peer = sender.connect(&receiver.address()).unwrap();
     let import = peer.import(&target.key().unwrap()).unwrap();
@@ -94,12 +94,12 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
             target.write(at, &data[at as usize..][..bytes]).unwrap();
         }
         let (bytes, flags) = (bytes as u64, if is_deferred { Flags::DEFER } else { PROMPT });
-        let (to, [from, into]) = (for_host(import.handle()), [&source, &landing].map(|it| for_host(it.handle())));
+        let (to, [from, into]) = (for_host(import.handle()), [&source, &get_dest].map(|it| for_host(it.handle())));
         // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
         unsafe {
             match (kind, is_by_kernel) {
                 (Kind::Put, false) => import.put(at, &source, at, bytes, channel, flags).unwrap(),
-                (Kind::Get, false) => landing.get(at, &import, at, bytes, channel, flags).unwrap(),
+                (Kind::Get, false) => get_dest.get(at, &import, at, bytes, channel, flags).unwrap(),
                 (Kind::Add, false) => import.signal_add(at, 1, channel, flags).unwrap(),
                 (Kind::Put, true) => peal_device::put(Thread, to, at, from, at, bytes, channel, flags.bits()).unwrap(),
                 (Kind::Get, true) => peal_device::get(Thread, into, at, to, at, bytes, channel, flags.bits()).unwrap(),
@@ -111,7 +111,7 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
     type End = Box<dyn FnOnce() -> Result<()>>;
     let mut ends: [Option<End>; 7] = [
         Some(Box::new(|| source.destroy())),
-        Some(Box::new(|| landing.destroy())),
+        Some(Box::new(|| get_dest.destroy())),
         Some(Box::new(|| import.release())),
         Some(Box::new(|| peer.disconnect())),
         Some(Box::new(|| sender.destroy())),
@@ -122,7 +122,7 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
     for (nth, &object) in order.iter().enumerate() {
         match (object, ends[object as usize].take().unwrap()()) {
             (Object::Source, Ok(())) => in_source.reuse(),
-            (Object::GetDest, Ok(())) => landed = Some(in_landing.read()),
+            (Object::GetDest, Ok(())) => landed = Some(in_get_dest.read()),
             (Object::Target, Ok(())) => written = Some(in_target.read()),
             (Object::Target, Err(error)) => {
                 let is_mapped = path == Path::Mapped && !order[..nth].contains(&Object::Import);
@@ -131,10 +131,10 @@ fn post_and_end(contexts: [Context; 2], path: Path, operations: &[Operation], or
             (_, outcome) => errors.extend(outcome.err()),
         }
     }
-    assert!(landed.expect("the landing did not end") == in_landing.read(), "a get landed after its region's end");
+    assert!(landed.expect("the landing did not end") == in_get_dest.read(), "a get landed after its region's end");
     assert!(written.is_none_or(|written| written == in_target.read()), "the target was written after its end");
 
-    let (written, landed, mut lost) = (in_target.read(), in_landing.read(), 0);
+    let (written, landed, mut lost) = (in_target.read(), in_get_dest.read(), 0);
     for (at, operation) in (0..).step_by(ROOM).zip(operations) {
         let (found, wanted) = match operation.kind {
             Kind::Put => (&written[at..], &data[at..][..operation.bytes]),

@@ -91,16 +91,16 @@ fn a_flush_means_visible_for_all_four_pairs_of_memory() {
     let bytes = 3 * u64::from(MAX_MESSAGE) + 5;
     let pattern: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8 + 1).collect();
     for (local_in_gpu, remote_in_gpu) in [(false, false), (false, true), (true, false), (true, true)] {
-        let [source, landing] = [(); 2].map(|()| alloc(&near, local_in_gpu, bytes));
+        let [source, get_dest] = [(); 2].map(|()| alloc(&near, local_in_gpu, bytes));
         let target = alloc(&far, remote_in_gpu, bytes + 3);
         let remote = peer.import(&target.key().unwrap()).unwrap();
         source.write(0, &pattern).unwrap();
         remote.put(3, &source, 0, bytes, 1, NOW).unwrap();
         peer.flush(1, PATIENCE).unwrap();
         assert!(contents(&target) == [&[0; 3][..], &pattern].concat(), "put, {local_in_gpu} to {remote_in_gpu}");
-        landing.get(0, &remote, 3, bytes, 1, NOW).unwrap();
+        get_dest.get(0, &remote, 3, bytes, 1, NOW).unwrap();
         peer.flush(1, PATIENCE).unwrap();
-        assert!(contents(&landing) == pattern, "get, {remote_in_gpu} to {local_in_gpu}");
+        assert!(contents(&get_dest) == pattern, "get, {remote_in_gpu} to {local_in_gpu}");
     }
 }
 
@@ -173,16 +173,16 @@ fn a_gpu_that_does_not_order_writes_is_read_before_each_signal() {
 fn atomics_work_and_a_signal_waits_for_an_earlier_get() {
     let rig = Rig::new();
     let (near, far, peer) = rig.pair(&[]);
-    let (landing, target) = (near.alloc(8).unwrap(), far.alloc(8).unwrap());
+    let (get_dest, target) = (near.alloc(8).unwrap(), far.alloc(8).unwrap());
     let remote = peer.import(&target.key().unwrap()).unwrap();
     assert_eq!([remote.fetch_add(0, 0x1ff, 0), remote.fetch_add(0, 1, 1)], [Ok(0), Ok(0x1ff)]);
     assert_eq!([remote.compare_swap(0, 1, 5, 0), remote.compare_swap(0, 0x200, 6, 0)], [Ok(0x200), Ok(0x200)]);
-    landing.get(0, &remote, 0, 8, 0, Flags::DEFER).unwrap();
+    get_dest.get(0, &remote, 0, 8, 0, Flags::DEFER).unwrap();
     remote.signal_set(0, 9, 0, NOW).unwrap();
     // It arrives with no further call, though this NIC holds writes back.
     assert_eq!(target.wait_signal(0, Compare::Eq, 9, PATIENCE), Ok(9));
     peer.flush(0, PATIENCE).unwrap();
-    assert_eq!(landing.signal_read(0), Ok(6));
+    assert_eq!(get_dest.signal_read(0), Ok(6));
 }
 
 #[test]

@@ -20,9 +20,9 @@ pub(super) struct CacheTable<M> {
 }
 
 /// An entry that is opening or closing. Dropping it forgets the entry, so that not even a panic strands a waiter.
-struct Unsettled<'a, M>(&'a CacheTable<M>, CacheSlot);
+struct TransitionGuard<'a, M>(&'a CacheTable<M>, CacheSlot);
 
-impl<M> Drop for Unsettled<'_, M> {
+impl<M> Drop for TransitionGuard<'_, M> {
     fn drop(&mut self) {
         self.0.index.lock().forget(self.1);
         self.0.settled.notify_all();
@@ -36,7 +36,7 @@ impl<M: CachedMapping> CacheTable<M> {
 
     fn close(&self, index: MutexGuard<'_, Entries<M>>, slot: CacheSlot, mapping: Arc<M>) -> Result<()> {
         drop(index);
-        let _closing = Unsettled(self, slot);
+        let _closing = TransitionGuard(self, slot);
         Arc::into_inner(mapping).expect("the table is a mapping's only owner").close()
     }
 
@@ -132,7 +132,7 @@ impl<M: CachedMapping> PeerCache<M> {
     #[cold]
     fn open(&self, slot: CacheSlot, open: impl FnOnce() -> Result<M>) -> Result<Guard<M>> {
         let table = &*self.0.table;
-        let opening = Unsettled(table, slot);
+        let opening = TransitionGuard(table, slot);
         let mapping = Arc::new(open()?);
         mem::forget(opening);
         let mut index = table.index.lock();

@@ -64,7 +64,7 @@ impl Rank {
 
     fn register(&self, addr: u64, len: u64) -> Result<Registration> {
         // SAFETY: the fake touches no memory on account of a registration.
-        unsafe { Registration::beside(Some(&*self.process), self.gpu.as_ref(), addr, len) }
+        unsafe { Registration::with_loaded_driver(Some(&*self.process), self.gpu.as_ref(), addr, len) }
     }
 
     fn whole(&self, allocation: &FakeAllocation) -> Registration {

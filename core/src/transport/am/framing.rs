@@ -33,7 +33,7 @@ pub(super) struct OutgoingFrame {
 #[inline(never)]
 pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) -> usize {
     let (first, mut index) = (sq.next, sq.next);
-    let most = frames.len().min(sq.rung.wrapping_sub(first) as usize);
+    let most = frames.len().min(sq.db_index.wrapping_sub(first) as usize);
     for frame in &mut frames[..most] {
         // SAFETY: the slot is rung and not completed.
         let Some((region, position, value, bytes)) = (unsafe { sq.end.slot(index).read_value(index) }) else {

@@ -44,8 +44,8 @@ pub(crate) struct ConnInfo {
 }
 
 impl ConnInfo {
-    pub fn encode(&self, endpoints: impl Iterator<Item = QpInfo>) -> Vec<u8> {
-        [self.as_bytes(), endpoints.collect::<Vec<_>>().as_bytes()].concat()
+    pub fn encode(&self, qp_infos: impl Iterator<Item = QpInfo>) -> Vec<u8> {
+        [self.as_bytes(), qp_infos.collect::<Vec<_>>().as_bytes()].concat()
     }
 
     /// Reads the connection info, and the [`QpInfo`] of at least one QP.
@@ -53,7 +53,7 @@ impl ConnInfo {
         let parts = Self::read_from_prefix(bytes).ok();
         let parts = parts.and_then(|(conn_info, rest)| Some((conn_info, <[QpInfo]>::ref_from_bytes(rest).ok()?)));
         parts
-            .filter(|(_, endpoints)| !endpoints.is_empty())
+            .filter(|(_, qp_infos)| !qp_infos.is_empty())
             .ok_or_else(|| Error::new(Status::BadAddress, "the peer's description of its NIC is malformed"))
     }
 }
@@ -67,12 +67,12 @@ mod tests {
         let port = [&[7; 16][..], b"\0\0\x80\0", b"\x34\x12", &[2, 3, 0, 16]].concat();
         let flush_buffer = b"\0\x10\0\0\0\0\0\0\x05\0\0\0\0\x20\0\0\0\0\0\0\x06\0\0\0";
         let bytes = [&port[..], flush_buffer, &[1], b"\x11\0\0\0\x22\0\0\0"].concat();
-        let (conn_info, endpoints) = ConnInfo::decode(&bytes).unwrap();
+        let (conn_info, qp_infos) = ConnInfo::decode(&bytes).unwrap();
         let ConnInfo { port, in_host, in_gpu, gpu_orders_writes } = conn_info;
         assert_eq!((port.max_message.get(), port.lid.get(), port.mtu, port.responder_depth), (8 << 20, 0x1234, 3, 16));
         assert_eq!((in_host.address.get(), in_gpu.key.get(), gpu_orders_writes), (0x1000, 6, 1));
-        assert_eq!(endpoints, [QpInfo { number: 0x11.into(), psn: 0x22.into() }]);
-        assert_eq!(conn_info.encode(endpoints.iter().copied()), bytes);
+        assert_eq!(qp_infos, [QpInfo { number: 0x11.into(), psn: 0x22.into() }]);
+        assert_eq!(conn_info.encode(qp_infos.iter().copied()), bytes);
         assert!((0..bytes.len()).all(|len| ConnInfo::decode(&bytes[..len]).is_err()));
     }
 }

@@ -11,7 +11,7 @@ use super::am;
 use super::interface::{Caps, Connecting, Endpoint, Inbound, Opening, Provider, Transport};
 use crate::proto::error::Attempt;
 use crate::proxy::Proxy;
-use crate::sys::rendezvous::{Rendezvous, Ticket};
+use crate::sys::rendezvous::{OfferGuard, Rendezvous};
 use crate::{Error, Path, Status};
 
 pub(super) const PROVIDER: Provider = Provider {
@@ -32,8 +32,8 @@ struct LoopbackTransport {
 impl Transport for LoopbackTransport {
     unsafe fn connect(&self, _slot: u32) -> Attempt<(Vec<u8>, Box<dyn Connecting>)> {
         let (link, responder_end) = LoopbackLink::pair();
-        let ticket = RESPONDER_ENDS.offer(responder_end)?;
-        Ok((ticket.token.into(), Box::new(LoopbackConnecting { link, _ticket: ticket })))
+        let offer = RESPONDER_ENDS.offer(responder_end)?;
+        Ok((offer.token.into(), Box::new(LoopbackConnecting { link, _offer: offer })))
     }
 
     fn accept(&self, slot: u32, channels: u32, hello: &[u8]) -> Attempt<(Vec<u8>, Box<dyn Inbound>)> {
@@ -51,7 +51,7 @@ impl fmt::Display for LoopbackTransport {
 
 struct LoopbackConnecting {
     link: LoopbackLink,
-    _ticket: Ticket<LoopbackLink>,
+    _offer: OfferGuard<LoopbackLink>,
 }
 
 impl Connecting for LoopbackConnecting {

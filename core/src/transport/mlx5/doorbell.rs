@@ -76,7 +76,7 @@ struct WatchedQp {
     rings: Arc<Rings>,
     index: u32,
     qp_number: u32,
-    rung: u16,
+    db_index: u16,
 }
 
 impl WatchedQp {
@@ -85,7 +85,7 @@ impl WatchedQp {
         let record = unsafe { &*self.rings.buffers(self.index).sq().record };
         // Pairs with the posting thread's fence before it writes the doorbell record.
         let head = wqe::recorded(record.load(Order::SysAcquire));
-        let is_raised = std::mem::replace(&mut self.rung, head) != head;
+        let is_raised = std::mem::replace(&mut self.db_index, head) != head;
         if is_raised {
             self.rings.adapter.ring_doorbell(self.qp_number, head.into());
         }
@@ -122,8 +122,8 @@ impl CpuDoorbellThread {
     }
 
     /// Starts to ring for a QP whose doorbell record holds `db_index`.
-    pub fn watch(&self, pair: &DevxQp, rung: u16) {
-        let watch = WatchedQp { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), rung };
+    pub fn watch(&self, pair: &DevxQp, db_index: u16) {
+        let watch = WatchedQp { rings: pair.rings.clone(), index: pair.index, qp_number: pair.number(), db_index };
         self.watched.lock().push(watch);
         self.thread.unpark();
     }

@@ -102,18 +102,18 @@ impl DevxQpPool {
 
     /// What to send to the other end of these queue pairs.
     pub(super) fn conn_info(&self, pairs: &[DevxQp]) -> Vec<u8> {
-        self.ib.conn_info.encode(pairs.iter().map(|pair| pair.endpoint))
+        self.ib.conn_info.encode(pairs.iter().map(|pair| pair.qp_info))
     }
 
     /// Connects them to what the other end sent.
     pub(super) fn connect(&self, pairs: &[DevxQp], theirs: &[u8], access: Access) -> Result<ConnInfo> {
-        let (conn_info, endpoints) = ConnInfo::decode(theirs)?;
+        let (conn_info, qp_infos) = ConnInfo::decode(theirs)?;
         let route = self.adapter.nic.port.route_to(&conn_info.port)?;
-        if endpoints.len() != pairs.len() || route.max_message < MAX_REQUEST_BYTES {
+        if qp_infos.len() != pairs.len() || route.max_message < MAX_REQUEST_BYTES {
             return Err(Error::new(Status::Unreachable, "the peer's queue pairs do not match ours"));
         }
         let primary_path = self.adapter.resolve(&route)?;
-        pairs.iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, primary_path, peer, access))?;
+        pairs.iter().zip(qp_infos).try_for_each(|(pair, &peer)| pair.connect(&route, primary_path, peer, access))?;
         // The QPs share a path, so the firmware orders them all alike.
         if pairs[0].places_out_of_order()? {
             let why = "the NIC places data out of order for adaptive routing, and its firmware cannot be told not to";

@@ -21,7 +21,7 @@ const PORT_MASK: u32 = 0x3fff;
 pub(super) struct DevxQp {
     pair: OwnedDevx,
     _completions: OwnedDevx,
-    pub endpoint: QpInfo,
+    pub qp_info: QpInfo,
     /// Its index in `rings`.
     pub index: u32,
     pub rings: Arc<Rings>,
@@ -45,12 +45,12 @@ impl DevxQp {
         let (completions, cq) = create(rings, "CREATE_CQ", &body, create_cq_out::CQN)?;
         let body = buffers.create_qp(page, adapter.domain_number, cq, adapter.features.ts_format);
         let (pair, number) = create(rings, "CREATE_QP", &body, create_qp_out::QPN)?;
-        let endpoint = QpInfo { number: number.into(), psn: random_psn() };
-        Ok(Self { pair, _completions: completions, endpoint, index, rings: rings.clone() })
+        let qp_info = QpInfo { number: number.into(), psn: random_psn() };
+        Ok(Self { pair, _completions: completions, qp_info, index, rings: rings.clone() })
     }
 
     pub fn number(&self) -> u32 {
-        self.endpoint.number.get()
+        self.qp_info.number.get()
     }
 
     pub fn buffers(&self) -> QpBuffers {
@@ -67,8 +67,8 @@ impl DevxQp {
     pub fn is_idle(&self) -> Result<bool> {
         let read = |record: &Word32| wqe::recorded(record.load(Order::SysRelaxed));
         // SAFETY: that is this QP's doorbell record.
-        let rung = unsafe { self.rings.inspect(self.buffers().sq().record, read) }?;
-        Ok(self.finished()?.ok().is_none_or(|finished| finished == rung))
+        let db_index = unsafe { self.rings.inspect(self.buffers().sq().record, read) }?;
+        Ok(self.finished()?.ok().is_none_or(|finished| finished == db_index))
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
@@ -80,7 +80,7 @@ impl DevxQp {
         let port = &self.rings.adapter.nic.port;
         let connection = QpParams {
             qp: self.number(),
-            psn: self.endpoint.psn.get(),
+            psn: self.qp_info.psn.get(),
             peer_qp: peer.number.get() & FIELD_MASK,
             peer_psn: peer.psn.get() & FIELD_MASK,
             port: port.number,
@@ -114,7 +114,7 @@ impl DevxQp {
 
     /// Resets the QP from any state, and drops its WQEs. It can then be connected again.
     pub fn reset(&mut self) -> Result<()> {
-        self.endpoint.psn = random_psn();
+        self.qp_info.psn = random_psn();
         self.modify("2RST_QP", &command::reset(self.number()))
     }
 

@@ -98,16 +98,16 @@ impl QpSetGuard {
 
     /// What to send to the other end.
     pub fn conn_info(&self) -> Vec<u8> {
-        self.ib().conn_info.encode(self.pairs().iter().map(QueuePair::endpoint))
+        self.ib().conn_info.encode(self.pairs().iter().map(QueuePair::qp_info))
     }
 
     /// Connects to what the other end sent.
     pub(crate) fn connect(&mut self, theirs: &[u8]) -> Result<(ConnInfo, Route)> {
-        let (conn_info, endpoints): (_, &[QpInfo]) = ConnInfo::decode(theirs)?;
+        let (conn_info, qp_infos): (_, &[QpInfo]) = ConnInfo::decode(theirs)?;
         let route = self.ib().nic.port.route_to(&conn_info.port)?;
         let access = if self.role == QpRole::Responder { Access::Remote } else { Access::Local };
-        self.in_use = endpoints.len();
-        self.pairs().iter().zip(endpoints).try_for_each(|(pair, &peer)| pair.connect(&route, peer, access))?;
+        self.in_use = qp_infos.len();
+        self.pairs().iter().zip(qp_infos).try_for_each(|(pair, &peer)| pair.connect(&route, peer, access))?;
         Ok((conn_info, route))
     }
 }

@@ -45,7 +45,7 @@ pub struct QueuePair {
     pair: OwnedVerbs,
     _completions: Arc<CompletionQueue>,
     nic: Nic,
-    endpoint: QpInfo,
+    qp_info: QpInfo,
 }
 
 impl QueuePair {
@@ -62,13 +62,13 @@ impl QueuePair {
         // SAFETY: the domain and the queue are live, and are kept so.
         let (raw, number) = unsafe { verbs.create_qp(nic.domain.raw(), completions.queue.raw, capacity) }?;
         let pair = OwnedVerbs::new(verbs, ObjectKind::QueuePair, raw);
-        let endpoint = QpInfo { number: number.into(), psn: random_psn() };
-        Ok(Self { pair, _completions: completions.clone(), nic: nic.clone(), endpoint })
+        let qp_info = QpInfo { number: number.into(), psn: random_psn() };
+        Ok(Self { pair, _completions: completions.clone(), nic: nic.clone(), qp_info })
     }
 
     /// What to tell the other end, for the next connection.
-    pub fn endpoint(&self) -> QpInfo {
-        self.endpoint
+    pub fn qp_info(&self) -> QpInfo {
+        self.qp_info
     }
 
     /// Connects a new or reset queue pair. With [`Access::Remote`] the other end may use this domain's memory.
@@ -83,7 +83,7 @@ impl QueuePair {
             rq_psn: peer.psn.get() & FIELD_MASK,
             max_dest_rd_atomic: port.address.responder_depth,
             min_rnr_timer: 12,
-            sq_psn: self.endpoint.psn.get(),
+            sq_psn: self.qp_info.psn.get(),
             timeout: port.ack_timeout,
             retry_cnt: RETRIES,
             rnr_retry: RETRIES,
@@ -104,7 +104,7 @@ impl QueuePair {
 
     /// Stops it, in whatever state, and drops its requests. It can then be connected again.
     pub fn reset(&mut self) -> Result<()> {
-        self.endpoint.psn = random_psn();
+        self.qp_info.psn = random_psn();
         self.enter(abi::QPS_RESET, QpAttributes::default(), 0)
     }
 

@@ -39,7 +39,7 @@ pub(crate) enum Local {
 }
 
 /// A flag for each kind of the peer's memory: the host's, then the GPU's.
-type Memories = [bool; 2];
+type TargetKinds = [bool; 2];
 
 /// Keeps one channel's signals behind its data. For each kind of the peer's memory, it holds how many of the QP's
 /// chains must complete before all the channel's writes there have.
@@ -61,7 +61,7 @@ struct Chain<T> {
     tag: T,
     /// The send queue entries that it takes, with its flush reads.
     length: usize,
-    written: Memories,
+    written: TargetKinds,
     is_visible: bool,
 }
 
@@ -110,7 +110,7 @@ pub(crate) struct ChainSender<T> {
     segments: heapless::Vec<abi::Segment, CHAIN>,
     bytes: u64,
     /// What the chain so far writes at the peer, and whether it reads into our GPU.
-    written: Memories,
+    written: TargetKinds,
     fills_own_gpu: bool,
 }
 

@@ -52,8 +52,8 @@ impl Loop {
 
     fn connect(&self) -> Result<()> {
         let route = self.nic.port.route_to(&self.nic.port.address)?;
-        self.responder.connect(&route, self.initiator.endpoint(), Access::Remote)?;
-        self.initiator.connect(&route, self.responder.endpoint(), Access::Local)
+        self.responder.connect(&route, self.initiator.qp_info(), Access::Remote)?;
+        self.initiator.connect(&route, self.responder.qp_info(), Access::Local)
     }
 
     fn words(&self) -> [u64; 4] {
@@ -79,7 +79,7 @@ impl Loop {
         let deadline = Instant::now() + Duration::from_secs(30);
         loop {
             if let [completion] = self.completions.poll(&mut [Default::default()]).unwrap() {
-                assert_eq!((completion.wr_id, completion.qp_num), (77, self.initiator.endpoint().number.get()));
+                assert_eq!((completion.wr_id, completion.qp_num), (77, self.initiator.qp_info().number.get()));
                 return completion.status;
             }
             assert!(Instant::now() < deadline, "no completion");

@@ -11,16 +11,16 @@ fn a_flush_makes_visible_what_the_nic_has_only_acknowledged() {
     let (far, alloc) = (rig.open(&on(FAKE_GPU)).unwrap(), [Context::alloc, Context::alloc_host]);
     let Pair { peer, source, .. } = Pair::between(&context, &far).unwrap();
     for (here, there) in alloc.into_iter().flat_map(|here| alloc.map(|there| (here, there))) {
-        let (landing, target) = (here(&context, LEN).unwrap(), there(&far, LEN).unwrap());
+        let (get_dest, target) = (here(&context, LEN).unwrap(), there(&far, LEN).unwrap());
         let to = peer.import(&target.key().unwrap()).unwrap();
         to.put(0, &source, 0, 64, 0, PROMPT).unwrap();
         assert_eq!(wait_until_idle(&peer), Ok(true));
         assert_eq!(bytes(&target, 0, 64), [0; 64], "the model holds acknowledged data back");
         peer.flush(0, PATIENCE).unwrap();
         assert_eq!(bytes(&target, 0, 64), pattern(64, 0));
-        landing.get(0, &to, 0, 64, 1, PROMPT).unwrap();
+        get_dest.get(0, &to, 0, 64, 1, PROMPT).unwrap();
         peer.flush(1, PATIENCE).unwrap();
-        assert_eq!(bytes(&landing, 0, 64), pattern(64, 0));
+        assert_eq!(bytes(&get_dest, 0, 64), pattern(64, 0));
     }
 }
 
@@ -110,11 +110,11 @@ fn a_put_of_over_a_gibibyte_is_split() {
     let rig = Rig::new(Hardware::default());
     let context = rig.open(&on(CPU)).unwrap();
     let (source, target) = (context.alloc(LONG).unwrap(), context.alloc(LONG).unwrap());
-    let (peer, ready_bits) = (context.connect(&context.address()).unwrap(), [0, (1 << 30) - 50, LONG - 100]);
-    ready_bits.iter().for_each(|&at| source.write(at, &pattern(100, at as usize)).unwrap());
+    let (peer, offsets) = (context.connect(&context.address()).unwrap(), [0, (1 << 30) - 50, LONG - 100]);
+    offsets.iter().for_each(|&at| source.write(at, &pattern(100, at as usize)).unwrap());
     peer.import(&target.key().unwrap()).unwrap().put(0, &source, 0, LONG, 0, PROMPT).unwrap();
     peer.flush(0, 4 * PATIENCE).unwrap();
-    ready_bits.iter().for_each(|&at| assert_eq!(bytes(&target, at, 100), pattern(100, at as usize)));
+    offsets.iter().for_each(|&at| assert_eq!(bytes(&target, at, 100), pattern(100, at as usize)));
 }
 
 #[test]

@@ -167,18 +167,18 @@ impl Pair {
 
         // The fake GPU's memory is the host's, so this thread can play a kernel once the handles say it may.
         let (to, from, peer) = (for_host(to.handle()), for_host(source.handle()), for_host(peer.handle()));
-        let patience = nanoseconds(PATIENCE);
+        let timeout_ns = nanoseconds(PATIENCE);
         // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
         unsafe {
             // More than the ring holds.
             (0..20).for_each(|nth| put(Thread, to, 1000 + nth * 10, from, nth * 10, 10, 1, 0).unwrap());
-            flush(Thread, peer, 1, patience).unwrap();
+            flush(Thread, peer, 1, timeout_ns).unwrap();
             assert_eq!(bytes(target, 1000, 200), data[..200]);
             get(Thread, from, 2000, to, 8, 100, 0, 0).unwrap();
-            flush(Thread, peer, 0, patience).unwrap();
+            flush(Thread, peer, 0, timeout_ns).unwrap();
             assert_eq!(bytes(source, 2000, 100), data[..100]);
             assert_eq!(fetch_add(Thread, to, 0, 1, 0), Ok(7));
-            flush(Thread, peer, 0, patience).unwrap();
+            flush(Thread, peer, 0, timeout_ns).unwrap();
         }
         assert_eq!(target.signal_read(0), Ok(8));
     }

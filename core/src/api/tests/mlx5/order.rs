@@ -38,7 +38,7 @@ fn put_and_signal(gpu_keeps_order: bool, kinds: [Allocate; 2], op: SignalOp, is_
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn data_in_the_other_kind_of_memory_is_pushed_in_before_a_signal() {
+fn data_in_the_other_kind_of_memory_is_flushed_before_a_signal() {
     for kinds in [[IN_GPU, IN_HOST], [IN_HOST, IN_GPU]] {
         for (op, is_one_call) in [SignalOp::Set, SignalOp::Add].into_iter().flat_map(|op| [(op, false), (op, true)]) {
             assert_eq!(put_and_signal(true, kinds, op, is_one_call), (4, true), "{op:?} in one call: {is_one_call}");
@@ -48,7 +48,7 @@ fn data_in_the_other_kind_of_memory_is_pushed_in_before_a_signal() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn data_is_pushed_in_before_a_set_if_the_gpu_keeps_no_order() {
+fn data_is_flushed_before_a_set_if_the_gpu_keeps_no_order() {
     for is_one_call in [false, true] {
         assert_eq!(put_and_signal(false, [IN_GPU; 2], SignalOp::Set, is_one_call), (4, true));
         assert_eq!(put_and_signal(false, [IN_GPU; 2], SignalOp::Add, is_one_call), (2, true));
@@ -57,7 +57,7 @@ fn data_is_pushed_in_before_a_set_if_the_gpu_keeps_no_order() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_signal_on_the_same_ordered_way_takes_no_more_requests() {
+fn a_signal_on_the_same_ordered_route_takes_no_more_requests() {
     assert_eq!(put_and_signal(true, [IN_GPU; 2], SignalOp::Set, true), (2, false));
     assert_eq!(put_and_signal(false, [IN_HOST; 2], SignalOp::Set, true), (2, false));
 }
@@ -83,7 +83,7 @@ fn a_group_leaves_signals_as_cheap_as_they_were() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn an_atomic_is_fenced_only_behind_a_get_or_pushes() {
+fn an_atomic_is_fenced_only_behind_a_get_or_flush_wqes() {
     let rig = Rig::new(Hardware::default());
     let Pair { to, peer, source, target } = &Pair::new(&rig, &on(CPU));
     let fences_of_add = |to: &Import, peer: &Connection, channel| {
@@ -106,7 +106,7 @@ fn an_atomic_is_fenced_only_behind_a_get_or_pushes() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_fetched_value_is_pushed_in_if_the_gpu_keeps_no_order() {
+fn a_fetched_value_is_flushed_if_the_gpu_keeps_no_order() {
     for (keeps_order, requests) in [(true, 2), (false, 4)] {
         let attributes = [(Attribute::RdmaWritesOrdering, Some(if keeps_order { 100 } else { 0 }))].into();
         let rig = Rig::new(Hardware { attributes, ..Hardware::default() });

@@ -47,7 +47,7 @@ fn a_flush_keeps_its_own_deadline_when_the_ring_fills_meanwhile() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn posters_that_keep_the_ring_full_do_not_hold_off_a_flush() {
+fn threads_that_keep_the_ring_full_do_not_hold_off_a_flush() {
     let rig = Rig::new(Hardware::default());
     let Pair { to, peer, target, .. } = &Pair::new(&rig, &Config { queue_depth: 4, ..on(FAKE_GPU) });
     let (is_over, before) = (AtomicBool::new(false), rig.nic.requests.load(SeqCst));
@@ -110,7 +110,7 @@ fn a_kernel_learns_of_a_lost_peer_while_the_driver_is_blocked() {
 
 #[test]
 #[ignore = "needs the model NIC: run `cargo xtask test mlx5`"]
-fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_with_no_errand() {
+fn a_barrier_with_nothing_under_way_learns_of_a_lost_rank_without_the_work_queue() {
     let rig = Rig::new(Hardware::default());
     let open = |_| rig.open(&Config { peers: 2, ..on(CPU) }).unwrap();
     let [near, far] = groups::launch_with(2, open, |_, group| group.unwrap()).try_into().unwrap();
