@@ -49,7 +49,10 @@ fn write_capabilities(capabilities: &[Capability], out: &mut impl Write) -> io::
 fn write_row(capability: &Capability, out: &mut impl Write) -> io::Result<()> {
     let verdict = if capability.available { "yes" } else { "no" };
     writeln!(out, "  {:<12}{verdict:<5}{}", capability.name, capability.detail)?;
-    capability.remedy.iter().try_for_each(|remedy| writeln!(out, "{:19}remedy: {remedy}", ""))
+    if let Some(remedy) = &capability.remedy {
+        writeln!(out, "{:19}remedy: {remedy}", "")?;
+    }
+    Ok(())
 }
 
 fn write_settings(config: &Config, out: &mut impl Write) -> io::Result<()> {

@@ -69,7 +69,8 @@ pub(crate) fn install() {
         panic::set_hook(Box::new(|panic| log::error!("a bug in peal: {panic}")));
     }
     match peal::internals::config::log_level(&env::var_os("PEAL_LOG").unwrap_or_default().to_string_lossy()) {
-        Ok(level) => level.into_iter().for_each(log::set_max_level),
+        Ok(Some(level)) => log::set_max_level(level),
+        Ok(None) => {}
         Err(error) => {
             log::set_max_level(LevelFilter::Warn);
             log::warn!("{error}");

@@ -52,7 +52,9 @@ fn seconds(text: &str) -> Result<Duration, String> {
 
 pub fn run(options: &BenchOptions, mut config: Config, out: &mut impl Write) -> Result<()> {
     for (name, value) in [("device", &options.device), ("listen", &options.listen)] {
-        value.iter().try_for_each(|value| config.set(name, value))?;
+        if let Some(value) = value {
+            config.set(name, value)?;
+        }
     }
     if options.unmapped {
         config.mapped = Mode::No;

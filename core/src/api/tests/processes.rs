@@ -84,7 +84,9 @@ fn a_flush_succeeds_when_a_target_in_this_process_ends_as_soon_as_its_wait_does(
         let b = if is_on_gpu { on_gpu(path, &process) } else { Context::new(&config(path)) }.unwrap();
         let (get_dest, target, peer) = (a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&target.key().unwrap()).unwrap();
-        peer.faults().into_iter().for_each(|link| link.delay(Duration::from_millis(20)));
+        if let Ok(link) = peer.faults() {
+            link.delay(Duration::from_millis(20));
+        }
         get_dest.get(0, &remote, 0, LEN, 0, PROMPT).and_then(|()| remote.signal_add(0, 1, 0, PROMPT)).unwrap();
         target.wait_signal(0, Compare::Eq, 1, PATIENCE).unwrap();
         drop((target, b));

@@ -126,7 +126,10 @@ impl DevxQpPool {
 impl fmt::Display for DevxQpPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}; {}", self.adapter.nic, self.slots.lock()[&0][0].rings[0])?;
-        self.doorbell.iter().try_for_each(|doorbell| write!(f, "; {doorbell}"))
+        if let Some(doorbell) = &self.doorbell {
+            write!(f, "; {doorbell}")?;
+        }
+        Ok(())
     }
 }
 

@@ -66,7 +66,9 @@ impl FabricState {
         if let Ok((local, remote)) = self.check(hardware, qp, work) {
             // SAFETY: both ranges are in MRs, which keep them allocated and open to the NIC.
             unsafe { self.perform(hardware, work, local, remote) };
-            self.observer.iter_mut().for_each(|observer| observer());
+            if let Some(observer) = &mut self.observer {
+                observer();
+            }
         }
     }
 
