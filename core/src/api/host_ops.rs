@@ -97,7 +97,10 @@ impl Team for HostGpuAccess<'_> {
 
 /// Runs a device operation with the team that can address its memory. If it fails, `$check` gives the reason.
 macro_rules! operate {
-    ($remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $check:expr, $operation:ident($($argument:expr),*)) => {{
+    (
+        $remote:ident, $local:expr, $is_get:expr, $channel:ident, $flags:expr, $check:expr,
+        $operation:ident($($argument:expr),*)
+    ) => {{
         $remote.session.runtime.owner.check()?;
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
         let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
@@ -114,10 +117,16 @@ macro_rules! operate {
         };
         let wakeup = $remote.session.runtime.proxy.wakeup();
         // A deferred post seldom leaves the proxy anything to do.
-        if $flags.contains(Flags::DEFER) { wakeup.wake_if_sleeping() } else { wakeup.wake_for($remote.session.slot.index) }
+        if $flags.contains(Flags::DEFER) {
+            wakeup.wake_if_sleeping()
+        } else {
+            wakeup.wake_for($remote.session.slot.index)
+        }
         outcome.map_err(|status| {
             let cause = error.take().or_else(|| $check.err().filter(|error| error.status() == status));
-            cause.unwrap_or_else(|| $remote.session.explain(status, $channel, $remote.path())).during(stringify!($operation))
+            cause
+                .unwrap_or_else(|| $remote.session.explain(status, $channel, $remote.path()))
+                .during(stringify!($operation))
         })
     }};
 }

@@ -88,7 +88,8 @@ impl Connection {
     /// let peer = sender.connect(&receiver.address())?;
     /// let dst = peer.import(&pages.key()?)?;
     ///
-    /// let page = |to: u64, from: u64| HostElement { dst: &dst, dst_offset: to, src: &src, src_offset: from, bytes: 1024 };
+    /// let page =
+    ///     |to: u64, from: u64| HostElement { dst: &dst, dst_offset: to, src: &src, src_offset: from, bytes: 1024 };
     /// let options = ListOptions::default().signal(&dst, 0, SignalOp::Add, 1);
     /// assert_eq!(peer.put_list(&[page(4096, 0), page(1024, 2048)], options)?.protocol, ListProtocol::Batch);
     /// pages.wait_signal(0, Compare::Eq, 1, std::time::Duration::from_secs(10))?;

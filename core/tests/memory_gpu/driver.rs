@@ -36,7 +36,10 @@ AGAIN:
 macro_rules! call {
     ($name:literal, $($argument:expr),*) => {{
         // SAFETY: callers pass the function's arguments, each of which travels in one register.
-        let code = unsafe { DRIVER.get::<unsafe extern "C" fn($(call!(@word $argument)),*) -> u32>($name).unwrap()($($argument as u64),*) };
+        let code = unsafe {
+            let function = DRIVER.get::<unsafe extern "C" fn($(call!(@word $argument)),*) -> u32>($name).unwrap();
+            function($($argument as u64),*)
+        };
         assert_eq!(code, 0, $name);
     }};
     (@word $argument:expr) => { u64 };

@@ -69,7 +69,10 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 16, max_shrink_iters: 200, ..crate::seeded::config() })]
 
     #[test]
-    fn exactly_the_requests_inside_the_region_are_carried_out(requests in vec(request(), REQUESTS), cut in 1..200_usize) {
+    fn exactly_the_requests_inside_the_region_are_carried_out(
+        requests in vec(request(), REQUESTS),
+        cut in 1..200_usize,
+    ) {
         let (a, b) = pair(Path::Tcp);
         let buffer = b.alloc(200).unwrap();
         // SAFETY: the buffer outlives the region.

@@ -17,7 +17,10 @@ const fn size_of_field<S, F>(_: fn(&S) -> &F) -> usize {
 
 /// A field marked `as` has another path in C. A struct marked `<=` is a prefix of the header's.
 macro_rules! structs {
-    ($($(#[$meta:meta])* $name:ident $relation:tt $c:literal { $($field:ident $(as $path:literal)?: $type:ty),+ $(,)? })+) => {
+    ($(
+        $(#[$meta:meta])*
+        $name:ident $relation:tt $c:literal { $($field:ident $(as $path:literal)?: $type:ty),+ $(,)? }
+    )+) => {
         $(
             #[doc = concat!("`", $c, "`")]
             #[repr(C)]
@@ -38,8 +41,14 @@ macro_rules! structs {
         pub const LAYOUT: &[Claim] = &[$(
             (structs!(@size $relation $c), structs!(@claimed $relation $name)),
             $(
-                (concat!("offsetof(struct ", $c, ", ", structs!(@path $field $($path)?), ")"), offset_of!($name, $field)),
-                (concat!("sizeof(((struct ", $c, " *)0)->", structs!(@path $field $($path)?), ")"), size_of_field(|all: &$name| &all.$field)),
+                (
+                    concat!("offsetof(struct ", $c, ", ", structs!(@path $field $($path)?), ")"),
+                    offset_of!($name, $field),
+                ),
+                (
+                    concat!("sizeof(((struct ", $c, " *)0)->", structs!(@path $field $($path)?), ")"),
+                    size_of_field(|all: &$name| &all.$field),
+                ),
             )+
         )+];
     };

@@ -7,7 +7,10 @@ use core::mem::offset_of;
 use crate::sys::ibverbs::abi::Claim;
 
 macro_rules! structs {
-    ($($name:ident $c:literal { $($field:ident: $type:ty),+ })+ ; $($constant:ident $c_name:literal = $value:expr),+) => {
+    (
+        $($name:ident $c:literal { $($field:ident: $type:ty),+ })+ ;
+        $($constant:ident $c_name:literal = $value:expr),+
+    ) => {
         $(#[repr(C)] #[derive(Clone, Copy, Default)] pub struct $name { $(pub $field: $type),+ })+
         $(pub const $constant: u32 = $value;)+
 

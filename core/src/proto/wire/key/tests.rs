@@ -153,10 +153,12 @@ proptest! {
         base in 0..1_u64 << 60,
         fabric in any::<Option<u8>>(),
     ) {
-        let extents = Vec::from_iter(lens.iter().scan(base, |next, &len| Some((core::mem::replace(next, *next + len), len))));
+        let extents =
+            Vec::from_iter(lens.iter().scan(base, |next, &len| Some((core::mem::replace(next, *next + len), len))));
         let share = vmm(&extents, fabric.map_or(Handle::Fd, |byte| Handle::Fabric([byte; 64]))).share;
         let owner = Identity { host, process, context };
-        let key = Key { owner, region, secret, length: lens.iter().sum(), address: base, flags: KeyFlags::from_bits_retain(flags), share };
+        let flags = KeyFlags::from_bits_retain(flags);
+        let key = Key { owner, region, secret, length: lens.iter().sum(), address: base, flags, share };
         prop_assert_eq!(Key::decode(&key.encode()), Ok(key));
     }
 

@@ -338,7 +338,11 @@ unsafe impl Driver for Installed {
     }
 
     unsafe fn export_physical(&self, physical: RawPhysical, kind: Sharing) -> DriverResult<Shareable> {
-        let export = |room| call!(cuMemExportToShareableHandle(room => *mut c_void, physical => RawPhysical, kind => Sharing, 0 => u64));
+        let export = |room| {
+            call!(cuMemExportToShareableHandle(
+                room => *mut c_void, physical => RawPhysical, kind => Sharing, 0 => u64
+            ))
+        };
         // SAFETY: that call writes a new handle of the type that it is given.
         unsafe { abi::receive(kind, export) }
     }
@@ -402,7 +406,11 @@ unsafe impl Driver for Installed {
     }
 
     unsafe fn export_pool(&self, pool: RawPool, kind: Sharing) -> DriverResult<Shareable> {
-        let export = |room| call!(cuMemPoolExportToShareableHandle(room => *mut c_void, pool => RawPool, kind => Sharing, 0 => u64));
+        let export = |room| {
+            call!(cuMemPoolExportToShareableHandle(
+                room => *mut c_void, pool => RawPool, kind => Sharing, 0 => u64
+            ))
+        };
         // SAFETY: that call writes a new handle of the type that it is given.
         unsafe { abi::receive(kind, export) }
     }
