@@ -130,7 +130,7 @@ impl BothEnds {
             self.at_importer(|state| self.is_handle_live.set(state.admit(REGION, 1).is_ok()));
             self.at_importer(|state| state.retire(REGION, 1));
         }
-        self.at_importer(|state| state.end(REGION));
+        self.at_importer(|state| if is_granted { state.end(REGION) } else { state.refused(REGION) });
         self.owner.finish_if(is_granted && self.owner.holds.update(|state| state.release(PEER, REGION)));
     }
 

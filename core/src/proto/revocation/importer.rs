@@ -21,7 +21,8 @@ pub enum ImporterAction<K, I> {
 struct ImportedRegion<K, I> {
     /// Set once the owner has granted it, and kept after the last release, since the mapping stays in the cache.
     key: Option<K>,
-    /// Imports that are live, or on their way.
+    /// Imports that wait for the owner's answer, and those that it has granted and that have not ended.
+    asking: u32,
     holds: u32,
     live: Vec<I>,
     is_revoked: bool,
@@ -54,15 +55,22 @@ impl<K, I: Copy + PartialEq> ImporterState<K, I> {
     }
 
     /// Notes an import before its owner is asked, whose revocation may then come at any time. It needs
-    /// [`ImporterState::end`].
+    /// [`ImporterState::granted`] or [`ImporterState::refused`].
     pub fn begin(&mut self, region: u32) {
-        let new = || ImportedRegion { key: None, holds: 0, live: Vec::new(), is_revoked: false };
-        self.regions.entry(region).or_insert_with(new).holds += 1;
+        let new = || ImportedRegion { key: None, asking: 0, holds: 0, live: Vec::new(), is_revoked: false };
+        self.regions.entry(region).or_insert_with(new).asking += 1;
     }
 
-    /// Notes that the owner has granted a key, whose memory may then be mapped.
+    /// Notes that the owner has granted a key, whose memory may then be mapped. It needs [`ImporterState::end`].
     pub fn granted(&mut self, region: u32, key: K) {
-        self.update(region, |known| known.key = Some(key));
+        self.update(region, |known| {
+            (known.key, known.asking, known.holds) = (Some(key), known.asking - 1, known.holds + 1)
+        });
+    }
+
+    /// Notes that an import got no hold.
+    pub fn refused(&mut self, region: u32) {
+        self.update(region, |known| known.asking -= 1);
     }
 
     /// Lets an import's handles become live, unless its region was revoked meanwhile.
@@ -102,16 +110,21 @@ impl<K, I: Copy + PartialEq> ImporterState<K, I> {
     /// The peer is lost, or the session ends.
     pub fn lose(&mut self) {
         self.is_lost = true;
-        let idle = self.regions.extract_if(.., |_, known| known.holds == 0);
-        self.actions.extend(idle.filter_map(|(_, known)| known.key).map(ImporterAction::Evict));
+        for region in Vec::from_iter(self.regions.keys().copied()) {
+            self.update(region, |_| {});
+        }
     }
 
-    /// Changes a region's entry, and forgets it if that leaves it unheld and of no further use.
+    /// Changes a region's entry, and forgets what that leaves of no further use.
     fn update(&mut self, region: u32, change: impl FnOnce(&mut ImportedRegion<K, I>)) {
         let Some(known) = self.regions.get_mut(&region) else { return };
         change(known);
-        if known.holds == 0 && (known.is_revoked || self.is_lost || known.key.is_none()) {
-            self.actions.extend(self.regions.remove(&region).and_then(|known| known.key).map(ImporterAction::Evict));
+        // An import that is still asking does not keep the mapping: the owner may refuse it, and free the memory.
+        if known.holds == 0 && (known.is_revoked || self.is_lost) {
+            self.actions.extend(known.key.take().map(ImporterAction::Evict));
+        }
+        if known.asking == 0 && known.key.is_none() {
+            self.regions.remove(&region);
         }
     }
 }

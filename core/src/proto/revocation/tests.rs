@@ -61,12 +61,10 @@ impl Peer {
         }
     }
 
-    fn end_import(&mut self, now: Duration, is_granted: bool) {
+    fn end_import(&mut self, now: Duration) {
         self.state.end(REGION);
         self.act(now);
-        if is_granted {
-            self.send(now, Message::Release);
-        }
+        self.send(now, Message::Release);
     }
 
     fn receive(&mut self, now: Duration, message: Message) {
@@ -75,12 +73,12 @@ impl Peer {
                 self.state.granted(REGION, ());
                 (self.has_mapping, self.next_import) = (true, self.next_import + 1);
                 if self.state.admit(REGION, self.next_import).is_err() {
-                    return self.end_import(now, true);
+                    return self.end_import(now);
                 }
                 self.imports.push(self.next_import);
                 self.live_handles.push(self.next_import);
             }
-            Message::Refused => self.end_import(now, false),
+            Message::Refused => self.state.refused(REGION),
             _ => self.state.revoked(REGION),
         }
         self.act(now);
@@ -123,7 +121,7 @@ impl World {
         let peer = &mut self.peers[peer];
         if let Some(import) = peer.imports.pop() {
             peer.state.retire(REGION, import);
-            peer.end_import(self.now, true);
+            peer.end_import(self.now);
         }
     }
 
@@ -242,6 +240,13 @@ fn a_revocation_that_overtakes_its_grant_admits_no_import() {
     importer.end(REGION);
     let actions: Vec<_> = std::iter::from_fn(|| importer.poll_action()).collect();
     assert_eq!(actions, [ImporterAction::Acknowledge(REGION), ImporterAction::Evict("key")]);
+}
+
+#[test]
+fn a_cached_mapping_is_closed_before_the_answer_although_another_import_is_asking() {
+    let mut world = after_an_import(Reach::Ipc, 5 * MILLISECOND, true);
+    world.import(0);
+    assert_eq!((world.revoke().1, world.peers[0].has_mapping), (Ok(()), false));
 }
 
 proptest! {
