@@ -62,7 +62,8 @@ impl Update {
         !self.word.has(DescriptorFlags::SAME_GPU)
     }
 
-    /// Whether the channel has one queue, and [`Update::await_earlier_wqes`] would return [`Update::needs_sys_scope`] at once.
+    /// Whether the channel has one queue, and [`Update::await_earlier_wqes`] would return [`Update::needs_sys_scope`]
+    /// at once.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
         !self.word.has(DescriptorFlags::TWO_PATHS)

@@ -154,35 +154,36 @@ pub unsafe fn put_signal(
         let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
         let mut transfer =
             Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
-        let (context, target, source, in_channels, word) = (
+        // Fast path: a single thread's mapped word and signal are all latency, so they go before every other branch.
+        // Only the checks that make the loads safe come before the loads. Two aligned words cannot partly overlap.
+        let (to, from) = (transfer.remote.mapped, transfer.local.address);
+        let is_loadable = dst.check_same_context(&src).is_ok()
+            & dst.check_live().is_ok()
+            & dst.check_channel(channel).is_ok()
+            & src.check_read(src_offset, 8).is_ok();
+        if is_one_word(team, to, from, bytes) & (to != 0) & is_loadable {
+            let (queue, word) = (dst.queue(channel), u64::load(from));
+            if update.is_clear(queue)
+                & update.is_mapped()
+                & dst.check_write(dst_offset, 8).is_ok()
+                & signal.check_word(signal_offset, true).is_ok()
+                & signal.has_same_queues(&dst)
+                & check_flags(flags).is_ok()
+            {
+                u64::store(to, word);
+                update.apply_mapped(queue, update.needs_sys_scope());
+                return Ok(());
+            }
+        }
+        ensure!(team;
             dst.check_same_context(&src),
             dst.check_write(dst_offset, bytes),
             src.check_read(src_offset, bytes),
             dst.check_channel(channel),
             signal.check_word(signal_offset, true),
+            signal.check_same_peer(&dst),
+            check_flags(flags),
         );
-        // Fast path: a single thread's mapped word and signal are all latency, so they go before every other branch.
-        // Two aligned words cannot partly overlap.
-        let (to, from) = (transfer.remote.mapped, transfer.local.address);
-        if is_one_word(team, to, from, bytes)
-            & (to != 0)
-            & update.is_mapped()
-            & signal.has_same_queues(&dst)
-            & context.is_ok()
-            & target.is_ok()
-            & source.is_ok()
-            & in_channels.is_ok()
-            & word.is_ok()
-            & check_flags(flags).is_ok()
-        {
-            let (queue, data) = (dst.queue(channel), u64::load(from));
-            if update.is_clear(queue) {
-                u64::store(to, data);
-                update.apply_mapped(queue, update.needs_sys_scope());
-                return Ok(());
-            }
-        }
-        ensure!(team; context, target, source, in_channels, word, signal.check_same_peer(&dst), check_flags(flags));
         dst.check_apart(dst_offset, &src, src_offset, bytes)?;
         let queue = dst.queue(channel);
         let is_clear =
