@@ -36,6 +36,7 @@ pub enum Placement {
     Namespaces,
 }
 
+#[derive(Clone, Copy)]
 pub struct Setup {
     pub name: &'static str,
     pub placement: Placement,
@@ -45,7 +46,17 @@ pub struct Setup {
     pub queued: Path,
 }
 
-pub const SETUPS: &[Setup] = &[
+/// Those below, and one within a process for each path that they leave out. So a new path is tested with no edit here.
+pub static SETUPS: LazyLock<Vec<Setup>> = LazyLock::new(|| {
+    let setup = |&path: &Path| Setup { name: path.name(), placement: Placement::OneProcess, path, queued: path };
+    LISTED.iter().copied().chain(Path::ALL.iter().filter(|&&path| !is_listed(path)).map(setup)).collect()
+});
+
+fn is_listed(path: Path) -> bool {
+    LISTED.iter().any(|setup| setup.path == path)
+}
+
+const LISTED: &[Setup] = &[
     Setup { name: "mapped", placement: Placement::OneProcess, path: Path::Mapped, queued: Path::Loopback },
     Setup { name: "loopback", placement: Placement::OneProcess, path: Path::Loopback, queued: Path::Loopback },
     Setup { name: "mlx5", placement: Placement::OneProcess, path: Path::Mlx5, queued: Path::Mlx5 },
@@ -93,6 +104,11 @@ impl Setup {
         (device == Device::Cpu || self.placement != Placement::Namespaces)
             && (self.queued != Path::Verbs || NIC.is_some())
             && (self.queued != Path::Mlx5 || MLX5.is_some())
+    }
+
+    /// Whether its queued path carries active messages, and so takes faults.
+    pub fn has_messages(&self) -> bool {
+        !matches!(self.queued, Path::Verbs | Path::Mlx5)
     }
 
     /// Whether its NIC is Soft-RoCE, which is slow, and whose guest has little memory to pin.
@@ -144,8 +160,8 @@ impl Fixture {
         }
     }
 
-    /// How long a wait that must succeed may take, unless `PEAL_TEST_PATIENCE` gives the seconds. Tests on the CPU share
-    /// their cores, while a GPU's time is dear.
+    /// How long a wait that must succeed may take, unless `PEAL_TEST_PATIENCE` gives the seconds. Tests on the CPU
+    /// share their cores, while a GPU's time is dear.
     pub fn patience(&self) -> Duration {
         let given = std::env::var("PEAL_TEST_PATIENCE").ok().map(|seconds| seconds.parse().unwrap());
         Duration::from_secs(given.unwrap_or(if self.device == Device::Cpu { 30 } else { 4 }))
@@ -216,6 +232,9 @@ impl Fixture {
         match NIC.as_deref().filter(|_| self.setup.queued == Path::Verbs) {
             Some(nic) => all.extend([("verbs", "yes"), ("nic", nic)]),
             None => all.push(("verbs", "no")),
+        }
+        if !is_listed(self.setup.queued) {
+            all.extend([(self.setup.queued.name(), "yes"), ("tcp", "no")]);
         }
         if self.is_time_sliced() && self.has_slow_model() {
             // The model answers a heartbeat only between its batches of copies.

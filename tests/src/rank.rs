@@ -199,16 +199,17 @@ impl Link<'_> {
         self.from.site.call(Command::Inject(self.handle, fault))
     }
 
-    /// Holds up what is queued: by pausing a loopback link, or by stopping the peer's process, which then answers no
-    /// command either. Failing those it pauses a whole proxy: the peer's on `tcp`, and this rank's on `verbs`.
+    /// Holds up what is queued: by pausing the link within a process, or else by stopping the peer's process, which
+    /// then answers no command either. On `verbs` it pauses this rank's whole proxy.
     #[track_caller]
     pub fn set_stalled(&self, paused: bool) {
-        let pause = |rank: &Rank| rank.site.call(Command::PauseProxy { context: rank.context, paused });
-        match self.from.fixture.setup.queued {
-            Path::Loopback => self.inject(if paused { Fault::Pause } else { Fault::Resume }),
-            Path::Verbs => pause(&self.from),
-            _ if Rc::ptr_eq(&self.from.site, &self.to.site) => pause(&self.to),
-            _ => self.to.site.set_stopped(paused),
+        let setup = self.from.fixture.setup;
+        if setup.queued == Path::Verbs {
+            self.from.site.call(Command::PauseProxy { context: self.from.context, paused })
+        } else if Rc::ptr_eq(&self.from.site, &self.to.site) {
+            self.inject(if paused { Fault::Pause } else { Fault::Resume });
+        } else {
+            self.to.site.set_stopped(paused);
         }
     }
 }

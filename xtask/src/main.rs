@@ -100,10 +100,7 @@ fn perform(task: Task) -> Result<bool> {
         }
         Task::Install { prefix, profile } => install::run(&prefix, &profile)?,
         Task::Fmt => {
-            workspace::cargo("fmt --all").run()?;
-            for folder in xtask::rust_example::folders() {
-                workspace::cargo("fmt").current_dir(folder).run()?;
-            }
+            test::rustfmt()?.run()?;
             test::clang_format()?.arg("-i").run()?;
         }
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds)?,

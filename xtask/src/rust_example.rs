@@ -9,20 +9,20 @@ use anyhow::Result;
 use crate::process::Run;
 use crate::{tools, workspace};
 
-/// The folders of the examples that are crates.
-pub fn folders() -> [PathBuf; 2] {
-    ["rust", "rust-cuda"].map(folder)
-}
-
 fn folder(example: &str) -> PathBuf {
     workspace::root().join("examples").join(example)
 }
 
 /// Copies an example's crate, with its paths pointed at the checkout. `edit` gets each file's name and text.
 pub fn copy(example: &str, to: &Path, edit: impl Fn(&str, String) -> String) -> Result<()> {
-    let (from, checkout) = (folder(example), format!("\"{}/", workspace::root().display()));
-    for file in workspace::files_in(&from, &["rs", "toml", "lock"])? {
-        let (name, text) = (file.strip_prefix(&from)?, workspace::read(&file)?.replace("\"../../", &checkout));
+    copy_crate(&folder(example), to, edit)
+}
+
+/// The same for any crate that lies two folders deep.
+pub fn copy_crate(from: &Path, to: &Path, edit: impl Fn(&str, String) -> String) -> Result<()> {
+    let checkout = format!("\"{}/", workspace::root().display());
+    for file in workspace::files_in(from, &["rs", "toml", "lock"])? {
+        let (name, text) = (file.strip_prefix(from)?, workspace::read(&file)?.replace("\"../../", &checkout));
         workspace::write_if_changed(&to.join(name), &edit(&name.to_string_lossy(), text))?;
     }
     Ok(())

@@ -55,8 +55,6 @@ static void aborted(pair_t pair) {
     ASSERT(peal_host_wait_signal(pair.theirs, 0, PEAL_CMP_NE, 0, MILLISECOND_NS, NULL) == PEAL_TIMED_OUT);
 }
 
-static void not_loopback(pair_t pair) { ASSERT(peal_fault_pause(pair.connection) == PEAL_UNSUPPORTED); }
-
 static void with_pair(peal_path_t path, void (*test)(pair_t)) {
     pair_t pair = pair_over(path);
     test(pair);
@@ -64,10 +62,11 @@ static void with_pair(peal_path_t path, void (*test)(pair_t)) {
 }
 
 int main(void) {
-    with_pair(PEAL_PATH_LOOPBACK, held_back);
-    with_pair(PEAL_PATH_LOOPBACK, refused);
-    with_pair(PEAL_PATH_LOOPBACK, cut);
+    for (peal_path_t path = PEAL_PATH_LOOPBACK; path <= PEAL_PATH_TCP; path++) {
+        with_pair(path, held_back);
+        with_pair(path, refused);
+        with_pair(path, cut);
+    }
     with_pair(PEAL_PATH_LOOPBACK, aborted);
-    with_pair(PEAL_PATH_TCP, not_loopback);
     puts("passed");
 }

@@ -29,8 +29,8 @@ pub enum Op {
     Reset,
     /// Stores `value` through a peer pointer.
     StoreThrough,
-    /// The threads of a block whose index is under `bytes` store that plus 1 in their word at `local`. A new team of the
-    /// level `mode` is made between the test and the store, and then makes a fetch-add.
+    /// The threads of a block whose index is under `bytes` store that plus 1 in their word at `local`. A new team of
+    /// the level `mode` is made between the test and the store, and then makes a fetch-add.
     Diverge,
     /// Reads a signal in a loop until it has reached `value`, for at most `other` nanoseconds.
     Poll,

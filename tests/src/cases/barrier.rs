@@ -3,7 +3,7 @@
 use peal::Status;
 use peal_test_kernels::Level;
 
-use super::{BRIEF, KERNEL_LEVELS, LEVELS, always, loopback};
+use super::{BRIEF, KERNEL_LEVELS, LEVELS, always, takes_faults};
 use crate::fixture::Fixture;
 use crate::launch::{finish, teams};
 use crate::program::series;
@@ -14,7 +14,7 @@ cases! {
     a_barrier_flushes_every_channel_and_holds_every_rank: always,
     aborting_or_timing_out_leaves_a_barrier_to_go_on: always,
     a_second_caller_of_one_rank_is_refused: always,
-    a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone: loopback,
+    a_barrier_that_timed_out_is_passed_after_the_late_rank_has_gone: takes_faults,
 }
 
 /// Each rank writes to the next on several channels, deferred and with no signal. Only the first barrier makes that

@@ -7,7 +7,7 @@ use peal::Status;
 use peal_device::ALL_CHANNELS;
 use peal_test_kernels::Level;
 
-use super::{BRIEF, DATA, LEVELS, Pair, ROOMY, always, applications_memory, loopback, queued, stallable};
+use super::{BRIEF, DATA, LEVELS, Pair, ROOMY, always, applications_memory, loopback, queued, stallable, takes_faults};
 use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::protocol::{Fault, Obstacle};
@@ -18,9 +18,9 @@ cases! {
     a_post_that_times_out_fails_its_channel: stallable,
     aborting_ends_every_wait: always,
     aborting_ends_the_wait_for_a_full_queue: stallable,
-    the_fifth_of_ten_puts_is_refused: loopback,
-    a_cut_link_loses_its_peer_alone: loopback,
-    an_old_poster_cannot_reach_a_new_connection: loopback,
+    the_fifth_of_ten_puts_is_refused: takes_faults,
+    a_cut_link_loses_its_peer_alone: takes_faults,
+    an_old_poster_cannot_reach_a_new_connection: takes_faults,
     the_fifth_of_ten_puts_finds_its_region_gone: queued,
     aborting_ends_the_waits_for_an_answer_and_for_staging: stallable,
     aborting_ends_a_wait_during_a_free: |device, setup| device == Device::Gpu && loopback(device, setup),

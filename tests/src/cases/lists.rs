@@ -4,7 +4,7 @@ use peal::{ListProtocol, Path, Status};
 use peal_test_kernels::{Level, Place, Shape};
 
 use super::checks::assert_refused;
-use super::{DATA, KERNEL_LEVELS, Pair, ZEROS, always, full_speed, loopback};
+use super::{DATA, KERNEL_LEVELS, Pair, ZEROS, always, full_speed, takes_faults};
 use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::program::Program;
@@ -19,7 +19,7 @@ cases! {
     an_empty_list_still_signals: always,
     a_signal_follows_mapped_and_queued_elements: super::mapped,
     an_invalid_list_sends_nothing: full_speed,
-    a_refused_element_holds_back_the_signal: loopback,
+    a_refused_element_holds_back_the_signal: takes_faults,
     pages_go_a_layer_at_a_time: full_speed,
     strided_elements_leave_their_gaps: full_speed,
     an_invalid_strided_put_sends_nothing: full_speed,
@@ -296,7 +296,7 @@ fn an_invalid_strided_put_sends_nothing(f: &Fixture) {
 }
 
 fn the_host_takes_the_protocol_of_its_path_with_any_memory(f: &Fixture) {
-    let by_messages = matches!(f.setup.path, Path::Loopback | Path::Tcp);
+    let by_messages = f.setup.path != Path::Mapped && f.setup.has_messages();
     let protocol = if by_messages { ListProtocol::Emulation } else { ListProtocol::Batch } as u64;
     let (sender, target, memories) = (f.rank(), f.rank(), [Memory::Allocated, Memory::AllocatedHost]);
     let written = [0, 1, 2].map(|nth| (5 + nth * 10_000, 8 + nth * 9001, 9000));

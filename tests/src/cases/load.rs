@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use peal::Path;
 use peal_test_kernels::Level;
 
 use super::{DATA, Pair, always, full_speed, queued};
@@ -16,7 +15,7 @@ cases! {
     seventy_thousand_adds_on_one_queue: full_speed,
     indices_wrap: |device, setup| queued(device, setup) && full_speed(device, setup),
     a_million_numbered_puts_on_one_queue: full_speed,
-    ten_times_the_staging_both_ways_beside_a_stalled_peer: |_, setup| matches!(setup.path, Path::Loopback | Path::Tcp),
+    ten_times_the_staging_both_ways_beside_a_stalled_peer: super::stallable,
 }
 
 /// Each thread puts its number and then signals.

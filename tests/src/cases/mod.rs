@@ -92,13 +92,18 @@ fn loopback(_: Device, setup: &Setup) -> bool {
     setup.path == Path::Loopback
 }
 
+/// Where [`Link::inject`] disturbs the fixture's own path, and the two ranks share a process.
+fn takes_faults(device: Device, setup: &Setup) -> bool {
+    queued(device, setup) && setup.has_messages() && !apart(device, setup)
+}
+
 fn apart(_: Device, setup: &Setup) -> bool {
     setup.placement != Placement::OneProcess
 }
 
 /// Where [`Link::set_stalled`] holds up the fixture's own path, and nothing else of a running rank.
 fn stallable(device: Device, setup: &Setup) -> bool {
-    loopback(device, setup) || setup.path == Path::Tcp && apart(device, setup)
+    queued(device, setup) && setup.has_messages()
 }
 
 /// Where a proxy carries the fixture's own path, so that [`Link::set_stalled`] holds it up in some way.

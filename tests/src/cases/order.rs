@@ -3,7 +3,6 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use peal::Path;
 use peal_test_kernels::Level;
 
 use super::{DATA, LEVELS, Pair, ZEROS, always, full_speed, mapped};
@@ -21,7 +20,7 @@ cases! {
     a_mapped_signal_follows_queued_data: mapped,
     a_queued_signal_follows_mapped_data: mapped,
     a_mapped_signal_waits_while_queued_data_is_held_up:
-        |device, setup| mapped(device, setup) && matches!(setup.queued, Path::Loopback | Path::Tcp),
+        |device, setup| mapped(device, setup) && setup.has_messages(),
 }
 
 const BYTES: u64 = 7408;
@@ -113,7 +112,7 @@ fn a_signal_follows_the_puts_of_other_teams(f: &Fixture) {
 
 fn a_mapped_signal_follows_queued_data(f: &Fixture) {
     let pair = Pair::new(f, 6 * BYTES);
-    if f.setup.queued == Path::Loopback {
+    if f.setup.has_messages() {
         pair.link.inject(Fault::Delay(Duration::from_micros(200)));
     }
     pair.link.release(pair.to_data);

@@ -191,7 +191,7 @@ fn a_cut_cable_is_noticed_in_the_set_time(f: &Fixture) {
 }
 
 fn strangers_at_the_listener_keep_no_peer_out(f: &Fixture) {
-    let (sender, target) = (f.rank(), f.rank_with(&[("pending_connections", "4")]));
+    let (sender, target) = (f.rank(), f.rank_with(&[("pending_connections", "4"), ("tcp", "try")]));
     let address = peal::internals::wire::Address::from_bytes(&target.address).unwrap();
     let name = SocketAddr::from_abstract_name(address.socket_name()).unwrap();
     let call = |nth| -> Box<dyn Write> {

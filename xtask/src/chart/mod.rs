@@ -18,7 +18,7 @@ const CHART: &str = "docs/performance.svg";
 pub fn draw(results: &Path) -> Result<String> {
     let results = Results::parse(&workspace::read(results)?).with_context(|| results.display().to_string())?;
     workspace::write_if_changed(&workspace::root().join(CHART), &svg::render(&results))?;
-    Ok(table::render(&results))
+    Ok(format!("{}\n{}", table::render(&results), table::render_targets(&results)))
 }
 
 /// One result line.
@@ -106,7 +106,8 @@ mod tests {
 
     #[track_caller]
     fn assert_row(rows: &[&str], row: &str) {
-        let table = table::render(&Results::parse(&lines(rows)).unwrap());
+        let results = Results::parse(&lines(rows)).unwrap();
+        let table = table::render(&results) + &table::render_targets(&results);
         assert!(table.lines().any(|line| line.ends_with(row)), "{table}");
     }
 
@@ -129,7 +130,8 @@ mod tests {
     fn a_time_is_better_when_it_is_less() {
         assert_row(&["pingpong 8B - peal 2 us", "pingpong 8B - ucx 3 us"], "| 1.50× | 1× UCX | yes |");
         let mixed_units = ["proxy rtt - peal 14 us", "proxy 8B - peal 50 Mops/s"];
-        assert_row(&mixed_units, "| `rtt` | 14.0 (7.00–28.0) µs |  | under 15 µs | yes |");
+        assert_row(&mixed_units, "| `rtt` | 14.0 (7.00–28.0) µs |");
+        assert_row(&mixed_units, "| `rtt` |  | under 15 µs | yes |");
         assert_row(&["proxy rtt - peal 14 us", "proxy rtt - peal 16 us"], "| under 15 µs | no |");
         assert_row(&["proxy 7168B - peal 7.9 GB/s"], "| 8 GB/s | no |");
     }

@@ -3,8 +3,21 @@
 use super::targets::{GROUPS, Group, IMPLEMENTATIONS, Rivals, Target};
 use super::{Figure, Results, rounded};
 
+/// The manual's tables.
 pub fn render(results: &Results) -> String {
     GROUPS.iter().map(|group| table(results, group)).collect::<Vec<_>>().join("\n")
+}
+
+/// One more table, which holds each case to its target.
+pub fn render_targets(results: &Results) -> String {
+    let mut text = "### Targets\n\n| Benchmark | Case | Ratio | Target | Met |\n|---|---|---|---|---|\n".to_owned();
+    for group in GROUPS {
+        for (case, target) in group.cases.iter().filter_map(|(case, target)| Some((case, target.as_ref()?))) {
+            let verdict = judge(target, |id| results.find(group, case, id));
+            text += &format!("| {} | `{case}` | {} |\n", group.title, verdict.join(" | "));
+        }
+    }
+    text
 }
 
 fn table(results: &Results, group: &Group) -> String {
@@ -14,8 +27,13 @@ fn table(results: &Results, group: &Group) -> String {
     let all = || columns.iter().flat_map(|(id, _)| figures(id));
     let shared_unit = all().next().map(Figure::unit).filter(|&unit| all().all(|figure| figure.unit() == unit));
 
+    let ratio = |case, target: &Option<Target>| {
+        let [ratio, ..] = judge(target.as_ref()?, |id| results.find(group, case, id));
+        Some(ratio).filter(|ratio| !ratio.is_empty())
+    };
+    let ratio_heading = group.cases.iter().any(|(case, target)| ratio(case, target).is_some()).then_some("Ratio");
     let names = columns.iter().map(|(_, name)| *name);
-    let heading: Vec<_> = ["Case"].into_iter().chain(names).chain(["Ratio", "Target", "Met"]).collect();
+    let heading: Vec<_> = ["Case"].into_iter().chain(names).chain(ratio_heading).collect();
     let mut text =
         format!("### {}{}\n\n", group.title, shared_unit.map_or(String::new(), |unit| format!(", in {unit}")));
     text += &format!("| {} |\n|{}\n", heading.join(" | "), "---|".repeat(heading.len()));
@@ -27,9 +45,7 @@ fn table(results: &Results, group: &Group) -> String {
         };
         let mut cells = vec![format!("`{case}`")];
         cells.extend(columns.iter().map(|(id, _)| results.find(group, case, id).map(cell).unwrap_or_default()));
-        cells.extend(
-            target.as_ref().map(|target| judge(target, |id| results.find(group, case, id))).unwrap_or_default(),
-        );
+        cells.extend(ratio_heading.map(|_| ratio(case, target).unwrap_or_default()));
         text += &format!("| {} |\n", cells.join(" | "));
     }
     text

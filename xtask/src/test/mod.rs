@@ -8,10 +8,12 @@ mod packaged;
 mod rust_cuda;
 mod sass;
 mod schedule;
+mod structure;
+mod toy_path;
 
-use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,6 +31,7 @@ const SOURCES: &[Step] = &[
     ("fmt", format),
     ("shellcheck", shellcheck),
     ("python", other_languages::python),
+    ("structure", structure::check),
     ("no-std", no_std),
     ("rust-cuda", rust_cuda::check),
     ("header", generated_files),
@@ -42,6 +45,7 @@ const SOURCES: &[Step] = &[
 const TESTS: &[Step] = &[("tests", tests)];
 /// These replace the libraries and the command that the tests run.
 const AFTER_TESTS: &[Step] = &[
+    ("toy-path", toy),
     ("examples", examples),
     ("benchmarks", compile_benchmarks),
     ("frozen", frozen_programs),
@@ -85,10 +89,17 @@ pub fn clang_format() -> Result<Command> {
     Ok(command)
 }
 
+/// rustfmt, given every Rust source by name, so that no macro and no crate outside the workspace hides one from it.
+pub fn rustfmt() -> Result<Command> {
+    let mut sources = workspace::files_in(workspace::root(), &["rs"])?;
+    sources.retain(|source| !source.starts_with(workspace::root().join("tests/frozen")));
+    let mut command = Command::new("rustfmt");
+    command.args(["--edition", "2024"]).args(sources);
+    Ok(command)
+}
+
 fn format(tally: &mut Tally) -> Result<()> {
-    tally.check("rustfmt", cargo("fmt --all --check").run());
-    let examples = rust_example::folders().iter().try_for_each(|folder| cargo("fmt --check").current_dir(folder).run());
-    tally.check("rustfmt of the Rust examples", examples);
+    tally.check("rustfmt", rustfmt()?.arg("--check").run().context("run `cargo xtask fmt`"));
     let result = clang_format()?.args(["--dry-run", "--Werror", "--ferror-limit=1"]).run();
     tally.check("clang-format", result.context("run `cargo xtask fmt`"));
     Ok(())
@@ -111,15 +122,28 @@ fn clippy(tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-/// Builds for the GPU, because that target has no `std` to fall back on.
 fn no_std(tally: &mut Tally) -> Result<()> {
-    for package in ["peal-device", "peal"] {
+    // These are built for the GPU, because that target has no `std` to fall back on.
+    for (package, features) in [("peal-device", ""), ("peal", ""), ("peal", "alloc")] {
         let build = |subcommand, flags: &[&str]| {
-            ptx::cargo(subcommand, package)?.arg("--no-default-features").args(flags).run()
+            ptx::cargo(subcommand, package)?.args(["--no-default-features", "--features", features]).args(flags).run()
         };
         let result = build("build", &[]).and_then(|()| build("clippy", &["--", "-Dwarnings"]));
-        tally.check(&format!("{package} without std"), result);
+        tally.check(&format!("{package} without std, with the features [{features}]"), result);
     }
+    // The copy gets the checkout's versions, and leaves no lock file among the sources.
+    let copy = workspace::target().join("no-std");
+    rust_example::copy_crate(&workspace::root().join("tests/no-std"), &copy, |_, text| text)?;
+    fs::copy(workspace::root().join("Cargo.lock"), copy.join("Cargo.lock"))?;
+    let program = |arguments| cargo(arguments).current_dir(&copy).env_remove("CARGO_TARGET_DIR").run();
+    let result = program("run --quiet --release").and_then(|()| program("clippy --quiet --release -- -Dwarnings"));
+    tally.check("a put with no std and no allocator", result);
+    Ok(())
+}
+
+fn toy(tally: &mut Tally) -> Result<()> {
+    cargo_test(tally, &mut toy_path::conformance()?)?;
+    tally.check("clippy of the toy path", toy_path::clippy().run());
     Ok(())
 }
 
@@ -151,7 +175,8 @@ fn debug_library() -> Result<PathBuf> {
     Ok(workspace::target().join("debug"))
 }
 
-/// For programs that are built and never run here. It halves the time, and `header-use` makes the header's machine code.
+/// For programs that are built and never run here. It halves the time, and `header-use` makes the header's machine
+/// code.
 const PTX_ONLY: &str = "-arch=compute_90";
 
 fn examples(tally: &mut Tally) -> Result<()> {

@@ -46,7 +46,7 @@ impl Mishap {
         let mut all = vec![Self::RegionGone];
         all.extend((f.setup.queued != Path::Mlx5).then_some(Self::Stall));
         all.extend((apart(f.device, f.setup) && !f.setup.is_emulated()).then_some(Self::Kill));
-        if f.setup.queued == Path::Loopback {
+        if f.setup.has_messages() {
             all.extend([Self::Delay, Self::Refusal, Self::Cut]);
         }
         all

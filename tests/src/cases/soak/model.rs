@@ -1,4 +1,5 @@
-//! Random programs, and what they must leave in memory. The model is arrays of bytes and words, and knows nothing of peal.
+//! Random programs, and what they must leave in memory. The model is arrays of bytes and words, and knows nothing of
+//! peal.
 
 use std::ops::Range;
 
