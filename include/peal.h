@@ -820,10 +820,10 @@ peal_status_t peal_deregister(peal_region_t *region);
 
 /**
  * Ends a region, once this rank's kernels that use it have ended, and revokes its key. This rank's operations that use
- * it are delivered. Memory from `peal_alloc` is freed when no peer has it imported, which may wait for running kernels.
- * Registered memory is yours again after `PEAL_OK`: peers that reach it through a queue are cut off. `PEAL_BUSY` says
- * that a peer may still have it mapped after two seconds, or that an operation which uses it is stalled. It must then
- * outlast the context and those imports; to wait for them instead, call `peal_deregister` first.
+ * it are delivered. Memory from `peal_alloc` is freed when no peer has it imported, which may wait for running
+ * kernels. Registered memory is yours again after `PEAL_OK`: peers that reach it through a queue are cut off.
+ * `PEAL_BUSY` says that a peer may still have it mapped after two seconds, or that an operation which uses it is
+ * stalled. It must then outlast the context and those imports; to wait for them instead, call `peal_deregister` first.
  */
 peal_status_t peal_region_destroy(peal_region_t *region);
 
@@ -887,8 +887,8 @@ peal_status_t peal_connect(const peal_context_t *context,
 /**
  * Delivers what was posted, deferred operations too, and disconnects. The connection's handle and those of its imports
  * go stale. The imports must still be destroyed, before or after. It waits for as long as the peer makes progress. It
- * fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if the
- * peer stalled for the setting `timeout`. The connection has ended even so.
+ * fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if
+ * the peer stalled for the setting `timeout`. The connection has ended even so.
  */
 peal_status_t peal_connection_destroy(peal_connection_t *connection);
 
@@ -925,7 +925,7 @@ peal_status_t peal_import(const peal_connection_t *connection,
 
 /**
  * Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
- * may deregister the region. What was posted before still goes out, deferred or not, and the owner hears of the
+ * may deregister the region. What was posted before still goes out, deferred or not, and the owner learns of the
  * release only after it. The call waits for that unless the peer stalls.
  */
 peal_status_t peal_import_destroy(peal_import_t *imported);
@@ -959,8 +959,8 @@ const char *peal_import_why_not_mapped(const peal_import_t *imported);
 
 /**
  * Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
- * for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank` is
- * not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+ * for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank`
+ * is not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
  * hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
  * `peal_communicator_destroy`.
  */
@@ -1172,8 +1172,8 @@ peal_status_t peal_request_wait(const peal_request_t *request, uint64_t timeout_
 peal_status_t peal_request_release(peal_request_t *request);
 
 /**
- * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
- * as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
+ * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It
+ * counts as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
  * regions until it has run. Bad arguments fail here; for later failures see `peal_stream_take_failure`.
  */
 peal_status_t peal_stream_put_signal(const peal_import_t *dst,
@@ -1189,8 +1189,9 @@ peal_status_t peal_stream_put_signal(const peal_import_t *dst,
                                      void *stream);
 
 /**
- * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be captured
- * in a graph. Keep the region until it has run. If it times out the stream goes on: see `peal_stream_take_failure`.
+ * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be
+ * captured in a graph. Keep the region until it has run. If it times out the stream goes on: see
+ * `peal_stream_take_failure`.
  */
 peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
                                       uint64_t offset,
@@ -1207,7 +1208,7 @@ peal_status_t peal_stream_take_failure(const peal_context_t *context);
 
 /**
  * Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
- * `PEAL_UNSUPPORTED` unless the connection's path is loopback, and does not touch mapped imports.
+ * `PEAL_UNSUPPORTED` unless the connection's path is loopback or tcp, and does not touch mapped imports.
  */
 peal_status_t peal_fault_delay(const peal_connection_t *connection, uint64_t delay_ns);
 

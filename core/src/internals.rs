@@ -17,7 +17,7 @@ pub use crate::sys::page_size;
 /// Reading settings.
 #[cfg(feature = "alloc")]
 pub mod config {
-    pub use crate::proto::config::{log_level, parse_size};
+    pub use crate::proto::config::{Listen, log_level, parse_size};
 }
 
 /// The choice of a list's protocol.
@@ -31,7 +31,9 @@ pub mod list_protocol {
 pub mod revocation {
     #[cfg(feature = "std")]
     pub use crate::memory::holds::Holds;
-    pub use crate::proto::revocation::{Awaited, ImporterAction, ImporterState, OwnerState, Reach};
+    pub use crate::proto::revocation::{
+        Awaited, ImporterAction, ImporterState, LONG_TIMEOUT, OwnerState, Reach, SHORT_TIMEOUT,
+    };
 }
 
 /// The cache of mappings.

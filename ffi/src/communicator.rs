@@ -23,8 +23,8 @@ pub type peal_all_gather_t =
     Option<unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, argument: *mut c_void) -> c_int>;
 
 /// Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
-/// for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank` is
-/// not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+/// for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank`
+/// is not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
 /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
 /// `peal_communicator_destroy`.
 #[unsafe(no_mangle)]

@@ -60,8 +60,8 @@ pub unsafe extern "C" fn peal_connect(
 
 /// Delivers what was posted, deferred operations too, and disconnects. The connection's handle and those of its imports
 /// go stale. The imports must still be destroyed, before or after. It waits for as long as the peer makes progress. It
-/// fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if the
-/// peer stalled for the setting `timeout`. The connection has ended even so.
+/// fails if an operation was lost and no call has said so yet: with the channel's failure, or with `PEAL_TIMED_OUT` if
+/// the peer stalled for the setting `timeout`. The connection has ended even so.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_connection_destroy(connection: Option<Box<peal_connection_t>>) -> Status {
     destroy(connection, |connection| match connection.0 {

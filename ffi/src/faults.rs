@@ -1,4 +1,4 @@
-//! Faults of the in-process link.
+//! Injecting faults into a link that carries messages.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ fn inject(connection: Option<&peal_connection_t>, fault: impl FnOnce(&Faults)) -
 }
 
 /// Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
-/// `PEAL_UNSUPPORTED` unless the connection's path is loopback, and does not touch mapped imports.
+/// `PEAL_UNSUPPORTED` unless the connection's path is loopback or tcp, and does not touch mapped imports.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_fault_delay(connection: Option<&peal_connection_t>, delay_ns: u64) -> Status {
     inject(connection, |faults| faults.delay(Duration::from_nanos(delay_ns)))

@@ -36,7 +36,7 @@ pub unsafe extern "C" fn peal_import(
 }
 
 /// Releases an import, once this rank's kernels that use it have ended. Its handle goes stale, and its owner
-/// may deregister the region. What was posted before still goes out, deferred or not, and the owner hears of the
+/// may deregister the region. What was posted before still goes out, deferred or not, and the owner learns of the
 /// release only after it. The call waits for that unless the peer stalls.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_import_destroy(imported: Option<Box<peal_import_t>>) -> Status {

@@ -11,8 +11,8 @@ use crate::host::{CompareCode, SignalOpCode};
 use crate::import::peal_import_t;
 use crate::region::peal_region_t;
 
-/// Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It counts
-/// as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
+/// Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It
+/// counts as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
 /// regions until it has run. Bad arguments fail here; for later failures see `peal_stream_take_failure`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_stream_put_signal(
@@ -38,8 +38,9 @@ pub unsafe extern "C" fn peal_stream_put_signal(
     })
 }
 
-/// Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be captured
-/// in a graph. Keep the region until it has run. If it times out the stream goes on: see `peal_stream_take_failure`.
+/// Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be
+/// captured in a graph. Keep the region until it has run. If it times out the stream goes on: see
+/// `peal_stream_take_failure`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_stream_wait_signal(
     signal: Option<&peal_region_t>,

@@ -27,8 +27,8 @@ pub struct Connection {
     address: Address,
     /// A second connection, by messages, for the regions that the peer's NIC could not register.
     fallback: OnceLock<Box<Self>>,
-    /// Held while the fallback is being opened.
-    opening_fallback: Mutex<()>,
+    /// Whether the queues of both are linked. It is held while the fallback is being opened.
+    is_linked: Mutex<bool>,
     pub(super) context: Context,
 }
 
@@ -39,23 +39,31 @@ impl Connection {
         let session = connect(context.sessions(), context.control(), address, no_nic)?;
         let handles = runtime.sides.try_map(|side| side.peer(session.slot.index).describe(&**side, session.slot))?;
         session.set_open(true);
-        let (address, fallback, opening_fallback) = (address.clone(), OnceLock::new(), Mutex::new(()));
-        Ok(Self { session, handles, address, fallback, opening_fallback, context: context.clone() })
+        let (address, fallback, is_linked) = (address.clone(), OnceLock::new(), Mutex::new(false));
+        Ok(Self { session, handles, address, fallback, is_linked, context: context.clone() })
     }
 
     /// The connection by messages to the same peer, which is made on first use. Flushes and signals cover both.
     pub(super) fn fallback(&self) -> Result<&Self> {
-        let _opening = self.opening_fallback.lock();
-        if let Some(fallback) = self.fallback.get() {
-            return Ok(fallback);
+        let mut is_linked = self.is_linked.lock();
+        let fallback = match self.fallback.get() {
+            Some(fallback) => fallback,
+            None => {
+                let fallback =
+                    Self::connect(&self.context, &self.address, Some("cannot reach the region")).map_err(|error| {
+                        error.during("the peer's NIC could not register the region, so it needs messages")
+                    })?;
+                self.fallback.get_or_init(|| Box::new(fallback))
+            }
+        };
+        // Kernels may follow the queues' twin pointers even if this fails, so the fallback is kept for the next try.
+        if !*is_linked {
+            self.session.adopt_fallback(&fallback.session)?;
+            // Ring for deferred WQEs now: a later post on one queue would not ring for those on its twin.
+            Drain::of([&self.session], |_| true)?;
+            *is_linked = true;
         }
-        let fallback = Self::connect(&self.context, &self.address, Some("cannot reach the region"))
-            .map_err(|error| error.during("the peer's NIC could not register the region, so it needs messages"))?;
-        // Kernels may follow the queues' twin pointers from here on, so the fallback is kept even if this fails.
-        let fallback = self.fallback.get_or_init(|| Box::new(fallback));
-        self.session.adopt_fallback(&fallback.session)?;
-        // Ring for deferred WQEs now: a later post on one queue would not ring for those on its twin.
-        Drain::of([&self.session], |_| true).map(|_| &**fallback)
+        Ok(fallback)
     }
 
     /// Its session, and its fallback's if it has one.

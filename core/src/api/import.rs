@@ -12,7 +12,7 @@ use super::{Connection, Context};
 use crate::control::Grant;
 use crate::memory::Mapping;
 use crate::proto::layout::Id;
-use crate::proto::revocation::SHORT_TIMEOUT;
+use crate::proto::revocation::{ImporterState, SHORT_TIMEOUT};
 use crate::proto::wire::key::{Key, KeyFlags};
 use crate::proto::wire::share::Method;
 use crate::proxy::Addresses;
@@ -244,7 +244,8 @@ impl Import {
         let unmapped = self.mapping.take().map_or(Ok(()), Mapping::release);
         self.local_peer_memory = None;
         let ended = if std::mem::take(&mut self.is_begun) {
-            self.session.update_imports(|imports| imports.end(self.region))
+            let end = if self.is_granted { ImporterState::end } else { ImporterState::refused };
+            self.session.update_imports(|imports| end(imports, self.region))
         } else {
             Ok(())
         };

@@ -65,13 +65,14 @@ pub struct Context(Arc<ContextInner>);
 
 /// A context's threads and their state. The threads hold no reference to this, so none of them ever drops it.
 struct ContextInner {
+    /// Joined before the rest is dropped, so that this thread never frees GPU memory.
+    _proxy_thread: Worker,
     runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
     requests: Requests,
     /// `None` only while it ends.
     control: Option<Control>,
     work_thread: Option<Worker>,
-    _proxy_thread: Worker,
 }
 
 impl Context {
@@ -127,10 +128,12 @@ impl Context {
         verbs: impl FnOnce() -> Result<Arc<dyn Verbs>>,
         first_index: u32,
     ) -> Result<Self> {
-        let (work_queue, work_thread) = WorkQueue::start()?;
+        let (work_queue, jobs) = WorkQueue::new();
         let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
         let (sessions, requests) = (Sessions::new(runtime.clone()), Requests::new(config.requests)?);
-        let proxy_thread = runtime.proxy.start()?;
+        // The threads start after the large allocations, because a thread that starts without memory aborts the
+        // process.
+        let (work_thread, proxy_thread) = (runtime.work_queue.start(jobs)?, runtime.proxy.start()?);
         let control =
             Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
         let (control, work_thread) = (Some(control), Some(work_thread));

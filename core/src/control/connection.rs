@@ -167,7 +167,11 @@ fn handle_reply(session: &OutboundState, reader: &mut Reader, handler: &dyn Hand
             let reply = if received.len() == descriptors as usize {
                 Ok(Grant { rkeys, fds: received })
             } else {
-                let why = format!("only {} of {descriptors} file descriptors came; raise ulimit -n", received.len());
+                let why = format!(
+                    "only {} of {descriptors} file descriptors came; {}",
+                    received.len(),
+                    crate::sys::limits::descriptors()
+                );
                 drop(received);
                 Err(Error::new(Status::LimitReached, why))
             };

@@ -88,8 +88,8 @@ pub(super) fn out_of_turn() -> Error {
 
 /// `whose` is "this" for the local process, or "its" for the peer's.
 pub(super) fn out_of_descriptors(whose: &str) -> Error {
-    let why =
-        format_args!("{whose} process has run out of file descriptors, of which a peer takes four; raise `ulimit -n`");
+    let limit = crate::sys::limits::descriptors();
+    let why = format_args!("{whose} process has run out of file descriptors, of which a peer takes four; {limit}");
     Error::new(Status::LimitReached, why)
 }
 

@@ -47,9 +47,11 @@ impl From<core::convert::Infallible> for Error {
 }
 
 /// The result of trying one of several ways to do something.
+#[cfg(all(feature = "std", not(loom)))]
 pub(crate) type Attempt<T> = Result<T, Refusal>;
 
 /// Why one of several ways was not taken. `?` makes an [`Error`] fatal.
+#[cfg(all(feature = "std", not(loom)))]
 pub(crate) enum Refusal {
     /// The next way may work.
     Skip(Error),
@@ -57,6 +59,7 @@ pub(crate) enum Refusal {
     Fatal(Error),
 }
 
+#[cfg(all(feature = "std", not(loom)))]
 impl<E: Into<Error>> From<E> for Refusal {
     fn from(error: E) -> Self {
         Self::Fatal(error.into())

@@ -32,12 +32,15 @@ pub(crate) struct Causes {
     pub is_loss_reported: bool,
 }
 
+/// A session, and the endpoint that it posts to.
+type SessionEntry = (Weak<Session>, Arc<dyn Endpoint>);
+
 /// A context's outbound sessions, by the number of their control connection.
 pub(crate) struct Sessions {
     pub runtime: Arc<Runtime>,
     /// Each endpoint is kept beside its session, so that the control thread never holds a session: dropping the last
     /// reference to one may block in the CUDA driver.
-    table: Mutex<HashMap<u64, (Weak<Session>, Arc<dyn Endpoint>)>>,
+    table: Mutex<HashMap<u64, SessionEntry>>,
     /// The most chunks of staging that one peer may hold, as posting threads were last told.
     staging_share: Mutex<u32>,
 }

@@ -1,6 +1,6 @@
 //! A thread for jobs that may wait in the CUDA driver, which the control and proxy threads must never do.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use crate::Result;
@@ -12,12 +12,20 @@ type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 #[derive(Clone)]
 pub(crate) struct WorkQueue(Sender<Option<Job>>);
 
+/// The jobs of a queue that has no thread yet.
+pub(crate) struct Jobs(Receiver<Option<Job>>);
+
 impl WorkQueue {
-    /// The queue, and its thread, which finishes the jobs that it has when it is dropped.
-    pub fn start() -> Result<(Self, Worker)> {
-        let (sender, receiver) = mpsc::channel::<Option<Job>>();
-        let run = move |_| receiver.iter().map_while(|job| job).for_each(|job| log_failure(job()));
-        Ok((Self(sender.clone()), Worker::spawn("peal-work", move || _ = sender.send(None), run)?))
+    pub fn new() -> (Self, Jobs) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(sender), Jobs(receiver))
+    }
+
+    /// Starts the thread, which finishes the jobs that it has when it is dropped.
+    pub fn start(&self, jobs: Jobs) -> Result<Worker> {
+        let run = move |_| jobs.0.iter().map_while(|job| job).for_each(|job| log_failure(job()));
+        let sender = self.0.clone();
+        Worker::spawn("peal-work", move || _ = sender.send(None), run)
     }
 
     pub fn run(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {

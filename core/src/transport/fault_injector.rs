@@ -85,7 +85,6 @@ impl std::fmt::Debug for Faults {
 struct HeldFrame {
     frame: Frame,
     payload: usize,
-    delay_ns: u64,
     due_ns: u64,
 }
 
@@ -116,7 +115,7 @@ impl<L: Link> FaultInjector<L> {
         let frame = Frame { region: if is_refused { NO_REGION } else { frame.region }, ..*frame };
         let delay_ns = self.switches.delay_ns.load(Relaxed);
         let due_ns = if delay_ns == 0 { 0 } else { now_ns().saturating_add(delay_ns) };
-        self.held.push_back(HeldFrame { frame, payload: payload as usize, delay_ns, due_ns });
+        self.held.push_back(HeldFrame { frame, payload: payload as usize, due_ns });
     }
 
     /// Gives the link the frames that are due, and flushes it.
@@ -126,10 +125,11 @@ impl<L: Link> FaultInjector<L> {
             return Err(Error::new(Status::PeerLost, "the link was cut"));
         }
         let (now, is_paused) = (now_ns(), self.switches.is_paused.load(Acquire));
+        let delay_ns = self.switches.delay_ns.load(Relaxed);
         while !is_paused
             && self.link.room() > 0
             && self.replies_due.len() < CAPACITY
-            && let Some(HeldFrame { frame, payload, delay_ns, .. }) = self.held.pop_front_if(|held| held.due_ns <= now)
+            && let Some(HeldFrame { frame, payload, .. }) = self.held.pop_front_if(|held| held.due_ns <= now)
         {
             // SAFETY: the sender keeps the payload until a flush counts the frame, and only the inner link's flush
             // counts it.

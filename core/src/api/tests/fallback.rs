@@ -93,3 +93,27 @@ fn a_region_that_the_nic_refuses_is_reached_beside_verbs() {
     };
     assert_falls_back(&rig.process, Path::Verbs, open);
 }
+
+#[test]
+fn an_import_that_is_tried_again_links_both_paths_whichever_driver_call_failed() {
+    let rig = Rig::new();
+    let open = || rig.context(&[ON_GPU, REACHABLE, ("verbs", "try"), ("loopback", "try"), ("mapped", "no")]);
+    for step in 0.. {
+        let (managed, a, b) = (rig.process.malloc_managed(LEN), open(), open());
+        let (peer, source, usual) = (a.connect(&b.address()).unwrap(), a.alloc(LEN).unwrap(), b.alloc(LEN).unwrap());
+        let by_nic = peer.import(&usual.key().unwrap()).unwrap();
+        // SAFETY: the allocation outlives the contexts.
+        let refused = unsafe { b.register(managed.addr as *mut u8, LEN) }.unwrap();
+        let key = refused.key().unwrap();
+        rig.process.fail_after(step, crate::sys::cuda::Code::OUT_OF_MEMORY);
+        let first = peer.import(&key);
+        if rig.process.clear_faults() {
+            return assert!(step > 10);
+        }
+        let by_messages = first.or_else(|_| peer.import(&key)).unwrap();
+        let (dst, src, flag) = (for_host(by_nic.handle()), for_host(source.handle()), for_host(by_messages.handle()));
+        // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
+        let sent = unsafe { peal_device::put_signal(Thread, dst, 0, src, 0, 100, flag, 0, SignalOp::Set, 1, 0, 0) };
+        assert_eq!((sent, refused.wait_signal(0, Compare::Eq, 1, PATIENCE)), (Ok(()), Ok(1)), "step {step}");
+    }
+}

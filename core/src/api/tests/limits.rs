@@ -35,5 +35,15 @@ fn each_capacity_is_usable_to_the_last_and_then_named() {
 #[test]
 fn a_key_that_claims_too_much_is_refused_by_its_first_bytes() {
     let error = Key::decode(b"PLKY\x01\0\xff\xff\xff\x7f").unwrap_err();
-    assert_eq!(error.to_string(), "the key is corrupt: it claims a length of 2147483647 bytes, not from 14 to 5832734");
+    assert_eq!(error.to_string(), "the key is corrupt: it claims a length of 2147483647 bytes, not from 14 to 5832730");
+}
+
+#[test]
+fn an_address_offers_the_paths_that_are_on() {
+    let offered = |config| {
+        let paths = crate::proto::wire::Address::from_bytes(&Context::new(&config).unwrap().address()).unwrap().paths;
+        PATHS.map(|path| paths.contains(path))
+    };
+    assert_eq!(offered(config(Path::Mapped)), [true; 3]);
+    assert_eq!(offered(Config { tcp: Mode::No, ..config(Path::Loopback) }), [false, true, false]);
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Barrier;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::fake_gpu::{on_gpu, process};
 use super::groups::launch_with;
@@ -94,38 +94,58 @@ fn a_flush_succeeds_when_a_target_in_this_process_ends_as_soon_as_its_wait_does(
     }
 }
 
+/// Has each of `size` processes form a group and pass a barrier, with `limit` descriptors of which its standard streams
+/// take three. Each checks its outcome.
+fn form_group(size: usize, limit: u64, check: fn(crate::Result<()>) -> bool) {
+    let start = |rank| {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let child = fork(move || {
+            let (before, line) = (open_sockets().len(), theirs.try_clone().unwrap());
+            // Reading the folder takes one more.
+            let beyond_streams = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64 - 4;
+            let maximum = getrlimit(Resource::Nofile).maximum;
+            setrlimit(Resource::Nofile, Rlimit { current: Some(limit + beyond_streams), maximum }).unwrap();
+            let all_gather = move |mine: &[u8], all: &mut [u8]| {
+                send(&line, mine);
+                all.copy_from_slice(&receive(&line));
+                Ok(())
+            };
+            let context = Context::new(&Config { device: Device::Cpu, ..Config::default() }).unwrap();
+            let group = Communicator::new(&context, rank as u32, size as u32, all_gather);
+            let outcome = group.as_ref().map_err(Clone::clone).and_then(|group| group.barrier(10 * PATIENCE));
+            setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+            // Two listeners, both ends of its connection to itself, and four for each other rank.
+            assert!(outcome.is_err() || open_sockets().len() - before == 4 * size);
+            send(&theirs, b"");
+            receive(&theirs).is_empty() && check(outcome)
+        });
+        (ours, child)
+    };
+    let (lines, children): (Vec<_>, Vec<_>) = (0..size).map(start).unzip();
+    loop {
+        let all: Vec<u8> = lines.iter().flat_map(receive).collect();
+        lines.iter().for_each(|line| send(line, &all));
+        if all.is_empty() {
+            break children.into_iter().for_each(assert_succeeds);
+        }
+    }
+}
+
 #[test]
 fn sixty_four_processes_form_a_group_with_1024_descriptors_each() {
-    const SIZE: usize = 64;
+    alone(&[], || form_group(64, 1024, |outcome| outcome.is_ok()));
+}
+
+/// The manual's rule: a rank takes 4 descriptors for each rank, and 12 more. `PEAL_TEST_HUGE` tries it under 1,024.
+#[test]
+fn the_largest_group_forms_and_one_more_rank_fails_everywhere_and_names_the_limit() {
     alone(&[], || {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1024) }).unwrap();
-        let start = |rank| {
-            let (ours, theirs) = UnixStream::pair().unwrap();
-            let child = fork(move || {
-                let (before, line) = (open_sockets().len(), theirs.try_clone().unwrap());
-                let all_gather = move |mine: &[u8], all: &mut [u8]| {
-                    send(&line, mine);
-                    all.copy_from_slice(&receive(&line));
-                    Ok(())
-                };
-                let context = Context::new(&Config { device: Device::Cpu, ..Config::default() }).unwrap();
-                let group = Communicator::new(&context, rank as u32, SIZE as u32, all_gather).unwrap();
-                // Two listeners, both ends of its connection to itself, and four for each other rank.
-                assert_eq!(open_sockets().len() - before, 4 * SIZE);
-                group.barrier(10 * PATIENCE).unwrap();
-                send(&theirs, b"");
-                receive(&theirs).is_empty()
-            });
-            (ours, child)
-        };
-        let (lines, children): (Vec<_>, Vec<_>) = (0..SIZE).map(start).unzip();
-        loop {
-            let all: Vec<u8> = lines.iter().flat_map(receive).collect();
-            lines.iter().for_each(|line| send(line, &all));
-            if all.is_empty() {
-                break children.into_iter().for_each(assert_succeeds);
-            }
-        }
+        let limit = if std::env::var_os("PEAL_TEST_HUGE").is_some() { 1024 } else { 64 };
+        let largest = (limit as usize - 12) / 4;
+        form_group(largest, limit, |outcome| outcome.inspect_err(|error| eprintln!("{error}")).is_ok());
+        form_group(largest + 1, limit, |outcome| {
+            outcome.is_err_and(|error| error.to_string().contains("raise `ulimit -n`, which is "))
+        });
     });
 }
 
@@ -200,5 +220,28 @@ fn pods_with_their_own_networks_and_process_ids_map_memory_through_a_shared_fold
         send(&ours, b"");
         assert_succeeds(pod);
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+    });
+}
+
+#[test]
+fn pods_with_no_network_between_them_queue_through_the_shared_folder() {
+    in_a_new_network(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let settings = Config { socket_dir: folder.path().to_str().map(String::from), ..config(Path::Tcp) };
+        let open = || {
+            ip("link set lo up");
+            Context::new(&settings).unwrap()
+        };
+        let in_another_network = || {
+            leave_the_network();
+            open()
+        };
+        let (near, far) = (open(), std::thread::scope(|scope| scope.spawn(in_another_network).join().unwrap()));
+        let (source, target) = (near.alloc(1 << 20).unwrap(), far.alloc(1 << 20).unwrap());
+        let peer = near.connect(&far.address()).unwrap();
+        let remote = peer.import(&target.key().unwrap()).unwrap();
+        source.write(0, &pattern(1 << 20, 0)).and_then(|()| remote.put(0, &source, 0, 1 << 20, 0, PROMPT)).unwrap();
+        remote.signal_set(0, 0, 0, PROMPT).and_then(|()| peer.flush(0, PATIENCE)).unwrap();
+        assert!(remote.path() == Path::Tcp && contents(&target)[8..] == pattern(1 << 20, 0)[8..]);
     });
 }

@@ -145,3 +145,34 @@ fn a_region_may_be_read_and_written_while_a_peer_writes_it() {
         });
     }
 }
+
+#[test]
+fn registering_connecting_and_importing_go_on_while_the_data_path_is_held_up() {
+    for path in [Path::Loopback, Path::Tcp] {
+        let (a, b) = pair(path);
+        let paused = [&a, &b].map(|context| context.runtime().proxy.pause());
+        let (source, target, peer) = (a.alloc(64).unwrap(), b.alloc(64).unwrap(), a.connect(&b.address()).unwrap());
+        let remote = peer.import(&target.key().unwrap()).unwrap();
+        source.write(0, &pattern(64, 0)).and_then(|()| remote.put(0, &source, 0, 64, 0, PROMPT)).unwrap();
+        assert_eq!((remote.path(), contents(&target)), (path, vec![0; 64]));
+        drop(paused);
+        assert_eq!((peer.flush(0, PATIENCE), contents(&target)), (Ok(()), pattern(64, 0)));
+    }
+}
+
+#[test]
+fn a_delay_holds_requests_and_replies_on_every_link() {
+    const ONE_WAY: Duration = Duration::from_millis(40);
+    for path in [Path::Loopback, Path::Tcp] {
+        let (a, b) = pair(path);
+        let (target, peer) = (b.alloc(8).unwrap(), a.connect(&b.address()).unwrap());
+        let remote = peer.import(&target.key().unwrap()).unwrap();
+        peer.faults().unwrap().delay(ONE_WAY);
+        let started = Instant::now();
+        remote.signal_add(0, 1, 0, PROMPT).unwrap();
+        assert_eq!(target.wait_signal(0, crate::Compare::Eq, 1, PATIENCE), Ok(1));
+        assert!(started.elapsed() >= ONE_WAY && remote.path() == path);
+        peer.flush(0, PATIENCE).unwrap();
+        assert!(started.elapsed() >= 2 * ONE_WAY);
+    }
+}

@@ -156,7 +156,7 @@ fn a_crowd_of_peers_all_connect_at_once() {
 #[test]
 fn the_settings_decide_where_tcp_listens() {
     let default = Rank::new(&[]).address();
-    assert!(matches!(default.endpoints(), [only] if only.ip().is_loopback()) && default.paths.contains(Path::Tcp));
+    assert!(matches!(default.endpoints(), [only] if only.ip().is_loopback()));
 
     let named = Rank::new(&[("listen", "lo")]);
     let before = named.address();
@@ -169,8 +169,8 @@ fn the_settings_decide_where_tcp_listens() {
     assert_fails(Rank::start(before.identity, &[("listen", &taken)]), Status::System, "PEAL_LISTEN: listening on");
     assert_fails(Rank::start(before.identity, &[("listen", "nosuch0")]), Status::BadSetting, "lo");
 
-    let none = Rank::new(&[("tcp", "no"), ("mapped", "no")]);
-    assert_eq!((none.address().endpoints(), none.address().paths), (&[][..], [Path::Loopback].into_iter().collect()));
+    let none = Rank::new(&[("tcp", "no")]);
+    assert_eq!(none.address().endpoints(), []);
     assert_fails(none.control.listen_on_all_interfaces(), Status::Unsupported, "PEAL_TCP is no");
     assert_fails(none.connect(&none.address()).0.open_data_stream(), Status::Unreachable, "PEAL_TCP");
 }

@@ -80,7 +80,7 @@ settings! {
     mapped: Mode = Mode::Try, ModeName;
     /// Whether queued requests to a context of the same process go by the in-process link.
     loopback: Mode = Mode::Try, ModeName;
-    /// Whether the calling threads post to a ConnectX NIC themselves. This path has not yet run on a physical NIC.
+    /// Whether the calling threads post to a ConnectX NIC themselves (GDAKI).
     mlx5: Mode = Mode::Try, ModeName;
     /// Whether on `mlx5` the GPU rings the NIC's doorbell itself. Otherwise a CPU thread rings for it.
     gpu_doorbell: Mode = Mode::Try, ModeName;

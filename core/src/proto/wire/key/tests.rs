@@ -66,7 +66,7 @@ fn the_other_shares_are_these_bytes() {
     ] {
         let key = key(kind, handles);
         let bytes = key.encode();
-        assert_eq!(bytes[94..bytes.len() - 4], hex(&expected), "{kind}");
+        assert_eq!(bytes[90..bytes.len() - 4], hex(&expected), "{kind}");
         assert_eq!(Key::decode(&bytes), Ok(key));
     }
 }
@@ -75,7 +75,7 @@ fn the_other_shares_are_these_bytes() {
 fn a_read_only_key_says_so_and_offers_no_handle() {
     let [mut plain, mut shared] = [key(MemoryKind::Host, Handles::None { why: String::new() }), two_chunks()];
     (plain.share.is_read_only, shared.share.is_read_only) = (true, true);
-    assert_eq!(plain.encode()[94..99], hex("00 01 00 0000"));
+    assert_eq!(plain.encode()[90..95], hex("00 01 00 0000"));
     assert_eq!(Key::decode(&plain.encode()), Ok(plain));
     assert_refused(&shared.encode(), "do not suit");
 }
