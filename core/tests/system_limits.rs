@@ -94,6 +94,9 @@ fn each_limit_is_named_with_its_value() {
         assert_eq!(error.status(), Status::OutOfMemory);
         assert_names(error, "PEAL_CHANNELS=256, PEAL_QUEUE_DEPTH=32768");
 
+        // A thread's own arena would take 64 MiB of address space, at a time of the thread's choosing.
+        // SAFETY: it only sets a limit of the allocator.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
         // This leaves room for a default context, and not for any one of these tables.
         let second = Context::new(&config()).unwrap();
         let status = std::fs::read_to_string("/proc/self/status").unwrap();

@@ -45,8 +45,10 @@ pub(super) fn assert_falls_back(process: &std::sync::Arc<Process>, nic: Path, op
                     // SAFETY: the handles' objects are alive, and all that they lead to is this process's memory.
                     unsafe {
                         peal_device::put_signal(Thread, dst, 16, src, 16, LEN - 16, flag, 8, SignalOp::Set, n, 0, 0)
+                            .unwrap();
+                        // A kernel has queues of its own, so the host's atomic below could pass this signal.
+                        peal_device::fetch_add(Thread, flag, 0, 0, 0).unwrap();
                     }
-                    .unwrap()
                 },
                 &|n| {
                     to.put(16, &source, 16, LEN - 16, 1, Flags::DEFER).and(peer.flush(1, PATIENCE)).unwrap();

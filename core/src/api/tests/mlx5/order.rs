@@ -77,7 +77,7 @@ fn a_group_leaves_signals_as_cheap_as_they_were() {
     let (to, peer) = (&group.import_all(&source).unwrap()[0], &group.connections()[0]);
     let before = rig.nic.requests.load(SeqCst);
     to.put_signal(64, &source, 8, 8, to, 0, SignalOp::Add, 1, 0, PROMPT).unwrap();
-    assert_eq!(wait_until_idle(&peer), Ok(true));
+    assert_eq!(wait_until_idle(peer), Ok(true));
     assert_eq!((to.path(), rig.nic.requests.load(SeqCst) - before), (Path::Mlx5, 2));
 }
 
@@ -136,6 +136,6 @@ fn adaptive_routing_is_told_to_keep_order_or_else_the_nic_is_passed_over() {
 
     let Pair { to, peer, source, target } = &Pair::new(&rig, &on(CPU));
     to.put_signal(8, source, 0, 64, to, 0, SignalOp::Set, 7, 0, PROMPT).unwrap();
-    assert_eq!(wait_until_idle(&peer), Ok(true));
+    assert_eq!(wait_until_idle(peer), Ok(true));
     assert_eq!(bytes(target, 0, 72), [0; 72], "the signal overtook its data");
 }
