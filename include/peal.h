@@ -822,7 +822,7 @@ peal_status_t peal_deregister(peal_region_t *region);
  * Ends a region, once this rank's kernels that use it have ended, and revokes its key. This rank's operations that use
  * it are delivered. Memory from `peal_alloc` is freed when no peer has it imported, which may wait for running
  * kernels. Registered memory is yours again after `PEAL_OK`: peers that reach it through a queue are cut off.
- * `PEAL_BUSY` says that a peer may still have it mapped after two seconds, or that an operation which uses it is
+ * `PEAL_BUSY` says that a peer may still have it mapped after a short wait, or that an operation that uses it is
  * stalled. It must then outlast the context and those imports; to wait for them instead, call `peal_deregister` first.
  */
 peal_status_t peal_region_destroy(peal_region_t *region);

@@ -86,6 +86,13 @@ impl Import {
     }
 }
 
+pub(super) fn check_value_length(bytes: u32) -> Result<()> {
+    if (1..=8).contains(&bytes) {
+        return Ok(());
+    }
+    Err(Error::new(Status::InvalidArgument, format_args!("a value has 1 to 8 bytes, not {bytes}")))
+}
+
 pub(super) fn check_aligned(address: u64, offset: u64) -> Result<()> {
     if address.is_multiple_of(8) {
         return Ok(());

@@ -8,6 +8,7 @@ use peal_device::{
     signal_set,
 };
 
+use super::checks::check_value_length;
 use super::{Import, Region};
 use crate::{Error, Result};
 
@@ -214,7 +215,7 @@ impl Import {
             false,
             channel,
             flags,
-            self.check_range(offset, bytes.into(), true),
+            check_value_length(bytes).and_then(|()| self.check_range(offset, bytes.into(), true)),
             put_value(self.handles.host, offset, value, bytes, channel, flags.bits())
         )
     }

@@ -325,7 +325,7 @@ impl Region {
     /// Memory that peal allocated is freed when its last importer has let go; on a context with a GPU, when another
     /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that
     /// reach it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after
-    /// two seconds, or an operation that uses it is stalled. The memory must then outlast the context and those
+    /// a short wait, or an operation that uses it is stalled. The memory must then outlast the context and those
     /// imports.
     pub fn destroy(mut self) -> Result<()> {
         self.end(true)

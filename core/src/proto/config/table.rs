@@ -68,7 +68,7 @@ settings! {
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
     /// Host memory that holds arrivals until they are applied.
     inbox: u64 = 4 * MIB, PowerOfTwo(Size(256 * KIB, 256 * MIB));
-    /// How long a post, or the end of an object, waits for a peer that makes no progress.
+    /// How long a post, or the end of a connection, waits for a peer that makes no progress.
     timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
     /// How long a connect or an import waits for the peer, and how long a new connection has to show its token.
     connect_timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);

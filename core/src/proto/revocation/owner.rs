@@ -214,7 +214,10 @@ impl OwnerState {
     pub fn check_unmapped(&self, region: u32) -> Result<()> {
         match self.holders(region).filter(|(_, holder)| holder.is_mapping()).count() {
             0 => Ok(()),
-            count => Err(Error::new(Status::Busy, format_args!("{count} of its peers may still have it mapped"))),
+            count => {
+                let why = format_args!("{count} of its peers may still have it mapped, and this rank may be one");
+                Err(Error::new(Status::Busy, why))
+            }
         }
     }
 
