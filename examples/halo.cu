@@ -43,8 +43,7 @@ struct Signals {
 
 // Rank r has the tile in row `r / 2` and column `r % 2`. Steps alternate between its two copies.
 struct Solver {
-    Window<Tile> tiles;
-    Window<Signals> signals;
+    peal_window_t tiles, signals;
     uint32_t rank, steps;
     Fault *fault;
     uint64_t *ended_ns;
@@ -61,34 +60,35 @@ __device__ uint32_t frame_beyond(bool is_first) { return is_first ? 0 : TILE + 1
 __device__ peal_status_t put_row(const Solver &solver, uint32_t copy, uint64_t signal) {
     const uint32_t neighbour = solver.rank ^ 2;
     const bool is_top = solver.rank < 2;
-    return peal_put_signal_block(solver.tiles.at[neighbour], cell(copy, frame_beyond(is_top), 1), solver.tiles.local,
-                                 cell(copy, edge_of(is_top), 1), TILE * sizeof(float), solver.signals.at[neighbour],
-                                 signal, PEAL_SIGNAL_OP_ADD, 1, 0, 0);
+    return peal_put_signal_block(peal_window_at(solver.tiles, neighbour), cell(copy, frame_beyond(is_top), 1),
+                                 peal_window_local(solver.tiles), cell(copy, edge_of(is_top), 1), TILE * sizeof(float),
+                                 peal_window_at(solver.signals, neighbour), signal, PEAL_SIGNAL_OP_ADD, 1, 0, 0);
 }
 
 __device__ peal_status_t put_column(const Solver &solver, uint32_t copy, uint64_t signal) {
     const uint32_t neighbour = solver.rank ^ 1, stride = Tile::PITCH * sizeof(float);
     const bool is_left = solver.rank % 2 == 0;
-    return peal_put_strided_signal_block(solver.tiles.at[neighbour], cell(copy, 1, frame_beyond(is_left)), stride,
-                                         solver.tiles.local, cell(copy, 1, edge_of(is_left)), stride, sizeof(float),
-                                         TILE, solver.signals.at[neighbour], signal, PEAL_SIGNAL_OP_ADD, 1, 0, 0);
+    return peal_put_strided_signal_block(peal_window_at(solver.tiles, neighbour), cell(copy, 1, frame_beyond(is_left)),
+                                         stride, peal_window_local(solver.tiles), cell(copy, 1, edge_of(is_left)),
+                                         stride, sizeof(float), TILE, peal_window_at(solver.signals, neighbour), signal,
+                                         PEAL_SIGNAL_OP_ADD, 1, 0, 0);
 }
 
 // Nothing flushes: a neighbour's next edge shows that it has received this one, and has done with the one before.
 __global__ void __launch_bounds__(BLOCK_THREADS) solve(const __grid_constant__ Solver solver) {
     auto wait = [&](uint64_t signal, uint64_t least) {
-        return peal_wait_signal_block(solver.signals.local, signal, PEAL_CMP_GE, least, PATIENCE_NS, nullptr);
+        return peal_wait_signal_block(solver.signals, signal, PEAL_CMP_GE, least, PATIENCE_NS, nullptr);
     };
     for (uint32_t step = 0; step < solver.steps; step++) {
         const uint32_t next = (step + 1) % 2;
-        solver.tiles.here[next].relax(solver.tiles.here[step % 2]);
+        part_of<Tile>(solver.tiles)[next].relax(part_of<Tile>(solver.tiles)[step % 2]);
 
         // A barrier among this rank's blocks. Unlike a loop of our own, peal's wait has a deadline and applies
         // arrivals.
         __syncthreads();
         if (threadIdx.x == 0) {
             __threadfence();
-            atomicAdd(&solver.signals.here->blocks_done, 1);
+            atomicAdd(&part_of<Signals>(solver.signals)->blocks_done, 1);
         }
         solver.fault->check(wait(offsetof(Signals, blocks_done), uint64_t(step + 1) * gridDim.x), step);
 
@@ -125,16 +125,17 @@ int main(int argc, char **argv) {
 
     Rank::run(job, [&](Rank &rank) {
         const uint32_t top = rank.number / 2 * TILE, left = rank.number % 2 * TILE;
-        const Solver solver{rank.share<Tile>(2), rank.share<Signals>(1),        rank.number, steps,
-                            rank.fault,          rank.allocate<uint64_t>(steps)};
-        start<<<rank.blocks(TILE), BLOCK_THREADS, 0, rank.stream>>>(solver.tiles.here, top, left);
+        const peal_win_t *tiles = rank.share(2 * sizeof(Tile)), *signals = rank.share(sizeof(Signals));
+        const Solver solver{peal_win_handle(tiles),        peal_win_handle(signals), rank.number, steps, rank.fault,
+                            rank.allocate<uint64_t>(steps)};
+        start<<<rank.blocks(TILE), BLOCK_THREADS, 0, rank.stream>>>(part_of<Tile>(tiles), top, left);
         Rank::load(solve);
         rank.meet();
 
         solve<<<rank.blocks(TILE), BLOCK_THREADS, 0, rank.stream>>>(solver);
         rank.meet();
 
-        if (!equals_one_rank_run(rank, solver.tiles.here + steps % 2, top, left, steps))
+        if (!equals_one_rank_run(rank, part_of<Tile>(tiles) + steps % 2, top, left, steps))
             fail("the tile of rank " + std::to_string(rank.number), "it differs from the one-rank run");
         rank.meet();
         if (rank.number == 0)

@@ -64,16 +64,18 @@ __global__ void fill_cache(uint4 *cache) {
 
 // One rank's side of the transfers.
 struct Kv {
-    Kv(Rank &self, uint32_t transfers)
-        : cache(self.share<uint4>(PLANES * POOL_PAGES * PAGE_VECTORS)), mailbox(self.share<Mailbox>(1)),
-          tables(self.upload(draw_tables(transfers))), requested_ns(self.allocate<uint64_t>(transfers)),
-          arrived_ns(self.allocate<unsigned long long>(transfers)), fault(self.fault), channels(self.channels),
-          blocks(self.blocks(LAYERS)) {
-        if (self.number == PREFILL) fill_cache<<<blocks, BLOCK_THREADS, 0, self.stream>>>(cache.here);
+    Kv(Rank &self, uint32_t transfers) : Kv(self, transfers, self.share(page_offset(PLANES, 0))) {}
+
+    Kv(Rank &self, uint32_t transfers, const peal_win_t *pages)
+        : cache(peal_win_handle(pages)), mailbox(peal_win_handle(self.share(sizeof(Mailbox)))),
+          pages(part_of<uint4>(pages)), tables(self.upload(draw_tables(transfers))),
+          requested_ns(self.allocate<uint64_t>(transfers)), arrived_ns(self.allocate<unsigned long long>(transfers)),
+          fault(self.fault), channels(self.channels), blocks(self.blocks(LAYERS)) {
+        if (self.number == PREFILL) fill_cache<<<blocks, BLOCK_THREADS, 0, self.stream>>>(this->pages);
     }
 
-    Window<uint4> cache;
-    Window<Mailbox> mailbox;
+    peal_window_t cache, mailbox;
+    uint4 *pages;
     const Tables *tables;
     uint64_t *requested_ns;
     unsigned long long *arrived_ns;
@@ -86,28 +88,30 @@ __device__ inline uint64_t layer_signal(uint32_t layer) { return offsetof(Mailbo
 // The decoding rank sends its page table. One warp.
 __global__ void request_pages(Kv kv, uint32_t transfer) {
     if (threadIdx.x == 0) kv.requested_ns[transfer] = clock_ns();
-    for (uint32_t i = threadIdx.x; i < PAGES; i += LANES) kv.mailbox.here->to[i] = kv.tables[transfer].to[i];
-    const peal_remote_t mailbox = kv.mailbox.at[PREFILL];
+    for (uint32_t i = threadIdx.x; i < PAGES; i += LANES)
+        part_of<Mailbox>(kv.mailbox)->to[i] = kv.tables[transfer].to[i];
+    const peal_remote_t mailbox = peal_window_at(kv.mailbox, PREFILL);
     const uint64_t table = offsetof(Mailbox, to);
-    kv.fault->check(peal_put_signal_warp(mailbox, table, kv.mailbox.local, table, sizeof(Mailbox::to), mailbox,
-                                         offsetof(Mailbox, requests), PEAL_SIGNAL_OP_ADD, 1, 0, 0),
+    kv.fault->check(peal_put_signal_warp(mailbox, table, peal_window_local(kv.mailbox), table, sizeof(Mailbox::to),
+                                         mailbox, offsetof(Mailbox, requests), PEAL_SIGNAL_OP_ADD, 1, 0, 0),
                     transfer);
 }
 
 // The prefilling rank waits for that table. Then a block makes a layer's list from the two tables, and puts it.
 __global__ void __launch_bounds__(BLOCK_THREADS) send_layers(Kv kv, uint32_t transfer) {
     __shared__ peal_list_element_t list[PIECES_OF_LAYER];
-    kv.fault->check(peal_wait_signal_block(kv.mailbox.local, offsetof(Mailbox, requests), PEAL_CMP_GT, transfer,
-                                           PATIENCE_NS, nullptr),
-                    transfer);
+    kv.fault->check(
+        peal_wait_signal_block(kv.mailbox, offsetof(Mailbox, requests), PEAL_CMP_GT, transfer, PATIENCE_NS, nullptr),
+        transfer);
     for (uint32_t layer = blockIdx.x; layer < LAYERS; layer += gridDim.x) {
         if (threadIdx.x < PIECES_OF_LAYER) {
             const uint32_t plane = 2 * layer + threadIdx.x / PAGES, nth = threadIdx.x % PAGES;
-            list[threadIdx.x] = {kv.cache.at[DECODE], page_offset(plane, kv.mailbox.here->to[nth]), kv.cache.local,
+            list[threadIdx.x] = {peal_window_at(kv.cache, DECODE),
+                                 page_offset(plane, part_of<Mailbox>(kv.mailbox)->to[nth]), peal_window_local(kv.cache),
                                  page_offset(plane, kv.tables[transfer].from[nth]), PAGE_BYTES};
         }
-        kv.fault->check(peal_put_list_signal_block(list, PIECES_OF_LAYER, kv.mailbox.at[DECODE], layer_signal(layer),
-                                                   PEAL_SIGNAL_OP_ADD, 1, layer % kv.channels, 0),
+        kv.fault->check(peal_put_list_signal_block(list, PIECES_OF_LAYER, peal_window_at(kv.mailbox, DECODE),
+                                                   layer_signal(layer), PEAL_SIGNAL_OP_ADD, 1, layer % kv.channels, 0),
                         transfer);
     }
 }
@@ -129,14 +133,14 @@ inline void launch_send_layers(const Kv &kv, uint32_t transfer, cudaStream_t str
 __global__ void __launch_bounds__(BLOCK_THREADS) receive_layers(Kv kv, uint32_t transfer) {
     for (uint32_t layer = blockIdx.x; layer < LAYERS; layer += gridDim.x) {
         kv.fault->check(
-            peal_wait_signal_block(kv.mailbox.local, layer_signal(layer), PEAL_CMP_GT, transfer, PATIENCE_NS, nullptr),
+            peal_wait_signal_block(kv.mailbox, layer_signal(layer), PEAL_CMP_GT, transfer, PATIENCE_NS, nullptr),
             transfer);
         if (threadIdx.x == 0) atomicMax(&kv.arrived_ns[transfer], clock_ns());
         bool is_right = true;
         for (uint32_t nth = threadIdx.x / LANES; nth < 2 * POOL_PAGES; nth += blockDim.x / LANES) {
             const uint32_t plane = 2 * layer + nth / POOL_PAGES, page = nth % POOL_PAGES;
             const uint32_t source = kv.tables[transfer].holds[page];
-            const uint4 *found = kv.cache.here + page_offset(plane, page) / sizeof(uint4);
+            const uint4 *found = kv.pages + page_offset(plane, page) / sizeof(uint4);
             for (uint32_t i = threadIdx.x % LANES; i < PAGE_VECTORS; i += LANES)
                 is_right &= equal(found[i],
                                   source == BLANK ? uint4{} : content(page_offset(plane, source) / sizeof(uint4) + i));

@@ -16,9 +16,10 @@ int main(int argc, char **argv) {
     const Shape shape = size == "real" ? REAL : SMALL;
 
     Rank::run(job, [&](Rank &rank) {
-        const PealWire wire{rank.share<char>(Layout(shape).bytes)};
+        const peal_win_t *win = rank.share(Layout(shape).bytes);
+        const PealWire wire = rank.open<PealWire>(win);
         const uint32_t tokens = senders == "all" || rank.number == 0 ? shape.tokens : 0;
-        const Moe moe(rank, wire.window.here, shape, tokens, iterations);
+        const Moe moe(rank, part_of<char>(win), shape, tokens, iterations);
         Rank::load(dispatch<true, PealWire>);
         Rank::load(combine<true, PealWire>);
         rank.meet();

@@ -9,19 +9,30 @@
 
 // All that the kernels ask of peal. The benchmark puts raw pointers in its place.
 struct PealWire {
-    Window<char> window;
+    peal_local_t local;
+    peal_remote_t at[MOE_RANKS];
+    peal_local_view_t local_view;
+    peal_remote_view_t view_at[MOE_RANKS];
 
+    __device__ static PealWire of(peal_window_t window) {
+        PealWire wire;
+        wire.local_view = peal_view(wire.local = peal_window_local(window));
+        for (uint32_t rank = 0; rank < MOE_RANKS; rank++)
+            wire.view_at[rank] = peal_view(wire.at[rank] = peal_window_at(window, rank));
+        return wire;
+    }
     __device__ peal_status_t put_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t channel,
-                                      uint32_t flags) const {
-        return peal_put_warp(window.at[rank], to, window.local, from, bytes, channel, flags);
+                                      bool defers) const {
+        return peal_put_warp(view_at[rank], to, local_view, from, bytes, channel,
+                             PEAL_ALIGNED | (defers ? PEAL_DEFER : 0));
     }
     __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t channel) const {
-        return peal_signal_add(window.at[rank], signal, value, channel, 0);
+        return peal_signal_add(at[rank], signal, value, channel, 0);
     }
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
-        return peal_wait_signal_block(window.local, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen);
+        return peal_wait_signal_block(local_view, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen);
     }
-    __device__ peal_status_t reset(uint64_t signal) const { return peal_signal_reset(window.local, signal); }
+    __device__ peal_status_t reset(uint64_t signal) const { return peal_signal_reset(local, signal); }
 };
 
 // Offsets into a rank's window. Iterations alternate between two copies of what peers write. A `lane` is one local
@@ -118,8 +129,8 @@ template <class Wire> __device__ void send_tokens(const Moe &moe, const Wire &wi
         const uint32_t slot =
             __shfl_sync(~0u, threadIdx.x % LANES == 0 ? atomicAdd(&moe.slots_taken[expert], 1) : 0, 0);
         const uint64_t to = moe.layout.recv(iteration, moe.lane_at(expert), slot), from = moe.layout.send(number);
-        const uint32_t flags = slot % 4 == 3 ? 0 : PEAL_DEFER;
-        moe.fault->check(wire.put_warp(expert % MOE_RANKS, to, from, shape.token_bytes(), moe.channel(expert), flags),
+        const bool defers = slot % 4 != 3;
+        moe.fault->check(wire.put_warp(expert % MOE_RANKS, to, from, shape.token_bytes(), moe.channel(expert), defers),
                          iteration);
     }
 }
@@ -196,8 +207,8 @@ template <class Wire> __device__ void send_results(const Moe &moe, const Wire &w
             const uint32_t *message = moe.at<uint32_t>(moe.layout.recv(iteration, lane, slot));
             const uint64_t to = moe.layout.back(iteration, expert, message[0]), from = moe.layout.result(lane, slot);
             run_expert(moe.shape, expert, message, moe.at<uint4>(from));
-            const uint32_t flags = slot % 4 == 3 ? 0 : PEAL_DEFER;
-            moe.fault->check(wire.put_warp(owner, to, from, moe.shape.result_bytes(), moe.channel(expert), flags),
+            const bool defers = slot % 4 != 3;
+            moe.fault->check(wire.put_warp(owner, to, from, moe.shape.result_bytes(), moe.channel(expert), defers),
                              iteration);
         }
         __syncthreads();

@@ -38,10 +38,27 @@ typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
 #define PEAL_LAYOUT 5
 
 /**
+ * How many numbered barriers a group has for its kernels.
+ */
+#define PEAL_BARRIERS 1024
+
+/**
  * Flag: the operation may be held back until a later one on its channel is posted without this flag, or the channel
  * is flushed or fills up. It saves a doorbell.
  */
 #define PEAL_DEFER 1
+
+/**
+ * Flag of a put, a put with signal or a get: both addresses and the length are multiples of 16, or else the call gives
+ * `Misaligned`. As a constant, it leaves the code for other alignments out of the kernel.
+ */
+#define PEAL_ALIGNED 2
+
+/**
+ * Flag of a put or a put with signal: its bytes were written where `put_pointer` said. If that was the peer's own
+ * memory, nothing is left to copy.
+ */
+#define PEAL_IN_PLACE 4
 
 /**
  * A timeout that never passes.
@@ -78,7 +95,7 @@ enum peal_status_t
      */
     PEAL_OUT_OF_RANGE = 3,
     /**
-     * A signal or an atomic is not on an 8-byte boundary.
+     * A signal or an atomic is not on an 8-byte boundary, or a packet or an aligned copy not on a 16-byte one.
      */
     PEAL_MISALIGNED = 4,
     /**
@@ -161,6 +178,10 @@ enum peal_status_t
      * A bug in peal.
      */
     PEAL_INTERNAL = 24,
+    /**
+     * The import's path is not among those that the kernel was compiled for.
+     */
+    PEAL_OUTSIDE_PATH_SET = 25,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -480,6 +501,11 @@ typedef struct peal_pool_t peal_pool_t;
 typedef struct peal_region_t peal_region_t;
 
 /**
+ * This rank's share of a window: a region of its own, and an import of each rank's. Any threads may use it at once.
+ */
+typedef struct peal_win_t peal_win_t;
+
+/**
  * Names one of this rank's regions. Opaque; all zeros is no region. It may be copied freely and used from any
  * thread, but not after its context has been destroyed.
  */
@@ -520,6 +546,18 @@ typedef struct peal_group_t {
     uint64_t descriptor;
     uint64_t tag;
 } peal_group_t;
+
+/**
+ * Names a window: one region on each rank of a group. Opaque; all zeros is no window. It may be copied freely and used
+ * from any thread, but not after its context has been destroyed.
+ */
+typedef struct peal_window_t {
+    struct peal_group_t members;
+    struct peal_local_t local;
+    uint64_t pointer;
+    uint32_t rank;
+    uint32_t size;
+} peal_window_t;
 
 /**
  * One put of a host's list. It will never gain a field.
@@ -635,6 +673,27 @@ typedef struct peal_posted_t {
  * several at once. It must return, and must not call peal.
  */
 typedef void (*peal_log_callback_t)(peal_log_level_t level, const char *message, void *argument);
+
+/**
+ * An import that has been checked once. Opaque. Like a peer pointer it is valid until the import is released, and may
+ * be kept from one kernel to the next. It works on every path, and saves time on `mapped`.
+ */
+typedef struct peal_remote_view_t {
+    uint64_t pointer;
+    uint64_t limit;
+    uint64_t queues;
+    struct peal_remote_t handle;
+} peal_remote_view_t;
+
+/**
+ * One of this rank's regions that has been checked once. Opaque. It is valid until the region is deregistered, and may
+ * be kept from one kernel to the next.
+ */
+typedef struct peal_local_view_t {
+    uint64_t pointer;
+    uint64_t limit;
+    struct peal_local_t handle;
+} peal_local_view_t;
 
 /**
  * One put of a list. It will never gain a field.
@@ -941,6 +1000,13 @@ peal_remote_t peal_import_handle(const peal_import_t *imported);
 uint64_t peal_import_size(const peal_import_t *imported);
 
 /**
+ * The first byte of the peer's region as the context's kernels have it mapped, for a tensor or a TMA descriptor. Stores
+ * through it count as puts on every channel. It is valid until the import is destroyed. It is null if the import is not
+ * mapped, or `imported` is null.
+ */
+void *peal_import_pointer(const peal_import_t *imported);
+
+/**
  * Gives the path that puts and gets on the import take. It never changes.
  */
 peal_status_t peal_import_path(const peal_import_t *imported, peal_path_t *path);
@@ -960,7 +1026,7 @@ const char *peal_import_why_not_mapped(const peal_import_t *imported);
 /**
  * Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
  * for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank`
- * is not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+ * is not below its `size`. `all_gather` and `argument` are kept for the group's other collective calls. If the ranks span
  * hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
  * `peal_communicator_destroy`.
  */
@@ -1013,6 +1079,42 @@ peal_status_t peal_communicator_import_all(const peal_communicator_t *communicat
  * `peal_barrier` for host threads. It flushes their channels, and is apart from the kernels' barrier.
  */
 peal_status_t peal_host_barrier(const peal_communicator_t *communicator, uint64_t timeout_ns);
+
+/**
+ * Makes a window of zeros, with `bytes` on this rank, as `peal_alloc` does. Every rank calls this, each with a size of
+ * its own. If one rank fails, all do, unless its `communicator` is null. End it with `peal_win_destroy`.
+ */
+peal_status_t peal_win_alloc(const peal_communicator_t *communicator, uint64_t bytes, peal_win_t **win);
+
+/**
+ * The same, of memory that each rank has, as `peal_register` takes it. The memory must stay valid until
+ * `peal_win_destroy` has returned `PEAL_OK`.
+ */
+peal_status_t peal_win_register(const peal_communicator_t *communicator,
+                                void *pointer,
+                                uint64_t bytes,
+                                peal_win_t **win);
+
+/**
+ * Ends the window's imports and then its region, as `peal_import_destroy` and `peal_region_destroy` do, once this
+ * rank's kernels that use it have ended. Pass a barrier first, so that no rank still uses this one's part.
+ */
+peal_status_t peal_win_destroy(peal_win_t *win);
+
+/**
+ * The handle that this rank's kernels take. It is all zeros if `win` is null.
+ */
+peal_window_t peal_win_handle(const peal_win_t *win);
+
+/**
+ * This rank's part, which the window owns. It is null if `win` is.
+ */
+const peal_region_t *peal_win_region(const peal_win_t *win);
+
+/**
+ * The import of a rank's part, which the window owns. It is null if `win` is, or has no such rank.
+ */
+const peal_import_t *peal_win_import(const peal_win_t *win, uint32_t rank);
 
 /**
  * `peal_put` from a host thread. The source may be reused after `peal_host_flush`.
@@ -1316,14 +1418,17 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
 /* ---- The device side: inlined into the calling kernel, with nothing to link. ----
  *
  * Handles. Each is all zeros, or comes from a context on this GPU that is still alive. It may be stale: that is
- * checked, as are ranges, channels and alignment. No region or import is destroyed while a call uses it.
+ * checked, as are ranges, channels and alignment. No region or import is destroyed while a call uses it, nor
+ * before the last use of its views.
  *
  * Memory. No other thread writes the bytes that an operation reads, or touches those that it writes, until a flush or
  * a signal has ordered it after the operation. A signal is 8 bytes of a region, at an address that is a multiple of 8.
  *
  * Levels. A function with no suffix is called by any thread on its own. At _warp and _block, every thread of the warp
  * or block that has not exited calls with equal arguments; the call synchronises them on entry and exit, and gives all
- * one status. _block uses the barrier of __syncthreads, and a few bytes of shared memory.
+ * one status. _block uses the barrier of __syncthreads, and a few bytes of shared memory. _warpgroup is the same for
+ * 128 threads that start at a multiple of 128, or as many as the block has left, none of which has exited. Warpgroup n
+ * uses barrier 15 - n.
  *
  * Failure is a status, never a trap, and peal_last_error() knows nothing of it; peal_connection_check() tells the host
  * of a failed channel. Every wait has a deadline: its own, or for a post the setting `timeout`, which counts only time in
@@ -1331,315 +1436,26 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
 #ifdef __CUDACC__
 #define PEAL_DEVICE __device__ __forceinline__
 
-/**
- * Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
- * the same memory, they must be equal or apart.
- */
-PEAL_DEVICE
-peal_status_t peal_put(peal_remote_t dst,
-                       uint64_t dst_offset,
-                       peal_local_t src,
-                       uint64_t src_offset,
-                       uint64_t bytes,
-                       uint32_t channel,
-                       uint32_t flags);
+/* Define PEAL_PATHS as one of these before the #include, and this file's kernels have code only for those paths. An
+ * import outside the set gives PEAL_OUTSIDE_PATH_SET. NIC stands for mlx5 and verbs. */
+#define PEAL_PATHS_MAPPED 1
+#define PEAL_PATHS_MAPPED_AND_NIC 2
+#define PEAL_PATHS_ALL 3
+#ifndef PEAL_PATHS
+#define PEAL_PATHS PEAL_PATHS_ALL
+#elif PEAL_PATHS != PEAL_PATHS_MAPPED && PEAL_PATHS != PEAL_PATHS_MAPPED_AND_NIC && PEAL_PATHS != PEAL_PATHS_ALL
+#error "PEAL_PATHS must be PEAL_PATHS_MAPPED, PEAL_PATHS_MAPPED_AND_NIC or PEAL_PATHS_ALL"
+#endif
 
-/**
- * `peal_put`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_warp(peal_remote_t dst,
-                            uint64_t dst_offset,
-                            peal_local_t src,
-                            uint64_t src_offset,
-                            uint64_t bytes,
-                            uint32_t channel,
-                            uint32_t flags);
-
-/**
- * `peal_put`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_block(peal_remote_t dst,
-                             uint64_t dst_offset,
-                             peal_local_t src,
-                             uint64_t src_offset,
-                             uint64_t bytes,
-                             uint32_t channel,
-                             uint32_t flags);
-
-/**
- * Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an earlier put
- * or signal wrote, flush between them.
- */
-PEAL_DEVICE
-peal_status_t peal_get(peal_local_t dst,
-                       uint64_t dst_offset,
-                       peal_remote_t src,
-                       uint64_t src_offset,
-                       uint64_t bytes,
-                       uint32_t channel,
-                       uint32_t flags);
-
-/**
- * `peal_get`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_get_warp(peal_local_t dst,
-                            uint64_t dst_offset,
-                            peal_remote_t src,
-                            uint64_t src_offset,
-                            uint64_t bytes,
-                            uint32_t channel,
-                            uint32_t flags);
-
-/**
- * `peal_get`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_get_block(peal_local_t dst,
-                             uint64_t dst_offset,
-                             peal_remote_t src,
-                             uint64_t src_offset,
-                             uint64_t bytes,
-                             uint32_t channel,
-                             uint32_t flags);
-
-/**
- * A put, then one update of a signal of the same peer, which is seen only after the last byte.
- */
-PEAL_DEVICE
-peal_status_t peal_put_signal(peal_remote_t dst,
-                              uint64_t dst_offset,
-                              peal_local_t src,
-                              uint64_t src_offset,
-                              uint64_t bytes,
-                              peal_remote_t signal,
-                              uint64_t signal_offset,
-                              peal_signal_op_t op,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * `peal_put_signal`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_signal_warp(peal_remote_t dst,
-                                   uint64_t dst_offset,
-                                   peal_local_t src,
-                                   uint64_t src_offset,
-                                   uint64_t bytes,
-                                   peal_remote_t signal,
-                                   uint64_t signal_offset,
-                                   peal_signal_op_t op,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_put_signal`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_signal_block(peal_remote_t dst,
-                                    uint64_t dst_offset,
-                                    peal_local_t src,
-                                    uint64_t src_offset,
-                                    uint64_t bytes,
-                                    peal_remote_t signal,
-                                    uint64_t signal_offset,
-                                    peal_signal_op_t op,
-                                    uint64_t value,
-                                    uint32_t channel,
-                                    uint32_t flags);
-
-/**
- * Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
- */
-PEAL_DEVICE
-peal_status_t peal_put_value(peal_remote_t dst,
-                             uint64_t dst_offset,
-                             uint64_t value,
-                             uint32_t bytes,
-                             uint32_t channel,
-                             uint32_t flags);
-
-/**
- * `peal_put_value`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_value_warp(peal_remote_t dst,
-                                  uint64_t dst_offset,
-                                  uint64_t value,
-                                  uint32_t bytes,
-                                  uint32_t channel,
-                                  uint32_t flags);
-
-/**
- * `peal_put_value`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_value_block(peal_remote_t dst,
-                                   uint64_t dst_offset,
-                                   uint64_t value,
-                                   uint32_t bytes,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * Adds `value` to a peer's signal, after every put and get before it on the channel.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_add(peal_remote_t dst,
-                              uint64_t offset,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * `peal_signal_add`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_add_warp(peal_remote_t dst,
-                                   uint64_t offset,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_signal_add`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_add_block(peal_remote_t dst,
-                                    uint64_t offset,
-                                    uint64_t value,
-                                    uint32_t channel,
-                                    uint32_t flags);
-
-/**
- * Stores `value` in a peer's signal, after every put and get before it on the channel.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_set(peal_remote_t dst,
-                              uint64_t offset,
-                              uint64_t value,
-                              uint32_t channel,
-                              uint32_t flags);
-
-/**
- * `peal_signal_set`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_set_warp(peal_remote_t dst,
-                                   uint64_t offset,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_signal_set`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_signal_set_block(peal_remote_t dst,
-                                    uint64_t offset,
-                                    uint64_t value,
-                                    uint32_t channel,
-                                    uint32_t flags);
-
-/**
- * Adds `value` to a peer's word, and waits for what it held. `old` may be null.
- */
-PEAL_DEVICE
-peal_status_t peal_fetch_add(peal_remote_t dst,
-                             uint64_t offset,
-                             uint64_t value,
-                             uint32_t channel,
-                             uint64_t *old);
-
-/**
- * `peal_fetch_add`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_fetch_add_warp(peal_remote_t dst,
-                                  uint64_t offset,
-                                  uint64_t value,
-                                  uint32_t channel,
-                                  uint64_t *old);
-
-/**
- * `peal_fetch_add`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_fetch_add_block(peal_remote_t dst,
-                                   uint64_t offset,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint64_t *old);
-
-/**
- * Stores `value` in a peer's word if it holds `expected`, and waits for what it held. `old` may be null.
- */
-PEAL_DEVICE
-peal_status_t peal_compare_swap(peal_remote_t dst,
-                                uint64_t offset,
-                                uint64_t expected,
-                                uint64_t value,
-                                uint32_t channel,
-                                uint64_t *old);
-
-/**
- * `peal_compare_swap`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_compare_swap_warp(peal_remote_t dst,
-                                     uint64_t offset,
-                                     uint64_t expected,
-                                     uint64_t value,
-                                     uint32_t channel,
-                                     uint64_t *old);
-
-/**
- * `peal_compare_swap`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_compare_swap_block(peal_remote_t dst,
-                                      uint64_t offset,
-                                      uint64_t expected,
-                                      uint64_t value,
-                                      uint32_t channel,
-                                      uint64_t *old);
+/* Define PEAL_OPS as some of these bits before the #include, and the compiler reads only those families. */
+#define PEAL_OPS_RMA 1
+#define PEAL_OPS_SIGNALS 2
+#define PEAL_OPS_ATOMICS 4
+#define PEAL_OPS_BARRIERS 8
+#define PEAL_OPS_LISTS 16
+#ifndef PEAL_OPS
+#define PEAL_OPS 31
+#endif
 
 /**
  * Waits until everything posted before it on the channel, or on `PEAL_ALL_CHANNELS`, is visible at the peer, its
@@ -1647,20 +1463,9 @@ peal_status_t peal_compare_swap_block(peal_remote_t dst,
  * peer is lost, the one flush of operations that had all arrived before then still succeeds.
  */
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
-
-/**
- * `peal_flush`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
-
-/**
- * `peal_flush`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
 PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns);
 
 /**
  * Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
@@ -1668,246 +1473,44 @@ PEAL_DEVICE peal_status_t peal_flush_block(peal_peer_t peer, uint32_t channel, u
  * not wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory
  * for constant, and drops the load after a second wait.
  */
-PEAL_DEVICE
-peal_status_t peal_wait_signal(peal_local_t signal,
-                               uint64_t offset,
-                               peal_cmp_t compare,
-                               uint64_t value,
-                               uint64_t timeout_ns,
-                               uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warpgroup(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
 
 /**
- * `peal_wait_signal`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
+ * The same, through a view.
  */
-PEAL_DEVICE
-peal_status_t peal_wait_signal_warp(peal_local_t signal,
-                                    uint64_t offset,
-                                    peal_cmp_t compare,
-                                    uint64_t value,
-                                    uint64_t timeout_ns,
-                                    uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_view_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_view_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_local_view_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warpgroup(peal_local_view_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
 
 /**
- * `peal_wait_signal`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
+ * The same, but it ends with `PEAL_PEER_LOST` once `peer` is lost, unless the signal has come.
  */
-PEAL_DEVICE
-peal_status_t peal_wait_signal_block(peal_local_t signal,
-                                     uint64_t offset,
-                                     peal_cmp_t compare,
-                                     uint64_t value,
-                                     uint64_t timeout_ns,
-                                     uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, peal_peer_t peer, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, peal_peer_t peer, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, peal_peer_t peer, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warpgroup(peal_local_t signal, uint64_t offset, peal_cmp_t compare, uint64_t value, peal_peer_t peer, uint64_t timeout_ns, uint64_t *seen);
 
 /**
- * Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller
- * at a time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The
- * others may have passed it by then, so they may not see what was posted in between.
+ * The same, in this rank's part of a window. It ends with `PEAL_PEER_LOST` once any of the window's ranks is lost
+ * or has left, unless the signal has come.
  */
-PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_window_t window, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
+PEAL_DEVICE peal_status_t peal_wait_signal_warpgroup(peal_window_t window, uint64_t offset, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *seen);
 
 /**
- * `peal_barrier`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
+ * Waits until any of several neighbouring signals compares as asked. Bit i of `mask` chooses the signal at
+ * `offset + 8 * i`. `index`, which may be null, takes the first such i.
  */
-PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns);
-
-/**
- * `peal_barrier`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns);
-
-/**
- * Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list
- * sends nothing. The list may be reused on return, and its sources after a flush.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list(const peal_list_element_t *elements,
-                            uint32_t count,
-                            uint32_t channel,
-                            uint32_t flags);
-
-/**
- * `peal_put_list`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list_warp(const peal_list_element_t *elements,
-                                 uint32_t count,
-                                 uint32_t channel,
-                                 uint32_t flags);
-
-/**
- * `peal_put_list`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list_block(const peal_list_element_t *elements,
-                                  uint32_t count,
-                                  uint32_t channel,
-                                  uint32_t flags);
-
-/**
- * `peal_put_list`, then one update of a signal of the same peer, which is seen only after the last byte.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list_signal(const peal_list_element_t *elements,
-                                   uint32_t count,
-                                   peal_remote_t signal,
-                                   uint64_t signal_offset,
-                                   peal_signal_op_t op,
-                                   uint64_t value,
-                                   uint32_t channel,
-                                   uint32_t flags);
-
-/**
- * `peal_put_list_signal`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements,
-                                        uint32_t count,
-                                        peal_remote_t signal,
-                                        uint64_t signal_offset,
-                                        peal_signal_op_t op,
-                                        uint64_t value,
-                                        uint32_t channel,
-                                        uint32_t flags);
-
-/**
- * `peal_put_list_signal`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements,
-                                         uint32_t count,
-                                         peal_remote_t signal,
-                                         uint64_t signal_offset,
-                                         peal_signal_op_t op,
-                                         uint64_t value,
-                                         uint32_t channel,
-                                         uint32_t flags);
-
-/**
- * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is
- * no less than `bytes`. The source may be reused after a flush.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided(peal_remote_t dst,
-                               uint64_t dst_offset,
-                               uint64_t dst_stride,
-                               peal_local_t src,
-                               uint64_t src_offset,
-                               uint64_t src_stride,
-                               uint64_t bytes,
-                               uint32_t count,
-                               uint32_t channel,
-                               uint32_t flags);
-
-/**
- * `peal_put_strided`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided_warp(peal_remote_t dst,
-                                    uint64_t dst_offset,
-                                    uint64_t dst_stride,
-                                    peal_local_t src,
-                                    uint64_t src_offset,
-                                    uint64_t src_stride,
-                                    uint64_t bytes,
-                                    uint32_t count,
-                                    uint32_t channel,
-                                    uint32_t flags);
-
-/**
- * `peal_put_strided`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided_block(peal_remote_t dst,
-                                     uint64_t dst_offset,
-                                     uint64_t dst_stride,
-                                     peal_local_t src,
-                                     uint64_t src_offset,
-                                     uint64_t src_stride,
-                                     uint64_t bytes,
-                                     uint32_t count,
-                                     uint32_t channel,
-                                     uint32_t flags);
-
-/**
- * `peal_put_strided`, then one update of a signal of the same peer, which is seen only after the last byte.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided_signal(peal_remote_t dst,
-                                      uint64_t dst_offset,
-                                      uint64_t dst_stride,
-                                      peal_local_t src,
-                                      uint64_t src_offset,
-                                      uint64_t src_stride,
-                                      uint64_t bytes,
-                                      uint32_t count,
-                                      peal_remote_t signal,
-                                      uint64_t signal_offset,
-                                      peal_signal_op_t op,
-                                      uint64_t value,
-                                      uint32_t channel,
-                                      uint32_t flags);
-
-/**
- * `peal_put_strided_signal`, as one operation of the whole warp.
- * Every live thread of the warp calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided_signal_warp(peal_remote_t dst,
-                                           uint64_t dst_offset,
-                                           uint64_t dst_stride,
-                                           peal_local_t src,
-                                           uint64_t src_offset,
-                                           uint64_t src_stride,
-                                           uint64_t bytes,
-                                           uint32_t count,
-                                           peal_remote_t signal,
-                                           uint64_t signal_offset,
-                                           peal_signal_op_t op,
-                                           uint64_t value,
-                                           uint32_t channel,
-                                           uint32_t flags);
-
-/**
- * `peal_put_strided_signal`, as one operation of the whole block.
- * Every live thread of the block calls with equal arguments, is synchronised on
- * entry and exit, and gets the same result.
- */
-PEAL_DEVICE
-peal_status_t peal_put_strided_signal_block(peal_remote_t dst,
-                                            uint64_t dst_offset,
-                                            uint64_t dst_stride,
-                                            peal_local_t src,
-                                            uint64_t src_offset,
-                                            uint64_t src_stride,
-                                            uint64_t bytes,
-                                            uint32_t count,
-                                            peal_remote_t signal,
-                                            uint64_t signal_offset,
-                                            peal_signal_op_t op,
-                                            uint64_t value,
-                                            uint32_t channel,
-                                            uint32_t flags);
+PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, uint64_t mask, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *index);
+PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offset, uint64_t mask, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *index);
+PEAL_DEVICE peal_status_t peal_wait_any_block(peal_local_t signals, uint64_t offset, uint64_t mask, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *index);
+PEAL_DEVICE peal_status_t peal_wait_any_warpgroup(peal_local_t signals, uint64_t offset, uint64_t mask, peal_cmp_t compare, uint64_t value, uint64_t timeout_ns, uint64_t *index);
 
 /**
  * Reads one of this rank's signals into `value`; the data that came before it is then readable. Polling with it makes
@@ -1924,11 +1527,244 @@ PEAL_DEVICE peal_status_t peal_signal_reset(peal_local_t signal, uint64_t offset
  * Gives a pointer to `bytes` of a peer's region, or `PEAL_NOT_MAPPED`. Stores through it count as puts on every
  * channel. It is valid until the import is released.
  */
-PEAL_DEVICE
-peal_status_t peal_peer_pointer(peal_remote_t remote,
-                                uint64_t offset,
-                                uint64_t bytes,
-                                void **pointer);
+PEAL_DEVICE peal_status_t peal_peer_pointer(peal_remote_t remote, uint64_t offset, uint64_t bytes, void **pointer);
+
+/**
+ * Checks an import once, so that puts through the view check only their ranges. If the import is not valid, each use
+ * of the view says why. A put through a view may write its bytes before it reports a failed channel.
+ */
+PEAL_DEVICE peal_remote_view_t peal_view(peal_remote_t remote);
+
+/**
+ * Checks one of this rank's regions once. If it is not valid, each use of the view says why.
+ */
+PEAL_DEVICE peal_local_view_t peal_view(peal_local_t local);
+
+/**
+ * Waits for the packet with this `flag`. `value`, which may be null, takes its value. It makes no other data readable.
+ */
+PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t offset, uint32_t flag, uint64_t timeout_ns, uint64_t *value);
+
+/**
+ * This rank's number in the window's group.
+ */
+PEAL_DEVICE uint32_t peal_window_rank(peal_window_t window);
+
+/**
+ * How many ranks the window has.
+ */
+PEAL_DEVICE uint32_t peal_window_size(peal_window_t window);
+
+/**
+ * This rank's part of the window.
+ */
+PEAL_DEVICE peal_local_t peal_window_local(peal_window_t window);
+
+/**
+ * The first byte of this rank's part of the window.
+ */
+PEAL_DEVICE void *peal_window_pointer(peal_window_t window);
+
+/**
+ * A rank's part of the window, this rank's too. Past the last rank, its uses give `PEAL_INVALID_ARGUMENT`.
+ */
+PEAL_DEVICE peal_remote_t peal_window_at(peal_window_t window, uint32_t rank);
+
+/**
+ * The connection to a rank of the window, for a flush or a wait.
+ */
+PEAL_DEVICE peal_peer_t peal_window_peer(peal_window_t window, uint32_t rank);
+
+#if (PEAL_OPS) & PEAL_OPS_RMA
+/**
+ * Writes `bytes` from a local region to a peer's. The source may be reused after a flush. If the two ranges are of
+ * the same memory, they must be equal or apart.
+ */
+PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+
+/**
+ * The same, through views.
+ */
+PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_block(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+
+/**
+ * Puts `bytes` of shared memory, which may be reused on return. If the import is not mapped they pass through
+ * `src`, which may be reused after a flush. From sm_90 on it is a TMA bulk copy, if the addresses and the length
+ * are multiples of 16. That waits for the first thread's own bulk copies too.
+ */
+PEAL_DEVICE peal_status_t peal_put_shared(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_shared_warp(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_shared_warpgroup(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags);
+
+/**
+ * Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an earlier put
+ * or signal wrote, flush between them.
+ */
+PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_warpgroup(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags);
+
+/**
+ * Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
+ */
+PEAL_DEVICE peal_status_t peal_put_value(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_warpgroup(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, uint32_t channel, uint32_t flags);
+
+/**
+ * Says where to write the bytes of a put: in the peer's memory if that is mapped, and otherwise in `src`. Write them
+ * there, and then make that put, or a put with signal, with the flag `PEAL_IN_PLACE`.
+ */
+PEAL_DEVICE peal_status_t peal_put_pointer(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, void **pointer);
+
+/**
+ * Writes a packet: `value` and `flag` together, in 16 bytes at an address that is a multiple of 16. `flag` must differ
+ * from the last one there, and so at first from 0. Like any put, it is unordered against other puts.
+ */
+PEAL_DEVICE peal_status_t peal_put_packet(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t flag, uint32_t channel, uint32_t flags);
+#endif
+
+#if (PEAL_OPS) & PEAL_OPS_SIGNALS
+/**
+ * A put, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * The same, through views.
+ */
+PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * `peal_put_value`, then one update of a signal of the same peer, which is seen only after the value.
+ */
+PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+
+/**
+ * The same, through views.
+ */
+PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags);
+
+/**
+ * Adds `value` to a peer's signal, after every put and get before it on the channel.
+ */
+PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * Stores `value` in a peer's signal, after every put and get before it on the channel.
+ */
+PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+#endif
+
+#if (PEAL_OPS) & PEAL_OPS_ATOMICS
+/**
+ * Adds `value` to a peer's word, and waits for what it held. `old` may be null.
+ */
+PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_fetch_add_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint64_t *old);
+
+/**
+ * Stores `value` in a peer's word if it holds `expected`, and waits for what it held. `old` may be null.
+ */
+PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, uint64_t expected, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t offset, uint64_t expected, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_compare_swap_block(peal_remote_t dst, uint64_t offset, uint64_t expected, uint64_t value, uint32_t channel, uint64_t *old);
+PEAL_DEVICE peal_status_t peal_compare_swap_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t expected, uint64_t value, uint32_t channel, uint64_t *old);
+#endif
+
+#if (PEAL_OPS) & PEAL_OPS_BARRIERS
+/**
+ * Flushes every channel to every rank of the group.
+ */
+PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_flush_block(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t timeout_ns);
+
+/**
+ * Flushes every channel to every rank of the group, and waits until all have called with the same `number`, which
+ * is below `PEAL_BARRIERS`. A rank has one caller of each number at a time, and another gets `PEAL_BUSY`. After a
+ * timeout, call it again to go on with the same barrier. The others may have passed it by then, so they may not
+ * see what was posted in between.
+ */
+PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint32_t number, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_warpgroup(peal_group_t group, uint32_t number, uint64_t timeout_ns);
+
+/**
+ * The same, with the number 0.
+ */
+PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_block(peal_group_t group, uint64_t timeout_ns);
+PEAL_DEVICE peal_status_t peal_barrier_warpgroup(peal_group_t group, uint64_t timeout_ns);
+#endif
+
+#if (PEAL_OPS) & PEAL_OPS_LISTS
+/**
+ * Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list
+ * sends nothing. The list may be reused on return, and its sources after a flush.
+ */
+PEAL_DEVICE peal_status_t peal_put_list(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_warp(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_block(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_warpgroup(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+
+/**
+ * `peal_put_list`, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE peal_status_t peal_put_list_signal(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_list_signal_warpgroup(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is
+ * no less than `bytes`. The source may be reused after a flush.
+ */
+PEAL_DEVICE peal_status_t peal_put_strided(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_warpgroup(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags);
+
+/**
+ * `peal_put_strided`, then one update of a signal of the same peer, which is seen only after the last byte.
+ */
+PEAL_DEVICE peal_status_t peal_put_strided_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_put_strided_signal_warpgroup(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+#endif
 
 #include "peal_device.inc"
 #endif /* __CUDACC__ */

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(COPY_THREADS) put_tokens(Device link, unsigned
 // Times `copy`, which queues work on the default stream, with events.
 template <class Copy>
 void measure_copy(Harness &harness, const std::string &name, const char *impl, const Buffers &buffers, unsigned skipped,
-                  Copy copy) {
+                  Copy copy, size_t period = SIZE_MAX) {
     DeviceArray<Outcome> outcome(1);
     cudaEvent_t start, end;
     CUDA(cudaEventCreate(&start));
@@ -33,7 +33,7 @@ void measure_copy(Harness &harness, const std::string &name, const char *impl, c
         CUDA(cudaEventRecord(start));
         copy(outcome.get());
         CUDA(cudaEventRecord(end));
-        buffers.check_destination(skipped, outcome.get());
+        buffers.check_destination(skipped, period, outcome.get());
         std::string fault = outcome.front().fault();
         float ms;
         CUDA(cudaEventElapsedTime(&ms, start, end));
@@ -43,9 +43,11 @@ void measure_copy(Harness &harness, const std::string &name, const char *impl, c
     CUDA(cudaEventDestroy(end));
 }
 
-template <class Link> void measure_copies(Harness &harness, const char *impl, const Link &link) {
+// `offsets` are the source's distances from alignment.
+template <class Link>
+void measure_copies(Harness &harness, const char *impl, const Link &link, std::vector<unsigned> offsets = {0, 1}) {
     for (unsigned blocks : COPY_BLOCKS) {
-        for (unsigned skipped : {0, 1}) {
+        for (unsigned skipped : offsets) {
             std::string name = std::to_string(blocks) + (skipped == 0 ? "b-aligned" : "b-off1");
             measure_copy(harness, name, impl, link.buffers, skipped, [&](Outcome *outcome) {
                 put_tokens<<<blocks, COPY_THREADS>>>(link.device, skipped, outcome);

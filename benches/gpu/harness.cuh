@@ -32,6 +32,13 @@ __device__ inline uint64_t now_ns() {
     return now;
 }
 
+// A floor that spills would flatter what is measured beside it.
+template <class Kernel> void require_no_spill(const char *name, Kernel *kernel) {
+    cudaFuncAttributes attributes;
+    CUDA(cudaFuncGetAttributes(&attributes, kernel));
+    if (attributes.localSizeBytes != 0) die(name, "this floor spills to local memory");
+}
+
 // Zeroed GPU memory.
 template <class T> class DeviceArray {
   public:
@@ -146,7 +153,7 @@ class Harness {
                label.bench.c_str(), label.name.c_str(), mode.c_str(), label.impl.c_str(), values[values.size() / 2],
                values.front(), values.back(), label.unit.c_str(), fault.empty() ? "true" : "false");
         fflush(stdout);
-        watch("what follows " + label.path(), CASE_SECONDS);
+        watch("what follows " + label.path(), START_SECONDS);
     }
 
     int exit_code() const { return failed_ ? EXIT_FAILURE : EXIT_SUCCESS; }

@@ -1,5 +1,6 @@
 // `kv`: microseconds for the sending kernel of examples/kv.cuh on the mapped path, which makes the lists, puts them and
 // signals; and for one contiguous cudaMemcpy of as many bytes.
+#define PEAL_PATHS PEAL_PATHS_MAPPED
 #include "../../examples/kv.cuh"
 #include "harness.cuh"
 
@@ -42,9 +43,7 @@ void measure_kv(Harness &harness, Rank &rank, Kv prefill, Kv decode) {
     });
     harness.measure({"kv", "256MiB", "", "memcpy", "us"}, [&] {
         return time(
-            [&] {
-                CUDA(cudaMemcpyAsync(copy, prefill.cache.here, MOVED_BYTES, cudaMemcpyDeviceToDevice, rank.stream));
-            },
+            [&] { CUDA(cudaMemcpyAsync(copy, prefill.pages, MOVED_BYTES, cudaMemcpyDeviceToDevice, rank.stream)); },
             [&] { check_copy<<<decode.blocks, BLOCK_THREADS, 0, rank.stream>>>(copy, rank.fault); });
     });
     CUDA(cudaEventDestroy(start));

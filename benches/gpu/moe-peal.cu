@@ -1,50 +1,28 @@
 // `moe`: microseconds for one dispatch and combine of examples/moe.cuh at its real size, with both ranks on this GPU.
 // The same kernels run through peal's mapped path and through raw pointers, with no byte check.
+#define PEAL_PATHS PEAL_PATHS_MAPPED
 #include "../../examples/moe.cuh"
-#include "harness.cuh"
+#include "raw.cuh"
 
 // What one would write for two ranks on one GPU with no library: no checks, no deadline, and fences of GPU scope.
 struct RawWire {
     char *here, *at[MOE_RANKS];
 
-    __device__ peal_status_t put_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t,
-                                      uint32_t) const {
-        constexpr unsigned LOADS_IN_FLIGHT = 8;
-        const unsigned lane = threadIdx.x % WARP;
-        uint4 *dst = reinterpret_cast<uint4 *>(at[rank] + to) + lane;
-        const uint4 *src = reinterpret_cast<const uint4 *>(here + from) + lane;
+    __device__ peal_status_t put_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t, bool) const {
         __syncwarp();
-#pragma unroll 1
-        for (int left = int(bytes / sizeof(uint4)) - int(lane); left > 0; left -= LOADS_IN_FLIGHT * WARP) {
-            uint4 loaded[LOADS_IN_FLIGHT];
-#pragma unroll
-            for (unsigned i = 0; i < LOADS_IN_FLIGHT; i++) {
-                if (int(i * WARP) < left) loaded[i] = src[i * WARP];
-            }
-#pragma unroll
-            for (unsigned i = 0; i < LOADS_IN_FLIGHT; i++) {
-                if (int(i * WARP) < left) dst[i * WARP] = loaded[i];
-            }
-            src += LOADS_IN_FLIGHT * WARP;
-            dst += LOADS_IN_FLIGHT * WARP;
-        }
+        raw::copy<7>(at[rank] + to, here + from, bytes, threadIdx.x % WARP, WARP);
         __syncwarp();
         return PEAL_OK;
     }
 
     __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t) const {
-        // Pairs with the acquire in `wait_block`.
-        asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at[rank] + signal), "l"(value) : "memory");
+        raw::add(at[rank] + signal, value);
         return PEAL_OK;
     }
 
     // Only thread 0 learns the value, which is all that the kernels need when they do not check.
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
-        if (threadIdx.x == 0) {
-            do {
-                asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(*seen) : "l"(here + signal) : "memory");
-            } while (*seen < least);
-        }
+        if (threadIdx.x == 0) *seen = raw::wait(here + signal, least);
         __syncthreads();
         return PEAL_OK;
     }
@@ -98,13 +76,16 @@ int main(int argc, char **argv) {
     Harness harness(argc, argv);
     Side sides[MOE_RANKS];
     Rank::run({MOE_RANKS}, [&](Rank &rank) {
-        const PealWire wire{rank.share<char>(Layout(REAL).bytes)};
-        const Moe moe(rank, wire.window.here, REAL, REAL.tokens, MOST_RUNS * ITERATIONS_OF_RUN);
+        const peal_win_t *win = rank.share(Layout(REAL).bytes);
+        const PealWire wire = rank.open<PealWire>(win);
+        const Moe moe(rank, part_of<char>(win), REAL, REAL.tokens, MOST_RUNS * ITERATIONS_OF_RUN);
         sides[rank.number] = {&rank, &moe, wire};
         rank.meet();
         // One thread drives both ranks, while the other stands still.
         if (rank.number == 0) {
             uint32_t iterations = 0;
+            require_no_spill("dispatch", dispatch<false, RawWire>);
+            require_no_spill("combine", combine<false, RawWire>);
             measure_moe(harness, "peal", sides, iterations, [](const Side &side) { return side.peal; });
             measure_moe(harness, "raw", sides, iterations, [&](const Side &side) {
                 return RawWire{side.moe->window, {sides[0].moe->window, sides[1].moe->window}};

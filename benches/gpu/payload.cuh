@@ -22,12 +22,13 @@ __global__ void fill_with_pattern(uint64_t *words, size_t count) {
         words[i] = pattern(i);
 }
 
-// Counts the words that differ from the pattern less its first `skipped` bytes, which are under 8.
-__global__ void count_wrong(const uint64_t *words, size_t count, unsigned skipped, Outcome *outcome) {
+// Counts the words that differ from the pattern less its first `skipped` bytes, which are under 8. The pattern
+// starts again after each `period` of words.
+__global__ void count_wrong(const uint64_t *words, size_t count, unsigned skipped, size_t period, Outcome *outcome) {
     unsigned wrong = 0;
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
         uint64_t next = skipped == 0 ? 0 : pattern(i + 1) << (64 - 8 * skipped);
-        wrong += words[i] != (pattern(i) >> 8 * skipped | next);
+        wrong += words[i] != (pattern(i < period ? i : i % period) >> 8 * skipped | next);
     }
     if (wrong != 0) atomicAdd(&outcome->wrong, wrong);
 }
@@ -51,8 +52,8 @@ struct Buffers {
         CUDA(cudaMemset(signal, 0, sizeof *signal));
     }
 
-    void check_destination(unsigned skipped, Outcome *outcome) const {
-        count_wrong<<<BLOCKS, THREADS>>>(dst, bytes / sizeof *dst, skipped, outcome);
+    void check_destination(unsigned skipped, size_t period, Outcome *outcome) const {
+        count_wrong<<<BLOCKS, THREADS>>>(dst, bytes / sizeof *dst, skipped, period, outcome);
         CUDA(cudaGetLastError());
     }
 };

@@ -35,9 +35,10 @@ class PealLink {
   public:
     // The `PEAL_` variables of the environment set whatever is not set here.
     struct Ranks {
-        explicit Ranks(peal_path_t path) : path(path) {
+        explicit Ranks(peal_path_t path, const char *system_scope = "no") : path(path) {
             auto config = own(peal_config_destroy, peal_config_create);
             PEAL(peal_config_set(config.get(), "device", "gpu:0"));
+            PEAL(peal_config_set(config.get(), "system_scope", system_scope));
             PEAL(peal_config_set(config.get(), "mapped", path == PEAL_PATH_MAPPED ? "yes" : "no"));
             PEAL(peal_config_set(config.get(), "timeout", (std::to_string(TIMEOUT_NS / 1'000'000) + "ms").c_str()));
             for (int rank = 0; rank < 2; rank++)
@@ -80,11 +81,16 @@ class PealLink {
         buffers = {words_of(src_), words_of(dst_), words_of(signal_), bytes};
         device = {peal_region_handle(src_.get()), peal_region_handle(signal_.get()),
                   peal_import_handle(imported_dst_.get()), peal_import_handle(imported_signal_.get())};
+        landing = peal_region_handle(dst_.get());
         buffers.fill_source();
     }
 
+    peal_peer_t peer() const { return peal_connection_handle(connection_.get()); }
+
     Buffers buffers;
     Device device;
+    // The destination, as the receiver names it.
+    peal_local_t landing;
 
   private:
     static Owned<peal_region_t> allocate(const Owned<peal_context_t> &context, size_t bytes) {

@@ -71,18 +71,28 @@ __global__ void __launch_bounds__(BLOCK, 2) post_and_serve(PostPlan<Poster> plan
     plan.outcome->check(failure);
 }
 
+// An implementation that finds its queues through tables specializes this. They follow the queues in the same image,
+// so they are moved and reset with them.
+template <class Poster> struct PostTables {
+    static constexpr size_t BYTES = 0;
+    static void create(char *, char *, const std::vector<Poster> &, const std::vector<Port> &) {}
+};
+
 // The queues of one case, `page` pages into their block.
 template <class Poster, Mode mode> class PostRig {
   public:
     explicit PostRig(Shape shape, unsigned page = 0)
-        : shape_(shape), stride_((Poster::queue_bytes() + LINE - 1) / LINE * LINE), image_(stride_ * shape.queues),
-          block_(page * PAGE + image_.size()), queues_(block_.get() + page * PAGE), posters_(shape.queues),
-          ports_(shape.queues), seen_(MOST_PUTS), outcome_(1) {
+        : shape_(shape), stride_((Poster::queue_bytes() + LINE - 1) / LINE * LINE),
+          image_(stride_ * shape.queues + PostTables<Poster>::BYTES), block_(page * PAGE + image_.size()),
+          queues_(block_.get() + page * PAGE), posters_(shape.queues), ports_(shape.queues), seen_(MOST_PUTS),
+          outcome_(1) {
         std::vector<Poster> posters;
         for (unsigned queue = 0; queue < shape.queues; queue++) {
             ports.push_back({names_of(queue)});
             posters.push_back(Poster::create(&image_[queue * stride_], queues_ + queue * stride_, ports.back()));
         }
+        const size_t tables = stride_ * shape.queues;
+        PostTables<Poster>::create(image_.data() + tables, queues_ + tables, posters, ports);
         posters_.write(posters);
     }
 

@@ -2,8 +2,8 @@
 
 #[cfg(all(feature = "std", not(loom)))]
 pub use crate::api::internals::{
-    c_callback, context_with_first_index, describe_path, gpu_of, import_all, import_queued, join_group, only, put_each,
-    real_cause, with_proxy_paused,
+    c_callback, context_with_first_index, describe_path, gpu_of, import_all, import_queued, join_group, make_window,
+    only, put_each, real_cause, window_from_parts, window_into_parts, with_proxy_paused,
 };
 #[cfg(feature = "alloc")]
 pub use crate::proto::wire;

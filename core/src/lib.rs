@@ -1,7 +1,8 @@
 //! GPU-initiated communication: the host side. Kernels use the crate `peal-device`, or `peal.h`.
 //!
 //! A [`Context`] is one rank. It registers memory as a [`Region`], makes a [`Connection`] to a peer from its address,
-//! and an [`Import`] of the peer's region from its key. A [`Communicator`] does that for all the ranks of a job. Each
+//! and an [`Import`] of the peer's region from its key. A [`Communicator`] does that for all the ranks of a job, and
+//! makes a [`Window`] of a region on each. Each
 //! gives a handle for kernels, and has the same operations for host threads. [`Context::new`] has an example.
 //!
 //! The types have the names of `peal.h`'s, and a method takes the arguments of its C function in the same order.
@@ -74,6 +75,7 @@ mod seeded;
 
 pub use peal_device::{
     ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
+    WindowHandle,
 };
 #[cfg(feature = "alloc")]
 use proto::identity::Identity;
@@ -90,7 +92,7 @@ pub use proto::{
 pub use {
     api::{
         Callback, Capability, CapabilityKind, Communicator, Connection, Context, Failure, Flags, HostElement, Import,
-        ListOptions, Posted, Region, Request, probe, probe_path, self_test,
+        ListOptions, Posted, Region, Request, Window, probe, probe_path, self_test,
     },
     memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions},
     sys::cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing},
@@ -99,5 +101,5 @@ pub use {
 
 #[cfg(all(feature = "std", not(loom)))]
 static_assertions::assert_impl_all!(
-    (Context, Region, Connection, Import, Communicator, Request, Faults, Pool, Config, Error): Send, Sync
+    (Context, Region, Connection, Import, Communicator, Window, Request, Faults, Pool, Config, Error): Send, Sync
 );

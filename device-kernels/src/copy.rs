@@ -3,7 +3,8 @@
 use crate::Team;
 use crate::sys::{self, Unit};
 
-const VECTOR: u32 = 16;
+/// The bytes of the widest access.
+pub const VECTOR: u32 = 16;
 /// The most 16-byte loads that a thread keeps in flight. Each holds four registers.
 pub const MOST_LOADS_IN_FLIGHT: usize = 7;
 /// Longer copies go in rounds, so that the loops count in 32 bits.
@@ -53,6 +54,41 @@ pub unsafe fn copy(share: CopyShare, loads_in_flight: usize, mut to: u64, mut fr
         }
         to += round;
         from += round;
+    }
+}
+
+/// Like [`copy`]. With `is_aligned`, it has no code for edges or a skewed source.
+///
+/// # Safety
+/// As for [`copy`]. With `is_aligned`, both addresses and `bytes` are multiples of 16.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+pub unsafe fn copy_as(is_aligned: bool, share: CopyShare, in_flight: usize, to: u64, from: u64, bytes: u64) {
+    if !is_aligned {
+        // SAFETY: the caller upholds this function's contract.
+        return unsafe { copy(share, in_flight, to, from, bytes) };
+    }
+    let (step, first) = (u64::from(share.size * VECTOR), u64::from(share.rank * VECTOR));
+    let (mut to, mut from, mut left) = (to + first, from + first, bytes as i64 - first as i64);
+    while left > 0 {
+        // In 32 bits the comparisons are shorter.
+        let near = left.min(ROUND_BYTES as i64) as u32;
+        let mut loaded = [[0; 4]; MOST_LOADS_IN_FLIGHT];
+        for i in 0..in_flight {
+            if near > i as u32 * step as u32 {
+                // SAFETY: the vector is aligned, and inside the range. Likewise below.
+                loaded[i] = unsafe { sys::load_vector(from + i as u64 * step) };
+            }
+        }
+        for i in 0..in_flight {
+            if near > i as u32 * step as u32 {
+                // SAFETY: as above.
+                unsafe { sys::store_vector(to + i as u64 * step, loaded[i]) };
+            }
+        }
+        // Otherwise LLVM keeps the two bases and an offset, and adds them up for each access.
+        let advance = |address: u64| sys::not_before_wide(address + in_flight as u64 * step);
+        (to, from, left) = (advance(to), advance(from), left - in_flight as i64 * step as i64);
     }
 }
 
@@ -241,15 +277,16 @@ mod tests {
         let source = fenced_pages();
         source.iter_mut().enumerate().for_each(|(i, byte)| *byte = (i % 251) as u8);
         let target = fenced_pages();
-        for bytes in [0, 1, 3, 8, 15, 16, 17, 31, 32, 36, 47, 48, 4097, 7409] {
+        for bytes in [0, 1, 3, 8, 15, 16, 17, 31, 32, 36, 47, 48, 4097, 7408, 7409] {
             let starts: Vec<usize> = (0..16).chain(source.len() - bytes - 15..=source.len() - bytes).collect();
             for (size, in_flight) in [(1, 4), (5, 7), (32, 7), (100, 4)] {
                 for (&from, to) in starts.iter().flat_map(|from| (16..32).map(move |to| (from, to))) {
                     target.fill(0xff);
+                    let is_aligned = (to | from | bytes).is_multiple_of(16);
                     for rank in 0..size {
                         let (to, from) = (target[to..].as_mut_ptr() as u64, source[from..].as_ptr() as u64);
                         // SAFETY: both ranges are inside their buffers.
-                        unsafe { copy(CopyShare { rank, size }, in_flight, to, from, bytes as u64) };
+                        unsafe { copy_as(is_aligned, CopyShare { rank, size }, in_flight, to, from, bytes as u64) };
                     }
                     assert_eq!(target[to..to + bytes], source[from..from + bytes], "{bytes} from {from} to {to}");
                     assert!(target[..to].iter().chain(&target[to + bytes..][..64]).all(|&byte| byte == 0xff));

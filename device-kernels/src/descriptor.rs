@@ -12,7 +12,7 @@ use static_assertions::const_assert_eq;
 use crate::queue::Queue;
 use crate::sys::{self, join, split};
 use crate::wait::DeviceContext;
-use crate::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Status};
+use crate::{GroupHandle, LocalHandle, PathSet, PeerHandle, RemoteHandle, Status};
 
 /// Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
 /// refused.
@@ -95,6 +95,16 @@ const fn type_tag(kind: HandleKind, on_gpu: bool) -> u32 {
     LAYOUT << 3 | (on_gpu as u32) << 2 | kind as u32
 }
 
+#[inline(always)]
+pub(crate) fn channels_of(tag: u64) -> u32 {
+    u32::from((tag >> 48) as u8) + 1
+}
+
+#[inline(always)]
+pub(crate) fn have_same_context(tag: u64, other: u64) -> bool {
+    ((tag ^ other) >> 32) as u16 == 0
+}
+
 /// Makes the handles of one context, for its GPU's threads or for the host's.
 ///
 /// A tag is `[type_tag:8][channels - 1:8][context:16][generation:32]`.
@@ -129,9 +139,33 @@ impl HandleEncoder {
     }
 }
 
-/// The handle of the group whose [`BarrierState`](crate::group::BarrierState) is in this region.
+/// The handle of the group or the window whose [tables](crate::group) are in this region.
 pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle {
     GroupHandle { descriptor, tag: tag ^ (HandleKind::Local as u64 ^ HandleKind::Group as u64) << 56 }
+}
+
+impl GroupHandle {
+    /// The address and the tag of a handle of another kind that is stale if this one is, and otherwise not valid.
+    #[inline(always)]
+    fn stale_as(self, kind: HandleKind) -> (u64, u64) {
+        // SAFETY: `check_kind` has passed, and the crate's contract keeps the context alive.
+        let is_stale = self.check_kind().is_ok() && unsafe { self.read() }.check_live().is_err();
+        if is_stale { (self.descriptor, self.tag | (kind as u64) << 56) } else { (0, 0) }
+    }
+
+    /// What a window gives in place of an import that it cannot look up.
+    #[inline(always)]
+    pub(crate) fn no_import(self) -> RemoteHandle {
+        let (descriptor, tag) = self.stale_as(HandleKind::Remote);
+        RemoteHandle { descriptor, tag }
+    }
+
+    /// What a window gives in place of a peer that it cannot look up.
+    #[inline(always)]
+    pub(crate) fn no_peer(self) -> PeerHandle {
+        let (descriptor, tag) = self.stale_as(HandleKind::Peer);
+        PeerHandle { descriptor, tag }
+    }
 }
 
 /// A copy of a descriptor that one thread has loaded. It has not yet been checked against the handle's generation.
@@ -139,22 +173,35 @@ pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle
 pub(crate) struct DescriptorSnapshot {
     descriptor: Descriptor,
     tag: u64,
+    pub paths: PathSet,
 }
 
 /// A checked range of a region or an import.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub address: u64,
     /// The address at which posting threads have this range of an import mapped, or 0.
     pub mapped: u64,
     pub key: u32,
     gen_flags: u32,
+    pub paths: PathSet,
 }
 
 impl Span {
     #[inline(always)]
+    pub fn empty(paths: PathSet) -> Self {
+        Self { address: 0, mapped: 0, key: 0, gen_flags: 0, paths }
+    }
+
+    #[inline(always)]
     pub fn has(&self, flags: DescriptorFlags) -> bool {
-        self.gen_flags & flags.0 != 0
+        self.gen_flags & self.paths.possible(flags).0 != 0
+    }
+
+    /// Whether the posting threads copy an import's bytes themselves.
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        (self.paths == PathSet::Mapped) | (self.mapped != 0)
     }
 
     /// Whether `DEFER` is ignored. A later operation rings the doorbell only of its own queue, so a channel with two
@@ -204,7 +251,8 @@ unsafe fn read(address: u64, tag: u64, kind: HandleKind) -> DescriptorSnapshot {
         )
     };
     let [key, gen_flags] = split(key_and_gen_flags);
-    DescriptorSnapshot { descriptor: Descriptor { address: base, length, owner, key, gen_flags, mapped, alias }, tag }
+    let descriptor = Descriptor { address: base, length, owner, key, gen_flags, mapped, alias };
+    DescriptorSnapshot { descriptor, tag, paths: PathSet::All }
 }
 
 macro_rules! readable {
@@ -231,6 +279,44 @@ macro_rules! readable {
 readable!(GroupHandle => HandleKind::Group, LocalHandle => HandleKind::Local, RemoteHandle => HandleKind::Remote, PeerHandle => HandleKind::Peer);
 
 impl DescriptorSnapshot {
+    /// The same import, for an operation that can take only `paths`. It must pass [`Self::check_data_path`] or
+    /// [`Self::check_word_path`] before its spans are used.
+    #[inline(always)]
+    pub fn within(self, paths: PathSet) -> Self {
+        Self { paths, ..self }
+    }
+
+    /// Whether its paths include the one by which the import's queues go.
+    #[inline(always)]
+    fn can_queue(&self) -> bool {
+        let needs_proxy = self.has(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS);
+        (self.paths == PathSet::All) | ((self.paths == PathSet::MappedAndNic) & !needs_proxy)
+    }
+
+    /// Checks that its paths reach the import's bytes.
+    #[inline(always)]
+    pub fn check_data_path(&self) -> Result<(), Status> {
+        require((self.descriptor.mapped != 0) | self.can_queue(), Status::OutsidePathSet)
+    }
+
+    /// Whether a signal on the import is an atomic through the mapping, behind one queue.
+    #[inline(always)]
+    pub fn maps_signals(&self) -> bool {
+        self.has(DescriptorFlags::MAPPED_ATOMICS) & !self.has(DescriptorFlags::TWO_PATHS)
+    }
+
+    /// Checks that its paths reach the import's signals.
+    #[inline(always)]
+    pub fn check_word_path(&self) -> Result<(), Status> {
+        require(self.maps_signals() | self.can_queue(), Status::OutsidePathSet)
+    }
+
+    /// In bytes.
+    #[inline(always)]
+    pub fn length(&self) -> u64 {
+        self.descriptor.length
+    }
+
     #[inline(always)]
     pub fn check_live(&self) -> Result<(), Status> {
         require(self.descriptor.gen_flags >> FLAG_BITS == self.tag as u32, Status::StaleHandle)
@@ -238,7 +324,7 @@ impl DescriptorSnapshot {
 
     #[inline(always)]
     pub fn check_same_context(&self, other: &Self) -> Result<(), Status> {
-        require(((self.tag ^ other.tag) >> 32) as u16 == 0, Status::InvalidArgument)
+        require(have_same_context(self.tag, other.tag), Status::InvalidArgument)
     }
 
     /// # Safety
@@ -325,12 +411,13 @@ impl DescriptorSnapshot {
             mapped: if mapped == 0 { 0 } else { mapped.wrapping_add(offset) },
             key,
             gen_flags,
+            paths: self.paths,
         }
     }
 
     #[inline(always)]
     pub fn channels(&self) -> u32 {
-        u32::from((self.tag >> 48) as u8) + 1
+        channels_of(self.tag)
     }
 
     /// # Safety

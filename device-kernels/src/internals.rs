@@ -16,7 +16,7 @@ pub mod descriptor {
 }
 
 pub mod group {
-    pub use crate::group::{BarrierState, Member};
+    pub use crate::group::{BarrierState, MEMBERS_OFFSET, Member, window_handle};
 }
 
 pub mod inbox {

@@ -4,7 +4,7 @@ use crate::inbox::{Counts, Inbox};
 use crate::queue::Queue;
 use crate::stream::{StreamPut, StreamWait};
 use crate::sys::{self, Order, Word32};
-use crate::{Block, Status, Team};
+use crate::{Block, PathSet, Status, Team};
 
 /// How long the delivery kernel spins for more entries. Another launch would cost about as much.
 const SPIN_NS: u64 = 30_000;
@@ -83,7 +83,7 @@ pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failu
             crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
         if outcome.is_ok() && lends_source != 0 && team.leads() {
             let queue = dst.read().queue(channel);
-            outcome = queue.finish_or_fail(queue.reserved()).into_result();
+            outcome = queue.finish_or_fail(PathSet::All, queue.reserved()).into_result();
         }
         report(team, failure, outcome);
     }

@@ -2,18 +2,21 @@
 //!
 //! Every operation takes a [`Team`]: [`Thread`], or the live threads of a [`Warp`] or a [`Block`], which all call
 //! with equal arguments, are synchronised on entry and exit, and get one result. On a CPU each is one thread.
+//! [`Team::with_paths`] compiles a team's operations for fewer paths. Those through a [`RemoteView`] or a
+//! [`LocalView`] are its methods.
 //!
 //! # Safety
 //!
 //! The operations share one contract:
 //! - Each handle is zeroed, or came from a context that is still alive. It may be stale: that is checked.
-//! - No region or import that a call uses is released while the call runs.
+//! - No region or import that a call uses is released while the call runs. A view is zeroed, or its region or import
+//!   has not been released since it was made.
 //! - No other thread writes the bytes that an operation reads, or touches those that it writes, until a flush or a
 //!   signal has ordered it after the operation.
 //!
 //! # Building kernels
 //!
-//! With rustc's own back end, use `lto = "fat"`: the shared word that [`Block`] uses is declared in this crate, and
+//! With rustc's own back end, use `lto = "fat"`: the shared memory that [`Block`] uses is declared in this crate, and
 //! must reach the kernel's module. rust-cuda links its crates by itself.
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(asm_experimental_arch))]
@@ -36,6 +39,7 @@ pub mod internals;
 #[cfg(all(target_arch = "nvptx64", feature = "kernels"))]
 mod kernels;
 mod ops;
+mod paths;
 mod queue;
 mod staging;
 mod status;
@@ -45,12 +49,15 @@ mod team;
 mod wait;
 mod wqe;
 
+pub use group::{BARRIERS, WindowHandle};
 pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 pub use ops::{
-    ALL_CHANNELS, Compare, DEFER, FOREVER, ListElement, Signal, SignalOp, Strides, barrier, compare_swap, fetch_add,
-    flush, get, peer_pointer, put, put_list, put_signal, put_strided, put_value, signal_add, signal_read, signal_reset,
-    signal_set, wait_signal,
+    ALIGNED, ALL_CHANNELS, Compare, DEFER, FOREVER, IN_PLACE, ListElement, LocalView, OneThread, RemoteView, Signal,
+    SignalOp, Strides, barrier, compare_swap, fetch_add, flush, flush_group, get, numbered_barrier, peer_pointer, put,
+    put_list, put_signal, put_strided, put_value, put_value_signal, signal_add, signal_read, signal_reset, signal_set,
+    wait_any, wait_signal, wait_signal_from_peer, wait_signal_from_window,
 };
+pub use paths::{PathSet, WithPaths};
 pub use status::Status;
 pub use team::{Block, Team, Thread, Warp};
 

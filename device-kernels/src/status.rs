@@ -14,7 +14,7 @@ pub enum Status {
     StaleHandle = 2,
     /// The offset and length leave the region.
     OutOfRange = 3,
-    /// A signal or an atomic is not on an 8-byte boundary.
+    /// A signal or an atomic is not on an 8-byte boundary, or a packet or an aligned copy not on a 16-byte one.
     Misaligned = 4,
     /// The context has no channel of that number.
     BadChannel = 5,
@@ -56,10 +56,12 @@ pub enum Status {
     System = 23,
     /// A bug in peal.
     Internal = 24,
+    /// The import's path is not among those that the kernel was compiled for.
+    OutsidePathSet = 25,
 }
 
 impl Status {
-    const LAST: Self = Self::Internal;
+    const LAST: Self = Self::OutsidePathSet;
 
     /// The status with this number, or [`Status::Internal`] if there is none.
     #[inline(always)]
@@ -109,6 +111,7 @@ impl Status {
             Self::Driver => c"driver error",
             Self::System => c"system error",
             Self::Internal => c"internal error",
+            Self::OutsidePathSet => c"outside the kernel's path set",
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Cooperative groups of threads: a thread, a warp or a block.
 
-use crate::Status;
 use crate::copy::{self, CopyShare};
-use crate::sys::{self, BlockScratch, join, split};
+use crate::sys::{self, BlockBarrier, BlockScratch, join, split};
+use crate::{PathSet, Status, WithPaths};
 
 /// Keeps [`Team`] to peal's own crates, which rely on all that an implementation does.
 pub trait Sealed {}
@@ -10,15 +10,18 @@ pub trait Sealed {}
 impl Sealed for Thread {}
 impl Sealed for Warp {}
 impl Sealed for Block {}
-impl<T> Sealed for Posting<T> {}
+impl<T, const LOADS_ALONE: usize> Sealed for Posting<T, LOADS_ALONE> {}
 
 /// A cooperative group of threads, like NCCL's `ncclCoop`, and not a set of ranks.
 ///
-/// Its threads make one call together: [`Thread`], [`Warp`] or [`Block`]. Only peal implements it.
+/// Its threads make one call together: a [`Thread`], a [`Warp`], or a [`Block`] or its warpgroup. Only peal implements it.
 pub trait Team: Copy + Sealed {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
     const ALONE: bool;
+    /// Whether it is the lanes of one warp.
+    #[doc(hidden)]
+    const IS_WARP: bool = false;
     /// The 16-byte loads that each thread keeps in flight during a copy.
     #[doc(hidden)]
     const LOADS_IN_FLIGHT: usize = 4;
@@ -38,6 +41,27 @@ pub trait Team: Copy + Sealed {
     /// The leader's `value`.
     #[doc(hidden)]
     fn share(self, value: u32) -> u32;
+
+    /// The same threads, whose operations are compiled only for `paths`. It should be a constant.
+    #[inline(always)]
+    fn with_paths(self, paths: PathSet) -> WithPaths<Self> {
+        WithPaths { team: self, paths }
+    }
+
+    /// The paths that its operations can take.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn paths(self) -> PathSet {
+        PathSet::All
+    }
+
+    /// Synchronises the team, and says whether any thread passes true.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn sync_any(self, vote: bool) -> bool {
+        self.sync();
+        self.any(vote)
+    }
 
     /// The leader's `value`.
     #[doc(hidden)]
@@ -62,6 +86,23 @@ pub trait Team: Copy + Sealed {
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
         // SAFETY: the caller passes two valid ranges.
         unsafe { copy::copy(CopyShare::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes) };
+        Ok(())
+    }
+
+    /// Like `copy`, with few loads in flight. With `is_aligned`, it has no code for any other alignment.
+    ///
+    /// # Safety
+    /// As for `copy`. With `is_aligned`, both addresses and `bytes` are multiples of 16.
+    #[doc(hidden)]
+    #[inline(always)]
+    unsafe fn copy_in_few_registers(self, to: u64, from: u64, bytes: u64, is_aligned: bool) -> Result<(), Status> {
+        // SAFETY: the caller passes two valid ranges.
+        unsafe {
+            if !Self::ADDRESSES_MEMORY {
+                return self.copy(to, from, bytes);
+            }
+            copy::copy_as(is_aligned, CopyShare::of(self), Self::LOADS_IN_FLIGHT, to, from, bytes);
+        }
         Ok(())
     }
 
@@ -191,6 +232,7 @@ impl Warp {
 
 impl Team for Warp {
     const ALONE: bool = false;
+    const IS_WARP: bool = true;
 
     #[inline(always)]
     fn rank(self) -> u32 {
@@ -231,38 +273,76 @@ impl Team for Warp {
         }
         Ok(())
     }
+
+    #[inline(always)]
+    unsafe fn copy_in_few_registers(self, to: u64, from: u64, bytes: u64, is_aligned: bool) -> Result<(), Status> {
+        let share = CopyShare::of(self);
+        // SAFETY: the caller passes two valid ranges.
+        unsafe {
+            if self.is_whole() {
+                copy::copy_as(
+                    is_aligned,
+                    CopyShare { size: u32::BITS, ..share },
+                    Self::LOADS_IN_FLIGHT,
+                    to,
+                    from,
+                    bytes,
+                );
+            } else {
+                copy::copy_as(is_aligned, share, 1, to, from, bytes);
+            }
+        }
+        Ok(())
+    }
 }
 
-/// The threads of one block. It uses barrier 0, as `__syncthreads` does, and four bytes of shared memory.
+/// The threads of one block, or of one of its warpgroups. Its calls use a few bytes of shared memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     rank: u32,
     size: u32,
+    barrier: BlockBarrier,
     scratch: BlockScratch,
 }
 
 impl Block {
-    /// The threads of the caller's block that have not exited.
+    /// The threads of the caller's block that have not exited. They use barrier 0, as `__syncthreads` does.
     ///
     /// # Safety
     /// All of them call, and then make each call that takes the team together.
     #[inline(always)]
     pub unsafe fn live() -> Self {
         let (index, launched) = sys::block_position();
-        let scratch = BlockScratch::here();
-        let size = sys::count_in_block(true);
+        let (barrier, scratch) = (BlockBarrier::WHOLE_BLOCK, BlockScratch::here(0));
+        let size = barrier.count(true);
         let mut rank = index;
         if size != launched {
             // SAFETY: the whole block is here.
             rank = unsafe { Warp::live() }.rank();
             let mut warp = 0;
             while warp * 32 < launched {
-                let live = sys::count_in_block(index / 32 == warp);
+                let live = barrier.count(index / 32 == warp);
                 rank += if warp < index / 32 { live } else { 0 };
                 warp += 1;
             }
         }
-        Self { rank, size, scratch }
+        Self { rank, size, barrier, scratch }
+    }
+
+    /// The caller's warpgroup: 128 threads that start at a multiple of 128 in the block, or as many as are left.
+    /// Warpgroup *n* uses barrier 15 - *n*.
+    ///
+    /// # Safety
+    /// All of them call, and then make each call that takes the team together. No other threads use that barrier
+    /// meanwhile.
+    #[inline(always)]
+    pub unsafe fn warpgroup() -> Self {
+        const THREADS: u32 = 128;
+        let (index, launched) = sys::block_position();
+        let (number, rank) = (index / THREADS, index % THREADS);
+        let size = (launched - number * THREADS).min(THREADS);
+        let barrier = BlockBarrier { id: 15 - number, threads: size.next_multiple_of(32) };
+        Self { rank, size, barrier, scratch: BlockScratch::here(number) }
     }
 }
 
@@ -281,17 +361,22 @@ impl Team for Block {
 
     #[inline(always)]
     fn sync(self) {
-        sys::count_in_block(false);
+        self.barrier.count(false);
     }
 
     #[inline(always)]
     fn any(self, vote: bool) -> bool {
-        sys::count_in_block(vote) != 0
+        self.barrier.count(vote) != 0
+    }
+
+    #[inline(always)]
+    fn sync_any(self, vote: bool) -> bool {
+        self.any(vote)
     }
 
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
-        self.scratch.share(self.leads(), value)
+        self.scratch.share(self.barrier, self.leads(), value)
     }
 
     #[inline(always)]
@@ -306,11 +391,28 @@ impl Team for Block {
 /// A team that waits in the middle of a post. The post's registers are still live, so it applies the inbox with fewer
 /// loads in flight.
 #[derive(Clone, Copy)]
-pub(crate) struct Posting<T>(pub T);
+pub(crate) struct Posting<T, const LOADS_ALONE: usize = 1>(T);
 
-impl<T: Team> Team for Posting<T> {
+/// The same in a flush or a barrier, where a single thread has the registers for its usual loads.
+#[inline(always)]
+pub(crate) fn flushing<T>(team: T) -> Posting<T, 4> {
+    Posting(team)
+}
+
+/// See [`Posting`].
+#[inline(always)]
+pub(crate) fn posting<T>(team: T) -> Posting<T> {
+    Posting(team)
+}
+
+impl<T: Team, const LOADS_ALONE: usize> Team for Posting<T, LOADS_ALONE> {
     const ALONE: bool = T::ALONE;
-    const LOADS_IN_FLIGHT: usize = if T::ALONE { 1 } else { 2 };
+    const LOADS_IN_FLIGHT: usize = if T::ALONE { LOADS_ALONE } else { 2 };
+
+    #[inline(always)]
+    fn paths(self) -> PathSet {
+        self.0.paths()
+    }
 
     #[inline(always)]
     fn rank(self) -> u32 {

@@ -4,8 +4,8 @@
 use crate::inbox::{Counts, Inbox};
 use crate::staging::StagingPool;
 use crate::sys::{self, IdleHook, Order, Word32};
-use crate::team::Posting;
-use crate::{Status, Team, Thread};
+use crate::team::posting;
+use crate::{PathSet, Status, Team, Thread};
 
 /// A wait polls for this long before it checks the inbox: that check crosses PCIe, and would delay mapped signals.
 const INBOX_DELAY_NS: u64 = if cfg!(loom) { 0 } else { 3_000 };
@@ -110,7 +110,7 @@ pub fn apply_unserved(context: &DeviceContext) {
     // SAFETY: this thread holds the lock.
     unsafe {
         if let Some(slice) = inbox.pending(1) {
-            inbox.apply(Posting(Thread), slice);
+            inbox.apply(posting(Thread), slice);
         }
         inbox.unlock();
     }
@@ -118,7 +118,7 @@ pub fn apply_unserved(context: &DeviceContext) {
 
 /// Waits until the leader's `poll` gives a status, and returns it to the whole team, synchronised.
 ///
-/// However short the timeout, it checks the inbox once.
+/// However short the timeout, it checks the inbox once. A team with fewer paths than all leaves inboxes alone.
 #[inline(always)]
 pub fn wait(
     team: impl Team,
@@ -133,11 +133,13 @@ pub fn wait(
     loop {
         let mut event = 0;
         if team.leads() {
-            event =
-                watch(context, (peer_inbox, peer_poller), team.size(), started, timeout_ns, &mut expired, &mut poll);
+            event = watch(context, (peer_inbox, peer_poller), team, started, timeout_ns, &mut expired, &mut poll);
         }
         // Passes the leader's acquires on to the team.
         team.sync();
+        if team.paths() != PathSet::All {
+            return Status::from_code(team.share(event as u32));
+        }
         event = team.share_wide(event);
         if event & (OWN_BATCH | PEER_BATCH) == 0 {
             return Status::from_code(event as u32);
@@ -160,19 +162,53 @@ pub fn wait(
     }
 }
 
+/// Waits until the leader finds what a peer has written to this rank's memory, and returns with the team synchronised.
+/// `poll` is told whether it may take its time, and then should also look for a reason to give up.
+#[inline(always)]
+pub(crate) fn wait_for_arrival(
+    team: impl Team,
+    context: &DeviceContext,
+    mut timeout_ns: u64,
+    mut poll: impl FnMut(bool) -> Option<Status>,
+) -> Result<(), Status> {
+    /// The host fails a lost peer's queues with a driver copy, which may have to wait for this very kernel. So looking
+    /// for a loss reads the queues' CQEs, which is slow.
+    const POLLS_PER_LOOK: u32 = if cfg!(loom) { 1 } else { 32 };
+    // The spin phase only holds off the inbox.
+    let spins = team.paths() == PathSet::All;
+    if spins && team.any(team.leads() && spin(context, &mut timeout_ns, || poll(false).is_some())) {
+        // Passes the leader's acquire on to the team.
+        team.sync();
+        return Ok(());
+    }
+    let mut polls = 0_u32;
+    wait(
+        team,
+        context,
+        &core::ptr::null(),
+        timeout_ns,
+        #[inline(always)]
+        || {
+            polls = polls.wrapping_add(1);
+            poll(polls.is_multiple_of(POLLS_PER_LOOK))
+        },
+    )
+    .into_result()
+}
+
 /// The leader's loop: polls until the wait is over or there is a slice to apply. It keeps an empty inbox locked while
 /// it polls, which shows the proxy that no delivery kernel is needed.
 #[inline(always)]
 fn watch(
     context: &DeviceContext,
     (peer_inbox, mut peer_poller): (&*const Inbox, PeerInboxPoller),
-    size: u32,
+    team: impl Team,
     started: u64,
     timeout_ns: u64,
     expired: &mut bool,
     poll: &mut impl FnMut() -> Option<Status>,
 ) -> u64 {
-    let mut held = None;
+    let (mut held, size, has_inboxes) = (None, team.size(), team.paths() == PathSet::All);
     let event = loop {
         if let Some(status) = poll() {
             break status as u64;
@@ -188,16 +224,17 @@ fn watch(
             if context.abort.is_on(now) {
                 break Status::Aborted as u64;
             }
-            if held.is_none() {
+            if held.is_none() && has_inboxes {
                 // SAFETY: a context's inbox lives as long as the context.
                 held = unsafe { context.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.seq()));
             }
             if let Some(filled) = held.and_then(|inbox| inbox.pending(size)) {
                 return OWN_BATCH | filled.0;
             }
-            if let Some(filled) =
+            if has_inboxes
                 // SAFETY: a context keeps its peers' inboxes alive.
-                unsafe { peer_inbox.as_ref() }.and_then(|inbox| peer_poller.try_take_over(inbox, size, waited))
+                && let Some(inbox) = unsafe { peer_inbox.as_ref() }
+                && let Some(filled) = peer_poller.try_take_over(inbox, size, waited)
             {
                 break PEER_BATCH | filled.0;
             }

@@ -108,18 +108,12 @@ fn a_barrier_learns_of_a_lost_rank_from_the_cqe() {
         alias: 0,
     };
     let (context, queue) = (address(&rig.memory.context), address(&*rig.queue));
-    let (local, remote) = (describe(address(&ours), context), describe(address(&theirs), queue));
+    let remote = describe(address(&theirs), queue);
     let group = Group(
-        BarrierState {
-            arrivals: encoder.local(address(&local), 1),
-            steps: Word64::new(0),
-            is_entered: Default::default(),
-            rank: 0,
-            size: 1,
-        },
-        Member { peer: encoder.peer(address(&remote), 1), arrivals: encoder.remote(address(&remote), 1) },
+        BarrierState { steps: std::array::from_fn(|_| Word64::new(0)), arrivals: &ours, rank: 0 },
+        Member { peer: encoder.peer(address(&remote), 1), remote: encoder.remote(address(&remote), 1) },
     );
-    let barrier_state = describe(address(&group), context);
+    let barrier_state = Descriptor { length: size_of::<Group>() as u64, ..describe(address(&group), context) };
 
     rig.memory.completion.fail(0, Syndrome::RETRIES_EXCEEDED);
     // SAFETY: the descriptors, and all that they point to, outlive the call.

@@ -15,8 +15,6 @@
 #include <thread>
 #include <vector>
 
-constexpr uint32_t MOST_RANKS = 4;
-
 // Lies in memory that all the ranks share.
 class Launcher {
   public:
@@ -24,6 +22,8 @@ class Launcher {
 
     // Runs `work` once for each rank. It must come before any use of CUDA, which does not survive a fork.
     static void run(uint32_t ranks, bool as_processes, const Work &work) {
+        // Streams that share a hardware queue run in turn, so a waiting rank could hold back the one that it waits for.
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
         void *memory = mmap(nullptr, sizeof(Launcher), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
         if (memory == MAP_FAILED) fail("mmap", std::strerror(errno));
         Launcher *launcher = new (memory) Launcher(ranks);
@@ -33,13 +33,12 @@ class Launcher {
 
     void barrier() { pthread_barrier_wait(&barrier_); }
 
-    bool all_gather(uint32_t rank, const void *mine, void *all, size_t size) {
-        if (size * ranks_ > sizeof parts_) return false;
-        std::memcpy(parts_ + rank * size, mine, size);
-        barrier();
-        std::memcpy(all, parts_, size * ranks_);
-        barrier();
-        return true;
+    // Every rank calls this, and then makes the group's collective calls from the same thread.
+    peal_communicator_t *form_group(peal_context_t *context, uint32_t rank) {
+        peal_communicator_t *group;
+        own_rank_ = rank;
+        CHECK(peal_communicator_create(context, rank, ranks_, all_gather, this, &group));
+        return group;
     }
 
   private:
@@ -48,6 +47,16 @@ class Launcher {
         pthread_barrierattr_init(&attributes);
         pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
         pthread_barrier_init(&barrier_, &attributes, ranks);
+    }
+
+    static int all_gather(const void *mine, void *all, size_t size, void *launcher) {
+        Launcher &self = *static_cast<Launcher *>(launcher);
+        if (size * self.ranks_ > sizeof self.parts_) return 1;
+        std::memcpy(self.parts_ + own_rank_ * size, mine, size);
+        self.barrier();
+        std::memcpy(all, self.parts_, size * self.ranks_);
+        self.barrier();
+        return 0;
     }
 
     void run_threads(const Work &work) {
@@ -71,6 +80,7 @@ class Launcher {
         }
     }
 
+    static inline thread_local uint32_t own_rank_;
     uint32_t ranks_;
     pthread_barrier_t barrier_;
     char parts_[1 << 20];

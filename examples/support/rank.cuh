@@ -15,12 +15,14 @@ __device__ inline uint64_t clock_ns() {
     return now;
 }
 
-// A region that every rank has, as one rank's kernels see it.
-template <class T> struct Window {
-    T *here;
-    peal_local_t local;
-    peal_remote_t at[MOST_RANKS];
-};
+// The first byte of this rank's part of a window.
+template <class T> T *part_of(const peal_win_t *win) {
+    return static_cast<T *>(peal_region_pointer(peal_win_region(win)));
+}
+
+template <class T> __device__ T *part_of(peal_window_t window) { return static_cast<T *>(peal_window_pointer(window)); }
+
+template <class T> __global__ void construct(T *made, peal_window_t window) { *made = T::of(window); }
 
 struct Job {
     uint32_t ranks;
@@ -40,8 +42,6 @@ class Rank {
   public:
     // Runs `work` on every rank of the job.
     static void run(const Job &job, const std::function<void(Rank &)> &work) {
-        // Streams that share a hardware queue run in turn, so a waiting rank could hold back the one that it waits for.
-        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
         Launcher::run(job.ranks, job.as_processes, [&](Launcher &launcher, uint32_t number) {
             Rank rank(job, launcher, number);
             work(rank);
@@ -53,22 +53,25 @@ class Rank {
     Fault *fault;
     uint32_t channels;
 
-    // Every rank calls this in turn. The memory starts as zeros.
-    template <class T> Window<T> share(size_t count) {
-        peal_region_t *region;
-        peal_import_t *imports[MOST_RANKS];
-        CHECK(peal_alloc(context_, count * sizeof(T), &region));
-        CHECK(peal_communicator_import_all(group_, region, imports));
-        regions_.push_back(region);
-        Window<T> window{static_cast<T *>(peal_region_pointer(region)), peal_region_handle(region), {}};
+    peal_group_t group() const { return peal_communicator_handle(group_); }
+
+    // A window of zeros, which lasts as long as the rank. Every rank calls this in turn.
+    const peal_win_t *share(size_t bytes) {
+        peal_win_t *win;
+        CHECK(peal_win_alloc(group_, bytes, &win));
         for (uint32_t other = 0; other < job_.ranks; other++) {
             peal_path_t path;
-            CHECK(peal_import_path(imports[other], &path));
+            CHECK(peal_import_path(peal_win_import(win, other), &path));
             if (path != job_.path) fail("an import took another path", peal_path_string(path));
-            window.at[other] = peal_import_handle(imports[other]);
-            imports_.push_back(imports[other]);
         }
-        return window;
+        return windows_.emplace_back(win);
+    }
+
+    // A `T` made from a window by a kernel. Its views stay valid, so later kernels can take them as arguments.
+    template <class T> T open(const peal_win_t *win) {
+        T *made = allocate<T>(1);
+        construct<<<1, 1, 0, stream>>>(made, peal_win_handle(win));
+        return download(made, 1)[0];
     }
 
     // Zeros that only this rank uses.
@@ -174,7 +177,7 @@ class Rank {
         queue_depth_ = setting(config, "queue_depth");
         CHECK(peal_context_create(config, &context_));
         CHECK(peal_config_destroy(config));
-        CHECK(peal_communicator_create(context_, number, job.ranks, all_gather, this, &group_));
+        group_ = launcher.form_group(context_, number);
 
         CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
         for (cudaEvent_t *event : {&finished_, &stretch_})
@@ -186,9 +189,7 @@ class Rank {
     ~Rank() {
         // Kernels wait for all that is sent to them, so nothing is in flight once all have ended.
         meet();
-        for (peal_import_t *imported : imports_) CHECK(peal_import_destroy(imported));
-        barrier();
-        for (peal_region_t *region : regions_) CHECK(peal_region_destroy(region));
+        for (peal_win_t *win : windows_) CHECK(peal_win_destroy(win));
         CHECK(peal_communicator_destroy(group_));
         barrier();
         CHECK(peal_context_destroy(context_));
@@ -197,11 +198,6 @@ class Rank {
         for (cudaEvent_t event : {finished_, stretch_}) CHECK(cudaEventDestroy(event));
         CHECK(cudaFreeHost(fault));
         CHECK(cudaStreamDestroy(stream));
-    }
-
-    static int all_gather(const void *mine, void *all, size_t size, void *self) {
-        Rank *rank = static_cast<Rank *>(self);
-        return rank->launcher_.all_gather(rank->number, mine, all, size) ? 0 : 1;
     }
 
     static uint32_t setting(const peal_config_t *config, const char *name) {
@@ -229,8 +225,7 @@ class Rank {
     peal_communicator_t *group_;
     cudaEvent_t finished_, stretch_;
     uint32_t queue_depth_, paced_ = 0;
-    std::vector<peal_region_t *> regions_;
-    std::vector<peal_import_t *> imports_;
+    std::vector<peal_win_t *> windows_;
     std::vector<void *> allocations_;
     std::vector<cudaGraphExec_t> graphs_;
 };

@@ -15,7 +15,7 @@ use crate::import::peal_import_t;
 use crate::region::peal_region_t;
 
 /// This rank's membership of a group, in which every rank is connected to every other. Any threads may use it at once.
-pub struct peal_communicator_t(Arc<Communicator>);
+pub struct peal_communicator_t(pub(crate) Arc<Communicator>);
 
 /// The launcher's all-gather, such as `MPI_Allgather`. It fills `all` with every rank's `size` bytes of `mine`, in the
 /// order of their numbers, and returns 0 on success. It runs on the thread that called peal.
@@ -24,7 +24,7 @@ pub type peal_all_gather_t =
 
 /// Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
 /// for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank`
-/// is not below its `size`. `all_gather` and `argument` are kept for `peal_communicator_import_all`. If the ranks span
+/// is not below its `size`. `all_gather` and `argument` are kept for the group's other collective calls. If the ranks span
 /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. End it with
 /// `peal_communicator_destroy`.
 #[unsafe(no_mangle)]

@@ -55,6 +55,14 @@ pub extern "C" fn peal_import_size(imported: Option<&peal_import_t>) -> u64 {
     imported.map_or(0, |imported| imported.remote.len())
 }
 
+/// The first byte of the peer's region as the context's kernels have it mapped, for a tensor or a TMA descriptor. Stores
+/// through it count as puts on every channel. It is valid until the import is destroyed. It is null if the import is not
+/// mapped, or `imported` is null.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_import_pointer(imported: Option<&peal_import_t>) -> *mut c_void {
+    imported.and_then(|imported| imported.remote.as_ptr()).map_or(std::ptr::null_mut(), |start| start.as_ptr().cast())
+}
+
 /// Gives the path that puts and gets on the import take. It never changes.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_import_path(imported: Option<&peal_import_t>, path: Option<&mut MaybeUninit<Path>>) -> Status {

@@ -18,6 +18,7 @@ pub mod connection;
 pub mod import;
 
 pub mod communicator;
+pub mod window;
 
 pub mod host;
 pub mod list;

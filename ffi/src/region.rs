@@ -16,7 +16,7 @@ pub struct peal_region_t {
     why_no_gdrcopy: Option<CString>,
 }
 
-fn wrap(region: Region) -> peal_region_t {
+pub(crate) fn wrap(region: Region) -> peal_region_t {
     let backing = region.backing().map(|backing| c_string(&backing.to_string()));
     peal_region_t { backing, why_no_gdrcopy: region.why_no_gdrcopy().map(|why| c_string(&why.to_string())), region }
 }

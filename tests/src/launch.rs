@@ -27,7 +27,8 @@ impl<'a> Rank<'a> {
     /// Starts a launch in which `write` gives each team its program.
     #[track_caller]
     pub fn start_teams(&self, shape: Shape, mut write: impl FnMut(u64, &mut Program)) -> Launch<'a> {
-        let (mut program, mut starts) = (Program { lines: Vec::new(), patience: self.fixture.patience() }, vec![0]);
+        let (mut program, mut starts) =
+            (Program { lines: Vec::new(), patience: self.fixture.patience(), window: 0 }, vec![0]);
         for team in 0..shape.teams {
             write(team.into(), &mut program);
             starts.push(program.lines.len() as u32);
@@ -51,7 +52,7 @@ impl<'a> Rank<'a> {
 
     #[track_caller]
     pub fn try_enqueue(&self, write: impl FnOnce(&mut Program)) -> Result<(), Status> {
-        let mut program = Program { lines: Vec::new(), patience: self.fixture.patience() };
+        let mut program = Program { lines: Vec::new(), patience: self.fixture.patience(), window: 0 };
         write(&mut program);
         let steps = program.lines.iter().map(|line| line.step).collect();
         self.site.try_call(Command::Enqueue { context: self.context, steps }).map_err(|refusal| refusal.status())

@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::time::Duration;
 
 use peal::Status;
-use peal_device::{Compare, DEFER, SignalOp};
+use peal_device::{Compare, DEFER, PathSet, SignalOp};
 use peal_test_kernels::{Level, Op, Place, RawHandle, Series, Step};
 
 /// A number that starts at `first` and grows by `stride` with each turn of a loop.
@@ -31,6 +31,28 @@ impl Line {
 
     pub fn defer(&mut self) -> &mut Self {
         self.flags(DEFER)
+    }
+
+    pub fn by_view(&mut self, by_view: bool) -> &mut Self {
+        self.step.by_view = by_view;
+        self
+    }
+
+    pub fn paths(&mut self, paths: PathSet) -> &mut Self {
+        self.step.fewer_paths = PathSet::All as u8 - paths as u8;
+        self
+    }
+
+    /// The peer that a wait names.
+    pub fn sent_by(&mut self, peer: RawHandle) -> &mut Self {
+        self.step.remote.handle = peer;
+        self
+    }
+
+    /// The number of a barrier.
+    pub fn number(&mut self, number: u32) -> &mut Self {
+        self.step.mode = number;
+        self
     }
 
     /// The timeout of a wait or a flush.
@@ -71,12 +93,16 @@ impl Line {
 pub struct Program {
     pub lines: Vec<Line>,
     pub patience: Duration,
+    /// The address of the window's handle, for the steps from now on.
+    pub window: u64,
 }
 
 impl Program {
     #[track_caller]
     fn add(&mut self, op: Op, step: Step) -> &mut Line {
-        self.lines.push_mut(Line { step: Step { op, ..step }, source: Location::caller() }).gives(Status::Ok)
+        self.lines
+            .push_mut(Line { step: Step { op, window: self.window, ..step }, source: Location::caller() })
+            .gives(Status::Ok)
     }
 
     #[track_caller]
@@ -123,6 +149,61 @@ impl Program {
     #[track_caller]
     pub fn put_value(&mut self, remote: Place, value: impl Into<Series>, bytes: u64) -> &mut Line {
         self.add(Op::PutValue, Step { remote, value: value.into(), bytes, ..Step::default() })
+    }
+
+    /// A value of `bytes`, and then a signal that is set to `set_to`.
+    #[track_caller]
+    pub fn put_value_signal(
+        &mut self,
+        to: Place,
+        value: Series,
+        bytes: u64,
+        signal: Place,
+        set_to: Series,
+    ) -> &mut Line {
+        self.add(Op::PutValueSignal, Step { remote: to, value, bytes, signal, other: set_to, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn put_shared(&mut self, remote: Place, from: Place, through: Place, bytes: u64) -> &mut Line {
+        self.add(Op::PutShared, Step { remote, signal: from, local: through, bytes, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn fill_in_place(&mut self, remote: Place, local: Place, bytes: u64, seed: u64) -> &mut Line {
+        self.add(Op::FillInPlace, Step { remote, local, bytes, value: seed.into(), ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn put_packet(&mut self, remote: Place, value: impl Into<Series>, flag: impl Into<Series>) -> &mut Line {
+        self.add(Op::PutPacket, Step { remote, value: value.into(), other: flag.into(), ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn wait_packet(&mut self, local: Place, flag: impl Into<Series>) -> &mut Line {
+        self.add_wait(Op::WaitPacket, Step { local, value: flag.into(), ..Step::default() })
+    }
+
+    /// Waits for one of the signals that `mask` chooses to reach `value`.
+    #[track_caller]
+    pub fn wait_any(&mut self, local: Place, mask: u64, value: u64) -> &mut Line {
+        let (mode, value) = (Compare::Ge as u32, value.into());
+        self.add_wait(Op::WaitAny, Step { local, bytes: mask, mode, value, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn window_shape(&mut self) -> &mut Line {
+        self.add(Op::WindowShape, Step::default())
+    }
+
+    #[track_caller]
+    pub fn window_wait(&mut self, value: u64) -> &mut Line {
+        self.add_wait(Op::WindowWait, Step { value: value.into(), ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn flush_group(&mut self, group: RawHandle) -> &mut Line {
+        self.add_wait(Op::FlushGroup, Step { remote: Place { handle: group, ..Place::default() }, ..Step::default() })
     }
 
     #[track_caller]

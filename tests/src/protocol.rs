@@ -29,6 +29,11 @@ pub enum Command {
         rank: u32,
         size: u32,
     },
+    /// Starts to make a window of the context's group, which [`Command::Gather`] then drives.
+    StartWindow {
+        context: u32,
+        bytes: u64,
+    },
     /// [`Gathering`]: ends the context's last all-gather with these bytes, if it is in one.
     Gather {
         context: u32,
@@ -126,13 +131,15 @@ pub enum Command {
     Reset,
 }
 
-/// How far a rank has come in forming its group.
+/// How far a rank has come in a collective call.
 #[derive(Serialize, Deserialize)]
 pub enum Gathering {
     /// It is in an all-gather, with these bytes.
     Part(Vec<u8>),
     /// The group, and each of its peers with its queued path.
     Formed(RawHandle, Vec<(RawHandle, u32)>),
+    /// A window's handle, its table, its region with that one's address, and the path of each import.
+    Window([u64; 6], RawHandle, (RawHandle, u64), Vec<u32>),
 }
 
 /// Where a region's memory comes from. All but the first two are the application's own, and are registered.

@@ -52,21 +52,59 @@ pub fn form_group<'a, const N: usize>(ranks: [&Rank<'a>; N]) -> [Member<'a>; N] 
     for (rank, Rank { site, context, .. }) in (0..).zip(ranks) {
         site.call::<()>(Command::StartGroup { context: *context, rank, size: N as u32 });
     }
-    let (mut all, mut members) = (None, Vec::new());
-    while members.is_empty() {
+    let mut formed = gather(ranks).into_iter();
+    ranks.map(|rank| {
+        let Some(Gathering::Formed(group, peers)) = formed.next() else { panic!("no group was formed") };
+        let links = peers.into_iter().zip(ranks).map(|(peer, to)| rank.link(peer, to)).collect();
+        Member { rank: rank.clone(), group, links }
+    })
+}
+
+/// Is the all-gather of a collective call that the ranks have started, and gives what it made on each.
+#[track_caller]
+fn gather<const N: usize>(ranks: [&Rank; N]) -> Vec<Gathering> {
+    let (mut all, mut made) = (None, Vec::new());
+    while made.is_empty() {
         let mut parts = Vec::new();
         for rank in ranks {
             match rank.site.call(Command::Gather { context: rank.context, all: all.clone() }) {
                 Gathering::Part(part) => parts.extend(part),
-                Gathering::Formed(group, peers) => {
-                    let links = peers.into_iter().zip(ranks).map(|(peer, to)| rank.link(peer, to)).collect();
-                    members.push(Member { rank: rank.clone(), group, links });
-                }
+                outcome => made.push(outcome),
             }
         }
         all = Some(parts);
     }
-    members.try_into().ok().expect("every rank makes as many all-gathers")
+    assert_eq!(made.len(), N, "every rank makes as many all-gathers");
+    made
+}
+
+/// A rank's share of a window.
+pub struct Window<'a> {
+    /// The address of its handle, in the rank's memory.
+    pub handle: u64,
+    pub region: Region<'a>,
+    /// The region whose end makes the handle stale.
+    pub table: Region<'a>,
+}
+
+/// Makes a window with so many bytes on each rank, and asserts the path of each import.
+#[track_caller]
+pub fn make_window<'a, const N: usize>(members: &[Member<'a>; N], bytes: [u64; N]) -> [Window<'a>; N] {
+    let ranks = members.each_ref().map(|member| &member.rank);
+    for (Rank { site, context, .. }, bytes) in ranks.into_iter().zip(bytes) {
+        site.call::<()>(Command::StartWindow { context: *context, bytes });
+    }
+    let mut made = gather(ranks).into_iter().zip(bytes);
+    ranks.map(|rank| {
+        let Some((Gathering::Window(words, table, (handle, address), paths), len)) = made.next() else {
+            panic!("no window was made")
+        };
+        assert_eq!(paths, [rank.fixture.setup.path as u32; N]);
+        let copy = rank.zeros(48);
+        (0..).zip(words).for_each(|(nth, word)| copy.set_word(8 * nth, word));
+        let table = Region { handle: table, address: 0, len: 0, rank: rank.clone() };
+        Window { handle: copy.address, region: Region { handle, address, len, rank: rank.clone() }, table }
+    })
 }
 
 impl<'a> Rank<'a> {

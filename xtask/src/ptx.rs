@@ -38,11 +38,16 @@ pub const C_API: Product = Product {
     ..Product::PLAIN
 };
 
+/// The same functions for the two smaller path sets.
+pub const C_API_NIC: Product = Product { name: "c-api-nic", features: "c-api-nic,panic-handler", ..C_API };
+/// See [`C_API_NIC`].
+pub const C_API_MAPPED: Product = Product { name: "c-api-mapped", features: "c-api-mapped,panic-handler", ..C_API };
+
 /// The kernel of `examples/rust-cuda`.
 pub const RUST_CUDA: Product =
     Product { name: "rust-cuda", package: "peal-rust-cuda-example", cargo: cuda_std::cargo, ..Product::PLAIN };
 
-/// Every PTX module of the project.
+/// Every PTX module of the project, but for those of the smaller path sets, which differ only in a constant.
 pub const PRODUCTS: &[Product] = &[
     C_API,
     Product {

@@ -69,6 +69,7 @@ const TOOLS: &[Tool] = &[
     // The headers of the peers that the benchmarks measure. NCCL carries DOCA GPUNetIO's.
     Tool { name: "ucx", conda: "--no-deps ucx=1.22 rdma-core", ..Tool::PLAIN },
     Tool { name: "doca", pip: Some(("--no-deps nvidia-nccl-cu13==2.32.*", "nvidia/nccl")), ..Tool::PLAIN },
+    Tool { name: "nvshmem", pip: Some(("--no-deps nvidia-nvshmem-cu13==3.9.*", "nvidia/nvshmem")), ..Tool::PLAIN },
 ];
 
 /// A tool that is ready to use.

@@ -1,13 +1,13 @@
 //! Connecting all the ranks of a job through the launcher's all-gather.
 
 use std::fmt;
+use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use peal_device::internals::descriptor::group_handle;
-use peal_device::internals::group::{BarrierState, Member};
-use peal_device::internals::sys::{Word32, Word64};
-use peal_device::{GroupHandle, Thread};
+use peal_device::internals::group::{BarrierState, MEMBERS_OFFSET, Member};
+use peal_device::{BARRIERS, GroupHandle, Thread};
 
 use super::{Connection, Context, Import, Region};
 use crate::proto::text::Escaped;
@@ -90,42 +90,38 @@ struct Barrier {
     _arrivals: Region,
 }
 
+/// A region for one kind of thread that has, from `offset` on, each rank's connection and import.
+pub(super) fn member_table(peers: &[Connection], imports: &[Import], offset: u64, on_gpu: bool) -> Result<Region> {
+    let members = peers.iter().zip(imports).map(|(peer, import)| Member {
+        peer: peer.handles.for_threads(on_gpu),
+        remote: import.handles.for_threads(on_gpu),
+    });
+    let members: Vec<_> = members.collect();
+    let bytes = size_of_val(&members[..]) as u64;
+    let table = alloc_for(&peers[0].context, offset + bytes, on_gpu)?;
+    // SAFETY: the region was sized for the members, which are plain data in host memory.
+    unsafe { table.copy_in(table.start.for_threads(false) + offset, members.as_ptr() as u64, bytes) }?;
+    Ok(table)
+}
+
+fn alloc_for(context: &Context, bytes: u64, on_gpu: bool) -> Result<Region> {
+    if on_gpu { context.alloc(bytes) } else { context.alloc_host(bytes) }
+}
+
 impl Barrier {
-    fn new(
-        context: &Context,
-        rank: u32,
-        peers: &[Connection],
-        collective: &mut Collective,
-        on_gpu: bool,
-    ) -> Result<Self> {
-        let alloc = |bytes| if on_gpu { context.alloc(bytes as u64) } else { context.alloc_host(bytes as u64) };
-        let arrivals = collective.agree(alloc(peers.len() * 8))?;
+    /// It has the barrier numbers below `count`.
+    fn new(rank: u32, peers: &[Connection], collective: &mut Collective, count: u32, on_gpu: bool) -> Result<Self> {
+        let words = u64::from(count) * peers.len() as u64;
+        let arrivals = collective.agree(alloc_for(&peers[0].context, words * 8, on_gpu))?;
         let imports = collective.import_all(peers, arrivals.key(), Import::for_barrier)?;
         let fill = || {
-            let region = alloc(size_of::<BarrierState>() + peers.len() * size_of::<Member>())?;
-            let (steps, size) = (Word64::new(0), peers.len() as u32);
-            let barrier_state = BarrierState {
-                steps,
-                is_entered: Word32::new(0),
-                arrivals: arrivals.handles.for_threads(on_gpu),
-                rank,
-                size,
-            };
-            let members = peers.iter().zip(&imports).map(|(peer, import)| Member {
-                peer: peer.handles.for_threads(on_gpu),
-                arrivals: import.handles.for_threads(on_gpu),
-            });
-            let (members, start) = (members.collect::<Vec<_>>(), region.start.for_threads(false));
-            // SAFETY: the region was sized for both, and they are plain data in host memory.
-            unsafe {
-                region.copy_in(start, (&raw const barrier_state) as u64, size_of::<BarrierState>() as u64)?;
-                region.copy_in(
-                    start + size_of::<BarrierState>() as u64,
-                    members.as_ptr() as u64,
-                    size_of_val(&members[..]) as u64,
-                )?;
-            }
-            Ok(region)
+            let table = member_table(peers, &imports, MEMBERS_OFFSET, on_gpu)?;
+            let fields = [
+                (offset_of!(BarrierState, arrivals), arrivals.start.for_threads(on_gpu)),
+                (offset_of!(BarrierState, rank), rank.into()),
+            ];
+            fields.iter().try_for_each(|(offset, word)| table.write(*offset as u64, &word.to_ne_bytes()))?;
+            Ok(table)
         };
         let barrier_state: Region = collective.agree(fill())?;
         let handle = group_handle(barrier_state.handles.for_threads(on_gpu));
@@ -200,7 +196,7 @@ impl Communicator {
     /// Connects `size` ranks, each of which calls this with its own context and number.
     ///
     /// `all_gather(mine, all)` is the launcher's: it fills `all` with every rank's `mine`, which are equally long, in
-    /// the order of their numbers. It is called only from here and from [`Communicator::import_all`]. If the ranks span
+    /// the order of their numbers. It is called only from here and from the other collective calls. If the ranks span
     /// hosts, each starts to listen on all its interfaces, unless `PEAL_LISTEN` says where. Either all its connections
     /// go through a NIC, or none does.
     pub fn new(
@@ -237,8 +233,8 @@ impl Communicator {
         let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
         let addresses = collective.gather(widened.map(|()| context.address()))?;
         let peers = connect_all(context, &mut collective, &addresses)?;
-        let host_barrier = Mutex::new(Barrier::new(context, rank, &peers, &mut collective, false)?);
-        let kernel_barrier = Barrier::new(context, rank, &peers, &mut collective, context.gpu().is_some())?;
+        let host_barrier = Mutex::new(Barrier::new(rank, &peers, &mut collective, 1, false)?);
+        let kernel_barrier = Barrier::new(rank, &peers, &mut collective, BARRIERS, context.gpu().is_some())?;
         Ok(Self { rank, collective: Mutex::new(collective), host_barrier, kernel_barrier, peers })
     }
 
@@ -272,6 +268,11 @@ impl Communicator {
     pub(super) fn exchange(&self, region: Result<&Region>) -> Result<Vec<Import>> {
         self.peers[0].session.runtime.owner.check()?;
         self.collective.lock().import_all(&self.peers, region.and_then(Region::key), Connection::import)
+    }
+
+    /// Succeeds on every rank, or on none.
+    pub(super) fn agree<T>(&self, mine: Result<T>) -> Result<T> {
+        self.collective.lock().agree(mine)
     }
 
     /// Flushes the host's channels to every rank, and waits until all have done the same. It is separate from the

@@ -19,6 +19,10 @@ bitflags::bitflags! {
         /// It may be held back until a later operation on its channel is posted without this flag, or the channel is
         /// flushed or fills up.
         const DEFER = peal_device::DEFER;
+        /// Both addresses and the length of a put or a get are multiples of 16, or else it fails.
+        const ALIGNED = peal_device::ALIGNED;
+        /// If the import is mapped, the bytes of a put have been written through [`Import::as_ptr`], and are not copied.
+        const IN_PLACE = peal_device::IN_PLACE;
     }
 }
 

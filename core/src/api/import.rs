@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use peal_device::RemoteHandle;
@@ -31,7 +32,7 @@ use crate::{Error, Mode, Path, Result, Status};
 pub struct Import {
     region: u32,
     len: u64,
-    /// How far its first byte is past an 8-byte boundary.
+    /// How far its first byte is past a 16-byte boundary.
     pub(super) skew: u64,
     pub(super) handles: PerSide<RemoteHandle>,
     /// Where it is mapped; zeros if it is not.
@@ -78,7 +79,7 @@ impl Import {
         let mut remote = Self {
             region: key.region,
             len: key.length,
-            skew: key.address % 8,
+            skew: key.address % 16,
             handles: PerSide { host: RemoteHandle::default(), gpu: None },
             mapped: Addresses { cpu: 0, gpu: 0 },
             alias: Addresses { cpu: 0, gpu: 0 },
@@ -177,12 +178,14 @@ impl Import {
         session_flags: DescriptorFlags,
         address: u64,
     ) -> Result<PerSide<RemoteHandle>> {
+        let has_gpu_scope =
+            !self.session.runtime.config.system_scope && self.mapping.as_ref().is_some_and(Mapping::same_gpu);
         self.session.runtime.sides.try_map(|side| {
             let on_gpu = side.is_on_gpu();
             let (mapped, alias) = (self.mapped.for_threads(on_gpu), self.alias.for_threads(on_gpu));
             let flags = [
                 (DescriptorFlags::MAPPED_ATOMICS, self.maps_atomics(key, on_gpu)),
-                (DescriptorFlags::SAME_GPU, on_gpu && self.mapping.as_ref().is_some_and(Mapping::same_gpu)),
+                (DescriptorFlags::SAME_GPU, on_gpu && has_gpu_scope),
                 (DescriptorFlags::STAGED, !self.session.has(Caps::ZERO_COPY)),
                 (DescriptorFlags::HAS_ALIAS, alias != 0),
                 (DescriptorFlags::READ_ONLY, self.is_read_only),
@@ -206,6 +209,12 @@ impl Import {
     #[allow(clippy::len_without_is_empty, reason = "a region is never empty")]
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// Its first byte, if the context's kernels have it mapped. Stores through it count as puts on every channel. It is
+    /// valid until the import is released.
+    pub fn as_ptr(&self) -> Option<NonNull<u8>> {
+        NonNull::new(self.mapped.for_threads(self.session.runtime.gpu.is_some()) as *mut u8)
     }
 
     /// The path that its puts and gets take.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::communicator::AllGather;
 pub use super::trial::{only, real_cause};
-use super::{Callback, Communicator, Connection, Context, HostElement, Import, ListOptions, Posted, Region};
+pub use super::window::{window_from_parts, window_into_parts};
+use super::{Callback, Communicator, Connection, Context, HostElement, Import, ListOptions, Posted, Region, Window};
 use crate::sys::cuda::{self, Gpu};
 use crate::sys::ibverbs;
 use crate::{Config, Path, Result, Status};
@@ -44,6 +45,11 @@ pub fn join_group(context: Result<&Context>, rank: u32, size: u32, all_gather: A
 /// [`Communicator::import_all`], which fails on every rank if this one has no region.
 pub fn import_all(group: &Communicator, region: Result<&Region>) -> Result<Vec<Import>> {
     group.exchange(region)
+}
+
+/// [`Communicator::alloc_window`], with a region from `region`.
+pub fn make_window(group: &Communicator, region: impl FnOnce(&Context) -> Result<Region>) -> Result<Window> {
+    group.window(region)
 }
 
 /// [`Connection::put_list`], for a list that is kept in another form.

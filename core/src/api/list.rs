@@ -233,7 +233,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         if let Some(by_nic) = by_nic {
             let queue = by_nic.host_queue(channel);
             queue
-                .finish_or_fail(queue.reserved())
+                .finish_or_fail(peal_device::PathSet::All, queue.reserved())
                 .into_result()
                 .map_err(|status| by_nic.explain(status, channel, by_nic.path))?;
         }

@@ -16,6 +16,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod window;
 
 use std::fmt;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub use probe::{Capability, CapabilityKind, probe, probe_path};
 pub use region::Region;
 pub use request::{Callback, Request};
 pub use self_test::self_test;
+pub use window::Window;
 
 use self::request::Requests;
 

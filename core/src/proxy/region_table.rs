@@ -218,7 +218,7 @@ impl RegionTable {
         let (index, LiveRegion { info, admitted }) = self.find(number)?;
         let is_admitted = admitted[session as usize / 64].load(Relaxed) >> (session % 64) & 1 != 0;
         (is_admitted && !(is_written && info.is_read_only))
-            .then(|| RegionView::new(index, info, info.start.for_threads(false) % 8))
+            .then(|| RegionView::new(index, info, info.start.for_threads(false) % 16))
     }
 
     /// Checks the local end of one of our own WQEs, and gives its region's lkeys too.

@@ -1,11 +1,15 @@
-//! The operations that a thread, a warp or a block can call. Each row of the table defines all three C functions.
+//! The operations that a thread, a warp or a block can call. Each row of the table defines all three C functions,
+//! and the header generator makes the warpgroup's from the block's.
 //!
 //! cbindgen does not expand macros, so the header generator gives it this module as rustc expands it.
+#![allow(unused_variables, reason = "some arguments are only for the function that one continues as")]
 
-use super::{CompareCode, SignalOpCode, answer};
+use core::ffi::c_void;
+
+use super::{CompareCode, PATHS, SignalOpCode, answer, block_or_warpgroup};
 use crate::{
-    Block, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides,
-    Thread, Warp,
+    Compare, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView, Signal, SignalOp,
+    Status, Strides, Team, Thread, Warp, WindowHandle,
 };
 
 /// A row has the thread function's comment, the three names, the arguments, and a body in which `team()` gives the
@@ -13,24 +17,18 @@ use crate::{
 macro_rules! operations {
     ($($(#[$doc:meta])+ fn $thread:ident, $warp:ident, $block:ident $arguments:tt |$team:ident| $body:block)+) => {$(
         operations!(@function $(#[$doc])+ $thread $arguments, $team = one_thread, $body);
-        operations!(@collective "warp", $thread, $warp $arguments, $team = Warp::live, $body);
-        operations!(@collective "block", $thread, $block $arguments, $team = Block::live, $body);
+        operations!(@function $warp $arguments, $team = Warp::live, $body);
+        operations!(@function $block $arguments, $team = block_or_warpgroup, $body);
     )+};
-    (@collective $level:literal, $thread:ident, $($function:tt)+) => {
-        operations!(@function
-            #[doc = concat!(" `", stringify!($thread), "`, as one operation of the whole ", $level, ".")]
-            #[doc = concat!(" Every live thread of the ", $level, " calls with equal arguments, is synchronised on")]
-            #[doc = " entry and exit, and gets the same result."]
-            $($function)+
-        );
-    };
-    (@function $(#[$doc:meta])+ $name:ident($($argument:ident: $type:ty,)+), $team:ident = $new:path, $body:block) => {
-        $(#[$doc])+
+    (@function $(#[$doc:meta])* $name:ident($($argument:ident: $type:ty,)+), $team:ident = $new:path, $body:block) => {
+        $(#[$doc])*
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),+) -> Status {
-            let $team = $new;
             // SAFETY: `peal.h` requires the crate's contract of the caller, and that the whole warp or block calls.
-            unsafe { $body }
+            unsafe {
+                let $team = || $new().with_paths(PATHS);
+                $body
+            }
         }
     };
 }
@@ -47,6 +45,27 @@ operations! {
         dst: RemoteHandle, dst_offset: u64, src: LocalHandle, src_offset: u64, bytes: u64, channel: u32, flags: u32,
     ) |team| {
         Status::of(crate::put(team(), dst, dst_offset, src, src_offset, bytes, channel, flags))
+    }
+
+    /// The same, through views.
+    fn peal_put__view, peal_put_warp__view, peal_put_block__view(
+        dst: RemoteView, dst_offset: u64, src: LocalView, src_offset: u64, bytes: u64, channel: u32, flags: u32,
+    ) |team| {
+        let is_done = dst.try_put(team(), dst_offset, src, src_offset, bytes, channel, flags);
+        if is_done { Status::Ok } else { continue_as!(peal_put) }
+    }
+
+    /// Puts `bytes` of shared memory, which may be reused on return. If the import is not mapped they pass through
+    /// `src`, which may be reused after a flush. From sm_90 on it is a TMA bulk copy, if the addresses and the length
+    /// are multiples of 16. That waits for the first thread's own bulk copies too.
+    fn peal_put_shared, peal_put_shared_warp, peal_put_shared_block(
+        dst: RemoteView, dst_offset: u64, shared: *const c_void, src: LocalView, src_offset: u64, bytes: u32,
+        channel: u32, flags: u32,
+    ) |team| {
+        match dst.try_put_shared(team(), dst_offset, shared.cast(), (src, src_offset), bytes, channel, flags) {
+            Some(outcome) => Status::of(outcome),
+            None => continue_as!(peal_put),
+        }
     }
 
     /// Reads `bytes` from a peer's region into a local one. They are there after a flush. To read what an earlier put
@@ -72,11 +91,43 @@ operations! {
         ))
     }
 
+    /// The same, through views.
+    fn peal_put_signal__view, peal_put_signal_warp__view, peal_put_signal_block__view(
+        dst: RemoteView, dst_offset: u64, src: LocalView, src_offset: u64, bytes: u64, signal: RemoteView,
+        signal_offset: u64, op: SignalOpCode, value: u64, channel: u32, flags: u32,
+    ) |team| {
+        let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
+        let (signal, update) = ((signal, signal_offset), (op, value));
+        let is_done = dst.try_put_signal(team(), dst_offset, src, src_offset, bytes, signal, update, channel, flags);
+        if is_done { Status::Ok } else { continue_as!(peal_put_signal) }
+    }
+
     /// Writes the low `bytes` of `value`, from 1 to 8, to a peer's region. An aligned four or eight are never torn.
     fn peal_put_value, peal_put_value_warp, peal_put_value_block(
         dst: RemoteHandle, dst_offset: u64, value: u64, bytes: u32, channel: u32, flags: u32,
     ) |team| {
         Status::of(crate::put_value(team(), dst, dst_offset, value, bytes, channel, flags))
+    }
+
+    /// `peal_put_value`, then one update of a signal of the same peer, which is seen only after the value.
+    fn peal_put_value_signal, peal_put_value_signal_warp, peal_put_value_signal_block(
+        dst: RemoteHandle, dst_offset: u64, value: u64, bytes: u32, signal: RemoteHandle, signal_offset: u64,
+        op: SignalOpCode, signal_value: u64, channel: u32, flags: u32,
+    ) |team| {
+        let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
+        let signal = Signal { remote: signal, offset: signal_offset, op, value: signal_value };
+        Status::of(crate::put_value_signal(team(), dst, dst_offset, value, bytes, signal, channel, flags))
+    }
+
+    /// The same, through views.
+    fn peal_put_value_signal__view, peal_put_value_signal_warp__view, peal_put_value_signal_block__view(
+        dst: RemoteView, dst_offset: u64, value: u64, bytes: u32, signal: RemoteView, signal_offset: u64,
+        op: SignalOpCode, signal_value: u64, channel: u32, flags: u32,
+    ) |team| {
+        let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
+        let (signal, update) = ((signal, signal_offset), (op, signal_value));
+        let is_done = dst.try_put_value_signal(team(), dst_offset, (value, bytes), signal, update, channel, flags);
+        if is_done { Status::Ok } else { continue_as!(peal_put_value_signal) }
     }
 
     /// Adds `value` to a peer's signal, after every put and get before it on the channel.
@@ -116,6 +167,13 @@ operations! {
         Status::of(crate::flush(team(), peer, channel, timeout_ns))
     }
 
+    /// Flushes every channel to every rank of the group.
+    fn peal_flush__group, peal_flush_warp__group, peal_flush_block__group(
+        group: GroupHandle, timeout_ns: u64,
+    ) |team| {
+        Status::of(crate::flush_group(team(), group, timeout_ns))
+    }
+
     /// Waits until one of this rank's signals compares as asked; the data that came before it is then readable. `seen`,
     /// which may be null, takes its value on success. Timing out harms nothing. The comparison is unsigned, and does
     /// not wrap. Never read what a peer writes through `const __restrict__` or `__ldg`: the compiler takes that memory
@@ -132,13 +190,60 @@ operations! {
         )
     }
 
-    /// Flushes every channel to every rank of the group, and waits until all have done the same. A rank has one caller
-    /// at a time, and another gets `PEAL_BUSY`. After a timeout, call it again to go on with the same barrier. The
-    /// others may have passed it by then, so they may not see what was posted in between.
+    /// The same, through a view.
+    fn peal_wait_signal__view, peal_wait_signal_warp__view, peal_wait_signal_block__view(
+        signal: LocalView, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
+    ) |team| {
+        let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
+        match signal.try_wait_signal(team(), offset, compare, value) {
+            Some(found) => answer(Ok(found), seen),
+            None => continue_as!(peal_wait_signal),
+        }
+    }
+
+    /// The same, but it ends with `PEAL_PEER_LOST` once `peer` is lost, unless the signal has come.
+    fn peal_wait_signal__peer, peal_wait_signal_warp__peer, peal_wait_signal_block__peer(
+        signal: LocalHandle, offset: u64, compare: CompareCode, value: u64, peer: PeerHandle, timeout_ns: u64,
+        seen: *mut u64,
+    ) |team| {
+        let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
+        answer(crate::wait_signal_from_peer(team(), signal, offset, compare, value, peer, timeout_ns), seen)
+    }
+
+    /// The same, in this rank's part of a window. It ends with `PEAL_PEER_LOST` once any of the window's ranks is lost
+    /// or has left, unless the signal has come.
+    fn peal_wait_signal__window, peal_wait_signal_warp__window, peal_wait_signal_block__window(
+        window: WindowHandle, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
+    ) |team| {
+        let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
+        answer(crate::wait_signal_from_window(team(), window, offset, compare, value, timeout_ns), seen)
+    }
+
+    /// Waits until any of several neighbouring signals compares as asked. Bit i of `mask` chooses the signal at
+    /// `offset + 8 * i`. `index`, which may be null, takes the first such i.
+    fn peal_wait_any, peal_wait_any_warp, peal_wait_any_block(
+        signals: LocalHandle, offset: u64, mask: u64, compare: CompareCode, value: u64, timeout_ns: u64,
+        index: *mut u64,
+    ) |team| {
+        let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
+        answer(crate::wait_any(team(), signals, offset, mask, compare, value, timeout_ns).map(u64::from), index)
+    }
+
+    /// Flushes every channel to every rank of the group, and waits until all have called with the same `number`, which
+    /// is below `PEAL_BARRIERS`. A rank has one caller of each number at a time, and another gets `PEAL_BUSY`. After a
+    /// timeout, call it again to go on with the same barrier. The others may have passed it by then, so they may not
+    /// see what was posted in between.
+    fn peal_barrier__numbered, peal_barrier_warp__numbered, peal_barrier_block__numbered(
+        group: GroupHandle, number: u32, timeout_ns: u64,
+    ) |team| {
+        Status::of(crate::numbered_barrier(team(), group, number, timeout_ns))
+    }
+
+    /// The same, with the number 0.
     fn peal_barrier, peal_barrier_warp, peal_barrier_block(
         group: GroupHandle, timeout_ns: u64,
     ) |team| {
-        Status::of(crate::barrier(team(), group, timeout_ns))
+        continue_as!(peal_barrier__numbered)
     }
 
     /// Makes `count` puts to one peer, in no order. Every element is checked before any is sent, so an invalid list

@@ -6,7 +6,7 @@ use crate::inbox::AtomicOp;
 use crate::queue::{Queue, RESULT_CELLS, WqeSlot};
 use crate::sys::{self, Word64, split};
 use crate::wqe::{Opcode, Operands, WqeFlags};
-use crate::{RemoteHandle, Status, Team};
+use crate::{PathSet, RemoteHandle, Status, Team};
 
 /// How a put changes its signal.
 #[repr(u32)]
@@ -53,7 +53,7 @@ pub(super) struct Update {
 impl Update {
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
-        self.word.has(DescriptorFlags::MAPPED_ATOMICS)
+        (self.word.paths == PathSet::Mapped) | self.word.has(DescriptorFlags::MAPPED_ATOMICS)
     }
 
     /// Whether the word is outside the posting thread's GPU, so that fences need system scope.
@@ -62,8 +62,8 @@ impl Update {
         !self.word.has(DescriptorFlags::SAME_GPU)
     }
 
-    /// Whether the channel has one queue, and [`Update::await_earlier_wqes`] would return [`Update::needs_sys_scope`]
-    /// at once.
+    /// Whether the channel has one queue, with no WQE to wait for, and a fence of [the word's
+    /// scope](Update::needs_sys_scope) is enough.
     #[inline(always)]
     pub fn is_clear(&self, queue: &Queue) -> bool {
         !self.word.has(DescriptorFlags::TWO_PATHS)
@@ -71,16 +71,11 @@ impl Update {
             & queue.unfinished().is_none()
     }
 
-    /// Waits until every WQE posted on the queue has completed. Returns whether the fence needs system scope, because
-    /// the word, or mapped data that the signal covers, is outside the posting thread's GPU.
+    /// Whether the fence before a mapped update needs system scope, because the word, or mapped data that the signal
+    /// covers, is outside the posting thread's GPU.
     #[inline(always)]
-    pub fn await_earlier_wqes(&self, queue: &Queue) -> Result<bool, Status> {
-        let needs_sys_scope =
-            queue.needs_sys_fence() | self.needs_sys_scope() | self.word.has(DescriptorFlags::TWO_PATHS);
-        if let Some(end) = queue.unfinished() {
-            queue.finish_or_fail(end).into_result()?;
-        }
-        Ok(needs_sys_scope)
+    fn covers_other_memory(&self, queue: &Queue) -> bool {
+        queue.needs_sys_fence() | self.needs_sys_scope() | self.word.has(DescriptorFlags::TWO_PATHS)
     }
 
     /// Given either queue of the channel, returns the one whose path reaches the word.
@@ -93,18 +88,36 @@ impl Update {
         }
     }
 
-    /// If the channel has a second queue, waits until everything posted there is visible at the peer.
+    /// Waits for the WQEs that the update would not follow by itself: those of the channel's other queue, if it has
+    /// two, and for a mapped update those of `queue`. A wait is much code, so both go through one.
     #[inline(always)]
-    fn follow_other_path(&self, queue: &Queue) -> Result<(), Status> {
-        if self.word.has(DescriptorFlags::TWO_PATHS) { queue.twin().flush_or_fail().into_result() } else { Ok(()) }
+    fn await_earlier_wqes(&self, queue: &Queue) -> Result<(), Status> {
+        let mut next = queue;
+        if self.word.has(DescriptorFlags::TWO_PATHS) {
+            next = queue.twin();
+            next.post_flush_or_fail().into_result()?;
+        }
+        loop {
+            let is_own = core::ptr::eq(next, queue);
+            if (self.is_mapped() | !is_own)
+                && let Some(end) = next.unfinished()
+            {
+                next.finish_or_fail(self.word.paths, end).into_result()?;
+            }
+            if is_own {
+                return Ok(());
+            }
+            next = queue;
+        }
     }
 
     /// Applies the update as a signal, after everything before it on the channel.
     #[inline(always)]
     pub fn signal(&self, queue: &Queue, gather: bool, ring_db: bool) -> Result<(), Status> {
-        self.follow_other_path(queue)?;
+        let needs_sys_scope = self.is_mapped() && self.covers_other_memory(queue);
+        self.await_earlier_wqes(queue)?;
         if self.is_mapped() {
-            self.apply_mapped(queue, self.await_earlier_wqes(queue)?);
+            self.apply_mapped(queue, needs_sys_scope);
             Ok(())
         } else {
             self.post(queue, gather, RESULT_CELLS, ring_db | self.word.never_defers()).map(drop)
@@ -152,11 +165,12 @@ impl Update {
 
     /// Posts the update, and returns the index after its last WQE.
     #[inline(always)]
-    fn post(&self, queue: &Queue, gather: bool, cell: u32, ring_db: bool) -> Result<u32, Status> {
+    pub fn post(&self, queue: &Queue, gather: bool, cell: u32, ring_db: bool) -> Result<u32, Status> {
         let count = self.wqe_count(queue);
         let flushes_after = if cell == RESULT_CELLS { 0 } else { queue.flushes_after_fetch() };
         queue.fence_sys_before_post();
         let posted = queue.post(
+            self.word.paths,
             gather,
             count + flushes_after,
             ring_db,
@@ -196,8 +210,9 @@ unsafe fn with_word(
             dst.check_kind()?;
             // SAFETY: the crate's contract covers the handle, and `check_word` finds it live.
             unsafe {
-                let dst = dst.read();
+                let dst = dst.read().within(team.paths());
                 dst.check_word(offset, true).and(dst.check_channel(channel)).and(check_flags(flags))?;
+                dst.check_word_path()?;
                 work(dst.queue(channel), dst.span(offset))
             }
         },
@@ -250,17 +265,17 @@ unsafe fn fetch<T: Team>(
             #[inline(always)]
             |queue, word| {
                 let update = Update { op, word, operand, compare };
-                update.follow_other_path(queue)?;
+                let needs_sys_scope = update.is_mapped() && update.covers_other_memory(queue);
+                update.await_earlier_wqes(queue)?;
                 if update.is_mapped() {
-                    let needs_sys_scope = update.await_earlier_wqes(queue)?;
                     old = update.apply_mapped(queue, needs_sys_scope);
                     // Pairs with the fence before the update that `old` came from, so that atomics can make a lock.
                     sys::fence(needs_sys_scope);
                 } else {
                     // After a failure the consumer may still write the cell, so it stays claimed until the peer is
                     // disconnected.
-                    let cell = queue.claim_cell()?;
-                    queue.finish_or_fail(update.post(queue, T::ALONE, cell, true)?).into_result()?;
+                    let cell = queue.claim_cell(word.paths)?;
+                    queue.finish_or_fail(word.paths, update.post(queue, T::ALONE, cell, true)?).into_result()?;
                     old = queue.release_cell(cell);
                 }
                 Ok(())

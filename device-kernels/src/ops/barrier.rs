@@ -1,152 +1,249 @@
-//! The barrier of a group.
+//! The barriers of a group. Each thread of the team looks after some of the ranks.
 
-use crate::group::{BarrierState, Member};
+use super::atomic::Update;
+use super::flush::{flush_idle_channels, flush_members};
+use super::spread::settle;
+use crate::descriptor::{DescriptorFlags, require};
+use crate::group::{BARRIERS, BarrierState, MEMBERS_OFFSET, Members};
+use crate::inbox::AtomicOp;
+use crate::queue::RESULT_CELLS;
 use crate::sys::{self, Order, Word64};
-use crate::wait::{DeviceContext, wait};
-use crate::{ALL_CHANNELS, GroupHandle, Status, Team};
+use crate::team::flushing;
+use crate::wait::{DeviceContext, wait_for_arrival};
+use crate::{GroupHandle, Status, Team};
 
-/// The host fails a lost peer's queues with a driver copy, which may have to wait for this very kernel. So one poll in
-/// this many also reads the queues' CQEs, which is slow.
-const POLLS_PER_CQE_READ: u32 = 64;
+/// The low bits of a word of [`BarrierState::steps`], and what finishing a barrier adds to it.
+const ENTERED: u64 = 1;
+const ANNOUNCED: u64 = 2;
+const ONE_BARRIER: u64 = 4;
 
-/// # Safety
-/// `barrier_state` is followed in memory by its members, and `rank` is below its size.
-#[inline(always)]
-unsafe fn member(barrier_state: &BarrierState, rank: u32) -> &Member {
-    // SAFETY: `rank` is in the group, whose members follow the barrier state.
-    unsafe { &*core::ptr::from_ref(barrier_state).add(1).cast::<Member>().add(rank as usize) }
+/// How often threads poll mapped arrivals side by side, before they leave it to a wait that has a deadline.
+const EAGER_POLLS: u32 = if cfg!(loom) { 1 } else { 64 };
+
+/// What a look at the ranks has shown.
+#[derive(Clone, Copy, Default)]
+struct Survey {
+    /// Some channel has WQEs to wait for, or has failed.
+    is_busy: bool,
+    /// Some rank's arrival goes through a queue.
+    is_queued: bool,
+    /// Something is outside the posting threads' GPU.
+    needs_sys_scope: bool,
+    /// Some rank is outside the team's path set.
+    is_outside: bool,
 }
 
-/// Whether `rank` has reached barrier number `barrier`. Fails if it has not, and its channel has failed.
-///
-/// # Safety
-/// As for [`member`], and the context of the group's handles is alive.
-#[inline(always)]
-unsafe fn has_arrived(barrier_state: &BarrierState, rank: u32, barrier: u64, polls_cqe: bool) -> Result<bool, Status> {
-    // SAFETY: the barrier state's handles are its context's; `check_word` and `check_live` find them live.
-    unsafe {
-        let (peer, offset) = (member(barrier_state, rank).peer, u64::from(rank) * 8);
-        peer.check_kind().and(barrier_state.arrivals.check_kind())?;
-        let (peer, arrivals) = (peer.read(), barrier_state.arrivals.read());
-        peer.check_live().and(arrivals.check_word(offset, false))?;
-        let queue = peer.queue(0);
-        // Read the failure before the counter: a rank that exits after the barrier has had its arrival acknowledged by
-        // then.
-        let failure = queue.check_after_acquire(polls_cqe);
-        let arrival = &*(arrivals.span(offset).address as *const Word64);
-        // Pairs with the fence before that rank's signal.
-        if arrival.load(Order::SysAcquire) >= barrier { Ok(true) } else { failure.map(|()| false) }
-    }
+/// One numbered barrier of a live group.
+#[derive(Clone, Copy)]
+struct Barrier<'a> {
+    members: Members,
+    state: &'a BarrierState,
+    context: &'a DeviceContext,
+    number: u32,
 }
 
-/// Flushes every channel to every rank of the group, and waits until all have done the same.
-///
-/// One team of a rank calls at a time, and another gets [`Status::Busy`]. A barrier that times out harms nothing: the
-/// next call goes on with it. The others may have passed it by then, so they may not see what was posted in between.
+/// Flushes every channel to every rank of the group, and waits until all have done the same. It is the group's
+/// [barrier number](numbered_barrier) 0.
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety). The group outlives the call.
 #[inline(always)]
 pub unsafe fn barrier(team: impl Team, group: GroupHandle, timeout_ns: u64) -> Result<(), Status> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { numbered_barrier(team, group, 0, timeout_ns) }
+}
+
+/// Flushes every channel to every rank of the group, and waits until all have called with the same `number`, which is
+/// below [`BARRIERS`]. Barriers of different numbers are independent.
+///
+/// One team of a rank is in each at a time, and another gets [`Status::Busy`]. A barrier that times out harms nothing:
+/// the next call goes on with it. The others may have passed it by then, so they may not see what was posted in between.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety). The group outlives the call.
+#[inline(always)]
+pub unsafe fn numbered_barrier(
+    team: impl Team,
+    group: GroupHandle,
+    number: u32,
+    timeout_ns: u64,
+) -> Result<(), Status> {
     team.sync();
-    group.check_kind()?;
-    // SAFETY: the crate's contract covers the handle, `check_live` finds the region live, and the region holds a
-    // barrier state with its members.
+    group.check_kind().and(require(number < BARRIERS, Status::InvalidArgument))?;
+    // SAFETY: the crate's contract covers the handle, `check_live` finds the table live, and it starts with a barrier
+    // state that has a word for each number.
     unsafe {
-        let region = group.read();
-        team.agree(region.check_live())?;
-        let (barrier_state, context) = (&*(region.span(0).address as *const BarrierState), region.context());
-        // Pairs with the release below, so that each team sees the `steps` that the previous one left.
-        if team.any(team.leads() && barrier_state.is_entered.fetch_or(1, Order::Acquire) != 0) {
-            return Err(Status::Busy);
-        }
-        team.sync();
-        let passed = pass(team, barrier_state, context, timeout_ns);
-        team.sync();
+        let table = group.read();
+        team.agree(table.check_live())?;
+        let (address, context) = (table.span(0).address, table.context());
+        let members = Members::new(address, table.length(), MEMBERS_OFFSET);
+        let barrier = Barrier { members, state: &*(address as *const BarrierState), context, number };
+        let word = barrier.state.steps.get_unchecked(number as usize);
+        // Its result is needed only after the survey, so the two overlap.
+        let found = if team.leads() { word.fetch_or(ENTERED, Order::Relaxed) } else { 0 };
+        let survey = barrier.survey(team);
+        let mut steps = team.share_wide(found);
+        require(steps & ENTERED == 0, Status::Busy)?;
+        let passed = barrier.pass(team, survey, &mut steps, timeout_ns);
         if team.leads() {
-            barrier_state.is_entered.store(0, Order::Release);
+            if survey.is_queued {
+                // Pairs with the next team's fence in `announce`, which keeps its queued arrival behind this one.
+                sys::fence(false);
+            }
+            word.store(steps, Order::Relaxed);
         }
         team.sync();
         passed
     }
 }
 
-/// # Safety
-/// The barrier state is followed by its members, and the team is the only one of its rank in the barrier.
-#[inline(always)]
-unsafe fn pass(
-    team: impl Team,
-    barrier_state: &BarrierState,
-    context: &DeviceContext,
-    timeout_ns: u64,
-) -> Result<(), Status> {
-    // SAFETY: the members follow the barrier state, and their handles belong to its live context.
-    unsafe {
-        let deadline = sys::now_ns().saturating_add(timeout_ns);
-        // A call that timed out may have announced this rank, and then the others may have passed and left.
-        let is_announced = || barrier_state.steps.load(Order::Relaxed) % 2 == 1;
-        let mut next = 0;
-        while next < barrier_state.size {
-            match crate::flush(
-                team,
-                member(barrier_state, next).peer,
-                ALL_CHANNELS,
-                deadline.saturating_sub(sys::now_ns()),
-            ) {
-                // The wait below fails unless that rank has arrived.
-                Err(Status::PeerLost) if is_announced() => {}
-                flushed => flushed?,
+impl Barrier<'_> {
+    /// Where a rank's arrival is, among the words of each rank's arrivals.
+    #[inline(always)]
+    fn index(self, rank: u32) -> u64 {
+        u64::from(self.number) * u64::from(self.members.size) + u64::from(rank)
+    }
+
+    #[inline(always)]
+    fn has_arrived(self, rank: u32, count: u64) -> bool {
+        // SAFETY: there is a word for each number and rank, for as long as the group lives. The load pairs with the
+        // fence in that rank's `announce`.
+        unsafe { &*self.state.arrivals.add(self.index(rank) as usize) }.load(Order::SysAcquire) >= count
+    }
+
+    /// Flushes the idle channels but for the fence, and tells the whole team what else there is.
+    #[inline(always)]
+    fn survey(self, team: impl Team) -> Survey {
+        let (mut mine, mut rank) = (Survey::default(), team.rank());
+        while rank < self.members.size {
+            // SAFETY: the rank is in the table, whose handles belong to a live context.
+            let arrivals = unsafe { self.members.at(rank).remote.read() }.within(team.paths());
+            if arrivals.check_live().is_ok() {
+                mine.is_queued |= !arrivals.maps_signals();
+                mine.is_outside |= arrivals.check_word_path().is_err();
+                // SAFETY: the import was found live, and every peer has a channel 0.
+                let (is_far, busy) = unsafe { (arrivals.queue(0).needs_sys_fence(), flush_idle_channels(&arrivals)) };
+                mine.needs_sys_scope |= is_far | !arrivals.has(DescriptorFlags::SAME_GPU);
+                mine.is_busy |= busy != 0;
+            } else {
+                mine.is_busy = true;
             }
-            next += 1;
+            rank += team.size();
         }
+        let needs_sys_scope = team.sync_any(mine.needs_sys_scope | mine.is_busy | mine.is_queued);
+        if !team.any(mine.is_busy | mine.is_queued) {
+            return Survey { needs_sys_scope, ..Survey::default() };
+        }
+        let (is_busy, is_queued) = (team.any(mine.is_busy), team.any(mine.is_queued));
+        Survey { is_busy, is_queued, needs_sys_scope, is_outside: team.any(mine.is_outside) }
+    }
 
-        let barrier = barrier_state.steps.load(Order::Relaxed) / 2 + 1;
-        next = if is_announced() { barrier_state.size } else { 0 };
-        while next < barrier_state.size {
-            let arrived = crate::signal_set(
-                team,
-                member(barrier_state, next).arrivals,
-                u64::from(barrier_state.rank) * 8,
-                barrier,
-                0,
-                0,
-            );
+    /// Goes through the barrier as far as it can, and records that in `steps`.
+    #[inline(always)]
+    fn pass(self, team: impl Team, survey: Survey, steps: &mut u64, timeout_ns: u64) -> Result<(), Status> {
+        require(!survey.is_outside, Status::OutsidePathSet)?;
+        let (deadline, count) = (sys::now_ns().saturating_add(timeout_ns), *steps / ONE_BARRIER + 1);
+        // A call that timed out may have announced this rank, and then the others may have passed and left. The wait
+        // below still fails unless a lost rank has arrived.
+        let is_announced = *steps & ANNOUNCED != 0;
+        if survey.is_busy {
+            // SAFETY: the table is live.
+            unsafe { flush_members(team, self.members, is_announced, deadline) }?;
+            team.sync();
+        }
+        let announced = if is_announced { Ok(()) } else { self.announce(team, survey, count) };
+        if survey.is_busy | survey.is_queued {
+            settle(team, announced)?;
+        }
+        *steps |= ANNOUNCED;
+        if survey.is_queued || !self.poll_side_by_side(team, count) {
+            self.wait(team, count, deadline.saturating_sub(sys::now_ns()))?;
+        }
+        *steps = count * ONE_BARRIER;
+        Ok(())
+    }
+
+    /// Signals this rank's arrival to this thread's share of the ranks. Doing so twice harms nothing.
+    #[inline(always)]
+    fn announce(self, team: impl Team, survey: Survey, count: u64) -> Result<(), Status> {
+        let (mut rank, offset) = (team.rank(), self.index(self.state.rank as u32) * size_of::<Word64>() as u64);
+        while rank < self.members.size {
+            // SAFETY: the rank is in the table, whose handles belong to a live context.
+            let arrivals = unsafe { self.members.at(rank).remote.read() }.within(team.paths());
+            if rank == team.rank() {
+                // Pairs with the acquire in each rank's `has_arrived`: every mapped put before this is in place. It
+                // also acquires the completions that the survey has shown.
+                sys::fence(survey.needs_sys_scope);
+            }
             // The group is live, so a stale import means that its owner has left and revoked it.
-            arrived.map_err(|status| if status == Status::StaleHandle { Status::PeerLost } else { status })?;
-            next += 1;
-        }
-        // Sending a signal synchronises the team, so every thread has read `steps`. If none was sent, this store does
-        // not change it.
-        if team.leads() {
-            barrier_state.steps.store(2 * barrier - 1, Order::Relaxed);
-        }
-
-        // Each poll checks every rank that is still missing, so that a slow rank does not hide a lost one.
-        next = 0;
-        let mut polls = 0;
-        wait(
-            team,
-            context,
-            &core::ptr::null(),
-            deadline.saturating_sub(sys::now_ns()),
-            #[inline(always)]
-            || {
-                polls = (polls + 1) % POLLS_PER_CQE_READ;
-                let mut other = next;
-                while other < barrier_state.size {
-                    match has_arrived(barrier_state, other, barrier, polls == 0) {
-                        Ok(arrived) => next += u32::from(arrived && other == next),
-                        Err(status) => return Some(status),
-                    }
-                    other += 1;
-                }
-                (next == barrier_state.size).then_some(Status::Ok)
-            },
-        )
-        .into_result()?;
-        if team.leads() {
-            barrier_state.steps.store(2 * barrier, Order::Relaxed);
+            arrivals.check_word(offset, true).map_err(|_| Status::PeerLost)?;
+            // SAFETY: the import was found live, and every peer has a channel 0.
+            let (queue, word) = (unsafe { arrivals.queue(0) }, arrivals.span(offset));
+            if survey.is_busy {
+                queue.check()?;
+            }
+            let update = Update { op: AtomicOp::Set, word, operand: count, compare: 0 };
+            if update.is_mapped() {
+                // A maximum, so that the arrival at an earlier barrier, by another team, cannot land on top of it.
+                // SAFETY: the span is a checked, aligned word of a mapping.
+                unsafe { &*(word.mapped as *const Word64) }.fetch_max(count, Order::SysRelaxed);
+                queue.note_mapped_signal();
+            } else {
+                update.post(queue, false, RESULT_CELLS, true)?;
+            }
+            rank += team.size();
         }
         Ok(())
+    }
+
+    /// Polls for a short time, and says whether every rank has arrived. The team is synchronised on return.
+    #[inline(always)]
+    fn poll_side_by_side(self, team: impl Team, count: u64) -> bool {
+        let (mut rank, mut polls) = (team.rank(), 0);
+        while (rank < self.members.size) & (polls < EAGER_POLLS) {
+            if self.has_arrived(rank, count) { rank += team.size() } else { polls += 1 }
+        }
+        // Passes each thread's acquires on to the team.
+        !team.sync_any(rank < self.members.size)
+    }
+
+    #[inline(always)]
+    fn wait(self, team: impl Team, count: u64, timeout_ns: u64) -> Result<(), Status> {
+        let mut next = 0;
+        wait_for_arrival(
+            flushing(team),
+            self.context,
+            timeout_ns,
+            #[inline(always)]
+            |looks_for_loss| {
+                while next < self.members.size && self.has_arrived(next, count) {
+                    next += 1;
+                }
+                // Every rank that is still missing is looked at, so that a slow rank does not hide a lost one.
+                let mut rank = next;
+                while looks_for_loss && rank < self.members.size {
+                    // The loss is read before the arrival: a rank that exits after the barrier has had its arrival
+                    // acknowledged by then.
+                    if let Err(status) = self.check_channel(rank)
+                        && !self.has_arrived(rank, count)
+                    {
+                        return Some(status);
+                    }
+                    rank += 1;
+                }
+                (next == self.members.size).then_some(Status::Ok)
+            },
+        )
+    }
+
+    /// Fails if the channel that carries arrivals to a rank has.
+    #[inline(always)]
+    fn check_channel(self, rank: u32) -> Result<(), Status> {
+        // SAFETY: the rank is in the table, and its peer is found live.
+        unsafe {
+            let peer = self.members.at(rank).peer.read();
+            peer.check_live()?;
+            peer.queue(0).check_after_acquire(true)
+        }
     }
 }

@@ -35,8 +35,8 @@ impl ListElement {
         self.dst.check_kind().and(self.src.check_kind())?;
         // SAFETY: the crate's contract, and both `dst` and `first` are imports.
         unsafe {
-            let (dst, src) = (self.dst.read(), self.src.read());
-            self.check_spans(&dst, &src).and(dst.check_same_peer(first))
+            let (dst, src) = (self.dst.read().within(first.paths), self.src.read());
+            self.check_spans(&dst, &src).and(dst.check_same_peer(first)).and(dst.check_data_path())
         }
     }
 
@@ -65,7 +65,7 @@ unsafe fn check_share(
     unsafe {
         let first = (*elements).dst;
         first.check_kind()?;
-        let first = first.read();
+        let first = first.read().within(team.paths());
         first.check_live().and(first.check_channel(channel))?;
         if let Some(signal) = signal {
             signal.check(&first)?;

@@ -1,7 +1,8 @@
 //! The operations that need no queue: on this rank's own signals, and on pointers into mapped peers.
 
-use crate::sys::{Order, Word64};
-use crate::wait::{DeviceContext, apply_unserved, spin, wait};
+use crate::descriptor::require;
+use crate::sys::{self, Order, Word64};
+use crate::wait::{DeviceContext, apply_unserved, wait_for_arrival};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// How a wait compares a signal, on the left, with its value. Both are unsigned.
@@ -39,15 +40,15 @@ impl Compare {
     pub const fn holds(self, seen: u64, value: u64) -> bool {
         // Three bits for each variant say whether it accepts less, equal and greater. A `match` would be a jump table.
         const ACCEPTS: u32 = 0b011_001_110_100_101_010;
-        let outcome = (seen >= value) as u32 + (seen > value) as u32;
-        ACCEPTS >> (3 * self as u32 + outcome) & 1 != 0
+        let accepts = ACCEPTS >> (3 * self as u32);
+        (accepts & 1 != 0) & (seen < value) | (accepts & 2 != 0) & (seen == value) | (accepts & 4 != 0) & (seen > value)
     }
 }
 
 /// # Safety
 /// See [the crate's contract](crate#safety). The references are used only while the region is registered.
 #[inline(always)]
-unsafe fn check<'a>(
+pub(super) unsafe fn check<'a>(
     team: impl Team,
     signal: LocalHandle,
     offset: u64,
@@ -105,24 +106,71 @@ pub unsafe fn wait_signal(
     offset: u64,
     compare: Compare,
     value: u64,
-    mut timeout_ns: u64,
+    timeout_ns: u64,
 ) -> Result<u64, Status> {
     team.sync();
     // SAFETY: the caller upholds this function's contract.
     let (word, context) = unsafe { check(team, signal, offset, false) }?;
     let mut seen = 0;
-    let mut is_met = || {
-        // Pairs with the fence before each update of a signal.
-        seen = word.load(Order::SysAcquire);
-        compare.holds(seen, value)
-    };
-    if team.any(team.leads() && spin(context, &mut timeout_ns, &mut is_met)) {
-        // Passes the leader's acquire on to the team.
-        team.sync();
-    } else {
-        wait(team, context, &core::ptr::null(), timeout_ns, || is_met().then_some(Status::Ok)).into_result()?;
-    }
+    wait_for_arrival(
+        team,
+        context,
+        timeout_ns,
+        #[inline(always)]
+        |_| {
+            // Pairs with the fence before each update of a signal.
+            seen = word.load(Order::SysAcquire);
+            compare.holds(seen, value).then_some(Status::Ok)
+        },
+    )?;
     Ok(team.share_wide(seen))
+}
+
+/// Waits until any of several neighbouring signals compares as asked, and returns the first such one's index. Bit *i*
+/// of `mask` chooses the signal at `offset + 8 * i`. It is otherwise like [`wait_signal`].
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn wait_any(
+    team: impl Team,
+    signals: LocalHandle,
+    offset: u64,
+    mask: u64,
+    compare: Compare,
+    value: u64,
+    timeout_ns: u64,
+) -> Result<u32, Status> {
+    team.sync();
+    require(mask != 0, Status::InvalidArgument)?;
+    let last = match sys::split(mask) {
+        [low, 0] => 31 - low.leading_zeros(),
+        [_, high] => 63 - high.leading_zeros(),
+    };
+    // SAFETY: the caller upholds this function's contract.
+    let (last_word, context) = unsafe { check(team, signals, offset.saturating_add(u64::from(last) * 8), false) }?;
+    let mut index = 0;
+    wait_for_arrival(
+        team,
+        context,
+        timeout_ns,
+        #[inline(always)]
+        |_| {
+            let mut left = mask;
+            while left != 0 {
+                index = sys::trailing_zeros(left);
+                let word = core::ptr::from_ref(last_word) as u64 - u64::from(last - index) * 8;
+                // SAFETY: the word lies between the region's start and the checked last one. The load pairs with the
+                // fence before each update of a signal.
+                if compare.holds(unsafe { &*(word as *const Word64) }.load(Order::SysAcquire), value) {
+                    return Some(Status::Ok);
+                }
+                left &= left - 1;
+            }
+            None
+        },
+    )?;
+    Ok(team.share(index))
 }
 
 /// A pointer to `bytes` of a peer's region, if it is mapped. Stores through it count as puts on every channel. It is

@@ -135,6 +135,7 @@ pub(super) unsafe fn send<T: Team>(
                 #[inline(always)]
                 || {
                     let posted = queue.post(
+                        team.paths(),
                         false,
                         1,
                         ring_db,
@@ -163,6 +164,7 @@ pub(super) unsafe fn send<T: Team>(
                     queue.fence_sys_before_post();
                 }
                 queue.post(
+                    team.paths(),
                     T::ALONE,
                     count,
                     ring_db,

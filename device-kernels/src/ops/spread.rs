@@ -32,8 +32,8 @@ impl Signal {
         self.remote.check_kind()?;
         // SAFETY: the crate's contract covers the handle, and both descriptors are imports.
         unsafe {
-            let word = self.remote.read();
-            word.check_word(self.offset, true).and(word.check_same_peer(data))
+            let word = self.remote.read().within(data.paths);
+            word.check_word(self.offset, true).and(word.check_same_peer(data)).and(word.check_word_path())
         }
     }
 }
@@ -88,6 +88,12 @@ impl Team for Tile {
     unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
         // SAFETY: the caller upholds this function's contract.
         unsafe { self.warp.copy(to, from, bytes) }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_in_few_registers(self, to: u64, from: u64, bytes: u64, is_aligned: bool) -> Result<(), Status> {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.warp.copy_in_few_registers(to, from, bytes, is_aligned) }
     }
 }
 
@@ -148,7 +154,7 @@ pub(super) unsafe fn spread<T: Team>(
     let work_range =
         WorkRange::new(first..first + tile.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
     // SAFETY: the caller upholds this function's contract.
-    unsafe { put_items(tile, work_range, channel, element) }
+    unsafe { put_items(tile.with_paths(team.paths()), work_range, channel, element) }
 }
 
 /// # Safety

@@ -1,13 +1,17 @@
 //! The strided put: equal elements at equal distances, such as a column of a matrix.
 
+use core::num::NonZero;
+
 use super::check_flags;
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
-use crate::copy::CopyShare;
+use crate::copy::{CopyShare, VECTOR};
 use crate::descriptor::DescriptorFlags;
-use crate::sys::Unit;
+use crate::sys::{self, Unit};
 use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
 
 const LOADS_IN_FLIGHT: usize = 4;
+/// [`copy_rows`] counts the bytes of an element in 32 bits.
+const MOST_ROW_BYTES: u64 = 1 << 30;
 
 /// The shape of a strided put. All but the count are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +82,40 @@ impl Strides {
     }
 }
 
+/// Copies the caller's share of aligned elements of `vectors` each, as if they lay end to end: neighbouring threads take
+/// neighbouring vectors.
+///
+/// # Safety
+/// Both extents are valid, and both addresses and both strides are multiples of 16.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+unsafe fn copy_rows(share: CopyShare, to: u64, from: u64, strides: Strides, vectors: NonZero<u32>) {
+    let step = (share.size / vectors, share.size % vectors);
+    let after = |(row, column): (u32, u32)| {
+        let wraps = column + step.1 >= vectors.get();
+        (row.saturating_add(step.0 + u32::from(wraps)), column + step.1 - if wraps { vectors.get() } else { 0 })
+    };
+    let offset = |(row, column): (u32, u32), stride: u64| u64::from(row) * stride + u64::from(column * VECTOR);
+    let mut next = (share.rank / vectors, share.rank % vectors);
+    while next.0 < strides.count {
+        let (mut loaded, mut ahead) = ([[0; 4]; LOADS_IN_FLIGHT], next);
+        for i in 0..LOADS_IN_FLIGHT {
+            if ahead.0 < strides.count {
+                // SAFETY: the vector is inside an element, and the caller has checked the extents. Likewise below.
+                loaded[i] = unsafe { sys::load_vector(from + offset(ahead, strides.src_stride)) };
+            }
+            ahead = after(ahead);
+        }
+        for i in 0..LOADS_IN_FLIGHT {
+            if next.0 < strides.count {
+                // SAFETY: as above.
+                unsafe { sys::store_vector(to + offset(next, strides.dst_stride), loaded[i]) };
+            }
+            next = after(next);
+        }
+    }
+}
+
 /// Copies the caller's share of short elements, a thread each, in the widest unit that suits them all.
 ///
 /// # Safety
@@ -129,7 +167,8 @@ unsafe fn copy_units<U: Unit>(share: CopyShare, to: u64, from: u64, strides: Str
 /// Puts equal elements at equal distances, in no order, and then updates the signal if there is one. The bytes between
 /// them are not touched. The source may be reused after a [`flush`](crate::flush).
 ///
-/// A team shares the elements as it does [a list's](crate::put_list).
+/// On a mapped import, a team shares elements that are aligned to 16 bytes as it does one put's bytes. It shares others
+/// as it does [a list's](crate::put_list).
 ///
 /// # Safety
 /// See [the crate's contract](crate#safety).
@@ -150,12 +189,13 @@ pub unsafe fn put_strided<T: Team>(
     let (dst_extent, src_extent) = strides.extents()?;
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, with the team synchronised.
     unsafe {
-        let (remote, local) = (dst.read(), src.read());
+        let (remote, local) = (dst.read().within(team.paths()), src.read());
         let mut checked = remote
             .check_same_context(&local)
             .and(remote.check_write(dst_offset, dst_extent))
             .and(local.check_read(src_offset, src_extent))
-            .and(remote.check_channel(channel));
+            .and(remote.check_channel(channel))
+            .and(remote.check_data_path());
         if let Some(signal) = signal {
             checked = checked.and(signal.check(&remote));
         }
@@ -165,7 +205,16 @@ pub unsafe fn put_strided<T: Team>(
         }
         let (there, here) = (remote.span(dst_offset), local.span(src_offset));
         let strides @ Strides { dst_stride, src_stride, bytes, count } = strides.merged();
-        let sent = if T::ADDRESSES_MEMORY && there.mapped != 0 && (1..=LANE_BYTES).contains(&bytes) {
+        let is_direct = T::ADDRESSES_MEMORY && there.is_mapped();
+        let is_aligned = (there.mapped | here.address | dst_stride | src_stride | bytes).is_multiple_of(VECTOR.into());
+        let sent = if is_direct
+            && is_aligned
+            && bytes <= MOST_ROW_BYTES
+            && let Some(vectors) = NonZero::new(bytes as u32 / VECTOR)
+        {
+            copy_rows(CopyShare::of(team), there.mapped, here.address, strides, vectors);
+            Ok(())
+        } else if is_direct && (1..=LANE_BYTES).contains(&bytes) {
             copy_short(CopyShare::of(team), there.mapped, here.address, strides);
             Ok(())
         } else {
@@ -218,15 +267,25 @@ mod tests {
 
     #[test]
     fn the_shares_of_any_team_add_up_to_an_exact_copy() {
-        let source: [u64; 1024] = core::array::from_fn(|i| (i as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        #[repr(align(16))]
+        struct Aligned([u64; 2048]);
+        let source: &[u64; 2048] =
+            &Aligned(core::array::from_fn(|i| (i as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))).0;
         let source_byte = |at: u64| source[at as usize / 8].to_ne_bytes()[at as usize % 8];
-        for (bytes, dst_stride, src_stride) in [(4, 12, 4), (8, 8, 16), (3, 5, 0), (24, 32, 40), (4, 6, 4)] {
+        for (bytes, dst_stride, src_stride) in
+            [(4, 12, 4), (8, 8, 16), (3, 5, 0), (24, 32, 40), (4, 6, 4), (16, 32, 16), (48, 64, 80), (80, 80, 0)]
+        {
             for (size, count) in [(1, 5), (7, 28), (7, 29), (32, 3), (32, 200)] {
-                let (mut target, strides) = ([0_u64; 1024], Strides { dst_stride, src_stride, bytes, count });
+                let (target, strides) = (&mut Aligned([0; 2048]).0, Strides { dst_stride, src_stride, bytes, count });
                 for rank in 0..size {
                     let (to, from) = (target.as_mut_ptr() as u64, source.as_ptr() as u64);
                     // SAFETY: both extents are inside their buffers.
-                    unsafe { copy_short(CopyShare { rank, size }, to, from, strides) };
+                    unsafe {
+                        match NonZero::new(bytes as u32 / VECTOR).filter(|_| bytes % 16 == 0) {
+                            Some(vectors) => copy_rows(CopyShare { rank, size }, to, from, strides, vectors),
+                            None => copy_short(CopyShare { rank, size }, to, from, strides),
+                        }
+                    }
                 }
                 for (at, found) in (0..).zip(target.iter().flat_map(|word| word.to_ne_bytes())) {
                     let (nth, within) = (at / dst_stride, at % dst_stride);

@@ -1,8 +1,9 @@
 //! Put, get, put with signal, and put of a value.
 
-use super::atomic::{SignalOp, Update};
+use super::atomic::{self, SignalOp, Update};
 use super::send::{Transfer, send};
-use super::{check_flags, rings_db};
+use super::spread::Signal;
+use super::{ALIGNED, DEFER, IN_PLACE, check_copy_flags, check_flags, rings_db};
 use crate::descriptor::{DescriptorFlags, Span, ensure};
 use crate::queue::Queue;
 use crate::sys::{Unit, split};
@@ -11,8 +12,34 @@ use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
 
 /// Whether a single thread copies one aligned word.
 #[inline(always)]
-fn is_one_word<T: Team>(team: T, to: u64, from: u64, bytes: u64) -> bool {
+pub(super) fn is_one_word<T: Team>(team: T, to: u64, from: u64, bytes: u64) -> bool {
     (T::ALONE && T::ADDRESSES_MEMORY && team.size() == 1) & (bytes == 8) & (to | from).is_multiple_of(8)
+}
+
+/// Copies between checked ranges, as the flags of a put or a get say. The team is not synchronised on return.
+///
+/// # Safety
+/// As for [`Team::copy`], and the flags are checked.
+#[inline(always)]
+pub(super) unsafe fn copy(team: impl Team, to: u64, from: u64, bytes: u64, flags: u32) -> Result<(), Status> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        if flags & IN_PLACE != 0 {
+            Ok(())
+        } else if flags & ALIGNED != 0 {
+            team.copy_in_few_registers(to, from, bytes, true)
+        } else {
+            team.copy(to, from, bytes)
+        }
+    }
+}
+
+impl Transfer {
+    /// The low bits of its addresses and its length, or-ed together.
+    #[inline(always)]
+    fn alignment(&self) -> u64 {
+        self.remote.address | self.remote.mapped | self.local.address | self.bytes
+    }
 }
 
 /// Copies the bytes of a mapped import directly, unless the channel has failed, and empties `transfer`.
@@ -27,15 +54,16 @@ unsafe fn copy_mapped<T: Team>(
     team: T,
     queue: &Queue,
     transfer: &mut Transfer,
+    flags: u32,
     is_clear: impl FnOnce() -> bool,
 ) -> Result<bool, Status> {
     let Transfer { opcode, remote: Span { mapped, .. }, local: Span { address, .. }, bytes } = *transfer;
     // Keeping the spans would hold registers all through the copy.
-    *transfer = Transfer { opcode, remote: Span::default(), local: Span::default(), bytes: 0 };
+    *transfer = Transfer { opcode, remote: Span::empty(team.paths()), local: Span::empty(team.paths()), bytes: 0 };
     let (to, from) = if opcode == Opcode::Write { (mapped, address) } else { (address, mapped) };
     // A single thread's 8-byte put is all latency, so its load overlaps those of the queue's state, and it skips the
     // copy loops. A get cannot load that early: a lost peer's memory may fault.
-    let is_word = (opcode == Opcode::Write) & is_one_word(team, to, from, bytes);
+    let is_word = (opcode == Opcode::Write) & (flags & IN_PLACE == 0) & is_one_word(team, to, from, bytes);
     // SAFETY: both spans are checked, by this function's contract. Likewise below.
     let word = if is_word { unsafe { u64::load(from) } } else { 0 };
     let is_clear = team.any(team.leads() && is_clear());
@@ -46,7 +74,7 @@ unsafe fn copy_mapped<T: Team>(
         )?;
     }
     // SAFETY: as above.
-    unsafe { if is_word { u64::store(to, word) } else { team.copy(to, from, bytes)? } };
+    unsafe { if is_word { u64::store(to, word) } else { copy(team, to, from, bytes, flags)? } };
     team.sync();
     Ok(is_clear)
 }
@@ -67,20 +95,21 @@ unsafe fn transfer(
     ensure!(Thread; remote.check_kind(), local.check_kind());
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
-        let (remote, local) = (remote.read(), local.read());
+        let (remote, local) = (remote.read().within(team.paths()), local.read());
+        let mut transfer =
+            Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
         ensure!(team;
             remote.check_same_context(&local),
             remote.check_access(remote_offset, bytes, opcode == Opcode::Write),
             local.check_access(local_offset, bytes, opcode == Opcode::Read),
             remote.check_channel(channel),
-            check_flags(flags),
+            check_copy_flags(flags, opcode == Opcode::Write, transfer.alignment()),
+            remote.check_data_path(),
         );
         remote.check_apart(remote_offset, &local, local_offset, bytes)?;
         let queue = remote.queue(channel);
-        let mut transfer =
-            Transfer { opcode, remote: remote.span(remote_offset), local: local.span(local_offset), bytes };
         let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & rings_db(flags));
-        if transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, is_clear)? {
+        if transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, is_clear)? {
             return Ok(());
         }
         send(team, queue, transfer, None, rings_db(flags))
@@ -150,7 +179,7 @@ pub unsafe fn put_signal(
     ensure!(Thread; dst.check_kind(), src.check_kind(), signal.check_kind());
     // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
     unsafe {
-        let (dst, src, signal) = (dst.read(), src.read(), signal.read());
+        let (dst, src, signal) = (dst.read().within(team.paths()), src.read(), signal.read().within(team.paths()));
         let update = Update { op: op.into(), word: signal.span(signal_offset), operand: value, compare: 0 };
         let mut transfer =
             Transfer { opcode: Opcode::Write, remote: dst.span(dst_offset), local: src.span(src_offset), bytes };
@@ -164,7 +193,7 @@ pub unsafe fn put_signal(
         if is_one_word(team, to, from, bytes) & (to != 0) & is_loadable {
             let (queue, word) = (dst.queue(channel), u64::load(from));
             if update.is_clear(queue)
-                & update.is_mapped()
+                & signal.maps_signals()
                 & dst.check_write(dst_offset, 8).is_ok()
                 & signal.check_word(signal_offset, true).is_ok()
                 & signal.has_same_queues(&dst)
@@ -182,12 +211,14 @@ pub unsafe fn put_signal(
             dst.check_channel(channel),
             signal.check_word(signal_offset, true),
             signal.check_same_peer(&dst),
-            check_flags(flags),
+            check_copy_flags(flags, true, transfer.alignment()),
+            dst.check_data_path(),
+            signal.check_word_path(),
         );
         dst.check_apart(dst_offset, &src, src_offset, bytes)?;
         let queue = dst.queue(channel);
         let is_clear =
-            transfer.remote.mapped != 0 && copy_mapped(team, queue, &mut transfer, || update.is_clear(queue))?;
+            transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, || update.is_clear(queue))?;
         // The host may set the flag between two threads' reads of it.
         let is_separate = update.is_mapped() || team.any(update.word.has(DescriptorFlags::TWO_PATHS));
         if transfer.bytes != 0 || !is_separate {
@@ -232,15 +263,17 @@ pub unsafe fn put_value<T: Team>(
             }
             dst.check_kind()?;
             // SAFETY: the crate's contract.
-            let dst = unsafe { dst.read() };
+            let dst = unsafe { dst.read() }.within(team.paths());
             dst.check_write(dst_offset, u64::from(bytes)).and(check_flags(flags)).and(dst.check_channel(channel))?;
+            dst.check_data_path()?;
             // SAFETY: `check_write` found the import live.
             let (queue, span) = (unsafe { dst.queue(channel) }, dst.span(dst_offset));
             let ring_db = rings_db(flags) | span.never_defers();
-            let must_publish = if span.mapped == 0 {
+            let must_publish = if !span.is_mapped() {
                 let [low, high] = split(value);
                 let operands = Operands::Inline { words: [low, high, 0, 0, 0, 0, 0], bytes };
                 let posted = queue.post(
+                    team.paths(),
                     T::ALONE,
                     1,
                     ring_db,
@@ -258,4 +291,29 @@ pub unsafe fn put_value<T: Team>(
             if must_publish { queue.publish() } else { Ok(()) }
         },
     )
+}
+
+/// A [`put_value`], then one update of a signal of the same peer, which is seen only after the value.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub unsafe fn put_value_signal(
+    team: impl Team,
+    dst: RemoteHandle,
+    dst_offset: u64,
+    value: u64,
+    bytes: u32,
+    signal: Signal,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    dst.check_kind().and(check_flags(flags))?;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        let data = dst.read().within(team.paths());
+        team.agree(data.check_live().and(signal.check(&data)))?;
+        put_value(team, dst, dst_offset, value, bytes, channel, DEFER)?;
+        atomic::signal(team, signal.op.into(), (signal.remote, signal.offset), signal.value, channel, flags)
+    }
 }

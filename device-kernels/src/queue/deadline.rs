@@ -4,7 +4,7 @@
 
 use super::Queue;
 use crate::sys::{self, Order, Word32};
-use crate::team::Posting;
+use crate::team::posting;
 use crate::{Status, Team};
 
 /// How many slices make up the timeout.
@@ -74,7 +74,7 @@ impl Queue {
         self.while_progressing(
             team,
             #[inline(always)]
-            |slice_ns| self.wait(Posting(team), slice_ns, &mut poll),
+            |slice_ns| self.wait(posting(team), slice_ns, &mut poll),
         )
     }
 

@@ -11,6 +11,7 @@
 
 mod deadline;
 mod flush_wqe;
+mod glance;
 mod outcome;
 mod post;
 mod progress;
@@ -24,6 +25,7 @@ use core::mem::offset_of;
 
 pub use deadline::SLICES;
 pub use flush_wqe::{FlushWqe, NicState, SignalFlush};
+pub(crate) use glance::Glance;
 pub use outcome::Flushed;
 pub use post::{PostOutcome, WqeSlot};
 pub use ready_bits::{initial_ready_bits, ready_words};

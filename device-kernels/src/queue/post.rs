@@ -7,7 +7,7 @@ use super::{Queue, Ring};
 use crate::descriptor::Span;
 use crate::sys::{self, Order, before};
 use crate::wqe::{Header, Opcode, Operands, Wqe, WqeFlags, Wqebb};
-use crate::{Status, Team, Thread, Warp};
+use crate::{PathSet, Status, Team, Thread, Warp};
 
 /// The result of a post, and what its caller must still do.
 #[must_use]
@@ -110,9 +110,16 @@ impl Queue {
     /// Posts `count` WQEs, up to four, that `write` fills in. With `gather`, lanes that arrive together with one or two
     /// for the same queue reserve with one atomic, and write side by side.
     #[inline(always)]
-    pub fn post(&self, gather: bool, count: u32, ring_db: bool, write: impl Fn(WqeSlot)) -> PostOutcome {
+    pub fn post(
+        &self,
+        paths: PathSet,
+        gather: bool,
+        count: u32,
+        ring_db: bool,
+        write: impl Fn(WqeSlot),
+    ) -> PostOutcome {
         if !gather {
-            return self.post_in_parts(Thread, count, self.reserve(Thread, count, ring_db), &write);
+            return self.post_in_parts(Thread.with_paths(paths), count, self.reserve(Thread, count, ring_db), &write);
         }
         let mut lanes = Warp::arriving();
         if !lanes.is_one_lane() {
@@ -129,7 +136,7 @@ impl Queue {
         } else {
             post_at_once!(self, lanes, count, ring_db, &write)
         };
-        self.post_in_parts(lanes, count, reservation, &write)
+        self.post_in_parts(lanes.with_paths(paths), count, reservation, &write)
     }
 
     /// Posts `each` WQEs for every thread of `group`, as [`Queue::post`] does for the lanes that it finds. Only tests
@@ -213,7 +220,7 @@ impl Queue {
             let mut status = Status::Ok;
             if group.leads() && reservation.must_wait(from + part) {
                 let needed = reservation.needed(from + part);
-                status = self.finish_or_fail(needed);
+                status = self.finish_or_fail(group.paths(), needed);
                 // These are assigned again here, so that they hold no registers during the wait.
                 (reservation.ring, reservation.progress) = (self.ring, Progress(needed.into()));
                 has_waited = true;

@@ -3,9 +3,9 @@
 use super::Queue;
 use super::state::{FAILED, QueueState};
 use crate::sys::{Order, before, join, split};
-use crate::team::Posting;
+use crate::team::posting;
 use crate::wait::wait;
-use crate::{Status, Team, Thread};
+use crate::{PathSet, Status, Team, Thread};
 
 /// A value loaded from [`Queue::progress`].
 #[derive(Clone, Copy)]
@@ -162,11 +162,11 @@ impl Queue {
     /// On a GPU a call would cost the kernel some twenty registers more than this does inline.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
     #[cfg_attr(not(target_arch = "nvptx64"), cold)]
-    pub fn finish_or_fail(&self, end: u32) -> Status {
+    pub fn finish_or_fail(&self, paths: PathSet, end: u32) -> Status {
         let status = self.while_progressing(
             Thread,
             #[inline(always)]
-            |slice_ns| self.wait_until_finished(Posting(Thread), end, slice_ns),
+            |slice_ns| self.wait_until_finished(posting(Thread.with_paths(paths)), end, slice_ns),
         );
         match status {
             Status::Ok => Status::Ok,

@@ -4,7 +4,7 @@
 
 use super::Queue;
 use crate::sys::{Order, Word64};
-use crate::{Status, Thread};
+use crate::{PathSet, Status, Team, Thread};
 
 /// How many fetching atomics one queue can have in flight.
 pub const RESULT_CELLS: u32 = 32;
@@ -33,10 +33,10 @@ impl Queue {
 
     /// Waits for a free cell. Like any post, it fails the channel if it times out.
     #[inline(always)]
-    pub fn claim_cell(&self) -> Result<u32, Status> {
+    pub fn claim_cell(&self, paths: PathSet) -> Result<u32, Status> {
         let mut cell = 0;
         let status = self.wait_in_post(
-            Thread,
+            Thread.with_paths(paths),
             #[inline(always)]
             || {
                 self.check().err().or_else(|| {

@@ -5,8 +5,7 @@ use core::mem::offset_of;
 
 use super::Queue;
 use crate::sys::Order;
-use crate::team::Posting;
-use crate::{Status, Thread};
+use crate::{PathSet, Status, Team, Thread};
 
 impl Queue {
     /// Where the host stores the address of the channel's other queue, as a `u64`, before it sets
@@ -41,20 +40,18 @@ impl Queue {
         self.twin.load(Order::Relaxed) & Self::IS_FALLBACK != 0
     }
 
-    /// A flush in the middle of a post: it has a post's deadline, and fails the channel if that passes.
+    /// Posts a NIC's flush WQEs in the middle of a post: it has a post's deadline, and fails the channel if that passes.
+    /// A NIC makes room whatever this rank's inbox holds, so this wait leaves that alone.
     #[inline(always)]
-    pub(crate) fn flush_or_fail(&self) -> Status {
-        if self.has_flush_wqes() {
-            let status = self.while_progressing(
-                Thread,
-                #[inline(always)]
-                |slice_ns| self.post_flush(Posting(Thread), slice_ns),
-            );
-            if status != Status::Ok {
-                return self.abandon(status);
-            }
+    pub(crate) fn post_flush_or_fail(&self) -> Status {
+        if !self.has_flush_wqes() {
+            return Status::Ok;
         }
-        let Some(end) = self.unfinished() else { return Status::Ok };
-        self.finish_or_fail(end)
+        let status = self.while_progressing(
+            Thread,
+            #[inline(always)]
+            |slice_ns| self.post_flush(Thread.with_paths(PathSet::MappedAndNic), slice_ns),
+        );
+        if status == Status::Ok { status } else { self.abandon(status) }
     }
 }

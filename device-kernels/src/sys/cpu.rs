@@ -5,7 +5,7 @@ use core::arch::asm;
 use core::mem::transmute;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use super::{IdleHook, Order, join};
+use super::{BlockBarrier, IdleHook, Order, Word64, join};
 
 pub const ON_GPU: bool = false;
 
@@ -173,6 +173,11 @@ pub fn not_before(value: u32) -> u32 {
 }
 
 #[inline(always)]
+pub fn not_before_wide(value: u64) -> u64 {
+    value
+}
+
+#[inline(always)]
 pub fn block_position() -> (u32, u32) {
     (0, 1)
 }
@@ -200,9 +205,11 @@ pub fn from_lowest_lane(_lanes: u32, value: u32) -> u32 {
 #[inline(always)]
 pub fn sync_lanes(_lanes: u32) {}
 
-#[inline(always)]
-pub fn count_in_block(vote: bool) -> u32 {
-    u32::from(vote)
+impl BlockBarrier {
+    #[inline(always)]
+    pub fn count(self, vote: bool) -> u32 {
+        u32::from(vote)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -210,12 +217,36 @@ pub struct BlockScratch;
 
 impl BlockScratch {
     #[inline(always)]
-    pub fn here() -> Self {
+    pub fn here(_warpgroup: u32) -> Self {
         Self
     }
 
     #[inline(always)]
-    pub fn share(self, _leads: bool, value: u32) -> u32 {
+    pub fn share(self, _barrier: BlockBarrier, _leads: bool, value: u32) -> u32 {
         value
     }
 }
+
+#[inline(always)]
+pub fn load_pair([low, high]: &[Word64; 2]) -> [u64; 2] {
+    [low.load(Order::SysRelaxed), high.load(Order::SysRelaxed)]
+}
+
+#[inline(always)]
+pub fn store_pair(words: &[Word64; 2], [low, high]: [u64; 2]) {
+    words[0].store(low, Order::SysRelaxed);
+    words[1].store(high, Order::SysRelaxed);
+}
+
+#[inline(always)]
+pub fn can_bulk_copy(_from: u64) -> bool {
+    false
+}
+
+#[inline(always)]
+pub fn fence_before_bulk_copy() {}
+
+/// # Safety
+/// It is never called, since [`can_bulk_copy`] is false.
+#[inline(always)]
+pub unsafe fn bulk_copy(_to: u64, _from: u64, _bytes: u32) {}

@@ -43,8 +43,8 @@ macro_rules! word {
     };
 }
 
-word!(Word32, AtomicU32, u32, fetch_add, fetch_and, fetch_or, fetch_xor);
-word!(Word64, AtomicU64, u64, fetch_add, fetch_and, fetch_or, fetch_xor);
+word!(Word32, AtomicU32, u32, fetch_add, fetch_and, fetch_or, fetch_xor, fetch_max);
+word!(Word64, AtomicU64, u64, fetch_add, fetch_and, fetch_or, fetch_xor, fetch_max);
 
 impl Word64 {
     #[inline(always)]

@@ -6,7 +6,7 @@
 
 use core::arch::{asm, global_asm};
 
-use super::IdleHook;
+use super::{BlockBarrier, IdleHook};
 
 /// Whether this build runs on a GPU.
 pub const ON_GPU: bool = true;
@@ -154,6 +154,14 @@ pub fn not_before(mut value: u32) -> u32 {
     value
 }
 
+/// [`not_before`], for 64 bits.
+#[inline(always)]
+pub fn not_before_wide(mut value: u64) -> u64 {
+    // SAFETY: touches a register only.
+    unsafe { asm!("mov.b64 {0}, {0};", inout(reg64) value) };
+    value
+}
+
 /// The caller's place in its block, and the block's size.
 #[inline(always)]
 pub fn block_position() -> (u32, u32) {
@@ -219,47 +227,51 @@ pub fn sync_lanes(lanes: u32) {
     unsafe { asm!("bar.warp.sync {};", in(reg32) lanes) }
 }
 
-/// Waits for the block's live threads, orders their memory accesses, and counts those that pass true.
-#[inline(always)]
-pub fn count_in_block(vote: bool) -> u32 {
-    let count;
-    // SAFETY: touches registers only.
-    unsafe {
-        asm!("{{ .reg .pred vote; setp.ne.u32 vote, {1}, 0; barrier.red.popc.u32 {0}, 0, vote; }}",
-            out(reg32) count, in(reg32) u32::from(vote))
-    };
-    count
+impl BlockBarrier {
+    /// Waits for its live threads, orders their memory accesses, and counts those that pass true.
+    #[inline(always)]
+    pub fn count(self, vote: bool) -> u32 {
+        let count;
+        // The choice is inside the statement, so that one body in the header serves both. ptxas keeps only one form.
+        // SAFETY: touches registers only.
+        unsafe {
+            asm!("{{ .reg .pred vote, part; setp.ne.u32 vote, {1}, 0; setp.ne.u32 part, {3}, 0;",
+                "@part barrier.red.popc.u32 {0}, {2}, {3}, vote; @!part barrier.red.popc.u32 {0}, 0, vote; }}",
+                out(reg32) count, in(reg32) u32::from(vote), in(reg32) self.id, in(reg32) self.threads)
+        };
+        count
+    }
 }
 
-// One word for the whole module. Declared inside an `asm!`, it would be another word in each copy of that. The header
-// generator knows this name, and passes the address of a C++ variable in its place.
-global_asm!(".shared .align 4 .b8 peal_scratch[4];");
+// A word for each warpgroup, for the whole module. Declared inside an `asm!`, they would be other words in each copy of
+// that. The header generator knows this name, and passes the address of a C++ variable in its place.
+global_asm!(".shared .align 4 .b8 peal_scratch[32];");
 
-/// Four bytes of shared memory, through which one thread broadcasts to its block.
+/// Four bytes of shared memory, through which one thread broadcasts to its block or warpgroup.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockScratch(u32);
 
 impl BlockScratch {
-    /// The scratch of the caller's block.
+    /// The scratch of this warpgroup of the caller's block. The whole block uses the first one's.
     #[inline(always)]
-    pub fn here() -> Self {
-        let address;
+    pub fn here(warpgroup: u32) -> Self {
+        let address: u32;
         // SAFETY: takes the address of a variable.
         unsafe { asm!("mov.u32 {}, peal_scratch;", out(reg32) address, options(pure, nomem)) };
-        Self(address)
+        Self(address + 4 * warpgroup)
     }
 
-    /// The `value` of the one live thread that `leads`.
+    /// The `value` of the one live thread of the barrier that `leads`.
     #[inline(always)]
-    pub fn share(self, leads: bool, mut value: u32) -> u32 {
+    pub fn share(self, barrier: BlockBarrier, leads: bool, mut value: u32) -> u32 {
         if leads {
-            // SAFETY: the address is this block's scratch, and the last barrier below ended its earlier use.
+            // SAFETY: the address is this team's scratch, and the last barrier below ended its earlier use.
             unsafe { asm!("st.shared.u32 [{}], {};", in(reg32) self.0, in(reg32) value) };
         }
-        count_in_block(false);
+        barrier.count(false);
         // SAFETY: as above; the barrier has made the store visible.
         unsafe { asm!("ld.shared.u32 {}, [{}];", out(reg32) value, in(reg32) self.0) };
-        count_in_block(false);
+        barrier.count(false);
         value
     }
 }

@@ -77,6 +77,7 @@ macro_rules! word {
             update!(fetch_and, $int, $reg, concat!(".and.b", $bits));
             update!(fetch_or, $int, $reg, concat!(".or.b", $bits));
             update!(fetch_xor, $int, $reg, concat!(".xor.b", $bits));
+            update!(fetch_max, $int, $reg, concat!(".max.u", $bits));
         }
     };
 }
@@ -91,6 +92,22 @@ impl Word64 {
         // SAFETY: `self` is a live, aligned word in global memory.
         unsafe { asm!("st.mmio.relaxed.sys.global.u64 [{}], {};", in(reg64) self, in(reg64) value) }
     }
+}
+
+/// Reads two 16-byte aligned words in one access, each atomically, with no ordering.
+#[inline(always)]
+pub fn load_pair(words: &[Word64; 2]) -> [u64; 2] {
+    let (low, high);
+    // SAFETY: the words are live, and in global memory.
+    unsafe { asm!("ld.relaxed.sys.global.v2.u64 {{{}, {}}}, [{}];", out(reg64) low, out(reg64) high, in(reg64) words) };
+    [low, high]
+}
+
+/// Writes two 16-byte aligned words in one access, each atomically, with no ordering.
+#[inline(always)]
+pub fn store_pair(words: &[Word64; 2], [low, high]: [u64; 2]) {
+    // SAFETY: the words are live, and in global memory.
+    unsafe { asm!("st.relaxed.sys.global.v2.u64 [{}], {{{}, {}}};", in(reg64) words, in(reg64) low, in(reg64) high) }
 }
 
 /// Sixteen plain bytes that pass from one thread to another.

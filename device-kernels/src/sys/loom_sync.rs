@@ -19,7 +19,7 @@ fn ordering(order: Order) -> Ordering {
 macro_rules! word {
     ($name:ident, $atomic:ty, $int:ty) => {
         word!($name, $atomic, $int, fetch_add = <$int>::wrapping_add, fetch_and = core::ops::BitAnd::bitand,
-            fetch_or = core::ops::BitOr::bitor, fetch_xor = core::ops::BitXor::bitxor);
+            fetch_or = core::ops::BitOr::bitor, fetch_xor = core::ops::BitXor::bitxor, fetch_max = Ord::max);
     };
     ($name:ident, $atomic:ty, $int:ty, $($update:ident = $combine:expr),*) => {
         #[derive(Default)]

@@ -7,6 +7,8 @@ mod cpu_sync;
 #[cfg(target_arch = "nvptx64")]
 mod gpu;
 #[cfg(target_arch = "nvptx64")]
+mod gpu_bulk_copy;
+#[cfg(target_arch = "nvptx64")]
 mod gpu_sync;
 #[cfg(loom)]
 mod loom_sync;
@@ -17,6 +19,8 @@ pub use cpu::*;
 pub use cpu_sync::*;
 #[cfg(target_arch = "nvptx64")]
 pub use gpu::*;
+#[cfg(target_arch = "nvptx64")]
+pub use gpu_bulk_copy::*;
 #[cfg(target_arch = "nvptx64")]
 pub use gpu_sync::*;
 #[cfg(loom)]
@@ -33,6 +37,20 @@ pub enum Order {
     SysRelaxed,
     SysAcquire,
     SysRelease,
+}
+
+/// One of a block's hardware barriers.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(target_arch = "nvptx64"), expect(dead_code, reason = "a CPU's block is one thread"))]
+pub struct BlockBarrier {
+    pub id: u32,
+    /// How many threads take part, in whole warps; or 0 for all of the block's that have not exited.
+    pub threads: u32,
+}
+
+impl BlockBarrier {
+    /// The barrier of `__syncthreads`.
+    pub const WHOLE_BLOCK: Self = Self { id: 0, threads: 0 };
 }
 
 /// Gives a value a cache line to itself.

@@ -94,7 +94,7 @@ static void wrong_numbers(pair_t pair) {
     peal_import_t *to = pair.imported;
     FAILS(peal_host_put_value(to, 0, 1, 9, 0, 0), PEAL_INVALID_ARGUMENT, "1 to 8 bytes, not 9");
 
-    FAILS(peal_host_put(to, 0, pair.ours, 0, 8, 0, 6), PEAL_INVALID_ARGUMENT, "`flags` cannot be 6");
+    FAILS(peal_host_put(to, 0, pair.ours, 0, 8, 0, 24), PEAL_INVALID_ARGUMENT, "`flags` cannot be 24");
     FAILS(peal_host_put_signal(to, 0, pair.ours, 0, 8, to, 8, 2, 1, 0, 0), PEAL_INVALID_ARGUMENT, "`op` cannot be 2");
     FAILS(peal_host_wait_signal(pair.ours, 0, 6, 0, 0, NULL), PEAL_INVALID_ARGUMENT, "`compare` cannot be 6");
     FAILS(peal_pool_create(0, 3, PEAL_MODE_TRY, &pool), PEAL_INVALID_ARGUMENT, "`sharing` cannot be 3");

@@ -22,6 +22,31 @@ static int broken_gather(const void *mine, void *all, size_t size, void *argumen
     return 7;
 }
 
+static void use_windows(peal_communicator_t *group, uint32_t rank) {
+    peal_win_t *win;
+    FAILS(peal_win_alloc(group, rank == 1 ? 0 : 8, &win), PEAL_INVALID_ARGUMENT, "making a window");
+    FAILS(peal_win_alloc(group, 8, rank == 2 ? NULL : &win), PEAL_INVALID_ARGUMENT, "`win` is null");
+    FAILS(peal_win_register(group, NULL, 8, &win), PEAL_INVALID_ARGUMENT, "making a window");
+    ASSERT(win == NULL && peal_win_region(win) == NULL && peal_win_import(win, 0) == NULL);
+
+    uint64_t words[RANKS + RANKS] = {0};
+    for (int is_registered = 0; is_registered < 2; is_registered++) {
+        const uint64_t bytes = 8 * (RANKS + rank);
+        OK(is_registered ? peal_win_register(group, words, bytes, &win) : peal_win_alloc(group, bytes, &win));
+        uint64_t *mine = peal_region_pointer(peal_win_region(win));
+        ASSERT((mine == words) == is_registered && peal_win_import(win, RANKS) == NULL);
+        ASSERT(peal_win_handle(win).rank == rank && peal_win_handle(win).size == RANKS);
+        for (uint32_t other = 0; other < RANKS; other++) {
+            const peal_import_t *theirs = peal_win_import(win, other);
+            ASSERT(peal_import_size(theirs) == 8 * (RANKS + other));
+            ((uint64_t *)peal_import_pointer(theirs))[rank] = 20 + rank;
+        }
+        OK(peal_host_barrier(group, PATIENCE_NS));
+        for (size_t other = 0; other < RANKS; other++) ASSERT(mine[other] == 20 + other);
+        OK(peal_win_destroy(win));
+    }
+}
+
 static void *run(void *argument) {
     uint32_t rank = *(uint32_t *)argument;
     peal_context_t *context;
@@ -51,6 +76,7 @@ static void *run(void *argument) {
     OK(peal_connection_destroy(connection));
     OK(peal_host_barrier(group, PATIENCE_NS));
     for (size_t other = 0; other < RANKS; other++) ASSERT(word_at(region, 8 * other) == 10 + other);
+    use_windows(group, rank);
     FAILS(peal_stream_wait_signal(region, 0, PEAL_CMP_GE, 1, 0, NULL), PEAL_UNSUPPORTED, "with a GPU");
 
     for (size_t other = 0; other < RANKS; other++) OK(peal_import_destroy(imports[other]));

@@ -81,7 +81,7 @@ impl Target {
     /// watched word goes with each cell.
     fn fetch(&self) {
         let queue = &self.rig.queue;
-        let cell = queue.claim_cell().unwrap();
+        let cell = queue.claim_cell(peal_device::PathSet::All).unwrap();
         let end = self.rig.post(u64::from(cell), 1, RING_DB);
         assert_eq!(queue.wait_until_finished(Thread, end, TIMEOUT_NS), Status::Ok);
         let (watched, _) = self.words[cell as usize].read();

@@ -3,12 +3,14 @@
 
 mod barrier;
 mod completion;
+mod handles;
 mod inbox;
 mod nic;
 mod publishing;
 #[path = "../../../device-kernels/tests/rig/mod.rs"]
 mod rig;
 mod staging;
+mod views;
 
 const READY_BITS: &str = "device-kernels/src/queue/ready_bits.rs";
 const POST: &str = "device-kernels/src/queue/post.rs";

@@ -4,7 +4,8 @@ use core::mem::transmute;
 
 use peal_device::internals::sys::{Unit, now_ns};
 use peal_device::{
-    self as peal, Compare, GroupHandle, LocalHandle, PeerHandle, RemoteHandle, Signal, SignalOp, Status, Strides, Team,
+    self as peal, Compare, GroupHandle, LocalHandle, PathSet, PeerHandle, RemoteHandle, Signal, SignalOp, Status,
+    Strides, Team, Thread, WindowHandle,
 };
 
 use crate::pattern::{Difference, Stretch};
@@ -50,25 +51,94 @@ fn apart<R>(operation: impl FnOnce() -> Result<R, Status>) -> Result<R, Status> 
 impl<T: Team> Executor for Kernel<T> {
     #[inline(always)]
     fn operate(&self, step: &Step, turn: u64) -> Result<u64, Status> {
-        let team = self.0;
+        // The set is no constant here, so that one copy of each operation serves all three.
+        let paths = match step.fewer_paths {
+            0 => PathSet::All,
+            1 => PathSet::MappedAndNic,
+            _ => PathSet::Mapped,
+        };
+        let (team, thread) = (self.0.with_paths(paths), Thread.with_paths(paths));
         // SAFETY: any bits make a handle, and the caller of `run` vouches for their use.
         unsafe {
-            let import = |place: &Place| transmute::<RawHandle, RemoteHandle>(place.handle);
+            let window = move || *(step.window as *const WindowHandle);
+            let import = move |place: &Place| match place.handle {
+                [Place::OF_WINDOW, rank] => window().at(rank as u32),
+                handle => transmute::<RawHandle, RemoteHandle>(handle),
+            };
             let (remote, there) = (import(&step.remote), step.remote.offset.at(turn));
-            let (local, here) = (transmute::<RawHandle, LocalHandle>(step.local.handle), step.local.offset.at(turn));
+            let local = match step.local.handle {
+                [Place::OF_WINDOW, _] => window().local(),
+                handle => transmute::<RawHandle, LocalHandle>(handle),
+            };
+            let here = step.local.offset.at(turn);
+            let peer = move || match step.remote.handle {
+                [Place::OF_WINDOW, rank] => window().peer(rank as u32),
+                handle => transmute::<RawHandle, PeerHandle>(handle),
+            };
             let (value, other) = (step.value.at(turn), step.other.at(turn));
             let Step { bytes, channel, flags, mode, .. } = *step;
             let signal = move || {
                 let (remote, offset) = (import(&step.signal), step.signal.offset.at(turn));
                 (step.signal.handle[0] != 0).then_some(Signal { remote, offset, op: SignalOp::Add, value: 1 })
             };
+            let (word, at) = (import(&step.signal), step.signal.offset.at(turn));
             match step.op {
+                Op::Put if step.by_view => {
+                    apart(move || remote.view().put(team, there, local.view(), here, bytes, channel, flags))?
+                }
+                Op::PutSignal if step.by_view => apart(move || {
+                    let (dst, src, op) = (remote.view(), local.view(), SignalOp::from_code(mode)?);
+                    dst.put_signal(team, there, src, here, bytes, word.view(), at, op, value, channel, flags)
+                })?,
+                Op::PutValueSignal if step.by_view => apart(move || {
+                    let (dst, op) = (remote.view(), SignalOp::Set);
+                    dst.put_value_signal(team, there, value, bytes as u32, word.view(), at, op, other, channel, flags)
+                })?,
+                Op::PutValueSignal => apart(move || {
+                    let signal = Signal { remote: word, offset: at, op: SignalOp::Set, value: other };
+                    peal::put_value_signal(team, remote, there, value, bytes as u32, signal, channel, flags)
+                })?,
+                Op::PutShared => apart(move || {
+                    let from = (step.signal.base + at) as *const u8;
+                    remote.view().put_shared(team, there, from, local.view(), here, bytes as u32, channel, flags)
+                })?,
+                Op::FillInPlace => {
+                    let address = remote.view().put_pointer(there, local.view(), here, bytes)? as u64;
+                    Stretch { address, ..stretch(step, turn) }.fill(team);
+                }
+                Op::PutPacket => {
+                    apart(move || remote.view().put_packet(thread, there, value, other as u32, channel, flags))?
+                }
+                Op::WaitPacket => return apart(move || local.view().wait_packet(thread, here, value as u32, other)),
+                Op::WindowShape => return Ok(u64::from(window().rank() + 256 * window().size())),
+                Op::WindowWait => {
+                    return apart(move || peal::wait_signal_from_window(team, window(), 0, Compare::Ge, value, other));
+                }
+                Op::FlushGroup => {
+                    let group = transmute::<RawHandle, GroupHandle>(step.remote.handle);
+                    apart(move || peal::flush_group(team, group, other))?;
+                }
+                Op::WaitAny => {
+                    return apart(move || {
+                        peal::wait_any(team, local, here, bytes, Compare::from_code(mode)?, value, other).map(u64::from)
+                    });
+                }
+                Op::Wait if step.by_view => {
+                    return apart(move || {
+                        local.view().wait_signal(team, here, Compare::from_code(mode)?, value, other)
+                    });
+                }
+                Op::Wait if step.remote.handle[0] != 0 => {
+                    let peer = peer();
+                    return apart(move || {
+                        peal::wait_signal_from_peer(team, local, here, Compare::from_code(mode)?, value, peer, other)
+                    });
+                }
                 Op::Put => apart(move || peal::put(team, remote, there, local, here, bytes, channel, flags))?,
                 Op::Get => apart(move || peal::get(team, local, here, remote, there, bytes, channel, flags))?,
                 Op::PutSignal => apart(move || {
-                    let (signal, at, op) =
-                        (import(&step.signal), step.signal.offset.at(turn), SignalOp::from_code(mode)?);
-                    peal::put_signal(team, remote, there, local, here, bytes, signal, at, op, value, channel, flags)
+                    let op = SignalOp::from_code(mode)?;
+                    peal::put_signal(team, remote, there, local, here, bytes, word, at, op, value, channel, flags)
                 })?,
                 Op::PutList => apart(move || {
                     peal::put_list(team, (step.local.base + here) as *const _, bytes as u32, signal(), channel, flags)
@@ -92,12 +162,12 @@ impl<T: Team> Executor for Kernel<T> {
                     return Ok(self.keep(step, turn, fetched));
                 }
                 Op::Flush => {
-                    let peer = transmute::<RawHandle, PeerHandle>(step.remote.handle);
+                    let peer = peer();
                     apart(move || peal::flush(team, peer, channel, other))?;
                 }
                 Op::Barrier => {
                     let group = transmute::<RawHandle, GroupHandle>(step.remote.handle);
-                    apart(move || peal::barrier(team, group, other))?;
+                    apart(move || peal::numbered_barrier(team, group, mode, other))?;
                 }
                 Op::Wait => {
                     return apart(move || {
@@ -148,7 +218,9 @@ pub unsafe fn run_on_cpu(job: &Job, number: u32) {
     // SAFETY: the caller's promise.
     unsafe {
         match job.shape.level {
-            Level::Block => Kernel::run(job, Block::live(), number),
+            level @ (Level::Block | Level::Warpgroup) => {
+                Kernel::run(job, if level == Level::Block { Block::live() } else { Block::warpgroup() }, number)
+            }
             Level::Warp => Kernel::run(job, Warp::live(), number),
             _ => Kernel::run(job, Thread, number),
         }

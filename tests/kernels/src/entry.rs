@@ -5,7 +5,7 @@ use core::arch::asm;
 use peal_device::internals::sys;
 use peal_device::{Block, Thread, Warp};
 
-use crate::{Job, Kernel};
+use crate::{Job, Kernel, Level};
 
 #[inline(always)]
 fn block_number() -> u32 {
@@ -16,7 +16,7 @@ fn block_number() -> u32 {
 }
 
 macro_rules! entry {
-    ($($name:ident: $team:expr;)*) => {$(
+    ($($name:ident: |$job:pat_param| $team:expr;)*) => {$(
         /// # Safety
         /// As for [`Kernel::run`], and the launch has the job's shape.
         #[unsafe(no_mangle)]
@@ -24,6 +24,7 @@ macro_rules! entry {
             // SAFETY: the caller's promise.
             let job = unsafe { &*job };
             let Some(number) = job.shape.team_of(block_number(), sys::block_position().0) else { return };
+            let $job = job;
             // SAFETY: the caller's promise.
             unsafe { Kernel::run(job, $team, number) }
         }
@@ -31,7 +32,7 @@ macro_rules! entry {
 }
 
 entry! {
-    run_threads: Thread;
-    run_warps: Warp::live();
-    run_blocks: Block::live();
+    run_threads: |_| Thread;
+    run_warps: |_| Warp::live();
+    run_blocks: |job| if job.shape.level == Level::Warpgroup { Block::warpgroup() } else { Block::live() };
 }

@@ -19,6 +19,8 @@ pub enum Level {
     Block,
     /// Threads of the host, through the host's own operations.
     Host,
+    /// The warpgroups of a kernel.
+    Warpgroup,
 }
 
 /// How the teams of a launch are laid over a GPU's threads. On the CPU every team is one thread.
@@ -50,6 +52,7 @@ impl Shape {
     pub fn teams_and_span(&self) -> (u32, u32) {
         match self.level {
             Level::Block => (1, 1024),
+            Level::Warpgroup => (self.threads().div_ceil(128), 128),
             Level::Warp => (self.threads().div_ceil(32), 32),
             Level::Thread | Level::Host => (self.threads(), 1),
         }

@@ -18,13 +18,32 @@ pub enum Op {
     /// Of `other` elements, which are as far apart as the places' strides.
     PutStrided,
     PutValue,
+    /// It sets the signal to `other`.
+    PutValueSignal,
+    /// From the memory at the place `signal`, through `local`.
+    PutShared,
+    /// Writes the pattern with the seed `value` where `put_pointer` says.
+    FillInPlace,
+    /// With the flag `other`.
+    PutPacket,
+    /// For the flag `value`.
+    WaitPacket,
     SignalAdd,
     SignalSet,
     FetchAdd,
     CompareSwap,
     Flush,
+    FlushGroup,
+    /// Of the number `mode`.
     Barrier,
+    /// With a handle in `remote`, it names that peer.
     Wait,
+    /// With the mask `bytes`.
+    WaitAny,
+    /// Returns this rank's number in the step's window, plus 256 for each rank.
+    WindowShape,
+    /// Waits for the first word of the step's window to reach `value`.
+    WindowWait,
     Read,
     Reset,
     /// Stores `value` through a peer pointer.
@@ -89,6 +108,9 @@ pub struct Place {
 }
 
 impl Place {
+    /// With a rank after it, this stands for a handle that the step's window gives.
+    pub const OF_WINDOW: u64 = 1;
+
     /// The same place, moving on by `stride` with each turn.
     #[must_use]
     pub fn by(mut self, stride: u64) -> Self {
@@ -116,6 +138,8 @@ pub struct Step {
     pub local: Place,
     /// The signal of a put.
     pub signal: Place,
+    /// The address of a window's handle.
+    pub window: u64,
     /// The length.
     pub bytes: u64,
     /// The operand.
@@ -126,6 +150,10 @@ pub struct Step {
     pub result: Series,
     /// A bit for each status that is right.
     pub statuses: u32,
+    /// Whether the operation goes through views.
+    pub by_view: bool,
+    /// How many path sets below the default the operation is for.
+    pub fewer_paths: u8,
     /// Whether `result` counts.
     pub checks_result: bool,
 }

@@ -29,11 +29,16 @@ mod load;
 mod memory;
 mod operations;
 mod order;
+mod packets;
+mod path_sets;
 mod peers;
 mod progress;
 mod shapes;
 mod soak;
 mod stream;
+mod views;
+mod waits;
+mod windows;
 
 /// One check, to be run on each fixture that it applies to.
 pub struct Case {
@@ -61,6 +66,11 @@ pub fn promises() -> impl Iterator<Item = &'static Case> {
         failure::CASES,
         peers::CASES,
         barrier::CASES,
+        windows::CASES,
+        views::CASES,
+        packets::CASES,
+        waits::CASES,
+        path_sets::CASES,
         stream::CASES,
         atomics::CASES,
         shapes::CASES,

@@ -110,7 +110,8 @@ impl Slot {
     }
 
     pub fn launch(ordinal: u32, shape: Shape, steps: &[Step], starts: &[u32]) -> Result<Self> {
-        Self::launch_kernel(&open(ordinal)?, prepare(ordinal)?[shape.level as usize], shape, steps, starts)
+        let level = if shape.level == Level::Warpgroup { Level::Block } else { shape.level };
+        Self::launch_kernel(&open(ordinal)?, prepare(ordinal)?[level as usize], shape, steps, starts)
     }
 
     fn launch_kernel(

@@ -1,11 +1,11 @@
 //! Groups, whose all-gather goes through the case.
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
-use peal::{Communicator, Connection, Context, Result, Status};
+use peal::{Communicator, Connection, Context, Result, Status, Window};
 
 /// A peer, and who ends it.
 pub enum Held {
@@ -30,29 +30,48 @@ impl Held {
     }
 }
 
-/// A thread in `Communicator::new`.
-pub struct Forming {
-    /// `None` when it has returned.
-    parts: Receiver<Option<Vec<u8>>>,
-    gathered: Sender<Vec<u8>>,
-    thread: JoinHandle<Result<Communicator>>,
+/// What a collective call makes.
+pub enum Made {
+    Group(Communicator),
+    Window(Window),
 }
 
-impl Forming {
-    pub fn start(context: Context, rank: u32, size: u32) -> Self {
+/// A context's collective calls, each of which runs on a thread of its own.
+pub struct Collective {
+    /// `None` when a call has returned.
+    parts: Receiver<Option<Vec<u8>>>,
+    ended: Sender<Option<Vec<u8>>>,
+    gathered: Sender<Vec<u8>>,
+    thread: Option<JoinHandle<Result<Made>>>,
+    pub group: Weak<Communicator>,
+}
+
+impl Collective {
+    /// Starts to form a group.
+    pub fn new(context: Context, rank: u32, size: u32) -> Self {
         let ((offer, parts), (gathered, answers)) = (mpsc::channel(), mpsc::channel::<Vec<u8>>());
-        let ended = offer.clone();
+        let mut collective = Self { parts, ended: offer.clone(), gathered, thread: None, group: Weak::new() };
         let all_gather = move |mine: &[u8], all: &mut [u8]| {
             offer.send(Some(mine.to_vec())).map_err(|_| Status::Internal)?;
             all.copy_from_slice(&answers.recv().map_err(|_| Status::Internal)?);
             Ok(())
         };
-        let thread = thread::spawn(move || {
-            let group = Communicator::new(&context, rank, size, all_gather);
+        collective.start(move || Communicator::new(&context, rank, size, all_gather).map(Made::Group));
+        collective
+    }
+
+    pub fn start_window(&mut self, bytes: u64) {
+        let group = self.group.upgrade().expect("a group that has formed");
+        self.start(move || group.alloc_window(bytes).map(Made::Window));
+    }
+
+    fn start(&mut self, call: impl FnOnce() -> Result<Made> + Send + 'static) {
+        let ended = self.ended.clone();
+        self.thread = Some(thread::spawn(move || {
+            let made = call();
             _ = ended.send(None);
-            group
-        });
-        Self { parts, gathered, thread }
+            made
+        }));
     }
 
     /// Its part in the next all-gather, if there is one.
@@ -61,7 +80,7 @@ impl Forming {
         self.parts.recv().unwrap()
     }
 
-    pub fn finish(self) -> Result<Communicator> {
-        self.thread.join().unwrap()
+    pub fn finish(&mut self) -> Result<Made> {
+        self.thread.take().unwrap().join().unwrap()
     }
 }

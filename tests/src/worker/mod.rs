@@ -24,7 +24,7 @@ use peal_test_kernels::RawHandle;
 use serde::Serialize;
 
 use self::foreign::Foreign;
-use self::group::{Forming, Held};
+use self::group::{Collective, Held, Made};
 use self::running::Running;
 use crate::allocator;
 use crate::protocol::{self, Command, Fault, Gathering, Memory, Refusal};
@@ -75,7 +75,7 @@ struct Worker {
     /// These three are by context. A proxy is paused until its sender is dropped.
     streams: HashMap<u32, Stream>,
     pauses: HashMap<u32, (Sender<()>, JoinHandle<()>)>,
-    forming: HashMap<u32, Forming>,
+    collectives: HashMap<u32, Collective>,
     objects: Arc<Objects>,
     contexts: Vec<Context>,
     foreign: HashMap<u64, Foreign>,
@@ -117,8 +117,9 @@ impl Worker {
                 return answer(pipe, self.keep_connection(Held::Own(peer)));
             }
             Command::StartGroup { context, rank, size } => {
-                self.forming.insert(context, Forming::start(self.contexts[context as usize].clone(), rank, size));
+                self.collectives.insert(context, Collective::new(self.contexts[context as usize].clone(), rank, size));
             }
+            Command::StartWindow { context, bytes } => self.collectives.get_mut(&context).unwrap().start_window(bytes),
             Command::Gather { context, all } => return answer(pipe, self.gather(context, all)?),
             Command::PauseProxy { context, paused } => self.set_proxy_paused(context, paused),
             Command::Abort { context, aborted: true } => self.contexts[context as usize].abort_waits()?,
@@ -249,14 +250,32 @@ impl Worker {
     }
 
     fn gather(&mut self, context: u32, all: Option<Vec<u8>>) -> Result<Gathering> {
-        if let Some(part) = self.forming[&context].advance(all) {
+        let collective = self.collectives.get_mut(&context).unwrap();
+        if let Some(part) = collective.advance(all) {
             return Ok(Gathering::Part(part));
         }
-        let group = Arc::new(self.forming.remove(&context).unwrap().finish()?);
+        let group = match collective.finish()? {
+            Made::Group(group) => Arc::new(group),
+            Made::Window(window) => return Ok(self.keep_window(window)),
+        };
+        collective.group = Arc::downgrade(&group);
         let peers = (0..group.connections().len()).map(|rank| self.keep_connection(Held::OfGroup(group.clone(), rank)));
         // SAFETY: a handle is two words.
         let (handle, peers) = (unsafe { transmute::<GroupHandle, RawHandle>(group.handle()) }, peers.collect());
         Ok(Gathering::Formed(self.objects.groups.add(handle, group), peers))
+    }
+
+    /// Keeps a window's parts as any other regions and imports.
+    fn keep_window(&self, window: peal::Window) -> Gathering {
+        let (handle, table, imports, region) = internals::window_into_parts(window);
+        let paths = imports.iter().map(|import| import.path() as u32).collect();
+        for import in imports {
+            // SAFETY: a handle is two words.
+            self.objects.remotes.add(unsafe { transmute::<RemoteHandle, RawHandle>(import.handle()) }, import);
+        }
+        // SAFETY: a window's handle is six words, with no padding.
+        let handle = unsafe { transmute::<peal::WindowHandle, [u64; 6]>(handle) };
+        Gathering::Window(handle, self.keep(table).0, self.keep(region), paths)
     }
 
     fn set_proxy_paused(&mut self, number: u32, paused: bool) {

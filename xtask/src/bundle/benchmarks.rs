@@ -35,15 +35,24 @@ impl Benchmark {
         self.name.rsplit('-').next().filter(|&tool| tool != "peal")
     }
 
+    /// The folders of the headers that it needs, which this fetches if they are lacking.
+    fn includes(&self) -> Result<Vec<PathBuf>> {
+        let of = |tool: &str| tools::get(tool).map(|installed| installed.root().join("include"));
+        Ok(match self.peer() {
+            // NVSHMEM's headers include rdma-core's, which come with UCX's.
+            Some("nvshmem") => vec![of("nvshmem")?, of("ucx")?],
+            Some(peer) => vec![of(peer)?],
+            None => vec![workspace::root().join("include")],
+        })
+    }
+
     /// Compiles it for the GPU that `target`, an option of nvcc's, names. `lib` is the folder of peal's library.
     pub fn compile(&self, target: &str, lib: &Path, output: &Path) -> Result<()> {
         let mut nvcc = tools::get("cuda")?.nvcc();
         nvcc.args(["-O3", "-std=c++17", target, "-Xlinker", "--strip-all,--gc-sections"]).arg(&self.source);
-        let headers = match self.peer() {
-            Some(peer) => tools::get(peer)?.root().to_owned(),
-            None => workspace::root().to_owned(),
-        };
-        nvcc.arg("-I").arg(headers.join("include"));
+        for folder in self.includes()? {
+            nvcc.arg("-I").arg(folder);
+        }
         if self.name == MODELLED {
             cargo("rustc --quiet --package peal-benches --lib --crate-type staticlib").run()?;
             nvcc.arg(workspace::target().join("debug/libpeal_benches.a"));
@@ -61,7 +70,7 @@ pub fn add_to(bundle: &Path) -> Result<()> {
         let name = &benchmark.name;
         let program = bundle.join(format!("bin/{BENCHMARK_PREFIX}{name}"));
         if let Some(peer) = benchmark.peer()
-            && let Err(error) = tools::get(peer)
+            && let Err(error) = benchmark.includes()
         {
             eprintln!("warning: the bundle lacks the benchmark {name}: {error:#}");
             let why = format!("the headers of {peer} could not be fetched when the bundle was built");

@@ -38,7 +38,9 @@ pub fn build(bundle: &Path) -> Result<()> {
     }
     // The driver would take many seconds over these kernels, and again in each process. Other GPUs get the PTX.
     let mut ptxas = crate::tools::get("cuda")?.command("ptxas");
-    ptxas.args(["--gpu-name", "sm_90", "--output-file"]).arg(bundle.join("ptx/conformance.sm_90.cubin"));
+    ptxas
+        .args(["--gpu-name", "sm_90", "--split-compile", "0", "--output-file"])
+        .arg(bundle.join("ptx/conformance.sm_90.cubin"));
     ptxas.arg(bundle.join("ptx/conformance.ptx")).run()?;
     if !BINARIES.is_empty() {
         let packages = BINARIES.iter().flat_map(|(package, _)| ["--package", package]);

@@ -56,6 +56,8 @@ const VARIANTS: &[Variant] = &[
     },
     bulky("kv", "", [100, 5, 10, 3]),
     variant("halo", "", [1000, 1000, 100, 50]),
+    variant("allreduce", "", [1000, 100, 20, 10]),
+    variant("alltoallv", "", [1000, 100, 20, 10]),
 ];
 
 /// The name and the command line of each run of an example, whose built program this is.

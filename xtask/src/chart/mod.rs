@@ -38,7 +38,7 @@ struct Figure {
 
 impl Figure {
     fn is_time(&self) -> bool {
-        self.unit == "us"
+        matches!(self.unit.as_str(), "us" | "ns")
     }
 
     /// Grows with speed, whatever the unit.
@@ -128,20 +128,23 @@ mod tests {
 
     #[test]
     fn a_time_is_better_when_it_is_less() {
-        assert_row(&["pingpong 8B - peal 2 us", "pingpong 8B - ucx 3 us"], "| 1.50× | 1× UCX | yes |");
+        assert_row(
+            &["pingpong 8B - peal 2 us", "pingpong 8B - ucx 3 us"],
+            "| 0.667× | at most 1.25× the time of UCX | yes |",
+        );
         let mixed_units = ["proxy rtt - peal 14 us", "proxy 8B - peal 50 Mops/s"];
         assert_row(&mixed_units, "| `rtt` | 14.0 (7.00–28.0) µs |");
-        assert_row(&mixed_units, "| `rtt` |  | under 15 µs | yes |");
-        assert_row(&["proxy rtt - peal 14 us", "proxy rtt - peal 16 us"], "| under 15 µs | no |");
+        assert_row(&mixed_units, "| `rtt` |  | under 10 µs | no |");
+        assert_row(&["proxy rtt - peal 14 us", "proxy rtt - peal 9 us"], "| under 10 µs | yes |");
         assert_row(&["proxy 7168B - peal 7.9 GB/s"], "| 8 GB/s | no |");
     }
 
     #[test]
     fn a_workload_may_take_only_so_much_longer_than_its_baseline() {
-        let moe = ["moe real - peal 44 us", "moe real - raw 40 us"];
-        assert_row(&moe, "| 1.10× | at most 1.15× the time of raw pointers | yes |");
+        let moe = ["moe real - peal 41.6 us", "moe real - raw 40 us"];
+        assert_row(&moe, "| 1.04× | at most 1.05× the time of raw pointers | yes |");
         let kv = ["kv 256MiB - peal 260 us", "kv 256MiB - memcpy 200 us"];
-        assert_row(&kv, "| 1.30× | at most 1.25× the time of cudaMemcpy | no |");
+        assert_row(&kv, "| 1.30× | at most 1.1× the time of cudaMemcpy | no |");
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub fn render(results: &Results) -> String {
     let height = note + MARGIN;
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">
-<title>peal beside UCX and DOCA GPUNetIO</title>
+<title>peal beside its peers</title>
 <rect width="{width}" height="{height}" fill="#fff"/>
 {body}<text x="{MARGIN}" y="{note}" fill="#555">{NOTE}</text>
 </svg>
@@ -49,7 +49,7 @@ fn panel(results: &Results, group: &Group, x: usize, y: &mut usize) -> String {
         let most = bars.iter().map(|(figure, _)| figure.value).fold(0.0, f64::max);
         for (figure, name) in &bars {
             let (left, width) = (x + CASE_WIDTH, (LONGEST_BAR * figure.value / most).max(1.0));
-            let fill = if figure.implementation == "peal" { "#1f6feb" } else { "#a8b0b9" };
+            let fill = if figure.implementation.starts_with("peal") { "#1f6feb" } else { "#a8b0b9" };
             let (height, end, baseline) = (ROW - 2, left as f64 + width + 5.0, *y + ROW - 4);
             text += &format!(
                 "<rect class=\"bar\" x=\"{left}\" y=\"{y}\" width=\"{width:.1}\" height=\"{height}\" fill=\"{fill}\"/>\n\

@@ -5,6 +5,9 @@ use self::Target::{AtLeast, Times, Under, Within};
 /// The implementations as the result lines and the manual name them, in the order shown.
 pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
     ("peal", "peal"),
+    ("peal-handle", "peal by handles"),
+    ("nvshmem", "NVSHMEM"),
+    ("nvshmem-unbatched", "NVSHMEM unbatched"),
     ("ucx", "UCX"),
     ("doca", "DOCA"),
     ("doca-warp", "DOCA warp call"),
@@ -24,7 +27,11 @@ pub struct Rivals {
 }
 
 /// DOCA's per-block modes do not let any thread post to any queue, so they set no target.
-const BEST_PEER: Rivals = Rivals { name: "the best peer", required: &["ucx", "doca"], optional: &["doca-warp"] };
+const BEST_PEER: Rivals = Rivals {
+    name: "the best peer",
+    required: &["ucx", "doca"],
+    optional: &["doca-warp", "nvshmem", "nvshmem-unbatched"],
+};
 const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[] };
 const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[] };
 const RAW: Rivals = Rivals { name: "raw pointers", required: &["raw"], optional: &[] };
@@ -46,6 +53,25 @@ pub struct Group {
     /// Its column in the chart, if it is drawn.
     pub column: Option<usize>,
     pub cases: &'static [(&'static str, Option<Target>)],
+}
+
+/// The operations that have no benchmark of their own, at one level.
+const fn operations(title: &'static str, level: &'static str) -> Group {
+    const TWICE: Option<Target> = Some(Within(2.0, RAW));
+    let cases = &[
+        ("put", TWICE),
+        ("get", TWICE),
+        ("put_value", TWICE),
+        ("signal_add", TWICE),
+        ("signal_set", TWICE),
+        ("fetch_add", TWICE),
+        ("compare_swap", TWICE),
+        ("flush", TWICE),
+        ("wait_signal", TWICE),
+        ("wait_any", TWICE),
+        ("put_list", TWICE),
+    ];
+    Group { title, bench: "ops", mode: Some(level), column: None, cases }
 }
 
 pub const GROUPS: &[Group] = &[
@@ -80,7 +106,7 @@ pub const GROUPS: &[Group] = &[
         ],
     },
     Group {
-        title: "Mapped warp puts of 7,168 bytes",
+        title: "Mapped puts",
         bench: "copy",
         mode: None,
         column: Some(1),
@@ -89,36 +115,77 @@ pub const GROUPS: &[Group] = &[
             ("1b-off1", None),
             ("8b-aligned", Some(Times(1.3, UCX))),
             ("8b-off1", Some(Times(10.0, UCX))),
-            ("132b-aligned", Some(Times(0.95, MEMCPY))),
+            ("132b-aligned", Some(Times(0.955, MEMCPY))),
             ("132b-off1", None),
+            ("1b-block-32KiB", Some(AtLeast(30.0))),
+            ("8b-shared", Some(AtLeast(480.0))),
         ],
     },
     Group {
-        title: "Round trip of a mapped put with signal",
+        title: "Mapped round trips",
         bench: "pingpong",
         mode: None,
         column: Some(0),
-        cases: &[("8B", Some(Times(1.0, UCX)))],
+        cases: &[("8B", Some(Within(1.25, UCX))), ("value", None), ("packet", None), ("packet-1KiB", Some(Under(1.0)))],
+    },
+    Group {
+        title: "The same with fences of system scope",
+        bench: "pingpong",
+        mode: Some("system"),
+        column: None,
+        cases: &[("8B", None), ("value", None), ("packet", None), ("packet-1KiB", None)],
+    },
+    Group {
+        title: "A kernel of one barrier, mapped",
+        bench: "barrier",
+        mode: None,
+        column: None,
+        cases: &[("4r", Some(Within(1.5, RAW))), ("8r", Some(Within(1.5, RAW)))],
+    },
+    Group {
+        title: "The same with fences of system scope",
+        bench: "barrier",
+        mode: Some("system"),
+        column: None,
+        cases: &[("4r", Some(Within(1.5, RAW))), ("8r", Some(Within(1.5, RAW)))],
+    },
+    Group {
+        title: "A one-shot all-reduce of four ranks, mapped",
+        bench: "allreduce",
+        mode: None,
+        column: None,
+        cases: &[("32KiB", Some(Within(1.0, RAW)))],
+    },
+    Group {
+        title: "A GEMM that sends its tiles by strided puts, mapped",
+        bench: "strided",
+        mode: None,
+        column: None,
+        cases: &[("gemm", Some(Within(1.15, RAW)))],
     },
     Group {
         title: "Through a proxy thread and the in-process link",
         bench: "proxy",
         mode: None,
         column: None,
-        cases: &[("8B", Some(AtLeast(40.0))), ("7168B", Some(AtLeast(8.0))), ("rtt", Some(Under(15.0)))],
+        cases: &[("8B", Some(AtLeast(40.0))), ("7168B", Some(AtLeast(8.0))), ("rtt", Some(Under(10.0)))],
     },
     Group {
         title: "Expert dispatch and combine, mapped",
         bench: "moe",
         mode: None,
         column: None,
-        cases: &[("real", Some(Within(1.15, RAW)))],
+        cases: &[("real", Some(Within(1.05, RAW)))],
     },
     Group {
         title: "KV-cache transfer, mapped",
         bench: "kv",
         mode: None,
         column: None,
-        cases: &[("256MiB", Some(Within(1.25, MEMCPY)))],
+        cases: &[("256MiB", Some(Within(1.1, MEMCPY)))],
     },
+    operations("One call by a thread, mapped", "thread"),
+    operations("One call by a warp, mapped", "warp"),
+    operations("One call by a warpgroup, mapped", "warpgroup"),
+    operations("One call by a block, mapped", "block"),
 ];

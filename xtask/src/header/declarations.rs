@@ -4,9 +4,10 @@ use std::mem;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cbindgen::ir::{Function, ItemContainer};
+use cbindgen::ir::{self, Function, ItemContainer};
 use cbindgen::{Bindings, Builder, Config, Layout};
 
+use super::families::FAMILIES;
 use super::module::Module;
 use crate::process::Run;
 use crate::{ptx, workspace};
@@ -47,10 +48,13 @@ pub struct Declarations {
 }
 
 /// A C function's declaration.
+#[derive(Clone)]
 pub struct Signature {
     /// All of it, on one line and without the semicolon.
     pub text: String,
     pub name: String,
+    /// Its name in Rust, which tells overloads apart by a part that starts with `__`.
+    pub symbol: String,
     pub returns: String,
     /// Each argument's type and name.
     pub arguments: Vec<(String, String)>,
@@ -67,9 +71,21 @@ impl Signature {
             let (head, arguments) = text.strip_suffix(')')?.split_once('(')?;
             let (returns, name) = split(head)?;
             let arguments = arguments.split(", ").filter(|argument| !matches!(*argument, "" | "void")).map(split);
-            Some(Self { text: text.to_owned(), name, returns, arguments: arguments.collect::<Option<_>>()? })
+            let (symbol, arguments) = (name.clone(), arguments.collect::<Option<_>>()?);
+            Some(Self { text: text.to_owned(), name, symbol, returns, arguments })
         };
         parse().with_context(|| format!("cannot read the declaration `{text}`"))
+    }
+
+    /// The suffix that says who calls.
+    pub fn level(&self) -> &'static str {
+        ["_warp", "_block", "_warpgroup"].into_iter().find(|level| self.name.ends_with(level)).unwrap_or_default()
+    }
+
+    /// For a block's function, the warpgroup's.
+    pub fn as_warpgroup(&self) -> Option<Self> {
+        let name = format!("{}_warpgroup", self.name.strip_suffix("_block")?);
+        Some(Self { text: self.text.replacen(&self.name, &name, 1), name, ..self.clone() })
     }
 }
 
@@ -89,16 +105,31 @@ impl Declarations {
         let host = render(&mut bindings, host)?;
 
         bindings.config.cpp_compat = false;
-        bindings.config.function.prefix = Some("PEAL_DEVICE".into());
-        let declared = render(&mut bindings, device.clone())?;
-        let header = include_str!("peal.h.in").replace("@VERSION@", workspace::VERSION).replace("@TYPES@", &types);
-        let header = header.replace("@HOST@", &host).replace("@DEVICE@", &declared);
+        let mut declared = Vec::new();
+        for mut function in device {
+            let symbol = function.path.name().to_owned();
+            function.path = ir::Path::new(symbol.split("__").next().unwrap_or_default());
+            (bindings.config.documentation, bindings.config.function.prefix) = (false, None);
+            bindings.config.function.args = Layout::Horizontal;
+            let signature = Signature { symbol, ..Signature::parse(&render(&mut bindings, vec![function.clone()])?)? };
 
-        bindings.config.documentation = false;
-        bindings.config.function.prefix = None;
-        bindings.config.function.args = Layout::Horizontal;
-        let device = device.into_iter().map(|function| Signature::parse(&render(&mut bindings, vec![function])?));
-        Ok(Self { header, device: device.collect::<Result<_>>()? })
+            (bindings.config.documentation, bindings.config.function.prefix) = (true, Some("PEAL_DEVICE".into()));
+            let mut text = render(&mut bindings, vec![function])?;
+            if let Some(warpgroup) = signature.as_warpgroup() {
+                text += &format!("\nPEAL_DEVICE {};", warpgroup.text);
+            }
+            // The levels of one operation stand together, under its one comment.
+            let gap = if signature.level().is_empty() { "\n" } else { "" };
+            declared.push((signature, format!("{gap}{text}\n")));
+        }
+        let families = FAMILIES.iter().rev().map(|family| {
+            let own = declared.iter().filter(|(signature, _)| family.has(&signature.symbol));
+            family.guard(own.map(|(_, text)| text.as_str()).collect::<String>().trim())
+        });
+        let device = families.collect::<Vec<_>>().join("\n");
+        let header = include_str!("peal.h.in").replace("@VERSION@", workspace::VERSION).replace("@TYPES@", &types);
+        let header = header.replace("@HOST@", &host).replace("@DEVICE@", device.trim());
+        Ok(Self { header, device: declared.into_iter().map(|(signature, _)| signature).collect() })
     }
 }
 

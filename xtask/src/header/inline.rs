@@ -1,7 +1,8 @@
 //! Rewrites one function's PTX as the template of an `asm` statement.
 //!
 //! The statement's operands are, in order: the words of the result; if there is an out-parameter, its value and
-//! whether it was written; the words of each argument; and, if the function uses it, the address of the scratch word.
+//! whether it was written; the words of each argument; and, if the function uses them, the address of the scratch words
+//! and whether a warpgroup calls.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,10 +13,24 @@ use super::module::{Function, in_word, words};
 /// Marks the one store through an out-parameter.
 pub const OUT_MARK: &str = "/* peal.out */";
 
-/// The register that this line sets to the address of the device crate's word of shared memory, if it does that.
+/// Marks the place at which a function hands over to the one that it names.
+pub const CONTINUE_MARK: &str = "/* peal.continue_as ";
+/// The result with which a statement says that it has reached that mark.
+pub const CONTINUE: &str = "0xffffffff";
+/// Marks the load of a 0 that stands for whether a warpgroup calls.
+const WARPGROUP_MARK: &str = "/* peal.is_warpgroup */ mov.u32 ";
+/// Begins a comment that holds PTX for sm_90 and later.
+const SM_90_MARK: &str = "/* peal.sm_90 ";
+
+/// The name, without a level, of the function to which this one hands over, if it does.
+pub fn continues_as<'a>(function: &Function<'a>) -> Option<&'a str> {
+    function.body.iter().find_map(|line| line.strip_prefix(CONTINUE_MARK)?.strip_suffix(" */"))
+}
+
+/// The register that this line sets to the address of the device crate's shared memory, if it does that.
 ///
 /// A statement can name no variable outside itself, and one that it declared would be another in each copy that a
-/// compiler makes of it. So C++ declares the word, and its address is an operand.
+/// compiler makes of it. So C++ declares the memory, and its address is an operand.
 pub fn scratch_register(line: &str) -> Option<&str> {
     line.strip_prefix("mov.u32 ")?.strip_suffix(", peal_scratch;")
 }
@@ -28,8 +43,8 @@ const LINE: usize = 200;
 pub enum Shape {
     Bits32,
     Bits64,
-    /// Sixteen bytes, as two 64-bit words.
-    Pair,
+    /// A structure, as so many 64-bit words.
+    Words(usize),
 }
 
 impl Shape {
@@ -38,8 +53,8 @@ impl Shape {
         match words(declaration).collect::<Vec<_>>()[..] {
             ["param", "b32", _] => Ok(Self::Bits32),
             ["param", "b64", _] => Ok(Self::Bits64),
-            ["param", "align", "8", "b8", _, "16"] => Ok(Self::Pair),
-            _ => bail!("`{declaration}` is not an integer, a pointer or a pair of 64-bit words"),
+            ["param", "align", "8", "b8", _, bytes] => Ok(Self::Words(bytes.parse::<usize>()? / 8)),
+            _ => bail!("`{declaration}` is not an integer, a pointer or a structure of 64-bit words"),
         }
     }
 
@@ -48,7 +63,7 @@ impl Shape {
     }
 
     pub fn words(self) -> usize {
-        if self == Self::Pair { 2 } else { 1 }
+        if let Self::Words(count) = self { count } else { 1 }
     }
 }
 
@@ -58,6 +73,7 @@ pub struct Template {
     pub result: Option<Shape>,
     pub arguments: Vec<Shape>,
     pub uses_scratch: bool,
+    pub asks_for_level: bool,
 }
 
 struct Translator<'a> {
@@ -68,6 +84,7 @@ struct Translator<'a> {
     /// The out-parameter's index, and the registers that hold it.
     out: Option<(usize, HashSet<&'a str>)>,
     scratch_operand: usize,
+    level_operand: usize,
     labels: HashMap<&'a str, usize>,
 }
 
@@ -89,12 +106,14 @@ pub fn translate(function: &Function, out: Option<usize>) -> Result<Template> {
         next += shape.words();
         (*shape, next - shape.words())
     });
+    let uses_scratch = function.body.iter().any(|line| scratch_register(line).is_some());
     let mut translator = Translator {
         function,
         result,
         arguments: arguments.collect(),
         out: out.map(|index| (index, copies_of_parameter(function, index))),
         scratch_operand: next,
+        level_operand: next + usize::from(uses_scratch),
         labels: HashMap::new(),
     };
 
@@ -107,8 +126,8 @@ pub fn translate(function: &Function, out: Option<usize>) -> Result<Template> {
     statements.push("_end:".to_owned());
     statements.extend(outputs.iter().enumerate().map(|(index, (name, bits))| format!("mov.b{bits} %{index},{name};")));
     statements.push("}".to_owned());
-    let uses_scratch = function.body.iter().any(|line| scratch_register(line).is_some());
-    Ok(Template { text: fill(&statements), result, arguments: shapes, uses_scratch })
+    let asks_for_level = function.body.iter().any(|line| line.starts_with(WARPGROUP_MARK));
+    Ok(Template { text: fill(&statements), result, arguments: shapes, uses_scratch, asks_for_level })
 }
 
 impl<'a> Translator<'a> {
@@ -118,6 +137,17 @@ impl<'a> Translator<'a> {
         }
         if let Some(register) = scratch_register(line) {
             return Ok(format!("mov.u32 {},%{};", self.rename(register)?, self.scratch_operand));
+        }
+        if let Some(register) = line.strip_prefix(WARPGROUP_MARK).and_then(|rest| rest.strip_suffix(", 0;")) {
+            return Ok(format!("mov.u32 {},%{};", self.rename(register)?, self.level_operand));
+        }
+        if line.starts_with(CONTINUE_MARK) {
+            ensure!(self.result == Some(Shape::Bits32), "only a function that returns a status can hand over");
+            return Ok(format!("mov.b32 _v0,{CONTINUE};bra _end;"));
+        }
+        if let Some(ptx) = line.strip_prefix(SM_90_MARK).and_then(|rest| rest.strip_suffix(" */")) {
+            // ptxas refuses a later GPU's instruction even where it cannot be reached, so the preprocessor drops it.
+            return Ok(format!(r#")ptx" PEAL_ON_SM_90_("{}") R"ptx("#, self.rename(ptx)?));
         }
         if let Some((_, copies)) = &self.out {
             let harmless = ["setp.", "mov.b64 ", "ld.param."].iter().any(|opcode| line.starts_with(opcode));
@@ -164,7 +194,7 @@ impl<'a> Translator<'a> {
 
     fn store_result(&mut self, bits: usize, offset: usize, value: &'a str) -> Result<String> {
         let shape = self.result.context("the function returns nothing")?;
-        ensure!(bits == shape.word_bits(), "a result must be stored in whole words; give a pair two 64-bit fields");
+        ensure!(bits == shape.word_bits(), "a result must be stored in whole words; give a structure 64-bit fields");
         let wider = register_class(value).map(|(_, width)| width).filter(|width| *width > bits);
         let opcode = wider.map_or(format!("mov.b{bits}"), |width| format!("cvt.u{bits}.u{width}"));
         Ok(format!("{opcode} _v{},{};", offset / bits, self.rename(value)?))

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::inline::scratch_register;
+use super::inline::{CONTINUE_MARK, scratch_register};
 use super::module::{Function, Module, words};
 use crate::ptx::{declares_memory, demangle};
 
@@ -47,7 +47,7 @@ fn reason(module: &Module, line: &str) -> Option<&'static str> {
     if declares_memory(line) {
         return Some("declares memory, which would be other memory in each copy that a compiler makes of it");
     }
-    if scratch_register(line).is_some() {
+    if scratch_register(line).is_some() || line.starts_with(CONTINUE_MARK) {
         return None;
     }
     if line.contains(".callprototype") {

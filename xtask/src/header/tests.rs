@@ -68,7 +68,10 @@ fn unusual_uses_of_arguments_are_refused() {
     assert_fails(translated("mov.b64 %rd1, f_param_0;"), "address of an argument");
     assert_fails(translated("ld.param.b64 %rd1, [f_param_0+4];"), "leaves its word");
     assert_fails(translated("st.param.b8 [func_retval0], 1;"), "whole words");
-    assert_fails(defined(&module_of("ret;").replace("[16]", "[24]"), "int f(a_t a, int b, long c)"), "not an integer");
+    assert_fails(
+        defined(&module_of("ret;").replace(".align 8", ".align 4"), "int f(a_t a, int b, long c)"),
+        "not an integer",
+    );
 }
 
 const WITH_OUT: &str = "peal_status_t f(peal_local_t flags, peal_cmp_t cmp, uint64_t *seen);";
@@ -112,7 +115,35 @@ fn the_scratch_word_is_the_last_operand() {
     limits::check(&Module::parse(&ptx).unwrap()).unwrap();
     let text = defined(&ptx, "int f(peal_local_t a, int b, uint64_t c)").unwrap();
     assert!(text.contains("mov.u32 _r4,%5;st.shared.u32 [_r4],_r1;"), "{text}");
-    assert!(text.contains("\"l\"((unsigned long long)c), \"r\"(peal_detail::scratch())\n"), "{text}");
+    assert!(text.contains("\"l\"((unsigned long long)c), \"r\"(peal_detail::scratch<1>())\n"), "{text}");
+}
+
+#[test]
+fn a_view_hands_over_to_the_handles_function_of_its_level() {
+    let function = |symbol: &str, body| {
+        module_of(body).replace(" f(", &format!(" {symbol}(")).replace("f_param", &format!("{symbol}_param"))
+    };
+    let ptx = function("g_block__view", "/* peal.is_warpgroup */ mov.u32 %r1, 0;\n/* peal.continue_as g */")
+        + &function("g_block", "ret;");
+    let view = Signature::parse("int g_block(peal_local_view_t a, int b, long c)").unwrap();
+    let handle = Signature::parse("int g_block(peal_local_t a, int number, long c)").unwrap();
+    let signatures = [Signature { symbol: "g_block__view".into(), ..view }, handle];
+    let text = wrapper::define_all(&Module::parse(&ptx).unwrap(), &signatures).unwrap();
+    let order = [
+        "template <bool WARPGROUP> PEAL_DEVICE int g_block(peal_local_t a, int number, long c) {",
+        "mov.u32 _r1,%5;mov.b32 _v0,0xffffffff;bra _end;",
+        "\"r\"((unsigned)WARPGROUP)",
+        "if (result_ == 0xffffffff) return peal_detail::g_block<WARPGROUP>(a.handle, 0, c);",
+        "int g_warpgroup(peal_local_view_t a, int b, long c) {\n    return peal_detail::g_block_view<true>(a, b, c);",
+    ];
+    assert!(order.map(|part| text.find(part).expect(part)).is_sorted(), "{text}");
+    assert_fails(wrapper::define_all(&Module::parse(&ptx).unwrap(), &signatures[..1]), "not in the family");
+}
+
+#[test]
+fn a_later_gpus_instruction_is_left_to_the_preprocessor() {
+    let expected = r#")ptx" PEAL_ON_SM_90_("isspacep.shared is,_d2;") R"ptx( "#;
+    assert_eq!(translated("/* peal.sm_90 isspacep.shared is, %rd2; */").unwrap(), expected);
 }
 
 #[test]

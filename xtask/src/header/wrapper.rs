@@ -3,21 +3,48 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::declarations::Signature;
-use super::inline::{OUT_MARK, Shape, translate};
+use super::inline::{CONTINUE, OUT_MARK, Shape, continues_as, translate};
 use super::module::{Function, Module};
 
 /// Defines the functions that `signatures` declare.
 pub fn define_all(module: &Module, signatures: &[Signature]) -> Result<String> {
-    let body = |signature: &Signature| module.function(&signature.name).context("a declared function has no PTX");
-    signatures.iter().map(|signature| define(body(signature)?, signature)).collect()
+    let body = |signature: &Signature| module.function(&signature.symbol).context("a declared function has no PTX");
+    let mut bodies =
+        signatures.iter().map(|signature| Ok((body(signature)?, signature))).collect::<Result<Vec<_>>>()?;
+    // A block's template has no declaration, so it must come before those that hand over to it.
+    bodies.sort_by_key(|(function, _)| continues_as(function).is_some());
+    bodies.into_iter().map(|(function, signature)| define(function, signature, signatures)).collect()
 }
 
-fn type_of(shape: Shape) -> &'static str {
+fn type_of(shape: Shape) -> String {
     match shape {
-        Shape::Bits32 => "unsigned",
-        Shape::Bits64 => "unsigned long long",
-        Shape::Pair => "peal_detail::pair",
+        Shape::Bits32 => "unsigned".into(),
+        Shape::Bits64 => "unsigned long long".into(),
+        Shape::Words(count) => format!("peal_detail::words<{count}>"),
     }
+}
+
+/// The template that serves a block and a warpgroup.
+fn template_name(signature: &Signature) -> String {
+    signature.symbol.replace("__", "_")
+}
+
+/// The call by which `caller` hands over to the function `name` of its own level.
+fn continuation(caller: &Signature, name: &str, all: &[Signature]) -> Result<String> {
+    let (base, overload) = name.split_at(name.find("__").unwrap_or(name.len()));
+    let symbol = format!("{base}{}{overload}", caller.level());
+    let callee = all.iter().find(|callee| callee.symbol == symbol);
+    let callee = callee.with_context(|| format!("`{symbol}` is not in the family of `{}`", caller.symbol))?;
+    let argument = |(_, name): &(String, String)| match caller.arguments.iter().find(|(_, own)| own == name) {
+        Some((c_type, _)) if c_type.ends_with("_view_t") => format!("{name}.handle"),
+        Some(_) => name.clone(),
+        None => "0".into(),
+    };
+    let arguments = callee.arguments.iter().map(argument).collect::<Vec<_>>().join(", ");
+    Ok(match caller.as_warpgroup() {
+        Some(_) => format!("peal_detail::{}<WARPGROUP>({arguments})", template_name(callee)),
+        None => format!("{}({arguments})", callee.name),
+    })
 }
 
 /// The argument that a marked store writes through, if the function has such a store.
@@ -32,7 +59,7 @@ fn out_parameter(function: &Function, signature: &Signature) -> Result<Option<us
     }
 }
 
-fn define(function: &Function, signature: &Signature) -> Result<String> {
+fn define(function: &Function, signature: &Signature, all: &[Signature]) -> Result<String> {
     let context = || format!("cannot inline `{}`", function.name);
     let out = out_parameter(function, signature).with_context(context)?;
     let template = translate(function, out).with_context(context)?;
@@ -42,16 +69,16 @@ fn define(function: &Function, signature: &Signature) -> Result<String> {
     if let Some(shape) = template.result {
         before.push(format!("{} result_;", type_of(shape)));
         match shape {
-            Shape::Bits32 => outputs.push(r#""=r"(result_)"#),
-            Shape::Bits64 => outputs.push(r#""=l"(result_)"#),
-            Shape::Pair => outputs.extend([r#""=l"(result_.word[0])"#, r#""=l"(result_.word[1])"#]),
+            Shape::Bits32 => outputs.push(r#""=r"(result_)"#.to_owned()),
+            Shape::Bits64 => outputs.push(r#""=l"(result_)"#.to_owned()),
+            Shape::Words(count) => outputs.extend((0..count).map(|word| format!(r#""=l"(result_.word[{word}])"#))),
         }
     }
     for (index, ((c_type, name), shape)) in signature.arguments.iter().zip(&template.arguments).enumerate() {
         ensure!(!matches!(c_type.as_str(), "float" | "double"), "{}: `{name}` is not an integer", context());
         if out == Some(index) {
             before.extend(["unsigned long long out_;".to_owned(), "unsigned wrote_;".to_owned()]);
-            outputs.extend([r#""=l"(out_)"#, r#""=r"(wrote_)"#]);
+            outputs.extend([r#""=l"(out_)"#, r#""=r"(wrote_)"#].map(str::to_owned));
             inputs.push(format!(r#""l"((unsigned long long)({name} != nullptr))"#));
             after.push(format!("if (wrote_) *{name} = ({})out_;", c_type[..c_type.len() - 1].trim()));
             continue;
@@ -59,13 +86,26 @@ fn define(function: &Function, signature: &Signature) -> Result<String> {
         match shape {
             Shape::Bits32 => inputs.push(format!(r#""r"((unsigned){name})"#)),
             Shape::Bits64 => inputs.push(format!(r#""l"((unsigned long long){name})"#)),
-            Shape::Pair => inputs.extend([0, 1].map(|word| format!(r#""l"(peal_detail::word({name}, {word}))"#))),
+            Shape::Words(count) => {
+                inputs.extend((0..*count).map(|word| format!(r#""l"(peal_detail::word({name}, {word}))"#)));
+            }
         }
     }
+    let warpgroup = signature.as_warpgroup();
     if template.uses_scratch {
-        inputs.push(r#""r"(peal_detail::scratch())"#.to_owned());
+        let words = if warpgroup.is_some() { "WARPGROUP ? 8 : 1" } else { "1" };
+        inputs.push(format!(r#""r"(peal_detail::scratch<{words}>())"#));
     }
-    after.extend(template.result.map(|_| format!("return ({})result_;", signature.returns)));
+    if template.asks_for_level {
+        inputs.push(r#""r"((unsigned)WARPGROUP)"#.to_owned());
+    }
+    if let Some(name) = continues_as(function) {
+        after.push(format!("if (result_ == {CONTINUE}) return {};", continuation(signature, name, all)?));
+    }
+    after.extend(template.result.map(|shape| match shape {
+        Shape::Words(_) => format!("return peal_detail::from_words<{}>(result_);", signature.returns),
+        _ => format!("return ({})result_;", signature.returns),
+    }));
 
     let (outputs, inputs) = (outputs.join(", "), inputs.join(", "));
     let assembly = format!(
@@ -73,5 +113,16 @@ fn define(function: &Function, signature: &Signature) -> Result<String> {
         template.text
     );
     let body: String = [before, vec![assembly], after].concat().iter().map(|line| format!("    {line}\n")).collect();
-    Ok(format!("\nPEAL_DEVICE {} {{\n{body}}}\n", signature.text))
+    let Some(warpgroup) = warpgroup else { return Ok(format!("\nPEAL_DEVICE {} {{\n{body}}}\n", signature.text)) };
+
+    let name = template_name(signature);
+    let head = signature.text.replacen(&signature.name, &name, 1);
+    let arguments = signature.arguments.iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>().join(", ");
+    let levels = [(signature, false), (&warpgroup, true)].map(|(level, is_warpgroup)| {
+        format!("PEAL_DEVICE {} {{\n    return peal_detail::{name}<{is_warpgroup}>({arguments});\n}}\n", level.text)
+    });
+    Ok(format!(
+        "\nnamespace peal_detail {{\ntemplate <bool WARPGROUP> PEAL_DEVICE {head} {{\n{body}}}\n}}\n{}",
+        levels.concat()
+    ))
 }

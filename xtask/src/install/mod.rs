@@ -49,8 +49,8 @@ pub fn run(prefix: &Path, profile: &str) -> Result<()> {
     copy(&shared, &format!("lib/{real_name}"), 0o755)?;
     place(&prefix.join("lib").join(soname()), |new| symlink(&real_name, new))?;
     place(&prefix.join("lib/libpeal.so"), |new| symlink(soname(), new))?;
-    for header in ["include/peal.h", "include/peal_device.inc"] {
-        copy(&workspace::root().join(header), header, 0o644)?;
+    for header in workspace::files_in(&workspace::root().join("include"), &["h", "inc"])? {
+        copy(&header, &header.strip_prefix(workspace::root())?.to_string_lossy(), 0o644)?;
     }
     for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
         copy(&workspace::root().join(licence), &format!("share/doc/peal/{licence}"), 0o644)?;

@@ -13,9 +13,9 @@ use crate::tally::Tally;
 use crate::tools::{self, Installed};
 use crate::workspace;
 
-/// CUDA source with a kernel `probe_<name>` for each function, which calls it once with the kernel's own arguments.
+/// CUDA source with a kernel `probe_<number>` for each function, which calls it once with the kernel's own arguments.
 pub fn probes<'a>(functions: impl IntoIterator<Item = &'a Signature>) -> String {
-    let probe = |function: &Signature| {
+    let probe = |(number, function): (usize, &Signature)| {
         let mut declared: Vec<_> = function.arguments.iter().map(|(kind, name)| format!("{kind} {name}")).collect();
         let passed: Vec<_> = function.arguments.iter().map(|(_, name)| name.as_str()).collect();
         let mut call = format!("{}({})", function.name, passed.join(", "));
@@ -23,9 +23,9 @@ pub fn probes<'a>(functions: impl IntoIterator<Item = &'a Signature>) -> String 
             declared.push(format!("{} *returned", function.returns));
             call = format!("*returned = {call}");
         }
-        format!("extern \"C\" __global__ void probe_{}({}) {{ {call}; }}\n", function.name, declared.join(", "))
+        format!("extern \"C\" __global__ void probe_{number}({}) {{ {call}; }}\n", declared.join(", "))
     };
-    "#include <peal.h>\n".to_owned() + &functions.into_iter().map(probe).collect::<String>()
+    "#include <peal.h>\n".to_owned() + &functions.into_iter().enumerate().map(probe).collect::<String>()
 }
 
 /// NVRTC has no `<stdint.h>`, so programs define what they need of it, and not always as libcu++ does.
@@ -34,12 +34,20 @@ const OWN_TYPES: &str = "typedef unsigned long uint64_t;\ntypedef long int64_t;\
         *status = peal_signal_read(flags, 0, seen);\n}\n";
 
 pub fn check(tally: &mut Tally) -> Result<()> {
-    let (cuda, functions) = (tools::get("cuda")?, header::device_functions()?);
+    let (cuda, mut functions) = (tools::get("cuda")?, header::device_functions()?);
+    // A warpgroup's function has the block's body.
+    functions.retain(|function| function.level() != "_warpgroup" || function.name.contains("wait"));
     let folder = workspace::target().join("probes");
     let all = probes(&functions) + "__device__ uint64_t constants[] = {PEAL_DEFER, PEAL_FOREVER, PEAL_ALL_CHANNELS};\n";
     // The same function again in a second unit shows that the header defines nothing twice.
     let again = probes(functions.first()).replace("probe_", "again_") + "int main() {}\n";
-    for (name, text) in [("all.cu", all.as_str()), ("again.cu", &again), ("host.c", "#include <peal.h>\n")] {
+    // Optimising every function takes minutes, and even the debug build is slow, so it has one level of each operation.
+    let one_level = probes(functions.iter().filter(|function| function.level() == "_block"));
+    let only_rma = probes(functions.iter().filter(|function| function.name == "peal_put_shared_block"));
+    let files = [("all.cu", &all), ("again.cu", &again), ("one-level.cu", &one_level), ("rma.cu", &only_rma)];
+    for (name, text) in
+        files.map(|(name, text)| (name, text.as_str())).into_iter().chain([("host.c", "#include <peal.h>\n")])
+    {
         workspace::write_if_changed(&folder.join(name), text)?;
     }
 
@@ -48,12 +56,18 @@ pub fn check(tally: &mut Tally) -> Result<()> {
         compiler.current_dir(&folder).arg("-I").arg(workspace::root().join("include"));
         compiler.args(arguments.split(' ')).read().map(drop)
     };
-    // Optimising every function takes minutes, so only the debug build goes on from PTX to machine code.
     let ways: [(&str, &(dyn Fn() -> Result<()> + Sync)); _] = [
         ("C11", &|| compile(Command::new("cc"), &format!("-std=c11 {strict} host.c"))),
         ("C++17", &|| compile(Command::new("c++"), &format!("-std=c++17 {strict} -xc++ host.c"))),
         ("two CUDA units", &|| compile(cuda.nvcc(), "--Werror=all-warnings -arch=compute_90 all.cu again.cu -o ptx")),
-        ("CUDA with -G", &|| compile(cuda.nvcc(), "-G all.cu again.cu -o debug")),
+        ("CUDA with -G", &|| compile(cuda.nvcc(), "-G one-level.cu again.cu -o debug")),
+        ("CUDA for mapped", &|| {
+            compile(cuda.nvcc(), "-DPEAL_PATHS=PEAL_PATHS_MAPPED -arch=compute_75 -c all.cu -o mapped")
+        }),
+        ("CUDA for a NIC", &|| {
+            compile(cuda.nvcc(), "-DPEAL_PATHS=PEAL_PATHS_MAPPED_AND_NIC -arch=compute_90 -c all.cu -o nic")
+        }),
+        ("CUDA with one family", &|| compile(cuda.nvcc(), "-DPEAL_OPS=PEAL_OPS_RMA -arch=sm_90 -c rma.cu -o rma")),
         ("NVRTC", &|| compile_with_nvrtc(&cuda, &all)),
         ("NVRTC after a program's own integer types", &|| compile_with_nvrtc(&cuda, OWN_TYPES)),
     ];

@@ -10,18 +10,50 @@ use crate::{header, tools, workspace};
 /// With this many registers a thread, a block of 1,024 still fits.
 const MOST_REGISTERS: u32 = 64;
 
-/// The functions that are held to the limits.
-const PUTS: &[&str] = &["peal_put", "peal_put_warp", "peal_put_block"];
-/// The functions whose registers are only shown.
-const WAITS: &[&str] = &["peal_wait_signal"];
+/// A kernel that makes one call.
+struct Probe {
+    function: &'static str,
+    /// The end of the path set's name.
+    paths: &'static str,
+    /// The call is through views, with the flag `PEAL_ALIGNED`.
+    is_by_view: bool,
+    most_registers: u32,
+}
+
+const fn probe(function: &'static str, paths: &'static str, most_registers: u32) -> Probe {
+    Probe { function, paths, is_by_view: false, most_registers }
+}
+
+const PROBES: &[Probe] = &[
+    probe("peal_put", "ALL", MOST_REGISTERS),
+    probe("peal_put_warp", "ALL", MOST_REGISTERS),
+    probe("peal_put_block", "ALL", MOST_REGISTERS),
+    probe("peal_wait_signal", "ALL", 48),
+    probe("peal_put_warp", "MAPPED_AND_NIC", 48),
+    probe("peal_wait_signal", "MAPPED_AND_NIC", 24),
+    Probe { is_by_view: true, ..probe("peal_put_warp", "MAPPED", 32) },
+    probe("peal_wait_signal", "MAPPED", 24),
+];
+
+impl Probe {
+    fn name(&self) -> String {
+        format!("{}-{}{}", self.function, self.paths, if self.is_by_view { "-view" } else { "" })
+    }
+}
 
 pub fn check(tally: &mut Tally) -> Result<()> {
     let (cuda, functions) = (tools::get("cuda")?, header::device_functions()?);
-    let inspect = |name: &&str| {
-        let function = functions.iter().find(|function| function.name == *name).context("the header lacks it")?;
+    let inspect = |probe: &Probe| {
+        let name = probe.name();
+        let mut overloads = functions.iter().filter(|function| function.name == probe.function);
+        let function = overloads.find(|function| function.text.contains("_view_t") == probe.is_by_view);
+        let mut text = probes([function.context("the header lacks it")?]);
+        if probe.is_by_view {
+            text = text.replace(", flags)", ", PEAL_ALIGNED)");
+        }
         let source = workspace::target().join(format!("probes/{name}.cu"));
         let cubin = source.with_extension("cubin");
-        workspace::write_if_changed(&source, &probes([function]))?;
+        workspace::write_if_changed(&source, &format!("#define PEAL_PATHS PEAL_PATHS_{}\n{text}", probe.paths))?;
         let mut nvcc = cuda.nvcc();
         nvcc.args(["-arch=sm_90", "-cubin", "-I"]).arg(workspace::root().join("include"));
         nvcc.arg(&source).arg("-o").arg(&cubin).read()?;
@@ -36,11 +68,10 @@ pub fn check(tally: &mut Tally) -> Result<()> {
             kernel.stack,
             kernel.code.len()
         );
-        if PUTS.contains(name) { kernel.check_put() } else { Ok(()) }
+        kernel.check(probe.most_registers)
     };
-    let names = [PUTS, WAITS].concat();
-    for (name, result) in names.iter().zip(in_parallel(&names, None, inspect)) {
-        tally.check(&format!("machine code of {name}"), result);
+    for (probe, result) in PROBES.iter().zip(in_parallel(PROBES, None, inspect)) {
+        tally.check(&format!("machine code of {}", probe.name()), result);
     }
     Ok(())
 }
@@ -67,12 +98,12 @@ impl<'a> Kernel<'a> {
         Ok(Self { registers: resource("REG:")?, stack: resource("STACK:")? + resource("LOCAL:")?, code })
     }
 
-    fn check_put(&self) -> Result<()> {
+    fn check(&self, most_registers: u32) -> Result<()> {
         let has = |opcode| self.code.contains(&opcode);
-        ensure!(self.registers <= MOST_REGISTERS, "{} registers are more than {MOST_REGISTERS}", self.registers);
+        ensure!(self.registers <= most_registers, "{} registers are more than {most_registers}", self.registers);
         ensure!(self.stack == 0 && !has("STL") && !has("LDL"), "it spills or uses local memory");
         ensure!(!has("CALL"), "it makes a call, as a 64-bit division does");
-        ensure!(has("ATOMG"), "it has no atomic with which to reserve a slot");
+        ensure!(has("LDG") || has("ATOMG"), "it reads no memory, so the call was optimised away");
         Ok(())
     }
 }
@@ -89,7 +120,10 @@ mod tests {
         /*0030*/                   EXIT ;";
 
     fn verdict(usage: &str, listing: &str) -> String {
-        Kernel::parse(usage, listing).unwrap().check_put().map_or_else(|error| error.to_string(), |()| "ok".into())
+        Kernel::parse(usage, listing)
+            .unwrap()
+            .check(MOST_REGISTERS)
+            .map_or_else(|error| error.to_string(), |()| "ok".into())
     }
 
     #[test]
@@ -99,6 +133,6 @@ mod tests {
         assert!(verdict(&USAGE.replace("STACK:0", "STACK:8"), LISTING).contains("spills"));
         assert!(verdict(USAGE, &LISTING.replace("@P0 EXIT", "STL [R1], R2")).contains("spills"));
         assert!(verdict(USAGE, &LISTING.replace("EXIT", "CALL.REL.NOINC `($k$div)")).contains("makes a call"));
-        assert!(verdict(USAGE, &LISTING.replace("ATOMG", "LDG")).contains("no atomic"));
+        assert!(verdict(USAGE, &LISTING.replace("ATOMG", "MOV")).contains("reads no memory"));
     }
 }

@@ -78,6 +78,8 @@ settings! {
     proxy_spin: Duration = Duration::from_millis(2), Time(Duration::ZERO, DAY);
     /// Whether to reach a peer's memory by loads and stores.
     mapped: Mode = Mode::Try, ModeName;
+    /// Whether ranks that share a GPU fence at system scope, as those on two GPUs must. It only costs time.
+    system_scope: bool = false, Switch;
     /// Whether queued requests to a context of the same process go by the in-process link.
     loopback: Mode = Mode::Try, ModeName;
     /// Whether the calling threads post to a ConnectX NIC themselves (GDAKI).

@@ -24,7 +24,7 @@ pub(crate) fn connect(link: impl Link + 'static, opening: Opening) -> Result<Box
     let mut link = Box::new(FaultInjector::new(link, &faults));
     link.set_waker(opening.queues.proxy.waker(SessionToken::outbound(opening.slot)));
     // A frame names a byte by its region's number, and by its distance from the 8-byte boundary before the region.
-    let import = |region: &RemoteRegion| Ok(RemoteAccess { address: region.address % 8, key: region.number });
+    let import = |region: &RemoteRegion| Ok(RemoteAccess { address: region.address % 16, key: region.number });
     let task = |queues, errors| Initiator::new(link, queues, errors);
     ProxiedEndpoint::open(opening, |_| Ok(0), task, import, Some(faults))
 }
