@@ -103,7 +103,7 @@ void measure_packets(Harness &harness, const Label &label, PealLink::Ranks &rank
 }
 
 template <Scope scope> void measure_round_trips(Harness &harness) {
-    PealLink::Ranks ranks(PEAL_PATH_MAPPED, scope == Scope::SYSTEM ? "yes" : "no");
+    PealLink::Ranks ranks(PEAL_PATH_MAPPED, "system_scope", scope == Scope::SYSTEM ? "yes" : "no");
     auto label = [](const char *name, const char *impl) {
         return Label{"pingpong", name, scope == Scope::SYSTEM ? "system" : "", impl, "us"};
     };

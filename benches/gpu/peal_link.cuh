@@ -35,10 +35,10 @@ class PealLink {
   public:
     // The `PEAL_` variables of the environment set whatever is not set here.
     struct Ranks {
-        explicit Ranks(peal_path_t path, const char *system_scope = "no") : path(path) {
+        explicit Ranks(peal_path_t path, const char *setting = nullptr, const char *value = nullptr) : path(path) {
             auto config = own(peal_config_destroy, peal_config_create);
             PEAL(peal_config_set(config.get(), "device", "gpu:0"));
-            PEAL(peal_config_set(config.get(), "system_scope", system_scope));
+            if (setting) PEAL(peal_config_set(config.get(), setting, value));
             PEAL(peal_config_set(config.get(), "mapped", path == PEAL_PATH_MAPPED ? "yes" : "no"));
             PEAL(peal_config_set(config.get(), "timeout", (std::to_string(TIMEOUT_NS / 1'000'000) + "ms").c_str()));
             for (int rank = 0; rank < 2; rank++)

@@ -15,24 +15,35 @@ __device__ void check_arrivals(const uint64_t *words, size_t count, Outcome *out
     if (wrong != 0) atomicAdd(&outcome->wrong, wrong);
 }
 
+// The connections that the senders take in turn, each with its own buffers.
+template <unsigned COUNT> struct Links {
+    PealLink::Device device[COUNT];
+    uint64_t *arrivals[COUNT];
+};
+
 // The last block receives. The time runs from the first put until it has seen every sender's signal.
-template <Level level, unsigned BYTES>
-__global__ void __launch_bounds__(THREADS)
-    stream(PealLink::Device link, uint64_t *arrivals, unsigned puts, Outcome *outcome) {
+template <Level level, unsigned BYTES, unsigned LINKS>
+__global__ void __launch_bounds__(THREADS) stream(Links<LINKS> links, unsigned puts_per_link, Outcome *outcome) {
     cooperative_groups::this_grid().sync();
+    constexpr unsigned TEAM = unsigned(level), CHANNELS = SENDERS / LINKS;
     if (blockIdx.x == SENDERS) {
-        peal_status_t status = peal_wait_signal_block(link.arrived, 0, PEAL_CMP_GE, SENDERS, TIMEOUT_NS, nullptr);
+        int status = 0;
+#pragma unroll 1
+        for (unsigned link = 0; link < LINKS && status == 0; link++)
+            status = peal_wait_signal_block(links.device[link].arrived, 0, PEAL_CMP_GE, CHANNELS, TIMEOUT_NS, nullptr);
         if (threadIdx.x == 0 && outcome->check(status)) outcome->ended();
         __syncthreads();
-        check_arrivals(arrivals, size_t(puts) * BYTES / sizeof *arrivals, outcome);
+        for (unsigned link = LINKS; link-- > 0;)
+            check_arrivals(links.arrivals[link], size_t(puts_per_link) * BYTES / sizeof(uint64_t), outcome);
         return;
     }
     if (threadIdx.x % WARP == 0) outcome->started();
-    constexpr unsigned TEAM = unsigned(level);
-    const unsigned channel = blockIdx.x;
+    const PealLink::Device link = links.device[blockIdx.x % LINKS];
+    const unsigned channel = blockIdx.x / LINKS;
     int status = 0;
 #pragma unroll 1
-    for (unsigned put = (blockIdx.x * THREADS + threadIdx.x) / TEAM; put < puts; put += SENDERS * THREADS / TEAM) {
+    for (unsigned put = (channel * THREADS + threadIdx.x) / TEAM; put < puts_per_link;
+         put += CHANNELS * THREADS / TEAM) {
         uint64_t offset = uint64_t(put) * BYTES;
         if constexpr (level == Level::THREAD)
             status = peal_put(link.dst, offset, link.src, offset, BYTES, channel, 0);
@@ -46,16 +57,21 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // `per_put` is what one put a nanosecond comes to in the label's unit.
-template <Level level, unsigned BYTES, unsigned PUTS>
+template <Level level, unsigned BYTES, unsigned PUTS, unsigned LINKS = 1>
 void measure_stream(Harness &harness, const Label &label, PealLink::Ranks &ranks, double per_put) {
     static_assert(PUTS % (SENDERS * THREADS) == 0, "the lanes of a warp must make equally many calls");
     if (!harness.wants(label)) return;
-    PealLink link(ranks, 0, size_t(PUTS) * BYTES);
+    std::vector<PealLink> owners;
+    Links<LINKS> links;
+    for (unsigned link = 0; link < LINKS; link++) {
+        owners.emplace_back(ranks, 0, size_t(PUTS / LINKS) * BYTES);
+        links.device[link] = owners[link].device, links.arrivals[link] = owners[link].buffers.dst;
+    }
     DeviceArray<Outcome> outcome(1);
     harness.measure(label, [&] {
         outcome.clear();
-        link.buffers.clear_receiver();
-        run_together(stream<level, BYTES>, SENDERS + 1, THREADS, link.device, link.buffers.dst, PUTS, outcome.get());
+        for (PealLink &link : owners) link.buffers.clear_receiver();
+        run_together(stream<level, BYTES, LINKS>, SENDERS + 1, THREADS, links, PUTS / LINKS, outcome.get());
         Outcome seen = outcome.front();
         return Sample{per_put * PUTS / seen.ns(), seen.fault()};
     });
@@ -63,10 +79,16 @@ void measure_stream(Harness &harness, const Label &label, PealLink::Ranks &ranks
 
 int main(int argc, char **argv) {
     Harness harness(argc, argv);
-    PealLink::Ranks ranks(PEAL_PATH_LOOPBACK);
     auto label = [](const char *name, const char *unit) { return Label{"proxy", name, "", "peal", unit}; };
-    measure_stream<Level::THREAD, 8, 1 << 21>(harness, label("8B", "Mops/s"), ranks, 1e3);
-    measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15>(harness, label("7168B", "GB/s"), ranks, TOKEN_BYTES);
-    measure_round_trip<Level::WHOLE_WARP, PealLink>(harness, label("rtt", "us"), ranks);
+    {
+        PealLink::Ranks ranks(PEAL_PATH_LOOPBACK);
+        measure_stream<Level::THREAD, 8, 1 << 21>(harness, label("8B", "Mops/s"), ranks, 1e3);
+        measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15>(harness, label("7168B", "GB/s"), ranks, TOKEN_BYTES);
+        measure_round_trip<Level::WHOLE_WARP, PealLink>(harness, label("rtt", "us"), ranks);
+    }
+    // A connection is served by one proxy thread, so four threads need four connections.
+    PealLink::Ranks ranks(PEAL_PATH_LOOPBACK, "proxy_threads", "4");
+    measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15, 4>(harness, label("7168B-4threads", "GB/s"), ranks,
+                                                               TOKEN_BYTES);
     return harness.exit_code();
 }

@@ -20,7 +20,7 @@ pub mod group {
 }
 
 pub mod inbox {
-    pub use crate::inbox::{Atomic, AtomicOp, Inbox, InboxControl, InboxEntry};
+    pub use crate::inbox::{Arrival, Atomic, AtomicOp, Inbox, InboxControl, InboxEntry};
     #[cfg(not(target_arch = "nvptx64"))]
     pub use crate::inbox::{InboxRing, Mark, Writer};
 }

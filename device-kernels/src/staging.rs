@@ -2,7 +2,7 @@
 //!
 //! One pool of chunks serves the whole context, and each peer may hold only so many, so a stalled peer starves no
 //! other. Posting threads take chunks from a free bitmap in their own memory. The proxy returns a chunk by toggling its
-//! bit in a second bitmap, in host memory, that only the proxy writes. A thread that finds no chunk reclaims the
+//! bit in a second bitmap, in host memory, that only proxy threads write. A thread that finds no chunk reclaims the
 //! toggled ones into the free bitmap. Threads do not queue for chunks, so one that gives up leaks nothing.
 
 use crate::sys::{Order, Word32, Word64, trailing_zeros};
@@ -221,12 +221,11 @@ fn next_free(free: u64, ticket: u32) -> u32 {
 }
 
 /// Returns a chunk that the proxy has finished reading. `bitmap` is [`StagingPool::returned`], and `count` is
-/// [`Credit::returned`] of the peer that held it. Only one thread at a time may call.
+/// [`Credit::returned`] of the peer that held it. Only one thread at a time may call for one peer.
 #[cfg(not(target_arch = "nvptx64"))]
 #[inline]
 pub fn return_chunk(bitmap: &[Word64], count: &Word32, chunk: u32) {
-    let word = &bitmap[(chunk / CHUNKS_PER_WORD) as usize];
-    word.store(word.load(Order::SysRelaxed) ^ 1 << (chunk % CHUNKS_PER_WORD), Order::SysRelease);
+    bitmap[(chunk / CHUNKS_PER_WORD) as usize].fetch_xor(1 << (chunk % CHUNKS_PER_WORD), Order::SysRelease);
     count.store(count.load(Order::SysRelaxed).wrapping_add(1), Order::SysRelaxed);
 }
 

@@ -1,7 +1,7 @@
 //! The one loop behind every wait. It has a deadline, and it applies the inbox, so a waiting thread always gets its
 //! data.
 
-use crate::inbox::{Counts, Inbox};
+use crate::inbox::{Arrival, Counts, Inbox};
 use crate::staging::StagingPool;
 use crate::sys::{self, IdleHook, Order, Word32};
 use crate::team::posting;
@@ -199,10 +199,10 @@ pub(crate) fn wait_for_arrival(
 /// The leader's loop: polls until the wait is over or there is a slice to apply. It keeps an empty inbox locked while
 /// it polls, which shows the proxy that no delivery kernel is needed.
 #[inline(always)]
-fn watch(
+fn watch<T: Team>(
     context: &DeviceContext,
     (peer_inbox, mut peer_poller): (&*const Inbox, PeerInboxPoller),
-    team: impl Team,
+    team: T,
     started: u64,
     timeout_ns: u64,
     expired: &mut bool,
@@ -228,8 +228,16 @@ fn watch(
                 // SAFETY: a context's inbox lives as long as the context.
                 held = unsafe { context.inbox.as_ref() }.filter(|inbox| inbox.try_lock(inbox.seq()));
             }
-            if let Some(filled) = held.and_then(|inbox| inbox.pending(size)) {
-                return OWN_BATCH | filled.0;
+            let arrival = match held {
+                // SAFETY: this thread holds the lock.
+                Some(inbox) if T::LOADS_IN_FLIGHT > 2 => unsafe { inbox.poll(size) },
+                // A wait inside a post has no registers for a flagged entry.
+                _ => held.and_then(|inbox| inbox.pending(size)).map_or(Arrival::None, Arrival::Slice),
+            };
+            match arrival {
+                Arrival::Slice(end) => return OWN_BATCH | end.0,
+                Arrival::Applied => continue,
+                Arrival::None => {}
             }
             if has_inboxes
                 // SAFETY: a context keeps its peers' inboxes alive.

@@ -255,7 +255,7 @@ impl Communicator {
 
     /// The handle by which the context's kernels name this group.
     pub fn handle(&self) -> GroupHandle {
-        self.peers[0].session.runtime.proxy.wakeup().expect_device_posts();
+        self.peers[0].session.runtime.proxy.expect_device_posts();
         self.kernel_barrier.handle
     }
 
@@ -283,7 +283,7 @@ impl Communicator {
         let (barrier, started) = (self.host_barrier.lock(), Instant::now());
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
         let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, nanoseconds(timeout)) };
-        self.peers[0].session.runtime.proxy.wakeup().wake_if_sleeping();
+        self.peers[0].session.runtime.proxy.wake_if_sleeping();
         if outcome.is_ok() {
             // This rank may exit next, so its own arrival must not stay queued. A rank that is lost by now has already
             // seen that arrival.

@@ -73,7 +73,7 @@ impl Connection {
 
     /// The handle by which the context's kernels name this peer.
     pub fn handle(&self) -> PeerHandle {
-        self.session.runtime.proxy.wakeup().expect_device_posts();
+        self.session.runtime.proxy.expect_device_posts();
         *self.handles.for_kernels()
     }
 
@@ -97,7 +97,7 @@ impl Connection {
     /// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
     pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
         self.session.runtime.owner.check()?;
-        self.session.runtime.proxy.wakeup().activate_outbound(self.session.slot.index);
+        self.session.wakeup.activate_outbound(self.session.slot.index);
         // SAFETY: the handle is this peer's, which keeps its context alive.
         unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(timeout)) }.map_err(|status| {
             let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);

@@ -120,7 +120,7 @@ macro_rules! operate {
                 $operation(Thread, $($argument),*)
             }
         };
-        let wakeup = $remote.session.runtime.proxy.wakeup();
+        let wakeup = &$remote.session.wakeup;
         // A deferred post seldom leaves the proxy anything to do.
         if $flags.contains(Flags::DEFER) {
             wakeup.wake_if_sleeping()

@@ -201,7 +201,7 @@ impl Import {
 
     /// The handle by which the context's kernels name this import.
     pub fn handle(&self) -> RemoteHandle {
-        self.session.runtime.proxy.wakeup().expect_device_posts();
+        self.session.runtime.proxy.expect_device_posts();
         *self.handles.for_kernels()
     }
 

@@ -28,7 +28,8 @@ pub fn describe_path(context: &Context, path: Path) -> Result<String> {
 
 /// Pauses the proxy while `work` runs. `work` must not end any object of this context.
 pub fn with_proxy_paused(context: &Context, work: impl FnOnce()) {
-    let _paused = context.runtime().proxy.pause();
+    let runtime = context.runtime();
+    let _paused = Vec::from_iter((0..runtime.config.proxy_threads).map(|slot| runtime.proxy.pause(slot)));
     work();
 }
 

@@ -249,7 +249,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
         let end = queue.unfinished();
         if end.is_some() {
             queue.publish().map_err(explain)?;
-            session.runtime.proxy.wakeup().wake_for(session.slot.index);
+            session.wakeup.wake_for(session.slot.index);
         }
         let end = end.filter(|_| lends);
         let request = request.filter(|_| needs_request || end.is_some());

@@ -68,7 +68,7 @@ pub struct Context(Arc<ContextInner>);
 /// A context's threads and their state. The threads hold no reference to this, so none of them ever drops it.
 struct ContextInner {
     /// Joined before the rest is dropped, so that this thread never frees GPU memory.
-    _proxy_thread: Worker,
+    _proxy_threads: Vec<Worker>,
     runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
     requests: Requests,
@@ -135,7 +135,7 @@ impl Context {
         let (sessions, requests) = (Sessions::new(runtime.clone()), Requests::new(config.requests)?);
         // The threads start after the large allocations, because a thread that starts without memory aborts the
         // process.
-        let (work_thread, proxy_thread) = (runtime.work_queue.start(jobs)?, runtime.proxy.start()?);
+        let (work_thread, proxy_threads) = (runtime.work_queue.start(jobs)?, runtime.proxy.start()?);
         let control =
             Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
         let (control, work_thread) = (Some(control), Some(work_thread));
@@ -145,7 +145,7 @@ impl Context {
             requests,
             control,
             work_thread,
-            _proxy_thread: proxy_thread,
+            _proxy_threads: proxy_threads,
         })))
     }
 

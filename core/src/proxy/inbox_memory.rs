@@ -1,13 +1,13 @@
-//! The pinned memory of a GPU's inbox: its control words, its entries, and the ring that holds their payloads.
+//! The pinned memory of a GPU's inbox: its control words, its entries, and each shard's ring of payloads.
 
 use std::sync::Arc;
 
 use peal_device::internals::inbox::{Inbox, InboxControl, InboxEntry};
 
-use crate::Result;
 use crate::memory::MemoryBlock;
 use crate::proto::layout::LayoutBuilder;
 use crate::sys::cuda::{Attribute, Gpu};
+use crate::{Config, Result};
 
 /// How many entries each of the inbox's three rings holds.
 pub(super) const ENTRIES: u32 = 8192;
@@ -18,16 +18,17 @@ pub(crate) struct InboxMemory {
     pub(super) control: u64,
     pub(super) entries: u64,
     pub(super) payloads: u64,
+    /// The length of one shard's ring.
     pub(super) payload_bytes: u64,
     pub(super) has_host_atomics: bool,
 }
 
 impl InboxMemory {
-    pub fn new(gpu: &Arc<Gpu>, payload_bytes: u64) -> Result<Self> {
-        let mut builder = LayoutBuilder::EMPTY;
+    pub fn new(gpu: &Arc<Gpu>, config: &Config) -> Result<Self> {
+        let (mut builder, payload_bytes) = (LayoutBuilder::EMPTY, config.inbox);
         let (control, entries) =
             (builder.array::<InboxControl>(1), builder.array::<InboxEntry>(3 * u64::from(ENTRIES)));
-        let payloads = builder.array::<u8>(payload_bytes);
+        let payloads = builder.array::<u8>(payload_bytes * u64::from(config.proxy_threads));
         let block = MemoryBlock::pinned(gpu, builder.len)?;
         let base = block.addr();
         let (control, entries, payloads) = (control.at(base, 0_u32), entries.at(base, 0_u32), payloads.at(base, 0_u32));

@@ -1,5 +1,5 @@
-//! The proxy: a region table, and shards whose threads consume send queues and serve peers' requests. A context has
-//! one shard. It knows no path: each transport gives it a [`ProxyTask`] for each session.
+//! The proxy: a region table, and shards whose threads consume send queues and serve peers' requests. Sessions are dealt
+//! to the shards by their slots. It knows no path: each transport gives it a [`ProxyTask`] for each session.
 //!
 //! It never calls the CUDA driver, whose calls can stall for as long as a kernel runs. A kernel stages what the proxy
 //! must send, and applies what it receives.
@@ -8,6 +8,7 @@ mod delayed_ack;
 mod delivery;
 mod inbox;
 mod inbox_memory;
+mod inbox_rings;
 mod region_pins;
 mod region_table;
 mod scanner;
@@ -26,6 +27,7 @@ use peal_device::internals::sys::IdleHook;
 use self::delivery::DeliveryLauncher;
 use self::inbox::InboxProducer;
 pub(crate) use self::inbox_memory::InboxMemory;
+use self::inbox_rings::InboxRings;
 pub(crate) use self::region_pins::RegionPins;
 pub(crate) use self::region_table::{
     Addresses, DEREGISTERED, NO_REGION, RegionAddr, RegionInfo, RegionTable, region_number,
@@ -35,8 +37,7 @@ pub(crate) use self::shard_state::{ReplyBuffers, ShardState};
 pub(crate) use self::sq_reader::{AsyncError, ErrorSink, SqReader, publish_activity};
 pub(crate) use self::task::ProxyTask;
 use self::task_set::TaskSet;
-use self::wakeup::Wakeup;
-pub(crate) use self::wakeup::{SessionToken, SessionWaker};
+pub(crate) use self::wakeup::{SessionToken, SessionWaker, Wakeup};
 use crate::memory::MemoryBlock;
 use crate::proto::layout::Id;
 use crate::queues::QueueSet;
@@ -56,78 +57,89 @@ pub(crate) struct GpuParts<'a> {
 /// A task that the proxy no longer runs, whose send queues a kernel may still write.
 pub(crate) struct ClosedTask(Box<dyn ProxyTask>);
 
+impl ClosedTask {
+    /// Makes its send queues fit for another peer.
+    ///
+    /// # Safety
+    /// No thread can still post to them.
+    pub unsafe fn sweep(mut self) {
+        // SAFETY: no thread posts to the queues, and no pass reads them.
+        self.0.send_queues().iter_mut().for_each(|queue| unsafe { queue.sweep() });
+    }
+}
+
 pub(crate) struct Proxy {
     pub regions: Arc<RegionTable>,
     /// How many buffers a shard has for the answers to gets and atomics.
     pub reply_buffers: usize,
-    shard: Shard,
+    shards: Vec<Shard>,
 }
 
 impl Proxy {
     pub fn new(config: &Config, gpu: Option<GpuParts>) -> Result<Arc<Self>> {
-        let replies = ReplyBuffers::new(config.inbox, |bytes| match &gpu {
-            Some(parts) => MemoryBlock::pinned(parts.gpu, bytes),
-            None => MemoryBlock::host(bytes),
-        })?;
-        let (inbox, tick) = match gpu {
-            Some(GpuParts { gpu, side, inbox, delivery, tick }) => {
-                let launcher = DeliveryLauncher::start(gpu, delivery, side.clone(), inbox.clone())?;
-                // SAFETY: a context makes one proxy for its inbox.
-                (Some(unsafe { InboxProducer::new(inbox.clone(), launcher) }), Some(tick))
-            }
-            None => (None, None),
+        let pinned_by = gpu.as_ref().map(|parts| parts.gpu);
+        let (mut inboxes, mut tick) = (None, None);
+        if let Some(GpuParts { gpu, side, inbox, delivery, tick: first_tick }) = gpu {
+            let launcher = DeliveryLauncher::start(gpu, delivery, side.clone(), inbox.clone())?;
+            // SAFETY: a context makes one proxy for its inbox.
+            let rings = unsafe { InboxRings::new(inbox, launcher) };
+            (inboxes, tick) = (Some(InboxProducer::for_shards(inbox, rings, config.proxy_threads)), Some(first_tick));
+        }
+        let (regions, mut reply_buffers) = (Arc::new(RegionTable::new(config.regions, config.peers)?), 0);
+        let shard = |_| {
+            let replies = ReplyBuffers::new(config.inbox, |bytes| match pinned_by {
+                Some(gpu) => MemoryBlock::pinned(gpu, bytes),
+                None => MemoryBlock::host(bytes),
+            })?;
+            reply_buffers = replies.count;
+            let inbox = inboxes.as_mut().and_then(Iterator::next);
+            Shard::new(config, ShardState { inbox, regions: RegionPins::new(regions.clone())?, replies }, tick.take())
         };
-        let (regions, reply_buffers) = (Arc::new(RegionTable::new(config.regions, config.peers)?), replies.count);
-        let state = ShardState { inbox, regions: RegionPins::new(regions.clone())?, replies };
-        Ok(Arc::new(Self { regions, reply_buffers, shard: Shard::new(config, state, tick)? }))
+        let shards = (0..config.proxy_threads).map(shard).collect::<Result<_>>()?;
+        Ok(Arc::new(Self { regions, reply_buffers, shards }))
     }
 
-    /// Starts the shard's thread.
-    pub fn start(self: &Arc<Self>) -> Result<Worker> {
-        let (proxy, wakeup) = (self.clone(), self.shard.wakeup.clone());
-        Worker::spawn("peal-proxy", move || wakeup.wake(), move |stop| proxy.shard.run(&stop))
+    /// Starts the shards' threads.
+    pub fn start(self: &Arc<Self>) -> Result<Vec<Worker>> {
+        let start = |index: usize| {
+            let (proxy, wakeup) = (self.clone(), self.shards[index].wakeup.clone());
+            Worker::spawn("peal-proxy", move || wakeup.wake(), move |stop| proxy.shards[index].run(&stop))
+        };
+        (0..self.shards.len()).map(start).collect()
+    }
+
+    fn shard(&self, slot: u32) -> &Shard {
+        &self.shards[slot as usize % self.shards.len()]
     }
 
     /// Starts to run a session's task. It does not wait for the data path.
     pub fn add_task(&self, token: SessionToken, task: Box<dyn ProxyTask>) {
-        self.shard.add(token, task);
+        self.shard(token.slot()).add(token, task);
     }
 
     /// A waker that activates the task again once it is idle.
     pub fn waker(&self, token: SessionToken) -> SessionWaker {
-        SessionWaker(self.shard.wakeup.clone(), token)
+        SessionWaker(self.wakeup(token.slot()).clone(), token)
     }
 
     /// [`ProxyTask::peer_ended`].
     pub fn peer_ended(&self, token: SessionToken, cause: Error) {
-        self.shard.lock().with_task(token, |task, state| task.peer_ended(cause, state));
+        self.shard(token.slot()).lock().with_task(token, |task, state| task.peer_ended(cause, state));
     }
 
     /// Fails a task's channels. From then on it drops what is posted there.
     pub fn close_task(&self, token: SessionToken) {
-        self.shard.lock().with_task(token, |task, state| task.close(state));
+        self.shard(token.slot()).lock().with_task(token, |task, state| task.close(state));
     }
 
     /// Closes the task that consumes a peer slot's send queues, and stops running it.
     pub fn remove_outbound(&self, slot: u32) -> Option<ClosedTask> {
-        self.shard.lock().remove_outbound(SessionToken::outbound(slot)).map(ClosedTask)
+        self.shard(slot).lock().remove_outbound(SessionToken::outbound(slot)).map(ClosedTask)
     }
 
     /// Stops serving a peer.
     pub fn remove_inbound(&self, slot: u32) {
-        self.shard.lock().remove_inbound(SessionToken::inbound(slot));
-    }
-
-    /// Makes a closed task's send queues fit for another peer.
-    ///
-    /// # Safety
-    /// No thread can still post to them.
-    pub unsafe fn sweep(&self, mut closed: ClosedTask) {
-        let queues = closed.0.send_queues();
-        // Staging may be returned only under the shard's lock, so take it if a leftover WQE holds a chunk.
-        let _lock = queues.iter_mut().any(SqReader::holds_staging).then(|| self.shard.lock());
-        // SAFETY: no thread posts to the queues, and no pass reads them.
-        queues.iter_mut().for_each(|queue| unsafe { queue.sweep() });
+        self.shard(slot).lock().remove_inbound(SessionToken::inbound(slot));
     }
 
     /// Refuses new requests for a region, and says whether the earlier ones are done with it within `timeout`.
@@ -141,35 +153,50 @@ impl Proxy {
         self.wait_until(timeout, TaskSet::is_inbox_drained)
     }
 
+    /// Waits for each shard in turn.
     fn wait_until(&self, timeout: Duration, holds: impl Fn(&TaskSet) -> bool) -> bool {
         let started = Instant::now();
-        while !holds(&self.shard.lock()) {
-            if started.elapsed() >= timeout {
-                return false;
+        for shard in &self.shards {
+            while !holds(&shard.lock()) {
+                if started.elapsed() >= timeout {
+                    return false;
+                }
+                std::thread::sleep(SHORT_SLEEP);
             }
-            std::thread::sleep(SHORT_SLEEP);
         }
         true
     }
 
-    /// Pauses the data path until the result is dropped, for tests.
-    pub fn pause(&self) -> impl Sized {
-        self.shard.lock()
+    /// Pauses the shard that serves a slot until the result is dropped, for tests.
+    pub fn pause(&self, slot: u32) -> impl Sized {
+        self.shard(slot).lock()
     }
 
-    /// On a CPU rank, does the proxy's work once, and delays no acknowledgement.
+    /// On a CPU rank with one shard, does its work once, and delays no acknowledgement.
     pub fn progress_once(&self) {
-        self.shard.progress_once();
+        self.shards[0].progress_once();
     }
 
-    #[inline]
-    pub fn wakeup(&self) -> &Wakeup {
-        &self.shard.wakeup
+    /// That of the shard that serves a slot.
+    pub fn wakeup(&self, slot: u32) -> &Arc<Wakeup> {
+        &self.shard(slot).wakeup
+    }
+
+    pub fn wake_if_sleeping(&self) {
+        self.shards.iter().for_each(|shard| shard.wakeup.wake_if_sleeping());
+    }
+
+    /// Notes that a handle has been given out, so posts may now come without a wake-up.
+    pub fn expect_device_posts(&self) {
+        self.shards.iter().for_each(|shard| shard.wakeup.expect_device_posts());
     }
 
     /// What a host thread does between the polls of a wait that has lasted this long.
     pub fn idle(&self, waited_ns: u64) {
-        self.shard.idle(waited_ns);
+        if self.shards.len() > 1 && self.shards[0].is_fresh(waited_ns) {
+            self.wake_if_sleeping();
+        }
+        self.shards[0].idle(waited_ns);
     }
 
     /// [`Proxy::idle`] for the device crate. It is valid while the proxy lives.

@@ -46,7 +46,8 @@ pub(crate) struct Shard {
     progressed_inline: AtomicBool,
     /// When an inline pass last did any work.
     useful_at_ns: AtomicU64,
-    /// Host threads make the proxy's passes only on a CPU rank, where no kernel depends on the proxy.
+    /// Host threads make the proxy's passes only on a CPU rank, where no kernel depends on the proxy, and only in place
+    /// of a single thread.
     allows_inline_progress: bool,
     pub(super) wakeup: Arc<Wakeup>,
     poller: RawFd,
@@ -66,7 +67,7 @@ impl Shard {
             wanted: AtomicU32::new(0),
             progressed_inline: AtomicBool::new(false),
             useful_at_ns: AtomicU64::new(0),
-            allows_inline_progress: !has_gpu,
+            allows_inline_progress: !has_gpu && config.proxy_threads == 1,
             wakeup: wakeup.clone(),
             poller: poller.as_raw_fd(),
             spin_ns: nanoseconds(config.proxy_spin),
@@ -108,16 +109,20 @@ impl Shard {
         }
     }
 
+    /// Whether a wait that has lasted this long still spins.
+    pub(super) fn is_fresh(&self, waited_ns: u64) -> bool {
+        waited_ns <= self.spin_ns.max(nanoseconds(SHORT_SLEEP))
+    }
+
     /// What a host thread does between the polls of a wait. It makes the passes itself, at first and for as long as
     /// they find work. That saves a core, and a hand-over to and from the proxy thread.
     pub(super) fn idle(&self, waited_ns: u64) {
-        let spin_ns = self.spin_ns.max(nanoseconds(SHORT_SLEEP));
-        let is_fresh = waited_ns <= spin_ns;
+        let is_fresh = self.is_fresh(waited_ns);
         if !self.allows_inline_progress {
             if is_fresh {
                 self.wakeup.wake_if_sleeping();
             }
-        } else if is_fresh || now_ns().saturating_sub(self.useful_at_ns.load(Relaxed)) <= spin_ns {
+        } else if is_fresh || self.is_fresh(now_ns().saturating_sub(self.useful_at_ns.load(Relaxed))) {
             // Set even if the proxy thread holds the lock, so that it backs off. Otherwise both threads would spin.
             self.progressed_inline.store(true, Relaxed);
             let tasks = self.try_lock();

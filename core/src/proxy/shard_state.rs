@@ -57,22 +57,22 @@ impl ShardState {
     /// What [`ShardState::applied`] must reach before everything so far is in place.
     #[inline]
     pub fn written(&self) -> Mark {
-        self.inbox.as_ref().map_or(0, |inbox| inbox.writer.written())
+        self.inbox.as_ref().map_or(0, InboxProducer::written)
     }
 
     #[inline]
     pub fn applied(&self) -> Mark {
-        self.inbox.as_ref().map_or(0, |inbox| inbox.applied)
+        self.inbox.as_ref().map_or(0, InboxProducer::applied)
     }
 
     /// Runs `push` if the ring has room for `entries`, and keeps the region until they are applied.
     #[inline]
     fn enqueue(&mut self, region: u32, ring: InboxRing, entries: usize, push: impl FnOnce(&mut InboxProducer)) -> bool {
         let inbox = self.inbox.as_mut().expect("only a rank with a GPU has memory that the CPU cannot address");
-        let has_room = inbox.writer.room(ring) as usize >= entries;
+        let has_room = inbox.room(ring) >= entries;
         if has_room {
             push(inbox);
-            self.regions.touch(region, inbox.writer.written());
+            self.regions.touch(region, inbox.written());
         }
         has_room
     }
@@ -84,15 +84,15 @@ impl ShardState {
     #[inline]
     pub unsafe fn write_values(&mut self, start: RegionAddr, values: impl Iterator<Item = (u64, u64, u32)>) -> usize {
         let RegionAddr { region, at } = start;
-        let Some(InboxProducer { writer, .. }) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
+        let Some(inbox) = self.inbox.as_mut().filter(|_| at.cpu == 0) else {
             // SAFETY: each range is inside the region, which the CPU can address here: only a rank with a GPU has
             // memory that it cannot.
             return values.map(|(offset, value, bytes)| unsafe { write_value(at.cpu + offset, value, bytes) }).count();
         };
         // SAFETY: each range is inside the region, which stays until the inbox has applied the entries.
-        let count = unsafe { writer.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
-        self.regions.touch(region, writer.written());
-        count as usize
+        let count = unsafe { inbox.push_values(values.map(|(offset, value, bytes)| (at.gpu + offset, value, bytes))) };
+        self.regions.touch(region, inbox.written());
+        count
     }
 
     /// Changes an aligned word, after all that came before. The old value goes to `result`, a reply buffer or 0.
@@ -109,7 +109,7 @@ impl ShardState {
             let atomic = Atomic::new(op, at.gpu, at.cpu != 0, operand, compare, result);
             let atomic = if at.cpu != 0 && !inbox.has_host_atomics() { atomic.within_gpu() } else { atomic };
             // SAFETY: the address is checked, and its region and the reply buffer are kept until the entry is applied.
-            return self.enqueue(region, InboxRing::Atomics, 1, |inbox| unsafe { inbox.writer.push_atomic(atomic) });
+            return self.enqueue(region, InboxRing::Atomics, 1, |inbox| unsafe { inbox.push_atomic(atomic) });
         }
         // Pairs with the acquire of whoever waits on the word: what arrived before it is in place.
         sys::fence(true);

@@ -108,17 +108,6 @@ impl SqReader {
         self.next = self.next.wrapping_add(1);
     }
 
-    /// Whether [`SqReader::sweep`] would give any staging back.
-    pub(super) fn holds_staging(&mut self) -> bool {
-        let first = self.next;
-        let found = (0..self.end.depth()).any(|nth| {
-            self.next = first.wrapping_add(nth);
-            self.staging_chunk().is_some()
-        });
-        self.next = first;
-        found
-    }
-
     /// For a failed channel: drops what has been rung, and returns its staging.
     pub fn discard(&mut self) {
         while self.has_request() {

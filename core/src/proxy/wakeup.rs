@@ -26,6 +26,10 @@ impl SessionToken {
         Self((slot as usize) << 1 | 1)
     }
 
+    pub fn slot(self) -> u32 {
+        (self.0 >> 1) as u32
+    }
+
     pub fn is_inbound(self) -> bool {
         self.0 & 1 != 0
     }

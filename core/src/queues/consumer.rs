@@ -100,7 +100,7 @@ impl ConsumerEnd {
         self.side.memory.chunk_at(address, bytes)
     }
 
-    /// Gives back a staging chunk. The bitmap has one writer, so callers hold the shard's lock.
+    /// Gives back a staging chunk.
     #[inline]
     pub fn return_chunk(&self, chunk: u32) {
         // SAFETY: the count is in a block that `side` keeps.

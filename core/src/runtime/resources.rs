@@ -61,7 +61,7 @@ impl Runtime {
         let (identity, timeout_ns) = (Identity::new_context()?, nanoseconds(config.timeout));
         let side = |on| QueueSet::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
         let sides = PerSide { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
-        let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config.inbox).map(Arc::new)).transpose()?;
+        let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config).map(Arc::new)).transpose()?;
         let mut stream_kernels = None;
         let parts = match (&gpu, &sides.gpu, &inbox) {
             (Some(gpu), Some(side), Some(inbox)) => {

@@ -16,7 +16,7 @@ use crate::memory::CacheLease;
 use crate::proto::layout::Id;
 use crate::proto::revocation::{ImporterAction, ImporterState};
 use crate::proto::wire::key::Key;
-use crate::proxy::{AsyncError, ErrorSink};
+use crate::proxy::{AsyncError, ErrorSink, Wakeup};
 use crate::queues::DescriptorTable;
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, Endpoint, Provider};
@@ -118,6 +118,8 @@ pub(crate) struct Session {
     pub runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
     pub slot: Id,
+    /// That of the shard that serves the slot.
+    pub wakeup: Arc<Wakeup>,
     pub identity: Identity,
     pub path: Path,
     caps: Caps,
@@ -159,6 +161,7 @@ impl Session {
     ) -> Arc<Self> {
         let (OpenPath { provider, endpoint, causes, local_peer, outbound }, runtime) = (path, &sessions.runtime);
         let session = Arc::new(Self {
+            wakeup: runtime.proxy.wakeup(slot.index).clone(),
             runtime: runtime.clone(),
             sessions: sessions.clone(),
             slot,
@@ -234,7 +237,7 @@ impl Session {
             // A failure stays in the queue.
             None => _ = self.host_queue(channel).publish(),
         }
-        self.runtime.proxy.wakeup().wake_for(self.slot.index);
+        self.wakeup.wake_for(self.slot.index);
         Ok(())
     }
 

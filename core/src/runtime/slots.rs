@@ -99,7 +99,7 @@ impl Slots {
         for Retired { id, closed, local_peer, .. } in retired {
             if let Some(closed) = closed {
                 // SAFETY: the kernels have ended, and host threads post only through a live peer.
-                unsafe { self.queues.proxy.sweep(closed) };
+                unsafe { closed.sweep() };
             }
             drop(local_peer);
             self.free.lock().give_back(id);

@@ -13,3 +13,12 @@ pub(crate) unsafe fn copy_shared(to: *mut u8, from: *const u8, bytes: usize) {
     // SAFETY: the static is initialised, and both ranges are valid host memory of `bytes`.
     unsafe { (&raw const MOVE).read_volatile()(to.cast(), from.cast(), bytes) };
 }
+
+/// Orders this thread's streaming stores before its later stores, which a release does not.
+pub(crate) fn fence_streaming_stores() {
+    // SAFETY: only a fence.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

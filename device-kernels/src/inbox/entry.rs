@@ -60,6 +60,11 @@ impl Atomic {
         Self { target, operand, compare, result: result | place | op as u64 }
     }
 
+    #[inline(always)]
+    pub(super) fn from_words([target, operand, compare, result]: [u64; 4]) -> Self {
+        Self { target, operand, compare, result }
+    }
+
     /// Narrows the operation to GPU scope. CUDA allows no wider scope on host memory unless the GPU has host-native
     /// atomics.
     pub fn within_gpu(self) -> Self {
@@ -95,6 +100,11 @@ impl Atomic {
 impl Atomic {
     pub(super) fn words(self) -> [u64; 4] {
         [self.target, self.operand, self.compare, self.result]
+    }
+
+    /// Whether it has only a target and an operand.
+    pub(super) fn is_signal(self) -> bool {
+        self.compare == 0 && self.result & !7 == 0
     }
 }
 
@@ -150,7 +160,6 @@ impl InboxEntry {
     #[inline(always)]
     pub(super) unsafe fn atomic(&self) -> Atomic {
         // SAFETY: the entry is published, by this function's contract.
-        let [target, operand, compare, result] = unsafe { self.read() };
-        Atomic { target, operand, compare, result }
+        Atomic::from_words(unsafe { self.read() })
     }
 }

@@ -6,6 +6,7 @@
 //! time, so that a small team keeps its deadline. Only whole batches are acknowledged to the proxy.
 
 mod entry;
+mod flagged;
 #[cfg(not(target_arch = "nvptx64"))]
 mod writer;
 
@@ -13,6 +14,7 @@ pub use entry::{Atomic, AtomicOp, InboxEntry};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use writer::{InboxRing, Mark, Writer};
 
+use self::flagged::FlaggedEntry;
 use crate::Team;
 use crate::copy::{CopyShare, write_value};
 use crate::sys::{self, Line, Order, Word32, Word64};
@@ -69,6 +71,8 @@ impl Counts {
 pub struct InboxControl {
     /// The `Counts` that the proxy has filled.
     pub filled: Line<Word64>,
+    /// A copy of the last batch, if that was small.
+    flagged: Line<FlaggedEntry>,
     /// The `Counts` that the GPU has applied.
     pub applied: Line<Word64>,
     /// A copy of the lock, from which the proxy tells whether a waiter is present.
@@ -76,6 +80,16 @@ pub struct InboxControl {
     /// The sequence number of the last delivery kernel that ended. Querying the driver for this would break the
     /// application's stream captures.
     pub deliveries: Line<Word32>,
+}
+
+/// What [`Inbox::poll`] found.
+pub enum Arrival {
+    /// No entry is pending.
+    None,
+    /// A small batch, which it has applied.
+    Applied,
+    /// The end of a slice for the whole team to apply.
+    Slice(Counts),
 }
 
 /// The GPU's side of an inbox.
@@ -189,7 +203,31 @@ impl Inbox {
     /// Returns the end of the next slice for a team of `size`, if any entry is pending. The caller holds the lock.
     #[inline(always)]
     pub fn pending(&self, size: u32) -> Option<Counts> {
-        let (applied, mut batch) = (Counts(self.applied.load(Order::Relaxed)), self.batch.load(Order::Relaxed));
+        self.slice_after(Counts(self.applied.load(Order::Relaxed)), size)
+    }
+
+    /// Like [`Inbox::pending`], but applies the next batch itself if the proxy has left a flagged copy of it.
+    ///
+    /// # Safety
+    /// The caller holds the lock.
+    #[inline(always)]
+    pub unsafe fn poll(&self, size: u32) -> Arrival {
+        let (applied, flagged) = (Counts(self.applied.load(Order::Relaxed)), self.control().flagged.load());
+        // The copy counts only once `filled` has moved, so that `applied` never passes it.
+        match self.slice_after(applied, size) {
+            None => Arrival::None,
+            Some(slice) if !flagged.follows(applied) => Arrival::Slice(slice),
+            Some(_) => {
+                // SAFETY: the caller holds the lock, and the copy follows what has been applied.
+                self.acknowledge(unsafe { flagged.apply() });
+                Arrival::Applied
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn slice_after(&self, applied: Counts, size: u32) -> Option<Counts> {
+        let mut batch = self.batch.load(Order::Relaxed);
         // Pairs with the release in `Writer::publish`.
         let filled = self.control().filled.load(Order::SysAcquire);
         if !applied.is_partway() {
@@ -276,13 +314,19 @@ impl Inbox {
 
         team.sync();
         if team.leads() {
-            record_tick(&self.applied_at);
-            self.applied.store(filled.0, Order::Relaxed);
-            if !filled.is_partway() {
-                // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
-                sys::fence(true);
-                self.control().applied.store(filled.0, Order::SysRelaxed);
-            }
+            self.acknowledge(filled);
+        }
+    }
+
+    /// Records that everything up to `end` has been applied, and tells the proxy if that ends a batch.
+    #[inline(always)]
+    fn acknowledge(&self, end: Counts) {
+        record_tick(&self.applied_at);
+        self.applied.store(end.0, Order::Relaxed);
+        if !end.is_partway() {
+            // Pairs with the acquire in `Writer::applied`: the data is in place, and the entries are free.
+            sys::fence(true);
+            self.control().applied.store(end.0, Order::SysRelaxed);
         }
     }
 }

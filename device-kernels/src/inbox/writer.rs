@@ -27,6 +27,13 @@ pub struct Writer {
     written: [u64; 3],
     applied: [u64; 3],
     published: Mark,
+    /// The flag of the last flagged copy, and whether that copy is still valid.
+    flag: bool,
+    has_flagged: bool,
+}
+
+fn counts(positions: [u64; 3]) -> Counts {
+    Counts(positions.iter().zip(0..).map(|(&count, ring)| (count & 0xffff) << (16 * ring)).sum())
 }
 
 // SAFETY: the pointers lead to memory that is made to be shared.
@@ -36,7 +43,16 @@ impl Writer {
     /// # Safety
     /// As for `Inbox::new`, and there is no other writer.
     pub unsafe fn new(control: *const InboxControl, entries: *const InboxEntry, capacity: u32) -> Self {
-        Self { control, entries, capacity, written: [0; 3], applied: [0; 3], published: 0 }
+        Self {
+            control,
+            entries,
+            capacity,
+            written: [0; 3],
+            applied: [0; 3],
+            published: 0,
+            flag: false,
+            has_flagged: false,
+        }
     }
 
     /// The words that the GPU shares.
@@ -115,17 +131,40 @@ impl Writer {
     #[inline]
     pub fn publish(&mut self) {
         if self.published != self.written() {
+            self.write_flagged();
             self.published = self.written();
-            let counts = self.written.iter().zip(0..).map(|(&count, ring)| (count & 0xffff) << (16 * ring)).sum();
-            // Pairs with the acquire in `Inbox::pending`.
-            self.control().filled.store(counts, Order::SysRelease);
+            // Pairs with the acquire in `Inbox::slice_after`.
+            self.control().filled.store(counts(self.written).0, Order::SysRelease);
         }
+    }
+
+    /// Leaves a flagged copy of the unpublished entries if they allow one, and otherwise withdraws the last copy.
+    fn write_flagged(&mut self) {
+        let pending = |ring: InboxRing| self.written[ring as usize] - self.applied[ring as usize];
+        let is_small = self.published == self.applied.iter().sum()
+            && matches!([InboxRing::Values, InboxRing::Copies, InboxRing::Atomics].map(pending), [0 | 1, 0, 1]);
+        let first = |ring: u32| {
+            let index = ring * self.capacity + (self.applied[ring as usize] as u32 & (self.capacity - 1));
+            // SAFETY: the mask keeps the index inside its ring.
+            unsafe { &*self.entries.add(index as usize) }
+        };
+        // SAFETY: only this writer changes an entry.
+        let signal = is_small.then(|| unsafe { first(ATOMICS).atomic() }).filter(|atomic| atomic.is_signal());
+        if let Some(signal) = signal {
+            // SAFETY: as above.
+            let value = if pending(InboxRing::Values) == 1 { unsafe { first(VALUES).value() } } else { (0, 0, 0) };
+            self.flag = !self.flag;
+            self.control().flagged.store(self.flag, [self.applied, self.written].map(counts), value, signal);
+        } else if self.has_flagged {
+            self.control().flagged.clear();
+        }
+        self.has_flagged = signal.is_some();
     }
 
     /// Reads how many entries the GPU has applied.
     #[inline]
     pub fn applied(&mut self) -> Mark {
-        // Pairs with the last fence in `Inbox::apply`.
+        // Pairs with the fence in `Inbox::acknowledge`.
         let counts = Counts(self.control().applied.load(Order::SysAcquire));
         for (applied, ring) in self.applied.iter_mut().zip(0..) {
             *applied += u64::from(counts.of(ring).wrapping_sub(*applied as u16));

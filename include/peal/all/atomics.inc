@@ -182,7 +182,7 @@ fence.acq_rel.sys;_L141: shr.u32 _r674,_r672,8;prmt.b32 _r675,_r47,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d407;_L112: sub.s32 _r678,_r2220,_r50;mul.wide.u32 _d413,_r678,8;not.b64 _d414,_d413;mov.u32 _r677,%%lanemask_lt; shr.u32 _r677,_r677,31;cvt.u64.u32 _d415,_r677;
 or.b64 _d412,_d415,_d414;atom.release.gpu.global.add.u64 _d411,[_d1508],_d412;_L107: shr.u64 _d34,_d357,3;ld.b64 _d42,[_d1508+192];add.s64 _d43,_d1508,208;mov.b64 _d1511,0;mov.b32 _r72,1;
 mov.b32 _r71,0;mov.pred _p942,0;mov.u64 _d416,%%globaltimer;bra.uni _L142;_L143: mov.u64 _d556,%%globaltimer;shr.u64 _d560,_d556,18;cvt.u32.u64 _r811,_d560;add.s64 _d557,_d558,44;
-st.relaxed.gpu.global.u32 [_d557],_r811;ld.relaxed.gpu.global.u32 _r812,[_d558];add.s32 _r813,_r812,1;ld.b64 _d561,[_d558+24];add.s64 _d559,_d561,256;st.relaxed.sys.global.u32 [_d559],_r813;
+st.relaxed.gpu.global.u32 [_d557],_r811;ld.relaxed.gpu.global.u32 _r812,[_d558];add.s32 _r813,_r812,1;ld.b64 _d561,[_d558+24];add.s64 _d559,_d561,384;st.relaxed.sys.global.u32 [_d559],_r813;
 st.release.gpu.global.u32 [_d558],_r813;and.b64 _d562,_d1515,-9223090561878065152;setp.eq.b64 _p295,_d562,-9223090561878065152;selp.b32 _r72,_r813,1,_p295;mov.b64 _d1511,0;mov.b32 _r71,0;_L142:
 .pragma "nounroll";setp.ne.b32 _p202,_r2227,26;mov.b32 _r2230,_r2227;@_p202 bra _L144;ld.acquire.gpu.global.u64 _d1514,[_d354];setp.gt.u64 _p203,_d1514,4294967295;cvt.u32.u64 _r679,_d1514;
 sub.s32 _r2228,_r679,_r45;setp.gt.s32 _p204,_r2228,-1;or.pred _p205,_p203,_p204;@_p205 bra _L145;ld.b32 _r680,[_d1508+168];and.b32 _r73,_r680,1;setp.eq.b32 _p206,_r73,0;add.s64 _d424,_d1508,520;
@@ -209,7 +209,7 @@ selp.b32 _r699,0,_r697,_p943;st.relaxed.gpu.global.u32 [_d428],_r699;_L168: mov.
 ld.acquire.sys.global.u64 _d437,[_d434];and.b64 _d435,_d432,281474976710656;setp.ne.b64 _p242,_d435,0;@_p242 bra _L172;setp.eq.b64 _p243,_d437,_d432;@_p243 bra _L171;bra.uni _L173;_L171:
 ld.b64 _d49,[_d43];setp.eq.b64 _p247,_d49,0;@_p247 bra _L163;shr.u64 _d455,_d47,18;cvt.u32.u64 _r76,_d455;setp.eq.b32 _p249,_r71,_r76;mov.pred _p248,0;mov.b64 _d1518,0;mov.pred _p945,_p248;
 @_p249 bra _L174;and.b32 _r719,_r72,1;setp.ne.b32 _p250,_r719,0;@_p250 bra _L175;or.b32 _r721,_r72,1;atom.acquire.gpu.global.cas.b32 _r720,[_d49],_r72,_r721;setp.ne.b32 _p251,_r720,_r72;
-@_p251 bra _L175;ld.b64 _d460,[_d49+24];add.s64 _d456,_d460,256;st.relaxed.sys.global.u32 [_d456],_r721;add.s64 _d458,_d49,8;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s64 _d462,_d49,16;
+@_p251 bra _L175;ld.b64 _d460,[_d49+24];add.s64 _d456,_d460,384;st.relaxed.sys.global.u32 [_d456],_r721;add.s64 _d458,_d49,8;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s64 _d462,_d49,16;
 ld.relaxed.gpu.global.u64 _d1517,[_d462];ld.b64 _d459,[_d49+24];ld.acquire.sys.global.u64 _d463,[_d459];and.b64 _d461,_d457,281474976710656;setp.ne.b64 _p252,_d461,0;@_p252 bra _L176;
 setp.eq.b64 _p253,_d463,_d457;mov.pred _p944,0;mov.b64 _d1518,0;@_p253 bra _L177;st.relaxed.gpu.global.u64 [_d462],_d463;mov.b64 _d1517,_d463;_L176: cvt.u32.u64 _r722,_d1517;cvt.u32.u64 _r723,_d457;
 sub.s32 _r724,_r722,_r723;and.b32 _r725,_r724,65535;min.u32 _r726,_r725,512;shr.u32 _r727,_r722,16;shr.u64 _d464,_d457,16;cvt.u32.u64 _r728,_d464;sub.s32 _r729,_r727,_r728;and.b32 _r730,_r729,65535;
@@ -218,10 +218,10 @@ and.b32 _r735,_r734,65535;min.u32 _r736,_r735,512;cvt.u64.u32 _d465,_r736;shl.b6
 add.s64 _d470,_d457,_d469;and.b64 _d471,_d470,65535;cvt.u64.u32 _d472,_r731;add.s64 _d473,_d464,_d472;shl.b64 _d474,_d473,16;and.b64 _d475,_d474,4294901760;or.b64 _d476,_d475,_d471;
 add.s64 _d477,_d468,_d457;and.b64 _d478,_d477,281470681743360;or.b64 _d479,_d476,_d478;setp.eq.b64 _p256,_d479,_d1517;or.b64 _d480,_d479,281474976710656;selp.b64 _d1518,_d479,_d480,_p256;
 mov.pred _p944,-1;_L177: mov.pred _p945,-1;mov.b32 _r71,_r76;@_p944 bra _L174;mov.u64 _d481,%%globaltimer;shr.u64 _d484,_d481,18;cvt.u32.u64 _r737,_d484;add.s64 _d482,_d49,44;
-st.relaxed.gpu.global.u32 [_d482],_r737;ld.relaxed.gpu.global.u32 _r738,[_d49];add.s32 _r739,_r738,1;ld.b64 _d485,[_d49+24];add.s64 _d483,_d485,256;st.relaxed.sys.global.u32 [_d483],_r739;
+st.relaxed.gpu.global.u32 [_d482],_r737;ld.relaxed.gpu.global.u32 _r738,[_d49];add.s32 _r739,_r738,1;ld.b64 _d485,[_d49+24];add.s64 _d483,_d485,384;st.relaxed.sys.global.u32 [_d483],_r739;
 st.release.gpu.global.u32 [_d49],_r739;_L175: ld.relaxed.gpu.global.u32 _r72,[_d49];mov.b32 _r71,_r76;mov.b64 _d1518,0;mov.pred _p945,_p248;_L174: not.pred _p257,_p945;@_p257 bra _L163;
 or.b64 _d1515,_d1518,-9223372036854775808;bra.uni _L162;_L160: cvt.u64.u32 _d1515,_r2230;_L162: setp.eq.b64 _p259,_d1511,0;@_p259 bra _L178;mov.u64 _d488,%%globaltimer;shr.u64 _d491,_d488,18;
-cvt.u32.u64 _r741,_d491;add.s64 _d489,_d1511,44;st.relaxed.gpu.global.u32 [_d489],_r741;ld.relaxed.gpu.global.u32 _r742,[_d1511];add.s32 _r743,_r742,1;ld.b64 _d492,[_d1511+24];add.s64 _d490,_d492,256;
+cvt.u32.u64 _r741,_d491;add.s64 _d489,_d1511,44;st.relaxed.gpu.global.u32 [_d489],_r741;ld.relaxed.gpu.global.u32 _r742,[_d1511];add.s32 _r743,_r742,1;ld.b64 _d492,[_d1511+24];add.s64 _d490,_d492,384;
 st.relaxed.sys.global.u32 [_d490],_r743;st.release.gpu.global.u32 [_d1511],_r743;_L178: setp.gt.u64 _p260,_d1515,4611686018427387903;@_p260 bra _L179;bra.uni _L180;_L179:
 and.b64 _d495,_d1515,4611686018427387904;setp.eq.b64 _p261,_d495,0;add.s64 _d496,_d42,16;selp.b64 _d497,_d43,_d496,_p261;ld.b64 _d558,[_d497];add.s64 _d494,_d558,8;
 ld.relaxed.gpu.global.u64 _d493,[_d494];cvt.u32.u64 _r77,_d1515;shr.u32 _r744,_r77,16;shr.u64 _d498,_d493,16;cvt.u32.u64 _r78,_d498;sub.s32 _r745,_r744,_r78;and.b32 _r79,_r745,65535;
@@ -261,10 +261,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1522,0;bra.uni _L210;_L211: atom
 atom.relaxed.sys.global.cas.b64 _d1522,[_d62],_d59,_d58;bra.uni _L210;_L213: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1522,0;_L210: and.b64 _d548,_d61,4294967288;or.b64 _d549,_d60,_d548;
 setp.eq.b64 _p292,_d549,0;@_p292 bra _L203;st.relaxed.sys.global.u64 [_d549],_d1522;bra.uni _L203;_L201: mov.u64 _d550,%%globaltimer;shr.u64 _d552,_d550,18;cvt.u32.u64 _r810,_d552;
 add.s64 _d551,_d558,40;st.relaxed.gpu.global.u32 [_d551],_r810;st.relaxed.gpu.global.u64 [_d494],_d50;and.b64 _d553,_d1515,281474976710656;setp.ne.b64 _p294,_d553,0;@_p294 bra _L143;fence.acq_rel.sys;
-ld.b64 _d555,[_d558+24];add.s64 _d554,_d555,128;st.relaxed.sys.global.u64 [_d554],_d50;bra.uni _L143;_L163: setp.gt.u64 _p258,_d47,32000;@_p258 bra _L214;bra.uni _L142;_L214: shr.u64 _d486,_d47,7;
+ld.b64 _d555,[_d558+24];add.s64 _d554,_d555,256;st.relaxed.sys.global.u64 [_d554],_d50;bra.uni _L143;_L163: setp.gt.u64 _p258,_d47,32000;@_p258 bra _L214;bra.uni _L142;_L214: shr.u64 _d486,_d47,7;
 min.u64 _d487,_d486,4000;cvt.u32.u64 _r740,_d487;nanosleep.u32 _r740;bra.uni _L142;_L169: ld.b64 _d429,[_d42+16];setp.eq.b64 _p238,_d429,0;mov.b64 _d1511,0;@_p238 bra _L170;
 ld.relaxed.gpu.global.u32 _r702,[_d429];and.b32 _r700,_r702,1;setp.ne.b32 _p239,_r700,0;@_p239 bra _L170;or.b32 _r703,_r702,1;atom.acquire.gpu.global.cas.b32 _r701,[_d429],_r702,_r703;
-setp.ne.b32 _p240,_r701,_r702;@_p240 bra _L170;ld.b64 _d431,[_d429+24];add.s64 _d430,_d431,256;st.relaxed.sys.global.u32 [_d430],_r703;mov.b64 _d1511,_d429;bra.uni _L170;_L173:
+setp.ne.b32 _p240,_r701,_r702;@_p240 bra _L170;ld.b64 _d431,[_d429+24];add.s64 _d430,_d431,384;st.relaxed.sys.global.u32 [_d430],_r703;mov.b64 _d1511,_d429;bra.uni _L170;_L173:
 st.relaxed.gpu.global.u64 [_d436],_d437;mov.b64 _d1516,_d437;_L172: cvt.u32.u64 _r704,_d1516;cvt.u32.u64 _r705,_d432;sub.s32 _r706,_r704,_r705;and.b32 _r707,_r706,65535;min.u32 _r708,_r707,512;
 shr.u32 _r709,_r704,16;shr.u64 _d438,_d432,16;cvt.u32.u64 _r710,_d438;sub.s32 _r711,_r709,_r710;and.b32 _r712,_r711,65535;min.u32 _r713,_r712,8;setp.lt.u32 _p244,_r707,513;setp.lt.u32 _p245,_r712,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r714},_d1516; }{ .reg .b32 tmp; mov.b64 {tmp,_r715},_d432; }sub.s32 _r716,_r714,_r715;and.b32 _r717,_r716,65535;min.u32 _r718,_r717,512;cvt.u64.u32 _d439,_r718;
@@ -288,7 +288,7 @@ setp.eq.b64 _p14,_d190,0;add.s64 _d199,_d190,_d180;selp.b64 _d4,0,_d199,_p14;@_p
 mov.b32 _r93,_r826;mov.b32 _r2245,_r826;bra.uni _L232;_L233: and.b32 _r964,_r2245,8;setp.eq.b32 _p398,_r964,0;mov.b32 _r2260,6;@_p398 bra _L232;bra.uni _L234;_L232: .pragma "nounroll";
 mov.b32 _r89,_r2245;ld.b64 _d65,[_d3+192];ld.b64 _d573,[_d65];shr.u64 _d66,_d573,3;add.s64 _d67,_d3,208;mov.b64 _d1524,0;mov.b32 _r91,1;mov.pred _p946,0;mov.u64 _d572,%%globaltimer;
 mov.b32 _r2246,_r93;mov.b32 _r90,_r826;bra.uni _L235;_L236: mov.u64 _d708,%%globaltimer;shr.u64 _d712,_d708,18;cvt.u32.u64 _r952,_d712;add.s64 _d709,_d710,44;st.relaxed.gpu.global.u32 [_d709],_r952;
-ld.relaxed.gpu.global.u32 _r953,[_d710];add.s32 _r954,_r953,1;ld.b64 _d713,[_d710+24];add.s64 _d711,_d713,256;st.relaxed.sys.global.u32 [_d711],_r954;st.release.gpu.global.u32 [_d710],_r954;
+ld.relaxed.gpu.global.u32 _r953,[_d710];add.s32 _r954,_r953,1;ld.b64 _d713,[_d710+24];add.s64 _d711,_d713,384;st.relaxed.sys.global.u32 [_d711],_r954;st.release.gpu.global.u32 [_d710],_r954;
 and.b64 _d714,_d1525,-9223090561878065152;setp.eq.b64 _p390,_d714,-9223090561878065152;selp.b32 _r91,_r954,1,_p390;mov.b64 _d1524,0;mov.b32 _r90,0;mov.b32 _r2246,_r93;_L235: .pragma "nounroll";
 add.s64 _d575,_d3,384;ld.relaxed.gpu.global.u64 _d574,[_d575];{ .reg .b32 tmp; mov.b64 {tmp,_r827},_d574; }setp.gt.u64 _p314,_d574,111669149695;selp.b32 _r92,24,_r827,_p314;setp.eq.b32 _p315,_r92,0;
 @_p315 bra _L237;mov.b32 _r2247,7;setp.eq.b32 _p316,_r92,10;@_p316 bra _L238;setp.ne.b32 _p317,_r92,6;@_p317 bra _L239;bra.uni _L238;_L239: mov.b32 _r2247,_r92;bra.uni _L238;_L237: mov.b32 _r2247,26;
@@ -305,7 +305,7 @@ selp.b32 _r840,0,_r838,_p947;st.relaxed.gpu.global.u32 [_d580],_r840;_L252: mov.
 ld.acquire.sys.global.u64 _d589,[_d586];and.b64 _d587,_d584,281474976710656;setp.ne.b64 _p337,_d587,0;@_p337 bra _L256;setp.eq.b64 _p338,_d589,_d584;@_p338 bra _L255;bra.uni _L257;_L255:
 ld.b64 _d70,[_d67];setp.eq.b64 _p342,_d70,0;@_p342 bra _L247;shr.u64 _d607,_d68,18;cvt.u32.u64 _r94,_d607;setp.eq.b32 _p344,_r90,_r94;mov.pred _p343,0;mov.b64 _d1528,0;mov.pred _p949,_p343;
 @_p344 bra _L258;and.b32 _r860,_r91,1;setp.ne.b32 _p345,_r860,0;@_p345 bra _L259;or.b32 _r862,_r91,1;atom.acquire.gpu.global.cas.b32 _r861,[_d70],_r91,_r862;setp.ne.b32 _p346,_r861,_r91;
-@_p346 bra _L259;ld.b64 _d612,[_d70+24];add.s64 _d608,_d612,256;st.relaxed.sys.global.u32 [_d608],_r862;add.s64 _d610,_d70,8;ld.relaxed.gpu.global.u64 _d609,[_d610];add.s64 _d614,_d70,16;
+@_p346 bra _L259;ld.b64 _d612,[_d70+24];add.s64 _d608,_d612,384;st.relaxed.sys.global.u32 [_d608],_r862;add.s64 _d610,_d70,8;ld.relaxed.gpu.global.u64 _d609,[_d610];add.s64 _d614,_d70,16;
 ld.relaxed.gpu.global.u64 _d1527,[_d614];ld.b64 _d611,[_d70+24];ld.acquire.sys.global.u64 _d615,[_d611];and.b64 _d613,_d609,281474976710656;setp.ne.b64 _p347,_d613,0;@_p347 bra _L260;
 setp.eq.b64 _p348,_d615,_d609;mov.pred _p948,0;mov.b64 _d1528,0;@_p348 bra _L261;st.relaxed.gpu.global.u64 [_d614],_d615;mov.b64 _d1527,_d615;_L260: cvt.u32.u64 _r863,_d1527;cvt.u32.u64 _r864,_d609;
 sub.s32 _r865,_r863,_r864;and.b32 _r866,_r865,65535;min.u32 _r867,_r866,512;shr.u32 _r868,_r863,16;shr.u64 _d616,_d609,16;cvt.u32.u64 _r869,_d616;sub.s32 _r870,_r868,_r869;and.b32 _r871,_r870,65535;
@@ -314,10 +314,10 @@ and.b32 _r876,_r875,65535;min.u32 _r877,_r876,512;cvt.u64.u32 _d617,_r877;shl.b6
 add.s64 _d622,_d609,_d621;and.b64 _d623,_d622,65535;cvt.u64.u32 _d624,_r872;add.s64 _d625,_d616,_d624;shl.b64 _d626,_d625,16;and.b64 _d627,_d626,4294901760;or.b64 _d628,_d627,_d623;
 add.s64 _d629,_d620,_d609;and.b64 _d630,_d629,281470681743360;or.b64 _d631,_d628,_d630;setp.eq.b64 _p351,_d631,_d1527;or.b64 _d632,_d631,281474976710656;selp.b64 _d1528,_d631,_d632,_p351;
 mov.pred _p948,-1;_L261: mov.pred _p949,-1;mov.b32 _r90,_r94;@_p948 bra _L258;mov.u64 _d633,%%globaltimer;shr.u64 _d636,_d633,18;cvt.u32.u64 _r878,_d636;add.s64 _d634,_d70,44;
-st.relaxed.gpu.global.u32 [_d634],_r878;ld.relaxed.gpu.global.u32 _r879,[_d70];add.s32 _r880,_r879,1;ld.b64 _d637,[_d70+24];add.s64 _d635,_d637,256;st.relaxed.sys.global.u32 [_d635],_r880;
+st.relaxed.gpu.global.u32 [_d634],_r878;ld.relaxed.gpu.global.u32 _r879,[_d70];add.s32 _r880,_r879,1;ld.b64 _d637,[_d70+24];add.s64 _d635,_d637,384;st.relaxed.sys.global.u32 [_d635],_r880;
 st.release.gpu.global.u32 [_d70],_r880;_L259: ld.relaxed.gpu.global.u32 _r91,[_d70];mov.b32 _r90,_r94;mov.b64 _d1528,0;mov.pred _p949,_p343;_L258: not.pred _p352,_p949;@_p352 bra _L247;
 or.b64 _d1525,_d1528,-9223372036854775808;bra.uni _L246;_L244: cvt.u64.u32 _d1525,_r2247;_L246: setp.eq.b64 _p354,_d1524,0;@_p354 bra _L262;mov.u64 _d640,%%globaltimer;shr.u64 _d643,_d640,18;
-cvt.u32.u64 _r882,_d643;add.s64 _d641,_d1524,44;st.relaxed.gpu.global.u32 [_d641],_r882;ld.relaxed.gpu.global.u32 _r883,[_d1524];add.s32 _r884,_r883,1;ld.b64 _d644,[_d1524+24];add.s64 _d642,_d644,256;
+cvt.u32.u64 _r882,_d643;add.s64 _d641,_d1524,44;st.relaxed.gpu.global.u32 [_d641],_r882;ld.relaxed.gpu.global.u32 _r883,[_d1524];add.s32 _r884,_r883,1;ld.b64 _d644,[_d1524+24];add.s64 _d642,_d644,384;
 st.relaxed.sys.global.u32 [_d642],_r884;st.release.gpu.global.u32 [_d1524],_r884;_L262: setp.gt.u64 _p355,_d1525,4611686018427387903;@_p355 bra _L263;bra.uni _L264;_L263:
 and.b64 _d647,_d1525,4611686018427387904;setp.eq.b64 _p356,_d647,0;add.s64 _d648,_d65,16;selp.b64 _d649,_d67,_d648,_p356;ld.b64 _d710,[_d649];add.s64 _d646,_d710,8;
 ld.relaxed.gpu.global.u64 _d645,[_d646];cvt.u32.u64 _r95,_d1525;shr.u32 _r885,_r95,16;shr.u64 _d650,_d645,16;cvt.u32.u64 _r96,_d650;sub.s32 _r886,_r885,_r96;and.b32 _r97,_r886,65535;
@@ -356,11 +356,11 @@ bra.uni _L294;_L290: @_p929 bra _L295;setp.eq.b16 _p385,_s4,1;@_p385 bra _L296;b
 atom.relaxed.sys.global.cas.b64 _d1532,[_d83],_d80,_d79;bra.uni _L294;_L295: atom.relaxed.gpu.global.cas.b64 _d1532,[_d83],_d80,_d79;bra.uni _L294;_L293: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1532,0;bra.uni _L294;_L297: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1532,0;_L294: and.b64 _d700,_d82,4294967288;or.b64 _d701,_d81,_d700;setp.eq.b64 _p387,_d701,0;@_p387 bra _L287;
 st.relaxed.sys.global.u64 [_d701],_d1532;bra.uni _L287;_L285: mov.u64 _d702,%%globaltimer;shr.u64 _d704,_d702,18;cvt.u32.u64 _r951,_d704;add.s64 _d703,_d710,40;st.relaxed.gpu.global.u32 [_d703],_r951;
-st.relaxed.gpu.global.u64 [_d646],_d71;and.b64 _d705,_d1525,281474976710656;setp.ne.b64 _p389,_d705,0;@_p389 bra _L236;fence.acq_rel.sys;ld.b64 _d707,[_d710+24];add.s64 _d706,_d707,128;
+st.relaxed.gpu.global.u64 [_d646],_d71;and.b64 _d705,_d1525,281474976710656;setp.ne.b64 _p389,_d705,0;@_p389 bra _L236;fence.acq_rel.sys;ld.b64 _d707,[_d710+24];add.s64 _d706,_d707,256;
 st.relaxed.sys.global.u64 [_d706],_d71;bra.uni _L236;_L247: setp.gt.u64 _p353,_d68,32000;mov.b32 _r2246,_r93;@_p353 bra _L298;bra.uni _L235;_L298: shr.u64 _d638,_d68,7;min.u64 _d639,_d638,4000;
 cvt.u32.u64 _r881,_d639;nanosleep.u32 _r881;mov.b32 _r2246,_r93;bra.uni _L235;_L253: ld.b64 _d581,[_d65+16];setp.eq.b64 _p333,_d581,0;mov.b64 _d1524,0;@_p333 bra _L254;
 ld.relaxed.gpu.global.u32 _r843,[_d581];and.b32 _r841,_r843,1;setp.ne.b32 _p334,_r841,0;@_p334 bra _L254;or.b32 _r844,_r843,1;atom.acquire.gpu.global.cas.b32 _r842,[_d581],_r843,_r844;
-setp.ne.b32 _p335,_r842,_r843;@_p335 bra _L254;ld.b64 _d583,[_d581+24];add.s64 _d582,_d583,256;st.relaxed.sys.global.u32 [_d582],_r844;mov.b64 _d1524,_d581;bra.uni _L254;_L257:
+setp.ne.b32 _p335,_r842,_r843;@_p335 bra _L254;ld.b64 _d583,[_d581+24];add.s64 _d582,_d583,384;st.relaxed.sys.global.u32 [_d582],_r844;mov.b64 _d1524,_d581;bra.uni _L254;_L257:
 st.relaxed.gpu.global.u64 [_d588],_d589;mov.b64 _d1526,_d589;_L256: cvt.u32.u64 _r845,_d1526;cvt.u32.u64 _r846,_d584;sub.s32 _r847,_r845,_r846;and.b32 _r848,_r847,65535;min.u32 _r849,_r848,512;
 shr.u32 _r850,_r845,16;shr.u64 _d590,_d584,16;cvt.u32.u64 _r851,_d590;sub.s32 _r852,_r850,_r851;and.b32 _r853,_r852,65535;min.u32 _r854,_r853,8;setp.lt.u32 _p339,_r848,513;setp.lt.u32 _p340,_r853,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r855},_d1526; }{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d584; }sub.s32 _r857,_r855,_r856;and.b32 _r858,_r857,65535;min.u32 _r859,_r858,512;cvt.u64.u32 _d591,_r859;
@@ -508,7 +508,7 @@ or.b64 _d928,_d930,_d931;st.mmio.relaxed.sys.global.u64 [_d101],_d928;_L351: sub
 mov.u32 _r1371,%%lanemask_lt; shr.u32 _r1371,_r1371,31;cvt.u64.u32 _d936,_r1371;or.b64 _d933,_d936,_d935;atom.release.gpu.global.add.u64 _d932,[_d3],_d933;_L346: shr.u64 _d98,_d878,3;
 ld.b64 _d106,[_d3+192];mov.b64 _d1536,0;mov.b32 _r158,1;mov.b32 _r157,0;mov.pred _p952,0;mov.u64 _d937,%%globaltimer;bra.uni _L381;_L382: mov.u64 _d1076,%%globaltimer;shr.u64 _d1080,_d1076,18;
 cvt.u32.u64 _r1505,_d1080;add.s64 _d1077,_d1078,44;st.relaxed.gpu.global.u32 [_d1077],_r1505;ld.relaxed.gpu.global.u32 _r1506,[_d1078];add.s32 _r1507,_r1506,1;ld.b64 _d1081,[_d1078+24];
-add.s64 _d1079,_d1081,256;st.relaxed.sys.global.u32 [_d1079],_r1507;st.release.gpu.global.u32 [_d1078],_r1507;and.b64 _d1082,_d1540,-9223090561878065152;setp.eq.b64 _p633,_d1082,-9223090561878065152;
+add.s64 _d1079,_d1081,384;st.relaxed.sys.global.u32 [_d1079],_r1507;st.release.gpu.global.u32 [_d1078],_r1507;and.b64 _d1082,_d1540,-9223090561878065152;setp.eq.b64 _p633,_d1082,-9223090561878065152;
 selp.b32 _r158,_r1507,1,_p633;mov.b64 _d1536,0;mov.b32 _r157,0;_L381: .pragma "nounroll";setp.ne.b32 _p541,_r2280,26;mov.b32 _r2283,_r2280;@_p541 bra _L383;ld.acquire.gpu.global.u64 _d1539,[_d575];
 setp.gt.u64 _p542,_d1539,4294967295;cvt.u32.u64 _r1373,_d1539;sub.s32 _r2281,_r1373,_r131;setp.gt.s32 _p543,_r2281,-1;or.pred _p544,_p542,_p543;@_p544 bra _L384;ld.b32 _r1374,[_d3+168];
 and.b32 _r159,_r1374,1;setp.eq.b32 _p545,_r159,0;@_p545 bra _L385;bra.uni _L386;_L385: ld.b64 _d107,[_d3+176];add.s64 _d938,_d107,60;ld.acquire.sys.global.u32 _r1378,[_d938];
@@ -534,7 +534,7 @@ setp.eq.b64 _p576,_d1536,0;@_p576 bra _L408;_L409: setp.eq.b64 _p580,_d1536,0;@_
 ld.relaxed.gpu.global.u64 _d1541,[_d956];ld.b64 _d954,[_d1536+24];ld.acquire.sys.global.u64 _d957,[_d954];and.b64 _d955,_d952,281474976710656;setp.ne.b64 _p581,_d955,0;@_p581 bra _L411;
 setp.eq.b64 _p582,_d957,_d952;@_p582 bra _L410;bra.uni _L412;_L410: ld.b64 _d112,[_d67];setp.eq.b64 _p586,_d112,0;@_p586 bra _L402;shr.u64 _d975,_d110,18;cvt.u32.u64 _r162,_d975;
 setp.eq.b32 _p588,_r157,_r162;mov.pred _p587,0;mov.b64 _d1543,0;mov.pred _p955,_p587;@_p588 bra _L413;and.b32 _r1413,_r158,1;setp.ne.b32 _p589,_r1413,0;@_p589 bra _L414;or.b32 _r1415,_r158,1;
-atom.acquire.gpu.global.cas.b32 _r1414,[_d112],_r158,_r1415;setp.ne.b32 _p590,_r1414,_r158;@_p590 bra _L414;ld.b64 _d980,[_d112+24];add.s64 _d976,_d980,256;st.relaxed.sys.global.u32 [_d976],_r1415;
+atom.acquire.gpu.global.cas.b32 _r1414,[_d112],_r158,_r1415;setp.ne.b32 _p590,_r1414,_r158;@_p590 bra _L414;ld.b64 _d980,[_d112+24];add.s64 _d976,_d980,384;st.relaxed.sys.global.u32 [_d976],_r1415;
 add.s64 _d978,_d112,8;ld.relaxed.gpu.global.u64 _d977,[_d978];add.s64 _d982,_d112,16;ld.relaxed.gpu.global.u64 _d1542,[_d982];ld.b64 _d979,[_d112+24];ld.acquire.sys.global.u64 _d983,[_d979];
 and.b64 _d981,_d977,281474976710656;setp.ne.b64 _p591,_d981,0;@_p591 bra _L415;setp.eq.b64 _p592,_d983,_d977;mov.pred _p954,0;mov.b64 _d1543,0;@_p592 bra _L416;st.relaxed.gpu.global.u64 [_d982],_d983;
 mov.b64 _d1542,_d983;_L415: cvt.u32.u64 _r1416,_d1542;cvt.u32.u64 _r1417,_d977;sub.s32 _r1418,_r1416,_r1417;and.b32 _r1419,_r1418,65535;min.u32 _r1420,_r1419,512;shr.u32 _r1421,_r1416,16;
@@ -544,10 +544,10 @@ cvt.u64.u32 _d985,_r1430;shl.b64 _d986,_d985,32;selp.b64 _d987,_d986,0,_p594;sel
 cvt.u64.u32 _d992,_r1425;add.s64 _d993,_d984,_d992;shl.b64 _d994,_d993,16;and.b64 _d995,_d994,4294901760;or.b64 _d996,_d995,_d991;add.s64 _d997,_d988,_d977;and.b64 _d998,_d997,281470681743360;
 or.b64 _d999,_d996,_d998;setp.eq.b64 _p595,_d999,_d1542;or.b64 _d1000,_d999,281474976710656;selp.b64 _d1543,_d999,_d1000,_p595;mov.pred _p954,-1;_L416: mov.pred _p955,-1;mov.b32 _r157,_r162;
 @_p954 bra _L413;mov.u64 _d1001,%%globaltimer;shr.u64 _d1004,_d1001,18;cvt.u32.u64 _r1431,_d1004;add.s64 _d1002,_d112,44;st.relaxed.gpu.global.u32 [_d1002],_r1431;
-ld.relaxed.gpu.global.u32 _r1432,[_d112];add.s32 _r1433,_r1432,1;ld.b64 _d1005,[_d112+24];add.s64 _d1003,_d1005,256;st.relaxed.sys.global.u32 [_d1003],_r1433;st.release.gpu.global.u32 [_d112],_r1433;
+ld.relaxed.gpu.global.u32 _r1432,[_d112];add.s32 _r1433,_r1432,1;ld.b64 _d1005,[_d112+24];add.s64 _d1003,_d1005,384;st.relaxed.sys.global.u32 [_d1003],_r1433;st.release.gpu.global.u32 [_d112],_r1433;
 _L414: ld.relaxed.gpu.global.u32 _r158,[_d112];mov.b32 _r157,_r162;mov.b64 _d1543,0;mov.pred _p955,_p587;_L413: not.pred _p596,_p955;@_p596 bra _L402;or.b64 _d1540,_d1543,-9223372036854775808;
 bra.uni _L401;_L399: cvt.u64.u32 _d1540,_r2283;_L401: setp.eq.b64 _p598,_d1536,0;@_p598 bra _L417;mov.u64 _d1008,%%globaltimer;shr.u64 _d1011,_d1008,18;cvt.u32.u64 _r1435,_d1011;
-add.s64 _d1009,_d1536,44;st.relaxed.gpu.global.u32 [_d1009],_r1435;ld.relaxed.gpu.global.u32 _r1436,[_d1536];add.s32 _r1437,_r1436,1;ld.b64 _d1012,[_d1536+24];add.s64 _d1010,_d1012,256;
+add.s64 _d1009,_d1536,44;st.relaxed.gpu.global.u32 [_d1009],_r1435;ld.relaxed.gpu.global.u32 _r1436,[_d1536];add.s32 _r1437,_r1436,1;ld.b64 _d1012,[_d1536+24];add.s64 _d1010,_d1012,384;
 st.relaxed.sys.global.u32 [_d1010],_r1437;st.release.gpu.global.u32 [_d1536],_r1437;_L417: setp.gt.u64 _p599,_d1540,4611686018427387903;@_p599 bra _L418;bra.uni _L419;_L418:
 and.b64 _d1015,_d1540,4611686018427387904;setp.eq.b64 _p600,_d1015,0;add.s64 _d1016,_d106,16;selp.b64 _d1017,_d67,_d1016,_p600;ld.b64 _d1078,[_d1017];add.s64 _d1014,_d1078,8;
 ld.relaxed.gpu.global.u64 _d1013,[_d1014];cvt.u32.u64 _r163,_d1540;shr.u32 _r1438,_r163,16;shr.u64 _d1018,_d1013,16;cvt.u32.u64 _r164,_d1018;sub.s32 _r1439,_r1438,_r164;and.b32 _r165,_r1439,65535;
@@ -589,10 +589,10 @@ bra.uni _L449;_L450: atom.relaxed.gpu.global.cas.b64 _d1547,[_d125],_d122,_d121;
 st.relaxed.sys.global.u64 [_d125],_d121;mov.b64 _d1547,0;_L449: and.b64 _d1068,_d124,4294967288;or.b64 _d1069,_d123,_d1068;setp.eq.b64 _p630,_d1069,0;@_p630 bra _L442;
 st.relaxed.sys.global.u64 [_d1069],_d1547;bra.uni _L442;_L440: mov.u64 _d1070,%%globaltimer;shr.u64 _d1072,_d1070,18;cvt.u32.u64 _r1504,_d1072;add.s64 _d1071,_d1078,40;
 st.relaxed.gpu.global.u32 [_d1071],_r1504;st.relaxed.gpu.global.u64 [_d1014],_d113;and.b64 _d1073,_d1540,281474976710656;setp.ne.b64 _p632,_d1073,0;@_p632 bra _L382;fence.acq_rel.sys;
-ld.b64 _d1075,[_d1078+24];add.s64 _d1074,_d1075,128;st.relaxed.sys.global.u64 [_d1074],_d113;bra.uni _L382;_L402: setp.gt.u64 _p597,_d110,32000;@_p597 bra _L453;bra.uni _L381;_L453:
+ld.b64 _d1075,[_d1078+24];add.s64 _d1074,_d1075,256;st.relaxed.sys.global.u64 [_d1074],_d113;bra.uni _L382;_L402: setp.gt.u64 _p597,_d110,32000;@_p597 bra _L453;bra.uni _L381;_L453:
 shr.u64 _d1006,_d110,7;min.u64 _d1007,_d1006,4000;cvt.u32.u64 _r1434,_d1007;nanosleep.u32 _r1434;bra.uni _L381;_L408: ld.b64 _d949,[_d106+16];setp.eq.b64 _p577,_d949,0;mov.b64 _d1536,0;
 @_p577 bra _L409;ld.relaxed.gpu.global.u32 _r1396,[_d949];and.b32 _r1394,_r1396,1;setp.ne.b32 _p578,_r1394,0;@_p578 bra _L409;or.b32 _r1397,_r1396,1;
-atom.acquire.gpu.global.cas.b32 _r1395,[_d949],_r1396,_r1397;setp.ne.b32 _p579,_r1395,_r1396;@_p579 bra _L409;ld.b64 _d951,[_d949+24];add.s64 _d950,_d951,256;st.relaxed.sys.global.u32 [_d950],_r1397;
+atom.acquire.gpu.global.cas.b32 _r1395,[_d949],_r1396,_r1397;setp.ne.b32 _p579,_r1395,_r1396;@_p579 bra _L409;ld.b64 _d951,[_d949+24];add.s64 _d950,_d951,384;st.relaxed.sys.global.u32 [_d950],_r1397;
 mov.b64 _d1536,_d949;bra.uni _L409;_L412: st.relaxed.gpu.global.u64 [_d956],_d957;mov.b64 _d1541,_d957;_L411: cvt.u32.u64 _r1398,_d1541;cvt.u32.u64 _r1399,_d952;sub.s32 _r1400,_r1398,_r1399;
 and.b32 _r1401,_r1400,65535;min.u32 _r1402,_r1401,512;shr.u32 _r1403,_r1398,16;shr.u64 _d958,_d952,16;cvt.u32.u64 _r1404,_d958;sub.s32 _r1405,_r1403,_r1404;and.b32 _r1406,_r1405,65535;
 min.u32 _r1407,_r1406,8;setp.lt.u32 _p583,_r1401,513;setp.lt.u32 _p584,_r1406,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1408},_d1541; }{ .reg .b32 tmp; mov.b64 {tmp,_r1409},_d952; }
@@ -839,7 +839,7 @@ cvt.u64.u32 _d1327,_r2012;or.b64 _d1324,_d1326,_d1327;st.mmio.relaxed.sys.global
 mov.u32 _r2015,%%lanemask_lt; shr.u32 _r2015,_r2015,31;cvt.u64.u32 _d1332,_r2015;or.b64 _d1329,_d1332,_d1331;atom.release.gpu.global.add.u64 _d1328,[_d3],_d1329;_L587: shr.u64 _d149,_d1274,3;
 ld.b64 _d157,[_d3+192];mov.b64 _d1556,0;mov.pred _p958,0;mov.b32 _r257,0;mov.b32 _r256,1;mov.u64 _d1333,%%globaltimer;bra.uni _L622;_L623: mov.u64 _d1472,%%globaltimer;shr.u64 _d1476,_d1472,18;
 cvt.u32.u64 _r2149,_d1476;add.s64 _d1473,_d1474,44;st.relaxed.gpu.global.u32 [_d1473],_r2149;ld.relaxed.gpu.global.u32 _r2150,[_d1474];add.s32 _r2151,_r2150,1;ld.b64 _d1477,[_d1474+24];
-add.s64 _d1475,_d1477,256;st.relaxed.sys.global.u32 [_d1475],_r2151;st.release.gpu.global.u32 [_d1474],_r2151;and.b64 _d1478,_d1560,-9223090561878065152;setp.eq.b64 _p908,_d1478,-9223090561878065152;
+add.s64 _d1475,_d1477,384;st.relaxed.sys.global.u32 [_d1475],_r2151;st.release.gpu.global.u32 [_d1474],_r2151;and.b64 _d1478,_d1560,-9223090561878065152;setp.eq.b64 _p908,_d1478,-9223090561878065152;
 selp.b32 _r256,_r2151,1,_p908;mov.b64 _d1556,0;mov.b32 _r257,0;_L622: .pragma "nounroll";setp.ne.b32 _p815,_r2336,26;mov.b32 _r2339,_r2336;@_p815 bra _L624;ld.acquire.gpu.global.u64 _d1559,[_d575];
 setp.gt.u64 _p816,_d1559,4294967295;cvt.u32.u64 _r2017,_d1559;sub.s32 _r2337,_r2017,_r2244;setp.gt.s32 _p817,_r2337,-1;or.pred _p818,_p816,_p817;@_p818 bra _L625;ld.b32 _r2018,[_d3+168];
 and.b32 _r258,_r2018,1;setp.eq.b32 _p819,_r258,0;@_p819 bra _L626;bra.uni _L627;_L626: ld.b64 _d158,[_d3+176];add.s64 _d1334,_d158,60;ld.acquire.sys.global.u32 _r2022,[_d1334];
@@ -865,7 +865,7 @@ setp.eq.b32 _p847,_r2034,0;xor.pred _p848,_p847,_p959;not.pred _p849,_p848;@_p84
 add.s64 _d1352,_d1556,16;ld.relaxed.gpu.global.u64 _d1561,[_d1352];ld.b64 _d1350,[_d1556+24];ld.acquire.sys.global.u64 _d1353,[_d1350];and.b64 _d1351,_d1348,281474976710656;setp.ne.b64 _p855,_d1351,0;
 @_p855 bra _L652;setp.eq.b64 _p856,_d1353,_d1348;@_p856 bra _L651;bra.uni _L653;_L651: ld.b64 _d163,[_d67];setp.eq.b64 _p860,_d163,0;@_p860 bra _L643;shr.u64 _d1371,_d161,18;cvt.u32.u64 _r261,_d1371;
 setp.eq.b32 _p862,_r257,_r261;mov.pred _p861,0;mov.b64 _d1563,0;mov.pred _p961,_p861;@_p862 bra _L654;and.b32 _r2057,_r256,1;setp.ne.b32 _p863,_r2057,0;@_p863 bra _L655;or.b32 _r2059,_r256,1;
-atom.acquire.gpu.global.cas.b32 _r2058,[_d163],_r256,_r2059;setp.ne.b32 _p864,_r2058,_r256;@_p864 bra _L655;ld.b64 _d1376,[_d163+24];add.s64 _d1372,_d1376,256;
+atom.acquire.gpu.global.cas.b32 _r2058,[_d163],_r256,_r2059;setp.ne.b32 _p864,_r2058,_r256;@_p864 bra _L655;ld.b64 _d1376,[_d163+24];add.s64 _d1372,_d1376,384;
 st.relaxed.sys.global.u32 [_d1372],_r2059;add.s64 _d1374,_d163,8;ld.relaxed.gpu.global.u64 _d1373,[_d1374];add.s64 _d1378,_d163,16;ld.relaxed.gpu.global.u64 _d1562,[_d1378];ld.b64 _d1375,[_d163+24];
 ld.acquire.sys.global.u64 _d1379,[_d1375];and.b64 _d1377,_d1373,281474976710656;setp.ne.b64 _p865,_d1377,0;@_p865 bra _L656;setp.eq.b64 _p866,_d1379,_d1373;mov.pred _p960,0;mov.b64 _d1563,0;
 @_p866 bra _L657;st.relaxed.gpu.global.u64 [_d1378],_d1379;mov.b64 _d1562,_d1379;_L656: cvt.u32.u64 _r2060,_d1562;cvt.u32.u64 _r2061,_d1373;sub.s32 _r2062,_r2060,_r2061;and.b32 _r2063,_r2062,65535;
@@ -875,11 +875,11 @@ and.b32 _r2073,_r2072,65535;min.u32 _r2074,_r2073,512;cvt.u64.u32 _d1381,_r2074;
 add.s64 _d1386,_d1373,_d1385;and.b64 _d1387,_d1386,65535;cvt.u64.u32 _d1388,_r2069;add.s64 _d1389,_d1380,_d1388;shl.b64 _d1390,_d1389,16;and.b64 _d1391,_d1390,4294901760;or.b64 _d1392,_d1391,_d1387;
 add.s64 _d1393,_d1384,_d1373;and.b64 _d1394,_d1393,281470681743360;or.b64 _d1395,_d1392,_d1394;setp.eq.b64 _p869,_d1395,_d1562;or.b64 _d1396,_d1395,281474976710656;selp.b64 _d1563,_d1395,_d1396,_p869;
 mov.pred _p960,-1;_L657: mov.pred _p961,-1;mov.b32 _r257,_r261;@_p960 bra _L654;mov.u64 _d1397,%%globaltimer;shr.u64 _d1400,_d1397,18;cvt.u32.u64 _r2075,_d1400;add.s64 _d1398,_d163,44;
-st.relaxed.gpu.global.u32 [_d1398],_r2075;ld.relaxed.gpu.global.u32 _r2076,[_d163];add.s32 _r2077,_r2076,1;ld.b64 _d1401,[_d163+24];add.s64 _d1399,_d1401,256;st.relaxed.sys.global.u32 [_d1399],_r2077;
+st.relaxed.gpu.global.u32 [_d1398],_r2075;ld.relaxed.gpu.global.u32 _r2076,[_d163];add.s32 _r2077,_r2076,1;ld.b64 _d1401,[_d163+24];add.s64 _d1399,_d1401,384;st.relaxed.sys.global.u32 [_d1399],_r2077;
 st.release.gpu.global.u32 [_d163],_r2077;_L655: ld.relaxed.gpu.global.u32 _r256,[_d163];mov.b32 _r257,_r261;mov.b64 _d1563,0;mov.pred _p961,_p861;_L654: not.pred _p870,_p961;@_p870 bra _L643;
 or.b64 _d1560,_d1563,-9223372036854775808;bra.uni _L642;_L640: cvt.u64.u32 _d1560,_r2339;_L642: setp.eq.b64 _p872,_d1556,0;@_p872 bra _L658;mov.u64 _d1404,%%globaltimer;shr.u64 _d1407,_d1404,18;
 cvt.u32.u64 _r2079,_d1407;add.s64 _d1405,_d1556,44;st.relaxed.gpu.global.u32 [_d1405],_r2079;ld.relaxed.gpu.global.u32 _r2080,[_d1556];add.s32 _r2081,_r2080,1;ld.b64 _d1408,[_d1556+24];
-add.s64 _d1406,_d1408,256;st.relaxed.sys.global.u32 [_d1406],_r2081;st.release.gpu.global.u32 [_d1556],_r2081;_L658: setp.gt.u64 _p873,_d1560,4611686018427387903;cvt.u32.u64 _r2187,_d1560;
+add.s64 _d1406,_d1408,384;st.relaxed.sys.global.u32 [_d1406],_r2081;st.release.gpu.global.u32 [_d1556],_r2081;_L658: setp.gt.u64 _p873,_d1560,4611686018427387903;cvt.u32.u64 _r2187,_d1560;
 @_p873 bra _L659;bra.uni _L660;_L659: and.b64 _d1411,_d1560,4611686018427387904;setp.eq.b64 _p874,_d1411,0;add.s64 _d1412,_d157,16;selp.b64 _d1413,_d67,_d1412,_p874;ld.b64 _d1474,[_d1413];
 add.s64 _d1410,_d1474,8;ld.relaxed.gpu.global.u64 _d1409,[_d1410];shr.u32 _r2082,_r2187,16;shr.u64 _d1414,_d1409,16;cvt.u32.u64 _r262,_d1414;sub.s32 _r2083,_r2082,_r262;and.b32 _r263,_r2083,65535;
 setp.eq.b32 _p875,_r263,0;@_p875 bra _L661;mov.b32 _r2340,0;bra.uni _L662;_L663: add.s32 _r2340,_r2340,1;setp.ne.b32 _p889,_r2340,_r263;@_p889 bra _L662;bra.uni _L661;_L662: .pragma "nounroll";
@@ -920,10 +920,10 @@ atom.relaxed.sys.global.cas.b64 _d1567,[_d176],_d173,_d172;bra.uni _L690;_L691: 
 mov.b64 _d1567,0;bra.uni _L690;_L693: st.relaxed.sys.global.u64 [_d176],_d172;mov.b64 _d1567,0;_L690: and.b64 _d1464,_d175,4294967288;or.b64 _d1465,_d174,_d1464;setp.eq.b64 _p905,_d1465,0;
 @_p905 bra _L683;st.relaxed.sys.global.u64 [_d1465],_d1567;bra.uni _L683;_L681: mov.u64 _d1466,%%globaltimer;shr.u64 _d1468,_d1466,18;cvt.u32.u64 _r2148,_d1468;add.s64 _d1467,_d1474,40;
 st.relaxed.gpu.global.u32 [_d1467],_r2148;st.relaxed.gpu.global.u64 [_d1410],_d164;and.b64 _d1469,_d1560,281474976710656;setp.ne.b64 _p907,_d1469,0;@_p907 bra _L623;fence.acq_rel.sys;
-ld.b64 _d1471,[_d1474+24];add.s64 _d1470,_d1471,128;st.relaxed.sys.global.u64 [_d1470],_d164;bra.uni _L623;_L643: setp.gt.u64 _p871,_d161,32000;@_p871 bra _L694;bra.uni _L622;_L694:
+ld.b64 _d1471,[_d1474+24];add.s64 _d1470,_d1471,256;st.relaxed.sys.global.u64 [_d1470],_d164;bra.uni _L623;_L643: setp.gt.u64 _p871,_d161,32000;@_p871 bra _L694;bra.uni _L622;_L694:
 shr.u64 _d1402,_d161,7;min.u64 _d1403,_d1402,4000;cvt.u32.u64 _r2078,_d1403;nanosleep.u32 _r2078;bra.uni _L622;_L649: ld.b64 _d1345,[_d157+16];setp.eq.b64 _p851,_d1345,0;mov.b64 _d1556,0;
 @_p851 bra _L650;ld.relaxed.gpu.global.u32 _r2040,[_d1345];and.b32 _r2038,_r2040,1;setp.ne.b32 _p852,_r2038,0;@_p852 bra _L650;or.b32 _r2041,_r2040,1;
-atom.acquire.gpu.global.cas.b32 _r2039,[_d1345],_r2040,_r2041;setp.ne.b32 _p853,_r2039,_r2040;@_p853 bra _L650;ld.b64 _d1347,[_d1345+24];add.s64 _d1346,_d1347,256;
+atom.acquire.gpu.global.cas.b32 _r2039,[_d1345],_r2040,_r2041;setp.ne.b32 _p853,_r2039,_r2040;@_p853 bra _L650;ld.b64 _d1347,[_d1345+24];add.s64 _d1346,_d1347,384;
 st.relaxed.sys.global.u32 [_d1346],_r2041;mov.b64 _d1556,_d1345;bra.uni _L650;_L653: st.relaxed.gpu.global.u64 [_d1352],_d1353;mov.b64 _d1561,_d1353;_L652: cvt.u32.u64 _r2042,_d1561;
 cvt.u32.u64 _r2043,_d1348;sub.s32 _r2044,_r2042,_r2043;and.b32 _r2045,_r2044,65535;min.u32 _r2046,_r2045,512;shr.u32 _r2047,_r2042,16;shr.u64 _d1354,_d1348,16;cvt.u32.u64 _r2048,_d1354;
 sub.s32 _r2049,_r2047,_r2048;and.b32 _r2050,_r2049,65535;min.u32 _r2051,_r2050,8;setp.lt.u32 _p857,_r2045,513;setp.lt.u32 _p858,_r2050,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2052},_d1561; }
@@ -1142,7 +1142,7 @@ fence.acq_rel.sys;_L142: shr.u32 _r632,_r630,8;prmt.b32 _r633,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d394;_L113: sub.s32 _r636,_r1806,_r51;mul.wide.u32 _d400,_r636,8;not.b64 _d401,_d400;mov.u32 _r635,%%lanemask_lt; shr.u32 _r635,_r635,31;cvt.u64.u32 _d402,_r635;
 or.b64 _d399,_d402,_d401;atom.release.gpu.global.add.u64 _d398,[_d1298],_d399;_L108: shr.u64 _d34,_d344,3;ld.b64 _d42,[_d1298+192];add.s64 _d43,_d1298,208;mov.b64 _d1301,0;mov.b32 _r73,1;
 mov.b32 _r72,0;mov.pred _p837,0;mov.u64 _d403,%%globaltimer;bra.uni _L143;_L144: mov.u64 _d543,%%globaltimer;shr.u64 _d547,_d543,18;cvt.u32.u64 _r769,_d547;add.s64 _d544,_d545,44;
-st.relaxed.gpu.global.u32 [_d544],_r769;ld.relaxed.gpu.global.u32 _r770,[_d545];add.s32 _r771,_r770,1;ld.b64 _d548,[_d545+24];add.s64 _d546,_d548,256;st.relaxed.sys.global.u32 [_d546],_r771;
+st.relaxed.gpu.global.u32 [_d544],_r769;ld.relaxed.gpu.global.u32 _r770,[_d545];add.s32 _r771,_r770,1;ld.b64 _d548,[_d545+24];add.s64 _d546,_d548,384;st.relaxed.sys.global.u32 [_d546],_r771;
 st.release.gpu.global.u32 [_d545],_r771;and.b64 _d549,_d1305,-9223090561878065152;setp.eq.b64 _p297,_d549,-9223090561878065152;selp.b32 _r73,_r771,1,_p297;mov.b64 _d1301,0;mov.b32 _r72,0;_L143:
 .pragma "nounroll";setp.ne.b32 _p204,_r1813,26;mov.b32 _r1816,_r1813;@_p204 bra _L145;ld.acquire.gpu.global.u64 _d1304,[_d341];setp.gt.u64 _p205,_d1304,4294967295;cvt.u32.u64 _r637,_d1304;
 sub.s32 _r1814,_r637,_r46;setp.gt.s32 _p206,_r1814,-1;or.pred _p207,_p205,_p206;@_p207 bra _L146;ld.b32 _r638,[_d1298+168];and.b32 _r74,_r638,1;setp.eq.b32 _p208,_r74,0;add.s64 _d411,_d1298,520;
@@ -1169,7 +1169,7 @@ selp.b32 _r657,0,_r655,_p838;st.relaxed.gpu.global.u32 [_d415],_r657;_L169: mov.
 ld.acquire.sys.global.u64 _d424,[_d421];and.b64 _d422,_d419,281474976710656;setp.ne.b64 _p244,_d422,0;@_p244 bra _L173;setp.eq.b64 _p245,_d424,_d419;@_p245 bra _L172;bra.uni _L174;_L172:
 ld.b64 _d49,[_d43];setp.eq.b64 _p249,_d49,0;@_p249 bra _L164;shr.u64 _d442,_d47,18;cvt.u32.u64 _r77,_d442;setp.eq.b32 _p251,_r72,_r77;mov.pred _p250,0;mov.b64 _d1308,0;mov.pred _p840,_p250;
 @_p251 bra _L175;and.b32 _r677,_r73,1;setp.ne.b32 _p252,_r677,0;@_p252 bra _L176;or.b32 _r679,_r73,1;atom.acquire.gpu.global.cas.b32 _r678,[_d49],_r73,_r679;setp.ne.b32 _p253,_r678,_r73;
-@_p253 bra _L176;ld.b64 _d447,[_d49+24];add.s64 _d443,_d447,256;st.relaxed.sys.global.u32 [_d443],_r679;add.s64 _d445,_d49,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d449,_d49,16;
+@_p253 bra _L176;ld.b64 _d447,[_d49+24];add.s64 _d443,_d447,384;st.relaxed.sys.global.u32 [_d443],_r679;add.s64 _d445,_d49,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d449,_d49,16;
 ld.relaxed.gpu.global.u64 _d1307,[_d449];ld.b64 _d446,[_d49+24];ld.acquire.sys.global.u64 _d450,[_d446];and.b64 _d448,_d444,281474976710656;setp.ne.b64 _p254,_d448,0;@_p254 bra _L177;
 setp.eq.b64 _p255,_d450,_d444;mov.pred _p839,0;mov.b64 _d1308,0;@_p255 bra _L178;st.relaxed.gpu.global.u64 [_d449],_d450;mov.b64 _d1307,_d450;_L177: cvt.u32.u64 _r680,_d1307;cvt.u32.u64 _r681,_d444;
 sub.s32 _r682,_r680,_r681;and.b32 _r683,_r682,65535;min.u32 _r684,_r683,512;shr.u32 _r685,_r680,16;shr.u64 _d451,_d444,16;cvt.u32.u64 _r686,_d451;sub.s32 _r687,_r685,_r686;and.b32 _r688,_r687,65535;
@@ -1178,10 +1178,10 @@ and.b32 _r693,_r692,65535;min.u32 _r694,_r693,512;cvt.u64.u32 _d452,_r694;shl.b6
 add.s64 _d457,_d444,_d456;and.b64 _d458,_d457,65535;cvt.u64.u32 _d459,_r689;add.s64 _d460,_d451,_d459;shl.b64 _d461,_d460,16;and.b64 _d462,_d461,4294901760;or.b64 _d463,_d462,_d458;
 add.s64 _d464,_d455,_d444;and.b64 _d465,_d464,281470681743360;or.b64 _d466,_d463,_d465;setp.eq.b64 _p258,_d466,_d1307;or.b64 _d467,_d466,281474976710656;selp.b64 _d1308,_d466,_d467,_p258;
 mov.pred _p839,-1;_L178: mov.pred _p840,-1;mov.b32 _r72,_r77;@_p839 bra _L175;mov.u64 _d468,%%globaltimer;shr.u64 _d471,_d468,18;cvt.u32.u64 _r695,_d471;add.s64 _d469,_d49,44;
-st.relaxed.gpu.global.u32 [_d469],_r695;ld.relaxed.gpu.global.u32 _r696,[_d49];add.s32 _r697,_r696,1;ld.b64 _d472,[_d49+24];add.s64 _d470,_d472,256;st.relaxed.sys.global.u32 [_d470],_r697;
+st.relaxed.gpu.global.u32 [_d469],_r695;ld.relaxed.gpu.global.u32 _r696,[_d49];add.s32 _r697,_r696,1;ld.b64 _d472,[_d49+24];add.s64 _d470,_d472,384;st.relaxed.sys.global.u32 [_d470],_r697;
 st.release.gpu.global.u32 [_d49],_r697;_L176: ld.relaxed.gpu.global.u32 _r73,[_d49];mov.b32 _r72,_r77;mov.b64 _d1308,0;mov.pred _p840,_p250;_L175: not.pred _p259,_p840;@_p259 bra _L164;
 or.b64 _d1305,_d1308,-9223372036854775808;bra.uni _L163;_L161: cvt.u64.u32 _d1305,_r1816;_L163: setp.eq.b64 _p261,_d1301,0;@_p261 bra _L179;mov.u64 _d475,%%globaltimer;shr.u64 _d478,_d475,18;
-cvt.u32.u64 _r699,_d478;add.s64 _d476,_d1301,44;st.relaxed.gpu.global.u32 [_d476],_r699;ld.relaxed.gpu.global.u32 _r700,[_d1301];add.s32 _r701,_r700,1;ld.b64 _d479,[_d1301+24];add.s64 _d477,_d479,256;
+cvt.u32.u64 _r699,_d478;add.s64 _d476,_d1301,44;st.relaxed.gpu.global.u32 [_d476],_r699;ld.relaxed.gpu.global.u32 _r700,[_d1301];add.s32 _r701,_r700,1;ld.b64 _d479,[_d1301+24];add.s64 _d477,_d479,384;
 st.relaxed.sys.global.u32 [_d477],_r701;st.release.gpu.global.u32 [_d1301],_r701;_L179: setp.gt.u64 _p262,_d1305,4611686018427387903;@_p262 bra _L180;bra.uni _L181;_L180:
 and.b64 _d482,_d1305,4611686018427387904;setp.eq.b64 _p263,_d482,0;add.s64 _d483,_d42,16;selp.b64 _d484,_d43,_d483,_p263;ld.b64 _d545,[_d484];add.s64 _d481,_d545,8;
 ld.relaxed.gpu.global.u64 _d480,[_d481];cvt.u32.u64 _r78,_d1305;shr.u32 _r702,_r78,16;shr.u64 _d485,_d480,16;cvt.u32.u64 _r79,_d485;sub.s32 _r703,_r702,_r79;and.b32 _r80,_r703,65535;
@@ -1221,10 +1221,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1312,0;bra.uni _L211;_L212: atom
 atom.relaxed.sys.global.cas.b64 _d1312,[_d62],_d59,_d58;bra.uni _L211;_L214: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1312,0;_L211: and.b64 _d535,_d61,4294967288;or.b64 _d536,_d60,_d535;
 setp.eq.b64 _p294,_d536,0;@_p294 bra _L204;st.relaxed.sys.global.u64 [_d536],_d1312;bra.uni _L204;_L202: mov.u64 _d537,%%globaltimer;shr.u64 _d539,_d537,18;cvt.u32.u64 _r768,_d539;
 add.s64 _d538,_d545,40;st.relaxed.gpu.global.u32 [_d538],_r768;st.relaxed.gpu.global.u64 [_d481],_d50;and.b64 _d540,_d1305,281474976710656;setp.ne.b64 _p296,_d540,0;@_p296 bra _L144;fence.acq_rel.sys;
-ld.b64 _d542,[_d545+24];add.s64 _d541,_d542,128;st.relaxed.sys.global.u64 [_d541],_d50;bra.uni _L144;_L164: setp.gt.u64 _p260,_d47,32000;@_p260 bra _L215;bra.uni _L143;_L215: shr.u64 _d473,_d47,7;
+ld.b64 _d542,[_d545+24];add.s64 _d541,_d542,256;st.relaxed.sys.global.u64 [_d541],_d50;bra.uni _L144;_L164: setp.gt.u64 _p260,_d47,32000;@_p260 bra _L215;bra.uni _L143;_L215: shr.u64 _d473,_d47,7;
 min.u64 _d474,_d473,4000;cvt.u32.u64 _r698,_d474;nanosleep.u32 _r698;bra.uni _L143;_L170: ld.b64 _d416,[_d42+16];setp.eq.b64 _p240,_d416,0;mov.b64 _d1301,0;@_p240 bra _L171;
 ld.relaxed.gpu.global.u32 _r660,[_d416];and.b32 _r658,_r660,1;setp.ne.b32 _p241,_r658,0;@_p241 bra _L171;or.b32 _r661,_r660,1;atom.acquire.gpu.global.cas.b32 _r659,[_d416],_r660,_r661;
-setp.ne.b32 _p242,_r659,_r660;@_p242 bra _L171;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,256;st.relaxed.sys.global.u32 [_d417],_r661;mov.b64 _d1301,_d416;bra.uni _L171;_L174:
+setp.ne.b32 _p242,_r659,_r660;@_p242 bra _L171;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,384;st.relaxed.sys.global.u32 [_d417],_r661;mov.b64 _d1301,_d416;bra.uni _L171;_L174:
 st.relaxed.gpu.global.u64 [_d423],_d424;mov.b64 _d1306,_d424;_L173: cvt.u32.u64 _r662,_d1306;cvt.u32.u64 _r663,_d419;sub.s32 _r664,_r662,_r663;and.b32 _r665,_r664,65535;min.u32 _r666,_r665,512;
 shr.u32 _r667,_r662,16;shr.u64 _d425,_d419,16;cvt.u32.u64 _r668,_d425;sub.s32 _r669,_r667,_r668;and.b32 _r670,_r669,65535;min.u32 _r671,_r670,8;setp.lt.u32 _p246,_r665,513;setp.lt.u32 _p247,_r670,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r672},_d1306; }{ .reg .b32 tmp; mov.b64 {tmp,_r673},_d419; }sub.s32 _r674,_r672,_r673;and.b32 _r675,_r674,65535;min.u32 _r676,_r675,512;cvt.u64.u32 _d426,_r676;
@@ -1248,7 +1248,7 @@ setp.eq.b64 _p16,_d177,0;add.s64 _d186,_d177,_d167;selp.b64 _d4,0,_d186,_p16;@_p
 mov.b32 _r94,_r784;mov.b32 _r1831,_r784;bra.uni _L233;_L234: and.b32 _r922,_r1831,8;setp.eq.b32 _p400,_r922,0;mov.b32 _r1846,6;@_p400 bra _L233;bra.uni _L235;_L233: .pragma "nounroll";
 mov.b32 _r90,_r1831;ld.b64 _d65,[_d3+192];ld.b64 _d560,[_d65];shr.u64 _d66,_d560,3;add.s64 _d67,_d3,208;mov.b64 _d1314,0;mov.b32 _r92,1;mov.pred _p841,0;mov.u64 _d559,%%globaltimer;
 mov.b32 _r1832,_r94;mov.b32 _r91,_r784;bra.uni _L236;_L237: mov.u64 _d695,%%globaltimer;shr.u64 _d699,_d695,18;cvt.u32.u64 _r910,_d699;add.s64 _d696,_d697,44;st.relaxed.gpu.global.u32 [_d696],_r910;
-ld.relaxed.gpu.global.u32 _r911,[_d697];add.s32 _r912,_r911,1;ld.b64 _d700,[_d697+24];add.s64 _d698,_d700,256;st.relaxed.sys.global.u32 [_d698],_r912;st.release.gpu.global.u32 [_d697],_r912;
+ld.relaxed.gpu.global.u32 _r911,[_d697];add.s32 _r912,_r911,1;ld.b64 _d700,[_d697+24];add.s64 _d698,_d700,384;st.relaxed.sys.global.u32 [_d698],_r912;st.release.gpu.global.u32 [_d697],_r912;
 and.b64 _d701,_d1315,-9223090561878065152;setp.eq.b64 _p392,_d701,-9223090561878065152;selp.b32 _r92,_r912,1,_p392;mov.b64 _d1314,0;mov.b32 _r91,0;mov.b32 _r1832,_r94;_L236: .pragma "nounroll";
 add.s64 _d562,_d3,384;ld.relaxed.gpu.global.u64 _d561,[_d562];{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d561; }setp.gt.u64 _p316,_d561,111669149695;selp.b32 _r93,24,_r785,_p316;setp.eq.b32 _p317,_r93,0;
 @_p317 bra _L238;mov.b32 _r1833,7;setp.eq.b32 _p318,_r93,10;@_p318 bra _L239;setp.ne.b32 _p319,_r93,6;@_p319 bra _L240;bra.uni _L239;_L240: mov.b32 _r1833,_r93;bra.uni _L239;_L238: mov.b32 _r1833,26;
@@ -1265,7 +1265,7 @@ selp.b32 _r798,0,_r796,_p842;st.relaxed.gpu.global.u32 [_d567],_r798;_L253: mov.
 ld.acquire.sys.global.u64 _d576,[_d573];and.b64 _d574,_d571,281474976710656;setp.ne.b64 _p339,_d574,0;@_p339 bra _L257;setp.eq.b64 _p340,_d576,_d571;@_p340 bra _L256;bra.uni _L258;_L256:
 ld.b64 _d70,[_d67];setp.eq.b64 _p344,_d70,0;@_p344 bra _L248;shr.u64 _d594,_d68,18;cvt.u32.u64 _r95,_d594;setp.eq.b32 _p346,_r91,_r95;mov.pred _p345,0;mov.b64 _d1318,0;mov.pred _p844,_p345;
 @_p346 bra _L259;and.b32 _r818,_r92,1;setp.ne.b32 _p347,_r818,0;@_p347 bra _L260;or.b32 _r820,_r92,1;atom.acquire.gpu.global.cas.b32 _r819,[_d70],_r92,_r820;setp.ne.b32 _p348,_r819,_r92;
-@_p348 bra _L260;ld.b64 _d599,[_d70+24];add.s64 _d595,_d599,256;st.relaxed.sys.global.u32 [_d595],_r820;add.s64 _d597,_d70,8;ld.relaxed.gpu.global.u64 _d596,[_d597];add.s64 _d601,_d70,16;
+@_p348 bra _L260;ld.b64 _d599,[_d70+24];add.s64 _d595,_d599,384;st.relaxed.sys.global.u32 [_d595],_r820;add.s64 _d597,_d70,8;ld.relaxed.gpu.global.u64 _d596,[_d597];add.s64 _d601,_d70,16;
 ld.relaxed.gpu.global.u64 _d1317,[_d601];ld.b64 _d598,[_d70+24];ld.acquire.sys.global.u64 _d602,[_d598];and.b64 _d600,_d596,281474976710656;setp.ne.b64 _p349,_d600,0;@_p349 bra _L261;
 setp.eq.b64 _p350,_d602,_d596;mov.pred _p843,0;mov.b64 _d1318,0;@_p350 bra _L262;st.relaxed.gpu.global.u64 [_d601],_d602;mov.b64 _d1317,_d602;_L261: cvt.u32.u64 _r821,_d1317;cvt.u32.u64 _r822,_d596;
 sub.s32 _r823,_r821,_r822;and.b32 _r824,_r823,65535;min.u32 _r825,_r824,512;shr.u32 _r826,_r821,16;shr.u64 _d603,_d596,16;cvt.u32.u64 _r827,_d603;sub.s32 _r828,_r826,_r827;and.b32 _r829,_r828,65535;
@@ -1274,10 +1274,10 @@ and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;cvt.u64.u32 _d604,_r835;shl.b6
 add.s64 _d609,_d596,_d608;and.b64 _d610,_d609,65535;cvt.u64.u32 _d611,_r830;add.s64 _d612,_d603,_d611;shl.b64 _d613,_d612,16;and.b64 _d614,_d613,4294901760;or.b64 _d615,_d614,_d610;
 add.s64 _d616,_d607,_d596;and.b64 _d617,_d616,281470681743360;or.b64 _d618,_d615,_d617;setp.eq.b64 _p353,_d618,_d1317;or.b64 _d619,_d618,281474976710656;selp.b64 _d1318,_d618,_d619,_p353;
 mov.pred _p843,-1;_L262: mov.pred _p844,-1;mov.b32 _r91,_r95;@_p843 bra _L259;mov.u64 _d620,%%globaltimer;shr.u64 _d623,_d620,18;cvt.u32.u64 _r836,_d623;add.s64 _d621,_d70,44;
-st.relaxed.gpu.global.u32 [_d621],_r836;ld.relaxed.gpu.global.u32 _r837,[_d70];add.s32 _r838,_r837,1;ld.b64 _d624,[_d70+24];add.s64 _d622,_d624,256;st.relaxed.sys.global.u32 [_d622],_r838;
+st.relaxed.gpu.global.u32 [_d621],_r836;ld.relaxed.gpu.global.u32 _r837,[_d70];add.s32 _r838,_r837,1;ld.b64 _d624,[_d70+24];add.s64 _d622,_d624,384;st.relaxed.sys.global.u32 [_d622],_r838;
 st.release.gpu.global.u32 [_d70],_r838;_L260: ld.relaxed.gpu.global.u32 _r92,[_d70];mov.b32 _r91,_r95;mov.b64 _d1318,0;mov.pred _p844,_p345;_L259: not.pred _p354,_p844;@_p354 bra _L248;
 or.b64 _d1315,_d1318,-9223372036854775808;bra.uni _L247;_L245: cvt.u64.u32 _d1315,_r1833;_L247: setp.eq.b64 _p356,_d1314,0;@_p356 bra _L263;mov.u64 _d627,%%globaltimer;shr.u64 _d630,_d627,18;
-cvt.u32.u64 _r840,_d630;add.s64 _d628,_d1314,44;st.relaxed.gpu.global.u32 [_d628],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1314];add.s32 _r842,_r841,1;ld.b64 _d631,[_d1314+24];add.s64 _d629,_d631,256;
+cvt.u32.u64 _r840,_d630;add.s64 _d628,_d1314,44;st.relaxed.gpu.global.u32 [_d628],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1314];add.s32 _r842,_r841,1;ld.b64 _d631,[_d1314+24];add.s64 _d629,_d631,384;
 st.relaxed.sys.global.u32 [_d629],_r842;st.release.gpu.global.u32 [_d1314],_r842;_L263: setp.gt.u64 _p357,_d1315,4611686018427387903;@_p357 bra _L264;bra.uni _L265;_L264:
 and.b64 _d634,_d1315,4611686018427387904;setp.eq.b64 _p358,_d634,0;add.s64 _d635,_d65,16;selp.b64 _d636,_d67,_d635,_p358;ld.b64 _d697,[_d636];add.s64 _d633,_d697,8;
 ld.relaxed.gpu.global.u64 _d632,[_d633];cvt.u32.u64 _r96,_d1315;shr.u32 _r843,_r96,16;shr.u64 _d637,_d632,16;cvt.u32.u64 _r97,_d637;sub.s32 _r844,_r843,_r97;and.b32 _r98,_r844,65535;
@@ -1316,11 +1316,11 @@ bra.uni _L295;_L291: @_p829 bra _L296;setp.eq.b16 _p387,_s4,1;@_p387 bra _L297;b
 atom.relaxed.sys.global.cas.b64 _d1322,[_d83],_d80,_d79;bra.uni _L295;_L296: atom.relaxed.gpu.global.cas.b64 _d1322,[_d83],_d80,_d79;bra.uni _L295;_L294: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1322,0;bra.uni _L295;_L298: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1322,0;_L295: and.b64 _d687,_d82,4294967288;or.b64 _d688,_d81,_d687;setp.eq.b64 _p389,_d688,0;@_p389 bra _L288;
 st.relaxed.sys.global.u64 [_d688],_d1322;bra.uni _L288;_L286: mov.u64 _d689,%%globaltimer;shr.u64 _d691,_d689,18;cvt.u32.u64 _r909,_d691;add.s64 _d690,_d697,40;st.relaxed.gpu.global.u32 [_d690],_r909;
-st.relaxed.gpu.global.u64 [_d633],_d71;and.b64 _d692,_d1315,281474976710656;setp.ne.b64 _p391,_d692,0;@_p391 bra _L237;fence.acq_rel.sys;ld.b64 _d694,[_d697+24];add.s64 _d693,_d694,128;
+st.relaxed.gpu.global.u64 [_d633],_d71;and.b64 _d692,_d1315,281474976710656;setp.ne.b64 _p391,_d692,0;@_p391 bra _L237;fence.acq_rel.sys;ld.b64 _d694,[_d697+24];add.s64 _d693,_d694,256;
 st.relaxed.sys.global.u64 [_d693],_d71;bra.uni _L237;_L248: setp.gt.u64 _p355,_d68,32000;mov.b32 _r1832,_r94;@_p355 bra _L299;bra.uni _L236;_L299: shr.u64 _d625,_d68,7;min.u64 _d626,_d625,4000;
 cvt.u32.u64 _r839,_d626;nanosleep.u32 _r839;mov.b32 _r1832,_r94;bra.uni _L236;_L254: ld.b64 _d568,[_d65+16];setp.eq.b64 _p335,_d568,0;mov.b64 _d1314,0;@_p335 bra _L255;
 ld.relaxed.gpu.global.u32 _r801,[_d568];and.b32 _r799,_r801,1;setp.ne.b32 _p336,_r799,0;@_p336 bra _L255;or.b32 _r802,_r801,1;atom.acquire.gpu.global.cas.b32 _r800,[_d568],_r801,_r802;
-setp.ne.b32 _p337,_r800,_r801;@_p337 bra _L255;ld.b64 _d570,[_d568+24];add.s64 _d569,_d570,256;st.relaxed.sys.global.u32 [_d569],_r802;mov.b64 _d1314,_d568;bra.uni _L255;_L258:
+setp.ne.b32 _p337,_r800,_r801;@_p337 bra _L255;ld.b64 _d570,[_d568+24];add.s64 _d569,_d570,384;st.relaxed.sys.global.u32 [_d569],_r802;mov.b64 _d1314,_d568;bra.uni _L255;_L258:
 st.relaxed.gpu.global.u64 [_d575],_d576;mov.b64 _d1316,_d576;_L257: cvt.u32.u64 _r803,_d1316;cvt.u32.u64 _r804,_d571;sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;min.u32 _r807,_r806,512;
 shr.u32 _r808,_r803,16;shr.u64 _d577,_d571,16;cvt.u32.u64 _r809,_d577;sub.s32 _r810,_r808,_r809;and.b32 _r811,_r810,65535;min.u32 _r812,_r811,8;setp.lt.u32 _p341,_r806,513;setp.lt.u32 _p342,_r811,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r813},_d1316; }{ .reg .b32 tmp; mov.b64 {tmp,_r814},_d571; }sub.s32 _r815,_r813,_r814;and.b32 _r816,_r815,65535;min.u32 _r817,_r816,512;cvt.u64.u32 _d578,_r817;
@@ -1397,7 +1397,7 @@ bra.uni _L350;_L349: fence.acq_rel.sys;_L350: shr.u32 _r1075,_r1073,8;prmt.b32 _
 or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d97],_d780;_L321: sub.s32 _r1078,_r1856,_r117;mul.wide.u32 _d786,_r1078,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d88;
 atom.release.gpu.global.add.u64 _d784,[_d3],_d785;_L316: shr.u64 _d94,_d730,3;ld.b64 _d102,[_d3+192];mov.b64 _d1327,0;mov.b32 _r139,1;mov.b32 _r138,0;mov.pred _p846,0;mov.u64 _d788,%%globaltimer;
 bra.uni _L351;_L352: mov.u64 _d927,%%globaltimer;shr.u64 _d931,_d927,18;cvt.u32.u64 _r1211,_d931;add.s64 _d928,_d929,44;st.relaxed.gpu.global.u32 [_d928],_r1211;
-ld.relaxed.gpu.global.u32 _r1212,[_d929];add.s32 _r1213,_r1212,1;ld.b64 _d932,[_d929+24];add.s64 _d930,_d932,256;st.relaxed.sys.global.u32 [_d930],_r1213;st.release.gpu.global.u32 [_d929],_r1213;
+ld.relaxed.gpu.global.u32 _r1212,[_d929];add.s32 _r1213,_r1212,1;ld.b64 _d932,[_d929+24];add.s64 _d930,_d932,384;st.relaxed.sys.global.u32 [_d930],_r1213;st.release.gpu.global.u32 [_d929],_r1213;
 and.b64 _d933,_d1331,-9223090561878065152;setp.eq.b64 _p559,_d933,-9223090561878065152;selp.b32 _r139,_r1213,1,_p559;mov.b64 _d1327,0;mov.b32 _r138,0;_L351: .pragma "nounroll";
 setp.ne.b32 _p466,_r1863,26;mov.b32 _r1866,_r1863;@_p466 bra _L353;ld.acquire.gpu.global.u64 _d1330,[_d562];setp.gt.u64 _p467,_d1330,4294967295;cvt.u32.u64 _r1079,_d1330;sub.s32 _r1864,_r1079,_r111;
 setp.gt.s32 _p468,_r1864,-1;or.pred _p469,_p467,_p468;@_p469 bra _L354;ld.b32 _r1080,[_d3+168];and.b32 _r140,_r1080,1;setp.eq.b32 _p470,_r140,0;@_p470 bra _L355;bra.uni _L356;_L355:
@@ -1424,7 +1424,7 @@ selp.b32 _r1099,0,_r1097,_p847;st.relaxed.gpu.global.u32 [_d799],_r1099;_L377: m
 ld.acquire.sys.global.u64 _d808,[_d805];and.b64 _d806,_d803,281474976710656;setp.ne.b64 _p506,_d806,0;@_p506 bra _L381;setp.eq.b64 _p507,_d808,_d803;@_p507 bra _L380;bra.uni _L382;_L380:
 ld.b64 _d108,[_d67];setp.eq.b64 _p511,_d108,0;@_p511 bra _L372;shr.u64 _d826,_d106,18;cvt.u32.u64 _r143,_d826;setp.eq.b32 _p513,_r138,_r143;mov.pred _p512,0;mov.b64 _d1334,0;mov.pred _p849,_p512;
 @_p513 bra _L383;and.b32 _r1119,_r139,1;setp.ne.b32 _p514,_r1119,0;@_p514 bra _L384;or.b32 _r1121,_r139,1;atom.acquire.gpu.global.cas.b32 _r1120,[_d108],_r139,_r1121;setp.ne.b32 _p515,_r1120,_r139;
-@_p515 bra _L384;ld.b64 _d831,[_d108+24];add.s64 _d827,_d831,256;st.relaxed.sys.global.u32 [_d827],_r1121;add.s64 _d829,_d108,8;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s64 _d833,_d108,16;
+@_p515 bra _L384;ld.b64 _d831,[_d108+24];add.s64 _d827,_d831,384;st.relaxed.sys.global.u32 [_d827],_r1121;add.s64 _d829,_d108,8;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s64 _d833,_d108,16;
 ld.relaxed.gpu.global.u64 _d1333,[_d833];ld.b64 _d830,[_d108+24];ld.acquire.sys.global.u64 _d834,[_d830];and.b64 _d832,_d828,281474976710656;setp.ne.b64 _p516,_d832,0;@_p516 bra _L385;
 setp.eq.b64 _p517,_d834,_d828;mov.pred _p848,0;mov.b64 _d1334,0;@_p517 bra _L386;st.relaxed.gpu.global.u64 [_d833],_d834;mov.b64 _d1333,_d834;_L385: cvt.u32.u64 _r1122,_d1333;cvt.u32.u64 _r1123,_d828;
 sub.s32 _r1124,_r1122,_r1123;and.b32 _r1125,_r1124,65535;min.u32 _r1126,_r1125,512;shr.u32 _r1127,_r1122,16;shr.u64 _d835,_d828,16;cvt.u32.u64 _r1128,_d835;sub.s32 _r1129,_r1127,_r1128;
@@ -1434,10 +1434,10 @@ selp.b64 _d838,_d837,0,_p519;selp.b64 _d839,_d838,0,_p518;cvt.u64.u32 _d840,_r11
 shl.b64 _d845,_d844,16;and.b64 _d846,_d845,4294901760;or.b64 _d847,_d846,_d842;add.s64 _d848,_d839,_d828;and.b64 _d849,_d848,281470681743360;or.b64 _d850,_d847,_d849;setp.eq.b64 _p520,_d850,_d1333;
 or.b64 _d851,_d850,281474976710656;selp.b64 _d1334,_d850,_d851,_p520;mov.pred _p848,-1;_L386: mov.pred _p849,-1;mov.b32 _r138,_r143;@_p848 bra _L383;mov.u64 _d852,%%globaltimer;shr.u64 _d855,_d852,18;
 cvt.u32.u64 _r1137,_d855;add.s64 _d853,_d108,44;st.relaxed.gpu.global.u32 [_d853],_r1137;ld.relaxed.gpu.global.u32 _r1138,[_d108];add.s32 _r1139,_r1138,1;ld.b64 _d856,[_d108+24];
-add.s64 _d854,_d856,256;st.relaxed.sys.global.u32 [_d854],_r1139;st.release.gpu.global.u32 [_d108],_r1139;_L384: ld.relaxed.gpu.global.u32 _r139,[_d108];mov.b32 _r138,_r143;mov.b64 _d1334,0;
+add.s64 _d854,_d856,384;st.relaxed.sys.global.u32 [_d854],_r1139;st.release.gpu.global.u32 [_d108],_r1139;_L384: ld.relaxed.gpu.global.u32 _r139,[_d108];mov.b32 _r138,_r143;mov.b64 _d1334,0;
 mov.pred _p849,_p512;_L383: not.pred _p521,_p849;@_p521 bra _L372;or.b64 _d1331,_d1334,-9223372036854775808;bra.uni _L371;_L369: cvt.u64.u32 _d1331,_r1866;_L371: setp.eq.b64 _p523,_d1327,0;
 @_p523 bra _L387;mov.u64 _d859,%%globaltimer;shr.u64 _d862,_d859,18;cvt.u32.u64 _r1141,_d862;add.s64 _d860,_d1327,44;st.relaxed.gpu.global.u32 [_d860],_r1141;ld.relaxed.gpu.global.u32 _r1142,[_d1327];
-add.s32 _r1143,_r1142,1;ld.b64 _d863,[_d1327+24];add.s64 _d861,_d863,256;st.relaxed.sys.global.u32 [_d861],_r1143;st.release.gpu.global.u32 [_d1327],_r1143;_L387:
+add.s32 _r1143,_r1142,1;ld.b64 _d863,[_d1327+24];add.s64 _d861,_d863,384;st.relaxed.sys.global.u32 [_d861],_r1143;st.release.gpu.global.u32 [_d1327],_r1143;_L387:
 setp.gt.u64 _p524,_d1331,4611686018427387903;cvt.u32.u64 _r1774,_d1331;@_p524 bra _L388;bra.uni _L389;_L388: and.b64 _d866,_d1331,4611686018427387904;setp.eq.b64 _p525,_d866,0;add.s64 _d867,_d102,16;
 selp.b64 _d868,_d67,_d867,_p525;ld.b64 _d929,[_d868];add.s64 _d865,_d929,8;ld.relaxed.gpu.global.u64 _d864,[_d865];shr.u32 _r1144,_r1774,16;shr.u64 _d869,_d864,16;cvt.u32.u64 _r144,_d869;
 sub.s32 _r1145,_r1144,_r144;and.b32 _r145,_r1145,65535;setp.eq.b32 _p526,_r145,0;@_p526 bra _L390;mov.b32 _r1867,0;bra.uni _L391;_L392: add.s32 _r1867,_r1867,1;setp.ne.b32 _p540,_r1867,_r145;
@@ -1477,10 +1477,10 @@ atom.relaxed.gpu.global.add.u64 _d1338,[_d121],_d117;bra.uni _L419;_L416: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1338,[_d121],_d118,_d117;bra.uni _L419;_L418: st.relaxed.sys.global.u64 [_d121],_d117;mov.b64 _d1338,0;bra.uni _L419;_L422: st.relaxed.sys.global.u64 [_d121],_d117;
 mov.b64 _d1338,0;_L419: and.b64 _d919,_d120,4294967288;or.b64 _d920,_d119,_d919;setp.eq.b64 _p556,_d920,0;@_p556 bra _L412;st.relaxed.sys.global.u64 [_d920],_d1338;bra.uni _L412;_L410:
 mov.u64 _d921,%%globaltimer;shr.u64 _d923,_d921,18;cvt.u32.u64 _r1210,_d923;add.s64 _d922,_d929,40;st.relaxed.gpu.global.u32 [_d922],_r1210;st.relaxed.gpu.global.u64 [_d865],_d109;
-and.b64 _d924,_d1331,281474976710656;setp.ne.b64 _p558,_d924,0;@_p558 bra _L352;fence.acq_rel.sys;ld.b64 _d926,[_d929+24];add.s64 _d925,_d926,128;st.relaxed.sys.global.u64 [_d925],_d109;bra.uni _L352;
+and.b64 _d924,_d1331,281474976710656;setp.ne.b64 _p558,_d924,0;@_p558 bra _L352;fence.acq_rel.sys;ld.b64 _d926,[_d929+24];add.s64 _d925,_d926,256;st.relaxed.sys.global.u64 [_d925],_d109;bra.uni _L352;
 _L372: setp.gt.u64 _p522,_d106,32000;@_p522 bra _L423;bra.uni _L351;_L423: shr.u64 _d857,_d106,7;min.u64 _d858,_d857,4000;cvt.u32.u64 _r1140,_d858;nanosleep.u32 _r1140;bra.uni _L351;_L378:
 ld.b64 _d800,[_d102+16];setp.eq.b64 _p502,_d800,0;mov.b64 _d1327,0;@_p502 bra _L379;ld.relaxed.gpu.global.u32 _r1102,[_d800];and.b32 _r1100,_r1102,1;setp.ne.b32 _p503,_r1100,0;@_p503 bra _L379;
-or.b32 _r1103,_r1102,1;atom.acquire.gpu.global.cas.b32 _r1101,[_d800],_r1102,_r1103;setp.ne.b32 _p504,_r1101,_r1102;@_p504 bra _L379;ld.b64 _d802,[_d800+24];add.s64 _d801,_d802,256;
+or.b32 _r1103,_r1102,1;atom.acquire.gpu.global.cas.b32 _r1101,[_d800],_r1102,_r1103;setp.ne.b32 _p504,_r1101,_r1102;@_p504 bra _L379;ld.b64 _d802,[_d800+24];add.s64 _d801,_d802,384;
 st.relaxed.sys.global.u32 [_d801],_r1103;mov.b64 _d1327,_d800;bra.uni _L379;_L382: st.relaxed.gpu.global.u64 [_d807],_d808;mov.b64 _d1332,_d808;_L381: cvt.u32.u64 _r1104,_d1332;
 cvt.u32.u64 _r1105,_d803;sub.s32 _r1106,_r1104,_r1105;and.b32 _r1107,_r1106,65535;min.u32 _r1108,_r1107,512;shr.u32 _r1109,_r1104,16;shr.u64 _d809,_d803,16;cvt.u32.u64 _r1110,_d809;
 sub.s32 _r1111,_r1109,_r1110;and.b32 _r1112,_r1111,65535;min.u32 _r1113,_r1112,8;setp.lt.u32 _p508,_r1107,513;setp.lt.u32 _p509,_r1112,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1114},_d1332; }
@@ -1647,7 +1647,7 @@ bra.uni _L536;_L535: fence.acq_rel.sys;_L536: shr.u32 _r1601,_r1599,8;prmt.b32 _
 cvt.u64.u32 _d1120,_r1601;or.b64 _d1117,_d1119,_d1120;st.mmio.relaxed.sys.global.u64 [_d139],_d1117;_L507: sub.s32 _r1604,_r1904,_r189;mul.wide.u32 _d1123,_r1604,8;not.b64 _d1124,_d1123;
 or.b64 _d1122,_d1124,_d88;atom.release.gpu.global.add.u64 _d1121,[_d3],_d1122;_L502: shr.u64 _d136,_d1067,3;ld.b64 _d144,[_d3+192];mov.b64 _d1345,0;mov.pred _p852,0;mov.b32 _r211,1;mov.b32 _r210,0;
 mov.u64 _d1125,%%globaltimer;bra.uni _L537;_L538: mov.u64 _d1264,%%globaltimer;shr.u64 _d1268,_d1264,18;cvt.u32.u64 _r1737,_d1268;add.s64 _d1265,_d1266,44;st.relaxed.gpu.global.u32 [_d1265],_r1737;
-ld.relaxed.gpu.global.u32 _r1738,[_d1266];add.s32 _r1739,_r1738,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,256;st.relaxed.sys.global.u32 [_d1267],_r1739;
+ld.relaxed.gpu.global.u32 _r1738,[_d1266];add.s32 _r1739,_r1738,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,384;st.relaxed.sys.global.u32 [_d1267],_r1739;
 st.release.gpu.global.u32 [_d1266],_r1739;and.b64 _d1270,_d1349,-9223090561878065152;setp.eq.b64 _p807,_d1270,-9223090561878065152;selp.b32 _r211,_r1739,1,_p807;mov.b64 _d1345,0;mov.b32 _r210,0;_L537:
 .pragma "nounroll";setp.ne.b32 _p714,_r1911,26;mov.b32 _r1914,_r1911;@_p714 bra _L539;ld.acquire.gpu.global.u64 _d1348,[_d562];setp.gt.u64 _p715,_d1348,4294967295;cvt.u32.u64 _r1605,_d1348;
 sub.s32 _r1912,_r1605,_r1830;setp.gt.s32 _p716,_r1912,-1;or.pred _p717,_p715,_p716;@_p717 bra _L540;ld.b32 _r1606,[_d3+168];and.b32 _r212,_r1606,1;setp.eq.b32 _p718,_r212,0;@_p718 bra _L541;
@@ -1674,7 +1674,7 @@ setp.eq.b64 _p753,_d1345,0;@_p753 bra _L566;add.s64 _d1141,_d1345,8;ld.relaxed.g
 ld.b64 _d1142,[_d1345+24];ld.acquire.sys.global.u64 _d1145,[_d1142];and.b64 _d1143,_d1140,281474976710656;setp.ne.b64 _p754,_d1143,0;@_p754 bra _L567;setp.eq.b64 _p755,_d1145,_d1140;@_p755 bra _L566;
 bra.uni _L568;_L566: ld.b64 _d150,[_d67];setp.eq.b64 _p759,_d150,0;@_p759 bra _L558;shr.u64 _d1163,_d148,18;cvt.u32.u64 _r215,_d1163;setp.eq.b32 _p761,_r210,_r215;mov.pred _p760,0;mov.b64 _d1352,0;
 mov.pred _p855,_p760;@_p761 bra _L569;and.b32 _r1645,_r211,1;setp.ne.b32 _p762,_r1645,0;@_p762 bra _L570;or.b32 _r1647,_r211,1;atom.acquire.gpu.global.cas.b32 _r1646,[_d150],_r211,_r1647;
-setp.ne.b32 _p763,_r1646,_r211;@_p763 bra _L570;ld.b64 _d1168,[_d150+24];add.s64 _d1164,_d1168,256;st.relaxed.sys.global.u32 [_d1164],_r1647;add.s64 _d1166,_d150,8;
+setp.ne.b32 _p763,_r1646,_r211;@_p763 bra _L570;ld.b64 _d1168,[_d150+24];add.s64 _d1164,_d1168,384;st.relaxed.sys.global.u32 [_d1164],_r1647;add.s64 _d1166,_d150,8;
 ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s64 _d1170,_d150,16;ld.relaxed.gpu.global.u64 _d1351,[_d1170];ld.b64 _d1167,[_d150+24];ld.acquire.sys.global.u64 _d1171,[_d1167];
 and.b64 _d1169,_d1165,281474976710656;setp.ne.b64 _p764,_d1169,0;@_p764 bra _L571;setp.eq.b64 _p765,_d1171,_d1165;mov.pred _p854,0;mov.b64 _d1352,0;@_p765 bra _L572;
 st.relaxed.gpu.global.u64 [_d1170],_d1171;mov.b64 _d1351,_d1171;_L571: cvt.u32.u64 _r1648,_d1351;cvt.u32.u64 _r1649,_d1165;sub.s32 _r1650,_r1648,_r1649;and.b32 _r1651,_r1650,65535;
@@ -1684,11 +1684,11 @@ and.b32 _r1661,_r1660,65535;min.u32 _r1662,_r1661,512;cvt.u64.u32 _d1173,_r1662;
 add.s64 _d1178,_d1165,_d1177;and.b64 _d1179,_d1178,65535;cvt.u64.u32 _d1180,_r1657;add.s64 _d1181,_d1172,_d1180;shl.b64 _d1182,_d1181,16;and.b64 _d1183,_d1182,4294901760;or.b64 _d1184,_d1183,_d1179;
 add.s64 _d1185,_d1176,_d1165;and.b64 _d1186,_d1185,281470681743360;or.b64 _d1187,_d1184,_d1186;setp.eq.b64 _p768,_d1187,_d1351;or.b64 _d1188,_d1187,281474976710656;selp.b64 _d1352,_d1187,_d1188,_p768;
 mov.pred _p854,-1;_L572: mov.pred _p855,-1;mov.b32 _r210,_r215;@_p854 bra _L569;mov.u64 _d1189,%%globaltimer;shr.u64 _d1192,_d1189,18;cvt.u32.u64 _r1663,_d1192;add.s64 _d1190,_d150,44;
-st.relaxed.gpu.global.u32 [_d1190],_r1663;ld.relaxed.gpu.global.u32 _r1664,[_d150];add.s32 _r1665,_r1664,1;ld.b64 _d1193,[_d150+24];add.s64 _d1191,_d1193,256;st.relaxed.sys.global.u32 [_d1191],_r1665;
+st.relaxed.gpu.global.u32 [_d1190],_r1663;ld.relaxed.gpu.global.u32 _r1664,[_d150];add.s32 _r1665,_r1664,1;ld.b64 _d1193,[_d150+24];add.s64 _d1191,_d1193,384;st.relaxed.sys.global.u32 [_d1191],_r1665;
 st.release.gpu.global.u32 [_d150],_r1665;_L570: ld.relaxed.gpu.global.u32 _r211,[_d150];mov.b32 _r210,_r215;mov.b64 _d1352,0;mov.pred _p855,_p760;_L569: not.pred _p769,_p855;@_p769 bra _L558;
 or.b64 _d1349,_d1352,-9223372036854775808;bra.uni _L557;_L555: cvt.u64.u32 _d1349,_r1914;_L557: setp.eq.b64 _p771,_d1345,0;@_p771 bra _L573;mov.u64 _d1196,%%globaltimer;shr.u64 _d1199,_d1196,18;
 cvt.u32.u64 _r1667,_d1199;add.s64 _d1197,_d1345,44;st.relaxed.gpu.global.u32 [_d1197],_r1667;ld.relaxed.gpu.global.u32 _r1668,[_d1345];add.s32 _r1669,_r1668,1;ld.b64 _d1200,[_d1345+24];
-add.s64 _d1198,_d1200,256;st.relaxed.sys.global.u32 [_d1198],_r1669;st.release.gpu.global.u32 [_d1345],_r1669;_L573: setp.gt.u64 _p772,_d1349,4611686018427387903;cvt.u32.u64 _r1769,_d1349;
+add.s64 _d1198,_d1200,384;st.relaxed.sys.global.u32 [_d1198],_r1669;st.release.gpu.global.u32 [_d1345],_r1669;_L573: setp.gt.u64 _p772,_d1349,4611686018427387903;cvt.u32.u64 _r1769,_d1349;
 @_p772 bra _L574;bra.uni _L575;_L574: and.b64 _d1203,_d1349,4611686018427387904;setp.eq.b64 _p773,_d1203,0;add.s64 _d1204,_d144,16;selp.b64 _d1205,_d67,_d1204,_p773;ld.b64 _d1266,[_d1205];
 add.s64 _d1202,_d1266,8;ld.relaxed.gpu.global.u64 _d1201,[_d1202];shr.u32 _r1670,_r1769,16;shr.u64 _d1206,_d1201,16;cvt.u32.u64 _r216,_d1206;sub.s32 _r1671,_r1670,_r216;and.b32 _r217,_r1671,65535;
 setp.eq.b32 _p774,_r217,0;@_p774 bra _L576;mov.b32 _r1915,0;bra.uni _L577;_L578: add.s32 _r1915,_r1915,1;setp.ne.b32 _p788,_r1915,_r217;@_p788 bra _L577;bra.uni _L576;_L577: .pragma "nounroll";
@@ -1729,10 +1729,10 @@ atom.relaxed.sys.global.cas.b64 _d1356,[_d163],_d160,_d159;bra.uni _L605;_L606: 
 mov.b64 _d1356,0;bra.uni _L605;_L608: st.relaxed.sys.global.u64 [_d163],_d159;mov.b64 _d1356,0;_L605: and.b64 _d1256,_d162,4294967288;or.b64 _d1257,_d161,_d1256;setp.eq.b64 _p804,_d1257,0;
 @_p804 bra _L598;st.relaxed.sys.global.u64 [_d1257],_d1356;bra.uni _L598;_L596: mov.u64 _d1258,%%globaltimer;shr.u64 _d1260,_d1258,18;cvt.u32.u64 _r1736,_d1260;add.s64 _d1259,_d1266,40;
 st.relaxed.gpu.global.u32 [_d1259],_r1736;st.relaxed.gpu.global.u64 [_d1202],_d151;and.b64 _d1261,_d1349,281474976710656;setp.ne.b64 _p806,_d1261,0;@_p806 bra _L538;fence.acq_rel.sys;
-ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,128;st.relaxed.sys.global.u64 [_d1262],_d151;bra.uni _L538;_L558: setp.gt.u64 _p770,_d148,32000;@_p770 bra _L609;bra.uni _L537;_L609:
+ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,256;st.relaxed.sys.global.u64 [_d1262],_d151;bra.uni _L538;_L558: setp.gt.u64 _p770,_d148,32000;@_p770 bra _L609;bra.uni _L537;_L609:
 shr.u64 _d1194,_d148,7;min.u64 _d1195,_d1194,4000;cvt.u32.u64 _r1666,_d1195;nanosleep.u32 _r1666;bra.uni _L537;_L564: ld.b64 _d1137,[_d144+16];setp.eq.b64 _p750,_d1137,0;mov.b64 _d1345,0;
 @_p750 bra _L565;ld.relaxed.gpu.global.u32 _r1628,[_d1137];and.b32 _r1626,_r1628,1;setp.ne.b32 _p751,_r1626,0;@_p751 bra _L565;or.b32 _r1629,_r1628,1;
-atom.acquire.gpu.global.cas.b32 _r1627,[_d1137],_r1628,_r1629;setp.ne.b32 _p752,_r1627,_r1628;@_p752 bra _L565;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,256;
+atom.acquire.gpu.global.cas.b32 _r1627,[_d1137],_r1628,_r1629;setp.ne.b32 _p752,_r1627,_r1628;@_p752 bra _L565;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,384;
 st.relaxed.sys.global.u32 [_d1138],_r1629;mov.b64 _d1345,_d1137;bra.uni _L565;_L568: st.relaxed.gpu.global.u64 [_d1144],_d1145;mov.b64 _d1350,_d1145;_L567: cvt.u32.u64 _r1630,_d1350;
 cvt.u32.u64 _r1631,_d1140;sub.s32 _r1632,_r1630,_r1631;and.b32 _r1633,_r1632,65535;min.u32 _r1634,_r1633,512;shr.u32 _r1635,_r1630,16;shr.u64 _d1146,_d1140,16;cvt.u32.u64 _r1636,_d1146;
 sub.s32 _r1637,_r1635,_r1636;and.b32 _r1638,_r1637,65535;min.u32 _r1639,_r1638,8;setp.lt.u32 _p756,_r1633,513;setp.lt.u32 _p757,_r1638,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1640},_d1350; }
@@ -1965,7 +1965,7 @@ fence.acq_rel.sys;_L147: shr.u32 _r660,_r658,8;prmt.b32 _r661,_r50,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d394;_L118: sub.s32 _r664,_r1846,_r53;mul.wide.u32 _d400,_r664,8;not.b64 _d401,_d400;mov.u32 _r663,%%lanemask_lt; shr.u32 _r663,_r663,31;cvt.u64.u32 _d402,_r663;
 or.b64 _d399,_d402,_d401;atom.release.gpu.global.add.u64 _d398,[_d1298],_d399;_L113: shr.u64 _d34,_d344,3;ld.b64 _d42,[_d1298+192];add.s64 _d43,_d1298,208;mov.b64 _d1301,0;mov.b32 _r75,1;
 mov.b32 _r74,0;mov.pred _p843,0;mov.u64 _d403,%%globaltimer;bra.uni _L148;_L149: mov.u64 _d543,%%globaltimer;shr.u64 _d547,_d543,18;cvt.u32.u64 _r797,_d547;add.s64 _d544,_d545,44;
-st.relaxed.gpu.global.u32 [_d544],_r797;ld.relaxed.gpu.global.u32 _r798,[_d545];add.s32 _r799,_r798,1;ld.b64 _d548,[_d545+24];add.s64 _d546,_d548,256;st.relaxed.sys.global.u32 [_d546],_r799;
+st.relaxed.gpu.global.u32 [_d544],_r797;ld.relaxed.gpu.global.u32 _r798,[_d545];add.s32 _r799,_r798,1;ld.b64 _d548,[_d545+24];add.s64 _d546,_d548,384;st.relaxed.sys.global.u32 [_d546],_r799;
 st.release.gpu.global.u32 [_d545],_r799;and.b64 _d549,_d1305,-9223090561878065152;setp.eq.b64 _p304,_d549,-9223090561878065152;selp.b32 _r75,_r799,1,_p304;mov.b64 _d1301,0;mov.b32 _r74,0;_L148:
 .pragma "nounroll";setp.ne.b32 _p211,_r1853,26;mov.b32 _r1856,_r1853;@_p211 bra _L150;ld.acquire.gpu.global.u64 _d1304,[_d341];setp.gt.u64 _p212,_d1304,4294967295;cvt.u32.u64 _r665,_d1304;
 sub.s32 _r1854,_r665,_r48;setp.gt.s32 _p213,_r1854,-1;or.pred _p214,_p212,_p213;@_p214 bra _L151;ld.b32 _r666,[_d1298+168];and.b32 _r76,_r666,1;setp.eq.b32 _p215,_r76,0;add.s64 _d411,_d1298,520;
@@ -1992,7 +1992,7 @@ selp.b32 _r685,0,_r683,_p844;st.relaxed.gpu.global.u32 [_d415],_r685;_L174: mov.
 ld.acquire.sys.global.u64 _d424,[_d421];and.b64 _d422,_d419,281474976710656;setp.ne.b64 _p251,_d422,0;@_p251 bra _L178;setp.eq.b64 _p252,_d424,_d419;@_p252 bra _L177;bra.uni _L179;_L177:
 ld.b64 _d49,[_d43];setp.eq.b64 _p256,_d49,0;@_p256 bra _L169;shr.u64 _d442,_d47,18;cvt.u32.u64 _r79,_d442;setp.eq.b32 _p258,_r74,_r79;mov.pred _p257,0;mov.b64 _d1308,0;mov.pred _p846,_p257;
 @_p258 bra _L180;and.b32 _r705,_r75,1;setp.ne.b32 _p259,_r705,0;@_p259 bra _L181;or.b32 _r707,_r75,1;atom.acquire.gpu.global.cas.b32 _r706,[_d49],_r75,_r707;setp.ne.b32 _p260,_r706,_r75;
-@_p260 bra _L181;ld.b64 _d447,[_d49+24];add.s64 _d443,_d447,256;st.relaxed.sys.global.u32 [_d443],_r707;add.s64 _d445,_d49,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d449,_d49,16;
+@_p260 bra _L181;ld.b64 _d447,[_d49+24];add.s64 _d443,_d447,384;st.relaxed.sys.global.u32 [_d443],_r707;add.s64 _d445,_d49,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d449,_d49,16;
 ld.relaxed.gpu.global.u64 _d1307,[_d449];ld.b64 _d446,[_d49+24];ld.acquire.sys.global.u64 _d450,[_d446];and.b64 _d448,_d444,281474976710656;setp.ne.b64 _p261,_d448,0;@_p261 bra _L182;
 setp.eq.b64 _p262,_d450,_d444;mov.pred _p845,0;mov.b64 _d1308,0;@_p262 bra _L183;st.relaxed.gpu.global.u64 [_d449],_d450;mov.b64 _d1307,_d450;_L182: cvt.u32.u64 _r708,_d1307;cvt.u32.u64 _r709,_d444;
 sub.s32 _r710,_r708,_r709;and.b32 _r711,_r710,65535;min.u32 _r712,_r711,512;shr.u32 _r713,_r708,16;shr.u64 _d451,_d444,16;cvt.u32.u64 _r714,_d451;sub.s32 _r715,_r713,_r714;and.b32 _r716,_r715,65535;
@@ -2001,10 +2001,10 @@ and.b32 _r721,_r720,65535;min.u32 _r722,_r721,512;cvt.u64.u32 _d452,_r722;shl.b6
 add.s64 _d457,_d444,_d456;and.b64 _d458,_d457,65535;cvt.u64.u32 _d459,_r717;add.s64 _d460,_d451,_d459;shl.b64 _d461,_d460,16;and.b64 _d462,_d461,4294901760;or.b64 _d463,_d462,_d458;
 add.s64 _d464,_d455,_d444;and.b64 _d465,_d464,281470681743360;or.b64 _d466,_d463,_d465;setp.eq.b64 _p265,_d466,_d1307;or.b64 _d467,_d466,281474976710656;selp.b64 _d1308,_d466,_d467,_p265;
 mov.pred _p845,-1;_L183: mov.pred _p846,-1;mov.b32 _r74,_r79;@_p845 bra _L180;mov.u64 _d468,%%globaltimer;shr.u64 _d471,_d468,18;cvt.u32.u64 _r723,_d471;add.s64 _d469,_d49,44;
-st.relaxed.gpu.global.u32 [_d469],_r723;ld.relaxed.gpu.global.u32 _r724,[_d49];add.s32 _r725,_r724,1;ld.b64 _d472,[_d49+24];add.s64 _d470,_d472,256;st.relaxed.sys.global.u32 [_d470],_r725;
+st.relaxed.gpu.global.u32 [_d469],_r723;ld.relaxed.gpu.global.u32 _r724,[_d49];add.s32 _r725,_r724,1;ld.b64 _d472,[_d49+24];add.s64 _d470,_d472,384;st.relaxed.sys.global.u32 [_d470],_r725;
 st.release.gpu.global.u32 [_d49],_r725;_L181: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;mov.b64 _d1308,0;mov.pred _p846,_p257;_L180: not.pred _p266,_p846;@_p266 bra _L169;
 or.b64 _d1305,_d1308,-9223372036854775808;bra.uni _L168;_L166: cvt.u64.u32 _d1305,_r1856;_L168: setp.eq.b64 _p268,_d1301,0;@_p268 bra _L184;mov.u64 _d475,%%globaltimer;shr.u64 _d478,_d475,18;
-cvt.u32.u64 _r727,_d478;add.s64 _d476,_d1301,44;st.relaxed.gpu.global.u32 [_d476],_r727;ld.relaxed.gpu.global.u32 _r728,[_d1301];add.s32 _r729,_r728,1;ld.b64 _d479,[_d1301+24];add.s64 _d477,_d479,256;
+cvt.u32.u64 _r727,_d478;add.s64 _d476,_d1301,44;st.relaxed.gpu.global.u32 [_d476],_r727;ld.relaxed.gpu.global.u32 _r728,[_d1301];add.s32 _r729,_r728,1;ld.b64 _d479,[_d1301+24];add.s64 _d477,_d479,384;
 st.relaxed.sys.global.u32 [_d477],_r729;st.release.gpu.global.u32 [_d1301],_r729;_L184: setp.gt.u64 _p269,_d1305,4611686018427387903;@_p269 bra _L185;bra.uni _L186;_L185:
 and.b64 _d482,_d1305,4611686018427387904;setp.eq.b64 _p270,_d482,0;add.s64 _d483,_d42,16;selp.b64 _d484,_d43,_d483,_p270;ld.b64 _d545,[_d484];add.s64 _d481,_d545,8;
 ld.relaxed.gpu.global.u64 _d480,[_d481];cvt.u32.u64 _r80,_d1305;shr.u32 _r730,_r80,16;shr.u64 _d485,_d480,16;cvt.u32.u64 _r81,_d485;sub.s32 _r731,_r730,_r81;and.b32 _r82,_r731,65535;
@@ -2044,10 +2044,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1312,0;bra.uni _L216;_L217: atom
 atom.relaxed.sys.global.cas.b64 _d1312,[_d62],_d59,_d58;bra.uni _L216;_L219: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1312,0;_L216: and.b64 _d535,_d61,4294967288;or.b64 _d536,_d60,_d535;
 setp.eq.b64 _p301,_d536,0;@_p301 bra _L209;st.relaxed.sys.global.u64 [_d536],_d1312;bra.uni _L209;_L207: mov.u64 _d537,%%globaltimer;shr.u64 _d539,_d537,18;cvt.u32.u64 _r796,_d539;
 add.s64 _d538,_d545,40;st.relaxed.gpu.global.u32 [_d538],_r796;st.relaxed.gpu.global.u64 [_d481],_d50;and.b64 _d540,_d1305,281474976710656;setp.ne.b64 _p303,_d540,0;@_p303 bra _L149;fence.acq_rel.sys;
-ld.b64 _d542,[_d545+24];add.s64 _d541,_d542,128;st.relaxed.sys.global.u64 [_d541],_d50;bra.uni _L149;_L169: setp.gt.u64 _p267,_d47,32000;@_p267 bra _L220;bra.uni _L148;_L220: shr.u64 _d473,_d47,7;
+ld.b64 _d542,[_d545+24];add.s64 _d541,_d542,256;st.relaxed.sys.global.u64 [_d541],_d50;bra.uni _L149;_L169: setp.gt.u64 _p267,_d47,32000;@_p267 bra _L220;bra.uni _L148;_L220: shr.u64 _d473,_d47,7;
 min.u64 _d474,_d473,4000;cvt.u32.u64 _r726,_d474;nanosleep.u32 _r726;bra.uni _L148;_L175: ld.b64 _d416,[_d42+16];setp.eq.b64 _p247,_d416,0;mov.b64 _d1301,0;@_p247 bra _L176;
 ld.relaxed.gpu.global.u32 _r688,[_d416];and.b32 _r686,_r688,1;setp.ne.b32 _p248,_r686,0;@_p248 bra _L176;or.b32 _r689,_r688,1;atom.acquire.gpu.global.cas.b32 _r687,[_d416],_r688,_r689;
-setp.ne.b32 _p249,_r687,_r688;@_p249 bra _L176;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,256;st.relaxed.sys.global.u32 [_d417],_r689;mov.b64 _d1301,_d416;bra.uni _L176;_L179:
+setp.ne.b32 _p249,_r687,_r688;@_p249 bra _L176;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,384;st.relaxed.sys.global.u32 [_d417],_r689;mov.b64 _d1301,_d416;bra.uni _L176;_L179:
 st.relaxed.gpu.global.u64 [_d423],_d424;mov.b64 _d1306,_d424;_L178: cvt.u32.u64 _r690,_d1306;cvt.u32.u64 _r691,_d419;sub.s32 _r692,_r690,_r691;and.b32 _r693,_r692,65535;min.u32 _r694,_r693,512;
 shr.u32 _r695,_r690,16;shr.u64 _d425,_d419,16;cvt.u32.u64 _r696,_d425;sub.s32 _r697,_r695,_r696;and.b32 _r698,_r697,65535;min.u32 _r699,_r698,8;setp.lt.u32 _p253,_r693,513;setp.lt.u32 _p254,_r698,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r700},_d1306; }{ .reg .b32 tmp; mov.b64 {tmp,_r701},_d419; }sub.s32 _r702,_r700,_r701;and.b32 _r703,_r702,65535;min.u32 _r704,_r703,512;cvt.u64.u32 _d426,_r704;
@@ -2071,7 +2071,7 @@ setp.eq.b64 _p23,_d177,0;add.s64 _d186,_d177,_d167;selp.b64 _d4,0,_d186,_p23;@_p
 mov.b32 _r96,_r812;mov.b32 _r1871,_r812;bra.uni _L238;_L239: and.b32 _r950,_r1871,8;setp.eq.b32 _p407,_r950,0;mov.b32 _r1886,6;@_p407 bra _L238;bra.uni _L240;_L238: .pragma "nounroll";
 mov.b32 _r92,_r1871;ld.b64 _d65,[_d3+192];ld.b64 _d560,[_d65];shr.u64 _d66,_d560,3;add.s64 _d67,_d3,208;mov.b64 _d1314,0;mov.b32 _r94,1;mov.pred _p847,0;mov.u64 _d559,%%globaltimer;
 mov.b32 _r1872,_r96;mov.b32 _r93,_r812;bra.uni _L241;_L242: mov.u64 _d695,%%globaltimer;shr.u64 _d699,_d695,18;cvt.u32.u64 _r938,_d699;add.s64 _d696,_d697,44;st.relaxed.gpu.global.u32 [_d696],_r938;
-ld.relaxed.gpu.global.u32 _r939,[_d697];add.s32 _r940,_r939,1;ld.b64 _d700,[_d697+24];add.s64 _d698,_d700,256;st.relaxed.sys.global.u32 [_d698],_r940;st.release.gpu.global.u32 [_d697],_r940;
+ld.relaxed.gpu.global.u32 _r939,[_d697];add.s32 _r940,_r939,1;ld.b64 _d700,[_d697+24];add.s64 _d698,_d700,384;st.relaxed.sys.global.u32 [_d698],_r940;st.release.gpu.global.u32 [_d697],_r940;
 and.b64 _d701,_d1315,-9223090561878065152;setp.eq.b64 _p399,_d701,-9223090561878065152;selp.b32 _r94,_r940,1,_p399;mov.b64 _d1314,0;mov.b32 _r93,0;mov.b32 _r1872,_r96;_L241: .pragma "nounroll";
 add.s64 _d562,_d3,384;ld.relaxed.gpu.global.u64 _d561,[_d562];{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d561; }setp.gt.u64 _p323,_d561,111669149695;selp.b32 _r95,24,_r813,_p323;setp.eq.b32 _p324,_r95,0;
 @_p324 bra _L243;mov.b32 _r1873,7;setp.eq.b32 _p325,_r95,10;@_p325 bra _L244;setp.ne.b32 _p326,_r95,6;@_p326 bra _L245;bra.uni _L244;_L245: mov.b32 _r1873,_r95;bra.uni _L244;_L243: mov.b32 _r1873,26;
@@ -2088,7 +2088,7 @@ selp.b32 _r826,0,_r824,_p848;st.relaxed.gpu.global.u32 [_d567],_r826;_L258: mov.
 ld.acquire.sys.global.u64 _d576,[_d573];and.b64 _d574,_d571,281474976710656;setp.ne.b64 _p346,_d574,0;@_p346 bra _L262;setp.eq.b64 _p347,_d576,_d571;@_p347 bra _L261;bra.uni _L263;_L261:
 ld.b64 _d70,[_d67];setp.eq.b64 _p351,_d70,0;@_p351 bra _L253;shr.u64 _d594,_d68,18;cvt.u32.u64 _r97,_d594;setp.eq.b32 _p353,_r93,_r97;mov.pred _p352,0;mov.b64 _d1318,0;mov.pred _p850,_p352;
 @_p353 bra _L264;and.b32 _r846,_r94,1;setp.ne.b32 _p354,_r846,0;@_p354 bra _L265;or.b32 _r848,_r94,1;atom.acquire.gpu.global.cas.b32 _r847,[_d70],_r94,_r848;setp.ne.b32 _p355,_r847,_r94;
-@_p355 bra _L265;ld.b64 _d599,[_d70+24];add.s64 _d595,_d599,256;st.relaxed.sys.global.u32 [_d595],_r848;add.s64 _d597,_d70,8;ld.relaxed.gpu.global.u64 _d596,[_d597];add.s64 _d601,_d70,16;
+@_p355 bra _L265;ld.b64 _d599,[_d70+24];add.s64 _d595,_d599,384;st.relaxed.sys.global.u32 [_d595],_r848;add.s64 _d597,_d70,8;ld.relaxed.gpu.global.u64 _d596,[_d597];add.s64 _d601,_d70,16;
 ld.relaxed.gpu.global.u64 _d1317,[_d601];ld.b64 _d598,[_d70+24];ld.acquire.sys.global.u64 _d602,[_d598];and.b64 _d600,_d596,281474976710656;setp.ne.b64 _p356,_d600,0;@_p356 bra _L266;
 setp.eq.b64 _p357,_d602,_d596;mov.pred _p849,0;mov.b64 _d1318,0;@_p357 bra _L267;st.relaxed.gpu.global.u64 [_d601],_d602;mov.b64 _d1317,_d602;_L266: cvt.u32.u64 _r849,_d1317;cvt.u32.u64 _r850,_d596;
 sub.s32 _r851,_r849,_r850;and.b32 _r852,_r851,65535;min.u32 _r853,_r852,512;shr.u32 _r854,_r849,16;shr.u64 _d603,_d596,16;cvt.u32.u64 _r855,_d603;sub.s32 _r856,_r854,_r855;and.b32 _r857,_r856,65535;
@@ -2097,10 +2097,10 @@ and.b32 _r862,_r861,65535;min.u32 _r863,_r862,512;cvt.u64.u32 _d604,_r863;shl.b6
 add.s64 _d609,_d596,_d608;and.b64 _d610,_d609,65535;cvt.u64.u32 _d611,_r858;add.s64 _d612,_d603,_d611;shl.b64 _d613,_d612,16;and.b64 _d614,_d613,4294901760;or.b64 _d615,_d614,_d610;
 add.s64 _d616,_d607,_d596;and.b64 _d617,_d616,281470681743360;or.b64 _d618,_d615,_d617;setp.eq.b64 _p360,_d618,_d1317;or.b64 _d619,_d618,281474976710656;selp.b64 _d1318,_d618,_d619,_p360;
 mov.pred _p849,-1;_L267: mov.pred _p850,-1;mov.b32 _r93,_r97;@_p849 bra _L264;mov.u64 _d620,%%globaltimer;shr.u64 _d623,_d620,18;cvt.u32.u64 _r864,_d623;add.s64 _d621,_d70,44;
-st.relaxed.gpu.global.u32 [_d621],_r864;ld.relaxed.gpu.global.u32 _r865,[_d70];add.s32 _r866,_r865,1;ld.b64 _d624,[_d70+24];add.s64 _d622,_d624,256;st.relaxed.sys.global.u32 [_d622],_r866;
+st.relaxed.gpu.global.u32 [_d621],_r864;ld.relaxed.gpu.global.u32 _r865,[_d70];add.s32 _r866,_r865,1;ld.b64 _d624,[_d70+24];add.s64 _d622,_d624,384;st.relaxed.sys.global.u32 [_d622],_r866;
 st.release.gpu.global.u32 [_d70],_r866;_L265: ld.relaxed.gpu.global.u32 _r94,[_d70];mov.b32 _r93,_r97;mov.b64 _d1318,0;mov.pred _p850,_p352;_L264: not.pred _p361,_p850;@_p361 bra _L253;
 or.b64 _d1315,_d1318,-9223372036854775808;bra.uni _L252;_L250: cvt.u64.u32 _d1315,_r1873;_L252: setp.eq.b64 _p363,_d1314,0;@_p363 bra _L268;mov.u64 _d627,%%globaltimer;shr.u64 _d630,_d627,18;
-cvt.u32.u64 _r868,_d630;add.s64 _d628,_d1314,44;st.relaxed.gpu.global.u32 [_d628],_r868;ld.relaxed.gpu.global.u32 _r869,[_d1314];add.s32 _r870,_r869,1;ld.b64 _d631,[_d1314+24];add.s64 _d629,_d631,256;
+cvt.u32.u64 _r868,_d630;add.s64 _d628,_d1314,44;st.relaxed.gpu.global.u32 [_d628],_r868;ld.relaxed.gpu.global.u32 _r869,[_d1314];add.s32 _r870,_r869,1;ld.b64 _d631,[_d1314+24];add.s64 _d629,_d631,384;
 st.relaxed.sys.global.u32 [_d629],_r870;st.release.gpu.global.u32 [_d1314],_r870;_L268: setp.gt.u64 _p364,_d1315,4611686018427387903;@_p364 bra _L269;bra.uni _L270;_L269:
 and.b64 _d634,_d1315,4611686018427387904;setp.eq.b64 _p365,_d634,0;add.s64 _d635,_d65,16;selp.b64 _d636,_d67,_d635,_p365;ld.b64 _d697,[_d636];add.s64 _d633,_d697,8;
 ld.relaxed.gpu.global.u64 _d632,[_d633];cvt.u32.u64 _r98,_d1315;shr.u32 _r871,_r98,16;shr.u64 _d637,_d632,16;cvt.u32.u64 _r99,_d637;sub.s32 _r872,_r871,_r99;and.b32 _r100,_r872,65535;
@@ -2140,11 +2140,11 @@ atom.relaxed.gpu.global.add.u64 _d1322,[_d83],_d79;bra.uni _L300;_L297: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d1322,[_d83],_d80,_d79;bra.uni _L300;_L299: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1322,0;bra.uni _L300;_L303: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1322,0;_L300: and.b64 _d687,_d82,4294967288;or.b64 _d688,_d81,_d687;setp.eq.b64 _p396,_d688,0;@_p396 bra _L293;st.relaxed.sys.global.u64 [_d688],_d1322;bra.uni _L293;_L291:
 mov.u64 _d689,%%globaltimer;shr.u64 _d691,_d689,18;cvt.u32.u64 _r937,_d691;add.s64 _d690,_d697,40;st.relaxed.gpu.global.u32 [_d690],_r937;st.relaxed.gpu.global.u64 [_d633],_d71;
-and.b64 _d692,_d1315,281474976710656;setp.ne.b64 _p398,_d692,0;@_p398 bra _L242;fence.acq_rel.sys;ld.b64 _d694,[_d697+24];add.s64 _d693,_d694,128;st.relaxed.sys.global.u64 [_d693],_d71;bra.uni _L242;
+and.b64 _d692,_d1315,281474976710656;setp.ne.b64 _p398,_d692,0;@_p398 bra _L242;fence.acq_rel.sys;ld.b64 _d694,[_d697+24];add.s64 _d693,_d694,256;st.relaxed.sys.global.u64 [_d693],_d71;bra.uni _L242;
 _L253: setp.gt.u64 _p362,_d68,32000;mov.b32 _r1872,_r96;@_p362 bra _L304;bra.uni _L241;_L304: shr.u64 _d625,_d68,7;min.u64 _d626,_d625,4000;cvt.u32.u64 _r867,_d626;nanosleep.u32 _r867;
 mov.b32 _r1872,_r96;bra.uni _L241;_L259: ld.b64 _d568,[_d65+16];setp.eq.b64 _p342,_d568,0;mov.b64 _d1314,0;@_p342 bra _L260;ld.relaxed.gpu.global.u32 _r829,[_d568];and.b32 _r827,_r829,1;
 setp.ne.b32 _p343,_r827,0;@_p343 bra _L260;or.b32 _r830,_r829,1;atom.acquire.gpu.global.cas.b32 _r828,[_d568],_r829,_r830;setp.ne.b32 _p344,_r828,_r829;@_p344 bra _L260;ld.b64 _d570,[_d568+24];
-add.s64 _d569,_d570,256;st.relaxed.sys.global.u32 [_d569],_r830;mov.b64 _d1314,_d568;bra.uni _L260;_L263: st.relaxed.gpu.global.u64 [_d575],_d576;mov.b64 _d1316,_d576;_L262: cvt.u32.u64 _r831,_d1316;
+add.s64 _d569,_d570,384;st.relaxed.sys.global.u32 [_d569],_r830;mov.b64 _d1314,_d568;bra.uni _L260;_L263: st.relaxed.gpu.global.u64 [_d575],_d576;mov.b64 _d1316,_d576;_L262: cvt.u32.u64 _r831,_d1316;
 cvt.u32.u64 _r832,_d571;sub.s32 _r833,_r831,_r832;and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;shr.u32 _r836,_r831,16;shr.u64 _d577,_d571,16;cvt.u32.u64 _r837,_d577;sub.s32 _r838,_r836,_r837;
 and.b32 _r839,_r838,65535;min.u32 _r840,_r839,8;setp.lt.u32 _p348,_r834,513;setp.lt.u32 _p349,_r839,9;{ .reg .b32 tmp; mov.b64 {tmp,_r841},_d1316; }{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d571; }
 sub.s32 _r843,_r841,_r842;and.b32 _r844,_r843,65535;min.u32 _r845,_r844,512;cvt.u64.u32 _d578,_r845;shl.b64 _d579,_d578,32;selp.b64 _d580,_d579,0,_p349;selp.b64 _d581,_d580,0,_p348;
@@ -2221,7 +2221,7 @@ bra.uni _L355;_L354: fence.acq_rel.sys;_L355: shr.u32 _r1103,_r1101,8;prmt.b32 _
 or.b64 _d780,_d782,_d783;st.mmio.relaxed.sys.global.u64 [_d97],_d780;_L326: sub.s32 _r1106,_r1896,_r119;mul.wide.u32 _d786,_r1106,8;not.b64 _d787,_d786;or.b64 _d785,_d787,_d88;
 atom.release.gpu.global.add.u64 _d784,[_d3],_d785;_L321: shr.u64 _d94,_d730,3;ld.b64 _d102,[_d3+192];mov.b64 _d1327,0;mov.b32 _r141,1;mov.b32 _r140,0;mov.pred _p852,0;mov.u64 _d788,%%globaltimer;
 bra.uni _L356;_L357: mov.u64 _d927,%%globaltimer;shr.u64 _d931,_d927,18;cvt.u32.u64 _r1239,_d931;add.s64 _d928,_d929,44;st.relaxed.gpu.global.u32 [_d928],_r1239;
-ld.relaxed.gpu.global.u32 _r1240,[_d929];add.s32 _r1241,_r1240,1;ld.b64 _d932,[_d929+24];add.s64 _d930,_d932,256;st.relaxed.sys.global.u32 [_d930],_r1241;st.release.gpu.global.u32 [_d929],_r1241;
+ld.relaxed.gpu.global.u32 _r1240,[_d929];add.s32 _r1241,_r1240,1;ld.b64 _d932,[_d929+24];add.s64 _d930,_d932,384;st.relaxed.sys.global.u32 [_d930],_r1241;st.release.gpu.global.u32 [_d929],_r1241;
 and.b64 _d933,_d1331,-9223090561878065152;setp.eq.b64 _p566,_d933,-9223090561878065152;selp.b32 _r141,_r1241,1,_p566;mov.b64 _d1327,0;mov.b32 _r140,0;_L356: .pragma "nounroll";
 setp.ne.b32 _p473,_r1903,26;mov.b32 _r1906,_r1903;@_p473 bra _L358;ld.acquire.gpu.global.u64 _d1330,[_d562];setp.gt.u64 _p474,_d1330,4294967295;cvt.u32.u64 _r1107,_d1330;sub.s32 _r1904,_r1107,_r113;
 setp.gt.s32 _p475,_r1904,-1;or.pred _p476,_p474,_p475;@_p476 bra _L359;ld.b32 _r1108,[_d3+168];and.b32 _r142,_r1108,1;setp.eq.b32 _p477,_r142,0;@_p477 bra _L360;bra.uni _L361;_L360:
@@ -2248,7 +2248,7 @@ selp.b32 _r1127,0,_r1125,_p853;st.relaxed.gpu.global.u32 [_d799],_r1127;_L382: m
 ld.acquire.sys.global.u64 _d808,[_d805];and.b64 _d806,_d803,281474976710656;setp.ne.b64 _p513,_d806,0;@_p513 bra _L386;setp.eq.b64 _p514,_d808,_d803;@_p514 bra _L385;bra.uni _L387;_L385:
 ld.b64 _d108,[_d67];setp.eq.b64 _p518,_d108,0;@_p518 bra _L377;shr.u64 _d826,_d106,18;cvt.u32.u64 _r145,_d826;setp.eq.b32 _p520,_r140,_r145;mov.pred _p519,0;mov.b64 _d1334,0;mov.pred _p855,_p519;
 @_p520 bra _L388;and.b32 _r1147,_r141,1;setp.ne.b32 _p521,_r1147,0;@_p521 bra _L389;or.b32 _r1149,_r141,1;atom.acquire.gpu.global.cas.b32 _r1148,[_d108],_r141,_r1149;setp.ne.b32 _p522,_r1148,_r141;
-@_p522 bra _L389;ld.b64 _d831,[_d108+24];add.s64 _d827,_d831,256;st.relaxed.sys.global.u32 [_d827],_r1149;add.s64 _d829,_d108,8;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s64 _d833,_d108,16;
+@_p522 bra _L389;ld.b64 _d831,[_d108+24];add.s64 _d827,_d831,384;st.relaxed.sys.global.u32 [_d827],_r1149;add.s64 _d829,_d108,8;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s64 _d833,_d108,16;
 ld.relaxed.gpu.global.u64 _d1333,[_d833];ld.b64 _d830,[_d108+24];ld.acquire.sys.global.u64 _d834,[_d830];and.b64 _d832,_d828,281474976710656;setp.ne.b64 _p523,_d832,0;@_p523 bra _L390;
 setp.eq.b64 _p524,_d834,_d828;mov.pred _p854,0;mov.b64 _d1334,0;@_p524 bra _L391;st.relaxed.gpu.global.u64 [_d833],_d834;mov.b64 _d1333,_d834;_L390: cvt.u32.u64 _r1150,_d1333;cvt.u32.u64 _r1151,_d828;
 sub.s32 _r1152,_r1150,_r1151;and.b32 _r1153,_r1152,65535;min.u32 _r1154,_r1153,512;shr.u32 _r1155,_r1150,16;shr.u64 _d835,_d828,16;cvt.u32.u64 _r1156,_d835;sub.s32 _r1157,_r1155,_r1156;
@@ -2258,10 +2258,10 @@ selp.b64 _d838,_d837,0,_p526;selp.b64 _d839,_d838,0,_p525;cvt.u64.u32 _d840,_r11
 shl.b64 _d845,_d844,16;and.b64 _d846,_d845,4294901760;or.b64 _d847,_d846,_d842;add.s64 _d848,_d839,_d828;and.b64 _d849,_d848,281470681743360;or.b64 _d850,_d847,_d849;setp.eq.b64 _p527,_d850,_d1333;
 or.b64 _d851,_d850,281474976710656;selp.b64 _d1334,_d850,_d851,_p527;mov.pred _p854,-1;_L391: mov.pred _p855,-1;mov.b32 _r140,_r145;@_p854 bra _L388;mov.u64 _d852,%%globaltimer;shr.u64 _d855,_d852,18;
 cvt.u32.u64 _r1165,_d855;add.s64 _d853,_d108,44;st.relaxed.gpu.global.u32 [_d853],_r1165;ld.relaxed.gpu.global.u32 _r1166,[_d108];add.s32 _r1167,_r1166,1;ld.b64 _d856,[_d108+24];
-add.s64 _d854,_d856,256;st.relaxed.sys.global.u32 [_d854],_r1167;st.release.gpu.global.u32 [_d108],_r1167;_L389: ld.relaxed.gpu.global.u32 _r141,[_d108];mov.b32 _r140,_r145;mov.b64 _d1334,0;
+add.s64 _d854,_d856,384;st.relaxed.sys.global.u32 [_d854],_r1167;st.release.gpu.global.u32 [_d108],_r1167;_L389: ld.relaxed.gpu.global.u32 _r141,[_d108];mov.b32 _r140,_r145;mov.b64 _d1334,0;
 mov.pred _p855,_p519;_L388: not.pred _p528,_p855;@_p528 bra _L377;or.b64 _d1331,_d1334,-9223372036854775808;bra.uni _L376;_L374: cvt.u64.u32 _d1331,_r1906;_L376: setp.eq.b64 _p530,_d1327,0;
 @_p530 bra _L392;mov.u64 _d859,%%globaltimer;shr.u64 _d862,_d859,18;cvt.u32.u64 _r1169,_d862;add.s64 _d860,_d1327,44;st.relaxed.gpu.global.u32 [_d860],_r1169;ld.relaxed.gpu.global.u32 _r1170,[_d1327];
-add.s32 _r1171,_r1170,1;ld.b64 _d863,[_d1327+24];add.s64 _d861,_d863,256;st.relaxed.sys.global.u32 [_d861],_r1171;st.release.gpu.global.u32 [_d1327],_r1171;_L392:
+add.s32 _r1171,_r1170,1;ld.b64 _d863,[_d1327+24];add.s64 _d861,_d863,384;st.relaxed.sys.global.u32 [_d861],_r1171;st.release.gpu.global.u32 [_d1327],_r1171;_L392:
 setp.gt.u64 _p531,_d1331,4611686018427387903;cvt.u32.u64 _r1808,_d1331;@_p531 bra _L393;bra.uni _L394;_L393: and.b64 _d866,_d1331,4611686018427387904;setp.eq.b64 _p532,_d866,0;add.s64 _d867,_d102,16;
 selp.b64 _d868,_d67,_d867,_p532;ld.b64 _d929,[_d868];add.s64 _d865,_d929,8;ld.relaxed.gpu.global.u64 _d864,[_d865];shr.u32 _r1172,_r1808,16;shr.u64 _d869,_d864,16;cvt.u32.u64 _r146,_d869;
 sub.s32 _r1173,_r1172,_r146;and.b32 _r147,_r1173,65535;setp.eq.b32 _p533,_r147,0;@_p533 bra _L395;mov.b32 _r1907,0;bra.uni _L396;_L397: add.s32 _r1907,_r1907,1;setp.ne.b32 _p547,_r1907,_r147;
@@ -2301,10 +2301,10 @@ atom.relaxed.gpu.global.add.u64 _d1338,[_d121],_d117;bra.uni _L424;_L421: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1338,[_d121],_d118,_d117;bra.uni _L424;_L423: st.relaxed.sys.global.u64 [_d121],_d117;mov.b64 _d1338,0;bra.uni _L424;_L427: st.relaxed.sys.global.u64 [_d121],_d117;
 mov.b64 _d1338,0;_L424: and.b64 _d919,_d120,4294967288;or.b64 _d920,_d119,_d919;setp.eq.b64 _p563,_d920,0;@_p563 bra _L417;st.relaxed.sys.global.u64 [_d920],_d1338;bra.uni _L417;_L415:
 mov.u64 _d921,%%globaltimer;shr.u64 _d923,_d921,18;cvt.u32.u64 _r1238,_d923;add.s64 _d922,_d929,40;st.relaxed.gpu.global.u32 [_d922],_r1238;st.relaxed.gpu.global.u64 [_d865],_d109;
-and.b64 _d924,_d1331,281474976710656;setp.ne.b64 _p565,_d924,0;@_p565 bra _L357;fence.acq_rel.sys;ld.b64 _d926,[_d929+24];add.s64 _d925,_d926,128;st.relaxed.sys.global.u64 [_d925],_d109;bra.uni _L357;
+and.b64 _d924,_d1331,281474976710656;setp.ne.b64 _p565,_d924,0;@_p565 bra _L357;fence.acq_rel.sys;ld.b64 _d926,[_d929+24];add.s64 _d925,_d926,256;st.relaxed.sys.global.u64 [_d925],_d109;bra.uni _L357;
 _L377: setp.gt.u64 _p529,_d106,32000;@_p529 bra _L428;bra.uni _L356;_L428: shr.u64 _d857,_d106,7;min.u64 _d858,_d857,4000;cvt.u32.u64 _r1168,_d858;nanosleep.u32 _r1168;bra.uni _L356;_L383:
 ld.b64 _d800,[_d102+16];setp.eq.b64 _p509,_d800,0;mov.b64 _d1327,0;@_p509 bra _L384;ld.relaxed.gpu.global.u32 _r1130,[_d800];and.b32 _r1128,_r1130,1;setp.ne.b32 _p510,_r1128,0;@_p510 bra _L384;
-or.b32 _r1131,_r1130,1;atom.acquire.gpu.global.cas.b32 _r1129,[_d800],_r1130,_r1131;setp.ne.b32 _p511,_r1129,_r1130;@_p511 bra _L384;ld.b64 _d802,[_d800+24];add.s64 _d801,_d802,256;
+or.b32 _r1131,_r1130,1;atom.acquire.gpu.global.cas.b32 _r1129,[_d800],_r1130,_r1131;setp.ne.b32 _p511,_r1129,_r1130;@_p511 bra _L384;ld.b64 _d802,[_d800+24];add.s64 _d801,_d802,384;
 st.relaxed.sys.global.u32 [_d801],_r1131;mov.b64 _d1327,_d800;bra.uni _L384;_L387: st.relaxed.gpu.global.u64 [_d807],_d808;mov.b64 _d1332,_d808;_L386: cvt.u32.u64 _r1132,_d1332;
 cvt.u32.u64 _r1133,_d803;sub.s32 _r1134,_r1132,_r1133;and.b32 _r1135,_r1134,65535;min.u32 _r1136,_r1135,512;shr.u32 _r1137,_r1132,16;shr.u64 _d809,_d803,16;cvt.u32.u64 _r1138,_d809;
 sub.s32 _r1139,_r1137,_r1138;and.b32 _r1140,_r1139,65535;min.u32 _r1141,_r1140,8;setp.lt.u32 _p515,_r1135,513;setp.lt.u32 _p516,_r1140,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1142},_d1332; }
@@ -2471,7 +2471,7 @@ bra.uni _L541;_L540: fence.acq_rel.sys;_L541: shr.u32 _r1629,_r1627,8;prmt.b32 _
 cvt.u64.u32 _d1120,_r1629;or.b64 _d1117,_d1119,_d1120;st.mmio.relaxed.sys.global.u64 [_d139],_d1117;_L512: sub.s32 _r1632,_r1944,_r191;mul.wide.u32 _d1123,_r1632,8;not.b64 _d1124,_d1123;
 or.b64 _d1122,_d1124,_d88;atom.release.gpu.global.add.u64 _d1121,[_d3],_d1122;_L507: shr.u64 _d136,_d1067,3;ld.b64 _d144,[_d3+192];mov.b64 _d1345,0;mov.b32 _r213,1;mov.b32 _r212,0;mov.pred _p858,0;
 mov.u64 _d1125,%%globaltimer;bra.uni _L542;_L543: mov.u64 _d1264,%%globaltimer;shr.u64 _d1268,_d1264,18;cvt.u32.u64 _r1765,_d1268;add.s64 _d1265,_d1266,44;st.relaxed.gpu.global.u32 [_d1265],_r1765;
-ld.relaxed.gpu.global.u32 _r1766,[_d1266];add.s32 _r1767,_r1766,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,256;st.relaxed.sys.global.u32 [_d1267],_r1767;
+ld.relaxed.gpu.global.u32 _r1766,[_d1266];add.s32 _r1767,_r1766,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,384;st.relaxed.sys.global.u32 [_d1267],_r1767;
 st.release.gpu.global.u32 [_d1266],_r1767;and.b64 _d1270,_d1349,-9223090561878065152;setp.eq.b64 _p814,_d1270,-9223090561878065152;selp.b32 _r213,_r1767,1,_p814;mov.b64 _d1345,0;mov.b32 _r212,0;_L542:
 .pragma "nounroll";setp.ne.b32 _p721,_r1951,26;mov.b32 _r1954,_r1951;@_p721 bra _L544;ld.acquire.gpu.global.u64 _d1348,[_d562];setp.gt.u64 _p722,_d1348,4294967295;cvt.u32.u64 _r1633,_d1348;
 sub.s32 _r1952,_r1633,_r1870;setp.gt.s32 _p723,_r1952,-1;or.pred _p724,_p722,_p723;@_p724 bra _L545;ld.b32 _r1634,[_d3+168];and.b32 _r214,_r1634,1;setp.eq.b32 _p725,_r214,0;@_p725 bra _L546;
@@ -2498,7 +2498,7 @@ setp.eq.b64 _p760,_d1345,0;@_p760 bra _L571;add.s64 _d1141,_d1345,8;ld.relaxed.g
 ld.b64 _d1142,[_d1345+24];ld.acquire.sys.global.u64 _d1145,[_d1142];and.b64 _d1143,_d1140,281474976710656;setp.ne.b64 _p761,_d1143,0;@_p761 bra _L572;setp.eq.b64 _p762,_d1145,_d1140;@_p762 bra _L571;
 bra.uni _L573;_L571: ld.b64 _d150,[_d67];setp.eq.b64 _p766,_d150,0;@_p766 bra _L563;shr.u64 _d1163,_d148,18;cvt.u32.u64 _r217,_d1163;setp.eq.b32 _p768,_r212,_r217;mov.pred _p767,0;mov.b64 _d1352,0;
 mov.pred _p861,_p767;@_p768 bra _L574;and.b32 _r1673,_r213,1;setp.ne.b32 _p769,_r1673,0;@_p769 bra _L575;or.b32 _r1675,_r213,1;atom.acquire.gpu.global.cas.b32 _r1674,[_d150],_r213,_r1675;
-setp.ne.b32 _p770,_r1674,_r213;@_p770 bra _L575;ld.b64 _d1168,[_d150+24];add.s64 _d1164,_d1168,256;st.relaxed.sys.global.u32 [_d1164],_r1675;add.s64 _d1166,_d150,8;
+setp.ne.b32 _p770,_r1674,_r213;@_p770 bra _L575;ld.b64 _d1168,[_d150+24];add.s64 _d1164,_d1168,384;st.relaxed.sys.global.u32 [_d1164],_r1675;add.s64 _d1166,_d150,8;
 ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s64 _d1170,_d150,16;ld.relaxed.gpu.global.u64 _d1351,[_d1170];ld.b64 _d1167,[_d150+24];ld.acquire.sys.global.u64 _d1171,[_d1167];
 and.b64 _d1169,_d1165,281474976710656;setp.ne.b64 _p771,_d1169,0;@_p771 bra _L576;setp.eq.b64 _p772,_d1171,_d1165;mov.pred _p860,0;mov.b64 _d1352,0;@_p772 bra _L577;
 st.relaxed.gpu.global.u64 [_d1170],_d1171;mov.b64 _d1351,_d1171;_L576: cvt.u32.u64 _r1676,_d1351;cvt.u32.u64 _r1677,_d1165;sub.s32 _r1678,_r1676,_r1677;and.b32 _r1679,_r1678,65535;
@@ -2508,11 +2508,11 @@ and.b32 _r1689,_r1688,65535;min.u32 _r1690,_r1689,512;cvt.u64.u32 _d1173,_r1690;
 add.s64 _d1178,_d1165,_d1177;and.b64 _d1179,_d1178,65535;cvt.u64.u32 _d1180,_r1685;add.s64 _d1181,_d1172,_d1180;shl.b64 _d1182,_d1181,16;and.b64 _d1183,_d1182,4294901760;or.b64 _d1184,_d1183,_d1179;
 add.s64 _d1185,_d1176,_d1165;and.b64 _d1186,_d1185,281470681743360;or.b64 _d1187,_d1184,_d1186;setp.eq.b64 _p775,_d1187,_d1351;or.b64 _d1188,_d1187,281474976710656;selp.b64 _d1352,_d1187,_d1188,_p775;
 mov.pred _p860,-1;_L577: mov.pred _p861,-1;mov.b32 _r212,_r217;@_p860 bra _L574;mov.u64 _d1189,%%globaltimer;shr.u64 _d1192,_d1189,18;cvt.u32.u64 _r1691,_d1192;add.s64 _d1190,_d150,44;
-st.relaxed.gpu.global.u32 [_d1190],_r1691;ld.relaxed.gpu.global.u32 _r1692,[_d150];add.s32 _r1693,_r1692,1;ld.b64 _d1193,[_d150+24];add.s64 _d1191,_d1193,256;st.relaxed.sys.global.u32 [_d1191],_r1693;
+st.relaxed.gpu.global.u32 [_d1190],_r1691;ld.relaxed.gpu.global.u32 _r1692,[_d150];add.s32 _r1693,_r1692,1;ld.b64 _d1193,[_d150+24];add.s64 _d1191,_d1193,384;st.relaxed.sys.global.u32 [_d1191],_r1693;
 st.release.gpu.global.u32 [_d150],_r1693;_L575: ld.relaxed.gpu.global.u32 _r213,[_d150];mov.b32 _r212,_r217;mov.b64 _d1352,0;mov.pred _p861,_p767;_L574: not.pred _p776,_p861;@_p776 bra _L563;
 or.b64 _d1349,_d1352,-9223372036854775808;bra.uni _L562;_L560: cvt.u64.u32 _d1349,_r1954;_L562: setp.eq.b64 _p778,_d1345,0;@_p778 bra _L578;mov.u64 _d1196,%%globaltimer;shr.u64 _d1199,_d1196,18;
 cvt.u32.u64 _r1695,_d1199;add.s64 _d1197,_d1345,44;st.relaxed.gpu.global.u32 [_d1197],_r1695;ld.relaxed.gpu.global.u32 _r1696,[_d1345];add.s32 _r1697,_r1696,1;ld.b64 _d1200,[_d1345+24];
-add.s64 _d1198,_d1200,256;st.relaxed.sys.global.u32 [_d1198],_r1697;st.release.gpu.global.u32 [_d1345],_r1697;_L578: setp.gt.u64 _p779,_d1349,4611686018427387903;cvt.u32.u64 _r1803,_d1349;
+add.s64 _d1198,_d1200,384;st.relaxed.sys.global.u32 [_d1198],_r1697;st.release.gpu.global.u32 [_d1345],_r1697;_L578: setp.gt.u64 _p779,_d1349,4611686018427387903;cvt.u32.u64 _r1803,_d1349;
 @_p779 bra _L579;bra.uni _L580;_L579: and.b64 _d1203,_d1349,4611686018427387904;setp.eq.b64 _p780,_d1203,0;add.s64 _d1204,_d144,16;selp.b64 _d1205,_d67,_d1204,_p780;ld.b64 _d1266,[_d1205];
 add.s64 _d1202,_d1266,8;ld.relaxed.gpu.global.u64 _d1201,[_d1202];shr.u32 _r1698,_r1803,16;shr.u64 _d1206,_d1201,16;cvt.u32.u64 _r218,_d1206;sub.s32 _r1699,_r1698,_r218;and.b32 _r219,_r1699,65535;
 setp.eq.b32 _p781,_r219,0;@_p781 bra _L581;mov.b32 _r1955,0;bra.uni _L582;_L583: add.s32 _r1955,_r1955,1;setp.ne.b32 _p795,_r1955,_r219;@_p795 bra _L582;bra.uni _L581;_L582: .pragma "nounroll";
@@ -2553,10 +2553,10 @@ atom.relaxed.sys.global.cas.b64 _d1356,[_d163],_d160,_d159;bra.uni _L610;_L611: 
 mov.b64 _d1356,0;bra.uni _L610;_L613: st.relaxed.sys.global.u64 [_d163],_d159;mov.b64 _d1356,0;_L610: and.b64 _d1256,_d162,4294967288;or.b64 _d1257,_d161,_d1256;setp.eq.b64 _p811,_d1257,0;
 @_p811 bra _L603;st.relaxed.sys.global.u64 [_d1257],_d1356;bra.uni _L603;_L601: mov.u64 _d1258,%%globaltimer;shr.u64 _d1260,_d1258,18;cvt.u32.u64 _r1764,_d1260;add.s64 _d1259,_d1266,40;
 st.relaxed.gpu.global.u32 [_d1259],_r1764;st.relaxed.gpu.global.u64 [_d1202],_d151;and.b64 _d1261,_d1349,281474976710656;setp.ne.b64 _p813,_d1261,0;@_p813 bra _L543;fence.acq_rel.sys;
-ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,128;st.relaxed.sys.global.u64 [_d1262],_d151;bra.uni _L543;_L563: setp.gt.u64 _p777,_d148,32000;@_p777 bra _L614;bra.uni _L542;_L614:
+ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,256;st.relaxed.sys.global.u64 [_d1262],_d151;bra.uni _L543;_L563: setp.gt.u64 _p777,_d148,32000;@_p777 bra _L614;bra.uni _L542;_L614:
 shr.u64 _d1194,_d148,7;min.u64 _d1195,_d1194,4000;cvt.u32.u64 _r1694,_d1195;nanosleep.u32 _r1694;bra.uni _L542;_L569: ld.b64 _d1137,[_d144+16];setp.eq.b64 _p757,_d1137,0;mov.b64 _d1345,0;
 @_p757 bra _L570;ld.relaxed.gpu.global.u32 _r1656,[_d1137];and.b32 _r1654,_r1656,1;setp.ne.b32 _p758,_r1654,0;@_p758 bra _L570;or.b32 _r1657,_r1656,1;
-atom.acquire.gpu.global.cas.b32 _r1655,[_d1137],_r1656,_r1657;setp.ne.b32 _p759,_r1655,_r1656;@_p759 bra _L570;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,256;
+atom.acquire.gpu.global.cas.b32 _r1655,[_d1137],_r1656,_r1657;setp.ne.b32 _p759,_r1655,_r1656;@_p759 bra _L570;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,384;
 st.relaxed.sys.global.u32 [_d1138],_r1657;mov.b64 _d1345,_d1137;bra.uni _L570;_L573: st.relaxed.gpu.global.u64 [_d1144],_d1145;mov.b64 _d1350,_d1145;_L572: cvt.u32.u64 _r1658,_d1350;
 cvt.u32.u64 _r1659,_d1140;sub.s32 _r1660,_r1658,_r1659;and.b32 _r1661,_r1660,65535;min.u32 _r1662,_r1661,512;shr.u32 _r1663,_r1658,16;shr.u64 _d1146,_d1140,16;cvt.u32.u64 _r1664,_d1146;
 sub.s32 _r1665,_r1663,_r1664;and.b32 _r1666,_r1665,65535;min.u32 _r1667,_r1666,8;setp.lt.u32 _p763,_r1661,513;setp.lt.u32 _p764,_r1666,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1668},_d1350; }
@@ -2791,7 +2791,7 @@ fence.acq_rel.sys;_L141: shr.u32 _r674,_r672,8;prmt.b32 _r675,_r47,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d408;_L112: sub.s32 _r678,_r2230,_r50;mul.wide.u32 _d414,_r678,8;not.b64 _d415,_d414;mov.u32 _r677,%%lanemask_lt; shr.u32 _r677,_r677,31;cvt.u64.u32 _d416,_r677;
 or.b64 _d413,_d416,_d415;atom.release.gpu.global.add.u64 _d412,[_d1509],_d413;_L107: shr.u64 _d34,_d358,3;ld.b64 _d42,[_d1509+192];add.s64 _d43,_d1509,208;mov.b64 _d1512,0;mov.b32 _r72,1;
 mov.b32 _r71,0;mov.pred _p942,0;mov.u64 _d417,%%globaltimer;bra.uni _L142;_L143: mov.u64 _d557,%%globaltimer;shr.u64 _d561,_d557,18;cvt.u32.u64 _r811,_d561;add.s64 _d558,_d559,44;
-st.relaxed.gpu.global.u32 [_d558],_r811;ld.relaxed.gpu.global.u32 _r812,[_d559];add.s32 _r813,_r812,1;ld.b64 _d562,[_d559+24];add.s64 _d560,_d562,256;st.relaxed.sys.global.u32 [_d560],_r813;
+st.relaxed.gpu.global.u32 [_d558],_r811;ld.relaxed.gpu.global.u32 _r812,[_d559];add.s32 _r813,_r812,1;ld.b64 _d562,[_d559+24];add.s64 _d560,_d562,384;st.relaxed.sys.global.u32 [_d560],_r813;
 st.release.gpu.global.u32 [_d559],_r813;and.b64 _d563,_d1516,-9223090561878065152;setp.eq.b64 _p295,_d563,-9223090561878065152;selp.b32 _r72,_r813,1,_p295;mov.b64 _d1512,0;mov.b32 _r71,0;_L142:
 .pragma "nounroll";setp.ne.b32 _p202,_r2237,26;mov.b32 _r2240,_r2237;@_p202 bra _L144;ld.acquire.gpu.global.u64 _d1515,[_d355];setp.gt.u64 _p203,_d1515,4294967295;cvt.u32.u64 _r679,_d1515;
 sub.s32 _r2238,_r679,_r45;setp.gt.s32 _p204,_r2238,-1;or.pred _p205,_p203,_p204;@_p205 bra _L145;ld.b32 _r680,[_d1509+168];and.b32 _r73,_r680,1;setp.eq.b32 _p206,_r73,0;add.s64 _d425,_d1509,520;
@@ -2818,7 +2818,7 @@ selp.b32 _r699,0,_r697,_p943;st.relaxed.gpu.global.u32 [_d429],_r699;_L168: mov.
 ld.acquire.sys.global.u64 _d438,[_d435];and.b64 _d436,_d433,281474976710656;setp.ne.b64 _p242,_d436,0;@_p242 bra _L172;setp.eq.b64 _p243,_d438,_d433;@_p243 bra _L171;bra.uni _L173;_L171:
 ld.b64 _d49,[_d43];setp.eq.b64 _p247,_d49,0;@_p247 bra _L163;shr.u64 _d456,_d47,18;cvt.u32.u64 _r76,_d456;setp.eq.b32 _p249,_r71,_r76;mov.pred _p248,0;mov.b64 _d1519,0;mov.pred _p945,_p248;
 @_p249 bra _L174;and.b32 _r719,_r72,1;setp.ne.b32 _p250,_r719,0;@_p250 bra _L175;or.b32 _r721,_r72,1;atom.acquire.gpu.global.cas.b32 _r720,[_d49],_r72,_r721;setp.ne.b32 _p251,_r720,_r72;
-@_p251 bra _L175;ld.b64 _d461,[_d49+24];add.s64 _d457,_d461,256;st.relaxed.sys.global.u32 [_d457],_r721;add.s64 _d459,_d49,8;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s64 _d463,_d49,16;
+@_p251 bra _L175;ld.b64 _d461,[_d49+24];add.s64 _d457,_d461,384;st.relaxed.sys.global.u32 [_d457],_r721;add.s64 _d459,_d49,8;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s64 _d463,_d49,16;
 ld.relaxed.gpu.global.u64 _d1518,[_d463];ld.b64 _d460,[_d49+24];ld.acquire.sys.global.u64 _d464,[_d460];and.b64 _d462,_d458,281474976710656;setp.ne.b64 _p252,_d462,0;@_p252 bra _L176;
 setp.eq.b64 _p253,_d464,_d458;mov.pred _p944,0;mov.b64 _d1519,0;@_p253 bra _L177;st.relaxed.gpu.global.u64 [_d463],_d464;mov.b64 _d1518,_d464;_L176: cvt.u32.u64 _r722,_d1518;cvt.u32.u64 _r723,_d458;
 sub.s32 _r724,_r722,_r723;and.b32 _r725,_r724,65535;min.u32 _r726,_r725,512;shr.u32 _r727,_r722,16;shr.u64 _d465,_d458,16;cvt.u32.u64 _r728,_d465;sub.s32 _r729,_r727,_r728;and.b32 _r730,_r729,65535;
@@ -2827,10 +2827,10 @@ and.b32 _r735,_r734,65535;min.u32 _r736,_r735,512;cvt.u64.u32 _d466,_r736;shl.b6
 add.s64 _d471,_d458,_d470;and.b64 _d472,_d471,65535;cvt.u64.u32 _d473,_r731;add.s64 _d474,_d465,_d473;shl.b64 _d475,_d474,16;and.b64 _d476,_d475,4294901760;or.b64 _d477,_d476,_d472;
 add.s64 _d478,_d469,_d458;and.b64 _d479,_d478,281470681743360;or.b64 _d480,_d477,_d479;setp.eq.b64 _p256,_d480,_d1518;or.b64 _d481,_d480,281474976710656;selp.b64 _d1519,_d480,_d481,_p256;
 mov.pred _p944,-1;_L177: mov.pred _p945,-1;mov.b32 _r71,_r76;@_p944 bra _L174;mov.u64 _d482,%%globaltimer;shr.u64 _d485,_d482,18;cvt.u32.u64 _r737,_d485;add.s64 _d483,_d49,44;
-st.relaxed.gpu.global.u32 [_d483],_r737;ld.relaxed.gpu.global.u32 _r738,[_d49];add.s32 _r739,_r738,1;ld.b64 _d486,[_d49+24];add.s64 _d484,_d486,256;st.relaxed.sys.global.u32 [_d484],_r739;
+st.relaxed.gpu.global.u32 [_d483],_r737;ld.relaxed.gpu.global.u32 _r738,[_d49];add.s32 _r739,_r738,1;ld.b64 _d486,[_d49+24];add.s64 _d484,_d486,384;st.relaxed.sys.global.u32 [_d484],_r739;
 st.release.gpu.global.u32 [_d49],_r739;_L175: ld.relaxed.gpu.global.u32 _r72,[_d49];mov.b32 _r71,_r76;mov.b64 _d1519,0;mov.pred _p945,_p248;_L174: not.pred _p257,_p945;@_p257 bra _L163;
 or.b64 _d1516,_d1519,-9223372036854775808;bra.uni _L162;_L160: cvt.u64.u32 _d1516,_r2240;_L162: setp.eq.b64 _p259,_d1512,0;@_p259 bra _L178;mov.u64 _d489,%%globaltimer;shr.u64 _d492,_d489,18;
-cvt.u32.u64 _r741,_d492;add.s64 _d490,_d1512,44;st.relaxed.gpu.global.u32 [_d490],_r741;ld.relaxed.gpu.global.u32 _r742,[_d1512];add.s32 _r743,_r742,1;ld.b64 _d493,[_d1512+24];add.s64 _d491,_d493,256;
+cvt.u32.u64 _r741,_d492;add.s64 _d490,_d1512,44;st.relaxed.gpu.global.u32 [_d490],_r741;ld.relaxed.gpu.global.u32 _r742,[_d1512];add.s32 _r743,_r742,1;ld.b64 _d493,[_d1512+24];add.s64 _d491,_d493,384;
 st.relaxed.sys.global.u32 [_d491],_r743;st.release.gpu.global.u32 [_d1512],_r743;_L178: setp.gt.u64 _p260,_d1516,4611686018427387903;@_p260 bra _L179;bra.uni _L180;_L179:
 and.b64 _d496,_d1516,4611686018427387904;setp.eq.b64 _p261,_d496,0;add.s64 _d497,_d42,16;selp.b64 _d498,_d43,_d497,_p261;ld.b64 _d559,[_d498];add.s64 _d495,_d559,8;
 ld.relaxed.gpu.global.u64 _d494,[_d495];cvt.u32.u64 _r77,_d1516;shr.u32 _r744,_r77,16;shr.u64 _d499,_d494,16;cvt.u32.u64 _r78,_d499;sub.s32 _r745,_r744,_r78;and.b32 _r79,_r745,65535;
@@ -2870,10 +2870,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1523,0;bra.uni _L210;_L211: atom
 atom.relaxed.sys.global.cas.b64 _d1523,[_d62],_d59,_d58;bra.uni _L210;_L213: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1523,0;_L210: and.b64 _d549,_d61,4294967288;or.b64 _d550,_d60,_d549;
 setp.eq.b64 _p292,_d550,0;@_p292 bra _L203;st.relaxed.sys.global.u64 [_d550],_d1523;bra.uni _L203;_L201: mov.u64 _d551,%%globaltimer;shr.u64 _d553,_d551,18;cvt.u32.u64 _r810,_d553;
 add.s64 _d552,_d559,40;st.relaxed.gpu.global.u32 [_d552],_r810;st.relaxed.gpu.global.u64 [_d495],_d50;and.b64 _d554,_d1516,281474976710656;setp.ne.b64 _p294,_d554,0;@_p294 bra _L143;fence.acq_rel.sys;
-ld.b64 _d556,[_d559+24];add.s64 _d555,_d556,128;st.relaxed.sys.global.u64 [_d555],_d50;bra.uni _L143;_L163: setp.gt.u64 _p258,_d47,32000;@_p258 bra _L214;bra.uni _L142;_L214: shr.u64 _d487,_d47,7;
+ld.b64 _d556,[_d559+24];add.s64 _d555,_d556,256;st.relaxed.sys.global.u64 [_d555],_d50;bra.uni _L143;_L163: setp.gt.u64 _p258,_d47,32000;@_p258 bra _L214;bra.uni _L142;_L214: shr.u64 _d487,_d47,7;
 min.u64 _d488,_d487,4000;cvt.u32.u64 _r740,_d488;nanosleep.u32 _r740;bra.uni _L142;_L169: ld.b64 _d430,[_d42+16];setp.eq.b64 _p238,_d430,0;mov.b64 _d1512,0;@_p238 bra _L170;
 ld.relaxed.gpu.global.u32 _r702,[_d430];and.b32 _r700,_r702,1;setp.ne.b32 _p239,_r700,0;@_p239 bra _L170;or.b32 _r703,_r702,1;atom.acquire.gpu.global.cas.b32 _r701,[_d430],_r702,_r703;
-setp.ne.b32 _p240,_r701,_r702;@_p240 bra _L170;ld.b64 _d432,[_d430+24];add.s64 _d431,_d432,256;st.relaxed.sys.global.u32 [_d431],_r703;mov.b64 _d1512,_d430;bra.uni _L170;_L173:
+setp.ne.b32 _p240,_r701,_r702;@_p240 bra _L170;ld.b64 _d432,[_d430+24];add.s64 _d431,_d432,384;st.relaxed.sys.global.u32 [_d431],_r703;mov.b64 _d1512,_d430;bra.uni _L170;_L173:
 st.relaxed.gpu.global.u64 [_d437],_d438;mov.b64 _d1517,_d438;_L172: cvt.u32.u64 _r704,_d1517;cvt.u32.u64 _r705,_d433;sub.s32 _r706,_r704,_r705;and.b32 _r707,_r706,65535;min.u32 _r708,_r707,512;
 shr.u32 _r709,_r704,16;shr.u64 _d439,_d433,16;cvt.u32.u64 _r710,_d439;sub.s32 _r711,_r709,_r710;and.b32 _r712,_r711,65535;min.u32 _r713,_r712,8;setp.lt.u32 _p244,_r707,513;setp.lt.u32 _p245,_r712,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r714},_d1517; }{ .reg .b32 tmp; mov.b64 {tmp,_r715},_d433; }sub.s32 _r716,_r714,_r715;and.b32 _r717,_r716,65535;min.u32 _r718,_r717,512;cvt.u64.u32 _d440,_r718;
@@ -2897,7 +2897,7 @@ _L227: setp.eq.b64 _p14,_d191,0;add.s64 _d200,_d191,_d180;selp.b64 _d4,0,_d200,_
 mov.b32 _r93,_r826;mov.b32 _r2255,_r826;bra.uni _L232;_L233: and.b32 _r964,_r2255,8;setp.eq.b32 _p398,_r964,0;mov.b32 _r2270,6;@_p398 bra _L232;bra.uni _L234;_L232: .pragma "nounroll";
 mov.b32 _r89,_r2255;ld.b64 _d65,[_d3+192];ld.b64 _d574,[_d65];shr.u64 _d66,_d574,3;add.s64 _d67,_d3,208;mov.b64 _d1525,0;mov.b32 _r91,1;mov.pred _p946,0;mov.u64 _d573,%%globaltimer;
 mov.b32 _r2256,_r93;mov.b32 _r90,_r826;bra.uni _L235;_L236: mov.u64 _d709,%%globaltimer;shr.u64 _d713,_d709,18;cvt.u32.u64 _r952,_d713;add.s64 _d710,_d711,44;st.relaxed.gpu.global.u32 [_d710],_r952;
-ld.relaxed.gpu.global.u32 _r953,[_d711];add.s32 _r954,_r953,1;ld.b64 _d714,[_d711+24];add.s64 _d712,_d714,256;st.relaxed.sys.global.u32 [_d712],_r954;st.release.gpu.global.u32 [_d711],_r954;
+ld.relaxed.gpu.global.u32 _r953,[_d711];add.s32 _r954,_r953,1;ld.b64 _d714,[_d711+24];add.s64 _d712,_d714,384;st.relaxed.sys.global.u32 [_d712],_r954;st.release.gpu.global.u32 [_d711],_r954;
 and.b64 _d715,_d1526,-9223090561878065152;setp.eq.b64 _p390,_d715,-9223090561878065152;selp.b32 _r91,_r954,1,_p390;mov.b64 _d1525,0;mov.b32 _r90,0;mov.b32 _r2256,_r93;_L235: .pragma "nounroll";
 add.s64 _d576,_d3,384;ld.relaxed.gpu.global.u64 _d575,[_d576];{ .reg .b32 tmp; mov.b64 {tmp,_r827},_d575; }setp.gt.u64 _p314,_d575,111669149695;selp.b32 _r92,24,_r827,_p314;setp.eq.b32 _p315,_r92,0;
 @_p315 bra _L237;mov.b32 _r2257,7;setp.eq.b32 _p316,_r92,10;@_p316 bra _L238;setp.ne.b32 _p317,_r92,6;@_p317 bra _L239;bra.uni _L238;_L239: mov.b32 _r2257,_r92;bra.uni _L238;_L237: mov.b32 _r2257,26;
@@ -2914,7 +2914,7 @@ selp.b32 _r840,0,_r838,_p947;st.relaxed.gpu.global.u32 [_d581],_r840;_L252: mov.
 ld.acquire.sys.global.u64 _d590,[_d587];and.b64 _d588,_d585,281474976710656;setp.ne.b64 _p337,_d588,0;@_p337 bra _L256;setp.eq.b64 _p338,_d590,_d585;@_p338 bra _L255;bra.uni _L257;_L255:
 ld.b64 _d70,[_d67];setp.eq.b64 _p342,_d70,0;@_p342 bra _L247;shr.u64 _d608,_d68,18;cvt.u32.u64 _r94,_d608;setp.eq.b32 _p344,_r90,_r94;mov.pred _p343,0;mov.b64 _d1529,0;mov.pred _p949,_p343;
 @_p344 bra _L258;and.b32 _r860,_r91,1;setp.ne.b32 _p345,_r860,0;@_p345 bra _L259;or.b32 _r862,_r91,1;atom.acquire.gpu.global.cas.b32 _r861,[_d70],_r91,_r862;setp.ne.b32 _p346,_r861,_r91;
-@_p346 bra _L259;ld.b64 _d613,[_d70+24];add.s64 _d609,_d613,256;st.relaxed.sys.global.u32 [_d609],_r862;add.s64 _d611,_d70,8;ld.relaxed.gpu.global.u64 _d610,[_d611];add.s64 _d615,_d70,16;
+@_p346 bra _L259;ld.b64 _d613,[_d70+24];add.s64 _d609,_d613,384;st.relaxed.sys.global.u32 [_d609],_r862;add.s64 _d611,_d70,8;ld.relaxed.gpu.global.u64 _d610,[_d611];add.s64 _d615,_d70,16;
 ld.relaxed.gpu.global.u64 _d1528,[_d615];ld.b64 _d612,[_d70+24];ld.acquire.sys.global.u64 _d616,[_d612];and.b64 _d614,_d610,281474976710656;setp.ne.b64 _p347,_d614,0;@_p347 bra _L260;
 setp.eq.b64 _p348,_d616,_d610;mov.pred _p948,0;mov.b64 _d1529,0;@_p348 bra _L261;st.relaxed.gpu.global.u64 [_d615],_d616;mov.b64 _d1528,_d616;_L260: cvt.u32.u64 _r863,_d1528;cvt.u32.u64 _r864,_d610;
 sub.s32 _r865,_r863,_r864;and.b32 _r866,_r865,65535;min.u32 _r867,_r866,512;shr.u32 _r868,_r863,16;shr.u64 _d617,_d610,16;cvt.u32.u64 _r869,_d617;sub.s32 _r870,_r868,_r869;and.b32 _r871,_r870,65535;
@@ -2923,10 +2923,10 @@ and.b32 _r876,_r875,65535;min.u32 _r877,_r876,512;cvt.u64.u32 _d618,_r877;shl.b6
 add.s64 _d623,_d610,_d622;and.b64 _d624,_d623,65535;cvt.u64.u32 _d625,_r872;add.s64 _d626,_d617,_d625;shl.b64 _d627,_d626,16;and.b64 _d628,_d627,4294901760;or.b64 _d629,_d628,_d624;
 add.s64 _d630,_d621,_d610;and.b64 _d631,_d630,281470681743360;or.b64 _d632,_d629,_d631;setp.eq.b64 _p351,_d632,_d1528;or.b64 _d633,_d632,281474976710656;selp.b64 _d1529,_d632,_d633,_p351;
 mov.pred _p948,-1;_L261: mov.pred _p949,-1;mov.b32 _r90,_r94;@_p948 bra _L258;mov.u64 _d634,%%globaltimer;shr.u64 _d637,_d634,18;cvt.u32.u64 _r878,_d637;add.s64 _d635,_d70,44;
-st.relaxed.gpu.global.u32 [_d635],_r878;ld.relaxed.gpu.global.u32 _r879,[_d70];add.s32 _r880,_r879,1;ld.b64 _d638,[_d70+24];add.s64 _d636,_d638,256;st.relaxed.sys.global.u32 [_d636],_r880;
+st.relaxed.gpu.global.u32 [_d635],_r878;ld.relaxed.gpu.global.u32 _r879,[_d70];add.s32 _r880,_r879,1;ld.b64 _d638,[_d70+24];add.s64 _d636,_d638,384;st.relaxed.sys.global.u32 [_d636],_r880;
 st.release.gpu.global.u32 [_d70],_r880;_L259: ld.relaxed.gpu.global.u32 _r91,[_d70];mov.b32 _r90,_r94;mov.b64 _d1529,0;mov.pred _p949,_p343;_L258: not.pred _p352,_p949;@_p352 bra _L247;
 or.b64 _d1526,_d1529,-9223372036854775808;bra.uni _L246;_L244: cvt.u64.u32 _d1526,_r2257;_L246: setp.eq.b64 _p354,_d1525,0;@_p354 bra _L262;mov.u64 _d641,%%globaltimer;shr.u64 _d644,_d641,18;
-cvt.u32.u64 _r882,_d644;add.s64 _d642,_d1525,44;st.relaxed.gpu.global.u32 [_d642],_r882;ld.relaxed.gpu.global.u32 _r883,[_d1525];add.s32 _r884,_r883,1;ld.b64 _d645,[_d1525+24];add.s64 _d643,_d645,256;
+cvt.u32.u64 _r882,_d644;add.s64 _d642,_d1525,44;st.relaxed.gpu.global.u32 [_d642],_r882;ld.relaxed.gpu.global.u32 _r883,[_d1525];add.s32 _r884,_r883,1;ld.b64 _d645,[_d1525+24];add.s64 _d643,_d645,384;
 st.relaxed.sys.global.u32 [_d643],_r884;st.release.gpu.global.u32 [_d1525],_r884;_L262: setp.gt.u64 _p355,_d1526,4611686018427387903;@_p355 bra _L263;bra.uni _L264;_L263:
 and.b64 _d648,_d1526,4611686018427387904;setp.eq.b64 _p356,_d648,0;add.s64 _d649,_d65,16;selp.b64 _d650,_d67,_d649,_p356;ld.b64 _d711,[_d650];add.s64 _d647,_d711,8;
 ld.relaxed.gpu.global.u64 _d646,[_d647];cvt.u32.u64 _r95,_d1526;shr.u32 _r885,_r95,16;shr.u64 _d651,_d646,16;cvt.u32.u64 _r96,_d651;sub.s32 _r886,_r885,_r96;and.b32 _r97,_r886,65535;
@@ -2965,11 +2965,11 @@ bra.uni _L294;_L290: @_p929 bra _L295;setp.eq.b16 _p385,_s4,1;@_p385 bra _L296;b
 atom.relaxed.sys.global.cas.b64 _d1533,[_d83],_d80,_d79;bra.uni _L294;_L295: atom.relaxed.gpu.global.cas.b64 _d1533,[_d83],_d80,_d79;bra.uni _L294;_L293: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1533,0;bra.uni _L294;_L297: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1533,0;_L294: and.b64 _d701,_d82,4294967288;or.b64 _d702,_d81,_d701;setp.eq.b64 _p387,_d702,0;@_p387 bra _L287;
 st.relaxed.sys.global.u64 [_d702],_d1533;bra.uni _L287;_L285: mov.u64 _d703,%%globaltimer;shr.u64 _d705,_d703,18;cvt.u32.u64 _r951,_d705;add.s64 _d704,_d711,40;st.relaxed.gpu.global.u32 [_d704],_r951;
-st.relaxed.gpu.global.u64 [_d647],_d71;and.b64 _d706,_d1526,281474976710656;setp.ne.b64 _p389,_d706,0;@_p389 bra _L236;fence.acq_rel.sys;ld.b64 _d708,[_d711+24];add.s64 _d707,_d708,128;
+st.relaxed.gpu.global.u64 [_d647],_d71;and.b64 _d706,_d1526,281474976710656;setp.ne.b64 _p389,_d706,0;@_p389 bra _L236;fence.acq_rel.sys;ld.b64 _d708,[_d711+24];add.s64 _d707,_d708,256;
 st.relaxed.sys.global.u64 [_d707],_d71;bra.uni _L236;_L247: setp.gt.u64 _p353,_d68,32000;mov.b32 _r2256,_r93;@_p353 bra _L298;bra.uni _L235;_L298: shr.u64 _d639,_d68,7;min.u64 _d640,_d639,4000;
 cvt.u32.u64 _r881,_d640;nanosleep.u32 _r881;mov.b32 _r2256,_r93;bra.uni _L235;_L253: ld.b64 _d582,[_d65+16];setp.eq.b64 _p333,_d582,0;mov.b64 _d1525,0;@_p333 bra _L254;
 ld.relaxed.gpu.global.u32 _r843,[_d582];and.b32 _r841,_r843,1;setp.ne.b32 _p334,_r841,0;@_p334 bra _L254;or.b32 _r844,_r843,1;atom.acquire.gpu.global.cas.b32 _r842,[_d582],_r843,_r844;
-setp.ne.b32 _p335,_r842,_r843;@_p335 bra _L254;ld.b64 _d584,[_d582+24];add.s64 _d583,_d584,256;st.relaxed.sys.global.u32 [_d583],_r844;mov.b64 _d1525,_d582;bra.uni _L254;_L257:
+setp.ne.b32 _p335,_r842,_r843;@_p335 bra _L254;ld.b64 _d584,[_d582+24];add.s64 _d583,_d584,384;st.relaxed.sys.global.u32 [_d583],_r844;mov.b64 _d1525,_d582;bra.uni _L254;_L257:
 st.relaxed.gpu.global.u64 [_d589],_d590;mov.b64 _d1527,_d590;_L256: cvt.u32.u64 _r845,_d1527;cvt.u32.u64 _r846,_d585;sub.s32 _r847,_r845,_r846;and.b32 _r848,_r847,65535;min.u32 _r849,_r848,512;
 shr.u32 _r850,_r845,16;shr.u64 _d591,_d585,16;cvt.u32.u64 _r851,_d591;sub.s32 _r852,_r850,_r851;and.b32 _r853,_r852,65535;min.u32 _r854,_r853,8;setp.lt.u32 _p339,_r848,513;setp.lt.u32 _p340,_r853,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r855},_d1527; }{ .reg .b32 tmp; mov.b64 {tmp,_r856},_d585; }sub.s32 _r857,_r855,_r856;and.b32 _r858,_r857,65535;min.u32 _r859,_r858,512;cvt.u64.u32 _d592,_r859;
@@ -3119,7 +3119,7 @@ or.b64 _d929,_d931,_d932;st.mmio.relaxed.sys.global.u64 [_d101],_d929;_L351: sub
 mov.u32 _r1375,%%lanemask_lt; shr.u32 _r1375,_r1375,31;cvt.u64.u32 _d937,_r1375;or.b64 _d934,_d937,_d936;atom.release.gpu.global.add.u64 _d933,[_d3],_d934;_L346: shr.u64 _d98,_d879,3;
 ld.b64 _d106,[_d3+192];mov.b64 _d1537,0;mov.b32 _r158,1;mov.b32 _r157,0;mov.pred _p952,0;mov.u64 _d938,%%globaltimer;bra.uni _L381;_L382: mov.u64 _d1077,%%globaltimer;shr.u64 _d1081,_d1077,18;
 cvt.u32.u64 _r1509,_d1081;add.s64 _d1078,_d1079,44;st.relaxed.gpu.global.u32 [_d1078],_r1509;ld.relaxed.gpu.global.u32 _r1510,[_d1079];add.s32 _r1511,_r1510,1;ld.b64 _d1082,[_d1079+24];
-add.s64 _d1080,_d1082,256;st.relaxed.sys.global.u32 [_d1080],_r1511;st.release.gpu.global.u32 [_d1079],_r1511;and.b64 _d1083,_d1541,-9223090561878065152;setp.eq.b64 _p633,_d1083,-9223090561878065152;
+add.s64 _d1080,_d1082,384;st.relaxed.sys.global.u32 [_d1080],_r1511;st.release.gpu.global.u32 [_d1079],_r1511;and.b64 _d1083,_d1541,-9223090561878065152;setp.eq.b64 _p633,_d1083,-9223090561878065152;
 selp.b32 _r158,_r1511,1,_p633;mov.b64 _d1537,0;mov.b32 _r157,0;_L381: .pragma "nounroll";setp.ne.b32 _p541,_r2290,26;mov.b32 _r2293,_r2290;@_p541 bra _L383;ld.acquire.gpu.global.u64 _d1540,[_d576];
 setp.gt.u64 _p542,_d1540,4294967295;cvt.u32.u64 _r1377,_d1540;sub.s32 _r2291,_r1377,_r131;setp.gt.s32 _p543,_r2291,-1;or.pred _p544,_p542,_p543;@_p544 bra _L384;ld.b32 _r1378,[_d3+168];
 and.b32 _r159,_r1378,1;setp.eq.b32 _p545,_r159,0;@_p545 bra _L385;bra.uni _L386;_L385: ld.b64 _d107,[_d3+176];add.s64 _d939,_d107,60;ld.acquire.sys.global.u32 _r1382,[_d939];
@@ -3145,7 +3145,7 @@ setp.eq.b64 _p576,_d1537,0;@_p576 bra _L408;_L409: setp.eq.b64 _p580,_d1537,0;@_
 ld.relaxed.gpu.global.u64 _d1542,[_d957];ld.b64 _d955,[_d1537+24];ld.acquire.sys.global.u64 _d958,[_d955];and.b64 _d956,_d953,281474976710656;setp.ne.b64 _p581,_d956,0;@_p581 bra _L411;
 setp.eq.b64 _p582,_d958,_d953;@_p582 bra _L410;bra.uni _L412;_L410: ld.b64 _d112,[_d67];setp.eq.b64 _p586,_d112,0;@_p586 bra _L402;shr.u64 _d976,_d110,18;cvt.u32.u64 _r162,_d976;
 setp.eq.b32 _p588,_r157,_r162;mov.pred _p587,0;mov.b64 _d1544,0;mov.pred _p955,_p587;@_p588 bra _L413;and.b32 _r1417,_r158,1;setp.ne.b32 _p589,_r1417,0;@_p589 bra _L414;or.b32 _r1419,_r158,1;
-atom.acquire.gpu.global.cas.b32 _r1418,[_d112],_r158,_r1419;setp.ne.b32 _p590,_r1418,_r158;@_p590 bra _L414;ld.b64 _d981,[_d112+24];add.s64 _d977,_d981,256;st.relaxed.sys.global.u32 [_d977],_r1419;
+atom.acquire.gpu.global.cas.b32 _r1418,[_d112],_r158,_r1419;setp.ne.b32 _p590,_r1418,_r158;@_p590 bra _L414;ld.b64 _d981,[_d112+24];add.s64 _d977,_d981,384;st.relaxed.sys.global.u32 [_d977],_r1419;
 add.s64 _d979,_d112,8;ld.relaxed.gpu.global.u64 _d978,[_d979];add.s64 _d983,_d112,16;ld.relaxed.gpu.global.u64 _d1543,[_d983];ld.b64 _d980,[_d112+24];ld.acquire.sys.global.u64 _d984,[_d980];
 and.b64 _d982,_d978,281474976710656;setp.ne.b64 _p591,_d982,0;@_p591 bra _L415;setp.eq.b64 _p592,_d984,_d978;mov.pred _p954,0;mov.b64 _d1544,0;@_p592 bra _L416;st.relaxed.gpu.global.u64 [_d983],_d984;
 mov.b64 _d1543,_d984;_L415: cvt.u32.u64 _r1420,_d1543;cvt.u32.u64 _r1421,_d978;sub.s32 _r1422,_r1420,_r1421;and.b32 _r1423,_r1422,65535;min.u32 _r1424,_r1423,512;shr.u32 _r1425,_r1420,16;
@@ -3155,10 +3155,10 @@ cvt.u64.u32 _d986,_r1434;shl.b64 _d987,_d986,32;selp.b64 _d988,_d987,0,_p594;sel
 cvt.u64.u32 _d993,_r1429;add.s64 _d994,_d985,_d993;shl.b64 _d995,_d994,16;and.b64 _d996,_d995,4294901760;or.b64 _d997,_d996,_d992;add.s64 _d998,_d989,_d978;and.b64 _d999,_d998,281470681743360;
 or.b64 _d1000,_d997,_d999;setp.eq.b64 _p595,_d1000,_d1543;or.b64 _d1001,_d1000,281474976710656;selp.b64 _d1544,_d1000,_d1001,_p595;mov.pred _p954,-1;_L416: mov.pred _p955,-1;mov.b32 _r157,_r162;
 @_p954 bra _L413;mov.u64 _d1002,%%globaltimer;shr.u64 _d1005,_d1002,18;cvt.u32.u64 _r1435,_d1005;add.s64 _d1003,_d112,44;st.relaxed.gpu.global.u32 [_d1003],_r1435;
-ld.relaxed.gpu.global.u32 _r1436,[_d112];add.s32 _r1437,_r1436,1;ld.b64 _d1006,[_d112+24];add.s64 _d1004,_d1006,256;st.relaxed.sys.global.u32 [_d1004],_r1437;st.release.gpu.global.u32 [_d112],_r1437;
+ld.relaxed.gpu.global.u32 _r1436,[_d112];add.s32 _r1437,_r1436,1;ld.b64 _d1006,[_d112+24];add.s64 _d1004,_d1006,384;st.relaxed.sys.global.u32 [_d1004],_r1437;st.release.gpu.global.u32 [_d112],_r1437;
 _L414: ld.relaxed.gpu.global.u32 _r158,[_d112];mov.b32 _r157,_r162;mov.b64 _d1544,0;mov.pred _p955,_p587;_L413: not.pred _p596,_p955;@_p596 bra _L402;or.b64 _d1541,_d1544,-9223372036854775808;
 bra.uni _L401;_L399: cvt.u64.u32 _d1541,_r2293;_L401: setp.eq.b64 _p598,_d1537,0;@_p598 bra _L417;mov.u64 _d1009,%%globaltimer;shr.u64 _d1012,_d1009,18;cvt.u32.u64 _r1439,_d1012;
-add.s64 _d1010,_d1537,44;st.relaxed.gpu.global.u32 [_d1010],_r1439;ld.relaxed.gpu.global.u32 _r1440,[_d1537];add.s32 _r1441,_r1440,1;ld.b64 _d1013,[_d1537+24];add.s64 _d1011,_d1013,256;
+add.s64 _d1010,_d1537,44;st.relaxed.gpu.global.u32 [_d1010],_r1439;ld.relaxed.gpu.global.u32 _r1440,[_d1537];add.s32 _r1441,_r1440,1;ld.b64 _d1013,[_d1537+24];add.s64 _d1011,_d1013,384;
 st.relaxed.sys.global.u32 [_d1011],_r1441;st.release.gpu.global.u32 [_d1537],_r1441;_L417: setp.gt.u64 _p599,_d1541,4611686018427387903;@_p599 bra _L418;bra.uni _L419;_L418:
 and.b64 _d1016,_d1541,4611686018427387904;setp.eq.b64 _p600,_d1016,0;add.s64 _d1017,_d106,16;selp.b64 _d1018,_d67,_d1017,_p600;ld.b64 _d1079,[_d1018];add.s64 _d1015,_d1079,8;
 ld.relaxed.gpu.global.u64 _d1014,[_d1015];cvt.u32.u64 _r163,_d1541;shr.u32 _r1442,_r163,16;shr.u64 _d1019,_d1014,16;cvt.u32.u64 _r164,_d1019;sub.s32 _r1443,_r1442,_r164;and.b32 _r165,_r1443,65535;
@@ -3200,10 +3200,10 @@ bra.uni _L449;_L450: atom.relaxed.gpu.global.cas.b64 _d1548,[_d125],_d122,_d121;
 st.relaxed.sys.global.u64 [_d125],_d121;mov.b64 _d1548,0;_L449: and.b64 _d1069,_d124,4294967288;or.b64 _d1070,_d123,_d1069;setp.eq.b64 _p630,_d1070,0;@_p630 bra _L442;
 st.relaxed.sys.global.u64 [_d1070],_d1548;bra.uni _L442;_L440: mov.u64 _d1071,%%globaltimer;shr.u64 _d1073,_d1071,18;cvt.u32.u64 _r1508,_d1073;add.s64 _d1072,_d1079,40;
 st.relaxed.gpu.global.u32 [_d1072],_r1508;st.relaxed.gpu.global.u64 [_d1015],_d113;and.b64 _d1074,_d1541,281474976710656;setp.ne.b64 _p632,_d1074,0;@_p632 bra _L382;fence.acq_rel.sys;
-ld.b64 _d1076,[_d1079+24];add.s64 _d1075,_d1076,128;st.relaxed.sys.global.u64 [_d1075],_d113;bra.uni _L382;_L402: setp.gt.u64 _p597,_d110,32000;@_p597 bra _L453;bra.uni _L381;_L453:
+ld.b64 _d1076,[_d1079+24];add.s64 _d1075,_d1076,256;st.relaxed.sys.global.u64 [_d1075],_d113;bra.uni _L382;_L402: setp.gt.u64 _p597,_d110,32000;@_p597 bra _L453;bra.uni _L381;_L453:
 shr.u64 _d1007,_d110,7;min.u64 _d1008,_d1007,4000;cvt.u32.u64 _r1438,_d1008;nanosleep.u32 _r1438;bra.uni _L381;_L408: ld.b64 _d950,[_d106+16];setp.eq.b64 _p577,_d950,0;mov.b64 _d1537,0;
 @_p577 bra _L409;ld.relaxed.gpu.global.u32 _r1400,[_d950];and.b32 _r1398,_r1400,1;setp.ne.b32 _p578,_r1398,0;@_p578 bra _L409;or.b32 _r1401,_r1400,1;
-atom.acquire.gpu.global.cas.b32 _r1399,[_d950],_r1400,_r1401;setp.ne.b32 _p579,_r1399,_r1400;@_p579 bra _L409;ld.b64 _d952,[_d950+24];add.s64 _d951,_d952,256;st.relaxed.sys.global.u32 [_d951],_r1401;
+atom.acquire.gpu.global.cas.b32 _r1399,[_d950],_r1400,_r1401;setp.ne.b32 _p579,_r1399,_r1400;@_p579 bra _L409;ld.b64 _d952,[_d950+24];add.s64 _d951,_d952,384;st.relaxed.sys.global.u32 [_d951],_r1401;
 mov.b64 _d1537,_d950;bra.uni _L409;_L412: st.relaxed.gpu.global.u64 [_d957],_d958;mov.b64 _d1542,_d958;_L411: cvt.u32.u64 _r1402,_d1542;cvt.u32.u64 _r1403,_d953;sub.s32 _r1404,_r1402,_r1403;
 and.b32 _r1405,_r1404,65535;min.u32 _r1406,_r1405,512;shr.u32 _r1407,_r1402,16;shr.u64 _d959,_d953,16;cvt.u32.u64 _r1408,_d959;sub.s32 _r1409,_r1407,_r1408;and.b32 _r1410,_r1409,65535;
 min.u32 _r1411,_r1410,8;setp.lt.u32 _p583,_r1405,513;setp.lt.u32 _p584,_r1410,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1412},_d1542; }{ .reg .b32 tmp; mov.b64 {tmp,_r1413},_d953; }
@@ -3450,7 +3450,7 @@ cvt.u64.u32 _d1328,_r2020;or.b64 _d1325,_d1327,_d1328;st.mmio.relaxed.sys.global
 mov.u32 _r2023,%%lanemask_lt; shr.u32 _r2023,_r2023,31;cvt.u64.u32 _d1333,_r2023;or.b64 _d1330,_d1333,_d1332;atom.release.gpu.global.add.u64 _d1329,[_d3],_d1330;_L587: shr.u64 _d149,_d1275,3;
 ld.b64 _d157,[_d3+192];mov.b64 _d1557,0;mov.pred _p958,0;mov.b32 _r257,0;mov.b32 _r256,1;mov.u64 _d1334,%%globaltimer;bra.uni _L622;_L623: mov.u64 _d1473,%%globaltimer;shr.u64 _d1477,_d1473,18;
 cvt.u32.u64 _r2157,_d1477;add.s64 _d1474,_d1475,44;st.relaxed.gpu.global.u32 [_d1474],_r2157;ld.relaxed.gpu.global.u32 _r2158,[_d1475];add.s32 _r2159,_r2158,1;ld.b64 _d1478,[_d1475+24];
-add.s64 _d1476,_d1478,256;st.relaxed.sys.global.u32 [_d1476],_r2159;st.release.gpu.global.u32 [_d1475],_r2159;and.b64 _d1479,_d1561,-9223090561878065152;setp.eq.b64 _p908,_d1479,-9223090561878065152;
+add.s64 _d1476,_d1478,384;st.relaxed.sys.global.u32 [_d1476],_r2159;st.release.gpu.global.u32 [_d1475],_r2159;and.b64 _d1479,_d1561,-9223090561878065152;setp.eq.b64 _p908,_d1479,-9223090561878065152;
 selp.b32 _r256,_r2159,1,_p908;mov.b64 _d1557,0;mov.b32 _r257,0;_L622: .pragma "nounroll";setp.ne.b32 _p815,_r2346,26;mov.b32 _r2349,_r2346;@_p815 bra _L624;ld.acquire.gpu.global.u64 _d1560,[_d576];
 setp.gt.u64 _p816,_d1560,4294967295;cvt.u32.u64 _r2025,_d1560;sub.s32 _r2347,_r2025,_r2254;setp.gt.s32 _p817,_r2347,-1;or.pred _p818,_p816,_p817;@_p818 bra _L625;ld.b32 _r2026,[_d3+168];
 and.b32 _r258,_r2026,1;setp.eq.b32 _p819,_r258,0;@_p819 bra _L626;bra.uni _L627;_L626: ld.b64 _d158,[_d3+176];add.s64 _d1335,_d158,60;ld.acquire.sys.global.u32 _r2030,[_d1335];
@@ -3476,7 +3476,7 @@ setp.eq.b32 _p847,_r2042,0;xor.pred _p848,_p847,_p959;not.pred _p849,_p848;@_p84
 add.s64 _d1353,_d1557,16;ld.relaxed.gpu.global.u64 _d1562,[_d1353];ld.b64 _d1351,[_d1557+24];ld.acquire.sys.global.u64 _d1354,[_d1351];and.b64 _d1352,_d1349,281474976710656;setp.ne.b64 _p855,_d1352,0;
 @_p855 bra _L652;setp.eq.b64 _p856,_d1354,_d1349;@_p856 bra _L651;bra.uni _L653;_L651: ld.b64 _d163,[_d67];setp.eq.b64 _p860,_d163,0;@_p860 bra _L643;shr.u64 _d1372,_d161,18;cvt.u32.u64 _r261,_d1372;
 setp.eq.b32 _p862,_r257,_r261;mov.pred _p861,0;mov.b64 _d1564,0;mov.pred _p961,_p861;@_p862 bra _L654;and.b32 _r2065,_r256,1;setp.ne.b32 _p863,_r2065,0;@_p863 bra _L655;or.b32 _r2067,_r256,1;
-atom.acquire.gpu.global.cas.b32 _r2066,[_d163],_r256,_r2067;setp.ne.b32 _p864,_r2066,_r256;@_p864 bra _L655;ld.b64 _d1377,[_d163+24];add.s64 _d1373,_d1377,256;
+atom.acquire.gpu.global.cas.b32 _r2066,[_d163],_r256,_r2067;setp.ne.b32 _p864,_r2066,_r256;@_p864 bra _L655;ld.b64 _d1377,[_d163+24];add.s64 _d1373,_d1377,384;
 st.relaxed.sys.global.u32 [_d1373],_r2067;add.s64 _d1375,_d163,8;ld.relaxed.gpu.global.u64 _d1374,[_d1375];add.s64 _d1379,_d163,16;ld.relaxed.gpu.global.u64 _d1563,[_d1379];ld.b64 _d1376,[_d163+24];
 ld.acquire.sys.global.u64 _d1380,[_d1376];and.b64 _d1378,_d1374,281474976710656;setp.ne.b64 _p865,_d1378,0;@_p865 bra _L656;setp.eq.b64 _p866,_d1380,_d1374;mov.pred _p960,0;mov.b64 _d1564,0;
 @_p866 bra _L657;st.relaxed.gpu.global.u64 [_d1379],_d1380;mov.b64 _d1563,_d1380;_L656: cvt.u32.u64 _r2068,_d1563;cvt.u32.u64 _r2069,_d1374;sub.s32 _r2070,_r2068,_r2069;and.b32 _r2071,_r2070,65535;
@@ -3486,11 +3486,11 @@ and.b32 _r2081,_r2080,65535;min.u32 _r2082,_r2081,512;cvt.u64.u32 _d1382,_r2082;
 add.s64 _d1387,_d1374,_d1386;and.b64 _d1388,_d1387,65535;cvt.u64.u32 _d1389,_r2077;add.s64 _d1390,_d1381,_d1389;shl.b64 _d1391,_d1390,16;and.b64 _d1392,_d1391,4294901760;or.b64 _d1393,_d1392,_d1388;
 add.s64 _d1394,_d1385,_d1374;and.b64 _d1395,_d1394,281470681743360;or.b64 _d1396,_d1393,_d1395;setp.eq.b64 _p869,_d1396,_d1563;or.b64 _d1397,_d1396,281474976710656;selp.b64 _d1564,_d1396,_d1397,_p869;
 mov.pred _p960,-1;_L657: mov.pred _p961,-1;mov.b32 _r257,_r261;@_p960 bra _L654;mov.u64 _d1398,%%globaltimer;shr.u64 _d1401,_d1398,18;cvt.u32.u64 _r2083,_d1401;add.s64 _d1399,_d163,44;
-st.relaxed.gpu.global.u32 [_d1399],_r2083;ld.relaxed.gpu.global.u32 _r2084,[_d163];add.s32 _r2085,_r2084,1;ld.b64 _d1402,[_d163+24];add.s64 _d1400,_d1402,256;st.relaxed.sys.global.u32 [_d1400],_r2085;
+st.relaxed.gpu.global.u32 [_d1399],_r2083;ld.relaxed.gpu.global.u32 _r2084,[_d163];add.s32 _r2085,_r2084,1;ld.b64 _d1402,[_d163+24];add.s64 _d1400,_d1402,384;st.relaxed.sys.global.u32 [_d1400],_r2085;
 st.release.gpu.global.u32 [_d163],_r2085;_L655: ld.relaxed.gpu.global.u32 _r256,[_d163];mov.b32 _r257,_r261;mov.b64 _d1564,0;mov.pred _p961,_p861;_L654: not.pred _p870,_p961;@_p870 bra _L643;
 or.b64 _d1561,_d1564,-9223372036854775808;bra.uni _L642;_L640: cvt.u64.u32 _d1561,_r2349;_L642: setp.eq.b64 _p872,_d1557,0;@_p872 bra _L658;mov.u64 _d1405,%%globaltimer;shr.u64 _d1408,_d1405,18;
 cvt.u32.u64 _r2087,_d1408;add.s64 _d1406,_d1557,44;st.relaxed.gpu.global.u32 [_d1406],_r2087;ld.relaxed.gpu.global.u32 _r2088,[_d1557];add.s32 _r2089,_r2088,1;ld.b64 _d1409,[_d1557+24];
-add.s64 _d1407,_d1409,256;st.relaxed.sys.global.u32 [_d1407],_r2089;st.release.gpu.global.u32 [_d1557],_r2089;_L658: setp.gt.u64 _p873,_d1561,4611686018427387903;cvt.u32.u64 _r2197,_d1561;
+add.s64 _d1407,_d1409,384;st.relaxed.sys.global.u32 [_d1407],_r2089;st.release.gpu.global.u32 [_d1557],_r2089;_L658: setp.gt.u64 _p873,_d1561,4611686018427387903;cvt.u32.u64 _r2197,_d1561;
 @_p873 bra _L659;bra.uni _L660;_L659: and.b64 _d1412,_d1561,4611686018427387904;setp.eq.b64 _p874,_d1412,0;add.s64 _d1413,_d157,16;selp.b64 _d1414,_d67,_d1413,_p874;ld.b64 _d1475,[_d1414];
 add.s64 _d1411,_d1475,8;ld.relaxed.gpu.global.u64 _d1410,[_d1411];shr.u32 _r2090,_r2197,16;shr.u64 _d1415,_d1410,16;cvt.u32.u64 _r262,_d1415;sub.s32 _r2091,_r2090,_r262;and.b32 _r263,_r2091,65535;
 setp.eq.b32 _p875,_r263,0;@_p875 bra _L661;mov.b32 _r2350,0;bra.uni _L662;_L663: add.s32 _r2350,_r2350,1;setp.ne.b32 _p889,_r2350,_r263;@_p889 bra _L662;bra.uni _L661;_L662: .pragma "nounroll";
@@ -3531,10 +3531,10 @@ atom.relaxed.sys.global.cas.b64 _d1568,[_d176],_d173,_d172;bra.uni _L690;_L691: 
 mov.b64 _d1568,0;bra.uni _L690;_L693: st.relaxed.sys.global.u64 [_d176],_d172;mov.b64 _d1568,0;_L690: and.b64 _d1465,_d175,4294967288;or.b64 _d1466,_d174,_d1465;setp.eq.b64 _p905,_d1466,0;
 @_p905 bra _L683;st.relaxed.sys.global.u64 [_d1466],_d1568;bra.uni _L683;_L681: mov.u64 _d1467,%%globaltimer;shr.u64 _d1469,_d1467,18;cvt.u32.u64 _r2156,_d1469;add.s64 _d1468,_d1475,40;
 st.relaxed.gpu.global.u32 [_d1468],_r2156;st.relaxed.gpu.global.u64 [_d1411],_d164;and.b64 _d1470,_d1561,281474976710656;setp.ne.b64 _p907,_d1470,0;@_p907 bra _L623;fence.acq_rel.sys;
-ld.b64 _d1472,[_d1475+24];add.s64 _d1471,_d1472,128;st.relaxed.sys.global.u64 [_d1471],_d164;bra.uni _L623;_L643: setp.gt.u64 _p871,_d161,32000;@_p871 bra _L694;bra.uni _L622;_L694:
+ld.b64 _d1472,[_d1475+24];add.s64 _d1471,_d1472,256;st.relaxed.sys.global.u64 [_d1471],_d164;bra.uni _L623;_L643: setp.gt.u64 _p871,_d161,32000;@_p871 bra _L694;bra.uni _L622;_L694:
 shr.u64 _d1403,_d161,7;min.u64 _d1404,_d1403,4000;cvt.u32.u64 _r2086,_d1404;nanosleep.u32 _r2086;bra.uni _L622;_L649: ld.b64 _d1346,[_d157+16];setp.eq.b64 _p851,_d1346,0;mov.b64 _d1557,0;
 @_p851 bra _L650;ld.relaxed.gpu.global.u32 _r2048,[_d1346];and.b32 _r2046,_r2048,1;setp.ne.b32 _p852,_r2046,0;@_p852 bra _L650;or.b32 _r2049,_r2048,1;
-atom.acquire.gpu.global.cas.b32 _r2047,[_d1346],_r2048,_r2049;setp.ne.b32 _p853,_r2047,_r2048;@_p853 bra _L650;ld.b64 _d1348,[_d1346+24];add.s64 _d1347,_d1348,256;
+atom.acquire.gpu.global.cas.b32 _r2047,[_d1346],_r2048,_r2049;setp.ne.b32 _p853,_r2047,_r2048;@_p853 bra _L650;ld.b64 _d1348,[_d1346+24];add.s64 _d1347,_d1348,384;
 st.relaxed.sys.global.u32 [_d1347],_r2049;mov.b64 _d1557,_d1346;bra.uni _L650;_L653: st.relaxed.gpu.global.u64 [_d1353],_d1354;mov.b64 _d1562,_d1354;_L652: cvt.u32.u64 _r2050,_d1562;
 cvt.u32.u64 _r2051,_d1349;sub.s32 _r2052,_r2050,_r2051;and.b32 _r2053,_r2052,65535;min.u32 _r2054,_r2053,512;shr.u32 _r2055,_r2050,16;shr.u64 _d1355,_d1349,16;cvt.u32.u64 _r2056,_d1355;
 sub.s32 _r2057,_r2055,_r2056;and.b32 _r2058,_r2057,65535;min.u32 _r2059,_r2058,8;setp.lt.u32 _p857,_r2053,513;setp.lt.u32 _p858,_r2058,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2060},_d1562; }
@@ -3753,7 +3753,7 @@ fence.acq_rel.sys;_L142: shr.u32 _r632,_r630,8;prmt.b32 _r633,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d395;_L113: sub.s32 _r636,_r1810,_r51;mul.wide.u32 _d401,_r636,8;not.b64 _d402,_d401;mov.u32 _r635,%%lanemask_lt; shr.u32 _r635,_r635,31;cvt.u64.u32 _d403,_r635;
 or.b64 _d400,_d403,_d402;atom.release.gpu.global.add.u64 _d399,[_d1299],_d400;_L108: shr.u64 _d34,_d345,3;ld.b64 _d42,[_d1299+192];add.s64 _d43,_d1299,208;mov.b64 _d1302,0;mov.b32 _r73,1;
 mov.b32 _r72,0;mov.pred _p837,0;mov.u64 _d404,%%globaltimer;bra.uni _L143;_L144: mov.u64 _d544,%%globaltimer;shr.u64 _d548,_d544,18;cvt.u32.u64 _r769,_d548;add.s64 _d545,_d546,44;
-st.relaxed.gpu.global.u32 [_d545],_r769;ld.relaxed.gpu.global.u32 _r770,[_d546];add.s32 _r771,_r770,1;ld.b64 _d549,[_d546+24];add.s64 _d547,_d549,256;st.relaxed.sys.global.u32 [_d547],_r771;
+st.relaxed.gpu.global.u32 [_d545],_r769;ld.relaxed.gpu.global.u32 _r770,[_d546];add.s32 _r771,_r770,1;ld.b64 _d549,[_d546+24];add.s64 _d547,_d549,384;st.relaxed.sys.global.u32 [_d547],_r771;
 st.release.gpu.global.u32 [_d546],_r771;and.b64 _d550,_d1306,-9223090561878065152;setp.eq.b64 _p297,_d550,-9223090561878065152;selp.b32 _r73,_r771,1,_p297;mov.b64 _d1302,0;mov.b32 _r72,0;_L143:
 .pragma "nounroll";setp.ne.b32 _p204,_r1817,26;mov.b32 _r1820,_r1817;@_p204 bra _L145;ld.acquire.gpu.global.u64 _d1305,[_d342];setp.gt.u64 _p205,_d1305,4294967295;cvt.u32.u64 _r637,_d1305;
 sub.s32 _r1818,_r637,_r46;setp.gt.s32 _p206,_r1818,-1;or.pred _p207,_p205,_p206;@_p207 bra _L146;ld.b32 _r638,[_d1299+168];and.b32 _r74,_r638,1;setp.eq.b32 _p208,_r74,0;add.s64 _d412,_d1299,520;
@@ -3780,7 +3780,7 @@ selp.b32 _r657,0,_r655,_p838;st.relaxed.gpu.global.u32 [_d416],_r657;_L169: mov.
 ld.acquire.sys.global.u64 _d425,[_d422];and.b64 _d423,_d420,281474976710656;setp.ne.b64 _p244,_d423,0;@_p244 bra _L173;setp.eq.b64 _p245,_d425,_d420;@_p245 bra _L172;bra.uni _L174;_L172:
 ld.b64 _d49,[_d43];setp.eq.b64 _p249,_d49,0;@_p249 bra _L164;shr.u64 _d443,_d47,18;cvt.u32.u64 _r77,_d443;setp.eq.b32 _p251,_r72,_r77;mov.pred _p250,0;mov.b64 _d1309,0;mov.pred _p840,_p250;
 @_p251 bra _L175;and.b32 _r677,_r73,1;setp.ne.b32 _p252,_r677,0;@_p252 bra _L176;or.b32 _r679,_r73,1;atom.acquire.gpu.global.cas.b32 _r678,[_d49],_r73,_r679;setp.ne.b32 _p253,_r678,_r73;
-@_p253 bra _L176;ld.b64 _d448,[_d49+24];add.s64 _d444,_d448,256;st.relaxed.sys.global.u32 [_d444],_r679;add.s64 _d446,_d49,8;ld.relaxed.gpu.global.u64 _d445,[_d446];add.s64 _d450,_d49,16;
+@_p253 bra _L176;ld.b64 _d448,[_d49+24];add.s64 _d444,_d448,384;st.relaxed.sys.global.u32 [_d444],_r679;add.s64 _d446,_d49,8;ld.relaxed.gpu.global.u64 _d445,[_d446];add.s64 _d450,_d49,16;
 ld.relaxed.gpu.global.u64 _d1308,[_d450];ld.b64 _d447,[_d49+24];ld.acquire.sys.global.u64 _d451,[_d447];and.b64 _d449,_d445,281474976710656;setp.ne.b64 _p254,_d449,0;@_p254 bra _L177;
 setp.eq.b64 _p255,_d451,_d445;mov.pred _p839,0;mov.b64 _d1309,0;@_p255 bra _L178;st.relaxed.gpu.global.u64 [_d450],_d451;mov.b64 _d1308,_d451;_L177: cvt.u32.u64 _r680,_d1308;cvt.u32.u64 _r681,_d445;
 sub.s32 _r682,_r680,_r681;and.b32 _r683,_r682,65535;min.u32 _r684,_r683,512;shr.u32 _r685,_r680,16;shr.u64 _d452,_d445,16;cvt.u32.u64 _r686,_d452;sub.s32 _r687,_r685,_r686;and.b32 _r688,_r687,65535;
@@ -3789,10 +3789,10 @@ and.b32 _r693,_r692,65535;min.u32 _r694,_r693,512;cvt.u64.u32 _d453,_r694;shl.b6
 add.s64 _d458,_d445,_d457;and.b64 _d459,_d458,65535;cvt.u64.u32 _d460,_r689;add.s64 _d461,_d452,_d460;shl.b64 _d462,_d461,16;and.b64 _d463,_d462,4294901760;or.b64 _d464,_d463,_d459;
 add.s64 _d465,_d456,_d445;and.b64 _d466,_d465,281470681743360;or.b64 _d467,_d464,_d466;setp.eq.b64 _p258,_d467,_d1308;or.b64 _d468,_d467,281474976710656;selp.b64 _d1309,_d467,_d468,_p258;
 mov.pred _p839,-1;_L178: mov.pred _p840,-1;mov.b32 _r72,_r77;@_p839 bra _L175;mov.u64 _d469,%%globaltimer;shr.u64 _d472,_d469,18;cvt.u32.u64 _r695,_d472;add.s64 _d470,_d49,44;
-st.relaxed.gpu.global.u32 [_d470],_r695;ld.relaxed.gpu.global.u32 _r696,[_d49];add.s32 _r697,_r696,1;ld.b64 _d473,[_d49+24];add.s64 _d471,_d473,256;st.relaxed.sys.global.u32 [_d471],_r697;
+st.relaxed.gpu.global.u32 [_d470],_r695;ld.relaxed.gpu.global.u32 _r696,[_d49];add.s32 _r697,_r696,1;ld.b64 _d473,[_d49+24];add.s64 _d471,_d473,384;st.relaxed.sys.global.u32 [_d471],_r697;
 st.release.gpu.global.u32 [_d49],_r697;_L176: ld.relaxed.gpu.global.u32 _r73,[_d49];mov.b32 _r72,_r77;mov.b64 _d1309,0;mov.pred _p840,_p250;_L175: not.pred _p259,_p840;@_p259 bra _L164;
 or.b64 _d1306,_d1309,-9223372036854775808;bra.uni _L163;_L161: cvt.u64.u32 _d1306,_r1820;_L163: setp.eq.b64 _p261,_d1302,0;@_p261 bra _L179;mov.u64 _d476,%%globaltimer;shr.u64 _d479,_d476,18;
-cvt.u32.u64 _r699,_d479;add.s64 _d477,_d1302,44;st.relaxed.gpu.global.u32 [_d477],_r699;ld.relaxed.gpu.global.u32 _r700,[_d1302];add.s32 _r701,_r700,1;ld.b64 _d480,[_d1302+24];add.s64 _d478,_d480,256;
+cvt.u32.u64 _r699,_d479;add.s64 _d477,_d1302,44;st.relaxed.gpu.global.u32 [_d477],_r699;ld.relaxed.gpu.global.u32 _r700,[_d1302];add.s32 _r701,_r700,1;ld.b64 _d480,[_d1302+24];add.s64 _d478,_d480,384;
 st.relaxed.sys.global.u32 [_d478],_r701;st.release.gpu.global.u32 [_d1302],_r701;_L179: setp.gt.u64 _p262,_d1306,4611686018427387903;@_p262 bra _L180;bra.uni _L181;_L180:
 and.b64 _d483,_d1306,4611686018427387904;setp.eq.b64 _p263,_d483,0;add.s64 _d484,_d42,16;selp.b64 _d485,_d43,_d484,_p263;ld.b64 _d546,[_d485];add.s64 _d482,_d546,8;
 ld.relaxed.gpu.global.u64 _d481,[_d482];cvt.u32.u64 _r78,_d1306;shr.u32 _r702,_r78,16;shr.u64 _d486,_d481,16;cvt.u32.u64 _r79,_d486;sub.s32 _r703,_r702,_r79;and.b32 _r80,_r703,65535;
@@ -3832,10 +3832,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1313,0;bra.uni _L211;_L212: atom
 atom.relaxed.sys.global.cas.b64 _d1313,[_d62],_d59,_d58;bra.uni _L211;_L214: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1313,0;_L211: and.b64 _d536,_d61,4294967288;or.b64 _d537,_d60,_d536;
 setp.eq.b64 _p294,_d537,0;@_p294 bra _L204;st.relaxed.sys.global.u64 [_d537],_d1313;bra.uni _L204;_L202: mov.u64 _d538,%%globaltimer;shr.u64 _d540,_d538,18;cvt.u32.u64 _r768,_d540;
 add.s64 _d539,_d546,40;st.relaxed.gpu.global.u32 [_d539],_r768;st.relaxed.gpu.global.u64 [_d482],_d50;and.b64 _d541,_d1306,281474976710656;setp.ne.b64 _p296,_d541,0;@_p296 bra _L144;fence.acq_rel.sys;
-ld.b64 _d543,[_d546+24];add.s64 _d542,_d543,128;st.relaxed.sys.global.u64 [_d542],_d50;bra.uni _L144;_L164: setp.gt.u64 _p260,_d47,32000;@_p260 bra _L215;bra.uni _L143;_L215: shr.u64 _d474,_d47,7;
+ld.b64 _d543,[_d546+24];add.s64 _d542,_d543,256;st.relaxed.sys.global.u64 [_d542],_d50;bra.uni _L144;_L164: setp.gt.u64 _p260,_d47,32000;@_p260 bra _L215;bra.uni _L143;_L215: shr.u64 _d474,_d47,7;
 min.u64 _d475,_d474,4000;cvt.u32.u64 _r698,_d475;nanosleep.u32 _r698;bra.uni _L143;_L170: ld.b64 _d417,[_d42+16];setp.eq.b64 _p240,_d417,0;mov.b64 _d1302,0;@_p240 bra _L171;
 ld.relaxed.gpu.global.u32 _r660,[_d417];and.b32 _r658,_r660,1;setp.ne.b32 _p241,_r658,0;@_p241 bra _L171;or.b32 _r661,_r660,1;atom.acquire.gpu.global.cas.b32 _r659,[_d417],_r660,_r661;
-setp.ne.b32 _p242,_r659,_r660;@_p242 bra _L171;ld.b64 _d419,[_d417+24];add.s64 _d418,_d419,256;st.relaxed.sys.global.u32 [_d418],_r661;mov.b64 _d1302,_d417;bra.uni _L171;_L174:
+setp.ne.b32 _p242,_r659,_r660;@_p242 bra _L171;ld.b64 _d419,[_d417+24];add.s64 _d418,_d419,384;st.relaxed.sys.global.u32 [_d418],_r661;mov.b64 _d1302,_d417;bra.uni _L171;_L174:
 st.relaxed.gpu.global.u64 [_d424],_d425;mov.b64 _d1307,_d425;_L173: cvt.u32.u64 _r662,_d1307;cvt.u32.u64 _r663,_d420;sub.s32 _r664,_r662,_r663;and.b32 _r665,_r664,65535;min.u32 _r666,_r665,512;
 shr.u32 _r667,_r662,16;shr.u64 _d426,_d420,16;cvt.u32.u64 _r668,_d426;sub.s32 _r669,_r667,_r668;and.b32 _r670,_r669,65535;min.u32 _r671,_r670,8;setp.lt.u32 _p246,_r665,513;setp.lt.u32 _p247,_r670,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r672},_d1307; }{ .reg .b32 tmp; mov.b64 {tmp,_r673},_d420; }sub.s32 _r674,_r672,_r673;and.b32 _r675,_r674,65535;min.u32 _r676,_r675,512;cvt.u64.u32 _d427,_r676;
@@ -3859,7 +3859,7 @@ _L228: setp.eq.b64 _p16,_d178,0;add.s64 _d187,_d178,_d167;selp.b64 _d4,0,_d187,_
 mov.b32 _r94,_r784;mov.b32 _r1835,_r784;bra.uni _L233;_L234: and.b32 _r922,_r1835,8;setp.eq.b32 _p400,_r922,0;mov.b32 _r1850,6;@_p400 bra _L233;bra.uni _L235;_L233: .pragma "nounroll";
 mov.b32 _r90,_r1835;ld.b64 _d65,[_d3+192];ld.b64 _d561,[_d65];shr.u64 _d66,_d561,3;add.s64 _d67,_d3,208;mov.b64 _d1315,0;mov.b32 _r92,1;mov.pred _p841,0;mov.u64 _d560,%%globaltimer;
 mov.b32 _r1836,_r94;mov.b32 _r91,_r784;bra.uni _L236;_L237: mov.u64 _d696,%%globaltimer;shr.u64 _d700,_d696,18;cvt.u32.u64 _r910,_d700;add.s64 _d697,_d698,44;st.relaxed.gpu.global.u32 [_d697],_r910;
-ld.relaxed.gpu.global.u32 _r911,[_d698];add.s32 _r912,_r911,1;ld.b64 _d701,[_d698+24];add.s64 _d699,_d701,256;st.relaxed.sys.global.u32 [_d699],_r912;st.release.gpu.global.u32 [_d698],_r912;
+ld.relaxed.gpu.global.u32 _r911,[_d698];add.s32 _r912,_r911,1;ld.b64 _d701,[_d698+24];add.s64 _d699,_d701,384;st.relaxed.sys.global.u32 [_d699],_r912;st.release.gpu.global.u32 [_d698],_r912;
 and.b64 _d702,_d1316,-9223090561878065152;setp.eq.b64 _p392,_d702,-9223090561878065152;selp.b32 _r92,_r912,1,_p392;mov.b64 _d1315,0;mov.b32 _r91,0;mov.b32 _r1836,_r94;_L236: .pragma "nounroll";
 add.s64 _d563,_d3,384;ld.relaxed.gpu.global.u64 _d562,[_d563];{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d562; }setp.gt.u64 _p316,_d562,111669149695;selp.b32 _r93,24,_r785,_p316;setp.eq.b32 _p317,_r93,0;
 @_p317 bra _L238;mov.b32 _r1837,7;setp.eq.b32 _p318,_r93,10;@_p318 bra _L239;setp.ne.b32 _p319,_r93,6;@_p319 bra _L240;bra.uni _L239;_L240: mov.b32 _r1837,_r93;bra.uni _L239;_L238: mov.b32 _r1837,26;
@@ -3876,7 +3876,7 @@ selp.b32 _r798,0,_r796,_p842;st.relaxed.gpu.global.u32 [_d568],_r798;_L253: mov.
 ld.acquire.sys.global.u64 _d577,[_d574];and.b64 _d575,_d572,281474976710656;setp.ne.b64 _p339,_d575,0;@_p339 bra _L257;setp.eq.b64 _p340,_d577,_d572;@_p340 bra _L256;bra.uni _L258;_L256:
 ld.b64 _d70,[_d67];setp.eq.b64 _p344,_d70,0;@_p344 bra _L248;shr.u64 _d595,_d68,18;cvt.u32.u64 _r95,_d595;setp.eq.b32 _p346,_r91,_r95;mov.pred _p345,0;mov.b64 _d1319,0;mov.pred _p844,_p345;
 @_p346 bra _L259;and.b32 _r818,_r92,1;setp.ne.b32 _p347,_r818,0;@_p347 bra _L260;or.b32 _r820,_r92,1;atom.acquire.gpu.global.cas.b32 _r819,[_d70],_r92,_r820;setp.ne.b32 _p348,_r819,_r92;
-@_p348 bra _L260;ld.b64 _d600,[_d70+24];add.s64 _d596,_d600,256;st.relaxed.sys.global.u32 [_d596],_r820;add.s64 _d598,_d70,8;ld.relaxed.gpu.global.u64 _d597,[_d598];add.s64 _d602,_d70,16;
+@_p348 bra _L260;ld.b64 _d600,[_d70+24];add.s64 _d596,_d600,384;st.relaxed.sys.global.u32 [_d596],_r820;add.s64 _d598,_d70,8;ld.relaxed.gpu.global.u64 _d597,[_d598];add.s64 _d602,_d70,16;
 ld.relaxed.gpu.global.u64 _d1318,[_d602];ld.b64 _d599,[_d70+24];ld.acquire.sys.global.u64 _d603,[_d599];and.b64 _d601,_d597,281474976710656;setp.ne.b64 _p349,_d601,0;@_p349 bra _L261;
 setp.eq.b64 _p350,_d603,_d597;mov.pred _p843,0;mov.b64 _d1319,0;@_p350 bra _L262;st.relaxed.gpu.global.u64 [_d602],_d603;mov.b64 _d1318,_d603;_L261: cvt.u32.u64 _r821,_d1318;cvt.u32.u64 _r822,_d597;
 sub.s32 _r823,_r821,_r822;and.b32 _r824,_r823,65535;min.u32 _r825,_r824,512;shr.u32 _r826,_r821,16;shr.u64 _d604,_d597,16;cvt.u32.u64 _r827,_d604;sub.s32 _r828,_r826,_r827;and.b32 _r829,_r828,65535;
@@ -3885,10 +3885,10 @@ and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;cvt.u64.u32 _d605,_r835;shl.b6
 add.s64 _d610,_d597,_d609;and.b64 _d611,_d610,65535;cvt.u64.u32 _d612,_r830;add.s64 _d613,_d604,_d612;shl.b64 _d614,_d613,16;and.b64 _d615,_d614,4294901760;or.b64 _d616,_d615,_d611;
 add.s64 _d617,_d608,_d597;and.b64 _d618,_d617,281470681743360;or.b64 _d619,_d616,_d618;setp.eq.b64 _p353,_d619,_d1318;or.b64 _d620,_d619,281474976710656;selp.b64 _d1319,_d619,_d620,_p353;
 mov.pred _p843,-1;_L262: mov.pred _p844,-1;mov.b32 _r91,_r95;@_p843 bra _L259;mov.u64 _d621,%%globaltimer;shr.u64 _d624,_d621,18;cvt.u32.u64 _r836,_d624;add.s64 _d622,_d70,44;
-st.relaxed.gpu.global.u32 [_d622],_r836;ld.relaxed.gpu.global.u32 _r837,[_d70];add.s32 _r838,_r837,1;ld.b64 _d625,[_d70+24];add.s64 _d623,_d625,256;st.relaxed.sys.global.u32 [_d623],_r838;
+st.relaxed.gpu.global.u32 [_d622],_r836;ld.relaxed.gpu.global.u32 _r837,[_d70];add.s32 _r838,_r837,1;ld.b64 _d625,[_d70+24];add.s64 _d623,_d625,384;st.relaxed.sys.global.u32 [_d623],_r838;
 st.release.gpu.global.u32 [_d70],_r838;_L260: ld.relaxed.gpu.global.u32 _r92,[_d70];mov.b32 _r91,_r95;mov.b64 _d1319,0;mov.pred _p844,_p345;_L259: not.pred _p354,_p844;@_p354 bra _L248;
 or.b64 _d1316,_d1319,-9223372036854775808;bra.uni _L247;_L245: cvt.u64.u32 _d1316,_r1837;_L247: setp.eq.b64 _p356,_d1315,0;@_p356 bra _L263;mov.u64 _d628,%%globaltimer;shr.u64 _d631,_d628,18;
-cvt.u32.u64 _r840,_d631;add.s64 _d629,_d1315,44;st.relaxed.gpu.global.u32 [_d629],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1315];add.s32 _r842,_r841,1;ld.b64 _d632,[_d1315+24];add.s64 _d630,_d632,256;
+cvt.u32.u64 _r840,_d631;add.s64 _d629,_d1315,44;st.relaxed.gpu.global.u32 [_d629],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1315];add.s32 _r842,_r841,1;ld.b64 _d632,[_d1315+24];add.s64 _d630,_d632,384;
 st.relaxed.sys.global.u32 [_d630],_r842;st.release.gpu.global.u32 [_d1315],_r842;_L263: setp.gt.u64 _p357,_d1316,4611686018427387903;@_p357 bra _L264;bra.uni _L265;_L264:
 and.b64 _d635,_d1316,4611686018427387904;setp.eq.b64 _p358,_d635,0;add.s64 _d636,_d65,16;selp.b64 _d637,_d67,_d636,_p358;ld.b64 _d698,[_d637];add.s64 _d634,_d698,8;
 ld.relaxed.gpu.global.u64 _d633,[_d634];cvt.u32.u64 _r96,_d1316;shr.u32 _r843,_r96,16;shr.u64 _d638,_d633,16;cvt.u32.u64 _r97,_d638;sub.s32 _r844,_r843,_r97;and.b32 _r98,_r844,65535;
@@ -3927,11 +3927,11 @@ bra.uni _L295;_L291: @_p829 bra _L296;setp.eq.b16 _p387,_s4,1;@_p387 bra _L297;b
 atom.relaxed.sys.global.cas.b64 _d1323,[_d83],_d80,_d79;bra.uni _L295;_L296: atom.relaxed.gpu.global.cas.b64 _d1323,[_d83],_d80,_d79;bra.uni _L295;_L294: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1323,0;bra.uni _L295;_L298: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1323,0;_L295: and.b64 _d688,_d82,4294967288;or.b64 _d689,_d81,_d688;setp.eq.b64 _p389,_d689,0;@_p389 bra _L288;
 st.relaxed.sys.global.u64 [_d689],_d1323;bra.uni _L288;_L286: mov.u64 _d690,%%globaltimer;shr.u64 _d692,_d690,18;cvt.u32.u64 _r909,_d692;add.s64 _d691,_d698,40;st.relaxed.gpu.global.u32 [_d691],_r909;
-st.relaxed.gpu.global.u64 [_d634],_d71;and.b64 _d693,_d1316,281474976710656;setp.ne.b64 _p391,_d693,0;@_p391 bra _L237;fence.acq_rel.sys;ld.b64 _d695,[_d698+24];add.s64 _d694,_d695,128;
+st.relaxed.gpu.global.u64 [_d634],_d71;and.b64 _d693,_d1316,281474976710656;setp.ne.b64 _p391,_d693,0;@_p391 bra _L237;fence.acq_rel.sys;ld.b64 _d695,[_d698+24];add.s64 _d694,_d695,256;
 st.relaxed.sys.global.u64 [_d694],_d71;bra.uni _L237;_L248: setp.gt.u64 _p355,_d68,32000;mov.b32 _r1836,_r94;@_p355 bra _L299;bra.uni _L236;_L299: shr.u64 _d626,_d68,7;min.u64 _d627,_d626,4000;
 cvt.u32.u64 _r839,_d627;nanosleep.u32 _r839;mov.b32 _r1836,_r94;bra.uni _L236;_L254: ld.b64 _d569,[_d65+16];setp.eq.b64 _p335,_d569,0;mov.b64 _d1315,0;@_p335 bra _L255;
 ld.relaxed.gpu.global.u32 _r801,[_d569];and.b32 _r799,_r801,1;setp.ne.b32 _p336,_r799,0;@_p336 bra _L255;or.b32 _r802,_r801,1;atom.acquire.gpu.global.cas.b32 _r800,[_d569],_r801,_r802;
-setp.ne.b32 _p337,_r800,_r801;@_p337 bra _L255;ld.b64 _d571,[_d569+24];add.s64 _d570,_d571,256;st.relaxed.sys.global.u32 [_d570],_r802;mov.b64 _d1315,_d569;bra.uni _L255;_L258:
+setp.ne.b32 _p337,_r800,_r801;@_p337 bra _L255;ld.b64 _d571,[_d569+24];add.s64 _d570,_d571,384;st.relaxed.sys.global.u32 [_d570],_r802;mov.b64 _d1315,_d569;bra.uni _L255;_L258:
 st.relaxed.gpu.global.u64 [_d576],_d577;mov.b64 _d1317,_d577;_L257: cvt.u32.u64 _r803,_d1317;cvt.u32.u64 _r804,_d572;sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;min.u32 _r807,_r806,512;
 shr.u32 _r808,_r803,16;shr.u64 _d578,_d572,16;cvt.u32.u64 _r809,_d578;sub.s32 _r810,_r808,_r809;and.b32 _r811,_r810,65535;min.u32 _r812,_r811,8;setp.lt.u32 _p341,_r806,513;setp.lt.u32 _p342,_r811,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r813},_d1317; }{ .reg .b32 tmp; mov.b64 {tmp,_r814},_d572; }sub.s32 _r815,_r813,_r814;and.b32 _r816,_r815,65535;min.u32 _r817,_r816,512;cvt.u64.u32 _d579,_r817;
@@ -4008,7 +4008,7 @@ bra.uni _L350;_L349: fence.acq_rel.sys;_L350: shr.u32 _r1075,_r1073,8;prmt.b32 _
 or.b64 _d781,_d783,_d784;st.mmio.relaxed.sys.global.u64 [_d97],_d781;_L321: sub.s32 _r1078,_r1860,_r117;mul.wide.u32 _d787,_r1078,8;not.b64 _d788,_d787;or.b64 _d786,_d788,_d88;
 atom.release.gpu.global.add.u64 _d785,[_d3],_d786;_L316: shr.u64 _d94,_d731,3;ld.b64 _d102,[_d3+192];mov.b64 _d1328,0;mov.b32 _r139,1;mov.b32 _r138,0;mov.pred _p846,0;mov.u64 _d789,%%globaltimer;
 bra.uni _L351;_L352: mov.u64 _d928,%%globaltimer;shr.u64 _d932,_d928,18;cvt.u32.u64 _r1211,_d932;add.s64 _d929,_d930,44;st.relaxed.gpu.global.u32 [_d929],_r1211;
-ld.relaxed.gpu.global.u32 _r1212,[_d930];add.s32 _r1213,_r1212,1;ld.b64 _d933,[_d930+24];add.s64 _d931,_d933,256;st.relaxed.sys.global.u32 [_d931],_r1213;st.release.gpu.global.u32 [_d930],_r1213;
+ld.relaxed.gpu.global.u32 _r1212,[_d930];add.s32 _r1213,_r1212,1;ld.b64 _d933,[_d930+24];add.s64 _d931,_d933,384;st.relaxed.sys.global.u32 [_d931],_r1213;st.release.gpu.global.u32 [_d930],_r1213;
 and.b64 _d934,_d1332,-9223090561878065152;setp.eq.b64 _p559,_d934,-9223090561878065152;selp.b32 _r139,_r1213,1,_p559;mov.b64 _d1328,0;mov.b32 _r138,0;_L351: .pragma "nounroll";
 setp.ne.b32 _p466,_r1867,26;mov.b32 _r1870,_r1867;@_p466 bra _L353;ld.acquire.gpu.global.u64 _d1331,[_d563];setp.gt.u64 _p467,_d1331,4294967295;cvt.u32.u64 _r1079,_d1331;sub.s32 _r1868,_r1079,_r111;
 setp.gt.s32 _p468,_r1868,-1;or.pred _p469,_p467,_p468;@_p469 bra _L354;ld.b32 _r1080,[_d3+168];and.b32 _r140,_r1080,1;setp.eq.b32 _p470,_r140,0;@_p470 bra _L355;bra.uni _L356;_L355:
@@ -4035,7 +4035,7 @@ selp.b32 _r1099,0,_r1097,_p847;st.relaxed.gpu.global.u32 [_d800],_r1099;_L377: m
 ld.acquire.sys.global.u64 _d809,[_d806];and.b64 _d807,_d804,281474976710656;setp.ne.b64 _p506,_d807,0;@_p506 bra _L381;setp.eq.b64 _p507,_d809,_d804;@_p507 bra _L380;bra.uni _L382;_L380:
 ld.b64 _d108,[_d67];setp.eq.b64 _p511,_d108,0;@_p511 bra _L372;shr.u64 _d827,_d106,18;cvt.u32.u64 _r143,_d827;setp.eq.b32 _p513,_r138,_r143;mov.pred _p512,0;mov.b64 _d1335,0;mov.pred _p849,_p512;
 @_p513 bra _L383;and.b32 _r1119,_r139,1;setp.ne.b32 _p514,_r1119,0;@_p514 bra _L384;or.b32 _r1121,_r139,1;atom.acquire.gpu.global.cas.b32 _r1120,[_d108],_r139,_r1121;setp.ne.b32 _p515,_r1120,_r139;
-@_p515 bra _L384;ld.b64 _d832,[_d108+24];add.s64 _d828,_d832,256;st.relaxed.sys.global.u32 [_d828],_r1121;add.s64 _d830,_d108,8;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s64 _d834,_d108,16;
+@_p515 bra _L384;ld.b64 _d832,[_d108+24];add.s64 _d828,_d832,384;st.relaxed.sys.global.u32 [_d828],_r1121;add.s64 _d830,_d108,8;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s64 _d834,_d108,16;
 ld.relaxed.gpu.global.u64 _d1334,[_d834];ld.b64 _d831,[_d108+24];ld.acquire.sys.global.u64 _d835,[_d831];and.b64 _d833,_d829,281474976710656;setp.ne.b64 _p516,_d833,0;@_p516 bra _L385;
 setp.eq.b64 _p517,_d835,_d829;mov.pred _p848,0;mov.b64 _d1335,0;@_p517 bra _L386;st.relaxed.gpu.global.u64 [_d834],_d835;mov.b64 _d1334,_d835;_L385: cvt.u32.u64 _r1122,_d1334;cvt.u32.u64 _r1123,_d829;
 sub.s32 _r1124,_r1122,_r1123;and.b32 _r1125,_r1124,65535;min.u32 _r1126,_r1125,512;shr.u32 _r1127,_r1122,16;shr.u64 _d836,_d829,16;cvt.u32.u64 _r1128,_d836;sub.s32 _r1129,_r1127,_r1128;
@@ -4045,10 +4045,10 @@ selp.b64 _d839,_d838,0,_p519;selp.b64 _d840,_d839,0,_p518;cvt.u64.u32 _d841,_r11
 shl.b64 _d846,_d845,16;and.b64 _d847,_d846,4294901760;or.b64 _d848,_d847,_d843;add.s64 _d849,_d840,_d829;and.b64 _d850,_d849,281470681743360;or.b64 _d851,_d848,_d850;setp.eq.b64 _p520,_d851,_d1334;
 or.b64 _d852,_d851,281474976710656;selp.b64 _d1335,_d851,_d852,_p520;mov.pred _p848,-1;_L386: mov.pred _p849,-1;mov.b32 _r138,_r143;@_p848 bra _L383;mov.u64 _d853,%%globaltimer;shr.u64 _d856,_d853,18;
 cvt.u32.u64 _r1137,_d856;add.s64 _d854,_d108,44;st.relaxed.gpu.global.u32 [_d854],_r1137;ld.relaxed.gpu.global.u32 _r1138,[_d108];add.s32 _r1139,_r1138,1;ld.b64 _d857,[_d108+24];
-add.s64 _d855,_d857,256;st.relaxed.sys.global.u32 [_d855],_r1139;st.release.gpu.global.u32 [_d108],_r1139;_L384: ld.relaxed.gpu.global.u32 _r139,[_d108];mov.b32 _r138,_r143;mov.b64 _d1335,0;
+add.s64 _d855,_d857,384;st.relaxed.sys.global.u32 [_d855],_r1139;st.release.gpu.global.u32 [_d108],_r1139;_L384: ld.relaxed.gpu.global.u32 _r139,[_d108];mov.b32 _r138,_r143;mov.b64 _d1335,0;
 mov.pred _p849,_p512;_L383: not.pred _p521,_p849;@_p521 bra _L372;or.b64 _d1332,_d1335,-9223372036854775808;bra.uni _L371;_L369: cvt.u64.u32 _d1332,_r1870;_L371: setp.eq.b64 _p523,_d1328,0;
 @_p523 bra _L387;mov.u64 _d860,%%globaltimer;shr.u64 _d863,_d860,18;cvt.u32.u64 _r1141,_d863;add.s64 _d861,_d1328,44;st.relaxed.gpu.global.u32 [_d861],_r1141;ld.relaxed.gpu.global.u32 _r1142,[_d1328];
-add.s32 _r1143,_r1142,1;ld.b64 _d864,[_d1328+24];add.s64 _d862,_d864,256;st.relaxed.sys.global.u32 [_d862],_r1143;st.release.gpu.global.u32 [_d1328],_r1143;_L387:
+add.s32 _r1143,_r1142,1;ld.b64 _d864,[_d1328+24];add.s64 _d862,_d864,384;st.relaxed.sys.global.u32 [_d862],_r1143;st.release.gpu.global.u32 [_d1328],_r1143;_L387:
 setp.gt.u64 _p524,_d1332,4611686018427387903;cvt.u32.u64 _r1778,_d1332;@_p524 bra _L388;bra.uni _L389;_L388: and.b64 _d867,_d1332,4611686018427387904;setp.eq.b64 _p525,_d867,0;add.s64 _d868,_d102,16;
 selp.b64 _d869,_d67,_d868,_p525;ld.b64 _d930,[_d869];add.s64 _d866,_d930,8;ld.relaxed.gpu.global.u64 _d865,[_d866];shr.u32 _r1144,_r1778,16;shr.u64 _d870,_d865,16;cvt.u32.u64 _r144,_d870;
 sub.s32 _r1145,_r1144,_r144;and.b32 _r145,_r1145,65535;setp.eq.b32 _p526,_r145,0;@_p526 bra _L390;mov.b32 _r1871,0;bra.uni _L391;_L392: add.s32 _r1871,_r1871,1;setp.ne.b32 _p540,_r1871,_r145;
@@ -4088,10 +4088,10 @@ atom.relaxed.gpu.global.add.u64 _d1339,[_d121],_d117;bra.uni _L419;_L416: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1339,[_d121],_d118,_d117;bra.uni _L419;_L418: st.relaxed.sys.global.u64 [_d121],_d117;mov.b64 _d1339,0;bra.uni _L419;_L422: st.relaxed.sys.global.u64 [_d121],_d117;
 mov.b64 _d1339,0;_L419: and.b64 _d920,_d120,4294967288;or.b64 _d921,_d119,_d920;setp.eq.b64 _p556,_d921,0;@_p556 bra _L412;st.relaxed.sys.global.u64 [_d921],_d1339;bra.uni _L412;_L410:
 mov.u64 _d922,%%globaltimer;shr.u64 _d924,_d922,18;cvt.u32.u64 _r1210,_d924;add.s64 _d923,_d930,40;st.relaxed.gpu.global.u32 [_d923],_r1210;st.relaxed.gpu.global.u64 [_d866],_d109;
-and.b64 _d925,_d1332,281474976710656;setp.ne.b64 _p558,_d925,0;@_p558 bra _L352;fence.acq_rel.sys;ld.b64 _d927,[_d930+24];add.s64 _d926,_d927,128;st.relaxed.sys.global.u64 [_d926],_d109;bra.uni _L352;
+and.b64 _d925,_d1332,281474976710656;setp.ne.b64 _p558,_d925,0;@_p558 bra _L352;fence.acq_rel.sys;ld.b64 _d927,[_d930+24];add.s64 _d926,_d927,256;st.relaxed.sys.global.u64 [_d926],_d109;bra.uni _L352;
 _L372: setp.gt.u64 _p522,_d106,32000;@_p522 bra _L423;bra.uni _L351;_L423: shr.u64 _d858,_d106,7;min.u64 _d859,_d858,4000;cvt.u32.u64 _r1140,_d859;nanosleep.u32 _r1140;bra.uni _L351;_L378:
 ld.b64 _d801,[_d102+16];setp.eq.b64 _p502,_d801,0;mov.b64 _d1328,0;@_p502 bra _L379;ld.relaxed.gpu.global.u32 _r1102,[_d801];and.b32 _r1100,_r1102,1;setp.ne.b32 _p503,_r1100,0;@_p503 bra _L379;
-or.b32 _r1103,_r1102,1;atom.acquire.gpu.global.cas.b32 _r1101,[_d801],_r1102,_r1103;setp.ne.b32 _p504,_r1101,_r1102;@_p504 bra _L379;ld.b64 _d803,[_d801+24];add.s64 _d802,_d803,256;
+or.b32 _r1103,_r1102,1;atom.acquire.gpu.global.cas.b32 _r1101,[_d801],_r1102,_r1103;setp.ne.b32 _p504,_r1101,_r1102;@_p504 bra _L379;ld.b64 _d803,[_d801+24];add.s64 _d802,_d803,384;
 st.relaxed.sys.global.u32 [_d802],_r1103;mov.b64 _d1328,_d801;bra.uni _L379;_L382: st.relaxed.gpu.global.u64 [_d808],_d809;mov.b64 _d1333,_d809;_L381: cvt.u32.u64 _r1104,_d1333;
 cvt.u32.u64 _r1105,_d804;sub.s32 _r1106,_r1104,_r1105;and.b32 _r1107,_r1106,65535;min.u32 _r1108,_r1107,512;shr.u32 _r1109,_r1104,16;shr.u64 _d810,_d804,16;cvt.u32.u64 _r1110,_d810;
 sub.s32 _r1111,_r1109,_r1110;and.b32 _r1112,_r1111,65535;min.u32 _r1113,_r1112,8;setp.lt.u32 _p508,_r1107,513;setp.lt.u32 _p509,_r1112,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1114},_d1333; }
@@ -4259,7 +4259,7 @@ bra.uni _L536;_L535: fence.acq_rel.sys;_L536: shr.u32 _r1605,_r1603,8;prmt.b32 _
 cvt.u64.u32 _d1121,_r1605;or.b64 _d1118,_d1120,_d1121;st.mmio.relaxed.sys.global.u64 [_d139],_d1118;_L507: sub.s32 _r1608,_r1908,_r189;mul.wide.u32 _d1124,_r1608,8;not.b64 _d1125,_d1124;
 or.b64 _d1123,_d1125,_d88;atom.release.gpu.global.add.u64 _d1122,[_d3],_d1123;_L502: shr.u64 _d136,_d1068,3;ld.b64 _d144,[_d3+192];mov.b64 _d1346,0;mov.pred _p852,0;mov.b32 _r211,1;mov.b32 _r210,0;
 mov.u64 _d1126,%%globaltimer;bra.uni _L537;_L538: mov.u64 _d1265,%%globaltimer;shr.u64 _d1269,_d1265,18;cvt.u32.u64 _r1741,_d1269;add.s64 _d1266,_d1267,44;st.relaxed.gpu.global.u32 [_d1266],_r1741;
-ld.relaxed.gpu.global.u32 _r1742,[_d1267];add.s32 _r1743,_r1742,1;ld.b64 _d1270,[_d1267+24];add.s64 _d1268,_d1270,256;st.relaxed.sys.global.u32 [_d1268],_r1743;
+ld.relaxed.gpu.global.u32 _r1742,[_d1267];add.s32 _r1743,_r1742,1;ld.b64 _d1270,[_d1267+24];add.s64 _d1268,_d1270,384;st.relaxed.sys.global.u32 [_d1268],_r1743;
 st.release.gpu.global.u32 [_d1267],_r1743;and.b64 _d1271,_d1350,-9223090561878065152;setp.eq.b64 _p807,_d1271,-9223090561878065152;selp.b32 _r211,_r1743,1,_p807;mov.b64 _d1346,0;mov.b32 _r210,0;_L537:
 .pragma "nounroll";setp.ne.b32 _p714,_r1915,26;mov.b32 _r1918,_r1915;@_p714 bra _L539;ld.acquire.gpu.global.u64 _d1349,[_d563];setp.gt.u64 _p715,_d1349,4294967295;cvt.u32.u64 _r1609,_d1349;
 sub.s32 _r1916,_r1609,_r1834;setp.gt.s32 _p716,_r1916,-1;or.pred _p717,_p715,_p716;@_p717 bra _L540;ld.b32 _r1610,[_d3+168];and.b32 _r212,_r1610,1;setp.eq.b32 _p718,_r212,0;@_p718 bra _L541;
@@ -4286,7 +4286,7 @@ setp.eq.b64 _p753,_d1346,0;@_p753 bra _L566;add.s64 _d1142,_d1346,8;ld.relaxed.g
 ld.b64 _d1143,[_d1346+24];ld.acquire.sys.global.u64 _d1146,[_d1143];and.b64 _d1144,_d1141,281474976710656;setp.ne.b64 _p754,_d1144,0;@_p754 bra _L567;setp.eq.b64 _p755,_d1146,_d1141;@_p755 bra _L566;
 bra.uni _L568;_L566: ld.b64 _d150,[_d67];setp.eq.b64 _p759,_d150,0;@_p759 bra _L558;shr.u64 _d1164,_d148,18;cvt.u32.u64 _r215,_d1164;setp.eq.b32 _p761,_r210,_r215;mov.pred _p760,0;mov.b64 _d1353,0;
 mov.pred _p855,_p760;@_p761 bra _L569;and.b32 _r1649,_r211,1;setp.ne.b32 _p762,_r1649,0;@_p762 bra _L570;or.b32 _r1651,_r211,1;atom.acquire.gpu.global.cas.b32 _r1650,[_d150],_r211,_r1651;
-setp.ne.b32 _p763,_r1650,_r211;@_p763 bra _L570;ld.b64 _d1169,[_d150+24];add.s64 _d1165,_d1169,256;st.relaxed.sys.global.u32 [_d1165],_r1651;add.s64 _d1167,_d150,8;
+setp.ne.b32 _p763,_r1650,_r211;@_p763 bra _L570;ld.b64 _d1169,[_d150+24];add.s64 _d1165,_d1169,384;st.relaxed.sys.global.u32 [_d1165],_r1651;add.s64 _d1167,_d150,8;
 ld.relaxed.gpu.global.u64 _d1166,[_d1167];add.s64 _d1171,_d150,16;ld.relaxed.gpu.global.u64 _d1352,[_d1171];ld.b64 _d1168,[_d150+24];ld.acquire.sys.global.u64 _d1172,[_d1168];
 and.b64 _d1170,_d1166,281474976710656;setp.ne.b64 _p764,_d1170,0;@_p764 bra _L571;setp.eq.b64 _p765,_d1172,_d1166;mov.pred _p854,0;mov.b64 _d1353,0;@_p765 bra _L572;
 st.relaxed.gpu.global.u64 [_d1171],_d1172;mov.b64 _d1352,_d1172;_L571: cvt.u32.u64 _r1652,_d1352;cvt.u32.u64 _r1653,_d1166;sub.s32 _r1654,_r1652,_r1653;and.b32 _r1655,_r1654,65535;
@@ -4296,11 +4296,11 @@ and.b32 _r1665,_r1664,65535;min.u32 _r1666,_r1665,512;cvt.u64.u32 _d1174,_r1666;
 add.s64 _d1179,_d1166,_d1178;and.b64 _d1180,_d1179,65535;cvt.u64.u32 _d1181,_r1661;add.s64 _d1182,_d1173,_d1181;shl.b64 _d1183,_d1182,16;and.b64 _d1184,_d1183,4294901760;or.b64 _d1185,_d1184,_d1180;
 add.s64 _d1186,_d1177,_d1166;and.b64 _d1187,_d1186,281470681743360;or.b64 _d1188,_d1185,_d1187;setp.eq.b64 _p768,_d1188,_d1352;or.b64 _d1189,_d1188,281474976710656;selp.b64 _d1353,_d1188,_d1189,_p768;
 mov.pred _p854,-1;_L572: mov.pred _p855,-1;mov.b32 _r210,_r215;@_p854 bra _L569;mov.u64 _d1190,%%globaltimer;shr.u64 _d1193,_d1190,18;cvt.u32.u64 _r1667,_d1193;add.s64 _d1191,_d150,44;
-st.relaxed.gpu.global.u32 [_d1191],_r1667;ld.relaxed.gpu.global.u32 _r1668,[_d150];add.s32 _r1669,_r1668,1;ld.b64 _d1194,[_d150+24];add.s64 _d1192,_d1194,256;st.relaxed.sys.global.u32 [_d1192],_r1669;
+st.relaxed.gpu.global.u32 [_d1191],_r1667;ld.relaxed.gpu.global.u32 _r1668,[_d150];add.s32 _r1669,_r1668,1;ld.b64 _d1194,[_d150+24];add.s64 _d1192,_d1194,384;st.relaxed.sys.global.u32 [_d1192],_r1669;
 st.release.gpu.global.u32 [_d150],_r1669;_L570: ld.relaxed.gpu.global.u32 _r211,[_d150];mov.b32 _r210,_r215;mov.b64 _d1353,0;mov.pred _p855,_p760;_L569: not.pred _p769,_p855;@_p769 bra _L558;
 or.b64 _d1350,_d1353,-9223372036854775808;bra.uni _L557;_L555: cvt.u64.u32 _d1350,_r1918;_L557: setp.eq.b64 _p771,_d1346,0;@_p771 bra _L573;mov.u64 _d1197,%%globaltimer;shr.u64 _d1200,_d1197,18;
 cvt.u32.u64 _r1671,_d1200;add.s64 _d1198,_d1346,44;st.relaxed.gpu.global.u32 [_d1198],_r1671;ld.relaxed.gpu.global.u32 _r1672,[_d1346];add.s32 _r1673,_r1672,1;ld.b64 _d1201,[_d1346+24];
-add.s64 _d1199,_d1201,256;st.relaxed.sys.global.u32 [_d1199],_r1673;st.release.gpu.global.u32 [_d1346],_r1673;_L573: setp.gt.u64 _p772,_d1350,4611686018427387903;cvt.u32.u64 _r1773,_d1350;
+add.s64 _d1199,_d1201,384;st.relaxed.sys.global.u32 [_d1199],_r1673;st.release.gpu.global.u32 [_d1346],_r1673;_L573: setp.gt.u64 _p772,_d1350,4611686018427387903;cvt.u32.u64 _r1773,_d1350;
 @_p772 bra _L574;bra.uni _L575;_L574: and.b64 _d1204,_d1350,4611686018427387904;setp.eq.b64 _p773,_d1204,0;add.s64 _d1205,_d144,16;selp.b64 _d1206,_d67,_d1205,_p773;ld.b64 _d1267,[_d1206];
 add.s64 _d1203,_d1267,8;ld.relaxed.gpu.global.u64 _d1202,[_d1203];shr.u32 _r1674,_r1773,16;shr.u64 _d1207,_d1202,16;cvt.u32.u64 _r216,_d1207;sub.s32 _r1675,_r1674,_r216;and.b32 _r217,_r1675,65535;
 setp.eq.b32 _p774,_r217,0;@_p774 bra _L576;mov.b32 _r1919,0;bra.uni _L577;_L578: add.s32 _r1919,_r1919,1;setp.ne.b32 _p788,_r1919,_r217;@_p788 bra _L577;bra.uni _L576;_L577: .pragma "nounroll";
@@ -4341,10 +4341,10 @@ atom.relaxed.sys.global.cas.b64 _d1357,[_d163],_d160,_d159;bra.uni _L605;_L606: 
 mov.b64 _d1357,0;bra.uni _L605;_L608: st.relaxed.sys.global.u64 [_d163],_d159;mov.b64 _d1357,0;_L605: and.b64 _d1257,_d162,4294967288;or.b64 _d1258,_d161,_d1257;setp.eq.b64 _p804,_d1258,0;
 @_p804 bra _L598;st.relaxed.sys.global.u64 [_d1258],_d1357;bra.uni _L598;_L596: mov.u64 _d1259,%%globaltimer;shr.u64 _d1261,_d1259,18;cvt.u32.u64 _r1740,_d1261;add.s64 _d1260,_d1267,40;
 st.relaxed.gpu.global.u32 [_d1260],_r1740;st.relaxed.gpu.global.u64 [_d1203],_d151;and.b64 _d1262,_d1350,281474976710656;setp.ne.b64 _p806,_d1262,0;@_p806 bra _L538;fence.acq_rel.sys;
-ld.b64 _d1264,[_d1267+24];add.s64 _d1263,_d1264,128;st.relaxed.sys.global.u64 [_d1263],_d151;bra.uni _L538;_L558: setp.gt.u64 _p770,_d148,32000;@_p770 bra _L609;bra.uni _L537;_L609:
+ld.b64 _d1264,[_d1267+24];add.s64 _d1263,_d1264,256;st.relaxed.sys.global.u64 [_d1263],_d151;bra.uni _L538;_L558: setp.gt.u64 _p770,_d148,32000;@_p770 bra _L609;bra.uni _L537;_L609:
 shr.u64 _d1195,_d148,7;min.u64 _d1196,_d1195,4000;cvt.u32.u64 _r1670,_d1196;nanosleep.u32 _r1670;bra.uni _L537;_L564: ld.b64 _d1138,[_d144+16];setp.eq.b64 _p750,_d1138,0;mov.b64 _d1346,0;
 @_p750 bra _L565;ld.relaxed.gpu.global.u32 _r1632,[_d1138];and.b32 _r1630,_r1632,1;setp.ne.b32 _p751,_r1630,0;@_p751 bra _L565;or.b32 _r1633,_r1632,1;
-atom.acquire.gpu.global.cas.b32 _r1631,[_d1138],_r1632,_r1633;setp.ne.b32 _p752,_r1631,_r1632;@_p752 bra _L565;ld.b64 _d1140,[_d1138+24];add.s64 _d1139,_d1140,256;
+atom.acquire.gpu.global.cas.b32 _r1631,[_d1138],_r1632,_r1633;setp.ne.b32 _p752,_r1631,_r1632;@_p752 bra _L565;ld.b64 _d1140,[_d1138+24];add.s64 _d1139,_d1140,384;
 st.relaxed.sys.global.u32 [_d1139],_r1633;mov.b64 _d1346,_d1138;bra.uni _L565;_L568: st.relaxed.gpu.global.u64 [_d1145],_d1146;mov.b64 _d1351,_d1146;_L567: cvt.u32.u64 _r1634,_d1351;
 cvt.u32.u64 _r1635,_d1141;sub.s32 _r1636,_r1634,_r1635;and.b32 _r1637,_r1636,65535;min.u32 _r1638,_r1637,512;shr.u32 _r1639,_r1634,16;shr.u64 _d1147,_d1141,16;cvt.u32.u64 _r1640,_d1147;
 sub.s32 _r1641,_r1639,_r1640;and.b32 _r1642,_r1641,65535;min.u32 _r1643,_r1642,8;setp.lt.u32 _p756,_r1637,513;setp.lt.u32 _p757,_r1642,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1644},_d1351; }
@@ -4577,7 +4577,7 @@ fence.acq_rel.sys;_L147: shr.u32 _r660,_r658,8;prmt.b32 _r661,_r50,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d37],_d395;_L118: sub.s32 _r664,_r1850,_r53;mul.wide.u32 _d401,_r664,8;not.b64 _d402,_d401;mov.u32 _r663,%%lanemask_lt; shr.u32 _r663,_r663,31;cvt.u64.u32 _d403,_r663;
 or.b64 _d400,_d403,_d402;atom.release.gpu.global.add.u64 _d399,[_d1299],_d400;_L113: shr.u64 _d34,_d345,3;ld.b64 _d42,[_d1299+192];add.s64 _d43,_d1299,208;mov.b64 _d1302,0;mov.b32 _r75,1;
 mov.b32 _r74,0;mov.pred _p843,0;mov.u64 _d404,%%globaltimer;bra.uni _L148;_L149: mov.u64 _d544,%%globaltimer;shr.u64 _d548,_d544,18;cvt.u32.u64 _r797,_d548;add.s64 _d545,_d546,44;
-st.relaxed.gpu.global.u32 [_d545],_r797;ld.relaxed.gpu.global.u32 _r798,[_d546];add.s32 _r799,_r798,1;ld.b64 _d549,[_d546+24];add.s64 _d547,_d549,256;st.relaxed.sys.global.u32 [_d547],_r799;
+st.relaxed.gpu.global.u32 [_d545],_r797;ld.relaxed.gpu.global.u32 _r798,[_d546];add.s32 _r799,_r798,1;ld.b64 _d549,[_d546+24];add.s64 _d547,_d549,384;st.relaxed.sys.global.u32 [_d547],_r799;
 st.release.gpu.global.u32 [_d546],_r799;and.b64 _d550,_d1306,-9223090561878065152;setp.eq.b64 _p304,_d550,-9223090561878065152;selp.b32 _r75,_r799,1,_p304;mov.b64 _d1302,0;mov.b32 _r74,0;_L148:
 .pragma "nounroll";setp.ne.b32 _p211,_r1857,26;mov.b32 _r1860,_r1857;@_p211 bra _L150;ld.acquire.gpu.global.u64 _d1305,[_d342];setp.gt.u64 _p212,_d1305,4294967295;cvt.u32.u64 _r665,_d1305;
 sub.s32 _r1858,_r665,_r48;setp.gt.s32 _p213,_r1858,-1;or.pred _p214,_p212,_p213;@_p214 bra _L151;ld.b32 _r666,[_d1299+168];and.b32 _r76,_r666,1;setp.eq.b32 _p215,_r76,0;add.s64 _d412,_d1299,520;
@@ -4604,7 +4604,7 @@ selp.b32 _r685,0,_r683,_p844;st.relaxed.gpu.global.u32 [_d416],_r685;_L174: mov.
 ld.acquire.sys.global.u64 _d425,[_d422];and.b64 _d423,_d420,281474976710656;setp.ne.b64 _p251,_d423,0;@_p251 bra _L178;setp.eq.b64 _p252,_d425,_d420;@_p252 bra _L177;bra.uni _L179;_L177:
 ld.b64 _d49,[_d43];setp.eq.b64 _p256,_d49,0;@_p256 bra _L169;shr.u64 _d443,_d47,18;cvt.u32.u64 _r79,_d443;setp.eq.b32 _p258,_r74,_r79;mov.pred _p257,0;mov.b64 _d1309,0;mov.pred _p846,_p257;
 @_p258 bra _L180;and.b32 _r705,_r75,1;setp.ne.b32 _p259,_r705,0;@_p259 bra _L181;or.b32 _r707,_r75,1;atom.acquire.gpu.global.cas.b32 _r706,[_d49],_r75,_r707;setp.ne.b32 _p260,_r706,_r75;
-@_p260 bra _L181;ld.b64 _d448,[_d49+24];add.s64 _d444,_d448,256;st.relaxed.sys.global.u32 [_d444],_r707;add.s64 _d446,_d49,8;ld.relaxed.gpu.global.u64 _d445,[_d446];add.s64 _d450,_d49,16;
+@_p260 bra _L181;ld.b64 _d448,[_d49+24];add.s64 _d444,_d448,384;st.relaxed.sys.global.u32 [_d444],_r707;add.s64 _d446,_d49,8;ld.relaxed.gpu.global.u64 _d445,[_d446];add.s64 _d450,_d49,16;
 ld.relaxed.gpu.global.u64 _d1308,[_d450];ld.b64 _d447,[_d49+24];ld.acquire.sys.global.u64 _d451,[_d447];and.b64 _d449,_d445,281474976710656;setp.ne.b64 _p261,_d449,0;@_p261 bra _L182;
 setp.eq.b64 _p262,_d451,_d445;mov.pred _p845,0;mov.b64 _d1309,0;@_p262 bra _L183;st.relaxed.gpu.global.u64 [_d450],_d451;mov.b64 _d1308,_d451;_L182: cvt.u32.u64 _r708,_d1308;cvt.u32.u64 _r709,_d445;
 sub.s32 _r710,_r708,_r709;and.b32 _r711,_r710,65535;min.u32 _r712,_r711,512;shr.u32 _r713,_r708,16;shr.u64 _d452,_d445,16;cvt.u32.u64 _r714,_d452;sub.s32 _r715,_r713,_r714;and.b32 _r716,_r715,65535;
@@ -4613,10 +4613,10 @@ and.b32 _r721,_r720,65535;min.u32 _r722,_r721,512;cvt.u64.u32 _d453,_r722;shl.b6
 add.s64 _d458,_d445,_d457;and.b64 _d459,_d458,65535;cvt.u64.u32 _d460,_r717;add.s64 _d461,_d452,_d460;shl.b64 _d462,_d461,16;and.b64 _d463,_d462,4294901760;or.b64 _d464,_d463,_d459;
 add.s64 _d465,_d456,_d445;and.b64 _d466,_d465,281470681743360;or.b64 _d467,_d464,_d466;setp.eq.b64 _p265,_d467,_d1308;or.b64 _d468,_d467,281474976710656;selp.b64 _d1309,_d467,_d468,_p265;
 mov.pred _p845,-1;_L183: mov.pred _p846,-1;mov.b32 _r74,_r79;@_p845 bra _L180;mov.u64 _d469,%%globaltimer;shr.u64 _d472,_d469,18;cvt.u32.u64 _r723,_d472;add.s64 _d470,_d49,44;
-st.relaxed.gpu.global.u32 [_d470],_r723;ld.relaxed.gpu.global.u32 _r724,[_d49];add.s32 _r725,_r724,1;ld.b64 _d473,[_d49+24];add.s64 _d471,_d473,256;st.relaxed.sys.global.u32 [_d471],_r725;
+st.relaxed.gpu.global.u32 [_d470],_r723;ld.relaxed.gpu.global.u32 _r724,[_d49];add.s32 _r725,_r724,1;ld.b64 _d473,[_d49+24];add.s64 _d471,_d473,384;st.relaxed.sys.global.u32 [_d471],_r725;
 st.release.gpu.global.u32 [_d49],_r725;_L181: ld.relaxed.gpu.global.u32 _r75,[_d49];mov.b32 _r74,_r79;mov.b64 _d1309,0;mov.pred _p846,_p257;_L180: not.pred _p266,_p846;@_p266 bra _L169;
 or.b64 _d1306,_d1309,-9223372036854775808;bra.uni _L168;_L166: cvt.u64.u32 _d1306,_r1860;_L168: setp.eq.b64 _p268,_d1302,0;@_p268 bra _L184;mov.u64 _d476,%%globaltimer;shr.u64 _d479,_d476,18;
-cvt.u32.u64 _r727,_d479;add.s64 _d477,_d1302,44;st.relaxed.gpu.global.u32 [_d477],_r727;ld.relaxed.gpu.global.u32 _r728,[_d1302];add.s32 _r729,_r728,1;ld.b64 _d480,[_d1302+24];add.s64 _d478,_d480,256;
+cvt.u32.u64 _r727,_d479;add.s64 _d477,_d1302,44;st.relaxed.gpu.global.u32 [_d477],_r727;ld.relaxed.gpu.global.u32 _r728,[_d1302];add.s32 _r729,_r728,1;ld.b64 _d480,[_d1302+24];add.s64 _d478,_d480,384;
 st.relaxed.sys.global.u32 [_d478],_r729;st.release.gpu.global.u32 [_d1302],_r729;_L184: setp.gt.u64 _p269,_d1306,4611686018427387903;@_p269 bra _L185;bra.uni _L186;_L185:
 and.b64 _d483,_d1306,4611686018427387904;setp.eq.b64 _p270,_d483,0;add.s64 _d484,_d42,16;selp.b64 _d485,_d43,_d484,_p270;ld.b64 _d546,[_d485];add.s64 _d482,_d546,8;
 ld.relaxed.gpu.global.u64 _d481,[_d482];cvt.u32.u64 _r80,_d1306;shr.u32 _r730,_r80,16;shr.u64 _d486,_d481,16;cvt.u32.u64 _r81,_d486;sub.s32 _r731,_r730,_r81;and.b32 _r82,_r731,65535;
@@ -4656,10 +4656,10 @@ st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1313,0;bra.uni _L216;_L217: atom
 atom.relaxed.sys.global.cas.b64 _d1313,[_d62],_d59,_d58;bra.uni _L216;_L219: st.relaxed.sys.global.u64 [_d62],_d58;mov.b64 _d1313,0;_L216: and.b64 _d536,_d61,4294967288;or.b64 _d537,_d60,_d536;
 setp.eq.b64 _p301,_d537,0;@_p301 bra _L209;st.relaxed.sys.global.u64 [_d537],_d1313;bra.uni _L209;_L207: mov.u64 _d538,%%globaltimer;shr.u64 _d540,_d538,18;cvt.u32.u64 _r796,_d540;
 add.s64 _d539,_d546,40;st.relaxed.gpu.global.u32 [_d539],_r796;st.relaxed.gpu.global.u64 [_d482],_d50;and.b64 _d541,_d1306,281474976710656;setp.ne.b64 _p303,_d541,0;@_p303 bra _L149;fence.acq_rel.sys;
-ld.b64 _d543,[_d546+24];add.s64 _d542,_d543,128;st.relaxed.sys.global.u64 [_d542],_d50;bra.uni _L149;_L169: setp.gt.u64 _p267,_d47,32000;@_p267 bra _L220;bra.uni _L148;_L220: shr.u64 _d474,_d47,7;
+ld.b64 _d543,[_d546+24];add.s64 _d542,_d543,256;st.relaxed.sys.global.u64 [_d542],_d50;bra.uni _L149;_L169: setp.gt.u64 _p267,_d47,32000;@_p267 bra _L220;bra.uni _L148;_L220: shr.u64 _d474,_d47,7;
 min.u64 _d475,_d474,4000;cvt.u32.u64 _r726,_d475;nanosleep.u32 _r726;bra.uni _L148;_L175: ld.b64 _d417,[_d42+16];setp.eq.b64 _p247,_d417,0;mov.b64 _d1302,0;@_p247 bra _L176;
 ld.relaxed.gpu.global.u32 _r688,[_d417];and.b32 _r686,_r688,1;setp.ne.b32 _p248,_r686,0;@_p248 bra _L176;or.b32 _r689,_r688,1;atom.acquire.gpu.global.cas.b32 _r687,[_d417],_r688,_r689;
-setp.ne.b32 _p249,_r687,_r688;@_p249 bra _L176;ld.b64 _d419,[_d417+24];add.s64 _d418,_d419,256;st.relaxed.sys.global.u32 [_d418],_r689;mov.b64 _d1302,_d417;bra.uni _L176;_L179:
+setp.ne.b32 _p249,_r687,_r688;@_p249 bra _L176;ld.b64 _d419,[_d417+24];add.s64 _d418,_d419,384;st.relaxed.sys.global.u32 [_d418],_r689;mov.b64 _d1302,_d417;bra.uni _L176;_L179:
 st.relaxed.gpu.global.u64 [_d424],_d425;mov.b64 _d1307,_d425;_L178: cvt.u32.u64 _r690,_d1307;cvt.u32.u64 _r691,_d420;sub.s32 _r692,_r690,_r691;and.b32 _r693,_r692,65535;min.u32 _r694,_r693,512;
 shr.u32 _r695,_r690,16;shr.u64 _d426,_d420,16;cvt.u32.u64 _r696,_d426;sub.s32 _r697,_r695,_r696;and.b32 _r698,_r697,65535;min.u32 _r699,_r698,8;setp.lt.u32 _p253,_r693,513;setp.lt.u32 _p254,_r698,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r700},_d1307; }{ .reg .b32 tmp; mov.b64 {tmp,_r701},_d420; }sub.s32 _r702,_r700,_r701;and.b32 _r703,_r702,65535;min.u32 _r704,_r703,512;cvt.u64.u32 _d427,_r704;
@@ -4683,7 +4683,7 @@ _L233: setp.eq.b64 _p23,_d178,0;add.s64 _d187,_d178,_d167;selp.b64 _d4,0,_d187,_
 mov.b32 _r96,_r812;mov.b32 _r1875,_r812;bra.uni _L238;_L239: and.b32 _r950,_r1875,8;setp.eq.b32 _p407,_r950,0;mov.b32 _r1890,6;@_p407 bra _L238;bra.uni _L240;_L238: .pragma "nounroll";
 mov.b32 _r92,_r1875;ld.b64 _d65,[_d3+192];ld.b64 _d561,[_d65];shr.u64 _d66,_d561,3;add.s64 _d67,_d3,208;mov.b64 _d1315,0;mov.b32 _r94,1;mov.pred _p847,0;mov.u64 _d560,%%globaltimer;
 mov.b32 _r1876,_r96;mov.b32 _r93,_r812;bra.uni _L241;_L242: mov.u64 _d696,%%globaltimer;shr.u64 _d700,_d696,18;cvt.u32.u64 _r938,_d700;add.s64 _d697,_d698,44;st.relaxed.gpu.global.u32 [_d697],_r938;
-ld.relaxed.gpu.global.u32 _r939,[_d698];add.s32 _r940,_r939,1;ld.b64 _d701,[_d698+24];add.s64 _d699,_d701,256;st.relaxed.sys.global.u32 [_d699],_r940;st.release.gpu.global.u32 [_d698],_r940;
+ld.relaxed.gpu.global.u32 _r939,[_d698];add.s32 _r940,_r939,1;ld.b64 _d701,[_d698+24];add.s64 _d699,_d701,384;st.relaxed.sys.global.u32 [_d699],_r940;st.release.gpu.global.u32 [_d698],_r940;
 and.b64 _d702,_d1316,-9223090561878065152;setp.eq.b64 _p399,_d702,-9223090561878065152;selp.b32 _r94,_r940,1,_p399;mov.b64 _d1315,0;mov.b32 _r93,0;mov.b32 _r1876,_r96;_L241: .pragma "nounroll";
 add.s64 _d563,_d3,384;ld.relaxed.gpu.global.u64 _d562,[_d563];{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d562; }setp.gt.u64 _p323,_d562,111669149695;selp.b32 _r95,24,_r813,_p323;setp.eq.b32 _p324,_r95,0;
 @_p324 bra _L243;mov.b32 _r1877,7;setp.eq.b32 _p325,_r95,10;@_p325 bra _L244;setp.ne.b32 _p326,_r95,6;@_p326 bra _L245;bra.uni _L244;_L245: mov.b32 _r1877,_r95;bra.uni _L244;_L243: mov.b32 _r1877,26;
@@ -4700,7 +4700,7 @@ selp.b32 _r826,0,_r824,_p848;st.relaxed.gpu.global.u32 [_d568],_r826;_L258: mov.
 ld.acquire.sys.global.u64 _d577,[_d574];and.b64 _d575,_d572,281474976710656;setp.ne.b64 _p346,_d575,0;@_p346 bra _L262;setp.eq.b64 _p347,_d577,_d572;@_p347 bra _L261;bra.uni _L263;_L261:
 ld.b64 _d70,[_d67];setp.eq.b64 _p351,_d70,0;@_p351 bra _L253;shr.u64 _d595,_d68,18;cvt.u32.u64 _r97,_d595;setp.eq.b32 _p353,_r93,_r97;mov.pred _p352,0;mov.b64 _d1319,0;mov.pred _p850,_p352;
 @_p353 bra _L264;and.b32 _r846,_r94,1;setp.ne.b32 _p354,_r846,0;@_p354 bra _L265;or.b32 _r848,_r94,1;atom.acquire.gpu.global.cas.b32 _r847,[_d70],_r94,_r848;setp.ne.b32 _p355,_r847,_r94;
-@_p355 bra _L265;ld.b64 _d600,[_d70+24];add.s64 _d596,_d600,256;st.relaxed.sys.global.u32 [_d596],_r848;add.s64 _d598,_d70,8;ld.relaxed.gpu.global.u64 _d597,[_d598];add.s64 _d602,_d70,16;
+@_p355 bra _L265;ld.b64 _d600,[_d70+24];add.s64 _d596,_d600,384;st.relaxed.sys.global.u32 [_d596],_r848;add.s64 _d598,_d70,8;ld.relaxed.gpu.global.u64 _d597,[_d598];add.s64 _d602,_d70,16;
 ld.relaxed.gpu.global.u64 _d1318,[_d602];ld.b64 _d599,[_d70+24];ld.acquire.sys.global.u64 _d603,[_d599];and.b64 _d601,_d597,281474976710656;setp.ne.b64 _p356,_d601,0;@_p356 bra _L266;
 setp.eq.b64 _p357,_d603,_d597;mov.pred _p849,0;mov.b64 _d1319,0;@_p357 bra _L267;st.relaxed.gpu.global.u64 [_d602],_d603;mov.b64 _d1318,_d603;_L266: cvt.u32.u64 _r849,_d1318;cvt.u32.u64 _r850,_d597;
 sub.s32 _r851,_r849,_r850;and.b32 _r852,_r851,65535;min.u32 _r853,_r852,512;shr.u32 _r854,_r849,16;shr.u64 _d604,_d597,16;cvt.u32.u64 _r855,_d604;sub.s32 _r856,_r854,_r855;and.b32 _r857,_r856,65535;
@@ -4709,10 +4709,10 @@ and.b32 _r862,_r861,65535;min.u32 _r863,_r862,512;cvt.u64.u32 _d605,_r863;shl.b6
 add.s64 _d610,_d597,_d609;and.b64 _d611,_d610,65535;cvt.u64.u32 _d612,_r858;add.s64 _d613,_d604,_d612;shl.b64 _d614,_d613,16;and.b64 _d615,_d614,4294901760;or.b64 _d616,_d615,_d611;
 add.s64 _d617,_d608,_d597;and.b64 _d618,_d617,281470681743360;or.b64 _d619,_d616,_d618;setp.eq.b64 _p360,_d619,_d1318;or.b64 _d620,_d619,281474976710656;selp.b64 _d1319,_d619,_d620,_p360;
 mov.pred _p849,-1;_L267: mov.pred _p850,-1;mov.b32 _r93,_r97;@_p849 bra _L264;mov.u64 _d621,%%globaltimer;shr.u64 _d624,_d621,18;cvt.u32.u64 _r864,_d624;add.s64 _d622,_d70,44;
-st.relaxed.gpu.global.u32 [_d622],_r864;ld.relaxed.gpu.global.u32 _r865,[_d70];add.s32 _r866,_r865,1;ld.b64 _d625,[_d70+24];add.s64 _d623,_d625,256;st.relaxed.sys.global.u32 [_d623],_r866;
+st.relaxed.gpu.global.u32 [_d622],_r864;ld.relaxed.gpu.global.u32 _r865,[_d70];add.s32 _r866,_r865,1;ld.b64 _d625,[_d70+24];add.s64 _d623,_d625,384;st.relaxed.sys.global.u32 [_d623],_r866;
 st.release.gpu.global.u32 [_d70],_r866;_L265: ld.relaxed.gpu.global.u32 _r94,[_d70];mov.b32 _r93,_r97;mov.b64 _d1319,0;mov.pred _p850,_p352;_L264: not.pred _p361,_p850;@_p361 bra _L253;
 or.b64 _d1316,_d1319,-9223372036854775808;bra.uni _L252;_L250: cvt.u64.u32 _d1316,_r1877;_L252: setp.eq.b64 _p363,_d1315,0;@_p363 bra _L268;mov.u64 _d628,%%globaltimer;shr.u64 _d631,_d628,18;
-cvt.u32.u64 _r868,_d631;add.s64 _d629,_d1315,44;st.relaxed.gpu.global.u32 [_d629],_r868;ld.relaxed.gpu.global.u32 _r869,[_d1315];add.s32 _r870,_r869,1;ld.b64 _d632,[_d1315+24];add.s64 _d630,_d632,256;
+cvt.u32.u64 _r868,_d631;add.s64 _d629,_d1315,44;st.relaxed.gpu.global.u32 [_d629],_r868;ld.relaxed.gpu.global.u32 _r869,[_d1315];add.s32 _r870,_r869,1;ld.b64 _d632,[_d1315+24];add.s64 _d630,_d632,384;
 st.relaxed.sys.global.u32 [_d630],_r870;st.release.gpu.global.u32 [_d1315],_r870;_L268: setp.gt.u64 _p364,_d1316,4611686018427387903;@_p364 bra _L269;bra.uni _L270;_L269:
 and.b64 _d635,_d1316,4611686018427387904;setp.eq.b64 _p365,_d635,0;add.s64 _d636,_d65,16;selp.b64 _d637,_d67,_d636,_p365;ld.b64 _d698,[_d637];add.s64 _d634,_d698,8;
 ld.relaxed.gpu.global.u64 _d633,[_d634];cvt.u32.u64 _r98,_d1316;shr.u32 _r871,_r98,16;shr.u64 _d638,_d633,16;cvt.u32.u64 _r99,_d638;sub.s32 _r872,_r871,_r99;and.b32 _r100,_r872,65535;
@@ -4752,11 +4752,11 @@ atom.relaxed.gpu.global.add.u64 _d1323,[_d83],_d79;bra.uni _L300;_L297: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d1323,[_d83],_d80,_d79;bra.uni _L300;_L299: st.relaxed.sys.global.u64 [_d83],_d79;mov.b64 _d1323,0;bra.uni _L300;_L303: st.relaxed.sys.global.u64 [_d83],_d79;
 mov.b64 _d1323,0;_L300: and.b64 _d688,_d82,4294967288;or.b64 _d689,_d81,_d688;setp.eq.b64 _p396,_d689,0;@_p396 bra _L293;st.relaxed.sys.global.u64 [_d689],_d1323;bra.uni _L293;_L291:
 mov.u64 _d690,%%globaltimer;shr.u64 _d692,_d690,18;cvt.u32.u64 _r937,_d692;add.s64 _d691,_d698,40;st.relaxed.gpu.global.u32 [_d691],_r937;st.relaxed.gpu.global.u64 [_d634],_d71;
-and.b64 _d693,_d1316,281474976710656;setp.ne.b64 _p398,_d693,0;@_p398 bra _L242;fence.acq_rel.sys;ld.b64 _d695,[_d698+24];add.s64 _d694,_d695,128;st.relaxed.sys.global.u64 [_d694],_d71;bra.uni _L242;
+and.b64 _d693,_d1316,281474976710656;setp.ne.b64 _p398,_d693,0;@_p398 bra _L242;fence.acq_rel.sys;ld.b64 _d695,[_d698+24];add.s64 _d694,_d695,256;st.relaxed.sys.global.u64 [_d694],_d71;bra.uni _L242;
 _L253: setp.gt.u64 _p362,_d68,32000;mov.b32 _r1876,_r96;@_p362 bra _L304;bra.uni _L241;_L304: shr.u64 _d626,_d68,7;min.u64 _d627,_d626,4000;cvt.u32.u64 _r867,_d627;nanosleep.u32 _r867;
 mov.b32 _r1876,_r96;bra.uni _L241;_L259: ld.b64 _d569,[_d65+16];setp.eq.b64 _p342,_d569,0;mov.b64 _d1315,0;@_p342 bra _L260;ld.relaxed.gpu.global.u32 _r829,[_d569];and.b32 _r827,_r829,1;
 setp.ne.b32 _p343,_r827,0;@_p343 bra _L260;or.b32 _r830,_r829,1;atom.acquire.gpu.global.cas.b32 _r828,[_d569],_r829,_r830;setp.ne.b32 _p344,_r828,_r829;@_p344 bra _L260;ld.b64 _d571,[_d569+24];
-add.s64 _d570,_d571,256;st.relaxed.sys.global.u32 [_d570],_r830;mov.b64 _d1315,_d569;bra.uni _L260;_L263: st.relaxed.gpu.global.u64 [_d576],_d577;mov.b64 _d1317,_d577;_L262: cvt.u32.u64 _r831,_d1317;
+add.s64 _d570,_d571,384;st.relaxed.sys.global.u32 [_d570],_r830;mov.b64 _d1315,_d569;bra.uni _L260;_L263: st.relaxed.gpu.global.u64 [_d576],_d577;mov.b64 _d1317,_d577;_L262: cvt.u32.u64 _r831,_d1317;
 cvt.u32.u64 _r832,_d572;sub.s32 _r833,_r831,_r832;and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;shr.u32 _r836,_r831,16;shr.u64 _d578,_d572,16;cvt.u32.u64 _r837,_d578;sub.s32 _r838,_r836,_r837;
 and.b32 _r839,_r838,65535;min.u32 _r840,_r839,8;setp.lt.u32 _p348,_r834,513;setp.lt.u32 _p349,_r839,9;{ .reg .b32 tmp; mov.b64 {tmp,_r841},_d1317; }{ .reg .b32 tmp; mov.b64 {tmp,_r842},_d572; }
 sub.s32 _r843,_r841,_r842;and.b32 _r844,_r843,65535;min.u32 _r845,_r844,512;cvt.u64.u32 _d579,_r845;shl.b64 _d580,_d579,32;selp.b64 _d581,_d580,0,_p349;selp.b64 _d582,_d581,0,_p348;
@@ -4833,7 +4833,7 @@ bra.uni _L355;_L354: fence.acq_rel.sys;_L355: shr.u32 _r1103,_r1101,8;prmt.b32 _
 or.b64 _d781,_d783,_d784;st.mmio.relaxed.sys.global.u64 [_d97],_d781;_L326: sub.s32 _r1106,_r1900,_r119;mul.wide.u32 _d787,_r1106,8;not.b64 _d788,_d787;or.b64 _d786,_d788,_d88;
 atom.release.gpu.global.add.u64 _d785,[_d3],_d786;_L321: shr.u64 _d94,_d731,3;ld.b64 _d102,[_d3+192];mov.b64 _d1328,0;mov.b32 _r141,1;mov.b32 _r140,0;mov.pred _p852,0;mov.u64 _d789,%%globaltimer;
 bra.uni _L356;_L357: mov.u64 _d928,%%globaltimer;shr.u64 _d932,_d928,18;cvt.u32.u64 _r1239,_d932;add.s64 _d929,_d930,44;st.relaxed.gpu.global.u32 [_d929],_r1239;
-ld.relaxed.gpu.global.u32 _r1240,[_d930];add.s32 _r1241,_r1240,1;ld.b64 _d933,[_d930+24];add.s64 _d931,_d933,256;st.relaxed.sys.global.u32 [_d931],_r1241;st.release.gpu.global.u32 [_d930],_r1241;
+ld.relaxed.gpu.global.u32 _r1240,[_d930];add.s32 _r1241,_r1240,1;ld.b64 _d933,[_d930+24];add.s64 _d931,_d933,384;st.relaxed.sys.global.u32 [_d931],_r1241;st.release.gpu.global.u32 [_d930],_r1241;
 and.b64 _d934,_d1332,-9223090561878065152;setp.eq.b64 _p566,_d934,-9223090561878065152;selp.b32 _r141,_r1241,1,_p566;mov.b64 _d1328,0;mov.b32 _r140,0;_L356: .pragma "nounroll";
 setp.ne.b32 _p473,_r1907,26;mov.b32 _r1910,_r1907;@_p473 bra _L358;ld.acquire.gpu.global.u64 _d1331,[_d563];setp.gt.u64 _p474,_d1331,4294967295;cvt.u32.u64 _r1107,_d1331;sub.s32 _r1908,_r1107,_r113;
 setp.gt.s32 _p475,_r1908,-1;or.pred _p476,_p474,_p475;@_p476 bra _L359;ld.b32 _r1108,[_d3+168];and.b32 _r142,_r1108,1;setp.eq.b32 _p477,_r142,0;@_p477 bra _L360;bra.uni _L361;_L360:
@@ -4860,7 +4860,7 @@ selp.b32 _r1127,0,_r1125,_p853;st.relaxed.gpu.global.u32 [_d800],_r1127;_L382: m
 ld.acquire.sys.global.u64 _d809,[_d806];and.b64 _d807,_d804,281474976710656;setp.ne.b64 _p513,_d807,0;@_p513 bra _L386;setp.eq.b64 _p514,_d809,_d804;@_p514 bra _L385;bra.uni _L387;_L385:
 ld.b64 _d108,[_d67];setp.eq.b64 _p518,_d108,0;@_p518 bra _L377;shr.u64 _d827,_d106,18;cvt.u32.u64 _r145,_d827;setp.eq.b32 _p520,_r140,_r145;mov.pred _p519,0;mov.b64 _d1335,0;mov.pred _p855,_p519;
 @_p520 bra _L388;and.b32 _r1147,_r141,1;setp.ne.b32 _p521,_r1147,0;@_p521 bra _L389;or.b32 _r1149,_r141,1;atom.acquire.gpu.global.cas.b32 _r1148,[_d108],_r141,_r1149;setp.ne.b32 _p522,_r1148,_r141;
-@_p522 bra _L389;ld.b64 _d832,[_d108+24];add.s64 _d828,_d832,256;st.relaxed.sys.global.u32 [_d828],_r1149;add.s64 _d830,_d108,8;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s64 _d834,_d108,16;
+@_p522 bra _L389;ld.b64 _d832,[_d108+24];add.s64 _d828,_d832,384;st.relaxed.sys.global.u32 [_d828],_r1149;add.s64 _d830,_d108,8;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s64 _d834,_d108,16;
 ld.relaxed.gpu.global.u64 _d1334,[_d834];ld.b64 _d831,[_d108+24];ld.acquire.sys.global.u64 _d835,[_d831];and.b64 _d833,_d829,281474976710656;setp.ne.b64 _p523,_d833,0;@_p523 bra _L390;
 setp.eq.b64 _p524,_d835,_d829;mov.pred _p854,0;mov.b64 _d1335,0;@_p524 bra _L391;st.relaxed.gpu.global.u64 [_d834],_d835;mov.b64 _d1334,_d835;_L390: cvt.u32.u64 _r1150,_d1334;cvt.u32.u64 _r1151,_d829;
 sub.s32 _r1152,_r1150,_r1151;and.b32 _r1153,_r1152,65535;min.u32 _r1154,_r1153,512;shr.u32 _r1155,_r1150,16;shr.u64 _d836,_d829,16;cvt.u32.u64 _r1156,_d836;sub.s32 _r1157,_r1155,_r1156;
@@ -4870,10 +4870,10 @@ selp.b64 _d839,_d838,0,_p526;selp.b64 _d840,_d839,0,_p525;cvt.u64.u32 _d841,_r11
 shl.b64 _d846,_d845,16;and.b64 _d847,_d846,4294901760;or.b64 _d848,_d847,_d843;add.s64 _d849,_d840,_d829;and.b64 _d850,_d849,281470681743360;or.b64 _d851,_d848,_d850;setp.eq.b64 _p527,_d851,_d1334;
 or.b64 _d852,_d851,281474976710656;selp.b64 _d1335,_d851,_d852,_p527;mov.pred _p854,-1;_L391: mov.pred _p855,-1;mov.b32 _r140,_r145;@_p854 bra _L388;mov.u64 _d853,%%globaltimer;shr.u64 _d856,_d853,18;
 cvt.u32.u64 _r1165,_d856;add.s64 _d854,_d108,44;st.relaxed.gpu.global.u32 [_d854],_r1165;ld.relaxed.gpu.global.u32 _r1166,[_d108];add.s32 _r1167,_r1166,1;ld.b64 _d857,[_d108+24];
-add.s64 _d855,_d857,256;st.relaxed.sys.global.u32 [_d855],_r1167;st.release.gpu.global.u32 [_d108],_r1167;_L389: ld.relaxed.gpu.global.u32 _r141,[_d108];mov.b32 _r140,_r145;mov.b64 _d1335,0;
+add.s64 _d855,_d857,384;st.relaxed.sys.global.u32 [_d855],_r1167;st.release.gpu.global.u32 [_d108],_r1167;_L389: ld.relaxed.gpu.global.u32 _r141,[_d108];mov.b32 _r140,_r145;mov.b64 _d1335,0;
 mov.pred _p855,_p519;_L388: not.pred _p528,_p855;@_p528 bra _L377;or.b64 _d1332,_d1335,-9223372036854775808;bra.uni _L376;_L374: cvt.u64.u32 _d1332,_r1910;_L376: setp.eq.b64 _p530,_d1328,0;
 @_p530 bra _L392;mov.u64 _d860,%%globaltimer;shr.u64 _d863,_d860,18;cvt.u32.u64 _r1169,_d863;add.s64 _d861,_d1328,44;st.relaxed.gpu.global.u32 [_d861],_r1169;ld.relaxed.gpu.global.u32 _r1170,[_d1328];
-add.s32 _r1171,_r1170,1;ld.b64 _d864,[_d1328+24];add.s64 _d862,_d864,256;st.relaxed.sys.global.u32 [_d862],_r1171;st.release.gpu.global.u32 [_d1328],_r1171;_L392:
+add.s32 _r1171,_r1170,1;ld.b64 _d864,[_d1328+24];add.s64 _d862,_d864,384;st.relaxed.sys.global.u32 [_d862],_r1171;st.release.gpu.global.u32 [_d1328],_r1171;_L392:
 setp.gt.u64 _p531,_d1332,4611686018427387903;cvt.u32.u64 _r1812,_d1332;@_p531 bra _L393;bra.uni _L394;_L393: and.b64 _d867,_d1332,4611686018427387904;setp.eq.b64 _p532,_d867,0;add.s64 _d868,_d102,16;
 selp.b64 _d869,_d67,_d868,_p532;ld.b64 _d930,[_d869];add.s64 _d866,_d930,8;ld.relaxed.gpu.global.u64 _d865,[_d866];shr.u32 _r1172,_r1812,16;shr.u64 _d870,_d865,16;cvt.u32.u64 _r146,_d870;
 sub.s32 _r1173,_r1172,_r146;and.b32 _r147,_r1173,65535;setp.eq.b32 _p533,_r147,0;@_p533 bra _L395;mov.b32 _r1911,0;bra.uni _L396;_L397: add.s32 _r1911,_r1911,1;setp.ne.b32 _p547,_r1911,_r147;
@@ -4913,10 +4913,10 @@ atom.relaxed.gpu.global.add.u64 _d1339,[_d121],_d117;bra.uni _L424;_L421: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1339,[_d121],_d118,_d117;bra.uni _L424;_L423: st.relaxed.sys.global.u64 [_d121],_d117;mov.b64 _d1339,0;bra.uni _L424;_L427: st.relaxed.sys.global.u64 [_d121],_d117;
 mov.b64 _d1339,0;_L424: and.b64 _d920,_d120,4294967288;or.b64 _d921,_d119,_d920;setp.eq.b64 _p563,_d921,0;@_p563 bra _L417;st.relaxed.sys.global.u64 [_d921],_d1339;bra.uni _L417;_L415:
 mov.u64 _d922,%%globaltimer;shr.u64 _d924,_d922,18;cvt.u32.u64 _r1238,_d924;add.s64 _d923,_d930,40;st.relaxed.gpu.global.u32 [_d923],_r1238;st.relaxed.gpu.global.u64 [_d866],_d109;
-and.b64 _d925,_d1332,281474976710656;setp.ne.b64 _p565,_d925,0;@_p565 bra _L357;fence.acq_rel.sys;ld.b64 _d927,[_d930+24];add.s64 _d926,_d927,128;st.relaxed.sys.global.u64 [_d926],_d109;bra.uni _L357;
+and.b64 _d925,_d1332,281474976710656;setp.ne.b64 _p565,_d925,0;@_p565 bra _L357;fence.acq_rel.sys;ld.b64 _d927,[_d930+24];add.s64 _d926,_d927,256;st.relaxed.sys.global.u64 [_d926],_d109;bra.uni _L357;
 _L377: setp.gt.u64 _p529,_d106,32000;@_p529 bra _L428;bra.uni _L356;_L428: shr.u64 _d858,_d106,7;min.u64 _d859,_d858,4000;cvt.u32.u64 _r1168,_d859;nanosleep.u32 _r1168;bra.uni _L356;_L383:
 ld.b64 _d801,[_d102+16];setp.eq.b64 _p509,_d801,0;mov.b64 _d1328,0;@_p509 bra _L384;ld.relaxed.gpu.global.u32 _r1130,[_d801];and.b32 _r1128,_r1130,1;setp.ne.b32 _p510,_r1128,0;@_p510 bra _L384;
-or.b32 _r1131,_r1130,1;atom.acquire.gpu.global.cas.b32 _r1129,[_d801],_r1130,_r1131;setp.ne.b32 _p511,_r1129,_r1130;@_p511 bra _L384;ld.b64 _d803,[_d801+24];add.s64 _d802,_d803,256;
+or.b32 _r1131,_r1130,1;atom.acquire.gpu.global.cas.b32 _r1129,[_d801],_r1130,_r1131;setp.ne.b32 _p511,_r1129,_r1130;@_p511 bra _L384;ld.b64 _d803,[_d801+24];add.s64 _d802,_d803,384;
 st.relaxed.sys.global.u32 [_d802],_r1131;mov.b64 _d1328,_d801;bra.uni _L384;_L387: st.relaxed.gpu.global.u64 [_d808],_d809;mov.b64 _d1333,_d809;_L386: cvt.u32.u64 _r1132,_d1333;
 cvt.u32.u64 _r1133,_d804;sub.s32 _r1134,_r1132,_r1133;and.b32 _r1135,_r1134,65535;min.u32 _r1136,_r1135,512;shr.u32 _r1137,_r1132,16;shr.u64 _d810,_d804,16;cvt.u32.u64 _r1138,_d810;
 sub.s32 _r1139,_r1137,_r1138;and.b32 _r1140,_r1139,65535;min.u32 _r1141,_r1140,8;setp.lt.u32 _p515,_r1135,513;setp.lt.u32 _p516,_r1140,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1142},_d1333; }
@@ -5084,7 +5084,7 @@ bra.uni _L541;_L540: fence.acq_rel.sys;_L541: shr.u32 _r1633,_r1631,8;prmt.b32 _
 cvt.u64.u32 _d1121,_r1633;or.b64 _d1118,_d1120,_d1121;st.mmio.relaxed.sys.global.u64 [_d139],_d1118;_L512: sub.s32 _r1636,_r1948,_r191;mul.wide.u32 _d1124,_r1636,8;not.b64 _d1125,_d1124;
 or.b64 _d1123,_d1125,_d88;atom.release.gpu.global.add.u64 _d1122,[_d3],_d1123;_L507: shr.u64 _d136,_d1068,3;ld.b64 _d144,[_d3+192];mov.b64 _d1346,0;mov.b32 _r213,1;mov.b32 _r212,0;mov.pred _p858,0;
 mov.u64 _d1126,%%globaltimer;bra.uni _L542;_L543: mov.u64 _d1265,%%globaltimer;shr.u64 _d1269,_d1265,18;cvt.u32.u64 _r1769,_d1269;add.s64 _d1266,_d1267,44;st.relaxed.gpu.global.u32 [_d1266],_r1769;
-ld.relaxed.gpu.global.u32 _r1770,[_d1267];add.s32 _r1771,_r1770,1;ld.b64 _d1270,[_d1267+24];add.s64 _d1268,_d1270,256;st.relaxed.sys.global.u32 [_d1268],_r1771;
+ld.relaxed.gpu.global.u32 _r1770,[_d1267];add.s32 _r1771,_r1770,1;ld.b64 _d1270,[_d1267+24];add.s64 _d1268,_d1270,384;st.relaxed.sys.global.u32 [_d1268],_r1771;
 st.release.gpu.global.u32 [_d1267],_r1771;and.b64 _d1271,_d1350,-9223090561878065152;setp.eq.b64 _p814,_d1271,-9223090561878065152;selp.b32 _r213,_r1771,1,_p814;mov.b64 _d1346,0;mov.b32 _r212,0;_L542:
 .pragma "nounroll";setp.ne.b32 _p721,_r1955,26;mov.b32 _r1958,_r1955;@_p721 bra _L544;ld.acquire.gpu.global.u64 _d1349,[_d563];setp.gt.u64 _p722,_d1349,4294967295;cvt.u32.u64 _r1637,_d1349;
 sub.s32 _r1956,_r1637,_r1874;setp.gt.s32 _p723,_r1956,-1;or.pred _p724,_p722,_p723;@_p724 bra _L545;ld.b32 _r1638,[_d3+168];and.b32 _r214,_r1638,1;setp.eq.b32 _p725,_r214,0;@_p725 bra _L546;
@@ -5111,7 +5111,7 @@ setp.eq.b64 _p760,_d1346,0;@_p760 bra _L571;add.s64 _d1142,_d1346,8;ld.relaxed.g
 ld.b64 _d1143,[_d1346+24];ld.acquire.sys.global.u64 _d1146,[_d1143];and.b64 _d1144,_d1141,281474976710656;setp.ne.b64 _p761,_d1144,0;@_p761 bra _L572;setp.eq.b64 _p762,_d1146,_d1141;@_p762 bra _L571;
 bra.uni _L573;_L571: ld.b64 _d150,[_d67];setp.eq.b64 _p766,_d150,0;@_p766 bra _L563;shr.u64 _d1164,_d148,18;cvt.u32.u64 _r217,_d1164;setp.eq.b32 _p768,_r212,_r217;mov.pred _p767,0;mov.b64 _d1353,0;
 mov.pred _p861,_p767;@_p768 bra _L574;and.b32 _r1677,_r213,1;setp.ne.b32 _p769,_r1677,0;@_p769 bra _L575;or.b32 _r1679,_r213,1;atom.acquire.gpu.global.cas.b32 _r1678,[_d150],_r213,_r1679;
-setp.ne.b32 _p770,_r1678,_r213;@_p770 bra _L575;ld.b64 _d1169,[_d150+24];add.s64 _d1165,_d1169,256;st.relaxed.sys.global.u32 [_d1165],_r1679;add.s64 _d1167,_d150,8;
+setp.ne.b32 _p770,_r1678,_r213;@_p770 bra _L575;ld.b64 _d1169,[_d150+24];add.s64 _d1165,_d1169,384;st.relaxed.sys.global.u32 [_d1165],_r1679;add.s64 _d1167,_d150,8;
 ld.relaxed.gpu.global.u64 _d1166,[_d1167];add.s64 _d1171,_d150,16;ld.relaxed.gpu.global.u64 _d1352,[_d1171];ld.b64 _d1168,[_d150+24];ld.acquire.sys.global.u64 _d1172,[_d1168];
 and.b64 _d1170,_d1166,281474976710656;setp.ne.b64 _p771,_d1170,0;@_p771 bra _L576;setp.eq.b64 _p772,_d1172,_d1166;mov.pred _p860,0;mov.b64 _d1353,0;@_p772 bra _L577;
 st.relaxed.gpu.global.u64 [_d1171],_d1172;mov.b64 _d1352,_d1172;_L576: cvt.u32.u64 _r1680,_d1352;cvt.u32.u64 _r1681,_d1166;sub.s32 _r1682,_r1680,_r1681;and.b32 _r1683,_r1682,65535;
@@ -5121,11 +5121,11 @@ and.b32 _r1693,_r1692,65535;min.u32 _r1694,_r1693,512;cvt.u64.u32 _d1174,_r1694;
 add.s64 _d1179,_d1166,_d1178;and.b64 _d1180,_d1179,65535;cvt.u64.u32 _d1181,_r1689;add.s64 _d1182,_d1173,_d1181;shl.b64 _d1183,_d1182,16;and.b64 _d1184,_d1183,4294901760;or.b64 _d1185,_d1184,_d1180;
 add.s64 _d1186,_d1177,_d1166;and.b64 _d1187,_d1186,281470681743360;or.b64 _d1188,_d1185,_d1187;setp.eq.b64 _p775,_d1188,_d1352;or.b64 _d1189,_d1188,281474976710656;selp.b64 _d1353,_d1188,_d1189,_p775;
 mov.pred _p860,-1;_L577: mov.pred _p861,-1;mov.b32 _r212,_r217;@_p860 bra _L574;mov.u64 _d1190,%%globaltimer;shr.u64 _d1193,_d1190,18;cvt.u32.u64 _r1695,_d1193;add.s64 _d1191,_d150,44;
-st.relaxed.gpu.global.u32 [_d1191],_r1695;ld.relaxed.gpu.global.u32 _r1696,[_d150];add.s32 _r1697,_r1696,1;ld.b64 _d1194,[_d150+24];add.s64 _d1192,_d1194,256;st.relaxed.sys.global.u32 [_d1192],_r1697;
+st.relaxed.gpu.global.u32 [_d1191],_r1695;ld.relaxed.gpu.global.u32 _r1696,[_d150];add.s32 _r1697,_r1696,1;ld.b64 _d1194,[_d150+24];add.s64 _d1192,_d1194,384;st.relaxed.sys.global.u32 [_d1192],_r1697;
 st.release.gpu.global.u32 [_d150],_r1697;_L575: ld.relaxed.gpu.global.u32 _r213,[_d150];mov.b32 _r212,_r217;mov.b64 _d1353,0;mov.pred _p861,_p767;_L574: not.pred _p776,_p861;@_p776 bra _L563;
 or.b64 _d1350,_d1353,-9223372036854775808;bra.uni _L562;_L560: cvt.u64.u32 _d1350,_r1958;_L562: setp.eq.b64 _p778,_d1346,0;@_p778 bra _L578;mov.u64 _d1197,%%globaltimer;shr.u64 _d1200,_d1197,18;
 cvt.u32.u64 _r1699,_d1200;add.s64 _d1198,_d1346,44;st.relaxed.gpu.global.u32 [_d1198],_r1699;ld.relaxed.gpu.global.u32 _r1700,[_d1346];add.s32 _r1701,_r1700,1;ld.b64 _d1201,[_d1346+24];
-add.s64 _d1199,_d1201,256;st.relaxed.sys.global.u32 [_d1199],_r1701;st.release.gpu.global.u32 [_d1346],_r1701;_L578: setp.gt.u64 _p779,_d1350,4611686018427387903;cvt.u32.u64 _r1807,_d1350;
+add.s64 _d1199,_d1201,384;st.relaxed.sys.global.u32 [_d1199],_r1701;st.release.gpu.global.u32 [_d1346],_r1701;_L578: setp.gt.u64 _p779,_d1350,4611686018427387903;cvt.u32.u64 _r1807,_d1350;
 @_p779 bra _L579;bra.uni _L580;_L579: and.b64 _d1204,_d1350,4611686018427387904;setp.eq.b64 _p780,_d1204,0;add.s64 _d1205,_d144,16;selp.b64 _d1206,_d67,_d1205,_p780;ld.b64 _d1267,[_d1206];
 add.s64 _d1203,_d1267,8;ld.relaxed.gpu.global.u64 _d1202,[_d1203];shr.u32 _r1702,_r1807,16;shr.u64 _d1207,_d1202,16;cvt.u32.u64 _r218,_d1207;sub.s32 _r1703,_r1702,_r218;and.b32 _r219,_r1703,65535;
 setp.eq.b32 _p781,_r219,0;@_p781 bra _L581;mov.b32 _r1959,0;bra.uni _L582;_L583: add.s32 _r1959,_r1959,1;setp.ne.b32 _p795,_r1959,_r219;@_p795 bra _L582;bra.uni _L581;_L582: .pragma "nounroll";
@@ -5166,10 +5166,10 @@ atom.relaxed.sys.global.cas.b64 _d1357,[_d163],_d160,_d159;bra.uni _L610;_L611: 
 mov.b64 _d1357,0;bra.uni _L610;_L613: st.relaxed.sys.global.u64 [_d163],_d159;mov.b64 _d1357,0;_L610: and.b64 _d1257,_d162,4294967288;or.b64 _d1258,_d161,_d1257;setp.eq.b64 _p811,_d1258,0;
 @_p811 bra _L603;st.relaxed.sys.global.u64 [_d1258],_d1357;bra.uni _L603;_L601: mov.u64 _d1259,%%globaltimer;shr.u64 _d1261,_d1259,18;cvt.u32.u64 _r1768,_d1261;add.s64 _d1260,_d1267,40;
 st.relaxed.gpu.global.u32 [_d1260],_r1768;st.relaxed.gpu.global.u64 [_d1203],_d151;and.b64 _d1262,_d1350,281474976710656;setp.ne.b64 _p813,_d1262,0;@_p813 bra _L543;fence.acq_rel.sys;
-ld.b64 _d1264,[_d1267+24];add.s64 _d1263,_d1264,128;st.relaxed.sys.global.u64 [_d1263],_d151;bra.uni _L543;_L563: setp.gt.u64 _p777,_d148,32000;@_p777 bra _L614;bra.uni _L542;_L614:
+ld.b64 _d1264,[_d1267+24];add.s64 _d1263,_d1264,256;st.relaxed.sys.global.u64 [_d1263],_d151;bra.uni _L543;_L563: setp.gt.u64 _p777,_d148,32000;@_p777 bra _L614;bra.uni _L542;_L614:
 shr.u64 _d1195,_d148,7;min.u64 _d1196,_d1195,4000;cvt.u32.u64 _r1698,_d1196;nanosleep.u32 _r1698;bra.uni _L542;_L569: ld.b64 _d1138,[_d144+16];setp.eq.b64 _p757,_d1138,0;mov.b64 _d1346,0;
 @_p757 bra _L570;ld.relaxed.gpu.global.u32 _r1660,[_d1138];and.b32 _r1658,_r1660,1;setp.ne.b32 _p758,_r1658,0;@_p758 bra _L570;or.b32 _r1661,_r1660,1;
-atom.acquire.gpu.global.cas.b32 _r1659,[_d1138],_r1660,_r1661;setp.ne.b32 _p759,_r1659,_r1660;@_p759 bra _L570;ld.b64 _d1140,[_d1138+24];add.s64 _d1139,_d1140,256;
+atom.acquire.gpu.global.cas.b32 _r1659,[_d1138],_r1660,_r1661;setp.ne.b32 _p759,_r1659,_r1660;@_p759 bra _L570;ld.b64 _d1140,[_d1138+24];add.s64 _d1139,_d1140,384;
 st.relaxed.sys.global.u32 [_d1139],_r1661;mov.b64 _d1346,_d1138;bra.uni _L570;_L573: st.relaxed.gpu.global.u64 [_d1145],_d1146;mov.b64 _d1351,_d1146;_L572: cvt.u32.u64 _r1662,_d1351;
 cvt.u32.u64 _r1663,_d1141;sub.s32 _r1664,_r1662,_r1663;and.b32 _r1665,_r1664,65535;min.u32 _r1666,_r1665,512;shr.u32 _r1667,_r1662,16;shr.u64 _d1147,_d1141,16;cvt.u32.u64 _r1668,_d1147;
 sub.s32 _r1669,_r1667,_r1668;and.b32 _r1670,_r1669,65535;min.u32 _r1671,_r1670,8;setp.lt.u32 _p763,_r1665,513;setp.lt.u32 _p764,_r1670,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1672},_d1351; }

@@ -2,476 +2,512 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<512>;.reg .b16 _s<21>;.reg .b32 _r<1136>;.reg .b64 _d<848>;mov.b64 _d108,%1;mov.b64 _d1,%2;shr.u64 _d104,_d1,59;setp.ne.b64 _p2,_d104,5;setp.ne.b64 _p3,_d104,0;
-selp.b32 _r146,11,1,_p3;selp.b32 _r1091,_r146,1,_p2;and.b64 _d105,_d1,-72057594037927936;setp.ne.b64 _p4,_d105,3170534137668829184;setp.eq.b64 _p5,_d108,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];add.s64 _d111,_d108,16;ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];shr.u64 _d112,_d110,40;cvt.u32.u64 _r147,_d112;cvt.u32.u64 _r148,_d1;
-setp.ne.b32 _p7,_r147,_r148;mov.b32 _r1091,2;@_p7 bra _L0;add.s64 _d114,_d107,137438945264;shr.u64 _d115,_d114,5;cvt.u32.u64 _r1,_d115;mov.u64 _d113,%%globaltimer;setp.eq.b32 _p8,_r1,0;
-mov.b32 _r149,26;mov.b32 _r1091,_r149;@_p8 bra _L1;mov.b64 _d103,%3;add.s64 _d2,_d106,8208;not.b64 _d116,_d103;min.u64 _d117,_d113,_d116;add.s64 _d3,_d117,_d103;mov.b32 _r1034,0;_L2:
-.pragma "nounroll";mul.wide.u32 _d123,_r1034,32;add.s64 _d4,_d2,_d123;ld.v2.b64 {_d120,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d122,_d120,16;
-ld.relaxed.gpu.global.v2.u64 {_d6,_d121},[_d122];shr.u64 _d124,_d121,40;cvt.u32.u64 _r150,_d124;cvt.u32.u64 _r151,_d5;setp.ne.b32 _p9,_r150,_r151;mov.pred _p495,-1;mov.pred _p494,_p495;@_p9 bra _L3;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d121; }and.b32 _r152,_r2,32;setp.ne.b32 _p10,_r152,0;shr.u64 _d125,_d5,48;cvt.u32.u64 _r153,_d125;and.b32 _r3,_r153,255;mov.b32 _r1036,-1;@_p10 bra _L4;
-ld.b32 _r4,[_d6+240];mov.b32 _r1036,0;mov.b32 _r1035,_r1036;bra.uni _L5;_L6: selp.b32 _r178,1,0,_p31;and.b32 _r179,_r8,31;shl.b32 _r180,_r178,_r179;or.b32 _r1036,_r180,_r11;add.s32 _r1035,_r1035,4;
-setp.le.u32 _p32,_r1035,_r3;@_p32 bra _L5;bra.uni _L4;_L5: .pragma "nounroll";setp.ne.b32 _p11,_r4,0;min.u32 _r5,_r3,_r1035;mul.wide.u32 _d142,_r5,640;add.s64 _d127,_d6,_d142;
-ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r154,_r1035,1;min.u32 _r6,_r3,_r154;mul.wide.u32 _d143,_r6,640;add.s64 _d131,_d6,_d143;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s64 _d133,_d131,384;ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r155,_r1035,2;min.u32 _r7,_r3,_r155;mul.wide.u32 _d144,_r7,640;add.s64 _d135,_d6,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s64 _d137,_d135,384;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r156,_r1035,3;min.u32 _r8,_r3,_r156;mul.wide.u32 _d145,_r8,640;add.s64 _d139,_d6,_d145;
-ld.relaxed.gpu.global.u64 _d138,[_d139];add.s64 _d141,_d139,384;ld.relaxed.gpu.global.u64 _d140,[_d141];shr.u64 _d146,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d126; }
-setp.lt.u64 _p12,_d128,4294967296;cvt.u32.u64 _r158,_d128;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p13,_r159,-1;and.pred _p490,_p12,_p13;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;
-and.pred _p14,_p11,_p490;@_p14 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d147,[_d148];setp.eq.b64 _p490,_d147,_d149;_L8: @_p490 bra _L9;bra.uni _L10;_L9:
-st.relaxed.gpu.global.u64 [_d148],_d149;_L10: setp.eq.b32 _p15,_r4,0;shr.u64 _d150,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d130; }setp.gt.u64 _p17,_d132,4294967295;cvt.u32.u64 _r164,_d132;
-sub.s32 _r165,_r164,_r163;setp.lt.s32 _p18,_r165,0;or.pred _p19,_p17,_p18;or.pred _p20,_p15,_p19;not.pred _p491,_p19;or.b64 _d153,_d150,4294967296;add.s64 _d152,_d131,512;@_p20 bra _L11;
-ld.relaxed.gpu.global.u64 _d151,[_d152];setp.eq.b64 _p491,_d151,_d153;_L11: not.pred _p21,_p491;@_p21 bra _L12;st.relaxed.gpu.global.u64 [_d152],_d153;_L12: shr.u64 _d154,_d134,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d134; }setp.gt.u64 _p22,_d136,4294967295;cvt.u32.u64 _r170,_d136;sub.s32 _r171,_r170,_r169;setp.lt.s32 _p23,_r171,0;or.pred _p24,_p22,_p23;or.pred _p25,_p15,_p24;
-not.pred _p492,_p24;or.b64 _d157,_d154,4294967296;add.s64 _d156,_d135,512;@_p25 bra _L13;ld.relaxed.gpu.global.u64 _d155,[_d156];setp.eq.b64 _p492,_d155,_d157;_L13: not.pred _p26,_p492;@_p26 bra _L14;
-st.relaxed.gpu.global.u64 [_d156],_d157;_L14: shr.u64 _d158,_d138,32;{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d138; }setp.gt.u64 _p27,_d140,4294967295;cvt.u32.u64 _r176,_d140;sub.s32 _r177,_r176,_r175;
-setp.lt.s32 _p28,_r177,0;or.pred _p29,_p27,_p28;or.pred _p30,_p15,_p29;not.pred _p493,_p29;or.b64 _d161,_d158,4294967296;add.s64 _d160,_d139,512;@_p30 bra _L15;ld.relaxed.gpu.global.u64 _d159,[_d160];
-setp.eq.b64 _p493,_d159,_d161;_L15: not.pred _p16,_p490;selp.b32 _r160,1,0,_p16;and.b32 _r161,_r5,31;shl.b32 _r162,_r160,_r161;or.b32 _r9,_r162,_r1036;selp.b32 _r166,1,0,_p21;and.b32 _r167,_r6,31;
-shl.b32 _r168,_r166,_r167;or.b32 _r10,_r168,_r9;selp.b32 _r172,1,0,_p26;and.b32 _r173,_r7,31;shl.b32 _r174,_r172,_r173;or.b32 _r11,_r174,_r10;not.pred _p31,_p493;@_p31 bra _L6;
-st.relaxed.gpu.global.u64 [_d160],_d161;bra.uni _L6;_L4: setp.eq.b32 _p33,_r1036,0;mov.pred _p494,0;@_p33 bra _L3;mov.b32 _r1037,0;bra.uni _L16;_L17: fence.acq_rel.gpu;_L18: shr.u32 _r306,_r304,8;
-prmt.b32 _r307,_r14,0,0x123U;shr.u32 _r308,_r307,8;cvt.u64.u32 _d217,_r308;shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r306;or.b64 _d216,_d218,_d219;st.mmio.relaxed.sys.global.u64 [_d9],_d216;_L19:
-sub.s32 _r310,_r1043,_r17;mul.wide.u32 _d222,_r310,8;not.b64 _d223,_d222;mov.u32 _r309,%%lanemask_lt; shr.u32 _r309,_r309,31;cvt.u64.u32 _d224,_r309;or.b64 _d221,_d224,_d223;
-atom.release.gpu.global.add.u64 _d220,[_d163],_d221;_L20: add.s32 _r1037,_r12,1;setp.eq.b32 _p85,_r12,_r3;mov.pred _p494,_p495;@_p85 bra _L3;_L16: .pragma "nounroll";mov.b32 _r12,_r1037;
-and.b32 _r181,_r12,31;shr.u32 _r182,_r1036,_r181;and.b32 _r183,_r182,1;setp.ne.b32 _p34,_r183,0;not.pred _p35,_p34;@_p35 bra _L20;mul.wide.u32 _d164,_r12,640;add.s64 _d163,_d6,_d164;
-ld.relaxed.gpu.global.u64 _d162,[_d163];and.b64 _d165,_d162,4294967288;setp.ne.b64 _p36,_d165,0;@_p36 bra _L21;bra.uni _L20;_L21: ld.b64 _d7,[_d163+136];ld.v2.b64 {_d8,_d9},[_d163+144];
-ld.v4.b32 {_r13,_r14,_r15,_r184},[_d163+160];mov.b64 _d167,2;atom.release.gpu.global.or.b64 _d166,[_d163],_d167;and.b64 _d168,_d166,2;setp.ne.b64 _p37,_d168,0;@_p37 bra _L20;and.b64 _d169,_d166,1;
-setp.ne.b64 _p38,_d169,0;not.pred _p39,_p38;@_p39 bra _L22;mov.u64 _d811,%%globaltimer;ld.relaxed.gpu.global.u64 _d170,[_d163];and.b64 _d171,_d170,1;setp.ne.b64 _p40,_d171,0;not.pred _p41,_p40;
-@_p41 bra _L22;bra.uni _L23;_L22: mov.b64 _d184,3;atom.acquire.gpu.global.xor.b64 _d183,[_d163],_d184;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d183; }cvt.u32.u64 _r186,_d183;shr.u32 _r187,_r186,3;
-sub.s32 _r17,_r16,_r187;shr.u64 _d185,_d183,2;and.b64 _d186,_d185,1;setp.ne.b64 _p49,_d186,0;setp.eq.b32 _p50,_r187,0;or.pred _p51,_p49,_p50;mov.b32 _r1043,_r17;@_p51 bra _L24;bra.uni _L25;_L24:
-setp.eq.b32 _p82,_r1043,_r17;@_p82 bra _L19;and.b32 _r36,_r15,1;setp.eq.b32 _p83,_r36,0;@_p83 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p80,_r1040,0;@_p80 bra _L24;
-add.s32 _r1043,_r1040,_r1043;sub.s32 _r1041,_r1043,_r16;_L30: setp.lt.s32 _p81,_r1041,0;@_p81 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r188,_r1043,_r18;
-shr.u32 _r189,_r188,5;mul.wide.u32 _d203,_r189,8;add.s64 _d188,_d7,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r190,_r1043,32;and.b32 _r191,_r190,_r18;shr.u32 _r192,_r191,5;
-mul.wide.u32 _d204,_r192,8;add.s64 _d190,_d7,_d204;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r193,_r1043,64;and.b32 _r194,_r193,_r18;shr.u32 _r195,_r194,5;mul.wide.u32 _d205,_r195,8;
-add.s64 _d192,_d7,_d205;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r196,_r1043,96;and.b32 _r197,_r196,_r18;shr.u32 _r198,_r197,5;mul.wide.u32 _d206,_r198,8;add.s64 _d194,_d7,_d206;
-ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r199,_r1043,128;and.b32 _r200,_r199,_r18;shr.u32 _r201,_r200,5;mul.wide.u32 _d207,_r201,8;add.s64 _d196,_d7,_d207;
-ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r202,_r1043,160;and.b32 _r203,_r202,_r18;shr.u32 _r204,_r203,5;mul.wide.u32 _d208,_r204,8;add.s64 _d198,_d7,_d208;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r205,_r1043,192;and.b32 _r206,_r205,_r18;shr.u32 _r207,_r206,5;mul.wide.u32 _d209,_r207,8;add.s64 _d200,_d7,_d209;
-ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r208,_r1043,224;and.b32 _r209,_r208,_r18;shr.u32 _r210,_r209,5;mul.wide.u32 _d210,_r210,8;add.s64 _d202,_d7,_d210;
-ld.relaxed.gpu.global.u64 _d201,[_d202];cvt.u32.u64 _r211,_d187;max.u32 _r26,_r13,32;and.b32 _r212,_r1043,_r26;setp.ne.b32 _p52,_r212,0;selp.b32 _r213,-1,0,_p52;xor.b32 _r214,_r211,_r213;
-and.b32 _r215,_r1043,31;shr.u32 _r216,_r214,_r215;not.b32 _r27,_r216;setp.eq.b32 _p53,_r27,0;mov.b32 _r1039,32;@_p53 bra _L31;add.s32 _r217,_r27,-1;not.b32 _r218,_r27;and.b32 _r219,_r218,_r217;
-popc.b32 _r1039,_r219;_L31: and.b32 _r25,_r1043,-32;add.s32 _r1043,_r1039,_r1043;sub.s32 _r220,_r1043,_r25;add.s32 _r221,_r220,-32;setp.lt.s32 _p54,_r221,0;@_p54 bra _L32;cvt.u32.u64 _r222,_d189;
-and.b32 _r223,_r1043,_r26;setp.ne.b32 _p55,_r223,0;selp.b32 _r224,-1,0,_p55;xor.b32 _r225,_r222,_r224;and.b32 _r226,_r1043,31;shr.u32 _r227,_r225,_r226;not.b32 _r29,_r227;setp.eq.b32 _p56,_r29,0;
-mov.b32 _r1042,32;@_p56 bra _L33;add.s32 _r228,_r29,-1;not.b32 _r229,_r29;and.b32 _r230,_r229,_r228;popc.b32 _r1042,_r230;_L33: add.s32 _r1043,_r1042,_r1043;_L32: sub.s32 _r231,_r1043,_r25;
-add.s32 _r232,_r231,-64;setp.lt.s32 _p57,_r232,0;@_p57 bra _L34;cvt.u32.u64 _r19,_d191;and.b32 _r233,_r1043,_r26;setp.ne.b32 _p58,_r233,0;selp.b32 _r234,-1,0,_p58;xor.b32 _r235,_r19,_r234;
-and.b32 _r236,_r1043,31;shr.u32 _r237,_r235,_r236;not.b32 _r30,_r237;setp.eq.b32 _p59,_r30,0;mov.b32 _r1044,32;@_p59 bra _L35;add.s32 _r238,_r30,-1;not.b32 _r239,_r30;and.b32 _r240,_r239,_r238;
-popc.b32 _r1044,_r240;_L35: add.s32 _r1043,_r1044,_r1043;_L34: sub.s32 _r241,_r1043,_r25;add.s32 _r242,_r241,-96;setp.lt.s32 _p60,_r242,0;@_p60 bra _L36;cvt.u32.u64 _r20,_d193;
-and.b32 _r243,_r1043,_r26;setp.ne.b32 _p61,_r243,0;selp.b32 _r244,-1,0,_p61;xor.b32 _r245,_r20,_r244;and.b32 _r246,_r1043,31;shr.u32 _r247,_r245,_r246;not.b32 _r31,_r247;setp.eq.b32 _p62,_r31,0;
-mov.b32 _r1045,32;@_p62 bra _L37;add.s32 _r248,_r31,-1;not.b32 _r249,_r31;and.b32 _r250,_r249,_r248;popc.b32 _r1045,_r250;_L37: add.s32 _r1043,_r1045,_r1043;_L36: sub.s32 _r251,_r1043,_r25;
-add.s32 _r252,_r251,-128;setp.lt.s32 _p63,_r252,0;@_p63 bra _L38;cvt.u32.u64 _r21,_d195;and.b32 _r253,_r1043,_r26;setp.ne.b32 _p64,_r253,0;selp.b32 _r254,-1,0,_p64;xor.b32 _r255,_r21,_r254;
-and.b32 _r256,_r1043,31;shr.u32 _r257,_r255,_r256;not.b32 _r32,_r257;setp.eq.b32 _p65,_r32,0;mov.b32 _r1046,32;@_p65 bra _L39;add.s32 _r258,_r32,-1;not.b32 _r259,_r32;and.b32 _r260,_r259,_r258;
-popc.b32 _r1046,_r260;_L39: add.s32 _r1043,_r1046,_r1043;_L38: sub.s32 _r261,_r1043,_r25;add.s32 _r262,_r261,-160;setp.lt.s32 _p66,_r262,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d197;
-and.b32 _r263,_r1043,_r26;setp.ne.b32 _p67,_r263,0;selp.b32 _r264,-1,0,_p67;xor.b32 _r265,_r22,_r264;and.b32 _r266,_r1043,31;shr.u32 _r267,_r265,_r266;not.b32 _r33,_r267;setp.eq.b32 _p68,_r33,0;
-mov.b32 _r1047,32;@_p68 bra _L41;add.s32 _r268,_r33,-1;not.b32 _r269,_r33;and.b32 _r270,_r269,_r268;popc.b32 _r1047,_r270;_L41: add.s32 _r1043,_r1047,_r1043;_L40: sub.s32 _r271,_r1043,_r25;
-add.s32 _r272,_r271,-192;setp.lt.s32 _p69,_r272,0;@_p69 bra _L42;cvt.u32.u64 _r23,_d199;and.b32 _r273,_r1043,_r26;setp.ne.b32 _p70,_r273,0;selp.b32 _r274,-1,0,_p70;xor.b32 _r275,_r23,_r274;
-and.b32 _r276,_r1043,31;shr.u32 _r277,_r275,_r276;not.b32 _r34,_r277;setp.eq.b32 _p71,_r34,0;mov.b32 _r1048,32;@_p71 bra _L43;add.s32 _r278,_r34,-1;not.b32 _r279,_r34;and.b32 _r280,_r279,_r278;
-popc.b32 _r1048,_r280;_L43: add.s32 _r1043,_r1048,_r1043;_L42: sub.s32 _r281,_r1043,_r25;add.s32 _r282,_r281,-224;setp.lt.s32 _p72,_r282,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d201;
-and.b32 _r283,_r1043,_r26;setp.ne.b32 _p73,_r283,0;selp.b32 _r284,-1,0,_p73;xor.b32 _r285,_r24,_r284;and.b32 _r286,_r1043,31;shr.u32 _r287,_r285,_r286;not.b32 _r35,_r287;setp.eq.b32 _p74,_r35,0;
-mov.b32 _r1049,32;@_p74 bra _L45;add.s32 _r288,_r35,-1;not.b32 _r289,_r35;and.b32 _r290,_r289,_r288;popc.b32 _r1049,_r290;_L45: add.s32 _r1043,_r1049,_r1043;_L44: add.s32 _r291,_r25,256;
-setp.ne.b32 _p75,_r1043,_r291;sub.s32 _r1041,_r1043,_r16;setp.lt.s32 _p76,_r1041,0;and.pred _p77,_p75,_p76;@_p77 bra _L46;bra.uni _L30;_L46: and.b32 _r292,_r1043,31;or.b32 _r293,_r292,32;
-mov.b64 _d214,1;shl.b64 _d213,_d214,_r293;and.b32 _r294,_r1043,_r18;shr.u32 _r295,_r294,5;mul.wide.u32 _d215,_r295,8;add.s64 _d212,_d7,_d215;atom.relaxed.gpu.global.or.b64 _d211,[_d212],_d213;
-and.b32 _r296,_r1043,_r26;setp.ne.b32 _p78,_r296,0;cvt.u32.u64 _r297,_d211;selp.b32 _r298,-1,0,_p78;xor.b32 _r299,_r297,_r298;shr.u32 _r300,_r299,_r292;not.b32 _r28,_r300;setp.eq.b32 _p79,_r28,0;
-mov.b32 _r1040,32;@_p79 bra _L29;add.s32 _r301,_r28,-1;not.b32 _r302,_r28;and.b32 _r303,_r302,_r301;popc.b32 _r1040,_r303;bra.uni _L29;_L23: mov.b32 _r1038,0;bra.uni _L47;_L48:
-ld.relaxed.gpu.global.u64 _d177,[_d163];and.b64 _d178,_d177,1;setp.ne.b64 _p45,_d178,0;not.pred _p46,_p45;@_p46 bra _L22;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d811;
-ld.b64 _d172,[_d163+192];ld.b64 _d173,[_d172];shr.u64 _d174,_d173,3;setp.le.u64 _p42,_d11,_d174;@_p42 bra _L49;add.s32 _r1038,_r1038,1;setp.eq.b32 _p43,_r1038,8;mov.b64 _d811,_d10;@_p43 bra _L50;_L49:
-setp.gt.u64 _p44,_d11,32000;@_p44 bra _L51;bra.uni _L48;_L51: shr.u64 _d175,_d11,7;min.u64 _d176,_d175,4000;cvt.u32.u64 _r185,_d176;nanosleep.u32 _r185;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
-and.b32 _r305,_r1043,65535;prmt.b32 _r304,_r305,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r304;setp.eq.b64 _p84,_d9,0;@_p84 bra _L19;@_p83 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50:
-add.s64 _d179,_d163,384;ld.relaxed.gpu.global.u64 _d812,[_d179];_L52: .pragma "nounroll";setp.gt.u64 _p47,_d812,4294967295;@_p47 bra _L53;or.b64 _d180,_d812,25769803776;
-atom.release.gpu.global.cas.b64 _d12,[_d179],_d812,_d180;setp.ne.b64 _p48,_d12,_d812;mov.b64 _d812,_d12;@_p48 bra _L52;_L53: mov.b64 _d182,4;atom.relaxed.gpu.global.or.b64 _d181,[_d163],_d182;
-bra.uni _L20;_L54: setp.eq.b32 _p481,_r1053,1;selp.b32 _r1091,8,26,_p481;_L55: setp.eq.b32 _p482,_r1091,26;mov.pred _p495,0;@_p482 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";
-and.pred _p86,_p494,_p495;@_p86 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d227,_d13},[_d4];ld.relaxed.gpu.global.v2.u64 {_d225,_d226},[_d227];add.s64 _d229,_d227,16;
-ld.relaxed.gpu.global.v2.u64 {_d14,_d228},[_d229];shr.u64 _d230,_d228,40;cvt.u32.u64 _r311,_d230;cvt.u32.u64 _r312,_d13;setp.ne.b32 _p88,_r311,_r312;mov.b32 _r1091,2;@_p88 bra _L1;
-{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d228; }shr.u64 _d231,_d13,48;cvt.u32.u64 _r313,_d231;and.b32 _r38,_r313,255;and.b32 _r39,_r37,32;setp.ne.b32 _p89,_r39,0;mov.b32 _r1051,-1;@_p89 bra _L58;
-ld.b32 _r40,[_d14+240];mov.b32 _r1051,0;mov.b32 _r1050,_r1051;bra.uni _L59;_L60: selp.b32 _r338,1,0,_p110;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r1051,_r340,_r47;
-add.s32 _r1050,_r1050,4;setp.le.u32 _p111,_r1050,_r38;@_p111 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";setp.ne.b32 _p90,_r40,0;min.u32 _r41,_r38,_r1050;mul.wide.u32 _d248,_r41,640;
-add.s64 _d233,_d14,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r314,_r1050,1;min.u32 _r42,_r38,_r314;
-mul.wide.u32 _d249,_r42,640;add.s64 _d237,_d14,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r315,_r1050,2;
-min.u32 _r43,_r38,_r315;mul.wide.u32 _d250,_r43,640;add.s64 _d241,_d14,_d250;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;ld.relaxed.gpu.global.u64 _d242,[_d243];
-add.s32 _r316,_r1050,3;min.u32 _r44,_r38,_r316;mul.wide.u32 _d251,_r44,640;add.s64 _d245,_d14,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s64 _d247,_d245,384;
-ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d252,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d232; }setp.lt.u64 _p91,_d234,4294967296;cvt.u32.u64 _r318,_d234;sub.s32 _r319,_r318,_r317;
-setp.gt.s32 _p92,_r319,-1;and.pred _p496,_p91,_p92;or.b64 _d255,_d252,4294967296;add.s64 _d254,_d233,512;and.pred _p93,_p90,_p496;@_p93 bra _L61;bra.uni _L62;_L61:
-ld.relaxed.gpu.global.u64 _d253,[_d254];setp.eq.b64 _p496,_d253,_d255;_L62: @_p496 bra _L63;bra.uni _L64;_L63: st.relaxed.gpu.global.u64 [_d254],_d255;_L64: setp.eq.b32 _p94,_r40,0;
-shr.u64 _d256,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d236; }setp.gt.u64 _p96,_d238,4294967295;cvt.u32.u64 _r324,_d238;sub.s32 _r325,_r324,_r323;setp.lt.s32 _p97,_r325,0;or.pred _p98,_p96,_p97;
-or.pred _p99,_p94,_p98;not.pred _p497,_p98;or.b64 _d259,_d256,4294967296;add.s64 _d258,_d237,512;@_p99 bra _L65;ld.relaxed.gpu.global.u64 _d257,[_d258];setp.eq.b64 _p497,_d257,_d259;_L65:
-not.pred _p100,_p497;@_p100 bra _L66;st.relaxed.gpu.global.u64 [_d258],_d259;_L66: shr.u64 _d260,_d240,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d240; }setp.gt.u64 _p101,_d242,4294967295;
-cvt.u32.u64 _r330,_d242;sub.s32 _r331,_r330,_r329;setp.lt.s32 _p102,_r331,0;or.pred _p103,_p101,_p102;or.pred _p104,_p94,_p103;not.pred _p498,_p103;or.b64 _d263,_d260,4294967296;
-add.s64 _d262,_d241,512;@_p104 bra _L67;ld.relaxed.gpu.global.u64 _d261,[_d262];setp.eq.b64 _p498,_d261,_d263;_L67: not.pred _p105,_p498;@_p105 bra _L68;st.relaxed.gpu.global.u64 [_d262],_d263;_L68:
-shr.u64 _d264,_d244,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d244; }setp.gt.u64 _p106,_d246,4294967295;cvt.u32.u64 _r336,_d246;sub.s32 _r337,_r336,_r335;setp.lt.s32 _p107,_r337,0;
-or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p499,_p108;or.b64 _d267,_d264,4294967296;add.s64 _d266,_d245,512;@_p109 bra _L69;ld.relaxed.gpu.global.u64 _d265,[_d266];
-setp.eq.b64 _p499,_d265,_d267;_L69: not.pred _p95,_p496;selp.b32 _r320,1,0,_p95;and.b32 _r321,_r41,31;shl.b32 _r322,_r320,_r321;or.b32 _r45,_r322,_r1051;selp.b32 _r326,1,0,_p100;and.b32 _r327,_r42,31;
-shl.b32 _r328,_r326,_r327;or.b32 _r46,_r328,_r45;selp.b32 _r332,1,0,_p105;and.b32 _r333,_r43,31;shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r46;not.pred _p110,_p499;@_p110 bra _L60;
-st.relaxed.gpu.global.u64 [_d266],_d267;bra.uni _L60;_L58: mov.b32 _r1053,0;mov.b32 _r1052,_r1053;_L70: .pragma "nounroll";mov.pred _p500,0;bra.uni _L71;_L72: mov.pred _p1,_p500;mov.pred _p500,-1;
-@_p1 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";and.b32 _r341,_r1052,31;shr.u32 _r342,_r1051,_r341;and.b32 _r343,_r342,1;setp.ne.b32 _p112,_r343,0;not.pred _p113,_p112;@_p113 bra _L72;
-mul.wide.u32 _d268,_r1052,640;add.s64 _d813,_d14,_d268;@_p500 bra _L74;bra.uni _L75;_L74: add.s64 _d270,_d813,264;ld.relaxed.gpu.global.u64 _d269,[_d270];and.b64 _d813,_d269,-2;_L75: mov.pred _p501,0;
-mov.b32 _r1091,0;_L76: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d271,[_d813];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d271; }setp.ne.b32 _p114,_r1091,0;add.s64 _d808,_d813,384;
-add.s64 _d809,_d813,208;add.s64 _d810,_d813,520;@_p114 bra _L77;ld.acquire.gpu.global.u64 _d272,[_d808];setp.lt.u64 _p115,_d272,4294967296;cvt.u32.u64 _r344,_d272;sub.s32 _r345,_r344,_r48;
-setp.gt.s32 _p116,_r345,-1;mov.b32 _r1091,0;and.pred _p117,_p115,_p116;@_p117 bra _L77;mov.u64 _d273,%%globaltimer;max.u64 _d275,_d3,_d273;ld.relaxed.gpu.global.u64 _d274,[_d813];
-cvt.u32.u64 _r346,_d274;shr.u32 _r347,_r346,3;setp.ne.b32 _p118,_r347,0;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d274; }sub.s32 _r349,_r348,_r347;and.b32 _r350,_r349,31;setp.eq.b32 _p119,_r350,0;
-selp.b32 _r351,-31,0,_p119;selp.b32 _r352,_r351,0,_p118;add.s32 _r353,_r347,_r48;sub.s32 _r354,_r348,_r353;add.s32 _r355,_r354,_r352;setp.gt.s32 _p120,_r355,-1;mov.b32 _r1066,26;@_p120 bra _L78;
-ld.b64 _d17,[_d813+136];ld.v2.b64 {_d18,_d19},[_d813+144];ld.v4.b32 {_r49,_r50,_r51,_r356},[_d813+160];mov.b64 _d277,2;atom.release.gpu.global.or.b64 _d276,[_d813],_d277;and.b64 _d278,_d276,2;
-setp.ne.b64 _p121,_d278,0;@_p121 bra _L78;and.b64 _d279,_d276,1;setp.ne.b64 _p122,_d279,0;not.pred _p123,_p122;@_p123 bra _L79;mov.u64 _d814,%%globaltimer;ld.relaxed.gpu.global.u64 _d280,[_d813];
-and.b64 _d281,_d280,1;setp.ne.b64 _p124,_d281,0;not.pred _p125,_p124;@_p125 bra _L79;bra.uni _L80;_L79: mov.b64 _d293,3;atom.acquire.gpu.global.xor.b64 _d292,[_d813],_d293;
-{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d292; }cvt.u32.u64 _r359,_d292;shr.u32 _r360,_r359,3;sub.s32 _r53,_r52,_r360;shr.u64 _d294,_d292,2;and.b64 _d295,_d294,1;setp.ne.b64 _p136,_d295,0;
-setp.eq.b32 _p137,_r360,0;or.pred _p138,_p136,_p137;mov.b32 _r1059,_r53;@_p138 bra _L81;bra.uni _L82;_L81: setp.eq.b32 _p169,_r1059,_r53;@_p169 bra _L83;and.b32 _r73,_r51,1;setp.eq.b32 _p170,_r73,0;
-@_p170 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L87: setp.eq.b32 _p167,_r1056,0;@_p167 bra _L81;add.s32 _r1059,_r1056,_r1059;sub.s32 _r1057,_r1059,_r52;_L88:
-setp.lt.s32 _p168,_r1057,0;@_p168 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r361,_r1059,_r55;shr.u32 _r362,_r361,5;mul.wide.u32 _d312,_r362,8;
-add.s64 _d297,_d17,_d312;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r363,_r1059,32;and.b32 _r364,_r363,_r55;shr.u32 _r365,_r364,5;mul.wide.u32 _d313,_r365,8;add.s64 _d299,_d17,_d313;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r366,_r1059,64;and.b32 _r367,_r366,_r55;shr.u32 _r368,_r367,5;mul.wide.u32 _d314,_r368,8;add.s64 _d301,_d17,_d314;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r369,_r1059,96;and.b32 _r370,_r369,_r55;shr.u32 _r371,_r370,5;mul.wide.u32 _d315,_r371,8;add.s64 _d303,_d17,_d315;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r372,_r1059,128;and.b32 _r373,_r372,_r55;shr.u32 _r374,_r373,5;mul.wide.u32 _d316,_r374,8;add.s64 _d305,_d17,_d316;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r375,_r1059,160;and.b32 _r376,_r375,_r55;shr.u32 _r377,_r376,5;mul.wide.u32 _d317,_r377,8;add.s64 _d307,_d17,_d317;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r378,_r1059,192;and.b32 _r379,_r378,_r55;shr.u32 _r380,_r379,5;mul.wide.u32 _d318,_r380,8;add.s64 _d309,_d17,_d318;
-ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r381,_r1059,224;and.b32 _r382,_r381,_r55;shr.u32 _r383,_r382,5;mul.wide.u32 _d319,_r383,8;add.s64 _d311,_d17,_d319;
-ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r384,_d296;max.u32 _r63,_r49,32;and.b32 _r385,_r1059,_r63;setp.ne.b32 _p139,_r385,0;selp.b32 _r386,-1,0,_p139;xor.b32 _r387,_r384,_r386;
-and.b32 _r388,_r1059,31;shr.u32 _r389,_r387,_r388;not.b32 _r64,_r389;setp.eq.b32 _p140,_r64,0;mov.b32 _r1055,32;@_p140 bra _L89;add.s32 _r390,_r64,-1;not.b32 _r391,_r64;and.b32 _r392,_r391,_r390;
-popc.b32 _r1055,_r392;_L89: and.b32 _r62,_r1059,-32;add.s32 _r1059,_r1055,_r1059;sub.s32 _r393,_r1059,_r62;add.s32 _r394,_r393,-32;setp.lt.s32 _p141,_r394,0;@_p141 bra _L90;cvt.u32.u64 _r395,_d298;
-and.b32 _r396,_r1059,_r63;setp.ne.b32 _p142,_r396,0;selp.b32 _r397,-1,0,_p142;xor.b32 _r398,_r395,_r397;and.b32 _r399,_r1059,31;shr.u32 _r400,_r398,_r399;not.b32 _r66,_r400;setp.eq.b32 _p143,_r66,0;
-mov.b32 _r1058,32;@_p143 bra _L91;add.s32 _r401,_r66,-1;not.b32 _r402,_r66;and.b32 _r403,_r402,_r401;popc.b32 _r1058,_r403;_L91: add.s32 _r1059,_r1058,_r1059;_L90: sub.s32 _r404,_r1059,_r62;
-add.s32 _r405,_r404,-64;setp.lt.s32 _p144,_r405,0;@_p144 bra _L92;cvt.u32.u64 _r56,_d300;and.b32 _r406,_r1059,_r63;setp.ne.b32 _p145,_r406,0;selp.b32 _r407,-1,0,_p145;xor.b32 _r408,_r56,_r407;
-and.b32 _r409,_r1059,31;shr.u32 _r410,_r408,_r409;not.b32 _r67,_r410;setp.eq.b32 _p146,_r67,0;mov.b32 _r1060,32;@_p146 bra _L93;add.s32 _r411,_r67,-1;not.b32 _r412,_r67;and.b32 _r413,_r412,_r411;
-popc.b32 _r1060,_r413;_L93: add.s32 _r1059,_r1060,_r1059;_L92: sub.s32 _r414,_r1059,_r62;add.s32 _r415,_r414,-96;setp.lt.s32 _p147,_r415,0;@_p147 bra _L94;cvt.u32.u64 _r57,_d302;
-and.b32 _r416,_r1059,_r63;setp.ne.b32 _p148,_r416,0;selp.b32 _r417,-1,0,_p148;xor.b32 _r418,_r57,_r417;and.b32 _r419,_r1059,31;shr.u32 _r420,_r418,_r419;not.b32 _r68,_r420;setp.eq.b32 _p149,_r68,0;
-mov.b32 _r1061,32;@_p149 bra _L95;add.s32 _r421,_r68,-1;not.b32 _r422,_r68;and.b32 _r423,_r422,_r421;popc.b32 _r1061,_r423;_L95: add.s32 _r1059,_r1061,_r1059;_L94: sub.s32 _r424,_r1059,_r62;
-add.s32 _r425,_r424,-128;setp.lt.s32 _p150,_r425,0;@_p150 bra _L96;cvt.u32.u64 _r58,_d304;and.b32 _r426,_r1059,_r63;setp.ne.b32 _p151,_r426,0;selp.b32 _r427,-1,0,_p151;xor.b32 _r428,_r58,_r427;
-and.b32 _r429,_r1059,31;shr.u32 _r430,_r428,_r429;not.b32 _r69,_r430;setp.eq.b32 _p152,_r69,0;mov.b32 _r1062,32;@_p152 bra _L97;add.s32 _r431,_r69,-1;not.b32 _r432,_r69;and.b32 _r433,_r432,_r431;
-popc.b32 _r1062,_r433;_L97: add.s32 _r1059,_r1062,_r1059;_L96: sub.s32 _r434,_r1059,_r62;add.s32 _r435,_r434,-160;setp.lt.s32 _p153,_r435,0;@_p153 bra _L98;cvt.u32.u64 _r59,_d306;
-and.b32 _r436,_r1059,_r63;setp.ne.b32 _p154,_r436,0;selp.b32 _r437,-1,0,_p154;xor.b32 _r438,_r59,_r437;and.b32 _r439,_r1059,31;shr.u32 _r440,_r438,_r439;not.b32 _r70,_r440;setp.eq.b32 _p155,_r70,0;
-mov.b32 _r1063,32;@_p155 bra _L99;add.s32 _r441,_r70,-1;not.b32 _r442,_r70;and.b32 _r443,_r442,_r441;popc.b32 _r1063,_r443;_L99: add.s32 _r1059,_r1063,_r1059;_L98: sub.s32 _r444,_r1059,_r62;
-add.s32 _r445,_r444,-192;setp.lt.s32 _p156,_r445,0;@_p156 bra _L100;cvt.u32.u64 _r60,_d308;and.b32 _r446,_r1059,_r63;setp.ne.b32 _p157,_r446,0;selp.b32 _r447,-1,0,_p157;xor.b32 _r448,_r60,_r447;
-and.b32 _r449,_r1059,31;shr.u32 _r450,_r448,_r449;not.b32 _r71,_r450;setp.eq.b32 _p158,_r71,0;mov.b32 _r1064,32;@_p158 bra _L101;add.s32 _r451,_r71,-1;not.b32 _r452,_r71;and.b32 _r453,_r452,_r451;
-popc.b32 _r1064,_r453;_L101: add.s32 _r1059,_r1064,_r1059;_L100: sub.s32 _r454,_r1059,_r62;add.s32 _r455,_r454,-224;setp.lt.s32 _p159,_r455,0;@_p159 bra _L102;cvt.u32.u64 _r61,_d310;
-and.b32 _r456,_r1059,_r63;setp.ne.b32 _p160,_r456,0;selp.b32 _r457,-1,0,_p160;xor.b32 _r458,_r61,_r457;and.b32 _r459,_r1059,31;shr.u32 _r460,_r458,_r459;not.b32 _r72,_r460;setp.eq.b32 _p161,_r72,0;
-mov.b32 _r1065,32;@_p161 bra _L103;add.s32 _r461,_r72,-1;not.b32 _r462,_r72;and.b32 _r463,_r462,_r461;popc.b32 _r1065,_r463;_L103: add.s32 _r1059,_r1065,_r1059;_L102: add.s32 _r464,_r62,256;
-setp.ne.b32 _p162,_r1059,_r464;sub.s32 _r1057,_r1059,_r52;setp.lt.s32 _p163,_r1057,0;and.pred _p164,_p162,_p163;@_p164 bra _L104;bra.uni _L88;_L104: and.b32 _r465,_r1059,31;or.b32 _r466,_r465,32;
-mov.b64 _d323,1;shl.b64 _d322,_d323,_r466;and.b32 _r467,_r1059,_r55;shr.u32 _r468,_r467,5;mul.wide.u32 _d324,_r468,8;add.s64 _d321,_d17,_d324;atom.relaxed.gpu.global.or.b64 _d320,[_d321],_d322;
-and.b32 _r469,_r1059,_r63;setp.ne.b32 _p165,_r469,0;cvt.u32.u64 _r470,_d320;selp.b32 _r471,-1,0,_p165;xor.b32 _r472,_r470,_r471;shr.u32 _r473,_r472,_r465;not.b32 _r65,_r473;setp.eq.b32 _p166,_r65,0;
-mov.b32 _r1056,32;@_p166 bra _L87;add.s32 _r474,_r65,-1;not.b32 _r475,_r65;and.b32 _r476,_r475,_r474;popc.b32 _r1056,_r476;bra.uni _L87;_L80: mov.b32 _r1054,0;bra.uni _L105;_L106:
-ld.relaxed.gpu.global.u64 _d287,[_d813];and.b64 _d288,_d287,1;setp.ne.b64 _p129,_d288,0;not.pred _p130,_p129;@_p130 bra _L79;_L105: .pragma "nounroll";mov.u64 _d20,%%globaltimer;
-sub.s64 _d21,_d20,_d814;ld.b64 _d282,[_d813+192];ld.b64 _d283,[_d282];shr.u64 _d284,_d283,3;setp.le.u64 _p126,_d21,_d284;@_p126 bra _L107;add.s32 _r1054,_r1054,1;setp.eq.b32 _p127,_r1054,8;
-mov.b64 _d814,_d20;@_p127 bra _L108;_L107: setp.gt.u64 _p128,_d21,32000;@_p128 bra _L109;bra.uni _L106;_L109: shr.u64 _d285,_d21,7;min.u64 _d286,_d285,4000;cvt.u32.u64 _r357,_d286;nanosleep.u32 _r357;
-bra.uni _L106;_L85: fence.acq_rel.sys;_L86: and.b32 _r478,_r1059,65535;prmt.b32 _r477,_r478,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r477;setp.eq.b64 _p171,_d19,0;@_p171 bra _L83;@_p170 bra _L110;
-bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L111: fence.acq_rel.sys;_L112: shr.u32 _r479,_r477,8;prmt.b32 _r480,_r50,0,0x123U;shr.u32 _r481,_r480,8;cvt.u64.u32 _d326,_r481;
-shl.b64 _d327,_d326,32;cvt.u64.u32 _d328,_r479;or.b64 _d325,_d327,_d328;st.mmio.relaxed.sys.global.u64 [_d19],_d325;_L83: sub.s32 _r483,_r1059,_r53;mul.wide.u32 _d331,_r483,8;not.b64 _d332,_d331;
-mov.u32 _r482,%%lanemask_lt; shr.u32 _r482,_r482,31;cvt.u64.u32 _d333,_r482;or.b64 _d330,_d333,_d332;atom.release.gpu.global.add.u64 _d329,[_d813],_d330;_L78: sub.s64 _d16,_d275,_d273;
-ld.b64 _d24,[_d813+192];mov.b64 _d816,0;mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p502,0;mov.u64 _d334,%%globaltimer;bra.uni _L113;_L114: mov.u64 _d496,%%globaltimer;shr.u64 _d500,_d496,18;
-cvt.u32.u64 _r636,_d500;add.s64 _d497,_d498,44;st.relaxed.gpu.global.u32 [_d497],_r636;ld.relaxed.gpu.global.u32 _r637,[_d498];add.s32 _r638,_r637,1;ld.b64 _d501,[_d498+24];add.s64 _d499,_d501,256;
-st.relaxed.sys.global.u32 [_d499],_r638;st.release.gpu.global.u32 [_d498],_r638;and.b64 _d502,_d820,-9223090561878065152;setp.eq.b64 _p282,_d502,-9223090561878065152;selp.b32 _r75,_r638,1,_p282;
-mov.b64 _d816,0;mov.b32 _r74,0;_L113: .pragma "nounroll";setp.ne.b32 _p172,_r1066,26;mov.b32 _r1069,_r1066;@_p172 bra _L115;ld.acquire.gpu.global.u64 _d819,[_d808];setp.gt.u64 _p173,_d819,4294967295;
-cvt.u32.u64 _r484,_d819;sub.s32 _r1067,_r484,_r48;setp.gt.s32 _p174,_r1067,-1;or.pred _p175,_p173,_p174;@_p175 bra _L116;ld.b32 _r485,[_d813+168];and.b32 _r76,_r485,1;setp.eq.b32 _p176,_r76,0;
-@_p176 bra _L117;bra.uni _L118;_L117: ld.b64 _d25,[_d813+176];add.s64 _d335,_d25,60;ld.acquire.sys.global.u32 _r489,[_d335];prmt.b32 _r77,_r489,0,0x123U;and.b32 _r490,_r77,240;
-setp.ne.b32 _p179,_r490,208;@_p179 bra _L119;add.s64 _d340,_d25,52;ld.relaxed.sys.global.u32 _r492,[_d340];ld.b64 _d26,[_d813+248];setp.eq.b64 _p181,_d26,0;@_p181 bra _L120;
-ld.acquire.sys.global.u32 _r494,[_d26];setp.ne.b32 _p182,_r494,0;mov.b64 _d817,34359738368;@_p182 bra _L121;_L120: shr.u32 _r493,_r492,24;cvt.u16.u32 _s1,_r493;add.s16 _s10,_s1,-18;
-setp.lt.u16 _p183,_s10,2;@_p183 bra _L122;mov.b64 _d817,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L121;setp.ne.b16 _p185,_s1,21;@_p185 bra _L123;bra.uni _L121;_L123: mov.b64 _d817,30064771072;
-bra.uni _L121;_L118: ld.relaxed.gpu.global.u32 _r486,[_d810];setp.eq.b32 _p177,_r486,0;@_p177 bra _L124;bra.uni _L125;_L124: mov.b32 _r488,1;atom.relaxed.gpu.global.or.b32 _r487,[_d810],_r488;
-setp.eq.b32 _p178,_r487,0;@_p178 bra _L117;bra.uni _L125;_L119: add.s32 _r491,_r77,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r491; }cvt.u16.u64 _s8,_d819;setp.eq.b16 _p180,_s7,_s8;@_p180 bra _L126;
-sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d336,_s9;add.s64 _d337,_d819,_d336;and.b64 _d339,_d337,4294967295;atom.release.gpu.global.cas.b64 _d338,[_d808],_d819,_d339;bra.uni _L126;_L122:
-mov.b64 _d817,38654705664;_L121: ld.relaxed.gpu.global.u64 _d818,[_d808];_L127: .pragma "nounroll";setp.gt.u64 _p186,_d818,4294967295;@_p186 bra _L126;or.b64 _d341,_d818,_d817;
-atom.release.gpu.global.cas.b64 _d27,[_d808],_d818,_d341;setp.eq.b64 _p187,_d27,_d818;mov.b64 _d818,_d27;@_p187 bra _L126;bra.uni _L127;_L126: @_p176 bra _L125;mov.b32 _r495,0;
-st.relaxed.gpu.global.u32 [_d810],_r495;_L125: ld.acquire.gpu.global.u64 _d819,[_d808];cvt.u32.u64 _r496,_d819;sub.s32 _r1067,_r496,_r48;_L116: setp.lt.u64 _p188,_d819,4294967296;
-setp.lt.s32 _p189,_r1067,0;mov.b32 _r1069,26;and.pred _p190,_p188,_p189;@_p190 bra _L115;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d819; }setp.gt.u64 _p191,_d819,111669149695;selp.b32 _r78,24,_r497,_p191;
-mov.b32 _r1068,7;setp.eq.b32 _p192,_r78,10;@_p192 bra _L128;setp.eq.b32 _p193,_r78,6;@_p193 bra _L128;setp.ne.b32 _p194,_r78,0;@_p194 bra _L129;mov.b32 _r1068,26;bra.uni _L128;_L129:
-mov.b32 _r1068,_r78;_L128: setp.eq.b32 _p195,_r1068,26;selp.b32 _r1069,0,_r1068,_p195;_L115: setp.eq.b32 _p196,_r1069,26;@_p196 bra _L130;bra.uni _L131;_L130: mov.b64 _d820,6;mov.pred _p197,-1;
-not.pred _p198,_p502;mov.pred _p502,_p197;@_p198 bra _L132;bra.uni _L133;_L132: mov.u64 _d342,%%globaltimer;sub.s64 _d28,_d342,_d334;setp.ge.u64 _p502,_d28,_d16;min.u64 _d343,_d16,3000;
-setp.gt.u64 _p199,_d343,_d28;@_p199 bra _L134;shr.u64 _d344,_d342,17;cvt.u32.u64 _r498,_d344;or.b32 _r502,_r498,1;add.s64 _d345,_d24,32;ld.relaxed.gpu.global.u32 _r501,[_d345];
-sub.s32 _r499,_r501,_r502;setp.lt.u32 _p200,_r499,3;@_p200 bra _L135;setp.ne.b32 _p201,_r501,0;@_p201 bra _L136;bra.uni _L137;_L136: atom.relaxed.gpu.global.cas.b32 _r500,[_d345],_r501,_r502;
-setp.eq.b32 _p202,_r500,_r501;@_p202 bra _L137;bra.uni _L135;_L137: ld.b64 _d29,[_d24+24];setp.eq.b64 _p203,_d29,0;mov.pred _p503,0;@_p203 bra _L138;ld.relaxed.sys.global.u32 _r503,[_d29];
-setp.ne.b32 _p503,_r503,0;_L138: setp.eq.b32 _p204,_r501,0;xor.pred _p205,_p204,_p503;not.pred _p206,_p205;@_p206 bra _L139;selp.b32 _r504,0,_r502,_p503;st.relaxed.gpu.global.u32 [_d345],_r504;_L139:
-mov.b64 _d820,10;@_p503 bra _L133;_L135: setp.eq.b64 _p207,_d816,0;@_p207 bra _L140;_L141: setp.eq.b64 _p211,_d816,0;@_p211 bra _L142;add.s64 _d350,_d816,8;ld.relaxed.gpu.global.u64 _d349,[_d350];
-add.s64 _d353,_d816,16;ld.relaxed.gpu.global.u64 _d821,[_d353];ld.b64 _d351,[_d816+24];ld.acquire.sys.global.u64 _d354,[_d351];and.b64 _d352,_d349,281474976710656;setp.ne.b64 _p212,_d352,0;
-@_p212 bra _L143;setp.eq.b64 _p213,_d354,_d349;@_p213 bra _L142;bra.uni _L144;_L142: ld.b64 _d30,[_d809];setp.eq.b64 _p217,_d30,0;@_p217 bra _L134;shr.u64 _d372,_d28,18;cvt.u32.u64 _r79,_d372;
-setp.eq.b32 _p219,_r74,_r79;mov.pred _p218,0;mov.b64 _d823,0;mov.pred _p505,_p218;@_p219 bra _L145;and.b32 _r524,_r75,1;setp.ne.b32 _p220,_r524,0;@_p220 bra _L146;or.b32 _r526,_r75,1;
-atom.acquire.gpu.global.cas.b32 _r525,[_d30],_r75,_r526;setp.ne.b32 _p221,_r525,_r75;@_p221 bra _L146;ld.b64 _d377,[_d30+24];add.s64 _d373,_d377,256;st.relaxed.sys.global.u32 [_d373],_r526;
-add.s64 _d375,_d30,8;ld.relaxed.gpu.global.u64 _d374,[_d375];add.s64 _d379,_d30,16;ld.relaxed.gpu.global.u64 _d822,[_d379];ld.b64 _d376,[_d30+24];ld.acquire.sys.global.u64 _d380,[_d376];
-and.b64 _d378,_d374,281474976710656;setp.ne.b64 _p222,_d378,0;@_p222 bra _L147;setp.eq.b64 _p223,_d380,_d374;mov.pred _p504,0;mov.b64 _d823,0;@_p223 bra _L148;st.relaxed.gpu.global.u64 [_d379],_d380;
-mov.b64 _d822,_d380;_L147: cvt.u32.u64 _r527,_d822;cvt.u32.u64 _r528,_d374;sub.s32 _r529,_r527,_r528;and.b32 _r530,_r529,65535;min.u32 _r531,_r530,512;shr.u32 _r532,_r527,16;shr.u64 _d381,_d374,16;
-cvt.u32.u64 _r533,_d381;sub.s32 _r534,_r532,_r533;and.b32 _r535,_r534,65535;min.u32 _r536,_r535,8;setp.lt.u32 _p224,_r530,513;setp.lt.u32 _p225,_r535,9;{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d822; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r538},_d374; }sub.s32 _r539,_r537,_r538;and.b32 _r540,_r539,65535;min.u32 _r541,_r540,512;cvt.u64.u32 _d382,_r541;shl.b64 _d383,_d382,32;selp.b64 _d384,_d383,0,_p225;
-selp.b64 _d385,_d384,0,_p224;cvt.u64.u32 _d386,_r531;add.s64 _d387,_d374,_d386;and.b64 _d388,_d387,65535;cvt.u64.u32 _d389,_r536;add.s64 _d390,_d381,_d389;shl.b64 _d391,_d390,16;
-and.b64 _d392,_d391,4294901760;or.b64 _d393,_d392,_d388;add.s64 _d394,_d385,_d374;and.b64 _d395,_d394,281470681743360;or.b64 _d396,_d393,_d395;setp.eq.b64 _p226,_d396,_d822;
-or.b64 _d397,_d396,281474976710656;selp.b64 _d823,_d396,_d397,_p226;mov.pred _p504,-1;_L148: mov.pred _p505,-1;mov.b32 _r74,_r79;@_p504 bra _L145;mov.u64 _d398,%%globaltimer;shr.u64 _d401,_d398,18;
-cvt.u32.u64 _r542,_d401;add.s64 _d399,_d30,44;st.relaxed.gpu.global.u32 [_d399],_r542;ld.relaxed.gpu.global.u32 _r543,[_d30];add.s32 _r544,_r543,1;ld.b64 _d402,[_d30+24];add.s64 _d400,_d402,256;
-st.relaxed.sys.global.u32 [_d400],_r544;st.release.gpu.global.u32 [_d30],_r544;_L146: ld.relaxed.gpu.global.u32 _r75,[_d30];mov.b32 _r74,_r79;mov.b64 _d823,0;mov.pred _p505,_p218;_L145:
-not.pred _p227,_p505;@_p227 bra _L134;or.b64 _d820,_d823,-9223372036854775808;bra.uni _L133;_L131: cvt.u64.u32 _d820,_r1069;_L133: setp.eq.b64 _p229,_d816,0;@_p229 bra _L149;
-mov.u64 _d405,%%globaltimer;shr.u64 _d408,_d405,18;cvt.u32.u64 _r546,_d408;add.s64 _d406,_d816,44;st.relaxed.gpu.global.u32 [_d406],_r546;ld.relaxed.gpu.global.u32 _r547,[_d816];add.s32 _r548,_r547,1;
-ld.b64 _d409,[_d816+24];add.s64 _d407,_d409,256;st.relaxed.sys.global.u32 [_d407],_r548;st.release.gpu.global.u32 [_d816],_r548;_L149: setp.gt.u64 _p230,_d820,4611686018427387903;
-cvt.u32.u64 _r1033,_d820;@_p230 bra _L150;bra.uni _L151;_L150: and.b64 _d412,_d820,4611686018427387904;setp.eq.b64 _p231,_d412,0;add.s64 _d413,_d24,16;selp.b64 _d414,_d809,_d413,_p231;
-ld.b64 _d498,[_d414];add.s64 _d411,_d498,8;ld.relaxed.gpu.global.u64 _d410,[_d411];shr.u32 _r549,_r1033,16;shr.u64 _d415,_d410,16;cvt.u32.u64 _r80,_d415;sub.s32 _r550,_r549,_r80;
-and.b32 _r81,_r550,65535;setp.eq.b32 _p232,_r81,0;@_p232 bra _L152;mov.b32 _r1070,0;bra.uni _L153;_L154: add.s32 _r1070,_r1070,1;setp.ne.b32 _p250,_r1070,_r81;@_p250 bra _L153;bra.uni _L152;_L153:
-.pragma "nounroll";ld.b32 _r559,[_d498+4];and.b32 _r560,_r80,65535;add.s32 _r561,_r1070,_r560;add.s32 _r562,_r559,2147483647;and.b32 _r563,_r562,_r561;add.s32 _r564,_r563,_r559;
-ld.b64 _d418,[_d498+32];mul.wide.u32 _d419,_r564,32;add.s64 _d416,_d418,_d419;ld.global.v4.u32 {_r551,_r552,_r553,_r554},[_d416];add.s64 _d417,_d416,16;
-ld.global.v4.u32 {_r555,_r556,_r557,_r558},[_d417];cvt.u64.u32 _d420,_r552;shl.b64 _d32,_d420,32;cvt.u64.u32 _d33,_r551;or.b64 _d34,_d32,_d33;cvt.u64.u32 _d421,_r554;shl.b64 _d35,_d421,32;
-cvt.u64.u32 _d36,_r553;or.b64 _d37,_d35,_d36;neg.s32 _r565,_r551;and.b32 _r566,_r565,15;min.u32 _r82,_r555,_r566;sub.s32 _r83,_r555,_r82;and.b32 _r1074,_r83,-16;or.b32 _r567,_r551,_r553;
-or.b32 _r84,_r567,_r555;and.b32 _r568,_r84,7;setp.ne.b32 _p233,_r568,0;@_p233 bra _L155;bra.uni _L156;_L155: and.b32 _r569,_r84,3;setp.eq.b32 _p234,_r569,0;setp.eq.b32 _p488,_r555,_r1074;
-@_p234 bra _L157;@_p488 bra _L158;sub.s32 _r86,_r555,_r1074;mov.b32 _r1072,0;_L159: .pragma "nounroll";setp.lt.u32 _p235,_r1072,_r82;selp.b32 _r571,0,_r1074,_p235;add.s32 _r572,_r571,_r1072;
-cvt.u64.u32 _d424,_r572;add.s64 _d423,_d34,_d424;add.s64 _d422,_d37,_d424;ld.global.u8 _r570,[_d422];st.global.u8 [_d423],_r570;add.s32 _r1072,_r1072,1;setp.eq.b32 _p236,_r86,_r1072;@_p236 bra _L158;
-bra.uni _L159;_L156: setp.eq.b32 _p239,_r555,_r1074;@_p239 bra _L158;sub.s32 _r85,_r555,_r1074;mov.b32 _r1071,0;_L160: .pragma "nounroll";setp.lt.u32 _p240,_r1071,_r82;selp.b32 _r576,0,_r1074,_p240;
-add.s32 _r577,_r576,_r1071;cvt.u64.u32 _d431,_r577;add.s64 _d430,_d34,_d431;add.s64 _d429,_d37,_d431;ld.global.u64 _d428,[_d429];st.global.u64 [_d430],_d428;add.s32 _r1071,_r1071,8;
-setp.lt.u32 _p241,_r1071,_r85;@_p241 bra _L160;bra.uni _L158;_L157: @_p488 bra _L158;sub.s32 _r87,_r555,_r1074;mov.b32 _r1073,0;_L161: .pragma "nounroll";setp.lt.u32 _p237,_r1073,_r82;
-selp.b32 _r574,0,_r1074,_p237;add.s32 _r575,_r574,_r1073;cvt.u64.u32 _d427,_r575;add.s64 _d426,_d34,_d427;add.s64 _d425,_d37,_d427;ld.global.u32 _r573,[_d425];st.global.u32 [_d426],_r573;
-add.s32 _r1073,_r1073,4;setp.lt.u32 _p238,_r1073,_r87;@_p238 bra _L161;_L158: setp.lt.s32 _p242,_r83,16;@_p242 bra _L154;cvt.u64.u32 _d824,_r82;add.s64 _d38,_d32,_d33;add.s64 _d39,_d35,_d36;
-bra.uni _L162;_L163: add.s32 _r1074,_r1074,-64;add.s64 _d824,_d824,64;setp.gt.s32 _p249,_r1074,0;@_p249 bra _L162;bra.uni _L154;_L162: .pragma "nounroll";add.s64 _d432,_d39,_d824;
-ld.global.v4.u32 {_r578,_r579,_r580,_r581},[_d432];setp.gt.s32 _p243,_r1074,16;mov.b32 _r1079,0;mov.b32 _r1075,_r1079;mov.b32 _r1076,_r1079;mov.b32 _r1077,_r1079;mov.b32 _r1078,_r1079;
-@_p243 bra _L164;bra.uni _L165;_L164: add.s64 _d433,_d432,16;ld.global.v4.u32 {_r1078,_r1077,_r1076,_r1075},[_d433];_L165: setp.lt.s32 _p244,_r1074,33;mov.b32 _r1080,_r1079;mov.b32 _r1081,_r1079;
-mov.b32 _r1082,_r1079;@_p244 bra _L166;add.s64 _d434,_d432,32;ld.global.v4.u32 {_r1082,_r1081,_r1080,_r1079},[_d434];_L166: setp.lt.s32 _p245,_r1074,49;mov.b32 _r1083,0;mov.b32 _r1084,_r1083;
-mov.b32 _r1085,_r1083;mov.b32 _r1086,_r1083;@_p245 bra _L167;add.s64 _d435,_d432,48;ld.global.v4.u32 {_r1086,_r1085,_r1084,_r1083},[_d435];_L167: add.s64 _d40,_d38,_d824;
-st.global.v4.u32 [_d40],{_r578,_r579,_r580,_r581};add.s32 _r582,_r1074,-16;setp.gt.s32 _p246,_r582,0;@_p246 bra _L168;bra.uni _L169;_L168: add.s64 _d436,_d40,16;
-st.global.v4.u32 [_d436],{_r1078,_r1077,_r1076,_r1075};_L169: add.s32 _r583,_r1074,-32;setp.lt.s32 _p247,_r583,1;@_p247 bra _L170;add.s64 _d437,_d40,32;
-st.global.v4.u32 [_d437],{_r1082,_r1081,_r1080,_r1079};_L170: add.s32 _r584,_r1074,-48;setp.lt.s32 _p248,_r584,1;@_p248 bra _L163;add.s64 _d438,_d40,48;
-st.global.v4.u32 [_d438],{_r1086,_r1085,_r1084,_r1083};bra.uni _L163;_L152: and.b64 _d31,_d820,4611686018427387903;mov.b32 _r585,0;mov.b64 _d439,0;mov.b64 _d826,_d439;mov.b64 _d43,_d439;
-mov.b64 _d825,_d439;mov.b64 _d827,_d439;mov.b32 _r1087,_r585;bra.uni _L171;_L172: st.global.u64 [_d42],_d41;_L173: add.s32 _r1087,_r1087,1;setp.lt.u32 _p260,_r1087,_r89;@_p260 bra _L171;bra.uni _L174;
-_L171: .pragma "nounroll";cvt.u32.u64 _r88,_d410;sub.s32 _r586,_r1033,_r88;and.b32 _r89,_r586,65535;setp.ge.u32 _p251,_r1087,_r89;mov.b64 _d41,_d439;mov.b64 _d42,_d439;mov.b32 _r1088,_r585;
-@_p251 bra _L175;and.b32 _r594,_r88,65535;add.s32 _r595,_r1087,_r594;ld.b32 _r596,[_d498+4];add.s32 _r597,_r596,2147483647;and.b32 _r598,_r597,_r595;ld.b64 _d442,[_d498+32];
-mul.wide.u32 _d443,_r598,32;add.s64 _d440,_d442,_d443;ld.global.v4.u32 {_r587,_r588,_r589,_r590},[_d440];add.s64 _d441,_d440,16;ld.global.v4.u32 {_r1088,_r591,_r592,_r593},[_d441];
-cvt.u64.u32 _d444,_r588;shl.b64 _d445,_d444,32;cvt.u64.u32 _d446,_r587;or.b64 _d42,_d445,_d446;cvt.u64.u32 _d447,_r590;shl.b64 _d448,_d447,32;cvt.u64.u32 _d449,_r589;or.b64 _d41,_d448,_d449;_L175:
-setp.ne.b32 _p252,_r1087,0;@_p252 bra _L176;{ .reg .b32 tmp; mov.b64 {tmp,_r599},_d820; }{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d410; }sub.s32 _r600,_r599,_r90;cvt.u16.u32 _s11,_r600;
-setp.eq.b16 _p253,_s11,0;@_p253 bra _L176;ld.b32 _r609,[_d498+4];shl.b32 _r610,_r609,1;add.s32 _r611,_r609,-1;and.b32 _r612,_r90,_r611;and.b32 _r613,_r612,65535;add.s32 _r614,_r613,_r610;
-ld.b64 _d452,[_d498+32];mul.wide.u32 _d453,_r614,32;add.s64 _d450,_d452,_d453;ld.global.v4.u32 {_r601,_r602,_r603,_r604},[_d450];add.s64 _d451,_d450,16;
-ld.global.v4.u32 {_r605,_r606,_r607,_r608},[_d451];cvt.u64.u32 _d454,_r602;shl.b64 _d455,_d454,32;cvt.u64.u32 _d456,_r601;or.b64 _d826,_d455,_d456;cvt.u64.u32 _d457,_r604;shl.b64 _d458,_d457,32;
-cvt.u64.u32 _d459,_r603;or.b64 _d43,_d458,_d459;cvt.u64.u32 _d460,_r606;shl.b64 _d461,_d460,32;cvt.u64.u32 _d462,_r605;or.b64 _d825,_d461,_d462;cvt.u64.u32 _d463,_r608;shl.b64 _d464,_d463,32;
-cvt.u64.u32 _d465,_r607;or.b64 _d827,_d464,_d465;_L176: setp.eq.b32 _p254,_r1088,4;@_p254 bra _L177;setp.ne.b32 _p255,_r1088,8;@_p255 bra _L178;and.b64 _d467,_d42,7;setp.ne.b64 _p257,_d467,0;
-@_p257 bra _L178;bra.uni _L172;_L177: and.b64 _d466,_d42,3;setp.eq.b64 _p256,_d466,0;@_p256 bra _L179;_L178: setp.eq.b32 _p258,_r1088,0;@_p258 bra _L173;cvt.u64.u32 _d828,_r1088;_L180:
-.pragma "nounroll";cvt.u32.u64 _r616,_d41;st.global.u8 [_d42],_r616;add.s64 _d42,_d42,1;shr.u64 _d41,_d41,8;add.s64 _d828,_d828,-1;setp.ne.b64 _p259,_d828,0;@_p259 bra _L180;bra.uni _L173;_L179:
-cvt.u32.u64 _r615,_d41;st.global.u32 [_d42],_r615;bra.uni _L173;_L174: { .reg .b32 tmp; mov.b64 {tmp,_r617},_d820; }{ .reg .b32 tmp; mov.b64 {tmp,_r618},_d410; }sub.s32 _r619,_r617,_r618;
-and.b32 _r91,_r619,65535;setp.eq.b32 _p261,_r91,0;@_p261 bra _L181;and.b64 _d469,_d827,4;setp.eq.b64 _p264,_d469,0;@_p264 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L183:
-fence.acq_rel.sys;_L184: and.b64 _d468,_d827,3;setp.eq.b64 _p262,_d468,1;selp.b16 _s12,1,2,_p262;setp.eq.b64 _p263,_d468,0;selp.b16 _s2,0,_s12,_p263;and.b64 _d45,_d826,-2;and.b64 _d470,_d826,1;
-setp.ne.b64 _p265,_d470,0;not.pred _p266,_p265;setp.eq.b16 _p489,_s2,0;@_p266 bra _L185;bra.uni _L186;_L185: @_p489 bra _L187;setp.eq.b16 _p268,_s2,1;@_p268 bra _L188;bra.uni _L189;_L188:
-atom.relaxed.sys.global.add.u64 _d829,[_d45],_d43;bra.uni _L190;_L186: @_p489 bra _L191;setp.eq.b16 _p267,_s2,1;@_p267 bra _L192;bra.uni _L193;_L192: atom.relaxed.gpu.global.add.u64 _d829,[_d45],_d43;
-bra.uni _L190;_L134: setp.gt.u64 _p228,_d28,32000;@_p228 bra _L194;bra.uni _L113;_L194: shr.u64 _d403,_d28,7;min.u64 _d404,_d403,4000;cvt.u32.u64 _r545,_d404;nanosleep.u32 _r545;bra.uni _L113;_L187:
-st.relaxed.sys.global.u64 [_d45],_d43;mov.b64 _d829,0;bra.uni _L190;_L191: st.relaxed.sys.global.u64 [_d45],_d43;mov.b64 _d829,0;bra.uni _L190;_L189:
-atom.relaxed.sys.global.cas.b64 _d829,[_d45],_d825,_d43;bra.uni _L190;_L193: atom.relaxed.gpu.global.cas.b64 _d829,[_d45],_d825,_d43;_L190: and.b64 _d471,_d827,-8;setp.eq.b64 _p269,_d471,0;
-@_p269 bra _L195;st.relaxed.sys.global.u64 [_d471],_d829;_L195: setp.eq.b32 _p270,_r91,1;@_p270 bra _L181;bra.uni _L196;_L181: mov.u64 _d490,%%globaltimer;shr.u64 _d492,_d490,18;
-cvt.u32.u64 _r635,_d492;add.s64 _d491,_d498,40;st.relaxed.gpu.global.u32 [_d491],_r635;st.relaxed.gpu.global.u64 [_d411],_d31;and.b64 _d493,_d820,281474976710656;setp.eq.b64 _p281,_d493,0;
-@_p281 bra _L197;bra.uni _L114;_L197: fence.acq_rel.sys;ld.b64 _d495,[_d498+24];add.s64 _d494,_d495,128;st.relaxed.sys.global.u64 [_d494],_d31;bra.uni _L114;_L196: shr.u64 _d44,_d410,32;
-sub.s32 _r1090,1,_r91;cvt.u32.u64 _r620,_d44;and.b32 _r621,_r620,65535;add.s32 _r1089,_r621,1;bra.uni _L198;_L199: add.s32 _r1090,_r1090,1;setp.eq.b32 _p280,_r1090,0;add.s32 _r1089,_r1089,1;
-@_p280 bra _L181;_L198: .pragma "nounroll";ld.b32 _r630,[_d498+4];shl.b32 _r631,_r630,1;add.s32 _r632,_r630,2147483647;and.b32 _r633,_r632,_r1089;add.s32 _r634,_r633,_r631;ld.b64 _d474,[_d498+32];
-mul.wide.u32 _d475,_r634,32;add.s64 _d472,_d474,_d475;ld.global.v4.u32 {_r622,_r623,_r624,_r625},[_d472];add.s64 _d473,_d472,16;ld.global.v4.u32 {_r626,_r627,_r628,_r629},[_d473];
-cvt.u64.u32 _d51,_r628;and.b64 _d485,_d51,4;setp.eq.b64 _p273,_d485,0;@_p273 bra _L200;bra.uni _L201;_L200: fence.acq_rel.gpu;bra.uni _L202;_L201: fence.acq_rel.sys;_L202: cvt.u64.u32 _d476,_r623;
-shl.b64 _d46,_d476,32;cvt.u64.u32 _d47,_r622;cvt.u64.u32 _d477,_r625;shl.b64 _d478,_d477,32;cvt.u64.u32 _d479,_r624;or.b64 _d48,_d478,_d479;cvt.u64.u32 _d480,_r627;shl.b64 _d481,_d480,32;
-cvt.u64.u32 _d482,_r626;or.b64 _d49,_d481,_d482;cvt.u64.u32 _d483,_r629;shl.b64 _d50,_d483,32;and.b64 _d484,_d51,3;setp.eq.b64 _p271,_d484,1;selp.b16 _s13,1,2,_p271;setp.eq.b64 _p272,_d484,0;
-selp.b16 _s3,0,_s13,_p272;and.b64 _d486,_d47,4294967294;or.b64 _d52,_d46,_d486;and.b64 _d487,_d47,1;setp.ne.b64 _p274,_d487,0;@_p274 bra _L203;setp.eq.b16 _p277,_s3,2;@_p277 bra _L204;
-setp.eq.b16 _p278,_s3,1;@_p278 bra _L205;bra.uni _L206;_L205: atom.relaxed.sys.global.add.u64 _d830,[_d52],_d48;bra.uni _L207;_L203: setp.eq.b16 _p275,_s3,0;@_p275 bra _L208;setp.eq.b16 _p276,_s3,1;
-@_p276 bra _L209;bra.uni _L210;_L209: atom.relaxed.gpu.global.add.u64 _d830,[_d52],_d48;bra.uni _L207;_L204: atom.relaxed.sys.global.cas.b64 _d830,[_d52],_d49,_d48;bra.uni _L207;_L208:
-st.relaxed.sys.global.u64 [_d52],_d48;mov.b64 _d830,0;bra.uni _L207;_L206: st.relaxed.sys.global.u64 [_d52],_d48;mov.b64 _d830,0;bra.uni _L207;_L210:
-atom.relaxed.gpu.global.cas.b64 _d830,[_d52],_d49,_d48;_L207: and.b64 _d488,_d51,4294967288;or.b64 _d489,_d50,_d488;setp.eq.b64 _p279,_d489,0;@_p279 bra _L199;st.relaxed.sys.global.u64 [_d489],_d830;
-bra.uni _L199;_L140: ld.b64 _d346,[_d24+16];setp.eq.b64 _p208,_d346,0;mov.b64 _d816,0;@_p208 bra _L141;ld.relaxed.gpu.global.u32 _r507,[_d346];and.b32 _r505,_r507,1;setp.ne.b32 _p209,_r505,0;
-@_p209 bra _L141;or.b32 _r508,_r507,1;atom.acquire.gpu.global.cas.b32 _r506,[_d346],_r507,_r508;setp.ne.b32 _p210,_r506,_r507;@_p210 bra _L141;ld.b64 _d348,[_d346+24];add.s64 _d347,_d348,256;
-st.relaxed.sys.global.u32 [_d347],_r508;mov.b64 _d816,_d346;bra.uni _L141;_L144: st.relaxed.gpu.global.u64 [_d353],_d354;mov.b64 _d821,_d354;_L143: cvt.u32.u64 _r509,_d821;cvt.u32.u64 _r510,_d349;
-sub.s32 _r511,_r509,_r510;and.b32 _r512,_r511,65535;min.u32 _r513,_r512,512;shr.u32 _r514,_r509,16;shr.u64 _d355,_d349,16;cvt.u32.u64 _r515,_d355;sub.s32 _r516,_r514,_r515;and.b32 _r517,_r516,65535;
-min.u32 _r518,_r517,8;setp.lt.u32 _p214,_r512,513;setp.lt.u32 _p215,_r517,9;{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d821; }{ .reg .b32 tmp; mov.b64 {tmp,_r520},_d349; }sub.s32 _r521,_r519,_r520;
-and.b32 _r522,_r521,65535;min.u32 _r523,_r522,512;cvt.u64.u32 _d356,_r523;shl.b64 _d357,_d356,32;selp.b64 _d358,_d357,0,_p215;selp.b64 _d359,_d358,0,_p214;cvt.u64.u32 _d360,_r513;
-add.s64 _d361,_d349,_d360;and.b64 _d362,_d361,65535;cvt.u64.u32 _d363,_r518;add.s64 _d364,_d355,_d363;shl.b64 _d365,_d364,16;and.b64 _d366,_d365,4294901760;or.b64 _d367,_d366,_d362;
-add.s64 _d368,_d359,_d349;and.b64 _d369,_d368,281470681743360;or.b64 _d370,_d367,_d369;setp.eq.b64 _p216,_d370,_d821;selp.b64 _d371,4611686018427387904,4611967493404098560,_p216;
-or.b64 _d820,_d371,_d370;bra.uni _L149;_L151: setp.gt.u64 _p283,_d820,25;selp.b32 _r1091,24,_r1033,_p283;_L77: setp.ne.b32 _p284,_r1091,0;or.pred _p285,_p501,_p284;@_p285 bra _L211;
-ld.b32 _r639,[_d813+240];setp.eq.b32 _p286,_r639,0;mov.pred _p501,0;mov.b32 _r1091,0;@_p286 bra _L211;mov.u64 _d503,%%globaltimer;max.u64 _d506,_d3,_d503;sub.s64 _d53,_d506,_d503;
-ld.relaxed.gpu.global.u64 _d504,[_d813];{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d504; }ld.b64 _d54,[_d813+192];mov.b64 _d831,0;mov.b32 _r94,1;mov.b32 _r93,0;mov.pred _p507,0;mov.u64 _d505,%%globaltimer;
-mov.pred _p506,_p507;bra.uni _L212;_L213: mov.u64 _d789,%%globaltimer;shr.u64 _d793,_d789,18;cvt.u32.u64 _r1010,_d793;add.s64 _d790,_d791,44;st.relaxed.gpu.global.u32 [_d790],_r1010;
-ld.relaxed.gpu.global.u32 _r1011,[_d791];add.s32 _r1012,_r1011,1;ld.b64 _d794,[_d791+24];add.s64 _d792,_d794,256;st.relaxed.sys.global.u32 [_d792],_r1012;st.release.gpu.global.u32 [_d791],_r1012;
-and.b64 _d795,_d837,-9223090561878065152;setp.eq.b64 _p469,_d795,-9223090561878065152;selp.b32 _r94,_r1012,1,_p469;mov.b64 _d831,0;mov.b32 _r93,0;_L212: .pragma "nounroll";add.s64 _d507,_d813,528;
-ld.relaxed.gpu.global.u32 _r640,[_d507];ld.b32 _d55,[_d813+240];ld.relaxed.gpu.global.u64 _d508,[_d813];ld.acquire.gpu.global.u64 _d509,[_d808];shr.u64 _d510,_d509,32;setp.ne.b64 _p287,_d510,0;
-@_p287 bra _L214;sub.s32 _r641,_r640,_r92;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d508; }sub.s32 _r642,_r96,_r92;setp.gt.u32 _p288,_r641,_r642;@_p288 bra _L215;bra.uni _L214;_L215: cvt.u32.u64 _r643,_d55;
-add.s32 _r98,_r643,_r96;cvt.u32.u64 _r644,_d509;add.s64 _d57,_d813,160;ld.b32 _r645,[_d813+160];sub.s32 _r646,_r644,_r98;add.s32 _r99,_r646,_r645;setp.gt.s32 _p294,_r99,-1;@_p294 bra _L216;
-bra.uni _L217;_L216: mul.lo.s64 _d61,_d55,4294967304;add.s64 _d520,_d61,_d508;atom.relaxed.gpu.global.cas.b64 _d519,[_d813],_d508,_d520;setp.ne.b64 _p308,_d519,_d508;mov.b32 _r1112,26;
-@_p308 bra _L218;st.relaxed.gpu.global.u32 [_d507],_r98;ld.v2.b64 {_d62,_d63},[_d813+128];ld.v2.b64 {_d64,_d65},[_d813+144];ld.v4.b32 {_r102,_r103,_r104,_r658},[_d57];setp.eq.b32 _p309,_r643,0;
-@_p309 bra _L219;add.s32 _r1095,_r102,-1;setp.eq.b32 _p310,_r643,1;shl.b32 _r1031,_r103,8;@_p310 bra _L220;bra.uni _L221;_L220: or.b32 _r659,_r1031,3;prmt.b32 _r1094,_r659,0,0x123U;mov.b32 _r1096,0;
-bra.uni _L222;_L214: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d509; }setp.gt.u64 _p289,_d509,111669149695;selp.b32 _r97,24,_r95,_p289;setp.eq.b32 _p290,_r97,0;@_p290 bra _L223;mov.b32 _r1111,7;
-setp.eq.b32 _p291,_r97,6;@_p291 bra _L224;setp.eq.b32 _p292,_r97,10;@_p292 bra _L224;mov.b32 _r1111,_r97;bra.uni _L224;_L223: mov.b32 _r1111,26;_L224: setp.eq.b32 _p293,_r1111,26;
-selp.b32 _r1112,0,_r1111,_p293;_L218: setp.eq.b32 _p381,_r1112,26;setp.ne.b32 _p382,_r1112,26;or.pred _p383,_p382,_p506;or.pred _p506,_p381,_p506;add.s64 _d77,_d813,532;@_p383 bra _L225;
-mov.b32 _r871,1;atom.relaxed.gpu.global.add.u32 _r870,[_d77],_r871;mov.pred _p506,-1;_L225: @_p381 bra _L226;cvt.u64.u32 _d837,_r1112;bra.uni _L227;_L226: mov.b64 _d837,6;mov.pred _p384,-1;
-not.pred _p385,_p507;mov.pred _p507,_p384;@_p385 bra _L228;_L227: setp.eq.b64 _p416,_d831,0;@_p416 bra _L229;mov.u64 _d698,%%globaltimer;shr.u64 _d701,_d698,18;cvt.u32.u64 _r920,_d701;
-add.s64 _d699,_d831,44;st.relaxed.gpu.global.u32 [_d699],_r920;ld.relaxed.gpu.global.u32 _r921,[_d831];add.s32 _r922,_r921,1;ld.b64 _d702,[_d831+24];add.s64 _d700,_d702,256;
-st.relaxed.sys.global.u32 [_d700],_r922;st.release.gpu.global.u32 [_d831],_r922;_L229: setp.gt.u64 _p417,_d837,4611686018427387903;@_p417 bra _L230;bra.uni _L231;_L230:
-and.b64 _d705,_d837,4611686018427387904;setp.eq.b64 _p418,_d705,0;add.s64 _d706,_d54,16;selp.b64 _d707,_d809,_d706,_p418;ld.b64 _d791,[_d707];add.s64 _d704,_d791,8;
-ld.relaxed.gpu.global.u64 _d703,[_d704];cvt.u32.u64 _r132,_d837;shr.u32 _r923,_r132,16;shr.u64 _d708,_d703,16;cvt.u32.u64 _r133,_d708;sub.s32 _r924,_r923,_r133;and.b32 _r134,_r924,65535;
-setp.eq.b32 _p419,_r134,0;@_p419 bra _L232;mov.b32 _r1113,0;bra.uni _L233;_L234: add.s32 _r1113,_r1113,1;setp.ne.b32 _p437,_r1113,_r134;@_p437 bra _L233;bra.uni _L232;_L233: .pragma "nounroll";
-ld.b32 _r933,[_d791+4];and.b32 _r934,_r133,65535;add.s32 _r935,_r1113,_r934;add.s32 _r936,_r933,2147483647;and.b32 _r937,_r936,_r935;add.s32 _r938,_r937,_r933;ld.b64 _d711,[_d791+32];
-mul.wide.u32 _d712,_r938,32;add.s64 _d709,_d711,_d712;ld.global.v4.u32 {_r925,_r926,_r927,_r928},[_d709];add.s64 _d710,_d709,16;ld.global.v4.u32 {_r929,_r930,_r931,_r932},[_d710];
-cvt.u64.u32 _d713,_r926;shl.b64 _d82,_d713,32;cvt.u64.u32 _d83,_r925;or.b64 _d84,_d82,_d83;cvt.u64.u32 _d714,_r928;shl.b64 _d85,_d714,32;cvt.u64.u32 _d86,_r927;or.b64 _d87,_d85,_d86;
-neg.s32 _r939,_r925;and.b32 _r940,_r939,15;min.u32 _r135,_r929,_r940;sub.s32 _r136,_r929,_r135;and.b32 _r1117,_r136,-16;or.b32 _r941,_r925,_r927;or.b32 _r137,_r941,_r929;and.b32 _r942,_r137,7;
-setp.ne.b32 _p420,_r942,0;@_p420 bra _L235;bra.uni _L236;_L235: and.b32 _r943,_r137,3;setp.eq.b32 _p421,_r943,0;setp.eq.b32 _p485,_r929,_r1117;@_p421 bra _L237;@_p485 bra _L238;
-sub.s32 _r139,_r929,_r1117;mov.b32 _r1115,0;_L239: .pragma "nounroll";setp.lt.u32 _p422,_r1115,_r135;selp.b32 _r945,0,_r1117,_p422;add.s32 _r946,_r945,_r1115;cvt.u64.u32 _d717,_r946;
-add.s64 _d716,_d84,_d717;add.s64 _d715,_d87,_d717;ld.global.u8 _r944,[_d715];st.global.u8 [_d716],_r944;add.s32 _r1115,_r1115,1;setp.eq.b32 _p423,_r139,_r1115;@_p423 bra _L238;bra.uni _L239;_L236:
-setp.eq.b32 _p426,_r929,_r1117;@_p426 bra _L238;sub.s32 _r138,_r929,_r1117;mov.b32 _r1114,0;_L240: .pragma "nounroll";setp.lt.u32 _p427,_r1114,_r135;selp.b32 _r950,0,_r1117,_p427;
-add.s32 _r951,_r950,_r1114;cvt.u64.u32 _d724,_r951;add.s64 _d723,_d84,_d724;add.s64 _d722,_d87,_d724;ld.global.u64 _d721,[_d722];st.global.u64 [_d723],_d721;add.s32 _r1114,_r1114,8;
-setp.lt.u32 _p428,_r1114,_r138;@_p428 bra _L240;bra.uni _L238;_L237: @_p485 bra _L238;sub.s32 _r140,_r929,_r1117;mov.b32 _r1116,0;_L241: .pragma "nounroll";setp.lt.u32 _p424,_r1116,_r135;
-selp.b32 _r948,0,_r1117,_p424;add.s32 _r949,_r948,_r1116;cvt.u64.u32 _d720,_r949;add.s64 _d719,_d84,_d720;add.s64 _d718,_d87,_d720;ld.global.u32 _r947,[_d718];st.global.u32 [_d719],_r947;
-add.s32 _r1116,_r1116,4;setp.lt.u32 _p425,_r1116,_r140;@_p425 bra _L241;_L238: setp.lt.s32 _p429,_r136,16;@_p429 bra _L234;cvt.u64.u32 _d841,_r135;add.s64 _d88,_d82,_d83;add.s64 _d89,_d85,_d86;
-bra.uni _L242;_L243: add.s32 _r1117,_r1117,-64;add.s64 _d841,_d841,64;setp.gt.s32 _p436,_r1117,0;@_p436 bra _L242;bra.uni _L234;_L242: .pragma "nounroll";add.s64 _d725,_d89,_d841;
-ld.global.v4.u32 {_r952,_r953,_r954,_r955},[_d725];setp.gt.s32 _p430,_r1117,16;mov.b32 _r1122,0;mov.b32 _r1118,_r1122;mov.b32 _r1119,_r1122;mov.b32 _r1120,_r1122;mov.b32 _r1121,_r1122;
-@_p430 bra _L244;bra.uni _L245;_L244: add.s64 _d726,_d725,16;ld.global.v4.u32 {_r1121,_r1120,_r1119,_r1118},[_d726];_L245: setp.lt.s32 _p431,_r1117,33;mov.b32 _r1123,_r1122;mov.b32 _r1124,_r1122;
-mov.b32 _r1125,_r1122;@_p431 bra _L246;add.s64 _d727,_d725,32;ld.global.v4.u32 {_r1125,_r1124,_r1123,_r1122},[_d727];_L246: setp.lt.s32 _p432,_r1117,49;mov.b32 _r1126,0;mov.b32 _r1127,_r1126;
-mov.b32 _r1128,_r1126;mov.b32 _r1129,_r1126;@_p432 bra _L247;add.s64 _d728,_d725,48;ld.global.v4.u32 {_r1129,_r1128,_r1127,_r1126},[_d728];_L247: add.s64 _d90,_d88,_d841;
-st.global.v4.u32 [_d90],{_r952,_r953,_r954,_r955};add.s32 _r956,_r1117,-16;setp.gt.s32 _p433,_r956,0;@_p433 bra _L248;bra.uni _L249;_L248: add.s64 _d729,_d90,16;
-st.global.v4.u32 [_d729],{_r1121,_r1120,_r1119,_r1118};_L249: add.s32 _r957,_r1117,-32;setp.lt.s32 _p434,_r957,1;@_p434 bra _L250;add.s64 _d730,_d90,32;
-st.global.v4.u32 [_d730],{_r1125,_r1124,_r1123,_r1122};_L250: add.s32 _r958,_r1117,-48;setp.lt.s32 _p435,_r958,1;@_p435 bra _L243;add.s64 _d731,_d90,48;
-st.global.v4.u32 [_d731],{_r1129,_r1128,_r1127,_r1126};bra.uni _L243;_L232: and.b64 _d81,_d837,4611686018427387903;mov.b32 _r959,0;mov.b64 _d732,0;mov.b64 _d843,_d732;mov.b64 _d93,_d732;
-mov.b64 _d842,_d732;mov.b64 _d844,_d732;mov.b32 _r1130,_r959;bra.uni _L251;_L252: st.global.u64 [_d92],_d91;_L253: add.s32 _r1130,_r1130,1;setp.lt.u32 _p447,_r1130,_r142;@_p447 bra _L251;
-bra.uni _L254;_L251: .pragma "nounroll";cvt.u32.u64 _r141,_d703;sub.s32 _r960,_r132,_r141;and.b32 _r142,_r960,65535;setp.ge.u32 _p438,_r1130,_r142;mov.b64 _d91,_d732;mov.b64 _d92,_d732;
-mov.b32 _r1131,_r959;@_p438 bra _L255;and.b32 _r968,_r141,65535;add.s32 _r969,_r1130,_r968;ld.b32 _r970,[_d791+4];add.s32 _r971,_r970,2147483647;and.b32 _r972,_r971,_r969;ld.b64 _d735,[_d791+32];
-mul.wide.u32 _d736,_r972,32;add.s64 _d733,_d735,_d736;ld.global.v4.u32 {_r961,_r962,_r963,_r964},[_d733];add.s64 _d734,_d733,16;ld.global.v4.u32 {_r1131,_r965,_r966,_r967},[_d734];
-cvt.u64.u32 _d737,_r962;shl.b64 _d738,_d737,32;cvt.u64.u32 _d739,_r961;or.b64 _d92,_d738,_d739;cvt.u64.u32 _d740,_r964;shl.b64 _d741,_d740,32;cvt.u64.u32 _d742,_r963;or.b64 _d91,_d741,_d742;_L255:
-setp.ne.b32 _p439,_r1130,0;@_p439 bra _L256;{ .reg .b32 tmp; mov.b64 {tmp,_r973},_d837; }{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d703; }sub.s32 _r974,_r973,_r143;cvt.u16.u32 _s18,_r974;
-setp.eq.b16 _p440,_s18,0;@_p440 bra _L256;ld.b32 _r983,[_d791+4];shl.b32 _r984,_r983,1;add.s32 _r985,_r983,-1;and.b32 _r986,_r143,_r985;and.b32 _r987,_r986,65535;add.s32 _r988,_r987,_r984;
-ld.b64 _d745,[_d791+32];mul.wide.u32 _d746,_r988,32;add.s64 _d743,_d745,_d746;ld.global.v4.u32 {_r975,_r976,_r977,_r978},[_d743];add.s64 _d744,_d743,16;
-ld.global.v4.u32 {_r979,_r980,_r981,_r982},[_d744];cvt.u64.u32 _d747,_r976;shl.b64 _d748,_d747,32;cvt.u64.u32 _d749,_r975;or.b64 _d843,_d748,_d749;cvt.u64.u32 _d750,_r978;shl.b64 _d751,_d750,32;
-cvt.u64.u32 _d752,_r977;or.b64 _d93,_d751,_d752;cvt.u64.u32 _d753,_r980;shl.b64 _d754,_d753,32;cvt.u64.u32 _d755,_r979;or.b64 _d842,_d754,_d755;cvt.u64.u32 _d756,_r982;shl.b64 _d757,_d756,32;
-cvt.u64.u32 _d758,_r981;or.b64 _d844,_d757,_d758;_L256: setp.eq.b32 _p441,_r1131,4;@_p441 bra _L257;setp.ne.b32 _p442,_r1131,8;@_p442 bra _L258;and.b64 _d760,_d92,7;setp.ne.b64 _p444,_d760,0;
-@_p444 bra _L258;bra.uni _L252;_L257: and.b64 _d759,_d92,3;setp.eq.b64 _p443,_d759,0;@_p443 bra _L259;_L258: setp.eq.b32 _p445,_r1131,0;@_p445 bra _L253;cvt.u64.u32 _d845,_r1131;_L260:
-.pragma "nounroll";cvt.u32.u64 _r990,_d91;st.global.u8 [_d92],_r990;add.s64 _d92,_d92,1;shr.u64 _d91,_d91,8;add.s64 _d845,_d845,-1;setp.ne.b64 _p446,_d845,0;@_p446 bra _L260;bra.uni _L253;_L259:
-cvt.u32.u64 _r989,_d91;st.global.u32 [_d92],_r989;bra.uni _L253;_L254: { .reg .b32 tmp; mov.b64 {tmp,_r991},_d837; }{ .reg .b32 tmp; mov.b64 {tmp,_r992},_d703; }sub.s32 _r993,_r991,_r992;
-and.b32 _r144,_r993,65535;setp.eq.b32 _p448,_r144,0;@_p448 bra _L261;and.b64 _d762,_d844,4;setp.eq.b64 _p451,_d762,0;@_p451 bra _L262;bra.uni _L263;_L262: fence.acq_rel.gpu;bra.uni _L264;_L263:
-fence.acq_rel.sys;_L264: and.b64 _d761,_d844,3;setp.eq.b64 _p449,_d761,1;selp.b16 _s19,1,2,_p449;setp.eq.b64 _p450,_d761,0;selp.b16 _s5,0,_s19,_p450;and.b64 _d95,_d843,-2;and.b64 _d763,_d843,1;
-setp.ne.b64 _p452,_d763,0;not.pred _p453,_p452;setp.eq.b16 _p486,_s5,0;@_p453 bra _L265;bra.uni _L266;_L265: @_p486 bra _L267;setp.eq.b16 _p455,_s5,1;@_p455 bra _L268;bra.uni _L269;_L268:
-atom.relaxed.sys.global.add.u64 _d846,[_d95],_d93;bra.uni _L270;_L266: @_p486 bra _L271;setp.eq.b16 _p454,_s5,1;@_p454 bra _L272;bra.uni _L273;_L272: atom.relaxed.gpu.global.add.u64 _d846,[_d95],_d93;
-bra.uni _L270;_L228: mov.u64 _d635,%%globaltimer;sub.s64 _d78,_d635,_d505;setp.ge.u64 _p507,_d78,_d53;min.u64 _d636,_d53,3000;setp.gt.u64 _p386,_d636,_d78;@_p386 bra _L274;shr.u64 _d637,_d635,17;
-cvt.u32.u64 _r872,_d637;or.b32 _r876,_r872,1;add.s64 _d638,_d54,32;ld.relaxed.gpu.global.u32 _r875,[_d638];sub.s32 _r873,_r875,_r876;setp.lt.u32 _p387,_r873,3;@_p387 bra _L275;
-setp.ne.b32 _p388,_r875,0;@_p388 bra _L276;bra.uni _L277;_L276: atom.relaxed.gpu.global.cas.b32 _r874,[_d638],_r875,_r876;setp.eq.b32 _p389,_r874,_r875;@_p389 bra _L277;bra.uni _L275;_L277:
-ld.b64 _d79,[_d54+24];setp.eq.b64 _p390,_d79,0;mov.pred _p508,0;@_p390 bra _L278;ld.relaxed.sys.global.u32 _r877,[_d79];setp.ne.b32 _p508,_r877,0;_L278: setp.eq.b32 _p391,_r875,0;
-xor.pred _p392,_p391,_p508;not.pred _p393,_p392;@_p393 bra _L279;selp.b32 _r878,0,_r876,_p508;st.relaxed.gpu.global.u32 [_d638],_r878;_L279: mov.b64 _d837,10;@_p508 bra _L227;_L275:
-setp.eq.b64 _p394,_d831,0;@_p394 bra _L280;_L281: setp.eq.b64 _p398,_d831,0;@_p398 bra _L282;add.s64 _d643,_d831,8;ld.relaxed.gpu.global.u64 _d642,[_d643];add.s64 _d646,_d831,16;
-ld.relaxed.gpu.global.u64 _d838,[_d646];ld.b64 _d644,[_d831+24];ld.acquire.sys.global.u64 _d647,[_d644];and.b64 _d645,_d642,281474976710656;setp.ne.b64 _p399,_d645,0;@_p399 bra _L283;
-setp.eq.b64 _p400,_d647,_d642;@_p400 bra _L282;bra.uni _L284;_L282: ld.b64 _d80,[_d809];setp.eq.b64 _p404,_d80,0;@_p404 bra _L274;shr.u64 _d665,_d78,18;cvt.u32.u64 _r131,_d665;
-setp.eq.b32 _p406,_r93,_r131;mov.pred _p405,0;mov.b64 _d840,0;mov.pred _p510,_p405;@_p406 bra _L285;and.b32 _r898,_r94,1;setp.ne.b32 _p407,_r898,0;@_p407 bra _L286;or.b32 _r900,_r94,1;
-atom.acquire.gpu.global.cas.b32 _r899,[_d80],_r94,_r900;setp.ne.b32 _p408,_r899,_r94;@_p408 bra _L286;ld.b64 _d670,[_d80+24];add.s64 _d666,_d670,256;st.relaxed.sys.global.u32 [_d666],_r900;
-add.s64 _d668,_d80,8;ld.relaxed.gpu.global.u64 _d667,[_d668];add.s64 _d672,_d80,16;ld.relaxed.gpu.global.u64 _d839,[_d672];ld.b64 _d669,[_d80+24];ld.acquire.sys.global.u64 _d673,[_d669];
-and.b64 _d671,_d667,281474976710656;setp.ne.b64 _p409,_d671,0;@_p409 bra _L287;setp.eq.b64 _p410,_d673,_d667;mov.pred _p509,0;mov.b64 _d840,0;@_p410 bra _L288;st.relaxed.gpu.global.u64 [_d672],_d673;
-mov.b64 _d839,_d673;_L287: cvt.u32.u64 _r901,_d839;cvt.u32.u64 _r902,_d667;sub.s32 _r903,_r901,_r902;and.b32 _r904,_r903,65535;min.u32 _r905,_r904,512;shr.u32 _r906,_r901,16;shr.u64 _d674,_d667,16;
-cvt.u32.u64 _r907,_d674;sub.s32 _r908,_r906,_r907;and.b32 _r909,_r908,65535;min.u32 _r910,_r909,8;setp.lt.u32 _p411,_r904,513;setp.lt.u32 _p412,_r909,9;{ .reg .b32 tmp; mov.b64 {tmp,_r911},_d839; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r912},_d667; }sub.s32 _r913,_r911,_r912;and.b32 _r914,_r913,65535;min.u32 _r915,_r914,512;cvt.u64.u32 _d675,_r915;shl.b64 _d676,_d675,32;selp.b64 _d677,_d676,0,_p412;
-selp.b64 _d678,_d677,0,_p411;cvt.u64.u32 _d679,_r905;add.s64 _d680,_d667,_d679;and.b64 _d681,_d680,65535;cvt.u64.u32 _d682,_r910;add.s64 _d683,_d674,_d682;shl.b64 _d684,_d683,16;
-and.b64 _d685,_d684,4294901760;or.b64 _d686,_d685,_d681;add.s64 _d687,_d678,_d667;and.b64 _d688,_d687,281470681743360;or.b64 _d689,_d686,_d688;setp.eq.b64 _p413,_d689,_d839;
-or.b64 _d690,_d689,281474976710656;selp.b64 _d840,_d689,_d690,_p413;mov.pred _p509,-1;_L288: mov.pred _p510,-1;mov.b32 _r93,_r131;@_p509 bra _L285;mov.u64 _d691,%%globaltimer;shr.u64 _d694,_d691,18;
-cvt.u32.u64 _r916,_d694;add.s64 _d692,_d80,44;st.relaxed.gpu.global.u32 [_d692],_r916;ld.relaxed.gpu.global.u32 _r917,[_d80];add.s32 _r918,_r917,1;ld.b64 _d695,[_d80+24];add.s64 _d693,_d695,256;
-st.relaxed.sys.global.u32 [_d693],_r918;st.release.gpu.global.u32 [_d80],_r918;_L286: ld.relaxed.gpu.global.u32 _r94,[_d80];mov.b32 _r93,_r131;mov.b64 _d840,0;mov.pred _p510,_p405;_L285:
-not.pred _p414,_p510;@_p414 bra _L274;or.b64 _d837,_d840,-9223372036854775808;bra.uni _L227;_L274: setp.gt.u64 _p415,_d78,32000;@_p415 bra _L289;bra.uni _L212;_L289: shr.u64 _d696,_d78,7;
-min.u64 _d697,_d696,4000;cvt.u32.u64 _r919,_d697;nanosleep.u32 _r919;bra.uni _L212;_L267: st.relaxed.sys.global.u64 [_d95],_d93;mov.b64 _d846,0;bra.uni _L270;_L271:
-st.relaxed.sys.global.u64 [_d95],_d93;mov.b64 _d846,0;bra.uni _L270;_L269: atom.relaxed.sys.global.cas.b64 _d846,[_d95],_d842,_d93;bra.uni _L270;_L273:
-atom.relaxed.gpu.global.cas.b64 _d846,[_d95],_d842,_d93;_L270: and.b64 _d764,_d844,-8;setp.eq.b64 _p456,_d764,0;@_p456 bra _L290;st.relaxed.sys.global.u64 [_d764],_d846;_L290:
-setp.eq.b32 _p457,_r144,1;@_p457 bra _L261;bra.uni _L291;_L261: mov.u64 _d783,%%globaltimer;shr.u64 _d785,_d783,18;cvt.u32.u64 _r1009,_d785;add.s64 _d784,_d791,40;
-st.relaxed.gpu.global.u32 [_d784],_r1009;st.relaxed.gpu.global.u64 [_d704],_d81;and.b64 _d786,_d837,281474976710656;setp.eq.b64 _p468,_d786,0;@_p468 bra _L292;bra.uni _L213;_L292: fence.acq_rel.sys;
-ld.b64 _d788,[_d791+24];add.s64 _d787,_d788,128;st.relaxed.sys.global.u64 [_d787],_d81;bra.uni _L213;_L291: shr.u64 _d94,_d703,32;sub.s32 _r1133,1,_r144;cvt.u32.u64 _r994,_d94;
-and.b32 _r995,_r994,65535;add.s32 _r1132,_r995,1;bra.uni _L293;_L294: add.s32 _r1133,_r1133,1;setp.eq.b32 _p467,_r1133,0;add.s32 _r1132,_r1132,1;@_p467 bra _L261;_L293: .pragma "nounroll";
-ld.b32 _r1004,[_d791+4];shl.b32 _r1005,_r1004,1;add.s32 _r1006,_r1004,2147483647;and.b32 _r1007,_r1006,_r1132;add.s32 _r1008,_r1007,_r1005;ld.b64 _d767,[_d791+32];mul.wide.u32 _d768,_r1008,32;
-add.s64 _d765,_d767,_d768;ld.global.v4.u32 {_r996,_r997,_r998,_r999},[_d765];add.s64 _d766,_d765,16;ld.global.v4.u32 {_r1000,_r1001,_r1002,_r1003},[_d766];cvt.u64.u32 _d101,_r1002;
-and.b64 _d778,_d101,4;setp.eq.b64 _p460,_d778,0;@_p460 bra _L295;bra.uni _L296;_L295: fence.acq_rel.gpu;bra.uni _L297;_L296: fence.acq_rel.sys;_L297: cvt.u64.u32 _d769,_r997;shl.b64 _d96,_d769,32;
-cvt.u64.u32 _d97,_r996;cvt.u64.u32 _d770,_r999;shl.b64 _d771,_d770,32;cvt.u64.u32 _d772,_r998;or.b64 _d98,_d771,_d772;cvt.u64.u32 _d773,_r1001;shl.b64 _d774,_d773,32;cvt.u64.u32 _d775,_r1000;
-or.b64 _d99,_d774,_d775;cvt.u64.u32 _d776,_r1003;shl.b64 _d100,_d776,32;and.b64 _d777,_d101,3;setp.eq.b64 _p458,_d777,1;selp.b16 _s20,1,2,_p458;setp.eq.b64 _p459,_d777,0;selp.b16 _s6,0,_s20,_p459;
-and.b64 _d779,_d97,4294967294;or.b64 _d102,_d96,_d779;and.b64 _d780,_d97,1;setp.ne.b64 _p461,_d780,0;@_p461 bra _L298;setp.eq.b16 _p464,_s6,2;@_p464 bra _L299;setp.eq.b16 _p465,_s6,1;@_p465 bra _L300;
-bra.uni _L301;_L300: atom.relaxed.sys.global.add.u64 _d847,[_d102],_d98;bra.uni _L302;_L298: setp.eq.b16 _p462,_s6,2;@_p462 bra _L303;setp.eq.b16 _p463,_s6,1;@_p463 bra _L304;bra.uni _L305;_L304:
-atom.relaxed.gpu.global.add.u64 _d847,[_d102],_d98;bra.uni _L302;_L299: atom.relaxed.sys.global.cas.b64 _d847,[_d102],_d99,_d98;bra.uni _L302;_L303:
-atom.relaxed.gpu.global.cas.b64 _d847,[_d102],_d99,_d98;bra.uni _L302;_L301: st.relaxed.sys.global.u64 [_d102],_d98;mov.b64 _d847,0;bra.uni _L302;_L305: st.relaxed.sys.global.u64 [_d102],_d98;
-mov.b64 _d847,0;_L302: and.b64 _d781,_d101,4294967288;or.b64 _d782,_d100,_d781;setp.eq.b64 _p466,_d782,0;@_p466 bra _L294;st.relaxed.sys.global.u64 [_d782],_d847;bra.uni _L294;_L217:
-ld.b32 _r647,[_d813+168];and.b32 _r100,_r647,1;setp.eq.b32 _p295,_r100,0;@_p295 bra _L306;bra.uni _L307;_L306: ld.b64 _d58,[_d813+176];add.s64 _d511,_d58,60;ld.acquire.sys.global.u32 _r651,[_d511];
-prmt.b32 _r101,_r651,0,0x123U;and.b32 _r652,_r101,240;setp.ne.b32 _p298,_r652,208;@_p298 bra _L308;add.s64 _d516,_d58,52;ld.relaxed.sys.global.u32 _r654,[_d516];ld.b64 _d59,[_d813+248];
-setp.eq.b64 _p300,_d59,0;@_p300 bra _L309;ld.acquire.sys.global.u32 _r656,[_d59];setp.ne.b32 _p301,_r656,0;mov.b64 _d832,34359738368;@_p301 bra _L310;_L309: shr.u32 _r655,_r654,24;
-cvt.u16.u32 _s4,_r655;add.s16 _s17,_s4,-18;setp.lt.u16 _p302,_s17,2;@_p302 bra _L311;mov.b64 _d832,34359738368;setp.eq.b16 _p303,_s4,240;@_p303 bra _L310;setp.ne.b16 _p304,_s4,21;@_p304 bra _L312;
-bra.uni _L310;_L312: mov.b64 _d832,30064771072;bra.uni _L310;_L280: ld.b64 _d639,[_d54+16];setp.eq.b64 _p395,_d639,0;mov.b64 _d831,0;@_p395 bra _L281;ld.relaxed.gpu.global.u32 _r881,[_d639];
-and.b32 _r879,_r881,1;setp.ne.b32 _p396,_r879,0;@_p396 bra _L281;or.b32 _r882,_r881,1;atom.acquire.gpu.global.cas.b32 _r880,[_d639],_r881,_r882;setp.ne.b32 _p397,_r880,_r881;@_p397 bra _L281;
-ld.b64 _d641,[_d639+24];add.s64 _d640,_d641,256;st.relaxed.sys.global.u32 [_d640],_r882;mov.b64 _d831,_d639;bra.uni _L281;_L307: ld.relaxed.gpu.global.u32 _r648,[_d810];setp.eq.b32 _p296,_r648,0;
-@_p296 bra _L313;bra.uni _L314;_L313: mov.b32 _r650,1;atom.relaxed.gpu.global.or.b32 _r649,[_d810],_r650;setp.eq.b32 _p297,_r649,0;@_p297 bra _L306;bra.uni _L314;_L308: add.s32 _r653,_r101,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r653; }cvt.u16.u64 _s15,_d509;setp.eq.b16 _p299,_s14,_s15;@_p299 bra _L315;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d512,_s16;add.s64 _d513,_d509,_d512;
-and.b64 _d515,_d513,4294967295;atom.release.gpu.global.cas.b64 _d514,[_d808],_d509,_d515;bra.uni _L315;_L221: add.s32 _r1096,_r643,-1;shl.b32 _r1092,_r96,8;mov.b32 _r660,0;mov.b64 _d834,0;
-mov.b32 _r1093,_r660;_L316: .pragma "nounroll";add.s32 _r670,_r96,_r1093;add.s32 _r1093,_r1093,1;and.b32 _r671,_r670,_r1095;mul.wide.u32 _d524,_r671,64;add.s64 _d521,_d62,_d524;
-ld.b64 _d525,[_d813+232];add.s64 _d526,_d525,_d834;ld.b64 _d527,[_d526];ld.b64 _d528,[_d526+8];ld.v2.b32 {_r672,_r673},[_d526+16];ld.b32 _r674,[_d526+24];setp.eq.b32 _p311,_r674,0;
-cvt.u32.u64 _r675,_d528;{ .reg .b32 tmp; mov.b64 {tmp,_r676},_d528; }prmt.b32 _r667,_r673,0,0x123U;prmt.b32 _r668,_r676,0,0x123U;prmt.b32 _r669,_r675,0,0x123U;and.b32 _r677,_r1092,16776960;
-selp.b32 _r678,16,8,_p311;or.b32 _r679,_r678,_r677;cvt.u32.u64 _r680,_d527;{ .reg .b32 tmp; mov.b64 {tmp,_r681},_d527; }or.b32 _r682,_r1031,3;prmt.b32 _r661,_r679,0,0x123U;
-prmt.b32 _r1094,_r682,0,0x123U;selp.b32 _r662,0,-2147483648,_p311;st.global.v4.u32 [_d521],{_r661,_r1094,_r662,_r660};add.s64 _d522,_d521,16;prmt.b32 _r663,_r681,0,0x123U;
-prmt.b32 _r664,_r680,0,0x123U;prmt.b32 _r665,_r672,0,0x123U;st.global.v4.u32 [_d522],{_r663,_r664,_r665,_r660};add.s64 _d523,_d521,32;mov.b32 _r666,134217728;
-st.global.v4.u32 [_d523],{_r666,_r667,_r668,_r669};add.s32 _r1092,_r1092,256;add.s64 _d834,_d834,32;setp.ne.b32 _p312,_r1096,_r1093;@_p312 bra _L316;_L222: add.s32 _r693,_r1096,_r96;
-add.s32 _r694,_r1096,1;setp.eq.b32 _p313,_r694,_r643;selp.b32 _r695,134217728,0,_p313;and.b32 _r696,_r693,_r1095;mul.wide.u32 _d532,_r696,64;add.s64 _d529,_d62,_d532;ld.b64 _d533,[_d813+232];
-mul.wide.u32 _d534,_r1096,32;add.s64 _d535,_d533,_d534;ld.b64 _d536,[_d535];ld.b64 _d537,[_d535+8];ld.v2.b32 {_r697,_r698},[_d535+16];ld.b32 _r699,[_d535+24];setp.eq.b32 _p314,_r699,0;
-cvt.u32.u64 _r700,_d537;{ .reg .b32 tmp; mov.b64 {tmp,_r701},_d537; }prmt.b32 _r690,_r698,0,0x123U;prmt.b32 _r691,_r701,0,0x123U;prmt.b32 _r692,_r700,0,0x123U;shl.b32 _r702,_r693,8;
-and.b32 _r703,_r702,16776960;selp.b32 _r704,16,8,_p314;or.b32 _r705,_r704,_r703;cvt.u32.u64 _r706,_d536;{ .reg .b32 tmp; mov.b64 {tmp,_r707},_d536; }prmt.b32 _r683,_r705,0,0x123U;
-or.b32 _r708,_r695,-2147483648;selp.b32 _r684,_r695,_r708,_p314;mov.b32 _r685,0;st.global.v4.u32 [_d529],{_r683,_r1094,_r684,_r685};add.s64 _d530,_d529,16;prmt.b32 _r686,_r707,0,0x123U;
-prmt.b32 _r687,_r706,0,0x123U;prmt.b32 _r688,_r697,0,0x123U;st.global.v4.u32 [_d530],{_r686,_r687,_r688,_r685};add.s64 _d531,_d529,32;mov.b32 _r689,134217728;
-st.global.v4.u32 [_d531],{_r689,_r690,_r691,_r692};_L219: shr.u64 _d56,_d508,32;and.b64 _d66,_d508,4294967295;setp.eq.b64 _p315,_d66,0;and.b32 _r1032,_r104,1;@_p315 bra _L317;
-setp.ne.b32 _p316,_r1032,0;not.pred _p317,_p316;@_p317 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L317: and.b64 _d538,_d508,-4294967296;add.s64 _d67,_d538,_d61;
-or.b64 _d540,_d67,1;atom.relaxed.gpu.global.cas.b64 _d539,[_d813],_d67,_d540;setp.eq.b32 _p318,_r1032,0;@_p318 bra _L321;bra.uni _L322;_L321: fence.acq_rel.gpu;bra.uni _L323;_L319: fence.acq_rel.sys;
-bra.uni _L320;_L284: st.relaxed.gpu.global.u64 [_d646],_d647;mov.b64 _d838,_d647;_L283: cvt.u32.u64 _r883,_d838;cvt.u32.u64 _r884,_d642;sub.s32 _r885,_r883,_r884;and.b32 _r886,_r885,65535;
-min.u32 _r887,_r886,512;shr.u32 _r888,_r883,16;shr.u64 _d648,_d642,16;cvt.u32.u64 _r889,_d648;sub.s32 _r890,_r888,_r889;and.b32 _r891,_r890,65535;min.u32 _r892,_r891,8;setp.lt.u32 _p401,_r886,513;
-setp.lt.u32 _p402,_r891,9;{ .reg .b32 tmp; mov.b64 {tmp,_r893},_d838; }{ .reg .b32 tmp; mov.b64 {tmp,_r894},_d642; }sub.s32 _r895,_r893,_r894;and.b32 _r896,_r895,65535;min.u32 _r897,_r896,512;
-cvt.u64.u32 _d649,_r897;shl.b64 _d650,_d649,32;selp.b64 _d651,_d650,0,_p402;selp.b64 _d652,_d651,0,_p401;cvt.u64.u32 _d653,_r887;add.s64 _d654,_d642,_d653;and.b64 _d655,_d654,65535;
-cvt.u64.u32 _d656,_r892;add.s64 _d657,_d648,_d656;shl.b64 _d658,_d657,16;and.b64 _d659,_d658,4294901760;or.b64 _d660,_d659,_d655;add.s64 _d661,_d652,_d642;and.b64 _d662,_d661,281470681743360;
-or.b64 _d663,_d660,_d662;setp.eq.b64 _p403,_d663,_d838;selp.b64 _d664,4611686018427387904,4611967493404098560,_p403;or.b64 _d837,_d664,_d663;bra.uni _L229;_L322: fence.acq_rel.sys;_L323:
-setp.ne.b64 _p319,_d539,_d67;@_p319 bra _L320;neg.s32 _r850,_r643;and.b32 _r851,_r850,31;mov.b32 _r852,-1;shr.u32 _r853,_r852,_r851;cvt.u64.u32 _d619,_r853;cvt.u32.u64 _r854,_d56;
-and.b32 _r855,_r854,31;shl.b64 _d620,_d619,_r855;shr.u64 _d625,_d620,32;add.s32 _r856,_r102,-1;and.b32 _r857,_r856,_r96;shr.u32 _r858,_r857,5;mul.wide.u32 _d621,_r858,8;add.s64 _d617,_d63,_d621;
-and.b64 _d618,_d620,4294967295;atom.relaxed.gpu.global.xor.b64 _d616,[_d617],_d618;setp.lt.u32 _p376,_r643,2;setp.eq.b64 _p377,_d625,0;or.pred _p378,_p376,_p377;@_p378 bra _L324;add.s32 _r859,_r96,32;
-and.b32 _r860,_r856,_r859;shr.u32 _r861,_r860,5;mul.wide.u32 _d622,_r861,8;add.s64 _d624,_d63,_d622;atom.relaxed.gpu.global.xor.b64 _d623,[_d624],_d625;_L324:
-{ .reg .b32 tmp; mov.b64 {tmp,_r863},_d67; }and.b32 _r864,_r863,65535;prmt.b32 _r862,_r864,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r862;setp.eq.b64 _p379,_d65,0;@_p379 bra _L325;@_p318 bra _L326;
-bra.uni _L327;_L326: fence.acq_rel.gpu;bra.uni _L328;_L320: neg.s32 _r709,_r643;and.b32 _r710,_r709,31;mov.b32 _r711,-1;shr.u32 _r712,_r711,_r710;cvt.u64.u32 _d544,_r712;cvt.u32.u64 _r713,_d56;
-and.b32 _r714,_r713,31;shl.b64 _d68,_d544,_r714;shr.u64 _d69,_d68,32;add.s32 _r715,_r102,-1;and.b32 _r716,_r715,_r96;shr.u32 _r717,_r716,5;mul.wide.u32 _d545,_r717,8;add.s64 _d542,_d63,_d545;
-and.b64 _d543,_d68,4294967295;atom.relaxed.gpu.global.xor.b64 _d541,[_d542],_d543;setp.lt.u32 _p320,_r643,2;setp.eq.b64 _p321,_d69,0;or.pred _p322,_p320,_p321;add.s32 _r718,_r96,32;
-and.b32 _r719,_r715,_r718;shr.u32 _r720,_r719,5;mul.wide.u32 _d546,_r720,8;add.s64 _d554,_d63,_d546;mov.b32 _r1097,0;@_p322 bra _L329;atom.relaxed.gpu.global.xor.b64 _d547,[_d554],_d69;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1097},_d547; }_L329: shr.u64 _d548,_d541,32;and.b64 _d549,_d548,_d68;setp.ne.b64 _p323,_d549,0;@_p323 bra _L330;bra.uni _L331;_L330: shl.b64 _d550,_d549,32;
-not.b64 _d552,_d550;atom.relaxed.gpu.global.and.b64 _d551,[_d542],_d552;_L331: cvt.u32.u64 _r721,_d69;and.b32 _r105,_r1097,_r721;setp.eq.b32 _p324,_r105,0;@_p324 bra _L332;cvt.u64.u32 _d556,_r105;
-shl.b64 _d557,_d556,32;not.b64 _d555,_d557;atom.relaxed.gpu.global.and.b64 _d553,[_d554],_d555;bra.uni _L332;_L311: mov.b64 _d832,38654705664;_L310: ld.relaxed.gpu.global.u64 _d833,[_d808];_L333:
-.pragma "nounroll";setp.gt.u64 _p305,_d833,4294967295;@_p305 bra _L315;or.b64 _d517,_d833,_d832;atom.release.gpu.global.cas.b64 _d60,[_d808],_d833,_d517;setp.eq.b64 _p306,_d60,_d833;
-mov.b64 _d833,_d60;@_p306 bra _L315;bra.uni _L333;_L315: @_p295 bra _L314;mov.b32 _r657,0;st.relaxed.gpu.global.u32 [_d810],_r657;_L314: and.b64 _d518,_d508,4294967288;setp.eq.b64 _p307,_d518,0;
-mov.b32 _r1110,26;@_p307 bra _L334;_L332: ld.b64 _d70,[_d813+136];ld.v2.b64 {_d71,_d72},[_d813+144];ld.v4.b32 {_r106,_r107,_r108,_r722},[_d57];mov.b64 _d559,2;
-atom.release.gpu.global.or.b64 _d558,[_d813],_d559;and.b64 _d560,_d558,2;setp.ne.b64 _p325,_d560,0;mov.b32 _r1110,26;@_p325 bra _L334;and.b64 _d561,_d558,1;setp.ne.b64 _p326,_d561,0;
-not.pred _p327,_p326;@_p327 bra _L335;mov.u64 _d835,%%globaltimer;ld.relaxed.gpu.global.u64 _d562,[_d813];and.b64 _d563,_d562,1;setp.ne.b64 _p328,_d563,0;not.pred _p329,_p328;@_p329 bra _L335;
-bra.uni _L336;_L335: mov.b64 _d575,3;atom.acquire.gpu.global.xor.b64 _d574,[_d813],_d575;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d574; }cvt.u32.u64 _r725,_d574;shr.u32 _r726,_r725,3;
-sub.s32 _r110,_r109,_r726;shr.u64 _d576,_d574,2;and.b64 _d577,_d576,1;setp.ne.b64 _p340,_d577,0;setp.eq.b32 _p341,_r726,0;or.pred _p342,_p340,_p341;mov.b32 _r1103,_r110;@_p342 bra _L337;bra.uni _L338;
-_L337: setp.eq.b32 _p373,_r1103,_r110;@_p373 bra _L339;and.b32 _r130,_r108,1;setp.eq.b32 _p374,_r130,0;@_p374 bra _L340;bra.uni _L341;_L340: fence.acq_rel.gpu;bra.uni _L342;_L343:
-setp.lt.s32 _p372,_r1101,0;@_p372 bra _L338;bra.uni _L337;_L338: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r727,_r1103,_r112;shr.u32 _r728,_r727,5;mul.wide.u32 _d594,_r728,8;
-add.s64 _d579,_d70,_d594;ld.relaxed.gpu.global.u64 _d578,[_d579];add.s32 _r729,_r1103,32;and.b32 _r730,_r729,_r112;shr.u32 _r731,_r730,5;mul.wide.u32 _d595,_r731,8;add.s64 _d581,_d70,_d595;
-ld.relaxed.gpu.global.u64 _d580,[_d581];add.s32 _r732,_r1103,64;and.b32 _r733,_r732,_r112;shr.u32 _r734,_r733,5;mul.wide.u32 _d596,_r734,8;add.s64 _d583,_d70,_d596;
-ld.relaxed.gpu.global.u64 _d582,[_d583];add.s32 _r735,_r1103,96;and.b32 _r736,_r735,_r112;shr.u32 _r737,_r736,5;mul.wide.u32 _d597,_r737,8;add.s64 _d585,_d70,_d597;
-ld.relaxed.gpu.global.u64 _d584,[_d585];add.s32 _r738,_r1103,128;and.b32 _r739,_r738,_r112;shr.u32 _r740,_r739,5;mul.wide.u32 _d598,_r740,8;add.s64 _d587,_d70,_d598;
-ld.relaxed.gpu.global.u64 _d586,[_d587];add.s32 _r741,_r1103,160;and.b32 _r742,_r741,_r112;shr.u32 _r743,_r742,5;mul.wide.u32 _d599,_r743,8;add.s64 _d589,_d70,_d599;
-ld.relaxed.gpu.global.u64 _d588,[_d589];add.s32 _r744,_r1103,192;and.b32 _r745,_r744,_r112;shr.u32 _r746,_r745,5;mul.wide.u32 _d600,_r746,8;add.s64 _d591,_d70,_d600;
-ld.relaxed.gpu.global.u64 _d590,[_d591];add.s32 _r747,_r1103,224;and.b32 _r748,_r747,_r112;shr.u32 _r749,_r748,5;mul.wide.u32 _d601,_r749,8;add.s64 _d593,_d70,_d601;
-ld.relaxed.gpu.global.u64 _d592,[_d593];cvt.u32.u64 _r750,_d578;max.u32 _r120,_r106,32;and.b32 _r751,_r1103,_r120;setp.ne.b32 _p343,_r751,0;selp.b32 _r752,-1,0,_p343;xor.b32 _r753,_r750,_r752;
-and.b32 _r754,_r1103,31;shr.u32 _r755,_r753,_r754;not.b32 _r121,_r755;setp.eq.b32 _p344,_r121,0;mov.b32 _r1099,32;@_p344 bra _L344;add.s32 _r756,_r121,-1;not.b32 _r757,_r121;and.b32 _r758,_r757,_r756;
-popc.b32 _r1099,_r758;_L344: and.b32 _r119,_r1103,-32;add.s32 _r1103,_r1099,_r1103;sub.s32 _r759,_r1103,_r119;add.s32 _r760,_r759,-32;setp.lt.s32 _p345,_r760,0;@_p345 bra _L345;
-cvt.u32.u64 _r761,_d580;and.b32 _r762,_r1103,_r120;setp.ne.b32 _p346,_r762,0;selp.b32 _r763,-1,0,_p346;xor.b32 _r764,_r761,_r763;and.b32 _r765,_r1103,31;shr.u32 _r766,_r764,_r765;not.b32 _r123,_r766;
-setp.eq.b32 _p347,_r123,0;mov.b32 _r1102,32;@_p347 bra _L346;add.s32 _r767,_r123,-1;not.b32 _r768,_r123;and.b32 _r769,_r768,_r767;popc.b32 _r1102,_r769;_L346: add.s32 _r1103,_r1102,_r1103;_L345:
-sub.s32 _r770,_r1103,_r119;add.s32 _r771,_r770,-64;setp.lt.s32 _p348,_r771,0;@_p348 bra _L347;cvt.u32.u64 _r113,_d582;and.b32 _r772,_r1103,_r120;setp.ne.b32 _p349,_r772,0;selp.b32 _r773,-1,0,_p349;
-xor.b32 _r774,_r113,_r773;and.b32 _r775,_r1103,31;shr.u32 _r776,_r774,_r775;not.b32 _r124,_r776;setp.eq.b32 _p350,_r124,0;mov.b32 _r1104,32;@_p350 bra _L348;add.s32 _r777,_r124,-1;not.b32 _r778,_r124;
-and.b32 _r779,_r778,_r777;popc.b32 _r1104,_r779;_L348: add.s32 _r1103,_r1104,_r1103;_L347: sub.s32 _r780,_r1103,_r119;add.s32 _r781,_r780,-96;setp.lt.s32 _p351,_r781,0;@_p351 bra _L349;
-cvt.u32.u64 _r114,_d584;and.b32 _r782,_r1103,_r120;setp.ne.b32 _p352,_r782,0;selp.b32 _r783,-1,0,_p352;xor.b32 _r784,_r114,_r783;and.b32 _r785,_r1103,31;shr.u32 _r786,_r784,_r785;not.b32 _r125,_r786;
-setp.eq.b32 _p353,_r125,0;mov.b32 _r1105,32;@_p353 bra _L350;add.s32 _r787,_r125,-1;not.b32 _r788,_r125;and.b32 _r789,_r788,_r787;popc.b32 _r1105,_r789;_L350: add.s32 _r1103,_r1105,_r1103;_L349:
-sub.s32 _r790,_r1103,_r119;add.s32 _r791,_r790,-128;setp.lt.s32 _p354,_r791,0;@_p354 bra _L351;cvt.u32.u64 _r115,_d586;and.b32 _r792,_r1103,_r120;setp.ne.b32 _p355,_r792,0;selp.b32 _r793,-1,0,_p355;
-xor.b32 _r794,_r115,_r793;and.b32 _r795,_r1103,31;shr.u32 _r796,_r794,_r795;not.b32 _r126,_r796;setp.eq.b32 _p356,_r126,0;mov.b32 _r1106,32;@_p356 bra _L352;add.s32 _r797,_r126,-1;not.b32 _r798,_r126;
-and.b32 _r799,_r798,_r797;popc.b32 _r1106,_r799;_L352: add.s32 _r1103,_r1106,_r1103;_L351: sub.s32 _r800,_r1103,_r119;add.s32 _r801,_r800,-160;setp.lt.s32 _p357,_r801,0;@_p357 bra _L353;
-cvt.u32.u64 _r116,_d588;and.b32 _r802,_r1103,_r120;setp.ne.b32 _p358,_r802,0;selp.b32 _r803,-1,0,_p358;xor.b32 _r804,_r116,_r803;and.b32 _r805,_r1103,31;shr.u32 _r806,_r804,_r805;not.b32 _r127,_r806;
-setp.eq.b32 _p359,_r127,0;mov.b32 _r1107,32;@_p359 bra _L354;add.s32 _r807,_r127,-1;not.b32 _r808,_r127;and.b32 _r809,_r808,_r807;popc.b32 _r1107,_r809;_L354: add.s32 _r1103,_r1107,_r1103;_L353:
-sub.s32 _r810,_r1103,_r119;add.s32 _r811,_r810,-192;setp.lt.s32 _p360,_r811,0;@_p360 bra _L355;cvt.u32.u64 _r117,_d590;and.b32 _r812,_r1103,_r120;setp.ne.b32 _p361,_r812,0;selp.b32 _r813,-1,0,_p361;
-xor.b32 _r814,_r117,_r813;and.b32 _r815,_r1103,31;shr.u32 _r816,_r814,_r815;not.b32 _r128,_r816;setp.eq.b32 _p362,_r128,0;mov.b32 _r1108,32;@_p362 bra _L356;add.s32 _r817,_r128,-1;not.b32 _r818,_r128;
-and.b32 _r819,_r818,_r817;popc.b32 _r1108,_r819;_L356: add.s32 _r1103,_r1108,_r1103;_L355: sub.s32 _r820,_r1103,_r119;add.s32 _r821,_r820,-224;setp.lt.s32 _p363,_r821,0;@_p363 bra _L357;
-cvt.u32.u64 _r118,_d592;and.b32 _r822,_r1103,_r120;setp.ne.b32 _p364,_r822,0;selp.b32 _r823,-1,0,_p364;xor.b32 _r824,_r118,_r823;and.b32 _r825,_r1103,31;shr.u32 _r826,_r824,_r825;not.b32 _r129,_r826;
-setp.eq.b32 _p365,_r129,0;mov.b32 _r1109,32;@_p365 bra _L358;add.s32 _r827,_r129,-1;not.b32 _r828,_r129;and.b32 _r829,_r828,_r827;popc.b32 _r1109,_r829;_L358: add.s32 _r1103,_r1109,_r1103;_L357:
-add.s32 _r830,_r119,256;setp.ne.b32 _p366,_r1103,_r830;sub.s32 _r1101,_r1103,_r109;setp.lt.s32 _p367,_r1101,0;and.pred _p368,_p366,_p367;@_p368 bra _L359;bra.uni _L343;_L359: and.b32 _r831,_r1103,31;
-or.b32 _r832,_r831,32;mov.b64 _d605,1;shl.b64 _d604,_d605,_r832;and.b32 _r833,_r1103,_r112;shr.u32 _r834,_r833,5;mul.wide.u32 _d606,_r834,8;add.s64 _d603,_d70,_d606;
-atom.relaxed.gpu.global.or.b64 _d602,[_d603],_d604;and.b32 _r835,_r1103,_r120;setp.ne.b32 _p369,_r835,0;cvt.u32.u64 _r836,_d602;selp.b32 _r837,-1,0,_p369;xor.b32 _r838,_r836,_r837;
-shr.u32 _r839,_r838,_r831;not.b32 _r122,_r839;setp.eq.b32 _p370,_r122,0;mov.b32 _r1100,32;@_p370 bra _L360;add.s32 _r840,_r122,-1;not.b32 _r841,_r122;and.b32 _r842,_r841,_r840;popc.b32 _r1100,_r842;
-_L360: setp.eq.b32 _p371,_r1100,0;@_p371 bra _L337;add.s32 _r1103,_r1100,_r1103;sub.s32 _r1101,_r1103,_r109;bra.uni _L343;_L336: mov.b32 _r1098,0;bra.uni _L361;_L362:
-ld.relaxed.gpu.global.u64 _d569,[_d813];and.b64 _d570,_d569,1;setp.ne.b64 _p333,_d570,0;not.pred _p334,_p333;@_p334 bra _L335;_L361: .pragma "nounroll";mov.u64 _d73,%%globaltimer;
-sub.s64 _d74,_d73,_d835;ld.b64 _d564,[_d813+192];ld.b64 _d565,[_d564];shr.u64 _d566,_d565,3;setp.le.u64 _p330,_d74,_d566;@_p330 bra _L363;add.s32 _r1098,_r1098,1;setp.eq.b32 _p331,_r1098,8;
-mov.b64 _d835,_d73;@_p331 bra _L364;_L363: setp.gt.u64 _p332,_d74,32000;@_p332 bra _L365;bra.uni _L362;_L365: shr.u64 _d567,_d74,7;min.u64 _d568,_d567,4000;cvt.u32.u64 _r723,_d568;nanosleep.u32 _r723;
-bra.uni _L362;_L341: fence.acq_rel.sys;_L342: and.b32 _r844,_r1103,65535;prmt.b32 _r843,_r844,0,0x123U;st.relaxed.sys.global.u32 [_d71],_r843;setp.eq.b64 _p375,_d72,0;@_p375 bra _L339;
-@_p374 bra _L366;bra.uni _L367;_L366: fence.acq_rel.gpu;bra.uni _L368;_L367: fence.acq_rel.sys;_L368: shr.u32 _r845,_r843,8;prmt.b32 _r846,_r107,0,0x123U;shr.u32 _r847,_r846,8;cvt.u64.u32 _d608,_r847;
-shl.b64 _d609,_d608,32;cvt.u64.u32 _d610,_r845;or.b64 _d607,_d609,_d610;st.mmio.relaxed.sys.global.u64 [_d72],_d607;_L339: sub.s32 _r849,_r1103,_r110;mul.wide.u32 _d613,_r849,8;not.b64 _d614,_d613;
-mov.u32 _r848,%%lanemask_lt; shr.u32 _r848,_r848,31;cvt.u64.u32 _d615,_r848;or.b64 _d612,_d615,_d614;atom.release.gpu.global.add.u64 _d611,[_d813],_d612;bra.uni _L334;_L364:
-ld.relaxed.gpu.global.u64 _d836,[_d808];_L369: .pragma "nounroll";shr.u64 _d75,_d836,32;setp.ne.b64 _p335,_d75,0;@_p335 bra _L370;or.b64 _d571,_d836,25769803776;
-atom.release.gpu.global.cas.b64 _d76,[_d808],_d836,_d571;setp.eq.b64 _p339,_d76,_d836;mov.b32 _r1110,6;mov.b64 _d836,_d76;@_p339 bra _L371;bra.uni _L369;_L327: fence.acq_rel.sys;_L328:
-shr.u32 _r865,_r862,8;prmt.b32 _r866,_r103,0,0x123U;shr.u32 _r867,_r866,8;cvt.u64.u32 _d627,_r867;shl.b64 _d628,_d627,32;cvt.u64.u32 _d629,_r865;or.b64 _d626,_d628,_d629;
-st.mmio.relaxed.sys.global.u64 [_d65],_d626;_L325: shl.b64 _d632,_d55,3;not.b64 _d633,_d632;mov.u32 _r868,%%lanemask_lt; shr.u32 _r868,_r868,31;cvt.u64.u32 _d634,_r868;or.b64 _d631,_d634,_d633;
-atom.release.gpu.global.add.u64 _d630,[_d813],_d631;mov.b32 _r1110,26;bra.uni _L334;_L370: cvt.u32.u64 _r724,_d75;setp.gt.u64 _p336,_d836,111669149695;selp.b32 _r111,24,_r724,_p336;mov.b32 _r1110,7;
-setp.eq.b32 _p337,_r111,6;@_p337 bra _L371;setp.eq.b32 _p338,_r111,10;@_p338 bra _L371;mov.b32 _r1110,_r111;_L371: mov.b64 _d573,4;atom.relaxed.gpu.global.or.b64 _d572,[_d813],_d573;_L334:
-selp.b32 _r869,0,26,_p294;setp.eq.b32 _p380,_r1110,26;selp.b32 _r1112,_r869,_r1110,_p380;bra.uni _L218;_L231: cvt.u32.u64 _r1091,_d837;mov.pred _p501,-1;@_p506 bra _L372;bra.uni _L76;_L372:
-mov.b32 _r1014,-1;atom.relaxed.gpu.global.add.u32 _r1013,[_d77],_r1014;bra.uni _L76;_L108: ld.relaxed.gpu.global.u64 _d815,[_d808];_L373: .pragma "nounroll";shr.u64 _d22,_d815,32;
-setp.ne.b64 _p131,_d22,0;@_p131 bra _L374;or.b64 _d289,_d815,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d808],_d815,_d289;setp.eq.b64 _p135,_d23,_d815;mov.b32 _r1066,6;mov.b64 _d815,_d23;
-@_p135 bra _L375;bra.uni _L373;_L374: cvt.u32.u64 _r358,_d22;setp.gt.u64 _p132,_d815,111669149695;selp.b32 _r54,24,_r358,_p132;mov.b32 _r1066,7;setp.eq.b32 _p133,_r54,6;@_p133 bra _L375;
-setp.eq.b32 _p134,_r54,10;@_p134 bra _L375;mov.b32 _r1066,_r54;_L375: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d813],_d291;bra.uni _L78;_L211: shr.u64 _d15,_d271,32;mov.b32 _r1134,3;
-setp.eq.b32 _p470,_r1091,8;setp.ne.b32 _p487,_r1091,0;@_p470 bra _L376;@_p487 bra _L377;or.b64 _d806,_d15,4294967296;add.s64 _d805,_d813,512;st.relaxed.gpu.global.u64 [_d805],_d806;mov.b32 _r1135,0;
-bra.uni _L378;_L376: ld.relaxed.gpu.global.u64 _d796,[_d813];and.b64 _d797,_d796,4;setp.eq.b64 _p471,_d797,0;@_p471 bra _L379;bra.uni _L377;_L379: @_p501 bra _L380;
-ld.acquire.gpu.global.u64 _d798,[_d808];ld.b64 _d800,[_d813+176];add.s64 _d799,_d800,60;ld.acquire.sys.global.u32 _r1015,[_d799];prmt.b32 _r145,_r1015,0,0x123U;and.b32 _r1016,_r145,240;
-setp.ne.b32 _p472,_r1016,208;mov.pred _p511,-1;@_p472 bra _L381;add.s64 _d801,_d800,52;ld.relaxed.sys.global.u32 _r1017,[_d801];and.b32 _r1018,_r1017,-16777216;setp.eq.b32 _p511,_r1018,-268435456;
-_L381: add.s32 _r1019,_r145,65536;shr.u32 _r1020,_r1019,16;cvt.u32.u64 _r1021,_d798;sub.s32 _r1022,_r1020,_r1021;and.b32 _r1023,_r1022,65535;selp.b32 _r1024,_r1023,0,_p511;sub.s32 _r1025,_r1021,_r48;
-add.s32 _r1026,_r1025,_r1024;setp.lt.s32 _p473,_r1026,0;@_p473 bra _L377;_L380: add.s64 _d803,_d813,512;ld.relaxed.gpu.global.u64 _d802,[_d803];or.b64 _d804,_d15,4294967296;
-setp.eq.b64 _p474,_d802,_d804;selp.b32 _r1134,1,2,_p474;st.relaxed.gpu.global.u64 [_d803],_d804;_L377: setp.eq.b32 _p475,_r1134,2;mov.b32 _r1135,2;@_p475 bra _L378;add.s32 _r1027,_r1091,-6;
-and.b32 _r1028,_r1027,-5;setp.eq.b32 _p476,_r1028,0;mov.b32 _r1135,_r1134;@_p476 bra _L378;add.s64 _d807,_d813,540;mov.b32 _r1029,1;st.relaxed.gpu.global.u32 [_d807],_r1029;mov.b32 _r1135,_r1134;
-_L378: setp.eq.b32 _p477,_r1135,3;and.pred _p478,_p487,_p477;@_p478 bra _L55;max.u32 _r1053,_r1135,_r1053;not.pred _p479,_p500;and.pred _p500,_p89,_p479;bra.uni _L72;_L73:
-setp.eq.b32 _p480,_r1052,_r38;@_p480 bra _L54;add.s32 _r1052,_r1052,1;bra.uni _L70;_L57: add.s32 _r1034,_r1034,1;setp.eq.b32 _p87,_r1034,_r1;mov.b32 _r1091,_r149;@_p87 bra _L1;bra.uni _L2;_L1:
-setp.ne.b32 _p483,_r1091,26;@_p483 bra _L0;fence.acq_rel.sys;mov.b32 _r1091,26;_L0: setp.eq.b32 _p484,_r1091,26;selp.b32 _r1030,0,_r1091,_p484;mov.b32 _v0,_r1030;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<555>;.reg .b16 _s<25>;.reg .b32 _r<1147>;.reg .b64 _d<956>;mov.b64 _d114,%1;mov.b64 _d1,%2;shr.u64 _d110,_d1,59;setp.ne.b64 _p3,_d110,5;setp.ne.b64 _p4,_d110,0;
+selp.b32 _r143,11,1,_p4;selp.b32 _r1100,_r143,1,_p3;and.b64 _d111,_d1,-72057594037927936;setp.ne.b64 _p5,_d111,3170534137668829184;setp.eq.b64 _p6,_d114,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d117,_d114,16;ld.relaxed.gpu.global.v2.u64 {_d115,_d116},[_d117];shr.u64 _d118,_d116,40;cvt.u32.u64 _r144,_d118;cvt.u32.u64 _r145,_d1;
+setp.ne.b32 _p8,_r144,_r145;mov.b32 _r1100,2;@_p8 bra _L0;add.s64 _d120,_d113,137438945264;shr.u64 _d121,_d120,5;cvt.u32.u64 _r1,_d121;mov.u64 _d119,%%globaltimer;setp.eq.b32 _p9,_r1,0;
+mov.b32 _r146,26;mov.b32 _r1100,_r146;@_p9 bra _L1;mov.b64 _d109,%3;add.s64 _d2,_d112,8208;not.b64 _d122,_d109;min.u64 _d123,_d119,_d122;add.s64 _d3,_d123,_d109;mov.b32 _r1041,0;_L2:
+.pragma "nounroll";mul.wide.u32 _d129,_r1041,32;add.s64 _d4,_d2,_d129;ld.v2.b64 {_d126,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d128,_d126,16;
+ld.relaxed.gpu.global.v2.u64 {_d6,_d127},[_d128];shr.u64 _d130,_d127,40;cvt.u32.u64 _r147,_d130;cvt.u32.u64 _r148,_d5;setp.ne.b32 _p10,_r147,_r148;mov.pred _p537,-1;mov.pred _p536,_p537;@_p10 bra _L3;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d127; }and.b32 _r149,_r2,32;setp.ne.b32 _p11,_r149,0;shr.u64 _d131,_d5,48;cvt.u32.u64 _r150,_d131;and.b32 _r3,_r150,255;mov.b32 _r1043,-1;@_p11 bra _L4;
+ld.b32 _r4,[_d6+240];mov.b32 _r1043,0;mov.b32 _r1042,_r1043;bra.uni _L5;_L6: selp.b32 _r175,1,0,_p32;and.b32 _r176,_r8,31;shl.b32 _r177,_r175,_r176;or.b32 _r1043,_r177,_r11;add.s32 _r1042,_r1042,4;
+setp.le.u32 _p33,_r1042,_r3;@_p33 bra _L5;bra.uni _L4;_L5: .pragma "nounroll";setp.ne.b32 _p12,_r4,0;min.u32 _r5,_r3,_r1042;mul.wide.u32 _d148,_r5,640;add.s64 _d133,_d6,_d148;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s64 _d135,_d133,384;ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r151,_r1042,1;min.u32 _r6,_r3,_r151;mul.wide.u32 _d149,_r6,640;add.s64 _d137,_d6,_d149;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s64 _d139,_d137,384;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r152,_r1042,2;min.u32 _r7,_r3,_r152;mul.wide.u32 _d150,_r7,640;add.s64 _d141,_d6,_d150;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s64 _d143,_d141,384;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r153,_r1042,3;min.u32 _r8,_r3,_r153;mul.wide.u32 _d151,_r8,640;add.s64 _d145,_d6,_d151;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];shr.u64 _d152,_d132,32;{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d132; }
+setp.lt.u64 _p13,_d134,4294967296;cvt.u32.u64 _r155,_d134;sub.s32 _r156,_r155,_r154;setp.gt.s32 _p14,_r156,-1;and.pred _p532,_p13,_p14;or.b64 _d155,_d152,4294967296;add.s64 _d154,_d133,512;
+and.pred _p15,_p12,_p532;@_p15 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d153,[_d154];setp.eq.b64 _p532,_d153,_d155;_L8: @_p532 bra _L9;bra.uni _L10;_L9:
+st.relaxed.gpu.global.u64 [_d154],_d155;_L10: setp.eq.b32 _p16,_r4,0;shr.u64 _d156,_d136,32;{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d136; }setp.gt.u64 _p18,_d138,4294967295;cvt.u32.u64 _r161,_d138;
+sub.s32 _r162,_r161,_r160;setp.lt.s32 _p19,_r162,0;or.pred _p20,_p18,_p19;or.pred _p21,_p16,_p20;not.pred _p533,_p20;or.b64 _d159,_d156,4294967296;add.s64 _d158,_d137,512;@_p21 bra _L11;
+ld.relaxed.gpu.global.u64 _d157,[_d158];setp.eq.b64 _p533,_d157,_d159;_L11: not.pred _p22,_p533;@_p22 bra _L12;st.relaxed.gpu.global.u64 [_d158],_d159;_L12: shr.u64 _d160,_d140,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d140; }setp.gt.u64 _p23,_d142,4294967295;cvt.u32.u64 _r167,_d142;sub.s32 _r168,_r167,_r166;setp.lt.s32 _p24,_r168,0;or.pred _p25,_p23,_p24;or.pred _p26,_p16,_p25;
+not.pred _p534,_p25;or.b64 _d163,_d160,4294967296;add.s64 _d162,_d141,512;@_p26 bra _L13;ld.relaxed.gpu.global.u64 _d161,[_d162];setp.eq.b64 _p534,_d161,_d163;_L13: not.pred _p27,_p534;@_p27 bra _L14;
+st.relaxed.gpu.global.u64 [_d162],_d163;_L14: shr.u64 _d164,_d144,32;{ .reg .b32 tmp; mov.b64 {tmp,_r172},_d144; }setp.gt.u64 _p28,_d146,4294967295;cvt.u32.u64 _r173,_d146;sub.s32 _r174,_r173,_r172;
+setp.lt.s32 _p29,_r174,0;or.pred _p30,_p28,_p29;or.pred _p31,_p16,_p30;not.pred _p535,_p30;or.b64 _d167,_d164,4294967296;add.s64 _d166,_d145,512;@_p31 bra _L15;ld.relaxed.gpu.global.u64 _d165,[_d166];
+setp.eq.b64 _p535,_d165,_d167;_L15: not.pred _p17,_p532;selp.b32 _r157,1,0,_p17;and.b32 _r158,_r5,31;shl.b32 _r159,_r157,_r158;or.b32 _r9,_r159,_r1043;selp.b32 _r163,1,0,_p22;and.b32 _r164,_r6,31;
+shl.b32 _r165,_r163,_r164;or.b32 _r10,_r165,_r9;selp.b32 _r169,1,0,_p27;and.b32 _r170,_r7,31;shl.b32 _r171,_r169,_r170;or.b32 _r11,_r171,_r10;not.pred _p32,_p535;@_p32 bra _L6;
+st.relaxed.gpu.global.u64 [_d166],_d167;bra.uni _L6;_L4: setp.eq.b32 _p34,_r1043,0;mov.pred _p536,0;@_p34 bra _L3;mov.b32 _r1044,0;bra.uni _L16;_L17: fence.acq_rel.gpu;_L18: shr.u32 _r303,_r301,8;
+prmt.b32 _r304,_r14,0,0x123U;shr.u32 _r305,_r304,8;cvt.u64.u32 _d223,_r305;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r303;or.b64 _d222,_d224,_d225;st.mmio.relaxed.sys.global.u64 [_d9],_d222;_L19:
+sub.s32 _r307,_r1050,_r17;mul.wide.u32 _d228,_r307,8;not.b64 _d229,_d228;mov.u32 _r306,%%lanemask_lt; shr.u32 _r306,_r306,31;cvt.u64.u32 _d230,_r306;or.b64 _d227,_d230,_d229;
+atom.release.gpu.global.add.u64 _d226,[_d169],_d227;_L20: add.s32 _r1044,_r12,1;setp.eq.b32 _p86,_r12,_r3;mov.pred _p536,_p537;@_p86 bra _L3;_L16: .pragma "nounroll";mov.b32 _r12,_r1044;
+and.b32 _r178,_r12,31;shr.u32 _r179,_r1043,_r178;and.b32 _r180,_r179,1;setp.ne.b32 _p35,_r180,0;not.pred _p36,_p35;@_p36 bra _L20;mul.wide.u32 _d170,_r12,640;add.s64 _d169,_d6,_d170;
+ld.relaxed.gpu.global.u64 _d168,[_d169];and.b64 _d171,_d168,4294967288;setp.ne.b64 _p37,_d171,0;@_p37 bra _L21;bra.uni _L20;_L21: ld.b64 _d7,[_d169+136];ld.v2.b64 {_d8,_d9},[_d169+144];
+ld.v4.b32 {_r13,_r14,_r15,_r181},[_d169+160];mov.b64 _d173,2;atom.release.gpu.global.or.b64 _d172,[_d169],_d173;and.b64 _d174,_d172,2;setp.ne.b64 _p38,_d174,0;@_p38 bra _L20;and.b64 _d175,_d172,1;
+setp.ne.b64 _p39,_d175,0;not.pred _p40,_p39;@_p40 bra _L22;mov.u64 _d909,%%globaltimer;ld.relaxed.gpu.global.u64 _d176,[_d169];and.b64 _d177,_d176,1;setp.ne.b64 _p41,_d177,0;not.pred _p42,_p41;
+@_p42 bra _L22;bra.uni _L23;_L22: mov.b64 _d190,3;atom.acquire.gpu.global.xor.b64 _d189,[_d169],_d190;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d189; }cvt.u32.u64 _r183,_d189;shr.u32 _r184,_r183,3;
+sub.s32 _r17,_r16,_r184;shr.u64 _d191,_d189,2;and.b64 _d192,_d191,1;setp.ne.b64 _p50,_d192,0;setp.eq.b32 _p51,_r184,0;or.pred _p52,_p50,_p51;mov.b32 _r1050,_r17;@_p52 bra _L24;bra.uni _L25;_L24:
+setp.eq.b32 _p83,_r1050,_r17;@_p83 bra _L19;and.b32 _r36,_r15,1;setp.eq.b32 _p84,_r36,0;@_p84 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p81,_r1047,0;@_p81 bra _L24;
+add.s32 _r1050,_r1047,_r1050;sub.s32 _r1048,_r1050,_r16;_L30: setp.lt.s32 _p82,_r1048,0;@_p82 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r185,_r1050,_r18;
+shr.u32 _r186,_r185,5;mul.wide.u32 _d209,_r186,8;add.s64 _d194,_d7,_d209;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r187,_r1050,32;and.b32 _r188,_r187,_r18;shr.u32 _r189,_r188,5;
+mul.wide.u32 _d210,_r189,8;add.s64 _d196,_d7,_d210;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r190,_r1050,64;and.b32 _r191,_r190,_r18;shr.u32 _r192,_r191,5;mul.wide.u32 _d211,_r192,8;
+add.s64 _d198,_d7,_d211;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r193,_r1050,96;and.b32 _r194,_r193,_r18;shr.u32 _r195,_r194,5;mul.wide.u32 _d212,_r195,8;add.s64 _d200,_d7,_d212;
+ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r196,_r1050,128;and.b32 _r197,_r196,_r18;shr.u32 _r198,_r197,5;mul.wide.u32 _d213,_r198,8;add.s64 _d202,_d7,_d213;
+ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r199,_r1050,160;and.b32 _r200,_r199,_r18;shr.u32 _r201,_r200,5;mul.wide.u32 _d214,_r201,8;add.s64 _d204,_d7,_d214;
+ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r202,_r1050,192;and.b32 _r203,_r202,_r18;shr.u32 _r204,_r203,5;mul.wide.u32 _d215,_r204,8;add.s64 _d206,_d7,_d215;
+ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r205,_r1050,224;and.b32 _r206,_r205,_r18;shr.u32 _r207,_r206,5;mul.wide.u32 _d216,_r207,8;add.s64 _d208,_d7,_d216;
+ld.relaxed.gpu.global.u64 _d207,[_d208];cvt.u32.u64 _r208,_d193;max.u32 _r26,_r13,32;and.b32 _r209,_r1050,_r26;setp.ne.b32 _p53,_r209,0;selp.b32 _r210,-1,0,_p53;xor.b32 _r211,_r208,_r210;
+and.b32 _r212,_r1050,31;shr.u32 _r213,_r211,_r212;not.b32 _r27,_r213;setp.eq.b32 _p54,_r27,0;mov.b32 _r1046,32;@_p54 bra _L31;add.s32 _r214,_r27,-1;not.b32 _r215,_r27;and.b32 _r216,_r215,_r214;
+popc.b32 _r1046,_r216;_L31: and.b32 _r25,_r1050,-32;add.s32 _r1050,_r1046,_r1050;sub.s32 _r217,_r1050,_r25;add.s32 _r218,_r217,-32;setp.lt.s32 _p55,_r218,0;@_p55 bra _L32;cvt.u32.u64 _r219,_d195;
+and.b32 _r220,_r1050,_r26;setp.ne.b32 _p56,_r220,0;selp.b32 _r221,-1,0,_p56;xor.b32 _r222,_r219,_r221;and.b32 _r223,_r1050,31;shr.u32 _r224,_r222,_r223;not.b32 _r29,_r224;setp.eq.b32 _p57,_r29,0;
+mov.b32 _r1049,32;@_p57 bra _L33;add.s32 _r225,_r29,-1;not.b32 _r226,_r29;and.b32 _r227,_r226,_r225;popc.b32 _r1049,_r227;_L33: add.s32 _r1050,_r1049,_r1050;_L32: sub.s32 _r228,_r1050,_r25;
+add.s32 _r229,_r228,-64;setp.lt.s32 _p58,_r229,0;@_p58 bra _L34;cvt.u32.u64 _r19,_d197;and.b32 _r230,_r1050,_r26;setp.ne.b32 _p59,_r230,0;selp.b32 _r231,-1,0,_p59;xor.b32 _r232,_r19,_r231;
+and.b32 _r233,_r1050,31;shr.u32 _r234,_r232,_r233;not.b32 _r30,_r234;setp.eq.b32 _p60,_r30,0;mov.b32 _r1051,32;@_p60 bra _L35;add.s32 _r235,_r30,-1;not.b32 _r236,_r30;and.b32 _r237,_r236,_r235;
+popc.b32 _r1051,_r237;_L35: add.s32 _r1050,_r1051,_r1050;_L34: sub.s32 _r238,_r1050,_r25;add.s32 _r239,_r238,-96;setp.lt.s32 _p61,_r239,0;@_p61 bra _L36;cvt.u32.u64 _r20,_d199;
+and.b32 _r240,_r1050,_r26;setp.ne.b32 _p62,_r240,0;selp.b32 _r241,-1,0,_p62;xor.b32 _r242,_r20,_r241;and.b32 _r243,_r1050,31;shr.u32 _r244,_r242,_r243;not.b32 _r31,_r244;setp.eq.b32 _p63,_r31,0;
+mov.b32 _r1052,32;@_p63 bra _L37;add.s32 _r245,_r31,-1;not.b32 _r246,_r31;and.b32 _r247,_r246,_r245;popc.b32 _r1052,_r247;_L37: add.s32 _r1050,_r1052,_r1050;_L36: sub.s32 _r248,_r1050,_r25;
+add.s32 _r249,_r248,-128;setp.lt.s32 _p64,_r249,0;@_p64 bra _L38;cvt.u32.u64 _r21,_d201;and.b32 _r250,_r1050,_r26;setp.ne.b32 _p65,_r250,0;selp.b32 _r251,-1,0,_p65;xor.b32 _r252,_r21,_r251;
+and.b32 _r253,_r1050,31;shr.u32 _r254,_r252,_r253;not.b32 _r32,_r254;setp.eq.b32 _p66,_r32,0;mov.b32 _r1053,32;@_p66 bra _L39;add.s32 _r255,_r32,-1;not.b32 _r256,_r32;and.b32 _r257,_r256,_r255;
+popc.b32 _r1053,_r257;_L39: add.s32 _r1050,_r1053,_r1050;_L38: sub.s32 _r258,_r1050,_r25;add.s32 _r259,_r258,-160;setp.lt.s32 _p67,_r259,0;@_p67 bra _L40;cvt.u32.u64 _r22,_d203;
+and.b32 _r260,_r1050,_r26;setp.ne.b32 _p68,_r260,0;selp.b32 _r261,-1,0,_p68;xor.b32 _r262,_r22,_r261;and.b32 _r263,_r1050,31;shr.u32 _r264,_r262,_r263;not.b32 _r33,_r264;setp.eq.b32 _p69,_r33,0;
+mov.b32 _r1054,32;@_p69 bra _L41;add.s32 _r265,_r33,-1;not.b32 _r266,_r33;and.b32 _r267,_r266,_r265;popc.b32 _r1054,_r267;_L41: add.s32 _r1050,_r1054,_r1050;_L40: sub.s32 _r268,_r1050,_r25;
+add.s32 _r269,_r268,-192;setp.lt.s32 _p70,_r269,0;@_p70 bra _L42;cvt.u32.u64 _r23,_d205;and.b32 _r270,_r1050,_r26;setp.ne.b32 _p71,_r270,0;selp.b32 _r271,-1,0,_p71;xor.b32 _r272,_r23,_r271;
+and.b32 _r273,_r1050,31;shr.u32 _r274,_r272,_r273;not.b32 _r34,_r274;setp.eq.b32 _p72,_r34,0;mov.b32 _r1055,32;@_p72 bra _L43;add.s32 _r275,_r34,-1;not.b32 _r276,_r34;and.b32 _r277,_r276,_r275;
+popc.b32 _r1055,_r277;_L43: add.s32 _r1050,_r1055,_r1050;_L42: sub.s32 _r278,_r1050,_r25;add.s32 _r279,_r278,-224;setp.lt.s32 _p73,_r279,0;@_p73 bra _L44;cvt.u32.u64 _r24,_d207;
+and.b32 _r280,_r1050,_r26;setp.ne.b32 _p74,_r280,0;selp.b32 _r281,-1,0,_p74;xor.b32 _r282,_r24,_r281;and.b32 _r283,_r1050,31;shr.u32 _r284,_r282,_r283;not.b32 _r35,_r284;setp.eq.b32 _p75,_r35,0;
+mov.b32 _r1056,32;@_p75 bra _L45;add.s32 _r285,_r35,-1;not.b32 _r286,_r35;and.b32 _r287,_r286,_r285;popc.b32 _r1056,_r287;_L45: add.s32 _r1050,_r1056,_r1050;_L44: add.s32 _r288,_r25,256;
+setp.ne.b32 _p76,_r1050,_r288;sub.s32 _r1048,_r1050,_r16;setp.lt.s32 _p77,_r1048,0;and.pred _p78,_p76,_p77;@_p78 bra _L46;bra.uni _L30;_L46: and.b32 _r289,_r1050,31;or.b32 _r290,_r289,32;
+mov.b64 _d220,1;shl.b64 _d219,_d220,_r290;and.b32 _r291,_r1050,_r18;shr.u32 _r292,_r291,5;mul.wide.u32 _d221,_r292,8;add.s64 _d218,_d7,_d221;atom.relaxed.gpu.global.or.b64 _d217,[_d218],_d219;
+and.b32 _r293,_r1050,_r26;setp.ne.b32 _p79,_r293,0;cvt.u32.u64 _r294,_d217;selp.b32 _r295,-1,0,_p79;xor.b32 _r296,_r294,_r295;shr.u32 _r297,_r296,_r289;not.b32 _r28,_r297;setp.eq.b32 _p80,_r28,0;
+mov.b32 _r1047,32;@_p80 bra _L29;add.s32 _r298,_r28,-1;not.b32 _r299,_r28;and.b32 _r300,_r299,_r298;popc.b32 _r1047,_r300;bra.uni _L29;_L23: mov.b32 _r1045,0;bra.uni _L47;_L48:
+ld.relaxed.gpu.global.u64 _d183,[_d169];and.b64 _d184,_d183,1;setp.ne.b64 _p46,_d184,0;not.pred _p47,_p46;@_p47 bra _L22;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d909;
+ld.b64 _d178,[_d169+192];ld.b64 _d179,[_d178];shr.u64 _d180,_d179,3;setp.le.u64 _p43,_d11,_d180;@_p43 bra _L49;add.s32 _r1045,_r1045,1;setp.eq.b32 _p44,_r1045,8;mov.b64 _d909,_d10;@_p44 bra _L50;_L49:
+setp.gt.u64 _p45,_d11,32000;@_p45 bra _L51;bra.uni _L48;_L51: shr.u64 _d181,_d11,7;min.u64 _d182,_d181,4000;cvt.u32.u64 _r182,_d182;nanosleep.u32 _r182;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
+and.b32 _r302,_r1050,65535;prmt.b32 _r301,_r302,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r301;setp.eq.b64 _p85,_d9,0;@_p85 bra _L19;@_p84 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50:
+add.s64 _d185,_d169,384;ld.relaxed.gpu.global.u64 _d910,[_d185];_L52: .pragma "nounroll";setp.gt.u64 _p48,_d910,4294967295;@_p48 bra _L53;or.b64 _d186,_d910,25769803776;
+atom.release.gpu.global.cas.b64 _d12,[_d185],_d910,_d186;setp.ne.b64 _p49,_d12,_d910;mov.b64 _d910,_d12;@_p49 bra _L52;_L53: mov.b64 _d188,4;atom.relaxed.gpu.global.or.b64 _d187,[_d169],_d188;
+bra.uni _L20;_L54: setp.eq.b32 _p522,_r1060,1;selp.b32 _r1100,8,26,_p522;_L55: setp.eq.b32 _p523,_r1100,26;mov.pred _p537,0;@_p523 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";
+and.pred _p87,_p536,_p537;@_p87 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d233,_d13},[_d4];ld.relaxed.gpu.global.v2.u64 {_d231,_d232},[_d233];add.s64 _d235,_d233,16;
+ld.relaxed.gpu.global.v2.u64 {_d14,_d234},[_d235];shr.u64 _d236,_d234,40;cvt.u32.u64 _r308,_d236;cvt.u32.u64 _r309,_d13;setp.ne.b32 _p89,_r308,_r309;mov.b32 _r1100,2;@_p89 bra _L1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d234; }shr.u64 _d237,_d13,48;cvt.u32.u64 _r310,_d237;and.b32 _r38,_r310,255;and.b32 _r39,_r37,32;setp.ne.b32 _p90,_r39,0;mov.b32 _r1058,-1;@_p90 bra _L58;
+ld.b32 _r40,[_d14+240];mov.b32 _r1058,0;mov.b32 _r1057,_r1058;bra.uni _L59;_L60: selp.b32 _r335,1,0,_p111;and.b32 _r336,_r44,31;shl.b32 _r337,_r335,_r336;or.b32 _r1058,_r337,_r47;
+add.s32 _r1057,_r1057,4;setp.le.u32 _p112,_r1057,_r38;@_p112 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";setp.ne.b32 _p91,_r40,0;min.u32 _r41,_r38,_r1057;mul.wide.u32 _d254,_r41,640;
+add.s64 _d239,_d14,_d254;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s64 _d241,_d239,384;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r311,_r1057,1;min.u32 _r42,_r38,_r311;
+mul.wide.u32 _d255,_r42,640;add.s64 _d243,_d14,_d255;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s64 _d245,_d243,384;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s32 _r312,_r1057,2;
+min.u32 _r43,_r38,_r312;mul.wide.u32 _d256,_r43,640;add.s64 _d247,_d14,_d256;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s64 _d249,_d247,384;ld.relaxed.gpu.global.u64 _d248,[_d249];
+add.s32 _r313,_r1057,3;min.u32 _r44,_r38,_r313;mul.wide.u32 _d257,_r44,640;add.s64 _d251,_d14,_d257;ld.relaxed.gpu.global.u64 _d250,[_d251];add.s64 _d253,_d251,384;
+ld.relaxed.gpu.global.u64 _d252,[_d253];shr.u64 _d258,_d238,32;{ .reg .b32 tmp; mov.b64 {tmp,_r314},_d238; }setp.lt.u64 _p92,_d240,4294967296;cvt.u32.u64 _r315,_d240;sub.s32 _r316,_r315,_r314;
+setp.gt.s32 _p93,_r316,-1;and.pred _p538,_p92,_p93;or.b64 _d261,_d258,4294967296;add.s64 _d260,_d239,512;and.pred _p94,_p91,_p538;@_p94 bra _L61;bra.uni _L62;_L61:
+ld.relaxed.gpu.global.u64 _d259,[_d260];setp.eq.b64 _p538,_d259,_d261;_L62: @_p538 bra _L63;bra.uni _L64;_L63: st.relaxed.gpu.global.u64 [_d260],_d261;_L64: setp.eq.b32 _p95,_r40,0;
+shr.u64 _d262,_d242,32;{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d242; }setp.gt.u64 _p97,_d244,4294967295;cvt.u32.u64 _r321,_d244;sub.s32 _r322,_r321,_r320;setp.lt.s32 _p98,_r322,0;or.pred _p99,_p97,_p98;
+or.pred _p100,_p95,_p99;not.pred _p539,_p99;or.b64 _d265,_d262,4294967296;add.s64 _d264,_d243,512;@_p100 bra _L65;ld.relaxed.gpu.global.u64 _d263,[_d264];setp.eq.b64 _p539,_d263,_d265;_L65:
+not.pred _p101,_p539;@_p101 bra _L66;st.relaxed.gpu.global.u64 [_d264],_d265;_L66: shr.u64 _d266,_d246,32;{ .reg .b32 tmp; mov.b64 {tmp,_r326},_d246; }setp.gt.u64 _p102,_d248,4294967295;
+cvt.u32.u64 _r327,_d248;sub.s32 _r328,_r327,_r326;setp.lt.s32 _p103,_r328,0;or.pred _p104,_p102,_p103;or.pred _p105,_p95,_p104;not.pred _p540,_p104;or.b64 _d269,_d266,4294967296;
+add.s64 _d268,_d247,512;@_p105 bra _L67;ld.relaxed.gpu.global.u64 _d267,[_d268];setp.eq.b64 _p540,_d267,_d269;_L67: not.pred _p106,_p540;@_p106 bra _L68;st.relaxed.gpu.global.u64 [_d268],_d269;_L68:
+shr.u64 _d270,_d250,32;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d250; }setp.gt.u64 _p107,_d252,4294967295;cvt.u32.u64 _r333,_d252;sub.s32 _r334,_r333,_r332;setp.lt.s32 _p108,_r334,0;
+or.pred _p109,_p107,_p108;or.pred _p110,_p95,_p109;not.pred _p541,_p109;or.b64 _d273,_d270,4294967296;add.s64 _d272,_d251,512;@_p110 bra _L69;ld.relaxed.gpu.global.u64 _d271,[_d272];
+setp.eq.b64 _p541,_d271,_d273;_L69: not.pred _p96,_p538;selp.b32 _r317,1,0,_p96;and.b32 _r318,_r41,31;shl.b32 _r319,_r317,_r318;or.b32 _r45,_r319,_r1058;selp.b32 _r323,1,0,_p101;and.b32 _r324,_r42,31;
+shl.b32 _r325,_r323,_r324;or.b32 _r46,_r325,_r45;selp.b32 _r329,1,0,_p106;and.b32 _r330,_r43,31;shl.b32 _r331,_r329,_r330;or.b32 _r47,_r331,_r46;not.pred _p111,_p541;@_p111 bra _L60;
+st.relaxed.gpu.global.u64 [_d272],_d273;bra.uni _L60;_L58: mov.b32 _r1060,0;mov.b32 _r1059,_r1060;_L70: .pragma "nounroll";mov.pred _p542,0;bra.uni _L71;_L72: mov.pred _p1,_p542;mov.pred _p542,-1;
+@_p1 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";and.b32 _r338,_r1059,31;shr.u32 _r339,_r1058,_r338;and.b32 _r340,_r339,1;setp.ne.b32 _p113,_r340,0;not.pred _p114,_p113;@_p114 bra _L72;
+mul.wide.u32 _d274,_r1059,640;add.s64 _d911,_d14,_d274;@_p542 bra _L74;bra.uni _L75;_L74: add.s64 _d276,_d911,264;ld.relaxed.gpu.global.u64 _d275,[_d276];and.b64 _d911,_d275,-2;_L75: mov.pred _p543,0;
+mov.b32 _r1100,0;_L76: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d277,[_d911];{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d277; }setp.ne.b32 _p115,_r1100,0;add.s64 _d906,_d911,384;
+add.s64 _d907,_d911,208;add.s64 _d908,_d911,520;@_p115 bra _L77;ld.acquire.gpu.global.u64 _d278,[_d906];setp.lt.u64 _p116,_d278,4294967296;cvt.u32.u64 _r341,_d278;sub.s32 _r342,_r341,_r48;
+setp.gt.s32 _p117,_r342,-1;mov.b32 _r1100,0;and.pred _p118,_p116,_p117;@_p118 bra _L77;mov.u64 _d279,%%globaltimer;max.u64 _d281,_d3,_d279;ld.relaxed.gpu.global.u64 _d280,[_d911];
+cvt.u32.u64 _r343,_d280;shr.u32 _r344,_r343,3;setp.ne.b32 _p119,_r344,0;{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d280; }sub.s32 _r346,_r345,_r344;and.b32 _r347,_r346,31;setp.eq.b32 _p120,_r347,0;
+selp.b32 _r348,-31,0,_p120;selp.b32 _r349,_r348,0,_p119;add.s32 _r350,_r344,_r48;sub.s32 _r351,_r345,_r350;add.s32 _r352,_r351,_r349;setp.gt.s32 _p121,_r352,-1;mov.b32 _r1073,26;@_p121 bra _L78;
+ld.b64 _d17,[_d911+136];ld.v2.b64 {_d18,_d19},[_d911+144];ld.v4.b32 {_r49,_r50,_r51,_r353},[_d911+160];mov.b64 _d283,2;atom.release.gpu.global.or.b64 _d282,[_d911],_d283;and.b64 _d284,_d282,2;
+setp.ne.b64 _p122,_d284,0;@_p122 bra _L78;and.b64 _d285,_d282,1;setp.ne.b64 _p123,_d285,0;not.pred _p124,_p123;@_p124 bra _L79;mov.u64 _d912,%%globaltimer;ld.relaxed.gpu.global.u64 _d286,[_d911];
+and.b64 _d287,_d286,1;setp.ne.b64 _p125,_d287,0;not.pred _p126,_p125;@_p126 bra _L79;bra.uni _L80;_L79: mov.b64 _d299,3;atom.acquire.gpu.global.xor.b64 _d298,[_d911],_d299;
+{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d298; }cvt.u32.u64 _r356,_d298;shr.u32 _r357,_r356,3;sub.s32 _r53,_r52,_r357;shr.u64 _d300,_d298,2;and.b64 _d301,_d300,1;setp.ne.b64 _p137,_d301,0;
+setp.eq.b32 _p138,_r357,0;or.pred _p139,_p137,_p138;mov.b32 _r1066,_r53;@_p139 bra _L81;bra.uni _L82;_L81: setp.eq.b32 _p170,_r1066,_r53;@_p170 bra _L83;and.b32 _r73,_r51,1;setp.eq.b32 _p171,_r73,0;
+@_p171 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L87: setp.eq.b32 _p168,_r1063,0;@_p168 bra _L81;add.s32 _r1066,_r1063,_r1066;sub.s32 _r1064,_r1066,_r52;_L88:
+setp.lt.s32 _p169,_r1064,0;@_p169 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r358,_r1066,_r55;shr.u32 _r359,_r358,5;mul.wide.u32 _d318,_r359,8;
+add.s64 _d303,_d17,_d318;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r360,_r1066,32;and.b32 _r361,_r360,_r55;shr.u32 _r362,_r361,5;mul.wide.u32 _d319,_r362,8;add.s64 _d305,_d17,_d319;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r363,_r1066,64;and.b32 _r364,_r363,_r55;shr.u32 _r365,_r364,5;mul.wide.u32 _d320,_r365,8;add.s64 _d307,_d17,_d320;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r366,_r1066,96;and.b32 _r367,_r366,_r55;shr.u32 _r368,_r367,5;mul.wide.u32 _d321,_r368,8;add.s64 _d309,_d17,_d321;
+ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r369,_r1066,128;and.b32 _r370,_r369,_r55;shr.u32 _r371,_r370,5;mul.wide.u32 _d322,_r371,8;add.s64 _d311,_d17,_d322;
+ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r372,_r1066,160;and.b32 _r373,_r372,_r55;shr.u32 _r374,_r373,5;mul.wide.u32 _d323,_r374,8;add.s64 _d313,_d17,_d323;
+ld.relaxed.gpu.global.u64 _d312,[_d313];add.s32 _r375,_r1066,192;and.b32 _r376,_r375,_r55;shr.u32 _r377,_r376,5;mul.wide.u32 _d324,_r377,8;add.s64 _d315,_d17,_d324;
+ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r378,_r1066,224;and.b32 _r379,_r378,_r55;shr.u32 _r380,_r379,5;mul.wide.u32 _d325,_r380,8;add.s64 _d317,_d17,_d325;
+ld.relaxed.gpu.global.u64 _d316,[_d317];cvt.u32.u64 _r381,_d302;max.u32 _r63,_r49,32;and.b32 _r382,_r1066,_r63;setp.ne.b32 _p140,_r382,0;selp.b32 _r383,-1,0,_p140;xor.b32 _r384,_r381,_r383;
+and.b32 _r385,_r1066,31;shr.u32 _r386,_r384,_r385;not.b32 _r64,_r386;setp.eq.b32 _p141,_r64,0;mov.b32 _r1062,32;@_p141 bra _L89;add.s32 _r387,_r64,-1;not.b32 _r388,_r64;and.b32 _r389,_r388,_r387;
+popc.b32 _r1062,_r389;_L89: and.b32 _r62,_r1066,-32;add.s32 _r1066,_r1062,_r1066;sub.s32 _r390,_r1066,_r62;add.s32 _r391,_r390,-32;setp.lt.s32 _p142,_r391,0;@_p142 bra _L90;cvt.u32.u64 _r392,_d304;
+and.b32 _r393,_r1066,_r63;setp.ne.b32 _p143,_r393,0;selp.b32 _r394,-1,0,_p143;xor.b32 _r395,_r392,_r394;and.b32 _r396,_r1066,31;shr.u32 _r397,_r395,_r396;not.b32 _r66,_r397;setp.eq.b32 _p144,_r66,0;
+mov.b32 _r1065,32;@_p144 bra _L91;add.s32 _r398,_r66,-1;not.b32 _r399,_r66;and.b32 _r400,_r399,_r398;popc.b32 _r1065,_r400;_L91: add.s32 _r1066,_r1065,_r1066;_L90: sub.s32 _r401,_r1066,_r62;
+add.s32 _r402,_r401,-64;setp.lt.s32 _p145,_r402,0;@_p145 bra _L92;cvt.u32.u64 _r56,_d306;and.b32 _r403,_r1066,_r63;setp.ne.b32 _p146,_r403,0;selp.b32 _r404,-1,0,_p146;xor.b32 _r405,_r56,_r404;
+and.b32 _r406,_r1066,31;shr.u32 _r407,_r405,_r406;not.b32 _r67,_r407;setp.eq.b32 _p147,_r67,0;mov.b32 _r1067,32;@_p147 bra _L93;add.s32 _r408,_r67,-1;not.b32 _r409,_r67;and.b32 _r410,_r409,_r408;
+popc.b32 _r1067,_r410;_L93: add.s32 _r1066,_r1067,_r1066;_L92: sub.s32 _r411,_r1066,_r62;add.s32 _r412,_r411,-96;setp.lt.s32 _p148,_r412,0;@_p148 bra _L94;cvt.u32.u64 _r57,_d308;
+and.b32 _r413,_r1066,_r63;setp.ne.b32 _p149,_r413,0;selp.b32 _r414,-1,0,_p149;xor.b32 _r415,_r57,_r414;and.b32 _r416,_r1066,31;shr.u32 _r417,_r415,_r416;not.b32 _r68,_r417;setp.eq.b32 _p150,_r68,0;
+mov.b32 _r1068,32;@_p150 bra _L95;add.s32 _r418,_r68,-1;not.b32 _r419,_r68;and.b32 _r420,_r419,_r418;popc.b32 _r1068,_r420;_L95: add.s32 _r1066,_r1068,_r1066;_L94: sub.s32 _r421,_r1066,_r62;
+add.s32 _r422,_r421,-128;setp.lt.s32 _p151,_r422,0;@_p151 bra _L96;cvt.u32.u64 _r58,_d310;and.b32 _r423,_r1066,_r63;setp.ne.b32 _p152,_r423,0;selp.b32 _r424,-1,0,_p152;xor.b32 _r425,_r58,_r424;
+and.b32 _r426,_r1066,31;shr.u32 _r427,_r425,_r426;not.b32 _r69,_r427;setp.eq.b32 _p153,_r69,0;mov.b32 _r1069,32;@_p153 bra _L97;add.s32 _r428,_r69,-1;not.b32 _r429,_r69;and.b32 _r430,_r429,_r428;
+popc.b32 _r1069,_r430;_L97: add.s32 _r1066,_r1069,_r1066;_L96: sub.s32 _r431,_r1066,_r62;add.s32 _r432,_r431,-160;setp.lt.s32 _p154,_r432,0;@_p154 bra _L98;cvt.u32.u64 _r59,_d312;
+and.b32 _r433,_r1066,_r63;setp.ne.b32 _p155,_r433,0;selp.b32 _r434,-1,0,_p155;xor.b32 _r435,_r59,_r434;and.b32 _r436,_r1066,31;shr.u32 _r437,_r435,_r436;not.b32 _r70,_r437;setp.eq.b32 _p156,_r70,0;
+mov.b32 _r1070,32;@_p156 bra _L99;add.s32 _r438,_r70,-1;not.b32 _r439,_r70;and.b32 _r440,_r439,_r438;popc.b32 _r1070,_r440;_L99: add.s32 _r1066,_r1070,_r1066;_L98: sub.s32 _r441,_r1066,_r62;
+add.s32 _r442,_r441,-192;setp.lt.s32 _p157,_r442,0;@_p157 bra _L100;cvt.u32.u64 _r60,_d314;and.b32 _r443,_r1066,_r63;setp.ne.b32 _p158,_r443,0;selp.b32 _r444,-1,0,_p158;xor.b32 _r445,_r60,_r444;
+and.b32 _r446,_r1066,31;shr.u32 _r447,_r445,_r446;not.b32 _r71,_r447;setp.eq.b32 _p159,_r71,0;mov.b32 _r1071,32;@_p159 bra _L101;add.s32 _r448,_r71,-1;not.b32 _r449,_r71;and.b32 _r450,_r449,_r448;
+popc.b32 _r1071,_r450;_L101: add.s32 _r1066,_r1071,_r1066;_L100: sub.s32 _r451,_r1066,_r62;add.s32 _r452,_r451,-224;setp.lt.s32 _p160,_r452,0;@_p160 bra _L102;cvt.u32.u64 _r61,_d316;
+and.b32 _r453,_r1066,_r63;setp.ne.b32 _p161,_r453,0;selp.b32 _r454,-1,0,_p161;xor.b32 _r455,_r61,_r454;and.b32 _r456,_r1066,31;shr.u32 _r457,_r455,_r456;not.b32 _r72,_r457;setp.eq.b32 _p162,_r72,0;
+mov.b32 _r1072,32;@_p162 bra _L103;add.s32 _r458,_r72,-1;not.b32 _r459,_r72;and.b32 _r460,_r459,_r458;popc.b32 _r1072,_r460;_L103: add.s32 _r1066,_r1072,_r1066;_L102: add.s32 _r461,_r62,256;
+setp.ne.b32 _p163,_r1066,_r461;sub.s32 _r1064,_r1066,_r52;setp.lt.s32 _p164,_r1064,0;and.pred _p165,_p163,_p164;@_p165 bra _L104;bra.uni _L88;_L104: and.b32 _r462,_r1066,31;or.b32 _r463,_r462,32;
+mov.b64 _d329,1;shl.b64 _d328,_d329,_r463;and.b32 _r464,_r1066,_r55;shr.u32 _r465,_r464,5;mul.wide.u32 _d330,_r465,8;add.s64 _d327,_d17,_d330;atom.relaxed.gpu.global.or.b64 _d326,[_d327],_d328;
+and.b32 _r466,_r1066,_r63;setp.ne.b32 _p166,_r466,0;cvt.u32.u64 _r467,_d326;selp.b32 _r468,-1,0,_p166;xor.b32 _r469,_r467,_r468;shr.u32 _r470,_r469,_r462;not.b32 _r65,_r470;setp.eq.b32 _p167,_r65,0;
+mov.b32 _r1063,32;@_p167 bra _L87;add.s32 _r471,_r65,-1;not.b32 _r472,_r65;and.b32 _r473,_r472,_r471;popc.b32 _r1063,_r473;bra.uni _L87;_L80: mov.b32 _r1061,0;bra.uni _L105;_L106:
+ld.relaxed.gpu.global.u64 _d293,[_d911];and.b64 _d294,_d293,1;setp.ne.b64 _p130,_d294,0;not.pred _p131,_p130;@_p131 bra _L79;_L105: .pragma "nounroll";mov.u64 _d20,%%globaltimer;
+sub.s64 _d21,_d20,_d912;ld.b64 _d288,[_d911+192];ld.b64 _d289,[_d288];shr.u64 _d290,_d289,3;setp.le.u64 _p127,_d21,_d290;@_p127 bra _L107;add.s32 _r1061,_r1061,1;setp.eq.b32 _p128,_r1061,8;
+mov.b64 _d912,_d20;@_p128 bra _L108;_L107: setp.gt.u64 _p129,_d21,32000;@_p129 bra _L109;bra.uni _L106;_L109: shr.u64 _d291,_d21,7;min.u64 _d292,_d291,4000;cvt.u32.u64 _r354,_d292;nanosleep.u32 _r354;
+bra.uni _L106;_L85: fence.acq_rel.sys;_L86: and.b32 _r475,_r1066,65535;prmt.b32 _r474,_r475,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r474;setp.eq.b64 _p172,_d19,0;@_p172 bra _L83;@_p171 bra _L110;
+bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L111: fence.acq_rel.sys;_L112: shr.u32 _r476,_r474,8;prmt.b32 _r477,_r50,0,0x123U;shr.u32 _r478,_r477,8;cvt.u64.u32 _d332,_r478;
+shl.b64 _d333,_d332,32;cvt.u64.u32 _d334,_r476;or.b64 _d331,_d333,_d334;st.mmio.relaxed.sys.global.u64 [_d19],_d331;_L83: sub.s32 _r480,_r1066,_r53;mul.wide.u32 _d337,_r480,8;not.b64 _d338,_d337;
+mov.u32 _r479,%%lanemask_lt; shr.u32 _r479,_r479,31;cvt.u64.u32 _d339,_r479;or.b64 _d336,_d339,_d338;atom.release.gpu.global.add.u64 _d335,[_d911],_d336;_L78: sub.s64 _d16,_d281,_d279;
+ld.b64 _d24,[_d911+192];mov.b64 _d918,0;mov.b32 _r1078,1;mov.b32 _r1077,0;mov.pred _p544,0;mov.u64 _d340,%%globaltimer;bra.uni _L113;_L114: or.b64 _d917,_d923,4611686018427387904;_L115:
+setp.eq.b64 _p237,_d924,1;@_p237 bra _L113;bra.uni _L116;_L113: .pragma "nounroll";setp.ne.b32 _p173,_r1073,26;mov.b32 _r1076,_r1073;@_p173 bra _L117;ld.acquire.gpu.global.u64 _d916,[_d906];
+setp.gt.u64 _p174,_d916,4294967295;cvt.u32.u64 _r481,_d916;sub.s32 _r1074,_r481,_r48;setp.gt.s32 _p175,_r1074,-1;or.pred _p176,_p174,_p175;@_p176 bra _L118;ld.b32 _r482,[_d911+168];
+and.b32 _r74,_r482,1;setp.eq.b32 _p177,_r74,0;@_p177 bra _L119;bra.uni _L120;_L119: ld.b64 _d25,[_d911+176];add.s64 _d341,_d25,60;ld.acquire.sys.global.u32 _r486,[_d341];prmt.b32 _r75,_r486,0,0x123U;
+and.b32 _r487,_r75,240;setp.ne.b32 _p180,_r487,208;@_p180 bra _L121;add.s64 _d346,_d25,52;ld.relaxed.sys.global.u32 _r489,[_d346];ld.b64 _d26,[_d911+248];setp.eq.b64 _p182,_d26,0;@_p182 bra _L122;
+ld.acquire.sys.global.u32 _r491,[_d26];setp.ne.b32 _p183,_r491,0;mov.b64 _d914,34359738368;@_p183 bra _L123;_L122: shr.u32 _r490,_r489,24;cvt.u16.u32 _s1,_r490;add.s16 _s12,_s1,-18;
+setp.lt.u16 _p184,_s12,2;@_p184 bra _L124;mov.b64 _d914,34359738368;setp.eq.b16 _p185,_s1,240;@_p185 bra _L123;setp.ne.b16 _p186,_s1,21;@_p186 bra _L125;bra.uni _L123;_L125: mov.b64 _d914,30064771072;
+bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r483,[_d908];setp.eq.b32 _p178,_r483,0;@_p178 bra _L126;bra.uni _L127;_L126: mov.b32 _r485,1;atom.relaxed.gpu.global.or.b32 _r484,[_d908],_r485;
+setp.eq.b32 _p179,_r484,0;@_p179 bra _L119;bra.uni _L127;_L121: add.s32 _r488,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r488; }cvt.u16.u64 _s10,_d916;setp.eq.b16 _p181,_s9,_s10;@_p181 bra _L128;
+sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d342,_s11;add.s64 _d343,_d916,_d342;and.b64 _d345,_d343,4294967295;atom.release.gpu.global.cas.b64 _d344,[_d906],_d916,_d345;bra.uni _L128;_L116:
+setp.eq.b64 _p238,_d924,2;@_p238 bra _L129;ld.b64 _d33,[_d907];setp.eq.b64 _p239,_d33,0;@_p239 bra _L130;shr.u64 _d424,_d28,18;cvt.u32.u64 _r77,_d424;setp.eq.b32 _p241,_r1077,_r77;mov.pred _p240,0;
+mov.b64 _d926,0;mov.pred _p548,_p240;@_p241 bra _L131;and.b32 _r526,_r1078,1;setp.ne.b32 _p242,_r526,0;@_p242 bra _L132;or.b32 _r528,_r1078,1;atom.acquire.gpu.global.cas.b32 _r527,[_d33],_r1078,_r528;
+setp.ne.b32 _p243,_r527,_r1078;@_p243 bra _L132;ld.b64 _d429,[_d33+24];add.s64 _d425,_d429,384;st.relaxed.sys.global.u32 [_d425],_r528;add.s64 _d427,_d33,8;ld.relaxed.gpu.global.u64 _d426,[_d427];
+add.s64 _d431,_d33,16;ld.relaxed.gpu.global.u64 _d925,[_d431];ld.b64 _d428,[_d33+24];ld.acquire.sys.global.u64 _d432,[_d428];and.b64 _d430,_d426,281474976710656;setp.ne.b64 _p244,_d430,0;
+@_p244 bra _L133;setp.eq.b64 _p245,_d432,_d426;mov.pred _p547,0;mov.b64 _d926,0;@_p245 bra _L134;st.relaxed.gpu.global.u64 [_d431],_d432;mov.b64 _d925,_d432;_L133: cvt.u32.u64 _r529,_d925;
+cvt.u32.u64 _r530,_d426;sub.s32 _r531,_r529,_r530;and.b32 _r532,_r531,65535;min.u32 _r533,_r532,512;shr.u32 _r534,_r529,16;shr.u64 _d433,_d426,16;cvt.u32.u64 _r535,_d433;sub.s32 _r536,_r534,_r535;
+and.b32 _r537,_r536,65535;min.u32 _r538,_r537,8;setp.lt.u32 _p246,_r532,513;setp.lt.u32 _p247,_r537,9;{ .reg .b32 tmp; mov.b64 {tmp,_r539},_d925; }{ .reg .b32 tmp; mov.b64 {tmp,_r540},_d426; }
+sub.s32 _r541,_r539,_r540;and.b32 _r542,_r541,65535;min.u32 _r543,_r542,512;cvt.u64.u32 _d434,_r543;shl.b64 _d435,_d434,32;selp.b64 _d436,_d435,0,_p247;selp.b64 _d437,_d436,0,_p246;
+cvt.u64.u32 _d438,_r533;add.s64 _d439,_d426,_d438;and.b64 _d440,_d439,65535;cvt.u64.u32 _d441,_r538;add.s64 _d442,_d433,_d441;shl.b64 _d443,_d442,16;and.b64 _d444,_d443,4294901760;
+or.b64 _d445,_d444,_d440;add.s64 _d446,_d437,_d426;and.b64 _d447,_d446,281470681743360;or.b64 _d448,_d445,_d447;setp.eq.b64 _p248,_d448,_d925;or.b64 _d449,_d448,281474976710656;
+selp.b64 _d926,_d448,_d449,_p248;mov.pred _p547,-1;_L134: mov.pred _p548,-1;mov.b32 _r1077,_r77;@_p547 bra _L131;mov.u64 _d450,%%globaltimer;shr.u64 _d453,_d450,18;cvt.u32.u64 _r544,_d453;
+add.s64 _d451,_d33,44;st.relaxed.gpu.global.u32 [_d451],_r544;ld.relaxed.gpu.global.u32 _r545,[_d33];add.s32 _r546,_r545,1;ld.b64 _d454,[_d33+24];add.s64 _d452,_d454,384;
+st.relaxed.sys.global.u32 [_d452],_r546;st.release.gpu.global.u32 [_d33],_r546;_L132: ld.relaxed.gpu.global.u32 _r1078,[_d33];mov.b32 _r1077,_r77;mov.b64 _d926,0;mov.pred _p548,_p240;_L131:
+not.pred _p249,_p548;@_p249 bra _L130;or.b64 _d917,_d926,-9223372036854775808;bra.uni _L135;_L124: mov.b64 _d914,38654705664;_L123: ld.relaxed.gpu.global.u64 _d915,[_d906];_L136: .pragma "nounroll";
+setp.gt.u64 _p187,_d915,4294967295;@_p187 bra _L128;or.b64 _d347,_d915,_d914;atom.release.gpu.global.cas.b64 _d27,[_d906],_d915,_d347;setp.eq.b64 _p188,_d27,_d915;mov.b64 _d915,_d27;@_p188 bra _L128;
+bra.uni _L136;_L128: @_p177 bra _L127;mov.b32 _r492,0;st.relaxed.gpu.global.u32 [_d908],_r492;_L127: ld.acquire.gpu.global.u64 _d916,[_d906];cvt.u32.u64 _r493,_d916;sub.s32 _r1074,_r493,_r48;_L118:
+setp.lt.u64 _p189,_d916,4294967296;setp.lt.s32 _p190,_r1074,0;mov.b32 _r1076,26;and.pred _p191,_p189,_p190;@_p191 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r494},_d916; }
+setp.gt.u64 _p192,_d916,111669149695;selp.b32 _r76,24,_r494,_p192;mov.b32 _r1075,7;setp.eq.b32 _p193,_r76,10;@_p193 bra _L137;setp.eq.b32 _p194,_r76,6;@_p194 bra _L137;setp.ne.b32 _p195,_r76,0;
+@_p195 bra _L138;mov.b32 _r1075,26;bra.uni _L137;_L138: mov.b32 _r1075,_r76;_L137: setp.eq.b32 _p196,_r1075,26;selp.b32 _r1076,0,_r1075,_p196;_L117: setp.eq.b32 _p197,_r1076,26;@_p197 bra _L139;
+bra.uni _L140;_L139: mov.b64 _d917,6;mov.pred _p198,-1;not.pred _p199,_p544;mov.pred _p544,_p198;@_p199 bra _L141;bra.uni _L135;_L141: mov.u64 _d348,%%globaltimer;sub.s64 _d28,_d348,_d340;
+mov.pred _p544,0;min.u64 _d349,_d16,3000;setp.gt.u64 _p200,_d349,_d28;@_p200 bra _L130;setp.ge.u64 _p544,_d28,_d16;shr.u64 _d350,_d348,17;cvt.u32.u64 _r495,_d350;or.b32 _r499,_r495,1;
+add.s64 _d351,_d24,32;ld.relaxed.gpu.global.u32 _r498,[_d351];sub.s32 _r496,_r498,_r499;setp.lt.u32 _p201,_r496,3;@_p201 bra _L142;setp.ne.b32 _p202,_r498,0;@_p202 bra _L143;bra.uni _L144;_L143:
+atom.relaxed.gpu.global.cas.b32 _r497,[_d351],_r498,_r499;setp.eq.b32 _p203,_r497,_r498;@_p203 bra _L144;bra.uni _L142;_L144: ld.b64 _d29,[_d24+24];setp.eq.b64 _p204,_d29,0;mov.pred _p545,0;
+@_p204 bra _L145;ld.relaxed.sys.global.u32 _r500,[_d29];setp.ne.b32 _p545,_r500,0;_L145: setp.eq.b32 _p205,_r498,0;xor.pred _p206,_p205,_p545;not.pred _p207,_p206;@_p207 bra _L146;
+selp.b32 _r501,0,_r499,_p545;st.relaxed.gpu.global.u32 [_d351],_r501;_L146: mov.b64 _d917,10;@_p545 bra _L135;_L142: setp.eq.b64 _p208,_d918,0;@_p208 bra _L147;_L148: setp.eq.b64 _p212,_d918,0;
+mov.b64 _d924,0;mov.b64 _d917,-1;@_p212 bra _L115;add.s64 _d418,_d918,8;ld.relaxed.gpu.global.u64 _d355,[_d418];ld.b64 _d366,[_d918+24];add.s64 _d358,_d366,128;
+ld.relaxed.sys.global.v2.u64 {_d356,_d357},[_d358];add.s64 _d361,_d366,144;ld.relaxed.sys.global.v2.u64 {_d359,_d360},[_d361];add.s64 _d364,_d366,160;
+ld.relaxed.sys.global.v2.u64 {_d362,_d363},[_d364];add.s64 _d368,_d918,16;ld.relaxed.gpu.global.u64 _d919,[_d368];ld.b64 _d365,[_d918+24];ld.acquire.sys.global.u64 _d369,[_d365];
+and.b64 _d367,_d355,281474976710656;setp.ne.b64 _p213,_d367,0;@_p213 bra _L149;setp.eq.b64 _p214,_d369,_d355;mov.pred _p546,0;mov.b64 _d923,0;@_p214 bra _L150;st.relaxed.gpu.global.u64 [_d368],_d369;
+mov.b64 _d919,_d369;_L149: cvt.u32.u64 _r506,_d919;cvt.u32.u64 _r507,_d355;sub.s32 _r508,_r506,_r507;and.b32 _r509,_r508,65535;min.u32 _r510,_r509,512;shr.u32 _r511,_r506,16;shr.u64 _d370,_d355,16;
+cvt.u32.u64 _r512,_d370;sub.s32 _r513,_r511,_r512;and.b32 _r514,_r513,65535;min.u32 _r515,_r514,8;setp.lt.u32 _p215,_r509,513;setp.lt.u32 _p216,_r514,9;{ .reg .b32 tmp; mov.b64 {tmp,_r516},_d919; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d355; }sub.s32 _r518,_r516,_r517;and.b32 _r519,_r518,65535;min.u32 _r520,_r519,512;cvt.u64.u32 _d371,_r520;shl.b64 _d372,_d371,32;selp.b64 _d373,_d372,0,_p216;
+selp.b64 _d374,_d373,0,_p215;cvt.u64.u32 _d375,_r510;add.s64 _d376,_d355,_d375;and.b64 _d377,_d376,65535;cvt.u64.u32 _d378,_r515;add.s64 _d379,_d370,_d378;shl.b64 _d380,_d379,16;
+and.b64 _d381,_d380,4294901760;or.b64 _d382,_d381,_d377;add.s64 _d383,_d374,_d355;and.b64 _d384,_d383,281470681743360;or.b64 _d385,_d382,_d384;setp.eq.b64 _p217,_d385,_d919;
+or.b64 _d386,_d385,281474976710656;selp.b64 _d923,_d385,_d386,_p217;mov.pred _p546,-1;_L150: mov.b64 _d924,0;not.pred _p218,_p546;@_p218 bra _L114;xor.b64 _d387,_d356,_d357;xor.b64 _d388,_d359,_d356;
+or.b64 _d389,_d388,_d387;xor.b64 _d390,_d360,_d356;or.b64 _d391,_d389,_d390;xor.b64 _d392,_d362,_d356;or.b64 _d393,_d391,_d392;xor.b64 _d394,_d363,_d356;or.b64 _d395,_d393,_d394;
+setp.lt.s64 _p219,_d395,0;and.b64 _d396,_d356,144396663052566527;or.b64 _d397,_d355,144115188075855872;setp.ne.b64 _p220,_d396,_d397;mov.b64 _d924,2;or.pred _p221,_p220,_p219;@_p221 bra _L114;
+and.b64 _d921,_d359,9223372036854775807;and.b64 _d398,_d360,9223372036854775807;shl.b64 _d399,_d356,8;and.b64 _d400,_d399,-9223372036854775808;or.b64 _d922,_d398,_d400;shr.u64 _d30,_d356,48;
+cvt.u32.u64 _r522,_d30;and.b32 _r521,_r522,15;setp.eq.b32 _p222,_r521,4;@_p222 bra _L151;setp.ne.b32 _p223,_r521,8;@_p223 bra _L152;and.b64 _d402,_d359,7;setp.ne.b64 _p225,_d402,0;@_p225 bra _L152;
+st.global.u64 [_d921],_d922;bra.uni _L153;_L147: ld.b64 _d352,[_d24+16];setp.eq.b64 _p209,_d352,0;mov.b64 _d918,0;@_p209 bra _L148;ld.relaxed.gpu.global.u32 _r504,[_d352];and.b32 _r502,_r504,1;
+setp.ne.b32 _p210,_r502,0;@_p210 bra _L148;or.b32 _r505,_r504,1;atom.acquire.gpu.global.cas.b32 _r503,[_d352],_r504,_r505;setp.ne.b32 _p211,_r503,_r504;@_p211 bra _L148;ld.b64 _d354,[_d352+24];
+add.s64 _d353,_d354,384;st.relaxed.sys.global.u32 [_d353],_r505;mov.b64 _d918,_d352;bra.uni _L148;_L130: setp.gt.u64 _p250,_d28,32000;@_p250 bra _L154;bra.uni _L113;_L154: shr.u64 _d455,_d28,7;
+min.u64 _d456,_d455,4000;cvt.u32.u64 _r547,_d456;nanosleep.u32 _r547;bra.uni _L113;_L151: and.b64 _d401,_d359,3;setp.eq.b64 _p224,_d401,0;@_p224 bra _L155;_L152: and.b64 _d920,_d30,15;
+setp.eq.b64 _p226,_d920,0;@_p226 bra _L153;_L156: .pragma "nounroll";cvt.u32.u64 _r524,_d922;st.global.u8 [_d921],_r524;add.s64 _d921,_d921,1;shr.u64 _d922,_d922,8;add.s64 _d920,_d920,-1;
+setp.ne.b64 _p227,_d920,0;@_p227 bra _L156;bra.uni _L153;_L140: cvt.u64.u32 _d917,_r1076;_L135: setp.eq.b64 _p251,_d918,0;@_p251 bra _L129;mov.u64 _d457,%%globaltimer;shr.u64 _d460,_d457,18;
+cvt.u32.u64 _r548,_d460;add.s64 _d458,_d918,44;st.relaxed.gpu.global.u32 [_d458],_r548;ld.relaxed.gpu.global.u32 _r549,[_d918];add.s32 _r550,_r549,1;ld.b64 _d461,[_d918+24];add.s64 _d459,_d461,384;
+st.relaxed.sys.global.u32 [_d459],_r550;st.release.gpu.global.u32 [_d918],_r550;_L129: setp.gt.u64 _p252,_d917,4611686018427387903;cvt.u32.u64 _r1040,_d917;@_p252 bra _L157;bra.uni _L158;_L157:
+and.b64 _d464,_d917,4611686018427387904;setp.eq.b64 _p253,_d464,0;add.s64 _d465,_d24,16;selp.b64 _d466,_d907,_d465,_p253;ld.b64 _d550,[_d466];add.s64 _d463,_d550,8;
+ld.relaxed.gpu.global.u64 _d462,[_d463];shr.u32 _r551,_r1040,16;shr.u64 _d467,_d462,16;cvt.u32.u64 _r78,_d467;sub.s32 _r552,_r551,_r78;and.b32 _r79,_r552,65535;setp.eq.b32 _p254,_r79,0;
+@_p254 bra _L159;mov.b32 _r1079,0;bra.uni _L160;_L161: add.s32 _r1079,_r1079,1;setp.ne.b32 _p272,_r1079,_r79;@_p272 bra _L160;bra.uni _L159;_L160: .pragma "nounroll";ld.b32 _r561,[_d550+4];
+and.b32 _r562,_r78,65535;add.s32 _r563,_r1079,_r562;add.s32 _r564,_r561,2147483647;and.b32 _r565,_r564,_r563;add.s32 _r566,_r565,_r561;ld.b64 _d470,[_d550+32];mul.wide.u32 _d471,_r566,32;
+add.s64 _d468,_d470,_d471;ld.global.v4.u32 {_r553,_r554,_r555,_r556},[_d468];add.s64 _d469,_d468,16;ld.global.v4.u32 {_r557,_r558,_r559,_r560},[_d469];cvt.u64.u32 _d472,_r554;shl.b64 _d35,_d472,32;
+cvt.u64.u32 _d36,_r553;or.b64 _d37,_d35,_d36;cvt.u64.u32 _d473,_r556;shl.b64 _d38,_d473,32;cvt.u64.u32 _d39,_r555;or.b64 _d40,_d38,_d39;neg.s32 _r567,_r553;and.b32 _r568,_r567,15;
+min.u32 _r80,_r557,_r568;sub.s32 _r81,_r557,_r80;and.b32 _r1083,_r81,-16;or.b32 _r569,_r553,_r555;or.b32 _r82,_r569,_r557;and.b32 _r570,_r82,7;setp.ne.b32 _p255,_r570,0;@_p255 bra _L162;bra.uni _L163;
+_L162: and.b32 _r571,_r82,3;setp.eq.b32 _p256,_r571,0;setp.eq.b32 _p530,_r557,_r1083;@_p256 bra _L164;@_p530 bra _L165;sub.s32 _r84,_r557,_r1083;mov.b32 _r1081,0;_L166: .pragma "nounroll";
+setp.lt.u32 _p257,_r1081,_r80;selp.b32 _r573,0,_r1083,_p257;add.s32 _r574,_r573,_r1081;cvt.u64.u32 _d476,_r574;add.s64 _d475,_d37,_d476;add.s64 _d474,_d40,_d476;ld.global.u8 _r572,[_d474];
+st.global.u8 [_d475],_r572;add.s32 _r1081,_r1081,1;setp.eq.b32 _p258,_r84,_r1081;@_p258 bra _L165;bra.uni _L166;_L163: setp.eq.b32 _p261,_r557,_r1083;@_p261 bra _L165;sub.s32 _r83,_r557,_r1083;
+mov.b32 _r1080,0;_L167: .pragma "nounroll";setp.lt.u32 _p262,_r1080,_r80;selp.b32 _r578,0,_r1083,_p262;add.s32 _r579,_r578,_r1080;cvt.u64.u32 _d483,_r579;add.s64 _d482,_d37,_d483;
+add.s64 _d481,_d40,_d483;ld.global.u64 _d480,[_d481];st.global.u64 [_d482],_d480;add.s32 _r1080,_r1080,8;setp.lt.u32 _p263,_r1080,_r83;@_p263 bra _L167;bra.uni _L165;_L164: @_p530 bra _L165;
+sub.s32 _r85,_r557,_r1083;mov.b32 _r1082,0;_L168: .pragma "nounroll";setp.lt.u32 _p259,_r1082,_r80;selp.b32 _r576,0,_r1083,_p259;add.s32 _r577,_r576,_r1082;cvt.u64.u32 _d479,_r577;
+add.s64 _d478,_d37,_d479;add.s64 _d477,_d40,_d479;ld.global.u32 _r575,[_d477];st.global.u32 [_d478],_r575;add.s32 _r1082,_r1082,4;setp.lt.u32 _p260,_r1082,_r85;@_p260 bra _L168;_L165:
+setp.lt.s32 _p264,_r81,16;@_p264 bra _L161;cvt.u64.u32 _d927,_r80;add.s64 _d41,_d35,_d36;add.s64 _d42,_d38,_d39;bra.uni _L169;_L170: add.s32 _r1083,_r1083,-64;add.s64 _d927,_d927,64;
+setp.gt.s32 _p271,_r1083,0;@_p271 bra _L169;bra.uni _L161;_L169: .pragma "nounroll";add.s64 _d484,_d42,_d927;ld.global.v4.u32 {_r580,_r581,_r582,_r583},[_d484];setp.gt.s32 _p265,_r1083,16;
+mov.b32 _r1088,0;mov.b32 _r1084,_r1088;mov.b32 _r1085,_r1088;mov.b32 _r1086,_r1088;mov.b32 _r1087,_r1088;@_p265 bra _L171;bra.uni _L172;_L171: add.s64 _d485,_d484,16;
+ld.global.v4.u32 {_r1087,_r1086,_r1085,_r1084},[_d485];_L172: setp.lt.s32 _p266,_r1083,33;mov.b32 _r1089,_r1088;mov.b32 _r1090,_r1088;mov.b32 _r1091,_r1088;@_p266 bra _L173;add.s64 _d486,_d484,32;
+ld.global.v4.u32 {_r1091,_r1090,_r1089,_r1088},[_d486];_L173: setp.lt.s32 _p267,_r1083,49;mov.b32 _r1092,0;mov.b32 _r1093,_r1092;mov.b32 _r1094,_r1092;mov.b32 _r1095,_r1092;@_p267 bra _L174;
+add.s64 _d487,_d484,48;ld.global.v4.u32 {_r1095,_r1094,_r1093,_r1092},[_d487];_L174: add.s64 _d43,_d41,_d927;st.global.v4.u32 [_d43],{_r580,_r581,_r582,_r583};add.s32 _r584,_r1083,-16;
+setp.gt.s32 _p268,_r584,0;@_p268 bra _L175;bra.uni _L176;_L175: add.s64 _d488,_d43,16;st.global.v4.u32 [_d488],{_r1087,_r1086,_r1085,_r1084};_L176: add.s32 _r585,_r1083,-32;setp.lt.s32 _p269,_r585,1;
+@_p269 bra _L177;add.s64 _d489,_d43,32;st.global.v4.u32 [_d489],{_r1091,_r1090,_r1089,_r1088};_L177: add.s32 _r586,_r1083,-48;setp.lt.s32 _p270,_r586,1;@_p270 bra _L170;add.s64 _d490,_d43,48;
+st.global.v4.u32 [_d490],{_r1095,_r1094,_r1093,_r1092};bra.uni _L170;_L159: and.b64 _d34,_d917,4611686018427387903;mov.b32 _r587,0;mov.b64 _d491,0;mov.b64 _d929,_d491;mov.b64 _d46,_d491;
+mov.b64 _d928,_d491;mov.b64 _d930,_d491;mov.b32 _r1096,_r587;bra.uni _L178;_L179: st.global.u64 [_d45],_d44;_L180: add.s32 _r1096,_r1096,1;setp.lt.u32 _p282,_r1096,_r87;@_p282 bra _L178;bra.uni _L181;
+_L178: .pragma "nounroll";cvt.u32.u64 _r86,_d462;sub.s32 _r588,_r1040,_r86;and.b32 _r87,_r588,65535;setp.ge.u32 _p273,_r1096,_r87;mov.b64 _d44,_d491;mov.b64 _d45,_d491;mov.b32 _r1097,_r587;
+@_p273 bra _L182;and.b32 _r596,_r86,65535;add.s32 _r597,_r1096,_r596;ld.b32 _r598,[_d550+4];add.s32 _r599,_r598,2147483647;and.b32 _r600,_r599,_r597;ld.b64 _d494,[_d550+32];
+mul.wide.u32 _d495,_r600,32;add.s64 _d492,_d494,_d495;ld.global.v4.u32 {_r589,_r590,_r591,_r592},[_d492];add.s64 _d493,_d492,16;ld.global.v4.u32 {_r1097,_r593,_r594,_r595},[_d493];
+cvt.u64.u32 _d496,_r590;shl.b64 _d497,_d496,32;cvt.u64.u32 _d498,_r589;or.b64 _d45,_d497,_d498;cvt.u64.u32 _d499,_r592;shl.b64 _d500,_d499,32;cvt.u64.u32 _d501,_r591;or.b64 _d44,_d500,_d501;_L182:
+setp.ne.b32 _p274,_r1096,0;@_p274 bra _L183;{ .reg .b32 tmp; mov.b64 {tmp,_r601},_d917; }{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d462; }sub.s32 _r602,_r601,_r88;cvt.u16.u32 _s14,_r602;
+setp.eq.b16 _p275,_s14,0;@_p275 bra _L183;ld.b32 _r611,[_d550+4];shl.b32 _r612,_r611,1;add.s32 _r613,_r611,-1;and.b32 _r614,_r88,_r613;and.b32 _r615,_r614,65535;add.s32 _r616,_r615,_r612;
+ld.b64 _d504,[_d550+32];mul.wide.u32 _d505,_r616,32;add.s64 _d502,_d504,_d505;ld.global.v4.u32 {_r603,_r604,_r605,_r606},[_d502];add.s64 _d503,_d502,16;
+ld.global.v4.u32 {_r607,_r608,_r609,_r610},[_d503];cvt.u64.u32 _d506,_r604;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r603;or.b64 _d929,_d507,_d508;cvt.u64.u32 _d509,_r606;shl.b64 _d510,_d509,32;
+cvt.u64.u32 _d511,_r605;or.b64 _d46,_d510,_d511;cvt.u64.u32 _d512,_r608;shl.b64 _d513,_d512,32;cvt.u64.u32 _d514,_r607;or.b64 _d928,_d513,_d514;cvt.u64.u32 _d515,_r610;shl.b64 _d516,_d515,32;
+cvt.u64.u32 _d517,_r609;or.b64 _d930,_d516,_d517;_L183: setp.eq.b32 _p276,_r1097,4;@_p276 bra _L184;setp.ne.b32 _p277,_r1097,8;@_p277 bra _L185;and.b64 _d519,_d45,7;setp.ne.b64 _p279,_d519,0;
+@_p279 bra _L185;bra.uni _L179;_L184: and.b64 _d518,_d45,3;setp.eq.b64 _p278,_d518,0;@_p278 bra _L186;_L185: setp.eq.b32 _p280,_r1097,0;@_p280 bra _L180;cvt.u64.u32 _d931,_r1097;_L187:
+.pragma "nounroll";cvt.u32.u64 _r618,_d44;st.global.u8 [_d45],_r618;add.s64 _d45,_d45,1;shr.u64 _d44,_d44,8;add.s64 _d931,_d931,-1;setp.ne.b64 _p281,_d931,0;@_p281 bra _L187;bra.uni _L180;_L186:
+cvt.u32.u64 _r617,_d44;st.global.u32 [_d45],_r617;bra.uni _L180;_L181: { .reg .b32 tmp; mov.b64 {tmp,_r619},_d917; }{ .reg .b32 tmp; mov.b64 {tmp,_r620},_d462; }sub.s32 _r621,_r619,_r620;
+and.b32 _r89,_r621,65535;setp.eq.b32 _p283,_r89,0;@_p283 bra _L188;and.b64 _d521,_d930,4;setp.eq.b64 _p286,_d521,0;@_p286 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L190:
+fence.acq_rel.sys;_L191: and.b64 _d520,_d930,3;setp.eq.b64 _p284,_d520,1;selp.b16 _s15,1,2,_p284;setp.eq.b64 _p285,_d520,0;selp.b16 _s3,0,_s15,_p285;and.b64 _d48,_d929,-2;and.b64 _d522,_d929,1;
+setp.ne.b64 _p287,_d522,0;not.pred _p288,_p287;setp.eq.b16 _p531,_s3,0;@_p288 bra _L192;bra.uni _L193;_L192: @_p531 bra _L194;setp.eq.b16 _p290,_s3,1;@_p290 bra _L195;bra.uni _L196;_L195:
+atom.relaxed.sys.global.add.u64 _d932,[_d48],_d46;bra.uni _L197;_L193: @_p531 bra _L198;setp.eq.b16 _p289,_s3,1;@_p289 bra _L199;bra.uni _L200;_L199: atom.relaxed.gpu.global.add.u64 _d932,[_d48],_d46;
+bra.uni _L197;_L155: cvt.u32.u64 _r523,_d360;st.global.u32 [_d921],_r523;_L153: and.b64 _d408,_d356,18014398509481984;setp.ne.b64 _p230,_d408,0;@_p230 bra _L201;fence.acq_rel.gpu;bra.uni _L202;_L201:
+fence.acq_rel.sys;_L202: and.b64 _d403,_d363,9223372036854775807;shl.b64 _d404,_d356,7;and.b64 _d405,_d404,-9223372036854775808;or.b64 _d31,_d403,_d405;shr.u64 _d406,_d356,52;and.b64 _d407,_d406,3;
+setp.eq.b64 _p228,_d407,1;selp.b16 _s13,1,2,_p228;setp.eq.b64 _p229,_d407,0;selp.b16 _s2,0,_s13,_p229;and.b64 _d32,_d362,9223372036854775806;and.b64 _d409,_d362,1;setp.ne.b64 _p231,_d409,0;
+@_p231 bra _L203;setp.eq.b16 _p234,_s2,0;@_p234 bra _L204;setp.eq.b16 _p235,_s2,1;@_p235 bra _L205;bra.uni _L206;_L205: atom.relaxed.sys.global.add.u64 _d415,[_d32],_d31;bra.uni _L207;_L203:
+setp.eq.b16 _p232,_s2,2;@_p232 bra _L208;setp.eq.b16 _p233,_s2,1;@_p233 bra _L209;bra.uni _L210;_L209: atom.relaxed.gpu.global.add.u64 _d412,[_d32],_d31;bra.uni _L207;_L204:
+st.relaxed.sys.global.u64 [_d32],_d31;bra.uni _L207;_L208: mov.b64 _d411,0;atom.relaxed.gpu.global.cas.b64 _d410,[_d32],_d411,_d31;bra.uni _L207;_L206: mov.b64 _d414,0;
+atom.relaxed.sys.global.cas.b64 _d413,[_d32],_d414,_d31;bra.uni _L207;_L210: st.relaxed.sys.global.u64 [_d32],_d31;_L207: and.b64 _d422,_d357,9223372036854775807;mov.u64 _d416,%%globaltimer;
+shr.u64 _d419,_d416,18;cvt.u32.u64 _r525,_d419;add.s64 _d417,_d918,40;st.relaxed.gpu.global.u32 [_d417],_r525;st.relaxed.gpu.global.u64 [_d418],_d422;and.b64 _d420,_d357,281474976710656;
+setp.ne.b64 _p236,_d420,0;mov.b64 _d924,1;mov.b64 _d923,0;@_p236 bra _L114;fence.acq_rel.sys;ld.b64 _d423,[_d918+24];add.s64 _d421,_d423,256;st.relaxed.sys.global.u64 [_d421],_d422;mov.b64 _d923,0;
+bra.uni _L114;_L194: st.relaxed.sys.global.u64 [_d48],_d46;mov.b64 _d932,0;bra.uni _L197;_L198: st.relaxed.sys.global.u64 [_d48],_d46;mov.b64 _d932,0;bra.uni _L197;_L196:
+atom.relaxed.sys.global.cas.b64 _d932,[_d48],_d928,_d46;bra.uni _L197;_L200: atom.relaxed.gpu.global.cas.b64 _d932,[_d48],_d928,_d46;_L197: and.b64 _d523,_d930,-8;setp.eq.b64 _p291,_d523,0;
+@_p291 bra _L211;st.relaxed.sys.global.u64 [_d523],_d932;_L211: setp.eq.b32 _p292,_r89,1;@_p292 bra _L188;bra.uni _L212;_L188: mov.u64 _d542,%%globaltimer;shr.u64 _d544,_d542,18;
+cvt.u32.u64 _r637,_d544;add.s64 _d543,_d550,40;st.relaxed.gpu.global.u32 [_d543],_r637;st.relaxed.gpu.global.u64 [_d463],_d34;and.b64 _d545,_d917,281474976710656;setp.eq.b64 _p303,_d545,0;
+@_p303 bra _L213;bra.uni _L214;_L213: fence.acq_rel.sys;ld.b64 _d547,[_d550+24];add.s64 _d546,_d547,256;st.relaxed.sys.global.u64 [_d546],_d34;_L214: mov.u64 _d548,%%globaltimer;
+shr.u64 _d552,_d548,18;cvt.u32.u64 _r638,_d552;add.s64 _d549,_d550,44;st.relaxed.gpu.global.u32 [_d549],_r638;ld.relaxed.gpu.global.u32 _r639,[_d550];add.s32 _r640,_r639,1;ld.b64 _d553,[_d550+24];
+add.s64 _d551,_d553,384;st.relaxed.sys.global.u32 [_d551],_r640;st.release.gpu.global.u32 [_d550],_r640;and.b64 _d554,_d917,-9223090561878065152;setp.eq.b64 _p304,_d554,-9223090561878065152;
+selp.b32 _r1078,_r640,1,_p304;mov.b64 _d918,0;mov.b32 _r1077,0;bra.uni _L113;_L212: shr.u64 _d47,_d462,32;sub.s32 _r1099,1,_r89;cvt.u32.u64 _r622,_d47;and.b32 _r623,_r622,65535;add.s32 _r1098,_r623,1;
+bra.uni _L215;_L216: add.s32 _r1099,_r1099,1;setp.eq.b32 _p302,_r1099,0;add.s32 _r1098,_r1098,1;@_p302 bra _L188;_L215: .pragma "nounroll";ld.b32 _r632,[_d550+4];shl.b32 _r633,_r632,1;
+add.s32 _r634,_r632,2147483647;and.b32 _r635,_r634,_r1098;add.s32 _r636,_r635,_r633;ld.b64 _d526,[_d550+32];mul.wide.u32 _d527,_r636,32;add.s64 _d524,_d526,_d527;
+ld.global.v4.u32 {_r624,_r625,_r626,_r627},[_d524];add.s64 _d525,_d524,16;ld.global.v4.u32 {_r628,_r629,_r630,_r631},[_d525];cvt.u64.u32 _d54,_r630;and.b64 _d537,_d54,4;setp.eq.b64 _p295,_d537,0;
+@_p295 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: cvt.u64.u32 _d528,_r625;shl.b64 _d49,_d528,32;cvt.u64.u32 _d50,_r624;cvt.u64.u32 _d529,_r627;
+shl.b64 _d530,_d529,32;cvt.u64.u32 _d531,_r626;or.b64 _d51,_d530,_d531;cvt.u64.u32 _d532,_r629;shl.b64 _d533,_d532,32;cvt.u64.u32 _d534,_r628;or.b64 _d52,_d533,_d534;cvt.u64.u32 _d535,_r631;
+shl.b64 _d53,_d535,32;and.b64 _d536,_d54,3;setp.eq.b64 _p293,_d536,1;selp.b16 _s16,1,2,_p293;setp.eq.b64 _p294,_d536,0;selp.b16 _s4,0,_s16,_p294;and.b64 _d538,_d50,4294967294;or.b64 _d55,_d49,_d538;
+and.b64 _d539,_d50,1;setp.ne.b64 _p296,_d539,0;@_p296 bra _L220;setp.eq.b16 _p299,_s4,2;@_p299 bra _L221;setp.eq.b16 _p300,_s4,1;@_p300 bra _L222;bra.uni _L223;_L222:
+atom.relaxed.sys.global.add.u64 _d933,[_d55],_d51;bra.uni _L224;_L220: setp.eq.b16 _p297,_s4,2;@_p297 bra _L225;setp.eq.b16 _p298,_s4,1;@_p298 bra _L226;bra.uni _L227;_L226:
+atom.relaxed.gpu.global.add.u64 _d933,[_d55],_d51;bra.uni _L224;_L221: atom.relaxed.sys.global.cas.b64 _d933,[_d55],_d52,_d51;bra.uni _L224;_L225:
+atom.relaxed.gpu.global.cas.b64 _d933,[_d55],_d52,_d51;bra.uni _L224;_L223: st.relaxed.sys.global.u64 [_d55],_d51;mov.b64 _d933,0;bra.uni _L224;_L227: st.relaxed.sys.global.u64 [_d55],_d51;
+mov.b64 _d933,0;_L224: and.b64 _d540,_d54,4294967288;or.b64 _d541,_d53,_d540;setp.eq.b64 _p301,_d541,0;@_p301 bra _L216;st.relaxed.sys.global.u64 [_d541],_d933;bra.uni _L216;_L158:
+setp.gt.u64 _p305,_d917,25;selp.b32 _r1100,24,_r1040,_p305;_L77: setp.ne.b32 _p306,_r1100,0;or.pred _p307,_p543,_p306;@_p307 bra _L228;ld.b32 _r641,[_d911+240];setp.eq.b32 _p308,_r641,0;
+mov.pred _p543,0;mov.b32 _r1100,0;@_p308 bra _L228;mov.u64 _d555,%%globaltimer;max.u64 _d558,_d3,_d555;sub.s64 _d56,_d558,_d555;ld.relaxed.gpu.global.u64 _d556,[_d911];
+{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d556; }ld.b64 _d57,[_d911+192];mov.b64 _d940,0;mov.b32 _r1123,1;mov.b32 _r1122,0;mov.pred _p549,0;mov.u64 _d557,%%globaltimer;mov.pred _p2,_p549;bra.uni _L229;
+_L230: or.b64 _d939,_d945,4611686018427387904;_L231: setp.eq.b64 _p443,_d946,1;@_p443 bra _L229;bra.uni _L232;_L229: .pragma "nounroll";add.s64 _d559,_d911,528;ld.relaxed.gpu.global.u32 _r642,[_d559];
+ld.b32 _d58,[_d911+240];ld.relaxed.gpu.global.u64 _d560,[_d911];ld.acquire.gpu.global.u64 _d561,[_d906];shr.u64 _d562,_d561,32;setp.ne.b64 _p309,_d562,0;@_p309 bra _L233;sub.s32 _r643,_r642,_r90;
+{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d560; }sub.s32 _r644,_r92,_r90;setp.gt.u32 _p310,_r643,_r644;@_p310 bra _L234;bra.uni _L233;_L234: cvt.u32.u64 _r645,_d58;add.s32 _r94,_r645,_r92;
+cvt.u32.u64 _r646,_d561;add.s64 _d60,_d911,160;ld.b32 _r647,[_d911+160];sub.s32 _r648,_r646,_r94;add.s32 _r95,_r648,_r647;setp.gt.s32 _p316,_r95,-1;@_p316 bra _L235;bra.uni _L236;_L235:
+mul.lo.s64 _d64,_d58,4294967304;add.s64 _d572,_d64,_d560;atom.relaxed.gpu.global.cas.b64 _d571,[_d911],_d560,_d572;setp.ne.b64 _p330,_d571,_d560;mov.b32 _r1121,26;@_p330 bra _L237;
+st.relaxed.gpu.global.u32 [_d559],_r94;ld.v2.b64 {_d65,_d66},[_d911+128];ld.v2.b64 {_d67,_d68},[_d911+144];ld.v4.b32 {_r98,_r99,_r100,_r660},[_d60];setp.eq.b32 _p331,_r645,0;@_p331 bra _L238;
+add.s32 _r1104,_r98,-1;setp.eq.b32 _p332,_r645,1;shl.b32 _r1039,_r99,8;@_p332 bra _L239;bra.uni _L240;_L239: or.b32 _r661,_r1039,3;prmt.b32 _r1103,_r661,0,0x123U;mov.b32 _r1105,0;bra.uni _L241;_L233:
+{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d561; }setp.gt.u64 _p311,_d561,111669149695;selp.b32 _r93,24,_r91,_p311;setp.eq.b32 _p312,_r93,0;@_p312 bra _L242;mov.b32 _r1120,7;setp.eq.b32 _p313,_r93,6;
+@_p313 bra _L243;setp.eq.b32 _p314,_r93,10;@_p314 bra _L243;mov.b32 _r1120,_r93;bra.uni _L243;_L242: mov.b32 _r1120,26;_L243: setp.eq.b32 _p315,_r1120,26;selp.b32 _r1121,0,_r1120,_p315;_L237:
+setp.eq.b32 _p403,_r1121,26;setp.ne.b32 _p404,_r1121,26;or.pred _p405,_p404,_p2;or.pred _p2,_p403,_p2;add.s64 _d80,_d911,532;@_p405 bra _L244;mov.b32 _r874,1;
+atom.relaxed.gpu.global.add.u32 _r873,[_d80],_r874;mov.pred _p2,-1;_L244: @_p403 bra _L245;bra.uni _L246;_L245: mov.b64 _d939,6;mov.pred _p406,-1;not.pred _p407,_p549;mov.pred _p549,_p406;
+@_p407 bra _L247;bra.uni _L248;_L247: mov.u64 _d687,%%globaltimer;sub.s64 _d81,_d687,_d557;mov.pred _p549,0;min.u64 _d688,_d56,3000;setp.gt.u64 _p408,_d688,_d81;@_p408 bra _L249;
+setp.ge.u64 _p549,_d81,_d56;shr.u64 _d689,_d687,17;cvt.u32.u64 _r875,_d689;or.b32 _r879,_r875,1;add.s64 _d690,_d57,32;ld.relaxed.gpu.global.u32 _r878,[_d690];sub.s32 _r876,_r878,_r879;
+setp.lt.u32 _p409,_r876,3;@_p409 bra _L250;setp.ne.b32 _p410,_r878,0;@_p410 bra _L251;bra.uni _L252;_L251: atom.relaxed.gpu.global.cas.b32 _r877,[_d690],_r878,_r879;setp.eq.b32 _p411,_r877,_r878;
+@_p411 bra _L252;bra.uni _L250;_L252: ld.b64 _d82,[_d57+24];setp.eq.b64 _p412,_d82,0;mov.pred _p550,0;@_p412 bra _L253;ld.relaxed.sys.global.u32 _r880,[_d82];setp.ne.b32 _p550,_r880,0;_L253:
+setp.eq.b32 _p413,_r878,0;xor.pred _p414,_p413,_p550;not.pred _p415,_p414;@_p415 bra _L254;selp.b32 _r881,0,_r879,_p550;st.relaxed.gpu.global.u32 [_d690],_r881;_L254: mov.b64 _d939,10;
+@_p550 bra _L248;_L250: setp.eq.b64 _p416,_d940,0;@_p416 bra _L255;_L256: setp.eq.b64 _p420,_d940,0;mov.b64 _d946,0;mov.b64 _d939,-1;@_p420 bra _L231;add.s64 _d757,_d940,8;
+ld.relaxed.gpu.global.u64 _d694,[_d757];ld.b64 _d705,[_d940+24];add.s64 _d697,_d705,128;ld.relaxed.sys.global.v2.u64 {_d695,_d696},[_d697];add.s64 _d700,_d705,144;
+ld.relaxed.sys.global.v2.u64 {_d698,_d699},[_d700];add.s64 _d703,_d705,160;ld.relaxed.sys.global.v2.u64 {_d701,_d702},[_d703];add.s64 _d707,_d940,16;ld.relaxed.gpu.global.u64 _d941,[_d707];
+ld.b64 _d704,[_d940+24];ld.acquire.sys.global.u64 _d708,[_d704];and.b64 _d706,_d694,281474976710656;setp.ne.b64 _p421,_d706,0;@_p421 bra _L257;setp.eq.b64 _p422,_d708,_d694;mov.pred _p551,0;
+mov.b64 _d945,0;@_p422 bra _L258;st.relaxed.gpu.global.u64 [_d707],_d708;mov.b64 _d941,_d708;_L257: cvt.u32.u64 _r886,_d941;cvt.u32.u64 _r887,_d694;sub.s32 _r888,_r886,_r887;and.b32 _r889,_r888,65535;
+min.u32 _r890,_r889,512;shr.u32 _r891,_r886,16;shr.u64 _d709,_d694,16;cvt.u32.u64 _r892,_d709;sub.s32 _r893,_r891,_r892;and.b32 _r894,_r893,65535;min.u32 _r895,_r894,8;setp.lt.u32 _p423,_r889,513;
+setp.lt.u32 _p424,_r894,9;{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d941; }{ .reg .b32 tmp; mov.b64 {tmp,_r897},_d694; }sub.s32 _r898,_r896,_r897;and.b32 _r899,_r898,65535;min.u32 _r900,_r899,512;
+cvt.u64.u32 _d710,_r900;shl.b64 _d711,_d710,32;selp.b64 _d712,_d711,0,_p424;selp.b64 _d713,_d712,0,_p423;cvt.u64.u32 _d714,_r890;add.s64 _d715,_d694,_d714;and.b64 _d716,_d715,65535;
+cvt.u64.u32 _d717,_r895;add.s64 _d718,_d709,_d717;shl.b64 _d719,_d718,16;and.b64 _d720,_d719,4294901760;or.b64 _d721,_d720,_d716;add.s64 _d722,_d713,_d694;and.b64 _d723,_d722,281470681743360;
+or.b64 _d724,_d721,_d723;setp.eq.b64 _p425,_d724,_d941;or.b64 _d725,_d724,281474976710656;selp.b64 _d945,_d724,_d725,_p425;mov.pred _p551,-1;_L258: mov.b64 _d946,0;not.pred _p426,_p551;
+@_p426 bra _L230;xor.b64 _d726,_d695,_d696;xor.b64 _d727,_d698,_d695;or.b64 _d728,_d727,_d726;xor.b64 _d729,_d699,_d695;or.b64 _d730,_d728,_d729;xor.b64 _d731,_d701,_d695;or.b64 _d732,_d730,_d731;
+xor.b64 _d733,_d702,_d695;or.b64 _d734,_d732,_d733;setp.lt.s64 _p427,_d734,0;and.b64 _d735,_d695,144396663052566527;or.b64 _d736,_d694,144115188075855872;setp.ne.b64 _p428,_d735,_d736;mov.b64 _d946,2;
+or.pred _p429,_p428,_p427;@_p429 bra _L230;and.b64 _d943,_d698,9223372036854775807;and.b64 _d737,_d699,9223372036854775807;shl.b64 _d738,_d695,8;and.b64 _d739,_d738,-9223372036854775808;
+or.b64 _d944,_d737,_d739;shr.u64 _d83,_d695,48;cvt.u32.u64 _r902,_d83;and.b32 _r901,_r902,15;setp.eq.b32 _p430,_r901,4;@_p430 bra _L259;setp.ne.b32 _p431,_r901,8;@_p431 bra _L260;
+and.b64 _d741,_d698,7;setp.ne.b64 _p433,_d741,0;@_p433 bra _L260;st.global.u64 [_d943],_d944;bra.uni _L261;_L255: ld.b64 _d691,[_d57+16];setp.eq.b64 _p417,_d691,0;mov.b64 _d940,0;@_p417 bra _L256;
+ld.relaxed.gpu.global.u32 _r884,[_d691];and.b32 _r882,_r884,1;setp.ne.b32 _p418,_r882,0;@_p418 bra _L256;or.b32 _r885,_r884,1;atom.acquire.gpu.global.cas.b32 _r883,[_d691],_r884,_r885;
+setp.ne.b32 _p419,_r883,_r884;@_p419 bra _L256;ld.b64 _d693,[_d691+24];add.s64 _d692,_d693,384;st.relaxed.sys.global.u32 [_d692],_r885;mov.b64 _d940,_d691;bra.uni _L256;_L236: ld.b32 _r649,[_d911+168];
+and.b32 _r96,_r649,1;setp.eq.b32 _p317,_r96,0;@_p317 bra _L262;bra.uni _L263;_L262: ld.b64 _d61,[_d911+176];add.s64 _d563,_d61,60;ld.acquire.sys.global.u32 _r653,[_d563];prmt.b32 _r97,_r653,0,0x123U;
+and.b32 _r654,_r97,240;setp.ne.b32 _p320,_r654,208;@_p320 bra _L264;add.s64 _d568,_d61,52;ld.relaxed.sys.global.u32 _r656,[_d568];ld.b64 _d62,[_d911+248];setp.eq.b64 _p322,_d62,0;@_p322 bra _L265;
+ld.acquire.sys.global.u32 _r658,[_d62];setp.ne.b32 _p323,_r658,0;mov.b64 _d934,34359738368;@_p323 bra _L266;_L265: shr.u32 _r657,_r656,24;cvt.u16.u32 _s5,_r657;add.s16 _s20,_s5,-18;
+setp.lt.u16 _p324,_s20,2;@_p324 bra _L267;mov.b64 _d934,34359738368;setp.eq.b16 _p325,_s5,240;@_p325 bra _L266;setp.ne.b16 _p326,_s5,21;@_p326 bra _L268;bra.uni _L266;_L268: mov.b64 _d934,30064771072;
+bra.uni _L266;_L232: setp.eq.b64 _p444,_d946,2;@_p444 bra _L269;ld.b64 _d86,[_d907];setp.eq.b64 _p445,_d86,0;@_p445 bra _L249;shr.u64 _d763,_d81,18;cvt.u32.u64 _r128,_d763;
+setp.eq.b32 _p447,_r1122,_r128;mov.pred _p446,0;mov.b64 _d948,0;mov.pred _p553,_p446;@_p447 bra _L270;and.b32 _r906,_r1123,1;setp.ne.b32 _p448,_r906,0;@_p448 bra _L271;or.b32 _r908,_r1123,1;
+atom.acquire.gpu.global.cas.b32 _r907,[_d86],_r1123,_r908;setp.ne.b32 _p449,_r907,_r1123;@_p449 bra _L271;ld.b64 _d768,[_d86+24];add.s64 _d764,_d768,384;st.relaxed.sys.global.u32 [_d764],_r908;
+add.s64 _d766,_d86,8;ld.relaxed.gpu.global.u64 _d765,[_d766];add.s64 _d770,_d86,16;ld.relaxed.gpu.global.u64 _d947,[_d770];ld.b64 _d767,[_d86+24];ld.acquire.sys.global.u64 _d771,[_d767];
+and.b64 _d769,_d765,281474976710656;setp.ne.b64 _p450,_d769,0;@_p450 bra _L272;setp.eq.b64 _p451,_d771,_d765;mov.pred _p552,0;mov.b64 _d948,0;@_p451 bra _L273;st.relaxed.gpu.global.u64 [_d770],_d771;
+mov.b64 _d947,_d771;_L272: cvt.u32.u64 _r909,_d947;cvt.u32.u64 _r910,_d765;sub.s32 _r911,_r909,_r910;and.b32 _r912,_r911,65535;min.u32 _r913,_r912,512;shr.u32 _r914,_r909,16;shr.u64 _d772,_d765,16;
+cvt.u32.u64 _r915,_d772;sub.s32 _r916,_r914,_r915;and.b32 _r917,_r916,65535;min.u32 _r918,_r917,8;setp.lt.u32 _p452,_r912,513;setp.lt.u32 _p453,_r917,9;{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d947; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r920},_d765; }sub.s32 _r921,_r919,_r920;and.b32 _r922,_r921,65535;min.u32 _r923,_r922,512;cvt.u64.u32 _d773,_r923;shl.b64 _d774,_d773,32;selp.b64 _d775,_d774,0,_p453;
+selp.b64 _d776,_d775,0,_p452;cvt.u64.u32 _d777,_r913;add.s64 _d778,_d765,_d777;and.b64 _d779,_d778,65535;cvt.u64.u32 _d780,_r918;add.s64 _d781,_d772,_d780;shl.b64 _d782,_d781,16;
+and.b64 _d783,_d782,4294901760;or.b64 _d784,_d783,_d779;add.s64 _d785,_d776,_d765;and.b64 _d786,_d785,281470681743360;or.b64 _d787,_d784,_d786;setp.eq.b64 _p454,_d787,_d947;
+or.b64 _d788,_d787,281474976710656;selp.b64 _d948,_d787,_d788,_p454;mov.pred _p552,-1;_L273: mov.pred _p553,-1;mov.b32 _r1122,_r128;@_p552 bra _L270;mov.u64 _d789,%%globaltimer;shr.u64 _d792,_d789,18;
+cvt.u32.u64 _r924,_d792;add.s64 _d790,_d86,44;st.relaxed.gpu.global.u32 [_d790],_r924;ld.relaxed.gpu.global.u32 _r925,[_d86];add.s32 _r926,_r925,1;ld.b64 _d793,[_d86+24];add.s64 _d791,_d793,384;
+st.relaxed.sys.global.u32 [_d791],_r926;st.release.gpu.global.u32 [_d86],_r926;_L271: ld.relaxed.gpu.global.u32 _r1123,[_d86];mov.b32 _r1122,_r128;mov.b64 _d948,0;mov.pred _p553,_p446;_L270:
+not.pred _p455,_p553;@_p455 bra _L249;or.b64 _d939,_d948,-9223372036854775808;bra.uni _L248;_L249: setp.gt.u64 _p456,_d81,32000;@_p456 bra _L274;bra.uni _L229;_L274: shr.u64 _d794,_d81,7;
+min.u64 _d795,_d794,4000;cvt.u32.u64 _r927,_d795;nanosleep.u32 _r927;bra.uni _L229;_L259: and.b64 _d740,_d698,3;setp.eq.b64 _p432,_d740,0;@_p432 bra _L275;_L260: and.b64 _d942,_d83,15;
+setp.eq.b64 _p434,_d942,0;@_p434 bra _L261;_L276: .pragma "nounroll";cvt.u32.u64 _r904,_d944;st.global.u8 [_d943],_r904;add.s64 _d943,_d943,1;shr.u64 _d944,_d944,8;add.s64 _d942,_d942,-1;
+setp.ne.b64 _p435,_d942,0;@_p435 bra _L276;bra.uni _L261;_L263: ld.relaxed.gpu.global.u32 _r650,[_d908];setp.eq.b32 _p318,_r650,0;@_p318 bra _L277;bra.uni _L278;_L277: mov.b32 _r652,1;
+atom.relaxed.gpu.global.or.b32 _r651,[_d908],_r652;setp.eq.b32 _p319,_r651,0;@_p319 bra _L262;bra.uni _L278;_L246: cvt.u64.u32 _d939,_r1121;_L248: setp.eq.b64 _p457,_d940,0;@_p457 bra _L269;
+mov.u64 _d796,%%globaltimer;shr.u64 _d799,_d796,18;cvt.u32.u64 _r928,_d799;add.s64 _d797,_d940,44;st.relaxed.gpu.global.u32 [_d797],_r928;ld.relaxed.gpu.global.u32 _r929,[_d940];add.s32 _r930,_r929,1;
+ld.b64 _d800,[_d940+24];add.s64 _d798,_d800,384;st.relaxed.sys.global.u32 [_d798],_r930;st.release.gpu.global.u32 [_d940],_r930;_L269: setp.gt.u64 _p458,_d939,4611686018427387903;@_p458 bra _L279;
+bra.uni _L280;_L279: and.b64 _d803,_d939,4611686018427387904;setp.eq.b64 _p459,_d803,0;add.s64 _d804,_d57,16;selp.b64 _d805,_d907,_d804,_p459;ld.b64 _d889,[_d805];add.s64 _d802,_d889,8;
+ld.relaxed.gpu.global.u64 _d801,[_d802];cvt.u32.u64 _r129,_d939;shr.u32 _r931,_r129,16;shr.u64 _d806,_d801,16;cvt.u32.u64 _r130,_d806;sub.s32 _r932,_r931,_r130;and.b32 _r131,_r932,65535;
+setp.eq.b32 _p460,_r131,0;@_p460 bra _L281;mov.b32 _r1124,0;bra.uni _L282;_L283: add.s32 _r1124,_r1124,1;setp.ne.b32 _p478,_r1124,_r131;@_p478 bra _L282;bra.uni _L281;_L282: .pragma "nounroll";
+ld.b32 _r941,[_d889+4];and.b32 _r942,_r130,65535;add.s32 _r943,_r1124,_r942;add.s32 _r944,_r941,2147483647;and.b32 _r945,_r944,_r943;add.s32 _r946,_r945,_r941;ld.b64 _d809,[_d889+32];
+mul.wide.u32 _d810,_r946,32;add.s64 _d807,_d809,_d810;ld.global.v4.u32 {_r933,_r934,_r935,_r936},[_d807];add.s64 _d808,_d807,16;ld.global.v4.u32 {_r937,_r938,_r939,_r940},[_d808];
+cvt.u64.u32 _d811,_r934;shl.b64 _d88,_d811,32;cvt.u64.u32 _d89,_r933;or.b64 _d90,_d88,_d89;cvt.u64.u32 _d812,_r936;shl.b64 _d91,_d812,32;cvt.u64.u32 _d92,_r935;or.b64 _d93,_d91,_d92;
+neg.s32 _r947,_r933;and.b32 _r948,_r947,15;min.u32 _r132,_r937,_r948;sub.s32 _r133,_r937,_r132;and.b32 _r1128,_r133,-16;or.b32 _r949,_r933,_r935;or.b32 _r134,_r949,_r937;and.b32 _r950,_r134,7;
+setp.ne.b32 _p461,_r950,0;@_p461 bra _L284;bra.uni _L285;_L284: and.b32 _r951,_r134,3;setp.eq.b32 _p462,_r951,0;setp.eq.b32 _p527,_r937,_r1128;@_p462 bra _L286;@_p527 bra _L287;
+sub.s32 _r136,_r937,_r1128;mov.b32 _r1126,0;_L288: .pragma "nounroll";setp.lt.u32 _p463,_r1126,_r132;selp.b32 _r953,0,_r1128,_p463;add.s32 _r954,_r953,_r1126;cvt.u64.u32 _d815,_r954;
+add.s64 _d814,_d90,_d815;add.s64 _d813,_d93,_d815;ld.global.u8 _r952,[_d813];st.global.u8 [_d814],_r952;add.s32 _r1126,_r1126,1;setp.eq.b32 _p464,_r136,_r1126;@_p464 bra _L287;bra.uni _L288;_L285:
+setp.eq.b32 _p467,_r937,_r1128;@_p467 bra _L287;sub.s32 _r135,_r937,_r1128;mov.b32 _r1125,0;_L289: .pragma "nounroll";setp.lt.u32 _p468,_r1125,_r132;selp.b32 _r958,0,_r1128,_p468;
+add.s32 _r959,_r958,_r1125;cvt.u64.u32 _d822,_r959;add.s64 _d821,_d90,_d822;add.s64 _d820,_d93,_d822;ld.global.u64 _d819,[_d820];st.global.u64 [_d821],_d819;add.s32 _r1125,_r1125,8;
+setp.lt.u32 _p469,_r1125,_r135;@_p469 bra _L289;bra.uni _L287;_L286: @_p527 bra _L287;sub.s32 _r137,_r937,_r1128;mov.b32 _r1127,0;_L290: .pragma "nounroll";setp.lt.u32 _p465,_r1127,_r132;
+selp.b32 _r956,0,_r1128,_p465;add.s32 _r957,_r956,_r1127;cvt.u64.u32 _d818,_r957;add.s64 _d817,_d90,_d818;add.s64 _d816,_d93,_d818;ld.global.u32 _r955,[_d816];st.global.u32 [_d817],_r955;
+add.s32 _r1127,_r1127,4;setp.lt.u32 _p466,_r1127,_r137;@_p466 bra _L290;_L287: setp.lt.s32 _p470,_r133,16;@_p470 bra _L283;cvt.u64.u32 _d949,_r132;add.s64 _d94,_d88,_d89;add.s64 _d95,_d91,_d92;
+bra.uni _L291;_L292: add.s32 _r1128,_r1128,-64;add.s64 _d949,_d949,64;setp.gt.s32 _p477,_r1128,0;@_p477 bra _L291;bra.uni _L283;_L291: .pragma "nounroll";add.s64 _d823,_d95,_d949;
+ld.global.v4.u32 {_r960,_r961,_r962,_r963},[_d823];setp.gt.s32 _p471,_r1128,16;mov.b32 _r1133,0;mov.b32 _r1129,_r1133;mov.b32 _r1130,_r1133;mov.b32 _r1131,_r1133;mov.b32 _r1132,_r1133;
+@_p471 bra _L293;bra.uni _L294;_L293: add.s64 _d824,_d823,16;ld.global.v4.u32 {_r1132,_r1131,_r1130,_r1129},[_d824];_L294: setp.lt.s32 _p472,_r1128,33;mov.b32 _r1134,_r1133;mov.b32 _r1135,_r1133;
+mov.b32 _r1136,_r1133;@_p472 bra _L295;add.s64 _d825,_d823,32;ld.global.v4.u32 {_r1136,_r1135,_r1134,_r1133},[_d825];_L295: setp.lt.s32 _p473,_r1128,49;mov.b32 _r1137,0;mov.b32 _r1138,_r1137;
+mov.b32 _r1139,_r1137;mov.b32 _r1140,_r1137;@_p473 bra _L296;add.s64 _d826,_d823,48;ld.global.v4.u32 {_r1140,_r1139,_r1138,_r1137},[_d826];_L296: add.s64 _d96,_d94,_d949;
+st.global.v4.u32 [_d96],{_r960,_r961,_r962,_r963};add.s32 _r964,_r1128,-16;setp.gt.s32 _p474,_r964,0;@_p474 bra _L297;bra.uni _L298;_L297: add.s64 _d827,_d96,16;
+st.global.v4.u32 [_d827],{_r1132,_r1131,_r1130,_r1129};_L298: add.s32 _r965,_r1128,-32;setp.lt.s32 _p475,_r965,1;@_p475 bra _L299;add.s64 _d828,_d96,32;
+st.global.v4.u32 [_d828],{_r1136,_r1135,_r1134,_r1133};_L299: add.s32 _r966,_r1128,-48;setp.lt.s32 _p476,_r966,1;@_p476 bra _L292;add.s64 _d829,_d96,48;
+st.global.v4.u32 [_d829],{_r1140,_r1139,_r1138,_r1137};bra.uni _L292;_L281: and.b64 _d87,_d939,4611686018427387903;mov.b32 _r967,0;mov.b64 _d830,0;mov.b64 _d951,_d830;mov.b64 _d99,_d830;
+mov.b64 _d950,_d830;mov.b64 _d952,_d830;mov.b32 _r1141,_r967;bra.uni _L300;_L301: st.global.u64 [_d98],_d97;_L302: add.s32 _r1141,_r1141,1;setp.lt.u32 _p488,_r1141,_r139;@_p488 bra _L300;
+bra.uni _L303;_L300: .pragma "nounroll";cvt.u32.u64 _r138,_d801;sub.s32 _r968,_r129,_r138;and.b32 _r139,_r968,65535;setp.ge.u32 _p479,_r1141,_r139;mov.b64 _d97,_d830;mov.b64 _d98,_d830;
+mov.b32 _r1142,_r967;@_p479 bra _L304;and.b32 _r976,_r138,65535;add.s32 _r977,_r1141,_r976;ld.b32 _r978,[_d889+4];add.s32 _r979,_r978,2147483647;and.b32 _r980,_r979,_r977;ld.b64 _d833,[_d889+32];
+mul.wide.u32 _d834,_r980,32;add.s64 _d831,_d833,_d834;ld.global.v4.u32 {_r969,_r970,_r971,_r972},[_d831];add.s64 _d832,_d831,16;ld.global.v4.u32 {_r1142,_r973,_r974,_r975},[_d832];
+cvt.u64.u32 _d835,_r970;shl.b64 _d836,_d835,32;cvt.u64.u32 _d837,_r969;or.b64 _d98,_d836,_d837;cvt.u64.u32 _d838,_r972;shl.b64 _d839,_d838,32;cvt.u64.u32 _d840,_r971;or.b64 _d97,_d839,_d840;_L304:
+setp.ne.b32 _p480,_r1141,0;@_p480 bra _L305;{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d939; }{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d801; }sub.s32 _r982,_r981,_r140;cvt.u16.u32 _s22,_r982;
+setp.eq.b16 _p481,_s22,0;@_p481 bra _L305;ld.b32 _r991,[_d889+4];shl.b32 _r992,_r991,1;add.s32 _r993,_r991,-1;and.b32 _r994,_r140,_r993;and.b32 _r995,_r994,65535;add.s32 _r996,_r995,_r992;
+ld.b64 _d843,[_d889+32];mul.wide.u32 _d844,_r996,32;add.s64 _d841,_d843,_d844;ld.global.v4.u32 {_r983,_r984,_r985,_r986},[_d841];add.s64 _d842,_d841,16;
+ld.global.v4.u32 {_r987,_r988,_r989,_r990},[_d842];cvt.u64.u32 _d845,_r984;shl.b64 _d846,_d845,32;cvt.u64.u32 _d847,_r983;or.b64 _d951,_d846,_d847;cvt.u64.u32 _d848,_r986;shl.b64 _d849,_d848,32;
+cvt.u64.u32 _d850,_r985;or.b64 _d99,_d849,_d850;cvt.u64.u32 _d851,_r988;shl.b64 _d852,_d851,32;cvt.u64.u32 _d853,_r987;or.b64 _d950,_d852,_d853;cvt.u64.u32 _d854,_r990;shl.b64 _d855,_d854,32;
+cvt.u64.u32 _d856,_r989;or.b64 _d952,_d855,_d856;_L305: setp.eq.b32 _p482,_r1142,4;@_p482 bra _L306;setp.ne.b32 _p483,_r1142,8;@_p483 bra _L307;and.b64 _d858,_d98,7;setp.ne.b64 _p485,_d858,0;
+@_p485 bra _L307;bra.uni _L301;_L306: and.b64 _d857,_d98,3;setp.eq.b64 _p484,_d857,0;@_p484 bra _L308;_L307: setp.eq.b32 _p486,_r1142,0;@_p486 bra _L302;cvt.u64.u32 _d953,_r1142;_L309:
+.pragma "nounroll";cvt.u32.u64 _r998,_d97;st.global.u8 [_d98],_r998;add.s64 _d98,_d98,1;shr.u64 _d97,_d97,8;add.s64 _d953,_d953,-1;setp.ne.b64 _p487,_d953,0;@_p487 bra _L309;bra.uni _L302;_L308:
+cvt.u32.u64 _r997,_d97;st.global.u32 [_d98],_r997;bra.uni _L302;_L303: { .reg .b32 tmp; mov.b64 {tmp,_r999},_d939; }{ .reg .b32 tmp; mov.b64 {tmp,_r1000},_d801; }sub.s32 _r1001,_r999,_r1000;
+and.b32 _r141,_r1001,65535;setp.eq.b32 _p489,_r141,0;@_p489 bra _L310;and.b64 _d860,_d952,4;setp.eq.b64 _p492,_d860,0;@_p492 bra _L311;bra.uni _L312;_L311: fence.acq_rel.gpu;bra.uni _L313;_L312:
+fence.acq_rel.sys;_L313: and.b64 _d859,_d952,3;setp.eq.b64 _p490,_d859,1;selp.b16 _s23,1,2,_p490;setp.eq.b64 _p491,_d859,0;selp.b16 _s7,0,_s23,_p491;and.b64 _d101,_d951,-2;and.b64 _d861,_d951,1;
+setp.ne.b64 _p493,_d861,0;not.pred _p494,_p493;setp.eq.b16 _p528,_s7,0;@_p494 bra _L314;bra.uni _L315;_L314: @_p528 bra _L316;setp.eq.b16 _p496,_s7,1;@_p496 bra _L317;bra.uni _L318;_L317:
+atom.relaxed.sys.global.add.u64 _d954,[_d101],_d99;bra.uni _L319;_L315: @_p528 bra _L320;setp.eq.b16 _p495,_s7,1;@_p495 bra _L321;bra.uni _L322;_L321:
+atom.relaxed.gpu.global.add.u64 _d954,[_d101],_d99;bra.uni _L319;_L264: add.s32 _r655,_r97,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r655; }cvt.u16.u64 _s18,_d561;setp.eq.b16 _p321,_s17,_s18;
+@_p321 bra _L323;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d564,_s19;add.s64 _d565,_d561,_d564;and.b64 _d567,_d565,4294967295;atom.release.gpu.global.cas.b64 _d566,[_d906],_d561,_d567;bra.uni _L323;_L240:
+add.s32 _r1105,_r645,-1;shl.b32 _r1101,_r92,8;mov.b32 _r662,0;mov.b64 _d936,0;mov.b32 _r1102,_r662;_L324: .pragma "nounroll";add.s32 _r672,_r92,_r1102;add.s32 _r1102,_r1102,1;
+and.b32 _r673,_r672,_r1104;mul.wide.u32 _d576,_r673,64;add.s64 _d573,_d65,_d576;ld.b64 _d577,[_d911+232];add.s64 _d578,_d577,_d936;ld.b64 _d579,[_d578];ld.b64 _d580,[_d578+8];
+ld.v2.b32 {_r674,_r675},[_d578+16];ld.b32 _r676,[_d578+24];setp.eq.b32 _p333,_r676,0;cvt.u32.u64 _r677,_d580;{ .reg .b32 tmp; mov.b64 {tmp,_r678},_d580; }prmt.b32 _r669,_r675,0,0x123U;
+prmt.b32 _r670,_r678,0,0x123U;prmt.b32 _r671,_r677,0,0x123U;and.b32 _r679,_r1101,16776960;selp.b32 _r680,16,8,_p333;or.b32 _r681,_r680,_r679;cvt.u32.u64 _r682,_d579;
+{ .reg .b32 tmp; mov.b64 {tmp,_r683},_d579; }or.b32 _r684,_r1039,3;prmt.b32 _r663,_r681,0,0x123U;prmt.b32 _r1103,_r684,0,0x123U;selp.b32 _r664,0,-2147483648,_p333;
+st.global.v4.u32 [_d573],{_r663,_r1103,_r664,_r662};add.s64 _d574,_d573,16;prmt.b32 _r665,_r683,0,0x123U;prmt.b32 _r666,_r682,0,0x123U;prmt.b32 _r667,_r674,0,0x123U;
+st.global.v4.u32 [_d574],{_r665,_r666,_r667,_r662};add.s64 _d575,_d573,32;mov.b32 _r668,134217728;st.global.v4.u32 [_d575],{_r668,_r669,_r670,_r671};add.s32 _r1101,_r1101,256;add.s64 _d936,_d936,32;
+setp.ne.b32 _p334,_r1105,_r1102;@_p334 bra _L324;_L241: add.s32 _r695,_r1105,_r92;add.s32 _r696,_r1105,1;setp.eq.b32 _p335,_r696,_r645;selp.b32 _r697,134217728,0,_p335;and.b32 _r698,_r695,_r1104;
+mul.wide.u32 _d584,_r698,64;add.s64 _d581,_d65,_d584;ld.b64 _d585,[_d911+232];mul.wide.u32 _d586,_r1105,32;add.s64 _d587,_d585,_d586;ld.b64 _d588,[_d587];ld.b64 _d589,[_d587+8];
+ld.v2.b32 {_r699,_r700},[_d587+16];ld.b32 _r701,[_d587+24];setp.eq.b32 _p336,_r701,0;cvt.u32.u64 _r702,_d589;{ .reg .b32 tmp; mov.b64 {tmp,_r703},_d589; }prmt.b32 _r692,_r700,0,0x123U;
+prmt.b32 _r693,_r703,0,0x123U;prmt.b32 _r694,_r702,0,0x123U;shl.b32 _r704,_r695,8;and.b32 _r705,_r704,16776960;selp.b32 _r706,16,8,_p336;or.b32 _r707,_r706,_r705;cvt.u32.u64 _r708,_d588;
+{ .reg .b32 tmp; mov.b64 {tmp,_r709},_d588; }prmt.b32 _r685,_r707,0,0x123U;or.b32 _r710,_r697,-2147483648;selp.b32 _r686,_r697,_r710,_p336;mov.b32 _r687,0;
+st.global.v4.u32 [_d581],{_r685,_r1103,_r686,_r687};add.s64 _d582,_d581,16;prmt.b32 _r688,_r709,0,0x123U;prmt.b32 _r689,_r708,0,0x123U;prmt.b32 _r690,_r699,0,0x123U;
+st.global.v4.u32 [_d582],{_r688,_r689,_r690,_r687};add.s64 _d583,_d581,32;mov.b32 _r691,134217728;st.global.v4.u32 [_d583],{_r691,_r692,_r693,_r694};_L238: shr.u64 _d59,_d560,32;
+and.b64 _d69,_d560,4294967295;setp.eq.b64 _p337,_d69,0;@_p337 bra _L325;and.b32 _r711,_r100,1;setp.ne.b32 _p338,_r711,0;not.pred _p339,_p338;@_p339 bra _L326;bra.uni _L327;_L326: fence.acq_rel.gpu;
+bra.uni _L328;_L325: and.b64 _d590,_d560,-4294967296;add.s64 _d70,_d590,_d64;or.b64 _d592,_d70,1;atom.relaxed.gpu.global.cas.b64 _d591,[_d911],_d70,_d592;and.b32 _r101,_r100,1;
+setp.eq.b32 _p340,_r101,0;@_p340 bra _L329;bra.uni _L330;_L329: fence.acq_rel.gpu;bra.uni _L331;_L327: fence.acq_rel.sys;bra.uni _L328;_L275: cvt.u32.u64 _r903,_d699;st.global.u32 [_d943],_r903;_L261:
+and.b64 _d747,_d695,18014398509481984;setp.ne.b64 _p438,_d747,0;@_p438 bra _L332;fence.acq_rel.gpu;bra.uni _L333;_L332: fence.acq_rel.sys;_L333: and.b64 _d742,_d702,9223372036854775807;
+shl.b64 _d743,_d695,7;and.b64 _d744,_d743,-9223372036854775808;or.b64 _d84,_d742,_d744;shr.u64 _d745,_d695,52;and.b64 _d746,_d745,3;setp.eq.b64 _p436,_d746,1;selp.b16 _s21,1,2,_p436;
+setp.eq.b64 _p437,_d746,0;selp.b16 _s6,0,_s21,_p437;and.b64 _d85,_d701,9223372036854775806;and.b64 _d748,_d701,1;setp.ne.b64 _p439,_d748,0;setp.eq.b16 _p526,_s6,2;@_p439 bra _L334;@_p526 bra _L335;
+setp.eq.b16 _p441,_s6,1;@_p441 bra _L336;bra.uni _L337;_L336: atom.relaxed.sys.global.add.u64 _d754,[_d85],_d84;bra.uni _L338;_L334: @_p526 bra _L339;setp.eq.b16 _p440,_s6,1;@_p440 bra _L340;
+bra.uni _L341;_L340: atom.relaxed.gpu.global.add.u64 _d751,[_d85],_d84;bra.uni _L338;_L335: mov.b64 _d753,0;atom.relaxed.sys.global.cas.b64 _d752,[_d85],_d753,_d84;bra.uni _L338;_L339: mov.b64 _d750,0;
+atom.relaxed.gpu.global.cas.b64 _d749,[_d85],_d750,_d84;bra.uni _L338;_L337: st.relaxed.sys.global.u64 [_d85],_d84;bra.uni _L338;_L341: st.relaxed.sys.global.u64 [_d85],_d84;_L338:
+and.b64 _d761,_d696,9223372036854775807;mov.u64 _d755,%%globaltimer;shr.u64 _d758,_d755,18;cvt.u32.u64 _r905,_d758;add.s64 _d756,_d940,40;st.relaxed.gpu.global.u32 [_d756],_r905;
+st.relaxed.gpu.global.u64 [_d757],_d761;and.b64 _d759,_d696,281474976710656;setp.ne.b64 _p442,_d759,0;mov.b64 _d946,1;mov.b64 _d945,0;@_p442 bra _L230;fence.acq_rel.sys;ld.b64 _d762,[_d940+24];
+add.s64 _d760,_d762,256;st.relaxed.sys.global.u64 [_d760],_d761;mov.b64 _d945,0;bra.uni _L230;_L330: fence.acq_rel.sys;_L331: setp.ne.b64 _p341,_d591,_d70;@_p341 bra _L328;neg.s32 _r853,_r645;
+and.b32 _r854,_r853,31;mov.b32 _r855,-1;shr.u32 _r856,_r855,_r854;cvt.u64.u32 _d671,_r856;cvt.u32.u64 _r857,_d59;and.b32 _r858,_r857,31;shl.b64 _d672,_d671,_r858;shr.u64 _d677,_d672,32;
+add.s32 _r859,_r98,-1;and.b32 _r860,_r859,_r92;shr.u32 _r861,_r860,5;mul.wide.u32 _d673,_r861,8;add.s64 _d669,_d66,_d673;and.b64 _d670,_d672,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d668,[_d669],_d670;setp.lt.u32 _p398,_r645,2;setp.eq.b64 _p399,_d677,0;or.pred _p400,_p398,_p399;@_p400 bra _L342;add.s32 _r862,_r92,32;and.b32 _r863,_r859,_r862;
+shr.u32 _r864,_r863,5;mul.wide.u32 _d674,_r864,8;add.s64 _d676,_d66,_d674;atom.relaxed.gpu.global.xor.b64 _d675,[_d676],_d677;_L342: { .reg .b32 tmp; mov.b64 {tmp,_r866},_d70; }
+and.b32 _r867,_r866,65535;prmt.b32 _r865,_r867,0,0x123U;st.relaxed.sys.global.u32 [_d67],_r865;setp.eq.b64 _p401,_d68,0;@_p401 bra _L343;@_p340 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;
+bra.uni _L346;_L328: neg.s32 _r712,_r645;and.b32 _r713,_r712,31;mov.b32 _r714,-1;shr.u32 _r715,_r714,_r713;cvt.u64.u32 _d596,_r715;cvt.u32.u64 _r716,_d59;and.b32 _r717,_r716,31;
+shl.b64 _d71,_d596,_r717;shr.u64 _d72,_d71,32;add.s32 _r718,_r98,-1;and.b32 _r719,_r718,_r92;shr.u32 _r720,_r719,5;mul.wide.u32 _d597,_r720,8;add.s64 _d594,_d66,_d597;and.b64 _d595,_d71,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d593,[_d594],_d595;setp.lt.u32 _p342,_r645,2;setp.eq.b64 _p343,_d72,0;or.pred _p344,_p342,_p343;add.s32 _r721,_r92,32;and.b32 _r722,_r718,_r721;shr.u32 _r723,_r722,5;
+mul.wide.u32 _d598,_r723,8;add.s64 _d606,_d66,_d598;mov.b32 _r1106,0;@_p344 bra _L347;atom.relaxed.gpu.global.xor.b64 _d599,[_d606],_d72;{ .reg .b32 tmp; mov.b64 {tmp,_r1106},_d599; }_L347:
+shr.u64 _d600,_d593,32;and.b64 _d601,_d600,_d71;setp.ne.b64 _p345,_d601,0;@_p345 bra _L348;bra.uni _L349;_L348: shl.b64 _d602,_d601,32;not.b64 _d604,_d602;
+atom.relaxed.gpu.global.and.b64 _d603,[_d594],_d604;_L349: cvt.u32.u64 _r724,_d72;and.b32 _r102,_r1106,_r724;setp.eq.b32 _p346,_r102,0;@_p346 bra _L350;cvt.u64.u32 _d608,_r102;shl.b64 _d609,_d608,32;
+not.b64 _d607,_d609;atom.relaxed.gpu.global.and.b64 _d605,[_d606],_d607;bra.uni _L350;_L316: st.relaxed.sys.global.u64 [_d101],_d99;mov.b64 _d954,0;bra.uni _L319;_L320:
+st.relaxed.sys.global.u64 [_d101],_d99;mov.b64 _d954,0;bra.uni _L319;_L318: atom.relaxed.sys.global.cas.b64 _d954,[_d101],_d950,_d99;bra.uni _L319;_L322:
+atom.relaxed.gpu.global.cas.b64 _d954,[_d101],_d950,_d99;_L319: and.b64 _d862,_d952,-8;setp.eq.b64 _p497,_d862,0;@_p497 bra _L351;st.relaxed.sys.global.u64 [_d862],_d954;_L351:
+setp.eq.b32 _p498,_r141,1;@_p498 bra _L310;bra.uni _L352;_L310: mov.u64 _d881,%%globaltimer;shr.u64 _d883,_d881,18;cvt.u32.u64 _r1017,_d883;add.s64 _d882,_d889,40;
+st.relaxed.gpu.global.u32 [_d882],_r1017;st.relaxed.gpu.global.u64 [_d802],_d87;and.b64 _d884,_d939,281474976710656;setp.eq.b64 _p509,_d884,0;@_p509 bra _L353;bra.uni _L354;_L353: fence.acq_rel.sys;
+ld.b64 _d886,[_d889+24];add.s64 _d885,_d886,256;st.relaxed.sys.global.u64 [_d885],_d87;_L354: mov.u64 _d887,%%globaltimer;shr.u64 _d891,_d887,18;cvt.u32.u64 _r1018,_d891;add.s64 _d888,_d889,44;
+st.relaxed.gpu.global.u32 [_d888],_r1018;ld.relaxed.gpu.global.u32 _r1019,[_d889];add.s32 _r1020,_r1019,1;ld.b64 _d892,[_d889+24];add.s64 _d890,_d892,384;st.relaxed.sys.global.u32 [_d890],_r1020;
+st.release.gpu.global.u32 [_d889],_r1020;and.b64 _d893,_d939,-9223090561878065152;setp.eq.b64 _p510,_d893,-9223090561878065152;selp.b32 _r1123,_r1020,1,_p510;mov.b64 _d940,0;mov.b32 _r1122,0;
+bra.uni _L229;_L352: shr.u64 _d100,_d801,32;sub.s32 _r1144,1,_r141;cvt.u32.u64 _r1002,_d100;and.b32 _r1003,_r1002,65535;add.s32 _r1143,_r1003,1;bra.uni _L355;_L356: add.s32 _r1144,_r1144,1;
+setp.eq.b32 _p508,_r1144,0;add.s32 _r1143,_r1143,1;@_p508 bra _L310;_L355: .pragma "nounroll";ld.b32 _r1012,[_d889+4];shl.b32 _r1013,_r1012,1;add.s32 _r1014,_r1012,2147483647;
+and.b32 _r1015,_r1014,_r1143;add.s32 _r1016,_r1015,_r1013;ld.b64 _d865,[_d889+32];mul.wide.u32 _d866,_r1016,32;add.s64 _d863,_d865,_d866;ld.global.v4.u32 {_r1004,_r1005,_r1006,_r1007},[_d863];
+add.s64 _d864,_d863,16;ld.global.v4.u32 {_r1008,_r1009,_r1010,_r1011},[_d864];cvt.u64.u32 _d107,_r1010;and.b64 _d876,_d107,4;setp.eq.b64 _p501,_d876,0;@_p501 bra _L357;bra.uni _L358;_L357:
+fence.acq_rel.gpu;bra.uni _L359;_L358: fence.acq_rel.sys;_L359: cvt.u64.u32 _d867,_r1005;shl.b64 _d102,_d867,32;cvt.u64.u32 _d103,_r1004;cvt.u64.u32 _d868,_r1007;shl.b64 _d869,_d868,32;
+cvt.u64.u32 _d870,_r1006;or.b64 _d104,_d869,_d870;cvt.u64.u32 _d871,_r1009;shl.b64 _d872,_d871,32;cvt.u64.u32 _d873,_r1008;or.b64 _d105,_d872,_d873;cvt.u64.u32 _d874,_r1011;shl.b64 _d106,_d874,32;
+and.b64 _d875,_d107,3;setp.eq.b64 _p499,_d875,1;selp.b16 _s24,1,2,_p499;setp.eq.b64 _p500,_d875,0;selp.b16 _s8,0,_s24,_p500;and.b64 _d877,_d103,4294967294;or.b64 _d108,_d102,_d877;
+and.b64 _d878,_d103,1;setp.ne.b64 _p502,_d878,0;@_p502 bra _L360;setp.eq.b16 _p505,_s8,2;@_p505 bra _L361;setp.eq.b16 _p506,_s8,1;@_p506 bra _L362;bra.uni _L363;_L362:
+atom.relaxed.sys.global.add.u64 _d955,[_d108],_d104;bra.uni _L364;_L360: setp.eq.b16 _p503,_s8,2;@_p503 bra _L365;setp.eq.b16 _p504,_s8,1;@_p504 bra _L366;bra.uni _L367;_L366:
+atom.relaxed.gpu.global.add.u64 _d955,[_d108],_d104;bra.uni _L364;_L361: atom.relaxed.sys.global.cas.b64 _d955,[_d108],_d105,_d104;bra.uni _L364;_L365:
+atom.relaxed.gpu.global.cas.b64 _d955,[_d108],_d105,_d104;bra.uni _L364;_L363: st.relaxed.sys.global.u64 [_d108],_d104;mov.b64 _d955,0;bra.uni _L364;_L367: st.relaxed.sys.global.u64 [_d108],_d104;
+mov.b64 _d955,0;_L364: and.b64 _d879,_d107,4294967288;or.b64 _d880,_d106,_d879;setp.eq.b64 _p507,_d880,0;@_p507 bra _L356;st.relaxed.sys.global.u64 [_d880],_d955;bra.uni _L356;_L267:
+mov.b64 _d934,38654705664;_L266: ld.relaxed.gpu.global.u64 _d935,[_d906];_L368: .pragma "nounroll";setp.gt.u64 _p327,_d935,4294967295;@_p327 bra _L323;or.b64 _d569,_d935,_d934;
+atom.release.gpu.global.cas.b64 _d63,[_d906],_d935,_d569;setp.eq.b64 _p328,_d63,_d935;mov.b64 _d935,_d63;@_p328 bra _L323;bra.uni _L368;_L323: @_p317 bra _L278;mov.b32 _r659,0;
+st.relaxed.gpu.global.u32 [_d908],_r659;_L278: and.b64 _d570,_d560,4294967288;setp.eq.b64 _p329,_d570,0;mov.b32 _r1119,26;@_p329 bra _L369;_L350: ld.b64 _d73,[_d911+136];
+ld.v2.b64 {_d74,_d75},[_d911+144];ld.v4.b32 {_r103,_r104,_r105,_r725},[_d60];mov.b64 _d611,2;atom.release.gpu.global.or.b64 _d610,[_d911],_d611;and.b64 _d612,_d610,2;setp.ne.b64 _p347,_d612,0;
+mov.b32 _r1119,26;@_p347 bra _L369;and.b64 _d613,_d610,1;setp.ne.b64 _p348,_d613,0;not.pred _p349,_p348;@_p349 bra _L370;mov.u64 _d937,%%globaltimer;ld.relaxed.gpu.global.u64 _d614,[_d911];
+and.b64 _d615,_d614,1;setp.ne.b64 _p350,_d615,0;not.pred _p351,_p350;@_p351 bra _L370;bra.uni _L371;_L370: mov.b64 _d627,3;atom.acquire.gpu.global.xor.b64 _d626,[_d911],_d627;
+{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d626; }cvt.u32.u64 _r728,_d626;shr.u32 _r729,_r728,3;sub.s32 _r107,_r106,_r729;shr.u64 _d628,_d626,2;and.b64 _d629,_d628,1;setp.ne.b64 _p362,_d629,0;
+setp.eq.b32 _p363,_r729,0;or.pred _p364,_p362,_p363;mov.b32 _r1112,_r107;@_p364 bra _L372;bra.uni _L373;_L372: setp.eq.b32 _p395,_r1112,_r107;@_p395 bra _L374;and.b32 _r127,_r105,1;
+setp.eq.b32 _p396,_r127,0;@_p396 bra _L375;bra.uni _L376;_L375: fence.acq_rel.gpu;bra.uni _L377;_L378: setp.lt.s32 _p394,_r1110,0;@_p394 bra _L373;bra.uni _L372;_L373: .pragma "nounroll";
+add.s32 _r109,_r103,-1;and.b32 _r730,_r1112,_r109;shr.u32 _r731,_r730,5;mul.wide.u32 _d646,_r731,8;add.s64 _d631,_d73,_d646;ld.relaxed.gpu.global.u64 _d630,[_d631];add.s32 _r732,_r1112,32;
+and.b32 _r733,_r732,_r109;shr.u32 _r734,_r733,5;mul.wide.u32 _d647,_r734,8;add.s64 _d633,_d73,_d647;ld.relaxed.gpu.global.u64 _d632,[_d633];add.s32 _r735,_r1112,64;and.b32 _r736,_r735,_r109;
+shr.u32 _r737,_r736,5;mul.wide.u32 _d648,_r737,8;add.s64 _d635,_d73,_d648;ld.relaxed.gpu.global.u64 _d634,[_d635];add.s32 _r738,_r1112,96;and.b32 _r739,_r738,_r109;shr.u32 _r740,_r739,5;
+mul.wide.u32 _d649,_r740,8;add.s64 _d637,_d73,_d649;ld.relaxed.gpu.global.u64 _d636,[_d637];add.s32 _r741,_r1112,128;and.b32 _r742,_r741,_r109;shr.u32 _r743,_r742,5;mul.wide.u32 _d650,_r743,8;
+add.s64 _d639,_d73,_d650;ld.relaxed.gpu.global.u64 _d638,[_d639];add.s32 _r744,_r1112,160;and.b32 _r745,_r744,_r109;shr.u32 _r746,_r745,5;mul.wide.u32 _d651,_r746,8;add.s64 _d641,_d73,_d651;
+ld.relaxed.gpu.global.u64 _d640,[_d641];add.s32 _r747,_r1112,192;and.b32 _r748,_r747,_r109;shr.u32 _r749,_r748,5;mul.wide.u32 _d652,_r749,8;add.s64 _d643,_d73,_d652;
+ld.relaxed.gpu.global.u64 _d642,[_d643];add.s32 _r750,_r1112,224;and.b32 _r751,_r750,_r109;shr.u32 _r752,_r751,5;mul.wide.u32 _d653,_r752,8;add.s64 _d645,_d73,_d653;
+ld.relaxed.gpu.global.u64 _d644,[_d645];cvt.u32.u64 _r753,_d630;max.u32 _r117,_r103,32;and.b32 _r754,_r1112,_r117;setp.ne.b32 _p365,_r754,0;selp.b32 _r755,-1,0,_p365;xor.b32 _r756,_r753,_r755;
+and.b32 _r757,_r1112,31;shr.u32 _r758,_r756,_r757;not.b32 _r118,_r758;setp.eq.b32 _p366,_r118,0;mov.b32 _r1108,32;@_p366 bra _L379;add.s32 _r759,_r118,-1;not.b32 _r760,_r118;and.b32 _r761,_r760,_r759;
+popc.b32 _r1108,_r761;_L379: and.b32 _r116,_r1112,-32;add.s32 _r1112,_r1108,_r1112;sub.s32 _r762,_r1112,_r116;add.s32 _r763,_r762,-32;setp.lt.s32 _p367,_r763,0;@_p367 bra _L380;
+cvt.u32.u64 _r764,_d632;and.b32 _r765,_r1112,_r117;setp.ne.b32 _p368,_r765,0;selp.b32 _r766,-1,0,_p368;xor.b32 _r767,_r764,_r766;and.b32 _r768,_r1112,31;shr.u32 _r769,_r767,_r768;not.b32 _r120,_r769;
+setp.eq.b32 _p369,_r120,0;mov.b32 _r1111,32;@_p369 bra _L381;add.s32 _r770,_r120,-1;not.b32 _r771,_r120;and.b32 _r772,_r771,_r770;popc.b32 _r1111,_r772;_L381: add.s32 _r1112,_r1111,_r1112;_L380:
+sub.s32 _r773,_r1112,_r116;add.s32 _r774,_r773,-64;setp.lt.s32 _p370,_r774,0;@_p370 bra _L382;cvt.u32.u64 _r110,_d634;and.b32 _r775,_r1112,_r117;setp.ne.b32 _p371,_r775,0;selp.b32 _r776,-1,0,_p371;
+xor.b32 _r777,_r110,_r776;and.b32 _r778,_r1112,31;shr.u32 _r779,_r777,_r778;not.b32 _r121,_r779;setp.eq.b32 _p372,_r121,0;mov.b32 _r1113,32;@_p372 bra _L383;add.s32 _r780,_r121,-1;not.b32 _r781,_r121;
+and.b32 _r782,_r781,_r780;popc.b32 _r1113,_r782;_L383: add.s32 _r1112,_r1113,_r1112;_L382: sub.s32 _r783,_r1112,_r116;add.s32 _r784,_r783,-96;setp.lt.s32 _p373,_r784,0;@_p373 bra _L384;
+cvt.u32.u64 _r111,_d636;and.b32 _r785,_r1112,_r117;setp.ne.b32 _p374,_r785,0;selp.b32 _r786,-1,0,_p374;xor.b32 _r787,_r111,_r786;and.b32 _r788,_r1112,31;shr.u32 _r789,_r787,_r788;not.b32 _r122,_r789;
+setp.eq.b32 _p375,_r122,0;mov.b32 _r1114,32;@_p375 bra _L385;add.s32 _r790,_r122,-1;not.b32 _r791,_r122;and.b32 _r792,_r791,_r790;popc.b32 _r1114,_r792;_L385: add.s32 _r1112,_r1114,_r1112;_L384:
+sub.s32 _r793,_r1112,_r116;add.s32 _r794,_r793,-128;setp.lt.s32 _p376,_r794,0;@_p376 bra _L386;cvt.u32.u64 _r112,_d638;and.b32 _r795,_r1112,_r117;setp.ne.b32 _p377,_r795,0;selp.b32 _r796,-1,0,_p377;
+xor.b32 _r797,_r112,_r796;and.b32 _r798,_r1112,31;shr.u32 _r799,_r797,_r798;not.b32 _r123,_r799;setp.eq.b32 _p378,_r123,0;mov.b32 _r1115,32;@_p378 bra _L387;add.s32 _r800,_r123,-1;not.b32 _r801,_r123;
+and.b32 _r802,_r801,_r800;popc.b32 _r1115,_r802;_L387: add.s32 _r1112,_r1115,_r1112;_L386: sub.s32 _r803,_r1112,_r116;add.s32 _r804,_r803,-160;setp.lt.s32 _p379,_r804,0;@_p379 bra _L388;
+cvt.u32.u64 _r113,_d640;and.b32 _r805,_r1112,_r117;setp.ne.b32 _p380,_r805,0;selp.b32 _r806,-1,0,_p380;xor.b32 _r807,_r113,_r806;and.b32 _r808,_r1112,31;shr.u32 _r809,_r807,_r808;not.b32 _r124,_r809;
+setp.eq.b32 _p381,_r124,0;mov.b32 _r1116,32;@_p381 bra _L389;add.s32 _r810,_r124,-1;not.b32 _r811,_r124;and.b32 _r812,_r811,_r810;popc.b32 _r1116,_r812;_L389: add.s32 _r1112,_r1116,_r1112;_L388:
+sub.s32 _r813,_r1112,_r116;add.s32 _r814,_r813,-192;setp.lt.s32 _p382,_r814,0;@_p382 bra _L390;cvt.u32.u64 _r114,_d642;and.b32 _r815,_r1112,_r117;setp.ne.b32 _p383,_r815,0;selp.b32 _r816,-1,0,_p383;
+xor.b32 _r817,_r114,_r816;and.b32 _r818,_r1112,31;shr.u32 _r819,_r817,_r818;not.b32 _r125,_r819;setp.eq.b32 _p384,_r125,0;mov.b32 _r1117,32;@_p384 bra _L391;add.s32 _r820,_r125,-1;not.b32 _r821,_r125;
+and.b32 _r822,_r821,_r820;popc.b32 _r1117,_r822;_L391: add.s32 _r1112,_r1117,_r1112;_L390: sub.s32 _r823,_r1112,_r116;add.s32 _r824,_r823,-224;setp.lt.s32 _p385,_r824,0;@_p385 bra _L392;
+cvt.u32.u64 _r115,_d644;and.b32 _r825,_r1112,_r117;setp.ne.b32 _p386,_r825,0;selp.b32 _r826,-1,0,_p386;xor.b32 _r827,_r115,_r826;and.b32 _r828,_r1112,31;shr.u32 _r829,_r827,_r828;not.b32 _r126,_r829;
+setp.eq.b32 _p387,_r126,0;mov.b32 _r1118,32;@_p387 bra _L393;add.s32 _r830,_r126,-1;not.b32 _r831,_r126;and.b32 _r832,_r831,_r830;popc.b32 _r1118,_r832;_L393: add.s32 _r1112,_r1118,_r1112;_L392:
+add.s32 _r833,_r116,256;setp.ne.b32 _p388,_r1112,_r833;sub.s32 _r1110,_r1112,_r106;setp.lt.s32 _p389,_r1110,0;and.pred _p390,_p388,_p389;@_p390 bra _L394;bra.uni _L378;_L394: and.b32 _r834,_r1112,31;
+or.b32 _r835,_r834,32;mov.b64 _d657,1;shl.b64 _d656,_d657,_r835;and.b32 _r836,_r1112,_r109;shr.u32 _r837,_r836,5;mul.wide.u32 _d658,_r837,8;add.s64 _d655,_d73,_d658;
+atom.relaxed.gpu.global.or.b64 _d654,[_d655],_d656;and.b32 _r838,_r1112,_r117;setp.ne.b32 _p391,_r838,0;cvt.u32.u64 _r839,_d654;selp.b32 _r840,-1,0,_p391;xor.b32 _r841,_r839,_r840;
+shr.u32 _r842,_r841,_r834;not.b32 _r119,_r842;setp.eq.b32 _p392,_r119,0;mov.b32 _r1109,32;@_p392 bra _L395;add.s32 _r843,_r119,-1;not.b32 _r844,_r119;and.b32 _r845,_r844,_r843;popc.b32 _r1109,_r845;
+_L395: setp.eq.b32 _p393,_r1109,0;@_p393 bra _L372;add.s32 _r1112,_r1109,_r1112;sub.s32 _r1110,_r1112,_r106;bra.uni _L378;_L371: mov.b32 _r1107,0;bra.uni _L396;_L397:
+ld.relaxed.gpu.global.u64 _d621,[_d911];and.b64 _d622,_d621,1;setp.ne.b64 _p355,_d622,0;not.pred _p356,_p355;@_p356 bra _L370;_L396: .pragma "nounroll";mov.u64 _d76,%%globaltimer;
+sub.s64 _d77,_d76,_d937;ld.b64 _d616,[_d911+192];ld.b64 _d617,[_d616];shr.u64 _d618,_d617,3;setp.le.u64 _p352,_d77,_d618;@_p352 bra _L398;add.s32 _r1107,_r1107,1;setp.eq.b32 _p353,_r1107,8;
+mov.b64 _d937,_d76;@_p353 bra _L399;_L398: setp.gt.u64 _p354,_d77,32000;@_p354 bra _L400;bra.uni _L397;_L400: shr.u64 _d619,_d77,7;min.u64 _d620,_d619,4000;cvt.u32.u64 _r726,_d620;nanosleep.u32 _r726;
+bra.uni _L397;_L376: fence.acq_rel.sys;_L377: and.b32 _r847,_r1112,65535;prmt.b32 _r846,_r847,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r846;setp.eq.b64 _p397,_d75,0;@_p397 bra _L374;
+@_p396 bra _L401;bra.uni _L402;_L401: fence.acq_rel.gpu;bra.uni _L403;_L402: fence.acq_rel.sys;_L403: shr.u32 _r848,_r846,8;prmt.b32 _r849,_r104,0,0x123U;shr.u32 _r850,_r849,8;cvt.u64.u32 _d660,_r850;
+shl.b64 _d661,_d660,32;cvt.u64.u32 _d662,_r848;or.b64 _d659,_d661,_d662;st.mmio.relaxed.sys.global.u64 [_d75],_d659;_L374: sub.s32 _r852,_r1112,_r107;mul.wide.u32 _d665,_r852,8;not.b64 _d666,_d665;
+mov.u32 _r851,%%lanemask_lt; shr.u32 _r851,_r851,31;cvt.u64.u32 _d667,_r851;or.b64 _d664,_d667,_d666;atom.release.gpu.global.add.u64 _d663,[_d911],_d664;bra.uni _L369;_L399:
+ld.relaxed.gpu.global.u64 _d938,[_d906];_L404: .pragma "nounroll";shr.u64 _d78,_d938,32;setp.ne.b64 _p357,_d78,0;@_p357 bra _L405;or.b64 _d623,_d938,25769803776;
+atom.release.gpu.global.cas.b64 _d79,[_d906],_d938,_d623;setp.eq.b64 _p361,_d79,_d938;mov.b32 _r1119,6;mov.b64 _d938,_d79;@_p361 bra _L406;bra.uni _L404;_L345: fence.acq_rel.sys;_L346:
+shr.u32 _r868,_r865,8;prmt.b32 _r869,_r99,0,0x123U;shr.u32 _r870,_r869,8;cvt.u64.u32 _d679,_r870;shl.b64 _d680,_d679,32;cvt.u64.u32 _d681,_r868;or.b64 _d678,_d680,_d681;
+st.mmio.relaxed.sys.global.u64 [_d68],_d678;_L343: shl.b64 _d684,_d58,3;not.b64 _d685,_d684;mov.u32 _r871,%%lanemask_lt; shr.u32 _r871,_r871,31;cvt.u64.u32 _d686,_r871;or.b64 _d683,_d686,_d685;
+atom.release.gpu.global.add.u64 _d682,[_d911],_d683;mov.b32 _r1119,26;bra.uni _L369;_L405: cvt.u32.u64 _r727,_d78;setp.gt.u64 _p358,_d938,111669149695;selp.b32 _r108,24,_r727,_p358;mov.b32 _r1119,7;
+setp.eq.b32 _p359,_r108,6;@_p359 bra _L406;setp.eq.b32 _p360,_r108,10;@_p360 bra _L406;mov.b32 _r1119,_r108;_L406: mov.b64 _d625,4;atom.relaxed.gpu.global.or.b64 _d624,[_d911],_d625;_L369:
+selp.b32 _r872,0,26,_p316;setp.eq.b32 _p402,_r1119,26;selp.b32 _r1121,_r872,_r1119,_p402;bra.uni _L237;_L280: cvt.u32.u64 _r1100,_d939;mov.pred _p543,-1;@_p2 bra _L407;bra.uni _L76;_L407:
+mov.b32 _r1022,-1;atom.relaxed.gpu.global.add.u32 _r1021,[_d80],_r1022;bra.uni _L76;_L108: ld.relaxed.gpu.global.u64 _d913,[_d906];_L408: .pragma "nounroll";shr.u64 _d22,_d913,32;
+setp.ne.b64 _p132,_d22,0;@_p132 bra _L409;or.b64 _d295,_d913,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d906],_d913,_d295;setp.eq.b64 _p136,_d23,_d913;mov.b32 _r1073,6;mov.b64 _d913,_d23;
+@_p136 bra _L410;bra.uni _L408;_L409: cvt.u32.u64 _r355,_d22;setp.gt.u64 _p133,_d913,111669149695;selp.b32 _r54,24,_r355,_p133;mov.b32 _r1073,7;setp.eq.b32 _p134,_r54,6;@_p134 bra _L410;
+setp.eq.b32 _p135,_r54,10;@_p135 bra _L410;mov.b32 _r1073,_r54;_L410: mov.b64 _d297,4;atom.relaxed.gpu.global.or.b64 _d296,[_d911],_d297;bra.uni _L78;_L228: shr.u64 _d15,_d277,32;mov.b32 _r1145,3;
+setp.eq.b32 _p511,_r1100,8;setp.ne.b32 _p529,_r1100,0;@_p511 bra _L411;@_p529 bra _L412;or.b64 _d904,_d15,4294967296;add.s64 _d903,_d911,512;st.relaxed.gpu.global.u64 [_d903],_d904;mov.b32 _r1146,0;
+bra.uni _L413;_L411: ld.relaxed.gpu.global.u64 _d894,[_d911];and.b64 _d895,_d894,4;setp.eq.b64 _p512,_d895,0;@_p512 bra _L414;bra.uni _L412;_L414: @_p543 bra _L415;
+ld.acquire.gpu.global.u64 _d896,[_d906];ld.b64 _d898,[_d911+176];add.s64 _d897,_d898,60;ld.acquire.sys.global.u32 _r1023,[_d897];prmt.b32 _r142,_r1023,0,0x123U;and.b32 _r1024,_r142,240;
+setp.ne.b32 _p513,_r1024,208;mov.pred _p554,-1;@_p513 bra _L416;add.s64 _d899,_d898,52;ld.relaxed.sys.global.u32 _r1025,[_d899];and.b32 _r1026,_r1025,-16777216;setp.eq.b32 _p554,_r1026,-268435456;
+_L416: add.s32 _r1027,_r142,65536;shr.u32 _r1028,_r1027,16;cvt.u32.u64 _r1029,_d896;sub.s32 _r1030,_r1028,_r1029;and.b32 _r1031,_r1030,65535;selp.b32 _r1032,_r1031,0,_p554;sub.s32 _r1033,_r1029,_r48;
+add.s32 _r1034,_r1033,_r1032;setp.lt.s32 _p514,_r1034,0;@_p514 bra _L412;_L415: add.s64 _d901,_d911,512;ld.relaxed.gpu.global.u64 _d900,[_d901];or.b64 _d902,_d15,4294967296;
+setp.eq.b64 _p515,_d900,_d902;selp.b32 _r1145,1,2,_p515;st.relaxed.gpu.global.u64 [_d901],_d902;_L412: setp.eq.b32 _p516,_r1145,2;mov.b32 _r1146,2;@_p516 bra _L413;add.s32 _r1035,_r1100,-6;
+and.b32 _r1036,_r1035,-5;setp.eq.b32 _p517,_r1036,0;mov.b32 _r1146,_r1145;@_p517 bra _L413;add.s64 _d905,_d911,540;mov.b32 _r1037,1;st.relaxed.gpu.global.u32 [_d905],_r1037;mov.b32 _r1146,_r1145;
+_L413: setp.eq.b32 _p518,_r1146,3;and.pred _p519,_p529,_p518;@_p519 bra _L55;max.u32 _r1060,_r1146,_r1060;not.pred _p520,_p542;and.pred _p542,_p90,_p520;bra.uni _L72;_L73:
+setp.eq.b32 _p521,_r1059,_r38;@_p521 bra _L54;add.s32 _r1059,_r1059,1;bra.uni _L70;_L57: add.s32 _r1041,_r1041,1;setp.eq.b32 _p88,_r1041,_r1;mov.b32 _r1100,_r146;@_p88 bra _L1;bra.uni _L2;_L1:
+setp.ne.b32 _p524,_r1100,26;@_p524 bra _L0;fence.acq_rel.sys;mov.b32 _r1100,26;_L0: setp.eq.b32 _p525,_r1100,26;selp.b32 _r1038,0,_r1100,_p525;mov.b32 _v0,_r1038;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -652,7 +688,7 @@ fence.acq_rel.sys;_L127: shr.u32 _r547,_r545,8;prmt.b32 _r548,_r56,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d16],_d311;_L98: sub.s32 _r551,_r1133,_r59;mul.wide.u32 _d317,_r551,8;not.b64 _d318,_d317;mov.u32 _r550,%%lanemask_lt; shr.u32 _r550,_r550,31;cvt.u64.u32 _d319,_r550;
 or.b64 _d316,_d319,_d318;atom.release.gpu.global.add.u64 _d315,[_d766],_d316;_L93: max.u64 _d260,_d3,_d259;sub.s64 _d13,_d260,_d259;ld.b64 _d21,[_d766+192];mov.b32 _r552,1;mov.pred _p511,0;
 mov.u64 _d320,%%globaltimer;mov.b32 _r81,_r552;bra.uni _L128;_L129: mov.u64 _d464,%%globaltimer;shr.u64 _d468,_d464,18;cvt.u32.u64 _r700,_d468;add.s64 _d465,_d466,44;
-st.relaxed.gpu.global.u32 [_d465],_r700;ld.relaxed.gpu.global.u32 _r701,[_d466];add.s32 _r702,_r701,1;ld.b64 _d469,[_d466+24];add.s64 _d467,_d469,256;st.relaxed.sys.global.u32 [_d467],_r702;
+st.relaxed.gpu.global.u32 [_d465],_r700;ld.relaxed.gpu.global.u32 _r701,[_d466];add.s32 _r702,_r701,1;ld.b64 _d469,[_d466+24];add.s64 _d467,_d469,384;st.relaxed.sys.global.u32 [_d467],_r702;
 st.release.gpu.global.u32 [_d466],_r702;and.b64 _d470,_d22,2147549184;setp.eq.b64 _p292,_d470,2147549184;selp.b32 _r81,_r702,1,_p292;_L128: .pragma "nounroll";mov.b64 _d769,0;@_p498 bra _L130;
 bra.uni _L131;_L130: mov.b64 _d23,0;mov.b32 _r80,0;_L132: .pragma "nounroll";setp.ne.b32 _p190,_r1140,26;mov.b32 _r1143,_r1140;@_p190 bra _L133;ld.acquire.gpu.global.u64 _d772,[_d762];
 setp.gt.u64 _p191,_d772,4294967295;cvt.u32.u64 _r553,_d772;sub.s32 _r1141,_r553,_r54;setp.gt.s32 _p192,_r1141,-1;or.pred _p193,_p191,_p192;@_p193 bra _L134;ld.b32 _r554,[_d766+168];
@@ -685,7 +721,7 @@ add.s64 _d350,_d341,_d349;shl.b64 _d351,_d350,16;and.b64 _d352,_d351,4294901760;
 setp.eq.b64 _p234,_d356,_d773;selp.b64 _d357,4611686018427387904,4611967493404098560,_p234;or.b64 _d769,_d357,_d356;mov.pred _p513,-1;_L160: @_p513 bra _L131;ld.b64 _d29,[_d761];
 setp.eq.b64 _p235,_d29,0;@_p235 bra _L152;shr.u64 _d358,_d27,18;cvt.u32.u64 _r85,_d358;setp.eq.b32 _p237,_r80,_r85;mov.pred _p236,0;mov.b64 _d775,0;mov.pred _p515,_p236;@_p237 bra _L162;
 and.b32 _r595,_r81,1;setp.ne.b32 _p238,_r595,0;@_p238 bra _L163;or.b32 _r597,_r81,1;atom.acquire.gpu.global.cas.b32 _r596,[_d29],_r81,_r597;setp.ne.b32 _p239,_r596,_r81;@_p239 bra _L163;
-ld.b64 _d363,[_d29+24];add.s64 _d359,_d363,256;st.relaxed.sys.global.u32 [_d359],_r597;add.s64 _d361,_d29,8;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s64 _d365,_d29,16;
+ld.b64 _d363,[_d29+24];add.s64 _d359,_d363,384;st.relaxed.sys.global.u32 [_d359],_r597;add.s64 _d361,_d29,8;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s64 _d365,_d29,16;
 ld.relaxed.gpu.global.u64 _d774,[_d365];ld.b64 _d362,[_d29+24];ld.acquire.sys.global.u64 _d366,[_d362];and.b64 _d364,_d360,281474976710656;setp.ne.b64 _p240,_d364,0;@_p240 bra _L164;
 setp.eq.b64 _p241,_d366,_d360;mov.pred _p514,0;mov.b64 _d775,0;@_p241 bra _L165;st.relaxed.gpu.global.u64 [_d365],_d366;mov.b64 _d774,_d366;_L164: cvt.u32.u64 _r598,_d774;cvt.u32.u64 _r599,_d360;
 sub.s32 _r600,_r598,_r599;and.b32 _r601,_r600,65535;shl.b32 _r602,_r1101,9;min.u32 _r603,_r602,_r601;shr.u32 _r604,_r598,16;shr.u64 _d367,_d360,16;cvt.u32.u64 _r605,_d367;sub.s32 _r606,_r604,_r605;
@@ -694,14 +730,14 @@ and.b32 _r607,_r606,65535;shl.b32 _r608,_r1101,3;min.u32 _r609,_r608,_r607;setp.
 selp.b64 _d371,_d370,0,_p242;cvt.u64.u32 _d372,_r603;add.s64 _d373,_d360,_d372;and.b64 _d374,_d373,65535;cvt.u64.u32 _d375,_r609;add.s64 _d376,_d367,_d375;shl.b64 _d377,_d376,16;
 and.b64 _d378,_d377,4294901760;or.b64 _d379,_d378,_d374;add.s64 _d380,_d371,_d360;and.b64 _d381,_d380,281470681743360;or.b64 _d382,_d379,_d381;setp.eq.b64 _p244,_d382,_d774;
 or.b64 _d383,_d382,281474976710656;selp.b64 _d775,_d382,_d383,_p244;mov.pred _p514,-1;_L165: mov.pred _p515,-1;mov.b32 _r80,_r85;@_p514 bra _L162;mov.u64 _d384,%%globaltimer;shr.u64 _d387,_d384,18;
-cvt.u32.u64 _r615,_d387;add.s64 _d385,_d29,44;st.relaxed.gpu.global.u32 [_d385],_r615;ld.relaxed.gpu.global.u32 _r616,[_d29];add.s32 _r617,_r616,1;ld.b64 _d388,[_d29+24];add.s64 _d386,_d388,256;
+cvt.u32.u64 _r615,_d387;add.s64 _d385,_d29,44;st.relaxed.gpu.global.u32 [_d385],_r615;ld.relaxed.gpu.global.u32 _r616,[_d29];add.s32 _r617,_r616,1;ld.b64 _d388,[_d29+24];add.s64 _d386,_d388,384;
 st.relaxed.sys.global.u32 [_d386],_r617;st.release.gpu.global.u32 [_d29],_r617;_L163: ld.relaxed.gpu.global.u32 _r81,[_d29];mov.b32 _r80,_r85;mov.b64 _d775,0;mov.pred _p515,_p236;_L162:
 not.pred _p245,_p515;@_p245 bra _L152;bra.uni _L166;_L152: setp.gt.u64 _p246,_d27,32000;@_p246 bra _L167;bra.uni _L132;_L167: shr.u64 _d389,_d27,7;min.u64 _d390,_d389,4000;cvt.u32.u64 _r618,_d390;
 nanosleep.u32 _r618;bra.uni _L132;_L158: ld.b64 _d332,[_d21+16];setp.eq.b64 _p226,_d332,0;mov.b64 _d23,0;@_p226 bra _L159;ld.relaxed.gpu.global.u32 _r576,[_d332];and.b32 _r574,_r576,1;
 setp.ne.b32 _p227,_r574,0;@_p227 bra _L159;or.b32 _r577,_r576,1;atom.acquire.gpu.global.cas.b32 _r575,[_d332],_r576,_r577;setp.ne.b32 _p228,_r575,_r576;@_p228 bra _L159;ld.b64 _d334,[_d332+24];
-add.s64 _d333,_d334,256;st.relaxed.sys.global.u32 [_d333],_r577;mov.b64 _d23,_d332;bra.uni _L159;_L149: cvt.u64.u32 _d769,_r1143;bra.uni _L151;_L166: or.b64 _d769,_d775,-9223372036854775808;_L151:
+add.s64 _d333,_d334,384;st.relaxed.sys.global.u32 [_d333],_r577;mov.b64 _d23,_d332;bra.uni _L159;_L149: cvt.u64.u32 _d769,_r1143;bra.uni _L151;_L166: or.b64 _d769,_d775,-9223372036854775808;_L151:
 setp.eq.b64 _p247,_d23,0;@_p247 bra _L131;mov.u64 _d391,%%globaltimer;shr.u64 _d394,_d391,18;cvt.u32.u64 _r619,_d394;add.s64 _d392,_d23,44;st.relaxed.gpu.global.u32 [_d392],_r619;
-ld.relaxed.gpu.global.u32 _r620,[_d23];add.s32 _r621,_r620,1;ld.b64 _d395,[_d23+24];add.s64 _d393,_d395,256;st.relaxed.sys.global.u32 [_d393],_r621;st.release.gpu.global.u32 [_d23],_r621;_L131:
+ld.relaxed.gpu.global.u32 _r620,[_d23];add.s32 _r621,_r620,1;ld.b64 _d395,[_d23+24];add.s64 _d393,_d395,384;st.relaxed.sys.global.u32 [_d393],_r621;st.release.gpu.global.u32 [_d23],_r621;_L131:
 bar.warp.sync _r168;cvt.u32.u64 _r623,_d769;{ .reg .b32 tmp; mov.b64 {tmp,_r625},_d769; }shfl.sync.idx.b32 _r622,_r623,_r1125,31,_r168;shfl.sync.idx.b32 _r624,_r625,_r1125,31,_r168;
 setp.lt.u32 _p248,_r624,1073741824;@_p248 bra _L168;cvt.u64.u32 _d22,_r624;and.b64 _d400,_d22,1073741824;setp.eq.b64 _p249,_d400,0;add.s64 _d401,_d21,16;selp.b64 _d402,_d761,_d401,_p249;
 ld.b64 _d466,[_d402];add.s64 _d397,_d466,8;ld.relaxed.gpu.global.u64 _d396,[_d397];selp.b32 _r1144,1,0,_p499;shr.u32 _r626,_r622,16;shr.u64 _d404,_d396,16;cvt.u32.u64 _r87,_d404;
@@ -730,7 +766,7 @@ mov.b64 _d783,0;bra.uni _L192;_L193: atom.relaxed.gpu.global.cas.b64 _d783,[_d42
 st.relaxed.sys.global.u64 [_d42],_d780;mov.b64 _d783,0;_L192: and.b64 _d457,_d782,-8;setp.eq.b64 _p289,_d457,0;@_p289 bra _L182;st.relaxed.sys.global.u64 [_d457],_d783;bra.uni _L182;_L180:
 bar.warp.sync _r168;mov.b32 _r81,_r552;@_p498 bra _L196;bra.uni _L128;_L196: mov.u64 _d458,%%globaltimer;shr.u64 _d460,_d458,18;cvt.u32.u64 _r699,_d460;add.s64 _d459,_d466,40;
 st.relaxed.gpu.global.u32 [_d459],_r699;st.relaxed.gpu.global.u64 [_d397],_d30;and.b64 _d461,_d22,65536;setp.ne.b64 _p291,_d461,0;@_p291 bra _L129;fence.acq_rel.sys;ld.b64 _d463,[_d466+24];
-add.s64 _d462,_d463,128;st.relaxed.sys.global.u64 [_d462],_d30;bra.uni _L129;_L170: and.b32 _r86,_r3,31;shl.b32 _r89,_r1101,2;shl.b32 _r90,_r1101,3;mul.wide.u32 _d31,_r1101,32;
+add.s64 _d462,_d463,256;st.relaxed.sys.global.u64 [_d462],_d30;bra.uni _L129;_L170: and.b32 _r86,_r3,31;shl.b32 _r89,_r1101,2;shl.b32 _r90,_r1101,3;mul.wide.u32 _d31,_r1101,32;
 mul.wide.u32 _d32,_r1101,16;shl.b32 _r91,_r1101,5;bra.uni _L197;_L198: add.s32 _r1144,_r1144,1;setp.ne.b32 _p266,_r1144,_r88;@_p266 bra _L197;bra.uni _L169;_L197: .pragma "nounroll";
 ld.b32 _r636,[_d466+4];and.b32 _r637,_r87,65535;add.s32 _r638,_r1144,_r637;add.s32 _r639,_r636,2147483647;and.b32 _r640,_r639,_r638;add.s32 _r641,_r640,_r636;ld.b64 _d407,[_d466+32];
 mul.wide.u32 _d408,_r641,32;add.s64 _d405,_d407,_d408;ld.global.v4.u32 {_r628,_r629,_r630,_r631},[_d405];add.s64 _d406,_d405,16;ld.global.v4.u32 {_r632,_r633,_r634,_r635},[_d406];
@@ -753,7 +789,7 @@ not.pred _p295,_p510;and.pred _p296,_p295,_p294;@_p296 bra _L210;bra.uni _L211;_
 and.b32 _r1099,_r3,31;mov.u64 _d471,%%globaltimer;max.u64 _d474,_d3,_d471;sub.s64 _d43,_d474,_d471;ld.relaxed.gpu.global.u64 _d472,[_d766];{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d472; }
 ld.b64 _d44,[_d766+192];mov.b32 _r704,1;mov.pred _p517,0;mov.u64 _d473,%%globaltimer;mov.pred _p516,_p517;mov.b32 _r108,_r704;bra.uni _L212;_L213: mov.u64 _d739,%%globaltimer;shr.u64 _d743,_d739,18;
 cvt.u32.u64 _r1066,_d743;add.s64 _d740,_d741,44;st.relaxed.gpu.global.u32 [_d740],_r1066;ld.relaxed.gpu.global.u32 _r1067,[_d741];add.s32 _r1068,_r1067,1;ld.b64 _d744,[_d741+24];
-add.s64 _d742,_d744,256;st.relaxed.sys.global.u32 [_d742],_r1068;st.release.gpu.global.u32 [_d741],_r1068;and.b64 _d745,_d45,2147549184;setp.eq.b64 _p472,_d745,2147549184;
+add.s64 _d742,_d744,384;st.relaxed.sys.global.u32 [_d742],_r1068;st.release.gpu.global.u32 [_d741],_r1068;and.b64 _d745,_d45,2147549184;setp.eq.b64 _p472,_d745,2147549184;
 selp.b32 _r108,_r1068,1,_p472;_L212: .pragma "nounroll";mov.b64 _d784,0;add.s64 _d760,_d766,532;@_p498 bra _L214;bra.uni _L215;_L214: mov.b64 _d46,0;mov.b32 _r107,0;_L216: .pragma "nounroll";
 add.s64 _d475,_d766,528;ld.relaxed.gpu.global.u32 _r705,[_d475];ld.b32 _d47,[_d766+240];ld.relaxed.gpu.global.u64 _d476,[_d766];ld.acquire.gpu.global.u64 _d477,[_d762];shr.u64 _d478,_d477,32;
 setp.ne.b64 _p298,_d478,0;@_p298 bra _L217;sub.s32 _r706,_r705,_r106;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d476; }sub.s32 _r707,_r110,_r106;setp.gt.u32 _p299,_r706,_r707;@_p299 bra _L218;
@@ -781,7 +817,7 @@ add.s64 _d625,_d616,_d624;shl.b64 _d626,_d625,16;and.b64 _d627,_d626,4294901760;
 setp.eq.b64 _p414,_d631,_d790;selp.b64 _d632,4611686018427387904,4611967493404098560,_p414;or.b64 _d784,_d632,_d631;mov.pred _p519,-1;_L241: @_p519 bra _L215;ld.b64 _d71,[_d761];
 setp.eq.b64 _p415,_d71,0;@_p415 bra _L233;shr.u64 _d633,_d69,18;cvt.u32.u64 _r145,_d633;setp.eq.b32 _p417,_r107,_r145;mov.pred _p416,0;mov.b64 _d792,0;mov.pred _p521,_p416;@_p417 bra _L243;
 and.b32 _r961,_r108,1;setp.ne.b32 _p418,_r961,0;@_p418 bra _L244;or.b32 _r963,_r108,1;atom.acquire.gpu.global.cas.b32 _r962,[_d71],_r108,_r963;setp.ne.b32 _p419,_r962,_r108;@_p419 bra _L244;
-ld.b64 _d638,[_d71+24];add.s64 _d634,_d638,256;st.relaxed.sys.global.u32 [_d634],_r963;add.s64 _d636,_d71,8;ld.relaxed.gpu.global.u64 _d635,[_d636];add.s64 _d640,_d71,16;
+ld.b64 _d638,[_d71+24];add.s64 _d634,_d638,384;st.relaxed.sys.global.u32 [_d634],_r963;add.s64 _d636,_d71,8;ld.relaxed.gpu.global.u64 _d635,[_d636];add.s64 _d640,_d71,16;
 ld.relaxed.gpu.global.u64 _d791,[_d640];ld.b64 _d637,[_d71+24];ld.acquire.sys.global.u64 _d641,[_d637];and.b64 _d639,_d635,281474976710656;setp.ne.b64 _p420,_d639,0;@_p420 bra _L245;
 setp.eq.b64 _p421,_d641,_d635;mov.pred _p520,0;mov.b64 _d792,0;@_p421 bra _L246;st.relaxed.gpu.global.u64 [_d640],_d641;mov.b64 _d791,_d641;_L245: cvt.u32.u64 _r964,_d791;cvt.u32.u64 _r965,_d635;
 sub.s32 _r966,_r964,_r965;and.b32 _r967,_r966,65535;shl.b32 _r968,_r1101,9;min.u32 _r969,_r968,_r967;shr.u32 _r970,_r964,16;shr.u64 _d642,_d635,16;cvt.u32.u64 _r971,_d642;sub.s32 _r972,_r970,_r971;
@@ -790,12 +826,12 @@ and.b32 _r973,_r972,65535;shl.b32 _r974,_r1101,3;min.u32 _r975,_r974,_r973;setp.
 selp.b64 _d646,_d645,0,_p422;cvt.u64.u32 _d647,_r969;add.s64 _d648,_d635,_d647;and.b64 _d649,_d648,65535;cvt.u64.u32 _d650,_r975;add.s64 _d651,_d642,_d650;shl.b64 _d652,_d651,16;
 and.b64 _d653,_d652,4294901760;or.b64 _d654,_d653,_d649;add.s64 _d655,_d646,_d635;and.b64 _d656,_d655,281470681743360;or.b64 _d657,_d654,_d656;setp.eq.b64 _p424,_d657,_d791;
 or.b64 _d658,_d657,281474976710656;selp.b64 _d792,_d657,_d658,_p424;mov.pred _p520,-1;_L246: mov.pred _p521,-1;mov.b32 _r107,_r145;@_p520 bra _L243;mov.u64 _d659,%%globaltimer;shr.u64 _d662,_d659,18;
-cvt.u32.u64 _r981,_d662;add.s64 _d660,_d71,44;st.relaxed.gpu.global.u32 [_d660],_r981;ld.relaxed.gpu.global.u32 _r982,[_d71];add.s32 _r983,_r982,1;ld.b64 _d663,[_d71+24];add.s64 _d661,_d663,256;
+cvt.u32.u64 _r981,_d662;add.s64 _d660,_d71,44;st.relaxed.gpu.global.u32 [_d660],_r981;ld.relaxed.gpu.global.u32 _r982,[_d71];add.s32 _r983,_r982,1;ld.b64 _d663,[_d71+24];add.s64 _d661,_d663,384;
 st.relaxed.sys.global.u32 [_d661],_r983;st.release.gpu.global.u32 [_d71],_r983;_L244: ld.relaxed.gpu.global.u32 _r108,[_d71];mov.b32 _r107,_r145;mov.b64 _d792,0;mov.pred _p521,_p416;_L243:
 not.pred _p425,_p521;@_p425 bra _L233;bra.uni _L247;_L233: setp.gt.u64 _p426,_d69,32000;@_p426 bra _L248;bra.uni _L216;_L248: shr.u64 _d664,_d69,7;min.u64 _d665,_d664,4000;cvt.u32.u64 _r984,_d665;
 nanosleep.u32 _r984;bra.uni _L216;_L239: ld.b64 _d607,[_d44+16];setp.eq.b64 _p406,_d607,0;mov.b64 _d46,0;@_p406 bra _L240;ld.relaxed.gpu.global.u32 _r942,[_d607];and.b32 _r940,_r942,1;
 setp.ne.b32 _p407,_r940,0;@_p407 bra _L240;or.b32 _r943,_r942,1;atom.acquire.gpu.global.cas.b32 _r941,[_d607],_r942,_r943;setp.ne.b32 _p408,_r941,_r942;@_p408 bra _L240;ld.b64 _d609,[_d607+24];
-add.s64 _d608,_d609,256;st.relaxed.sys.global.u32 [_d608],_r943;mov.b64 _d46,_d607;bra.uni _L240;_L220: ld.b32 _r712,[_d766+168];and.b32 _r114,_r712,1;setp.eq.b32 _p306,_r114,0;@_p306 bra _L249;
+add.s64 _d608,_d609,384;st.relaxed.sys.global.u32 [_d608],_r943;mov.b64 _d46,_d607;bra.uni _L240;_L220: ld.b32 _r712,[_d766+168];and.b32 _r114,_r712,1;setp.eq.b32 _p306,_r114,0;@_p306 bra _L249;
 bra.uni _L250;_L249: ld.b64 _d50,[_d766+176];add.s64 _d479,_d50,60;ld.acquire.sys.global.u32 _r716,[_d479];prmt.b32 _r115,_r716,0,0x123U;and.b32 _r717,_r115,240;setp.ne.b32 _p309,_r717,208;
 @_p309 bra _L251;add.s64 _d484,_d50,52;ld.relaxed.sys.global.u32 _r719,[_d484];ld.b64 _d51,[_d766+248];setp.eq.b64 _p311,_d51,0;@_p311 bra _L252;ld.acquire.sys.global.u32 _r721,[_d51];
 setp.ne.b32 _p312,_r721,0;mov.b64 _d785,34359738368;@_p312 bra _L253;_L252: shr.u32 _r720,_r719,24;cvt.u16.u32 _s3,_r720;add.s16 _s15,_s3,-18;setp.lt.u16 _p313,_s15,2;@_p313 bra _L254;
@@ -887,7 +923,7 @@ cvt.u32.u64 _r787,_d67;setp.gt.u64 _p347,_d789,111669149695;selp.b32 _r125,24,_r
 mov.b32 _r1174,_r125;_L314: mov.b64 _d541,4;atom.relaxed.gpu.global.or.b64 _d540,[_d766],_d541;_L277: selp.b32 _r930,0,26,_p305;setp.eq.b32 _p391,_r1174,26;selp.b32 _r1176,_r930,_r1174,_p391;
 bra.uni _L221;_L230: cvt.u64.u32 _d784,_r1176;bra.uni _L232;_L247: or.b64 _d784,_d792,-9223372036854775808;_L232: setp.eq.b64 _p427,_d46,0;@_p427 bra _L215;mov.u64 _d666,%%globaltimer;
 shr.u64 _d669,_d666,18;cvt.u32.u64 _r985,_d669;add.s64 _d667,_d46,44;st.relaxed.gpu.global.u32 [_d667],_r985;ld.relaxed.gpu.global.u32 _r986,[_d46];add.s32 _r987,_r986,1;ld.b64 _d670,[_d46+24];
-add.s64 _d668,_d670,256;st.relaxed.sys.global.u32 [_d668],_r987;st.release.gpu.global.u32 [_d46],_r987;_L215: bar.warp.sync _r168;cvt.u32.u64 _r989,_d784;{ .reg .b32 tmp; mov.b64 {tmp,_r991},_d784; }
+add.s64 _d668,_d670,384;st.relaxed.sys.global.u32 [_d668],_r987;st.release.gpu.global.u32 [_d46],_r987;_L215: bar.warp.sync _r168;cvt.u32.u64 _r989,_d784;{ .reg .b32 tmp; mov.b64 {tmp,_r991},_d784; }
 shfl.sync.idx.b32 _r988,_r989,_r1125,31,_r168;shfl.sync.idx.b32 _r990,_r991,_r1125,31,_r168;setp.lt.u32 _p428,_r990,1073741824;@_p428 bra _L315;cvt.u64.u32 _d45,_r990;and.b64 _d675,_d45,1073741824;
 setp.eq.b64 _p429,_d675,0;add.s64 _d676,_d44,16;selp.b64 _d677,_d761,_d676,_p429;ld.b64 _d741,[_d677];add.s64 _d672,_d741,8;ld.relaxed.gpu.global.u64 _d671,[_d672];selp.b32 _r1177,1,0,_p499;
 shr.u32 _r992,_r988,16;shr.u64 _d679,_d671,16;cvt.u32.u64 _r146,_d679;sub.s32 _r993,_r992,_r146;and.b32 _r147,_r993,65535;setp.le.u32 _p430,_r147,_r1177;or.pred _p431,_p499,_p430;@_p431 bra _L316;
@@ -916,7 +952,7 @@ atom.relaxed.sys.global.cas.b64 _d800,[_d84],_d798,_d797;bra.uni _L339;_L340: at
 mov.b64 _d800,0;bra.uni _L339;_L342: st.relaxed.sys.global.u64 [_d84],_d797;mov.b64 _d800,0;_L339: and.b64 _d732,_d799,-8;setp.eq.b64 _p469,_d732,0;@_p469 bra _L329;
 st.relaxed.sys.global.u64 [_d732],_d800;bra.uni _L329;_L327: bar.warp.sync _r168;mov.b32 _r108,_r704;@_p498 bra _L343;bra.uni _L212;_L343: mov.u64 _d733,%%globaltimer;shr.u64 _d735,_d733,18;
 cvt.u32.u64 _r1065,_d735;add.s64 _d734,_d741,40;st.relaxed.gpu.global.u32 [_d734],_r1065;st.relaxed.gpu.global.u64 [_d672],_d72;and.b64 _d736,_d45,65536;setp.ne.b64 _p471,_d736,0;@_p471 bra _L213;
-fence.acq_rel.sys;ld.b64 _d738,[_d741+24];add.s64 _d737,_d738,128;st.relaxed.sys.global.u64 [_d737],_d72;bra.uni _L213;_L317: shl.b32 _r148,_r1101,2;shl.b32 _r149,_r1101,3;mul.wide.u32 _d73,_r1101,32;
+fence.acq_rel.sys;ld.b64 _d738,[_d741+24];add.s64 _d737,_d738,256;st.relaxed.sys.global.u64 [_d737],_d72;bra.uni _L213;_L317: shl.b32 _r148,_r1101,2;shl.b32 _r149,_r1101,3;mul.wide.u32 _d73,_r1101,32;
 mul.wide.u32 _d74,_r1101,16;shl.b32 _r150,_r1101,5;bra.uni _L344;_L345: add.s32 _r1177,_r1177,1;setp.ne.b32 _p446,_r1177,_r147;@_p446 bra _L344;bra.uni _L316;_L344: .pragma "nounroll";
 ld.b32 _r1002,[_d741+4];and.b32 _r1003,_r146,65535;add.s32 _r1004,_r1177,_r1003;add.s32 _r1005,_r1002,2147483647;and.b32 _r1006,_r1005,_r1004;add.s32 _r1007,_r1006,_r1002;ld.b64 _d682,[_d741+32];
 mul.wide.u32 _d683,_r1007,32;add.s64 _d680,_d682,_d683;ld.global.v4.u32 {_r994,_r995,_r996,_r997},[_d680];add.s64 _d681,_d680,16;ld.global.v4.u32 {_r998,_r999,_r1000,_r1001},[_d681];
@@ -1147,7 +1183,7 @@ fence.acq_rel.sys;_L127: shr.u32 _r555,_r553,8;prmt.b32 _r556,_r61,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d18],_d311;_L98: sub.s32 _r559,_r1164,_r64;mul.wide.u32 _d317,_r559,8;not.b64 _d318,_d317;mov.u32 _r558,%%lanemask_lt; shr.u32 _r558,_r558,31;cvt.u64.u32 _d319,_r558;
 or.b64 _d316,_d319,_d318;atom.release.gpu.global.add.u64 _d315,[_d766],_d316;_L93: max.u64 _d260,_d3,_d259;sub.s64 _d15,_d260,_d259;ld.b64 _d23,[_d766+192];mov.b32 _r560,1;mov.pred _p509,0;
 mov.u64 _d320,%%globaltimer;mov.b32 _r86,_r560;bra.uni _L128;_L129: mov.u64 _d464,%%globaltimer;shr.u64 _d468,_d464,18;cvt.u32.u64 _r716,_d468;add.s64 _d465,_d466,44;
-st.relaxed.gpu.global.u32 [_d465],_r716;ld.relaxed.gpu.global.u32 _r717,[_d466];add.s32 _r718,_r717,1;ld.b64 _d469,[_d466+24];add.s64 _d467,_d469,256;st.relaxed.sys.global.u32 [_d467],_r718;
+st.relaxed.gpu.global.u32 [_d465],_r716;ld.relaxed.gpu.global.u32 _r717,[_d466];add.s32 _r718,_r717,1;ld.b64 _d469,[_d466+24];add.s64 _d467,_d469,384;st.relaxed.sys.global.u32 [_d467],_r718;
 st.release.gpu.global.u32 [_d466],_r718;and.b64 _d470,_d31,2147549184;setp.eq.b64 _p293,_d470,2147549184;selp.b32 _r86,_r718,1,_p293;_L128: .pragma "nounroll";mov.b64 _d769,0;@_p495 bra _L130;
 mov.b64 _d24,0;mov.b32 _r85,0;_L131: .pragma "nounroll";setp.ne.b32 _p192,_r1171,26;mov.b32 _r1174,_r1171;@_p192 bra _L132;ld.acquire.gpu.global.u64 _d772,[_d762];setp.gt.u64 _p193,_d772,4294967295;
 cvt.u32.u64 _r561,_d772;sub.s32 _r1172,_r561,_r59;setp.gt.s32 _p194,_r1172,-1;or.pred _p195,_p193,_p194;@_p195 bra _L133;ld.b32 _r562,[_d766+168];and.b32 _r87,_r562,1;setp.eq.b32 _p196,_r87,0;
@@ -1179,7 +1215,7 @@ selp.b64 _d345,_d344,0,_p234;cvt.u64.u32 _d346,_r590;add.s64 _d347,_d335,_d346;a
 and.b64 _d352,_d351,4294901760;or.b64 _d353,_d352,_d348;add.s64 _d354,_d345,_d335;and.b64 _d355,_d354,281470681743360;or.b64 _d356,_d353,_d355;setp.eq.b64 _p236,_d356,_d773;
 selp.b64 _d357,4611686018427387904,4611967493404098560,_p236;or.b64 _d769,_d357,_d356;mov.pred _p511,-1;_L159: @_p511 bra _L130;ld.b64 _d30,[_d761];setp.eq.b64 _p237,_d30,0;@_p237 bra _L151;
 shr.u64 _d358,_d28,18;cvt.u32.u64 _r90,_d358;setp.eq.b32 _p239,_r85,_r90;mov.pred _p238,0;mov.b64 _d775,0;mov.pred _p513,_p238;@_p239 bra _L161;and.b32 _r601,_r86,1;setp.ne.b32 _p240,_r601,0;
-@_p240 bra _L162;or.b32 _r603,_r86,1;atom.acquire.gpu.global.cas.b32 _r602,[_d30],_r86,_r603;setp.ne.b32 _p241,_r602,_r86;@_p241 bra _L162;ld.b64 _d363,[_d30+24];add.s64 _d359,_d363,256;
+@_p240 bra _L162;or.b32 _r603,_r86,1;atom.acquire.gpu.global.cas.b32 _r602,[_d30],_r86,_r603;setp.ne.b32 _p241,_r602,_r86;@_p241 bra _L162;ld.b64 _d363,[_d30+24];add.s64 _d359,_d363,384;
 st.relaxed.sys.global.u32 [_d359],_r603;add.s64 _d361,_d30,8;ld.relaxed.gpu.global.u64 _d360,[_d361];add.s64 _d365,_d30,16;ld.relaxed.gpu.global.u64 _d774,[_d365];ld.b64 _d362,[_d30+24];
 ld.acquire.sys.global.u64 _d366,[_d362];and.b64 _d364,_d360,281474976710656;setp.ne.b64 _p242,_d364,0;@_p242 bra _L163;setp.eq.b64 _p243,_d366,_d360;mov.pred _p512,0;mov.b64 _d775,0;@_p243 bra _L164;
 st.relaxed.gpu.global.u64 [_d365],_d366;mov.b64 _d774,_d366;_L163: cvt.u32.u64 _r604,_d774;cvt.u32.u64 _r605,_d360;sub.s32 _r606,_r604,_r605;and.b32 _r607,_r606,65535;min.u32 _r608,_r1129,_r607;
@@ -1189,13 +1225,13 @@ cvt.u64.u32 _d368,_r618;shl.b64 _d369,_d368,32;selp.b64 _d370,_d369,0,_p245;selp
 cvt.u64.u32 _d375,_r613;add.s64 _d376,_d367,_d375;shl.b64 _d377,_d376,16;and.b64 _d378,_d377,4294901760;or.b64 _d379,_d378,_d374;add.s64 _d380,_d371,_d360;and.b64 _d381,_d380,281470681743360;
 or.b64 _d382,_d379,_d381;setp.eq.b64 _p246,_d382,_d774;or.b64 _d383,_d382,281474976710656;selp.b64 _d775,_d382,_d383,_p246;mov.pred _p512,-1;_L164: mov.pred _p513,-1;mov.b32 _r85,_r90;
 @_p512 bra _L161;mov.u64 _d384,%%globaltimer;shr.u64 _d387,_d384,18;cvt.u32.u64 _r619,_d387;add.s64 _d385,_d30,44;st.relaxed.gpu.global.u32 [_d385],_r619;ld.relaxed.gpu.global.u32 _r620,[_d30];
-add.s32 _r621,_r620,1;ld.b64 _d388,[_d30+24];add.s64 _d386,_d388,256;st.relaxed.sys.global.u32 [_d386],_r621;st.release.gpu.global.u32 [_d30],_r621;_L162: ld.relaxed.gpu.global.u32 _r86,[_d30];
+add.s32 _r621,_r620,1;ld.b64 _d388,[_d30+24];add.s64 _d386,_d388,384;st.relaxed.sys.global.u32 [_d386],_r621;st.release.gpu.global.u32 [_d30],_r621;_L162: ld.relaxed.gpu.global.u32 _r86,[_d30];
 mov.b32 _r85,_r90;mov.b64 _d775,0;mov.pred _p513,_p238;_L161: not.pred _p247,_p513;@_p247 bra _L151;bra.uni _L165;_L151: setp.gt.u64 _p248,_d28,32000;@_p248 bra _L166;bra.uni _L131;_L166:
 shr.u64 _d389,_d28,7;min.u64 _d390,_d389,4000;cvt.u32.u64 _r622,_d390;nanosleep.u32 _r622;bra.uni _L131;_L157: ld.b64 _d332,[_d23+16];setp.eq.b64 _p228,_d332,0;mov.b64 _d24,0;@_p228 bra _L158;
 ld.relaxed.gpu.global.u32 _r584,[_d332];and.b32 _r582,_r584,1;setp.ne.b32 _p229,_r582,0;@_p229 bra _L158;or.b32 _r585,_r584,1;atom.acquire.gpu.global.cas.b32 _r583,[_d332],_r584,_r585;
-setp.ne.b32 _p230,_r583,_r584;@_p230 bra _L158;ld.b64 _d334,[_d332+24];add.s64 _d333,_d334,256;st.relaxed.sys.global.u32 [_d333],_r585;mov.b64 _d24,_d332;bra.uni _L158;_L148: cvt.u64.u32 _d769,_r1174;
+setp.ne.b32 _p230,_r583,_r584;@_p230 bra _L158;ld.b64 _d334,[_d332+24];add.s64 _d333,_d334,384;st.relaxed.sys.global.u32 [_d333],_r585;mov.b64 _d24,_d332;bra.uni _L158;_L148: cvt.u64.u32 _d769,_r1174;
 bra.uni _L150;_L165: or.b64 _d769,_d775,-9223372036854775808;_L150: setp.eq.b64 _p249,_d24,0;@_p249 bra _L130;mov.u64 _d391,%%globaltimer;shr.u64 _d394,_d391,18;cvt.u32.u64 _r623,_d394;
-add.s64 _d392,_d24,44;st.relaxed.gpu.global.u32 [_d392],_r623;ld.relaxed.gpu.global.u32 _r624,[_d24];add.s32 _r625,_r624,1;ld.b64 _d395,[_d24+24];add.s64 _d393,_d395,256;
+add.s64 _d392,_d24,44;st.relaxed.gpu.global.u32 [_d392],_r623;ld.relaxed.gpu.global.u32 _r624,[_d24];add.s32 _r625,_r624,1;ld.b64 _d395,[_d24+24];add.s64 _d393,_d395,384;
 st.relaxed.sys.global.u32 [_d393],_r625;st.release.gpu.global.u32 [_d24],_r625;_L130: mov.b32 _r627,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r627,0; setp.ne.u32 part,_r1136,0;
 @part barrier.red.popc.u32 _r626,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r626,0,vote; }@_p498 bra _L167;bra.uni _L168;_L167: cvt.u32.u64 _r628,_d769;st.shared.u32 [_r1134],_r628;_L168:
 { .reg .pred vote,part; setp.ne.u32 vote,_r627,0; setp.ne.u32 part,_r1136,0;@part barrier.red.popc.u32 _r629,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r629,0,vote; }
@@ -1250,12 +1286,12 @@ atom.relaxed.sys.global.cas.b64 _d783,[_d42],_d781,_d780;bra.uni _L207;_L210: st
 @_p290 bra _L197;st.relaxed.sys.global.u64 [_d457],_d783;bra.uni _L197;_L195: mov.b32 _r714,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r714,0; setp.ne.u32 part,_r1136,0;
 @part barrier.red.popc.u32 _r713,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r713,0,vote; }mov.b32 _r86,_r560;@_p498 bra _L211;bra.uni _L128;_L211: mov.u64 _d458,%%globaltimer;
 shr.u64 _d460,_d458,18;cvt.u32.u64 _r715,_d460;add.s64 _d459,_d466,40;st.relaxed.gpu.global.u32 [_d459],_r715;st.relaxed.gpu.global.u64 [_d397],_d32;and.b64 _d461,_d31,65536;setp.ne.b64 _p292,_d461,0;
-@_p292 bra _L129;fence.acq_rel.sys;ld.b64 _d463,[_d466+24];add.s64 _d462,_d463,128;st.relaxed.sys.global.u64 [_d462],_d32;bra.uni _L129;_L171: setp.gt.u32 _p294,_r630,25;
+@_p292 bra _L129;fence.acq_rel.sys;ld.b64 _d463,[_d466+24];add.s64 _d462,_d463,256;st.relaxed.sys.global.u64 [_d462],_d32;bra.uni _L129;_L171: setp.gt.u32 _p294,_r630,25;
 selp.b32 _r1186,24,_r630,_p294;_L91: setp.eq.b32 _p295,_r1186,0;not.pred _p296,_p508;and.pred _p297,_p296,_p295;@_p297 bra _L212;bra.uni _L213;_L212: ld.b32 _r719,[_d766+240];
 setp.eq.b32 _p298,_r719,0;mov.pred _p508,0;mov.b32 _r1186,0;@_p298 bra _L213;and.b32 _r1125,_r1133,31;shr.u32 _r1126,_r1133,5;mov.u64 _d471,%%globaltimer;max.u64 _d474,_d3,_d471;
 sub.s64 _d43,_d474,_d471;ld.relaxed.gpu.global.u64 _d472,[_d766];{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d472; }ld.b64 _d44,[_d766+192];mov.b32 _r720,1;mov.pred _p515,0;mov.u64 _d473,%%globaltimer;
 mov.pred _p514,_p515;mov.b32 _r110,_r720;bra.uni _L214;_L215: mov.u64 _d739,%%globaltimer;shr.u64 _d743,_d739,18;cvt.u32.u64 _r1090,_d743;add.s64 _d740,_d741,44;
-st.relaxed.gpu.global.u32 [_d740],_r1090;ld.relaxed.gpu.global.u32 _r1091,[_d741];add.s32 _r1092,_r1091,1;ld.b64 _d744,[_d741+24];add.s64 _d742,_d744,256;st.relaxed.sys.global.u32 [_d742],_r1092;
+st.relaxed.gpu.global.u32 [_d740],_r1090;ld.relaxed.gpu.global.u32 _r1091,[_d741];add.s32 _r1092,_r1091,1;ld.b64 _d744,[_d741+24];add.s64 _d742,_d744,384;st.relaxed.sys.global.u32 [_d742],_r1092;
 st.release.gpu.global.u32 [_d741],_r1092;and.b64 _d745,_d71,2147549184;setp.eq.b64 _p472,_d745,2147549184;selp.b32 _r110,_r1092,1,_p472;_L214: .pragma "nounroll";mov.b64 _d784,0;
 add.s64 _d760,_d766,532;@_p495 bra _L216;mov.b64 _d45,0;mov.b32 _r109,0;_L217: .pragma "nounroll";add.s64 _d475,_d766,528;ld.relaxed.gpu.global.u32 _r721,[_d475];ld.b32 _d46,[_d766+240];
 ld.relaxed.gpu.global.u64 _d476,[_d766];ld.acquire.gpu.global.u64 _d477,[_d762];shr.u64 _d478,_d477,32;setp.ne.b64 _p299,_d478,0;@_p299 bra _L218;sub.s32 _r722,_r721,_r108;
@@ -1283,7 +1319,7 @@ selp.b64 _d620,_d619,0,_p413;cvt.u64.u32 _d621,_r964;add.s64 _d622,_d610,_d621;a
 and.b64 _d627,_d626,4294901760;or.b64 _d628,_d627,_d623;add.s64 _d629,_d620,_d610;and.b64 _d630,_d629,281470681743360;or.b64 _d631,_d628,_d630;setp.eq.b64 _p415,_d631,_d790;
 selp.b64 _d632,4611686018427387904,4611967493404098560,_p415;or.b64 _d784,_d632,_d631;mov.pred _p517,-1;_L242: @_p517 bra _L216;ld.b64 _d70,[_d761];setp.eq.b64 _p416,_d70,0;@_p416 bra _L234;
 shr.u64 _d633,_d68,18;cvt.u32.u64 _r147,_d633;setp.eq.b32 _p418,_r109,_r147;mov.pred _p417,0;mov.b64 _d792,0;mov.pred _p519,_p417;@_p418 bra _L244;and.b32 _r975,_r110,1;setp.ne.b32 _p419,_r975,0;
-@_p419 bra _L245;or.b32 _r977,_r110,1;atom.acquire.gpu.global.cas.b32 _r976,[_d70],_r110,_r977;setp.ne.b32 _p420,_r976,_r110;@_p420 bra _L245;ld.b64 _d638,[_d70+24];add.s64 _d634,_d638,256;
+@_p419 bra _L245;or.b32 _r977,_r110,1;atom.acquire.gpu.global.cas.b32 _r976,[_d70],_r110,_r977;setp.ne.b32 _p420,_r976,_r110;@_p420 bra _L245;ld.b64 _d638,[_d70+24];add.s64 _d634,_d638,384;
 st.relaxed.sys.global.u32 [_d634],_r977;add.s64 _d636,_d70,8;ld.relaxed.gpu.global.u64 _d635,[_d636];add.s64 _d640,_d70,16;ld.relaxed.gpu.global.u64 _d791,[_d640];ld.b64 _d637,[_d70+24];
 ld.acquire.sys.global.u64 _d641,[_d637];and.b64 _d639,_d635,281474976710656;setp.ne.b64 _p421,_d639,0;@_p421 bra _L246;setp.eq.b64 _p422,_d641,_d635;mov.pred _p518,0;mov.b64 _d792,0;@_p422 bra _L247;
 st.relaxed.gpu.global.u64 [_d640],_d641;mov.b64 _d791,_d641;_L246: cvt.u32.u64 _r978,_d791;cvt.u32.u64 _r979,_d635;sub.s32 _r980,_r978,_r979;and.b32 _r981,_r980,65535;min.u32 _r982,_r1129,_r981;
@@ -1293,11 +1329,11 @@ cvt.u64.u32 _d643,_r992;shl.b64 _d644,_d643,32;selp.b64 _d645,_d644,0,_p424;selp
 cvt.u64.u32 _d650,_r987;add.s64 _d651,_d642,_d650;shl.b64 _d652,_d651,16;and.b64 _d653,_d652,4294901760;or.b64 _d654,_d653,_d649;add.s64 _d655,_d646,_d635;and.b64 _d656,_d655,281470681743360;
 or.b64 _d657,_d654,_d656;setp.eq.b64 _p425,_d657,_d791;or.b64 _d658,_d657,281474976710656;selp.b64 _d792,_d657,_d658,_p425;mov.pred _p518,-1;_L247: mov.pred _p519,-1;mov.b32 _r109,_r147;
 @_p518 bra _L244;mov.u64 _d659,%%globaltimer;shr.u64 _d662,_d659,18;cvt.u32.u64 _r993,_d662;add.s64 _d660,_d70,44;st.relaxed.gpu.global.u32 [_d660],_r993;ld.relaxed.gpu.global.u32 _r994,[_d70];
-add.s32 _r995,_r994,1;ld.b64 _d663,[_d70+24];add.s64 _d661,_d663,256;st.relaxed.sys.global.u32 [_d661],_r995;st.release.gpu.global.u32 [_d70],_r995;_L245: ld.relaxed.gpu.global.u32 _r110,[_d70];
+add.s32 _r995,_r994,1;ld.b64 _d663,[_d70+24];add.s64 _d661,_d663,384;st.relaxed.sys.global.u32 [_d661],_r995;st.release.gpu.global.u32 [_d70],_r995;_L245: ld.relaxed.gpu.global.u32 _r110,[_d70];
 mov.b32 _r109,_r147;mov.b64 _d792,0;mov.pred _p519,_p417;_L244: not.pred _p426,_p519;@_p426 bra _L234;bra.uni _L248;_L234: setp.gt.u64 _p427,_d68,32000;@_p427 bra _L249;bra.uni _L217;_L249:
 shr.u64 _d664,_d68,7;min.u64 _d665,_d664,4000;cvt.u32.u64 _r996,_d665;nanosleep.u32 _r996;bra.uni _L217;_L240: ld.b64 _d607,[_d44+16];setp.eq.b64 _p407,_d607,0;mov.b64 _d45,0;@_p407 bra _L241;
 ld.relaxed.gpu.global.u32 _r958,[_d607];and.b32 _r956,_r958,1;setp.ne.b32 _p408,_r956,0;@_p408 bra _L241;or.b32 _r959,_r958,1;atom.acquire.gpu.global.cas.b32 _r957,[_d607],_r958,_r959;
-setp.ne.b32 _p409,_r957,_r958;@_p409 bra _L241;ld.b64 _d609,[_d607+24];add.s64 _d608,_d609,256;st.relaxed.sys.global.u32 [_d608],_r959;mov.b64 _d45,_d607;bra.uni _L241;_L221: ld.b32 _r728,[_d766+168];
+setp.ne.b32 _p409,_r957,_r958;@_p409 bra _L241;ld.b64 _d609,[_d607+24];add.s64 _d608,_d609,384;st.relaxed.sys.global.u32 [_d608],_r959;mov.b64 _d45,_d607;bra.uni _L241;_L221: ld.b32 _r728,[_d766+168];
 and.b32 _r116,_r728,1;setp.eq.b32 _p307,_r116,0;@_p307 bra _L250;bra.uni _L251;_L250: ld.b64 _d49,[_d766+176];add.s64 _d479,_d49,60;ld.acquire.sys.global.u32 _r732,[_d479];
 prmt.b32 _r117,_r732,0,0x123U;and.b32 _r733,_r117,240;setp.ne.b32 _p310,_r733,208;@_p310 bra _L252;add.s64 _d484,_d49,52;ld.relaxed.sys.global.u32 _r735,[_d484];ld.b64 _d50,[_d766+248];
 setp.eq.b64 _p312,_d50,0;@_p312 bra _L253;ld.acquire.sys.global.u32 _r737,[_d50];setp.ne.b32 _p313,_r737,0;mov.b64 _d785,34359738368;@_p313 bra _L254;_L253: shr.u32 _r736,_r735,24;
@@ -1390,7 +1426,7 @@ cvt.u32.u64 _r803,_d66;setp.gt.u64 _p348,_d789,111669149695;selp.b32 _r127,24,_r
 mov.b32 _r1205,_r127;_L315: mov.b64 _d541,4;atom.relaxed.gpu.global.or.b64 _d540,[_d766],_d541;_L278: selp.b32 _r946,0,26,_p306;setp.eq.b32 _p392,_r1205,26;selp.b32 _r1207,_r946,_r1205,_p392;
 bra.uni _L222;_L231: cvt.u64.u32 _d784,_r1207;bra.uni _L233;_L248: or.b64 _d784,_d792,-9223372036854775808;_L233: setp.eq.b64 _p428,_d45,0;@_p428 bra _L216;mov.u64 _d666,%%globaltimer;
 shr.u64 _d669,_d666,18;cvt.u32.u64 _r997,_d669;add.s64 _d667,_d45,44;st.relaxed.gpu.global.u32 [_d667],_r997;ld.relaxed.gpu.global.u32 _r998,[_d45];add.s32 _r999,_r998,1;ld.b64 _d670,[_d45+24];
-add.s64 _d668,_d670,256;st.relaxed.sys.global.u32 [_d668],_r999;st.release.gpu.global.u32 [_d45],_r999;_L216: mov.b32 _r1001,0;
+add.s64 _d668,_d670,384;st.relaxed.sys.global.u32 [_d668],_r999;st.release.gpu.global.u32 [_d45],_r999;_L216: mov.b32 _r1001,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r1001,0; setp.ne.u32 part,_r1136,0;@part barrier.red.popc.u32 _r1000,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r1000,0,vote; }@_p498 bra _L316;
 bra.uni _L317;_L316: cvt.u32.u64 _r1002,_d784;st.shared.u32 [_r1134],_r1002;_L317: { .reg .pred vote,part; setp.ne.u32 vote,_r1001,0; setp.ne.u32 part,_r1136,0;
 @part barrier.red.popc.u32 _r1003,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r1003,0,vote; }ld.shared.u32 _r1004,[_r1134];
@@ -1445,7 +1481,7 @@ mov.b64 _d800,0;bra.uni _L356;_L359: st.relaxed.sys.global.u64 [_d82],_d797;mov.
 st.relaxed.sys.global.u64 [_d732],_d800;bra.uni _L346;_L344: mov.b32 _r1088,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1088,0; setp.ne.u32 part,_r1136,0;
 @part barrier.red.popc.u32 _r1087,_r1137,_r1136,vote; @!part barrier.red.popc.u32 _r1087,0,vote; }mov.b32 _r110,_r720;@_p498 bra _L360;bra.uni _L214;_L360: mov.u64 _d733,%%globaltimer;
 shr.u64 _d735,_d733,18;cvt.u32.u64 _r1089,_d735;add.s64 _d734,_d741,40;st.relaxed.gpu.global.u32 [_d734],_r1089;st.relaxed.gpu.global.u64 [_d672],_d72;and.b64 _d736,_d71,65536;
-setp.ne.b64 _p471,_d736,0;@_p471 bra _L215;fence.acq_rel.sys;ld.b64 _d738,[_d741+24];add.s64 _d737,_d738,128;st.relaxed.sys.global.u64 [_d737],_d72;bra.uni _L215;_L320: setp.gt.u32 _p473,_r1004,25;
+setp.ne.b64 _p471,_d736,0;@_p471 bra _L215;fence.acq_rel.sys;ld.b64 _d738,[_d741+24];add.s64 _d737,_d738,256;st.relaxed.sys.global.u64 [_d737],_d72;bra.uni _L215;_L320: setp.gt.u32 _p473,_r1004,25;
 selp.b32 _r1186,24,_r1004,_p473;mov.pred _p508,-1;@_p514 bra _L361;bra.uni _L89;_L361: mov.b32 _r1094,-1;atom.relaxed.gpu.global.add.u32 _r1093,[_d760],_r1094;bra.uni _L89;_L123:
 ld.relaxed.gpu.global.u64 _d768,[_d762];_L362: .pragma "nounroll";shr.u64 _d21,_d768,32;setp.ne.b64 _p151,_d21,0;@_p151 bra _L363;or.b64 _d275,_d768,25769803776;
 atom.release.gpu.global.cas.b64 _d22,[_d762],_d768,_d275;setp.eq.b64 _p155,_d22,_d768;mov.b32 _r1171,6;mov.b64 _d768,_d22;@_p155 bra _L364;bra.uni _L362;_L363: cvt.u32.u64 _r434,_d21;
@@ -1481,906 +1517,967 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<964>;.reg .b16 _s<38>;.reg .b32 _r<2060>;.reg .b64 _d<1599>;mov.b64 _d205,%1;mov.b32 _r257,%3;mov.b64 _d1,%2;shr.u64 _d202,_d1,59;setp.ne.b64 _p4,_d202,5;
-setp.ne.b64 _p5,_d202,0;selp.b32 _r258,11,1,_p5;selp.b32 _r259,_r258,1,_p4;and.b64 _d203,_d1,-72057594037927936;setp.eq.b64 _p6,_d203,3170534137668829184;setp.ne.b64 _p7,_d205,0;and.pred _p8,_p6,_p7;
-setp.lt.u32 _p9,_r257,1024;selp.b32 _r260,26,1,_p9;selp.b32 _r2028,_r260,_r259,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d204},[_d205];
-add.s64 _d207,_d205,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d206},[_d207];shr.u64 _d208,_d206,40;cvt.u32.u64 _r261,_d208;cvt.u32.u64 _r262,_d1;setp.ne.b32 _p12,_r261,_r262;mov.b32 _r2028,2;
-@_p12 bra _L0;add.s64 _d4,_d2,8208;add.s64 _d211,_d204,137438945264;shr.u64 _d5,_d211,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d212,_r257,8;add.s64 _d209,_d2,_d212;mov.b64 _d210,1;
-atom.relaxed.gpu.global.or.b64 _d1598,[_d209],_d210;setp.eq.b32 _p13,_r1,0;mov.pred _p923,0;mov.pred _p932,_p923;mov.pred _p924,_p923;@_p13 bra _L1;mov.pred _p925,0;mov.b32 _r1873,0;
-mov.pred _p932,_p925;mov.pred _p931,_p925;bra.uni _L2;_L3: setp.ne.b32 _p930,_r1874,0;_L4: and.b32 _r266,_r2,34;setp.ne.b32 _p15,_r266,2;or.pred _p932,_p932,_p15;setp.ne.b32 _p39,_r265,0;
-and.b32 _r296,_r2,4;setp.eq.b32 _p40,_r296,0;or.pred _p41,_p40,_p39;or.pred _p931,_p931,_p41;or.pred _p924,_p925,_p930;_L5: add.s32 _r1873,_r1873,1;setp.eq.b32 _p42,_r1873,_r1;mov.pred _p925,_p924;
-@_p42 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d221,_r1873,32;add.s64 _d222,_d4,_d221;ld.v2.b64 {_d215,_d7},[_d222+16];ld.relaxed.gpu.global.v2.u64 {_d213,_d214},[_d215];add.s64 _d217,_d215,16;
-ld.relaxed.gpu.global.v2.u64 {_d8,_d216},[_d217];add.s64 _d220,_d215,32;ld.relaxed.gpu.global.v2.u64 {_d218,_d219},[_d220];shr.u64 _d223,_d216,40;cvt.u32.u64 _r263,_d223;cvt.u32.u64 _r264,_d7;
-setp.ne.b32 _p14,_r263,_r264;mov.pred _p924,-1;@_p14 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d216; }add.s64 _d224,_d8,260;ld.relaxed.gpu.global.u32 _r265,[_d224];and.b32 _r267,_r2,32;
-setp.ne.b32 _p16,_r267,0;mov.pred _p930,-1;@_p16 bra _L4;shr.u64 _d225,_d7,48;cvt.u32.u64 _r268,_d225;and.b32 _r3,_r268,255;ld.b32 _r4,[_d8+240];mov.b32 _r1874,0;mov.b32 _r1875,_r1874;bra.uni _L7;_L8:
-selp.b32 _r293,1,0,_p37;and.b32 _r294,_r8,31;shl.b32 _r295,_r293,_r294;or.b32 _r1874,_r295,_r11;add.s32 _r1875,_r1875,4;setp.le.u32 _p38,_r1875,_r3;@_p38 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";
-setp.ne.b32 _p17,_r4,0;min.u32 _r5,_r3,_r1875;mul.wide.u32 _d242,_r5,640;add.s64 _d227,_d8,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s64 _d229,_d227,384;
-ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r269,_r1875,1;min.u32 _r6,_r3,_r269;mul.wide.u32 _d243,_r6,640;add.s64 _d231,_d8,_d243;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s64 _d233,_d231,384;
-ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r270,_r1875,2;min.u32 _r7,_r3,_r270;mul.wide.u32 _d244,_r7,640;add.s64 _d235,_d8,_d244;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s64 _d237,_d235,384;
-ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r271,_r1875,3;min.u32 _r8,_r3,_r271;mul.wide.u32 _d245,_r8,640;add.s64 _d239,_d8,_d245;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s64 _d241,_d239,384;
-ld.relaxed.gpu.global.u64 _d240,[_d241];shr.u64 _d246,_d226,32;{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d226; }setp.lt.u64 _p18,_d228,4294967296;cvt.u32.u64 _r273,_d228;sub.s32 _r274,_r273,_r272;
-setp.gt.s32 _p19,_r274,-1;and.pred _p926,_p18,_p19;or.b64 _d249,_d246,4294967296;add.s64 _d248,_d227,512;and.pred _p20,_p17,_p926;@_p20 bra _L9;bra.uni _L10;_L9:
-ld.relaxed.gpu.global.u64 _d247,[_d248];setp.eq.b64 _p926,_d247,_d249;_L10: @_p926 bra _L11;bra.uni _L12;_L11: st.relaxed.gpu.global.u64 [_d248],_d249;_L12: setp.eq.b32 _p21,_r4,0;
-shr.u64 _d250,_d230,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d230; }setp.gt.u64 _p23,_d232,4294967295;cvt.u32.u64 _r279,_d232;sub.s32 _r280,_r279,_r278;setp.lt.s32 _p24,_r280,0;or.pred _p25,_p23,_p24;
-or.pred _p26,_p21,_p25;not.pred _p927,_p25;or.b64 _d253,_d250,4294967296;add.s64 _d252,_d231,512;@_p26 bra _L13;ld.relaxed.gpu.global.u64 _d251,[_d252];setp.eq.b64 _p927,_d251,_d253;_L13:
-not.pred _p27,_p927;@_p27 bra _L14;st.relaxed.gpu.global.u64 [_d252],_d253;_L14: shr.u64 _d254,_d234,32;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d234; }setp.gt.u64 _p28,_d236,4294967295;
-cvt.u32.u64 _r285,_d236;sub.s32 _r286,_r285,_r284;setp.lt.s32 _p29,_r286,0;or.pred _p30,_p28,_p29;or.pred _p31,_p21,_p30;not.pred _p928,_p30;or.b64 _d257,_d254,4294967296;add.s64 _d256,_d235,512;
-@_p31 bra _L15;ld.relaxed.gpu.global.u64 _d255,[_d256];setp.eq.b64 _p928,_d255,_d257;_L15: not.pred _p32,_p928;@_p32 bra _L16;st.relaxed.gpu.global.u64 [_d256],_d257;_L16: shr.u64 _d258,_d238,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d238; }setp.gt.u64 _p33,_d240,4294967295;cvt.u32.u64 _r291,_d240;sub.s32 _r292,_r291,_r290;setp.lt.s32 _p34,_r292,0;or.pred _p35,_p33,_p34;or.pred _p36,_p21,_p35;
-not.pred _p929,_p35;or.b64 _d261,_d258,4294967296;add.s64 _d260,_d239,512;@_p36 bra _L17;ld.relaxed.gpu.global.u64 _d259,[_d260];setp.eq.b64 _p929,_d259,_d261;_L17: not.pred _p22,_p926;
-selp.b32 _r275,1,0,_p22;and.b32 _r276,_r5,31;shl.b32 _r277,_r275,_r276;or.b32 _r9,_r277,_r1874;selp.b32 _r281,1,0,_p27;and.b32 _r282,_r6,31;shl.b32 _r283,_r281,_r282;or.b32 _r10,_r283,_r9;
-selp.b32 _r287,1,0,_p32;and.b32 _r288,_r7,31;shl.b32 _r289,_r287,_r288;or.b32 _r11,_r289,_r10;not.pred _p37,_p929;@_p37 bra _L8;st.relaxed.gpu.global.u64 [_d260],_d261;bra.uni _L8;_L6:
-or.pred _p923,_p931,_p924;_L1: and.b64 _d262,_d1598,1;setp.ne.b64 _p43,_d262,0;not.pred _p44,_p43;mov.b32 _r2028,13;@_p44 bra _L18;bra.uni _L0;_L18: mov.b64 _d201,%4;mov.u64 _d263,%%globaltimer;
-not.b64 _d264,_d201;min.u64 _d265,_d263,_d264;add.s64 _d9,_d265,_d201;and.b64 _d12,_d1598,2;not.pred _p45,_p924;setp.ne.b64 _p922,_d12,0;@_p45 bra _L19;mov.b32 _r297,26;mov.b32 _r2028,_r297;
-@_p13 bra _L20;mov.b32 _r1876,0;_L21: .pragma "nounroll";mul.wide.u32 _d271,_r1876,32;add.s64 _d13,_d4,_d271;ld.v2.b64 {_d268,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d266,_d267},[_d268];
-add.s64 _d270,_d268,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d269},[_d270];shr.u64 _d272,_d269,40;cvt.u32.u64 _r298,_d272;cvt.u32.u64 _r299,_d14;setp.ne.b32 _p46,_r298,_r299;mov.pred _p938,-1;
-mov.pred _p937,_p938;@_p46 bra _L22;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d269; }and.b32 _r300,_r12,32;setp.ne.b32 _p47,_r300,0;shr.u64 _d273,_d14,48;cvt.u32.u64 _r301,_d273;and.b32 _r13,_r301,255;
-mov.b32 _r1878,-1;@_p47 bra _L23;ld.b32 _r14,[_d15+240];mov.b32 _r1878,0;mov.b32 _r1877,_r1878;bra.uni _L24;_L25: selp.b32 _r326,1,0,_p68;and.b32 _r327,_r18,31;shl.b32 _r328,_r326,_r327;
-or.b32 _r1878,_r328,_r21;add.s32 _r1877,_r1877,4;setp.le.u32 _p69,_r1877,_r13;@_p69 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";setp.ne.b32 _p48,_r14,0;min.u32 _r15,_r13,_r1877;
-mul.wide.u32 _d290,_r15,640;add.s64 _d275,_d15,_d290;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s64 _d277,_d275,384;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r302,_r1877,1;
-min.u32 _r16,_r13,_r302;mul.wide.u32 _d291,_r16,640;add.s64 _d279,_d15,_d291;ld.relaxed.gpu.global.u64 _d278,[_d279];add.s64 _d281,_d279,384;ld.relaxed.gpu.global.u64 _d280,[_d281];
-add.s32 _r303,_r1877,2;min.u32 _r17,_r13,_r303;mul.wide.u32 _d292,_r17,640;add.s64 _d283,_d15,_d292;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s64 _d285,_d283,384;
-ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r304,_r1877,3;min.u32 _r18,_r13,_r304;mul.wide.u32 _d293,_r18,640;add.s64 _d287,_d15,_d293;ld.relaxed.gpu.global.u64 _d286,[_d287];
-add.s64 _d289,_d287,384;ld.relaxed.gpu.global.u64 _d288,[_d289];shr.u64 _d294,_d274,32;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d274; }setp.lt.u64 _p49,_d276,4294967296;cvt.u32.u64 _r306,_d276;
-sub.s32 _r307,_r306,_r305;setp.gt.s32 _p50,_r307,-1;and.pred _p933,_p49,_p50;or.b64 _d297,_d294,4294967296;add.s64 _d296,_d275,512;and.pred _p51,_p48,_p933;@_p51 bra _L26;bra.uni _L27;_L26:
-ld.relaxed.gpu.global.u64 _d295,[_d296];setp.eq.b64 _p933,_d295,_d297;_L27: @_p933 bra _L28;bra.uni _L29;_L28: st.relaxed.gpu.global.u64 [_d296],_d297;_L29: setp.eq.b32 _p52,_r14,0;
-shr.u64 _d298,_d278,32;{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d278; }setp.gt.u64 _p54,_d280,4294967295;cvt.u32.u64 _r312,_d280;sub.s32 _r313,_r312,_r311;setp.lt.s32 _p55,_r313,0;or.pred _p56,_p54,_p55;
-or.pred _p57,_p52,_p56;not.pred _p934,_p56;or.b64 _d301,_d298,4294967296;add.s64 _d300,_d279,512;@_p57 bra _L30;ld.relaxed.gpu.global.u64 _d299,[_d300];setp.eq.b64 _p934,_d299,_d301;_L30:
-not.pred _p58,_p934;@_p58 bra _L31;st.relaxed.gpu.global.u64 [_d300],_d301;_L31: shr.u64 _d302,_d282,32;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d282; }setp.gt.u64 _p59,_d284,4294967295;
-cvt.u32.u64 _r318,_d284;sub.s32 _r319,_r318,_r317;setp.lt.s32 _p60,_r319,0;or.pred _p61,_p59,_p60;or.pred _p62,_p52,_p61;not.pred _p935,_p61;or.b64 _d305,_d302,4294967296;add.s64 _d304,_d283,512;
-@_p62 bra _L32;ld.relaxed.gpu.global.u64 _d303,[_d304];setp.eq.b64 _p935,_d303,_d305;_L32: not.pred _p63,_p935;@_p63 bra _L33;st.relaxed.gpu.global.u64 [_d304],_d305;_L33: shr.u64 _d306,_d286,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d286; }setp.gt.u64 _p64,_d288,4294967295;cvt.u32.u64 _r324,_d288;sub.s32 _r325,_r324,_r323;setp.lt.s32 _p65,_r325,0;or.pred _p66,_p64,_p65;or.pred _p67,_p52,_p66;
-not.pred _p936,_p66;or.b64 _d309,_d306,4294967296;add.s64 _d308,_d287,512;@_p67 bra _L34;ld.relaxed.gpu.global.u64 _d307,[_d308];setp.eq.b64 _p936,_d307,_d309;_L34: not.pred _p53,_p933;
-selp.b32 _r308,1,0,_p53;and.b32 _r309,_r15,31;shl.b32 _r310,_r308,_r309;or.b32 _r19,_r310,_r1878;selp.b32 _r314,1,0,_p58;and.b32 _r315,_r16,31;shl.b32 _r316,_r314,_r315;or.b32 _r20,_r316,_r19;
-selp.b32 _r320,1,0,_p63;and.b32 _r321,_r17,31;shl.b32 _r322,_r320,_r321;or.b32 _r21,_r322,_r20;not.pred _p68,_p936;@_p68 bra _L25;st.relaxed.gpu.global.u64 [_d308],_d309;bra.uni _L25;_L23:
-setp.eq.b32 _p70,_r1878,0;mov.pred _p937,0;@_p70 bra _L22;mov.b32 _r1879,0;bra.uni _L35;_L36: fence.acq_rel.gpu;_L37: shr.u32 _r454,_r452,8;prmt.b32 _r455,_r24,0,0x123U;shr.u32 _r456,_r455,8;
-cvt.u64.u32 _d365,_r456;shl.b64 _d366,_d365,32;cvt.u64.u32 _d367,_r454;or.b64 _d364,_d366,_d367;st.mmio.relaxed.sys.global.u64 [_d18],_d364;_L38: sub.s32 _r458,_r1885,_r27;mul.wide.u32 _d370,_r458,8;
-not.b64 _d371,_d370;mov.u32 _r457,%%lanemask_lt; shr.u32 _r457,_r457,31;cvt.u64.u32 _d372,_r457;or.b64 _d369,_d372,_d371;atom.release.gpu.global.add.u64 _d368,[_d311],_d369;_L39: add.s32 _r1879,_r22,1;
-setp.eq.b32 _p122,_r22,_r13;mov.pred _p937,_p938;@_p122 bra _L22;_L35: .pragma "nounroll";mov.b32 _r22,_r1879;and.b32 _r329,_r22,31;shr.u32 _r330,_r1878,_r329;and.b32 _r331,_r330,1;
-setp.ne.b32 _p71,_r331,0;not.pred _p72,_p71;@_p72 bra _L39;mul.wide.u32 _d312,_r22,640;add.s64 _d311,_d15,_d312;ld.relaxed.gpu.global.u64 _d310,[_d311];and.b64 _d313,_d310,4294967288;
-setp.ne.b64 _p73,_d313,0;@_p73 bra _L40;bra.uni _L39;_L40: ld.b64 _d16,[_d311+136];ld.v2.b64 {_d17,_d18},[_d311+144];ld.v4.b32 {_r23,_r24,_r25,_r332},[_d311+160];mov.b64 _d315,2;
-atom.release.gpu.global.or.b64 _d314,[_d311],_d315;and.b64 _d316,_d314,2;setp.ne.b64 _p74,_d316,0;@_p74 bra _L39;and.b64 _d317,_d314,1;setp.ne.b64 _p75,_d317,0;not.pred _p76,_p75;@_p76 bra _L41;
-mov.u64 _d1523,%%globaltimer;ld.relaxed.gpu.global.u64 _d318,[_d311];and.b64 _d319,_d318,1;setp.ne.b64 _p77,_d319,0;not.pred _p78,_p77;@_p78 bra _L41;bra.uni _L42;_L41: mov.b64 _d332,3;
-atom.acquire.gpu.global.xor.b64 _d331,[_d311],_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d331; }cvt.u32.u64 _r334,_d331;shr.u32 _r335,_r334,3;sub.s32 _r27,_r26,_r335;shr.u64 _d333,_d331,2;
-and.b64 _d334,_d333,1;setp.ne.b64 _p86,_d334,0;setp.eq.b32 _p87,_r335,0;or.pred _p88,_p86,_p87;mov.b32 _r1885,_r27;@_p88 bra _L43;bra.uni _L44;_L43: setp.eq.b32 _p119,_r1885,_r27;@_p119 bra _L38;
-and.b32 _r46,_r25,1;setp.eq.b32 _p120,_r46,0;@_p120 bra _L45;bra.uni _L46;_L45: fence.acq_rel.gpu;bra.uni _L47;_L48: setp.eq.b32 _p117,_r1882,0;@_p117 bra _L43;add.s32 _r1885,_r1882,_r1885;
-sub.s32 _r1883,_r1885,_r26;_L49: setp.lt.s32 _p118,_r1883,0;@_p118 bra _L44;bra.uni _L43;_L44: .pragma "nounroll";add.s32 _r28,_r23,-1;and.b32 _r336,_r1885,_r28;shr.u32 _r337,_r336,5;
-mul.wide.u32 _d351,_r337,8;add.s64 _d336,_d16,_d351;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r338,_r1885,32;and.b32 _r339,_r338,_r28;shr.u32 _r340,_r339,5;mul.wide.u32 _d352,_r340,8;
-add.s64 _d338,_d16,_d352;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r341,_r1885,64;and.b32 _r342,_r341,_r28;shr.u32 _r343,_r342,5;mul.wide.u32 _d353,_r343,8;add.s64 _d340,_d16,_d353;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r344,_r1885,96;and.b32 _r345,_r344,_r28;shr.u32 _r346,_r345,5;mul.wide.u32 _d354,_r346,8;add.s64 _d342,_d16,_d354;
-ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r347,_r1885,128;and.b32 _r348,_r347,_r28;shr.u32 _r349,_r348,5;mul.wide.u32 _d355,_r349,8;add.s64 _d344,_d16,_d355;
-ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r350,_r1885,160;and.b32 _r351,_r350,_r28;shr.u32 _r352,_r351,5;mul.wide.u32 _d356,_r352,8;add.s64 _d346,_d16,_d356;
-ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r353,_r1885,192;and.b32 _r354,_r353,_r28;shr.u32 _r355,_r354,5;mul.wide.u32 _d357,_r355,8;add.s64 _d348,_d16,_d357;
-ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r356,_r1885,224;and.b32 _r357,_r356,_r28;shr.u32 _r358,_r357,5;mul.wide.u32 _d358,_r358,8;add.s64 _d350,_d16,_d358;
-ld.relaxed.gpu.global.u64 _d349,[_d350];cvt.u32.u64 _r359,_d335;max.u32 _r36,_r23,32;and.b32 _r360,_r1885,_r36;setp.ne.b32 _p89,_r360,0;selp.b32 _r361,-1,0,_p89;xor.b32 _r362,_r359,_r361;
-and.b32 _r363,_r1885,31;shr.u32 _r364,_r362,_r363;not.b32 _r37,_r364;setp.eq.b32 _p90,_r37,0;mov.b32 _r1881,32;@_p90 bra _L50;add.s32 _r365,_r37,-1;not.b32 _r366,_r37;and.b32 _r367,_r366,_r365;
-popc.b32 _r1881,_r367;_L50: and.b32 _r35,_r1885,-32;add.s32 _r1885,_r1881,_r1885;sub.s32 _r368,_r1885,_r35;add.s32 _r369,_r368,-32;setp.lt.s32 _p91,_r369,0;@_p91 bra _L51;cvt.u32.u64 _r370,_d337;
-and.b32 _r371,_r1885,_r36;setp.ne.b32 _p92,_r371,0;selp.b32 _r372,-1,0,_p92;xor.b32 _r373,_r370,_r372;and.b32 _r374,_r1885,31;shr.u32 _r375,_r373,_r374;not.b32 _r39,_r375;setp.eq.b32 _p93,_r39,0;
-mov.b32 _r1884,32;@_p93 bra _L52;add.s32 _r376,_r39,-1;not.b32 _r377,_r39;and.b32 _r378,_r377,_r376;popc.b32 _r1884,_r378;_L52: add.s32 _r1885,_r1884,_r1885;_L51: sub.s32 _r379,_r1885,_r35;
-add.s32 _r380,_r379,-64;setp.lt.s32 _p94,_r380,0;@_p94 bra _L53;cvt.u32.u64 _r29,_d339;and.b32 _r381,_r1885,_r36;setp.ne.b32 _p95,_r381,0;selp.b32 _r382,-1,0,_p95;xor.b32 _r383,_r29,_r382;
-and.b32 _r384,_r1885,31;shr.u32 _r385,_r383,_r384;not.b32 _r40,_r385;setp.eq.b32 _p96,_r40,0;mov.b32 _r1886,32;@_p96 bra _L54;add.s32 _r386,_r40,-1;not.b32 _r387,_r40;and.b32 _r388,_r387,_r386;
-popc.b32 _r1886,_r388;_L54: add.s32 _r1885,_r1886,_r1885;_L53: sub.s32 _r389,_r1885,_r35;add.s32 _r390,_r389,-96;setp.lt.s32 _p97,_r390,0;@_p97 bra _L55;cvt.u32.u64 _r30,_d341;
-and.b32 _r391,_r1885,_r36;setp.ne.b32 _p98,_r391,0;selp.b32 _r392,-1,0,_p98;xor.b32 _r393,_r30,_r392;and.b32 _r394,_r1885,31;shr.u32 _r395,_r393,_r394;not.b32 _r41,_r395;setp.eq.b32 _p99,_r41,0;
-mov.b32 _r1887,32;@_p99 bra _L56;add.s32 _r396,_r41,-1;not.b32 _r397,_r41;and.b32 _r398,_r397,_r396;popc.b32 _r1887,_r398;_L56: add.s32 _r1885,_r1887,_r1885;_L55: sub.s32 _r399,_r1885,_r35;
-add.s32 _r400,_r399,-128;setp.lt.s32 _p100,_r400,0;@_p100 bra _L57;cvt.u32.u64 _r31,_d343;and.b32 _r401,_r1885,_r36;setp.ne.b32 _p101,_r401,0;selp.b32 _r402,-1,0,_p101;xor.b32 _r403,_r31,_r402;
-and.b32 _r404,_r1885,31;shr.u32 _r405,_r403,_r404;not.b32 _r42,_r405;setp.eq.b32 _p102,_r42,0;mov.b32 _r1888,32;@_p102 bra _L58;add.s32 _r406,_r42,-1;not.b32 _r407,_r42;and.b32 _r408,_r407,_r406;
-popc.b32 _r1888,_r408;_L58: add.s32 _r1885,_r1888,_r1885;_L57: sub.s32 _r409,_r1885,_r35;add.s32 _r410,_r409,-160;setp.lt.s32 _p103,_r410,0;@_p103 bra _L59;cvt.u32.u64 _r32,_d345;
-and.b32 _r411,_r1885,_r36;setp.ne.b32 _p104,_r411,0;selp.b32 _r412,-1,0,_p104;xor.b32 _r413,_r32,_r412;and.b32 _r414,_r1885,31;shr.u32 _r415,_r413,_r414;not.b32 _r43,_r415;setp.eq.b32 _p105,_r43,0;
-mov.b32 _r1889,32;@_p105 bra _L60;add.s32 _r416,_r43,-1;not.b32 _r417,_r43;and.b32 _r418,_r417,_r416;popc.b32 _r1889,_r418;_L60: add.s32 _r1885,_r1889,_r1885;_L59: sub.s32 _r419,_r1885,_r35;
-add.s32 _r420,_r419,-192;setp.lt.s32 _p106,_r420,0;@_p106 bra _L61;cvt.u32.u64 _r33,_d347;and.b32 _r421,_r1885,_r36;setp.ne.b32 _p107,_r421,0;selp.b32 _r422,-1,0,_p107;xor.b32 _r423,_r33,_r422;
-and.b32 _r424,_r1885,31;shr.u32 _r425,_r423,_r424;not.b32 _r44,_r425;setp.eq.b32 _p108,_r44,0;mov.b32 _r1890,32;@_p108 bra _L62;add.s32 _r426,_r44,-1;not.b32 _r427,_r44;and.b32 _r428,_r427,_r426;
-popc.b32 _r1890,_r428;_L62: add.s32 _r1885,_r1890,_r1885;_L61: sub.s32 _r429,_r1885,_r35;add.s32 _r430,_r429,-224;setp.lt.s32 _p109,_r430,0;@_p109 bra _L63;cvt.u32.u64 _r34,_d349;
-and.b32 _r431,_r1885,_r36;setp.ne.b32 _p110,_r431,0;selp.b32 _r432,-1,0,_p110;xor.b32 _r433,_r34,_r432;and.b32 _r434,_r1885,31;shr.u32 _r435,_r433,_r434;not.b32 _r45,_r435;setp.eq.b32 _p111,_r45,0;
-mov.b32 _r1891,32;@_p111 bra _L64;add.s32 _r436,_r45,-1;not.b32 _r437,_r45;and.b32 _r438,_r437,_r436;popc.b32 _r1891,_r438;_L64: add.s32 _r1885,_r1891,_r1885;_L63: add.s32 _r439,_r35,256;
-setp.ne.b32 _p112,_r1885,_r439;sub.s32 _r1883,_r1885,_r26;setp.lt.s32 _p113,_r1883,0;and.pred _p114,_p112,_p113;@_p114 bra _L65;bra.uni _L49;_L65: and.b32 _r440,_r1885,31;or.b32 _r441,_r440,32;
-mov.b64 _d362,1;shl.b64 _d361,_d362,_r441;and.b32 _r442,_r1885,_r28;shr.u32 _r443,_r442,5;mul.wide.u32 _d363,_r443,8;add.s64 _d360,_d16,_d363;atom.relaxed.gpu.global.or.b64 _d359,[_d360],_d361;
-and.b32 _r444,_r1885,_r36;setp.ne.b32 _p115,_r444,0;cvt.u32.u64 _r445,_d359;selp.b32 _r446,-1,0,_p115;xor.b32 _r447,_r445,_r446;shr.u32 _r448,_r447,_r440;not.b32 _r38,_r448;setp.eq.b32 _p116,_r38,0;
-mov.b32 _r1882,32;@_p116 bra _L48;add.s32 _r449,_r38,-1;not.b32 _r450,_r38;and.b32 _r451,_r450,_r449;popc.b32 _r1882,_r451;bra.uni _L48;_L42: mov.b32 _r1880,0;bra.uni _L66;_L67:
-ld.relaxed.gpu.global.u64 _d325,[_d311];and.b64 _d326,_d325,1;setp.ne.b64 _p82,_d326,0;not.pred _p83,_p82;@_p83 bra _L41;_L66: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d1523;
-ld.b64 _d320,[_d311+192];ld.b64 _d321,[_d320];shr.u64 _d322,_d321,3;setp.le.u64 _p79,_d20,_d322;@_p79 bra _L68;add.s32 _r1880,_r1880,1;setp.eq.b32 _p80,_r1880,8;mov.b64 _d1523,_d19;@_p80 bra _L69;
-_L68: setp.gt.u64 _p81,_d20,32000;@_p81 bra _L70;bra.uni _L67;_L70: shr.u64 _d323,_d20,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r333,_d324;nanosleep.u32 _r333;bra.uni _L67;_L46: fence.acq_rel.sys;_L47:
-and.b32 _r453,_r1885,65535;prmt.b32 _r452,_r453,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r452;setp.eq.b64 _p121,_d18,0;@_p121 bra _L38;@_p120 bra _L36;fence.acq_rel.sys;bra.uni _L37;_L69:
-add.s64 _d327,_d311,384;ld.relaxed.gpu.global.u64 _d1524,[_d327];_L71: .pragma "nounroll";setp.gt.u64 _p84,_d1524,4294967295;@_p84 bra _L72;or.b64 _d328,_d1524,25769803776;
-atom.release.gpu.global.cas.b64 _d21,[_d327],_d1524,_d328;setp.ne.b64 _p85,_d21,_d1524;mov.b64 _d1524,_d21;@_p85 bra _L71;_L72: mov.b64 _d330,4;atom.relaxed.gpu.global.or.b64 _d329,[_d311],_d330;
-bra.uni _L39;_L73: setp.eq.b32 _p518,_r1895,1;selp.b32 _r2028,8,26,_p518;_L74: setp.eq.b32 _p519,_r2028,8;and.pred _p520,_p922,_p519;setp.eq.b32 _p521,_r2028,26;or.pred _p522,_p521,_p520;
-mov.pred _p938,0;@_p522 bra _L22;bra.uni _L20;_L22: .pragma "nounroll";and.pred _p123,_p937,_p938;@_p123 bra _L75;bra.uni _L76;_L75: ld.v2.b64 {_d375,_d22},[_d13];
-ld.relaxed.gpu.global.v2.u64 {_d373,_d374},[_d375];add.s64 _d377,_d375,16;ld.relaxed.gpu.global.v2.u64 {_d23,_d376},[_d377];shr.u64 _d378,_d376,40;cvt.u32.u64 _r459,_d378;cvt.u32.u64 _r460,_d22;
-setp.ne.b32 _p125,_r459,_r460;mov.b32 _r2028,2;@_p125 bra _L20;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d376; }shr.u64 _d379,_d22,48;cvt.u32.u64 _r461,_d379;and.b32 _r48,_r461,255;and.b32 _r49,_r47,32;
-setp.ne.b32 _p126,_r49,0;mov.b32 _r1893,-1;@_p126 bra _L77;ld.b32 _r50,[_d23+240];mov.b32 _r1893,0;mov.b32 _r1892,_r1893;bra.uni _L78;_L79: selp.b32 _r486,1,0,_p147;and.b32 _r487,_r54,31;
-shl.b32 _r488,_r486,_r487;or.b32 _r1893,_r488,_r57;add.s32 _r1892,_r1892,4;setp.le.u32 _p148,_r1892,_r48;@_p148 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";setp.ne.b32 _p127,_r50,0;
-min.u32 _r51,_r48,_r1892;mul.wide.u32 _d396,_r51,640;add.s64 _d381,_d23,_d396;ld.relaxed.gpu.global.u64 _d380,[_d381];add.s64 _d383,_d381,384;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r462,_r1892,1;min.u32 _r52,_r48,_r462;mul.wide.u32 _d397,_r52,640;add.s64 _d385,_d23,_d397;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s64 _d387,_d385,384;
-ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r463,_r1892,2;min.u32 _r53,_r48,_r463;mul.wide.u32 _d398,_r53,640;add.s64 _d389,_d23,_d398;ld.relaxed.gpu.global.u64 _d388,[_d389];
-add.s64 _d391,_d389,384;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r464,_r1892,3;min.u32 _r54,_r48,_r464;mul.wide.u32 _d399,_r54,640;add.s64 _d393,_d23,_d399;
-ld.relaxed.gpu.global.u64 _d392,[_d393];add.s64 _d395,_d393,384;ld.relaxed.gpu.global.u64 _d394,[_d395];shr.u64 _d400,_d380,32;{ .reg .b32 tmp; mov.b64 {tmp,_r465},_d380; }
-setp.lt.u64 _p128,_d382,4294967296;cvt.u32.u64 _r466,_d382;sub.s32 _r467,_r466,_r465;setp.gt.s32 _p129,_r467,-1;and.pred _p939,_p128,_p129;or.b64 _d403,_d400,4294967296;add.s64 _d402,_d381,512;
-and.pred _p130,_p127,_p939;@_p130 bra _L80;bra.uni _L81;_L80: ld.relaxed.gpu.global.u64 _d401,[_d402];setp.eq.b64 _p939,_d401,_d403;_L81: @_p939 bra _L82;bra.uni _L83;_L82:
-st.relaxed.gpu.global.u64 [_d402],_d403;_L83: setp.eq.b32 _p131,_r50,0;shr.u64 _d404,_d384,32;{ .reg .b32 tmp; mov.b64 {tmp,_r471},_d384; }setp.gt.u64 _p133,_d386,4294967295;cvt.u32.u64 _r472,_d386;
-sub.s32 _r473,_r472,_r471;setp.lt.s32 _p134,_r473,0;or.pred _p135,_p133,_p134;or.pred _p136,_p131,_p135;not.pred _p940,_p135;or.b64 _d407,_d404,4294967296;add.s64 _d406,_d385,512;@_p136 bra _L84;
-ld.relaxed.gpu.global.u64 _d405,[_d406];setp.eq.b64 _p940,_d405,_d407;_L84: not.pred _p137,_p940;@_p137 bra _L85;st.relaxed.gpu.global.u64 [_d406],_d407;_L85: shr.u64 _d408,_d388,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r477},_d388; }setp.gt.u64 _p138,_d390,4294967295;cvt.u32.u64 _r478,_d390;sub.s32 _r479,_r478,_r477;setp.lt.s32 _p139,_r479,0;or.pred _p140,_p138,_p139;
-or.pred _p141,_p131,_p140;not.pred _p941,_p140;or.b64 _d411,_d408,4294967296;add.s64 _d410,_d389,512;@_p141 bra _L86;ld.relaxed.gpu.global.u64 _d409,[_d410];setp.eq.b64 _p941,_d409,_d411;_L86:
-not.pred _p142,_p941;@_p142 bra _L87;st.relaxed.gpu.global.u64 [_d410],_d411;_L87: shr.u64 _d412,_d392,32;{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d392; }setp.gt.u64 _p143,_d394,4294967295;
-cvt.u32.u64 _r484,_d394;sub.s32 _r485,_r484,_r483;setp.lt.s32 _p144,_r485,0;or.pred _p145,_p143,_p144;or.pred _p146,_p131,_p145;not.pred _p942,_p145;or.b64 _d415,_d412,4294967296;
-add.s64 _d414,_d393,512;@_p146 bra _L88;ld.relaxed.gpu.global.u64 _d413,[_d414];setp.eq.b64 _p942,_d413,_d415;_L88: not.pred _p132,_p939;selp.b32 _r468,1,0,_p132;and.b32 _r469,_r51,31;
-shl.b32 _r470,_r468,_r469;or.b32 _r55,_r470,_r1893;selp.b32 _r474,1,0,_p137;and.b32 _r475,_r52,31;shl.b32 _r476,_r474,_r475;or.b32 _r56,_r476,_r55;selp.b32 _r480,1,0,_p142;and.b32 _r481,_r53,31;
-shl.b32 _r482,_r480,_r481;or.b32 _r57,_r482,_r56;not.pred _p147,_p942;@_p147 bra _L79;st.relaxed.gpu.global.u64 [_d414],_d415;bra.uni _L79;_L77: mov.b32 _r1895,0;mov.b32 _r1894,_r1895;_L89:
-.pragma "nounroll";mov.pred _p943,0;bra.uni _L90;_L91: mov.pred _p2,_p943;mov.pred _p943,-1;@_p2 bra _L90;bra.uni _L92;_L90: .pragma "nounroll";and.b32 _r489,_r1894,31;shr.u32 _r490,_r1893,_r489;
-and.b32 _r491,_r490,1;setp.ne.b32 _p149,_r491,0;not.pred _p150,_p149;@_p150 bra _L91;mul.wide.u32 _d416,_r1894,640;add.s64 _d1525,_d23,_d416;@_p943 bra _L93;bra.uni _L94;_L93: add.s64 _d418,_d1525,264;
-ld.relaxed.gpu.global.u64 _d417,[_d418];and.b64 _d1525,_d417,-2;_L94: mov.pred _p944,0;mov.b32 _r2028,0;_L95: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d419,[_d1525];
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d419; }setp.ne.b32 _p151,_r2028,0;add.s64 _d1520,_d1525,384;add.s64 _d1521,_d1525,208;add.s64 _d1522,_d1525,520;@_p151 bra _L96;
-ld.acquire.gpu.global.u64 _d420,[_d1520];setp.lt.u64 _p152,_d420,4294967296;cvt.u32.u64 _r492,_d420;sub.s32 _r493,_r492,_r58;setp.gt.s32 _p153,_r493,-1;mov.b32 _r2028,0;and.pred _p154,_p152,_p153;
-@_p154 bra _L96;mov.u64 _d421,%%globaltimer;max.u64 _d423,_d9,_d421;ld.relaxed.gpu.global.u64 _d422,[_d1525];cvt.u32.u64 _r494,_d422;shr.u32 _r495,_r494,3;setp.ne.b32 _p155,_r495,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r496},_d422; }sub.s32 _r497,_r496,_r495;and.b32 _r498,_r497,31;setp.eq.b32 _p156,_r498,0;selp.b32 _r499,-31,0,_p156;selp.b32 _r500,_r499,0,_p155;
-add.s32 _r501,_r495,_r58;sub.s32 _r502,_r496,_r501;add.s32 _r503,_r502,_r500;setp.gt.s32 _p157,_r503,-1;mov.b32 _r1908,26;@_p157 bra _L97;ld.b64 _d26,[_d1525+136];ld.v2.b64 {_d27,_d28},[_d1525+144];
-ld.v4.b32 {_r59,_r60,_r61,_r504},[_d1525+160];mov.b64 _d425,2;atom.release.gpu.global.or.b64 _d424,[_d1525],_d425;and.b64 _d426,_d424,2;setp.ne.b64 _p158,_d426,0;@_p158 bra _L97;and.b64 _d427,_d424,1;
-setp.ne.b64 _p159,_d427,0;not.pred _p160,_p159;@_p160 bra _L98;mov.u64 _d1526,%%globaltimer;ld.relaxed.gpu.global.u64 _d428,[_d1525];and.b64 _d429,_d428,1;setp.ne.b64 _p161,_d429,0;
-not.pred _p162,_p161;@_p162 bra _L98;bra.uni _L99;_L98: mov.b64 _d441,3;atom.acquire.gpu.global.xor.b64 _d440,[_d1525],_d441;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d440; }cvt.u32.u64 _r507,_d440;
-shr.u32 _r508,_r507,3;sub.s32 _r63,_r62,_r508;shr.u64 _d442,_d440,2;and.b64 _d443,_d442,1;setp.ne.b64 _p173,_d443,0;setp.eq.b32 _p174,_r508,0;or.pred _p175,_p173,_p174;mov.b32 _r1901,_r63;
-@_p175 bra _L100;bra.uni _L101;_L100: setp.eq.b32 _p206,_r1901,_r63;@_p206 bra _L102;and.b32 _r83,_r61,1;setp.eq.b32 _p207,_r83,0;@_p207 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;
-_L106: setp.eq.b32 _p204,_r1898,0;@_p204 bra _L100;add.s32 _r1901,_r1898,_r1901;sub.s32 _r1899,_r1901,_r62;_L107: setp.lt.s32 _p205,_r1899,0;@_p205 bra _L101;bra.uni _L100;_L101: .pragma "nounroll";
-add.s32 _r65,_r59,-1;and.b32 _r509,_r1901,_r65;shr.u32 _r510,_r509,5;mul.wide.u32 _d460,_r510,8;add.s64 _d445,_d26,_d460;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s32 _r511,_r1901,32;
-and.b32 _r512,_r511,_r65;shr.u32 _r513,_r512,5;mul.wide.u32 _d461,_r513,8;add.s64 _d447,_d26,_d461;ld.relaxed.gpu.global.u64 _d446,[_d447];add.s32 _r514,_r1901,64;and.b32 _r515,_r514,_r65;
-shr.u32 _r516,_r515,5;mul.wide.u32 _d462,_r516,8;add.s64 _d449,_d26,_d462;ld.relaxed.gpu.global.u64 _d448,[_d449];add.s32 _r517,_r1901,96;and.b32 _r518,_r517,_r65;shr.u32 _r519,_r518,5;
-mul.wide.u32 _d463,_r519,8;add.s64 _d451,_d26,_d463;ld.relaxed.gpu.global.u64 _d450,[_d451];add.s32 _r520,_r1901,128;and.b32 _r521,_r520,_r65;shr.u32 _r522,_r521,5;mul.wide.u32 _d464,_r522,8;
-add.s64 _d453,_d26,_d464;ld.relaxed.gpu.global.u64 _d452,[_d453];add.s32 _r523,_r1901,160;and.b32 _r524,_r523,_r65;shr.u32 _r525,_r524,5;mul.wide.u32 _d465,_r525,8;add.s64 _d455,_d26,_d465;
-ld.relaxed.gpu.global.u64 _d454,[_d455];add.s32 _r526,_r1901,192;and.b32 _r527,_r526,_r65;shr.u32 _r528,_r527,5;mul.wide.u32 _d466,_r528,8;add.s64 _d457,_d26,_d466;
-ld.relaxed.gpu.global.u64 _d456,[_d457];add.s32 _r529,_r1901,224;and.b32 _r530,_r529,_r65;shr.u32 _r531,_r530,5;mul.wide.u32 _d467,_r531,8;add.s64 _d459,_d26,_d467;
-ld.relaxed.gpu.global.u64 _d458,[_d459];cvt.u32.u64 _r532,_d444;max.u32 _r73,_r59,32;and.b32 _r533,_r1901,_r73;setp.ne.b32 _p176,_r533,0;selp.b32 _r534,-1,0,_p176;xor.b32 _r535,_r532,_r534;
-and.b32 _r536,_r1901,31;shr.u32 _r537,_r535,_r536;not.b32 _r74,_r537;setp.eq.b32 _p177,_r74,0;mov.b32 _r1897,32;@_p177 bra _L108;add.s32 _r538,_r74,-1;not.b32 _r539,_r74;and.b32 _r540,_r539,_r538;
-popc.b32 _r1897,_r540;_L108: and.b32 _r72,_r1901,-32;add.s32 _r1901,_r1897,_r1901;sub.s32 _r541,_r1901,_r72;add.s32 _r542,_r541,-32;setp.lt.s32 _p178,_r542,0;@_p178 bra _L109;cvt.u32.u64 _r543,_d446;
-and.b32 _r544,_r1901,_r73;setp.ne.b32 _p179,_r544,0;selp.b32 _r545,-1,0,_p179;xor.b32 _r546,_r543,_r545;and.b32 _r547,_r1901,31;shr.u32 _r548,_r546,_r547;not.b32 _r76,_r548;setp.eq.b32 _p180,_r76,0;
-mov.b32 _r1900,32;@_p180 bra _L110;add.s32 _r549,_r76,-1;not.b32 _r550,_r76;and.b32 _r551,_r550,_r549;popc.b32 _r1900,_r551;_L110: add.s32 _r1901,_r1900,_r1901;_L109: sub.s32 _r552,_r1901,_r72;
-add.s32 _r553,_r552,-64;setp.lt.s32 _p181,_r553,0;@_p181 bra _L111;cvt.u32.u64 _r66,_d448;and.b32 _r554,_r1901,_r73;setp.ne.b32 _p182,_r554,0;selp.b32 _r555,-1,0,_p182;xor.b32 _r556,_r66,_r555;
-and.b32 _r557,_r1901,31;shr.u32 _r558,_r556,_r557;not.b32 _r77,_r558;setp.eq.b32 _p183,_r77,0;mov.b32 _r1902,32;@_p183 bra _L112;add.s32 _r559,_r77,-1;not.b32 _r560,_r77;and.b32 _r561,_r560,_r559;
-popc.b32 _r1902,_r561;_L112: add.s32 _r1901,_r1902,_r1901;_L111: sub.s32 _r562,_r1901,_r72;add.s32 _r563,_r562,-96;setp.lt.s32 _p184,_r563,0;@_p184 bra _L113;cvt.u32.u64 _r67,_d450;
-and.b32 _r564,_r1901,_r73;setp.ne.b32 _p185,_r564,0;selp.b32 _r565,-1,0,_p185;xor.b32 _r566,_r67,_r565;and.b32 _r567,_r1901,31;shr.u32 _r568,_r566,_r567;not.b32 _r78,_r568;setp.eq.b32 _p186,_r78,0;
-mov.b32 _r1903,32;@_p186 bra _L114;add.s32 _r569,_r78,-1;not.b32 _r570,_r78;and.b32 _r571,_r570,_r569;popc.b32 _r1903,_r571;_L114: add.s32 _r1901,_r1903,_r1901;_L113: sub.s32 _r572,_r1901,_r72;
-add.s32 _r573,_r572,-128;setp.lt.s32 _p187,_r573,0;@_p187 bra _L115;cvt.u32.u64 _r68,_d452;and.b32 _r574,_r1901,_r73;setp.ne.b32 _p188,_r574,0;selp.b32 _r575,-1,0,_p188;xor.b32 _r576,_r68,_r575;
-and.b32 _r577,_r1901,31;shr.u32 _r578,_r576,_r577;not.b32 _r79,_r578;setp.eq.b32 _p189,_r79,0;mov.b32 _r1904,32;@_p189 bra _L116;add.s32 _r579,_r79,-1;not.b32 _r580,_r79;and.b32 _r581,_r580,_r579;
-popc.b32 _r1904,_r581;_L116: add.s32 _r1901,_r1904,_r1901;_L115: sub.s32 _r582,_r1901,_r72;add.s32 _r583,_r582,-160;setp.lt.s32 _p190,_r583,0;@_p190 bra _L117;cvt.u32.u64 _r69,_d454;
-and.b32 _r584,_r1901,_r73;setp.ne.b32 _p191,_r584,0;selp.b32 _r585,-1,0,_p191;xor.b32 _r586,_r69,_r585;and.b32 _r587,_r1901,31;shr.u32 _r588,_r586,_r587;not.b32 _r80,_r588;setp.eq.b32 _p192,_r80,0;
-mov.b32 _r1905,32;@_p192 bra _L118;add.s32 _r589,_r80,-1;not.b32 _r590,_r80;and.b32 _r591,_r590,_r589;popc.b32 _r1905,_r591;_L118: add.s32 _r1901,_r1905,_r1901;_L117: sub.s32 _r592,_r1901,_r72;
-add.s32 _r593,_r592,-192;setp.lt.s32 _p193,_r593,0;@_p193 bra _L119;cvt.u32.u64 _r70,_d456;and.b32 _r594,_r1901,_r73;setp.ne.b32 _p194,_r594,0;selp.b32 _r595,-1,0,_p194;xor.b32 _r596,_r70,_r595;
-and.b32 _r597,_r1901,31;shr.u32 _r598,_r596,_r597;not.b32 _r81,_r598;setp.eq.b32 _p195,_r81,0;mov.b32 _r1906,32;@_p195 bra _L120;add.s32 _r599,_r81,-1;not.b32 _r600,_r81;and.b32 _r601,_r600,_r599;
-popc.b32 _r1906,_r601;_L120: add.s32 _r1901,_r1906,_r1901;_L119: sub.s32 _r602,_r1901,_r72;add.s32 _r603,_r602,-224;setp.lt.s32 _p196,_r603,0;@_p196 bra _L121;cvt.u32.u64 _r71,_d458;
-and.b32 _r604,_r1901,_r73;setp.ne.b32 _p197,_r604,0;selp.b32 _r605,-1,0,_p197;xor.b32 _r606,_r71,_r605;and.b32 _r607,_r1901,31;shr.u32 _r608,_r606,_r607;not.b32 _r82,_r608;setp.eq.b32 _p198,_r82,0;
-mov.b32 _r1907,32;@_p198 bra _L122;add.s32 _r609,_r82,-1;not.b32 _r610,_r82;and.b32 _r611,_r610,_r609;popc.b32 _r1907,_r611;_L122: add.s32 _r1901,_r1907,_r1901;_L121: add.s32 _r612,_r72,256;
-setp.ne.b32 _p199,_r1901,_r612;sub.s32 _r1899,_r1901,_r62;setp.lt.s32 _p200,_r1899,0;and.pred _p201,_p199,_p200;@_p201 bra _L123;bra.uni _L107;_L123: and.b32 _r613,_r1901,31;or.b32 _r614,_r613,32;
-mov.b64 _d471,1;shl.b64 _d470,_d471,_r614;and.b32 _r615,_r1901,_r65;shr.u32 _r616,_r615,5;mul.wide.u32 _d472,_r616,8;add.s64 _d469,_d26,_d472;atom.relaxed.gpu.global.or.b64 _d468,[_d469],_d470;
-and.b32 _r617,_r1901,_r73;setp.ne.b32 _p202,_r617,0;cvt.u32.u64 _r618,_d468;selp.b32 _r619,-1,0,_p202;xor.b32 _r620,_r618,_r619;shr.u32 _r621,_r620,_r613;not.b32 _r75,_r621;setp.eq.b32 _p203,_r75,0;
-mov.b32 _r1898,32;@_p203 bra _L106;add.s32 _r622,_r75,-1;not.b32 _r623,_r75;and.b32 _r624,_r623,_r622;popc.b32 _r1898,_r624;bra.uni _L106;_L99: mov.b32 _r1896,0;bra.uni _L124;_L125:
-ld.relaxed.gpu.global.u64 _d435,[_d1525];and.b64 _d436,_d435,1;setp.ne.b64 _p166,_d436,0;not.pred _p167,_p166;@_p167 bra _L98;_L124: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
-sub.s64 _d30,_d29,_d1526;ld.b64 _d430,[_d1525+192];ld.b64 _d431,[_d430];shr.u64 _d432,_d431,3;setp.le.u64 _p163,_d30,_d432;@_p163 bra _L126;add.s32 _r1896,_r1896,1;setp.eq.b32 _p164,_r1896,8;
-mov.b64 _d1526,_d29;@_p164 bra _L127;_L126: setp.gt.u64 _p165,_d30,32000;@_p165 bra _L128;bra.uni _L125;_L128: shr.u64 _d433,_d30,7;min.u64 _d434,_d433,4000;cvt.u32.u64 _r505,_d434;
-nanosleep.u32 _r505;bra.uni _L125;_L104: fence.acq_rel.sys;_L105: and.b32 _r626,_r1901,65535;prmt.b32 _r625,_r626,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r625;setp.eq.b64 _p208,_d28,0;
-@_p208 bra _L102;@_p207 bra _L129;bra.uni _L130;_L129: fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131: shr.u32 _r627,_r625,8;prmt.b32 _r628,_r60,0,0x123U;shr.u32 _r629,_r628,8;
-cvt.u64.u32 _d474,_r629;shl.b64 _d475,_d474,32;cvt.u64.u32 _d476,_r627;or.b64 _d473,_d475,_d476;st.mmio.relaxed.sys.global.u64 [_d28],_d473;_L102: sub.s32 _r631,_r1901,_r63;mul.wide.u32 _d479,_r631,8;
-not.b64 _d480,_d479;mov.u32 _r630,%%lanemask_lt; shr.u32 _r630,_r630,31;cvt.u64.u32 _d481,_r630;or.b64 _d478,_d481,_d480;atom.release.gpu.global.add.u64 _d477,[_d1525],_d478;_L97:
-sub.s64 _d25,_d423,_d421;ld.b64 _d33,[_d1525+192];mov.b64 _d1528,0;mov.b32 _r85,1;mov.b32 _r84,0;mov.pred _p945,0;mov.u64 _d482,%%globaltimer;bra.uni _L132;_L133: mov.u64 _d644,%%globaltimer;
-shr.u64 _d648,_d644,18;cvt.u32.u64 _r784,_d648;add.s64 _d645,_d646,44;st.relaxed.gpu.global.u32 [_d645],_r784;ld.relaxed.gpu.global.u32 _r785,[_d646];add.s32 _r786,_r785,1;ld.b64 _d649,[_d646+24];
-add.s64 _d647,_d649,256;st.relaxed.sys.global.u32 [_d647],_r786;st.release.gpu.global.u32 [_d646],_r786;and.b64 _d650,_d1532,-9223090561878065152;setp.eq.b64 _p319,_d650,-9223090561878065152;
-selp.b32 _r85,_r786,1,_p319;mov.b64 _d1528,0;mov.b32 _r84,0;_L132: .pragma "nounroll";setp.ne.b32 _p209,_r1908,26;mov.b32 _r1911,_r1908;@_p209 bra _L134;ld.acquire.gpu.global.u64 _d1531,[_d1520];
-setp.gt.u64 _p210,_d1531,4294967295;cvt.u32.u64 _r632,_d1531;sub.s32 _r1909,_r632,_r58;setp.gt.s32 _p211,_r1909,-1;or.pred _p212,_p210,_p211;@_p212 bra _L135;ld.b32 _r633,[_d1525+168];
-and.b32 _r86,_r633,1;setp.eq.b32 _p213,_r86,0;@_p213 bra _L136;bra.uni _L137;_L136: ld.b64 _d34,[_d1525+176];add.s64 _d483,_d34,60;ld.acquire.sys.global.u32 _r637,[_d483];prmt.b32 _r87,_r637,0,0x123U;
-and.b32 _r638,_r87,240;setp.ne.b32 _p216,_r638,208;@_p216 bra _L138;add.s64 _d488,_d34,52;ld.relaxed.sys.global.u32 _r640,[_d488];ld.b64 _d35,[_d1525+248];setp.eq.b64 _p218,_d35,0;@_p218 bra _L139;
-ld.acquire.sys.global.u32 _r642,[_d35];setp.ne.b32 _p219,_r642,0;mov.b64 _d1529,34359738368;@_p219 bra _L140;_L139: shr.u32 _r641,_r640,24;cvt.u16.u32 _s1,_r641;add.s16 _s15,_s1,-18;
-setp.lt.u16 _p220,_s15,2;@_p220 bra _L141;mov.b64 _d1529,34359738368;setp.eq.b16 _p221,_s1,240;@_p221 bra _L140;setp.ne.b16 _p222,_s1,21;@_p222 bra _L142;bra.uni _L140;_L142:
-mov.b64 _d1529,30064771072;bra.uni _L140;_L137: ld.relaxed.gpu.global.u32 _r634,[_d1522];setp.eq.b32 _p214,_r634,0;@_p214 bra _L143;bra.uni _L144;_L143: mov.b32 _r636,1;
-atom.relaxed.gpu.global.or.b32 _r635,[_d1522],_r636;setp.eq.b32 _p215,_r635,0;@_p215 bra _L136;bra.uni _L144;_L138: add.s32 _r639,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r639; }
-cvt.u16.u64 _s13,_d1531;setp.eq.b16 _p217,_s12,_s13;@_p217 bra _L145;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d484,_s14;add.s64 _d485,_d1531,_d484;and.b64 _d487,_d485,4294967295;
-atom.release.gpu.global.cas.b64 _d486,[_d1520],_d1531,_d487;bra.uni _L145;_L141: mov.b64 _d1529,38654705664;_L140: ld.relaxed.gpu.global.u64 _d1530,[_d1520];_L146: .pragma "nounroll";
-setp.gt.u64 _p223,_d1530,4294967295;@_p223 bra _L145;or.b64 _d489,_d1530,_d1529;atom.release.gpu.global.cas.b64 _d36,[_d1520],_d1530,_d489;setp.eq.b64 _p224,_d36,_d1530;mov.b64 _d1530,_d36;
-@_p224 bra _L145;bra.uni _L146;_L145: @_p213 bra _L144;mov.b32 _r643,0;st.relaxed.gpu.global.u32 [_d1522],_r643;_L144: ld.acquire.gpu.global.u64 _d1531,[_d1520];cvt.u32.u64 _r644,_d1531;
-sub.s32 _r1909,_r644,_r58;_L135: setp.lt.u64 _p225,_d1531,4294967296;setp.lt.s32 _p226,_r1909,0;mov.b32 _r1911,26;and.pred _p227,_p225,_p226;@_p227 bra _L134;
-{ .reg .b32 tmp; mov.b64 {tmp,_r645},_d1531; }setp.gt.u64 _p228,_d1531,111669149695;selp.b32 _r88,24,_r645,_p228;mov.b32 _r1910,7;setp.eq.b32 _p229,_r88,10;@_p229 bra _L147;setp.eq.b32 _p230,_r88,6;
-@_p230 bra _L147;setp.ne.b32 _p231,_r88,0;@_p231 bra _L148;mov.b32 _r1910,26;bra.uni _L147;_L148: mov.b32 _r1910,_r88;_L147: setp.eq.b32 _p232,_r1910,26;selp.b32 _r1911,0,_r1910,_p232;_L134:
-setp.eq.b32 _p233,_r1911,26;@_p233 bra _L149;bra.uni _L150;_L149: mov.b64 _d1532,6;mov.pred _p234,-1;not.pred _p235,_p945;mov.pred _p945,_p234;@_p235 bra _L151;bra.uni _L152;_L151:
-mov.u64 _d490,%%globaltimer;sub.s64 _d37,_d490,_d482;setp.ge.u64 _p945,_d37,_d25;min.u64 _d491,_d25,3000;setp.gt.u64 _p236,_d491,_d37;@_p236 bra _L153;shr.u64 _d492,_d490,17;cvt.u32.u64 _r646,_d492;
-or.b32 _r650,_r646,1;add.s64 _d493,_d33,32;ld.relaxed.gpu.global.u32 _r649,[_d493];sub.s32 _r647,_r649,_r650;setp.lt.u32 _p237,_r647,3;@_p237 bra _L154;setp.ne.b32 _p238,_r649,0;@_p238 bra _L155;
-bra.uni _L156;_L155: atom.relaxed.gpu.global.cas.b32 _r648,[_d493],_r649,_r650;setp.eq.b32 _p239,_r648,_r649;@_p239 bra _L156;bra.uni _L154;_L156: ld.b64 _d38,[_d33+24];setp.eq.b64 _p240,_d38,0;
-mov.pred _p946,0;@_p240 bra _L157;ld.relaxed.sys.global.u32 _r651,[_d38];setp.ne.b32 _p946,_r651,0;_L157: setp.eq.b32 _p241,_r649,0;xor.pred _p242,_p241,_p946;not.pred _p243,_p242;@_p243 bra _L158;
-selp.b32 _r652,0,_r650,_p946;st.relaxed.gpu.global.u32 [_d493],_r652;_L158: mov.b64 _d1532,10;@_p946 bra _L152;_L154: setp.eq.b64 _p244,_d1528,0;@_p244 bra _L159;_L160: setp.eq.b64 _p248,_d1528,0;
-@_p248 bra _L161;add.s64 _d498,_d1528,8;ld.relaxed.gpu.global.u64 _d497,[_d498];add.s64 _d501,_d1528,16;ld.relaxed.gpu.global.u64 _d1533,[_d501];ld.b64 _d499,[_d1528+24];
-ld.acquire.sys.global.u64 _d502,[_d499];and.b64 _d500,_d497,281474976710656;setp.ne.b64 _p249,_d500,0;@_p249 bra _L162;setp.eq.b64 _p250,_d502,_d497;@_p250 bra _L161;bra.uni _L163;_L161:
-ld.b64 _d39,[_d1521];setp.eq.b64 _p254,_d39,0;@_p254 bra _L153;shr.u64 _d520,_d37,18;cvt.u32.u64 _r89,_d520;setp.eq.b32 _p256,_r84,_r89;mov.pred _p255,0;mov.b64 _d1535,0;mov.pred _p948,_p255;
-@_p256 bra _L164;and.b32 _r672,_r85,1;setp.ne.b32 _p257,_r672,0;@_p257 bra _L165;or.b32 _r674,_r85,1;atom.acquire.gpu.global.cas.b32 _r673,[_d39],_r85,_r674;setp.ne.b32 _p258,_r673,_r85;
-@_p258 bra _L165;ld.b64 _d525,[_d39+24];add.s64 _d521,_d525,256;st.relaxed.sys.global.u32 [_d521],_r674;add.s64 _d523,_d39,8;ld.relaxed.gpu.global.u64 _d522,[_d523];add.s64 _d527,_d39,16;
-ld.relaxed.gpu.global.u64 _d1534,[_d527];ld.b64 _d524,[_d39+24];ld.acquire.sys.global.u64 _d528,[_d524];and.b64 _d526,_d522,281474976710656;setp.ne.b64 _p259,_d526,0;@_p259 bra _L166;
-setp.eq.b64 _p260,_d528,_d522;mov.pred _p947,0;mov.b64 _d1535,0;@_p260 bra _L167;st.relaxed.gpu.global.u64 [_d527],_d528;mov.b64 _d1534,_d528;_L166: cvt.u32.u64 _r675,_d1534;cvt.u32.u64 _r676,_d522;
-sub.s32 _r677,_r675,_r676;and.b32 _r678,_r677,65535;min.u32 _r679,_r678,512;shr.u32 _r680,_r675,16;shr.u64 _d529,_d522,16;cvt.u32.u64 _r681,_d529;sub.s32 _r682,_r680,_r681;and.b32 _r683,_r682,65535;
-min.u32 _r684,_r683,8;setp.lt.u32 _p261,_r678,513;setp.lt.u32 _p262,_r683,9;{ .reg .b32 tmp; mov.b64 {tmp,_r685},_d1534; }{ .reg .b32 tmp; mov.b64 {tmp,_r686},_d522; }sub.s32 _r687,_r685,_r686;
-and.b32 _r688,_r687,65535;min.u32 _r689,_r688,512;cvt.u64.u32 _d530,_r689;shl.b64 _d531,_d530,32;selp.b64 _d532,_d531,0,_p262;selp.b64 _d533,_d532,0,_p261;cvt.u64.u32 _d534,_r679;
-add.s64 _d535,_d522,_d534;and.b64 _d536,_d535,65535;cvt.u64.u32 _d537,_r684;add.s64 _d538,_d529,_d537;shl.b64 _d539,_d538,16;and.b64 _d540,_d539,4294901760;or.b64 _d541,_d540,_d536;
-add.s64 _d542,_d533,_d522;and.b64 _d543,_d542,281470681743360;or.b64 _d544,_d541,_d543;setp.eq.b64 _p263,_d544,_d1534;or.b64 _d545,_d544,281474976710656;selp.b64 _d1535,_d544,_d545,_p263;
-mov.pred _p947,-1;_L167: mov.pred _p948,-1;mov.b32 _r84,_r89;@_p947 bra _L164;mov.u64 _d546,%%globaltimer;shr.u64 _d549,_d546,18;cvt.u32.u64 _r690,_d549;add.s64 _d547,_d39,44;
-st.relaxed.gpu.global.u32 [_d547],_r690;ld.relaxed.gpu.global.u32 _r691,[_d39];add.s32 _r692,_r691,1;ld.b64 _d550,[_d39+24];add.s64 _d548,_d550,256;st.relaxed.sys.global.u32 [_d548],_r692;
-st.release.gpu.global.u32 [_d39],_r692;_L165: ld.relaxed.gpu.global.u32 _r85,[_d39];mov.b32 _r84,_r89;mov.b64 _d1535,0;mov.pred _p948,_p255;_L164: not.pred _p264,_p948;@_p264 bra _L153;
-or.b64 _d1532,_d1535,-9223372036854775808;bra.uni _L152;_L150: cvt.u64.u32 _d1532,_r1911;_L152: setp.eq.b64 _p266,_d1528,0;@_p266 bra _L168;mov.u64 _d553,%%globaltimer;shr.u64 _d556,_d553,18;
-cvt.u32.u64 _r694,_d556;add.s64 _d554,_d1528,44;st.relaxed.gpu.global.u32 [_d554],_r694;ld.relaxed.gpu.global.u32 _r695,[_d1528];add.s32 _r696,_r695,1;ld.b64 _d557,[_d1528+24];add.s64 _d555,_d557,256;
-st.relaxed.sys.global.u32 [_d555],_r696;st.release.gpu.global.u32 [_d1528],_r696;_L168: setp.gt.u64 _p267,_d1532,4611686018427387903;cvt.u32.u64 _r1872,_d1532;@_p267 bra _L169;bra.uni _L170;_L169:
-and.b64 _d560,_d1532,4611686018427387904;setp.eq.b64 _p268,_d560,0;add.s64 _d561,_d33,16;selp.b64 _d562,_d1521,_d561,_p268;ld.b64 _d646,[_d562];add.s64 _d559,_d646,8;
-ld.relaxed.gpu.global.u64 _d558,[_d559];shr.u32 _r697,_r1872,16;shr.u64 _d563,_d558,16;cvt.u32.u64 _r90,_d563;sub.s32 _r698,_r697,_r90;and.b32 _r91,_r698,65535;setp.eq.b32 _p269,_r91,0;
-@_p269 bra _L171;mov.b32 _r1912,0;bra.uni _L172;_L173: add.s32 _r1912,_r1912,1;setp.ne.b32 _p287,_r1912,_r91;@_p287 bra _L172;bra.uni _L171;_L172: .pragma "nounroll";ld.b32 _r707,[_d646+4];
-and.b32 _r708,_r90,65535;add.s32 _r709,_r1912,_r708;add.s32 _r710,_r707,2147483647;and.b32 _r711,_r710,_r709;add.s32 _r712,_r711,_r707;ld.b64 _d566,[_d646+32];mul.wide.u32 _d567,_r712,32;
-add.s64 _d564,_d566,_d567;ld.global.v4.u32 {_r699,_r700,_r701,_r702},[_d564];add.s64 _d565,_d564,16;ld.global.v4.u32 {_r703,_r704,_r705,_r706},[_d565];cvt.u64.u32 _d568,_r700;shl.b64 _d41,_d568,32;
-cvt.u64.u32 _d42,_r699;or.b64 _d43,_d41,_d42;cvt.u64.u32 _d569,_r702;shl.b64 _d44,_d569,32;cvt.u64.u32 _d45,_r701;or.b64 _d46,_d44,_d45;neg.s32 _r713,_r699;and.b32 _r714,_r713,15;
-min.u32 _r92,_r703,_r714;sub.s32 _r93,_r703,_r92;and.b32 _r1916,_r93,-16;or.b32 _r715,_r699,_r701;or.b32 _r94,_r715,_r703;and.b32 _r716,_r94,7;setp.ne.b32 _p270,_r716,0;@_p270 bra _L174;bra.uni _L175;
-_L174: and.b32 _r717,_r94,3;setp.eq.b32 _p271,_r717,0;setp.eq.b32 _p920,_r703,_r1916;@_p271 bra _L176;@_p920 bra _L177;sub.s32 _r96,_r703,_r1916;mov.b32 _r1914,0;_L178: .pragma "nounroll";
-setp.lt.u32 _p272,_r1914,_r92;selp.b32 _r719,0,_r1916,_p272;add.s32 _r720,_r719,_r1914;cvt.u64.u32 _d572,_r720;add.s64 _d571,_d43,_d572;add.s64 _d570,_d46,_d572;ld.global.u8 _r718,[_d570];
-st.global.u8 [_d571],_r718;add.s32 _r1914,_r1914,1;setp.eq.b32 _p273,_r96,_r1914;@_p273 bra _L177;bra.uni _L178;_L175: setp.eq.b32 _p276,_r703,_r1916;@_p276 bra _L177;sub.s32 _r95,_r703,_r1916;
-mov.b32 _r1913,0;_L179: .pragma "nounroll";setp.lt.u32 _p277,_r1913,_r92;selp.b32 _r724,0,_r1916,_p277;add.s32 _r725,_r724,_r1913;cvt.u64.u32 _d579,_r725;add.s64 _d578,_d43,_d579;
-add.s64 _d577,_d46,_d579;ld.global.u64 _d576,[_d577];st.global.u64 [_d578],_d576;add.s32 _r1913,_r1913,8;setp.lt.u32 _p278,_r1913,_r95;@_p278 bra _L179;bra.uni _L177;_L176: @_p920 bra _L177;
-sub.s32 _r97,_r703,_r1916;mov.b32 _r1915,0;_L180: .pragma "nounroll";setp.lt.u32 _p274,_r1915,_r92;selp.b32 _r722,0,_r1916,_p274;add.s32 _r723,_r722,_r1915;cvt.u64.u32 _d575,_r723;
-add.s64 _d574,_d43,_d575;add.s64 _d573,_d46,_d575;ld.global.u32 _r721,[_d573];st.global.u32 [_d574],_r721;add.s32 _r1915,_r1915,4;setp.lt.u32 _p275,_r1915,_r97;@_p275 bra _L180;_L177:
-setp.lt.s32 _p279,_r93,16;@_p279 bra _L173;cvt.u64.u32 _d1536,_r92;add.s64 _d47,_d41,_d42;add.s64 _d48,_d44,_d45;bra.uni _L181;_L182: add.s32 _r1916,_r1916,-64;add.s64 _d1536,_d1536,64;
-setp.gt.s32 _p286,_r1916,0;@_p286 bra _L181;bra.uni _L173;_L181: .pragma "nounroll";add.s64 _d580,_d48,_d1536;ld.global.v4.u32 {_r726,_r727,_r728,_r729},[_d580];setp.gt.s32 _p280,_r1916,16;
-mov.b32 _r1921,0;mov.b32 _r1917,_r1921;mov.b32 _r1918,_r1921;mov.b32 _r1919,_r1921;mov.b32 _r1920,_r1921;@_p280 bra _L183;bra.uni _L184;_L183: add.s64 _d581,_d580,16;
-ld.global.v4.u32 {_r1920,_r1919,_r1918,_r1917},[_d581];_L184: setp.lt.s32 _p281,_r1916,33;mov.b32 _r1922,_r1921;mov.b32 _r1923,_r1921;mov.b32 _r1924,_r1921;@_p281 bra _L185;add.s64 _d582,_d580,32;
-ld.global.v4.u32 {_r1924,_r1923,_r1922,_r1921},[_d582];_L185: setp.lt.s32 _p282,_r1916,49;mov.b32 _r1925,0;mov.b32 _r1926,_r1925;mov.b32 _r1927,_r1925;mov.b32 _r1928,_r1925;@_p282 bra _L186;
-add.s64 _d583,_d580,48;ld.global.v4.u32 {_r1928,_r1927,_r1926,_r1925},[_d583];_L186: add.s64 _d49,_d47,_d1536;st.global.v4.u32 [_d49],{_r726,_r727,_r728,_r729};add.s32 _r730,_r1916,-16;
-setp.gt.s32 _p283,_r730,0;@_p283 bra _L187;bra.uni _L188;_L187: add.s64 _d584,_d49,16;st.global.v4.u32 [_d584],{_r1920,_r1919,_r1918,_r1917};_L188: add.s32 _r731,_r1916,-32;setp.lt.s32 _p284,_r731,1;
-@_p284 bra _L189;add.s64 _d585,_d49,32;st.global.v4.u32 [_d585],{_r1924,_r1923,_r1922,_r1921};_L189: add.s32 _r732,_r1916,-48;setp.lt.s32 _p285,_r732,1;@_p285 bra _L182;add.s64 _d586,_d49,48;
-st.global.v4.u32 [_d586],{_r1928,_r1927,_r1926,_r1925};bra.uni _L182;_L171: and.b64 _d40,_d1532,4611686018427387903;mov.b32 _r733,0;mov.b64 _d587,0;mov.b64 _d1538,_d587;mov.b64 _d52,_d587;
-mov.b64 _d1537,_d587;mov.b64 _d1539,_d587;mov.b32 _r1929,_r733;bra.uni _L190;_L191: st.global.u64 [_d51],_d50;_L192: add.s32 _r1929,_r1929,1;setp.lt.u32 _p297,_r1929,_r99;@_p297 bra _L190;
-bra.uni _L193;_L190: .pragma "nounroll";cvt.u32.u64 _r98,_d558;sub.s32 _r734,_r1872,_r98;and.b32 _r99,_r734,65535;setp.ge.u32 _p288,_r1929,_r99;mov.b64 _d50,_d587;mov.b64 _d51,_d587;
-mov.b32 _r1930,_r733;@_p288 bra _L194;and.b32 _r742,_r98,65535;add.s32 _r743,_r1929,_r742;ld.b32 _r744,[_d646+4];add.s32 _r745,_r744,2147483647;and.b32 _r746,_r745,_r743;ld.b64 _d590,[_d646+32];
-mul.wide.u32 _d591,_r746,32;add.s64 _d588,_d590,_d591;ld.global.v4.u32 {_r735,_r736,_r737,_r738},[_d588];add.s64 _d589,_d588,16;ld.global.v4.u32 {_r1930,_r739,_r740,_r741},[_d589];
-cvt.u64.u32 _d592,_r736;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r735;or.b64 _d51,_d593,_d594;cvt.u64.u32 _d595,_r738;shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r737;or.b64 _d50,_d596,_d597;_L194:
-setp.ne.b32 _p289,_r1929,0;@_p289 bra _L195;{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d1532; }{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d558; }sub.s32 _r748,_r747,_r100;cvt.u16.u32 _s16,_r748;
-setp.eq.b16 _p290,_s16,0;@_p290 bra _L195;ld.b32 _r757,[_d646+4];shl.b32 _r758,_r757,1;add.s32 _r759,_r757,-1;and.b32 _r760,_r100,_r759;and.b32 _r761,_r760,65535;add.s32 _r762,_r761,_r758;
-ld.b64 _d600,[_d646+32];mul.wide.u32 _d601,_r762,32;add.s64 _d598,_d600,_d601;ld.global.v4.u32 {_r749,_r750,_r751,_r752},[_d598];add.s64 _d599,_d598,16;
-ld.global.v4.u32 {_r753,_r754,_r755,_r756},[_d599];cvt.u64.u32 _d602,_r750;shl.b64 _d603,_d602,32;cvt.u64.u32 _d604,_r749;or.b64 _d1538,_d603,_d604;cvt.u64.u32 _d605,_r752;shl.b64 _d606,_d605,32;
-cvt.u64.u32 _d607,_r751;or.b64 _d52,_d606,_d607;cvt.u64.u32 _d608,_r754;shl.b64 _d609,_d608,32;cvt.u64.u32 _d610,_r753;or.b64 _d1537,_d609,_d610;cvt.u64.u32 _d611,_r756;shl.b64 _d612,_d611,32;
-cvt.u64.u32 _d613,_r755;or.b64 _d1539,_d612,_d613;_L195: setp.eq.b32 _p291,_r1930,4;@_p291 bra _L196;setp.ne.b32 _p292,_r1930,8;@_p292 bra _L197;and.b64 _d615,_d51,7;setp.ne.b64 _p294,_d615,0;
-@_p294 bra _L197;bra.uni _L191;_L196: and.b64 _d614,_d51,3;setp.eq.b64 _p293,_d614,0;@_p293 bra _L198;_L197: setp.eq.b32 _p295,_r1930,0;@_p295 bra _L192;cvt.u64.u32 _d1540,_r1930;_L199:
-.pragma "nounroll";cvt.u32.u64 _r764,_d50;st.global.u8 [_d51],_r764;add.s64 _d51,_d51,1;shr.u64 _d50,_d50,8;add.s64 _d1540,_d1540,-1;setp.ne.b64 _p296,_d1540,0;@_p296 bra _L199;bra.uni _L192;_L198:
-cvt.u32.u64 _r763,_d50;st.global.u32 [_d51],_r763;bra.uni _L192;_L193: { .reg .b32 tmp; mov.b64 {tmp,_r765},_d1532; }{ .reg .b32 tmp; mov.b64 {tmp,_r766},_d558; }sub.s32 _r767,_r765,_r766;
-and.b32 _r101,_r767,65535;setp.eq.b32 _p298,_r101,0;@_p298 bra _L200;and.b64 _d617,_d1539,4;setp.eq.b64 _p301,_d617,0;@_p301 bra _L201;bra.uni _L202;_L201: fence.acq_rel.gpu;bra.uni _L203;_L202:
-fence.acq_rel.sys;_L203: and.b64 _d616,_d1539,3;setp.eq.b64 _p299,_d616,1;selp.b16 _s17,1,2,_p299;setp.eq.b64 _p300,_d616,0;selp.b16 _s2,0,_s17,_p300;and.b64 _d54,_d1538,-2;and.b64 _d618,_d1538,1;
-setp.ne.b64 _p302,_d618,0;not.pred _p303,_p302;setp.eq.b16 _p921,_s2,0;@_p303 bra _L204;bra.uni _L205;_L204: @_p921 bra _L206;setp.eq.b16 _p305,_s2,1;@_p305 bra _L207;bra.uni _L208;_L207:
-atom.relaxed.sys.global.add.u64 _d1541,[_d54],_d52;bra.uni _L209;_L205: @_p921 bra _L210;setp.eq.b16 _p304,_s2,1;@_p304 bra _L211;bra.uni _L212;_L211:
-atom.relaxed.gpu.global.add.u64 _d1541,[_d54],_d52;bra.uni _L209;_L153: setp.gt.u64 _p265,_d37,32000;@_p265 bra _L213;bra.uni _L132;_L213: shr.u64 _d551,_d37,7;min.u64 _d552,_d551,4000;
-cvt.u32.u64 _r693,_d552;nanosleep.u32 _r693;bra.uni _L132;_L206: st.relaxed.sys.global.u64 [_d54],_d52;mov.b64 _d1541,0;bra.uni _L209;_L210: st.relaxed.sys.global.u64 [_d54],_d52;mov.b64 _d1541,0;
-bra.uni _L209;_L208: atom.relaxed.sys.global.cas.b64 _d1541,[_d54],_d1537,_d52;bra.uni _L209;_L212: atom.relaxed.gpu.global.cas.b64 _d1541,[_d54],_d1537,_d52;_L209: and.b64 _d619,_d1539,-8;
-setp.eq.b64 _p306,_d619,0;@_p306 bra _L214;st.relaxed.sys.global.u64 [_d619],_d1541;_L214: setp.eq.b32 _p307,_r101,1;@_p307 bra _L200;bra.uni _L215;_L200: mov.u64 _d638,%%globaltimer;
-shr.u64 _d640,_d638,18;cvt.u32.u64 _r783,_d640;add.s64 _d639,_d646,40;st.relaxed.gpu.global.u32 [_d639],_r783;st.relaxed.gpu.global.u64 [_d559],_d40;and.b64 _d641,_d1532,281474976710656;
-setp.eq.b64 _p318,_d641,0;@_p318 bra _L216;bra.uni _L133;_L216: fence.acq_rel.sys;ld.b64 _d643,[_d646+24];add.s64 _d642,_d643,128;st.relaxed.sys.global.u64 [_d642],_d40;bra.uni _L133;_L215:
-shr.u64 _d53,_d558,32;sub.s32 _r1932,1,_r101;cvt.u32.u64 _r768,_d53;and.b32 _r769,_r768,65535;add.s32 _r1931,_r769,1;bra.uni _L217;_L218: add.s32 _r1932,_r1932,1;setp.eq.b32 _p317,_r1932,0;
-add.s32 _r1931,_r1931,1;@_p317 bra _L200;_L217: .pragma "nounroll";ld.b32 _r778,[_d646+4];shl.b32 _r779,_r778,1;add.s32 _r780,_r778,2147483647;and.b32 _r781,_r780,_r1931;add.s32 _r782,_r781,_r779;
-ld.b64 _d622,[_d646+32];mul.wide.u32 _d623,_r782,32;add.s64 _d620,_d622,_d623;ld.global.v4.u32 {_r770,_r771,_r772,_r773},[_d620];add.s64 _d621,_d620,16;
-ld.global.v4.u32 {_r774,_r775,_r776,_r777},[_d621];cvt.u64.u32 _d60,_r776;and.b64 _d633,_d60,4;setp.eq.b64 _p310,_d633,0;@_p310 bra _L219;bra.uni _L220;_L219: fence.acq_rel.gpu;bra.uni _L221;_L220:
-fence.acq_rel.sys;_L221: cvt.u64.u32 _d624,_r771;shl.b64 _d55,_d624,32;cvt.u64.u32 _d56,_r770;cvt.u64.u32 _d625,_r773;shl.b64 _d626,_d625,32;cvt.u64.u32 _d627,_r772;or.b64 _d57,_d626,_d627;
-cvt.u64.u32 _d628,_r775;shl.b64 _d629,_d628,32;cvt.u64.u32 _d630,_r774;or.b64 _d58,_d629,_d630;cvt.u64.u32 _d631,_r777;shl.b64 _d59,_d631,32;and.b64 _d632,_d60,3;setp.eq.b64 _p308,_d632,1;
-selp.b16 _s18,1,2,_p308;setp.eq.b64 _p309,_d632,0;selp.b16 _s3,0,_s18,_p309;and.b64 _d634,_d56,4294967294;or.b64 _d61,_d55,_d634;and.b64 _d635,_d56,1;setp.ne.b64 _p311,_d635,0;@_p311 bra _L222;
-setp.eq.b16 _p314,_s3,2;@_p314 bra _L223;setp.eq.b16 _p315,_s3,1;@_p315 bra _L224;bra.uni _L225;_L224: atom.relaxed.sys.global.add.u64 _d1542,[_d61],_d57;bra.uni _L226;_L222: setp.eq.b16 _p312,_s3,0;
-@_p312 bra _L227;setp.eq.b16 _p313,_s3,1;@_p313 bra _L228;bra.uni _L229;_L228: atom.relaxed.gpu.global.add.u64 _d1542,[_d61],_d57;bra.uni _L226;_L223:
-atom.relaxed.sys.global.cas.b64 _d1542,[_d61],_d58,_d57;bra.uni _L226;_L227: st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d1542,0;bra.uni _L226;_L225: st.relaxed.sys.global.u64 [_d61],_d57;
-mov.b64 _d1542,0;bra.uni _L226;_L229: atom.relaxed.gpu.global.cas.b64 _d1542,[_d61],_d58,_d57;_L226: and.b64 _d636,_d60,4294967288;or.b64 _d637,_d59,_d636;setp.eq.b64 _p316,_d637,0;@_p316 bra _L218;
-st.relaxed.sys.global.u64 [_d637],_d1542;bra.uni _L218;_L159: ld.b64 _d494,[_d33+16];setp.eq.b64 _p245,_d494,0;mov.b64 _d1528,0;@_p245 bra _L160;ld.relaxed.gpu.global.u32 _r655,[_d494];
-and.b32 _r653,_r655,1;setp.ne.b32 _p246,_r653,0;@_p246 bra _L160;or.b32 _r656,_r655,1;atom.acquire.gpu.global.cas.b32 _r654,[_d494],_r655,_r656;setp.ne.b32 _p247,_r654,_r655;@_p247 bra _L160;
-ld.b64 _d496,[_d494+24];add.s64 _d495,_d496,256;st.relaxed.sys.global.u32 [_d495],_r656;mov.b64 _d1528,_d494;bra.uni _L160;_L163: st.relaxed.gpu.global.u64 [_d501],_d502;mov.b64 _d1533,_d502;_L162:
-cvt.u32.u64 _r657,_d1533;cvt.u32.u64 _r658,_d497;sub.s32 _r659,_r657,_r658;and.b32 _r660,_r659,65535;min.u32 _r661,_r660,512;shr.u32 _r662,_r657,16;shr.u64 _d503,_d497,16;cvt.u32.u64 _r663,_d503;
-sub.s32 _r664,_r662,_r663;and.b32 _r665,_r664,65535;min.u32 _r666,_r665,8;setp.lt.u32 _p251,_r660,513;setp.lt.u32 _p252,_r665,9;{ .reg .b32 tmp; mov.b64 {tmp,_r667},_d1533; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r668},_d497; }sub.s32 _r669,_r667,_r668;and.b32 _r670,_r669,65535;min.u32 _r671,_r670,512;cvt.u64.u32 _d504,_r671;shl.b64 _d505,_d504,32;selp.b64 _d506,_d505,0,_p252;
-selp.b64 _d507,_d506,0,_p251;cvt.u64.u32 _d508,_r661;add.s64 _d509,_d497,_d508;and.b64 _d510,_d509,65535;cvt.u64.u32 _d511,_r666;add.s64 _d512,_d503,_d511;shl.b64 _d513,_d512,16;
-and.b64 _d514,_d513,4294901760;or.b64 _d515,_d514,_d510;add.s64 _d516,_d507,_d497;and.b64 _d517,_d516,281470681743360;or.b64 _d518,_d515,_d517;setp.eq.b64 _p253,_d518,_d1533;
-selp.b64 _d519,4611686018427387904,4611967493404098560,_p253;or.b64 _d1532,_d519,_d518;bra.uni _L168;_L170: setp.gt.u64 _p320,_d1532,25;selp.b32 _r2028,24,_r1872,_p320;_L96: setp.ne.b32 _p321,_r2028,0;
-or.pred _p322,_p944,_p321;@_p322 bra _L230;ld.b32 _r787,[_d1525+240];setp.eq.b32 _p323,_r787,0;mov.pred _p944,0;mov.b32 _r2028,0;@_p323 bra _L230;mov.u64 _d651,%%globaltimer;max.u64 _d654,_d9,_d651;
-sub.s64 _d62,_d654,_d651;ld.relaxed.gpu.global.u64 _d652,[_d1525];{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d652; }ld.b64 _d63,[_d1525+192];mov.b64 _d1543,0;mov.b32 _r104,1;mov.b32 _r103,0;
-mov.pred _p950,0;mov.u64 _d653,%%globaltimer;mov.pred _p949,_p950;bra.uni _L231;_L232: mov.u64 _d937,%%globaltimer;shr.u64 _d941,_d937,18;cvt.u32.u64 _r1158,_d941;add.s64 _d938,_d939,44;
-st.relaxed.gpu.global.u32 [_d938],_r1158;ld.relaxed.gpu.global.u32 _r1159,[_d939];add.s32 _r1160,_r1159,1;ld.b64 _d942,[_d939+24];add.s64 _d940,_d942,256;st.relaxed.sys.global.u32 [_d940],_r1160;
-st.release.gpu.global.u32 [_d939],_r1160;and.b64 _d943,_d1549,-9223090561878065152;setp.eq.b64 _p506,_d943,-9223090561878065152;selp.b32 _r104,_r1160,1,_p506;mov.b64 _d1543,0;mov.b32 _r103,0;_L231:
-.pragma "nounroll";add.s64 _d655,_d1525,528;ld.relaxed.gpu.global.u32 _r788,[_d655];ld.b32 _d64,[_d1525+240];ld.relaxed.gpu.global.u64 _d656,[_d1525];ld.acquire.gpu.global.u64 _d657,[_d1520];
-shr.u64 _d658,_d657,32;setp.ne.b64 _p324,_d658,0;@_p324 bra _L233;sub.s32 _r789,_r788,_r102;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d656; }sub.s32 _r790,_r106,_r102;setp.gt.u32 _p325,_r789,_r790;
-@_p325 bra _L234;bra.uni _L233;_L234: cvt.u32.u64 _r791,_d64;add.s32 _r108,_r791,_r106;cvt.u32.u64 _r792,_d657;add.s64 _d66,_d1525,160;ld.b32 _r793,[_d1525+160];sub.s32 _r794,_r792,_r108;
-add.s32 _r109,_r794,_r793;setp.gt.s32 _p331,_r109,-1;@_p331 bra _L235;bra.uni _L236;_L235: mul.lo.s64 _d70,_d64,4294967304;add.s64 _d668,_d70,_d656;
-atom.relaxed.gpu.global.cas.b64 _d667,[_d1525],_d656,_d668;setp.ne.b64 _p345,_d667,_d656;mov.b32 _r1953,26;@_p345 bra _L237;st.relaxed.gpu.global.u32 [_d655],_r108;ld.v2.b64 {_d71,_d72},[_d1525+128];
-ld.v2.b64 {_d73,_d74},[_d1525+144];ld.v4.b32 {_r112,_r113,_r114,_r806},[_d66];setp.eq.b32 _p346,_r791,0;@_p346 bra _L238;add.s32 _r1936,_r112,-1;setp.eq.b32 _p347,_r791,1;shl.b32 _r1870,_r113,8;
-@_p347 bra _L239;bra.uni _L240;_L239: or.b32 _r807,_r1870,3;prmt.b32 _r1935,_r807,0,0x123U;mov.b32 _r1937,0;bra.uni _L241;_L233: { .reg .b32 tmp; mov.b64 {tmp,_r105},_d657; }
-setp.gt.u64 _p326,_d657,111669149695;selp.b32 _r107,24,_r105,_p326;setp.eq.b32 _p327,_r107,0;@_p327 bra _L242;mov.b32 _r1952,7;setp.eq.b32 _p328,_r107,6;@_p328 bra _L243;setp.eq.b32 _p329,_r107,10;
-@_p329 bra _L243;mov.b32 _r1952,_r107;bra.uni _L243;_L242: mov.b32 _r1952,26;_L243: setp.eq.b32 _p330,_r1952,26;selp.b32 _r1953,0,_r1952,_p330;_L237: setp.eq.b32 _p418,_r1953,26;
-setp.ne.b32 _p419,_r1953,26;or.pred _p420,_p419,_p949;or.pred _p949,_p418,_p949;add.s64 _d86,_d1525,532;@_p420 bra _L244;mov.b32 _r1019,1;atom.relaxed.gpu.global.add.u32 _r1018,[_d86],_r1019;
-mov.pred _p949,-1;_L244: @_p418 bra _L245;cvt.u64.u32 _d1549,_r1953;bra.uni _L246;_L245: mov.b64 _d1549,6;mov.pred _p421,-1;not.pred _p422,_p950;mov.pred _p950,_p421;@_p422 bra _L247;_L246:
-setp.eq.b64 _p453,_d1543,0;@_p453 bra _L248;mov.u64 _d846,%%globaltimer;shr.u64 _d849,_d846,18;cvt.u32.u64 _r1068,_d849;add.s64 _d847,_d1543,44;st.relaxed.gpu.global.u32 [_d847],_r1068;
-ld.relaxed.gpu.global.u32 _r1069,[_d1543];add.s32 _r1070,_r1069,1;ld.b64 _d850,[_d1543+24];add.s64 _d848,_d850,256;st.relaxed.sys.global.u32 [_d848],_r1070;st.release.gpu.global.u32 [_d1543],_r1070;
-_L248: setp.gt.u64 _p454,_d1549,4611686018427387903;@_p454 bra _L249;bra.uni _L250;_L249: and.b64 _d853,_d1549,4611686018427387904;setp.eq.b64 _p455,_d853,0;add.s64 _d854,_d63,16;
-selp.b64 _d855,_d1521,_d854,_p455;ld.b64 _d939,[_d855];add.s64 _d852,_d939,8;ld.relaxed.gpu.global.u64 _d851,[_d852];cvt.u32.u64 _r142,_d1549;shr.u32 _r1071,_r142,16;shr.u64 _d856,_d851,16;
-cvt.u32.u64 _r143,_d856;sub.s32 _r1072,_r1071,_r143;and.b32 _r144,_r1072,65535;setp.eq.b32 _p456,_r144,0;@_p456 bra _L251;mov.b32 _r1954,0;bra.uni _L252;_L253: add.s32 _r1954,_r1954,1;
-setp.ne.b32 _p474,_r1954,_r144;@_p474 bra _L252;bra.uni _L251;_L252: .pragma "nounroll";ld.b32 _r1081,[_d939+4];and.b32 _r1082,_r143,65535;add.s32 _r1083,_r1954,_r1082;
-add.s32 _r1084,_r1081,2147483647;and.b32 _r1085,_r1084,_r1083;add.s32 _r1086,_r1085,_r1081;ld.b64 _d859,[_d939+32];mul.wide.u32 _d860,_r1086,32;add.s64 _d857,_d859,_d860;
-ld.global.v4.u32 {_r1073,_r1074,_r1075,_r1076},[_d857];add.s64 _d858,_d857,16;ld.global.v4.u32 {_r1077,_r1078,_r1079,_r1080},[_d858];cvt.u64.u32 _d861,_r1074;shl.b64 _d91,_d861,32;
-cvt.u64.u32 _d92,_r1073;or.b64 _d93,_d91,_d92;cvt.u64.u32 _d862,_r1076;shl.b64 _d94,_d862,32;cvt.u64.u32 _d95,_r1075;or.b64 _d96,_d94,_d95;neg.s32 _r1087,_r1073;and.b32 _r1088,_r1087,15;
-min.u32 _r145,_r1077,_r1088;sub.s32 _r146,_r1077,_r145;and.b32 _r1958,_r146,-16;or.b32 _r1089,_r1073,_r1075;or.b32 _r147,_r1089,_r1077;and.b32 _r1090,_r147,7;setp.ne.b32 _p457,_r1090,0;
-@_p457 bra _L254;bra.uni _L255;_L254: and.b32 _r1091,_r147,3;setp.eq.b32 _p458,_r1091,0;setp.eq.b32 _p917,_r1077,_r1958;@_p458 bra _L256;@_p917 bra _L257;sub.s32 _r149,_r1077,_r1958;mov.b32 _r1956,0;
-_L258: .pragma "nounroll";setp.lt.u32 _p459,_r1956,_r145;selp.b32 _r1093,0,_r1958,_p459;add.s32 _r1094,_r1093,_r1956;cvt.u64.u32 _d865,_r1094;add.s64 _d864,_d93,_d865;add.s64 _d863,_d96,_d865;
-ld.global.u8 _r1092,[_d863];st.global.u8 [_d864],_r1092;add.s32 _r1956,_r1956,1;setp.eq.b32 _p460,_r149,_r1956;@_p460 bra _L257;bra.uni _L258;_L255: setp.eq.b32 _p463,_r1077,_r1958;@_p463 bra _L257;
-sub.s32 _r148,_r1077,_r1958;mov.b32 _r1955,0;_L259: .pragma "nounroll";setp.lt.u32 _p464,_r1955,_r145;selp.b32 _r1098,0,_r1958,_p464;add.s32 _r1099,_r1098,_r1955;cvt.u64.u32 _d872,_r1099;
-add.s64 _d871,_d93,_d872;add.s64 _d870,_d96,_d872;ld.global.u64 _d869,[_d870];st.global.u64 [_d871],_d869;add.s32 _r1955,_r1955,8;setp.lt.u32 _p465,_r1955,_r148;@_p465 bra _L259;bra.uni _L257;_L256:
-@_p917 bra _L257;sub.s32 _r150,_r1077,_r1958;mov.b32 _r1957,0;_L260: .pragma "nounroll";setp.lt.u32 _p461,_r1957,_r145;selp.b32 _r1096,0,_r1958,_p461;add.s32 _r1097,_r1096,_r1957;
-cvt.u64.u32 _d868,_r1097;add.s64 _d867,_d93,_d868;add.s64 _d866,_d96,_d868;ld.global.u32 _r1095,[_d866];st.global.u32 [_d867],_r1095;add.s32 _r1957,_r1957,4;setp.lt.u32 _p462,_r1957,_r150;
-@_p462 bra _L260;_L257: setp.lt.s32 _p466,_r146,16;@_p466 bra _L253;cvt.u64.u32 _d1553,_r145;add.s64 _d97,_d91,_d92;add.s64 _d98,_d94,_d95;bra.uni _L261;_L262: add.s32 _r1958,_r1958,-64;
-add.s64 _d1553,_d1553,64;setp.gt.s32 _p473,_r1958,0;@_p473 bra _L261;bra.uni _L253;_L261: .pragma "nounroll";add.s64 _d873,_d98,_d1553;ld.global.v4.u32 {_r1100,_r1101,_r1102,_r1103},[_d873];
-setp.gt.s32 _p467,_r1958,16;mov.b32 _r1963,0;mov.b32 _r1959,_r1963;mov.b32 _r1960,_r1963;mov.b32 _r1961,_r1963;mov.b32 _r1962,_r1963;@_p467 bra _L263;bra.uni _L264;_L263: add.s64 _d874,_d873,16;
-ld.global.v4.u32 {_r1962,_r1961,_r1960,_r1959},[_d874];_L264: setp.lt.s32 _p468,_r1958,33;mov.b32 _r1964,_r1963;mov.b32 _r1965,_r1963;mov.b32 _r1966,_r1963;@_p468 bra _L265;add.s64 _d875,_d873,32;
-ld.global.v4.u32 {_r1966,_r1965,_r1964,_r1963},[_d875];_L265: setp.lt.s32 _p469,_r1958,49;mov.b32 _r1967,0;mov.b32 _r1968,_r1967;mov.b32 _r1969,_r1967;mov.b32 _r1970,_r1967;@_p469 bra _L266;
-add.s64 _d876,_d873,48;ld.global.v4.u32 {_r1970,_r1969,_r1968,_r1967},[_d876];_L266: add.s64 _d99,_d97,_d1553;st.global.v4.u32 [_d99],{_r1100,_r1101,_r1102,_r1103};add.s32 _r1104,_r1958,-16;
-setp.gt.s32 _p470,_r1104,0;@_p470 bra _L267;bra.uni _L268;_L267: add.s64 _d877,_d99,16;st.global.v4.u32 [_d877],{_r1962,_r1961,_r1960,_r1959};_L268: add.s32 _r1105,_r1958,-32;
-setp.lt.s32 _p471,_r1105,1;@_p471 bra _L269;add.s64 _d878,_d99,32;st.global.v4.u32 [_d878],{_r1966,_r1965,_r1964,_r1963};_L269: add.s32 _r1106,_r1958,-48;setp.lt.s32 _p472,_r1106,1;@_p472 bra _L262;
-add.s64 _d879,_d99,48;st.global.v4.u32 [_d879],{_r1970,_r1969,_r1968,_r1967};bra.uni _L262;_L251: and.b64 _d90,_d1549,4611686018427387903;mov.b32 _r1107,0;mov.b64 _d880,0;mov.b64 _d1555,_d880;
-mov.b64 _d102,_d880;mov.b64 _d1554,_d880;mov.b64 _d1556,_d880;mov.b32 _r1971,_r1107;bra.uni _L270;_L271: st.global.u64 [_d101],_d100;_L272: add.s32 _r1971,_r1971,1;setp.lt.u32 _p484,_r1971,_r152;
-@_p484 bra _L270;bra.uni _L273;_L270: .pragma "nounroll";cvt.u32.u64 _r151,_d851;sub.s32 _r1108,_r142,_r151;and.b32 _r152,_r1108,65535;setp.ge.u32 _p475,_r1971,_r152;mov.b64 _d100,_d880;
-mov.b64 _d101,_d880;mov.b32 _r1972,_r1107;@_p475 bra _L274;and.b32 _r1116,_r151,65535;add.s32 _r1117,_r1971,_r1116;ld.b32 _r1118,[_d939+4];add.s32 _r1119,_r1118,2147483647;
-and.b32 _r1120,_r1119,_r1117;ld.b64 _d883,[_d939+32];mul.wide.u32 _d884,_r1120,32;add.s64 _d881,_d883,_d884;ld.global.v4.u32 {_r1109,_r1110,_r1111,_r1112},[_d881];add.s64 _d882,_d881,16;
-ld.global.v4.u32 {_r1972,_r1113,_r1114,_r1115},[_d882];cvt.u64.u32 _d885,_r1110;shl.b64 _d886,_d885,32;cvt.u64.u32 _d887,_r1109;or.b64 _d101,_d886,_d887;cvt.u64.u32 _d888,_r1112;
-shl.b64 _d889,_d888,32;cvt.u64.u32 _d890,_r1111;or.b64 _d100,_d889,_d890;_L274: setp.ne.b32 _p476,_r1971,0;@_p476 bra _L275;{ .reg .b32 tmp; mov.b64 {tmp,_r1121},_d1549; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r153},_d851; }sub.s32 _r1122,_r1121,_r153;cvt.u16.u32 _s23,_r1122;setp.eq.b16 _p477,_s23,0;@_p477 bra _L275;ld.b32 _r1131,[_d939+4];shl.b32 _r1132,_r1131,1;
-add.s32 _r1133,_r1131,-1;and.b32 _r1134,_r153,_r1133;and.b32 _r1135,_r1134,65535;add.s32 _r1136,_r1135,_r1132;ld.b64 _d893,[_d939+32];mul.wide.u32 _d894,_r1136,32;add.s64 _d891,_d893,_d894;
-ld.global.v4.u32 {_r1123,_r1124,_r1125,_r1126},[_d891];add.s64 _d892,_d891,16;ld.global.v4.u32 {_r1127,_r1128,_r1129,_r1130},[_d892];cvt.u64.u32 _d895,_r1124;shl.b64 _d896,_d895,32;
-cvt.u64.u32 _d897,_r1123;or.b64 _d1555,_d896,_d897;cvt.u64.u32 _d898,_r1126;shl.b64 _d899,_d898,32;cvt.u64.u32 _d900,_r1125;or.b64 _d102,_d899,_d900;cvt.u64.u32 _d901,_r1128;shl.b64 _d902,_d901,32;
-cvt.u64.u32 _d903,_r1127;or.b64 _d1554,_d902,_d903;cvt.u64.u32 _d904,_r1130;shl.b64 _d905,_d904,32;cvt.u64.u32 _d906,_r1129;or.b64 _d1556,_d905,_d906;_L275: setp.eq.b32 _p478,_r1972,4;
-@_p478 bra _L276;setp.ne.b32 _p479,_r1972,8;@_p479 bra _L277;and.b64 _d908,_d101,7;setp.ne.b64 _p481,_d908,0;@_p481 bra _L277;bra.uni _L271;_L276: and.b64 _d907,_d101,3;setp.eq.b64 _p480,_d907,0;
-@_p480 bra _L278;_L277: setp.eq.b32 _p482,_r1972,0;@_p482 bra _L272;cvt.u64.u32 _d1557,_r1972;_L279: .pragma "nounroll";cvt.u32.u64 _r1138,_d100;st.global.u8 [_d101],_r1138;add.s64 _d101,_d101,1;
-shr.u64 _d100,_d100,8;add.s64 _d1557,_d1557,-1;setp.ne.b64 _p483,_d1557,0;@_p483 bra _L279;bra.uni _L272;_L278: cvt.u32.u64 _r1137,_d100;st.global.u32 [_d101],_r1137;bra.uni _L272;_L273:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1139},_d1549; }{ .reg .b32 tmp; mov.b64 {tmp,_r1140},_d851; }sub.s32 _r1141,_r1139,_r1140;and.b32 _r154,_r1141,65535;setp.eq.b32 _p485,_r154,0;@_p485 bra _L280;
-and.b64 _d910,_d1556,4;setp.eq.b64 _p488,_d910,0;@_p488 bra _L281;bra.uni _L282;_L281: fence.acq_rel.gpu;bra.uni _L283;_L282: fence.acq_rel.sys;_L283: and.b64 _d909,_d1556,3;setp.eq.b64 _p486,_d909,1;
-selp.b16 _s24,1,2,_p486;setp.eq.b64 _p487,_d909,0;selp.b16 _s5,0,_s24,_p487;and.b64 _d104,_d1555,-2;and.b64 _d911,_d1555,1;setp.ne.b64 _p489,_d911,0;not.pred _p490,_p489;setp.eq.b16 _p918,_s5,0;
-@_p490 bra _L284;bra.uni _L285;_L284: @_p918 bra _L286;setp.eq.b16 _p492,_s5,1;@_p492 bra _L287;bra.uni _L288;_L287: atom.relaxed.sys.global.add.u64 _d1558,[_d104],_d102;bra.uni _L289;_L285:
-@_p918 bra _L290;setp.eq.b16 _p491,_s5,1;@_p491 bra _L291;bra.uni _L292;_L291: atom.relaxed.gpu.global.add.u64 _d1558,[_d104],_d102;bra.uni _L289;_L247: mov.u64 _d783,%%globaltimer;
-sub.s64 _d87,_d783,_d653;setp.ge.u64 _p950,_d87,_d62;min.u64 _d784,_d62,3000;setp.gt.u64 _p423,_d784,_d87;@_p423 bra _L293;shr.u64 _d785,_d783,17;cvt.u32.u64 _r1020,_d785;or.b32 _r1024,_r1020,1;
-add.s64 _d786,_d63,32;ld.relaxed.gpu.global.u32 _r1023,[_d786];sub.s32 _r1021,_r1023,_r1024;setp.lt.u32 _p424,_r1021,3;@_p424 bra _L294;setp.ne.b32 _p425,_r1023,0;@_p425 bra _L295;bra.uni _L296;_L295:
-atom.relaxed.gpu.global.cas.b32 _r1022,[_d786],_r1023,_r1024;setp.eq.b32 _p426,_r1022,_r1023;@_p426 bra _L296;bra.uni _L294;_L296: ld.b64 _d88,[_d63+24];setp.eq.b64 _p427,_d88,0;mov.pred _p951,0;
-@_p427 bra _L297;ld.relaxed.sys.global.u32 _r1025,[_d88];setp.ne.b32 _p951,_r1025,0;_L297: setp.eq.b32 _p428,_r1023,0;xor.pred _p429,_p428,_p951;not.pred _p430,_p429;@_p430 bra _L298;
-selp.b32 _r1026,0,_r1024,_p951;st.relaxed.gpu.global.u32 [_d786],_r1026;_L298: mov.b64 _d1549,10;@_p951 bra _L246;_L294: setp.eq.b64 _p431,_d1543,0;@_p431 bra _L299;_L300: setp.eq.b64 _p435,_d1543,0;
-@_p435 bra _L301;add.s64 _d791,_d1543,8;ld.relaxed.gpu.global.u64 _d790,[_d791];add.s64 _d794,_d1543,16;ld.relaxed.gpu.global.u64 _d1550,[_d794];ld.b64 _d792,[_d1543+24];
-ld.acquire.sys.global.u64 _d795,[_d792];and.b64 _d793,_d790,281474976710656;setp.ne.b64 _p436,_d793,0;@_p436 bra _L302;setp.eq.b64 _p437,_d795,_d790;@_p437 bra _L301;bra.uni _L303;_L301:
-ld.b64 _d89,[_d1521];setp.eq.b64 _p441,_d89,0;@_p441 bra _L293;shr.u64 _d813,_d87,18;cvt.u32.u64 _r141,_d813;setp.eq.b32 _p443,_r103,_r141;mov.pred _p442,0;mov.b64 _d1552,0;mov.pred _p953,_p442;
-@_p443 bra _L304;and.b32 _r1046,_r104,1;setp.ne.b32 _p444,_r1046,0;@_p444 bra _L305;or.b32 _r1048,_r104,1;atom.acquire.gpu.global.cas.b32 _r1047,[_d89],_r104,_r1048;setp.ne.b32 _p445,_r1047,_r104;
-@_p445 bra _L305;ld.b64 _d818,[_d89+24];add.s64 _d814,_d818,256;st.relaxed.sys.global.u32 [_d814],_r1048;add.s64 _d816,_d89,8;ld.relaxed.gpu.global.u64 _d815,[_d816];add.s64 _d820,_d89,16;
-ld.relaxed.gpu.global.u64 _d1551,[_d820];ld.b64 _d817,[_d89+24];ld.acquire.sys.global.u64 _d821,[_d817];and.b64 _d819,_d815,281474976710656;setp.ne.b64 _p446,_d819,0;@_p446 bra _L306;
-setp.eq.b64 _p447,_d821,_d815;mov.pred _p952,0;mov.b64 _d1552,0;@_p447 bra _L307;st.relaxed.gpu.global.u64 [_d820],_d821;mov.b64 _d1551,_d821;_L306: cvt.u32.u64 _r1049,_d1551;cvt.u32.u64 _r1050,_d815;
-sub.s32 _r1051,_r1049,_r1050;and.b32 _r1052,_r1051,65535;min.u32 _r1053,_r1052,512;shr.u32 _r1054,_r1049,16;shr.u64 _d822,_d815,16;cvt.u32.u64 _r1055,_d822;sub.s32 _r1056,_r1054,_r1055;
-and.b32 _r1057,_r1056,65535;min.u32 _r1058,_r1057,8;setp.lt.u32 _p448,_r1052,513;setp.lt.u32 _p449,_r1057,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1059},_d1551; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1060},_d815; }sub.s32 _r1061,_r1059,_r1060;and.b32 _r1062,_r1061,65535;min.u32 _r1063,_r1062,512;cvt.u64.u32 _d823,_r1063;shl.b64 _d824,_d823,32;
-selp.b64 _d825,_d824,0,_p449;selp.b64 _d826,_d825,0,_p448;cvt.u64.u32 _d827,_r1053;add.s64 _d828,_d815,_d827;and.b64 _d829,_d828,65535;cvt.u64.u32 _d830,_r1058;add.s64 _d831,_d822,_d830;
-shl.b64 _d832,_d831,16;and.b64 _d833,_d832,4294901760;or.b64 _d834,_d833,_d829;add.s64 _d835,_d826,_d815;and.b64 _d836,_d835,281470681743360;or.b64 _d837,_d834,_d836;setp.eq.b64 _p450,_d837,_d1551;
-or.b64 _d838,_d837,281474976710656;selp.b64 _d1552,_d837,_d838,_p450;mov.pred _p952,-1;_L307: mov.pred _p953,-1;mov.b32 _r103,_r141;@_p952 bra _L304;mov.u64 _d839,%%globaltimer;shr.u64 _d842,_d839,18;
-cvt.u32.u64 _r1064,_d842;add.s64 _d840,_d89,44;st.relaxed.gpu.global.u32 [_d840],_r1064;ld.relaxed.gpu.global.u32 _r1065,[_d89];add.s32 _r1066,_r1065,1;ld.b64 _d843,[_d89+24];add.s64 _d841,_d843,256;
-st.relaxed.sys.global.u32 [_d841],_r1066;st.release.gpu.global.u32 [_d89],_r1066;_L305: ld.relaxed.gpu.global.u32 _r104,[_d89];mov.b32 _r103,_r141;mov.b64 _d1552,0;mov.pred _p953,_p442;_L304:
-not.pred _p451,_p953;@_p451 bra _L293;or.b64 _d1549,_d1552,-9223372036854775808;bra.uni _L246;_L293: setp.gt.u64 _p452,_d87,32000;@_p452 bra _L308;bra.uni _L231;_L308: shr.u64 _d844,_d87,7;
-min.u64 _d845,_d844,4000;cvt.u32.u64 _r1067,_d845;nanosleep.u32 _r1067;bra.uni _L231;_L286: st.relaxed.sys.global.u64 [_d104],_d102;mov.b64 _d1558,0;bra.uni _L289;_L290:
-st.relaxed.sys.global.u64 [_d104],_d102;mov.b64 _d1558,0;bra.uni _L289;_L288: atom.relaxed.sys.global.cas.b64 _d1558,[_d104],_d1554,_d102;bra.uni _L289;_L292:
-atom.relaxed.gpu.global.cas.b64 _d1558,[_d104],_d1554,_d102;_L289: and.b64 _d912,_d1556,-8;setp.eq.b64 _p493,_d912,0;@_p493 bra _L309;st.relaxed.sys.global.u64 [_d912],_d1558;_L309:
-setp.eq.b32 _p494,_r154,1;@_p494 bra _L280;bra.uni _L310;_L280: mov.u64 _d931,%%globaltimer;shr.u64 _d933,_d931,18;cvt.u32.u64 _r1157,_d933;add.s64 _d932,_d939,40;
-st.relaxed.gpu.global.u32 [_d932],_r1157;st.relaxed.gpu.global.u64 [_d852],_d90;and.b64 _d934,_d1549,281474976710656;setp.eq.b64 _p505,_d934,0;@_p505 bra _L311;bra.uni _L232;_L311: fence.acq_rel.sys;
-ld.b64 _d936,[_d939+24];add.s64 _d935,_d936,128;st.relaxed.sys.global.u64 [_d935],_d90;bra.uni _L232;_L310: shr.u64 _d103,_d851,32;sub.s32 _r1974,1,_r154;cvt.u32.u64 _r1142,_d103;
-and.b32 _r1143,_r1142,65535;add.s32 _r1973,_r1143,1;bra.uni _L312;_L313: add.s32 _r1974,_r1974,1;setp.eq.b32 _p504,_r1974,0;add.s32 _r1973,_r1973,1;@_p504 bra _L280;_L312: .pragma "nounroll";
-ld.b32 _r1152,[_d939+4];shl.b32 _r1153,_r1152,1;add.s32 _r1154,_r1152,2147483647;and.b32 _r1155,_r1154,_r1973;add.s32 _r1156,_r1155,_r1153;ld.b64 _d915,[_d939+32];mul.wide.u32 _d916,_r1156,32;
-add.s64 _d913,_d915,_d916;ld.global.v4.u32 {_r1144,_r1145,_r1146,_r1147},[_d913];add.s64 _d914,_d913,16;ld.global.v4.u32 {_r1148,_r1149,_r1150,_r1151},[_d914];cvt.u64.u32 _d110,_r1150;
-and.b64 _d926,_d110,4;setp.eq.b64 _p497,_d926,0;@_p497 bra _L314;bra.uni _L315;_L314: fence.acq_rel.gpu;bra.uni _L316;_L315: fence.acq_rel.sys;_L316: cvt.u64.u32 _d917,_r1145;shl.b64 _d105,_d917,32;
-cvt.u64.u32 _d106,_r1144;cvt.u64.u32 _d918,_r1147;shl.b64 _d919,_d918,32;cvt.u64.u32 _d920,_r1146;or.b64 _d107,_d919,_d920;cvt.u64.u32 _d921,_r1149;shl.b64 _d922,_d921,32;cvt.u64.u32 _d923,_r1148;
-or.b64 _d108,_d922,_d923;cvt.u64.u32 _d924,_r1151;shl.b64 _d109,_d924,32;and.b64 _d925,_d110,3;setp.eq.b64 _p495,_d925,1;selp.b16 _s25,1,2,_p495;setp.eq.b64 _p496,_d925,0;selp.b16 _s6,0,_s25,_p496;
-and.b64 _d927,_d106,4294967294;or.b64 _d111,_d105,_d927;and.b64 _d928,_d106,1;setp.ne.b64 _p498,_d928,0;@_p498 bra _L317;setp.eq.b16 _p501,_s6,2;@_p501 bra _L318;setp.eq.b16 _p502,_s6,1;
-@_p502 bra _L319;bra.uni _L320;_L319: atom.relaxed.sys.global.add.u64 _d1559,[_d111],_d107;bra.uni _L321;_L317: setp.eq.b16 _p499,_s6,2;@_p499 bra _L322;setp.eq.b16 _p500,_s6,1;@_p500 bra _L323;
-bra.uni _L324;_L323: atom.relaxed.gpu.global.add.u64 _d1559,[_d111],_d107;bra.uni _L321;_L318: atom.relaxed.sys.global.cas.b64 _d1559,[_d111],_d108,_d107;bra.uni _L321;_L322:
-atom.relaxed.gpu.global.cas.b64 _d1559,[_d111],_d108,_d107;bra.uni _L321;_L320: st.relaxed.sys.global.u64 [_d111],_d107;mov.b64 _d1559,0;bra.uni _L321;_L324: st.relaxed.sys.global.u64 [_d111],_d107;
-mov.b64 _d1559,0;_L321: and.b64 _d929,_d110,4294967288;or.b64 _d930,_d109,_d929;setp.eq.b64 _p503,_d930,0;@_p503 bra _L313;st.relaxed.sys.global.u64 [_d930],_d1559;bra.uni _L313;_L236:
-ld.b32 _r795,[_d1525+168];and.b32 _r110,_r795,1;setp.eq.b32 _p332,_r110,0;@_p332 bra _L325;bra.uni _L326;_L325: ld.b64 _d67,[_d1525+176];add.s64 _d659,_d67,60;ld.acquire.sys.global.u32 _r799,[_d659];
-prmt.b32 _r111,_r799,0,0x123U;and.b32 _r800,_r111,240;setp.ne.b32 _p335,_r800,208;@_p335 bra _L327;add.s64 _d664,_d67,52;ld.relaxed.sys.global.u32 _r802,[_d664];ld.b64 _d68,[_d1525+248];
-setp.eq.b64 _p337,_d68,0;@_p337 bra _L328;ld.acquire.sys.global.u32 _r804,[_d68];setp.ne.b32 _p338,_r804,0;mov.b64 _d1544,34359738368;@_p338 bra _L329;_L328: shr.u32 _r803,_r802,24;
-cvt.u16.u32 _s4,_r803;add.s16 _s22,_s4,-18;setp.lt.u16 _p339,_s22,2;@_p339 bra _L330;mov.b64 _d1544,34359738368;setp.eq.b16 _p340,_s4,240;@_p340 bra _L329;setp.ne.b16 _p341,_s4,21;@_p341 bra _L331;
-bra.uni _L329;_L331: mov.b64 _d1544,30064771072;bra.uni _L329;_L299: ld.b64 _d787,[_d63+16];setp.eq.b64 _p432,_d787,0;mov.b64 _d1543,0;@_p432 bra _L300;ld.relaxed.gpu.global.u32 _r1029,[_d787];
-and.b32 _r1027,_r1029,1;setp.ne.b32 _p433,_r1027,0;@_p433 bra _L300;or.b32 _r1030,_r1029,1;atom.acquire.gpu.global.cas.b32 _r1028,[_d787],_r1029,_r1030;setp.ne.b32 _p434,_r1028,_r1029;
-@_p434 bra _L300;ld.b64 _d789,[_d787+24];add.s64 _d788,_d789,256;st.relaxed.sys.global.u32 [_d788],_r1030;mov.b64 _d1543,_d787;bra.uni _L300;_L326: ld.relaxed.gpu.global.u32 _r796,[_d1522];
-setp.eq.b32 _p333,_r796,0;@_p333 bra _L332;bra.uni _L333;_L332: mov.b32 _r798,1;atom.relaxed.gpu.global.or.b32 _r797,[_d1522],_r798;setp.eq.b32 _p334,_r797,0;@_p334 bra _L325;bra.uni _L333;_L327:
-add.s32 _r801,_r111,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r801; }cvt.u16.u64 _s20,_d657;setp.eq.b16 _p336,_s19,_s20;@_p336 bra _L334;sub.s16 _s21,_s19,_s20;cvt.u64.u16 _d660,_s21;
-add.s64 _d661,_d657,_d660;and.b64 _d663,_d661,4294967295;atom.release.gpu.global.cas.b64 _d662,[_d1520],_d657,_d663;bra.uni _L334;_L240: add.s32 _r1937,_r791,-1;shl.b32 _r1933,_r106,8;mov.b32 _r808,0;
-mov.b64 _d1546,0;mov.b32 _r1934,_r808;_L335: .pragma "nounroll";add.s32 _r818,_r106,_r1934;add.s32 _r1934,_r1934,1;and.b32 _r819,_r818,_r1936;mul.wide.u32 _d672,_r819,64;add.s64 _d669,_d71,_d672;
-ld.b64 _d673,[_d1525+232];add.s64 _d674,_d673,_d1546;ld.b64 _d675,[_d674];ld.b64 _d676,[_d674+8];ld.v2.b32 {_r820,_r821},[_d674+16];ld.b32 _r822,[_d674+24];setp.eq.b32 _p348,_r822,0;
-cvt.u32.u64 _r823,_d676;{ .reg .b32 tmp; mov.b64 {tmp,_r824},_d676; }prmt.b32 _r815,_r821,0,0x123U;prmt.b32 _r816,_r824,0,0x123U;prmt.b32 _r817,_r823,0,0x123U;and.b32 _r825,_r1933,16776960;
-selp.b32 _r826,16,8,_p348;or.b32 _r827,_r826,_r825;cvt.u32.u64 _r828,_d675;{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d675; }or.b32 _r830,_r1870,3;prmt.b32 _r809,_r827,0,0x123U;
-prmt.b32 _r1935,_r830,0,0x123U;selp.b32 _r810,0,-2147483648,_p348;st.global.v4.u32 [_d669],{_r809,_r1935,_r810,_r808};add.s64 _d670,_d669,16;prmt.b32 _r811,_r829,0,0x123U;
-prmt.b32 _r812,_r828,0,0x123U;prmt.b32 _r813,_r820,0,0x123U;st.global.v4.u32 [_d670],{_r811,_r812,_r813,_r808};add.s64 _d671,_d669,32;mov.b32 _r814,134217728;
-st.global.v4.u32 [_d671],{_r814,_r815,_r816,_r817};add.s32 _r1933,_r1933,256;add.s64 _d1546,_d1546,32;setp.ne.b32 _p349,_r1937,_r1934;@_p349 bra _L335;_L241: add.s32 _r841,_r1937,_r106;
-add.s32 _r842,_r1937,1;setp.eq.b32 _p350,_r842,_r791;selp.b32 _r843,134217728,0,_p350;and.b32 _r844,_r841,_r1936;mul.wide.u32 _d680,_r844,64;add.s64 _d677,_d71,_d680;ld.b64 _d681,[_d1525+232];
-mul.wide.u32 _d682,_r1937,32;add.s64 _d683,_d681,_d682;ld.b64 _d684,[_d683];ld.b64 _d685,[_d683+8];ld.v2.b32 {_r845,_r846},[_d683+16];ld.b32 _r847,[_d683+24];setp.eq.b32 _p351,_r847,0;
-cvt.u32.u64 _r848,_d685;{ .reg .b32 tmp; mov.b64 {tmp,_r849},_d685; }prmt.b32 _r838,_r846,0,0x123U;prmt.b32 _r839,_r849,0,0x123U;prmt.b32 _r840,_r848,0,0x123U;shl.b32 _r850,_r841,8;
-and.b32 _r851,_r850,16776960;selp.b32 _r852,16,8,_p351;or.b32 _r853,_r852,_r851;cvt.u32.u64 _r854,_d684;{ .reg .b32 tmp; mov.b64 {tmp,_r855},_d684; }prmt.b32 _r831,_r853,0,0x123U;
-or.b32 _r856,_r843,-2147483648;selp.b32 _r832,_r843,_r856,_p351;mov.b32 _r833,0;st.global.v4.u32 [_d677],{_r831,_r1935,_r832,_r833};add.s64 _d678,_d677,16;prmt.b32 _r834,_r855,0,0x123U;
-prmt.b32 _r835,_r854,0,0x123U;prmt.b32 _r836,_r845,0,0x123U;st.global.v4.u32 [_d678],{_r834,_r835,_r836,_r833};add.s64 _d679,_d677,32;mov.b32 _r837,134217728;
-st.global.v4.u32 [_d679],{_r837,_r838,_r839,_r840};_L238: shr.u64 _d65,_d656,32;and.b64 _d75,_d656,4294967295;setp.eq.b64 _p352,_d75,0;and.b32 _r1871,_r114,1;@_p352 bra _L336;
-setp.ne.b32 _p353,_r1871,0;not.pred _p354,_p353;@_p354 bra _L337;bra.uni _L338;_L337: fence.acq_rel.gpu;bra.uni _L339;_L336: and.b64 _d686,_d656,-4294967296;add.s64 _d76,_d686,_d70;
-or.b64 _d688,_d76,1;atom.relaxed.gpu.global.cas.b64 _d687,[_d1525],_d76,_d688;setp.eq.b32 _p355,_r1871,0;@_p355 bra _L340;bra.uni _L341;_L340: fence.acq_rel.gpu;bra.uni _L342;_L338: fence.acq_rel.sys;
-bra.uni _L339;_L303: st.relaxed.gpu.global.u64 [_d794],_d795;mov.b64 _d1550,_d795;_L302: cvt.u32.u64 _r1031,_d1550;cvt.u32.u64 _r1032,_d790;sub.s32 _r1033,_r1031,_r1032;and.b32 _r1034,_r1033,65535;
-min.u32 _r1035,_r1034,512;shr.u32 _r1036,_r1031,16;shr.u64 _d796,_d790,16;cvt.u32.u64 _r1037,_d796;sub.s32 _r1038,_r1036,_r1037;and.b32 _r1039,_r1038,65535;min.u32 _r1040,_r1039,8;
-setp.lt.u32 _p438,_r1034,513;setp.lt.u32 _p439,_r1039,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d1550; }{ .reg .b32 tmp; mov.b64 {tmp,_r1042},_d790; }sub.s32 _r1043,_r1041,_r1042;
-and.b32 _r1044,_r1043,65535;min.u32 _r1045,_r1044,512;cvt.u64.u32 _d797,_r1045;shl.b64 _d798,_d797,32;selp.b64 _d799,_d798,0,_p439;selp.b64 _d800,_d799,0,_p438;cvt.u64.u32 _d801,_r1035;
-add.s64 _d802,_d790,_d801;and.b64 _d803,_d802,65535;cvt.u64.u32 _d804,_r1040;add.s64 _d805,_d796,_d804;shl.b64 _d806,_d805,16;and.b64 _d807,_d806,4294901760;or.b64 _d808,_d807,_d803;
-add.s64 _d809,_d800,_d790;and.b64 _d810,_d809,281470681743360;or.b64 _d811,_d808,_d810;setp.eq.b64 _p440,_d811,_d1550;selp.b64 _d812,4611686018427387904,4611967493404098560,_p440;
-or.b64 _d1549,_d812,_d811;bra.uni _L248;_L341: fence.acq_rel.sys;_L342: setp.ne.b64 _p356,_d687,_d76;@_p356 bra _L339;neg.s32 _r998,_r791;and.b32 _r999,_r998,31;mov.b32 _r1000,-1;
-shr.u32 _r1001,_r1000,_r999;cvt.u64.u32 _d767,_r1001;cvt.u32.u64 _r1002,_d65;and.b32 _r1003,_r1002,31;shl.b64 _d768,_d767,_r1003;shr.u64 _d773,_d768,32;add.s32 _r1004,_r112,-1;
-and.b32 _r1005,_r1004,_r106;shr.u32 _r1006,_r1005,5;mul.wide.u32 _d769,_r1006,8;add.s64 _d765,_d72,_d769;and.b64 _d766,_d768,4294967295;atom.relaxed.gpu.global.xor.b64 _d764,[_d765],_d766;
-setp.lt.u32 _p413,_r791,2;setp.eq.b64 _p414,_d773,0;or.pred _p415,_p413,_p414;@_p415 bra _L343;add.s32 _r1007,_r106,32;and.b32 _r1008,_r1004,_r1007;shr.u32 _r1009,_r1008,5;mul.wide.u32 _d770,_r1009,8;
-add.s64 _d772,_d72,_d770;atom.relaxed.gpu.global.xor.b64 _d771,[_d772],_d773;_L343: { .reg .b32 tmp; mov.b64 {tmp,_r1011},_d76; }and.b32 _r1012,_r1011,65535;prmt.b32 _r1010,_r1012,0,0x123U;
-st.relaxed.sys.global.u32 [_d73],_r1010;setp.eq.b64 _p416,_d74,0;@_p416 bra _L344;@_p355 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L339: neg.s32 _r857,_r791;
-and.b32 _r858,_r857,31;mov.b32 _r859,-1;shr.u32 _r860,_r859,_r858;cvt.u64.u32 _d692,_r860;cvt.u32.u64 _r861,_d65;and.b32 _r862,_r861,31;shl.b64 _d77,_d692,_r862;shr.u64 _d78,_d77,32;
-add.s32 _r863,_r112,-1;and.b32 _r864,_r863,_r106;shr.u32 _r865,_r864,5;mul.wide.u32 _d693,_r865,8;add.s64 _d690,_d72,_d693;and.b64 _d691,_d77,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d689,[_d690],_d691;setp.lt.u32 _p357,_r791,2;setp.eq.b64 _p358,_d78,0;or.pred _p359,_p357,_p358;add.s32 _r866,_r106,32;and.b32 _r867,_r863,_r866;shr.u32 _r868,_r867,5;
-mul.wide.u32 _d694,_r868,8;add.s64 _d702,_d72,_d694;mov.b32 _r1938,0;@_p359 bra _L348;atom.relaxed.gpu.global.xor.b64 _d695,[_d702],_d78;{ .reg .b32 tmp; mov.b64 {tmp,_r1938},_d695; }_L348:
-shr.u64 _d696,_d689,32;and.b64 _d697,_d696,_d77;setp.ne.b64 _p360,_d697,0;@_p360 bra _L349;bra.uni _L350;_L349: shl.b64 _d698,_d697,32;not.b64 _d700,_d698;
-atom.relaxed.gpu.global.and.b64 _d699,[_d690],_d700;_L350: cvt.u32.u64 _r869,_d78;and.b32 _r115,_r1938,_r869;setp.eq.b32 _p361,_r115,0;@_p361 bra _L351;cvt.u64.u32 _d704,_r115;shl.b64 _d705,_d704,32;
-not.b64 _d703,_d705;atom.relaxed.gpu.global.and.b64 _d701,[_d702],_d703;bra.uni _L351;_L330: mov.b64 _d1544,38654705664;_L329: ld.relaxed.gpu.global.u64 _d1545,[_d1520];_L352: .pragma "nounroll";
-setp.gt.u64 _p342,_d1545,4294967295;@_p342 bra _L334;or.b64 _d665,_d1545,_d1544;atom.release.gpu.global.cas.b64 _d69,[_d1520],_d1545,_d665;setp.eq.b64 _p343,_d69,_d1545;mov.b64 _d1545,_d69;
-@_p343 bra _L334;bra.uni _L352;_L334: @_p332 bra _L333;mov.b32 _r805,0;st.relaxed.gpu.global.u32 [_d1522],_r805;_L333: and.b64 _d666,_d656,4294967288;setp.eq.b64 _p344,_d666,0;mov.b32 _r1951,26;
-@_p344 bra _L353;_L351: ld.b64 _d79,[_d1525+136];ld.v2.b64 {_d80,_d81},[_d1525+144];ld.v4.b32 {_r116,_r117,_r118,_r870},[_d66];mov.b64 _d707,2;atom.release.gpu.global.or.b64 _d706,[_d1525],_d707;
-and.b64 _d708,_d706,2;setp.ne.b64 _p362,_d708,0;mov.b32 _r1951,26;@_p362 bra _L353;and.b64 _d709,_d706,1;setp.ne.b64 _p363,_d709,0;not.pred _p364,_p363;@_p364 bra _L354;mov.u64 _d1547,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d710,[_d1525];and.b64 _d711,_d710,1;setp.ne.b64 _p365,_d711,0;not.pred _p366,_p365;@_p366 bra _L354;bra.uni _L355;_L354: mov.b64 _d723,3;
-atom.acquire.gpu.global.xor.b64 _d722,[_d1525],_d723;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d722; }cvt.u32.u64 _r873,_d722;shr.u32 _r874,_r873,3;sub.s32 _r120,_r119,_r874;shr.u64 _d724,_d722,2;
-and.b64 _d725,_d724,1;setp.ne.b64 _p377,_d725,0;setp.eq.b32 _p378,_r874,0;or.pred _p379,_p377,_p378;mov.b32 _r1944,_r120;@_p379 bra _L356;bra.uni _L357;_L356: setp.eq.b32 _p410,_r1944,_r120;
-@_p410 bra _L358;and.b32 _r140,_r118,1;setp.eq.b32 _p411,_r140,0;@_p411 bra _L359;bra.uni _L360;_L359: fence.acq_rel.gpu;bra.uni _L361;_L362: setp.lt.s32 _p409,_r1942,0;@_p409 bra _L357;bra.uni _L356;
-_L357: .pragma "nounroll";add.s32 _r122,_r116,-1;and.b32 _r875,_r1944,_r122;shr.u32 _r876,_r875,5;mul.wide.u32 _d742,_r876,8;add.s64 _d727,_d79,_d742;ld.relaxed.gpu.global.u64 _d726,[_d727];
-add.s32 _r877,_r1944,32;and.b32 _r878,_r877,_r122;shr.u32 _r879,_r878,5;mul.wide.u32 _d743,_r879,8;add.s64 _d729,_d79,_d743;ld.relaxed.gpu.global.u64 _d728,[_d729];add.s32 _r880,_r1944,64;
-and.b32 _r881,_r880,_r122;shr.u32 _r882,_r881,5;mul.wide.u32 _d744,_r882,8;add.s64 _d731,_d79,_d744;ld.relaxed.gpu.global.u64 _d730,[_d731];add.s32 _r883,_r1944,96;and.b32 _r884,_r883,_r122;
-shr.u32 _r885,_r884,5;mul.wide.u32 _d745,_r885,8;add.s64 _d733,_d79,_d745;ld.relaxed.gpu.global.u64 _d732,[_d733];add.s32 _r886,_r1944,128;and.b32 _r887,_r886,_r122;shr.u32 _r888,_r887,5;
-mul.wide.u32 _d746,_r888,8;add.s64 _d735,_d79,_d746;ld.relaxed.gpu.global.u64 _d734,[_d735];add.s32 _r889,_r1944,160;and.b32 _r890,_r889,_r122;shr.u32 _r891,_r890,5;mul.wide.u32 _d747,_r891,8;
-add.s64 _d737,_d79,_d747;ld.relaxed.gpu.global.u64 _d736,[_d737];add.s32 _r892,_r1944,192;and.b32 _r893,_r892,_r122;shr.u32 _r894,_r893,5;mul.wide.u32 _d748,_r894,8;add.s64 _d739,_d79,_d748;
-ld.relaxed.gpu.global.u64 _d738,[_d739];add.s32 _r895,_r1944,224;and.b32 _r896,_r895,_r122;shr.u32 _r897,_r896,5;mul.wide.u32 _d749,_r897,8;add.s64 _d741,_d79,_d749;
-ld.relaxed.gpu.global.u64 _d740,[_d741];cvt.u32.u64 _r898,_d726;max.u32 _r130,_r116,32;and.b32 _r899,_r1944,_r130;setp.ne.b32 _p380,_r899,0;selp.b32 _r900,-1,0,_p380;xor.b32 _r901,_r898,_r900;
-and.b32 _r902,_r1944,31;shr.u32 _r903,_r901,_r902;not.b32 _r131,_r903;setp.eq.b32 _p381,_r131,0;mov.b32 _r1940,32;@_p381 bra _L363;add.s32 _r904,_r131,-1;not.b32 _r905,_r131;and.b32 _r906,_r905,_r904;
-popc.b32 _r1940,_r906;_L363: and.b32 _r129,_r1944,-32;add.s32 _r1944,_r1940,_r1944;sub.s32 _r907,_r1944,_r129;add.s32 _r908,_r907,-32;setp.lt.s32 _p382,_r908,0;@_p382 bra _L364;
-cvt.u32.u64 _r909,_d728;and.b32 _r910,_r1944,_r130;setp.ne.b32 _p383,_r910,0;selp.b32 _r911,-1,0,_p383;xor.b32 _r912,_r909,_r911;and.b32 _r913,_r1944,31;shr.u32 _r914,_r912,_r913;not.b32 _r133,_r914;
-setp.eq.b32 _p384,_r133,0;mov.b32 _r1943,32;@_p384 bra _L365;add.s32 _r915,_r133,-1;not.b32 _r916,_r133;and.b32 _r917,_r916,_r915;popc.b32 _r1943,_r917;_L365: add.s32 _r1944,_r1943,_r1944;_L364:
-sub.s32 _r918,_r1944,_r129;add.s32 _r919,_r918,-64;setp.lt.s32 _p385,_r919,0;@_p385 bra _L366;cvt.u32.u64 _r123,_d730;and.b32 _r920,_r1944,_r130;setp.ne.b32 _p386,_r920,0;selp.b32 _r921,-1,0,_p386;
-xor.b32 _r922,_r123,_r921;and.b32 _r923,_r1944,31;shr.u32 _r924,_r922,_r923;not.b32 _r134,_r924;setp.eq.b32 _p387,_r134,0;mov.b32 _r1945,32;@_p387 bra _L367;add.s32 _r925,_r134,-1;not.b32 _r926,_r134;
-and.b32 _r927,_r926,_r925;popc.b32 _r1945,_r927;_L367: add.s32 _r1944,_r1945,_r1944;_L366: sub.s32 _r928,_r1944,_r129;add.s32 _r929,_r928,-96;setp.lt.s32 _p388,_r929,0;@_p388 bra _L368;
-cvt.u32.u64 _r124,_d732;and.b32 _r930,_r1944,_r130;setp.ne.b32 _p389,_r930,0;selp.b32 _r931,-1,0,_p389;xor.b32 _r932,_r124,_r931;and.b32 _r933,_r1944,31;shr.u32 _r934,_r932,_r933;not.b32 _r135,_r934;
-setp.eq.b32 _p390,_r135,0;mov.b32 _r1946,32;@_p390 bra _L369;add.s32 _r935,_r135,-1;not.b32 _r936,_r135;and.b32 _r937,_r936,_r935;popc.b32 _r1946,_r937;_L369: add.s32 _r1944,_r1946,_r1944;_L368:
-sub.s32 _r938,_r1944,_r129;add.s32 _r939,_r938,-128;setp.lt.s32 _p391,_r939,0;@_p391 bra _L370;cvt.u32.u64 _r125,_d734;and.b32 _r940,_r1944,_r130;setp.ne.b32 _p392,_r940,0;selp.b32 _r941,-1,0,_p392;
-xor.b32 _r942,_r125,_r941;and.b32 _r943,_r1944,31;shr.u32 _r944,_r942,_r943;not.b32 _r136,_r944;setp.eq.b32 _p393,_r136,0;mov.b32 _r1947,32;@_p393 bra _L371;add.s32 _r945,_r136,-1;not.b32 _r946,_r136;
-and.b32 _r947,_r946,_r945;popc.b32 _r1947,_r947;_L371: add.s32 _r1944,_r1947,_r1944;_L370: sub.s32 _r948,_r1944,_r129;add.s32 _r949,_r948,-160;setp.lt.s32 _p394,_r949,0;@_p394 bra _L372;
-cvt.u32.u64 _r126,_d736;and.b32 _r950,_r1944,_r130;setp.ne.b32 _p395,_r950,0;selp.b32 _r951,-1,0,_p395;xor.b32 _r952,_r126,_r951;and.b32 _r953,_r1944,31;shr.u32 _r954,_r952,_r953;not.b32 _r137,_r954;
-setp.eq.b32 _p396,_r137,0;mov.b32 _r1948,32;@_p396 bra _L373;add.s32 _r955,_r137,-1;not.b32 _r956,_r137;and.b32 _r957,_r956,_r955;popc.b32 _r1948,_r957;_L373: add.s32 _r1944,_r1948,_r1944;_L372:
-sub.s32 _r958,_r1944,_r129;add.s32 _r959,_r958,-192;setp.lt.s32 _p397,_r959,0;@_p397 bra _L374;cvt.u32.u64 _r127,_d738;and.b32 _r960,_r1944,_r130;setp.ne.b32 _p398,_r960,0;selp.b32 _r961,-1,0,_p398;
-xor.b32 _r962,_r127,_r961;and.b32 _r963,_r1944,31;shr.u32 _r964,_r962,_r963;not.b32 _r138,_r964;setp.eq.b32 _p399,_r138,0;mov.b32 _r1949,32;@_p399 bra _L375;add.s32 _r965,_r138,-1;not.b32 _r966,_r138;
-and.b32 _r967,_r966,_r965;popc.b32 _r1949,_r967;_L375: add.s32 _r1944,_r1949,_r1944;_L374: sub.s32 _r968,_r1944,_r129;add.s32 _r969,_r968,-224;setp.lt.s32 _p400,_r969,0;@_p400 bra _L376;
-cvt.u32.u64 _r128,_d740;and.b32 _r970,_r1944,_r130;setp.ne.b32 _p401,_r970,0;selp.b32 _r971,-1,0,_p401;xor.b32 _r972,_r128,_r971;and.b32 _r973,_r1944,31;shr.u32 _r974,_r972,_r973;not.b32 _r139,_r974;
-setp.eq.b32 _p402,_r139,0;mov.b32 _r1950,32;@_p402 bra _L377;add.s32 _r975,_r139,-1;not.b32 _r976,_r139;and.b32 _r977,_r976,_r975;popc.b32 _r1950,_r977;_L377: add.s32 _r1944,_r1950,_r1944;_L376:
-add.s32 _r978,_r129,256;setp.ne.b32 _p403,_r1944,_r978;sub.s32 _r1942,_r1944,_r119;setp.lt.s32 _p404,_r1942,0;and.pred _p405,_p403,_p404;@_p405 bra _L378;bra.uni _L362;_L378: and.b32 _r979,_r1944,31;
-or.b32 _r980,_r979,32;mov.b64 _d753,1;shl.b64 _d752,_d753,_r980;and.b32 _r981,_r1944,_r122;shr.u32 _r982,_r981,5;mul.wide.u32 _d754,_r982,8;add.s64 _d751,_d79,_d754;
-atom.relaxed.gpu.global.or.b64 _d750,[_d751],_d752;and.b32 _r983,_r1944,_r130;setp.ne.b32 _p406,_r983,0;cvt.u32.u64 _r984,_d750;selp.b32 _r985,-1,0,_p406;xor.b32 _r986,_r984,_r985;
-shr.u32 _r987,_r986,_r979;not.b32 _r132,_r987;setp.eq.b32 _p407,_r132,0;mov.b32 _r1941,32;@_p407 bra _L379;add.s32 _r988,_r132,-1;not.b32 _r989,_r132;and.b32 _r990,_r989,_r988;popc.b32 _r1941,_r990;
-_L379: setp.eq.b32 _p408,_r1941,0;@_p408 bra _L356;add.s32 _r1944,_r1941,_r1944;sub.s32 _r1942,_r1944,_r119;bra.uni _L362;_L355: mov.b32 _r1939,0;bra.uni _L380;_L381:
-ld.relaxed.gpu.global.u64 _d717,[_d1525];and.b64 _d718,_d717,1;setp.ne.b64 _p370,_d718,0;not.pred _p371,_p370;@_p371 bra _L354;_L380: .pragma "nounroll";mov.u64 _d82,%%globaltimer;
-sub.s64 _d83,_d82,_d1547;ld.b64 _d712,[_d1525+192];ld.b64 _d713,[_d712];shr.u64 _d714,_d713,3;setp.le.u64 _p367,_d83,_d714;@_p367 bra _L382;add.s32 _r1939,_r1939,1;setp.eq.b32 _p368,_r1939,8;
-mov.b64 _d1547,_d82;@_p368 bra _L383;_L382: setp.gt.u64 _p369,_d83,32000;@_p369 bra _L384;bra.uni _L381;_L384: shr.u64 _d715,_d83,7;min.u64 _d716,_d715,4000;cvt.u32.u64 _r871,_d716;
-nanosleep.u32 _r871;bra.uni _L381;_L360: fence.acq_rel.sys;_L361: and.b32 _r992,_r1944,65535;prmt.b32 _r991,_r992,0,0x123U;st.relaxed.sys.global.u32 [_d80],_r991;setp.eq.b64 _p412,_d81,0;
-@_p412 bra _L358;@_p411 bra _L385;bra.uni _L386;_L385: fence.acq_rel.gpu;bra.uni _L387;_L386: fence.acq_rel.sys;_L387: shr.u32 _r993,_r991,8;prmt.b32 _r994,_r117,0,0x123U;shr.u32 _r995,_r994,8;
-cvt.u64.u32 _d756,_r995;shl.b64 _d757,_d756,32;cvt.u64.u32 _d758,_r993;or.b64 _d755,_d757,_d758;st.mmio.relaxed.sys.global.u64 [_d81],_d755;_L358: sub.s32 _r997,_r1944,_r120;
-mul.wide.u32 _d761,_r997,8;not.b64 _d762,_d761;mov.u32 _r996,%%lanemask_lt; shr.u32 _r996,_r996,31;cvt.u64.u32 _d763,_r996;or.b64 _d760,_d763,_d762;
-atom.release.gpu.global.add.u64 _d759,[_d1525],_d760;bra.uni _L353;_L383: ld.relaxed.gpu.global.u64 _d1548,[_d1520];_L388: .pragma "nounroll";shr.u64 _d84,_d1548,32;setp.ne.b64 _p372,_d84,0;
-@_p372 bra _L389;or.b64 _d719,_d1548,25769803776;atom.release.gpu.global.cas.b64 _d85,[_d1520],_d1548,_d719;setp.eq.b64 _p376,_d85,_d1548;mov.b32 _r1951,6;mov.b64 _d1548,_d85;@_p376 bra _L390;
-bra.uni _L388;_L346: fence.acq_rel.sys;_L347: shr.u32 _r1013,_r1010,8;prmt.b32 _r1014,_r113,0,0x123U;shr.u32 _r1015,_r1014,8;cvt.u64.u32 _d775,_r1015;shl.b64 _d776,_d775,32;cvt.u64.u32 _d777,_r1013;
-or.b64 _d774,_d776,_d777;st.mmio.relaxed.sys.global.u64 [_d74],_d774;_L344: shl.b64 _d780,_d64,3;not.b64 _d781,_d780;mov.u32 _r1016,%%lanemask_lt; shr.u32 _r1016,_r1016,31;cvt.u64.u32 _d782,_r1016;
-or.b64 _d779,_d782,_d781;atom.release.gpu.global.add.u64 _d778,[_d1525],_d779;mov.b32 _r1951,26;bra.uni _L353;_L389: cvt.u32.u64 _r872,_d84;setp.gt.u64 _p373,_d1548,111669149695;
-selp.b32 _r121,24,_r872,_p373;mov.b32 _r1951,7;setp.eq.b32 _p374,_r121,6;@_p374 bra _L390;setp.eq.b32 _p375,_r121,10;@_p375 bra _L390;mov.b32 _r1951,_r121;_L390: mov.b64 _d721,4;
-atom.relaxed.gpu.global.or.b64 _d720,[_d1525],_d721;_L353: selp.b32 _r1017,0,26,_p331;setp.eq.b32 _p417,_r1951,26;selp.b32 _r1953,_r1017,_r1951,_p417;bra.uni _L237;_L250: cvt.u32.u64 _r2028,_d1549;
-mov.pred _p944,-1;@_p949 bra _L391;bra.uni _L95;_L391: mov.b32 _r1162,-1;atom.relaxed.gpu.global.add.u32 _r1161,[_d86],_r1162;bra.uni _L95;_L127: ld.relaxed.gpu.global.u64 _d1527,[_d1520];_L392:
-.pragma "nounroll";shr.u64 _d31,_d1527,32;setp.ne.b64 _p168,_d31,0;@_p168 bra _L393;or.b64 _d437,_d1527,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d1520],_d1527,_d437;
-setp.eq.b64 _p172,_d32,_d1527;mov.b32 _r1908,6;mov.b64 _d1527,_d32;@_p172 bra _L394;bra.uni _L392;_L393: cvt.u32.u64 _r506,_d31;setp.gt.u64 _p169,_d1527,111669149695;selp.b32 _r64,24,_r506,_p169;
-mov.b32 _r1908,7;setp.eq.b32 _p170,_r64,6;@_p170 bra _L394;setp.eq.b32 _p171,_r64,10;@_p171 bra _L394;mov.b32 _r1908,_r64;_L394: mov.b64 _d439,4;atom.relaxed.gpu.global.or.b64 _d438,[_d1525],_d439;
-bra.uni _L97;_L230: shr.u64 _d24,_d419,32;mov.b32 _r1975,3;setp.eq.b32 _p507,_r2028,8;setp.ne.b32 _p919,_r2028,0;@_p507 bra _L395;@_p919 bra _L396;or.b64 _d954,_d24,4294967296;
-add.s64 _d953,_d1525,512;st.relaxed.gpu.global.u64 [_d953],_d954;mov.b32 _r1976,0;bra.uni _L397;_L395: ld.relaxed.gpu.global.u64 _d944,[_d1525];and.b64 _d945,_d944,4;setp.eq.b64 _p508,_d945,0;
-@_p508 bra _L398;bra.uni _L396;_L398: @_p944 bra _L399;ld.acquire.gpu.global.u64 _d946,[_d1520];ld.b64 _d948,[_d1525+176];add.s64 _d947,_d948,60;ld.acquire.sys.global.u32 _r1163,[_d947];
-prmt.b32 _r155,_r1163,0,0x123U;and.b32 _r1164,_r155,240;setp.ne.b32 _p509,_r1164,208;mov.pred _p954,-1;@_p509 bra _L400;add.s64 _d949,_d948,52;ld.relaxed.sys.global.u32 _r1165,[_d949];
-and.b32 _r1166,_r1165,-16777216;setp.eq.b32 _p954,_r1166,-268435456;_L400: add.s32 _r1167,_r155,65536;shr.u32 _r1168,_r1167,16;cvt.u32.u64 _r1169,_d946;sub.s32 _r1170,_r1168,_r1169;
-and.b32 _r1171,_r1170,65535;selp.b32 _r1172,_r1171,0,_p954;sub.s32 _r1173,_r1169,_r58;add.s32 _r1174,_r1173,_r1172;setp.lt.s32 _p510,_r1174,0;@_p510 bra _L396;_L399: add.s64 _d951,_d1525,512;
-ld.relaxed.gpu.global.u64 _d950,[_d951];or.b64 _d952,_d24,4294967296;setp.eq.b64 _p511,_d950,_d952;selp.b32 _r1975,1,2,_p511;st.relaxed.gpu.global.u64 [_d951],_d952;_L396: setp.eq.b32 _p512,_r1975,2;
-mov.b32 _r1976,2;@_p512 bra _L397;add.s32 _r1175,_r2028,-6;and.b32 _r1176,_r1175,-5;setp.eq.b32 _p513,_r1176,0;mov.b32 _r1976,_r1975;@_p513 bra _L397;add.s64 _d955,_d1525,540;mov.b32 _r1177,1;
-st.relaxed.gpu.global.u32 [_d955],_r1177;mov.b32 _r1976,_r1975;_L397: setp.eq.b32 _p514,_r1976,3;and.pred _p515,_p919,_p514;@_p515 bra _L74;max.u32 _r1895,_r1976,_r1895;not.pred _p516,_p943;
-and.pred _p943,_p126,_p516;bra.uni _L91;_L92: setp.eq.b32 _p517,_r1894,_r48;@_p517 bra _L73;add.s32 _r1894,_r1894,1;bra.uni _L89;_L76: add.s32 _r1876,_r1876,1;setp.eq.b32 _p124,_r1876,_r1;
-mov.b32 _r2028,_r297;@_p124 bra _L20;bra.uni _L21;_L20: setp.eq.b32 _p523,_r2028,26;@_p523 bra _L19;bra.uni _L401;_L19: cvt.u64.u32 _d6,_r257;shr.u64 _d10,_d1598,2;add.s64 _d11,_d10,1;
-mov.b32 _r1178,26;and.b64 _d1518,_d5,4294967295;mov.b32 _r2028,_r1178;@_p922 bra _L402;mov.b32 _r2028,_r1178;@_p13 bra _L402;or.pred _p1,_p932,_p923;ld.b32 _d956,[_d2+8200];
-mad.lo.s64 _d957,_d1518,_d6,_d956;shl.b64 _d112,_d957,3;mov.b32 _r1977,0;bra.uni _L403;_L404: setp.eq.b64 _p532,_d964,0;add.s64 _d971,_d964,_d112;selp.b64 _d975,0,_d971,_p532;
-atom.relaxed.sys.global.max.u64 _d974,[_d975],_d11;add.s64 _d976,_d961,512;mov.b64 _d977,0;st.relaxed.gpu.global.u64 [_d976],_d977;_L405: add.s32 _r1977,_r1977,1;setp.ne.b32 _p784,_r1977,_r1;
-mov.b32 _r2028,_r1178;@_p784 bra _L403;bra.uni _L402;_L403: .pragma "nounroll";mul.wide.u32 _d967,_r1977,32;add.s64 _d968,_d4,_d967;ld.v2.b64 {_d960,_d113},[_d968+16];
-ld.relaxed.gpu.global.v2.u64 {_d958,_d959},[_d960];add.s64 _d963,_d960,16;ld.relaxed.gpu.global.v2.u64 {_d961,_d962},[_d963];add.s64 _d966,_d960,32;ld.relaxed.gpu.global.v2.u64 {_d964,_d965},[_d966];
-{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d962; }setp.ne.b32 _p524,_r1977,0;@_p524 bra _L406;@_p1 bra _L407;bra.uni _L408;_L407: fence.acq_rel.sys;bra.uni _L406;_L408: fence.acq_rel.gpu;_L406:
-and.b64 _d969,_d958,7;setp.eq.b64 _p525,_d969,0;cvt.u32.u64 _r1179,_d113;shr.u32 _r1180,_r157,7;shl.b32 _r1181,_r1179,1;setp.eq.b32 _p526,_r1180,_r1181;setp.ge.u64 _p527,_d959,_d112;
-sub.s64 _d970,_d959,_d112;setp.gt.u64 _p528,_d970,7;and.pred _p529,_p527,_p528;and.pred _p530,_p529,_p526;and.pred _p531,_p530,_p525;mov.b32 _r2028,8;@_p531 bra _L409;bra.uni _L402;_L409:
-@_p924 bra _L410;bra.uni _L411;_L410: add.s64 _d973,_d961,384;ld.relaxed.gpu.global.u64 _d972,[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r1182},_d972; }setp.gt.u64 _p533,_d972,111669149695;
-selp.b32 _r158,24,_r1182,_p533;setp.eq.b32 _p534,_r158,0;@_p534 bra _L412;mov.b32 _r2028,7;setp.eq.b32 _p535,_r158,10;@_p535 bra _L413;setp.ne.b32 _p536,_r158,6;@_p536 bra _L414;bra.uni _L413;_L414:
-mov.b32 _r2028,_r158;bra.uni _L413;_L412: mov.b32 _r2028,26;_L413: setp.eq.b32 _p537,_r2028,26;@_p537 bra _L411;bra.uni _L402;_L411: and.b32 _r1183,_r157,2;setp.eq.b32 _p538,_r1183,0;@_p538 bra _L415;
-bra.uni _L404;_L415: add.s64 _d978,_d961,256;ld.relaxed.gpu.global.u32 _r1184,[_d978];add.s32 _r159,_r1184,1;setp.lt.u32 _p539,_r159,2;ld.b32 _r1185,[_d961+168];and.b32 _r1186,_r1185,1;
-setp.ne.b32 _p540,_r1186,0;@_p540 bra _L416;fence.acq_rel.sys;_L416: selp.b32 _r160,1,3,_p539;add.s64 _d979,_d961,128;ld.global.v4.u32 {_r1187,_r1188,_r1189,_r1190},[_d979];add.s64 _d980,_d961,144;
-ld.global.v4.u32 {_r1191,_r1192,_r1193,_r1194},[_d980];add.s64 _d981,_d961,160;ld.global.v4.u32 {_r164,_r165,_r1978,_r1195},[_d981];cvt.u64.u32 _d986,_r1187;cvt.u64.u32 _d987,_r1188;
-shl.b64 _d988,_d987,32;or.b64 _d1560,_d988,_d986;cvt.u64.u32 _d989,_r1189;cvt.u64.u32 _d990,_r1190;shl.b64 _d991,_d990,32;or.b64 _d120,_d991,_d989;cvt.u64.u32 _d992,_r1191;cvt.u64.u32 _d993,_r1192;
-shl.b64 _d994,_d993,32;or.b64 _d121,_d994,_d992;cvt.u64.u32 _d995,_r1193;cvt.u64.u32 _d996,_r1194;shl.b64 _d997,_d996,32;or.b64 _d122,_d997,_d995;cvt.u64.u32 _d115,_r160;
-mul.lo.s64 _d116,_d115,4294967304;mov.u32 _r1196,%%lanemask_lt; shr.u32 _r1196,_r1196,31;cvt.u64.u32 _d117,_r1196;or.b64 _d983,_d116,_d117;atom.relaxed.gpu.global.add.u64 _d982,[_d961],_d983;
-add.s64 _d985,_d961,384;ld.acquire.gpu.global.u64 _d984,[_d985];{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d982; }setp.gt.u64 _p541,_d984,4294967295;cvt.u32.u64 _r1197,_d984;sub.s32 _r1198,_r161,_r164;
-add.s32 _r163,_r1198,_r160;sub.s32 _r1199,_r1197,_r163;setp.lt.s32 _p542,_r1199,0;or.pred _p3,_p541,_p542;mov.b32 _r2008,0;not.pred _p543,_p3;@_p543 bra _L417;mov.b32 _r1979,0;bra.uni _L418;_L419:
-and.b32 _r1481,_r2007,8;setp.eq.b32 _p699,_r1481,0;mov.b32 _r1979,_r2007;@_p699 bra _L418;bra.uni _L420;_L418: .pragma "nounroll";ld.b64 _d999,[_d961+192];ld.b64 _d1000,[_d999];
-ld.relaxed.gpu.global.u64 _d998,[_d961];cvt.u32.u64 _r1200,_d998;shr.u32 _r1201,_r1200,3;setp.ne.b32 _p544,_r1201,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1202},_d998; }sub.s32 _r1203,_r1202,_r1201;
-and.b32 _r1204,_r1203,31;setp.eq.b32 _p545,_r1204,0;selp.b32 _r1205,-31,0,_p545;selp.b32 _r1206,_r1205,0,_p544;add.s32 _r1207,_r163,_r1201;sub.s32 _r1208,_r1202,_r1207;add.s32 _r1209,_r1208,_r1206;
-setp.gt.s32 _p546,_r1209,-1;mov.b32 _r1992,26;@_p546 bra _L421;ld.b64 _d124,[_d961+136];ld.v2.b64 {_d125,_d126},[_d961+144];ld.v4.b32 {_r166,_r167,_r168,_r1210},[_d961+160];mov.b64 _d1002,2;
-atom.release.gpu.global.or.b64 _d1001,[_d961],_d1002;and.b64 _d1003,_d1001,2;setp.ne.b64 _p547,_d1003,0;@_p547 bra _L421;and.b64 _d1004,_d1001,1;setp.ne.b64 _p548,_d1004,0;not.pred _p549,_p548;
-@_p549 bra _L422;mov.u64 _d1561,%%globaltimer;ld.relaxed.gpu.global.u64 _d1005,[_d961];and.b64 _d1006,_d1005,1;setp.ne.b64 _p550,_d1006,0;not.pred _p551,_p550;@_p551 bra _L422;bra.uni _L423;_L422:
-mov.b64 _d1018,3;atom.acquire.gpu.global.xor.b64 _d1017,[_d961],_d1018;{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d1017; }cvt.u32.u64 _r1213,_d1017;shr.u32 _r1214,_r1213,3;sub.s32 _r170,_r169,_r1214;
-shr.u64 _d1019,_d1017,2;and.b64 _d1020,_d1019,1;setp.ne.b64 _p562,_d1020,0;setp.eq.b32 _p563,_r1214,0;or.pred _p564,_p562,_p563;mov.b32 _r1985,_r170;@_p564 bra _L424;bra.uni _L425;_L424:
-setp.eq.b32 _p595,_r1985,_r170;@_p595 bra _L426;and.b32 _r190,_r168,1;setp.eq.b32 _p596,_r190,0;@_p596 bra _L427;bra.uni _L428;_L427: fence.acq_rel.gpu;bra.uni _L429;_L430: setp.lt.s32 _p594,_r1983,0;
-@_p594 bra _L425;bra.uni _L424;_L425: .pragma "nounroll";add.s32 _r172,_r166,-1;and.b32 _r1215,_r1985,_r172;shr.u32 _r1216,_r1215,5;mul.wide.u32 _d1037,_r1216,8;add.s64 _d1022,_d124,_d1037;
-ld.relaxed.gpu.global.u64 _d1021,[_d1022];add.s32 _r1217,_r1985,32;and.b32 _r1218,_r1217,_r172;shr.u32 _r1219,_r1218,5;mul.wide.u32 _d1038,_r1219,8;add.s64 _d1024,_d124,_d1038;
-ld.relaxed.gpu.global.u64 _d1023,[_d1024];add.s32 _r1220,_r1985,64;and.b32 _r1221,_r1220,_r172;shr.u32 _r1222,_r1221,5;mul.wide.u32 _d1039,_r1222,8;add.s64 _d1026,_d124,_d1039;
-ld.relaxed.gpu.global.u64 _d1025,[_d1026];add.s32 _r1223,_r1985,96;and.b32 _r1224,_r1223,_r172;shr.u32 _r1225,_r1224,5;mul.wide.u32 _d1040,_r1225,8;add.s64 _d1028,_d124,_d1040;
-ld.relaxed.gpu.global.u64 _d1027,[_d1028];add.s32 _r1226,_r1985,128;and.b32 _r1227,_r1226,_r172;shr.u32 _r1228,_r1227,5;mul.wide.u32 _d1041,_r1228,8;add.s64 _d1030,_d124,_d1041;
-ld.relaxed.gpu.global.u64 _d1029,[_d1030];add.s32 _r1229,_r1985,160;and.b32 _r1230,_r1229,_r172;shr.u32 _r1231,_r1230,5;mul.wide.u32 _d1042,_r1231,8;add.s64 _d1032,_d124,_d1042;
-ld.relaxed.gpu.global.u64 _d1031,[_d1032];add.s32 _r1232,_r1985,192;and.b32 _r1233,_r1232,_r172;shr.u32 _r1234,_r1233,5;mul.wide.u32 _d1043,_r1234,8;add.s64 _d1034,_d124,_d1043;
-ld.relaxed.gpu.global.u64 _d1033,[_d1034];add.s32 _r1235,_r1985,224;and.b32 _r1236,_r1235,_r172;shr.u32 _r1237,_r1236,5;mul.wide.u32 _d1044,_r1237,8;add.s64 _d1036,_d124,_d1044;
-ld.relaxed.gpu.global.u64 _d1035,[_d1036];cvt.u32.u64 _r1238,_d1021;max.u32 _r180,_r166,32;and.b32 _r1239,_r1985,_r180;setp.ne.b32 _p565,_r1239,0;selp.b32 _r1240,-1,0,_p565;
-xor.b32 _r1241,_r1238,_r1240;and.b32 _r1242,_r1985,31;shr.u32 _r1243,_r1241,_r1242;not.b32 _r181,_r1243;setp.eq.b32 _p566,_r181,0;mov.b32 _r1981,32;@_p566 bra _L431;add.s32 _r1244,_r181,-1;
-not.b32 _r1245,_r181;and.b32 _r1246,_r1245,_r1244;popc.b32 _r1981,_r1246;_L431: and.b32 _r179,_r1985,-32;add.s32 _r1985,_r1981,_r1985;sub.s32 _r1247,_r1985,_r179;add.s32 _r1248,_r1247,-32;
-setp.lt.s32 _p567,_r1248,0;@_p567 bra _L432;cvt.u32.u64 _r1249,_d1023;and.b32 _r1250,_r1985,_r180;setp.ne.b32 _p568,_r1250,0;selp.b32 _r1251,-1,0,_p568;xor.b32 _r1252,_r1249,_r1251;
-and.b32 _r1253,_r1985,31;shr.u32 _r1254,_r1252,_r1253;not.b32 _r183,_r1254;setp.eq.b32 _p569,_r183,0;mov.b32 _r1984,32;@_p569 bra _L433;add.s32 _r1255,_r183,-1;not.b32 _r1256,_r183;
-and.b32 _r1257,_r1256,_r1255;popc.b32 _r1984,_r1257;_L433: add.s32 _r1985,_r1984,_r1985;_L432: sub.s32 _r1258,_r1985,_r179;add.s32 _r1259,_r1258,-64;setp.lt.s32 _p570,_r1259,0;@_p570 bra _L434;
-cvt.u32.u64 _r173,_d1025;and.b32 _r1260,_r1985,_r180;setp.ne.b32 _p571,_r1260,0;selp.b32 _r1261,-1,0,_p571;xor.b32 _r1262,_r173,_r1261;and.b32 _r1263,_r1985,31;shr.u32 _r1264,_r1262,_r1263;
-not.b32 _r184,_r1264;setp.eq.b32 _p572,_r184,0;mov.b32 _r1986,32;@_p572 bra _L435;add.s32 _r1265,_r184,-1;not.b32 _r1266,_r184;and.b32 _r1267,_r1266,_r1265;popc.b32 _r1986,_r1267;_L435:
-add.s32 _r1985,_r1986,_r1985;_L434: sub.s32 _r1268,_r1985,_r179;add.s32 _r1269,_r1268,-96;setp.lt.s32 _p573,_r1269,0;@_p573 bra _L436;cvt.u32.u64 _r174,_d1027;and.b32 _r1270,_r1985,_r180;
-setp.ne.b32 _p574,_r1270,0;selp.b32 _r1271,-1,0,_p574;xor.b32 _r1272,_r174,_r1271;and.b32 _r1273,_r1985,31;shr.u32 _r1274,_r1272,_r1273;not.b32 _r185,_r1274;setp.eq.b32 _p575,_r185,0;
-mov.b32 _r1987,32;@_p575 bra _L437;add.s32 _r1275,_r185,-1;not.b32 _r1276,_r185;and.b32 _r1277,_r1276,_r1275;popc.b32 _r1987,_r1277;_L437: add.s32 _r1985,_r1987,_r1985;_L436:
-sub.s32 _r1278,_r1985,_r179;add.s32 _r1279,_r1278,-128;setp.lt.s32 _p576,_r1279,0;@_p576 bra _L438;cvt.u32.u64 _r175,_d1029;and.b32 _r1280,_r1985,_r180;setp.ne.b32 _p577,_r1280,0;
-selp.b32 _r1281,-1,0,_p577;xor.b32 _r1282,_r175,_r1281;and.b32 _r1283,_r1985,31;shr.u32 _r1284,_r1282,_r1283;not.b32 _r186,_r1284;setp.eq.b32 _p578,_r186,0;mov.b32 _r1988,32;@_p578 bra _L439;
-add.s32 _r1285,_r186,-1;not.b32 _r1286,_r186;and.b32 _r1287,_r1286,_r1285;popc.b32 _r1988,_r1287;_L439: add.s32 _r1985,_r1988,_r1985;_L438: sub.s32 _r1288,_r1985,_r179;add.s32 _r1289,_r1288,-160;
-setp.lt.s32 _p579,_r1289,0;@_p579 bra _L440;cvt.u32.u64 _r176,_d1031;and.b32 _r1290,_r1985,_r180;setp.ne.b32 _p580,_r1290,0;selp.b32 _r1291,-1,0,_p580;xor.b32 _r1292,_r176,_r1291;
-and.b32 _r1293,_r1985,31;shr.u32 _r1294,_r1292,_r1293;not.b32 _r187,_r1294;setp.eq.b32 _p581,_r187,0;mov.b32 _r1989,32;@_p581 bra _L441;add.s32 _r1295,_r187,-1;not.b32 _r1296,_r187;
-and.b32 _r1297,_r1296,_r1295;popc.b32 _r1989,_r1297;_L441: add.s32 _r1985,_r1989,_r1985;_L440: sub.s32 _r1298,_r1985,_r179;add.s32 _r1299,_r1298,-192;setp.lt.s32 _p582,_r1299,0;@_p582 bra _L442;
-cvt.u32.u64 _r177,_d1033;and.b32 _r1300,_r1985,_r180;setp.ne.b32 _p583,_r1300,0;selp.b32 _r1301,-1,0,_p583;xor.b32 _r1302,_r177,_r1301;and.b32 _r1303,_r1985,31;shr.u32 _r1304,_r1302,_r1303;
-not.b32 _r188,_r1304;setp.eq.b32 _p584,_r188,0;mov.b32 _r1990,32;@_p584 bra _L443;add.s32 _r1305,_r188,-1;not.b32 _r1306,_r188;and.b32 _r1307,_r1306,_r1305;popc.b32 _r1990,_r1307;_L443:
-add.s32 _r1985,_r1990,_r1985;_L442: sub.s32 _r1308,_r1985,_r179;add.s32 _r1309,_r1308,-224;setp.lt.s32 _p585,_r1309,0;@_p585 bra _L444;cvt.u32.u64 _r178,_d1035;and.b32 _r1310,_r1985,_r180;
-setp.ne.b32 _p586,_r1310,0;selp.b32 _r1311,-1,0,_p586;xor.b32 _r1312,_r178,_r1311;and.b32 _r1313,_r1985,31;shr.u32 _r1314,_r1312,_r1313;not.b32 _r189,_r1314;setp.eq.b32 _p587,_r189,0;
-mov.b32 _r1991,32;@_p587 bra _L445;add.s32 _r1315,_r189,-1;not.b32 _r1316,_r189;and.b32 _r1317,_r1316,_r1315;popc.b32 _r1991,_r1317;_L445: add.s32 _r1985,_r1991,_r1985;_L444: add.s32 _r1318,_r179,256;
-setp.ne.b32 _p588,_r1985,_r1318;sub.s32 _r1983,_r1985,_r169;setp.lt.s32 _p589,_r1983,0;and.pred _p590,_p588,_p589;@_p590 bra _L446;bra.uni _L430;_L446: and.b32 _r1319,_r1985,31;
-or.b32 _r1320,_r1319,32;mov.b64 _d1048,1;shl.b64 _d1047,_d1048,_r1320;and.b32 _r1321,_r1985,_r172;shr.u32 _r1322,_r1321,5;mul.wide.u32 _d1049,_r1322,8;add.s64 _d1046,_d124,_d1049;
-atom.relaxed.gpu.global.or.b64 _d1045,[_d1046],_d1047;and.b32 _r1323,_r1985,_r180;setp.ne.b32 _p591,_r1323,0;cvt.u32.u64 _r1324,_d1045;selp.b32 _r1325,-1,0,_p591;xor.b32 _r1326,_r1324,_r1325;
-shr.u32 _r1327,_r1326,_r1319;not.b32 _r182,_r1327;setp.eq.b32 _p592,_r182,0;mov.b32 _r1982,32;@_p592 bra _L447;add.s32 _r1328,_r182,-1;not.b32 _r1329,_r182;and.b32 _r1330,_r1329,_r1328;
-popc.b32 _r1982,_r1330;_L447: setp.eq.b32 _p593,_r1982,0;@_p593 bra _L424;add.s32 _r1985,_r1982,_r1985;sub.s32 _r1983,_r1985,_r169;bra.uni _L430;_L423: mov.b32 _r1980,0;bra.uni _L448;_L449:
-ld.relaxed.gpu.global.u64 _d1012,[_d961];and.b64 _d1013,_d1012,1;setp.ne.b64 _p555,_d1013,0;not.pred _p556,_p555;@_p556 bra _L422;_L448: .pragma "nounroll";mov.u64 _d127,%%globaltimer;
-sub.s64 _d128,_d127,_d1561;ld.b64 _d1007,[_d961+192];ld.b64 _d1008,[_d1007];shr.u64 _d1009,_d1008,3;setp.le.u64 _p552,_d128,_d1009;@_p552 bra _L450;add.s32 _r1980,_r1980,1;setp.eq.b32 _p553,_r1980,8;
-mov.b64 _d1561,_d127;@_p553 bra _L451;_L450: setp.gt.u64 _p554,_d128,32000;@_p554 bra _L452;bra.uni _L449;_L452: shr.u64 _d1010,_d128,7;min.u64 _d1011,_d1010,4000;cvt.u32.u64 _r1211,_d1011;
-nanosleep.u32 _r1211;bra.uni _L449;_L428: fence.acq_rel.sys;_L429: and.b32 _r1332,_r1985,65535;prmt.b32 _r1331,_r1332,0,0x123U;st.relaxed.sys.global.u32 [_d125],_r1331;setp.eq.b64 _p597,_d126,0;
-@_p597 bra _L426;@_p596 bra _L453;bra.uni _L454;_L453: fence.acq_rel.gpu;bra.uni _L455;_L454: fence.acq_rel.sys;_L455: shr.u32 _r1333,_r1331,8;prmt.b32 _r1334,_r167,0,0x123U;shr.u32 _r1335,_r1334,8;
-cvt.u64.u32 _d1051,_r1335;shl.b64 _d1052,_d1051,32;cvt.u64.u32 _d1053,_r1333;or.b64 _d1050,_d1052,_d1053;st.mmio.relaxed.sys.global.u64 [_d126],_d1050;_L426: sub.s32 _r1336,_r1985,_r170;
-mul.wide.u32 _d1056,_r1336,8;not.b64 _d1057,_d1056;or.b64 _d1055,_d1057,_d117;atom.release.gpu.global.add.u64 _d1054,[_d961],_d1055;_L421: shr.u64 _d123,_d1000,3;ld.b64 _d131,[_d961+192];
-add.s64 _d132,_d961,208;mov.b64 _d1563,0;mov.b32 _r192,1;mov.b32 _r191,0;mov.pred _p955,0;mov.u64 _d1058,%%globaltimer;bra.uni _L456;_L457: mov.u64 _d1198,%%globaltimer;shr.u64 _d1202,_d1198,18;
-cvt.u32.u64 _r1469,_d1202;add.s64 _d1199,_d1200,44;st.relaxed.gpu.global.u32 [_d1199],_r1469;ld.relaxed.gpu.global.u32 _r1470,[_d1200];add.s32 _r1471,_r1470,1;ld.b64 _d1203,[_d1200+24];
-add.s64 _d1201,_d1203,256;st.relaxed.sys.global.u32 [_d1201],_r1471;st.release.gpu.global.u32 [_d1200],_r1471;and.b64 _d1204,_d1567,-9223090561878065152;setp.eq.b64 _p690,_d1204,-9223090561878065152;
-selp.b32 _r192,_r1471,1,_p690;mov.b64 _d1563,0;mov.b32 _r191,0;_L456: .pragma "nounroll";setp.ne.b32 _p598,_r1992,26;mov.b32 _r1995,_r1992;@_p598 bra _L458;ld.acquire.gpu.global.u64 _d1566,[_d985];
-setp.gt.u64 _p599,_d1566,4294967295;cvt.u32.u64 _r1337,_d1566;sub.s32 _r1993,_r1337,_r163;setp.gt.s32 _p600,_r1993,-1;or.pred _p601,_p599,_p600;@_p601 bra _L459;ld.b32 _r1338,[_d961+168];
-and.b32 _r193,_r1338,1;setp.eq.b32 _p602,_r193,0;add.s64 _d1066,_d961,520;@_p602 bra _L460;bra.uni _L461;_L460: ld.b64 _d133,[_d961+176];add.s64 _d1059,_d133,60;
-ld.acquire.sys.global.u32 _r1342,[_d1059];prmt.b32 _r194,_r1342,0,0x123U;and.b32 _r1343,_r194,240;setp.ne.b32 _p605,_r1343,208;@_p605 bra _L462;add.s64 _d1064,_d133,52;
-ld.relaxed.sys.global.u32 _r1345,[_d1064];ld.b64 _d134,[_d961+248];setp.eq.b64 _p607,_d134,0;@_p607 bra _L463;ld.acquire.sys.global.u32 _r1347,[_d134];setp.ne.b32 _p608,_r1347,0;
-mov.b64 _d1564,34359738368;@_p608 bra _L464;_L463: shr.u32 _r1346,_r1345,24;cvt.u16.u32 _s7,_r1346;add.s16 _s29,_s7,-18;setp.lt.u16 _p609,_s29,2;@_p609 bra _L465;mov.b64 _d1564,34359738368;
-setp.eq.b16 _p610,_s7,240;@_p610 bra _L464;setp.ne.b16 _p611,_s7,21;@_p611 bra _L466;bra.uni _L464;_L466: mov.b64 _d1564,30064771072;bra.uni _L464;_L461: ld.relaxed.gpu.global.u32 _r1339,[_d1066];
-setp.eq.b32 _p603,_r1339,0;@_p603 bra _L467;bra.uni _L468;_L467: mov.b32 _r1341,1;atom.relaxed.gpu.global.or.b32 _r1340,[_d1066],_r1341;setp.eq.b32 _p604,_r1340,0;@_p604 bra _L460;bra.uni _L468;_L462:
-add.s32 _r1344,_r194,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s26},_r1344; }cvt.u16.u64 _s27,_d1566;setp.eq.b16 _p606,_s26,_s27;@_p606 bra _L469;sub.s16 _s28,_s26,_s27;cvt.u64.u16 _d1060,_s28;
-add.s64 _d1061,_d1566,_d1060;and.b64 _d1063,_d1061,4294967295;atom.release.gpu.global.cas.b64 _d1062,[_d985],_d1566,_d1063;bra.uni _L469;_L465: mov.b64 _d1564,38654705664;_L464:
-ld.relaxed.gpu.global.u64 _d1565,[_d985];_L470: .pragma "nounroll";setp.gt.u64 _p612,_d1565,4294967295;@_p612 bra _L469;or.b64 _d1065,_d1565,_d1564;
-atom.release.gpu.global.cas.b64 _d135,[_d985],_d1565,_d1065;setp.eq.b64 _p613,_d135,_d1565;mov.b64 _d1565,_d135;@_p613 bra _L469;bra.uni _L470;_L469: @_p602 bra _L468;mov.b32 _r1348,0;
-st.relaxed.gpu.global.u32 [_d1066],_r1348;_L468: ld.acquire.gpu.global.u64 _d1566,[_d985];cvt.u32.u64 _r1349,_d1566;sub.s32 _r1993,_r1349,_r163;_L459: setp.lt.u64 _p614,_d1566,4294967296;
-setp.lt.s32 _p615,_r1993,0;mov.b32 _r1995,26;and.pred _p616,_p614,_p615;@_p616 bra _L458;{ .reg .b32 tmp; mov.b64 {tmp,_r1350},_d1566; }setp.gt.u64 _p617,_d1566,111669149695;
-selp.b32 _r195,24,_r1350,_p617;mov.b32 _r1994,7;setp.eq.b32 _p618,_r195,10;@_p618 bra _L471;setp.eq.b32 _p619,_r195,6;@_p619 bra _L471;setp.ne.b32 _p620,_r195,0;@_p620 bra _L472;mov.b32 _r1994,26;
-bra.uni _L471;_L472: mov.b32 _r1994,_r195;_L471: setp.eq.b32 _p621,_r1994,26;selp.b32 _r1995,0,_r1994,_p621;_L458: setp.eq.b32 _p622,_r1995,26;@_p622 bra _L473;bra.uni _L474;_L473: mov.b64 _d1567,6;
-mov.pred _p623,-1;not.pred _p624,_p955;mov.pred _p955,_p623;@_p624 bra _L475;bra.uni _L476;_L475: mov.u64 _d1067,%%globaltimer;sub.s64 _d136,_d1067,_d1058;setp.ge.u64 _p955,_d136,_d123;
-min.u64 _d1068,_d123,3000;setp.gt.u64 _p625,_d1068,_d136;@_p625 bra _L477;shr.u64 _d1069,_d1067,17;cvt.u32.u64 _r1351,_d1069;or.b32 _r1355,_r1351,1;add.s64 _d1070,_d131,32;
-ld.relaxed.gpu.global.u32 _r1354,[_d1070];sub.s32 _r1352,_r1354,_r1355;setp.lt.u32 _p626,_r1352,3;@_p626 bra _L478;setp.ne.b32 _p627,_r1354,0;@_p627 bra _L479;bra.uni _L480;_L479:
-atom.relaxed.gpu.global.cas.b32 _r1353,[_d1070],_r1354,_r1355;setp.eq.b32 _p628,_r1353,_r1354;@_p628 bra _L480;bra.uni _L478;_L480: ld.b64 _d137,[_d131+24];setp.eq.b64 _p629,_d137,0;mov.pred _p956,0;
-@_p629 bra _L481;ld.relaxed.sys.global.u32 _r1356,[_d137];setp.ne.b32 _p956,_r1356,0;_L481: setp.eq.b32 _p630,_r1354,0;xor.pred _p631,_p630,_p956;not.pred _p632,_p631;@_p632 bra _L482;
-selp.b32 _r1357,0,_r1355,_p956;st.relaxed.gpu.global.u32 [_d1070],_r1357;_L482: mov.b64 _d1567,10;@_p956 bra _L476;_L478: setp.eq.b64 _p633,_d1563,0;@_p633 bra _L483;_L484: setp.eq.b64 _p637,_d1563,0;
-@_p637 bra _L485;add.s64 _d1075,_d1563,8;ld.relaxed.gpu.global.u64 _d1074,[_d1075];add.s64 _d1078,_d1563,16;ld.relaxed.gpu.global.u64 _d1568,[_d1078];ld.b64 _d1076,[_d1563+24];
-ld.acquire.sys.global.u64 _d1079,[_d1076];and.b64 _d1077,_d1074,281474976710656;setp.ne.b64 _p638,_d1077,0;@_p638 bra _L486;setp.eq.b64 _p639,_d1079,_d1074;@_p639 bra _L485;bra.uni _L487;_L485:
-ld.b64 _d138,[_d132];setp.eq.b64 _p643,_d138,0;@_p643 bra _L477;shr.u64 _d1097,_d136,18;cvt.u32.u64 _r196,_d1097;setp.eq.b32 _p645,_r191,_r196;mov.pred _p644,0;mov.b64 _d1570,0;mov.pred _p958,_p644;
-@_p645 bra _L488;and.b32 _r1377,_r192,1;setp.ne.b32 _p646,_r1377,0;@_p646 bra _L489;or.b32 _r1379,_r192,1;atom.acquire.gpu.global.cas.b32 _r1378,[_d138],_r192,_r1379;setp.ne.b32 _p647,_r1378,_r192;
-@_p647 bra _L489;ld.b64 _d1102,[_d138+24];add.s64 _d1098,_d1102,256;st.relaxed.sys.global.u32 [_d1098],_r1379;add.s64 _d1100,_d138,8;ld.relaxed.gpu.global.u64 _d1099,[_d1100];add.s64 _d1104,_d138,16;
-ld.relaxed.gpu.global.u64 _d1569,[_d1104];ld.b64 _d1101,[_d138+24];ld.acquire.sys.global.u64 _d1105,[_d1101];and.b64 _d1103,_d1099,281474976710656;setp.ne.b64 _p648,_d1103,0;@_p648 bra _L490;
-setp.eq.b64 _p649,_d1105,_d1099;mov.pred _p957,0;mov.b64 _d1570,0;@_p649 bra _L491;st.relaxed.gpu.global.u64 [_d1104],_d1105;mov.b64 _d1569,_d1105;_L490: cvt.u32.u64 _r1380,_d1569;
-cvt.u32.u64 _r1381,_d1099;sub.s32 _r1382,_r1380,_r1381;and.b32 _r1383,_r1382,65535;min.u32 _r1384,_r1383,512;shr.u32 _r1385,_r1380,16;shr.u64 _d1106,_d1099,16;cvt.u32.u64 _r1386,_d1106;
-sub.s32 _r1387,_r1385,_r1386;and.b32 _r1388,_r1387,65535;min.u32 _r1389,_r1388,8;setp.lt.u32 _p650,_r1383,513;setp.lt.u32 _p651,_r1388,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1390},_d1569; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1391},_d1099; }sub.s32 _r1392,_r1390,_r1391;and.b32 _r1393,_r1392,65535;min.u32 _r1394,_r1393,512;cvt.u64.u32 _d1107,_r1394;shl.b64 _d1108,_d1107,32;
-selp.b64 _d1109,_d1108,0,_p651;selp.b64 _d1110,_d1109,0,_p650;cvt.u64.u32 _d1111,_r1384;add.s64 _d1112,_d1099,_d1111;and.b64 _d1113,_d1112,65535;cvt.u64.u32 _d1114,_r1389;add.s64 _d1115,_d1106,_d1114;
-shl.b64 _d1116,_d1115,16;and.b64 _d1117,_d1116,4294901760;or.b64 _d1118,_d1117,_d1113;add.s64 _d1119,_d1110,_d1099;and.b64 _d1120,_d1119,281470681743360;or.b64 _d1121,_d1118,_d1120;
-setp.eq.b64 _p652,_d1121,_d1569;or.b64 _d1122,_d1121,281474976710656;selp.b64 _d1570,_d1121,_d1122,_p652;mov.pred _p957,-1;_L491: mov.pred _p958,-1;mov.b32 _r191,_r196;@_p957 bra _L488;
-mov.u64 _d1123,%%globaltimer;shr.u64 _d1126,_d1123,18;cvt.u32.u64 _r1395,_d1126;add.s64 _d1124,_d138,44;st.relaxed.gpu.global.u32 [_d1124],_r1395;ld.relaxed.gpu.global.u32 _r1396,[_d138];
-add.s32 _r1397,_r1396,1;ld.b64 _d1127,[_d138+24];add.s64 _d1125,_d1127,256;st.relaxed.sys.global.u32 [_d1125],_r1397;st.release.gpu.global.u32 [_d138],_r1397;_L489:
-ld.relaxed.gpu.global.u32 _r192,[_d138];mov.b32 _r191,_r196;mov.b64 _d1570,0;mov.pred _p958,_p644;_L488: not.pred _p653,_p958;@_p653 bra _L477;or.b64 _d1567,_d1570,-9223372036854775808;bra.uni _L476;
-_L474: cvt.u64.u32 _d1567,_r1995;_L476: setp.eq.b64 _p655,_d1563,0;@_p655 bra _L492;mov.u64 _d1130,%%globaltimer;shr.u64 _d1133,_d1130,18;cvt.u32.u64 _r1399,_d1133;add.s64 _d1131,_d1563,44;
-st.relaxed.gpu.global.u32 [_d1131],_r1399;ld.relaxed.gpu.global.u32 _r1400,[_d1563];add.s32 _r1401,_r1400,1;ld.b64 _d1134,[_d1563+24];add.s64 _d1132,_d1134,256;
-st.relaxed.sys.global.u32 [_d1132],_r1401;st.release.gpu.global.u32 [_d1563],_r1401;_L492: setp.gt.u64 _p656,_d1567,4611686018427387903;cvt.u32.u64 _r1869,_d1567;@_p656 bra _L493;bra.uni _L494;_L493:
-and.b64 _d1137,_d1567,4611686018427387904;setp.eq.b64 _p657,_d1137,0;add.s64 _d1138,_d131,16;selp.b64 _d1139,_d132,_d1138,_p657;ld.b64 _d1200,[_d1139];add.s64 _d1136,_d1200,8;
-ld.relaxed.gpu.global.u64 _d1135,[_d1136];shr.u32 _r1402,_r1869,16;shr.u64 _d1140,_d1135,16;cvt.u32.u64 _r197,_d1140;sub.s32 _r1403,_r1402,_r197;and.b32 _r198,_r1403,65535;setp.eq.b32 _p658,_r198,0;
-@_p658 bra _L495;mov.b32 _r1996,0;bra.uni _L496;_L497: add.s32 _r1996,_r1996,1;setp.ne.b32 _p669,_r1996,_r198;@_p669 bra _L496;bra.uni _L495;_L496: .pragma "nounroll";ld.b32 _r1412,[_d1200+4];
-and.b32 _r1413,_r197,65535;add.s32 _r1414,_r1996,_r1413;add.s32 _r1415,_r1412,2147483647;and.b32 _r1416,_r1415,_r1414;add.s32 _r1417,_r1416,_r1412;ld.b64 _d1143,[_d1200+32];
-mul.wide.u32 _d1144,_r1417,32;add.s64 _d1141,_d1143,_d1144;ld.global.v4.u32 {_r1404,_r1405,_r1406,_r1407},[_d1141];add.s64 _d1142,_d1141,16;ld.global.v4.u32 {_r1408,_r1409,_r1410,_r1411},[_d1142];
-cvt.u64.u32 _d1145,_r1405;shl.b64 _d1146,_d1145,32;cvt.u64.u32 _d1147,_r1404;or.b64 _d140,_d1146,_d1147;cvt.u64.u32 _d1148,_r1407;shl.b64 _d1149,_d1148,32;cvt.u64.u32 _d1150,_r1406;
-or.b64 _d141,_d1149,_d1150;neg.s32 _r1418,_r1404;and.b32 _r1419,_r1418,15;min.u32 _r199,_r1408,_r1419;sub.s32 _r200,_r1408,_r199;and.b32 _r2000,_r200,-16;or.b32 _r1420,_r1404,_r1406;
-or.b32 _r201,_r1420,_r1408;and.b32 _r1421,_r201,7;setp.ne.b32 _p659,_r1421,0;setp.eq.b32 _p914,_r1408,_r2000;@_p659 bra _L498;bra.uni _L499;_L498: and.b32 _r1422,_r201,3;setp.eq.b32 _p660,_r1422,0;
-@_p660 bra _L500;@_p914 bra _L501;sub.s32 _r203,_r1408,_r2000;mov.b32 _r1998,0;_L502: .pragma "nounroll";setp.lt.u32 _p661,_r1998,_r199;selp.b32 _r1424,0,_r2000,_p661;add.s32 _r1425,_r1424,_r1998;
-cvt.u64.u32 _d1153,_r1425;add.s64 _d1152,_d140,_d1153;add.s64 _d1151,_d141,_d1153;ld.global.u8 _r1423,[_d1151];st.global.u8 [_d1152],_r1423;add.s32 _r1998,_r1998,1;setp.eq.b32 _p662,_r203,_r1998;
-@_p662 bra _L501;bra.uni _L502;_L499: @_p914 bra _L501;sub.s32 _r202,_r1408,_r2000;mov.b32 _r1997,0;_L503: .pragma "nounroll";setp.lt.u32 _p665,_r1997,_r199;selp.b32 _r1429,0,_r2000,_p665;
-add.s32 _r1430,_r1429,_r1997;cvt.u64.u32 _d1160,_r1430;add.s64 _d1159,_d140,_d1160;add.s64 _d1158,_d141,_d1160;ld.global.u64 _d1157,[_d1158];st.global.u64 [_d1159],_d1157;add.s32 _r1997,_r1997,8;
-setp.lt.u32 _p666,_r1997,_r202;@_p666 bra _L503;bra.uni _L501;_L500: @_p914 bra _L501;sub.s32 _r204,_r1408,_r2000;mov.b32 _r1999,0;_L504: .pragma "nounroll";setp.lt.u32 _p663,_r1999,_r199;
-selp.b32 _r1427,0,_r2000,_p663;add.s32 _r1428,_r1427,_r1999;cvt.u64.u32 _d1156,_r1428;add.s64 _d1155,_d140,_d1156;add.s64 _d1154,_d141,_d1156;ld.global.u32 _r1426,[_d1154];
-st.global.u32 [_d1155],_r1426;add.s32 _r1999,_r1999,4;setp.lt.u32 _p664,_r1999,_r204;@_p664 bra _L504;_L501: setp.lt.s32 _p667,_r200,16;@_p667 bra _L497;cvt.u64.u32 _d1161,_r199;
-add.s64 _d1572,_d141,_d1161;add.s64 _d1571,_d140,_d1161;_L505: .pragma "nounroll";ld.global.v4.u32 {_r1431,_r1432,_r1433,_r1434},[_d1572];add.s64 _d1572,_d1572,16;
-st.global.v4.u32 [_d1571],{_r1431,_r1432,_r1433,_r1434};add.s64 _d1571,_d1571,16;add.s32 _r2000,_r2000,-16;setp.gt.s32 _p668,_r2000,0;@_p668 bra _L505;bra.uni _L497;_L495:
-and.b64 _d139,_d1567,4611686018427387903;mov.b32 _r1435,0;mov.b32 _r2001,_r1435;bra.uni _L506;_L507: st.global.u64 [_d143],_d142;_L508: add.s32 _r2001,_r2001,1;setp.lt.u32 _p677,_r2001,_r206;
-@_p677 bra _L506;bra.uni _L509;_L506: .pragma "nounroll";cvt.u32.u64 _r205,_d1135;sub.s32 _r1436,_r1869,_r205;and.b32 _r206,_r1436,65535;setp.ge.u32 _p670,_r2001,_r206;mov.b64 _d142,0;
-mov.b64 _d143,_d142;mov.b32 _r2002,_r1435;@_p670 bra _L510;and.b32 _r1444,_r205,65535;add.s32 _r1445,_r2001,_r1444;ld.b32 _r1446,[_d1200+4];add.s32 _r1447,_r1446,2147483647;
-and.b32 _r1448,_r1447,_r1445;ld.b64 _d1164,[_d1200+32];mul.wide.u32 _d1165,_r1448,32;add.s64 _d1162,_d1164,_d1165;ld.global.v4.u32 {_r1437,_r1438,_r1439,_r1440},[_d1162];add.s64 _d1163,_d1162,16;
-ld.global.v4.u32 {_r2002,_r1441,_r1442,_r1443},[_d1163];cvt.u64.u32 _d1166,_r1438;shl.b64 _d1167,_d1166,32;cvt.u64.u32 _d1168,_r1437;or.b64 _d143,_d1167,_d1168;cvt.u64.u32 _d1169,_r1440;
-shl.b64 _d1170,_d1169,32;cvt.u64.u32 _d1171,_r1439;or.b64 _d142,_d1170,_d1171;_L510: setp.eq.b32 _p671,_r2002,4;@_p671 bra _L511;setp.ne.b32 _p672,_r2002,8;@_p672 bra _L512;and.b64 _d1173,_d143,7;
-setp.ne.b64 _p674,_d1173,0;@_p674 bra _L512;bra.uni _L507;_L511: and.b64 _d1172,_d143,3;setp.eq.b64 _p673,_d1172,0;@_p673 bra _L513;_L512: setp.eq.b32 _p675,_r2002,0;@_p675 bra _L508;
-cvt.u64.u32 _d1573,_r2002;_L514: .pragma "nounroll";cvt.u32.u64 _r1450,_d142;st.global.u8 [_d143],_r1450;add.s64 _d143,_d143,1;shr.u64 _d142,_d142,8;add.s64 _d1573,_d1573,-1;
-setp.ne.b64 _p676,_d1573,0;@_p676 bra _L514;bra.uni _L508;_L513: cvt.u32.u64 _r1449,_d142;st.global.u32 [_d143],_r1449;bra.uni _L508;_L509: { .reg .b32 tmp; mov.b64 {tmp,_r1451},_d1567; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1452},_d1135; }sub.s32 _r1453,_r1451,_r1452;and.b32 _r2004,_r1453,65535;setp.eq.b32 _p678,_r2004,0;@_p678 bra _L515;shr.u64 _d144,_d1135,32;cvt.u32.u64 _r1454,_d144;
-and.b32 _r2003,_r1454,65535;bra.uni _L516;_L517: add.s32 _r2004,_r2004,-1;add.s32 _r2003,_r2003,1;setp.eq.b32 _p688,_r2004,0;@_p688 bra _L515;_L516: .pragma "nounroll";ld.b32 _r1463,[_d1200+4];
-shl.b32 _r1464,_r1463,1;add.s32 _r1465,_r1463,2147483647;and.b32 _r1466,_r1465,_r2003;add.s32 _r1467,_r1466,_r1464;ld.b64 _d1176,[_d1200+32];mul.wide.u32 _d1177,_r1467,32;add.s64 _d1174,_d1176,_d1177;
-ld.global.v4.u32 {_r1455,_r1456,_r1457,_r1458},[_d1174];add.s64 _d1175,_d1174,16;ld.global.v4.u32 {_r1459,_r1460,_r1461,_r1462},[_d1175];cvt.u64.u32 _d150,_r1461;and.b64 _d1187,_d150,4;
-setp.ne.b64 _p681,_d1187,0;@_p681 bra _L518;fence.acq_rel.gpu;bra.uni _L519;_L518: fence.acq_rel.sys;_L519: cvt.u64.u32 _d1178,_r1456;shl.b64 _d145,_d1178,32;cvt.u64.u32 _d146,_r1455;
-cvt.u64.u32 _d1179,_r1458;shl.b64 _d1180,_d1179,32;cvt.u64.u32 _d1181,_r1457;or.b64 _d147,_d1180,_d1181;cvt.u64.u32 _d1182,_r1460;shl.b64 _d1183,_d1182,32;cvt.u64.u32 _d1184,_r1459;
-or.b64 _d148,_d1183,_d1184;cvt.u64.u32 _d1185,_r1462;shl.b64 _d149,_d1185,32;and.b64 _d1186,_d150,3;setp.eq.b64 _p679,_d1186,1;selp.b16 _s30,1,2,_p679;setp.eq.b64 _p680,_d1186,0;
-selp.b16 _s8,0,_s30,_p680;and.b64 _d1188,_d146,4294967294;or.b64 _d151,_d145,_d1188;and.b64 _d1189,_d146,1;setp.ne.b64 _p682,_d1189,0;@_p682 bra _L520;setp.eq.b16 _p685,_s8,2;@_p685 bra _L521;
-setp.eq.b16 _p686,_s8,1;@_p686 bra _L522;bra.uni _L523;_L522: atom.relaxed.sys.global.add.u64 _d1574,[_d151],_d147;bra.uni _L524;_L520: setp.eq.b16 _p683,_s8,2;@_p683 bra _L525;
-setp.eq.b16 _p684,_s8,1;@_p684 bra _L526;bra.uni _L527;_L526: atom.relaxed.gpu.global.add.u64 _d1574,[_d151],_d147;bra.uni _L524;_L521: atom.relaxed.sys.global.cas.b64 _d1574,[_d151],_d148,_d147;
-bra.uni _L524;_L525: atom.relaxed.gpu.global.cas.b64 _d1574,[_d151],_d148,_d147;bra.uni _L524;_L523: st.relaxed.sys.global.u64 [_d151],_d147;mov.b64 _d1574,0;bra.uni _L524;_L527:
-st.relaxed.sys.global.u64 [_d151],_d147;mov.b64 _d1574,0;_L524: and.b64 _d1190,_d150,4294967288;or.b64 _d1191,_d149,_d1190;setp.eq.b64 _p687,_d1191,0;@_p687 bra _L517;
-st.relaxed.sys.global.u64 [_d1191],_d1574;bra.uni _L517;_L515: mov.u64 _d1192,%%globaltimer;shr.u64 _d1194,_d1192,18;cvt.u32.u64 _r1468,_d1194;add.s64 _d1193,_d1200,40;
-st.relaxed.gpu.global.u32 [_d1193],_r1468;st.relaxed.gpu.global.u64 [_d1136],_d139;and.b64 _d1195,_d1567,281474976710656;setp.ne.b64 _p689,_d1195,0;@_p689 bra _L457;fence.acq_rel.sys;
-ld.b64 _d1197,[_d1200+24];add.s64 _d1196,_d1197,128;st.relaxed.sys.global.u64 [_d1196],_d139;bra.uni _L457;_L477: setp.gt.u64 _p654,_d136,32000;@_p654 bra _L528;bra.uni _L456;_L528:
-shr.u64 _d1128,_d136,7;min.u64 _d1129,_d1128,4000;cvt.u32.u64 _r1398,_d1129;nanosleep.u32 _r1398;bra.uni _L456;_L483: ld.b64 _d1071,[_d131+16];setp.eq.b64 _p634,_d1071,0;mov.b64 _d1563,0;
-@_p634 bra _L484;ld.relaxed.gpu.global.u32 _r1360,[_d1071];and.b32 _r1358,_r1360,1;setp.ne.b32 _p635,_r1358,0;@_p635 bra _L484;or.b32 _r1361,_r1360,1;
-atom.acquire.gpu.global.cas.b32 _r1359,[_d1071],_r1360,_r1361;setp.ne.b32 _p636,_r1359,_r1360;@_p636 bra _L484;ld.b64 _d1073,[_d1071+24];add.s64 _d1072,_d1073,256;
-st.relaxed.sys.global.u32 [_d1072],_r1361;mov.b64 _d1563,_d1071;bra.uni _L484;_L487: st.relaxed.gpu.global.u64 [_d1078],_d1079;mov.b64 _d1568,_d1079;_L486: cvt.u32.u64 _r1362,_d1568;
-cvt.u32.u64 _r1363,_d1074;sub.s32 _r1364,_r1362,_r1363;and.b32 _r1365,_r1364,65535;min.u32 _r1366,_r1365,512;shr.u32 _r1367,_r1362,16;shr.u64 _d1080,_d1074,16;cvt.u32.u64 _r1368,_d1080;
-sub.s32 _r1369,_r1367,_r1368;and.b32 _r1370,_r1369,65535;min.u32 _r1371,_r1370,8;setp.lt.u32 _p640,_r1365,513;setp.lt.u32 _p641,_r1370,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1372},_d1568; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r1373},_d1074; }sub.s32 _r1374,_r1372,_r1373;and.b32 _r1375,_r1374,65535;min.u32 _r1376,_r1375,512;cvt.u64.u32 _d1081,_r1376;shl.b64 _d1082,_d1081,32;
-selp.b64 _d1083,_d1082,0,_p641;selp.b64 _d1084,_d1083,0,_p640;cvt.u64.u32 _d1085,_r1366;add.s64 _d1086,_d1074,_d1085;and.b64 _d1087,_d1086,65535;cvt.u64.u32 _d1088,_r1371;add.s64 _d1089,_d1080,_d1088;
-shl.b64 _d1090,_d1089,16;and.b64 _d1091,_d1090,4294901760;or.b64 _d1092,_d1091,_d1087;add.s64 _d1093,_d1084,_d1074;and.b64 _d1094,_d1093,281470681743360;or.b64 _d1095,_d1092,_d1094;
-setp.eq.b64 _p642,_d1095,_d1568;selp.b64 _d1096,4611686018427387904,4611967493404098560,_p642;or.b64 _d1567,_d1096,_d1095;bra.uni _L492;_L494: setp.eq.b64 _p692,_d1567,6;@_p692 bra _L529;
-bra.uni _L530;_L529: ld.b64 _d1205,[_d961+184];setp.eq.b64 _p694,_d1205,0;mov.b32 _r2006,0;mov.b32 _r2005,_r2006;@_p694 bra _L531;ld.relaxed.sys.global.u32 _r2005,[_d1205];_L531:
-ld.b64 _d1206,[_d961+192];ld.b64 _d1207,[_d1206+8];setp.eq.b64 _p695,_d1207,0;@_p695 bra _L532;ld.relaxed.sys.global.u32 _r1472,[_d1207];shl.b32 _r1473,_r1472,4;and.b32 _r2006,_r1473,65520;_L532:
-ld.acquire.gpu.global.u64 _d1208,[_d985];cvt.u32.u64 _r1474,_d1208;add.s32 _r1475,_r2005,_r1474;shl.b32 _r1476,_r1475,16;or.b32 _r2007,_r1476,_r2006;xor.b32 _r1477,_r2007,_r1979;
-setp.gt.u32 _p696,_r1477,65535;@_p696 bra _L419;setp.gt.u32 _p697,_r1477,15;or.pred _p698,_p695,_p697;and.b32 _r1478,_r1979,15;selp.b32 _r1479,1,0,_p698;add.s32 _r1480,_r1478,_r1479;
-or.b32 _r2007,_r1480,_r2007;bra.uni _L419;_L451: ld.relaxed.gpu.global.u64 _d1562,[_d985];_L533: .pragma "nounroll";shr.u64 _d129,_d1562,32;setp.ne.b64 _p557,_d129,0;@_p557 bra _L534;
-or.b64 _d1014,_d1562,25769803776;atom.release.gpu.global.cas.b64 _d130,[_d985],_d1562,_d1014;setp.eq.b64 _p561,_d130,_d1562;mov.b32 _r1992,6;mov.b64 _d1562,_d130;@_p561 bra _L535;bra.uni _L533;_L534:
-cvt.u32.u64 _r1212,_d129;setp.gt.u64 _p558,_d1562,111669149695;selp.b32 _r171,24,_r1212,_p558;mov.b32 _r1992,7;setp.eq.b32 _p559,_r171,6;@_p559 bra _L535;setp.eq.b32 _p560,_r171,10;@_p560 bra _L535;
-mov.b32 _r1992,_r171;_L535: mov.b64 _d1016,4;atom.relaxed.gpu.global.or.b64 _d1015,[_d961],_d1016;bra.uni _L421;_L530: setp.eq.b32 _p693,_r1869,0;@_p693 bra _L536;bra.uni _L420;_L536: mov.b32 _r2008,0;
-bra.uni _L537;_L420: setp.gt.u64 _p691,_d1567,25;selp.b32 _r2008,24,_r1869,_p691;ld.relaxed.gpu.global.u64 _d1575,[_d985];_L538: .pragma "nounroll";shr.u64 _d152,_d1575,32;setp.ne.b64 _p700,_d152,0;
-@_p700 bra _L539;cvt.u64.u32 _d1210,_r2008;shl.b64 _d1211,_d1210,32;or.b64 _d1209,_d1575,_d1211;atom.release.gpu.global.cas.b64 _d153,[_d985],_d1575,_d1209;setp.eq.b64 _p704,_d153,_d1575;
-mov.b64 _d1575,_d153;@_p704 bra _L540;bra.uni _L538;_L539: cvt.u32.u64 _r1482,_d152;setp.gt.u64 _p701,_d1575,111669149695;selp.b32 _r207,24,_r1482,_p701;mov.b32 _r2008,7;setp.eq.b32 _p702,_r207,6;
-@_p702 bra _L540;setp.eq.b32 _p703,_r207,10;@_p703 bra _L540;mov.b32 _r2008,_r207;_L540: mov.b64 _d1213,4;atom.relaxed.gpu.global.or.b64 _d1212,[_d961],_d1213;_L537:
-ld.v2.b64 {_d1560,_d120},[_d961+128];ld.v2.b64 {_d121,_d122},[_d961+144];ld.v4.b32 {_r164,_r165,_r1978,_r1483},[_d961+160];_L417: add.s32 _r162,_r160,_r161;setp.gt.u32 _p705,_r2008,25;
-selp.b32 _r2014,24,_r2008,_p705;setp.eq.b32 _p706,_r2014,0;mov.pred _p959,0;@_p706 bra _L541;bra.uni _L542;_L541: cvt.u32.u64 _r156,_d962;add.s64 _d114,_d958,_d112;shl.b32 _r1860,_r165,8;
-add.s32 _r2010,_r164,-1;cvt.u32.u64 _r1862,_d11;{ .reg .b32 tmp; mov.b64 {tmp,_r1863},_d11; }cvt.u32.u64 _r1865,_d114;{ .reg .b32 tmp; mov.b64 {tmp,_r1866},_d114; }prmt.b32 _r1868,_r156,0,0x123U;
-@_p539 bra _L543;bra.uni _L544;_L543: mov.b32 _r2011,0;_L545: add.s32 _r211,_r2011,_r161;add.s32 _r1520,_r2011,1;setp.eq.b32 _p710,_r1520,_r160;selp.b32 _r212,8,0,_p710;and.b32 _r1521,_r211,_r2010;
-mul.wide.u32 _d1220,_r1521,64;add.s64 _d155,_d1560,_d1220;not.b32 _r1522,_r2011;add.s32 _r213,_r160,_r1522;setp.eq.b32 _p711,_r213,0;shl.b32 _r1864,_r211,8;shl.b32 _r1867,_r212,24;
-add.s64 _d1516,_d155,16;add.s64 _d1517,_d155,32;@_p711 bra _L546;ld.b32 _r1534,[_d961+240];sub.s32 _r1535,_r1534,_r213;ld.b64 _d1221,[_d961+232];mul.wide.u32 _d1222,_r1535,32;
-add.s64 _d1223,_d1221,_d1222;ld.b64 _d1224,[_d1223];ld.b64 _d1225,[_d1223+8];ld.v2.b32 {_r1536,_r1537},[_d1223+16];ld.b32 _r1538,[_d1223+24];setp.eq.b32 _p712,_r1538,0;cvt.u32.u64 _r1539,_d1225;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1540},_d1225; }prmt.b32 _r1531,_r1537,0,0x123U;prmt.b32 _r1532,_r1540,0,0x123U;prmt.b32 _r1533,_r1539,0,0x123U;and.b32 _r1541,_r1864,16776960;
-selp.b32 _r1542,16,8,_p712;or.b32 _r1543,_r1542,_r1541;cvt.u32.u64 _r1544,_d1224;{ .reg .b32 tmp; mov.b64 {tmp,_r1545},_d1224; }or.b32 _r1546,_r1860,3;prmt.b32 _r1523,_r1543,0,0x123U;
-prmt.b32 _r1524,_r1546,0,0x123U;or.b32 _r1547,_r1867,-2147483648;selp.b32 _r1525,_r1867,_r1547,_p712;mov.b32 _r1526,0;st.global.v4.u32 [_d155],{_r1523,_r1524,_r1525,_r1526};
-prmt.b32 _r1527,_r1545,0,0x123U;prmt.b32 _r1528,_r1544,0,0x123U;prmt.b32 _r1529,_r1536,0,0x123U;st.global.v4.u32 [_d1516],{_r1527,_r1528,_r1529,_r1526};mov.b32 _r1530,134217728;
-st.global.v4.u32 [_d1517],{_r1530,_r1531,_r1532,_r1533};bra.uni _L547;_L544: sub.s32 _r208,1,_r160;shl.b32 _r2009,_r161,8;mov.b32 _r2011,0;bra.uni _L548;_L549: ld.b32 _r1497,[_d961+240];
-add.s32 _r1498,_r209,_r1497;ld.b64 _d1215,[_d961+232];mul.wide.u32 _d1216,_r1498,32;add.s64 _d1217,_d1215,_d1216;ld.b64 _d1218,[_d1217];ld.b64 _d1219,[_d1217+8];ld.v2.b32 {_r1499,_r1500},[_d1217+16];
-ld.b32 _r1501,[_d1217+24];setp.eq.b32 _p708,_r1501,0;cvt.u32.u64 _r1502,_d1219;{ .reg .b32 tmp; mov.b64 {tmp,_r1503},_d1219; }prmt.b32 _r1494,_r1500,0,0x123U;prmt.b32 _r1495,_r1503,0,0x123U;
-prmt.b32 _r1496,_r1502,0,0x123U;selp.b32 _r1504,16,8,_p708;or.b32 _r1505,_r1504,_r1858;cvt.u32.u64 _r1506,_d1218;{ .reg .b32 tmp; mov.b64 {tmp,_r1507},_d1218; }or.b32 _r1508,_r1860,3;
-prmt.b32 _r1486,_r1505,0,0x123U;prmt.b32 _r1487,_r1508,0,0x123U;or.b32 _r1509,_r1859,-2147483648;selp.b32 _r1488,_r1859,_r1509,_p708;mov.b32 _r1489,0;
-st.global.v4.u32 [_d154],{_r1486,_r1487,_r1488,_r1489};prmt.b32 _r1490,_r1507,0,0x123U;prmt.b32 _r1491,_r1506,0,0x123U;prmt.b32 _r1492,_r1499,0,0x123U;
-st.global.v4.u32 [_d1514],{_r1490,_r1491,_r1492,_r1489};mov.b32 _r1493,134217728;st.global.v4.u32 [_d1515],{_r1493,_r1494,_r1495,_r1496};_L550: add.s32 _r2011,_r2011,1;add.s32 _r1519,_r208,_r2011;
-add.s32 _r2009,_r2009,256;setp.ne.b32 _p709,_r1519,0;@_p709 bra _L548;bra.uni _L545;_L548: .pragma "nounroll";add.s32 _r209,_r208,_r2011;add.s32 _r1484,_r161,_r2011;setp.eq.b32 _p707,_r209,0;
-selp.b32 _r210,8,0,_p707;and.b32 _r1485,_r1484,_r2010;mul.wide.u32 _d1214,_r1485,64;add.s64 _d154,_d1560,_d1214;and.b32 _r1858,_r2009,16776960;shl.b32 _r1859,_r210,24;add.s64 _d1514,_d154,16;
-add.s64 _d1515,_d154,32;@_p707 bra _L551;bra.uni _L549;_L551: or.b32 _r1517,_r1858,8;or.b32 _r1518,_r1860,3;prmt.b32 _r1510,_r1517,0,0x123U;prmt.b32 _r1511,_r1518,0,0x123U;
-or.b32 _r1512,_r1859,-2147483648;mov.b32 _r1513,0;st.global.v4.u32 [_d154],{_r1510,_r1511,_r1512,_r1513};prmt.b32 _r1514,_r1866,0,0x123U;prmt.b32 _r1515,_r1865,0,0x123U;
-st.global.v4.u32 [_d1514],{_r1514,_r1515,_r1868,_r1513};mov.b32 _r1516,134217856;st.global.v4.u32 [_d1515],{_r1516,_r1862,_r1863,_r1513};bra.uni _L550;_L546: and.b32 _r1555,_r1864,16776960;
-or.b32 _r1556,_r1555,8;or.b32 _r1557,_r1860,3;prmt.b32 _r1548,_r1556,0,0x123U;prmt.b32 _r1549,_r1557,0,0x123U;or.b32 _r1550,_r1867,-2147483648;mov.b32 _r1551,0;
-st.global.v4.u32 [_d155],{_r1548,_r1549,_r1550,_r1551};prmt.b32 _r1552,_r1866,0,0x123U;prmt.b32 _r1553,_r1865,0,0x123U;st.global.v4.u32 [_d1516],{_r1552,_r1553,_r1868,_r1551};mov.b32 _r1554,134217856;
-st.global.v4.u32 [_d1517],{_r1554,_r1862,_r1863,_r1551};_L547: shr.u64 _d118,_d982,32;and.b64 _d119,_d982,4294967295;setp.eq.b64 _p713,_d119,0;and.b32 _r1861,_r1978,1;@_p713 bra _L552;
-setp.ne.b32 _p714,_r1861,0;not.pred _p715,_p714;@_p715 bra _L553;bra.uni _L554;_L553: fence.acq_rel.gpu;bra.uni _L555;_L552: and.b64 _d1226,_d982,-4294967296;add.s64 _d156,_d1226,_d116;
-or.b64 _d1228,_d156,1;atom.relaxed.gpu.global.cas.b64 _d1227,[_d961],_d156,_d1228;setp.eq.b32 _p716,_r1861,0;@_p716 bra _L556;bra.uni _L557;_L556: fence.acq_rel.gpu;bra.uni _L558;_L554:
-fence.acq_rel.sys;bra.uni _L555;_L557: fence.acq_rel.sys;_L558: setp.ne.b64 _p717,_d1227,_d156;@_p717 bra _L555;selp.b64 _d1249,1,7,_p539;cvt.u32.u64 _r1567,_d118;and.b32 _r1568,_r1567,31;
-shl.b64 _d1250,_d1249,_r1568;shr.u64 _d1255,_d1250,32;add.s32 _r1569,_r164,-1;and.b32 _r1570,_r1569,_r161;shr.u32 _r1571,_r1570,5;mul.wide.u32 _d1251,_r1571,8;add.s64 _d1247,_d120,_d1251;
-and.b64 _d1248,_d1250,4294967295;atom.relaxed.gpu.global.xor.b64 _d1246,[_d1247],_d1248;setp.eq.b64 _p722,_d1255,0;or.pred _p723,_p539,_p722;@_p723 bra _L559;add.s32 _r1572,_r161,32;
-and.b32 _r1573,_r1569,_r1572;shr.u32 _r1574,_r1573,5;mul.wide.u32 _d1252,_r1574,8;add.s64 _d1254,_d120,_d1252;atom.relaxed.gpu.global.xor.b64 _d1253,[_d1254],_d1255;_L559:
-{ .reg .b32 tmp; mov.b64 {tmp,_r1576},_d156; }and.b32 _r1577,_r1576,65535;prmt.b32 _r1575,_r1577,0,0x123U;st.relaxed.sys.global.u32 [_d121],_r1575;setp.eq.b64 _p724,_d122,0;@_p724 bra _L560;
-@_p716 bra _L561;bra.uni _L562;_L561: fence.acq_rel.gpu;bra.uni _L563;_L555: selp.b64 _d1232,1,7,_p539;cvt.u32.u64 _r1558,_d118;and.b32 _r1559,_r1558,31;shl.b64 _d157,_d1232,_r1559;
-shr.u64 _d158,_d157,32;add.s32 _r1560,_r164,-1;and.b32 _r1561,_r1560,_r161;shr.u32 _r1562,_r1561,5;mul.wide.u32 _d1233,_r1562,8;add.s64 _d1230,_d120,_d1233;and.b64 _d1231,_d157,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d1229,[_d1230],_d1231;setp.eq.b64 _p718,_d158,0;or.pred _p719,_p539,_p718;add.s32 _r1563,_r161,32;and.b32 _r1564,_r1560,_r1563;shr.u32 _r1565,_r1564,5;
-mul.wide.u32 _d1234,_r1565,8;add.s64 _d1242,_d120,_d1234;mov.b32 _r2012,0;@_p719 bra _L564;atom.relaxed.gpu.global.xor.b64 _d1235,[_d1242],_d158;{ .reg .b32 tmp; mov.b64 {tmp,_r2012},_d1235; }_L564:
-shr.u64 _d1236,_d1229,32;and.b64 _d1237,_d1236,_d157;setp.ne.b64 _p720,_d1237,0;@_p720 bra _L565;bra.uni _L566;_L565: shl.b64 _d1238,_d1237,32;not.b64 _d1240,_d1238;
-atom.relaxed.gpu.global.and.b64 _d1239,[_d1230],_d1240;_L566: cvt.u32.u64 _r1566,_d158;and.b32 _r214,_r2012,_r1566;setp.eq.b32 _p721,_r214,0;mov.pred _p959,-1;@_p721 bra _L567;
-cvt.u64.u32 _d1244,_r214;shl.b64 _d1245,_d1244,32;not.b64 _d1243,_d1245;atom.relaxed.gpu.global.and.b64 _d1241,[_d1242],_d1243;bra.uni _L567;_L562: fence.acq_rel.sys;_L563: shr.u32 _r1578,_r1575,8;
-prmt.b32 _r1579,_r165,0,0x123U;shr.u32 _r1580,_r1579,8;cvt.u64.u32 _d1257,_r1580;shl.b64 _d1258,_d1257,32;cvt.u64.u32 _d1259,_r1578;or.b64 _d1256,_d1258,_d1259;
-st.mmio.relaxed.sys.global.u64 [_d122],_d1256;_L560: shl.b64 _d1262,_d115,3;not.b64 _d1263,_d1262;or.b64 _d1261,_d117,_d1263;atom.release.gpu.global.add.u64 _d1260,[_d961],_d1261;mov.pred _p959,0;
-_L567: mov.b32 _r2014,0;@_p543 bra _L542;ld.b32 _r1581,[_d961+240];setp.eq.b32 _p725,_r1581,0;@_p725 bra _L542;mov.u64 _d1576,%%globaltimer;add.s64 _d1269,_d961,532;
-ld.relaxed.gpu.global.u32 _r1582,[_d1269];setp.eq.b32 _p726,_r1582,0;@_p726 bra _L542;mov.b32 _r2013,0;bra.uni _L568;_L569: ld.relaxed.gpu.global.u32 _r1584,[_d1269];setp.eq.b32 _p730,_r1584,0;
-mov.b32 _r2014,0;@_p730 bra _L542;_L568: .pragma "nounroll";mov.u64 _d159,%%globaltimer;sub.s64 _d160,_d159,_d1576;ld.b64 _d1264,[_d961+192];ld.b64 _d1265,[_d1264];shr.u64 _d1266,_d1265,3;
-setp.le.u64 _p727,_d160,_d1266;@_p727 bra _L570;add.s32 _r2013,_r2013,1;setp.eq.b32 _p728,_r2013,8;mov.b32 _r2014,0;mov.b64 _d1576,_d159;@_p728 bra _L542;_L570: setp.gt.u64 _p729,_d160,32000;
-@_p729 bra _L571;bra.uni _L569;_L571: shr.u64 _d1267,_d160,7;min.u64 _d1268,_d1267,4000;cvt.u32.u64 _r1583,_d1268;nanosleep.u32 _r1583;bra.uni _L569;_L542: setp.ne.b32 _p960,_r2014,0;
-not.pred _p731,_p959;or.pred _p732,_p960,_p731;selp.b32 _r2028,_r2014,_r162,_p960;@_p732 bra _L572;ld.b64 _d161,[_d961+136];ld.v2.b64 {_d162,_d163},[_d961+144];
-ld.v4.b32 {_r215,_r216,_r217,_r1585},[_d961+160];mov.b64 _d1271,2;atom.release.gpu.global.or.b64 _d1270,[_d961],_d1271;and.b64 _d1272,_d1270,2;setp.ne.b64 _p733,_d1272,0;mov.b32 _r2016,26;
-@_p733 bra _L573;and.b64 _d1273,_d1270,1;setp.ne.b64 _p734,_d1273,0;not.pred _p735,_p734;@_p735 bra _L574;mov.u64 _d1577,%%globaltimer;ld.relaxed.gpu.global.u64 _d1274,[_d961];and.b64 _d1275,_d1274,1;
-setp.ne.b64 _p736,_d1275,0;not.pred _p737,_p736;@_p737 bra _L574;bra.uni _L575;_L574: mov.b64 _d1287,3;atom.acquire.gpu.global.xor.b64 _d1286,[_d961],_d1287;
-{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d1286; }cvt.u32.u64 _r1588,_d1286;shr.u32 _r1589,_r1588,3;sub.s32 _r219,_r218,_r1589;shr.u64 _d1288,_d1286,2;and.b64 _d1289,_d1288,1;setp.ne.b64 _p748,_d1289,0;
-setp.eq.b32 _p749,_r1589,0;or.pred _p750,_p748,_p749;mov.b32 _r2021,_r219;@_p750 bra _L576;bra.uni _L577;_L576: setp.eq.b32 _p781,_r2021,_r219;@_p781 bra _L578;and.b32 _r239,_r217,1;
-setp.eq.b32 _p782,_r239,0;@_p782 bra _L579;bra.uni _L580;_L579: fence.acq_rel.gpu;bra.uni _L581;_L582: setp.eq.b32 _p779,_r2018,0;@_p779 bra _L576;add.s32 _r2021,_r2018,_r2021;
-sub.s32 _r2019,_r2021,_r218;_L583: setp.lt.s32 _p780,_r2019,0;@_p780 bra _L577;bra.uni _L576;_L577: .pragma "nounroll";add.s32 _r221,_r215,-1;and.b32 _r1590,_r2021,_r221;shr.u32 _r1591,_r1590,5;
-mul.wide.u32 _d1306,_r1591,8;add.s64 _d1291,_d161,_d1306;ld.relaxed.gpu.global.u64 _d1290,[_d1291];add.s32 _r1592,_r2021,32;and.b32 _r1593,_r1592,_r221;shr.u32 _r1594,_r1593,5;
-mul.wide.u32 _d1307,_r1594,8;add.s64 _d1293,_d161,_d1307;ld.relaxed.gpu.global.u64 _d1292,[_d1293];add.s32 _r1595,_r2021,64;and.b32 _r1596,_r1595,_r221;shr.u32 _r1597,_r1596,5;
-mul.wide.u32 _d1308,_r1597,8;add.s64 _d1295,_d161,_d1308;ld.relaxed.gpu.global.u64 _d1294,[_d1295];add.s32 _r1598,_r2021,96;and.b32 _r1599,_r1598,_r221;shr.u32 _r1600,_r1599,5;
-mul.wide.u32 _d1309,_r1600,8;add.s64 _d1297,_d161,_d1309;ld.relaxed.gpu.global.u64 _d1296,[_d1297];add.s32 _r1601,_r2021,128;and.b32 _r1602,_r1601,_r221;shr.u32 _r1603,_r1602,5;
-mul.wide.u32 _d1310,_r1603,8;add.s64 _d1299,_d161,_d1310;ld.relaxed.gpu.global.u64 _d1298,[_d1299];add.s32 _r1604,_r2021,160;and.b32 _r1605,_r1604,_r221;shr.u32 _r1606,_r1605,5;
-mul.wide.u32 _d1311,_r1606,8;add.s64 _d1301,_d161,_d1311;ld.relaxed.gpu.global.u64 _d1300,[_d1301];add.s32 _r1607,_r2021,192;and.b32 _r1608,_r1607,_r221;shr.u32 _r1609,_r1608,5;
-mul.wide.u32 _d1312,_r1609,8;add.s64 _d1303,_d161,_d1312;ld.relaxed.gpu.global.u64 _d1302,[_d1303];add.s32 _r1610,_r2021,224;and.b32 _r1611,_r1610,_r221;shr.u32 _r1612,_r1611,5;
-mul.wide.u32 _d1313,_r1612,8;add.s64 _d1305,_d161,_d1313;ld.relaxed.gpu.global.u64 _d1304,[_d1305];cvt.u32.u64 _r1613,_d1290;max.u32 _r229,_r215,32;and.b32 _r1614,_r2021,_r229;
-setp.ne.b32 _p751,_r1614,0;selp.b32 _r1615,-1,0,_p751;xor.b32 _r1616,_r1613,_r1615;and.b32 _r1617,_r2021,31;shr.u32 _r1618,_r1616,_r1617;not.b32 _r230,_r1618;setp.eq.b32 _p752,_r230,0;
-mov.b32 _r2017,32;@_p752 bra _L584;add.s32 _r1619,_r230,-1;not.b32 _r1620,_r230;and.b32 _r1621,_r1620,_r1619;popc.b32 _r2017,_r1621;_L584: and.b32 _r228,_r2021,-32;add.s32 _r2021,_r2017,_r2021;
-sub.s32 _r1622,_r2021,_r228;add.s32 _r1623,_r1622,-32;setp.lt.s32 _p753,_r1623,0;@_p753 bra _L585;cvt.u32.u64 _r1624,_d1292;and.b32 _r1625,_r2021,_r229;setp.ne.b32 _p754,_r1625,0;
-selp.b32 _r1626,-1,0,_p754;xor.b32 _r1627,_r1624,_r1626;and.b32 _r1628,_r2021,31;shr.u32 _r1629,_r1627,_r1628;not.b32 _r232,_r1629;setp.eq.b32 _p755,_r232,0;mov.b32 _r2020,32;@_p755 bra _L586;
-add.s32 _r1630,_r232,-1;not.b32 _r1631,_r232;and.b32 _r1632,_r1631,_r1630;popc.b32 _r2020,_r1632;_L586: add.s32 _r2021,_r2020,_r2021;_L585: sub.s32 _r1633,_r2021,_r228;add.s32 _r1634,_r1633,-64;
-setp.lt.s32 _p756,_r1634,0;@_p756 bra _L587;cvt.u32.u64 _r222,_d1294;and.b32 _r1635,_r2021,_r229;setp.ne.b32 _p757,_r1635,0;selp.b32 _r1636,-1,0,_p757;xor.b32 _r1637,_r222,_r1636;
-and.b32 _r1638,_r2021,31;shr.u32 _r1639,_r1637,_r1638;not.b32 _r233,_r1639;setp.eq.b32 _p758,_r233,0;mov.b32 _r2022,32;@_p758 bra _L588;add.s32 _r1640,_r233,-1;not.b32 _r1641,_r233;
-and.b32 _r1642,_r1641,_r1640;popc.b32 _r2022,_r1642;_L588: add.s32 _r2021,_r2022,_r2021;_L587: sub.s32 _r1643,_r2021,_r228;add.s32 _r1644,_r1643,-96;setp.lt.s32 _p759,_r1644,0;@_p759 bra _L589;
-cvt.u32.u64 _r223,_d1296;and.b32 _r1645,_r2021,_r229;setp.ne.b32 _p760,_r1645,0;selp.b32 _r1646,-1,0,_p760;xor.b32 _r1647,_r223,_r1646;and.b32 _r1648,_r2021,31;shr.u32 _r1649,_r1647,_r1648;
-not.b32 _r234,_r1649;setp.eq.b32 _p761,_r234,0;mov.b32 _r2023,32;@_p761 bra _L590;add.s32 _r1650,_r234,-1;not.b32 _r1651,_r234;and.b32 _r1652,_r1651,_r1650;popc.b32 _r2023,_r1652;_L590:
-add.s32 _r2021,_r2023,_r2021;_L589: sub.s32 _r1653,_r2021,_r228;add.s32 _r1654,_r1653,-128;setp.lt.s32 _p762,_r1654,0;@_p762 bra _L591;cvt.u32.u64 _r224,_d1298;and.b32 _r1655,_r2021,_r229;
-setp.ne.b32 _p763,_r1655,0;selp.b32 _r1656,-1,0,_p763;xor.b32 _r1657,_r224,_r1656;and.b32 _r1658,_r2021,31;shr.u32 _r1659,_r1657,_r1658;not.b32 _r235,_r1659;setp.eq.b32 _p764,_r235,0;
-mov.b32 _r2024,32;@_p764 bra _L592;add.s32 _r1660,_r235,-1;not.b32 _r1661,_r235;and.b32 _r1662,_r1661,_r1660;popc.b32 _r2024,_r1662;_L592: add.s32 _r2021,_r2024,_r2021;_L591:
-sub.s32 _r1663,_r2021,_r228;add.s32 _r1664,_r1663,-160;setp.lt.s32 _p765,_r1664,0;@_p765 bra _L593;cvt.u32.u64 _r225,_d1300;and.b32 _r1665,_r2021,_r229;setp.ne.b32 _p766,_r1665,0;
-selp.b32 _r1666,-1,0,_p766;xor.b32 _r1667,_r225,_r1666;and.b32 _r1668,_r2021,31;shr.u32 _r1669,_r1667,_r1668;not.b32 _r236,_r1669;setp.eq.b32 _p767,_r236,0;mov.b32 _r2025,32;@_p767 bra _L594;
-add.s32 _r1670,_r236,-1;not.b32 _r1671,_r236;and.b32 _r1672,_r1671,_r1670;popc.b32 _r2025,_r1672;_L594: add.s32 _r2021,_r2025,_r2021;_L593: sub.s32 _r1673,_r2021,_r228;add.s32 _r1674,_r1673,-192;
-setp.lt.s32 _p768,_r1674,0;@_p768 bra _L595;cvt.u32.u64 _r226,_d1302;and.b32 _r1675,_r2021,_r229;setp.ne.b32 _p769,_r1675,0;selp.b32 _r1676,-1,0,_p769;xor.b32 _r1677,_r226,_r1676;
-and.b32 _r1678,_r2021,31;shr.u32 _r1679,_r1677,_r1678;not.b32 _r237,_r1679;setp.eq.b32 _p770,_r237,0;mov.b32 _r2026,32;@_p770 bra _L596;add.s32 _r1680,_r237,-1;not.b32 _r1681,_r237;
-and.b32 _r1682,_r1681,_r1680;popc.b32 _r2026,_r1682;_L596: add.s32 _r2021,_r2026,_r2021;_L595: sub.s32 _r1683,_r2021,_r228;add.s32 _r1684,_r1683,-224;setp.lt.s32 _p771,_r1684,0;@_p771 bra _L597;
-cvt.u32.u64 _r227,_d1304;and.b32 _r1685,_r2021,_r229;setp.ne.b32 _p772,_r1685,0;selp.b32 _r1686,-1,0,_p772;xor.b32 _r1687,_r227,_r1686;and.b32 _r1688,_r2021,31;shr.u32 _r1689,_r1687,_r1688;
-not.b32 _r238,_r1689;setp.eq.b32 _p773,_r238,0;mov.b32 _r2027,32;@_p773 bra _L598;add.s32 _r1690,_r238,-1;not.b32 _r1691,_r238;and.b32 _r1692,_r1691,_r1690;popc.b32 _r2027,_r1692;_L598:
-add.s32 _r2021,_r2027,_r2021;_L597: add.s32 _r1693,_r228,256;setp.ne.b32 _p774,_r2021,_r1693;sub.s32 _r2019,_r2021,_r218;setp.lt.s32 _p775,_r2019,0;and.pred _p776,_p774,_p775;@_p776 bra _L599;
-bra.uni _L583;_L599: and.b32 _r1694,_r2021,31;or.b32 _r1695,_r1694,32;mov.b64 _d1317,1;shl.b64 _d1316,_d1317,_r1695;and.b32 _r1696,_r2021,_r221;shr.u32 _r1697,_r1696,5;mul.wide.u32 _d1318,_r1697,8;
-add.s64 _d1315,_d161,_d1318;atom.relaxed.gpu.global.or.b64 _d1314,[_d1315],_d1316;and.b32 _r1698,_r2021,_r229;setp.ne.b32 _p777,_r1698,0;cvt.u32.u64 _r1699,_d1314;selp.b32 _r1700,-1,0,_p777;
-xor.b32 _r1701,_r1699,_r1700;shr.u32 _r1702,_r1701,_r1694;not.b32 _r231,_r1702;setp.eq.b32 _p778,_r231,0;mov.b32 _r2018,32;@_p778 bra _L582;add.s32 _r1703,_r231,-1;not.b32 _r1704,_r231;
-and.b32 _r1705,_r1704,_r1703;popc.b32 _r2018,_r1705;bra.uni _L582;_L575: mov.b32 _r2015,0;bra.uni _L600;_L601: ld.relaxed.gpu.global.u64 _d1281,[_d961];and.b64 _d1282,_d1281,1;
-setp.ne.b64 _p741,_d1282,0;not.pred _p742,_p741;@_p742 bra _L574;_L600: .pragma "nounroll";mov.u64 _d164,%%globaltimer;sub.s64 _d165,_d164,_d1577;ld.b64 _d1276,[_d961+192];ld.b64 _d1277,[_d1276];
-shr.u64 _d1278,_d1277,3;setp.le.u64 _p738,_d165,_d1278;@_p738 bra _L602;add.s32 _r2015,_r2015,1;setp.eq.b32 _p739,_r2015,8;mov.b64 _d1577,_d164;@_p739 bra _L603;_L602: setp.gt.u64 _p740,_d165,32000;
-@_p740 bra _L604;bra.uni _L601;_L604: shr.u64 _d1279,_d165,7;min.u64 _d1280,_d1279,4000;cvt.u32.u64 _r1586,_d1280;nanosleep.u32 _r1586;bra.uni _L601;_L580: fence.acq_rel.sys;_L581:
-and.b32 _r1707,_r2021,65535;prmt.b32 _r1706,_r1707,0,0x123U;st.relaxed.sys.global.u32 [_d162],_r1706;setp.eq.b64 _p783,_d163,0;@_p783 bra _L578;@_p782 bra _L605;bra.uni _L606;_L605: fence.acq_rel.gpu;
-bra.uni _L607;_L606: fence.acq_rel.sys;_L607: shr.u32 _r1708,_r1706,8;prmt.b32 _r1709,_r216,0,0x123U;shr.u32 _r1710,_r1709,8;cvt.u64.u32 _d1320,_r1710;shl.b64 _d1321,_d1320,32;
-cvt.u64.u32 _d1322,_r1708;or.b64 _d1319,_d1321,_d1322;st.mmio.relaxed.sys.global.u64 [_d163],_d1319;_L578: sub.s32 _r1711,_r2021,_r219;mul.wide.u32 _d1325,_r1711,8;not.b64 _d1326,_d1325;
-or.b64 _d1324,_d1326,_d117;atom.release.gpu.global.add.u64 _d1323,[_d961],_d1324;_L573: setp.ne.b32 _p960,_r2016,26;selp.b32 _r2028,_r2016,_r162,_p960;_L572: @_p960 bra _L402;bra.uni _L405;_L603:
-ld.relaxed.gpu.global.u64 _d1578,[_d985];_L608: .pragma "nounroll";shr.u64 _d166,_d1578,32;setp.ne.b64 _p743,_d166,0;@_p743 bra _L609;or.b64 _d1283,_d1578,25769803776;
-atom.release.gpu.global.cas.b64 _d167,[_d985],_d1578,_d1283;setp.eq.b64 _p747,_d167,_d1578;mov.b32 _r2016,6;mov.b64 _d1578,_d167;@_p747 bra _L610;bra.uni _L608;_L609: cvt.u32.u64 _r1587,_d166;
-setp.gt.u64 _p744,_d1578,111669149695;selp.b32 _r220,24,_r1587,_p744;mov.b32 _r2016,7;setp.eq.b32 _p745,_r220,6;@_p745 bra _L610;setp.eq.b32 _p746,_r220,10;@_p746 bra _L610;mov.b32 _r2016,_r220;_L610:
-mov.b64 _d1285,4;atom.relaxed.gpu.global.or.b64 _d1284,[_d961],_d1285;bra.uni _L573;_L402: or.pred _p785,_p924,_p932;setp.ne.b32 _p786,_r2028,26;and.pred _p787,_p785,_p786;@_p787 bra _L401;
-@_p932 bra _L611;@_p13 bra _L612;mov.b32 _r2029,0;mov.b32 _r2030,_r2029;_L613: .pragma "nounroll";ld.b64 _d1329,[_d2+8192];mul.lo.s64 _d1330,_d1518,_d6;shl.b64 _d1331,_d1330,3;
-add.s64 _d1332,_d1329,_d1331;mul.wide.u32 _d1333,_r2030,8;add.s64 _d1328,_d1332,_d1333;ld.acquire.sys.global.u64 _d1327,[_d1328];setp.le.u64 _p788,_d1327,_d10;setp.gt.u64 _p789,_d1327,_d10;
-selp.b32 _r1712,1,0,_p789;add.s32 _r2030,_r2030,_r1712;selp.b32 _r1713,1,0,_p788;add.s32 _r2029,_r2029,_r1713;setp.lt.u32 _p790,_r2030,_r1;setp.lt.u32 _p791,_r2029,64;and.pred _p792,_p790,_p791;
-@_p792 bra _L613;setp.ge.u32 _p793,_r2030,_r1;@_p793 bra _L612;_L611: mov.u64 _d1334,%%globaltimer;max.u64 _d1335,_d9,_d1334;mov.b32 _r2033,0;cvt.u64.u32 _d1519,_r1;@_p13 bra _L614;
-mul.lo.s64 _d1336,_d6,_d1519;shl.b64 _d1579,_d1336,3;mov.b32 _r2031,0;_L615: .pragma "nounroll";ld.b64 _d1339,[_d2+8192];add.s64 _d1338,_d1339,_d1579;ld.acquire.sys.global.u64 _d1337,[_d1338];
-setp.le.u64 _p794,_d1337,_d10;mov.b32 _r2033,_r2031;@_p794 bra _L614;add.s32 _r2031,_r2031,1;add.s64 _d1579,_d1579,8;setp.ne.b32 _p795,_r1,_r2031;mov.b32 _r2033,_r1;@_p795 bra _L615;_L614:
-sub.s64 _d1582,_d1335,_d1334;setp.eq.b32 _p797,_r2033,_r1;mov.pred _p796,-1;mov.b32 _r2034,_r1;mov.pred _p961,_p796;@_p797 bra _L616;bra.uni _L617;_L616: mov.b32 _r2028,26;@_p961 bra _L618;
-mov.u64 _d1353,%%globaltimer;mul.lo.s64 _d1354,_d6,_d1519;shl.b64 _d170,_d1354,3;mov.b64 _d1583,0;mov.pred _p962,0;mov.b32 _r2035,0;bra.uni _L619;_L620: mov.u64 _d1508,%%globaltimer;
-shr.u64 _d1512,_d1508,18;cvt.u32.u64 _r1852,_d1512;add.s64 _d1509,_d1510,44;st.relaxed.gpu.global.u32 [_d1509],_r1852;ld.relaxed.gpu.global.u32 _r1853,[_d1510];add.s32 _r1854,_r1853,1;
-ld.b64 _d1513,[_d1510+24];add.s64 _d1511,_d1513,256;st.relaxed.sys.global.u32 [_d1511],_r1854;st.release.gpu.global.u32 [_d1510],_r1854;mov.b64 _d1583,0;_L619: .pragma "nounroll";
-add.s32 _r2035,_r2035,1;and.b32 _r240,_r2035,31;setp.ge.u32 _p806,_r2034,_r1;@_p806 bra _L621;mul.wide.u32 _d1355,_r2034,8;add.s64 _d1584,_d170,_d1355;mov.b32 _r2036,_r2034;_L622: .pragma "nounroll";
-ld.b64 _d1358,[_d2+8192];add.s64 _d1357,_d1358,_d1584;ld.acquire.sys.global.u64 _d1356,[_d1357];setp.gt.u64 _p807,_d1356,_d10;mov.b32 _r2034,_r2036;@_p807 bra _L623;bra.uni _L621;_L623:
-add.s32 _r2036,_r2036,1;add.s64 _d1584,_d1584,8;setp.eq.b32 _p808,_r1,_r2036;mov.b32 _r2034,_r1;@_p808 bra _L621;bra.uni _L622;_L621: setp.ne.b32 _p809,_r240,0;setp.ge.u32 _p810,_r2034,_r1;
-or.pred _p811,_p809,_p810;mov.b32 _r2037,_r2034;@_p811 bra _L624;bra.uni _L625;_L624: setp.eq.b32 _p836,_r2034,_r1;selp.b32 _r2038,0,26,_p836;_L626: setp.eq.b32 _p837,_r2038,26;@_p837 bra _L627;
-bra.uni _L628;_L627: mov.b64 _d1588,6;mov.pred _p838,-1;not.pred _p839,_p962;mov.pred _p962,_p838;@_p839 bra _L629;bra.uni _L630;_L629: mov.u64 _d1388,%%globaltimer;sub.s64 _d177,_d1388,_d1353;
-setp.ge.u64 _p962,_d177,_d1582;min.u64 _d1389,_d1582,3000;setp.gt.u64 _p840,_d1389,_d177;@_p840 bra _L631;shr.u64 _d1390,_d1388,17;cvt.u32.u64 _r1735,_d1390;or.b32 _r1739,_r1735,1;
-add.s64 _d1391,_d3,32;ld.relaxed.gpu.global.u32 _r1738,[_d1391];sub.s32 _r1736,_r1738,_r1739;setp.lt.u32 _p841,_r1736,3;@_p841 bra _L632;setp.ne.b32 _p842,_r1738,0;@_p842 bra _L633;bra.uni _L634;
-_L633: atom.relaxed.gpu.global.cas.b32 _r1737,[_d1391],_r1738,_r1739;setp.eq.b32 _p843,_r1737,_r1738;@_p843 bra _L634;bra.uni _L632;_L634: ld.b64 _d178,[_d3+24];setp.eq.b64 _p844,_d178,0;
-mov.pred _p963,0;@_p844 bra _L635;ld.relaxed.sys.global.u32 _r1740,[_d178];setp.ne.b32 _p963,_r1740,0;_L635: setp.eq.b32 _p845,_r1738,0;xor.pred _p846,_p845,_p963;not.pred _p847,_p846;
-@_p847 bra _L636;selp.b32 _r1741,0,_r1739,_p963;st.relaxed.gpu.global.u32 [_d1391],_r1741;_L636: mov.b64 _d1588,10;@_p963 bra _L630;_L632: setp.eq.b64 _p848,_d1583,0;mov.b64 _d1589,_d1583;
-@_p848 bra _L637;bra.uni _L638;_L637: ld.b64 _d1392,[_d3+16];setp.eq.b64 _p849,_d1392,0;mov.b64 _d1589,0;@_p849 bra _L638;ld.relaxed.gpu.global.u32 _r1744,[_d1392];and.b32 _r1742,_r1744,1;
-setp.ne.b32 _p850,_r1742,0;@_p850 bra _L638;or.b32 _r1745,_r1744,1;atom.acquire.gpu.global.cas.b32 _r1743,[_d1392],_r1744,_r1745;setp.ne.b32 _p851,_r1743,_r1744;@_p851 bra _L638;
-ld.b64 _d1394,[_d1392+24];add.s64 _d1393,_d1394,256;st.relaxed.sys.global.u32 [_d1393],_r1745;mov.b64 _d1589,_d1392;_L638: setp.eq.b64 _p852,_d1589,0;mov.b64 _d1583,0;@_p852 bra _L631;
-add.s64 _d1396,_d1589,8;ld.relaxed.gpu.global.u64 _d1395,[_d1396];add.s64 _d1399,_d1589,16;ld.relaxed.gpu.global.u64 _d1590,[_d1399];ld.b64 _d1397,[_d1589+24];
-ld.acquire.sys.global.u64 _d1400,[_d1397];and.b64 _d1398,_d1395,281474976710656;setp.ne.b64 _p853,_d1398,0;@_p853 bra _L639;setp.eq.b64 _p854,_d1400,_d1395;mov.b64 _d1583,_d1589;@_p854 bra _L631;
-bra.uni _L640;_L631: setp.gt.u64 _p858,_d177,32000;@_p858 bra _L641;bra.uni _L619;_L641: shr.u64 _d1418,_d177,7;min.u64 _d1419,_d1418,4000;cvt.u32.u64 _r1761,_d1419;nanosleep.u32 _r1761;bra.uni _L619;
-_L642: cvt.u32.u64 _r1734,_d171;add.s32 _r2037,_r1734,1;setp.eq.b32 _p835,_r2037,_r1;@_p835 bra _L624;_L625: .pragma "nounroll";mul.wide.u32 _d1364,_r2037,32;add.s64 _d1365,_d4,_d1364;
-ld.v2.b64 {_d1361,_d1366},[_d1365];ld.relaxed.gpu.global.v2.u64 {_d1359,_d1360},[_d1361];add.s64 _d1363,_d1361,16;ld.relaxed.gpu.global.v2.u64 {_d172,_d1362},[_d1363];shr.u64 _d1367,_d1362,40;
-cvt.u32.u64 _r1719,_d1367;cvt.u32.u64 _r1720,_d1366;setp.ne.b32 _p812,_r1719,_r1720;mov.b32 _r2038,2;@_p812 bra _L643;add.s64 _d1369,_d172,384;ld.acquire.gpu.global.u64 _d1368,[_d1369];
-ld.b32 _r1721,[_d172+168];and.b32 _r241,_r1721,1;setp.eq.b32 _p813,_r241,0;add.s64 _d1377,_d172,520;@_p813 bra _L644;bra.uni _L645;_L644: ld.b64 _d173,[_d172+176];add.s64 _d1370,_d173,60;
-ld.acquire.sys.global.u32 _r1725,[_d1370];prmt.b32 _r242,_r1725,0,0x123U;and.b32 _r1726,_r242,240;setp.ne.b32 _p816,_r1726,208;@_p816 bra _L646;add.s64 _d1375,_d173,52;
-ld.relaxed.sys.global.u32 _r1728,[_d1375];ld.b64 _d174,[_d172+248];setp.eq.b64 _p818,_d174,0;@_p818 bra _L647;ld.acquire.sys.global.u32 _r1730,[_d174];setp.ne.b32 _p819,_r1730,0;
-mov.b64 _d1585,34359738368;@_p819 bra _L648;_L647: shr.u32 _r1729,_r1728,24;cvt.u16.u32 _s9,_r1729;add.s16 _s34,_s9,-18;setp.lt.u16 _p820,_s34,2;@_p820 bra _L649;mov.b64 _d1585,34359738368;
-setp.eq.b16 _p821,_s9,240;@_p821 bra _L648;setp.ne.b16 _p822,_s9,21;@_p822 bra _L650;bra.uni _L648;_L650: mov.b64 _d1585,30064771072;bra.uni _L648;_L645: ld.relaxed.gpu.global.u32 _r1722,[_d1377];
-setp.eq.b32 _p814,_r1722,0;@_p814 bra _L651;bra.uni _L652;_L651: mov.b32 _r1724,1;atom.relaxed.gpu.global.or.b32 _r1723,[_d1377],_r1724;setp.eq.b32 _p815,_r1723,0;@_p815 bra _L644;bra.uni _L652;_L646:
-add.s32 _r1727,_r242,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s31},_r1727; }cvt.u16.u64 _s32,_d1368;setp.eq.b16 _p817,_s31,_s32;@_p817 bra _L653;sub.s16 _s33,_s31,_s32;cvt.u64.u16 _d1371,_s33;
-add.s64 _d1372,_d1368,_d1371;and.b64 _d1374,_d1372,4294967295;atom.release.gpu.global.cas.b64 _d1373,[_d1369],_d1368,_d1374;bra.uni _L653;_L649: mov.b64 _d1585,38654705664;_L648:
-ld.relaxed.gpu.global.u64 _d1586,[_d1369];_L654: .pragma "nounroll";setp.gt.u64 _p823,_d1586,4294967295;@_p823 bra _L653;or.b64 _d1376,_d1586,_d1585;
-atom.release.gpu.global.cas.b64 _d175,[_d1369],_d1586,_d1376;setp.eq.b64 _p824,_d175,_d1586;mov.b64 _d1586,_d175;@_p824 bra _L653;bra.uni _L654;_L653: @_p813 bra _L652;mov.b32 _r1731,0;
-st.relaxed.gpu.global.u32 [_d1377],_r1731;_L652: ld.b64 _d1378,[_d172+248];setp.eq.b64 _p825,_d1378,0;@_p825 bra _L655;ld.acquire.sys.global.u32 _r1732,[_d1378];setp.ne.b32 _p826,_r1732,0;
-@_p826 bra _L656;bra.uni _L655;_L656: ld.relaxed.gpu.global.u64 _d1587,[_d1369];_L657: .pragma "nounroll";setp.gt.u64 _p827,_d1587,4294967295;@_p827 bra _L655;or.b64 _d1379,_d1587,34359738368;
-atom.release.gpu.global.cas.b64 _d176,[_d1369],_d1587,_d1379;setp.eq.b64 _p828,_d176,_d1587;mov.b64 _d1587,_d176;@_p828 bra _L655;bra.uni _L657;_L655: ld.acquire.gpu.global.u64 _d1380,[_d1369];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1733},_d1380; }setp.gt.u64 _p829,_d1380,111669149695;selp.b32 _r243,24,_r1733,_p829;setp.eq.b32 _p830,_r243,0;@_p830 bra _L658;mov.b32 _r2038,7;
-setp.eq.b32 _p831,_r243,6;@_p831 bra _L643;setp.eq.b32 _p832,_r243,10;@_p832 bra _L643;mov.b32 _r2038,_r243;bra.uni _L643;_L658: mov.b32 _r2038,26;_L643: cvt.u64.u32 _d171,_r2037;
-setp.eq.b32 _p833,_r2038,26;@_p833 bra _L642;ld.b64 _d1383,[_d2+8192];mul.lo.s64 _d1384,_d1518,_d6;shl.b64 _d1385,_d1384,3;add.s64 _d1386,_d1383,_d1385;shl.b64 _d1387,_d171,3;
-add.s64 _d1382,_d1386,_d1387;ld.acquire.sys.global.u64 _d1381,[_d1382];setp.le.u64 _p834,_d1381,_d10;@_p834 bra _L626;bra.uni _L642;_L628: cvt.u64.u32 _d1588,_r2038;_L630: setp.eq.b64 _p859,_d1583,0;
-@_p859 bra _L659;mov.u64 _d1420,%%globaltimer;shr.u64 _d1423,_d1420,18;cvt.u32.u64 _r1762,_d1423;add.s64 _d1421,_d1583,44;st.relaxed.gpu.global.u32 [_d1421],_r1762;
-ld.relaxed.gpu.global.u32 _r1763,[_d1583];add.s32 _r1764,_r1763,1;ld.b64 _d1424,[_d1583+24];add.s64 _d1422,_d1424,256;st.relaxed.sys.global.u32 [_d1422],_r1764;
-st.release.gpu.global.u32 [_d1583],_r1764;_L659: setp.gt.u64 _p860,_d1588,4611686018427387903;@_p860 bra _L660;bra.uni _L661;_L660: ld.b64 _d1510,[_d3+16];add.s64 _d1426,_d1510,8;
-ld.relaxed.gpu.global.u64 _d1425,[_d1426];cvt.u32.u64 _r244,_d1588;shr.u32 _r1765,_r244,16;shr.u64 _d1427,_d1425,16;cvt.u32.u64 _r245,_d1427;sub.s32 _r1766,_r1765,_r245;and.b32 _r246,_r1766,65535;
-setp.eq.b32 _p861,_r246,0;@_p861 bra _L662;mov.b32 _r2039,0;bra.uni _L663;_L664: add.s32 _r2039,_r2039,1;setp.ne.b32 _p878,_r2039,_r246;@_p878 bra _L663;bra.uni _L662;_L663: .pragma "nounroll";
-ld.b32 _r1775,[_d1510+4];and.b32 _r1776,_r245,65535;add.s32 _r1777,_r2039,_r1776;add.s32 _r1778,_r1775,2147483647;and.b32 _r1779,_r1778,_r1777;add.s32 _r1780,_r1779,_r1775;ld.b64 _d1430,[_d1510+32];
-mul.wide.u32 _d1431,_r1780,32;add.s64 _d1428,_d1430,_d1431;ld.global.v4.u32 {_r1767,_r1768,_r1769,_r1770},[_d1428];add.s64 _d1429,_d1428,16;ld.global.v4.u32 {_r1771,_r1772,_r1773,_r1774},[_d1429];
-cvt.u64.u32 _d1432,_r1768;shl.b64 _d180,_d1432,32;cvt.u64.u32 _d181,_r1767;or.b64 _d182,_d180,_d181;cvt.u64.u32 _d1433,_r1770;shl.b64 _d183,_d1433,32;cvt.u64.u32 _d184,_r1769;or.b64 _d185,_d183,_d184;
-neg.s32 _r1781,_r1767;and.b32 _r1782,_r1781,15;min.u32 _r247,_r1771,_r1782;sub.s32 _r248,_r1771,_r247;and.b32 _r2043,_r248,-16;or.b32 _r1783,_r1767,_r1769;or.b32 _r249,_r1783,_r1771;
-and.b32 _r1784,_r249,7;setp.ne.b32 _p862,_r1784,0;setp.eq.b32 _p915,_r1771,_r2043;@_p862 bra _L665;bra.uni _L666;_L665: and.b32 _r1785,_r249,3;setp.eq.b32 _p863,_r1785,0;@_p863 bra _L667;
-@_p915 bra _L668;sub.s32 _r251,_r1771,_r2043;mov.b32 _r2041,0;_L669: .pragma "nounroll";setp.lt.u32 _p864,_r2041,_r247;selp.b32 _r1787,0,_r2043,_p864;add.s32 _r1788,_r1787,_r2041;
-cvt.u64.u32 _d1436,_r1788;add.s64 _d1435,_d182,_d1436;add.s64 _d1434,_d185,_d1436;ld.global.u8 _r1786,[_d1434];st.global.u8 [_d1435],_r1786;add.s32 _r2041,_r2041,1;setp.eq.b32 _p865,_r251,_r2041;
-@_p865 bra _L668;bra.uni _L669;_L666: @_p915 bra _L668;sub.s32 _r250,_r1771,_r2043;mov.b32 _r2040,0;_L670: .pragma "nounroll";setp.lt.u32 _p868,_r2040,_r247;selp.b32 _r1792,0,_r2043,_p868;
-add.s32 _r1793,_r1792,_r2040;cvt.u64.u32 _d1443,_r1793;add.s64 _d1442,_d182,_d1443;add.s64 _d1441,_d185,_d1443;ld.global.u64 _d1440,[_d1441];st.global.u64 [_d1442],_d1440;add.s32 _r2040,_r2040,8;
-setp.lt.u32 _p869,_r2040,_r250;@_p869 bra _L670;bra.uni _L668;_L667: @_p915 bra _L668;sub.s32 _r252,_r1771,_r2043;mov.b32 _r2042,0;_L671: .pragma "nounroll";setp.lt.u32 _p866,_r2042,_r247;
-selp.b32 _r1790,0,_r2043,_p866;add.s32 _r1791,_r1790,_r2042;cvt.u64.u32 _d1439,_r1791;add.s64 _d1438,_d182,_d1439;add.s64 _d1437,_d185,_d1439;ld.global.u32 _r1789,[_d1437];
-st.global.u32 [_d1438],_r1789;add.s32 _r2042,_r2042,4;setp.lt.u32 _p867,_r2042,_r252;@_p867 bra _L671;_L668: setp.lt.s32 _p870,_r248,16;@_p870 bra _L664;cvt.u64.u32 _d1591,_r247;
-add.s64 _d186,_d180,_d181;add.s64 _d187,_d183,_d184;bra.uni _L672;_L673: add.s32 _r2043,_r2043,-64;add.s64 _d1591,_d1591,64;setp.gt.s32 _p877,_r2043,0;@_p877 bra _L672;bra.uni _L664;_L672:
-.pragma "nounroll";add.s64 _d1444,_d187,_d1591;ld.global.v4.u32 {_r1794,_r1795,_r1796,_r1797},[_d1444];setp.gt.s32 _p871,_r2043,16;mov.b32 _r2048,0;mov.b32 _r2044,_r2048;mov.b32 _r2045,_r2048;
-mov.b32 _r2046,_r2048;mov.b32 _r2047,_r2048;@_p871 bra _L674;bra.uni _L675;_L674: add.s64 _d1445,_d1444,16;ld.global.v4.u32 {_r2044,_r2045,_r2046,_r2047},[_d1445];_L675: setp.lt.s32 _p872,_r2043,33;
-mov.b32 _r2049,_r2048;mov.b32 _r2050,_r2048;mov.b32 _r2051,_r2048;@_p872 bra _L676;add.s64 _d1446,_d1444,32;ld.global.v4.u32 {_r2048,_r2049,_r2050,_r2051},[_d1446];_L676: setp.lt.s32 _p873,_r2043,49;
-mov.b32 _r2052,0;mov.b32 _r2053,_r2052;mov.b32 _r2054,_r2052;mov.b32 _r2055,_r2052;@_p873 bra _L677;add.s64 _d1447,_d1444,48;ld.global.v4.u32 {_r2052,_r2053,_r2054,_r2055},[_d1447];_L677:
-add.s64 _d188,_d186,_d1591;st.global.v4.u32 [_d188],{_r1794,_r1795,_r1796,_r1797};add.s32 _r1798,_r2043,-16;setp.gt.s32 _p874,_r1798,0;@_p874 bra _L678;bra.uni _L679;_L678: add.s64 _d1448,_d188,16;
-st.global.v4.u32 [_d1448],{_r2044,_r2045,_r2046,_r2047};_L679: add.s32 _r1799,_r2043,-32;setp.lt.s32 _p875,_r1799,1;@_p875 bra _L680;add.s64 _d1449,_d188,32;
-st.global.v4.u32 [_d1449],{_r2048,_r2049,_r2050,_r2051};_L680: add.s32 _r1800,_r2043,-48;setp.lt.s32 _p876,_r1800,1;@_p876 bra _L673;add.s64 _d1450,_d188,48;
-st.global.v4.u32 [_d1450],{_r2052,_r2053,_r2054,_r2055};bra.uni _L673;_L662: and.b64 _d179,_d1588,4611686018427387903;mov.b32 _r1801,0;mov.b64 _d1451,0;mov.b64 _d1593,_d1451;mov.b64 _d191,_d1451;
-mov.b64 _d1592,_d1451;mov.b64 _d1594,_d1451;mov.b32 _r2056,_r1801;bra.uni _L681;_L682: st.global.u64 [_d190],_d189;_L683: add.s32 _r2056,_r2056,1;setp.lt.u32 _p888,_r2056,_r254;@_p888 bra _L681;
-bra.uni _L684;_L681: .pragma "nounroll";cvt.u32.u64 _r253,_d1425;sub.s32 _r1802,_r244,_r253;and.b32 _r254,_r1802,65535;setp.ge.u32 _p879,_r2056,_r254;mov.b64 _d189,_d1451;mov.b64 _d190,_d1451;
-mov.b32 _r2057,_r1801;@_p879 bra _L685;and.b32 _r1810,_r253,65535;add.s32 _r1811,_r2056,_r1810;ld.b32 _r1812,[_d1510+4];add.s32 _r1813,_r1812,2147483647;and.b32 _r1814,_r1813,_r1811;
-ld.b64 _d1454,[_d1510+32];mul.wide.u32 _d1455,_r1814,32;add.s64 _d1452,_d1454,_d1455;ld.global.v4.u32 {_r1803,_r1804,_r1805,_r1806},[_d1452];add.s64 _d1453,_d1452,16;
-ld.global.v4.u32 {_r2057,_r1807,_r1808,_r1809},[_d1453];cvt.u64.u32 _d1456,_r1804;shl.b64 _d1457,_d1456,32;cvt.u64.u32 _d1458,_r1803;or.b64 _d190,_d1457,_d1458;cvt.u64.u32 _d1459,_r1806;
-shl.b64 _d1460,_d1459,32;cvt.u64.u32 _d1461,_r1805;or.b64 _d189,_d1460,_d1461;_L685: setp.ne.b32 _p880,_r2056,0;@_p880 bra _L686;{ .reg .b32 tmp; mov.b64 {tmp,_r1815},_d1588; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d1425; }sub.s32 _r1816,_r1815,_r255;cvt.u16.u32 _s35,_r1816;setp.eq.b16 _p881,_s35,0;@_p881 bra _L686;ld.b32 _r1825,[_d1510+4];shl.b32 _r1826,_r1825,1;
-add.s32 _r1827,_r1825,-1;and.b32 _r1828,_r255,_r1827;and.b32 _r1829,_r1828,65535;add.s32 _r1830,_r1829,_r1826;ld.b64 _d1464,[_d1510+32];mul.wide.u32 _d1465,_r1830,32;add.s64 _d1462,_d1464,_d1465;
-ld.global.v4.u32 {_r1817,_r1818,_r1819,_r1820},[_d1462];add.s64 _d1463,_d1462,16;ld.global.v4.u32 {_r1821,_r1822,_r1823,_r1824},[_d1463];cvt.u64.u32 _d1466,_r1818;shl.b64 _d1467,_d1466,32;
-cvt.u64.u32 _d1468,_r1817;or.b64 _d1593,_d1467,_d1468;cvt.u64.u32 _d1469,_r1820;shl.b64 _d1470,_d1469,32;cvt.u64.u32 _d1471,_r1819;or.b64 _d191,_d1470,_d1471;cvt.u64.u32 _d1472,_r1822;
-shl.b64 _d1473,_d1472,32;cvt.u64.u32 _d1474,_r1821;or.b64 _d1592,_d1473,_d1474;cvt.u64.u32 _d1475,_r1824;shl.b64 _d1476,_d1475,32;cvt.u64.u32 _d1477,_r1823;or.b64 _d1594,_d1476,_d1477;_L686:
-setp.eq.b32 _p882,_r2057,4;@_p882 bra _L687;setp.ne.b32 _p883,_r2057,8;@_p883 bra _L688;and.b64 _d1479,_d190,7;setp.ne.b64 _p885,_d1479,0;@_p885 bra _L688;bra.uni _L682;_L687: and.b64 _d1478,_d190,3;
-setp.eq.b64 _p884,_d1478,0;@_p884 bra _L689;_L688: setp.eq.b32 _p886,_r2057,0;@_p886 bra _L683;cvt.u64.u32 _d1595,_r2057;_L690: .pragma "nounroll";cvt.u32.u64 _r1832,_d189;st.global.u8 [_d190],_r1832;
-add.s64 _d190,_d190,1;shr.u64 _d189,_d189,8;add.s64 _d1595,_d1595,-1;setp.ne.b64 _p887,_d1595,0;@_p887 bra _L690;bra.uni _L683;_L689: cvt.u32.u64 _r1831,_d189;st.global.u32 [_d190],_r1831;
-bra.uni _L683;_L684: { .reg .b32 tmp; mov.b64 {tmp,_r1833},_d1588; }{ .reg .b32 tmp; mov.b64 {tmp,_r1834},_d1425; }sub.s32 _r1835,_r1833,_r1834;and.b32 _r256,_r1835,65535;setp.eq.b32 _p889,_r256,0;
-@_p889 bra _L691;and.b64 _d1481,_d1594,4;setp.eq.b64 _p892,_d1481,0;@_p892 bra _L692;bra.uni _L693;_L692: fence.acq_rel.gpu;bra.uni _L694;_L693: fence.acq_rel.sys;_L694: and.b64 _d1480,_d1594,3;
-setp.eq.b64 _p890,_d1480,1;selp.b16 _s36,1,2,_p890;setp.eq.b64 _p891,_d1480,0;selp.b16 _s10,0,_s36,_p891;and.b64 _d193,_d1593,-2;and.b64 _d1482,_d1593,1;setp.ne.b64 _p893,_d1482,0;
-not.pred _p894,_p893;@_p894 bra _L695;bra.uni _L696;_L695: setp.eq.b16 _p897,_s10,0;@_p897 bra _L697;setp.eq.b16 _p898,_s10,1;@_p898 bra _L698;bra.uni _L699;_L698:
-atom.relaxed.sys.global.add.u64 _d1596,[_d193],_d191;bra.uni _L700;_L696: setp.eq.b16 _p895,_s10,0;@_p895 bra _L701;setp.eq.b16 _p896,_s10,1;@_p896 bra _L702;bra.uni _L703;_L702:
-atom.relaxed.gpu.global.add.u64 _d1596,[_d193],_d191;bra.uni _L700;_L697: st.relaxed.sys.global.u64 [_d193],_d191;mov.b64 _d1596,0;bra.uni _L700;_L699:
-atom.relaxed.sys.global.cas.b64 _d1596,[_d193],_d1592,_d191;bra.uni _L700;_L701: st.relaxed.sys.global.u64 [_d193],_d191;mov.b64 _d1596,0;bra.uni _L700;_L703:
-atom.relaxed.gpu.global.cas.b64 _d1596,[_d193],_d1592,_d191;_L700: and.b64 _d1483,_d1594,-8;setp.eq.b64 _p899,_d1483,0;@_p899 bra _L704;st.relaxed.sys.global.u64 [_d1483],_d1596;_L704:
-setp.eq.b32 _p900,_r256,1;@_p900 bra _L691;bra.uni _L705;_L691: mov.u64 _d1502,%%globaltimer;shr.u64 _d1504,_d1502,18;cvt.u32.u64 _r1851,_d1504;add.s64 _d1503,_d1510,40;
-st.relaxed.gpu.global.u32 [_d1503],_r1851;st.relaxed.gpu.global.u64 [_d1426],_d179;and.b64 _d1505,_d1588,281474976710656;setp.eq.b64 _p909,_d1505,0;@_p909 bra _L706;bra.uni _L620;_L706:
-fence.acq_rel.sys;ld.b64 _d1507,[_d1510+24];add.s64 _d1506,_d1507,128;st.relaxed.sys.global.u64 [_d1506],_d179;bra.uni _L620;_L705: shr.u64 _d192,_d1425,32;sub.s32 _r2059,1,_r256;
-cvt.u32.u64 _r1836,_d192;and.b32 _r1837,_r1836,65535;add.s32 _r2058,_r1837,1;bra.uni _L707;_L708: add.s32 _r2059,_r2059,1;setp.eq.b32 _p908,_r2059,0;add.s32 _r2058,_r2058,1;@_p908 bra _L691;_L707:
-.pragma "nounroll";ld.b32 _r1846,[_d1510+4];shl.b32 _r1847,_r1846,1;add.s32 _r1848,_r1846,2147483647;and.b32 _r1849,_r1848,_r2058;add.s32 _r1850,_r1849,_r1847;ld.b64 _d1486,[_d1510+32];
-mul.wide.u32 _d1487,_r1850,32;add.s64 _d1484,_d1486,_d1487;ld.global.v4.u32 {_r1838,_r1839,_r1840,_r1841},[_d1484];add.s64 _d1485,_d1484,16;ld.global.v4.u32 {_r1842,_r1843,_r1844,_r1845},[_d1485];
-cvt.u64.u32 _d199,_r1844;and.b64 _d1497,_d199,4;setp.eq.b64 _p903,_d1497,0;@_p903 bra _L709;bra.uni _L710;_L709: fence.acq_rel.gpu;bra.uni _L711;_L710: fence.acq_rel.sys;_L711:
-cvt.u64.u32 _d1488,_r1839;shl.b64 _d194,_d1488,32;cvt.u64.u32 _d195,_r1838;cvt.u64.u32 _d1489,_r1841;shl.b64 _d1490,_d1489,32;cvt.u64.u32 _d1491,_r1840;or.b64 _d196,_d1490,_d1491;
-cvt.u64.u32 _d1492,_r1843;shl.b64 _d1493,_d1492,32;cvt.u64.u32 _d1494,_r1842;or.b64 _d197,_d1493,_d1494;cvt.u64.u32 _d1495,_r1845;shl.b64 _d198,_d1495,32;and.b64 _d1496,_d199,3;
-setp.eq.b64 _p901,_d1496,1;selp.b16 _s37,1,2,_p901;setp.eq.b64 _p902,_d1496,0;selp.b16 _s11,0,_s37,_p902;and.b64 _d1498,_d195,4294967294;or.b64 _d200,_d194,_d1498;and.b64 _d1499,_d195,1;
-setp.ne.b64 _p904,_d1499,0;setp.eq.b16 _p916,_s11,2;@_p904 bra _L712;@_p916 bra _L713;setp.eq.b16 _p906,_s11,1;@_p906 bra _L714;bra.uni _L715;_L714:
-atom.relaxed.sys.global.add.u64 _d1597,[_d200],_d196;bra.uni _L716;_L712: @_p916 bra _L717;setp.eq.b16 _p905,_s11,1;@_p905 bra _L718;bra.uni _L719;_L718:
-atom.relaxed.gpu.global.add.u64 _d1597,[_d200],_d196;bra.uni _L716;_L713: atom.relaxed.sys.global.cas.b64 _d1597,[_d200],_d197,_d196;bra.uni _L716;_L717:
-atom.relaxed.gpu.global.cas.b64 _d1597,[_d200],_d197,_d196;bra.uni _L716;_L715: st.relaxed.sys.global.u64 [_d200],_d196;mov.b64 _d1597,0;bra.uni _L716;_L719: st.relaxed.sys.global.u64 [_d200],_d196;
-mov.b64 _d1597,0;_L716: and.b64 _d1500,_d199,4294967288;or.b64 _d1501,_d198,_d1500;setp.eq.b64 _p907,_d1501,0;@_p907 bra _L708;st.relaxed.sys.global.u64 [_d1501],_d1597;bra.uni _L708;_L640:
-st.relaxed.gpu.global.u64 [_d1399],_d1400;mov.b64 _d1590,_d1400;_L639: cvt.u32.u64 _r1746,_d1590;cvt.u32.u64 _r1747,_d1395;sub.s32 _r1748,_r1746,_r1747;and.b32 _r1749,_r1748,65535;
-min.u32 _r1750,_r1749,512;shr.u32 _r1751,_r1746,16;shr.u64 _d1401,_d1395,16;cvt.u32.u64 _r1752,_d1401;sub.s32 _r1753,_r1751,_r1752;and.b32 _r1754,_r1753,65535;min.u32 _r1755,_r1754,8;
-setp.lt.u32 _p855,_r1749,513;setp.lt.u32 _p856,_r1754,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1756},_d1590; }{ .reg .b32 tmp; mov.b64 {tmp,_r1757},_d1395; }sub.s32 _r1758,_r1756,_r1757;
-and.b32 _r1759,_r1758,65535;min.u32 _r1760,_r1759,512;cvt.u64.u32 _d1402,_r1760;shl.b64 _d1403,_d1402,32;selp.b64 _d1404,_d1403,0,_p856;selp.b64 _d1405,_d1404,0,_p855;cvt.u64.u32 _d1406,_r1750;
-add.s64 _d1407,_d1395,_d1406;and.b64 _d1408,_d1407,65535;cvt.u64.u32 _d1409,_r1755;add.s64 _d1410,_d1401,_d1409;shl.b64 _d1411,_d1410,16;and.b64 _d1412,_d1411,4294901760;or.b64 _d1413,_d1412,_d1408;
-add.s64 _d1414,_d1405,_d1395;and.b64 _d1415,_d1414,281470681743360;or.b64 _d1416,_d1413,_d1415;setp.eq.b64 _p857,_d1416,_d1590;selp.b64 _d1417,4611686018427387904,4611967493404098560,_p857;
-or.b64 _d1588,_d1417,_d1416;bra.uni _L659;_L617: mov.u64 _d1340,%%globaltimer;ld.b64 _d168,[_d3+16];setp.eq.b64 _p798,_d168,0;mov.b64 _d1580,0;@_p798 bra _L720;shr.u64 _d1343,_d1340,18;
-cvt.u32.u64 _r1716,_d1343;add.s64 _d1341,_d168,40;ld.relaxed.gpu.global.u32 _r1714,[_d1341];sub.s32 _r1717,_r1716,_r1714;setp.gt.u32 _p799,_r1717,255;add.s64 _d1342,_d168,44;
-ld.relaxed.gpu.global.u32 _r1715,[_d1342];sub.s32 _r1718,_r1716,_r1715;setp.lt.u32 _p800,_r1718,4;min.u64 _d1344,_d1582,30000;selp.b64 _d1345,_d1344,0,_p800;selp.b64 _d1580,_d1345,0,_p799;_L720:
-sub.s64 _d1582,_d1582,_d1580;mul.lo.s64 _d1346,_d6,_d1519;shl.b64 _d169,_d1346,3;bra.uni _L721;_L722: setp.ne.b32 _p805,_r2033,_r1;mov.b32 _r2034,_r1;mov.pred _p961,_p796;@_p805 bra _L721;
-bra.uni _L616;_L721: .pragma "nounroll";mov.u64 _d1347,%%globaltimer;sub.s64 _d1348,_d1347,_d1340;setp.ge.u64 _p801,_d1348,_d1580;mov.pred _p961,0;mov.b32 _r2034,_r2033;@_p801 bra _L616;
-setp.ge.u32 _p802,_r2033,_r1;@_p802 bra _L722;mul.wide.u32 _d1349,_r2033,8;add.s64 _d1581,_d169,_d1349;mov.b32 _r2032,_r2033;_L723: .pragma "nounroll";ld.b64 _d1352,[_d2+8192];
-add.s64 _d1351,_d1352,_d1581;ld.acquire.sys.global.u64 _d1350,[_d1351];setp.le.u64 _p803,_d1350,_d10;mov.b32 _r2033,_r2032;@_p803 bra _L722;add.s32 _r2032,_r2032,1;add.s64 _d1581,_d1581,8;
-setp.ne.b32 _p804,_r1,_r2032;mov.b32 _r2033,_r1;@_p804 bra _L723;bra.uni _L722;_L661: cvt.u32.u64 _r1855,_d1588;setp.gt.u32 _p910,_r1855,25;selp.b32 _r1856,24,_r1855,_p910;setp.eq.b32 _p911,_r1856,0;
-selp.b32 _r2028,26,_r1856,_p911;_L618: or.b64 _d1598,_d1598,2;setp.ne.b32 _p912,_r2028,26;@_p912 bra _L401;_L612: shl.b64 _d1598,_d11,2;mov.b32 _r2028,26;_L401: @_p932 bra _L724;bra.uni _L725;_L724:
-fence.acq_rel.gpu;_L725: st.relaxed.gpu.global.u64 [_d209],_d1598;_L0: setp.eq.b32 _p913,_r2028,26;selp.b32 _r1857,0,_r2028,_p913;mov.b32 _v0,_r1857;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1028>;.reg .b16 _s<44>;.reg .b32 _r<2075>;.reg .b64 _d<1761>;mov.b64 _d214,%1;mov.b32 _r254,%3;mov.b64 _d1,%2;shr.u64 _d211,_d1,59;setp.ne.b64 _p5,_d211,5;
+setp.ne.b64 _p6,_d211,0;selp.b32 _r255,11,1,_p6;selp.b32 _r256,_r255,1,_p5;and.b64 _d212,_d1,-72057594037927936;setp.eq.b64 _p7,_d212,3170534137668829184;setp.ne.b64 _p8,_d214,0;and.pred _p9,_p7,_p8;
+setp.lt.u32 _p10,_r254,1024;selp.b32 _r257,26,1,_p10;selp.b32 _r2043,_r257,_r256,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d213},[_d214];
+add.s64 _d216,_d214,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d215},[_d216];shr.u64 _d217,_d215,40;cvt.u32.u64 _r258,_d217;cvt.u32.u64 _r259,_d1;setp.ne.b32 _p13,_r258,_r259;mov.b32 _r2043,2;
+@_p13 bra _L0;add.s64 _d4,_d2,8208;add.s64 _d220,_d213,137438945264;shr.u64 _d5,_d220,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d221,_r254,8;add.s64 _d218,_d2,_d221;mov.b64 _d219,1;
+atom.relaxed.gpu.global.or.b64 _d1760,[_d218],_d219;setp.eq.b32 _p14,_r1,0;mov.pred _p985,0;mov.pred _p994,_p985;mov.pred _p986,_p985;@_p14 bra _L1;mov.pred _p987,0;mov.b32 _r1884,0;
+mov.pred _p994,_p987;mov.pred _p993,_p987;bra.uni _L2;_L3: setp.ne.b32 _p992,_r1885,0;_L4: and.b32 _r263,_r2,34;setp.ne.b32 _p16,_r263,2;or.pred _p994,_p994,_p16;setp.ne.b32 _p40,_r262,0;
+and.b32 _r293,_r2,4;setp.eq.b32 _p41,_r293,0;or.pred _p42,_p41,_p40;or.pred _p993,_p993,_p42;or.pred _p986,_p987,_p992;_L5: add.s32 _r1884,_r1884,1;setp.eq.b32 _p43,_r1884,_r1;mov.pred _p987,_p986;
+@_p43 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d230,_r1884,32;add.s64 _d231,_d4,_d230;ld.v2.b64 {_d224,_d7},[_d231+16];ld.relaxed.gpu.global.v2.u64 {_d222,_d223},[_d224];add.s64 _d226,_d224,16;
+ld.relaxed.gpu.global.v2.u64 {_d8,_d225},[_d226];add.s64 _d229,_d224,32;ld.relaxed.gpu.global.v2.u64 {_d227,_d228},[_d229];shr.u64 _d232,_d225,40;cvt.u32.u64 _r260,_d232;cvt.u32.u64 _r261,_d7;
+setp.ne.b32 _p15,_r260,_r261;mov.pred _p986,-1;@_p15 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d225; }add.s64 _d233,_d8,260;ld.relaxed.gpu.global.u32 _r262,[_d233];and.b32 _r264,_r2,32;
+setp.ne.b32 _p17,_r264,0;mov.pred _p992,-1;@_p17 bra _L4;shr.u64 _d234,_d7,48;cvt.u32.u64 _r265,_d234;and.b32 _r3,_r265,255;ld.b32 _r4,[_d8+240];mov.b32 _r1885,0;mov.b32 _r1886,_r1885;bra.uni _L7;_L8:
+selp.b32 _r290,1,0,_p38;and.b32 _r291,_r8,31;shl.b32 _r292,_r290,_r291;or.b32 _r1885,_r292,_r11;add.s32 _r1886,_r1886,4;setp.le.u32 _p39,_r1886,_r3;@_p39 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";
+setp.ne.b32 _p18,_r4,0;min.u32 _r5,_r3,_r1886;mul.wide.u32 _d251,_r5,640;add.s64 _d236,_d8,_d251;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s64 _d238,_d236,384;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r266,_r1886,1;min.u32 _r6,_r3,_r266;mul.wide.u32 _d252,_r6,640;add.s64 _d240,_d8,_d252;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s64 _d242,_d240,384;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r267,_r1886,2;min.u32 _r7,_r3,_r267;mul.wide.u32 _d253,_r7,640;add.s64 _d244,_d8,_d253;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s64 _d246,_d244,384;
+ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r268,_r1886,3;min.u32 _r8,_r3,_r268;mul.wide.u32 _d254,_r8,640;add.s64 _d248,_d8,_d254;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s64 _d250,_d248,384;
+ld.relaxed.gpu.global.u64 _d249,[_d250];shr.u64 _d255,_d235,32;{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d235; }setp.lt.u64 _p19,_d237,4294967296;cvt.u32.u64 _r270,_d237;sub.s32 _r271,_r270,_r269;
+setp.gt.s32 _p20,_r271,-1;and.pred _p988,_p19,_p20;or.b64 _d258,_d255,4294967296;add.s64 _d257,_d236,512;and.pred _p21,_p18,_p988;@_p21 bra _L9;bra.uni _L10;_L9:
+ld.relaxed.gpu.global.u64 _d256,[_d257];setp.eq.b64 _p988,_d256,_d258;_L10: @_p988 bra _L11;bra.uni _L12;_L11: st.relaxed.gpu.global.u64 [_d257],_d258;_L12: setp.eq.b32 _p22,_r4,0;
+shr.u64 _d259,_d239,32;{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d239; }setp.gt.u64 _p24,_d241,4294967295;cvt.u32.u64 _r276,_d241;sub.s32 _r277,_r276,_r275;setp.lt.s32 _p25,_r277,0;or.pred _p26,_p24,_p25;
+or.pred _p27,_p22,_p26;not.pred _p989,_p26;or.b64 _d262,_d259,4294967296;add.s64 _d261,_d240,512;@_p27 bra _L13;ld.relaxed.gpu.global.u64 _d260,[_d261];setp.eq.b64 _p989,_d260,_d262;_L13:
+not.pred _p28,_p989;@_p28 bra _L14;st.relaxed.gpu.global.u64 [_d261],_d262;_L14: shr.u64 _d263,_d243,32;{ .reg .b32 tmp; mov.b64 {tmp,_r281},_d243; }setp.gt.u64 _p29,_d245,4294967295;
+cvt.u32.u64 _r282,_d245;sub.s32 _r283,_r282,_r281;setp.lt.s32 _p30,_r283,0;or.pred _p31,_p29,_p30;or.pred _p32,_p22,_p31;not.pred _p990,_p31;or.b64 _d266,_d263,4294967296;add.s64 _d265,_d244,512;
+@_p32 bra _L15;ld.relaxed.gpu.global.u64 _d264,[_d265];setp.eq.b64 _p990,_d264,_d266;_L15: not.pred _p33,_p990;@_p33 bra _L16;st.relaxed.gpu.global.u64 [_d265],_d266;_L16: shr.u64 _d267,_d247,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r287},_d247; }setp.gt.u64 _p34,_d249,4294967295;cvt.u32.u64 _r288,_d249;sub.s32 _r289,_r288,_r287;setp.lt.s32 _p35,_r289,0;or.pred _p36,_p34,_p35;or.pred _p37,_p22,_p36;
+not.pred _p991,_p36;or.b64 _d270,_d267,4294967296;add.s64 _d269,_d248,512;@_p37 bra _L17;ld.relaxed.gpu.global.u64 _d268,[_d269];setp.eq.b64 _p991,_d268,_d270;_L17: not.pred _p23,_p988;
+selp.b32 _r272,1,0,_p23;and.b32 _r273,_r5,31;shl.b32 _r274,_r272,_r273;or.b32 _r9,_r274,_r1885;selp.b32 _r278,1,0,_p28;and.b32 _r279,_r6,31;shl.b32 _r280,_r278,_r279;or.b32 _r10,_r280,_r9;
+selp.b32 _r284,1,0,_p33;and.b32 _r285,_r7,31;shl.b32 _r286,_r284,_r285;or.b32 _r11,_r286,_r10;not.pred _p38,_p991;@_p38 bra _L8;st.relaxed.gpu.global.u64 [_d269],_d270;bra.uni _L8;_L6:
+or.pred _p985,_p993,_p986;_L1: and.b64 _d271,_d1760,1;setp.ne.b64 _p44,_d271,0;not.pred _p45,_p44;mov.b32 _r2043,13;@_p45 bra _L18;bra.uni _L0;_L18: mov.b64 _d210,%4;mov.u64 _d272,%%globaltimer;
+not.b64 _d273,_d210;min.u64 _d274,_d272,_d273;add.s64 _d9,_d274,_d210;and.b64 _d12,_d1760,2;not.pred _p46,_p986;setp.ne.b64 _p984,_d12,0;@_p46 bra _L19;mov.b32 _r294,26;mov.b32 _r2043,_r294;
+@_p14 bra _L20;mov.b32 _r1887,0;_L21: .pragma "nounroll";mul.wide.u32 _d280,_r1887,32;add.s64 _d13,_d4,_d280;ld.v2.b64 {_d277,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d275,_d276},[_d277];
+add.s64 _d279,_d277,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d278},[_d279];shr.u64 _d281,_d278,40;cvt.u32.u64 _r295,_d281;cvt.u32.u64 _r296,_d14;setp.ne.b32 _p47,_r295,_r296;mov.pred _p1000,-1;
+mov.pred _p999,_p1000;@_p47 bra _L22;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d278; }and.b32 _r297,_r12,32;setp.ne.b32 _p48,_r297,0;shr.u64 _d282,_d14,48;cvt.u32.u64 _r298,_d282;and.b32 _r13,_r298,255;
+mov.b32 _r1889,-1;@_p48 bra _L23;ld.b32 _r14,[_d15+240];mov.b32 _r1889,0;mov.b32 _r1888,_r1889;bra.uni _L24;_L25: selp.b32 _r323,1,0,_p69;and.b32 _r324,_r18,31;shl.b32 _r325,_r323,_r324;
+or.b32 _r1889,_r325,_r21;add.s32 _r1888,_r1888,4;setp.le.u32 _p70,_r1888,_r13;@_p70 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";setp.ne.b32 _p49,_r14,0;min.u32 _r15,_r13,_r1888;
+mul.wide.u32 _d299,_r15,640;add.s64 _d284,_d15,_d299;ld.relaxed.gpu.global.u64 _d283,[_d284];add.s64 _d286,_d284,384;ld.relaxed.gpu.global.u64 _d285,[_d286];add.s32 _r299,_r1888,1;
+min.u32 _r16,_r13,_r299;mul.wide.u32 _d300,_r16,640;add.s64 _d288,_d15,_d300;ld.relaxed.gpu.global.u64 _d287,[_d288];add.s64 _d290,_d288,384;ld.relaxed.gpu.global.u64 _d289,[_d290];
+add.s32 _r300,_r1888,2;min.u32 _r17,_r13,_r300;mul.wide.u32 _d301,_r17,640;add.s64 _d292,_d15,_d301;ld.relaxed.gpu.global.u64 _d291,[_d292];add.s64 _d294,_d292,384;
+ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r301,_r1888,3;min.u32 _r18,_r13,_r301;mul.wide.u32 _d302,_r18,640;add.s64 _d296,_d15,_d302;ld.relaxed.gpu.global.u64 _d295,[_d296];
+add.s64 _d298,_d296,384;ld.relaxed.gpu.global.u64 _d297,[_d298];shr.u64 _d303,_d283,32;{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d283; }setp.lt.u64 _p50,_d285,4294967296;cvt.u32.u64 _r303,_d285;
+sub.s32 _r304,_r303,_r302;setp.gt.s32 _p51,_r304,-1;and.pred _p995,_p50,_p51;or.b64 _d306,_d303,4294967296;add.s64 _d305,_d284,512;and.pred _p52,_p49,_p995;@_p52 bra _L26;bra.uni _L27;_L26:
+ld.relaxed.gpu.global.u64 _d304,[_d305];setp.eq.b64 _p995,_d304,_d306;_L27: @_p995 bra _L28;bra.uni _L29;_L28: st.relaxed.gpu.global.u64 [_d305],_d306;_L29: setp.eq.b32 _p53,_r14,0;
+shr.u64 _d307,_d287,32;{ .reg .b32 tmp; mov.b64 {tmp,_r308},_d287; }setp.gt.u64 _p55,_d289,4294967295;cvt.u32.u64 _r309,_d289;sub.s32 _r310,_r309,_r308;setp.lt.s32 _p56,_r310,0;or.pred _p57,_p55,_p56;
+or.pred _p58,_p53,_p57;not.pred _p996,_p57;or.b64 _d310,_d307,4294967296;add.s64 _d309,_d288,512;@_p58 bra _L30;ld.relaxed.gpu.global.u64 _d308,[_d309];setp.eq.b64 _p996,_d308,_d310;_L30:
+not.pred _p59,_p996;@_p59 bra _L31;st.relaxed.gpu.global.u64 [_d309],_d310;_L31: shr.u64 _d311,_d291,32;{ .reg .b32 tmp; mov.b64 {tmp,_r314},_d291; }setp.gt.u64 _p60,_d293,4294967295;
+cvt.u32.u64 _r315,_d293;sub.s32 _r316,_r315,_r314;setp.lt.s32 _p61,_r316,0;or.pred _p62,_p60,_p61;or.pred _p63,_p53,_p62;not.pred _p997,_p62;or.b64 _d314,_d311,4294967296;add.s64 _d313,_d292,512;
+@_p63 bra _L32;ld.relaxed.gpu.global.u64 _d312,[_d313];setp.eq.b64 _p997,_d312,_d314;_L32: not.pred _p64,_p997;@_p64 bra _L33;st.relaxed.gpu.global.u64 [_d313],_d314;_L33: shr.u64 _d315,_d295,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d295; }setp.gt.u64 _p65,_d297,4294967295;cvt.u32.u64 _r321,_d297;sub.s32 _r322,_r321,_r320;setp.lt.s32 _p66,_r322,0;or.pred _p67,_p65,_p66;or.pred _p68,_p53,_p67;
+not.pred _p998,_p67;or.b64 _d318,_d315,4294967296;add.s64 _d317,_d296,512;@_p68 bra _L34;ld.relaxed.gpu.global.u64 _d316,[_d317];setp.eq.b64 _p998,_d316,_d318;_L34: not.pred _p54,_p995;
+selp.b32 _r305,1,0,_p54;and.b32 _r306,_r15,31;shl.b32 _r307,_r305,_r306;or.b32 _r19,_r307,_r1889;selp.b32 _r311,1,0,_p59;and.b32 _r312,_r16,31;shl.b32 _r313,_r311,_r312;or.b32 _r20,_r313,_r19;
+selp.b32 _r317,1,0,_p64;and.b32 _r318,_r17,31;shl.b32 _r319,_r317,_r318;or.b32 _r21,_r319,_r20;not.pred _p69,_p998;@_p69 bra _L25;st.relaxed.gpu.global.u64 [_d317],_d318;bra.uni _L25;_L23:
+setp.eq.b32 _p71,_r1889,0;mov.pred _p999,0;@_p71 bra _L22;mov.b32 _r1890,0;bra.uni _L35;_L36: fence.acq_rel.gpu;_L37: shr.u32 _r451,_r449,8;prmt.b32 _r452,_r24,0,0x123U;shr.u32 _r453,_r452,8;
+cvt.u64.u32 _d374,_r453;shl.b64 _d375,_d374,32;cvt.u64.u32 _d376,_r451;or.b64 _d373,_d375,_d376;st.mmio.relaxed.sys.global.u64 [_d18],_d373;_L38: sub.s32 _r455,_r1896,_r27;mul.wide.u32 _d379,_r455,8;
+not.b64 _d380,_d379;mov.u32 _r454,%%lanemask_lt; shr.u32 _r454,_r454,31;cvt.u64.u32 _d381,_r454;or.b64 _d378,_d381,_d380;atom.release.gpu.global.add.u64 _d377,[_d320],_d378;_L39: add.s32 _r1890,_r22,1;
+setp.eq.b32 _p123,_r22,_r13;mov.pred _p999,_p1000;@_p123 bra _L22;_L35: .pragma "nounroll";mov.b32 _r22,_r1890;and.b32 _r326,_r22,31;shr.u32 _r327,_r1889,_r326;and.b32 _r328,_r327,1;
+setp.ne.b32 _p72,_r328,0;not.pred _p73,_p72;@_p73 bra _L39;mul.wide.u32 _d321,_r22,640;add.s64 _d320,_d15,_d321;ld.relaxed.gpu.global.u64 _d319,[_d320];and.b64 _d322,_d319,4294967288;
+setp.ne.b64 _p74,_d322,0;@_p74 bra _L40;bra.uni _L39;_L40: ld.b64 _d16,[_d320+136];ld.v2.b64 {_d17,_d18},[_d320+144];ld.v4.b32 {_r23,_r24,_r25,_r329},[_d320+160];mov.b64 _d324,2;
+atom.release.gpu.global.or.b64 _d323,[_d320],_d324;and.b64 _d325,_d323,2;setp.ne.b64 _p75,_d325,0;@_p75 bra _L39;and.b64 _d326,_d323,1;setp.ne.b64 _p76,_d326,0;not.pred _p77,_p76;@_p77 bra _L41;
+mov.u64 _d1670,%%globaltimer;ld.relaxed.gpu.global.u64 _d327,[_d320];and.b64 _d328,_d327,1;setp.ne.b64 _p78,_d328,0;not.pred _p79,_p78;@_p79 bra _L41;bra.uni _L42;_L41: mov.b64 _d341,3;
+atom.acquire.gpu.global.xor.b64 _d340,[_d320],_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d340; }cvt.u32.u64 _r331,_d340;shr.u32 _r332,_r331,3;sub.s32 _r27,_r26,_r332;shr.u64 _d342,_d340,2;
+and.b64 _d343,_d342,1;setp.ne.b64 _p87,_d343,0;setp.eq.b32 _p88,_r332,0;or.pred _p89,_p87,_p88;mov.b32 _r1896,_r27;@_p89 bra _L43;bra.uni _L44;_L43: setp.eq.b32 _p120,_r1896,_r27;@_p120 bra _L38;
+and.b32 _r46,_r25,1;setp.eq.b32 _p121,_r46,0;@_p121 bra _L45;bra.uni _L46;_L45: fence.acq_rel.gpu;bra.uni _L47;_L48: setp.eq.b32 _p118,_r1893,0;@_p118 bra _L43;add.s32 _r1896,_r1893,_r1896;
+sub.s32 _r1894,_r1896,_r26;_L49: setp.lt.s32 _p119,_r1894,0;@_p119 bra _L44;bra.uni _L43;_L44: .pragma "nounroll";add.s32 _r28,_r23,-1;and.b32 _r333,_r1896,_r28;shr.u32 _r334,_r333,5;
+mul.wide.u32 _d360,_r334,8;add.s64 _d345,_d16,_d360;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r335,_r1896,32;and.b32 _r336,_r335,_r28;shr.u32 _r337,_r336,5;mul.wide.u32 _d361,_r337,8;
+add.s64 _d347,_d16,_d361;ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r338,_r1896,64;and.b32 _r339,_r338,_r28;shr.u32 _r340,_r339,5;mul.wide.u32 _d362,_r340,8;add.s64 _d349,_d16,_d362;
+ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r341,_r1896,96;and.b32 _r342,_r341,_r28;shr.u32 _r343,_r342,5;mul.wide.u32 _d363,_r343,8;add.s64 _d351,_d16,_d363;
+ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r344,_r1896,128;and.b32 _r345,_r344,_r28;shr.u32 _r346,_r345,5;mul.wide.u32 _d364,_r346,8;add.s64 _d353,_d16,_d364;
+ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r347,_r1896,160;and.b32 _r348,_r347,_r28;shr.u32 _r349,_r348,5;mul.wide.u32 _d365,_r349,8;add.s64 _d355,_d16,_d365;
+ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r350,_r1896,192;and.b32 _r351,_r350,_r28;shr.u32 _r352,_r351,5;mul.wide.u32 _d366,_r352,8;add.s64 _d357,_d16,_d366;
+ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r353,_r1896,224;and.b32 _r354,_r353,_r28;shr.u32 _r355,_r354,5;mul.wide.u32 _d367,_r355,8;add.s64 _d359,_d16,_d367;
+ld.relaxed.gpu.global.u64 _d358,[_d359];cvt.u32.u64 _r356,_d344;max.u32 _r36,_r23,32;and.b32 _r357,_r1896,_r36;setp.ne.b32 _p90,_r357,0;selp.b32 _r358,-1,0,_p90;xor.b32 _r359,_r356,_r358;
+and.b32 _r360,_r1896,31;shr.u32 _r361,_r359,_r360;not.b32 _r37,_r361;setp.eq.b32 _p91,_r37,0;mov.b32 _r1892,32;@_p91 bra _L50;add.s32 _r362,_r37,-1;not.b32 _r363,_r37;and.b32 _r364,_r363,_r362;
+popc.b32 _r1892,_r364;_L50: and.b32 _r35,_r1896,-32;add.s32 _r1896,_r1892,_r1896;sub.s32 _r365,_r1896,_r35;add.s32 _r366,_r365,-32;setp.lt.s32 _p92,_r366,0;@_p92 bra _L51;cvt.u32.u64 _r367,_d346;
+and.b32 _r368,_r1896,_r36;setp.ne.b32 _p93,_r368,0;selp.b32 _r369,-1,0,_p93;xor.b32 _r370,_r367,_r369;and.b32 _r371,_r1896,31;shr.u32 _r372,_r370,_r371;not.b32 _r39,_r372;setp.eq.b32 _p94,_r39,0;
+mov.b32 _r1895,32;@_p94 bra _L52;add.s32 _r373,_r39,-1;not.b32 _r374,_r39;and.b32 _r375,_r374,_r373;popc.b32 _r1895,_r375;_L52: add.s32 _r1896,_r1895,_r1896;_L51: sub.s32 _r376,_r1896,_r35;
+add.s32 _r377,_r376,-64;setp.lt.s32 _p95,_r377,0;@_p95 bra _L53;cvt.u32.u64 _r29,_d348;and.b32 _r378,_r1896,_r36;setp.ne.b32 _p96,_r378,0;selp.b32 _r379,-1,0,_p96;xor.b32 _r380,_r29,_r379;
+and.b32 _r381,_r1896,31;shr.u32 _r382,_r380,_r381;not.b32 _r40,_r382;setp.eq.b32 _p97,_r40,0;mov.b32 _r1897,32;@_p97 bra _L54;add.s32 _r383,_r40,-1;not.b32 _r384,_r40;and.b32 _r385,_r384,_r383;
+popc.b32 _r1897,_r385;_L54: add.s32 _r1896,_r1897,_r1896;_L53: sub.s32 _r386,_r1896,_r35;add.s32 _r387,_r386,-96;setp.lt.s32 _p98,_r387,0;@_p98 bra _L55;cvt.u32.u64 _r30,_d350;
+and.b32 _r388,_r1896,_r36;setp.ne.b32 _p99,_r388,0;selp.b32 _r389,-1,0,_p99;xor.b32 _r390,_r30,_r389;and.b32 _r391,_r1896,31;shr.u32 _r392,_r390,_r391;not.b32 _r41,_r392;setp.eq.b32 _p100,_r41,0;
+mov.b32 _r1898,32;@_p100 bra _L56;add.s32 _r393,_r41,-1;not.b32 _r394,_r41;and.b32 _r395,_r394,_r393;popc.b32 _r1898,_r395;_L56: add.s32 _r1896,_r1898,_r1896;_L55: sub.s32 _r396,_r1896,_r35;
+add.s32 _r397,_r396,-128;setp.lt.s32 _p101,_r397,0;@_p101 bra _L57;cvt.u32.u64 _r31,_d352;and.b32 _r398,_r1896,_r36;setp.ne.b32 _p102,_r398,0;selp.b32 _r399,-1,0,_p102;xor.b32 _r400,_r31,_r399;
+and.b32 _r401,_r1896,31;shr.u32 _r402,_r400,_r401;not.b32 _r42,_r402;setp.eq.b32 _p103,_r42,0;mov.b32 _r1899,32;@_p103 bra _L58;add.s32 _r403,_r42,-1;not.b32 _r404,_r42;and.b32 _r405,_r404,_r403;
+popc.b32 _r1899,_r405;_L58: add.s32 _r1896,_r1899,_r1896;_L57: sub.s32 _r406,_r1896,_r35;add.s32 _r407,_r406,-160;setp.lt.s32 _p104,_r407,0;@_p104 bra _L59;cvt.u32.u64 _r32,_d354;
+and.b32 _r408,_r1896,_r36;setp.ne.b32 _p105,_r408,0;selp.b32 _r409,-1,0,_p105;xor.b32 _r410,_r32,_r409;and.b32 _r411,_r1896,31;shr.u32 _r412,_r410,_r411;not.b32 _r43,_r412;setp.eq.b32 _p106,_r43,0;
+mov.b32 _r1900,32;@_p106 bra _L60;add.s32 _r413,_r43,-1;not.b32 _r414,_r43;and.b32 _r415,_r414,_r413;popc.b32 _r1900,_r415;_L60: add.s32 _r1896,_r1900,_r1896;_L59: sub.s32 _r416,_r1896,_r35;
+add.s32 _r417,_r416,-192;setp.lt.s32 _p107,_r417,0;@_p107 bra _L61;cvt.u32.u64 _r33,_d356;and.b32 _r418,_r1896,_r36;setp.ne.b32 _p108,_r418,0;selp.b32 _r419,-1,0,_p108;xor.b32 _r420,_r33,_r419;
+and.b32 _r421,_r1896,31;shr.u32 _r422,_r420,_r421;not.b32 _r44,_r422;setp.eq.b32 _p109,_r44,0;mov.b32 _r1901,32;@_p109 bra _L62;add.s32 _r423,_r44,-1;not.b32 _r424,_r44;and.b32 _r425,_r424,_r423;
+popc.b32 _r1901,_r425;_L62: add.s32 _r1896,_r1901,_r1896;_L61: sub.s32 _r426,_r1896,_r35;add.s32 _r427,_r426,-224;setp.lt.s32 _p110,_r427,0;@_p110 bra _L63;cvt.u32.u64 _r34,_d358;
+and.b32 _r428,_r1896,_r36;setp.ne.b32 _p111,_r428,0;selp.b32 _r429,-1,0,_p111;xor.b32 _r430,_r34,_r429;and.b32 _r431,_r1896,31;shr.u32 _r432,_r430,_r431;not.b32 _r45,_r432;setp.eq.b32 _p112,_r45,0;
+mov.b32 _r1902,32;@_p112 bra _L64;add.s32 _r433,_r45,-1;not.b32 _r434,_r45;and.b32 _r435,_r434,_r433;popc.b32 _r1902,_r435;_L64: add.s32 _r1896,_r1902,_r1896;_L63: add.s32 _r436,_r35,256;
+setp.ne.b32 _p113,_r1896,_r436;sub.s32 _r1894,_r1896,_r26;setp.lt.s32 _p114,_r1894,0;and.pred _p115,_p113,_p114;@_p115 bra _L65;bra.uni _L49;_L65: and.b32 _r437,_r1896,31;or.b32 _r438,_r437,32;
+mov.b64 _d371,1;shl.b64 _d370,_d371,_r438;and.b32 _r439,_r1896,_r28;shr.u32 _r440,_r439,5;mul.wide.u32 _d372,_r440,8;add.s64 _d369,_d16,_d372;atom.relaxed.gpu.global.or.b64 _d368,[_d369],_d370;
+and.b32 _r441,_r1896,_r36;setp.ne.b32 _p116,_r441,0;cvt.u32.u64 _r442,_d368;selp.b32 _r443,-1,0,_p116;xor.b32 _r444,_r442,_r443;shr.u32 _r445,_r444,_r437;not.b32 _r38,_r445;setp.eq.b32 _p117,_r38,0;
+mov.b32 _r1893,32;@_p117 bra _L48;add.s32 _r446,_r38,-1;not.b32 _r447,_r38;and.b32 _r448,_r447,_r446;popc.b32 _r1893,_r448;bra.uni _L48;_L42: mov.b32 _r1891,0;bra.uni _L66;_L67:
+ld.relaxed.gpu.global.u64 _d334,[_d320];and.b64 _d335,_d334,1;setp.ne.b64 _p83,_d335,0;not.pred _p84,_p83;@_p84 bra _L41;_L66: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d1670;
+ld.b64 _d329,[_d320+192];ld.b64 _d330,[_d329];shr.u64 _d331,_d330,3;setp.le.u64 _p80,_d20,_d331;@_p80 bra _L68;add.s32 _r1891,_r1891,1;setp.eq.b32 _p81,_r1891,8;mov.b64 _d1670,_d19;@_p81 bra _L69;
+_L68: setp.gt.u64 _p82,_d20,32000;@_p82 bra _L70;bra.uni _L67;_L70: shr.u64 _d332,_d20,7;min.u64 _d333,_d332,4000;cvt.u32.u64 _r330,_d333;nanosleep.u32 _r330;bra.uni _L67;_L46: fence.acq_rel.sys;_L47:
+and.b32 _r450,_r1896,65535;prmt.b32 _r449,_r450,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r449;setp.eq.b64 _p122,_d18,0;@_p122 bra _L38;@_p121 bra _L36;fence.acq_rel.sys;bra.uni _L37;_L69:
+add.s64 _d336,_d320,384;ld.relaxed.gpu.global.u64 _d1671,[_d336];_L71: .pragma "nounroll";setp.gt.u64 _p85,_d1671,4294967295;@_p85 bra _L72;or.b64 _d337,_d1671,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d336],_d1671,_d337;setp.ne.b64 _p86,_d21,_d1671;mov.b64 _d1671,_d21;@_p86 bra _L71;_L72: mov.b64 _d339,4;atom.relaxed.gpu.global.or.b64 _d338,[_d320],_d339;
+bra.uni _L39;_L73: setp.eq.b32 _p559,_r1906,1;selp.b32 _r2043,8,26,_p559;_L74: setp.eq.b32 _p560,_r2043,8;and.pred _p561,_p984,_p560;setp.eq.b32 _p562,_r2043,26;or.pred _p563,_p562,_p561;
+mov.pred _p1000,0;@_p563 bra _L22;bra.uni _L20;_L22: .pragma "nounroll";and.pred _p124,_p999,_p1000;@_p124 bra _L75;bra.uni _L76;_L75: ld.v2.b64 {_d384,_d22},[_d13];
+ld.relaxed.gpu.global.v2.u64 {_d382,_d383},[_d384];add.s64 _d386,_d384,16;ld.relaxed.gpu.global.v2.u64 {_d23,_d385},[_d386];shr.u64 _d387,_d385,40;cvt.u32.u64 _r456,_d387;cvt.u32.u64 _r457,_d22;
+setp.ne.b32 _p126,_r456,_r457;mov.b32 _r2043,2;@_p126 bra _L20;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d385; }shr.u64 _d388,_d22,48;cvt.u32.u64 _r458,_d388;and.b32 _r48,_r458,255;and.b32 _r49,_r47,32;
+setp.ne.b32 _p127,_r49,0;mov.b32 _r1904,-1;@_p127 bra _L77;ld.b32 _r50,[_d23+240];mov.b32 _r1904,0;mov.b32 _r1903,_r1904;bra.uni _L78;_L79: selp.b32 _r483,1,0,_p148;and.b32 _r484,_r54,31;
+shl.b32 _r485,_r483,_r484;or.b32 _r1904,_r485,_r57;add.s32 _r1903,_r1903,4;setp.le.u32 _p149,_r1903,_r48;@_p149 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";setp.ne.b32 _p128,_r50,0;
+min.u32 _r51,_r48,_r1903;mul.wide.u32 _d405,_r51,640;add.s64 _d390,_d23,_d405;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s64 _d392,_d390,384;ld.relaxed.gpu.global.u64 _d391,[_d392];
+add.s32 _r459,_r1903,1;min.u32 _r52,_r48,_r459;mul.wide.u32 _d406,_r52,640;add.s64 _d394,_d23,_d406;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s64 _d396,_d394,384;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r460,_r1903,2;min.u32 _r53,_r48,_r460;mul.wide.u32 _d407,_r53,640;add.s64 _d398,_d23,_d407;ld.relaxed.gpu.global.u64 _d397,[_d398];
+add.s64 _d400,_d398,384;ld.relaxed.gpu.global.u64 _d399,[_d400];add.s32 _r461,_r1903,3;min.u32 _r54,_r48,_r461;mul.wide.u32 _d408,_r54,640;add.s64 _d402,_d23,_d408;
+ld.relaxed.gpu.global.u64 _d401,[_d402];add.s64 _d404,_d402,384;ld.relaxed.gpu.global.u64 _d403,[_d404];shr.u64 _d409,_d389,32;{ .reg .b32 tmp; mov.b64 {tmp,_r462},_d389; }
+setp.lt.u64 _p129,_d391,4294967296;cvt.u32.u64 _r463,_d391;sub.s32 _r464,_r463,_r462;setp.gt.s32 _p130,_r464,-1;and.pred _p1001,_p129,_p130;or.b64 _d412,_d409,4294967296;add.s64 _d411,_d390,512;
+and.pred _p131,_p128,_p1001;@_p131 bra _L80;bra.uni _L81;_L80: ld.relaxed.gpu.global.u64 _d410,[_d411];setp.eq.b64 _p1001,_d410,_d412;_L81: @_p1001 bra _L82;bra.uni _L83;_L82:
+st.relaxed.gpu.global.u64 [_d411],_d412;_L83: setp.eq.b32 _p132,_r50,0;shr.u64 _d413,_d393,32;{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d393; }setp.gt.u64 _p134,_d395,4294967295;cvt.u32.u64 _r469,_d395;
+sub.s32 _r470,_r469,_r468;setp.lt.s32 _p135,_r470,0;or.pred _p136,_p134,_p135;or.pred _p137,_p132,_p136;not.pred _p1002,_p136;or.b64 _d416,_d413,4294967296;add.s64 _d415,_d394,512;@_p137 bra _L84;
+ld.relaxed.gpu.global.u64 _d414,[_d415];setp.eq.b64 _p1002,_d414,_d416;_L84: not.pred _p138,_p1002;@_p138 bra _L85;st.relaxed.gpu.global.u64 [_d415],_d416;_L85: shr.u64 _d417,_d397,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d397; }setp.gt.u64 _p139,_d399,4294967295;cvt.u32.u64 _r475,_d399;sub.s32 _r476,_r475,_r474;setp.lt.s32 _p140,_r476,0;or.pred _p141,_p139,_p140;
+or.pred _p142,_p132,_p141;not.pred _p1003,_p141;or.b64 _d420,_d417,4294967296;add.s64 _d419,_d398,512;@_p142 bra _L86;ld.relaxed.gpu.global.u64 _d418,[_d419];setp.eq.b64 _p1003,_d418,_d420;_L86:
+not.pred _p143,_p1003;@_p143 bra _L87;st.relaxed.gpu.global.u64 [_d419],_d420;_L87: shr.u64 _d421,_d401,32;{ .reg .b32 tmp; mov.b64 {tmp,_r480},_d401; }setp.gt.u64 _p144,_d403,4294967295;
+cvt.u32.u64 _r481,_d403;sub.s32 _r482,_r481,_r480;setp.lt.s32 _p145,_r482,0;or.pred _p146,_p144,_p145;or.pred _p147,_p132,_p146;not.pred _p1004,_p146;or.b64 _d424,_d421,4294967296;
+add.s64 _d423,_d402,512;@_p147 bra _L88;ld.relaxed.gpu.global.u64 _d422,[_d423];setp.eq.b64 _p1004,_d422,_d424;_L88: not.pred _p133,_p1001;selp.b32 _r465,1,0,_p133;and.b32 _r466,_r51,31;
+shl.b32 _r467,_r465,_r466;or.b32 _r55,_r467,_r1904;selp.b32 _r471,1,0,_p138;and.b32 _r472,_r52,31;shl.b32 _r473,_r471,_r472;or.b32 _r56,_r473,_r55;selp.b32 _r477,1,0,_p143;and.b32 _r478,_r53,31;
+shl.b32 _r479,_r477,_r478;or.b32 _r57,_r479,_r56;not.pred _p148,_p1004;@_p148 bra _L79;st.relaxed.gpu.global.u64 [_d423],_d424;bra.uni _L79;_L77: mov.b32 _r1906,0;mov.b32 _r1905,_r1906;_L89:
+.pragma "nounroll";mov.pred _p1005,0;bra.uni _L90;_L91: mov.pred _p2,_p1005;mov.pred _p1005,-1;@_p2 bra _L90;bra.uni _L92;_L90: .pragma "nounroll";and.b32 _r486,_r1905,31;shr.u32 _r487,_r1904,_r486;
+and.b32 _r488,_r487,1;setp.ne.b32 _p150,_r488,0;not.pred _p151,_p150;@_p151 bra _L91;mul.wide.u32 _d425,_r1905,640;add.s64 _d1672,_d23,_d425;@_p1005 bra _L93;bra.uni _L94;_L93:
+add.s64 _d427,_d1672,264;ld.relaxed.gpu.global.u64 _d426,[_d427];and.b64 _d1672,_d426,-2;_L94: mov.pred _p1006,0;mov.b32 _r2043,0;_L95: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d428,[_d1672];
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d428; }setp.ne.b32 _p152,_r2043,0;add.s64 _d1667,_d1672,384;add.s64 _d1668,_d1672,208;add.s64 _d1669,_d1672,520;@_p152 bra _L96;
+ld.acquire.gpu.global.u64 _d429,[_d1667];setp.lt.u64 _p153,_d429,4294967296;cvt.u32.u64 _r489,_d429;sub.s32 _r490,_r489,_r58;setp.gt.s32 _p154,_r490,-1;mov.b32 _r2043,0;and.pred _p155,_p153,_p154;
+@_p155 bra _L96;mov.u64 _d430,%%globaltimer;max.u64 _d432,_d9,_d430;ld.relaxed.gpu.global.u64 _d431,[_d1672];cvt.u32.u64 _r491,_d431;shr.u32 _r492,_r491,3;setp.ne.b32 _p156,_r492,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r493},_d431; }sub.s32 _r494,_r493,_r492;and.b32 _r495,_r494,31;setp.eq.b32 _p157,_r495,0;selp.b32 _r496,-31,0,_p157;selp.b32 _r497,_r496,0,_p156;
+add.s32 _r498,_r492,_r58;sub.s32 _r499,_r493,_r498;add.s32 _r500,_r499,_r497;setp.gt.s32 _p158,_r500,-1;mov.b32 _r1919,26;@_p158 bra _L97;ld.b64 _d26,[_d1672+136];ld.v2.b64 {_d27,_d28},[_d1672+144];
+ld.v4.b32 {_r59,_r60,_r61,_r501},[_d1672+160];mov.b64 _d434,2;atom.release.gpu.global.or.b64 _d433,[_d1672],_d434;and.b64 _d435,_d433,2;setp.ne.b64 _p159,_d435,0;@_p159 bra _L97;and.b64 _d436,_d433,1;
+setp.ne.b64 _p160,_d436,0;not.pred _p161,_p160;@_p161 bra _L98;mov.u64 _d1673,%%globaltimer;ld.relaxed.gpu.global.u64 _d437,[_d1672];and.b64 _d438,_d437,1;setp.ne.b64 _p162,_d438,0;
+not.pred _p163,_p162;@_p163 bra _L98;bra.uni _L99;_L98: mov.b64 _d450,3;atom.acquire.gpu.global.xor.b64 _d449,[_d1672],_d450;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d449; }cvt.u32.u64 _r504,_d449;
+shr.u32 _r505,_r504,3;sub.s32 _r63,_r62,_r505;shr.u64 _d451,_d449,2;and.b64 _d452,_d451,1;setp.ne.b64 _p174,_d452,0;setp.eq.b32 _p175,_r505,0;or.pred _p176,_p174,_p175;mov.b32 _r1912,_r63;
+@_p176 bra _L100;bra.uni _L101;_L100: setp.eq.b32 _p207,_r1912,_r63;@_p207 bra _L102;and.b32 _r83,_r61,1;setp.eq.b32 _p208,_r83,0;@_p208 bra _L103;bra.uni _L104;_L103: fence.acq_rel.gpu;bra.uni _L105;
+_L106: setp.eq.b32 _p205,_r1909,0;@_p205 bra _L100;add.s32 _r1912,_r1909,_r1912;sub.s32 _r1910,_r1912,_r62;_L107: setp.lt.s32 _p206,_r1910,0;@_p206 bra _L101;bra.uni _L100;_L101: .pragma "nounroll";
+add.s32 _r65,_r59,-1;and.b32 _r506,_r1912,_r65;shr.u32 _r507,_r506,5;mul.wide.u32 _d469,_r507,8;add.s64 _d454,_d26,_d469;ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r508,_r1912,32;
+and.b32 _r509,_r508,_r65;shr.u32 _r510,_r509,5;mul.wide.u32 _d470,_r510,8;add.s64 _d456,_d26,_d470;ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r511,_r1912,64;and.b32 _r512,_r511,_r65;
+shr.u32 _r513,_r512,5;mul.wide.u32 _d471,_r513,8;add.s64 _d458,_d26,_d471;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r514,_r1912,96;and.b32 _r515,_r514,_r65;shr.u32 _r516,_r515,5;
+mul.wide.u32 _d472,_r516,8;add.s64 _d460,_d26,_d472;ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r517,_r1912,128;and.b32 _r518,_r517,_r65;shr.u32 _r519,_r518,5;mul.wide.u32 _d473,_r519,8;
+add.s64 _d462,_d26,_d473;ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r520,_r1912,160;and.b32 _r521,_r520,_r65;shr.u32 _r522,_r521,5;mul.wide.u32 _d474,_r522,8;add.s64 _d464,_d26,_d474;
+ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r523,_r1912,192;and.b32 _r524,_r523,_r65;shr.u32 _r525,_r524,5;mul.wide.u32 _d475,_r525,8;add.s64 _d466,_d26,_d475;
+ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r526,_r1912,224;and.b32 _r527,_r526,_r65;shr.u32 _r528,_r527,5;mul.wide.u32 _d476,_r528,8;add.s64 _d468,_d26,_d476;
+ld.relaxed.gpu.global.u64 _d467,[_d468];cvt.u32.u64 _r529,_d453;max.u32 _r73,_r59,32;and.b32 _r530,_r1912,_r73;setp.ne.b32 _p177,_r530,0;selp.b32 _r531,-1,0,_p177;xor.b32 _r532,_r529,_r531;
+and.b32 _r533,_r1912,31;shr.u32 _r534,_r532,_r533;not.b32 _r74,_r534;setp.eq.b32 _p178,_r74,0;mov.b32 _r1908,32;@_p178 bra _L108;add.s32 _r535,_r74,-1;not.b32 _r536,_r74;and.b32 _r537,_r536,_r535;
+popc.b32 _r1908,_r537;_L108: and.b32 _r72,_r1912,-32;add.s32 _r1912,_r1908,_r1912;sub.s32 _r538,_r1912,_r72;add.s32 _r539,_r538,-32;setp.lt.s32 _p179,_r539,0;@_p179 bra _L109;cvt.u32.u64 _r540,_d455;
+and.b32 _r541,_r1912,_r73;setp.ne.b32 _p180,_r541,0;selp.b32 _r542,-1,0,_p180;xor.b32 _r543,_r540,_r542;and.b32 _r544,_r1912,31;shr.u32 _r545,_r543,_r544;not.b32 _r76,_r545;setp.eq.b32 _p181,_r76,0;
+mov.b32 _r1911,32;@_p181 bra _L110;add.s32 _r546,_r76,-1;not.b32 _r547,_r76;and.b32 _r548,_r547,_r546;popc.b32 _r1911,_r548;_L110: add.s32 _r1912,_r1911,_r1912;_L109: sub.s32 _r549,_r1912,_r72;
+add.s32 _r550,_r549,-64;setp.lt.s32 _p182,_r550,0;@_p182 bra _L111;cvt.u32.u64 _r66,_d457;and.b32 _r551,_r1912,_r73;setp.ne.b32 _p183,_r551,0;selp.b32 _r552,-1,0,_p183;xor.b32 _r553,_r66,_r552;
+and.b32 _r554,_r1912,31;shr.u32 _r555,_r553,_r554;not.b32 _r77,_r555;setp.eq.b32 _p184,_r77,0;mov.b32 _r1913,32;@_p184 bra _L112;add.s32 _r556,_r77,-1;not.b32 _r557,_r77;and.b32 _r558,_r557,_r556;
+popc.b32 _r1913,_r558;_L112: add.s32 _r1912,_r1913,_r1912;_L111: sub.s32 _r559,_r1912,_r72;add.s32 _r560,_r559,-96;setp.lt.s32 _p185,_r560,0;@_p185 bra _L113;cvt.u32.u64 _r67,_d459;
+and.b32 _r561,_r1912,_r73;setp.ne.b32 _p186,_r561,0;selp.b32 _r562,-1,0,_p186;xor.b32 _r563,_r67,_r562;and.b32 _r564,_r1912,31;shr.u32 _r565,_r563,_r564;not.b32 _r78,_r565;setp.eq.b32 _p187,_r78,0;
+mov.b32 _r1914,32;@_p187 bra _L114;add.s32 _r566,_r78,-1;not.b32 _r567,_r78;and.b32 _r568,_r567,_r566;popc.b32 _r1914,_r568;_L114: add.s32 _r1912,_r1914,_r1912;_L113: sub.s32 _r569,_r1912,_r72;
+add.s32 _r570,_r569,-128;setp.lt.s32 _p188,_r570,0;@_p188 bra _L115;cvt.u32.u64 _r68,_d461;and.b32 _r571,_r1912,_r73;setp.ne.b32 _p189,_r571,0;selp.b32 _r572,-1,0,_p189;xor.b32 _r573,_r68,_r572;
+and.b32 _r574,_r1912,31;shr.u32 _r575,_r573,_r574;not.b32 _r79,_r575;setp.eq.b32 _p190,_r79,0;mov.b32 _r1915,32;@_p190 bra _L116;add.s32 _r576,_r79,-1;not.b32 _r577,_r79;and.b32 _r578,_r577,_r576;
+popc.b32 _r1915,_r578;_L116: add.s32 _r1912,_r1915,_r1912;_L115: sub.s32 _r579,_r1912,_r72;add.s32 _r580,_r579,-160;setp.lt.s32 _p191,_r580,0;@_p191 bra _L117;cvt.u32.u64 _r69,_d463;
+and.b32 _r581,_r1912,_r73;setp.ne.b32 _p192,_r581,0;selp.b32 _r582,-1,0,_p192;xor.b32 _r583,_r69,_r582;and.b32 _r584,_r1912,31;shr.u32 _r585,_r583,_r584;not.b32 _r80,_r585;setp.eq.b32 _p193,_r80,0;
+mov.b32 _r1916,32;@_p193 bra _L118;add.s32 _r586,_r80,-1;not.b32 _r587,_r80;and.b32 _r588,_r587,_r586;popc.b32 _r1916,_r588;_L118: add.s32 _r1912,_r1916,_r1912;_L117: sub.s32 _r589,_r1912,_r72;
+add.s32 _r590,_r589,-192;setp.lt.s32 _p194,_r590,0;@_p194 bra _L119;cvt.u32.u64 _r70,_d465;and.b32 _r591,_r1912,_r73;setp.ne.b32 _p195,_r591,0;selp.b32 _r592,-1,0,_p195;xor.b32 _r593,_r70,_r592;
+and.b32 _r594,_r1912,31;shr.u32 _r595,_r593,_r594;not.b32 _r81,_r595;setp.eq.b32 _p196,_r81,0;mov.b32 _r1917,32;@_p196 bra _L120;add.s32 _r596,_r81,-1;not.b32 _r597,_r81;and.b32 _r598,_r597,_r596;
+popc.b32 _r1917,_r598;_L120: add.s32 _r1912,_r1917,_r1912;_L119: sub.s32 _r599,_r1912,_r72;add.s32 _r600,_r599,-224;setp.lt.s32 _p197,_r600,0;@_p197 bra _L121;cvt.u32.u64 _r71,_d467;
+and.b32 _r601,_r1912,_r73;setp.ne.b32 _p198,_r601,0;selp.b32 _r602,-1,0,_p198;xor.b32 _r603,_r71,_r602;and.b32 _r604,_r1912,31;shr.u32 _r605,_r603,_r604;not.b32 _r82,_r605;setp.eq.b32 _p199,_r82,0;
+mov.b32 _r1918,32;@_p199 bra _L122;add.s32 _r606,_r82,-1;not.b32 _r607,_r82;and.b32 _r608,_r607,_r606;popc.b32 _r1918,_r608;_L122: add.s32 _r1912,_r1918,_r1912;_L121: add.s32 _r609,_r72,256;
+setp.ne.b32 _p200,_r1912,_r609;sub.s32 _r1910,_r1912,_r62;setp.lt.s32 _p201,_r1910,0;and.pred _p202,_p200,_p201;@_p202 bra _L123;bra.uni _L107;_L123: and.b32 _r610,_r1912,31;or.b32 _r611,_r610,32;
+mov.b64 _d480,1;shl.b64 _d479,_d480,_r611;and.b32 _r612,_r1912,_r65;shr.u32 _r613,_r612,5;mul.wide.u32 _d481,_r613,8;add.s64 _d478,_d26,_d481;atom.relaxed.gpu.global.or.b64 _d477,[_d478],_d479;
+and.b32 _r614,_r1912,_r73;setp.ne.b32 _p203,_r614,0;cvt.u32.u64 _r615,_d477;selp.b32 _r616,-1,0,_p203;xor.b32 _r617,_r615,_r616;shr.u32 _r618,_r617,_r610;not.b32 _r75,_r618;setp.eq.b32 _p204,_r75,0;
+mov.b32 _r1909,32;@_p204 bra _L106;add.s32 _r619,_r75,-1;not.b32 _r620,_r75;and.b32 _r621,_r620,_r619;popc.b32 _r1909,_r621;bra.uni _L106;_L99: mov.b32 _r1907,0;bra.uni _L124;_L125:
+ld.relaxed.gpu.global.u64 _d444,[_d1672];and.b64 _d445,_d444,1;setp.ne.b64 _p167,_d445,0;not.pred _p168,_p167;@_p168 bra _L98;_L124: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
+sub.s64 _d30,_d29,_d1673;ld.b64 _d439,[_d1672+192];ld.b64 _d440,[_d439];shr.u64 _d441,_d440,3;setp.le.u64 _p164,_d30,_d441;@_p164 bra _L126;add.s32 _r1907,_r1907,1;setp.eq.b32 _p165,_r1907,8;
+mov.b64 _d1673,_d29;@_p165 bra _L127;_L126: setp.gt.u64 _p166,_d30,32000;@_p166 bra _L128;bra.uni _L125;_L128: shr.u64 _d442,_d30,7;min.u64 _d443,_d442,4000;cvt.u32.u64 _r502,_d443;
+nanosleep.u32 _r502;bra.uni _L125;_L104: fence.acq_rel.sys;_L105: and.b32 _r623,_r1912,65535;prmt.b32 _r622,_r623,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r622;setp.eq.b64 _p209,_d28,0;
+@_p209 bra _L102;@_p208 bra _L129;bra.uni _L130;_L129: fence.acq_rel.gpu;bra.uni _L131;_L130: fence.acq_rel.sys;_L131: shr.u32 _r624,_r622,8;prmt.b32 _r625,_r60,0,0x123U;shr.u32 _r626,_r625,8;
+cvt.u64.u32 _d483,_r626;shl.b64 _d484,_d483,32;cvt.u64.u32 _d485,_r624;or.b64 _d482,_d484,_d485;st.mmio.relaxed.sys.global.u64 [_d28],_d482;_L102: sub.s32 _r628,_r1912,_r63;mul.wide.u32 _d488,_r628,8;
+not.b64 _d489,_d488;mov.u32 _r627,%%lanemask_lt; shr.u32 _r627,_r627,31;cvt.u64.u32 _d490,_r627;or.b64 _d487,_d490,_d489;atom.release.gpu.global.add.u64 _d486,[_d1672],_d487;_L97:
+sub.s64 _d25,_d432,_d430;ld.b64 _d33,[_d1672+192];mov.b64 _d1679,0;mov.b32 _r1924,1;mov.b32 _r1923,0;mov.pred _p1007,0;mov.u64 _d491,%%globaltimer;bra.uni _L132;_L133:
+or.b64 _d1678,_d1684,4611686018427387904;_L134: setp.eq.b64 _p274,_d1685,1;@_p274 bra _L132;bra.uni _L135;_L132: .pragma "nounroll";setp.ne.b32 _p210,_r1919,26;mov.b32 _r1922,_r1919;@_p210 bra _L136;
+ld.acquire.gpu.global.u64 _d1677,[_d1667];setp.gt.u64 _p211,_d1677,4294967295;cvt.u32.u64 _r629,_d1677;sub.s32 _r1920,_r629,_r58;setp.gt.s32 _p212,_r1920,-1;or.pred _p213,_p211,_p212;@_p213 bra _L137;
+ld.b32 _r630,[_d1672+168];and.b32 _r84,_r630,1;setp.eq.b32 _p214,_r84,0;@_p214 bra _L138;bra.uni _L139;_L138: ld.b64 _d34,[_d1672+176];add.s64 _d492,_d34,60;ld.acquire.sys.global.u32 _r634,[_d492];
+prmt.b32 _r85,_r634,0,0x123U;and.b32 _r635,_r85,240;setp.ne.b32 _p217,_r635,208;@_p217 bra _L140;add.s64 _d497,_d34,52;ld.relaxed.sys.global.u32 _r637,[_d497];ld.b64 _d35,[_d1672+248];
+setp.eq.b64 _p219,_d35,0;@_p219 bra _L141;ld.acquire.sys.global.u32 _r639,[_d35];setp.ne.b32 _p220,_r639,0;mov.b64 _d1675,34359738368;@_p220 bra _L142;_L141: shr.u32 _r638,_r637,24;
+cvt.u16.u32 _s1,_r638;add.s16 _s18,_s1,-18;setp.lt.u16 _p221,_s18,2;@_p221 bra _L143;mov.b64 _d1675,34359738368;setp.eq.b16 _p222,_s1,240;@_p222 bra _L142;setp.ne.b16 _p223,_s1,21;@_p223 bra _L144;
+bra.uni _L142;_L144: mov.b64 _d1675,30064771072;bra.uni _L142;_L139: ld.relaxed.gpu.global.u32 _r631,[_d1669];setp.eq.b32 _p215,_r631,0;@_p215 bra _L145;bra.uni _L146;_L145: mov.b32 _r633,1;
+atom.relaxed.gpu.global.or.b32 _r632,[_d1669],_r633;setp.eq.b32 _p216,_r632,0;@_p216 bra _L138;bra.uni _L146;_L140: add.s32 _r636,_r85,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r636; }
+cvt.u16.u64 _s16,_d1677;setp.eq.b16 _p218,_s15,_s16;@_p218 bra _L147;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d493,_s17;add.s64 _d494,_d1677,_d493;and.b64 _d496,_d494,4294967295;
+atom.release.gpu.global.cas.b64 _d495,[_d1667],_d1677,_d496;bra.uni _L147;_L135: setp.eq.b64 _p275,_d1685,2;@_p275 bra _L148;ld.b64 _d42,[_d1668];setp.eq.b64 _p276,_d42,0;@_p276 bra _L149;
+shr.u64 _d575,_d37,18;cvt.u32.u64 _r87,_d575;setp.eq.b32 _p278,_r1923,_r87;mov.pred _p277,0;mov.b64 _d1687,0;mov.pred _p1011,_p277;@_p278 bra _L150;and.b32 _r674,_r1924,1;setp.ne.b32 _p279,_r674,0;
+@_p279 bra _L151;or.b32 _r676,_r1924,1;atom.acquire.gpu.global.cas.b32 _r675,[_d42],_r1924,_r676;setp.ne.b32 _p280,_r675,_r1924;@_p280 bra _L151;ld.b64 _d580,[_d42+24];add.s64 _d576,_d580,384;
+st.relaxed.sys.global.u32 [_d576],_r676;add.s64 _d578,_d42,8;ld.relaxed.gpu.global.u64 _d577,[_d578];add.s64 _d582,_d42,16;ld.relaxed.gpu.global.u64 _d1686,[_d582];ld.b64 _d579,[_d42+24];
+ld.acquire.sys.global.u64 _d583,[_d579];and.b64 _d581,_d577,281474976710656;setp.ne.b64 _p281,_d581,0;@_p281 bra _L152;setp.eq.b64 _p282,_d583,_d577;mov.pred _p1010,0;mov.b64 _d1687,0;
+@_p282 bra _L153;st.relaxed.gpu.global.u64 [_d582],_d583;mov.b64 _d1686,_d583;_L152: cvt.u32.u64 _r677,_d1686;cvt.u32.u64 _r678,_d577;sub.s32 _r679,_r677,_r678;and.b32 _r680,_r679,65535;
+min.u32 _r681,_r680,512;shr.u32 _r682,_r677,16;shr.u64 _d584,_d577,16;cvt.u32.u64 _r683,_d584;sub.s32 _r684,_r682,_r683;and.b32 _r685,_r684,65535;min.u32 _r686,_r685,8;setp.lt.u32 _p283,_r680,513;
+setp.lt.u32 _p284,_r685,9;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d1686; }{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d577; }sub.s32 _r689,_r687,_r688;and.b32 _r690,_r689,65535;min.u32 _r691,_r690,512;
+cvt.u64.u32 _d585,_r691;shl.b64 _d586,_d585,32;selp.b64 _d587,_d586,0,_p284;selp.b64 _d588,_d587,0,_p283;cvt.u64.u32 _d589,_r681;add.s64 _d590,_d577,_d589;and.b64 _d591,_d590,65535;
+cvt.u64.u32 _d592,_r686;add.s64 _d593,_d584,_d592;shl.b64 _d594,_d593,16;and.b64 _d595,_d594,4294901760;or.b64 _d596,_d595,_d591;add.s64 _d597,_d588,_d577;and.b64 _d598,_d597,281470681743360;
+or.b64 _d599,_d596,_d598;setp.eq.b64 _p285,_d599,_d1686;or.b64 _d600,_d599,281474976710656;selp.b64 _d1687,_d599,_d600,_p285;mov.pred _p1010,-1;_L153: mov.pred _p1011,-1;mov.b32 _r1923,_r87;
+@_p1010 bra _L150;mov.u64 _d601,%%globaltimer;shr.u64 _d604,_d601,18;cvt.u32.u64 _r692,_d604;add.s64 _d602,_d42,44;st.relaxed.gpu.global.u32 [_d602],_r692;ld.relaxed.gpu.global.u32 _r693,[_d42];
+add.s32 _r694,_r693,1;ld.b64 _d605,[_d42+24];add.s64 _d603,_d605,384;st.relaxed.sys.global.u32 [_d603],_r694;st.release.gpu.global.u32 [_d42],_r694;_L151: ld.relaxed.gpu.global.u32 _r1924,[_d42];
+mov.b32 _r1923,_r87;mov.b64 _d1687,0;mov.pred _p1011,_p277;_L150: not.pred _p286,_p1011;@_p286 bra _L149;or.b64 _d1678,_d1687,-9223372036854775808;bra.uni _L154;_L143: mov.b64 _d1675,38654705664;
+_L142: ld.relaxed.gpu.global.u64 _d1676,[_d1667];_L155: .pragma "nounroll";setp.gt.u64 _p224,_d1676,4294967295;@_p224 bra _L147;or.b64 _d498,_d1676,_d1675;
+atom.release.gpu.global.cas.b64 _d36,[_d1667],_d1676,_d498;setp.eq.b64 _p225,_d36,_d1676;mov.b64 _d1676,_d36;@_p225 bra _L147;bra.uni _L155;_L147: @_p214 bra _L146;mov.b32 _r640,0;
+st.relaxed.gpu.global.u32 [_d1669],_r640;_L146: ld.acquire.gpu.global.u64 _d1677,[_d1667];cvt.u32.u64 _r641,_d1677;sub.s32 _r1920,_r641,_r58;_L137: setp.lt.u64 _p226,_d1677,4294967296;
+setp.lt.s32 _p227,_r1920,0;mov.b32 _r1922,26;and.pred _p228,_p226,_p227;@_p228 bra _L136;{ .reg .b32 tmp; mov.b64 {tmp,_r642},_d1677; }setp.gt.u64 _p229,_d1677,111669149695;
+selp.b32 _r86,24,_r642,_p229;mov.b32 _r1921,7;setp.eq.b32 _p230,_r86,10;@_p230 bra _L156;setp.eq.b32 _p231,_r86,6;@_p231 bra _L156;setp.ne.b32 _p232,_r86,0;@_p232 bra _L157;mov.b32 _r1921,26;
+bra.uni _L156;_L157: mov.b32 _r1921,_r86;_L156: setp.eq.b32 _p233,_r1921,26;selp.b32 _r1922,0,_r1921,_p233;_L136: setp.eq.b32 _p234,_r1922,26;@_p234 bra _L158;bra.uni _L159;_L158: mov.b64 _d1678,6;
+mov.pred _p235,-1;not.pred _p236,_p1007;mov.pred _p1007,_p235;@_p236 bra _L160;bra.uni _L154;_L160: mov.u64 _d499,%%globaltimer;sub.s64 _d37,_d499,_d491;mov.pred _p1007,0;min.u64 _d500,_d25,3000;
+setp.gt.u64 _p237,_d500,_d37;@_p237 bra _L149;setp.ge.u64 _p1007,_d37,_d25;shr.u64 _d501,_d499,17;cvt.u32.u64 _r643,_d501;or.b32 _r647,_r643,1;add.s64 _d502,_d33,32;
+ld.relaxed.gpu.global.u32 _r646,[_d502];sub.s32 _r644,_r646,_r647;setp.lt.u32 _p238,_r644,3;@_p238 bra _L161;setp.ne.b32 _p239,_r646,0;@_p239 bra _L162;bra.uni _L163;_L162:
+atom.relaxed.gpu.global.cas.b32 _r645,[_d502],_r646,_r647;setp.eq.b32 _p240,_r645,_r646;@_p240 bra _L163;bra.uni _L161;_L163: ld.b64 _d38,[_d33+24];setp.eq.b64 _p241,_d38,0;mov.pred _p1008,0;
+@_p241 bra _L164;ld.relaxed.sys.global.u32 _r648,[_d38];setp.ne.b32 _p1008,_r648,0;_L164: setp.eq.b32 _p242,_r646,0;xor.pred _p243,_p242,_p1008;not.pred _p244,_p243;@_p244 bra _L165;
+selp.b32 _r649,0,_r647,_p1008;st.relaxed.gpu.global.u32 [_d502],_r649;_L165: mov.b64 _d1678,10;@_p1008 bra _L154;_L161: setp.eq.b64 _p245,_d1679,0;@_p245 bra _L166;_L167: setp.eq.b64 _p249,_d1679,0;
+mov.b64 _d1685,0;mov.b64 _d1678,-1;@_p249 bra _L134;add.s64 _d569,_d1679,8;ld.relaxed.gpu.global.u64 _d506,[_d569];ld.b64 _d517,[_d1679+24];add.s64 _d509,_d517,128;
+ld.relaxed.sys.global.v2.u64 {_d507,_d508},[_d509];add.s64 _d512,_d517,144;ld.relaxed.sys.global.v2.u64 {_d510,_d511},[_d512];add.s64 _d515,_d517,160;
+ld.relaxed.sys.global.v2.u64 {_d513,_d514},[_d515];add.s64 _d519,_d1679,16;ld.relaxed.gpu.global.u64 _d1680,[_d519];ld.b64 _d516,[_d1679+24];ld.acquire.sys.global.u64 _d520,[_d516];
+and.b64 _d518,_d506,281474976710656;setp.ne.b64 _p250,_d518,0;@_p250 bra _L168;setp.eq.b64 _p251,_d520,_d506;mov.pred _p1009,0;mov.b64 _d1684,0;@_p251 bra _L169;
+st.relaxed.gpu.global.u64 [_d519],_d520;mov.b64 _d1680,_d520;_L168: cvt.u32.u64 _r654,_d1680;cvt.u32.u64 _r655,_d506;sub.s32 _r656,_r654,_r655;and.b32 _r657,_r656,65535;min.u32 _r658,_r657,512;
+shr.u32 _r659,_r654,16;shr.u64 _d521,_d506,16;cvt.u32.u64 _r660,_d521;sub.s32 _r661,_r659,_r660;and.b32 _r662,_r661,65535;min.u32 _r663,_r662,8;setp.lt.u32 _p252,_r657,513;setp.lt.u32 _p253,_r662,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d1680; }{ .reg .b32 tmp; mov.b64 {tmp,_r665},_d506; }sub.s32 _r666,_r664,_r665;and.b32 _r667,_r666,65535;min.u32 _r668,_r667,512;cvt.u64.u32 _d522,_r668;
+shl.b64 _d523,_d522,32;selp.b64 _d524,_d523,0,_p253;selp.b64 _d525,_d524,0,_p252;cvt.u64.u32 _d526,_r658;add.s64 _d527,_d506,_d526;and.b64 _d528,_d527,65535;cvt.u64.u32 _d529,_r663;
+add.s64 _d530,_d521,_d529;shl.b64 _d531,_d530,16;and.b64 _d532,_d531,4294901760;or.b64 _d533,_d532,_d528;add.s64 _d534,_d525,_d506;and.b64 _d535,_d534,281470681743360;or.b64 _d536,_d533,_d535;
+setp.eq.b64 _p254,_d536,_d1680;or.b64 _d537,_d536,281474976710656;selp.b64 _d1684,_d536,_d537,_p254;mov.pred _p1009,-1;_L169: mov.b64 _d1685,0;not.pred _p255,_p1009;@_p255 bra _L133;
+xor.b64 _d538,_d507,_d508;xor.b64 _d539,_d510,_d507;or.b64 _d540,_d539,_d538;xor.b64 _d541,_d511,_d507;or.b64 _d542,_d540,_d541;xor.b64 _d543,_d513,_d507;or.b64 _d544,_d542,_d543;
+xor.b64 _d545,_d514,_d507;or.b64 _d546,_d544,_d545;setp.lt.s64 _p256,_d546,0;and.b64 _d547,_d507,144396663052566527;or.b64 _d548,_d506,144115188075855872;setp.ne.b64 _p257,_d547,_d548;
+mov.b64 _d1685,2;or.pred _p258,_p257,_p256;@_p258 bra _L133;and.b64 _d1682,_d510,9223372036854775807;and.b64 _d549,_d511,9223372036854775807;shl.b64 _d550,_d507,8;
+and.b64 _d551,_d550,-9223372036854775808;or.b64 _d1683,_d549,_d551;shr.u64 _d39,_d507,48;cvt.u32.u64 _r670,_d39;and.b32 _r669,_r670,15;setp.eq.b32 _p259,_r669,4;@_p259 bra _L170;
+setp.ne.b32 _p260,_r669,8;@_p260 bra _L171;and.b64 _d553,_d510,7;setp.ne.b64 _p262,_d553,0;@_p262 bra _L171;st.global.u64 [_d1682],_d1683;bra.uni _L172;_L166: ld.b64 _d503,[_d33+16];
+setp.eq.b64 _p246,_d503,0;mov.b64 _d1679,0;@_p246 bra _L167;ld.relaxed.gpu.global.u32 _r652,[_d503];and.b32 _r650,_r652,1;setp.ne.b32 _p247,_r650,0;@_p247 bra _L167;or.b32 _r653,_r652,1;
+atom.acquire.gpu.global.cas.b32 _r651,[_d503],_r652,_r653;setp.ne.b32 _p248,_r651,_r652;@_p248 bra _L167;ld.b64 _d505,[_d503+24];add.s64 _d504,_d505,384;st.relaxed.sys.global.u32 [_d504],_r653;
+mov.b64 _d1679,_d503;bra.uni _L167;_L149: setp.gt.u64 _p287,_d37,32000;@_p287 bra _L173;bra.uni _L132;_L173: shr.u64 _d606,_d37,7;min.u64 _d607,_d606,4000;cvt.u32.u64 _r695,_d607;nanosleep.u32 _r695;
+bra.uni _L132;_L170: and.b64 _d552,_d510,3;setp.eq.b64 _p261,_d552,0;@_p261 bra _L174;_L171: and.b64 _d1681,_d39,15;setp.eq.b64 _p263,_d1681,0;@_p263 bra _L172;_L175: .pragma "nounroll";
+cvt.u32.u64 _r672,_d1683;st.global.u8 [_d1682],_r672;add.s64 _d1682,_d1682,1;shr.u64 _d1683,_d1683,8;add.s64 _d1681,_d1681,-1;setp.ne.b64 _p264,_d1681,0;@_p264 bra _L175;bra.uni _L172;_L159:
+cvt.u64.u32 _d1678,_r1922;_L154: setp.eq.b64 _p288,_d1679,0;@_p288 bra _L148;mov.u64 _d608,%%globaltimer;shr.u64 _d611,_d608,18;cvt.u32.u64 _r696,_d611;add.s64 _d609,_d1679,44;
+st.relaxed.gpu.global.u32 [_d609],_r696;ld.relaxed.gpu.global.u32 _r697,[_d1679];add.s32 _r698,_r697,1;ld.b64 _d612,[_d1679+24];add.s64 _d610,_d612,384;st.relaxed.sys.global.u32 [_d610],_r698;
+st.release.gpu.global.u32 [_d1679],_r698;_L148: setp.gt.u64 _p289,_d1678,4611686018427387903;cvt.u32.u64 _r1883,_d1678;@_p289 bra _L176;bra.uni _L177;_L176: and.b64 _d615,_d1678,4611686018427387904;
+setp.eq.b64 _p290,_d615,0;add.s64 _d616,_d33,16;selp.b64 _d617,_d1668,_d616,_p290;ld.b64 _d701,[_d617];add.s64 _d614,_d701,8;ld.relaxed.gpu.global.u64 _d613,[_d614];shr.u32 _r699,_r1883,16;
+shr.u64 _d618,_d613,16;cvt.u32.u64 _r88,_d618;sub.s32 _r700,_r699,_r88;and.b32 _r89,_r700,65535;setp.eq.b32 _p291,_r89,0;@_p291 bra _L178;mov.b32 _r1925,0;bra.uni _L179;_L180: add.s32 _r1925,_r1925,1;
+setp.ne.b32 _p309,_r1925,_r89;@_p309 bra _L179;bra.uni _L178;_L179: .pragma "nounroll";ld.b32 _r709,[_d701+4];and.b32 _r710,_r88,65535;add.s32 _r711,_r1925,_r710;add.s32 _r712,_r709,2147483647;
+and.b32 _r713,_r712,_r711;add.s32 _r714,_r713,_r709;ld.b64 _d621,[_d701+32];mul.wide.u32 _d622,_r714,32;add.s64 _d619,_d621,_d622;ld.global.v4.u32 {_r701,_r702,_r703,_r704},[_d619];
+add.s64 _d620,_d619,16;ld.global.v4.u32 {_r705,_r706,_r707,_r708},[_d620];cvt.u64.u32 _d623,_r702;shl.b64 _d44,_d623,32;cvt.u64.u32 _d45,_r701;or.b64 _d46,_d44,_d45;cvt.u64.u32 _d624,_r704;
+shl.b64 _d47,_d624,32;cvt.u64.u32 _d48,_r703;or.b64 _d49,_d47,_d48;neg.s32 _r715,_r701;and.b32 _r716,_r715,15;min.u32 _r90,_r705,_r716;sub.s32 _r91,_r705,_r90;and.b32 _r1929,_r91,-16;
+or.b32 _r717,_r701,_r703;or.b32 _r92,_r717,_r705;and.b32 _r718,_r92,7;setp.ne.b32 _p292,_r718,0;@_p292 bra _L181;bra.uni _L182;_L181: and.b32 _r719,_r92,3;setp.eq.b32 _p293,_r719,0;
+setp.eq.b32 _p982,_r705,_r1929;@_p293 bra _L183;@_p982 bra _L184;sub.s32 _r94,_r705,_r1929;mov.b32 _r1927,0;_L185: .pragma "nounroll";setp.lt.u32 _p294,_r1927,_r90;selp.b32 _r721,0,_r1929,_p294;
+add.s32 _r722,_r721,_r1927;cvt.u64.u32 _d627,_r722;add.s64 _d626,_d46,_d627;add.s64 _d625,_d49,_d627;ld.global.u8 _r720,[_d625];st.global.u8 [_d626],_r720;add.s32 _r1927,_r1927,1;
+setp.eq.b32 _p295,_r94,_r1927;@_p295 bra _L184;bra.uni _L185;_L182: setp.eq.b32 _p298,_r705,_r1929;@_p298 bra _L184;sub.s32 _r93,_r705,_r1929;mov.b32 _r1926,0;_L186: .pragma "nounroll";
+setp.lt.u32 _p299,_r1926,_r90;selp.b32 _r726,0,_r1929,_p299;add.s32 _r727,_r726,_r1926;cvt.u64.u32 _d634,_r727;add.s64 _d633,_d46,_d634;add.s64 _d632,_d49,_d634;ld.global.u64 _d631,[_d632];
+st.global.u64 [_d633],_d631;add.s32 _r1926,_r1926,8;setp.lt.u32 _p300,_r1926,_r93;@_p300 bra _L186;bra.uni _L184;_L183: @_p982 bra _L184;sub.s32 _r95,_r705,_r1929;mov.b32 _r1928,0;_L187:
+.pragma "nounroll";setp.lt.u32 _p296,_r1928,_r90;selp.b32 _r724,0,_r1929,_p296;add.s32 _r725,_r724,_r1928;cvt.u64.u32 _d630,_r725;add.s64 _d629,_d46,_d630;add.s64 _d628,_d49,_d630;
+ld.global.u32 _r723,[_d628];st.global.u32 [_d629],_r723;add.s32 _r1928,_r1928,4;setp.lt.u32 _p297,_r1928,_r95;@_p297 bra _L187;_L184: setp.lt.s32 _p301,_r91,16;@_p301 bra _L180;
+cvt.u64.u32 _d1688,_r90;add.s64 _d50,_d44,_d45;add.s64 _d51,_d47,_d48;bra.uni _L188;_L189: add.s32 _r1929,_r1929,-64;add.s64 _d1688,_d1688,64;setp.gt.s32 _p308,_r1929,0;@_p308 bra _L188;bra.uni _L180;
+_L188: .pragma "nounroll";add.s64 _d635,_d51,_d1688;ld.global.v4.u32 {_r728,_r729,_r730,_r731},[_d635];setp.gt.s32 _p302,_r1929,16;mov.b32 _r1934,0;mov.b32 _r1930,_r1934;mov.b32 _r1931,_r1934;
+mov.b32 _r1932,_r1934;mov.b32 _r1933,_r1934;@_p302 bra _L190;bra.uni _L191;_L190: add.s64 _d636,_d635,16;ld.global.v4.u32 {_r1933,_r1932,_r1931,_r1930},[_d636];_L191: setp.lt.s32 _p303,_r1929,33;
+mov.b32 _r1935,_r1934;mov.b32 _r1936,_r1934;mov.b32 _r1937,_r1934;@_p303 bra _L192;add.s64 _d637,_d635,32;ld.global.v4.u32 {_r1937,_r1936,_r1935,_r1934},[_d637];_L192: setp.lt.s32 _p304,_r1929,49;
+mov.b32 _r1938,0;mov.b32 _r1939,_r1938;mov.b32 _r1940,_r1938;mov.b32 _r1941,_r1938;@_p304 bra _L193;add.s64 _d638,_d635,48;ld.global.v4.u32 {_r1941,_r1940,_r1939,_r1938},[_d638];_L193:
+add.s64 _d52,_d50,_d1688;st.global.v4.u32 [_d52],{_r728,_r729,_r730,_r731};add.s32 _r732,_r1929,-16;setp.gt.s32 _p305,_r732,0;@_p305 bra _L194;bra.uni _L195;_L194: add.s64 _d639,_d52,16;
+st.global.v4.u32 [_d639],{_r1933,_r1932,_r1931,_r1930};_L195: add.s32 _r733,_r1929,-32;setp.lt.s32 _p306,_r733,1;@_p306 bra _L196;add.s64 _d640,_d52,32;
+st.global.v4.u32 [_d640],{_r1937,_r1936,_r1935,_r1934};_L196: add.s32 _r734,_r1929,-48;setp.lt.s32 _p307,_r734,1;@_p307 bra _L189;add.s64 _d641,_d52,48;
+st.global.v4.u32 [_d641],{_r1941,_r1940,_r1939,_r1938};bra.uni _L189;_L178: and.b64 _d43,_d1678,4611686018427387903;mov.b32 _r735,0;mov.b64 _d642,0;mov.b64 _d1690,_d642;mov.b64 _d55,_d642;
+mov.b64 _d1689,_d642;mov.b64 _d1691,_d642;mov.b32 _r1942,_r735;bra.uni _L197;_L198: st.global.u64 [_d54],_d53;_L199: add.s32 _r1942,_r1942,1;setp.lt.u32 _p319,_r1942,_r97;@_p319 bra _L197;
+bra.uni _L200;_L197: .pragma "nounroll";cvt.u32.u64 _r96,_d613;sub.s32 _r736,_r1883,_r96;and.b32 _r97,_r736,65535;setp.ge.u32 _p310,_r1942,_r97;mov.b64 _d53,_d642;mov.b64 _d54,_d642;
+mov.b32 _r1943,_r735;@_p310 bra _L201;and.b32 _r744,_r96,65535;add.s32 _r745,_r1942,_r744;ld.b32 _r746,[_d701+4];add.s32 _r747,_r746,2147483647;and.b32 _r748,_r747,_r745;ld.b64 _d645,[_d701+32];
+mul.wide.u32 _d646,_r748,32;add.s64 _d643,_d645,_d646;ld.global.v4.u32 {_r737,_r738,_r739,_r740},[_d643];add.s64 _d644,_d643,16;ld.global.v4.u32 {_r1943,_r741,_r742,_r743},[_d644];
+cvt.u64.u32 _d647,_r738;shl.b64 _d648,_d647,32;cvt.u64.u32 _d649,_r737;or.b64 _d54,_d648,_d649;cvt.u64.u32 _d650,_r740;shl.b64 _d651,_d650,32;cvt.u64.u32 _d652,_r739;or.b64 _d53,_d651,_d652;_L201:
+setp.ne.b32 _p311,_r1942,0;@_p311 bra _L202;{ .reg .b32 tmp; mov.b64 {tmp,_r749},_d1678; }{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d613; }sub.s32 _r750,_r749,_r98;cvt.u16.u32 _s20,_r750;
+setp.eq.b16 _p312,_s20,0;@_p312 bra _L202;ld.b32 _r759,[_d701+4];shl.b32 _r760,_r759,1;add.s32 _r761,_r759,-1;and.b32 _r762,_r98,_r761;and.b32 _r763,_r762,65535;add.s32 _r764,_r763,_r760;
+ld.b64 _d655,[_d701+32];mul.wide.u32 _d656,_r764,32;add.s64 _d653,_d655,_d656;ld.global.v4.u32 {_r751,_r752,_r753,_r754},[_d653];add.s64 _d654,_d653,16;
+ld.global.v4.u32 {_r755,_r756,_r757,_r758},[_d654];cvt.u64.u32 _d657,_r752;shl.b64 _d658,_d657,32;cvt.u64.u32 _d659,_r751;or.b64 _d1690,_d658,_d659;cvt.u64.u32 _d660,_r754;shl.b64 _d661,_d660,32;
+cvt.u64.u32 _d662,_r753;or.b64 _d55,_d661,_d662;cvt.u64.u32 _d663,_r756;shl.b64 _d664,_d663,32;cvt.u64.u32 _d665,_r755;or.b64 _d1689,_d664,_d665;cvt.u64.u32 _d666,_r758;shl.b64 _d667,_d666,32;
+cvt.u64.u32 _d668,_r757;or.b64 _d1691,_d667,_d668;_L202: setp.eq.b32 _p313,_r1943,4;@_p313 bra _L203;setp.ne.b32 _p314,_r1943,8;@_p314 bra _L204;and.b64 _d670,_d54,7;setp.ne.b64 _p316,_d670,0;
+@_p316 bra _L204;bra.uni _L198;_L203: and.b64 _d669,_d54,3;setp.eq.b64 _p315,_d669,0;@_p315 bra _L205;_L204: setp.eq.b32 _p317,_r1943,0;@_p317 bra _L199;cvt.u64.u32 _d1692,_r1943;_L206:
+.pragma "nounroll";cvt.u32.u64 _r766,_d53;st.global.u8 [_d54],_r766;add.s64 _d54,_d54,1;shr.u64 _d53,_d53,8;add.s64 _d1692,_d1692,-1;setp.ne.b64 _p318,_d1692,0;@_p318 bra _L206;bra.uni _L199;_L205:
+cvt.u32.u64 _r765,_d53;st.global.u32 [_d54],_r765;bra.uni _L199;_L200: { .reg .b32 tmp; mov.b64 {tmp,_r767},_d1678; }{ .reg .b32 tmp; mov.b64 {tmp,_r768},_d613; }sub.s32 _r769,_r767,_r768;
+and.b32 _r99,_r769,65535;setp.eq.b32 _p320,_r99,0;@_p320 bra _L207;and.b64 _d672,_d1691,4;setp.eq.b64 _p323,_d672,0;@_p323 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209:
+fence.acq_rel.sys;_L210: and.b64 _d671,_d1691,3;setp.eq.b64 _p321,_d671,1;selp.b16 _s21,1,2,_p321;setp.eq.b64 _p322,_d671,0;selp.b16 _s3,0,_s21,_p322;and.b64 _d57,_d1690,-2;and.b64 _d673,_d1690,1;
+setp.ne.b64 _p324,_d673,0;not.pred _p325,_p324;setp.eq.b16 _p983,_s3,0;@_p325 bra _L211;bra.uni _L212;_L211: @_p983 bra _L213;setp.eq.b16 _p327,_s3,1;@_p327 bra _L214;bra.uni _L215;_L214:
+atom.relaxed.sys.global.add.u64 _d1693,[_d57],_d55;bra.uni _L216;_L212: @_p983 bra _L217;setp.eq.b16 _p326,_s3,1;@_p326 bra _L218;bra.uni _L219;_L218:
+atom.relaxed.gpu.global.add.u64 _d1693,[_d57],_d55;bra.uni _L216;_L174: cvt.u32.u64 _r671,_d511;st.global.u32 [_d1682],_r671;_L172: and.b64 _d559,_d507,18014398509481984;setp.ne.b64 _p267,_d559,0;
+@_p267 bra _L220;fence.acq_rel.gpu;bra.uni _L221;_L220: fence.acq_rel.sys;_L221: and.b64 _d554,_d514,9223372036854775807;shl.b64 _d555,_d507,7;and.b64 _d556,_d555,-9223372036854775808;
+or.b64 _d40,_d554,_d556;shr.u64 _d557,_d507,52;and.b64 _d558,_d557,3;setp.eq.b64 _p265,_d558,1;selp.b16 _s19,1,2,_p265;setp.eq.b64 _p266,_d558,0;selp.b16 _s2,0,_s19,_p266;
+and.b64 _d41,_d513,9223372036854775806;and.b64 _d560,_d513,1;setp.ne.b64 _p268,_d560,0;@_p268 bra _L222;setp.eq.b16 _p271,_s2,0;@_p271 bra _L223;setp.eq.b16 _p272,_s2,1;@_p272 bra _L224;bra.uni _L225;
+_L224: atom.relaxed.sys.global.add.u64 _d566,[_d41],_d40;bra.uni _L226;_L222: setp.eq.b16 _p269,_s2,2;@_p269 bra _L227;setp.eq.b16 _p270,_s2,1;@_p270 bra _L228;bra.uni _L229;_L228:
+atom.relaxed.gpu.global.add.u64 _d563,[_d41],_d40;bra.uni _L226;_L223: st.relaxed.sys.global.u64 [_d41],_d40;bra.uni _L226;_L227: mov.b64 _d562,0;
+atom.relaxed.gpu.global.cas.b64 _d561,[_d41],_d562,_d40;bra.uni _L226;_L225: mov.b64 _d565,0;atom.relaxed.sys.global.cas.b64 _d564,[_d41],_d565,_d40;bra.uni _L226;_L229:
+st.relaxed.sys.global.u64 [_d41],_d40;_L226: and.b64 _d573,_d508,9223372036854775807;mov.u64 _d567,%%globaltimer;shr.u64 _d570,_d567,18;cvt.u32.u64 _r673,_d570;add.s64 _d568,_d1679,40;
+st.relaxed.gpu.global.u32 [_d568],_r673;st.relaxed.gpu.global.u64 [_d569],_d573;and.b64 _d571,_d508,281474976710656;setp.ne.b64 _p273,_d571,0;mov.b64 _d1685,1;mov.b64 _d1684,0;@_p273 bra _L133;
+fence.acq_rel.sys;ld.b64 _d574,[_d1679+24];add.s64 _d572,_d574,256;st.relaxed.sys.global.u64 [_d572],_d573;mov.b64 _d1684,0;bra.uni _L133;_L213: st.relaxed.sys.global.u64 [_d57],_d55;mov.b64 _d1693,0;
+bra.uni _L216;_L217: st.relaxed.sys.global.u64 [_d57],_d55;mov.b64 _d1693,0;bra.uni _L216;_L215: atom.relaxed.sys.global.cas.b64 _d1693,[_d57],_d1689,_d55;bra.uni _L216;_L219:
+atom.relaxed.gpu.global.cas.b64 _d1693,[_d57],_d1689,_d55;_L216: and.b64 _d674,_d1691,-8;setp.eq.b64 _p328,_d674,0;@_p328 bra _L230;st.relaxed.sys.global.u64 [_d674],_d1693;_L230:
+setp.eq.b32 _p329,_r99,1;@_p329 bra _L207;bra.uni _L231;_L207: mov.u64 _d693,%%globaltimer;shr.u64 _d695,_d693,18;cvt.u32.u64 _r785,_d695;add.s64 _d694,_d701,40;
+st.relaxed.gpu.global.u32 [_d694],_r785;st.relaxed.gpu.global.u64 [_d614],_d43;and.b64 _d696,_d1678,281474976710656;setp.eq.b64 _p340,_d696,0;@_p340 bra _L232;bra.uni _L233;_L232: fence.acq_rel.sys;
+ld.b64 _d698,[_d701+24];add.s64 _d697,_d698,256;st.relaxed.sys.global.u64 [_d697],_d43;_L233: mov.u64 _d699,%%globaltimer;shr.u64 _d703,_d699,18;cvt.u32.u64 _r786,_d703;add.s64 _d700,_d701,44;
+st.relaxed.gpu.global.u32 [_d700],_r786;ld.relaxed.gpu.global.u32 _r787,[_d701];add.s32 _r788,_r787,1;ld.b64 _d704,[_d701+24];add.s64 _d702,_d704,384;st.relaxed.sys.global.u32 [_d702],_r788;
+st.release.gpu.global.u32 [_d701],_r788;and.b64 _d705,_d1678,-9223090561878065152;setp.eq.b64 _p341,_d705,-9223090561878065152;selp.b32 _r1924,_r788,1,_p341;mov.b64 _d1679,0;mov.b32 _r1923,0;
+bra.uni _L132;_L231: shr.u64 _d56,_d613,32;sub.s32 _r1945,1,_r99;cvt.u32.u64 _r770,_d56;and.b32 _r771,_r770,65535;add.s32 _r1944,_r771,1;bra.uni _L234;_L235: add.s32 _r1945,_r1945,1;
+setp.eq.b32 _p339,_r1945,0;add.s32 _r1944,_r1944,1;@_p339 bra _L207;_L234: .pragma "nounroll";ld.b32 _r780,[_d701+4];shl.b32 _r781,_r780,1;add.s32 _r782,_r780,2147483647;and.b32 _r783,_r782,_r1944;
+add.s32 _r784,_r783,_r781;ld.b64 _d677,[_d701+32];mul.wide.u32 _d678,_r784,32;add.s64 _d675,_d677,_d678;ld.global.v4.u32 {_r772,_r773,_r774,_r775},[_d675];add.s64 _d676,_d675,16;
+ld.global.v4.u32 {_r776,_r777,_r778,_r779},[_d676];cvt.u64.u32 _d63,_r778;and.b64 _d688,_d63,4;setp.eq.b64 _p332,_d688,0;@_p332 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L237:
+fence.acq_rel.sys;_L238: cvt.u64.u32 _d679,_r773;shl.b64 _d58,_d679,32;cvt.u64.u32 _d59,_r772;cvt.u64.u32 _d680,_r775;shl.b64 _d681,_d680,32;cvt.u64.u32 _d682,_r774;or.b64 _d60,_d681,_d682;
+cvt.u64.u32 _d683,_r777;shl.b64 _d684,_d683,32;cvt.u64.u32 _d685,_r776;or.b64 _d61,_d684,_d685;cvt.u64.u32 _d686,_r779;shl.b64 _d62,_d686,32;and.b64 _d687,_d63,3;setp.eq.b64 _p330,_d687,1;
+selp.b16 _s22,1,2,_p330;setp.eq.b64 _p331,_d687,0;selp.b16 _s4,0,_s22,_p331;and.b64 _d689,_d59,4294967294;or.b64 _d64,_d58,_d689;and.b64 _d690,_d59,1;setp.ne.b64 _p333,_d690,0;@_p333 bra _L239;
+setp.eq.b16 _p336,_s4,2;@_p336 bra _L240;setp.eq.b16 _p337,_s4,1;@_p337 bra _L241;bra.uni _L242;_L241: atom.relaxed.sys.global.add.u64 _d1694,[_d64],_d60;bra.uni _L243;_L239: setp.eq.b16 _p334,_s4,2;
+@_p334 bra _L244;setp.eq.b16 _p335,_s4,1;@_p335 bra _L245;bra.uni _L246;_L245: atom.relaxed.gpu.global.add.u64 _d1694,[_d64],_d60;bra.uni _L243;_L240:
+atom.relaxed.sys.global.cas.b64 _d1694,[_d64],_d61,_d60;bra.uni _L243;_L244: atom.relaxed.gpu.global.cas.b64 _d1694,[_d64],_d61,_d60;bra.uni _L243;_L242: st.relaxed.sys.global.u64 [_d64],_d60;
+mov.b64 _d1694,0;bra.uni _L243;_L246: st.relaxed.sys.global.u64 [_d64],_d60;mov.b64 _d1694,0;_L243: and.b64 _d691,_d63,4294967288;or.b64 _d692,_d62,_d691;setp.eq.b64 _p338,_d692,0;@_p338 bra _L235;
+st.relaxed.sys.global.u64 [_d692],_d1694;bra.uni _L235;_L177: setp.gt.u64 _p342,_d1678,25;selp.b32 _r2043,24,_r1883,_p342;_L96: setp.ne.b32 _p343,_r2043,0;or.pred _p344,_p1006,_p343;@_p344 bra _L247;
+ld.b32 _r789,[_d1672+240];setp.eq.b32 _p345,_r789,0;mov.pred _p1006,0;mov.b32 _r2043,0;@_p345 bra _L247;mov.u64 _d706,%%globaltimer;max.u64 _d709,_d9,_d706;sub.s64 _d65,_d709,_d706;
+ld.relaxed.gpu.global.u64 _d707,[_d1672];{ .reg .b32 tmp; mov.b64 {tmp,_r100},_d707; }ld.b64 _d66,[_d1672+192];mov.b64 _d1701,0;mov.b32 _r1968,1;mov.b32 _r1967,0;mov.pred _p1012,0;
+mov.u64 _d708,%%globaltimer;mov.pred _p3,_p1012;bra.uni _L248;_L249: or.b64 _d1700,_d1706,4611686018427387904;_L250: setp.eq.b64 _p480,_d1707,1;@_p480 bra _L248;bra.uni _L251;_L248: .pragma "nounroll";
+add.s64 _d710,_d1672,528;ld.relaxed.gpu.global.u32 _r790,[_d710];ld.b32 _d67,[_d1672+240];ld.relaxed.gpu.global.u64 _d711,[_d1672];ld.acquire.gpu.global.u64 _d712,[_d1667];shr.u64 _d713,_d712,32;
+setp.ne.b64 _p346,_d713,0;@_p346 bra _L252;sub.s32 _r791,_r790,_r100;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d711; }sub.s32 _r792,_r102,_r100;setp.gt.u32 _p347,_r791,_r792;@_p347 bra _L253;
+bra.uni _L252;_L253: cvt.u32.u64 _r793,_d67;add.s32 _r104,_r793,_r102;cvt.u32.u64 _r794,_d712;add.s64 _d69,_d1672,160;ld.b32 _r795,[_d1672+160];sub.s32 _r796,_r794,_r104;add.s32 _r105,_r796,_r795;
+setp.gt.s32 _p353,_r105,-1;@_p353 bra _L254;bra.uni _L255;_L254: mul.lo.s64 _d73,_d67,4294967304;add.s64 _d723,_d73,_d711;atom.relaxed.gpu.global.cas.b64 _d722,[_d1672],_d711,_d723;
+setp.ne.b64 _p367,_d722,_d711;mov.b32 _r1966,26;@_p367 bra _L256;st.relaxed.gpu.global.u32 [_d710],_r104;ld.v2.b64 {_d74,_d75},[_d1672+128];ld.v2.b64 {_d76,_d77},[_d1672+144];
+ld.v4.b32 {_r108,_r109,_r110,_r808},[_d69];setp.eq.b32 _p368,_r793,0;@_p368 bra _L257;add.s32 _r1949,_r108,-1;setp.eq.b32 _p369,_r793,1;shl.b32 _r1882,_r109,8;@_p369 bra _L258;bra.uni _L259;_L258:
+or.b32 _r809,_r1882,3;prmt.b32 _r1948,_r809,0,0x123U;mov.b32 _r1950,0;bra.uni _L260;_L252: { .reg .b32 tmp; mov.b64 {tmp,_r101},_d712; }setp.gt.u64 _p348,_d712,111669149695;
+selp.b32 _r103,24,_r101,_p348;setp.eq.b32 _p349,_r103,0;@_p349 bra _L261;mov.b32 _r1965,7;setp.eq.b32 _p350,_r103,6;@_p350 bra _L262;setp.eq.b32 _p351,_r103,10;@_p351 bra _L262;mov.b32 _r1965,_r103;
+bra.uni _L262;_L261: mov.b32 _r1965,26;_L262: setp.eq.b32 _p352,_r1965,26;selp.b32 _r1966,0,_r1965,_p352;_L256: setp.eq.b32 _p440,_r1966,26;setp.ne.b32 _p441,_r1966,26;or.pred _p442,_p441,_p3;
+or.pred _p3,_p440,_p3;add.s64 _d89,_d1672,532;@_p442 bra _L263;mov.b32 _r1022,1;atom.relaxed.gpu.global.add.u32 _r1021,[_d89],_r1022;mov.pred _p3,-1;_L263: @_p440 bra _L264;bra.uni _L265;_L264:
+mov.b64 _d1700,6;mov.pred _p443,-1;not.pred _p444,_p1012;mov.pred _p1012,_p443;@_p444 bra _L266;bra.uni _L267;_L266: mov.u64 _d838,%%globaltimer;sub.s64 _d90,_d838,_d708;mov.pred _p1012,0;
+min.u64 _d839,_d65,3000;setp.gt.u64 _p445,_d839,_d90;@_p445 bra _L268;setp.ge.u64 _p1012,_d90,_d65;shr.u64 _d840,_d838,17;cvt.u32.u64 _r1023,_d840;or.b32 _r1027,_r1023,1;add.s64 _d841,_d66,32;
+ld.relaxed.gpu.global.u32 _r1026,[_d841];sub.s32 _r1024,_r1026,_r1027;setp.lt.u32 _p446,_r1024,3;@_p446 bra _L269;setp.ne.b32 _p447,_r1026,0;@_p447 bra _L270;bra.uni _L271;_L270:
+atom.relaxed.gpu.global.cas.b32 _r1025,[_d841],_r1026,_r1027;setp.eq.b32 _p448,_r1025,_r1026;@_p448 bra _L271;bra.uni _L269;_L271: ld.b64 _d91,[_d66+24];setp.eq.b64 _p449,_d91,0;mov.pred _p1013,0;
+@_p449 bra _L272;ld.relaxed.sys.global.u32 _r1028,[_d91];setp.ne.b32 _p1013,_r1028,0;_L272: setp.eq.b32 _p450,_r1026,0;xor.pred _p451,_p450,_p1013;not.pred _p452,_p451;@_p452 bra _L273;
+selp.b32 _r1029,0,_r1027,_p1013;st.relaxed.gpu.global.u32 [_d841],_r1029;_L273: mov.b64 _d1700,10;@_p1013 bra _L267;_L269: setp.eq.b64 _p453,_d1701,0;@_p453 bra _L274;_L275: setp.eq.b64 _p457,_d1701,0;
+mov.b64 _d1707,0;mov.b64 _d1700,-1;@_p457 bra _L250;add.s64 _d908,_d1701,8;ld.relaxed.gpu.global.u64 _d845,[_d908];ld.b64 _d856,[_d1701+24];add.s64 _d848,_d856,128;
+ld.relaxed.sys.global.v2.u64 {_d846,_d847},[_d848];add.s64 _d851,_d856,144;ld.relaxed.sys.global.v2.u64 {_d849,_d850},[_d851];add.s64 _d854,_d856,160;
+ld.relaxed.sys.global.v2.u64 {_d852,_d853},[_d854];add.s64 _d858,_d1701,16;ld.relaxed.gpu.global.u64 _d1702,[_d858];ld.b64 _d855,[_d1701+24];ld.acquire.sys.global.u64 _d859,[_d855];
+and.b64 _d857,_d845,281474976710656;setp.ne.b64 _p458,_d857,0;@_p458 bra _L276;setp.eq.b64 _p459,_d859,_d845;mov.pred _p1014,0;mov.b64 _d1706,0;@_p459 bra _L277;
+st.relaxed.gpu.global.u64 [_d858],_d859;mov.b64 _d1702,_d859;_L276: cvt.u32.u64 _r1034,_d1702;cvt.u32.u64 _r1035,_d845;sub.s32 _r1036,_r1034,_r1035;and.b32 _r1037,_r1036,65535;
+min.u32 _r1038,_r1037,512;shr.u32 _r1039,_r1034,16;shr.u64 _d860,_d845,16;cvt.u32.u64 _r1040,_d860;sub.s32 _r1041,_r1039,_r1040;and.b32 _r1042,_r1041,65535;min.u32 _r1043,_r1042,8;
+setp.lt.u32 _p460,_r1037,513;setp.lt.u32 _p461,_r1042,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1044},_d1702; }{ .reg .b32 tmp; mov.b64 {tmp,_r1045},_d845; }sub.s32 _r1046,_r1044,_r1045;
+and.b32 _r1047,_r1046,65535;min.u32 _r1048,_r1047,512;cvt.u64.u32 _d861,_r1048;shl.b64 _d862,_d861,32;selp.b64 _d863,_d862,0,_p461;selp.b64 _d864,_d863,0,_p460;cvt.u64.u32 _d865,_r1038;
+add.s64 _d866,_d845,_d865;and.b64 _d867,_d866,65535;cvt.u64.u32 _d868,_r1043;add.s64 _d869,_d860,_d868;shl.b64 _d870,_d869,16;and.b64 _d871,_d870,4294901760;or.b64 _d872,_d871,_d867;
+add.s64 _d873,_d864,_d845;and.b64 _d874,_d873,281470681743360;or.b64 _d875,_d872,_d874;setp.eq.b64 _p462,_d875,_d1702;or.b64 _d876,_d875,281474976710656;selp.b64 _d1706,_d875,_d876,_p462;
+mov.pred _p1014,-1;_L277: mov.b64 _d1707,0;not.pred _p463,_p1014;@_p463 bra _L249;xor.b64 _d877,_d846,_d847;xor.b64 _d878,_d849,_d846;or.b64 _d879,_d878,_d877;xor.b64 _d880,_d850,_d846;
+or.b64 _d881,_d879,_d880;xor.b64 _d882,_d852,_d846;or.b64 _d883,_d881,_d882;xor.b64 _d884,_d853,_d846;or.b64 _d885,_d883,_d884;setp.lt.s64 _p464,_d885,0;and.b64 _d886,_d846,144396663052566527;
+or.b64 _d887,_d845,144115188075855872;setp.ne.b64 _p465,_d886,_d887;mov.b64 _d1707,2;or.pred _p466,_p465,_p464;@_p466 bra _L249;and.b64 _d1704,_d849,9223372036854775807;
+and.b64 _d888,_d850,9223372036854775807;shl.b64 _d889,_d846,8;and.b64 _d890,_d889,-9223372036854775808;or.b64 _d1705,_d888,_d890;shr.u64 _d92,_d846,48;cvt.u32.u64 _r1050,_d92;and.b32 _r1049,_r1050,15;
+setp.eq.b32 _p467,_r1049,4;@_p467 bra _L278;setp.ne.b32 _p468,_r1049,8;@_p468 bra _L279;and.b64 _d892,_d849,7;setp.ne.b64 _p470,_d892,0;@_p470 bra _L279;st.global.u64 [_d1704],_d1705;bra.uni _L280;
+_L274: ld.b64 _d842,[_d66+16];setp.eq.b64 _p454,_d842,0;mov.b64 _d1701,0;@_p454 bra _L275;ld.relaxed.gpu.global.u32 _r1032,[_d842];and.b32 _r1030,_r1032,1;setp.ne.b32 _p455,_r1030,0;@_p455 bra _L275;
+or.b32 _r1033,_r1032,1;atom.acquire.gpu.global.cas.b32 _r1031,[_d842],_r1032,_r1033;setp.ne.b32 _p456,_r1031,_r1032;@_p456 bra _L275;ld.b64 _d844,[_d842+24];add.s64 _d843,_d844,384;
+st.relaxed.sys.global.u32 [_d843],_r1033;mov.b64 _d1701,_d842;bra.uni _L275;_L255: ld.b32 _r797,[_d1672+168];and.b32 _r106,_r797,1;setp.eq.b32 _p354,_r106,0;@_p354 bra _L281;bra.uni _L282;_L281:
+ld.b64 _d70,[_d1672+176];add.s64 _d714,_d70,60;ld.acquire.sys.global.u32 _r801,[_d714];prmt.b32 _r107,_r801,0,0x123U;and.b32 _r802,_r107,240;setp.ne.b32 _p357,_r802,208;@_p357 bra _L283;
+add.s64 _d719,_d70,52;ld.relaxed.sys.global.u32 _r804,[_d719];ld.b64 _d71,[_d1672+248];setp.eq.b64 _p359,_d71,0;@_p359 bra _L284;ld.acquire.sys.global.u32 _r806,[_d71];setp.ne.b32 _p360,_r806,0;
+mov.b64 _d1695,34359738368;@_p360 bra _L285;_L284: shr.u32 _r805,_r804,24;cvt.u16.u32 _s5,_r805;add.s16 _s26,_s5,-18;setp.lt.u16 _p361,_s26,2;@_p361 bra _L286;mov.b64 _d1695,34359738368;
+setp.eq.b16 _p362,_s5,240;@_p362 bra _L285;setp.ne.b16 _p363,_s5,21;@_p363 bra _L287;bra.uni _L285;_L287: mov.b64 _d1695,30064771072;bra.uni _L285;_L251: setp.eq.b64 _p481,_d1707,2;@_p481 bra _L288;
+ld.b64 _d95,[_d1668];setp.eq.b64 _p482,_d95,0;@_p482 bra _L268;shr.u64 _d914,_d90,18;cvt.u32.u64 _r138,_d914;setp.eq.b32 _p484,_r1967,_r138;mov.pred _p483,0;mov.b64 _d1709,0;mov.pred _p1016,_p483;
+@_p484 bra _L289;and.b32 _r1054,_r1968,1;setp.ne.b32 _p485,_r1054,0;@_p485 bra _L290;or.b32 _r1056,_r1968,1;atom.acquire.gpu.global.cas.b32 _r1055,[_d95],_r1968,_r1056;setp.ne.b32 _p486,_r1055,_r1968;
+@_p486 bra _L290;ld.b64 _d919,[_d95+24];add.s64 _d915,_d919,384;st.relaxed.sys.global.u32 [_d915],_r1056;add.s64 _d917,_d95,8;ld.relaxed.gpu.global.u64 _d916,[_d917];add.s64 _d921,_d95,16;
+ld.relaxed.gpu.global.u64 _d1708,[_d921];ld.b64 _d918,[_d95+24];ld.acquire.sys.global.u64 _d922,[_d918];and.b64 _d920,_d916,281474976710656;setp.ne.b64 _p487,_d920,0;@_p487 bra _L291;
+setp.eq.b64 _p488,_d922,_d916;mov.pred _p1015,0;mov.b64 _d1709,0;@_p488 bra _L292;st.relaxed.gpu.global.u64 [_d921],_d922;mov.b64 _d1708,_d922;_L291: cvt.u32.u64 _r1057,_d1708;
+cvt.u32.u64 _r1058,_d916;sub.s32 _r1059,_r1057,_r1058;and.b32 _r1060,_r1059,65535;min.u32 _r1061,_r1060,512;shr.u32 _r1062,_r1057,16;shr.u64 _d923,_d916,16;cvt.u32.u64 _r1063,_d923;
+sub.s32 _r1064,_r1062,_r1063;and.b32 _r1065,_r1064,65535;min.u32 _r1066,_r1065,8;setp.lt.u32 _p489,_r1060,513;setp.lt.u32 _p490,_r1065,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1067},_d1708; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1068},_d916; }sub.s32 _r1069,_r1067,_r1068;and.b32 _r1070,_r1069,65535;min.u32 _r1071,_r1070,512;cvt.u64.u32 _d924,_r1071;shl.b64 _d925,_d924,32;
+selp.b64 _d926,_d925,0,_p490;selp.b64 _d927,_d926,0,_p489;cvt.u64.u32 _d928,_r1061;add.s64 _d929,_d916,_d928;and.b64 _d930,_d929,65535;cvt.u64.u32 _d931,_r1066;add.s64 _d932,_d923,_d931;
+shl.b64 _d933,_d932,16;and.b64 _d934,_d933,4294901760;or.b64 _d935,_d934,_d930;add.s64 _d936,_d927,_d916;and.b64 _d937,_d936,281470681743360;or.b64 _d938,_d935,_d937;setp.eq.b64 _p491,_d938,_d1708;
+or.b64 _d939,_d938,281474976710656;selp.b64 _d1709,_d938,_d939,_p491;mov.pred _p1015,-1;_L292: mov.pred _p1016,-1;mov.b32 _r1967,_r138;@_p1015 bra _L289;mov.u64 _d940,%%globaltimer;
+shr.u64 _d943,_d940,18;cvt.u32.u64 _r1072,_d943;add.s64 _d941,_d95,44;st.relaxed.gpu.global.u32 [_d941],_r1072;ld.relaxed.gpu.global.u32 _r1073,[_d95];add.s32 _r1074,_r1073,1;ld.b64 _d944,[_d95+24];
+add.s64 _d942,_d944,384;st.relaxed.sys.global.u32 [_d942],_r1074;st.release.gpu.global.u32 [_d95],_r1074;_L290: ld.relaxed.gpu.global.u32 _r1968,[_d95];mov.b32 _r1967,_r138;mov.b64 _d1709,0;
+mov.pred _p1016,_p483;_L289: not.pred _p492,_p1016;@_p492 bra _L268;or.b64 _d1700,_d1709,-9223372036854775808;bra.uni _L267;_L268: setp.gt.u64 _p493,_d90,32000;@_p493 bra _L293;bra.uni _L248;_L293:
+shr.u64 _d945,_d90,7;min.u64 _d946,_d945,4000;cvt.u32.u64 _r1075,_d946;nanosleep.u32 _r1075;bra.uni _L248;_L278: and.b64 _d891,_d849,3;setp.eq.b64 _p469,_d891,0;@_p469 bra _L294;_L279:
+and.b64 _d1703,_d92,15;setp.eq.b64 _p471,_d1703,0;@_p471 bra _L280;_L295: .pragma "nounroll";cvt.u32.u64 _r1052,_d1705;st.global.u8 [_d1704],_r1052;add.s64 _d1704,_d1704,1;shr.u64 _d1705,_d1705,8;
+add.s64 _d1703,_d1703,-1;setp.ne.b64 _p472,_d1703,0;@_p472 bra _L295;bra.uni _L280;_L282: ld.relaxed.gpu.global.u32 _r798,[_d1669];setp.eq.b32 _p355,_r798,0;@_p355 bra _L296;bra.uni _L297;_L296:
+mov.b32 _r800,1;atom.relaxed.gpu.global.or.b32 _r799,[_d1669],_r800;setp.eq.b32 _p356,_r799,0;@_p356 bra _L281;bra.uni _L297;_L265: cvt.u64.u32 _d1700,_r1966;_L267: setp.eq.b64 _p494,_d1701,0;
+@_p494 bra _L288;mov.u64 _d947,%%globaltimer;shr.u64 _d950,_d947,18;cvt.u32.u64 _r1076,_d950;add.s64 _d948,_d1701,44;st.relaxed.gpu.global.u32 [_d948],_r1076;ld.relaxed.gpu.global.u32 _r1077,[_d1701];
+add.s32 _r1078,_r1077,1;ld.b64 _d951,[_d1701+24];add.s64 _d949,_d951,384;st.relaxed.sys.global.u32 [_d949],_r1078;st.release.gpu.global.u32 [_d1701],_r1078;_L288:
+setp.gt.u64 _p495,_d1700,4611686018427387903;@_p495 bra _L298;bra.uni _L299;_L298: and.b64 _d954,_d1700,4611686018427387904;setp.eq.b64 _p496,_d954,0;add.s64 _d955,_d66,16;
+selp.b64 _d956,_d1668,_d955,_p496;ld.b64 _d1040,[_d956];add.s64 _d953,_d1040,8;ld.relaxed.gpu.global.u64 _d952,[_d953];cvt.u32.u64 _r139,_d1700;shr.u32 _r1079,_r139,16;shr.u64 _d957,_d952,16;
+cvt.u32.u64 _r140,_d957;sub.s32 _r1080,_r1079,_r140;and.b32 _r141,_r1080,65535;setp.eq.b32 _p497,_r141,0;@_p497 bra _L300;mov.b32 _r1969,0;bra.uni _L301;_L302: add.s32 _r1969,_r1969,1;
+setp.ne.b32 _p515,_r1969,_r141;@_p515 bra _L301;bra.uni _L300;_L301: .pragma "nounroll";ld.b32 _r1089,[_d1040+4];and.b32 _r1090,_r140,65535;add.s32 _r1091,_r1969,_r1090;
+add.s32 _r1092,_r1089,2147483647;and.b32 _r1093,_r1092,_r1091;add.s32 _r1094,_r1093,_r1089;ld.b64 _d960,[_d1040+32];mul.wide.u32 _d961,_r1094,32;add.s64 _d958,_d960,_d961;
+ld.global.v4.u32 {_r1081,_r1082,_r1083,_r1084},[_d958];add.s64 _d959,_d958,16;ld.global.v4.u32 {_r1085,_r1086,_r1087,_r1088},[_d959];cvt.u64.u32 _d962,_r1082;shl.b64 _d97,_d962,32;
+cvt.u64.u32 _d98,_r1081;or.b64 _d99,_d97,_d98;cvt.u64.u32 _d963,_r1084;shl.b64 _d100,_d963,32;cvt.u64.u32 _d101,_r1083;or.b64 _d102,_d100,_d101;neg.s32 _r1095,_r1081;and.b32 _r1096,_r1095,15;
+min.u32 _r142,_r1085,_r1096;sub.s32 _r143,_r1085,_r142;and.b32 _r1973,_r143,-16;or.b32 _r1097,_r1081,_r1083;or.b32 _r144,_r1097,_r1085;and.b32 _r1098,_r144,7;setp.ne.b32 _p498,_r1098,0;
+@_p498 bra _L303;bra.uni _L304;_L303: and.b32 _r1099,_r144,3;setp.eq.b32 _p499,_r1099,0;setp.eq.b32 _p979,_r1085,_r1973;@_p499 bra _L305;@_p979 bra _L306;sub.s32 _r146,_r1085,_r1973;mov.b32 _r1971,0;
+_L307: .pragma "nounroll";setp.lt.u32 _p500,_r1971,_r142;selp.b32 _r1101,0,_r1973,_p500;add.s32 _r1102,_r1101,_r1971;cvt.u64.u32 _d966,_r1102;add.s64 _d965,_d99,_d966;add.s64 _d964,_d102,_d966;
+ld.global.u8 _r1100,[_d964];st.global.u8 [_d965],_r1100;add.s32 _r1971,_r1971,1;setp.eq.b32 _p501,_r146,_r1971;@_p501 bra _L306;bra.uni _L307;_L304: setp.eq.b32 _p504,_r1085,_r1973;@_p504 bra _L306;
+sub.s32 _r145,_r1085,_r1973;mov.b32 _r1970,0;_L308: .pragma "nounroll";setp.lt.u32 _p505,_r1970,_r142;selp.b32 _r1106,0,_r1973,_p505;add.s32 _r1107,_r1106,_r1970;cvt.u64.u32 _d973,_r1107;
+add.s64 _d972,_d99,_d973;add.s64 _d971,_d102,_d973;ld.global.u64 _d970,[_d971];st.global.u64 [_d972],_d970;add.s32 _r1970,_r1970,8;setp.lt.u32 _p506,_r1970,_r145;@_p506 bra _L308;bra.uni _L306;_L305:
+@_p979 bra _L306;sub.s32 _r147,_r1085,_r1973;mov.b32 _r1972,0;_L309: .pragma "nounroll";setp.lt.u32 _p502,_r1972,_r142;selp.b32 _r1104,0,_r1973,_p502;add.s32 _r1105,_r1104,_r1972;
+cvt.u64.u32 _d969,_r1105;add.s64 _d968,_d99,_d969;add.s64 _d967,_d102,_d969;ld.global.u32 _r1103,[_d967];st.global.u32 [_d968],_r1103;add.s32 _r1972,_r1972,4;setp.lt.u32 _p503,_r1972,_r147;
+@_p503 bra _L309;_L306: setp.lt.s32 _p507,_r143,16;@_p507 bra _L302;cvt.u64.u32 _d1710,_r142;add.s64 _d103,_d97,_d98;add.s64 _d104,_d100,_d101;bra.uni _L310;_L311: add.s32 _r1973,_r1973,-64;
+add.s64 _d1710,_d1710,64;setp.gt.s32 _p514,_r1973,0;@_p514 bra _L310;bra.uni _L302;_L310: .pragma "nounroll";add.s64 _d974,_d104,_d1710;ld.global.v4.u32 {_r1108,_r1109,_r1110,_r1111},[_d974];
+setp.gt.s32 _p508,_r1973,16;mov.b32 _r1978,0;mov.b32 _r1974,_r1978;mov.b32 _r1975,_r1978;mov.b32 _r1976,_r1978;mov.b32 _r1977,_r1978;@_p508 bra _L312;bra.uni _L313;_L312: add.s64 _d975,_d974,16;
+ld.global.v4.u32 {_r1977,_r1976,_r1975,_r1974},[_d975];_L313: setp.lt.s32 _p509,_r1973,33;mov.b32 _r1979,_r1978;mov.b32 _r1980,_r1978;mov.b32 _r1981,_r1978;@_p509 bra _L314;add.s64 _d976,_d974,32;
+ld.global.v4.u32 {_r1981,_r1980,_r1979,_r1978},[_d976];_L314: setp.lt.s32 _p510,_r1973,49;mov.b32 _r1982,0;mov.b32 _r1983,_r1982;mov.b32 _r1984,_r1982;mov.b32 _r1985,_r1982;@_p510 bra _L315;
+add.s64 _d977,_d974,48;ld.global.v4.u32 {_r1985,_r1984,_r1983,_r1982},[_d977];_L315: add.s64 _d105,_d103,_d1710;st.global.v4.u32 [_d105],{_r1108,_r1109,_r1110,_r1111};add.s32 _r1112,_r1973,-16;
+setp.gt.s32 _p511,_r1112,0;@_p511 bra _L316;bra.uni _L317;_L316: add.s64 _d978,_d105,16;st.global.v4.u32 [_d978],{_r1977,_r1976,_r1975,_r1974};_L317: add.s32 _r1113,_r1973,-32;
+setp.lt.s32 _p512,_r1113,1;@_p512 bra _L318;add.s64 _d979,_d105,32;st.global.v4.u32 [_d979],{_r1981,_r1980,_r1979,_r1978};_L318: add.s32 _r1114,_r1973,-48;setp.lt.s32 _p513,_r1114,1;@_p513 bra _L311;
+add.s64 _d980,_d105,48;st.global.v4.u32 [_d980],{_r1985,_r1984,_r1983,_r1982};bra.uni _L311;_L300: and.b64 _d96,_d1700,4611686018427387903;mov.b32 _r1115,0;mov.b64 _d981,0;mov.b64 _d1712,_d981;
+mov.b64 _d108,_d981;mov.b64 _d1711,_d981;mov.b64 _d1713,_d981;mov.b32 _r1986,_r1115;bra.uni _L319;_L320: st.global.u64 [_d107],_d106;_L321: add.s32 _r1986,_r1986,1;setp.lt.u32 _p525,_r1986,_r149;
+@_p525 bra _L319;bra.uni _L322;_L319: .pragma "nounroll";cvt.u32.u64 _r148,_d952;sub.s32 _r1116,_r139,_r148;and.b32 _r149,_r1116,65535;setp.ge.u32 _p516,_r1986,_r149;mov.b64 _d106,_d981;
+mov.b64 _d107,_d981;mov.b32 _r1987,_r1115;@_p516 bra _L323;and.b32 _r1124,_r148,65535;add.s32 _r1125,_r1986,_r1124;ld.b32 _r1126,[_d1040+4];add.s32 _r1127,_r1126,2147483647;
+and.b32 _r1128,_r1127,_r1125;ld.b64 _d984,[_d1040+32];mul.wide.u32 _d985,_r1128,32;add.s64 _d982,_d984,_d985;ld.global.v4.u32 {_r1117,_r1118,_r1119,_r1120},[_d982];add.s64 _d983,_d982,16;
+ld.global.v4.u32 {_r1987,_r1121,_r1122,_r1123},[_d983];cvt.u64.u32 _d986,_r1118;shl.b64 _d987,_d986,32;cvt.u64.u32 _d988,_r1117;or.b64 _d107,_d987,_d988;cvt.u64.u32 _d989,_r1120;
+shl.b64 _d990,_d989,32;cvt.u64.u32 _d991,_r1119;or.b64 _d106,_d990,_d991;_L323: setp.ne.b32 _p517,_r1986,0;@_p517 bra _L324;{ .reg .b32 tmp; mov.b64 {tmp,_r1129},_d1700; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d952; }sub.s32 _r1130,_r1129,_r150;cvt.u16.u32 _s28,_r1130;setp.eq.b16 _p518,_s28,0;@_p518 bra _L324;ld.b32 _r1139,[_d1040+4];shl.b32 _r1140,_r1139,1;
+add.s32 _r1141,_r1139,-1;and.b32 _r1142,_r150,_r1141;and.b32 _r1143,_r1142,65535;add.s32 _r1144,_r1143,_r1140;ld.b64 _d994,[_d1040+32];mul.wide.u32 _d995,_r1144,32;add.s64 _d992,_d994,_d995;
+ld.global.v4.u32 {_r1131,_r1132,_r1133,_r1134},[_d992];add.s64 _d993,_d992,16;ld.global.v4.u32 {_r1135,_r1136,_r1137,_r1138},[_d993];cvt.u64.u32 _d996,_r1132;shl.b64 _d997,_d996,32;
+cvt.u64.u32 _d998,_r1131;or.b64 _d1712,_d997,_d998;cvt.u64.u32 _d999,_r1134;shl.b64 _d1000,_d999,32;cvt.u64.u32 _d1001,_r1133;or.b64 _d108,_d1000,_d1001;cvt.u64.u32 _d1002,_r1136;
+shl.b64 _d1003,_d1002,32;cvt.u64.u32 _d1004,_r1135;or.b64 _d1711,_d1003,_d1004;cvt.u64.u32 _d1005,_r1138;shl.b64 _d1006,_d1005,32;cvt.u64.u32 _d1007,_r1137;or.b64 _d1713,_d1006,_d1007;_L324:
+setp.eq.b32 _p519,_r1987,4;@_p519 bra _L325;setp.ne.b32 _p520,_r1987,8;@_p520 bra _L326;and.b64 _d1009,_d107,7;setp.ne.b64 _p522,_d1009,0;@_p522 bra _L326;bra.uni _L320;_L325: and.b64 _d1008,_d107,3;
+setp.eq.b64 _p521,_d1008,0;@_p521 bra _L327;_L326: setp.eq.b32 _p523,_r1987,0;@_p523 bra _L321;cvt.u64.u32 _d1714,_r1987;_L328: .pragma "nounroll";cvt.u32.u64 _r1146,_d106;st.global.u8 [_d107],_r1146;
+add.s64 _d107,_d107,1;shr.u64 _d106,_d106,8;add.s64 _d1714,_d1714,-1;setp.ne.b64 _p524,_d1714,0;@_p524 bra _L328;bra.uni _L321;_L327: cvt.u32.u64 _r1145,_d106;st.global.u32 [_d107],_r1145;
+bra.uni _L321;_L322: { .reg .b32 tmp; mov.b64 {tmp,_r1147},_d1700; }{ .reg .b32 tmp; mov.b64 {tmp,_r1148},_d952; }sub.s32 _r1149,_r1147,_r1148;and.b32 _r151,_r1149,65535;setp.eq.b32 _p526,_r151,0;
+@_p526 bra _L329;and.b64 _d1011,_d1713,4;setp.eq.b64 _p529,_d1011,0;@_p529 bra _L330;bra.uni _L331;_L330: fence.acq_rel.gpu;bra.uni _L332;_L331: fence.acq_rel.sys;_L332: and.b64 _d1010,_d1713,3;
+setp.eq.b64 _p527,_d1010,1;selp.b16 _s29,1,2,_p527;setp.eq.b64 _p528,_d1010,0;selp.b16 _s7,0,_s29,_p528;and.b64 _d110,_d1712,-2;and.b64 _d1012,_d1712,1;setp.ne.b64 _p530,_d1012,0;not.pred _p531,_p530;
+setp.eq.b16 _p980,_s7,0;@_p531 bra _L333;bra.uni _L334;_L333: @_p980 bra _L335;setp.eq.b16 _p533,_s7,1;@_p533 bra _L336;bra.uni _L337;_L336: atom.relaxed.sys.global.add.u64 _d1715,[_d110],_d108;
+bra.uni _L338;_L334: @_p980 bra _L339;setp.eq.b16 _p532,_s7,1;@_p532 bra _L340;bra.uni _L341;_L340: atom.relaxed.gpu.global.add.u64 _d1715,[_d110],_d108;bra.uni _L338;_L283: add.s32 _r803,_r107,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s23},_r803; }cvt.u16.u64 _s24,_d712;setp.eq.b16 _p358,_s23,_s24;@_p358 bra _L342;sub.s16 _s25,_s23,_s24;cvt.u64.u16 _d715,_s25;add.s64 _d716,_d712,_d715;
+and.b64 _d718,_d716,4294967295;atom.release.gpu.global.cas.b64 _d717,[_d1667],_d712,_d718;bra.uni _L342;_L259: add.s32 _r1950,_r793,-1;shl.b32 _r1946,_r102,8;mov.b32 _r810,0;mov.b64 _d1697,0;
+mov.b32 _r1947,_r810;_L343: .pragma "nounroll";add.s32 _r820,_r102,_r1947;add.s32 _r1947,_r1947,1;and.b32 _r821,_r820,_r1949;mul.wide.u32 _d727,_r821,64;add.s64 _d724,_d74,_d727;
+ld.b64 _d728,[_d1672+232];add.s64 _d729,_d728,_d1697;ld.b64 _d730,[_d729];ld.b64 _d731,[_d729+8];ld.v2.b32 {_r822,_r823},[_d729+16];ld.b32 _r824,[_d729+24];setp.eq.b32 _p370,_r824,0;
+cvt.u32.u64 _r825,_d731;{ .reg .b32 tmp; mov.b64 {tmp,_r826},_d731; }prmt.b32 _r817,_r823,0,0x123U;prmt.b32 _r818,_r826,0,0x123U;prmt.b32 _r819,_r825,0,0x123U;and.b32 _r827,_r1946,16776960;
+selp.b32 _r828,16,8,_p370;or.b32 _r829,_r828,_r827;cvt.u32.u64 _r830,_d730;{ .reg .b32 tmp; mov.b64 {tmp,_r831},_d730; }or.b32 _r832,_r1882,3;prmt.b32 _r811,_r829,0,0x123U;
+prmt.b32 _r1948,_r832,0,0x123U;selp.b32 _r812,0,-2147483648,_p370;st.global.v4.u32 [_d724],{_r811,_r1948,_r812,_r810};add.s64 _d725,_d724,16;prmt.b32 _r813,_r831,0,0x123U;
+prmt.b32 _r814,_r830,0,0x123U;prmt.b32 _r815,_r822,0,0x123U;st.global.v4.u32 [_d725],{_r813,_r814,_r815,_r810};add.s64 _d726,_d724,32;mov.b32 _r816,134217728;
+st.global.v4.u32 [_d726],{_r816,_r817,_r818,_r819};add.s32 _r1946,_r1946,256;add.s64 _d1697,_d1697,32;setp.ne.b32 _p371,_r1950,_r1947;@_p371 bra _L343;_L260: add.s32 _r843,_r1950,_r102;
+add.s32 _r844,_r1950,1;setp.eq.b32 _p372,_r844,_r793;selp.b32 _r845,134217728,0,_p372;and.b32 _r846,_r843,_r1949;mul.wide.u32 _d735,_r846,64;add.s64 _d732,_d74,_d735;ld.b64 _d736,[_d1672+232];
+mul.wide.u32 _d737,_r1950,32;add.s64 _d738,_d736,_d737;ld.b64 _d739,[_d738];ld.b64 _d740,[_d738+8];ld.v2.b32 {_r847,_r848},[_d738+16];ld.b32 _r849,[_d738+24];setp.eq.b32 _p373,_r849,0;
+cvt.u32.u64 _r850,_d740;{ .reg .b32 tmp; mov.b64 {tmp,_r851},_d740; }prmt.b32 _r840,_r848,0,0x123U;prmt.b32 _r841,_r851,0,0x123U;prmt.b32 _r842,_r850,0,0x123U;shl.b32 _r852,_r843,8;
+and.b32 _r853,_r852,16776960;selp.b32 _r854,16,8,_p373;or.b32 _r855,_r854,_r853;cvt.u32.u64 _r856,_d739;{ .reg .b32 tmp; mov.b64 {tmp,_r857},_d739; }prmt.b32 _r833,_r855,0,0x123U;
+or.b32 _r858,_r845,-2147483648;selp.b32 _r834,_r845,_r858,_p373;mov.b32 _r835,0;st.global.v4.u32 [_d732],{_r833,_r1948,_r834,_r835};add.s64 _d733,_d732,16;prmt.b32 _r836,_r857,0,0x123U;
+prmt.b32 _r837,_r856,0,0x123U;prmt.b32 _r838,_r847,0,0x123U;st.global.v4.u32 [_d733],{_r836,_r837,_r838,_r835};add.s64 _d734,_d732,32;mov.b32 _r839,134217728;
+st.global.v4.u32 [_d734],{_r839,_r840,_r841,_r842};_L257: shr.u64 _d68,_d711,32;and.b64 _d78,_d711,4294967295;setp.eq.b64 _p374,_d78,0;@_p374 bra _L344;and.b32 _r859,_r110,1;setp.ne.b32 _p375,_r859,0;
+not.pred _p376,_p375;@_p376 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L344: and.b64 _d741,_d711,-4294967296;add.s64 _d79,_d741,_d73;or.b64 _d743,_d79,1;
+atom.relaxed.gpu.global.cas.b64 _d742,[_d1672],_d79,_d743;and.b32 _r111,_r110,1;setp.eq.b32 _p377,_r111,0;@_p377 bra _L348;bra.uni _L349;_L348: fence.acq_rel.gpu;bra.uni _L350;_L346: fence.acq_rel.sys;
+bra.uni _L347;_L294: cvt.u32.u64 _r1051,_d850;st.global.u32 [_d1704],_r1051;_L280: and.b64 _d898,_d846,18014398509481984;setp.ne.b64 _p475,_d898,0;@_p475 bra _L351;fence.acq_rel.gpu;bra.uni _L352;
+_L351: fence.acq_rel.sys;_L352: and.b64 _d893,_d853,9223372036854775807;shl.b64 _d894,_d846,7;and.b64 _d895,_d894,-9223372036854775808;or.b64 _d93,_d893,_d895;shr.u64 _d896,_d846,52;
+and.b64 _d897,_d896,3;setp.eq.b64 _p473,_d897,1;selp.b16 _s27,1,2,_p473;setp.eq.b64 _p474,_d897,0;selp.b16 _s6,0,_s27,_p474;and.b64 _d94,_d852,9223372036854775806;and.b64 _d899,_d852,1;
+setp.ne.b64 _p476,_d899,0;setp.eq.b16 _p978,_s6,2;@_p476 bra _L353;@_p978 bra _L354;setp.eq.b16 _p478,_s6,1;@_p478 bra _L355;bra.uni _L356;_L355: atom.relaxed.sys.global.add.u64 _d905,[_d94],_d93;
+bra.uni _L357;_L353: @_p978 bra _L358;setp.eq.b16 _p477,_s6,1;@_p477 bra _L359;bra.uni _L360;_L359: atom.relaxed.gpu.global.add.u64 _d902,[_d94],_d93;bra.uni _L357;_L354: mov.b64 _d904,0;
+atom.relaxed.sys.global.cas.b64 _d903,[_d94],_d904,_d93;bra.uni _L357;_L358: mov.b64 _d901,0;atom.relaxed.gpu.global.cas.b64 _d900,[_d94],_d901,_d93;bra.uni _L357;_L356:
+st.relaxed.sys.global.u64 [_d94],_d93;bra.uni _L357;_L360: st.relaxed.sys.global.u64 [_d94],_d93;_L357: and.b64 _d912,_d847,9223372036854775807;mov.u64 _d906,%%globaltimer;shr.u64 _d909,_d906,18;
+cvt.u32.u64 _r1053,_d909;add.s64 _d907,_d1701,40;st.relaxed.gpu.global.u32 [_d907],_r1053;st.relaxed.gpu.global.u64 [_d908],_d912;and.b64 _d910,_d847,281474976710656;setp.ne.b64 _p479,_d910,0;
+mov.b64 _d1707,1;mov.b64 _d1706,0;@_p479 bra _L249;fence.acq_rel.sys;ld.b64 _d913,[_d1701+24];add.s64 _d911,_d913,256;st.relaxed.sys.global.u64 [_d911],_d912;mov.b64 _d1706,0;bra.uni _L249;_L349:
+fence.acq_rel.sys;_L350: setp.ne.b64 _p378,_d742,_d79;@_p378 bra _L347;neg.s32 _r1001,_r793;and.b32 _r1002,_r1001,31;mov.b32 _r1003,-1;shr.u32 _r1004,_r1003,_r1002;cvt.u64.u32 _d822,_r1004;
+cvt.u32.u64 _r1005,_d68;and.b32 _r1006,_r1005,31;shl.b64 _d823,_d822,_r1006;shr.u64 _d828,_d823,32;add.s32 _r1007,_r108,-1;and.b32 _r1008,_r1007,_r102;shr.u32 _r1009,_r1008,5;
+mul.wide.u32 _d824,_r1009,8;add.s64 _d820,_d75,_d824;and.b64 _d821,_d823,4294967295;atom.relaxed.gpu.global.xor.b64 _d819,[_d820],_d821;setp.lt.u32 _p435,_r793,2;setp.eq.b64 _p436,_d828,0;
+or.pred _p437,_p435,_p436;@_p437 bra _L361;add.s32 _r1010,_r102,32;and.b32 _r1011,_r1007,_r1010;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d825,_r1012,8;add.s64 _d827,_d75,_d825;
+atom.relaxed.gpu.global.xor.b64 _d826,[_d827],_d828;_L361: { .reg .b32 tmp; mov.b64 {tmp,_r1014},_d79; }and.b32 _r1015,_r1014,65535;prmt.b32 _r1013,_r1015,0,0x123U;
+st.relaxed.sys.global.u32 [_d76],_r1013;setp.eq.b64 _p438,_d77,0;@_p438 bra _L362;@_p377 bra _L363;bra.uni _L364;_L363: fence.acq_rel.gpu;bra.uni _L365;_L347: neg.s32 _r860,_r793;
+and.b32 _r861,_r860,31;mov.b32 _r862,-1;shr.u32 _r863,_r862,_r861;cvt.u64.u32 _d747,_r863;cvt.u32.u64 _r864,_d68;and.b32 _r865,_r864,31;shl.b64 _d80,_d747,_r865;shr.u64 _d81,_d80,32;
+add.s32 _r866,_r108,-1;and.b32 _r867,_r866,_r102;shr.u32 _r868,_r867,5;mul.wide.u32 _d748,_r868,8;add.s64 _d745,_d75,_d748;and.b64 _d746,_d80,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d744,[_d745],_d746;setp.lt.u32 _p379,_r793,2;setp.eq.b64 _p380,_d81,0;or.pred _p381,_p379,_p380;add.s32 _r869,_r102,32;and.b32 _r870,_r866,_r869;shr.u32 _r871,_r870,5;
+mul.wide.u32 _d749,_r871,8;add.s64 _d757,_d75,_d749;mov.b32 _r1951,0;@_p381 bra _L366;atom.relaxed.gpu.global.xor.b64 _d750,[_d757],_d81;{ .reg .b32 tmp; mov.b64 {tmp,_r1951},_d750; }_L366:
+shr.u64 _d751,_d744,32;and.b64 _d752,_d751,_d80;setp.ne.b64 _p382,_d752,0;@_p382 bra _L367;bra.uni _L368;_L367: shl.b64 _d753,_d752,32;not.b64 _d755,_d753;
+atom.relaxed.gpu.global.and.b64 _d754,[_d745],_d755;_L368: cvt.u32.u64 _r872,_d81;and.b32 _r112,_r1951,_r872;setp.eq.b32 _p383,_r112,0;@_p383 bra _L369;cvt.u64.u32 _d759,_r112;shl.b64 _d760,_d759,32;
+not.b64 _d758,_d760;atom.relaxed.gpu.global.and.b64 _d756,[_d757],_d758;bra.uni _L369;_L335: st.relaxed.sys.global.u64 [_d110],_d108;mov.b64 _d1715,0;bra.uni _L338;_L339:
+st.relaxed.sys.global.u64 [_d110],_d108;mov.b64 _d1715,0;bra.uni _L338;_L337: atom.relaxed.sys.global.cas.b64 _d1715,[_d110],_d1711,_d108;bra.uni _L338;_L341:
+atom.relaxed.gpu.global.cas.b64 _d1715,[_d110],_d1711,_d108;_L338: and.b64 _d1013,_d1713,-8;setp.eq.b64 _p534,_d1013,0;@_p534 bra _L370;st.relaxed.sys.global.u64 [_d1013],_d1715;_L370:
+setp.eq.b32 _p535,_r151,1;@_p535 bra _L329;bra.uni _L371;_L329: mov.u64 _d1032,%%globaltimer;shr.u64 _d1034,_d1032,18;cvt.u32.u64 _r1165,_d1034;add.s64 _d1033,_d1040,40;
+st.relaxed.gpu.global.u32 [_d1033],_r1165;st.relaxed.gpu.global.u64 [_d953],_d96;and.b64 _d1035,_d1700,281474976710656;setp.eq.b64 _p546,_d1035,0;@_p546 bra _L372;bra.uni _L373;_L372:
+fence.acq_rel.sys;ld.b64 _d1037,[_d1040+24];add.s64 _d1036,_d1037,256;st.relaxed.sys.global.u64 [_d1036],_d96;_L373: mov.u64 _d1038,%%globaltimer;shr.u64 _d1042,_d1038,18;cvt.u32.u64 _r1166,_d1042;
+add.s64 _d1039,_d1040,44;st.relaxed.gpu.global.u32 [_d1039],_r1166;ld.relaxed.gpu.global.u32 _r1167,[_d1040];add.s32 _r1168,_r1167,1;ld.b64 _d1043,[_d1040+24];add.s64 _d1041,_d1043,384;
+st.relaxed.sys.global.u32 [_d1041],_r1168;st.release.gpu.global.u32 [_d1040],_r1168;and.b64 _d1044,_d1700,-9223090561878065152;setp.eq.b64 _p547,_d1044,-9223090561878065152;
+selp.b32 _r1968,_r1168,1,_p547;mov.b64 _d1701,0;mov.b32 _r1967,0;bra.uni _L248;_L371: shr.u64 _d109,_d952,32;sub.s32 _r1989,1,_r151;cvt.u32.u64 _r1150,_d109;and.b32 _r1151,_r1150,65535;
+add.s32 _r1988,_r1151,1;bra.uni _L374;_L375: add.s32 _r1989,_r1989,1;setp.eq.b32 _p545,_r1989,0;add.s32 _r1988,_r1988,1;@_p545 bra _L329;_L374: .pragma "nounroll";ld.b32 _r1160,[_d1040+4];
+shl.b32 _r1161,_r1160,1;add.s32 _r1162,_r1160,2147483647;and.b32 _r1163,_r1162,_r1988;add.s32 _r1164,_r1163,_r1161;ld.b64 _d1016,[_d1040+32];mul.wide.u32 _d1017,_r1164,32;add.s64 _d1014,_d1016,_d1017;
+ld.global.v4.u32 {_r1152,_r1153,_r1154,_r1155},[_d1014];add.s64 _d1015,_d1014,16;ld.global.v4.u32 {_r1156,_r1157,_r1158,_r1159},[_d1015];cvt.u64.u32 _d116,_r1158;and.b64 _d1027,_d116,4;
+setp.eq.b64 _p538,_d1027,0;@_p538 bra _L376;bra.uni _L377;_L376: fence.acq_rel.gpu;bra.uni _L378;_L377: fence.acq_rel.sys;_L378: cvt.u64.u32 _d1018,_r1153;shl.b64 _d111,_d1018,32;
+cvt.u64.u32 _d112,_r1152;cvt.u64.u32 _d1019,_r1155;shl.b64 _d1020,_d1019,32;cvt.u64.u32 _d1021,_r1154;or.b64 _d113,_d1020,_d1021;cvt.u64.u32 _d1022,_r1157;shl.b64 _d1023,_d1022,32;
+cvt.u64.u32 _d1024,_r1156;or.b64 _d114,_d1023,_d1024;cvt.u64.u32 _d1025,_r1159;shl.b64 _d115,_d1025,32;and.b64 _d1026,_d116,3;setp.eq.b64 _p536,_d1026,1;selp.b16 _s30,1,2,_p536;
+setp.eq.b64 _p537,_d1026,0;selp.b16 _s8,0,_s30,_p537;and.b64 _d1028,_d112,4294967294;or.b64 _d117,_d111,_d1028;and.b64 _d1029,_d112,1;setp.ne.b64 _p539,_d1029,0;@_p539 bra _L379;
+setp.eq.b16 _p542,_s8,2;@_p542 bra _L380;setp.eq.b16 _p543,_s8,1;@_p543 bra _L381;bra.uni _L382;_L381: atom.relaxed.sys.global.add.u64 _d1716,[_d117],_d113;bra.uni _L383;_L379: setp.eq.b16 _p540,_s8,2;
+@_p540 bra _L384;setp.eq.b16 _p541,_s8,1;@_p541 bra _L385;bra.uni _L386;_L385: atom.relaxed.gpu.global.add.u64 _d1716,[_d117],_d113;bra.uni _L383;_L380:
+atom.relaxed.sys.global.cas.b64 _d1716,[_d117],_d114,_d113;bra.uni _L383;_L384: atom.relaxed.gpu.global.cas.b64 _d1716,[_d117],_d114,_d113;bra.uni _L383;_L382: st.relaxed.sys.global.u64 [_d117],_d113;
+mov.b64 _d1716,0;bra.uni _L383;_L386: st.relaxed.sys.global.u64 [_d117],_d113;mov.b64 _d1716,0;_L383: and.b64 _d1030,_d116,4294967288;or.b64 _d1031,_d115,_d1030;setp.eq.b64 _p544,_d1031,0;
+@_p544 bra _L375;st.relaxed.sys.global.u64 [_d1031],_d1716;bra.uni _L375;_L286: mov.b64 _d1695,38654705664;_L285: ld.relaxed.gpu.global.u64 _d1696,[_d1667];_L387: .pragma "nounroll";
+setp.gt.u64 _p364,_d1696,4294967295;@_p364 bra _L342;or.b64 _d720,_d1696,_d1695;atom.release.gpu.global.cas.b64 _d72,[_d1667],_d1696,_d720;setp.eq.b64 _p365,_d72,_d1696;mov.b64 _d1696,_d72;
+@_p365 bra _L342;bra.uni _L387;_L342: @_p354 bra _L297;mov.b32 _r807,0;st.relaxed.gpu.global.u32 [_d1669],_r807;_L297: and.b64 _d721,_d711,4294967288;setp.eq.b64 _p366,_d721,0;mov.b32 _r1964,26;
+@_p366 bra _L388;_L369: ld.b64 _d82,[_d1672+136];ld.v2.b64 {_d83,_d84},[_d1672+144];ld.v4.b32 {_r113,_r114,_r115,_r873},[_d69];mov.b64 _d762,2;atom.release.gpu.global.or.b64 _d761,[_d1672],_d762;
+and.b64 _d763,_d761,2;setp.ne.b64 _p384,_d763,0;mov.b32 _r1964,26;@_p384 bra _L388;and.b64 _d764,_d761,1;setp.ne.b64 _p385,_d764,0;not.pred _p386,_p385;@_p386 bra _L389;mov.u64 _d1698,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d765,[_d1672];and.b64 _d766,_d765,1;setp.ne.b64 _p387,_d766,0;not.pred _p388,_p387;@_p388 bra _L389;bra.uni _L390;_L389: mov.b64 _d778,3;
+atom.acquire.gpu.global.xor.b64 _d777,[_d1672],_d778;{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d777; }cvt.u32.u64 _r876,_d777;shr.u32 _r877,_r876,3;sub.s32 _r117,_r116,_r877;shr.u64 _d779,_d777,2;
+and.b64 _d780,_d779,1;setp.ne.b64 _p399,_d780,0;setp.eq.b32 _p400,_r877,0;or.pred _p401,_p399,_p400;mov.b32 _r1957,_r117;@_p401 bra _L391;bra.uni _L392;_L391: setp.eq.b32 _p432,_r1957,_r117;
+@_p432 bra _L393;and.b32 _r137,_r115,1;setp.eq.b32 _p433,_r137,0;@_p433 bra _L394;bra.uni _L395;_L394: fence.acq_rel.gpu;bra.uni _L396;_L397: setp.lt.s32 _p431,_r1955,0;@_p431 bra _L392;bra.uni _L391;
+_L392: .pragma "nounroll";add.s32 _r119,_r113,-1;and.b32 _r878,_r1957,_r119;shr.u32 _r879,_r878,5;mul.wide.u32 _d797,_r879,8;add.s64 _d782,_d82,_d797;ld.relaxed.gpu.global.u64 _d781,[_d782];
+add.s32 _r880,_r1957,32;and.b32 _r881,_r880,_r119;shr.u32 _r882,_r881,5;mul.wide.u32 _d798,_r882,8;add.s64 _d784,_d82,_d798;ld.relaxed.gpu.global.u64 _d783,[_d784];add.s32 _r883,_r1957,64;
+and.b32 _r884,_r883,_r119;shr.u32 _r885,_r884,5;mul.wide.u32 _d799,_r885,8;add.s64 _d786,_d82,_d799;ld.relaxed.gpu.global.u64 _d785,[_d786];add.s32 _r886,_r1957,96;and.b32 _r887,_r886,_r119;
+shr.u32 _r888,_r887,5;mul.wide.u32 _d800,_r888,8;add.s64 _d788,_d82,_d800;ld.relaxed.gpu.global.u64 _d787,[_d788];add.s32 _r889,_r1957,128;and.b32 _r890,_r889,_r119;shr.u32 _r891,_r890,5;
+mul.wide.u32 _d801,_r891,8;add.s64 _d790,_d82,_d801;ld.relaxed.gpu.global.u64 _d789,[_d790];add.s32 _r892,_r1957,160;and.b32 _r893,_r892,_r119;shr.u32 _r894,_r893,5;mul.wide.u32 _d802,_r894,8;
+add.s64 _d792,_d82,_d802;ld.relaxed.gpu.global.u64 _d791,[_d792];add.s32 _r895,_r1957,192;and.b32 _r896,_r895,_r119;shr.u32 _r897,_r896,5;mul.wide.u32 _d803,_r897,8;add.s64 _d794,_d82,_d803;
+ld.relaxed.gpu.global.u64 _d793,[_d794];add.s32 _r898,_r1957,224;and.b32 _r899,_r898,_r119;shr.u32 _r900,_r899,5;mul.wide.u32 _d804,_r900,8;add.s64 _d796,_d82,_d804;
+ld.relaxed.gpu.global.u64 _d795,[_d796];cvt.u32.u64 _r901,_d781;max.u32 _r127,_r113,32;and.b32 _r902,_r1957,_r127;setp.ne.b32 _p402,_r902,0;selp.b32 _r903,-1,0,_p402;xor.b32 _r904,_r901,_r903;
+and.b32 _r905,_r1957,31;shr.u32 _r906,_r904,_r905;not.b32 _r128,_r906;setp.eq.b32 _p403,_r128,0;mov.b32 _r1953,32;@_p403 bra _L398;add.s32 _r907,_r128,-1;not.b32 _r908,_r128;and.b32 _r909,_r908,_r907;
+popc.b32 _r1953,_r909;_L398: and.b32 _r126,_r1957,-32;add.s32 _r1957,_r1953,_r1957;sub.s32 _r910,_r1957,_r126;add.s32 _r911,_r910,-32;setp.lt.s32 _p404,_r911,0;@_p404 bra _L399;
+cvt.u32.u64 _r912,_d783;and.b32 _r913,_r1957,_r127;setp.ne.b32 _p405,_r913,0;selp.b32 _r914,-1,0,_p405;xor.b32 _r915,_r912,_r914;and.b32 _r916,_r1957,31;shr.u32 _r917,_r915,_r916;not.b32 _r130,_r917;
+setp.eq.b32 _p406,_r130,0;mov.b32 _r1956,32;@_p406 bra _L400;add.s32 _r918,_r130,-1;not.b32 _r919,_r130;and.b32 _r920,_r919,_r918;popc.b32 _r1956,_r920;_L400: add.s32 _r1957,_r1956,_r1957;_L399:
+sub.s32 _r921,_r1957,_r126;add.s32 _r922,_r921,-64;setp.lt.s32 _p407,_r922,0;@_p407 bra _L401;cvt.u32.u64 _r120,_d785;and.b32 _r923,_r1957,_r127;setp.ne.b32 _p408,_r923,0;selp.b32 _r924,-1,0,_p408;
+xor.b32 _r925,_r120,_r924;and.b32 _r926,_r1957,31;shr.u32 _r927,_r925,_r926;not.b32 _r131,_r927;setp.eq.b32 _p409,_r131,0;mov.b32 _r1958,32;@_p409 bra _L402;add.s32 _r928,_r131,-1;not.b32 _r929,_r131;
+and.b32 _r930,_r929,_r928;popc.b32 _r1958,_r930;_L402: add.s32 _r1957,_r1958,_r1957;_L401: sub.s32 _r931,_r1957,_r126;add.s32 _r932,_r931,-96;setp.lt.s32 _p410,_r932,0;@_p410 bra _L403;
+cvt.u32.u64 _r121,_d787;and.b32 _r933,_r1957,_r127;setp.ne.b32 _p411,_r933,0;selp.b32 _r934,-1,0,_p411;xor.b32 _r935,_r121,_r934;and.b32 _r936,_r1957,31;shr.u32 _r937,_r935,_r936;not.b32 _r132,_r937;
+setp.eq.b32 _p412,_r132,0;mov.b32 _r1959,32;@_p412 bra _L404;add.s32 _r938,_r132,-1;not.b32 _r939,_r132;and.b32 _r940,_r939,_r938;popc.b32 _r1959,_r940;_L404: add.s32 _r1957,_r1959,_r1957;_L403:
+sub.s32 _r941,_r1957,_r126;add.s32 _r942,_r941,-128;setp.lt.s32 _p413,_r942,0;@_p413 bra _L405;cvt.u32.u64 _r122,_d789;and.b32 _r943,_r1957,_r127;setp.ne.b32 _p414,_r943,0;selp.b32 _r944,-1,0,_p414;
+xor.b32 _r945,_r122,_r944;and.b32 _r946,_r1957,31;shr.u32 _r947,_r945,_r946;not.b32 _r133,_r947;setp.eq.b32 _p415,_r133,0;mov.b32 _r1960,32;@_p415 bra _L406;add.s32 _r948,_r133,-1;not.b32 _r949,_r133;
+and.b32 _r950,_r949,_r948;popc.b32 _r1960,_r950;_L406: add.s32 _r1957,_r1960,_r1957;_L405: sub.s32 _r951,_r1957,_r126;add.s32 _r952,_r951,-160;setp.lt.s32 _p416,_r952,0;@_p416 bra _L407;
+cvt.u32.u64 _r123,_d791;and.b32 _r953,_r1957,_r127;setp.ne.b32 _p417,_r953,0;selp.b32 _r954,-1,0,_p417;xor.b32 _r955,_r123,_r954;and.b32 _r956,_r1957,31;shr.u32 _r957,_r955,_r956;not.b32 _r134,_r957;
+setp.eq.b32 _p418,_r134,0;mov.b32 _r1961,32;@_p418 bra _L408;add.s32 _r958,_r134,-1;not.b32 _r959,_r134;and.b32 _r960,_r959,_r958;popc.b32 _r1961,_r960;_L408: add.s32 _r1957,_r1961,_r1957;_L407:
+sub.s32 _r961,_r1957,_r126;add.s32 _r962,_r961,-192;setp.lt.s32 _p419,_r962,0;@_p419 bra _L409;cvt.u32.u64 _r124,_d793;and.b32 _r963,_r1957,_r127;setp.ne.b32 _p420,_r963,0;selp.b32 _r964,-1,0,_p420;
+xor.b32 _r965,_r124,_r964;and.b32 _r966,_r1957,31;shr.u32 _r967,_r965,_r966;not.b32 _r135,_r967;setp.eq.b32 _p421,_r135,0;mov.b32 _r1962,32;@_p421 bra _L410;add.s32 _r968,_r135,-1;not.b32 _r969,_r135;
+and.b32 _r970,_r969,_r968;popc.b32 _r1962,_r970;_L410: add.s32 _r1957,_r1962,_r1957;_L409: sub.s32 _r971,_r1957,_r126;add.s32 _r972,_r971,-224;setp.lt.s32 _p422,_r972,0;@_p422 bra _L411;
+cvt.u32.u64 _r125,_d795;and.b32 _r973,_r1957,_r127;setp.ne.b32 _p423,_r973,0;selp.b32 _r974,-1,0,_p423;xor.b32 _r975,_r125,_r974;and.b32 _r976,_r1957,31;shr.u32 _r977,_r975,_r976;not.b32 _r136,_r977;
+setp.eq.b32 _p424,_r136,0;mov.b32 _r1963,32;@_p424 bra _L412;add.s32 _r978,_r136,-1;not.b32 _r979,_r136;and.b32 _r980,_r979,_r978;popc.b32 _r1963,_r980;_L412: add.s32 _r1957,_r1963,_r1957;_L411:
+add.s32 _r981,_r126,256;setp.ne.b32 _p425,_r1957,_r981;sub.s32 _r1955,_r1957,_r116;setp.lt.s32 _p426,_r1955,0;and.pred _p427,_p425,_p426;@_p427 bra _L413;bra.uni _L397;_L413: and.b32 _r982,_r1957,31;
+or.b32 _r983,_r982,32;mov.b64 _d808,1;shl.b64 _d807,_d808,_r983;and.b32 _r984,_r1957,_r119;shr.u32 _r985,_r984,5;mul.wide.u32 _d809,_r985,8;add.s64 _d806,_d82,_d809;
+atom.relaxed.gpu.global.or.b64 _d805,[_d806],_d807;and.b32 _r986,_r1957,_r127;setp.ne.b32 _p428,_r986,0;cvt.u32.u64 _r987,_d805;selp.b32 _r988,-1,0,_p428;xor.b32 _r989,_r987,_r988;
+shr.u32 _r990,_r989,_r982;not.b32 _r129,_r990;setp.eq.b32 _p429,_r129,0;mov.b32 _r1954,32;@_p429 bra _L414;add.s32 _r991,_r129,-1;not.b32 _r992,_r129;and.b32 _r993,_r992,_r991;popc.b32 _r1954,_r993;
+_L414: setp.eq.b32 _p430,_r1954,0;@_p430 bra _L391;add.s32 _r1957,_r1954,_r1957;sub.s32 _r1955,_r1957,_r116;bra.uni _L397;_L390: mov.b32 _r1952,0;bra.uni _L415;_L416:
+ld.relaxed.gpu.global.u64 _d772,[_d1672];and.b64 _d773,_d772,1;setp.ne.b64 _p392,_d773,0;not.pred _p393,_p392;@_p393 bra _L389;_L415: .pragma "nounroll";mov.u64 _d85,%%globaltimer;
+sub.s64 _d86,_d85,_d1698;ld.b64 _d767,[_d1672+192];ld.b64 _d768,[_d767];shr.u64 _d769,_d768,3;setp.le.u64 _p389,_d86,_d769;@_p389 bra _L417;add.s32 _r1952,_r1952,1;setp.eq.b32 _p390,_r1952,8;
+mov.b64 _d1698,_d85;@_p390 bra _L418;_L417: setp.gt.u64 _p391,_d86,32000;@_p391 bra _L419;bra.uni _L416;_L419: shr.u64 _d770,_d86,7;min.u64 _d771,_d770,4000;cvt.u32.u64 _r874,_d771;
+nanosleep.u32 _r874;bra.uni _L416;_L395: fence.acq_rel.sys;_L396: and.b32 _r995,_r1957,65535;prmt.b32 _r994,_r995,0,0x123U;st.relaxed.sys.global.u32 [_d83],_r994;setp.eq.b64 _p434,_d84,0;
+@_p434 bra _L393;@_p433 bra _L420;bra.uni _L421;_L420: fence.acq_rel.gpu;bra.uni _L422;_L421: fence.acq_rel.sys;_L422: shr.u32 _r996,_r994,8;prmt.b32 _r997,_r114,0,0x123U;shr.u32 _r998,_r997,8;
+cvt.u64.u32 _d811,_r998;shl.b64 _d812,_d811,32;cvt.u64.u32 _d813,_r996;or.b64 _d810,_d812,_d813;st.mmio.relaxed.sys.global.u64 [_d84],_d810;_L393: sub.s32 _r1000,_r1957,_r117;
+mul.wide.u32 _d816,_r1000,8;not.b64 _d817,_d816;mov.u32 _r999,%%lanemask_lt; shr.u32 _r999,_r999,31;cvt.u64.u32 _d818,_r999;or.b64 _d815,_d818,_d817;
+atom.release.gpu.global.add.u64 _d814,[_d1672],_d815;bra.uni _L388;_L418: ld.relaxed.gpu.global.u64 _d1699,[_d1667];_L423: .pragma "nounroll";shr.u64 _d87,_d1699,32;setp.ne.b64 _p394,_d87,0;
+@_p394 bra _L424;or.b64 _d774,_d1699,25769803776;atom.release.gpu.global.cas.b64 _d88,[_d1667],_d1699,_d774;setp.eq.b64 _p398,_d88,_d1699;mov.b32 _r1964,6;mov.b64 _d1699,_d88;@_p398 bra _L425;
+bra.uni _L423;_L364: fence.acq_rel.sys;_L365: shr.u32 _r1016,_r1013,8;prmt.b32 _r1017,_r109,0,0x123U;shr.u32 _r1018,_r1017,8;cvt.u64.u32 _d830,_r1018;shl.b64 _d831,_d830,32;cvt.u64.u32 _d832,_r1016;
+or.b64 _d829,_d831,_d832;st.mmio.relaxed.sys.global.u64 [_d77],_d829;_L362: shl.b64 _d835,_d67,3;not.b64 _d836,_d835;mov.u32 _r1019,%%lanemask_lt; shr.u32 _r1019,_r1019,31;cvt.u64.u32 _d837,_r1019;
+or.b64 _d834,_d837,_d836;atom.release.gpu.global.add.u64 _d833,[_d1672],_d834;mov.b32 _r1964,26;bra.uni _L388;_L424: cvt.u32.u64 _r875,_d87;setp.gt.u64 _p395,_d1699,111669149695;
+selp.b32 _r118,24,_r875,_p395;mov.b32 _r1964,7;setp.eq.b32 _p396,_r118,6;@_p396 bra _L425;setp.eq.b32 _p397,_r118,10;@_p397 bra _L425;mov.b32 _r1964,_r118;_L425: mov.b64 _d776,4;
+atom.relaxed.gpu.global.or.b64 _d775,[_d1672],_d776;_L388: selp.b32 _r1020,0,26,_p353;setp.eq.b32 _p439,_r1964,26;selp.b32 _r1966,_r1020,_r1964,_p439;bra.uni _L256;_L299: cvt.u32.u64 _r2043,_d1700;
+mov.pred _p1006,-1;@_p3 bra _L426;bra.uni _L95;_L426: mov.b32 _r1170,-1;atom.relaxed.gpu.global.add.u32 _r1169,[_d89],_r1170;bra.uni _L95;_L127: ld.relaxed.gpu.global.u64 _d1674,[_d1667];_L427:
+.pragma "nounroll";shr.u64 _d31,_d1674,32;setp.ne.b64 _p169,_d31,0;@_p169 bra _L428;or.b64 _d446,_d1674,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d1667],_d1674,_d446;
+setp.eq.b64 _p173,_d32,_d1674;mov.b32 _r1919,6;mov.b64 _d1674,_d32;@_p173 bra _L429;bra.uni _L427;_L428: cvt.u32.u64 _r503,_d31;setp.gt.u64 _p170,_d1674,111669149695;selp.b32 _r64,24,_r503,_p170;
+mov.b32 _r1919,7;setp.eq.b32 _p171,_r64,6;@_p171 bra _L429;setp.eq.b32 _p172,_r64,10;@_p172 bra _L429;mov.b32 _r1919,_r64;_L429: mov.b64 _d448,4;atom.relaxed.gpu.global.or.b64 _d447,[_d1672],_d448;
+bra.uni _L97;_L247: shr.u64 _d24,_d428,32;mov.b32 _r1990,3;setp.eq.b32 _p548,_r2043,8;setp.ne.b32 _p981,_r2043,0;@_p548 bra _L430;@_p981 bra _L431;or.b64 _d1055,_d24,4294967296;
+add.s64 _d1054,_d1672,512;st.relaxed.gpu.global.u64 [_d1054],_d1055;mov.b32 _r1991,0;bra.uni _L432;_L430: ld.relaxed.gpu.global.u64 _d1045,[_d1672];and.b64 _d1046,_d1045,4;setp.eq.b64 _p549,_d1046,0;
+@_p549 bra _L433;bra.uni _L431;_L433: @_p1006 bra _L434;ld.acquire.gpu.global.u64 _d1047,[_d1667];ld.b64 _d1049,[_d1672+176];add.s64 _d1048,_d1049,60;ld.acquire.sys.global.u32 _r1171,[_d1048];
+prmt.b32 _r152,_r1171,0,0x123U;and.b32 _r1172,_r152,240;setp.ne.b32 _p550,_r1172,208;mov.pred _p1017,-1;@_p550 bra _L435;add.s64 _d1050,_d1049,52;ld.relaxed.sys.global.u32 _r1173,[_d1050];
+and.b32 _r1174,_r1173,-16777216;setp.eq.b32 _p1017,_r1174,-268435456;_L435: add.s32 _r1175,_r152,65536;shr.u32 _r1176,_r1175,16;cvt.u32.u64 _r1177,_d1047;sub.s32 _r1178,_r1176,_r1177;
+and.b32 _r1179,_r1178,65535;selp.b32 _r1180,_r1179,0,_p1017;sub.s32 _r1181,_r1177,_r58;add.s32 _r1182,_r1181,_r1180;setp.lt.s32 _p551,_r1182,0;@_p551 bra _L431;_L434: add.s64 _d1052,_d1672,512;
+ld.relaxed.gpu.global.u64 _d1051,[_d1052];or.b64 _d1053,_d24,4294967296;setp.eq.b64 _p552,_d1051,_d1053;selp.b32 _r1990,1,2,_p552;st.relaxed.gpu.global.u64 [_d1052],_d1053;_L431:
+setp.eq.b32 _p553,_r1990,2;mov.b32 _r1991,2;@_p553 bra _L432;add.s32 _r1183,_r2043,-6;and.b32 _r1184,_r1183,-5;setp.eq.b32 _p554,_r1184,0;mov.b32 _r1991,_r1990;@_p554 bra _L432;
+add.s64 _d1056,_d1672,540;mov.b32 _r1185,1;st.relaxed.gpu.global.u32 [_d1056],_r1185;mov.b32 _r1991,_r1990;_L432: setp.eq.b32 _p555,_r1991,3;and.pred _p556,_p981,_p555;@_p556 bra _L74;
+max.u32 _r1906,_r1991,_r1906;not.pred _p557,_p1005;and.pred _p1005,_p127,_p557;bra.uni _L91;_L92: setp.eq.b32 _p558,_r1905,_r48;@_p558 bra _L73;add.s32 _r1905,_r1905,1;bra.uni _L89;_L76:
+add.s32 _r1887,_r1887,1;setp.eq.b32 _p125,_r1887,_r1;mov.b32 _r2043,_r294;@_p125 bra _L20;bra.uni _L21;_L20: setp.eq.b32 _p564,_r2043,26;@_p564 bra _L19;bra.uni _L436;_L19: cvt.u64.u32 _d6,_r254;
+shr.u64 _d10,_d1760,2;add.s64 _d11,_d10,1;mov.b32 _r1186,26;and.b64 _d1665,_d5,4294967295;mov.b32 _r2043,_r1186;@_p984 bra _L437;mov.b32 _r2043,_r1186;@_p14 bra _L437;or.pred _p1,_p994,_p985;
+ld.b32 _d1057,[_d2+8200];mad.lo.s64 _d1058,_d1665,_d6,_d1057;shl.b64 _d118,_d1058,3;mov.b32 _r1992,0;bra.uni _L438;_L439: setp.eq.b64 _p573,_d1065,0;add.s64 _d1072,_d1065,_d118;
+selp.b64 _d1076,0,_d1072,_p573;atom.relaxed.sys.global.max.u64 _d1075,[_d1076],_d11;add.s64 _d1077,_d1062,512;mov.b64 _d1078,0;st.relaxed.gpu.global.u64 [_d1077],_d1078;_L440: add.s32 _r1992,_r1992,1;
+setp.ne.b32 _p825,_r1992,_r1;mov.b32 _r2043,_r1186;@_p825 bra _L438;bra.uni _L437;_L438: .pragma "nounroll";mul.wide.u32 _d1068,_r1992,32;add.s64 _d1069,_d4,_d1068;
+ld.v2.b64 {_d1061,_d119},[_d1069+16];ld.relaxed.gpu.global.v2.u64 {_d1059,_d1060},[_d1061];add.s64 _d1064,_d1061,16;ld.relaxed.gpu.global.v2.u64 {_d1062,_d1063},[_d1064];add.s64 _d1067,_d1061,32;
+ld.relaxed.gpu.global.v2.u64 {_d1065,_d1066},[_d1067];{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d1063; }setp.ne.b32 _p565,_r1992,0;@_p565 bra _L441;@_p1 bra _L442;bra.uni _L443;_L442: fence.acq_rel.sys;
+bra.uni _L441;_L443: fence.acq_rel.gpu;_L441: and.b64 _d1070,_d1059,7;setp.eq.b64 _p566,_d1070,0;cvt.u32.u64 _r1187,_d119;shr.u32 _r1188,_r154,7;shl.b32 _r1189,_r1187,1;
+setp.eq.b32 _p567,_r1188,_r1189;setp.ge.u64 _p568,_d1060,_d118;sub.s64 _d1071,_d1060,_d118;setp.gt.u64 _p569,_d1071,7;and.pred _p570,_p568,_p569;and.pred _p571,_p570,_p567;and.pred _p572,_p571,_p566;
+mov.b32 _r2043,8;@_p572 bra _L444;bra.uni _L437;_L444: @_p986 bra _L445;bra.uni _L446;_L445: add.s64 _d1074,_d1062,384;ld.relaxed.gpu.global.u64 _d1073,[_d1074];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1190},_d1073; }setp.gt.u64 _p574,_d1073,111669149695;selp.b32 _r155,24,_r1190,_p574;setp.eq.b32 _p575,_r155,0;@_p575 bra _L447;mov.b32 _r2043,7;
+setp.eq.b32 _p576,_r155,10;@_p576 bra _L448;setp.ne.b32 _p577,_r155,6;@_p577 bra _L449;bra.uni _L448;_L449: mov.b32 _r2043,_r155;bra.uni _L448;_L447: mov.b32 _r2043,26;_L448:
+setp.eq.b32 _p578,_r2043,26;@_p578 bra _L446;bra.uni _L437;_L446: and.b32 _r1191,_r154,2;setp.eq.b32 _p579,_r1191,0;@_p579 bra _L450;bra.uni _L439;_L450: add.s64 _d1079,_d1062,256;
+ld.relaxed.gpu.global.u32 _r1192,[_d1079];add.s32 _r156,_r1192,1;setp.lt.u32 _p580,_r156,2;ld.b32 _r1193,[_d1062+168];and.b32 _r1194,_r1193,1;setp.ne.b32 _p581,_r1194,0;@_p581 bra _L451;
+fence.acq_rel.sys;_L451: selp.b32 _r157,1,3,_p580;add.s64 _d1080,_d1062,128;ld.global.v4.u32 {_r1195,_r1196,_r1197,_r1198},[_d1080];add.s64 _d1081,_d1062,144;
+ld.global.v4.u32 {_r1199,_r1200,_r1201,_r1202},[_d1081];add.s64 _d1082,_d1062,160;ld.global.v4.u32 {_r161,_r162,_r1993,_r1203},[_d1082];cvt.u64.u32 _d1087,_r1195;cvt.u64.u32 _d1088,_r1196;
+shl.b64 _d1089,_d1088,32;or.b64 _d1717,_d1089,_d1087;cvt.u64.u32 _d1090,_r1197;cvt.u64.u32 _d1091,_r1198;shl.b64 _d1092,_d1091,32;or.b64 _d126,_d1092,_d1090;cvt.u64.u32 _d1093,_r1199;
+cvt.u64.u32 _d1094,_r1200;shl.b64 _d1095,_d1094,32;or.b64 _d127,_d1095,_d1093;cvt.u64.u32 _d1096,_r1201;cvt.u64.u32 _d1097,_r1202;shl.b64 _d1098,_d1097,32;or.b64 _d128,_d1098,_d1096;
+cvt.u64.u32 _d121,_r157;mul.lo.s64 _d122,_d121,4294967304;mov.u32 _r1204,%%lanemask_lt; shr.u32 _r1204,_r1204,31;cvt.u64.u32 _d123,_r1204;or.b64 _d1084,_d122,_d123;
+atom.relaxed.gpu.global.add.u64 _d1083,[_d1062],_d1084;add.s64 _d1086,_d1062,384;ld.acquire.gpu.global.u64 _d1085,[_d1086];{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d1083; }
+setp.gt.u64 _p582,_d1085,4294967295;cvt.u32.u64 _r1205,_d1085;sub.s32 _r1206,_r158,_r161;add.s32 _r160,_r1206,_r157;sub.s32 _r1207,_r1205,_r160;setp.lt.s32 _p583,_r1207,0;or.pred _p4,_p582,_p583;
+mov.b32 _r2023,0;not.pred _p584,_p4;@_p584 bra _L452;mov.b32 _r1994,0;bra.uni _L453;_L454: and.b32 _r1489,_r2022,8;setp.eq.b32 _p740,_r1489,0;mov.b32 _r1994,_r2022;@_p740 bra _L453;bra.uni _L455;
+_L453: .pragma "nounroll";ld.b64 _d1100,[_d1062+192];ld.b64 _d1101,[_d1100];ld.relaxed.gpu.global.u64 _d1099,[_d1062];cvt.u32.u64 _r1208,_d1099;shr.u32 _r1209,_r1208,3;setp.ne.b32 _p585,_r1209,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1210},_d1099; }sub.s32 _r1211,_r1210,_r1209;and.b32 _r1212,_r1211,31;setp.eq.b32 _p586,_r1212,0;selp.b32 _r1213,-31,0,_p586;selp.b32 _r1214,_r1213,0,_p585;
+add.s32 _r1215,_r160,_r1209;sub.s32 _r1216,_r1210,_r1215;add.s32 _r1217,_r1216,_r1214;setp.gt.s32 _p587,_r1217,-1;mov.b32 _r2007,26;@_p587 bra _L456;ld.b64 _d130,[_d1062+136];
+ld.v2.b64 {_d131,_d132},[_d1062+144];ld.v4.b32 {_r163,_r164,_r165,_r1218},[_d1062+160];mov.b64 _d1103,2;atom.release.gpu.global.or.b64 _d1102,[_d1062],_d1103;and.b64 _d1104,_d1102,2;
+setp.ne.b64 _p588,_d1104,0;@_p588 bra _L456;and.b64 _d1105,_d1102,1;setp.ne.b64 _p589,_d1105,0;not.pred _p590,_p589;@_p590 bra _L457;mov.u64 _d1718,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d1106,[_d1062];and.b64 _d1107,_d1106,1;setp.ne.b64 _p591,_d1107,0;not.pred _p592,_p591;@_p592 bra _L457;bra.uni _L458;_L457: mov.b64 _d1119,3;
+atom.acquire.gpu.global.xor.b64 _d1118,[_d1062],_d1119;{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d1118; }cvt.u32.u64 _r1221,_d1118;shr.u32 _r1222,_r1221,3;sub.s32 _r167,_r166,_r1222;
+shr.u64 _d1120,_d1118,2;and.b64 _d1121,_d1120,1;setp.ne.b64 _p603,_d1121,0;setp.eq.b32 _p604,_r1222,0;or.pred _p605,_p603,_p604;mov.b32 _r2000,_r167;@_p605 bra _L459;bra.uni _L460;_L459:
+setp.eq.b32 _p636,_r2000,_r167;@_p636 bra _L461;and.b32 _r187,_r165,1;setp.eq.b32 _p637,_r187,0;@_p637 bra _L462;bra.uni _L463;_L462: fence.acq_rel.gpu;bra.uni _L464;_L465: setp.lt.s32 _p635,_r1998,0;
+@_p635 bra _L460;bra.uni _L459;_L460: .pragma "nounroll";add.s32 _r169,_r163,-1;and.b32 _r1223,_r2000,_r169;shr.u32 _r1224,_r1223,5;mul.wide.u32 _d1138,_r1224,8;add.s64 _d1123,_d130,_d1138;
+ld.relaxed.gpu.global.u64 _d1122,[_d1123];add.s32 _r1225,_r2000,32;and.b32 _r1226,_r1225,_r169;shr.u32 _r1227,_r1226,5;mul.wide.u32 _d1139,_r1227,8;add.s64 _d1125,_d130,_d1139;
+ld.relaxed.gpu.global.u64 _d1124,[_d1125];add.s32 _r1228,_r2000,64;and.b32 _r1229,_r1228,_r169;shr.u32 _r1230,_r1229,5;mul.wide.u32 _d1140,_r1230,8;add.s64 _d1127,_d130,_d1140;
+ld.relaxed.gpu.global.u64 _d1126,[_d1127];add.s32 _r1231,_r2000,96;and.b32 _r1232,_r1231,_r169;shr.u32 _r1233,_r1232,5;mul.wide.u32 _d1141,_r1233,8;add.s64 _d1129,_d130,_d1141;
+ld.relaxed.gpu.global.u64 _d1128,[_d1129];add.s32 _r1234,_r2000,128;and.b32 _r1235,_r1234,_r169;shr.u32 _r1236,_r1235,5;mul.wide.u32 _d1142,_r1236,8;add.s64 _d1131,_d130,_d1142;
+ld.relaxed.gpu.global.u64 _d1130,[_d1131];add.s32 _r1237,_r2000,160;and.b32 _r1238,_r1237,_r169;shr.u32 _r1239,_r1238,5;mul.wide.u32 _d1143,_r1239,8;add.s64 _d1133,_d130,_d1143;
+ld.relaxed.gpu.global.u64 _d1132,[_d1133];add.s32 _r1240,_r2000,192;and.b32 _r1241,_r1240,_r169;shr.u32 _r1242,_r1241,5;mul.wide.u32 _d1144,_r1242,8;add.s64 _d1135,_d130,_d1144;
+ld.relaxed.gpu.global.u64 _d1134,[_d1135];add.s32 _r1243,_r2000,224;and.b32 _r1244,_r1243,_r169;shr.u32 _r1245,_r1244,5;mul.wide.u32 _d1145,_r1245,8;add.s64 _d1137,_d130,_d1145;
+ld.relaxed.gpu.global.u64 _d1136,[_d1137];cvt.u32.u64 _r1246,_d1122;max.u32 _r177,_r163,32;and.b32 _r1247,_r2000,_r177;setp.ne.b32 _p606,_r1247,0;selp.b32 _r1248,-1,0,_p606;
+xor.b32 _r1249,_r1246,_r1248;and.b32 _r1250,_r2000,31;shr.u32 _r1251,_r1249,_r1250;not.b32 _r178,_r1251;setp.eq.b32 _p607,_r178,0;mov.b32 _r1996,32;@_p607 bra _L466;add.s32 _r1252,_r178,-1;
+not.b32 _r1253,_r178;and.b32 _r1254,_r1253,_r1252;popc.b32 _r1996,_r1254;_L466: and.b32 _r176,_r2000,-32;add.s32 _r2000,_r1996,_r2000;sub.s32 _r1255,_r2000,_r176;add.s32 _r1256,_r1255,-32;
+setp.lt.s32 _p608,_r1256,0;@_p608 bra _L467;cvt.u32.u64 _r1257,_d1124;and.b32 _r1258,_r2000,_r177;setp.ne.b32 _p609,_r1258,0;selp.b32 _r1259,-1,0,_p609;xor.b32 _r1260,_r1257,_r1259;
+and.b32 _r1261,_r2000,31;shr.u32 _r1262,_r1260,_r1261;not.b32 _r180,_r1262;setp.eq.b32 _p610,_r180,0;mov.b32 _r1999,32;@_p610 bra _L468;add.s32 _r1263,_r180,-1;not.b32 _r1264,_r180;
+and.b32 _r1265,_r1264,_r1263;popc.b32 _r1999,_r1265;_L468: add.s32 _r2000,_r1999,_r2000;_L467: sub.s32 _r1266,_r2000,_r176;add.s32 _r1267,_r1266,-64;setp.lt.s32 _p611,_r1267,0;@_p611 bra _L469;
+cvt.u32.u64 _r170,_d1126;and.b32 _r1268,_r2000,_r177;setp.ne.b32 _p612,_r1268,0;selp.b32 _r1269,-1,0,_p612;xor.b32 _r1270,_r170,_r1269;and.b32 _r1271,_r2000,31;shr.u32 _r1272,_r1270,_r1271;
+not.b32 _r181,_r1272;setp.eq.b32 _p613,_r181,0;mov.b32 _r2001,32;@_p613 bra _L470;add.s32 _r1273,_r181,-1;not.b32 _r1274,_r181;and.b32 _r1275,_r1274,_r1273;popc.b32 _r2001,_r1275;_L470:
+add.s32 _r2000,_r2001,_r2000;_L469: sub.s32 _r1276,_r2000,_r176;add.s32 _r1277,_r1276,-96;setp.lt.s32 _p614,_r1277,0;@_p614 bra _L471;cvt.u32.u64 _r171,_d1128;and.b32 _r1278,_r2000,_r177;
+setp.ne.b32 _p615,_r1278,0;selp.b32 _r1279,-1,0,_p615;xor.b32 _r1280,_r171,_r1279;and.b32 _r1281,_r2000,31;shr.u32 _r1282,_r1280,_r1281;not.b32 _r182,_r1282;setp.eq.b32 _p616,_r182,0;
+mov.b32 _r2002,32;@_p616 bra _L472;add.s32 _r1283,_r182,-1;not.b32 _r1284,_r182;and.b32 _r1285,_r1284,_r1283;popc.b32 _r2002,_r1285;_L472: add.s32 _r2000,_r2002,_r2000;_L471:
+sub.s32 _r1286,_r2000,_r176;add.s32 _r1287,_r1286,-128;setp.lt.s32 _p617,_r1287,0;@_p617 bra _L473;cvt.u32.u64 _r172,_d1130;and.b32 _r1288,_r2000,_r177;setp.ne.b32 _p618,_r1288,0;
+selp.b32 _r1289,-1,0,_p618;xor.b32 _r1290,_r172,_r1289;and.b32 _r1291,_r2000,31;shr.u32 _r1292,_r1290,_r1291;not.b32 _r183,_r1292;setp.eq.b32 _p619,_r183,0;mov.b32 _r2003,32;@_p619 bra _L474;
+add.s32 _r1293,_r183,-1;not.b32 _r1294,_r183;and.b32 _r1295,_r1294,_r1293;popc.b32 _r2003,_r1295;_L474: add.s32 _r2000,_r2003,_r2000;_L473: sub.s32 _r1296,_r2000,_r176;add.s32 _r1297,_r1296,-160;
+setp.lt.s32 _p620,_r1297,0;@_p620 bra _L475;cvt.u32.u64 _r173,_d1132;and.b32 _r1298,_r2000,_r177;setp.ne.b32 _p621,_r1298,0;selp.b32 _r1299,-1,0,_p621;xor.b32 _r1300,_r173,_r1299;
+and.b32 _r1301,_r2000,31;shr.u32 _r1302,_r1300,_r1301;not.b32 _r184,_r1302;setp.eq.b32 _p622,_r184,0;mov.b32 _r2004,32;@_p622 bra _L476;add.s32 _r1303,_r184,-1;not.b32 _r1304,_r184;
+and.b32 _r1305,_r1304,_r1303;popc.b32 _r2004,_r1305;_L476: add.s32 _r2000,_r2004,_r2000;_L475: sub.s32 _r1306,_r2000,_r176;add.s32 _r1307,_r1306,-192;setp.lt.s32 _p623,_r1307,0;@_p623 bra _L477;
+cvt.u32.u64 _r174,_d1134;and.b32 _r1308,_r2000,_r177;setp.ne.b32 _p624,_r1308,0;selp.b32 _r1309,-1,0,_p624;xor.b32 _r1310,_r174,_r1309;and.b32 _r1311,_r2000,31;shr.u32 _r1312,_r1310,_r1311;
+not.b32 _r185,_r1312;setp.eq.b32 _p625,_r185,0;mov.b32 _r2005,32;@_p625 bra _L478;add.s32 _r1313,_r185,-1;not.b32 _r1314,_r185;and.b32 _r1315,_r1314,_r1313;popc.b32 _r2005,_r1315;_L478:
+add.s32 _r2000,_r2005,_r2000;_L477: sub.s32 _r1316,_r2000,_r176;add.s32 _r1317,_r1316,-224;setp.lt.s32 _p626,_r1317,0;@_p626 bra _L479;cvt.u32.u64 _r175,_d1136;and.b32 _r1318,_r2000,_r177;
+setp.ne.b32 _p627,_r1318,0;selp.b32 _r1319,-1,0,_p627;xor.b32 _r1320,_r175,_r1319;and.b32 _r1321,_r2000,31;shr.u32 _r1322,_r1320,_r1321;not.b32 _r186,_r1322;setp.eq.b32 _p628,_r186,0;
+mov.b32 _r2006,32;@_p628 bra _L480;add.s32 _r1323,_r186,-1;not.b32 _r1324,_r186;and.b32 _r1325,_r1324,_r1323;popc.b32 _r2006,_r1325;_L480: add.s32 _r2000,_r2006,_r2000;_L479: add.s32 _r1326,_r176,256;
+setp.ne.b32 _p629,_r2000,_r1326;sub.s32 _r1998,_r2000,_r166;setp.lt.s32 _p630,_r1998,0;and.pred _p631,_p629,_p630;@_p631 bra _L481;bra.uni _L465;_L481: and.b32 _r1327,_r2000,31;
+or.b32 _r1328,_r1327,32;mov.b64 _d1149,1;shl.b64 _d1148,_d1149,_r1328;and.b32 _r1329,_r2000,_r169;shr.u32 _r1330,_r1329,5;mul.wide.u32 _d1150,_r1330,8;add.s64 _d1147,_d130,_d1150;
+atom.relaxed.gpu.global.or.b64 _d1146,[_d1147],_d1148;and.b32 _r1331,_r2000,_r177;setp.ne.b32 _p632,_r1331,0;cvt.u32.u64 _r1332,_d1146;selp.b32 _r1333,-1,0,_p632;xor.b32 _r1334,_r1332,_r1333;
+shr.u32 _r1335,_r1334,_r1327;not.b32 _r179,_r1335;setp.eq.b32 _p633,_r179,0;mov.b32 _r1997,32;@_p633 bra _L482;add.s32 _r1336,_r179,-1;not.b32 _r1337,_r179;and.b32 _r1338,_r1337,_r1336;
+popc.b32 _r1997,_r1338;_L482: setp.eq.b32 _p634,_r1997,0;@_p634 bra _L459;add.s32 _r2000,_r1997,_r2000;sub.s32 _r1998,_r2000,_r166;bra.uni _L465;_L458: mov.b32 _r1995,0;bra.uni _L483;_L484:
+ld.relaxed.gpu.global.u64 _d1113,[_d1062];and.b64 _d1114,_d1113,1;setp.ne.b64 _p596,_d1114,0;not.pred _p597,_p596;@_p597 bra _L457;_L483: .pragma "nounroll";mov.u64 _d133,%%globaltimer;
+sub.s64 _d134,_d133,_d1718;ld.b64 _d1108,[_d1062+192];ld.b64 _d1109,[_d1108];shr.u64 _d1110,_d1109,3;setp.le.u64 _p593,_d134,_d1110;@_p593 bra _L485;add.s32 _r1995,_r1995,1;setp.eq.b32 _p594,_r1995,8;
+mov.b64 _d1718,_d133;@_p594 bra _L486;_L485: setp.gt.u64 _p595,_d134,32000;@_p595 bra _L487;bra.uni _L484;_L487: shr.u64 _d1111,_d134,7;min.u64 _d1112,_d1111,4000;cvt.u32.u64 _r1219,_d1112;
+nanosleep.u32 _r1219;bra.uni _L484;_L463: fence.acq_rel.sys;_L464: and.b32 _r1340,_r2000,65535;prmt.b32 _r1339,_r1340,0,0x123U;st.relaxed.sys.global.u32 [_d131],_r1339;setp.eq.b64 _p638,_d132,0;
+@_p638 bra _L461;@_p637 bra _L488;bra.uni _L489;_L488: fence.acq_rel.gpu;bra.uni _L490;_L489: fence.acq_rel.sys;_L490: shr.u32 _r1341,_r1339,8;prmt.b32 _r1342,_r164,0,0x123U;shr.u32 _r1343,_r1342,8;
+cvt.u64.u32 _d1152,_r1343;shl.b64 _d1153,_d1152,32;cvt.u64.u32 _d1154,_r1341;or.b64 _d1151,_d1153,_d1154;st.mmio.relaxed.sys.global.u64 [_d132],_d1151;_L461: sub.s32 _r1344,_r2000,_r167;
+mul.wide.u32 _d1157,_r1344,8;not.b64 _d1158,_d1157;or.b64 _d1156,_d1158,_d123;atom.release.gpu.global.add.u64 _d1155,[_d1062],_d1156;_L456: shr.u64 _d129,_d1101,3;ld.b64 _d137,[_d1062+192];
+add.s64 _d138,_d1062,208;mov.b64 _d1720,0;mov.b32 _r189,1;mov.b32 _r188,0;mov.pred _p1018,0;mov.u64 _d1159,%%globaltimer;bra.uni _L491;_L492: mov.u64 _d1299,%%globaltimer;shr.u64 _d1303,_d1299,18;
+cvt.u32.u64 _r1477,_d1303;add.s64 _d1300,_d1301,44;st.relaxed.gpu.global.u32 [_d1300],_r1477;ld.relaxed.gpu.global.u32 _r1478,[_d1301];add.s32 _r1479,_r1478,1;ld.b64 _d1304,[_d1301+24];
+add.s64 _d1302,_d1304,384;st.relaxed.sys.global.u32 [_d1302],_r1479;st.release.gpu.global.u32 [_d1301],_r1479;and.b64 _d1305,_d1724,-9223090561878065152;setp.eq.b64 _p731,_d1305,-9223090561878065152;
+selp.b32 _r189,_r1479,1,_p731;mov.b64 _d1720,0;mov.b32 _r188,0;_L491: .pragma "nounroll";setp.ne.b32 _p639,_r2007,26;mov.b32 _r2010,_r2007;@_p639 bra _L493;ld.acquire.gpu.global.u64 _d1723,[_d1086];
+setp.gt.u64 _p640,_d1723,4294967295;cvt.u32.u64 _r1345,_d1723;sub.s32 _r2008,_r1345,_r160;setp.gt.s32 _p641,_r2008,-1;or.pred _p642,_p640,_p641;@_p642 bra _L494;ld.b32 _r1346,[_d1062+168];
+and.b32 _r190,_r1346,1;setp.eq.b32 _p643,_r190,0;add.s64 _d1167,_d1062,520;@_p643 bra _L495;bra.uni _L496;_L495: ld.b64 _d139,[_d1062+176];add.s64 _d1160,_d139,60;
+ld.acquire.sys.global.u32 _r1350,[_d1160];prmt.b32 _r191,_r1350,0,0x123U;and.b32 _r1351,_r191,240;setp.ne.b32 _p646,_r1351,208;@_p646 bra _L497;add.s64 _d1165,_d139,52;
+ld.relaxed.sys.global.u32 _r1353,[_d1165];ld.b64 _d140,[_d1062+248];setp.eq.b64 _p648,_d140,0;@_p648 bra _L498;ld.acquire.sys.global.u32 _r1355,[_d140];setp.ne.b32 _p649,_r1355,0;
+mov.b64 _d1721,34359738368;@_p649 bra _L499;_L498: shr.u32 _r1354,_r1353,24;cvt.u16.u32 _s9,_r1354;add.s16 _s34,_s9,-18;setp.lt.u16 _p650,_s34,2;@_p650 bra _L500;mov.b64 _d1721,34359738368;
+setp.eq.b16 _p651,_s9,240;@_p651 bra _L499;setp.ne.b16 _p652,_s9,21;@_p652 bra _L501;bra.uni _L499;_L501: mov.b64 _d1721,30064771072;bra.uni _L499;_L496: ld.relaxed.gpu.global.u32 _r1347,[_d1167];
+setp.eq.b32 _p644,_r1347,0;@_p644 bra _L502;bra.uni _L503;_L502: mov.b32 _r1349,1;atom.relaxed.gpu.global.or.b32 _r1348,[_d1167],_r1349;setp.eq.b32 _p645,_r1348,0;@_p645 bra _L495;bra.uni _L503;_L497:
+add.s32 _r1352,_r191,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s31},_r1352; }cvt.u16.u64 _s32,_d1723;setp.eq.b16 _p647,_s31,_s32;@_p647 bra _L504;sub.s16 _s33,_s31,_s32;cvt.u64.u16 _d1161,_s33;
+add.s64 _d1162,_d1723,_d1161;and.b64 _d1164,_d1162,4294967295;atom.release.gpu.global.cas.b64 _d1163,[_d1086],_d1723,_d1164;bra.uni _L504;_L500: mov.b64 _d1721,38654705664;_L499:
+ld.relaxed.gpu.global.u64 _d1722,[_d1086];_L505: .pragma "nounroll";setp.gt.u64 _p653,_d1722,4294967295;@_p653 bra _L504;or.b64 _d1166,_d1722,_d1721;
+atom.release.gpu.global.cas.b64 _d141,[_d1086],_d1722,_d1166;setp.eq.b64 _p654,_d141,_d1722;mov.b64 _d1722,_d141;@_p654 bra _L504;bra.uni _L505;_L504: @_p643 bra _L503;mov.b32 _r1356,0;
+st.relaxed.gpu.global.u32 [_d1167],_r1356;_L503: ld.acquire.gpu.global.u64 _d1723,[_d1086];cvt.u32.u64 _r1357,_d1723;sub.s32 _r2008,_r1357,_r160;_L494: setp.lt.u64 _p655,_d1723,4294967296;
+setp.lt.s32 _p656,_r2008,0;mov.b32 _r2010,26;and.pred _p657,_p655,_p656;@_p657 bra _L493;{ .reg .b32 tmp; mov.b64 {tmp,_r1358},_d1723; }setp.gt.u64 _p658,_d1723,111669149695;
+selp.b32 _r192,24,_r1358,_p658;mov.b32 _r2009,7;setp.eq.b32 _p659,_r192,10;@_p659 bra _L506;setp.eq.b32 _p660,_r192,6;@_p660 bra _L506;setp.ne.b32 _p661,_r192,0;@_p661 bra _L507;mov.b32 _r2009,26;
+bra.uni _L506;_L507: mov.b32 _r2009,_r192;_L506: setp.eq.b32 _p662,_r2009,26;selp.b32 _r2010,0,_r2009,_p662;_L493: setp.eq.b32 _p663,_r2010,26;@_p663 bra _L508;bra.uni _L509;_L508: mov.b64 _d1724,6;
+mov.pred _p664,-1;not.pred _p665,_p1018;mov.pred _p1018,_p664;@_p665 bra _L510;bra.uni _L511;_L510: mov.u64 _d1168,%%globaltimer;sub.s64 _d142,_d1168,_d1159;setp.ge.u64 _p1018,_d142,_d129;
+min.u64 _d1169,_d129,3000;setp.gt.u64 _p666,_d1169,_d142;@_p666 bra _L512;shr.u64 _d1170,_d1168,17;cvt.u32.u64 _r1359,_d1170;or.b32 _r1363,_r1359,1;add.s64 _d1171,_d137,32;
+ld.relaxed.gpu.global.u32 _r1362,[_d1171];sub.s32 _r1360,_r1362,_r1363;setp.lt.u32 _p667,_r1360,3;@_p667 bra _L513;setp.ne.b32 _p668,_r1362,0;@_p668 bra _L514;bra.uni _L515;_L514:
+atom.relaxed.gpu.global.cas.b32 _r1361,[_d1171],_r1362,_r1363;setp.eq.b32 _p669,_r1361,_r1362;@_p669 bra _L515;bra.uni _L513;_L515: ld.b64 _d143,[_d137+24];setp.eq.b64 _p670,_d143,0;mov.pred _p1019,0;
+@_p670 bra _L516;ld.relaxed.sys.global.u32 _r1364,[_d143];setp.ne.b32 _p1019,_r1364,0;_L516: setp.eq.b32 _p671,_r1362,0;xor.pred _p672,_p671,_p1019;not.pred _p673,_p672;@_p673 bra _L517;
+selp.b32 _r1365,0,_r1363,_p1019;st.relaxed.gpu.global.u32 [_d1171],_r1365;_L517: mov.b64 _d1724,10;@_p1019 bra _L511;_L513: setp.eq.b64 _p674,_d1720,0;@_p674 bra _L518;_L519:
+setp.eq.b64 _p678,_d1720,0;@_p678 bra _L520;add.s64 _d1176,_d1720,8;ld.relaxed.gpu.global.u64 _d1175,[_d1176];add.s64 _d1179,_d1720,16;ld.relaxed.gpu.global.u64 _d1725,[_d1179];
+ld.b64 _d1177,[_d1720+24];ld.acquire.sys.global.u64 _d1180,[_d1177];and.b64 _d1178,_d1175,281474976710656;setp.ne.b64 _p679,_d1178,0;@_p679 bra _L521;setp.eq.b64 _p680,_d1180,_d1175;@_p680 bra _L520;
+bra.uni _L522;_L520: ld.b64 _d144,[_d138];setp.eq.b64 _p684,_d144,0;@_p684 bra _L512;shr.u64 _d1198,_d142,18;cvt.u32.u64 _r193,_d1198;setp.eq.b32 _p686,_r188,_r193;mov.pred _p685,0;mov.b64 _d1727,0;
+mov.pred _p1021,_p685;@_p686 bra _L523;and.b32 _r1385,_r189,1;setp.ne.b32 _p687,_r1385,0;@_p687 bra _L524;or.b32 _r1387,_r189,1;atom.acquire.gpu.global.cas.b32 _r1386,[_d144],_r189,_r1387;
+setp.ne.b32 _p688,_r1386,_r189;@_p688 bra _L524;ld.b64 _d1203,[_d144+24];add.s64 _d1199,_d1203,384;st.relaxed.sys.global.u32 [_d1199],_r1387;add.s64 _d1201,_d144,8;
+ld.relaxed.gpu.global.u64 _d1200,[_d1201];add.s64 _d1205,_d144,16;ld.relaxed.gpu.global.u64 _d1726,[_d1205];ld.b64 _d1202,[_d144+24];ld.acquire.sys.global.u64 _d1206,[_d1202];
+and.b64 _d1204,_d1200,281474976710656;setp.ne.b64 _p689,_d1204,0;@_p689 bra _L525;setp.eq.b64 _p690,_d1206,_d1200;mov.pred _p1020,0;mov.b64 _d1727,0;@_p690 bra _L526;
+st.relaxed.gpu.global.u64 [_d1205],_d1206;mov.b64 _d1726,_d1206;_L525: cvt.u32.u64 _r1388,_d1726;cvt.u32.u64 _r1389,_d1200;sub.s32 _r1390,_r1388,_r1389;and.b32 _r1391,_r1390,65535;
+min.u32 _r1392,_r1391,512;shr.u32 _r1393,_r1388,16;shr.u64 _d1207,_d1200,16;cvt.u32.u64 _r1394,_d1207;sub.s32 _r1395,_r1393,_r1394;and.b32 _r1396,_r1395,65535;min.u32 _r1397,_r1396,8;
+setp.lt.u32 _p691,_r1391,513;setp.lt.u32 _p692,_r1396,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1398},_d1726; }{ .reg .b32 tmp; mov.b64 {tmp,_r1399},_d1200; }sub.s32 _r1400,_r1398,_r1399;
+and.b32 _r1401,_r1400,65535;min.u32 _r1402,_r1401,512;cvt.u64.u32 _d1208,_r1402;shl.b64 _d1209,_d1208,32;selp.b64 _d1210,_d1209,0,_p692;selp.b64 _d1211,_d1210,0,_p691;cvt.u64.u32 _d1212,_r1392;
+add.s64 _d1213,_d1200,_d1212;and.b64 _d1214,_d1213,65535;cvt.u64.u32 _d1215,_r1397;add.s64 _d1216,_d1207,_d1215;shl.b64 _d1217,_d1216,16;and.b64 _d1218,_d1217,4294901760;or.b64 _d1219,_d1218,_d1214;
+add.s64 _d1220,_d1211,_d1200;and.b64 _d1221,_d1220,281470681743360;or.b64 _d1222,_d1219,_d1221;setp.eq.b64 _p693,_d1222,_d1726;or.b64 _d1223,_d1222,281474976710656;selp.b64 _d1727,_d1222,_d1223,_p693;
+mov.pred _p1020,-1;_L526: mov.pred _p1021,-1;mov.b32 _r188,_r193;@_p1020 bra _L523;mov.u64 _d1224,%%globaltimer;shr.u64 _d1227,_d1224,18;cvt.u32.u64 _r1403,_d1227;add.s64 _d1225,_d144,44;
+st.relaxed.gpu.global.u32 [_d1225],_r1403;ld.relaxed.gpu.global.u32 _r1404,[_d144];add.s32 _r1405,_r1404,1;ld.b64 _d1228,[_d144+24];add.s64 _d1226,_d1228,384;st.relaxed.sys.global.u32 [_d1226],_r1405;
+st.release.gpu.global.u32 [_d144],_r1405;_L524: ld.relaxed.gpu.global.u32 _r189,[_d144];mov.b32 _r188,_r193;mov.b64 _d1727,0;mov.pred _p1021,_p685;_L523: not.pred _p694,_p1021;@_p694 bra _L512;
+or.b64 _d1724,_d1727,-9223372036854775808;bra.uni _L511;_L509: cvt.u64.u32 _d1724,_r2010;_L511: setp.eq.b64 _p696,_d1720,0;@_p696 bra _L527;mov.u64 _d1231,%%globaltimer;shr.u64 _d1234,_d1231,18;
+cvt.u32.u64 _r1407,_d1234;add.s64 _d1232,_d1720,44;st.relaxed.gpu.global.u32 [_d1232],_r1407;ld.relaxed.gpu.global.u32 _r1408,[_d1720];add.s32 _r1409,_r1408,1;ld.b64 _d1235,[_d1720+24];
+add.s64 _d1233,_d1235,384;st.relaxed.sys.global.u32 [_d1233],_r1409;st.release.gpu.global.u32 [_d1720],_r1409;_L527: setp.gt.u64 _p697,_d1724,4611686018427387903;cvt.u32.u64 _r1881,_d1724;
+@_p697 bra _L528;bra.uni _L529;_L528: and.b64 _d1238,_d1724,4611686018427387904;setp.eq.b64 _p698,_d1238,0;add.s64 _d1239,_d137,16;selp.b64 _d1240,_d138,_d1239,_p698;ld.b64 _d1301,[_d1240];
+add.s64 _d1237,_d1301,8;ld.relaxed.gpu.global.u64 _d1236,[_d1237];shr.u32 _r1410,_r1881,16;shr.u64 _d1241,_d1236,16;cvt.u32.u64 _r194,_d1241;sub.s32 _r1411,_r1410,_r194;and.b32 _r195,_r1411,65535;
+setp.eq.b32 _p699,_r195,0;@_p699 bra _L530;mov.b32 _r2011,0;bra.uni _L531;_L532: add.s32 _r2011,_r2011,1;setp.ne.b32 _p710,_r2011,_r195;@_p710 bra _L531;bra.uni _L530;_L531: .pragma "nounroll";
+ld.b32 _r1420,[_d1301+4];and.b32 _r1421,_r194,65535;add.s32 _r1422,_r2011,_r1421;add.s32 _r1423,_r1420,2147483647;and.b32 _r1424,_r1423,_r1422;add.s32 _r1425,_r1424,_r1420;ld.b64 _d1244,[_d1301+32];
+mul.wide.u32 _d1245,_r1425,32;add.s64 _d1242,_d1244,_d1245;ld.global.v4.u32 {_r1412,_r1413,_r1414,_r1415},[_d1242];add.s64 _d1243,_d1242,16;ld.global.v4.u32 {_r1416,_r1417,_r1418,_r1419},[_d1243];
+cvt.u64.u32 _d1246,_r1413;shl.b64 _d1247,_d1246,32;cvt.u64.u32 _d1248,_r1412;or.b64 _d146,_d1247,_d1248;cvt.u64.u32 _d1249,_r1415;shl.b64 _d1250,_d1249,32;cvt.u64.u32 _d1251,_r1414;
+or.b64 _d147,_d1250,_d1251;neg.s32 _r1426,_r1412;and.b32 _r1427,_r1426,15;min.u32 _r196,_r1416,_r1427;sub.s32 _r197,_r1416,_r196;and.b32 _r2015,_r197,-16;or.b32 _r1428,_r1412,_r1414;
+or.b32 _r198,_r1428,_r1416;and.b32 _r1429,_r198,7;setp.ne.b32 _p700,_r1429,0;setp.eq.b32 _p974,_r1416,_r2015;@_p700 bra _L533;bra.uni _L534;_L533: and.b32 _r1430,_r198,3;setp.eq.b32 _p701,_r1430,0;
+@_p701 bra _L535;@_p974 bra _L536;sub.s32 _r200,_r1416,_r2015;mov.b32 _r2013,0;_L537: .pragma "nounroll";setp.lt.u32 _p702,_r2013,_r196;selp.b32 _r1432,0,_r2015,_p702;add.s32 _r1433,_r1432,_r2013;
+cvt.u64.u32 _d1254,_r1433;add.s64 _d1253,_d146,_d1254;add.s64 _d1252,_d147,_d1254;ld.global.u8 _r1431,[_d1252];st.global.u8 [_d1253],_r1431;add.s32 _r2013,_r2013,1;setp.eq.b32 _p703,_r200,_r2013;
+@_p703 bra _L536;bra.uni _L537;_L534: @_p974 bra _L536;sub.s32 _r199,_r1416,_r2015;mov.b32 _r2012,0;_L538: .pragma "nounroll";setp.lt.u32 _p706,_r2012,_r196;selp.b32 _r1437,0,_r2015,_p706;
+add.s32 _r1438,_r1437,_r2012;cvt.u64.u32 _d1261,_r1438;add.s64 _d1260,_d146,_d1261;add.s64 _d1259,_d147,_d1261;ld.global.u64 _d1258,[_d1259];st.global.u64 [_d1260],_d1258;add.s32 _r2012,_r2012,8;
+setp.lt.u32 _p707,_r2012,_r199;@_p707 bra _L538;bra.uni _L536;_L535: @_p974 bra _L536;sub.s32 _r201,_r1416,_r2015;mov.b32 _r2014,0;_L539: .pragma "nounroll";setp.lt.u32 _p704,_r2014,_r196;
+selp.b32 _r1435,0,_r2015,_p704;add.s32 _r1436,_r1435,_r2014;cvt.u64.u32 _d1257,_r1436;add.s64 _d1256,_d146,_d1257;add.s64 _d1255,_d147,_d1257;ld.global.u32 _r1434,[_d1255];
+st.global.u32 [_d1256],_r1434;add.s32 _r2014,_r2014,4;setp.lt.u32 _p705,_r2014,_r201;@_p705 bra _L539;_L536: setp.lt.s32 _p708,_r197,16;@_p708 bra _L532;cvt.u64.u32 _d1262,_r196;
+add.s64 _d1729,_d147,_d1262;add.s64 _d1728,_d146,_d1262;_L540: .pragma "nounroll";ld.global.v4.u32 {_r1439,_r1440,_r1441,_r1442},[_d1729];add.s64 _d1729,_d1729,16;
+st.global.v4.u32 [_d1728],{_r1439,_r1440,_r1441,_r1442};add.s64 _d1728,_d1728,16;add.s32 _r2015,_r2015,-16;setp.gt.s32 _p709,_r2015,0;@_p709 bra _L540;bra.uni _L532;_L530:
+and.b64 _d145,_d1724,4611686018427387903;mov.b32 _r1443,0;mov.b32 _r2016,_r1443;bra.uni _L541;_L542: st.global.u64 [_d149],_d148;_L543: add.s32 _r2016,_r2016,1;setp.lt.u32 _p718,_r2016,_r203;
+@_p718 bra _L541;bra.uni _L544;_L541: .pragma "nounroll";cvt.u32.u64 _r202,_d1236;sub.s32 _r1444,_r1881,_r202;and.b32 _r203,_r1444,65535;setp.ge.u32 _p711,_r2016,_r203;mov.b64 _d148,0;
+mov.b64 _d149,_d148;mov.b32 _r2017,_r1443;@_p711 bra _L545;and.b32 _r1452,_r202,65535;add.s32 _r1453,_r2016,_r1452;ld.b32 _r1454,[_d1301+4];add.s32 _r1455,_r1454,2147483647;
+and.b32 _r1456,_r1455,_r1453;ld.b64 _d1265,[_d1301+32];mul.wide.u32 _d1266,_r1456,32;add.s64 _d1263,_d1265,_d1266;ld.global.v4.u32 {_r1445,_r1446,_r1447,_r1448},[_d1263];add.s64 _d1264,_d1263,16;
+ld.global.v4.u32 {_r2017,_r1449,_r1450,_r1451},[_d1264];cvt.u64.u32 _d1267,_r1446;shl.b64 _d1268,_d1267,32;cvt.u64.u32 _d1269,_r1445;or.b64 _d149,_d1268,_d1269;cvt.u64.u32 _d1270,_r1448;
+shl.b64 _d1271,_d1270,32;cvt.u64.u32 _d1272,_r1447;or.b64 _d148,_d1271,_d1272;_L545: setp.eq.b32 _p712,_r2017,4;@_p712 bra _L546;setp.ne.b32 _p713,_r2017,8;@_p713 bra _L547;and.b64 _d1274,_d149,7;
+setp.ne.b64 _p715,_d1274,0;@_p715 bra _L547;bra.uni _L542;_L546: and.b64 _d1273,_d149,3;setp.eq.b64 _p714,_d1273,0;@_p714 bra _L548;_L547: setp.eq.b32 _p716,_r2017,0;@_p716 bra _L543;
+cvt.u64.u32 _d1730,_r2017;_L549: .pragma "nounroll";cvt.u32.u64 _r1458,_d148;st.global.u8 [_d149],_r1458;add.s64 _d149,_d149,1;shr.u64 _d148,_d148,8;add.s64 _d1730,_d1730,-1;
+setp.ne.b64 _p717,_d1730,0;@_p717 bra _L549;bra.uni _L543;_L548: cvt.u32.u64 _r1457,_d148;st.global.u32 [_d149],_r1457;bra.uni _L543;_L544: { .reg .b32 tmp; mov.b64 {tmp,_r1459},_d1724; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1460},_d1236; }sub.s32 _r1461,_r1459,_r1460;and.b32 _r2019,_r1461,65535;setp.eq.b32 _p719,_r2019,0;@_p719 bra _L550;shr.u64 _d150,_d1236,32;cvt.u32.u64 _r1462,_d150;
+and.b32 _r2018,_r1462,65535;bra.uni _L551;_L552: add.s32 _r2019,_r2019,-1;add.s32 _r2018,_r2018,1;setp.eq.b32 _p729,_r2019,0;@_p729 bra _L550;_L551: .pragma "nounroll";ld.b32 _r1471,[_d1301+4];
+shl.b32 _r1472,_r1471,1;add.s32 _r1473,_r1471,2147483647;and.b32 _r1474,_r1473,_r2018;add.s32 _r1475,_r1474,_r1472;ld.b64 _d1277,[_d1301+32];mul.wide.u32 _d1278,_r1475,32;add.s64 _d1275,_d1277,_d1278;
+ld.global.v4.u32 {_r1463,_r1464,_r1465,_r1466},[_d1275];add.s64 _d1276,_d1275,16;ld.global.v4.u32 {_r1467,_r1468,_r1469,_r1470},[_d1276];cvt.u64.u32 _d156,_r1469;and.b64 _d1288,_d156,4;
+setp.ne.b64 _p722,_d1288,0;@_p722 bra _L553;fence.acq_rel.gpu;bra.uni _L554;_L553: fence.acq_rel.sys;_L554: cvt.u64.u32 _d1279,_r1464;shl.b64 _d151,_d1279,32;cvt.u64.u32 _d152,_r1463;
+cvt.u64.u32 _d1280,_r1466;shl.b64 _d1281,_d1280,32;cvt.u64.u32 _d1282,_r1465;or.b64 _d153,_d1281,_d1282;cvt.u64.u32 _d1283,_r1468;shl.b64 _d1284,_d1283,32;cvt.u64.u32 _d1285,_r1467;
+or.b64 _d154,_d1284,_d1285;cvt.u64.u32 _d1286,_r1470;shl.b64 _d155,_d1286,32;and.b64 _d1287,_d156,3;setp.eq.b64 _p720,_d1287,1;selp.b16 _s35,1,2,_p720;setp.eq.b64 _p721,_d1287,0;
+selp.b16 _s10,0,_s35,_p721;and.b64 _d1289,_d152,4294967294;or.b64 _d157,_d151,_d1289;and.b64 _d1290,_d152,1;setp.ne.b64 _p723,_d1290,0;@_p723 bra _L555;setp.eq.b16 _p726,_s10,2;@_p726 bra _L556;
+setp.eq.b16 _p727,_s10,1;@_p727 bra _L557;bra.uni _L558;_L557: atom.relaxed.sys.global.add.u64 _d1731,[_d157],_d153;bra.uni _L559;_L555: setp.eq.b16 _p724,_s10,2;@_p724 bra _L560;
+setp.eq.b16 _p725,_s10,1;@_p725 bra _L561;bra.uni _L562;_L561: atom.relaxed.gpu.global.add.u64 _d1731,[_d157],_d153;bra.uni _L559;_L556: atom.relaxed.sys.global.cas.b64 _d1731,[_d157],_d154,_d153;
+bra.uni _L559;_L560: atom.relaxed.gpu.global.cas.b64 _d1731,[_d157],_d154,_d153;bra.uni _L559;_L558: st.relaxed.sys.global.u64 [_d157],_d153;mov.b64 _d1731,0;bra.uni _L559;_L562:
+st.relaxed.sys.global.u64 [_d157],_d153;mov.b64 _d1731,0;_L559: and.b64 _d1291,_d156,4294967288;or.b64 _d1292,_d155,_d1291;setp.eq.b64 _p728,_d1292,0;@_p728 bra _L552;
+st.relaxed.sys.global.u64 [_d1292],_d1731;bra.uni _L552;_L550: mov.u64 _d1293,%%globaltimer;shr.u64 _d1295,_d1293,18;cvt.u32.u64 _r1476,_d1295;add.s64 _d1294,_d1301,40;
+st.relaxed.gpu.global.u32 [_d1294],_r1476;st.relaxed.gpu.global.u64 [_d1237],_d145;and.b64 _d1296,_d1724,281474976710656;setp.ne.b64 _p730,_d1296,0;@_p730 bra _L492;fence.acq_rel.sys;
+ld.b64 _d1298,[_d1301+24];add.s64 _d1297,_d1298,256;st.relaxed.sys.global.u64 [_d1297],_d145;bra.uni _L492;_L512: setp.gt.u64 _p695,_d142,32000;@_p695 bra _L563;bra.uni _L491;_L563:
+shr.u64 _d1229,_d142,7;min.u64 _d1230,_d1229,4000;cvt.u32.u64 _r1406,_d1230;nanosleep.u32 _r1406;bra.uni _L491;_L518: ld.b64 _d1172,[_d137+16];setp.eq.b64 _p675,_d1172,0;mov.b64 _d1720,0;
+@_p675 bra _L519;ld.relaxed.gpu.global.u32 _r1368,[_d1172];and.b32 _r1366,_r1368,1;setp.ne.b32 _p676,_r1366,0;@_p676 bra _L519;or.b32 _r1369,_r1368,1;
+atom.acquire.gpu.global.cas.b32 _r1367,[_d1172],_r1368,_r1369;setp.ne.b32 _p677,_r1367,_r1368;@_p677 bra _L519;ld.b64 _d1174,[_d1172+24];add.s64 _d1173,_d1174,384;
+st.relaxed.sys.global.u32 [_d1173],_r1369;mov.b64 _d1720,_d1172;bra.uni _L519;_L522: st.relaxed.gpu.global.u64 [_d1179],_d1180;mov.b64 _d1725,_d1180;_L521: cvt.u32.u64 _r1370,_d1725;
+cvt.u32.u64 _r1371,_d1175;sub.s32 _r1372,_r1370,_r1371;and.b32 _r1373,_r1372,65535;min.u32 _r1374,_r1373,512;shr.u32 _r1375,_r1370,16;shr.u64 _d1181,_d1175,16;cvt.u32.u64 _r1376,_d1181;
+sub.s32 _r1377,_r1375,_r1376;and.b32 _r1378,_r1377,65535;min.u32 _r1379,_r1378,8;setp.lt.u32 _p681,_r1373,513;setp.lt.u32 _p682,_r1378,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1380},_d1725; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r1381},_d1175; }sub.s32 _r1382,_r1380,_r1381;and.b32 _r1383,_r1382,65535;min.u32 _r1384,_r1383,512;cvt.u64.u32 _d1182,_r1384;shl.b64 _d1183,_d1182,32;
+selp.b64 _d1184,_d1183,0,_p682;selp.b64 _d1185,_d1184,0,_p681;cvt.u64.u32 _d1186,_r1374;add.s64 _d1187,_d1175,_d1186;and.b64 _d1188,_d1187,65535;cvt.u64.u32 _d1189,_r1379;add.s64 _d1190,_d1181,_d1189;
+shl.b64 _d1191,_d1190,16;and.b64 _d1192,_d1191,4294901760;or.b64 _d1193,_d1192,_d1188;add.s64 _d1194,_d1185,_d1175;and.b64 _d1195,_d1194,281470681743360;or.b64 _d1196,_d1193,_d1195;
+setp.eq.b64 _p683,_d1196,_d1725;selp.b64 _d1197,4611686018427387904,4611967493404098560,_p683;or.b64 _d1724,_d1197,_d1196;bra.uni _L527;_L529: setp.eq.b64 _p733,_d1724,6;@_p733 bra _L564;
+bra.uni _L565;_L564: ld.b64 _d1306,[_d1062+184];setp.eq.b64 _p735,_d1306,0;mov.b32 _r2021,0;mov.b32 _r2020,_r2021;@_p735 bra _L566;ld.relaxed.sys.global.u32 _r2020,[_d1306];_L566:
+ld.b64 _d1307,[_d1062+192];ld.b64 _d1308,[_d1307+8];setp.eq.b64 _p736,_d1308,0;@_p736 bra _L567;ld.relaxed.sys.global.u32 _r1480,[_d1308];shl.b32 _r1481,_r1480,4;and.b32 _r2021,_r1481,65520;_L567:
+ld.acquire.gpu.global.u64 _d1309,[_d1086];cvt.u32.u64 _r1482,_d1309;add.s32 _r1483,_r2020,_r1482;shl.b32 _r1484,_r1483,16;or.b32 _r2022,_r1484,_r2021;xor.b32 _r1485,_r2022,_r1994;
+setp.gt.u32 _p737,_r1485,65535;@_p737 bra _L454;setp.gt.u32 _p738,_r1485,15;or.pred _p739,_p736,_p738;and.b32 _r1486,_r1994,15;selp.b32 _r1487,1,0,_p739;add.s32 _r1488,_r1486,_r1487;
+or.b32 _r2022,_r1488,_r2022;bra.uni _L454;_L486: ld.relaxed.gpu.global.u64 _d1719,[_d1086];_L568: .pragma "nounroll";shr.u64 _d135,_d1719,32;setp.ne.b64 _p598,_d135,0;@_p598 bra _L569;
+or.b64 _d1115,_d1719,25769803776;atom.release.gpu.global.cas.b64 _d136,[_d1086],_d1719,_d1115;setp.eq.b64 _p602,_d136,_d1719;mov.b32 _r2007,6;mov.b64 _d1719,_d136;@_p602 bra _L570;bra.uni _L568;_L569:
+cvt.u32.u64 _r1220,_d135;setp.gt.u64 _p599,_d1719,111669149695;selp.b32 _r168,24,_r1220,_p599;mov.b32 _r2007,7;setp.eq.b32 _p600,_r168,6;@_p600 bra _L570;setp.eq.b32 _p601,_r168,10;@_p601 bra _L570;
+mov.b32 _r2007,_r168;_L570: mov.b64 _d1117,4;atom.relaxed.gpu.global.or.b64 _d1116,[_d1062],_d1117;bra.uni _L456;_L565: setp.eq.b32 _p734,_r1881,0;@_p734 bra _L571;bra.uni _L455;_L571:
+mov.b32 _r2023,0;bra.uni _L572;_L455: setp.gt.u64 _p732,_d1724,25;selp.b32 _r2023,24,_r1881,_p732;ld.relaxed.gpu.global.u64 _d1732,[_d1086];_L573: .pragma "nounroll";shr.u64 _d158,_d1732,32;
+setp.ne.b64 _p741,_d158,0;@_p741 bra _L574;cvt.u64.u32 _d1311,_r2023;shl.b64 _d1312,_d1311,32;or.b64 _d1310,_d1732,_d1312;atom.release.gpu.global.cas.b64 _d159,[_d1086],_d1732,_d1310;
+setp.eq.b64 _p745,_d159,_d1732;mov.b64 _d1732,_d159;@_p745 bra _L575;bra.uni _L573;_L574: cvt.u32.u64 _r1490,_d158;setp.gt.u64 _p742,_d1732,111669149695;selp.b32 _r204,24,_r1490,_p742;
+mov.b32 _r2023,7;setp.eq.b32 _p743,_r204,6;@_p743 bra _L575;setp.eq.b32 _p744,_r204,10;@_p744 bra _L575;mov.b32 _r2023,_r204;_L575: mov.b64 _d1314,4;
+atom.relaxed.gpu.global.or.b64 _d1313,[_d1062],_d1314;_L572: ld.v2.b64 {_d1717,_d126},[_d1062+128];ld.v2.b64 {_d127,_d128},[_d1062+144];ld.v4.b32 {_r161,_r162,_r1993,_r1491},[_d1062+160];_L452:
+add.s32 _r159,_r157,_r158;setp.gt.u32 _p746,_r2023,25;selp.b32 _r2029,24,_r2023,_p746;setp.eq.b32 _p747,_r2029,0;mov.pred _p1022,0;@_p747 bra _L576;bra.uni _L577;_L576: cvt.u32.u64 _r153,_d1063;
+add.s64 _d120,_d1059,_d118;shl.b32 _r1872,_r162,8;add.s32 _r2025,_r161,-1;cvt.u32.u64 _r1874,_d11;{ .reg .b32 tmp; mov.b64 {tmp,_r1875},_d11; }cvt.u32.u64 _r1877,_d120;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1878},_d120; }prmt.b32 _r1880,_r153,0,0x123U;@_p580 bra _L578;bra.uni _L579;_L578: mov.b32 _r2026,0;_L580: add.s32 _r208,_r2026,_r158;add.s32 _r1528,_r2026,1;
+setp.eq.b32 _p751,_r1528,_r157;selp.b32 _r209,8,0,_p751;and.b32 _r1529,_r208,_r2025;mul.wide.u32 _d1321,_r1529,64;add.s64 _d161,_d1717,_d1321;not.b32 _r1530,_r2026;add.s32 _r210,_r157,_r1530;
+setp.eq.b32 _p752,_r210,0;shl.b32 _r1876,_r208,8;shl.b32 _r1879,_r209,24;add.s64 _d1663,_d161,16;add.s64 _d1664,_d161,32;@_p752 bra _L581;ld.b32 _r1542,[_d1062+240];sub.s32 _r1543,_r1542,_r210;
+ld.b64 _d1322,[_d1062+232];mul.wide.u32 _d1323,_r1543,32;add.s64 _d1324,_d1322,_d1323;ld.b64 _d1325,[_d1324];ld.b64 _d1326,[_d1324+8];ld.v2.b32 {_r1544,_r1545},[_d1324+16];ld.b32 _r1546,[_d1324+24];
+setp.eq.b32 _p753,_r1546,0;cvt.u32.u64 _r1547,_d1326;{ .reg .b32 tmp; mov.b64 {tmp,_r1548},_d1326; }prmt.b32 _r1539,_r1545,0,0x123U;prmt.b32 _r1540,_r1548,0,0x123U;prmt.b32 _r1541,_r1547,0,0x123U;
+and.b32 _r1549,_r1876,16776960;selp.b32 _r1550,16,8,_p753;or.b32 _r1551,_r1550,_r1549;cvt.u32.u64 _r1552,_d1325;{ .reg .b32 tmp; mov.b64 {tmp,_r1553},_d1325; }or.b32 _r1554,_r1872,3;
+prmt.b32 _r1531,_r1551,0,0x123U;prmt.b32 _r1532,_r1554,0,0x123U;or.b32 _r1555,_r1879,-2147483648;selp.b32 _r1533,_r1879,_r1555,_p753;mov.b32 _r1534,0;
+st.global.v4.u32 [_d161],{_r1531,_r1532,_r1533,_r1534};prmt.b32 _r1535,_r1553,0,0x123U;prmt.b32 _r1536,_r1552,0,0x123U;prmt.b32 _r1537,_r1544,0,0x123U;
+st.global.v4.u32 [_d1663],{_r1535,_r1536,_r1537,_r1534};mov.b32 _r1538,134217728;st.global.v4.u32 [_d1664],{_r1538,_r1539,_r1540,_r1541};bra.uni _L582;_L579: sub.s32 _r205,1,_r157;
+shl.b32 _r2024,_r158,8;mov.b32 _r2026,0;bra.uni _L583;_L584: ld.b32 _r1505,[_d1062+240];add.s32 _r1506,_r206,_r1505;ld.b64 _d1316,[_d1062+232];mul.wide.u32 _d1317,_r1506,32;
+add.s64 _d1318,_d1316,_d1317;ld.b64 _d1319,[_d1318];ld.b64 _d1320,[_d1318+8];ld.v2.b32 {_r1507,_r1508},[_d1318+16];ld.b32 _r1509,[_d1318+24];setp.eq.b32 _p749,_r1509,0;cvt.u32.u64 _r1510,_d1320;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1511},_d1320; }prmt.b32 _r1502,_r1508,0,0x123U;prmt.b32 _r1503,_r1511,0,0x123U;prmt.b32 _r1504,_r1510,0,0x123U;selp.b32 _r1512,16,8,_p749;or.b32 _r1513,_r1512,_r1870;
+cvt.u32.u64 _r1514,_d1319;{ .reg .b32 tmp; mov.b64 {tmp,_r1515},_d1319; }or.b32 _r1516,_r1872,3;prmt.b32 _r1494,_r1513,0,0x123U;prmt.b32 _r1495,_r1516,0,0x123U;or.b32 _r1517,_r1871,-2147483648;
+selp.b32 _r1496,_r1871,_r1517,_p749;mov.b32 _r1497,0;st.global.v4.u32 [_d160],{_r1494,_r1495,_r1496,_r1497};prmt.b32 _r1498,_r1515,0,0x123U;prmt.b32 _r1499,_r1514,0,0x123U;
+prmt.b32 _r1500,_r1507,0,0x123U;st.global.v4.u32 [_d1661],{_r1498,_r1499,_r1500,_r1497};mov.b32 _r1501,134217728;st.global.v4.u32 [_d1662],{_r1501,_r1502,_r1503,_r1504};_L585: add.s32 _r2026,_r2026,1;
+add.s32 _r1527,_r205,_r2026;add.s32 _r2024,_r2024,256;setp.ne.b32 _p750,_r1527,0;@_p750 bra _L583;bra.uni _L580;_L583: .pragma "nounroll";add.s32 _r206,_r205,_r2026;add.s32 _r1492,_r158,_r2026;
+setp.eq.b32 _p748,_r206,0;selp.b32 _r207,8,0,_p748;and.b32 _r1493,_r1492,_r2025;mul.wide.u32 _d1315,_r1493,64;add.s64 _d160,_d1717,_d1315;and.b32 _r1870,_r2024,16776960;shl.b32 _r1871,_r207,24;
+add.s64 _d1661,_d160,16;add.s64 _d1662,_d160,32;@_p748 bra _L586;bra.uni _L584;_L586: or.b32 _r1525,_r1870,8;or.b32 _r1526,_r1872,3;prmt.b32 _r1518,_r1525,0,0x123U;prmt.b32 _r1519,_r1526,0,0x123U;
+or.b32 _r1520,_r1871,-2147483648;mov.b32 _r1521,0;st.global.v4.u32 [_d160],{_r1518,_r1519,_r1520,_r1521};prmt.b32 _r1522,_r1878,0,0x123U;prmt.b32 _r1523,_r1877,0,0x123U;
+st.global.v4.u32 [_d1661],{_r1522,_r1523,_r1880,_r1521};mov.b32 _r1524,134217856;st.global.v4.u32 [_d1662],{_r1524,_r1874,_r1875,_r1521};bra.uni _L585;_L581: and.b32 _r1563,_r1876,16776960;
+or.b32 _r1564,_r1563,8;or.b32 _r1565,_r1872,3;prmt.b32 _r1556,_r1564,0,0x123U;prmt.b32 _r1557,_r1565,0,0x123U;or.b32 _r1558,_r1879,-2147483648;mov.b32 _r1559,0;
+st.global.v4.u32 [_d161],{_r1556,_r1557,_r1558,_r1559};prmt.b32 _r1560,_r1878,0,0x123U;prmt.b32 _r1561,_r1877,0,0x123U;st.global.v4.u32 [_d1663],{_r1560,_r1561,_r1880,_r1559};mov.b32 _r1562,134217856;
+st.global.v4.u32 [_d1664],{_r1562,_r1874,_r1875,_r1559};_L582: shr.u64 _d124,_d1083,32;and.b64 _d125,_d1083,4294967295;setp.eq.b64 _p754,_d125,0;and.b32 _r1873,_r1993,1;@_p754 bra _L587;
+setp.ne.b32 _p755,_r1873,0;not.pred _p756,_p755;@_p756 bra _L588;bra.uni _L589;_L588: fence.acq_rel.gpu;bra.uni _L590;_L587: and.b64 _d1327,_d1083,-4294967296;add.s64 _d162,_d1327,_d122;
+or.b64 _d1329,_d162,1;atom.relaxed.gpu.global.cas.b64 _d1328,[_d1062],_d162,_d1329;setp.eq.b32 _p757,_r1873,0;@_p757 bra _L591;bra.uni _L592;_L591: fence.acq_rel.gpu;bra.uni _L593;_L589:
+fence.acq_rel.sys;bra.uni _L590;_L592: fence.acq_rel.sys;_L593: setp.ne.b64 _p758,_d1328,_d162;@_p758 bra _L590;selp.b64 _d1350,1,7,_p580;cvt.u32.u64 _r1575,_d124;and.b32 _r1576,_r1575,31;
+shl.b64 _d1351,_d1350,_r1576;shr.u64 _d1356,_d1351,32;add.s32 _r1577,_r161,-1;and.b32 _r1578,_r1577,_r158;shr.u32 _r1579,_r1578,5;mul.wide.u32 _d1352,_r1579,8;add.s64 _d1348,_d126,_d1352;
+and.b64 _d1349,_d1351,4294967295;atom.relaxed.gpu.global.xor.b64 _d1347,[_d1348],_d1349;setp.eq.b64 _p763,_d1356,0;or.pred _p764,_p580,_p763;@_p764 bra _L594;add.s32 _r1580,_r158,32;
+and.b32 _r1581,_r1577,_r1580;shr.u32 _r1582,_r1581,5;mul.wide.u32 _d1353,_r1582,8;add.s64 _d1355,_d126,_d1353;atom.relaxed.gpu.global.xor.b64 _d1354,[_d1355],_d1356;_L594:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1584},_d162; }and.b32 _r1585,_r1584,65535;prmt.b32 _r1583,_r1585,0,0x123U;st.relaxed.sys.global.u32 [_d127],_r1583;setp.eq.b64 _p765,_d128,0;@_p765 bra _L595;
+@_p757 bra _L596;bra.uni _L597;_L596: fence.acq_rel.gpu;bra.uni _L598;_L590: selp.b64 _d1333,1,7,_p580;cvt.u32.u64 _r1566,_d124;and.b32 _r1567,_r1566,31;shl.b64 _d163,_d1333,_r1567;
+shr.u64 _d164,_d163,32;add.s32 _r1568,_r161,-1;and.b32 _r1569,_r1568,_r158;shr.u32 _r1570,_r1569,5;mul.wide.u32 _d1334,_r1570,8;add.s64 _d1331,_d126,_d1334;and.b64 _d1332,_d163,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d1330,[_d1331],_d1332;setp.eq.b64 _p759,_d164,0;or.pred _p760,_p580,_p759;add.s32 _r1571,_r158,32;and.b32 _r1572,_r1568,_r1571;shr.u32 _r1573,_r1572,5;
+mul.wide.u32 _d1335,_r1573,8;add.s64 _d1343,_d126,_d1335;mov.b32 _r2027,0;@_p760 bra _L599;atom.relaxed.gpu.global.xor.b64 _d1336,[_d1343],_d164;{ .reg .b32 tmp; mov.b64 {tmp,_r2027},_d1336; }_L599:
+shr.u64 _d1337,_d1330,32;and.b64 _d1338,_d1337,_d163;setp.ne.b64 _p761,_d1338,0;@_p761 bra _L600;bra.uni _L601;_L600: shl.b64 _d1339,_d1338,32;not.b64 _d1341,_d1339;
+atom.relaxed.gpu.global.and.b64 _d1340,[_d1331],_d1341;_L601: cvt.u32.u64 _r1574,_d164;and.b32 _r211,_r2027,_r1574;setp.eq.b32 _p762,_r211,0;mov.pred _p1022,-1;@_p762 bra _L602;
+cvt.u64.u32 _d1345,_r211;shl.b64 _d1346,_d1345,32;not.b64 _d1344,_d1346;atom.relaxed.gpu.global.and.b64 _d1342,[_d1343],_d1344;bra.uni _L602;_L597: fence.acq_rel.sys;_L598: shr.u32 _r1586,_r1583,8;
+prmt.b32 _r1587,_r162,0,0x123U;shr.u32 _r1588,_r1587,8;cvt.u64.u32 _d1358,_r1588;shl.b64 _d1359,_d1358,32;cvt.u64.u32 _d1360,_r1586;or.b64 _d1357,_d1359,_d1360;
+st.mmio.relaxed.sys.global.u64 [_d128],_d1357;_L595: shl.b64 _d1363,_d121,3;not.b64 _d1364,_d1363;or.b64 _d1362,_d123,_d1364;atom.release.gpu.global.add.u64 _d1361,[_d1062],_d1362;mov.pred _p1022,0;
+_L602: mov.b32 _r2029,0;@_p584 bra _L577;ld.b32 _r1589,[_d1062+240];setp.eq.b32 _p766,_r1589,0;@_p766 bra _L577;mov.u64 _d1733,%%globaltimer;add.s64 _d1370,_d1062,532;
+ld.relaxed.gpu.global.u32 _r1590,[_d1370];setp.eq.b32 _p767,_r1590,0;@_p767 bra _L577;mov.b32 _r2028,0;bra.uni _L603;_L604: ld.relaxed.gpu.global.u32 _r1592,[_d1370];setp.eq.b32 _p771,_r1592,0;
+mov.b32 _r2029,0;@_p771 bra _L577;_L603: .pragma "nounroll";mov.u64 _d165,%%globaltimer;sub.s64 _d166,_d165,_d1733;ld.b64 _d1365,[_d1062+192];ld.b64 _d1366,[_d1365];shr.u64 _d1367,_d1366,3;
+setp.le.u64 _p768,_d166,_d1367;@_p768 bra _L605;add.s32 _r2028,_r2028,1;setp.eq.b32 _p769,_r2028,8;mov.b32 _r2029,0;mov.b64 _d1733,_d165;@_p769 bra _L577;_L605: setp.gt.u64 _p770,_d166,32000;
+@_p770 bra _L606;bra.uni _L604;_L606: shr.u64 _d1368,_d166,7;min.u64 _d1369,_d1368,4000;cvt.u32.u64 _r1591,_d1369;nanosleep.u32 _r1591;bra.uni _L604;_L577: setp.ne.b32 _p1023,_r2029,0;
+not.pred _p772,_p1022;or.pred _p773,_p1023,_p772;selp.b32 _r2043,_r2029,_r159,_p1023;@_p773 bra _L607;ld.b64 _d167,[_d1062+136];ld.v2.b64 {_d168,_d169},[_d1062+144];
+ld.v4.b32 {_r212,_r213,_r214,_r1593},[_d1062+160];mov.b64 _d1372,2;atom.release.gpu.global.or.b64 _d1371,[_d1062],_d1372;and.b64 _d1373,_d1371,2;setp.ne.b64 _p774,_d1373,0;mov.b32 _r2031,26;
+@_p774 bra _L608;and.b64 _d1374,_d1371,1;setp.ne.b64 _p775,_d1374,0;not.pred _p776,_p775;@_p776 bra _L609;mov.u64 _d1734,%%globaltimer;ld.relaxed.gpu.global.u64 _d1375,[_d1062];
+and.b64 _d1376,_d1375,1;setp.ne.b64 _p777,_d1376,0;not.pred _p778,_p777;@_p778 bra _L609;bra.uni _L610;_L609: mov.b64 _d1388,3;atom.acquire.gpu.global.xor.b64 _d1387,[_d1062],_d1388;
+{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d1387; }cvt.u32.u64 _r1596,_d1387;shr.u32 _r1597,_r1596,3;sub.s32 _r216,_r215,_r1597;shr.u64 _d1389,_d1387,2;and.b64 _d1390,_d1389,1;setp.ne.b64 _p789,_d1390,0;
+setp.eq.b32 _p790,_r1597,0;or.pred _p791,_p789,_p790;mov.b32 _r2036,_r216;@_p791 bra _L611;bra.uni _L612;_L611: setp.eq.b32 _p822,_r2036,_r216;@_p822 bra _L613;and.b32 _r236,_r214,1;
+setp.eq.b32 _p823,_r236,0;@_p823 bra _L614;bra.uni _L615;_L614: fence.acq_rel.gpu;bra.uni _L616;_L617: setp.eq.b32 _p820,_r2033,0;@_p820 bra _L611;add.s32 _r2036,_r2033,_r2036;
+sub.s32 _r2034,_r2036,_r215;_L618: setp.lt.s32 _p821,_r2034,0;@_p821 bra _L612;bra.uni _L611;_L612: .pragma "nounroll";add.s32 _r218,_r212,-1;and.b32 _r1598,_r2036,_r218;shr.u32 _r1599,_r1598,5;
+mul.wide.u32 _d1407,_r1599,8;add.s64 _d1392,_d167,_d1407;ld.relaxed.gpu.global.u64 _d1391,[_d1392];add.s32 _r1600,_r2036,32;and.b32 _r1601,_r1600,_r218;shr.u32 _r1602,_r1601,5;
+mul.wide.u32 _d1408,_r1602,8;add.s64 _d1394,_d167,_d1408;ld.relaxed.gpu.global.u64 _d1393,[_d1394];add.s32 _r1603,_r2036,64;and.b32 _r1604,_r1603,_r218;shr.u32 _r1605,_r1604,5;
+mul.wide.u32 _d1409,_r1605,8;add.s64 _d1396,_d167,_d1409;ld.relaxed.gpu.global.u64 _d1395,[_d1396];add.s32 _r1606,_r2036,96;and.b32 _r1607,_r1606,_r218;shr.u32 _r1608,_r1607,5;
+mul.wide.u32 _d1410,_r1608,8;add.s64 _d1398,_d167,_d1410;ld.relaxed.gpu.global.u64 _d1397,[_d1398];add.s32 _r1609,_r2036,128;and.b32 _r1610,_r1609,_r218;shr.u32 _r1611,_r1610,5;
+mul.wide.u32 _d1411,_r1611,8;add.s64 _d1400,_d167,_d1411;ld.relaxed.gpu.global.u64 _d1399,[_d1400];add.s32 _r1612,_r2036,160;and.b32 _r1613,_r1612,_r218;shr.u32 _r1614,_r1613,5;
+mul.wide.u32 _d1412,_r1614,8;add.s64 _d1402,_d167,_d1412;ld.relaxed.gpu.global.u64 _d1401,[_d1402];add.s32 _r1615,_r2036,192;and.b32 _r1616,_r1615,_r218;shr.u32 _r1617,_r1616,5;
+mul.wide.u32 _d1413,_r1617,8;add.s64 _d1404,_d167,_d1413;ld.relaxed.gpu.global.u64 _d1403,[_d1404];add.s32 _r1618,_r2036,224;and.b32 _r1619,_r1618,_r218;shr.u32 _r1620,_r1619,5;
+mul.wide.u32 _d1414,_r1620,8;add.s64 _d1406,_d167,_d1414;ld.relaxed.gpu.global.u64 _d1405,[_d1406];cvt.u32.u64 _r1621,_d1391;max.u32 _r226,_r212,32;and.b32 _r1622,_r2036,_r226;
+setp.ne.b32 _p792,_r1622,0;selp.b32 _r1623,-1,0,_p792;xor.b32 _r1624,_r1621,_r1623;and.b32 _r1625,_r2036,31;shr.u32 _r1626,_r1624,_r1625;not.b32 _r227,_r1626;setp.eq.b32 _p793,_r227,0;
+mov.b32 _r2032,32;@_p793 bra _L619;add.s32 _r1627,_r227,-1;not.b32 _r1628,_r227;and.b32 _r1629,_r1628,_r1627;popc.b32 _r2032,_r1629;_L619: and.b32 _r225,_r2036,-32;add.s32 _r2036,_r2032,_r2036;
+sub.s32 _r1630,_r2036,_r225;add.s32 _r1631,_r1630,-32;setp.lt.s32 _p794,_r1631,0;@_p794 bra _L620;cvt.u32.u64 _r1632,_d1393;and.b32 _r1633,_r2036,_r226;setp.ne.b32 _p795,_r1633,0;
+selp.b32 _r1634,-1,0,_p795;xor.b32 _r1635,_r1632,_r1634;and.b32 _r1636,_r2036,31;shr.u32 _r1637,_r1635,_r1636;not.b32 _r229,_r1637;setp.eq.b32 _p796,_r229,0;mov.b32 _r2035,32;@_p796 bra _L621;
+add.s32 _r1638,_r229,-1;not.b32 _r1639,_r229;and.b32 _r1640,_r1639,_r1638;popc.b32 _r2035,_r1640;_L621: add.s32 _r2036,_r2035,_r2036;_L620: sub.s32 _r1641,_r2036,_r225;add.s32 _r1642,_r1641,-64;
+setp.lt.s32 _p797,_r1642,0;@_p797 bra _L622;cvt.u32.u64 _r219,_d1395;and.b32 _r1643,_r2036,_r226;setp.ne.b32 _p798,_r1643,0;selp.b32 _r1644,-1,0,_p798;xor.b32 _r1645,_r219,_r1644;
+and.b32 _r1646,_r2036,31;shr.u32 _r1647,_r1645,_r1646;not.b32 _r230,_r1647;setp.eq.b32 _p799,_r230,0;mov.b32 _r2037,32;@_p799 bra _L623;add.s32 _r1648,_r230,-1;not.b32 _r1649,_r230;
+and.b32 _r1650,_r1649,_r1648;popc.b32 _r2037,_r1650;_L623: add.s32 _r2036,_r2037,_r2036;_L622: sub.s32 _r1651,_r2036,_r225;add.s32 _r1652,_r1651,-96;setp.lt.s32 _p800,_r1652,0;@_p800 bra _L624;
+cvt.u32.u64 _r220,_d1397;and.b32 _r1653,_r2036,_r226;setp.ne.b32 _p801,_r1653,0;selp.b32 _r1654,-1,0,_p801;xor.b32 _r1655,_r220,_r1654;and.b32 _r1656,_r2036,31;shr.u32 _r1657,_r1655,_r1656;
+not.b32 _r231,_r1657;setp.eq.b32 _p802,_r231,0;mov.b32 _r2038,32;@_p802 bra _L625;add.s32 _r1658,_r231,-1;not.b32 _r1659,_r231;and.b32 _r1660,_r1659,_r1658;popc.b32 _r2038,_r1660;_L625:
+add.s32 _r2036,_r2038,_r2036;_L624: sub.s32 _r1661,_r2036,_r225;add.s32 _r1662,_r1661,-128;setp.lt.s32 _p803,_r1662,0;@_p803 bra _L626;cvt.u32.u64 _r221,_d1399;and.b32 _r1663,_r2036,_r226;
+setp.ne.b32 _p804,_r1663,0;selp.b32 _r1664,-1,0,_p804;xor.b32 _r1665,_r221,_r1664;and.b32 _r1666,_r2036,31;shr.u32 _r1667,_r1665,_r1666;not.b32 _r232,_r1667;setp.eq.b32 _p805,_r232,0;
+mov.b32 _r2039,32;@_p805 bra _L627;add.s32 _r1668,_r232,-1;not.b32 _r1669,_r232;and.b32 _r1670,_r1669,_r1668;popc.b32 _r2039,_r1670;_L627: add.s32 _r2036,_r2039,_r2036;_L626:
+sub.s32 _r1671,_r2036,_r225;add.s32 _r1672,_r1671,-160;setp.lt.s32 _p806,_r1672,0;@_p806 bra _L628;cvt.u32.u64 _r222,_d1401;and.b32 _r1673,_r2036,_r226;setp.ne.b32 _p807,_r1673,0;
+selp.b32 _r1674,-1,0,_p807;xor.b32 _r1675,_r222,_r1674;and.b32 _r1676,_r2036,31;shr.u32 _r1677,_r1675,_r1676;not.b32 _r233,_r1677;setp.eq.b32 _p808,_r233,0;mov.b32 _r2040,32;@_p808 bra _L629;
+add.s32 _r1678,_r233,-1;not.b32 _r1679,_r233;and.b32 _r1680,_r1679,_r1678;popc.b32 _r2040,_r1680;_L629: add.s32 _r2036,_r2040,_r2036;_L628: sub.s32 _r1681,_r2036,_r225;add.s32 _r1682,_r1681,-192;
+setp.lt.s32 _p809,_r1682,0;@_p809 bra _L630;cvt.u32.u64 _r223,_d1403;and.b32 _r1683,_r2036,_r226;setp.ne.b32 _p810,_r1683,0;selp.b32 _r1684,-1,0,_p810;xor.b32 _r1685,_r223,_r1684;
+and.b32 _r1686,_r2036,31;shr.u32 _r1687,_r1685,_r1686;not.b32 _r234,_r1687;setp.eq.b32 _p811,_r234,0;mov.b32 _r2041,32;@_p811 bra _L631;add.s32 _r1688,_r234,-1;not.b32 _r1689,_r234;
+and.b32 _r1690,_r1689,_r1688;popc.b32 _r2041,_r1690;_L631: add.s32 _r2036,_r2041,_r2036;_L630: sub.s32 _r1691,_r2036,_r225;add.s32 _r1692,_r1691,-224;setp.lt.s32 _p812,_r1692,0;@_p812 bra _L632;
+cvt.u32.u64 _r224,_d1405;and.b32 _r1693,_r2036,_r226;setp.ne.b32 _p813,_r1693,0;selp.b32 _r1694,-1,0,_p813;xor.b32 _r1695,_r224,_r1694;and.b32 _r1696,_r2036,31;shr.u32 _r1697,_r1695,_r1696;
+not.b32 _r235,_r1697;setp.eq.b32 _p814,_r235,0;mov.b32 _r2042,32;@_p814 bra _L633;add.s32 _r1698,_r235,-1;not.b32 _r1699,_r235;and.b32 _r1700,_r1699,_r1698;popc.b32 _r2042,_r1700;_L633:
+add.s32 _r2036,_r2042,_r2036;_L632: add.s32 _r1701,_r225,256;setp.ne.b32 _p815,_r2036,_r1701;sub.s32 _r2034,_r2036,_r215;setp.lt.s32 _p816,_r2034,0;and.pred _p817,_p815,_p816;@_p817 bra _L634;
+bra.uni _L618;_L634: and.b32 _r1702,_r2036,31;or.b32 _r1703,_r1702,32;mov.b64 _d1418,1;shl.b64 _d1417,_d1418,_r1703;and.b32 _r1704,_r2036,_r218;shr.u32 _r1705,_r1704,5;mul.wide.u32 _d1419,_r1705,8;
+add.s64 _d1416,_d167,_d1419;atom.relaxed.gpu.global.or.b64 _d1415,[_d1416],_d1417;and.b32 _r1706,_r2036,_r226;setp.ne.b32 _p818,_r1706,0;cvt.u32.u64 _r1707,_d1415;selp.b32 _r1708,-1,0,_p818;
+xor.b32 _r1709,_r1707,_r1708;shr.u32 _r1710,_r1709,_r1702;not.b32 _r228,_r1710;setp.eq.b32 _p819,_r228,0;mov.b32 _r2033,32;@_p819 bra _L617;add.s32 _r1711,_r228,-1;not.b32 _r1712,_r228;
+and.b32 _r1713,_r1712,_r1711;popc.b32 _r2033,_r1713;bra.uni _L617;_L610: mov.b32 _r2030,0;bra.uni _L635;_L636: ld.relaxed.gpu.global.u64 _d1382,[_d1062];and.b64 _d1383,_d1382,1;
+setp.ne.b64 _p782,_d1383,0;not.pred _p783,_p782;@_p783 bra _L609;_L635: .pragma "nounroll";mov.u64 _d170,%%globaltimer;sub.s64 _d171,_d170,_d1734;ld.b64 _d1377,[_d1062+192];ld.b64 _d1378,[_d1377];
+shr.u64 _d1379,_d1378,3;setp.le.u64 _p779,_d171,_d1379;@_p779 bra _L637;add.s32 _r2030,_r2030,1;setp.eq.b32 _p780,_r2030,8;mov.b64 _d1734,_d170;@_p780 bra _L638;_L637: setp.gt.u64 _p781,_d171,32000;
+@_p781 bra _L639;bra.uni _L636;_L639: shr.u64 _d1380,_d171,7;min.u64 _d1381,_d1380,4000;cvt.u32.u64 _r1594,_d1381;nanosleep.u32 _r1594;bra.uni _L636;_L615: fence.acq_rel.sys;_L616:
+and.b32 _r1715,_r2036,65535;prmt.b32 _r1714,_r1715,0,0x123U;st.relaxed.sys.global.u32 [_d168],_r1714;setp.eq.b64 _p824,_d169,0;@_p824 bra _L613;@_p823 bra _L640;bra.uni _L641;_L640: fence.acq_rel.gpu;
+bra.uni _L642;_L641: fence.acq_rel.sys;_L642: shr.u32 _r1716,_r1714,8;prmt.b32 _r1717,_r213,0,0x123U;shr.u32 _r1718,_r1717,8;cvt.u64.u32 _d1421,_r1718;shl.b64 _d1422,_d1421,32;
+cvt.u64.u32 _d1423,_r1716;or.b64 _d1420,_d1422,_d1423;st.mmio.relaxed.sys.global.u64 [_d169],_d1420;_L613: sub.s32 _r1719,_r2036,_r216;mul.wide.u32 _d1426,_r1719,8;not.b64 _d1427,_d1426;
+or.b64 _d1425,_d1427,_d123;atom.release.gpu.global.add.u64 _d1424,[_d1062],_d1425;_L608: setp.ne.b32 _p1023,_r2031,26;selp.b32 _r2043,_r2031,_r159,_p1023;_L607: @_p1023 bra _L437;bra.uni _L440;_L638:
+ld.relaxed.gpu.global.u64 _d1735,[_d1086];_L643: .pragma "nounroll";shr.u64 _d172,_d1735,32;setp.ne.b64 _p784,_d172,0;@_p784 bra _L644;or.b64 _d1384,_d1735,25769803776;
+atom.release.gpu.global.cas.b64 _d173,[_d1086],_d1735,_d1384;setp.eq.b64 _p788,_d173,_d1735;mov.b32 _r2031,6;mov.b64 _d1735,_d173;@_p788 bra _L645;bra.uni _L643;_L644: cvt.u32.u64 _r1595,_d172;
+setp.gt.u64 _p785,_d1735,111669149695;selp.b32 _r217,24,_r1595,_p785;mov.b32 _r2031,7;setp.eq.b32 _p786,_r217,6;@_p786 bra _L645;setp.eq.b32 _p787,_r217,10;@_p787 bra _L645;mov.b32 _r2031,_r217;_L645:
+mov.b64 _d1386,4;atom.relaxed.gpu.global.or.b64 _d1385,[_d1062],_d1386;bra.uni _L608;_L437: or.pred _p826,_p986,_p994;setp.ne.b32 _p827,_r2043,26;and.pred _p828,_p826,_p827;@_p828 bra _L436;
+@_p994 bra _L646;@_p14 bra _L647;mov.b32 _r2044,0;mov.b32 _r2045,_r2044;_L648: .pragma "nounroll";ld.b64 _d1430,[_d2+8192];mul.lo.s64 _d1431,_d1665,_d6;shl.b64 _d1432,_d1431,3;
+add.s64 _d1433,_d1430,_d1432;mul.wide.u32 _d1434,_r2045,8;add.s64 _d1429,_d1433,_d1434;ld.acquire.sys.global.u64 _d1428,[_d1429];setp.le.u64 _p829,_d1428,_d10;setp.gt.u64 _p830,_d1428,_d10;
+selp.b32 _r1720,1,0,_p830;add.s32 _r2045,_r2045,_r1720;selp.b32 _r1721,1,0,_p829;add.s32 _r2044,_r2044,_r1721;setp.lt.u32 _p831,_r2045,_r1;setp.lt.u32 _p832,_r2044,64;and.pred _p833,_p831,_p832;
+@_p833 bra _L648;setp.ge.u32 _p834,_r2045,_r1;@_p834 bra _L647;_L646: mov.u64 _d1435,%%globaltimer;max.u64 _d1436,_d9,_d1435;mov.b32 _r2048,0;cvt.u64.u32 _d1666,_r1;@_p14 bra _L649;
+mul.lo.s64 _d1437,_d6,_d1666;shl.b64 _d1736,_d1437,3;mov.b32 _r2046,0;_L650: .pragma "nounroll";ld.b64 _d1440,[_d2+8192];add.s64 _d1439,_d1440,_d1736;ld.acquire.sys.global.u64 _d1438,[_d1439];
+setp.le.u64 _p835,_d1438,_d10;mov.b32 _r2048,_r2046;@_p835 bra _L649;add.s32 _r2046,_r2046,1;add.s64 _d1736,_d1736,8;setp.ne.b32 _p836,_r1,_r2046;mov.b32 _r2048,_r1;@_p836 bra _L650;_L649:
+sub.s64 _d1739,_d1436,_d1435;setp.eq.b32 _p838,_r2048,_r1;mov.pred _p837,-1;mov.b32 _r2049,_r1;mov.pred _p1024,_p837;@_p838 bra _L651;bra.uni _L652;_L651: mov.b32 _r2043,26;@_p1024 bra _L653;
+mov.u64 _d1454,%%globaltimer;mul.lo.s64 _d1455,_d6,_d1666;shl.b64 _d176,_d1455,3;mov.b64 _d1740,0;mov.pred _p1025,0;mov.b32 _r2050,0;bra.uni _L654;_L655: mov.u64 _d1656,%%globaltimer;
+shr.u64 _d1659,_d1656,18;cvt.u32.u64 _r1865,_d1659;add.s64 _d1657,_d1752,44;st.relaxed.gpu.global.u32 [_d1657],_r1865;ld.relaxed.gpu.global.u32 _r1866,[_d1752];add.s32 _r1867,_r1866,1;
+ld.b64 _d1660,[_d1752+24];add.s64 _d1658,_d1660,384;st.relaxed.sys.global.u32 [_d1658],_r1867;st.release.gpu.global.u32 [_d1752],_r1867;mov.b64 _d1740,0;_L654: .pragma "nounroll";
+add.s32 _r2050,_r2050,1;and.b32 _r237,_r2050,31;setp.ge.u32 _p847,_r2049,_r1;@_p847 bra _L656;mul.wide.u32 _d1456,_r2049,8;add.s64 _d1741,_d176,_d1456;mov.b32 _r2051,_r2049;_L657: .pragma "nounroll";
+ld.b64 _d1459,[_d2+8192];add.s64 _d1458,_d1459,_d1741;ld.acquire.sys.global.u64 _d1457,[_d1458];setp.gt.u64 _p848,_d1457,_d10;mov.b32 _r2049,_r2051;@_p848 bra _L658;bra.uni _L656;_L658:
+add.s32 _r2051,_r2051,1;add.s64 _d1741,_d1741,8;setp.eq.b32 _p849,_r1,_r2051;mov.b32 _r2049,_r1;@_p849 bra _L656;bra.uni _L657;_L656: setp.ne.b32 _p850,_r237,0;setp.ge.u32 _p851,_r2049,_r1;
+or.pred _p852,_p850,_p851;mov.b32 _r2052,_r2049;@_p852 bra _L659;bra.uni _L660;_L659: setp.eq.b32 _p877,_r2049,_r1;selp.b32 _r2053,0,26,_p877;_L661: setp.eq.b32 _p878,_r2053,26;@_p878 bra _L662;
+bra.uni _L663;_L662: mov.b64 _d1745,6;mov.pred _p879,-1;not.pred _p880,_p1025;mov.pred _p1025,_p879;@_p880 bra _L664;bra.uni _L665;_L664: mov.u64 _d1489,%%globaltimer;sub.s64 _d183,_d1489,_d1454;
+setp.ge.u64 _p1025,_d183,_d1739;min.u64 _d1490,_d1739,3000;setp.gt.u64 _p881,_d1490,_d183;@_p881 bra _L666;shr.u64 _d1491,_d1489,17;cvt.u32.u64 _r1743,_d1491;or.b32 _r1747,_r1743,1;
+add.s64 _d1492,_d3,32;ld.relaxed.gpu.global.u32 _r1746,[_d1492];sub.s32 _r1744,_r1746,_r1747;setp.lt.u32 _p882,_r1744,3;@_p882 bra _L667;setp.ne.b32 _p883,_r1746,0;@_p883 bra _L668;bra.uni _L669;
+_L668: atom.relaxed.gpu.global.cas.b32 _r1745,[_d1492],_r1746,_r1747;setp.eq.b32 _p884,_r1745,_r1746;@_p884 bra _L669;bra.uni _L667;_L669: ld.b64 _d184,[_d3+24];setp.eq.b64 _p885,_d184,0;
+mov.pred _p1026,0;@_p885 bra _L670;ld.relaxed.sys.global.u32 _r1748,[_d184];setp.ne.b32 _p1026,_r1748,0;_L670: setp.eq.b32 _p886,_r1746,0;xor.pred _p887,_p886,_p1026;not.pred _p888,_p887;
+@_p888 bra _L671;selp.b32 _r1749,0,_r1747,_p1026;st.relaxed.gpu.global.u32 [_d1492],_r1749;_L671: mov.b64 _d1745,10;@_p1026 bra _L665;_L667: setp.eq.b64 _p889,_d1740,0;@_p889 bra _L672;_L673:
+setp.eq.b64 _p893,_d1740,0;mov.b64 _d1751,0;mov.b64 _d1745,-1;@_p893 bra _L674;add.s64 _d1559,_d1740,8;ld.relaxed.gpu.global.u64 _d1496,[_d1559];ld.b64 _d1507,[_d1740+24];add.s64 _d1499,_d1507,128;
+ld.relaxed.sys.global.v2.u64 {_d1497,_d1498},[_d1499];add.s64 _d1502,_d1507,144;ld.relaxed.sys.global.v2.u64 {_d1500,_d1501},[_d1502];add.s64 _d1505,_d1507,160;
+ld.relaxed.sys.global.v2.u64 {_d1503,_d1504},[_d1505];add.s64 _d1509,_d1740,16;ld.relaxed.gpu.global.u64 _d1746,[_d1509];ld.b64 _d1506,[_d1740+24];ld.acquire.sys.global.u64 _d1510,[_d1506];
+and.b64 _d1508,_d1496,281474976710656;setp.ne.b64 _p894,_d1508,0;@_p894 bra _L675;setp.eq.b64 _p895,_d1510,_d1496;mov.pred _p1027,0;mov.b64 _d1750,0;@_p895 bra _L676;
+st.relaxed.gpu.global.u64 [_d1509],_d1510;mov.b64 _d1746,_d1510;_L675: cvt.u32.u64 _r1754,_d1746;cvt.u32.u64 _r1755,_d1496;sub.s32 _r1756,_r1754,_r1755;and.b32 _r1757,_r1756,65535;
+min.u32 _r1758,_r1757,512;shr.u32 _r1759,_r1754,16;shr.u64 _d1511,_d1496,16;cvt.u32.u64 _r1760,_d1511;sub.s32 _r1761,_r1759,_r1760;and.b32 _r1762,_r1761,65535;min.u32 _r1763,_r1762,8;
+setp.lt.u32 _p896,_r1757,513;setp.lt.u32 _p897,_r1762,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1764},_d1746; }{ .reg .b32 tmp; mov.b64 {tmp,_r1765},_d1496; }sub.s32 _r1766,_r1764,_r1765;
+and.b32 _r1767,_r1766,65535;min.u32 _r1768,_r1767,512;cvt.u64.u32 _d1512,_r1768;shl.b64 _d1513,_d1512,32;selp.b64 _d1514,_d1513,0,_p897;selp.b64 _d1515,_d1514,0,_p896;cvt.u64.u32 _d1516,_r1758;
+add.s64 _d1517,_d1496,_d1516;and.b64 _d1518,_d1517,65535;cvt.u64.u32 _d1519,_r1763;add.s64 _d1520,_d1511,_d1519;shl.b64 _d1521,_d1520,16;and.b64 _d1522,_d1521,4294901760;or.b64 _d1523,_d1522,_d1518;
+add.s64 _d1524,_d1515,_d1496;and.b64 _d1525,_d1524,281470681743360;or.b64 _d1526,_d1523,_d1525;setp.eq.b64 _p898,_d1526,_d1746;or.b64 _d1527,_d1526,281474976710656;selp.b64 _d1750,_d1526,_d1527,_p898;
+mov.pred _p1027,-1;_L676: mov.b64 _d1751,0;not.pred _p899,_p1027;@_p899 bra _L677;xor.b64 _d1528,_d1497,_d1498;xor.b64 _d1529,_d1500,_d1497;or.b64 _d1530,_d1529,_d1528;xor.b64 _d1531,_d1501,_d1497;
+or.b64 _d1532,_d1530,_d1531;xor.b64 _d1533,_d1503,_d1497;or.b64 _d1534,_d1532,_d1533;xor.b64 _d1535,_d1504,_d1497;or.b64 _d1536,_d1534,_d1535;setp.lt.s64 _p900,_d1536,0;
+and.b64 _d1537,_d1497,144396663052566527;or.b64 _d1538,_d1496,144115188075855872;setp.ne.b64 _p901,_d1537,_d1538;mov.b64 _d1751,2;or.pred _p902,_p901,_p900;@_p902 bra _L677;
+and.b64 _d1748,_d1500,9223372036854775807;and.b64 _d1539,_d1501,9223372036854775807;shl.b64 _d1540,_d1497,8;and.b64 _d1541,_d1540,-9223372036854775808;or.b64 _d1749,_d1539,_d1541;
+shr.u64 _d185,_d1497,48;cvt.u32.u64 _r1770,_d185;and.b32 _r1769,_r1770,15;setp.eq.b32 _p903,_r1769,4;@_p903 bra _L678;setp.ne.b32 _p904,_r1769,8;@_p904 bra _L679;and.b64 _d1543,_d1500,7;
+setp.ne.b64 _p906,_d1543,0;@_p906 bra _L679;st.global.u64 [_d1748],_d1749;bra.uni _L680;_L681: cvt.u32.u64 _r1742,_d177;add.s32 _r2052,_r1742,1;setp.eq.b32 _p876,_r2052,_r1;@_p876 bra _L659;_L660:
+.pragma "nounroll";mul.wide.u32 _d1465,_r2052,32;add.s64 _d1466,_d4,_d1465;ld.v2.b64 {_d1462,_d1467},[_d1466];ld.relaxed.gpu.global.v2.u64 {_d1460,_d1461},[_d1462];add.s64 _d1464,_d1462,16;
+ld.relaxed.gpu.global.v2.u64 {_d178,_d1463},[_d1464];shr.u64 _d1468,_d1463,40;cvt.u32.u64 _r1727,_d1468;cvt.u32.u64 _r1728,_d1467;setp.ne.b32 _p853,_r1727,_r1728;mov.b32 _r2053,2;@_p853 bra _L682;
+add.s64 _d1470,_d178,384;ld.acquire.gpu.global.u64 _d1469,[_d1470];ld.b32 _r1729,[_d178+168];and.b32 _r238,_r1729,1;setp.eq.b32 _p854,_r238,0;add.s64 _d1478,_d178,520;@_p854 bra _L683;bra.uni _L684;
+_L683: ld.b64 _d179,[_d178+176];add.s64 _d1471,_d179,60;ld.acquire.sys.global.u32 _r1733,[_d1471];prmt.b32 _r239,_r1733,0,0x123U;and.b32 _r1734,_r239,240;setp.ne.b32 _p857,_r1734,208;@_p857 bra _L685;
+add.s64 _d1476,_d179,52;ld.relaxed.sys.global.u32 _r1736,[_d1476];ld.b64 _d180,[_d178+248];setp.eq.b64 _p859,_d180,0;@_p859 bra _L686;ld.acquire.sys.global.u32 _r1738,[_d180];
+setp.ne.b32 _p860,_r1738,0;mov.b64 _d1742,34359738368;@_p860 bra _L687;_L686: shr.u32 _r1737,_r1736,24;cvt.u16.u32 _s11,_r1737;add.s16 _s39,_s11,-18;setp.lt.u16 _p861,_s39,2;@_p861 bra _L688;
+mov.b64 _d1742,34359738368;setp.eq.b16 _p862,_s11,240;@_p862 bra _L687;setp.ne.b16 _p863,_s11,21;@_p863 bra _L689;bra.uni _L687;_L689: mov.b64 _d1742,30064771072;bra.uni _L687;_L684:
+ld.relaxed.gpu.global.u32 _r1730,[_d1478];setp.eq.b32 _p855,_r1730,0;@_p855 bra _L690;bra.uni _L691;_L690: mov.b32 _r1732,1;atom.relaxed.gpu.global.or.b32 _r1731,[_d1478],_r1732;
+setp.eq.b32 _p856,_r1731,0;@_p856 bra _L683;bra.uni _L691;_L685: add.s32 _r1735,_r239,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s36},_r1735; }cvt.u16.u64 _s37,_d1469;setp.eq.b16 _p858,_s36,_s37;
+@_p858 bra _L692;sub.s16 _s38,_s36,_s37;cvt.u64.u16 _d1472,_s38;add.s64 _d1473,_d1469,_d1472;and.b64 _d1475,_d1473,4294967295;atom.release.gpu.global.cas.b64 _d1474,[_d1470],_d1469,_d1475;
+bra.uni _L692;_L688: mov.b64 _d1742,38654705664;_L687: ld.relaxed.gpu.global.u64 _d1743,[_d1470];_L693: .pragma "nounroll";setp.gt.u64 _p864,_d1743,4294967295;@_p864 bra _L692;
+or.b64 _d1477,_d1743,_d1742;atom.release.gpu.global.cas.b64 _d181,[_d1470],_d1743,_d1477;setp.eq.b64 _p865,_d181,_d1743;mov.b64 _d1743,_d181;@_p865 bra _L692;bra.uni _L693;_L692: @_p854 bra _L691;
+mov.b32 _r1739,0;st.relaxed.gpu.global.u32 [_d1478],_r1739;_L691: ld.b64 _d1479,[_d178+248];setp.eq.b64 _p866,_d1479,0;@_p866 bra _L694;ld.acquire.sys.global.u32 _r1740,[_d1479];
+setp.ne.b32 _p867,_r1740,0;@_p867 bra _L695;bra.uni _L694;_L695: ld.relaxed.gpu.global.u64 _d1744,[_d1470];_L696: .pragma "nounroll";setp.gt.u64 _p868,_d1744,4294967295;@_p868 bra _L694;
+or.b64 _d1480,_d1744,34359738368;atom.release.gpu.global.cas.b64 _d182,[_d1470],_d1744,_d1480;setp.eq.b64 _p869,_d182,_d1744;mov.b64 _d1744,_d182;@_p869 bra _L694;bra.uni _L696;_L694:
+ld.acquire.gpu.global.u64 _d1481,[_d1470];{ .reg .b32 tmp; mov.b64 {tmp,_r1741},_d1481; }setp.gt.u64 _p870,_d1481,111669149695;selp.b32 _r240,24,_r1741,_p870;setp.eq.b32 _p871,_r240,0;
+@_p871 bra _L697;mov.b32 _r2053,7;setp.eq.b32 _p872,_r240,6;@_p872 bra _L682;setp.eq.b32 _p873,_r240,10;@_p873 bra _L682;mov.b32 _r2053,_r240;bra.uni _L682;_L697: mov.b32 _r2053,26;_L682:
+cvt.u64.u32 _d177,_r2052;setp.eq.b32 _p874,_r2053,26;@_p874 bra _L681;ld.b64 _d1484,[_d2+8192];mul.lo.s64 _d1485,_d1665,_d6;shl.b64 _d1486,_d1485,3;add.s64 _d1487,_d1484,_d1486;shl.b64 _d1488,_d177,3;
+add.s64 _d1483,_d1487,_d1488;ld.acquire.sys.global.u64 _d1482,[_d1483];setp.le.u64 _p875,_d1482,_d10;@_p875 bra _L661;bra.uni _L681;_L663: cvt.u64.u32 _d1745,_r2053;_L665: setp.eq.b64 _p919,_d1740,0;
+@_p919 bra _L698;mov.u64 _d1567,%%globaltimer;shr.u64 _d1570,_d1567,18;cvt.u32.u64 _r1775,_d1570;add.s64 _d1568,_d1740,44;st.relaxed.gpu.global.u32 [_d1568],_r1775;
+ld.relaxed.gpu.global.u32 _r1776,[_d1740];add.s32 _r1777,_r1776,1;ld.b64 _d1571,[_d1740+24];add.s64 _d1569,_d1571,384;st.relaxed.sys.global.u32 [_d1569],_r1777;
+st.release.gpu.global.u32 [_d1740],_r1777;_L698: setp.gt.u64 _p920,_d1745,4611686018427387903;@_p920 bra _L699;bra.uni _L700;_L699: and.b64 _d1572,_d1745,4611686018427387904;
+setp.eq.b64 _p921,_d1572,0;mov.b64 _d1752,0;@_p921 bra _L701;ld.b64 _d1752,[_d3+16];_L701: add.s64 _d1574,_d1752,8;ld.relaxed.gpu.global.u64 _d1573,[_d1574];cvt.u32.u64 _r241,_d1745;
+shr.u32 _r1778,_r241,16;shr.u64 _d1575,_d1573,16;cvt.u32.u64 _r242,_d1575;sub.s32 _r1779,_r1778,_r242;and.b32 _r243,_r1779,65535;setp.eq.b32 _p922,_r243,0;@_p922 bra _L702;mov.b32 _r2054,0;
+bra.uni _L703;_L704: add.s32 _r2054,_r2054,1;setp.ne.b32 _p939,_r2054,_r243;@_p939 bra _L703;bra.uni _L702;_L703: .pragma "nounroll";ld.b32 _r1788,[_d1752+4];and.b32 _r1789,_r242,65535;
+add.s32 _r1790,_r2054,_r1789;add.s32 _r1791,_r1788,2147483647;and.b32 _r1792,_r1791,_r1790;add.s32 _r1793,_r1792,_r1788;ld.b64 _d1578,[_d1752+32];mul.wide.u32 _d1579,_r1793,32;
+add.s64 _d1576,_d1578,_d1579;ld.global.v4.u32 {_r1780,_r1781,_r1782,_r1783},[_d1576];add.s64 _d1577,_d1576,16;ld.global.v4.u32 {_r1784,_r1785,_r1786,_r1787},[_d1577];cvt.u64.u32 _d1580,_r1781;
+shl.b64 _d189,_d1580,32;cvt.u64.u32 _d190,_r1780;or.b64 _d191,_d189,_d190;cvt.u64.u32 _d1581,_r1783;shl.b64 _d192,_d1581,32;cvt.u64.u32 _d193,_r1782;or.b64 _d194,_d192,_d193;neg.s32 _r1794,_r1780;
+and.b32 _r1795,_r1794,15;min.u32 _r244,_r1784,_r1795;sub.s32 _r245,_r1784,_r244;and.b32 _r2058,_r245,-16;or.b32 _r1796,_r1780,_r1782;or.b32 _r246,_r1796,_r1784;and.b32 _r1797,_r246,7;
+setp.ne.b32 _p923,_r1797,0;setp.eq.b32 _p975,_r1784,_r2058;@_p923 bra _L705;bra.uni _L706;_L705: and.b32 _r1798,_r246,3;setp.eq.b32 _p924,_r1798,0;@_p924 bra _L707;@_p975 bra _L708;
+sub.s32 _r248,_r1784,_r2058;mov.b32 _r2056,0;_L709: .pragma "nounroll";setp.lt.u32 _p925,_r2056,_r244;selp.b32 _r1800,0,_r2058,_p925;add.s32 _r1801,_r1800,_r2056;cvt.u64.u32 _d1584,_r1801;
+add.s64 _d1583,_d191,_d1584;add.s64 _d1582,_d194,_d1584;ld.global.u8 _r1799,[_d1582];st.global.u8 [_d1583],_r1799;add.s32 _r2056,_r2056,1;setp.eq.b32 _p926,_r248,_r2056;@_p926 bra _L708;bra.uni _L709;
+_L706: @_p975 bra _L708;sub.s32 _r247,_r1784,_r2058;mov.b32 _r2055,0;_L710: .pragma "nounroll";setp.lt.u32 _p929,_r2055,_r244;selp.b32 _r1805,0,_r2058,_p929;add.s32 _r1806,_r1805,_r2055;
+cvt.u64.u32 _d1591,_r1806;add.s64 _d1590,_d191,_d1591;add.s64 _d1589,_d194,_d1591;ld.global.u64 _d1588,[_d1589];st.global.u64 [_d1590],_d1588;add.s32 _r2055,_r2055,8;setp.lt.u32 _p930,_r2055,_r247;
+@_p930 bra _L710;bra.uni _L708;_L707: @_p975 bra _L708;sub.s32 _r249,_r1784,_r2058;mov.b32 _r2057,0;_L711: .pragma "nounroll";setp.lt.u32 _p927,_r2057,_r244;selp.b32 _r1803,0,_r2058,_p927;
+add.s32 _r1804,_r1803,_r2057;cvt.u64.u32 _d1587,_r1804;add.s64 _d1586,_d191,_d1587;add.s64 _d1585,_d194,_d1587;ld.global.u32 _r1802,[_d1585];st.global.u32 [_d1586],_r1802;add.s32 _r2057,_r2057,4;
+setp.lt.u32 _p928,_r2057,_r249;@_p928 bra _L711;_L708: setp.lt.s32 _p931,_r245,16;@_p931 bra _L704;cvt.u64.u32 _d1753,_r244;add.s64 _d195,_d189,_d190;add.s64 _d196,_d192,_d193;bra.uni _L712;_L713:
+add.s32 _r2058,_r2058,-64;add.s64 _d1753,_d1753,64;setp.gt.s32 _p938,_r2058,0;@_p938 bra _L712;bra.uni _L704;_L712: .pragma "nounroll";add.s64 _d1592,_d196,_d1753;
+ld.global.v4.u32 {_r1807,_r1808,_r1809,_r1810},[_d1592];setp.gt.s32 _p932,_r2058,16;mov.b32 _r2063,0;mov.b32 _r2059,_r2063;mov.b32 _r2060,_r2063;mov.b32 _r2061,_r2063;mov.b32 _r2062,_r2063;
+@_p932 bra _L714;bra.uni _L715;_L714: add.s64 _d1593,_d1592,16;ld.global.v4.u32 {_r2059,_r2060,_r2061,_r2062},[_d1593];_L715: setp.lt.s32 _p933,_r2058,33;mov.b32 _r2064,_r2063;mov.b32 _r2065,_r2063;
+mov.b32 _r2066,_r2063;@_p933 bra _L716;add.s64 _d1594,_d1592,32;ld.global.v4.u32 {_r2063,_r2064,_r2065,_r2066},[_d1594];_L716: setp.lt.s32 _p934,_r2058,49;mov.b32 _r2067,0;mov.b32 _r2068,_r2067;
+mov.b32 _r2069,_r2067;mov.b32 _r2070,_r2067;@_p934 bra _L717;add.s64 _d1595,_d1592,48;ld.global.v4.u32 {_r2067,_r2068,_r2069,_r2070},[_d1595];_L717: add.s64 _d197,_d195,_d1753;
+st.global.v4.u32 [_d197],{_r1807,_r1808,_r1809,_r1810};add.s32 _r1811,_r2058,-16;setp.gt.s32 _p935,_r1811,0;@_p935 bra _L718;bra.uni _L719;_L718: add.s64 _d1596,_d197,16;
+st.global.v4.u32 [_d1596],{_r2059,_r2060,_r2061,_r2062};_L719: add.s32 _r1812,_r2058,-32;setp.lt.s32 _p936,_r1812,1;@_p936 bra _L720;add.s64 _d1597,_d197,32;
+st.global.v4.u32 [_d1597],{_r2063,_r2064,_r2065,_r2066};_L720: add.s32 _r1813,_r2058,-48;setp.lt.s32 _p937,_r1813,1;@_p937 bra _L713;add.s64 _d1598,_d197,48;
+st.global.v4.u32 [_d1598],{_r2067,_r2068,_r2069,_r2070};bra.uni _L713;_L702: and.b64 _d188,_d1745,4611686018427387903;mov.b32 _r1814,0;mov.b64 _d1599,0;mov.b64 _d1755,_d1599;mov.b64 _d200,_d1599;
+mov.b64 _d1754,_d1599;mov.b64 _d1756,_d1599;mov.b32 _r2071,_r1814;bra.uni _L721;_L722: st.global.u64 [_d199],_d198;_L723: add.s32 _r2071,_r2071,1;setp.lt.u32 _p949,_r2071,_r251;@_p949 bra _L721;
+bra.uni _L724;_L721: .pragma "nounroll";cvt.u32.u64 _r250,_d1573;sub.s32 _r1815,_r241,_r250;and.b32 _r251,_r1815,65535;setp.ge.u32 _p940,_r2071,_r251;mov.b64 _d198,_d1599;mov.b64 _d199,_d1599;
+mov.b32 _r2072,_r1814;@_p940 bra _L725;and.b32 _r1823,_r250,65535;add.s32 _r1824,_r2071,_r1823;ld.b32 _r1825,[_d1752+4];add.s32 _r1826,_r1825,2147483647;and.b32 _r1827,_r1826,_r1824;
+ld.b64 _d1602,[_d1752+32];mul.wide.u32 _d1603,_r1827,32;add.s64 _d1600,_d1602,_d1603;ld.global.v4.u32 {_r1816,_r1817,_r1818,_r1819},[_d1600];add.s64 _d1601,_d1600,16;
+ld.global.v4.u32 {_r2072,_r1820,_r1821,_r1822},[_d1601];cvt.u64.u32 _d1604,_r1817;shl.b64 _d1605,_d1604,32;cvt.u64.u32 _d1606,_r1816;or.b64 _d199,_d1605,_d1606;cvt.u64.u32 _d1607,_r1819;
+shl.b64 _d1608,_d1607,32;cvt.u64.u32 _d1609,_r1818;or.b64 _d198,_d1608,_d1609;_L725: setp.ne.b32 _p941,_r2071,0;@_p941 bra _L726;{ .reg .b32 tmp; mov.b64 {tmp,_r1828},_d1745; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d1573; }sub.s32 _r1829,_r1828,_r252;cvt.u16.u32 _s41,_r1829;setp.eq.b16 _p942,_s41,0;@_p942 bra _L726;ld.b32 _r1838,[_d1752+4];shl.b32 _r1839,_r1838,1;
+add.s32 _r1840,_r1838,-1;and.b32 _r1841,_r252,_r1840;and.b32 _r1842,_r1841,65535;add.s32 _r1843,_r1842,_r1839;ld.b64 _d1612,[_d1752+32];mul.wide.u32 _d1613,_r1843,32;add.s64 _d1610,_d1612,_d1613;
+ld.global.v4.u32 {_r1830,_r1831,_r1832,_r1833},[_d1610];add.s64 _d1611,_d1610,16;ld.global.v4.u32 {_r1834,_r1835,_r1836,_r1837},[_d1611];cvt.u64.u32 _d1614,_r1831;shl.b64 _d1615,_d1614,32;
+cvt.u64.u32 _d1616,_r1830;or.b64 _d1755,_d1615,_d1616;cvt.u64.u32 _d1617,_r1833;shl.b64 _d1618,_d1617,32;cvt.u64.u32 _d1619,_r1832;or.b64 _d200,_d1618,_d1619;cvt.u64.u32 _d1620,_r1835;
+shl.b64 _d1621,_d1620,32;cvt.u64.u32 _d1622,_r1834;or.b64 _d1754,_d1621,_d1622;cvt.u64.u32 _d1623,_r1837;shl.b64 _d1624,_d1623,32;cvt.u64.u32 _d1625,_r1836;or.b64 _d1756,_d1624,_d1625;_L726:
+setp.eq.b32 _p943,_r2072,4;@_p943 bra _L727;setp.ne.b32 _p944,_r2072,8;@_p944 bra _L728;and.b64 _d1627,_d199,7;setp.ne.b64 _p946,_d1627,0;@_p946 bra _L728;bra.uni _L722;_L727: and.b64 _d1626,_d199,3;
+setp.eq.b64 _p945,_d1626,0;@_p945 bra _L729;_L728: setp.eq.b32 _p947,_r2072,0;@_p947 bra _L723;cvt.u64.u32 _d1757,_r2072;_L730: .pragma "nounroll";cvt.u32.u64 _r1845,_d198;st.global.u8 [_d199],_r1845;
+add.s64 _d199,_d199,1;shr.u64 _d198,_d198,8;add.s64 _d1757,_d1757,-1;setp.ne.b64 _p948,_d1757,0;@_p948 bra _L730;bra.uni _L723;_L729: cvt.u32.u64 _r1844,_d198;st.global.u32 [_d199],_r1844;
+bra.uni _L723;_L724: { .reg .b32 tmp; mov.b64 {tmp,_r1846},_d1745; }{ .reg .b32 tmp; mov.b64 {tmp,_r1847},_d1573; }sub.s32 _r1848,_r1846,_r1847;and.b32 _r253,_r1848,65535;setp.eq.b32 _p950,_r253,0;
+@_p950 bra _L731;and.b64 _d1629,_d1756,4;setp.eq.b64 _p953,_d1629,0;@_p953 bra _L732;bra.uni _L733;_L732: fence.acq_rel.gpu;bra.uni _L734;_L733: fence.acq_rel.sys;_L734: and.b64 _d1628,_d1756,3;
+setp.eq.b64 _p951,_d1628,1;selp.b16 _s42,1,2,_p951;setp.eq.b64 _p952,_d1628,0;selp.b16 _s13,0,_s42,_p952;and.b64 _d202,_d1755,-2;and.b64 _d1630,_d1755,1;setp.ne.b64 _p954,_d1630,0;
+not.pred _p955,_p954;@_p955 bra _L735;bra.uni _L736;_L735: setp.eq.b16 _p958,_s13,0;@_p958 bra _L737;setp.eq.b16 _p959,_s13,1;@_p959 bra _L738;bra.uni _L739;_L738:
+atom.relaxed.sys.global.add.u64 _d1758,[_d202],_d200;bra.uni _L740;_L736: setp.eq.b16 _p956,_s13,0;@_p956 bra _L741;setp.eq.b16 _p957,_s13,1;@_p957 bra _L742;bra.uni _L743;_L742:
+atom.relaxed.gpu.global.add.u64 _d1758,[_d202],_d200;bra.uni _L740;_L737: st.relaxed.sys.global.u64 [_d202],_d200;mov.b64 _d1758,0;bra.uni _L740;_L739:
+atom.relaxed.sys.global.cas.b64 _d1758,[_d202],_d1754,_d200;bra.uni _L740;_L741: st.relaxed.sys.global.u64 [_d202],_d200;mov.b64 _d1758,0;bra.uni _L740;_L743:
+atom.relaxed.gpu.global.cas.b64 _d1758,[_d202],_d1754,_d200;_L740: and.b64 _d1631,_d1756,-8;setp.eq.b64 _p960,_d1631,0;@_p960 bra _L744;st.relaxed.sys.global.u64 [_d1631],_d1758;_L744:
+setp.eq.b32 _p961,_r253,1;@_p961 bra _L731;bra.uni _L745;_L731: mov.u64 _d1650,%%globaltimer;shr.u64 _d1652,_d1650,18;cvt.u32.u64 _r1864,_d1652;add.s64 _d1651,_d1752,40;
+st.relaxed.gpu.global.u32 [_d1651],_r1864;st.relaxed.gpu.global.u64 [_d1574],_d188;and.b64 _d1653,_d1745,281474976710656;setp.eq.b64 _p970,_d1653,0;@_p970 bra _L746;bra.uni _L655;_L746:
+fence.acq_rel.sys;ld.b64 _d1655,[_d1752+24];add.s64 _d1654,_d1655,256;st.relaxed.sys.global.u64 [_d1654],_d188;bra.uni _L655;_L745: shr.u64 _d201,_d1573,32;sub.s32 _r2074,1,_r253;
+cvt.u32.u64 _r1849,_d201;and.b32 _r1850,_r1849,65535;add.s32 _r2073,_r1850,1;bra.uni _L747;_L748: add.s32 _r2074,_r2074,1;setp.eq.b32 _p969,_r2074,0;add.s32 _r2073,_r2073,1;@_p969 bra _L731;_L747:
+.pragma "nounroll";ld.b32 _r1859,[_d1752+4];shl.b32 _r1860,_r1859,1;add.s32 _r1861,_r1859,2147483647;and.b32 _r1862,_r1861,_r2073;add.s32 _r1863,_r1862,_r1860;ld.b64 _d1634,[_d1752+32];
+mul.wide.u32 _d1635,_r1863,32;add.s64 _d1632,_d1634,_d1635;ld.global.v4.u32 {_r1851,_r1852,_r1853,_r1854},[_d1632];add.s64 _d1633,_d1632,16;ld.global.v4.u32 {_r1855,_r1856,_r1857,_r1858},[_d1633];
+cvt.u64.u32 _d208,_r1857;and.b64 _d1645,_d208,4;setp.eq.b64 _p964,_d1645,0;@_p964 bra _L749;bra.uni _L750;_L749: fence.acq_rel.gpu;bra.uni _L751;_L750: fence.acq_rel.sys;_L751:
+cvt.u64.u32 _d1636,_r1852;shl.b64 _d203,_d1636,32;cvt.u64.u32 _d204,_r1851;cvt.u64.u32 _d1637,_r1854;shl.b64 _d1638,_d1637,32;cvt.u64.u32 _d1639,_r1853;or.b64 _d205,_d1638,_d1639;
+cvt.u64.u32 _d1640,_r1856;shl.b64 _d1641,_d1640,32;cvt.u64.u32 _d1642,_r1855;or.b64 _d206,_d1641,_d1642;cvt.u64.u32 _d1643,_r1858;shl.b64 _d207,_d1643,32;and.b64 _d1644,_d208,3;
+setp.eq.b64 _p962,_d1644,1;selp.b16 _s43,1,2,_p962;setp.eq.b64 _p963,_d1644,0;selp.b16 _s14,0,_s43,_p963;and.b64 _d1646,_d204,4294967294;or.b64 _d209,_d203,_d1646;and.b64 _d1647,_d204,1;
+setp.ne.b64 _p965,_d1647,0;setp.eq.b16 _p976,_s14,2;@_p965 bra _L752;@_p976 bra _L753;setp.eq.b16 _p967,_s14,1;@_p967 bra _L754;bra.uni _L755;_L754:
+atom.relaxed.sys.global.add.u64 _d1759,[_d209],_d205;bra.uni _L756;_L752: @_p976 bra _L757;setp.eq.b16 _p966,_s14,1;@_p966 bra _L758;bra.uni _L759;_L758:
+atom.relaxed.gpu.global.add.u64 _d1759,[_d209],_d205;bra.uni _L756;_L753: atom.relaxed.sys.global.cas.b64 _d1759,[_d209],_d206,_d205;bra.uni _L756;_L757:
+atom.relaxed.gpu.global.cas.b64 _d1759,[_d209],_d206,_d205;bra.uni _L756;_L755: st.relaxed.sys.global.u64 [_d209],_d205;mov.b64 _d1759,0;bra.uni _L756;_L759: st.relaxed.sys.global.u64 [_d209],_d205;
+mov.b64 _d1759,0;_L756: and.b64 _d1648,_d208,4294967288;or.b64 _d1649,_d207,_d1648;setp.eq.b64 _p968,_d1649,0;@_p968 bra _L748;st.relaxed.sys.global.u64 [_d1649],_d1759;bra.uni _L748;_L672:
+ld.b64 _d1493,[_d3+16];setp.eq.b64 _p890,_d1493,0;mov.b64 _d1740,0;@_p890 bra _L673;ld.relaxed.gpu.global.u32 _r1752,[_d1493];and.b32 _r1750,_r1752,1;setp.ne.b32 _p891,_r1750,0;@_p891 bra _L673;
+or.b32 _r1753,_r1752,1;atom.acquire.gpu.global.cas.b32 _r1751,[_d1493],_r1752,_r1753;setp.ne.b32 _p892,_r1751,_r1752;@_p892 bra _L673;ld.b64 _d1495,[_d1493+24];add.s64 _d1494,_d1495,384;
+st.relaxed.sys.global.u32 [_d1494],_r1753;mov.b64 _d1740,_d1493;bra.uni _L673;_L678: and.b64 _d1542,_d1500,3;setp.eq.b64 _p905,_d1542,0;@_p905 bra _L760;_L679: and.b64 _d1747,_d185,15;
+setp.eq.b64 _p907,_d1747,0;@_p907 bra _L680;_L761: .pragma "nounroll";cvt.u32.u64 _r1772,_d1749;st.global.u8 [_d1748],_r1772;add.s64 _d1748,_d1748,1;shr.u64 _d1749,_d1749,8;add.s64 _d1747,_d1747,-1;
+setp.ne.b64 _p908,_d1747,0;@_p908 bra _L761;bra.uni _L680;_L760: cvt.u32.u64 _r1771,_d1501;st.global.u32 [_d1748],_r1771;_L680: and.b64 _d1549,_d1497,18014398509481984;setp.ne.b64 _p911,_d1549,0;
+@_p911 bra _L762;fence.acq_rel.gpu;bra.uni _L763;_L762: fence.acq_rel.sys;_L763: and.b64 _d1544,_d1504,9223372036854775807;shl.b64 _d1545,_d1497,7;and.b64 _d1546,_d1545,-9223372036854775808;
+or.b64 _d186,_d1544,_d1546;shr.u64 _d1547,_d1497,52;and.b64 _d1548,_d1547,3;setp.eq.b64 _p909,_d1548,1;selp.b16 _s40,1,2,_p909;setp.eq.b64 _p910,_d1548,0;selp.b16 _s12,0,_s40,_p910;
+and.b64 _d187,_d1503,9223372036854775806;and.b64 _d1550,_d1503,1;setp.ne.b64 _p912,_d1550,0;setp.eq.b16 _p977,_s12,2;@_p912 bra _L764;@_p977 bra _L765;setp.eq.b16 _p914,_s12,1;@_p914 bra _L766;
+bra.uni _L767;_L766: atom.relaxed.sys.global.add.u64 _d1556,[_d187],_d186;bra.uni _L768;_L764: @_p977 bra _L769;setp.eq.b16 _p913,_s12,1;@_p913 bra _L770;bra.uni _L771;_L770:
+atom.relaxed.gpu.global.add.u64 _d1553,[_d187],_d186;bra.uni _L768;_L765: mov.b64 _d1555,0;atom.relaxed.sys.global.cas.b64 _d1554,[_d187],_d1555,_d186;bra.uni _L768;_L767:
+st.relaxed.sys.global.u64 [_d187],_d186;bra.uni _L768;_L769: mov.b64 _d1552,0;atom.relaxed.gpu.global.cas.b64 _d1551,[_d187],_d1552,_d186;bra.uni _L768;_L771: st.relaxed.sys.global.u64 [_d187],_d186;
+_L768: and.b64 _d1563,_d1498,9223372036854775807;mov.u64 _d1557,%%globaltimer;shr.u64 _d1560,_d1557,18;cvt.u32.u64 _r1773,_d1560;add.s64 _d1558,_d1740,40;st.relaxed.gpu.global.u32 [_d1558],_r1773;
+st.relaxed.gpu.global.u64 [_d1559],_d1563;and.b64 _d1561,_d1498,281474976710656;setp.ne.b64 _p915,_d1561,0;mov.b64 _d1751,1;mov.b64 _d1750,0;@_p915 bra _L677;fence.acq_rel.sys;
+ld.b64 _d1564,[_d1740+24];add.s64 _d1562,_d1564,256;st.relaxed.sys.global.u64 [_d1562],_d1563;mov.b64 _d1750,0;_L677: or.b64 _d1745,_d1750,4611686018427387904;_L674: setp.eq.b64 _p916,_d1751,0;
+@_p916 bra _L666;setp.eq.b64 _p917,_d1751,1;@_p917 bra _L654;bra.uni _L698;_L666: setp.gt.u64 _p918,_d183,32000;@_p918 bra _L772;bra.uni _L654;_L772: shr.u64 _d1565,_d183,7;min.u64 _d1566,_d1565,4000;
+cvt.u32.u64 _r1774,_d1566;nanosleep.u32 _r1774;bra.uni _L654;_L652: mov.u64 _d1441,%%globaltimer;ld.b64 _d174,[_d3+16];setp.eq.b64 _p839,_d174,0;mov.b64 _d1737,0;@_p839 bra _L773;
+shr.u64 _d1444,_d1441,18;cvt.u32.u64 _r1724,_d1444;add.s64 _d1442,_d174,40;ld.relaxed.gpu.global.u32 _r1722,[_d1442];sub.s32 _r1725,_r1724,_r1722;setp.gt.u32 _p840,_r1725,255;add.s64 _d1443,_d174,44;
+ld.relaxed.gpu.global.u32 _r1723,[_d1443];sub.s32 _r1726,_r1724,_r1723;setp.lt.u32 _p841,_r1726,4;min.u64 _d1445,_d1739,30000;selp.b64 _d1446,_d1445,0,_p841;selp.b64 _d1737,_d1446,0,_p840;_L773:
+sub.s64 _d1739,_d1739,_d1737;mul.lo.s64 _d1447,_d6,_d1666;shl.b64 _d175,_d1447,3;bra.uni _L774;_L775: setp.ne.b32 _p846,_r2048,_r1;mov.b32 _r2049,_r1;mov.pred _p1024,_p837;@_p846 bra _L774;
+bra.uni _L651;_L774: .pragma "nounroll";mov.u64 _d1448,%%globaltimer;sub.s64 _d1449,_d1448,_d1441;setp.ge.u64 _p842,_d1449,_d1737;mov.pred _p1024,0;mov.b32 _r2049,_r2048;@_p842 bra _L651;
+setp.ge.u32 _p843,_r2048,_r1;@_p843 bra _L775;mul.wide.u32 _d1450,_r2048,8;add.s64 _d1738,_d175,_d1450;mov.b32 _r2047,_r2048;_L776: .pragma "nounroll";ld.b64 _d1453,[_d2+8192];
+add.s64 _d1452,_d1453,_d1738;ld.acquire.sys.global.u64 _d1451,[_d1452];setp.le.u64 _p844,_d1451,_d10;mov.b32 _r2048,_r2047;@_p844 bra _L775;add.s32 _r2047,_r2047,1;add.s64 _d1738,_d1738,8;
+setp.ne.b32 _p845,_r1,_r2047;mov.b32 _r2048,_r1;@_p845 bra _L776;bra.uni _L775;_L700: cvt.u32.u64 _r1868,_d1745;setp.eq.b64 _p971,_d1745,0;selp.b32 _r2043,26,_r1868,_p971;_L653: or.b64 _d1760,_d1760,2;
+setp.ne.b32 _p972,_r2043,26;@_p972 bra _L436;_L647: shl.b64 _d1760,_d11,2;mov.b32 _r2043,26;_L436: @_p994 bra _L777;bra.uni _L778;_L777: fence.acq_rel.gpu;_L778:
+st.relaxed.gpu.global.u64 [_d218],_d1760;_L0: setp.eq.b32 _p973,_r2043,26;selp.b32 _r1869,0,_r2043,_p973;mov.b32 _v0,_r1869;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -2597,7 +2694,7 @@ fence.acq_rel.sys;_L147: shr.u32 _r720,_r718,8;prmt.b32 _r721,_r68,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d26],_d455;_L118: sub.s32 _r724,_r2001,_r71;mul.wide.u32 _d461,_r724,8;not.b64 _d462,_d461;mov.u32 _r723,%%lanemask_lt; shr.u32 _r723,_r723,31;cvt.u64.u32 _d463,_r723;
 or.b64 _d460,_d463,_d462;atom.release.gpu.global.add.u64 _d459,[_d1459],_d460;_L113: max.u64 _d404,_d10,_d403;sub.s64 _d23,_d404,_d403;ld.b64 _d31,[_d1459+192];mov.b32 _r725,1;mov.pred _p962,0;
 mov.u64 _d464,%%globaltimer;mov.b32 _r93,_r725;bra.uni _L148;_L149: mov.u64 _d608,%%globaltimer;shr.u64 _d612,_d608,18;cvt.u32.u64 _r873,_d612;add.s64 _d609,_d610,44;
-st.relaxed.gpu.global.u32 [_d609],_r873;ld.relaxed.gpu.global.u32 _r874,[_d610];add.s32 _r875,_r874,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,256;st.relaxed.sys.global.u32 [_d611],_r875;
+st.relaxed.gpu.global.u32 [_d609],_r873;ld.relaxed.gpu.global.u32 _r874,[_d610];add.s32 _r875,_r874,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,384;st.relaxed.sys.global.u32 [_d611],_r875;
 st.release.gpu.global.u32 [_d610],_r875;and.b64 _d614,_d32,2147549184;setp.eq.b64 _p338,_d614,2147549184;selp.b32 _r93,_r875,1,_p338;_L148: .pragma "nounroll";mov.b64 _d1462,0;@_p936 bra _L150;
 bra.uni _L151;_L150: mov.b64 _d33,0;mov.b32 _r92,0;_L152: .pragma "nounroll";setp.ne.b32 _p236,_r2008,26;mov.b32 _r2011,_r2008;@_p236 bra _L153;ld.acquire.gpu.global.u64 _d1465,[_d1454];
 setp.gt.u64 _p237,_d1465,4294967295;cvt.u32.u64 _r726,_d1465;sub.s32 _r2009,_r726,_r66;setp.gt.s32 _p238,_r2009,-1;or.pred _p239,_p237,_p238;@_p239 bra _L154;ld.b32 _r727,[_d1459+168];
@@ -2630,7 +2727,7 @@ add.s64 _d491,_d479,_d490;and.b64 _d492,_d491,65535;cvt.u64.u32 _d493,_r762;add.
 add.s64 _d498,_d489,_d479;and.b64 _d499,_d498,281470681743360;or.b64 _d500,_d497,_d499;setp.eq.b64 _p280,_d500,_d1466;selp.b64 _d501,4611686018427387904,4611967493404098560,_p280;
 or.b64 _d1462,_d501,_d500;mov.pred _p964,-1;_L180: @_p964 bra _L151;ld.b64 _d39,[_d1453];setp.eq.b64 _p281,_d39,0;@_p281 bra _L172;shr.u64 _d502,_d37,18;cvt.u32.u64 _r97,_d502;
 setp.eq.b32 _p283,_r92,_r97;mov.pred _p282,0;mov.b64 _d1468,0;mov.pred _p966,_p282;@_p283 bra _L182;and.b32 _r768,_r93,1;setp.ne.b32 _p284,_r768,0;@_p284 bra _L183;or.b32 _r770,_r93,1;
-atom.acquire.gpu.global.cas.b32 _r769,[_d39],_r93,_r770;setp.ne.b32 _p285,_r769,_r93;@_p285 bra _L183;ld.b64 _d507,[_d39+24];add.s64 _d503,_d507,256;st.relaxed.sys.global.u32 [_d503],_r770;
+atom.acquire.gpu.global.cas.b32 _r769,[_d39],_r93,_r770;setp.ne.b32 _p285,_r769,_r93;@_p285 bra _L183;ld.b64 _d507,[_d39+24];add.s64 _d503,_d507,384;st.relaxed.sys.global.u32 [_d503],_r770;
 add.s64 _d505,_d39,8;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s64 _d509,_d39,16;ld.relaxed.gpu.global.u64 _d1467,[_d509];ld.b64 _d506,[_d39+24];ld.acquire.sys.global.u64 _d510,[_d506];
 and.b64 _d508,_d504,281474976710656;setp.ne.b64 _p286,_d508,0;@_p286 bra _L184;setp.eq.b64 _p287,_d510,_d504;mov.pred _p965,0;mov.b64 _d1468,0;@_p287 bra _L185;st.relaxed.gpu.global.u64 [_d509],_d510;
 mov.b64 _d1467,_d510;_L184: cvt.u32.u64 _r771,_d1467;cvt.u32.u64 _r772,_d504;sub.s32 _r773,_r771,_r772;and.b32 _r774,_r773,65535;shl.b32 _r775,_r1967,9;min.u32 _r776,_r775,_r774;
@@ -2640,14 +2737,14 @@ and.b32 _r786,_r785,65535;min.u32 _r787,_r786,512;cvt.u64.u32 _d512,_r787;shl.b6
 add.s64 _d517,_d504,_d516;and.b64 _d518,_d517,65535;cvt.u64.u32 _d519,_r782;add.s64 _d520,_d511,_d519;shl.b64 _d521,_d520,16;and.b64 _d522,_d521,4294901760;or.b64 _d523,_d522,_d518;
 add.s64 _d524,_d515,_d504;and.b64 _d525,_d524,281470681743360;or.b64 _d526,_d523,_d525;setp.eq.b64 _p290,_d526,_d1467;or.b64 _d527,_d526,281474976710656;selp.b64 _d1468,_d526,_d527,_p290;
 mov.pred _p965,-1;_L185: mov.pred _p966,-1;mov.b32 _r92,_r97;@_p965 bra _L182;mov.u64 _d528,%%globaltimer;shr.u64 _d531,_d528,18;cvt.u32.u64 _r788,_d531;add.s64 _d529,_d39,44;
-st.relaxed.gpu.global.u32 [_d529],_r788;ld.relaxed.gpu.global.u32 _r789,[_d39];add.s32 _r790,_r789,1;ld.b64 _d532,[_d39+24];add.s64 _d530,_d532,256;st.relaxed.sys.global.u32 [_d530],_r790;
+st.relaxed.gpu.global.u32 [_d529],_r788;ld.relaxed.gpu.global.u32 _r789,[_d39];add.s32 _r790,_r789,1;ld.b64 _d532,[_d39+24];add.s64 _d530,_d532,384;st.relaxed.sys.global.u32 [_d530],_r790;
 st.release.gpu.global.u32 [_d39],_r790;_L183: ld.relaxed.gpu.global.u32 _r93,[_d39];mov.b32 _r92,_r97;mov.b64 _d1468,0;mov.pred _p966,_p282;_L182: not.pred _p291,_p966;@_p291 bra _L172;bra.uni _L186;
 _L172: setp.gt.u64 _p292,_d37,32000;@_p292 bra _L187;bra.uni _L152;_L187: shr.u64 _d533,_d37,7;min.u64 _d534,_d533,4000;cvt.u32.u64 _r791,_d534;nanosleep.u32 _r791;bra.uni _L152;_L178:
 ld.b64 _d476,[_d31+16];setp.eq.b64 _p272,_d476,0;mov.b64 _d33,0;@_p272 bra _L179;ld.relaxed.gpu.global.u32 _r749,[_d476];and.b32 _r747,_r749,1;setp.ne.b32 _p273,_r747,0;@_p273 bra _L179;
-or.b32 _r750,_r749,1;atom.acquire.gpu.global.cas.b32 _r748,[_d476],_r749,_r750;setp.ne.b32 _p274,_r748,_r749;@_p274 bra _L179;ld.b64 _d478,[_d476+24];add.s64 _d477,_d478,256;
+or.b32 _r750,_r749,1;atom.acquire.gpu.global.cas.b32 _r748,[_d476],_r749,_r750;setp.ne.b32 _p274,_r748,_r749;@_p274 bra _L179;ld.b64 _d478,[_d476+24];add.s64 _d477,_d478,384;
 st.relaxed.sys.global.u32 [_d477],_r750;mov.b64 _d33,_d476;bra.uni _L179;_L169: cvt.u64.u32 _d1462,_r2011;bra.uni _L171;_L186: or.b64 _d1462,_d1468,-9223372036854775808;_L171: setp.eq.b64 _p293,_d33,0;
 @_p293 bra _L151;mov.u64 _d535,%%globaltimer;shr.u64 _d538,_d535,18;cvt.u32.u64 _r792,_d538;add.s64 _d536,_d33,44;st.relaxed.gpu.global.u32 [_d536],_r792;ld.relaxed.gpu.global.u32 _r793,[_d33];
-add.s32 _r794,_r793,1;ld.b64 _d539,[_d33+24];add.s64 _d537,_d539,256;st.relaxed.sys.global.u32 [_d537],_r794;st.release.gpu.global.u32 [_d33],_r794;_L151: bar.warp.sync _r295;cvt.u32.u64 _r796,_d1462;
+add.s32 _r794,_r793,1;ld.b64 _d539,[_d33+24];add.s64 _d537,_d539,384;st.relaxed.sys.global.u32 [_d537],_r794;st.release.gpu.global.u32 [_d33],_r794;_L151: bar.warp.sync _r295;cvt.u32.u64 _r796,_d1462;
 { .reg .b32 tmp; mov.b64 {tmp,_r798},_d1462; }shfl.sync.idx.b32 _r795,_r796,_r1974,31,_r295;shfl.sync.idx.b32 _r797,_r798,_r1974,31,_r295;setp.lt.u32 _p294,_r797,1073741824;@_p294 bra _L188;
 cvt.u64.u32 _d32,_r797;and.b64 _d544,_d32,1073741824;setp.eq.b64 _p295,_d544,0;add.s64 _d545,_d31,16;selp.b64 _d546,_d1453,_d545,_p295;ld.b64 _d610,[_d546];add.s64 _d541,_d610,8;
 ld.relaxed.gpu.global.u64 _d540,[_d541];selp.b32 _r2012,1,0,_p937;shr.u32 _r799,_r795,16;shr.u64 _d548,_d540,16;cvt.u32.u64 _r99,_d548;sub.s32 _r800,_r799,_r99;and.b32 _r100,_r800,65535;
@@ -2676,7 +2773,7 @@ bra.uni _L212;_L213: atom.relaxed.gpu.global.cas.b64 _d1476,[_d52],_d1474,_d1473
 st.relaxed.sys.global.u64 [_d52],_d1473;mov.b64 _d1476,0;_L212: and.b64 _d601,_d1475,-8;setp.eq.b64 _p335,_d601,0;@_p335 bra _L202;st.relaxed.sys.global.u64 [_d601],_d1476;bra.uni _L202;_L200:
 bar.warp.sync _r295;mov.b32 _r93,_r725;@_p936 bra _L216;bra.uni _L148;_L216: mov.u64 _d602,%%globaltimer;shr.u64 _d604,_d602,18;cvt.u32.u64 _r872,_d604;add.s64 _d603,_d610,40;
 st.relaxed.gpu.global.u32 [_d603],_r872;st.relaxed.gpu.global.u64 [_d541],_d40;and.b64 _d605,_d32,65536;setp.ne.b64 _p337,_d605,0;@_p337 bra _L149;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];
-add.s64 _d606,_d607,128;st.relaxed.sys.global.u64 [_d606],_d40;bra.uni _L149;_L190: and.b32 _r98,_r3,31;shl.b32 _r101,_r1967,2;shl.b32 _r102,_r1967,3;mul.wide.u32 _d41,_r1967,32;
+add.s64 _d606,_d607,256;st.relaxed.sys.global.u64 [_d606],_d40;bra.uni _L149;_L190: and.b32 _r98,_r3,31;shl.b32 _r101,_r1967,2;shl.b32 _r102,_r1967,3;mul.wide.u32 _d41,_r1967,32;
 mul.wide.u32 _d42,_r1967,16;shl.b32 _r103,_r1967,5;bra.uni _L217;_L218: add.s32 _r2012,_r2012,1;setp.ne.b32 _p312,_r2012,_r100;@_p312 bra _L217;bra.uni _L189;_L217: .pragma "nounroll";
 ld.b32 _r809,[_d610+4];and.b32 _r810,_r99,65535;add.s32 _r811,_r2012,_r810;add.s32 _r812,_r809,2147483647;and.b32 _r813,_r812,_r811;add.s32 _r814,_r813,_r809;ld.b64 _d551,[_d610+32];
 mul.wide.u32 _d552,_r814,32;add.s64 _d549,_d551,_d552;ld.global.v4.u32 {_r801,_r802,_r803,_r804},[_d549];add.s64 _d550,_d549,16;ld.global.v4.u32 {_r805,_r806,_r807,_r808},[_d550];
@@ -2699,7 +2796,7 @@ setp.eq.b32 _p340,_r2023,0;not.pred _p341,_p961;and.pred _p342,_p341,_p340;@_p34
 @_p343 bra _L231;mov.u64 _d615,%%globaltimer;max.u64 _d618,_d10,_d615;sub.s64 _d53,_d618,_d615;ld.relaxed.gpu.global.u64 _d616,[_d1459];{ .reg .b32 tmp; mov.b64 {tmp,_r118},_d616; }
 ld.b64 _d54,[_d1459+192];mov.b32 _r877,1;mov.pred _p968,0;mov.u64 _d617,%%globaltimer;mov.pred _p967,_p968;mov.b32 _r120,_r877;bra.uni _L232;_L233: mov.u64 _d883,%%globaltimer;shr.u64 _d887,_d883,18;
 cvt.u32.u64 _r1239,_d887;add.s64 _d884,_d885,44;st.relaxed.gpu.global.u32 [_d884],_r1239;ld.relaxed.gpu.global.u32 _r1240,[_d885];add.s32 _r1241,_r1240,1;ld.b64 _d888,[_d885+24];
-add.s64 _d886,_d888,256;st.relaxed.sys.global.u32 [_d886],_r1241;st.release.gpu.global.u32 [_d885],_r1241;and.b64 _d889,_d55,2147549184;setp.eq.b64 _p518,_d889,2147549184;
+add.s64 _d886,_d888,384;st.relaxed.sys.global.u32 [_d886],_r1241;st.release.gpu.global.u32 [_d885],_r1241;and.b64 _d889,_d55,2147549184;setp.eq.b64 _p518,_d889,2147549184;
 selp.b32 _r120,_r1241,1,_p518;_L232: .pragma "nounroll";mov.b64 _d1477,0;add.s64 _d1452,_d1459,532;@_p936 bra _L234;bra.uni _L235;_L234: mov.b64 _d56,0;mov.b32 _r119,0;_L236: .pragma "nounroll";
 add.s64 _d619,_d1459,528;ld.relaxed.gpu.global.u32 _r878,[_d619];ld.b32 _d57,[_d1459+240];ld.relaxed.gpu.global.u64 _d620,[_d1459];ld.acquire.gpu.global.u64 _d621,[_d1454];shr.u64 _d622,_d621,32;
 setp.ne.b64 _p344,_d622,0;@_p344 bra _L237;sub.s32 _r879,_r878,_r118;{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d620; }sub.s32 _r880,_r122,_r118;setp.gt.u32 _p345,_r879,_r880;@_p345 bra _L238;
@@ -2727,7 +2824,7 @@ cvt.u64.u32 _d765,_r1122;add.s64 _d766,_d754,_d765;and.b64 _d767,_d766,65535;cvt
 or.b64 _d772,_d771,_d767;add.s64 _d773,_d764,_d754;and.b64 _d774,_d773,281470681743360;or.b64 _d775,_d772,_d774;setp.eq.b64 _p460,_d775,_d1483;
 selp.b64 _d776,4611686018427387904,4611967493404098560,_p460;or.b64 _d1477,_d776,_d775;mov.pred _p970,-1;_L261: @_p970 bra _L235;ld.b64 _d81,[_d1453];setp.eq.b64 _p461,_d81,0;@_p461 bra _L253;
 shr.u64 _d777,_d79,18;cvt.u32.u64 _r157,_d777;setp.eq.b32 _p463,_r119,_r157;mov.pred _p462,0;mov.b64 _d1485,0;mov.pred _p972,_p462;@_p463 bra _L263;and.b32 _r1134,_r120,1;setp.ne.b32 _p464,_r1134,0;
-@_p464 bra _L264;or.b32 _r1136,_r120,1;atom.acquire.gpu.global.cas.b32 _r1135,[_d81],_r120,_r1136;setp.ne.b32 _p465,_r1135,_r120;@_p465 bra _L264;ld.b64 _d782,[_d81+24];add.s64 _d778,_d782,256;
+@_p464 bra _L264;or.b32 _r1136,_r120,1;atom.acquire.gpu.global.cas.b32 _r1135,[_d81],_r120,_r1136;setp.ne.b32 _p465,_r1135,_r120;@_p465 bra _L264;ld.b64 _d782,[_d81+24];add.s64 _d778,_d782,384;
 st.relaxed.sys.global.u32 [_d778],_r1136;add.s64 _d780,_d81,8;ld.relaxed.gpu.global.u64 _d779,[_d780];add.s64 _d784,_d81,16;ld.relaxed.gpu.global.u64 _d1484,[_d784];ld.b64 _d781,[_d81+24];
 ld.acquire.sys.global.u64 _d785,[_d781];and.b64 _d783,_d779,281474976710656;setp.ne.b64 _p466,_d783,0;@_p466 bra _L265;setp.eq.b64 _p467,_d785,_d779;mov.pred _p971,0;mov.b64 _d1485,0;@_p467 bra _L266;
 st.relaxed.gpu.global.u64 [_d784],_d785;mov.b64 _d1484,_d785;_L265: cvt.u32.u64 _r1137,_d1484;cvt.u32.u64 _r1138,_d779;sub.s32 _r1139,_r1137,_r1138;and.b32 _r1140,_r1139,65535;shl.b32 _r1141,_r1967,9;
@@ -2737,12 +2834,12 @@ sub.s32 _r1151,_r1149,_r1150;and.b32 _r1152,_r1151,65535;min.u32 _r1153,_r1152,5
 cvt.u64.u32 _d791,_r1142;add.s64 _d792,_d779,_d791;and.b64 _d793,_d792,65535;cvt.u64.u32 _d794,_r1148;add.s64 _d795,_d786,_d794;shl.b64 _d796,_d795,16;and.b64 _d797,_d796,4294901760;
 or.b64 _d798,_d797,_d793;add.s64 _d799,_d790,_d779;and.b64 _d800,_d799,281470681743360;or.b64 _d801,_d798,_d800;setp.eq.b64 _p470,_d801,_d1484;or.b64 _d802,_d801,281474976710656;
 selp.b64 _d1485,_d801,_d802,_p470;mov.pred _p971,-1;_L266: mov.pred _p972,-1;mov.b32 _r119,_r157;@_p971 bra _L263;mov.u64 _d803,%%globaltimer;shr.u64 _d806,_d803,18;cvt.u32.u64 _r1154,_d806;
-add.s64 _d804,_d81,44;st.relaxed.gpu.global.u32 [_d804],_r1154;ld.relaxed.gpu.global.u32 _r1155,[_d81];add.s32 _r1156,_r1155,1;ld.b64 _d807,[_d81+24];add.s64 _d805,_d807,256;
+add.s64 _d804,_d81,44;st.relaxed.gpu.global.u32 [_d804],_r1154;ld.relaxed.gpu.global.u32 _r1155,[_d81];add.s32 _r1156,_r1155,1;ld.b64 _d807,[_d81+24];add.s64 _d805,_d807,384;
 st.relaxed.sys.global.u32 [_d805],_r1156;st.release.gpu.global.u32 [_d81],_r1156;_L264: ld.relaxed.gpu.global.u32 _r120,[_d81];mov.b32 _r119,_r157;mov.b64 _d1485,0;mov.pred _p972,_p462;_L263:
 not.pred _p471,_p972;@_p471 bra _L253;bra.uni _L267;_L253: setp.gt.u64 _p472,_d79,32000;@_p472 bra _L268;bra.uni _L236;_L268: shr.u64 _d808,_d79,7;min.u64 _d809,_d808,4000;cvt.u32.u64 _r1157,_d809;
 nanosleep.u32 _r1157;bra.uni _L236;_L259: ld.b64 _d751,[_d54+16];setp.eq.b64 _p452,_d751,0;mov.b64 _d56,0;@_p452 bra _L260;ld.relaxed.gpu.global.u32 _r1115,[_d751];and.b32 _r1113,_r1115,1;
 setp.ne.b32 _p453,_r1113,0;@_p453 bra _L260;or.b32 _r1116,_r1115,1;atom.acquire.gpu.global.cas.b32 _r1114,[_d751],_r1115,_r1116;setp.ne.b32 _p454,_r1114,_r1115;@_p454 bra _L260;
-ld.b64 _d753,[_d751+24];add.s64 _d752,_d753,256;st.relaxed.sys.global.u32 [_d752],_r1116;mov.b64 _d56,_d751;bra.uni _L260;_L240: ld.b32 _r885,[_d1459+168];and.b32 _r126,_r885,1;
+ld.b64 _d753,[_d751+24];add.s64 _d752,_d753,384;st.relaxed.sys.global.u32 [_d752],_r1116;mov.b64 _d56,_d751;bra.uni _L260;_L240: ld.b32 _r885,[_d1459+168];and.b32 _r126,_r885,1;
 setp.eq.b32 _p352,_r126,0;@_p352 bra _L269;bra.uni _L270;_L269: ld.b64 _d60,[_d1459+176];add.s64 _d623,_d60,60;ld.acquire.sys.global.u32 _r889,[_d623];prmt.b32 _r127,_r889,0,0x123U;
 and.b32 _r890,_r127,240;setp.ne.b32 _p355,_r890,208;@_p355 bra _L271;add.s64 _d628,_d60,52;ld.relaxed.sys.global.u32 _r892,[_d628];ld.b64 _d61,[_d1459+248];setp.eq.b64 _p357,_d61,0;@_p357 bra _L272;
 ld.acquire.sys.global.u32 _r894,[_d61];setp.ne.b32 _p358,_r894,0;mov.b64 _d1478,34359738368;@_p358 bra _L273;_L272: shr.u32 _r893,_r892,24;cvt.u16.u32 _s3,_r893;add.s16 _s19,_s3,-18;
@@ -2836,7 +2933,7 @@ or.b64 _d743,_d746,_d745;atom.release.gpu.global.add.u64 _d742,[_d1459],_d743;mo
 selp.b32 _r137,24,_r960,_p393;mov.b32 _r2042,7;setp.eq.b32 _p394,_r137,6;@_p394 bra _L334;setp.eq.b32 _p395,_r137,10;@_p395 bra _L334;mov.b32 _r2042,_r137;_L334: mov.b64 _d685,4;
 atom.relaxed.gpu.global.or.b64 _d684,[_d1459],_d685;_L297: selp.b32 _r1103,0,26,_p351;setp.eq.b32 _p437,_r2042,26;selp.b32 _r2044,_r1103,_r2042,_p437;bra.uni _L241;_L250: cvt.u64.u32 _d1477,_r2044;
 bra.uni _L252;_L267: or.b64 _d1477,_d1485,-9223372036854775808;_L252: setp.eq.b64 _p473,_d56,0;@_p473 bra _L235;mov.u64 _d810,%%globaltimer;shr.u64 _d813,_d810,18;cvt.u32.u64 _r1158,_d813;
-add.s64 _d811,_d56,44;st.relaxed.gpu.global.u32 [_d811],_r1158;ld.relaxed.gpu.global.u32 _r1159,[_d56];add.s32 _r1160,_r1159,1;ld.b64 _d814,[_d56+24];add.s64 _d812,_d814,256;
+add.s64 _d811,_d56,44;st.relaxed.gpu.global.u32 [_d811],_r1158;ld.relaxed.gpu.global.u32 _r1159,[_d56];add.s32 _r1160,_r1159,1;ld.b64 _d814,[_d56+24];add.s64 _d812,_d814,384;
 st.relaxed.sys.global.u32 [_d812],_r1160;st.release.gpu.global.u32 [_d56],_r1160;_L235: bar.warp.sync _r295;cvt.u32.u64 _r1162,_d1477;{ .reg .b32 tmp; mov.b64 {tmp,_r1164},_d1477; }
 shfl.sync.idx.b32 _r1161,_r1162,_r1974,31,_r295;shfl.sync.idx.b32 _r1163,_r1164,_r1974,31,_r295;setp.lt.u32 _p474,_r1163,1073741824;@_p474 bra _L335;cvt.u64.u32 _d55,_r1163;
 and.b64 _d819,_d55,1073741824;setp.eq.b64 _p475,_d819,0;add.s64 _d820,_d54,16;selp.b64 _d821,_d1453,_d820,_p475;ld.b64 _d885,[_d821];add.s64 _d816,_d885,8;ld.relaxed.gpu.global.u64 _d815,[_d816];
@@ -2866,7 +2963,7 @@ atom.relaxed.sys.global.cas.b64 _d1493,[_d94],_d1491,_d1490;bra.uni _L359;_L360:
 st.relaxed.sys.global.u64 [_d94],_d1490;mov.b64 _d1493,0;bra.uni _L359;_L362: st.relaxed.sys.global.u64 [_d94],_d1490;mov.b64 _d1493,0;_L359: and.b64 _d876,_d1492,-8;setp.eq.b64 _p515,_d876,0;
 @_p515 bra _L349;st.relaxed.sys.global.u64 [_d876],_d1493;bra.uni _L349;_L347: bar.warp.sync _r295;mov.b32 _r120,_r877;@_p936 bra _L363;bra.uni _L232;_L363: mov.u64 _d877,%%globaltimer;
 shr.u64 _d879,_d877,18;cvt.u32.u64 _r1238,_d879;add.s64 _d878,_d885,40;st.relaxed.gpu.global.u32 [_d878],_r1238;st.relaxed.gpu.global.u64 [_d816],_d82;and.b64 _d880,_d55,65536;
-setp.ne.b64 _p517,_d880,0;@_p517 bra _L233;fence.acq_rel.sys;ld.b64 _d882,[_d885+24];add.s64 _d881,_d882,128;st.relaxed.sys.global.u64 [_d881],_d82;bra.uni _L233;_L337: and.b32 _r158,_r3,31;
+setp.ne.b64 _p517,_d880,0;@_p517 bra _L233;fence.acq_rel.sys;ld.b64 _d882,[_d885+24];add.s64 _d881,_d882,256;st.relaxed.sys.global.u64 [_d881],_d82;bra.uni _L233;_L337: and.b32 _r158,_r3,31;
 shl.b32 _r161,_r1967,2;shl.b32 _r162,_r1967,3;mul.wide.u32 _d83,_r1967,32;mul.wide.u32 _d84,_r1967,16;shl.b32 _r163,_r1967,5;bra.uni _L364;_L365: add.s32 _r2045,_r2045,1;
 setp.ne.b32 _p492,_r2045,_r160;@_p492 bra _L364;bra.uni _L336;_L364: .pragma "nounroll";ld.b32 _r1175,[_d885+4];and.b32 _r1176,_r159,65535;add.s32 _r1177,_r2045,_r1176;
 add.s32 _r1178,_r1175,2147483647;and.b32 _r1179,_r1178,_r1177;add.s32 _r1180,_r1179,_r1175;ld.b64 _d826,[_d885+32];mul.wide.u32 _d827,_r1180,32;add.s64 _d824,_d826,_d827;
@@ -2973,7 +3070,7 @@ shr.u32 _r1422,_r1421,8;cvt.u64.u32 _d999,_r1422;shl.b64 _d1000,_d999,32;cvt.u64
 sub.s32 _r1423,_r2066,_r195;mul.wide.u32 _d1004,_r1423,8;not.b64 _d1005,_d1004;or.b64 _d1003,_d1005,_d100;atom.release.gpu.global.add.u64 _d1002,[_d909],_d1003;_L407: shr.u64 _d106,_d948,3;
 ld.b64 _d114,[_d909+192];add.s64 _d115,_d909,208;mov.b64 _d1497,0;mov.b32 _r217,1;mov.b32 _r216,0;mov.pred _p974,0;mov.u64 _d1006,%%globaltimer;bra.uni _L442;_L443: mov.u64 _d1146,%%globaltimer;
 shr.u64 _d1150,_d1146,18;cvt.u32.u64 _r1556,_d1150;add.s64 _d1147,_d1148,44;st.relaxed.gpu.global.u32 [_d1147],_r1556;ld.relaxed.gpu.global.u32 _r1557,[_d1148];add.s32 _r1558,_r1557,1;
-ld.b64 _d1151,[_d1148+24];add.s64 _d1149,_d1151,256;st.relaxed.sys.global.u32 [_d1149],_r1558;st.release.gpu.global.u32 [_d1148],_r1558;and.b64 _d1152,_d1501,-9223090561878065152;
+ld.b64 _d1151,[_d1148+24];add.s64 _d1149,_d1151,384;st.relaxed.sys.global.u32 [_d1149],_r1558;st.release.gpu.global.u32 [_d1148],_r1558;and.b64 _d1152,_d1501,-9223090561878065152;
 setp.eq.b64 _p709,_d1152,-9223090561878065152;selp.b32 _r217,_r1558,1,_p709;mov.b64 _d1497,0;mov.b32 _r216,0;_L442: .pragma "nounroll";setp.ne.b32 _p618,_r2073,26;mov.b32 _r2076,_r2073;
 @_p618 bra _L444;ld.acquire.gpu.global.u64 _d1500,[_d933];setp.gt.u64 _p619,_d1500,4294967295;cvt.u32.u64 _r1424,_d1500;sub.s32 _r2074,_r1424,_r188;setp.gt.s32 _p620,_r2074,-1;
 or.pred _p621,_p619,_p620;@_p621 bra _L445;ld.b32 _r1425,[_d909+168];and.b32 _r218,_r1425,1;setp.eq.b32 _p622,_r218,0;add.s64 _d1014,_d909,520;@_p622 bra _L446;bra.uni _L447;_L446:
@@ -3000,7 +3097,7 @@ setp.eq.b64 _p657,_d1497,0;@_p657 bra _L471;add.s64 _d1023,_d1497,8;ld.relaxed.g
 ld.b64 _d1024,[_d1497+24];ld.acquire.sys.global.u64 _d1027,[_d1024];and.b64 _d1025,_d1022,281474976710656;setp.ne.b64 _p658,_d1025,0;@_p658 bra _L472;setp.eq.b64 _p659,_d1027,_d1022;@_p659 bra _L471;
 bra.uni _L473;_L471: ld.b64 _d121,[_d115];setp.eq.b64 _p663,_d121,0;@_p663 bra _L463;shr.u64 _d1045,_d119,18;cvt.u32.u64 _r221,_d1045;setp.eq.b32 _p665,_r216,_r221;mov.pred _p664,0;mov.b64 _d1504,0;
 mov.pred _p977,_p664;@_p665 bra _L474;and.b32 _r1464,_r217,1;setp.ne.b32 _p666,_r1464,0;@_p666 bra _L475;or.b32 _r1466,_r217,1;atom.acquire.gpu.global.cas.b32 _r1465,[_d121],_r217,_r1466;
-setp.ne.b32 _p667,_r1465,_r217;@_p667 bra _L475;ld.b64 _d1050,[_d121+24];add.s64 _d1046,_d1050,256;st.relaxed.sys.global.u32 [_d1046],_r1466;add.s64 _d1048,_d121,8;
+setp.ne.b32 _p667,_r1465,_r217;@_p667 bra _L475;ld.b64 _d1050,[_d121+24];add.s64 _d1046,_d1050,384;st.relaxed.sys.global.u32 [_d1046],_r1466;add.s64 _d1048,_d121,8;
 ld.relaxed.gpu.global.u64 _d1047,[_d1048];add.s64 _d1052,_d121,16;ld.relaxed.gpu.global.u64 _d1503,[_d1052];ld.b64 _d1049,[_d121+24];ld.acquire.sys.global.u64 _d1053,[_d1049];
 and.b64 _d1051,_d1047,281474976710656;setp.ne.b64 _p668,_d1051,0;@_p668 bra _L476;setp.eq.b64 _p669,_d1053,_d1047;mov.pred _p976,0;mov.b64 _d1504,0;@_p669 bra _L477;
 st.relaxed.gpu.global.u64 [_d1052],_d1053;mov.b64 _d1503,_d1053;_L476: cvt.u32.u64 _r1467,_d1503;cvt.u32.u64 _r1468,_d1047;sub.s32 _r1469,_r1467,_r1468;and.b32 _r1470,_r1469,65535;
@@ -3010,11 +3107,11 @@ and.b32 _r1480,_r1479,65535;min.u32 _r1481,_r1480,512;cvt.u64.u32 _d1055,_r1481;
 add.s64 _d1060,_d1047,_d1059;and.b64 _d1061,_d1060,65535;cvt.u64.u32 _d1062,_r1476;add.s64 _d1063,_d1054,_d1062;shl.b64 _d1064,_d1063,16;and.b64 _d1065,_d1064,4294901760;or.b64 _d1066,_d1065,_d1061;
 add.s64 _d1067,_d1058,_d1047;and.b64 _d1068,_d1067,281470681743360;or.b64 _d1069,_d1066,_d1068;setp.eq.b64 _p672,_d1069,_d1503;or.b64 _d1070,_d1069,281474976710656;selp.b64 _d1504,_d1069,_d1070,_p672;
 mov.pred _p976,-1;_L477: mov.pred _p977,-1;mov.b32 _r216,_r221;@_p976 bra _L474;mov.u64 _d1071,%%globaltimer;shr.u64 _d1074,_d1071,18;cvt.u32.u64 _r1482,_d1074;add.s64 _d1072,_d121,44;
-st.relaxed.gpu.global.u32 [_d1072],_r1482;ld.relaxed.gpu.global.u32 _r1483,[_d121];add.s32 _r1484,_r1483,1;ld.b64 _d1075,[_d121+24];add.s64 _d1073,_d1075,256;st.relaxed.sys.global.u32 [_d1073],_r1484;
+st.relaxed.gpu.global.u32 [_d1072],_r1482;ld.relaxed.gpu.global.u32 _r1483,[_d121];add.s32 _r1484,_r1483,1;ld.b64 _d1075,[_d121+24];add.s64 _d1073,_d1075,384;st.relaxed.sys.global.u32 [_d1073],_r1484;
 st.release.gpu.global.u32 [_d121],_r1484;_L475: ld.relaxed.gpu.global.u32 _r217,[_d121];mov.b32 _r216,_r221;mov.b64 _d1504,0;mov.pred _p977,_p664;_L474: not.pred _p673,_p977;@_p673 bra _L463;
 or.b64 _d1501,_d1504,-9223372036854775808;bra.uni _L462;_L460: cvt.u64.u32 _d1501,_r2076;_L462: setp.eq.b64 _p675,_d1497,0;@_p675 bra _L478;mov.u64 _d1078,%%globaltimer;shr.u64 _d1081,_d1078,18;
 cvt.u32.u64 _r1486,_d1081;add.s64 _d1079,_d1497,44;st.relaxed.gpu.global.u32 [_d1079],_r1486;ld.relaxed.gpu.global.u32 _r1487,[_d1497];add.s32 _r1488,_r1487,1;ld.b64 _d1082,[_d1497+24];
-add.s64 _d1080,_d1082,256;st.relaxed.sys.global.u32 [_d1080],_r1488;st.release.gpu.global.u32 [_d1497],_r1488;_L478: setp.gt.u64 _p676,_d1501,4611686018427387903;cvt.u32.u64 _r1960,_d1501;
+add.s64 _d1080,_d1082,384;st.relaxed.sys.global.u32 [_d1080],_r1488;st.release.gpu.global.u32 [_d1497],_r1488;_L478: setp.gt.u64 _p676,_d1501,4611686018427387903;cvt.u32.u64 _r1960,_d1501;
 @_p676 bra _L479;bra.uni _L480;_L479: and.b64 _d1085,_d1501,4611686018427387904;setp.eq.b64 _p677,_d1085,0;add.s64 _d1086,_d114,16;selp.b64 _d1087,_d115,_d1086,_p677;ld.b64 _d1148,[_d1087];
 add.s64 _d1084,_d1148,8;ld.relaxed.gpu.global.u64 _d1083,[_d1084];shr.u32 _r1489,_r1960,16;shr.u64 _d1088,_d1083,16;cvt.u32.u64 _r222,_d1088;sub.s32 _r1490,_r1489,_r222;and.b32 _r223,_r1490,65535;
 setp.eq.b32 _p678,_r223,0;@_p678 bra _L481;mov.b32 _r2077,0;bra.uni _L482;_L483: add.s32 _r2077,_r2077,1;setp.ne.b32 _p690,_r2077,_r223;@_p690 bra _L482;bra.uni _L481;_L482: .pragma "nounroll";
@@ -3054,11 +3151,11 @@ bra.uni _L513;_L512: atom.relaxed.gpu.global.add.u64 _d1508,[_d134],_d130;bra.un
 atom.relaxed.gpu.global.cas.b64 _d1508,[_d134],_d131,_d130;bra.uni _L510;_L509: st.relaxed.sys.global.u64 [_d134],_d130;mov.b64 _d1508,0;bra.uni _L510;_L513: st.relaxed.sys.global.u64 [_d134],_d130;
 mov.b64 _d1508,0;_L510: and.b64 _d1138,_d133,4294967288;or.b64 _d1139,_d132,_d1138;setp.eq.b64 _p706,_d1139,0;@_p706 bra _L503;st.relaxed.sys.global.u64 [_d1139],_d1508;bra.uni _L503;_L501:
 mov.u64 _d1140,%%globaltimer;shr.u64 _d1142,_d1140,18;cvt.u32.u64 _r1555,_d1142;add.s64 _d1141,_d1148,40;st.relaxed.gpu.global.u32 [_d1141],_r1555;st.relaxed.gpu.global.u64 [_d1084],_d122;
-and.b64 _d1143,_d1501,281474976710656;setp.ne.b64 _p708,_d1143,0;@_p708 bra _L443;fence.acq_rel.sys;ld.b64 _d1145,[_d1148+24];add.s64 _d1144,_d1145,128;st.relaxed.sys.global.u64 [_d1144],_d122;
+and.b64 _d1143,_d1501,281474976710656;setp.ne.b64 _p708,_d1143,0;@_p708 bra _L443;fence.acq_rel.sys;ld.b64 _d1145,[_d1148+24];add.s64 _d1144,_d1145,256;st.relaxed.sys.global.u64 [_d1144],_d122;
 bra.uni _L443;_L463: setp.gt.u64 _p674,_d119,32000;@_p674 bra _L514;bra.uni _L442;_L514: shr.u64 _d1076,_d119,7;min.u64 _d1077,_d1076,4000;cvt.u32.u64 _r1485,_d1077;nanosleep.u32 _r1485;bra.uni _L442;
 _L469: ld.b64 _d1019,[_d114+16];setp.eq.b64 _p654,_d1019,0;mov.b64 _d1497,0;@_p654 bra _L470;ld.relaxed.gpu.global.u32 _r1447,[_d1019];and.b32 _r1445,_r1447,1;setp.ne.b32 _p655,_r1445,0;
 @_p655 bra _L470;or.b32 _r1448,_r1447,1;atom.acquire.gpu.global.cas.b32 _r1446,[_d1019],_r1447,_r1448;setp.ne.b32 _p656,_r1446,_r1447;@_p656 bra _L470;ld.b64 _d1021,[_d1019+24];
-add.s64 _d1020,_d1021,256;st.relaxed.sys.global.u32 [_d1020],_r1448;mov.b64 _d1497,_d1019;bra.uni _L470;_L473: st.relaxed.gpu.global.u64 [_d1026],_d1027;mov.b64 _d1502,_d1027;_L472:
+add.s64 _d1020,_d1021,384;st.relaxed.sys.global.u32 [_d1020],_r1448;mov.b64 _d1497,_d1019;bra.uni _L470;_L473: st.relaxed.gpu.global.u64 [_d1026],_d1027;mov.b64 _d1502,_d1027;_L472:
 cvt.u32.u64 _r1449,_d1502;cvt.u32.u64 _r1450,_d1022;sub.s32 _r1451,_r1449,_r1450;and.b32 _r1452,_r1451,65535;min.u32 _r1453,_r1452,512;shr.u32 _r1454,_r1449,16;shr.u64 _d1028,_d1022,16;
 cvt.u32.u64 _r1455,_d1028;sub.s32 _r1456,_r1454,_r1455;and.b32 _r1457,_r1456,65535;min.u32 _r1458,_r1457,8;setp.lt.u32 _p660,_r1452,513;setp.lt.u32 _p661,_r1457,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1459},_d1502; }{ .reg .b32 tmp; mov.b64 {tmp,_r1460},_d1022; }sub.s32 _r1461,_r1459,_r1460;and.b32 _r1462,_r1461,65535;min.u32 _r1463,_r1462,512;
@@ -3192,7 +3289,7 @@ mov.b32 _r2131,_r1;@_p820 bra _L607;_L606: setp.eq.b32 _p821,_r2131,_r1;mov.b32 
 { .reg .pred vote; setp.ne.u32 vote,_r2132,0; vote.sync.ballot.b32 _r1814,vote,_r295; }setp.eq.b32 _p830,_r1814,0;@_p830 bra _L609;bar.warp.sync _r295;mov.b32 _r2023,26;bra.uni _L610;_L609:
 and.b32 _r1961,_r3,31;mov.u64 _d1307,%%globaltimer;cvt.u64.u32 _d1308,_r1;mul.lo.s64 _d1309,_d6,_d1308;shl.b64 _d151,_d1309,3;cvt.u16.u32 _s26,_r3;and.b16 _s27,_s26,31;mul.wide.u16 _r266,_s27,4;
 mul.wide.u16 _r267,_s27,8;mul.wide.u16 _r268,_s27,16;mov.pred _p980,0;mov.b32 _r2113,0;bra.uni _L611;_L612: mov.u64 _d1444,%%globaltimer;shr.u64 _d1447,_d1444,18;cvt.u32.u64 _r1942,_d1447;
-add.s64 _d1445,_d1520,44;st.relaxed.gpu.global.u32 [_d1445],_r1942;ld.relaxed.gpu.global.u32 _r1943,[_d1520];add.s32 _r1944,_r1943,1;ld.b64 _d1448,[_d1520+24];add.s64 _d1446,_d1448,256;
+add.s64 _d1445,_d1520,44;st.relaxed.gpu.global.u32 [_d1445],_r1942;ld.relaxed.gpu.global.u32 _r1943,[_d1520];add.s32 _r1944,_r1943,1;ld.b64 _d1448,[_d1520+24];add.s64 _d1446,_d1448,384;
 st.relaxed.sys.global.u32 [_d1446],_r1944;st.release.gpu.global.u32 [_d1520],_r1944;_L611: .pragma "nounroll";mov.b64 _d1513,0;@_p936 bra _L613;bra.uni _L614;_L613: mov.b64 _d1518,0;_L615:
 .pragma "nounroll";add.s32 _r2113,_r2113,1;and.b32 _r269,_r2113,31;setp.ge.u32 _p831,_r2115,_r1;@_p831 bra _L616;mul.wide.u32 _d1310,_r2115,8;add.s64 _d1514,_d151,_d1310;mov.b32 _r2114,_r2115;_L617:
 .pragma "nounroll";ld.b64 _d1313,[_d3+8192];add.s64 _d1312,_d1313,_d1514;ld.acquire.sys.global.u64 _d1311,[_d1312];setp.gt.u64 _p832,_d1311,_d11;mov.b32 _r2115,_r2114;@_p832 bra _L618;bra.uni _L616;
@@ -3235,10 +3332,10 @@ ld.acquire.gpu.global.u64 _d1335,[_d1324];{ .reg .b32 tmp; mov.b64 {tmp,_r1829},
 cvt.u64.u32 _d155,_r2116;setp.eq.b32 _p858,_r2117,26;@_p858 bra _L637;ld.b64 _d1338,[_d3+8192];mul.lo.s64 _d1339,_d1451,_d6;shl.b64 _d1340,_d1339,3;add.s64 _d1341,_d1338,_d1340;shl.b64 _d1342,_d155,3;
 add.s64 _d1337,_d1341,_d1342;ld.acquire.sys.global.u64 _d1336,[_d1337];setp.le.u64 _p859,_d1336,_d11;@_p859 bra _L621;bra.uni _L637;_L632: ld.b64 _d1347,[_d2+16];setp.eq.b64 _p874,_d1347,0;
 mov.b64 _d1518,0;@_p874 bra _L633;ld.relaxed.gpu.global.u32 _r1840,[_d1347];and.b32 _r1838,_r1840,1;setp.ne.b32 _p875,_r1838,0;@_p875 bra _L633;or.b32 _r1841,_r1840,1;
-atom.acquire.gpu.global.cas.b32 _r1839,[_d1347],_r1840,_r1841;setp.ne.b32 _p876,_r1839,_r1840;@_p876 bra _L633;ld.b64 _d1349,[_d1347+24];add.s64 _d1348,_d1349,256;
+atom.acquire.gpu.global.cas.b32 _r1839,[_d1347],_r1840,_r1841;setp.ne.b32 _p876,_r1839,_r1840;@_p876 bra _L633;ld.b64 _d1349,[_d1347+24];add.s64 _d1348,_d1349,384;
 st.relaxed.sys.global.u32 [_d1348],_r1841;mov.b64 _d1518,_d1347;bra.uni _L633;_L623: cvt.u64.u32 _d1513,_r2117;_L625: setp.eq.b64 _p884,_d1518,0;@_p884 bra _L614;mov.u64 _d1375,%%globaltimer;
 shr.u64 _d1378,_d1375,18;cvt.u32.u64 _r1860,_d1378;add.s64 _d1376,_d1518,44;st.relaxed.gpu.global.u32 [_d1376],_r1860;ld.relaxed.gpu.global.u32 _r1861,[_d1518];add.s32 _r1862,_r1861,1;
-ld.b64 _d1379,[_d1518+24];add.s64 _d1377,_d1379,256;st.relaxed.sys.global.u32 [_d1377],_r1862;st.release.gpu.global.u32 [_d1518],_r1862;_L614: bar.warp.sync _r295;cvt.u32.u64 _r1864,_d1513;
+ld.b64 _d1379,[_d1518+24];add.s64 _d1377,_d1379,384;st.relaxed.sys.global.u32 [_d1377],_r1862;st.release.gpu.global.u32 [_d1518],_r1862;_L614: bar.warp.sync _r295;cvt.u32.u64 _r1864,_d1513;
 { .reg .b32 tmp; mov.b64 {tmp,_r1866},_d1513; }shfl.sync.idx.b32 _r1863,_r1864,_r1974,31,_r295;shfl.sync.idx.b32 _r1865,_r1866,_r1974,31,_r295;cvt.u64.u32 _d154,_r1863;
 setp.lt.u32 _p885,_r1865,1073741824;@_p885 bra _L654;cvt.u64.u32 _d152,_r1865;and.b64 _d1380,_d152,1073741824;setp.eq.b64 _p886,_d1380,0;mov.b64 _d1520,0;@_p886 bra _L655;ld.b64 _d1520,[_d2+16];_L655:
 cvt.u32.u64 _r1867,_d154;add.s64 _d1382,_d1520,8;ld.relaxed.gpu.global.u64 _d1381,[_d1382];selp.b32 _r2118,1,0,_p937;shr.u32 _r1868,_r1867,16;shr.u64 _d1384,_d1381,16;cvt.u32.u64 _r273,_d1384;
@@ -3269,7 +3366,7 @@ atom.relaxed.gpu.global.cas.b64 _d1528,[_d175],_d1526,_d1525;bra.uni _L679;_L678
 st.relaxed.sys.global.u64 [_d175],_d1525;mov.b64 _d1528,0;_L679: and.b64 _d1437,_d1527,-8;setp.eq.b64 _p926,_d1437,0;@_p926 bra _L669;st.relaxed.sys.global.u64 [_d1437],_d1528;bra.uni _L669;_L667:
 bar.warp.sync _r295;@_p936 bra _L683;bra.uni _L611;_L683: mov.u64 _d1438,%%globaltimer;shr.u64 _d1440,_d1438,18;cvt.u32.u64 _r1941,_d1440;add.s64 _d1439,_d1520,40;
 st.relaxed.gpu.global.u32 [_d1439],_r1941;st.relaxed.gpu.global.u64 [_d1382],_d163;and.b64 _d1441,_d152,65536;setp.ne.b64 _p928,_d1441,0;@_p928 bra _L612;fence.acq_rel.sys;ld.b64 _d1443,[_d1520+24];
-add.s64 _d1442,_d1443,128;st.relaxed.sys.global.u64 [_d1442],_d163;bra.uni _L612;_L657: shl.b32 _r275,_r1967,2;shl.b32 _r276,_r1967,3;mul.wide.u32 _d164,_r1967,32;mul.wide.u32 _d165,_r1967,16;
+add.s64 _d1442,_d1443,256;st.relaxed.sys.global.u64 [_d1442],_d163;bra.uni _L612;_L657: shl.b32 _r275,_r1967,2;shl.b32 _r276,_r1967,3;mul.wide.u32 _d164,_r1967,32;mul.wide.u32 _d165,_r1967,16;
 shl.b32 _r277,_r1967,5;bra.uni _L684;_L685: add.s32 _r2118,_r2118,1;setp.ne.b32 _p903,_r2118,_r274;@_p903 bra _L684;bra.uni _L656;_L684: .pragma "nounroll";ld.b32 _r1878,[_d1520+4];
 and.b32 _r1879,_r273,65535;add.s32 _r1880,_r2118,_r1879;add.s32 _r1881,_r1878,2147483647;and.b32 _r1882,_r1881,_r1880;add.s32 _r1883,_r1882,_r1878;ld.b64 _d1387,[_d1520+32];
 mul.wide.u32 _d1388,_r1883,32;add.s64 _d1385,_d1387,_d1388;ld.global.v4.u32 {_r1870,_r1871,_r1872,_r1873},[_d1385];add.s64 _d1386,_d1385,16;ld.global.v4.u32 {_r1874,_r1875,_r1876,_r1877},[_d1386];
@@ -3538,7 +3635,7 @@ fence.acq_rel.sys;_L151: shr.u32 _r741,_r739,8;prmt.b32 _r742,_r71,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d28],_d455;_L122: sub.s32 _r745,_r2061,_r74;mul.wide.u32 _d461,_r745,8;not.b64 _d462,_d461;mov.u32 _r744,%%lanemask_lt; shr.u32 _r744,_r744,31;cvt.u64.u32 _d463,_r744;
 or.b64 _d460,_d463,_d462;atom.release.gpu.global.add.u64 _d459,[_d1461],_d460;_L117: max.u64 _d404,_d10,_d403;sub.s64 _d25,_d404,_d403;ld.b64 _d33,[_d1461+192];mov.b32 _r746,1;mov.pred _p958,0;
 mov.u64 _d464,%%globaltimer;mov.b32 _r96,_r746;bra.uni _L152;_L153: mov.u64 _d608,%%globaltimer;shr.u64 _d612,_d608,18;cvt.u32.u64 _r902,_d612;add.s64 _d609,_d610,44;
-st.relaxed.gpu.global.u32 [_d609],_r902;ld.relaxed.gpu.global.u32 _r903,[_d610];add.s32 _r904,_r903,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,256;st.relaxed.sys.global.u32 [_d611],_r904;
+st.relaxed.gpu.global.u32 [_d609],_r902;ld.relaxed.gpu.global.u32 _r903,[_d610];add.s32 _r904,_r903,1;ld.b64 _d613,[_d610+24];add.s64 _d611,_d613,384;st.relaxed.sys.global.u32 [_d611],_r904;
 st.release.gpu.global.u32 [_d610],_r904;and.b64 _d614,_d41,2147549184;setp.eq.b64 _p336,_d614,2147549184;selp.b32 _r96,_r904,1,_p336;_L152: .pragma "nounroll";mov.b64 _d1464,0;@_p930 bra _L154;
 mov.b64 _d34,0;mov.b32 _r95,0;_L155: .pragma "nounroll";setp.ne.b32 _p235,_r2068,26;mov.b32 _r2071,_r2068;@_p235 bra _L156;ld.acquire.gpu.global.u64 _d1467,[_d1456];
 setp.gt.u64 _p236,_d1467,4294967295;cvt.u32.u64 _r747,_d1467;sub.s32 _r2069,_r747,_r69;setp.gt.s32 _p237,_r2069,-1;or.pred _p238,_p236,_p237;@_p238 bra _L157;ld.b32 _r748,[_d1461+168];
@@ -3571,7 +3668,7 @@ cvt.u64.u32 _d493,_r781;add.s64 _d494,_d485,_d493;shl.b64 _d495,_d494,16;and.b64
 or.b64 _d500,_d497,_d499;setp.eq.b64 _p279,_d500,_d1468;selp.b64 _d501,4611686018427387904,4611967493404098560,_p279;or.b64 _d1464,_d501,_d500;mov.pred _p960,-1;_L183: @_p960 bra _L154;
 ld.b64 _d40,[_d1455];setp.eq.b64 _p280,_d40,0;@_p280 bra _L175;shr.u64 _d502,_d38,18;cvt.u32.u64 _r100,_d502;setp.eq.b32 _p282,_r95,_r100;mov.pred _p281,0;mov.b64 _d1470,0;mov.pred _p962,_p281;
 @_p282 bra _L185;and.b32 _r787,_r96,1;setp.ne.b32 _p283,_r787,0;@_p283 bra _L186;or.b32 _r789,_r96,1;atom.acquire.gpu.global.cas.b32 _r788,[_d40],_r96,_r789;setp.ne.b32 _p284,_r788,_r96;
-@_p284 bra _L186;ld.b64 _d507,[_d40+24];add.s64 _d503,_d507,256;st.relaxed.sys.global.u32 [_d503],_r789;add.s64 _d505,_d40,8;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s64 _d509,_d40,16;
+@_p284 bra _L186;ld.b64 _d507,[_d40+24];add.s64 _d503,_d507,384;st.relaxed.sys.global.u32 [_d503],_r789;add.s64 _d505,_d40,8;ld.relaxed.gpu.global.u64 _d504,[_d505];add.s64 _d509,_d40,16;
 ld.relaxed.gpu.global.u64 _d1469,[_d509];ld.b64 _d506,[_d40+24];ld.acquire.sys.global.u64 _d510,[_d506];and.b64 _d508,_d504,281474976710656;setp.ne.b64 _p285,_d508,0;@_p285 bra _L187;
 setp.eq.b64 _p286,_d510,_d504;mov.pred _p961,0;mov.b64 _d1470,0;@_p286 bra _L188;st.relaxed.gpu.global.u64 [_d509],_d510;mov.b64 _d1469,_d510;_L187: cvt.u32.u64 _r790,_d1469;cvt.u32.u64 _r791,_d504;
 sub.s32 _r792,_r790,_r791;and.b32 _r793,_r792,65535;min.u32 _r794,_r2016,_r793;shr.u32 _r795,_r790,16;shr.u64 _d511,_d504,16;cvt.u32.u64 _r796,_d511;sub.s32 _r797,_r795,_r796;
@@ -3580,14 +3677,14 @@ and.b32 _r798,_r797,65535;min.u32 _r799,_r2017,_r798;setp.ge.u32 _p287,_r2016,_r
 selp.b64 _d515,_d514,0,_p287;cvt.u64.u32 _d516,_r794;add.s64 _d517,_d504,_d516;and.b64 _d518,_d517,65535;cvt.u64.u32 _d519,_r799;add.s64 _d520,_d511,_d519;shl.b64 _d521,_d520,16;
 and.b64 _d522,_d521,4294901760;or.b64 _d523,_d522,_d518;add.s64 _d524,_d515,_d504;and.b64 _d525,_d524,281470681743360;or.b64 _d526,_d523,_d525;setp.eq.b64 _p289,_d526,_d1469;
 or.b64 _d527,_d526,281474976710656;selp.b64 _d1470,_d526,_d527,_p289;mov.pred _p961,-1;_L188: mov.pred _p962,-1;mov.b32 _r95,_r100;@_p961 bra _L185;mov.u64 _d528,%%globaltimer;shr.u64 _d531,_d528,18;
-cvt.u32.u64 _r805,_d531;add.s64 _d529,_d40,44;st.relaxed.gpu.global.u32 [_d529],_r805;ld.relaxed.gpu.global.u32 _r806,[_d40];add.s32 _r807,_r806,1;ld.b64 _d532,[_d40+24];add.s64 _d530,_d532,256;
+cvt.u32.u64 _r805,_d531;add.s64 _d529,_d40,44;st.relaxed.gpu.global.u32 [_d529],_r805;ld.relaxed.gpu.global.u32 _r806,[_d40];add.s32 _r807,_r806,1;ld.b64 _d532,[_d40+24];add.s64 _d530,_d532,384;
 st.relaxed.sys.global.u32 [_d530],_r807;st.release.gpu.global.u32 [_d40],_r807;_L186: ld.relaxed.gpu.global.u32 _r96,[_d40];mov.b32 _r95,_r100;mov.b64 _d1470,0;mov.pred _p962,_p281;_L185:
 not.pred _p290,_p962;@_p290 bra _L175;bra.uni _L189;_L175: setp.gt.u64 _p291,_d38,32000;@_p291 bra _L190;bra.uni _L155;_L190: shr.u64 _d533,_d38,7;min.u64 _d534,_d533,4000;cvt.u32.u64 _r808,_d534;
 nanosleep.u32 _r808;bra.uni _L155;_L181: ld.b64 _d476,[_d33+16];setp.eq.b64 _p271,_d476,0;mov.b64 _d34,0;@_p271 bra _L182;ld.relaxed.gpu.global.u32 _r770,[_d476];and.b32 _r768,_r770,1;
 setp.ne.b32 _p272,_r768,0;@_p272 bra _L182;or.b32 _r771,_r770,1;atom.acquire.gpu.global.cas.b32 _r769,[_d476],_r770,_r771;setp.ne.b32 _p273,_r769,_r770;@_p273 bra _L182;ld.b64 _d478,[_d476+24];
-add.s64 _d477,_d478,256;st.relaxed.sys.global.u32 [_d477],_r771;mov.b64 _d34,_d476;bra.uni _L182;_L172: cvt.u64.u32 _d1464,_r2071;bra.uni _L174;_L189: or.b64 _d1464,_d1470,-9223372036854775808;_L174:
+add.s64 _d477,_d478,384;st.relaxed.sys.global.u32 [_d477],_r771;mov.b64 _d34,_d476;bra.uni _L182;_L172: cvt.u64.u32 _d1464,_r2071;bra.uni _L174;_L189: or.b64 _d1464,_d1470,-9223372036854775808;_L174:
 setp.eq.b64 _p292,_d34,0;@_p292 bra _L154;mov.u64 _d535,%%globaltimer;shr.u64 _d538,_d535,18;cvt.u32.u64 _r809,_d538;add.s64 _d536,_d34,44;st.relaxed.gpu.global.u32 [_d536],_r809;
-ld.relaxed.gpu.global.u32 _r810,[_d34];add.s32 _r811,_r810,1;ld.b64 _d539,[_d34+24];add.s64 _d537,_d539,256;st.relaxed.sys.global.u32 [_d537],_r811;st.release.gpu.global.u32 [_d34],_r811;_L154:
+ld.relaxed.gpu.global.u32 _r810,[_d34];add.s32 _r811,_r810,1;ld.b64 _d539,[_d34+24];add.s64 _d537,_d539,384;st.relaxed.sys.global.u32 [_d537],_r811;st.release.gpu.global.u32 [_d34],_r811;_L154:
 mov.b32 _r813,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r813,0; setp.ne.u32 part,_r2029,0;@part barrier.red.popc.u32 _r812,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r812,0,vote; }
 @_p933 bra _L191;bra.uni _L192;_L191: cvt.u32.u64 _r814,_d1464;st.shared.u32 [_r2027],_r814;_L192: { .reg .pred vote,part; setp.ne.u32 vote,_r813,0; setp.ne.u32 part,_r2029,0;
 @part barrier.red.popc.u32 _r815,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r815,0,vote; }ld.shared.u32 _r816,[_r2027];
@@ -3642,12 +3739,12 @@ atom.relaxed.sys.global.cas.b64 _d1478,[_d52],_d1476,_d1475;bra.uni _L231;_L234:
 @_p333 bra _L221;st.relaxed.sys.global.u64 [_d601],_d1478;bra.uni _L221;_L219: mov.b32 _r900,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r900,0; setp.ne.u32 part,_r2029,0;
 @part barrier.red.popc.u32 _r899,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r899,0,vote; }mov.b32 _r96,_r746;@_p933 bra _L235;bra.uni _L152;_L235: mov.u64 _d602,%%globaltimer;
 shr.u64 _d604,_d602,18;cvt.u32.u64 _r901,_d604;add.s64 _d603,_d610,40;st.relaxed.gpu.global.u32 [_d603],_r901;st.relaxed.gpu.global.u64 [_d541],_d42;and.b64 _d605,_d41,65536;setp.ne.b64 _p335,_d605,0;
-@_p335 bra _L153;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];add.s64 _d606,_d607,128;st.relaxed.sys.global.u64 [_d606],_d42;bra.uni _L153;_L195: setp.gt.u32 _p337,_r816,25;
+@_p335 bra _L153;fence.acq_rel.sys;ld.b64 _d607,[_d610+24];add.s64 _d606,_d607,256;st.relaxed.sys.global.u64 [_d606],_d42;bra.uni _L153;_L195: setp.gt.u32 _p337,_r816,25;
 selp.b32 _r2083,24,_r816,_p337;_L115: setp.eq.b32 _p338,_r2083,0;not.pred _p339,_p957;and.pred _p340,_p339,_p338;@_p340 bra _L236;bra.uni _L237;_L236: ld.b32 _r905,[_d1461+240];
 setp.eq.b32 _p341,_r905,0;mov.pred _p957,0;mov.b32 _r2083,0;@_p341 bra _L237;mov.u64 _d615,%%globaltimer;max.u64 _d618,_d10,_d615;sub.s64 _d53,_d618,_d615;ld.relaxed.gpu.global.u64 _d616,[_d1461];
 { .reg .b32 tmp; mov.b64 {tmp,_r118},_d616; }ld.b64 _d54,[_d1461+192];mov.b32 _r906,1;mov.pred _p964,0;mov.u64 _d617,%%globaltimer;mov.pred _p963,_p964;mov.b32 _r120,_r906;bra.uni _L238;_L239:
 mov.u64 _d883,%%globaltimer;shr.u64 _d887,_d883,18;cvt.u32.u64 _r1276,_d887;add.s64 _d884,_d885,44;st.relaxed.gpu.global.u32 [_d884],_r1276;ld.relaxed.gpu.global.u32 _r1277,[_d885];
-add.s32 _r1278,_r1277,1;ld.b64 _d888,[_d885+24];add.s64 _d886,_d888,256;st.relaxed.sys.global.u32 [_d886],_r1278;st.release.gpu.global.u32 [_d885],_r1278;and.b64 _d889,_d81,2147549184;
+add.s32 _r1278,_r1277,1;ld.b64 _d888,[_d885+24];add.s64 _d886,_d888,384;st.relaxed.sys.global.u32 [_d886],_r1278;st.release.gpu.global.u32 [_d885],_r1278;and.b64 _d889,_d81,2147549184;
 setp.eq.b64 _p515,_d889,2147549184;selp.b32 _r120,_r1278,1,_p515;_L238: .pragma "nounroll";mov.b64 _d1479,0;add.s64 _d1454,_d1461,532;@_p930 bra _L240;mov.b64 _d55,0;mov.b32 _r119,0;_L241:
 .pragma "nounroll";add.s64 _d619,_d1461,528;ld.relaxed.gpu.global.u32 _r907,[_d619];ld.b32 _d56,[_d1461+240];ld.relaxed.gpu.global.u64 _d620,[_d1461];ld.acquire.gpu.global.u64 _d621,[_d1456];
 shr.u64 _d622,_d621,32;setp.ne.b64 _p342,_d622,0;@_p342 bra _L242;sub.s32 _r908,_r907,_r118;{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d620; }sub.s32 _r909,_r122,_r118;setp.gt.u32 _p343,_r908,_r909;
@@ -3675,7 +3772,7 @@ add.s64 _d766,_d754,_d765;and.b64 _d767,_d766,65535;cvt.u64.u32 _d768,_r1155;add
 add.s64 _d773,_d764,_d754;and.b64 _d774,_d773,281470681743360;or.b64 _d775,_d772,_d774;setp.eq.b64 _p458,_d775,_d1485;selp.b64 _d776,4611686018427387904,4611967493404098560,_p458;
 or.b64 _d1479,_d776,_d775;mov.pred _p966,-1;_L266: @_p966 bra _L240;ld.b64 _d80,[_d1455];setp.eq.b64 _p459,_d80,0;@_p459 bra _L258;shr.u64 _d777,_d78,18;cvt.u32.u64 _r157,_d777;
 setp.eq.b32 _p461,_r119,_r157;mov.pred _p460,0;mov.b64 _d1487,0;mov.pred _p968,_p460;@_p461 bra _L268;and.b32 _r1161,_r120,1;setp.ne.b32 _p462,_r1161,0;@_p462 bra _L269;or.b32 _r1163,_r120,1;
-atom.acquire.gpu.global.cas.b32 _r1162,[_d80],_r120,_r1163;setp.ne.b32 _p463,_r1162,_r120;@_p463 bra _L269;ld.b64 _d782,[_d80+24];add.s64 _d778,_d782,256;st.relaxed.sys.global.u32 [_d778],_r1163;
+atom.acquire.gpu.global.cas.b32 _r1162,[_d80],_r120,_r1163;setp.ne.b32 _p463,_r1162,_r120;@_p463 bra _L269;ld.b64 _d782,[_d80+24];add.s64 _d778,_d782,384;st.relaxed.sys.global.u32 [_d778],_r1163;
 add.s64 _d780,_d80,8;ld.relaxed.gpu.global.u64 _d779,[_d780];add.s64 _d784,_d80,16;ld.relaxed.gpu.global.u64 _d1486,[_d784];ld.b64 _d781,[_d80+24];ld.acquire.sys.global.u64 _d785,[_d781];
 and.b64 _d783,_d779,281474976710656;setp.ne.b64 _p464,_d783,0;@_p464 bra _L270;setp.eq.b64 _p465,_d785,_d779;mov.pred _p967,0;mov.b64 _d1487,0;@_p465 bra _L271;st.relaxed.gpu.global.u64 [_d784],_d785;
 mov.b64 _d1486,_d785;_L270: cvt.u32.u64 _r1164,_d1486;cvt.u32.u64 _r1165,_d779;sub.s32 _r1166,_r1164,_r1165;and.b32 _r1167,_r1166,65535;min.u32 _r1168,_r2016,_r1167;shr.u32 _r1169,_r1164,16;
@@ -3685,11 +3782,11 @@ cvt.u64.u32 _d787,_r1178;shl.b64 _d788,_d787,32;selp.b64 _d789,_d788,0,_p467;sel
 cvt.u64.u32 _d794,_r1173;add.s64 _d795,_d786,_d794;shl.b64 _d796,_d795,16;and.b64 _d797,_d796,4294901760;or.b64 _d798,_d797,_d793;add.s64 _d799,_d790,_d779;and.b64 _d800,_d799,281470681743360;
 or.b64 _d801,_d798,_d800;setp.eq.b64 _p468,_d801,_d1486;or.b64 _d802,_d801,281474976710656;selp.b64 _d1487,_d801,_d802,_p468;mov.pred _p967,-1;_L271: mov.pred _p968,-1;mov.b32 _r119,_r157;
 @_p967 bra _L268;mov.u64 _d803,%%globaltimer;shr.u64 _d806,_d803,18;cvt.u32.u64 _r1179,_d806;add.s64 _d804,_d80,44;st.relaxed.gpu.global.u32 [_d804],_r1179;ld.relaxed.gpu.global.u32 _r1180,[_d80];
-add.s32 _r1181,_r1180,1;ld.b64 _d807,[_d80+24];add.s64 _d805,_d807,256;st.relaxed.sys.global.u32 [_d805],_r1181;st.release.gpu.global.u32 [_d80],_r1181;_L269: ld.relaxed.gpu.global.u32 _r120,[_d80];
+add.s32 _r1181,_r1180,1;ld.b64 _d807,[_d80+24];add.s64 _d805,_d807,384;st.relaxed.sys.global.u32 [_d805],_r1181;st.release.gpu.global.u32 [_d80],_r1181;_L269: ld.relaxed.gpu.global.u32 _r120,[_d80];
 mov.b32 _r119,_r157;mov.b64 _d1487,0;mov.pred _p968,_p460;_L268: not.pred _p469,_p968;@_p469 bra _L258;bra.uni _L272;_L258: setp.gt.u64 _p470,_d78,32000;@_p470 bra _L273;bra.uni _L241;_L273:
 shr.u64 _d808,_d78,7;min.u64 _d809,_d808,4000;cvt.u32.u64 _r1182,_d809;nanosleep.u32 _r1182;bra.uni _L241;_L264: ld.b64 _d751,[_d54+16];setp.eq.b64 _p450,_d751,0;mov.b64 _d55,0;@_p450 bra _L265;
 ld.relaxed.gpu.global.u32 _r1144,[_d751];and.b32 _r1142,_r1144,1;setp.ne.b32 _p451,_r1142,0;@_p451 bra _L265;or.b32 _r1145,_r1144,1;atom.acquire.gpu.global.cas.b32 _r1143,[_d751],_r1144,_r1145;
-setp.ne.b32 _p452,_r1143,_r1144;@_p452 bra _L265;ld.b64 _d753,[_d751+24];add.s64 _d752,_d753,256;st.relaxed.sys.global.u32 [_d752],_r1145;mov.b64 _d55,_d751;bra.uni _L265;_L245:
+setp.ne.b32 _p452,_r1143,_r1144;@_p452 bra _L265;ld.b64 _d753,[_d751+24];add.s64 _d752,_d753,384;st.relaxed.sys.global.u32 [_d752],_r1145;mov.b64 _d55,_d751;bra.uni _L265;_L245:
 ld.b32 _r914,[_d1461+168];and.b32 _r126,_r914,1;setp.eq.b32 _p350,_r126,0;@_p350 bra _L274;bra.uni _L275;_L274: ld.b64 _d59,[_d1461+176];add.s64 _d623,_d59,60;ld.acquire.sys.global.u32 _r918,[_d623];
 prmt.b32 _r127,_r918,0,0x123U;and.b32 _r919,_r127,240;setp.ne.b32 _p353,_r919,208;@_p353 bra _L276;add.s64 _d628,_d59,52;ld.relaxed.sys.global.u32 _r921,[_d628];ld.b64 _d60,[_d1461+248];
 setp.eq.b64 _p355,_d60,0;@_p355 bra _L277;ld.acquire.sys.global.u32 _r923,[_d60];setp.ne.b32 _p356,_r923,0;mov.b64 _d1480,34359738368;@_p356 bra _L278;_L277: shr.u32 _r922,_r921,24;
@@ -3783,7 +3880,7 @@ or.b64 _d743,_d746,_d745;atom.release.gpu.global.add.u64 _d742,[_d1461],_d743;mo
 selp.b32 _r137,24,_r989,_p391;mov.b32 _r2102,7;setp.eq.b32 _p392,_r137,6;@_p392 bra _L339;setp.eq.b32 _p393,_r137,10;@_p393 bra _L339;mov.b32 _r2102,_r137;_L339: mov.b64 _d685,4;
 atom.relaxed.gpu.global.or.b64 _d684,[_d1461],_d685;_L302: selp.b32 _r1132,0,26,_p349;setp.eq.b32 _p435,_r2102,26;selp.b32 _r2104,_r1132,_r2102,_p435;bra.uni _L246;_L255: cvt.u64.u32 _d1479,_r2104;
 bra.uni _L257;_L272: or.b64 _d1479,_d1487,-9223372036854775808;_L257: setp.eq.b64 _p471,_d55,0;@_p471 bra _L240;mov.u64 _d810,%%globaltimer;shr.u64 _d813,_d810,18;cvt.u32.u64 _r1183,_d813;
-add.s64 _d811,_d55,44;st.relaxed.gpu.global.u32 [_d811],_r1183;ld.relaxed.gpu.global.u32 _r1184,[_d55];add.s32 _r1185,_r1184,1;ld.b64 _d814,[_d55+24];add.s64 _d812,_d814,256;
+add.s64 _d811,_d55,44;st.relaxed.gpu.global.u32 [_d811],_r1183;ld.relaxed.gpu.global.u32 _r1184,[_d55];add.s32 _r1185,_r1184,1;ld.b64 _d814,[_d55+24];add.s64 _d812,_d814,384;
 st.relaxed.sys.global.u32 [_d812],_r1185;st.release.gpu.global.u32 [_d55],_r1185;_L240: mov.b32 _r1187,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1187,0; setp.ne.u32 part,_r2029,0;
 @part barrier.red.popc.u32 _r1186,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1186,0,vote; }@_p933 bra _L340;bra.uni _L341;_L340: cvt.u32.u64 _r1188,_d1479;st.shared.u32 [_r2027],_r1188;_L341:
 { .reg .pred vote,part; setp.ne.u32 vote,_r1187,0; setp.ne.u32 part,_r2029,0;@part barrier.red.popc.u32 _r1189,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1189,0,vote; }
@@ -3839,7 +3936,7 @@ bra.uni _L380;_L381: atom.relaxed.gpu.global.cas.b64 _d1495,[_d92],_d1493,_d1492
 st.relaxed.sys.global.u64 [_d92],_d1492;mov.b64 _d1495,0;_L380: and.b64 _d876,_d1494,-8;setp.eq.b64 _p512,_d876,0;@_p512 bra _L370;st.relaxed.sys.global.u64 [_d876],_d1495;bra.uni _L370;_L368:
 mov.b32 _r1274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1274,0; setp.ne.u32 part,_r2029,0;@part barrier.red.popc.u32 _r1273,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1273,0,vote; }
 mov.b32 _r120,_r906;@_p933 bra _L384;bra.uni _L238;_L384: mov.u64 _d877,%%globaltimer;shr.u64 _d879,_d877,18;cvt.u32.u64 _r1275,_d879;add.s64 _d878,_d885,40;st.relaxed.gpu.global.u32 [_d878],_r1275;
-st.relaxed.gpu.global.u64 [_d816],_d82;and.b64 _d880,_d81,65536;setp.ne.b64 _p514,_d880,0;@_p514 bra _L239;fence.acq_rel.sys;ld.b64 _d882,[_d885+24];add.s64 _d881,_d882,128;
+st.relaxed.gpu.global.u64 [_d816],_d82;and.b64 _d880,_d81,65536;setp.ne.b64 _p514,_d880,0;@_p514 bra _L239;fence.acq_rel.sys;ld.b64 _d882,[_d885+24];add.s64 _d881,_d882,256;
 st.relaxed.sys.global.u64 [_d881],_d82;bra.uni _L239;_L344: setp.gt.u32 _p516,_r1190,25;selp.b32 _r2083,24,_r1190,_p516;mov.pred _p957,-1;@_p963 bra _L385;bra.uni _L113;_L385: mov.b32 _r1280,-1;
 atom.relaxed.gpu.global.add.u32 _r1279,[_d1454],_r1280;bra.uni _L113;_L147: ld.relaxed.gpu.global.u64 _d1463,[_d1456];_L386: .pragma "nounroll";shr.u64 _d31,_d1463,32;setp.ne.b64 _p194,_d31,0;
 @_p194 bra _L387;or.b64 _d419,_d1463,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d1456],_d1463,_d419;setp.eq.b64 _p198,_d32,_d1463;mov.b32 _r2068,6;mov.b64 _d1463,_d32;@_p198 bra _L388;
@@ -3928,7 +4025,7 @@ shr.u32 _r1461,_r1460,8;cvt.u64.u32 _d999,_r1461;shl.b64 _d1000,_d999,32;cvt.u64
 sub.s32 _r1462,_r2126,_r192;mul.wide.u32 _d1004,_r1462,8;not.b64 _d1005,_d1004;or.b64 _d1003,_d1005,_d98;atom.release.gpu.global.add.u64 _d1002,[_d909],_d1003;_L415: shr.u64 _d104,_d948,3;
 ld.b64 _d112,[_d909+192];add.s64 _d113,_d909,208;mov.b64 _d1499,0;mov.b32 _r214,1;mov.b32 _r213,0;mov.pred _p970,0;mov.u64 _d1006,%%globaltimer;bra.uni _L450;_L451: mov.u64 _d1146,%%globaltimer;
 shr.u64 _d1150,_d1146,18;cvt.u32.u64 _r1595,_d1150;add.s64 _d1147,_d1148,44;st.relaxed.gpu.global.u32 [_d1147],_r1595;ld.relaxed.gpu.global.u32 _r1596,[_d1148];add.s32 _r1597,_r1596,1;
-ld.b64 _d1151,[_d1148+24];add.s64 _d1149,_d1151,256;st.relaxed.sys.global.u32 [_d1149],_r1597;st.release.gpu.global.u32 [_d1148],_r1597;and.b64 _d1152,_d1503,-9223090561878065152;
+ld.b64 _d1151,[_d1148+24];add.s64 _d1149,_d1151,384;st.relaxed.sys.global.u32 [_d1149],_r1597;st.release.gpu.global.u32 [_d1148],_r1597;and.b64 _d1152,_d1503,-9223090561878065152;
 setp.eq.b64 _p706,_d1152,-9223090561878065152;selp.b32 _r214,_r1597,1,_p706;mov.b64 _d1499,0;mov.b32 _r213,0;_L450: .pragma "nounroll";setp.ne.b32 _p615,_r2133,26;mov.b32 _r2136,_r2133;
 @_p615 bra _L452;ld.acquire.gpu.global.u64 _d1502,[_d933];setp.gt.u64 _p616,_d1502,4294967295;cvt.u32.u64 _r1463,_d1502;sub.s32 _r2134,_r1463,_r185;setp.gt.s32 _p617,_r2134,-1;
 or.pred _p618,_p616,_p617;@_p618 bra _L453;ld.b32 _r1464,[_d909+168];and.b32 _r215,_r1464,1;setp.eq.b32 _p619,_r215,0;add.s64 _d1014,_d909,520;@_p619 bra _L454;bra.uni _L455;_L454:
@@ -3955,7 +4052,7 @@ setp.eq.b64 _p654,_d1499,0;@_p654 bra _L479;add.s64 _d1023,_d1499,8;ld.relaxed.g
 ld.b64 _d1024,[_d1499+24];ld.acquire.sys.global.u64 _d1027,[_d1024];and.b64 _d1025,_d1022,281474976710656;setp.ne.b64 _p655,_d1025,0;@_p655 bra _L480;setp.eq.b64 _p656,_d1027,_d1022;@_p656 bra _L479;
 bra.uni _L481;_L479: ld.b64 _d119,[_d113];setp.eq.b64 _p660,_d119,0;@_p660 bra _L471;shr.u64 _d1045,_d117,18;cvt.u32.u64 _r218,_d1045;setp.eq.b32 _p662,_r213,_r218;mov.pred _p661,0;mov.b64 _d1506,0;
 mov.pred _p973,_p661;@_p662 bra _L482;and.b32 _r1503,_r214,1;setp.ne.b32 _p663,_r1503,0;@_p663 bra _L483;or.b32 _r1505,_r214,1;atom.acquire.gpu.global.cas.b32 _r1504,[_d119],_r214,_r1505;
-setp.ne.b32 _p664,_r1504,_r214;@_p664 bra _L483;ld.b64 _d1050,[_d119+24];add.s64 _d1046,_d1050,256;st.relaxed.sys.global.u32 [_d1046],_r1505;add.s64 _d1048,_d119,8;
+setp.ne.b32 _p664,_r1504,_r214;@_p664 bra _L483;ld.b64 _d1050,[_d119+24];add.s64 _d1046,_d1050,384;st.relaxed.sys.global.u32 [_d1046],_r1505;add.s64 _d1048,_d119,8;
 ld.relaxed.gpu.global.u64 _d1047,[_d1048];add.s64 _d1052,_d119,16;ld.relaxed.gpu.global.u64 _d1505,[_d1052];ld.b64 _d1049,[_d119+24];ld.acquire.sys.global.u64 _d1053,[_d1049];
 and.b64 _d1051,_d1047,281474976710656;setp.ne.b64 _p665,_d1051,0;@_p665 bra _L484;setp.eq.b64 _p666,_d1053,_d1047;mov.pred _p972,0;mov.b64 _d1506,0;@_p666 bra _L485;
 st.relaxed.gpu.global.u64 [_d1052],_d1053;mov.b64 _d1505,_d1053;_L484: cvt.u32.u64 _r1506,_d1505;cvt.u32.u64 _r1507,_d1047;sub.s32 _r1508,_r1506,_r1507;and.b32 _r1509,_r1508,65535;
@@ -3965,11 +4062,11 @@ and.b32 _r1519,_r1518,65535;min.u32 _r1520,_r1519,512;cvt.u64.u32 _d1055,_r1520;
 add.s64 _d1060,_d1047,_d1059;and.b64 _d1061,_d1060,65535;cvt.u64.u32 _d1062,_r1515;add.s64 _d1063,_d1054,_d1062;shl.b64 _d1064,_d1063,16;and.b64 _d1065,_d1064,4294901760;or.b64 _d1066,_d1065,_d1061;
 add.s64 _d1067,_d1058,_d1047;and.b64 _d1068,_d1067,281470681743360;or.b64 _d1069,_d1066,_d1068;setp.eq.b64 _p669,_d1069,_d1505;or.b64 _d1070,_d1069,281474976710656;selp.b64 _d1506,_d1069,_d1070,_p669;
 mov.pred _p972,-1;_L485: mov.pred _p973,-1;mov.b32 _r213,_r218;@_p972 bra _L482;mov.u64 _d1071,%%globaltimer;shr.u64 _d1074,_d1071,18;cvt.u32.u64 _r1521,_d1074;add.s64 _d1072,_d119,44;
-st.relaxed.gpu.global.u32 [_d1072],_r1521;ld.relaxed.gpu.global.u32 _r1522,[_d119];add.s32 _r1523,_r1522,1;ld.b64 _d1075,[_d119+24];add.s64 _d1073,_d1075,256;st.relaxed.sys.global.u32 [_d1073],_r1523;
+st.relaxed.gpu.global.u32 [_d1072],_r1521;ld.relaxed.gpu.global.u32 _r1522,[_d119];add.s32 _r1523,_r1522,1;ld.b64 _d1075,[_d119+24];add.s64 _d1073,_d1075,384;st.relaxed.sys.global.u32 [_d1073],_r1523;
 st.release.gpu.global.u32 [_d119],_r1523;_L483: ld.relaxed.gpu.global.u32 _r214,[_d119];mov.b32 _r213,_r218;mov.b64 _d1506,0;mov.pred _p973,_p661;_L482: not.pred _p670,_p973;@_p670 bra _L471;
 or.b64 _d1503,_d1506,-9223372036854775808;bra.uni _L470;_L468: cvt.u64.u32 _d1503,_r2136;_L470: setp.eq.b64 _p672,_d1499,0;@_p672 bra _L486;mov.u64 _d1078,%%globaltimer;shr.u64 _d1081,_d1078,18;
 cvt.u32.u64 _r1525,_d1081;add.s64 _d1079,_d1499,44;st.relaxed.gpu.global.u32 [_d1079],_r1525;ld.relaxed.gpu.global.u32 _r1526,[_d1499];add.s32 _r1527,_r1526,1;ld.b64 _d1082,[_d1499+24];
-add.s64 _d1080,_d1082,256;st.relaxed.sys.global.u32 [_d1080],_r1527;st.release.gpu.global.u32 [_d1499],_r1527;_L486: setp.gt.u64 _p673,_d1503,4611686018427387903;cvt.u32.u64 _r2012,_d1503;
+add.s64 _d1080,_d1082,384;st.relaxed.sys.global.u32 [_d1080],_r1527;st.release.gpu.global.u32 [_d1499],_r1527;_L486: setp.gt.u64 _p673,_d1503,4611686018427387903;cvt.u32.u64 _r2012,_d1503;
 @_p673 bra _L487;bra.uni _L488;_L487: and.b64 _d1085,_d1503,4611686018427387904;setp.eq.b64 _p674,_d1085,0;add.s64 _d1086,_d112,16;selp.b64 _d1087,_d113,_d1086,_p674;ld.b64 _d1148,[_d1087];
 add.s64 _d1084,_d1148,8;ld.relaxed.gpu.global.u64 _d1083,[_d1084];shr.u32 _r1528,_r2012,16;shr.u64 _d1088,_d1083,16;cvt.u32.u64 _r219,_d1088;sub.s32 _r1529,_r1528,_r219;and.b32 _r220,_r1529,65535;
 setp.eq.b32 _p675,_r220,0;@_p675 bra _L489;mov.b32 _r2137,0;bra.uni _L490;_L491: add.s32 _r2137,_r2137,1;setp.ne.b32 _p687,_r2137,_r220;@_p687 bra _L490;bra.uni _L489;_L490: .pragma "nounroll";
@@ -4009,11 +4106,11 @@ bra.uni _L521;_L520: atom.relaxed.gpu.global.add.u64 _d1510,[_d132],_d128;bra.un
 atom.relaxed.gpu.global.cas.b64 _d1510,[_d132],_d129,_d128;bra.uni _L518;_L517: st.relaxed.sys.global.u64 [_d132],_d128;mov.b64 _d1510,0;bra.uni _L518;_L521: st.relaxed.sys.global.u64 [_d132],_d128;
 mov.b64 _d1510,0;_L518: and.b64 _d1138,_d131,4294967288;or.b64 _d1139,_d130,_d1138;setp.eq.b64 _p703,_d1139,0;@_p703 bra _L511;st.relaxed.sys.global.u64 [_d1139],_d1510;bra.uni _L511;_L509:
 mov.u64 _d1140,%%globaltimer;shr.u64 _d1142,_d1140,18;cvt.u32.u64 _r1594,_d1142;add.s64 _d1141,_d1148,40;st.relaxed.gpu.global.u32 [_d1141],_r1594;st.relaxed.gpu.global.u64 [_d1084],_d120;
-and.b64 _d1143,_d1503,281474976710656;setp.ne.b64 _p705,_d1143,0;@_p705 bra _L451;fence.acq_rel.sys;ld.b64 _d1145,[_d1148+24];add.s64 _d1144,_d1145,128;st.relaxed.sys.global.u64 [_d1144],_d120;
+and.b64 _d1143,_d1503,281474976710656;setp.ne.b64 _p705,_d1143,0;@_p705 bra _L451;fence.acq_rel.sys;ld.b64 _d1145,[_d1148+24];add.s64 _d1144,_d1145,256;st.relaxed.sys.global.u64 [_d1144],_d120;
 bra.uni _L451;_L471: setp.gt.u64 _p671,_d117,32000;@_p671 bra _L522;bra.uni _L450;_L522: shr.u64 _d1076,_d117,7;min.u64 _d1077,_d1076,4000;cvt.u32.u64 _r1524,_d1077;nanosleep.u32 _r1524;bra.uni _L450;
 _L477: ld.b64 _d1019,[_d112+16];setp.eq.b64 _p651,_d1019,0;mov.b64 _d1499,0;@_p651 bra _L478;ld.relaxed.gpu.global.u32 _r1486,[_d1019];and.b32 _r1484,_r1486,1;setp.ne.b32 _p652,_r1484,0;
 @_p652 bra _L478;or.b32 _r1487,_r1486,1;atom.acquire.gpu.global.cas.b32 _r1485,[_d1019],_r1486,_r1487;setp.ne.b32 _p653,_r1485,_r1486;@_p653 bra _L478;ld.b64 _d1021,[_d1019+24];
-add.s64 _d1020,_d1021,256;st.relaxed.sys.global.u32 [_d1020],_r1487;mov.b64 _d1499,_d1019;bra.uni _L478;_L481: st.relaxed.gpu.global.u64 [_d1026],_d1027;mov.b64 _d1504,_d1027;_L480:
+add.s64 _d1020,_d1021,384;st.relaxed.sys.global.u32 [_d1020],_r1487;mov.b64 _d1499,_d1019;bra.uni _L478;_L481: st.relaxed.gpu.global.u64 [_d1026],_d1027;mov.b64 _d1504,_d1027;_L480:
 cvt.u32.u64 _r1488,_d1504;cvt.u32.u64 _r1489,_d1022;sub.s32 _r1490,_r1488,_r1489;and.b32 _r1491,_r1490,65535;min.u32 _r1492,_r1491,512;shr.u32 _r1493,_r1488,16;shr.u64 _d1028,_d1022,16;
 cvt.u32.u64 _r1494,_d1028;sub.s32 _r1495,_r1493,_r1494;and.b32 _r1496,_r1495,65535;min.u32 _r1497,_r1496,8;setp.lt.u32 _p657,_r1491,513;setp.lt.u32 _p658,_r1496,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1498},_d1504; }{ .reg .b32 tmp; mov.b64 {tmp,_r1499},_d1022; }sub.s32 _r1500,_r1498,_r1499;and.b32 _r1501,_r1500,65535;min.u32 _r1502,_r1501,512;
@@ -4152,7 +4249,7 @@ setp.eq.b32 _p827,_r1854,0;@_p827 bra _L617;mov.b32 _r1856,0;{ .reg .pred vote,p
 mov.u64 _d1307,%%globaltimer;min.u32 _r263,_r2028,32;cvt.u64.u32 _d1308,_r4;mul.lo.s64 _d1309,_d6,_d1308;shl.b64 _d149,_d1309,3;cvt.u16.u32 _s26,_r2026;and.b16 _s27,_s26,31;mul.wide.u16 _r264,_s27,4;
 shl.b32 _r265,_r263,2;mul.wide.u16 _r266,_s27,8;shl.b32 _r267,_r263,3;mul.wide.u16 _r268,_s27,16;cvt.u64.u32 _d1310,_r2028;min.u64 _d1311,_d1310,32;shl.b64 _d150,_d1311,5;shl.b64 _d151,_d1311,4;
 shl.b32 _r269,_r263,5;mov.pred _p976,0;mov.b32 _r2173,0;bra.uni _L619;_L620: mov.u64 _d1446,%%globaltimer;shr.u64 _d1449,_d1446,18;cvt.u32.u64 _r1993,_d1449;add.s64 _d1447,_d1522,44;
-st.relaxed.gpu.global.u32 [_d1447],_r1993;ld.relaxed.gpu.global.u32 _r1994,[_d1522];add.s32 _r1995,_r1994,1;ld.b64 _d1450,[_d1522+24];add.s64 _d1448,_d1450,256;
+st.relaxed.gpu.global.u32 [_d1447],_r1993;ld.relaxed.gpu.global.u32 _r1994,[_d1522];add.s32 _r1995,_r1994,1;ld.b64 _d1450,[_d1522+24];add.s64 _d1448,_d1450,384;
 st.relaxed.sys.global.u32 [_d1448],_r1995;st.release.gpu.global.u32 [_d1522],_r1995;_L619: .pragma "nounroll";mov.b64 _d1515,0;@_p930 bra _L621;mov.b64 _d1520,0;_L622: .pragma "nounroll";
 add.s32 _r2173,_r2173,1;and.b32 _r270,_r2173,31;setp.ge.u32 _p828,_r2175,_r4;@_p828 bra _L623;mul.wide.u32 _d1312,_r2175,8;add.s64 _d1516,_d149,_d1312;mov.b32 _r2174,_r2175;_L624: .pragma "nounroll";
 ld.b64 _d1315,[_d3+8192];add.s64 _d1314,_d1315,_d1516;ld.acquire.sys.global.u64 _d1313,[_d1314];setp.gt.u64 _p829,_d1313,_d11;mov.b32 _r2175,_r2174;@_p829 bra _L625;bra.uni _L623;_L625:
@@ -4195,10 +4292,10 @@ setp.eq.b32 _p853,_r273,6;@_p853 bra _L645;setp.eq.b32 _p854,_r273,10;@_p854 bra
 setp.eq.b32 _p855,_r2177,26;@_p855 bra _L644;ld.b64 _d1340,[_d3+8192];mul.lo.s64 _d1341,_d1453,_d6;shl.b64 _d1342,_d1341,3;add.s64 _d1343,_d1340,_d1342;shl.b64 _d1344,_d152,3;
 add.s64 _d1339,_d1343,_d1344;ld.acquire.sys.global.u64 _d1338,[_d1339];setp.le.u64 _p856,_d1338,_d11;@_p856 bra _L628;bra.uni _L644;_L639: ld.b64 _d1349,[_d2+16];setp.eq.b64 _p871,_d1349,0;
 mov.b64 _d1520,0;@_p871 bra _L640;ld.relaxed.gpu.global.u32 _r1882,[_d1349];and.b32 _r1880,_r1882,1;setp.ne.b32 _p872,_r1880,0;@_p872 bra _L640;or.b32 _r1883,_r1882,1;
-atom.acquire.gpu.global.cas.b32 _r1881,[_d1349],_r1882,_r1883;setp.ne.b32 _p873,_r1881,_r1882;@_p873 bra _L640;ld.b64 _d1351,[_d1349+24];add.s64 _d1350,_d1351,256;
+atom.acquire.gpu.global.cas.b32 _r1881,[_d1349],_r1882,_r1883;setp.ne.b32 _p873,_r1881,_r1882;@_p873 bra _L640;ld.b64 _d1351,[_d1349+24];add.s64 _d1350,_d1351,384;
 st.relaxed.sys.global.u32 [_d1350],_r1883;mov.b64 _d1520,_d1349;bra.uni _L640;_L630: cvt.u64.u32 _d1515,_r2177;_L632: setp.eq.b64 _p881,_d1520,0;@_p881 bra _L621;mov.u64 _d1377,%%globaltimer;
 shr.u64 _d1380,_d1377,18;cvt.u32.u64 _r1900,_d1380;add.s64 _d1378,_d1520,44;st.relaxed.gpu.global.u32 [_d1378],_r1900;ld.relaxed.gpu.global.u32 _r1901,[_d1520];add.s32 _r1902,_r1901,1;
-ld.b64 _d1381,[_d1520+24];add.s64 _d1379,_d1381,256;st.relaxed.sys.global.u32 [_d1379],_r1902;st.release.gpu.global.u32 [_d1520],_r1902;_L621: mov.b32 _r1904,0;
+ld.b64 _d1381,[_d1520+24];add.s64 _d1379,_d1381,384;st.relaxed.sys.global.u32 [_d1379],_r1902;st.release.gpu.global.u32 [_d1520],_r1902;_L621: mov.b32 _r1904,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r1904,0; setp.ne.u32 part,_r2029,0;@part barrier.red.popc.u32 _r1903,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1903,0,vote; }@_p933 bra _L661;
 bra.uni _L662;_L661: cvt.u32.u64 _r1905,_d1515;st.shared.u32 [_r2027],_r1905;_L662: { .reg .pred vote,part; setp.ne.u32 vote,_r1904,0; setp.ne.u32 part,_r2029,0;
 @part barrier.red.popc.u32 _r1906,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1906,0,vote; }ld.shared.u32 _r1907,[_r2027];
@@ -4254,7 +4351,7 @@ bra.uni _L702;_L703: atom.relaxed.gpu.global.cas.b64 _d1530,[_d173],_d1528,_d152
 st.relaxed.sys.global.u64 [_d173],_d1527;mov.b64 _d1530,0;_L702: and.b64 _d1439,_d1529,-8;setp.eq.b64 _p922,_d1439,0;@_p922 bra _L692;st.relaxed.sys.global.u64 [_d1439],_d1530;bra.uni _L692;_L690:
 mov.b32 _r1991,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1991,0; setp.ne.u32 part,_r2029,0;@part barrier.red.popc.u32 _r1990,_r2030,_r2029,vote; @!part barrier.red.popc.u32 _r1990,0,vote; }
 @_p933 bra _L706;bra.uni _L619;_L706: mov.u64 _d1440,%%globaltimer;shr.u64 _d1442,_d1440,18;cvt.u32.u64 _r1992,_d1442;add.s64 _d1441,_d1522,40;st.relaxed.gpu.global.u32 [_d1441],_r1992;
-st.relaxed.gpu.global.u64 [_d1384],_d163;and.b64 _d1443,_d160,65536;setp.ne.b64 _p924,_d1443,0;@_p924 bra _L620;fence.acq_rel.sys;ld.b64 _d1445,[_d1522+24];add.s64 _d1444,_d1445,128;
+st.relaxed.gpu.global.u64 [_d1384],_d163;and.b64 _d1443,_d160,65536;setp.ne.b64 _p924,_d1443,0;@_p924 bra _L620;fence.acq_rel.sys;ld.b64 _d1445,[_d1522+24];add.s64 _d1444,_d1445,256;
 st.relaxed.sys.global.u64 [_d1444],_d163;bra.uni _L620;_L665: setp.gt.u32 _p925,_r1907,25;selp.b32 _r1996,24,_r1907,_p925;setp.eq.b32 _p926,_r1996,0;selp.b32 _r2083,26,_r1996,_p926;_L618:
 or.b64 _d1535,_d1535,2;setp.ne.b32 _p927,_r2083,26;@_p927 bra _L30;_L611: shl.b64 _d1535,_d12,2;mov.b32 _r2083,26;_L30: @_p933 bra _L707;bra.uni _L708;_L707: and.b32 _r1997,_r2034,256;
 setp.ne.b32 _p928,_r1997,0;@_p928 bra _L709;bra.uni _L710;_L709: fence.acq_rel.gpu;_L710: st.relaxed.gpu.global.u64 [_d7],_d1535;_L708: mov.b32 _r1999,0;

@@ -2,395 +2,431 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_peer_t peer, uint32_t channel, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<429>;.reg .b16 _s<21>;.reg .b32 _r<925>;.reg .b64 _d<719>;mov.b64 _d97,%1;mov.b64 _d1,%2;shr.u64 _d93,_d1,59;setp.ne.b64 _p2,_d93,5;setp.ne.b64 _p3,_d93,0;
-selp.b32 _r112,11,1,_p3;selp.b32 _r880,_r112,1,_p2;and.b64 _d94,_d1,-72057594037927936;setp.ne.b64 _p4,_d94,3386706919782612992;setp.eq.b64 _p5,_d97,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;
-mov.b32 _r111,%3;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d99,_d97,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d98},[_d99];setp.eq.b32 _p7,_r111,-1;shr.u64 _d100,_d1,48;
-cvt.u32.u64 _r113,_d100;and.b32 _r2,_r113,255;selp.b32 _r3,_r2,_r111,_p7;shr.u64 _d101,_d98,40;cvt.u32.u64 _r114,_d101;cvt.u32.u64 _r115,_d1;setp.eq.b32 _p8,_r114,_r115;setp.gt.u32 _p9,_r3,_r2;
-selp.b32 _r116,5,26,_p9;selp.b32 _r880,_r116,2,_p8;setp.ne.b32 _p10,_r880,26;@_p10 bra _L0;mov.b64 _d92,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d98; }selp.b32 _r841,0,_r111,_p7;
-setp.eq.b32 _p11,_r841,_r3;shr.u32 _r117,_r1,5;and.b32 _r118,_r117,1;setp.ne.b32 _p12,_r118,0;mov.b32 _r840,-1;or.pred _p13,_p11,_p12;@_p13 bra _L1;ld.b32 _r5,[_d2+240];mov.b32 _r840,0;
-mov.b32 _r839,_r840;bra.uni _L2;_L3: selp.b32 _r143,1,0,_p34;and.b32 _r144,_r9,31;shl.b32 _r145,_r143,_r144;or.b32 _r840,_r145,_r12;add.s32 _r839,_r839,4;setp.le.u32 _p35,_r839,_r2;@_p35 bra _L2;
-bra.uni _L1;_L2: .pragma "nounroll";setp.ne.b32 _p14,_r5,0;min.u32 _r6,_r2,_r839;mul.wide.u32 _d118,_r6,640;add.s64 _d103,_d2,_d118;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;
-ld.relaxed.gpu.global.u64 _d104,[_d105];add.s32 _r119,_r839,1;min.u32 _r7,_r2,_r119;mul.wide.u32 _d119,_r7,640;add.s64 _d107,_d2,_d119;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r120,_r839,2;min.u32 _r8,_r2,_r120;mul.wide.u32 _d120,_r8,640;add.s64 _d111,_d2,_d120;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r121,_r839,3;min.u32 _r9,_r2,_r121;mul.wide.u32 _d121,_r9,640;add.s64 _d115,_d2,_d121;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
-ld.relaxed.gpu.global.u64 _d116,[_d117];shr.u64 _d122,_d102,32;{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d102; }setp.lt.u64 _p15,_d104,4294967296;cvt.u32.u64 _r123,_d104;sub.s32 _r124,_r123,_r122;
-setp.gt.s32 _p16,_r124,-1;and.pred _p413,_p15,_p16;or.b64 _d125,_d122,4294967296;add.s64 _d124,_d103,512;and.pred _p17,_p14,_p413;@_p17 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.u64 _d123,[_d124];
-setp.eq.b64 _p413,_d123,_d125;_L5: @_p413 bra _L6;bra.uni _L7;_L6: st.relaxed.gpu.global.u64 [_d124],_d125;_L7: setp.eq.b32 _p18,_r5,0;shr.u64 _d126,_d106,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d106; }setp.gt.u64 _p20,_d108,4294967295;cvt.u32.u64 _r129,_d108;sub.s32 _r130,_r129,_r128;setp.lt.s32 _p21,_r130,0;or.pred _p22,_p20,_p21;or.pred _p23,_p18,_p22;
-not.pred _p414,_p22;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;@_p23 bra _L8;ld.relaxed.gpu.global.u64 _d127,[_d128];setp.eq.b64 _p414,_d127,_d129;_L8: not.pred _p24,_p414;@_p24 bra _L9;
-st.relaxed.gpu.global.u64 [_d128],_d129;_L9: shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d110; }setp.gt.u64 _p25,_d112,4294967295;cvt.u32.u64 _r135,_d112;sub.s32 _r136,_r135,_r134;
-setp.lt.s32 _p26,_r136,0;or.pred _p27,_p25,_p26;or.pred _p28,_p18,_p27;not.pred _p415,_p27;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p28 bra _L10;ld.relaxed.gpu.global.u64 _d131,[_d132];
-setp.eq.b64 _p415,_d131,_d133;_L10: not.pred _p29,_p415;@_p29 bra _L11;st.relaxed.gpu.global.u64 [_d132],_d133;_L11: shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d114; }
-setp.gt.u64 _p30,_d116,4294967295;cvt.u32.u64 _r141,_d116;sub.s32 _r142,_r141,_r140;setp.lt.s32 _p31,_r142,0;or.pred _p32,_p30,_p31;or.pred _p33,_p18,_p32;not.pred _p416,_p32;
-or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;@_p33 bra _L12;ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p416,_d135,_d137;_L12: not.pred _p19,_p413;selp.b32 _r125,1,0,_p19;
-and.b32 _r126,_r6,31;shl.b32 _r127,_r125,_r126;or.b32 _r10,_r127,_r840;selp.b32 _r131,1,0,_p24;and.b32 _r132,_r7,31;shl.b32 _r133,_r131,_r132;or.b32 _r11,_r133,_r10;selp.b32 _r137,1,0,_p29;
-and.b32 _r138,_r8,31;shl.b32 _r139,_r137,_r138;or.b32 _r12,_r139,_r11;not.pred _p34,_p416;@_p34 bra _L3;st.relaxed.gpu.global.u64 [_d136],_d137;bra.uni _L3;_L1: and.b32 _r4,_r1,32;fence.acq_rel.sys;
-mov.u64 _d138,%%globaltimer;not.b64 _d139,_d92;min.u64 _d140,_d138,_d139;add.s64 _d3,_d140,_d92;mov.b32 _r842,0;_L13: .pragma "nounroll";mov.pred _p417,0;bra.uni _L14;_L15: mov.pred _p1,_p417;
-mov.pred _p417,-1;@_p1 bra _L14;bra.uni _L16;_L14: .pragma "nounroll";and.b32 _r146,_r841,31;shr.u32 _r147,_r840,_r146;and.b32 _r148,_r147,1;setp.ne.b32 _p36,_r148,0;not.pred _p37,_p36;@_p37 bra _L15;
-mul.wide.u32 _d141,_r841,640;add.s64 _d684,_d2,_d141;@_p417 bra _L17;bra.uni _L18;_L17: add.s64 _d143,_d684,264;ld.relaxed.gpu.global.u64 _d142,[_d143];and.b64 _d684,_d142,-2;_L18: mov.pred _p418,0;
-mov.b32 _r880,0;_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d144,[_d684];{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d144; }setp.ne.b32 _p38,_r880,0;add.s64 _d681,_d684,384;add.s64 _d682,_d684,208;
-add.s64 _d683,_d684,520;@_p38 bra _L20;ld.acquire.gpu.global.u64 _d145,[_d681];setp.lt.u64 _p39,_d145,4294967296;cvt.u32.u64 _r149,_d145;sub.s32 _r150,_r149,_r13;setp.gt.s32 _p40,_r150,-1;
-mov.b32 _r880,0;and.pred _p41,_p39,_p40;@_p41 bra _L20;mov.u64 _d146,%%globaltimer;max.u64 _d148,_d3,_d146;ld.relaxed.gpu.global.u64 _d147,[_d684];cvt.u32.u64 _r151,_d147;shr.u32 _r152,_r151,3;
-setp.ne.b32 _p42,_r152,0;{ .reg .b32 tmp; mov.b64 {tmp,_r153},_d147; }sub.s32 _r154,_r153,_r152;and.b32 _r155,_r154,31;setp.eq.b32 _p43,_r155,0;selp.b32 _r156,-31,0,_p43;selp.b32 _r157,_r156,0,_p42;
-add.s32 _r158,_r152,_r13;sub.s32 _r159,_r153,_r158;add.s32 _r160,_r159,_r157;setp.gt.s32 _p44,_r160,-1;mov.b32 _r855,26;@_p44 bra _L21;ld.b64 _d6,[_d684+136];ld.v2.b64 {_d7,_d8},[_d684+144];
-ld.v4.b32 {_r14,_r15,_r16,_r161},[_d684+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d684],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p45,_d151,0;@_p45 bra _L21;and.b64 _d152,_d149,1;
-setp.ne.b64 _p46,_d152,0;not.pred _p47,_p46;@_p47 bra _L22;mov.u64 _d685,%%globaltimer;ld.relaxed.gpu.global.u64 _d153,[_d684];and.b64 _d154,_d153,1;setp.ne.b64 _p48,_d154,0;not.pred _p49,_p48;
-@_p49 bra _L22;bra.uni _L23;_L22: mov.b64 _d166,3;atom.acquire.gpu.global.xor.b64 _d165,[_d684],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d165; }cvt.u32.u64 _r164,_d165;shr.u32 _r165,_r164,3;
-sub.s32 _r18,_r17,_r165;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p60,_d168,0;setp.eq.b32 _p61,_r165,0;or.pred _p62,_p60,_p61;mov.b32 _r848,_r18;@_p62 bra _L24;bra.uni _L25;_L24:
-setp.eq.b32 _p93,_r848,_r18;@_p93 bra _L26;and.b32 _r38,_r16,1;setp.eq.b32 _p94,_r38,0;@_p94 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.eq.b32 _p91,_r845,0;@_p91 bra _L24;
-add.s32 _r848,_r845,_r848;sub.s32 _r846,_r848,_r17;_L31: setp.lt.s32 _p92,_r846,0;@_p92 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r20,_r14,-1;and.b32 _r166,_r848,_r20;
-shr.u32 _r167,_r166,5;mul.wide.u32 _d185,_r167,8;add.s64 _d170,_d6,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r168,_r848,32;and.b32 _r169,_r168,_r20;shr.u32 _r170,_r169,5;
-mul.wide.u32 _d186,_r170,8;add.s64 _d172,_d6,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r171,_r848,64;and.b32 _r172,_r171,_r20;shr.u32 _r173,_r172,5;mul.wide.u32 _d187,_r173,8;
-add.s64 _d174,_d6,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r174,_r848,96;and.b32 _r175,_r174,_r20;shr.u32 _r176,_r175,5;mul.wide.u32 _d188,_r176,8;add.s64 _d176,_d6,_d188;
-ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r177,_r848,128;and.b32 _r178,_r177,_r20;shr.u32 _r179,_r178,5;mul.wide.u32 _d189,_r179,8;add.s64 _d178,_d6,_d189;
-ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r180,_r848,160;and.b32 _r181,_r180,_r20;shr.u32 _r182,_r181,5;mul.wide.u32 _d190,_r182,8;add.s64 _d180,_d6,_d190;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r183,_r848,192;and.b32 _r184,_r183,_r20;shr.u32 _r185,_r184,5;mul.wide.u32 _d191,_r185,8;add.s64 _d182,_d6,_d191;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r186,_r848,224;and.b32 _r187,_r186,_r20;shr.u32 _r188,_r187,5;mul.wide.u32 _d192,_r188,8;add.s64 _d184,_d6,_d192;
-ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r189,_d169;max.u32 _r28,_r14,32;and.b32 _r190,_r848,_r28;setp.ne.b32 _p63,_r190,0;selp.b32 _r191,-1,0,_p63;xor.b32 _r192,_r189,_r191;
-and.b32 _r193,_r848,31;shr.u32 _r194,_r192,_r193;not.b32 _r29,_r194;setp.eq.b32 _p64,_r29,0;mov.b32 _r844,32;@_p64 bra _L32;add.s32 _r195,_r29,-1;not.b32 _r196,_r29;and.b32 _r197,_r196,_r195;
-popc.b32 _r844,_r197;_L32: and.b32 _r27,_r848,-32;add.s32 _r848,_r844,_r848;sub.s32 _r198,_r848,_r27;add.s32 _r199,_r198,-32;setp.lt.s32 _p65,_r199,0;@_p65 bra _L33;cvt.u32.u64 _r200,_d171;
-and.b32 _r201,_r848,_r28;setp.ne.b32 _p66,_r201,0;selp.b32 _r202,-1,0,_p66;xor.b32 _r203,_r200,_r202;and.b32 _r204,_r848,31;shr.u32 _r205,_r203,_r204;not.b32 _r31,_r205;setp.eq.b32 _p67,_r31,0;
-mov.b32 _r847,32;@_p67 bra _L34;add.s32 _r206,_r31,-1;not.b32 _r207,_r31;and.b32 _r208,_r207,_r206;popc.b32 _r847,_r208;_L34: add.s32 _r848,_r847,_r848;_L33: sub.s32 _r209,_r848,_r27;
-add.s32 _r210,_r209,-64;setp.lt.s32 _p68,_r210,0;@_p68 bra _L35;cvt.u32.u64 _r21,_d173;and.b32 _r211,_r848,_r28;setp.ne.b32 _p69,_r211,0;selp.b32 _r212,-1,0,_p69;xor.b32 _r213,_r21,_r212;
-and.b32 _r214,_r848,31;shr.u32 _r215,_r213,_r214;not.b32 _r32,_r215;setp.eq.b32 _p70,_r32,0;mov.b32 _r849,32;@_p70 bra _L36;add.s32 _r216,_r32,-1;not.b32 _r217,_r32;and.b32 _r218,_r217,_r216;
-popc.b32 _r849,_r218;_L36: add.s32 _r848,_r849,_r848;_L35: sub.s32 _r219,_r848,_r27;add.s32 _r220,_r219,-96;setp.lt.s32 _p71,_r220,0;@_p71 bra _L37;cvt.u32.u64 _r22,_d175;and.b32 _r221,_r848,_r28;
-setp.ne.b32 _p72,_r221,0;selp.b32 _r222,-1,0,_p72;xor.b32 _r223,_r22,_r222;and.b32 _r224,_r848,31;shr.u32 _r225,_r223,_r224;not.b32 _r33,_r225;setp.eq.b32 _p73,_r33,0;mov.b32 _r850,32;@_p73 bra _L38;
-add.s32 _r226,_r33,-1;not.b32 _r227,_r33;and.b32 _r228,_r227,_r226;popc.b32 _r850,_r228;_L38: add.s32 _r848,_r850,_r848;_L37: sub.s32 _r229,_r848,_r27;add.s32 _r230,_r229,-128;
-setp.lt.s32 _p74,_r230,0;@_p74 bra _L39;cvt.u32.u64 _r23,_d177;and.b32 _r231,_r848,_r28;setp.ne.b32 _p75,_r231,0;selp.b32 _r232,-1,0,_p75;xor.b32 _r233,_r23,_r232;and.b32 _r234,_r848,31;
-shr.u32 _r235,_r233,_r234;not.b32 _r34,_r235;setp.eq.b32 _p76,_r34,0;mov.b32 _r851,32;@_p76 bra _L40;add.s32 _r236,_r34,-1;not.b32 _r237,_r34;and.b32 _r238,_r237,_r236;popc.b32 _r851,_r238;_L40:
-add.s32 _r848,_r851,_r848;_L39: sub.s32 _r239,_r848,_r27;add.s32 _r240,_r239,-160;setp.lt.s32 _p77,_r240,0;@_p77 bra _L41;cvt.u32.u64 _r24,_d179;and.b32 _r241,_r848,_r28;setp.ne.b32 _p78,_r241,0;
-selp.b32 _r242,-1,0,_p78;xor.b32 _r243,_r24,_r242;and.b32 _r244,_r848,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;setp.eq.b32 _p79,_r35,0;mov.b32 _r852,32;@_p79 bra _L42;add.s32 _r246,_r35,-1;
-not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;popc.b32 _r852,_r248;_L42: add.s32 _r848,_r852,_r848;_L41: sub.s32 _r249,_r848,_r27;add.s32 _r250,_r249,-192;setp.lt.s32 _p80,_r250,0;@_p80 bra _L43;
-cvt.u32.u64 _r25,_d181;and.b32 _r251,_r848,_r28;setp.ne.b32 _p81,_r251,0;selp.b32 _r252,-1,0,_p81;xor.b32 _r253,_r25,_r252;and.b32 _r254,_r848,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;
-setp.eq.b32 _p82,_r36,0;mov.b32 _r853,32;@_p82 bra _L44;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;and.b32 _r258,_r257,_r256;popc.b32 _r853,_r258;_L44: add.s32 _r848,_r853,_r848;_L43:
-sub.s32 _r259,_r848,_r27;add.s32 _r260,_r259,-224;setp.lt.s32 _p83,_r260,0;@_p83 bra _L45;cvt.u32.u64 _r26,_d183;and.b32 _r261,_r848,_r28;setp.ne.b32 _p84,_r261,0;selp.b32 _r262,-1,0,_p84;
-xor.b32 _r263,_r26,_r262;and.b32 _r264,_r848,31;shr.u32 _r265,_r263,_r264;not.b32 _r37,_r265;setp.eq.b32 _p85,_r37,0;mov.b32 _r854,32;@_p85 bra _L46;add.s32 _r266,_r37,-1;not.b32 _r267,_r37;
-and.b32 _r268,_r267,_r266;popc.b32 _r854,_r268;_L46: add.s32 _r848,_r854,_r848;_L45: add.s32 _r269,_r27,256;setp.ne.b32 _p86,_r848,_r269;sub.s32 _r846,_r848,_r17;setp.lt.s32 _p87,_r846,0;
-and.pred _p88,_p86,_p87;@_p88 bra _L47;bra.uni _L31;_L47: and.b32 _r270,_r848,31;or.b32 _r271,_r270,32;mov.b64 _d196,1;shl.b64 _d195,_d196,_r271;and.b32 _r272,_r848,_r20;shr.u32 _r273,_r272,5;
-mul.wide.u32 _d197,_r273,8;add.s64 _d194,_d6,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;and.b32 _r274,_r848,_r28;setp.ne.b32 _p89,_r274,0;cvt.u32.u64 _r275,_d193;
-selp.b32 _r276,-1,0,_p89;xor.b32 _r277,_r275,_r276;shr.u32 _r278,_r277,_r270;not.b32 _r30,_r278;setp.eq.b32 _p90,_r30,0;mov.b32 _r845,32;@_p90 bra _L30;add.s32 _r279,_r30,-1;not.b32 _r280,_r30;
-and.b32 _r281,_r280,_r279;popc.b32 _r845,_r281;bra.uni _L30;_L23: mov.b32 _r843,0;bra.uni _L48;_L49: ld.relaxed.gpu.global.u64 _d160,[_d684];and.b64 _d161,_d160,1;setp.ne.b64 _p53,_d161,0;
-not.pred _p54,_p53;@_p54 bra _L22;_L48: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d685;ld.b64 _d155,[_d684+192];ld.b64 _d156,[_d155];shr.u64 _d157,_d156,3;
-setp.le.u64 _p50,_d10,_d157;@_p50 bra _L50;add.s32 _r843,_r843,1;setp.eq.b32 _p51,_r843,8;mov.b64 _d685,_d9;@_p51 bra _L51;_L50: setp.gt.u64 _p52,_d10,32000;@_p52 bra _L52;bra.uni _L49;_L52:
-shr.u64 _d158,_d10,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r162,_d159;nanosleep.u32 _r162;bra.uni _L49;_L28: fence.acq_rel.sys;_L29: and.b32 _r283,_r848,65535;prmt.b32 _r282,_r283,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r282;setp.eq.b64 _p95,_d8,0;@_p95 bra _L26;@_p94 bra _L53;bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55: shr.u32 _r284,_r282,8;
-prmt.b32 _r285,_r15,0,0x123U;shr.u32 _r286,_r285,8;cvt.u64.u32 _d199,_r286;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r284;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d8],_d198;_L26:
-sub.s32 _r288,_r848,_r18;mul.wide.u32 _d204,_r288,8;not.b64 _d205,_d204;mov.u32 _r287,%%lanemask_lt; shr.u32 _r287,_r287,31;cvt.u64.u32 _d206,_r287;or.b64 _d203,_d206,_d205;
-atom.release.gpu.global.add.u64 _d202,[_d684],_d203;_L21: sub.s64 _d5,_d148,_d146;ld.b64 _d13,[_d684+192];mov.b64 _d687,0;mov.b32 _r40,1;mov.b32 _r39,0;mov.pred _p419,0;mov.u64 _d207,%%globaltimer;
-bra.uni _L56;_L57: mov.u64 _d369,%%globaltimer;shr.u64 _d373,_d369,18;cvt.u32.u64 _r441,_d373;add.s64 _d370,_d371,44;st.relaxed.gpu.global.u32 [_d370],_r441;ld.relaxed.gpu.global.u32 _r442,[_d371];
-add.s32 _r443,_r442,1;ld.b64 _d374,[_d371+24];add.s64 _d372,_d374,256;st.relaxed.sys.global.u32 [_d372],_r443;st.release.gpu.global.u32 [_d371],_r443;and.b64 _d375,_d691,-9223090561878065152;
-setp.eq.b64 _p206,_d375,-9223090561878065152;selp.b32 _r40,_r443,1,_p206;mov.b64 _d687,0;mov.b32 _r39,0;_L56: .pragma "nounroll";setp.ne.b32 _p96,_r855,26;mov.b32 _r858,_r855;@_p96 bra _L58;
-ld.acquire.gpu.global.u64 _d690,[_d681];setp.gt.u64 _p97,_d690,4294967295;cvt.u32.u64 _r289,_d690;sub.s32 _r856,_r289,_r13;setp.gt.s32 _p98,_r856,-1;or.pred _p99,_p97,_p98;@_p99 bra _L59;
-ld.b32 _r290,[_d684+168];and.b32 _r41,_r290,1;setp.eq.b32 _p100,_r41,0;@_p100 bra _L60;bra.uni _L61;_L60: ld.b64 _d14,[_d684+176];add.s64 _d208,_d14,60;ld.acquire.sys.global.u32 _r294,[_d208];
-prmt.b32 _r42,_r294,0,0x123U;and.b32 _r295,_r42,240;setp.ne.b32 _p103,_r295,208;@_p103 bra _L62;add.s64 _d213,_d14,52;ld.relaxed.sys.global.u32 _r297,[_d213];ld.b64 _d15,[_d684+248];
-setp.eq.b64 _p105,_d15,0;@_p105 bra _L63;ld.acquire.sys.global.u32 _r299,[_d15];setp.ne.b32 _p106,_r299,0;mov.b64 _d688,34359738368;@_p106 bra _L64;_L63: shr.u32 _r298,_r297,24;cvt.u16.u32 _s1,_r298;
-add.s16 _s10,_s1,-18;setp.lt.u16 _p107,_s10,2;@_p107 bra _L65;mov.b64 _d688,34359738368;setp.eq.b16 _p108,_s1,240;@_p108 bra _L64;setp.ne.b16 _p109,_s1,21;@_p109 bra _L66;bra.uni _L64;_L66:
-mov.b64 _d688,30064771072;bra.uni _L64;_L61: ld.relaxed.gpu.global.u32 _r291,[_d683];setp.eq.b32 _p101,_r291,0;@_p101 bra _L67;bra.uni _L68;_L67: mov.b32 _r293,1;
-atom.relaxed.gpu.global.or.b32 _r292,[_d683],_r293;setp.eq.b32 _p102,_r292,0;@_p102 bra _L60;bra.uni _L68;_L62: add.s32 _r296,_r42,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r296; }
-cvt.u16.u64 _s8,_d690;setp.eq.b16 _p104,_s7,_s8;@_p104 bra _L69;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d209,_s9;add.s64 _d210,_d690,_d209;and.b64 _d212,_d210,4294967295;
-atom.release.gpu.global.cas.b64 _d211,[_d681],_d690,_d212;bra.uni _L69;_L65: mov.b64 _d688,38654705664;_L64: ld.relaxed.gpu.global.u64 _d689,[_d681];_L70: .pragma "nounroll";
-setp.gt.u64 _p110,_d689,4294967295;@_p110 bra _L69;or.b64 _d214,_d689,_d688;atom.release.gpu.global.cas.b64 _d16,[_d681],_d689,_d214;setp.eq.b64 _p111,_d16,_d689;mov.b64 _d689,_d16;@_p111 bra _L69;
-bra.uni _L70;_L69: @_p100 bra _L68;mov.b32 _r300,0;st.relaxed.gpu.global.u32 [_d683],_r300;_L68: ld.acquire.gpu.global.u64 _d690,[_d681];cvt.u32.u64 _r301,_d690;sub.s32 _r856,_r301,_r13;_L59:
-setp.lt.u64 _p112,_d690,4294967296;setp.lt.s32 _p113,_r856,0;mov.b32 _r858,26;and.pred _p114,_p112,_p113;@_p114 bra _L58;{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d690; }
-setp.gt.u64 _p115,_d690,111669149695;selp.b32 _r43,24,_r302,_p115;mov.b32 _r857,7;setp.eq.b32 _p116,_r43,10;@_p116 bra _L71;setp.eq.b32 _p117,_r43,6;@_p117 bra _L71;setp.ne.b32 _p118,_r43,0;
-@_p118 bra _L72;mov.b32 _r857,26;bra.uni _L71;_L72: mov.b32 _r857,_r43;_L71: setp.eq.b32 _p119,_r857,26;selp.b32 _r858,0,_r857,_p119;_L58: setp.eq.b32 _p120,_r858,26;@_p120 bra _L73;bra.uni _L74;_L73:
-mov.b64 _d691,6;mov.pred _p121,-1;not.pred _p122,_p419;mov.pred _p419,_p121;@_p122 bra _L75;bra.uni _L76;_L75: mov.u64 _d215,%%globaltimer;sub.s64 _d17,_d215,_d207;setp.ge.u64 _p419,_d17,_d5;
-min.u64 _d216,_d5,3000;setp.gt.u64 _p123,_d216,_d17;@_p123 bra _L77;shr.u64 _d217,_d215,17;cvt.u32.u64 _r303,_d217;or.b32 _r307,_r303,1;add.s64 _d218,_d13,32;ld.relaxed.gpu.global.u32 _r306,[_d218];
-sub.s32 _r304,_r306,_r307;setp.lt.u32 _p124,_r304,3;@_p124 bra _L78;setp.ne.b32 _p125,_r306,0;@_p125 bra _L79;bra.uni _L80;_L79: atom.relaxed.gpu.global.cas.b32 _r305,[_d218],_r306,_r307;
-setp.eq.b32 _p126,_r305,_r306;@_p126 bra _L80;bra.uni _L78;_L80: ld.b64 _d18,[_d13+24];setp.eq.b64 _p127,_d18,0;mov.pred _p420,0;@_p127 bra _L81;ld.relaxed.sys.global.u32 _r308,[_d18];
-setp.ne.b32 _p420,_r308,0;_L81: setp.eq.b32 _p128,_r306,0;xor.pred _p129,_p128,_p420;not.pred _p130,_p129;@_p130 bra _L82;selp.b32 _r309,0,_r307,_p420;st.relaxed.gpu.global.u32 [_d218],_r309;_L82:
-mov.b64 _d691,10;@_p420 bra _L76;_L78: setp.eq.b64 _p131,_d687,0;@_p131 bra _L83;_L84: setp.eq.b64 _p135,_d687,0;@_p135 bra _L85;add.s64 _d223,_d687,8;ld.relaxed.gpu.global.u64 _d222,[_d223];
-add.s64 _d226,_d687,16;ld.relaxed.gpu.global.u64 _d692,[_d226];ld.b64 _d224,[_d687+24];ld.acquire.sys.global.u64 _d227,[_d224];and.b64 _d225,_d222,281474976710656;setp.ne.b64 _p136,_d225,0;
-@_p136 bra _L86;setp.eq.b64 _p137,_d227,_d222;@_p137 bra _L85;bra.uni _L87;_L85: ld.b64 _d19,[_d682];setp.eq.b64 _p141,_d19,0;@_p141 bra _L77;shr.u64 _d245,_d17,18;cvt.u32.u64 _r44,_d245;
-setp.eq.b32 _p143,_r39,_r44;mov.pred _p142,0;mov.b64 _d694,0;mov.pred _p422,_p142;@_p143 bra _L88;and.b32 _r329,_r40,1;setp.ne.b32 _p144,_r329,0;@_p144 bra _L89;or.b32 _r331,_r40,1;
-atom.acquire.gpu.global.cas.b32 _r330,[_d19],_r40,_r331;setp.ne.b32 _p145,_r330,_r40;@_p145 bra _L89;ld.b64 _d250,[_d19+24];add.s64 _d246,_d250,256;st.relaxed.sys.global.u32 [_d246],_r331;
-add.s64 _d248,_d19,8;ld.relaxed.gpu.global.u64 _d247,[_d248];add.s64 _d252,_d19,16;ld.relaxed.gpu.global.u64 _d693,[_d252];ld.b64 _d249,[_d19+24];ld.acquire.sys.global.u64 _d253,[_d249];
-and.b64 _d251,_d247,281474976710656;setp.ne.b64 _p146,_d251,0;@_p146 bra _L90;setp.eq.b64 _p147,_d253,_d247;mov.pred _p421,0;mov.b64 _d694,0;@_p147 bra _L91;st.relaxed.gpu.global.u64 [_d252],_d253;
-mov.b64 _d693,_d253;_L90: cvt.u32.u64 _r332,_d693;cvt.u32.u64 _r333,_d247;sub.s32 _r334,_r332,_r333;and.b32 _r335,_r334,65535;min.u32 _r336,_r335,512;shr.u32 _r337,_r332,16;shr.u64 _d254,_d247,16;
-cvt.u32.u64 _r338,_d254;sub.s32 _r339,_r337,_r338;and.b32 _r340,_r339,65535;min.u32 _r341,_r340,8;setp.lt.u32 _p148,_r335,513;setp.lt.u32 _p149,_r340,9;{ .reg .b32 tmp; mov.b64 {tmp,_r342},_d693; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d247; }sub.s32 _r344,_r342,_r343;and.b32 _r345,_r344,65535;min.u32 _r346,_r345,512;cvt.u64.u32 _d255,_r346;shl.b64 _d256,_d255,32;selp.b64 _d257,_d256,0,_p149;
-selp.b64 _d258,_d257,0,_p148;cvt.u64.u32 _d259,_r336;add.s64 _d260,_d247,_d259;and.b64 _d261,_d260,65535;cvt.u64.u32 _d262,_r341;add.s64 _d263,_d254,_d262;shl.b64 _d264,_d263,16;
-and.b64 _d265,_d264,4294901760;or.b64 _d266,_d265,_d261;add.s64 _d267,_d258,_d247;and.b64 _d268,_d267,281470681743360;or.b64 _d269,_d266,_d268;setp.eq.b64 _p150,_d269,_d693;
-or.b64 _d270,_d269,281474976710656;selp.b64 _d694,_d269,_d270,_p150;mov.pred _p421,-1;_L91: mov.pred _p422,-1;mov.b32 _r39,_r44;@_p421 bra _L88;mov.u64 _d271,%%globaltimer;shr.u64 _d274,_d271,18;
-cvt.u32.u64 _r347,_d274;add.s64 _d272,_d19,44;st.relaxed.gpu.global.u32 [_d272],_r347;ld.relaxed.gpu.global.u32 _r348,[_d19];add.s32 _r349,_r348,1;ld.b64 _d275,[_d19+24];add.s64 _d273,_d275,256;
-st.relaxed.sys.global.u32 [_d273],_r349;st.release.gpu.global.u32 [_d19],_r349;_L89: ld.relaxed.gpu.global.u32 _r40,[_d19];mov.b32 _r39,_r44;mov.b64 _d694,0;mov.pred _p422,_p142;_L88:
-not.pred _p151,_p422;@_p151 bra _L77;or.b64 _d691,_d694,-9223372036854775808;bra.uni _L76;_L74: cvt.u64.u32 _d691,_r858;_L76: setp.eq.b64 _p153,_d687,0;@_p153 bra _L92;mov.u64 _d278,%%globaltimer;
-shr.u64 _d281,_d278,18;cvt.u32.u64 _r351,_d281;add.s64 _d279,_d687,44;st.relaxed.gpu.global.u32 [_d279],_r351;ld.relaxed.gpu.global.u32 _r352,[_d687];add.s32 _r353,_r352,1;ld.b64 _d282,[_d687+24];
-add.s64 _d280,_d282,256;st.relaxed.sys.global.u32 [_d280],_r353;st.release.gpu.global.u32 [_d687],_r353;_L92: setp.gt.u64 _p154,_d691,4611686018427387903;cvt.u32.u64 _r838,_d691;@_p154 bra _L93;
-bra.uni _L94;_L93: and.b64 _d285,_d691,4611686018427387904;setp.eq.b64 _p155,_d285,0;add.s64 _d286,_d13,16;selp.b64 _d287,_d682,_d286,_p155;ld.b64 _d371,[_d287];add.s64 _d284,_d371,8;
-ld.relaxed.gpu.global.u64 _d283,[_d284];shr.u32 _r354,_r838,16;shr.u64 _d288,_d283,16;cvt.u32.u64 _r45,_d288;sub.s32 _r355,_r354,_r45;and.b32 _r46,_r355,65535;setp.eq.b32 _p156,_r46,0;@_p156 bra _L95;
-mov.b32 _r859,0;bra.uni _L96;_L97: add.s32 _r859,_r859,1;setp.ne.b32 _p174,_r859,_r46;@_p174 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";ld.b32 _r364,[_d371+4];and.b32 _r365,_r45,65535;
-add.s32 _r366,_r859,_r365;add.s32 _r367,_r364,2147483647;and.b32 _r368,_r367,_r366;add.s32 _r369,_r368,_r364;ld.b64 _d291,[_d371+32];mul.wide.u32 _d292,_r369,32;add.s64 _d289,_d291,_d292;
-ld.global.v4.u32 {_r356,_r357,_r358,_r359},[_d289];add.s64 _d290,_d289,16;ld.global.v4.u32 {_r360,_r361,_r362,_r363},[_d290];cvt.u64.u32 _d293,_r357;shl.b64 _d21,_d293,32;cvt.u64.u32 _d22,_r356;
-or.b64 _d23,_d21,_d22;cvt.u64.u32 _d294,_r359;shl.b64 _d24,_d294,32;cvt.u64.u32 _d25,_r358;or.b64 _d26,_d24,_d25;neg.s32 _r370,_r356;and.b32 _r371,_r370,15;min.u32 _r47,_r360,_r371;
-sub.s32 _r48,_r360,_r47;and.b32 _r863,_r48,-16;or.b32 _r372,_r356,_r358;or.b32 _r49,_r372,_r360;and.b32 _r373,_r49,7;setp.ne.b32 _p157,_r373,0;@_p157 bra _L98;bra.uni _L99;_L98: and.b32 _r374,_r49,3;
-setp.eq.b32 _p158,_r374,0;setp.eq.b32 _p411,_r360,_r863;@_p158 bra _L100;@_p411 bra _L101;sub.s32 _r51,_r360,_r863;mov.b32 _r861,0;_L102: .pragma "nounroll";setp.lt.u32 _p159,_r861,_r47;
-selp.b32 _r376,0,_r863,_p159;add.s32 _r377,_r376,_r861;cvt.u64.u32 _d297,_r377;add.s64 _d296,_d23,_d297;add.s64 _d295,_d26,_d297;ld.global.u8 _r375,[_d295];st.global.u8 [_d296],_r375;
-add.s32 _r861,_r861,1;setp.eq.b32 _p160,_r51,_r861;@_p160 bra _L101;bra.uni _L102;_L99: setp.eq.b32 _p163,_r360,_r863;@_p163 bra _L101;sub.s32 _r50,_r360,_r863;mov.b32 _r860,0;_L103:
-.pragma "nounroll";setp.lt.u32 _p164,_r860,_r47;selp.b32 _r381,0,_r863,_p164;add.s32 _r382,_r381,_r860;cvt.u64.u32 _d304,_r382;add.s64 _d303,_d23,_d304;add.s64 _d302,_d26,_d304;
-ld.global.u64 _d301,[_d302];st.global.u64 [_d303],_d301;add.s32 _r860,_r860,8;setp.lt.u32 _p165,_r860,_r50;@_p165 bra _L103;bra.uni _L101;_L100: @_p411 bra _L101;sub.s32 _r52,_r360,_r863;
-mov.b32 _r862,0;_L104: .pragma "nounroll";setp.lt.u32 _p161,_r862,_r47;selp.b32 _r379,0,_r863,_p161;add.s32 _r380,_r379,_r862;cvt.u64.u32 _d300,_r380;add.s64 _d299,_d23,_d300;add.s64 _d298,_d26,_d300;
-ld.global.u32 _r378,[_d298];st.global.u32 [_d299],_r378;add.s32 _r862,_r862,4;setp.lt.u32 _p162,_r862,_r52;@_p162 bra _L104;_L101: setp.lt.s32 _p166,_r48,16;@_p166 bra _L97;cvt.u64.u32 _d695,_r47;
-add.s64 _d27,_d21,_d22;add.s64 _d28,_d24,_d25;bra.uni _L105;_L106: add.s32 _r863,_r863,-64;add.s64 _d695,_d695,64;setp.gt.s32 _p173,_r863,0;@_p173 bra _L105;bra.uni _L97;_L105: .pragma "nounroll";
-add.s64 _d305,_d28,_d695;ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d305];setp.gt.s32 _p167,_r863,16;mov.b32 _r868,0;mov.b32 _r864,_r868;mov.b32 _r865,_r868;mov.b32 _r866,_r868;mov.b32 _r867,_r868;
-@_p167 bra _L107;bra.uni _L108;_L107: add.s64 _d306,_d305,16;ld.global.v4.u32 {_r867,_r866,_r865,_r864},[_d306];_L108: setp.lt.s32 _p168,_r863,33;mov.b32 _r869,_r868;mov.b32 _r870,_r868;
-mov.b32 _r871,_r868;@_p168 bra _L109;add.s64 _d307,_d305,32;ld.global.v4.u32 {_r871,_r870,_r869,_r868},[_d307];_L109: setp.lt.s32 _p169,_r863,49;mov.b32 _r872,0;mov.b32 _r873,_r872;
-mov.b32 _r874,_r872;mov.b32 _r875,_r872;@_p169 bra _L110;add.s64 _d308,_d305,48;ld.global.v4.u32 {_r875,_r874,_r873,_r872},[_d308];_L110: add.s64 _d29,_d27,_d695;
-st.global.v4.u32 [_d29],{_r383,_r384,_r385,_r386};add.s32 _r387,_r863,-16;setp.gt.s32 _p170,_r387,0;@_p170 bra _L111;bra.uni _L112;_L111: add.s64 _d309,_d29,16;
-st.global.v4.u32 [_d309],{_r867,_r866,_r865,_r864};_L112: add.s32 _r388,_r863,-32;setp.lt.s32 _p171,_r388,1;@_p171 bra _L113;add.s64 _d310,_d29,32;st.global.v4.u32 [_d310],{_r871,_r870,_r869,_r868};
-_L113: add.s32 _r389,_r863,-48;setp.lt.s32 _p172,_r389,1;@_p172 bra _L106;add.s64 _d311,_d29,48;st.global.v4.u32 [_d311],{_r875,_r874,_r873,_r872};bra.uni _L106;_L95:
-and.b64 _d20,_d691,4611686018427387903;mov.b32 _r390,0;mov.b64 _d312,0;mov.b64 _d697,_d312;mov.b64 _d32,_d312;mov.b64 _d696,_d312;mov.b64 _d698,_d312;mov.b32 _r876,_r390;bra.uni _L114;_L115:
-st.global.u64 [_d31],_d30;_L116: add.s32 _r876,_r876,1;setp.lt.u32 _p184,_r876,_r54;@_p184 bra _L114;bra.uni _L117;_L114: .pragma "nounroll";cvt.u32.u64 _r53,_d283;sub.s32 _r391,_r838,_r53;
-and.b32 _r54,_r391,65535;setp.ge.u32 _p175,_r876,_r54;mov.b64 _d30,_d312;mov.b64 _d31,_d312;mov.b32 _r877,_r390;@_p175 bra _L118;and.b32 _r399,_r53,65535;add.s32 _r400,_r876,_r399;
-ld.b32 _r401,[_d371+4];add.s32 _r402,_r401,2147483647;and.b32 _r403,_r402,_r400;ld.b64 _d315,[_d371+32];mul.wide.u32 _d316,_r403,32;add.s64 _d313,_d315,_d316;
-ld.global.v4.u32 {_r392,_r393,_r394,_r395},[_d313];add.s64 _d314,_d313,16;ld.global.v4.u32 {_r877,_r396,_r397,_r398},[_d314];cvt.u64.u32 _d317,_r393;shl.b64 _d318,_d317,32;cvt.u64.u32 _d319,_r392;
-or.b64 _d31,_d318,_d319;cvt.u64.u32 _d320,_r395;shl.b64 _d321,_d320,32;cvt.u64.u32 _d322,_r394;or.b64 _d30,_d321,_d322;_L118: setp.ne.b32 _p176,_r876,0;@_p176 bra _L119;
-{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d691; }{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d283; }sub.s32 _r405,_r404,_r55;cvt.u16.u32 _s11,_r405;setp.eq.b16 _p177,_s11,0;@_p177 bra _L119;
-ld.b32 _r414,[_d371+4];shl.b32 _r415,_r414,1;add.s32 _r416,_r414,-1;and.b32 _r417,_r55,_r416;and.b32 _r418,_r417,65535;add.s32 _r419,_r418,_r415;ld.b64 _d325,[_d371+32];mul.wide.u32 _d326,_r419,32;
-add.s64 _d323,_d325,_d326;ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d323];add.s64 _d324,_d323,16;ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d324];cvt.u64.u32 _d327,_r407;shl.b64 _d328,_d327,32;
-cvt.u64.u32 _d329,_r406;or.b64 _d697,_d328,_d329;cvt.u64.u32 _d330,_r409;shl.b64 _d331,_d330,32;cvt.u64.u32 _d332,_r408;or.b64 _d32,_d331,_d332;cvt.u64.u32 _d333,_r411;shl.b64 _d334,_d333,32;
-cvt.u64.u32 _d335,_r410;or.b64 _d696,_d334,_d335;cvt.u64.u32 _d336,_r413;shl.b64 _d337,_d336,32;cvt.u64.u32 _d338,_r412;or.b64 _d698,_d337,_d338;_L119: setp.eq.b32 _p178,_r877,4;@_p178 bra _L120;
-setp.ne.b32 _p179,_r877,8;@_p179 bra _L121;and.b64 _d340,_d31,7;setp.ne.b64 _p181,_d340,0;@_p181 bra _L121;bra.uni _L115;_L120: and.b64 _d339,_d31,3;setp.eq.b64 _p180,_d339,0;@_p180 bra _L122;_L121:
-setp.eq.b32 _p182,_r877,0;@_p182 bra _L116;cvt.u64.u32 _d699,_r877;_L123: .pragma "nounroll";cvt.u32.u64 _r421,_d30;st.global.u8 [_d31],_r421;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;
-add.s64 _d699,_d699,-1;setp.ne.b64 _p183,_d699,0;@_p183 bra _L123;bra.uni _L116;_L122: cvt.u32.u64 _r420,_d30;st.global.u32 [_d31],_r420;bra.uni _L116;_L117:
-{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d691; }{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d283; }sub.s32 _r424,_r422,_r423;and.b32 _r56,_r424,65535;setp.eq.b32 _p185,_r56,0;@_p185 bra _L124;
-and.b64 _d342,_d698,4;setp.eq.b64 _p188,_d342,0;@_p188 bra _L125;bra.uni _L126;_L125: fence.acq_rel.gpu;bra.uni _L127;_L126: fence.acq_rel.sys;_L127: and.b64 _d341,_d698,3;setp.eq.b64 _p186,_d341,1;
-selp.b16 _s12,1,2,_p186;setp.eq.b64 _p187,_d341,0;selp.b16 _s2,0,_s12,_p187;and.b64 _d34,_d697,-2;and.b64 _d343,_d697,1;setp.ne.b64 _p189,_d343,0;not.pred _p190,_p189;setp.eq.b16 _p412,_s2,0;
-@_p190 bra _L128;bra.uni _L129;_L128: @_p412 bra _L130;setp.eq.b16 _p192,_s2,1;@_p192 bra _L131;bra.uni _L132;_L131: atom.relaxed.sys.global.add.u64 _d700,[_d34],_d32;bra.uni _L133;_L129:
-@_p412 bra _L134;setp.eq.b16 _p191,_s2,1;@_p191 bra _L135;bra.uni _L136;_L135: atom.relaxed.gpu.global.add.u64 _d700,[_d34],_d32;bra.uni _L133;_L77: setp.gt.u64 _p152,_d17,32000;@_p152 bra _L137;
-bra.uni _L56;_L137: shr.u64 _d276,_d17,7;min.u64 _d277,_d276,4000;cvt.u32.u64 _r350,_d277;nanosleep.u32 _r350;bra.uni _L56;_L130: st.relaxed.sys.global.u64 [_d34],_d32;mov.b64 _d700,0;bra.uni _L133;
-_L134: st.relaxed.sys.global.u64 [_d34],_d32;mov.b64 _d700,0;bra.uni _L133;_L132: atom.relaxed.sys.global.cas.b64 _d700,[_d34],_d696,_d32;bra.uni _L133;_L136:
-atom.relaxed.gpu.global.cas.b64 _d700,[_d34],_d696,_d32;_L133: and.b64 _d344,_d698,-8;setp.eq.b64 _p193,_d344,0;@_p193 bra _L138;st.relaxed.sys.global.u64 [_d344],_d700;_L138: setp.eq.b32 _p194,_r56,1;
-@_p194 bra _L124;bra.uni _L139;_L124: mov.u64 _d363,%%globaltimer;shr.u64 _d365,_d363,18;cvt.u32.u64 _r440,_d365;add.s64 _d364,_d371,40;st.relaxed.gpu.global.u32 [_d364],_r440;
-st.relaxed.gpu.global.u64 [_d284],_d20;and.b64 _d366,_d691,281474976710656;setp.eq.b64 _p205,_d366,0;@_p205 bra _L140;bra.uni _L57;_L140: fence.acq_rel.sys;ld.b64 _d368,[_d371+24];
-add.s64 _d367,_d368,128;st.relaxed.sys.global.u64 [_d367],_d20;bra.uni _L57;_L139: shr.u64 _d33,_d283,32;sub.s32 _r879,1,_r56;cvt.u32.u64 _r425,_d33;and.b32 _r426,_r425,65535;add.s32 _r878,_r426,1;
-bra.uni _L141;_L142: add.s32 _r879,_r879,1;setp.eq.b32 _p204,_r879,0;add.s32 _r878,_r878,1;@_p204 bra _L124;_L141: .pragma "nounroll";ld.b32 _r435,[_d371+4];shl.b32 _r436,_r435,1;
-add.s32 _r437,_r435,2147483647;and.b32 _r438,_r437,_r878;add.s32 _r439,_r438,_r436;ld.b64 _d347,[_d371+32];mul.wide.u32 _d348,_r439,32;add.s64 _d345,_d347,_d348;
-ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d345];add.s64 _d346,_d345,16;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d346];cvt.u64.u32 _d40,_r433;and.b64 _d358,_d40,4;setp.eq.b64 _p197,_d358,0;
-@_p197 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145: cvt.u64.u32 _d349,_r428;shl.b64 _d35,_d349,32;cvt.u64.u32 _d36,_r427;cvt.u64.u32 _d350,_r430;
-shl.b64 _d351,_d350,32;cvt.u64.u32 _d352,_r429;or.b64 _d37,_d351,_d352;cvt.u64.u32 _d353,_r432;shl.b64 _d354,_d353,32;cvt.u64.u32 _d355,_r431;or.b64 _d38,_d354,_d355;cvt.u64.u32 _d356,_r434;
-shl.b64 _d39,_d356,32;and.b64 _d357,_d40,3;setp.eq.b64 _p195,_d357,1;selp.b16 _s13,1,2,_p195;setp.eq.b64 _p196,_d357,0;selp.b16 _s3,0,_s13,_p196;and.b64 _d359,_d36,4294967294;or.b64 _d41,_d35,_d359;
-and.b64 _d360,_d36,1;setp.ne.b64 _p198,_d360,0;@_p198 bra _L146;setp.eq.b16 _p201,_s3,2;@_p201 bra _L147;setp.eq.b16 _p202,_s3,1;@_p202 bra _L148;bra.uni _L149;_L148:
-atom.relaxed.sys.global.add.u64 _d701,[_d41],_d37;bra.uni _L150;_L146: setp.eq.b16 _p199,_s3,0;@_p199 bra _L151;setp.eq.b16 _p200,_s3,1;@_p200 bra _L152;bra.uni _L153;_L152:
-atom.relaxed.gpu.global.add.u64 _d701,[_d41],_d37;bra.uni _L150;_L147: atom.relaxed.sys.global.cas.b64 _d701,[_d41],_d38,_d37;bra.uni _L150;_L151: st.relaxed.sys.global.u64 [_d41],_d37;
-mov.b64 _d701,0;bra.uni _L150;_L149: st.relaxed.sys.global.u64 [_d41],_d37;mov.b64 _d701,0;bra.uni _L150;_L153: atom.relaxed.gpu.global.cas.b64 _d701,[_d41],_d38,_d37;_L150:
-and.b64 _d361,_d40,4294967288;or.b64 _d362,_d39,_d361;setp.eq.b64 _p203,_d362,0;@_p203 bra _L142;st.relaxed.sys.global.u64 [_d362],_d701;bra.uni _L142;_L83: ld.b64 _d219,[_d13+16];
-setp.eq.b64 _p132,_d219,0;mov.b64 _d687,0;@_p132 bra _L84;ld.relaxed.gpu.global.u32 _r312,[_d219];and.b32 _r310,_r312,1;setp.ne.b32 _p133,_r310,0;@_p133 bra _L84;or.b32 _r313,_r312,1;
-atom.acquire.gpu.global.cas.b32 _r311,[_d219],_r312,_r313;setp.ne.b32 _p134,_r311,_r312;@_p134 bra _L84;ld.b64 _d221,[_d219+24];add.s64 _d220,_d221,256;st.relaxed.sys.global.u32 [_d220],_r313;
-mov.b64 _d687,_d219;bra.uni _L84;_L87: st.relaxed.gpu.global.u64 [_d226],_d227;mov.b64 _d692,_d227;_L86: cvt.u32.u64 _r314,_d692;cvt.u32.u64 _r315,_d222;sub.s32 _r316,_r314,_r315;
-and.b32 _r317,_r316,65535;min.u32 _r318,_r317,512;shr.u32 _r319,_r314,16;shr.u64 _d228,_d222,16;cvt.u32.u64 _r320,_d228;sub.s32 _r321,_r319,_r320;and.b32 _r322,_r321,65535;min.u32 _r323,_r322,8;
-setp.lt.u32 _p138,_r317,513;setp.lt.u32 _p139,_r322,9;{ .reg .b32 tmp; mov.b64 {tmp,_r324},_d692; }{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d222; }sub.s32 _r326,_r324,_r325;and.b32 _r327,_r326,65535;
-min.u32 _r328,_r327,512;cvt.u64.u32 _d229,_r328;shl.b64 _d230,_d229,32;selp.b64 _d231,_d230,0,_p139;selp.b64 _d232,_d231,0,_p138;cvt.u64.u32 _d233,_r318;add.s64 _d234,_d222,_d233;
-and.b64 _d235,_d234,65535;cvt.u64.u32 _d236,_r323;add.s64 _d237,_d228,_d236;shl.b64 _d238,_d237,16;and.b64 _d239,_d238,4294901760;or.b64 _d240,_d239,_d235;add.s64 _d241,_d232,_d222;
-and.b64 _d242,_d241,281470681743360;or.b64 _d243,_d240,_d242;setp.eq.b64 _p140,_d243,_d692;selp.b64 _d244,4611686018427387904,4611967493404098560,_p140;or.b64 _d691,_d244,_d243;bra.uni _L92;_L94:
-setp.gt.u64 _p207,_d691,25;selp.b32 _r880,24,_r838,_p207;_L20: setp.ne.b32 _p208,_r880,0;or.pred _p209,_p418,_p208;@_p209 bra _L154;ld.b32 _r444,[_d684+240];setp.eq.b32 _p210,_r444,0;mov.pred _p418,0;
-mov.b32 _r880,0;@_p210 bra _L154;mov.u64 _d376,%%globaltimer;max.u64 _d379,_d3,_d376;sub.s64 _d42,_d379,_d376;ld.relaxed.gpu.global.u64 _d377,[_d684];{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d377; }
-ld.b64 _d43,[_d684+192];mov.b64 _d702,0;mov.b32 _r59,1;mov.b32 _r58,0;mov.pred _p424,0;mov.u64 _d378,%%globaltimer;mov.pred _p423,_p424;bra.uni _L155;_L156: mov.u64 _d662,%%globaltimer;
-shr.u64 _d666,_d662,18;cvt.u32.u64 _r815,_d666;add.s64 _d663,_d664,44;st.relaxed.gpu.global.u32 [_d663],_r815;ld.relaxed.gpu.global.u32 _r816,[_d664];add.s32 _r817,_r816,1;ld.b64 _d667,[_d664+24];
-add.s64 _d665,_d667,256;st.relaxed.sys.global.u32 [_d665],_r817;st.release.gpu.global.u32 [_d664],_r817;and.b64 _d668,_d708,-9223090561878065152;setp.eq.b64 _p393,_d668,-9223090561878065152;
-selp.b32 _r59,_r817,1,_p393;mov.b64 _d702,0;mov.b32 _r58,0;_L155: .pragma "nounroll";add.s64 _d380,_d684,528;ld.relaxed.gpu.global.u32 _r445,[_d380];ld.b32 _d44,[_d684+240];
-ld.relaxed.gpu.global.u64 _d381,[_d684];ld.acquire.gpu.global.u64 _d382,[_d681];shr.u64 _d383,_d382,32;setp.ne.b64 _p211,_d383,0;@_p211 bra _L157;sub.s32 _r446,_r445,_r57;
-{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d381; }sub.s32 _r447,_r61,_r57;setp.gt.u32 _p212,_r446,_r447;@_p212 bra _L158;bra.uni _L157;_L158: cvt.u32.u64 _r448,_d44;add.s32 _r63,_r448,_r61;
-cvt.u32.u64 _r449,_d382;add.s64 _d46,_d684,160;ld.b32 _r450,[_d684+160];sub.s32 _r451,_r449,_r63;add.s32 _r64,_r451,_r450;setp.gt.s32 _p218,_r64,-1;@_p218 bra _L159;bra.uni _L160;_L159:
-mul.lo.s64 _d50,_d44,4294967304;add.s64 _d393,_d50,_d381;atom.relaxed.gpu.global.cas.b64 _d392,[_d684],_d381,_d393;setp.ne.b64 _p232,_d392,_d381;mov.b32 _r901,26;@_p232 bra _L161;
-st.relaxed.gpu.global.u32 [_d380],_r63;ld.v2.b64 {_d51,_d52},[_d684+128];ld.v2.b64 {_d53,_d54},[_d684+144];ld.v4.b32 {_r67,_r68,_r69,_r463},[_d46];setp.eq.b32 _p233,_r448,0;@_p233 bra _L162;
-add.s32 _r884,_r67,-1;setp.eq.b32 _p234,_r448,1;shl.b32 _r836,_r68,8;@_p234 bra _L163;bra.uni _L164;_L163: or.b32 _r464,_r836,3;prmt.b32 _r883,_r464,0,0x123U;mov.b32 _r885,0;bra.uni _L165;_L157:
-{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d382; }setp.gt.u64 _p213,_d382,111669149695;selp.b32 _r62,24,_r60,_p213;setp.eq.b32 _p214,_r62,0;@_p214 bra _L166;mov.b32 _r900,7;setp.eq.b32 _p215,_r62,6;
-@_p215 bra _L167;setp.eq.b32 _p216,_r62,10;@_p216 bra _L167;mov.b32 _r900,_r62;bra.uni _L167;_L166: mov.b32 _r900,26;_L167: setp.eq.b32 _p217,_r900,26;selp.b32 _r901,0,_r900,_p217;_L161:
-setp.eq.b32 _p305,_r901,26;setp.ne.b32 _p306,_r901,26;or.pred _p307,_p306,_p423;or.pred _p423,_p305,_p423;add.s64 _d66,_d684,532;@_p307 bra _L168;mov.b32 _r676,1;
-atom.relaxed.gpu.global.add.u32 _r675,[_d66],_r676;mov.pred _p423,-1;_L168: @_p305 bra _L169;cvt.u64.u32 _d708,_r901;bra.uni _L170;_L169: mov.b64 _d708,6;mov.pred _p308,-1;not.pred _p309,_p424;
-mov.pred _p424,_p308;@_p309 bra _L171;_L170: setp.eq.b64 _p340,_d702,0;@_p340 bra _L172;mov.u64 _d571,%%globaltimer;shr.u64 _d574,_d571,18;cvt.u32.u64 _r725,_d574;add.s64 _d572,_d702,44;
-st.relaxed.gpu.global.u32 [_d572],_r725;ld.relaxed.gpu.global.u32 _r726,[_d702];add.s32 _r727,_r726,1;ld.b64 _d575,[_d702+24];add.s64 _d573,_d575,256;st.relaxed.sys.global.u32 [_d573],_r727;
-st.release.gpu.global.u32 [_d702],_r727;_L172: setp.gt.u64 _p341,_d708,4611686018427387903;@_p341 bra _L173;bra.uni _L174;_L173: and.b64 _d578,_d708,4611686018427387904;setp.eq.b64 _p342,_d578,0;
-add.s64 _d579,_d43,16;selp.b64 _d580,_d682,_d579,_p342;ld.b64 _d664,[_d580];add.s64 _d577,_d664,8;ld.relaxed.gpu.global.u64 _d576,[_d577];cvt.u32.u64 _r97,_d708;shr.u32 _r728,_r97,16;
-shr.u64 _d581,_d576,16;cvt.u32.u64 _r98,_d581;sub.s32 _r729,_r728,_r98;and.b32 _r99,_r729,65535;setp.eq.b32 _p343,_r99,0;@_p343 bra _L175;mov.b32 _r902,0;bra.uni _L176;_L177: add.s32 _r902,_r902,1;
-setp.ne.b32 _p361,_r902,_r99;@_p361 bra _L176;bra.uni _L175;_L176: .pragma "nounroll";ld.b32 _r738,[_d664+4];and.b32 _r739,_r98,65535;add.s32 _r740,_r902,_r739;add.s32 _r741,_r738,2147483647;
-and.b32 _r742,_r741,_r740;add.s32 _r743,_r742,_r738;ld.b64 _d584,[_d664+32];mul.wide.u32 _d585,_r743,32;add.s64 _d582,_d584,_d585;ld.global.v4.u32 {_r730,_r731,_r732,_r733},[_d582];
-add.s64 _d583,_d582,16;ld.global.v4.u32 {_r734,_r735,_r736,_r737},[_d583];cvt.u64.u32 _d586,_r731;shl.b64 _d71,_d586,32;cvt.u64.u32 _d72,_r730;or.b64 _d73,_d71,_d72;cvt.u64.u32 _d587,_r733;
-shl.b64 _d74,_d587,32;cvt.u64.u32 _d75,_r732;or.b64 _d76,_d74,_d75;neg.s32 _r744,_r730;and.b32 _r745,_r744,15;min.u32 _r100,_r734,_r745;sub.s32 _r101,_r734,_r100;and.b32 _r906,_r101,-16;
-or.b32 _r746,_r730,_r732;or.b32 _r102,_r746,_r734;and.b32 _r747,_r102,7;setp.ne.b32 _p344,_r747,0;@_p344 bra _L178;bra.uni _L179;_L178: and.b32 _r748,_r102,3;setp.eq.b32 _p345,_r748,0;
-setp.eq.b32 _p408,_r734,_r906;@_p345 bra _L180;@_p408 bra _L181;sub.s32 _r104,_r734,_r906;mov.b32 _r904,0;_L182: .pragma "nounroll";setp.lt.u32 _p346,_r904,_r100;selp.b32 _r750,0,_r906,_p346;
-add.s32 _r751,_r750,_r904;cvt.u64.u32 _d590,_r751;add.s64 _d589,_d73,_d590;add.s64 _d588,_d76,_d590;ld.global.u8 _r749,[_d588];st.global.u8 [_d589],_r749;add.s32 _r904,_r904,1;
-setp.eq.b32 _p347,_r104,_r904;@_p347 bra _L181;bra.uni _L182;_L179: setp.eq.b32 _p350,_r734,_r906;@_p350 bra _L181;sub.s32 _r103,_r734,_r906;mov.b32 _r903,0;_L183: .pragma "nounroll";
-setp.lt.u32 _p351,_r903,_r100;selp.b32 _r755,0,_r906,_p351;add.s32 _r756,_r755,_r903;cvt.u64.u32 _d597,_r756;add.s64 _d596,_d73,_d597;add.s64 _d595,_d76,_d597;ld.global.u64 _d594,[_d595];
-st.global.u64 [_d596],_d594;add.s32 _r903,_r903,8;setp.lt.u32 _p352,_r903,_r103;@_p352 bra _L183;bra.uni _L181;_L180: @_p408 bra _L181;sub.s32 _r105,_r734,_r906;mov.b32 _r905,0;_L184:
-.pragma "nounroll";setp.lt.u32 _p348,_r905,_r100;selp.b32 _r753,0,_r906,_p348;add.s32 _r754,_r753,_r905;cvt.u64.u32 _d593,_r754;add.s64 _d592,_d73,_d593;add.s64 _d591,_d76,_d593;
-ld.global.u32 _r752,[_d591];st.global.u32 [_d592],_r752;add.s32 _r905,_r905,4;setp.lt.u32 _p349,_r905,_r105;@_p349 bra _L184;_L181: setp.lt.s32 _p353,_r101,16;@_p353 bra _L177;cvt.u64.u32 _d712,_r100;
-add.s64 _d77,_d71,_d72;add.s64 _d78,_d74,_d75;bra.uni _L185;_L186: add.s32 _r906,_r906,-64;add.s64 _d712,_d712,64;setp.gt.s32 _p360,_r906,0;@_p360 bra _L185;bra.uni _L177;_L185: .pragma "nounroll";
-add.s64 _d598,_d78,_d712;ld.global.v4.u32 {_r757,_r758,_r759,_r760},[_d598];setp.gt.s32 _p354,_r906,16;mov.b32 _r911,0;mov.b32 _r907,_r911;mov.b32 _r908,_r911;mov.b32 _r909,_r911;mov.b32 _r910,_r911;
-@_p354 bra _L187;bra.uni _L188;_L187: add.s64 _d599,_d598,16;ld.global.v4.u32 {_r910,_r909,_r908,_r907},[_d599];_L188: setp.lt.s32 _p355,_r906,33;mov.b32 _r912,_r911;mov.b32 _r913,_r911;
-mov.b32 _r914,_r911;@_p355 bra _L189;add.s64 _d600,_d598,32;ld.global.v4.u32 {_r911,_r912,_r913,_r914},[_d600];_L189: setp.lt.s32 _p356,_r906,49;mov.b32 _r915,0;mov.b32 _r916,_r915;
-mov.b32 _r917,_r915;mov.b32 _r918,_r915;@_p356 bra _L190;add.s64 _d601,_d598,48;ld.global.v4.u32 {_r915,_r916,_r917,_r918},[_d601];_L190: add.s64 _d79,_d77,_d712;
-st.global.v4.u32 [_d79],{_r757,_r758,_r759,_r760};add.s32 _r761,_r906,-16;setp.gt.s32 _p357,_r761,0;@_p357 bra _L191;bra.uni _L192;_L191: add.s64 _d602,_d79,16;
-st.global.v4.u32 [_d602],{_r910,_r909,_r908,_r907};_L192: add.s32 _r762,_r906,-32;setp.lt.s32 _p358,_r762,1;@_p358 bra _L193;add.s64 _d603,_d79,32;st.global.v4.u32 [_d603],{_r911,_r912,_r913,_r914};
-_L193: add.s32 _r763,_r906,-48;setp.lt.s32 _p359,_r763,1;@_p359 bra _L186;add.s64 _d604,_d79,48;st.global.v4.u32 [_d604],{_r915,_r916,_r917,_r918};bra.uni _L186;_L175:
-and.b64 _d70,_d708,4611686018427387903;mov.b32 _r764,0;mov.b64 _d605,0;mov.b64 _d714,_d605;mov.b64 _d82,_d605;mov.b64 _d713,_d605;mov.b64 _d715,_d605;mov.b32 _r919,_r764;bra.uni _L194;_L195:
-st.global.u64 [_d81],_d80;_L196: add.s32 _r919,_r919,1;setp.lt.u32 _p371,_r919,_r107;@_p371 bra _L194;bra.uni _L197;_L194: .pragma "nounroll";cvt.u32.u64 _r106,_d576;sub.s32 _r765,_r97,_r106;
-and.b32 _r107,_r765,65535;setp.ge.u32 _p362,_r919,_r107;mov.b64 _d80,_d605;mov.b64 _d81,_d605;mov.b32 _r920,_r764;@_p362 bra _L198;and.b32 _r773,_r106,65535;add.s32 _r774,_r919,_r773;
-ld.b32 _r775,[_d664+4];add.s32 _r776,_r775,2147483647;and.b32 _r777,_r776,_r774;ld.b64 _d608,[_d664+32];mul.wide.u32 _d609,_r777,32;add.s64 _d606,_d608,_d609;
-ld.global.v4.u32 {_r766,_r767,_r768,_r769},[_d606];add.s64 _d607,_d606,16;ld.global.v4.u32 {_r920,_r770,_r771,_r772},[_d607];cvt.u64.u32 _d610,_r767;shl.b64 _d611,_d610,32;cvt.u64.u32 _d612,_r766;
-or.b64 _d81,_d611,_d612;cvt.u64.u32 _d613,_r769;shl.b64 _d614,_d613,32;cvt.u64.u32 _d615,_r768;or.b64 _d80,_d614,_d615;_L198: setp.ne.b32 _p363,_r919,0;@_p363 bra _L199;
-{ .reg .b32 tmp; mov.b64 {tmp,_r778},_d708; }{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d576; }sub.s32 _r779,_r778,_r108;cvt.u16.u32 _s18,_r779;setp.eq.b16 _p364,_s18,0;@_p364 bra _L199;
-ld.b32 _r788,[_d664+4];shl.b32 _r789,_r788,1;add.s32 _r790,_r788,-1;and.b32 _r791,_r108,_r790;and.b32 _r792,_r791,65535;add.s32 _r793,_r792,_r789;ld.b64 _d618,[_d664+32];mul.wide.u32 _d619,_r793,32;
-add.s64 _d616,_d618,_d619;ld.global.v4.u32 {_r780,_r781,_r782,_r783},[_d616];add.s64 _d617,_d616,16;ld.global.v4.u32 {_r784,_r785,_r786,_r787},[_d617];cvt.u64.u32 _d620,_r781;shl.b64 _d621,_d620,32;
-cvt.u64.u32 _d622,_r780;or.b64 _d714,_d621,_d622;cvt.u64.u32 _d623,_r783;shl.b64 _d624,_d623,32;cvt.u64.u32 _d625,_r782;or.b64 _d82,_d624,_d625;cvt.u64.u32 _d626,_r785;shl.b64 _d627,_d626,32;
-cvt.u64.u32 _d628,_r784;or.b64 _d713,_d627,_d628;cvt.u64.u32 _d629,_r787;shl.b64 _d630,_d629,32;cvt.u64.u32 _d631,_r786;or.b64 _d715,_d630,_d631;_L199: setp.eq.b32 _p365,_r920,4;@_p365 bra _L200;
-setp.ne.b32 _p366,_r920,8;@_p366 bra _L201;and.b64 _d633,_d81,7;setp.ne.b64 _p368,_d633,0;@_p368 bra _L201;bra.uni _L195;_L200: and.b64 _d632,_d81,3;setp.eq.b64 _p367,_d632,0;@_p367 bra _L202;_L201:
-setp.eq.b32 _p369,_r920,0;@_p369 bra _L196;cvt.u64.u32 _d716,_r920;_L203: .pragma "nounroll";cvt.u32.u64 _r795,_d80;st.global.u8 [_d81],_r795;add.s64 _d81,_d81,1;shr.u64 _d80,_d80,8;
-add.s64 _d716,_d716,-1;setp.ne.b64 _p370,_d716,0;@_p370 bra _L203;bra.uni _L196;_L202: cvt.u32.u64 _r794,_d80;st.global.u32 [_d81],_r794;bra.uni _L196;_L197:
-{ .reg .b32 tmp; mov.b64 {tmp,_r796},_d708; }{ .reg .b32 tmp; mov.b64 {tmp,_r797},_d576; }sub.s32 _r798,_r796,_r797;and.b32 _r109,_r798,65535;setp.eq.b32 _p372,_r109,0;@_p372 bra _L204;
-and.b64 _d635,_d715,4;setp.eq.b64 _p375,_d635,0;@_p375 bra _L205;bra.uni _L206;_L205: fence.acq_rel.gpu;bra.uni _L207;_L206: fence.acq_rel.sys;_L207: and.b64 _d634,_d715,3;setp.eq.b64 _p373,_d634,1;
-selp.b16 _s19,1,2,_p373;setp.eq.b64 _p374,_d634,0;selp.b16 _s5,0,_s19,_p374;and.b64 _d84,_d714,-2;and.b64 _d636,_d714,1;setp.ne.b64 _p376,_d636,0;not.pred _p377,_p376;setp.eq.b16 _p409,_s5,0;
-@_p377 bra _L208;bra.uni _L209;_L208: @_p409 bra _L210;setp.eq.b16 _p379,_s5,1;@_p379 bra _L211;bra.uni _L212;_L211: atom.relaxed.sys.global.add.u64 _d717,[_d84],_d82;bra.uni _L213;_L209:
-@_p409 bra _L214;setp.eq.b16 _p378,_s5,1;@_p378 bra _L215;bra.uni _L216;_L215: atom.relaxed.gpu.global.add.u64 _d717,[_d84],_d82;bra.uni _L213;_L171: mov.u64 _d508,%%globaltimer;
-sub.s64 _d67,_d508,_d378;setp.ge.u64 _p424,_d67,_d42;min.u64 _d509,_d42,3000;setp.gt.u64 _p310,_d509,_d67;@_p310 bra _L217;shr.u64 _d510,_d508,17;cvt.u32.u64 _r677,_d510;or.b32 _r681,_r677,1;
-add.s64 _d511,_d43,32;ld.relaxed.gpu.global.u32 _r680,[_d511];sub.s32 _r678,_r680,_r681;setp.lt.u32 _p311,_r678,3;@_p311 bra _L218;setp.ne.b32 _p312,_r680,0;@_p312 bra _L219;bra.uni _L220;_L219:
-atom.relaxed.gpu.global.cas.b32 _r679,[_d511],_r680,_r681;setp.eq.b32 _p313,_r679,_r680;@_p313 bra _L220;bra.uni _L218;_L220: ld.b64 _d68,[_d43+24];setp.eq.b64 _p314,_d68,0;mov.pred _p425,0;
-@_p314 bra _L221;ld.relaxed.sys.global.u32 _r682,[_d68];setp.ne.b32 _p425,_r682,0;_L221: setp.eq.b32 _p315,_r680,0;xor.pred _p316,_p315,_p425;not.pred _p317,_p316;@_p317 bra _L222;
-selp.b32 _r683,0,_r681,_p425;st.relaxed.gpu.global.u32 [_d511],_r683;_L222: mov.b64 _d708,10;@_p425 bra _L170;_L218: setp.eq.b64 _p318,_d702,0;@_p318 bra _L223;_L224: setp.eq.b64 _p322,_d702,0;
-@_p322 bra _L225;add.s64 _d516,_d702,8;ld.relaxed.gpu.global.u64 _d515,[_d516];add.s64 _d519,_d702,16;ld.relaxed.gpu.global.u64 _d709,[_d519];ld.b64 _d517,[_d702+24];
-ld.acquire.sys.global.u64 _d520,[_d517];and.b64 _d518,_d515,281474976710656;setp.ne.b64 _p323,_d518,0;@_p323 bra _L226;setp.eq.b64 _p324,_d520,_d515;@_p324 bra _L225;bra.uni _L227;_L225:
-ld.b64 _d69,[_d682];setp.eq.b64 _p328,_d69,0;@_p328 bra _L217;shr.u64 _d538,_d67,18;cvt.u32.u64 _r96,_d538;setp.eq.b32 _p330,_r58,_r96;mov.pred _p329,0;mov.b64 _d711,0;mov.pred _p427,_p329;
-@_p330 bra _L228;and.b32 _r703,_r59,1;setp.ne.b32 _p331,_r703,0;@_p331 bra _L229;or.b32 _r705,_r59,1;atom.acquire.gpu.global.cas.b32 _r704,[_d69],_r59,_r705;setp.ne.b32 _p332,_r704,_r59;
-@_p332 bra _L229;ld.b64 _d543,[_d69+24];add.s64 _d539,_d543,256;st.relaxed.sys.global.u32 [_d539],_r705;add.s64 _d541,_d69,8;ld.relaxed.gpu.global.u64 _d540,[_d541];add.s64 _d545,_d69,16;
-ld.relaxed.gpu.global.u64 _d710,[_d545];ld.b64 _d542,[_d69+24];ld.acquire.sys.global.u64 _d546,[_d542];and.b64 _d544,_d540,281474976710656;setp.ne.b64 _p333,_d544,0;@_p333 bra _L230;
-setp.eq.b64 _p334,_d546,_d540;mov.pred _p426,0;mov.b64 _d711,0;@_p334 bra _L231;st.relaxed.gpu.global.u64 [_d545],_d546;mov.b64 _d710,_d546;_L230: cvt.u32.u64 _r706,_d710;cvt.u32.u64 _r707,_d540;
-sub.s32 _r708,_r706,_r707;and.b32 _r709,_r708,65535;min.u32 _r710,_r709,512;shr.u32 _r711,_r706,16;shr.u64 _d547,_d540,16;cvt.u32.u64 _r712,_d547;sub.s32 _r713,_r711,_r712;and.b32 _r714,_r713,65535;
-min.u32 _r715,_r714,8;setp.lt.u32 _p335,_r709,513;setp.lt.u32 _p336,_r714,9;{ .reg .b32 tmp; mov.b64 {tmp,_r716},_d710; }{ .reg .b32 tmp; mov.b64 {tmp,_r717},_d540; }sub.s32 _r718,_r716,_r717;
-and.b32 _r719,_r718,65535;min.u32 _r720,_r719,512;cvt.u64.u32 _d548,_r720;shl.b64 _d549,_d548,32;selp.b64 _d550,_d549,0,_p336;selp.b64 _d551,_d550,0,_p335;cvt.u64.u32 _d552,_r710;
-add.s64 _d553,_d540,_d552;and.b64 _d554,_d553,65535;cvt.u64.u32 _d555,_r715;add.s64 _d556,_d547,_d555;shl.b64 _d557,_d556,16;and.b64 _d558,_d557,4294901760;or.b64 _d559,_d558,_d554;
-add.s64 _d560,_d551,_d540;and.b64 _d561,_d560,281470681743360;or.b64 _d562,_d559,_d561;setp.eq.b64 _p337,_d562,_d710;or.b64 _d563,_d562,281474976710656;selp.b64 _d711,_d562,_d563,_p337;
-mov.pred _p426,-1;_L231: mov.pred _p427,-1;mov.b32 _r58,_r96;@_p426 bra _L228;mov.u64 _d564,%%globaltimer;shr.u64 _d567,_d564,18;cvt.u32.u64 _r721,_d567;add.s64 _d565,_d69,44;
-st.relaxed.gpu.global.u32 [_d565],_r721;ld.relaxed.gpu.global.u32 _r722,[_d69];add.s32 _r723,_r722,1;ld.b64 _d568,[_d69+24];add.s64 _d566,_d568,256;st.relaxed.sys.global.u32 [_d566],_r723;
-st.release.gpu.global.u32 [_d69],_r723;_L229: ld.relaxed.gpu.global.u32 _r59,[_d69];mov.b32 _r58,_r96;mov.b64 _d711,0;mov.pred _p427,_p329;_L228: not.pred _p338,_p427;@_p338 bra _L217;
-or.b64 _d708,_d711,-9223372036854775808;bra.uni _L170;_L217: setp.gt.u64 _p339,_d67,32000;@_p339 bra _L232;bra.uni _L155;_L232: shr.u64 _d569,_d67,7;min.u64 _d570,_d569,4000;cvt.u32.u64 _r724,_d570;
-nanosleep.u32 _r724;bra.uni _L155;_L210: st.relaxed.sys.global.u64 [_d84],_d82;mov.b64 _d717,0;bra.uni _L213;_L214: st.relaxed.sys.global.u64 [_d84],_d82;mov.b64 _d717,0;bra.uni _L213;_L212:
-atom.relaxed.sys.global.cas.b64 _d717,[_d84],_d713,_d82;bra.uni _L213;_L216: atom.relaxed.gpu.global.cas.b64 _d717,[_d84],_d713,_d82;_L213: and.b64 _d637,_d715,-8;setp.eq.b64 _p380,_d637,0;
-@_p380 bra _L233;st.relaxed.sys.global.u64 [_d637],_d717;_L233: setp.eq.b32 _p381,_r109,1;@_p381 bra _L204;bra.uni _L234;_L204: mov.u64 _d656,%%globaltimer;shr.u64 _d658,_d656,18;
-cvt.u32.u64 _r814,_d658;add.s64 _d657,_d664,40;st.relaxed.gpu.global.u32 [_d657],_r814;st.relaxed.gpu.global.u64 [_d577],_d70;and.b64 _d659,_d708,281474976710656;setp.eq.b64 _p392,_d659,0;
-@_p392 bra _L235;bra.uni _L156;_L235: fence.acq_rel.sys;ld.b64 _d661,[_d664+24];add.s64 _d660,_d661,128;st.relaxed.sys.global.u64 [_d660],_d70;bra.uni _L156;_L234: shr.u64 _d83,_d576,32;
-sub.s32 _r922,1,_r109;cvt.u32.u64 _r799,_d83;and.b32 _r800,_r799,65535;add.s32 _r921,_r800,1;bra.uni _L236;_L237: add.s32 _r922,_r922,1;setp.eq.b32 _p391,_r922,0;add.s32 _r921,_r921,1;
-@_p391 bra _L204;_L236: .pragma "nounroll";ld.b32 _r809,[_d664+4];shl.b32 _r810,_r809,1;add.s32 _r811,_r809,2147483647;and.b32 _r812,_r811,_r921;add.s32 _r813,_r812,_r810;ld.b64 _d640,[_d664+32];
-mul.wide.u32 _d641,_r813,32;add.s64 _d638,_d640,_d641;ld.global.v4.u32 {_r801,_r802,_r803,_r804},[_d638];add.s64 _d639,_d638,16;ld.global.v4.u32 {_r805,_r806,_r807,_r808},[_d639];
-cvt.u64.u32 _d90,_r807;and.b64 _d651,_d90,4;setp.eq.b64 _p384,_d651,0;@_p384 bra _L238;bra.uni _L239;_L238: fence.acq_rel.gpu;bra.uni _L240;_L239: fence.acq_rel.sys;_L240: cvt.u64.u32 _d642,_r802;
-shl.b64 _d85,_d642,32;cvt.u64.u32 _d86,_r801;cvt.u64.u32 _d643,_r804;shl.b64 _d644,_d643,32;cvt.u64.u32 _d645,_r803;or.b64 _d87,_d644,_d645;cvt.u64.u32 _d646,_r806;shl.b64 _d647,_d646,32;
-cvt.u64.u32 _d648,_r805;or.b64 _d88,_d647,_d648;cvt.u64.u32 _d649,_r808;shl.b64 _d89,_d649,32;and.b64 _d650,_d90,3;setp.eq.b64 _p382,_d650,1;selp.b16 _s20,1,2,_p382;setp.eq.b64 _p383,_d650,0;
-selp.b16 _s6,0,_s20,_p383;and.b64 _d652,_d86,4294967294;or.b64 _d91,_d85,_d652;and.b64 _d653,_d86,1;setp.ne.b64 _p385,_d653,0;@_p385 bra _L241;setp.eq.b16 _p388,_s6,2;@_p388 bra _L242;
-setp.eq.b16 _p389,_s6,1;@_p389 bra _L243;bra.uni _L244;_L243: atom.relaxed.sys.global.add.u64 _d718,[_d91],_d87;bra.uni _L245;_L241: setp.eq.b16 _p386,_s6,2;@_p386 bra _L246;setp.eq.b16 _p387,_s6,1;
-@_p387 bra _L247;bra.uni _L248;_L247: atom.relaxed.gpu.global.add.u64 _d718,[_d91],_d87;bra.uni _L245;_L242: atom.relaxed.sys.global.cas.b64 _d718,[_d91],_d88,_d87;bra.uni _L245;_L246:
-atom.relaxed.gpu.global.cas.b64 _d718,[_d91],_d88,_d87;bra.uni _L245;_L244: st.relaxed.sys.global.u64 [_d91],_d87;mov.b64 _d718,0;bra.uni _L245;_L248: st.relaxed.sys.global.u64 [_d91],_d87;
-mov.b64 _d718,0;_L245: and.b64 _d654,_d90,4294967288;or.b64 _d655,_d89,_d654;setp.eq.b64 _p390,_d655,0;@_p390 bra _L237;st.relaxed.sys.global.u64 [_d655],_d718;bra.uni _L237;_L160:
-ld.b32 _r452,[_d684+168];and.b32 _r65,_r452,1;setp.eq.b32 _p219,_r65,0;@_p219 bra _L249;bra.uni _L250;_L249: ld.b64 _d47,[_d684+176];add.s64 _d384,_d47,60;ld.acquire.sys.global.u32 _r456,[_d384];
-prmt.b32 _r66,_r456,0,0x123U;and.b32 _r457,_r66,240;setp.ne.b32 _p222,_r457,208;@_p222 bra _L251;add.s64 _d389,_d47,52;ld.relaxed.sys.global.u32 _r459,[_d389];ld.b64 _d48,[_d684+248];
-setp.eq.b64 _p224,_d48,0;@_p224 bra _L252;ld.acquire.sys.global.u32 _r461,[_d48];setp.ne.b32 _p225,_r461,0;mov.b64 _d703,34359738368;@_p225 bra _L253;_L252: shr.u32 _r460,_r459,24;
-cvt.u16.u32 _s4,_r460;add.s16 _s17,_s4,-18;setp.lt.u16 _p226,_s17,2;@_p226 bra _L254;mov.b64 _d703,34359738368;setp.eq.b16 _p227,_s4,240;@_p227 bra _L253;setp.ne.b16 _p228,_s4,21;@_p228 bra _L255;
-bra.uni _L253;_L255: mov.b64 _d703,30064771072;bra.uni _L253;_L223: ld.b64 _d512,[_d43+16];setp.eq.b64 _p319,_d512,0;mov.b64 _d702,0;@_p319 bra _L224;ld.relaxed.gpu.global.u32 _r686,[_d512];
-and.b32 _r684,_r686,1;setp.ne.b32 _p320,_r684,0;@_p320 bra _L224;or.b32 _r687,_r686,1;atom.acquire.gpu.global.cas.b32 _r685,[_d512],_r686,_r687;setp.ne.b32 _p321,_r685,_r686;@_p321 bra _L224;
-ld.b64 _d514,[_d512+24];add.s64 _d513,_d514,256;st.relaxed.sys.global.u32 [_d513],_r687;mov.b64 _d702,_d512;bra.uni _L224;_L250: ld.relaxed.gpu.global.u32 _r453,[_d683];setp.eq.b32 _p220,_r453,0;
-@_p220 bra _L256;bra.uni _L257;_L256: mov.b32 _r455,1;atom.relaxed.gpu.global.or.b32 _r454,[_d683],_r455;setp.eq.b32 _p221,_r454,0;@_p221 bra _L249;bra.uni _L257;_L251: add.s32 _r458,_r66,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s14},_r458; }cvt.u16.u64 _s15,_d382;setp.eq.b16 _p223,_s14,_s15;@_p223 bra _L258;sub.s16 _s16,_s14,_s15;cvt.u64.u16 _d385,_s16;add.s64 _d386,_d382,_d385;
-and.b64 _d388,_d386,4294967295;atom.release.gpu.global.cas.b64 _d387,[_d681],_d382,_d388;bra.uni _L258;_L164: add.s32 _r885,_r448,-1;shl.b32 _r881,_r61,8;mov.b32 _r465,0;mov.b64 _d705,0;
-mov.b32 _r882,_r465;_L259: .pragma "nounroll";add.s32 _r475,_r61,_r882;add.s32 _r882,_r882,1;and.b32 _r476,_r475,_r884;mul.wide.u32 _d397,_r476,64;add.s64 _d394,_d51,_d397;ld.b64 _d398,[_d684+232];
-add.s64 _d399,_d398,_d705;ld.b64 _d400,[_d399];ld.b64 _d401,[_d399+8];ld.v2.b32 {_r477,_r478},[_d399+16];ld.b32 _r479,[_d399+24];setp.eq.b32 _p235,_r479,0;cvt.u32.u64 _r480,_d401;
-{ .reg .b32 tmp; mov.b64 {tmp,_r481},_d401; }prmt.b32 _r472,_r478,0,0x123U;prmt.b32 _r473,_r481,0,0x123U;prmt.b32 _r474,_r480,0,0x123U;and.b32 _r482,_r881,16776960;selp.b32 _r483,16,8,_p235;
-or.b32 _r484,_r483,_r482;cvt.u32.u64 _r485,_d400;{ .reg .b32 tmp; mov.b64 {tmp,_r486},_d400; }or.b32 _r487,_r836,3;prmt.b32 _r466,_r484,0,0x123U;prmt.b32 _r883,_r487,0,0x123U;
-selp.b32 _r467,0,-2147483648,_p235;st.global.v4.u32 [_d394],{_r466,_r883,_r467,_r465};add.s64 _d395,_d394,16;prmt.b32 _r468,_r486,0,0x123U;prmt.b32 _r469,_r485,0,0x123U;prmt.b32 _r470,_r477,0,0x123U;
-st.global.v4.u32 [_d395],{_r468,_r469,_r470,_r465};add.s64 _d396,_d394,32;mov.b32 _r471,134217728;st.global.v4.u32 [_d396],{_r471,_r472,_r473,_r474};add.s32 _r881,_r881,256;add.s64 _d705,_d705,32;
-setp.ne.b32 _p236,_r885,_r882;@_p236 bra _L259;_L165: add.s32 _r498,_r885,_r61;add.s32 _r499,_r885,1;setp.eq.b32 _p237,_r499,_r448;selp.b32 _r500,134217728,0,_p237;and.b32 _r501,_r498,_r884;
-mul.wide.u32 _d405,_r501,64;add.s64 _d402,_d51,_d405;ld.b64 _d406,[_d684+232];mul.wide.u32 _d407,_r885,32;add.s64 _d408,_d406,_d407;ld.b64 _d409,[_d408];ld.b64 _d410,[_d408+8];
-ld.v2.b32 {_r502,_r503},[_d408+16];ld.b32 _r504,[_d408+24];setp.eq.b32 _p238,_r504,0;cvt.u32.u64 _r505,_d410;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d410; }prmt.b32 _r495,_r503,0,0x123U;
-prmt.b32 _r496,_r506,0,0x123U;prmt.b32 _r497,_r505,0,0x123U;shl.b32 _r507,_r498,8;and.b32 _r508,_r507,16776960;selp.b32 _r509,16,8,_p238;or.b32 _r510,_r509,_r508;cvt.u32.u64 _r511,_d409;
-{ .reg .b32 tmp; mov.b64 {tmp,_r512},_d409; }prmt.b32 _r488,_r510,0,0x123U;or.b32 _r513,_r500,-2147483648;selp.b32 _r489,_r500,_r513,_p238;mov.b32 _r490,0;
-st.global.v4.u32 [_d402],{_r488,_r883,_r489,_r490};add.s64 _d403,_d402,16;prmt.b32 _r491,_r512,0,0x123U;prmt.b32 _r492,_r511,0,0x123U;prmt.b32 _r493,_r502,0,0x123U;
-st.global.v4.u32 [_d403],{_r491,_r492,_r493,_r490};add.s64 _d404,_d402,32;mov.b32 _r494,134217728;st.global.v4.u32 [_d404],{_r494,_r495,_r496,_r497};_L162: shr.u64 _d45,_d381,32;
-and.b64 _d55,_d381,4294967295;setp.eq.b64 _p239,_d55,0;and.b32 _r837,_r69,1;@_p239 bra _L260;setp.ne.b32 _p240,_r837,0;not.pred _p241,_p240;@_p241 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;
-bra.uni _L263;_L260: and.b64 _d411,_d381,-4294967296;add.s64 _d56,_d411,_d50;or.b64 _d413,_d56,1;atom.relaxed.gpu.global.cas.b64 _d412,[_d684],_d56,_d413;setp.eq.b32 _p242,_r837,0;@_p242 bra _L264;
-bra.uni _L265;_L264: fence.acq_rel.gpu;bra.uni _L266;_L262: fence.acq_rel.sys;bra.uni _L263;_L227: st.relaxed.gpu.global.u64 [_d519],_d520;mov.b64 _d709,_d520;_L226: cvt.u32.u64 _r688,_d709;
-cvt.u32.u64 _r689,_d515;sub.s32 _r690,_r688,_r689;and.b32 _r691,_r690,65535;min.u32 _r692,_r691,512;shr.u32 _r693,_r688,16;shr.u64 _d521,_d515,16;cvt.u32.u64 _r694,_d521;sub.s32 _r695,_r693,_r694;
-and.b32 _r696,_r695,65535;min.u32 _r697,_r696,8;setp.lt.u32 _p325,_r691,513;setp.lt.u32 _p326,_r696,9;{ .reg .b32 tmp; mov.b64 {tmp,_r698},_d709; }{ .reg .b32 tmp; mov.b64 {tmp,_r699},_d515; }
-sub.s32 _r700,_r698,_r699;and.b32 _r701,_r700,65535;min.u32 _r702,_r701,512;cvt.u64.u32 _d522,_r702;shl.b64 _d523,_d522,32;selp.b64 _d524,_d523,0,_p326;selp.b64 _d525,_d524,0,_p325;
-cvt.u64.u32 _d526,_r692;add.s64 _d527,_d515,_d526;and.b64 _d528,_d527,65535;cvt.u64.u32 _d529,_r697;add.s64 _d530,_d521,_d529;shl.b64 _d531,_d530,16;and.b64 _d532,_d531,4294901760;
-or.b64 _d533,_d532,_d528;add.s64 _d534,_d525,_d515;and.b64 _d535,_d534,281470681743360;or.b64 _d536,_d533,_d535;setp.eq.b64 _p327,_d536,_d709;
-selp.b64 _d537,4611686018427387904,4611967493404098560,_p327;or.b64 _d708,_d537,_d536;bra.uni _L172;_L265: fence.acq_rel.sys;_L266: setp.ne.b64 _p243,_d412,_d56;@_p243 bra _L263;neg.s32 _r655,_r448;
-and.b32 _r656,_r655,31;mov.b32 _r657,-1;shr.u32 _r658,_r657,_r656;cvt.u64.u32 _d492,_r658;cvt.u32.u64 _r659,_d45;and.b32 _r660,_r659,31;shl.b64 _d493,_d492,_r660;shr.u64 _d498,_d493,32;
-add.s32 _r661,_r67,-1;and.b32 _r662,_r661,_r61;shr.u32 _r663,_r662,5;mul.wide.u32 _d494,_r663,8;add.s64 _d490,_d52,_d494;and.b64 _d491,_d493,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d489,[_d490],_d491;setp.lt.u32 _p300,_r448,2;setp.eq.b64 _p301,_d498,0;or.pred _p302,_p300,_p301;@_p302 bra _L267;add.s32 _r664,_r61,32;and.b32 _r665,_r661,_r664;
-shr.u32 _r666,_r665,5;mul.wide.u32 _d495,_r666,8;add.s64 _d497,_d52,_d495;atom.relaxed.gpu.global.xor.b64 _d496,[_d497],_d498;_L267: { .reg .b32 tmp; mov.b64 {tmp,_r668},_d56; }
-and.b32 _r669,_r668,65535;prmt.b32 _r667,_r669,0,0x123U;st.relaxed.sys.global.u32 [_d53],_r667;setp.eq.b64 _p303,_d54,0;@_p303 bra _L268;@_p242 bra _L269;bra.uni _L270;_L269: fence.acq_rel.gpu;
-bra.uni _L271;_L263: neg.s32 _r514,_r448;and.b32 _r515,_r514,31;mov.b32 _r516,-1;shr.u32 _r517,_r516,_r515;cvt.u64.u32 _d417,_r517;cvt.u32.u64 _r518,_d45;and.b32 _r519,_r518,31;
-shl.b64 _d57,_d417,_r519;shr.u64 _d58,_d57,32;add.s32 _r520,_r67,-1;and.b32 _r521,_r520,_r61;shr.u32 _r522,_r521,5;mul.wide.u32 _d418,_r522,8;add.s64 _d415,_d52,_d418;and.b64 _d416,_d57,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d414,[_d415],_d416;setp.lt.u32 _p244,_r448,2;setp.eq.b64 _p245,_d58,0;or.pred _p246,_p244,_p245;add.s32 _r523,_r61,32;and.b32 _r524,_r520,_r523;shr.u32 _r525,_r524,5;
-mul.wide.u32 _d419,_r525,8;add.s64 _d427,_d52,_d419;mov.b32 _r886,0;@_p246 bra _L272;atom.relaxed.gpu.global.xor.b64 _d420,[_d427],_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r886},_d420; }_L272:
-shr.u64 _d421,_d414,32;and.b64 _d422,_d421,_d57;setp.ne.b64 _p247,_d422,0;@_p247 bra _L273;bra.uni _L274;_L273: shl.b64 _d423,_d422,32;not.b64 _d425,_d423;
-atom.relaxed.gpu.global.and.b64 _d424,[_d415],_d425;_L274: cvt.u32.u64 _r526,_d58;and.b32 _r70,_r886,_r526;setp.eq.b32 _p248,_r70,0;@_p248 bra _L275;cvt.u64.u32 _d429,_r70;shl.b64 _d430,_d429,32;
-not.b64 _d428,_d430;atom.relaxed.gpu.global.and.b64 _d426,[_d427],_d428;bra.uni _L275;_L254: mov.b64 _d703,38654705664;_L253: ld.relaxed.gpu.global.u64 _d704,[_d681];_L276: .pragma "nounroll";
-setp.gt.u64 _p229,_d704,4294967295;@_p229 bra _L258;or.b64 _d390,_d704,_d703;atom.release.gpu.global.cas.b64 _d49,[_d681],_d704,_d390;setp.eq.b64 _p230,_d49,_d704;mov.b64 _d704,_d49;@_p230 bra _L258;
-bra.uni _L276;_L258: @_p219 bra _L257;mov.b32 _r462,0;st.relaxed.gpu.global.u32 [_d683],_r462;_L257: and.b64 _d391,_d381,4294967288;setp.eq.b64 _p231,_d391,0;mov.b32 _r899,26;@_p231 bra _L277;_L275:
-ld.b64 _d59,[_d684+136];ld.v2.b64 {_d60,_d61},[_d684+144];ld.v4.b32 {_r71,_r72,_r73,_r527},[_d46];mov.b64 _d432,2;atom.release.gpu.global.or.b64 _d431,[_d684],_d432;and.b64 _d433,_d431,2;
-setp.ne.b64 _p249,_d433,0;mov.b32 _r899,26;@_p249 bra _L277;and.b64 _d434,_d431,1;setp.ne.b64 _p250,_d434,0;not.pred _p251,_p250;@_p251 bra _L278;mov.u64 _d706,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d435,[_d684];and.b64 _d436,_d435,1;setp.ne.b64 _p252,_d436,0;not.pred _p253,_p252;@_p253 bra _L278;bra.uni _L279;_L278: mov.b64 _d448,3;
-atom.acquire.gpu.global.xor.b64 _d447,[_d684],_d448;{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d447; }cvt.u32.u64 _r530,_d447;shr.u32 _r531,_r530,3;sub.s32 _r75,_r74,_r531;shr.u64 _d449,_d447,2;
-and.b64 _d450,_d449,1;setp.ne.b64 _p264,_d450,0;setp.eq.b32 _p265,_r531,0;or.pred _p266,_p264,_p265;mov.b32 _r892,_r75;@_p266 bra _L280;bra.uni _L281;_L280: setp.eq.b32 _p297,_r892,_r75;
-@_p297 bra _L282;and.b32 _r95,_r73,1;setp.eq.b32 _p298,_r95,0;@_p298 bra _L283;bra.uni _L284;_L283: fence.acq_rel.gpu;bra.uni _L285;_L286: setp.lt.s32 _p296,_r890,0;@_p296 bra _L281;bra.uni _L280;
-_L281: .pragma "nounroll";add.s32 _r77,_r71,-1;and.b32 _r532,_r892,_r77;shr.u32 _r533,_r532,5;mul.wide.u32 _d467,_r533,8;add.s64 _d452,_d59,_d467;ld.relaxed.gpu.global.u64 _d451,[_d452];
-add.s32 _r534,_r892,32;and.b32 _r535,_r534,_r77;shr.u32 _r536,_r535,5;mul.wide.u32 _d468,_r536,8;add.s64 _d454,_d59,_d468;ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r537,_r892,64;
-and.b32 _r538,_r537,_r77;shr.u32 _r539,_r538,5;mul.wide.u32 _d469,_r539,8;add.s64 _d456,_d59,_d469;ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r540,_r892,96;and.b32 _r541,_r540,_r77;
-shr.u32 _r542,_r541,5;mul.wide.u32 _d470,_r542,8;add.s64 _d458,_d59,_d470;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r543,_r892,128;and.b32 _r544,_r543,_r77;shr.u32 _r545,_r544,5;
-mul.wide.u32 _d471,_r545,8;add.s64 _d460,_d59,_d471;ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r546,_r892,160;and.b32 _r547,_r546,_r77;shr.u32 _r548,_r547,5;mul.wide.u32 _d472,_r548,8;
-add.s64 _d462,_d59,_d472;ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r549,_r892,192;and.b32 _r550,_r549,_r77;shr.u32 _r551,_r550,5;mul.wide.u32 _d473,_r551,8;add.s64 _d464,_d59,_d473;
-ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r552,_r892,224;and.b32 _r553,_r552,_r77;shr.u32 _r554,_r553,5;mul.wide.u32 _d474,_r554,8;add.s64 _d466,_d59,_d474;
-ld.relaxed.gpu.global.u64 _d465,[_d466];cvt.u32.u64 _r555,_d451;max.u32 _r85,_r71,32;and.b32 _r556,_r892,_r85;setp.ne.b32 _p267,_r556,0;selp.b32 _r557,-1,0,_p267;xor.b32 _r558,_r555,_r557;
-and.b32 _r559,_r892,31;shr.u32 _r560,_r558,_r559;not.b32 _r86,_r560;setp.eq.b32 _p268,_r86,0;mov.b32 _r888,32;@_p268 bra _L287;add.s32 _r561,_r86,-1;not.b32 _r562,_r86;and.b32 _r563,_r562,_r561;
-popc.b32 _r888,_r563;_L287: and.b32 _r84,_r892,-32;add.s32 _r892,_r888,_r892;sub.s32 _r564,_r892,_r84;add.s32 _r565,_r564,-32;setp.lt.s32 _p269,_r565,0;@_p269 bra _L288;cvt.u32.u64 _r566,_d453;
-and.b32 _r567,_r892,_r85;setp.ne.b32 _p270,_r567,0;selp.b32 _r568,-1,0,_p270;xor.b32 _r569,_r566,_r568;and.b32 _r570,_r892,31;shr.u32 _r571,_r569,_r570;not.b32 _r88,_r571;setp.eq.b32 _p271,_r88,0;
-mov.b32 _r891,32;@_p271 bra _L289;add.s32 _r572,_r88,-1;not.b32 _r573,_r88;and.b32 _r574,_r573,_r572;popc.b32 _r891,_r574;_L289: add.s32 _r892,_r891,_r892;_L288: sub.s32 _r575,_r892,_r84;
-add.s32 _r576,_r575,-64;setp.lt.s32 _p272,_r576,0;@_p272 bra _L290;cvt.u32.u64 _r78,_d455;and.b32 _r577,_r892,_r85;setp.ne.b32 _p273,_r577,0;selp.b32 _r578,-1,0,_p273;xor.b32 _r579,_r78,_r578;
-and.b32 _r580,_r892,31;shr.u32 _r581,_r579,_r580;not.b32 _r89,_r581;setp.eq.b32 _p274,_r89,0;mov.b32 _r893,32;@_p274 bra _L291;add.s32 _r582,_r89,-1;not.b32 _r583,_r89;and.b32 _r584,_r583,_r582;
-popc.b32 _r893,_r584;_L291: add.s32 _r892,_r893,_r892;_L290: sub.s32 _r585,_r892,_r84;add.s32 _r586,_r585,-96;setp.lt.s32 _p275,_r586,0;@_p275 bra _L292;cvt.u32.u64 _r79,_d457;
-and.b32 _r587,_r892,_r85;setp.ne.b32 _p276,_r587,0;selp.b32 _r588,-1,0,_p276;xor.b32 _r589,_r79,_r588;and.b32 _r590,_r892,31;shr.u32 _r591,_r589,_r590;not.b32 _r90,_r591;setp.eq.b32 _p277,_r90,0;
-mov.b32 _r894,32;@_p277 bra _L293;add.s32 _r592,_r90,-1;not.b32 _r593,_r90;and.b32 _r594,_r593,_r592;popc.b32 _r894,_r594;_L293: add.s32 _r892,_r894,_r892;_L292: sub.s32 _r595,_r892,_r84;
-add.s32 _r596,_r595,-128;setp.lt.s32 _p278,_r596,0;@_p278 bra _L294;cvt.u32.u64 _r80,_d459;and.b32 _r597,_r892,_r85;setp.ne.b32 _p279,_r597,0;selp.b32 _r598,-1,0,_p279;xor.b32 _r599,_r80,_r598;
-and.b32 _r600,_r892,31;shr.u32 _r601,_r599,_r600;not.b32 _r91,_r601;setp.eq.b32 _p280,_r91,0;mov.b32 _r895,32;@_p280 bra _L295;add.s32 _r602,_r91,-1;not.b32 _r603,_r91;and.b32 _r604,_r603,_r602;
-popc.b32 _r895,_r604;_L295: add.s32 _r892,_r895,_r892;_L294: sub.s32 _r605,_r892,_r84;add.s32 _r606,_r605,-160;setp.lt.s32 _p281,_r606,0;@_p281 bra _L296;cvt.u32.u64 _r81,_d461;
-and.b32 _r607,_r892,_r85;setp.ne.b32 _p282,_r607,0;selp.b32 _r608,-1,0,_p282;xor.b32 _r609,_r81,_r608;and.b32 _r610,_r892,31;shr.u32 _r611,_r609,_r610;not.b32 _r92,_r611;setp.eq.b32 _p283,_r92,0;
-mov.b32 _r896,32;@_p283 bra _L297;add.s32 _r612,_r92,-1;not.b32 _r613,_r92;and.b32 _r614,_r613,_r612;popc.b32 _r896,_r614;_L297: add.s32 _r892,_r896,_r892;_L296: sub.s32 _r615,_r892,_r84;
-add.s32 _r616,_r615,-192;setp.lt.s32 _p284,_r616,0;@_p284 bra _L298;cvt.u32.u64 _r82,_d463;and.b32 _r617,_r892,_r85;setp.ne.b32 _p285,_r617,0;selp.b32 _r618,-1,0,_p285;xor.b32 _r619,_r82,_r618;
-and.b32 _r620,_r892,31;shr.u32 _r621,_r619,_r620;not.b32 _r93,_r621;setp.eq.b32 _p286,_r93,0;mov.b32 _r897,32;@_p286 bra _L299;add.s32 _r622,_r93,-1;not.b32 _r623,_r93;and.b32 _r624,_r623,_r622;
-popc.b32 _r897,_r624;_L299: add.s32 _r892,_r897,_r892;_L298: sub.s32 _r625,_r892,_r84;add.s32 _r626,_r625,-224;setp.lt.s32 _p287,_r626,0;@_p287 bra _L300;cvt.u32.u64 _r83,_d465;
-and.b32 _r627,_r892,_r85;setp.ne.b32 _p288,_r627,0;selp.b32 _r628,-1,0,_p288;xor.b32 _r629,_r83,_r628;and.b32 _r630,_r892,31;shr.u32 _r631,_r629,_r630;not.b32 _r94,_r631;setp.eq.b32 _p289,_r94,0;
-mov.b32 _r898,32;@_p289 bra _L301;add.s32 _r632,_r94,-1;not.b32 _r633,_r94;and.b32 _r634,_r633,_r632;popc.b32 _r898,_r634;_L301: add.s32 _r892,_r898,_r892;_L300: add.s32 _r635,_r84,256;
-setp.ne.b32 _p290,_r892,_r635;sub.s32 _r890,_r892,_r74;setp.lt.s32 _p291,_r890,0;and.pred _p292,_p290,_p291;@_p292 bra _L302;bra.uni _L286;_L302: and.b32 _r636,_r892,31;or.b32 _r637,_r636,32;
-mov.b64 _d478,1;shl.b64 _d477,_d478,_r637;and.b32 _r638,_r892,_r77;shr.u32 _r639,_r638,5;mul.wide.u32 _d479,_r639,8;add.s64 _d476,_d59,_d479;atom.relaxed.gpu.global.or.b64 _d475,[_d476],_d477;
-and.b32 _r640,_r892,_r85;setp.ne.b32 _p293,_r640,0;cvt.u32.u64 _r641,_d475;selp.b32 _r642,-1,0,_p293;xor.b32 _r643,_r641,_r642;shr.u32 _r644,_r643,_r636;not.b32 _r87,_r644;setp.eq.b32 _p294,_r87,0;
-mov.b32 _r889,32;@_p294 bra _L303;add.s32 _r645,_r87,-1;not.b32 _r646,_r87;and.b32 _r647,_r646,_r645;popc.b32 _r889,_r647;_L303: setp.eq.b32 _p295,_r889,0;@_p295 bra _L280;add.s32 _r892,_r889,_r892;
-sub.s32 _r890,_r892,_r74;bra.uni _L286;_L279: mov.b32 _r887,0;bra.uni _L304;_L305: ld.relaxed.gpu.global.u64 _d442,[_d684];and.b64 _d443,_d442,1;setp.ne.b64 _p257,_d443,0;not.pred _p258,_p257;
-@_p258 bra _L278;_L304: .pragma "nounroll";mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d706;ld.b64 _d437,[_d684+192];ld.b64 _d438,[_d437];shr.u64 _d439,_d438,3;setp.le.u64 _p254,_d63,_d439;
-@_p254 bra _L306;add.s32 _r887,_r887,1;setp.eq.b32 _p255,_r887,8;mov.b64 _d706,_d62;@_p255 bra _L307;_L306: setp.gt.u64 _p256,_d63,32000;@_p256 bra _L308;bra.uni _L305;_L308: shr.u64 _d440,_d63,7;
-min.u64 _d441,_d440,4000;cvt.u32.u64 _r528,_d441;nanosleep.u32 _r528;bra.uni _L305;_L284: fence.acq_rel.sys;_L285: and.b32 _r649,_r892,65535;prmt.b32 _r648,_r649,0,0x123U;
-st.relaxed.sys.global.u32 [_d60],_r648;setp.eq.b64 _p299,_d61,0;@_p299 bra _L282;@_p298 bra _L309;bra.uni _L310;_L309: fence.acq_rel.gpu;bra.uni _L311;_L310: fence.acq_rel.sys;_L311:
-shr.u32 _r650,_r648,8;prmt.b32 _r651,_r72,0,0x123U;shr.u32 _r652,_r651,8;cvt.u64.u32 _d481,_r652;shl.b64 _d482,_d481,32;cvt.u64.u32 _d483,_r650;or.b64 _d480,_d482,_d483;
-st.mmio.relaxed.sys.global.u64 [_d61],_d480;_L282: sub.s32 _r654,_r892,_r75;mul.wide.u32 _d486,_r654,8;not.b64 _d487,_d486;mov.u32 _r653,%%lanemask_lt; shr.u32 _r653,_r653,31;cvt.u64.u32 _d488,_r653;
-or.b64 _d485,_d488,_d487;atom.release.gpu.global.add.u64 _d484,[_d684],_d485;bra.uni _L277;_L307: ld.relaxed.gpu.global.u64 _d707,[_d681];_L312: .pragma "nounroll";shr.u64 _d64,_d707,32;
-setp.ne.b64 _p259,_d64,0;@_p259 bra _L313;or.b64 _d444,_d707,25769803776;atom.release.gpu.global.cas.b64 _d65,[_d681],_d707,_d444;setp.eq.b64 _p263,_d65,_d707;mov.b32 _r899,6;mov.b64 _d707,_d65;
-@_p263 bra _L314;bra.uni _L312;_L270: fence.acq_rel.sys;_L271: shr.u32 _r670,_r667,8;prmt.b32 _r671,_r68,0,0x123U;shr.u32 _r672,_r671,8;cvt.u64.u32 _d500,_r672;shl.b64 _d501,_d500,32;
-cvt.u64.u32 _d502,_r670;or.b64 _d499,_d501,_d502;st.mmio.relaxed.sys.global.u64 [_d54],_d499;_L268: shl.b64 _d505,_d44,3;not.b64 _d506,_d505;mov.u32 _r673,%%lanemask_lt; shr.u32 _r673,_r673,31;
-cvt.u64.u32 _d507,_r673;or.b64 _d504,_d507,_d506;atom.release.gpu.global.add.u64 _d503,[_d684],_d504;mov.b32 _r899,26;bra.uni _L277;_L313: cvt.u32.u64 _r529,_d64;setp.gt.u64 _p260,_d707,111669149695;
-selp.b32 _r76,24,_r529,_p260;mov.b32 _r899,7;setp.eq.b32 _p261,_r76,6;@_p261 bra _L314;setp.eq.b32 _p262,_r76,10;@_p262 bra _L314;mov.b32 _r899,_r76;_L314: mov.b64 _d446,4;
-atom.relaxed.gpu.global.or.b64 _d445,[_d684],_d446;_L277: selp.b32 _r674,0,26,_p218;setp.eq.b32 _p304,_r899,26;selp.b32 _r901,_r674,_r899,_p304;bra.uni _L161;_L174: cvt.u32.u64 _r880,_d708;
-mov.pred _p418,-1;@_p423 bra _L315;bra.uni _L19;_L315: mov.b32 _r819,-1;atom.relaxed.gpu.global.add.u32 _r818,[_d66],_r819;bra.uni _L19;_L51: ld.relaxed.gpu.global.u64 _d686,[_d681];_L316:
-.pragma "nounroll";shr.u64 _d11,_d686,32;setp.ne.b64 _p55,_d11,0;@_p55 bra _L317;or.b64 _d162,_d686,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d681],_d686,_d162;setp.eq.b64 _p59,_d12,_d686;
-mov.b32 _r855,6;mov.b64 _d686,_d12;@_p59 bra _L318;bra.uni _L316;_L317: cvt.u32.u64 _r163,_d11;setp.gt.u64 _p56,_d686,111669149695;selp.b32 _r19,24,_r163,_p56;mov.b32 _r855,7;setp.eq.b32 _p57,_r19,6;
-@_p57 bra _L318;setp.eq.b32 _p58,_r19,10;@_p58 bra _L318;mov.b32 _r855,_r19;_L318: mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d684],_d164;bra.uni _L21;_L154: shr.u64 _d4,_d144,32;
-mov.b32 _r923,3;setp.eq.b32 _p394,_r880,8;setp.ne.b32 _p410,_r880,0;@_p394 bra _L319;@_p410 bra _L320;or.b64 _d679,_d4,4294967296;add.s64 _d678,_d684,512;st.relaxed.gpu.global.u64 [_d678],_d679;
-mov.b32 _r924,0;bra.uni _L321;_L319: ld.relaxed.gpu.global.u64 _d669,[_d684];and.b64 _d670,_d669,4;setp.eq.b64 _p395,_d670,0;@_p395 bra _L322;bra.uni _L320;_L322: @_p418 bra _L323;
-ld.acquire.gpu.global.u64 _d671,[_d681];ld.b64 _d673,[_d684+176];add.s64 _d672,_d673,60;ld.acquire.sys.global.u32 _r820,[_d672];prmt.b32 _r110,_r820,0,0x123U;and.b32 _r821,_r110,240;
-setp.ne.b32 _p396,_r821,208;mov.pred _p428,-1;@_p396 bra _L324;add.s64 _d674,_d673,52;ld.relaxed.sys.global.u32 _r822,[_d674];and.b32 _r823,_r822,-16777216;setp.eq.b32 _p428,_r823,-268435456;_L324:
-add.s32 _r824,_r110,65536;shr.u32 _r825,_r824,16;cvt.u32.u64 _r826,_d671;sub.s32 _r827,_r825,_r826;and.b32 _r828,_r827,65535;selp.b32 _r829,_r828,0,_p428;sub.s32 _r830,_r826,_r13;
-add.s32 _r831,_r830,_r829;setp.lt.s32 _p397,_r831,0;@_p397 bra _L320;_L323: add.s64 _d676,_d684,512;ld.relaxed.gpu.global.u64 _d675,[_d676];or.b64 _d677,_d4,4294967296;setp.eq.b64 _p398,_d675,_d677;
-selp.b32 _r923,1,2,_p398;st.relaxed.gpu.global.u64 [_d676],_d677;_L320: setp.eq.b32 _p399,_r923,2;mov.b32 _r924,2;@_p399 bra _L321;add.s32 _r832,_r880,-6;and.b32 _r833,_r832,-5;
-setp.eq.b32 _p400,_r833,0;mov.b32 _r924,_r923;@_p400 bra _L321;add.s64 _d680,_d684,540;mov.b32 _r834,1;st.relaxed.gpu.global.u32 [_d680],_r834;mov.b32 _r924,_r923;_L321: setp.eq.b32 _p401,_r924,3;
-and.pred _p402,_p410,_p401;@_p402 bra _L0;setp.ne.b32 _p403,_r4,0;max.u32 _r842,_r924,_r842;not.pred _p404,_p417;and.pred _p417,_p403,_p404;bra.uni _L15;_L16: setp.eq.b32 _p405,_r841,_r3;
-@_p405 bra _L325;add.s32 _r841,_r841,1;bra.uni _L13;_L325: setp.eq.b32 _p406,_r842,1;selp.b32 _r880,8,26,_p406;_L0: setp.eq.b32 _p407,_r880,26;selp.b32 _r835,0,_r880,_p407;mov.b32 _v0,_r835;_end:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<472>;.reg .b16 _s<25>;.reg .b32 _r<936>;.reg .b64 _d<827>;mov.b64 _d103,%1;mov.b64 _d1,%2;shr.u64 _d99,_d1,59;setp.ne.b64 _p3,_d99,5;setp.ne.b64 _p4,_d99,0;
+selp.b32 _r109,11,1,_p4;selp.b32 _r889,_r109,1,_p3;and.b64 _d100,_d1,-72057594037927936;setp.ne.b64 _p5,_d100,3386706919782612992;setp.eq.b64 _p6,_d103,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+mov.b32 _r108,%3;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d104},[_d105];setp.eq.b32 _p8,_r108,-1;shr.u64 _d106,_d1,48;
+cvt.u32.u64 _r110,_d106;and.b32 _r2,_r110,255;selp.b32 _r3,_r2,_r108,_p8;shr.u64 _d107,_d104,40;cvt.u32.u64 _r111,_d107;cvt.u32.u64 _r112,_d1;setp.eq.b32 _p9,_r111,_r112;setp.gt.u32 _p10,_r3,_r2;
+selp.b32 _r113,5,26,_p10;selp.b32 _r889,_r113,2,_p9;setp.ne.b32 _p11,_r889,26;@_p11 bra _L0;mov.b64 _d98,%4;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d104; }selp.b32 _r848,0,_r108,_p8;
+setp.eq.b32 _p12,_r848,_r3;shr.u32 _r114,_r1,5;and.b32 _r115,_r114,1;setp.ne.b32 _p13,_r115,0;mov.b32 _r847,-1;or.pred _p14,_p12,_p13;@_p14 bra _L1;ld.b32 _r5,[_d2+240];mov.b32 _r847,0;
+mov.b32 _r846,_r847;bra.uni _L2;_L3: selp.b32 _r140,1,0,_p35;and.b32 _r141,_r9,31;shl.b32 _r142,_r140,_r141;or.b32 _r847,_r142,_r12;add.s32 _r846,_r846,4;setp.le.u32 _p36,_r846,_r2;@_p36 bra _L2;
+bra.uni _L1;_L2: .pragma "nounroll";setp.ne.b32 _p15,_r5,0;min.u32 _r6,_r2,_r846;mul.wide.u32 _d124,_r6,640;add.s64 _d109,_d2,_d124;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r116,_r846,1;min.u32 _r7,_r2,_r116;mul.wide.u32 _d125,_r7,640;add.s64 _d113,_d2,_d125;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s64 _d115,_d113,384;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r117,_r846,2;min.u32 _r8,_r2,_r117;mul.wide.u32 _d126,_r8,640;add.s64 _d117,_d2,_d126;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r118,_r846,3;min.u32 _r9,_r2,_r118;mul.wide.u32 _d127,_r9,640;add.s64 _d121,_d2,_d127;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s64 _d123,_d121,384;
+ld.relaxed.gpu.global.u64 _d122,[_d123];shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r119},_d108; }setp.lt.u64 _p16,_d110,4294967296;cvt.u32.u64 _r120,_d110;sub.s32 _r121,_r120,_r119;
+setp.gt.s32 _p17,_r121,-1;and.pred _p455,_p16,_p17;or.b64 _d131,_d128,4294967296;add.s64 _d130,_d109,512;and.pred _p18,_p15,_p455;@_p18 bra _L4;bra.uni _L5;_L4: ld.relaxed.gpu.global.u64 _d129,[_d130];
+setp.eq.b64 _p455,_d129,_d131;_L5: @_p455 bra _L6;bra.uni _L7;_L6: st.relaxed.gpu.global.u64 [_d130],_d131;_L7: setp.eq.b32 _p19,_r5,0;shr.u64 _d132,_d112,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d112; }setp.gt.u64 _p21,_d114,4294967295;cvt.u32.u64 _r126,_d114;sub.s32 _r127,_r126,_r125;setp.lt.s32 _p22,_r127,0;or.pred _p23,_p21,_p22;or.pred _p24,_p19,_p23;
+not.pred _p456,_p23;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;@_p24 bra _L8;ld.relaxed.gpu.global.u64 _d133,[_d134];setp.eq.b64 _p456,_d133,_d135;_L8: not.pred _p25,_p456;@_p25 bra _L9;
+st.relaxed.gpu.global.u64 [_d134],_d135;_L9: shr.u64 _d136,_d116,32;{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d116; }setp.gt.u64 _p26,_d118,4294967295;cvt.u32.u64 _r132,_d118;sub.s32 _r133,_r132,_r131;
+setp.lt.s32 _p27,_r133,0;or.pred _p28,_p26,_p27;or.pred _p29,_p19,_p28;not.pred _p457,_p28;or.b64 _d139,_d136,4294967296;add.s64 _d138,_d117,512;@_p29 bra _L10;ld.relaxed.gpu.global.u64 _d137,[_d138];
+setp.eq.b64 _p457,_d137,_d139;_L10: not.pred _p30,_p457;@_p30 bra _L11;st.relaxed.gpu.global.u64 [_d138],_d139;_L11: shr.u64 _d140,_d120,32;{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d120; }
+setp.gt.u64 _p31,_d122,4294967295;cvt.u32.u64 _r138,_d122;sub.s32 _r139,_r138,_r137;setp.lt.s32 _p32,_r139,0;or.pred _p33,_p31,_p32;or.pred _p34,_p19,_p33;not.pred _p458,_p33;
+or.b64 _d143,_d140,4294967296;add.s64 _d142,_d121,512;@_p34 bra _L12;ld.relaxed.gpu.global.u64 _d141,[_d142];setp.eq.b64 _p458,_d141,_d143;_L12: not.pred _p20,_p455;selp.b32 _r122,1,0,_p20;
+and.b32 _r123,_r6,31;shl.b32 _r124,_r122,_r123;or.b32 _r10,_r124,_r847;selp.b32 _r128,1,0,_p25;and.b32 _r129,_r7,31;shl.b32 _r130,_r128,_r129;or.b32 _r11,_r130,_r10;selp.b32 _r134,1,0,_p30;
+and.b32 _r135,_r8,31;shl.b32 _r136,_r134,_r135;or.b32 _r12,_r136,_r11;not.pred _p35,_p458;@_p35 bra _L3;st.relaxed.gpu.global.u64 [_d142],_d143;bra.uni _L3;_L1: and.b32 _r4,_r1,32;fence.acq_rel.sys;
+mov.u64 _d144,%%globaltimer;not.b64 _d145,_d98;min.u64 _d146,_d144,_d145;add.s64 _d3,_d146,_d98;mov.b32 _r849,0;_L13: .pragma "nounroll";mov.pred _p459,0;bra.uni _L14;_L15: mov.pred _p1,_p459;
+mov.pred _p459,-1;@_p1 bra _L14;bra.uni _L16;_L14: .pragma "nounroll";and.b32 _r143,_r848,31;shr.u32 _r144,_r847,_r143;and.b32 _r145,_r144,1;setp.ne.b32 _p37,_r145,0;not.pred _p38,_p37;@_p38 bra _L15;
+mul.wide.u32 _d147,_r848,640;add.s64 _d782,_d2,_d147;@_p459 bra _L17;bra.uni _L18;_L17: add.s64 _d149,_d782,264;ld.relaxed.gpu.global.u64 _d148,[_d149];and.b64 _d782,_d148,-2;_L18: mov.pred _p460,0;
+mov.b32 _r889,0;_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d150,[_d782];{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d150; }setp.ne.b32 _p39,_r889,0;add.s64 _d779,_d782,384;add.s64 _d780,_d782,208;
+add.s64 _d781,_d782,520;@_p39 bra _L20;ld.acquire.gpu.global.u64 _d151,[_d779];setp.lt.u64 _p40,_d151,4294967296;cvt.u32.u64 _r146,_d151;sub.s32 _r147,_r146,_r13;setp.gt.s32 _p41,_r147,-1;
+mov.b32 _r889,0;and.pred _p42,_p40,_p41;@_p42 bra _L20;mov.u64 _d152,%%globaltimer;max.u64 _d154,_d3,_d152;ld.relaxed.gpu.global.u64 _d153,[_d782];cvt.u32.u64 _r148,_d153;shr.u32 _r149,_r148,3;
+setp.ne.b32 _p43,_r149,0;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d153; }sub.s32 _r151,_r150,_r149;and.b32 _r152,_r151,31;setp.eq.b32 _p44,_r152,0;selp.b32 _r153,-31,0,_p44;selp.b32 _r154,_r153,0,_p43;
+add.s32 _r155,_r149,_r13;sub.s32 _r156,_r150,_r155;add.s32 _r157,_r156,_r154;setp.gt.s32 _p45,_r157,-1;mov.b32 _r862,26;@_p45 bra _L21;ld.b64 _d6,[_d782+136];ld.v2.b64 {_d7,_d8},[_d782+144];
+ld.v4.b32 {_r14,_r15,_r16,_r158},[_d782+160];mov.b64 _d156,2;atom.release.gpu.global.or.b64 _d155,[_d782],_d156;and.b64 _d157,_d155,2;setp.ne.b64 _p46,_d157,0;@_p46 bra _L21;and.b64 _d158,_d155,1;
+setp.ne.b64 _p47,_d158,0;not.pred _p48,_p47;@_p48 bra _L22;mov.u64 _d783,%%globaltimer;ld.relaxed.gpu.global.u64 _d159,[_d782];and.b64 _d160,_d159,1;setp.ne.b64 _p49,_d160,0;not.pred _p50,_p49;
+@_p50 bra _L22;bra.uni _L23;_L22: mov.b64 _d172,3;atom.acquire.gpu.global.xor.b64 _d171,[_d782],_d172;{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d171; }cvt.u32.u64 _r161,_d171;shr.u32 _r162,_r161,3;
+sub.s32 _r18,_r17,_r162;shr.u64 _d173,_d171,2;and.b64 _d174,_d173,1;setp.ne.b64 _p61,_d174,0;setp.eq.b32 _p62,_r162,0;or.pred _p63,_p61,_p62;mov.b32 _r855,_r18;@_p63 bra _L24;bra.uni _L25;_L24:
+setp.eq.b32 _p94,_r855,_r18;@_p94 bra _L26;and.b32 _r38,_r16,1;setp.eq.b32 _p95,_r38,0;@_p95 bra _L27;bra.uni _L28;_L27: fence.acq_rel.gpu;bra.uni _L29;_L30: setp.eq.b32 _p92,_r852,0;@_p92 bra _L24;
+add.s32 _r855,_r852,_r855;sub.s32 _r853,_r855,_r17;_L31: setp.lt.s32 _p93,_r853,0;@_p93 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r20,_r14,-1;and.b32 _r163,_r855,_r20;
+shr.u32 _r164,_r163,5;mul.wide.u32 _d191,_r164,8;add.s64 _d176,_d6,_d191;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r165,_r855,32;and.b32 _r166,_r165,_r20;shr.u32 _r167,_r166,5;
+mul.wide.u32 _d192,_r167,8;add.s64 _d178,_d6,_d192;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r168,_r855,64;and.b32 _r169,_r168,_r20;shr.u32 _r170,_r169,5;mul.wide.u32 _d193,_r170,8;
+add.s64 _d180,_d6,_d193;ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r171,_r855,96;and.b32 _r172,_r171,_r20;shr.u32 _r173,_r172,5;mul.wide.u32 _d194,_r173,8;add.s64 _d182,_d6,_d194;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r174,_r855,128;and.b32 _r175,_r174,_r20;shr.u32 _r176,_r175,5;mul.wide.u32 _d195,_r176,8;add.s64 _d184,_d6,_d195;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r177,_r855,160;and.b32 _r178,_r177,_r20;shr.u32 _r179,_r178,5;mul.wide.u32 _d196,_r179,8;add.s64 _d186,_d6,_d196;
+ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r180,_r855,192;and.b32 _r181,_r180,_r20;shr.u32 _r182,_r181,5;mul.wide.u32 _d197,_r182,8;add.s64 _d188,_d6,_d197;
+ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r183,_r855,224;and.b32 _r184,_r183,_r20;shr.u32 _r185,_r184,5;mul.wide.u32 _d198,_r185,8;add.s64 _d190,_d6,_d198;
+ld.relaxed.gpu.global.u64 _d189,[_d190];cvt.u32.u64 _r186,_d175;max.u32 _r28,_r14,32;and.b32 _r187,_r855,_r28;setp.ne.b32 _p64,_r187,0;selp.b32 _r188,-1,0,_p64;xor.b32 _r189,_r186,_r188;
+and.b32 _r190,_r855,31;shr.u32 _r191,_r189,_r190;not.b32 _r29,_r191;setp.eq.b32 _p65,_r29,0;mov.b32 _r851,32;@_p65 bra _L32;add.s32 _r192,_r29,-1;not.b32 _r193,_r29;and.b32 _r194,_r193,_r192;
+popc.b32 _r851,_r194;_L32: and.b32 _r27,_r855,-32;add.s32 _r855,_r851,_r855;sub.s32 _r195,_r855,_r27;add.s32 _r196,_r195,-32;setp.lt.s32 _p66,_r196,0;@_p66 bra _L33;cvt.u32.u64 _r197,_d177;
+and.b32 _r198,_r855,_r28;setp.ne.b32 _p67,_r198,0;selp.b32 _r199,-1,0,_p67;xor.b32 _r200,_r197,_r199;and.b32 _r201,_r855,31;shr.u32 _r202,_r200,_r201;not.b32 _r31,_r202;setp.eq.b32 _p68,_r31,0;
+mov.b32 _r854,32;@_p68 bra _L34;add.s32 _r203,_r31,-1;not.b32 _r204,_r31;and.b32 _r205,_r204,_r203;popc.b32 _r854,_r205;_L34: add.s32 _r855,_r854,_r855;_L33: sub.s32 _r206,_r855,_r27;
+add.s32 _r207,_r206,-64;setp.lt.s32 _p69,_r207,0;@_p69 bra _L35;cvt.u32.u64 _r21,_d179;and.b32 _r208,_r855,_r28;setp.ne.b32 _p70,_r208,0;selp.b32 _r209,-1,0,_p70;xor.b32 _r210,_r21,_r209;
+and.b32 _r211,_r855,31;shr.u32 _r212,_r210,_r211;not.b32 _r32,_r212;setp.eq.b32 _p71,_r32,0;mov.b32 _r856,32;@_p71 bra _L36;add.s32 _r213,_r32,-1;not.b32 _r214,_r32;and.b32 _r215,_r214,_r213;
+popc.b32 _r856,_r215;_L36: add.s32 _r855,_r856,_r855;_L35: sub.s32 _r216,_r855,_r27;add.s32 _r217,_r216,-96;setp.lt.s32 _p72,_r217,0;@_p72 bra _L37;cvt.u32.u64 _r22,_d181;and.b32 _r218,_r855,_r28;
+setp.ne.b32 _p73,_r218,0;selp.b32 _r219,-1,0,_p73;xor.b32 _r220,_r22,_r219;and.b32 _r221,_r855,31;shr.u32 _r222,_r220,_r221;not.b32 _r33,_r222;setp.eq.b32 _p74,_r33,0;mov.b32 _r857,32;@_p74 bra _L38;
+add.s32 _r223,_r33,-1;not.b32 _r224,_r33;and.b32 _r225,_r224,_r223;popc.b32 _r857,_r225;_L38: add.s32 _r855,_r857,_r855;_L37: sub.s32 _r226,_r855,_r27;add.s32 _r227,_r226,-128;
+setp.lt.s32 _p75,_r227,0;@_p75 bra _L39;cvt.u32.u64 _r23,_d183;and.b32 _r228,_r855,_r28;setp.ne.b32 _p76,_r228,0;selp.b32 _r229,-1,0,_p76;xor.b32 _r230,_r23,_r229;and.b32 _r231,_r855,31;
+shr.u32 _r232,_r230,_r231;not.b32 _r34,_r232;setp.eq.b32 _p77,_r34,0;mov.b32 _r858,32;@_p77 bra _L40;add.s32 _r233,_r34,-1;not.b32 _r234,_r34;and.b32 _r235,_r234,_r233;popc.b32 _r858,_r235;_L40:
+add.s32 _r855,_r858,_r855;_L39: sub.s32 _r236,_r855,_r27;add.s32 _r237,_r236,-160;setp.lt.s32 _p78,_r237,0;@_p78 bra _L41;cvt.u32.u64 _r24,_d185;and.b32 _r238,_r855,_r28;setp.ne.b32 _p79,_r238,0;
+selp.b32 _r239,-1,0,_p79;xor.b32 _r240,_r24,_r239;and.b32 _r241,_r855,31;shr.u32 _r242,_r240,_r241;not.b32 _r35,_r242;setp.eq.b32 _p80,_r35,0;mov.b32 _r859,32;@_p80 bra _L42;add.s32 _r243,_r35,-1;
+not.b32 _r244,_r35;and.b32 _r245,_r244,_r243;popc.b32 _r859,_r245;_L42: add.s32 _r855,_r859,_r855;_L41: sub.s32 _r246,_r855,_r27;add.s32 _r247,_r246,-192;setp.lt.s32 _p81,_r247,0;@_p81 bra _L43;
+cvt.u32.u64 _r25,_d187;and.b32 _r248,_r855,_r28;setp.ne.b32 _p82,_r248,0;selp.b32 _r249,-1,0,_p82;xor.b32 _r250,_r25,_r249;and.b32 _r251,_r855,31;shr.u32 _r252,_r250,_r251;not.b32 _r36,_r252;
+setp.eq.b32 _p83,_r36,0;mov.b32 _r860,32;@_p83 bra _L44;add.s32 _r253,_r36,-1;not.b32 _r254,_r36;and.b32 _r255,_r254,_r253;popc.b32 _r860,_r255;_L44: add.s32 _r855,_r860,_r855;_L43:
+sub.s32 _r256,_r855,_r27;add.s32 _r257,_r256,-224;setp.lt.s32 _p84,_r257,0;@_p84 bra _L45;cvt.u32.u64 _r26,_d189;and.b32 _r258,_r855,_r28;setp.ne.b32 _p85,_r258,0;selp.b32 _r259,-1,0,_p85;
+xor.b32 _r260,_r26,_r259;and.b32 _r261,_r855,31;shr.u32 _r262,_r260,_r261;not.b32 _r37,_r262;setp.eq.b32 _p86,_r37,0;mov.b32 _r861,32;@_p86 bra _L46;add.s32 _r263,_r37,-1;not.b32 _r264,_r37;
+and.b32 _r265,_r264,_r263;popc.b32 _r861,_r265;_L46: add.s32 _r855,_r861,_r855;_L45: add.s32 _r266,_r27,256;setp.ne.b32 _p87,_r855,_r266;sub.s32 _r853,_r855,_r17;setp.lt.s32 _p88,_r853,0;
+and.pred _p89,_p87,_p88;@_p89 bra _L47;bra.uni _L31;_L47: and.b32 _r267,_r855,31;or.b32 _r268,_r267,32;mov.b64 _d202,1;shl.b64 _d201,_d202,_r268;and.b32 _r269,_r855,_r20;shr.u32 _r270,_r269,5;
+mul.wide.u32 _d203,_r270,8;add.s64 _d200,_d6,_d203;atom.relaxed.gpu.global.or.b64 _d199,[_d200],_d201;and.b32 _r271,_r855,_r28;setp.ne.b32 _p90,_r271,0;cvt.u32.u64 _r272,_d199;
+selp.b32 _r273,-1,0,_p90;xor.b32 _r274,_r272,_r273;shr.u32 _r275,_r274,_r267;not.b32 _r30,_r275;setp.eq.b32 _p91,_r30,0;mov.b32 _r852,32;@_p91 bra _L30;add.s32 _r276,_r30,-1;not.b32 _r277,_r30;
+and.b32 _r278,_r277,_r276;popc.b32 _r852,_r278;bra.uni _L30;_L23: mov.b32 _r850,0;bra.uni _L48;_L49: ld.relaxed.gpu.global.u64 _d166,[_d782];and.b64 _d167,_d166,1;setp.ne.b64 _p54,_d167,0;
+not.pred _p55,_p54;@_p55 bra _L22;_L48: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d783;ld.b64 _d161,[_d782+192];ld.b64 _d162,[_d161];shr.u64 _d163,_d162,3;
+setp.le.u64 _p51,_d10,_d163;@_p51 bra _L50;add.s32 _r850,_r850,1;setp.eq.b32 _p52,_r850,8;mov.b64 _d783,_d9;@_p52 bra _L51;_L50: setp.gt.u64 _p53,_d10,32000;@_p53 bra _L52;bra.uni _L49;_L52:
+shr.u64 _d164,_d10,7;min.u64 _d165,_d164,4000;cvt.u32.u64 _r159,_d165;nanosleep.u32 _r159;bra.uni _L49;_L28: fence.acq_rel.sys;_L29: and.b32 _r280,_r855,65535;prmt.b32 _r279,_r280,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r279;setp.eq.b64 _p96,_d8,0;@_p96 bra _L26;@_p95 bra _L53;bra.uni _L54;_L53: fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55: shr.u32 _r281,_r279,8;
+prmt.b32 _r282,_r15,0,0x123U;shr.u32 _r283,_r282,8;cvt.u64.u32 _d205,_r283;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r281;or.b64 _d204,_d206,_d207;st.mmio.relaxed.sys.global.u64 [_d8],_d204;_L26:
+sub.s32 _r285,_r855,_r18;mul.wide.u32 _d210,_r285,8;not.b64 _d211,_d210;mov.u32 _r284,%%lanemask_lt; shr.u32 _r284,_r284,31;cvt.u64.u32 _d212,_r284;or.b64 _d209,_d212,_d211;
+atom.release.gpu.global.add.u64 _d208,[_d782],_d209;_L21: sub.s64 _d5,_d154,_d152;ld.b64 _d13,[_d782+192];mov.b64 _d789,0;mov.b32 _r867,1;mov.b32 _r866,0;mov.pred _p461,0;mov.u64 _d213,%%globaltimer;
+bra.uni _L56;_L57: or.b64 _d788,_d794,4611686018427387904;_L58: setp.eq.b64 _p161,_d795,1;@_p161 bra _L56;bra.uni _L59;_L56: .pragma "nounroll";setp.ne.b32 _p97,_r862,26;mov.b32 _r865,_r862;
+@_p97 bra _L60;ld.acquire.gpu.global.u64 _d787,[_d779];setp.gt.u64 _p98,_d787,4294967295;cvt.u32.u64 _r286,_d787;sub.s32 _r863,_r286,_r13;setp.gt.s32 _p99,_r863,-1;or.pred _p100,_p98,_p99;
+@_p100 bra _L61;ld.b32 _r287,[_d782+168];and.b32 _r39,_r287,1;setp.eq.b32 _p101,_r39,0;@_p101 bra _L62;bra.uni _L63;_L62: ld.b64 _d14,[_d782+176];add.s64 _d214,_d14,60;
+ld.acquire.sys.global.u32 _r291,[_d214];prmt.b32 _r40,_r291,0,0x123U;and.b32 _r292,_r40,240;setp.ne.b32 _p104,_r292,208;@_p104 bra _L64;add.s64 _d219,_d14,52;ld.relaxed.sys.global.u32 _r294,[_d219];
+ld.b64 _d15,[_d782+248];setp.eq.b64 _p106,_d15,0;@_p106 bra _L65;ld.acquire.sys.global.u32 _r296,[_d15];setp.ne.b32 _p107,_r296,0;mov.b64 _d785,34359738368;@_p107 bra _L66;_L65: shr.u32 _r295,_r294,24;
+cvt.u16.u32 _s1,_r295;add.s16 _s12,_s1,-18;setp.lt.u16 _p108,_s12,2;@_p108 bra _L67;mov.b64 _d785,34359738368;setp.eq.b16 _p109,_s1,240;@_p109 bra _L66;setp.ne.b16 _p110,_s1,21;@_p110 bra _L68;
+bra.uni _L66;_L68: mov.b64 _d785,30064771072;bra.uni _L66;_L63: ld.relaxed.gpu.global.u32 _r288,[_d781];setp.eq.b32 _p102,_r288,0;@_p102 bra _L69;bra.uni _L70;_L69: mov.b32 _r290,1;
+atom.relaxed.gpu.global.or.b32 _r289,[_d781],_r290;setp.eq.b32 _p103,_r289,0;@_p103 bra _L62;bra.uni _L70;_L64: add.s32 _r293,_r40,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r293; }
+cvt.u16.u64 _s10,_d787;setp.eq.b16 _p105,_s9,_s10;@_p105 bra _L71;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d215,_s11;add.s64 _d216,_d787,_d215;and.b64 _d218,_d216,4294967295;
+atom.release.gpu.global.cas.b64 _d217,[_d779],_d787,_d218;bra.uni _L71;_L59: setp.eq.b64 _p162,_d795,2;@_p162 bra _L72;ld.b64 _d22,[_d780];setp.eq.b64 _p163,_d22,0;@_p163 bra _L73;
+shr.u64 _d297,_d17,18;cvt.u32.u64 _r42,_d297;setp.eq.b32 _p165,_r866,_r42;mov.pred _p164,0;mov.b64 _d797,0;mov.pred _p465,_p164;@_p165 bra _L74;and.b32 _r331,_r867,1;setp.ne.b32 _p166,_r331,0;
+@_p166 bra _L75;or.b32 _r333,_r867,1;atom.acquire.gpu.global.cas.b32 _r332,[_d22],_r867,_r333;setp.ne.b32 _p167,_r332,_r867;@_p167 bra _L75;ld.b64 _d302,[_d22+24];add.s64 _d298,_d302,384;
+st.relaxed.sys.global.u32 [_d298],_r333;add.s64 _d300,_d22,8;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s64 _d304,_d22,16;ld.relaxed.gpu.global.u64 _d796,[_d304];ld.b64 _d301,[_d22+24];
+ld.acquire.sys.global.u64 _d305,[_d301];and.b64 _d303,_d299,281474976710656;setp.ne.b64 _p168,_d303,0;@_p168 bra _L76;setp.eq.b64 _p169,_d305,_d299;mov.pred _p464,0;mov.b64 _d797,0;@_p169 bra _L77;
+st.relaxed.gpu.global.u64 [_d304],_d305;mov.b64 _d796,_d305;_L76: cvt.u32.u64 _r334,_d796;cvt.u32.u64 _r335,_d299;sub.s32 _r336,_r334,_r335;and.b32 _r337,_r336,65535;min.u32 _r338,_r337,512;
+shr.u32 _r339,_r334,16;shr.u64 _d306,_d299,16;cvt.u32.u64 _r340,_d306;sub.s32 _r341,_r339,_r340;and.b32 _r342,_r341,65535;min.u32 _r343,_r342,8;setp.lt.u32 _p170,_r337,513;setp.lt.u32 _p171,_r342,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d796; }{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d299; }sub.s32 _r346,_r344,_r345;and.b32 _r347,_r346,65535;min.u32 _r348,_r347,512;cvt.u64.u32 _d307,_r348;
+shl.b64 _d308,_d307,32;selp.b64 _d309,_d308,0,_p171;selp.b64 _d310,_d309,0,_p170;cvt.u64.u32 _d311,_r338;add.s64 _d312,_d299,_d311;and.b64 _d313,_d312,65535;cvt.u64.u32 _d314,_r343;
+add.s64 _d315,_d306,_d314;shl.b64 _d316,_d315,16;and.b64 _d317,_d316,4294901760;or.b64 _d318,_d317,_d313;add.s64 _d319,_d310,_d299;and.b64 _d320,_d319,281470681743360;or.b64 _d321,_d318,_d320;
+setp.eq.b64 _p172,_d321,_d796;or.b64 _d322,_d321,281474976710656;selp.b64 _d797,_d321,_d322,_p172;mov.pred _p464,-1;_L77: mov.pred _p465,-1;mov.b32 _r866,_r42;@_p464 bra _L74;
+mov.u64 _d323,%%globaltimer;shr.u64 _d326,_d323,18;cvt.u32.u64 _r349,_d326;add.s64 _d324,_d22,44;st.relaxed.gpu.global.u32 [_d324],_r349;ld.relaxed.gpu.global.u32 _r350,[_d22];add.s32 _r351,_r350,1;
+ld.b64 _d327,[_d22+24];add.s64 _d325,_d327,384;st.relaxed.sys.global.u32 [_d325],_r351;st.release.gpu.global.u32 [_d22],_r351;_L75: ld.relaxed.gpu.global.u32 _r867,[_d22];mov.b32 _r866,_r42;
+mov.b64 _d797,0;mov.pred _p465,_p164;_L74: not.pred _p173,_p465;@_p173 bra _L73;or.b64 _d788,_d797,-9223372036854775808;bra.uni _L78;_L67: mov.b64 _d785,38654705664;_L66:
+ld.relaxed.gpu.global.u64 _d786,[_d779];_L79: .pragma "nounroll";setp.gt.u64 _p111,_d786,4294967295;@_p111 bra _L71;or.b64 _d220,_d786,_d785;atom.release.gpu.global.cas.b64 _d16,[_d779],_d786,_d220;
+setp.eq.b64 _p112,_d16,_d786;mov.b64 _d786,_d16;@_p112 bra _L71;bra.uni _L79;_L71: @_p101 bra _L70;mov.b32 _r297,0;st.relaxed.gpu.global.u32 [_d781],_r297;_L70: ld.acquire.gpu.global.u64 _d787,[_d779];
+cvt.u32.u64 _r298,_d787;sub.s32 _r863,_r298,_r13;_L61: setp.lt.u64 _p113,_d787,4294967296;setp.lt.s32 _p114,_r863,0;mov.b32 _r865,26;and.pred _p115,_p113,_p114;@_p115 bra _L60;
+{ .reg .b32 tmp; mov.b64 {tmp,_r299},_d787; }setp.gt.u64 _p116,_d787,111669149695;selp.b32 _r41,24,_r299,_p116;mov.b32 _r864,7;setp.eq.b32 _p117,_r41,10;@_p117 bra _L80;setp.eq.b32 _p118,_r41,6;
+@_p118 bra _L80;setp.ne.b32 _p119,_r41,0;@_p119 bra _L81;mov.b32 _r864,26;bra.uni _L80;_L81: mov.b32 _r864,_r41;_L80: setp.eq.b32 _p120,_r864,26;selp.b32 _r865,0,_r864,_p120;_L60:
+setp.eq.b32 _p121,_r865,26;@_p121 bra _L82;bra.uni _L83;_L82: mov.b64 _d788,6;mov.pred _p122,-1;not.pred _p123,_p461;mov.pred _p461,_p122;@_p123 bra _L84;bra.uni _L78;_L84: mov.u64 _d221,%%globaltimer;
+sub.s64 _d17,_d221,_d213;mov.pred _p461,0;min.u64 _d222,_d5,3000;setp.gt.u64 _p124,_d222,_d17;@_p124 bra _L73;setp.ge.u64 _p461,_d17,_d5;shr.u64 _d223,_d221,17;cvt.u32.u64 _r300,_d223;
+or.b32 _r304,_r300,1;add.s64 _d224,_d13,32;ld.relaxed.gpu.global.u32 _r303,[_d224];sub.s32 _r301,_r303,_r304;setp.lt.u32 _p125,_r301,3;@_p125 bra _L85;setp.ne.b32 _p126,_r303,0;@_p126 bra _L86;
+bra.uni _L87;_L86: atom.relaxed.gpu.global.cas.b32 _r302,[_d224],_r303,_r304;setp.eq.b32 _p127,_r302,_r303;@_p127 bra _L87;bra.uni _L85;_L87: ld.b64 _d18,[_d13+24];setp.eq.b64 _p128,_d18,0;
+mov.pred _p462,0;@_p128 bra _L88;ld.relaxed.sys.global.u32 _r305,[_d18];setp.ne.b32 _p462,_r305,0;_L88: setp.eq.b32 _p129,_r303,0;xor.pred _p130,_p129,_p462;not.pred _p131,_p130;@_p131 bra _L89;
+selp.b32 _r306,0,_r304,_p462;st.relaxed.gpu.global.u32 [_d224],_r306;_L89: mov.b64 _d788,10;@_p462 bra _L78;_L85: setp.eq.b64 _p132,_d789,0;@_p132 bra _L90;_L91: setp.eq.b64 _p136,_d789,0;
+mov.b64 _d795,0;mov.b64 _d788,-1;@_p136 bra _L58;add.s64 _d291,_d789,8;ld.relaxed.gpu.global.u64 _d228,[_d291];ld.b64 _d239,[_d789+24];add.s64 _d231,_d239,128;
+ld.relaxed.sys.global.v2.u64 {_d229,_d230},[_d231];add.s64 _d234,_d239,144;ld.relaxed.sys.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d239,160;
+ld.relaxed.sys.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d241,_d789,16;ld.relaxed.gpu.global.u64 _d790,[_d241];ld.b64 _d238,[_d789+24];ld.acquire.sys.global.u64 _d242,[_d238];
+and.b64 _d240,_d228,281474976710656;setp.ne.b64 _p137,_d240,0;@_p137 bra _L92;setp.eq.b64 _p138,_d242,_d228;mov.pred _p463,0;mov.b64 _d794,0;@_p138 bra _L93;st.relaxed.gpu.global.u64 [_d241],_d242;
+mov.b64 _d790,_d242;_L92: cvt.u32.u64 _r311,_d790;cvt.u32.u64 _r312,_d228;sub.s32 _r313,_r311,_r312;and.b32 _r314,_r313,65535;min.u32 _r315,_r314,512;shr.u32 _r316,_r311,16;shr.u64 _d243,_d228,16;
+cvt.u32.u64 _r317,_d243;sub.s32 _r318,_r316,_r317;and.b32 _r319,_r318,65535;min.u32 _r320,_r319,8;setp.lt.u32 _p139,_r314,513;setp.lt.u32 _p140,_r319,9;{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d790; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d228; }sub.s32 _r323,_r321,_r322;and.b32 _r324,_r323,65535;min.u32 _r325,_r324,512;cvt.u64.u32 _d244,_r325;shl.b64 _d245,_d244,32;selp.b64 _d246,_d245,0,_p140;
+selp.b64 _d247,_d246,0,_p139;cvt.u64.u32 _d248,_r315;add.s64 _d249,_d228,_d248;and.b64 _d250,_d249,65535;cvt.u64.u32 _d251,_r320;add.s64 _d252,_d243,_d251;shl.b64 _d253,_d252,16;
+and.b64 _d254,_d253,4294901760;or.b64 _d255,_d254,_d250;add.s64 _d256,_d247,_d228;and.b64 _d257,_d256,281470681743360;or.b64 _d258,_d255,_d257;setp.eq.b64 _p141,_d258,_d790;
+or.b64 _d259,_d258,281474976710656;selp.b64 _d794,_d258,_d259,_p141;mov.pred _p463,-1;_L93: mov.b64 _d795,0;not.pred _p142,_p463;@_p142 bra _L57;xor.b64 _d260,_d229,_d230;xor.b64 _d261,_d232,_d229;
+or.b64 _d262,_d261,_d260;xor.b64 _d263,_d233,_d229;or.b64 _d264,_d262,_d263;xor.b64 _d265,_d235,_d229;or.b64 _d266,_d264,_d265;xor.b64 _d267,_d236,_d229;or.b64 _d268,_d266,_d267;
+setp.lt.s64 _p143,_d268,0;and.b64 _d269,_d229,144396663052566527;or.b64 _d270,_d228,144115188075855872;setp.ne.b64 _p144,_d269,_d270;mov.b64 _d795,2;or.pred _p145,_p144,_p143;@_p145 bra _L57;
+and.b64 _d792,_d232,9223372036854775807;and.b64 _d271,_d233,9223372036854775807;shl.b64 _d272,_d229,8;and.b64 _d273,_d272,-9223372036854775808;or.b64 _d793,_d271,_d273;shr.u64 _d19,_d229,48;
+cvt.u32.u64 _r327,_d19;and.b32 _r326,_r327,15;setp.eq.b32 _p146,_r326,4;@_p146 bra _L94;setp.ne.b32 _p147,_r326,8;@_p147 bra _L95;and.b64 _d275,_d232,7;setp.ne.b64 _p149,_d275,0;@_p149 bra _L95;
+st.global.u64 [_d792],_d793;bra.uni _L96;_L90: ld.b64 _d225,[_d13+16];setp.eq.b64 _p133,_d225,0;mov.b64 _d789,0;@_p133 bra _L91;ld.relaxed.gpu.global.u32 _r309,[_d225];and.b32 _r307,_r309,1;
+setp.ne.b32 _p134,_r307,0;@_p134 bra _L91;or.b32 _r310,_r309,1;atom.acquire.gpu.global.cas.b32 _r308,[_d225],_r309,_r310;setp.ne.b32 _p135,_r308,_r309;@_p135 bra _L91;ld.b64 _d227,[_d225+24];
+add.s64 _d226,_d227,384;st.relaxed.sys.global.u32 [_d226],_r310;mov.b64 _d789,_d225;bra.uni _L91;_L73: setp.gt.u64 _p174,_d17,32000;@_p174 bra _L97;bra.uni _L56;_L97: shr.u64 _d328,_d17,7;
+min.u64 _d329,_d328,4000;cvt.u32.u64 _r352,_d329;nanosleep.u32 _r352;bra.uni _L56;_L94: and.b64 _d274,_d232,3;setp.eq.b64 _p148,_d274,0;@_p148 bra _L98;_L95: and.b64 _d791,_d19,15;
+setp.eq.b64 _p150,_d791,0;@_p150 bra _L96;_L99: .pragma "nounroll";cvt.u32.u64 _r329,_d793;st.global.u8 [_d792],_r329;add.s64 _d792,_d792,1;shr.u64 _d793,_d793,8;add.s64 _d791,_d791,-1;
+setp.ne.b64 _p151,_d791,0;@_p151 bra _L99;bra.uni _L96;_L83: cvt.u64.u32 _d788,_r865;_L78: setp.eq.b64 _p175,_d789,0;@_p175 bra _L72;mov.u64 _d330,%%globaltimer;shr.u64 _d333,_d330,18;
+cvt.u32.u64 _r353,_d333;add.s64 _d331,_d789,44;st.relaxed.gpu.global.u32 [_d331],_r353;ld.relaxed.gpu.global.u32 _r354,[_d789];add.s32 _r355,_r354,1;ld.b64 _d334,[_d789+24];add.s64 _d332,_d334,384;
+st.relaxed.sys.global.u32 [_d332],_r355;st.release.gpu.global.u32 [_d789],_r355;_L72: setp.gt.u64 _p176,_d788,4611686018427387903;cvt.u32.u64 _r845,_d788;@_p176 bra _L100;bra.uni _L101;_L100:
+and.b64 _d337,_d788,4611686018427387904;setp.eq.b64 _p177,_d337,0;add.s64 _d338,_d13,16;selp.b64 _d339,_d780,_d338,_p177;ld.b64 _d423,[_d339];add.s64 _d336,_d423,8;
+ld.relaxed.gpu.global.u64 _d335,[_d336];shr.u32 _r356,_r845,16;shr.u64 _d340,_d335,16;cvt.u32.u64 _r43,_d340;sub.s32 _r357,_r356,_r43;and.b32 _r44,_r357,65535;setp.eq.b32 _p178,_r44,0;
+@_p178 bra _L102;mov.b32 _r868,0;bra.uni _L103;_L104: add.s32 _r868,_r868,1;setp.ne.b32 _p196,_r868,_r44;@_p196 bra _L103;bra.uni _L102;_L103: .pragma "nounroll";ld.b32 _r366,[_d423+4];
+and.b32 _r367,_r43,65535;add.s32 _r368,_r868,_r367;add.s32 _r369,_r366,2147483647;and.b32 _r370,_r369,_r368;add.s32 _r371,_r370,_r366;ld.b64 _d343,[_d423+32];mul.wide.u32 _d344,_r371,32;
+add.s64 _d341,_d343,_d344;ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d341];add.s64 _d342,_d341,16;ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d342];cvt.u64.u32 _d345,_r359;shl.b64 _d24,_d345,32;
+cvt.u64.u32 _d25,_r358;or.b64 _d26,_d24,_d25;cvt.u64.u32 _d346,_r361;shl.b64 _d27,_d346,32;cvt.u64.u32 _d28,_r360;or.b64 _d29,_d27,_d28;neg.s32 _r372,_r358;and.b32 _r373,_r372,15;
+min.u32 _r45,_r362,_r373;sub.s32 _r46,_r362,_r45;and.b32 _r872,_r46,-16;or.b32 _r374,_r358,_r360;or.b32 _r47,_r374,_r362;and.b32 _r375,_r47,7;setp.ne.b32 _p179,_r375,0;@_p179 bra _L105;bra.uni _L106;
+_L105: and.b32 _r376,_r47,3;setp.eq.b32 _p180,_r376,0;setp.eq.b32 _p453,_r362,_r872;@_p180 bra _L107;@_p453 bra _L108;sub.s32 _r49,_r362,_r872;mov.b32 _r870,0;_L109: .pragma "nounroll";
+setp.lt.u32 _p181,_r870,_r45;selp.b32 _r378,0,_r872,_p181;add.s32 _r379,_r378,_r870;cvt.u64.u32 _d349,_r379;add.s64 _d348,_d26,_d349;add.s64 _d347,_d29,_d349;ld.global.u8 _r377,[_d347];
+st.global.u8 [_d348],_r377;add.s32 _r870,_r870,1;setp.eq.b32 _p182,_r49,_r870;@_p182 bra _L108;bra.uni _L109;_L106: setp.eq.b32 _p185,_r362,_r872;@_p185 bra _L108;sub.s32 _r48,_r362,_r872;
+mov.b32 _r869,0;_L110: .pragma "nounroll";setp.lt.u32 _p186,_r869,_r45;selp.b32 _r383,0,_r872,_p186;add.s32 _r384,_r383,_r869;cvt.u64.u32 _d356,_r384;add.s64 _d355,_d26,_d356;add.s64 _d354,_d29,_d356;
+ld.global.u64 _d353,[_d354];st.global.u64 [_d355],_d353;add.s32 _r869,_r869,8;setp.lt.u32 _p187,_r869,_r48;@_p187 bra _L110;bra.uni _L108;_L107: @_p453 bra _L108;sub.s32 _r50,_r362,_r872;
+mov.b32 _r871,0;_L111: .pragma "nounroll";setp.lt.u32 _p183,_r871,_r45;selp.b32 _r381,0,_r872,_p183;add.s32 _r382,_r381,_r871;cvt.u64.u32 _d352,_r382;add.s64 _d351,_d26,_d352;add.s64 _d350,_d29,_d352;
+ld.global.u32 _r380,[_d350];st.global.u32 [_d351],_r380;add.s32 _r871,_r871,4;setp.lt.u32 _p184,_r871,_r50;@_p184 bra _L111;_L108: setp.lt.s32 _p188,_r46,16;@_p188 bra _L104;cvt.u64.u32 _d798,_r45;
+add.s64 _d30,_d24,_d25;add.s64 _d31,_d27,_d28;bra.uni _L112;_L113: add.s32 _r872,_r872,-64;add.s64 _d798,_d798,64;setp.gt.s32 _p195,_r872,0;@_p195 bra _L112;bra.uni _L104;_L112: .pragma "nounroll";
+add.s64 _d357,_d31,_d798;ld.global.v4.u32 {_r385,_r386,_r387,_r388},[_d357];setp.gt.s32 _p189,_r872,16;mov.b32 _r877,0;mov.b32 _r873,_r877;mov.b32 _r874,_r877;mov.b32 _r875,_r877;mov.b32 _r876,_r877;
+@_p189 bra _L114;bra.uni _L115;_L114: add.s64 _d358,_d357,16;ld.global.v4.u32 {_r876,_r875,_r874,_r873},[_d358];_L115: setp.lt.s32 _p190,_r872,33;mov.b32 _r878,_r877;mov.b32 _r879,_r877;
+mov.b32 _r880,_r877;@_p190 bra _L116;add.s64 _d359,_d357,32;ld.global.v4.u32 {_r880,_r879,_r878,_r877},[_d359];_L116: setp.lt.s32 _p191,_r872,49;mov.b32 _r881,0;mov.b32 _r882,_r881;
+mov.b32 _r883,_r881;mov.b32 _r884,_r881;@_p191 bra _L117;add.s64 _d360,_d357,48;ld.global.v4.u32 {_r884,_r883,_r882,_r881},[_d360];_L117: add.s64 _d32,_d30,_d798;
+st.global.v4.u32 [_d32],{_r385,_r386,_r387,_r388};add.s32 _r389,_r872,-16;setp.gt.s32 _p192,_r389,0;@_p192 bra _L118;bra.uni _L119;_L118: add.s64 _d361,_d32,16;
+st.global.v4.u32 [_d361],{_r876,_r875,_r874,_r873};_L119: add.s32 _r390,_r872,-32;setp.lt.s32 _p193,_r390,1;@_p193 bra _L120;add.s64 _d362,_d32,32;st.global.v4.u32 [_d362],{_r880,_r879,_r878,_r877};
+_L120: add.s32 _r391,_r872,-48;setp.lt.s32 _p194,_r391,1;@_p194 bra _L113;add.s64 _d363,_d32,48;st.global.v4.u32 [_d363],{_r884,_r883,_r882,_r881};bra.uni _L113;_L102:
+and.b64 _d23,_d788,4611686018427387903;mov.b32 _r392,0;mov.b64 _d364,0;mov.b64 _d800,_d364;mov.b64 _d35,_d364;mov.b64 _d799,_d364;mov.b64 _d801,_d364;mov.b32 _r885,_r392;bra.uni _L121;_L122:
+st.global.u64 [_d34],_d33;_L123: add.s32 _r885,_r885,1;setp.lt.u32 _p206,_r885,_r52;@_p206 bra _L121;bra.uni _L124;_L121: .pragma "nounroll";cvt.u32.u64 _r51,_d335;sub.s32 _r393,_r845,_r51;
+and.b32 _r52,_r393,65535;setp.ge.u32 _p197,_r885,_r52;mov.b64 _d33,_d364;mov.b64 _d34,_d364;mov.b32 _r886,_r392;@_p197 bra _L125;and.b32 _r401,_r51,65535;add.s32 _r402,_r885,_r401;
+ld.b32 _r403,[_d423+4];add.s32 _r404,_r403,2147483647;and.b32 _r405,_r404,_r402;ld.b64 _d367,[_d423+32];mul.wide.u32 _d368,_r405,32;add.s64 _d365,_d367,_d368;
+ld.global.v4.u32 {_r394,_r395,_r396,_r397},[_d365];add.s64 _d366,_d365,16;ld.global.v4.u32 {_r886,_r398,_r399,_r400},[_d366];cvt.u64.u32 _d369,_r395;shl.b64 _d370,_d369,32;cvt.u64.u32 _d371,_r394;
+or.b64 _d34,_d370,_d371;cvt.u64.u32 _d372,_r397;shl.b64 _d373,_d372,32;cvt.u64.u32 _d374,_r396;or.b64 _d33,_d373,_d374;_L125: setp.ne.b32 _p198,_r885,0;@_p198 bra _L126;
+{ .reg .b32 tmp; mov.b64 {tmp,_r406},_d788; }{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d335; }sub.s32 _r407,_r406,_r53;cvt.u16.u32 _s14,_r407;setp.eq.b16 _p199,_s14,0;@_p199 bra _L126;
+ld.b32 _r416,[_d423+4];shl.b32 _r417,_r416,1;add.s32 _r418,_r416,-1;and.b32 _r419,_r53,_r418;and.b32 _r420,_r419,65535;add.s32 _r421,_r420,_r417;ld.b64 _d377,[_d423+32];mul.wide.u32 _d378,_r421,32;
+add.s64 _d375,_d377,_d378;ld.global.v4.u32 {_r408,_r409,_r410,_r411},[_d375];add.s64 _d376,_d375,16;ld.global.v4.u32 {_r412,_r413,_r414,_r415},[_d376];cvt.u64.u32 _d379,_r409;shl.b64 _d380,_d379,32;
+cvt.u64.u32 _d381,_r408;or.b64 _d800,_d380,_d381;cvt.u64.u32 _d382,_r411;shl.b64 _d383,_d382,32;cvt.u64.u32 _d384,_r410;or.b64 _d35,_d383,_d384;cvt.u64.u32 _d385,_r413;shl.b64 _d386,_d385,32;
+cvt.u64.u32 _d387,_r412;or.b64 _d799,_d386,_d387;cvt.u64.u32 _d388,_r415;shl.b64 _d389,_d388,32;cvt.u64.u32 _d390,_r414;or.b64 _d801,_d389,_d390;_L126: setp.eq.b32 _p200,_r886,4;@_p200 bra _L127;
+setp.ne.b32 _p201,_r886,8;@_p201 bra _L128;and.b64 _d392,_d34,7;setp.ne.b64 _p203,_d392,0;@_p203 bra _L128;bra.uni _L122;_L127: and.b64 _d391,_d34,3;setp.eq.b64 _p202,_d391,0;@_p202 bra _L129;_L128:
+setp.eq.b32 _p204,_r886,0;@_p204 bra _L123;cvt.u64.u32 _d802,_r886;_L130: .pragma "nounroll";cvt.u32.u64 _r423,_d33;st.global.u8 [_d34],_r423;add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;
+add.s64 _d802,_d802,-1;setp.ne.b64 _p205,_d802,0;@_p205 bra _L130;bra.uni _L123;_L129: cvt.u32.u64 _r422,_d33;st.global.u32 [_d34],_r422;bra.uni _L123;_L124:
+{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d788; }{ .reg .b32 tmp; mov.b64 {tmp,_r425},_d335; }sub.s32 _r426,_r424,_r425;and.b32 _r54,_r426,65535;setp.eq.b32 _p207,_r54,0;@_p207 bra _L131;
+and.b64 _d394,_d801,4;setp.eq.b64 _p210,_d394,0;@_p210 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L133: fence.acq_rel.sys;_L134: and.b64 _d393,_d801,3;setp.eq.b64 _p208,_d393,1;
+selp.b16 _s15,1,2,_p208;setp.eq.b64 _p209,_d393,0;selp.b16 _s3,0,_s15,_p209;and.b64 _d37,_d800,-2;and.b64 _d395,_d800,1;setp.ne.b64 _p211,_d395,0;not.pred _p212,_p211;setp.eq.b16 _p454,_s3,0;
+@_p212 bra _L135;bra.uni _L136;_L135: @_p454 bra _L137;setp.eq.b16 _p214,_s3,1;@_p214 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d803,[_d37],_d35;bra.uni _L140;_L136:
+@_p454 bra _L141;setp.eq.b16 _p213,_s3,1;@_p213 bra _L142;bra.uni _L143;_L142: atom.relaxed.gpu.global.add.u64 _d803,[_d37],_d35;bra.uni _L140;_L98: cvt.u32.u64 _r328,_d233;
+st.global.u32 [_d792],_r328;_L96: and.b64 _d281,_d229,18014398509481984;setp.ne.b64 _p154,_d281,0;@_p154 bra _L144;fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145:
+and.b64 _d276,_d236,9223372036854775807;shl.b64 _d277,_d229,7;and.b64 _d278,_d277,-9223372036854775808;or.b64 _d20,_d276,_d278;shr.u64 _d279,_d229,52;and.b64 _d280,_d279,3;setp.eq.b64 _p152,_d280,1;
+selp.b16 _s13,1,2,_p152;setp.eq.b64 _p153,_d280,0;selp.b16 _s2,0,_s13,_p153;and.b64 _d21,_d235,9223372036854775806;and.b64 _d282,_d235,1;setp.ne.b64 _p155,_d282,0;@_p155 bra _L146;
+setp.eq.b16 _p158,_s2,0;@_p158 bra _L147;setp.eq.b16 _p159,_s2,1;@_p159 bra _L148;bra.uni _L149;_L148: atom.relaxed.sys.global.add.u64 _d288,[_d21],_d20;bra.uni _L150;_L146: setp.eq.b16 _p156,_s2,2;
+@_p156 bra _L151;setp.eq.b16 _p157,_s2,1;@_p157 bra _L152;bra.uni _L153;_L152: atom.relaxed.gpu.global.add.u64 _d285,[_d21],_d20;bra.uni _L150;_L147: st.relaxed.sys.global.u64 [_d21],_d20;
+bra.uni _L150;_L151: mov.b64 _d284,0;atom.relaxed.gpu.global.cas.b64 _d283,[_d21],_d284,_d20;bra.uni _L150;_L149: mov.b64 _d287,0;atom.relaxed.sys.global.cas.b64 _d286,[_d21],_d287,_d20;bra.uni _L150;
+_L153: st.relaxed.sys.global.u64 [_d21],_d20;_L150: and.b64 _d295,_d230,9223372036854775807;mov.u64 _d289,%%globaltimer;shr.u64 _d292,_d289,18;cvt.u32.u64 _r330,_d292;add.s64 _d290,_d789,40;
+st.relaxed.gpu.global.u32 [_d290],_r330;st.relaxed.gpu.global.u64 [_d291],_d295;and.b64 _d293,_d230,281474976710656;setp.ne.b64 _p160,_d293,0;mov.b64 _d795,1;mov.b64 _d794,0;@_p160 bra _L57;
+fence.acq_rel.sys;ld.b64 _d296,[_d789+24];add.s64 _d294,_d296,256;st.relaxed.sys.global.u64 [_d294],_d295;mov.b64 _d794,0;bra.uni _L57;_L137: st.relaxed.sys.global.u64 [_d37],_d35;mov.b64 _d803,0;
+bra.uni _L140;_L141: st.relaxed.sys.global.u64 [_d37],_d35;mov.b64 _d803,0;bra.uni _L140;_L139: atom.relaxed.sys.global.cas.b64 _d803,[_d37],_d799,_d35;bra.uni _L140;_L143:
+atom.relaxed.gpu.global.cas.b64 _d803,[_d37],_d799,_d35;_L140: and.b64 _d396,_d801,-8;setp.eq.b64 _p215,_d396,0;@_p215 bra _L154;st.relaxed.sys.global.u64 [_d396],_d803;_L154: setp.eq.b32 _p216,_r54,1;
+@_p216 bra _L131;bra.uni _L155;_L131: mov.u64 _d415,%%globaltimer;shr.u64 _d417,_d415,18;cvt.u32.u64 _r442,_d417;add.s64 _d416,_d423,40;st.relaxed.gpu.global.u32 [_d416],_r442;
+st.relaxed.gpu.global.u64 [_d336],_d23;and.b64 _d418,_d788,281474976710656;setp.eq.b64 _p227,_d418,0;@_p227 bra _L156;bra.uni _L157;_L156: fence.acq_rel.sys;ld.b64 _d420,[_d423+24];
+add.s64 _d419,_d420,256;st.relaxed.sys.global.u64 [_d419],_d23;_L157: mov.u64 _d421,%%globaltimer;shr.u64 _d425,_d421,18;cvt.u32.u64 _r443,_d425;add.s64 _d422,_d423,44;
+st.relaxed.gpu.global.u32 [_d422],_r443;ld.relaxed.gpu.global.u32 _r444,[_d423];add.s32 _r445,_r444,1;ld.b64 _d426,[_d423+24];add.s64 _d424,_d426,384;st.relaxed.sys.global.u32 [_d424],_r445;
+st.release.gpu.global.u32 [_d423],_r445;and.b64 _d427,_d788,-9223090561878065152;setp.eq.b64 _p228,_d427,-9223090561878065152;selp.b32 _r867,_r445,1,_p228;mov.b64 _d789,0;mov.b32 _r866,0;bra.uni _L56;
+_L155: shr.u64 _d36,_d335,32;sub.s32 _r888,1,_r54;cvt.u32.u64 _r427,_d36;and.b32 _r428,_r427,65535;add.s32 _r887,_r428,1;bra.uni _L158;_L159: add.s32 _r888,_r888,1;setp.eq.b32 _p226,_r888,0;
+add.s32 _r887,_r887,1;@_p226 bra _L131;_L158: .pragma "nounroll";ld.b32 _r437,[_d423+4];shl.b32 _r438,_r437,1;add.s32 _r439,_r437,2147483647;and.b32 _r440,_r439,_r887;add.s32 _r441,_r440,_r438;
+ld.b64 _d399,[_d423+32];mul.wide.u32 _d400,_r441,32;add.s64 _d397,_d399,_d400;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d397];add.s64 _d398,_d397,16;
+ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d398];cvt.u64.u32 _d43,_r435;and.b64 _d410,_d43,4;setp.eq.b64 _p219,_d410,0;@_p219 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L161:
+fence.acq_rel.sys;_L162: cvt.u64.u32 _d401,_r430;shl.b64 _d38,_d401,32;cvt.u64.u32 _d39,_r429;cvt.u64.u32 _d402,_r432;shl.b64 _d403,_d402,32;cvt.u64.u32 _d404,_r431;or.b64 _d40,_d403,_d404;
+cvt.u64.u32 _d405,_r434;shl.b64 _d406,_d405,32;cvt.u64.u32 _d407,_r433;or.b64 _d41,_d406,_d407;cvt.u64.u32 _d408,_r436;shl.b64 _d42,_d408,32;and.b64 _d409,_d43,3;setp.eq.b64 _p217,_d409,1;
+selp.b16 _s16,1,2,_p217;setp.eq.b64 _p218,_d409,0;selp.b16 _s4,0,_s16,_p218;and.b64 _d411,_d39,4294967294;or.b64 _d44,_d38,_d411;and.b64 _d412,_d39,1;setp.ne.b64 _p220,_d412,0;@_p220 bra _L163;
+setp.eq.b16 _p223,_s4,2;@_p223 bra _L164;setp.eq.b16 _p224,_s4,1;@_p224 bra _L165;bra.uni _L166;_L165: atom.relaxed.sys.global.add.u64 _d804,[_d44],_d40;bra.uni _L167;_L163: setp.eq.b16 _p221,_s4,2;
+@_p221 bra _L168;setp.eq.b16 _p222,_s4,1;@_p222 bra _L169;bra.uni _L170;_L169: atom.relaxed.gpu.global.add.u64 _d804,[_d44],_d40;bra.uni _L167;_L164:
+atom.relaxed.sys.global.cas.b64 _d804,[_d44],_d41,_d40;bra.uni _L167;_L168: atom.relaxed.gpu.global.cas.b64 _d804,[_d44],_d41,_d40;bra.uni _L167;_L166: st.relaxed.sys.global.u64 [_d44],_d40;
+mov.b64 _d804,0;bra.uni _L167;_L170: st.relaxed.sys.global.u64 [_d44],_d40;mov.b64 _d804,0;_L167: and.b64 _d413,_d43,4294967288;or.b64 _d414,_d42,_d413;setp.eq.b64 _p225,_d414,0;@_p225 bra _L159;
+st.relaxed.sys.global.u64 [_d414],_d804;bra.uni _L159;_L101: setp.gt.u64 _p229,_d788,25;selp.b32 _r889,24,_r845,_p229;_L20: setp.ne.b32 _p230,_r889,0;or.pred _p231,_p460,_p230;@_p231 bra _L171;
+ld.b32 _r446,[_d782+240];setp.eq.b32 _p232,_r446,0;mov.pred _p460,0;mov.b32 _r889,0;@_p232 bra _L171;mov.u64 _d428,%%globaltimer;max.u64 _d431,_d3,_d428;sub.s64 _d45,_d431,_d428;
+ld.relaxed.gpu.global.u64 _d429,[_d782];{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d429; }ld.b64 _d46,[_d782+192];mov.b64 _d811,0;mov.b32 _r912,1;mov.b32 _r911,0;mov.pred _p466,0;
+mov.u64 _d430,%%globaltimer;mov.pred _p2,_p466;bra.uni _L172;_L173: or.b64 _d810,_d816,4611686018427387904;_L174: setp.eq.b64 _p367,_d817,1;@_p367 bra _L172;bra.uni _L175;_L172: .pragma "nounroll";
+add.s64 _d432,_d782,528;ld.relaxed.gpu.global.u32 _r447,[_d432];ld.b32 _d47,[_d782+240];ld.relaxed.gpu.global.u64 _d433,[_d782];ld.acquire.gpu.global.u64 _d434,[_d779];shr.u64 _d435,_d434,32;
+setp.ne.b64 _p233,_d435,0;@_p233 bra _L176;sub.s32 _r448,_r447,_r55;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d433; }sub.s32 _r449,_r57,_r55;setp.gt.u32 _p234,_r448,_r449;@_p234 bra _L177;bra.uni _L176;
+_L177: cvt.u32.u64 _r450,_d47;add.s32 _r59,_r450,_r57;cvt.u32.u64 _r451,_d434;add.s64 _d49,_d782,160;ld.b32 _r452,[_d782+160];sub.s32 _r453,_r451,_r59;add.s32 _r60,_r453,_r452;
+setp.gt.s32 _p240,_r60,-1;@_p240 bra _L178;bra.uni _L179;_L178: mul.lo.s64 _d53,_d47,4294967304;add.s64 _d445,_d53,_d433;atom.relaxed.gpu.global.cas.b64 _d444,[_d782],_d433,_d445;
+setp.ne.b64 _p254,_d444,_d433;mov.b32 _r910,26;@_p254 bra _L180;st.relaxed.gpu.global.u32 [_d432],_r59;ld.v2.b64 {_d54,_d55},[_d782+128];ld.v2.b64 {_d56,_d57},[_d782+144];
+ld.v4.b32 {_r63,_r64,_r65,_r465},[_d49];setp.eq.b32 _p255,_r450,0;@_p255 bra _L181;add.s32 _r893,_r63,-1;setp.eq.b32 _p256,_r450,1;shl.b32 _r844,_r64,8;@_p256 bra _L182;bra.uni _L183;_L182:
+or.b32 _r466,_r844,3;prmt.b32 _r892,_r466,0,0x123U;mov.b32 _r894,0;bra.uni _L184;_L176: { .reg .b32 tmp; mov.b64 {tmp,_r56},_d434; }setp.gt.u64 _p235,_d434,111669149695;selp.b32 _r58,24,_r56,_p235;
+setp.eq.b32 _p236,_r58,0;@_p236 bra _L185;mov.b32 _r909,7;setp.eq.b32 _p237,_r58,6;@_p237 bra _L186;setp.eq.b32 _p238,_r58,10;@_p238 bra _L186;mov.b32 _r909,_r58;bra.uni _L186;_L185: mov.b32 _r909,26;
+_L186: setp.eq.b32 _p239,_r909,26;selp.b32 _r910,0,_r909,_p239;_L180: setp.eq.b32 _p327,_r910,26;setp.ne.b32 _p328,_r910,26;or.pred _p329,_p328,_p2;or.pred _p2,_p327,_p2;add.s64 _d69,_d782,532;
+@_p329 bra _L187;mov.b32 _r679,1;atom.relaxed.gpu.global.add.u32 _r678,[_d69],_r679;mov.pred _p2,-1;_L187: @_p327 bra _L188;bra.uni _L189;_L188: mov.b64 _d810,6;mov.pred _p330,-1;not.pred _p331,_p466;
+mov.pred _p466,_p330;@_p331 bra _L190;bra.uni _L191;_L190: mov.u64 _d560,%%globaltimer;sub.s64 _d70,_d560,_d430;mov.pred _p466,0;min.u64 _d561,_d45,3000;setp.gt.u64 _p332,_d561,_d70;@_p332 bra _L192;
+setp.ge.u64 _p466,_d70,_d45;shr.u64 _d562,_d560,17;cvt.u32.u64 _r680,_d562;or.b32 _r684,_r680,1;add.s64 _d563,_d46,32;ld.relaxed.gpu.global.u32 _r683,[_d563];sub.s32 _r681,_r683,_r684;
+setp.lt.u32 _p333,_r681,3;@_p333 bra _L193;setp.ne.b32 _p334,_r683,0;@_p334 bra _L194;bra.uni _L195;_L194: atom.relaxed.gpu.global.cas.b32 _r682,[_d563],_r683,_r684;setp.eq.b32 _p335,_r682,_r683;
+@_p335 bra _L195;bra.uni _L193;_L195: ld.b64 _d71,[_d46+24];setp.eq.b64 _p336,_d71,0;mov.pred _p467,0;@_p336 bra _L196;ld.relaxed.sys.global.u32 _r685,[_d71];setp.ne.b32 _p467,_r685,0;_L196:
+setp.eq.b32 _p337,_r683,0;xor.pred _p338,_p337,_p467;not.pred _p339,_p338;@_p339 bra _L197;selp.b32 _r686,0,_r684,_p467;st.relaxed.gpu.global.u32 [_d563],_r686;_L197: mov.b64 _d810,10;
+@_p467 bra _L191;_L193: setp.eq.b64 _p340,_d811,0;@_p340 bra _L198;_L199: setp.eq.b64 _p344,_d811,0;mov.b64 _d817,0;mov.b64 _d810,-1;@_p344 bra _L174;add.s64 _d630,_d811,8;
+ld.relaxed.gpu.global.u64 _d567,[_d630];ld.b64 _d578,[_d811+24];add.s64 _d570,_d578,128;ld.relaxed.sys.global.v2.u64 {_d568,_d569},[_d570];add.s64 _d573,_d578,144;
+ld.relaxed.sys.global.v2.u64 {_d571,_d572},[_d573];add.s64 _d576,_d578,160;ld.relaxed.sys.global.v2.u64 {_d574,_d575},[_d576];add.s64 _d580,_d811,16;ld.relaxed.gpu.global.u64 _d812,[_d580];
+ld.b64 _d577,[_d811+24];ld.acquire.sys.global.u64 _d581,[_d577];and.b64 _d579,_d567,281474976710656;setp.ne.b64 _p345,_d579,0;@_p345 bra _L200;setp.eq.b64 _p346,_d581,_d567;mov.pred _p468,0;
+mov.b64 _d816,0;@_p346 bra _L201;st.relaxed.gpu.global.u64 [_d580],_d581;mov.b64 _d812,_d581;_L200: cvt.u32.u64 _r691,_d812;cvt.u32.u64 _r692,_d567;sub.s32 _r693,_r691,_r692;and.b32 _r694,_r693,65535;
+min.u32 _r695,_r694,512;shr.u32 _r696,_r691,16;shr.u64 _d582,_d567,16;cvt.u32.u64 _r697,_d582;sub.s32 _r698,_r696,_r697;and.b32 _r699,_r698,65535;min.u32 _r700,_r699,8;setp.lt.u32 _p347,_r694,513;
+setp.lt.u32 _p348,_r699,9;{ .reg .b32 tmp; mov.b64 {tmp,_r701},_d812; }{ .reg .b32 tmp; mov.b64 {tmp,_r702},_d567; }sub.s32 _r703,_r701,_r702;and.b32 _r704,_r703,65535;min.u32 _r705,_r704,512;
+cvt.u64.u32 _d583,_r705;shl.b64 _d584,_d583,32;selp.b64 _d585,_d584,0,_p348;selp.b64 _d586,_d585,0,_p347;cvt.u64.u32 _d587,_r695;add.s64 _d588,_d567,_d587;and.b64 _d589,_d588,65535;
+cvt.u64.u32 _d590,_r700;add.s64 _d591,_d582,_d590;shl.b64 _d592,_d591,16;and.b64 _d593,_d592,4294901760;or.b64 _d594,_d593,_d589;add.s64 _d595,_d586,_d567;and.b64 _d596,_d595,281470681743360;
+or.b64 _d597,_d594,_d596;setp.eq.b64 _p349,_d597,_d812;or.b64 _d598,_d597,281474976710656;selp.b64 _d816,_d597,_d598,_p349;mov.pred _p468,-1;_L201: mov.b64 _d817,0;not.pred _p350,_p468;
+@_p350 bra _L173;xor.b64 _d599,_d568,_d569;xor.b64 _d600,_d571,_d568;or.b64 _d601,_d600,_d599;xor.b64 _d602,_d572,_d568;or.b64 _d603,_d601,_d602;xor.b64 _d604,_d574,_d568;or.b64 _d605,_d603,_d604;
+xor.b64 _d606,_d575,_d568;or.b64 _d607,_d605,_d606;setp.lt.s64 _p351,_d607,0;and.b64 _d608,_d568,144396663052566527;or.b64 _d609,_d567,144115188075855872;setp.ne.b64 _p352,_d608,_d609;mov.b64 _d817,2;
+or.pred _p353,_p352,_p351;@_p353 bra _L173;and.b64 _d814,_d571,9223372036854775807;and.b64 _d610,_d572,9223372036854775807;shl.b64 _d611,_d568,8;and.b64 _d612,_d611,-9223372036854775808;
+or.b64 _d815,_d610,_d612;shr.u64 _d72,_d568,48;cvt.u32.u64 _r707,_d72;and.b32 _r706,_r707,15;setp.eq.b32 _p354,_r706,4;@_p354 bra _L202;setp.ne.b32 _p355,_r706,8;@_p355 bra _L203;
+and.b64 _d614,_d571,7;setp.ne.b64 _p357,_d614,0;@_p357 bra _L203;st.global.u64 [_d814],_d815;bra.uni _L204;_L198: ld.b64 _d564,[_d46+16];setp.eq.b64 _p341,_d564,0;mov.b64 _d811,0;@_p341 bra _L199;
+ld.relaxed.gpu.global.u32 _r689,[_d564];and.b32 _r687,_r689,1;setp.ne.b32 _p342,_r687,0;@_p342 bra _L199;or.b32 _r690,_r689,1;atom.acquire.gpu.global.cas.b32 _r688,[_d564],_r689,_r690;
+setp.ne.b32 _p343,_r688,_r689;@_p343 bra _L199;ld.b64 _d566,[_d564+24];add.s64 _d565,_d566,384;st.relaxed.sys.global.u32 [_d565],_r690;mov.b64 _d811,_d564;bra.uni _L199;_L179: ld.b32 _r454,[_d782+168];
+and.b32 _r61,_r454,1;setp.eq.b32 _p241,_r61,0;@_p241 bra _L205;bra.uni _L206;_L205: ld.b64 _d50,[_d782+176];add.s64 _d436,_d50,60;ld.acquire.sys.global.u32 _r458,[_d436];prmt.b32 _r62,_r458,0,0x123U;
+and.b32 _r459,_r62,240;setp.ne.b32 _p244,_r459,208;@_p244 bra _L207;add.s64 _d441,_d50,52;ld.relaxed.sys.global.u32 _r461,[_d441];ld.b64 _d51,[_d782+248];setp.eq.b64 _p246,_d51,0;@_p246 bra _L208;
+ld.acquire.sys.global.u32 _r463,[_d51];setp.ne.b32 _p247,_r463,0;mov.b64 _d805,34359738368;@_p247 bra _L209;_L208: shr.u32 _r462,_r461,24;cvt.u16.u32 _s5,_r462;add.s16 _s20,_s5,-18;
+setp.lt.u16 _p248,_s20,2;@_p248 bra _L210;mov.b64 _d805,34359738368;setp.eq.b16 _p249,_s5,240;@_p249 bra _L209;setp.ne.b16 _p250,_s5,21;@_p250 bra _L211;bra.uni _L209;_L211: mov.b64 _d805,30064771072;
+bra.uni _L209;_L175: setp.eq.b64 _p368,_d817,2;@_p368 bra _L212;ld.b64 _d75,[_d780];setp.eq.b64 _p369,_d75,0;@_p369 bra _L192;shr.u64 _d636,_d70,18;cvt.u32.u64 _r93,_d636;setp.eq.b32 _p371,_r911,_r93;
+mov.pred _p370,0;mov.b64 _d819,0;mov.pred _p470,_p370;@_p371 bra _L213;and.b32 _r711,_r912,1;setp.ne.b32 _p372,_r711,0;@_p372 bra _L214;or.b32 _r713,_r912,1;
+atom.acquire.gpu.global.cas.b32 _r712,[_d75],_r912,_r713;setp.ne.b32 _p373,_r712,_r912;@_p373 bra _L214;ld.b64 _d641,[_d75+24];add.s64 _d637,_d641,384;st.relaxed.sys.global.u32 [_d637],_r713;
+add.s64 _d639,_d75,8;ld.relaxed.gpu.global.u64 _d638,[_d639];add.s64 _d643,_d75,16;ld.relaxed.gpu.global.u64 _d818,[_d643];ld.b64 _d640,[_d75+24];ld.acquire.sys.global.u64 _d644,[_d640];
+and.b64 _d642,_d638,281474976710656;setp.ne.b64 _p374,_d642,0;@_p374 bra _L215;setp.eq.b64 _p375,_d644,_d638;mov.pred _p469,0;mov.b64 _d819,0;@_p375 bra _L216;st.relaxed.gpu.global.u64 [_d643],_d644;
+mov.b64 _d818,_d644;_L215: cvt.u32.u64 _r714,_d818;cvt.u32.u64 _r715,_d638;sub.s32 _r716,_r714,_r715;and.b32 _r717,_r716,65535;min.u32 _r718,_r717,512;shr.u32 _r719,_r714,16;shr.u64 _d645,_d638,16;
+cvt.u32.u64 _r720,_d645;sub.s32 _r721,_r719,_r720;and.b32 _r722,_r721,65535;min.u32 _r723,_r722,8;setp.lt.u32 _p376,_r717,513;setp.lt.u32 _p377,_r722,9;{ .reg .b32 tmp; mov.b64 {tmp,_r724},_d818; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r725},_d638; }sub.s32 _r726,_r724,_r725;and.b32 _r727,_r726,65535;min.u32 _r728,_r727,512;cvt.u64.u32 _d646,_r728;shl.b64 _d647,_d646,32;selp.b64 _d648,_d647,0,_p377;
+selp.b64 _d649,_d648,0,_p376;cvt.u64.u32 _d650,_r718;add.s64 _d651,_d638,_d650;and.b64 _d652,_d651,65535;cvt.u64.u32 _d653,_r723;add.s64 _d654,_d645,_d653;shl.b64 _d655,_d654,16;
+and.b64 _d656,_d655,4294901760;or.b64 _d657,_d656,_d652;add.s64 _d658,_d649,_d638;and.b64 _d659,_d658,281470681743360;or.b64 _d660,_d657,_d659;setp.eq.b64 _p378,_d660,_d818;
+or.b64 _d661,_d660,281474976710656;selp.b64 _d819,_d660,_d661,_p378;mov.pred _p469,-1;_L216: mov.pred _p470,-1;mov.b32 _r911,_r93;@_p469 bra _L213;mov.u64 _d662,%%globaltimer;shr.u64 _d665,_d662,18;
+cvt.u32.u64 _r729,_d665;add.s64 _d663,_d75,44;st.relaxed.gpu.global.u32 [_d663],_r729;ld.relaxed.gpu.global.u32 _r730,[_d75];add.s32 _r731,_r730,1;ld.b64 _d666,[_d75+24];add.s64 _d664,_d666,384;
+st.relaxed.sys.global.u32 [_d664],_r731;st.release.gpu.global.u32 [_d75],_r731;_L214: ld.relaxed.gpu.global.u32 _r912,[_d75];mov.b32 _r911,_r93;mov.b64 _d819,0;mov.pred _p470,_p370;_L213:
+not.pred _p379,_p470;@_p379 bra _L192;or.b64 _d810,_d819,-9223372036854775808;bra.uni _L191;_L192: setp.gt.u64 _p380,_d70,32000;@_p380 bra _L217;bra.uni _L172;_L217: shr.u64 _d667,_d70,7;
+min.u64 _d668,_d667,4000;cvt.u32.u64 _r732,_d668;nanosleep.u32 _r732;bra.uni _L172;_L202: and.b64 _d613,_d571,3;setp.eq.b64 _p356,_d613,0;@_p356 bra _L218;_L203: and.b64 _d813,_d72,15;
+setp.eq.b64 _p358,_d813,0;@_p358 bra _L204;_L219: .pragma "nounroll";cvt.u32.u64 _r709,_d815;st.global.u8 [_d814],_r709;add.s64 _d814,_d814,1;shr.u64 _d815,_d815,8;add.s64 _d813,_d813,-1;
+setp.ne.b64 _p359,_d813,0;@_p359 bra _L219;bra.uni _L204;_L206: ld.relaxed.gpu.global.u32 _r455,[_d781];setp.eq.b32 _p242,_r455,0;@_p242 bra _L220;bra.uni _L221;_L220: mov.b32 _r457,1;
+atom.relaxed.gpu.global.or.b32 _r456,[_d781],_r457;setp.eq.b32 _p243,_r456,0;@_p243 bra _L205;bra.uni _L221;_L189: cvt.u64.u32 _d810,_r910;_L191: setp.eq.b64 _p381,_d811,0;@_p381 bra _L212;
+mov.u64 _d669,%%globaltimer;shr.u64 _d672,_d669,18;cvt.u32.u64 _r733,_d672;add.s64 _d670,_d811,44;st.relaxed.gpu.global.u32 [_d670],_r733;ld.relaxed.gpu.global.u32 _r734,[_d811];add.s32 _r735,_r734,1;
+ld.b64 _d673,[_d811+24];add.s64 _d671,_d673,384;st.relaxed.sys.global.u32 [_d671],_r735;st.release.gpu.global.u32 [_d811],_r735;_L212: setp.gt.u64 _p382,_d810,4611686018427387903;@_p382 bra _L222;
+bra.uni _L223;_L222: and.b64 _d676,_d810,4611686018427387904;setp.eq.b64 _p383,_d676,0;add.s64 _d677,_d46,16;selp.b64 _d678,_d780,_d677,_p383;ld.b64 _d762,[_d678];add.s64 _d675,_d762,8;
+ld.relaxed.gpu.global.u64 _d674,[_d675];cvt.u32.u64 _r94,_d810;shr.u32 _r736,_r94,16;shr.u64 _d679,_d674,16;cvt.u32.u64 _r95,_d679;sub.s32 _r737,_r736,_r95;and.b32 _r96,_r737,65535;
+setp.eq.b32 _p384,_r96,0;@_p384 bra _L224;mov.b32 _r913,0;bra.uni _L225;_L226: add.s32 _r913,_r913,1;setp.ne.b32 _p402,_r913,_r96;@_p402 bra _L225;bra.uni _L224;_L225: .pragma "nounroll";
+ld.b32 _r746,[_d762+4];and.b32 _r747,_r95,65535;add.s32 _r748,_r913,_r747;add.s32 _r749,_r746,2147483647;and.b32 _r750,_r749,_r748;add.s32 _r751,_r750,_r746;ld.b64 _d682,[_d762+32];
+mul.wide.u32 _d683,_r751,32;add.s64 _d680,_d682,_d683;ld.global.v4.u32 {_r738,_r739,_r740,_r741},[_d680];add.s64 _d681,_d680,16;ld.global.v4.u32 {_r742,_r743,_r744,_r745},[_d681];
+cvt.u64.u32 _d684,_r739;shl.b64 _d77,_d684,32;cvt.u64.u32 _d78,_r738;or.b64 _d79,_d77,_d78;cvt.u64.u32 _d685,_r741;shl.b64 _d80,_d685,32;cvt.u64.u32 _d81,_r740;or.b64 _d82,_d80,_d81;
+neg.s32 _r752,_r738;and.b32 _r753,_r752,15;min.u32 _r97,_r742,_r753;sub.s32 _r98,_r742,_r97;and.b32 _r917,_r98,-16;or.b32 _r754,_r738,_r740;or.b32 _r99,_r754,_r742;and.b32 _r755,_r99,7;
+setp.ne.b32 _p385,_r755,0;@_p385 bra _L227;bra.uni _L228;_L227: and.b32 _r756,_r99,3;setp.eq.b32 _p386,_r756,0;setp.eq.b32 _p450,_r742,_r917;@_p386 bra _L229;@_p450 bra _L230;
+sub.s32 _r101,_r742,_r917;mov.b32 _r915,0;_L231: .pragma "nounroll";setp.lt.u32 _p387,_r915,_r97;selp.b32 _r758,0,_r917,_p387;add.s32 _r759,_r758,_r915;cvt.u64.u32 _d688,_r759;
+add.s64 _d687,_d79,_d688;add.s64 _d686,_d82,_d688;ld.global.u8 _r757,[_d686];st.global.u8 [_d687],_r757;add.s32 _r915,_r915,1;setp.eq.b32 _p388,_r101,_r915;@_p388 bra _L230;bra.uni _L231;_L228:
+setp.eq.b32 _p391,_r742,_r917;@_p391 bra _L230;sub.s32 _r100,_r742,_r917;mov.b32 _r914,0;_L232: .pragma "nounroll";setp.lt.u32 _p392,_r914,_r97;selp.b32 _r763,0,_r917,_p392;add.s32 _r764,_r763,_r914;
+cvt.u64.u32 _d695,_r764;add.s64 _d694,_d79,_d695;add.s64 _d693,_d82,_d695;ld.global.u64 _d692,[_d693];st.global.u64 [_d694],_d692;add.s32 _r914,_r914,8;setp.lt.u32 _p393,_r914,_r100;@_p393 bra _L232;
+bra.uni _L230;_L229: @_p450 bra _L230;sub.s32 _r102,_r742,_r917;mov.b32 _r916,0;_L233: .pragma "nounroll";setp.lt.u32 _p389,_r916,_r97;selp.b32 _r761,0,_r917,_p389;add.s32 _r762,_r761,_r916;
+cvt.u64.u32 _d691,_r762;add.s64 _d690,_d79,_d691;add.s64 _d689,_d82,_d691;ld.global.u32 _r760,[_d689];st.global.u32 [_d690],_r760;add.s32 _r916,_r916,4;setp.lt.u32 _p390,_r916,_r102;@_p390 bra _L233;
+_L230: setp.lt.s32 _p394,_r98,16;@_p394 bra _L226;cvt.u64.u32 _d820,_r97;add.s64 _d83,_d77,_d78;add.s64 _d84,_d80,_d81;bra.uni _L234;_L235: add.s32 _r917,_r917,-64;add.s64 _d820,_d820,64;
+setp.gt.s32 _p401,_r917,0;@_p401 bra _L234;bra.uni _L226;_L234: .pragma "nounroll";add.s64 _d696,_d84,_d820;ld.global.v4.u32 {_r765,_r766,_r767,_r768},[_d696];setp.gt.s32 _p395,_r917,16;
+mov.b32 _r922,0;mov.b32 _r918,_r922;mov.b32 _r919,_r922;mov.b32 _r920,_r922;mov.b32 _r921,_r922;@_p395 bra _L236;bra.uni _L237;_L236: add.s64 _d697,_d696,16;
+ld.global.v4.u32 {_r921,_r920,_r919,_r918},[_d697];_L237: setp.lt.s32 _p396,_r917,33;mov.b32 _r923,_r922;mov.b32 _r924,_r922;mov.b32 _r925,_r922;@_p396 bra _L238;add.s64 _d698,_d696,32;
+ld.global.v4.u32 {_r922,_r923,_r924,_r925},[_d698];_L238: setp.lt.s32 _p397,_r917,49;mov.b32 _r926,0;mov.b32 _r927,_r926;mov.b32 _r928,_r926;mov.b32 _r929,_r926;@_p397 bra _L239;
+add.s64 _d699,_d696,48;ld.global.v4.u32 {_r926,_r927,_r928,_r929},[_d699];_L239: add.s64 _d85,_d83,_d820;st.global.v4.u32 [_d85],{_r765,_r766,_r767,_r768};add.s32 _r769,_r917,-16;
+setp.gt.s32 _p398,_r769,0;@_p398 bra _L240;bra.uni _L241;_L240: add.s64 _d700,_d85,16;st.global.v4.u32 [_d700],{_r921,_r920,_r919,_r918};_L241: add.s32 _r770,_r917,-32;setp.lt.s32 _p399,_r770,1;
+@_p399 bra _L242;add.s64 _d701,_d85,32;st.global.v4.u32 [_d701],{_r922,_r923,_r924,_r925};_L242: add.s32 _r771,_r917,-48;setp.lt.s32 _p400,_r771,1;@_p400 bra _L235;add.s64 _d702,_d85,48;
+st.global.v4.u32 [_d702],{_r926,_r927,_r928,_r929};bra.uni _L235;_L224: and.b64 _d76,_d810,4611686018427387903;mov.b32 _r772,0;mov.b64 _d703,0;mov.b64 _d822,_d703;mov.b64 _d88,_d703;
+mov.b64 _d821,_d703;mov.b64 _d823,_d703;mov.b32 _r930,_r772;bra.uni _L243;_L244: st.global.u64 [_d87],_d86;_L245: add.s32 _r930,_r930,1;setp.lt.u32 _p412,_r930,_r104;@_p412 bra _L243;bra.uni _L246;
+_L243: .pragma "nounroll";cvt.u32.u64 _r103,_d674;sub.s32 _r773,_r94,_r103;and.b32 _r104,_r773,65535;setp.ge.u32 _p403,_r930,_r104;mov.b64 _d86,_d703;mov.b64 _d87,_d703;mov.b32 _r931,_r772;
+@_p403 bra _L247;and.b32 _r781,_r103,65535;add.s32 _r782,_r930,_r781;ld.b32 _r783,[_d762+4];add.s32 _r784,_r783,2147483647;and.b32 _r785,_r784,_r782;ld.b64 _d706,[_d762+32];
+mul.wide.u32 _d707,_r785,32;add.s64 _d704,_d706,_d707;ld.global.v4.u32 {_r774,_r775,_r776,_r777},[_d704];add.s64 _d705,_d704,16;ld.global.v4.u32 {_r931,_r778,_r779,_r780},[_d705];
+cvt.u64.u32 _d708,_r775;shl.b64 _d709,_d708,32;cvt.u64.u32 _d710,_r774;or.b64 _d87,_d709,_d710;cvt.u64.u32 _d711,_r777;shl.b64 _d712,_d711,32;cvt.u64.u32 _d713,_r776;or.b64 _d86,_d712,_d713;_L247:
+setp.ne.b32 _p404,_r930,0;@_p404 bra _L248;{ .reg .b32 tmp; mov.b64 {tmp,_r786},_d810; }{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d674; }sub.s32 _r787,_r786,_r105;cvt.u16.u32 _s22,_r787;
+setp.eq.b16 _p405,_s22,0;@_p405 bra _L248;ld.b32 _r796,[_d762+4];shl.b32 _r797,_r796,1;add.s32 _r798,_r796,-1;and.b32 _r799,_r105,_r798;and.b32 _r800,_r799,65535;add.s32 _r801,_r800,_r797;
+ld.b64 _d716,[_d762+32];mul.wide.u32 _d717,_r801,32;add.s64 _d714,_d716,_d717;ld.global.v4.u32 {_r788,_r789,_r790,_r791},[_d714];add.s64 _d715,_d714,16;
+ld.global.v4.u32 {_r792,_r793,_r794,_r795},[_d715];cvt.u64.u32 _d718,_r789;shl.b64 _d719,_d718,32;cvt.u64.u32 _d720,_r788;or.b64 _d822,_d719,_d720;cvt.u64.u32 _d721,_r791;shl.b64 _d722,_d721,32;
+cvt.u64.u32 _d723,_r790;or.b64 _d88,_d722,_d723;cvt.u64.u32 _d724,_r793;shl.b64 _d725,_d724,32;cvt.u64.u32 _d726,_r792;or.b64 _d821,_d725,_d726;cvt.u64.u32 _d727,_r795;shl.b64 _d728,_d727,32;
+cvt.u64.u32 _d729,_r794;or.b64 _d823,_d728,_d729;_L248: setp.eq.b32 _p406,_r931,4;@_p406 bra _L249;setp.ne.b32 _p407,_r931,8;@_p407 bra _L250;and.b64 _d731,_d87,7;setp.ne.b64 _p409,_d731,0;
+@_p409 bra _L250;bra.uni _L244;_L249: and.b64 _d730,_d87,3;setp.eq.b64 _p408,_d730,0;@_p408 bra _L251;_L250: setp.eq.b32 _p410,_r931,0;@_p410 bra _L245;cvt.u64.u32 _d824,_r931;_L252:
+.pragma "nounroll";cvt.u32.u64 _r803,_d86;st.global.u8 [_d87],_r803;add.s64 _d87,_d87,1;shr.u64 _d86,_d86,8;add.s64 _d824,_d824,-1;setp.ne.b64 _p411,_d824,0;@_p411 bra _L252;bra.uni _L245;_L251:
+cvt.u32.u64 _r802,_d86;st.global.u32 [_d87],_r802;bra.uni _L245;_L246: { .reg .b32 tmp; mov.b64 {tmp,_r804},_d810; }{ .reg .b32 tmp; mov.b64 {tmp,_r805},_d674; }sub.s32 _r806,_r804,_r805;
+and.b32 _r106,_r806,65535;setp.eq.b32 _p413,_r106,0;@_p413 bra _L253;and.b64 _d733,_d823,4;setp.eq.b64 _p416,_d733,0;@_p416 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L255:
+fence.acq_rel.sys;_L256: and.b64 _d732,_d823,3;setp.eq.b64 _p414,_d732,1;selp.b16 _s23,1,2,_p414;setp.eq.b64 _p415,_d732,0;selp.b16 _s7,0,_s23,_p415;and.b64 _d90,_d822,-2;and.b64 _d734,_d822,1;
+setp.ne.b64 _p417,_d734,0;not.pred _p418,_p417;setp.eq.b16 _p451,_s7,0;@_p418 bra _L257;bra.uni _L258;_L257: @_p451 bra _L259;setp.eq.b16 _p420,_s7,1;@_p420 bra _L260;bra.uni _L261;_L260:
+atom.relaxed.sys.global.add.u64 _d825,[_d90],_d88;bra.uni _L262;_L258: @_p451 bra _L263;setp.eq.b16 _p419,_s7,1;@_p419 bra _L264;bra.uni _L265;_L264: atom.relaxed.gpu.global.add.u64 _d825,[_d90],_d88;
+bra.uni _L262;_L207: add.s32 _r460,_r62,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r460; }cvt.u16.u64 _s18,_d434;setp.eq.b16 _p245,_s17,_s18;@_p245 bra _L266;sub.s16 _s19,_s17,_s18;
+cvt.u64.u16 _d437,_s19;add.s64 _d438,_d434,_d437;and.b64 _d440,_d438,4294967295;atom.release.gpu.global.cas.b64 _d439,[_d779],_d434,_d440;bra.uni _L266;_L183: add.s32 _r894,_r450,-1;
+shl.b32 _r890,_r57,8;mov.b32 _r467,0;mov.b64 _d807,0;mov.b32 _r891,_r467;_L267: .pragma "nounroll";add.s32 _r477,_r57,_r891;add.s32 _r891,_r891,1;and.b32 _r478,_r477,_r893;mul.wide.u32 _d449,_r478,64;
+add.s64 _d446,_d54,_d449;ld.b64 _d450,[_d782+232];add.s64 _d451,_d450,_d807;ld.b64 _d452,[_d451];ld.b64 _d453,[_d451+8];ld.v2.b32 {_r479,_r480},[_d451+16];ld.b32 _r481,[_d451+24];
+setp.eq.b32 _p257,_r481,0;cvt.u32.u64 _r482,_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d453; }prmt.b32 _r474,_r480,0,0x123U;prmt.b32 _r475,_r483,0,0x123U;prmt.b32 _r476,_r482,0,0x123U;
+and.b32 _r484,_r890,16776960;selp.b32 _r485,16,8,_p257;or.b32 _r486,_r485,_r484;cvt.u32.u64 _r487,_d452;{ .reg .b32 tmp; mov.b64 {tmp,_r488},_d452; }or.b32 _r489,_r844,3;prmt.b32 _r468,_r486,0,0x123U;
+prmt.b32 _r892,_r489,0,0x123U;selp.b32 _r469,0,-2147483648,_p257;st.global.v4.u32 [_d446],{_r468,_r892,_r469,_r467};add.s64 _d447,_d446,16;prmt.b32 _r470,_r488,0,0x123U;prmt.b32 _r471,_r487,0,0x123U;
+prmt.b32 _r472,_r479,0,0x123U;st.global.v4.u32 [_d447],{_r470,_r471,_r472,_r467};add.s64 _d448,_d446,32;mov.b32 _r473,134217728;st.global.v4.u32 [_d448],{_r473,_r474,_r475,_r476};
+add.s32 _r890,_r890,256;add.s64 _d807,_d807,32;setp.ne.b32 _p258,_r894,_r891;@_p258 bra _L267;_L184: add.s32 _r500,_r894,_r57;add.s32 _r501,_r894,1;setp.eq.b32 _p259,_r501,_r450;
+selp.b32 _r502,134217728,0,_p259;and.b32 _r503,_r500,_r893;mul.wide.u32 _d457,_r503,64;add.s64 _d454,_d54,_d457;ld.b64 _d458,[_d782+232];mul.wide.u32 _d459,_r894,32;add.s64 _d460,_d458,_d459;
+ld.b64 _d461,[_d460];ld.b64 _d462,[_d460+8];ld.v2.b32 {_r504,_r505},[_d460+16];ld.b32 _r506,[_d460+24];setp.eq.b32 _p260,_r506,0;cvt.u32.u64 _r507,_d462;{ .reg .b32 tmp; mov.b64 {tmp,_r508},_d462; }
+prmt.b32 _r497,_r505,0,0x123U;prmt.b32 _r498,_r508,0,0x123U;prmt.b32 _r499,_r507,0,0x123U;shl.b32 _r509,_r500,8;and.b32 _r510,_r509,16776960;selp.b32 _r511,16,8,_p260;or.b32 _r512,_r511,_r510;
+cvt.u32.u64 _r513,_d461;{ .reg .b32 tmp; mov.b64 {tmp,_r514},_d461; }prmt.b32 _r490,_r512,0,0x123U;or.b32 _r515,_r502,-2147483648;selp.b32 _r491,_r502,_r515,_p260;mov.b32 _r492,0;
+st.global.v4.u32 [_d454],{_r490,_r892,_r491,_r492};add.s64 _d455,_d454,16;prmt.b32 _r493,_r514,0,0x123U;prmt.b32 _r494,_r513,0,0x123U;prmt.b32 _r495,_r504,0,0x123U;
+st.global.v4.u32 [_d455],{_r493,_r494,_r495,_r492};add.s64 _d456,_d454,32;mov.b32 _r496,134217728;st.global.v4.u32 [_d456],{_r496,_r497,_r498,_r499};_L181: shr.u64 _d48,_d433,32;
+and.b64 _d58,_d433,4294967295;setp.eq.b64 _p261,_d58,0;@_p261 bra _L268;and.b32 _r516,_r65,1;setp.ne.b32 _p262,_r516,0;not.pred _p263,_p262;@_p263 bra _L269;bra.uni _L270;_L269: fence.acq_rel.gpu;
+bra.uni _L271;_L268: and.b64 _d463,_d433,-4294967296;add.s64 _d59,_d463,_d53;or.b64 _d465,_d59,1;atom.relaxed.gpu.global.cas.b64 _d464,[_d782],_d59,_d465;and.b32 _r66,_r65,1;setp.eq.b32 _p264,_r66,0;
+@_p264 bra _L272;bra.uni _L273;_L272: fence.acq_rel.gpu;bra.uni _L274;_L270: fence.acq_rel.sys;bra.uni _L271;_L218: cvt.u32.u64 _r708,_d572;st.global.u32 [_d814],_r708;_L204:
+and.b64 _d620,_d568,18014398509481984;setp.ne.b64 _p362,_d620,0;@_p362 bra _L275;fence.acq_rel.gpu;bra.uni _L276;_L275: fence.acq_rel.sys;_L276: and.b64 _d615,_d575,9223372036854775807;
+shl.b64 _d616,_d568,7;and.b64 _d617,_d616,-9223372036854775808;or.b64 _d73,_d615,_d617;shr.u64 _d618,_d568,52;and.b64 _d619,_d618,3;setp.eq.b64 _p360,_d619,1;selp.b16 _s21,1,2,_p360;
+setp.eq.b64 _p361,_d619,0;selp.b16 _s6,0,_s21,_p361;and.b64 _d74,_d574,9223372036854775806;and.b64 _d621,_d574,1;setp.ne.b64 _p363,_d621,0;setp.eq.b16 _p449,_s6,2;@_p363 bra _L277;@_p449 bra _L278;
+setp.eq.b16 _p365,_s6,1;@_p365 bra _L279;bra.uni _L280;_L279: atom.relaxed.sys.global.add.u64 _d627,[_d74],_d73;bra.uni _L281;_L277: @_p449 bra _L282;setp.eq.b16 _p364,_s6,1;@_p364 bra _L283;
+bra.uni _L284;_L283: atom.relaxed.gpu.global.add.u64 _d624,[_d74],_d73;bra.uni _L281;_L278: mov.b64 _d626,0;atom.relaxed.sys.global.cas.b64 _d625,[_d74],_d626,_d73;bra.uni _L281;_L282: mov.b64 _d623,0;
+atom.relaxed.gpu.global.cas.b64 _d622,[_d74],_d623,_d73;bra.uni _L281;_L280: st.relaxed.sys.global.u64 [_d74],_d73;bra.uni _L281;_L284: st.relaxed.sys.global.u64 [_d74],_d73;_L281:
+and.b64 _d634,_d569,9223372036854775807;mov.u64 _d628,%%globaltimer;shr.u64 _d631,_d628,18;cvt.u32.u64 _r710,_d631;add.s64 _d629,_d811,40;st.relaxed.gpu.global.u32 [_d629],_r710;
+st.relaxed.gpu.global.u64 [_d630],_d634;and.b64 _d632,_d569,281474976710656;setp.ne.b64 _p366,_d632,0;mov.b64 _d817,1;mov.b64 _d816,0;@_p366 bra _L173;fence.acq_rel.sys;ld.b64 _d635,[_d811+24];
+add.s64 _d633,_d635,256;st.relaxed.sys.global.u64 [_d633],_d634;mov.b64 _d816,0;bra.uni _L173;_L273: fence.acq_rel.sys;_L274: setp.ne.b64 _p265,_d464,_d59;@_p265 bra _L271;neg.s32 _r658,_r450;
+and.b32 _r659,_r658,31;mov.b32 _r660,-1;shr.u32 _r661,_r660,_r659;cvt.u64.u32 _d544,_r661;cvt.u32.u64 _r662,_d48;and.b32 _r663,_r662,31;shl.b64 _d545,_d544,_r663;shr.u64 _d550,_d545,32;
+add.s32 _r664,_r63,-1;and.b32 _r665,_r664,_r57;shr.u32 _r666,_r665,5;mul.wide.u32 _d546,_r666,8;add.s64 _d542,_d55,_d546;and.b64 _d543,_d545,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d541,[_d542],_d543;setp.lt.u32 _p322,_r450,2;setp.eq.b64 _p323,_d550,0;or.pred _p324,_p322,_p323;@_p324 bra _L285;add.s32 _r667,_r57,32;and.b32 _r668,_r664,_r667;
+shr.u32 _r669,_r668,5;mul.wide.u32 _d547,_r669,8;add.s64 _d549,_d55,_d547;atom.relaxed.gpu.global.xor.b64 _d548,[_d549],_d550;_L285: { .reg .b32 tmp; mov.b64 {tmp,_r671},_d59; }
+and.b32 _r672,_r671,65535;prmt.b32 _r670,_r672,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r670;setp.eq.b64 _p325,_d57,0;@_p325 bra _L286;@_p264 bra _L287;bra.uni _L288;_L287: fence.acq_rel.gpu;
+bra.uni _L289;_L271: neg.s32 _r517,_r450;and.b32 _r518,_r517,31;mov.b32 _r519,-1;shr.u32 _r520,_r519,_r518;cvt.u64.u32 _d469,_r520;cvt.u32.u64 _r521,_d48;and.b32 _r522,_r521,31;
+shl.b64 _d60,_d469,_r522;shr.u64 _d61,_d60,32;add.s32 _r523,_r63,-1;and.b32 _r524,_r523,_r57;shr.u32 _r525,_r524,5;mul.wide.u32 _d470,_r525,8;add.s64 _d467,_d55,_d470;and.b64 _d468,_d60,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d466,[_d467],_d468;setp.lt.u32 _p266,_r450,2;setp.eq.b64 _p267,_d61,0;or.pred _p268,_p266,_p267;add.s32 _r526,_r57,32;and.b32 _r527,_r523,_r526;shr.u32 _r528,_r527,5;
+mul.wide.u32 _d471,_r528,8;add.s64 _d479,_d55,_d471;mov.b32 _r895,0;@_p268 bra _L290;atom.relaxed.gpu.global.xor.b64 _d472,[_d479],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r895},_d472; }_L290:
+shr.u64 _d473,_d466,32;and.b64 _d474,_d473,_d60;setp.ne.b64 _p269,_d474,0;@_p269 bra _L291;bra.uni _L292;_L291: shl.b64 _d475,_d474,32;not.b64 _d477,_d475;
+atom.relaxed.gpu.global.and.b64 _d476,[_d467],_d477;_L292: cvt.u32.u64 _r529,_d61;and.b32 _r67,_r895,_r529;setp.eq.b32 _p270,_r67,0;@_p270 bra _L293;cvt.u64.u32 _d481,_r67;shl.b64 _d482,_d481,32;
+not.b64 _d480,_d482;atom.relaxed.gpu.global.and.b64 _d478,[_d479],_d480;bra.uni _L293;_L259: st.relaxed.sys.global.u64 [_d90],_d88;mov.b64 _d825,0;bra.uni _L262;_L263:
+st.relaxed.sys.global.u64 [_d90],_d88;mov.b64 _d825,0;bra.uni _L262;_L261: atom.relaxed.sys.global.cas.b64 _d825,[_d90],_d821,_d88;bra.uni _L262;_L265:
+atom.relaxed.gpu.global.cas.b64 _d825,[_d90],_d821,_d88;_L262: and.b64 _d735,_d823,-8;setp.eq.b64 _p421,_d735,0;@_p421 bra _L294;st.relaxed.sys.global.u64 [_d735],_d825;_L294:
+setp.eq.b32 _p422,_r106,1;@_p422 bra _L253;bra.uni _L295;_L253: mov.u64 _d754,%%globaltimer;shr.u64 _d756,_d754,18;cvt.u32.u64 _r822,_d756;add.s64 _d755,_d762,40;
+st.relaxed.gpu.global.u32 [_d755],_r822;st.relaxed.gpu.global.u64 [_d675],_d76;and.b64 _d757,_d810,281474976710656;setp.eq.b64 _p433,_d757,0;@_p433 bra _L296;bra.uni _L297;_L296: fence.acq_rel.sys;
+ld.b64 _d759,[_d762+24];add.s64 _d758,_d759,256;st.relaxed.sys.global.u64 [_d758],_d76;_L297: mov.u64 _d760,%%globaltimer;shr.u64 _d764,_d760,18;cvt.u32.u64 _r823,_d764;add.s64 _d761,_d762,44;
+st.relaxed.gpu.global.u32 [_d761],_r823;ld.relaxed.gpu.global.u32 _r824,[_d762];add.s32 _r825,_r824,1;ld.b64 _d765,[_d762+24];add.s64 _d763,_d765,384;st.relaxed.sys.global.u32 [_d763],_r825;
+st.release.gpu.global.u32 [_d762],_r825;and.b64 _d766,_d810,-9223090561878065152;setp.eq.b64 _p434,_d766,-9223090561878065152;selp.b32 _r912,_r825,1,_p434;mov.b64 _d811,0;mov.b32 _r911,0;
+bra.uni _L172;_L295: shr.u64 _d89,_d674,32;sub.s32 _r933,1,_r106;cvt.u32.u64 _r807,_d89;and.b32 _r808,_r807,65535;add.s32 _r932,_r808,1;bra.uni _L298;_L299: add.s32 _r933,_r933,1;
+setp.eq.b32 _p432,_r933,0;add.s32 _r932,_r932,1;@_p432 bra _L253;_L298: .pragma "nounroll";ld.b32 _r817,[_d762+4];shl.b32 _r818,_r817,1;add.s32 _r819,_r817,2147483647;and.b32 _r820,_r819,_r932;
+add.s32 _r821,_r820,_r818;ld.b64 _d738,[_d762+32];mul.wide.u32 _d739,_r821,32;add.s64 _d736,_d738,_d739;ld.global.v4.u32 {_r809,_r810,_r811,_r812},[_d736];add.s64 _d737,_d736,16;
+ld.global.v4.u32 {_r813,_r814,_r815,_r816},[_d737];cvt.u64.u32 _d96,_r815;and.b64 _d749,_d96,4;setp.eq.b64 _p425,_d749,0;@_p425 bra _L300;bra.uni _L301;_L300: fence.acq_rel.gpu;bra.uni _L302;_L301:
+fence.acq_rel.sys;_L302: cvt.u64.u32 _d740,_r810;shl.b64 _d91,_d740,32;cvt.u64.u32 _d92,_r809;cvt.u64.u32 _d741,_r812;shl.b64 _d742,_d741,32;cvt.u64.u32 _d743,_r811;or.b64 _d93,_d742,_d743;
+cvt.u64.u32 _d744,_r814;shl.b64 _d745,_d744,32;cvt.u64.u32 _d746,_r813;or.b64 _d94,_d745,_d746;cvt.u64.u32 _d747,_r816;shl.b64 _d95,_d747,32;and.b64 _d748,_d96,3;setp.eq.b64 _p423,_d748,1;
+selp.b16 _s24,1,2,_p423;setp.eq.b64 _p424,_d748,0;selp.b16 _s8,0,_s24,_p424;and.b64 _d750,_d92,4294967294;or.b64 _d97,_d91,_d750;and.b64 _d751,_d92,1;setp.ne.b64 _p426,_d751,0;@_p426 bra _L303;
+setp.eq.b16 _p429,_s8,2;@_p429 bra _L304;setp.eq.b16 _p430,_s8,1;@_p430 bra _L305;bra.uni _L306;_L305: atom.relaxed.sys.global.add.u64 _d826,[_d97],_d93;bra.uni _L307;_L303: setp.eq.b16 _p427,_s8,2;
+@_p427 bra _L308;setp.eq.b16 _p428,_s8,1;@_p428 bra _L309;bra.uni _L310;_L309: atom.relaxed.gpu.global.add.u64 _d826,[_d97],_d93;bra.uni _L307;_L304:
+atom.relaxed.sys.global.cas.b64 _d826,[_d97],_d94,_d93;bra.uni _L307;_L308: atom.relaxed.gpu.global.cas.b64 _d826,[_d97],_d94,_d93;bra.uni _L307;_L306: st.relaxed.sys.global.u64 [_d97],_d93;
+mov.b64 _d826,0;bra.uni _L307;_L310: st.relaxed.sys.global.u64 [_d97],_d93;mov.b64 _d826,0;_L307: and.b64 _d752,_d96,4294967288;or.b64 _d753,_d95,_d752;setp.eq.b64 _p431,_d753,0;@_p431 bra _L299;
+st.relaxed.sys.global.u64 [_d753],_d826;bra.uni _L299;_L210: mov.b64 _d805,38654705664;_L209: ld.relaxed.gpu.global.u64 _d806,[_d779];_L311: .pragma "nounroll";setp.gt.u64 _p251,_d806,4294967295;
+@_p251 bra _L266;or.b64 _d442,_d806,_d805;atom.release.gpu.global.cas.b64 _d52,[_d779],_d806,_d442;setp.eq.b64 _p252,_d52,_d806;mov.b64 _d806,_d52;@_p252 bra _L266;bra.uni _L311;_L266:
+@_p241 bra _L221;mov.b32 _r464,0;st.relaxed.gpu.global.u32 [_d781],_r464;_L221: and.b64 _d443,_d433,4294967288;setp.eq.b64 _p253,_d443,0;mov.b32 _r908,26;@_p253 bra _L312;_L293:
+ld.b64 _d62,[_d782+136];ld.v2.b64 {_d63,_d64},[_d782+144];ld.v4.b32 {_r68,_r69,_r70,_r530},[_d49];mov.b64 _d484,2;atom.release.gpu.global.or.b64 _d483,[_d782],_d484;and.b64 _d485,_d483,2;
+setp.ne.b64 _p271,_d485,0;mov.b32 _r908,26;@_p271 bra _L312;and.b64 _d486,_d483,1;setp.ne.b64 _p272,_d486,0;not.pred _p273,_p272;@_p273 bra _L313;mov.u64 _d808,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d487,[_d782];and.b64 _d488,_d487,1;setp.ne.b64 _p274,_d488,0;not.pred _p275,_p274;@_p275 bra _L313;bra.uni _L314;_L313: mov.b64 _d500,3;
+atom.acquire.gpu.global.xor.b64 _d499,[_d782],_d500;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d499; }cvt.u32.u64 _r533,_d499;shr.u32 _r534,_r533,3;sub.s32 _r72,_r71,_r534;shr.u64 _d501,_d499,2;
+and.b64 _d502,_d501,1;setp.ne.b64 _p286,_d502,0;setp.eq.b32 _p287,_r534,0;or.pred _p288,_p286,_p287;mov.b32 _r901,_r72;@_p288 bra _L315;bra.uni _L316;_L315: setp.eq.b32 _p319,_r901,_r72;
+@_p319 bra _L317;and.b32 _r92,_r70,1;setp.eq.b32 _p320,_r92,0;@_p320 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L321: setp.lt.s32 _p318,_r899,0;@_p318 bra _L316;bra.uni _L315;
+_L316: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r535,_r901,_r74;shr.u32 _r536,_r535,5;mul.wide.u32 _d519,_r536,8;add.s64 _d504,_d62,_d519;ld.relaxed.gpu.global.u64 _d503,[_d504];
+add.s32 _r537,_r901,32;and.b32 _r538,_r537,_r74;shr.u32 _r539,_r538,5;mul.wide.u32 _d520,_r539,8;add.s64 _d506,_d62,_d520;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r540,_r901,64;
+and.b32 _r541,_r540,_r74;shr.u32 _r542,_r541,5;mul.wide.u32 _d521,_r542,8;add.s64 _d508,_d62,_d521;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r543,_r901,96;and.b32 _r544,_r543,_r74;
+shr.u32 _r545,_r544,5;mul.wide.u32 _d522,_r545,8;add.s64 _d510,_d62,_d522;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r546,_r901,128;and.b32 _r547,_r546,_r74;shr.u32 _r548,_r547,5;
+mul.wide.u32 _d523,_r548,8;add.s64 _d512,_d62,_d523;ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r549,_r901,160;and.b32 _r550,_r549,_r74;shr.u32 _r551,_r550,5;mul.wide.u32 _d524,_r551,8;
+add.s64 _d514,_d62,_d524;ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r552,_r901,192;and.b32 _r553,_r552,_r74;shr.u32 _r554,_r553,5;mul.wide.u32 _d525,_r554,8;add.s64 _d516,_d62,_d525;
+ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r555,_r901,224;and.b32 _r556,_r555,_r74;shr.u32 _r557,_r556,5;mul.wide.u32 _d526,_r557,8;add.s64 _d518,_d62,_d526;
+ld.relaxed.gpu.global.u64 _d517,[_d518];cvt.u32.u64 _r558,_d503;max.u32 _r82,_r68,32;and.b32 _r559,_r901,_r82;setp.ne.b32 _p289,_r559,0;selp.b32 _r560,-1,0,_p289;xor.b32 _r561,_r558,_r560;
+and.b32 _r562,_r901,31;shr.u32 _r563,_r561,_r562;not.b32 _r83,_r563;setp.eq.b32 _p290,_r83,0;mov.b32 _r897,32;@_p290 bra _L322;add.s32 _r564,_r83,-1;not.b32 _r565,_r83;and.b32 _r566,_r565,_r564;
+popc.b32 _r897,_r566;_L322: and.b32 _r81,_r901,-32;add.s32 _r901,_r897,_r901;sub.s32 _r567,_r901,_r81;add.s32 _r568,_r567,-32;setp.lt.s32 _p291,_r568,0;@_p291 bra _L323;cvt.u32.u64 _r569,_d505;
+and.b32 _r570,_r901,_r82;setp.ne.b32 _p292,_r570,0;selp.b32 _r571,-1,0,_p292;xor.b32 _r572,_r569,_r571;and.b32 _r573,_r901,31;shr.u32 _r574,_r572,_r573;not.b32 _r85,_r574;setp.eq.b32 _p293,_r85,0;
+mov.b32 _r900,32;@_p293 bra _L324;add.s32 _r575,_r85,-1;not.b32 _r576,_r85;and.b32 _r577,_r576,_r575;popc.b32 _r900,_r577;_L324: add.s32 _r901,_r900,_r901;_L323: sub.s32 _r578,_r901,_r81;
+add.s32 _r579,_r578,-64;setp.lt.s32 _p294,_r579,0;@_p294 bra _L325;cvt.u32.u64 _r75,_d507;and.b32 _r580,_r901,_r82;setp.ne.b32 _p295,_r580,0;selp.b32 _r581,-1,0,_p295;xor.b32 _r582,_r75,_r581;
+and.b32 _r583,_r901,31;shr.u32 _r584,_r582,_r583;not.b32 _r86,_r584;setp.eq.b32 _p296,_r86,0;mov.b32 _r902,32;@_p296 bra _L326;add.s32 _r585,_r86,-1;not.b32 _r586,_r86;and.b32 _r587,_r586,_r585;
+popc.b32 _r902,_r587;_L326: add.s32 _r901,_r902,_r901;_L325: sub.s32 _r588,_r901,_r81;add.s32 _r589,_r588,-96;setp.lt.s32 _p297,_r589,0;@_p297 bra _L327;cvt.u32.u64 _r76,_d509;
+and.b32 _r590,_r901,_r82;setp.ne.b32 _p298,_r590,0;selp.b32 _r591,-1,0,_p298;xor.b32 _r592,_r76,_r591;and.b32 _r593,_r901,31;shr.u32 _r594,_r592,_r593;not.b32 _r87,_r594;setp.eq.b32 _p299,_r87,0;
+mov.b32 _r903,32;@_p299 bra _L328;add.s32 _r595,_r87,-1;not.b32 _r596,_r87;and.b32 _r597,_r596,_r595;popc.b32 _r903,_r597;_L328: add.s32 _r901,_r903,_r901;_L327: sub.s32 _r598,_r901,_r81;
+add.s32 _r599,_r598,-128;setp.lt.s32 _p300,_r599,0;@_p300 bra _L329;cvt.u32.u64 _r77,_d511;and.b32 _r600,_r901,_r82;setp.ne.b32 _p301,_r600,0;selp.b32 _r601,-1,0,_p301;xor.b32 _r602,_r77,_r601;
+and.b32 _r603,_r901,31;shr.u32 _r604,_r602,_r603;not.b32 _r88,_r604;setp.eq.b32 _p302,_r88,0;mov.b32 _r904,32;@_p302 bra _L330;add.s32 _r605,_r88,-1;not.b32 _r606,_r88;and.b32 _r607,_r606,_r605;
+popc.b32 _r904,_r607;_L330: add.s32 _r901,_r904,_r901;_L329: sub.s32 _r608,_r901,_r81;add.s32 _r609,_r608,-160;setp.lt.s32 _p303,_r609,0;@_p303 bra _L331;cvt.u32.u64 _r78,_d513;
+and.b32 _r610,_r901,_r82;setp.ne.b32 _p304,_r610,0;selp.b32 _r611,-1,0,_p304;xor.b32 _r612,_r78,_r611;and.b32 _r613,_r901,31;shr.u32 _r614,_r612,_r613;not.b32 _r89,_r614;setp.eq.b32 _p305,_r89,0;
+mov.b32 _r905,32;@_p305 bra _L332;add.s32 _r615,_r89,-1;not.b32 _r616,_r89;and.b32 _r617,_r616,_r615;popc.b32 _r905,_r617;_L332: add.s32 _r901,_r905,_r901;_L331: sub.s32 _r618,_r901,_r81;
+add.s32 _r619,_r618,-192;setp.lt.s32 _p306,_r619,0;@_p306 bra _L333;cvt.u32.u64 _r79,_d515;and.b32 _r620,_r901,_r82;setp.ne.b32 _p307,_r620,0;selp.b32 _r621,-1,0,_p307;xor.b32 _r622,_r79,_r621;
+and.b32 _r623,_r901,31;shr.u32 _r624,_r622,_r623;not.b32 _r90,_r624;setp.eq.b32 _p308,_r90,0;mov.b32 _r906,32;@_p308 bra _L334;add.s32 _r625,_r90,-1;not.b32 _r626,_r90;and.b32 _r627,_r626,_r625;
+popc.b32 _r906,_r627;_L334: add.s32 _r901,_r906,_r901;_L333: sub.s32 _r628,_r901,_r81;add.s32 _r629,_r628,-224;setp.lt.s32 _p309,_r629,0;@_p309 bra _L335;cvt.u32.u64 _r80,_d517;
+and.b32 _r630,_r901,_r82;setp.ne.b32 _p310,_r630,0;selp.b32 _r631,-1,0,_p310;xor.b32 _r632,_r80,_r631;and.b32 _r633,_r901,31;shr.u32 _r634,_r632,_r633;not.b32 _r91,_r634;setp.eq.b32 _p311,_r91,0;
+mov.b32 _r907,32;@_p311 bra _L336;add.s32 _r635,_r91,-1;not.b32 _r636,_r91;and.b32 _r637,_r636,_r635;popc.b32 _r907,_r637;_L336: add.s32 _r901,_r907,_r901;_L335: add.s32 _r638,_r81,256;
+setp.ne.b32 _p312,_r901,_r638;sub.s32 _r899,_r901,_r71;setp.lt.s32 _p313,_r899,0;and.pred _p314,_p312,_p313;@_p314 bra _L337;bra.uni _L321;_L337: and.b32 _r639,_r901,31;or.b32 _r640,_r639,32;
+mov.b64 _d530,1;shl.b64 _d529,_d530,_r640;and.b32 _r641,_r901,_r74;shr.u32 _r642,_r641,5;mul.wide.u32 _d531,_r642,8;add.s64 _d528,_d62,_d531;atom.relaxed.gpu.global.or.b64 _d527,[_d528],_d529;
+and.b32 _r643,_r901,_r82;setp.ne.b32 _p315,_r643,0;cvt.u32.u64 _r644,_d527;selp.b32 _r645,-1,0,_p315;xor.b32 _r646,_r644,_r645;shr.u32 _r647,_r646,_r639;not.b32 _r84,_r647;setp.eq.b32 _p316,_r84,0;
+mov.b32 _r898,32;@_p316 bra _L338;add.s32 _r648,_r84,-1;not.b32 _r649,_r84;and.b32 _r650,_r649,_r648;popc.b32 _r898,_r650;_L338: setp.eq.b32 _p317,_r898,0;@_p317 bra _L315;add.s32 _r901,_r898,_r901;
+sub.s32 _r899,_r901,_r71;bra.uni _L321;_L314: mov.b32 _r896,0;bra.uni _L339;_L340: ld.relaxed.gpu.global.u64 _d494,[_d782];and.b64 _d495,_d494,1;setp.ne.b64 _p279,_d495,0;not.pred _p280,_p279;
+@_p280 bra _L313;_L339: .pragma "nounroll";mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d808;ld.b64 _d489,[_d782+192];ld.b64 _d490,[_d489];shr.u64 _d491,_d490,3;setp.le.u64 _p276,_d66,_d491;
+@_p276 bra _L341;add.s32 _r896,_r896,1;setp.eq.b32 _p277,_r896,8;mov.b64 _d808,_d65;@_p277 bra _L342;_L341: setp.gt.u64 _p278,_d66,32000;@_p278 bra _L343;bra.uni _L340;_L343: shr.u64 _d492,_d66,7;
+min.u64 _d493,_d492,4000;cvt.u32.u64 _r531,_d493;nanosleep.u32 _r531;bra.uni _L340;_L319: fence.acq_rel.sys;_L320: and.b32 _r652,_r901,65535;prmt.b32 _r651,_r652,0,0x123U;
+st.relaxed.sys.global.u32 [_d63],_r651;setp.eq.b64 _p321,_d64,0;@_p321 bra _L317;@_p320 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;_L345: fence.acq_rel.sys;_L346:
+shr.u32 _r653,_r651,8;prmt.b32 _r654,_r69,0,0x123U;shr.u32 _r655,_r654,8;cvt.u64.u32 _d533,_r655;shl.b64 _d534,_d533,32;cvt.u64.u32 _d535,_r653;or.b64 _d532,_d534,_d535;
+st.mmio.relaxed.sys.global.u64 [_d64],_d532;_L317: sub.s32 _r657,_r901,_r72;mul.wide.u32 _d538,_r657,8;not.b64 _d539,_d538;mov.u32 _r656,%%lanemask_lt; shr.u32 _r656,_r656,31;cvt.u64.u32 _d540,_r656;
+or.b64 _d537,_d540,_d539;atom.release.gpu.global.add.u64 _d536,[_d782],_d537;bra.uni _L312;_L342: ld.relaxed.gpu.global.u64 _d809,[_d779];_L347: .pragma "nounroll";shr.u64 _d67,_d809,32;
+setp.ne.b64 _p281,_d67,0;@_p281 bra _L348;or.b64 _d496,_d809,25769803776;atom.release.gpu.global.cas.b64 _d68,[_d779],_d809,_d496;setp.eq.b64 _p285,_d68,_d809;mov.b32 _r908,6;mov.b64 _d809,_d68;
+@_p285 bra _L349;bra.uni _L347;_L288: fence.acq_rel.sys;_L289: shr.u32 _r673,_r670,8;prmt.b32 _r674,_r64,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d552,_r675;shl.b64 _d553,_d552,32;
+cvt.u64.u32 _d554,_r673;or.b64 _d551,_d553,_d554;st.mmio.relaxed.sys.global.u64 [_d57],_d551;_L286: shl.b64 _d557,_d47,3;not.b64 _d558,_d557;mov.u32 _r676,%%lanemask_lt; shr.u32 _r676,_r676,31;
+cvt.u64.u32 _d559,_r676;or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d782],_d556;mov.b32 _r908,26;bra.uni _L312;_L348: cvt.u32.u64 _r532,_d67;setp.gt.u64 _p282,_d809,111669149695;
+selp.b32 _r73,24,_r532,_p282;mov.b32 _r908,7;setp.eq.b32 _p283,_r73,6;@_p283 bra _L349;setp.eq.b32 _p284,_r73,10;@_p284 bra _L349;mov.b32 _r908,_r73;_L349: mov.b64 _d498,4;
+atom.relaxed.gpu.global.or.b64 _d497,[_d782],_d498;_L312: selp.b32 _r677,0,26,_p240;setp.eq.b32 _p326,_r908,26;selp.b32 _r910,_r677,_r908,_p326;bra.uni _L180;_L223: cvt.u32.u64 _r889,_d810;
+mov.pred _p460,-1;@_p2 bra _L350;bra.uni _L19;_L350: mov.b32 _r827,-1;atom.relaxed.gpu.global.add.u32 _r826,[_d69],_r827;bra.uni _L19;_L51: ld.relaxed.gpu.global.u64 _d784,[_d779];_L351:
+.pragma "nounroll";shr.u64 _d11,_d784,32;setp.ne.b64 _p56,_d11,0;@_p56 bra _L352;or.b64 _d168,_d784,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d779],_d784,_d168;setp.eq.b64 _p60,_d12,_d784;
+mov.b32 _r862,6;mov.b64 _d784,_d12;@_p60 bra _L353;bra.uni _L351;_L352: cvt.u32.u64 _r160,_d11;setp.gt.u64 _p57,_d784,111669149695;selp.b32 _r19,24,_r160,_p57;mov.b32 _r862,7;setp.eq.b32 _p58,_r19,6;
+@_p58 bra _L353;setp.eq.b32 _p59,_r19,10;@_p59 bra _L353;mov.b32 _r862,_r19;_L353: mov.b64 _d170,4;atom.relaxed.gpu.global.or.b64 _d169,[_d782],_d170;bra.uni _L21;_L171: shr.u64 _d4,_d150,32;
+mov.b32 _r934,3;setp.eq.b32 _p435,_r889,8;setp.ne.b32 _p452,_r889,0;@_p435 bra _L354;@_p452 bra _L355;or.b64 _d777,_d4,4294967296;add.s64 _d776,_d782,512;st.relaxed.gpu.global.u64 [_d776],_d777;
+mov.b32 _r935,0;bra.uni _L356;_L354: ld.relaxed.gpu.global.u64 _d767,[_d782];and.b64 _d768,_d767,4;setp.eq.b64 _p436,_d768,0;@_p436 bra _L357;bra.uni _L355;_L357: @_p460 bra _L358;
+ld.acquire.gpu.global.u64 _d769,[_d779];ld.b64 _d771,[_d782+176];add.s64 _d770,_d771,60;ld.acquire.sys.global.u32 _r828,[_d770];prmt.b32 _r107,_r828,0,0x123U;and.b32 _r829,_r107,240;
+setp.ne.b32 _p437,_r829,208;mov.pred _p471,-1;@_p437 bra _L359;add.s64 _d772,_d771,52;ld.relaxed.sys.global.u32 _r830,[_d772];and.b32 _r831,_r830,-16777216;setp.eq.b32 _p471,_r831,-268435456;_L359:
+add.s32 _r832,_r107,65536;shr.u32 _r833,_r832,16;cvt.u32.u64 _r834,_d769;sub.s32 _r835,_r833,_r834;and.b32 _r836,_r835,65535;selp.b32 _r837,_r836,0,_p471;sub.s32 _r838,_r834,_r13;
+add.s32 _r839,_r838,_r837;setp.lt.s32 _p438,_r839,0;@_p438 bra _L355;_L358: add.s64 _d774,_d782,512;ld.relaxed.gpu.global.u64 _d773,[_d774];or.b64 _d775,_d4,4294967296;setp.eq.b64 _p439,_d773,_d775;
+selp.b32 _r934,1,2,_p439;st.relaxed.gpu.global.u64 [_d774],_d775;_L355: setp.eq.b32 _p440,_r934,2;mov.b32 _r935,2;@_p440 bra _L356;add.s32 _r840,_r889,-6;and.b32 _r841,_r840,-5;
+setp.eq.b32 _p441,_r841,0;mov.b32 _r935,_r934;@_p441 bra _L356;add.s64 _d778,_d782,540;mov.b32 _r842,1;st.relaxed.gpu.global.u32 [_d778],_r842;mov.b32 _r935,_r934;_L356: setp.eq.b32 _p442,_r935,3;
+and.pred _p443,_p452,_p442;@_p443 bra _L0;setp.ne.b32 _p444,_r4,0;max.u32 _r849,_r935,_r849;not.pred _p445,_p459;and.pred _p459,_p444,_p445;bra.uni _L15;_L16: setp.eq.b32 _p446,_r848,_r3;
+@_p446 bra _L360;add.s32 _r848,_r848,1;bra.uni _L13;_L360: setp.eq.b32 _p447,_r849,1;selp.b32 _r889,8,26,_p447;_L0: setp.eq.b32 _p448,_r889,26;selp.b32 _r843,0,_r889,_p448;mov.b32 _v0,_r843;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "r"((unsigned)channel), "l"((unsigned long long)timeout_ns)
@@ -485,7 +521,7 @@ _L63: fence.acq_rel.sys;_L64: shr.u32 _r328,_r326,8;prmt.b32 _r329,_r21,0,0x123U
 st.mmio.relaxed.sys.global.u64 [_d6],_d182;_L35: sub.s32 _r332,_r893,_r24;mul.wide.u32 _d188,_r332,8;not.b64 _d189,_d188;mov.u32 _r331,%%lanemask_lt; shr.u32 _r331,_r331,31;cvt.u64.u32 _d190,_r331;
 or.b64 _d187,_d190,_d189;atom.release.gpu.global.add.u64 _d186,[_d635],_d187;_L30: max.u64 _d131,_d2,_d130;sub.s64 _d3,_d131,_d130;ld.b64 _d11,[_d635+192];mov.b32 _r333,1;mov.pred _p412,0;
 mov.u64 _d191,%%globaltimer;mov.b32 _r48,_r333;bra.uni _L65;_L66: mov.u64 _d335,%%globaltimer;shr.u64 _d339,_d335,18;cvt.u32.u64 _r482,_d339;add.s64 _d336,_d337,44;
-st.relaxed.gpu.global.u32 [_d336],_r482;ld.relaxed.gpu.global.u32 _r483,[_d337];add.s32 _r484,_r483,1;ld.b64 _d340,[_d337+24];add.s64 _d338,_d340,256;st.relaxed.sys.global.u32 [_d338],_r484;
+st.relaxed.gpu.global.u32 [_d336],_r482;ld.relaxed.gpu.global.u32 _r483,[_d337];add.s32 _r484,_r483,1;ld.b64 _d340,[_d337+24];add.s64 _d338,_d340,384;st.relaxed.sys.global.u32 [_d338],_r484;
 st.release.gpu.global.u32 [_d337],_r484;and.b64 _d341,_d12,2147549184;setp.eq.b64 _p206,_d341,2147549184;selp.b32 _r48,_r484,1,_p206;_L65: .pragma "nounroll";mov.b64 _d638,0;@_p41 bra _L67;
 bra.uni _L68;_L67: mov.b64 _d13,0;mov.b32 _r47,0;_L69: .pragma "nounroll";setp.ne.b32 _p104,_r900,26;mov.b32 _r904,_r900;@_p104 bra _L70;ld.acquire.gpu.global.u64 _d641,[_d633];
 setp.gt.u64 _p105,_d641,4294967295;cvt.u32.u64 _r334,_d641;sub.s32 _r902,_r334,_r19;setp.gt.s32 _p106,_r902,-1;or.pred _p107,_p105,_p106;@_p107 bra _L71;ld.b32 _r335,[_d635+168];and.b32 _r49,_r335,1;
@@ -517,7 +553,7 @@ selp.b64 _d216,_d215,0,_p146;cvt.u64.u32 _d217,_r364;add.s64 _d218,_d206,_d217;a
 and.b64 _d223,_d222,4294901760;or.b64 _d224,_d223,_d219;add.s64 _d225,_d216,_d206;and.b64 _d226,_d225,281470681743360;or.b64 _d227,_d224,_d226;setp.eq.b64 _p148,_d227,_d642;
 selp.b64 _d228,4611686018427387904,4611967493404098560,_p148;or.b64 _d638,_d228,_d227;mov.pred _p414,-1;_L97: @_p414 bra _L68;ld.b64 _d19,[_d632];setp.eq.b64 _p149,_d19,0;@_p149 bra _L89;
 shr.u64 _d229,_d17,18;cvt.u32.u64 _r52,_d229;setp.eq.b32 _p151,_r47,_r52;mov.pred _p150,0;mov.b64 _d644,0;mov.pred _p416,_p150;@_p151 bra _L99;and.b32 _r376,_r48,1;setp.ne.b32 _p152,_r376,0;
-@_p152 bra _L100;or.b32 _r378,_r48,1;atom.acquire.gpu.global.cas.b32 _r377,[_d19],_r48,_r378;setp.ne.b32 _p153,_r377,_r48;@_p153 bra _L100;ld.b64 _d234,[_d19+24];add.s64 _d230,_d234,256;
+@_p152 bra _L100;or.b32 _r378,_r48,1;atom.acquire.gpu.global.cas.b32 _r377,[_d19],_r48,_r378;setp.ne.b32 _p153,_r377,_r48;@_p153 bra _L100;ld.b64 _d234,[_d19+24];add.s64 _d230,_d234,384;
 st.relaxed.sys.global.u32 [_d230],_r378;add.s64 _d232,_d19,8;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s64 _d236,_d19,16;ld.relaxed.gpu.global.u64 _d643,[_d236];ld.b64 _d233,[_d19+24];
 ld.acquire.sys.global.u64 _d237,[_d233];and.b64 _d235,_d231,281474976710656;setp.ne.b64 _p154,_d235,0;@_p154 bra _L101;setp.eq.b64 _p155,_d237,_d231;mov.pred _p415,0;mov.b64 _d644,0;@_p155 bra _L102;
 st.relaxed.gpu.global.u64 [_d236],_d237;mov.b64 _d643,_d237;_L101: cvt.u32.u64 _r379,_d643;cvt.u32.u64 _r380,_d231;sub.s32 _r381,_r379,_r380;and.b32 _r382,_r381,65535;shl.b32 _r383,_r878,9;
@@ -527,14 +563,14 @@ and.b32 _r394,_r393,65535;min.u32 _r395,_r394,512;cvt.u64.u32 _d239,_r395;shl.b6
 add.s64 _d244,_d231,_d243;and.b64 _d245,_d244,65535;cvt.u64.u32 _d246,_r390;add.s64 _d247,_d238,_d246;shl.b64 _d248,_d247,16;and.b64 _d249,_d248,4294901760;or.b64 _d250,_d249,_d245;
 add.s64 _d251,_d242,_d231;and.b64 _d252,_d251,281470681743360;or.b64 _d253,_d250,_d252;setp.eq.b64 _p158,_d253,_d643;or.b64 _d254,_d253,281474976710656;selp.b64 _d644,_d253,_d254,_p158;
 mov.pred _p415,-1;_L102: mov.pred _p416,-1;mov.b32 _r47,_r52;@_p415 bra _L99;mov.u64 _d255,%%globaltimer;shr.u64 _d258,_d255,18;cvt.u32.u64 _r396,_d258;add.s64 _d256,_d19,44;
-st.relaxed.gpu.global.u32 [_d256],_r396;ld.relaxed.gpu.global.u32 _r397,[_d19];add.s32 _r398,_r397,1;ld.b64 _d259,[_d19+24];add.s64 _d257,_d259,256;st.relaxed.sys.global.u32 [_d257],_r398;
+st.relaxed.gpu.global.u32 [_d256],_r396;ld.relaxed.gpu.global.u32 _r397,[_d19];add.s32 _r398,_r397,1;ld.b64 _d259,[_d19+24];add.s64 _d257,_d259,384;st.relaxed.sys.global.u32 [_d257],_r398;
 st.release.gpu.global.u32 [_d19],_r398;_L100: ld.relaxed.gpu.global.u32 _r48,[_d19];mov.b32 _r47,_r52;mov.b64 _d644,0;mov.pred _p416,_p150;_L99: not.pred _p159,_p416;@_p159 bra _L89;bra.uni _L103;
 _L89: setp.gt.u64 _p160,_d17,32000;@_p160 bra _L104;bra.uni _L69;_L104: shr.u64 _d260,_d17,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r399,_d261;nanosleep.u32 _r399;bra.uni _L69;_L95:
 ld.b64 _d203,[_d11+16];setp.eq.b64 _p140,_d203,0;mov.b64 _d13,0;@_p140 bra _L96;ld.relaxed.gpu.global.u32 _r357,[_d203];and.b32 _r355,_r357,1;setp.ne.b32 _p141,_r355,0;@_p141 bra _L96;
-or.b32 _r358,_r357,1;atom.acquire.gpu.global.cas.b32 _r356,[_d203],_r357,_r358;setp.ne.b32 _p142,_r356,_r357;@_p142 bra _L96;ld.b64 _d205,[_d203+24];add.s64 _d204,_d205,256;
+or.b32 _r358,_r357,1;atom.acquire.gpu.global.cas.b32 _r356,[_d203],_r357,_r358;setp.ne.b32 _p142,_r356,_r357;@_p142 bra _L96;ld.b64 _d205,[_d203+24];add.s64 _d204,_d205,384;
 st.relaxed.sys.global.u32 [_d204],_r358;mov.b64 _d13,_d203;bra.uni _L96;_L86: cvt.u64.u32 _d638,_r904;bra.uni _L88;_L103: or.b64 _d638,_d644,-9223372036854775808;_L88: setp.eq.b64 _p161,_d13,0;
 @_p161 bra _L68;mov.u64 _d262,%%globaltimer;shr.u64 _d265,_d262,18;cvt.u32.u64 _r400,_d265;add.s64 _d263,_d13,44;st.relaxed.gpu.global.u32 [_d263],_r400;ld.relaxed.gpu.global.u32 _r401,[_d13];
-add.s32 _r402,_r401,1;ld.b64 _d266,[_d13+24];add.s64 _d264,_d266,256;st.relaxed.sys.global.u32 [_d264],_r402;st.release.gpu.global.u32 [_d13],_r402;_L68: bar.warp.sync _r1;mov.b32 _r901,32;
+add.s32 _r402,_r401,1;ld.b64 _d266,[_d13+24];add.s64 _d264,_d266,384;st.relaxed.sys.global.u32 [_d264],_r402;st.release.gpu.global.u32 [_d13],_r402;_L68: bar.warp.sync _r1;mov.b32 _r901,32;
 @_p403 bra _L105;add.s32 _r403,_r1,-1;not.b32 _r404,_r1;and.b32 _r405,_r404,_r403;popc.b32 _r901,_r405;_L105: cvt.u32.u64 _r45,_d638;{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d638; }
 shfl.sync.idx.b32 _r406,_r45,_r901,31,_r1;shfl.sync.idx.b32 _r407,_r46,_r901,31,_r1;setp.lt.u32 _p162,_r407,1073741824;@_p162 bra _L106;cvt.u64.u32 _d12,_r407;and.b64 _d271,_d12,1073741824;
 setp.eq.b64 _p163,_d271,0;add.s64 _d272,_d11,16;selp.b64 _d273,_d632,_d272,_p163;ld.b64 _d337,[_d273];add.s64 _d268,_d337,8;ld.relaxed.gpu.global.u64 _d267,[_d268];selp.b32 _r905,1,0,_p405;
@@ -563,7 +599,7 @@ st.relaxed.sys.global.u64 [_d32],_d649;mov.b64 _d652,0;bra.uni _L130;_L131: atom
 atom.relaxed.sys.global.cas.b64 _d652,[_d32],_d650,_d649;bra.uni _L130;_L133: st.relaxed.sys.global.u64 [_d32],_d649;mov.b64 _d652,0;_L130: and.b64 _d328,_d651,-8;setp.eq.b64 _p203,_d328,0;
 @_p203 bra _L120;st.relaxed.sys.global.u64 [_d328],_d652;bra.uni _L120;_L118: bar.warp.sync _r1;mov.b32 _r48,_r333;@_p41 bra _L134;bra.uni _L65;_L134: mov.u64 _d329,%%globaltimer;
 shr.u64 _d331,_d329,18;cvt.u32.u64 _r481,_d331;add.s64 _d330,_d337,40;st.relaxed.gpu.global.u32 [_d330],_r481;st.relaxed.gpu.global.u64 [_d268],_d20;and.b64 _d332,_d12,65536;setp.ne.b64 _p205,_d332,0;
-@_p205 bra _L66;fence.acq_rel.sys;ld.b64 _d334,[_d337+24];add.s64 _d333,_d334,128;st.relaxed.sys.global.u64 [_d333],_d20;bra.uni _L66;_L108: and.b32 _r53,_r14,31;shl.b32 _r56,_r878,2;
+@_p205 bra _L66;fence.acq_rel.sys;ld.b64 _d334,[_d337+24];add.s64 _d333,_d334,256;st.relaxed.sys.global.u64 [_d333],_d20;bra.uni _L66;_L108: and.b32 _r53,_r14,31;shl.b32 _r56,_r878,2;
 shl.b32 _r57,_r878,3;mul.wide.u32 _d21,_r878,32;mul.wide.u32 _d22,_r878,16;shl.b32 _r58,_r878,5;bra.uni _L135;_L136: add.s32 _r905,_r905,1;setp.ne.b32 _p180,_r905,_r55;@_p180 bra _L135;bra.uni _L107;
 _L135: .pragma "nounroll";ld.b32 _r418,[_d337+4];and.b32 _r419,_r54,65535;add.s32 _r420,_r905,_r419;add.s32 _r421,_r418,2147483647;and.b32 _r422,_r421,_r420;add.s32 _r423,_r422,_r418;
 ld.b64 _d278,[_d337+32];mul.wide.u32 _d279,_r423,32;add.s64 _d276,_d278,_d279;ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d276];add.s64 _d277,_d276,16;
@@ -585,7 +621,7 @@ st.global.v4.u32 [_d296],{_r913,_r912,_r911,_r910};bra.uni _L144;_L106: setp.gt.
 and.pred _p210,_p209,_p208;@_p210 bra _L148;bra.uni _L149;_L148: ld.b32 _r485,[_d635+240];setp.eq.b32 _p211,_r485,0;mov.pred _p411,0;mov.b32 _r916,0;@_p211 bra _L149;and.b32 _r879,_r14,31;
 mov.u64 _d342,%%globaltimer;max.u64 _d345,_d2,_d342;sub.s64 _d33,_d345,_d342;ld.relaxed.gpu.global.u64 _d343,[_d635];{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d343; }ld.b64 _d34,[_d635+192];
 mov.b32 _r486,1;mov.pred _p418,0;mov.u64 _d344,%%globaltimer;mov.pred _p417,_p418;mov.b32 _r77,_r486;bra.uni _L150;_L151: mov.u64 _d610,%%globaltimer;shr.u64 _d614,_d610,18;cvt.u32.u64 _r849,_d614;
-add.s64 _d611,_d612,44;st.relaxed.gpu.global.u32 [_d611],_r849;ld.relaxed.gpu.global.u32 _r850,[_d612];add.s32 _r851,_r850,1;ld.b64 _d615,[_d612+24];add.s64 _d613,_d615,256;
+add.s64 _d611,_d612,44;st.relaxed.gpu.global.u32 [_d611],_r849;ld.relaxed.gpu.global.u32 _r850,[_d612];add.s32 _r851,_r850,1;ld.b64 _d615,[_d612+24];add.s64 _d613,_d615,384;
 st.relaxed.sys.global.u32 [_d613],_r851;st.release.gpu.global.u32 [_d612],_r851;and.b64 _d616,_d35,2147549184;setp.eq.b64 _p386,_d616,2147549184;selp.b32 _r77,_r851,1,_p386;_L150: .pragma "nounroll";
 mov.b64 _d653,0;add.s64 _d631,_d635,532;@_p41 bra _L152;bra.uni _L153;_L152: mov.b64 _d36,0;mov.b32 _r76,0;_L154: .pragma "nounroll";add.s64 _d346,_d635,528;ld.relaxed.gpu.global.u32 _r487,[_d346];
 ld.b32 _d37,[_d635+240];ld.relaxed.gpu.global.u64 _d347,[_d635];ld.acquire.gpu.global.u64 _d348,[_d633];shr.u64 _d349,_d348,32;setp.ne.b64 _p212,_d349,0;@_p212 bra _L155;sub.s32 _r488,_r487,_r73;
@@ -613,7 +649,7 @@ add.s64 _d493,_d481,_d492;and.b64 _d494,_d493,65535;cvt.u64.u32 _d495,_r737;add.
 add.s64 _d500,_d491,_d481;and.b64 _d501,_d500,281470681743360;or.b64 _d502,_d499,_d501;setp.eq.b64 _p328,_d502,_d659;selp.b64 _d503,4611686018427387904,4611967493404098560,_p328;
 or.b64 _d653,_d503,_d502;mov.pred _p420,-1;_L179: @_p420 bra _L153;ld.b64 _d61,[_d632];setp.eq.b64 _p329,_d61,0;@_p329 bra _L171;shr.u64 _d504,_d59,18;cvt.u32.u64 _r114,_d504;
 setp.eq.b32 _p331,_r76,_r114;mov.pred _p330,0;mov.b64 _d661,0;mov.pred _p422,_p330;@_p331 bra _L181;and.b32 _r743,_r77,1;setp.ne.b32 _p332,_r743,0;@_p332 bra _L182;or.b32 _r745,_r77,1;
-atom.acquire.gpu.global.cas.b32 _r744,[_d61],_r77,_r745;setp.ne.b32 _p333,_r744,_r77;@_p333 bra _L182;ld.b64 _d509,[_d61+24];add.s64 _d505,_d509,256;st.relaxed.sys.global.u32 [_d505],_r745;
+atom.acquire.gpu.global.cas.b32 _r744,[_d61],_r77,_r745;setp.ne.b32 _p333,_r744,_r77;@_p333 bra _L182;ld.b64 _d509,[_d61+24];add.s64 _d505,_d509,384;st.relaxed.sys.global.u32 [_d505],_r745;
 add.s64 _d507,_d61,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d61,16;ld.relaxed.gpu.global.u64 _d660,[_d511];ld.b64 _d508,[_d61+24];ld.acquire.sys.global.u64 _d512,[_d508];
 and.b64 _d510,_d506,281474976710656;setp.ne.b64 _p334,_d510,0;@_p334 bra _L183;setp.eq.b64 _p335,_d512,_d506;mov.pred _p421,0;mov.b64 _d661,0;@_p335 bra _L184;st.relaxed.gpu.global.u64 [_d511],_d512;
 mov.b64 _d660,_d512;_L183: cvt.u32.u64 _r746,_d660;cvt.u32.u64 _r747,_d506;sub.s32 _r748,_r746,_r747;and.b32 _r749,_r748,65535;shl.b32 _r750,_r878,9;min.u32 _r751,_r750,_r749;shr.u32 _r752,_r746,16;
@@ -623,11 +659,11 @@ cvt.u64.u32 _d514,_r762;shl.b64 _d515,_d514,32;selp.b64 _d516,_d515,0,_p337;selp
 cvt.u64.u32 _d521,_r757;add.s64 _d522,_d513,_d521;shl.b64 _d523,_d522,16;and.b64 _d524,_d523,4294901760;or.b64 _d525,_d524,_d520;add.s64 _d526,_d517,_d506;and.b64 _d527,_d526,281470681743360;
 or.b64 _d528,_d525,_d527;setp.eq.b64 _p338,_d528,_d660;or.b64 _d529,_d528,281474976710656;selp.b64 _d661,_d528,_d529,_p338;mov.pred _p421,-1;_L184: mov.pred _p422,-1;mov.b32 _r76,_r114;
 @_p421 bra _L181;mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r763,_d533;add.s64 _d531,_d61,44;st.relaxed.gpu.global.u32 [_d531],_r763;ld.relaxed.gpu.global.u32 _r764,[_d61];
-add.s32 _r765,_r764,1;ld.b64 _d534,[_d61+24];add.s64 _d532,_d534,256;st.relaxed.sys.global.u32 [_d532],_r765;st.release.gpu.global.u32 [_d61],_r765;_L182: ld.relaxed.gpu.global.u32 _r77,[_d61];
+add.s32 _r765,_r764,1;ld.b64 _d534,[_d61+24];add.s64 _d532,_d534,384;st.relaxed.sys.global.u32 [_d532],_r765;st.release.gpu.global.u32 [_d61],_r765;_L182: ld.relaxed.gpu.global.u32 _r77,[_d61];
 mov.b32 _r76,_r114;mov.b64 _d661,0;mov.pred _p422,_p330;_L181: not.pred _p339,_p422;@_p339 bra _L171;bra.uni _L185;_L171: setp.gt.u64 _p340,_d59,32000;@_p340 bra _L186;bra.uni _L154;_L186:
 shr.u64 _d535,_d59,7;min.u64 _d536,_d535,4000;cvt.u32.u64 _r766,_d536;nanosleep.u32 _r766;bra.uni _L154;_L177: ld.b64 _d478,[_d34+16];setp.eq.b64 _p320,_d478,0;mov.b64 _d36,0;@_p320 bra _L178;
 ld.relaxed.gpu.global.u32 _r724,[_d478];and.b32 _r722,_r724,1;setp.ne.b32 _p321,_r722,0;@_p321 bra _L178;or.b32 _r725,_r724,1;atom.acquire.gpu.global.cas.b32 _r723,[_d478],_r724,_r725;
-setp.ne.b32 _p322,_r723,_r724;@_p322 bra _L178;ld.b64 _d480,[_d478+24];add.s64 _d479,_d480,256;st.relaxed.sys.global.u32 [_d479],_r725;mov.b64 _d36,_d478;bra.uni _L178;_L158: ld.b32 _r494,[_d635+168];
+setp.ne.b32 _p322,_r723,_r724;@_p322 bra _L178;ld.b64 _d480,[_d478+24];add.s64 _d479,_d480,384;st.relaxed.sys.global.u32 [_d479],_r725;mov.b64 _d36,_d478;bra.uni _L178;_L158: ld.b32 _r494,[_d635+168];
 and.b32 _r83,_r494,1;setp.eq.b32 _p220,_r83,0;@_p220 bra _L187;bra.uni _L188;_L187: ld.b64 _d40,[_d635+176];add.s64 _d350,_d40,60;ld.acquire.sys.global.u32 _r498,[_d350];prmt.b32 _r84,_r498,0,0x123U;
 and.b32 _r499,_r84,240;setp.ne.b32 _p223,_r499,208;@_p223 bra _L189;add.s64 _d355,_d40,52;ld.relaxed.sys.global.u32 _r501,[_d355];ld.b64 _d41,[_d635+248];setp.eq.b64 _p225,_d41,0;@_p225 bra _L190;
 ld.acquire.sys.global.u32 _r503,[_d41];setp.ne.b32 _p226,_r503,0;mov.b64 _d654,34359738368;@_p226 bra _L191;_L190: shr.u32 _r502,_r501,24;cvt.u16.u32 _s3,_r502;add.s16 _s15,_s3,-18;
@@ -718,7 +754,7 @@ atom.release.gpu.global.add.u64 _d469,[_d635],_d470;mov.b32 _r936,26;bra.uni _L2
 setp.eq.b32 _p262,_r94,6;@_p262 bra _L252;setp.eq.b32 _p263,_r94,10;@_p263 bra _L252;mov.b32 _r936,_r94;_L252: mov.b64 _d412,4;atom.relaxed.gpu.global.or.b64 _d411,[_d635],_d412;_L215:
 selp.b32 _r712,0,26,_p219;setp.eq.b32 _p305,_r936,26;selp.b32 _r938,_r712,_r936,_p305;bra.uni _L159;_L168: cvt.u64.u32 _d653,_r938;bra.uni _L170;_L185: or.b64 _d653,_d661,-9223372036854775808;_L170:
 setp.eq.b64 _p341,_d36,0;@_p341 bra _L153;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r767,_d540;add.s64 _d538,_d36,44;st.relaxed.gpu.global.u32 [_d538],_r767;
-ld.relaxed.gpu.global.u32 _r768,[_d36];add.s32 _r769,_r768,1;ld.b64 _d541,[_d36+24];add.s64 _d539,_d541,256;st.relaxed.sys.global.u32 [_d539],_r769;st.release.gpu.global.u32 [_d36],_r769;_L153:
+ld.relaxed.gpu.global.u32 _r768,[_d36];add.s32 _r769,_r768,1;ld.b64 _d541,[_d36+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r769;st.release.gpu.global.u32 [_d36],_r769;_L153:
 bar.warp.sync _r1;mov.b32 _r917,32;@_p403 bra _L253;add.s32 _r770,_r1,-1;not.b32 _r771,_r1;and.b32 _r772,_r771,_r770;popc.b32 _r917,_r772;_L253: cvt.u32.u64 _r74,_d653;
 { .reg .b32 tmp; mov.b64 {tmp,_r75},_d653; }shfl.sync.idx.b32 _r773,_r74,_r917,31,_r1;shfl.sync.idx.b32 _r774,_r75,_r917,31,_r1;setp.lt.u32 _p342,_r774,1073741824;@_p342 bra _L254;
 cvt.u64.u32 _d35,_r774;and.b64 _d546,_d35,1073741824;setp.eq.b64 _p343,_d546,0;add.s64 _d547,_d34,16;selp.b64 _d548,_d632,_d547,_p343;ld.b64 _d612,[_d548];add.s64 _d543,_d612,8;
@@ -748,7 +784,7 @@ bra.uni _L278;_L279: atom.relaxed.gpu.global.cas.b64 _d669,[_d74],_d667,_d666;br
 st.relaxed.sys.global.u64 [_d74],_d666;mov.b64 _d669,0;_L278: and.b64 _d603,_d668,-8;setp.eq.b64 _p383,_d603,0;@_p383 bra _L268;st.relaxed.sys.global.u64 [_d603],_d669;bra.uni _L268;_L266:
 bar.warp.sync _r1;mov.b32 _r77,_r486;@_p41 bra _L282;bra.uni _L150;_L282: mov.u64 _d604,%%globaltimer;shr.u64 _d606,_d604,18;cvt.u32.u64 _r848,_d606;add.s64 _d605,_d612,40;
 st.relaxed.gpu.global.u32 [_d605],_r848;st.relaxed.gpu.global.u64 [_d543],_d62;and.b64 _d607,_d35,65536;setp.ne.b64 _p385,_d607,0;@_p385 bra _L151;fence.acq_rel.sys;ld.b64 _d609,[_d612+24];
-add.s64 _d608,_d609,128;st.relaxed.sys.global.u64 [_d608],_d62;bra.uni _L151;_L256: shl.b32 _r117,_r878,2;shl.b32 _r118,_r878,3;mul.wide.u32 _d63,_r878,32;mul.wide.u32 _d64,_r878,16;
+add.s64 _d608,_d609,256;st.relaxed.sys.global.u64 [_d608],_d62;bra.uni _L151;_L256: shl.b32 _r117,_r878,2;shl.b32 _r118,_r878,3;mul.wide.u32 _d63,_r878,32;mul.wide.u32 _d64,_r878,16;
 shl.b32 _r119,_r878,5;bra.uni _L283;_L284: add.s32 _r939,_r939,1;setp.ne.b32 _p360,_r939,_r116;@_p360 bra _L283;bra.uni _L255;_L283: .pragma "nounroll";ld.b32 _r785,[_d612+4];
 and.b32 _r786,_r115,65535;add.s32 _r787,_r939,_r786;add.s32 _r788,_r785,2147483647;and.b32 _r789,_r788,_r787;add.s32 _r790,_r789,_r785;ld.b64 _d553,[_d612+32];mul.wide.u32 _d554,_r790,32;
 add.s64 _d551,_d553,_d554;ld.global.v4.u32 {_r777,_r778,_r779,_r780},[_d551];add.s64 _d552,_d551,16;ld.global.v4.u32 {_r781,_r782,_r783,_r784},[_d552];cvt.u64.u32 _d555,_r778;shl.b64 _d65,_d555,32;
@@ -891,7 +927,7 @@ _L68: fence.acq_rel.sys;_L69: shr.u32 _r345,_r343,8;prmt.b32 _r346,_r25,0,0x123U
 st.mmio.relaxed.sys.global.u64 [_d8],_d182;_L40: sub.s32 _r349,_r933,_r28;mul.wide.u32 _d188,_r349,8;not.b64 _d189,_d188;mov.u32 _r348,%%lanemask_lt; shr.u32 _r348,_r348,31;cvt.u64.u32 _d190,_r348;
 or.b64 _d187,_d190,_d189;atom.release.gpu.global.add.u64 _d186,[_d635],_d187;_L35: max.u64 _d131,_d2,_d130;sub.s64 _d5,_d131,_d130;ld.b64 _d13,[_d635+192];mov.b32 _r350,1;mov.pred _p414,0;
 mov.u64 _d191,%%globaltimer;mov.b32 _r50,_r350;bra.uni _L70;_L71: mov.u64 _d335,%%globaltimer;shr.u64 _d339,_d335,18;cvt.u32.u64 _r506,_d339;add.s64 _d336,_d337,44;
-st.relaxed.gpu.global.u32 [_d336],_r506;ld.relaxed.gpu.global.u32 _r507,[_d337];add.s32 _r508,_r507,1;ld.b64 _d340,[_d337+24];add.s64 _d338,_d340,256;st.relaxed.sys.global.u32 [_d338],_r508;
+st.relaxed.gpu.global.u32 [_d336],_r506;ld.relaxed.gpu.global.u32 _r507,[_d337];add.s32 _r508,_r507,1;ld.b64 _d340,[_d337+24];add.s64 _d338,_d340,384;st.relaxed.sys.global.u32 [_d338],_r508;
 st.release.gpu.global.u32 [_d337],_r508;and.b64 _d341,_d21,2147549184;setp.eq.b64 _p210,_d341,2147549184;selp.b32 _r50,_r508,1,_p210;_L70: .pragma "nounroll";mov.b64 _d638,0;@_p406 bra _L72;
 mov.b64 _d14,0;mov.b32 _r49,0;_L73: .pragma "nounroll";setp.ne.b32 _p109,_r940,26;mov.b32 _r943,_r940;@_p109 bra _L74;ld.acquire.gpu.global.u64 _d641,[_d633];setp.gt.u64 _p110,_d641,4294967295;
 cvt.u32.u64 _r351,_d641;sub.s32 _r941,_r351,_r23;setp.gt.s32 _p111,_r941,-1;or.pred _p112,_p110,_p111;@_p112 bra _L75;ld.b32 _r352,[_d635+168];and.b32 _r51,_r352,1;setp.eq.b32 _p113,_r51,0;
@@ -923,7 +959,7 @@ cvt.u64.u32 _d217,_r380;add.s64 _d218,_d206,_d217;and.b64 _d219,_d218,65535;cvt.
 or.b64 _d224,_d223,_d219;add.s64 _d225,_d216,_d206;and.b64 _d226,_d225,281470681743360;or.b64 _d227,_d224,_d226;setp.eq.b64 _p153,_d227,_d642;
 selp.b64 _d228,4611686018427387904,4611967493404098560,_p153;or.b64 _d638,_d228,_d227;mov.pred _p416,-1;_L101: @_p416 bra _L72;ld.b64 _d20,[_d632];setp.eq.b64 _p154,_d20,0;@_p154 bra _L93;
 shr.u64 _d229,_d18,18;cvt.u32.u64 _r54,_d229;setp.eq.b32 _p156,_r49,_r54;mov.pred _p155,0;mov.b64 _d644,0;mov.pred _p418,_p155;@_p156 bra _L103;and.b32 _r391,_r50,1;setp.ne.b32 _p157,_r391,0;
-@_p157 bra _L104;or.b32 _r393,_r50,1;atom.acquire.gpu.global.cas.b32 _r392,[_d20],_r50,_r393;setp.ne.b32 _p158,_r392,_r50;@_p158 bra _L104;ld.b64 _d234,[_d20+24];add.s64 _d230,_d234,256;
+@_p157 bra _L104;or.b32 _r393,_r50,1;atom.acquire.gpu.global.cas.b32 _r392,[_d20],_r50,_r393;setp.ne.b32 _p158,_r392,_r50;@_p158 bra _L104;ld.b64 _d234,[_d20+24];add.s64 _d230,_d234,384;
 st.relaxed.sys.global.u32 [_d230],_r393;add.s64 _d232,_d20,8;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s64 _d236,_d20,16;ld.relaxed.gpu.global.u64 _d643,[_d236];ld.b64 _d233,[_d20+24];
 ld.acquire.sys.global.u64 _d237,[_d233];and.b64 _d235,_d231,281474976710656;setp.ne.b64 _p159,_d235,0;@_p159 bra _L105;setp.eq.b64 _p160,_d237,_d231;mov.pred _p417,0;mov.b64 _d644,0;@_p160 bra _L106;
 st.relaxed.gpu.global.u64 [_d236],_d237;mov.b64 _d643,_d237;_L105: cvt.u32.u64 _r394,_d643;cvt.u32.u64 _r395,_d231;sub.s32 _r396,_r394,_r395;and.b32 _r397,_r396,65535;min.u32 _r398,_r914,_r397;
@@ -933,13 +969,13 @@ cvt.u64.u32 _d239,_r408;shl.b64 _d240,_d239,32;selp.b64 _d241,_d240,0,_p162;selp
 cvt.u64.u32 _d246,_r403;add.s64 _d247,_d238,_d246;shl.b64 _d248,_d247,16;and.b64 _d249,_d248,4294901760;or.b64 _d250,_d249,_d245;add.s64 _d251,_d242,_d231;and.b64 _d252,_d251,281470681743360;
 or.b64 _d253,_d250,_d252;setp.eq.b64 _p163,_d253,_d643;or.b64 _d254,_d253,281474976710656;selp.b64 _d644,_d253,_d254,_p163;mov.pred _p417,-1;_L106: mov.pred _p418,-1;mov.b32 _r49,_r54;
 @_p417 bra _L103;mov.u64 _d255,%%globaltimer;shr.u64 _d258,_d255,18;cvt.u32.u64 _r409,_d258;add.s64 _d256,_d20,44;st.relaxed.gpu.global.u32 [_d256],_r409;ld.relaxed.gpu.global.u32 _r410,[_d20];
-add.s32 _r411,_r410,1;ld.b64 _d259,[_d20+24];add.s64 _d257,_d259,256;st.relaxed.sys.global.u32 [_d257],_r411;st.release.gpu.global.u32 [_d20],_r411;_L104: ld.relaxed.gpu.global.u32 _r50,[_d20];
+add.s32 _r411,_r410,1;ld.b64 _d259,[_d20+24];add.s64 _d257,_d259,384;st.relaxed.sys.global.u32 [_d257],_r411;st.release.gpu.global.u32 [_d20],_r411;_L104: ld.relaxed.gpu.global.u32 _r50,[_d20];
 mov.b32 _r49,_r54;mov.b64 _d644,0;mov.pred _p418,_p155;_L103: not.pred _p164,_p418;@_p164 bra _L93;bra.uni _L107;_L93: setp.gt.u64 _p165,_d18,32000;@_p165 bra _L108;bra.uni _L73;_L108:
 shr.u64 _d260,_d18,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r412,_d261;nanosleep.u32 _r412;bra.uni _L73;_L99: ld.b64 _d203,[_d13+16];setp.eq.b64 _p145,_d203,0;mov.b64 _d14,0;@_p145 bra _L100;
 ld.relaxed.gpu.global.u32 _r374,[_d203];and.b32 _r372,_r374,1;setp.ne.b32 _p146,_r372,0;@_p146 bra _L100;or.b32 _r375,_r374,1;atom.acquire.gpu.global.cas.b32 _r373,[_d203],_r374,_r375;
-setp.ne.b32 _p147,_r373,_r374;@_p147 bra _L100;ld.b64 _d205,[_d203+24];add.s64 _d204,_d205,256;st.relaxed.sys.global.u32 [_d204],_r375;mov.b64 _d14,_d203;bra.uni _L100;_L90: cvt.u64.u32 _d638,_r943;
+setp.ne.b32 _p147,_r373,_r374;@_p147 bra _L100;ld.b64 _d205,[_d203+24];add.s64 _d204,_d205,384;st.relaxed.sys.global.u32 [_d204],_r375;mov.b64 _d14,_d203;bra.uni _L100;_L90: cvt.u64.u32 _d638,_r943;
 bra.uni _L92;_L107: or.b64 _d638,_d644,-9223372036854775808;_L92: setp.eq.b64 _p166,_d14,0;@_p166 bra _L72;mov.u64 _d262,%%globaltimer;shr.u64 _d265,_d262,18;cvt.u32.u64 _r413,_d265;
-add.s64 _d263,_d14,44;st.relaxed.gpu.global.u32 [_d263],_r413;ld.relaxed.gpu.global.u32 _r414,[_d14];add.s32 _r415,_r414,1;ld.b64 _d266,[_d14+24];add.s64 _d264,_d266,256;
+add.s64 _d263,_d14,44;st.relaxed.gpu.global.u32 [_d263],_r413;ld.relaxed.gpu.global.u32 _r414,[_d14];add.s32 _r415,_r414,1;ld.b64 _d266,[_d14+24];add.s64 _d264,_d266,384;
 st.relaxed.sys.global.u32 [_d264],_r415;st.release.gpu.global.u32 [_d14],_r415;_L72: mov.b32 _r417,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r417,0; setp.ne.u32 part,_r921,0;
 @part barrier.red.popc.u32 _r416,_r922,_r921,vote; @!part barrier.red.popc.u32 _r416,0,vote; }@_p47 bra _L109;bra.uni _L110;_L109: cvt.u32.u64 _r418,_d638;st.shared.u32 [_r919],_r418;_L110:
 { .reg .pred vote,part; setp.ne.u32 vote,_r417,0; setp.ne.u32 part,_r921,0;@part barrier.red.popc.u32 _r419,_r922,_r921,vote; @!part barrier.red.popc.u32 _r419,0,vote; }ld.shared.u32 _r420,[_r919];
@@ -992,12 +1028,12 @@ atom.relaxed.sys.global.cas.b64 _d652,[_d32],_d650,_d649;bra.uni _L149;_L152: st
 @_p207 bra _L139;st.relaxed.sys.global.u64 [_d328],_d652;bra.uni _L139;_L137: mov.b32 _r504,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r504,0; setp.ne.u32 part,_r921,0;
 @part barrier.red.popc.u32 _r503,_r922,_r921,vote; @!part barrier.red.popc.u32 _r503,0,vote; }mov.b32 _r50,_r350;@_p47 bra _L153;bra.uni _L70;_L153: mov.u64 _d329,%%globaltimer;shr.u64 _d331,_d329,18;
 cvt.u32.u64 _r505,_d331;add.s64 _d330,_d337,40;st.relaxed.gpu.global.u32 [_d330],_r505;st.relaxed.gpu.global.u64 [_d268],_d22;and.b64 _d332,_d21,65536;setp.ne.b64 _p209,_d332,0;@_p209 bra _L71;
-fence.acq_rel.sys;ld.b64 _d334,[_d337+24];add.s64 _d333,_d334,128;st.relaxed.sys.global.u64 [_d333],_d22;bra.uni _L71;_L113: setp.gt.u32 _p211,_r420,25;selp.b32 _r955,24,_r420,_p211;_L33:
+fence.acq_rel.sys;ld.b64 _d334,[_d337+24];add.s64 _d333,_d334,256;st.relaxed.sys.global.u64 [_d333],_d22;bra.uni _L71;_L113: setp.gt.u32 _p211,_r420,25;selp.b32 _r955,24,_r420,_p211;_L33:
 setp.eq.b32 _p212,_r955,0;not.pred _p213,_p413;and.pred _p214,_p213,_p212;@_p214 bra _L154;bra.uni _L155;_L154: ld.b32 _r509,[_d635+240];setp.eq.b32 _p215,_r509,0;mov.pred _p413,0;mov.b32 _r955,0;
 @_p215 bra _L155;and.b32 _r910,_r918,31;shr.u32 _r911,_r918,5;mov.u64 _d342,%%globaltimer;max.u64 _d345,_d2,_d342;sub.s64 _d33,_d345,_d342;ld.relaxed.gpu.global.u64 _d343,[_d635];
 { .reg .b32 tmp; mov.b64 {tmp,_r72},_d343; }ld.b64 _d34,[_d635+192];mov.b32 _r510,1;mov.pred _p420,0;mov.u64 _d344,%%globaltimer;mov.pred _p419,_p420;mov.b32 _r74,_r510;bra.uni _L156;_L157:
 mov.u64 _d610,%%globaltimer;shr.u64 _d614,_d610,18;cvt.u32.u64 _r880,_d614;add.s64 _d611,_d612,44;st.relaxed.gpu.global.u32 [_d611],_r880;ld.relaxed.gpu.global.u32 _r881,[_d612];add.s32 _r882,_r881,1;
-ld.b64 _d615,[_d612+24];add.s64 _d613,_d615,256;st.relaxed.sys.global.u32 [_d613],_r882;st.release.gpu.global.u32 [_d612],_r882;and.b64 _d616,_d61,2147549184;setp.eq.b64 _p389,_d616,2147549184;
+ld.b64 _d615,[_d612+24];add.s64 _d613,_d615,384;st.relaxed.sys.global.u32 [_d613],_r882;st.release.gpu.global.u32 [_d612],_r882;and.b64 _d616,_d61,2147549184;setp.eq.b64 _p389,_d616,2147549184;
 selp.b32 _r74,_r882,1,_p389;_L156: .pragma "nounroll";mov.b64 _d653,0;add.s64 _d631,_d635,532;@_p406 bra _L158;mov.b64 _d35,0;mov.b32 _r73,0;_L159: .pragma "nounroll";add.s64 _d346,_d635,528;
 ld.relaxed.gpu.global.u32 _r511,[_d346];ld.b32 _d36,[_d635+240];ld.relaxed.gpu.global.u64 _d347,[_d635];ld.acquire.gpu.global.u64 _d348,[_d633];shr.u64 _d349,_d348,32;setp.ne.b64 _p216,_d349,0;
 @_p216 bra _L160;sub.s32 _r512,_r511,_r72;{ .reg .b32 tmp; mov.b64 {tmp,_r76},_d347; }sub.s32 _r513,_r76,_r72;setp.gt.u32 _p217,_r512,_r513;@_p217 bra _L161;bra.uni _L160;_L161: cvt.u32.u64 _r514,_d36;
@@ -1024,7 +1060,7 @@ cvt.u64.u32 _d495,_r759;add.s64 _d496,_d487,_d495;shl.b64 _d497,_d496,16;and.b64
 or.b64 _d502,_d499,_d501;setp.eq.b64 _p332,_d502,_d659;selp.b64 _d503,4611686018427387904,4611967493404098560,_p332;or.b64 _d653,_d503,_d502;mov.pred _p422,-1;_L184: @_p422 bra _L158;
 ld.b64 _d60,[_d632];setp.eq.b64 _p333,_d60,0;@_p333 bra _L176;shr.u64 _d504,_d58,18;cvt.u32.u64 _r111,_d504;setp.eq.b32 _p335,_r73,_r111;mov.pred _p334,0;mov.b64 _d661,0;mov.pred _p424,_p334;
 @_p335 bra _L186;and.b32 _r765,_r74,1;setp.ne.b32 _p336,_r765,0;@_p336 bra _L187;or.b32 _r767,_r74,1;atom.acquire.gpu.global.cas.b32 _r766,[_d60],_r74,_r767;setp.ne.b32 _p337,_r766,_r74;
-@_p337 bra _L187;ld.b64 _d509,[_d60+24];add.s64 _d505,_d509,256;st.relaxed.sys.global.u32 [_d505],_r767;add.s64 _d507,_d60,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d60,16;
+@_p337 bra _L187;ld.b64 _d509,[_d60+24];add.s64 _d505,_d509,384;st.relaxed.sys.global.u32 [_d505],_r767;add.s64 _d507,_d60,8;ld.relaxed.gpu.global.u64 _d506,[_d507];add.s64 _d511,_d60,16;
 ld.relaxed.gpu.global.u64 _d660,[_d511];ld.b64 _d508,[_d60+24];ld.acquire.sys.global.u64 _d512,[_d508];and.b64 _d510,_d506,281474976710656;setp.ne.b64 _p338,_d510,0;@_p338 bra _L188;
 setp.eq.b64 _p339,_d512,_d506;mov.pred _p423,0;mov.b64 _d661,0;@_p339 bra _L189;st.relaxed.gpu.global.u64 [_d511],_d512;mov.b64 _d660,_d512;_L188: cvt.u32.u64 _r768,_d660;cvt.u32.u64 _r769,_d506;
 sub.s32 _r770,_r768,_r769;and.b32 _r771,_r770,65535;min.u32 _r772,_r914,_r771;shr.u32 _r773,_r768,16;shr.u64 _d513,_d506,16;cvt.u32.u64 _r774,_d513;sub.s32 _r775,_r773,_r774;and.b32 _r776,_r775,65535;
@@ -1033,12 +1069,12 @@ sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;min.u32 _r782,_r781,512;cvt.
 cvt.u64.u32 _d518,_r772;add.s64 _d519,_d506,_d518;and.b64 _d520,_d519,65535;cvt.u64.u32 _d521,_r777;add.s64 _d522,_d513,_d521;shl.b64 _d523,_d522,16;and.b64 _d524,_d523,4294901760;
 or.b64 _d525,_d524,_d520;add.s64 _d526,_d517,_d506;and.b64 _d527,_d526,281470681743360;or.b64 _d528,_d525,_d527;setp.eq.b64 _p342,_d528,_d660;or.b64 _d529,_d528,281474976710656;
 selp.b64 _d661,_d528,_d529,_p342;mov.pred _p423,-1;_L189: mov.pred _p424,-1;mov.b32 _r73,_r111;@_p423 bra _L186;mov.u64 _d530,%%globaltimer;shr.u64 _d533,_d530,18;cvt.u32.u64 _r783,_d533;
-add.s64 _d531,_d60,44;st.relaxed.gpu.global.u32 [_d531],_r783;ld.relaxed.gpu.global.u32 _r784,[_d60];add.s32 _r785,_r784,1;ld.b64 _d534,[_d60+24];add.s64 _d532,_d534,256;
+add.s64 _d531,_d60,44;st.relaxed.gpu.global.u32 [_d531],_r783;ld.relaxed.gpu.global.u32 _r784,[_d60];add.s32 _r785,_r784,1;ld.b64 _d534,[_d60+24];add.s64 _d532,_d534,384;
 st.relaxed.sys.global.u32 [_d532],_r785;st.release.gpu.global.u32 [_d60],_r785;_L187: ld.relaxed.gpu.global.u32 _r74,[_d60];mov.b32 _r73,_r111;mov.b64 _d661,0;mov.pred _p424,_p334;_L186:
 not.pred _p343,_p424;@_p343 bra _L176;bra.uni _L190;_L176: setp.gt.u64 _p344,_d58,32000;@_p344 bra _L191;bra.uni _L159;_L191: shr.u64 _d535,_d58,7;min.u64 _d536,_d535,4000;cvt.u32.u64 _r786,_d536;
 nanosleep.u32 _r786;bra.uni _L159;_L182: ld.b64 _d478,[_d34+16];setp.eq.b64 _p324,_d478,0;mov.b64 _d35,0;@_p324 bra _L183;ld.relaxed.gpu.global.u32 _r748,[_d478];and.b32 _r746,_r748,1;
 setp.ne.b32 _p325,_r746,0;@_p325 bra _L183;or.b32 _r749,_r748,1;atom.acquire.gpu.global.cas.b32 _r747,[_d478],_r748,_r749;setp.ne.b32 _p326,_r747,_r748;@_p326 bra _L183;ld.b64 _d480,[_d478+24];
-add.s64 _d479,_d480,256;st.relaxed.sys.global.u32 [_d479],_r749;mov.b64 _d35,_d478;bra.uni _L183;_L163: ld.b32 _r518,[_d635+168];and.b32 _r80,_r518,1;setp.eq.b32 _p224,_r80,0;@_p224 bra _L192;
+add.s64 _d479,_d480,384;st.relaxed.sys.global.u32 [_d479],_r749;mov.b64 _d35,_d478;bra.uni _L183;_L163: ld.b32 _r518,[_d635+168];and.b32 _r80,_r518,1;setp.eq.b32 _p224,_r80,0;@_p224 bra _L192;
 bra.uni _L193;_L192: ld.b64 _d39,[_d635+176];add.s64 _d350,_d39,60;ld.acquire.sys.global.u32 _r522,[_d350];prmt.b32 _r81,_r522,0,0x123U;and.b32 _r523,_r81,240;setp.ne.b32 _p227,_r523,208;
 @_p227 bra _L194;add.s64 _d355,_d39,52;ld.relaxed.sys.global.u32 _r525,[_d355];ld.b64 _d40,[_d635+248];setp.eq.b64 _p229,_d40,0;@_p229 bra _L195;ld.acquire.sys.global.u32 _r527,[_d40];
 setp.ne.b32 _p230,_r527,0;mov.b64 _d654,34359738368;@_p230 bra _L196;_L195: shr.u32 _r526,_r525,24;cvt.u16.u32 _s3,_r526;add.s16 _s15,_s3,-18;setp.lt.u16 _p231,_s15,2;@_p231 bra _L197;
@@ -1129,7 +1165,7 @@ atom.release.gpu.global.add.u64 _d469,[_d635],_d470;mov.b32 _r974,26;bra.uni _L2
 setp.eq.b32 _p266,_r91,6;@_p266 bra _L257;setp.eq.b32 _p267,_r91,10;@_p267 bra _L257;mov.b32 _r974,_r91;_L257: mov.b64 _d412,4;atom.relaxed.gpu.global.or.b64 _d411,[_d635],_d412;_L220:
 selp.b32 _r736,0,26,_p223;setp.eq.b32 _p309,_r974,26;selp.b32 _r976,_r736,_r974,_p309;bra.uni _L164;_L173: cvt.u64.u32 _d653,_r976;bra.uni _L175;_L190: or.b64 _d653,_d661,-9223372036854775808;_L175:
 setp.eq.b64 _p345,_d35,0;@_p345 bra _L158;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r787,_d540;add.s64 _d538,_d35,44;st.relaxed.gpu.global.u32 [_d538],_r787;
-ld.relaxed.gpu.global.u32 _r788,[_d35];add.s32 _r789,_r788,1;ld.b64 _d541,[_d35+24];add.s64 _d539,_d541,256;st.relaxed.sys.global.u32 [_d539],_r789;st.release.gpu.global.u32 [_d35],_r789;_L158:
+ld.relaxed.gpu.global.u32 _r788,[_d35];add.s32 _r789,_r788,1;ld.b64 _d541,[_d35+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r789;st.release.gpu.global.u32 [_d35],_r789;_L158:
 mov.b32 _r791,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r791,0; setp.ne.u32 part,_r921,0;@part barrier.red.popc.u32 _r790,_r922,_r921,vote; @!part barrier.red.popc.u32 _r790,0,vote; }
 @_p47 bra _L258;bra.uni _L259;_L258: cvt.u32.u64 _r792,_d653;st.shared.u32 [_r919],_r792;_L259: { .reg .pred vote,part; setp.ne.u32 vote,_r791,0; setp.ne.u32 part,_r921,0;
 @part barrier.red.popc.u32 _r793,_r922,_r921,vote; @!part barrier.red.popc.u32 _r793,0,vote; }ld.shared.u32 _r794,[_r919];{ .reg .pred vote,part; setp.ne.u32 vote,_r791,0; setp.ne.u32 part,_r921,0;
@@ -1183,7 +1219,7 @@ mov.b64 _d669,0;bra.uni _L298;_L301: st.relaxed.sys.global.u64 [_d72],_d666;mov.
 st.relaxed.sys.global.u64 [_d603],_d669;bra.uni _L288;_L286: mov.b32 _r878,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r878,0; setp.ne.u32 part,_r921,0;
 @part barrier.red.popc.u32 _r877,_r922,_r921,vote; @!part barrier.red.popc.u32 _r877,0,vote; }mov.b32 _r74,_r510;@_p47 bra _L302;bra.uni _L156;_L302: mov.u64 _d604,%%globaltimer;
 shr.u64 _d606,_d604,18;cvt.u32.u64 _r879,_d606;add.s64 _d605,_d612,40;st.relaxed.gpu.global.u32 [_d605],_r879;st.relaxed.gpu.global.u64 [_d543],_d62;and.b64 _d607,_d61,65536;setp.ne.b64 _p388,_d607,0;
-@_p388 bra _L157;fence.acq_rel.sys;ld.b64 _d609,[_d612+24];add.s64 _d608,_d609,128;st.relaxed.sys.global.u64 [_d608],_d62;bra.uni _L157;_L262: setp.gt.u32 _p390,_r794,25;selp.b32 _r955,24,_r794,_p390;
+@_p388 bra _L157;fence.acq_rel.sys;ld.b64 _d609,[_d612+24];add.s64 _d608,_d609,256;st.relaxed.sys.global.u64 [_d608],_d62;bra.uni _L157;_L262: setp.gt.u32 _p390,_r794,25;selp.b32 _r955,24,_r794,_p390;
 mov.pred _p413,-1;@_p419 bra _L303;bra.uni _L31;_L303: mov.b32 _r884,-1;atom.relaxed.gpu.global.add.u32 _r883,[_d631],_r884;bra.uni _L31;_L65: ld.relaxed.gpu.global.u64 _d637,[_d633];_L304:
 .pragma "nounroll";shr.u64 _d11,_d637,32;setp.ne.b64 _p68,_d11,0;@_p68 bra _L305;or.b64 _d146,_d637,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d633],_d637,_d146;setp.eq.b64 _p72,_d12,_d637;
 mov.b32 _r940,6;mov.b64 _d637,_d12;@_p72 bra _L306;bra.uni _L304;_L305: cvt.u32.u64 _r224,_d11;setp.gt.u64 _p69,_d637,111669149695;selp.b32 _r29,24,_r224,_p69;mov.b32 _r940,7;setp.eq.b32 _p70,_r29,6;
@@ -1218,103 +1254,121 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<145>;.reg .b16 _s<6>;.reg .b32 _r<181>;.reg .b64 _d<196>;mov.b32 _r18,%6;setp.gt.u32 _p2,_r18,5;
-mov.pred _p144,-1;mov.b32 _r180,1;mov.b64 _d183,0;@_p2 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d31,_d2,-72057594037927936;setp.eq.b64 _p3,_d31,3242591731706757120;setp.ne.b64 _p4,_d1,0;
-and.pred _p5,_p3,_p4;@_p5 bra _L1;bra.uni _L2;_L1: mov.b64 _d29,%5;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d1];add.s64 _d37,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d36},[_d37];
-add.s64 _d181,_d34,_d29;and.b64 _d38,_d181,7;setp.eq.b64 _p8,_d38,0;shr.u64 _d39,_d36,40;cvt.u32.u64 _r19,_d39;cvt.u32.u64 _r20,_d2;setp.eq.b32 _p9,_r19,_r20;setp.ge.u64 _p10,_d35,_d29;
-sub.s64 _d40,_d35,_d29;setp.gt.u64 _p11,_d40,7;selp.b32 _r21,26,4,_p8;selp.b32 _r22,_r21,3,_p11;selp.b32 _r23,_r22,3,_p10;selp.b32 _r1,_r23,2,_p9;setp.eq.b32 _p12,_r1,26;@_p12 bra _L3;
-cvt.u64.u32 _d180,_r1;mov.b64 _d181,0;bra.uni _L3;_L2: shr.u64 _d32,_d2,59;setp.ne.b64 _p6,_d32,5;setp.ne.b64 _p7,_d32,0;selp.b64 _d33,11,1,_p7;selp.b64 _d180,_d33,1,_p6;mov.b64 _d181,0;_L3:
-setp.ne.b64 _p13,_d181,0;@_p13 bra _L4;bra.uni _L5;_L4: mov.b64 _d184,%8;mov.b64 _d30,%7;ld.acquire.sys.global.u64 _d183,[_d181];mul.lo.s32 _r24,_r18,3;mov.b32 _r25,105770;shr.u32 _r26,_r25,_r24;
-and.b32 _r2,_r26,1;setp.ne.b32 _p16,_r2,0;setp.lt.u64 _p17,_d183,_d30;and.pred _p18,_p16,_p17;and.b32 _r3,_r26,2;shr.u32 _r27,_r26,1;and.b32 _r28,_r27,1;setp.ne.b32 _p19,_r28,0;
-setp.eq.b64 _p20,_d183,_d30;and.pred _p21,_p19,_p20;or.pred _p22,_p18,_p21;and.b32 _r4,_r26,4;shr.u32 _r29,_r26,2;and.b32 _r30,_r29,1;setp.ne.b32 _p23,_r30,0;setp.gt.u64 _p24,_d183,_d30;
-and.pred _p25,_p23,_p24;or.pred _p26,_p25,_p22;mov.pred _p15,-1;setp.ne.b32 _p137,_r4,0;setp.ne.b32 _p138,_r3,0;mov.pred _p141,_p15;@_p26 bra _L6;mov.u64 _d42,%%globaltimer;ld.b64 _d4,[_d180+16];
-setp.eq.b64 _p27,_d4,0;mov.b64 _d182,0;@_p27 bra _L7;shr.u64 _d45,_d42,18;cvt.u32.u64 _r33,_d45;add.s64 _d43,_d4,40;ld.relaxed.gpu.global.u32 _r31,[_d43];sub.s32 _r34,_r33,_r31;
-setp.gt.u32 _p28,_r34,255;add.s64 _d44,_d4,44;ld.relaxed.gpu.global.u32 _r32,[_d44];sub.s32 _r35,_r33,_r32;setp.lt.u32 _p29,_r35,4;min.u64 _d46,_d184,30000;selp.b64 _d47,_d46,0,_p29;
-selp.b64 _d182,_d47,0,_p28;_L7: sub.s64 _d184,_d184,_d182;mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d42;setp.ge.u64 _p31,_d49,_d182;mov.pred _p30,0;mov.pred _p141,_p30;@_p31 bra _L6;_L8:
-.pragma "nounroll";ld.acquire.sys.global.u64 _d183,[_d181];setp.lt.u64 _p32,_d183,_d30;and.pred _p33,_p16,_p32;setp.eq.b64 _p34,_d183,_d30;and.pred _p35,_p138,_p34;or.pred _p36,_p33,_p35;
-setp.gt.u64 _p37,_d183,_d30;and.pred _p38,_p137,_p37;or.pred _p39,_p38,_p36;not.pred _p40,_p39;mov.pred _p141,_p15;@_p40 bra _L9;bra.uni _L6;_L9: mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d42;
-setp.ge.u64 _p41,_d51,_d182;mov.pred _p141,_p30;@_p41 bra _L6;bra.uni _L8;_L6: mov.b32 _r180,26;@_p141 bra _L10;setp.eq.b64 _p14,_d181,0;and.b64 _d41,_d180,4294967295;selp.b64 _d3,_d41,_d180,_p14;
-mov.pred _p142,0;mov.u64 _d52,%%globaltimer;bra.uni _L11;_L12: mov.u64 _d173,%%globaltimer;shr.u64 _d177,_d173,18;cvt.u32.u64 _r153,_d177;add.s64 _d174,_d175,44;
-st.relaxed.gpu.global.u32 [_d174],_r153;ld.relaxed.gpu.global.u32 _r154,[_d175];add.s32 _r155,_r154,1;ld.b64 _d178,[_d175+24];add.s64 _d176,_d178,256;st.relaxed.sys.global.u32 [_d176],_r155;
-st.release.gpu.global.u32 [_d175],_r155;_L11: .pragma "nounroll";ld.acquire.sys.global.u64 _d183,[_d181];setp.lt.u64 _p42,_d183,_d30;and.pred _p43,_p16,_p42;setp.eq.b64 _p44,_d183,_d30;
-and.pred _p45,_p138,_p44;or.pred _p46,_p43,_p45;setp.gt.u64 _p47,_d183,_d30;and.pred _p48,_p137,_p47;or.pred _p49,_p48,_p46;or.pred _p50,_p49,_p142;not.pred _p51,_p49;or.pred _p142,_p51,_p142;
-selp.b64 _d185,0,6,_p49;mov.b64 _d187,0;@_p50 bra _L13;mov.b64 _d187,0;mov.b64 _d186,_d187;bra.uni _L14;_L15: setp.ge.u64 _p71,_d5,_d184;ld.acquire.sys.global.u64 _d183,[_d181];
-setp.lt.u64 _p72,_d183,_d30;and.pred _p73,_p16,_p72;setp.eq.b64 _p74,_d183,_d30;and.pred _p75,_p138,_p74;or.pred _p76,_p73,_p75;setp.gt.u64 _p77,_d183,_d30;and.pred _p78,_p137,_p77;
-or.pred _p1,_p78,_p76;or.pred _p79,_p1,_p71;mov.b64 _d187,_d186;@_p79 bra _L16;_L14: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d5,_d53,_d52;min.u64 _d54,_d184,3000;
-setp.gt.u64 _p52,_d54,_d5;@_p52 bra _L17;setp.ge.u64 _p142,_d5,_d184;shr.u64 _d55,_d53,17;cvt.u32.u64 _r36,_d55;or.b32 _r40,_r36,1;add.s64 _d56,_d3,32;ld.relaxed.gpu.global.u32 _r39,[_d56];
-sub.s32 _r37,_r39,_r40;setp.lt.u32 _p53,_r37,3;@_p53 bra _L18;setp.ne.b32 _p54,_r39,0;@_p54 bra _L19;bra.uni _L20;_L19: atom.relaxed.gpu.global.cas.b32 _r38,[_d56],_r39,_r40;
-setp.eq.b32 _p55,_r38,_r39;@_p55 bra _L20;bra.uni _L18;_L20: ld.b64 _d6,[_d3+24];setp.eq.b64 _p56,_d6,0;mov.pred _p143,0;@_p56 bra _L21;ld.relaxed.sys.global.u32 _r41,[_d6];setp.ne.b32 _p143,_r41,0;
-_L21: setp.eq.b32 _p57,_r39,0;xor.pred _p58,_p57,_p143;not.pred _p59,_p58;@_p59 bra _L22;selp.b32 _r42,0,_r40,_p143;st.relaxed.gpu.global.u32 [_d56],_r42;_L22: mov.b64 _d185,10;@_p143 bra _L13;_L18:
-setp.eq.b64 _p60,_d187,0;@_p60 bra _L23;bra.uni _L24;_L23: ld.b64 _d57,[_d3+16];setp.eq.b64 _p61,_d57,0;mov.b64 _d187,0;@_p61 bra _L24;ld.relaxed.gpu.global.u32 _r45,[_d57];and.b32 _r43,_r45,1;
-setp.ne.b32 _p62,_r43,0;@_p62 bra _L24;or.b32 _r46,_r45,1;atom.acquire.gpu.global.cas.b32 _r44,[_d57],_r45,_r46;setp.ne.b32 _p63,_r44,_r45;@_p63 bra _L24;ld.b64 _d59,[_d57+24];add.s64 _d58,_d59,256;
-st.relaxed.sys.global.u32 [_d58],_r46;mov.b64 _d187,_d57;_L24: setp.eq.b64 _p64,_d187,0;mov.b64 _d186,0;@_p64 bra _L17;add.s64 _d61,_d187,8;ld.relaxed.gpu.global.u64 _d60,[_d61];add.s64 _d64,_d187,16;
-ld.relaxed.gpu.global.u64 _d188,[_d64];ld.b64 _d62,[_d187+24];ld.acquire.sys.global.u64 _d65,[_d62];and.b64 _d63,_d60,281474976710656;setp.ne.b64 _p65,_d63,0;@_p65 bra _L25;setp.eq.b64 _p66,_d65,_d60;
-mov.b64 _d186,_d187;@_p66 bra _L17;bra.uni _L26;_L17: setp.gt.u64 _p70,_d5,32000;@_p70 bra _L27;bra.uni _L15;_L27: shr.u64 _d83,_d5,7;min.u64 _d84,_d83,4000;cvt.u32.u64 _r62,_d84;nanosleep.u32 _r62;
-bra.uni _L15;_L16: selp.b64 _d185,0,6,_p1;not.pred _p80,_p1;or.pred _p142,_p71,_p80;mov.b64 _d187,_d186;_L13: setp.eq.b64 _p81,_d187,0;@_p81 bra _L28;mov.u64 _d85,%%globaltimer;shr.u64 _d88,_d85,18;
-cvt.u32.u64 _r63,_d88;add.s64 _d86,_d187,44;st.relaxed.gpu.global.u32 [_d86],_r63;ld.relaxed.gpu.global.u32 _r64,[_d187];add.s32 _r65,_r64,1;ld.b64 _d89,[_d187+24];add.s64 _d87,_d89,256;
-st.relaxed.sys.global.u32 [_d87],_r65;st.release.gpu.global.u32 [_d187],_r65;bra.uni _L28;_L26: st.relaxed.gpu.global.u64 [_d64],_d65;mov.b64 _d188,_d65;_L25: cvt.u32.u64 _r47,_d188;
-cvt.u32.u64 _r48,_d60;sub.s32 _r49,_r47,_r48;and.b32 _r50,_r49,65535;min.u32 _r51,_r50,512;shr.u32 _r52,_r47,16;shr.u64 _d66,_d60,16;cvt.u32.u64 _r53,_d66;sub.s32 _r54,_r52,_r53;
-and.b32 _r55,_r54,65535;min.u32 _r56,_r55,8;setp.lt.u32 _p67,_r50,513;setp.lt.u32 _p68,_r55,9;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d188; }{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d60; }
-sub.s32 _r59,_r57,_r58;and.b32 _r60,_r59,65535;min.u32 _r61,_r60,512;cvt.u64.u32 _d67,_r61;shl.b64 _d68,_d67,32;selp.b64 _d69,_d68,0,_p68;selp.b64 _d70,_d69,0,_p67;cvt.u64.u32 _d71,_r51;
-add.s64 _d72,_d60,_d71;and.b64 _d73,_d72,65535;cvt.u64.u32 _d74,_r56;add.s64 _d75,_d66,_d74;shl.b64 _d76,_d75,16;and.b64 _d77,_d76,4294901760;or.b64 _d78,_d77,_d73;add.s64 _d79,_d70,_d60;
-and.b64 _d80,_d79,281470681743360;or.b64 _d81,_d78,_d80;setp.eq.b64 _p69,_d81,_d188;selp.b64 _d82,4611686018427387904,4611967493404098560,_p69;or.b64 _d185,_d82,_d81;_L28:
-setp.gt.u64 _p82,_d185,4611686018427387903;@_p82 bra _L29;bra.uni _L30;_L29: ld.b64 _d175,[_d3+16];add.s64 _d91,_d175,8;ld.relaxed.gpu.global.u64 _d90,[_d91];cvt.u32.u64 _r5,_d185;shr.u32 _r66,_r5,16;
-shr.u64 _d92,_d90,16;cvt.u32.u64 _r6,_d92;sub.s32 _r67,_r66,_r6;and.b32 _r7,_r67,65535;setp.eq.b32 _p83,_r7,0;@_p83 bra _L31;mov.b32 _r159,0;bra.uni _L32;_L33: add.s32 _r159,_r159,1;
-setp.ne.b32 _p101,_r159,_r7;@_p101 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";ld.b32 _r76,[_d175+4];and.b32 _r77,_r6,65535;add.s32 _r78,_r159,_r77;add.s32 _r79,_r76,2147483647;
-and.b32 _r80,_r79,_r78;add.s32 _r81,_r80,_r76;ld.b64 _d95,[_d175+32];mul.wide.u32 _d96,_r81,32;add.s64 _d93,_d95,_d96;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d93];add.s64 _d94,_d93,16;
-ld.global.v4.u32 {_r72,_r73,_r74,_r75},[_d94];cvt.u64.u32 _d97,_r69;shl.b64 _d8,_d97,32;cvt.u64.u32 _d9,_r68;or.b64 _d10,_d8,_d9;cvt.u64.u32 _d98,_r71;shl.b64 _d11,_d98,32;cvt.u64.u32 _d12,_r70;
-or.b64 _d13,_d11,_d12;neg.s32 _r82,_r68;and.b32 _r83,_r82,15;min.u32 _r8,_r72,_r83;sub.s32 _r9,_r72,_r8;and.b32 _r163,_r9,-16;or.b32 _r84,_r68,_r70;or.b32 _r10,_r84,_r72;and.b32 _r85,_r10,7;
-setp.ne.b32 _p84,_r85,0;@_p84 bra _L34;bra.uni _L35;_L34: and.b32 _r86,_r10,3;setp.eq.b32 _p85,_r86,0;setp.eq.b32 _p139,_r72,_r163;@_p85 bra _L36;@_p139 bra _L37;sub.s32 _r12,_r72,_r163;
-mov.b32 _r161,0;_L38: .pragma "nounroll";setp.lt.u32 _p86,_r161,_r8;selp.b32 _r88,0,_r163,_p86;add.s32 _r89,_r88,_r161;cvt.u64.u32 _d101,_r89;add.s64 _d100,_d10,_d101;add.s64 _d99,_d13,_d101;
-ld.global.u8 _r87,[_d99];st.global.u8 [_d100],_r87;add.s32 _r161,_r161,1;setp.eq.b32 _p87,_r12,_r161;@_p87 bra _L37;bra.uni _L38;_L35: setp.eq.b32 _p90,_r72,_r163;@_p90 bra _L37;
-sub.s32 _r11,_r72,_r163;mov.b32 _r160,0;_L39: .pragma "nounroll";setp.lt.u32 _p91,_r160,_r8;selp.b32 _r93,0,_r163,_p91;add.s32 _r94,_r93,_r160;cvt.u64.u32 _d108,_r94;add.s64 _d107,_d10,_d108;
-add.s64 _d106,_d13,_d108;ld.global.u64 _d105,[_d106];st.global.u64 [_d107],_d105;add.s32 _r160,_r160,8;setp.lt.u32 _p92,_r160,_r11;@_p92 bra _L39;bra.uni _L37;_L36: @_p139 bra _L37;
-sub.s32 _r13,_r72,_r163;mov.b32 _r162,0;_L40: .pragma "nounroll";setp.lt.u32 _p88,_r162,_r8;selp.b32 _r91,0,_r163,_p88;add.s32 _r92,_r91,_r162;cvt.u64.u32 _d104,_r92;add.s64 _d103,_d10,_d104;
-add.s64 _d102,_d13,_d104;ld.global.u32 _r90,[_d102];st.global.u32 [_d103],_r90;add.s32 _r162,_r162,4;setp.lt.u32 _p89,_r162,_r13;@_p89 bra _L40;_L37: setp.lt.s32 _p93,_r9,16;@_p93 bra _L33;
-cvt.u64.u32 _d189,_r8;add.s64 _d14,_d8,_d9;add.s64 _d15,_d11,_d12;bra.uni _L41;_L42: add.s32 _r163,_r163,-64;add.s64 _d189,_d189,64;setp.gt.s32 _p100,_r163,0;@_p100 bra _L41;bra.uni _L33;_L41:
-.pragma "nounroll";add.s64 _d109,_d15,_d189;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d109];setp.gt.s32 _p94,_r163,16;mov.b32 _r168,0;mov.b32 _r164,_r168;mov.b32 _r165,_r168;mov.b32 _r166,_r168;
-mov.b32 _r167,_r168;@_p94 bra _L43;bra.uni _L44;_L43: add.s64 _d110,_d109,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d110];_L44: setp.lt.s32 _p95,_r163,33;mov.b32 _r169,_r168;mov.b32 _r170,_r168;
-mov.b32 _r171,_r168;@_p95 bra _L45;add.s64 _d111,_d109,32;ld.global.v4.u32 {_r171,_r170,_r169,_r168},[_d111];_L45: setp.lt.s32 _p96,_r163,49;mov.b32 _r172,0;mov.b32 _r173,_r172;mov.b32 _r174,_r172;
-mov.b32 _r175,_r172;@_p96 bra _L46;add.s64 _d112,_d109,48;ld.global.v4.u32 {_r175,_r174,_r173,_r172},[_d112];_L46: add.s64 _d16,_d14,_d189;st.global.v4.u32 [_d16],{_r95,_r96,_r97,_r98};
-add.s32 _r99,_r163,-16;setp.gt.s32 _p97,_r99,0;@_p97 bra _L47;bra.uni _L48;_L47: add.s64 _d113,_d16,16;st.global.v4.u32 [_d113],{_r167,_r166,_r165,_r164};_L48: add.s32 _r100,_r163,-32;
-setp.lt.s32 _p98,_r100,1;@_p98 bra _L49;add.s64 _d114,_d16,32;st.global.v4.u32 [_d114],{_r171,_r170,_r169,_r168};_L49: add.s32 _r101,_r163,-48;setp.lt.s32 _p99,_r101,1;@_p99 bra _L42;
-add.s64 _d115,_d16,48;st.global.v4.u32 [_d115],{_r175,_r174,_r173,_r172};bra.uni _L42;_L31: and.b64 _d7,_d185,4611686018427387903;mov.b32 _r102,0;mov.b64 _d116,0;mov.b64 _d191,_d116;
-mov.b64 _d19,_d116;mov.b64 _d190,_d116;mov.b64 _d192,_d116;mov.b32 _r176,_r102;bra.uni _L50;_L51: st.global.u64 [_d18],_d17;_L52: add.s32 _r176,_r176,1;setp.lt.u32 _p111,_r176,_r15;@_p111 bra _L50;
-bra.uni _L53;_L50: .pragma "nounroll";cvt.u32.u64 _r14,_d90;sub.s32 _r103,_r5,_r14;and.b32 _r15,_r103,65535;setp.ge.u32 _p102,_r176,_r15;mov.b64 _d17,_d116;mov.b64 _d18,_d116;mov.b32 _r177,_r102;
-@_p102 bra _L54;and.b32 _r111,_r14,65535;add.s32 _r112,_r176,_r111;ld.b32 _r113,[_d175+4];add.s32 _r114,_r113,2147483647;and.b32 _r115,_r114,_r112;ld.b64 _d119,[_d175+32];mul.wide.u32 _d120,_r115,32;
-add.s64 _d117,_d119,_d120;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d117];add.s64 _d118,_d117,16;ld.global.v4.u32 {_r177,_r108,_r109,_r110},[_d118];cvt.u64.u32 _d121,_r105;shl.b64 _d122,_d121,32;
-cvt.u64.u32 _d123,_r104;or.b64 _d18,_d122,_d123;cvt.u64.u32 _d124,_r107;shl.b64 _d125,_d124,32;cvt.u64.u32 _d126,_r106;or.b64 _d17,_d125,_d126;_L54: setp.ne.b32 _p103,_r176,0;@_p103 bra _L55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d185; }{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d90; }sub.s32 _r117,_r116,_r16;cvt.u16.u32 _s3,_r117;setp.eq.b16 _p104,_s3,0;@_p104 bra _L55;ld.b32 _r126,[_d175+4];
-shl.b32 _r127,_r126,1;add.s32 _r128,_r126,-1;and.b32 _r129,_r16,_r128;and.b32 _r130,_r129,65535;add.s32 _r131,_r130,_r127;ld.b64 _d129,[_d175+32];mul.wide.u32 _d130,_r131,32;add.s64 _d127,_d129,_d130;
-ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d127];add.s64 _d128,_d127,16;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d128];cvt.u64.u32 _d131,_r119;shl.b64 _d132,_d131,32;cvt.u64.u32 _d133,_r118;
-or.b64 _d191,_d132,_d133;cvt.u64.u32 _d134,_r121;shl.b64 _d135,_d134,32;cvt.u64.u32 _d136,_r120;or.b64 _d19,_d135,_d136;cvt.u64.u32 _d137,_r123;shl.b64 _d138,_d137,32;cvt.u64.u32 _d139,_r122;
-or.b64 _d190,_d138,_d139;cvt.u64.u32 _d140,_r125;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r124;or.b64 _d192,_d141,_d142;_L55: setp.eq.b32 _p105,_r177,4;@_p105 bra _L56;setp.ne.b32 _p106,_r177,8;
-@_p106 bra _L57;and.b64 _d144,_d18,7;setp.ne.b64 _p108,_d144,0;@_p108 bra _L57;bra.uni _L51;_L56: and.b64 _d143,_d18,3;setp.eq.b64 _p107,_d143,0;@_p107 bra _L58;_L57: setp.eq.b32 _p109,_r177,0;
-@_p109 bra _L52;cvt.u64.u32 _d193,_r177;_L59: .pragma "nounroll";cvt.u32.u64 _r133,_d17;st.global.u8 [_d18],_r133;add.s64 _d18,_d18,1;shr.u64 _d17,_d17,8;add.s64 _d193,_d193,-1;
-setp.ne.b64 _p110,_d193,0;@_p110 bra _L59;bra.uni _L52;_L58: cvt.u32.u64 _r132,_d17;st.global.u32 [_d18],_r132;bra.uni _L52;_L53: { .reg .b32 tmp; mov.b64 {tmp,_r134},_d185; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d90; }sub.s32 _r136,_r134,_r135;and.b32 _r17,_r136,65535;setp.eq.b32 _p112,_r17,0;@_p112 bra _L60;and.b64 _d146,_d192,4;setp.eq.b64 _p115,_d146,0;@_p115 bra _L61;
-bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L62: fence.acq_rel.sys;_L63: and.b64 _d145,_d192,3;setp.eq.b64 _p113,_d145,1;selp.b16 _s4,1,2,_p113;setp.eq.b64 _p114,_d145,0;
-selp.b16 _s1,0,_s4,_p114;and.b64 _d21,_d191,-2;and.b64 _d147,_d191,1;setp.ne.b64 _p116,_d147,0;not.pred _p117,_p116;setp.eq.b16 _p140,_s1,0;@_p117 bra _L64;bra.uni _L65;_L64: @_p140 bra _L66;
-setp.eq.b16 _p119,_s1,1;@_p119 bra _L67;bra.uni _L68;_L67: atom.relaxed.sys.global.add.u64 _d194,[_d21],_d19;bra.uni _L69;_L65: @_p140 bra _L70;setp.eq.b16 _p118,_s1,1;@_p118 bra _L71;bra.uni _L72;
-_L71: atom.relaxed.gpu.global.add.u64 _d194,[_d21],_d19;bra.uni _L69;_L66: st.relaxed.sys.global.u64 [_d21],_d19;mov.b64 _d194,0;bra.uni _L69;_L70: st.relaxed.sys.global.u64 [_d21],_d19;
-mov.b64 _d194,0;bra.uni _L69;_L68: atom.relaxed.sys.global.cas.b64 _d194,[_d21],_d190,_d19;bra.uni _L69;_L72: atom.relaxed.gpu.global.cas.b64 _d194,[_d21],_d190,_d19;_L69: and.b64 _d148,_d192,-8;
-setp.eq.b64 _p120,_d148,0;@_p120 bra _L73;st.relaxed.sys.global.u64 [_d148],_d194;_L73: setp.eq.b32 _p121,_r17,1;@_p121 bra _L60;bra.uni _L74;_L60: mov.u64 _d167,%%globaltimer;shr.u64 _d169,_d167,18;
-cvt.u32.u64 _r152,_d169;add.s64 _d168,_d175,40;st.relaxed.gpu.global.u32 [_d168],_r152;st.relaxed.gpu.global.u64 [_d91],_d7;and.b64 _d170,_d185,281474976710656;setp.eq.b64 _p132,_d170,0;
-@_p132 bra _L75;bra.uni _L12;_L75: fence.acq_rel.sys;ld.b64 _d172,[_d175+24];add.s64 _d171,_d172,128;st.relaxed.sys.global.u64 [_d171],_d7;bra.uni _L12;_L74: shr.u64 _d20,_d90,32;sub.s32 _r179,1,_r17;
-cvt.u32.u64 _r137,_d20;and.b32 _r138,_r137,65535;add.s32 _r178,_r138,1;bra.uni _L76;_L77: add.s32 _r179,_r179,1;setp.eq.b32 _p131,_r179,0;add.s32 _r178,_r178,1;@_p131 bra _L60;_L76: .pragma "nounroll";
-ld.b32 _r147,[_d175+4];shl.b32 _r148,_r147,1;add.s32 _r149,_r147,2147483647;and.b32 _r150,_r149,_r178;add.s32 _r151,_r150,_r148;ld.b64 _d151,[_d175+32];mul.wide.u32 _d152,_r151,32;
-add.s64 _d149,_d151,_d152;ld.global.v4.u32 {_r139,_r140,_r141,_r142},[_d149];add.s64 _d150,_d149,16;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d150];cvt.u64.u32 _d27,_r145;and.b64 _d162,_d27,4;
-setp.eq.b64 _p124,_d162,0;@_p124 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L79: fence.acq_rel.sys;_L80: cvt.u64.u32 _d153,_r140;shl.b64 _d22,_d153,32;cvt.u64.u32 _d23,_r139;
-cvt.u64.u32 _d154,_r142;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r141;or.b64 _d24,_d155,_d156;cvt.u64.u32 _d157,_r144;shl.b64 _d158,_d157,32;cvt.u64.u32 _d159,_r143;or.b64 _d25,_d158,_d159;
-cvt.u64.u32 _d160,_r146;shl.b64 _d26,_d160,32;and.b64 _d161,_d27,3;setp.eq.b64 _p122,_d161,1;selp.b16 _s5,1,2,_p122;setp.eq.b64 _p123,_d161,0;selp.b16 _s2,0,_s5,_p123;and.b64 _d163,_d23,4294967294;
-or.b64 _d28,_d22,_d163;and.b64 _d164,_d23,1;setp.ne.b64 _p125,_d164,0;@_p125 bra _L81;setp.eq.b16 _p128,_s2,2;@_p128 bra _L82;setp.eq.b16 _p129,_s2,1;@_p129 bra _L83;bra.uni _L84;_L83:
-atom.relaxed.sys.global.add.u64 _d195,[_d28],_d24;bra.uni _L85;_L81: setp.eq.b16 _p126,_s2,0;@_p126 bra _L86;setp.eq.b16 _p127,_s2,1;@_p127 bra _L87;bra.uni _L88;_L87:
-atom.relaxed.gpu.global.add.u64 _d195,[_d28],_d24;bra.uni _L85;_L82: atom.relaxed.sys.global.cas.b64 _d195,[_d28],_d25,_d24;bra.uni _L85;_L86: st.relaxed.sys.global.u64 [_d28],_d24;mov.b64 _d195,0;
-bra.uni _L85;_L84: st.relaxed.sys.global.u64 [_d28],_d24;mov.b64 _d195,0;bra.uni _L85;_L88: atom.relaxed.gpu.global.cas.b64 _d195,[_d28],_d25,_d24;_L85: and.b64 _d165,_d27,4294967288;
-or.b64 _d166,_d26,_d165;setp.eq.b64 _p130,_d166,0;@_p130 bra _L77;st.relaxed.sys.global.u64 [_d166],_d195;bra.uni _L77;_L5: cvt.u32.u64 _r180,_d180;mov.b64 _d183,0;bra.uni _L0;_L30:
-cvt.u32.u64 _r156,_d185;setp.gt.u32 _p133,_r156,25;selp.b32 _r157,24,_r156,_p133;setp.eq.b32 _p134,_r157,0;selp.b32 _r180,26,_r157,_p134;_L10: setp.ne.b32 _p144,_r180,26;_L0: @_p144 bra _L89;
-mov.b64 _d179,%9;setp.eq.b64 _p135,_d179,0;mov.b32 _r180,26;@_p135 bra _L89;mov.b64 _out,_d183;mov.b32 _wrote,1;_L89: setp.eq.b32 _p136,_r180,26;selp.b32 _r158,0,_r180,_p136;mov.b32 _v0,_r158;_end:
-mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<167>;.reg .b16 _s<8>;.reg .b32 _r<185>;.reg .b64 _d<250>;mov.b32 _r18,%6;setp.gt.u32 _p2,_r18,5;
+mov.pred _p166,-1;mov.b32 _r184,1;mov.b64 _d232,0;@_p2 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p3,_d34,3242591731706757120;setp.ne.b64 _p4,_d1,0;
+and.pred _p5,_p3,_p4;@_p5 bra _L1;bra.uni _L2;_L1: mov.b64 _d32,%5;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d229,_d39},[_d40];
+add.s64 _d230,_d37,_d32;and.b64 _d41,_d230,7;setp.eq.b64 _p8,_d41,0;shr.u64 _d42,_d39,40;cvt.u32.u64 _r19,_d42;cvt.u32.u64 _r20,_d2;setp.eq.b32 _p9,_r19,_r20;setp.ge.u64 _p10,_d38,_d32;
+sub.s64 _d43,_d38,_d32;setp.gt.u64 _p11,_d43,7;selp.b32 _r21,26,4,_p8;selp.b32 _r22,_r21,3,_p11;selp.b32 _r23,_r22,3,_p10;selp.b32 _r1,_r23,2,_p9;setp.eq.b32 _p12,_r1,26;@_p12 bra _L3;
+cvt.u64.u32 _d229,_r1;mov.b64 _d230,0;bra.uni _L3;_L2: shr.u64 _d35,_d2,59;setp.ne.b64 _p6,_d35,5;setp.ne.b64 _p7,_d35,0;selp.b64 _d36,11,1,_p7;selp.b64 _d229,_d36,1,_p6;mov.b64 _d230,0;_L3:
+setp.ne.b64 _p13,_d230,0;@_p13 bra _L4;bra.uni _L5;_L4: mov.b64 _d233,%8;mov.b64 _d33,%7;ld.acquire.sys.global.u64 _d232,[_d230];mul.lo.s32 _r24,_r18,3;mov.b32 _r25,105770;shr.u32 _r26,_r25,_r24;
+and.b32 _r2,_r26,1;setp.ne.b32 _p16,_r2,0;setp.lt.u64 _p17,_d232,_d33;and.pred _p18,_p16,_p17;and.b32 _r3,_r26,2;shr.u32 _r27,_r26,1;and.b32 _r28,_r27,1;setp.ne.b32 _p19,_r28,0;
+setp.eq.b64 _p20,_d232,_d33;and.pred _p21,_p19,_p20;or.pred _p22,_p18,_p21;and.b32 _r4,_r26,4;shr.u32 _r29,_r26,2;and.b32 _r30,_r29,1;setp.ne.b32 _p23,_r30,0;setp.gt.u64 _p24,_d232,_d33;
+and.pred _p25,_p23,_p24;or.pred _p26,_p25,_p22;mov.pred _p15,-1;setp.ne.b32 _p158,_r4,0;setp.ne.b32 _p159,_r3,0;mov.pred _p162,_p15;@_p26 bra _L6;mov.u64 _d45,%%globaltimer;ld.b64 _d4,[_d229+16];
+setp.eq.b64 _p27,_d4,0;mov.b64 _d231,0;@_p27 bra _L7;shr.u64 _d48,_d45,18;cvt.u32.u64 _r33,_d48;add.s64 _d46,_d4,40;ld.relaxed.gpu.global.u32 _r31,[_d46];sub.s32 _r34,_r33,_r31;
+setp.gt.u32 _p28,_r34,255;add.s64 _d47,_d4,44;ld.relaxed.gpu.global.u32 _r32,[_d47];sub.s32 _r35,_r33,_r32;setp.lt.u32 _p29,_r35,4;min.u64 _d49,_d233,30000;selp.b64 _d50,_d49,0,_p29;
+selp.b64 _d231,_d50,0,_p28;_L7: sub.s64 _d233,_d233,_d231;mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d45;setp.ge.u64 _p31,_d52,_d231;mov.pred _p30,0;mov.pred _p162,_p30;@_p31 bra _L6;_L8:
+.pragma "nounroll";ld.acquire.sys.global.u64 _d232,[_d230];setp.lt.u64 _p32,_d232,_d33;and.pred _p33,_p16,_p32;setp.eq.b64 _p34,_d232,_d33;and.pred _p35,_p159,_p34;or.pred _p36,_p33,_p35;
+setp.gt.u64 _p37,_d232,_d33;and.pred _p38,_p158,_p37;or.pred _p39,_p38,_p36;not.pred _p40,_p39;mov.pred _p162,_p15;@_p40 bra _L9;bra.uni _L6;_L9: mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d45;
+setp.ge.u64 _p41,_d54,_d231;mov.pred _p162,_p30;@_p41 bra _L6;bra.uni _L8;_L6: mov.b32 _r184,26;@_p162 bra _L10;setp.eq.b64 _p14,_d230,0;and.b64 _d44,_d229,4294967295;selp.b64 _d3,_d44,_d229,_p14;
+mov.pred _p163,0;mov.u64 _d55,%%globaltimer;bra.uni _L11;_L12: mov.u64 _d223,%%globaltimer;shr.u64 _d226,_d223,18;cvt.u32.u64 _r158,_d226;add.s64 _d224,_d242,44;
+st.relaxed.gpu.global.u32 [_d224],_r158;ld.relaxed.gpu.global.u32 _r159,[_d242];add.s32 _r160,_r159,1;ld.b64 _d227,[_d242+24];add.s64 _d225,_d227,384;st.relaxed.sys.global.u32 [_d225],_r160;
+st.release.gpu.global.u32 [_d242],_r160;_L11: .pragma "nounroll";ld.acquire.sys.global.u64 _d232,[_d230];setp.lt.u64 _p42,_d232,_d33;and.pred _p43,_p16,_p42;setp.eq.b64 _p44,_d232,_d33;
+and.pred _p45,_p159,_p44;or.pred _p46,_p43,_p45;setp.gt.u64 _p47,_d232,_d33;and.pred _p48,_p158,_p47;or.pred _p49,_p48,_p46;or.pred _p50,_p49,_p163;not.pred _p51,_p49;or.pred _p163,_p51,_p163;
+selp.b64 _d234,0,6,_p49;mov.b64 _d235,0;@_p50 bra _L13;mov.b64 _d235,0;bra.uni _L14;_L15: setp.eq.b64 _p90,_d241,1;@_p90 bra _L16;bra.uni _L17;_L16: setp.ge.u64 _p92,_d5,_d233;
+ld.acquire.sys.global.u64 _d232,[_d230];setp.lt.u64 _p93,_d232,_d33;and.pred _p94,_p16,_p93;setp.eq.b64 _p95,_d232,_d33;and.pred _p96,_p159,_p95;or.pred _p97,_p94,_p96;setp.gt.u64 _p98,_d232,_d33;
+and.pred _p99,_p158,_p98;or.pred _p1,_p99,_p97;or.pred _p100,_p1,_p92;@_p100 bra _L18;_L14: .pragma "nounroll";mov.u64 _d56,%%globaltimer;sub.s64 _d5,_d56,_d55;min.u64 _d57,_d233,3000;
+setp.gt.u64 _p52,_d57,_d5;@_p52 bra _L19;setp.ge.u64 _p163,_d5,_d233;shr.u64 _d58,_d56,17;cvt.u32.u64 _r36,_d58;or.b32 _r40,_r36,1;add.s64 _d59,_d3,32;ld.relaxed.gpu.global.u32 _r39,[_d59];
+sub.s32 _r37,_r39,_r40;setp.lt.u32 _p53,_r37,3;@_p53 bra _L20;setp.ne.b32 _p54,_r39,0;@_p54 bra _L21;bra.uni _L22;_L21: atom.relaxed.gpu.global.cas.b32 _r38,[_d59],_r39,_r40;
+setp.eq.b32 _p55,_r38,_r39;@_p55 bra _L22;bra.uni _L20;_L22: ld.b64 _d6,[_d3+24];setp.eq.b64 _p56,_d6,0;mov.pred _p164,0;@_p56 bra _L23;ld.relaxed.sys.global.u32 _r41,[_d6];setp.ne.b32 _p164,_r41,0;
+_L23: setp.eq.b32 _p57,_r39,0;xor.pred _p58,_p57,_p164;not.pred _p59,_p58;@_p59 bra _L24;selp.b32 _r42,0,_r40,_p164;st.relaxed.gpu.global.u32 [_d59],_r42;_L24: mov.b64 _d234,10;@_p164 bra _L13;_L20:
+setp.eq.b64 _p60,_d235,0;@_p60 bra _L25;_L26: setp.eq.b64 _p64,_d235,0;mov.b64 _d241,0;mov.b64 _d234,-1;@_p64 bra _L27;add.s64 _d126,_d235,8;ld.relaxed.gpu.global.u64 _d63,[_d126];
+ld.b64 _d74,[_d235+24];add.s64 _d66,_d74,128;ld.relaxed.sys.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d74,144;ld.relaxed.sys.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d74,160;
+ld.relaxed.sys.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d76,_d235,16;ld.relaxed.gpu.global.u64 _d236,[_d76];ld.b64 _d73,[_d235+24];ld.acquire.sys.global.u64 _d77,[_d73];
+and.b64 _d75,_d63,281474976710656;setp.ne.b64 _p65,_d75,0;@_p65 bra _L28;setp.eq.b64 _p66,_d77,_d63;mov.pred _p165,0;mov.b64 _d240,0;@_p66 bra _L29;st.relaxed.gpu.global.u64 [_d76],_d77;
+mov.b64 _d236,_d77;_L28: cvt.u32.u64 _r47,_d236;cvt.u32.u64 _r48,_d63;sub.s32 _r49,_r47,_r48;and.b32 _r50,_r49,65535;min.u32 _r51,_r50,512;shr.u32 _r52,_r47,16;shr.u64 _d78,_d63,16;
+cvt.u32.u64 _r53,_d78;sub.s32 _r54,_r52,_r53;and.b32 _r55,_r54,65535;min.u32 _r56,_r55,8;setp.lt.u32 _p67,_r50,513;setp.lt.u32 _p68,_r55,9;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d236; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d63; }sub.s32 _r59,_r57,_r58;and.b32 _r60,_r59,65535;min.u32 _r61,_r60,512;cvt.u64.u32 _d79,_r61;shl.b64 _d80,_d79,32;selp.b64 _d81,_d80,0,_p68;
+selp.b64 _d82,_d81,0,_p67;cvt.u64.u32 _d83,_r51;add.s64 _d84,_d63,_d83;and.b64 _d85,_d84,65535;cvt.u64.u32 _d86,_r56;add.s64 _d87,_d78,_d86;shl.b64 _d88,_d87,16;and.b64 _d89,_d88,4294901760;
+or.b64 _d90,_d89,_d85;add.s64 _d91,_d82,_d63;and.b64 _d92,_d91,281470681743360;or.b64 _d93,_d90,_d92;setp.eq.b64 _p69,_d93,_d236;or.b64 _d94,_d93,281474976710656;selp.b64 _d240,_d93,_d94,_p69;
+mov.pred _p165,-1;_L29: mov.b64 _d241,0;not.pred _p70,_p165;@_p70 bra _L30;xor.b64 _d95,_d64,_d65;xor.b64 _d96,_d67,_d64;or.b64 _d97,_d96,_d95;xor.b64 _d98,_d68,_d64;or.b64 _d99,_d97,_d98;
+xor.b64 _d100,_d70,_d64;or.b64 _d101,_d99,_d100;xor.b64 _d102,_d71,_d64;or.b64 _d103,_d101,_d102;setp.lt.s64 _p71,_d103,0;and.b64 _d104,_d64,144396663052566527;or.b64 _d105,_d63,144115188075855872;
+setp.ne.b64 _p72,_d104,_d105;mov.b64 _d241,2;or.pred _p73,_p72,_p71;@_p73 bra _L30;and.b64 _d238,_d67,9223372036854775807;and.b64 _d106,_d68,9223372036854775807;shl.b64 _d107,_d64,8;
+and.b64 _d108,_d107,-9223372036854775808;or.b64 _d239,_d106,_d108;shr.u64 _d7,_d64,48;cvt.u32.u64 _r63,_d7;and.b32 _r62,_r63,15;setp.eq.b32 _p74,_r62,4;@_p74 bra _L31;setp.ne.b32 _p75,_r62,8;
+@_p75 bra _L32;and.b64 _d110,_d67,7;setp.ne.b64 _p77,_d110,0;@_p77 bra _L32;st.global.u64 [_d238],_d239;bra.uni _L33;_L25: ld.b64 _d60,[_d3+16];setp.eq.b64 _p61,_d60,0;mov.b64 _d235,0;@_p61 bra _L26;
+ld.relaxed.gpu.global.u32 _r45,[_d60];and.b32 _r43,_r45,1;setp.ne.b32 _p62,_r43,0;@_p62 bra _L26;or.b32 _r46,_r45,1;atom.acquire.gpu.global.cas.b32 _r44,[_d60],_r45,_r46;setp.ne.b32 _p63,_r44,_r45;
+@_p63 bra _L26;ld.b64 _d62,[_d60+24];add.s64 _d61,_d62,384;st.relaxed.sys.global.u32 [_d61],_r46;mov.b64 _d235,_d60;bra.uni _L26;_L31: and.b64 _d109,_d67,3;setp.eq.b64 _p76,_d109,0;@_p76 bra _L34;
+_L32: and.b64 _d237,_d7,15;setp.eq.b64 _p78,_d237,0;@_p78 bra _L33;_L35: .pragma "nounroll";cvt.u32.u64 _r65,_d239;st.global.u8 [_d238],_r65;add.s64 _d238,_d238,1;shr.u64 _d239,_d239,8;
+add.s64 _d237,_d237,-1;setp.ne.b64 _p79,_d237,0;@_p79 bra _L35;bra.uni _L33;_L34: cvt.u32.u64 _r64,_d68;st.global.u32 [_d238],_r64;_L33: and.b64 _d116,_d64,18014398509481984;setp.ne.b64 _p82,_d116,0;
+@_p82 bra _L36;fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: and.b64 _d111,_d71,9223372036854775807;shl.b64 _d112,_d64,7;and.b64 _d113,_d112,-9223372036854775808;or.b64 _d8,_d111,_d113;
+shr.u64 _d114,_d64,52;and.b64 _d115,_d114,3;setp.eq.b64 _p80,_d115,1;selp.b16 _s4,1,2,_p80;setp.eq.b64 _p81,_d115,0;selp.b16 _s1,0,_s4,_p81;and.b64 _d9,_d70,9223372036854775806;and.b64 _d117,_d70,1;
+setp.ne.b64 _p83,_d117,0;@_p83 bra _L38;setp.eq.b16 _p86,_s1,0;@_p86 bra _L39;setp.eq.b16 _p87,_s1,1;@_p87 bra _L40;bra.uni _L41;_L40: atom.relaxed.sys.global.add.u64 _d123,[_d9],_d8;bra.uni _L42;
+_L38: setp.eq.b16 _p84,_s1,2;@_p84 bra _L43;setp.eq.b16 _p85,_s1,1;@_p85 bra _L44;bra.uni _L45;_L44: atom.relaxed.gpu.global.add.u64 _d120,[_d9],_d8;bra.uni _L42;_L39:
+st.relaxed.sys.global.u64 [_d9],_d8;bra.uni _L42;_L43: mov.b64 _d119,0;atom.relaxed.gpu.global.cas.b64 _d118,[_d9],_d119,_d8;bra.uni _L42;_L41: mov.b64 _d122,0;
+atom.relaxed.sys.global.cas.b64 _d121,[_d9],_d122,_d8;bra.uni _L42;_L45: st.relaxed.sys.global.u64 [_d9],_d8;_L42: and.b64 _d130,_d65,9223372036854775807;mov.u64 _d124,%%globaltimer;
+shr.u64 _d127,_d124,18;cvt.u32.u64 _r66,_d127;add.s64 _d125,_d235,40;st.relaxed.gpu.global.u32 [_d125],_r66;st.relaxed.gpu.global.u64 [_d126],_d130;and.b64 _d128,_d65,281474976710656;
+setp.ne.b64 _p88,_d128,0;mov.b64 _d241,1;mov.b64 _d240,0;@_p88 bra _L30;fence.acq_rel.sys;ld.b64 _d131,[_d235+24];add.s64 _d129,_d131,256;st.relaxed.sys.global.u64 [_d129],_d130;mov.b64 _d240,0;_L30:
+or.b64 _d234,_d240,4611686018427387904;_L27: setp.eq.b64 _p89,_d241,0;@_p89 bra _L19;bra.uni _L15;_L19: setp.gt.u64 _p91,_d5,32000;@_p91 bra _L46;bra.uni _L16;_L46: shr.u64 _d132,_d5,7;
+min.u64 _d133,_d132,4000;cvt.u32.u64 _r67,_d133;nanosleep.u32 _r67;bra.uni _L16;_L18: selp.b64 _d234,0,6,_p1;not.pred _p101,_p1;or.pred _p163,_p92,_p101;_L13: setp.eq.b64 _p102,_d235,0;
+@_p102 bra _L17;mov.u64 _d134,%%globaltimer;shr.u64 _d137,_d134,18;cvt.u32.u64 _r68,_d137;add.s64 _d135,_d235,44;st.relaxed.gpu.global.u32 [_d135],_r68;ld.relaxed.gpu.global.u32 _r69,[_d235];
+add.s32 _r70,_r69,1;ld.b64 _d138,[_d235+24];add.s64 _d136,_d138,384;st.relaxed.sys.global.u32 [_d136],_r70;st.release.gpu.global.u32 [_d235],_r70;_L17: setp.gt.u64 _p103,_d234,4611686018427387903;
+@_p103 bra _L47;bra.uni _L48;_L47: and.b64 _d139,_d234,4611686018427387904;setp.eq.b64 _p104,_d139,0;mov.b64 _d242,0;@_p104 bra _L49;ld.b64 _d242,[_d3+16];_L49: add.s64 _d141,_d242,8;
+ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r5,_d234;shr.u32 _r71,_r5,16;shr.u64 _d142,_d140,16;cvt.u32.u64 _r6,_d142;sub.s32 _r72,_r71,_r6;and.b32 _r7,_r72,65535;setp.eq.b32 _p105,_r7,0;
+@_p105 bra _L50;mov.b32 _r163,0;bra.uni _L51;_L52: add.s32 _r163,_r163,1;setp.ne.b32 _p123,_r163,_r7;@_p123 bra _L51;bra.uni _L50;_L51: .pragma "nounroll";ld.b32 _r81,[_d242+4];and.b32 _r82,_r6,65535;
+add.s32 _r83,_r163,_r82;add.s32 _r84,_r81,2147483647;and.b32 _r85,_r84,_r83;add.s32 _r86,_r85,_r81;ld.b64 _d145,[_d242+32];mul.wide.u32 _d146,_r86,32;add.s64 _d143,_d145,_d146;
+ld.global.v4.u32 {_r73,_r74,_r75,_r76},[_d143];add.s64 _d144,_d143,16;ld.global.v4.u32 {_r77,_r78,_r79,_r80},[_d144];cvt.u64.u32 _d147,_r74;shl.b64 _d11,_d147,32;cvt.u64.u32 _d12,_r73;
+or.b64 _d13,_d11,_d12;cvt.u64.u32 _d148,_r76;shl.b64 _d14,_d148,32;cvt.u64.u32 _d15,_r75;or.b64 _d16,_d14,_d15;neg.s32 _r87,_r73;and.b32 _r88,_r87,15;min.u32 _r8,_r77,_r88;sub.s32 _r9,_r77,_r8;
+and.b32 _r167,_r9,-16;or.b32 _r89,_r73,_r75;or.b32 _r10,_r89,_r77;and.b32 _r90,_r10,7;setp.ne.b32 _p106,_r90,0;@_p106 bra _L53;bra.uni _L54;_L53: and.b32 _r91,_r10,3;setp.eq.b32 _p107,_r91,0;
+setp.eq.b32 _p160,_r77,_r167;@_p107 bra _L55;@_p160 bra _L56;sub.s32 _r12,_r77,_r167;mov.b32 _r165,0;_L57: .pragma "nounroll";setp.lt.u32 _p108,_r165,_r8;selp.b32 _r93,0,_r167,_p108;
+add.s32 _r94,_r93,_r165;cvt.u64.u32 _d151,_r94;add.s64 _d150,_d13,_d151;add.s64 _d149,_d16,_d151;ld.global.u8 _r92,[_d149];st.global.u8 [_d150],_r92;add.s32 _r165,_r165,1;setp.eq.b32 _p109,_r12,_r165;
+@_p109 bra _L56;bra.uni _L57;_L54: setp.eq.b32 _p112,_r77,_r167;@_p112 bra _L56;sub.s32 _r11,_r77,_r167;mov.b32 _r164,0;_L58: .pragma "nounroll";setp.lt.u32 _p113,_r164,_r8;
+selp.b32 _r98,0,_r167,_p113;add.s32 _r99,_r98,_r164;cvt.u64.u32 _d158,_r99;add.s64 _d157,_d13,_d158;add.s64 _d156,_d16,_d158;ld.global.u64 _d155,[_d156];st.global.u64 [_d157],_d155;
+add.s32 _r164,_r164,8;setp.lt.u32 _p114,_r164,_r11;@_p114 bra _L58;bra.uni _L56;_L55: @_p160 bra _L56;sub.s32 _r13,_r77,_r167;mov.b32 _r166,0;_L59: .pragma "nounroll";setp.lt.u32 _p110,_r166,_r8;
+selp.b32 _r96,0,_r167,_p110;add.s32 _r97,_r96,_r166;cvt.u64.u32 _d154,_r97;add.s64 _d153,_d13,_d154;add.s64 _d152,_d16,_d154;ld.global.u32 _r95,[_d152];st.global.u32 [_d153],_r95;
+add.s32 _r166,_r166,4;setp.lt.u32 _p111,_r166,_r13;@_p111 bra _L59;_L56: setp.lt.s32 _p115,_r9,16;@_p115 bra _L52;cvt.u64.u32 _d243,_r8;add.s64 _d17,_d11,_d12;add.s64 _d18,_d14,_d15;bra.uni _L60;_L61:
+add.s32 _r167,_r167,-64;add.s64 _d243,_d243,64;setp.gt.s32 _p122,_r167,0;@_p122 bra _L60;bra.uni _L52;_L60: .pragma "nounroll";add.s64 _d159,_d18,_d243;
+ld.global.v4.u32 {_r100,_r101,_r102,_r103},[_d159];setp.gt.s32 _p116,_r167,16;mov.b32 _r172,0;mov.b32 _r168,_r172;mov.b32 _r169,_r172;mov.b32 _r170,_r172;mov.b32 _r171,_r172;@_p116 bra _L62;
+bra.uni _L63;_L62: add.s64 _d160,_d159,16;ld.global.v4.u32 {_r171,_r170,_r169,_r168},[_d160];_L63: setp.lt.s32 _p117,_r167,33;mov.b32 _r173,_r172;mov.b32 _r174,_r172;mov.b32 _r175,_r172;
+@_p117 bra _L64;add.s64 _d161,_d159,32;ld.global.v4.u32 {_r175,_r174,_r173,_r172},[_d161];_L64: setp.lt.s32 _p118,_r167,49;mov.b32 _r176,0;mov.b32 _r177,_r176;mov.b32 _r178,_r176;mov.b32 _r179,_r176;
+@_p118 bra _L65;add.s64 _d162,_d159,48;ld.global.v4.u32 {_r179,_r178,_r177,_r176},[_d162];_L65: add.s64 _d19,_d17,_d243;st.global.v4.u32 [_d19],{_r100,_r101,_r102,_r103};add.s32 _r104,_r167,-16;
+setp.gt.s32 _p119,_r104,0;@_p119 bra _L66;bra.uni _L67;_L66: add.s64 _d163,_d19,16;st.global.v4.u32 [_d163],{_r171,_r170,_r169,_r168};_L67: add.s32 _r105,_r167,-32;setp.lt.s32 _p120,_r105,1;
+@_p120 bra _L68;add.s64 _d164,_d19,32;st.global.v4.u32 [_d164],{_r175,_r174,_r173,_r172};_L68: add.s32 _r106,_r167,-48;setp.lt.s32 _p121,_r106,1;@_p121 bra _L61;add.s64 _d165,_d19,48;
+st.global.v4.u32 [_d165],{_r179,_r178,_r177,_r176};bra.uni _L61;_L50: and.b64 _d10,_d234,4611686018427387903;mov.b32 _r107,0;mov.b64 _d166,0;mov.b64 _d245,_d166;mov.b64 _d22,_d166;mov.b64 _d244,_d166;
+mov.b64 _d246,_d166;mov.b32 _r180,_r107;bra.uni _L69;_L70: st.global.u64 [_d21],_d20;_L71: add.s32 _r180,_r180,1;setp.lt.u32 _p133,_r180,_r15;@_p133 bra _L69;bra.uni _L72;_L69: .pragma "nounroll";
+cvt.u32.u64 _r14,_d140;sub.s32 _r108,_r5,_r14;and.b32 _r15,_r108,65535;setp.ge.u32 _p124,_r180,_r15;mov.b64 _d20,_d166;mov.b64 _d21,_d166;mov.b32 _r181,_r107;@_p124 bra _L73;and.b32 _r116,_r14,65535;
+add.s32 _r117,_r180,_r116;ld.b32 _r118,[_d242+4];add.s32 _r119,_r118,2147483647;and.b32 _r120,_r119,_r117;ld.b64 _d169,[_d242+32];mul.wide.u32 _d170,_r120,32;add.s64 _d167,_d169,_d170;
+ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d167];add.s64 _d168,_d167,16;ld.global.v4.u32 {_r181,_r113,_r114,_r115},[_d168];cvt.u64.u32 _d171,_r110;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r109;
+or.b64 _d21,_d172,_d173;cvt.u64.u32 _d174,_r112;shl.b64 _d175,_d174,32;cvt.u64.u32 _d176,_r111;or.b64 _d20,_d175,_d176;_L73: setp.ne.b32 _p125,_r180,0;@_p125 bra _L74;
+{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d234; }{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d140; }sub.s32 _r122,_r121,_r16;cvt.u16.u32 _s5,_r122;setp.eq.b16 _p126,_s5,0;@_p126 bra _L74;ld.b32 _r131,[_d242+4];
+shl.b32 _r132,_r131,1;add.s32 _r133,_r131,-1;and.b32 _r134,_r16,_r133;and.b32 _r135,_r134,65535;add.s32 _r136,_r135,_r132;ld.b64 _d179,[_d242+32];mul.wide.u32 _d180,_r136,32;add.s64 _d177,_d179,_d180;
+ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d178];cvt.u64.u32 _d181,_r124;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r123;
+or.b64 _d245,_d182,_d183;cvt.u64.u32 _d184,_r126;shl.b64 _d185,_d184,32;cvt.u64.u32 _d186,_r125;or.b64 _d22,_d185,_d186;cvt.u64.u32 _d187,_r128;shl.b64 _d188,_d187,32;cvt.u64.u32 _d189,_r127;
+or.b64 _d244,_d188,_d189;cvt.u64.u32 _d190,_r130;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r129;or.b64 _d246,_d191,_d192;_L74: setp.eq.b32 _p127,_r181,4;@_p127 bra _L75;setp.ne.b32 _p128,_r181,8;
+@_p128 bra _L76;and.b64 _d194,_d21,7;setp.ne.b64 _p130,_d194,0;@_p130 bra _L76;bra.uni _L70;_L75: and.b64 _d193,_d21,3;setp.eq.b64 _p129,_d193,0;@_p129 bra _L77;_L76: setp.eq.b32 _p131,_r181,0;
+@_p131 bra _L71;cvt.u64.u32 _d247,_r181;_L78: .pragma "nounroll";cvt.u32.u64 _r138,_d20;st.global.u8 [_d21],_r138;add.s64 _d21,_d21,1;shr.u64 _d20,_d20,8;add.s64 _d247,_d247,-1;
+setp.ne.b64 _p132,_d247,0;@_p132 bra _L78;bra.uni _L71;_L77: cvt.u32.u64 _r137,_d20;st.global.u32 [_d21],_r137;bra.uni _L71;_L72: { .reg .b32 tmp; mov.b64 {tmp,_r139},_d234; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d140; }sub.s32 _r141,_r139,_r140;and.b32 _r17,_r141,65535;setp.eq.b32 _p134,_r17,0;@_p134 bra _L79;and.b64 _d196,_d246,4;setp.eq.b64 _p137,_d196,0;
+@_p137 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L81: fence.acq_rel.sys;_L82: and.b64 _d195,_d246,3;setp.eq.b64 _p135,_d195,1;selp.b16 _s6,1,2,_p135;setp.eq.b64 _p136,_d195,0;
+selp.b16 _s2,0,_s6,_p136;and.b64 _d24,_d245,-2;and.b64 _d197,_d245,1;setp.ne.b64 _p138,_d197,0;not.pred _p139,_p138;setp.eq.b16 _p161,_s2,0;@_p139 bra _L83;bra.uni _L84;_L83: @_p161 bra _L85;
+setp.eq.b16 _p141,_s2,1;@_p141 bra _L86;bra.uni _L87;_L86: atom.relaxed.sys.global.add.u64 _d248,[_d24],_d22;bra.uni _L88;_L84: @_p161 bra _L89;setp.eq.b16 _p140,_s2,1;@_p140 bra _L90;bra.uni _L91;
+_L90: atom.relaxed.gpu.global.add.u64 _d248,[_d24],_d22;bra.uni _L88;_L85: st.relaxed.sys.global.u64 [_d24],_d22;mov.b64 _d248,0;bra.uni _L88;_L89: st.relaxed.sys.global.u64 [_d24],_d22;
+mov.b64 _d248,0;bra.uni _L88;_L87: atom.relaxed.sys.global.cas.b64 _d248,[_d24],_d244,_d22;bra.uni _L88;_L91: atom.relaxed.gpu.global.cas.b64 _d248,[_d24],_d244,_d22;_L88: and.b64 _d198,_d246,-8;
+setp.eq.b64 _p142,_d198,0;@_p142 bra _L92;st.relaxed.sys.global.u64 [_d198],_d248;_L92: setp.eq.b32 _p143,_r17,1;@_p143 bra _L79;bra.uni _L93;_L79: mov.u64 _d217,%%globaltimer;shr.u64 _d219,_d217,18;
+cvt.u32.u64 _r157,_d219;add.s64 _d218,_d242,40;st.relaxed.gpu.global.u32 [_d218],_r157;st.relaxed.gpu.global.u64 [_d141],_d10;and.b64 _d220,_d234,281474976710656;setp.eq.b64 _p154,_d220,0;
+@_p154 bra _L94;bra.uni _L12;_L94: fence.acq_rel.sys;ld.b64 _d222,[_d242+24];add.s64 _d221,_d222,256;st.relaxed.sys.global.u64 [_d221],_d10;bra.uni _L12;_L93: shr.u64 _d23,_d140,32;
+sub.s32 _r183,1,_r17;cvt.u32.u64 _r142,_d23;and.b32 _r143,_r142,65535;add.s32 _r182,_r143,1;bra.uni _L95;_L96: add.s32 _r183,_r183,1;setp.eq.b32 _p153,_r183,0;add.s32 _r182,_r182,1;@_p153 bra _L79;
+_L95: .pragma "nounroll";ld.b32 _r152,[_d242+4];shl.b32 _r153,_r152,1;add.s32 _r154,_r152,2147483647;and.b32 _r155,_r154,_r182;add.s32 _r156,_r155,_r153;ld.b64 _d201,[_d242+32];
+mul.wide.u32 _d202,_r156,32;add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d200];
+cvt.u64.u32 _d30,_r150;and.b64 _d212,_d30,4;setp.eq.b64 _p146,_d212,0;@_p146 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: cvt.u64.u32 _d203,_r145;
+shl.b64 _d25,_d203,32;cvt.u64.u32 _d26,_r144;cvt.u64.u32 _d204,_r147;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r146;or.b64 _d27,_d205,_d206;cvt.u64.u32 _d207,_r149;shl.b64 _d208,_d207,32;
+cvt.u64.u32 _d209,_r148;or.b64 _d28,_d208,_d209;cvt.u64.u32 _d210,_r151;shl.b64 _d29,_d210,32;and.b64 _d211,_d30,3;setp.eq.b64 _p144,_d211,1;selp.b16 _s7,1,2,_p144;setp.eq.b64 _p145,_d211,0;
+selp.b16 _s3,0,_s7,_p145;and.b64 _d213,_d26,4294967294;or.b64 _d31,_d25,_d213;and.b64 _d214,_d26,1;setp.ne.b64 _p147,_d214,0;@_p147 bra _L100;setp.eq.b16 _p150,_s3,2;@_p150 bra _L101;
+setp.eq.b16 _p151,_s3,1;@_p151 bra _L102;bra.uni _L103;_L102: atom.relaxed.sys.global.add.u64 _d249,[_d31],_d27;bra.uni _L104;_L100: setp.eq.b16 _p148,_s3,2;@_p148 bra _L105;setp.eq.b16 _p149,_s3,1;
+@_p149 bra _L106;bra.uni _L107;_L106: atom.relaxed.gpu.global.add.u64 _d249,[_d31],_d27;bra.uni _L104;_L101: atom.relaxed.sys.global.cas.b64 _d249,[_d31],_d28,_d27;bra.uni _L104;_L105:
+atom.relaxed.gpu.global.cas.b64 _d249,[_d31],_d28,_d27;bra.uni _L104;_L103: st.relaxed.sys.global.u64 [_d31],_d27;mov.b64 _d249,0;bra.uni _L104;_L107: st.relaxed.sys.global.u64 [_d31],_d27;
+mov.b64 _d249,0;_L104: and.b64 _d215,_d30,4294967288;or.b64 _d216,_d29,_d215;setp.eq.b64 _p152,_d216,0;@_p152 bra _L96;st.relaxed.sys.global.u64 [_d216],_d249;bra.uni _L96;_L5: cvt.u32.u64 _r184,_d229;
+mov.b64 _d232,0;bra.uni _L0;_L48: cvt.u32.u64 _r161,_d234;setp.eq.b64 _p155,_d234,0;selp.b32 _r184,26,_r161,_p155;_L10: setp.ne.b32 _p166,_r184,26;_L0: @_p166 bra _L108;mov.b64 _d228,%9;
+setp.eq.b64 _p156,_d228,0;mov.b32 _r184,26;@_p156 bra _L108;mov.b64 _out,_d232;mov.b32 _wrote,1;_L108: setp.eq.b32 _p157,_r184,26;selp.b32 _r162,0,_r184,_p157;mov.b32 _v0,_r162;_end: mov.b32 %0,_v0;
+mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1326,120 +1380,138 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<158>;.reg .b16 _s<5>;.reg .b32 _r<245>;.reg .b64 _d<210>;mov.b32 _r38,%6;setp.gt.u32 _p1,_r38,5;
-mov.pred _p157,-1;mov.b32 _r244,1;mov.b64 _d209,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r39,1;mov.b32 _r40,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r1,vote,_r40; }bar.warp.sync _r1;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p2,_d30,3242591731706757120;setp.ne.b64 _p3,_d1,0;
-and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d28,%5;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d36,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d35},[_d36];
-add.s64 _d186,_d33,_d28;and.b64 _d37,_d186,7;setp.eq.b64 _p7,_d37,0;shr.u64 _d38,_d35,40;cvt.u32.u64 _r43,_d38;cvt.u32.u64 _r44,_d2;setp.eq.b32 _p8,_r43,_r44;setp.ge.u64 _p9,_d34,_d28;
-sub.s64 _d39,_d34,_d28;setp.gt.u64 _p10,_d39,7;selp.b32 _r45,26,4,_p7;selp.b32 _r46,_r45,3,_p10;selp.b32 _r47,_r46,3,_p9;selp.b32 _r221,_r47,2,_p8;setp.ne.b32 _p11,_r221,26;selp.b32 _r42,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r1; }setp.eq.b32 _p12,_r41,0;@_p12 bra _L3;setp.eq.b32 _p13,_r221,26;selp.b32 _r52,2,_r221,_p13;setp.eq.b32 _p14,_r1,0;
-mov.b32 _r220,32;@_p14 bra _L4;add.s32 _r48,_r1,-1;not.b32 _r49,_r1;and.b32 _r50,_r49,_r48;popc.b32 _r220,_r50;_L4: shfl.sync.idx.b32 _r51,_r52,_r220,31,_r1;setp.gt.u32 _p15,_r51,25;
-selp.b32 _r221,24,_r51,_p15;_L3: setp.eq.b32 _p16,_r221,26;@_p16 bra _L5;cvt.u64.u32 _d185,_r221;mov.b64 _d186,0;bra.uni _L5;_L2: shr.u64 _d31,_d2,59;setp.ne.b64 _p5,_d31,5;setp.ne.b64 _p6,_d31,0;
-selp.b64 _d32,11,1,_p6;selp.b64 _d185,_d32,1,_p5;mov.b64 _d186,0;_L5: setp.ne.b64 _p17,_d186,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d208,%8;mov.b64 _d29,%7;mov.u32 _r53,%%lanemask_lt;
-and.b32 _r2,_r53,_r1;setp.eq.b32 _p19,_r2,0;mov.b32 _r54,0;mov.b64 _d187,0;mul.lo.s32 _r219,_r38,3;mov.b32 _r242,_r54;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d187,[_d186];
-mov.b32 _r56,105770;shr.u32 _r57,_r56,_r219;and.b32 _r35,_r57,1;setp.ne.b32 _p20,_r35,0;setp.lt.u64 _p21,_d187,_d29;and.pred _p22,_p20,_p21;shr.u32 _r58,_r57,1;and.b32 _r59,_r58,1;
-setp.ne.b32 _p23,_r59,0;setp.eq.b64 _p24,_d187,_d29;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r60,_r57,2;and.b32 _r61,_r60,1;setp.ne.b32 _p27,_r61,0;setp.gt.u64 _p28,_d187,_d29;
-and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r55,1;mov.b32 _r242,_r55;@_p30 bra _L9;mov.u64 _d41,%%globaltimer;ld.b64 _d27,[_d185+16];setp.eq.b64 _p31,_d27,0;mov.b64 _d207,0;@_p31 bra _L10;
-shr.u64 _d44,_d41,18;cvt.u32.u64 _r64,_d44;add.s64 _d42,_d27,40;ld.relaxed.gpu.global.u32 _r62,[_d42];sub.s32 _r65,_r64,_r62;setp.gt.u32 _p32,_r65,255;add.s64 _d43,_d27,44;
-ld.relaxed.gpu.global.u32 _r63,[_d43];sub.s32 _r66,_r64,_r63;setp.lt.u32 _p33,_r66,4;min.u64 _d45,_d208,30000;selp.b64 _d46,_d45,0,_p33;selp.b64 _d207,_d46,0,_p32;_L10: sub.s64 _d208,_d208,_d207;
-mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d41;setp.ge.u64 _p34,_d48,_d207;mov.b32 _r242,_r54;@_p34 bra _L9;and.b32 _r36,_r57,2;and.b32 _r37,_r57,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r37,0;
-setp.ne.b32 _p36,_r36,0;ld.acquire.sys.global.u64 _d187,[_d186];setp.lt.u64 _p37,_d187,_d29;and.pred _p38,_p20,_p37;setp.eq.b64 _p39,_d187,_d29;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;
-setp.gt.u64 _p42,_d187,_d29;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r242,_r55;@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d41;
-setp.ge.u64 _p46,_d50,_d207;mov.b32 _r242,_r54;@_p46 bra _L9;bra.uni _L11;_L9: { .reg .pred vote; setp.ne.u32 vote,_r242,0; vote.sync.ballot.b32 _r67,vote,_r1; }setp.eq.b32 _p47,_r67,0;
-setp.eq.b32 _p152,_r1,0;@_p47 bra _L13;bar.warp.sync _r1;mov.b32 _r244,26;bra.uni _L14;_L7: cvt.u32.u64 _r244,_d185;mov.b64 _d209,0;bra.uni _L0;_L13: setp.eq.b64 _p18,_d186,0;
-and.b64 _d40,_d185,4294967295;selp.b64 _d3,_d40,_d185,_p18;mov.pred _p154,0;mov.u64 _d51,%%globaltimer;bra.uni _L15;_L16: mov.u64 _d176,%%globaltimer;shr.u64 _d179,_d176,18;cvt.u32.u64 _r205,_d179;
-add.s64 _d177,_d191,44;st.relaxed.gpu.global.u32 [_d177],_r205;ld.relaxed.gpu.global.u32 _r206,[_d191];add.s32 _r207,_r206,1;ld.b64 _d180,[_d191+24];add.s64 _d178,_d180,256;
-st.relaxed.sys.global.u32 [_d178],_r207;st.release.gpu.global.u32 [_d191],_r207;_L15: .pragma "nounroll";mov.b64 _d188,0;popc.b32 _r218,_r1;@_p19 bra _L17;bra.uni _L18;_L17: mov.b64 _d189,0;_L19:
-.pragma "nounroll";ld.acquire.sys.global.u64 _d187,[_d186];mov.b32 _r68,105770;shr.u32 _r69,_r68,_r219;and.b32 _r70,_r69,1;setp.ne.b32 _p48,_r70,0;setp.lt.u64 _p49,_d187,_d29;and.pred _p50,_p48,_p49;
-shr.u32 _r71,_r69,1;and.b32 _r72,_r71,1;setp.ne.b32 _p51,_r72,0;setp.eq.b64 _p52,_d187,_d29;and.pred _p53,_p51,_p52;or.pred _p54,_p50,_p53;shr.u32 _r73,_r69,2;and.b32 _r74,_r73,1;
-setp.ne.b32 _p55,_r74,0;setp.gt.u64 _p56,_d187,_d29;and.pred _p57,_p55,_p56;or.pred _p58,_p57,_p54;or.pred _p59,_p58,_p154;not.pred _p60,_p58;or.pred _p154,_p60,_p154;selp.b64 _d188,0,6,_p58;
-not.pred _p61,_p59;@_p61 bra _L20;bra.uni _L21;_L20: mov.u64 _d52,%%globaltimer;sub.s64 _d7,_d52,_d51;setp.ge.u64 _p154,_d7,_d208;min.u64 _d53,_d208,3000;setp.gt.u64 _p62,_d53,_d7;@_p62 bra _L22;
-shr.u64 _d54,_d52,17;cvt.u32.u64 _r75,_d54;or.b32 _r79,_r75,1;add.s64 _d55,_d3,32;ld.relaxed.gpu.global.u32 _r78,[_d55];sub.s32 _r76,_r78,_r79;setp.lt.u32 _p63,_r76,3;@_p63 bra _L23;
-setp.ne.b32 _p64,_r78,0;@_p64 bra _L24;bra.uni _L25;_L24: atom.relaxed.gpu.global.cas.b32 _r77,[_d55],_r78,_r79;setp.eq.b32 _p65,_r77,_r78;@_p65 bra _L25;bra.uni _L23;_L25: ld.b64 _d8,[_d3+24];
-setp.eq.b64 _p66,_d8,0;mov.pred _p155,0;@_p66 bra _L26;ld.relaxed.sys.global.u32 _r80,[_d8];setp.ne.b32 _p155,_r80,0;_L26: setp.eq.b32 _p67,_r78,0;xor.pred _p68,_p67,_p155;not.pred _p69,_p68;
-@_p69 bra _L27;selp.b32 _r81,0,_r79,_p155;st.relaxed.gpu.global.u32 [_d55],_r81;_L27: mov.b64 _d188,10;@_p155 bra _L21;_L23: setp.eq.b64 _p70,_d189,0;@_p70 bra _L28;_L29: setp.eq.b64 _p74,_d189,0;
-mov.pred _p156,0;mov.b64 _d188,-1;@_p74 bra _L30;add.s64 _d60,_d189,8;ld.relaxed.gpu.global.u64 _d59,[_d60];add.s64 _d63,_d189,16;ld.relaxed.gpu.global.u64 _d190,[_d63];ld.b64 _d61,[_d189+24];
-ld.acquire.sys.global.u64 _d64,[_d61];and.b64 _d62,_d59,281474976710656;setp.ne.b64 _p75,_d62,0;@_p75 bra _L31;setp.eq.b64 _p76,_d64,_d59;@_p76 bra _L30;st.relaxed.gpu.global.u64 [_d63],_d64;
-mov.b64 _d190,_d64;_L31: cvt.u32.u64 _r86,_d190;cvt.u32.u64 _r87,_d59;sub.s32 _r88,_r86,_r87;and.b32 _r89,_r88,65535;shl.b32 _r90,_r218,9;min.u32 _r91,_r90,_r89;shr.u32 _r92,_r86,16;
-shr.u64 _d65,_d59,16;cvt.u32.u64 _r93,_d65;sub.s32 _r94,_r92,_r93;and.b32 _r95,_r94,65535;shl.b32 _r96,_r218,3;min.u32 _r97,_r96,_r95;setp.ge.u32 _p77,_r90,_r89;setp.ge.u32 _p78,_r96,_r95;
-{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d190; }{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d59; }sub.s32 _r100,_r98,_r99;and.b32 _r101,_r100,65535;min.u32 _r102,_r101,512;cvt.u64.u32 _d66,_r102;
-shl.b64 _d67,_d66,32;selp.b64 _d68,_d67,0,_p78;selp.b64 _d69,_d68,0,_p77;cvt.u64.u32 _d70,_r91;add.s64 _d71,_d59,_d70;and.b64 _d72,_d71,65535;cvt.u64.u32 _d73,_r97;add.s64 _d74,_d65,_d73;
-shl.b64 _d75,_d74,16;and.b64 _d76,_d75,4294901760;or.b64 _d77,_d76,_d72;add.s64 _d78,_d69,_d59;and.b64 _d79,_d78,281470681743360;or.b64 _d80,_d77,_d79;setp.eq.b64 _p79,_d80,_d190;
-selp.b64 _d81,4611686018427387904,4611967493404098560,_p79;or.b64 _d188,_d81,_d80;mov.pred _p156,-1;_L30: @_p156 bra _L18;_L22: setp.gt.u64 _p80,_d7,32000;@_p80 bra _L32;bra.uni _L19;_L32:
-shr.u64 _d82,_d7,7;min.u64 _d83,_d82,4000;cvt.u32.u64 _r103,_d83;nanosleep.u32 _r103;bra.uni _L19;_L28: ld.b64 _d56,[_d3+16];setp.eq.b64 _p71,_d56,0;mov.b64 _d189,0;@_p71 bra _L29;
-ld.relaxed.gpu.global.u32 _r84,[_d56];and.b32 _r82,_r84,1;setp.ne.b32 _p72,_r82,0;@_p72 bra _L29;or.b32 _r85,_r84,1;atom.acquire.gpu.global.cas.b32 _r83,[_d56],_r84,_r85;setp.ne.b32 _p73,_r83,_r84;
-@_p73 bra _L29;ld.b64 _d58,[_d56+24];add.s64 _d57,_d58,256;st.relaxed.sys.global.u32 [_d57],_r85;mov.b64 _d189,_d56;bra.uni _L29;_L21: setp.eq.b64 _p81,_d189,0;@_p81 bra _L18;
-mov.u64 _d84,%%globaltimer;shr.u64 _d87,_d84,18;cvt.u32.u64 _r104,_d87;add.s64 _d85,_d189,44;st.relaxed.gpu.global.u32 [_d85],_r104;ld.relaxed.gpu.global.u32 _r105,[_d189];add.s32 _r106,_r105,1;
-ld.b64 _d88,[_d189+24];add.s64 _d86,_d88,256;st.relaxed.sys.global.u32 [_d86],_r106;st.release.gpu.global.u32 [_d189],_r106;_L18: bar.warp.sync _r1;mov.b32 _r222,32;@_p152 bra _L33;
-add.s32 _r107,_r1,-1;not.b32 _r108,_r1;and.b32 _r109,_r108,_r107;popc.b32 _r222,_r109;_L33: cvt.u32.u64 _r4,_d188;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d188; }shfl.sync.idx.b32 _r110,_r4,_r222,31,_r1;
-shfl.sync.idx.b32 _r111,_r5,_r222,31,_r1;cvt.u64.u32 _d6,_r110;setp.lt.u32 _p82,_r111,1073741824;@_p82 bra _L34;cvt.u64.u32 _d4,_r111;and.b64 _d89,_d4,1073741824;setp.eq.b64 _p83,_d89,0;
-mov.b64 _d191,0;@_p83 bra _L35;ld.b64 _d191,[_d3+16];_L35: popc.b32 _r3,_r2;cvt.u32.u64 _r112,_d6;add.s64 _d91,_d191,8;ld.relaxed.gpu.global.u64 _d90,[_d91];setp.eq.b32 _p84,_r2,-1;
-selp.b32 _r223,1,0,_p84;shr.u32 _r113,_r112,16;shr.u64 _d93,_d90,16;cvt.u32.u64 _r7,_d93;sub.s32 _r114,_r113,_r7;and.b32 _r8,_r114,65535;setp.le.u32 _p85,_r8,_r223;or.pred _p86,_p84,_p85;
-@_p86 bra _L36;bra.uni _L37;_L36: shl.b64 _d5,_d4,32;and.b64 _d92,_d5,4611686014132420608;or.b64 _d9,_d92,_d6;setp.eq.b32 _p107,_r1,-1;selp.b32 _r17,32,1,_p107;mov.b64 _d117,0;mov.b64 _d202,_d117;
-mov.b64 _d203,_d117;mov.b64 _d204,_d117;mov.b64 _d205,_d117;mov.b32 _r240,_r3;bra.uni _L38;_L39: st.global.u64 [_d23],_d22;_L40: add.s32 _r240,_r240,_r218;setp.lt.u32 _p119,_r240,_r28;@_p119 bra _L38;
-bra.uni _L41;_L38: .pragma "nounroll";cvt.u32.u64 _r27,_d90;sub.s32 _r151,_r112,_r27;and.b32 _r28,_r151,65535;setp.ge.u32 _p108,_r240,_r28;mov.b32 _r241,0;mov.b64 _d22,_d117;mov.b64 _d23,_d117;
-@_p108 bra _L42;and.b32 _r159,_r27,65535;add.s32 _r160,_r240,_r159;ld.b32 _r161,[_d191+4];add.s32 _r162,_r161,-1;and.b32 _r163,_r162,_r160;ld.b64 _d120,[_d191+32];mul.wide.u32 _d121,_r163,32;
-add.s64 _d118,_d120,_d121;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d118];add.s64 _d119,_d118,16;ld.global.v4.u32 {_r241,_r156,_r157,_r158},[_d119];cvt.u64.u32 _d122,_r153;shl.b64 _d123,_d122,32;
-cvt.u64.u32 _d124,_r152;or.b64 _d23,_d123,_d124;cvt.u64.u32 _d125,_r155;shl.b64 _d126,_d125,32;cvt.u64.u32 _d127,_r154;or.b64 _d22,_d126,_d127;_L42: setp.ne.b32 _p109,_r240,_r3;
-setp.ge.u32 _p110,_r3,_r17;or.pred _p111,_p109,_p110;@_p111 bra _L43;cvt.u32.u64 _r164,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d90; }sub.s32 _r165,_r164,_r29;and.b32 _r166,_r165,65535;
-setp.ge.u32 _p112,_r3,_r166;@_p112 bra _L43;ld.b32 _r175,[_d191+4];shl.b32 _r176,_r175,1;and.b32 _r177,_r29,65535;add.s32 _r178,_r177,_r3;add.s32 _r179,_r175,-1;and.b32 _r180,_r179,_r178;
-add.s32 _r181,_r180,_r176;ld.b64 _d130,[_d191+32];mul.wide.u32 _d131,_r181,32;add.s64 _d128,_d130,_d131;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d128];add.s64 _d129,_d128,16;
-ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d129];cvt.u64.u32 _d132,_r168;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r167;or.b64 _d202,_d133,_d134;cvt.u64.u32 _d135,_r170;shl.b64 _d136,_d135,32;
-cvt.u64.u32 _d137,_r169;or.b64 _d203,_d136,_d137;cvt.u64.u32 _d138,_r172;shl.b64 _d139,_d138,32;cvt.u64.u32 _d140,_r171;or.b64 _d204,_d139,_d140;cvt.u64.u32 _d141,_r174;shl.b64 _d142,_d141,32;
-cvt.u64.u32 _d143,_r173;or.b64 _d205,_d142,_d143;_L43: setp.eq.b32 _p113,_r241,4;@_p113 bra _L44;setp.ne.b32 _p114,_r241,8;@_p114 bra _L45;and.b64 _d145,_d23,7;setp.ne.b64 _p116,_d145,0;
-@_p116 bra _L45;bra.uni _L39;_L44: and.b64 _d144,_d23,3;setp.eq.b64 _p115,_d144,0;@_p115 bra _L46;_L45: setp.eq.b32 _p117,_r241,0;@_p117 bra _L40;cvt.u64.u32 _d200,_r241;_L47: .pragma "nounroll";
-cvt.u32.u64 _r183,_d22;st.global.u8 [_d23],_r183;add.s64 _d23,_d23,1;shr.u64 _d22,_d22,8;add.s64 _d200,_d200,-1;setp.ne.b64 _p118,_d200,0;@_p118 bra _L47;bra.uni _L40;_L46: cvt.u32.u64 _r182,_d22;
-st.global.u32 [_d23],_r182;bra.uni _L40;_L41: cvt.u32.u64 _r184,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }sub.s32 _r186,_r184,_r185;and.b32 _r30,_r186,65535;setp.eq.b32 _p120,_r30,0;
-@_p120 bra _L48;setp.ne.b32 _p121,_r2,0;bar.warp.sync _r1;@_p121 bra _L49;and.b64 _d147,_d205,4;setp.eq.b64 _p124,_d147,0;@_p124 bra _L50;bra.uni _L51;_L50: fence.acq_rel.gpu;bra.uni _L52;_L37:
-and.b32 _r6,_r3,31;shl.b32 _r9,_r6,2;shl.b32 _r10,_r218,2;shl.b32 _r11,_r6,3;shl.b32 _r12,_r218,3;shl.b32 _r13,_r6,4;mul.wide.u32 _d10,_r218,64;mul.wide.u32 _d11,_r218,48;mul.wide.u32 _d12,_r218,32;
-mul.wide.u32 _d13,_r218,16;shl.b32 _r14,_r218,6;shl.b32 _r115,_r218,5;neg.s32 _r15,_r115;shl.b32 _r116,_r218,4;neg.s32 _r16,_r116;bra.uni _L53;_L54: add.s32 _r223,_r223,1;setp.eq.b32 _p106,_r223,_r8;
-@_p106 bra _L36;_L53: .pragma "nounroll";ld.b32 _r125,[_d191+4];and.b32 _r126,_r7,65535;add.s32 _r127,_r223,_r126;add.s32 _r128,_r125,2147483647;and.b32 _r129,_r128,_r127;add.s32 _r130,_r129,_r125;
-ld.b64 _d96,[_d191+32];mul.wide.u32 _d97,_r130,32;add.s64 _d94,_d96,_d97;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d94];add.s64 _d95,_d94,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d95];
-cvt.u64.u32 _d98,_r118;shl.b64 _d14,_d98,32;cvt.u64.u32 _d15,_r117;or.b64 _d16,_d14,_d15;cvt.u64.u32 _d99,_r120;shl.b64 _d17,_d99,32;cvt.u64.u32 _d18,_r119;or.b64 _d19,_d17,_d18;neg.s32 _r131,_r117;
-and.b32 _r132,_r131,15;min.u32 _r18,_r121,_r132;sub.s32 _r19,_r121,_r18;and.b32 _r20,_r19,-16;or.b32 _r133,_r117,_r119;or.b32 _r21,_r133,_r121;and.b32 _r134,_r21,7;setp.eq.b32 _p87,_r134,0;
-@_p87 bra _L55;and.b32 _r135,_r21,3;setp.eq.b32 _p88,_r135,0;@_p88 bra _L56;sub.s32 _r22,_r121,_r20;setp.ge.u32 _p89,_r6,_r22;mov.b32 _r225,_r6;@_p89 bra _L57;_L58: .pragma "nounroll";
-setp.lt.u32 _p90,_r225,_r18;selp.b32 _r137,0,_r20,_p90;add.s32 _r138,_r137,_r225;cvt.u64.u32 _d102,_r138;add.s64 _d101,_d16,_d102;add.s64 _d100,_d19,_d102;ld.global.u8 _r136,[_d100];
-st.global.u8 [_d101],_r136;add.s32 _r225,_r225,_r218;setp.lt.u32 _p91,_r225,_r22;@_p91 bra _L58;bra.uni _L57;_L55: sub.s32 _r23,_r121,_r20;setp.ge.u32 _p95,_r11,_r23;@_p95 bra _L57;mov.b32 _r224,_r11;
-_L59: .pragma "nounroll";setp.lt.u32 _p96,_r224,_r18;selp.b32 _r142,0,_r20,_p96;add.s32 _r143,_r142,_r224;cvt.u64.u32 _d109,_r143;add.s64 _d108,_d16,_d109;add.s64 _d107,_d19,_d109;
-ld.global.u64 _d106,[_d107];st.global.u64 [_d108],_d106;add.s32 _r224,_r224,_r12;setp.lt.u32 _p97,_r224,_r23;@_p97 bra _L59;bra.uni _L57;_L56: sub.s32 _r24,_r121,_r20;setp.ge.u32 _p92,_r9,_r24;
-@_p92 bra _L57;mov.b32 _r226,_r9;_L60: .pragma "nounroll";setp.lt.u32 _p93,_r226,_r18;selp.b32 _r140,0,_r20,_p93;add.s32 _r141,_r140,_r226;cvt.u64.u32 _d105,_r141;add.s64 _d104,_d16,_d105;
-add.s64 _d103,_d19,_d105;ld.global.u32 _r139,[_d103];st.global.u32 [_d104],_r139;add.s32 _r226,_r226,_r10;setp.lt.u32 _p94,_r226,_r24;@_p94 bra _L60;_L57: sub.s32 _r25,_r19,_r13;
-setp.lt.s32 _p98,_r25,16;@_p98 bra _L54;and.b32 _r227,_r25,2147483632;add.s32 _r144,_r13,_r18;cvt.u64.u32 _d20,_r144;add.s64 _d199,_d14,_d15;add.s64 _d198,_d199,_d11;add.s64 _d197,_d199,_d12;
-add.s64 _d196,_d199,_d13;add.s64 _d195,_d17,_d18;add.s64 _d194,_d195,_d11;add.s64 _d193,_d195,_d12;add.s64 _d192,_d195,_d13;bra.uni _L61;_L62: add.s64 _d199,_d199,_d10;add.s64 _d198,_d198,_d10;
-add.s64 _d197,_d197,_d10;add.s64 _d196,_d196,_d10;add.s64 _d195,_d195,_d10;add.s64 _d194,_d194,_d10;add.s64 _d193,_d193,_d10;add.s64 _d192,_d192,_d10;sub.s32 _r227,_r227,_r14;
-setp.gt.s32 _p105,_r227,0;@_p105 bra _L61;bra.uni _L54;_L61: .pragma "nounroll";add.s64 _d110,_d20,_d195;ld.global.v4.u32 {_r145,_r146,_r147,_r148},[_d110];setp.gt.s32 _p99,_r227,_r116;
-mov.b32 _r232,0;mov.b32 _r228,_r232;mov.b32 _r229,_r232;mov.b32 _r230,_r232;mov.b32 _r231,_r232;@_p99 bra _L63;bra.uni _L64;_L63: add.s64 _d111,_d20,_d192;
-ld.global.v4.u32 {_r231,_r230,_r229,_r228},[_d111];_L64: setp.le.s32 _p100,_r227,_r115;mov.b32 _r233,_r232;mov.b32 _r234,_r232;mov.b32 _r235,_r232;@_p100 bra _L65;add.s64 _d112,_d20,_d193;
-ld.global.v4.u32 {_r235,_r234,_r233,_r232},[_d112];_L65: mul.lo.s32 _r149,_r218,48;setp.le.s32 _p101,_r227,_r149;mov.b32 _r236,0;mov.b32 _r237,_r236;mov.b32 _r238,_r236;mov.b32 _r239,_r236;
-@_p101 bra _L66;add.s64 _d113,_d20,_d194;ld.global.v4.u32 {_r239,_r238,_r237,_r236},[_d113];_L66: add.s64 _d21,_d20,_d199;st.global.v4.u32 [_d21],{_r145,_r146,_r147,_r148};add.s32 _r150,_r16,_r227;
-setp.gt.s32 _p102,_r150,0;@_p102 bra _L67;bra.uni _L68;_L67: add.s64 _d114,_d20,_d196;st.global.v4.u32 [_d114],{_r231,_r230,_r229,_r228};_L68: add.s32 _r26,_r15,_r227;setp.lt.s32 _p103,_r26,1;
-@_p103 bra _L69;add.s64 _d115,_d20,_d197;st.global.v4.u32 [_d115],{_r235,_r234,_r233,_r232};_L69: setp.le.s32 _p104,_r26,_r116;@_p104 bra _L62;add.s64 _d116,_d20,_d198;
-st.global.v4.u32 [_d116],{_r239,_r238,_r237,_r236};bra.uni _L62;_L51: fence.acq_rel.sys;_L52: and.b64 _d146,_d205,3;setp.eq.b64 _p122,_d146,1;selp.b16 _s3,1,2,_p122;setp.eq.b64 _p123,_d146,0;
-selp.b16 _s1,0,_s3,_p123;and.b64 _d25,_d202,-2;and.b64 _d148,_d202,1;setp.ne.b64 _p125,_d148,0;not.pred _p126,_p125;setp.eq.b16 _p153,_s1,0;@_p126 bra _L70;bra.uni _L71;_L70: @_p153 bra _L72;
-setp.eq.b16 _p128,_s1,1;@_p128 bra _L73;bra.uni _L74;_L73: atom.relaxed.sys.global.add.u64 _d201,[_d25],_d203;bra.uni _L75;_L71: @_p153 bra _L76;setp.eq.b16 _p127,_s1,1;@_p127 bra _L77;bra.uni _L78;
-_L77: atom.relaxed.gpu.global.add.u64 _d201,[_d25],_d203;bra.uni _L75;_L72: st.relaxed.sys.global.u64 [_d25],_d203;mov.b64 _d201,0;bra.uni _L75;_L76: st.relaxed.sys.global.u64 [_d25],_d203;
-mov.b64 _d201,0;bra.uni _L75;_L74: atom.relaxed.sys.global.cas.b64 _d201,[_d25],_d204,_d203;bra.uni _L75;_L78: atom.relaxed.gpu.global.cas.b64 _d201,[_d25],_d204,_d203;_L75: and.b64 _d149,_d205,-8;
-setp.eq.b64 _p129,_d149,0;@_p129 bra _L49;st.relaxed.sys.global.u64 [_d149],_d201;_L49: setp.eq.b32 _p130,_r30,1;@_p130 bra _L48;bra.uni _L79;_L48: bar.warp.sync _r1;@_p19 bra _L80;bra.uni _L15;_L80:
-mov.u64 _d170,%%globaltimer;shr.u64 _d172,_d170,18;cvt.u32.u64 _r204,_d172;add.s64 _d171,_d191,40;st.relaxed.gpu.global.u32 [_d171],_r204;st.relaxed.gpu.global.u64 [_d91],_d9;and.b64 _d173,_d4,65536;
-setp.ne.b64 _p146,_d173,0;@_p146 bra _L16;fence.acq_rel.sys;ld.b64 _d175,[_d191+24];add.s64 _d174,_d175,128;st.relaxed.sys.global.u64 [_d174],_d9;bra.uni _L16;_L79: shr.u64 _d24,_d90,32;
-add.s32 _r31,_r17,-1;cvt.u32.u64 _r187,_d24;and.b32 _r188,_r187,65535;add.s32 _r32,_r3,_r188;mov.b32 _r33,1;bra.uni _L81;_L82: add.s32 _r33,_r33,1;setp.eq.b32 _p145,_r30,_r33;@_p145 bra _L48;_L81:
-.pragma "nounroll";setp.lt.u32 _p131,_r3,_r17;and.b32 _r34,_r33,_r31;setp.eq.b32 _p132,_r34,0;and.pred _p133,_p132,_p131;@_p133 bra _L83;bra.uni _L84;_L83: add.s32 _r189,_r3,_r33;
-setp.ge.u32 _p134,_r189,_r30;@_p134 bra _L84;ld.b32 _r198,[_d191+4];shl.b32 _r199,_r198,1;add.s32 _r200,_r32,_r33;add.s32 _r201,_r198,2147483647;and.b32 _r202,_r201,_r200;add.s32 _r203,_r202,_r199;
-ld.b64 _d152,[_d191+32];mul.wide.u32 _d153,_r203,32;add.s64 _d150,_d152,_d153;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d150];add.s64 _d151,_d150,16;
-ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d151];cvt.u64.u32 _d154,_r191;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r190;or.b64 _d202,_d155,_d156;cvt.u64.u32 _d157,_r193;shl.b64 _d158,_d157,32;
-cvt.u64.u32 _d159,_r192;or.b64 _d203,_d158,_d159;cvt.u64.u32 _d160,_r195;shl.b64 _d161,_d160,32;cvt.u64.u32 _d162,_r194;or.b64 _d204,_d161,_d162;cvt.u64.u32 _d163,_r197;shl.b64 _d164,_d163,32;
-cvt.u64.u32 _d165,_r196;or.b64 _d205,_d164,_d165;_L84: bar.warp.sync _r1;setp.eq.b32 _p135,_r3,_r34;@_p135 bra _L85;bra.uni _L82;_L85: and.b64 _d167,_d205,4;setp.ne.b64 _p138,_d167,0;@_p138 bra _L86;
-fence.acq_rel.gpu;bra.uni _L87;_L86: fence.acq_rel.sys;_L87: and.b64 _d166,_d205,3;setp.eq.b64 _p136,_d166,1;selp.b16 _s4,1,2,_p136;setp.eq.b64 _p137,_d166,0;selp.b16 _s2,0,_s4,_p137;
-and.b64 _d26,_d202,-2;and.b64 _d168,_d202,1;setp.ne.b64 _p139,_d168,0;@_p139 bra _L88;setp.eq.b16 _p142,_s2,2;@_p142 bra _L89;setp.eq.b16 _p143,_s2,1;@_p143 bra _L90;bra.uni _L91;_L90:
-atom.relaxed.sys.global.add.u64 _d206,[_d26],_d203;bra.uni _L92;_L88: setp.eq.b16 _p140,_s2,0;@_p140 bra _L93;setp.eq.b16 _p141,_s2,1;@_p141 bra _L94;bra.uni _L95;_L94:
-atom.relaxed.gpu.global.add.u64 _d206,[_d26],_d203;bra.uni _L92;_L89: atom.relaxed.sys.global.cas.b64 _d206,[_d26],_d204,_d203;bra.uni _L92;_L93: st.relaxed.sys.global.u64 [_d26],_d203;
-mov.b64 _d206,0;bra.uni _L92;_L91: st.relaxed.sys.global.u64 [_d26],_d203;mov.b64 _d206,0;bra.uni _L92;_L95: atom.relaxed.gpu.global.cas.b64 _d206,[_d26],_d204,_d203;_L92: and.b64 _d169,_d205,-8;
-setp.eq.b64 _p144,_d169,0;@_p144 bra _L82;st.relaxed.sys.global.u64 [_d169],_d206;bra.uni _L82;_L34: cvt.u32.u64 _r208,_d6;setp.gt.u32 _p147,_r208,25;selp.b32 _r209,24,_r208,_p147;
-setp.eq.b32 _p148,_r209,0;selp.b32 _r244,26,_r209,_p148;_L14: setp.ne.b32 _p149,_r244,26;mov.b64 _d209,0;@_p149 bra _L0;cvt.u32.u64 _r214,_d187;{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d187; }
-mov.b32 _r243,32;@_p152 bra _L96;add.s32 _r210,_r1,-1;not.b32 _r211,_r1;and.b32 _r212,_r211,_r210;popc.b32 _r243,_r212;_L96: shfl.sync.idx.b32 _r213,_r214,_r243,31,_r1;
-shfl.sync.idx.b32 _r215,_r216,_r243,31,_r1;cvt.u64.u32 _d181,_r215;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r213;or.b64 _d209,_d182,_d183;mov.pred _p157,0;mov.b32 _r244,0;_L0: @_p157 bra _L97;
-mov.b64 _d184,%9;setp.eq.b64 _p150,_d184,0;mov.b32 _r244,26;@_p150 bra _L97;mov.b64 _out,_d209;mov.b32 _wrote,1;_L97: setp.eq.b32 _p151,_r244,26;selp.b32 _r217,0,_r244,_p151;mov.b32 _v0,_r217;_end:
-mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<179>;.reg .b16 _s<7>;.reg .b32 _r<250>;.reg .b64 _d<264>;mov.b32 _r38,%6;setp.gt.u32 _p1,_r38,5;
+mov.pred _p178,-1;mov.b32 _r249,1;mov.b64 _d263,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.b32 _r39,1;mov.b32 _r40,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r39,0; vote.sync.ballot.b32 _r1,vote,_r40; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p2,_d33,3242591731706757120;setp.ne.b64 _p3,_d1,0;
+and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d31,%5;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d1];add.s64 _d39,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d234,_d38},[_d39];
+add.s64 _d235,_d36,_d31;and.b64 _d40,_d235,7;setp.eq.b64 _p7,_d40,0;shr.u64 _d41,_d38,40;cvt.u32.u64 _r43,_d41;cvt.u32.u64 _r44,_d2;setp.eq.b32 _p8,_r43,_r44;setp.ge.u64 _p9,_d37,_d31;
+sub.s64 _d42,_d37,_d31;setp.gt.u64 _p10,_d42,7;selp.b32 _r45,26,4,_p7;selp.b32 _r46,_r45,3,_p10;selp.b32 _r47,_r46,3,_p9;selp.b32 _r226,_r47,2,_p8;setp.ne.b32 _p11,_r226,26;selp.b32 _r42,1,0,_p11;
+{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r1; }setp.eq.b32 _p12,_r41,0;@_p12 bra _L3;setp.eq.b32 _p13,_r226,26;selp.b32 _r52,2,_r226,_p13;setp.eq.b32 _p14,_r1,0;
+mov.b32 _r225,32;@_p14 bra _L4;add.s32 _r48,_r1,-1;not.b32 _r49,_r1;and.b32 _r50,_r49,_r48;popc.b32 _r225,_r50;_L4: shfl.sync.idx.b32 _r51,_r52,_r225,31,_r1;setp.gt.u32 _p15,_r51,25;
+selp.b32 _r226,24,_r51,_p15;_L3: setp.eq.b32 _p16,_r226,26;@_p16 bra _L5;cvt.u64.u32 _d234,_r226;mov.b64 _d235,0;bra.uni _L5;_L2: shr.u64 _d34,_d2,59;setp.ne.b64 _p5,_d34,5;setp.ne.b64 _p6,_d34,0;
+selp.b64 _d35,11,1,_p6;selp.b64 _d234,_d35,1,_p5;mov.b64 _d235,0;_L5: setp.ne.b64 _p17,_d235,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d262,%8;mov.b64 _d32,%7;mov.u32 _r53,%%lanemask_lt;
+and.b32 _r2,_r53,_r1;setp.eq.b32 _p19,_r2,0;mov.b32 _r54,0;mov.b64 _d236,0;mul.lo.s32 _r224,_r38,3;mov.b32 _r247,_r54;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d236,[_d235];
+mov.b32 _r56,105770;shr.u32 _r57,_r56,_r224;and.b32 _r35,_r57,1;setp.ne.b32 _p20,_r35,0;setp.lt.u64 _p21,_d236,_d32;and.pred _p22,_p20,_p21;shr.u32 _r58,_r57,1;and.b32 _r59,_r58,1;
+setp.ne.b32 _p23,_r59,0;setp.eq.b64 _p24,_d236,_d32;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r60,_r57,2;and.b32 _r61,_r60,1;setp.ne.b32 _p27,_r61,0;setp.gt.u64 _p28,_d236,_d32;
+and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r55,1;mov.b32 _r247,_r55;@_p30 bra _L9;mov.u64 _d44,%%globaltimer;ld.b64 _d30,[_d234+16];setp.eq.b64 _p31,_d30,0;mov.b64 _d261,0;@_p31 bra _L10;
+shr.u64 _d47,_d44,18;cvt.u32.u64 _r64,_d47;add.s64 _d45,_d30,40;ld.relaxed.gpu.global.u32 _r62,[_d45];sub.s32 _r65,_r64,_r62;setp.gt.u32 _p32,_r65,255;add.s64 _d46,_d30,44;
+ld.relaxed.gpu.global.u32 _r63,[_d46];sub.s32 _r66,_r64,_r63;setp.lt.u32 _p33,_r66,4;min.u64 _d48,_d262,30000;selp.b64 _d49,_d48,0,_p33;selp.b64 _d261,_d49,0,_p32;_L10: sub.s64 _d262,_d262,_d261;
+mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d44;setp.ge.u64 _p34,_d51,_d261;mov.b32 _r247,_r54;@_p34 bra _L9;and.b32 _r36,_r57,2;and.b32 _r37,_r57,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r37,0;
+setp.ne.b32 _p36,_r36,0;ld.acquire.sys.global.u64 _d236,[_d235];setp.lt.u64 _p37,_d236,_d32;and.pred _p38,_p20,_p37;setp.eq.b64 _p39,_d236,_d32;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;
+setp.gt.u64 _p42,_d236,_d32;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r247,_r55;@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d44;
+setp.ge.u64 _p46,_d53,_d261;mov.b32 _r247,_r54;@_p46 bra _L9;bra.uni _L11;_L9: { .reg .pred vote; setp.ne.u32 vote,_r247,0; vote.sync.ballot.b32 _r67,vote,_r1; }setp.eq.b32 _p47,_r67,0;
+setp.eq.b32 _p173,_r1,0;@_p47 bra _L13;bar.warp.sync _r1;mov.b32 _r249,26;bra.uni _L14;_L7: cvt.u32.u64 _r249,_d234;mov.b64 _d263,0;bra.uni _L0;_L13: setp.eq.b64 _p18,_d235,0;
+and.b64 _d43,_d234,4294967295;selp.b64 _d3,_d43,_d234,_p18;mov.pred _p175,0;mov.u64 _d54,%%globaltimer;bra.uni _L15;_L16: mov.u64 _d225,%%globaltimer;shr.u64 _d228,_d225,18;cvt.u32.u64 _r210,_d228;
+add.s64 _d226,_d245,44;st.relaxed.gpu.global.u32 [_d226],_r210;ld.relaxed.gpu.global.u32 _r211,[_d245];add.s32 _r212,_r211,1;ld.b64 _d229,[_d245+24];add.s64 _d227,_d229,384;
+st.relaxed.sys.global.u32 [_d227],_r212;st.release.gpu.global.u32 [_d245],_r212;_L15: .pragma "nounroll";mov.b64 _d237,0;popc.b32 _r223,_r1;@_p19 bra _L17;bra.uni _L18;_L17: mov.b64 _d238,0;
+bra.uni _L19;_L20: setp.eq.b64 _p100,_d244,1;@_p100 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";ld.acquire.sys.global.u64 _d236,[_d235];mov.b32 _r68,105770;shr.u32 _r69,_r68,_r224;
+and.b32 _r70,_r69,1;setp.ne.b32 _p48,_r70,0;setp.lt.u64 _p49,_d236,_d32;and.pred _p50,_p48,_p49;shr.u32 _r71,_r69,1;and.b32 _r72,_r71,1;setp.ne.b32 _p51,_r72,0;setp.eq.b64 _p52,_d236,_d32;
+and.pred _p53,_p51,_p52;or.pred _p54,_p50,_p53;shr.u32 _r73,_r69,2;and.b32 _r74,_r73,1;setp.ne.b32 _p55,_r74,0;setp.gt.u64 _p56,_d236,_d32;and.pred _p57,_p55,_p56;or.pred _p58,_p57,_p54;
+or.pred _p59,_p58,_p175;not.pred _p60,_p58;or.pred _p175,_p60,_p175;selp.b64 _d237,0,6,_p58;not.pred _p61,_p59;@_p61 bra _L21;bra.uni _L22;_L21: mov.u64 _d55,%%globaltimer;sub.s64 _d7,_d55,_d54;
+setp.ge.u64 _p175,_d7,_d262;min.u64 _d56,_d262,3000;setp.gt.u64 _p62,_d56,_d7;@_p62 bra _L23;shr.u64 _d57,_d55,17;cvt.u32.u64 _r75,_d57;or.b32 _r79,_r75,1;add.s64 _d58,_d3,32;
+ld.relaxed.gpu.global.u32 _r78,[_d58];sub.s32 _r76,_r78,_r79;setp.lt.u32 _p63,_r76,3;@_p63 bra _L24;setp.ne.b32 _p64,_r78,0;@_p64 bra _L25;bra.uni _L26;_L25:
+atom.relaxed.gpu.global.cas.b32 _r77,[_d58],_r78,_r79;setp.eq.b32 _p65,_r77,_r78;@_p65 bra _L26;bra.uni _L24;_L26: ld.b64 _d8,[_d3+24];setp.eq.b64 _p66,_d8,0;mov.pred _p176,0;@_p66 bra _L27;
+ld.relaxed.sys.global.u32 _r80,[_d8];setp.ne.b32 _p176,_r80,0;_L27: setp.eq.b32 _p67,_r78,0;xor.pred _p68,_p67,_p176;not.pred _p69,_p68;@_p69 bra _L28;selp.b32 _r81,0,_r79,_p176;
+st.relaxed.gpu.global.u32 [_d58],_r81;_L28: mov.b64 _d237,10;@_p176 bra _L22;_L24: setp.eq.b64 _p70,_d238,0;@_p70 bra _L29;_L30: setp.eq.b64 _p74,_d238,0;mov.b64 _d244,0;mov.b64 _d237,-1;
+@_p74 bra _L31;add.s64 _d125,_d238,8;ld.relaxed.gpu.global.u64 _d62,[_d125];ld.b64 _d73,[_d238+24];add.s64 _d65,_d73,128;ld.relaxed.sys.global.v2.u64 {_d63,_d64},[_d65];add.s64 _d68,_d73,144;
+ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d73,160;ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d75,_d238,16;ld.relaxed.gpu.global.u64 _d239,[_d75];
+ld.b64 _d72,[_d238+24];ld.acquire.sys.global.u64 _d76,[_d72];and.b64 _d74,_d62,281474976710656;setp.ne.b64 _p75,_d74,0;@_p75 bra _L32;setp.eq.b64 _p76,_d76,_d62;mov.pred _p177,0;mov.b64 _d243,0;
+@_p76 bra _L33;st.relaxed.gpu.global.u64 [_d75],_d76;mov.b64 _d239,_d76;_L32: cvt.u32.u64 _r86,_d239;cvt.u32.u64 _r87,_d62;sub.s32 _r88,_r86,_r87;and.b32 _r89,_r88,65535;shl.b32 _r90,_r223,9;
+min.u32 _r91,_r90,_r89;shr.u32 _r92,_r86,16;shr.u64 _d77,_d62,16;cvt.u32.u64 _r93,_d77;sub.s32 _r94,_r92,_r93;and.b32 _r95,_r94,65535;shl.b32 _r96,_r223,3;min.u32 _r97,_r96,_r95;
+setp.ge.u32 _p77,_r90,_r89;setp.ge.u32 _p78,_r96,_r95;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d239; }{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d62; }sub.s32 _r100,_r98,_r99;and.b32 _r101,_r100,65535;
+min.u32 _r102,_r101,512;cvt.u64.u32 _d78,_r102;shl.b64 _d79,_d78,32;selp.b64 _d80,_d79,0,_p78;selp.b64 _d81,_d80,0,_p77;cvt.u64.u32 _d82,_r91;add.s64 _d83,_d62,_d82;and.b64 _d84,_d83,65535;
+cvt.u64.u32 _d85,_r97;add.s64 _d86,_d77,_d85;shl.b64 _d87,_d86,16;and.b64 _d88,_d87,4294901760;or.b64 _d89,_d88,_d84;add.s64 _d90,_d81,_d62;and.b64 _d91,_d90,281470681743360;or.b64 _d92,_d89,_d91;
+setp.eq.b64 _p79,_d92,_d239;or.b64 _d93,_d92,281474976710656;selp.b64 _d243,_d92,_d93,_p79;mov.pred _p177,-1;_L33: mov.b64 _d244,0;not.pred _p80,_p177;@_p80 bra _L34;xor.b64 _d94,_d63,_d64;
+xor.b64 _d95,_d66,_d63;or.b64 _d96,_d95,_d94;xor.b64 _d97,_d67,_d63;or.b64 _d98,_d96,_d97;xor.b64 _d99,_d69,_d63;or.b64 _d100,_d98,_d99;xor.b64 _d101,_d70,_d63;or.b64 _d102,_d100,_d101;
+setp.lt.s64 _p81,_d102,0;and.b64 _d103,_d63,144396663052566527;or.b64 _d104,_d62,144115188075855872;setp.ne.b64 _p82,_d103,_d104;mov.b64 _d244,2;or.pred _p83,_p82,_p81;@_p83 bra _L34;
+and.b64 _d241,_d66,9223372036854775807;and.b64 _d105,_d67,9223372036854775807;shl.b64 _d106,_d63,8;and.b64 _d107,_d106,-9223372036854775808;or.b64 _d242,_d105,_d107;shr.u64 _d9,_d63,48;
+cvt.u32.u64 _r104,_d9;and.b32 _r103,_r104,15;setp.eq.b32 _p84,_r103,4;@_p84 bra _L35;setp.ne.b32 _p85,_r103,8;@_p85 bra _L36;and.b64 _d109,_d66,7;setp.ne.b64 _p87,_d109,0;@_p87 bra _L36;
+st.global.u64 [_d241],_d242;bra.uni _L37;_L29: ld.b64 _d59,[_d3+16];setp.eq.b64 _p71,_d59,0;mov.b64 _d238,0;@_p71 bra _L30;ld.relaxed.gpu.global.u32 _r84,[_d59];and.b32 _r82,_r84,1;
+setp.ne.b32 _p72,_r82,0;@_p72 bra _L30;or.b32 _r85,_r84,1;atom.acquire.gpu.global.cas.b32 _r83,[_d59],_r84,_r85;setp.ne.b32 _p73,_r83,_r84;@_p73 bra _L30;ld.b64 _d61,[_d59+24];add.s64 _d60,_d61,384;
+st.relaxed.sys.global.u32 [_d60],_r85;mov.b64 _d238,_d59;bra.uni _L30;_L35: and.b64 _d108,_d66,3;setp.eq.b64 _p86,_d108,0;@_p86 bra _L38;_L36: and.b64 _d240,_d9,15;setp.eq.b64 _p88,_d240,0;
+@_p88 bra _L37;_L39: .pragma "nounroll";cvt.u32.u64 _r106,_d242;st.global.u8 [_d241],_r106;add.s64 _d241,_d241,1;shr.u64 _d242,_d242,8;add.s64 _d240,_d240,-1;setp.ne.b64 _p89,_d240,0;@_p89 bra _L39;
+bra.uni _L37;_L38: cvt.u32.u64 _r105,_d67;st.global.u32 [_d241],_r105;_L37: and.b64 _d115,_d63,18014398509481984;setp.ne.b64 _p92,_d115,0;@_p92 bra _L40;fence.acq_rel.gpu;bra.uni _L41;_L40:
+fence.acq_rel.sys;_L41: and.b64 _d110,_d70,9223372036854775807;shl.b64 _d111,_d63,7;and.b64 _d112,_d111,-9223372036854775808;or.b64 _d10,_d110,_d112;shr.u64 _d113,_d63,52;and.b64 _d114,_d113,3;
+setp.eq.b64 _p90,_d114,1;selp.b16 _s4,1,2,_p90;setp.eq.b64 _p91,_d114,0;selp.b16 _s1,0,_s4,_p91;and.b64 _d11,_d69,9223372036854775806;and.b64 _d116,_d69,1;setp.ne.b64 _p93,_d116,0;@_p93 bra _L42;
+setp.eq.b16 _p96,_s1,0;@_p96 bra _L43;setp.eq.b16 _p97,_s1,1;@_p97 bra _L44;bra.uni _L45;_L44: atom.relaxed.sys.global.add.u64 _d122,[_d11],_d10;bra.uni _L46;_L42: setp.eq.b16 _p94,_s1,2;
+@_p94 bra _L47;setp.eq.b16 _p95,_s1,1;@_p95 bra _L48;bra.uni _L49;_L48: atom.relaxed.gpu.global.add.u64 _d119,[_d11],_d10;bra.uni _L46;_L43: st.relaxed.sys.global.u64 [_d11],_d10;bra.uni _L46;_L47:
+mov.b64 _d118,0;atom.relaxed.gpu.global.cas.b64 _d117,[_d11],_d118,_d10;bra.uni _L46;_L45: mov.b64 _d121,0;atom.relaxed.sys.global.cas.b64 _d120,[_d11],_d121,_d10;bra.uni _L46;_L49:
+st.relaxed.sys.global.u64 [_d11],_d10;_L46: and.b64 _d129,_d64,9223372036854775807;mov.u64 _d123,%%globaltimer;shr.u64 _d126,_d123,18;cvt.u32.u64 _r107,_d126;add.s64 _d124,_d238,40;
+st.relaxed.gpu.global.u32 [_d124],_r107;st.relaxed.gpu.global.u64 [_d125],_d129;and.b64 _d127,_d64,281474976710656;setp.ne.b64 _p98,_d127,0;mov.b64 _d244,1;mov.b64 _d243,0;@_p98 bra _L34;
+fence.acq_rel.sys;ld.b64 _d130,[_d238+24];add.s64 _d128,_d130,256;st.relaxed.sys.global.u64 [_d128],_d129;mov.b64 _d243,0;_L34: or.b64 _d237,_d243,4611686018427387904;_L31: setp.eq.b64 _p99,_d244,0;
+@_p99 bra _L23;bra.uni _L20;_L23: setp.gt.u64 _p101,_d7,32000;@_p101 bra _L50;bra.uni _L19;_L50: shr.u64 _d131,_d7,7;min.u64 _d132,_d131,4000;cvt.u32.u64 _r108,_d132;nanosleep.u32 _r108;bra.uni _L19;
+_L22: setp.eq.b64 _p102,_d238,0;@_p102 bra _L18;mov.u64 _d133,%%globaltimer;shr.u64 _d136,_d133,18;cvt.u32.u64 _r109,_d136;add.s64 _d134,_d238,44;st.relaxed.gpu.global.u32 [_d134],_r109;
+ld.relaxed.gpu.global.u32 _r110,[_d238];add.s32 _r111,_r110,1;ld.b64 _d137,[_d238+24];add.s64 _d135,_d137,384;st.relaxed.sys.global.u32 [_d135],_r111;st.release.gpu.global.u32 [_d238],_r111;_L18:
+bar.warp.sync _r1;mov.b32 _r227,32;@_p173 bra _L51;add.s32 _r112,_r1,-1;not.b32 _r113,_r1;and.b32 _r114,_r113,_r112;popc.b32 _r227,_r114;_L51: cvt.u32.u64 _r4,_d237;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d237; }shfl.sync.idx.b32 _r115,_r4,_r227,31,_r1;shfl.sync.idx.b32 _r116,_r5,_r227,31,_r1;cvt.u64.u32 _d6,_r115;setp.lt.u32 _p103,_r116,1073741824;@_p103 bra _L52;
+cvt.u64.u32 _d4,_r116;and.b64 _d138,_d4,1073741824;setp.eq.b64 _p104,_d138,0;mov.b64 _d245,0;@_p104 bra _L53;ld.b64 _d245,[_d3+16];_L53: popc.b32 _r3,_r2;cvt.u32.u64 _r117,_d6;add.s64 _d140,_d245,8;
+ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b32 _p105,_r2,-1;selp.b32 _r228,1,0,_p105;shr.u32 _r118,_r117,16;shr.u64 _d142,_d139,16;cvt.u32.u64 _r7,_d142;sub.s32 _r119,_r118,_r7;
+and.b32 _r8,_r119,65535;setp.le.u32 _p106,_r8,_r228;or.pred _p107,_p105,_p106;@_p107 bra _L54;bra.uni _L55;_L54: shl.b64 _d5,_d4,32;and.b64 _d141,_d5,4611686014132420608;or.b64 _d12,_d141,_d6;
+setp.eq.b32 _p128,_r1,-1;selp.b32 _r17,32,1,_p128;mov.b64 _d166,0;mov.b64 _d256,_d166;mov.b64 _d257,_d166;mov.b64 _d258,_d166;mov.b64 _d259,_d166;mov.b32 _r245,_r3;bra.uni _L56;_L57:
+st.global.u64 [_d26],_d25;_L58: add.s32 _r245,_r245,_r223;setp.lt.u32 _p140,_r245,_r28;@_p140 bra _L56;bra.uni _L59;_L56: .pragma "nounroll";cvt.u32.u64 _r27,_d139;sub.s32 _r156,_r117,_r27;
+and.b32 _r28,_r156,65535;setp.ge.u32 _p129,_r245,_r28;mov.b32 _r246,0;mov.b64 _d25,_d166;mov.b64 _d26,_d166;@_p129 bra _L60;and.b32 _r164,_r27,65535;add.s32 _r165,_r245,_r164;ld.b32 _r166,[_d245+4];
+add.s32 _r167,_r166,-1;and.b32 _r168,_r167,_r165;ld.b64 _d169,[_d245+32];mul.wide.u32 _d170,_r168,32;add.s64 _d167,_d169,_d170;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d167];
+add.s64 _d168,_d167,16;ld.global.v4.u32 {_r246,_r161,_r162,_r163},[_d168];cvt.u64.u32 _d171,_r158;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r157;or.b64 _d26,_d172,_d173;cvt.u64.u32 _d174,_r160;
+shl.b64 _d175,_d174,32;cvt.u64.u32 _d176,_r159;or.b64 _d25,_d175,_d176;_L60: setp.ne.b32 _p130,_r245,_r3;setp.ge.u32 _p131,_r3,_r17;or.pred _p132,_p130,_p131;@_p132 bra _L61;cvt.u32.u64 _r169,_d4;
+{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d139; }sub.s32 _r170,_r169,_r29;and.b32 _r171,_r170,65535;setp.ge.u32 _p133,_r3,_r171;@_p133 bra _L61;ld.b32 _r180,[_d245+4];shl.b32 _r181,_r180,1;
+and.b32 _r182,_r29,65535;add.s32 _r183,_r182,_r3;add.s32 _r184,_r180,-1;and.b32 _r185,_r184,_r183;add.s32 _r186,_r185,_r181;ld.b64 _d179,[_d245+32];mul.wide.u32 _d180,_r186,32;
+add.s64 _d177,_d179,_d180;ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d178];cvt.u64.u32 _d181,_r173;shl.b64 _d182,_d181,32;
+cvt.u64.u32 _d183,_r172;or.b64 _d256,_d182,_d183;cvt.u64.u32 _d184,_r175;shl.b64 _d185,_d184,32;cvt.u64.u32 _d186,_r174;or.b64 _d257,_d185,_d186;cvt.u64.u32 _d187,_r177;shl.b64 _d188,_d187,32;
+cvt.u64.u32 _d189,_r176;or.b64 _d258,_d188,_d189;cvt.u64.u32 _d190,_r179;shl.b64 _d191,_d190,32;cvt.u64.u32 _d192,_r178;or.b64 _d259,_d191,_d192;_L61: setp.eq.b32 _p134,_r246,4;@_p134 bra _L62;
+setp.ne.b32 _p135,_r246,8;@_p135 bra _L63;and.b64 _d194,_d26,7;setp.ne.b64 _p137,_d194,0;@_p137 bra _L63;bra.uni _L57;_L62: and.b64 _d193,_d26,3;setp.eq.b64 _p136,_d193,0;@_p136 bra _L64;_L63:
+setp.eq.b32 _p138,_r246,0;@_p138 bra _L58;cvt.u64.u32 _d254,_r246;_L65: .pragma "nounroll";cvt.u32.u64 _r188,_d25;st.global.u8 [_d26],_r188;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;
+add.s64 _d254,_d254,-1;setp.ne.b64 _p139,_d254,0;@_p139 bra _L65;bra.uni _L58;_L64: cvt.u32.u64 _r187,_d25;st.global.u32 [_d26],_r187;bra.uni _L58;_L59: cvt.u32.u64 _r189,_d4;
+{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d139; }sub.s32 _r191,_r189,_r190;and.b32 _r30,_r191,65535;setp.eq.b32 _p141,_r30,0;@_p141 bra _L66;setp.ne.b32 _p142,_r2,0;bar.warp.sync _r1;@_p142 bra _L67;
+and.b64 _d196,_d259,4;setp.eq.b64 _p145,_d196,0;@_p145 bra _L68;bra.uni _L69;_L68: fence.acq_rel.gpu;bra.uni _L70;_L55: and.b32 _r6,_r3,31;shl.b32 _r9,_r6,2;shl.b32 _r10,_r223,2;shl.b32 _r11,_r6,3;
+shl.b32 _r12,_r223,3;shl.b32 _r13,_r6,4;mul.wide.u32 _d13,_r223,64;mul.wide.u32 _d14,_r223,48;mul.wide.u32 _d15,_r223,32;mul.wide.u32 _d16,_r223,16;shl.b32 _r14,_r223,6;shl.b32 _r120,_r223,5;
+neg.s32 _r15,_r120;shl.b32 _r121,_r223,4;neg.s32 _r16,_r121;bra.uni _L71;_L72: add.s32 _r228,_r228,1;setp.eq.b32 _p127,_r228,_r8;@_p127 bra _L54;_L71: .pragma "nounroll";ld.b32 _r130,[_d245+4];
+and.b32 _r131,_r7,65535;add.s32 _r132,_r228,_r131;add.s32 _r133,_r130,2147483647;and.b32 _r134,_r133,_r132;add.s32 _r135,_r134,_r130;ld.b64 _d145,[_d245+32];mul.wide.u32 _d146,_r135,32;
+add.s64 _d143,_d145,_d146;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d143];add.s64 _d144,_d143,16;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d144];cvt.u64.u32 _d147,_r123;shl.b64 _d17,_d147,32;
+cvt.u64.u32 _d18,_r122;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d148,_r125;shl.b64 _d20,_d148,32;cvt.u64.u32 _d21,_r124;or.b64 _d22,_d20,_d21;neg.s32 _r136,_r122;and.b32 _r137,_r136,15;
+min.u32 _r18,_r126,_r137;sub.s32 _r19,_r126,_r18;and.b32 _r20,_r19,-16;or.b32 _r138,_r122,_r124;or.b32 _r21,_r138,_r126;and.b32 _r139,_r21,7;setp.eq.b32 _p108,_r139,0;@_p108 bra _L73;
+and.b32 _r140,_r21,3;setp.eq.b32 _p109,_r140,0;@_p109 bra _L74;sub.s32 _r22,_r126,_r20;setp.ge.u32 _p110,_r6,_r22;mov.b32 _r230,_r6;@_p110 bra _L75;_L76: .pragma "nounroll";
+setp.lt.u32 _p111,_r230,_r18;selp.b32 _r142,0,_r20,_p111;add.s32 _r143,_r142,_r230;cvt.u64.u32 _d151,_r143;add.s64 _d150,_d19,_d151;add.s64 _d149,_d22,_d151;ld.global.u8 _r141,[_d149];
+st.global.u8 [_d150],_r141;add.s32 _r230,_r230,_r223;setp.lt.u32 _p112,_r230,_r22;@_p112 bra _L76;bra.uni _L75;_L73: sub.s32 _r23,_r126,_r20;setp.ge.u32 _p116,_r11,_r23;@_p116 bra _L75;
+mov.b32 _r229,_r11;_L77: .pragma "nounroll";setp.lt.u32 _p117,_r229,_r18;selp.b32 _r147,0,_r20,_p117;add.s32 _r148,_r147,_r229;cvt.u64.u32 _d158,_r148;add.s64 _d157,_d19,_d158;
+add.s64 _d156,_d22,_d158;ld.global.u64 _d155,[_d156];st.global.u64 [_d157],_d155;add.s32 _r229,_r229,_r12;setp.lt.u32 _p118,_r229,_r23;@_p118 bra _L77;bra.uni _L75;_L74: sub.s32 _r24,_r126,_r20;
+setp.ge.u32 _p113,_r9,_r24;@_p113 bra _L75;mov.b32 _r231,_r9;_L78: .pragma "nounroll";setp.lt.u32 _p114,_r231,_r18;selp.b32 _r145,0,_r20,_p114;add.s32 _r146,_r145,_r231;cvt.u64.u32 _d154,_r146;
+add.s64 _d153,_d19,_d154;add.s64 _d152,_d22,_d154;ld.global.u32 _r144,[_d152];st.global.u32 [_d153],_r144;add.s32 _r231,_r231,_r10;setp.lt.u32 _p115,_r231,_r24;@_p115 bra _L78;_L75:
+sub.s32 _r25,_r19,_r13;setp.lt.s32 _p119,_r25,16;@_p119 bra _L72;and.b32 _r232,_r25,2147483632;add.s32 _r149,_r13,_r18;cvt.u64.u32 _d23,_r149;add.s64 _d253,_d17,_d18;add.s64 _d252,_d253,_d14;
+add.s64 _d251,_d253,_d15;add.s64 _d250,_d253,_d16;add.s64 _d249,_d20,_d21;add.s64 _d248,_d249,_d14;add.s64 _d247,_d249,_d15;add.s64 _d246,_d249,_d16;bra.uni _L79;_L80: add.s64 _d253,_d253,_d13;
+add.s64 _d252,_d252,_d13;add.s64 _d251,_d251,_d13;add.s64 _d250,_d250,_d13;add.s64 _d249,_d249,_d13;add.s64 _d248,_d248,_d13;add.s64 _d247,_d247,_d13;add.s64 _d246,_d246,_d13;sub.s32 _r232,_r232,_r14;
+setp.gt.s32 _p126,_r232,0;@_p126 bra _L79;bra.uni _L72;_L79: .pragma "nounroll";add.s64 _d159,_d23,_d249;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d159];setp.gt.s32 _p120,_r232,_r121;
+mov.b32 _r237,0;mov.b32 _r233,_r237;mov.b32 _r234,_r237;mov.b32 _r235,_r237;mov.b32 _r236,_r237;@_p120 bra _L81;bra.uni _L82;_L81: add.s64 _d160,_d23,_d246;
+ld.global.v4.u32 {_r236,_r235,_r234,_r233},[_d160];_L82: setp.le.s32 _p121,_r232,_r120;mov.b32 _r238,_r237;mov.b32 _r239,_r237;mov.b32 _r240,_r237;@_p121 bra _L83;add.s64 _d161,_d23,_d247;
+ld.global.v4.u32 {_r240,_r239,_r238,_r237},[_d161];_L83: mul.lo.s32 _r154,_r223,48;setp.le.s32 _p122,_r232,_r154;mov.b32 _r241,0;mov.b32 _r242,_r241;mov.b32 _r243,_r241;mov.b32 _r244,_r241;
+@_p122 bra _L84;add.s64 _d162,_d23,_d248;ld.global.v4.u32 {_r244,_r243,_r242,_r241},[_d162];_L84: add.s64 _d24,_d23,_d253;st.global.v4.u32 [_d24],{_r150,_r151,_r152,_r153};add.s32 _r155,_r16,_r232;
+setp.gt.s32 _p123,_r155,0;@_p123 bra _L85;bra.uni _L86;_L85: add.s64 _d163,_d23,_d250;st.global.v4.u32 [_d163],{_r236,_r235,_r234,_r233};_L86: add.s32 _r26,_r15,_r232;setp.lt.s32 _p124,_r26,1;
+@_p124 bra _L87;add.s64 _d164,_d23,_d251;st.global.v4.u32 [_d164],{_r240,_r239,_r238,_r237};_L87: setp.le.s32 _p125,_r26,_r121;@_p125 bra _L80;add.s64 _d165,_d23,_d252;
+st.global.v4.u32 [_d165],{_r244,_r243,_r242,_r241};bra.uni _L80;_L69: fence.acq_rel.sys;_L70: and.b64 _d195,_d259,3;setp.eq.b64 _p143,_d195,1;selp.b16 _s5,1,2,_p143;setp.eq.b64 _p144,_d195,0;
+selp.b16 _s2,0,_s5,_p144;and.b64 _d28,_d256,-2;and.b64 _d197,_d256,1;setp.ne.b64 _p146,_d197,0;not.pred _p147,_p146;setp.eq.b16 _p174,_s2,0;@_p147 bra _L88;bra.uni _L89;_L88: @_p174 bra _L90;
+setp.eq.b16 _p149,_s2,1;@_p149 bra _L91;bra.uni _L92;_L91: atom.relaxed.sys.global.add.u64 _d255,[_d28],_d257;bra.uni _L93;_L89: @_p174 bra _L94;setp.eq.b16 _p148,_s2,1;@_p148 bra _L95;bra.uni _L96;
+_L95: atom.relaxed.gpu.global.add.u64 _d255,[_d28],_d257;bra.uni _L93;_L90: st.relaxed.sys.global.u64 [_d28],_d257;mov.b64 _d255,0;bra.uni _L93;_L94: st.relaxed.sys.global.u64 [_d28],_d257;
+mov.b64 _d255,0;bra.uni _L93;_L92: atom.relaxed.sys.global.cas.b64 _d255,[_d28],_d258,_d257;bra.uni _L93;_L96: atom.relaxed.gpu.global.cas.b64 _d255,[_d28],_d258,_d257;_L93: and.b64 _d198,_d259,-8;
+setp.eq.b64 _p150,_d198,0;@_p150 bra _L67;st.relaxed.sys.global.u64 [_d198],_d255;_L67: setp.eq.b32 _p151,_r30,1;@_p151 bra _L66;bra.uni _L97;_L66: bar.warp.sync _r1;@_p19 bra _L98;bra.uni _L15;_L98:
+mov.u64 _d219,%%globaltimer;shr.u64 _d221,_d219,18;cvt.u32.u64 _r209,_d221;add.s64 _d220,_d245,40;st.relaxed.gpu.global.u32 [_d220],_r209;st.relaxed.gpu.global.u64 [_d140],_d12;
+and.b64 _d222,_d4,65536;setp.ne.b64 _p167,_d222,0;@_p167 bra _L16;fence.acq_rel.sys;ld.b64 _d224,[_d245+24];add.s64 _d223,_d224,256;st.relaxed.sys.global.u64 [_d223],_d12;bra.uni _L16;_L97:
+shr.u64 _d27,_d139,32;add.s32 _r31,_r17,-1;cvt.u32.u64 _r192,_d27;and.b32 _r193,_r192,65535;add.s32 _r32,_r3,_r193;mov.b32 _r33,1;bra.uni _L99;_L100: add.s32 _r33,_r33,1;setp.eq.b32 _p166,_r30,_r33;
+@_p166 bra _L66;_L99: .pragma "nounroll";setp.lt.u32 _p152,_r3,_r17;and.b32 _r34,_r33,_r31;setp.eq.b32 _p153,_r34,0;and.pred _p154,_p153,_p152;@_p154 bra _L101;bra.uni _L102;_L101:
+add.s32 _r194,_r3,_r33;setp.ge.u32 _p155,_r194,_r30;@_p155 bra _L102;ld.b32 _r203,[_d245+4];shl.b32 _r204,_r203,1;add.s32 _r205,_r32,_r33;add.s32 _r206,_r203,2147483647;and.b32 _r207,_r206,_r205;
+add.s32 _r208,_r207,_r204;ld.b64 _d201,[_d245+32];mul.wide.u32 _d202,_r208,32;add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d199];add.s64 _d200,_d199,16;
+ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d200];cvt.u64.u32 _d203,_r196;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r195;or.b64 _d256,_d204,_d205;cvt.u64.u32 _d206,_r198;shl.b64 _d207,_d206,32;
+cvt.u64.u32 _d208,_r197;or.b64 _d257,_d207,_d208;cvt.u64.u32 _d209,_r200;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r199;or.b64 _d258,_d210,_d211;cvt.u64.u32 _d212,_r202;shl.b64 _d213,_d212,32;
+cvt.u64.u32 _d214,_r201;or.b64 _d259,_d213,_d214;_L102: bar.warp.sync _r1;setp.eq.b32 _p156,_r3,_r34;@_p156 bra _L103;bra.uni _L100;_L103: and.b64 _d216,_d259,4;setp.ne.b64 _p159,_d216,0;
+@_p159 bra _L104;fence.acq_rel.gpu;bra.uni _L105;_L104: fence.acq_rel.sys;_L105: and.b64 _d215,_d259,3;setp.eq.b64 _p157,_d215,1;selp.b16 _s6,1,2,_p157;setp.eq.b64 _p158,_d215,0;
+selp.b16 _s3,0,_s6,_p158;and.b64 _d29,_d256,-2;and.b64 _d217,_d256,1;setp.ne.b64 _p160,_d217,0;@_p160 bra _L106;setp.eq.b16 _p163,_s3,2;@_p163 bra _L107;setp.eq.b16 _p164,_s3,1;@_p164 bra _L108;
+bra.uni _L109;_L108: atom.relaxed.sys.global.add.u64 _d260,[_d29],_d257;bra.uni _L110;_L106: setp.eq.b16 _p161,_s3,2;@_p161 bra _L111;setp.eq.b16 _p162,_s3,1;@_p162 bra _L112;bra.uni _L113;_L112:
+atom.relaxed.gpu.global.add.u64 _d260,[_d29],_d257;bra.uni _L110;_L107: atom.relaxed.sys.global.cas.b64 _d260,[_d29],_d258,_d257;bra.uni _L110;_L111:
+atom.relaxed.gpu.global.cas.b64 _d260,[_d29],_d258,_d257;bra.uni _L110;_L109: st.relaxed.sys.global.u64 [_d29],_d257;mov.b64 _d260,0;bra.uni _L110;_L113: st.relaxed.sys.global.u64 [_d29],_d257;
+mov.b64 _d260,0;_L110: and.b64 _d218,_d259,-8;setp.eq.b64 _p165,_d218,0;@_p165 bra _L100;st.relaxed.sys.global.u64 [_d218],_d260;bra.uni _L100;_L52: cvt.u32.u64 _r213,_d6;setp.gt.u32 _p168,_r213,25;
+selp.b32 _r214,24,_r213,_p168;setp.eq.b32 _p169,_r214,0;selp.b32 _r249,26,_r214,_p169;_L14: setp.ne.b32 _p170,_r249,26;mov.b64 _d263,0;@_p170 bra _L0;cvt.u32.u64 _r219,_d236;
+{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d236; }mov.b32 _r248,32;@_p173 bra _L114;add.s32 _r215,_r1,-1;not.b32 _r216,_r1;and.b32 _r217,_r216,_r215;popc.b32 _r248,_r217;_L114:
+shfl.sync.idx.b32 _r218,_r219,_r248,31,_r1;shfl.sync.idx.b32 _r220,_r221,_r248,31,_r1;cvt.u64.u32 _d230,_r220;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r218;or.b64 _d263,_d231,_d232;mov.pred _p178,0;
+mov.b32 _r249,0;_L0: @_p178 bra _L115;mov.b64 _d233,%9;setp.eq.b64 _p171,_d233,0;mov.b32 _r249,26;@_p171 bra _L115;mov.b64 _out,_d263;mov.b32 _wrote,1;_L115: setp.eq.b32 _p172,_r249,26;
+selp.b32 _r222,0,_r249,_p172;mov.b32 _v0,_r222;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1452,145 +1524,162 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block(peal_
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<162>;.reg .b16 _s<7>;.reg .b32 _r<292>;.reg .b64 _d<212>;mov.b32 _r39,%6;setp.gt.u32 _p1,_r39,5;
-mov.pred _p161,-1;mov.b32 _r291,1;mov.b64 _d211,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.u32 _r40,%11;setp.ne.b32 _p2,_r40,0;mov.u32 _r41,%%ntid.x;mov.u32 _r42,%%ntid.y;mov.u32 _r43,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<183>;.reg .b16 _s<9>;.reg .b32 _r<297>;.reg .b64 _d<266>;mov.b32 _r39,%6;setp.gt.u32 _p1,_r39,5;
+mov.pred _p182,-1;mov.b32 _r296,1;mov.b64 _d265,0;@_p1 bra _L0;mov.b64 _d1,%3;mov.b64 _d2,%4;mov.u32 _r40,%11;setp.ne.b32 _p2,_r40,0;mov.u32 _r41,%%ntid.x;mov.u32 _r42,%%ntid.y;mov.u32 _r43,%%tid.z;
 mov.u32 _r44,%%tid.y;mad.lo.s32 _r47,_r43,_r42,_r44;mov.u32 _r45,%%tid.x;mad.lo.s32 _r1,_r47,_r41,_r45;mul.lo.s32 _r48,_r42,_r41;mov.u32 _r46,%%ntid.z;mul.lo.s32 _r2,_r48,_r46;@_p2 bra _L1;
-bra.uni _L2;_L1: and.b32 _r50,_r1,-128;sub.s32 _r51,_r2,_r50;min.u32 _r4,_r51,128;and.b32 _r52,_r4,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r4,224;add.s32 _r54,_r53,32;selp.b32 _r268,_r4,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r269,15,_r55;and.b32 _r266,_r1,127;mov.u32 _r49,%10;shl.b32 _r56,_r55,2;add.s32 _r267,_r56,_r49;bra.uni _L3;_L2: mov.b32 _r57,1;mov.b32 _r268,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r4,_r268,_r268,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
-mov.b32 _r266,_r1;@_p4 bra _L4;mov.b32 _r59,-1;{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r266,_r61;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r264,_r64;mov.b32 _r265,_r64;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r265;selp.b32 _r63,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r265,_r3;
-selp.b32 _r65,_r62,0,_p7;add.s32 _r266,_r65,_r266;add.s32 _r265,_r265,1;add.s32 _r264,_r264,32;setp.lt.u32 _p8,_r264,_r2;@_p8 bra _L5;_L4: mov.u32 _r267,%10;mov.b32 _r269,_r268;_L3: mov.b32 _r67,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r66,_r269,_r268,vote; @!part barrier.red.popc.u32 _r66,0,vote; }
-and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p9,_d30,3242591731706757120;setp.ne.b64 _p10,_d1,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d28,%5;
-ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d1];add.s64 _d36,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d188,_d35},[_d36];add.s64 _d187,_d33,_d28;and.b64 _d37,_d187,7;setp.eq.b64 _p14,_d37,0;
-shr.u64 _d38,_d35,40;cvt.u32.u64 _r70,_d38;cvt.u32.u64 _r71,_d2;setp.eq.b32 _p15,_r70,_r71;setp.ge.u64 _p16,_d34,_d28;sub.s64 _d39,_d34,_d28;setp.gt.u64 _p17,_d39,7;selp.b32 _r72,26,4,_p14;
-selp.b32 _r73,_r72,3,_p17;selp.b32 _r74,_r73,3,_p16;selp.b32 _r270,_r74,2,_p15;setp.ne.b32 _p18,_r270,26;selp.b32 _r69,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r68,_r269,_r268,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.eq.b32 _p19,_r68,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r266,0;@_p20 bra _L9;setp.eq.b32 _p21,_r270,26;selp.b32 _r75,2,_r270,_p21;st.shared.u32 [_r267],_r75;_L9: mov.b32 _r77,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r76,_r269,_r268,vote; @!part barrier.red.popc.u32 _r76,0,vote; }ld.shared.u32 _r78,[_r267];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r79,_r269,_r268,vote; @!part barrier.red.popc.u32 _r79,0,vote; }setp.gt.u32 _p22,_r78,25;
-selp.b32 _r270,24,_r78,_p22;_L8: setp.eq.b32 _p23,_r270,26;@_p23 bra _L10;cvt.u64.u32 _d188,_r270;mov.b64 _d187,0;bra.uni _L10;_L7: shr.u64 _d31,_d2,59;setp.ne.b64 _p12,_d31,5;setp.ne.b64 _p13,_d31,0;
-selp.b64 _d32,11,1,_p13;selp.b64 _d188,_d32,1,_p12;mov.b64 _d187,0;_L10: setp.ne.b64 _p24,_d187,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d210,%8;mov.b64 _d29,%7;setp.eq.b32 _p26,_r266,0;
-mov.b32 _r80,0;mov.b64 _d189,0;mul.lo.s32 _r263,_r39,3;mov.b32 _r290,_r80;@_p26 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d189,[_d187];mov.b32 _r82,105770;shr.u32 _r83,_r82,_r263;
-and.b32 _r36,_r83,1;setp.ne.b32 _p27,_r36,0;setp.lt.u64 _p28,_d189,_d29;and.pred _p29,_p27,_p28;shr.u32 _r84,_r83,1;and.b32 _r85,_r84,1;setp.ne.b32 _p30,_r85,0;setp.eq.b64 _p31,_d189,_d29;
-and.pred _p32,_p30,_p31;or.pred _p33,_p29,_p32;shr.u32 _r86,_r83,2;and.b32 _r87,_r86,1;setp.ne.b32 _p34,_r87,0;setp.gt.u64 _p35,_d189,_d29;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p33;
-mov.b32 _r81,1;mov.b32 _r290,_r81;@_p37 bra _L14;mov.u64 _d41,%%globaltimer;ld.b64 _d27,[_d188+16];setp.eq.b64 _p38,_d27,0;mov.b64 _d209,0;@_p38 bra _L15;shr.u64 _d44,_d41,18;cvt.u32.u64 _r90,_d44;
-add.s64 _d42,_d27,40;ld.relaxed.gpu.global.u32 _r88,[_d42];sub.s32 _r91,_r90,_r88;setp.gt.u32 _p39,_r91,255;add.s64 _d43,_d27,44;ld.relaxed.gpu.global.u32 _r89,[_d43];sub.s32 _r92,_r90,_r89;
-setp.lt.u32 _p40,_r92,4;min.u64 _d45,_d210,30000;selp.b64 _d46,_d45,0,_p40;selp.b64 _d209,_d46,0,_p39;_L15: sub.s64 _d210,_d210,_d209;mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d41;
-setp.ge.u64 _p41,_d48,_d209;mov.b32 _r290,_r80;@_p41 bra _L14;and.b32 _r37,_r83,2;and.b32 _r38,_r83,4;_L16: .pragma "nounroll";setp.ne.b32 _p42,_r38,0;setp.ne.b32 _p43,_r37,0;
-ld.acquire.sys.global.u64 _d189,[_d187];setp.lt.u64 _p44,_d189,_d29;and.pred _p45,_p27,_p44;setp.eq.b64 _p46,_d189,_d29;and.pred _p47,_p43,_p46;or.pred _p48,_p45,_p47;setp.gt.u64 _p49,_d189,_d29;
-and.pred _p50,_p42,_p49;or.pred _p51,_p50,_p48;not.pred _p52,_p51;mov.b32 _r290,_r81;@_p52 bra _L17;bra.uni _L14;_L17: mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d41;setp.ge.u64 _p53,_d50,_d209;
-mov.b32 _r290,_r80;@_p53 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r93,_r269,_r268,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.eq.b32 _p54,_r93,0;setp.ne.b32 _p156,_r266,0;@_p54 bra _L18;mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r94,_r269,_r268,vote; @!part barrier.red.popc.u32 _r94,0,vote; }mov.b32 _r291,26;bra.uni _L19;
-_L12: cvt.u32.u64 _r291,_d188;mov.b64 _d211,0;bra.uni _L0;_L18: setp.eq.b64 _p25,_d187,0;and.b64 _d40,_d188,4294967295;selp.b64 _d3,_d40,_d188,_p25;mov.u64 _d51,%%globaltimer;min.u32 _r5,_r4,32;
-cvt.u16.u32 _s3,_r266;and.b16 _s4,_s3,31;mul.wide.u16 _r6,_s4,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s4,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s4,16;cvt.u64.u32 _d52,_r4;min.u64 _d53,_d52,32;
-shl.b64 _d4,_d53,6;mul.lo.s64 _d5,_d53,48;shl.b64 _d6,_d53,5;shl.b64 _d7,_d53,4;shl.b32 _r11,_r5,6;shl.b32 _r96,_r5,5;neg.s32 _r12,_r96;shl.b32 _r97,_r5,4;neg.s32 _r13,_r97;mov.pred _p158,0;
-bra.uni _L20;_L21: mov.u64 _d178,%%globaltimer;shr.u64 _d181,_d178,18;cvt.u32.u64 _r249,_d181;add.s64 _d179,_d193,44;st.relaxed.gpu.global.u32 [_d179],_r249;ld.relaxed.gpu.global.u32 _r250,[_d193];
-add.s32 _r251,_r250,1;ld.b64 _d182,[_d193+24];add.s64 _d180,_d182,256;st.relaxed.sys.global.u32 [_d180],_r251;st.release.gpu.global.u32 [_d193],_r251;_L20: .pragma "nounroll";mov.b64 _d190,0;
-@_p156 bra _L22;mov.b64 _d191,0;_L23: .pragma "nounroll";ld.acquire.sys.global.u64 _d189,[_d187];mov.b32 _r98,105770;shr.u32 _r99,_r98,_r263;and.b32 _r100,_r99,1;setp.ne.b32 _p55,_r100,0;
-setp.lt.u64 _p56,_d189,_d29;and.pred _p57,_p55,_p56;shr.u32 _r101,_r99,1;and.b32 _r102,_r101,1;setp.ne.b32 _p58,_r102,0;setp.eq.b64 _p59,_d189,_d29;and.pred _p60,_p58,_p59;or.pred _p61,_p57,_p60;
-shr.u32 _r103,_r99,2;and.b32 _r104,_r103,1;setp.ne.b32 _p62,_r104,0;setp.gt.u64 _p63,_d189,_d29;and.pred _p64,_p62,_p63;or.pred _p65,_p64,_p61;or.pred _p66,_p65,_p158;not.pred _p67,_p65;
-or.pred _p158,_p67,_p158;selp.b64 _d190,0,6,_p65;not.pred _p68,_p66;@_p68 bra _L24;bra.uni _L25;_L24: mov.u64 _d54,%%globaltimer;sub.s64 _d8,_d54,_d51;setp.ge.u64 _p158,_d8,_d210;
-min.u64 _d55,_d210,3000;setp.gt.u64 _p69,_d55,_d8;@_p69 bra _L26;shr.u64 _d56,_d54,17;cvt.u32.u64 _r105,_d56;or.b32 _r109,_r105,1;add.s64 _d57,_d3,32;ld.relaxed.gpu.global.u32 _r108,[_d57];
-sub.s32 _r106,_r108,_r109;setp.lt.u32 _p70,_r106,3;@_p70 bra _L27;setp.ne.b32 _p71,_r108,0;@_p71 bra _L28;bra.uni _L29;_L28: atom.relaxed.gpu.global.cas.b32 _r107,[_d57],_r108,_r109;
-setp.eq.b32 _p72,_r107,_r108;@_p72 bra _L29;bra.uni _L27;_L29: ld.b64 _d9,[_d3+24];setp.eq.b64 _p73,_d9,0;mov.pred _p159,0;@_p73 bra _L30;ld.relaxed.sys.global.u32 _r110,[_d9];
-setp.ne.b32 _p159,_r110,0;_L30: setp.eq.b32 _p74,_r108,0;xor.pred _p75,_p74,_p159;not.pred _p76,_p75;@_p76 bra _L31;selp.b32 _r111,0,_r109,_p159;st.relaxed.gpu.global.u32 [_d57],_r111;_L31:
-mov.b64 _d190,10;@_p159 bra _L25;_L27: setp.eq.b64 _p77,_d191,0;@_p77 bra _L32;_L33: setp.eq.b64 _p81,_d191,0;mov.pred _p160,0;mov.b64 _d190,-1;@_p81 bra _L34;add.s64 _d62,_d191,8;
-ld.relaxed.gpu.global.u64 _d61,[_d62];add.s64 _d65,_d191,16;ld.relaxed.gpu.global.u64 _d192,[_d65];ld.b64 _d63,[_d191+24];ld.acquire.sys.global.u64 _d66,[_d63];and.b64 _d64,_d61,281474976710656;
-setp.ne.b64 _p82,_d64,0;@_p82 bra _L35;setp.eq.b64 _p83,_d66,_d61;@_p83 bra _L34;st.relaxed.gpu.global.u64 [_d65],_d66;mov.b64 _d192,_d66;_L35: cvt.u32.u64 _r116,_d192;cvt.u32.u64 _r117,_d61;
-sub.s32 _r118,_r116,_r117;and.b32 _r119,_r118,65535;shl.b32 _r120,_r4,9;min.u32 _r121,_r120,_r119;shr.u32 _r122,_r116,16;shr.u64 _d67,_d61,16;cvt.u32.u64 _r123,_d67;sub.s32 _r124,_r122,_r123;
-and.b32 _r125,_r124,65535;shl.b32 _r126,_r4,3;min.u32 _r127,_r126,_r125;setp.ge.u32 _p84,_r120,_r119;setp.ge.u32 _p85,_r126,_r125;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d192; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d61; }sub.s32 _r130,_r128,_r129;and.b32 _r131,_r130,65535;min.u32 _r132,_r131,512;cvt.u64.u32 _d68,_r132;shl.b64 _d69,_d68,32;selp.b64 _d70,_d69,0,_p85;
-selp.b64 _d71,_d70,0,_p84;cvt.u64.u32 _d72,_r121;add.s64 _d73,_d61,_d72;and.b64 _d74,_d73,65535;cvt.u64.u32 _d75,_r127;add.s64 _d76,_d67,_d75;shl.b64 _d77,_d76,16;and.b64 _d78,_d77,4294901760;
-or.b64 _d79,_d78,_d74;add.s64 _d80,_d71,_d61;and.b64 _d81,_d80,281470681743360;or.b64 _d82,_d79,_d81;setp.eq.b64 _p86,_d82,_d192;selp.b64 _d83,4611686018427387904,4611967493404098560,_p86;
-or.b64 _d190,_d83,_d82;mov.pred _p160,-1;_L34: @_p160 bra _L22;_L26: setp.gt.u64 _p87,_d8,32000;@_p87 bra _L36;bra.uni _L23;_L36: shr.u64 _d84,_d8,7;min.u64 _d85,_d84,4000;cvt.u32.u64 _r133,_d85;
-nanosleep.u32 _r133;bra.uni _L23;_L32: ld.b64 _d58,[_d3+16];setp.eq.b64 _p78,_d58,0;mov.b64 _d191,0;@_p78 bra _L33;ld.relaxed.gpu.global.u32 _r114,[_d58];and.b32 _r112,_r114,1;
-setp.ne.b32 _p79,_r112,0;@_p79 bra _L33;or.b32 _r115,_r114,1;atom.acquire.gpu.global.cas.b32 _r113,[_d58],_r114,_r115;setp.ne.b32 _p80,_r113,_r114;@_p80 bra _L33;ld.b64 _d60,[_d58+24];
-add.s64 _d59,_d60,256;st.relaxed.sys.global.u32 [_d59],_r115;mov.b64 _d191,_d58;bra.uni _L33;_L25: setp.eq.b64 _p88,_d191,0;@_p88 bra _L22;mov.u64 _d86,%%globaltimer;shr.u64 _d89,_d86,18;
-cvt.u32.u64 _r134,_d89;add.s64 _d87,_d191,44;st.relaxed.gpu.global.u32 [_d87],_r134;ld.relaxed.gpu.global.u32 _r135,[_d191];add.s32 _r136,_r135,1;ld.b64 _d90,[_d191+24];add.s64 _d88,_d90,256;
-st.relaxed.sys.global.u32 [_d88],_r136;st.release.gpu.global.u32 [_d191],_r136;_L22: mov.b32 _r138,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r137,_r269,_r268,vote; @!part barrier.red.popc.u32 _r137,0,vote; }@_p26 bra _L37;bra.uni _L38;_L37: cvt.u32.u64 _r139,_d190;st.shared.u32 [_r267],_r139;_L38:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r140,_r269,_r268,vote; @!part barrier.red.popc.u32 _r140,0,vote; }ld.shared.u32 _r141,[_r267];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r142,_r269,_r268,vote; @!part barrier.red.popc.u32 _r142,0,vote; }@_p156 bra _L39;
-{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d190; }st.shared.u32 [_r267],_r143;_L39: mov.b32 _r145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r144,_r269,_r268,vote; @!part barrier.red.popc.u32 _r144,0,vote; }ld.shared.u32 _r146,[_r267];{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r147,_r269,_r268,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.gt.u32 _p89,_r146,1073741823;@_p89 bra _L40;bra.uni _L41;_L40: cvt.u64.u32 _d10,_r146;
-and.b64 _d91,_d10,1073741824;setp.eq.b64 _p90,_d91,0;mov.b64 _d193,0;@_p90 bra _L42;ld.b64 _d193,[_d3+16];_L42: add.s64 _d93,_d193,8;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u32 _r148,_r4,5;
-max.u32 _r14,_r148,1;shr.u32 _r271,_r266,5;shr.u32 _r149,_r141,16;shr.u64 _d95,_d92,16;cvt.u32.u64 _r16,_d95;sub.s32 _r150,_r149,_r16;and.b32 _r17,_r150,65535;min.u32 _r151,_r14,_r17;
-setp.le.u32 _p91,_r151,_r271;@_p91 bra _L43;and.b32 _r15,_r266,31;bra.uni _L44;_L45: add.s32 _r271,_r271,_r14;setp.lt.u32 _p111,_r271,_r17;@_p111 bra _L44;bra.uni _L43;_L44: .pragma "nounroll";
-ld.b32 _r160,[_d193+4];and.b32 _r161,_r16,65535;add.s32 _r162,_r271,_r161;add.s32 _r163,_r160,2147483647;and.b32 _r164,_r163,_r162;add.s32 _r165,_r164,_r160;ld.b64 _d98,[_d193+32];
-mul.wide.u32 _d99,_r165,32;add.s64 _d96,_d98,_d99;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d96];add.s64 _d97,_d96,16;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d97];cvt.u64.u32 _d100,_r153;
-shl.b64 _d14,_d100,32;cvt.u64.u32 _d15,_r152;or.b64 _d16,_d14,_d15;cvt.u64.u32 _d101,_r155;shl.b64 _d17,_d101,32;cvt.u64.u32 _d18,_r154;or.b64 _d19,_d17,_d18;neg.s32 _r166,_r152;
-and.b32 _r167,_r166,15;min.u32 _r19,_r156,_r167;sub.s32 _r20,_r156,_r19;and.b32 _r21,_r20,-16;or.b32 _r168,_r152,_r154;or.b32 _r22,_r168,_r156;and.b32 _r169,_r22,7;setp.eq.b32 _p92,_r169,0;
-@_p92 bra _L46;and.b32 _r170,_r22,3;setp.eq.b32 _p93,_r170,0;@_p93 bra _L47;sub.s32 _r23,_r156,_r21;setp.ge.u32 _p94,_r15,_r23;mov.b32 _r273,_r15;@_p94 bra _L48;_L49: .pragma "nounroll";
-setp.lt.u32 _p95,_r273,_r19;selp.b32 _r172,0,_r21,_p95;add.s32 _r173,_r172,_r273;cvt.u64.u32 _d104,_r173;add.s64 _d103,_d16,_d104;add.s64 _d102,_d19,_d104;ld.global.u8 _r171,[_d102];
-st.global.u8 [_d103],_r171;add.s32 _r273,_r273,_r5;setp.lt.u32 _p96,_r273,_r23;@_p96 bra _L49;bra.uni _L48;_L46: shl.b32 _r178,_r15,3;sub.s32 _r24,_r156,_r21;setp.ge.u32 _p100,_r178,_r24;
-@_p100 bra _L48;mov.b32 _r272,_r8;_L50: .pragma "nounroll";setp.lt.u32 _p101,_r272,_r19;selp.b32 _r179,0,_r21,_p101;add.s32 _r180,_r179,_r272;cvt.u64.u32 _d111,_r180;add.s64 _d110,_d16,_d111;
-add.s64 _d109,_d19,_d111;ld.global.u64 _d108,[_d109];st.global.u64 [_d110],_d108;add.s32 _r272,_r272,_r9;setp.lt.u32 _p102,_r272,_r24;@_p102 bra _L50;bra.uni _L48;_L47: shl.b32 _r174,_r15,2;
-sub.s32 _r25,_r156,_r21;setp.ge.u32 _p97,_r174,_r25;@_p97 bra _L48;mov.b32 _r274,_r6;_L51: .pragma "nounroll";setp.lt.u32 _p98,_r274,_r19;selp.b32 _r176,0,_r21,_p98;add.s32 _r177,_r176,_r274;
-cvt.u64.u32 _d107,_r177;add.s64 _d106,_d16,_d107;add.s64 _d105,_d19,_d107;ld.global.u32 _r175,[_d105];st.global.u32 [_d106],_r175;add.s32 _r274,_r274,_r7;setp.lt.u32 _p99,_r274,_r25;@_p99 bra _L51;
-_L48: shl.b32 _r181,_r15,4;sub.s32 _r26,_r20,_r181;setp.lt.s32 _p103,_r26,16;@_p103 bra _L45;and.b32 _r275,_r26,2147483632;add.s32 _r182,_r10,_r19;cvt.u64.u32 _d20,_r182;add.s64 _d201,_d14,_d15;
-add.s64 _d200,_d201,_d5;add.s64 _d199,_d201,_d6;add.s64 _d198,_d201,_d7;add.s64 _d197,_d17,_d18;add.s64 _d196,_d197,_d5;add.s64 _d195,_d197,_d6;add.s64 _d194,_d197,_d7;bra.uni _L52;_L53:
-add.s64 _d201,_d201,_d4;add.s64 _d200,_d200,_d4;add.s64 _d199,_d199,_d4;add.s64 _d198,_d198,_d4;add.s64 _d197,_d197,_d4;add.s64 _d196,_d196,_d4;add.s64 _d195,_d195,_d4;add.s64 _d194,_d194,_d4;
-sub.s32 _r275,_r275,_r11;setp.gt.s32 _p110,_r275,0;@_p110 bra _L52;bra.uni _L45;_L52: .pragma "nounroll";add.s64 _d112,_d20,_d197;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d112];
-setp.gt.s32 _p104,_r275,_r97;mov.b32 _r280,0;mov.b32 _r276,_r280;mov.b32 _r277,_r280;mov.b32 _r278,_r280;mov.b32 _r279,_r280;@_p104 bra _L54;bra.uni _L55;_L54: add.s64 _d113,_d20,_d194;
-ld.global.v4.u32 {_r279,_r278,_r277,_r276},[_d113];_L55: setp.le.s32 _p105,_r275,_r96;mov.b32 _r281,_r280;mov.b32 _r282,_r280;mov.b32 _r283,_r280;@_p105 bra _L56;add.s64 _d114,_d20,_d195;
-ld.global.v4.u32 {_r283,_r282,_r281,_r280},[_d114];_L56: mul.lo.s32 _r187,_r5,48;setp.le.s32 _p106,_r275,_r187;mov.b32 _r284,0;mov.b32 _r285,_r284;mov.b32 _r286,_r284;mov.b32 _r287,_r284;
-@_p106 bra _L57;add.s64 _d115,_d20,_d196;ld.global.v4.u32 {_r287,_r286,_r285,_r284},[_d115];_L57: add.s64 _d21,_d20,_d201;st.global.v4.u32 [_d21],{_r183,_r184,_r185,_r186};add.s32 _r188,_r13,_r275;
-setp.gt.s32 _p107,_r188,0;@_p107 bra _L58;bra.uni _L59;_L58: add.s64 _d116,_d20,_d198;st.global.v4.u32 [_d116],{_r279,_r278,_r277,_r276};_L59: add.s32 _r27,_r12,_r275;setp.lt.s32 _p108,_r27,1;
-@_p108 bra _L60;add.s64 _d117,_d20,_d199;st.global.v4.u32 [_d117],{_r283,_r282,_r281,_r280};_L60: setp.le.s32 _p109,_r27,_r97;@_p109 bra _L53;add.s64 _d118,_d20,_d200;
-st.global.v4.u32 [_d118],{_r287,_r286,_r285,_r284};bra.uni _L53;_L43: shl.b64 _d11,_d10,32;cvt.u64.u32 _d12,_r141;and.b64 _d94,_d11,4611686014132420608;or.b64 _d13,_d94,_d12;setp.lt.u32 _p112,_r4,32;
-selp.b32 _r18,1,32,_p112;mov.b64 _d119,0;mov.b64 _d204,_d119;mov.b64 _d205,_d119;mov.b64 _d206,_d119;mov.b64 _d207,_d119;mov.b32 _r288,_r266;bra.uni _L61;_L62: st.global.u64 [_d23],_d22;_L63:
-add.s32 _r288,_r288,_r4;setp.lt.u32 _p124,_r288,_r29;@_p124 bra _L61;bra.uni _L64;_L61: .pragma "nounroll";cvt.u32.u64 _r28,_d92;sub.s32 _r189,_r141,_r28;and.b32 _r29,_r189,65535;
-setp.ge.u32 _p113,_r288,_r29;mov.b32 _r289,0;mov.b64 _d22,_d119;mov.b64 _d23,_d119;@_p113 bra _L65;and.b32 _r197,_r28,65535;add.s32 _r198,_r288,_r197;ld.b32 _r199,[_d193+4];add.s32 _r200,_r199,-1;
-and.b32 _r201,_r200,_r198;ld.b64 _d122,[_d193+32];mul.wide.u32 _d123,_r201,32;add.s64 _d120,_d122,_d123;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d120];add.s64 _d121,_d120,16;
-ld.global.v4.u32 {_r289,_r194,_r195,_r196},[_d121];cvt.u64.u32 _d124,_r191;shl.b64 _d125,_d124,32;cvt.u64.u32 _d126,_r190;or.b64 _d23,_d125,_d126;cvt.u64.u32 _d127,_r193;shl.b64 _d128,_d127,32;
-cvt.u64.u32 _d129,_r192;or.b64 _d22,_d128,_d129;_L65: setp.ne.b32 _p114,_r288,_r266;setp.ge.u32 _p115,_r266,_r18;or.pred _p116,_p114,_p115;@_p116 bra _L66;cvt.u32.u64 _r202,_d10;
-{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d92; }sub.s32 _r203,_r202,_r30;and.b32 _r204,_r203,65535;setp.ge.u32 _p117,_r266,_r204;@_p117 bra _L66;ld.b32 _r213,[_d193+4];shl.b32 _r214,_r213,1;
-and.b32 _r215,_r30,65535;add.s32 _r216,_r215,_r266;add.s32 _r217,_r213,-1;and.b32 _r218,_r217,_r216;add.s32 _r219,_r218,_r214;ld.b64 _d132,[_d193+32];mul.wide.u32 _d133,_r219,32;
-add.s64 _d130,_d132,_d133;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d130];add.s64 _d131,_d130,16;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d131];cvt.u64.u32 _d134,_r206;shl.b64 _d135,_d134,32;
-cvt.u64.u32 _d136,_r205;or.b64 _d204,_d135,_d136;cvt.u64.u32 _d137,_r208;shl.b64 _d138,_d137,32;cvt.u64.u32 _d139,_r207;or.b64 _d205,_d138,_d139;cvt.u64.u32 _d140,_r210;shl.b64 _d141,_d140,32;
-cvt.u64.u32 _d142,_r209;or.b64 _d206,_d141,_d142;cvt.u64.u32 _d143,_r212;shl.b64 _d144,_d143,32;cvt.u64.u32 _d145,_r211;or.b64 _d207,_d144,_d145;_L66: setp.eq.b32 _p118,_r289,4;@_p118 bra _L67;
-setp.ne.b32 _p119,_r289,8;@_p119 bra _L68;and.b64 _d147,_d23,7;setp.ne.b64 _p121,_d147,0;@_p121 bra _L68;bra.uni _L62;_L67: and.b64 _d146,_d23,3;setp.eq.b64 _p120,_d146,0;@_p120 bra _L69;_L68:
-setp.eq.b32 _p122,_r289,0;@_p122 bra _L63;cvt.u64.u32 _d202,_r289;_L70: .pragma "nounroll";cvt.u32.u64 _r221,_d22;st.global.u8 [_d23],_r221;add.s64 _d23,_d23,1;shr.u64 _d22,_d22,8;
-add.s64 _d202,_d202,-1;setp.ne.b64 _p123,_d202,0;@_p123 bra _L70;bra.uni _L63;_L69: cvt.u32.u64 _r220,_d22;st.global.u32 [_d23],_r220;bra.uni _L63;_L64: cvt.u32.u64 _r222,_d10;
-{ .reg .b32 tmp; mov.b64 {tmp,_r223},_d92; }sub.s32 _r224,_r222,_r223;and.b32 _r31,_r224,65535;setp.eq.b32 _p125,_r31,0;@_p125 bra _L71;mov.b32 _r226,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r225,_r269,_r268,vote; @!part barrier.red.popc.u32 _r225,0,vote; }@_p156 bra _L72;
-and.b64 _d149,_d207,4;setp.eq.b64 _p128,_d149,0;@_p128 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L74: fence.acq_rel.sys;_L75: and.b64 _d148,_d207,3;setp.eq.b64 _p126,_d148,1;
-selp.b16 _s5,1,2,_p126;setp.eq.b64 _p127,_d148,0;selp.b16 _s1,0,_s5,_p127;and.b64 _d25,_d204,-2;and.b64 _d150,_d204,1;setp.ne.b64 _p129,_d150,0;not.pred _p130,_p129;setp.eq.b16 _p157,_s1,0;
-@_p130 bra _L76;bra.uni _L77;_L76: @_p157 bra _L78;setp.eq.b16 _p132,_s1,1;@_p132 bra _L79;bra.uni _L80;_L79: atom.relaxed.sys.global.add.u64 _d203,[_d25],_d205;bra.uni _L81;_L77: @_p157 bra _L82;
-setp.eq.b16 _p131,_s1,1;@_p131 bra _L83;bra.uni _L84;_L83: atom.relaxed.gpu.global.add.u64 _d203,[_d25],_d205;bra.uni _L81;_L78: st.relaxed.sys.global.u64 [_d25],_d205;mov.b64 _d203,0;bra.uni _L81;
-_L82: st.relaxed.sys.global.u64 [_d25],_d205;mov.b64 _d203,0;bra.uni _L81;_L80: atom.relaxed.sys.global.cas.b64 _d203,[_d25],_d206,_d205;bra.uni _L81;_L84:
-atom.relaxed.gpu.global.cas.b64 _d203,[_d25],_d206,_d205;_L81: and.b64 _d151,_d207,-8;setp.eq.b64 _p133,_d151,0;@_p133 bra _L72;st.relaxed.sys.global.u64 [_d151],_d203;_L72: setp.eq.b32 _p134,_r31,1;
-@_p134 bra _L71;bra.uni _L85;_L71: mov.b32 _r247,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r246,_r269,_r268,vote; @!part barrier.red.popc.u32 _r246,0,vote; }@_p26 bra _L86;bra.uni _L20;_L86: mov.u64 _d172,%%globaltimer;shr.u64 _d174,_d172,18;
-cvt.u32.u64 _r248,_d174;add.s64 _d173,_d193,40;st.relaxed.gpu.global.u32 [_d173],_r248;st.relaxed.gpu.global.u64 [_d93],_d13;and.b64 _d175,_d10,65536;setp.ne.b64 _p150,_d175,0;@_p150 bra _L21;
-fence.acq_rel.sys;ld.b64 _d177,[_d193+24];add.s64 _d176,_d177,128;st.relaxed.sys.global.u64 [_d176],_d13;bra.uni _L21;_L85: shr.u64 _d24,_d92,32;add.s32 _r32,_r18,-1;cvt.u32.u64 _r227,_d24;
-and.b32 _r228,_r227,65535;add.s32 _r33,_r266,_r228;mov.b32 _r34,1;bra.uni _L87;_L88: add.s32 _r34,_r34,1;setp.eq.b32 _p149,_r31,_r34;@_p149 bra _L71;_L87: .pragma "nounroll";
-setp.lt.u32 _p135,_r266,_r18;and.b32 _r35,_r34,_r32;setp.eq.b32 _p136,_r35,0;and.pred _p137,_p136,_p135;@_p137 bra _L89;bra.uni _L90;_L89: add.s32 _r229,_r266,_r34;setp.ge.u32 _p138,_r229,_r31;
-@_p138 bra _L90;ld.b32 _r238,[_d193+4];shl.b32 _r239,_r238,1;add.s32 _r240,_r33,_r34;add.s32 _r241,_r238,-1;and.b32 _r242,_r241,_r240;add.s32 _r243,_r242,_r239;ld.b64 _d154,[_d193+32];
-mul.wide.u32 _d155,_r243,32;add.s64 _d152,_d154,_d155;ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d152];add.s64 _d153,_d152,16;ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d153];
-cvt.u64.u32 _d156,_r231;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r230;or.b64 _d204,_d157,_d158;cvt.u64.u32 _d159,_r233;shl.b64 _d160,_d159,32;cvt.u64.u32 _d161,_r232;or.b64 _d205,_d160,_d161;
-cvt.u64.u32 _d162,_r235;shl.b64 _d163,_d162,32;cvt.u64.u32 _d164,_r234;or.b64 _d206,_d163,_d164;cvt.u64.u32 _d165,_r237;shl.b64 _d166,_d165,32;cvt.u64.u32 _d167,_r236;or.b64 _d207,_d166,_d167;_L90:
-mov.b32 _r245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r244,_r269,_r268,vote; @!part barrier.red.popc.u32 _r244,0,vote; }
-setp.eq.b32 _p139,_r266,_r35;@_p139 bra _L91;bra.uni _L88;_L91: and.b64 _d169,_d207,4;setp.ne.b64 _p142,_d169,0;@_p142 bra _L92;fence.acq_rel.gpu;bra.uni _L93;_L92: fence.acq_rel.sys;_L93:
-and.b64 _d168,_d207,3;setp.eq.b64 _p140,_d168,1;selp.b16 _s6,1,2,_p140;setp.eq.b64 _p141,_d168,0;selp.b16 _s2,0,_s6,_p141;and.b64 _d26,_d204,-2;and.b64 _d170,_d204,1;setp.ne.b64 _p143,_d170,0;
-@_p143 bra _L94;setp.eq.b16 _p146,_s2,2;@_p146 bra _L95;setp.eq.b16 _p147,_s2,1;@_p147 bra _L96;bra.uni _L97;_L96: atom.relaxed.sys.global.add.u64 _d208,[_d26],_d205;bra.uni _L98;_L94:
-setp.eq.b16 _p144,_s2,0;@_p144 bra _L99;setp.eq.b16 _p145,_s2,1;@_p145 bra _L100;bra.uni _L101;_L100: atom.relaxed.gpu.global.add.u64 _d208,[_d26],_d205;bra.uni _L98;_L95:
-atom.relaxed.sys.global.cas.b64 _d208,[_d26],_d206,_d205;bra.uni _L98;_L99: st.relaxed.sys.global.u64 [_d26],_d205;mov.b64 _d208,0;bra.uni _L98;_L97: st.relaxed.sys.global.u64 [_d26],_d205;
-mov.b64 _d208,0;bra.uni _L98;_L101: atom.relaxed.gpu.global.cas.b64 _d208,[_d26],_d206,_d205;_L98: and.b64 _d171,_d207,-8;setp.eq.b64 _p148,_d171,0;@_p148 bra _L88;
-st.relaxed.sys.global.u64 [_d171],_d208;bra.uni _L88;_L41: setp.gt.u32 _p151,_r141,25;selp.b32 _r252,24,_r141,_p151;setp.eq.b32 _p152,_r252,0;selp.b32 _r291,26,_r252,_p152;_L19:
-setp.ne.b32 _p153,_r291,26;mov.b64 _d211,0;@_p153 bra _L0;@_p156 bra _L102;cvt.u32.u64 _r253,_d189;st.shared.u32 [_r267],_r253;_L102: mov.b32 _r259,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r254,_r269,_r268,vote; @!part barrier.red.popc.u32 _r254,0,vote; }ld.shared.u32 _r255,[_r267];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r268,0;@part barrier.red.popc.u32 _r256,_r269,_r268,vote; @!part barrier.red.popc.u32 _r256,0,vote; }@_p156 bra _L103;
-{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d189; }st.shared.u32 [_r267],_r257;_L103: { .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r258,_r269,_r268,vote; @!part barrier.red.popc.u32 _r258,0,vote; }ld.shared.u32 _r260,[_r267];{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r268,0;
-@part barrier.red.popc.u32 _r261,_r269,_r268,vote; @!part barrier.red.popc.u32 _r261,0,vote; }cvt.u64.u32 _d183,_r260;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r255;or.b64 _d211,_d184,_d185;
-mov.pred _p161,0;mov.b32 _r291,0;_L0: @_p161 bra _L104;mov.b64 _d186,%9;setp.eq.b64 _p154,_d186,0;mov.b32 _r291,26;@_p154 bra _L104;mov.b64 _out,_d211;mov.b32 _wrote,1;_L104:
-setp.eq.b32 _p155,_r291,26;selp.b32 _r262,0,_r291,_p155;mov.b32 _v0,_r262;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+bra.uni _L2;_L1: and.b32 _r50,_r1,-128;sub.s32 _r51,_r2,_r50;min.u32 _r4,_r51,128;and.b32 _r52,_r4,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r4,224;add.s32 _r54,_r53,32;selp.b32 _r273,_r4,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r274,15,_r55;and.b32 _r271,_r1,127;mov.u32 _r49,%10;shl.b32 _r56,_r55,2;add.s32 _r272,_r56,_r49;bra.uni _L3;_L2: mov.b32 _r57,1;mov.b32 _r273,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r4,_r273,_r273,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
+mov.b32 _r271,_r1;@_p4 bra _L4;mov.b32 _r59,-1;{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r271,_r61;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r269,_r64;mov.b32 _r270,_r64;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r270;selp.b32 _r63,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r270,_r3;
+selp.b32 _r65,_r62,0,_p7;add.s32 _r271,_r65,_r271;add.s32 _r270,_r270,1;add.s32 _r269,_r269,32;setp.lt.u32 _p8,_r269,_r2;@_p8 bra _L5;_L4: mov.u32 _r272,%10;mov.b32 _r274,_r273;_L3: mov.b32 _r67,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r66,_r274,_r273,vote; @!part barrier.red.popc.u32 _r66,0,vote; }
+and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p9,_d33,3242591731706757120;setp.ne.b64 _p10,_d1,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d31,%5;
+ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d1];add.s64 _d39,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d237,_d38},[_d39];add.s64 _d236,_d36,_d31;and.b64 _d40,_d236,7;setp.eq.b64 _p14,_d40,0;
+shr.u64 _d41,_d38,40;cvt.u32.u64 _r70,_d41;cvt.u32.u64 _r71,_d2;setp.eq.b32 _p15,_r70,_r71;setp.ge.u64 _p16,_d37,_d31;sub.s64 _d42,_d37,_d31;setp.gt.u64 _p17,_d42,7;selp.b32 _r72,26,4,_p14;
+selp.b32 _r73,_r72,3,_p17;selp.b32 _r74,_r73,3,_p16;selp.b32 _r275,_r74,2,_p15;setp.ne.b32 _p18,_r275,26;selp.b32 _r69,1,0,_p18;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r68,_r274,_r273,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.eq.b32 _p19,_r68,0;
+@_p19 bra _L8;setp.ne.b32 _p20,_r271,0;@_p20 bra _L9;setp.eq.b32 _p21,_r275,26;selp.b32 _r75,2,_r275,_p21;st.shared.u32 [_r272],_r75;_L9: mov.b32 _r77,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r76,_r274,_r273,vote; @!part barrier.red.popc.u32 _r76,0,vote; }ld.shared.u32 _r78,[_r272];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r77,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r79,_r274,_r273,vote; @!part barrier.red.popc.u32 _r79,0,vote; }setp.gt.u32 _p22,_r78,25;
+selp.b32 _r275,24,_r78,_p22;_L8: setp.eq.b32 _p23,_r275,26;@_p23 bra _L10;cvt.u64.u32 _d237,_r275;mov.b64 _d236,0;bra.uni _L10;_L7: shr.u64 _d34,_d2,59;setp.ne.b64 _p12,_d34,5;setp.ne.b64 _p13,_d34,0;
+selp.b64 _d35,11,1,_p13;selp.b64 _d237,_d35,1,_p12;mov.b64 _d236,0;_L10: setp.ne.b64 _p24,_d236,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d264,%8;mov.b64 _d32,%7;setp.eq.b32 _p26,_r271,0;
+mov.b32 _r80,0;mov.b64 _d238,0;mul.lo.s32 _r268,_r39,3;mov.b32 _r295,_r80;@_p26 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d238,[_d236];mov.b32 _r82,105770;shr.u32 _r83,_r82,_r268;
+and.b32 _r36,_r83,1;setp.ne.b32 _p27,_r36,0;setp.lt.u64 _p28,_d238,_d32;and.pred _p29,_p27,_p28;shr.u32 _r84,_r83,1;and.b32 _r85,_r84,1;setp.ne.b32 _p30,_r85,0;setp.eq.b64 _p31,_d238,_d32;
+and.pred _p32,_p30,_p31;or.pred _p33,_p29,_p32;shr.u32 _r86,_r83,2;and.b32 _r87,_r86,1;setp.ne.b32 _p34,_r87,0;setp.gt.u64 _p35,_d238,_d32;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p33;
+mov.b32 _r81,1;mov.b32 _r295,_r81;@_p37 bra _L14;mov.u64 _d44,%%globaltimer;ld.b64 _d30,[_d237+16];setp.eq.b64 _p38,_d30,0;mov.b64 _d263,0;@_p38 bra _L15;shr.u64 _d47,_d44,18;cvt.u32.u64 _r90,_d47;
+add.s64 _d45,_d30,40;ld.relaxed.gpu.global.u32 _r88,[_d45];sub.s32 _r91,_r90,_r88;setp.gt.u32 _p39,_r91,255;add.s64 _d46,_d30,44;ld.relaxed.gpu.global.u32 _r89,[_d46];sub.s32 _r92,_r90,_r89;
+setp.lt.u32 _p40,_r92,4;min.u64 _d48,_d264,30000;selp.b64 _d49,_d48,0,_p40;selp.b64 _d263,_d49,0,_p39;_L15: sub.s64 _d264,_d264,_d263;mov.u64 _d50,%%globaltimer;sub.s64 _d51,_d50,_d44;
+setp.ge.u64 _p41,_d51,_d263;mov.b32 _r295,_r80;@_p41 bra _L14;and.b32 _r37,_r83,2;and.b32 _r38,_r83,4;_L16: .pragma "nounroll";setp.ne.b32 _p42,_r38,0;setp.ne.b32 _p43,_r37,0;
+ld.acquire.sys.global.u64 _d238,[_d236];setp.lt.u64 _p44,_d238,_d32;and.pred _p45,_p27,_p44;setp.eq.b64 _p46,_d238,_d32;and.pred _p47,_p43,_p46;or.pred _p48,_p45,_p47;setp.gt.u64 _p49,_d238,_d32;
+and.pred _p50,_p42,_p49;or.pred _p51,_p50,_p48;not.pred _p52,_p51;mov.b32 _r295,_r81;@_p52 bra _L17;bra.uni _L14;_L17: mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d44;setp.ge.u64 _p53,_d53,_d263;
+mov.b32 _r295,_r80;@_p53 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r93,_r274,_r273,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.eq.b32 _p54,_r93,0;setp.ne.b32 _p177,_r271,0;@_p54 bra _L18;mov.b32 _r95,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r94,_r274,_r273,vote; @!part barrier.red.popc.u32 _r94,0,vote; }mov.b32 _r296,26;bra.uni _L19;
+_L12: cvt.u32.u64 _r296,_d237;mov.b64 _d265,0;bra.uni _L0;_L18: setp.eq.b64 _p25,_d236,0;and.b64 _d43,_d237,4294967295;selp.b64 _d3,_d43,_d237,_p25;mov.u64 _d54,%%globaltimer;min.u32 _r5,_r4,32;
+cvt.u16.u32 _s4,_r271;and.b16 _s5,_s4,31;mul.wide.u16 _r6,_s5,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s5,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s5,16;cvt.u64.u32 _d55,_r4;min.u64 _d56,_d55,32;
+shl.b64 _d4,_d56,6;mul.lo.s64 _d5,_d56,48;shl.b64 _d6,_d56,5;shl.b64 _d7,_d56,4;shl.b32 _r11,_r5,6;shl.b32 _r96,_r5,5;neg.s32 _r12,_r96;shl.b32 _r97,_r5,4;neg.s32 _r13,_r97;mov.pred _p179,0;
+bra.uni _L20;_L21: mov.u64 _d227,%%globaltimer;shr.u64 _d230,_d227,18;cvt.u32.u64 _r254,_d230;add.s64 _d228,_d247,44;st.relaxed.gpu.global.u32 [_d228],_r254;ld.relaxed.gpu.global.u32 _r255,[_d247];
+add.s32 _r256,_r255,1;ld.b64 _d231,[_d247+24];add.s64 _d229,_d231,384;st.relaxed.sys.global.u32 [_d229],_r256;st.release.gpu.global.u32 [_d247],_r256;_L20: .pragma "nounroll";mov.b64 _d239,0;
+@_p177 bra _L22;mov.b64 _d240,0;bra.uni _L23;_L24: setp.eq.b64 _p107,_d246,1;@_p107 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";ld.acquire.sys.global.u64 _d238,[_d236];mov.b32 _r98,105770;
+shr.u32 _r99,_r98,_r268;and.b32 _r100,_r99,1;setp.ne.b32 _p55,_r100,0;setp.lt.u64 _p56,_d238,_d32;and.pred _p57,_p55,_p56;shr.u32 _r101,_r99,1;and.b32 _r102,_r101,1;setp.ne.b32 _p58,_r102,0;
+setp.eq.b64 _p59,_d238,_d32;and.pred _p60,_p58,_p59;or.pred _p61,_p57,_p60;shr.u32 _r103,_r99,2;and.b32 _r104,_r103,1;setp.ne.b32 _p62,_r104,0;setp.gt.u64 _p63,_d238,_d32;and.pred _p64,_p62,_p63;
+or.pred _p65,_p64,_p61;or.pred _p66,_p65,_p179;not.pred _p67,_p65;or.pred _p179,_p67,_p179;selp.b64 _d239,0,6,_p65;not.pred _p68,_p66;@_p68 bra _L25;bra.uni _L26;_L25: mov.u64 _d57,%%globaltimer;
+sub.s64 _d8,_d57,_d54;setp.ge.u64 _p179,_d8,_d264;min.u64 _d58,_d264,3000;setp.gt.u64 _p69,_d58,_d8;@_p69 bra _L27;shr.u64 _d59,_d57,17;cvt.u32.u64 _r105,_d59;or.b32 _r109,_r105,1;add.s64 _d60,_d3,32;
+ld.relaxed.gpu.global.u32 _r108,[_d60];sub.s32 _r106,_r108,_r109;setp.lt.u32 _p70,_r106,3;@_p70 bra _L28;setp.ne.b32 _p71,_r108,0;@_p71 bra _L29;bra.uni _L30;_L29:
+atom.relaxed.gpu.global.cas.b32 _r107,[_d60],_r108,_r109;setp.eq.b32 _p72,_r107,_r108;@_p72 bra _L30;bra.uni _L28;_L30: ld.b64 _d9,[_d3+24];setp.eq.b64 _p73,_d9,0;mov.pred _p180,0;@_p73 bra _L31;
+ld.relaxed.sys.global.u32 _r110,[_d9];setp.ne.b32 _p180,_r110,0;_L31: setp.eq.b32 _p74,_r108,0;xor.pred _p75,_p74,_p180;not.pred _p76,_p75;@_p76 bra _L32;selp.b32 _r111,0,_r109,_p180;
+st.relaxed.gpu.global.u32 [_d60],_r111;_L32: mov.b64 _d239,10;@_p180 bra _L26;_L28: setp.eq.b64 _p77,_d240,0;@_p77 bra _L33;_L34: setp.eq.b64 _p81,_d240,0;mov.b64 _d246,0;mov.b64 _d239,-1;
+@_p81 bra _L35;add.s64 _d127,_d240,8;ld.relaxed.gpu.global.u64 _d64,[_d127];ld.b64 _d75,[_d240+24];add.s64 _d67,_d75,128;ld.relaxed.sys.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d75,144;
+ld.relaxed.sys.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d75,160;ld.relaxed.sys.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d77,_d240,16;ld.relaxed.gpu.global.u64 _d241,[_d77];
+ld.b64 _d74,[_d240+24];ld.acquire.sys.global.u64 _d78,[_d74];and.b64 _d76,_d64,281474976710656;setp.ne.b64 _p82,_d76,0;@_p82 bra _L36;setp.eq.b64 _p83,_d78,_d64;mov.pred _p181,0;mov.b64 _d245,0;
+@_p83 bra _L37;st.relaxed.gpu.global.u64 [_d77],_d78;mov.b64 _d241,_d78;_L36: cvt.u32.u64 _r116,_d241;cvt.u32.u64 _r117,_d64;sub.s32 _r118,_r116,_r117;and.b32 _r119,_r118,65535;shl.b32 _r120,_r4,9;
+min.u32 _r121,_r120,_r119;shr.u32 _r122,_r116,16;shr.u64 _d79,_d64,16;cvt.u32.u64 _r123,_d79;sub.s32 _r124,_r122,_r123;and.b32 _r125,_r124,65535;shl.b32 _r126,_r4,3;min.u32 _r127,_r126,_r125;
+setp.ge.u32 _p84,_r120,_r119;setp.ge.u32 _p85,_r126,_r125;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d241; }{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d64; }sub.s32 _r130,_r128,_r129;and.b32 _r131,_r130,65535;
+min.u32 _r132,_r131,512;cvt.u64.u32 _d80,_r132;shl.b64 _d81,_d80,32;selp.b64 _d82,_d81,0,_p85;selp.b64 _d83,_d82,0,_p84;cvt.u64.u32 _d84,_r121;add.s64 _d85,_d64,_d84;and.b64 _d86,_d85,65535;
+cvt.u64.u32 _d87,_r127;add.s64 _d88,_d79,_d87;shl.b64 _d89,_d88,16;and.b64 _d90,_d89,4294901760;or.b64 _d91,_d90,_d86;add.s64 _d92,_d83,_d64;and.b64 _d93,_d92,281470681743360;or.b64 _d94,_d91,_d93;
+setp.eq.b64 _p86,_d94,_d241;or.b64 _d95,_d94,281474976710656;selp.b64 _d245,_d94,_d95,_p86;mov.pred _p181,-1;_L37: mov.b64 _d246,0;not.pred _p87,_p181;@_p87 bra _L38;xor.b64 _d96,_d65,_d66;
+xor.b64 _d97,_d68,_d65;or.b64 _d98,_d97,_d96;xor.b64 _d99,_d69,_d65;or.b64 _d100,_d98,_d99;xor.b64 _d101,_d71,_d65;or.b64 _d102,_d100,_d101;xor.b64 _d103,_d72,_d65;or.b64 _d104,_d102,_d103;
+setp.lt.s64 _p88,_d104,0;and.b64 _d105,_d65,144396663052566527;or.b64 _d106,_d64,144115188075855872;setp.ne.b64 _p89,_d105,_d106;mov.b64 _d246,2;or.pred _p90,_p89,_p88;@_p90 bra _L38;
+and.b64 _d243,_d68,9223372036854775807;and.b64 _d107,_d69,9223372036854775807;shl.b64 _d108,_d65,8;and.b64 _d109,_d108,-9223372036854775808;or.b64 _d244,_d107,_d109;shr.u64 _d10,_d65,48;
+cvt.u32.u64 _r134,_d10;and.b32 _r133,_r134,15;setp.eq.b32 _p91,_r133,4;@_p91 bra _L39;setp.ne.b32 _p92,_r133,8;@_p92 bra _L40;and.b64 _d111,_d68,7;setp.ne.b64 _p94,_d111,0;@_p94 bra _L40;
+st.global.u64 [_d243],_d244;bra.uni _L41;_L33: ld.b64 _d61,[_d3+16];setp.eq.b64 _p78,_d61,0;mov.b64 _d240,0;@_p78 bra _L34;ld.relaxed.gpu.global.u32 _r114,[_d61];and.b32 _r112,_r114,1;
+setp.ne.b32 _p79,_r112,0;@_p79 bra _L34;or.b32 _r115,_r114,1;atom.acquire.gpu.global.cas.b32 _r113,[_d61],_r114,_r115;setp.ne.b32 _p80,_r113,_r114;@_p80 bra _L34;ld.b64 _d63,[_d61+24];
+add.s64 _d62,_d63,384;st.relaxed.sys.global.u32 [_d62],_r115;mov.b64 _d240,_d61;bra.uni _L34;_L39: and.b64 _d110,_d68,3;setp.eq.b64 _p93,_d110,0;@_p93 bra _L42;_L40: and.b64 _d242,_d10,15;
+setp.eq.b64 _p95,_d242,0;@_p95 bra _L41;_L43: .pragma "nounroll";cvt.u32.u64 _r136,_d244;st.global.u8 [_d243],_r136;add.s64 _d243,_d243,1;shr.u64 _d244,_d244,8;add.s64 _d242,_d242,-1;
+setp.ne.b64 _p96,_d242,0;@_p96 bra _L43;bra.uni _L41;_L42: cvt.u32.u64 _r135,_d69;st.global.u32 [_d243],_r135;_L41: and.b64 _d117,_d65,18014398509481984;setp.ne.b64 _p99,_d117,0;@_p99 bra _L44;
+fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: and.b64 _d112,_d72,9223372036854775807;shl.b64 _d113,_d65,7;and.b64 _d114,_d113,-9223372036854775808;or.b64 _d11,_d112,_d114;
+shr.u64 _d115,_d65,52;and.b64 _d116,_d115,3;setp.eq.b64 _p97,_d116,1;selp.b16 _s6,1,2,_p97;setp.eq.b64 _p98,_d116,0;selp.b16 _s1,0,_s6,_p98;and.b64 _d12,_d71,9223372036854775806;and.b64 _d118,_d71,1;
+setp.ne.b64 _p100,_d118,0;@_p100 bra _L46;setp.eq.b16 _p103,_s1,0;@_p103 bra _L47;setp.eq.b16 _p104,_s1,1;@_p104 bra _L48;bra.uni _L49;_L48: atom.relaxed.sys.global.add.u64 _d124,[_d12],_d11;
+bra.uni _L50;_L46: setp.eq.b16 _p101,_s1,2;@_p101 bra _L51;setp.eq.b16 _p102,_s1,1;@_p102 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.add.u64 _d121,[_d12],_d11;bra.uni _L50;_L47:
+st.relaxed.sys.global.u64 [_d12],_d11;bra.uni _L50;_L51: mov.b64 _d120,0;atom.relaxed.gpu.global.cas.b64 _d119,[_d12],_d120,_d11;bra.uni _L50;_L49: mov.b64 _d123,0;
+atom.relaxed.sys.global.cas.b64 _d122,[_d12],_d123,_d11;bra.uni _L50;_L53: st.relaxed.sys.global.u64 [_d12],_d11;_L50: and.b64 _d131,_d66,9223372036854775807;mov.u64 _d125,%%globaltimer;
+shr.u64 _d128,_d125,18;cvt.u32.u64 _r137,_d128;add.s64 _d126,_d240,40;st.relaxed.gpu.global.u32 [_d126],_r137;st.relaxed.gpu.global.u64 [_d127],_d131;and.b64 _d129,_d66,281474976710656;
+setp.ne.b64 _p105,_d129,0;mov.b64 _d246,1;mov.b64 _d245,0;@_p105 bra _L38;fence.acq_rel.sys;ld.b64 _d132,[_d240+24];add.s64 _d130,_d132,256;st.relaxed.sys.global.u64 [_d130],_d131;mov.b64 _d245,0;
+_L38: or.b64 _d239,_d245,4611686018427387904;_L35: setp.eq.b64 _p106,_d246,0;@_p106 bra _L27;bra.uni _L24;_L27: setp.gt.u64 _p108,_d8,32000;@_p108 bra _L54;bra.uni _L23;_L54: shr.u64 _d133,_d8,7;
+min.u64 _d134,_d133,4000;cvt.u32.u64 _r138,_d134;nanosleep.u32 _r138;bra.uni _L23;_L26: setp.eq.b64 _p109,_d240,0;@_p109 bra _L22;mov.u64 _d135,%%globaltimer;shr.u64 _d138,_d135,18;
+cvt.u32.u64 _r139,_d138;add.s64 _d136,_d240,44;st.relaxed.gpu.global.u32 [_d136],_r139;ld.relaxed.gpu.global.u32 _r140,[_d240];add.s32 _r141,_r140,1;ld.b64 _d139,[_d240+24];add.s64 _d137,_d139,384;
+st.relaxed.sys.global.u32 [_d137],_r141;st.release.gpu.global.u32 [_d240],_r141;_L22: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r142,_r274,_r273,vote; @!part barrier.red.popc.u32 _r142,0,vote; }@_p26 bra _L55;bra.uni _L56;_L55: cvt.u32.u64 _r144,_d239;st.shared.u32 [_r272],_r144;_L56:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r145,_r274,_r273,vote; @!part barrier.red.popc.u32 _r145,0,vote; }ld.shared.u32 _r146,[_r272];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r147,_r274,_r273,vote; @!part barrier.red.popc.u32 _r147,0,vote; }@_p177 bra _L57;
+{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d239; }st.shared.u32 [_r272],_r148;_L57: mov.b32 _r150,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r149,_r274,_r273,vote; @!part barrier.red.popc.u32 _r149,0,vote; }ld.shared.u32 _r151,[_r272];{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r152,_r274,_r273,vote; @!part barrier.red.popc.u32 _r152,0,vote; }setp.gt.u32 _p110,_r151,1073741823;@_p110 bra _L58;bra.uni _L59;_L58: cvt.u64.u32 _d13,_r151;
+and.b64 _d140,_d13,1073741824;setp.eq.b64 _p111,_d140,0;mov.b64 _d247,0;@_p111 bra _L60;ld.b64 _d247,[_d3+16];_L60: add.s64 _d142,_d247,8;ld.relaxed.gpu.global.u64 _d141,[_d142];shr.u32 _r153,_r4,5;
+max.u32 _r14,_r153,1;shr.u32 _r276,_r271,5;shr.u32 _r154,_r146,16;shr.u64 _d144,_d141,16;cvt.u32.u64 _r16,_d144;sub.s32 _r155,_r154,_r16;and.b32 _r17,_r155,65535;min.u32 _r156,_r14,_r17;
+setp.le.u32 _p112,_r156,_r276;@_p112 bra _L61;and.b32 _r15,_r271,31;bra.uni _L62;_L63: add.s32 _r276,_r276,_r14;setp.lt.u32 _p132,_r276,_r17;@_p132 bra _L62;bra.uni _L61;_L62: .pragma "nounroll";
+ld.b32 _r165,[_d247+4];and.b32 _r166,_r16,65535;add.s32 _r167,_r276,_r166;add.s32 _r168,_r165,2147483647;and.b32 _r169,_r168,_r167;add.s32 _r170,_r169,_r165;ld.b64 _d147,[_d247+32];
+mul.wide.u32 _d148,_r170,32;add.s64 _d145,_d147,_d148;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d145];add.s64 _d146,_d145,16;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d146];
+cvt.u64.u32 _d149,_r158;shl.b64 _d17,_d149,32;cvt.u64.u32 _d18,_r157;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d150,_r160;shl.b64 _d20,_d150,32;cvt.u64.u32 _d21,_r159;or.b64 _d22,_d20,_d21;
+neg.s32 _r171,_r157;and.b32 _r172,_r171,15;min.u32 _r19,_r161,_r172;sub.s32 _r20,_r161,_r19;and.b32 _r21,_r20,-16;or.b32 _r173,_r157,_r159;or.b32 _r22,_r173,_r161;and.b32 _r174,_r22,7;
+setp.eq.b32 _p113,_r174,0;@_p113 bra _L64;and.b32 _r175,_r22,3;setp.eq.b32 _p114,_r175,0;@_p114 bra _L65;sub.s32 _r23,_r161,_r21;setp.ge.u32 _p115,_r15,_r23;mov.b32 _r278,_r15;@_p115 bra _L66;_L67:
+.pragma "nounroll";setp.lt.u32 _p116,_r278,_r19;selp.b32 _r177,0,_r21,_p116;add.s32 _r178,_r177,_r278;cvt.u64.u32 _d153,_r178;add.s64 _d152,_d19,_d153;add.s64 _d151,_d22,_d153;
+ld.global.u8 _r176,[_d151];st.global.u8 [_d152],_r176;add.s32 _r278,_r278,_r5;setp.lt.u32 _p117,_r278,_r23;@_p117 bra _L67;bra.uni _L66;_L64: shl.b32 _r183,_r15,3;sub.s32 _r24,_r161,_r21;
+setp.ge.u32 _p121,_r183,_r24;@_p121 bra _L66;mov.b32 _r277,_r8;_L68: .pragma "nounroll";setp.lt.u32 _p122,_r277,_r19;selp.b32 _r184,0,_r21,_p122;add.s32 _r185,_r184,_r277;cvt.u64.u32 _d160,_r185;
+add.s64 _d159,_d19,_d160;add.s64 _d158,_d22,_d160;ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r277,_r277,_r9;setp.lt.u32 _p123,_r277,_r24;@_p123 bra _L68;bra.uni _L66;_L65:
+shl.b32 _r179,_r15,2;sub.s32 _r25,_r161,_r21;setp.ge.u32 _p118,_r179,_r25;@_p118 bra _L66;mov.b32 _r279,_r6;_L69: .pragma "nounroll";setp.lt.u32 _p119,_r279,_r19;selp.b32 _r181,0,_r21,_p119;
+add.s32 _r182,_r181,_r279;cvt.u64.u32 _d156,_r182;add.s64 _d155,_d19,_d156;add.s64 _d154,_d22,_d156;ld.global.u32 _r180,[_d154];st.global.u32 [_d155],_r180;add.s32 _r279,_r279,_r7;
+setp.lt.u32 _p120,_r279,_r25;@_p120 bra _L69;_L66: shl.b32 _r186,_r15,4;sub.s32 _r26,_r20,_r186;setp.lt.s32 _p124,_r26,16;@_p124 bra _L63;and.b32 _r280,_r26,2147483632;add.s32 _r187,_r10,_r19;
+cvt.u64.u32 _d23,_r187;add.s64 _d255,_d17,_d18;add.s64 _d254,_d255,_d5;add.s64 _d253,_d255,_d6;add.s64 _d252,_d255,_d7;add.s64 _d251,_d20,_d21;add.s64 _d250,_d251,_d5;add.s64 _d249,_d251,_d6;
+add.s64 _d248,_d251,_d7;bra.uni _L70;_L71: add.s64 _d255,_d255,_d4;add.s64 _d254,_d254,_d4;add.s64 _d253,_d253,_d4;add.s64 _d252,_d252,_d4;add.s64 _d251,_d251,_d4;add.s64 _d250,_d250,_d4;
+add.s64 _d249,_d249,_d4;add.s64 _d248,_d248,_d4;sub.s32 _r280,_r280,_r11;setp.gt.s32 _p131,_r280,0;@_p131 bra _L70;bra.uni _L63;_L70: .pragma "nounroll";add.s64 _d161,_d23,_d251;
+ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d161];setp.gt.s32 _p125,_r280,_r97;mov.b32 _r285,0;mov.b32 _r281,_r285;mov.b32 _r282,_r285;mov.b32 _r283,_r285;mov.b32 _r284,_r285;@_p125 bra _L72;
+bra.uni _L73;_L72: add.s64 _d162,_d23,_d248;ld.global.v4.u32 {_r284,_r283,_r282,_r281},[_d162];_L73: setp.le.s32 _p126,_r280,_r96;mov.b32 _r286,_r285;mov.b32 _r287,_r285;mov.b32 _r288,_r285;
+@_p126 bra _L74;add.s64 _d163,_d23,_d249;ld.global.v4.u32 {_r288,_r287,_r286,_r285},[_d163];_L74: mul.lo.s32 _r192,_r5,48;setp.le.s32 _p127,_r280,_r192;mov.b32 _r289,0;mov.b32 _r290,_r289;
+mov.b32 _r291,_r289;mov.b32 _r292,_r289;@_p127 bra _L75;add.s64 _d164,_d23,_d250;ld.global.v4.u32 {_r292,_r291,_r290,_r289},[_d164];_L75: add.s64 _d24,_d23,_d255;
+st.global.v4.u32 [_d24],{_r188,_r189,_r190,_r191};add.s32 _r193,_r13,_r280;setp.gt.s32 _p128,_r193,0;@_p128 bra _L76;bra.uni _L77;_L76: add.s64 _d165,_d23,_d252;
+st.global.v4.u32 [_d165],{_r284,_r283,_r282,_r281};_L77: add.s32 _r27,_r12,_r280;setp.lt.s32 _p129,_r27,1;@_p129 bra _L78;add.s64 _d166,_d23,_d253;st.global.v4.u32 [_d166],{_r288,_r287,_r286,_r285};
+_L78: setp.le.s32 _p130,_r27,_r97;@_p130 bra _L71;add.s64 _d167,_d23,_d254;st.global.v4.u32 [_d167],{_r292,_r291,_r290,_r289};bra.uni _L71;_L61: shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r146;
+and.b64 _d143,_d14,4611686014132420608;or.b64 _d16,_d143,_d15;setp.lt.u32 _p133,_r4,32;selp.b32 _r18,1,32,_p133;mov.b64 _d168,0;mov.b64 _d258,_d168;mov.b64 _d259,_d168;mov.b64 _d260,_d168;
+mov.b64 _d261,_d168;mov.b32 _r293,_r271;bra.uni _L79;_L80: st.global.u64 [_d26],_d25;_L81: add.s32 _r293,_r293,_r4;setp.lt.u32 _p145,_r293,_r29;@_p145 bra _L79;bra.uni _L82;_L79: .pragma "nounroll";
+cvt.u32.u64 _r28,_d141;sub.s32 _r194,_r146,_r28;and.b32 _r29,_r194,65535;setp.ge.u32 _p134,_r293,_r29;mov.b32 _r294,0;mov.b64 _d25,_d168;mov.b64 _d26,_d168;@_p134 bra _L83;and.b32 _r202,_r28,65535;
+add.s32 _r203,_r293,_r202;ld.b32 _r204,[_d247+4];add.s32 _r205,_r204,-1;and.b32 _r206,_r205,_r203;ld.b64 _d171,[_d247+32];mul.wide.u32 _d172,_r206,32;add.s64 _d169,_d171,_d172;
+ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d169];add.s64 _d170,_d169,16;ld.global.v4.u32 {_r294,_r199,_r200,_r201},[_d170];cvt.u64.u32 _d173,_r196;shl.b64 _d174,_d173,32;cvt.u64.u32 _d175,_r195;
+or.b64 _d26,_d174,_d175;cvt.u64.u32 _d176,_r198;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r197;or.b64 _d25,_d177,_d178;_L83: setp.ne.b32 _p135,_r293,_r271;setp.ge.u32 _p136,_r271,_r18;
+or.pred _p137,_p135,_p136;@_p137 bra _L84;cvt.u32.u64 _r207,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d141; }sub.s32 _r208,_r207,_r30;and.b32 _r209,_r208,65535;setp.ge.u32 _p138,_r271,_r209;
+@_p138 bra _L84;ld.b32 _r218,[_d247+4];shl.b32 _r219,_r218,1;and.b32 _r220,_r30,65535;add.s32 _r221,_r220,_r271;add.s32 _r222,_r218,-1;and.b32 _r223,_r222,_r221;add.s32 _r224,_r223,_r219;
+ld.b64 _d181,[_d247+32];mul.wide.u32 _d182,_r224,32;add.s64 _d179,_d181,_d182;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d179];add.s64 _d180,_d179,16;
+ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d180];cvt.u64.u32 _d183,_r211;shl.b64 _d184,_d183,32;cvt.u64.u32 _d185,_r210;or.b64 _d258,_d184,_d185;cvt.u64.u32 _d186,_r213;shl.b64 _d187,_d186,32;
+cvt.u64.u32 _d188,_r212;or.b64 _d259,_d187,_d188;cvt.u64.u32 _d189,_r215;shl.b64 _d190,_d189,32;cvt.u64.u32 _d191,_r214;or.b64 _d260,_d190,_d191;cvt.u64.u32 _d192,_r217;shl.b64 _d193,_d192,32;
+cvt.u64.u32 _d194,_r216;or.b64 _d261,_d193,_d194;_L84: setp.eq.b32 _p139,_r294,4;@_p139 bra _L85;setp.ne.b32 _p140,_r294,8;@_p140 bra _L86;and.b64 _d196,_d26,7;setp.ne.b64 _p142,_d196,0;
+@_p142 bra _L86;bra.uni _L80;_L85: and.b64 _d195,_d26,3;setp.eq.b64 _p141,_d195,0;@_p141 bra _L87;_L86: setp.eq.b32 _p143,_r294,0;@_p143 bra _L81;cvt.u64.u32 _d256,_r294;_L88: .pragma "nounroll";
+cvt.u32.u64 _r226,_d25;st.global.u8 [_d26],_r226;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d256,_d256,-1;setp.ne.b64 _p144,_d256,0;@_p144 bra _L88;bra.uni _L81;_L87: cvt.u32.u64 _r225,_d25;
+st.global.u32 [_d26],_r225;bra.uni _L81;_L82: cvt.u32.u64 _r227,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d141; }sub.s32 _r229,_r227,_r228;and.b32 _r31,_r229,65535;setp.eq.b32 _p146,_r31,0;
+@_p146 bra _L89;mov.b32 _r231,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r230,_r274,_r273,vote; @!part barrier.red.popc.u32 _r230,0,vote; }@_p177 bra _L90;and.b64 _d198,_d261,4;setp.eq.b64 _p149,_d198,0;@_p149 bra _L91;bra.uni _L92;_L91:
+fence.acq_rel.gpu;bra.uni _L93;_L92: fence.acq_rel.sys;_L93: and.b64 _d197,_d261,3;setp.eq.b64 _p147,_d197,1;selp.b16 _s7,1,2,_p147;setp.eq.b64 _p148,_d197,0;selp.b16 _s2,0,_s7,_p148;
+and.b64 _d28,_d258,-2;and.b64 _d199,_d258,1;setp.ne.b64 _p150,_d199,0;not.pred _p151,_p150;setp.eq.b16 _p178,_s2,0;@_p151 bra _L94;bra.uni _L95;_L94: @_p178 bra _L96;setp.eq.b16 _p153,_s2,1;
+@_p153 bra _L97;bra.uni _L98;_L97: atom.relaxed.sys.global.add.u64 _d257,[_d28],_d259;bra.uni _L99;_L95: @_p178 bra _L100;setp.eq.b16 _p152,_s2,1;@_p152 bra _L101;bra.uni _L102;_L101:
+atom.relaxed.gpu.global.add.u64 _d257,[_d28],_d259;bra.uni _L99;_L96: st.relaxed.sys.global.u64 [_d28],_d259;mov.b64 _d257,0;bra.uni _L99;_L100: st.relaxed.sys.global.u64 [_d28],_d259;mov.b64 _d257,0;
+bra.uni _L99;_L98: atom.relaxed.sys.global.cas.b64 _d257,[_d28],_d260,_d259;bra.uni _L99;_L102: atom.relaxed.gpu.global.cas.b64 _d257,[_d28],_d260,_d259;_L99: and.b64 _d200,_d261,-8;
+setp.eq.b64 _p154,_d200,0;@_p154 bra _L90;st.relaxed.sys.global.u64 [_d200],_d257;_L90: setp.eq.b32 _p155,_r31,1;@_p155 bra _L89;bra.uni _L103;_L89: mov.b32 _r252,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r252,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r251,_r274,_r273,vote; @!part barrier.red.popc.u32 _r251,0,vote; }@_p26 bra _L104;bra.uni _L20;
+_L104: mov.u64 _d221,%%globaltimer;shr.u64 _d223,_d221,18;cvt.u32.u64 _r253,_d223;add.s64 _d222,_d247,40;st.relaxed.gpu.global.u32 [_d222],_r253;st.relaxed.gpu.global.u64 [_d142],_d16;
+and.b64 _d224,_d13,65536;setp.ne.b64 _p171,_d224,0;@_p171 bra _L21;fence.acq_rel.sys;ld.b64 _d226,[_d247+24];add.s64 _d225,_d226,256;st.relaxed.sys.global.u64 [_d225],_d16;bra.uni _L21;_L103:
+shr.u64 _d27,_d141,32;add.s32 _r32,_r18,-1;cvt.u32.u64 _r232,_d27;and.b32 _r233,_r232,65535;add.s32 _r33,_r271,_r233;mov.b32 _r34,1;bra.uni _L105;_L106: add.s32 _r34,_r34,1;
+setp.eq.b32 _p170,_r31,_r34;@_p170 bra _L89;_L105: .pragma "nounroll";setp.lt.u32 _p156,_r271,_r18;and.b32 _r35,_r34,_r32;setp.eq.b32 _p157,_r35,0;and.pred _p158,_p157,_p156;@_p158 bra _L107;
+bra.uni _L108;_L107: add.s32 _r234,_r271,_r34;setp.ge.u32 _p159,_r234,_r31;@_p159 bra _L108;ld.b32 _r243,[_d247+4];shl.b32 _r244,_r243,1;add.s32 _r245,_r33,_r34;add.s32 _r246,_r243,-1;
+and.b32 _r247,_r246,_r245;add.s32 _r248,_r247,_r244;ld.b64 _d203,[_d247+32];mul.wide.u32 _d204,_r248,32;add.s64 _d201,_d203,_d204;ld.global.v4.u32 {_r235,_r236,_r237,_r238},[_d201];
+add.s64 _d202,_d201,16;ld.global.v4.u32 {_r239,_r240,_r241,_r242},[_d202];cvt.u64.u32 _d205,_r236;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r235;or.b64 _d258,_d206,_d207;cvt.u64.u32 _d208,_r238;
+shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r237;or.b64 _d259,_d209,_d210;cvt.u64.u32 _d211,_r240;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r239;or.b64 _d260,_d212,_d213;cvt.u64.u32 _d214,_r242;
+shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r241;or.b64 _d261,_d215,_d216;_L108: mov.b32 _r250,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r250,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r249,_r274,_r273,vote; @!part barrier.red.popc.u32 _r249,0,vote; }setp.eq.b32 _p160,_r271,_r35;@_p160 bra _L109;bra.uni _L106;_L109: and.b64 _d218,_d261,4;
+setp.ne.b64 _p163,_d218,0;@_p163 bra _L110;fence.acq_rel.gpu;bra.uni _L111;_L110: fence.acq_rel.sys;_L111: and.b64 _d217,_d261,3;setp.eq.b64 _p161,_d217,1;selp.b16 _s8,1,2,_p161;
+setp.eq.b64 _p162,_d217,0;selp.b16 _s3,0,_s8,_p162;and.b64 _d29,_d258,-2;and.b64 _d219,_d258,1;setp.ne.b64 _p164,_d219,0;@_p164 bra _L112;setp.eq.b16 _p167,_s3,2;@_p167 bra _L113;
+setp.eq.b16 _p168,_s3,1;@_p168 bra _L114;bra.uni _L115;_L114: atom.relaxed.sys.global.add.u64 _d262,[_d29],_d259;bra.uni _L116;_L112: setp.eq.b16 _p165,_s3,2;@_p165 bra _L117;setp.eq.b16 _p166,_s3,1;
+@_p166 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d262,[_d29],_d259;bra.uni _L116;_L113: atom.relaxed.sys.global.cas.b64 _d262,[_d29],_d260,_d259;bra.uni _L116;_L117:
+atom.relaxed.gpu.global.cas.b64 _d262,[_d29],_d260,_d259;bra.uni _L116;_L115: st.relaxed.sys.global.u64 [_d29],_d259;mov.b64 _d262,0;bra.uni _L116;_L119: st.relaxed.sys.global.u64 [_d29],_d259;
+mov.b64 _d262,0;_L116: and.b64 _d220,_d261,-8;setp.eq.b64 _p169,_d220,0;@_p169 bra _L106;st.relaxed.sys.global.u64 [_d220],_d262;bra.uni _L106;_L59: setp.gt.u32 _p172,_r146,25;
+selp.b32 _r257,24,_r146,_p172;setp.eq.b32 _p173,_r257,0;selp.b32 _r296,26,_r257,_p173;_L19: setp.ne.b32 _p174,_r296,26;mov.b64 _d265,0;@_p174 bra _L0;@_p177 bra _L120;cvt.u32.u64 _r258,_d238;
+st.shared.u32 [_r272],_r258;_L120: mov.b32 _r264,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r259,_r274,_r273,vote; @!part barrier.red.popc.u32 _r259,0,vote; }ld.shared.u32 _r260,[_r272];{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r273,0;
+@part barrier.red.popc.u32 _r261,_r274,_r273,vote; @!part barrier.red.popc.u32 _r261,0,vote; }@_p177 bra _L121;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d238; }st.shared.u32 [_r272],_r262;_L121:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r263,_r274,_r273,vote; @!part barrier.red.popc.u32 _r263,0,vote; }ld.shared.u32 _r265,[_r272];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r264,0; setp.ne.u32 part,_r273,0;@part barrier.red.popc.u32 _r266,_r274,_r273,vote; @!part barrier.red.popc.u32 _r266,0,vote; }cvt.u64.u32 _d232,_r265;
+shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r260;or.b64 _d265,_d233,_d234;mov.pred _p182,0;mov.b32 _r296,0;_L0: @_p182 bra _L122;mov.b64 _d235,%9;setp.eq.b64 _p175,_d235,0;mov.b32 _r296,26;
+@_p175 bra _L122;mov.b64 _out,_d265;mov.b32 _wrote,1;_L122: setp.eq.b32 _p176,_r296,26;selp.b32 _r267,0,_r296,_p176;mov.b32 _v0,_r267;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1609,123 +1698,139 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_local_t signal, uint64_t offset,
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<164>;.reg .b16 _s<11>;.reg .b32 _r<215>;.reg .b64 _d<231>;mov.b32 _r24,%6;setp.gt.u32 _p1,_r24,5;
-mov.b32 _r214,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d38,_d4,59;setp.ne.b64 _p2,_d38,5;setp.ne.b64 _p3,_d38,0;selp.b32 _r25,11,1,_p3;selp.b32 _r26,_r25,1,_p2;
-and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p4,_d39,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d40,_d4,_d2;and.b64 _d41,_d40,281470681743360;setp.eq.b64 _p7,_d41,0;
-selp.b32 _r27,26,1,_p7;selp.b32 _r213,_r27,_r26,_p6;and.pred _p8,_p6,_p7;mov.pred _p163,-1;not.pred _p9,_p8;mov.b64 _d215,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d42,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d42,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d36,%5;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d1];
-add.s64 _d48,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d212,_d47},[_d48];add.s64 _d213,_d45,_d36;and.b64 _d49,_d213,7;setp.eq.b64 _p15,_d49,0;shr.u64 _d50,_d47,40;cvt.u32.u64 _r28,_d50;
-cvt.u32.u64 _r29,_d2;setp.eq.b32 _p16,_r28,_r29;setp.ge.u64 _p17,_d46,_d36;sub.s64 _d51,_d46,_d36;setp.gt.u64 _p18,_d51,7;selp.b32 _r30,26,4,_p15;selp.b32 _r31,_r30,3,_p18;selp.b32 _r32,_r31,3,_p17;
-selp.b32 _r1,_r32,2,_p16;setp.eq.b32 _p19,_r1,26;@_p19 bra _L4;cvt.u64.u32 _d212,_r1;mov.b64 _d213,0;bra.uni _L4;_L3: shr.u64 _d43,_d2,59;setp.ne.b64 _p13,_d43,5;setp.ne.b64 _p14,_d43,0;
-selp.b64 _d44,11,1,_p14;selp.b64 _d212,_d44,1,_p13;mov.b64 _d213,0;_L4: setp.ne.b64 _p20,_d213,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d216,%10;mov.b64 _d37,%7;
-ld.acquire.sys.global.u64 _d215,[_d213];mul.lo.s32 _r33,_r24,3;mov.b32 _r34,105770;shr.u32 _r35,_r34,_r33;and.b32 _r2,_r35,1;setp.ne.b32 _p23,_r2,0;setp.lt.u64 _p24,_d215,_d37;and.pred _p25,_p23,_p24;
-and.b32 _r3,_r35,2;shr.u32 _r36,_r35,1;and.b32 _r37,_r36,1;setp.ne.b32 _p26,_r37,0;setp.eq.b64 _p27,_d215,_d37;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;and.b32 _r4,_r35,4;shr.u32 _r38,_r35,2;
-and.b32 _r39,_r38,1;setp.ne.b32 _p30,_r39,0;setp.gt.u64 _p31,_d215,_d37;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.pred _p22,-1;setp.ne.b32 _p156,_r4,0;setp.ne.b32 _p157,_r3,0;
-mov.pred _p160,_p22;@_p33 bra _L7;mov.u64 _d53,%%globaltimer;ld.b64 _d6,[_d212+16];setp.eq.b64 _p34,_d6,0;mov.b64 _d214,0;@_p34 bra _L8;shr.u64 _d56,_d53,18;cvt.u32.u64 _r42,_d56;add.s64 _d54,_d6,40;
-ld.relaxed.gpu.global.u32 _r40,[_d54];sub.s32 _r43,_r42,_r40;setp.gt.u32 _p35,_r43,255;add.s64 _d55,_d6,44;ld.relaxed.gpu.global.u32 _r41,[_d55];sub.s32 _r44,_r42,_r41;setp.lt.u32 _p36,_r44,4;
-min.u64 _d57,_d216,30000;selp.b64 _d58,_d57,0,_p36;selp.b64 _d214,_d58,0,_p35;_L8: sub.s64 _d216,_d216,_d214;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d53;setp.ge.u64 _p38,_d60,_d214;
-mov.pred _p37,0;mov.pred _p160,_p37;@_p38 bra _L7;_L9: .pragma "nounroll";ld.acquire.sys.global.u64 _d215,[_d213];setp.lt.u64 _p39,_d215,_d37;and.pred _p40,_p23,_p39;setp.eq.b64 _p41,_d215,_d37;
-and.pred _p42,_p157,_p41;or.pred _p43,_p40,_p42;setp.gt.u64 _p44,_d215,_d37;and.pred _p45,_p156,_p44;or.pred _p46,_p45,_p43;not.pred _p47,_p46;mov.pred _p160,_p22;@_p47 bra _L10;bra.uni _L7;_L10:
-mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d53;setp.ge.u64 _p48,_d62,_d214;mov.pred _p160,_p37;@_p48 bra _L7;bra.uni _L9;_L7: mov.b32 _r213,26;@_p160 bra _L11;setp.eq.b64 _p21,_d213,0;
-and.b64 _d52,_d212,4294967295;selp.b64 _d5,_d52,_d212,_p21;mov.u64 _d63,%%globaltimer;shr.u64 _d64,_d4,48;cvt.u32.u64 _r45,_d64;and.b32 _r5,_r45,255;mov.b64 _d217,0;mov.pred _p161,0;mov.b32 _r189,0;
-bra.uni _L12;_L13: mov.u64 _d205,%%globaltimer;shr.u64 _d209,_d205,18;cvt.u32.u64 _r184,_d209;add.s64 _d206,_d207,44;st.relaxed.gpu.global.u32 [_d206],_r184;ld.relaxed.gpu.global.u32 _r185,[_d207];
-add.s32 _r186,_r185,1;ld.b64 _d210,[_d207+24];add.s64 _d208,_d210,256;st.relaxed.sys.global.u32 [_d208],_r186;st.release.gpu.global.u32 [_d207],_r186;mov.b64 _d217,0;_L12: .pragma "nounroll";
-add.s32 _r189,_r189,1;and.b32 _r46,_r189,31;setp.ne.b32 _p49,_r46,0;mov.b32 _r191,26;@_p49 bra _L14;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d3];add.s64 _d69,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];shr.u64 _d70,_d68,40;cvt.u32.u64 _r47,_d70;cvt.u32.u64 _r48,_d4;setp.ne.b32 _p50,_r47,_r48;mov.b32 _r191,2;@_p50 bra _L14;mov.b32 _r190,0;_L15:
-.pragma "nounroll";mul.wide.u32 _d73,_r190,640;add.s64 _d7,_d67,_d73;add.s64 _d72,_d7,384;ld.acquire.gpu.global.u64 _d71,[_d72];ld.b32 _r49,[_d7+168];and.b32 _r6,_r49,1;setp.eq.b32 _p51,_r6,0;
-add.s64 _d81,_d7,520;@_p51 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d74,_d8,60;ld.acquire.sys.global.u32 _r53,[_d74];prmt.b32 _r7,_r53,0,0x123U;and.b32 _r54,_r7,240;
-setp.ne.b32 _p54,_r54,208;@_p54 bra _L18;add.s64 _d79,_d8,52;ld.relaxed.sys.global.u32 _r56,[_d79];ld.b64 _d9,[_d7+248];setp.eq.b64 _p56,_d9,0;@_p56 bra _L19;ld.acquire.sys.global.u32 _r58,[_d9];
-setp.ne.b32 _p57,_r58,0;mov.b64 _d218,34359738368;@_p57 bra _L20;_L19: shr.u32 _r57,_r56,24;cvt.u16.u32 _s1,_r57;add.s16 _s7,_s1,-18;setp.lt.u16 _p58,_s7,2;@_p58 bra _L21;mov.b64 _d218,34359738368;
-setp.eq.b16 _p59,_s1,240;@_p59 bra _L20;setp.ne.b16 _p60,_s1,21;@_p60 bra _L22;bra.uni _L20;_L22: mov.b64 _d218,30064771072;bra.uni _L20;_L17: ld.relaxed.gpu.global.u32 _r50,[_d81];
-setp.eq.b32 _p52,_r50,0;@_p52 bra _L23;bra.uni _L24;_L23: mov.b32 _r52,1;atom.relaxed.gpu.global.or.b32 _r51,[_d81],_r52;setp.eq.b32 _p53,_r51,0;@_p53 bra _L16;bra.uni _L24;_L18:
-add.s32 _r55,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r55; }cvt.u16.u64 _s5,_d71;setp.eq.b16 _p55,_s4,_s5;@_p55 bra _L25;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d75,_s6;add.s64 _d76,_d71,_d75;
-and.b64 _d78,_d76,4294967295;atom.release.gpu.global.cas.b64 _d77,[_d72],_d71,_d78;bra.uni _L25;_L21: mov.b64 _d218,38654705664;_L20: ld.relaxed.gpu.global.u64 _d219,[_d72];_L26: .pragma "nounroll";
-setp.gt.u64 _p61,_d219,4294967295;@_p61 bra _L25;or.b64 _d80,_d219,_d218;atom.release.gpu.global.cas.b64 _d10,[_d72],_d219,_d80;setp.eq.b64 _p62,_d10,_d219;mov.b64 _d219,_d10;@_p62 bra _L25;
-bra.uni _L26;_L25: @_p51 bra _L24;mov.b32 _r59,0;st.relaxed.gpu.global.u32 [_d81],_r59;_L24: ld.b64 _d82,[_d7+248];setp.eq.b64 _p63,_d82,0;@_p63 bra _L27;ld.acquire.sys.global.u32 _r60,[_d82];
-setp.ne.b32 _p64,_r60,0;@_p64 bra _L28;bra.uni _L27;_L28: ld.relaxed.gpu.global.u64 _d220,[_d72];_L29: .pragma "nounroll";setp.gt.u64 _p65,_d220,4294967295;@_p65 bra _L27;
-or.b64 _d83,_d220,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d72],_d220,_d83;setp.eq.b64 _p66,_d11,_d220;mov.b64 _d220,_d11;@_p66 bra _L27;bra.uni _L29;_L27:
-ld.acquire.gpu.global.u64 _d84,[_d72];{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d84; }setp.gt.u64 _p67,_d84,111669149695;selp.b32 _r8,24,_r61,_p67;setp.eq.b32 _p68,_r8,0;@_p68 bra _L30;mov.b32 _r191,7;
-setp.eq.b32 _p69,_r8,6;@_p69 bra _L31;setp.eq.b32 _p70,_r8,10;@_p70 bra _L31;mov.b32 _r191,_r8;bra.uni _L31;_L30: mov.b32 _r191,26;_L31: setp.eq.b32 _p71,_r191,8;@_p71 bra _L14;
-setp.eq.b32 _p72,_r191,26;@_p72 bra _L14;add.s32 _r9,_r190,1;setp.ne.b32 _p73,_r190,_r5;mov.b32 _r190,_r9;@_p73 bra _L15;_L14: ld.acquire.sys.global.u64 _d215,[_d213];setp.lt.u64 _p74,_d215,_d37;
-setp.eq.b64 _p75,_d215,_d37;setp.gt.u64 _p76,_d215,_d37;selp.b32 _r62,0,_r191,_p75;selp.b32 _r63,_r62,_r191,_p157;selp.b32 _r64,0,_r63,_p74;selp.b32 _r65,_r64,_r63,_p23;selp.b32 _r66,0,_r65,_p76;
-selp.b32 _r10,_r66,_r65,_p156;setp.eq.b32 _p77,_r10,26;@_p77 bra _L32;bra.uni _L33;_L32: mov.b64 _d221,6;mov.pred _p78,-1;not.pred _p79,_p161;mov.pred _p161,_p78;@_p79 bra _L34;bra.uni _L35;_L34:
-mov.u64 _d85,%%globaltimer;sub.s64 _d12,_d85,_d63;setp.ge.u64 _p161,_d12,_d216;min.u64 _d86,_d216,3000;setp.gt.u64 _p80,_d86,_d12;@_p80 bra _L36;shr.u64 _d87,_d85,17;cvt.u32.u64 _r67,_d87;
-or.b32 _r71,_r67,1;add.s64 _d88,_d5,32;ld.relaxed.gpu.global.u32 _r70,[_d88];sub.s32 _r68,_r70,_r71;setp.lt.u32 _p81,_r68,3;@_p81 bra _L37;setp.ne.b32 _p82,_r70,0;@_p82 bra _L38;bra.uni _L39;_L38:
-atom.relaxed.gpu.global.cas.b32 _r69,[_d88],_r70,_r71;setp.eq.b32 _p83,_r69,_r70;@_p83 bra _L39;bra.uni _L37;_L39: ld.b64 _d13,[_d5+24];setp.eq.b64 _p84,_d13,0;mov.pred _p162,0;@_p84 bra _L40;
-ld.relaxed.sys.global.u32 _r72,[_d13];setp.ne.b32 _p162,_r72,0;_L40: setp.eq.b32 _p85,_r70,0;xor.pred _p86,_p85,_p162;not.pred _p87,_p86;@_p87 bra _L41;selp.b32 _r73,0,_r71,_p162;
-st.relaxed.gpu.global.u32 [_d88],_r73;_L41: mov.b64 _d221,10;@_p162 bra _L35;_L37: setp.eq.b64 _p88,_d217,0;mov.b64 _d222,_d217;@_p88 bra _L42;bra.uni _L43;_L42: ld.b64 _d89,[_d5+16];
-setp.eq.b64 _p89,_d89,0;mov.b64 _d222,0;@_p89 bra _L43;ld.relaxed.gpu.global.u32 _r76,[_d89];and.b32 _r74,_r76,1;setp.ne.b32 _p90,_r74,0;@_p90 bra _L43;or.b32 _r77,_r76,1;
-atom.acquire.gpu.global.cas.b32 _r75,[_d89],_r76,_r77;setp.ne.b32 _p91,_r75,_r76;@_p91 bra _L43;ld.b64 _d91,[_d89+24];add.s64 _d90,_d91,256;st.relaxed.sys.global.u32 [_d90],_r77;mov.b64 _d222,_d89;
-_L43: setp.eq.b64 _p92,_d222,0;mov.b64 _d217,0;@_p92 bra _L36;add.s64 _d93,_d222,8;ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d96,_d222,16;ld.relaxed.gpu.global.u64 _d223,[_d96];
-ld.b64 _d94,[_d222+24];ld.acquire.sys.global.u64 _d97,[_d94];and.b64 _d95,_d92,281474976710656;setp.ne.b64 _p93,_d95,0;@_p93 bra _L44;setp.eq.b64 _p94,_d97,_d92;mov.b64 _d217,_d222;@_p94 bra _L36;
-bra.uni _L45;_L36: setp.gt.u64 _p98,_d12,32000;@_p98 bra _L46;bra.uni _L12;_L46: shr.u64 _d115,_d12,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r93,_d116;nanosleep.u32 _r93;bra.uni _L12;_L33:
-cvt.u64.u32 _d221,_r10;_L35: setp.eq.b64 _p99,_d217,0;@_p99 bra _L47;mov.u64 _d117,%%globaltimer;shr.u64 _d120,_d117,18;cvt.u32.u64 _r94,_d120;add.s64 _d118,_d217,44;
-st.relaxed.gpu.global.u32 [_d118],_r94;ld.relaxed.gpu.global.u32 _r95,[_d217];add.s32 _r96,_r95,1;ld.b64 _d121,[_d217+24];add.s64 _d119,_d121,256;st.relaxed.sys.global.u32 [_d119],_r96;
-st.release.gpu.global.u32 [_d217],_r96;_L47: setp.gt.u64 _p100,_d221,4611686018427387903;@_p100 bra _L48;bra.uni _L49;_L48: ld.b64 _d207,[_d5+16];add.s64 _d123,_d207,8;
-ld.relaxed.gpu.global.u64 _d122,[_d123];cvt.u32.u64 _r11,_d221;shr.u32 _r97,_r11,16;shr.u64 _d124,_d122,16;cvt.u32.u64 _r12,_d124;sub.s32 _r98,_r97,_r12;and.b32 _r13,_r98,65535;
-setp.eq.b32 _p101,_r13,0;@_p101 bra _L50;mov.b32 _r192,0;bra.uni _L51;_L52: add.s32 _r192,_r192,1;setp.ne.b32 _p119,_r192,_r13;@_p119 bra _L51;bra.uni _L50;_L51: .pragma "nounroll";
-ld.b32 _r107,[_d207+4];and.b32 _r108,_r12,65535;add.s32 _r109,_r192,_r108;add.s32 _r110,_r107,2147483647;and.b32 _r111,_r110,_r109;add.s32 _r112,_r111,_r107;ld.b64 _d127,[_d207+32];
-mul.wide.u32 _d128,_r112,32;add.s64 _d125,_d127,_d128;ld.global.v4.u32 {_r99,_r100,_r101,_r102},[_d125];add.s64 _d126,_d125,16;ld.global.v4.u32 {_r103,_r104,_r105,_r106},[_d126];
-cvt.u64.u32 _d129,_r100;shl.b64 _d15,_d129,32;cvt.u64.u32 _d16,_r99;or.b64 _d17,_d15,_d16;cvt.u64.u32 _d130,_r102;shl.b64 _d18,_d130,32;cvt.u64.u32 _d19,_r101;or.b64 _d20,_d18,_d19;neg.s32 _r113,_r99;
-and.b32 _r114,_r113,15;min.u32 _r14,_r103,_r114;sub.s32 _r15,_r103,_r14;and.b32 _r196,_r15,-16;or.b32 _r115,_r99,_r101;or.b32 _r16,_r115,_r103;and.b32 _r116,_r16,7;setp.ne.b32 _p102,_r116,0;
-@_p102 bra _L53;bra.uni _L54;_L53: and.b32 _r117,_r16,3;setp.eq.b32 _p103,_r117,0;setp.eq.b32 _p158,_r103,_r196;@_p103 bra _L55;@_p158 bra _L56;sub.s32 _r18,_r103,_r196;mov.b32 _r194,0;_L57:
-.pragma "nounroll";setp.lt.u32 _p104,_r194,_r14;selp.b32 _r119,0,_r196,_p104;add.s32 _r120,_r119,_r194;cvt.u64.u32 _d133,_r120;add.s64 _d132,_d17,_d133;add.s64 _d131,_d20,_d133;
-ld.global.u8 _r118,[_d131];st.global.u8 [_d132],_r118;add.s32 _r194,_r194,1;setp.eq.b32 _p105,_r18,_r194;@_p105 bra _L56;bra.uni _L57;_L54: setp.eq.b32 _p108,_r103,_r196;@_p108 bra _L56;
-sub.s32 _r17,_r103,_r196;mov.b32 _r193,0;_L58: .pragma "nounroll";setp.lt.u32 _p109,_r193,_r14;selp.b32 _r124,0,_r196,_p109;add.s32 _r125,_r124,_r193;cvt.u64.u32 _d140,_r125;add.s64 _d139,_d17,_d140;
-add.s64 _d138,_d20,_d140;ld.global.u64 _d137,[_d138];st.global.u64 [_d139],_d137;add.s32 _r193,_r193,8;setp.lt.u32 _p110,_r193,_r17;@_p110 bra _L58;bra.uni _L56;_L55: @_p158 bra _L56;
-sub.s32 _r19,_r103,_r196;mov.b32 _r195,0;_L59: .pragma "nounroll";setp.lt.u32 _p106,_r195,_r14;selp.b32 _r122,0,_r196,_p106;add.s32 _r123,_r122,_r195;cvt.u64.u32 _d136,_r123;add.s64 _d135,_d17,_d136;
-add.s64 _d134,_d20,_d136;ld.global.u32 _r121,[_d134];st.global.u32 [_d135],_r121;add.s32 _r195,_r195,4;setp.lt.u32 _p107,_r195,_r19;@_p107 bra _L59;_L56: setp.lt.s32 _p111,_r15,16;@_p111 bra _L52;
-cvt.u64.u32 _d224,_r14;add.s64 _d21,_d15,_d16;add.s64 _d22,_d18,_d19;bra.uni _L60;_L61: add.s32 _r196,_r196,-64;add.s64 _d224,_d224,64;setp.gt.s32 _p118,_r196,0;@_p118 bra _L60;bra.uni _L52;_L60:
-.pragma "nounroll";add.s64 _d141,_d22,_d224;ld.global.v4.u32 {_r126,_r127,_r128,_r129},[_d141];setp.gt.s32 _p112,_r196,16;mov.b32 _r201,0;mov.b32 _r197,_r201;mov.b32 _r198,_r201;mov.b32 _r199,_r201;
-mov.b32 _r200,_r201;@_p112 bra _L62;bra.uni _L63;_L62: add.s64 _d142,_d141,16;ld.global.v4.u32 {_r200,_r199,_r198,_r197},[_d142];_L63: setp.lt.s32 _p113,_r196,33;mov.b32 _r202,_r201;
-mov.b32 _r203,_r201;mov.b32 _r204,_r201;@_p113 bra _L64;add.s64 _d143,_d141,32;ld.global.v4.u32 {_r204,_r203,_r202,_r201},[_d143];_L64: setp.lt.s32 _p114,_r196,49;mov.b32 _r205,0;mov.b32 _r206,_r205;
-mov.b32 _r207,_r205;mov.b32 _r208,_r205;@_p114 bra _L65;add.s64 _d144,_d141,48;ld.global.v4.u32 {_r208,_r207,_r206,_r205},[_d144];_L65: add.s64 _d23,_d21,_d224;
-st.global.v4.u32 [_d23],{_r126,_r127,_r128,_r129};add.s32 _r130,_r196,-16;setp.gt.s32 _p115,_r130,0;@_p115 bra _L66;bra.uni _L67;_L66: add.s64 _d145,_d23,16;
-st.global.v4.u32 [_d145],{_r200,_r199,_r198,_r197};_L67: add.s32 _r131,_r196,-32;setp.lt.s32 _p116,_r131,1;@_p116 bra _L68;add.s64 _d146,_d23,32;st.global.v4.u32 [_d146],{_r204,_r203,_r202,_r201};
-_L68: add.s32 _r132,_r196,-48;setp.lt.s32 _p117,_r132,1;@_p117 bra _L61;add.s64 _d147,_d23,48;st.global.v4.u32 [_d147],{_r208,_r207,_r206,_r205};bra.uni _L61;_L50:
-and.b64 _d14,_d221,4611686018427387903;mov.b32 _r133,0;mov.b64 _d148,0;mov.b64 _d226,_d148;mov.b64 _d26,_d148;mov.b64 _d225,_d148;mov.b64 _d227,_d148;mov.b32 _r209,_r133;bra.uni _L69;_L70:
-st.global.u64 [_d25],_d24;_L71: add.s32 _r209,_r209,1;setp.lt.u32 _p129,_r209,_r21;@_p129 bra _L69;bra.uni _L72;_L69: .pragma "nounroll";cvt.u32.u64 _r20,_d122;sub.s32 _r134,_r11,_r20;
-and.b32 _r21,_r134,65535;setp.ge.u32 _p120,_r209,_r21;mov.b64 _d24,_d148;mov.b64 _d25,_d148;mov.b32 _r210,_r133;@_p120 bra _L73;and.b32 _r142,_r20,65535;add.s32 _r143,_r209,_r142;
-ld.b32 _r144,[_d207+4];add.s32 _r145,_r144,2147483647;and.b32 _r146,_r145,_r143;ld.b64 _d151,[_d207+32];mul.wide.u32 _d152,_r146,32;add.s64 _d149,_d151,_d152;
-ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d149];add.s64 _d150,_d149,16;ld.global.v4.u32 {_r210,_r139,_r140,_r141},[_d150];cvt.u64.u32 _d153,_r136;shl.b64 _d154,_d153,32;cvt.u64.u32 _d155,_r135;
-or.b64 _d25,_d154,_d155;cvt.u64.u32 _d156,_r138;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r137;or.b64 _d24,_d157,_d158;_L73: setp.ne.b32 _p121,_r209,0;@_p121 bra _L74;
-{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d221; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d122; }sub.s32 _r148,_r147,_r22;cvt.u16.u32 _s8,_r148;setp.eq.b16 _p122,_s8,0;@_p122 bra _L74;ld.b32 _r157,[_d207+4];
-shl.b32 _r158,_r157,1;add.s32 _r159,_r157,-1;and.b32 _r160,_r22,_r159;and.b32 _r161,_r160,65535;add.s32 _r162,_r161,_r158;ld.b64 _d161,[_d207+32];mul.wide.u32 _d162,_r162,32;add.s64 _d159,_d161,_d162;
-ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d159];add.s64 _d160,_d159,16;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d160];cvt.u64.u32 _d163,_r150;shl.b64 _d164,_d163,32;cvt.u64.u32 _d165,_r149;
-or.b64 _d226,_d164,_d165;cvt.u64.u32 _d166,_r152;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r151;or.b64 _d26,_d167,_d168;cvt.u64.u32 _d169,_r154;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r153;
-or.b64 _d225,_d170,_d171;cvt.u64.u32 _d172,_r156;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r155;or.b64 _d227,_d173,_d174;_L74: setp.eq.b32 _p123,_r210,4;@_p123 bra _L75;setp.ne.b32 _p124,_r210,8;
-@_p124 bra _L76;and.b64 _d176,_d25,7;setp.ne.b64 _p126,_d176,0;@_p126 bra _L76;bra.uni _L70;_L75: and.b64 _d175,_d25,3;setp.eq.b64 _p125,_d175,0;@_p125 bra _L77;_L76: setp.eq.b32 _p127,_r210,0;
-@_p127 bra _L71;cvt.u64.u32 _d228,_r210;_L78: .pragma "nounroll";cvt.u32.u64 _r164,_d24;st.global.u8 [_d25],_r164;add.s64 _d25,_d25,1;shr.u64 _d24,_d24,8;add.s64 _d228,_d228,-1;
-setp.ne.b64 _p128,_d228,0;@_p128 bra _L78;bra.uni _L71;_L77: cvt.u32.u64 _r163,_d24;st.global.u32 [_d25],_r163;bra.uni _L71;_L72: { .reg .b32 tmp; mov.b64 {tmp,_r165},_d221; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d122; }sub.s32 _r167,_r165,_r166;and.b32 _r23,_r167,65535;setp.eq.b32 _p130,_r23,0;@_p130 bra _L79;and.b64 _d178,_d227,4;setp.eq.b64 _p133,_d178,0;
-@_p133 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L81: fence.acq_rel.sys;_L82: and.b64 _d177,_d227,3;setp.eq.b64 _p131,_d177,1;selp.b16 _s9,1,2,_p131;setp.eq.b64 _p132,_d177,0;
-selp.b16 _s2,0,_s9,_p132;and.b64 _d28,_d226,-2;and.b64 _d179,_d226,1;setp.ne.b64 _p134,_d179,0;not.pred _p135,_p134;setp.eq.b16 _p159,_s2,0;@_p135 bra _L83;bra.uni _L84;_L83: @_p159 bra _L85;
-setp.eq.b16 _p137,_s2,1;@_p137 bra _L86;bra.uni _L87;_L86: atom.relaxed.sys.global.add.u64 _d229,[_d28],_d26;bra.uni _L88;_L84: @_p159 bra _L89;setp.eq.b16 _p136,_s2,1;@_p136 bra _L90;bra.uni _L91;
-_L90: atom.relaxed.gpu.global.add.u64 _d229,[_d28],_d26;bra.uni _L88;_L85: st.relaxed.sys.global.u64 [_d28],_d26;mov.b64 _d229,0;bra.uni _L88;_L89: st.relaxed.sys.global.u64 [_d28],_d26;
-mov.b64 _d229,0;bra.uni _L88;_L87: atom.relaxed.sys.global.cas.b64 _d229,[_d28],_d225,_d26;bra.uni _L88;_L91: atom.relaxed.gpu.global.cas.b64 _d229,[_d28],_d225,_d26;_L88: and.b64 _d180,_d227,-8;
-setp.eq.b64 _p138,_d180,0;@_p138 bra _L92;st.relaxed.sys.global.u64 [_d180],_d229;_L92: setp.eq.b32 _p139,_r23,1;@_p139 bra _L79;bra.uni _L93;_L79: mov.u64 _d199,%%globaltimer;shr.u64 _d201,_d199,18;
-cvt.u32.u64 _r183,_d201;add.s64 _d200,_d207,40;st.relaxed.gpu.global.u32 [_d200],_r183;st.relaxed.gpu.global.u64 [_d123],_d14;and.b64 _d202,_d221,281474976710656;setp.eq.b64 _p150,_d202,0;
-@_p150 bra _L94;bra.uni _L13;_L94: fence.acq_rel.sys;ld.b64 _d204,[_d207+24];add.s64 _d203,_d204,128;st.relaxed.sys.global.u64 [_d203],_d14;bra.uni _L13;_L93: shr.u64 _d27,_d122,32;
-sub.s32 _r212,1,_r23;cvt.u32.u64 _r168,_d27;and.b32 _r169,_r168,65535;add.s32 _r211,_r169,1;bra.uni _L95;_L96: add.s32 _r212,_r212,1;setp.eq.b32 _p149,_r212,0;add.s32 _r211,_r211,1;@_p149 bra _L79;
-_L95: .pragma "nounroll";ld.b32 _r178,[_d207+4];shl.b32 _r179,_r178,1;add.s32 _r180,_r178,2147483647;and.b32 _r181,_r180,_r211;add.s32 _r182,_r181,_r179;ld.b64 _d183,[_d207+32];
-mul.wide.u32 _d184,_r182,32;add.s64 _d181,_d183,_d184;ld.global.v4.u32 {_r170,_r171,_r172,_r173},[_d181];add.s64 _d182,_d181,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d182];
-cvt.u64.u32 _d34,_r176;and.b64 _d194,_d34,4;setp.eq.b64 _p142,_d194,0;@_p142 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: cvt.u64.u32 _d185,_r171;
-shl.b64 _d29,_d185,32;cvt.u64.u32 _d30,_r170;cvt.u64.u32 _d186,_r173;shl.b64 _d187,_d186,32;cvt.u64.u32 _d188,_r172;or.b64 _d31,_d187,_d188;cvt.u64.u32 _d189,_r175;shl.b64 _d190,_d189,32;
-cvt.u64.u32 _d191,_r174;or.b64 _d32,_d190,_d191;cvt.u64.u32 _d192,_r177;shl.b64 _d33,_d192,32;and.b64 _d193,_d34,3;setp.eq.b64 _p140,_d193,1;selp.b16 _s10,1,2,_p140;setp.eq.b64 _p141,_d193,0;
-selp.b16 _s3,0,_s10,_p141;and.b64 _d195,_d30,4294967294;or.b64 _d35,_d29,_d195;and.b64 _d196,_d30,1;setp.ne.b64 _p143,_d196,0;@_p143 bra _L100;setp.eq.b16 _p146,_s3,2;@_p146 bra _L101;
-setp.eq.b16 _p147,_s3,1;@_p147 bra _L102;bra.uni _L103;_L102: atom.relaxed.sys.global.add.u64 _d230,[_d35],_d31;bra.uni _L104;_L100: setp.eq.b16 _p144,_s3,0;@_p144 bra _L105;setp.eq.b16 _p145,_s3,1;
-@_p145 bra _L106;bra.uni _L107;_L106: atom.relaxed.gpu.global.add.u64 _d230,[_d35],_d31;bra.uni _L104;_L101: atom.relaxed.sys.global.cas.b64 _d230,[_d35],_d32,_d31;bra.uni _L104;_L105:
-st.relaxed.sys.global.u64 [_d35],_d31;mov.b64 _d230,0;bra.uni _L104;_L103: st.relaxed.sys.global.u64 [_d35],_d31;mov.b64 _d230,0;bra.uni _L104;_L107:
-atom.relaxed.gpu.global.cas.b64 _d230,[_d35],_d32,_d31;_L104: and.b64 _d197,_d34,4294967288;or.b64 _d198,_d33,_d197;setp.eq.b64 _p148,_d198,0;@_p148 bra _L96;st.relaxed.sys.global.u64 [_d198],_d230;
-bra.uni _L96;_L45: st.relaxed.gpu.global.u64 [_d96],_d97;mov.b64 _d223,_d97;_L44: cvt.u32.u64 _r78,_d223;cvt.u32.u64 _r79,_d92;sub.s32 _r80,_r78,_r79;and.b32 _r81,_r80,65535;min.u32 _r82,_r81,512;
-shr.u32 _r83,_r78,16;shr.u64 _d98,_d92,16;cvt.u32.u64 _r84,_d98;sub.s32 _r85,_r83,_r84;and.b32 _r86,_r85,65535;min.u32 _r87,_r86,8;setp.lt.u32 _p95,_r81,513;setp.lt.u32 _p96,_r86,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d223; }{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d92; }sub.s32 _r90,_r88,_r89;and.b32 _r91,_r90,65535;min.u32 _r92,_r91,512;cvt.u64.u32 _d99,_r92;shl.b64 _d100,_d99,32;
-selp.b64 _d101,_d100,0,_p96;selp.b64 _d102,_d101,0,_p95;cvt.u64.u32 _d103,_r82;add.s64 _d104,_d92,_d103;and.b64 _d105,_d104,65535;cvt.u64.u32 _d106,_r87;add.s64 _d107,_d98,_d106;
-shl.b64 _d108,_d107,16;and.b64 _d109,_d108,4294901760;or.b64 _d110,_d109,_d105;add.s64 _d111,_d102,_d92;and.b64 _d112,_d111,281470681743360;or.b64 _d113,_d110,_d112;setp.eq.b64 _p97,_d113,_d223;
-selp.b64 _d114,4611686018427387904,4611967493404098560,_p97;or.b64 _d221,_d114,_d113;bra.uni _L47;_L6: cvt.u32.u64 _r213,_d212;mov.b64 _d215,0;bra.uni _L1;_L49: cvt.u32.u64 _r187,_d221;
-setp.gt.u32 _p151,_r187,25;selp.b32 _r188,24,_r187,_p151;setp.eq.b32 _p152,_r188,0;selp.b32 _r213,26,_r188,_p152;_L11: setp.ne.b32 _p153,_r213,26;mov.pred _p163,-1;@_p153 bra _L1;mov.pred _p163,0;
-mov.b32 _r213,0;_L1: @_p163 bra _L108;mov.b64 _d211,%11;setp.eq.b64 _p154,_d211,0;mov.b32 _r213,26;@_p154 bra _L108;mov.b64 _out,_d215;mov.b32 _wrote,1;_L108: setp.eq.b32 _p155,_r213,26;
-selp.b32 _r214,0,_r213,_p155;_L0: mov.b32 _v0,_r214;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<186>;.reg .b16 _s<13>;.reg .b32 _r<219>;.reg .b64 _d<285>;mov.b32 _r24,%6;setp.gt.u32 _p1,_r24,5;
+mov.b32 _r218,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;shr.u64 _d41,_d4,59;setp.ne.b64 _p2,_d41,5;setp.ne.b64 _p3,_d41,0;selp.b32 _r25,11,1,_p3;selp.b32 _r26,_r25,1,_p2;
+and.b64 _d42,_d4,-72057594037927936;setp.eq.b64 _p4,_d42,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d43,_d4,_d2;and.b64 _d44,_d43,281470681743360;setp.eq.b64 _p7,_d44,0;
+selp.b32 _r27,26,1,_p7;selp.b32 _r217,_r27,_r26,_p6;and.pred _p8,_p6,_p7;mov.pred _p185,-1;not.pred _p9,_p8;mov.b64 _d264,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d45,_d2,-72057594037927936;
+setp.eq.b64 _p10,_d45,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d39,%5;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d1];
+add.s64 _d51,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d261,_d50},[_d51];add.s64 _d262,_d48,_d39;and.b64 _d52,_d262,7;setp.eq.b64 _p15,_d52,0;shr.u64 _d53,_d50,40;cvt.u32.u64 _r28,_d53;
+cvt.u32.u64 _r29,_d2;setp.eq.b32 _p16,_r28,_r29;setp.ge.u64 _p17,_d49,_d39;sub.s64 _d54,_d49,_d39;setp.gt.u64 _p18,_d54,7;selp.b32 _r30,26,4,_p15;selp.b32 _r31,_r30,3,_p18;selp.b32 _r32,_r31,3,_p17;
+selp.b32 _r1,_r32,2,_p16;setp.eq.b32 _p19,_r1,26;@_p19 bra _L4;cvt.u64.u32 _d261,_r1;mov.b64 _d262,0;bra.uni _L4;_L3: shr.u64 _d46,_d2,59;setp.ne.b64 _p13,_d46,5;setp.ne.b64 _p14,_d46,0;
+selp.b64 _d47,11,1,_p14;selp.b64 _d261,_d47,1,_p13;mov.b64 _d262,0;_L4: setp.ne.b64 _p20,_d262,0;@_p20 bra _L5;bra.uni _L6;_L5: mov.b64 _d265,%10;mov.b64 _d40,%7;
+ld.acquire.sys.global.u64 _d264,[_d262];mul.lo.s32 _r33,_r24,3;mov.b32 _r34,105770;shr.u32 _r35,_r34,_r33;and.b32 _r2,_r35,1;setp.ne.b32 _p23,_r2,0;setp.lt.u64 _p24,_d264,_d40;and.pred _p25,_p23,_p24;
+and.b32 _r3,_r35,2;shr.u32 _r36,_r35,1;and.b32 _r37,_r36,1;setp.ne.b32 _p26,_r37,0;setp.eq.b64 _p27,_d264,_d40;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;and.b32 _r4,_r35,4;shr.u32 _r38,_r35,2;
+and.b32 _r39,_r38,1;setp.ne.b32 _p30,_r39,0;setp.gt.u64 _p31,_d264,_d40;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.pred _p22,-1;setp.ne.b32 _p177,_r4,0;setp.ne.b32 _p178,_r3,0;
+mov.pred _p181,_p22;@_p33 bra _L7;mov.u64 _d56,%%globaltimer;ld.b64 _d6,[_d261+16];setp.eq.b64 _p34,_d6,0;mov.b64 _d263,0;@_p34 bra _L8;shr.u64 _d59,_d56,18;cvt.u32.u64 _r42,_d59;add.s64 _d57,_d6,40;
+ld.relaxed.gpu.global.u32 _r40,[_d57];sub.s32 _r43,_r42,_r40;setp.gt.u32 _p35,_r43,255;add.s64 _d58,_d6,44;ld.relaxed.gpu.global.u32 _r41,[_d58];sub.s32 _r44,_r42,_r41;setp.lt.u32 _p36,_r44,4;
+min.u64 _d60,_d265,30000;selp.b64 _d61,_d60,0,_p36;selp.b64 _d263,_d61,0,_p35;_L8: sub.s64 _d265,_d265,_d263;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d56;setp.ge.u64 _p38,_d63,_d263;
+mov.pred _p37,0;mov.pred _p181,_p37;@_p38 bra _L7;_L9: .pragma "nounroll";ld.acquire.sys.global.u64 _d264,[_d262];setp.lt.u64 _p39,_d264,_d40;and.pred _p40,_p23,_p39;setp.eq.b64 _p41,_d264,_d40;
+and.pred _p42,_p178,_p41;or.pred _p43,_p40,_p42;setp.gt.u64 _p44,_d264,_d40;and.pred _p45,_p177,_p44;or.pred _p46,_p45,_p43;not.pred _p47,_p46;mov.pred _p181,_p22;@_p47 bra _L10;bra.uni _L7;_L10:
+mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d56;setp.ge.u64 _p48,_d65,_d263;mov.pred _p181,_p37;@_p48 bra _L7;bra.uni _L9;_L7: mov.b32 _r217,26;@_p181 bra _L11;setp.eq.b64 _p21,_d262,0;
+and.b64 _d55,_d261,4294967295;selp.b64 _d5,_d55,_d261,_p21;mov.u64 _d66,%%globaltimer;shr.u64 _d67,_d4,48;cvt.u32.u64 _r45,_d67;and.b32 _r5,_r45,255;mov.b64 _d266,0;mov.pred _p182,0;mov.b32 _r193,0;
+bra.uni _L12;_L13: mov.u64 _d255,%%globaltimer;shr.u64 _d258,_d255,18;cvt.u32.u64 _r189,_d258;add.s64 _d256,_d277,44;st.relaxed.gpu.global.u32 [_d256],_r189;ld.relaxed.gpu.global.u32 _r190,[_d277];
+add.s32 _r191,_r190,1;ld.b64 _d259,[_d277+24];add.s64 _d257,_d259,384;st.relaxed.sys.global.u32 [_d257],_r191;st.release.gpu.global.u32 [_d277],_r191;mov.b64 _d266,0;_L12: .pragma "nounroll";
+add.s32 _r193,_r193,1;and.b32 _r46,_r193,31;setp.ne.b32 _p49,_r46,0;mov.b32 _r195,26;@_p49 bra _L14;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d3];add.s64 _d72,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];shr.u64 _d73,_d71,40;cvt.u32.u64 _r47,_d73;cvt.u32.u64 _r48,_d4;setp.ne.b32 _p50,_r47,_r48;mov.b32 _r195,2;@_p50 bra _L14;mov.b32 _r194,0;_L15:
+.pragma "nounroll";mul.wide.u32 _d76,_r194,640;add.s64 _d7,_d70,_d76;add.s64 _d75,_d7,384;ld.acquire.gpu.global.u64 _d74,[_d75];ld.b32 _r49,[_d7+168];and.b32 _r6,_r49,1;setp.eq.b32 _p51,_r6,0;
+add.s64 _d84,_d7,520;@_p51 bra _L16;bra.uni _L17;_L16: ld.b64 _d8,[_d7+176];add.s64 _d77,_d8,60;ld.acquire.sys.global.u32 _r53,[_d77];prmt.b32 _r7,_r53,0,0x123U;and.b32 _r54,_r7,240;
+setp.ne.b32 _p54,_r54,208;@_p54 bra _L18;add.s64 _d82,_d8,52;ld.relaxed.sys.global.u32 _r56,[_d82];ld.b64 _d9,[_d7+248];setp.eq.b64 _p56,_d9,0;@_p56 bra _L19;ld.acquire.sys.global.u32 _r58,[_d9];
+setp.ne.b32 _p57,_r58,0;mov.b64 _d267,34359738368;@_p57 bra _L20;_L19: shr.u32 _r57,_r56,24;cvt.u16.u32 _s1,_r57;add.s16 _s8,_s1,-18;setp.lt.u16 _p58,_s8,2;@_p58 bra _L21;mov.b64 _d267,34359738368;
+setp.eq.b16 _p59,_s1,240;@_p59 bra _L20;setp.ne.b16 _p60,_s1,21;@_p60 bra _L22;bra.uni _L20;_L22: mov.b64 _d267,30064771072;bra.uni _L20;_L17: ld.relaxed.gpu.global.u32 _r50,[_d84];
+setp.eq.b32 _p52,_r50,0;@_p52 bra _L23;bra.uni _L24;_L23: mov.b32 _r52,1;atom.relaxed.gpu.global.or.b32 _r51,[_d84],_r52;setp.eq.b32 _p53,_r51,0;@_p53 bra _L16;bra.uni _L24;_L18:
+add.s32 _r55,_r7,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r55; }cvt.u16.u64 _s6,_d74;setp.eq.b16 _p55,_s5,_s6;@_p55 bra _L25;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d78,_s7;add.s64 _d79,_d74,_d78;
+and.b64 _d81,_d79,4294967295;atom.release.gpu.global.cas.b64 _d80,[_d75],_d74,_d81;bra.uni _L25;_L21: mov.b64 _d267,38654705664;_L20: ld.relaxed.gpu.global.u64 _d268,[_d75];_L26: .pragma "nounroll";
+setp.gt.u64 _p61,_d268,4294967295;@_p61 bra _L25;or.b64 _d83,_d268,_d267;atom.release.gpu.global.cas.b64 _d10,[_d75],_d268,_d83;setp.eq.b64 _p62,_d10,_d268;mov.b64 _d268,_d10;@_p62 bra _L25;
+bra.uni _L26;_L25: @_p51 bra _L24;mov.b32 _r59,0;st.relaxed.gpu.global.u32 [_d84],_r59;_L24: ld.b64 _d85,[_d7+248];setp.eq.b64 _p63,_d85,0;@_p63 bra _L27;ld.acquire.sys.global.u32 _r60,[_d85];
+setp.ne.b32 _p64,_r60,0;@_p64 bra _L28;bra.uni _L27;_L28: ld.relaxed.gpu.global.u64 _d269,[_d75];_L29: .pragma "nounroll";setp.gt.u64 _p65,_d269,4294967295;@_p65 bra _L27;
+or.b64 _d86,_d269,34359738368;atom.release.gpu.global.cas.b64 _d11,[_d75],_d269,_d86;setp.eq.b64 _p66,_d11,_d269;mov.b64 _d269,_d11;@_p66 bra _L27;bra.uni _L29;_L27:
+ld.acquire.gpu.global.u64 _d87,[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d87; }setp.gt.u64 _p67,_d87,111669149695;selp.b32 _r8,24,_r61,_p67;setp.eq.b32 _p68,_r8,0;@_p68 bra _L30;mov.b32 _r195,7;
+setp.eq.b32 _p69,_r8,6;@_p69 bra _L31;setp.eq.b32 _p70,_r8,10;@_p70 bra _L31;mov.b32 _r195,_r8;bra.uni _L31;_L30: mov.b32 _r195,26;_L31: setp.eq.b32 _p71,_r195,8;@_p71 bra _L14;
+setp.eq.b32 _p72,_r195,26;@_p72 bra _L14;add.s32 _r9,_r194,1;setp.ne.b32 _p73,_r194,_r5;mov.b32 _r194,_r9;@_p73 bra _L15;_L14: ld.acquire.sys.global.u64 _d264,[_d262];setp.lt.u64 _p74,_d264,_d40;
+setp.eq.b64 _p75,_d264,_d40;setp.gt.u64 _p76,_d264,_d40;selp.b32 _r62,0,_r195,_p75;selp.b32 _r63,_r62,_r195,_p178;selp.b32 _r64,0,_r63,_p74;selp.b32 _r65,_r64,_r63,_p23;selp.b32 _r66,0,_r65,_p76;
+selp.b32 _r10,_r66,_r65,_p177;setp.eq.b32 _p77,_r10,26;@_p77 bra _L32;bra.uni _L33;_L32: mov.b64 _d270,6;mov.pred _p78,-1;not.pred _p79,_p182;mov.pred _p182,_p78;@_p79 bra _L34;bra.uni _L35;_L34:
+mov.u64 _d88,%%globaltimer;sub.s64 _d12,_d88,_d66;setp.ge.u64 _p182,_d12,_d265;min.u64 _d89,_d265,3000;setp.gt.u64 _p80,_d89,_d12;@_p80 bra _L36;shr.u64 _d90,_d88,17;cvt.u32.u64 _r67,_d90;
+or.b32 _r71,_r67,1;add.s64 _d91,_d5,32;ld.relaxed.gpu.global.u32 _r70,[_d91];sub.s32 _r68,_r70,_r71;setp.lt.u32 _p81,_r68,3;@_p81 bra _L37;setp.ne.b32 _p82,_r70,0;@_p82 bra _L38;bra.uni _L39;_L38:
+atom.relaxed.gpu.global.cas.b32 _r69,[_d91],_r70,_r71;setp.eq.b32 _p83,_r69,_r70;@_p83 bra _L39;bra.uni _L37;_L39: ld.b64 _d13,[_d5+24];setp.eq.b64 _p84,_d13,0;mov.pred _p183,0;@_p84 bra _L40;
+ld.relaxed.sys.global.u32 _r72,[_d13];setp.ne.b32 _p183,_r72,0;_L40: setp.eq.b32 _p85,_r70,0;xor.pred _p86,_p85,_p183;not.pred _p87,_p86;@_p87 bra _L41;selp.b32 _r73,0,_r71,_p183;
+st.relaxed.gpu.global.u32 [_d91],_r73;_L41: mov.b64 _d270,10;@_p183 bra _L35;_L37: setp.eq.b64 _p88,_d266,0;@_p88 bra _L42;_L43: setp.eq.b64 _p92,_d266,0;mov.b64 _d276,0;mov.b64 _d270,-1;
+@_p92 bra _L44;add.s64 _d158,_d266,8;ld.relaxed.gpu.global.u64 _d95,[_d158];ld.b64 _d106,[_d266+24];add.s64 _d98,_d106,128;ld.relaxed.sys.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d106,144;
+ld.relaxed.sys.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d106,160;ld.relaxed.sys.global.v2.u64 {_d102,_d103},[_d104];add.s64 _d108,_d266,16;ld.relaxed.gpu.global.u64 _d271,[_d108];
+ld.b64 _d105,[_d266+24];ld.acquire.sys.global.u64 _d109,[_d105];and.b64 _d107,_d95,281474976710656;setp.ne.b64 _p93,_d107,0;@_p93 bra _L45;setp.eq.b64 _p94,_d109,_d95;mov.pred _p184,0;mov.b64 _d275,0;
+@_p94 bra _L46;st.relaxed.gpu.global.u64 [_d108],_d109;mov.b64 _d271,_d109;_L45: cvt.u32.u64 _r78,_d271;cvt.u32.u64 _r79,_d95;sub.s32 _r80,_r78,_r79;and.b32 _r81,_r80,65535;min.u32 _r82,_r81,512;
+shr.u32 _r83,_r78,16;shr.u64 _d110,_d95,16;cvt.u32.u64 _r84,_d110;sub.s32 _r85,_r83,_r84;and.b32 _r86,_r85,65535;min.u32 _r87,_r86,8;setp.lt.u32 _p95,_r81,513;setp.lt.u32 _p96,_r86,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d271; }{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d95; }sub.s32 _r90,_r88,_r89;and.b32 _r91,_r90,65535;min.u32 _r92,_r91,512;cvt.u64.u32 _d111,_r92;
+shl.b64 _d112,_d111,32;selp.b64 _d113,_d112,0,_p96;selp.b64 _d114,_d113,0,_p95;cvt.u64.u32 _d115,_r82;add.s64 _d116,_d95,_d115;and.b64 _d117,_d116,65535;cvt.u64.u32 _d118,_r87;
+add.s64 _d119,_d110,_d118;shl.b64 _d120,_d119,16;and.b64 _d121,_d120,4294901760;or.b64 _d122,_d121,_d117;add.s64 _d123,_d114,_d95;and.b64 _d124,_d123,281470681743360;or.b64 _d125,_d122,_d124;
+setp.eq.b64 _p97,_d125,_d271;or.b64 _d126,_d125,281474976710656;selp.b64 _d275,_d125,_d126,_p97;mov.pred _p184,-1;_L46: mov.b64 _d276,0;not.pred _p98,_p184;@_p98 bra _L47;xor.b64 _d127,_d96,_d97;
+xor.b64 _d128,_d99,_d96;or.b64 _d129,_d128,_d127;xor.b64 _d130,_d100,_d96;or.b64 _d131,_d129,_d130;xor.b64 _d132,_d102,_d96;or.b64 _d133,_d131,_d132;xor.b64 _d134,_d103,_d96;or.b64 _d135,_d133,_d134;
+setp.lt.s64 _p99,_d135,0;and.b64 _d136,_d96,144396663052566527;or.b64 _d137,_d95,144115188075855872;setp.ne.b64 _p100,_d136,_d137;mov.b64 _d276,2;or.pred _p101,_p100,_p99;@_p101 bra _L47;
+and.b64 _d273,_d99,9223372036854775807;and.b64 _d138,_d100,9223372036854775807;shl.b64 _d139,_d96,8;and.b64 _d140,_d139,-9223372036854775808;or.b64 _d274,_d138,_d140;shr.u64 _d14,_d96,48;
+cvt.u32.u64 _r94,_d14;and.b32 _r93,_r94,15;setp.eq.b32 _p102,_r93,4;@_p102 bra _L48;setp.ne.b32 _p103,_r93,8;@_p103 bra _L49;and.b64 _d142,_d99,7;setp.ne.b64 _p105,_d142,0;@_p105 bra _L49;
+st.global.u64 [_d273],_d274;bra.uni _L50;_L33: cvt.u64.u32 _d270,_r10;_L35: setp.eq.b64 _p120,_d266,0;@_p120 bra _L51;mov.u64 _d166,%%globaltimer;shr.u64 _d169,_d166,18;cvt.u32.u64 _r99,_d169;
+add.s64 _d167,_d266,44;st.relaxed.gpu.global.u32 [_d167],_r99;ld.relaxed.gpu.global.u32 _r100,[_d266];add.s32 _r101,_r100,1;ld.b64 _d170,[_d266+24];add.s64 _d168,_d170,384;
+st.relaxed.sys.global.u32 [_d168],_r101;st.release.gpu.global.u32 [_d266],_r101;_L51: setp.gt.u64 _p121,_d270,4611686018427387903;@_p121 bra _L52;bra.uni _L53;_L52:
+and.b64 _d171,_d270,4611686018427387904;setp.eq.b64 _p122,_d171,0;mov.b64 _d277,0;@_p122 bra _L54;ld.b64 _d277,[_d5+16];_L54: add.s64 _d173,_d277,8;ld.relaxed.gpu.global.u64 _d172,[_d173];
+cvt.u32.u64 _r11,_d270;shr.u32 _r102,_r11,16;shr.u64 _d174,_d172,16;cvt.u32.u64 _r12,_d174;sub.s32 _r103,_r102,_r12;and.b32 _r13,_r103,65535;setp.eq.b32 _p123,_r13,0;@_p123 bra _L55;mov.b32 _r196,0;
+bra.uni _L56;_L57: add.s32 _r196,_r196,1;setp.ne.b32 _p141,_r196,_r13;@_p141 bra _L56;bra.uni _L55;_L56: .pragma "nounroll";ld.b32 _r112,[_d277+4];and.b32 _r113,_r12,65535;add.s32 _r114,_r196,_r113;
+add.s32 _r115,_r112,2147483647;and.b32 _r116,_r115,_r114;add.s32 _r117,_r116,_r112;ld.b64 _d177,[_d277+32];mul.wide.u32 _d178,_r117,32;add.s64 _d175,_d177,_d178;
+ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d175];add.s64 _d176,_d175,16;ld.global.v4.u32 {_r108,_r109,_r110,_r111},[_d176];cvt.u64.u32 _d179,_r105;shl.b64 _d18,_d179,32;cvt.u64.u32 _d19,_r104;
+or.b64 _d20,_d18,_d19;cvt.u64.u32 _d180,_r107;shl.b64 _d21,_d180,32;cvt.u64.u32 _d22,_r106;or.b64 _d23,_d21,_d22;neg.s32 _r118,_r104;and.b32 _r119,_r118,15;min.u32 _r14,_r108,_r119;
+sub.s32 _r15,_r108,_r14;and.b32 _r200,_r15,-16;or.b32 _r120,_r104,_r106;or.b32 _r16,_r120,_r108;and.b32 _r121,_r16,7;setp.ne.b32 _p124,_r121,0;@_p124 bra _L58;bra.uni _L59;_L58: and.b32 _r122,_r16,3;
+setp.eq.b32 _p125,_r122,0;setp.eq.b32 _p179,_r108,_r200;@_p125 bra _L60;@_p179 bra _L61;sub.s32 _r18,_r108,_r200;mov.b32 _r198,0;_L62: .pragma "nounroll";setp.lt.u32 _p126,_r198,_r14;
+selp.b32 _r124,0,_r200,_p126;add.s32 _r125,_r124,_r198;cvt.u64.u32 _d183,_r125;add.s64 _d182,_d20,_d183;add.s64 _d181,_d23,_d183;ld.global.u8 _r123,[_d181];st.global.u8 [_d182],_r123;
+add.s32 _r198,_r198,1;setp.eq.b32 _p127,_r18,_r198;@_p127 bra _L61;bra.uni _L62;_L59: setp.eq.b32 _p130,_r108,_r200;@_p130 bra _L61;sub.s32 _r17,_r108,_r200;mov.b32 _r197,0;_L63: .pragma "nounroll";
+setp.lt.u32 _p131,_r197,_r14;selp.b32 _r129,0,_r200,_p131;add.s32 _r130,_r129,_r197;cvt.u64.u32 _d190,_r130;add.s64 _d189,_d20,_d190;add.s64 _d188,_d23,_d190;ld.global.u64 _d187,[_d188];
+st.global.u64 [_d189],_d187;add.s32 _r197,_r197,8;setp.lt.u32 _p132,_r197,_r17;@_p132 bra _L63;bra.uni _L61;_L60: @_p179 bra _L61;sub.s32 _r19,_r108,_r200;mov.b32 _r199,0;_L64: .pragma "nounroll";
+setp.lt.u32 _p128,_r199,_r14;selp.b32 _r127,0,_r200,_p128;add.s32 _r128,_r127,_r199;cvt.u64.u32 _d186,_r128;add.s64 _d185,_d20,_d186;add.s64 _d184,_d23,_d186;ld.global.u32 _r126,[_d184];
+st.global.u32 [_d185],_r126;add.s32 _r199,_r199,4;setp.lt.u32 _p129,_r199,_r19;@_p129 bra _L64;_L61: setp.lt.s32 _p133,_r15,16;@_p133 bra _L57;cvt.u64.u32 _d278,_r14;add.s64 _d24,_d18,_d19;
+add.s64 _d25,_d21,_d22;bra.uni _L65;_L66: add.s32 _r200,_r200,-64;add.s64 _d278,_d278,64;setp.gt.s32 _p140,_r200,0;@_p140 bra _L65;bra.uni _L57;_L65: .pragma "nounroll";add.s64 _d191,_d25,_d278;
+ld.global.v4.u32 {_r131,_r132,_r133,_r134},[_d191];setp.gt.s32 _p134,_r200,16;mov.b32 _r205,0;mov.b32 _r201,_r205;mov.b32 _r202,_r205;mov.b32 _r203,_r205;mov.b32 _r204,_r205;@_p134 bra _L67;
+bra.uni _L68;_L67: add.s64 _d192,_d191,16;ld.global.v4.u32 {_r204,_r203,_r202,_r201},[_d192];_L68: setp.lt.s32 _p135,_r200,33;mov.b32 _r206,_r205;mov.b32 _r207,_r205;mov.b32 _r208,_r205;
+@_p135 bra _L69;add.s64 _d193,_d191,32;ld.global.v4.u32 {_r208,_r207,_r206,_r205},[_d193];_L69: setp.lt.s32 _p136,_r200,49;mov.b32 _r209,0;mov.b32 _r210,_r209;mov.b32 _r211,_r209;mov.b32 _r212,_r209;
+@_p136 bra _L70;add.s64 _d194,_d191,48;ld.global.v4.u32 {_r212,_r211,_r210,_r209},[_d194];_L70: add.s64 _d26,_d24,_d278;st.global.v4.u32 [_d26],{_r131,_r132,_r133,_r134};add.s32 _r135,_r200,-16;
+setp.gt.s32 _p137,_r135,0;@_p137 bra _L71;bra.uni _L72;_L71: add.s64 _d195,_d26,16;st.global.v4.u32 [_d195],{_r204,_r203,_r202,_r201};_L72: add.s32 _r136,_r200,-32;setp.lt.s32 _p138,_r136,1;
+@_p138 bra _L73;add.s64 _d196,_d26,32;st.global.v4.u32 [_d196],{_r208,_r207,_r206,_r205};_L73: add.s32 _r137,_r200,-48;setp.lt.s32 _p139,_r137,1;@_p139 bra _L66;add.s64 _d197,_d26,48;
+st.global.v4.u32 [_d197],{_r212,_r211,_r210,_r209};bra.uni _L66;_L55: and.b64 _d17,_d270,4611686018427387903;mov.b32 _r138,0;mov.b64 _d198,0;mov.b64 _d280,_d198;mov.b64 _d29,_d198;mov.b64 _d279,_d198;
+mov.b64 _d281,_d198;mov.b32 _r213,_r138;bra.uni _L74;_L75: st.global.u64 [_d28],_d27;_L76: add.s32 _r213,_r213,1;setp.lt.u32 _p151,_r213,_r21;@_p151 bra _L74;bra.uni _L77;_L74: .pragma "nounroll";
+cvt.u32.u64 _r20,_d172;sub.s32 _r139,_r11,_r20;and.b32 _r21,_r139,65535;setp.ge.u32 _p142,_r213,_r21;mov.b64 _d27,_d198;mov.b64 _d28,_d198;mov.b32 _r214,_r138;@_p142 bra _L78;and.b32 _r147,_r20,65535;
+add.s32 _r148,_r213,_r147;ld.b32 _r149,[_d277+4];add.s32 _r150,_r149,2147483647;and.b32 _r151,_r150,_r148;ld.b64 _d201,[_d277+32];mul.wide.u32 _d202,_r151,32;add.s64 _d199,_d201,_d202;
+ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d199];add.s64 _d200,_d199,16;ld.global.v4.u32 {_r214,_r144,_r145,_r146},[_d200];cvt.u64.u32 _d203,_r141;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r140;
+or.b64 _d28,_d204,_d205;cvt.u64.u32 _d206,_r143;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r142;or.b64 _d27,_d207,_d208;_L78: setp.ne.b32 _p143,_r213,0;@_p143 bra _L79;
+{ .reg .b32 tmp; mov.b64 {tmp,_r152},_d270; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d172; }sub.s32 _r153,_r152,_r22;cvt.u16.u32 _s10,_r153;setp.eq.b16 _p144,_s10,0;@_p144 bra _L79;
+ld.b32 _r162,[_d277+4];shl.b32 _r163,_r162,1;add.s32 _r164,_r162,-1;and.b32 _r165,_r22,_r164;and.b32 _r166,_r165,65535;add.s32 _r167,_r166,_r163;ld.b64 _d211,[_d277+32];mul.wide.u32 _d212,_r167,32;
+add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d210];cvt.u64.u32 _d213,_r155;shl.b64 _d214,_d213,32;
+cvt.u64.u32 _d215,_r154;or.b64 _d280,_d214,_d215;cvt.u64.u32 _d216,_r157;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r156;or.b64 _d29,_d217,_d218;cvt.u64.u32 _d219,_r159;shl.b64 _d220,_d219,32;
+cvt.u64.u32 _d221,_r158;or.b64 _d279,_d220,_d221;cvt.u64.u32 _d222,_r161;shl.b64 _d223,_d222,32;cvt.u64.u32 _d224,_r160;or.b64 _d281,_d223,_d224;_L79: setp.eq.b32 _p145,_r214,4;@_p145 bra _L80;
+setp.ne.b32 _p146,_r214,8;@_p146 bra _L81;and.b64 _d226,_d28,7;setp.ne.b64 _p148,_d226,0;@_p148 bra _L81;bra.uni _L75;_L80: and.b64 _d225,_d28,3;setp.eq.b64 _p147,_d225,0;@_p147 bra _L82;_L81:
+setp.eq.b32 _p149,_r214,0;@_p149 bra _L76;cvt.u64.u32 _d282,_r214;_L83: .pragma "nounroll";cvt.u32.u64 _r169,_d27;st.global.u8 [_d28],_r169;add.s64 _d28,_d28,1;shr.u64 _d27,_d27,8;
+add.s64 _d282,_d282,-1;setp.ne.b64 _p150,_d282,0;@_p150 bra _L83;bra.uni _L76;_L82: cvt.u32.u64 _r168,_d27;st.global.u32 [_d28],_r168;bra.uni _L76;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r170},_d270; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r171},_d172; }sub.s32 _r172,_r170,_r171;and.b32 _r23,_r172,65535;setp.eq.b32 _p152,_r23,0;@_p152 bra _L84;and.b64 _d228,_d281,4;setp.eq.b64 _p155,_d228,0;
+@_p155 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L86: fence.acq_rel.sys;_L87: and.b64 _d227,_d281,3;setp.eq.b64 _p153,_d227,1;selp.b16 _s11,1,2,_p153;setp.eq.b64 _p154,_d227,0;
+selp.b16 _s3,0,_s11,_p154;and.b64 _d31,_d280,-2;and.b64 _d229,_d280,1;setp.ne.b64 _p156,_d229,0;not.pred _p157,_p156;setp.eq.b16 _p180,_s3,0;@_p157 bra _L88;bra.uni _L89;_L88: @_p180 bra _L90;
+setp.eq.b16 _p159,_s3,1;@_p159 bra _L91;bra.uni _L92;_L91: atom.relaxed.sys.global.add.u64 _d283,[_d31],_d29;bra.uni _L93;_L89: @_p180 bra _L94;setp.eq.b16 _p158,_s3,1;@_p158 bra _L95;bra.uni _L96;
+_L95: atom.relaxed.gpu.global.add.u64 _d283,[_d31],_d29;bra.uni _L93;_L90: st.relaxed.sys.global.u64 [_d31],_d29;mov.b64 _d283,0;bra.uni _L93;_L94: st.relaxed.sys.global.u64 [_d31],_d29;
+mov.b64 _d283,0;bra.uni _L93;_L92: atom.relaxed.sys.global.cas.b64 _d283,[_d31],_d279,_d29;bra.uni _L93;_L96: atom.relaxed.gpu.global.cas.b64 _d283,[_d31],_d279,_d29;_L93: and.b64 _d230,_d281,-8;
+setp.eq.b64 _p160,_d230,0;@_p160 bra _L97;st.relaxed.sys.global.u64 [_d230],_d283;_L97: setp.eq.b32 _p161,_r23,1;@_p161 bra _L84;bra.uni _L98;_L84: mov.u64 _d249,%%globaltimer;shr.u64 _d251,_d249,18;
+cvt.u32.u64 _r188,_d251;add.s64 _d250,_d277,40;st.relaxed.gpu.global.u32 [_d250],_r188;st.relaxed.gpu.global.u64 [_d173],_d17;and.b64 _d252,_d270,281474976710656;setp.eq.b64 _p172,_d252,0;
+@_p172 bra _L99;bra.uni _L13;_L99: fence.acq_rel.sys;ld.b64 _d254,[_d277+24];add.s64 _d253,_d254,256;st.relaxed.sys.global.u64 [_d253],_d17;bra.uni _L13;_L98: shr.u64 _d30,_d172,32;
+sub.s32 _r216,1,_r23;cvt.u32.u64 _r173,_d30;and.b32 _r174,_r173,65535;add.s32 _r215,_r174,1;bra.uni _L100;_L101: add.s32 _r216,_r216,1;setp.eq.b32 _p171,_r216,0;add.s32 _r215,_r215,1;@_p171 bra _L84;
+_L100: .pragma "nounroll";ld.b32 _r183,[_d277+4];shl.b32 _r184,_r183,1;add.s32 _r185,_r183,2147483647;and.b32 _r186,_r185,_r215;add.s32 _r187,_r186,_r184;ld.b64 _d233,[_d277+32];
+mul.wide.u32 _d234,_r187,32;add.s64 _d231,_d233,_d234;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d231];add.s64 _d232,_d231,16;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d232];
+cvt.u64.u32 _d37,_r181;and.b64 _d244,_d37,4;setp.eq.b64 _p164,_d244,0;@_p164 bra _L102;bra.uni _L103;_L102: fence.acq_rel.gpu;bra.uni _L104;_L103: fence.acq_rel.sys;_L104: cvt.u64.u32 _d235,_r176;
+shl.b64 _d32,_d235,32;cvt.u64.u32 _d33,_r175;cvt.u64.u32 _d236,_r178;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r177;or.b64 _d34,_d237,_d238;cvt.u64.u32 _d239,_r180;shl.b64 _d240,_d239,32;
+cvt.u64.u32 _d241,_r179;or.b64 _d35,_d240,_d241;cvt.u64.u32 _d242,_r182;shl.b64 _d36,_d242,32;and.b64 _d243,_d37,3;setp.eq.b64 _p162,_d243,1;selp.b16 _s12,1,2,_p162;setp.eq.b64 _p163,_d243,0;
+selp.b16 _s4,0,_s12,_p163;and.b64 _d245,_d33,4294967294;or.b64 _d38,_d32,_d245;and.b64 _d246,_d33,1;setp.ne.b64 _p165,_d246,0;@_p165 bra _L105;setp.eq.b16 _p168,_s4,2;@_p168 bra _L106;
+setp.eq.b16 _p169,_s4,1;@_p169 bra _L107;bra.uni _L108;_L107: atom.relaxed.sys.global.add.u64 _d284,[_d38],_d34;bra.uni _L109;_L105: setp.eq.b16 _p166,_s4,2;@_p166 bra _L110;setp.eq.b16 _p167,_s4,1;
+@_p167 bra _L111;bra.uni _L112;_L111: atom.relaxed.gpu.global.add.u64 _d284,[_d38],_d34;bra.uni _L109;_L106: atom.relaxed.sys.global.cas.b64 _d284,[_d38],_d35,_d34;bra.uni _L109;_L110:
+atom.relaxed.gpu.global.cas.b64 _d284,[_d38],_d35,_d34;bra.uni _L109;_L108: st.relaxed.sys.global.u64 [_d38],_d34;mov.b64 _d284,0;bra.uni _L109;_L112: st.relaxed.sys.global.u64 [_d38],_d34;
+mov.b64 _d284,0;_L109: and.b64 _d247,_d37,4294967288;or.b64 _d248,_d36,_d247;setp.eq.b64 _p170,_d248,0;@_p170 bra _L101;st.relaxed.sys.global.u64 [_d248],_d284;bra.uni _L101;_L42: ld.b64 _d92,[_d5+16];
+setp.eq.b64 _p89,_d92,0;mov.b64 _d266,0;@_p89 bra _L43;ld.relaxed.gpu.global.u32 _r76,[_d92];and.b32 _r74,_r76,1;setp.ne.b32 _p90,_r74,0;@_p90 bra _L43;or.b32 _r77,_r76,1;
+atom.acquire.gpu.global.cas.b32 _r75,[_d92],_r76,_r77;setp.ne.b32 _p91,_r75,_r76;@_p91 bra _L43;ld.b64 _d94,[_d92+24];add.s64 _d93,_d94,384;st.relaxed.sys.global.u32 [_d93],_r77;mov.b64 _d266,_d92;
+bra.uni _L43;_L48: and.b64 _d141,_d99,3;setp.eq.b64 _p104,_d141,0;@_p104 bra _L113;_L49: and.b64 _d272,_d14,15;setp.eq.b64 _p106,_d272,0;@_p106 bra _L50;_L114: .pragma "nounroll";
+cvt.u32.u64 _r96,_d274;st.global.u8 [_d273],_r96;add.s64 _d273,_d273,1;shr.u64 _d274,_d274,8;add.s64 _d272,_d272,-1;setp.ne.b64 _p107,_d272,0;@_p107 bra _L114;bra.uni _L50;_L113:
+cvt.u32.u64 _r95,_d100;st.global.u32 [_d273],_r95;_L50: and.b64 _d148,_d96,18014398509481984;setp.ne.b64 _p110,_d148,0;@_p110 bra _L115;fence.acq_rel.gpu;bra.uni _L116;_L115: fence.acq_rel.sys;_L116:
+and.b64 _d143,_d103,9223372036854775807;shl.b64 _d144,_d96,7;and.b64 _d145,_d144,-9223372036854775808;or.b64 _d15,_d143,_d145;shr.u64 _d146,_d96,52;and.b64 _d147,_d146,3;setp.eq.b64 _p108,_d147,1;
+selp.b16 _s9,1,2,_p108;setp.eq.b64 _p109,_d147,0;selp.b16 _s2,0,_s9,_p109;and.b64 _d16,_d102,9223372036854775806;and.b64 _d149,_d102,1;setp.ne.b64 _p111,_d149,0;@_p111 bra _L117;
+setp.eq.b16 _p114,_s2,0;@_p114 bra _L118;setp.eq.b16 _p115,_s2,1;@_p115 bra _L119;bra.uni _L120;_L119: atom.relaxed.sys.global.add.u64 _d155,[_d16],_d15;bra.uni _L121;_L117: setp.eq.b16 _p112,_s2,2;
+@_p112 bra _L122;setp.eq.b16 _p113,_s2,1;@_p113 bra _L123;bra.uni _L124;_L123: atom.relaxed.gpu.global.add.u64 _d152,[_d16],_d15;bra.uni _L121;_L118: st.relaxed.sys.global.u64 [_d16],_d15;
+bra.uni _L121;_L122: mov.b64 _d151,0;atom.relaxed.gpu.global.cas.b64 _d150,[_d16],_d151,_d15;bra.uni _L121;_L120: mov.b64 _d154,0;atom.relaxed.sys.global.cas.b64 _d153,[_d16],_d154,_d15;bra.uni _L121;
+_L124: st.relaxed.sys.global.u64 [_d16],_d15;_L121: and.b64 _d162,_d97,9223372036854775807;mov.u64 _d156,%%globaltimer;shr.u64 _d159,_d156,18;cvt.u32.u64 _r97,_d159;add.s64 _d157,_d266,40;
+st.relaxed.gpu.global.u32 [_d157],_r97;st.relaxed.gpu.global.u64 [_d158],_d162;and.b64 _d160,_d97,281474976710656;setp.ne.b64 _p116,_d160,0;mov.b64 _d276,1;mov.b64 _d275,0;@_p116 bra _L47;
+fence.acq_rel.sys;ld.b64 _d163,[_d266+24];add.s64 _d161,_d163,256;st.relaxed.sys.global.u64 [_d161],_d162;mov.b64 _d275,0;_L47: or.b64 _d270,_d275,4611686018427387904;_L44: setp.eq.b64 _p117,_d276,0;
+@_p117 bra _L36;setp.eq.b64 _p118,_d276,1;@_p118 bra _L12;bra.uni _L51;_L36: setp.gt.u64 _p119,_d12,32000;@_p119 bra _L125;bra.uni _L12;_L125: shr.u64 _d164,_d12,7;min.u64 _d165,_d164,4000;
+cvt.u32.u64 _r98,_d165;nanosleep.u32 _r98;bra.uni _L12;_L6: cvt.u32.u64 _r217,_d261;mov.b64 _d264,0;bra.uni _L1;_L53: cvt.u32.u64 _r192,_d270;setp.eq.b64 _p173,_d270,0;selp.b32 _r217,26,_r192,_p173;
+_L11: setp.ne.b32 _p174,_r217,26;mov.pred _p185,-1;@_p174 bra _L1;mov.pred _p185,0;mov.b32 _r217,0;_L1: @_p185 bra _L126;mov.b64 _d260,%11;setp.eq.b64 _p175,_d260,0;mov.b32 _r217,26;@_p175 bra _L126;
+mov.b64 _out,_d264;mov.b32 _wrote,1;_L126: setp.eq.b32 _p176,_r217,26;selp.b32 _r218,0,_r217,_p176;_L0: mov.b32 _v0,_r218;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1737,142 +1842,160 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_local_t signal, uint64_t of
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<186>;.reg .b16 _s<10>;.reg .b32 _r<279>;.reg .b64 _d<245>;mov.b32 _r44,%6;setp.gt.u32 _p1,_r44,5;
-mov.b32 _r278,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r45,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r1,vote,_r46; }
-bar.warp.sync _r1;shr.u64 _d37,_d4,59;setp.ne.b64 _p2,_d37,5;setp.ne.b64 _p3,_d37,0;selp.b32 _r47,11,1,_p3;selp.b32 _r48,_r47,1,_p2;and.b64 _d38,_d4,-72057594037927936;
-setp.eq.b64 _p4,_d38,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d39,_d4,_d2;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p7,_d40,0;selp.b32 _r49,26,1,_p7;
-selp.b32 _r277,_r49,_r48,_p6;and.pred _p8,_p6,_p7;mov.pred _p185,-1;not.pred _p9,_p8;mov.b64 _d244,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d41,_d2,-72057594037927936;
-setp.eq.b64 _p10,_d41,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d35,%5;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d1];
-add.s64 _d47,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d217,_d46},[_d47];add.s64 _d218,_d44,_d35;and.b64 _d48,_d218,7;setp.eq.b64 _p15,_d48,0;shr.u64 _d49,_d46,40;cvt.u32.u64 _r52,_d49;
-cvt.u32.u64 _r53,_d2;setp.eq.b32 _p16,_r52,_r53;setp.ge.u64 _p17,_d45,_d35;sub.s64 _d50,_d45,_d35;setp.gt.u64 _p18,_d50,7;selp.b32 _r54,26,4,_p15;selp.b32 _r55,_r54,3,_p18;selp.b32 _r56,_r55,3,_p17;
-selp.b32 _r251,_r56,2,_p16;setp.ne.b32 _p19,_r251,26;selp.b32 _r51,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r51,0; vote.sync.ballot.b32 _r50,vote,_r1; }setp.eq.b32 _p20,_r50,0;@_p20 bra _L4;
-setp.eq.b32 _p21,_r251,26;selp.b32 _r61,2,_r251,_p21;setp.eq.b32 _p22,_r1,0;mov.b32 _r250,32;@_p22 bra _L5;add.s32 _r57,_r1,-1;not.b32 _r58,_r1;and.b32 _r59,_r58,_r57;popc.b32 _r250,_r59;_L5:
-shfl.sync.idx.b32 _r60,_r61,_r250,31,_r1;setp.gt.u32 _p23,_r60,25;selp.b32 _r251,24,_r60,_p23;_L4: setp.eq.b32 _p24,_r251,26;@_p24 bra _L6;cvt.u64.u32 _d217,_r251;mov.b64 _d218,0;bra.uni _L6;_L3:
-shr.u64 _d42,_d2,59;setp.ne.b64 _p13,_d42,5;setp.ne.b64 _p14,_d42,0;selp.b64 _d43,11,1,_p14;selp.b64 _d217,_d43,1,_p13;mov.b64 _d218,0;_L6: setp.ne.b64 _p25,_d218,0;@_p25 bra _L7;bra.uni _L8;_L7:
-mov.b64 _d243,%10;mov.b64 _d36,%7;mov.u32 _r62,%%lanemask_lt;and.b32 _r2,_r62,_r1;setp.eq.b32 _p27,_r2,0;mov.b32 _r63,0;mov.b64 _d219,0;mul.lo.s32 _r249,_r44,3;mov.b32 _r275,_r63;@_p27 bra _L9;
-bra.uni _L10;_L9: ld.acquire.sys.global.u64 _d219,[_d218];mov.b32 _r65,105770;shr.u32 _r66,_r65,_r249;and.b32 _r41,_r66,1;setp.ne.b32 _p28,_r41,0;setp.lt.u64 _p29,_d219,_d36;and.pred _p30,_p28,_p29;
-shr.u32 _r67,_r66,1;and.b32 _r68,_r67,1;setp.ne.b32 _p31,_r68,0;setp.eq.b64 _p32,_d219,_d36;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r69,_r66,2;and.b32 _r70,_r69,1;
-setp.ne.b32 _p35,_r70,0;setp.gt.u64 _p36,_d219,_d36;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;mov.b32 _r64,1;mov.b32 _r275,_r64;@_p38 bra _L10;mov.u64 _d52,%%globaltimer;ld.b64 _d34,[_d217+16];
-setp.eq.b64 _p39,_d34,0;mov.b64 _d242,0;@_p39 bra _L11;shr.u64 _d55,_d52,18;cvt.u32.u64 _r73,_d55;add.s64 _d53,_d34,40;ld.relaxed.gpu.global.u32 _r71,[_d53];sub.s32 _r74,_r73,_r71;
-setp.gt.u32 _p40,_r74,255;add.s64 _d54,_d34,44;ld.relaxed.gpu.global.u32 _r72,[_d54];sub.s32 _r75,_r73,_r72;setp.lt.u32 _p41,_r75,4;min.u64 _d56,_d243,30000;selp.b64 _d57,_d56,0,_p41;
-selp.b64 _d242,_d57,0,_p40;_L11: sub.s64 _d243,_d243,_d242;mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d52;setp.ge.u64 _p42,_d59,_d242;mov.b32 _r275,_r63;@_p42 bra _L10;and.b32 _r42,_r66,2;
-and.b32 _r43,_r66,4;_L12: .pragma "nounroll";setp.ne.b32 _p43,_r43,0;setp.ne.b32 _p44,_r42,0;ld.acquire.sys.global.u64 _d219,[_d218];setp.lt.u64 _p45,_d219,_d36;and.pred _p46,_p28,_p45;
-setp.eq.b64 _p47,_d219,_d36;and.pred _p48,_p44,_p47;or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d219,_d36;and.pred _p51,_p43,_p50;or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r275,_r64;
-@_p53 bra _L13;bra.uni _L10;_L13: mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;setp.ge.u64 _p54,_d61,_d242;mov.b32 _r275,_r63;@_p54 bra _L10;bra.uni _L12;_L10:
-{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r76,vote,_r1; }setp.eq.b32 _p55,_r76,0;setp.eq.b32 _p180,_r1,0;@_p55 bra _L14;bar.warp.sync _r1;mov.b32 _r277,26;bra.uni _L15;_L8:
-cvt.u32.u64 _r277,_d217;mov.b64 _d244,0;bra.uni _L1;_L14: setp.eq.b64 _p26,_d218,0;and.b64 _d51,_d217,4294967295;selp.b64 _d5,_d51,_d217,_p26;mov.u64 _d62,%%globaltimer;shr.u64 _d63,_d4,48;
-cvt.u32.u64 _r77,_d63;and.b32 _r3,_r77,255;mov.pred _p182,0;mov.b32 _r253,0;bra.uni _L16;_L17: mov.u64 _d208,%%globaltimer;shr.u64 _d211,_d208,18;cvt.u32.u64 _r236,_d211;add.s64 _d209,_d226,44;
-st.relaxed.gpu.global.u32 [_d209],_r236;ld.relaxed.gpu.global.u32 _r237,[_d226];add.s32 _r238,_r237,1;ld.b64 _d212,[_d226+24];add.s64 _d210,_d212,256;st.relaxed.sys.global.u32 [_d210],_r238;
-st.release.gpu.global.u32 [_d226],_r238;_L16: .pragma "nounroll";mov.b64 _d220,0;popc.b32 _r248,_r1;@_p27 bra _L18;bra.uni _L19;_L18: mov.b64 _d224,0;_L20: .pragma "nounroll";add.s32 _r253,_r253,1;
-and.b32 _r78,_r253,31;setp.ne.b32 _p56,_r78,0;mov.b32 _r255,26;@_p56 bra _L21;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d3];add.s64 _d68,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];
-shr.u64 _d69,_d67,40;cvt.u32.u64 _r79,_d69;cvt.u32.u64 _r80,_d4;setp.ne.b32 _p57,_r79,_r80;mov.b32 _r255,2;@_p57 bra _L21;mov.b32 _r254,0;_L22: .pragma "nounroll";mul.wide.u32 _d72,_r254,640;
-add.s64 _d9,_d66,_d72;add.s64 _d71,_d9,384;ld.acquire.gpu.global.u64 _d70,[_d71];ld.b32 _r81,[_d9+168];and.b32 _r7,_r81,1;setp.eq.b32 _p58,_r7,0;add.s64 _d80,_d9,520;@_p58 bra _L23;bra.uni _L24;_L23:
-ld.b64 _d10,[_d9+176];add.s64 _d73,_d10,60;ld.acquire.sys.global.u32 _r85,[_d73];prmt.b32 _r8,_r85,0,0x123U;and.b32 _r86,_r8,240;setp.ne.b32 _p61,_r86,208;@_p61 bra _L25;add.s64 _d78,_d10,52;
-ld.relaxed.sys.global.u32 _r88,[_d78];ld.b64 _d11,[_d9+248];setp.eq.b64 _p63,_d11,0;@_p63 bra _L26;ld.acquire.sys.global.u32 _r90,[_d11];setp.ne.b32 _p64,_r90,0;mov.b64 _d221,34359738368;
-@_p64 bra _L27;_L26: shr.u32 _r89,_r88,24;cvt.u16.u32 _s1,_r89;add.s16 _s7,_s1,-18;setp.lt.u16 _p65,_s7,2;@_p65 bra _L28;mov.b64 _d221,34359738368;setp.eq.b16 _p66,_s1,240;@_p66 bra _L27;
-setp.ne.b16 _p67,_s1,21;@_p67 bra _L29;bra.uni _L27;_L29: mov.b64 _d221,30064771072;bra.uni _L27;_L24: ld.relaxed.gpu.global.u32 _r82,[_d80];setp.eq.b32 _p59,_r82,0;@_p59 bra _L30;bra.uni _L31;_L30:
-mov.b32 _r84,1;atom.relaxed.gpu.global.or.b32 _r83,[_d80],_r84;setp.eq.b32 _p60,_r83,0;@_p60 bra _L23;bra.uni _L31;_L25: add.s32 _r87,_r8,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r87; }
-cvt.u16.u64 _s5,_d70;setp.eq.b16 _p62,_s4,_s5;@_p62 bra _L32;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d74,_s6;add.s64 _d75,_d70,_d74;and.b64 _d77,_d75,4294967295;
-atom.release.gpu.global.cas.b64 _d76,[_d71],_d70,_d77;bra.uni _L32;_L28: mov.b64 _d221,38654705664;_L27: ld.relaxed.gpu.global.u64 _d222,[_d71];_L33: .pragma "nounroll";
-setp.gt.u64 _p68,_d222,4294967295;@_p68 bra _L32;or.b64 _d79,_d222,_d221;atom.release.gpu.global.cas.b64 _d12,[_d71],_d222,_d79;setp.eq.b64 _p69,_d12,_d222;mov.b64 _d222,_d12;@_p69 bra _L32;
-bra.uni _L33;_L32: @_p58 bra _L31;mov.b32 _r91,0;st.relaxed.gpu.global.u32 [_d80],_r91;_L31: ld.b64 _d81,[_d9+248];setp.eq.b64 _p70,_d81,0;@_p70 bra _L34;ld.acquire.sys.global.u32 _r92,[_d81];
-setp.ne.b32 _p71,_r92,0;@_p71 bra _L35;bra.uni _L34;_L35: ld.relaxed.gpu.global.u64 _d223,[_d71];_L36: .pragma "nounroll";setp.gt.u64 _p72,_d223,4294967295;@_p72 bra _L34;
-or.b64 _d82,_d223,34359738368;atom.release.gpu.global.cas.b64 _d13,[_d71],_d223,_d82;setp.eq.b64 _p73,_d13,_d223;mov.b64 _d223,_d13;@_p73 bra _L34;bra.uni _L36;_L34:
-ld.acquire.gpu.global.u64 _d83,[_d71];{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d83; }setp.gt.u64 _p74,_d83,111669149695;selp.b32 _r9,24,_r93,_p74;setp.eq.b32 _p75,_r9,0;@_p75 bra _L37;mov.b32 _r255,7;
-setp.eq.b32 _p76,_r9,6;@_p76 bra _L38;setp.eq.b32 _p77,_r9,10;@_p77 bra _L38;mov.b32 _r255,_r9;bra.uni _L38;_L37: mov.b32 _r255,26;_L38: setp.eq.b32 _p78,_r255,8;@_p78 bra _L21;
-setp.eq.b32 _p79,_r255,26;@_p79 bra _L21;add.s32 _r10,_r254,1;setp.ne.b32 _p80,_r254,_r3;mov.b32 _r254,_r10;@_p80 bra _L22;_L21: ld.acquire.sys.global.u64 _d219,[_d218];mov.b32 _r94,105770;
-shr.u32 _r95,_r94,_r249;and.b32 _r96,_r95,1;setp.ne.b32 _p81,_r96,0;setp.lt.u64 _p82,_d219,_d36;shr.u32 _r97,_r95,1;and.b32 _r98,_r97,1;setp.ne.b32 _p83,_r98,0;setp.eq.b64 _p84,_d219,_d36;
-shr.u32 _r99,_r95,2;and.b32 _r100,_r99,1;setp.ne.b32 _p85,_r100,0;setp.gt.u64 _p86,_d219,_d36;selp.b32 _r101,0,_r255,_p84;selp.b32 _r102,_r101,_r255,_p83;selp.b32 _r103,0,_r102,_p82;
-selp.b32 _r104,_r103,_r102,_p81;selp.b32 _r105,0,_r104,_p86;selp.b32 _r11,_r105,_r104,_p85;setp.eq.b32 _p87,_r11,26;@_p87 bra _L39;bra.uni _L40;_L39: mov.b64 _d220,6;mov.pred _p88,-1;
-not.pred _p89,_p182;mov.pred _p182,_p88;@_p89 bra _L41;bra.uni _L42;_L41: mov.u64 _d84,%%globaltimer;sub.s64 _d14,_d84,_d62;setp.ge.u64 _p182,_d14,_d243;min.u64 _d85,_d243,3000;
-setp.gt.u64 _p90,_d85,_d14;@_p90 bra _L43;shr.u64 _d86,_d84,17;cvt.u32.u64 _r106,_d86;or.b32 _r110,_r106,1;add.s64 _d87,_d5,32;ld.relaxed.gpu.global.u32 _r109,[_d87];sub.s32 _r107,_r109,_r110;
-setp.lt.u32 _p91,_r107,3;@_p91 bra _L44;setp.ne.b32 _p92,_r109,0;@_p92 bra _L45;bra.uni _L46;_L45: atom.relaxed.gpu.global.cas.b32 _r108,[_d87],_r109,_r110;setp.eq.b32 _p93,_r108,_r109;@_p93 bra _L46;
-bra.uni _L44;_L46: ld.b64 _d15,[_d5+24];setp.eq.b64 _p94,_d15,0;mov.pred _p183,0;@_p94 bra _L47;ld.relaxed.sys.global.u32 _r111,[_d15];setp.ne.b32 _p183,_r111,0;_L47: setp.eq.b32 _p95,_r109,0;
-xor.pred _p96,_p95,_p183;not.pred _p97,_p96;@_p97 bra _L48;selp.b32 _r112,0,_r110,_p183;st.relaxed.gpu.global.u32 [_d87],_r112;_L48: mov.b64 _d220,10;@_p183 bra _L42;_L44: setp.eq.b64 _p98,_d224,0;
-@_p98 bra _L49;_L50: setp.eq.b64 _p102,_d224,0;mov.pred _p184,0;mov.b64 _d220,-1;@_p102 bra _L51;add.s64 _d92,_d224,8;ld.relaxed.gpu.global.u64 _d91,[_d92];add.s64 _d95,_d224,16;
-ld.relaxed.gpu.global.u64 _d225,[_d95];ld.b64 _d93,[_d224+24];ld.acquire.sys.global.u64 _d96,[_d93];and.b64 _d94,_d91,281474976710656;setp.ne.b64 _p103,_d94,0;@_p103 bra _L52;
-setp.eq.b64 _p104,_d96,_d91;@_p104 bra _L51;st.relaxed.gpu.global.u64 [_d95],_d96;mov.b64 _d225,_d96;_L52: cvt.u32.u64 _r117,_d225;cvt.u32.u64 _r118,_d91;sub.s32 _r119,_r117,_r118;
-and.b32 _r120,_r119,65535;shl.b32 _r121,_r248,9;min.u32 _r122,_r121,_r120;shr.u32 _r123,_r117,16;shr.u64 _d97,_d91,16;cvt.u32.u64 _r124,_d97;sub.s32 _r125,_r123,_r124;and.b32 _r126,_r125,65535;
-shl.b32 _r127,_r248,3;min.u32 _r128,_r127,_r126;setp.ge.u32 _p105,_r121,_r120;setp.ge.u32 _p106,_r127,_r126;{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d225; }{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d91; }
-sub.s32 _r131,_r129,_r130;and.b32 _r132,_r131,65535;min.u32 _r133,_r132,512;cvt.u64.u32 _d98,_r133;shl.b64 _d99,_d98,32;selp.b64 _d100,_d99,0,_p106;selp.b64 _d101,_d100,0,_p105;
-cvt.u64.u32 _d102,_r122;add.s64 _d103,_d91,_d102;and.b64 _d104,_d103,65535;cvt.u64.u32 _d105,_r128;add.s64 _d106,_d97,_d105;shl.b64 _d107,_d106,16;and.b64 _d108,_d107,4294901760;
-or.b64 _d109,_d108,_d104;add.s64 _d110,_d101,_d91;and.b64 _d111,_d110,281470681743360;or.b64 _d112,_d109,_d111;setp.eq.b64 _p107,_d112,_d225;
-selp.b64 _d113,4611686018427387904,4611967493404098560,_p107;or.b64 _d220,_d113,_d112;mov.pred _p184,-1;_L51: @_p184 bra _L19;_L43: setp.gt.u64 _p108,_d14,32000;@_p108 bra _L53;bra.uni _L20;_L53:
-shr.u64 _d114,_d14,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r134,_d115;nanosleep.u32 _r134;bra.uni _L20;_L49: ld.b64 _d88,[_d5+16];setp.eq.b64 _p99,_d88,0;mov.b64 _d224,0;@_p99 bra _L50;
-ld.relaxed.gpu.global.u32 _r115,[_d88];and.b32 _r113,_r115,1;setp.ne.b32 _p100,_r113,0;@_p100 bra _L50;or.b32 _r116,_r115,1;atom.acquire.gpu.global.cas.b32 _r114,[_d88],_r115,_r116;
-setp.ne.b32 _p101,_r114,_r115;@_p101 bra _L50;ld.b64 _d90,[_d88+24];add.s64 _d89,_d90,256;st.relaxed.sys.global.u32 [_d89],_r116;mov.b64 _d224,_d88;bra.uni _L50;_L40: cvt.u64.u32 _d220,_r11;_L42:
-setp.eq.b64 _p109,_d224,0;@_p109 bra _L19;mov.u64 _d116,%%globaltimer;shr.u64 _d119,_d116,18;cvt.u32.u64 _r135,_d119;add.s64 _d117,_d224,44;st.relaxed.gpu.global.u32 [_d117],_r135;
-ld.relaxed.gpu.global.u32 _r136,[_d224];add.s32 _r137,_r136,1;ld.b64 _d120,[_d224+24];add.s64 _d118,_d120,256;st.relaxed.sys.global.u32 [_d118],_r137;st.release.gpu.global.u32 [_d224],_r137;_L19:
-bar.warp.sync _r1;mov.b32 _r252,32;@_p180 bra _L54;add.s32 _r138,_r1,-1;not.b32 _r139,_r1;and.b32 _r140,_r139,_r138;popc.b32 _r252,_r140;_L54: cvt.u32.u64 _r5,_d220;
-{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d220; }shfl.sync.idx.b32 _r141,_r5,_r252,31,_r1;shfl.sync.idx.b32 _r142,_r6,_r252,31,_r1;cvt.u64.u32 _d8,_r141;setp.lt.u32 _p110,_r142,1073741824;@_p110 bra _L55;
-cvt.u64.u32 _d6,_r142;and.b64 _d121,_d6,1073741824;setp.eq.b64 _p111,_d121,0;mov.b64 _d226,0;@_p111 bra _L56;ld.b64 _d226,[_d5+16];_L56: popc.b32 _r4,_r2;cvt.u32.u64 _r143,_d8;add.s64 _d123,_d226,8;
-ld.relaxed.gpu.global.u64 _d122,[_d123];setp.eq.b32 _p112,_r2,-1;selp.b32 _r256,1,0,_p112;shr.u32 _r144,_r143,16;shr.u64 _d125,_d122,16;cvt.u32.u64 _r13,_d125;sub.s32 _r145,_r144,_r13;
-and.b32 _r14,_r145,65535;setp.le.u32 _p113,_r14,_r256;or.pred _p114,_p112,_p113;@_p114 bra _L57;bra.uni _L58;_L57: shl.b64 _d7,_d6,32;and.b64 _d124,_d7,4611686014132420608;or.b64 _d16,_d124,_d8;
-setp.eq.b32 _p135,_r1,-1;selp.b32 _r23,32,1,_p135;mov.b64 _d149,0;mov.b64 _d237,_d149;mov.b64 _d238,_d149;mov.b64 _d239,_d149;mov.b64 _d240,_d149;mov.b32 _r273,_r4;bra.uni _L59;_L60:
-st.global.u64 [_d30],_d29;_L61: add.s32 _r273,_r273,_r248;setp.lt.u32 _p147,_r273,_r34;@_p147 bra _L59;bra.uni _L62;_L59: .pragma "nounroll";cvt.u32.u64 _r33,_d122;sub.s32 _r182,_r143,_r33;
-and.b32 _r34,_r182,65535;setp.ge.u32 _p136,_r273,_r34;mov.b32 _r274,0;mov.b64 _d29,_d149;mov.b64 _d30,_d149;@_p136 bra _L63;and.b32 _r190,_r33,65535;add.s32 _r191,_r273,_r190;ld.b32 _r192,[_d226+4];
-add.s32 _r193,_r192,-1;and.b32 _r194,_r193,_r191;ld.b64 _d152,[_d226+32];mul.wide.u32 _d153,_r194,32;add.s64 _d150,_d152,_d153;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d150];
-add.s64 _d151,_d150,16;ld.global.v4.u32 {_r274,_r187,_r188,_r189},[_d151];cvt.u64.u32 _d154,_r184;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r183;or.b64 _d30,_d155,_d156;cvt.u64.u32 _d157,_r186;
-shl.b64 _d158,_d157,32;cvt.u64.u32 _d159,_r185;or.b64 _d29,_d158,_d159;_L63: setp.ne.b32 _p137,_r273,_r4;setp.ge.u32 _p138,_r4,_r23;or.pred _p139,_p137,_p138;@_p139 bra _L64;cvt.u32.u64 _r195,_d6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d122; }sub.s32 _r196,_r195,_r35;and.b32 _r197,_r196,65535;setp.ge.u32 _p140,_r4,_r197;@_p140 bra _L64;ld.b32 _r206,[_d226+4];shl.b32 _r207,_r206,1;
-and.b32 _r208,_r35,65535;add.s32 _r209,_r208,_r4;add.s32 _r210,_r206,-1;and.b32 _r211,_r210,_r209;add.s32 _r212,_r211,_r207;ld.b64 _d162,[_d226+32];mul.wide.u32 _d163,_r212,32;
-add.s64 _d160,_d162,_d163;ld.global.v4.u32 {_r198,_r199,_r200,_r201},[_d160];add.s64 _d161,_d160,16;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d161];cvt.u64.u32 _d164,_r199;shl.b64 _d165,_d164,32;
-cvt.u64.u32 _d166,_r198;or.b64 _d237,_d165,_d166;cvt.u64.u32 _d167,_r201;shl.b64 _d168,_d167,32;cvt.u64.u32 _d169,_r200;or.b64 _d238,_d168,_d169;cvt.u64.u32 _d170,_r203;shl.b64 _d171,_d170,32;
-cvt.u64.u32 _d172,_r202;or.b64 _d239,_d171,_d172;cvt.u64.u32 _d173,_r205;shl.b64 _d174,_d173,32;cvt.u64.u32 _d175,_r204;or.b64 _d240,_d174,_d175;_L64: setp.eq.b32 _p141,_r274,4;@_p141 bra _L65;
-setp.ne.b32 _p142,_r274,8;@_p142 bra _L66;and.b64 _d177,_d30,7;setp.ne.b64 _p144,_d177,0;@_p144 bra _L66;bra.uni _L60;_L65: and.b64 _d176,_d30,3;setp.eq.b64 _p143,_d176,0;@_p143 bra _L67;_L66:
-setp.eq.b32 _p145,_r274,0;@_p145 bra _L61;cvt.u64.u32 _d235,_r274;_L68: .pragma "nounroll";cvt.u32.u64 _r214,_d29;st.global.u8 [_d30],_r214;add.s64 _d30,_d30,1;shr.u64 _d29,_d29,8;
-add.s64 _d235,_d235,-1;setp.ne.b64 _p146,_d235,0;@_p146 bra _L68;bra.uni _L61;_L67: cvt.u32.u64 _r213,_d29;st.global.u32 [_d30],_r213;bra.uni _L61;_L62: cvt.u32.u64 _r215,_d6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d122; }sub.s32 _r217,_r215,_r216;and.b32 _r36,_r217,65535;setp.eq.b32 _p148,_r36,0;@_p148 bra _L69;setp.ne.b32 _p149,_r2,0;bar.warp.sync _r1;@_p149 bra _L70;
-and.b64 _d179,_d240,4;setp.eq.b64 _p152,_d179,0;@_p152 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L58: and.b32 _r12,_r4,31;shl.b32 _r15,_r12,2;shl.b32 _r16,_r248,2;
-shl.b32 _r17,_r12,3;shl.b32 _r18,_r248,3;shl.b32 _r19,_r12,4;mul.wide.u32 _d17,_r248,64;mul.wide.u32 _d18,_r248,48;mul.wide.u32 _d19,_r248,32;mul.wide.u32 _d20,_r248,16;shl.b32 _r20,_r248,6;
-shl.b32 _r146,_r248,5;neg.s32 _r21,_r146;shl.b32 _r147,_r248,4;neg.s32 _r22,_r147;bra.uni _L74;_L75: add.s32 _r256,_r256,1;setp.eq.b32 _p134,_r256,_r14;@_p134 bra _L57;_L74: .pragma "nounroll";
-ld.b32 _r156,[_d226+4];and.b32 _r157,_r13,65535;add.s32 _r158,_r256,_r157;add.s32 _r159,_r156,2147483647;and.b32 _r160,_r159,_r158;add.s32 _r161,_r160,_r156;ld.b64 _d128,[_d226+32];
-mul.wide.u32 _d129,_r161,32;add.s64 _d126,_d128,_d129;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d126];add.s64 _d127,_d126,16;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d127];
-cvt.u64.u32 _d130,_r149;shl.b64 _d21,_d130,32;cvt.u64.u32 _d22,_r148;or.b64 _d23,_d21,_d22;cvt.u64.u32 _d131,_r151;shl.b64 _d24,_d131,32;cvt.u64.u32 _d25,_r150;or.b64 _d26,_d24,_d25;
-neg.s32 _r162,_r148;and.b32 _r163,_r162,15;min.u32 _r24,_r152,_r163;sub.s32 _r25,_r152,_r24;and.b32 _r26,_r25,-16;or.b32 _r164,_r148,_r150;or.b32 _r27,_r164,_r152;and.b32 _r165,_r27,7;
-setp.eq.b32 _p115,_r165,0;@_p115 bra _L76;and.b32 _r166,_r27,3;setp.eq.b32 _p116,_r166,0;@_p116 bra _L77;sub.s32 _r28,_r152,_r26;setp.ge.u32 _p117,_r12,_r28;mov.b32 _r258,_r12;@_p117 bra _L78;_L79:
-.pragma "nounroll";setp.lt.u32 _p118,_r258,_r24;selp.b32 _r168,0,_r26,_p118;add.s32 _r169,_r168,_r258;cvt.u64.u32 _d134,_r169;add.s64 _d133,_d23,_d134;add.s64 _d132,_d26,_d134;
-ld.global.u8 _r167,[_d132];st.global.u8 [_d133],_r167;add.s32 _r258,_r258,_r248;setp.lt.u32 _p119,_r258,_r28;@_p119 bra _L79;bra.uni _L78;_L76: sub.s32 _r29,_r152,_r26;setp.ge.u32 _p123,_r17,_r29;
-@_p123 bra _L78;mov.b32 _r257,_r17;_L80: .pragma "nounroll";setp.lt.u32 _p124,_r257,_r24;selp.b32 _r173,0,_r26,_p124;add.s32 _r174,_r173,_r257;cvt.u64.u32 _d141,_r174;add.s64 _d140,_d23,_d141;
-add.s64 _d139,_d26,_d141;ld.global.u64 _d138,[_d139];st.global.u64 [_d140],_d138;add.s32 _r257,_r257,_r18;setp.lt.u32 _p125,_r257,_r29;@_p125 bra _L80;bra.uni _L78;_L77: sub.s32 _r30,_r152,_r26;
-setp.ge.u32 _p120,_r15,_r30;@_p120 bra _L78;mov.b32 _r259,_r15;_L81: .pragma "nounroll";setp.lt.u32 _p121,_r259,_r24;selp.b32 _r171,0,_r26,_p121;add.s32 _r172,_r171,_r259;cvt.u64.u32 _d137,_r172;
-add.s64 _d136,_d23,_d137;add.s64 _d135,_d26,_d137;ld.global.u32 _r170,[_d135];st.global.u32 [_d136],_r170;add.s32 _r259,_r259,_r16;setp.lt.u32 _p122,_r259,_r30;@_p122 bra _L81;_L78:
-sub.s32 _r31,_r25,_r19;setp.lt.s32 _p126,_r31,16;@_p126 bra _L75;and.b32 _r260,_r31,2147483632;add.s32 _r175,_r19,_r24;cvt.u64.u32 _d27,_r175;add.s64 _d234,_d21,_d22;add.s64 _d233,_d234,_d18;
-add.s64 _d232,_d234,_d19;add.s64 _d231,_d234,_d20;add.s64 _d230,_d24,_d25;add.s64 _d229,_d230,_d18;add.s64 _d228,_d230,_d19;add.s64 _d227,_d230,_d20;bra.uni _L82;_L83: add.s64 _d234,_d234,_d17;
-add.s64 _d233,_d233,_d17;add.s64 _d232,_d232,_d17;add.s64 _d231,_d231,_d17;add.s64 _d230,_d230,_d17;add.s64 _d229,_d229,_d17;add.s64 _d228,_d228,_d17;add.s64 _d227,_d227,_d17;sub.s32 _r260,_r260,_r20;
-setp.gt.s32 _p133,_r260,0;@_p133 bra _L82;bra.uni _L75;_L82: .pragma "nounroll";add.s64 _d142,_d27,_d230;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d142];setp.gt.s32 _p127,_r260,_r147;
-mov.b32 _r265,0;mov.b32 _r261,_r265;mov.b32 _r262,_r265;mov.b32 _r263,_r265;mov.b32 _r264,_r265;@_p127 bra _L84;bra.uni _L85;_L84: add.s64 _d143,_d27,_d227;
-ld.global.v4.u32 {_r264,_r263,_r262,_r261},[_d143];_L85: setp.le.s32 _p128,_r260,_r146;mov.b32 _r266,_r265;mov.b32 _r267,_r265;mov.b32 _r268,_r265;@_p128 bra _L86;add.s64 _d144,_d27,_d228;
-ld.global.v4.u32 {_r268,_r267,_r266,_r265},[_d144];_L86: mul.lo.s32 _r180,_r248,48;setp.le.s32 _p129,_r260,_r180;mov.b32 _r269,0;mov.b32 _r270,_r269;mov.b32 _r271,_r269;mov.b32 _r272,_r269;
-@_p129 bra _L87;add.s64 _d145,_d27,_d229;ld.global.v4.u32 {_r272,_r271,_r270,_r269},[_d145];_L87: add.s64 _d28,_d27,_d234;st.global.v4.u32 [_d28],{_r176,_r177,_r178,_r179};add.s32 _r181,_r22,_r260;
-setp.gt.s32 _p130,_r181,0;@_p130 bra _L88;bra.uni _L89;_L88: add.s64 _d146,_d27,_d231;st.global.v4.u32 [_d146],{_r264,_r263,_r262,_r261};_L89: add.s32 _r32,_r21,_r260;setp.lt.s32 _p131,_r32,1;
-@_p131 bra _L90;add.s64 _d147,_d27,_d232;st.global.v4.u32 [_d147],{_r268,_r267,_r266,_r265};_L90: setp.le.s32 _p132,_r32,_r147;@_p132 bra _L83;add.s64 _d148,_d27,_d233;
-st.global.v4.u32 [_d148],{_r272,_r271,_r270,_r269};bra.uni _L83;_L72: fence.acq_rel.sys;_L73: and.b64 _d178,_d240,3;setp.eq.b64 _p150,_d178,1;selp.b16 _s8,1,2,_p150;setp.eq.b64 _p151,_d178,0;
-selp.b16 _s2,0,_s8,_p151;and.b64 _d32,_d237,-2;and.b64 _d180,_d237,1;setp.ne.b64 _p153,_d180,0;not.pred _p154,_p153;setp.eq.b16 _p181,_s2,0;@_p154 bra _L91;bra.uni _L92;_L91: @_p181 bra _L93;
-setp.eq.b16 _p156,_s2,1;@_p156 bra _L94;bra.uni _L95;_L94: atom.relaxed.sys.global.add.u64 _d236,[_d32],_d238;bra.uni _L96;_L92: @_p181 bra _L97;setp.eq.b16 _p155,_s2,1;@_p155 bra _L98;bra.uni _L99;
-_L98: atom.relaxed.gpu.global.add.u64 _d236,[_d32],_d238;bra.uni _L96;_L93: st.relaxed.sys.global.u64 [_d32],_d238;mov.b64 _d236,0;bra.uni _L96;_L97: st.relaxed.sys.global.u64 [_d32],_d238;
-mov.b64 _d236,0;bra.uni _L96;_L95: atom.relaxed.sys.global.cas.b64 _d236,[_d32],_d239,_d238;bra.uni _L96;_L99: atom.relaxed.gpu.global.cas.b64 _d236,[_d32],_d239,_d238;_L96: and.b64 _d181,_d240,-8;
-setp.eq.b64 _p157,_d181,0;@_p157 bra _L70;st.relaxed.sys.global.u64 [_d181],_d236;_L70: setp.eq.b32 _p158,_r36,1;@_p158 bra _L69;bra.uni _L100;_L69: bar.warp.sync _r1;@_p27 bra _L101;bra.uni _L16;
-_L101: mov.u64 _d202,%%globaltimer;shr.u64 _d204,_d202,18;cvt.u32.u64 _r235,_d204;add.s64 _d203,_d226,40;st.relaxed.gpu.global.u32 [_d203],_r235;st.relaxed.gpu.global.u64 [_d123],_d16;
-and.b64 _d205,_d6,65536;setp.ne.b64 _p174,_d205,0;@_p174 bra _L17;fence.acq_rel.sys;ld.b64 _d207,[_d226+24];add.s64 _d206,_d207,128;st.relaxed.sys.global.u64 [_d206],_d16;bra.uni _L17;_L100:
-shr.u64 _d31,_d122,32;add.s32 _r37,_r23,-1;cvt.u32.u64 _r218,_d31;and.b32 _r219,_r218,65535;add.s32 _r38,_r4,_r219;mov.b32 _r39,1;bra.uni _L102;_L103: add.s32 _r39,_r39,1;setp.eq.b32 _p173,_r36,_r39;
-@_p173 bra _L69;_L102: .pragma "nounroll";setp.lt.u32 _p159,_r4,_r23;and.b32 _r40,_r39,_r37;setp.eq.b32 _p160,_r40,0;and.pred _p161,_p160,_p159;@_p161 bra _L104;bra.uni _L105;_L104:
-add.s32 _r220,_r4,_r39;setp.ge.u32 _p162,_r220,_r36;@_p162 bra _L105;ld.b32 _r229,[_d226+4];shl.b32 _r230,_r229,1;add.s32 _r231,_r38,_r39;add.s32 _r232,_r229,2147483647;and.b32 _r233,_r232,_r231;
-add.s32 _r234,_r233,_r230;ld.b64 _d184,[_d226+32];mul.wide.u32 _d185,_r234,32;add.s64 _d182,_d184,_d185;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d182];add.s64 _d183,_d182,16;
-ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d183];cvt.u64.u32 _d186,_r222;shl.b64 _d187,_d186,32;cvt.u64.u32 _d188,_r221;or.b64 _d237,_d187,_d188;cvt.u64.u32 _d189,_r224;shl.b64 _d190,_d189,32;
-cvt.u64.u32 _d191,_r223;or.b64 _d238,_d190,_d191;cvt.u64.u32 _d192,_r226;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r225;or.b64 _d239,_d193,_d194;cvt.u64.u32 _d195,_r228;shl.b64 _d196,_d195,32;
-cvt.u64.u32 _d197,_r227;or.b64 _d240,_d196,_d197;_L105: bar.warp.sync _r1;setp.eq.b32 _p163,_r4,_r40;@_p163 bra _L106;bra.uni _L103;_L106: and.b64 _d199,_d240,4;setp.ne.b64 _p166,_d199,0;
-@_p166 bra _L107;fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: and.b64 _d198,_d240,3;setp.eq.b64 _p164,_d198,1;selp.b16 _s9,1,2,_p164;setp.eq.b64 _p165,_d198,0;
-selp.b16 _s3,0,_s9,_p165;and.b64 _d33,_d237,-2;and.b64 _d200,_d237,1;setp.ne.b64 _p167,_d200,0;@_p167 bra _L109;setp.eq.b16 _p170,_s3,2;@_p170 bra _L110;setp.eq.b16 _p171,_s3,1;@_p171 bra _L111;
-bra.uni _L112;_L111: atom.relaxed.sys.global.add.u64 _d241,[_d33],_d238;bra.uni _L113;_L109: setp.eq.b16 _p168,_s3,0;@_p168 bra _L114;setp.eq.b16 _p169,_s3,1;@_p169 bra _L115;bra.uni _L116;_L115:
-atom.relaxed.gpu.global.add.u64 _d241,[_d33],_d238;bra.uni _L113;_L110: atom.relaxed.sys.global.cas.b64 _d241,[_d33],_d239,_d238;bra.uni _L113;_L114: st.relaxed.sys.global.u64 [_d33],_d238;
-mov.b64 _d241,0;bra.uni _L113;_L112: st.relaxed.sys.global.u64 [_d33],_d238;mov.b64 _d241,0;bra.uni _L113;_L116: atom.relaxed.gpu.global.cas.b64 _d241,[_d33],_d239,_d238;_L113: and.b64 _d201,_d240,-8;
-setp.eq.b64 _p172,_d201,0;@_p172 bra _L103;st.relaxed.sys.global.u64 [_d201],_d241;bra.uni _L103;_L55: cvt.u32.u64 _r239,_d8;setp.gt.u32 _p175,_r239,25;selp.b32 _r240,24,_r239,_p175;
-setp.eq.b32 _p176,_r240,0;selp.b32 _r277,26,_r240,_p176;_L15: setp.ne.b32 _p177,_r277,26;mov.b64 _d244,0;@_p177 bra _L1;cvt.u32.u64 _r245,_d219;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d219; }
-mov.b32 _r276,32;@_p180 bra _L117;add.s32 _r241,_r1,-1;not.b32 _r242,_r1;and.b32 _r243,_r242,_r241;popc.b32 _r276,_r243;_L117: shfl.sync.idx.b32 _r244,_r245,_r276,31,_r1;
-shfl.sync.idx.b32 _r246,_r247,_r276,31,_r1;cvt.u64.u32 _d213,_r246;shl.b64 _d214,_d213,32;cvt.u64.u32 _d215,_r244;or.b64 _d244,_d214,_d215;mov.pred _p185,0;mov.b32 _r277,0;_L1: @_p185 bra _L118;
-mov.b64 _d216,%11;setp.eq.b64 _p178,_d216,0;mov.b32 _r277,26;@_p178 bra _L118;mov.b64 _out,_d244;mov.b32 _wrote,1;_L118: setp.eq.b32 _p179,_r277,26;selp.b32 _r278,0,_r277,_p179;_L0: mov.b32 _v0,_r278;
-_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<207>;.reg .b16 _s<12>;.reg .b32 _r<284>;.reg .b64 _d<299>;mov.b32 _r44,%6;setp.gt.u32 _p1,_r44,5;
+mov.b32 _r283,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.b32 _r45,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r1,vote,_r46; }
+bar.warp.sync _r1;shr.u64 _d40,_d4,59;setp.ne.b64 _p2,_d40,5;setp.ne.b64 _p3,_d40,0;selp.b32 _r47,11,1,_p3;selp.b32 _r48,_r47,1,_p2;and.b64 _d41,_d4,-72057594037927936;
+setp.eq.b64 _p4,_d41,3386706919782612992;setp.ne.b64 _p5,_d3,0;and.pred _p6,_p4,_p5;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p7,_d43,0;selp.b32 _r49,26,1,_p7;
+selp.b32 _r282,_r49,_r48,_p6;and.pred _p8,_p6,_p7;mov.pred _p206,-1;not.pred _p9,_p8;mov.b64 _d298,0;@_p9 bra _L1;mov.b64 _d1,%3;and.b64 _d44,_d2,-72057594037927936;
+setp.eq.b64 _p10,_d44,3242591731706757120;setp.ne.b64 _p11,_d1,0;and.pred _p12,_p10,_p11;@_p12 bra _L2;bra.uni _L3;_L2: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];
+add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d266,_d49},[_d50];add.s64 _d267,_d47,_d38;and.b64 _d51,_d267,7;setp.eq.b64 _p15,_d51,0;shr.u64 _d52,_d49,40;cvt.u32.u64 _r52,_d52;
+cvt.u32.u64 _r53,_d2;setp.eq.b32 _p16,_r52,_r53;setp.ge.u64 _p17,_d48,_d38;sub.s64 _d53,_d48,_d38;setp.gt.u64 _p18,_d53,7;selp.b32 _r54,26,4,_p15;selp.b32 _r55,_r54,3,_p18;selp.b32 _r56,_r55,3,_p17;
+selp.b32 _r256,_r56,2,_p16;setp.ne.b32 _p19,_r256,26;selp.b32 _r51,1,0,_p19;{ .reg .pred vote; setp.ne.u32 vote,_r51,0; vote.sync.ballot.b32 _r50,vote,_r1; }setp.eq.b32 _p20,_r50,0;@_p20 bra _L4;
+setp.eq.b32 _p21,_r256,26;selp.b32 _r61,2,_r256,_p21;setp.eq.b32 _p22,_r1,0;mov.b32 _r255,32;@_p22 bra _L5;add.s32 _r57,_r1,-1;not.b32 _r58,_r1;and.b32 _r59,_r58,_r57;popc.b32 _r255,_r59;_L5:
+shfl.sync.idx.b32 _r60,_r61,_r255,31,_r1;setp.gt.u32 _p23,_r60,25;selp.b32 _r256,24,_r60,_p23;_L4: setp.eq.b32 _p24,_r256,26;@_p24 bra _L6;cvt.u64.u32 _d266,_r256;mov.b64 _d267,0;bra.uni _L6;_L3:
+shr.u64 _d45,_d2,59;setp.ne.b64 _p13,_d45,5;setp.ne.b64 _p14,_d45,0;selp.b64 _d46,11,1,_p14;selp.b64 _d266,_d46,1,_p13;mov.b64 _d267,0;_L6: setp.ne.b64 _p25,_d267,0;@_p25 bra _L7;bra.uni _L8;_L7:
+mov.b64 _d297,%10;mov.b64 _d39,%7;mov.u32 _r62,%%lanemask_lt;and.b32 _r2,_r62,_r1;setp.eq.b32 _p27,_r2,0;mov.b32 _r63,0;mov.b64 _d268,0;mul.lo.s32 _r254,_r44,3;mov.b32 _r280,_r63;@_p27 bra _L9;
+bra.uni _L10;_L9: ld.acquire.sys.global.u64 _d268,[_d267];mov.b32 _r65,105770;shr.u32 _r66,_r65,_r254;and.b32 _r41,_r66,1;setp.ne.b32 _p28,_r41,0;setp.lt.u64 _p29,_d268,_d39;and.pred _p30,_p28,_p29;
+shr.u32 _r67,_r66,1;and.b32 _r68,_r67,1;setp.ne.b32 _p31,_r68,0;setp.eq.b64 _p32,_d268,_d39;and.pred _p33,_p31,_p32;or.pred _p34,_p30,_p33;shr.u32 _r69,_r66,2;and.b32 _r70,_r69,1;
+setp.ne.b32 _p35,_r70,0;setp.gt.u64 _p36,_d268,_d39;and.pred _p37,_p35,_p36;or.pred _p38,_p37,_p34;mov.b32 _r64,1;mov.b32 _r280,_r64;@_p38 bra _L10;mov.u64 _d55,%%globaltimer;ld.b64 _d37,[_d266+16];
+setp.eq.b64 _p39,_d37,0;mov.b64 _d296,0;@_p39 bra _L11;shr.u64 _d58,_d55,18;cvt.u32.u64 _r73,_d58;add.s64 _d56,_d37,40;ld.relaxed.gpu.global.u32 _r71,[_d56];sub.s32 _r74,_r73,_r71;
+setp.gt.u32 _p40,_r74,255;add.s64 _d57,_d37,44;ld.relaxed.gpu.global.u32 _r72,[_d57];sub.s32 _r75,_r73,_r72;setp.lt.u32 _p41,_r75,4;min.u64 _d59,_d297,30000;selp.b64 _d60,_d59,0,_p41;
+selp.b64 _d296,_d60,0,_p40;_L11: sub.s64 _d297,_d297,_d296;mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d55;setp.ge.u64 _p42,_d62,_d296;mov.b32 _r280,_r63;@_p42 bra _L10;and.b32 _r42,_r66,2;
+and.b32 _r43,_r66,4;_L12: .pragma "nounroll";setp.ne.b32 _p43,_r43,0;setp.ne.b32 _p44,_r42,0;ld.acquire.sys.global.u64 _d268,[_d267];setp.lt.u64 _p45,_d268,_d39;and.pred _p46,_p28,_p45;
+setp.eq.b64 _p47,_d268,_d39;and.pred _p48,_p44,_p47;or.pred _p49,_p46,_p48;setp.gt.u64 _p50,_d268,_d39;and.pred _p51,_p43,_p50;or.pred _p52,_p51,_p49;not.pred _p53,_p52;mov.b32 _r280,_r64;
+@_p53 bra _L13;bra.uni _L10;_L13: mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p54,_d64,_d296;mov.b32 _r280,_r63;@_p54 bra _L10;bra.uni _L12;_L10:
+{ .reg .pred vote; setp.ne.u32 vote,_r280,0; vote.sync.ballot.b32 _r76,vote,_r1; }setp.eq.b32 _p55,_r76,0;setp.eq.b32 _p201,_r1,0;@_p55 bra _L14;bar.warp.sync _r1;mov.b32 _r282,26;bra.uni _L15;_L8:
+cvt.u32.u64 _r282,_d266;mov.b64 _d298,0;bra.uni _L1;_L14: setp.eq.b64 _p26,_d267,0;and.b64 _d54,_d266,4294967295;selp.b64 _d5,_d54,_d266,_p26;mov.u64 _d65,%%globaltimer;shr.u64 _d66,_d4,48;
+cvt.u32.u64 _r77,_d66;and.b32 _r3,_r77,255;mov.pred _p203,0;mov.b32 _r257,0;bra.uni _L16;_L17: mov.u64 _d257,%%globaltimer;shr.u64 _d260,_d257,18;cvt.u32.u64 _r241,_d260;add.s64 _d258,_d280,44;
+st.relaxed.gpu.global.u32 [_d258],_r241;ld.relaxed.gpu.global.u32 _r242,[_d280];add.s32 _r243,_r242,1;ld.b64 _d261,[_d280+24];add.s64 _d259,_d261,384;st.relaxed.sys.global.u32 [_d259],_r243;
+st.release.gpu.global.u32 [_d280],_r243;_L16: .pragma "nounroll";mov.b64 _d269,0;popc.b32 _r253,_r1;@_p27 bra _L18;bra.uni _L19;_L18: mov.b64 _d273,0;bra.uni _L20;_L21: setp.eq.b64 _p128,_d279,1;
+@_p128 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r257,_r257,1;and.b32 _r78,_r257,31;setp.ne.b32 _p56,_r78,0;mov.b32 _r260,26;@_p56 bra _L22;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d3];add.s64 _d71,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,40;cvt.u32.u64 _r79,_d72;cvt.u32.u64 _r80,_d4;
+setp.ne.b32 _p57,_r79,_r80;mov.b32 _r260,2;@_p57 bra _L22;mov.b32 _r259,0;_L23: .pragma "nounroll";mul.wide.u32 _d75,_r259,640;add.s64 _d9,_d69,_d75;add.s64 _d74,_d9,384;
+ld.acquire.gpu.global.u64 _d73,[_d74];ld.b32 _r81,[_d9+168];and.b32 _r7,_r81,1;setp.eq.b32 _p58,_r7,0;add.s64 _d83,_d9,520;@_p58 bra _L24;bra.uni _L25;_L24: ld.b64 _d10,[_d9+176];add.s64 _d76,_d10,60;
+ld.acquire.sys.global.u32 _r85,[_d76];prmt.b32 _r8,_r85,0,0x123U;and.b32 _r86,_r8,240;setp.ne.b32 _p61,_r86,208;@_p61 bra _L26;add.s64 _d81,_d10,52;ld.relaxed.sys.global.u32 _r88,[_d81];
+ld.b64 _d11,[_d9+248];setp.eq.b64 _p63,_d11,0;@_p63 bra _L27;ld.acquire.sys.global.u32 _r90,[_d11];setp.ne.b32 _p64,_r90,0;mov.b64 _d270,34359738368;@_p64 bra _L28;_L27: shr.u32 _r89,_r88,24;
+cvt.u16.u32 _s1,_r89;add.s16 _s8,_s1,-18;setp.lt.u16 _p65,_s8,2;@_p65 bra _L29;mov.b64 _d270,34359738368;setp.eq.b16 _p66,_s1,240;@_p66 bra _L28;setp.ne.b16 _p67,_s1,21;@_p67 bra _L30;bra.uni _L28;
+_L30: mov.b64 _d270,30064771072;bra.uni _L28;_L25: ld.relaxed.gpu.global.u32 _r82,[_d83];setp.eq.b32 _p59,_r82,0;@_p59 bra _L31;bra.uni _L32;_L31: mov.b32 _r84,1;
+atom.relaxed.gpu.global.or.b32 _r83,[_d83],_r84;setp.eq.b32 _p60,_r83,0;@_p60 bra _L24;bra.uni _L32;_L26: add.s32 _r87,_r8,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r87; }cvt.u16.u64 _s6,_d73;
+setp.eq.b16 _p62,_s5,_s6;@_p62 bra _L33;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d77,_s7;add.s64 _d78,_d73,_d77;and.b64 _d80,_d78,4294967295;atom.release.gpu.global.cas.b64 _d79,[_d74],_d73,_d80;bra.uni _L33;
+_L29: mov.b64 _d270,38654705664;_L28: ld.relaxed.gpu.global.u64 _d271,[_d74];_L34: .pragma "nounroll";setp.gt.u64 _p68,_d271,4294967295;@_p68 bra _L33;or.b64 _d82,_d271,_d270;
+atom.release.gpu.global.cas.b64 _d12,[_d74],_d271,_d82;setp.eq.b64 _p69,_d12,_d271;mov.b64 _d271,_d12;@_p69 bra _L33;bra.uni _L34;_L33: @_p58 bra _L32;mov.b32 _r91,0;
+st.relaxed.gpu.global.u32 [_d83],_r91;_L32: ld.b64 _d84,[_d9+248];setp.eq.b64 _p70,_d84,0;@_p70 bra _L35;ld.acquire.sys.global.u32 _r92,[_d84];setp.ne.b32 _p71,_r92,0;@_p71 bra _L36;bra.uni _L35;_L36:
+ld.relaxed.gpu.global.u64 _d272,[_d74];_L37: .pragma "nounroll";setp.gt.u64 _p72,_d272,4294967295;@_p72 bra _L35;or.b64 _d85,_d272,34359738368;atom.release.gpu.global.cas.b64 _d13,[_d74],_d272,_d85;
+setp.eq.b64 _p73,_d13,_d272;mov.b64 _d272,_d13;@_p73 bra _L35;bra.uni _L37;_L35: ld.acquire.gpu.global.u64 _d86,[_d74];{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d86; }setp.gt.u64 _p74,_d86,111669149695;
+selp.b32 _r9,24,_r93,_p74;setp.eq.b32 _p75,_r9,0;@_p75 bra _L38;mov.b32 _r260,7;setp.eq.b32 _p76,_r9,6;@_p76 bra _L39;setp.eq.b32 _p77,_r9,10;@_p77 bra _L39;mov.b32 _r260,_r9;bra.uni _L39;_L38:
+mov.b32 _r260,26;_L39: setp.eq.b32 _p78,_r260,8;@_p78 bra _L22;setp.eq.b32 _p79,_r260,26;@_p79 bra _L22;add.s32 _r10,_r259,1;setp.ne.b32 _p80,_r259,_r3;mov.b32 _r259,_r10;@_p80 bra _L23;_L22:
+ld.acquire.sys.global.u64 _d268,[_d267];mov.b32 _r94,105770;shr.u32 _r95,_r94,_r254;and.b32 _r96,_r95,1;setp.ne.b32 _p81,_r96,0;setp.lt.u64 _p82,_d268,_d39;shr.u32 _r97,_r95,1;and.b32 _r98,_r97,1;
+setp.ne.b32 _p83,_r98,0;setp.eq.b64 _p84,_d268,_d39;shr.u32 _r99,_r95,2;and.b32 _r100,_r99,1;setp.ne.b32 _p85,_r100,0;setp.gt.u64 _p86,_d268,_d39;selp.b32 _r101,0,_r260,_p84;
+selp.b32 _r102,_r101,_r260,_p83;selp.b32 _r103,0,_r102,_p82;selp.b32 _r104,_r103,_r102,_p81;selp.b32 _r105,0,_r104,_p86;selp.b32 _r11,_r105,_r104,_p85;setp.eq.b32 _p87,_r11,26;@_p87 bra _L40;
+bra.uni _L41;_L40: mov.b64 _d269,6;mov.pred _p88,-1;not.pred _p89,_p203;mov.pred _p203,_p88;@_p89 bra _L42;bra.uni _L43;_L42: mov.u64 _d87,%%globaltimer;sub.s64 _d14,_d87,_d65;
+setp.ge.u64 _p203,_d14,_d297;min.u64 _d88,_d297,3000;setp.gt.u64 _p90,_d88,_d14;@_p90 bra _L44;shr.u64 _d89,_d87,17;cvt.u32.u64 _r106,_d89;or.b32 _r110,_r106,1;add.s64 _d90,_d5,32;
+ld.relaxed.gpu.global.u32 _r109,[_d90];sub.s32 _r107,_r109,_r110;setp.lt.u32 _p91,_r107,3;@_p91 bra _L45;setp.ne.b32 _p92,_r109,0;@_p92 bra _L46;bra.uni _L47;_L46:
+atom.relaxed.gpu.global.cas.b32 _r108,[_d90],_r109,_r110;setp.eq.b32 _p93,_r108,_r109;@_p93 bra _L47;bra.uni _L45;_L47: ld.b64 _d15,[_d5+24];setp.eq.b64 _p94,_d15,0;mov.pred _p204,0;@_p94 bra _L48;
+ld.relaxed.sys.global.u32 _r111,[_d15];setp.ne.b32 _p204,_r111,0;_L48: setp.eq.b32 _p95,_r109,0;xor.pred _p96,_p95,_p204;not.pred _p97,_p96;@_p97 bra _L49;selp.b32 _r112,0,_r110,_p204;
+st.relaxed.gpu.global.u32 [_d90],_r112;_L49: mov.b64 _d269,10;@_p204 bra _L43;_L45: setp.eq.b64 _p98,_d273,0;@_p98 bra _L50;_L51: setp.eq.b64 _p102,_d273,0;mov.b64 _d279,0;mov.b64 _d269,-1;
+@_p102 bra _L52;add.s64 _d157,_d273,8;ld.relaxed.gpu.global.u64 _d94,[_d157];ld.b64 _d105,[_d273+24];add.s64 _d97,_d105,128;ld.relaxed.sys.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d105,144;
+ld.relaxed.sys.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d105,160;ld.relaxed.sys.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d107,_d273,16;ld.relaxed.gpu.global.u64 _d274,[_d107];
+ld.b64 _d104,[_d273+24];ld.acquire.sys.global.u64 _d108,[_d104];and.b64 _d106,_d94,281474976710656;setp.ne.b64 _p103,_d106,0;@_p103 bra _L53;setp.eq.b64 _p104,_d108,_d94;mov.pred _p205,0;
+mov.b64 _d278,0;@_p104 bra _L54;st.relaxed.gpu.global.u64 [_d107],_d108;mov.b64 _d274,_d108;_L53: cvt.u32.u64 _r117,_d274;cvt.u32.u64 _r118,_d94;sub.s32 _r119,_r117,_r118;and.b32 _r120,_r119,65535;
+shl.b32 _r121,_r253,9;min.u32 _r122,_r121,_r120;shr.u32 _r123,_r117,16;shr.u64 _d109,_d94,16;cvt.u32.u64 _r124,_d109;sub.s32 _r125,_r123,_r124;and.b32 _r126,_r125,65535;shl.b32 _r127,_r253,3;
+min.u32 _r128,_r127,_r126;setp.ge.u32 _p105,_r121,_r120;setp.ge.u32 _p106,_r127,_r126;{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d274; }{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d94; }
+sub.s32 _r131,_r129,_r130;and.b32 _r132,_r131,65535;min.u32 _r133,_r132,512;cvt.u64.u32 _d110,_r133;shl.b64 _d111,_d110,32;selp.b64 _d112,_d111,0,_p106;selp.b64 _d113,_d112,0,_p105;
+cvt.u64.u32 _d114,_r122;add.s64 _d115,_d94,_d114;and.b64 _d116,_d115,65535;cvt.u64.u32 _d117,_r128;add.s64 _d118,_d109,_d117;shl.b64 _d119,_d118,16;and.b64 _d120,_d119,4294901760;
+or.b64 _d121,_d120,_d116;add.s64 _d122,_d113,_d94;and.b64 _d123,_d122,281470681743360;or.b64 _d124,_d121,_d123;setp.eq.b64 _p107,_d124,_d274;or.b64 _d125,_d124,281474976710656;
+selp.b64 _d278,_d124,_d125,_p107;mov.pred _p205,-1;_L54: mov.b64 _d279,0;not.pred _p108,_p205;@_p108 bra _L55;xor.b64 _d126,_d95,_d96;xor.b64 _d127,_d98,_d95;or.b64 _d128,_d127,_d126;
+xor.b64 _d129,_d99,_d95;or.b64 _d130,_d128,_d129;xor.b64 _d131,_d101,_d95;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d102,_d95;or.b64 _d134,_d132,_d133;setp.lt.s64 _p109,_d134,0;
+and.b64 _d135,_d95,144396663052566527;or.b64 _d136,_d94,144115188075855872;setp.ne.b64 _p110,_d135,_d136;mov.b64 _d279,2;or.pred _p111,_p110,_p109;@_p111 bra _L55;
+and.b64 _d276,_d98,9223372036854775807;and.b64 _d137,_d99,9223372036854775807;shl.b64 _d138,_d95,8;and.b64 _d139,_d138,-9223372036854775808;or.b64 _d277,_d137,_d139;shr.u64 _d16,_d95,48;
+cvt.u32.u64 _r135,_d16;and.b32 _r134,_r135,15;setp.eq.b32 _p112,_r134,4;@_p112 bra _L56;setp.ne.b32 _p113,_r134,8;@_p113 bra _L57;and.b64 _d141,_d98,7;setp.ne.b64 _p115,_d141,0;@_p115 bra _L57;
+st.global.u64 [_d276],_d277;bra.uni _L58;_L50: ld.b64 _d91,[_d5+16];setp.eq.b64 _p99,_d91,0;mov.b64 _d273,0;@_p99 bra _L51;ld.relaxed.gpu.global.u32 _r115,[_d91];and.b32 _r113,_r115,1;
+setp.ne.b32 _p100,_r113,0;@_p100 bra _L51;or.b32 _r116,_r115,1;atom.acquire.gpu.global.cas.b32 _r114,[_d91],_r115,_r116;setp.ne.b32 _p101,_r114,_r115;@_p101 bra _L51;ld.b64 _d93,[_d91+24];
+add.s64 _d92,_d93,384;st.relaxed.sys.global.u32 [_d92],_r116;mov.b64 _d273,_d91;bra.uni _L51;_L56: and.b64 _d140,_d98,3;setp.eq.b64 _p114,_d140,0;@_p114 bra _L59;_L57: and.b64 _d275,_d16,15;
+setp.eq.b64 _p116,_d275,0;@_p116 bra _L58;_L60: .pragma "nounroll";cvt.u32.u64 _r137,_d277;st.global.u8 [_d276],_r137;add.s64 _d276,_d276,1;shr.u64 _d277,_d277,8;add.s64 _d275,_d275,-1;
+setp.ne.b64 _p117,_d275,0;@_p117 bra _L60;bra.uni _L58;_L59: cvt.u32.u64 _r136,_d99;st.global.u32 [_d276],_r136;_L58: and.b64 _d147,_d95,18014398509481984;setp.ne.b64 _p120,_d147,0;@_p120 bra _L61;
+fence.acq_rel.gpu;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: and.b64 _d142,_d102,9223372036854775807;shl.b64 _d143,_d95,7;and.b64 _d144,_d143,-9223372036854775808;or.b64 _d17,_d142,_d144;
+shr.u64 _d145,_d95,52;and.b64 _d146,_d145,3;setp.eq.b64 _p118,_d146,1;selp.b16 _s9,1,2,_p118;setp.eq.b64 _p119,_d146,0;selp.b16 _s2,0,_s9,_p119;and.b64 _d18,_d101,9223372036854775806;
+and.b64 _d148,_d101,1;setp.ne.b64 _p121,_d148,0;@_p121 bra _L63;setp.eq.b16 _p124,_s2,0;@_p124 bra _L64;setp.eq.b16 _p125,_s2,1;@_p125 bra _L65;bra.uni _L66;_L65:
+atom.relaxed.sys.global.add.u64 _d154,[_d18],_d17;bra.uni _L67;_L63: setp.eq.b16 _p122,_s2,2;@_p122 bra _L68;setp.eq.b16 _p123,_s2,1;@_p123 bra _L69;bra.uni _L70;_L69:
+atom.relaxed.gpu.global.add.u64 _d151,[_d18],_d17;bra.uni _L67;_L64: st.relaxed.sys.global.u64 [_d18],_d17;bra.uni _L67;_L68: mov.b64 _d150,0;atom.relaxed.gpu.global.cas.b64 _d149,[_d18],_d150,_d17;
+bra.uni _L67;_L66: mov.b64 _d153,0;atom.relaxed.sys.global.cas.b64 _d152,[_d18],_d153,_d17;bra.uni _L67;_L70: st.relaxed.sys.global.u64 [_d18],_d17;_L67: and.b64 _d161,_d96,9223372036854775807;
+mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r138,_d158;add.s64 _d156,_d273,40;st.relaxed.gpu.global.u32 [_d156],_r138;st.relaxed.gpu.global.u64 [_d157],_d161;
+and.b64 _d159,_d96,281474976710656;setp.ne.b64 _p126,_d159,0;mov.b64 _d279,1;mov.b64 _d278,0;@_p126 bra _L55;fence.acq_rel.sys;ld.b64 _d162,[_d273+24];add.s64 _d160,_d162,256;
+st.relaxed.sys.global.u64 [_d160],_d161;mov.b64 _d278,0;_L55: or.b64 _d269,_d278,4611686018427387904;_L52: setp.eq.b64 _p127,_d279,0;@_p127 bra _L44;bra.uni _L21;_L44: setp.gt.u64 _p129,_d14,32000;
+@_p129 bra _L71;bra.uni _L20;_L71: shr.u64 _d163,_d14,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r139,_d164;nanosleep.u32 _r139;bra.uni _L20;_L41: cvt.u64.u32 _d269,_r11;_L43: setp.eq.b64 _p130,_d273,0;
+@_p130 bra _L19;mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r140,_d168;add.s64 _d166,_d273,44;st.relaxed.gpu.global.u32 [_d166],_r140;ld.relaxed.gpu.global.u32 _r141,[_d273];
+add.s32 _r142,_r141,1;ld.b64 _d169,[_d273+24];add.s64 _d167,_d169,384;st.relaxed.sys.global.u32 [_d167],_r142;st.release.gpu.global.u32 [_d273],_r142;_L19: bar.warp.sync _r1;mov.b32 _r258,32;
+@_p201 bra _L72;add.s32 _r143,_r1,-1;not.b32 _r144,_r1;and.b32 _r145,_r144,_r143;popc.b32 _r258,_r145;_L72: cvt.u32.u64 _r5,_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d269; }
+shfl.sync.idx.b32 _r146,_r5,_r258,31,_r1;shfl.sync.idx.b32 _r147,_r6,_r258,31,_r1;cvt.u64.u32 _d8,_r146;setp.lt.u32 _p131,_r147,1073741824;@_p131 bra _L73;cvt.u64.u32 _d6,_r147;
+and.b64 _d170,_d6,1073741824;setp.eq.b64 _p132,_d170,0;mov.b64 _d280,0;@_p132 bra _L74;ld.b64 _d280,[_d5+16];_L74: popc.b32 _r4,_r2;cvt.u32.u64 _r148,_d8;add.s64 _d172,_d280,8;
+ld.relaxed.gpu.global.u64 _d171,[_d172];setp.eq.b32 _p133,_r2,-1;selp.b32 _r261,1,0,_p133;shr.u32 _r149,_r148,16;shr.u64 _d174,_d171,16;cvt.u32.u64 _r13,_d174;sub.s32 _r150,_r149,_r13;
+and.b32 _r14,_r150,65535;setp.le.u32 _p134,_r14,_r261;or.pred _p135,_p133,_p134;@_p135 bra _L75;bra.uni _L76;_L75: shl.b64 _d7,_d6,32;and.b64 _d173,_d7,4611686014132420608;or.b64 _d19,_d173,_d8;
+setp.eq.b32 _p156,_r1,-1;selp.b32 _r23,32,1,_p156;mov.b64 _d198,0;mov.b64 _d291,_d198;mov.b64 _d292,_d198;mov.b64 _d293,_d198;mov.b64 _d294,_d198;mov.b32 _r278,_r4;bra.uni _L77;_L78:
+st.global.u64 [_d33],_d32;_L79: add.s32 _r278,_r278,_r253;setp.lt.u32 _p168,_r278,_r34;@_p168 bra _L77;bra.uni _L80;_L77: .pragma "nounroll";cvt.u32.u64 _r33,_d171;sub.s32 _r187,_r148,_r33;
+and.b32 _r34,_r187,65535;setp.ge.u32 _p157,_r278,_r34;mov.b32 _r279,0;mov.b64 _d32,_d198;mov.b64 _d33,_d198;@_p157 bra _L81;and.b32 _r195,_r33,65535;add.s32 _r196,_r278,_r195;ld.b32 _r197,[_d280+4];
+add.s32 _r198,_r197,-1;and.b32 _r199,_r198,_r196;ld.b64 _d201,[_d280+32];mul.wide.u32 _d202,_r199,32;add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d199];
+add.s64 _d200,_d199,16;ld.global.v4.u32 {_r279,_r192,_r193,_r194},[_d200];cvt.u64.u32 _d203,_r189;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r188;or.b64 _d33,_d204,_d205;cvt.u64.u32 _d206,_r191;
+shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r190;or.b64 _d32,_d207,_d208;_L81: setp.ne.b32 _p158,_r278,_r4;setp.ge.u32 _p159,_r4,_r23;or.pred _p160,_p158,_p159;@_p160 bra _L82;cvt.u32.u64 _r200,_d6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d171; }sub.s32 _r201,_r200,_r35;and.b32 _r202,_r201,65535;setp.ge.u32 _p161,_r4,_r202;@_p161 bra _L82;ld.b32 _r211,[_d280+4];shl.b32 _r212,_r211,1;
+and.b32 _r213,_r35,65535;add.s32 _r214,_r213,_r4;add.s32 _r215,_r211,-1;and.b32 _r216,_r215,_r214;add.s32 _r217,_r216,_r212;ld.b64 _d211,[_d280+32];mul.wide.u32 _d212,_r217,32;
+add.s64 _d209,_d211,_d212;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d210];cvt.u64.u32 _d213,_r204;shl.b64 _d214,_d213,32;
+cvt.u64.u32 _d215,_r203;or.b64 _d291,_d214,_d215;cvt.u64.u32 _d216,_r206;shl.b64 _d217,_d216,32;cvt.u64.u32 _d218,_r205;or.b64 _d292,_d217,_d218;cvt.u64.u32 _d219,_r208;shl.b64 _d220,_d219,32;
+cvt.u64.u32 _d221,_r207;or.b64 _d293,_d220,_d221;cvt.u64.u32 _d222,_r210;shl.b64 _d223,_d222,32;cvt.u64.u32 _d224,_r209;or.b64 _d294,_d223,_d224;_L82: setp.eq.b32 _p162,_r279,4;@_p162 bra _L83;
+setp.ne.b32 _p163,_r279,8;@_p163 bra _L84;and.b64 _d226,_d33,7;setp.ne.b64 _p165,_d226,0;@_p165 bra _L84;bra.uni _L78;_L83: and.b64 _d225,_d33,3;setp.eq.b64 _p164,_d225,0;@_p164 bra _L85;_L84:
+setp.eq.b32 _p166,_r279,0;@_p166 bra _L79;cvt.u64.u32 _d289,_r279;_L86: .pragma "nounroll";cvt.u32.u64 _r219,_d32;st.global.u8 [_d33],_r219;add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;
+add.s64 _d289,_d289,-1;setp.ne.b64 _p167,_d289,0;@_p167 bra _L86;bra.uni _L79;_L85: cvt.u32.u64 _r218,_d32;st.global.u32 [_d33],_r218;bra.uni _L79;_L80: cvt.u32.u64 _r220,_d6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d171; }sub.s32 _r222,_r220,_r221;and.b32 _r36,_r222,65535;setp.eq.b32 _p169,_r36,0;@_p169 bra _L87;setp.ne.b32 _p170,_r2,0;bar.warp.sync _r1;@_p170 bra _L88;
+and.b64 _d228,_d294,4;setp.eq.b64 _p173,_d228,0;@_p173 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L76: and.b32 _r12,_r4,31;shl.b32 _r15,_r12,2;shl.b32 _r16,_r253,2;
+shl.b32 _r17,_r12,3;shl.b32 _r18,_r253,3;shl.b32 _r19,_r12,4;mul.wide.u32 _d20,_r253,64;mul.wide.u32 _d21,_r253,48;mul.wide.u32 _d22,_r253,32;mul.wide.u32 _d23,_r253,16;shl.b32 _r20,_r253,6;
+shl.b32 _r151,_r253,5;neg.s32 _r21,_r151;shl.b32 _r152,_r253,4;neg.s32 _r22,_r152;bra.uni _L92;_L93: add.s32 _r261,_r261,1;setp.eq.b32 _p155,_r261,_r14;@_p155 bra _L75;_L92: .pragma "nounroll";
+ld.b32 _r161,[_d280+4];and.b32 _r162,_r13,65535;add.s32 _r163,_r261,_r162;add.s32 _r164,_r161,2147483647;and.b32 _r165,_r164,_r163;add.s32 _r166,_r165,_r161;ld.b64 _d177,[_d280+32];
+mul.wide.u32 _d178,_r166,32;add.s64 _d175,_d177,_d178;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d175];add.s64 _d176,_d175,16;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d176];
+cvt.u64.u32 _d179,_r154;shl.b64 _d24,_d179,32;cvt.u64.u32 _d25,_r153;or.b64 _d26,_d24,_d25;cvt.u64.u32 _d180,_r156;shl.b64 _d27,_d180,32;cvt.u64.u32 _d28,_r155;or.b64 _d29,_d27,_d28;
+neg.s32 _r167,_r153;and.b32 _r168,_r167,15;min.u32 _r24,_r157,_r168;sub.s32 _r25,_r157,_r24;and.b32 _r26,_r25,-16;or.b32 _r169,_r153,_r155;or.b32 _r27,_r169,_r157;and.b32 _r170,_r27,7;
+setp.eq.b32 _p136,_r170,0;@_p136 bra _L94;and.b32 _r171,_r27,3;setp.eq.b32 _p137,_r171,0;@_p137 bra _L95;sub.s32 _r28,_r157,_r26;setp.ge.u32 _p138,_r12,_r28;mov.b32 _r263,_r12;@_p138 bra _L96;_L97:
+.pragma "nounroll";setp.lt.u32 _p139,_r263,_r24;selp.b32 _r173,0,_r26,_p139;add.s32 _r174,_r173,_r263;cvt.u64.u32 _d183,_r174;add.s64 _d182,_d26,_d183;add.s64 _d181,_d29,_d183;
+ld.global.u8 _r172,[_d181];st.global.u8 [_d182],_r172;add.s32 _r263,_r263,_r253;setp.lt.u32 _p140,_r263,_r28;@_p140 bra _L97;bra.uni _L96;_L94: sub.s32 _r29,_r157,_r26;setp.ge.u32 _p144,_r17,_r29;
+@_p144 bra _L96;mov.b32 _r262,_r17;_L98: .pragma "nounroll";setp.lt.u32 _p145,_r262,_r24;selp.b32 _r178,0,_r26,_p145;add.s32 _r179,_r178,_r262;cvt.u64.u32 _d190,_r179;add.s64 _d189,_d26,_d190;
+add.s64 _d188,_d29,_d190;ld.global.u64 _d187,[_d188];st.global.u64 [_d189],_d187;add.s32 _r262,_r262,_r18;setp.lt.u32 _p146,_r262,_r29;@_p146 bra _L98;bra.uni _L96;_L95: sub.s32 _r30,_r157,_r26;
+setp.ge.u32 _p141,_r15,_r30;@_p141 bra _L96;mov.b32 _r264,_r15;_L99: .pragma "nounroll";setp.lt.u32 _p142,_r264,_r24;selp.b32 _r176,0,_r26,_p142;add.s32 _r177,_r176,_r264;cvt.u64.u32 _d186,_r177;
+add.s64 _d185,_d26,_d186;add.s64 _d184,_d29,_d186;ld.global.u32 _r175,[_d184];st.global.u32 [_d185],_r175;add.s32 _r264,_r264,_r16;setp.lt.u32 _p143,_r264,_r30;@_p143 bra _L99;_L96:
+sub.s32 _r31,_r25,_r19;setp.lt.s32 _p147,_r31,16;@_p147 bra _L93;and.b32 _r265,_r31,2147483632;add.s32 _r180,_r19,_r24;cvt.u64.u32 _d30,_r180;add.s64 _d288,_d24,_d25;add.s64 _d287,_d288,_d21;
+add.s64 _d286,_d288,_d22;add.s64 _d285,_d288,_d23;add.s64 _d284,_d27,_d28;add.s64 _d283,_d284,_d21;add.s64 _d282,_d284,_d22;add.s64 _d281,_d284,_d23;bra.uni _L100;_L101: add.s64 _d288,_d288,_d20;
+add.s64 _d287,_d287,_d20;add.s64 _d286,_d286,_d20;add.s64 _d285,_d285,_d20;add.s64 _d284,_d284,_d20;add.s64 _d283,_d283,_d20;add.s64 _d282,_d282,_d20;add.s64 _d281,_d281,_d20;sub.s32 _r265,_r265,_r20;
+setp.gt.s32 _p154,_r265,0;@_p154 bra _L100;bra.uni _L93;_L100: .pragma "nounroll";add.s64 _d191,_d30,_d284;ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d191];setp.gt.s32 _p148,_r265,_r152;
+mov.b32 _r270,0;mov.b32 _r266,_r270;mov.b32 _r267,_r270;mov.b32 _r268,_r270;mov.b32 _r269,_r270;@_p148 bra _L102;bra.uni _L103;_L102: add.s64 _d192,_d30,_d281;
+ld.global.v4.u32 {_r269,_r268,_r267,_r266},[_d192];_L103: setp.le.s32 _p149,_r265,_r151;mov.b32 _r271,_r270;mov.b32 _r272,_r270;mov.b32 _r273,_r270;@_p149 bra _L104;add.s64 _d193,_d30,_d282;
+ld.global.v4.u32 {_r273,_r272,_r271,_r270},[_d193];_L104: mul.lo.s32 _r185,_r253,48;setp.le.s32 _p150,_r265,_r185;mov.b32 _r274,0;mov.b32 _r275,_r274;mov.b32 _r276,_r274;mov.b32 _r277,_r274;
+@_p150 bra _L105;add.s64 _d194,_d30,_d283;ld.global.v4.u32 {_r277,_r276,_r275,_r274},[_d194];_L105: add.s64 _d31,_d30,_d288;st.global.v4.u32 [_d31],{_r181,_r182,_r183,_r184};add.s32 _r186,_r22,_r265;
+setp.gt.s32 _p151,_r186,0;@_p151 bra _L106;bra.uni _L107;_L106: add.s64 _d195,_d30,_d285;st.global.v4.u32 [_d195],{_r269,_r268,_r267,_r266};_L107: add.s32 _r32,_r21,_r265;setp.lt.s32 _p152,_r32,1;
+@_p152 bra _L108;add.s64 _d196,_d30,_d286;st.global.v4.u32 [_d196],{_r273,_r272,_r271,_r270};_L108: setp.le.s32 _p153,_r32,_r152;@_p153 bra _L101;add.s64 _d197,_d30,_d287;
+st.global.v4.u32 [_d197],{_r277,_r276,_r275,_r274};bra.uni _L101;_L90: fence.acq_rel.sys;_L91: and.b64 _d227,_d294,3;setp.eq.b64 _p171,_d227,1;selp.b16 _s10,1,2,_p171;setp.eq.b64 _p172,_d227,0;
+selp.b16 _s3,0,_s10,_p172;and.b64 _d35,_d291,-2;and.b64 _d229,_d291,1;setp.ne.b64 _p174,_d229,0;not.pred _p175,_p174;setp.eq.b16 _p202,_s3,0;@_p175 bra _L109;bra.uni _L110;_L109: @_p202 bra _L111;
+setp.eq.b16 _p177,_s3,1;@_p177 bra _L112;bra.uni _L113;_L112: atom.relaxed.sys.global.add.u64 _d290,[_d35],_d292;bra.uni _L114;_L110: @_p202 bra _L115;setp.eq.b16 _p176,_s3,1;@_p176 bra _L116;
+bra.uni _L117;_L116: atom.relaxed.gpu.global.add.u64 _d290,[_d35],_d292;bra.uni _L114;_L111: st.relaxed.sys.global.u64 [_d35],_d292;mov.b64 _d290,0;bra.uni _L114;_L115:
+st.relaxed.sys.global.u64 [_d35],_d292;mov.b64 _d290,0;bra.uni _L114;_L113: atom.relaxed.sys.global.cas.b64 _d290,[_d35],_d293,_d292;bra.uni _L114;_L117:
+atom.relaxed.gpu.global.cas.b64 _d290,[_d35],_d293,_d292;_L114: and.b64 _d230,_d294,-8;setp.eq.b64 _p178,_d230,0;@_p178 bra _L88;st.relaxed.sys.global.u64 [_d230],_d290;_L88: setp.eq.b32 _p179,_r36,1;
+@_p179 bra _L87;bra.uni _L118;_L87: bar.warp.sync _r1;@_p27 bra _L119;bra.uni _L16;_L119: mov.u64 _d251,%%globaltimer;shr.u64 _d253,_d251,18;cvt.u32.u64 _r240,_d253;add.s64 _d252,_d280,40;
+st.relaxed.gpu.global.u32 [_d252],_r240;st.relaxed.gpu.global.u64 [_d172],_d19;and.b64 _d254,_d6,65536;setp.ne.b64 _p195,_d254,0;@_p195 bra _L17;fence.acq_rel.sys;ld.b64 _d256,[_d280+24];
+add.s64 _d255,_d256,256;st.relaxed.sys.global.u64 [_d255],_d19;bra.uni _L17;_L118: shr.u64 _d34,_d171,32;add.s32 _r37,_r23,-1;cvt.u32.u64 _r223,_d34;and.b32 _r224,_r223,65535;add.s32 _r38,_r4,_r224;
+mov.b32 _r39,1;bra.uni _L120;_L121: add.s32 _r39,_r39,1;setp.eq.b32 _p194,_r36,_r39;@_p194 bra _L87;_L120: .pragma "nounroll";setp.lt.u32 _p180,_r4,_r23;and.b32 _r40,_r39,_r37;
+setp.eq.b32 _p181,_r40,0;and.pred _p182,_p181,_p180;@_p182 bra _L122;bra.uni _L123;_L122: add.s32 _r225,_r4,_r39;setp.ge.u32 _p183,_r225,_r36;@_p183 bra _L123;ld.b32 _r234,[_d280+4];
+shl.b32 _r235,_r234,1;add.s32 _r236,_r38,_r39;add.s32 _r237,_r234,2147483647;and.b32 _r238,_r237,_r236;add.s32 _r239,_r238,_r235;ld.b64 _d233,[_d280+32];mul.wide.u32 _d234,_r239,32;
+add.s64 _d231,_d233,_d234;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d231];add.s64 _d232,_d231,16;ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d232];cvt.u64.u32 _d235,_r227;shl.b64 _d236,_d235,32;
+cvt.u64.u32 _d237,_r226;or.b64 _d291,_d236,_d237;cvt.u64.u32 _d238,_r229;shl.b64 _d239,_d238,32;cvt.u64.u32 _d240,_r228;or.b64 _d292,_d239,_d240;cvt.u64.u32 _d241,_r231;shl.b64 _d242,_d241,32;
+cvt.u64.u32 _d243,_r230;or.b64 _d293,_d242,_d243;cvt.u64.u32 _d244,_r233;shl.b64 _d245,_d244,32;cvt.u64.u32 _d246,_r232;or.b64 _d294,_d245,_d246;_L123: bar.warp.sync _r1;setp.eq.b32 _p184,_r4,_r40;
+@_p184 bra _L124;bra.uni _L121;_L124: and.b64 _d248,_d294,4;setp.ne.b64 _p187,_d248,0;@_p187 bra _L125;fence.acq_rel.gpu;bra.uni _L126;_L125: fence.acq_rel.sys;_L126: and.b64 _d247,_d294,3;
+setp.eq.b64 _p185,_d247,1;selp.b16 _s11,1,2,_p185;setp.eq.b64 _p186,_d247,0;selp.b16 _s4,0,_s11,_p186;and.b64 _d36,_d291,-2;and.b64 _d249,_d291,1;setp.ne.b64 _p188,_d249,0;@_p188 bra _L127;
+setp.eq.b16 _p191,_s4,2;@_p191 bra _L128;setp.eq.b16 _p192,_s4,1;@_p192 bra _L129;bra.uni _L130;_L129: atom.relaxed.sys.global.add.u64 _d295,[_d36],_d292;bra.uni _L131;_L127: setp.eq.b16 _p189,_s4,2;
+@_p189 bra _L132;setp.eq.b16 _p190,_s4,1;@_p190 bra _L133;bra.uni _L134;_L133: atom.relaxed.gpu.global.add.u64 _d295,[_d36],_d292;bra.uni _L131;_L128:
+atom.relaxed.sys.global.cas.b64 _d295,[_d36],_d293,_d292;bra.uni _L131;_L132: atom.relaxed.gpu.global.cas.b64 _d295,[_d36],_d293,_d292;bra.uni _L131;_L130: st.relaxed.sys.global.u64 [_d36],_d292;
+mov.b64 _d295,0;bra.uni _L131;_L134: st.relaxed.sys.global.u64 [_d36],_d292;mov.b64 _d295,0;_L131: and.b64 _d250,_d294,-8;setp.eq.b64 _p193,_d250,0;@_p193 bra _L121;
+st.relaxed.sys.global.u64 [_d250],_d295;bra.uni _L121;_L73: cvt.u32.u64 _r244,_d8;setp.gt.u32 _p196,_r244,25;selp.b32 _r245,24,_r244,_p196;setp.eq.b32 _p197,_r245,0;selp.b32 _r282,26,_r245,_p197;_L15:
+setp.ne.b32 _p198,_r282,26;mov.b64 _d298,0;@_p198 bra _L1;cvt.u32.u64 _r250,_d268;{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d268; }mov.b32 _r281,32;@_p201 bra _L135;add.s32 _r246,_r1,-1;not.b32 _r247,_r1;
+and.b32 _r248,_r247,_r246;popc.b32 _r281,_r248;_L135: shfl.sync.idx.b32 _r249,_r250,_r281,31,_r1;shfl.sync.idx.b32 _r251,_r252,_r281,31,_r1;cvt.u64.u32 _d262,_r251;shl.b64 _d263,_d262,32;
+cvt.u64.u32 _d264,_r249;or.b64 _d298,_d263,_d264;mov.pred _p206,0;mov.b32 _r282,0;_L1: @_p206 bra _L136;mov.b64 _d265,%11;setp.eq.b64 _p199,_d265,0;mov.b32 _r282,26;@_p199 bra _L136;
+mov.b64 _out,_d298;mov.b32 _wrote,1;_L136: setp.eq.b32 _p200,_r282,26;selp.b32 _r283,0,_r282,_p200;_L0: mov.b32 _v0,_r283;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -1885,166 +2008,184 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_peer(
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<190>;.reg .b16 _s<12>;.reg .b32 _r<326>;.reg .b64 _d<247>;mov.b32 _r45,%6;setp.gt.u32 _p1,_r45,5;
-mov.b32 _r325,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r46,%13;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<211>;.reg .b16 _s<14>;.reg .b32 _r<331>;.reg .b64 _d<301>;mov.b32 _r45,%6;setp.gt.u32 _p1,_r45,5;
+mov.b32 _r330,1;@_p1 bra _L0;mov.b64 _d2,%4;mov.b64 _d3,%8;mov.b64 _d4,%9;mov.u32 _r46,%13;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
 mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;mad.lo.s32 _r1,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r2,_r54,_r52;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r56,_r1,-128;sub.s32 _r57,_r2,_r56;min.u32 _r4,_r57,128;and.b32 _r58,_r4,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r4,224;add.s32 _r60,_r59,32;selp.b32 _r298,_r4,_r60,_p3;shr.u32 _r61,_r1,7;
-sub.s32 _r299,15,_r61;and.b32 _r296,_r1,127;mov.u32 _r55,%12;shl.b32 _r62,_r61,2;add.s32 _r297,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r298,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r4,_r298,_r298,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
-mov.b32 _r296,_r1;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r296,_r67;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r70,0;mov.b32 _r294,_r70;mov.b32 _r295,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r295;selp.b32 _r69,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r295,_r3;
-selp.b32 _r71,_r68,0,_p7;add.s32 _r296,_r71,_r296;add.s32 _r295,_r295,1;add.s32 _r294,_r294,32;setp.lt.u32 _p8,_r294,_r2;@_p8 bra _L5;_L4: mov.u32 _r297,%12;mov.b32 _r299,_r298;_L3: mov.b32 _r73,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r72,_r299,_r298,vote; @!part barrier.red.popc.u32 _r72,0,vote; }shr.u64 _d37,_d4,59;
-setp.ne.b64 _p9,_d37,5;setp.ne.b64 _p10,_d37,0;selp.b32 _r74,11,1,_p10;selp.b32 _r75,_r74,1,_p9;and.b64 _d38,_d4,-72057594037927936;setp.eq.b64 _p11,_d38,3386706919782612992;setp.ne.b64 _p12,_d3,0;
-and.pred _p13,_p11,_p12;xor.b64 _d39,_d4,_d2;and.b64 _d40,_d39,281470681743360;setp.eq.b64 _p14,_d40,0;selp.b32 _r76,26,1,_p14;selp.b32 _r324,_r76,_r75,_p13;and.pred _p15,_p13,_p14;mov.pred _p189,-1;
-not.pred _p16,_p15;mov.b64 _d246,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d41,_d2,-72057594037927936;setp.eq.b64 _p17,_d41,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
-@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d35,%5;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d1];add.s64 _d47,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d220,_d46},[_d47];add.s64 _d219,_d44,_d35;
-and.b64 _d48,_d219,7;setp.eq.b64 _p22,_d48,0;shr.u64 _d49,_d46,40;cvt.u32.u64 _r79,_d49;cvt.u32.u64 _r80,_d2;setp.eq.b32 _p23,_r79,_r80;setp.ge.u64 _p24,_d45,_d35;sub.s64 _d50,_d45,_d35;
-setp.gt.u64 _p25,_d50,7;selp.b32 _r81,26,4,_p22;selp.b32 _r82,_r81,3,_p25;selp.b32 _r83,_r82,3,_p24;selp.b32 _r300,_r83,2,_p23;setp.ne.b32 _p26,_r300,26;selp.b32 _r78,1,0,_p26;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r77,_r299,_r298,vote; @!part barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p27,_r77,0;
-@_p27 bra _L9;setp.ne.b32 _p28,_r296,0;@_p28 bra _L10;setp.eq.b32 _p29,_r300,26;selp.b32 _r84,2,_r300,_p29;st.shared.u32 [_r297],_r84;_L10: mov.b32 _r86,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r85,_r299,_r298,vote; @!part barrier.red.popc.u32 _r85,0,vote; }ld.shared.u32 _r87,[_r297];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r88,_r299,_r298,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.gt.u32 _p30,_r87,25;
-selp.b32 _r300,24,_r87,_p30;_L9: setp.eq.b32 _p31,_r300,26;@_p31 bra _L11;cvt.u64.u32 _d220,_r300;mov.b64 _d219,0;bra.uni _L11;_L8: shr.u64 _d42,_d2,59;setp.ne.b64 _p20,_d42,5;setp.ne.b64 _p21,_d42,0;
-selp.b64 _d43,11,1,_p21;selp.b64 _d220,_d43,1,_p20;mov.b64 _d219,0;_L11: setp.ne.b64 _p32,_d219,0;@_p32 bra _L12;bra.uni _L13;_L12: mov.b64 _d245,%10;mov.b64 _d36,%7;setp.eq.b32 _p34,_r296,0;
-mov.b32 _r89,0;mov.b64 _d221,0;mul.lo.s32 _r293,_r45,3;mov.b32 _r323,_r89;@_p34 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d221,[_d219];mov.b32 _r91,105770;shr.u32 _r92,_r91,_r293;
-and.b32 _r42,_r92,1;setp.ne.b32 _p35,_r42,0;setp.lt.u64 _p36,_d221,_d36;and.pred _p37,_p35,_p36;shr.u32 _r93,_r92,1;and.b32 _r94,_r93,1;setp.ne.b32 _p38,_r94,0;setp.eq.b64 _p39,_d221,_d36;
-and.pred _p40,_p38,_p39;or.pred _p41,_p37,_p40;shr.u32 _r95,_r92,2;and.b32 _r96,_r95,1;setp.ne.b32 _p42,_r96,0;setp.gt.u64 _p43,_d221,_d36;and.pred _p44,_p42,_p43;or.pred _p45,_p44,_p41;
-mov.b32 _r90,1;mov.b32 _r323,_r90;@_p45 bra _L15;mov.u64 _d52,%%globaltimer;ld.b64 _d34,[_d220+16];setp.eq.b64 _p46,_d34,0;mov.b64 _d244,0;@_p46 bra _L16;shr.u64 _d55,_d52,18;cvt.u32.u64 _r99,_d55;
-add.s64 _d53,_d34,40;ld.relaxed.gpu.global.u32 _r97,[_d53];sub.s32 _r100,_r99,_r97;setp.gt.u32 _p47,_r100,255;add.s64 _d54,_d34,44;ld.relaxed.gpu.global.u32 _r98,[_d54];sub.s32 _r101,_r99,_r98;
-setp.lt.u32 _p48,_r101,4;min.u64 _d56,_d245,30000;selp.b64 _d57,_d56,0,_p48;selp.b64 _d244,_d57,0,_p47;_L16: sub.s64 _d245,_d245,_d244;mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d52;
-setp.ge.u64 _p49,_d59,_d244;mov.b32 _r323,_r89;@_p49 bra _L15;and.b32 _r43,_r92,2;and.b32 _r44,_r92,4;_L17: .pragma "nounroll";setp.ne.b32 _p50,_r44,0;setp.ne.b32 _p51,_r43,0;
-ld.acquire.sys.global.u64 _d221,[_d219];setp.lt.u64 _p52,_d221,_d36;and.pred _p53,_p35,_p52;setp.eq.b64 _p54,_d221,_d36;and.pred _p55,_p51,_p54;or.pred _p56,_p53,_p55;setp.gt.u64 _p57,_d221,_d36;
-and.pred _p58,_p50,_p57;or.pred _p59,_p58,_p56;not.pred _p60,_p59;mov.b32 _r323,_r90;@_p60 bra _L18;bra.uni _L15;_L18: mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;setp.ge.u64 _p61,_d61,_d244;
-mov.b32 _r323,_r89;@_p61 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r102,_r299,_r298,vote; @!part barrier.red.popc.u32 _r102,0,vote; }setp.eq.b32 _p62,_r102,0;setp.ne.b32 _p184,_r296,0;@_p62 bra _L19;mov.b32 _r104,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r103,_r299,_r298,vote; @!part barrier.red.popc.u32 _r103,0,vote; }mov.b32 _r324,26;bra.uni _L20;
-_L13: cvt.u32.u64 _r324,_d220;mov.b64 _d246,0;bra.uni _L6;_L19: setp.eq.b64 _p33,_d219,0;and.b64 _d51,_d220,4294967295;selp.b64 _d5,_d51,_d220,_p33;mov.u64 _d62,%%globaltimer;shr.u64 _d63,_d4,48;
-cvt.u32.u64 _r105,_d63;and.b32 _r5,_r105,255;min.u32 _r6,_r4,32;cvt.u16.u32 _s4,_r296;and.b16 _s5,_s4,31;mul.wide.u16 _r7,_s5,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s5,8;shl.b32 _r10,_r6,3;
-mul.wide.u16 _r11,_s5,16;cvt.u64.u32 _d64,_r4;min.u64 _d65,_d64,32;shl.b64 _d6,_d65,6;mul.lo.s64 _d7,_d65,48;shl.b64 _d8,_d65,5;shl.b64 _d9,_d65,4;shl.b32 _r12,_r6,6;shl.b32 _r106,_r6,5;
-neg.s32 _r13,_r106;shl.b32 _r107,_r6,4;neg.s32 _r14,_r107;mov.pred _p186,0;mov.b32 _r301,0;bra.uni _L21;_L22: mov.u64 _d210,%%globaltimer;shr.u64 _d213,_d210,18;cvt.u32.u64 _r280,_d213;
-add.s64 _d211,_d228,44;st.relaxed.gpu.global.u32 [_d211],_r280;ld.relaxed.gpu.global.u32 _r281,[_d228];add.s32 _r282,_r281,1;ld.b64 _d214,[_d228+24];add.s64 _d212,_d214,256;
-st.relaxed.sys.global.u32 [_d212],_r282;st.release.gpu.global.u32 [_d228],_r282;_L21: .pragma "nounroll";mov.b64 _d222,0;@_p184 bra _L23;mov.b64 _d226,0;_L24: .pragma "nounroll";add.s32 _r301,_r301,1;
-and.b32 _r108,_r301,31;setp.ne.b32 _p63,_r108,0;mov.b32 _r303,26;@_p63 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d3];add.s64 _d70,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
-shr.u64 _d71,_d69,40;cvt.u32.u64 _r109,_d71;cvt.u32.u64 _r110,_d4;setp.ne.b32 _p64,_r109,_r110;mov.b32 _r303,2;@_p64 bra _L25;mov.b32 _r302,0;_L26: .pragma "nounroll";mul.wide.u32 _d74,_r302,640;
-add.s64 _d10,_d68,_d74;add.s64 _d73,_d10,384;ld.acquire.gpu.global.u64 _d72,[_d73];ld.b32 _r111,[_d10+168];and.b32 _r15,_r111,1;setp.eq.b32 _p65,_r15,0;add.s64 _d82,_d10,520;@_p65 bra _L27;
-bra.uni _L28;_L27: ld.b64 _d11,[_d10+176];add.s64 _d75,_d11,60;ld.acquire.sys.global.u32 _r115,[_d75];prmt.b32 _r16,_r115,0,0x123U;and.b32 _r116,_r16,240;setp.ne.b32 _p68,_r116,208;@_p68 bra _L29;
-add.s64 _d80,_d11,52;ld.relaxed.sys.global.u32 _r118,[_d80];ld.b64 _d12,[_d10+248];setp.eq.b64 _p70,_d12,0;@_p70 bra _L30;ld.acquire.sys.global.u32 _r120,[_d12];setp.ne.b32 _p71,_r120,0;
-mov.b64 _d223,34359738368;@_p71 bra _L31;_L30: shr.u32 _r119,_r118,24;cvt.u16.u32 _s1,_r119;add.s16 _s9,_s1,-18;setp.lt.u16 _p72,_s9,2;@_p72 bra _L32;mov.b64 _d223,34359738368;
-setp.eq.b16 _p73,_s1,240;@_p73 bra _L31;setp.ne.b16 _p74,_s1,21;@_p74 bra _L33;bra.uni _L31;_L33: mov.b64 _d223,30064771072;bra.uni _L31;_L28: ld.relaxed.gpu.global.u32 _r112,[_d82];
-setp.eq.b32 _p66,_r112,0;@_p66 bra _L34;bra.uni _L35;_L34: mov.b32 _r114,1;atom.relaxed.gpu.global.or.b32 _r113,[_d82],_r114;setp.eq.b32 _p67,_r113,0;@_p67 bra _L27;bra.uni _L35;_L29:
-add.s32 _r117,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r117; }cvt.u16.u64 _s7,_d72;setp.eq.b16 _p69,_s6,_s7;@_p69 bra _L36;sub.s16 _s8,_s6,_s7;cvt.u64.u16 _d76,_s8;add.s64 _d77,_d72,_d76;
-and.b64 _d79,_d77,4294967295;atom.release.gpu.global.cas.b64 _d78,[_d73],_d72,_d79;bra.uni _L36;_L32: mov.b64 _d223,38654705664;_L31: ld.relaxed.gpu.global.u64 _d224,[_d73];_L37: .pragma "nounroll";
-setp.gt.u64 _p75,_d224,4294967295;@_p75 bra _L36;or.b64 _d81,_d224,_d223;atom.release.gpu.global.cas.b64 _d13,[_d73],_d224,_d81;setp.eq.b64 _p76,_d13,_d224;mov.b64 _d224,_d13;@_p76 bra _L36;
-bra.uni _L37;_L36: @_p65 bra _L35;mov.b32 _r121,0;st.relaxed.gpu.global.u32 [_d82],_r121;_L35: ld.b64 _d83,[_d10+248];setp.eq.b64 _p77,_d83,0;@_p77 bra _L38;ld.acquire.sys.global.u32 _r122,[_d83];
-setp.ne.b32 _p78,_r122,0;@_p78 bra _L39;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d225,[_d73];_L40: .pragma "nounroll";setp.gt.u64 _p79,_d225,4294967295;@_p79 bra _L38;
-or.b64 _d84,_d225,34359738368;atom.release.gpu.global.cas.b64 _d14,[_d73],_d225,_d84;setp.eq.b64 _p80,_d14,_d225;mov.b64 _d225,_d14;@_p80 bra _L38;bra.uni _L40;_L38:
-ld.acquire.gpu.global.u64 _d85,[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d85; }setp.gt.u64 _p81,_d85,111669149695;selp.b32 _r17,24,_r123,_p81;setp.eq.b32 _p82,_r17,0;@_p82 bra _L41;mov.b32 _r303,7;
-setp.eq.b32 _p83,_r17,6;@_p83 bra _L42;setp.eq.b32 _p84,_r17,10;@_p84 bra _L42;mov.b32 _r303,_r17;bra.uni _L42;_L41: mov.b32 _r303,26;_L42: setp.eq.b32 _p85,_r303,8;@_p85 bra _L25;
-setp.eq.b32 _p86,_r303,26;@_p86 bra _L25;add.s32 _r18,_r302,1;setp.ne.b32 _p87,_r302,_r5;mov.b32 _r302,_r18;@_p87 bra _L26;_L25: ld.acquire.sys.global.u64 _d221,[_d219];mov.b32 _r124,105770;
-shr.u32 _r125,_r124,_r293;and.b32 _r126,_r125,1;setp.ne.b32 _p88,_r126,0;setp.lt.u64 _p89,_d221,_d36;shr.u32 _r127,_r125,1;and.b32 _r128,_r127,1;setp.ne.b32 _p90,_r128,0;setp.eq.b64 _p91,_d221,_d36;
-shr.u32 _r129,_r125,2;and.b32 _r130,_r129,1;setp.ne.b32 _p92,_r130,0;setp.gt.u64 _p93,_d221,_d36;selp.b32 _r131,0,_r303,_p91;selp.b32 _r132,_r131,_r303,_p90;selp.b32 _r133,0,_r132,_p89;
-selp.b32 _r134,_r133,_r132,_p88;selp.b32 _r135,0,_r134,_p93;selp.b32 _r19,_r135,_r134,_p92;setp.eq.b32 _p94,_r19,26;@_p94 bra _L43;bra.uni _L44;_L43: mov.b64 _d222,6;mov.pred _p95,-1;
-not.pred _p96,_p186;mov.pred _p186,_p95;@_p96 bra _L45;bra.uni _L46;_L45: mov.u64 _d86,%%globaltimer;sub.s64 _d15,_d86,_d62;setp.ge.u64 _p186,_d15,_d245;min.u64 _d87,_d245,3000;
-setp.gt.u64 _p97,_d87,_d15;@_p97 bra _L47;shr.u64 _d88,_d86,17;cvt.u32.u64 _r136,_d88;or.b32 _r140,_r136,1;add.s64 _d89,_d5,32;ld.relaxed.gpu.global.u32 _r139,[_d89];sub.s32 _r137,_r139,_r140;
-setp.lt.u32 _p98,_r137,3;@_p98 bra _L48;setp.ne.b32 _p99,_r139,0;@_p99 bra _L49;bra.uni _L50;_L49: atom.relaxed.gpu.global.cas.b32 _r138,[_d89],_r139,_r140;setp.eq.b32 _p100,_r138,_r139;
-@_p100 bra _L50;bra.uni _L48;_L50: ld.b64 _d16,[_d5+24];setp.eq.b64 _p101,_d16,0;mov.pred _p187,0;@_p101 bra _L51;ld.relaxed.sys.global.u32 _r141,[_d16];setp.ne.b32 _p187,_r141,0;_L51:
-setp.eq.b32 _p102,_r139,0;xor.pred _p103,_p102,_p187;not.pred _p104,_p103;@_p104 bra _L52;selp.b32 _r142,0,_r140,_p187;st.relaxed.gpu.global.u32 [_d89],_r142;_L52: mov.b64 _d222,10;@_p187 bra _L46;
-_L48: setp.eq.b64 _p105,_d226,0;@_p105 bra _L53;_L54: setp.eq.b64 _p109,_d226,0;mov.pred _p188,0;mov.b64 _d222,-1;@_p109 bra _L55;add.s64 _d94,_d226,8;ld.relaxed.gpu.global.u64 _d93,[_d94];
-add.s64 _d97,_d226,16;ld.relaxed.gpu.global.u64 _d227,[_d97];ld.b64 _d95,[_d226+24];ld.acquire.sys.global.u64 _d98,[_d95];and.b64 _d96,_d93,281474976710656;setp.ne.b64 _p110,_d96,0;@_p110 bra _L56;
-setp.eq.b64 _p111,_d98,_d93;@_p111 bra _L55;st.relaxed.gpu.global.u64 [_d97],_d98;mov.b64 _d227,_d98;_L56: cvt.u32.u64 _r147,_d227;cvt.u32.u64 _r148,_d93;sub.s32 _r149,_r147,_r148;
-and.b32 _r150,_r149,65535;shl.b32 _r151,_r4,9;min.u32 _r152,_r151,_r150;shr.u32 _r153,_r147,16;shr.u64 _d99,_d93,16;cvt.u32.u64 _r154,_d99;sub.s32 _r155,_r153,_r154;and.b32 _r156,_r155,65535;
-shl.b32 _r157,_r4,3;min.u32 _r158,_r157,_r156;setp.ge.u32 _p112,_r151,_r150;setp.ge.u32 _p113,_r157,_r156;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d227; }{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d93; }
-sub.s32 _r161,_r159,_r160;and.b32 _r162,_r161,65535;min.u32 _r163,_r162,512;cvt.u64.u32 _d100,_r163;shl.b64 _d101,_d100,32;selp.b64 _d102,_d101,0,_p113;selp.b64 _d103,_d102,0,_p112;
-cvt.u64.u32 _d104,_r152;add.s64 _d105,_d93,_d104;and.b64 _d106,_d105,65535;cvt.u64.u32 _d107,_r158;add.s64 _d108,_d99,_d107;shl.b64 _d109,_d108,16;and.b64 _d110,_d109,4294901760;
-or.b64 _d111,_d110,_d106;add.s64 _d112,_d103,_d93;and.b64 _d113,_d112,281470681743360;or.b64 _d114,_d111,_d113;setp.eq.b64 _p114,_d114,_d227;
-selp.b64 _d115,4611686018427387904,4611967493404098560,_p114;or.b64 _d222,_d115,_d114;mov.pred _p188,-1;_L55: @_p188 bra _L23;_L47: setp.gt.u64 _p115,_d15,32000;@_p115 bra _L57;bra.uni _L24;_L57:
-shr.u64 _d116,_d15,7;min.u64 _d117,_d116,4000;cvt.u32.u64 _r164,_d117;nanosleep.u32 _r164;bra.uni _L24;_L53: ld.b64 _d90,[_d5+16];setp.eq.b64 _p106,_d90,0;mov.b64 _d226,0;@_p106 bra _L54;
-ld.relaxed.gpu.global.u32 _r145,[_d90];and.b32 _r143,_r145,1;setp.ne.b32 _p107,_r143,0;@_p107 bra _L54;or.b32 _r146,_r145,1;atom.acquire.gpu.global.cas.b32 _r144,[_d90],_r145,_r146;
-setp.ne.b32 _p108,_r144,_r145;@_p108 bra _L54;ld.b64 _d92,[_d90+24];add.s64 _d91,_d92,256;st.relaxed.sys.global.u32 [_d91],_r146;mov.b64 _d226,_d90;bra.uni _L54;_L44: cvt.u64.u32 _d222,_r19;_L46:
-setp.eq.b64 _p116,_d226,0;@_p116 bra _L23;mov.u64 _d118,%%globaltimer;shr.u64 _d121,_d118,18;cvt.u32.u64 _r165,_d121;add.s64 _d119,_d226,44;st.relaxed.gpu.global.u32 [_d119],_r165;
-ld.relaxed.gpu.global.u32 _r166,[_d226];add.s32 _r167,_r166,1;ld.b64 _d122,[_d226+24];add.s64 _d120,_d122,256;st.relaxed.sys.global.u32 [_d120],_r167;st.release.gpu.global.u32 [_d226],_r167;_L23:
-mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r168,_r299,_r298,vote; @!part barrier.red.popc.u32 _r168,0,vote; }@_p34 bra _L58;
-bra.uni _L59;_L58: cvt.u32.u64 _r170,_d222;st.shared.u32 [_r297],_r170;_L59: { .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r171,_r299,_r298,vote; @!part barrier.red.popc.u32 _r171,0,vote; }ld.shared.u32 _r172,[_r297];{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r173,_r299,_r298,vote; @!part barrier.red.popc.u32 _r173,0,vote; }@_p184 bra _L60;{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d222; }st.shared.u32 [_r297],_r174;_L60:
-mov.b32 _r176,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r176,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r175,_r299,_r298,vote; @!part barrier.red.popc.u32 _r175,0,vote; }
-ld.shared.u32 _r177,[_r297];{ .reg .pred vote,part; setp.ne.u32 vote,_r176,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r178,_r299,_r298,vote; @!part barrier.red.popc.u32 _r178,0,vote; }
-setp.gt.u32 _p117,_r177,1073741823;@_p117 bra _L61;bra.uni _L62;_L61: cvt.u64.u32 _d17,_r177;and.b64 _d123,_d17,1073741824;setp.eq.b64 _p118,_d123,0;mov.b64 _d228,0;@_p118 bra _L63;
-ld.b64 _d228,[_d5+16];_L63: add.s64 _d125,_d228,8;ld.relaxed.gpu.global.u64 _d124,[_d125];shr.u32 _r179,_r4,5;max.u32 _r20,_r179,1;shr.u32 _r304,_r296,5;shr.u32 _r180,_r172,16;shr.u64 _d127,_d124,16;
-cvt.u32.u64 _r22,_d127;sub.s32 _r181,_r180,_r22;and.b32 _r23,_r181,65535;min.u32 _r182,_r20,_r23;setp.le.u32 _p119,_r182,_r304;@_p119 bra _L64;and.b32 _r21,_r296,31;bra.uni _L65;_L66:
-add.s32 _r304,_r304,_r20;setp.lt.u32 _p139,_r304,_r23;@_p139 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";ld.b32 _r191,[_d228+4];and.b32 _r192,_r22,65535;add.s32 _r193,_r304,_r192;
-add.s32 _r194,_r191,2147483647;and.b32 _r195,_r194,_r193;add.s32 _r196,_r195,_r191;ld.b64 _d130,[_d228+32];mul.wide.u32 _d131,_r196,32;add.s64 _d128,_d130,_d131;
-ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d128];add.s64 _d129,_d128,16;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d129];cvt.u64.u32 _d132,_r184;shl.b64 _d21,_d132,32;cvt.u64.u32 _d22,_r183;
-or.b64 _d23,_d21,_d22;cvt.u64.u32 _d133,_r186;shl.b64 _d24,_d133,32;cvt.u64.u32 _d25,_r185;or.b64 _d26,_d24,_d25;neg.s32 _r197,_r183;and.b32 _r198,_r197,15;min.u32 _r25,_r187,_r198;
-sub.s32 _r26,_r187,_r25;and.b32 _r27,_r26,-16;or.b32 _r199,_r183,_r185;or.b32 _r28,_r199,_r187;and.b32 _r200,_r28,7;setp.eq.b32 _p120,_r200,0;@_p120 bra _L67;and.b32 _r201,_r28,3;
-setp.eq.b32 _p121,_r201,0;@_p121 bra _L68;sub.s32 _r29,_r187,_r27;setp.ge.u32 _p122,_r21,_r29;mov.b32 _r306,_r21;@_p122 bra _L69;_L70: .pragma "nounroll";setp.lt.u32 _p123,_r306,_r25;
-selp.b32 _r203,0,_r27,_p123;add.s32 _r204,_r203,_r306;cvt.u64.u32 _d136,_r204;add.s64 _d135,_d23,_d136;add.s64 _d134,_d26,_d136;ld.global.u8 _r202,[_d134];st.global.u8 [_d135],_r202;
-add.s32 _r306,_r306,_r6;setp.lt.u32 _p124,_r306,_r29;@_p124 bra _L70;bra.uni _L69;_L67: shl.b32 _r209,_r21,3;sub.s32 _r30,_r187,_r27;setp.ge.u32 _p128,_r209,_r30;@_p128 bra _L69;mov.b32 _r305,_r9;
-_L71: .pragma "nounroll";setp.lt.u32 _p129,_r305,_r25;selp.b32 _r210,0,_r27,_p129;add.s32 _r211,_r210,_r305;cvt.u64.u32 _d143,_r211;add.s64 _d142,_d23,_d143;add.s64 _d141,_d26,_d143;
-ld.global.u64 _d140,[_d141];st.global.u64 [_d142],_d140;add.s32 _r305,_r305,_r10;setp.lt.u32 _p130,_r305,_r30;@_p130 bra _L71;bra.uni _L69;_L68: shl.b32 _r205,_r21,2;sub.s32 _r31,_r187,_r27;
-setp.ge.u32 _p125,_r205,_r31;@_p125 bra _L69;mov.b32 _r307,_r7;_L72: .pragma "nounroll";setp.lt.u32 _p126,_r307,_r25;selp.b32 _r207,0,_r27,_p126;add.s32 _r208,_r207,_r307;cvt.u64.u32 _d139,_r208;
-add.s64 _d138,_d23,_d139;add.s64 _d137,_d26,_d139;ld.global.u32 _r206,[_d137];st.global.u32 [_d138],_r206;add.s32 _r307,_r307,_r8;setp.lt.u32 _p127,_r307,_r31;@_p127 bra _L72;_L69:
-shl.b32 _r212,_r21,4;sub.s32 _r32,_r26,_r212;setp.lt.s32 _p131,_r32,16;@_p131 bra _L66;and.b32 _r308,_r32,2147483632;add.s32 _r213,_r11,_r25;cvt.u64.u32 _d27,_r213;add.s64 _d236,_d21,_d22;
-add.s64 _d235,_d236,_d7;add.s64 _d234,_d236,_d8;add.s64 _d233,_d236,_d9;add.s64 _d232,_d24,_d25;add.s64 _d231,_d232,_d7;add.s64 _d230,_d232,_d8;add.s64 _d229,_d232,_d9;bra.uni _L73;_L74:
-add.s64 _d236,_d236,_d6;add.s64 _d235,_d235,_d6;add.s64 _d234,_d234,_d6;add.s64 _d233,_d233,_d6;add.s64 _d232,_d232,_d6;add.s64 _d231,_d231,_d6;add.s64 _d230,_d230,_d6;add.s64 _d229,_d229,_d6;
-sub.s32 _r308,_r308,_r12;setp.gt.s32 _p138,_r308,0;@_p138 bra _L73;bra.uni _L66;_L73: .pragma "nounroll";add.s64 _d144,_d27,_d232;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d144];
-setp.gt.s32 _p132,_r308,_r107;mov.b32 _r313,0;mov.b32 _r309,_r313;mov.b32 _r310,_r313;mov.b32 _r311,_r313;mov.b32 _r312,_r313;@_p132 bra _L75;bra.uni _L76;_L75: add.s64 _d145,_d27,_d229;
-ld.global.v4.u32 {_r312,_r311,_r310,_r309},[_d145];_L76: setp.le.s32 _p133,_r308,_r106;mov.b32 _r314,_r313;mov.b32 _r315,_r313;mov.b32 _r316,_r313;@_p133 bra _L77;add.s64 _d146,_d27,_d230;
-ld.global.v4.u32 {_r316,_r315,_r314,_r313},[_d146];_L77: mul.lo.s32 _r218,_r6,48;setp.le.s32 _p134,_r308,_r218;mov.b32 _r317,0;mov.b32 _r318,_r317;mov.b32 _r319,_r317;mov.b32 _r320,_r317;
-@_p134 bra _L78;add.s64 _d147,_d27,_d231;ld.global.v4.u32 {_r320,_r319,_r318,_r317},[_d147];_L78: add.s64 _d28,_d27,_d236;st.global.v4.u32 [_d28],{_r214,_r215,_r216,_r217};add.s32 _r219,_r14,_r308;
-setp.gt.s32 _p135,_r219,0;@_p135 bra _L79;bra.uni _L80;_L79: add.s64 _d148,_d27,_d233;st.global.v4.u32 [_d148],{_r312,_r311,_r310,_r309};_L80: add.s32 _r33,_r13,_r308;setp.lt.s32 _p136,_r33,1;
-@_p136 bra _L81;add.s64 _d149,_d27,_d234;st.global.v4.u32 [_d149],{_r316,_r315,_r314,_r313};_L81: setp.le.s32 _p137,_r33,_r107;@_p137 bra _L74;add.s64 _d150,_d27,_d235;
-st.global.v4.u32 [_d150],{_r320,_r319,_r318,_r317};bra.uni _L74;_L64: shl.b64 _d18,_d17,32;cvt.u64.u32 _d19,_r172;and.b64 _d126,_d18,4611686014132420608;or.b64 _d20,_d126,_d19;
-setp.lt.u32 _p140,_r4,32;selp.b32 _r24,1,32,_p140;mov.b64 _d151,0;mov.b64 _d239,_d151;mov.b64 _d240,_d151;mov.b64 _d241,_d151;mov.b64 _d242,_d151;mov.b32 _r321,_r296;bra.uni _L82;_L83:
-st.global.u64 [_d30],_d29;_L84: add.s32 _r321,_r321,_r4;setp.lt.u32 _p152,_r321,_r35;@_p152 bra _L82;bra.uni _L85;_L82: .pragma "nounroll";cvt.u32.u64 _r34,_d124;sub.s32 _r220,_r172,_r34;
-and.b32 _r35,_r220,65535;setp.ge.u32 _p141,_r321,_r35;mov.b32 _r322,0;mov.b64 _d29,_d151;mov.b64 _d30,_d151;@_p141 bra _L86;and.b32 _r228,_r34,65535;add.s32 _r229,_r321,_r228;ld.b32 _r230,[_d228+4];
-add.s32 _r231,_r230,-1;and.b32 _r232,_r231,_r229;ld.b64 _d154,[_d228+32];mul.wide.u32 _d155,_r232,32;add.s64 _d152,_d154,_d155;ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d152];
-add.s64 _d153,_d152,16;ld.global.v4.u32 {_r322,_r225,_r226,_r227},[_d153];cvt.u64.u32 _d156,_r222;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r221;or.b64 _d30,_d157,_d158;cvt.u64.u32 _d159,_r224;
-shl.b64 _d160,_d159,32;cvt.u64.u32 _d161,_r223;or.b64 _d29,_d160,_d161;_L86: setp.ne.b32 _p142,_r321,_r296;setp.ge.u32 _p143,_r296,_r24;or.pred _p144,_p142,_p143;@_p144 bra _L87;
-cvt.u32.u64 _r233,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d124; }sub.s32 _r234,_r233,_r36;and.b32 _r235,_r234,65535;setp.ge.u32 _p145,_r296,_r235;@_p145 bra _L87;ld.b32 _r244,[_d228+4];
-shl.b32 _r245,_r244,1;and.b32 _r246,_r36,65535;add.s32 _r247,_r246,_r296;add.s32 _r248,_r244,-1;and.b32 _r249,_r248,_r247;add.s32 _r250,_r249,_r245;ld.b64 _d164,[_d228+32];mul.wide.u32 _d165,_r250,32;
-add.s64 _d162,_d164,_d165;ld.global.v4.u32 {_r236,_r237,_r238,_r239},[_d162];add.s64 _d163,_d162,16;ld.global.v4.u32 {_r240,_r241,_r242,_r243},[_d163];cvt.u64.u32 _d166,_r237;shl.b64 _d167,_d166,32;
-cvt.u64.u32 _d168,_r236;or.b64 _d239,_d167,_d168;cvt.u64.u32 _d169,_r239;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r238;or.b64 _d240,_d170,_d171;cvt.u64.u32 _d172,_r241;shl.b64 _d173,_d172,32;
-cvt.u64.u32 _d174,_r240;or.b64 _d241,_d173,_d174;cvt.u64.u32 _d175,_r243;shl.b64 _d176,_d175,32;cvt.u64.u32 _d177,_r242;or.b64 _d242,_d176,_d177;_L87: setp.eq.b32 _p146,_r322,4;@_p146 bra _L88;
-setp.ne.b32 _p147,_r322,8;@_p147 bra _L89;and.b64 _d179,_d30,7;setp.ne.b64 _p149,_d179,0;@_p149 bra _L89;bra.uni _L83;_L88: and.b64 _d178,_d30,3;setp.eq.b64 _p148,_d178,0;@_p148 bra _L90;_L89:
-setp.eq.b32 _p150,_r322,0;@_p150 bra _L84;cvt.u64.u32 _d237,_r322;_L91: .pragma "nounroll";cvt.u32.u64 _r252,_d29;st.global.u8 [_d30],_r252;add.s64 _d30,_d30,1;shr.u64 _d29,_d29,8;
-add.s64 _d237,_d237,-1;setp.ne.b64 _p151,_d237,0;@_p151 bra _L91;bra.uni _L84;_L90: cvt.u32.u64 _r251,_d29;st.global.u32 [_d30],_r251;bra.uni _L84;_L85: cvt.u32.u64 _r253,_d17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d124; }sub.s32 _r255,_r253,_r254;and.b32 _r37,_r255,65535;setp.eq.b32 _p153,_r37,0;@_p153 bra _L92;mov.b32 _r257,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r256,_r299,_r298,vote; @!part barrier.red.popc.u32 _r256,0,vote; }@_p184 bra _L93;
-and.b64 _d181,_d242,4;setp.eq.b64 _p156,_d181,0;@_p156 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: and.b64 _d180,_d242,3;setp.eq.b64 _p154,_d180,1;
-selp.b16 _s10,1,2,_p154;setp.eq.b64 _p155,_d180,0;selp.b16 _s2,0,_s10,_p155;and.b64 _d32,_d239,-2;and.b64 _d182,_d239,1;setp.ne.b64 _p157,_d182,0;not.pred _p158,_p157;setp.eq.b16 _p185,_s2,0;
-@_p158 bra _L97;bra.uni _L98;_L97: @_p185 bra _L99;setp.eq.b16 _p160,_s2,1;@_p160 bra _L100;bra.uni _L101;_L100: atom.relaxed.sys.global.add.u64 _d238,[_d32],_d240;bra.uni _L102;_L98: @_p185 bra _L103;
-setp.eq.b16 _p159,_s2,1;@_p159 bra _L104;bra.uni _L105;_L104: atom.relaxed.gpu.global.add.u64 _d238,[_d32],_d240;bra.uni _L102;_L99: st.relaxed.sys.global.u64 [_d32],_d240;mov.b64 _d238,0;
-bra.uni _L102;_L103: st.relaxed.sys.global.u64 [_d32],_d240;mov.b64 _d238,0;bra.uni _L102;_L101: atom.relaxed.sys.global.cas.b64 _d238,[_d32],_d241,_d240;bra.uni _L102;_L105:
-atom.relaxed.gpu.global.cas.b64 _d238,[_d32],_d241,_d240;_L102: and.b64 _d183,_d242,-8;setp.eq.b64 _p161,_d183,0;@_p161 bra _L93;st.relaxed.sys.global.u64 [_d183],_d238;_L93: setp.eq.b32 _p162,_r37,1;
-@_p162 bra _L92;bra.uni _L106;_L92: mov.b32 _r278,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r278,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r277,_r299,_r298,vote; @!part barrier.red.popc.u32 _r277,0,vote; }@_p34 bra _L107;bra.uni _L21;_L107: mov.u64 _d204,%%globaltimer;shr.u64 _d206,_d204,18;
-cvt.u32.u64 _r279,_d206;add.s64 _d205,_d228,40;st.relaxed.gpu.global.u32 [_d205],_r279;st.relaxed.gpu.global.u64 [_d125],_d20;and.b64 _d207,_d17,65536;setp.ne.b64 _p178,_d207,0;@_p178 bra _L22;
-fence.acq_rel.sys;ld.b64 _d209,[_d228+24];add.s64 _d208,_d209,128;st.relaxed.sys.global.u64 [_d208],_d20;bra.uni _L22;_L106: shr.u64 _d31,_d124,32;add.s32 _r38,_r24,-1;cvt.u32.u64 _r258,_d31;
-and.b32 _r259,_r258,65535;add.s32 _r39,_r296,_r259;mov.b32 _r40,1;bra.uni _L108;_L109: add.s32 _r40,_r40,1;setp.eq.b32 _p177,_r37,_r40;@_p177 bra _L92;_L108: .pragma "nounroll";
-setp.lt.u32 _p163,_r296,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p164,_r41,0;and.pred _p165,_p164,_p163;@_p165 bra _L110;bra.uni _L111;_L110: add.s32 _r260,_r296,_r40;setp.ge.u32 _p166,_r260,_r37;
-@_p166 bra _L111;ld.b32 _r269,[_d228+4];shl.b32 _r270,_r269,1;add.s32 _r271,_r39,_r40;add.s32 _r272,_r269,-1;and.b32 _r273,_r272,_r271;add.s32 _r274,_r273,_r270;ld.b64 _d186,[_d228+32];
-mul.wide.u32 _d187,_r274,32;add.s64 _d184,_d186,_d187;ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d184];add.s64 _d185,_d184,16;ld.global.v4.u32 {_r265,_r266,_r267,_r268},[_d185];
-cvt.u64.u32 _d188,_r262;shl.b64 _d189,_d188,32;cvt.u64.u32 _d190,_r261;or.b64 _d239,_d189,_d190;cvt.u64.u32 _d191,_r264;shl.b64 _d192,_d191,32;cvt.u64.u32 _d193,_r263;or.b64 _d240,_d192,_d193;
-cvt.u64.u32 _d194,_r266;shl.b64 _d195,_d194,32;cvt.u64.u32 _d196,_r265;or.b64 _d241,_d195,_d196;cvt.u64.u32 _d197,_r268;shl.b64 _d198,_d197,32;cvt.u64.u32 _d199,_r267;or.b64 _d242,_d198,_d199;_L111:
-mov.b32 _r276,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r276,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r275,_r299,_r298,vote; @!part barrier.red.popc.u32 _r275,0,vote; }
-setp.eq.b32 _p167,_r296,_r41;@_p167 bra _L112;bra.uni _L109;_L112: and.b64 _d201,_d242,4;setp.ne.b64 _p170,_d201,0;@_p170 bra _L113;fence.acq_rel.gpu;bra.uni _L114;_L113: fence.acq_rel.sys;_L114:
-and.b64 _d200,_d242,3;setp.eq.b64 _p168,_d200,1;selp.b16 _s11,1,2,_p168;setp.eq.b64 _p169,_d200,0;selp.b16 _s3,0,_s11,_p169;and.b64 _d33,_d239,-2;and.b64 _d202,_d239,1;setp.ne.b64 _p171,_d202,0;
-@_p171 bra _L115;setp.eq.b16 _p174,_s3,2;@_p174 bra _L116;setp.eq.b16 _p175,_s3,1;@_p175 bra _L117;bra.uni _L118;_L117: atom.relaxed.sys.global.add.u64 _d243,[_d33],_d240;bra.uni _L119;_L115:
-setp.eq.b16 _p172,_s3,0;@_p172 bra _L120;setp.eq.b16 _p173,_s3,1;@_p173 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.add.u64 _d243,[_d33],_d240;bra.uni _L119;_L116:
-atom.relaxed.sys.global.cas.b64 _d243,[_d33],_d241,_d240;bra.uni _L119;_L120: st.relaxed.sys.global.u64 [_d33],_d240;mov.b64 _d243,0;bra.uni _L119;_L118: st.relaxed.sys.global.u64 [_d33],_d240;
-mov.b64 _d243,0;bra.uni _L119;_L122: atom.relaxed.gpu.global.cas.b64 _d243,[_d33],_d241,_d240;_L119: and.b64 _d203,_d242,-8;setp.eq.b64 _p176,_d203,0;@_p176 bra _L109;
-st.relaxed.sys.global.u64 [_d203],_d243;bra.uni _L109;_L62: setp.gt.u32 _p179,_r172,25;selp.b32 _r283,24,_r172,_p179;setp.eq.b32 _p180,_r283,0;selp.b32 _r324,26,_r283,_p180;_L20:
-setp.ne.b32 _p181,_r324,26;mov.b64 _d246,0;@_p181 bra _L6;@_p184 bra _L123;cvt.u32.u64 _r284,_d221;st.shared.u32 [_r297],_r284;_L123: mov.b32 _r290,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r285,_r299,_r298,vote; @!part barrier.red.popc.u32 _r285,0,vote; }ld.shared.u32 _r286,[_r297];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r298,0;@part barrier.red.popc.u32 _r287,_r299,_r298,vote; @!part barrier.red.popc.u32 _r287,0,vote; }@_p184 bra _L124;
-{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d221; }st.shared.u32 [_r297],_r288;_L124: { .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r289,_r299,_r298,vote; @!part barrier.red.popc.u32 _r289,0,vote; }ld.shared.u32 _r291,[_r297];{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r298,0;
-@part barrier.red.popc.u32 _r292,_r299,_r298,vote; @!part barrier.red.popc.u32 _r292,0,vote; }cvt.u64.u32 _d215,_r291;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r286;or.b64 _d246,_d216,_d217;
-mov.pred _p189,0;mov.b32 _r324,0;_L6: @_p189 bra _L125;mov.b64 _d218,%11;setp.eq.b64 _p182,_d218,0;mov.b32 _r324,26;@_p182 bra _L125;mov.b64 _out,_d246;mov.b32 _wrote,1;_L125:
-setp.eq.b32 _p183,_r324,26;selp.b32 _r325,0,_r324,_p183;_L0: mov.b32 _v0,_r325;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+and.b32 _r56,_r1,-128;sub.s32 _r57,_r2,_r56;min.u32 _r4,_r57,128;and.b32 _r58,_r4,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r4,224;add.s32 _r60,_r59,32;selp.b32 _r303,_r4,_r60,_p3;shr.u32 _r61,_r1,7;
+sub.s32 _r304,15,_r61;and.b32 _r301,_r1,127;mov.u32 _r55,%12;shl.b32 _r62,_r61,2;add.s32 _r302,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r303,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r4,_r303,_r303,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
+mov.b32 _r301,_r1;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r301,_r67;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r70,0;mov.b32 _r299,_r70;mov.b32 _r300,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r300;selp.b32 _r69,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r300,_r3;
+selp.b32 _r71,_r68,0,_p7;add.s32 _r301,_r71,_r301;add.s32 _r300,_r300,1;add.s32 _r299,_r299,32;setp.lt.u32 _p8,_r299,_r2;@_p8 bra _L5;_L4: mov.u32 _r302,%12;mov.b32 _r304,_r303;_L3: mov.b32 _r73,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r72,_r304,_r303,vote; @!part barrier.red.popc.u32 _r72,0,vote; }shr.u64 _d40,_d4,59;
+setp.ne.b64 _p9,_d40,5;setp.ne.b64 _p10,_d40,0;selp.b32 _r74,11,1,_p10;selp.b32 _r75,_r74,1,_p9;and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p11,_d41,3386706919782612992;setp.ne.b64 _p12,_d3,0;
+and.pred _p13,_p11,_p12;xor.b64 _d42,_d4,_d2;and.b64 _d43,_d42,281470681743360;setp.eq.b64 _p14,_d43,0;selp.b32 _r76,26,1,_p14;selp.b32 _r329,_r76,_r75,_p13;and.pred _p15,_p13,_p14;mov.pred _p210,-1;
+not.pred _p16,_p15;mov.b64 _d300,0;@_p16 bra _L6;mov.b64 _d1,%3;and.b64 _d44,_d2,-72057594037927936;setp.eq.b64 _p17,_d44,3242591731706757120;setp.ne.b64 _p18,_d1,0;and.pred _p19,_p17,_p18;
+@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d38,%5;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d1];add.s64 _d50,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d269,_d49},[_d50];add.s64 _d268,_d47,_d38;
+and.b64 _d51,_d268,7;setp.eq.b64 _p22,_d51,0;shr.u64 _d52,_d49,40;cvt.u32.u64 _r79,_d52;cvt.u32.u64 _r80,_d2;setp.eq.b32 _p23,_r79,_r80;setp.ge.u64 _p24,_d48,_d38;sub.s64 _d53,_d48,_d38;
+setp.gt.u64 _p25,_d53,7;selp.b32 _r81,26,4,_p22;selp.b32 _r82,_r81,3,_p25;selp.b32 _r83,_r82,3,_p24;selp.b32 _r305,_r83,2,_p23;setp.ne.b32 _p26,_r305,26;selp.b32 _r78,1,0,_p26;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r78,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r77,_r304,_r303,vote; @!part barrier.red.popc.u32 _r77,0,vote; }setp.eq.b32 _p27,_r77,0;
+@_p27 bra _L9;setp.ne.b32 _p28,_r301,0;@_p28 bra _L10;setp.eq.b32 _p29,_r305,26;selp.b32 _r84,2,_r305,_p29;st.shared.u32 [_r302],_r84;_L10: mov.b32 _r86,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r85,_r304,_r303,vote; @!part barrier.red.popc.u32 _r85,0,vote; }ld.shared.u32 _r87,[_r302];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r86,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r88,_r304,_r303,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.gt.u32 _p30,_r87,25;
+selp.b32 _r305,24,_r87,_p30;_L9: setp.eq.b32 _p31,_r305,26;@_p31 bra _L11;cvt.u64.u32 _d269,_r305;mov.b64 _d268,0;bra.uni _L11;_L8: shr.u64 _d45,_d2,59;setp.ne.b64 _p20,_d45,5;setp.ne.b64 _p21,_d45,0;
+selp.b64 _d46,11,1,_p21;selp.b64 _d269,_d46,1,_p20;mov.b64 _d268,0;_L11: setp.ne.b64 _p32,_d268,0;@_p32 bra _L12;bra.uni _L13;_L12: mov.b64 _d299,%10;mov.b64 _d39,%7;setp.eq.b32 _p34,_r301,0;
+mov.b32 _r89,0;mov.b64 _d270,0;mul.lo.s32 _r298,_r45,3;mov.b32 _r328,_r89;@_p34 bra _L14;bra.uni _L15;_L14: ld.acquire.sys.global.u64 _d270,[_d268];mov.b32 _r91,105770;shr.u32 _r92,_r91,_r298;
+and.b32 _r42,_r92,1;setp.ne.b32 _p35,_r42,0;setp.lt.u64 _p36,_d270,_d39;and.pred _p37,_p35,_p36;shr.u32 _r93,_r92,1;and.b32 _r94,_r93,1;setp.ne.b32 _p38,_r94,0;setp.eq.b64 _p39,_d270,_d39;
+and.pred _p40,_p38,_p39;or.pred _p41,_p37,_p40;shr.u32 _r95,_r92,2;and.b32 _r96,_r95,1;setp.ne.b32 _p42,_r96,0;setp.gt.u64 _p43,_d270,_d39;and.pred _p44,_p42,_p43;or.pred _p45,_p44,_p41;
+mov.b32 _r90,1;mov.b32 _r328,_r90;@_p45 bra _L15;mov.u64 _d55,%%globaltimer;ld.b64 _d37,[_d269+16];setp.eq.b64 _p46,_d37,0;mov.b64 _d298,0;@_p46 bra _L16;shr.u64 _d58,_d55,18;cvt.u32.u64 _r99,_d58;
+add.s64 _d56,_d37,40;ld.relaxed.gpu.global.u32 _r97,[_d56];sub.s32 _r100,_r99,_r97;setp.gt.u32 _p47,_r100,255;add.s64 _d57,_d37,44;ld.relaxed.gpu.global.u32 _r98,[_d57];sub.s32 _r101,_r99,_r98;
+setp.lt.u32 _p48,_r101,4;min.u64 _d59,_d299,30000;selp.b64 _d60,_d59,0,_p48;selp.b64 _d298,_d60,0,_p47;_L16: sub.s64 _d299,_d299,_d298;mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d55;
+setp.ge.u64 _p49,_d62,_d298;mov.b32 _r328,_r89;@_p49 bra _L15;and.b32 _r43,_r92,2;and.b32 _r44,_r92,4;_L17: .pragma "nounroll";setp.ne.b32 _p50,_r44,0;setp.ne.b32 _p51,_r43,0;
+ld.acquire.sys.global.u64 _d270,[_d268];setp.lt.u64 _p52,_d270,_d39;and.pred _p53,_p35,_p52;setp.eq.b64 _p54,_d270,_d39;and.pred _p55,_p51,_p54;or.pred _p56,_p53,_p55;setp.gt.u64 _p57,_d270,_d39;
+and.pred _p58,_p50,_p57;or.pred _p59,_p58,_p56;not.pred _p60,_p59;mov.b32 _r328,_r90;@_p60 bra _L18;bra.uni _L15;_L18: mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d55;setp.ge.u64 _p61,_d64,_d298;
+mov.b32 _r328,_r89;@_p61 bra _L15;bra.uni _L17;_L15: { .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r102,_r304,_r303,vote; @!part barrier.red.popc.u32 _r102,0,vote; }setp.eq.b32 _p62,_r102,0;setp.ne.b32 _p205,_r301,0;@_p62 bra _L19;mov.b32 _r104,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r103,_r304,_r303,vote; @!part barrier.red.popc.u32 _r103,0,vote; }mov.b32 _r329,26;bra.uni _L20;
+_L13: cvt.u32.u64 _r329,_d269;mov.b64 _d300,0;bra.uni _L6;_L19: setp.eq.b64 _p33,_d268,0;and.b64 _d54,_d269,4294967295;selp.b64 _d5,_d54,_d269,_p33;mov.u64 _d65,%%globaltimer;shr.u64 _d66,_d4,48;
+cvt.u32.u64 _r105,_d66;and.b32 _r5,_r105,255;min.u32 _r6,_r4,32;cvt.u16.u32 _s5,_r301;and.b16 _s6,_s5,31;mul.wide.u16 _r7,_s6,4;shl.b32 _r8,_r6,2;mul.wide.u16 _r9,_s6,8;shl.b32 _r10,_r6,3;
+mul.wide.u16 _r11,_s6,16;cvt.u64.u32 _d67,_r4;min.u64 _d68,_d67,32;shl.b64 _d6,_d68,6;mul.lo.s64 _d7,_d68,48;shl.b64 _d8,_d68,5;shl.b64 _d9,_d68,4;shl.b32 _r12,_r6,6;shl.b32 _r106,_r6,5;
+neg.s32 _r13,_r106;shl.b32 _r107,_r6,4;neg.s32 _r14,_r107;mov.pred _p207,0;mov.b32 _r306,0;bra.uni _L21;_L22: mov.u64 _d259,%%globaltimer;shr.u64 _d262,_d259,18;cvt.u32.u64 _r285,_d262;
+add.s64 _d260,_d282,44;st.relaxed.gpu.global.u32 [_d260],_r285;ld.relaxed.gpu.global.u32 _r286,[_d282];add.s32 _r287,_r286,1;ld.b64 _d263,[_d282+24];add.s64 _d261,_d263,384;
+st.relaxed.sys.global.u32 [_d261],_r287;st.release.gpu.global.u32 [_d282],_r287;_L21: .pragma "nounroll";mov.b64 _d271,0;@_p205 bra _L23;mov.b64 _d275,0;bra.uni _L24;_L25: setp.eq.b64 _p135,_d281,1;
+@_p135 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r306,_r306,1;and.b32 _r108,_r306,31;setp.ne.b32 _p63,_r108,0;mov.b32 _r308,26;@_p63 bra _L26;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d3];add.s64 _d73,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];shr.u64 _d74,_d72,40;cvt.u32.u64 _r109,_d74;cvt.u32.u64 _r110,_d4;
+setp.ne.b32 _p64,_r109,_r110;mov.b32 _r308,2;@_p64 bra _L26;mov.b32 _r307,0;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r307,640;add.s64 _d10,_d71,_d77;add.s64 _d76,_d10,384;
+ld.acquire.gpu.global.u64 _d75,[_d76];ld.b32 _r111,[_d10+168];and.b32 _r15,_r111,1;setp.eq.b32 _p65,_r15,0;add.s64 _d85,_d10,520;@_p65 bra _L28;bra.uni _L29;_L28: ld.b64 _d11,[_d10+176];
+add.s64 _d78,_d11,60;ld.acquire.sys.global.u32 _r115,[_d78];prmt.b32 _r16,_r115,0,0x123U;and.b32 _r116,_r16,240;setp.ne.b32 _p68,_r116,208;@_p68 bra _L30;add.s64 _d83,_d11,52;
+ld.relaxed.sys.global.u32 _r118,[_d83];ld.b64 _d12,[_d10+248];setp.eq.b64 _p70,_d12,0;@_p70 bra _L31;ld.acquire.sys.global.u32 _r120,[_d12];setp.ne.b32 _p71,_r120,0;mov.b64 _d272,34359738368;
+@_p71 bra _L32;_L31: shr.u32 _r119,_r118,24;cvt.u16.u32 _s1,_r119;add.s16 _s10,_s1,-18;setp.lt.u16 _p72,_s10,2;@_p72 bra _L33;mov.b64 _d272,34359738368;setp.eq.b16 _p73,_s1,240;@_p73 bra _L32;
+setp.ne.b16 _p74,_s1,21;@_p74 bra _L34;bra.uni _L32;_L34: mov.b64 _d272,30064771072;bra.uni _L32;_L29: ld.relaxed.gpu.global.u32 _r112,[_d85];setp.eq.b32 _p66,_r112,0;@_p66 bra _L35;bra.uni _L36;_L35:
+mov.b32 _r114,1;atom.relaxed.gpu.global.or.b32 _r113,[_d85],_r114;setp.eq.b32 _p67,_r113,0;@_p67 bra _L28;bra.uni _L36;_L30: add.s32 _r117,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r117; }
+cvt.u16.u64 _s8,_d75;setp.eq.b16 _p69,_s7,_s8;@_p69 bra _L37;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d79,_s9;add.s64 _d80,_d75,_d79;and.b64 _d82,_d80,4294967295;
+atom.release.gpu.global.cas.b64 _d81,[_d76],_d75,_d82;bra.uni _L37;_L33: mov.b64 _d272,38654705664;_L32: ld.relaxed.gpu.global.u64 _d273,[_d76];_L38: .pragma "nounroll";
+setp.gt.u64 _p75,_d273,4294967295;@_p75 bra _L37;or.b64 _d84,_d273,_d272;atom.release.gpu.global.cas.b64 _d13,[_d76],_d273,_d84;setp.eq.b64 _p76,_d13,_d273;mov.b64 _d273,_d13;@_p76 bra _L37;
+bra.uni _L38;_L37: @_p65 bra _L36;mov.b32 _r121,0;st.relaxed.gpu.global.u32 [_d85],_r121;_L36: ld.b64 _d86,[_d10+248];setp.eq.b64 _p77,_d86,0;@_p77 bra _L39;ld.acquire.sys.global.u32 _r122,[_d86];
+setp.ne.b32 _p78,_r122,0;@_p78 bra _L40;bra.uni _L39;_L40: ld.relaxed.gpu.global.u64 _d274,[_d76];_L41: .pragma "nounroll";setp.gt.u64 _p79,_d274,4294967295;@_p79 bra _L39;
+or.b64 _d87,_d274,34359738368;atom.release.gpu.global.cas.b64 _d14,[_d76],_d274,_d87;setp.eq.b64 _p80,_d14,_d274;mov.b64 _d274,_d14;@_p80 bra _L39;bra.uni _L41;_L39:
+ld.acquire.gpu.global.u64 _d88,[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d88; }setp.gt.u64 _p81,_d88,111669149695;selp.b32 _r17,24,_r123,_p81;setp.eq.b32 _p82,_r17,0;@_p82 bra _L42;mov.b32 _r308,7;
+setp.eq.b32 _p83,_r17,6;@_p83 bra _L43;setp.eq.b32 _p84,_r17,10;@_p84 bra _L43;mov.b32 _r308,_r17;bra.uni _L43;_L42: mov.b32 _r308,26;_L43: setp.eq.b32 _p85,_r308,8;@_p85 bra _L26;
+setp.eq.b32 _p86,_r308,26;@_p86 bra _L26;add.s32 _r18,_r307,1;setp.ne.b32 _p87,_r307,_r5;mov.b32 _r307,_r18;@_p87 bra _L27;_L26: ld.acquire.sys.global.u64 _d270,[_d268];mov.b32 _r124,105770;
+shr.u32 _r125,_r124,_r298;and.b32 _r126,_r125,1;setp.ne.b32 _p88,_r126,0;setp.lt.u64 _p89,_d270,_d39;shr.u32 _r127,_r125,1;and.b32 _r128,_r127,1;setp.ne.b32 _p90,_r128,0;setp.eq.b64 _p91,_d270,_d39;
+shr.u32 _r129,_r125,2;and.b32 _r130,_r129,1;setp.ne.b32 _p92,_r130,0;setp.gt.u64 _p93,_d270,_d39;selp.b32 _r131,0,_r308,_p91;selp.b32 _r132,_r131,_r308,_p90;selp.b32 _r133,0,_r132,_p89;
+selp.b32 _r134,_r133,_r132,_p88;selp.b32 _r135,0,_r134,_p93;selp.b32 _r19,_r135,_r134,_p92;setp.eq.b32 _p94,_r19,26;@_p94 bra _L44;bra.uni _L45;_L44: mov.b64 _d271,6;mov.pred _p95,-1;
+not.pred _p96,_p207;mov.pred _p207,_p95;@_p96 bra _L46;bra.uni _L47;_L46: mov.u64 _d89,%%globaltimer;sub.s64 _d15,_d89,_d65;setp.ge.u64 _p207,_d15,_d299;min.u64 _d90,_d299,3000;
+setp.gt.u64 _p97,_d90,_d15;@_p97 bra _L48;shr.u64 _d91,_d89,17;cvt.u32.u64 _r136,_d91;or.b32 _r140,_r136,1;add.s64 _d92,_d5,32;ld.relaxed.gpu.global.u32 _r139,[_d92];sub.s32 _r137,_r139,_r140;
+setp.lt.u32 _p98,_r137,3;@_p98 bra _L49;setp.ne.b32 _p99,_r139,0;@_p99 bra _L50;bra.uni _L51;_L50: atom.relaxed.gpu.global.cas.b32 _r138,[_d92],_r139,_r140;setp.eq.b32 _p100,_r138,_r139;
+@_p100 bra _L51;bra.uni _L49;_L51: ld.b64 _d16,[_d5+24];setp.eq.b64 _p101,_d16,0;mov.pred _p208,0;@_p101 bra _L52;ld.relaxed.sys.global.u32 _r141,[_d16];setp.ne.b32 _p208,_r141,0;_L52:
+setp.eq.b32 _p102,_r139,0;xor.pred _p103,_p102,_p208;not.pred _p104,_p103;@_p104 bra _L53;selp.b32 _r142,0,_r140,_p208;st.relaxed.gpu.global.u32 [_d92],_r142;_L53: mov.b64 _d271,10;@_p208 bra _L47;
+_L49: setp.eq.b64 _p105,_d275,0;@_p105 bra _L54;_L55: setp.eq.b64 _p109,_d275,0;mov.b64 _d281,0;mov.b64 _d271,-1;@_p109 bra _L56;add.s64 _d159,_d275,8;ld.relaxed.gpu.global.u64 _d96,[_d159];
+ld.b64 _d107,[_d275+24];add.s64 _d99,_d107,128;ld.relaxed.sys.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d107,144;ld.relaxed.sys.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d107,160;
+ld.relaxed.sys.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d109,_d275,16;ld.relaxed.gpu.global.u64 _d276,[_d109];ld.b64 _d106,[_d275+24];ld.acquire.sys.global.u64 _d110,[_d106];
+and.b64 _d108,_d96,281474976710656;setp.ne.b64 _p110,_d108,0;@_p110 bra _L57;setp.eq.b64 _p111,_d110,_d96;mov.pred _p209,0;mov.b64 _d280,0;@_p111 bra _L58;st.relaxed.gpu.global.u64 [_d109],_d110;
+mov.b64 _d276,_d110;_L57: cvt.u32.u64 _r147,_d276;cvt.u32.u64 _r148,_d96;sub.s32 _r149,_r147,_r148;and.b32 _r150,_r149,65535;shl.b32 _r151,_r4,9;min.u32 _r152,_r151,_r150;shr.u32 _r153,_r147,16;
+shr.u64 _d111,_d96,16;cvt.u32.u64 _r154,_d111;sub.s32 _r155,_r153,_r154;and.b32 _r156,_r155,65535;shl.b32 _r157,_r4,3;min.u32 _r158,_r157,_r156;setp.ge.u32 _p112,_r151,_r150;
+setp.ge.u32 _p113,_r157,_r156;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d276; }{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d96; }sub.s32 _r161,_r159,_r160;and.b32 _r162,_r161,65535;min.u32 _r163,_r162,512;
+cvt.u64.u32 _d112,_r163;shl.b64 _d113,_d112,32;selp.b64 _d114,_d113,0,_p113;selp.b64 _d115,_d114,0,_p112;cvt.u64.u32 _d116,_r152;add.s64 _d117,_d96,_d116;and.b64 _d118,_d117,65535;
+cvt.u64.u32 _d119,_r158;add.s64 _d120,_d111,_d119;shl.b64 _d121,_d120,16;and.b64 _d122,_d121,4294901760;or.b64 _d123,_d122,_d118;add.s64 _d124,_d115,_d96;and.b64 _d125,_d124,281470681743360;
+or.b64 _d126,_d123,_d125;setp.eq.b64 _p114,_d126,_d276;or.b64 _d127,_d126,281474976710656;selp.b64 _d280,_d126,_d127,_p114;mov.pred _p209,-1;_L58: mov.b64 _d281,0;not.pred _p115,_p209;@_p115 bra _L59;
+xor.b64 _d128,_d97,_d98;xor.b64 _d129,_d100,_d97;or.b64 _d130,_d129,_d128;xor.b64 _d131,_d101,_d97;or.b64 _d132,_d130,_d131;xor.b64 _d133,_d103,_d97;or.b64 _d134,_d132,_d133;xor.b64 _d135,_d104,_d97;
+or.b64 _d136,_d134,_d135;setp.lt.s64 _p116,_d136,0;and.b64 _d137,_d97,144396663052566527;or.b64 _d138,_d96,144115188075855872;setp.ne.b64 _p117,_d137,_d138;mov.b64 _d281,2;or.pred _p118,_p117,_p116;
+@_p118 bra _L59;and.b64 _d278,_d100,9223372036854775807;and.b64 _d139,_d101,9223372036854775807;shl.b64 _d140,_d97,8;and.b64 _d141,_d140,-9223372036854775808;or.b64 _d279,_d139,_d141;
+shr.u64 _d17,_d97,48;cvt.u32.u64 _r165,_d17;and.b32 _r164,_r165,15;setp.eq.b32 _p119,_r164,4;@_p119 bra _L60;setp.ne.b32 _p120,_r164,8;@_p120 bra _L61;and.b64 _d143,_d100,7;setp.ne.b64 _p122,_d143,0;
+@_p122 bra _L61;st.global.u64 [_d278],_d279;bra.uni _L62;_L54: ld.b64 _d93,[_d5+16];setp.eq.b64 _p106,_d93,0;mov.b64 _d275,0;@_p106 bra _L55;ld.relaxed.gpu.global.u32 _r145,[_d93];
+and.b32 _r143,_r145,1;setp.ne.b32 _p107,_r143,0;@_p107 bra _L55;or.b32 _r146,_r145,1;atom.acquire.gpu.global.cas.b32 _r144,[_d93],_r145,_r146;setp.ne.b32 _p108,_r144,_r145;@_p108 bra _L55;
+ld.b64 _d95,[_d93+24];add.s64 _d94,_d95,384;st.relaxed.sys.global.u32 [_d94],_r146;mov.b64 _d275,_d93;bra.uni _L55;_L60: and.b64 _d142,_d100,3;setp.eq.b64 _p121,_d142,0;@_p121 bra _L63;_L61:
+and.b64 _d277,_d17,15;setp.eq.b64 _p123,_d277,0;@_p123 bra _L62;_L64: .pragma "nounroll";cvt.u32.u64 _r167,_d279;st.global.u8 [_d278],_r167;add.s64 _d278,_d278,1;shr.u64 _d279,_d279,8;
+add.s64 _d277,_d277,-1;setp.ne.b64 _p124,_d277,0;@_p124 bra _L64;bra.uni _L62;_L63: cvt.u32.u64 _r166,_d101;st.global.u32 [_d278],_r166;_L62: and.b64 _d149,_d97,18014398509481984;
+setp.ne.b64 _p127,_d149,0;@_p127 bra _L65;fence.acq_rel.gpu;bra.uni _L66;_L65: fence.acq_rel.sys;_L66: and.b64 _d144,_d104,9223372036854775807;shl.b64 _d145,_d97,7;
+and.b64 _d146,_d145,-9223372036854775808;or.b64 _d18,_d144,_d146;shr.u64 _d147,_d97,52;and.b64 _d148,_d147,3;setp.eq.b64 _p125,_d148,1;selp.b16 _s11,1,2,_p125;setp.eq.b64 _p126,_d148,0;
+selp.b16 _s2,0,_s11,_p126;and.b64 _d19,_d103,9223372036854775806;and.b64 _d150,_d103,1;setp.ne.b64 _p128,_d150,0;@_p128 bra _L67;setp.eq.b16 _p131,_s2,0;@_p131 bra _L68;setp.eq.b16 _p132,_s2,1;
+@_p132 bra _L69;bra.uni _L70;_L69: atom.relaxed.sys.global.add.u64 _d156,[_d19],_d18;bra.uni _L71;_L67: setp.eq.b16 _p129,_s2,2;@_p129 bra _L72;setp.eq.b16 _p130,_s2,1;@_p130 bra _L73;bra.uni _L74;
+_L73: atom.relaxed.gpu.global.add.u64 _d153,[_d19],_d18;bra.uni _L71;_L68: st.relaxed.sys.global.u64 [_d19],_d18;bra.uni _L71;_L72: mov.b64 _d152,0;
+atom.relaxed.gpu.global.cas.b64 _d151,[_d19],_d152,_d18;bra.uni _L71;_L70: mov.b64 _d155,0;atom.relaxed.sys.global.cas.b64 _d154,[_d19],_d155,_d18;bra.uni _L71;_L74:
+st.relaxed.sys.global.u64 [_d19],_d18;_L71: and.b64 _d163,_d98,9223372036854775807;mov.u64 _d157,%%globaltimer;shr.u64 _d160,_d157,18;cvt.u32.u64 _r168,_d160;add.s64 _d158,_d275,40;
+st.relaxed.gpu.global.u32 [_d158],_r168;st.relaxed.gpu.global.u64 [_d159],_d163;and.b64 _d161,_d98,281474976710656;setp.ne.b64 _p133,_d161,0;mov.b64 _d281,1;mov.b64 _d280,0;@_p133 bra _L59;
+fence.acq_rel.sys;ld.b64 _d164,[_d275+24];add.s64 _d162,_d164,256;st.relaxed.sys.global.u64 [_d162],_d163;mov.b64 _d280,0;_L59: or.b64 _d271,_d280,4611686018427387904;_L56: setp.eq.b64 _p134,_d281,0;
+@_p134 bra _L48;bra.uni _L25;_L48: setp.gt.u64 _p136,_d15,32000;@_p136 bra _L75;bra.uni _L24;_L75: shr.u64 _d165,_d15,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r169,_d166;nanosleep.u32 _r169;
+bra.uni _L24;_L45: cvt.u64.u32 _d271,_r19;_L47: setp.eq.b64 _p137,_d275,0;@_p137 bra _L23;mov.u64 _d167,%%globaltimer;shr.u64 _d170,_d167,18;cvt.u32.u64 _r170,_d170;add.s64 _d168,_d275,44;
+st.relaxed.gpu.global.u32 [_d168],_r170;ld.relaxed.gpu.global.u32 _r171,[_d275];add.s32 _r172,_r171,1;ld.b64 _d171,[_d275+24];add.s64 _d169,_d171,384;st.relaxed.sys.global.u32 [_d169],_r172;
+st.release.gpu.global.u32 [_d275],_r172;_L23: mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r173,_r304,_r303,vote; @!part barrier.red.popc.u32 _r173,0,vote; }@_p34 bra _L76;bra.uni _L77;_L76: cvt.u32.u64 _r175,_d271;st.shared.u32 [_r302],_r175;_L77:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r176,_r304,_r303,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r177,[_r302];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r178,_r304,_r303,vote; @!part barrier.red.popc.u32 _r178,0,vote; }@_p205 bra _L78;
+{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d271; }st.shared.u32 [_r302],_r179;_L78: mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r180,_r304,_r303,vote; @!part barrier.red.popc.u32 _r180,0,vote; }ld.shared.u32 _r182,[_r302];{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r183,_r304,_r303,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.gt.u32 _p138,_r182,1073741823;@_p138 bra _L79;bra.uni _L80;_L79: cvt.u64.u32 _d20,_r182;
+and.b64 _d172,_d20,1073741824;setp.eq.b64 _p139,_d172,0;mov.b64 _d282,0;@_p139 bra _L81;ld.b64 _d282,[_d5+16];_L81: add.s64 _d174,_d282,8;ld.relaxed.gpu.global.u64 _d173,[_d174];shr.u32 _r184,_r4,5;
+max.u32 _r20,_r184,1;shr.u32 _r309,_r301,5;shr.u32 _r185,_r177,16;shr.u64 _d176,_d173,16;cvt.u32.u64 _r22,_d176;sub.s32 _r186,_r185,_r22;and.b32 _r23,_r186,65535;min.u32 _r187,_r20,_r23;
+setp.le.u32 _p140,_r187,_r309;@_p140 bra _L82;and.b32 _r21,_r301,31;bra.uni _L83;_L84: add.s32 _r309,_r309,_r20;setp.lt.u32 _p160,_r309,_r23;@_p160 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";
+ld.b32 _r196,[_d282+4];and.b32 _r197,_r22,65535;add.s32 _r198,_r309,_r197;add.s32 _r199,_r196,2147483647;and.b32 _r200,_r199,_r198;add.s32 _r201,_r200,_r196;ld.b64 _d179,[_d282+32];
+mul.wide.u32 _d180,_r201,32;add.s64 _d177,_d179,_d180;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d178];
+cvt.u64.u32 _d181,_r189;shl.b64 _d24,_d181,32;cvt.u64.u32 _d25,_r188;or.b64 _d26,_d24,_d25;cvt.u64.u32 _d182,_r191;shl.b64 _d27,_d182,32;cvt.u64.u32 _d28,_r190;or.b64 _d29,_d27,_d28;
+neg.s32 _r202,_r188;and.b32 _r203,_r202,15;min.u32 _r25,_r192,_r203;sub.s32 _r26,_r192,_r25;and.b32 _r27,_r26,-16;or.b32 _r204,_r188,_r190;or.b32 _r28,_r204,_r192;and.b32 _r205,_r28,7;
+setp.eq.b32 _p141,_r205,0;@_p141 bra _L85;and.b32 _r206,_r28,3;setp.eq.b32 _p142,_r206,0;@_p142 bra _L86;sub.s32 _r29,_r192,_r27;setp.ge.u32 _p143,_r21,_r29;mov.b32 _r311,_r21;@_p143 bra _L87;_L88:
+.pragma "nounroll";setp.lt.u32 _p144,_r311,_r25;selp.b32 _r208,0,_r27,_p144;add.s32 _r209,_r208,_r311;cvt.u64.u32 _d185,_r209;add.s64 _d184,_d26,_d185;add.s64 _d183,_d29,_d185;
+ld.global.u8 _r207,[_d183];st.global.u8 [_d184],_r207;add.s32 _r311,_r311,_r6;setp.lt.u32 _p145,_r311,_r29;@_p145 bra _L88;bra.uni _L87;_L85: shl.b32 _r214,_r21,3;sub.s32 _r30,_r192,_r27;
+setp.ge.u32 _p149,_r214,_r30;@_p149 bra _L87;mov.b32 _r310,_r9;_L89: .pragma "nounroll";setp.lt.u32 _p150,_r310,_r25;selp.b32 _r215,0,_r27,_p150;add.s32 _r216,_r215,_r310;cvt.u64.u32 _d192,_r216;
+add.s64 _d191,_d26,_d192;add.s64 _d190,_d29,_d192;ld.global.u64 _d189,[_d190];st.global.u64 [_d191],_d189;add.s32 _r310,_r310,_r10;setp.lt.u32 _p151,_r310,_r30;@_p151 bra _L89;bra.uni _L87;_L86:
+shl.b32 _r210,_r21,2;sub.s32 _r31,_r192,_r27;setp.ge.u32 _p146,_r210,_r31;@_p146 bra _L87;mov.b32 _r312,_r7;_L90: .pragma "nounroll";setp.lt.u32 _p147,_r312,_r25;selp.b32 _r212,0,_r27,_p147;
+add.s32 _r213,_r212,_r312;cvt.u64.u32 _d188,_r213;add.s64 _d187,_d26,_d188;add.s64 _d186,_d29,_d188;ld.global.u32 _r211,[_d186];st.global.u32 [_d187],_r211;add.s32 _r312,_r312,_r8;
+setp.lt.u32 _p148,_r312,_r31;@_p148 bra _L90;_L87: shl.b32 _r217,_r21,4;sub.s32 _r32,_r26,_r217;setp.lt.s32 _p152,_r32,16;@_p152 bra _L84;and.b32 _r313,_r32,2147483632;add.s32 _r218,_r11,_r25;
+cvt.u64.u32 _d30,_r218;add.s64 _d290,_d24,_d25;add.s64 _d289,_d290,_d7;add.s64 _d288,_d290,_d8;add.s64 _d287,_d290,_d9;add.s64 _d286,_d27,_d28;add.s64 _d285,_d286,_d7;add.s64 _d284,_d286,_d8;
+add.s64 _d283,_d286,_d9;bra.uni _L91;_L92: add.s64 _d290,_d290,_d6;add.s64 _d289,_d289,_d6;add.s64 _d288,_d288,_d6;add.s64 _d287,_d287,_d6;add.s64 _d286,_d286,_d6;add.s64 _d285,_d285,_d6;
+add.s64 _d284,_d284,_d6;add.s64 _d283,_d283,_d6;sub.s32 _r313,_r313,_r12;setp.gt.s32 _p159,_r313,0;@_p159 bra _L91;bra.uni _L84;_L91: .pragma "nounroll";add.s64 _d193,_d30,_d286;
+ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d193];setp.gt.s32 _p153,_r313,_r107;mov.b32 _r318,0;mov.b32 _r314,_r318;mov.b32 _r315,_r318;mov.b32 _r316,_r318;mov.b32 _r317,_r318;@_p153 bra _L93;
+bra.uni _L94;_L93: add.s64 _d194,_d30,_d283;ld.global.v4.u32 {_r317,_r316,_r315,_r314},[_d194];_L94: setp.le.s32 _p154,_r313,_r106;mov.b32 _r319,_r318;mov.b32 _r320,_r318;mov.b32 _r321,_r318;
+@_p154 bra _L95;add.s64 _d195,_d30,_d284;ld.global.v4.u32 {_r321,_r320,_r319,_r318},[_d195];_L95: mul.lo.s32 _r223,_r6,48;setp.le.s32 _p155,_r313,_r223;mov.b32 _r322,0;mov.b32 _r323,_r322;
+mov.b32 _r324,_r322;mov.b32 _r325,_r322;@_p155 bra _L96;add.s64 _d196,_d30,_d285;ld.global.v4.u32 {_r325,_r324,_r323,_r322},[_d196];_L96: add.s64 _d31,_d30,_d290;
+st.global.v4.u32 [_d31],{_r219,_r220,_r221,_r222};add.s32 _r224,_r14,_r313;setp.gt.s32 _p156,_r224,0;@_p156 bra _L97;bra.uni _L98;_L97: add.s64 _d197,_d30,_d287;
+st.global.v4.u32 [_d197],{_r317,_r316,_r315,_r314};_L98: add.s32 _r33,_r13,_r313;setp.lt.s32 _p157,_r33,1;@_p157 bra _L99;add.s64 _d198,_d30,_d288;st.global.v4.u32 [_d198],{_r321,_r320,_r319,_r318};
+_L99: setp.le.s32 _p158,_r33,_r107;@_p158 bra _L92;add.s64 _d199,_d30,_d289;st.global.v4.u32 [_d199],{_r325,_r324,_r323,_r322};bra.uni _L92;_L82: shl.b64 _d21,_d20,32;cvt.u64.u32 _d22,_r177;
+and.b64 _d175,_d21,4611686014132420608;or.b64 _d23,_d175,_d22;setp.lt.u32 _p161,_r4,32;selp.b32 _r24,1,32,_p161;mov.b64 _d200,0;mov.b64 _d293,_d200;mov.b64 _d294,_d200;mov.b64 _d295,_d200;
+mov.b64 _d296,_d200;mov.b32 _r326,_r301;bra.uni _L100;_L101: st.global.u64 [_d33],_d32;_L102: add.s32 _r326,_r326,_r4;setp.lt.u32 _p173,_r326,_r35;@_p173 bra _L100;bra.uni _L103;_L100:
+.pragma "nounroll";cvt.u32.u64 _r34,_d173;sub.s32 _r225,_r177,_r34;and.b32 _r35,_r225,65535;setp.ge.u32 _p162,_r326,_r35;mov.b32 _r327,0;mov.b64 _d32,_d200;mov.b64 _d33,_d200;@_p162 bra _L104;
+and.b32 _r233,_r34,65535;add.s32 _r234,_r326,_r233;ld.b32 _r235,[_d282+4];add.s32 _r236,_r235,-1;and.b32 _r237,_r236,_r234;ld.b64 _d203,[_d282+32];mul.wide.u32 _d204,_r237,32;
+add.s64 _d201,_d203,_d204;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d201];add.s64 _d202,_d201,16;ld.global.v4.u32 {_r327,_r230,_r231,_r232},[_d202];cvt.u64.u32 _d205,_r227;shl.b64 _d206,_d205,32;
+cvt.u64.u32 _d207,_r226;or.b64 _d33,_d206,_d207;cvt.u64.u32 _d208,_r229;shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r228;or.b64 _d32,_d209,_d210;_L104: setp.ne.b32 _p163,_r326,_r301;
+setp.ge.u32 _p164,_r301,_r24;or.pred _p165,_p163,_p164;@_p165 bra _L105;cvt.u32.u64 _r238,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d173; }sub.s32 _r239,_r238,_r36;and.b32 _r240,_r239,65535;
+setp.ge.u32 _p166,_r301,_r240;@_p166 bra _L105;ld.b32 _r249,[_d282+4];shl.b32 _r250,_r249,1;and.b32 _r251,_r36,65535;add.s32 _r252,_r251,_r301;add.s32 _r253,_r249,-1;and.b32 _r254,_r253,_r252;
+add.s32 _r255,_r254,_r250;ld.b64 _d213,[_d282+32];mul.wide.u32 _d214,_r255,32;add.s64 _d211,_d213,_d214;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d211];add.s64 _d212,_d211,16;
+ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d212];cvt.u64.u32 _d215,_r242;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r241;or.b64 _d293,_d216,_d217;cvt.u64.u32 _d218,_r244;shl.b64 _d219,_d218,32;
+cvt.u64.u32 _d220,_r243;or.b64 _d294,_d219,_d220;cvt.u64.u32 _d221,_r246;shl.b64 _d222,_d221,32;cvt.u64.u32 _d223,_r245;or.b64 _d295,_d222,_d223;cvt.u64.u32 _d224,_r248;shl.b64 _d225,_d224,32;
+cvt.u64.u32 _d226,_r247;or.b64 _d296,_d225,_d226;_L105: setp.eq.b32 _p167,_r327,4;@_p167 bra _L106;setp.ne.b32 _p168,_r327,8;@_p168 bra _L107;and.b64 _d228,_d33,7;setp.ne.b64 _p170,_d228,0;
+@_p170 bra _L107;bra.uni _L101;_L106: and.b64 _d227,_d33,3;setp.eq.b64 _p169,_d227,0;@_p169 bra _L108;_L107: setp.eq.b32 _p171,_r327,0;@_p171 bra _L102;cvt.u64.u32 _d291,_r327;_L109:
+.pragma "nounroll";cvt.u32.u64 _r257,_d32;st.global.u8 [_d33],_r257;add.s64 _d33,_d33,1;shr.u64 _d32,_d32,8;add.s64 _d291,_d291,-1;setp.ne.b64 _p172,_d291,0;@_p172 bra _L109;bra.uni _L102;_L108:
+cvt.u32.u64 _r256,_d32;st.global.u32 [_d33],_r256;bra.uni _L102;_L103: cvt.u32.u64 _r258,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d173; }sub.s32 _r260,_r258,_r259;and.b32 _r37,_r260,65535;
+setp.eq.b32 _p174,_r37,0;@_p174 bra _L110;mov.b32 _r262,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r262,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r261,_r304,_r303,vote; @!part barrier.red.popc.u32 _r261,0,vote; }@_p205 bra _L111;and.b64 _d230,_d296,4;setp.eq.b64 _p177,_d230,0;@_p177 bra _L112;bra.uni _L113;_L112:
+fence.acq_rel.gpu;bra.uni _L114;_L113: fence.acq_rel.sys;_L114: and.b64 _d229,_d296,3;setp.eq.b64 _p175,_d229,1;selp.b16 _s12,1,2,_p175;setp.eq.b64 _p176,_d229,0;selp.b16 _s3,0,_s12,_p176;
+and.b64 _d35,_d293,-2;and.b64 _d231,_d293,1;setp.ne.b64 _p178,_d231,0;not.pred _p179,_p178;setp.eq.b16 _p206,_s3,0;@_p179 bra _L115;bra.uni _L116;_L115: @_p206 bra _L117;setp.eq.b16 _p181,_s3,1;
+@_p181 bra _L118;bra.uni _L119;_L118: atom.relaxed.sys.global.add.u64 _d292,[_d35],_d294;bra.uni _L120;_L116: @_p206 bra _L121;setp.eq.b16 _p180,_s3,1;@_p180 bra _L122;bra.uni _L123;_L122:
+atom.relaxed.gpu.global.add.u64 _d292,[_d35],_d294;bra.uni _L120;_L117: st.relaxed.sys.global.u64 [_d35],_d294;mov.b64 _d292,0;bra.uni _L120;_L121: st.relaxed.sys.global.u64 [_d35],_d294;
+mov.b64 _d292,0;bra.uni _L120;_L119: atom.relaxed.sys.global.cas.b64 _d292,[_d35],_d295,_d294;bra.uni _L120;_L123: atom.relaxed.gpu.global.cas.b64 _d292,[_d35],_d295,_d294;_L120:
+and.b64 _d232,_d296,-8;setp.eq.b64 _p182,_d232,0;@_p182 bra _L111;st.relaxed.sys.global.u64 [_d232],_d292;_L111: setp.eq.b32 _p183,_r37,1;@_p183 bra _L110;bra.uni _L124;_L110: mov.b32 _r283,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r282,_r304,_r303,vote; @!part barrier.red.popc.u32 _r282,0,vote; }@_p34 bra _L125;bra.uni _L21;
+_L125: mov.u64 _d253,%%globaltimer;shr.u64 _d255,_d253,18;cvt.u32.u64 _r284,_d255;add.s64 _d254,_d282,40;st.relaxed.gpu.global.u32 [_d254],_r284;st.relaxed.gpu.global.u64 [_d174],_d23;
+and.b64 _d256,_d20,65536;setp.ne.b64 _p199,_d256,0;@_p199 bra _L22;fence.acq_rel.sys;ld.b64 _d258,[_d282+24];add.s64 _d257,_d258,256;st.relaxed.sys.global.u64 [_d257],_d23;bra.uni _L22;_L124:
+shr.u64 _d34,_d173,32;add.s32 _r38,_r24,-1;cvt.u32.u64 _r263,_d34;and.b32 _r264,_r263,65535;add.s32 _r39,_r301,_r264;mov.b32 _r40,1;bra.uni _L126;_L127: add.s32 _r40,_r40,1;
+setp.eq.b32 _p198,_r37,_r40;@_p198 bra _L110;_L126: .pragma "nounroll";setp.lt.u32 _p184,_r301,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p185,_r41,0;and.pred _p186,_p185,_p184;@_p186 bra _L128;
+bra.uni _L129;_L128: add.s32 _r265,_r301,_r40;setp.ge.u32 _p187,_r265,_r37;@_p187 bra _L129;ld.b32 _r274,[_d282+4];shl.b32 _r275,_r274,1;add.s32 _r276,_r39,_r40;add.s32 _r277,_r274,-1;
+and.b32 _r278,_r277,_r276;add.s32 _r279,_r278,_r275;ld.b64 _d235,[_d282+32];mul.wide.u32 _d236,_r279,32;add.s64 _d233,_d235,_d236;ld.global.v4.u32 {_r266,_r267,_r268,_r269},[_d233];
+add.s64 _d234,_d233,16;ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d234];cvt.u64.u32 _d237,_r267;shl.b64 _d238,_d237,32;cvt.u64.u32 _d239,_r266;or.b64 _d293,_d238,_d239;cvt.u64.u32 _d240,_r269;
+shl.b64 _d241,_d240,32;cvt.u64.u32 _d242,_r268;or.b64 _d294,_d241,_d242;cvt.u64.u32 _d243,_r271;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r270;or.b64 _d295,_d244,_d245;cvt.u64.u32 _d246,_r273;
+shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r272;or.b64 _d296,_d247,_d248;_L129: mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r280,_r304,_r303,vote; @!part barrier.red.popc.u32 _r280,0,vote; }setp.eq.b32 _p188,_r301,_r41;@_p188 bra _L130;bra.uni _L127;_L130: and.b64 _d250,_d296,4;
+setp.ne.b64 _p191,_d250,0;@_p191 bra _L131;fence.acq_rel.gpu;bra.uni _L132;_L131: fence.acq_rel.sys;_L132: and.b64 _d249,_d296,3;setp.eq.b64 _p189,_d249,1;selp.b16 _s13,1,2,_p189;
+setp.eq.b64 _p190,_d249,0;selp.b16 _s4,0,_s13,_p190;and.b64 _d36,_d293,-2;and.b64 _d251,_d293,1;setp.ne.b64 _p192,_d251,0;@_p192 bra _L133;setp.eq.b16 _p195,_s4,2;@_p195 bra _L134;
+setp.eq.b16 _p196,_s4,1;@_p196 bra _L135;bra.uni _L136;_L135: atom.relaxed.sys.global.add.u64 _d297,[_d36],_d294;bra.uni _L137;_L133: setp.eq.b16 _p193,_s4,2;@_p193 bra _L138;setp.eq.b16 _p194,_s4,1;
+@_p194 bra _L139;bra.uni _L140;_L139: atom.relaxed.gpu.global.add.u64 _d297,[_d36],_d294;bra.uni _L137;_L134: atom.relaxed.sys.global.cas.b64 _d297,[_d36],_d295,_d294;bra.uni _L137;_L138:
+atom.relaxed.gpu.global.cas.b64 _d297,[_d36],_d295,_d294;bra.uni _L137;_L136: st.relaxed.sys.global.u64 [_d36],_d294;mov.b64 _d297,0;bra.uni _L137;_L140: st.relaxed.sys.global.u64 [_d36],_d294;
+mov.b64 _d297,0;_L137: and.b64 _d252,_d296,-8;setp.eq.b64 _p197,_d252,0;@_p197 bra _L127;st.relaxed.sys.global.u64 [_d252],_d297;bra.uni _L127;_L80: setp.gt.u32 _p200,_r177,25;
+selp.b32 _r288,24,_r177,_p200;setp.eq.b32 _p201,_r288,0;selp.b32 _r329,26,_r288,_p201;_L20: setp.ne.b32 _p202,_r329,26;mov.b64 _d300,0;@_p202 bra _L6;@_p205 bra _L141;cvt.u32.u64 _r289,_d270;
+st.shared.u32 [_r302],_r289;_L141: mov.b32 _r295,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r290,_r304,_r303,vote; @!part barrier.red.popc.u32 _r290,0,vote; }ld.shared.u32 _r291,[_r302];{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r303,0;
+@part barrier.red.popc.u32 _r292,_r304,_r303,vote; @!part barrier.red.popc.u32 _r292,0,vote; }@_p205 bra _L142;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d270; }st.shared.u32 [_r302],_r293;_L142:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r294,_r304,_r303,vote; @!part barrier.red.popc.u32 _r294,0,vote; }ld.shared.u32 _r296,[_r302];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r303,0;@part barrier.red.popc.u32 _r297,_r304,_r303,vote; @!part barrier.red.popc.u32 _r297,0,vote; }cvt.u64.u32 _d264,_r296;
+shl.b64 _d265,_d264,32;cvt.u64.u32 _d266,_r291;or.b64 _d300,_d265,_d266;mov.pred _p210,0;mov.b32 _r329,0;_L6: @_p210 bra _L143;mov.b64 _d267,%11;setp.eq.b64 _p203,_d267,0;mov.b32 _r329,26;
+@_p203 bra _L143;mov.b64 _out,_d300;mov.b32 _wrote,1;_L143: setp.eq.b32 _p204,_r329,26;selp.b32 _r330,0,_r329,_p204;_L0: mov.b32 _v0,_r330;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"(peal_detail::word(peer, 0)), "l"(peal_detail::word(peer, 1)), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2063,127 +2204,145 @@ PEAL_DEVICE peal_status_t peal_wait_signal(peal_window_t window, uint64_t offset
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<166>;.reg .b16 _s<11>;.reg .b32 _r<222>;.reg .b64 _d<241>;mov.b32 _r24,%10;setp.gt.u32 _p1,_r24,5;
-mov.b32 _r221,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d39,_d4,-72057594037927936;setp.eq.b64 _p2,_d39,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
-bra.uni _L2;_L1: mov.b64 _d37,%9;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d3];add.s64 _d45,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d221,_d44},[_d45];add.s64 _d222,_d42,_d37;and.b64 _d46,_d222,7;
-setp.eq.b64 _p7,_d46,0;shr.u64 _d47,_d44,40;cvt.u32.u64 _r25,_d47;cvt.u32.u64 _r26,_d4;setp.eq.b32 _p8,_r25,_r26;setp.ge.u64 _p9,_d43,_d37;sub.s64 _d48,_d43,_d37;setp.gt.u64 _p10,_d48,7;
-selp.b32 _r27,26,4,_p7;selp.b32 _r28,_r27,3,_p10;selp.b32 _r29,_r28,3,_p9;selp.b32 _r1,_r29,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d221,_r1;mov.b64 _d222,0;bra.uni _L3;_L2:
-shr.u64 _d40,_d4,59;setp.ne.b64 _p5,_d40,5;setp.ne.b64 _p6,_d40,0;selp.b64 _d41,11,1,_p6;selp.b64 _d221,_d41,1,_p5;mov.b64 _d222,0;_L3: setp.ne.b64 _p12,_d222,0;@_p12 bra _L4;bra.uni _L5;_L4:
-mov.b64 _d225,%12;mov.b64 _d38,%11;ld.acquire.sys.global.u64 _d224,[_d222];mul.lo.s32 _r30,_r24,3;mov.b32 _r31,105770;shr.u32 _r32,_r31,_r30;and.b32 _r2,_r32,1;setp.ne.b32 _p15,_r2,0;
-setp.lt.u64 _p16,_d224,_d38;and.pred _p17,_p15,_p16;and.b32 _r3,_r32,2;shr.u32 _r33,_r32,1;and.b32 _r34,_r33,1;setp.ne.b32 _p18,_r34,0;setp.eq.b64 _p19,_d224,_d38;and.pred _p20,_p18,_p19;
-or.pred _p21,_p17,_p20;and.b32 _r4,_r32,4;shr.u32 _r35,_r32,2;and.b32 _r36,_r35,1;setp.ne.b32 _p22,_r36,0;setp.gt.u64 _p23,_d224,_d38;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;mov.pred _p14,-1;
-setp.ne.b32 _p157,_r4,0;setp.ne.b32 _p158,_r3,0;mov.pred _p161,_p14;@_p25 bra _L6;mov.u64 _d50,%%globaltimer;ld.b64 _d6,[_d221+16];setp.eq.b64 _p26,_d6,0;mov.b64 _d223,0;@_p26 bra _L7;
-shr.u64 _d53,_d50,18;cvt.u32.u64 _r39,_d53;add.s64 _d51,_d6,40;ld.relaxed.gpu.global.u32 _r37,[_d51];sub.s32 _r40,_r39,_r37;setp.gt.u32 _p27,_r40,255;add.s64 _d52,_d6,44;
-ld.relaxed.gpu.global.u32 _r38,[_d52];sub.s32 _r41,_r39,_r38;setp.lt.u32 _p28,_r41,4;min.u64 _d54,_d225,30000;selp.b64 _d55,_d54,0,_p28;selp.b64 _d223,_d55,0,_p27;_L7: sub.s64 _d225,_d225,_d223;
-mov.u64 _d56,%%globaltimer;sub.s64 _d57,_d56,_d50;setp.ge.u64 _p30,_d57,_d223;mov.pred _p29,0;mov.pred _p161,_p29;@_p30 bra _L6;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d224,[_d222];
-setp.lt.u64 _p31,_d224,_d38;and.pred _p32,_p15,_p31;setp.eq.b64 _p33,_d224,_d38;and.pred _p34,_p158,_p33;or.pred _p35,_p32,_p34;setp.gt.u64 _p36,_d224,_d38;and.pred _p37,_p157,_p36;
-or.pred _p38,_p37,_p35;not.pred _p39,_p38;mov.pred _p161,_p14;@_p39 bra _L9;bra.uni _L6;_L9: mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d50;setp.ge.u64 _p40,_d59,_d223;mov.pred _p161,_p29;
-@_p40 bra _L6;bra.uni _L8;_L6: mov.b32 _r220,26;@_p161 bra _L10;setp.eq.b64 _p13,_d222,0;and.b64 _d49,_d221,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d49,_d221,_p13;mov.b64 _d227,0;
-mov.pred _p163,0;mov.b32 _r191,0;mov.u64 _d60,%%globaltimer;mov.b32 _r192,0;mov.b64 _d226,0;mov.b32 _r198,0;bra.uni _L11;_L12: mov.u64 _d214,%%globaltimer;shr.u64 _d218,_d214,18;
-cvt.u32.u64 _r186,_d218;add.s64 _d215,_d216,44;st.relaxed.gpu.global.u32 [_d215],_r186;ld.relaxed.gpu.global.u32 _r187,[_d216];add.s32 _r188,_r187,1;ld.b64 _d219,[_d216+24];add.s64 _d217,_d219,256;
-st.relaxed.sys.global.u32 [_d217],_r188;st.release.gpu.global.u32 [_d216],_r188;mov.b64 _d227,0;_L11: .pragma "nounroll";add.s32 _r191,_r191,1;and.b32 _r43,_r191,31;setp.ne.b32 _p41,_r43,0;
-mov.b32 _r42,26;mov.b32 _r197,_r42;@_p41 bra _L13;shr.u64 _d61,_d2,59;setp.ne.b64 _p42,_d61,5;setp.ne.b64 _p43,_d61,0;selp.b32 _r44,11,1,_p43;selp.b32 _r193,_r44,1,_p42;
-and.b64 _d62,_d2,-72057594037927936;setp.ne.b64 _p44,_d62,3170534137668829184;setp.eq.b64 _p45,_d1,0;mov.pred _p162,-1;or.pred _p46,_p44,_p45;mov.b32 _r194,_r198;@_p46 bra _L14;
-ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d1];add.s64 _d67,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];shr.u64 _d68,_d66,40;cvt.u32.u64 _r45,_d68;cvt.u32.u64 _r46,_d2;
-setp.ne.b32 _p162,_r45,_r46;shr.u64 _d69,_d64,5;cvt.u32.u64 _r47,_d69;selp.b32 _r193,2,_r192,_p162;selp.b64 _d226,_d226,_d63,_p162;selp.b32 _r194,_r198,_r47,_p162;mov.b32 _r198,_r194;_L14:
-mov.b32 _r192,_r193;mov.b32 _r197,_r192;@_p162 bra _L13;setp.eq.b32 _p47,_r194,0;mov.b32 _r198,0;mov.b32 _r197,_r42;@_p47 bra _L13;mov.b32 _r195,0;bra.uni _L15;_L16: setp.eq.b32 _p72,_r197,26;
-add.s32 _r195,_r195,1;setp.ne.b32 _p73,_r195,_r194;and.pred _p74,_p72,_p73;mov.b32 _r198,_r194;@_p74 bra _L15;bra.uni _L13;_L15: .pragma "nounroll";mul.wide.u32 _d76,_r195,32;add.s64 _d77,_d226,_d76;
-ld.v2.b64 {_d72,_d7},[_d77];ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];shr.u64 _d78,_d74,40;cvt.u32.u64 _r48,_d78;
-cvt.u32.u64 _r49,_d7;setp.ne.b32 _p48,_r48,_r49;mov.b32 _r197,2;@_p48 bra _L16;shr.u64 _d79,_d7,48;cvt.u32.u64 _r50,_d79;and.b32 _r5,_r50,255;mov.b32 _r196,0;_L17: .pragma "nounroll";
-mul.wide.u32 _d82,_r196,640;add.s64 _d8,_d73,_d82;add.s64 _d81,_d8,384;ld.acquire.gpu.global.u64 _d80,[_d81];ld.b32 _r51,[_d8+168];and.b32 _r6,_r51,1;setp.eq.b32 _p49,_r6,0;add.s64 _d90,_d8,520;
-@_p49 bra _L18;bra.uni _L19;_L18: ld.b64 _d9,[_d8+176];add.s64 _d83,_d9,60;ld.acquire.sys.global.u32 _r55,[_d83];prmt.b32 _r7,_r55,0,0x123U;and.b32 _r56,_r7,240;setp.ne.b32 _p52,_r56,208;
-@_p52 bra _L20;add.s64 _d88,_d9,52;ld.relaxed.sys.global.u32 _r58,[_d88];ld.b64 _d10,[_d8+248];setp.eq.b64 _p54,_d10,0;@_p54 bra _L21;ld.acquire.sys.global.u32 _r60,[_d10];setp.ne.b32 _p55,_r60,0;
-mov.b64 _d228,34359738368;@_p55 bra _L22;_L21: shr.u32 _r59,_r58,24;cvt.u16.u32 _s1,_r59;add.s16 _s7,_s1,-18;setp.lt.u16 _p56,_s7,2;@_p56 bra _L23;mov.b64 _d228,34359738368;setp.eq.b16 _p57,_s1,240;
-@_p57 bra _L22;setp.ne.b16 _p58,_s1,21;@_p58 bra _L24;bra.uni _L22;_L24: mov.b64 _d228,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r52,[_d90];setp.eq.b32 _p50,_r52,0;@_p50 bra _L25;
-bra.uni _L26;_L25: mov.b32 _r54,1;atom.relaxed.gpu.global.or.b32 _r53,[_d90],_r54;setp.eq.b32 _p51,_r53,0;@_p51 bra _L18;bra.uni _L26;_L20: add.s32 _r57,_r7,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r57; }cvt.u16.u64 _s5,_d80;setp.eq.b16 _p53,_s4,_s5;@_p53 bra _L27;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d84,_s6;add.s64 _d85,_d80,_d84;and.b64 _d87,_d85,4294967295;
-atom.release.gpu.global.cas.b64 _d86,[_d81],_d80,_d87;bra.uni _L27;_L23: mov.b64 _d228,38654705664;_L22: ld.relaxed.gpu.global.u64 _d229,[_d81];_L28: .pragma "nounroll";
-setp.gt.u64 _p59,_d229,4294967295;@_p59 bra _L27;or.b64 _d89,_d229,_d228;atom.release.gpu.global.cas.b64 _d11,[_d81],_d229,_d89;setp.eq.b64 _p60,_d11,_d229;mov.b64 _d229,_d11;@_p60 bra _L27;
-bra.uni _L28;_L27: @_p49 bra _L26;mov.b32 _r61,0;st.relaxed.gpu.global.u32 [_d90],_r61;_L26: ld.b64 _d91,[_d8+248];setp.eq.b64 _p61,_d91,0;@_p61 bra _L29;ld.acquire.sys.global.u32 _r62,[_d91];
-setp.ne.b32 _p62,_r62,0;@_p62 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d230,[_d81];_L31: .pragma "nounroll";setp.gt.u64 _p63,_d230,4294967295;@_p63 bra _L29;
-or.b64 _d92,_d230,34359738368;atom.release.gpu.global.cas.b64 _d12,[_d81],_d230,_d92;setp.eq.b64 _p64,_d12,_d230;mov.b64 _d230,_d12;@_p64 bra _L29;bra.uni _L31;_L29:
-ld.acquire.gpu.global.u64 _d93,[_d81];{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d93; }setp.gt.u64 _p65,_d93,111669149695;selp.b32 _r8,24,_r63,_p65;setp.eq.b32 _p66,_r8,0;@_p66 bra _L32;mov.b32 _r197,7;
-setp.eq.b32 _p67,_r8,6;@_p67 bra _L33;setp.eq.b32 _p68,_r8,10;@_p68 bra _L33;mov.b32 _r197,_r8;bra.uni _L33;_L32: mov.b32 _r197,26;_L33: setp.eq.b32 _p69,_r197,8;@_p69 bra _L16;
-setp.eq.b32 _p70,_r197,26;@_p70 bra _L16;add.s32 _r9,_r196,1;setp.ne.b32 _p71,_r196,_r5;mov.b32 _r196,_r9;@_p71 bra _L17;bra.uni _L16;_L13: ld.acquire.sys.global.u64 _d224,[_d222];
-setp.lt.u64 _p75,_d224,_d38;setp.eq.b64 _p76,_d224,_d38;setp.gt.u64 _p77,_d224,_d38;selp.b32 _r64,0,_r197,_p76;selp.b32 _r65,_r64,_r197,_p158;selp.b32 _r66,0,_r65,_p75;selp.b32 _r67,_r66,_r65,_p15;
-selp.b32 _r68,0,_r67,_p77;selp.b32 _r10,_r68,_r67,_p157;setp.eq.b32 _p78,_r10,26;@_p78 bra _L34;bra.uni _L35;_L34: mov.b64 _d231,6;mov.pred _p79,-1;not.pred _p80,_p163;mov.pred _p163,_p79;
-@_p80 bra _L36;bra.uni _L37;_L36: mov.u64 _d94,%%globaltimer;sub.s64 _d13,_d94,_d60;setp.ge.u64 _p163,_d13,_d225;min.u64 _d95,_d225,3000;setp.gt.u64 _p81,_d95,_d13;@_p81 bra _L38;shr.u64 _d96,_d94,17;
-cvt.u32.u64 _r69,_d96;or.b32 _r73,_r69,1;add.s64 _d97,_d5,32;ld.relaxed.gpu.global.u32 _r72,[_d97];sub.s32 _r70,_r72,_r73;setp.lt.u32 _p82,_r70,3;@_p82 bra _L39;setp.ne.b32 _p83,_r72,0;@_p83 bra _L40;
-bra.uni _L41;_L40: atom.relaxed.gpu.global.cas.b32 _r71,[_d97],_r72,_r73;setp.eq.b32 _p84,_r71,_r72;@_p84 bra _L41;bra.uni _L39;_L41: ld.b64 _d14,[_d5+24];setp.eq.b64 _p85,_d14,0;mov.pred _p164,0;
-@_p85 bra _L42;ld.relaxed.sys.global.u32 _r74,[_d14];setp.ne.b32 _p164,_r74,0;_L42: setp.eq.b32 _p86,_r72,0;xor.pred _p87,_p86,_p164;not.pred _p88,_p87;@_p88 bra _L43;selp.b32 _r75,0,_r73,_p164;
-st.relaxed.gpu.global.u32 [_d97],_r75;_L43: mov.b64 _d231,10;@_p164 bra _L37;_L39: setp.eq.b64 _p89,_d227,0;mov.b64 _d232,_d227;@_p89 bra _L44;bra.uni _L45;_L44: ld.b64 _d98,[_d5+16];
-setp.eq.b64 _p90,_d98,0;mov.b64 _d232,0;@_p90 bra _L45;ld.relaxed.gpu.global.u32 _r78,[_d98];and.b32 _r76,_r78,1;setp.ne.b32 _p91,_r76,0;@_p91 bra _L45;or.b32 _r79,_r78,1;
-atom.acquire.gpu.global.cas.b32 _r77,[_d98],_r78,_r79;setp.ne.b32 _p92,_r77,_r78;@_p92 bra _L45;ld.b64 _d100,[_d98+24];add.s64 _d99,_d100,256;st.relaxed.sys.global.u32 [_d99],_r79;mov.b64 _d232,_d98;
-_L45: setp.eq.b64 _p93,_d232,0;mov.b64 _d227,0;@_p93 bra _L38;add.s64 _d102,_d232,8;ld.relaxed.gpu.global.u64 _d101,[_d102];add.s64 _d105,_d232,16;ld.relaxed.gpu.global.u64 _d233,[_d105];
-ld.b64 _d103,[_d232+24];ld.acquire.sys.global.u64 _d106,[_d103];and.b64 _d104,_d101,281474976710656;setp.ne.b64 _p94,_d104,0;@_p94 bra _L46;setp.eq.b64 _p95,_d106,_d101;mov.b64 _d227,_d232;
-@_p95 bra _L38;bra.uni _L47;_L38: setp.gt.u64 _p99,_d13,32000;@_p99 bra _L48;bra.uni _L11;_L48: shr.u64 _d124,_d13,7;min.u64 _d125,_d124,4000;cvt.u32.u64 _r95,_d125;nanosleep.u32 _r95;bra.uni _L11;
-_L35: cvt.u64.u32 _d231,_r10;_L37: setp.eq.b64 _p100,_d227,0;@_p100 bra _L49;mov.u64 _d126,%%globaltimer;shr.u64 _d129,_d126,18;cvt.u32.u64 _r96,_d129;add.s64 _d127,_d227,44;
-st.relaxed.gpu.global.u32 [_d127],_r96;ld.relaxed.gpu.global.u32 _r97,[_d227];add.s32 _r98,_r97,1;ld.b64 _d130,[_d227+24];add.s64 _d128,_d130,256;st.relaxed.sys.global.u32 [_d128],_r98;
-st.release.gpu.global.u32 [_d227],_r98;_L49: setp.gt.u64 _p101,_d231,4611686018427387903;@_p101 bra _L50;bra.uni _L51;_L50: ld.b64 _d216,[_d5+16];add.s64 _d132,_d216,8;
-ld.relaxed.gpu.global.u64 _d131,[_d132];cvt.u32.u64 _r11,_d231;shr.u32 _r99,_r11,16;shr.u64 _d133,_d131,16;cvt.u32.u64 _r12,_d133;sub.s32 _r100,_r99,_r12;and.b32 _r13,_r100,65535;
-setp.eq.b32 _p102,_r13,0;@_p102 bra _L52;mov.b32 _r199,0;bra.uni _L53;_L54: add.s32 _r199,_r199,1;setp.ne.b32 _p120,_r199,_r13;@_p120 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";
-ld.b32 _r109,[_d216+4];and.b32 _r110,_r12,65535;add.s32 _r111,_r199,_r110;add.s32 _r112,_r109,2147483647;and.b32 _r113,_r112,_r111;add.s32 _r114,_r113,_r109;ld.b64 _d136,[_d216+32];
-mul.wide.u32 _d137,_r114,32;add.s64 _d134,_d136,_d137;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d135];
-cvt.u64.u32 _d138,_r102;shl.b64 _d16,_d138,32;cvt.u64.u32 _d17,_r101;or.b64 _d18,_d16,_d17;cvt.u64.u32 _d139,_r104;shl.b64 _d19,_d139,32;cvt.u64.u32 _d20,_r103;or.b64 _d21,_d19,_d20;
-neg.s32 _r115,_r101;and.b32 _r116,_r115,15;min.u32 _r14,_r105,_r116;sub.s32 _r15,_r105,_r14;and.b32 _r203,_r15,-16;or.b32 _r117,_r101,_r103;or.b32 _r16,_r117,_r105;and.b32 _r118,_r16,7;
-setp.ne.b32 _p103,_r118,0;@_p103 bra _L55;bra.uni _L56;_L55: and.b32 _r119,_r16,3;setp.eq.b32 _p104,_r119,0;setp.eq.b32 _p159,_r105,_r203;@_p104 bra _L57;@_p159 bra _L58;sub.s32 _r18,_r105,_r203;
-mov.b32 _r201,0;_L59: .pragma "nounroll";setp.lt.u32 _p105,_r201,_r14;selp.b32 _r121,0,_r203,_p105;add.s32 _r122,_r121,_r201;cvt.u64.u32 _d142,_r122;add.s64 _d141,_d18,_d142;add.s64 _d140,_d21,_d142;
-ld.global.u8 _r120,[_d140];st.global.u8 [_d141],_r120;add.s32 _r201,_r201,1;setp.eq.b32 _p106,_r18,_r201;@_p106 bra _L58;bra.uni _L59;_L56: setp.eq.b32 _p109,_r105,_r203;@_p109 bra _L58;
-sub.s32 _r17,_r105,_r203;mov.b32 _r200,0;_L60: .pragma "nounroll";setp.lt.u32 _p110,_r200,_r14;selp.b32 _r126,0,_r203,_p110;add.s32 _r127,_r126,_r200;cvt.u64.u32 _d149,_r127;add.s64 _d148,_d18,_d149;
-add.s64 _d147,_d21,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r200,_r200,8;setp.lt.u32 _p111,_r200,_r17;@_p111 bra _L60;bra.uni _L58;_L57: @_p159 bra _L58;
-sub.s32 _r19,_r105,_r203;mov.b32 _r202,0;_L61: .pragma "nounroll";setp.lt.u32 _p107,_r202,_r14;selp.b32 _r124,0,_r203,_p107;add.s32 _r125,_r124,_r202;cvt.u64.u32 _d145,_r125;add.s64 _d144,_d18,_d145;
-add.s64 _d143,_d21,_d145;ld.global.u32 _r123,[_d143];st.global.u32 [_d144],_r123;add.s32 _r202,_r202,4;setp.lt.u32 _p108,_r202,_r19;@_p108 bra _L61;_L58: setp.lt.s32 _p112,_r15,16;@_p112 bra _L54;
-cvt.u64.u32 _d234,_r14;add.s64 _d22,_d16,_d17;add.s64 _d23,_d19,_d20;bra.uni _L62;_L63: add.s32 _r203,_r203,-64;add.s64 _d234,_d234,64;setp.gt.s32 _p119,_r203,0;@_p119 bra _L62;bra.uni _L54;_L62:
-.pragma "nounroll";add.s64 _d150,_d23,_d234;ld.global.v4.u32 {_r128,_r129,_r130,_r131},[_d150];setp.gt.s32 _p113,_r203,16;mov.b32 _r208,0;mov.b32 _r204,_r208;mov.b32 _r205,_r208;mov.b32 _r206,_r208;
-mov.b32 _r207,_r208;@_p113 bra _L64;bra.uni _L65;_L64: add.s64 _d151,_d150,16;ld.global.v4.u32 {_r207,_r206,_r205,_r204},[_d151];_L65: setp.lt.s32 _p114,_r203,33;mov.b32 _r209,_r208;
-mov.b32 _r210,_r208;mov.b32 _r211,_r208;@_p114 bra _L66;add.s64 _d152,_d150,32;ld.global.v4.u32 {_r211,_r210,_r209,_r208},[_d152];_L66: setp.lt.s32 _p115,_r203,49;mov.b32 _r212,0;mov.b32 _r213,_r212;
-mov.b32 _r214,_r212;mov.b32 _r215,_r212;@_p115 bra _L67;add.s64 _d153,_d150,48;ld.global.v4.u32 {_r215,_r214,_r213,_r212},[_d153];_L67: add.s64 _d24,_d22,_d234;
-st.global.v4.u32 [_d24],{_r128,_r129,_r130,_r131};add.s32 _r132,_r203,-16;setp.gt.s32 _p116,_r132,0;@_p116 bra _L68;bra.uni _L69;_L68: add.s64 _d154,_d24,16;
-st.global.v4.u32 [_d154],{_r207,_r206,_r205,_r204};_L69: add.s32 _r133,_r203,-32;setp.lt.s32 _p117,_r133,1;@_p117 bra _L70;add.s64 _d155,_d24,32;st.global.v4.u32 [_d155],{_r211,_r210,_r209,_r208};
-_L70: add.s32 _r134,_r203,-48;setp.lt.s32 _p118,_r134,1;@_p118 bra _L63;add.s64 _d156,_d24,48;st.global.v4.u32 [_d156],{_r215,_r214,_r213,_r212};bra.uni _L63;_L52:
-and.b64 _d15,_d231,4611686018427387903;mov.b32 _r135,0;mov.b64 _d157,0;mov.b64 _d236,_d157;mov.b64 _d27,_d157;mov.b64 _d235,_d157;mov.b64 _d237,_d157;mov.b32 _r216,_r135;bra.uni _L71;_L72:
-st.global.u64 [_d26],_d25;_L73: add.s32 _r216,_r216,1;setp.lt.u32 _p130,_r216,_r21;@_p130 bra _L71;bra.uni _L74;_L71: .pragma "nounroll";cvt.u32.u64 _r20,_d131;sub.s32 _r136,_r11,_r20;
-and.b32 _r21,_r136,65535;setp.ge.u32 _p121,_r216,_r21;mov.b64 _d25,_d157;mov.b64 _d26,_d157;mov.b32 _r217,_r135;@_p121 bra _L75;and.b32 _r144,_r20,65535;add.s32 _r145,_r216,_r144;
-ld.b32 _r146,[_d216+4];add.s32 _r147,_r146,2147483647;and.b32 _r148,_r147,_r145;ld.b64 _d160,[_d216+32];mul.wide.u32 _d161,_r148,32;add.s64 _d158,_d160,_d161;
-ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d158];add.s64 _d159,_d158,16;ld.global.v4.u32 {_r217,_r141,_r142,_r143},[_d159];cvt.u64.u32 _d162,_r138;shl.b64 _d163,_d162,32;cvt.u64.u32 _d164,_r137;
-or.b64 _d26,_d163,_d164;cvt.u64.u32 _d165,_r140;shl.b64 _d166,_d165,32;cvt.u64.u32 _d167,_r139;or.b64 _d25,_d166,_d167;_L75: setp.ne.b32 _p122,_r216,0;@_p122 bra _L76;
-{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d231; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d131; }sub.s32 _r150,_r149,_r22;cvt.u16.u32 _s8,_r150;setp.eq.b16 _p123,_s8,0;@_p123 bra _L76;ld.b32 _r159,[_d216+4];
-shl.b32 _r160,_r159,1;add.s32 _r161,_r159,-1;and.b32 _r162,_r22,_r161;and.b32 _r163,_r162,65535;add.s32 _r164,_r163,_r160;ld.b64 _d170,[_d216+32];mul.wide.u32 _d171,_r164,32;add.s64 _d168,_d170,_d171;
-ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d168];add.s64 _d169,_d168,16;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d169];cvt.u64.u32 _d172,_r152;shl.b64 _d173,_d172,32;cvt.u64.u32 _d174,_r151;
-or.b64 _d236,_d173,_d174;cvt.u64.u32 _d175,_r154;shl.b64 _d176,_d175,32;cvt.u64.u32 _d177,_r153;or.b64 _d27,_d176,_d177;cvt.u64.u32 _d178,_r156;shl.b64 _d179,_d178,32;cvt.u64.u32 _d180,_r155;
-or.b64 _d235,_d179,_d180;cvt.u64.u32 _d181,_r158;shl.b64 _d182,_d181,32;cvt.u64.u32 _d183,_r157;or.b64 _d237,_d182,_d183;_L76: setp.eq.b32 _p124,_r217,4;@_p124 bra _L77;setp.ne.b32 _p125,_r217,8;
-@_p125 bra _L78;and.b64 _d185,_d26,7;setp.ne.b64 _p127,_d185,0;@_p127 bra _L78;bra.uni _L72;_L77: and.b64 _d184,_d26,3;setp.eq.b64 _p126,_d184,0;@_p126 bra _L79;_L78: setp.eq.b32 _p128,_r217,0;
-@_p128 bra _L73;cvt.u64.u32 _d238,_r217;_L80: .pragma "nounroll";cvt.u32.u64 _r166,_d25;st.global.u8 [_d26],_r166;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d238,_d238,-1;
-setp.ne.b64 _p129,_d238,0;@_p129 bra _L80;bra.uni _L73;_L79: cvt.u32.u64 _r165,_d25;st.global.u32 [_d26],_r165;bra.uni _L73;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r167},_d231; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d131; }sub.s32 _r169,_r167,_r168;and.b32 _r23,_r169,65535;setp.eq.b32 _p131,_r23,0;@_p131 bra _L81;and.b64 _d187,_d237,4;setp.eq.b64 _p134,_d187,0;
-@_p134 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L83: fence.acq_rel.sys;_L84: and.b64 _d186,_d237,3;setp.eq.b64 _p132,_d186,1;selp.b16 _s9,1,2,_p132;setp.eq.b64 _p133,_d186,0;
-selp.b16 _s2,0,_s9,_p133;and.b64 _d29,_d236,-2;and.b64 _d188,_d236,1;setp.ne.b64 _p135,_d188,0;not.pred _p136,_p135;setp.eq.b16 _p160,_s2,0;@_p136 bra _L85;bra.uni _L86;_L85: @_p160 bra _L87;
-setp.eq.b16 _p138,_s2,1;@_p138 bra _L88;bra.uni _L89;_L88: atom.relaxed.sys.global.add.u64 _d239,[_d29],_d27;bra.uni _L90;_L86: @_p160 bra _L91;setp.eq.b16 _p137,_s2,1;@_p137 bra _L92;bra.uni _L93;
-_L92: atom.relaxed.gpu.global.add.u64 _d239,[_d29],_d27;bra.uni _L90;_L87: st.relaxed.sys.global.u64 [_d29],_d27;mov.b64 _d239,0;bra.uni _L90;_L91: st.relaxed.sys.global.u64 [_d29],_d27;
-mov.b64 _d239,0;bra.uni _L90;_L89: atom.relaxed.sys.global.cas.b64 _d239,[_d29],_d235,_d27;bra.uni _L90;_L93: atom.relaxed.gpu.global.cas.b64 _d239,[_d29],_d235,_d27;_L90: and.b64 _d189,_d237,-8;
-setp.eq.b64 _p139,_d189,0;@_p139 bra _L94;st.relaxed.sys.global.u64 [_d189],_d239;_L94: setp.eq.b32 _p140,_r23,1;@_p140 bra _L81;bra.uni _L95;_L81: mov.u64 _d208,%%globaltimer;shr.u64 _d210,_d208,18;
-cvt.u32.u64 _r185,_d210;add.s64 _d209,_d216,40;st.relaxed.gpu.global.u32 [_d209],_r185;st.relaxed.gpu.global.u64 [_d132],_d15;and.b64 _d211,_d231,281474976710656;setp.eq.b64 _p151,_d211,0;
-@_p151 bra _L96;bra.uni _L12;_L96: fence.acq_rel.sys;ld.b64 _d213,[_d216+24];add.s64 _d212,_d213,128;st.relaxed.sys.global.u64 [_d212],_d15;bra.uni _L12;_L95: shr.u64 _d28,_d131,32;
-sub.s32 _r219,1,_r23;cvt.u32.u64 _r170,_d28;and.b32 _r171,_r170,65535;add.s32 _r218,_r171,1;bra.uni _L97;_L98: add.s32 _r219,_r219,1;setp.eq.b32 _p150,_r219,0;add.s32 _r218,_r218,1;@_p150 bra _L81;
-_L97: .pragma "nounroll";ld.b32 _r180,[_d216+4];shl.b32 _r181,_r180,1;add.s32 _r182,_r180,2147483647;and.b32 _r183,_r182,_r218;add.s32 _r184,_r183,_r181;ld.b64 _d192,[_d216+32];
-mul.wide.u32 _d193,_r184,32;add.s64 _d190,_d192,_d193;ld.global.v4.u32 {_r172,_r173,_r174,_r175},[_d190];add.s64 _d191,_d190,16;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d191];
-cvt.u64.u32 _d35,_r178;and.b64 _d203,_d35,4;setp.eq.b64 _p143,_d203,0;@_p143 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: cvt.u64.u32 _d194,_r173;
-shl.b64 _d30,_d194,32;cvt.u64.u32 _d31,_r172;cvt.u64.u32 _d195,_r175;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r174;or.b64 _d32,_d196,_d197;cvt.u64.u32 _d198,_r177;shl.b64 _d199,_d198,32;
-cvt.u64.u32 _d200,_r176;or.b64 _d33,_d199,_d200;cvt.u64.u32 _d201,_r179;shl.b64 _d34,_d201,32;and.b64 _d202,_d35,3;setp.eq.b64 _p141,_d202,1;selp.b16 _s10,1,2,_p141;setp.eq.b64 _p142,_d202,0;
-selp.b16 _s3,0,_s10,_p142;and.b64 _d204,_d31,4294967294;or.b64 _d36,_d30,_d204;and.b64 _d205,_d31,1;setp.ne.b64 _p144,_d205,0;@_p144 bra _L102;setp.eq.b16 _p147,_s3,2;@_p147 bra _L103;
-setp.eq.b16 _p148,_s3,1;@_p148 bra _L104;bra.uni _L105;_L104: atom.relaxed.sys.global.add.u64 _d240,[_d36],_d32;bra.uni _L106;_L102: setp.eq.b16 _p145,_s3,0;@_p145 bra _L107;setp.eq.b16 _p146,_s3,1;
-@_p146 bra _L108;bra.uni _L109;_L108: atom.relaxed.gpu.global.add.u64 _d240,[_d36],_d32;bra.uni _L106;_L103: atom.relaxed.sys.global.cas.b64 _d240,[_d36],_d33,_d32;bra.uni _L106;_L107:
-st.relaxed.sys.global.u64 [_d36],_d32;mov.b64 _d240,0;bra.uni _L106;_L105: st.relaxed.sys.global.u64 [_d36],_d32;mov.b64 _d240,0;bra.uni _L106;_L109:
-atom.relaxed.gpu.global.cas.b64 _d240,[_d36],_d33,_d32;_L106: and.b64 _d206,_d35,4294967288;or.b64 _d207,_d34,_d206;setp.eq.b64 _p149,_d207,0;@_p149 bra _L98;st.relaxed.sys.global.u64 [_d207],_d240;
-bra.uni _L98;_L47: st.relaxed.gpu.global.u64 [_d105],_d106;mov.b64 _d233,_d106;_L46: cvt.u32.u64 _r80,_d233;cvt.u32.u64 _r81,_d101;sub.s32 _r82,_r80,_r81;and.b32 _r83,_r82,65535;min.u32 _r84,_r83,512;
-shr.u32 _r85,_r80,16;shr.u64 _d107,_d101,16;cvt.u32.u64 _r86,_d107;sub.s32 _r87,_r85,_r86;and.b32 _r88,_r87,65535;min.u32 _r89,_r88,8;setp.lt.u32 _p96,_r83,513;setp.lt.u32 _p97,_r88,9;
-{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d233; }{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d101; }sub.s32 _r92,_r90,_r91;and.b32 _r93,_r92,65535;min.u32 _r94,_r93,512;cvt.u64.u32 _d108,_r94;
-shl.b64 _d109,_d108,32;selp.b64 _d110,_d109,0,_p97;selp.b64 _d111,_d110,0,_p96;cvt.u64.u32 _d112,_r84;add.s64 _d113,_d101,_d112;and.b64 _d114,_d113,65535;cvt.u64.u32 _d115,_r89;
-add.s64 _d116,_d107,_d115;shl.b64 _d117,_d116,16;and.b64 _d118,_d117,4294901760;or.b64 _d119,_d118,_d114;add.s64 _d120,_d111,_d101;and.b64 _d121,_d120,281470681743360;or.b64 _d122,_d119,_d121;
-setp.eq.b64 _p98,_d122,_d233;selp.b64 _d123,4611686018427387904,4611967493404098560,_p98;or.b64 _d231,_d123,_d122;bra.uni _L49;_L5: cvt.u32.u64 _r220,_d221;mov.pred _p165,-1;mov.b64 _d224,0;
-bra.uni _L110;_L51: cvt.u32.u64 _r189,_d231;setp.gt.u32 _p152,_r189,25;selp.b32 _r190,24,_r189,_p152;setp.eq.b32 _p153,_r190,0;selp.b32 _r220,26,_r190,_p153;_L10: setp.ne.b32 _p154,_r220,26;
-mov.pred _p165,-1;@_p154 bra _L110;mov.pred _p165,0;mov.b32 _r220,0;_L110: @_p165 bra _L111;mov.b64 _d220,%13;setp.eq.b64 _p155,_d220,0;mov.b32 _r220,26;@_p155 bra _L111;
-mov.b64 _out,_d224;mov.b32 _wrote,1;_L111: setp.eq.b32 _p156,_r220,26;selp.b32 _r221,0,_r220,_p156;_L0: mov.b32 _v0,_r221;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<189>;.reg .b16 _s<13>;.reg .b32 _r<227>;.reg .b64 _d<295>;mov.b32 _r24,%10;setp.gt.u32 _p1,_r24,5;
+mov.b32 _r226,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;and.b64 _d42,_d4,-72057594037927936;setp.eq.b64 _p2,_d42,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;
+bra.uni _L2;_L1: mov.b64 _d40,%9;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d3];add.s64 _d48,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d270,_d47},[_d48];add.s64 _d271,_d45,_d40;and.b64 _d49,_d271,7;
+setp.eq.b64 _p7,_d49,0;shr.u64 _d50,_d47,40;cvt.u32.u64 _r25,_d50;cvt.u32.u64 _r26,_d4;setp.eq.b32 _p8,_r25,_r26;setp.ge.u64 _p9,_d46,_d40;sub.s64 _d51,_d46,_d40;setp.gt.u64 _p10,_d51,7;
+selp.b32 _r27,26,4,_p7;selp.b32 _r28,_r27,3,_p10;selp.b32 _r29,_r28,3,_p9;selp.b32 _r1,_r29,2,_p8;setp.eq.b32 _p11,_r1,26;@_p11 bra _L3;cvt.u64.u32 _d270,_r1;mov.b64 _d271,0;bra.uni _L3;_L2:
+shr.u64 _d43,_d4,59;setp.ne.b64 _p5,_d43,5;setp.ne.b64 _p6,_d43,0;selp.b64 _d44,11,1,_p6;selp.b64 _d270,_d44,1,_p5;mov.b64 _d271,0;_L3: setp.ne.b64 _p12,_d271,0;@_p12 bra _L4;bra.uni _L5;_L4:
+mov.b64 _d274,%12;mov.b64 _d41,%11;ld.acquire.sys.global.u64 _d273,[_d271];mul.lo.s32 _r30,_r24,3;mov.b32 _r31,105770;shr.u32 _r32,_r31,_r30;and.b32 _r2,_r32,1;setp.ne.b32 _p15,_r2,0;
+setp.lt.u64 _p16,_d273,_d41;and.pred _p17,_p15,_p16;and.b32 _r3,_r32,2;shr.u32 _r33,_r32,1;and.b32 _r34,_r33,1;setp.ne.b32 _p18,_r34,0;setp.eq.b64 _p19,_d273,_d41;and.pred _p20,_p18,_p19;
+or.pred _p21,_p17,_p20;and.b32 _r4,_r32,4;shr.u32 _r35,_r32,2;and.b32 _r36,_r35,1;setp.ne.b32 _p22,_r36,0;setp.gt.u64 _p23,_d273,_d41;and.pred _p24,_p22,_p23;or.pred _p25,_p24,_p21;mov.pred _p14,-1;
+setp.ne.b32 _p179,_r4,0;setp.ne.b32 _p180,_r3,0;mov.pred _p183,_p14;@_p25 bra _L6;mov.u64 _d53,%%globaltimer;ld.b64 _d6,[_d270+16];setp.eq.b64 _p26,_d6,0;mov.b64 _d272,0;@_p26 bra _L7;
+shr.u64 _d56,_d53,18;cvt.u32.u64 _r39,_d56;add.s64 _d54,_d6,40;ld.relaxed.gpu.global.u32 _r37,[_d54];sub.s32 _r40,_r39,_r37;setp.gt.u32 _p27,_r40,255;add.s64 _d55,_d6,44;
+ld.relaxed.gpu.global.u32 _r38,[_d55];sub.s32 _r41,_r39,_r38;setp.lt.u32 _p28,_r41,4;min.u64 _d57,_d274,30000;selp.b64 _d58,_d57,0,_p28;selp.b64 _d272,_d58,0,_p27;_L7: sub.s64 _d274,_d274,_d272;
+mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d53;setp.ge.u64 _p30,_d60,_d272;mov.pred _p29,0;mov.pred _p183,_p29;@_p30 bra _L6;_L8: .pragma "nounroll";ld.acquire.sys.global.u64 _d273,[_d271];
+setp.lt.u64 _p31,_d273,_d41;and.pred _p32,_p15,_p31;setp.eq.b64 _p33,_d273,_d41;and.pred _p34,_p180,_p33;or.pred _p35,_p32,_p34;setp.gt.u64 _p36,_d273,_d41;and.pred _p37,_p179,_p36;
+or.pred _p38,_p37,_p35;not.pred _p39,_p38;mov.pred _p183,_p14;@_p39 bra _L9;bra.uni _L6;_L9: mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d53;setp.ge.u64 _p40,_d62,_d272;mov.pred _p183,_p29;
+@_p40 bra _L6;bra.uni _L8;_L6: mov.b32 _r225,26;@_p183 bra _L10;setp.eq.b64 _p13,_d271,0;and.b64 _d52,_d270,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d52,_d270,_p13;mov.b64 _d276,0;
+mov.pred _p184,0;mov.b32 _r196,0;mov.u64 _d63,%%globaltimer;mov.b32 _r197,0;mov.b64 _d275,0;mov.b32 _r198,0;bra.uni _L11;_L12: mov.u64 _d264,%%globaltimer;shr.u64 _d267,_d264,18;
+cvt.u32.u64 _r191,_d267;add.s64 _d265,_d287,44;st.relaxed.gpu.global.u32 [_d265],_r191;ld.relaxed.gpu.global.u32 _r192,[_d287];add.s32 _r193,_r192,1;ld.b64 _d268,[_d287+24];add.s64 _d266,_d268,384;
+st.relaxed.sys.global.u32 [_d266],_r193;st.release.gpu.global.u32 [_d287],_r193;mov.b64 _d276,0;_L11: .pragma "nounroll";add.s32 _r196,_r196,1;and.b32 _r43,_r196,31;setp.ne.b32 _p41,_r43,0;
+mov.b32 _r42,26;mov.b32 _r203,_r42;@_p41 bra _L13;shr.u64 _d64,_d2,59;setp.ne.b64 _p42,_d64,5;setp.ne.b64 _p43,_d64,0;selp.b32 _r44,11,1,_p43;selp.b32 _r199,_r44,1,_p42;
+and.b64 _d65,_d2,-72057594037927936;setp.ne.b64 _p44,_d65,3170534137668829184;setp.eq.b64 _p45,_d1,0;mov.pred _p185,-1;or.pred _p46,_p44,_p45;mov.b32 _r200,_r198;@_p46 bra _L14;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d1];add.s64 _d70,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];shr.u64 _d71,_d69,40;cvt.u32.u64 _r45,_d71;cvt.u32.u64 _r46,_d2;
+setp.ne.b32 _p185,_r45,_r46;shr.u64 _d72,_d67,5;cvt.u32.u64 _r47,_d72;selp.b32 _r199,2,_r197,_p185;selp.b64 _d275,_d275,_d66,_p185;selp.b32 _r200,_r198,_r47,_p185;mov.b32 _r198,_r200;_L14:
+mov.b32 _r197,_r199;mov.b32 _r203,_r197;@_p185 bra _L13;setp.eq.b32 _p47,_r200,0;mov.b32 _r198,0;mov.b32 _r203,_r42;@_p47 bra _L13;mov.b32 _r201,0;bra.uni _L15;_L16: setp.eq.b32 _p72,_r203,26;
+add.s32 _r201,_r201,1;setp.ne.b32 _p73,_r201,_r200;and.pred _p74,_p72,_p73;mov.b32 _r198,_r200;@_p74 bra _L15;bra.uni _L13;_L15: .pragma "nounroll";mul.wide.u32 _d79,_r201,32;add.s64 _d80,_d275,_d79;
+ld.v2.b64 {_d75,_d7},[_d80];ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d75,16;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];shr.u64 _d81,_d77,40;cvt.u32.u64 _r48,_d81;
+cvt.u32.u64 _r49,_d7;setp.ne.b32 _p48,_r48,_r49;mov.b32 _r203,2;@_p48 bra _L16;shr.u64 _d82,_d7,48;cvt.u32.u64 _r50,_d82;and.b32 _r5,_r50,255;mov.b32 _r202,0;_L17: .pragma "nounroll";
+mul.wide.u32 _d85,_r202,640;add.s64 _d8,_d76,_d85;add.s64 _d84,_d8,384;ld.acquire.gpu.global.u64 _d83,[_d84];ld.b32 _r51,[_d8+168];and.b32 _r6,_r51,1;setp.eq.b32 _p49,_r6,0;add.s64 _d93,_d8,520;
+@_p49 bra _L18;bra.uni _L19;_L18: ld.b64 _d9,[_d8+176];add.s64 _d86,_d9,60;ld.acquire.sys.global.u32 _r55,[_d86];prmt.b32 _r7,_r55,0,0x123U;and.b32 _r56,_r7,240;setp.ne.b32 _p52,_r56,208;
+@_p52 bra _L20;add.s64 _d91,_d9,52;ld.relaxed.sys.global.u32 _r58,[_d91];ld.b64 _d10,[_d8+248];setp.eq.b64 _p54,_d10,0;@_p54 bra _L21;ld.acquire.sys.global.u32 _r60,[_d10];setp.ne.b32 _p55,_r60,0;
+mov.b64 _d277,34359738368;@_p55 bra _L22;_L21: shr.u32 _r59,_r58,24;cvt.u16.u32 _s1,_r59;add.s16 _s8,_s1,-18;setp.lt.u16 _p56,_s8,2;@_p56 bra _L23;mov.b64 _d277,34359738368;setp.eq.b16 _p57,_s1,240;
+@_p57 bra _L22;setp.ne.b16 _p58,_s1,21;@_p58 bra _L24;bra.uni _L22;_L24: mov.b64 _d277,30064771072;bra.uni _L22;_L19: ld.relaxed.gpu.global.u32 _r52,[_d93];setp.eq.b32 _p50,_r52,0;@_p50 bra _L25;
+bra.uni _L26;_L25: mov.b32 _r54,1;atom.relaxed.gpu.global.or.b32 _r53,[_d93],_r54;setp.eq.b32 _p51,_r53,0;@_p51 bra _L18;bra.uni _L26;_L20: add.s32 _r57,_r7,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r57; }cvt.u16.u64 _s6,_d83;setp.eq.b16 _p53,_s5,_s6;@_p53 bra _L27;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d87,_s7;add.s64 _d88,_d83,_d87;and.b64 _d90,_d88,4294967295;
+atom.release.gpu.global.cas.b64 _d89,[_d84],_d83,_d90;bra.uni _L27;_L23: mov.b64 _d277,38654705664;_L22: ld.relaxed.gpu.global.u64 _d278,[_d84];_L28: .pragma "nounroll";
+setp.gt.u64 _p59,_d278,4294967295;@_p59 bra _L27;or.b64 _d92,_d278,_d277;atom.release.gpu.global.cas.b64 _d11,[_d84],_d278,_d92;setp.eq.b64 _p60,_d11,_d278;mov.b64 _d278,_d11;@_p60 bra _L27;
+bra.uni _L28;_L27: @_p49 bra _L26;mov.b32 _r61,0;st.relaxed.gpu.global.u32 [_d93],_r61;_L26: ld.b64 _d94,[_d8+248];setp.eq.b64 _p61,_d94,0;@_p61 bra _L29;ld.acquire.sys.global.u32 _r62,[_d94];
+setp.ne.b32 _p62,_r62,0;@_p62 bra _L30;bra.uni _L29;_L30: ld.relaxed.gpu.global.u64 _d279,[_d84];_L31: .pragma "nounroll";setp.gt.u64 _p63,_d279,4294967295;@_p63 bra _L29;
+or.b64 _d95,_d279,34359738368;atom.release.gpu.global.cas.b64 _d12,[_d84],_d279,_d95;setp.eq.b64 _p64,_d12,_d279;mov.b64 _d279,_d12;@_p64 bra _L29;bra.uni _L31;_L29:
+ld.acquire.gpu.global.u64 _d96,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r63},_d96; }setp.gt.u64 _p65,_d96,111669149695;selp.b32 _r8,24,_r63,_p65;setp.eq.b32 _p66,_r8,0;@_p66 bra _L32;mov.b32 _r203,7;
+setp.eq.b32 _p67,_r8,6;@_p67 bra _L33;setp.eq.b32 _p68,_r8,10;@_p68 bra _L33;mov.b32 _r203,_r8;bra.uni _L33;_L32: mov.b32 _r203,26;_L33: setp.eq.b32 _p69,_r203,8;@_p69 bra _L16;
+setp.eq.b32 _p70,_r203,26;@_p70 bra _L16;add.s32 _r9,_r202,1;setp.ne.b32 _p71,_r202,_r5;mov.b32 _r202,_r9;@_p71 bra _L17;bra.uni _L16;_L13: ld.acquire.sys.global.u64 _d273,[_d271];
+setp.lt.u64 _p75,_d273,_d41;setp.eq.b64 _p76,_d273,_d41;setp.gt.u64 _p77,_d273,_d41;selp.b32 _r64,0,_r203,_p76;selp.b32 _r65,_r64,_r203,_p180;selp.b32 _r66,0,_r65,_p75;selp.b32 _r67,_r66,_r65,_p15;
+selp.b32 _r68,0,_r67,_p77;selp.b32 _r10,_r68,_r67,_p179;setp.eq.b32 _p78,_r10,26;@_p78 bra _L34;bra.uni _L35;_L34: mov.b64 _d280,6;mov.pred _p79,-1;not.pred _p80,_p184;mov.pred _p184,_p79;
+@_p80 bra _L36;bra.uni _L37;_L36: mov.u64 _d97,%%globaltimer;sub.s64 _d13,_d97,_d63;setp.ge.u64 _p184,_d13,_d274;min.u64 _d98,_d274,3000;setp.gt.u64 _p81,_d98,_d13;@_p81 bra _L38;shr.u64 _d99,_d97,17;
+cvt.u32.u64 _r69,_d99;or.b32 _r73,_r69,1;add.s64 _d100,_d5,32;ld.relaxed.gpu.global.u32 _r72,[_d100];sub.s32 _r70,_r72,_r73;setp.lt.u32 _p82,_r70,3;@_p82 bra _L39;setp.ne.b32 _p83,_r72,0;
+@_p83 bra _L40;bra.uni _L41;_L40: atom.relaxed.gpu.global.cas.b32 _r71,[_d100],_r72,_r73;setp.eq.b32 _p84,_r71,_r72;@_p84 bra _L41;bra.uni _L39;_L41: ld.b64 _d14,[_d5+24];setp.eq.b64 _p85,_d14,0;
+mov.pred _p186,0;@_p85 bra _L42;ld.relaxed.sys.global.u32 _r74,[_d14];setp.ne.b32 _p186,_r74,0;_L42: setp.eq.b32 _p86,_r72,0;xor.pred _p87,_p86,_p186;not.pred _p88,_p87;@_p88 bra _L43;
+selp.b32 _r75,0,_r73,_p186;st.relaxed.gpu.global.u32 [_d100],_r75;_L43: mov.b64 _d280,10;@_p186 bra _L37;_L39: setp.eq.b64 _p89,_d276,0;@_p89 bra _L44;_L45: setp.eq.b64 _p93,_d276,0;mov.b64 _d286,0;
+mov.b64 _d280,-1;@_p93 bra _L46;add.s64 _d167,_d276,8;ld.relaxed.gpu.global.u64 _d104,[_d167];ld.b64 _d115,[_d276+24];add.s64 _d107,_d115,128;ld.relaxed.sys.global.v2.u64 {_d105,_d106},[_d107];
+add.s64 _d110,_d115,144;ld.relaxed.sys.global.v2.u64 {_d108,_d109},[_d110];add.s64 _d113,_d115,160;ld.relaxed.sys.global.v2.u64 {_d111,_d112},[_d113];add.s64 _d117,_d276,16;
+ld.relaxed.gpu.global.u64 _d281,[_d117];ld.b64 _d114,[_d276+24];ld.acquire.sys.global.u64 _d118,[_d114];and.b64 _d116,_d104,281474976710656;setp.ne.b64 _p94,_d116,0;@_p94 bra _L47;
+setp.eq.b64 _p95,_d118,_d104;mov.pred _p187,0;mov.b64 _d285,0;@_p95 bra _L48;st.relaxed.gpu.global.u64 [_d117],_d118;mov.b64 _d281,_d118;_L47: cvt.u32.u64 _r80,_d281;cvt.u32.u64 _r81,_d104;
+sub.s32 _r82,_r80,_r81;and.b32 _r83,_r82,65535;min.u32 _r84,_r83,512;shr.u32 _r85,_r80,16;shr.u64 _d119,_d104,16;cvt.u32.u64 _r86,_d119;sub.s32 _r87,_r85,_r86;and.b32 _r88,_r87,65535;
+min.u32 _r89,_r88,8;setp.lt.u32 _p96,_r83,513;setp.lt.u32 _p97,_r88,9;{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d281; }{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d104; }sub.s32 _r92,_r90,_r91;
+and.b32 _r93,_r92,65535;min.u32 _r94,_r93,512;cvt.u64.u32 _d120,_r94;shl.b64 _d121,_d120,32;selp.b64 _d122,_d121,0,_p97;selp.b64 _d123,_d122,0,_p96;cvt.u64.u32 _d124,_r84;add.s64 _d125,_d104,_d124;
+and.b64 _d126,_d125,65535;cvt.u64.u32 _d127,_r89;add.s64 _d128,_d119,_d127;shl.b64 _d129,_d128,16;and.b64 _d130,_d129,4294901760;or.b64 _d131,_d130,_d126;add.s64 _d132,_d123,_d104;
+and.b64 _d133,_d132,281470681743360;or.b64 _d134,_d131,_d133;setp.eq.b64 _p98,_d134,_d281;or.b64 _d135,_d134,281474976710656;selp.b64 _d285,_d134,_d135,_p98;mov.pred _p187,-1;_L48: mov.b64 _d286,0;
+not.pred _p99,_p187;@_p99 bra _L49;xor.b64 _d136,_d105,_d106;xor.b64 _d137,_d108,_d105;or.b64 _d138,_d137,_d136;xor.b64 _d139,_d109,_d105;or.b64 _d140,_d138,_d139;xor.b64 _d141,_d111,_d105;
+or.b64 _d142,_d140,_d141;xor.b64 _d143,_d112,_d105;or.b64 _d144,_d142,_d143;setp.lt.s64 _p100,_d144,0;and.b64 _d145,_d105,144396663052566527;or.b64 _d146,_d104,144115188075855872;
+setp.ne.b64 _p101,_d145,_d146;mov.b64 _d286,2;or.pred _p102,_p101,_p100;@_p102 bra _L49;and.b64 _d283,_d108,9223372036854775807;and.b64 _d147,_d109,9223372036854775807;shl.b64 _d148,_d105,8;
+and.b64 _d149,_d148,-9223372036854775808;or.b64 _d284,_d147,_d149;shr.u64 _d15,_d105,48;cvt.u32.u64 _r96,_d15;and.b32 _r95,_r96,15;setp.eq.b32 _p103,_r95,4;@_p103 bra _L50;setp.ne.b32 _p104,_r95,8;
+@_p104 bra _L51;and.b64 _d151,_d108,7;setp.ne.b64 _p106,_d151,0;@_p106 bra _L51;st.global.u64 [_d283],_d284;bra.uni _L52;_L35: cvt.u64.u32 _d280,_r10;_L37: setp.eq.b64 _p121,_d276,0;@_p121 bra _L53;
+mov.u64 _d175,%%globaltimer;shr.u64 _d178,_d175,18;cvt.u32.u64 _r101,_d178;add.s64 _d176,_d276,44;st.relaxed.gpu.global.u32 [_d176],_r101;ld.relaxed.gpu.global.u32 _r102,[_d276];add.s32 _r103,_r102,1;
+ld.b64 _d179,[_d276+24];add.s64 _d177,_d179,384;st.relaxed.sys.global.u32 [_d177],_r103;st.release.gpu.global.u32 [_d276],_r103;_L53: setp.gt.u64 _p122,_d280,4611686018427387903;@_p122 bra _L54;
+bra.uni _L55;_L54: and.b64 _d180,_d280,4611686018427387904;setp.eq.b64 _p123,_d180,0;mov.b64 _d287,0;@_p123 bra _L56;ld.b64 _d287,[_d5+16];_L56: add.s64 _d182,_d287,8;
+ld.relaxed.gpu.global.u64 _d181,[_d182];cvt.u32.u64 _r11,_d280;shr.u32 _r104,_r11,16;shr.u64 _d183,_d181,16;cvt.u32.u64 _r12,_d183;sub.s32 _r105,_r104,_r12;and.b32 _r13,_r105,65535;
+setp.eq.b32 _p124,_r13,0;@_p124 bra _L57;mov.b32 _r204,0;bra.uni _L58;_L59: add.s32 _r204,_r204,1;setp.ne.b32 _p142,_r204,_r13;@_p142 bra _L58;bra.uni _L57;_L58: .pragma "nounroll";
+ld.b32 _r114,[_d287+4];and.b32 _r115,_r12,65535;add.s32 _r116,_r204,_r115;add.s32 _r117,_r114,2147483647;and.b32 _r118,_r117,_r116;add.s32 _r119,_r118,_r114;ld.b64 _d186,[_d287+32];
+mul.wide.u32 _d187,_r119,32;add.s64 _d184,_d186,_d187;ld.global.v4.u32 {_r106,_r107,_r108,_r109},[_d184];add.s64 _d185,_d184,16;ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d185];
+cvt.u64.u32 _d188,_r107;shl.b64 _d19,_d188,32;cvt.u64.u32 _d20,_r106;or.b64 _d21,_d19,_d20;cvt.u64.u32 _d189,_r109;shl.b64 _d22,_d189,32;cvt.u64.u32 _d23,_r108;or.b64 _d24,_d22,_d23;
+neg.s32 _r120,_r106;and.b32 _r121,_r120,15;min.u32 _r14,_r110,_r121;sub.s32 _r15,_r110,_r14;and.b32 _r208,_r15,-16;or.b32 _r122,_r106,_r108;or.b32 _r16,_r122,_r110;and.b32 _r123,_r16,7;
+setp.ne.b32 _p125,_r123,0;@_p125 bra _L60;bra.uni _L61;_L60: and.b32 _r124,_r16,3;setp.eq.b32 _p126,_r124,0;setp.eq.b32 _p181,_r110,_r208;@_p126 bra _L62;@_p181 bra _L63;sub.s32 _r18,_r110,_r208;
+mov.b32 _r206,0;_L64: .pragma "nounroll";setp.lt.u32 _p127,_r206,_r14;selp.b32 _r126,0,_r208,_p127;add.s32 _r127,_r126,_r206;cvt.u64.u32 _d192,_r127;add.s64 _d191,_d21,_d192;add.s64 _d190,_d24,_d192;
+ld.global.u8 _r125,[_d190];st.global.u8 [_d191],_r125;add.s32 _r206,_r206,1;setp.eq.b32 _p128,_r18,_r206;@_p128 bra _L63;bra.uni _L64;_L61: setp.eq.b32 _p131,_r110,_r208;@_p131 bra _L63;
+sub.s32 _r17,_r110,_r208;mov.b32 _r205,0;_L65: .pragma "nounroll";setp.lt.u32 _p132,_r205,_r14;selp.b32 _r131,0,_r208,_p132;add.s32 _r132,_r131,_r205;cvt.u64.u32 _d199,_r132;add.s64 _d198,_d21,_d199;
+add.s64 _d197,_d24,_d199;ld.global.u64 _d196,[_d197];st.global.u64 [_d198],_d196;add.s32 _r205,_r205,8;setp.lt.u32 _p133,_r205,_r17;@_p133 bra _L65;bra.uni _L63;_L62: @_p181 bra _L63;
+sub.s32 _r19,_r110,_r208;mov.b32 _r207,0;_L66: .pragma "nounroll";setp.lt.u32 _p129,_r207,_r14;selp.b32 _r129,0,_r208,_p129;add.s32 _r130,_r129,_r207;cvt.u64.u32 _d195,_r130;add.s64 _d194,_d21,_d195;
+add.s64 _d193,_d24,_d195;ld.global.u32 _r128,[_d193];st.global.u32 [_d194],_r128;add.s32 _r207,_r207,4;setp.lt.u32 _p130,_r207,_r19;@_p130 bra _L66;_L63: setp.lt.s32 _p134,_r15,16;@_p134 bra _L59;
+cvt.u64.u32 _d288,_r14;add.s64 _d25,_d19,_d20;add.s64 _d26,_d22,_d23;bra.uni _L67;_L68: add.s32 _r208,_r208,-64;add.s64 _d288,_d288,64;setp.gt.s32 _p141,_r208,0;@_p141 bra _L67;bra.uni _L59;_L67:
+.pragma "nounroll";add.s64 _d200,_d26,_d288;ld.global.v4.u32 {_r133,_r134,_r135,_r136},[_d200];setp.gt.s32 _p135,_r208,16;mov.b32 _r213,0;mov.b32 _r209,_r213;mov.b32 _r210,_r213;mov.b32 _r211,_r213;
+mov.b32 _r212,_r213;@_p135 bra _L69;bra.uni _L70;_L69: add.s64 _d201,_d200,16;ld.global.v4.u32 {_r212,_r211,_r210,_r209},[_d201];_L70: setp.lt.s32 _p136,_r208,33;mov.b32 _r214,_r213;
+mov.b32 _r215,_r213;mov.b32 _r216,_r213;@_p136 bra _L71;add.s64 _d202,_d200,32;ld.global.v4.u32 {_r216,_r215,_r214,_r213},[_d202];_L71: setp.lt.s32 _p137,_r208,49;mov.b32 _r217,0;mov.b32 _r218,_r217;
+mov.b32 _r219,_r217;mov.b32 _r220,_r217;@_p137 bra _L72;add.s64 _d203,_d200,48;ld.global.v4.u32 {_r220,_r219,_r218,_r217},[_d203];_L72: add.s64 _d27,_d25,_d288;
+st.global.v4.u32 [_d27],{_r133,_r134,_r135,_r136};add.s32 _r137,_r208,-16;setp.gt.s32 _p138,_r137,0;@_p138 bra _L73;bra.uni _L74;_L73: add.s64 _d204,_d27,16;
+st.global.v4.u32 [_d204],{_r212,_r211,_r210,_r209};_L74: add.s32 _r138,_r208,-32;setp.lt.s32 _p139,_r138,1;@_p139 bra _L75;add.s64 _d205,_d27,32;st.global.v4.u32 [_d205],{_r216,_r215,_r214,_r213};
+_L75: add.s32 _r139,_r208,-48;setp.lt.s32 _p140,_r139,1;@_p140 bra _L68;add.s64 _d206,_d27,48;st.global.v4.u32 [_d206],{_r220,_r219,_r218,_r217};bra.uni _L68;_L57:
+and.b64 _d18,_d280,4611686018427387903;mov.b32 _r140,0;mov.b64 _d207,0;mov.b64 _d290,_d207;mov.b64 _d30,_d207;mov.b64 _d289,_d207;mov.b64 _d291,_d207;mov.b32 _r221,_r140;bra.uni _L76;_L77:
+st.global.u64 [_d29],_d28;_L78: add.s32 _r221,_r221,1;setp.lt.u32 _p152,_r221,_r21;@_p152 bra _L76;bra.uni _L79;_L76: .pragma "nounroll";cvt.u32.u64 _r20,_d181;sub.s32 _r141,_r11,_r20;
+and.b32 _r21,_r141,65535;setp.ge.u32 _p143,_r221,_r21;mov.b64 _d28,_d207;mov.b64 _d29,_d207;mov.b32 _r222,_r140;@_p143 bra _L80;and.b32 _r149,_r20,65535;add.s32 _r150,_r221,_r149;
+ld.b32 _r151,[_d287+4];add.s32 _r152,_r151,2147483647;and.b32 _r153,_r152,_r150;ld.b64 _d210,[_d287+32];mul.wide.u32 _d211,_r153,32;add.s64 _d208,_d210,_d211;
+ld.global.v4.u32 {_r142,_r143,_r144,_r145},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r222,_r146,_r147,_r148},[_d209];cvt.u64.u32 _d212,_r143;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r142;
+or.b64 _d29,_d213,_d214;cvt.u64.u32 _d215,_r145;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r144;or.b64 _d28,_d216,_d217;_L80: setp.ne.b32 _p144,_r221,0;@_p144 bra _L81;
+{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d280; }{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d181; }sub.s32 _r155,_r154,_r22;cvt.u16.u32 _s10,_r155;setp.eq.b16 _p145,_s10,0;@_p145 bra _L81;
+ld.b32 _r164,[_d287+4];shl.b32 _r165,_r164,1;add.s32 _r166,_r164,-1;and.b32 _r167,_r22,_r166;and.b32 _r168,_r167,65535;add.s32 _r169,_r168,_r165;ld.b64 _d220,[_d287+32];mul.wide.u32 _d221,_r169,32;
+add.s64 _d218,_d220,_d221;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d219];cvt.u64.u32 _d222,_r157;shl.b64 _d223,_d222,32;
+cvt.u64.u32 _d224,_r156;or.b64 _d290,_d223,_d224;cvt.u64.u32 _d225,_r159;shl.b64 _d226,_d225,32;cvt.u64.u32 _d227,_r158;or.b64 _d30,_d226,_d227;cvt.u64.u32 _d228,_r161;shl.b64 _d229,_d228,32;
+cvt.u64.u32 _d230,_r160;or.b64 _d289,_d229,_d230;cvt.u64.u32 _d231,_r163;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r162;or.b64 _d291,_d232,_d233;_L81: setp.eq.b32 _p146,_r222,4;@_p146 bra _L82;
+setp.ne.b32 _p147,_r222,8;@_p147 bra _L83;and.b64 _d235,_d29,7;setp.ne.b64 _p149,_d235,0;@_p149 bra _L83;bra.uni _L77;_L82: and.b64 _d234,_d29,3;setp.eq.b64 _p148,_d234,0;@_p148 bra _L84;_L83:
+setp.eq.b32 _p150,_r222,0;@_p150 bra _L78;cvt.u64.u32 _d292,_r222;_L85: .pragma "nounroll";cvt.u32.u64 _r171,_d28;st.global.u8 [_d29],_r171;add.s64 _d29,_d29,1;shr.u64 _d28,_d28,8;
+add.s64 _d292,_d292,-1;setp.ne.b64 _p151,_d292,0;@_p151 bra _L85;bra.uni _L78;_L84: cvt.u32.u64 _r170,_d28;st.global.u32 [_d29],_r170;bra.uni _L78;_L79: { .reg .b32 tmp; mov.b64 {tmp,_r172},_d280; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d181; }sub.s32 _r174,_r172,_r173;and.b32 _r23,_r174,65535;setp.eq.b32 _p153,_r23,0;@_p153 bra _L86;and.b64 _d237,_d291,4;setp.eq.b64 _p156,_d237,0;
+@_p156 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L88: fence.acq_rel.sys;_L89: and.b64 _d236,_d291,3;setp.eq.b64 _p154,_d236,1;selp.b16 _s11,1,2,_p154;setp.eq.b64 _p155,_d236,0;
+selp.b16 _s3,0,_s11,_p155;and.b64 _d32,_d290,-2;and.b64 _d238,_d290,1;setp.ne.b64 _p157,_d238,0;not.pred _p158,_p157;setp.eq.b16 _p182,_s3,0;@_p158 bra _L90;bra.uni _L91;_L90: @_p182 bra _L92;
+setp.eq.b16 _p160,_s3,1;@_p160 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d293,[_d32],_d30;bra.uni _L95;_L91: @_p182 bra _L96;setp.eq.b16 _p159,_s3,1;@_p159 bra _L97;bra.uni _L98;
+_L97: atom.relaxed.gpu.global.add.u64 _d293,[_d32],_d30;bra.uni _L95;_L92: st.relaxed.sys.global.u64 [_d32],_d30;mov.b64 _d293,0;bra.uni _L95;_L96: st.relaxed.sys.global.u64 [_d32],_d30;
+mov.b64 _d293,0;bra.uni _L95;_L94: atom.relaxed.sys.global.cas.b64 _d293,[_d32],_d289,_d30;bra.uni _L95;_L98: atom.relaxed.gpu.global.cas.b64 _d293,[_d32],_d289,_d30;_L95: and.b64 _d239,_d291,-8;
+setp.eq.b64 _p161,_d239,0;@_p161 bra _L99;st.relaxed.sys.global.u64 [_d239],_d293;_L99: setp.eq.b32 _p162,_r23,1;@_p162 bra _L86;bra.uni _L100;_L86: mov.u64 _d258,%%globaltimer;shr.u64 _d260,_d258,18;
+cvt.u32.u64 _r190,_d260;add.s64 _d259,_d287,40;st.relaxed.gpu.global.u32 [_d259],_r190;st.relaxed.gpu.global.u64 [_d182],_d18;and.b64 _d261,_d280,281474976710656;setp.eq.b64 _p173,_d261,0;
+@_p173 bra _L101;bra.uni _L12;_L101: fence.acq_rel.sys;ld.b64 _d263,[_d287+24];add.s64 _d262,_d263,256;st.relaxed.sys.global.u64 [_d262],_d18;bra.uni _L12;_L100: shr.u64 _d31,_d181,32;
+sub.s32 _r224,1,_r23;cvt.u32.u64 _r175,_d31;and.b32 _r176,_r175,65535;add.s32 _r223,_r176,1;bra.uni _L102;_L103: add.s32 _r224,_r224,1;setp.eq.b32 _p172,_r224,0;add.s32 _r223,_r223,1;@_p172 bra _L86;
+_L102: .pragma "nounroll";ld.b32 _r185,[_d287+4];shl.b32 _r186,_r185,1;add.s32 _r187,_r185,2147483647;and.b32 _r188,_r187,_r223;add.s32 _r189,_r188,_r186;ld.b64 _d242,[_d287+32];
+mul.wide.u32 _d243,_r189,32;add.s64 _d240,_d242,_d243;ld.global.v4.u32 {_r177,_r178,_r179,_r180},[_d240];add.s64 _d241,_d240,16;ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d241];
+cvt.u64.u32 _d38,_r183;and.b64 _d253,_d38,4;setp.eq.b64 _p165,_d253,0;@_p165 bra _L104;bra.uni _L105;_L104: fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106: cvt.u64.u32 _d244,_r178;
+shl.b64 _d33,_d244,32;cvt.u64.u32 _d34,_r177;cvt.u64.u32 _d245,_r180;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r179;or.b64 _d35,_d246,_d247;cvt.u64.u32 _d248,_r182;shl.b64 _d249,_d248,32;
+cvt.u64.u32 _d250,_r181;or.b64 _d36,_d249,_d250;cvt.u64.u32 _d251,_r184;shl.b64 _d37,_d251,32;and.b64 _d252,_d38,3;setp.eq.b64 _p163,_d252,1;selp.b16 _s12,1,2,_p163;setp.eq.b64 _p164,_d252,0;
+selp.b16 _s4,0,_s12,_p164;and.b64 _d254,_d34,4294967294;or.b64 _d39,_d33,_d254;and.b64 _d255,_d34,1;setp.ne.b64 _p166,_d255,0;@_p166 bra _L107;setp.eq.b16 _p169,_s4,2;@_p169 bra _L108;
+setp.eq.b16 _p170,_s4,1;@_p170 bra _L109;bra.uni _L110;_L109: atom.relaxed.sys.global.add.u64 _d294,[_d39],_d35;bra.uni _L111;_L107: setp.eq.b16 _p167,_s4,2;@_p167 bra _L112;setp.eq.b16 _p168,_s4,1;
+@_p168 bra _L113;bra.uni _L114;_L113: atom.relaxed.gpu.global.add.u64 _d294,[_d39],_d35;bra.uni _L111;_L108: atom.relaxed.sys.global.cas.b64 _d294,[_d39],_d36,_d35;bra.uni _L111;_L112:
+atom.relaxed.gpu.global.cas.b64 _d294,[_d39],_d36,_d35;bra.uni _L111;_L110: st.relaxed.sys.global.u64 [_d39],_d35;mov.b64 _d294,0;bra.uni _L111;_L114: st.relaxed.sys.global.u64 [_d39],_d35;
+mov.b64 _d294,0;_L111: and.b64 _d256,_d38,4294967288;or.b64 _d257,_d37,_d256;setp.eq.b64 _p171,_d257,0;@_p171 bra _L103;st.relaxed.sys.global.u64 [_d257],_d294;bra.uni _L103;_L44:
+ld.b64 _d101,[_d5+16];setp.eq.b64 _p90,_d101,0;mov.b64 _d276,0;@_p90 bra _L45;ld.relaxed.gpu.global.u32 _r78,[_d101];and.b32 _r76,_r78,1;setp.ne.b32 _p91,_r76,0;@_p91 bra _L45;or.b32 _r79,_r78,1;
+atom.acquire.gpu.global.cas.b32 _r77,[_d101],_r78,_r79;setp.ne.b32 _p92,_r77,_r78;@_p92 bra _L45;ld.b64 _d103,[_d101+24];add.s64 _d102,_d103,384;st.relaxed.sys.global.u32 [_d102],_r79;
+mov.b64 _d276,_d101;bra.uni _L45;_L50: and.b64 _d150,_d108,3;setp.eq.b64 _p105,_d150,0;@_p105 bra _L115;_L51: and.b64 _d282,_d15,15;setp.eq.b64 _p107,_d282,0;@_p107 bra _L52;_L116: .pragma "nounroll";
+cvt.u32.u64 _r98,_d284;st.global.u8 [_d283],_r98;add.s64 _d283,_d283,1;shr.u64 _d284,_d284,8;add.s64 _d282,_d282,-1;setp.ne.b64 _p108,_d282,0;@_p108 bra _L116;bra.uni _L52;_L115:
+cvt.u32.u64 _r97,_d109;st.global.u32 [_d283],_r97;_L52: and.b64 _d157,_d105,18014398509481984;setp.ne.b64 _p111,_d157,0;@_p111 bra _L117;fence.acq_rel.gpu;bra.uni _L118;_L117: fence.acq_rel.sys;_L118:
+and.b64 _d152,_d112,9223372036854775807;shl.b64 _d153,_d105,7;and.b64 _d154,_d153,-9223372036854775808;or.b64 _d16,_d152,_d154;shr.u64 _d155,_d105,52;and.b64 _d156,_d155,3;setp.eq.b64 _p109,_d156,1;
+selp.b16 _s9,1,2,_p109;setp.eq.b64 _p110,_d156,0;selp.b16 _s2,0,_s9,_p110;and.b64 _d17,_d111,9223372036854775806;and.b64 _d158,_d111,1;setp.ne.b64 _p112,_d158,0;@_p112 bra _L119;
+setp.eq.b16 _p115,_s2,0;@_p115 bra _L120;setp.eq.b16 _p116,_s2,1;@_p116 bra _L121;bra.uni _L122;_L121: atom.relaxed.sys.global.add.u64 _d164,[_d17],_d16;bra.uni _L123;_L119: setp.eq.b16 _p113,_s2,2;
+@_p113 bra _L124;setp.eq.b16 _p114,_s2,1;@_p114 bra _L125;bra.uni _L126;_L125: atom.relaxed.gpu.global.add.u64 _d161,[_d17],_d16;bra.uni _L123;_L120: st.relaxed.sys.global.u64 [_d17],_d16;
+bra.uni _L123;_L124: mov.b64 _d160,0;atom.relaxed.gpu.global.cas.b64 _d159,[_d17],_d160,_d16;bra.uni _L123;_L122: mov.b64 _d163,0;atom.relaxed.sys.global.cas.b64 _d162,[_d17],_d163,_d16;bra.uni _L123;
+_L126: st.relaxed.sys.global.u64 [_d17],_d16;_L123: and.b64 _d171,_d106,9223372036854775807;mov.u64 _d165,%%globaltimer;shr.u64 _d168,_d165,18;cvt.u32.u64 _r99,_d168;add.s64 _d166,_d276,40;
+st.relaxed.gpu.global.u32 [_d166],_r99;st.relaxed.gpu.global.u64 [_d167],_d171;and.b64 _d169,_d106,281474976710656;setp.ne.b64 _p117,_d169,0;mov.b64 _d286,1;mov.b64 _d285,0;@_p117 bra _L49;
+fence.acq_rel.sys;ld.b64 _d172,[_d276+24];add.s64 _d170,_d172,256;st.relaxed.sys.global.u64 [_d170],_d171;mov.b64 _d285,0;_L49: or.b64 _d280,_d285,4611686018427387904;_L46: setp.eq.b64 _p118,_d286,0;
+@_p118 bra _L38;setp.eq.b64 _p119,_d286,1;@_p119 bra _L11;bra.uni _L53;_L38: setp.gt.u64 _p120,_d13,32000;@_p120 bra _L127;bra.uni _L11;_L127: shr.u64 _d173,_d13,7;min.u64 _d174,_d173,4000;
+cvt.u32.u64 _r100,_d174;nanosleep.u32 _r100;bra.uni _L11;_L5: cvt.u32.u64 _r225,_d270;mov.pred _p188,-1;mov.b64 _d273,0;bra.uni _L128;_L55: cvt.u32.u64 _r194,_d280;setp.gt.u64 _p174,_d280,25;
+selp.b32 _r195,24,_r194,_p174;setp.eq.b32 _p175,_r195,0;selp.b32 _r225,26,_r195,_p175;_L10: setp.ne.b32 _p176,_r225,26;mov.pred _p188,-1;@_p176 bra _L128;mov.pred _p188,0;mov.b32 _r225,0;_L128:
+@_p188 bra _L129;mov.b64 _d269,%13;setp.eq.b64 _p177,_d269,0;mov.b32 _r225,26;@_p177 bra _L129;mov.b64 _out,_d273;mov.b32 _wrote,1;_L129: setp.eq.b32 _p178,_r225,26;selp.b32 _r226,0,_r225,_p178;_L0:
+mov.b32 _v0,_r226;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -2195,147 +2354,164 @@ PEAL_DEVICE peal_status_t peal_wait_signal_warp(peal_window_t window, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<188>;.reg .b16 _s<10>;.reg .b32 _r<285>;.reg .b64 _d<255>;mov.b32 _r44,%10;setp.gt.u32 _p1,_r44,5;
-mov.b32 _r284,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r45,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r1,vote,_r46; }bar.warp.sync _r1;
-and.b64 _d38,_d4,-72057594037927936;setp.eq.b64 _p2,_d38,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d36,%9;
-ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d3];add.s64 _d44,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d226,_d43},[_d44];add.s64 _d227,_d41,_d36;and.b64 _d45,_d227,7;setp.eq.b64 _p7,_d45,0;
-shr.u64 _d46,_d43,40;cvt.u32.u64 _r49,_d46;cvt.u32.u64 _r50,_d4;setp.eq.b32 _p8,_r49,_r50;setp.ge.u64 _p9,_d42,_d36;sub.s64 _d47,_d42,_d36;setp.gt.u64 _p10,_d47,7;selp.b32 _r51,26,4,_p7;
-selp.b32 _r52,_r51,3,_p10;selp.b32 _r53,_r52,3,_p9;selp.b32 _r252,_r53,2,_p8;setp.ne.b32 _p11,_r252,26;selp.b32 _r48,1,0,_p11;
-{ .reg .pred vote; setp.ne.u32 vote,_r48,0; vote.sync.ballot.b32 _r47,vote,_r1; }setp.eq.b32 _p12,_r47,0;@_p12 bra _L3;setp.eq.b32 _p13,_r252,26;selp.b32 _r58,2,_r252,_p13;setp.eq.b32 _p14,_r1,0;
-mov.b32 _r251,32;@_p14 bra _L4;add.s32 _r54,_r1,-1;not.b32 _r55,_r1;and.b32 _r56,_r55,_r54;popc.b32 _r251,_r56;_L4: shfl.sync.idx.b32 _r57,_r58,_r251,31,_r1;setp.gt.u32 _p15,_r57,25;
-selp.b32 _r252,24,_r57,_p15;_L3: setp.eq.b32 _p16,_r252,26;@_p16 bra _L5;cvt.u64.u32 _d226,_r252;mov.b64 _d227,0;bra.uni _L5;_L2: shr.u64 _d39,_d4,59;setp.ne.b64 _p5,_d39,5;setp.ne.b64 _p6,_d39,0;
-selp.b64 _d40,11,1,_p6;selp.b64 _d226,_d40,1,_p5;mov.b64 _d227,0;_L5: setp.ne.b64 _p17,_d227,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d253,%12;mov.b64 _d37,%11;mov.u32 _r59,%%lanemask_lt;
-and.b32 _r2,_r59,_r1;setp.eq.b32 _p19,_r2,0;mov.b32 _r60,0;mov.b64 _d228,0;mul.lo.s32 _r250,_r44,3;mov.b32 _r281,_r60;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d228,[_d227];
-mov.b32 _r62,105770;shr.u32 _r63,_r62,_r250;and.b32 _r41,_r63,1;setp.ne.b32 _p20,_r41,0;setp.lt.u64 _p21,_d228,_d37;and.pred _p22,_p20,_p21;shr.u32 _r64,_r63,1;and.b32 _r65,_r64,1;
-setp.ne.b32 _p23,_r65,0;setp.eq.b64 _p24,_d228,_d37;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r66,_r63,2;and.b32 _r67,_r66,1;setp.ne.b32 _p27,_r67,0;setp.gt.u64 _p28,_d228,_d37;
-and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r61,1;mov.b32 _r281,_r61;@_p30 bra _L9;mov.u64 _d49,%%globaltimer;ld.b64 _d35,[_d226+16];setp.eq.b64 _p31,_d35,0;mov.b64 _d252,0;@_p31 bra _L10;
-shr.u64 _d52,_d49,18;cvt.u32.u64 _r70,_d52;add.s64 _d50,_d35,40;ld.relaxed.gpu.global.u32 _r68,[_d50];sub.s32 _r71,_r70,_r68;setp.gt.u32 _p32,_r71,255;add.s64 _d51,_d35,44;
-ld.relaxed.gpu.global.u32 _r69,[_d51];sub.s32 _r72,_r70,_r69;setp.lt.u32 _p33,_r72,4;min.u64 _d53,_d253,30000;selp.b64 _d54,_d53,0,_p33;selp.b64 _d252,_d54,0,_p32;_L10: sub.s64 _d253,_d253,_d252;
-mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d49;setp.ge.u64 _p34,_d56,_d252;mov.b32 _r281,_r60;@_p34 bra _L9;and.b32 _r42,_r63,2;and.b32 _r43,_r63,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r43,0;
-setp.ne.b32 _p36,_r42,0;ld.acquire.sys.global.u64 _d228,[_d227];setp.lt.u64 _p37,_d228,_d37;and.pred _p38,_p20,_p37;setp.eq.b64 _p39,_d228,_d37;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;
-setp.gt.u64 _p42,_d228,_d37;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r281,_r61;@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d57,%%globaltimer;sub.s64 _d58,_d57,_d49;
-setp.ge.u64 _p46,_d58,_d252;mov.b32 _r281,_r60;@_p46 bra _L9;bra.uni _L11;_L9: { .reg .pred vote; setp.ne.u32 vote,_r281,0; vote.sync.ballot.b32 _r73,vote,_r1; }setp.eq.b32 _p47,_r73,0;
-setp.eq.b32 _p181,_r1,0;@_p47 bra _L13;bar.warp.sync _r1;mov.b32 _r283,26;bra.uni _L14;_L7: cvt.u32.u64 _r283,_d226;mov.pred _p187,-1;mov.b64 _d254,0;bra.uni _L15;_L13: setp.eq.b64 _p18,_d227,0;
-and.b64 _d48,_d226,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d48,_d226,_p18;mov.pred _p183,0;mov.b32 _r255,0;mov.u64 _d59,%%globaltimer;mov.b32 _r253,0;mov.b64 _d229,0;mov.b32 _r261,0;
-bra.uni _L16;_L17: mov.u64 _d217,%%globaltimer;shr.u64 _d220,_d217,18;cvt.u32.u64 _r237,_d220;add.s64 _d218,_d236,44;st.relaxed.gpu.global.u32 [_d218],_r237;ld.relaxed.gpu.global.u32 _r238,[_d236];
-add.s32 _r239,_r238,1;ld.b64 _d221,[_d236+24];add.s64 _d219,_d221,256;st.relaxed.sys.global.u32 [_d219],_r239;st.release.gpu.global.u32 [_d236],_r239;_L16: .pragma "nounroll";mov.b64 _d230,0;
-popc.b32 _r249,_r1;@_p19 bra _L18;bra.uni _L19;_L18: mov.b64 _d234,0;_L20: .pragma "nounroll";add.s32 _r255,_r255,1;and.b32 _r75,_r255,31;setp.ne.b32 _p48,_r75,0;mov.b32 _r74,26;mov.b32 _r260,_r74;
-@_p48 bra _L21;shr.u64 _d60,_d2,59;setp.ne.b64 _p49,_d60,5;setp.ne.b64 _p50,_d60,0;selp.b32 _r76,11,1,_p50;selp.b32 _r256,_r76,1,_p49;and.b64 _d61,_d2,-72057594037927936;
-setp.ne.b64 _p51,_d61,3170534137668829184;setp.eq.b64 _p52,_d1,0;mov.pred _p184,-1;or.pred _p53,_p51,_p52;mov.b32 _r257,_r261;@_p53 bra _L22;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d1];
-add.s64 _d66,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];shr.u64 _d67,_d65,40;cvt.u32.u64 _r77,_d67;cvt.u32.u64 _r78,_d2;setp.ne.b32 _p184,_r77,_r78;shr.u64 _d68,_d63,5;
-cvt.u32.u64 _r79,_d68;selp.b32 _r256,2,_r253,_p184;selp.b64 _d229,_d229,_d62,_p184;selp.b32 _r257,_r261,_r79,_p184;mov.b32 _r261,_r257;_L22: mov.b32 _r253,_r256;mov.b32 _r260,_r253;@_p184 bra _L21;
-setp.eq.b32 _p54,_r257,0;mov.b32 _r261,0;mov.b32 _r260,_r74;@_p54 bra _L21;mov.b32 _r258,0;bra.uni _L23;_L24: setp.eq.b32 _p79,_r260,26;add.s32 _r258,_r258,1;setp.ne.b32 _p80,_r258,_r257;
-and.pred _p81,_p79,_p80;mov.b32 _r261,_r257;@_p81 bra _L23;bra.uni _L21;_L23: .pragma "nounroll";mul.wide.u32 _d75,_r258,32;add.s64 _d76,_d229,_d75;ld.v2.b64 {_d71,_d9},[_d76];
-ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];shr.u64 _d77,_d73,40;cvt.u32.u64 _r80,_d77;cvt.u32.u64 _r81,_d9;
-setp.ne.b32 _p55,_r80,_r81;mov.b32 _r260,2;@_p55 bra _L24;shr.u64 _d78,_d9,48;cvt.u32.u64 _r82,_d78;and.b32 _r6,_r82,255;mov.b32 _r259,0;_L25: .pragma "nounroll";mul.wide.u32 _d81,_r259,640;
-add.s64 _d10,_d72,_d81;add.s64 _d80,_d10,384;ld.acquire.gpu.global.u64 _d79,[_d80];ld.b32 _r83,[_d10+168];and.b32 _r7,_r83,1;setp.eq.b32 _p56,_r7,0;add.s64 _d89,_d10,520;@_p56 bra _L26;bra.uni _L27;
-_L26: ld.b64 _d11,[_d10+176];add.s64 _d82,_d11,60;ld.acquire.sys.global.u32 _r87,[_d82];prmt.b32 _r8,_r87,0,0x123U;and.b32 _r88,_r8,240;setp.ne.b32 _p59,_r88,208;@_p59 bra _L28;add.s64 _d87,_d11,52;
-ld.relaxed.sys.global.u32 _r90,[_d87];ld.b64 _d12,[_d10+248];setp.eq.b64 _p61,_d12,0;@_p61 bra _L29;ld.acquire.sys.global.u32 _r92,[_d12];setp.ne.b32 _p62,_r92,0;mov.b64 _d231,34359738368;
-@_p62 bra _L30;_L29: shr.u32 _r91,_r90,24;cvt.u16.u32 _s1,_r91;add.s16 _s7,_s1,-18;setp.lt.u16 _p63,_s7,2;@_p63 bra _L31;mov.b64 _d231,34359738368;setp.eq.b16 _p64,_s1,240;@_p64 bra _L30;
-setp.ne.b16 _p65,_s1,21;@_p65 bra _L32;bra.uni _L30;_L32: mov.b64 _d231,30064771072;bra.uni _L30;_L27: ld.relaxed.gpu.global.u32 _r84,[_d89];setp.eq.b32 _p57,_r84,0;@_p57 bra _L33;bra.uni _L34;_L33:
-mov.b32 _r86,1;atom.relaxed.gpu.global.or.b32 _r85,[_d89],_r86;setp.eq.b32 _p58,_r85,0;@_p58 bra _L26;bra.uni _L34;_L28: add.s32 _r89,_r8,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r89; }
-cvt.u16.u64 _s5,_d79;setp.eq.b16 _p60,_s4,_s5;@_p60 bra _L35;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d83,_s6;add.s64 _d84,_d79,_d83;and.b64 _d86,_d84,4294967295;
-atom.release.gpu.global.cas.b64 _d85,[_d80],_d79,_d86;bra.uni _L35;_L31: mov.b64 _d231,38654705664;_L30: ld.relaxed.gpu.global.u64 _d232,[_d80];_L36: .pragma "nounroll";
-setp.gt.u64 _p66,_d232,4294967295;@_p66 bra _L35;or.b64 _d88,_d232,_d231;atom.release.gpu.global.cas.b64 _d13,[_d80],_d232,_d88;setp.eq.b64 _p67,_d13,_d232;mov.b64 _d232,_d13;@_p67 bra _L35;
-bra.uni _L36;_L35: @_p56 bra _L34;mov.b32 _r93,0;st.relaxed.gpu.global.u32 [_d89],_r93;_L34: ld.b64 _d90,[_d10+248];setp.eq.b64 _p68,_d90,0;@_p68 bra _L37;ld.acquire.sys.global.u32 _r94,[_d90];
-setp.ne.b32 _p69,_r94,0;@_p69 bra _L38;bra.uni _L37;_L38: ld.relaxed.gpu.global.u64 _d233,[_d80];_L39: .pragma "nounroll";setp.gt.u64 _p70,_d233,4294967295;@_p70 bra _L37;
-or.b64 _d91,_d233,34359738368;atom.release.gpu.global.cas.b64 _d14,[_d80],_d233,_d91;setp.eq.b64 _p71,_d14,_d233;mov.b64 _d233,_d14;@_p71 bra _L37;bra.uni _L39;_L37:
-ld.acquire.gpu.global.u64 _d92,[_d80];{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d92; }setp.gt.u64 _p72,_d92,111669149695;selp.b32 _r9,24,_r95,_p72;setp.eq.b32 _p73,_r9,0;@_p73 bra _L40;mov.b32 _r260,7;
-setp.eq.b32 _p74,_r9,6;@_p74 bra _L41;setp.eq.b32 _p75,_r9,10;@_p75 bra _L41;mov.b32 _r260,_r9;bra.uni _L41;_L40: mov.b32 _r260,26;_L41: setp.eq.b32 _p76,_r260,8;@_p76 bra _L24;
-setp.eq.b32 _p77,_r260,26;@_p77 bra _L24;add.s32 _r10,_r259,1;setp.ne.b32 _p78,_r259,_r6;mov.b32 _r259,_r10;@_p78 bra _L25;bra.uni _L24;_L21: ld.acquire.sys.global.u64 _d228,[_d227];
-mov.b32 _r96,105770;shr.u32 _r97,_r96,_r250;and.b32 _r98,_r97,1;setp.ne.b32 _p82,_r98,0;setp.lt.u64 _p83,_d228,_d37;shr.u32 _r99,_r97,1;and.b32 _r100,_r99,1;setp.ne.b32 _p84,_r100,0;
-setp.eq.b64 _p85,_d228,_d37;shr.u32 _r101,_r97,2;and.b32 _r102,_r101,1;setp.ne.b32 _p86,_r102,0;setp.gt.u64 _p87,_d228,_d37;selp.b32 _r103,0,_r260,_p85;selp.b32 _r104,_r103,_r260,_p84;
-selp.b32 _r105,0,_r104,_p83;selp.b32 _r106,_r105,_r104,_p82;selp.b32 _r107,0,_r106,_p87;selp.b32 _r11,_r107,_r106,_p86;setp.eq.b32 _p88,_r11,26;@_p88 bra _L42;bra.uni _L43;_L42: mov.b64 _d230,6;
-mov.pred _p89,-1;not.pred _p90,_p183;mov.pred _p183,_p89;@_p90 bra _L44;bra.uni _L45;_L44: mov.u64 _d93,%%globaltimer;sub.s64 _d15,_d93,_d59;setp.ge.u64 _p183,_d15,_d253;min.u64 _d94,_d253,3000;
-setp.gt.u64 _p91,_d94,_d15;@_p91 bra _L46;shr.u64 _d95,_d93,17;cvt.u32.u64 _r108,_d95;or.b32 _r112,_r108,1;add.s64 _d96,_d5,32;ld.relaxed.gpu.global.u32 _r111,[_d96];sub.s32 _r109,_r111,_r112;
-setp.lt.u32 _p92,_r109,3;@_p92 bra _L47;setp.ne.b32 _p93,_r111,0;@_p93 bra _L48;bra.uni _L49;_L48: atom.relaxed.gpu.global.cas.b32 _r110,[_d96],_r111,_r112;setp.eq.b32 _p94,_r110,_r111;@_p94 bra _L49;
-bra.uni _L47;_L49: ld.b64 _d16,[_d5+24];setp.eq.b64 _p95,_d16,0;mov.pred _p185,0;@_p95 bra _L50;ld.relaxed.sys.global.u32 _r113,[_d16];setp.ne.b32 _p185,_r113,0;_L50: setp.eq.b32 _p96,_r111,0;
-xor.pred _p97,_p96,_p185;not.pred _p98,_p97;@_p98 bra _L51;selp.b32 _r114,0,_r112,_p185;st.relaxed.gpu.global.u32 [_d96],_r114;_L51: mov.b64 _d230,10;@_p185 bra _L45;_L47: setp.eq.b64 _p99,_d234,0;
-@_p99 bra _L52;_L53: setp.eq.b64 _p103,_d234,0;mov.pred _p186,0;mov.b64 _d230,-1;@_p103 bra _L54;add.s64 _d101,_d234,8;ld.relaxed.gpu.global.u64 _d100,[_d101];add.s64 _d104,_d234,16;
-ld.relaxed.gpu.global.u64 _d235,[_d104];ld.b64 _d102,[_d234+24];ld.acquire.sys.global.u64 _d105,[_d102];and.b64 _d103,_d100,281474976710656;setp.ne.b64 _p104,_d103,0;@_p104 bra _L55;
-setp.eq.b64 _p105,_d105,_d100;@_p105 bra _L54;st.relaxed.gpu.global.u64 [_d104],_d105;mov.b64 _d235,_d105;_L55: cvt.u32.u64 _r119,_d235;cvt.u32.u64 _r120,_d100;sub.s32 _r121,_r119,_r120;
-and.b32 _r122,_r121,65535;shl.b32 _r123,_r249,9;min.u32 _r124,_r123,_r122;shr.u32 _r125,_r119,16;shr.u64 _d106,_d100,16;cvt.u32.u64 _r126,_d106;sub.s32 _r127,_r125,_r126;and.b32 _r128,_r127,65535;
-shl.b32 _r129,_r249,3;min.u32 _r130,_r129,_r128;setp.ge.u32 _p106,_r123,_r122;setp.ge.u32 _p107,_r129,_r128;{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d235; }{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d100; }
-sub.s32 _r133,_r131,_r132;and.b32 _r134,_r133,65535;min.u32 _r135,_r134,512;cvt.u64.u32 _d107,_r135;shl.b64 _d108,_d107,32;selp.b64 _d109,_d108,0,_p107;selp.b64 _d110,_d109,0,_p106;
-cvt.u64.u32 _d111,_r124;add.s64 _d112,_d100,_d111;and.b64 _d113,_d112,65535;cvt.u64.u32 _d114,_r130;add.s64 _d115,_d106,_d114;shl.b64 _d116,_d115,16;and.b64 _d117,_d116,4294901760;
-or.b64 _d118,_d117,_d113;add.s64 _d119,_d110,_d100;and.b64 _d120,_d119,281470681743360;or.b64 _d121,_d118,_d120;setp.eq.b64 _p108,_d121,_d235;
-selp.b64 _d122,4611686018427387904,4611967493404098560,_p108;or.b64 _d230,_d122,_d121;mov.pred _p186,-1;_L54: @_p186 bra _L19;_L46: setp.gt.u64 _p109,_d15,32000;@_p109 bra _L56;bra.uni _L20;_L56:
-shr.u64 _d123,_d15,7;min.u64 _d124,_d123,4000;cvt.u32.u64 _r136,_d124;nanosleep.u32 _r136;bra.uni _L20;_L52: ld.b64 _d97,[_d5+16];setp.eq.b64 _p100,_d97,0;mov.b64 _d234,0;@_p100 bra _L53;
-ld.relaxed.gpu.global.u32 _r117,[_d97];and.b32 _r115,_r117,1;setp.ne.b32 _p101,_r115,0;@_p101 bra _L53;or.b32 _r118,_r117,1;atom.acquire.gpu.global.cas.b32 _r116,[_d97],_r117,_r118;
-setp.ne.b32 _p102,_r116,_r117;@_p102 bra _L53;ld.b64 _d99,[_d97+24];add.s64 _d98,_d99,256;st.relaxed.sys.global.u32 [_d98],_r118;mov.b64 _d234,_d97;bra.uni _L53;_L43: cvt.u64.u32 _d230,_r11;_L45:
-setp.eq.b64 _p110,_d234,0;@_p110 bra _L19;mov.u64 _d125,%%globaltimer;shr.u64 _d128,_d125,18;cvt.u32.u64 _r137,_d128;add.s64 _d126,_d234,44;st.relaxed.gpu.global.u32 [_d126],_r137;
-ld.relaxed.gpu.global.u32 _r138,[_d234];add.s32 _r139,_r138,1;ld.b64 _d129,[_d234+24];add.s64 _d127,_d129,256;st.relaxed.sys.global.u32 [_d127],_r139;st.release.gpu.global.u32 [_d234],_r139;_L19:
-bar.warp.sync _r1;mov.b32 _r254,32;@_p181 bra _L57;add.s32 _r140,_r1,-1;not.b32 _r141,_r1;and.b32 _r142,_r141,_r140;popc.b32 _r254,_r142;_L57: cvt.u32.u64 _r4,_d230;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d230; }shfl.sync.idx.b32 _r143,_r4,_r254,31,_r1;shfl.sync.idx.b32 _r144,_r5,_r254,31,_r1;cvt.u64.u32 _d8,_r143;setp.lt.u32 _p111,_r144,1073741824;
-cvt.u32.u64 _r248,_d8;@_p111 bra _L58;cvt.u64.u32 _d6,_r144;and.b64 _d130,_d6,1073741824;setp.eq.b64 _p112,_d130,0;mov.b64 _d236,0;@_p112 bra _L59;ld.b64 _d236,[_d5+16];_L59: popc.b32 _r3,_r2;
-add.s64 _d132,_d236,8;ld.relaxed.gpu.global.u64 _d131,[_d132];setp.eq.b32 _p113,_r2,-1;selp.b32 _r262,1,0,_p113;shr.u32 _r145,_r248,16;shr.u64 _d134,_d131,16;cvt.u32.u64 _r13,_d134;
-sub.s32 _r146,_r145,_r13;and.b32 _r14,_r146,65535;setp.le.u32 _p114,_r14,_r262;or.pred _p115,_p113,_p114;@_p115 bra _L60;bra.uni _L61;_L60: shl.b64 _d7,_d6,32;and.b64 _d133,_d7,4611686014132420608;
-or.b64 _d17,_d133,_d8;setp.eq.b32 _p136,_r1,-1;selp.b32 _r23,32,1,_p136;mov.b64 _d158,0;mov.b64 _d247,_d158;mov.b64 _d248,_d158;mov.b64 _d249,_d158;mov.b64 _d250,_d158;mov.b32 _r279,_r3;bra.uni _L62;
-_L63: st.global.u64 [_d31],_d30;_L64: add.s32 _r279,_r279,_r249;setp.lt.u32 _p148,_r279,_r34;@_p148 bra _L62;bra.uni _L65;_L62: .pragma "nounroll";cvt.u32.u64 _r33,_d131;sub.s32 _r183,_r248,_r33;
-and.b32 _r34,_r183,65535;setp.ge.u32 _p137,_r279,_r34;mov.b32 _r280,0;mov.b64 _d30,_d158;mov.b64 _d31,_d158;@_p137 bra _L66;and.b32 _r191,_r33,65535;add.s32 _r192,_r279,_r191;ld.b32 _r193,[_d236+4];
-add.s32 _r194,_r193,-1;and.b32 _r195,_r194,_r192;ld.b64 _d161,[_d236+32];mul.wide.u32 _d162,_r195,32;add.s64 _d159,_d161,_d162;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d159];
-add.s64 _d160,_d159,16;ld.global.v4.u32 {_r280,_r188,_r189,_r190},[_d160];cvt.u64.u32 _d163,_r185;shl.b64 _d164,_d163,32;cvt.u64.u32 _d165,_r184;or.b64 _d31,_d164,_d165;cvt.u64.u32 _d166,_r187;
-shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r186;or.b64 _d30,_d167,_d168;_L66: setp.ne.b32 _p138,_r279,_r3;setp.ge.u32 _p139,_r3,_r23;or.pred _p140,_p138,_p139;@_p140 bra _L67;cvt.u32.u64 _r196,_d6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d131; }sub.s32 _r197,_r196,_r35;and.b32 _r198,_r197,65535;setp.ge.u32 _p141,_r3,_r198;@_p141 bra _L67;ld.b32 _r207,[_d236+4];shl.b32 _r208,_r207,1;
-and.b32 _r209,_r35,65535;add.s32 _r210,_r209,_r3;add.s32 _r211,_r207,-1;and.b32 _r212,_r211,_r210;add.s32 _r213,_r212,_r208;ld.b64 _d171,[_d236+32];mul.wide.u32 _d172,_r213,32;
-add.s64 _d169,_d171,_d172;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d169];add.s64 _d170,_d169,16;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d170];cvt.u64.u32 _d173,_r200;shl.b64 _d174,_d173,32;
-cvt.u64.u32 _d175,_r199;or.b64 _d247,_d174,_d175;cvt.u64.u32 _d176,_r202;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r201;or.b64 _d248,_d177,_d178;cvt.u64.u32 _d179,_r204;shl.b64 _d180,_d179,32;
-cvt.u64.u32 _d181,_r203;or.b64 _d249,_d180,_d181;cvt.u64.u32 _d182,_r206;shl.b64 _d183,_d182,32;cvt.u64.u32 _d184,_r205;or.b64 _d250,_d183,_d184;_L67: setp.eq.b32 _p142,_r280,4;@_p142 bra _L68;
-setp.ne.b32 _p143,_r280,8;@_p143 bra _L69;and.b64 _d186,_d31,7;setp.ne.b64 _p145,_d186,0;@_p145 bra _L69;bra.uni _L63;_L68: and.b64 _d185,_d31,3;setp.eq.b64 _p144,_d185,0;@_p144 bra _L70;_L69:
-setp.eq.b32 _p146,_r280,0;@_p146 bra _L64;cvt.u64.u32 _d245,_r280;_L71: .pragma "nounroll";cvt.u32.u64 _r215,_d30;st.global.u8 [_d31],_r215;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;
-add.s64 _d245,_d245,-1;setp.ne.b64 _p147,_d245,0;@_p147 bra _L71;bra.uni _L64;_L70: cvt.u32.u64 _r214,_d30;st.global.u32 [_d31],_r214;bra.uni _L64;_L65: cvt.u32.u64 _r216,_d6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d131; }sub.s32 _r218,_r216,_r217;and.b32 _r36,_r218,65535;setp.eq.b32 _p149,_r36,0;@_p149 bra _L72;setp.ne.b32 _p150,_r2,0;bar.warp.sync _r1;@_p150 bra _L73;
-and.b64 _d188,_d250,4;setp.eq.b64 _p153,_d188,0;@_p153 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L61: and.b32 _r12,_r3,31;shl.b32 _r15,_r12,2;shl.b32 _r16,_r249,2;
-shl.b32 _r17,_r12,3;shl.b32 _r18,_r249,3;shl.b32 _r19,_r12,4;mul.wide.u32 _d18,_r249,64;mul.wide.u32 _d19,_r249,48;mul.wide.u32 _d20,_r249,32;mul.wide.u32 _d21,_r249,16;shl.b32 _r20,_r249,6;
-shl.b32 _r147,_r249,5;neg.s32 _r21,_r147;shl.b32 _r148,_r249,4;neg.s32 _r22,_r148;bra.uni _L77;_L78: add.s32 _r262,_r262,1;setp.eq.b32 _p135,_r262,_r14;@_p135 bra _L60;_L77: .pragma "nounroll";
-ld.b32 _r157,[_d236+4];and.b32 _r158,_r13,65535;add.s32 _r159,_r262,_r158;add.s32 _r160,_r157,2147483647;and.b32 _r161,_r160,_r159;add.s32 _r162,_r161,_r157;ld.b64 _d137,[_d236+32];
-mul.wide.u32 _d138,_r162,32;add.s64 _d135,_d137,_d138;ld.global.v4.u32 {_r149,_r150,_r151,_r152},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d136];
-cvt.u64.u32 _d139,_r150;shl.b64 _d22,_d139,32;cvt.u64.u32 _d23,_r149;or.b64 _d24,_d22,_d23;cvt.u64.u32 _d140,_r152;shl.b64 _d25,_d140,32;cvt.u64.u32 _d26,_r151;or.b64 _d27,_d25,_d26;
-neg.s32 _r163,_r149;and.b32 _r164,_r163,15;min.u32 _r24,_r153,_r164;sub.s32 _r25,_r153,_r24;and.b32 _r26,_r25,-16;or.b32 _r165,_r149,_r151;or.b32 _r27,_r165,_r153;and.b32 _r166,_r27,7;
-setp.eq.b32 _p116,_r166,0;@_p116 bra _L79;and.b32 _r167,_r27,3;setp.eq.b32 _p117,_r167,0;@_p117 bra _L80;sub.s32 _r28,_r153,_r26;setp.ge.u32 _p118,_r12,_r28;mov.b32 _r264,_r12;@_p118 bra _L81;_L82:
-.pragma "nounroll";setp.lt.u32 _p119,_r264,_r24;selp.b32 _r169,0,_r26,_p119;add.s32 _r170,_r169,_r264;cvt.u64.u32 _d143,_r170;add.s64 _d142,_d24,_d143;add.s64 _d141,_d27,_d143;
-ld.global.u8 _r168,[_d141];st.global.u8 [_d142],_r168;add.s32 _r264,_r264,_r249;setp.lt.u32 _p120,_r264,_r28;@_p120 bra _L82;bra.uni _L81;_L79: sub.s32 _r29,_r153,_r26;setp.ge.u32 _p124,_r17,_r29;
-@_p124 bra _L81;mov.b32 _r263,_r17;_L83: .pragma "nounroll";setp.lt.u32 _p125,_r263,_r24;selp.b32 _r174,0,_r26,_p125;add.s32 _r175,_r174,_r263;cvt.u64.u32 _d150,_r175;add.s64 _d149,_d24,_d150;
-add.s64 _d148,_d27,_d150;ld.global.u64 _d147,[_d148];st.global.u64 [_d149],_d147;add.s32 _r263,_r263,_r18;setp.lt.u32 _p126,_r263,_r29;@_p126 bra _L83;bra.uni _L81;_L80: sub.s32 _r30,_r153,_r26;
-setp.ge.u32 _p121,_r15,_r30;@_p121 bra _L81;mov.b32 _r265,_r15;_L84: .pragma "nounroll";setp.lt.u32 _p122,_r265,_r24;selp.b32 _r172,0,_r26,_p122;add.s32 _r173,_r172,_r265;cvt.u64.u32 _d146,_r173;
-add.s64 _d145,_d24,_d146;add.s64 _d144,_d27,_d146;ld.global.u32 _r171,[_d144];st.global.u32 [_d145],_r171;add.s32 _r265,_r265,_r16;setp.lt.u32 _p123,_r265,_r30;@_p123 bra _L84;_L81:
-sub.s32 _r31,_r25,_r19;setp.lt.s32 _p127,_r31,16;@_p127 bra _L78;and.b32 _r266,_r31,2147483632;add.s32 _r176,_r19,_r24;cvt.u64.u32 _d28,_r176;add.s64 _d244,_d22,_d23;add.s64 _d243,_d244,_d19;
-add.s64 _d242,_d244,_d20;add.s64 _d241,_d244,_d21;add.s64 _d240,_d25,_d26;add.s64 _d239,_d240,_d19;add.s64 _d238,_d240,_d20;add.s64 _d237,_d240,_d21;bra.uni _L85;_L86: add.s64 _d244,_d244,_d18;
-add.s64 _d243,_d243,_d18;add.s64 _d242,_d242,_d18;add.s64 _d241,_d241,_d18;add.s64 _d240,_d240,_d18;add.s64 _d239,_d239,_d18;add.s64 _d238,_d238,_d18;add.s64 _d237,_d237,_d18;sub.s32 _r266,_r266,_r20;
-setp.gt.s32 _p134,_r266,0;@_p134 bra _L85;bra.uni _L78;_L85: .pragma "nounroll";add.s64 _d151,_d28,_d240;ld.global.v4.u32 {_r177,_r178,_r179,_r180},[_d151];setp.gt.s32 _p128,_r266,_r148;
-mov.b32 _r271,0;mov.b32 _r267,_r271;mov.b32 _r268,_r271;mov.b32 _r269,_r271;mov.b32 _r270,_r271;@_p128 bra _L87;bra.uni _L88;_L87: add.s64 _d152,_d28,_d237;
-ld.global.v4.u32 {_r270,_r269,_r268,_r267},[_d152];_L88: setp.le.s32 _p129,_r266,_r147;mov.b32 _r272,_r271;mov.b32 _r273,_r271;mov.b32 _r274,_r271;@_p129 bra _L89;add.s64 _d153,_d28,_d238;
-ld.global.v4.u32 {_r274,_r273,_r272,_r271},[_d153];_L89: mul.lo.s32 _r181,_r249,48;setp.le.s32 _p130,_r266,_r181;mov.b32 _r275,0;mov.b32 _r276,_r275;mov.b32 _r277,_r275;mov.b32 _r278,_r275;
-@_p130 bra _L90;add.s64 _d154,_d28,_d239;ld.global.v4.u32 {_r278,_r277,_r276,_r275},[_d154];_L90: add.s64 _d29,_d28,_d244;st.global.v4.u32 [_d29],{_r177,_r178,_r179,_r180};add.s32 _r182,_r22,_r266;
-setp.gt.s32 _p131,_r182,0;@_p131 bra _L91;bra.uni _L92;_L91: add.s64 _d155,_d28,_d241;st.global.v4.u32 [_d155],{_r270,_r269,_r268,_r267};_L92: add.s32 _r32,_r21,_r266;setp.lt.s32 _p132,_r32,1;
-@_p132 bra _L93;add.s64 _d156,_d28,_d242;st.global.v4.u32 [_d156],{_r274,_r273,_r272,_r271};_L93: setp.le.s32 _p133,_r32,_r148;@_p133 bra _L86;add.s64 _d157,_d28,_d243;
-st.global.v4.u32 [_d157],{_r278,_r277,_r276,_r275};bra.uni _L86;_L75: fence.acq_rel.sys;_L76: and.b64 _d187,_d250,3;setp.eq.b64 _p151,_d187,1;selp.b16 _s8,1,2,_p151;setp.eq.b64 _p152,_d187,0;
-selp.b16 _s2,0,_s8,_p152;and.b64 _d33,_d247,-2;and.b64 _d189,_d247,1;setp.ne.b64 _p154,_d189,0;not.pred _p155,_p154;setp.eq.b16 _p182,_s2,0;@_p155 bra _L94;bra.uni _L95;_L94: @_p182 bra _L96;
-setp.eq.b16 _p157,_s2,1;@_p157 bra _L97;bra.uni _L98;_L97: atom.relaxed.sys.global.add.u64 _d246,[_d33],_d248;bra.uni _L99;_L95: @_p182 bra _L100;setp.eq.b16 _p156,_s2,1;@_p156 bra _L101;
-bra.uni _L102;_L101: atom.relaxed.gpu.global.add.u64 _d246,[_d33],_d248;bra.uni _L99;_L96: st.relaxed.sys.global.u64 [_d33],_d248;mov.b64 _d246,0;bra.uni _L99;_L100:
-st.relaxed.sys.global.u64 [_d33],_d248;mov.b64 _d246,0;bra.uni _L99;_L98: atom.relaxed.sys.global.cas.b64 _d246,[_d33],_d249,_d248;bra.uni _L99;_L102:
-atom.relaxed.gpu.global.cas.b64 _d246,[_d33],_d249,_d248;_L99: and.b64 _d190,_d250,-8;setp.eq.b64 _p158,_d190,0;@_p158 bra _L73;st.relaxed.sys.global.u64 [_d190],_d246;_L73: setp.eq.b32 _p159,_r36,1;
-@_p159 bra _L72;bra.uni _L103;_L72: bar.warp.sync _r1;@_p19 bra _L104;bra.uni _L16;_L104: mov.u64 _d211,%%globaltimer;shr.u64 _d213,_d211,18;cvt.u32.u64 _r236,_d213;add.s64 _d212,_d236,40;
-st.relaxed.gpu.global.u32 [_d212],_r236;st.relaxed.gpu.global.u64 [_d132],_d17;and.b64 _d214,_d6,65536;setp.ne.b64 _p175,_d214,0;@_p175 bra _L17;fence.acq_rel.sys;ld.b64 _d216,[_d236+24];
-add.s64 _d215,_d216,128;st.relaxed.sys.global.u64 [_d215],_d17;bra.uni _L17;_L103: shr.u64 _d32,_d131,32;add.s32 _r37,_r23,-1;cvt.u32.u64 _r219,_d32;and.b32 _r220,_r219,65535;add.s32 _r38,_r3,_r220;
-mov.b32 _r39,1;bra.uni _L105;_L106: add.s32 _r39,_r39,1;setp.eq.b32 _p174,_r36,_r39;@_p174 bra _L72;_L105: .pragma "nounroll";setp.lt.u32 _p160,_r3,_r23;and.b32 _r40,_r39,_r37;
-setp.eq.b32 _p161,_r40,0;and.pred _p162,_p161,_p160;@_p162 bra _L107;bra.uni _L108;_L107: add.s32 _r221,_r3,_r39;setp.ge.u32 _p163,_r221,_r36;@_p163 bra _L108;ld.b32 _r230,[_d236+4];
-shl.b32 _r231,_r230,1;add.s32 _r232,_r38,_r39;add.s32 _r233,_r230,2147483647;and.b32 _r234,_r233,_r232;add.s32 _r235,_r234,_r231;ld.b64 _d193,[_d236+32];mul.wide.u32 _d194,_r235,32;
-add.s64 _d191,_d193,_d194;ld.global.v4.u32 {_r222,_r223,_r224,_r225},[_d191];add.s64 _d192,_d191,16;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d192];cvt.u64.u32 _d195,_r223;shl.b64 _d196,_d195,32;
-cvt.u64.u32 _d197,_r222;or.b64 _d247,_d196,_d197;cvt.u64.u32 _d198,_r225;shl.b64 _d199,_d198,32;cvt.u64.u32 _d200,_r224;or.b64 _d248,_d199,_d200;cvt.u64.u32 _d201,_r227;shl.b64 _d202,_d201,32;
-cvt.u64.u32 _d203,_r226;or.b64 _d249,_d202,_d203;cvt.u64.u32 _d204,_r229;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r228;or.b64 _d250,_d205,_d206;_L108: bar.warp.sync _r1;setp.eq.b32 _p164,_r3,_r40;
-@_p164 bra _L109;bra.uni _L106;_L109: and.b64 _d208,_d250,4;setp.ne.b64 _p167,_d208,0;@_p167 bra _L110;fence.acq_rel.gpu;bra.uni _L111;_L110: fence.acq_rel.sys;_L111: and.b64 _d207,_d250,3;
-setp.eq.b64 _p165,_d207,1;selp.b16 _s9,1,2,_p165;setp.eq.b64 _p166,_d207,0;selp.b16 _s3,0,_s9,_p166;and.b64 _d34,_d247,-2;and.b64 _d209,_d247,1;setp.ne.b64 _p168,_d209,0;@_p168 bra _L112;
-setp.eq.b16 _p171,_s3,2;@_p171 bra _L113;setp.eq.b16 _p172,_s3,1;@_p172 bra _L114;bra.uni _L115;_L114: atom.relaxed.sys.global.add.u64 _d251,[_d34],_d248;bra.uni _L116;_L112: setp.eq.b16 _p169,_s3,0;
-@_p169 bra _L117;setp.eq.b16 _p170,_s3,1;@_p170 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d251,[_d34],_d248;bra.uni _L116;_L113:
-atom.relaxed.sys.global.cas.b64 _d251,[_d34],_d249,_d248;bra.uni _L116;_L117: st.relaxed.sys.global.u64 [_d34],_d248;mov.b64 _d251,0;bra.uni _L116;_L115: st.relaxed.sys.global.u64 [_d34],_d248;
-mov.b64 _d251,0;bra.uni _L116;_L119: atom.relaxed.gpu.global.cas.b64 _d251,[_d34],_d249,_d248;_L116: and.b64 _d210,_d250,-8;setp.eq.b64 _p173,_d210,0;@_p173 bra _L106;
-st.relaxed.sys.global.u64 [_d210],_d251;bra.uni _L106;_L58: setp.gt.u32 _p176,_r248,25;selp.b32 _r240,24,_r248,_p176;setp.eq.b32 _p177,_r240,0;selp.b32 _r283,26,_r240,_p177;_L14:
-setp.ne.b32 _p178,_r283,26;mov.pred _p187,-1;mov.b64 _d254,0;@_p178 bra _L15;cvt.u32.u64 _r245,_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d228; }mov.b32 _r282,32;@_p181 bra _L120;
-add.s32 _r241,_r1,-1;not.b32 _r242,_r1;and.b32 _r243,_r242,_r241;popc.b32 _r282,_r243;_L120: shfl.sync.idx.b32 _r244,_r245,_r282,31,_r1;shfl.sync.idx.b32 _r246,_r247,_r282,31,_r1;
-cvt.u64.u32 _d222,_r246;shl.b64 _d223,_d222,32;cvt.u64.u32 _d224,_r244;or.b64 _d254,_d223,_d224;mov.pred _p187,0;mov.b32 _r283,0;_L15: @_p187 bra _L121;mov.b64 _d225,%13;setp.eq.b64 _p179,_d225,0;
-mov.b32 _r283,26;@_p179 bra _L121;mov.b64 _out,_d254;mov.b32 _wrote,1;_L121: setp.eq.b32 _p180,_r283,26;selp.b32 _r284,0,_r283,_p180;_L0: mov.b32 _v0,_r284;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<209>;.reg .b16 _s<12>;.reg .b32 _r<290>;.reg .b64 _d<309>;mov.b32 _r42,%10;setp.gt.u32 _p1,_r42,5;
+mov.b32 _r289,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r43,1;mov.b32 _r44,-1;{ .reg .pred vote; setp.ne.u32 vote,_r43,0; vote.sync.ballot.b32 _r1,vote,_r44; }bar.warp.sync _r1;
+and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p2,_d41,3242591731706757120;setp.ne.b64 _p3,_d3,0;and.pred _p4,_p2,_p3;@_p4 bra _L1;bra.uni _L2;_L1: mov.b64 _d39,%9;
+ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d3];add.s64 _d47,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d275,_d46},[_d47];add.s64 _d276,_d44,_d39;and.b64 _d48,_d276,7;setp.eq.b64 _p7,_d48,0;
+shr.u64 _d49,_d46,40;cvt.u32.u64 _r47,_d49;cvt.u32.u64 _r48,_d4;setp.eq.b32 _p8,_r47,_r48;setp.ge.u64 _p9,_d45,_d39;sub.s64 _d50,_d45,_d39;setp.gt.u64 _p10,_d50,7;selp.b32 _r49,26,4,_p7;
+selp.b32 _r50,_r49,3,_p10;selp.b32 _r51,_r50,3,_p9;selp.b32 _r257,_r51,2,_p8;setp.ne.b32 _p11,_r257,26;selp.b32 _r46,1,0,_p11;
+{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r45,vote,_r1; }setp.eq.b32 _p12,_r45,0;@_p12 bra _L3;setp.eq.b32 _p13,_r257,26;selp.b32 _r56,2,_r257,_p13;setp.eq.b32 _p14,_r1,0;
+mov.b32 _r256,32;@_p14 bra _L4;add.s32 _r52,_r1,-1;not.b32 _r53,_r1;and.b32 _r54,_r53,_r52;popc.b32 _r256,_r54;_L4: shfl.sync.idx.b32 _r55,_r56,_r256,31,_r1;setp.gt.u32 _p15,_r55,25;
+selp.b32 _r257,24,_r55,_p15;_L3: setp.eq.b32 _p16,_r257,26;@_p16 bra _L5;cvt.u64.u32 _d275,_r257;mov.b64 _d276,0;bra.uni _L5;_L2: shr.u64 _d42,_d4,59;setp.ne.b64 _p5,_d42,5;setp.ne.b64 _p6,_d42,0;
+selp.b64 _d43,11,1,_p6;selp.b64 _d275,_d43,1,_p5;mov.b64 _d276,0;_L5: setp.ne.b64 _p17,_d276,0;@_p17 bra _L6;bra.uni _L7;_L6: mov.b64 _d307,%12;mov.b64 _d40,%11;mov.u32 _r57,%%lanemask_lt;
+and.b32 _r2,_r57,_r1;setp.eq.b32 _p19,_r2,0;mov.b32 _r58,0;mov.b64 _d277,0;mul.lo.s32 _r255,_r42,3;mov.b32 _r286,_r58;@_p19 bra _L8;bra.uni _L9;_L8: ld.acquire.sys.global.u64 _d277,[_d276];
+mov.b32 _r60,105770;shr.u32 _r61,_r60,_r255;and.b32 _r39,_r61,1;setp.ne.b32 _p20,_r39,0;setp.lt.u64 _p21,_d277,_d40;and.pred _p22,_p20,_p21;shr.u32 _r62,_r61,1;and.b32 _r63,_r62,1;
+setp.ne.b32 _p23,_r63,0;setp.eq.b64 _p24,_d277,_d40;and.pred _p25,_p23,_p24;or.pred _p26,_p22,_p25;shr.u32 _r64,_r61,2;and.b32 _r65,_r64,1;setp.ne.b32 _p27,_r65,0;setp.gt.u64 _p28,_d277,_d40;
+and.pred _p29,_p27,_p28;or.pred _p30,_p29,_p26;mov.b32 _r59,1;mov.b32 _r286,_r59;@_p30 bra _L9;mov.u64 _d52,%%globaltimer;ld.b64 _d38,[_d275+16];setp.eq.b64 _p31,_d38,0;mov.b64 _d306,0;@_p31 bra _L10;
+shr.u64 _d55,_d52,18;cvt.u32.u64 _r68,_d55;add.s64 _d53,_d38,40;ld.relaxed.gpu.global.u32 _r66,[_d53];sub.s32 _r69,_r68,_r66;setp.gt.u32 _p32,_r69,255;add.s64 _d54,_d38,44;
+ld.relaxed.gpu.global.u32 _r67,[_d54];sub.s32 _r70,_r68,_r67;setp.lt.u32 _p33,_r70,4;min.u64 _d56,_d307,30000;selp.b64 _d57,_d56,0,_p33;selp.b64 _d306,_d57,0,_p32;_L10: sub.s64 _d307,_d307,_d306;
+mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d52;setp.ge.u64 _p34,_d59,_d306;mov.b32 _r286,_r58;@_p34 bra _L9;and.b32 _r40,_r61,2;and.b32 _r41,_r61,4;_L11: .pragma "nounroll";setp.ne.b32 _p35,_r41,0;
+setp.ne.b32 _p36,_r40,0;ld.acquire.sys.global.u64 _d277,[_d276];setp.lt.u64 _p37,_d277,_d40;and.pred _p38,_p20,_p37;setp.eq.b64 _p39,_d277,_d40;and.pred _p40,_p36,_p39;or.pred _p41,_p38,_p40;
+setp.gt.u64 _p42,_d277,_d40;and.pred _p43,_p35,_p42;or.pred _p44,_p43,_p41;not.pred _p45,_p44;mov.b32 _r286,_r59;@_p45 bra _L12;bra.uni _L9;_L12: mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;
+setp.ge.u64 _p46,_d61,_d306;mov.b32 _r286,_r58;@_p46 bra _L9;bra.uni _L11;_L9: { .reg .pred vote; setp.ne.u32 vote,_r286,0; vote.sync.ballot.b32 _r71,vote,_r1; }setp.eq.b32 _p47,_r71,0;
+setp.eq.b32 _p202,_r1,0;@_p47 bra _L13;bar.warp.sync _r1;mov.b32 _r288,26;bra.uni _L14;_L7: cvt.u32.u64 _r288,_d275;mov.pred _p208,-1;mov.b64 _d308,0;bra.uni _L15;_L13: setp.eq.b64 _p18,_d276,0;
+and.b64 _d51,_d275,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d51,_d275,_p18;mov.pred _p204,0;mov.b32 _r258,0;mov.u64 _d62,%%globaltimer;mov.b32 _r259,0;mov.b64 _d278,0;mov.b32 _r260,0;
+bra.uni _L16;_L17: mov.u64 _d266,%%globaltimer;shr.u64 _d269,_d266,18;cvt.u32.u64 _r241,_d269;add.s64 _d267,_d290,44;st.relaxed.gpu.global.u32 [_d267],_r241;ld.relaxed.gpu.global.u32 _r242,[_d290];
+add.s32 _r243,_r242,1;ld.b64 _d270,[_d290+24];add.s64 _d268,_d270,384;st.relaxed.sys.global.u32 [_d268],_r243;st.release.gpu.global.u32 [_d290],_r243;_L16: .pragma "nounroll";mov.b64 _d279,0;
+popc.b32 _r254,_r1;@_p19 bra _L18;bra.uni _L19;_L18: mov.b64 _d283,0;bra.uni _L20;_L21: setp.eq.b64 _p129,_d289,1;@_p129 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s32 _r258,_r258,1;
+and.b32 _r73,_r258,31;setp.ne.b32 _p48,_r73,0;mov.b32 _r72,26;mov.b32 _r266,_r72;@_p48 bra _L22;shr.u64 _d63,_d2,59;setp.ne.b64 _p49,_d63,5;setp.ne.b64 _p50,_d63,0;selp.b32 _r74,11,1,_p50;
+selp.b32 _r262,_r74,1,_p49;and.b64 _d64,_d2,-72057594037927936;setp.ne.b64 _p51,_d64,3170534137668829184;setp.eq.b64 _p52,_d1,0;mov.pred _p205,-1;or.pred _p53,_p51,_p52;mov.b32 _r263,_r260;
+@_p53 bra _L23;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d1];add.s64 _d69,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];shr.u64 _d70,_d68,40;cvt.u32.u64 _r75,_d70;cvt.u32.u64 _r76,_d2;
+setp.ne.b32 _p205,_r75,_r76;shr.u64 _d71,_d66,5;cvt.u32.u64 _r77,_d71;selp.b32 _r262,2,_r259,_p205;selp.b64 _d278,_d278,_d65,_p205;selp.b32 _r263,_r260,_r77,_p205;mov.b32 _r260,_r263;_L23:
+mov.b32 _r259,_r262;mov.b32 _r266,_r259;@_p205 bra _L22;setp.eq.b32 _p54,_r263,0;mov.b32 _r260,0;mov.b32 _r266,_r72;@_p54 bra _L22;mov.b32 _r264,0;bra.uni _L24;_L25: setp.eq.b32 _p79,_r266,26;
+add.s32 _r264,_r264,1;setp.ne.b32 _p80,_r264,_r263;and.pred _p81,_p79,_p80;mov.b32 _r260,_r263;@_p81 bra _L24;bra.uni _L22;_L24: .pragma "nounroll";mul.wide.u32 _d78,_r264,32;add.s64 _d79,_d278,_d78;
+ld.v2.b64 {_d74,_d9},[_d79];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d77,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];shr.u64 _d80,_d76,40;cvt.u32.u64 _r78,_d80;
+cvt.u32.u64 _r79,_d9;setp.ne.b32 _p55,_r78,_r79;mov.b32 _r266,2;@_p55 bra _L25;shr.u64 _d81,_d9,48;cvt.u32.u64 _r80,_d81;and.b32 _r6,_r80,255;mov.b32 _r265,0;_L26: .pragma "nounroll";
+mul.wide.u32 _d84,_r265,640;add.s64 _d10,_d75,_d84;add.s64 _d83,_d10,384;ld.acquire.gpu.global.u64 _d82,[_d83];ld.b32 _r81,[_d10+168];and.b32 _r7,_r81,1;setp.eq.b32 _p56,_r7,0;add.s64 _d92,_d10,520;
+@_p56 bra _L27;bra.uni _L28;_L27: ld.b64 _d11,[_d10+176];add.s64 _d85,_d11,60;ld.acquire.sys.global.u32 _r85,[_d85];prmt.b32 _r8,_r85,0,0x123U;and.b32 _r86,_r8,240;setp.ne.b32 _p59,_r86,208;
+@_p59 bra _L29;add.s64 _d90,_d11,52;ld.relaxed.sys.global.u32 _r88,[_d90];ld.b64 _d12,[_d10+248];setp.eq.b64 _p61,_d12,0;@_p61 bra _L30;ld.acquire.sys.global.u32 _r90,[_d12];setp.ne.b32 _p62,_r90,0;
+mov.b64 _d280,34359738368;@_p62 bra _L31;_L30: shr.u32 _r89,_r88,24;cvt.u16.u32 _s1,_r89;add.s16 _s8,_s1,-18;setp.lt.u16 _p63,_s8,2;@_p63 bra _L32;mov.b64 _d280,34359738368;setp.eq.b16 _p64,_s1,240;
+@_p64 bra _L31;setp.ne.b16 _p65,_s1,21;@_p65 bra _L33;bra.uni _L31;_L33: mov.b64 _d280,30064771072;bra.uni _L31;_L28: ld.relaxed.gpu.global.u32 _r82,[_d92];setp.eq.b32 _p57,_r82,0;@_p57 bra _L34;
+bra.uni _L35;_L34: mov.b32 _r84,1;atom.relaxed.gpu.global.or.b32 _r83,[_d92],_r84;setp.eq.b32 _p58,_r83,0;@_p58 bra _L27;bra.uni _L35;_L29: add.s32 _r87,_r8,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r87; }cvt.u16.u64 _s6,_d82;setp.eq.b16 _p60,_s5,_s6;@_p60 bra _L36;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d86,_s7;add.s64 _d87,_d82,_d86;and.b64 _d89,_d87,4294967295;
+atom.release.gpu.global.cas.b64 _d88,[_d83],_d82,_d89;bra.uni _L36;_L32: mov.b64 _d280,38654705664;_L31: ld.relaxed.gpu.global.u64 _d281,[_d83];_L37: .pragma "nounroll";
+setp.gt.u64 _p66,_d281,4294967295;@_p66 bra _L36;or.b64 _d91,_d281,_d280;atom.release.gpu.global.cas.b64 _d13,[_d83],_d281,_d91;setp.eq.b64 _p67,_d13,_d281;mov.b64 _d281,_d13;@_p67 bra _L36;
+bra.uni _L37;_L36: @_p56 bra _L35;mov.b32 _r91,0;st.relaxed.gpu.global.u32 [_d92],_r91;_L35: ld.b64 _d93,[_d10+248];setp.eq.b64 _p68,_d93,0;@_p68 bra _L38;ld.acquire.sys.global.u32 _r92,[_d93];
+setp.ne.b32 _p69,_r92,0;@_p69 bra _L39;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d282,[_d83];_L40: .pragma "nounroll";setp.gt.u64 _p70,_d282,4294967295;@_p70 bra _L38;
+or.b64 _d94,_d282,34359738368;atom.release.gpu.global.cas.b64 _d14,[_d83],_d282,_d94;setp.eq.b64 _p71,_d14,_d282;mov.b64 _d282,_d14;@_p71 bra _L38;bra.uni _L40;_L38:
+ld.acquire.gpu.global.u64 _d95,[_d83];{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d95; }setp.gt.u64 _p72,_d95,111669149695;selp.b32 _r9,24,_r93,_p72;setp.eq.b32 _p73,_r9,0;@_p73 bra _L41;mov.b32 _r266,7;
+setp.eq.b32 _p74,_r9,6;@_p74 bra _L42;setp.eq.b32 _p75,_r9,10;@_p75 bra _L42;mov.b32 _r266,_r9;bra.uni _L42;_L41: mov.b32 _r266,26;_L42: setp.eq.b32 _p76,_r266,8;@_p76 bra _L25;
+setp.eq.b32 _p77,_r266,26;@_p77 bra _L25;add.s32 _r10,_r265,1;setp.ne.b32 _p78,_r265,_r6;mov.b32 _r265,_r10;@_p78 bra _L26;bra.uni _L25;_L22: ld.acquire.sys.global.u64 _d277,[_d276];
+mov.b32 _r94,105770;shr.u32 _r95,_r94,_r255;and.b32 _r96,_r95,1;setp.ne.b32 _p82,_r96,0;setp.lt.u64 _p83,_d277,_d40;shr.u32 _r97,_r95,1;and.b32 _r98,_r97,1;setp.ne.b32 _p84,_r98,0;
+setp.eq.b64 _p85,_d277,_d40;shr.u32 _r99,_r95,2;and.b32 _r100,_r99,1;setp.ne.b32 _p86,_r100,0;setp.gt.u64 _p87,_d277,_d40;selp.b32 _r101,0,_r266,_p85;selp.b32 _r102,_r101,_r266,_p84;
+selp.b32 _r103,0,_r102,_p83;selp.b32 _r104,_r103,_r102,_p82;selp.b32 _r105,0,_r104,_p87;selp.b32 _r11,_r105,_r104,_p86;setp.eq.b32 _p88,_r11,26;@_p88 bra _L43;bra.uni _L44;_L43: mov.b64 _d279,6;
+mov.pred _p89,-1;not.pred _p90,_p204;mov.pred _p204,_p89;@_p90 bra _L45;bra.uni _L46;_L45: mov.u64 _d96,%%globaltimer;sub.s64 _d15,_d96,_d62;setp.ge.u64 _p204,_d15,_d307;min.u64 _d97,_d307,3000;
+setp.gt.u64 _p91,_d97,_d15;@_p91 bra _L47;shr.u64 _d98,_d96,17;cvt.u32.u64 _r106,_d98;or.b32 _r110,_r106,1;add.s64 _d99,_d5,32;ld.relaxed.gpu.global.u32 _r109,[_d99];sub.s32 _r107,_r109,_r110;
+setp.lt.u32 _p92,_r107,3;@_p92 bra _L48;setp.ne.b32 _p93,_r109,0;@_p93 bra _L49;bra.uni _L50;_L49: atom.relaxed.gpu.global.cas.b32 _r108,[_d99],_r109,_r110;setp.eq.b32 _p94,_r108,_r109;@_p94 bra _L50;
+bra.uni _L48;_L50: ld.b64 _d16,[_d5+24];setp.eq.b64 _p95,_d16,0;mov.pred _p206,0;@_p95 bra _L51;ld.relaxed.sys.global.u32 _r111,[_d16];setp.ne.b32 _p206,_r111,0;_L51: setp.eq.b32 _p96,_r109,0;
+xor.pred _p97,_p96,_p206;not.pred _p98,_p97;@_p98 bra _L52;selp.b32 _r112,0,_r110,_p206;st.relaxed.gpu.global.u32 [_d99],_r112;_L52: mov.b64 _d279,10;@_p206 bra _L46;_L48: setp.eq.b64 _p99,_d283,0;
+@_p99 bra _L53;_L54: setp.eq.b64 _p103,_d283,0;mov.b64 _d289,0;mov.b64 _d279,-1;@_p103 bra _L55;add.s64 _d166,_d283,8;ld.relaxed.gpu.global.u64 _d103,[_d166];ld.b64 _d114,[_d283+24];
+add.s64 _d106,_d114,128;ld.relaxed.sys.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d114,144;ld.relaxed.sys.global.v2.u64 {_d107,_d108},[_d109];add.s64 _d112,_d114,160;
+ld.relaxed.sys.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d116,_d283,16;ld.relaxed.gpu.global.u64 _d284,[_d116];ld.b64 _d113,[_d283+24];ld.acquire.sys.global.u64 _d117,[_d113];
+and.b64 _d115,_d103,281474976710656;setp.ne.b64 _p104,_d115,0;@_p104 bra _L56;setp.eq.b64 _p105,_d117,_d103;mov.pred _p207,0;mov.b64 _d288,0;@_p105 bra _L57;st.relaxed.gpu.global.u64 [_d116],_d117;
+mov.b64 _d284,_d117;_L56: cvt.u32.u64 _r117,_d284;cvt.u32.u64 _r118,_d103;sub.s32 _r119,_r117,_r118;and.b32 _r120,_r119,65535;shl.b32 _r121,_r254,9;min.u32 _r122,_r121,_r120;shr.u32 _r123,_r117,16;
+shr.u64 _d118,_d103,16;cvt.u32.u64 _r124,_d118;sub.s32 _r125,_r123,_r124;and.b32 _r126,_r125,65535;shl.b32 _r127,_r254,3;min.u32 _r128,_r127,_r126;setp.ge.u32 _p106,_r121,_r120;
+setp.ge.u32 _p107,_r127,_r126;{ .reg .b32 tmp; mov.b64 {tmp,_r129},_d284; }{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d103; }sub.s32 _r131,_r129,_r130;and.b32 _r132,_r131,65535;min.u32 _r133,_r132,512;
+cvt.u64.u32 _d119,_r133;shl.b64 _d120,_d119,32;selp.b64 _d121,_d120,0,_p107;selp.b64 _d122,_d121,0,_p106;cvt.u64.u32 _d123,_r122;add.s64 _d124,_d103,_d123;and.b64 _d125,_d124,65535;
+cvt.u64.u32 _d126,_r128;add.s64 _d127,_d118,_d126;shl.b64 _d128,_d127,16;and.b64 _d129,_d128,4294901760;or.b64 _d130,_d129,_d125;add.s64 _d131,_d122,_d103;and.b64 _d132,_d131,281470681743360;
+or.b64 _d133,_d130,_d132;setp.eq.b64 _p108,_d133,_d284;or.b64 _d134,_d133,281474976710656;selp.b64 _d288,_d133,_d134,_p108;mov.pred _p207,-1;_L57: mov.b64 _d289,0;not.pred _p109,_p207;@_p109 bra _L58;
+xor.b64 _d135,_d104,_d105;xor.b64 _d136,_d107,_d104;or.b64 _d137,_d136,_d135;xor.b64 _d138,_d108,_d104;or.b64 _d139,_d137,_d138;xor.b64 _d140,_d110,_d104;or.b64 _d141,_d139,_d140;
+xor.b64 _d142,_d111,_d104;or.b64 _d143,_d141,_d142;setp.lt.s64 _p110,_d143,0;and.b64 _d144,_d104,144396663052566527;or.b64 _d145,_d103,144115188075855872;setp.ne.b64 _p111,_d144,_d145;mov.b64 _d289,2;
+or.pred _p112,_p111,_p110;@_p112 bra _L58;and.b64 _d286,_d107,9223372036854775807;and.b64 _d146,_d108,9223372036854775807;shl.b64 _d147,_d104,8;and.b64 _d148,_d147,-9223372036854775808;
+or.b64 _d287,_d146,_d148;shr.u64 _d17,_d104,48;cvt.u32.u64 _r135,_d17;and.b32 _r134,_r135,15;setp.eq.b32 _p113,_r134,4;@_p113 bra _L59;setp.ne.b32 _p114,_r134,8;@_p114 bra _L60;and.b64 _d150,_d107,7;
+setp.ne.b64 _p116,_d150,0;@_p116 bra _L60;st.global.u64 [_d286],_d287;bra.uni _L61;_L53: ld.b64 _d100,[_d5+16];setp.eq.b64 _p100,_d100,0;mov.b64 _d283,0;@_p100 bra _L54;
+ld.relaxed.gpu.global.u32 _r115,[_d100];and.b32 _r113,_r115,1;setp.ne.b32 _p101,_r113,0;@_p101 bra _L54;or.b32 _r116,_r115,1;atom.acquire.gpu.global.cas.b32 _r114,[_d100],_r115,_r116;
+setp.ne.b32 _p102,_r114,_r115;@_p102 bra _L54;ld.b64 _d102,[_d100+24];add.s64 _d101,_d102,384;st.relaxed.sys.global.u32 [_d101],_r116;mov.b64 _d283,_d100;bra.uni _L54;_L59: and.b64 _d149,_d107,3;
+setp.eq.b64 _p115,_d149,0;@_p115 bra _L62;_L60: and.b64 _d285,_d17,15;setp.eq.b64 _p117,_d285,0;@_p117 bra _L61;_L63: .pragma "nounroll";cvt.u32.u64 _r137,_d287;st.global.u8 [_d286],_r137;
+add.s64 _d286,_d286,1;shr.u64 _d287,_d287,8;add.s64 _d285,_d285,-1;setp.ne.b64 _p118,_d285,0;@_p118 bra _L63;bra.uni _L61;_L62: cvt.u32.u64 _r136,_d108;st.global.u32 [_d286],_r136;_L61:
+and.b64 _d156,_d104,18014398509481984;setp.ne.b64 _p121,_d156,0;@_p121 bra _L64;fence.acq_rel.gpu;bra.uni _L65;_L64: fence.acq_rel.sys;_L65: and.b64 _d151,_d111,9223372036854775807;
+shl.b64 _d152,_d104,7;and.b64 _d153,_d152,-9223372036854775808;or.b64 _d18,_d151,_d153;shr.u64 _d154,_d104,52;and.b64 _d155,_d154,3;setp.eq.b64 _p119,_d155,1;selp.b16 _s9,1,2,_p119;
+setp.eq.b64 _p120,_d155,0;selp.b16 _s2,0,_s9,_p120;and.b64 _d19,_d110,9223372036854775806;and.b64 _d157,_d110,1;setp.ne.b64 _p122,_d157,0;@_p122 bra _L66;setp.eq.b16 _p125,_s2,0;@_p125 bra _L67;
+setp.eq.b16 _p126,_s2,1;@_p126 bra _L68;bra.uni _L69;_L68: atom.relaxed.sys.global.add.u64 _d163,[_d19],_d18;bra.uni _L70;_L66: setp.eq.b16 _p123,_s2,2;@_p123 bra _L71;setp.eq.b16 _p124,_s2,1;
+@_p124 bra _L72;bra.uni _L73;_L72: atom.relaxed.gpu.global.add.u64 _d160,[_d19],_d18;bra.uni _L70;_L67: st.relaxed.sys.global.u64 [_d19],_d18;bra.uni _L70;_L71: mov.b64 _d159,0;
+atom.relaxed.gpu.global.cas.b64 _d158,[_d19],_d159,_d18;bra.uni _L70;_L69: mov.b64 _d162,0;atom.relaxed.sys.global.cas.b64 _d161,[_d19],_d162,_d18;bra.uni _L70;_L73:
+st.relaxed.sys.global.u64 [_d19],_d18;_L70: and.b64 _d170,_d105,9223372036854775807;mov.u64 _d164,%%globaltimer;shr.u64 _d167,_d164,18;cvt.u32.u64 _r138,_d167;add.s64 _d165,_d283,40;
+st.relaxed.gpu.global.u32 [_d165],_r138;st.relaxed.gpu.global.u64 [_d166],_d170;and.b64 _d168,_d105,281474976710656;setp.ne.b64 _p127,_d168,0;mov.b64 _d289,1;mov.b64 _d288,0;@_p127 bra _L58;
+fence.acq_rel.sys;ld.b64 _d171,[_d283+24];add.s64 _d169,_d171,256;st.relaxed.sys.global.u64 [_d169],_d170;mov.b64 _d288,0;_L58: or.b64 _d279,_d288,4611686018427387904;_L55: setp.eq.b64 _p128,_d289,0;
+@_p128 bra _L47;bra.uni _L21;_L47: setp.gt.u64 _p130,_d15,32000;@_p130 bra _L74;bra.uni _L20;_L74: shr.u64 _d172,_d15,7;min.u64 _d173,_d172,4000;cvt.u32.u64 _r139,_d173;nanosleep.u32 _r139;
+bra.uni _L20;_L44: cvt.u64.u32 _d279,_r11;_L46: setp.eq.b64 _p131,_d283,0;@_p131 bra _L19;mov.u64 _d174,%%globaltimer;shr.u64 _d177,_d174,18;cvt.u32.u64 _r140,_d177;add.s64 _d175,_d283,44;
+st.relaxed.gpu.global.u32 [_d175],_r140;ld.relaxed.gpu.global.u32 _r141,[_d283];add.s32 _r142,_r141,1;ld.b64 _d178,[_d283+24];add.s64 _d176,_d178,384;st.relaxed.sys.global.u32 [_d176],_r142;
+st.release.gpu.global.u32 [_d283],_r142;_L19: bar.warp.sync _r1;mov.b32 _r261,32;@_p202 bra _L75;add.s32 _r143,_r1,-1;not.b32 _r144,_r1;and.b32 _r145,_r144,_r143;popc.b32 _r261,_r145;_L75:
+cvt.u32.u64 _r4,_d279;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d279; }shfl.sync.idx.b32 _r146,_r4,_r261,31,_r1;shfl.sync.idx.b32 _r147,_r5,_r261,31,_r1;cvt.u64.u32 _d8,_r146;
+setp.lt.u32 _p132,_r147,1073741824;@_p132 bra _L76;cvt.u64.u32 _d6,_r147;and.b64 _d179,_d6,1073741824;setp.eq.b64 _p133,_d179,0;mov.b64 _d290,0;@_p133 bra _L77;ld.b64 _d290,[_d5+16];_L77:
+popc.b32 _r3,_r2;cvt.u32.u64 _r148,_d8;add.s64 _d181,_d290,8;ld.relaxed.gpu.global.u64 _d180,[_d181];setp.eq.b32 _p134,_r2,-1;selp.b32 _r267,1,0,_p134;shr.u32 _r149,_r148,16;shr.u64 _d183,_d180,16;
+cvt.u32.u64 _r13,_d183;sub.s32 _r150,_r149,_r13;and.b32 _r14,_r150,65535;setp.le.u32 _p135,_r14,_r267;or.pred _p136,_p134,_p135;@_p136 bra _L78;bra.uni _L79;_L78: shl.b64 _d7,_d6,32;
+and.b64 _d182,_d7,4611686014132420608;or.b64 _d20,_d182,_d8;setp.eq.b32 _p157,_r1,-1;selp.b32 _r23,32,1,_p157;mov.b64 _d207,0;mov.b64 _d301,_d207;mov.b64 _d302,_d207;mov.b64 _d303,_d207;
+mov.b64 _d304,_d207;mov.b32 _r284,_r3;bra.uni _L80;_L81: st.global.u64 [_d34],_d33;_L82: add.s32 _r284,_r284,_r254;setp.lt.u32 _p169,_r284,_r32;@_p169 bra _L80;bra.uni _L83;_L80: .pragma "nounroll";
+cvt.u32.u64 _r31,_d180;sub.s32 _r187,_r148,_r31;and.b32 _r32,_r187,65535;setp.ge.u32 _p158,_r284,_r32;mov.b32 _r285,0;mov.b64 _d33,_d207;mov.b64 _d34,_d207;@_p158 bra _L84;and.b32 _r195,_r31,65535;
+add.s32 _r196,_r284,_r195;ld.b32 _r197,[_d290+4];add.s32 _r198,_r197,-1;and.b32 _r199,_r198,_r196;ld.b64 _d210,[_d290+32];mul.wide.u32 _d211,_r199,32;add.s64 _d208,_d210,_d211;
+ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r285,_r192,_r193,_r194},[_d209];cvt.u64.u32 _d212,_r189;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r188;
+or.b64 _d34,_d213,_d214;cvt.u64.u32 _d215,_r191;shl.b64 _d216,_d215,32;cvt.u64.u32 _d217,_r190;or.b64 _d33,_d216,_d217;_L84: setp.ne.b32 _p159,_r284,_r3;setp.ge.u32 _p160,_r3,_r23;
+or.pred _p161,_p159,_p160;@_p161 bra _L85;cvt.u32.u64 _r200,_d6;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d180; }sub.s32 _r201,_r200,_r33;and.b32 _r202,_r201,65535;setp.ge.u32 _p162,_r3,_r202;
+@_p162 bra _L85;ld.b32 _r211,[_d290+4];shl.b32 _r212,_r211,1;and.b32 _r213,_r33,65535;add.s32 _r214,_r213,_r3;add.s32 _r215,_r211,-1;and.b32 _r216,_r215,_r214;add.s32 _r217,_r216,_r212;
+ld.b64 _d220,[_d290+32];mul.wide.u32 _d221,_r217,32;add.s64 _d218,_d220,_d221;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d218];add.s64 _d219,_d218,16;
+ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d219];cvt.u64.u32 _d222,_r204;shl.b64 _d223,_d222,32;cvt.u64.u32 _d224,_r203;or.b64 _d301,_d223,_d224;cvt.u64.u32 _d225,_r206;shl.b64 _d226,_d225,32;
+cvt.u64.u32 _d227,_r205;or.b64 _d302,_d226,_d227;cvt.u64.u32 _d228,_r208;shl.b64 _d229,_d228,32;cvt.u64.u32 _d230,_r207;or.b64 _d303,_d229,_d230;cvt.u64.u32 _d231,_r210;shl.b64 _d232,_d231,32;
+cvt.u64.u32 _d233,_r209;or.b64 _d304,_d232,_d233;_L85: setp.eq.b32 _p163,_r285,4;@_p163 bra _L86;setp.ne.b32 _p164,_r285,8;@_p164 bra _L87;and.b64 _d235,_d34,7;setp.ne.b64 _p166,_d235,0;
+@_p166 bra _L87;bra.uni _L81;_L86: and.b64 _d234,_d34,3;setp.eq.b64 _p165,_d234,0;@_p165 bra _L88;_L87: setp.eq.b32 _p167,_r285,0;@_p167 bra _L82;cvt.u64.u32 _d299,_r285;_L89: .pragma "nounroll";
+cvt.u32.u64 _r219,_d33;st.global.u8 [_d34],_r219;add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;add.s64 _d299,_d299,-1;setp.ne.b64 _p168,_d299,0;@_p168 bra _L89;bra.uni _L82;_L88: cvt.u32.u64 _r218,_d33;
+st.global.u32 [_d34],_r218;bra.uni _L82;_L83: cvt.u32.u64 _r220,_d6;{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d180; }sub.s32 _r222,_r220,_r221;and.b32 _r34,_r222,65535;setp.eq.b32 _p170,_r34,0;
+@_p170 bra _L90;setp.ne.b32 _p171,_r2,0;bar.warp.sync _r1;@_p171 bra _L91;and.b64 _d237,_d304,4;setp.eq.b64 _p174,_d237,0;@_p174 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L79:
+and.b32 _r12,_r3,31;shl.b32 _r15,_r12,2;shl.b32 _r16,_r254,2;shl.b32 _r17,_r12,3;shl.b32 _r18,_r254,3;shl.b32 _r19,_r12,4;mul.wide.u32 _d21,_r254,64;mul.wide.u32 _d22,_r254,48;
+mul.wide.u32 _d23,_r254,32;mul.wide.u32 _d24,_r254,16;shl.b32 _r20,_r254,6;shl.b32 _r151,_r254,5;neg.s32 _r21,_r151;shl.b32 _r152,_r254,4;neg.s32 _r22,_r152;bra.uni _L95;_L96: add.s32 _r267,_r267,1;
+setp.eq.b32 _p156,_r267,_r14;@_p156 bra _L78;_L95: .pragma "nounroll";ld.b32 _r161,[_d290+4];and.b32 _r162,_r13,65535;add.s32 _r163,_r267,_r162;add.s32 _r164,_r161,2147483647;
+and.b32 _r165,_r164,_r163;add.s32 _r166,_r165,_r161;ld.b64 _d186,[_d290+32];mul.wide.u32 _d187,_r166,32;add.s64 _d184,_d186,_d187;ld.global.v4.u32 {_r153,_r154,_r155,_r156},[_d184];
+add.s64 _d185,_d184,16;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d185];cvt.u64.u32 _d188,_r154;shl.b64 _d25,_d188,32;cvt.u64.u32 _d26,_r153;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d189,_r156;
+shl.b64 _d28,_d189,32;cvt.u64.u32 _d29,_r155;or.b64 _d30,_d28,_d29;neg.s32 _r167,_r153;and.b32 _r168,_r167,15;min.u32 _r24,_r157,_r168;sub.s32 _r25,_r157,_r24;and.b32 _r26,_r25,-16;
+or.b32 _r169,_r153,_r155;or.b32 _r27,_r169,_r157;and.b32 _r170,_r27,7;setp.eq.b32 _p137,_r170,0;@_p137 bra _L97;and.b32 _r171,_r27,3;setp.eq.b32 _p138,_r171,0;sub.s32 _r253,_r157,_r26;@_p138 bra _L98;
+setp.ge.u32 _p139,_r12,_r253;mov.b32 _r269,_r12;@_p139 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p140,_r269,_r24;selp.b32 _r173,0,_r26,_p140;add.s32 _r174,_r173,_r269;cvt.u64.u32 _d192,_r174;
+add.s64 _d191,_d27,_d192;add.s64 _d190,_d30,_d192;ld.global.u8 _r172,[_d190];st.global.u8 [_d191],_r172;add.s32 _r269,_r269,_r254;setp.lt.u32 _p141,_r269,_r253;@_p141 bra _L100;bra.uni _L99;_L97:
+sub.s32 _r28,_r157,_r26;setp.ge.u32 _p145,_r17,_r28;@_p145 bra _L99;mov.b32 _r268,_r17;_L101: .pragma "nounroll";setp.lt.u32 _p146,_r268,_r24;selp.b32 _r178,0,_r26,_p146;add.s32 _r179,_r178,_r268;
+cvt.u64.u32 _d199,_r179;add.s64 _d198,_d27,_d199;add.s64 _d197,_d30,_d199;ld.global.u64 _d196,[_d197];st.global.u64 [_d198],_d196;add.s32 _r268,_r268,_r18;setp.lt.u32 _p147,_r268,_r28;
+@_p147 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p142,_r15,_r253;@_p142 bra _L99;mov.b32 _r270,_r15;_L102: .pragma "nounroll";setp.lt.u32 _p143,_r270,_r24;selp.b32 _r176,0,_r26,_p143;
+add.s32 _r177,_r176,_r270;cvt.u64.u32 _d195,_r177;add.s64 _d194,_d27,_d195;add.s64 _d193,_d30,_d195;ld.global.u32 _r175,[_d193];st.global.u32 [_d194],_r175;add.s32 _r270,_r270,_r16;
+setp.lt.u32 _p144,_r270,_r253;@_p144 bra _L102;_L99: sub.s32 _r29,_r25,_r19;setp.lt.s32 _p148,_r29,16;@_p148 bra _L96;and.b32 _r271,_r29,2147483632;add.s32 _r180,_r19,_r24;cvt.u64.u32 _d31,_r180;
+add.s64 _d298,_d25,_d26;add.s64 _d297,_d298,_d22;add.s64 _d296,_d298,_d23;add.s64 _d295,_d298,_d24;add.s64 _d294,_d28,_d29;add.s64 _d293,_d294,_d22;add.s64 _d292,_d294,_d23;add.s64 _d291,_d294,_d24;
+bra.uni _L103;_L104: add.s64 _d298,_d298,_d21;add.s64 _d297,_d297,_d21;add.s64 _d296,_d296,_d21;add.s64 _d295,_d295,_d21;add.s64 _d294,_d294,_d21;add.s64 _d293,_d293,_d21;add.s64 _d292,_d292,_d21;
+add.s64 _d291,_d291,_d21;sub.s32 _r271,_r271,_r20;setp.gt.s32 _p155,_r271,0;@_p155 bra _L103;bra.uni _L96;_L103: .pragma "nounroll";add.s64 _d200,_d31,_d294;
+ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d200];setp.gt.s32 _p149,_r271,_r152;mov.b32 _r276,0;mov.b32 _r272,_r276;mov.b32 _r273,_r276;mov.b32 _r274,_r276;mov.b32 _r275,_r276;@_p149 bra _L105;
+bra.uni _L106;_L105: add.s64 _d201,_d31,_d291;ld.global.v4.u32 {_r275,_r274,_r273,_r272},[_d201];_L106: setp.le.s32 _p150,_r271,_r151;mov.b32 _r277,_r276;mov.b32 _r278,_r276;mov.b32 _r279,_r276;
+@_p150 bra _L107;add.s64 _d202,_d31,_d292;ld.global.v4.u32 {_r279,_r278,_r277,_r276},[_d202];_L107: mul.lo.s32 _r185,_r254,48;setp.le.s32 _p151,_r271,_r185;mov.b32 _r280,0;mov.b32 _r281,_r280;
+mov.b32 _r282,_r280;mov.b32 _r283,_r280;@_p151 bra _L108;add.s64 _d203,_d31,_d293;ld.global.v4.u32 {_r283,_r282,_r281,_r280},[_d203];_L108: add.s64 _d32,_d31,_d298;
+st.global.v4.u32 [_d32],{_r181,_r182,_r183,_r184};add.s32 _r186,_r22,_r271;setp.gt.s32 _p152,_r186,0;@_p152 bra _L109;bra.uni _L110;_L109: add.s64 _d204,_d31,_d295;
+st.global.v4.u32 [_d204],{_r275,_r274,_r273,_r272};_L110: add.s32 _r30,_r21,_r271;setp.lt.s32 _p153,_r30,1;@_p153 bra _L111;add.s64 _d205,_d31,_d296;st.global.v4.u32 [_d205],{_r279,_r278,_r277,_r276};
+_L111: setp.le.s32 _p154,_r30,_r152;@_p154 bra _L104;add.s64 _d206,_d31,_d297;st.global.v4.u32 [_d206],{_r283,_r282,_r281,_r280};bra.uni _L104;_L93: fence.acq_rel.sys;_L94: and.b64 _d236,_d304,3;
+setp.eq.b64 _p172,_d236,1;selp.b16 _s10,1,2,_p172;setp.eq.b64 _p173,_d236,0;selp.b16 _s3,0,_s10,_p173;and.b64 _d36,_d301,-2;and.b64 _d238,_d301,1;setp.ne.b64 _p175,_d238,0;not.pred _p176,_p175;
+@_p176 bra _L112;bra.uni _L113;_L112: setp.eq.b16 _p179,_s3,0;@_p179 bra _L114;setp.eq.b16 _p180,_s3,1;@_p180 bra _L115;bra.uni _L116;_L115: atom.relaxed.sys.global.add.u64 _d300,[_d36],_d302;
+bra.uni _L117;_L113: setp.eq.b16 _p177,_s3,0;@_p177 bra _L118;setp.eq.b16 _p178,_s3,1;@_p178 bra _L119;bra.uni _L120;_L119: atom.relaxed.gpu.global.add.u64 _d300,[_d36],_d302;bra.uni _L117;_L114:
+st.relaxed.sys.global.u64 [_d36],_d302;mov.b64 _d300,0;bra.uni _L117;_L118: st.relaxed.sys.global.u64 [_d36],_d302;mov.b64 _d300,0;bra.uni _L117;_L116:
+atom.relaxed.sys.global.cas.b64 _d300,[_d36],_d303,_d302;bra.uni _L117;_L120: atom.relaxed.gpu.global.cas.b64 _d300,[_d36],_d303,_d302;_L117: and.b64 _d239,_d304,-8;setp.eq.b64 _p181,_d239,0;
+@_p181 bra _L91;st.relaxed.sys.global.u64 [_d239],_d300;_L91: setp.eq.b32 _p182,_r34,1;@_p182 bra _L90;bra.uni _L121;_L90: bar.warp.sync _r1;@_p19 bra _L122;bra.uni _L16;_L122:
+mov.u64 _d260,%%globaltimer;shr.u64 _d262,_d260,18;cvt.u32.u64 _r240,_d262;add.s64 _d261,_d290,40;st.relaxed.gpu.global.u32 [_d261],_r240;st.relaxed.gpu.global.u64 [_d181],_d20;
+and.b64 _d263,_d6,65536;setp.ne.b64 _p196,_d263,0;@_p196 bra _L17;fence.acq_rel.sys;ld.b64 _d265,[_d290+24];add.s64 _d264,_d265,256;st.relaxed.sys.global.u64 [_d264],_d20;bra.uni _L17;_L121:
+shr.u64 _d35,_d180,32;add.s32 _r35,_r23,-1;cvt.u32.u64 _r223,_d35;and.b32 _r224,_r223,65535;add.s32 _r36,_r3,_r224;mov.b32 _r37,1;bra.uni _L123;_L124: add.s32 _r37,_r37,1;setp.eq.b32 _p195,_r34,_r37;
+@_p195 bra _L90;_L123: .pragma "nounroll";setp.lt.u32 _p183,_r3,_r23;and.b32 _r38,_r37,_r35;setp.eq.b32 _p184,_r38,0;and.pred _p185,_p184,_p183;@_p185 bra _L125;bra.uni _L126;_L125:
+add.s32 _r225,_r3,_r37;setp.ge.u32 _p186,_r225,_r34;@_p186 bra _L126;ld.b32 _r234,[_d290+4];shl.b32 _r235,_r234,1;add.s32 _r236,_r36,_r37;add.s32 _r237,_r234,2147483647;and.b32 _r238,_r237,_r236;
+add.s32 _r239,_r238,_r235;ld.b64 _d242,[_d290+32];mul.wide.u32 _d243,_r239,32;add.s64 _d240,_d242,_d243;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d240];add.s64 _d241,_d240,16;
+ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d241];cvt.u64.u32 _d244,_r227;shl.b64 _d245,_d244,32;cvt.u64.u32 _d246,_r226;or.b64 _d301,_d245,_d246;cvt.u64.u32 _d247,_r229;shl.b64 _d248,_d247,32;
+cvt.u64.u32 _d249,_r228;or.b64 _d302,_d248,_d249;cvt.u64.u32 _d250,_r231;shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r230;or.b64 _d303,_d251,_d252;cvt.u64.u32 _d253,_r233;shl.b64 _d254,_d253,32;
+cvt.u64.u32 _d255,_r232;or.b64 _d304,_d254,_d255;_L126: bar.warp.sync _r1;setp.eq.b32 _p187,_r3,_r38;@_p187 bra _L127;bra.uni _L124;_L127: and.b64 _d257,_d304,4;setp.ne.b64 _p190,_d257,0;
+@_p190 bra _L128;fence.acq_rel.gpu;bra.uni _L129;_L128: fence.acq_rel.sys;_L129: and.b64 _d256,_d304,3;setp.eq.b64 _p188,_d256,1;selp.b16 _s11,1,2,_p188;setp.eq.b64 _p189,_d256,0;
+selp.b16 _s4,0,_s11,_p189;and.b64 _d37,_d301,-2;and.b64 _d258,_d301,1;setp.ne.b64 _p191,_d258,0;setp.eq.b16 _p203,_s4,2;@_p191 bra _L130;@_p203 bra _L131;setp.eq.b16 _p193,_s4,1;@_p193 bra _L132;
+bra.uni _L133;_L132: atom.relaxed.sys.global.add.u64 _d305,[_d37],_d302;bra.uni _L134;_L130: @_p203 bra _L135;setp.eq.b16 _p192,_s4,1;@_p192 bra _L136;bra.uni _L137;_L136:
+atom.relaxed.gpu.global.add.u64 _d305,[_d37],_d302;bra.uni _L134;_L131: atom.relaxed.sys.global.cas.b64 _d305,[_d37],_d303,_d302;bra.uni _L134;_L135:
+atom.relaxed.gpu.global.cas.b64 _d305,[_d37],_d303,_d302;bra.uni _L134;_L133: st.relaxed.sys.global.u64 [_d37],_d302;mov.b64 _d305,0;bra.uni _L134;_L137: st.relaxed.sys.global.u64 [_d37],_d302;
+mov.b64 _d305,0;_L134: and.b64 _d259,_d304,-8;setp.eq.b64 _p194,_d259,0;@_p194 bra _L124;st.relaxed.sys.global.u64 [_d259],_d305;bra.uni _L124;_L76: cvt.u32.u64 _r244,_d8;setp.gt.u32 _p197,_r244,25;
+selp.b32 _r245,24,_r244,_p197;setp.eq.b32 _p198,_r245,0;selp.b32 _r288,26,_r245,_p198;_L14: setp.ne.b32 _p199,_r288,26;mov.pred _p208,-1;mov.b64 _d308,0;@_p199 bra _L15;cvt.u32.u64 _r250,_d277;
+{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d277; }mov.b32 _r287,32;@_p202 bra _L138;add.s32 _r246,_r1,-1;not.b32 _r247,_r1;and.b32 _r248,_r247,_r246;popc.b32 _r287,_r248;_L138:
+shfl.sync.idx.b32 _r249,_r250,_r287,31,_r1;shfl.sync.idx.b32 _r251,_r252,_r287,31,_r1;cvt.u64.u32 _d271,_r251;shl.b64 _d272,_d271,32;cvt.u64.u32 _d273,_r249;or.b64 _d308,_d272,_d273;mov.pred _p208,0;
+mov.b32 _r288,0;_L15: @_p208 bra _L139;mov.b64 _d274,%13;setp.eq.b64 _p200,_d274,0;mov.b32 _r288,26;@_p200 bra _L139;mov.b64 _out,_d308;mov.b32 _wrote,1;_L139: setp.eq.b32 _p201,_r288,26;
+selp.b32 _r289,0,_r288,_p201;_L0: mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr))
         : "memory");
@@ -2348,170 +2524,188 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_signal_block_windo
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<192>;.reg .b16 _s<12>;.reg .b32 _r<333>;.reg .b64 _d<257>;mov.b32 _r45,%10;setp.gt.u32 _p1,_r45,5;
-mov.b32 _r332,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r46,%15;setp.ne.b32 _p2,_r46,0;mov.u32 _r47,%%ntid.x;mov.u32 _r48,%%ntid.y;mov.u32 _r49,%%tid.z;mov.u32 _r50,%%tid.y;
-mad.lo.s32 _r53,_r49,_r48,_r50;mov.u32 _r51,%%tid.x;mad.lo.s32 _r1,_r53,_r47,_r51;mul.lo.s32 _r54,_r48,_r47;mov.u32 _r52,%%ntid.z;mul.lo.s32 _r2,_r54,_r52;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r56,_r1,-128;sub.s32 _r57,_r2,_r56;min.u32 _r4,_r57,128;and.b32 _r58,_r4,31;setp.eq.b32 _p3,_r58,0;and.b32 _r59,_r4,224;add.s32 _r60,_r59,32;selp.b32 _r300,_r4,_r60,_p3;shr.u32 _r61,_r1,7;
-sub.s32 _r301,15,_r61;and.b32 _r298,_r1,127;mov.u32 _r55,%14;shl.b32 _r62,_r61,2;add.s32 _r299,_r62,_r55;bra.uni _L3;_L2: mov.b32 _r63,1;mov.b32 _r300,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r4,_r300,_r300,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
-mov.b32 _r298,_r1;@_p4 bra _L4;mov.b32 _r65,-1;{ .reg .pred vote; setp.ne.u32 vote,_r63,0; vote.sync.ballot.b32 _r64,vote,_r65; }mov.u32 _r66,%%lanemask_lt;and.b32 _r67,_r66,_r64;popc.b32 _r298,_r67;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r70,0;mov.b32 _r296,_r70;mov.b32 _r297,_r70;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r297;selp.b32 _r69,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r69,0; setp.ne.u32 part,_r70,0;@part barrier.red.popc.u32 _r68,_r70,_r70,vote; @!part barrier.red.popc.u32 _r68,0,vote; }setp.lt.u32 _p7,_r297,_r3;
-selp.b32 _r71,_r68,0,_p7;add.s32 _r298,_r71,_r298;add.s32 _r297,_r297,1;add.s32 _r296,_r296,32;setp.lt.u32 _p8,_r296,_r2;@_p8 bra _L5;_L4: mov.u32 _r299,%14;mov.b32 _r301,_r300;_L3: mov.b32 _r73,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r72,_r301,_r300,vote; @!part barrier.red.popc.u32 _r72,0,vote; }
-and.b64 _d38,_d4,-72057594037927936;setp.eq.b64 _p9,_d38,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d36,%9;
-ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d3];add.s64 _d44,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d228,_d43},[_d44];add.s64 _d229,_d41,_d36;and.b64 _d45,_d229,7;setp.eq.b64 _p14,_d45,0;
-shr.u64 _d46,_d43,40;cvt.u32.u64 _r76,_d46;cvt.u32.u64 _r77,_d4;setp.eq.b32 _p15,_r76,_r77;setp.ge.u64 _p16,_d42,_d36;sub.s64 _d47,_d42,_d36;setp.gt.u64 _p17,_d47,7;selp.b32 _r78,26,4,_p14;
-selp.b32 _r79,_r78,3,_p17;selp.b32 _r80,_r79,3,_p16;selp.b32 _r302,_r80,2,_p15;setp.ne.b32 _p18,_r302,26;selp.b32 _r75,1,0,_p18;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r75,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r74,_r301,_r300,vote; @!part barrier.red.popc.u32 _r74,0,vote; }setp.eq.b32 _p19,_r74,0;
-@_p19 bra _L8;setp.ne.b32 _p20,_r298,0;@_p20 bra _L9;setp.eq.b32 _p21,_r302,26;selp.b32 _r81,2,_r302,_p21;st.shared.u32 [_r299],_r81;_L9: mov.b32 _r83,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r82,_r301,_r300,vote; @!part barrier.red.popc.u32 _r82,0,vote; }ld.shared.u32 _r84,[_r299];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r83,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r85,_r301,_r300,vote; @!part barrier.red.popc.u32 _r85,0,vote; }setp.gt.u32 _p22,_r84,25;
-selp.b32 _r302,24,_r84,_p22;_L8: setp.eq.b32 _p23,_r302,26;@_p23 bra _L10;cvt.u64.u32 _d228,_r302;mov.b64 _d229,0;bra.uni _L10;_L7: shr.u64 _d39,_d4,59;setp.ne.b64 _p12,_d39,5;setp.ne.b64 _p13,_d39,0;
-selp.b64 _d40,11,1,_p13;selp.b64 _d228,_d40,1,_p12;mov.b64 _d229,0;_L10: setp.ne.b64 _p24,_d229,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d255,%12;mov.b64 _d37,%11;setp.eq.b32 _p26,_r298,0;
-mov.b32 _r86,0;mov.b64 _d230,0;mul.lo.s32 _r295,_r45,3;mov.b32 _r330,_r86;@_p26 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d230,[_d229];mov.b32 _r88,105770;shr.u32 _r89,_r88,_r295;
-and.b32 _r42,_r89,1;setp.ne.b32 _p27,_r42,0;setp.lt.u64 _p28,_d230,_d37;and.pred _p29,_p27,_p28;shr.u32 _r90,_r89,1;and.b32 _r91,_r90,1;setp.ne.b32 _p30,_r91,0;setp.eq.b64 _p31,_d230,_d37;
-and.pred _p32,_p30,_p31;or.pred _p33,_p29,_p32;shr.u32 _r92,_r89,2;and.b32 _r93,_r92,1;setp.ne.b32 _p34,_r93,0;setp.gt.u64 _p35,_d230,_d37;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p33;
-mov.b32 _r87,1;mov.b32 _r330,_r87;@_p37 bra _L14;mov.u64 _d49,%%globaltimer;ld.b64 _d35,[_d228+16];setp.eq.b64 _p38,_d35,0;mov.b64 _d254,0;@_p38 bra _L15;shr.u64 _d52,_d49,18;cvt.u32.u64 _r96,_d52;
-add.s64 _d50,_d35,40;ld.relaxed.gpu.global.u32 _r94,[_d50];sub.s32 _r97,_r96,_r94;setp.gt.u32 _p39,_r97,255;add.s64 _d51,_d35,44;ld.relaxed.gpu.global.u32 _r95,[_d51];sub.s32 _r98,_r96,_r95;
-setp.lt.u32 _p40,_r98,4;min.u64 _d53,_d255,30000;selp.b64 _d54,_d53,0,_p40;selp.b64 _d254,_d54,0,_p39;_L15: sub.s64 _d255,_d255,_d254;mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d49;
-setp.ge.u64 _p41,_d56,_d254;mov.b32 _r330,_r86;@_p41 bra _L14;and.b32 _r43,_r89,2;and.b32 _r44,_r89,4;_L16: .pragma "nounroll";setp.ne.b32 _p42,_r44,0;setp.ne.b32 _p43,_r43,0;
-ld.acquire.sys.global.u64 _d230,[_d229];setp.lt.u64 _p44,_d230,_d37;and.pred _p45,_p27,_p44;setp.eq.b64 _p46,_d230,_d37;and.pred _p47,_p43,_p46;or.pred _p48,_p45,_p47;setp.gt.u64 _p49,_d230,_d37;
-and.pred _p50,_p42,_p49;or.pred _p51,_p50,_p48;not.pred _p52,_p51;mov.b32 _r330,_r87;@_p52 bra _L17;bra.uni _L14;_L17: mov.u64 _d57,%%globaltimer;sub.s64 _d58,_d57,_d49;setp.ge.u64 _p53,_d58,_d254;
-mov.b32 _r330,_r86;@_p53 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r99,_r301,_r300,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.eq.b32 _p54,_r99,0;setp.ne.b32 _p185,_r298,0;@_p54 bra _L18;mov.b32 _r101,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r101,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r100,_r301,_r300,vote; @!part barrier.red.popc.u32 _r100,0,vote; }mov.b32 _r331,26;bra.uni _L19;
-_L12: cvt.u32.u64 _r331,_d228;mov.pred _p191,-1;mov.b64 _d256,0;bra.uni _L20;_L18: setp.eq.b64 _p25,_d229,0;and.b64 _d48,_d228,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d48,_d228,_p25;
-mov.u64 _d59,%%globaltimer;min.u32 _r5,_r4,32;cvt.u16.u32 _s4,_r298;and.b16 _s5,_s4,31;mul.wide.u16 _r6,_s5,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s5,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s5,16;
-cvt.u64.u32 _d60,_r4;min.u64 _d61,_d60,32;shl.b64 _d6,_d61,6;mul.lo.s64 _d7,_d61,48;shl.b64 _d8,_d61,5;shl.b64 _d9,_d61,4;shl.b32 _r11,_r5,6;shl.b32 _r102,_r5,5;neg.s32 _r12,_r102;shl.b32 _r103,_r5,4;
-neg.s32 _r13,_r103;mov.pred _p187,0;mov.b32 _r304,0;mov.b32 _r303,0;mov.b64 _d231,0;mov.b32 _r310,0;bra.uni _L21;_L22: mov.u64 _d219,%%globaltimer;shr.u64 _d222,_d219,18;cvt.u32.u64 _r282,_d222;
-add.s64 _d220,_d238,44;st.relaxed.gpu.global.u32 [_d220],_r282;ld.relaxed.gpu.global.u32 _r283,[_d238];add.s32 _r284,_r283,1;ld.b64 _d223,[_d238+24];add.s64 _d221,_d223,256;
-st.relaxed.sys.global.u32 [_d221],_r284;st.release.gpu.global.u32 [_d238],_r284;_L21: .pragma "nounroll";mov.b64 _d232,0;@_p185 bra _L23;mov.b64 _d236,0;_L24: .pragma "nounroll";add.s32 _r304,_r304,1;
-and.b32 _r105,_r304,31;setp.ne.b32 _p55,_r105,0;mov.b32 _r104,26;mov.b32 _r309,_r104;@_p55 bra _L25;shr.u64 _d62,_d2,59;setp.ne.b64 _p56,_d62,5;setp.ne.b64 _p57,_d62,0;selp.b32 _r106,11,1,_p57;
-selp.b32 _r305,_r106,1,_p56;and.b64 _d63,_d2,-72057594037927936;setp.ne.b64 _p58,_d63,3170534137668829184;setp.eq.b64 _p59,_d1,0;mov.pred _p188,-1;or.pred _p60,_p58,_p59;mov.b32 _r306,_r310;
-@_p60 bra _L26;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];shr.u64 _d69,_d67,40;cvt.u32.u64 _r107,_d69;cvt.u32.u64 _r108,_d2;
-setp.ne.b32 _p188,_r107,_r108;shr.u64 _d70,_d65,5;cvt.u32.u64 _r109,_d70;selp.b32 _r305,2,_r303,_p188;selp.b64 _d231,_d231,_d64,_p188;selp.b32 _r306,_r310,_r109,_p188;mov.b32 _r310,_r306;_L26:
-mov.b32 _r303,_r305;mov.b32 _r309,_r303;@_p188 bra _L25;setp.eq.b32 _p61,_r306,0;mov.b32 _r310,0;mov.b32 _r309,_r104;@_p61 bra _L25;mov.b32 _r307,0;bra.uni _L27;_L28: setp.eq.b32 _p86,_r309,26;
-add.s32 _r307,_r307,1;setp.ne.b32 _p87,_r307,_r306;and.pred _p88,_p86,_p87;mov.b32 _r310,_r306;@_p88 bra _L27;bra.uni _L25;_L27: .pragma "nounroll";mul.wide.u32 _d77,_r307,32;add.s64 _d78,_d231,_d77;
-ld.v2.b64 {_d73,_d10},[_d78];ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];shr.u64 _d79,_d75,40;cvt.u32.u64 _r110,_d79;
-cvt.u32.u64 _r111,_d10;setp.ne.b32 _p62,_r110,_r111;mov.b32 _r309,2;@_p62 bra _L28;shr.u64 _d80,_d10,48;cvt.u32.u64 _r112,_d80;and.b32 _r14,_r112,255;mov.b32 _r308,0;_L29: .pragma "nounroll";
-mul.wide.u32 _d83,_r308,640;add.s64 _d11,_d74,_d83;add.s64 _d82,_d11,384;ld.acquire.gpu.global.u64 _d81,[_d82];ld.b32 _r113,[_d11+168];and.b32 _r15,_r113,1;setp.eq.b32 _p63,_r15,0;
-add.s64 _d91,_d11,520;@_p63 bra _L30;bra.uni _L31;_L30: ld.b64 _d12,[_d11+176];add.s64 _d84,_d12,60;ld.acquire.sys.global.u32 _r117,[_d84];prmt.b32 _r16,_r117,0,0x123U;and.b32 _r118,_r16,240;
-setp.ne.b32 _p66,_r118,208;@_p66 bra _L32;add.s64 _d89,_d12,52;ld.relaxed.sys.global.u32 _r120,[_d89];ld.b64 _d13,[_d11+248];setp.eq.b64 _p68,_d13,0;@_p68 bra _L33;
-ld.acquire.sys.global.u32 _r122,[_d13];setp.ne.b32 _p69,_r122,0;mov.b64 _d233,34359738368;@_p69 bra _L34;_L33: shr.u32 _r121,_r120,24;cvt.u16.u32 _s1,_r121;add.s16 _s9,_s1,-18;setp.lt.u16 _p70,_s9,2;
-@_p70 bra _L35;mov.b64 _d233,34359738368;setp.eq.b16 _p71,_s1,240;@_p71 bra _L34;setp.ne.b16 _p72,_s1,21;@_p72 bra _L36;bra.uni _L34;_L36: mov.b64 _d233,30064771072;bra.uni _L34;_L31:
-ld.relaxed.gpu.global.u32 _r114,[_d91];setp.eq.b32 _p64,_r114,0;@_p64 bra _L37;bra.uni _L38;_L37: mov.b32 _r116,1;atom.relaxed.gpu.global.or.b32 _r115,[_d91],_r116;setp.eq.b32 _p65,_r115,0;
-@_p65 bra _L30;bra.uni _L38;_L32: add.s32 _r119,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r119; }cvt.u16.u64 _s7,_d81;setp.eq.b16 _p67,_s6,_s7;@_p67 bra _L39;sub.s16 _s8,_s6,_s7;
-cvt.u64.u16 _d85,_s8;add.s64 _d86,_d81,_d85;and.b64 _d88,_d86,4294967295;atom.release.gpu.global.cas.b64 _d87,[_d82],_d81,_d88;bra.uni _L39;_L35: mov.b64 _d233,38654705664;_L34:
-ld.relaxed.gpu.global.u64 _d234,[_d82];_L40: .pragma "nounroll";setp.gt.u64 _p73,_d234,4294967295;@_p73 bra _L39;or.b64 _d90,_d234,_d233;atom.release.gpu.global.cas.b64 _d14,[_d82],_d234,_d90;
-setp.eq.b64 _p74,_d14,_d234;mov.b64 _d234,_d14;@_p74 bra _L39;bra.uni _L40;_L39: @_p63 bra _L38;mov.b32 _r123,0;st.relaxed.gpu.global.u32 [_d91],_r123;_L38: ld.b64 _d92,[_d11+248];
-setp.eq.b64 _p75,_d92,0;@_p75 bra _L41;ld.acquire.sys.global.u32 _r124,[_d92];setp.ne.b32 _p76,_r124,0;@_p76 bra _L42;bra.uni _L41;_L42: ld.relaxed.gpu.global.u64 _d235,[_d82];_L43: .pragma "nounroll";
-setp.gt.u64 _p77,_d235,4294967295;@_p77 bra _L41;or.b64 _d93,_d235,34359738368;atom.release.gpu.global.cas.b64 _d15,[_d82],_d235,_d93;setp.eq.b64 _p78,_d15,_d235;mov.b64 _d235,_d15;@_p78 bra _L41;
-bra.uni _L43;_L41: ld.acquire.gpu.global.u64 _d94,[_d82];{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d94; }setp.gt.u64 _p79,_d94,111669149695;selp.b32 _r17,24,_r125,_p79;setp.eq.b32 _p80,_r17,0;
-@_p80 bra _L44;mov.b32 _r309,7;setp.eq.b32 _p81,_r17,6;@_p81 bra _L45;setp.eq.b32 _p82,_r17,10;@_p82 bra _L45;mov.b32 _r309,_r17;bra.uni _L45;_L44: mov.b32 _r309,26;_L45: setp.eq.b32 _p83,_r309,8;
-@_p83 bra _L28;setp.eq.b32 _p84,_r309,26;@_p84 bra _L28;add.s32 _r18,_r308,1;setp.ne.b32 _p85,_r308,_r14;mov.b32 _r308,_r18;@_p85 bra _L29;bra.uni _L28;_L25: ld.acquire.sys.global.u64 _d230,[_d229];
-mov.b32 _r126,105770;shr.u32 _r127,_r126,_r295;and.b32 _r128,_r127,1;setp.ne.b32 _p89,_r128,0;setp.lt.u64 _p90,_d230,_d37;shr.u32 _r129,_r127,1;and.b32 _r130,_r129,1;setp.ne.b32 _p91,_r130,0;
-setp.eq.b64 _p92,_d230,_d37;shr.u32 _r131,_r127,2;and.b32 _r132,_r131,1;setp.ne.b32 _p93,_r132,0;setp.gt.u64 _p94,_d230,_d37;selp.b32 _r133,0,_r309,_p92;selp.b32 _r134,_r133,_r309,_p91;
-selp.b32 _r135,0,_r134,_p90;selp.b32 _r136,_r135,_r134,_p89;selp.b32 _r137,0,_r136,_p94;selp.b32 _r19,_r137,_r136,_p93;setp.eq.b32 _p95,_r19,26;@_p95 bra _L46;bra.uni _L47;_L46: mov.b64 _d232,6;
-mov.pred _p96,-1;not.pred _p97,_p187;mov.pred _p187,_p96;@_p97 bra _L48;bra.uni _L49;_L48: mov.u64 _d95,%%globaltimer;sub.s64 _d16,_d95,_d59;setp.ge.u64 _p187,_d16,_d255;min.u64 _d96,_d255,3000;
-setp.gt.u64 _p98,_d96,_d16;@_p98 bra _L50;shr.u64 _d97,_d95,17;cvt.u32.u64 _r138,_d97;or.b32 _r142,_r138,1;add.s64 _d98,_d5,32;ld.relaxed.gpu.global.u32 _r141,[_d98];sub.s32 _r139,_r141,_r142;
-setp.lt.u32 _p99,_r139,3;@_p99 bra _L51;setp.ne.b32 _p100,_r141,0;@_p100 bra _L52;bra.uni _L53;_L52: atom.relaxed.gpu.global.cas.b32 _r140,[_d98],_r141,_r142;setp.eq.b32 _p101,_r140,_r141;
-@_p101 bra _L53;bra.uni _L51;_L53: ld.b64 _d17,[_d5+24];setp.eq.b64 _p102,_d17,0;mov.pred _p189,0;@_p102 bra _L54;ld.relaxed.sys.global.u32 _r143,[_d17];setp.ne.b32 _p189,_r143,0;_L54:
-setp.eq.b32 _p103,_r141,0;xor.pred _p104,_p103,_p189;not.pred _p105,_p104;@_p105 bra _L55;selp.b32 _r144,0,_r142,_p189;st.relaxed.gpu.global.u32 [_d98],_r144;_L55: mov.b64 _d232,10;@_p189 bra _L49;
-_L51: setp.eq.b64 _p106,_d236,0;@_p106 bra _L56;_L57: setp.eq.b64 _p110,_d236,0;mov.pred _p190,0;mov.b64 _d232,-1;@_p110 bra _L58;add.s64 _d103,_d236,8;ld.relaxed.gpu.global.u64 _d102,[_d103];
-add.s64 _d106,_d236,16;ld.relaxed.gpu.global.u64 _d237,[_d106];ld.b64 _d104,[_d236+24];ld.acquire.sys.global.u64 _d107,[_d104];and.b64 _d105,_d102,281474976710656;setp.ne.b64 _p111,_d105,0;
-@_p111 bra _L59;setp.eq.b64 _p112,_d107,_d102;@_p112 bra _L58;st.relaxed.gpu.global.u64 [_d106],_d107;mov.b64 _d237,_d107;_L59: cvt.u32.u64 _r149,_d237;cvt.u32.u64 _r150,_d102;
-sub.s32 _r151,_r149,_r150;and.b32 _r152,_r151,65535;shl.b32 _r153,_r4,9;min.u32 _r154,_r153,_r152;shr.u32 _r155,_r149,16;shr.u64 _d108,_d102,16;cvt.u32.u64 _r156,_d108;sub.s32 _r157,_r155,_r156;
-and.b32 _r158,_r157,65535;shl.b32 _r159,_r4,3;min.u32 _r160,_r159,_r158;setp.ge.u32 _p113,_r153,_r152;setp.ge.u32 _p114,_r159,_r158;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d237; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d102; }sub.s32 _r163,_r161,_r162;and.b32 _r164,_r163,65535;min.u32 _r165,_r164,512;cvt.u64.u32 _d109,_r165;shl.b64 _d110,_d109,32;selp.b64 _d111,_d110,0,_p114;
-selp.b64 _d112,_d111,0,_p113;cvt.u64.u32 _d113,_r154;add.s64 _d114,_d102,_d113;and.b64 _d115,_d114,65535;cvt.u64.u32 _d116,_r160;add.s64 _d117,_d108,_d116;shl.b64 _d118,_d117,16;
-and.b64 _d119,_d118,4294901760;or.b64 _d120,_d119,_d115;add.s64 _d121,_d112,_d102;and.b64 _d122,_d121,281470681743360;or.b64 _d123,_d120,_d122;setp.eq.b64 _p115,_d123,_d237;
-selp.b64 _d124,4611686018427387904,4611967493404098560,_p115;or.b64 _d232,_d124,_d123;mov.pred _p190,-1;_L58: @_p190 bra _L23;_L50: setp.gt.u64 _p116,_d16,32000;@_p116 bra _L60;bra.uni _L24;_L60:
-shr.u64 _d125,_d16,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r166,_d126;nanosleep.u32 _r166;bra.uni _L24;_L56: ld.b64 _d99,[_d5+16];setp.eq.b64 _p107,_d99,0;mov.b64 _d236,0;@_p107 bra _L57;
-ld.relaxed.gpu.global.u32 _r147,[_d99];and.b32 _r145,_r147,1;setp.ne.b32 _p108,_r145,0;@_p108 bra _L57;or.b32 _r148,_r147,1;atom.acquire.gpu.global.cas.b32 _r146,[_d99],_r147,_r148;
-setp.ne.b32 _p109,_r146,_r147;@_p109 bra _L57;ld.b64 _d101,[_d99+24];add.s64 _d100,_d101,256;st.relaxed.sys.global.u32 [_d100],_r148;mov.b64 _d236,_d99;bra.uni _L57;_L47: cvt.u64.u32 _d232,_r19;_L49:
-setp.eq.b64 _p117,_d236,0;@_p117 bra _L23;mov.u64 _d127,%%globaltimer;shr.u64 _d130,_d127,18;cvt.u32.u64 _r167,_d130;add.s64 _d128,_d236,44;st.relaxed.gpu.global.u32 [_d128],_r167;
-ld.relaxed.gpu.global.u32 _r168,[_d236];add.s32 _r169,_r168,1;ld.b64 _d131,[_d236+24];add.s64 _d129,_d131,256;st.relaxed.sys.global.u32 [_d129],_r169;st.release.gpu.global.u32 [_d236],_r169;_L23:
-mov.b32 _r171,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r170,_r301,_r300,vote; @!part barrier.red.popc.u32 _r170,0,vote; }@_p26 bra _L61;
-bra.uni _L62;_L61: cvt.u32.u64 _r172,_d232;st.shared.u32 [_r299],_r172;_L62: { .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r173,_r301,_r300,vote; @!part barrier.red.popc.u32 _r173,0,vote; }ld.shared.u32 _r174,[_r299];{ .reg .pred vote,part; setp.ne.u32 vote,_r171,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r175,_r301,_r300,vote; @!part barrier.red.popc.u32 _r175,0,vote; }@_p185 bra _L63;{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d232; }st.shared.u32 [_r299],_r176;_L63:
-mov.b32 _r178,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r178,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r177,_r301,_r300,vote; @!part barrier.red.popc.u32 _r177,0,vote; }
-ld.shared.u32 _r179,[_r299];{ .reg .pred vote,part; setp.ne.u32 vote,_r178,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r180,_r301,_r300,vote; @!part barrier.red.popc.u32 _r180,0,vote; }
-setp.gt.u32 _p118,_r179,1073741823;@_p118 bra _L64;bra.uni _L65;_L64: cvt.u64.u32 _d18,_r179;and.b64 _d132,_d18,1073741824;setp.eq.b64 _p119,_d132,0;mov.b64 _d238,0;@_p119 bra _L66;
-ld.b64 _d238,[_d5+16];_L66: add.s64 _d134,_d238,8;ld.relaxed.gpu.global.u64 _d133,[_d134];shr.u32 _r181,_r4,5;max.u32 _r20,_r181,1;shr.u32 _r311,_r298,5;shr.u32 _r182,_r174,16;shr.u64 _d136,_d133,16;
-cvt.u32.u64 _r22,_d136;sub.s32 _r183,_r182,_r22;and.b32 _r23,_r183,65535;min.u32 _r184,_r20,_r23;setp.le.u32 _p120,_r184,_r311;@_p120 bra _L67;and.b32 _r21,_r298,31;bra.uni _L68;_L69:
-add.s32 _r311,_r311,_r20;setp.lt.u32 _p140,_r311,_r23;@_p140 bra _L68;bra.uni _L67;_L68: .pragma "nounroll";ld.b32 _r193,[_d238+4];and.b32 _r194,_r22,65535;add.s32 _r195,_r311,_r194;
-add.s32 _r196,_r193,2147483647;and.b32 _r197,_r196,_r195;add.s32 _r198,_r197,_r193;ld.b64 _d139,[_d238+32];mul.wide.u32 _d140,_r198,32;add.s64 _d137,_d139,_d140;
-ld.global.v4.u32 {_r185,_r186,_r187,_r188},[_d137];add.s64 _d138,_d137,16;ld.global.v4.u32 {_r189,_r190,_r191,_r192},[_d138];cvt.u64.u32 _d141,_r186;shl.b64 _d22,_d141,32;cvt.u64.u32 _d23,_r185;
-or.b64 _d24,_d22,_d23;cvt.u64.u32 _d142,_r188;shl.b64 _d25,_d142,32;cvt.u64.u32 _d26,_r187;or.b64 _d27,_d25,_d26;neg.s32 _r199,_r185;and.b32 _r200,_r199,15;min.u32 _r25,_r189,_r200;
-sub.s32 _r26,_r189,_r25;and.b32 _r27,_r26,-16;or.b32 _r201,_r185,_r187;or.b32 _r28,_r201,_r189;and.b32 _r202,_r28,7;setp.eq.b32 _p121,_r202,0;@_p121 bra _L70;and.b32 _r203,_r28,3;
-setp.eq.b32 _p122,_r203,0;@_p122 bra _L71;sub.s32 _r29,_r189,_r27;setp.ge.u32 _p123,_r21,_r29;mov.b32 _r313,_r21;@_p123 bra _L72;_L73: .pragma "nounroll";setp.lt.u32 _p124,_r313,_r25;
-selp.b32 _r205,0,_r27,_p124;add.s32 _r206,_r205,_r313;cvt.u64.u32 _d145,_r206;add.s64 _d144,_d24,_d145;add.s64 _d143,_d27,_d145;ld.global.u8 _r204,[_d143];st.global.u8 [_d144],_r204;
-add.s32 _r313,_r313,_r5;setp.lt.u32 _p125,_r313,_r29;@_p125 bra _L73;bra.uni _L72;_L70: shl.b32 _r211,_r21,3;sub.s32 _r30,_r189,_r27;setp.ge.u32 _p129,_r211,_r30;@_p129 bra _L72;mov.b32 _r312,_r8;
-_L74: .pragma "nounroll";setp.lt.u32 _p130,_r312,_r25;selp.b32 _r212,0,_r27,_p130;add.s32 _r213,_r212,_r312;cvt.u64.u32 _d152,_r213;add.s64 _d151,_d24,_d152;add.s64 _d150,_d27,_d152;
-ld.global.u64 _d149,[_d150];st.global.u64 [_d151],_d149;add.s32 _r312,_r312,_r9;setp.lt.u32 _p131,_r312,_r30;@_p131 bra _L74;bra.uni _L72;_L71: shl.b32 _r207,_r21,2;sub.s32 _r31,_r189,_r27;
-setp.ge.u32 _p126,_r207,_r31;@_p126 bra _L72;mov.b32 _r314,_r6;_L75: .pragma "nounroll";setp.lt.u32 _p127,_r314,_r25;selp.b32 _r209,0,_r27,_p127;add.s32 _r210,_r209,_r314;cvt.u64.u32 _d148,_r210;
-add.s64 _d147,_d24,_d148;add.s64 _d146,_d27,_d148;ld.global.u32 _r208,[_d146];st.global.u32 [_d147],_r208;add.s32 _r314,_r314,_r7;setp.lt.u32 _p128,_r314,_r31;@_p128 bra _L75;_L72:
-shl.b32 _r214,_r21,4;sub.s32 _r32,_r26,_r214;setp.lt.s32 _p132,_r32,16;@_p132 bra _L69;and.b32 _r315,_r32,2147483632;add.s32 _r215,_r10,_r25;cvt.u64.u32 _d28,_r215;add.s64 _d246,_d22,_d23;
-add.s64 _d245,_d246,_d7;add.s64 _d244,_d246,_d8;add.s64 _d243,_d246,_d9;add.s64 _d242,_d25,_d26;add.s64 _d241,_d242,_d7;add.s64 _d240,_d242,_d8;add.s64 _d239,_d242,_d9;bra.uni _L76;_L77:
-add.s64 _d246,_d246,_d6;add.s64 _d245,_d245,_d6;add.s64 _d244,_d244,_d6;add.s64 _d243,_d243,_d6;add.s64 _d242,_d242,_d6;add.s64 _d241,_d241,_d6;add.s64 _d240,_d240,_d6;add.s64 _d239,_d239,_d6;
-sub.s32 _r315,_r315,_r11;setp.gt.s32 _p139,_r315,0;@_p139 bra _L76;bra.uni _L69;_L76: .pragma "nounroll";add.s64 _d153,_d28,_d242;ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d153];
-setp.gt.s32 _p133,_r315,_r103;mov.b32 _r320,0;mov.b32 _r316,_r320;mov.b32 _r317,_r320;mov.b32 _r318,_r320;mov.b32 _r319,_r320;@_p133 bra _L78;bra.uni _L79;_L78: add.s64 _d154,_d28,_d239;
-ld.global.v4.u32 {_r319,_r318,_r317,_r316},[_d154];_L79: setp.le.s32 _p134,_r315,_r102;mov.b32 _r321,_r320;mov.b32 _r322,_r320;mov.b32 _r323,_r320;@_p134 bra _L80;add.s64 _d155,_d28,_d240;
-ld.global.v4.u32 {_r323,_r322,_r321,_r320},[_d155];_L80: mul.lo.s32 _r220,_r5,48;setp.le.s32 _p135,_r315,_r220;mov.b32 _r324,0;mov.b32 _r325,_r324;mov.b32 _r326,_r324;mov.b32 _r327,_r324;
-@_p135 bra _L81;add.s64 _d156,_d28,_d241;ld.global.v4.u32 {_r327,_r326,_r325,_r324},[_d156];_L81: add.s64 _d29,_d28,_d246;st.global.v4.u32 [_d29],{_r216,_r217,_r218,_r219};add.s32 _r221,_r13,_r315;
-setp.gt.s32 _p136,_r221,0;@_p136 bra _L82;bra.uni _L83;_L82: add.s64 _d157,_d28,_d243;st.global.v4.u32 [_d157],{_r319,_r318,_r317,_r316};_L83: add.s32 _r33,_r12,_r315;setp.lt.s32 _p137,_r33,1;
-@_p137 bra _L84;add.s64 _d158,_d28,_d244;st.global.v4.u32 [_d158],{_r323,_r322,_r321,_r320};_L84: setp.le.s32 _p138,_r33,_r103;@_p138 bra _L77;add.s64 _d159,_d28,_d245;
-st.global.v4.u32 [_d159],{_r327,_r326,_r325,_r324};bra.uni _L77;_L67: shl.b64 _d19,_d18,32;cvt.u64.u32 _d20,_r174;and.b64 _d135,_d19,4611686014132420608;or.b64 _d21,_d135,_d20;
-setp.lt.u32 _p141,_r4,32;selp.b32 _r24,1,32,_p141;mov.b64 _d160,0;mov.b64 _d249,_d160;mov.b64 _d250,_d160;mov.b64 _d251,_d160;mov.b64 _d252,_d160;mov.b32 _r328,_r298;bra.uni _L85;_L86:
-st.global.u64 [_d31],_d30;_L87: add.s32 _r328,_r328,_r4;setp.lt.u32 _p153,_r328,_r35;@_p153 bra _L85;bra.uni _L88;_L85: .pragma "nounroll";cvt.u32.u64 _r34,_d133;sub.s32 _r222,_r174,_r34;
-and.b32 _r35,_r222,65535;setp.ge.u32 _p142,_r328,_r35;mov.b32 _r329,0;mov.b64 _d30,_d160;mov.b64 _d31,_d160;@_p142 bra _L89;and.b32 _r230,_r34,65535;add.s32 _r231,_r328,_r230;ld.b32 _r232,[_d238+4];
-add.s32 _r233,_r232,-1;and.b32 _r234,_r233,_r231;ld.b64 _d163,[_d238+32];mul.wide.u32 _d164,_r234,32;add.s64 _d161,_d163,_d164;ld.global.v4.u32 {_r223,_r224,_r225,_r226},[_d161];
-add.s64 _d162,_d161,16;ld.global.v4.u32 {_r329,_r227,_r228,_r229},[_d162];cvt.u64.u32 _d165,_r224;shl.b64 _d166,_d165,32;cvt.u64.u32 _d167,_r223;or.b64 _d31,_d166,_d167;cvt.u64.u32 _d168,_r226;
-shl.b64 _d169,_d168,32;cvt.u64.u32 _d170,_r225;or.b64 _d30,_d169,_d170;_L89: setp.ne.b32 _p143,_r328,_r298;setp.ge.u32 _p144,_r298,_r24;or.pred _p145,_p143,_p144;@_p145 bra _L90;
-cvt.u32.u64 _r235,_d18;{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d133; }sub.s32 _r236,_r235,_r36;and.b32 _r237,_r236,65535;setp.ge.u32 _p146,_r298,_r237;@_p146 bra _L90;ld.b32 _r246,[_d238+4];
-shl.b32 _r247,_r246,1;and.b32 _r248,_r36,65535;add.s32 _r249,_r248,_r298;add.s32 _r250,_r246,-1;and.b32 _r251,_r250,_r249;add.s32 _r252,_r251,_r247;ld.b64 _d173,[_d238+32];mul.wide.u32 _d174,_r252,32;
-add.s64 _d171,_d173,_d174;ld.global.v4.u32 {_r238,_r239,_r240,_r241},[_d171];add.s64 _d172,_d171,16;ld.global.v4.u32 {_r242,_r243,_r244,_r245},[_d172];cvt.u64.u32 _d175,_r239;shl.b64 _d176,_d175,32;
-cvt.u64.u32 _d177,_r238;or.b64 _d249,_d176,_d177;cvt.u64.u32 _d178,_r241;shl.b64 _d179,_d178,32;cvt.u64.u32 _d180,_r240;or.b64 _d250,_d179,_d180;cvt.u64.u32 _d181,_r243;shl.b64 _d182,_d181,32;
-cvt.u64.u32 _d183,_r242;or.b64 _d251,_d182,_d183;cvt.u64.u32 _d184,_r245;shl.b64 _d185,_d184,32;cvt.u64.u32 _d186,_r244;or.b64 _d252,_d185,_d186;_L90: setp.eq.b32 _p147,_r329,4;@_p147 bra _L91;
-setp.ne.b32 _p148,_r329,8;@_p148 bra _L92;and.b64 _d188,_d31,7;setp.ne.b64 _p150,_d188,0;@_p150 bra _L92;bra.uni _L86;_L91: and.b64 _d187,_d31,3;setp.eq.b64 _p149,_d187,0;@_p149 bra _L93;_L92:
-setp.eq.b32 _p151,_r329,0;@_p151 bra _L87;cvt.u64.u32 _d247,_r329;_L94: .pragma "nounroll";cvt.u32.u64 _r254,_d30;st.global.u8 [_d31],_r254;add.s64 _d31,_d31,1;shr.u64 _d30,_d30,8;
-add.s64 _d247,_d247,-1;setp.ne.b64 _p152,_d247,0;@_p152 bra _L94;bra.uni _L87;_L93: cvt.u32.u64 _r253,_d30;st.global.u32 [_d31],_r253;bra.uni _L87;_L88: cvt.u32.u64 _r255,_d18;
-{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d133; }sub.s32 _r257,_r255,_r256;and.b32 _r37,_r257,65535;setp.eq.b32 _p154,_r37,0;@_p154 bra _L95;mov.b32 _r259,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r259,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r258,_r301,_r300,vote; @!part barrier.red.popc.u32 _r258,0,vote; }@_p185 bra _L96;
-and.b64 _d190,_d252,4;setp.eq.b64 _p157,_d190,0;@_p157 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: and.b64 _d189,_d252,3;setp.eq.b64 _p155,_d189,1;
-selp.b16 _s10,1,2,_p155;setp.eq.b64 _p156,_d189,0;selp.b16 _s2,0,_s10,_p156;and.b64 _d33,_d249,-2;and.b64 _d191,_d249,1;setp.ne.b64 _p158,_d191,0;not.pred _p159,_p158;setp.eq.b16 _p186,_s2,0;
-@_p159 bra _L100;bra.uni _L101;_L100: @_p186 bra _L102;setp.eq.b16 _p161,_s2,1;@_p161 bra _L103;bra.uni _L104;_L103: atom.relaxed.sys.global.add.u64 _d248,[_d33],_d250;bra.uni _L105;_L101:
-@_p186 bra _L106;setp.eq.b16 _p160,_s2,1;@_p160 bra _L107;bra.uni _L108;_L107: atom.relaxed.gpu.global.add.u64 _d248,[_d33],_d250;bra.uni _L105;_L102: st.relaxed.sys.global.u64 [_d33],_d250;
-mov.b64 _d248,0;bra.uni _L105;_L106: st.relaxed.sys.global.u64 [_d33],_d250;mov.b64 _d248,0;bra.uni _L105;_L104: atom.relaxed.sys.global.cas.b64 _d248,[_d33],_d251,_d250;bra.uni _L105;_L108:
-atom.relaxed.gpu.global.cas.b64 _d248,[_d33],_d251,_d250;_L105: and.b64 _d192,_d252,-8;setp.eq.b64 _p162,_d192,0;@_p162 bra _L96;st.relaxed.sys.global.u64 [_d192],_d248;_L96: setp.eq.b32 _p163,_r37,1;
-@_p163 bra _L95;bra.uni _L109;_L95: mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r279,_r301,_r300,vote; @!part barrier.red.popc.u32 _r279,0,vote; }@_p26 bra _L110;bra.uni _L21;_L110: mov.u64 _d213,%%globaltimer;shr.u64 _d215,_d213,18;
-cvt.u32.u64 _r281,_d215;add.s64 _d214,_d238,40;st.relaxed.gpu.global.u32 [_d214],_r281;st.relaxed.gpu.global.u64 [_d134],_d21;and.b64 _d216,_d18,65536;setp.ne.b64 _p179,_d216,0;@_p179 bra _L22;
-fence.acq_rel.sys;ld.b64 _d218,[_d238+24];add.s64 _d217,_d218,128;st.relaxed.sys.global.u64 [_d217],_d21;bra.uni _L22;_L109: shr.u64 _d32,_d133,32;add.s32 _r38,_r24,-1;cvt.u32.u64 _r260,_d32;
-and.b32 _r261,_r260,65535;add.s32 _r39,_r298,_r261;mov.b32 _r40,1;bra.uni _L111;_L112: add.s32 _r40,_r40,1;setp.eq.b32 _p178,_r37,_r40;@_p178 bra _L95;_L111: .pragma "nounroll";
-setp.lt.u32 _p164,_r298,_r24;and.b32 _r41,_r40,_r38;setp.eq.b32 _p165,_r41,0;and.pred _p166,_p165,_p164;@_p166 bra _L113;bra.uni _L114;_L113: add.s32 _r262,_r298,_r40;setp.ge.u32 _p167,_r262,_r37;
-@_p167 bra _L114;ld.b32 _r271,[_d238+4];shl.b32 _r272,_r271,1;add.s32 _r273,_r39,_r40;add.s32 _r274,_r271,-1;and.b32 _r275,_r274,_r273;add.s32 _r276,_r275,_r272;ld.b64 _d195,[_d238+32];
-mul.wide.u32 _d196,_r276,32;add.s64 _d193,_d195,_d196;ld.global.v4.u32 {_r263,_r264,_r265,_r266},[_d193];add.s64 _d194,_d193,16;ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d194];
-cvt.u64.u32 _d197,_r264;shl.b64 _d198,_d197,32;cvt.u64.u32 _d199,_r263;or.b64 _d249,_d198,_d199;cvt.u64.u32 _d200,_r266;shl.b64 _d201,_d200,32;cvt.u64.u32 _d202,_r265;or.b64 _d250,_d201,_d202;
-cvt.u64.u32 _d203,_r268;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r267;or.b64 _d251,_d204,_d205;cvt.u64.u32 _d206,_r270;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r269;or.b64 _d252,_d207,_d208;_L114:
-mov.b32 _r278,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r278,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r277,_r301,_r300,vote; @!part barrier.red.popc.u32 _r277,0,vote; }
-setp.eq.b32 _p168,_r298,_r41;@_p168 bra _L115;bra.uni _L112;_L115: and.b64 _d210,_d252,4;setp.ne.b64 _p171,_d210,0;@_p171 bra _L116;fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117:
-and.b64 _d209,_d252,3;setp.eq.b64 _p169,_d209,1;selp.b16 _s11,1,2,_p169;setp.eq.b64 _p170,_d209,0;selp.b16 _s3,0,_s11,_p170;and.b64 _d34,_d249,-2;and.b64 _d211,_d249,1;setp.ne.b64 _p172,_d211,0;
-@_p172 bra _L118;setp.eq.b16 _p175,_s3,2;@_p175 bra _L119;setp.eq.b16 _p176,_s3,1;@_p176 bra _L120;bra.uni _L121;_L120: atom.relaxed.sys.global.add.u64 _d253,[_d34],_d250;bra.uni _L122;_L118:
-setp.eq.b16 _p173,_s3,0;@_p173 bra _L123;setp.eq.b16 _p174,_s3,1;@_p174 bra _L124;bra.uni _L125;_L124: atom.relaxed.gpu.global.add.u64 _d253,[_d34],_d250;bra.uni _L122;_L119:
-atom.relaxed.sys.global.cas.b64 _d253,[_d34],_d251,_d250;bra.uni _L122;_L123: st.relaxed.sys.global.u64 [_d34],_d250;mov.b64 _d253,0;bra.uni _L122;_L121: st.relaxed.sys.global.u64 [_d34],_d250;
-mov.b64 _d253,0;bra.uni _L122;_L125: atom.relaxed.gpu.global.cas.b64 _d253,[_d34],_d251,_d250;_L122: and.b64 _d212,_d252,-8;setp.eq.b64 _p177,_d212,0;@_p177 bra _L112;
-st.relaxed.sys.global.u64 [_d212],_d253;bra.uni _L112;_L65: setp.gt.u32 _p180,_r174,25;selp.b32 _r285,24,_r174,_p180;setp.eq.b32 _p181,_r285,0;selp.b32 _r331,26,_r285,_p181;_L19:
-setp.ne.b32 _p182,_r331,26;mov.pred _p191,-1;mov.b64 _d256,0;@_p182 bra _L20;@_p185 bra _L126;cvt.u32.u64 _r286,_d230;st.shared.u32 [_r299],_r286;_L126: mov.b32 _r292,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r287,_r301,_r300,vote; @!part barrier.red.popc.u32 _r287,0,vote; }ld.shared.u32 _r288,[_r299];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r300,0;@part barrier.red.popc.u32 _r289,_r301,_r300,vote; @!part barrier.red.popc.u32 _r289,0,vote; }@_p185 bra _L127;
-{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d230; }st.shared.u32 [_r299],_r290;_L127: { .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r291,_r301,_r300,vote; @!part barrier.red.popc.u32 _r291,0,vote; }ld.shared.u32 _r293,[_r299];{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r300,0;
-@part barrier.red.popc.u32 _r294,_r301,_r300,vote; @!part barrier.red.popc.u32 _r294,0,vote; }cvt.u64.u32 _d224,_r293;shl.b64 _d225,_d224,32;cvt.u64.u32 _d226,_r288;or.b64 _d256,_d225,_d226;
-mov.pred _p191,0;mov.b32 _r331,0;_L20: @_p191 bra _L128;mov.b64 _d227,%13;setp.eq.b64 _p183,_d227,0;mov.b32 _r331,26;@_p183 bra _L128;mov.b64 _out,_d256;mov.b32 _wrote,1;_L128:
-setp.eq.b32 _p184,_r331,26;selp.b32 _r332,0,_r331,_p184;_L0: mov.b32 _v0,_r332;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<213>;.reg .b16 _s<14>;.reg .b32 _r<337>;.reg .b64 _d<311>;mov.b32 _r43,%10;setp.gt.u32 _p1,_r43,5;
+mov.b32 _r336,1;@_p1 bra _L0;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r44,%15;setp.ne.b32 _p2,_r44,0;mov.u32 _r45,%%ntid.x;mov.u32 _r46,%%ntid.y;mov.u32 _r47,%%tid.z;mov.u32 _r48,%%tid.y;
+mad.lo.s32 _r51,_r47,_r46,_r48;mov.u32 _r49,%%tid.x;mad.lo.s32 _r1,_r51,_r45,_r49;mul.lo.s32 _r52,_r46,_r45;mov.u32 _r50,%%ntid.z;mul.lo.s32 _r2,_r52,_r50;@_p2 bra _L1;bra.uni _L2;_L1:
+and.b32 _r54,_r1,-128;sub.s32 _r55,_r2,_r54;min.u32 _r4,_r55,128;and.b32 _r56,_r4,31;setp.eq.b32 _p3,_r56,0;and.b32 _r57,_r4,224;add.s32 _r58,_r57,32;selp.b32 _r304,_r4,_r58,_p3;shr.u32 _r59,_r1,7;
+sub.s32 _r305,15,_r59;and.b32 _r302,_r1,127;mov.u32 _r53,%14;shl.b32 _r60,_r59,2;add.s32 _r303,_r60,_r53;bra.uni _L3;_L2: mov.b32 _r61,1;mov.b32 _r304,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r4,_r304,_r304,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p4,_r4,_r2;
+mov.b32 _r302,_r1;@_p4 bra _L4;mov.b32 _r63,-1;{ .reg .pred vote; setp.ne.u32 vote,_r61,0; vote.sync.ballot.b32 _r62,vote,_r63; }mov.u32 _r64,%%lanemask_lt;and.b32 _r65,_r64,_r62;popc.b32 _r302,_r65;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r68,0;mov.b32 _r300,_r68;mov.b32 _r301,_r68;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r301;selp.b32 _r67,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r68,0;@part barrier.red.popc.u32 _r66,_r68,_r68,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.lt.u32 _p7,_r301,_r3;
+selp.b32 _r69,_r66,0,_p7;add.s32 _r302,_r69,_r302;add.s32 _r301,_r301,1;add.s32 _r300,_r300,32;setp.lt.u32 _p8,_r300,_r2;@_p8 bra _L5;_L4: mov.u32 _r303,%14;mov.b32 _r305,_r304;_L3: mov.b32 _r71,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r71,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r70,_r305,_r304,vote; @!part barrier.red.popc.u32 _r70,0,vote; }
+and.b64 _d41,_d4,-72057594037927936;setp.eq.b64 _p9,_d41,3242591731706757120;setp.ne.b64 _p10,_d3,0;and.pred _p11,_p9,_p10;@_p11 bra _L6;bra.uni _L7;_L6: mov.b64 _d39,%9;
+ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d3];add.s64 _d47,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d277,_d46},[_d47];add.s64 _d278,_d44,_d39;and.b64 _d48,_d278,7;setp.eq.b64 _p14,_d48,0;
+shr.u64 _d49,_d46,40;cvt.u32.u64 _r74,_d49;cvt.u32.u64 _r75,_d4;setp.eq.b32 _p15,_r74,_r75;setp.ge.u64 _p16,_d45,_d39;sub.s64 _d50,_d45,_d39;setp.gt.u64 _p17,_d50,7;selp.b32 _r76,26,4,_p14;
+selp.b32 _r77,_r76,3,_p17;selp.b32 _r78,_r77,3,_p16;selp.b32 _r306,_r78,2,_p15;setp.ne.b32 _p18,_r306,26;selp.b32 _r73,1,0,_p18;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r72,_r305,_r304,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.eq.b32 _p19,_r72,0;
+@_p19 bra _L8;setp.ne.b32 _p20,_r302,0;@_p20 bra _L9;setp.eq.b32 _p21,_r306,26;selp.b32 _r79,2,_r306,_p21;st.shared.u32 [_r303],_r79;_L9: mov.b32 _r81,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r81,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r80,_r305,_r304,vote; @!part barrier.red.popc.u32 _r80,0,vote; }ld.shared.u32 _r82,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r81,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r83,_r305,_r304,vote; @!part barrier.red.popc.u32 _r83,0,vote; }setp.gt.u32 _p22,_r82,25;
+selp.b32 _r306,24,_r82,_p22;_L8: setp.eq.b32 _p23,_r306,26;@_p23 bra _L10;cvt.u64.u32 _d277,_r306;mov.b64 _d278,0;bra.uni _L10;_L7: shr.u64 _d42,_d4,59;setp.ne.b64 _p12,_d42,5;setp.ne.b64 _p13,_d42,0;
+selp.b64 _d43,11,1,_p13;selp.b64 _d277,_d43,1,_p12;mov.b64 _d278,0;_L10: setp.ne.b64 _p24,_d278,0;@_p24 bra _L11;bra.uni _L12;_L11: mov.b64 _d309,%12;mov.b64 _d40,%11;setp.eq.b32 _p26,_r302,0;
+mov.b32 _r84,0;mov.b64 _d279,0;mul.lo.s32 _r299,_r43,3;mov.b32 _r334,_r84;@_p26 bra _L13;bra.uni _L14;_L13: ld.acquire.sys.global.u64 _d279,[_d278];mov.b32 _r86,105770;shr.u32 _r87,_r86,_r299;
+and.b32 _r40,_r87,1;setp.ne.b32 _p27,_r40,0;setp.lt.u64 _p28,_d279,_d40;and.pred _p29,_p27,_p28;shr.u32 _r88,_r87,1;and.b32 _r89,_r88,1;setp.ne.b32 _p30,_r89,0;setp.eq.b64 _p31,_d279,_d40;
+and.pred _p32,_p30,_p31;or.pred _p33,_p29,_p32;shr.u32 _r90,_r87,2;and.b32 _r91,_r90,1;setp.ne.b32 _p34,_r91,0;setp.gt.u64 _p35,_d279,_d40;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p33;
+mov.b32 _r85,1;mov.b32 _r334,_r85;@_p37 bra _L14;mov.u64 _d52,%%globaltimer;ld.b64 _d38,[_d277+16];setp.eq.b64 _p38,_d38,0;mov.b64 _d308,0;@_p38 bra _L15;shr.u64 _d55,_d52,18;cvt.u32.u64 _r94,_d55;
+add.s64 _d53,_d38,40;ld.relaxed.gpu.global.u32 _r92,[_d53];sub.s32 _r95,_r94,_r92;setp.gt.u32 _p39,_r95,255;add.s64 _d54,_d38,44;ld.relaxed.gpu.global.u32 _r93,[_d54];sub.s32 _r96,_r94,_r93;
+setp.lt.u32 _p40,_r96,4;min.u64 _d56,_d309,30000;selp.b64 _d57,_d56,0,_p40;selp.b64 _d308,_d57,0,_p39;_L15: sub.s64 _d309,_d309,_d308;mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d52;
+setp.ge.u64 _p41,_d59,_d308;mov.b32 _r334,_r84;@_p41 bra _L14;and.b32 _r41,_r87,2;and.b32 _r42,_r87,4;_L16: .pragma "nounroll";setp.ne.b32 _p42,_r42,0;setp.ne.b32 _p43,_r41,0;
+ld.acquire.sys.global.u64 _d279,[_d278];setp.lt.u64 _p44,_d279,_d40;and.pred _p45,_p27,_p44;setp.eq.b64 _p46,_d279,_d40;and.pred _p47,_p43,_p46;or.pred _p48,_p45,_p47;setp.gt.u64 _p49,_d279,_d40;
+and.pred _p50,_p42,_p49;or.pred _p51,_p50,_p48;not.pred _p52,_p51;mov.b32 _r334,_r85;@_p52 bra _L17;bra.uni _L14;_L17: mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d52;setp.ge.u64 _p53,_d61,_d308;
+mov.b32 _r334,_r84;@_p53 bra _L14;bra.uni _L16;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r97,_r305,_r304,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.eq.b32 _p54,_r97,0;setp.ne.b32 _p206,_r302,0;@_p54 bra _L18;mov.b32 _r99,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r98,_r305,_r304,vote; @!part barrier.red.popc.u32 _r98,0,vote; }mov.b32 _r335,26;bra.uni _L19;
+_L12: cvt.u32.u64 _r335,_d277;mov.pred _p212,-1;mov.b64 _d310,0;bra.uni _L20;_L18: setp.eq.b64 _p25,_d278,0;and.b64 _d51,_d277,4294967295;mov.b64 _d1,%3;mov.b64 _d2,%4;selp.b64 _d5,_d51,_d277,_p25;
+mov.u64 _d62,%%globaltimer;min.u32 _r5,_r4,32;cvt.u16.u32 _s5,_r302;and.b16 _s6,_s5,31;mul.wide.u16 _r6,_s6,4;shl.b32 _r7,_r5,2;mul.wide.u16 _r8,_s6,8;shl.b32 _r9,_r5,3;mul.wide.u16 _r10,_s6,16;
+cvt.u64.u32 _d63,_r4;min.u64 _d64,_d63,32;shl.b64 _d6,_d64,6;mul.lo.s64 _d7,_d64,48;shl.b64 _d8,_d64,5;shl.b64 _d9,_d64,4;shl.b32 _r11,_r5,6;shl.b32 _r100,_r5,5;neg.s32 _r12,_r100;shl.b32 _r101,_r5,4;
+neg.s32 _r13,_r101;mov.pred _p208,0;mov.b32 _r307,0;mov.b32 _r308,0;mov.b64 _d280,0;mov.b32 _r309,0;bra.uni _L21;_L22: mov.u64 _d268,%%globaltimer;shr.u64 _d271,_d268,18;cvt.u32.u64 _r285,_d271;
+add.s64 _d269,_d292,44;st.relaxed.gpu.global.u32 [_d269],_r285;ld.relaxed.gpu.global.u32 _r286,[_d292];add.s32 _r287,_r286,1;ld.b64 _d272,[_d292+24];add.s64 _d270,_d272,384;
+st.relaxed.sys.global.u32 [_d270],_r287;st.release.gpu.global.u32 [_d292],_r287;_L21: .pragma "nounroll";mov.b64 _d281,0;@_p206 bra _L23;mov.b64 _d285,0;bra.uni _L24;_L25: setp.eq.b64 _p136,_d291,1;
+@_p136 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r307,_r307,1;and.b32 _r103,_r307,31;setp.ne.b32 _p55,_r103,0;mov.b32 _r102,26;mov.b32 _r314,_r102;@_p55 bra _L26;shr.u64 _d65,_d2,59;
+setp.ne.b64 _p56,_d65,5;setp.ne.b64 _p57,_d65,0;selp.b32 _r104,11,1,_p57;selp.b32 _r310,_r104,1,_p56;and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p58,_d66,3170534137668829184;
+setp.eq.b64 _p59,_d1,0;mov.pred _p209,-1;or.pred _p60,_p58,_p59;mov.b32 _r311,_r309;@_p60 bra _L27;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];shr.u64 _d72,_d70,40;cvt.u32.u64 _r105,_d72;cvt.u32.u64 _r106,_d2;setp.ne.b32 _p209,_r105,_r106;shr.u64 _d73,_d68,5;cvt.u32.u64 _r107,_d73;
+selp.b32 _r310,2,_r308,_p209;selp.b64 _d280,_d280,_d67,_p209;selp.b32 _r311,_r309,_r107,_p209;mov.b32 _r309,_r311;_L27: mov.b32 _r308,_r310;mov.b32 _r314,_r308;@_p209 bra _L26;
+setp.eq.b32 _p61,_r311,0;mov.b32 _r309,0;mov.b32 _r314,_r102;@_p61 bra _L26;mov.b32 _r312,0;bra.uni _L28;_L29: setp.eq.b32 _p86,_r314,26;add.s32 _r312,_r312,1;setp.ne.b32 _p87,_r312,_r311;
+and.pred _p88,_p86,_p87;mov.b32 _r309,_r311;@_p88 bra _L28;bra.uni _L26;_L28: .pragma "nounroll";mul.wide.u32 _d80,_r312,32;add.s64 _d81,_d280,_d80;ld.v2.b64 {_d76,_d10},[_d81];
+ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];shr.u64 _d82,_d78,40;cvt.u32.u64 _r108,_d82;cvt.u32.u64 _r109,_d10;
+setp.ne.b32 _p62,_r108,_r109;mov.b32 _r314,2;@_p62 bra _L29;shr.u64 _d83,_d10,48;cvt.u32.u64 _r110,_d83;and.b32 _r14,_r110,255;mov.b32 _r313,0;_L30: .pragma "nounroll";mul.wide.u32 _d86,_r313,640;
+add.s64 _d11,_d77,_d86;add.s64 _d85,_d11,384;ld.acquire.gpu.global.u64 _d84,[_d85];ld.b32 _r111,[_d11+168];and.b32 _r15,_r111,1;setp.eq.b32 _p63,_r15,0;add.s64 _d94,_d11,520;@_p63 bra _L31;
+bra.uni _L32;_L31: ld.b64 _d12,[_d11+176];add.s64 _d87,_d12,60;ld.acquire.sys.global.u32 _r115,[_d87];prmt.b32 _r16,_r115,0,0x123U;and.b32 _r116,_r16,240;setp.ne.b32 _p66,_r116,208;@_p66 bra _L33;
+add.s64 _d92,_d12,52;ld.relaxed.sys.global.u32 _r118,[_d92];ld.b64 _d13,[_d11+248];setp.eq.b64 _p68,_d13,0;@_p68 bra _L34;ld.acquire.sys.global.u32 _r120,[_d13];setp.ne.b32 _p69,_r120,0;
+mov.b64 _d282,34359738368;@_p69 bra _L35;_L34: shr.u32 _r119,_r118,24;cvt.u16.u32 _s1,_r119;add.s16 _s10,_s1,-18;setp.lt.u16 _p70,_s10,2;@_p70 bra _L36;mov.b64 _d282,34359738368;
+setp.eq.b16 _p71,_s1,240;@_p71 bra _L35;setp.ne.b16 _p72,_s1,21;@_p72 bra _L37;bra.uni _L35;_L37: mov.b64 _d282,30064771072;bra.uni _L35;_L32: ld.relaxed.gpu.global.u32 _r112,[_d94];
+setp.eq.b32 _p64,_r112,0;@_p64 bra _L38;bra.uni _L39;_L38: mov.b32 _r114,1;atom.relaxed.gpu.global.or.b32 _r113,[_d94],_r114;setp.eq.b32 _p65,_r113,0;@_p65 bra _L31;bra.uni _L39;_L33:
+add.s32 _r117,_r16,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r117; }cvt.u16.u64 _s8,_d84;setp.eq.b16 _p67,_s7,_s8;@_p67 bra _L40;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d88,_s9;add.s64 _d89,_d84,_d88;
+and.b64 _d91,_d89,4294967295;atom.release.gpu.global.cas.b64 _d90,[_d85],_d84,_d91;bra.uni _L40;_L36: mov.b64 _d282,38654705664;_L35: ld.relaxed.gpu.global.u64 _d283,[_d85];_L41: .pragma "nounroll";
+setp.gt.u64 _p73,_d283,4294967295;@_p73 bra _L40;or.b64 _d93,_d283,_d282;atom.release.gpu.global.cas.b64 _d14,[_d85],_d283,_d93;setp.eq.b64 _p74,_d14,_d283;mov.b64 _d283,_d14;@_p74 bra _L40;
+bra.uni _L41;_L40: @_p63 bra _L39;mov.b32 _r121,0;st.relaxed.gpu.global.u32 [_d94],_r121;_L39: ld.b64 _d95,[_d11+248];setp.eq.b64 _p75,_d95,0;@_p75 bra _L42;ld.acquire.sys.global.u32 _r122,[_d95];
+setp.ne.b32 _p76,_r122,0;@_p76 bra _L43;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d284,[_d85];_L44: .pragma "nounroll";setp.gt.u64 _p77,_d284,4294967295;@_p77 bra _L42;
+or.b64 _d96,_d284,34359738368;atom.release.gpu.global.cas.b64 _d15,[_d85],_d284,_d96;setp.eq.b64 _p78,_d15,_d284;mov.b64 _d284,_d15;@_p78 bra _L42;bra.uni _L44;_L42:
+ld.acquire.gpu.global.u64 _d97,[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r123},_d97; }setp.gt.u64 _p79,_d97,111669149695;selp.b32 _r17,24,_r123,_p79;setp.eq.b32 _p80,_r17,0;@_p80 bra _L45;mov.b32 _r314,7;
+setp.eq.b32 _p81,_r17,6;@_p81 bra _L46;setp.eq.b32 _p82,_r17,10;@_p82 bra _L46;mov.b32 _r314,_r17;bra.uni _L46;_L45: mov.b32 _r314,26;_L46: setp.eq.b32 _p83,_r314,8;@_p83 bra _L29;
+setp.eq.b32 _p84,_r314,26;@_p84 bra _L29;add.s32 _r18,_r313,1;setp.ne.b32 _p85,_r313,_r14;mov.b32 _r313,_r18;@_p85 bra _L30;bra.uni _L29;_L26: ld.acquire.sys.global.u64 _d279,[_d278];
+mov.b32 _r124,105770;shr.u32 _r125,_r124,_r299;and.b32 _r126,_r125,1;setp.ne.b32 _p89,_r126,0;setp.lt.u64 _p90,_d279,_d40;shr.u32 _r127,_r125,1;and.b32 _r128,_r127,1;setp.ne.b32 _p91,_r128,0;
+setp.eq.b64 _p92,_d279,_d40;shr.u32 _r129,_r125,2;and.b32 _r130,_r129,1;setp.ne.b32 _p93,_r130,0;setp.gt.u64 _p94,_d279,_d40;selp.b32 _r131,0,_r314,_p92;selp.b32 _r132,_r131,_r314,_p91;
+selp.b32 _r133,0,_r132,_p90;selp.b32 _r134,_r133,_r132,_p89;selp.b32 _r135,0,_r134,_p94;selp.b32 _r19,_r135,_r134,_p93;setp.eq.b32 _p95,_r19,26;@_p95 bra _L47;bra.uni _L48;_L47: mov.b64 _d281,6;
+mov.pred _p96,-1;not.pred _p97,_p208;mov.pred _p208,_p96;@_p97 bra _L49;bra.uni _L50;_L49: mov.u64 _d98,%%globaltimer;sub.s64 _d16,_d98,_d62;setp.ge.u64 _p208,_d16,_d309;min.u64 _d99,_d309,3000;
+setp.gt.u64 _p98,_d99,_d16;@_p98 bra _L51;shr.u64 _d100,_d98,17;cvt.u32.u64 _r136,_d100;or.b32 _r140,_r136,1;add.s64 _d101,_d5,32;ld.relaxed.gpu.global.u32 _r139,[_d101];sub.s32 _r137,_r139,_r140;
+setp.lt.u32 _p99,_r137,3;@_p99 bra _L52;setp.ne.b32 _p100,_r139,0;@_p100 bra _L53;bra.uni _L54;_L53: atom.relaxed.gpu.global.cas.b32 _r138,[_d101],_r139,_r140;setp.eq.b32 _p101,_r138,_r139;
+@_p101 bra _L54;bra.uni _L52;_L54: ld.b64 _d17,[_d5+24];setp.eq.b64 _p102,_d17,0;mov.pred _p210,0;@_p102 bra _L55;ld.relaxed.sys.global.u32 _r141,[_d17];setp.ne.b32 _p210,_r141,0;_L55:
+setp.eq.b32 _p103,_r139,0;xor.pred _p104,_p103,_p210;not.pred _p105,_p104;@_p105 bra _L56;selp.b32 _r142,0,_r140,_p210;st.relaxed.gpu.global.u32 [_d101],_r142;_L56: mov.b64 _d281,10;@_p210 bra _L50;
+_L52: setp.eq.b64 _p106,_d285,0;@_p106 bra _L57;_L58: setp.eq.b64 _p110,_d285,0;mov.b64 _d291,0;mov.b64 _d281,-1;@_p110 bra _L59;add.s64 _d168,_d285,8;ld.relaxed.gpu.global.u64 _d105,[_d168];
+ld.b64 _d116,[_d285+24];add.s64 _d108,_d116,128;ld.relaxed.sys.global.v2.u64 {_d106,_d107},[_d108];add.s64 _d111,_d116,144;ld.relaxed.sys.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d116,160;
+ld.relaxed.sys.global.v2.u64 {_d112,_d113},[_d114];add.s64 _d118,_d285,16;ld.relaxed.gpu.global.u64 _d286,[_d118];ld.b64 _d115,[_d285+24];ld.acquire.sys.global.u64 _d119,[_d115];
+and.b64 _d117,_d105,281474976710656;setp.ne.b64 _p111,_d117,0;@_p111 bra _L60;setp.eq.b64 _p112,_d119,_d105;mov.pred _p211,0;mov.b64 _d290,0;@_p112 bra _L61;st.relaxed.gpu.global.u64 [_d118],_d119;
+mov.b64 _d286,_d119;_L60: cvt.u32.u64 _r147,_d286;cvt.u32.u64 _r148,_d105;sub.s32 _r149,_r147,_r148;and.b32 _r150,_r149,65535;shl.b32 _r151,_r4,9;min.u32 _r152,_r151,_r150;shr.u32 _r153,_r147,16;
+shr.u64 _d120,_d105,16;cvt.u32.u64 _r154,_d120;sub.s32 _r155,_r153,_r154;and.b32 _r156,_r155,65535;shl.b32 _r157,_r4,3;min.u32 _r158,_r157,_r156;setp.ge.u32 _p113,_r151,_r150;
+setp.ge.u32 _p114,_r157,_r156;{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d286; }{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d105; }sub.s32 _r161,_r159,_r160;and.b32 _r162,_r161,65535;min.u32 _r163,_r162,512;
+cvt.u64.u32 _d121,_r163;shl.b64 _d122,_d121,32;selp.b64 _d123,_d122,0,_p114;selp.b64 _d124,_d123,0,_p113;cvt.u64.u32 _d125,_r152;add.s64 _d126,_d105,_d125;and.b64 _d127,_d126,65535;
+cvt.u64.u32 _d128,_r158;add.s64 _d129,_d120,_d128;shl.b64 _d130,_d129,16;and.b64 _d131,_d130,4294901760;or.b64 _d132,_d131,_d127;add.s64 _d133,_d124,_d105;and.b64 _d134,_d133,281470681743360;
+or.b64 _d135,_d132,_d134;setp.eq.b64 _p115,_d135,_d286;or.b64 _d136,_d135,281474976710656;selp.b64 _d290,_d135,_d136,_p115;mov.pred _p211,-1;_L61: mov.b64 _d291,0;not.pred _p116,_p211;@_p116 bra _L62;
+xor.b64 _d137,_d106,_d107;xor.b64 _d138,_d109,_d106;or.b64 _d139,_d138,_d137;xor.b64 _d140,_d110,_d106;or.b64 _d141,_d139,_d140;xor.b64 _d142,_d112,_d106;or.b64 _d143,_d141,_d142;
+xor.b64 _d144,_d113,_d106;or.b64 _d145,_d143,_d144;setp.lt.s64 _p117,_d145,0;and.b64 _d146,_d106,144396663052566527;or.b64 _d147,_d105,144115188075855872;setp.ne.b64 _p118,_d146,_d147;mov.b64 _d291,2;
+or.pred _p119,_p118,_p117;@_p119 bra _L62;and.b64 _d288,_d109,9223372036854775807;and.b64 _d148,_d110,9223372036854775807;shl.b64 _d149,_d106,8;and.b64 _d150,_d149,-9223372036854775808;
+or.b64 _d289,_d148,_d150;shr.u64 _d18,_d106,48;cvt.u32.u64 _r165,_d18;and.b32 _r164,_r165,15;setp.eq.b32 _p120,_r164,4;@_p120 bra _L63;setp.ne.b32 _p121,_r164,8;@_p121 bra _L64;and.b64 _d152,_d109,7;
+setp.ne.b64 _p123,_d152,0;@_p123 bra _L64;st.global.u64 [_d288],_d289;bra.uni _L65;_L57: ld.b64 _d102,[_d5+16];setp.eq.b64 _p107,_d102,0;mov.b64 _d285,0;@_p107 bra _L58;
+ld.relaxed.gpu.global.u32 _r145,[_d102];and.b32 _r143,_r145,1;setp.ne.b32 _p108,_r143,0;@_p108 bra _L58;or.b32 _r146,_r145,1;atom.acquire.gpu.global.cas.b32 _r144,[_d102],_r145,_r146;
+setp.ne.b32 _p109,_r144,_r145;@_p109 bra _L58;ld.b64 _d104,[_d102+24];add.s64 _d103,_d104,384;st.relaxed.sys.global.u32 [_d103],_r146;mov.b64 _d285,_d102;bra.uni _L58;_L63: and.b64 _d151,_d109,3;
+setp.eq.b64 _p122,_d151,0;@_p122 bra _L66;_L64: and.b64 _d287,_d18,15;setp.eq.b64 _p124,_d287,0;@_p124 bra _L65;_L67: .pragma "nounroll";cvt.u32.u64 _r167,_d289;st.global.u8 [_d288],_r167;
+add.s64 _d288,_d288,1;shr.u64 _d289,_d289,8;add.s64 _d287,_d287,-1;setp.ne.b64 _p125,_d287,0;@_p125 bra _L67;bra.uni _L65;_L66: cvt.u32.u64 _r166,_d110;st.global.u32 [_d288],_r166;_L65:
+and.b64 _d158,_d106,18014398509481984;setp.ne.b64 _p128,_d158,0;@_p128 bra _L68;fence.acq_rel.gpu;bra.uni _L69;_L68: fence.acq_rel.sys;_L69: and.b64 _d153,_d113,9223372036854775807;
+shl.b64 _d154,_d106,7;and.b64 _d155,_d154,-9223372036854775808;or.b64 _d19,_d153,_d155;shr.u64 _d156,_d106,52;and.b64 _d157,_d156,3;setp.eq.b64 _p126,_d157,1;selp.b16 _s11,1,2,_p126;
+setp.eq.b64 _p127,_d157,0;selp.b16 _s2,0,_s11,_p127;and.b64 _d20,_d112,9223372036854775806;and.b64 _d159,_d112,1;setp.ne.b64 _p129,_d159,0;@_p129 bra _L70;setp.eq.b16 _p132,_s2,0;@_p132 bra _L71;
+setp.eq.b16 _p133,_s2,1;@_p133 bra _L72;bra.uni _L73;_L72: atom.relaxed.sys.global.add.u64 _d165,[_d20],_d19;bra.uni _L74;_L70: setp.eq.b16 _p130,_s2,2;@_p130 bra _L75;setp.eq.b16 _p131,_s2,1;
+@_p131 bra _L76;bra.uni _L77;_L76: atom.relaxed.gpu.global.add.u64 _d162,[_d20],_d19;bra.uni _L74;_L71: st.relaxed.sys.global.u64 [_d20],_d19;bra.uni _L74;_L75: mov.b64 _d161,0;
+atom.relaxed.gpu.global.cas.b64 _d160,[_d20],_d161,_d19;bra.uni _L74;_L73: mov.b64 _d164,0;atom.relaxed.sys.global.cas.b64 _d163,[_d20],_d164,_d19;bra.uni _L74;_L77:
+st.relaxed.sys.global.u64 [_d20],_d19;_L74: and.b64 _d172,_d107,9223372036854775807;mov.u64 _d166,%%globaltimer;shr.u64 _d169,_d166,18;cvt.u32.u64 _r168,_d169;add.s64 _d167,_d285,40;
+st.relaxed.gpu.global.u32 [_d167],_r168;st.relaxed.gpu.global.u64 [_d168],_d172;and.b64 _d170,_d107,281474976710656;setp.ne.b64 _p134,_d170,0;mov.b64 _d291,1;mov.b64 _d290,0;@_p134 bra _L62;
+fence.acq_rel.sys;ld.b64 _d173,[_d285+24];add.s64 _d171,_d173,256;st.relaxed.sys.global.u64 [_d171],_d172;mov.b64 _d290,0;_L62: or.b64 _d281,_d290,4611686018427387904;_L59: setp.eq.b64 _p135,_d291,0;
+@_p135 bra _L51;bra.uni _L25;_L51: setp.gt.u64 _p137,_d16,32000;@_p137 bra _L78;bra.uni _L24;_L78: shr.u64 _d174,_d16,7;min.u64 _d175,_d174,4000;cvt.u32.u64 _r169,_d175;nanosleep.u32 _r169;
+bra.uni _L24;_L48: cvt.u64.u32 _d281,_r19;_L50: setp.eq.b64 _p138,_d285,0;@_p138 bra _L23;mov.u64 _d176,%%globaltimer;shr.u64 _d179,_d176,18;cvt.u32.u64 _r170,_d179;add.s64 _d177,_d285,44;
+st.relaxed.gpu.global.u32 [_d177],_r170;ld.relaxed.gpu.global.u32 _r171,[_d285];add.s32 _r172,_r171,1;ld.b64 _d180,[_d285+24];add.s64 _d178,_d180,384;st.relaxed.sys.global.u32 [_d178],_r172;
+st.release.gpu.global.u32 [_d285],_r172;_L23: mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r173,_r305,_r304,vote; @!part barrier.red.popc.u32 _r173,0,vote; }@_p26 bra _L79;bra.uni _L80;_L79: cvt.u32.u64 _r175,_d281;st.shared.u32 [_r303],_r175;_L80:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r176,_r305,_r304,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r177,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r178,_r305,_r304,vote; @!part barrier.red.popc.u32 _r178,0,vote; }@_p206 bra _L81;
+{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d281; }st.shared.u32 [_r303],_r179;_L81: mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r180,_r305,_r304,vote; @!part barrier.red.popc.u32 _r180,0,vote; }ld.shared.u32 _r182,[_r303];{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r183,_r305,_r304,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.gt.u32 _p139,_r182,1073741823;@_p139 bra _L82;bra.uni _L83;_L82: cvt.u64.u32 _d21,_r182;
+and.b64 _d181,_d21,1073741824;setp.eq.b64 _p140,_d181,0;mov.b64 _d292,0;@_p140 bra _L84;ld.b64 _d292,[_d5+16];_L84: add.s64 _d183,_d292,8;ld.relaxed.gpu.global.u64 _d182,[_d183];shr.u32 _r184,_r4,5;
+max.u32 _r20,_r184,1;shr.u32 _r315,_r302,5;shr.u32 _r185,_r177,16;shr.u64 _d185,_d182,16;cvt.u32.u64 _r22,_d185;sub.s32 _r186,_r185,_r22;and.b32 _r23,_r186,65535;min.u32 _r187,_r20,_r23;
+setp.le.u32 _p141,_r187,_r315;@_p141 bra _L85;and.b32 _r21,_r302,31;bra.uni _L86;_L87: add.s32 _r315,_r315,_r20;setp.lt.u32 _p161,_r315,_r23;@_p161 bra _L86;bra.uni _L85;_L86: .pragma "nounroll";
+ld.b32 _r196,[_d292+4];and.b32 _r197,_r22,65535;add.s32 _r198,_r315,_r197;add.s32 _r199,_r196,2147483647;and.b32 _r200,_r199,_r198;add.s32 _r201,_r200,_r196;ld.b64 _d188,[_d292+32];
+mul.wide.u32 _d189,_r201,32;add.s64 _d186,_d188,_d189;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d187];
+cvt.u64.u32 _d190,_r189;shl.b64 _d25,_d190,32;cvt.u64.u32 _d26,_r188;or.b64 _d27,_d25,_d26;cvt.u64.u32 _d191,_r191;shl.b64 _d28,_d191,32;cvt.u64.u32 _d29,_r190;or.b64 _d30,_d28,_d29;
+neg.s32 _r202,_r188;and.b32 _r203,_r202,15;min.u32 _r25,_r192,_r203;sub.s32 _r26,_r192,_r25;and.b32 _r27,_r26,-16;or.b32 _r204,_r188,_r190;or.b32 _r28,_r204,_r192;and.b32 _r205,_r28,7;
+setp.eq.b32 _p142,_r205,0;@_p142 bra _L88;and.b32 _r206,_r28,3;setp.eq.b32 _p143,_r206,0;sub.s32 _r298,_r192,_r27;@_p143 bra _L89;setp.ge.u32 _p144,_r21,_r298;mov.b32 _r317,_r21;@_p144 bra _L90;_L91:
+.pragma "nounroll";setp.lt.u32 _p145,_r317,_r25;selp.b32 _r208,0,_r27,_p145;add.s32 _r209,_r208,_r317;cvt.u64.u32 _d194,_r209;add.s64 _d193,_d27,_d194;add.s64 _d192,_d30,_d194;
+ld.global.u8 _r207,[_d192];st.global.u8 [_d193],_r207;add.s32 _r317,_r317,_r5;setp.lt.u32 _p146,_r317,_r298;@_p146 bra _L91;bra.uni _L90;_L88: shl.b32 _r214,_r21,3;sub.s32 _r29,_r192,_r27;
+setp.ge.u32 _p150,_r214,_r29;@_p150 bra _L90;mov.b32 _r316,_r8;_L92: .pragma "nounroll";setp.lt.u32 _p151,_r316,_r25;selp.b32 _r215,0,_r27,_p151;add.s32 _r216,_r215,_r316;cvt.u64.u32 _d201,_r216;
+add.s64 _d200,_d27,_d201;add.s64 _d199,_d30,_d201;ld.global.u64 _d198,[_d199];st.global.u64 [_d200],_d198;add.s32 _r316,_r316,_r9;setp.lt.u32 _p152,_r316,_r29;@_p152 bra _L92;bra.uni _L90;_L89:
+shl.b32 _r210,_r21,2;setp.ge.u32 _p147,_r210,_r298;@_p147 bra _L90;mov.b32 _r318,_r6;_L93: .pragma "nounroll";setp.lt.u32 _p148,_r318,_r25;selp.b32 _r212,0,_r27,_p148;add.s32 _r213,_r212,_r318;
+cvt.u64.u32 _d197,_r213;add.s64 _d196,_d27,_d197;add.s64 _d195,_d30,_d197;ld.global.u32 _r211,[_d195];st.global.u32 [_d196],_r211;add.s32 _r318,_r318,_r7;setp.lt.u32 _p149,_r318,_r298;@_p149 bra _L93;
+_L90: shl.b32 _r217,_r21,4;sub.s32 _r30,_r26,_r217;setp.lt.s32 _p153,_r30,16;@_p153 bra _L87;and.b32 _r319,_r30,2147483632;add.s32 _r218,_r10,_r25;cvt.u64.u32 _d31,_r218;add.s64 _d300,_d25,_d26;
+add.s64 _d299,_d300,_d7;add.s64 _d298,_d300,_d8;add.s64 _d297,_d300,_d9;add.s64 _d296,_d28,_d29;add.s64 _d295,_d296,_d7;add.s64 _d294,_d296,_d8;add.s64 _d293,_d296,_d9;bra.uni _L94;_L95:
+add.s64 _d300,_d300,_d6;add.s64 _d299,_d299,_d6;add.s64 _d298,_d298,_d6;add.s64 _d297,_d297,_d6;add.s64 _d296,_d296,_d6;add.s64 _d295,_d295,_d6;add.s64 _d294,_d294,_d6;add.s64 _d293,_d293,_d6;
+sub.s32 _r319,_r319,_r11;setp.gt.s32 _p160,_r319,0;@_p160 bra _L94;bra.uni _L87;_L94: .pragma "nounroll";add.s64 _d202,_d31,_d296;ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d202];
+setp.gt.s32 _p154,_r319,_r101;mov.b32 _r324,0;mov.b32 _r320,_r324;mov.b32 _r321,_r324;mov.b32 _r322,_r324;mov.b32 _r323,_r324;@_p154 bra _L96;bra.uni _L97;_L96: add.s64 _d203,_d31,_d293;
+ld.global.v4.u32 {_r323,_r322,_r321,_r320},[_d203];_L97: setp.le.s32 _p155,_r319,_r100;mov.b32 _r325,_r324;mov.b32 _r326,_r324;mov.b32 _r327,_r324;@_p155 bra _L98;add.s64 _d204,_d31,_d294;
+ld.global.v4.u32 {_r327,_r326,_r325,_r324},[_d204];_L98: mul.lo.s32 _r223,_r5,48;setp.le.s32 _p156,_r319,_r223;mov.b32 _r328,0;mov.b32 _r329,_r328;mov.b32 _r330,_r328;mov.b32 _r331,_r328;
+@_p156 bra _L99;add.s64 _d205,_d31,_d295;ld.global.v4.u32 {_r331,_r330,_r329,_r328},[_d205];_L99: add.s64 _d32,_d31,_d300;st.global.v4.u32 [_d32],{_r219,_r220,_r221,_r222};add.s32 _r224,_r13,_r319;
+setp.gt.s32 _p157,_r224,0;@_p157 bra _L100;bra.uni _L101;_L100: add.s64 _d206,_d31,_d297;st.global.v4.u32 [_d206],{_r323,_r322,_r321,_r320};_L101: add.s32 _r31,_r12,_r319;setp.lt.s32 _p158,_r31,1;
+@_p158 bra _L102;add.s64 _d207,_d31,_d298;st.global.v4.u32 [_d207],{_r327,_r326,_r325,_r324};_L102: setp.le.s32 _p159,_r31,_r101;@_p159 bra _L95;add.s64 _d208,_d31,_d299;
+st.global.v4.u32 [_d208],{_r331,_r330,_r329,_r328};bra.uni _L95;_L85: shl.b64 _d22,_d21,32;cvt.u64.u32 _d23,_r177;and.b64 _d184,_d22,4611686014132420608;or.b64 _d24,_d184,_d23;
+setp.lt.u32 _p162,_r4,32;selp.b32 _r24,1,32,_p162;mov.b64 _d209,0;mov.b64 _d303,_d209;mov.b64 _d304,_d209;mov.b64 _d305,_d209;mov.b64 _d306,_d209;mov.b32 _r332,_r302;bra.uni _L103;_L104:
+st.global.u64 [_d34],_d33;_L105: add.s32 _r332,_r332,_r4;setp.lt.u32 _p174,_r332,_r33;@_p174 bra _L103;bra.uni _L106;_L103: .pragma "nounroll";cvt.u32.u64 _r32,_d182;sub.s32 _r225,_r177,_r32;
+and.b32 _r33,_r225,65535;setp.ge.u32 _p163,_r332,_r33;mov.b32 _r333,0;mov.b64 _d33,_d209;mov.b64 _d34,_d209;@_p163 bra _L107;and.b32 _r233,_r32,65535;add.s32 _r234,_r332,_r233;ld.b32 _r235,[_d292+4];
+add.s32 _r236,_r235,-1;and.b32 _r237,_r236,_r234;ld.b64 _d212,[_d292+32];mul.wide.u32 _d213,_r237,32;add.s64 _d210,_d212,_d213;ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d210];
+add.s64 _d211,_d210,16;ld.global.v4.u32 {_r333,_r230,_r231,_r232},[_d211];cvt.u64.u32 _d214,_r227;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r226;or.b64 _d34,_d215,_d216;cvt.u64.u32 _d217,_r229;
+shl.b64 _d218,_d217,32;cvt.u64.u32 _d219,_r228;or.b64 _d33,_d218,_d219;_L107: setp.ne.b32 _p164,_r332,_r302;setp.ge.u32 _p165,_r302,_r24;or.pred _p166,_p164,_p165;@_p166 bra _L108;
+cvt.u32.u64 _r238,_d21;{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d182; }sub.s32 _r239,_r238,_r34;and.b32 _r240,_r239,65535;setp.ge.u32 _p167,_r302,_r240;@_p167 bra _L108;ld.b32 _r249,[_d292+4];
+shl.b32 _r250,_r249,1;and.b32 _r251,_r34,65535;add.s32 _r252,_r251,_r302;add.s32 _r253,_r249,-1;and.b32 _r254,_r253,_r252;add.s32 _r255,_r254,_r250;ld.b64 _d222,[_d292+32];mul.wide.u32 _d223,_r255,32;
+add.s64 _d220,_d222,_d223;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d221];cvt.u64.u32 _d224,_r242;shl.b64 _d225,_d224,32;
+cvt.u64.u32 _d226,_r241;or.b64 _d303,_d225,_d226;cvt.u64.u32 _d227,_r244;shl.b64 _d228,_d227,32;cvt.u64.u32 _d229,_r243;or.b64 _d304,_d228,_d229;cvt.u64.u32 _d230,_r246;shl.b64 _d231,_d230,32;
+cvt.u64.u32 _d232,_r245;or.b64 _d305,_d231,_d232;cvt.u64.u32 _d233,_r248;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r247;or.b64 _d306,_d234,_d235;_L108: setp.eq.b32 _p168,_r333,4;@_p168 bra _L109;
+setp.ne.b32 _p169,_r333,8;@_p169 bra _L110;and.b64 _d237,_d34,7;setp.ne.b64 _p171,_d237,0;@_p171 bra _L110;bra.uni _L104;_L109: and.b64 _d236,_d34,3;setp.eq.b64 _p170,_d236,0;@_p170 bra _L111;_L110:
+setp.eq.b32 _p172,_r333,0;@_p172 bra _L105;cvt.u64.u32 _d301,_r333;_L112: .pragma "nounroll";cvt.u32.u64 _r257,_d33;st.global.u8 [_d34],_r257;add.s64 _d34,_d34,1;shr.u64 _d33,_d33,8;
+add.s64 _d301,_d301,-1;setp.ne.b64 _p173,_d301,0;@_p173 bra _L112;bra.uni _L105;_L111: cvt.u32.u64 _r256,_d33;st.global.u32 [_d34],_r256;bra.uni _L105;_L106: cvt.u32.u64 _r258,_d21;
+{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d182; }sub.s32 _r260,_r258,_r259;and.b32 _r35,_r260,65535;setp.eq.b32 _p175,_r35,0;@_p175 bra _L113;mov.b32 _r262,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r262,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r261,_r305,_r304,vote; @!part barrier.red.popc.u32 _r261,0,vote; }@_p206 bra _L114;
+and.b64 _d239,_d306,4;setp.eq.b64 _p178,_d239,0;@_p178 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117: and.b64 _d238,_d306,3;setp.eq.b64 _p176,_d238,1;
+selp.b16 _s12,1,2,_p176;setp.eq.b64 _p177,_d238,0;selp.b16 _s3,0,_s12,_p177;and.b64 _d36,_d303,-2;and.b64 _d240,_d303,1;setp.ne.b64 _p179,_d240,0;not.pred _p180,_p179;@_p180 bra _L118;bra.uni _L119;
+_L118: setp.eq.b16 _p183,_s3,0;@_p183 bra _L120;setp.eq.b16 _p184,_s3,1;@_p184 bra _L121;bra.uni _L122;_L121: atom.relaxed.sys.global.add.u64 _d302,[_d36],_d304;bra.uni _L123;_L119:
+setp.eq.b16 _p181,_s3,0;@_p181 bra _L124;setp.eq.b16 _p182,_s3,1;@_p182 bra _L125;bra.uni _L126;_L125: atom.relaxed.gpu.global.add.u64 _d302,[_d36],_d304;bra.uni _L123;_L120:
+st.relaxed.sys.global.u64 [_d36],_d304;mov.b64 _d302,0;bra.uni _L123;_L124: st.relaxed.sys.global.u64 [_d36],_d304;mov.b64 _d302,0;bra.uni _L123;_L122:
+atom.relaxed.sys.global.cas.b64 _d302,[_d36],_d305,_d304;bra.uni _L123;_L126: atom.relaxed.gpu.global.cas.b64 _d302,[_d36],_d305,_d304;_L123: and.b64 _d241,_d306,-8;setp.eq.b64 _p185,_d241,0;
+@_p185 bra _L114;st.relaxed.sys.global.u64 [_d241],_d302;_L114: setp.eq.b32 _p186,_r35,1;@_p186 bra _L113;bra.uni _L127;_L113: mov.b32 _r283,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r282,_r305,_r304,vote; @!part barrier.red.popc.u32 _r282,0,vote; }@_p26 bra _L128;bra.uni _L21;
+_L128: mov.u64 _d262,%%globaltimer;shr.u64 _d264,_d262,18;cvt.u32.u64 _r284,_d264;add.s64 _d263,_d292,40;st.relaxed.gpu.global.u32 [_d263],_r284;st.relaxed.gpu.global.u64 [_d183],_d24;
+and.b64 _d265,_d21,65536;setp.ne.b64 _p200,_d265,0;@_p200 bra _L22;fence.acq_rel.sys;ld.b64 _d267,[_d292+24];add.s64 _d266,_d267,256;st.relaxed.sys.global.u64 [_d266],_d24;bra.uni _L22;_L127:
+shr.u64 _d35,_d182,32;add.s32 _r36,_r24,-1;cvt.u32.u64 _r263,_d35;and.b32 _r264,_r263,65535;add.s32 _r37,_r302,_r264;mov.b32 _r38,1;bra.uni _L129;_L130: add.s32 _r38,_r38,1;
+setp.eq.b32 _p199,_r35,_r38;@_p199 bra _L113;_L129: .pragma "nounroll";setp.lt.u32 _p187,_r302,_r24;and.b32 _r39,_r38,_r36;setp.eq.b32 _p188,_r39,0;and.pred _p189,_p188,_p187;@_p189 bra _L131;
+bra.uni _L132;_L131: add.s32 _r265,_r302,_r38;setp.ge.u32 _p190,_r265,_r35;@_p190 bra _L132;ld.b32 _r274,[_d292+4];shl.b32 _r275,_r274,1;add.s32 _r276,_r37,_r38;add.s32 _r277,_r274,-1;
+and.b32 _r278,_r277,_r276;add.s32 _r279,_r278,_r275;ld.b64 _d244,[_d292+32];mul.wide.u32 _d245,_r279,32;add.s64 _d242,_d244,_d245;ld.global.v4.u32 {_r266,_r267,_r268,_r269},[_d242];
+add.s64 _d243,_d242,16;ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d243];cvt.u64.u32 _d246,_r267;shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r266;or.b64 _d303,_d247,_d248;cvt.u64.u32 _d249,_r269;
+shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r268;or.b64 _d304,_d250,_d251;cvt.u64.u32 _d252,_r271;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r270;or.b64 _d305,_d253,_d254;cvt.u64.u32 _d255,_r273;
+shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r272;or.b64 _d306,_d256,_d257;_L132: mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r280,_r305,_r304,vote; @!part barrier.red.popc.u32 _r280,0,vote; }setp.eq.b32 _p191,_r302,_r39;@_p191 bra _L133;bra.uni _L130;_L133: and.b64 _d259,_d306,4;
+setp.ne.b64 _p194,_d259,0;@_p194 bra _L134;fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135: and.b64 _d258,_d306,3;setp.eq.b64 _p192,_d258,1;selp.b16 _s13,1,2,_p192;
+setp.eq.b64 _p193,_d258,0;selp.b16 _s4,0,_s13,_p193;and.b64 _d37,_d303,-2;and.b64 _d260,_d303,1;setp.ne.b64 _p195,_d260,0;setp.eq.b16 _p207,_s4,2;@_p195 bra _L136;@_p207 bra _L137;
+setp.eq.b16 _p197,_s4,1;@_p197 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d307,[_d37],_d304;bra.uni _L140;_L136: @_p207 bra _L141;setp.eq.b16 _p196,_s4,1;@_p196 bra _L142;
+bra.uni _L143;_L142: atom.relaxed.gpu.global.add.u64 _d307,[_d37],_d304;bra.uni _L140;_L137: atom.relaxed.sys.global.cas.b64 _d307,[_d37],_d305,_d304;bra.uni _L140;_L141:
+atom.relaxed.gpu.global.cas.b64 _d307,[_d37],_d305,_d304;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d37],_d304;mov.b64 _d307,0;bra.uni _L140;_L143: st.relaxed.sys.global.u64 [_d37],_d304;
+mov.b64 _d307,0;_L140: and.b64 _d261,_d306,-8;setp.eq.b64 _p198,_d261,0;@_p198 bra _L130;st.relaxed.sys.global.u64 [_d261],_d307;bra.uni _L130;_L83: setp.gt.u32 _p201,_r177,25;
+selp.b32 _r288,24,_r177,_p201;setp.eq.b32 _p202,_r288,0;selp.b32 _r335,26,_r288,_p202;_L19: setp.ne.b32 _p203,_r335,26;mov.pred _p212,-1;mov.b64 _d310,0;@_p203 bra _L20;@_p206 bra _L144;
+cvt.u32.u64 _r289,_d279;st.shared.u32 [_r303],_r289;_L144: mov.b32 _r295,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r290,_r305,_r304,vote; @!part barrier.red.popc.u32 _r290,0,vote; }ld.shared.u32 _r291,[_r303];{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r292,_r305,_r304,vote; @!part barrier.red.popc.u32 _r292,0,vote; }@_p206 bra _L145;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d279; }st.shared.u32 [_r303],_r293;_L145:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r294,_r305,_r304,vote; @!part barrier.red.popc.u32 _r294,0,vote; }ld.shared.u32 _r296,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r297,_r305,_r304,vote; @!part barrier.red.popc.u32 _r297,0,vote; }cvt.u64.u32 _d273,_r296;
+shl.b64 _d274,_d273,32;cvt.u64.u32 _d275,_r291;or.b64 _d310,_d274,_d275;mov.pred _p212,0;mov.b32 _r335,0;_L20: @_p212 bra _L146;mov.b64 _d276,%13;setp.eq.b64 _p204,_d276,0;mov.b32 _r335,26;
+@_p204 bra _L146;mov.b64 _out,_d310;mov.b32 _wrote,1;_L146: setp.eq.b32 _p205,_r335,26;selp.b32 _r336,0,_r335,_p205;_L0: mov.b32 _v0,_r336;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(window, 0)), "l"(peal_detail::word(window, 1)), "l"(peal_detail::word(window, 2)), "l"(peal_detail::word(window, 3)), "l"(peal_detail::word(window, 4)), "l"(peal_detail::word(window, 5)), "l"((unsigned long long)offset), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(seen != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2530,114 +2724,132 @@ PEAL_DEVICE peal_status_t peal_wait_any(peal_local_t signals, uint64_t offset, u
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<148>;.reg .b16 _s<6>;.reg .b32 _r<222>;.reg .b64 _d<217>;mov.b32 _r22,%7;setp.gt.u32 _p1,_r22,5;
-mov.b32 _r221,1;@_p1 bra _L0;mov.b64 _d34,%10;mov.b64 _d32,%6;setp.eq.b64 _p2,_d32,0;mov.pred _p147,-1;mov.b32 _r220,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d35,_d32,32;
-setp.eq.b64 _p3,_d35,0;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d32; }clz.b32 _r24,_r23;xor.b32 _r25,_r24,63;cvt.u32.u64 _r26,_d32;clz.b32 _r27,_r26;sub.s32 _r28,31,_r27;selp.b32 _r1,_r28,_r25,_p3;
-and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p4,_d36,3242591731706757120;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d31,%5;mul.wide.u32 _d43,_r1,8;
-not.b64 _d44,_d43;min.u64 _d45,_d31,_d44;add.s64 _d46,_d45,_d43;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d1];add.s64 _d42,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d200,_d41},[_d42];
-add.s64 _d201,_d39,_d46;and.b64 _d47,_d201,7;setp.eq.b64 _p9,_d47,0;shr.u64 _d48,_d41,40;cvt.u32.u64 _r29,_d48;cvt.u32.u64 _r30,_d2;setp.eq.b32 _p10,_r29,_r30;setp.ge.u64 _p11,_d40,_d46;
-sub.s64 _d49,_d40,_d46;setp.gt.u64 _p12,_d49,7;selp.b32 _r31,26,4,_p9;selp.b32 _r32,_r31,3,_p12;selp.b32 _r33,_r32,3,_p11;selp.b32 _r2,_r33,2,_p10;setp.eq.b32 _p13,_r2,26;@_p13 bra _L4;
-cvt.u64.u32 _d200,_r2;mov.b64 _d201,0;bra.uni _L4;_L3: shr.u64 _d37,_d2,59;setp.ne.b64 _p7,_d37,5;setp.ne.b64 _p8,_d37,0;selp.b64 _d38,11,1,_p8;selp.b64 _d200,_d38,1,_p7;mov.b64 _d201,0;_L4:
-setp.ne.b64 _p14,_d201,0;@_p14 bra _L5;bra.uni _L6;_L5: mov.b64 _d205,%9;mov.b64 _d33,%8;setp.eq.b64 _p15,_d201,0;and.b64 _d50,_d200,4294967295;selp.b64 _d3,_d50,_d200,_p15;mov.b64 _d202,_d32;_L7:
-.pragma "nounroll";cvt.u32.u64 _r3,_d202;setp.ne.b32 _p16,_r3,0;@_p16 bra _L8;bra.uni _L9;_L8: add.s32 _r34,_r3,-1;not.b32 _r35,_r3;and.b32 _r36,_r35,_r34;popc.b32 _r197,_r36;bra.uni _L10;_L9:
-{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d202; }add.s32 _r38,_r37,-1;not.b32 _r39,_r37;and.b32 _r40,_r39,_r38;popc.b32 _r41,_r40;or.b32 _r197,_r41,32;_L10: sub.s32 _r42,_r1,_r197;mul.wide.u32 _d53,_r42,8;
-sub.s64 _d52,_d201,_d53;ld.acquire.sys.global.u64 _d51,[_d52];mul.lo.s32 _r43,_r22,3;mov.b32 _r44,105770;shr.u32 _r45,_r44,_r43;and.b32 _r4,_r45,1;setp.ne.b32 _p18,_r4,0;setp.lt.u64 _p19,_d51,_d33;
-and.pred _p20,_p18,_p19;and.b32 _r5,_r45,2;shr.u32 _r46,_r45,1;and.b32 _r47,_r46,1;setp.ne.b32 _p21,_r47,0;setp.eq.b64 _p22,_d51,_d33;and.pred _p23,_p21,_p22;or.pred _p24,_p20,_p23;and.b32 _r6,_r45,4;
-shr.u32 _r48,_r45,2;and.b32 _r49,_r48,1;setp.ne.b32 _p25,_r49,0;setp.gt.u64 _p26,_d51,_d33;and.pred _p27,_p25,_p26;or.pred _p28,_p27,_p24;mov.pred _p17,-1;mov.pred _p142,_p17;@_p28 bra _L11;
-add.s64 _d54,_d202,-1;and.b64 _d202,_d54,_d202;setp.ne.b64 _p29,_d202,0;@_p29 bra _L7;mov.u64 _d55,%%globaltimer;ld.b64 _d4,[_d3+16];setp.eq.b64 _p30,_d4,0;mov.b64 _d203,0;@_p30 bra _L12;
-shr.u64 _d58,_d55,18;cvt.u32.u64 _r52,_d58;add.s64 _d56,_d4,40;ld.relaxed.gpu.global.u32 _r50,[_d56];sub.s32 _r53,_r52,_r50;setp.gt.u32 _p31,_r53,255;add.s64 _d57,_d4,44;
-ld.relaxed.gpu.global.u32 _r51,[_d57];sub.s32 _r54,_r52,_r51;setp.lt.u32 _p32,_r54,4;min.u64 _d59,_d205,30000;selp.b64 _d60,_d59,0,_p32;selp.b64 _d203,_d60,0,_p31;_L12: sub.s64 _d205,_d205,_d203;
-mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d55;setp.ge.u64 _p34,_d62,_d203;mov.pred _p33,0;mov.b64 _d204,_d32;mov.pred _p142,_p33;@_p34 bra _L11;_L13: .pragma "nounroll";cvt.u32.u64 _r7,_d204;
-setp.ne.b32 _p35,_r7,0;@_p35 bra _L14;bra.uni _L15;_L14: add.s32 _r55,_r7,-1;not.b32 _r56,_r7;and.b32 _r57,_r56,_r55;popc.b32 _r197,_r57;bra.uni _L16;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r58},_d204; }
-add.s32 _r59,_r58,-1;not.b32 _r60,_r58;and.b32 _r61,_r60,_r59;popc.b32 _r62,_r61;or.b32 _r197,_r62,32;_L16: setp.ne.b32 _p36,_r6,0;setp.ne.b32 _p37,_r5,0;sub.s32 _r63,_r1,_r197;
-mul.wide.u32 _d65,_r63,8;sub.s64 _d64,_d201,_d65;ld.acquire.sys.global.u64 _d63,[_d64];setp.lt.u64 _p38,_d63,_d33;and.pred _p39,_p18,_p38;setp.eq.b64 _p40,_d63,_d33;and.pred _p41,_p37,_p40;
-or.pred _p42,_p39,_p41;setp.gt.u64 _p43,_d63,_d33;and.pred _p44,_p36,_p43;or.pred _p45,_p44,_p42;mov.pred _p142,_p17;@_p45 bra _L11;add.s64 _d66,_d204,-1;and.b64 _d204,_d66,_d204;
-setp.eq.b64 _p46,_d204,0;@_p46 bra _L17;bra.uni _L13;_L17: mov.u64 _d67,%%globaltimer;sub.s64 _d68,_d67,_d55;setp.ge.u64 _p47,_d68,_d203;mov.b64 _d204,_d32;mov.pred _p142,_p33;@_p47 bra _L11;
-bra.uni _L13;_L11: mov.b32 _r219,26;@_p142 bra _L18;mov.b64 _d206,0;mov.pred _p143,0;mov.u64 _d69,%%globaltimer;bra.uni _L19;_L20: mov.u64 _d194,%%globaltimer;shr.u64 _d198,_d194,18;
-cvt.u32.u64 _r190,_d198;add.s64 _d195,_d196,44;st.relaxed.gpu.global.u32 [_d195],_r190;ld.relaxed.gpu.global.u32 _r191,[_d196];add.s32 _r192,_r191,1;ld.b64 _d199,[_d196+24];add.s64 _d197,_d199,256;
-st.relaxed.sys.global.u32 [_d197],_r192;st.release.gpu.global.u32 [_d196],_r192;mov.b64 _d206,0;mov.pred _p143,_p145;_L19: .pragma "nounroll";mov.b64 _d207,_d32;_L21: .pragma "nounroll";
-cvt.u32.u64 _r8,_d207;setp.ne.b32 _p48,_r8,0;@_p48 bra _L22;bra.uni _L23;_L22: add.s32 _r64,_r8,-1;not.b32 _r65,_r8;and.b32 _r66,_r65,_r64;popc.b32 _r197,_r66;bra.uni _L24;_L23:
-{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d207; }add.s32 _r68,_r67,-1;not.b32 _r69,_r67;and.b32 _r70,_r69,_r68;popc.b32 _r71,_r70;or.b32 _r197,_r71,32;_L24: sub.s32 _r72,_r1,_r197;mul.wide.u32 _d72,_r72,8;
-sub.s64 _d71,_d201,_d72;ld.acquire.sys.global.u64 _d70,[_d71];setp.eq.b32 _p49,_r4,0;setp.ge.u64 _p50,_d70,_d33;or.pred _p51,_p49,_p50;setp.eq.b32 _p52,_r5,0;setp.ne.b64 _p53,_d70,_d33;
-or.pred _p54,_p52,_p53;and.pred _p55,_p51,_p54;setp.eq.b32 _p56,_r6,0;setp.le.u64 _p57,_d70,_d33;or.pred _p58,_p56,_p57;and.pred _p59,_p58,_p55;mov.pred _p144,-1;mov.b64 _d7,0;not.pred _p60,_p59;
-mov.pred _p145,_p143;@_p60 bra _L25;add.s64 _d73,_d207,-1;and.b64 _d207,_d73,_d207;setp.ne.b64 _p61,_d207,0;mov.pred _p145,-1;mov.b64 _d7,6;mov.pred _p144,_p143;@_p61 bra _L21;_L25:
-not.pred _p62,_p144;@_p62 bra _L26;_L27: setp.eq.b64 _p82,_d206,0;@_p82 bra _L28;mov.u64 _d106,%%globaltimer;shr.u64 _d109,_d106,18;cvt.u32.u64 _r100,_d109;add.s64 _d107,_d206,44;
-st.relaxed.gpu.global.u32 [_d107],_r100;ld.relaxed.gpu.global.u32 _r101,[_d206];add.s32 _r102,_r101,1;ld.b64 _d110,[_d206+24];add.s64 _d108,_d110,256;st.relaxed.sys.global.u32 [_d108],_r102;
-st.release.gpu.global.u32 [_d206],_r102;bra.uni _L28;_L26: mov.u64 _d74,%%globaltimer;sub.s64 _d5,_d74,_d69;setp.ge.u64 _p143,_d5,_d205;min.u64 _d75,_d205,3000;setp.gt.u64 _p63,_d75,_d5;
-@_p63 bra _L29;shr.u64 _d76,_d74,17;cvt.u32.u64 _r73,_d76;or.b32 _r77,_r73,1;add.s64 _d77,_d3,32;ld.relaxed.gpu.global.u32 _r76,[_d77];sub.s32 _r74,_r76,_r77;setp.lt.u32 _p64,_r74,3;@_p64 bra _L30;
-setp.ne.b32 _p65,_r76,0;@_p65 bra _L31;bra.uni _L32;_L31: atom.relaxed.gpu.global.cas.b32 _r75,[_d77],_r76,_r77;setp.eq.b32 _p66,_r75,_r76;@_p66 bra _L32;bra.uni _L30;_L32: ld.b64 _d6,[_d3+24];
-setp.eq.b64 _p67,_d6,0;mov.pred _p146,0;@_p67 bra _L33;ld.relaxed.sys.global.u32 _r78,[_d6];setp.ne.b32 _p146,_r78,0;_L33: setp.eq.b32 _p68,_r76,0;xor.pred _p69,_p68,_p146;not.pred _p70,_p69;
-@_p70 bra _L34;selp.b32 _r79,0,_r77,_p146;st.relaxed.gpu.global.u32 [_d77],_r79;_L34: mov.b64 _d7,10;mov.pred _p145,_p143;@_p146 bra _L27;_L30: setp.eq.b64 _p71,_d206,0;mov.b64 _d208,_d206;
-@_p71 bra _L35;bra.uni _L36;_L35: ld.b64 _d78,[_d3+16];setp.eq.b64 _p72,_d78,0;mov.b64 _d208,0;@_p72 bra _L36;ld.relaxed.gpu.global.u32 _r82,[_d78];and.b32 _r80,_r82,1;setp.ne.b32 _p73,_r80,0;
-@_p73 bra _L36;or.b32 _r83,_r82,1;atom.acquire.gpu.global.cas.b32 _r81,[_d78],_r82,_r83;setp.ne.b32 _p74,_r81,_r82;@_p74 bra _L36;ld.b64 _d80,[_d78+24];add.s64 _d79,_d80,256;
-st.relaxed.sys.global.u32 [_d79],_r83;mov.b64 _d208,_d78;_L36: setp.eq.b64 _p75,_d208,0;mov.b64 _d206,0;@_p75 bra _L29;add.s64 _d82,_d208,8;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d85,_d208,16;
-ld.relaxed.gpu.global.u64 _d209,[_d85];ld.b64 _d83,[_d208+24];ld.acquire.sys.global.u64 _d86,[_d83];and.b64 _d84,_d81,281474976710656;setp.ne.b64 _p76,_d84,0;@_p76 bra _L37;setp.eq.b64 _p77,_d86,_d81;
-mov.b64 _d206,_d208;@_p77 bra _L29;bra.uni _L38;_L29: setp.gt.u64 _p81,_d5,32000;@_p81 bra _L39;bra.uni _L19;_L39: shr.u64 _d104,_d5,7;min.u64 _d105,_d104,4000;cvt.u32.u64 _r99,_d105;
-nanosleep.u32 _r99;bra.uni _L19;_L38: st.relaxed.gpu.global.u64 [_d85],_d86;mov.b64 _d209,_d86;_L37: cvt.u32.u64 _r84,_d209;cvt.u32.u64 _r85,_d81;sub.s32 _r86,_r84,_r85;and.b32 _r87,_r86,65535;
-min.u32 _r88,_r87,512;shr.u32 _r89,_r84,16;shr.u64 _d87,_d81,16;cvt.u32.u64 _r90,_d87;sub.s32 _r91,_r89,_r90;and.b32 _r92,_r91,65535;min.u32 _r93,_r92,8;setp.lt.u32 _p78,_r87,513;
-setp.lt.u32 _p79,_r92,9;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d209; }{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d81; }sub.s32 _r96,_r94,_r95;and.b32 _r97,_r96,65535;min.u32 _r98,_r97,512;
-cvt.u64.u32 _d88,_r98;shl.b64 _d89,_d88,32;selp.b64 _d90,_d89,0,_p79;selp.b64 _d91,_d90,0,_p78;cvt.u64.u32 _d92,_r88;add.s64 _d93,_d81,_d92;and.b64 _d94,_d93,65535;cvt.u64.u32 _d95,_r93;
-add.s64 _d96,_d87,_d95;shl.b64 _d97,_d96,16;and.b64 _d98,_d97,4294901760;or.b64 _d99,_d98,_d94;add.s64 _d100,_d91,_d81;and.b64 _d101,_d100,281470681743360;or.b64 _d102,_d99,_d101;
-setp.eq.b64 _p80,_d102,_d209;selp.b64 _d103,4611686018427387904,4611967493404098560,_p80;or.b64 _d7,_d103,_d102;mov.pred _p145,_p143;_L28: setp.gt.u64 _p83,_d7,4611686018427387903;@_p83 bra _L40;
-bra.uni _L41;_L40: ld.b64 _d196,[_d3+16];add.s64 _d112,_d196,8;ld.relaxed.gpu.global.u64 _d111,[_d112];cvt.u32.u64 _r9,_d7;shr.u32 _r103,_r9,16;shr.u64 _d113,_d111,16;cvt.u32.u64 _r10,_d113;
-sub.s32 _r104,_r103,_r10;and.b32 _r11,_r104,65535;setp.eq.b32 _p84,_r11,0;@_p84 bra _L42;mov.b32 _r198,0;bra.uni _L43;_L44: add.s32 _r198,_r198,1;setp.ne.b32 _p102,_r198,_r11;@_p102 bra _L43;
-bra.uni _L42;_L43: .pragma "nounroll";ld.b32 _r113,[_d196+4];and.b32 _r114,_r10,65535;add.s32 _r115,_r198,_r114;add.s32 _r116,_r113,2147483647;and.b32 _r117,_r116,_r115;add.s32 _r118,_r117,_r113;
-ld.b64 _d116,[_d196+32];mul.wide.u32 _d117,_r118,32;add.s64 _d114,_d116,_d117;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d114];add.s64 _d115,_d114,16;
-ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d115];cvt.u64.u32 _d118,_r106;shl.b64 _d9,_d118,32;cvt.u64.u32 _d10,_r105;or.b64 _d11,_d9,_d10;cvt.u64.u32 _d119,_r108;shl.b64 _d12,_d119,32;
-cvt.u64.u32 _d13,_r107;or.b64 _d14,_d12,_d13;neg.s32 _r119,_r105;and.b32 _r120,_r119,15;min.u32 _r12,_r109,_r120;sub.s32 _r13,_r109,_r12;and.b32 _r202,_r13,-16;or.b32 _r121,_r105,_r107;
-or.b32 _r14,_r121,_r109;and.b32 _r122,_r14,7;setp.ne.b32 _p85,_r122,0;@_p85 bra _L45;bra.uni _L46;_L45: and.b32 _r123,_r14,3;setp.eq.b32 _p86,_r123,0;setp.eq.b32 _p140,_r109,_r202;@_p86 bra _L47;
-@_p140 bra _L48;sub.s32 _r16,_r109,_r202;mov.b32 _r200,0;_L49: .pragma "nounroll";setp.lt.u32 _p87,_r200,_r12;selp.b32 _r125,0,_r202,_p87;add.s32 _r126,_r125,_r200;cvt.u64.u32 _d122,_r126;
-add.s64 _d121,_d11,_d122;add.s64 _d120,_d14,_d122;ld.global.u8 _r124,[_d120];st.global.u8 [_d121],_r124;add.s32 _r200,_r200,1;setp.eq.b32 _p88,_r16,_r200;@_p88 bra _L48;bra.uni _L49;_L46:
-setp.eq.b32 _p91,_r109,_r202;@_p91 bra _L48;sub.s32 _r15,_r109,_r202;mov.b32 _r199,0;_L50: .pragma "nounroll";setp.lt.u32 _p92,_r199,_r12;selp.b32 _r130,0,_r202,_p92;add.s32 _r131,_r130,_r199;
-cvt.u64.u32 _d129,_r131;add.s64 _d128,_d11,_d129;add.s64 _d127,_d14,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;add.s32 _r199,_r199,8;setp.lt.u32 _p93,_r199,_r15;@_p93 bra _L50;
-bra.uni _L48;_L47: @_p140 bra _L48;sub.s32 _r17,_r109,_r202;mov.b32 _r201,0;_L51: .pragma "nounroll";setp.lt.u32 _p89,_r201,_r12;selp.b32 _r128,0,_r202,_p89;add.s32 _r129,_r128,_r201;
-cvt.u64.u32 _d125,_r129;add.s64 _d124,_d11,_d125;add.s64 _d123,_d14,_d125;ld.global.u32 _r127,[_d123];st.global.u32 [_d124],_r127;add.s32 _r201,_r201,4;setp.lt.u32 _p90,_r201,_r17;@_p90 bra _L51;_L48:
-setp.lt.s32 _p94,_r13,16;@_p94 bra _L44;cvt.u64.u32 _d210,_r12;add.s64 _d15,_d9,_d10;add.s64 _d16,_d12,_d13;bra.uni _L52;_L53: add.s32 _r202,_r202,-64;add.s64 _d210,_d210,64;setp.gt.s32 _p101,_r202,0;
-@_p101 bra _L52;bra.uni _L44;_L52: .pragma "nounroll";add.s64 _d130,_d16,_d210;ld.global.v4.u32 {_r132,_r133,_r134,_r135},[_d130];setp.gt.s32 _p95,_r202,16;mov.b32 _r207,0;mov.b32 _r203,_r207;
-mov.b32 _r204,_r207;mov.b32 _r205,_r207;mov.b32 _r206,_r207;@_p95 bra _L54;bra.uni _L55;_L54: add.s64 _d131,_d130,16;ld.global.v4.u32 {_r206,_r205,_r204,_r203},[_d131];_L55: setp.lt.s32 _p96,_r202,33;
-mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p96 bra _L56;add.s64 _d132,_d130,32;ld.global.v4.u32 {_r210,_r209,_r208,_r207},[_d132];_L56: setp.lt.s32 _p97,_r202,49;mov.b32 _r211,0;
-mov.b32 _r212,_r211;mov.b32 _r213,_r211;mov.b32 _r214,_r211;@_p97 bra _L57;add.s64 _d133,_d130,48;ld.global.v4.u32 {_r214,_r213,_r212,_r211},[_d133];_L57: add.s64 _d17,_d15,_d210;
-st.global.v4.u32 [_d17],{_r132,_r133,_r134,_r135};add.s32 _r136,_r202,-16;setp.gt.s32 _p98,_r136,0;@_p98 bra _L58;bra.uni _L59;_L58: add.s64 _d134,_d17,16;
-st.global.v4.u32 [_d134],{_r206,_r205,_r204,_r203};_L59: add.s32 _r137,_r202,-32;setp.lt.s32 _p99,_r137,1;@_p99 bra _L60;add.s64 _d135,_d17,32;st.global.v4.u32 [_d135],{_r210,_r209,_r208,_r207};_L60:
-add.s32 _r138,_r202,-48;setp.lt.s32 _p100,_r138,1;@_p100 bra _L53;add.s64 _d136,_d17,48;st.global.v4.u32 [_d136],{_r214,_r213,_r212,_r211};bra.uni _L53;_L42: and.b64 _d8,_d7,4611686018427387903;
-mov.b32 _r139,0;mov.b64 _d137,0;mov.b64 _d212,_d137;mov.b64 _d20,_d137;mov.b64 _d211,_d137;mov.b64 _d213,_d137;mov.b32 _r215,_r139;bra.uni _L61;_L62: st.global.u64 [_d19],_d18;_L63:
-add.s32 _r215,_r215,1;setp.lt.u32 _p112,_r215,_r19;@_p112 bra _L61;bra.uni _L64;_L61: .pragma "nounroll";cvt.u32.u64 _r18,_d111;sub.s32 _r140,_r9,_r18;and.b32 _r19,_r140,65535;
-setp.ge.u32 _p103,_r215,_r19;mov.b64 _d18,_d137;mov.b64 _d19,_d137;mov.b32 _r216,_r139;@_p103 bra _L65;and.b32 _r148,_r18,65535;add.s32 _r149,_r215,_r148;ld.b32 _r150,[_d196+4];
-add.s32 _r151,_r150,2147483647;and.b32 _r152,_r151,_r149;ld.b64 _d140,[_d196+32];mul.wide.u32 _d141,_r152,32;add.s64 _d138,_d140,_d141;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d138];
-add.s64 _d139,_d138,16;ld.global.v4.u32 {_r216,_r145,_r146,_r147},[_d139];cvt.u64.u32 _d142,_r142;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r141;or.b64 _d19,_d143,_d144;cvt.u64.u32 _d145,_r144;
-shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r143;or.b64 _d18,_d146,_d147;_L65: setp.ne.b32 _p104,_r215,0;@_p104 bra _L66;{ .reg .b32 tmp; mov.b64 {tmp,_r153},_d7; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d111; }sub.s32 _r154,_r153,_r20;cvt.u16.u32 _s3,_r154;setp.eq.b16 _p105,_s3,0;@_p105 bra _L66;ld.b32 _r163,[_d196+4];shl.b32 _r164,_r163,1;add.s32 _r165,_r163,-1;
-and.b32 _r166,_r20,_r165;and.b32 _r167,_r166,65535;add.s32 _r168,_r167,_r164;ld.b64 _d150,[_d196+32];mul.wide.u32 _d151,_r168,32;add.s64 _d148,_d150,_d151;
-ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d148];add.s64 _d149,_d148,16;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d149];cvt.u64.u32 _d152,_r156;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r155;
-or.b64 _d212,_d153,_d154;cvt.u64.u32 _d155,_r158;shl.b64 _d156,_d155,32;cvt.u64.u32 _d157,_r157;or.b64 _d20,_d156,_d157;cvt.u64.u32 _d158,_r160;shl.b64 _d159,_d158,32;cvt.u64.u32 _d160,_r159;
-or.b64 _d211,_d159,_d160;cvt.u64.u32 _d161,_r162;shl.b64 _d162,_d161,32;cvt.u64.u32 _d163,_r161;or.b64 _d213,_d162,_d163;_L66: setp.eq.b32 _p106,_r216,4;@_p106 bra _L67;setp.ne.b32 _p107,_r216,8;
-@_p107 bra _L68;and.b64 _d165,_d19,7;setp.ne.b64 _p109,_d165,0;@_p109 bra _L68;bra.uni _L62;_L67: and.b64 _d164,_d19,3;setp.eq.b64 _p108,_d164,0;@_p108 bra _L69;_L68: setp.eq.b32 _p110,_r216,0;
-@_p110 bra _L63;cvt.u64.u32 _d214,_r216;_L70: .pragma "nounroll";cvt.u32.u64 _r170,_d18;st.global.u8 [_d19],_r170;add.s64 _d19,_d19,1;shr.u64 _d18,_d18,8;add.s64 _d214,_d214,-1;
-setp.ne.b64 _p111,_d214,0;@_p111 bra _L70;bra.uni _L63;_L69: cvt.u32.u64 _r169,_d18;st.global.u32 [_d19],_r169;bra.uni _L63;_L64: { .reg .b32 tmp; mov.b64 {tmp,_r171},_d7; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r172},_d111; }sub.s32 _r173,_r171,_r172;and.b32 _r21,_r173,65535;setp.eq.b32 _p113,_r21,0;@_p113 bra _L71;and.b64 _d167,_d213,4;setp.eq.b64 _p116,_d167,0;
-@_p116 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L73: fence.acq_rel.sys;_L74: and.b64 _d166,_d213,3;setp.eq.b64 _p114,_d166,1;selp.b16 _s4,1,2,_p114;setp.eq.b64 _p115,_d166,0;
-selp.b16 _s1,0,_s4,_p115;and.b64 _d22,_d212,-2;and.b64 _d168,_d212,1;setp.ne.b64 _p117,_d168,0;not.pred _p118,_p117;setp.eq.b16 _p141,_s1,0;@_p118 bra _L75;bra.uni _L76;_L75: @_p141 bra _L77;
-setp.eq.b16 _p120,_s1,1;@_p120 bra _L78;bra.uni _L79;_L78: atom.relaxed.sys.global.add.u64 _d215,[_d22],_d20;bra.uni _L80;_L76: @_p141 bra _L81;setp.eq.b16 _p119,_s1,1;@_p119 bra _L82;bra.uni _L83;
-_L82: atom.relaxed.gpu.global.add.u64 _d215,[_d22],_d20;bra.uni _L80;_L77: st.relaxed.sys.global.u64 [_d22],_d20;mov.b64 _d215,0;bra.uni _L80;_L81: st.relaxed.sys.global.u64 [_d22],_d20;
-mov.b64 _d215,0;bra.uni _L80;_L79: atom.relaxed.sys.global.cas.b64 _d215,[_d22],_d211,_d20;bra.uni _L80;_L83: atom.relaxed.gpu.global.cas.b64 _d215,[_d22],_d211,_d20;_L80: and.b64 _d169,_d213,-8;
-setp.eq.b64 _p121,_d169,0;@_p121 bra _L84;st.relaxed.sys.global.u64 [_d169],_d215;_L84: setp.eq.b32 _p122,_r21,1;@_p122 bra _L71;bra.uni _L85;_L71: mov.u64 _d188,%%globaltimer;shr.u64 _d190,_d188,18;
-cvt.u32.u64 _r189,_d190;add.s64 _d189,_d196,40;st.relaxed.gpu.global.u32 [_d189],_r189;st.relaxed.gpu.global.u64 [_d112],_d8;and.b64 _d191,_d7,281474976710656;setp.eq.b64 _p133,_d191,0;
-@_p133 bra _L86;bra.uni _L20;_L86: fence.acq_rel.sys;ld.b64 _d193,[_d196+24];add.s64 _d192,_d193,128;st.relaxed.sys.global.u64 [_d192],_d8;bra.uni _L20;_L85: shr.u64 _d21,_d111,32;
-sub.s32 _r218,1,_r21;cvt.u32.u64 _r174,_d21;and.b32 _r175,_r174,65535;add.s32 _r217,_r175,1;bra.uni _L87;_L88: add.s32 _r218,_r218,1;setp.eq.b32 _p132,_r218,0;add.s32 _r217,_r217,1;@_p132 bra _L71;
-_L87: .pragma "nounroll";ld.b32 _r184,[_d196+4];shl.b32 _r185,_r184,1;add.s32 _r186,_r184,2147483647;and.b32 _r187,_r186,_r217;add.s32 _r188,_r187,_r185;ld.b64 _d172,[_d196+32];
-mul.wide.u32 _d173,_r188,32;add.s64 _d170,_d172,_d173;ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d170];add.s64 _d171,_d170,16;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d171];
-cvt.u64.u32 _d28,_r182;and.b64 _d183,_d28,4;setp.eq.b64 _p125,_d183,0;@_p125 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L90: fence.acq_rel.sys;_L91: cvt.u64.u32 _d174,_r177;
-shl.b64 _d23,_d174,32;cvt.u64.u32 _d24,_r176;cvt.u64.u32 _d175,_r179;shl.b64 _d176,_d175,32;cvt.u64.u32 _d177,_r178;or.b64 _d25,_d176,_d177;cvt.u64.u32 _d178,_r181;shl.b64 _d179,_d178,32;
-cvt.u64.u32 _d180,_r180;or.b64 _d26,_d179,_d180;cvt.u64.u32 _d181,_r183;shl.b64 _d27,_d181,32;and.b64 _d182,_d28,3;setp.eq.b64 _p123,_d182,1;selp.b16 _s5,1,2,_p123;setp.eq.b64 _p124,_d182,0;
-selp.b16 _s2,0,_s5,_p124;and.b64 _d184,_d24,4294967294;or.b64 _d29,_d23,_d184;and.b64 _d185,_d24,1;setp.ne.b64 _p126,_d185,0;@_p126 bra _L92;setp.eq.b16 _p129,_s2,2;@_p129 bra _L93;
-setp.eq.b16 _p130,_s2,1;@_p130 bra _L94;bra.uni _L95;_L94: atom.relaxed.sys.global.add.u64 _d216,[_d29],_d25;bra.uni _L96;_L92: setp.eq.b16 _p127,_s2,0;@_p127 bra _L97;setp.eq.b16 _p128,_s2,1;
-@_p128 bra _L98;bra.uni _L99;_L98: atom.relaxed.gpu.global.add.u64 _d216,[_d29],_d25;bra.uni _L96;_L93: atom.relaxed.sys.global.cas.b64 _d216,[_d29],_d26,_d25;bra.uni _L96;_L97:
-st.relaxed.sys.global.u64 [_d29],_d25;mov.b64 _d216,0;bra.uni _L96;_L95: st.relaxed.sys.global.u64 [_d29],_d25;mov.b64 _d216,0;bra.uni _L96;_L99: atom.relaxed.gpu.global.cas.b64 _d216,[_d29],_d26,_d25;
-_L96: and.b64 _d186,_d28,4294967288;or.b64 _d187,_d27,_d186;setp.eq.b64 _p131,_d187,0;@_p131 bra _L88;st.relaxed.sys.global.u64 [_d187],_d216;bra.uni _L88;_L6: cvt.u32.u64 _r220,_d200;bra.uni _L1;
-_L41: cvt.u32.u64 _r193,_d7;setp.gt.u32 _p134,_r193,25;selp.b32 _r194,24,_r193,_p134;setp.eq.b32 _p135,_r194,0;selp.b32 _r219,26,_r194,_p135;_L18: setp.ne.b32 _p147,_r219,26;
-selp.b32 _r220,_r219,_r197,_p147;_L1: setp.ne.b64 _p136,_d34,0;not.pred _p137,_p147;cvt.u64.u32 _d30,_r220;and.pred _p138,_p136,_p137;@_p138 bra _L100;bra.uni _L101;_L100:
-mov.b64 _out,_d30;mov.b32 _wrote,1;_L101: cvt.u32.u64 _r195,_d30;selp.b32 _r196,_r195,26,_p147;setp.eq.b32 _p139,_r196,26;selp.b32 _r221,0,_r196,_p139;_L0: mov.b32 _v0,_r221;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<170>;.reg .b16 _s<8>;.reg .b32 _r<226>;.reg .b64 _d<271>;mov.b32 _r22,%7;setp.gt.u32 _p1,_r22,5;
+mov.b32 _r225,1;@_p1 bra _L0;mov.b64 _d37,%10;mov.b64 _d35,%6;setp.eq.b64 _p2,_d35,0;mov.pred _p169,-1;mov.b32 _r224,1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d38,_d35,32;
+setp.eq.b64 _p3,_d38,0;{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d35; }clz.b32 _r24,_r23;xor.b32 _r25,_r24,63;cvt.u32.u64 _r26,_d35;clz.b32 _r27,_r26;sub.s32 _r28,31,_r27;selp.b32 _r1,_r28,_r25,_p3;
+and.b64 _d39,_d2,-72057594037927936;setp.eq.b64 _p4,_d39,3242591731706757120;setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d34,%5;mul.wide.u32 _d46,_r1,8;
+not.b64 _d47,_d46;min.u64 _d48,_d34,_d47;add.s64 _d49,_d48,_d46;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d1];add.s64 _d45,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d249,_d44},[_d45];
+add.s64 _d250,_d42,_d49;and.b64 _d50,_d250,7;setp.eq.b64 _p9,_d50,0;shr.u64 _d51,_d44,40;cvt.u32.u64 _r29,_d51;cvt.u32.u64 _r30,_d2;setp.eq.b32 _p10,_r29,_r30;setp.ge.u64 _p11,_d43,_d49;
+sub.s64 _d52,_d43,_d49;setp.gt.u64 _p12,_d52,7;selp.b32 _r31,26,4,_p9;selp.b32 _r32,_r31,3,_p12;selp.b32 _r33,_r32,3,_p11;selp.b32 _r2,_r33,2,_p10;setp.eq.b32 _p13,_r2,26;@_p13 bra _L4;
+cvt.u64.u32 _d249,_r2;mov.b64 _d250,0;bra.uni _L4;_L3: shr.u64 _d40,_d2,59;setp.ne.b64 _p7,_d40,5;setp.ne.b64 _p8,_d40,0;selp.b64 _d41,11,1,_p8;selp.b64 _d249,_d41,1,_p7;mov.b64 _d250,0;_L4:
+setp.ne.b64 _p14,_d250,0;@_p14 bra _L5;bra.uni _L6;_L5: mov.b64 _d254,%9;mov.b64 _d36,%8;setp.eq.b64 _p15,_d250,0;and.b64 _d53,_d249,4294967295;selp.b64 _d3,_d53,_d249,_p15;mov.b64 _d251,_d35;_L7:
+.pragma "nounroll";cvt.u32.u64 _r3,_d251;setp.ne.b32 _p16,_r3,0;@_p16 bra _L8;bra.uni _L9;_L8: add.s32 _r34,_r3,-1;not.b32 _r35,_r3;and.b32 _r36,_r35,_r34;popc.b32 _r201,_r36;bra.uni _L10;_L9:
+{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d251; }add.s32 _r38,_r37,-1;not.b32 _r39,_r37;and.b32 _r40,_r39,_r38;popc.b32 _r41,_r40;or.b32 _r201,_r41,32;_L10: sub.s32 _r42,_r1,_r201;mul.wide.u32 _d56,_r42,8;
+sub.s64 _d55,_d250,_d56;ld.acquire.sys.global.u64 _d54,[_d55];mul.lo.s32 _r43,_r22,3;mov.b32 _r44,105770;shr.u32 _r45,_r44,_r43;and.b32 _r4,_r45,1;setp.ne.b32 _p18,_r4,0;setp.lt.u64 _p19,_d54,_d36;
+and.pred _p20,_p18,_p19;and.b32 _r5,_r45,2;shr.u32 _r46,_r45,1;and.b32 _r47,_r46,1;setp.ne.b32 _p21,_r47,0;setp.eq.b64 _p22,_d54,_d36;and.pred _p23,_p21,_p22;or.pred _p24,_p20,_p23;and.b32 _r6,_r45,4;
+shr.u32 _r48,_r45,2;and.b32 _r49,_r48,1;setp.ne.b32 _p25,_r49,0;setp.gt.u64 _p26,_d54,_d36;and.pred _p27,_p25,_p26;or.pred _p28,_p27,_p24;mov.pred _p17,-1;mov.pred _p163,_p17;@_p28 bra _L11;
+add.s64 _d57,_d251,-1;and.b64 _d251,_d57,_d251;setp.ne.b64 _p29,_d251,0;@_p29 bra _L7;mov.u64 _d58,%%globaltimer;ld.b64 _d4,[_d3+16];setp.eq.b64 _p30,_d4,0;mov.b64 _d252,0;@_p30 bra _L12;
+shr.u64 _d61,_d58,18;cvt.u32.u64 _r52,_d61;add.s64 _d59,_d4,40;ld.relaxed.gpu.global.u32 _r50,[_d59];sub.s32 _r53,_r52,_r50;setp.gt.u32 _p31,_r53,255;add.s64 _d60,_d4,44;
+ld.relaxed.gpu.global.u32 _r51,[_d60];sub.s32 _r54,_r52,_r51;setp.lt.u32 _p32,_r54,4;min.u64 _d62,_d254,30000;selp.b64 _d63,_d62,0,_p32;selp.b64 _d252,_d63,0,_p31;_L12: sub.s64 _d254,_d254,_d252;
+mov.u64 _d64,%%globaltimer;sub.s64 _d65,_d64,_d58;setp.ge.u64 _p34,_d65,_d252;mov.pred _p33,0;mov.b64 _d253,_d35;mov.pred _p163,_p33;@_p34 bra _L11;_L13: .pragma "nounroll";cvt.u32.u64 _r7,_d253;
+setp.ne.b32 _p35,_r7,0;@_p35 bra _L14;bra.uni _L15;_L14: add.s32 _r55,_r7,-1;not.b32 _r56,_r7;and.b32 _r57,_r56,_r55;popc.b32 _r201,_r57;bra.uni _L16;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r58},_d253; }
+add.s32 _r59,_r58,-1;not.b32 _r60,_r58;and.b32 _r61,_r60,_r59;popc.b32 _r62,_r61;or.b32 _r201,_r62,32;_L16: setp.ne.b32 _p36,_r6,0;setp.ne.b32 _p37,_r5,0;sub.s32 _r63,_r1,_r201;
+mul.wide.u32 _d68,_r63,8;sub.s64 _d67,_d250,_d68;ld.acquire.sys.global.u64 _d66,[_d67];setp.lt.u64 _p38,_d66,_d36;and.pred _p39,_p18,_p38;setp.eq.b64 _p40,_d66,_d36;and.pred _p41,_p37,_p40;
+or.pred _p42,_p39,_p41;setp.gt.u64 _p43,_d66,_d36;and.pred _p44,_p36,_p43;or.pred _p45,_p44,_p42;mov.pred _p163,_p17;@_p45 bra _L11;add.s64 _d69,_d253,-1;and.b64 _d253,_d69,_d253;
+setp.eq.b64 _p46,_d253,0;@_p46 bra _L17;bra.uni _L13;_L17: mov.u64 _d70,%%globaltimer;sub.s64 _d71,_d70,_d58;setp.ge.u64 _p47,_d71,_d252;mov.b64 _d253,_d35;mov.pred _p163,_p33;@_p47 bra _L11;
+bra.uni _L13;_L11: mov.b32 _r223,26;@_p163 bra _L18;mov.b64 _d255,0;mov.pred _p164,0;mov.u64 _d72,%%globaltimer;bra.uni _L19;_L20: mov.u64 _d244,%%globaltimer;shr.u64 _d247,_d244,18;
+cvt.u32.u64 _r195,_d247;add.s64 _d245,_d263,44;st.relaxed.gpu.global.u32 [_d245],_r195;ld.relaxed.gpu.global.u32 _r196,[_d263];add.s32 _r197,_r196,1;ld.b64 _d248,[_d263+24];add.s64 _d246,_d248,384;
+st.relaxed.sys.global.u32 [_d246],_r197;st.release.gpu.global.u32 [_d263],_r197;mov.b64 _d255,0;mov.pred _p164,_p166;_L19: .pragma "nounroll";mov.b64 _d256,_d35;_L21: .pragma "nounroll";
+cvt.u32.u64 _r8,_d256;setp.ne.b32 _p48,_r8,0;@_p48 bra _L22;bra.uni _L23;_L22: add.s32 _r64,_r8,-1;not.b32 _r65,_r8;and.b32 _r66,_r65,_r64;popc.b32 _r201,_r66;bra.uni _L24;_L23:
+{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d256; }add.s32 _r68,_r67,-1;not.b32 _r69,_r67;and.b32 _r70,_r69,_r68;popc.b32 _r71,_r70;or.b32 _r201,_r71,32;_L24: sub.s32 _r72,_r1,_r201;mul.wide.u32 _d75,_r72,8;
+sub.s64 _d74,_d250,_d75;ld.acquire.sys.global.u64 _d73,[_d74];setp.eq.b32 _p49,_r4,0;setp.ge.u64 _p50,_d73,_d36;or.pred _p51,_p49,_p50;setp.eq.b32 _p52,_r5,0;setp.ne.b64 _p53,_d73,_d36;
+or.pred _p54,_p52,_p53;and.pred _p55,_p51,_p54;setp.eq.b32 _p56,_r6,0;setp.le.u64 _p57,_d73,_d36;or.pred _p58,_p56,_p57;and.pred _p59,_p58,_p55;mov.pred _p165,-1;mov.b64 _d10,0;not.pred _p60,_p59;
+mov.pred _p166,_p164;@_p60 bra _L25;add.s64 _d76,_d256,-1;and.b64 _d256,_d76,_d256;setp.ne.b64 _p61,_d256,0;mov.pred _p166,-1;mov.b64 _d10,6;mov.pred _p165,_p164;@_p61 bra _L21;_L25:
+not.pred _p62,_p165;@_p62 bra _L26;_L27: setp.eq.b64 _p103,_d255,0;@_p103 bra _L28;mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r105,_d158;add.s64 _d156,_d255,44;
+st.relaxed.gpu.global.u32 [_d156],_r105;ld.relaxed.gpu.global.u32 _r106,[_d255];add.s32 _r107,_r106,1;ld.b64 _d159,[_d255+24];add.s64 _d157,_d159,384;st.relaxed.sys.global.u32 [_d157],_r107;
+st.release.gpu.global.u32 [_d255],_r107;_L28: setp.gt.u64 _p104,_d10,4611686018427387903;@_p104 bra _L29;bra.uni _L30;_L29: and.b64 _d160,_d10,4611686018427387904;setp.eq.b64 _p105,_d160,0;
+mov.b64 _d263,0;@_p105 bra _L31;ld.b64 _d263,[_d3+16];_L31: add.s64 _d162,_d263,8;ld.relaxed.gpu.global.u64 _d161,[_d162];cvt.u32.u64 _r9,_d10;shr.u32 _r108,_r9,16;shr.u64 _d163,_d161,16;
+cvt.u32.u64 _r10,_d163;sub.s32 _r109,_r108,_r10;and.b32 _r11,_r109,65535;setp.eq.b32 _p106,_r11,0;@_p106 bra _L32;mov.b32 _r202,0;bra.uni _L33;_L34: add.s32 _r202,_r202,1;setp.ne.b32 _p124,_r202,_r11;
+@_p124 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";ld.b32 _r118,[_d263+4];and.b32 _r119,_r10,65535;add.s32 _r120,_r202,_r119;add.s32 _r121,_r118,2147483647;and.b32 _r122,_r121,_r120;
+add.s32 _r123,_r122,_r118;ld.b64 _d166,[_d263+32];mul.wide.u32 _d167,_r123,32;add.s64 _d164,_d166,_d167;ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d164];add.s64 _d165,_d164,16;
+ld.global.v4.u32 {_r114,_r115,_r116,_r117},[_d165];cvt.u64.u32 _d168,_r111;shl.b64 _d12,_d168,32;cvt.u64.u32 _d13,_r110;or.b64 _d14,_d12,_d13;cvt.u64.u32 _d169,_r113;shl.b64 _d15,_d169,32;
+cvt.u64.u32 _d16,_r112;or.b64 _d17,_d15,_d16;neg.s32 _r124,_r110;and.b32 _r125,_r124,15;min.u32 _r12,_r114,_r125;sub.s32 _r13,_r114,_r12;and.b32 _r206,_r13,-16;or.b32 _r126,_r110,_r112;
+or.b32 _r14,_r126,_r114;and.b32 _r127,_r14,7;setp.ne.b32 _p107,_r127,0;@_p107 bra _L35;bra.uni _L36;_L35: and.b32 _r128,_r14,3;setp.eq.b32 _p108,_r128,0;setp.eq.b32 _p161,_r114,_r206;@_p108 bra _L37;
+@_p161 bra _L38;sub.s32 _r16,_r114,_r206;mov.b32 _r204,0;_L39: .pragma "nounroll";setp.lt.u32 _p109,_r204,_r12;selp.b32 _r130,0,_r206,_p109;add.s32 _r131,_r130,_r204;cvt.u64.u32 _d172,_r131;
+add.s64 _d171,_d14,_d172;add.s64 _d170,_d17,_d172;ld.global.u8 _r129,[_d170];st.global.u8 [_d171],_r129;add.s32 _r204,_r204,1;setp.eq.b32 _p110,_r16,_r204;@_p110 bra _L38;bra.uni _L39;_L36:
+setp.eq.b32 _p113,_r114,_r206;@_p113 bra _L38;sub.s32 _r15,_r114,_r206;mov.b32 _r203,0;_L40: .pragma "nounroll";setp.lt.u32 _p114,_r203,_r12;selp.b32 _r135,0,_r206,_p114;add.s32 _r136,_r135,_r203;
+cvt.u64.u32 _d179,_r136;add.s64 _d178,_d14,_d179;add.s64 _d177,_d17,_d179;ld.global.u64 _d176,[_d177];st.global.u64 [_d178],_d176;add.s32 _r203,_r203,8;setp.lt.u32 _p115,_r203,_r15;@_p115 bra _L40;
+bra.uni _L38;_L37: @_p161 bra _L38;sub.s32 _r17,_r114,_r206;mov.b32 _r205,0;_L41: .pragma "nounroll";setp.lt.u32 _p111,_r205,_r12;selp.b32 _r133,0,_r206,_p111;add.s32 _r134,_r133,_r205;
+cvt.u64.u32 _d175,_r134;add.s64 _d174,_d14,_d175;add.s64 _d173,_d17,_d175;ld.global.u32 _r132,[_d173];st.global.u32 [_d174],_r132;add.s32 _r205,_r205,4;setp.lt.u32 _p112,_r205,_r17;@_p112 bra _L41;
+_L38: setp.lt.s32 _p116,_r13,16;@_p116 bra _L34;cvt.u64.u32 _d264,_r12;add.s64 _d18,_d12,_d13;add.s64 _d19,_d15,_d16;bra.uni _L42;_L43: add.s32 _r206,_r206,-64;add.s64 _d264,_d264,64;
+setp.gt.s32 _p123,_r206,0;@_p123 bra _L42;bra.uni _L34;_L42: .pragma "nounroll";add.s64 _d180,_d19,_d264;ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d180];setp.gt.s32 _p117,_r206,16;mov.b32 _r211,0;
+mov.b32 _r207,_r211;mov.b32 _r208,_r211;mov.b32 _r209,_r211;mov.b32 _r210,_r211;@_p117 bra _L44;bra.uni _L45;_L44: add.s64 _d181,_d180,16;ld.global.v4.u32 {_r210,_r209,_r208,_r207},[_d181];_L45:
+setp.lt.s32 _p118,_r206,33;mov.b32 _r212,_r211;mov.b32 _r213,_r211;mov.b32 _r214,_r211;@_p118 bra _L46;add.s64 _d182,_d180,32;ld.global.v4.u32 {_r214,_r213,_r212,_r211},[_d182];_L46:
+setp.lt.s32 _p119,_r206,49;mov.b32 _r215,0;mov.b32 _r216,_r215;mov.b32 _r217,_r215;mov.b32 _r218,_r215;@_p119 bra _L47;add.s64 _d183,_d180,48;ld.global.v4.u32 {_r218,_r217,_r216,_r215},[_d183];_L47:
+add.s64 _d20,_d18,_d264;st.global.v4.u32 [_d20],{_r137,_r138,_r139,_r140};add.s32 _r141,_r206,-16;setp.gt.s32 _p120,_r141,0;@_p120 bra _L48;bra.uni _L49;_L48: add.s64 _d184,_d20,16;
+st.global.v4.u32 [_d184],{_r210,_r209,_r208,_r207};_L49: add.s32 _r142,_r206,-32;setp.lt.s32 _p121,_r142,1;@_p121 bra _L50;add.s64 _d185,_d20,32;st.global.v4.u32 [_d185],{_r214,_r213,_r212,_r211};
+_L50: add.s32 _r143,_r206,-48;setp.lt.s32 _p122,_r143,1;@_p122 bra _L43;add.s64 _d186,_d20,48;st.global.v4.u32 [_d186],{_r218,_r217,_r216,_r215};bra.uni _L43;_L32:
+and.b64 _d11,_d10,4611686018427387903;mov.b32 _r144,0;mov.b64 _d187,0;mov.b64 _d266,_d187;mov.b64 _d23,_d187;mov.b64 _d265,_d187;mov.b64 _d267,_d187;mov.b32 _r219,_r144;bra.uni _L51;_L52:
+st.global.u64 [_d22],_d21;_L53: add.s32 _r219,_r219,1;setp.lt.u32 _p134,_r219,_r19;@_p134 bra _L51;bra.uni _L54;_L51: .pragma "nounroll";cvt.u32.u64 _r18,_d161;sub.s32 _r145,_r9,_r18;
+and.b32 _r19,_r145,65535;setp.ge.u32 _p125,_r219,_r19;mov.b64 _d21,_d187;mov.b64 _d22,_d187;mov.b32 _r220,_r144;@_p125 bra _L55;and.b32 _r153,_r18,65535;add.s32 _r154,_r219,_r153;
+ld.b32 _r155,[_d263+4];add.s32 _r156,_r155,2147483647;and.b32 _r157,_r156,_r154;ld.b64 _d190,[_d263+32];mul.wide.u32 _d191,_r157,32;add.s64 _d188,_d190,_d191;
+ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d188];add.s64 _d189,_d188,16;ld.global.v4.u32 {_r220,_r150,_r151,_r152},[_d189];cvt.u64.u32 _d192,_r147;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r146;
+or.b64 _d22,_d193,_d194;cvt.u64.u32 _d195,_r149;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r148;or.b64 _d21,_d196,_d197;_L55: setp.ne.b32 _p126,_r219,0;@_p126 bra _L56;
+{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d10; }{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d161; }sub.s32 _r159,_r158,_r20;cvt.u16.u32 _s5,_r159;setp.eq.b16 _p127,_s5,0;@_p127 bra _L56;ld.b32 _r168,[_d263+4];
+shl.b32 _r169,_r168,1;add.s32 _r170,_r168,-1;and.b32 _r171,_r20,_r170;and.b32 _r172,_r171,65535;add.s32 _r173,_r172,_r169;ld.b64 _d200,[_d263+32];mul.wide.u32 _d201,_r173,32;add.s64 _d198,_d200,_d201;
+ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d198];add.s64 _d199,_d198,16;ld.global.v4.u32 {_r164,_r165,_r166,_r167},[_d199];cvt.u64.u32 _d202,_r161;shl.b64 _d203,_d202,32;cvt.u64.u32 _d204,_r160;
+or.b64 _d266,_d203,_d204;cvt.u64.u32 _d205,_r163;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r162;or.b64 _d23,_d206,_d207;cvt.u64.u32 _d208,_r165;shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r164;
+or.b64 _d265,_d209,_d210;cvt.u64.u32 _d211,_r167;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r166;or.b64 _d267,_d212,_d213;_L56: setp.eq.b32 _p128,_r220,4;@_p128 bra _L57;setp.ne.b32 _p129,_r220,8;
+@_p129 bra _L58;and.b64 _d215,_d22,7;setp.ne.b64 _p131,_d215,0;@_p131 bra _L58;bra.uni _L52;_L57: and.b64 _d214,_d22,3;setp.eq.b64 _p130,_d214,0;@_p130 bra _L59;_L58: setp.eq.b32 _p132,_r220,0;
+@_p132 bra _L53;cvt.u64.u32 _d268,_r220;_L60: .pragma "nounroll";cvt.u32.u64 _r175,_d21;st.global.u8 [_d22],_r175;add.s64 _d22,_d22,1;shr.u64 _d21,_d21,8;add.s64 _d268,_d268,-1;
+setp.ne.b64 _p133,_d268,0;@_p133 bra _L60;bra.uni _L53;_L59: cvt.u32.u64 _r174,_d21;st.global.u32 [_d22],_r174;bra.uni _L53;_L54: { .reg .b32 tmp; mov.b64 {tmp,_r176},_d10; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d161; }sub.s32 _r178,_r176,_r177;and.b32 _r21,_r178,65535;setp.eq.b32 _p135,_r21,0;@_p135 bra _L61;and.b64 _d217,_d267,4;setp.eq.b64 _p138,_d217,0;
+@_p138 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L26: mov.u64 _d77,%%globaltimer;sub.s64 _d5,_d77,_d72;setp.ge.u64 _p166,_d5,_d254;min.u64 _d78,_d254,3000;setp.gt.u64 _p63,_d78,_d5;
+@_p63 bra _L65;shr.u64 _d79,_d77,17;cvt.u32.u64 _r73,_d79;or.b32 _r77,_r73,1;add.s64 _d80,_d3,32;ld.relaxed.gpu.global.u32 _r76,[_d80];sub.s32 _r74,_r76,_r77;setp.lt.u32 _p64,_r74,3;@_p64 bra _L66;
+setp.ne.b32 _p65,_r76,0;@_p65 bra _L67;bra.uni _L68;_L67: atom.relaxed.gpu.global.cas.b32 _r75,[_d80],_r76,_r77;setp.eq.b32 _p66,_r75,_r76;@_p66 bra _L68;bra.uni _L66;_L68: ld.b64 _d6,[_d3+24];
+setp.eq.b64 _p67,_d6,0;mov.pred _p167,0;@_p67 bra _L69;ld.relaxed.sys.global.u32 _r78,[_d6];setp.ne.b32 _p167,_r78,0;_L69: setp.eq.b32 _p68,_r76,0;xor.pred _p69,_p68,_p167;not.pred _p70,_p69;
+@_p70 bra _L70;selp.b32 _r79,0,_r77,_p167;st.relaxed.gpu.global.u32 [_d80],_r79;_L70: mov.b64 _d10,10;@_p167 bra _L27;_L66: setp.eq.b64 _p71,_d255,0;@_p71 bra _L71;_L72: setp.eq.b64 _p75,_d255,0;
+mov.b64 _d262,0;mov.b64 _d10,-1;@_p75 bra _L73;add.s64 _d147,_d255,8;ld.relaxed.gpu.global.u64 _d84,[_d147];ld.b64 _d95,[_d255+24];add.s64 _d87,_d95,128;
+ld.relaxed.sys.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d95,144;ld.relaxed.sys.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d95,160;ld.relaxed.sys.global.v2.u64 {_d91,_d92},[_d93];
+add.s64 _d97,_d255,16;ld.relaxed.gpu.global.u64 _d257,[_d97];ld.b64 _d94,[_d255+24];ld.acquire.sys.global.u64 _d98,[_d94];and.b64 _d96,_d84,281474976710656;setp.ne.b64 _p76,_d96,0;@_p76 bra _L74;
+setp.eq.b64 _p77,_d98,_d84;mov.pred _p168,0;mov.b64 _d261,0;@_p77 bra _L75;st.relaxed.gpu.global.u64 [_d97],_d98;mov.b64 _d257,_d98;_L74: cvt.u32.u64 _r84,_d257;cvt.u32.u64 _r85,_d84;
+sub.s32 _r86,_r84,_r85;and.b32 _r87,_r86,65535;min.u32 _r88,_r87,512;shr.u32 _r89,_r84,16;shr.u64 _d99,_d84,16;cvt.u32.u64 _r90,_d99;sub.s32 _r91,_r89,_r90;and.b32 _r92,_r91,65535;min.u32 _r93,_r92,8;
+setp.lt.u32 _p78,_r87,513;setp.lt.u32 _p79,_r92,9;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d257; }{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d84; }sub.s32 _r96,_r94,_r95;and.b32 _r97,_r96,65535;
+min.u32 _r98,_r97,512;cvt.u64.u32 _d100,_r98;shl.b64 _d101,_d100,32;selp.b64 _d102,_d101,0,_p79;selp.b64 _d103,_d102,0,_p78;cvt.u64.u32 _d104,_r88;add.s64 _d105,_d84,_d104;and.b64 _d106,_d105,65535;
+cvt.u64.u32 _d107,_r93;add.s64 _d108,_d99,_d107;shl.b64 _d109,_d108,16;and.b64 _d110,_d109,4294901760;or.b64 _d111,_d110,_d106;add.s64 _d112,_d103,_d84;and.b64 _d113,_d112,281470681743360;
+or.b64 _d114,_d111,_d113;setp.eq.b64 _p80,_d114,_d257;or.b64 _d115,_d114,281474976710656;selp.b64 _d261,_d114,_d115,_p80;mov.pred _p168,-1;_L75: mov.b64 _d262,0;not.pred _p81,_p168;@_p81 bra _L76;
+xor.b64 _d116,_d85,_d86;xor.b64 _d117,_d88,_d85;or.b64 _d118,_d117,_d116;xor.b64 _d119,_d89,_d85;or.b64 _d120,_d118,_d119;xor.b64 _d121,_d91,_d85;or.b64 _d122,_d120,_d121;xor.b64 _d123,_d92,_d85;
+or.b64 _d124,_d122,_d123;setp.lt.s64 _p82,_d124,0;and.b64 _d125,_d85,144396663052566527;or.b64 _d126,_d84,144115188075855872;setp.ne.b64 _p83,_d125,_d126;mov.b64 _d262,2;or.pred _p84,_p83,_p82;
+@_p84 bra _L76;and.b64 _d259,_d88,9223372036854775807;and.b64 _d127,_d89,9223372036854775807;shl.b64 _d128,_d85,8;and.b64 _d129,_d128,-9223372036854775808;or.b64 _d260,_d127,_d129;shr.u64 _d7,_d85,48;
+cvt.u32.u64 _r100,_d7;and.b32 _r99,_r100,15;setp.eq.b32 _p85,_r99,4;@_p85 bra _L77;setp.ne.b32 _p86,_r99,8;@_p86 bra _L78;and.b64 _d131,_d88,7;setp.ne.b64 _p88,_d131,0;@_p88 bra _L78;
+st.global.u64 [_d259],_d260;bra.uni _L79;_L63: fence.acq_rel.sys;_L64: and.b64 _d216,_d267,3;setp.eq.b64 _p136,_d216,1;selp.b16 _s6,1,2,_p136;setp.eq.b64 _p137,_d216,0;selp.b16 _s2,0,_s6,_p137;
+and.b64 _d25,_d266,-2;and.b64 _d218,_d266,1;setp.ne.b64 _p139,_d218,0;not.pred _p140,_p139;setp.eq.b16 _p162,_s2,0;@_p140 bra _L80;bra.uni _L81;_L80: @_p162 bra _L82;setp.eq.b16 _p142,_s2,1;
+@_p142 bra _L83;bra.uni _L84;_L83: atom.relaxed.sys.global.add.u64 _d269,[_d25],_d23;bra.uni _L85;_L81: @_p162 bra _L86;setp.eq.b16 _p141,_s2,1;@_p141 bra _L87;bra.uni _L88;_L87:
+atom.relaxed.gpu.global.add.u64 _d269,[_d25],_d23;bra.uni _L85;_L71: ld.b64 _d81,[_d3+16];setp.eq.b64 _p72,_d81,0;mov.b64 _d255,0;@_p72 bra _L72;ld.relaxed.gpu.global.u32 _r82,[_d81];
+and.b32 _r80,_r82,1;setp.ne.b32 _p73,_r80,0;@_p73 bra _L72;or.b32 _r83,_r82,1;atom.acquire.gpu.global.cas.b32 _r81,[_d81],_r82,_r83;setp.ne.b32 _p74,_r81,_r82;@_p74 bra _L72;ld.b64 _d83,[_d81+24];
+add.s64 _d82,_d83,384;st.relaxed.sys.global.u32 [_d82],_r83;mov.b64 _d255,_d81;bra.uni _L72;_L82: st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d269,0;bra.uni _L85;_L86:
+st.relaxed.sys.global.u64 [_d25],_d23;mov.b64 _d269,0;bra.uni _L85;_L84: atom.relaxed.sys.global.cas.b64 _d269,[_d25],_d265,_d23;bra.uni _L85;_L88:
+atom.relaxed.gpu.global.cas.b64 _d269,[_d25],_d265,_d23;_L85: and.b64 _d219,_d267,-8;setp.eq.b64 _p143,_d219,0;@_p143 bra _L89;st.relaxed.sys.global.u64 [_d219],_d269;_L89: setp.eq.b32 _p144,_r21,1;
+@_p144 bra _L61;bra.uni _L90;_L61: mov.u64 _d238,%%globaltimer;shr.u64 _d240,_d238,18;cvt.u32.u64 _r194,_d240;add.s64 _d239,_d263,40;st.relaxed.gpu.global.u32 [_d239],_r194;
+st.relaxed.gpu.global.u64 [_d162],_d11;and.b64 _d241,_d10,281474976710656;setp.eq.b64 _p155,_d241,0;@_p155 bra _L91;bra.uni _L20;_L91: fence.acq_rel.sys;ld.b64 _d243,[_d263+24];
+add.s64 _d242,_d243,256;st.relaxed.sys.global.u64 [_d242],_d11;bra.uni _L20;_L90: shr.u64 _d24,_d161,32;sub.s32 _r222,1,_r21;cvt.u32.u64 _r179,_d24;and.b32 _r180,_r179,65535;add.s32 _r221,_r180,1;
+bra.uni _L92;_L93: add.s32 _r222,_r222,1;setp.eq.b32 _p154,_r222,0;add.s32 _r221,_r221,1;@_p154 bra _L61;_L92: .pragma "nounroll";ld.b32 _r189,[_d263+4];shl.b32 _r190,_r189,1;
+add.s32 _r191,_r189,2147483647;and.b32 _r192,_r191,_r221;add.s32 _r193,_r192,_r190;ld.b64 _d222,[_d263+32];mul.wide.u32 _d223,_r193,32;add.s64 _d220,_d222,_d223;
+ld.global.v4.u32 {_r181,_r182,_r183,_r184},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r185,_r186,_r187,_r188},[_d221];cvt.u64.u32 _d31,_r187;and.b64 _d233,_d31,4;setp.eq.b64 _p147,_d233,0;
+@_p147 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: cvt.u64.u32 _d224,_r182;shl.b64 _d26,_d224,32;cvt.u64.u32 _d27,_r181;cvt.u64.u32 _d225,_r184;
+shl.b64 _d226,_d225,32;cvt.u64.u32 _d227,_r183;or.b64 _d28,_d226,_d227;cvt.u64.u32 _d228,_r186;shl.b64 _d229,_d228,32;cvt.u64.u32 _d230,_r185;or.b64 _d29,_d229,_d230;cvt.u64.u32 _d231,_r188;
+shl.b64 _d30,_d231,32;and.b64 _d232,_d31,3;setp.eq.b64 _p145,_d232,1;selp.b16 _s7,1,2,_p145;setp.eq.b64 _p146,_d232,0;selp.b16 _s3,0,_s7,_p146;and.b64 _d234,_d27,4294967294;or.b64 _d32,_d26,_d234;
+and.b64 _d235,_d27,1;setp.ne.b64 _p148,_d235,0;@_p148 bra _L97;setp.eq.b16 _p151,_s3,2;@_p151 bra _L98;setp.eq.b16 _p152,_s3,1;@_p152 bra _L99;bra.uni _L100;_L99:
+atom.relaxed.sys.global.add.u64 _d270,[_d32],_d28;bra.uni _L101;_L97: setp.eq.b16 _p149,_s3,2;@_p149 bra _L102;setp.eq.b16 _p150,_s3,1;@_p150 bra _L103;bra.uni _L104;_L103:
+atom.relaxed.gpu.global.add.u64 _d270,[_d32],_d28;bra.uni _L101;_L98: atom.relaxed.sys.global.cas.b64 _d270,[_d32],_d29,_d28;bra.uni _L101;_L102: atom.relaxed.gpu.global.cas.b64 _d270,[_d32],_d29,_d28;
+bra.uni _L101;_L100: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d270,0;bra.uni _L101;_L104: st.relaxed.sys.global.u64 [_d32],_d28;mov.b64 _d270,0;_L101: and.b64 _d236,_d31,4294967288;
+or.b64 _d237,_d30,_d236;setp.eq.b64 _p153,_d237,0;@_p153 bra _L93;st.relaxed.sys.global.u64 [_d237],_d270;bra.uni _L93;_L77: and.b64 _d130,_d88,3;setp.eq.b64 _p87,_d130,0;@_p87 bra _L105;_L78:
+and.b64 _d258,_d7,15;setp.eq.b64 _p89,_d258,0;@_p89 bra _L79;_L106: .pragma "nounroll";cvt.u32.u64 _r102,_d260;st.global.u8 [_d259],_r102;add.s64 _d259,_d259,1;shr.u64 _d260,_d260,8;
+add.s64 _d258,_d258,-1;setp.ne.b64 _p90,_d258,0;@_p90 bra _L106;bra.uni _L79;_L105: cvt.u32.u64 _r101,_d89;st.global.u32 [_d259],_r101;_L79: and.b64 _d137,_d85,18014398509481984;
+setp.ne.b64 _p93,_d137,0;@_p93 bra _L107;fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108: and.b64 _d132,_d92,9223372036854775807;shl.b64 _d133,_d85,7;
+and.b64 _d134,_d133,-9223372036854775808;or.b64 _d8,_d132,_d134;shr.u64 _d135,_d85,52;and.b64 _d136,_d135,3;setp.eq.b64 _p91,_d136,1;selp.b16 _s4,1,2,_p91;setp.eq.b64 _p92,_d136,0;
+selp.b16 _s1,0,_s4,_p92;and.b64 _d9,_d91,9223372036854775806;and.b64 _d138,_d91,1;setp.ne.b64 _p94,_d138,0;@_p94 bra _L109;setp.eq.b16 _p97,_s1,0;@_p97 bra _L110;setp.eq.b16 _p98,_s1,1;
+@_p98 bra _L111;bra.uni _L112;_L111: atom.relaxed.sys.global.add.u64 _d144,[_d9],_d8;bra.uni _L113;_L109: setp.eq.b16 _p95,_s1,2;@_p95 bra _L114;setp.eq.b16 _p96,_s1,1;@_p96 bra _L115;bra.uni _L116;
+_L115: atom.relaxed.gpu.global.add.u64 _d141,[_d9],_d8;bra.uni _L113;_L110: st.relaxed.sys.global.u64 [_d9],_d8;bra.uni _L113;_L114: mov.b64 _d140,0;
+atom.relaxed.gpu.global.cas.b64 _d139,[_d9],_d140,_d8;bra.uni _L113;_L112: mov.b64 _d143,0;atom.relaxed.sys.global.cas.b64 _d142,[_d9],_d143,_d8;bra.uni _L113;_L116:
+st.relaxed.sys.global.u64 [_d9],_d8;_L113: and.b64 _d151,_d86,9223372036854775807;mov.u64 _d145,%%globaltimer;shr.u64 _d148,_d145,18;cvt.u32.u64 _r103,_d148;add.s64 _d146,_d255,40;
+st.relaxed.gpu.global.u32 [_d146],_r103;st.relaxed.gpu.global.u64 [_d147],_d151;and.b64 _d149,_d86,281474976710656;setp.ne.b64 _p99,_d149,0;mov.b64 _d262,1;mov.b64 _d261,0;@_p99 bra _L76;
+fence.acq_rel.sys;ld.b64 _d152,[_d255+24];add.s64 _d150,_d152,256;st.relaxed.sys.global.u64 [_d150],_d151;mov.b64 _d261,0;_L76: or.b64 _d10,_d261,4611686018427387904;_L73: setp.eq.b64 _p100,_d262,0;
+@_p100 bra _L65;setp.eq.b64 _p101,_d262,1;mov.pred _p164,_p166;@_p101 bra _L19;bra.uni _L28;_L65: setp.gt.u64 _p102,_d5,32000;mov.pred _p164,_p166;@_p102 bra _L117;bra.uni _L19;_L117:
+shr.u64 _d153,_d5,7;min.u64 _d154,_d153,4000;cvt.u32.u64 _r104,_d154;nanosleep.u32 _r104;mov.pred _p164,_p166;bra.uni _L19;_L6: cvt.u32.u64 _r224,_d249;bra.uni _L1;_L30: cvt.u32.u64 _r198,_d10;
+setp.eq.b64 _p156,_d10,0;selp.b32 _r223,26,_r198,_p156;_L18: setp.ne.b32 _p169,_r223,26;selp.b32 _r224,_r223,_r201,_p169;_L1: setp.ne.b64 _p157,_d37,0;not.pred _p158,_p169;cvt.u64.u32 _d33,_r224;
+and.pred _p159,_p157,_p158;@_p159 bra _L118;bra.uni _L119;_L118: mov.b64 _out,_d33;mov.b32 _wrote,1;_L119: cvt.u32.u64 _r199,_d33;selp.b32 _r200,_r199,26,_p169;setp.eq.b32 _p160,_r200,26;
+selp.b32 _r225,0,_r200,_p160;_L0: mov.b32 _v0,_r225;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
         : "memory");
@@ -2649,131 +2861,149 @@ PEAL_DEVICE peal_status_t peal_wait_any_warp(peal_local_t signals, uint64_t offs
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<169>;.reg .b16 _s<5>;.reg .b32 _r<279>;.reg .b64 _d<227>;mov.b32 _r43,%7;setp.gt.u32 _p1,_r43,5;
-mov.b32 _r278,1;@_p1 bra _L0;mov.b64 _d32,%10;mov.b64 _d30,%6;mov.b32 _r277,1;mov.b32 _r44,-1;{ .reg .pred vote; setp.ne.u32 vote,_r277,0; vote.sync.ballot.b32 _r2,vote,_r44; }bar.warp.sync _r2;
-setp.eq.b64 _p2,_d30,0;mov.pred _p168,-1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d33,_d30,32;setp.eq.b64 _p3,_d33,0;{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d30; }clz.b32 _r46,_r45;
-xor.b32 _r47,_r46,63;cvt.u32.u64 _r48,_d30;clz.b32 _r49,_r48;sub.s32 _r50,31,_r49;selp.b32 _r3,_r50,_r47,_p3;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p4,_d34,3242591731706757120;
-setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d29,%5;mul.wide.u32 _d41,_r3,8;not.b64 _d42,_d41;min.u64 _d43,_d29,_d42;add.s64 _d44,_d43,_d41;
-ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d201,_d39},[_d40];add.s64 _d202,_d37,_d44;and.b64 _d45,_d202,7;setp.eq.b64 _p9,_d45,0;
-shr.u64 _d46,_d39,40;cvt.u32.u64 _r53,_d46;cvt.u32.u64 _r54,_d2;setp.eq.b32 _p10,_r53,_r54;setp.ge.u64 _p11,_d38,_d44;sub.s64 _d47,_d38,_d44;setp.gt.u64 _p12,_d47,7;selp.b32 _r55,26,4,_p9;
-selp.b32 _r56,_r55,3,_p12;selp.b32 _r57,_r56,3,_p11;selp.b32 _r253,_r57,2,_p10;setp.ne.b32 _p13,_r253,26;selp.b32 _r52,1,0,_p13;
-{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r51,vote,_r2; }setp.eq.b32 _p14,_r51,0;@_p14 bra _L4;setp.eq.b32 _p15,_r253,26;selp.b32 _r62,2,_r253,_p15;setp.eq.b32 _p16,_r2,0;
-mov.b32 _r252,32;@_p16 bra _L5;add.s32 _r58,_r2,-1;not.b32 _r59,_r2;and.b32 _r60,_r59,_r58;popc.b32 _r252,_r60;_L5: shfl.sync.idx.b32 _r61,_r62,_r252,31,_r2;setp.gt.u32 _p17,_r61,25;
-selp.b32 _r253,24,_r61,_p17;_L4: setp.eq.b32 _p18,_r253,26;@_p18 bra _L6;cvt.u64.u32 _d201,_r253;mov.b64 _d202,0;bra.uni _L6;_L3: shr.u64 _d35,_d2,59;setp.ne.b64 _p7,_d35,5;setp.ne.b64 _p8,_d35,0;
-selp.b64 _d36,11,1,_p8;selp.b64 _d201,_d36,1,_p7;mov.b64 _d202,0;_L6: setp.ne.b64 _p19,_d202,0;@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d226,%9;mov.b64 _d31,%8;selp.b32 _r1,1,_r43,_p1;
-setp.eq.b64 _p20,_d202,0;and.b64 _d48,_d201,4294967295;selp.b64 _d3,_d48,_d201,_p20;mov.u32 _r63,%%lanemask_lt;and.b32 _r4,_r63,_r2;setp.ne.b32 _p21,_r4,0;mov.b32 _r64,0;mul.lo.s32 _r251,_r1,3;
-mov.b64 _d223,_d30;mov.b32 _r254,_r64;mov.b32 _r275,_r64;@_p21 bra _L9;bra.uni _L10;_L11: add.s64 _d52,_d223,-1;and.b64 _d223,_d52,_d223;setp.ne.b64 _p34,_d223,0;@_p34 bra _L10;bra.uni _L12;_L10:
-.pragma "nounroll";cvt.u32.u64 _r38,_d223;setp.ne.b32 _p22,_r38,0;@_p22 bra _L13;bra.uni _L14;_L13: add.s32 _r65,_r38,-1;not.b32 _r66,_r38;and.b32 _r67,_r66,_r65;popc.b32 _r254,_r67;bra.uni _L15;_L14:
-{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d223; }add.s32 _r69,_r68,-1;not.b32 _r70,_r68;and.b32 _r71,_r70,_r69;popc.b32 _r72,_r71;or.b32 _r254,_r72,32;_L15: sub.s32 _r74,_r3,_r254;mul.wide.u32 _d51,_r74,8;
-sub.s64 _d50,_d202,_d51;ld.acquire.sys.global.u64 _d49,[_d50];mov.b32 _r75,105770;shr.u32 _r76,_r75,_r251;and.b32 _r39,_r76,1;setp.ne.b32 _p23,_r39,0;setp.lt.u64 _p24,_d49,_d31;
-and.pred _p25,_p23,_p24;shr.u32 _r77,_r76,1;and.b32 _r78,_r77,1;setp.ne.b32 _p26,_r78,0;setp.eq.b64 _p27,_d49,_d31;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r79,_r76,2;
-and.b32 _r80,_r79,1;setp.ne.b32 _p30,_r80,0;setp.gt.u64 _p31,_d49,_d31;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.b32 _r73,1;mov.b32 _r275,_r73;@_p33 bra _L9;bra.uni _L11;_L8:
-cvt.u32.u64 _r277,_d201;bra.uni _L1;_L12: mov.u64 _d53,%%globaltimer;ld.b64 _d27,[_d3+16];setp.eq.b64 _p35,_d27,0;mov.b64 _d224,0;@_p35 bra _L16;shr.u64 _d56,_d53,18;cvt.u32.u64 _r83,_d56;
-add.s64 _d54,_d27,40;ld.relaxed.gpu.global.u32 _r81,[_d54];sub.s32 _r84,_r83,_r81;setp.gt.u32 _p36,_r84,255;add.s64 _d55,_d27,44;ld.relaxed.gpu.global.u32 _r82,[_d55];sub.s32 _r85,_r83,_r82;
-setp.lt.u32 _p37,_r85,4;min.u64 _d57,_d226,30000;selp.b64 _d58,_d57,0,_p37;selp.b64 _d224,_d58,0,_p36;_L16: sub.s64 _d226,_d226,_d224;mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d53;
-setp.ge.u64 _p38,_d60,_d224;mov.b32 _r275,_r64;@_p38 bra _L9;and.b32 _r40,_r76,2;and.b32 _r41,_r76,4;mov.b64 _d225,_d30;_L17: .pragma "nounroll";cvt.u32.u64 _r42,_d225;setp.ne.b32 _p39,_r42,0;
-@_p39 bra _L18;bra.uni _L19;_L18: add.s32 _r86,_r42,-1;not.b32 _r87,_r42;and.b32 _r88,_r87,_r86;popc.b32 _r254,_r88;bra.uni _L20;_L19: { .reg .b32 tmp; mov.b64 {tmp,_r89},_d225; }add.s32 _r90,_r89,-1;
-not.b32 _r91,_r89;and.b32 _r92,_r91,_r90;popc.b32 _r93,_r92;or.b32 _r254,_r93,32;_L20: setp.ne.b32 _p40,_r41,0;setp.ne.b32 _p41,_r40,0;sub.s32 _r94,_r3,_r254;mul.wide.u32 _d63,_r94,8;
-sub.s64 _d62,_d202,_d63;ld.acquire.sys.global.u64 _d61,[_d62];setp.lt.u64 _p42,_d61,_d31;and.pred _p43,_p23,_p42;setp.eq.b64 _p44,_d61,_d31;and.pred _p45,_p41,_p44;or.pred _p46,_p43,_p45;
-setp.gt.u64 _p47,_d61,_d31;and.pred _p48,_p40,_p47;or.pred _p49,_p48,_p46;mov.b32 _r275,_r73;@_p49 bra _L9;add.s64 _d64,_d225,-1;and.b64 _d225,_d64,_d225;setp.eq.b64 _p50,_d225,0;@_p50 bra _L21;
-bra.uni _L17;_L21: mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d53;setp.ge.u64 _p51,_d66,_d224;mov.b64 _d225,_d30;mov.b32 _r275,_r64;@_p51 bra _L9;bra.uni _L17;_L9:
-{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r95,vote,_r2; }setp.eq.b32 _p52,_r95,0;setp.eq.b32 _p161,_r2,0;@_p52 bra _L22;bar.warp.sync _r2;mov.b32 _r277,26;bra.uni _L23;_L22:
-mov.pred _p165,0;mov.u64 _d67,%%globaltimer;bra.uni _L24;_L25: mov.u64 _d196,%%globaltimer;shr.u64 _d199,_d196,18;cvt.u32.u64 _r240,_d199;add.s64 _d197,_d207,44;
-st.relaxed.gpu.global.u32 [_d197],_r240;ld.relaxed.gpu.global.u32 _r241,[_d207];add.s32 _r242,_r241,1;ld.b64 _d200,[_d207+24];add.s64 _d198,_d200,256;st.relaxed.sys.global.u32 [_d198],_r242;
-st.release.gpu.global.u32 [_d207],_r242;_L24: .pragma "nounroll";setp.eq.b32 _p53,_r4,0;mov.b64 _d203,0;popc.b32 _r250,_r2;@_p53 bra _L26;bra.uni _L27;_L26: mov.b64 _d205,0;mov.pred _p163,_p165;_L28:
-.pragma "nounroll";mov.b64 _d204,_d30;_L29: .pragma "nounroll";cvt.u32.u64 _r8,_d204;setp.ne.b32 _p54,_r8,0;@_p54 bra _L30;bra.uni _L31;_L30: add.s32 _r96,_r8,-1;not.b32 _r97,_r8;
-and.b32 _r98,_r97,_r96;popc.b32 _r254,_r98;bra.uni _L32;_L31: { .reg .b32 tmp; mov.b64 {tmp,_r99},_d204; }add.s32 _r100,_r99,-1;not.b32 _r101,_r99;and.b32 _r102,_r101,_r100;popc.b32 _r103,_r102;
-or.b32 _r254,_r103,32;_L32: sub.s32 _r104,_r3,_r254;mul.wide.u32 _d70,_r104,8;sub.s64 _d69,_d202,_d70;ld.acquire.sys.global.u64 _d68,[_d69];mov.b32 _r105,105770;shr.u32 _r106,_r105,_r251;
-and.b32 _r107,_r106,1;setp.ne.b32 _p55,_r107,0;not.pred _p56,_p55;setp.ge.u64 _p57,_d68,_d31;or.pred _p58,_p56,_p57;and.b32 _r108,_r106,2;setp.eq.b32 _p59,_r108,0;setp.ne.b64 _p60,_d68,_d31;
-or.pred _p61,_p59,_p60;and.pred _p62,_p58,_p61;and.b32 _r109,_r106,4;setp.eq.b32 _p63,_r109,0;setp.le.u64 _p64,_d68,_d31;or.pred _p65,_p63,_p64;and.pred _p66,_p65,_p62;mov.pred _p164,-1;
-mov.b64 _d203,0;not.pred _p67,_p66;mov.pred _p165,_p163;@_p67 bra _L33;add.s64 _d71,_d204,-1;and.b64 _d204,_d71,_d204;setp.ne.b64 _p68,_d204,0;mov.pred _p165,-1;mov.b64 _d203,6;mov.pred _p164,_p163;
-@_p68 bra _L29;_L33: not.pred _p69,_p164;@_p69 bra _L34;bra.uni _L35;_L34: mov.u64 _d72,%%globaltimer;sub.s64 _d7,_d72,_d67;setp.ge.u64 _p165,_d7,_d226;min.u64 _d73,_d226,3000;
-setp.gt.u64 _p70,_d73,_d7;@_p70 bra _L36;shr.u64 _d74,_d72,17;cvt.u32.u64 _r110,_d74;or.b32 _r114,_r110,1;add.s64 _d75,_d3,32;ld.relaxed.gpu.global.u32 _r113,[_d75];sub.s32 _r111,_r113,_r114;
-setp.lt.u32 _p71,_r111,3;@_p71 bra _L37;setp.ne.b32 _p72,_r113,0;@_p72 bra _L38;bra.uni _L39;_L38: atom.relaxed.gpu.global.cas.b32 _r112,[_d75],_r113,_r114;setp.eq.b32 _p73,_r112,_r113;@_p73 bra _L39;
-bra.uni _L37;_L39: ld.b64 _d8,[_d3+24];setp.eq.b64 _p74,_d8,0;mov.pred _p166,0;@_p74 bra _L40;ld.relaxed.sys.global.u32 _r115,[_d8];setp.ne.b32 _p166,_r115,0;_L40: setp.eq.b32 _p75,_r113,0;
-xor.pred _p76,_p75,_p166;not.pred _p77,_p76;@_p77 bra _L41;selp.b32 _r116,0,_r114,_p166;st.relaxed.gpu.global.u32 [_d75],_r116;_L41: mov.b64 _d203,10;@_p166 bra _L35;_L37: setp.eq.b64 _p78,_d205,0;
-@_p78 bra _L42;_L43: setp.eq.b64 _p82,_d205,0;mov.pred _p167,0;mov.b64 _d203,-1;@_p82 bra _L44;add.s64 _d80,_d205,8;ld.relaxed.gpu.global.u64 _d79,[_d80];add.s64 _d83,_d205,16;
-ld.relaxed.gpu.global.u64 _d206,[_d83];ld.b64 _d81,[_d205+24];ld.acquire.sys.global.u64 _d84,[_d81];and.b64 _d82,_d79,281474976710656;setp.ne.b64 _p83,_d82,0;@_p83 bra _L45;setp.eq.b64 _p84,_d84,_d79;
-@_p84 bra _L44;st.relaxed.gpu.global.u64 [_d83],_d84;mov.b64 _d206,_d84;_L45: cvt.u32.u64 _r121,_d206;cvt.u32.u64 _r122,_d79;sub.s32 _r123,_r121,_r122;and.b32 _r124,_r123,65535;shl.b32 _r125,_r250,9;
-min.u32 _r126,_r125,_r124;shr.u32 _r127,_r121,16;shr.u64 _d85,_d79,16;cvt.u32.u64 _r128,_d85;sub.s32 _r129,_r127,_r128;and.b32 _r130,_r129,65535;shl.b32 _r131,_r250,3;min.u32 _r132,_r131,_r130;
-setp.ge.u32 _p85,_r125,_r124;setp.ge.u32 _p86,_r131,_r130;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d206; }{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d79; }sub.s32 _r135,_r133,_r134;and.b32 _r136,_r135,65535;
-min.u32 _r137,_r136,512;cvt.u64.u32 _d86,_r137;shl.b64 _d87,_d86,32;selp.b64 _d88,_d87,0,_p86;selp.b64 _d89,_d88,0,_p85;cvt.u64.u32 _d90,_r126;add.s64 _d91,_d79,_d90;and.b64 _d92,_d91,65535;
-cvt.u64.u32 _d93,_r132;add.s64 _d94,_d85,_d93;shl.b64 _d95,_d94,16;and.b64 _d96,_d95,4294901760;or.b64 _d97,_d96,_d92;add.s64 _d98,_d89,_d79;and.b64 _d99,_d98,281470681743360;or.b64 _d100,_d97,_d99;
-setp.eq.b64 _p87,_d100,_d206;selp.b64 _d101,4611686018427387904,4611967493404098560,_p87;or.b64 _d203,_d101,_d100;mov.pred _p167,-1;_L44: @_p167 bra _L27;_L36: setp.gt.u64 _p88,_d7,32000;
-mov.pred _p163,_p165;@_p88 bra _L46;bra.uni _L28;_L46: shr.u64 _d102,_d7,7;min.u64 _d103,_d102,4000;cvt.u32.u64 _r138,_d103;nanosleep.u32 _r138;mov.pred _p163,_p165;bra.uni _L28;_L42:
-ld.b64 _d76,[_d3+16];setp.eq.b64 _p79,_d76,0;mov.b64 _d205,0;@_p79 bra _L43;ld.relaxed.gpu.global.u32 _r119,[_d76];and.b32 _r117,_r119,1;setp.ne.b32 _p80,_r117,0;@_p80 bra _L43;or.b32 _r120,_r119,1;
-atom.acquire.gpu.global.cas.b32 _r118,[_d76],_r119,_r120;setp.ne.b32 _p81,_r118,_r119;@_p81 bra _L43;ld.b64 _d78,[_d76+24];add.s64 _d77,_d78,256;st.relaxed.sys.global.u32 [_d77],_r120;
-mov.b64 _d205,_d76;bra.uni _L43;_L35: setp.eq.b64 _p89,_d205,0;@_p89 bra _L27;mov.u64 _d104,%%globaltimer;shr.u64 _d107,_d104,18;cvt.u32.u64 _r139,_d107;add.s64 _d105,_d205,44;
-st.relaxed.gpu.global.u32 [_d105],_r139;ld.relaxed.gpu.global.u32 _r140,[_d205];add.s32 _r141,_r140,1;ld.b64 _d108,[_d205+24];add.s64 _d106,_d108,256;st.relaxed.sys.global.u32 [_d106],_r141;
-st.release.gpu.global.u32 [_d205],_r141;_L27: bar.warp.sync _r2;mov.b32 _r255,32;@_p161 bra _L47;add.s32 _r142,_r2,-1;not.b32 _r143,_r2;and.b32 _r144,_r143,_r142;popc.b32 _r255,_r144;_L47:
-cvt.u32.u64 _r6,_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d203; }shfl.sync.idx.b32 _r145,_r6,_r255,31,_r2;shfl.sync.idx.b32 _r146,_r7,_r255,31,_r2;cvt.u64.u32 _d6,_r145;
-setp.lt.u32 _p90,_r146,1073741824;@_p90 bra _L48;cvt.u64.u32 _d4,_r146;and.b64 _d109,_d4,1073741824;setp.eq.b64 _p91,_d109,0;mov.b64 _d207,0;@_p91 bra _L49;ld.b64 _d207,[_d3+16];_L49: popc.b32 _r5,_r4;
-cvt.u32.u64 _r147,_d6;add.s64 _d111,_d207,8;ld.relaxed.gpu.global.u64 _d110,[_d111];setp.eq.b32 _p92,_r4,-1;selp.b32 _r256,1,0,_p92;shr.u32 _r148,_r147,16;shr.u64 _d113,_d110,16;
-cvt.u32.u64 _r10,_d113;sub.s32 _r149,_r148,_r10;and.b32 _r11,_r149,65535;setp.le.u32 _p93,_r11,_r256;or.pred _p94,_p92,_p93;@_p94 bra _L50;bra.uni _L51;_L50: shl.b64 _d5,_d4,32;
-and.b64 _d112,_d5,4611686014132420608;or.b64 _d9,_d112,_d6;setp.eq.b32 _p115,_r2,-1;selp.b32 _r20,32,1,_p115;mov.b64 _d137,0;mov.b64 _d218,_d137;mov.b64 _d219,_d137;mov.b64 _d220,_d137;
-mov.b64 _d221,_d137;mov.b32 _r273,_r5;bra.uni _L52;_L53: st.global.u64 [_d23],_d22;_L54: add.s32 _r273,_r273,_r250;setp.lt.u32 _p127,_r273,_r31;@_p127 bra _L52;bra.uni _L55;_L52: .pragma "nounroll";
-cvt.u32.u64 _r30,_d110;sub.s32 _r186,_r147,_r30;and.b32 _r31,_r186,65535;setp.ge.u32 _p116,_r273,_r31;mov.b32 _r274,0;mov.b64 _d22,_d137;mov.b64 _d23,_d137;@_p116 bra _L56;and.b32 _r194,_r30,65535;
-add.s32 _r195,_r273,_r194;ld.b32 _r196,[_d207+4];add.s32 _r197,_r196,-1;and.b32 _r198,_r197,_r195;ld.b64 _d140,[_d207+32];mul.wide.u32 _d141,_r198,32;add.s64 _d138,_d140,_d141;
-ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d138];add.s64 _d139,_d138,16;ld.global.v4.u32 {_r274,_r191,_r192,_r193},[_d139];cvt.u64.u32 _d142,_r188;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r187;
-or.b64 _d23,_d143,_d144;cvt.u64.u32 _d145,_r190;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r189;or.b64 _d22,_d146,_d147;_L56: setp.ne.b32 _p117,_r273,_r5;setp.ge.u32 _p118,_r5,_r20;
-or.pred _p119,_p117,_p118;@_p119 bra _L57;cvt.u32.u64 _r199,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d110; }sub.s32 _r200,_r199,_r32;and.b32 _r201,_r200,65535;setp.ge.u32 _p120,_r5,_r201;
-@_p120 bra _L57;ld.b32 _r210,[_d207+4];shl.b32 _r211,_r210,1;and.b32 _r212,_r32,65535;add.s32 _r213,_r212,_r5;add.s32 _r214,_r210,-1;and.b32 _r215,_r214,_r213;add.s32 _r216,_r215,_r211;
-ld.b64 _d150,[_d207+32];mul.wide.u32 _d151,_r216,32;add.s64 _d148,_d150,_d151;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d148];add.s64 _d149,_d148,16;
-ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d149];cvt.u64.u32 _d152,_r203;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r202;or.b64 _d218,_d153,_d154;cvt.u64.u32 _d155,_r205;shl.b64 _d156,_d155,32;
-cvt.u64.u32 _d157,_r204;or.b64 _d219,_d156,_d157;cvt.u64.u32 _d158,_r207;shl.b64 _d159,_d158,32;cvt.u64.u32 _d160,_r206;or.b64 _d220,_d159,_d160;cvt.u64.u32 _d161,_r209;shl.b64 _d162,_d161,32;
-cvt.u64.u32 _d163,_r208;or.b64 _d221,_d162,_d163;_L57: setp.eq.b32 _p121,_r274,4;@_p121 bra _L58;setp.ne.b32 _p122,_r274,8;@_p122 bra _L59;and.b64 _d165,_d23,7;setp.ne.b64 _p124,_d165,0;
-@_p124 bra _L59;bra.uni _L53;_L58: and.b64 _d164,_d23,3;setp.eq.b64 _p123,_d164,0;@_p123 bra _L60;_L59: setp.eq.b32 _p125,_r274,0;@_p125 bra _L54;cvt.u64.u32 _d216,_r274;_L61: .pragma "nounroll";
-cvt.u32.u64 _r218,_d22;st.global.u8 [_d23],_r218;add.s64 _d23,_d23,1;shr.u64 _d22,_d22,8;add.s64 _d216,_d216,-1;setp.ne.b64 _p126,_d216,0;@_p126 bra _L61;bra.uni _L54;_L60: cvt.u32.u64 _r217,_d22;
-st.global.u32 [_d23],_r217;bra.uni _L54;_L55: cvt.u32.u64 _r219,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d110; }sub.s32 _r221,_r219,_r220;and.b32 _r33,_r221,65535;setp.eq.b32 _p128,_r33,0;
-@_p128 bra _L62;bar.warp.sync _r2;@_p21 bra _L63;and.b64 _d167,_d221,4;setp.eq.b64 _p131,_d167,0;@_p131 bra _L64;bra.uni _L65;_L64: fence.acq_rel.gpu;bra.uni _L66;_L51: and.b32 _r9,_r5,31;
-shl.b32 _r12,_r9,2;shl.b32 _r13,_r250,2;shl.b32 _r14,_r9,3;shl.b32 _r15,_r250,3;shl.b32 _r16,_r9,4;mul.wide.u32 _d10,_r250,64;mul.wide.u32 _d11,_r250,48;mul.wide.u32 _d12,_r250,32;
-mul.wide.u32 _d13,_r250,16;shl.b32 _r17,_r250,6;shl.b32 _r150,_r250,5;neg.s32 _r18,_r150;shl.b32 _r151,_r250,4;neg.s32 _r19,_r151;bra.uni _L67;_L68: add.s32 _r256,_r256,1;setp.eq.b32 _p114,_r256,_r11;
-@_p114 bra _L50;_L67: .pragma "nounroll";ld.b32 _r160,[_d207+4];and.b32 _r161,_r10,65535;add.s32 _r162,_r256,_r161;add.s32 _r163,_r160,2147483647;and.b32 _r164,_r163,_r162;add.s32 _r165,_r164,_r160;
-ld.b64 _d116,[_d207+32];mul.wide.u32 _d117,_r165,32;add.s64 _d114,_d116,_d117;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d114];add.s64 _d115,_d114,16;
-ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d115];cvt.u64.u32 _d118,_r153;shl.b64 _d14,_d118,32;cvt.u64.u32 _d15,_r152;or.b64 _d16,_d14,_d15;cvt.u64.u32 _d119,_r155;shl.b64 _d17,_d119,32;
-cvt.u64.u32 _d18,_r154;or.b64 _d19,_d17,_d18;neg.s32 _r166,_r152;and.b32 _r167,_r166,15;min.u32 _r21,_r156,_r167;sub.s32 _r22,_r156,_r21;and.b32 _r23,_r22,-16;or.b32 _r168,_r152,_r154;
-or.b32 _r24,_r168,_r156;and.b32 _r169,_r24,7;setp.eq.b32 _p95,_r169,0;@_p95 bra _L69;and.b32 _r170,_r24,3;setp.eq.b32 _p96,_r170,0;@_p96 bra _L70;sub.s32 _r25,_r156,_r23;setp.ge.u32 _p97,_r9,_r25;
-mov.b32 _r258,_r9;@_p97 bra _L71;_L72: .pragma "nounroll";setp.lt.u32 _p98,_r258,_r21;selp.b32 _r172,0,_r23,_p98;add.s32 _r173,_r172,_r258;cvt.u64.u32 _d122,_r173;add.s64 _d121,_d16,_d122;
-add.s64 _d120,_d19,_d122;ld.global.u8 _r171,[_d120];st.global.u8 [_d121],_r171;add.s32 _r258,_r258,_r250;setp.lt.u32 _p99,_r258,_r25;@_p99 bra _L72;bra.uni _L71;_L69: sub.s32 _r26,_r156,_r23;
-setp.ge.u32 _p103,_r14,_r26;@_p103 bra _L71;mov.b32 _r257,_r14;_L73: .pragma "nounroll";setp.lt.u32 _p104,_r257,_r21;selp.b32 _r177,0,_r23,_p104;add.s32 _r178,_r177,_r257;cvt.u64.u32 _d129,_r178;
-add.s64 _d128,_d16,_d129;add.s64 _d127,_d19,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;add.s32 _r257,_r257,_r15;setp.lt.u32 _p105,_r257,_r26;@_p105 bra _L73;bra.uni _L71;_L70:
-sub.s32 _r27,_r156,_r23;setp.ge.u32 _p100,_r12,_r27;@_p100 bra _L71;mov.b32 _r259,_r12;_L74: .pragma "nounroll";setp.lt.u32 _p101,_r259,_r21;selp.b32 _r175,0,_r23,_p101;add.s32 _r176,_r175,_r259;
-cvt.u64.u32 _d125,_r176;add.s64 _d124,_d16,_d125;add.s64 _d123,_d19,_d125;ld.global.u32 _r174,[_d123];st.global.u32 [_d124],_r174;add.s32 _r259,_r259,_r13;setp.lt.u32 _p102,_r259,_r27;@_p102 bra _L74;
-_L71: sub.s32 _r28,_r22,_r16;setp.lt.s32 _p106,_r28,16;@_p106 bra _L68;and.b32 _r260,_r28,2147483632;add.s32 _r179,_r16,_r21;cvt.u64.u32 _d20,_r179;add.s64 _d215,_d14,_d15;add.s64 _d214,_d215,_d11;
-add.s64 _d213,_d215,_d12;add.s64 _d212,_d215,_d13;add.s64 _d211,_d17,_d18;add.s64 _d210,_d211,_d11;add.s64 _d209,_d211,_d12;add.s64 _d208,_d211,_d13;bra.uni _L75;_L76: add.s64 _d215,_d215,_d10;
-add.s64 _d214,_d214,_d10;add.s64 _d213,_d213,_d10;add.s64 _d212,_d212,_d10;add.s64 _d211,_d211,_d10;add.s64 _d210,_d210,_d10;add.s64 _d209,_d209,_d10;add.s64 _d208,_d208,_d10;sub.s32 _r260,_r260,_r17;
-setp.gt.s32 _p113,_r260,0;@_p113 bra _L75;bra.uni _L68;_L75: .pragma "nounroll";add.s64 _d130,_d20,_d211;ld.global.v4.u32 {_r180,_r181,_r182,_r183},[_d130];setp.gt.s32 _p107,_r260,_r151;
-mov.b32 _r265,0;mov.b32 _r261,_r265;mov.b32 _r262,_r265;mov.b32 _r263,_r265;mov.b32 _r264,_r265;@_p107 bra _L77;bra.uni _L78;_L77: add.s64 _d131,_d20,_d208;
-ld.global.v4.u32 {_r264,_r263,_r262,_r261},[_d131];_L78: setp.le.s32 _p108,_r260,_r150;mov.b32 _r266,_r265;mov.b32 _r267,_r265;mov.b32 _r268,_r265;@_p108 bra _L79;add.s64 _d132,_d20,_d209;
-ld.global.v4.u32 {_r268,_r267,_r266,_r265},[_d132];_L79: mul.lo.s32 _r184,_r250,48;setp.le.s32 _p109,_r260,_r184;mov.b32 _r269,0;mov.b32 _r270,_r269;mov.b32 _r271,_r269;mov.b32 _r272,_r269;
-@_p109 bra _L80;add.s64 _d133,_d20,_d210;ld.global.v4.u32 {_r272,_r271,_r270,_r269},[_d133];_L80: add.s64 _d21,_d20,_d215;st.global.v4.u32 [_d21],{_r180,_r181,_r182,_r183};add.s32 _r185,_r19,_r260;
-setp.gt.s32 _p110,_r185,0;@_p110 bra _L81;bra.uni _L82;_L81: add.s64 _d134,_d20,_d212;st.global.v4.u32 [_d134],{_r264,_r263,_r262,_r261};_L82: add.s32 _r29,_r18,_r260;setp.lt.s32 _p111,_r29,1;
-@_p111 bra _L83;add.s64 _d135,_d20,_d213;st.global.v4.u32 [_d135],{_r268,_r267,_r266,_r265};_L83: setp.le.s32 _p112,_r29,_r151;@_p112 bra _L76;add.s64 _d136,_d20,_d214;
-st.global.v4.u32 [_d136],{_r272,_r271,_r270,_r269};bra.uni _L76;_L65: fence.acq_rel.sys;_L66: and.b64 _d166,_d221,3;setp.eq.b64 _p129,_d166,1;selp.b16 _s3,1,2,_p129;setp.eq.b64 _p130,_d166,0;
-selp.b16 _s1,0,_s3,_p130;and.b64 _d25,_d218,-2;and.b64 _d168,_d218,1;setp.ne.b64 _p132,_d168,0;not.pred _p133,_p132;setp.eq.b16 _p162,_s1,0;@_p133 bra _L84;bra.uni _L85;_L84: @_p162 bra _L86;
-setp.eq.b16 _p135,_s1,1;@_p135 bra _L87;bra.uni _L88;_L87: atom.relaxed.sys.global.add.u64 _d217,[_d25],_d219;bra.uni _L89;_L85: @_p162 bra _L90;setp.eq.b16 _p134,_s1,1;@_p134 bra _L91;bra.uni _L92;
-_L91: atom.relaxed.gpu.global.add.u64 _d217,[_d25],_d219;bra.uni _L89;_L86: st.relaxed.sys.global.u64 [_d25],_d219;mov.b64 _d217,0;bra.uni _L89;_L90: st.relaxed.sys.global.u64 [_d25],_d219;
-mov.b64 _d217,0;bra.uni _L89;_L88: atom.relaxed.sys.global.cas.b64 _d217,[_d25],_d220,_d219;bra.uni _L89;_L92: atom.relaxed.gpu.global.cas.b64 _d217,[_d25],_d220,_d219;_L89: and.b64 _d169,_d221,-8;
-setp.eq.b64 _p136,_d169,0;@_p136 bra _L63;st.relaxed.sys.global.u64 [_d169],_d217;_L63: setp.eq.b32 _p137,_r33,1;@_p137 bra _L62;bra.uni _L93;_L62: bar.warp.sync _r2;@_p53 bra _L94;bra.uni _L24;_L94:
-mov.u64 _d190,%%globaltimer;shr.u64 _d192,_d190,18;cvt.u32.u64 _r239,_d192;add.s64 _d191,_d207,40;st.relaxed.gpu.global.u32 [_d191],_r239;st.relaxed.gpu.global.u64 [_d111],_d9;and.b64 _d193,_d4,65536;
-setp.ne.b64 _p153,_d193,0;@_p153 bra _L25;fence.acq_rel.sys;ld.b64 _d195,[_d207+24];add.s64 _d194,_d195,128;st.relaxed.sys.global.u64 [_d194],_d9;bra.uni _L25;_L93: shr.u64 _d24,_d110,32;
-add.s32 _r34,_r20,-1;cvt.u32.u64 _r222,_d24;and.b32 _r223,_r222,65535;add.s32 _r35,_r5,_r223;mov.b32 _r36,1;bra.uni _L95;_L96: add.s32 _r36,_r36,1;setp.eq.b32 _p152,_r33,_r36;@_p152 bra _L62;_L95:
-.pragma "nounroll";setp.lt.u32 _p138,_r5,_r20;and.b32 _r37,_r36,_r34;setp.eq.b32 _p139,_r37,0;and.pred _p140,_p139,_p138;@_p140 bra _L97;bra.uni _L98;_L97: add.s32 _r224,_r5,_r36;
-setp.ge.u32 _p141,_r224,_r33;@_p141 bra _L98;ld.b32 _r233,[_d207+4];shl.b32 _r234,_r233,1;add.s32 _r235,_r35,_r36;add.s32 _r236,_r233,2147483647;and.b32 _r237,_r236,_r235;add.s32 _r238,_r237,_r234;
-ld.b64 _d172,[_d207+32];mul.wide.u32 _d173,_r238,32;add.s64 _d170,_d172,_d173;ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d170];add.s64 _d171,_d170,16;
-ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d171];cvt.u64.u32 _d174,_r226;shl.b64 _d175,_d174,32;cvt.u64.u32 _d176,_r225;or.b64 _d218,_d175,_d176;cvt.u64.u32 _d177,_r228;shl.b64 _d178,_d177,32;
-cvt.u64.u32 _d179,_r227;or.b64 _d219,_d178,_d179;cvt.u64.u32 _d180,_r230;shl.b64 _d181,_d180,32;cvt.u64.u32 _d182,_r229;or.b64 _d220,_d181,_d182;cvt.u64.u32 _d183,_r232;shl.b64 _d184,_d183,32;
-cvt.u64.u32 _d185,_r231;or.b64 _d221,_d184,_d185;_L98: bar.warp.sync _r2;setp.eq.b32 _p142,_r5,_r37;@_p142 bra _L99;bra.uni _L96;_L99: and.b64 _d187,_d221,4;setp.ne.b64 _p145,_d187,0;@_p145 bra _L100;
-fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: and.b64 _d186,_d221,3;setp.eq.b64 _p143,_d186,1;selp.b16 _s4,1,2,_p143;setp.eq.b64 _p144,_d186,0;selp.b16 _s2,0,_s4,_p144;
-and.b64 _d26,_d218,-2;and.b64 _d188,_d218,1;setp.ne.b64 _p146,_d188,0;@_p146 bra _L102;setp.eq.b16 _p149,_s2,2;@_p149 bra _L103;setp.eq.b16 _p150,_s2,1;@_p150 bra _L104;bra.uni _L105;_L104:
-atom.relaxed.sys.global.add.u64 _d222,[_d26],_d219;bra.uni _L106;_L102: setp.eq.b16 _p147,_s2,0;@_p147 bra _L107;setp.eq.b16 _p148,_s2,1;@_p148 bra _L108;bra.uni _L109;_L108:
-atom.relaxed.gpu.global.add.u64 _d222,[_d26],_d219;bra.uni _L106;_L103: atom.relaxed.sys.global.cas.b64 _d222,[_d26],_d220,_d219;bra.uni _L106;_L107: st.relaxed.sys.global.u64 [_d26],_d219;
-mov.b64 _d222,0;bra.uni _L106;_L105: st.relaxed.sys.global.u64 [_d26],_d219;mov.b64 _d222,0;bra.uni _L106;_L109: atom.relaxed.gpu.global.cas.b64 _d222,[_d26],_d220,_d219;_L106: and.b64 _d189,_d221,-8;
-setp.eq.b64 _p151,_d189,0;@_p151 bra _L96;st.relaxed.sys.global.u64 [_d189],_d222;bra.uni _L96;_L48: cvt.u32.u64 _r243,_d6;setp.gt.u32 _p154,_r243,25;selp.b32 _r244,24,_r243,_p154;
-setp.eq.b32 _p155,_r244,0;selp.b32 _r277,26,_r244,_p155;_L23: setp.ne.b32 _p156,_r277,26;@_p156 bra _L1;mov.b32 _r276,32;@_p161 bra _L110;add.s32 _r245,_r2,-1;not.b32 _r246,_r2;
-and.b32 _r247,_r246,_r245;popc.b32 _r276,_r247;_L110: shfl.sync.idx.b32 _r277,_r254,_r276,31,_r2;mov.pred _p168,0;_L1: setp.ne.b64 _p157,_d32,0;not.pred _p158,_p168;cvt.u64.u32 _d28,_r277;
-and.pred _p159,_p157,_p158;@_p159 bra _L111;bra.uni _L112;_L111: mov.b64 _out,_d28;mov.b32 _wrote,1;_L112: cvt.u32.u64 _r248,_d28;selp.b32 _r249,_r248,26,_p168;setp.eq.b32 _p160,_r249,26;
-selp.b32 _r278,0,_r249,_p160;_L0: mov.b32 _v0,_r278;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<190>;.reg .b16 _s<7>;.reg .b32 _r<284>;.reg .b64 _d<281>;mov.b32 _r43,%7;setp.gt.u32 _p1,_r43,5;
+mov.b32 _r283,1;@_p1 bra _L0;mov.b64 _d35,%10;mov.b64 _d33,%6;mov.b32 _r282,1;mov.b32 _r44,-1;{ .reg .pred vote; setp.ne.u32 vote,_r282,0; vote.sync.ballot.b32 _r2,vote,_r44; }bar.warp.sync _r2;
+setp.eq.b64 _p2,_d33,0;mov.pred _p189,-1;@_p2 bra _L1;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d36,_d33,32;setp.eq.b64 _p3,_d36,0;{ .reg .b32 tmp; mov.b64 {tmp,_r45},_d33; }clz.b32 _r46,_r45;
+xor.b32 _r47,_r46,63;cvt.u32.u64 _r48,_d33;clz.b32 _r49,_r48;sub.s32 _r50,31,_r49;selp.b32 _r3,_r50,_r47,_p3;and.b64 _d37,_d2,-72057594037927936;setp.eq.b64 _p4,_d37,3242591731706757120;
+setp.ne.b64 _p5,_d1,0;and.pred _p6,_p4,_p5;@_p6 bra _L2;bra.uni _L3;_L2: mov.b64 _d32,%5;mul.wide.u32 _d44,_r3,8;not.b64 _d45,_d44;min.u64 _d46,_d32,_d45;add.s64 _d47,_d46,_d44;
+ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d1];add.s64 _d43,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d250,_d42},[_d43];add.s64 _d251,_d40,_d47;and.b64 _d48,_d251,7;setp.eq.b64 _p9,_d48,0;
+shr.u64 _d49,_d42,40;cvt.u32.u64 _r53,_d49;cvt.u32.u64 _r54,_d2;setp.eq.b32 _p10,_r53,_r54;setp.ge.u64 _p11,_d41,_d47;sub.s64 _d50,_d41,_d47;setp.gt.u64 _p12,_d50,7;selp.b32 _r55,26,4,_p9;
+selp.b32 _r56,_r55,3,_p12;selp.b32 _r57,_r56,3,_p11;selp.b32 _r258,_r57,2,_p10;setp.ne.b32 _p13,_r258,26;selp.b32 _r52,1,0,_p13;
+{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r51,vote,_r2; }setp.eq.b32 _p14,_r51,0;@_p14 bra _L4;setp.eq.b32 _p15,_r258,26;selp.b32 _r62,2,_r258,_p15;setp.eq.b32 _p16,_r2,0;
+mov.b32 _r257,32;@_p16 bra _L5;add.s32 _r58,_r2,-1;not.b32 _r59,_r2;and.b32 _r60,_r59,_r58;popc.b32 _r257,_r60;_L5: shfl.sync.idx.b32 _r61,_r62,_r257,31,_r2;setp.gt.u32 _p17,_r61,25;
+selp.b32 _r258,24,_r61,_p17;_L4: setp.eq.b32 _p18,_r258,26;@_p18 bra _L6;cvt.u64.u32 _d250,_r258;mov.b64 _d251,0;bra.uni _L6;_L3: shr.u64 _d38,_d2,59;setp.ne.b64 _p7,_d38,5;setp.ne.b64 _p8,_d38,0;
+selp.b64 _d39,11,1,_p8;selp.b64 _d250,_d39,1,_p7;mov.b64 _d251,0;_L6: setp.ne.b64 _p19,_d251,0;@_p19 bra _L7;bra.uni _L8;_L7: mov.b64 _d280,%9;mov.b64 _d34,%8;selp.b32 _r1,1,_r43,_p1;
+setp.eq.b64 _p20,_d251,0;and.b64 _d51,_d250,4294967295;selp.b64 _d3,_d51,_d250,_p20;mov.u32 _r63,%%lanemask_lt;and.b32 _r4,_r63,_r2;setp.ne.b32 _p21,_r4,0;mov.b32 _r64,0;mul.lo.s32 _r256,_r1,3;
+mov.b64 _d277,_d33;mov.b32 _r259,_r64;mov.b32 _r280,_r64;@_p21 bra _L9;bra.uni _L10;_L11: add.s64 _d55,_d277,-1;and.b64 _d277,_d55,_d277;setp.ne.b64 _p34,_d277,0;@_p34 bra _L10;bra.uni _L12;_L10:
+.pragma "nounroll";cvt.u32.u64 _r38,_d277;setp.ne.b32 _p22,_r38,0;@_p22 bra _L13;bra.uni _L14;_L13: add.s32 _r65,_r38,-1;not.b32 _r66,_r38;and.b32 _r67,_r66,_r65;popc.b32 _r259,_r67;bra.uni _L15;_L14:
+{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d277; }add.s32 _r69,_r68,-1;not.b32 _r70,_r68;and.b32 _r71,_r70,_r69;popc.b32 _r72,_r71;or.b32 _r259,_r72,32;_L15: sub.s32 _r74,_r3,_r259;mul.wide.u32 _d54,_r74,8;
+sub.s64 _d53,_d251,_d54;ld.acquire.sys.global.u64 _d52,[_d53];mov.b32 _r75,105770;shr.u32 _r76,_r75,_r256;and.b32 _r39,_r76,1;setp.ne.b32 _p23,_r39,0;setp.lt.u64 _p24,_d52,_d34;
+and.pred _p25,_p23,_p24;shr.u32 _r77,_r76,1;and.b32 _r78,_r77,1;setp.ne.b32 _p26,_r78,0;setp.eq.b64 _p27,_d52,_d34;and.pred _p28,_p26,_p27;or.pred _p29,_p25,_p28;shr.u32 _r79,_r76,2;
+and.b32 _r80,_r79,1;setp.ne.b32 _p30,_r80,0;setp.gt.u64 _p31,_d52,_d34;and.pred _p32,_p30,_p31;or.pred _p33,_p32,_p29;mov.b32 _r73,1;mov.b32 _r280,_r73;@_p33 bra _L9;bra.uni _L11;_L8:
+cvt.u32.u64 _r282,_d250;bra.uni _L1;_L12: mov.u64 _d56,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p35,_d30,0;mov.b64 _d278,0;@_p35 bra _L16;shr.u64 _d59,_d56,18;cvt.u32.u64 _r83,_d59;
+add.s64 _d57,_d30,40;ld.relaxed.gpu.global.u32 _r81,[_d57];sub.s32 _r84,_r83,_r81;setp.gt.u32 _p36,_r84,255;add.s64 _d58,_d30,44;ld.relaxed.gpu.global.u32 _r82,[_d58];sub.s32 _r85,_r83,_r82;
+setp.lt.u32 _p37,_r85,4;min.u64 _d60,_d280,30000;selp.b64 _d61,_d60,0,_p37;selp.b64 _d278,_d61,0,_p36;_L16: sub.s64 _d280,_d280,_d278;mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d56;
+setp.ge.u64 _p38,_d63,_d278;mov.b32 _r280,_r64;@_p38 bra _L9;and.b32 _r40,_r76,2;and.b32 _r41,_r76,4;mov.b64 _d279,_d33;_L17: .pragma "nounroll";cvt.u32.u64 _r42,_d279;setp.ne.b32 _p39,_r42,0;
+@_p39 bra _L18;bra.uni _L19;_L18: add.s32 _r86,_r42,-1;not.b32 _r87,_r42;and.b32 _r88,_r87,_r86;popc.b32 _r259,_r88;bra.uni _L20;_L19: { .reg .b32 tmp; mov.b64 {tmp,_r89},_d279; }add.s32 _r90,_r89,-1;
+not.b32 _r91,_r89;and.b32 _r92,_r91,_r90;popc.b32 _r93,_r92;or.b32 _r259,_r93,32;_L20: setp.ne.b32 _p40,_r41,0;setp.ne.b32 _p41,_r40,0;sub.s32 _r94,_r3,_r259;mul.wide.u32 _d66,_r94,8;
+sub.s64 _d65,_d251,_d66;ld.acquire.sys.global.u64 _d64,[_d65];setp.lt.u64 _p42,_d64,_d34;and.pred _p43,_p23,_p42;setp.eq.b64 _p44,_d64,_d34;and.pred _p45,_p41,_p44;or.pred _p46,_p43,_p45;
+setp.gt.u64 _p47,_d64,_d34;and.pred _p48,_p40,_p47;or.pred _p49,_p48,_p46;mov.b32 _r280,_r73;@_p49 bra _L9;add.s64 _d67,_d279,-1;and.b64 _d279,_d67,_d279;setp.eq.b64 _p50,_d279,0;@_p50 bra _L21;
+bra.uni _L17;_L21: mov.u64 _d68,%%globaltimer;sub.s64 _d69,_d68,_d56;setp.ge.u64 _p51,_d69,_d278;mov.b64 _d279,_d33;mov.b32 _r280,_r64;@_p51 bra _L9;bra.uni _L17;_L9:
+{ .reg .pred vote; setp.ne.u32 vote,_r280,0; vote.sync.ballot.b32 _r95,vote,_r2; }setp.eq.b32 _p52,_r95,0;setp.eq.b32 _p182,_r2,0;@_p52 bra _L22;bar.warp.sync _r2;mov.b32 _r282,26;bra.uni _L23;_L22:
+mov.pred _p184,0;mov.u64 _d70,%%globaltimer;bra.uni _L24;_L25: mov.u64 _d245,%%globaltimer;shr.u64 _d248,_d245,18;cvt.u32.u64 _r245,_d248;add.s64 _d246,_d261,44;
+st.relaxed.gpu.global.u32 [_d246],_r245;ld.relaxed.gpu.global.u32 _r246,[_d261];add.s32 _r247,_r246,1;ld.b64 _d249,[_d261+24];add.s64 _d247,_d249,384;st.relaxed.sys.global.u32 [_d247],_r247;
+st.release.gpu.global.u32 [_d261],_r247;_L24: .pragma "nounroll";setp.eq.b32 _p53,_r4,0;mov.b64 _d253,0;popc.b32 _r255,_r2;@_p53 bra _L26;bra.uni _L27;_L26: mov.b64 _d254,0;mov.pred _p185,_p184;
+bra.uni _L28;_L29: setp.eq.b64 _p108,_d260,1;mov.pred _p185,_p184;@_p108 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";mov.b64 _d252,_d33;_L30: .pragma "nounroll";cvt.u32.u64 _r8,_d252;
+setp.ne.b32 _p54,_r8,0;@_p54 bra _L31;bra.uni _L32;_L31: add.s32 _r96,_r8,-1;not.b32 _r97,_r8;and.b32 _r98,_r97,_r96;popc.b32 _r259,_r98;bra.uni _L33;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r99},_d252; }
+add.s32 _r100,_r99,-1;not.b32 _r101,_r99;and.b32 _r102,_r101,_r100;popc.b32 _r103,_r102;or.b32 _r259,_r103,32;_L33: sub.s32 _r104,_r3,_r259;mul.wide.u32 _d73,_r104,8;sub.s64 _d72,_d251,_d73;
+ld.acquire.sys.global.u64 _d71,[_d72];mov.b32 _r105,105770;shr.u32 _r106,_r105,_r256;and.b32 _r107,_r106,1;setp.ne.b32 _p55,_r107,0;not.pred _p56,_p55;setp.ge.u64 _p57,_d71,_d34;
+or.pred _p58,_p56,_p57;and.b32 _r108,_r106,2;setp.eq.b32 _p59,_r108,0;setp.ne.b64 _p60,_d71,_d34;or.pred _p61,_p59,_p60;and.pred _p62,_p58,_p61;and.b32 _r109,_r106,4;setp.eq.b32 _p63,_r109,0;
+setp.le.u64 _p64,_d71,_d34;or.pred _p65,_p63,_p64;and.pred _p66,_p65,_p62;mov.pred _p186,-1;mov.b64 _d253,0;not.pred _p67,_p66;mov.pred _p184,_p185;@_p67 bra _L34;add.s64 _d74,_d252,-1;
+and.b64 _d252,_d74,_d252;setp.ne.b64 _p68,_d252,0;mov.pred _p184,-1;mov.b64 _d253,6;mov.pred _p186,_p185;@_p68 bra _L30;_L34: not.pred _p69,_p186;@_p69 bra _L35;bra.uni _L36;_L35:
+mov.u64 _d75,%%globaltimer;sub.s64 _d7,_d75,_d70;setp.ge.u64 _p184,_d7,_d280;min.u64 _d76,_d280,3000;setp.gt.u64 _p70,_d76,_d7;@_p70 bra _L37;shr.u64 _d77,_d75,17;cvt.u32.u64 _r110,_d77;
+or.b32 _r114,_r110,1;add.s64 _d78,_d3,32;ld.relaxed.gpu.global.u32 _r113,[_d78];sub.s32 _r111,_r113,_r114;setp.lt.u32 _p71,_r111,3;@_p71 bra _L38;setp.ne.b32 _p72,_r113,0;@_p72 bra _L39;bra.uni _L40;
+_L39: atom.relaxed.gpu.global.cas.b32 _r112,[_d78],_r113,_r114;setp.eq.b32 _p73,_r112,_r113;@_p73 bra _L40;bra.uni _L38;_L40: ld.b64 _d8,[_d3+24];setp.eq.b64 _p74,_d8,0;mov.pred _p187,0;
+@_p74 bra _L41;ld.relaxed.sys.global.u32 _r115,[_d8];setp.ne.b32 _p187,_r115,0;_L41: setp.eq.b32 _p75,_r113,0;xor.pred _p76,_p75,_p187;not.pred _p77,_p76;@_p77 bra _L42;selp.b32 _r116,0,_r114,_p187;
+st.relaxed.gpu.global.u32 [_d78],_r116;_L42: mov.b64 _d253,10;@_p187 bra _L36;_L38: setp.eq.b64 _p78,_d254,0;@_p78 bra _L43;_L44: setp.eq.b64 _p82,_d254,0;mov.b64 _d260,0;mov.b64 _d253,-1;
+@_p82 bra _L45;add.s64 _d145,_d254,8;ld.relaxed.gpu.global.u64 _d82,[_d145];ld.b64 _d93,[_d254+24];add.s64 _d85,_d93,128;ld.relaxed.sys.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d88,_d93,144;
+ld.relaxed.sys.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d93,160;ld.relaxed.sys.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d95,_d254,16;ld.relaxed.gpu.global.u64 _d255,[_d95];
+ld.b64 _d92,[_d254+24];ld.acquire.sys.global.u64 _d96,[_d92];and.b64 _d94,_d82,281474976710656;setp.ne.b64 _p83,_d94,0;@_p83 bra _L46;setp.eq.b64 _p84,_d96,_d82;mov.pred _p188,0;mov.b64 _d259,0;
+@_p84 bra _L47;st.relaxed.gpu.global.u64 [_d95],_d96;mov.b64 _d255,_d96;_L46: cvt.u32.u64 _r121,_d255;cvt.u32.u64 _r122,_d82;sub.s32 _r123,_r121,_r122;and.b32 _r124,_r123,65535;shl.b32 _r125,_r255,9;
+min.u32 _r126,_r125,_r124;shr.u32 _r127,_r121,16;shr.u64 _d97,_d82,16;cvt.u32.u64 _r128,_d97;sub.s32 _r129,_r127,_r128;and.b32 _r130,_r129,65535;shl.b32 _r131,_r255,3;min.u32 _r132,_r131,_r130;
+setp.ge.u32 _p85,_r125,_r124;setp.ge.u32 _p86,_r131,_r130;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d255; }{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d82; }sub.s32 _r135,_r133,_r134;and.b32 _r136,_r135,65535;
+min.u32 _r137,_r136,512;cvt.u64.u32 _d98,_r137;shl.b64 _d99,_d98,32;selp.b64 _d100,_d99,0,_p86;selp.b64 _d101,_d100,0,_p85;cvt.u64.u32 _d102,_r126;add.s64 _d103,_d82,_d102;and.b64 _d104,_d103,65535;
+cvt.u64.u32 _d105,_r132;add.s64 _d106,_d97,_d105;shl.b64 _d107,_d106,16;and.b64 _d108,_d107,4294901760;or.b64 _d109,_d108,_d104;add.s64 _d110,_d101,_d82;and.b64 _d111,_d110,281470681743360;
+or.b64 _d112,_d109,_d111;setp.eq.b64 _p87,_d112,_d255;or.b64 _d113,_d112,281474976710656;selp.b64 _d259,_d112,_d113,_p87;mov.pred _p188,-1;_L47: mov.b64 _d260,0;not.pred _p88,_p188;@_p88 bra _L48;
+xor.b64 _d114,_d83,_d84;xor.b64 _d115,_d86,_d83;or.b64 _d116,_d115,_d114;xor.b64 _d117,_d87,_d83;or.b64 _d118,_d116,_d117;xor.b64 _d119,_d89,_d83;or.b64 _d120,_d118,_d119;xor.b64 _d121,_d90,_d83;
+or.b64 _d122,_d120,_d121;setp.lt.s64 _p89,_d122,0;and.b64 _d123,_d83,144396663052566527;or.b64 _d124,_d82,144115188075855872;setp.ne.b64 _p90,_d123,_d124;mov.b64 _d260,2;or.pred _p91,_p90,_p89;
+@_p91 bra _L48;and.b64 _d257,_d86,9223372036854775807;and.b64 _d125,_d87,9223372036854775807;shl.b64 _d126,_d83,8;and.b64 _d127,_d126,-9223372036854775808;or.b64 _d258,_d125,_d127;shr.u64 _d9,_d83,48;
+cvt.u32.u64 _r139,_d9;and.b32 _r138,_r139,15;setp.eq.b32 _p92,_r138,4;@_p92 bra _L49;setp.ne.b32 _p93,_r138,8;@_p93 bra _L50;and.b64 _d129,_d86,7;setp.ne.b64 _p95,_d129,0;@_p95 bra _L50;
+st.global.u64 [_d257],_d258;bra.uni _L51;_L43: ld.b64 _d79,[_d3+16];setp.eq.b64 _p79,_d79,0;mov.b64 _d254,0;@_p79 bra _L44;ld.relaxed.gpu.global.u32 _r119,[_d79];and.b32 _r117,_r119,1;
+setp.ne.b32 _p80,_r117,0;@_p80 bra _L44;or.b32 _r120,_r119,1;atom.acquire.gpu.global.cas.b32 _r118,[_d79],_r119,_r120;setp.ne.b32 _p81,_r118,_r119;@_p81 bra _L44;ld.b64 _d81,[_d79+24];
+add.s64 _d80,_d81,384;st.relaxed.sys.global.u32 [_d80],_r120;mov.b64 _d254,_d79;bra.uni _L44;_L49: and.b64 _d128,_d86,3;setp.eq.b64 _p94,_d128,0;@_p94 bra _L52;_L50: and.b64 _d256,_d9,15;
+setp.eq.b64 _p96,_d256,0;@_p96 bra _L51;_L53: .pragma "nounroll";cvt.u32.u64 _r141,_d258;st.global.u8 [_d257],_r141;add.s64 _d257,_d257,1;shr.u64 _d258,_d258,8;add.s64 _d256,_d256,-1;
+setp.ne.b64 _p97,_d256,0;@_p97 bra _L53;bra.uni _L51;_L52: cvt.u32.u64 _r140,_d87;st.global.u32 [_d257],_r140;_L51: and.b64 _d135,_d83,18014398509481984;setp.ne.b64 _p100,_d135,0;@_p100 bra _L54;
+fence.acq_rel.gpu;bra.uni _L55;_L54: fence.acq_rel.sys;_L55: and.b64 _d130,_d90,9223372036854775807;shl.b64 _d131,_d83,7;and.b64 _d132,_d131,-9223372036854775808;or.b64 _d10,_d130,_d132;
+shr.u64 _d133,_d83,52;and.b64 _d134,_d133,3;setp.eq.b64 _p98,_d134,1;selp.b16 _s4,1,2,_p98;setp.eq.b64 _p99,_d134,0;selp.b16 _s1,0,_s4,_p99;and.b64 _d11,_d89,9223372036854775806;and.b64 _d136,_d89,1;
+setp.ne.b64 _p101,_d136,0;@_p101 bra _L56;setp.eq.b16 _p104,_s1,0;@_p104 bra _L57;setp.eq.b16 _p105,_s1,1;@_p105 bra _L58;bra.uni _L59;_L58: atom.relaxed.sys.global.add.u64 _d142,[_d11],_d10;
+bra.uni _L60;_L56: setp.eq.b16 _p102,_s1,2;@_p102 bra _L61;setp.eq.b16 _p103,_s1,1;@_p103 bra _L62;bra.uni _L63;_L62: atom.relaxed.gpu.global.add.u64 _d139,[_d11],_d10;bra.uni _L60;_L57:
+st.relaxed.sys.global.u64 [_d11],_d10;bra.uni _L60;_L61: mov.b64 _d138,0;atom.relaxed.gpu.global.cas.b64 _d137,[_d11],_d138,_d10;bra.uni _L60;_L59: mov.b64 _d141,0;
+atom.relaxed.sys.global.cas.b64 _d140,[_d11],_d141,_d10;bra.uni _L60;_L63: st.relaxed.sys.global.u64 [_d11],_d10;_L60: and.b64 _d149,_d84,9223372036854775807;mov.u64 _d143,%%globaltimer;
+shr.u64 _d146,_d143,18;cvt.u32.u64 _r142,_d146;add.s64 _d144,_d254,40;st.relaxed.gpu.global.u32 [_d144],_r142;st.relaxed.gpu.global.u64 [_d145],_d149;and.b64 _d147,_d84,281474976710656;
+setp.ne.b64 _p106,_d147,0;mov.b64 _d260,1;mov.b64 _d259,0;@_p106 bra _L48;fence.acq_rel.sys;ld.b64 _d150,[_d254+24];add.s64 _d148,_d150,256;st.relaxed.sys.global.u64 [_d148],_d149;mov.b64 _d259,0;
+_L48: or.b64 _d253,_d259,4611686018427387904;_L45: setp.eq.b64 _p107,_d260,0;@_p107 bra _L37;bra.uni _L29;_L37: setp.gt.u64 _p109,_d7,32000;mov.pred _p185,_p184;@_p109 bra _L64;bra.uni _L28;_L64:
+shr.u64 _d151,_d7,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r143,_d152;nanosleep.u32 _r143;mov.pred _p185,_p184;bra.uni _L28;_L36: setp.eq.b64 _p110,_d254,0;@_p110 bra _L27;mov.u64 _d153,%%globaltimer;
+shr.u64 _d156,_d153,18;cvt.u32.u64 _r144,_d156;add.s64 _d154,_d254,44;st.relaxed.gpu.global.u32 [_d154],_r144;ld.relaxed.gpu.global.u32 _r145,[_d254];add.s32 _r146,_r145,1;ld.b64 _d157,[_d254+24];
+add.s64 _d155,_d157,384;st.relaxed.sys.global.u32 [_d155],_r146;st.release.gpu.global.u32 [_d254],_r146;_L27: bar.warp.sync _r2;mov.b32 _r260,32;@_p182 bra _L65;add.s32 _r147,_r2,-1;not.b32 _r148,_r2;
+and.b32 _r149,_r148,_r147;popc.b32 _r260,_r149;_L65: cvt.u32.u64 _r6,_d253;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d253; }shfl.sync.idx.b32 _r150,_r6,_r260,31,_r2;shfl.sync.idx.b32 _r151,_r7,_r260,31,_r2;
+cvt.u64.u32 _d6,_r150;setp.lt.u32 _p111,_r151,1073741824;@_p111 bra _L66;cvt.u64.u32 _d4,_r151;and.b64 _d158,_d4,1073741824;setp.eq.b64 _p112,_d158,0;mov.b64 _d261,0;@_p112 bra _L67;
+ld.b64 _d261,[_d3+16];_L67: popc.b32 _r5,_r4;cvt.u32.u64 _r152,_d6;add.s64 _d160,_d261,8;ld.relaxed.gpu.global.u64 _d159,[_d160];setp.eq.b32 _p113,_r4,-1;selp.b32 _r261,1,0,_p113;
+shr.u32 _r153,_r152,16;shr.u64 _d162,_d159,16;cvt.u32.u64 _r10,_d162;sub.s32 _r154,_r153,_r10;and.b32 _r11,_r154,65535;setp.le.u32 _p114,_r11,_r261;or.pred _p115,_p113,_p114;@_p115 bra _L68;
+bra.uni _L69;_L68: shl.b64 _d5,_d4,32;and.b64 _d161,_d5,4611686014132420608;or.b64 _d12,_d161,_d6;setp.eq.b32 _p136,_r2,-1;selp.b32 _r20,32,1,_p136;mov.b64 _d186,0;mov.b64 _d272,_d186;
+mov.b64 _d273,_d186;mov.b64 _d274,_d186;mov.b64 _d275,_d186;mov.b32 _r278,_r5;bra.uni _L70;_L71: st.global.u64 [_d26],_d25;_L72: add.s32 _r278,_r278,_r255;setp.lt.u32 _p148,_r278,_r31;@_p148 bra _L70;
+bra.uni _L73;_L70: .pragma "nounroll";cvt.u32.u64 _r30,_d159;sub.s32 _r191,_r152,_r30;and.b32 _r31,_r191,65535;setp.ge.u32 _p137,_r278,_r31;mov.b32 _r279,0;mov.b64 _d25,_d186;mov.b64 _d26,_d186;
+@_p137 bra _L74;and.b32 _r199,_r30,65535;add.s32 _r200,_r278,_r199;ld.b32 _r201,[_d261+4];add.s32 _r202,_r201,-1;and.b32 _r203,_r202,_r200;ld.b64 _d189,[_d261+32];mul.wide.u32 _d190,_r203,32;
+add.s64 _d187,_d189,_d190;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r279,_r196,_r197,_r198},[_d188];cvt.u64.u32 _d191,_r193;shl.b64 _d192,_d191,32;
+cvt.u64.u32 _d193,_r192;or.b64 _d26,_d192,_d193;cvt.u64.u32 _d194,_r195;shl.b64 _d195,_d194,32;cvt.u64.u32 _d196,_r194;or.b64 _d25,_d195,_d196;_L74: setp.ne.b32 _p138,_r278,_r5;
+setp.ge.u32 _p139,_r5,_r20;or.pred _p140,_p138,_p139;@_p140 bra _L75;cvt.u32.u64 _r204,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d159; }sub.s32 _r205,_r204,_r32;and.b32 _r206,_r205,65535;
+setp.ge.u32 _p141,_r5,_r206;@_p141 bra _L75;ld.b32 _r215,[_d261+4];shl.b32 _r216,_r215,1;and.b32 _r217,_r32,65535;add.s32 _r218,_r217,_r5;add.s32 _r219,_r215,-1;and.b32 _r220,_r219,_r218;
+add.s32 _r221,_r220,_r216;ld.b64 _d199,[_d261+32];mul.wide.u32 _d200,_r221,32;add.s64 _d197,_d199,_d200;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d197];add.s64 _d198,_d197,16;
+ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d198];cvt.u64.u32 _d201,_r208;shl.b64 _d202,_d201,32;cvt.u64.u32 _d203,_r207;or.b64 _d272,_d202,_d203;cvt.u64.u32 _d204,_r210;shl.b64 _d205,_d204,32;
+cvt.u64.u32 _d206,_r209;or.b64 _d273,_d205,_d206;cvt.u64.u32 _d207,_r212;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r211;or.b64 _d274,_d208,_d209;cvt.u64.u32 _d210,_r214;shl.b64 _d211,_d210,32;
+cvt.u64.u32 _d212,_r213;or.b64 _d275,_d211,_d212;_L75: setp.eq.b32 _p142,_r279,4;@_p142 bra _L76;setp.ne.b32 _p143,_r279,8;@_p143 bra _L77;and.b64 _d214,_d26,7;setp.ne.b64 _p145,_d214,0;
+@_p145 bra _L77;bra.uni _L71;_L76: and.b64 _d213,_d26,3;setp.eq.b64 _p144,_d213,0;@_p144 bra _L78;_L77: setp.eq.b32 _p146,_r279,0;@_p146 bra _L72;cvt.u64.u32 _d270,_r279;_L79: .pragma "nounroll";
+cvt.u32.u64 _r223,_d25;st.global.u8 [_d26],_r223;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d270,_d270,-1;setp.ne.b64 _p147,_d270,0;@_p147 bra _L79;bra.uni _L72;_L78: cvt.u32.u64 _r222,_d25;
+st.global.u32 [_d26],_r222;bra.uni _L72;_L73: cvt.u32.u64 _r224,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d159; }sub.s32 _r226,_r224,_r225;and.b32 _r33,_r226,65535;setp.eq.b32 _p149,_r33,0;
+@_p149 bra _L80;bar.warp.sync _r2;@_p21 bra _L81;and.b64 _d216,_d275,4;setp.eq.b64 _p152,_d216,0;@_p152 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L69: and.b32 _r9,_r5,31;
+shl.b32 _r12,_r9,2;shl.b32 _r13,_r255,2;shl.b32 _r14,_r9,3;shl.b32 _r15,_r255,3;shl.b32 _r16,_r9,4;mul.wide.u32 _d13,_r255,64;mul.wide.u32 _d14,_r255,48;mul.wide.u32 _d15,_r255,32;
+mul.wide.u32 _d16,_r255,16;shl.b32 _r17,_r255,6;shl.b32 _r155,_r255,5;neg.s32 _r18,_r155;shl.b32 _r156,_r255,4;neg.s32 _r19,_r156;bra.uni _L85;_L86: add.s32 _r261,_r261,1;setp.eq.b32 _p135,_r261,_r11;
+@_p135 bra _L68;_L85: .pragma "nounroll";ld.b32 _r165,[_d261+4];and.b32 _r166,_r10,65535;add.s32 _r167,_r261,_r166;add.s32 _r168,_r165,2147483647;and.b32 _r169,_r168,_r167;add.s32 _r170,_r169,_r165;
+ld.b64 _d165,[_d261+32];mul.wide.u32 _d166,_r170,32;add.s64 _d163,_d165,_d166;ld.global.v4.u32 {_r157,_r158,_r159,_r160},[_d163];add.s64 _d164,_d163,16;
+ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d164];cvt.u64.u32 _d167,_r158;shl.b64 _d17,_d167,32;cvt.u64.u32 _d18,_r157;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d168,_r160;shl.b64 _d20,_d168,32;
+cvt.u64.u32 _d21,_r159;or.b64 _d22,_d20,_d21;neg.s32 _r171,_r157;and.b32 _r172,_r171,15;min.u32 _r21,_r161,_r172;sub.s32 _r22,_r161,_r21;and.b32 _r23,_r22,-16;or.b32 _r173,_r157,_r159;
+or.b32 _r24,_r173,_r161;and.b32 _r174,_r24,7;setp.eq.b32 _p116,_r174,0;@_p116 bra _L87;and.b32 _r175,_r24,3;setp.eq.b32 _p117,_r175,0;@_p117 bra _L88;sub.s32 _r25,_r161,_r23;
+setp.ge.u32 _p118,_r9,_r25;mov.b32 _r263,_r9;@_p118 bra _L89;_L90: .pragma "nounroll";setp.lt.u32 _p119,_r263,_r21;selp.b32 _r177,0,_r23,_p119;add.s32 _r178,_r177,_r263;cvt.u64.u32 _d171,_r178;
+add.s64 _d170,_d19,_d171;add.s64 _d169,_d22,_d171;ld.global.u8 _r176,[_d169];st.global.u8 [_d170],_r176;add.s32 _r263,_r263,_r255;setp.lt.u32 _p120,_r263,_r25;@_p120 bra _L90;bra.uni _L89;_L87:
+sub.s32 _r26,_r161,_r23;setp.ge.u32 _p124,_r14,_r26;@_p124 bra _L89;mov.b32 _r262,_r14;_L91: .pragma "nounroll";setp.lt.u32 _p125,_r262,_r21;selp.b32 _r182,0,_r23,_p125;add.s32 _r183,_r182,_r262;
+cvt.u64.u32 _d178,_r183;add.s64 _d177,_d19,_d178;add.s64 _d176,_d22,_d178;ld.global.u64 _d175,[_d176];st.global.u64 [_d177],_d175;add.s32 _r262,_r262,_r15;setp.lt.u32 _p126,_r262,_r26;@_p126 bra _L91;
+bra.uni _L89;_L88: sub.s32 _r27,_r161,_r23;setp.ge.u32 _p121,_r12,_r27;@_p121 bra _L89;mov.b32 _r264,_r12;_L92: .pragma "nounroll";setp.lt.u32 _p122,_r264,_r21;selp.b32 _r180,0,_r23,_p122;
+add.s32 _r181,_r180,_r264;cvt.u64.u32 _d174,_r181;add.s64 _d173,_d19,_d174;add.s64 _d172,_d22,_d174;ld.global.u32 _r179,[_d172];st.global.u32 [_d173],_r179;add.s32 _r264,_r264,_r13;
+setp.lt.u32 _p123,_r264,_r27;@_p123 bra _L92;_L89: sub.s32 _r28,_r22,_r16;setp.lt.s32 _p127,_r28,16;@_p127 bra _L86;and.b32 _r265,_r28,2147483632;add.s32 _r184,_r16,_r21;cvt.u64.u32 _d23,_r184;
+add.s64 _d269,_d17,_d18;add.s64 _d268,_d269,_d14;add.s64 _d267,_d269,_d15;add.s64 _d266,_d269,_d16;add.s64 _d265,_d20,_d21;add.s64 _d264,_d265,_d14;add.s64 _d263,_d265,_d15;add.s64 _d262,_d265,_d16;
+bra.uni _L93;_L94: add.s64 _d269,_d269,_d13;add.s64 _d268,_d268,_d13;add.s64 _d267,_d267,_d13;add.s64 _d266,_d266,_d13;add.s64 _d265,_d265,_d13;add.s64 _d264,_d264,_d13;add.s64 _d263,_d263,_d13;
+add.s64 _d262,_d262,_d13;sub.s32 _r265,_r265,_r17;setp.gt.s32 _p134,_r265,0;@_p134 bra _L93;bra.uni _L86;_L93: .pragma "nounroll";add.s64 _d179,_d23,_d265;
+ld.global.v4.u32 {_r185,_r186,_r187,_r188},[_d179];setp.gt.s32 _p128,_r265,_r156;mov.b32 _r270,0;mov.b32 _r266,_r270;mov.b32 _r267,_r270;mov.b32 _r268,_r270;mov.b32 _r269,_r270;@_p128 bra _L95;
+bra.uni _L96;_L95: add.s64 _d180,_d23,_d262;ld.global.v4.u32 {_r269,_r268,_r267,_r266},[_d180];_L96: setp.le.s32 _p129,_r265,_r155;mov.b32 _r271,_r270;mov.b32 _r272,_r270;mov.b32 _r273,_r270;
+@_p129 bra _L97;add.s64 _d181,_d23,_d263;ld.global.v4.u32 {_r273,_r272,_r271,_r270},[_d181];_L97: mul.lo.s32 _r189,_r255,48;setp.le.s32 _p130,_r265,_r189;mov.b32 _r274,0;mov.b32 _r275,_r274;
+mov.b32 _r276,_r274;mov.b32 _r277,_r274;@_p130 bra _L98;add.s64 _d182,_d23,_d264;ld.global.v4.u32 {_r277,_r276,_r275,_r274},[_d182];_L98: add.s64 _d24,_d23,_d269;
+st.global.v4.u32 [_d24],{_r185,_r186,_r187,_r188};add.s32 _r190,_r19,_r265;setp.gt.s32 _p131,_r190,0;@_p131 bra _L99;bra.uni _L100;_L99: add.s64 _d183,_d23,_d266;
+st.global.v4.u32 [_d183],{_r269,_r268,_r267,_r266};_L100: add.s32 _r29,_r18,_r265;setp.lt.s32 _p132,_r29,1;@_p132 bra _L101;add.s64 _d184,_d23,_d267;st.global.v4.u32 [_d184],{_r273,_r272,_r271,_r270};
+_L101: setp.le.s32 _p133,_r29,_r156;@_p133 bra _L94;add.s64 _d185,_d23,_d268;st.global.v4.u32 [_d185],{_r277,_r276,_r275,_r274};bra.uni _L94;_L83: fence.acq_rel.sys;_L84: and.b64 _d215,_d275,3;
+setp.eq.b64 _p150,_d215,1;selp.b16 _s5,1,2,_p150;setp.eq.b64 _p151,_d215,0;selp.b16 _s2,0,_s5,_p151;and.b64 _d28,_d272,-2;and.b64 _d217,_d272,1;setp.ne.b64 _p153,_d217,0;not.pred _p154,_p153;
+setp.eq.b16 _p183,_s2,0;@_p154 bra _L102;bra.uni _L103;_L102: @_p183 bra _L104;setp.eq.b16 _p156,_s2,1;@_p156 bra _L105;bra.uni _L106;_L105: atom.relaxed.sys.global.add.u64 _d271,[_d28],_d273;
+bra.uni _L107;_L103: @_p183 bra _L108;setp.eq.b16 _p155,_s2,1;@_p155 bra _L109;bra.uni _L110;_L109: atom.relaxed.gpu.global.add.u64 _d271,[_d28],_d273;bra.uni _L107;_L104:
+st.relaxed.sys.global.u64 [_d28],_d273;mov.b64 _d271,0;bra.uni _L107;_L108: st.relaxed.sys.global.u64 [_d28],_d273;mov.b64 _d271,0;bra.uni _L107;_L106:
+atom.relaxed.sys.global.cas.b64 _d271,[_d28],_d274,_d273;bra.uni _L107;_L110: atom.relaxed.gpu.global.cas.b64 _d271,[_d28],_d274,_d273;_L107: and.b64 _d218,_d275,-8;setp.eq.b64 _p157,_d218,0;
+@_p157 bra _L81;st.relaxed.sys.global.u64 [_d218],_d271;_L81: setp.eq.b32 _p158,_r33,1;@_p158 bra _L80;bra.uni _L111;_L80: bar.warp.sync _r2;@_p53 bra _L112;bra.uni _L24;_L112:
+mov.u64 _d239,%%globaltimer;shr.u64 _d241,_d239,18;cvt.u32.u64 _r244,_d241;add.s64 _d240,_d261,40;st.relaxed.gpu.global.u32 [_d240],_r244;st.relaxed.gpu.global.u64 [_d160],_d12;
+and.b64 _d242,_d4,65536;setp.ne.b64 _p174,_d242,0;@_p174 bra _L25;fence.acq_rel.sys;ld.b64 _d244,[_d261+24];add.s64 _d243,_d244,256;st.relaxed.sys.global.u64 [_d243],_d12;bra.uni _L25;_L111:
+shr.u64 _d27,_d159,32;add.s32 _r34,_r20,-1;cvt.u32.u64 _r227,_d27;and.b32 _r228,_r227,65535;add.s32 _r35,_r5,_r228;mov.b32 _r36,1;bra.uni _L113;_L114: add.s32 _r36,_r36,1;setp.eq.b32 _p173,_r33,_r36;
+@_p173 bra _L80;_L113: .pragma "nounroll";setp.lt.u32 _p159,_r5,_r20;and.b32 _r37,_r36,_r34;setp.eq.b32 _p160,_r37,0;and.pred _p161,_p160,_p159;@_p161 bra _L115;bra.uni _L116;_L115:
+add.s32 _r229,_r5,_r36;setp.ge.u32 _p162,_r229,_r33;@_p162 bra _L116;ld.b32 _r238,[_d261+4];shl.b32 _r239,_r238,1;add.s32 _r240,_r35,_r36;add.s32 _r241,_r238,2147483647;and.b32 _r242,_r241,_r240;
+add.s32 _r243,_r242,_r239;ld.b64 _d221,[_d261+32];mul.wide.u32 _d222,_r243,32;add.s64 _d219,_d221,_d222;ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d219];add.s64 _d220,_d219,16;
+ld.global.v4.u32 {_r234,_r235,_r236,_r237},[_d220];cvt.u64.u32 _d223,_r231;shl.b64 _d224,_d223,32;cvt.u64.u32 _d225,_r230;or.b64 _d272,_d224,_d225;cvt.u64.u32 _d226,_r233;shl.b64 _d227,_d226,32;
+cvt.u64.u32 _d228,_r232;or.b64 _d273,_d227,_d228;cvt.u64.u32 _d229,_r235;shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r234;or.b64 _d274,_d230,_d231;cvt.u64.u32 _d232,_r237;shl.b64 _d233,_d232,32;
+cvt.u64.u32 _d234,_r236;or.b64 _d275,_d233,_d234;_L116: bar.warp.sync _r2;setp.eq.b32 _p163,_r5,_r37;@_p163 bra _L117;bra.uni _L114;_L117: and.b64 _d236,_d275,4;setp.ne.b64 _p166,_d236,0;
+@_p166 bra _L118;fence.acq_rel.gpu;bra.uni _L119;_L118: fence.acq_rel.sys;_L119: and.b64 _d235,_d275,3;setp.eq.b64 _p164,_d235,1;selp.b16 _s6,1,2,_p164;setp.eq.b64 _p165,_d235,0;
+selp.b16 _s3,0,_s6,_p165;and.b64 _d29,_d272,-2;and.b64 _d237,_d272,1;setp.ne.b64 _p167,_d237,0;@_p167 bra _L120;setp.eq.b16 _p170,_s3,2;@_p170 bra _L121;setp.eq.b16 _p171,_s3,1;@_p171 bra _L122;
+bra.uni _L123;_L122: atom.relaxed.sys.global.add.u64 _d276,[_d29],_d273;bra.uni _L124;_L120: setp.eq.b16 _p168,_s3,2;@_p168 bra _L125;setp.eq.b16 _p169,_s3,1;@_p169 bra _L126;bra.uni _L127;_L126:
+atom.relaxed.gpu.global.add.u64 _d276,[_d29],_d273;bra.uni _L124;_L121: atom.relaxed.sys.global.cas.b64 _d276,[_d29],_d274,_d273;bra.uni _L124;_L125:
+atom.relaxed.gpu.global.cas.b64 _d276,[_d29],_d274,_d273;bra.uni _L124;_L123: st.relaxed.sys.global.u64 [_d29],_d273;mov.b64 _d276,0;bra.uni _L124;_L127: st.relaxed.sys.global.u64 [_d29],_d273;
+mov.b64 _d276,0;_L124: and.b64 _d238,_d275,-8;setp.eq.b64 _p172,_d238,0;@_p172 bra _L114;st.relaxed.sys.global.u64 [_d238],_d276;bra.uni _L114;_L66: cvt.u32.u64 _r248,_d6;setp.gt.u32 _p175,_r248,25;
+selp.b32 _r249,24,_r248,_p175;setp.eq.b32 _p176,_r249,0;selp.b32 _r282,26,_r249,_p176;_L23: setp.ne.b32 _p177,_r282,26;@_p177 bra _L1;mov.b32 _r281,32;@_p182 bra _L128;add.s32 _r250,_r2,-1;
+not.b32 _r251,_r2;and.b32 _r252,_r251,_r250;popc.b32 _r281,_r252;_L128: shfl.sync.idx.b32 _r282,_r259,_r281,31,_r2;mov.pred _p189,0;_L1: setp.ne.b64 _p178,_d35,0;not.pred _p179,_p189;
+cvt.u64.u32 _d31,_r282;and.pred _p180,_p178,_p179;@_p180 bra _L129;bra.uni _L130;_L129: mov.b64 _out,_d31;mov.b32 _wrote,1;_L130: cvt.u32.u64 _r253,_d31;selp.b32 _r254,_r253,26,_p189;
+setp.eq.b32 _p181,_r254,26;selp.b32 _r283,0,_r254,_p181;_L0: mov.b32 _v0,_r283;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr))
         : "memory");
@@ -2786,155 +3016,171 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_wait_any_block(peal_loc
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<173>;.reg .b16 _s<7>;.reg .b32 _r<325>;.reg .b64 _d<229>;mov.b32 _r44,%7;setp.gt.u32 _p1,_r44,5;
-mov.b32 _r324,1;@_p1 bra _L0;mov.b64 _d30,%6;mov.u32 _r45,%12;setp.ne.b32 _p2,_r45,0;mov.u32 _r46,%%ntid.x;mov.u32 _r47,%%ntid.y;mov.u32 _r48,%%tid.z;mov.u32 _r49,%%tid.y;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<194>;.reg .b16 _s<9>;.reg .b32 _r<330>;.reg .b64 _d<283>;mov.b32 _r44,%7;setp.gt.u32 _p1,_r44,5;
+mov.b32 _r329,1;@_p1 bra _L0;mov.b64 _d33,%6;mov.u32 _r45,%12;setp.ne.b32 _p2,_r45,0;mov.u32 _r46,%%ntid.x;mov.u32 _r47,%%ntid.y;mov.u32 _r48,%%tid.z;mov.u32 _r49,%%tid.y;
 mad.lo.s32 _r52,_r48,_r47,_r49;mov.u32 _r50,%%tid.x;mad.lo.s32 _r2,_r52,_r46,_r50;mul.lo.s32 _r53,_r47,_r46;mov.u32 _r51,%%ntid.z;mul.lo.s32 _r3,_r53,_r51;@_p2 bra _L1;bra.uni _L2;_L1:
-and.b32 _r55,_r2,-128;sub.s32 _r56,_r3,_r55;min.u32 _r5,_r56,128;and.b32 _r57,_r5,31;setp.eq.b32 _p3,_r57,0;and.b32 _r58,_r5,224;add.s32 _r59,_r58,32;selp.b32 _r299,_r5,_r59,_p3;shr.u32 _r60,_r2,7;
-sub.s32 _r300,15,_r60;and.b32 _r297,_r2,127;mov.u32 _r54,%11;shl.b32 _r61,_r60,2;add.s32 _r298,_r61,_r54;bra.uni _L3;_L2: mov.b32 _r62,1;mov.b32 _r299,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r5,_r299,_r299,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
-mov.b32 _r297,_r2;@_p4 bra _L4;mov.b32 _r64,-1;{ .reg .pred vote; setp.ne.u32 vote,_r62,0; vote.sync.ballot.b32 _r63,vote,_r64; }mov.u32 _r65,%%lanemask_lt;and.b32 _r66,_r65,_r63;popc.b32 _r297,_r66;
-setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r69,0;mov.b32 _r295,_r69;mov.b32 _r296,_r69;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r296;selp.b32 _r68,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r69,0;@part barrier.red.popc.u32 _r67,_r69,_r69,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.lt.u32 _p7,_r296,_r4;
-selp.b32 _r70,_r67,0,_p7;add.s32 _r297,_r70,_r297;add.s32 _r296,_r296,1;add.s32 _r295,_r295,32;setp.lt.u32 _p8,_r295,_r3;@_p8 bra _L5;_L4: mov.u32 _r298,%11;mov.b32 _r300,_r299;_L3: mov.b64 _d32,%10;
-mov.b32 _r72,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r71,_r300,_r299,vote; @!part barrier.red.popc.u32 _r71,0,vote; }
-setp.eq.b64 _p9,_d30,0;mov.pred _p172,-1;mov.b32 _r323,1;@_p9 bra _L6;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d33,_d30,32;setp.eq.b64 _p10,_d33,0;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d30; }
-clz.b32 _r74,_r73;xor.b32 _r75,_r74,63;cvt.u32.u64 _r76,_d30;clz.b32 _r77,_r76;sub.s32 _r78,31,_r77;selp.b32 _r6,_r78,_r75,_p10;and.b64 _d34,_d2,-72057594037927936;
-setp.eq.b64 _p11,_d34,3242591731706757120;setp.ne.b64 _p12,_d1,0;and.pred _p13,_p11,_p12;@_p13 bra _L7;bra.uni _L8;_L7: mov.b64 _d29,%5;mul.wide.u32 _d41,_r6,8;not.b64 _d42,_d41;
-min.u64 _d43,_d29,_d42;add.s64 _d44,_d43,_d41;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d1];add.s64 _d40,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d203,_d39},[_d40];add.s64 _d204,_d37,_d44;
-and.b64 _d45,_d204,7;setp.eq.b64 _p16,_d45,0;shr.u64 _d46,_d39,40;cvt.u32.u64 _r81,_d46;cvt.u32.u64 _r82,_d2;setp.eq.b32 _p17,_r81,_r82;setp.ge.u64 _p18,_d38,_d44;sub.s64 _d47,_d38,_d44;
-setp.gt.u64 _p19,_d47,7;selp.b32 _r83,26,4,_p16;selp.b32 _r84,_r83,3,_p19;selp.b32 _r85,_r84,3,_p18;selp.b32 _r301,_r85,2,_p17;setp.ne.b32 _p20,_r301,26;selp.b32 _r80,1,0,_p20;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r79,_r300,_r299,vote; @!part barrier.red.popc.u32 _r79,0,vote; }setp.eq.b32 _p21,_r79,0;
-@_p21 bra _L9;setp.ne.b32 _p22,_r297,0;@_p22 bra _L10;setp.eq.b32 _p23,_r301,26;selp.b32 _r86,2,_r301,_p23;st.shared.u32 [_r298],_r86;_L10: mov.b32 _r88,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r87,_r300,_r299,vote; @!part barrier.red.popc.u32 _r87,0,vote; }ld.shared.u32 _r89,[_r298];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r90,_r300,_r299,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.gt.u32 _p24,_r89,25;
-selp.b32 _r301,24,_r89,_p24;_L9: setp.eq.b32 _p25,_r301,26;@_p25 bra _L11;cvt.u64.u32 _d203,_r301;mov.b64 _d204,0;bra.uni _L11;_L8: shr.u64 _d35,_d2,59;setp.ne.b64 _p14,_d35,5;setp.ne.b64 _p15,_d35,0;
-selp.b64 _d36,11,1,_p15;selp.b64 _d203,_d36,1,_p14;mov.b64 _d204,0;_L11: setp.ne.b64 _p26,_d204,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d228,%9;mov.b64 _d31,%8;selp.b32 _r1,1,_r44,_p1;
-setp.eq.b64 _p27,_d204,0;and.b64 _d48,_d203,4294967295;selp.b64 _d3,_d48,_d203,_p27;setp.ne.b32 _p28,_r297,0;mov.b32 _r91,0;mul.lo.s32 _r294,_r1,3;mov.b64 _d225,_d30;mov.b32 _r302,_r91;
-mov.b32 _r322,_r91;@_p28 bra _L14;bra.uni _L15;_L16: add.s64 _d52,_d225,-1;and.b64 _d225,_d52,_d225;setp.ne.b64 _p41,_d225,0;@_p41 bra _L15;bra.uni _L17;_L15: .pragma "nounroll";
-cvt.u32.u64 _r39,_d225;setp.ne.b32 _p29,_r39,0;@_p29 bra _L18;bra.uni _L19;_L18: add.s32 _r92,_r39,-1;not.b32 _r93,_r39;and.b32 _r94,_r93,_r92;popc.b32 _r302,_r94;bra.uni _L20;_L19:
-{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d225; }add.s32 _r96,_r95,-1;not.b32 _r97,_r95;and.b32 _r98,_r97,_r96;popc.b32 _r99,_r98;or.b32 _r302,_r99,32;_L20: sub.s32 _r101,_r6,_r302;
-mul.wide.u32 _d51,_r101,8;sub.s64 _d50,_d204,_d51;ld.acquire.sys.global.u64 _d49,[_d50];mov.b32 _r102,105770;shr.u32 _r103,_r102,_r294;and.b32 _r40,_r103,1;setp.ne.b32 _p30,_r40,0;
-setp.lt.u64 _p31,_d49,_d31;and.pred _p32,_p30,_p31;shr.u32 _r104,_r103,1;and.b32 _r105,_r104,1;setp.ne.b32 _p33,_r105,0;setp.eq.b64 _p34,_d49,_d31;and.pred _p35,_p33,_p34;or.pred _p36,_p32,_p35;
-shr.u32 _r106,_r103,2;and.b32 _r107,_r106,1;setp.ne.b32 _p37,_r107,0;setp.gt.u64 _p38,_d49,_d31;and.pred _p39,_p37,_p38;or.pred _p40,_p39,_p36;mov.b32 _r100,1;mov.b32 _r322,_r100;@_p40 bra _L14;
-bra.uni _L16;_L13: cvt.u32.u64 _r323,_d203;bra.uni _L6;_L17: mov.u64 _d53,%%globaltimer;ld.b64 _d27,[_d3+16];setp.eq.b64 _p42,_d27,0;mov.b64 _d226,0;@_p42 bra _L21;shr.u64 _d56,_d53,18;
-cvt.u32.u64 _r110,_d56;add.s64 _d54,_d27,40;ld.relaxed.gpu.global.u32 _r108,[_d54];sub.s32 _r111,_r110,_r108;setp.gt.u32 _p43,_r111,255;add.s64 _d55,_d27,44;ld.relaxed.gpu.global.u32 _r109,[_d55];
-sub.s32 _r112,_r110,_r109;setp.lt.u32 _p44,_r112,4;min.u64 _d57,_d228,30000;selp.b64 _d58,_d57,0,_p44;selp.b64 _d226,_d58,0,_p43;_L21: sub.s64 _d228,_d228,_d226;mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d53;setp.ge.u64 _p45,_d60,_d226;mov.b32 _r322,_r91;@_p45 bra _L14;and.b32 _r41,_r103,2;and.b32 _r42,_r103,4;mov.b64 _d227,_d30;_L22: .pragma "nounroll";cvt.u32.u64 _r43,_d227;
-setp.ne.b32 _p46,_r43,0;@_p46 bra _L23;bra.uni _L24;_L23: add.s32 _r113,_r43,-1;not.b32 _r114,_r43;and.b32 _r115,_r114,_r113;popc.b32 _r302,_r115;bra.uni _L25;_L24:
-{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d227; }add.s32 _r117,_r116,-1;not.b32 _r118,_r116;and.b32 _r119,_r118,_r117;popc.b32 _r120,_r119;or.b32 _r302,_r120,32;_L25: setp.ne.b32 _p47,_r42,0;
-setp.ne.b32 _p48,_r41,0;sub.s32 _r121,_r6,_r302;mul.wide.u32 _d63,_r121,8;sub.s64 _d62,_d204,_d63;ld.acquire.sys.global.u64 _d61,[_d62];setp.lt.u64 _p49,_d61,_d31;and.pred _p50,_p30,_p49;
-setp.eq.b64 _p51,_d61,_d31;and.pred _p52,_p48,_p51;or.pred _p53,_p50,_p52;setp.gt.u64 _p54,_d61,_d31;and.pred _p55,_p47,_p54;or.pred _p56,_p55,_p53;mov.b32 _r322,_r100;@_p56 bra _L14;
-add.s64 _d64,_d227,-1;and.b64 _d227,_d64,_d227;setp.eq.b64 _p57,_d227,0;@_p57 bra _L26;bra.uni _L22;_L26: mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d53;setp.ge.u64 _p58,_d66,_d226;
-mov.b64 _d227,_d30;mov.b32 _r322,_r91;@_p58 bra _L14;bra.uni _L22;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r122,_r300,_r299,vote; @!part barrier.red.popc.u32 _r122,0,vote; }setp.eq.b32 _p59,_r122,0;@_p59 bra _L27;mov.b32 _r124,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r124,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r123,_r300,_r299,vote; @!part barrier.red.popc.u32 _r123,0,vote; }mov.b32 _r323,26;bra.uni _L28;
-_L27: mov.u64 _d67,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s3,_r297;and.b16 _s4,_s3,31;mul.wide.u16 _r8,_s4,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s4,8;shl.b32 _r11,_r7,3;
-mul.wide.u16 _r12,_s4,16;cvt.u64.u32 _d68,_r5;min.u64 _d69,_d68,32;shl.b64 _d4,_d69,6;mul.lo.s64 _d5,_d69,48;shl.b64 _d6,_d69,5;shl.b64 _d7,_d69,4;shl.b32 _r13,_r7,6;shl.b32 _r125,_r7,5;
-neg.s32 _r14,_r125;shl.b32 _r126,_r7,4;neg.s32 _r15,_r126;mov.pred _p169,0;bra.uni _L29;_L30: mov.u64 _d198,%%globaltimer;shr.u64 _d201,_d198,18;cvt.u32.u64 _r285,_d201;add.s64 _d199,_d209,44;
-st.relaxed.gpu.global.u32 [_d199],_r285;ld.relaxed.gpu.global.u32 _r286,[_d209];add.s32 _r287,_r286,1;ld.b64 _d202,[_d209+24];add.s64 _d200,_d202,256;st.relaxed.sys.global.u32 [_d200],_r287;
-st.release.gpu.global.u32 [_d209],_r287;_L29: .pragma "nounroll";mov.b64 _d205,0;@_p28 bra _L31;mov.b64 _d207,0;mov.pred _p167,_p169;_L32: .pragma "nounroll";mov.b64 _d206,_d30;_L33:
-.pragma "nounroll";cvt.u32.u64 _r16,_d206;setp.ne.b32 _p60,_r16,0;@_p60 bra _L34;bra.uni _L35;_L34: add.s32 _r127,_r16,-1;not.b32 _r128,_r16;and.b32 _r129,_r128,_r127;popc.b32 _r302,_r129;
-bra.uni _L36;_L35: { .reg .b32 tmp; mov.b64 {tmp,_r130},_d206; }add.s32 _r131,_r130,-1;not.b32 _r132,_r130;and.b32 _r133,_r132,_r131;popc.b32 _r134,_r133;or.b32 _r302,_r134,32;_L36:
-sub.s32 _r135,_r6,_r302;mul.wide.u32 _d72,_r135,8;sub.s64 _d71,_d204,_d72;ld.acquire.sys.global.u64 _d70,[_d71];mov.b32 _r136,105770;shr.u32 _r137,_r136,_r294;and.b32 _r138,_r137,1;
-setp.ne.b32 _p61,_r138,0;not.pred _p62,_p61;setp.ge.u64 _p63,_d70,_d31;or.pred _p64,_p62,_p63;and.b32 _r139,_r137,2;setp.eq.b32 _p65,_r139,0;setp.ne.b64 _p66,_d70,_d31;or.pred _p67,_p65,_p66;
-and.pred _p68,_p64,_p67;and.b32 _r140,_r137,4;setp.eq.b32 _p69,_r140,0;setp.le.u64 _p70,_d70,_d31;or.pred _p71,_p69,_p70;and.pred _p72,_p71,_p68;mov.pred _p168,-1;mov.b64 _d205,0;not.pred _p73,_p72;
-mov.pred _p169,_p167;@_p73 bra _L37;add.s64 _d73,_d206,-1;and.b64 _d206,_d73,_d206;setp.ne.b64 _p74,_d206,0;mov.pred _p169,-1;mov.b64 _d205,6;mov.pred _p168,_p167;@_p74 bra _L33;_L37:
-not.pred _p75,_p168;@_p75 bra _L38;bra.uni _L39;_L38: mov.u64 _d74,%%globaltimer;sub.s64 _d8,_d74,_d67;setp.ge.u64 _p169,_d8,_d228;min.u64 _d75,_d228,3000;setp.gt.u64 _p76,_d75,_d8;@_p76 bra _L40;
-shr.u64 _d76,_d74,17;cvt.u32.u64 _r141,_d76;or.b32 _r145,_r141,1;add.s64 _d77,_d3,32;ld.relaxed.gpu.global.u32 _r144,[_d77];sub.s32 _r142,_r144,_r145;setp.lt.u32 _p77,_r142,3;@_p77 bra _L41;
-setp.ne.b32 _p78,_r144,0;@_p78 bra _L42;bra.uni _L43;_L42: atom.relaxed.gpu.global.cas.b32 _r143,[_d77],_r144,_r145;setp.eq.b32 _p79,_r143,_r144;@_p79 bra _L43;bra.uni _L41;_L43: ld.b64 _d9,[_d3+24];
-setp.eq.b64 _p80,_d9,0;mov.pred _p170,0;@_p80 bra _L44;ld.relaxed.sys.global.u32 _r146,[_d9];setp.ne.b32 _p170,_r146,0;_L44: setp.eq.b32 _p81,_r144,0;xor.pred _p82,_p81,_p170;not.pred _p83,_p82;
-@_p83 bra _L45;selp.b32 _r147,0,_r145,_p170;st.relaxed.gpu.global.u32 [_d77],_r147;_L45: mov.b64 _d205,10;@_p170 bra _L39;_L41: setp.eq.b64 _p84,_d207,0;@_p84 bra _L46;_L47: setp.eq.b64 _p88,_d207,0;
-mov.pred _p171,0;mov.b64 _d205,-1;@_p88 bra _L48;add.s64 _d82,_d207,8;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d85,_d207,16;ld.relaxed.gpu.global.u64 _d208,[_d85];ld.b64 _d83,[_d207+24];
-ld.acquire.sys.global.u64 _d86,[_d83];and.b64 _d84,_d81,281474976710656;setp.ne.b64 _p89,_d84,0;@_p89 bra _L49;setp.eq.b64 _p90,_d86,_d81;@_p90 bra _L48;st.relaxed.gpu.global.u64 [_d85],_d86;
-mov.b64 _d208,_d86;_L49: cvt.u32.u64 _r152,_d208;cvt.u32.u64 _r153,_d81;sub.s32 _r154,_r152,_r153;and.b32 _r155,_r154,65535;shl.b32 _r156,_r5,9;min.u32 _r157,_r156,_r155;shr.u32 _r158,_r152,16;
-shr.u64 _d87,_d81,16;cvt.u32.u64 _r159,_d87;sub.s32 _r160,_r158,_r159;and.b32 _r161,_r160,65535;shl.b32 _r162,_r5,3;min.u32 _r163,_r162,_r161;setp.ge.u32 _p91,_r156,_r155;setp.ge.u32 _p92,_r162,_r161;
-{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d208; }{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d81; }sub.s32 _r166,_r164,_r165;and.b32 _r167,_r166,65535;min.u32 _r168,_r167,512;cvt.u64.u32 _d88,_r168;
-shl.b64 _d89,_d88,32;selp.b64 _d90,_d89,0,_p92;selp.b64 _d91,_d90,0,_p91;cvt.u64.u32 _d92,_r157;add.s64 _d93,_d81,_d92;and.b64 _d94,_d93,65535;cvt.u64.u32 _d95,_r163;add.s64 _d96,_d87,_d95;
-shl.b64 _d97,_d96,16;and.b64 _d98,_d97,4294901760;or.b64 _d99,_d98,_d94;add.s64 _d100,_d91,_d81;and.b64 _d101,_d100,281470681743360;or.b64 _d102,_d99,_d101;setp.eq.b64 _p93,_d102,_d208;
-selp.b64 _d103,4611686018427387904,4611967493404098560,_p93;or.b64 _d205,_d103,_d102;mov.pred _p171,-1;_L48: @_p171 bra _L31;_L40: setp.gt.u64 _p94,_d8,32000;mov.pred _p167,_p169;@_p94 bra _L50;
-bra.uni _L32;_L50: shr.u64 _d104,_d8,7;min.u64 _d105,_d104,4000;cvt.u32.u64 _r169,_d105;nanosleep.u32 _r169;mov.pred _p167,_p169;bra.uni _L32;_L46: ld.b64 _d78,[_d3+16];setp.eq.b64 _p85,_d78,0;
-mov.b64 _d207,0;@_p85 bra _L47;ld.relaxed.gpu.global.u32 _r150,[_d78];and.b32 _r148,_r150,1;setp.ne.b32 _p86,_r148,0;@_p86 bra _L47;or.b32 _r151,_r150,1;
-atom.acquire.gpu.global.cas.b32 _r149,[_d78],_r150,_r151;setp.ne.b32 _p87,_r149,_r150;@_p87 bra _L47;ld.b64 _d80,[_d78+24];add.s64 _d79,_d80,256;st.relaxed.sys.global.u32 [_d79],_r151;
-mov.b64 _d207,_d78;bra.uni _L47;_L39: setp.eq.b64 _p95,_d207,0;@_p95 bra _L31;mov.u64 _d106,%%globaltimer;shr.u64 _d109,_d106,18;cvt.u32.u64 _r170,_d109;add.s64 _d107,_d207,44;
-st.relaxed.gpu.global.u32 [_d107],_r170;ld.relaxed.gpu.global.u32 _r171,[_d207];add.s32 _r172,_r171,1;ld.b64 _d110,[_d207+24];add.s64 _d108,_d110,256;st.relaxed.sys.global.u32 [_d108],_r172;
-st.release.gpu.global.u32 [_d207],_r172;_L31: setp.eq.b32 _p96,_r297,0;mov.b32 _r174,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r173,_r300,_r299,vote; @!part barrier.red.popc.u32 _r173,0,vote; }@_p96 bra _L51;bra.uni _L52;_L51: cvt.u32.u64 _r175,_d205;st.shared.u32 [_r298],_r175;_L52:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r176,_r300,_r299,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r177,[_r298];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r178,_r300,_r299,vote; @!part barrier.red.popc.u32 _r178,0,vote; }@_p28 bra _L53;
-{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d205; }st.shared.u32 [_r298],_r179;_L53: mov.b32 _r181,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r180,_r300,_r299,vote; @!part barrier.red.popc.u32 _r180,0,vote; }ld.shared.u32 _r182,[_r298];{ .reg .pred vote,part; setp.ne.u32 vote,_r181,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r183,_r300,_r299,vote; @!part barrier.red.popc.u32 _r183,0,vote; }setp.gt.u32 _p97,_r182,1073741823;@_p97 bra _L54;bra.uni _L55;_L54: cvt.u64.u32 _d10,_r182;
-and.b64 _d111,_d10,1073741824;setp.eq.b64 _p98,_d111,0;mov.b64 _d209,0;@_p98 bra _L56;ld.b64 _d209,[_d3+16];_L56: add.s64 _d113,_d209,8;ld.relaxed.gpu.global.u64 _d112,[_d113];shr.u32 _r184,_r5,5;
-max.u32 _r17,_r184,1;shr.u32 _r303,_r297,5;shr.u32 _r185,_r177,16;shr.u64 _d115,_d112,16;cvt.u32.u64 _r19,_d115;sub.s32 _r186,_r185,_r19;and.b32 _r20,_r186,65535;min.u32 _r187,_r17,_r20;
-setp.le.u32 _p99,_r187,_r303;@_p99 bra _L57;and.b32 _r18,_r297,31;bra.uni _L58;_L59: add.s32 _r303,_r303,_r17;setp.lt.u32 _p119,_r303,_r20;@_p119 bra _L58;bra.uni _L57;_L58: .pragma "nounroll";
-ld.b32 _r196,[_d209+4];and.b32 _r197,_r19,65535;add.s32 _r198,_r303,_r197;add.s32 _r199,_r196,2147483647;and.b32 _r200,_r199,_r198;add.s32 _r201,_r200,_r196;ld.b64 _d118,[_d209+32];
-mul.wide.u32 _d119,_r201,32;add.s64 _d116,_d118,_d119;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d116];add.s64 _d117,_d116,16;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d117];
-cvt.u64.u32 _d120,_r189;shl.b64 _d14,_d120,32;cvt.u64.u32 _d15,_r188;or.b64 _d16,_d14,_d15;cvt.u64.u32 _d121,_r191;shl.b64 _d17,_d121,32;cvt.u64.u32 _d18,_r190;or.b64 _d19,_d17,_d18;
-neg.s32 _r202,_r188;and.b32 _r203,_r202,15;min.u32 _r22,_r192,_r203;sub.s32 _r23,_r192,_r22;and.b32 _r24,_r23,-16;or.b32 _r204,_r188,_r190;or.b32 _r25,_r204,_r192;and.b32 _r205,_r25,7;
-setp.eq.b32 _p100,_r205,0;@_p100 bra _L60;and.b32 _r206,_r25,3;setp.eq.b32 _p101,_r206,0;@_p101 bra _L61;sub.s32 _r26,_r192,_r24;setp.ge.u32 _p102,_r18,_r26;mov.b32 _r305,_r18;@_p102 bra _L62;_L63:
-.pragma "nounroll";setp.lt.u32 _p103,_r305,_r22;selp.b32 _r208,0,_r24,_p103;add.s32 _r209,_r208,_r305;cvt.u64.u32 _d124,_r209;add.s64 _d123,_d16,_d124;add.s64 _d122,_d19,_d124;
-ld.global.u8 _r207,[_d122];st.global.u8 [_d123],_r207;add.s32 _r305,_r305,_r7;setp.lt.u32 _p104,_r305,_r26;@_p104 bra _L63;bra.uni _L62;_L60: shl.b32 _r214,_r18,3;sub.s32 _r27,_r192,_r24;
-setp.ge.u32 _p108,_r214,_r27;@_p108 bra _L62;mov.b32 _r304,_r10;_L64: .pragma "nounroll";setp.lt.u32 _p109,_r304,_r22;selp.b32 _r215,0,_r24,_p109;add.s32 _r216,_r215,_r304;cvt.u64.u32 _d131,_r216;
-add.s64 _d130,_d16,_d131;add.s64 _d129,_d19,_d131;ld.global.u64 _d128,[_d129];st.global.u64 [_d130],_d128;add.s32 _r304,_r304,_r11;setp.lt.u32 _p110,_r304,_r27;@_p110 bra _L64;bra.uni _L62;_L61:
-shl.b32 _r210,_r18,2;sub.s32 _r28,_r192,_r24;setp.ge.u32 _p105,_r210,_r28;@_p105 bra _L62;mov.b32 _r306,_r8;_L65: .pragma "nounroll";setp.lt.u32 _p106,_r306,_r22;selp.b32 _r212,0,_r24,_p106;
-add.s32 _r213,_r212,_r306;cvt.u64.u32 _d127,_r213;add.s64 _d126,_d16,_d127;add.s64 _d125,_d19,_d127;ld.global.u32 _r211,[_d125];st.global.u32 [_d126],_r211;add.s32 _r306,_r306,_r9;
-setp.lt.u32 _p107,_r306,_r28;@_p107 bra _L65;_L62: shl.b32 _r217,_r18,4;sub.s32 _r29,_r23,_r217;setp.lt.s32 _p111,_r29,16;@_p111 bra _L59;and.b32 _r307,_r29,2147483632;add.s32 _r218,_r12,_r22;
-cvt.u64.u32 _d20,_r218;add.s64 _d217,_d14,_d15;add.s64 _d216,_d217,_d5;add.s64 _d215,_d217,_d6;add.s64 _d214,_d217,_d7;add.s64 _d213,_d17,_d18;add.s64 _d212,_d213,_d5;add.s64 _d211,_d213,_d6;
-add.s64 _d210,_d213,_d7;bra.uni _L66;_L67: add.s64 _d217,_d217,_d4;add.s64 _d216,_d216,_d4;add.s64 _d215,_d215,_d4;add.s64 _d214,_d214,_d4;add.s64 _d213,_d213,_d4;add.s64 _d212,_d212,_d4;
-add.s64 _d211,_d211,_d4;add.s64 _d210,_d210,_d4;sub.s32 _r307,_r307,_r13;setp.gt.s32 _p118,_r307,0;@_p118 bra _L66;bra.uni _L59;_L66: .pragma "nounroll";add.s64 _d132,_d20,_d213;
-ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d132];setp.gt.s32 _p112,_r307,_r126;mov.b32 _r312,0;mov.b32 _r308,_r312;mov.b32 _r309,_r312;mov.b32 _r310,_r312;mov.b32 _r311,_r312;@_p112 bra _L68;
-bra.uni _L69;_L68: add.s64 _d133,_d20,_d210;ld.global.v4.u32 {_r311,_r310,_r309,_r308},[_d133];_L69: setp.le.s32 _p113,_r307,_r125;mov.b32 _r313,_r312;mov.b32 _r314,_r312;mov.b32 _r315,_r312;
-@_p113 bra _L70;add.s64 _d134,_d20,_d211;ld.global.v4.u32 {_r315,_r314,_r313,_r312},[_d134];_L70: mul.lo.s32 _r223,_r7,48;setp.le.s32 _p114,_r307,_r223;mov.b32 _r316,0;mov.b32 _r317,_r316;
-mov.b32 _r318,_r316;mov.b32 _r319,_r316;@_p114 bra _L71;add.s64 _d135,_d20,_d212;ld.global.v4.u32 {_r319,_r318,_r317,_r316},[_d135];_L71: add.s64 _d21,_d20,_d217;
-st.global.v4.u32 [_d21],{_r219,_r220,_r221,_r222};add.s32 _r224,_r15,_r307;setp.gt.s32 _p115,_r224,0;@_p115 bra _L72;bra.uni _L73;_L72: add.s64 _d136,_d20,_d214;
-st.global.v4.u32 [_d136],{_r311,_r310,_r309,_r308};_L73: add.s32 _r30,_r14,_r307;setp.lt.s32 _p116,_r30,1;@_p116 bra _L74;add.s64 _d137,_d20,_d215;st.global.v4.u32 [_d137],{_r315,_r314,_r313,_r312};
-_L74: setp.le.s32 _p117,_r30,_r126;@_p117 bra _L67;add.s64 _d138,_d20,_d216;st.global.v4.u32 [_d138],{_r319,_r318,_r317,_r316};bra.uni _L67;_L57: shl.b64 _d11,_d10,32;cvt.u64.u32 _d12,_r177;
-and.b64 _d114,_d11,4611686014132420608;or.b64 _d13,_d114,_d12;setp.lt.u32 _p120,_r5,32;selp.b32 _r21,1,32,_p120;mov.b64 _d139,0;mov.b64 _d220,_d139;mov.b64 _d221,_d139;mov.b64 _d222,_d139;
-mov.b64 _d223,_d139;mov.b32 _r320,_r297;bra.uni _L75;_L76: st.global.u64 [_d23],_d22;_L77: add.s32 _r320,_r320,_r5;setp.lt.u32 _p132,_r320,_r32;@_p132 bra _L75;bra.uni _L78;_L75: .pragma "nounroll";
-cvt.u32.u64 _r31,_d112;sub.s32 _r225,_r177,_r31;and.b32 _r32,_r225,65535;setp.ge.u32 _p121,_r320,_r32;mov.b32 _r321,0;mov.b64 _d22,_d139;mov.b64 _d23,_d139;@_p121 bra _L79;and.b32 _r233,_r31,65535;
-add.s32 _r234,_r320,_r233;ld.b32 _r235,[_d209+4];add.s32 _r236,_r235,-1;and.b32 _r237,_r236,_r234;ld.b64 _d142,[_d209+32];mul.wide.u32 _d143,_r237,32;add.s64 _d140,_d142,_d143;
-ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d140];add.s64 _d141,_d140,16;ld.global.v4.u32 {_r321,_r230,_r231,_r232},[_d141];cvt.u64.u32 _d144,_r227;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r226;
-or.b64 _d23,_d145,_d146;cvt.u64.u32 _d147,_r229;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r228;or.b64 _d22,_d148,_d149;_L79: setp.ne.b32 _p122,_r320,_r297;setp.ge.u32 _p123,_r297,_r21;
-or.pred _p124,_p122,_p123;@_p124 bra _L80;cvt.u32.u64 _r238,_d10;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d112; }sub.s32 _r239,_r238,_r33;and.b32 _r240,_r239,65535;setp.ge.u32 _p125,_r297,_r240;
-@_p125 bra _L80;ld.b32 _r249,[_d209+4];shl.b32 _r250,_r249,1;and.b32 _r251,_r33,65535;add.s32 _r252,_r251,_r297;add.s32 _r253,_r249,-1;and.b32 _r254,_r253,_r252;add.s32 _r255,_r254,_r250;
-ld.b64 _d152,[_d209+32];mul.wide.u32 _d153,_r255,32;add.s64 _d150,_d152,_d153;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d150];add.s64 _d151,_d150,16;
-ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d151];cvt.u64.u32 _d154,_r242;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r241;or.b64 _d220,_d155,_d156;cvt.u64.u32 _d157,_r244;shl.b64 _d158,_d157,32;
-cvt.u64.u32 _d159,_r243;or.b64 _d221,_d158,_d159;cvt.u64.u32 _d160,_r246;shl.b64 _d161,_d160,32;cvt.u64.u32 _d162,_r245;or.b64 _d222,_d161,_d162;cvt.u64.u32 _d163,_r248;shl.b64 _d164,_d163,32;
-cvt.u64.u32 _d165,_r247;or.b64 _d223,_d164,_d165;_L80: setp.eq.b32 _p126,_r321,4;@_p126 bra _L81;setp.ne.b32 _p127,_r321,8;@_p127 bra _L82;and.b64 _d167,_d23,7;setp.ne.b64 _p129,_d167,0;
-@_p129 bra _L82;bra.uni _L76;_L81: and.b64 _d166,_d23,3;setp.eq.b64 _p128,_d166,0;@_p128 bra _L83;_L82: setp.eq.b32 _p130,_r321,0;@_p130 bra _L77;cvt.u64.u32 _d218,_r321;_L84: .pragma "nounroll";
-cvt.u32.u64 _r257,_d22;st.global.u8 [_d23],_r257;add.s64 _d23,_d23,1;shr.u64 _d22,_d22,8;add.s64 _d218,_d218,-1;setp.ne.b64 _p131,_d218,0;@_p131 bra _L84;bra.uni _L77;_L83: cvt.u32.u64 _r256,_d22;
-st.global.u32 [_d23],_r256;bra.uni _L77;_L78: cvt.u32.u64 _r258,_d10;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d112; }sub.s32 _r260,_r258,_r259;and.b32 _r34,_r260,65535;setp.eq.b32 _p133,_r34,0;
-@_p133 bra _L85;mov.b32 _r262,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r262,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r261,_r300,_r299,vote; @!part barrier.red.popc.u32 _r261,0,vote; }@_p28 bra _L86;and.b64 _d169,_d223,4;setp.eq.b64 _p136,_d169,0;@_p136 bra _L87;bra.uni _L88;_L87:
-fence.acq_rel.gpu;bra.uni _L89;_L88: fence.acq_rel.sys;_L89: and.b64 _d168,_d223,3;setp.eq.b64 _p134,_d168,1;selp.b16 _s5,1,2,_p134;setp.eq.b64 _p135,_d168,0;selp.b16 _s1,0,_s5,_p135;
-and.b64 _d25,_d220,-2;and.b64 _d170,_d220,1;setp.ne.b64 _p137,_d170,0;not.pred _p138,_p137;setp.eq.b16 _p166,_s1,0;@_p138 bra _L90;bra.uni _L91;_L90: @_p166 bra _L92;setp.eq.b16 _p140,_s1,1;
-@_p140 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d219,[_d25],_d221;bra.uni _L95;_L91: @_p166 bra _L96;setp.eq.b16 _p139,_s1,1;@_p139 bra _L97;bra.uni _L98;_L97:
-atom.relaxed.gpu.global.add.u64 _d219,[_d25],_d221;bra.uni _L95;_L92: st.relaxed.sys.global.u64 [_d25],_d221;mov.b64 _d219,0;bra.uni _L95;_L96: st.relaxed.sys.global.u64 [_d25],_d221;mov.b64 _d219,0;
-bra.uni _L95;_L94: atom.relaxed.sys.global.cas.b64 _d219,[_d25],_d222,_d221;bra.uni _L95;_L98: atom.relaxed.gpu.global.cas.b64 _d219,[_d25],_d222,_d221;_L95: and.b64 _d171,_d223,-8;
-setp.eq.b64 _p141,_d171,0;@_p141 bra _L86;st.relaxed.sys.global.u64 [_d171],_d219;_L86: setp.eq.b32 _p142,_r34,1;@_p142 bra _L85;bra.uni _L99;_L85: mov.b32 _r283,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r299,0;@part barrier.red.popc.u32 _r282,_r300,_r299,vote; @!part barrier.red.popc.u32 _r282,0,vote; }@_p96 bra _L100;bra.uni _L29;
-_L100: mov.u64 _d192,%%globaltimer;shr.u64 _d194,_d192,18;cvt.u32.u64 _r284,_d194;add.s64 _d193,_d209,40;st.relaxed.gpu.global.u32 [_d193],_r284;st.relaxed.gpu.global.u64 [_d113],_d13;
-and.b64 _d195,_d10,65536;setp.ne.b64 _p158,_d195,0;@_p158 bra _L30;fence.acq_rel.sys;ld.b64 _d197,[_d209+24];add.s64 _d196,_d197,128;st.relaxed.sys.global.u64 [_d196],_d13;bra.uni _L30;_L99:
-shr.u64 _d24,_d112,32;add.s32 _r35,_r21,-1;cvt.u32.u64 _r263,_d24;and.b32 _r264,_r263,65535;add.s32 _r36,_r297,_r264;mov.b32 _r37,1;bra.uni _L101;_L102: add.s32 _r37,_r37,1;
-setp.eq.b32 _p157,_r34,_r37;@_p157 bra _L85;_L101: .pragma "nounroll";setp.lt.u32 _p143,_r297,_r21;and.b32 _r38,_r37,_r35;setp.eq.b32 _p144,_r38,0;and.pred _p145,_p144,_p143;@_p145 bra _L103;
-bra.uni _L104;_L103: add.s32 _r265,_r297,_r37;setp.ge.u32 _p146,_r265,_r34;@_p146 bra _L104;ld.b32 _r274,[_d209+4];shl.b32 _r275,_r274,1;add.s32 _r276,_r36,_r37;add.s32 _r277,_r274,-1;
-and.b32 _r278,_r277,_r276;add.s32 _r279,_r278,_r275;ld.b64 _d174,[_d209+32];mul.wide.u32 _d175,_r279,32;add.s64 _d172,_d174,_d175;ld.global.v4.u32 {_r266,_r267,_r268,_r269},[_d172];
-add.s64 _d173,_d172,16;ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d173];cvt.u64.u32 _d176,_r267;shl.b64 _d177,_d176,32;cvt.u64.u32 _d178,_r266;or.b64 _d220,_d177,_d178;cvt.u64.u32 _d179,_r269;
-shl.b64 _d180,_d179,32;cvt.u64.u32 _d181,_r268;or.b64 _d221,_d180,_d181;cvt.u64.u32 _d182,_r271;shl.b64 _d183,_d182,32;cvt.u64.u32 _d184,_r270;or.b64 _d222,_d183,_d184;cvt.u64.u32 _d185,_r273;
-shl.b64 _d186,_d185,32;cvt.u64.u32 _d187,_r272;or.b64 _d223,_d186,_d187;_L104: mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r280,_r300,_r299,vote; @!part barrier.red.popc.u32 _r280,0,vote; }setp.eq.b32 _p147,_r297,_r38;@_p147 bra _L105;bra.uni _L102;_L105: and.b64 _d189,_d223,4;
-setp.ne.b64 _p150,_d189,0;@_p150 bra _L106;fence.acq_rel.gpu;bra.uni _L107;_L106: fence.acq_rel.sys;_L107: and.b64 _d188,_d223,3;setp.eq.b64 _p148,_d188,1;selp.b16 _s6,1,2,_p148;
-setp.eq.b64 _p149,_d188,0;selp.b16 _s2,0,_s6,_p149;and.b64 _d26,_d220,-2;and.b64 _d190,_d220,1;setp.ne.b64 _p151,_d190,0;@_p151 bra _L108;setp.eq.b16 _p154,_s2,2;@_p154 bra _L109;
-setp.eq.b16 _p155,_s2,1;@_p155 bra _L110;bra.uni _L111;_L110: atom.relaxed.sys.global.add.u64 _d224,[_d26],_d221;bra.uni _L112;_L108: setp.eq.b16 _p152,_s2,0;@_p152 bra _L113;setp.eq.b16 _p153,_s2,1;
-@_p153 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.add.u64 _d224,[_d26],_d221;bra.uni _L112;_L109: atom.relaxed.sys.global.cas.b64 _d224,[_d26],_d222,_d221;bra.uni _L112;_L113:
-st.relaxed.sys.global.u64 [_d26],_d221;mov.b64 _d224,0;bra.uni _L112;_L111: st.relaxed.sys.global.u64 [_d26],_d221;mov.b64 _d224,0;bra.uni _L112;_L115:
-atom.relaxed.gpu.global.cas.b64 _d224,[_d26],_d222,_d221;_L112: and.b64 _d191,_d223,-8;setp.eq.b64 _p156,_d191,0;@_p156 bra _L102;st.relaxed.sys.global.u64 [_d191],_d224;bra.uni _L102;_L55:
-setp.gt.u32 _p159,_r177,25;selp.b32 _r288,24,_r177,_p159;setp.eq.b32 _p160,_r288,0;selp.b32 _r323,26,_r288,_p160;_L28: setp.ne.b32 _p161,_r323,26;@_p161 bra _L6;@_p28 bra _L116;
-st.shared.u32 [_r298],_r302;_L116: mov.b32 _r290,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r289,_r300,_r299,vote; @!part barrier.red.popc.u32 _r289,0,vote; }ld.shared.u32 _r323,[_r298];{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r299,0;
-@part barrier.red.popc.u32 _r291,_r300,_r299,vote; @!part barrier.red.popc.u32 _r291,0,vote; }mov.pred _p172,0;_L6: setp.ne.b64 _p162,_d32,0;not.pred _p163,_p172;cvt.u64.u32 _d28,_r323;
-and.pred _p164,_p162,_p163;@_p164 bra _L117;bra.uni _L118;_L117: mov.b64 _out,_d28;mov.b32 _wrote,1;_L118: cvt.u32.u64 _r292,_d28;selp.b32 _r293,_r292,26,_p172;setp.eq.b32 _p165,_r293,26;
-selp.b32 _r324,0,_r293,_p165;_L0: mov.b32 _v0,_r324;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+and.b32 _r55,_r2,-128;sub.s32 _r56,_r3,_r55;min.u32 _r5,_r56,128;and.b32 _r57,_r5,31;setp.eq.b32 _p3,_r57,0;and.b32 _r58,_r5,224;add.s32 _r59,_r58,32;selp.b32 _r304,_r5,_r59,_p3;shr.u32 _r60,_r2,7;
+sub.s32 _r305,15,_r60;and.b32 _r302,_r2,127;mov.u32 _r54,%11;shl.b32 _r61,_r60,2;add.s32 _r303,_r61,_r54;bra.uni _L3;_L2: mov.b32 _r62,1;mov.b32 _r304,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r5,_r304,_r304,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p4,_r5,_r3;
+mov.b32 _r302,_r2;@_p4 bra _L4;mov.b32 _r64,-1;{ .reg .pred vote; setp.ne.u32 vote,_r62,0; vote.sync.ballot.b32 _r63,vote,_r64; }mov.u32 _r65,%%lanemask_lt;and.b32 _r66,_r65,_r63;popc.b32 _r302,_r66;
+setp.eq.b32 _p5,_r3,0;@_p5 bra _L4;shr.u32 _r4,_r2,5;mov.b32 _r69,0;mov.b32 _r300,_r69;mov.b32 _r301,_r69;_L5: .pragma "nounroll";setp.eq.b32 _p6,_r4,_r301;selp.b32 _r68,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r69,0;@part barrier.red.popc.u32 _r67,_r69,_r69,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.lt.u32 _p7,_r301,_r4;
+selp.b32 _r70,_r67,0,_p7;add.s32 _r302,_r70,_r302;add.s32 _r301,_r301,1;add.s32 _r300,_r300,32;setp.lt.u32 _p8,_r300,_r3;@_p8 bra _L5;_L4: mov.u32 _r303,%11;mov.b32 _r305,_r304;_L3: mov.b64 _d35,%10;
+mov.b32 _r72,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r71,_r305,_r304,vote; @!part barrier.red.popc.u32 _r71,0,vote; }
+setp.eq.b64 _p9,_d33,0;mov.pred _p193,-1;mov.b32 _r328,1;@_p9 bra _L6;mov.b64 _d1,%3;mov.b64 _d2,%4;shr.u64 _d36,_d33,32;setp.eq.b64 _p10,_d36,0;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d33; }
+clz.b32 _r74,_r73;xor.b32 _r75,_r74,63;cvt.u32.u64 _r76,_d33;clz.b32 _r77,_r76;sub.s32 _r78,31,_r77;selp.b32 _r6,_r78,_r75,_p10;and.b64 _d37,_d2,-72057594037927936;
+setp.eq.b64 _p11,_d37,3242591731706757120;setp.ne.b64 _p12,_d1,0;and.pred _p13,_p11,_p12;@_p13 bra _L7;bra.uni _L8;_L7: mov.b64 _d32,%5;mul.wide.u32 _d44,_r6,8;not.b64 _d45,_d44;
+min.u64 _d46,_d32,_d45;add.s64 _d47,_d46,_d44;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d1];add.s64 _d43,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d252,_d42},[_d43];add.s64 _d253,_d40,_d47;
+and.b64 _d48,_d253,7;setp.eq.b64 _p16,_d48,0;shr.u64 _d49,_d42,40;cvt.u32.u64 _r81,_d49;cvt.u32.u64 _r82,_d2;setp.eq.b32 _p17,_r81,_r82;setp.ge.u64 _p18,_d41,_d47;sub.s64 _d50,_d41,_d47;
+setp.gt.u64 _p19,_d50,7;selp.b32 _r83,26,4,_p16;selp.b32 _r84,_r83,3,_p19;selp.b32 _r85,_r84,3,_p18;selp.b32 _r306,_r85,2,_p17;setp.ne.b32 _p20,_r306,26;selp.b32 _r80,1,0,_p20;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r80,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r79,_r305,_r304,vote; @!part barrier.red.popc.u32 _r79,0,vote; }setp.eq.b32 _p21,_r79,0;
+@_p21 bra _L9;setp.ne.b32 _p22,_r302,0;@_p22 bra _L10;setp.eq.b32 _p23,_r306,26;selp.b32 _r86,2,_r306,_p23;st.shared.u32 [_r303],_r86;_L10: mov.b32 _r88,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r87,_r305,_r304,vote; @!part barrier.red.popc.u32 _r87,0,vote; }ld.shared.u32 _r89,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r90,_r305,_r304,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.gt.u32 _p24,_r89,25;
+selp.b32 _r306,24,_r89,_p24;_L9: setp.eq.b32 _p25,_r306,26;@_p25 bra _L11;cvt.u64.u32 _d252,_r306;mov.b64 _d253,0;bra.uni _L11;_L8: shr.u64 _d38,_d2,59;setp.ne.b64 _p14,_d38,5;setp.ne.b64 _p15,_d38,0;
+selp.b64 _d39,11,1,_p15;selp.b64 _d252,_d39,1,_p14;mov.b64 _d253,0;_L11: setp.ne.b64 _p26,_d253,0;@_p26 bra _L12;bra.uni _L13;_L12: mov.b64 _d282,%9;mov.b64 _d34,%8;selp.b32 _r1,1,_r44,_p1;
+setp.eq.b64 _p27,_d253,0;and.b64 _d51,_d252,4294967295;selp.b64 _d3,_d51,_d252,_p27;setp.ne.b32 _p28,_r302,0;mov.b32 _r91,0;mul.lo.s32 _r299,_r1,3;mov.b64 _d279,_d33;mov.b32 _r307,_r91;
+mov.b32 _r327,_r91;@_p28 bra _L14;bra.uni _L15;_L16: add.s64 _d55,_d279,-1;and.b64 _d279,_d55,_d279;setp.ne.b64 _p41,_d279,0;@_p41 bra _L15;bra.uni _L17;_L15: .pragma "nounroll";
+cvt.u32.u64 _r39,_d279;setp.ne.b32 _p29,_r39,0;@_p29 bra _L18;bra.uni _L19;_L18: add.s32 _r92,_r39,-1;not.b32 _r93,_r39;and.b32 _r94,_r93,_r92;popc.b32 _r307,_r94;bra.uni _L20;_L19:
+{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d279; }add.s32 _r96,_r95,-1;not.b32 _r97,_r95;and.b32 _r98,_r97,_r96;popc.b32 _r99,_r98;or.b32 _r307,_r99,32;_L20: sub.s32 _r101,_r6,_r307;
+mul.wide.u32 _d54,_r101,8;sub.s64 _d53,_d253,_d54;ld.acquire.sys.global.u64 _d52,[_d53];mov.b32 _r102,105770;shr.u32 _r103,_r102,_r299;and.b32 _r40,_r103,1;setp.ne.b32 _p30,_r40,0;
+setp.lt.u64 _p31,_d52,_d34;and.pred _p32,_p30,_p31;shr.u32 _r104,_r103,1;and.b32 _r105,_r104,1;setp.ne.b32 _p33,_r105,0;setp.eq.b64 _p34,_d52,_d34;and.pred _p35,_p33,_p34;or.pred _p36,_p32,_p35;
+shr.u32 _r106,_r103,2;and.b32 _r107,_r106,1;setp.ne.b32 _p37,_r107,0;setp.gt.u64 _p38,_d52,_d34;and.pred _p39,_p37,_p38;or.pred _p40,_p39,_p36;mov.b32 _r100,1;mov.b32 _r327,_r100;@_p40 bra _L14;
+bra.uni _L16;_L13: cvt.u32.u64 _r328,_d252;bra.uni _L6;_L17: mov.u64 _d56,%%globaltimer;ld.b64 _d30,[_d3+16];setp.eq.b64 _p42,_d30,0;mov.b64 _d280,0;@_p42 bra _L21;shr.u64 _d59,_d56,18;
+cvt.u32.u64 _r110,_d59;add.s64 _d57,_d30,40;ld.relaxed.gpu.global.u32 _r108,[_d57];sub.s32 _r111,_r110,_r108;setp.gt.u32 _p43,_r111,255;add.s64 _d58,_d30,44;ld.relaxed.gpu.global.u32 _r109,[_d58];
+sub.s32 _r112,_r110,_r109;setp.lt.u32 _p44,_r112,4;min.u64 _d60,_d282,30000;selp.b64 _d61,_d60,0,_p44;selp.b64 _d280,_d61,0,_p43;_L21: sub.s64 _d282,_d282,_d280;mov.u64 _d62,%%globaltimer;
+sub.s64 _d63,_d62,_d56;setp.ge.u64 _p45,_d63,_d280;mov.b32 _r327,_r91;@_p45 bra _L14;and.b32 _r41,_r103,2;and.b32 _r42,_r103,4;mov.b64 _d281,_d33;_L22: .pragma "nounroll";cvt.u32.u64 _r43,_d281;
+setp.ne.b32 _p46,_r43,0;@_p46 bra _L23;bra.uni _L24;_L23: add.s32 _r113,_r43,-1;not.b32 _r114,_r43;and.b32 _r115,_r114,_r113;popc.b32 _r307,_r115;bra.uni _L25;_L24:
+{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d281; }add.s32 _r117,_r116,-1;not.b32 _r118,_r116;and.b32 _r119,_r118,_r117;popc.b32 _r120,_r119;or.b32 _r307,_r120,32;_L25: setp.ne.b32 _p47,_r42,0;
+setp.ne.b32 _p48,_r41,0;sub.s32 _r121,_r6,_r307;mul.wide.u32 _d66,_r121,8;sub.s64 _d65,_d253,_d66;ld.acquire.sys.global.u64 _d64,[_d65];setp.lt.u64 _p49,_d64,_d34;and.pred _p50,_p30,_p49;
+setp.eq.b64 _p51,_d64,_d34;and.pred _p52,_p48,_p51;or.pred _p53,_p50,_p52;setp.gt.u64 _p54,_d64,_d34;and.pred _p55,_p47,_p54;or.pred _p56,_p55,_p53;mov.b32 _r327,_r100;@_p56 bra _L14;
+add.s64 _d67,_d281,-1;and.b64 _d281,_d67,_d281;setp.eq.b64 _p57,_d281,0;@_p57 bra _L26;bra.uni _L22;_L26: mov.u64 _d68,%%globaltimer;sub.s64 _d69,_d68,_d56;setp.ge.u64 _p58,_d69,_d280;
+mov.b64 _d281,_d33;mov.b32 _r327,_r91;@_p58 bra _L14;bra.uni _L22;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r122,_r305,_r304,vote; @!part barrier.red.popc.u32 _r122,0,vote; }setp.eq.b32 _p59,_r122,0;@_p59 bra _L27;mov.b32 _r124,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r124,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r123,_r305,_r304,vote; @!part barrier.red.popc.u32 _r123,0,vote; }mov.b32 _r328,26;bra.uni _L28;
+_L27: mov.u64 _d70,%%globaltimer;min.u32 _r7,_r5,32;cvt.u16.u32 _s4,_r302;and.b16 _s5,_s4,31;mul.wide.u16 _r8,_s5,4;shl.b32 _r9,_r7,2;mul.wide.u16 _r10,_s5,8;shl.b32 _r11,_r7,3;
+mul.wide.u16 _r12,_s5,16;cvt.u64.u32 _d71,_r5;min.u64 _d72,_d71,32;shl.b64 _d4,_d72,6;mul.lo.s64 _d5,_d72,48;shl.b64 _d6,_d72,5;shl.b64 _d7,_d72,4;shl.b32 _r13,_r7,6;shl.b32 _r125,_r7,5;
+neg.s32 _r14,_r125;shl.b32 _r126,_r7,4;neg.s32 _r15,_r126;mov.pred _p188,0;bra.uni _L29;_L30: mov.u64 _d247,%%globaltimer;shr.u64 _d250,_d247,18;cvt.u32.u64 _r290,_d250;add.s64 _d248,_d263,44;
+st.relaxed.gpu.global.u32 [_d248],_r290;ld.relaxed.gpu.global.u32 _r291,[_d263];add.s32 _r292,_r291,1;ld.b64 _d251,[_d263+24];add.s64 _d249,_d251,384;st.relaxed.sys.global.u32 [_d249],_r292;
+st.release.gpu.global.u32 [_d263],_r292;_L29: .pragma "nounroll";mov.b64 _d254,0;@_p28 bra _L31;mov.b64 _d256,0;mov.pred _p189,_p188;bra.uni _L32;_L33: setp.eq.b64 _p114,_d262,1;mov.pred _p189,_p188;
+@_p114 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";mov.b64 _d255,_d33;_L34: .pragma "nounroll";cvt.u32.u64 _r16,_d255;setp.ne.b32 _p60,_r16,0;@_p60 bra _L35;bra.uni _L36;_L35: add.s32 _r127,_r16,-1;
+not.b32 _r128,_r16;and.b32 _r129,_r128,_r127;popc.b32 _r307,_r129;bra.uni _L37;_L36: { .reg .b32 tmp; mov.b64 {tmp,_r130},_d255; }add.s32 _r131,_r130,-1;not.b32 _r132,_r130;and.b32 _r133,_r132,_r131;
+popc.b32 _r134,_r133;or.b32 _r307,_r134,32;_L37: sub.s32 _r135,_r6,_r307;mul.wide.u32 _d75,_r135,8;sub.s64 _d74,_d253,_d75;ld.acquire.sys.global.u64 _d73,[_d74];mov.b32 _r136,105770;
+shr.u32 _r137,_r136,_r299;and.b32 _r138,_r137,1;setp.ne.b32 _p61,_r138,0;not.pred _p62,_p61;setp.ge.u64 _p63,_d73,_d34;or.pred _p64,_p62,_p63;and.b32 _r139,_r137,2;setp.eq.b32 _p65,_r139,0;
+setp.ne.b64 _p66,_d73,_d34;or.pred _p67,_p65,_p66;and.pred _p68,_p64,_p67;and.b32 _r140,_r137,4;setp.eq.b32 _p69,_r140,0;setp.le.u64 _p70,_d73,_d34;or.pred _p71,_p69,_p70;and.pred _p72,_p71,_p68;
+mov.pred _p190,-1;mov.b64 _d254,0;not.pred _p73,_p72;mov.pred _p188,_p189;@_p73 bra _L38;add.s64 _d76,_d255,-1;and.b64 _d255,_d76,_d255;setp.ne.b64 _p74,_d255,0;mov.pred _p188,-1;mov.b64 _d254,6;
+mov.pred _p190,_p189;@_p74 bra _L34;_L38: not.pred _p75,_p190;@_p75 bra _L39;bra.uni _L40;_L39: mov.u64 _d77,%%globaltimer;sub.s64 _d8,_d77,_d70;setp.ge.u64 _p188,_d8,_d282;min.u64 _d78,_d282,3000;
+setp.gt.u64 _p76,_d78,_d8;@_p76 bra _L41;shr.u64 _d79,_d77,17;cvt.u32.u64 _r141,_d79;or.b32 _r145,_r141,1;add.s64 _d80,_d3,32;ld.relaxed.gpu.global.u32 _r144,[_d80];sub.s32 _r142,_r144,_r145;
+setp.lt.u32 _p77,_r142,3;@_p77 bra _L42;setp.ne.b32 _p78,_r144,0;@_p78 bra _L43;bra.uni _L44;_L43: atom.relaxed.gpu.global.cas.b32 _r143,[_d80],_r144,_r145;setp.eq.b32 _p79,_r143,_r144;@_p79 bra _L44;
+bra.uni _L42;_L44: ld.b64 _d9,[_d3+24];setp.eq.b64 _p80,_d9,0;mov.pred _p191,0;@_p80 bra _L45;ld.relaxed.sys.global.u32 _r146,[_d9];setp.ne.b32 _p191,_r146,0;_L45: setp.eq.b32 _p81,_r144,0;
+xor.pred _p82,_p81,_p191;not.pred _p83,_p82;@_p83 bra _L46;selp.b32 _r147,0,_r145,_p191;st.relaxed.gpu.global.u32 [_d80],_r147;_L46: mov.b64 _d254,10;@_p191 bra _L40;_L42: setp.eq.b64 _p84,_d256,0;
+@_p84 bra _L47;_L48: setp.eq.b64 _p88,_d256,0;mov.b64 _d262,0;mov.b64 _d254,-1;@_p88 bra _L49;add.s64 _d147,_d256,8;ld.relaxed.gpu.global.u64 _d84,[_d147];ld.b64 _d95,[_d256+24];add.s64 _d87,_d95,128;
+ld.relaxed.sys.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d95,144;ld.relaxed.sys.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d95,160;ld.relaxed.sys.global.v2.u64 {_d91,_d92},[_d93];
+add.s64 _d97,_d256,16;ld.relaxed.gpu.global.u64 _d257,[_d97];ld.b64 _d94,[_d256+24];ld.acquire.sys.global.u64 _d98,[_d94];and.b64 _d96,_d84,281474976710656;setp.ne.b64 _p89,_d96,0;@_p89 bra _L50;
+setp.eq.b64 _p90,_d98,_d84;mov.pred _p192,0;mov.b64 _d261,0;@_p90 bra _L51;st.relaxed.gpu.global.u64 [_d97],_d98;mov.b64 _d257,_d98;_L50: cvt.u32.u64 _r152,_d257;cvt.u32.u64 _r153,_d84;
+sub.s32 _r154,_r152,_r153;and.b32 _r155,_r154,65535;shl.b32 _r156,_r5,9;min.u32 _r157,_r156,_r155;shr.u32 _r158,_r152,16;shr.u64 _d99,_d84,16;cvt.u32.u64 _r159,_d99;sub.s32 _r160,_r158,_r159;
+and.b32 _r161,_r160,65535;shl.b32 _r162,_r5,3;min.u32 _r163,_r162,_r161;setp.ge.u32 _p91,_r156,_r155;setp.ge.u32 _p92,_r162,_r161;{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d257; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r165},_d84; }sub.s32 _r166,_r164,_r165;and.b32 _r167,_r166,65535;min.u32 _r168,_r167,512;cvt.u64.u32 _d100,_r168;shl.b64 _d101,_d100,32;selp.b64 _d102,_d101,0,_p92;
+selp.b64 _d103,_d102,0,_p91;cvt.u64.u32 _d104,_r157;add.s64 _d105,_d84,_d104;and.b64 _d106,_d105,65535;cvt.u64.u32 _d107,_r163;add.s64 _d108,_d99,_d107;shl.b64 _d109,_d108,16;
+and.b64 _d110,_d109,4294901760;or.b64 _d111,_d110,_d106;add.s64 _d112,_d103,_d84;and.b64 _d113,_d112,281470681743360;or.b64 _d114,_d111,_d113;setp.eq.b64 _p93,_d114,_d257;
+or.b64 _d115,_d114,281474976710656;selp.b64 _d261,_d114,_d115,_p93;mov.pred _p192,-1;_L51: mov.b64 _d262,0;not.pred _p94,_p192;@_p94 bra _L52;xor.b64 _d116,_d85,_d86;xor.b64 _d117,_d88,_d85;
+or.b64 _d118,_d117,_d116;xor.b64 _d119,_d89,_d85;or.b64 _d120,_d118,_d119;xor.b64 _d121,_d91,_d85;or.b64 _d122,_d120,_d121;xor.b64 _d123,_d92,_d85;or.b64 _d124,_d122,_d123;setp.lt.s64 _p95,_d124,0;
+and.b64 _d125,_d85,144396663052566527;or.b64 _d126,_d84,144115188075855872;setp.ne.b64 _p96,_d125,_d126;mov.b64 _d262,2;or.pred _p97,_p96,_p95;@_p97 bra _L52;and.b64 _d259,_d88,9223372036854775807;
+and.b64 _d127,_d89,9223372036854775807;shl.b64 _d128,_d85,8;and.b64 _d129,_d128,-9223372036854775808;or.b64 _d260,_d127,_d129;shr.u64 _d10,_d85,48;cvt.u32.u64 _r170,_d10;and.b32 _r169,_r170,15;
+setp.eq.b32 _p98,_r169,4;@_p98 bra _L53;setp.ne.b32 _p99,_r169,8;@_p99 bra _L54;and.b64 _d131,_d88,7;setp.ne.b64 _p101,_d131,0;@_p101 bra _L54;st.global.u64 [_d259],_d260;bra.uni _L55;_L47:
+ld.b64 _d81,[_d3+16];setp.eq.b64 _p85,_d81,0;mov.b64 _d256,0;@_p85 bra _L48;ld.relaxed.gpu.global.u32 _r150,[_d81];and.b32 _r148,_r150,1;setp.ne.b32 _p86,_r148,0;@_p86 bra _L48;or.b32 _r151,_r150,1;
+atom.acquire.gpu.global.cas.b32 _r149,[_d81],_r150,_r151;setp.ne.b32 _p87,_r149,_r150;@_p87 bra _L48;ld.b64 _d83,[_d81+24];add.s64 _d82,_d83,384;st.relaxed.sys.global.u32 [_d82],_r151;
+mov.b64 _d256,_d81;bra.uni _L48;_L53: and.b64 _d130,_d88,3;setp.eq.b64 _p100,_d130,0;@_p100 bra _L56;_L54: and.b64 _d258,_d10,15;setp.eq.b64 _p102,_d258,0;@_p102 bra _L55;_L57: .pragma "nounroll";
+cvt.u32.u64 _r172,_d260;st.global.u8 [_d259],_r172;add.s64 _d259,_d259,1;shr.u64 _d260,_d260,8;add.s64 _d258,_d258,-1;setp.ne.b64 _p103,_d258,0;@_p103 bra _L57;bra.uni _L55;_L56:
+cvt.u32.u64 _r171,_d89;st.global.u32 [_d259],_r171;_L55: and.b64 _d137,_d85,18014398509481984;setp.ne.b64 _p106,_d137,0;@_p106 bra _L58;fence.acq_rel.gpu;bra.uni _L59;_L58: fence.acq_rel.sys;_L59:
+and.b64 _d132,_d92,9223372036854775807;shl.b64 _d133,_d85,7;and.b64 _d134,_d133,-9223372036854775808;or.b64 _d11,_d132,_d134;shr.u64 _d135,_d85,52;and.b64 _d136,_d135,3;setp.eq.b64 _p104,_d136,1;
+selp.b16 _s6,1,2,_p104;setp.eq.b64 _p105,_d136,0;selp.b16 _s1,0,_s6,_p105;and.b64 _d12,_d91,9223372036854775806;and.b64 _d138,_d91,1;setp.ne.b64 _p107,_d138,0;@_p107 bra _L60;setp.eq.b16 _p110,_s1,0;
+@_p110 bra _L61;setp.eq.b16 _p111,_s1,1;@_p111 bra _L62;bra.uni _L63;_L62: atom.relaxed.sys.global.add.u64 _d144,[_d12],_d11;bra.uni _L64;_L60: setp.eq.b16 _p108,_s1,2;@_p108 bra _L65;
+setp.eq.b16 _p109,_s1,1;@_p109 bra _L66;bra.uni _L67;_L66: atom.relaxed.gpu.global.add.u64 _d141,[_d12],_d11;bra.uni _L64;_L61: st.relaxed.sys.global.u64 [_d12],_d11;bra.uni _L64;_L65: mov.b64 _d140,0;
+atom.relaxed.gpu.global.cas.b64 _d139,[_d12],_d140,_d11;bra.uni _L64;_L63: mov.b64 _d143,0;atom.relaxed.sys.global.cas.b64 _d142,[_d12],_d143,_d11;bra.uni _L64;_L67:
+st.relaxed.sys.global.u64 [_d12],_d11;_L64: and.b64 _d151,_d86,9223372036854775807;mov.u64 _d145,%%globaltimer;shr.u64 _d148,_d145,18;cvt.u32.u64 _r173,_d148;add.s64 _d146,_d256,40;
+st.relaxed.gpu.global.u32 [_d146],_r173;st.relaxed.gpu.global.u64 [_d147],_d151;and.b64 _d149,_d86,281474976710656;setp.ne.b64 _p112,_d149,0;mov.b64 _d262,1;mov.b64 _d261,0;@_p112 bra _L52;
+fence.acq_rel.sys;ld.b64 _d152,[_d256+24];add.s64 _d150,_d152,256;st.relaxed.sys.global.u64 [_d150],_d151;mov.b64 _d261,0;_L52: or.b64 _d254,_d261,4611686018427387904;_L49: setp.eq.b64 _p113,_d262,0;
+@_p113 bra _L41;bra.uni _L33;_L41: setp.gt.u64 _p115,_d8,32000;mov.pred _p189,_p188;@_p115 bra _L68;bra.uni _L32;_L68: shr.u64 _d153,_d8,7;min.u64 _d154,_d153,4000;cvt.u32.u64 _r174,_d154;
+nanosleep.u32 _r174;mov.pred _p189,_p188;bra.uni _L32;_L40: setp.eq.b64 _p116,_d256,0;@_p116 bra _L31;mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r175,_d158;add.s64 _d156,_d256,44;
+st.relaxed.gpu.global.u32 [_d156],_r175;ld.relaxed.gpu.global.u32 _r176,[_d256];add.s32 _r177,_r176,1;ld.b64 _d159,[_d256+24];add.s64 _d157,_d159,384;st.relaxed.sys.global.u32 [_d157],_r177;
+st.release.gpu.global.u32 [_d256],_r177;_L31: setp.eq.b32 _p117,_r302,0;mov.b32 _r179,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r178,_r305,_r304,vote; @!part barrier.red.popc.u32 _r178,0,vote; }@_p117 bra _L69;bra.uni _L70;_L69: cvt.u32.u64 _r180,_d254;st.shared.u32 [_r303],_r180;_L70:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r181,_r305,_r304,vote; @!part barrier.red.popc.u32 _r181,0,vote; }ld.shared.u32 _r182,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r183,_r305,_r304,vote; @!part barrier.red.popc.u32 _r183,0,vote; }@_p28 bra _L71;
+{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d254; }st.shared.u32 [_r303],_r184;_L71: mov.b32 _r186,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r185,_r305,_r304,vote; @!part barrier.red.popc.u32 _r185,0,vote; }ld.shared.u32 _r187,[_r303];{ .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r188,_r305,_r304,vote; @!part barrier.red.popc.u32 _r188,0,vote; }setp.gt.u32 _p118,_r187,1073741823;@_p118 bra _L72;bra.uni _L73;_L72: cvt.u64.u32 _d13,_r187;
+and.b64 _d160,_d13,1073741824;setp.eq.b64 _p119,_d160,0;mov.b64 _d263,0;@_p119 bra _L74;ld.b64 _d263,[_d3+16];_L74: add.s64 _d162,_d263,8;ld.relaxed.gpu.global.u64 _d161,[_d162];shr.u32 _r189,_r5,5;
+max.u32 _r17,_r189,1;shr.u32 _r308,_r302,5;shr.u32 _r190,_r182,16;shr.u64 _d164,_d161,16;cvt.u32.u64 _r19,_d164;sub.s32 _r191,_r190,_r19;and.b32 _r20,_r191,65535;min.u32 _r192,_r17,_r20;
+setp.le.u32 _p120,_r192,_r308;@_p120 bra _L75;and.b32 _r18,_r302,31;bra.uni _L76;_L77: add.s32 _r308,_r308,_r17;setp.lt.u32 _p140,_r308,_r20;@_p140 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";
+ld.b32 _r201,[_d263+4];and.b32 _r202,_r19,65535;add.s32 _r203,_r308,_r202;add.s32 _r204,_r201,2147483647;and.b32 _r205,_r204,_r203;add.s32 _r206,_r205,_r201;ld.b64 _d167,[_d263+32];
+mul.wide.u32 _d168,_r206,32;add.s64 _d165,_d167,_d168;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d165];add.s64 _d166,_d165,16;ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d166];
+cvt.u64.u32 _d169,_r194;shl.b64 _d17,_d169,32;cvt.u64.u32 _d18,_r193;or.b64 _d19,_d17,_d18;cvt.u64.u32 _d170,_r196;shl.b64 _d20,_d170,32;cvt.u64.u32 _d21,_r195;or.b64 _d22,_d20,_d21;
+neg.s32 _r207,_r193;and.b32 _r208,_r207,15;min.u32 _r22,_r197,_r208;sub.s32 _r23,_r197,_r22;and.b32 _r24,_r23,-16;or.b32 _r209,_r193,_r195;or.b32 _r25,_r209,_r197;and.b32 _r210,_r25,7;
+setp.eq.b32 _p121,_r210,0;@_p121 bra _L78;and.b32 _r211,_r25,3;setp.eq.b32 _p122,_r211,0;@_p122 bra _L79;sub.s32 _r26,_r197,_r24;setp.ge.u32 _p123,_r18,_r26;mov.b32 _r310,_r18;@_p123 bra _L80;_L81:
+.pragma "nounroll";setp.lt.u32 _p124,_r310,_r22;selp.b32 _r213,0,_r24,_p124;add.s32 _r214,_r213,_r310;cvt.u64.u32 _d173,_r214;add.s64 _d172,_d19,_d173;add.s64 _d171,_d22,_d173;
+ld.global.u8 _r212,[_d171];st.global.u8 [_d172],_r212;add.s32 _r310,_r310,_r7;setp.lt.u32 _p125,_r310,_r26;@_p125 bra _L81;bra.uni _L80;_L78: shl.b32 _r219,_r18,3;sub.s32 _r27,_r197,_r24;
+setp.ge.u32 _p129,_r219,_r27;@_p129 bra _L80;mov.b32 _r309,_r10;_L82: .pragma "nounroll";setp.lt.u32 _p130,_r309,_r22;selp.b32 _r220,0,_r24,_p130;add.s32 _r221,_r220,_r309;cvt.u64.u32 _d180,_r221;
+add.s64 _d179,_d19,_d180;add.s64 _d178,_d22,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r309,_r309,_r11;setp.lt.u32 _p131,_r309,_r27;@_p131 bra _L82;bra.uni _L80;_L79:
+shl.b32 _r215,_r18,2;sub.s32 _r28,_r197,_r24;setp.ge.u32 _p126,_r215,_r28;@_p126 bra _L80;mov.b32 _r311,_r8;_L83: .pragma "nounroll";setp.lt.u32 _p127,_r311,_r22;selp.b32 _r217,0,_r24,_p127;
+add.s32 _r218,_r217,_r311;cvt.u64.u32 _d176,_r218;add.s64 _d175,_d19,_d176;add.s64 _d174,_d22,_d176;ld.global.u32 _r216,[_d174];st.global.u32 [_d175],_r216;add.s32 _r311,_r311,_r9;
+setp.lt.u32 _p128,_r311,_r28;@_p128 bra _L83;_L80: shl.b32 _r222,_r18,4;sub.s32 _r29,_r23,_r222;setp.lt.s32 _p132,_r29,16;@_p132 bra _L77;and.b32 _r312,_r29,2147483632;add.s32 _r223,_r12,_r22;
+cvt.u64.u32 _d23,_r223;add.s64 _d271,_d17,_d18;add.s64 _d270,_d271,_d5;add.s64 _d269,_d271,_d6;add.s64 _d268,_d271,_d7;add.s64 _d267,_d20,_d21;add.s64 _d266,_d267,_d5;add.s64 _d265,_d267,_d6;
+add.s64 _d264,_d267,_d7;bra.uni _L84;_L85: add.s64 _d271,_d271,_d4;add.s64 _d270,_d270,_d4;add.s64 _d269,_d269,_d4;add.s64 _d268,_d268,_d4;add.s64 _d267,_d267,_d4;add.s64 _d266,_d266,_d4;
+add.s64 _d265,_d265,_d4;add.s64 _d264,_d264,_d4;sub.s32 _r312,_r312,_r13;setp.gt.s32 _p139,_r312,0;@_p139 bra _L84;bra.uni _L77;_L84: .pragma "nounroll";add.s64 _d181,_d23,_d267;
+ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d181];setp.gt.s32 _p133,_r312,_r126;mov.b32 _r317,0;mov.b32 _r313,_r317;mov.b32 _r314,_r317;mov.b32 _r315,_r317;mov.b32 _r316,_r317;@_p133 bra _L86;
+bra.uni _L87;_L86: add.s64 _d182,_d23,_d264;ld.global.v4.u32 {_r316,_r315,_r314,_r313},[_d182];_L87: setp.le.s32 _p134,_r312,_r125;mov.b32 _r318,_r317;mov.b32 _r319,_r317;mov.b32 _r320,_r317;
+@_p134 bra _L88;add.s64 _d183,_d23,_d265;ld.global.v4.u32 {_r320,_r319,_r318,_r317},[_d183];_L88: mul.lo.s32 _r228,_r7,48;setp.le.s32 _p135,_r312,_r228;mov.b32 _r321,0;mov.b32 _r322,_r321;
+mov.b32 _r323,_r321;mov.b32 _r324,_r321;@_p135 bra _L89;add.s64 _d184,_d23,_d266;ld.global.v4.u32 {_r324,_r323,_r322,_r321},[_d184];_L89: add.s64 _d24,_d23,_d271;
+st.global.v4.u32 [_d24],{_r224,_r225,_r226,_r227};add.s32 _r229,_r15,_r312;setp.gt.s32 _p136,_r229,0;@_p136 bra _L90;bra.uni _L91;_L90: add.s64 _d185,_d23,_d268;
+st.global.v4.u32 [_d185],{_r316,_r315,_r314,_r313};_L91: add.s32 _r30,_r14,_r312;setp.lt.s32 _p137,_r30,1;@_p137 bra _L92;add.s64 _d186,_d23,_d269;st.global.v4.u32 [_d186],{_r320,_r319,_r318,_r317};
+_L92: setp.le.s32 _p138,_r30,_r126;@_p138 bra _L85;add.s64 _d187,_d23,_d270;st.global.v4.u32 [_d187],{_r324,_r323,_r322,_r321};bra.uni _L85;_L75: shl.b64 _d14,_d13,32;cvt.u64.u32 _d15,_r182;
+and.b64 _d163,_d14,4611686014132420608;or.b64 _d16,_d163,_d15;setp.lt.u32 _p141,_r5,32;selp.b32 _r21,1,32,_p141;mov.b64 _d188,0;mov.b64 _d274,_d188;mov.b64 _d275,_d188;mov.b64 _d276,_d188;
+mov.b64 _d277,_d188;mov.b32 _r325,_r302;bra.uni _L93;_L94: st.global.u64 [_d26],_d25;_L95: add.s32 _r325,_r325,_r5;setp.lt.u32 _p153,_r325,_r32;@_p153 bra _L93;bra.uni _L96;_L93: .pragma "nounroll";
+cvt.u32.u64 _r31,_d161;sub.s32 _r230,_r182,_r31;and.b32 _r32,_r230,65535;setp.ge.u32 _p142,_r325,_r32;mov.b32 _r326,0;mov.b64 _d25,_d188;mov.b64 _d26,_d188;@_p142 bra _L97;and.b32 _r238,_r31,65535;
+add.s32 _r239,_r325,_r238;ld.b32 _r240,[_d263+4];add.s32 _r241,_r240,-1;and.b32 _r242,_r241,_r239;ld.b64 _d191,[_d263+32];mul.wide.u32 _d192,_r242,32;add.s64 _d189,_d191,_d192;
+ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d189];add.s64 _d190,_d189,16;ld.global.v4.u32 {_r326,_r235,_r236,_r237},[_d190];cvt.u64.u32 _d193,_r232;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r231;
+or.b64 _d26,_d194,_d195;cvt.u64.u32 _d196,_r234;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r233;or.b64 _d25,_d197,_d198;_L97: setp.ne.b32 _p143,_r325,_r302;setp.ge.u32 _p144,_r302,_r21;
+or.pred _p145,_p143,_p144;@_p145 bra _L98;cvt.u32.u64 _r243,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d161; }sub.s32 _r244,_r243,_r33;and.b32 _r245,_r244,65535;setp.ge.u32 _p146,_r302,_r245;
+@_p146 bra _L98;ld.b32 _r254,[_d263+4];shl.b32 _r255,_r254,1;and.b32 _r256,_r33,65535;add.s32 _r257,_r256,_r302;add.s32 _r258,_r254,-1;and.b32 _r259,_r258,_r257;add.s32 _r260,_r259,_r255;
+ld.b64 _d201,[_d263+32];mul.wide.u32 _d202,_r260,32;add.s64 _d199,_d201,_d202;ld.global.v4.u32 {_r246,_r247,_r248,_r249},[_d199];add.s64 _d200,_d199,16;
+ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d200];cvt.u64.u32 _d203,_r247;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r246;or.b64 _d274,_d204,_d205;cvt.u64.u32 _d206,_r249;shl.b64 _d207,_d206,32;
+cvt.u64.u32 _d208,_r248;or.b64 _d275,_d207,_d208;cvt.u64.u32 _d209,_r251;shl.b64 _d210,_d209,32;cvt.u64.u32 _d211,_r250;or.b64 _d276,_d210,_d211;cvt.u64.u32 _d212,_r253;shl.b64 _d213,_d212,32;
+cvt.u64.u32 _d214,_r252;or.b64 _d277,_d213,_d214;_L98: setp.eq.b32 _p147,_r326,4;@_p147 bra _L99;setp.ne.b32 _p148,_r326,8;@_p148 bra _L100;and.b64 _d216,_d26,7;setp.ne.b64 _p150,_d216,0;
+@_p150 bra _L100;bra.uni _L94;_L99: and.b64 _d215,_d26,3;setp.eq.b64 _p149,_d215,0;@_p149 bra _L101;_L100: setp.eq.b32 _p151,_r326,0;@_p151 bra _L95;cvt.u64.u32 _d272,_r326;_L102: .pragma "nounroll";
+cvt.u32.u64 _r262,_d25;st.global.u8 [_d26],_r262;add.s64 _d26,_d26,1;shr.u64 _d25,_d25,8;add.s64 _d272,_d272,-1;setp.ne.b64 _p152,_d272,0;@_p152 bra _L102;bra.uni _L95;_L101: cvt.u32.u64 _r261,_d25;
+st.global.u32 [_d26],_r261;bra.uni _L95;_L96: cvt.u32.u64 _r263,_d13;{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d161; }sub.s32 _r265,_r263,_r264;and.b32 _r34,_r265,65535;setp.eq.b32 _p154,_r34,0;
+@_p154 bra _L103;mov.b32 _r267,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r267,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r266,_r305,_r304,vote; @!part barrier.red.popc.u32 _r266,0,vote; }@_p28 bra _L104;and.b64 _d218,_d277,4;setp.eq.b64 _p157,_d218,0;@_p157 bra _L105;bra.uni _L106;_L105:
+fence.acq_rel.gpu;bra.uni _L107;_L106: fence.acq_rel.sys;_L107: and.b64 _d217,_d277,3;setp.eq.b64 _p155,_d217,1;selp.b16 _s7,1,2,_p155;setp.eq.b64 _p156,_d217,0;selp.b16 _s2,0,_s7,_p156;
+and.b64 _d28,_d274,-2;and.b64 _d219,_d274,1;setp.ne.b64 _p158,_d219,0;not.pred _p159,_p158;setp.eq.b16 _p187,_s2,0;@_p159 bra _L108;bra.uni _L109;_L108: @_p187 bra _L110;setp.eq.b16 _p161,_s2,1;
+@_p161 bra _L111;bra.uni _L112;_L111: atom.relaxed.sys.global.add.u64 _d273,[_d28],_d275;bra.uni _L113;_L109: @_p187 bra _L114;setp.eq.b16 _p160,_s2,1;@_p160 bra _L115;bra.uni _L116;_L115:
+atom.relaxed.gpu.global.add.u64 _d273,[_d28],_d275;bra.uni _L113;_L110: st.relaxed.sys.global.u64 [_d28],_d275;mov.b64 _d273,0;bra.uni _L113;_L114: st.relaxed.sys.global.u64 [_d28],_d275;
+mov.b64 _d273,0;bra.uni _L113;_L112: atom.relaxed.sys.global.cas.b64 _d273,[_d28],_d276,_d275;bra.uni _L113;_L116: atom.relaxed.gpu.global.cas.b64 _d273,[_d28],_d276,_d275;_L113:
+and.b64 _d220,_d277,-8;setp.eq.b64 _p162,_d220,0;@_p162 bra _L104;st.relaxed.sys.global.u64 [_d220],_d273;_L104: setp.eq.b32 _p163,_r34,1;@_p163 bra _L103;bra.uni _L117;_L103: mov.b32 _r288,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r288,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r287,_r305,_r304,vote; @!part barrier.red.popc.u32 _r287,0,vote; }@_p117 bra _L118;bra.uni _L29;
+_L118: mov.u64 _d241,%%globaltimer;shr.u64 _d243,_d241,18;cvt.u32.u64 _r289,_d243;add.s64 _d242,_d263,40;st.relaxed.gpu.global.u32 [_d242],_r289;st.relaxed.gpu.global.u64 [_d162],_d16;
+and.b64 _d244,_d13,65536;setp.ne.b64 _p179,_d244,0;@_p179 bra _L30;fence.acq_rel.sys;ld.b64 _d246,[_d263+24];add.s64 _d245,_d246,256;st.relaxed.sys.global.u64 [_d245],_d16;bra.uni _L30;_L117:
+shr.u64 _d27,_d161,32;add.s32 _r35,_r21,-1;cvt.u32.u64 _r268,_d27;and.b32 _r269,_r268,65535;add.s32 _r36,_r302,_r269;mov.b32 _r37,1;bra.uni _L119;_L120: add.s32 _r37,_r37,1;
+setp.eq.b32 _p178,_r34,_r37;@_p178 bra _L103;_L119: .pragma "nounroll";setp.lt.u32 _p164,_r302,_r21;and.b32 _r38,_r37,_r35;setp.eq.b32 _p165,_r38,0;and.pred _p166,_p165,_p164;@_p166 bra _L121;
+bra.uni _L122;_L121: add.s32 _r270,_r302,_r37;setp.ge.u32 _p167,_r270,_r34;@_p167 bra _L122;ld.b32 _r279,[_d263+4];shl.b32 _r280,_r279,1;add.s32 _r281,_r36,_r37;add.s32 _r282,_r279,-1;
+and.b32 _r283,_r282,_r281;add.s32 _r284,_r283,_r280;ld.b64 _d223,[_d263+32];mul.wide.u32 _d224,_r284,32;add.s64 _d221,_d223,_d224;ld.global.v4.u32 {_r271,_r272,_r273,_r274},[_d221];
+add.s64 _d222,_d221,16;ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d222];cvt.u64.u32 _d225,_r272;shl.b64 _d226,_d225,32;cvt.u64.u32 _d227,_r271;or.b64 _d274,_d226,_d227;cvt.u64.u32 _d228,_r274;
+shl.b64 _d229,_d228,32;cvt.u64.u32 _d230,_r273;or.b64 _d275,_d229,_d230;cvt.u64.u32 _d231,_r276;shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r275;or.b64 _d276,_d232,_d233;cvt.u64.u32 _d234,_r278;
+shl.b64 _d235,_d234,32;cvt.u64.u32 _d236,_r277;or.b64 _d277,_d235,_d236;_L122: mov.b32 _r286,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r286,0; setp.ne.u32 part,_r304,0;
+@part barrier.red.popc.u32 _r285,_r305,_r304,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.eq.b32 _p168,_r302,_r38;@_p168 bra _L123;bra.uni _L120;_L123: and.b64 _d238,_d277,4;
+setp.ne.b64 _p171,_d238,0;@_p171 bra _L124;fence.acq_rel.gpu;bra.uni _L125;_L124: fence.acq_rel.sys;_L125: and.b64 _d237,_d277,3;setp.eq.b64 _p169,_d237,1;selp.b16 _s8,1,2,_p169;
+setp.eq.b64 _p170,_d237,0;selp.b16 _s3,0,_s8,_p170;and.b64 _d29,_d274,-2;and.b64 _d239,_d274,1;setp.ne.b64 _p172,_d239,0;@_p172 bra _L126;setp.eq.b16 _p175,_s3,2;@_p175 bra _L127;
+setp.eq.b16 _p176,_s3,1;@_p176 bra _L128;bra.uni _L129;_L128: atom.relaxed.sys.global.add.u64 _d278,[_d29],_d275;bra.uni _L130;_L126: setp.eq.b16 _p173,_s3,2;@_p173 bra _L131;setp.eq.b16 _p174,_s3,1;
+@_p174 bra _L132;bra.uni _L133;_L132: atom.relaxed.gpu.global.add.u64 _d278,[_d29],_d275;bra.uni _L130;_L127: atom.relaxed.sys.global.cas.b64 _d278,[_d29],_d276,_d275;bra.uni _L130;_L131:
+atom.relaxed.gpu.global.cas.b64 _d278,[_d29],_d276,_d275;bra.uni _L130;_L129: st.relaxed.sys.global.u64 [_d29],_d275;mov.b64 _d278,0;bra.uni _L130;_L133: st.relaxed.sys.global.u64 [_d29],_d275;
+mov.b64 _d278,0;_L130: and.b64 _d240,_d277,-8;setp.eq.b64 _p177,_d240,0;@_p177 bra _L120;st.relaxed.sys.global.u64 [_d240],_d278;bra.uni _L120;_L73: setp.gt.u32 _p180,_r182,25;
+selp.b32 _r293,24,_r182,_p180;setp.eq.b32 _p181,_r293,0;selp.b32 _r328,26,_r293,_p181;_L28: setp.ne.b32 _p182,_r328,26;@_p182 bra _L6;@_p28 bra _L134;st.shared.u32 [_r303],_r307;_L134: mov.b32 _r295,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r294,_r305,_r304,vote; @!part barrier.red.popc.u32 _r294,0,vote; }ld.shared.u32 _r328,[_r303];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r295,0; setp.ne.u32 part,_r304,0;@part barrier.red.popc.u32 _r296,_r305,_r304,vote; @!part barrier.red.popc.u32 _r296,0,vote; }mov.pred _p193,0;_L6:
+setp.ne.b64 _p183,_d35,0;not.pred _p184,_p193;cvt.u64.u32 _d31,_r328;and.pred _p185,_p183,_p184;@_p185 bra _L135;bra.uni _L136;_L135: mov.b64 _out,_d31;mov.b32 _wrote,1;_L136: cvt.u32.u64 _r297,_d31;
+selp.b32 _r298,_r297,26,_p193;setp.eq.b32 _p186,_r298,26;selp.b32 _r329,0,_r298,_p186;_L0: mov.b32 _v0,_r329;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(signals, 0)), "l"(peal_detail::word(signals, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)mask), "r"((unsigned)compare), "l"((unsigned long long)value), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(index != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2964,7 +3210,7 @@ cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
 setp.ne.b64 _p16,_d32,_d34;@_p16 bra _L7;mov.b32 _r26,1;st.relaxed.gpu.global.u32 [_d31],_r26;bra.uni _L6;_L5: cvt.u32.u64 _r122,_d125;mov.b64 _d134,0;bra.uni _L8;_L7:
 st.relaxed.gpu.global.u32 [_d31],_r22;and.b32 _r23,_r21,1;setp.ne.b32 _p17,_r23,0;@_p17 bra _L6;or.b32 _r25,_r21,1;atom.acquire.gpu.global.cas.b32 _r24,[_d1],_r21,_r25;setp.ne.b32 _p18,_r24,_r21;
-@_p18 bra _L6;ld.b64 _d37,[_d1+24];add.s64 _d36,_d37,256;st.relaxed.sys.global.u32 [_d36],_r25;mov.b64 _d127,_d1;_L6: setp.eq.b64 _p19,_d127,0;@_p19 bra _L9;add.s64 _d39,_d127,8;
+@_p18 bra _L6;ld.b64 _d37,[_d1+24];add.s64 _d36,_d37,384;st.relaxed.sys.global.u32 [_d36],_r25;mov.b64 _d127,_d1;_L6: setp.eq.b64 _p19,_d127,0;@_p19 bra _L9;add.s64 _d39,_d127,8;
 ld.relaxed.gpu.global.u64 _d38,[_d39];add.s64 _d42,_d127,16;ld.relaxed.gpu.global.u64 _d128,[_d42];ld.b64 _d40,[_d127+24];ld.acquire.sys.global.u64 _d43,[_d40];and.b64 _d41,_d38,281474976710656;
 setp.ne.b64 _p20,_d41,0;@_p20 bra _L10;setp.eq.b64 _p21,_d43,_d38;mov.pred _p62,0;mov.b64 _d129,0;@_p21 bra _L11;st.relaxed.gpu.global.u64 [_d42],_d43;mov.b64 _d128,_d43;_L10: cvt.u32.u64 _r27,_d128;
 cvt.u32.u64 _r28,_d38;sub.s32 _r29,_r27,_r28;and.b32 _r30,_r29,65535;min.u32 _r31,_r30,512;shr.u32 _r32,_r27,16;shr.u64 _d44,_d38,16;cvt.u32.u64 _r33,_d44;sub.s32 _r34,_r32,_r33;
@@ -3005,9 +3251,9 @@ setp.eq.b64 _p48,_d108,1;selp.b16 _s2,1,2,_p48;setp.eq.b64 _p49,_d108,0;selp.b16
 bra.uni _L42;_L43: atom.relaxed.gpu.global.cas.b64 _d133,[_d13],_d10,_d9;bra.uni _L42;_L41: atom.relaxed.sys.global.cas.b64 _d133,[_d13],_d10,_d9;bra.uni _L42;_L45:
 st.relaxed.sys.global.u64 [_d13],_d9;mov.b64 _d133,0;_L42: and.b64 _d112,_d12,4294967288;or.b64 _d113,_d11,_d112;setp.eq.b64 _p56,_d113,0;@_p56 bra _L35;st.relaxed.sys.global.u64 [_d113],_d133;
 bra.uni _L35;_L33: mov.u64 _d114,%%globaltimer;shr.u64 _d116,_d114,18;cvt.u32.u64 _r108,_d116;add.s64 _d115,_d127,40;st.relaxed.gpu.global.u32 [_d115],_r108;st.relaxed.gpu.global.u64 [_d39],_d129;
-and.b64 _d117,_d129,281474976710656;setp.ne.b64 _p58,_d117,0;@_p58 bra _L12;fence.acq_rel.sys;ld.b64 _d119,[_d127+24];add.s64 _d118,_d119,128;st.relaxed.sys.global.u64 [_d118],_d129;_L12:
+and.b64 _d117,_d129,281474976710656;setp.ne.b64 _p58,_d117,0;@_p58 bra _L12;fence.acq_rel.sys;ld.b64 _d119,[_d127+24];add.s64 _d118,_d119,256;st.relaxed.sys.global.u64 [_d118],_d129;_L12:
 mov.u64 _d120,%%globaltimer;shr.u64 _d123,_d120,18;cvt.u32.u64 _r109,_d123;add.s64 _d121,_d127,44;st.relaxed.gpu.global.u32 [_d121],_r109;ld.relaxed.gpu.global.u32 _r110,[_d127];add.s32 _r111,_r110,1;
-ld.b64 _d124,[_d127+24];add.s64 _d122,_d124,256;st.relaxed.sys.global.u32 [_d122],_r111;st.release.gpu.global.u32 [_d127],_r111;_L9: ld.acquire.sys.global.u64 _d134,[_d126];mov.b32 _r122,0;_L8:
+ld.b64 _d124,[_d127+24];add.s64 _d122,_d124,384;st.relaxed.sys.global.u32 [_d122],_r111;st.release.gpu.global.u32 [_d127],_r111;_L9: ld.acquire.sys.global.u64 _d134,[_d126];mov.b32 _r122,0;_L8:
 setp.eq.b64 _p59,_d126,0;@_p59 bra _L46;mov.b64 _out,_d134;mov.b32 _wrote,1;mov.b32 _r122,26;_L46: setp.eq.b32 _p60,_r122,26;selp.b32 _r121,0,_r122,_p60;_L0: mov.b32 _v0,_r121;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
@@ -3081,105 +3327,122 @@ PEAL_DEVICE peal_status_t peal_wait_packet(peal_local_view_t packets, uint64_t o
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<126>;.reg .b16 _s<6>;.reg .b32 _r<182>;.reg .b64 _d<217>;mov.b32 _r14,%8;mov.b64 _d31,%7;mov.b64 _d32,%4;
-mov.b64 _d33,%3;add.s64 _d3,_d33,_d31;setp.le.u64 _p2,_d32,_d31;sub.s64 _d34,_d32,_d31;setp.lt.u64 _p3,_d34,17;or.pred _p4,_p2,_p3;and.b64 _d35,_d3,15;setp.ne.b64 _p5,_d35,0;or.pred _p6,_p4,_p5;
-@_p6 bra _L0;mov.b32 _r159,0;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d36,_d37},[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d36; }{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d37; }
-setp.eq.b32 _p7,_r14,_r15;setp.eq.b32 _p8,_r14,_r16;and.pred _p9,_p7,_p8;@_p9 bra _L2;add.s32 _r159,_r159,1;mov.b32 _r159,_r159;setp.eq.b32 _p10,_r159,16;@_p10 bra _L0;bra.uni _L1;_L0: mov.b64 _d1,%5;
-mov.b64 _d2,%6;shr.u64 _d38,_d2,59;setp.ne.b64 _p11,_d38,5;setp.ne.b64 _p12,_d38,0;selp.b32 _r17,11,1,_p12;selp.b32 _r181,_r17,1,_p11;and.b64 _d39,_d2,-72057594037927936;
-setp.eq.b64 _p13,_d39,3242591731706757120;setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;mov.pred _p125,-1;mov.b64 _d216,0;@_p15 bra _L3;bra.uni _L4;_L3: ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d1];
-add.s64 _d43,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d42},[_d43];add.s64 _d4,_d40,_d31;shr.u64 _d44,_d42,40;cvt.u32.u64 _r18,_d44;cvt.u32.u64 _r19,_d2;setp.eq.b32 _p16,_r18,_r19;
-setp.ge.u64 _p17,_d41,_d31;sub.s64 _d45,_d41,_d31;setp.gt.u64 _p18,_d45,15;and.b64 _d46,_d4,15;setp.eq.b64 _p19,_d46,0;selp.b32 _r20,26,4,_p19;selp.b32 _r21,_r20,3,_p18;selp.b32 _r22,_r21,3,_p17;
-selp.b32 _r181,_r22,2,_p16;setp.ne.b32 _p20,_r181,26;mov.b64 _d216,0;@_p20 bra _L4;mov.b64 _d204,%9;ld.relaxed.sys.global.v2.u64 {_d47,_d48},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d47; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d48; }shl.b64 _d49,_d48,32;and.b64 _d50,_d47,4294967295;or.b64 _d216,_d49,_d50;setp.eq.b32 _p22,_r14,_r23;setp.eq.b32 _p23,_r14,_r24;and.pred _p24,_p22,_p23;
-mov.pred _p21,-1;mov.pred _p122,_p21;@_p24 bra _L5;mov.u64 _d51,%%globaltimer;ld.b64 _d6,[_d5+16];setp.eq.b64 _p25,_d6,0;mov.b64 _d203,0;@_p25 bra _L6;shr.u64 _d54,_d51,18;cvt.u32.u64 _r27,_d54;
-add.s64 _d52,_d6,40;ld.relaxed.gpu.global.u32 _r25,[_d52];sub.s32 _r28,_r27,_r25;setp.gt.u32 _p26,_r28,255;add.s64 _d53,_d6,44;ld.relaxed.gpu.global.u32 _r26,[_d53];sub.s32 _r29,_r27,_r26;
-setp.lt.u32 _p27,_r29,4;min.u64 _d55,_d204,30000;selp.b64 _d56,_d55,0,_p27;selp.b64 _d203,_d56,0,_p26;_L6: sub.s64 _d204,_d204,_d203;mov.u64 _d57,%%globaltimer;sub.s64 _d58,_d57,_d51;
-setp.ge.u64 _p29,_d58,_d203;mov.pred _p28,0;mov.pred _p122,_p28;@_p29 bra _L5;_L7: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d59,_d60},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d59; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d60; }shl.b64 _d61,_d60,32;and.b64 _d62,_d59,4294967295;or.b64 _d216,_d61,_d62;setp.ne.b32 _p30,_r14,_r30;setp.ne.b32 _p31,_r14,_r31;or.pred _p32,_p30,_p31;
-mov.pred _p122,_p21;@_p32 bra _L8;bra.uni _L5;_L8: mov.u64 _d63,%%globaltimer;sub.s64 _d64,_d63,_d51;setp.ge.u64 _p33,_d64,_d203;mov.pred _p122,_p28;@_p33 bra _L5;bra.uni _L7;_L5: mov.b32 _r181,26;
-@_p122 bra _L9;mov.pred _p123,0;mov.u64 _d65,%%globaltimer;bra.uni _L10;_L11: mov.u64 _d194,%%globaltimer;shr.u64 _d198,_d194,18;cvt.u32.u64 _r153,_d198;add.s64 _d195,_d196,44;
-st.relaxed.gpu.global.u32 [_d195],_r153;ld.relaxed.gpu.global.u32 _r154,[_d196];add.s32 _r155,_r154,1;ld.b64 _d199,[_d196+24];add.s64 _d197,_d199,256;st.relaxed.sys.global.u32 [_d197],_r155;
-st.release.gpu.global.u32 [_d196],_r155;_L10: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d66,_d67},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d66; }{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d67; }
-shl.b64 _d68,_d67,32;and.b64 _d69,_d66,4294967295;or.b64 _d216,_d68,_d69;setp.eq.b32 _p34,_r14,_r32;setp.eq.b32 _p35,_r14,_r33;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p123;not.pred _p38,_p36;
-or.pred _p123,_p38,_p123;selp.b64 _d205,0,6,_p36;mov.b64 _d207,0;@_p37 bra _L12;mov.b64 _d207,0;mov.b64 _d206,_d207;bra.uni _L13;_L14: setp.ge.u64 _p58,_d7,_d204;
-ld.relaxed.sys.global.v2.u64 {_d102,_d103},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d102; }{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d103; }shl.b64 _d104,_d103,32;and.b64 _d105,_d102,4294967295;
-or.b64 _d216,_d104,_d105;setp.eq.b32 _p59,_r14,_r61;setp.eq.b32 _p60,_r14,_r62;and.pred _p1,_p59,_p60;or.pred _p61,_p1,_p58;mov.b64 _d207,_d206;@_p61 bra _L15;_L13: .pragma "nounroll";
-mov.u64 _d70,%%globaltimer;sub.s64 _d7,_d70,_d65;min.u64 _d71,_d204,3000;setp.gt.u64 _p39,_d71,_d7;@_p39 bra _L16;setp.ge.u64 _p123,_d7,_d204;shr.u64 _d72,_d70,17;cvt.u32.u64 _r34,_d72;
-or.b32 _r38,_r34,1;add.s64 _d73,_d5,32;ld.relaxed.gpu.global.u32 _r37,[_d73];sub.s32 _r35,_r37,_r38;setp.lt.u32 _p40,_r35,3;@_p40 bra _L17;setp.ne.b32 _p41,_r37,0;@_p41 bra _L18;bra.uni _L19;_L18:
-atom.relaxed.gpu.global.cas.b32 _r36,[_d73],_r37,_r38;setp.eq.b32 _p42,_r36,_r37;@_p42 bra _L19;bra.uni _L17;_L19: ld.b64 _d8,[_d5+24];setp.eq.b64 _p43,_d8,0;mov.pred _p124,0;@_p43 bra _L20;
-ld.relaxed.sys.global.u32 _r39,[_d8];setp.ne.b32 _p124,_r39,0;_L20: setp.eq.b32 _p44,_r37,0;xor.pred _p45,_p44,_p124;not.pred _p46,_p45;@_p46 bra _L21;selp.b32 _r40,0,_r38,_p124;
-st.relaxed.gpu.global.u32 [_d73],_r40;_L21: mov.b64 _d205,10;@_p124 bra _L12;_L17: setp.eq.b64 _p47,_d207,0;@_p47 bra _L22;bra.uni _L23;_L22: ld.b64 _d74,[_d5+16];setp.eq.b64 _p48,_d74,0;
-mov.b64 _d207,0;@_p48 bra _L23;ld.relaxed.gpu.global.u32 _r43,[_d74];and.b32 _r41,_r43,1;setp.ne.b32 _p49,_r41,0;@_p49 bra _L23;or.b32 _r44,_r43,1;
-atom.acquire.gpu.global.cas.b32 _r42,[_d74],_r43,_r44;setp.ne.b32 _p50,_r42,_r43;@_p50 bra _L23;ld.b64 _d76,[_d74+24];add.s64 _d75,_d76,256;st.relaxed.sys.global.u32 [_d75],_r44;mov.b64 _d207,_d74;
-_L23: setp.eq.b64 _p51,_d207,0;mov.b64 _d206,0;@_p51 bra _L16;add.s64 _d78,_d207,8;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s64 _d81,_d207,16;ld.relaxed.gpu.global.u64 _d208,[_d81];
-ld.b64 _d79,[_d207+24];ld.acquire.sys.global.u64 _d82,[_d79];and.b64 _d80,_d77,281474976710656;setp.ne.b64 _p52,_d80,0;@_p52 bra _L24;setp.eq.b64 _p53,_d82,_d77;mov.b64 _d206,_d207;@_p53 bra _L16;
-bra.uni _L25;_L16: setp.gt.u64 _p57,_d7,32000;@_p57 bra _L26;bra.uni _L14;_L26: shr.u64 _d100,_d7,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r60,_d101;nanosleep.u32 _r60;bra.uni _L14;_L15:
-selp.b64 _d205,0,6,_p1;not.pred _p62,_p1;or.pred _p123,_p58,_p62;mov.b64 _d207,_d206;_L12: setp.eq.b64 _p63,_d207,0;@_p63 bra _L27;mov.u64 _d106,%%globaltimer;shr.u64 _d109,_d106,18;
-cvt.u32.u64 _r63,_d109;add.s64 _d107,_d207,44;st.relaxed.gpu.global.u32 [_d107],_r63;ld.relaxed.gpu.global.u32 _r64,[_d207];add.s32 _r65,_r64,1;ld.b64 _d110,[_d207+24];add.s64 _d108,_d110,256;
-st.relaxed.sys.global.u32 [_d108],_r65;st.release.gpu.global.u32 [_d207],_r65;bra.uni _L27;_L25: st.relaxed.gpu.global.u64 [_d81],_d82;mov.b64 _d208,_d82;_L24: cvt.u32.u64 _r45,_d208;
-cvt.u32.u64 _r46,_d77;sub.s32 _r47,_r45,_r46;and.b32 _r48,_r47,65535;min.u32 _r49,_r48,512;shr.u32 _r50,_r45,16;shr.u64 _d83,_d77,16;cvt.u32.u64 _r51,_d83;sub.s32 _r52,_r50,_r51;
-and.b32 _r53,_r52,65535;min.u32 _r54,_r53,8;setp.lt.u32 _p54,_r48,513;setp.lt.u32 _p55,_r53,9;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d208; }{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d77; }
-sub.s32 _r57,_r55,_r56;and.b32 _r58,_r57,65535;min.u32 _r59,_r58,512;cvt.u64.u32 _d84,_r59;shl.b64 _d85,_d84,32;selp.b64 _d86,_d85,0,_p55;selp.b64 _d87,_d86,0,_p54;cvt.u64.u32 _d88,_r49;
-add.s64 _d89,_d77,_d88;and.b64 _d90,_d89,65535;cvt.u64.u32 _d91,_r54;add.s64 _d92,_d83,_d91;shl.b64 _d93,_d92,16;and.b64 _d94,_d93,4294901760;or.b64 _d95,_d94,_d90;add.s64 _d96,_d87,_d77;
-and.b64 _d97,_d96,281470681743360;or.b64 _d98,_d95,_d97;setp.eq.b64 _p56,_d98,_d208;selp.b64 _d99,4611686018427387904,4611967493404098560,_p56;or.b64 _d205,_d99,_d98;_L27:
-setp.gt.u64 _p64,_d205,4611686018427387903;@_p64 bra _L28;bra.uni _L29;_L28: ld.b64 _d196,[_d5+16];add.s64 _d112,_d196,8;ld.relaxed.gpu.global.u64 _d111,[_d112];cvt.u32.u64 _r1,_d205;
-shr.u32 _r66,_r1,16;shr.u64 _d113,_d111,16;cvt.u32.u64 _r2,_d113;sub.s32 _r67,_r66,_r2;and.b32 _r3,_r67,65535;setp.eq.b32 _p65,_r3,0;@_p65 bra _L30;mov.b32 _r160,0;bra.uni _L31;_L32:
-add.s32 _r160,_r160,1;setp.ne.b32 _p83,_r160,_r3;@_p83 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";ld.b32 _r76,[_d196+4];and.b32 _r77,_r2,65535;add.s32 _r78,_r160,_r77;add.s32 _r79,_r76,2147483647;
-and.b32 _r80,_r79,_r78;add.s32 _r81,_r80,_r76;ld.b64 _d116,[_d196+32];mul.wide.u32 _d117,_r81,32;add.s64 _d114,_d116,_d117;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d114];add.s64 _d115,_d114,16;
-ld.global.v4.u32 {_r72,_r73,_r74,_r75},[_d115];cvt.u64.u32 _d118,_r69;shl.b64 _d10,_d118,32;cvt.u64.u32 _d11,_r68;or.b64 _d12,_d10,_d11;cvt.u64.u32 _d119,_r71;shl.b64 _d13,_d119,32;
-cvt.u64.u32 _d14,_r70;or.b64 _d15,_d13,_d14;neg.s32 _r82,_r68;and.b32 _r83,_r82,15;min.u32 _r4,_r72,_r83;sub.s32 _r5,_r72,_r4;and.b32 _r164,_r5,-16;or.b32 _r84,_r68,_r70;or.b32 _r6,_r84,_r72;
-and.b32 _r85,_r6,7;setp.ne.b32 _p66,_r85,0;@_p66 bra _L33;bra.uni _L34;_L33: and.b32 _r86,_r6,3;setp.eq.b32 _p67,_r86,0;setp.eq.b32 _p120,_r72,_r164;@_p67 bra _L35;@_p120 bra _L36;
-sub.s32 _r8,_r72,_r164;mov.b32 _r162,0;_L37: .pragma "nounroll";setp.lt.u32 _p68,_r162,_r4;selp.b32 _r88,0,_r164,_p68;add.s32 _r89,_r88,_r162;cvt.u64.u32 _d122,_r89;add.s64 _d121,_d12,_d122;
-add.s64 _d120,_d15,_d122;ld.global.u8 _r87,[_d120];st.global.u8 [_d121],_r87;add.s32 _r162,_r162,1;setp.eq.b32 _p69,_r8,_r162;@_p69 bra _L36;bra.uni _L37;_L34: setp.eq.b32 _p72,_r72,_r164;
-@_p72 bra _L36;sub.s32 _r7,_r72,_r164;mov.b32 _r161,0;_L38: .pragma "nounroll";setp.lt.u32 _p73,_r161,_r4;selp.b32 _r93,0,_r164,_p73;add.s32 _r94,_r93,_r161;cvt.u64.u32 _d129,_r94;
-add.s64 _d128,_d12,_d129;add.s64 _d127,_d15,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;add.s32 _r161,_r161,8;setp.lt.u32 _p74,_r161,_r7;@_p74 bra _L38;bra.uni _L36;_L35:
-@_p120 bra _L36;sub.s32 _r9,_r72,_r164;mov.b32 _r163,0;_L39: .pragma "nounroll";setp.lt.u32 _p70,_r163,_r4;selp.b32 _r91,0,_r164,_p70;add.s32 _r92,_r91,_r163;cvt.u64.u32 _d125,_r92;
-add.s64 _d124,_d12,_d125;add.s64 _d123,_d15,_d125;ld.global.u32 _r90,[_d123];st.global.u32 [_d124],_r90;add.s32 _r163,_r163,4;setp.lt.u32 _p71,_r163,_r9;@_p71 bra _L39;_L36: setp.lt.s32 _p75,_r5,16;
-@_p75 bra _L32;cvt.u64.u32 _d209,_r4;add.s64 _d16,_d10,_d11;add.s64 _d17,_d13,_d14;bra.uni _L40;_L41: add.s32 _r164,_r164,-64;add.s64 _d209,_d209,64;setp.gt.s32 _p82,_r164,0;@_p82 bra _L40;
-bra.uni _L32;_L40: .pragma "nounroll";add.s64 _d130,_d17,_d209;ld.global.v4.u32 {_r95,_r96,_r97,_r98},[_d130];setp.gt.s32 _p76,_r164,16;mov.b32 _r169,0;mov.b32 _r165,_r169;mov.b32 _r166,_r169;
-mov.b32 _r167,_r169;mov.b32 _r168,_r169;@_p76 bra _L42;bra.uni _L43;_L42: add.s64 _d131,_d130,16;ld.global.v4.u32 {_r168,_r167,_r166,_r165},[_d131];_L43: setp.lt.s32 _p77,_r164,33;mov.b32 _r170,_r169;
-mov.b32 _r171,_r169;mov.b32 _r172,_r169;@_p77 bra _L44;add.s64 _d132,_d130,32;ld.global.v4.u32 {_r172,_r171,_r170,_r169},[_d132];_L44: setp.lt.s32 _p78,_r164,49;mov.b32 _r173,0;mov.b32 _r174,_r173;
-mov.b32 _r175,_r173;mov.b32 _r176,_r173;@_p78 bra _L45;add.s64 _d133,_d130,48;ld.global.v4.u32 {_r176,_r175,_r174,_r173},[_d133];_L45: add.s64 _d18,_d16,_d209;
-st.global.v4.u32 [_d18],{_r95,_r96,_r97,_r98};add.s32 _r99,_r164,-16;setp.gt.s32 _p79,_r99,0;@_p79 bra _L46;bra.uni _L47;_L46: add.s64 _d134,_d18,16;st.global.v4.u32 [_d134],{_r168,_r167,_r166,_r165};
-_L47: add.s32 _r100,_r164,-32;setp.lt.s32 _p80,_r100,1;@_p80 bra _L48;add.s64 _d135,_d18,32;st.global.v4.u32 [_d135],{_r172,_r171,_r170,_r169};_L48: add.s32 _r101,_r164,-48;setp.lt.s32 _p81,_r101,1;
-@_p81 bra _L41;add.s64 _d136,_d18,48;st.global.v4.u32 [_d136],{_r176,_r175,_r174,_r173};bra.uni _L41;_L30: and.b64 _d9,_d205,4611686018427387903;mov.b32 _r102,0;mov.b64 _d137,0;mov.b64 _d211,_d137;
-mov.b64 _d21,_d137;mov.b64 _d210,_d137;mov.b64 _d212,_d137;mov.b32 _r177,_r102;bra.uni _L49;_L50: st.global.u64 [_d20],_d19;_L51: add.s32 _r177,_r177,1;setp.lt.u32 _p93,_r177,_r11;@_p93 bra _L49;
-bra.uni _L52;_L49: .pragma "nounroll";cvt.u32.u64 _r10,_d111;sub.s32 _r103,_r1,_r10;and.b32 _r11,_r103,65535;setp.ge.u32 _p84,_r177,_r11;mov.b64 _d19,_d137;mov.b64 _d20,_d137;mov.b32 _r178,_r102;
-@_p84 bra _L53;and.b32 _r111,_r10,65535;add.s32 _r112,_r177,_r111;ld.b32 _r113,[_d196+4];add.s32 _r114,_r113,2147483647;and.b32 _r115,_r114,_r112;ld.b64 _d140,[_d196+32];mul.wide.u32 _d141,_r115,32;
-add.s64 _d138,_d140,_d141;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d138];add.s64 _d139,_d138,16;ld.global.v4.u32 {_r178,_r108,_r109,_r110},[_d139];cvt.u64.u32 _d142,_r105;shl.b64 _d143,_d142,32;
-cvt.u64.u32 _d144,_r104;or.b64 _d20,_d143,_d144;cvt.u64.u32 _d145,_r107;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r106;or.b64 _d19,_d146,_d147;_L53: setp.ne.b32 _p85,_r177,0;@_p85 bra _L54;
-{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d205; }{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d111; }sub.s32 _r117,_r116,_r12;cvt.u16.u32 _s3,_r117;setp.eq.b16 _p86,_s3,0;@_p86 bra _L54;ld.b32 _r126,[_d196+4];
-shl.b32 _r127,_r126,1;add.s32 _r128,_r126,-1;and.b32 _r129,_r12,_r128;and.b32 _r130,_r129,65535;add.s32 _r131,_r130,_r127;ld.b64 _d150,[_d196+32];mul.wide.u32 _d151,_r131,32;add.s64 _d148,_d150,_d151;
-ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d148];add.s64 _d149,_d148,16;ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d149];cvt.u64.u32 _d152,_r119;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r118;
-or.b64 _d211,_d153,_d154;cvt.u64.u32 _d155,_r121;shl.b64 _d156,_d155,32;cvt.u64.u32 _d157,_r120;or.b64 _d21,_d156,_d157;cvt.u64.u32 _d158,_r123;shl.b64 _d159,_d158,32;cvt.u64.u32 _d160,_r122;
-or.b64 _d210,_d159,_d160;cvt.u64.u32 _d161,_r125;shl.b64 _d162,_d161,32;cvt.u64.u32 _d163,_r124;or.b64 _d212,_d162,_d163;_L54: setp.eq.b32 _p87,_r178,4;@_p87 bra _L55;setp.ne.b32 _p88,_r178,8;
-@_p88 bra _L56;and.b64 _d165,_d20,7;setp.ne.b64 _p90,_d165,0;@_p90 bra _L56;bra.uni _L50;_L55: and.b64 _d164,_d20,3;setp.eq.b64 _p89,_d164,0;@_p89 bra _L57;_L56: setp.eq.b32 _p91,_r178,0;
-@_p91 bra _L51;cvt.u64.u32 _d213,_r178;_L58: .pragma "nounroll";cvt.u32.u64 _r133,_d19;st.global.u8 [_d20],_r133;add.s64 _d20,_d20,1;shr.u64 _d19,_d19,8;add.s64 _d213,_d213,-1;
-setp.ne.b64 _p92,_d213,0;@_p92 bra _L58;bra.uni _L51;_L57: cvt.u32.u64 _r132,_d19;st.global.u32 [_d20],_r132;bra.uni _L51;_L52: { .reg .b32 tmp; mov.b64 {tmp,_r134},_d205; }
-{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d111; }sub.s32 _r136,_r134,_r135;and.b32 _r13,_r136,65535;setp.eq.b32 _p94,_r13,0;@_p94 bra _L59;and.b64 _d167,_d212,4;setp.eq.b64 _p97,_d167,0;@_p97 bra _L60;
-bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L61: fence.acq_rel.sys;_L62: and.b64 _d166,_d212,3;setp.eq.b64 _p95,_d166,1;selp.b16 _s4,1,2,_p95;setp.eq.b64 _p96,_d166,0;selp.b16 _s1,0,_s4,_p96;
-and.b64 _d23,_d211,-2;and.b64 _d168,_d211,1;setp.ne.b64 _p98,_d168,0;not.pred _p99,_p98;setp.eq.b16 _p121,_s1,0;@_p99 bra _L63;bra.uni _L64;_L63: @_p121 bra _L65;setp.eq.b16 _p101,_s1,1;
-@_p101 bra _L66;bra.uni _L67;_L66: atom.relaxed.sys.global.add.u64 _d214,[_d23],_d21;bra.uni _L68;_L64: @_p121 bra _L69;setp.eq.b16 _p100,_s1,1;@_p100 bra _L70;bra.uni _L71;_L70:
-atom.relaxed.gpu.global.add.u64 _d214,[_d23],_d21;bra.uni _L68;_L65: st.relaxed.sys.global.u64 [_d23],_d21;mov.b64 _d214,0;bra.uni _L68;_L69: st.relaxed.sys.global.u64 [_d23],_d21;mov.b64 _d214,0;
-bra.uni _L68;_L67: atom.relaxed.sys.global.cas.b64 _d214,[_d23],_d210,_d21;bra.uni _L68;_L71: atom.relaxed.gpu.global.cas.b64 _d214,[_d23],_d210,_d21;_L68: and.b64 _d169,_d212,-8;
-setp.eq.b64 _p102,_d169,0;@_p102 bra _L72;st.relaxed.sys.global.u64 [_d169],_d214;_L72: setp.eq.b32 _p103,_r13,1;@_p103 bra _L59;bra.uni _L73;_L59: mov.u64 _d188,%%globaltimer;shr.u64 _d190,_d188,18;
-cvt.u32.u64 _r152,_d190;add.s64 _d189,_d196,40;st.relaxed.gpu.global.u32 [_d189],_r152;st.relaxed.gpu.global.u64 [_d112],_d9;and.b64 _d191,_d205,281474976710656;setp.eq.b64 _p114,_d191,0;
-@_p114 bra _L74;bra.uni _L11;_L74: fence.acq_rel.sys;ld.b64 _d193,[_d196+24];add.s64 _d192,_d193,128;st.relaxed.sys.global.u64 [_d192],_d9;bra.uni _L11;_L73: shr.u64 _d22,_d111,32;
-sub.s32 _r180,1,_r13;cvt.u32.u64 _r137,_d22;and.b32 _r138,_r137,65535;add.s32 _r179,_r138,1;bra.uni _L75;_L76: add.s32 _r180,_r180,1;setp.eq.b32 _p113,_r180,0;add.s32 _r179,_r179,1;@_p113 bra _L59;
-_L75: .pragma "nounroll";ld.b32 _r147,[_d196+4];shl.b32 _r148,_r147,1;add.s32 _r149,_r147,2147483647;and.b32 _r150,_r149,_r179;add.s32 _r151,_r150,_r148;ld.b64 _d172,[_d196+32];
-mul.wide.u32 _d173,_r151,32;add.s64 _d170,_d172,_d173;ld.global.v4.u32 {_r139,_r140,_r141,_r142},[_d170];add.s64 _d171,_d170,16;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d171];
-cvt.u64.u32 _d29,_r145;and.b64 _d183,_d29,4;setp.eq.b64 _p106,_d183,0;@_p106 bra _L77;bra.uni _L78;_L77: fence.acq_rel.gpu;bra.uni _L79;_L78: fence.acq_rel.sys;_L79: cvt.u64.u32 _d174,_r140;
-shl.b64 _d24,_d174,32;cvt.u64.u32 _d25,_r139;cvt.u64.u32 _d175,_r142;shl.b64 _d176,_d175,32;cvt.u64.u32 _d177,_r141;or.b64 _d26,_d176,_d177;cvt.u64.u32 _d178,_r144;shl.b64 _d179,_d178,32;
-cvt.u64.u32 _d180,_r143;or.b64 _d27,_d179,_d180;cvt.u64.u32 _d181,_r146;shl.b64 _d28,_d181,32;and.b64 _d182,_d29,3;setp.eq.b64 _p104,_d182,1;selp.b16 _s5,1,2,_p104;setp.eq.b64 _p105,_d182,0;
-selp.b16 _s2,0,_s5,_p105;and.b64 _d184,_d25,4294967294;or.b64 _d30,_d24,_d184;and.b64 _d185,_d25,1;setp.ne.b64 _p107,_d185,0;@_p107 bra _L80;setp.eq.b16 _p110,_s2,2;@_p110 bra _L81;
-setp.eq.b16 _p111,_s2,1;@_p111 bra _L82;bra.uni _L83;_L82: atom.relaxed.sys.global.add.u64 _d215,[_d30],_d26;bra.uni _L84;_L80: setp.eq.b16 _p108,_s2,0;@_p108 bra _L85;setp.eq.b16 _p109,_s2,1;
-@_p109 bra _L86;bra.uni _L87;_L86: atom.relaxed.gpu.global.add.u64 _d215,[_d30],_d26;bra.uni _L84;_L81: atom.relaxed.sys.global.cas.b64 _d215,[_d30],_d27,_d26;bra.uni _L84;_L85:
-st.relaxed.sys.global.u64 [_d30],_d26;mov.b64 _d215,0;bra.uni _L84;_L83: st.relaxed.sys.global.u64 [_d30],_d26;mov.b64 _d215,0;bra.uni _L84;_L87: atom.relaxed.gpu.global.cas.b64 _d215,[_d30],_d27,_d26;
-_L84: and.b64 _d186,_d29,4294967288;or.b64 _d187,_d28,_d186;setp.eq.b64 _p112,_d187,0;@_p112 bra _L76;st.relaxed.sys.global.u64 [_d187],_d215;bra.uni _L76;_L2: shl.b64 _d200,_d37,32;
-and.b64 _d201,_d36,4294967295;or.b64 _d216,_d200,_d201;mov.pred _p125,0;mov.b32 _r181,0;bra.uni _L4;_L29: cvt.u32.u64 _r156,_d205;setp.gt.u32 _p115,_r156,25;selp.b32 _r157,24,_r156,_p115;
-setp.eq.b32 _p116,_r157,0;selp.b32 _r181,26,_r157,_p116;_L9: setp.eq.b32 _p117,_r181,26;mov.pred _p125,0;@_p117 bra _L4;mov.pred _p125,-1;mov.b64 _d216,0;_L4: @_p125 bra _L88;mov.b64 _d202,%10;
-setp.eq.b64 _p118,_d202,0;mov.b32 _r181,26;@_p118 bra _L88;mov.b64 _out,_d216;mov.b32 _wrote,1;_L88: setp.eq.b32 _p119,_r181,26;selp.b32 _r158,0,_r181,_p119;mov.b32 _v0,_r158;_end: mov.b32 %0,_v0;
-mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<148>;.reg .b16 _s<8>;.reg .b32 _r<186>;.reg .b64 _d<271>;mov.b32 _r14,%8;mov.b64 _d34,%7;mov.b64 _d35,%4;
+mov.b64 _d36,%3;add.s64 _d3,_d36,_d34;setp.le.u64 _p2,_d35,_d34;sub.s64 _d37,_d35,_d34;setp.lt.u64 _p3,_d37,17;or.pred _p4,_p2,_p3;and.b64 _d38,_d3,15;setp.ne.b64 _p5,_d38,0;or.pred _p6,_p4,_p5;
+@_p6 bra _L0;mov.b32 _r163,0;_L1: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d39,_d40},[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d39; }{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d40; }
+setp.eq.b32 _p7,_r14,_r15;setp.eq.b32 _p8,_r14,_r16;and.pred _p9,_p7,_p8;@_p9 bra _L2;add.s32 _r163,_r163,1;mov.b32 _r163,_r163;setp.eq.b32 _p10,_r163,16;@_p10 bra _L0;bra.uni _L1;_L0: mov.b64 _d1,%5;
+mov.b64 _d2,%6;shr.u64 _d41,_d2,59;setp.ne.b64 _p11,_d41,5;setp.ne.b64 _p12,_d41,0;selp.b32 _r17,11,1,_p12;selp.b32 _r185,_r17,1,_p11;and.b64 _d42,_d2,-72057594037927936;
+setp.eq.b64 _p13,_d42,3242591731706757120;setp.ne.b64 _p14,_d1,0;and.pred _p15,_p13,_p14;mov.pred _p147,-1;mov.b64 _d270,0;@_p15 bra _L3;bra.uni _L4;_L3: ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d1];
+add.s64 _d46,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d45},[_d46];add.s64 _d4,_d43,_d34;shr.u64 _d47,_d45,40;cvt.u32.u64 _r18,_d47;cvt.u32.u64 _r19,_d2;setp.eq.b32 _p16,_r18,_r19;
+setp.ge.u64 _p17,_d44,_d34;sub.s64 _d48,_d44,_d34;setp.gt.u64 _p18,_d48,15;and.b64 _d49,_d4,15;setp.eq.b64 _p19,_d49,0;selp.b32 _r20,26,4,_p19;selp.b32 _r21,_r20,3,_p18;selp.b32 _r22,_r21,3,_p17;
+selp.b32 _r185,_r22,2,_p16;setp.ne.b32 _p20,_r185,26;mov.b64 _d270,0;@_p20 bra _L4;mov.b64 _d253,%9;ld.relaxed.sys.global.v2.u64 {_d50,_d51},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d50; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r24},_d51; }shl.b64 _d52,_d51,32;and.b64 _d53,_d50,4294967295;or.b64 _d270,_d52,_d53;setp.eq.b32 _p22,_r14,_r23;setp.eq.b32 _p23,_r14,_r24;and.pred _p24,_p22,_p23;
+mov.pred _p21,-1;mov.pred _p143,_p21;@_p24 bra _L5;mov.u64 _d54,%%globaltimer;ld.b64 _d6,[_d5+16];setp.eq.b64 _p25,_d6,0;mov.b64 _d252,0;@_p25 bra _L6;shr.u64 _d57,_d54,18;cvt.u32.u64 _r27,_d57;
+add.s64 _d55,_d6,40;ld.relaxed.gpu.global.u32 _r25,[_d55];sub.s32 _r28,_r27,_r25;setp.gt.u32 _p26,_r28,255;add.s64 _d56,_d6,44;ld.relaxed.gpu.global.u32 _r26,[_d56];sub.s32 _r29,_r27,_r26;
+setp.lt.u32 _p27,_r29,4;min.u64 _d58,_d253,30000;selp.b64 _d59,_d58,0,_p27;selp.b64 _d252,_d59,0,_p26;_L6: sub.s64 _d253,_d253,_d252;mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d54;
+setp.ge.u64 _p29,_d61,_d252;mov.pred _p28,0;mov.pred _p143,_p28;@_p29 bra _L5;_L7: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d62,_d63},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d62; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d63; }shl.b64 _d64,_d63,32;and.b64 _d65,_d62,4294967295;or.b64 _d270,_d64,_d65;setp.ne.b32 _p30,_r14,_r30;setp.ne.b32 _p31,_r14,_r31;or.pred _p32,_p30,_p31;
+mov.pred _p143,_p21;@_p32 bra _L8;bra.uni _L5;_L8: mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d54;setp.ge.u64 _p33,_d67,_d252;mov.pred _p143,_p28;@_p33 bra _L5;bra.uni _L7;_L5: mov.b32 _r185,26;
+@_p143 bra _L9;mov.pred _p144,0;mov.u64 _d68,%%globaltimer;bra.uni _L10;_L11: mov.u64 _d244,%%globaltimer;shr.u64 _d247,_d244,18;cvt.u32.u64 _r158,_d247;add.s64 _d245,_d262,44;
+st.relaxed.gpu.global.u32 [_d245],_r158;ld.relaxed.gpu.global.u32 _r159,[_d262];add.s32 _r160,_r159,1;ld.b64 _d248,[_d262+24];add.s64 _d246,_d248,384;st.relaxed.sys.global.u32 [_d246],_r160;
+st.release.gpu.global.u32 [_d262],_r160;_L10: .pragma "nounroll";ld.relaxed.sys.global.v2.u64 {_d69,_d70},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d69; }{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d70; }
+shl.b64 _d71,_d70,32;and.b64 _d72,_d69,4294967295;or.b64 _d270,_d71,_d72;setp.eq.b32 _p34,_r14,_r32;setp.eq.b32 _p35,_r14,_r33;and.pred _p36,_p34,_p35;or.pred _p37,_p36,_p144;not.pred _p38,_p36;
+or.pred _p144,_p38,_p144;selp.b64 _d254,0,6,_p36;mov.b64 _d255,0;@_p37 bra _L12;mov.b64 _d255,0;bra.uni _L13;_L14: setp.eq.b64 _p77,_d261,1;@_p77 bra _L15;bra.uni _L16;_L15: setp.ge.u64 _p79,_d7,_d253;
+ld.relaxed.sys.global.v2.u64 {_d151,_d152},[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d151; }{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d152; }shl.b64 _d153,_d152,32;and.b64 _d154,_d151,4294967295;
+or.b64 _d270,_d153,_d154;setp.eq.b32 _p80,_r14,_r66;setp.eq.b32 _p81,_r14,_r67;and.pred _p1,_p80,_p81;or.pred _p82,_p1,_p79;@_p82 bra _L17;_L13: .pragma "nounroll";mov.u64 _d73,%%globaltimer;
+sub.s64 _d7,_d73,_d68;min.u64 _d74,_d253,3000;setp.gt.u64 _p39,_d74,_d7;@_p39 bra _L18;setp.ge.u64 _p144,_d7,_d253;shr.u64 _d75,_d73,17;cvt.u32.u64 _r34,_d75;or.b32 _r38,_r34,1;add.s64 _d76,_d5,32;
+ld.relaxed.gpu.global.u32 _r37,[_d76];sub.s32 _r35,_r37,_r38;setp.lt.u32 _p40,_r35,3;@_p40 bra _L19;setp.ne.b32 _p41,_r37,0;@_p41 bra _L20;bra.uni _L21;_L20:
+atom.relaxed.gpu.global.cas.b32 _r36,[_d76],_r37,_r38;setp.eq.b32 _p42,_r36,_r37;@_p42 bra _L21;bra.uni _L19;_L21: ld.b64 _d8,[_d5+24];setp.eq.b64 _p43,_d8,0;mov.pred _p145,0;@_p43 bra _L22;
+ld.relaxed.sys.global.u32 _r39,[_d8];setp.ne.b32 _p145,_r39,0;_L22: setp.eq.b32 _p44,_r37,0;xor.pred _p45,_p44,_p145;not.pred _p46,_p45;@_p46 bra _L23;selp.b32 _r40,0,_r38,_p145;
+st.relaxed.gpu.global.u32 [_d76],_r40;_L23: mov.b64 _d254,10;@_p145 bra _L12;_L19: setp.eq.b64 _p47,_d255,0;@_p47 bra _L24;_L25: setp.eq.b64 _p51,_d255,0;mov.b64 _d261,0;mov.b64 _d254,-1;
+@_p51 bra _L26;add.s64 _d143,_d255,8;ld.relaxed.gpu.global.u64 _d80,[_d143];ld.b64 _d91,[_d255+24];add.s64 _d83,_d91,128;ld.relaxed.sys.global.v2.u64 {_d81,_d82},[_d83];add.s64 _d86,_d91,144;
+ld.relaxed.sys.global.v2.u64 {_d84,_d85},[_d86];add.s64 _d89,_d91,160;ld.relaxed.sys.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d93,_d255,16;ld.relaxed.gpu.global.u64 _d256,[_d93];
+ld.b64 _d90,[_d255+24];ld.acquire.sys.global.u64 _d94,[_d90];and.b64 _d92,_d80,281474976710656;setp.ne.b64 _p52,_d92,0;@_p52 bra _L27;setp.eq.b64 _p53,_d94,_d80;mov.pred _p146,0;mov.b64 _d260,0;
+@_p53 bra _L28;st.relaxed.gpu.global.u64 [_d93],_d94;mov.b64 _d256,_d94;_L27: cvt.u32.u64 _r45,_d256;cvt.u32.u64 _r46,_d80;sub.s32 _r47,_r45,_r46;and.b32 _r48,_r47,65535;min.u32 _r49,_r48,512;
+shr.u32 _r50,_r45,16;shr.u64 _d95,_d80,16;cvt.u32.u64 _r51,_d95;sub.s32 _r52,_r50,_r51;and.b32 _r53,_r52,65535;min.u32 _r54,_r53,8;setp.lt.u32 _p54,_r48,513;setp.lt.u32 _p55,_r53,9;
+{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d256; }{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d80; }sub.s32 _r57,_r55,_r56;and.b32 _r58,_r57,65535;min.u32 _r59,_r58,512;cvt.u64.u32 _d96,_r59;shl.b64 _d97,_d96,32;
+selp.b64 _d98,_d97,0,_p55;selp.b64 _d99,_d98,0,_p54;cvt.u64.u32 _d100,_r49;add.s64 _d101,_d80,_d100;and.b64 _d102,_d101,65535;cvt.u64.u32 _d103,_r54;add.s64 _d104,_d95,_d103;shl.b64 _d105,_d104,16;
+and.b64 _d106,_d105,4294901760;or.b64 _d107,_d106,_d102;add.s64 _d108,_d99,_d80;and.b64 _d109,_d108,281470681743360;or.b64 _d110,_d107,_d109;setp.eq.b64 _p56,_d110,_d256;
+or.b64 _d111,_d110,281474976710656;selp.b64 _d260,_d110,_d111,_p56;mov.pred _p146,-1;_L28: mov.b64 _d261,0;not.pred _p57,_p146;@_p57 bra _L29;xor.b64 _d112,_d81,_d82;xor.b64 _d113,_d84,_d81;
+or.b64 _d114,_d113,_d112;xor.b64 _d115,_d85,_d81;or.b64 _d116,_d114,_d115;xor.b64 _d117,_d87,_d81;or.b64 _d118,_d116,_d117;xor.b64 _d119,_d88,_d81;or.b64 _d120,_d118,_d119;setp.lt.s64 _p58,_d120,0;
+and.b64 _d121,_d81,144396663052566527;or.b64 _d122,_d80,144115188075855872;setp.ne.b64 _p59,_d121,_d122;mov.b64 _d261,2;or.pred _p60,_p59,_p58;@_p60 bra _L29;and.b64 _d258,_d84,9223372036854775807;
+and.b64 _d123,_d85,9223372036854775807;shl.b64 _d124,_d81,8;and.b64 _d125,_d124,-9223372036854775808;or.b64 _d259,_d123,_d125;shr.u64 _d9,_d81,48;cvt.u32.u64 _r61,_d9;and.b32 _r60,_r61,15;
+setp.eq.b32 _p61,_r60,4;@_p61 bra _L30;setp.ne.b32 _p62,_r60,8;@_p62 bra _L31;and.b64 _d127,_d84,7;setp.ne.b64 _p64,_d127,0;@_p64 bra _L31;st.global.u64 [_d258],_d259;bra.uni _L32;_L24:
+ld.b64 _d77,[_d5+16];setp.eq.b64 _p48,_d77,0;mov.b64 _d255,0;@_p48 bra _L25;ld.relaxed.gpu.global.u32 _r43,[_d77];and.b32 _r41,_r43,1;setp.ne.b32 _p49,_r41,0;@_p49 bra _L25;or.b32 _r44,_r43,1;
+atom.acquire.gpu.global.cas.b32 _r42,[_d77],_r43,_r44;setp.ne.b32 _p50,_r42,_r43;@_p50 bra _L25;ld.b64 _d79,[_d77+24];add.s64 _d78,_d79,384;st.relaxed.sys.global.u32 [_d78],_r44;mov.b64 _d255,_d77;
+bra.uni _L25;_L30: and.b64 _d126,_d84,3;setp.eq.b64 _p63,_d126,0;@_p63 bra _L33;_L31: and.b64 _d257,_d9,15;setp.eq.b64 _p65,_d257,0;@_p65 bra _L32;_L34: .pragma "nounroll";cvt.u32.u64 _r63,_d259;
+st.global.u8 [_d258],_r63;add.s64 _d258,_d258,1;shr.u64 _d259,_d259,8;add.s64 _d257,_d257,-1;setp.ne.b64 _p66,_d257,0;@_p66 bra _L34;bra.uni _L32;_L33: cvt.u32.u64 _r62,_d85;
+st.global.u32 [_d258],_r62;_L32: and.b64 _d133,_d81,18014398509481984;setp.ne.b64 _p69,_d133,0;@_p69 bra _L35;fence.acq_rel.gpu;bra.uni _L36;_L35: fence.acq_rel.sys;_L36:
+and.b64 _d128,_d88,9223372036854775807;shl.b64 _d129,_d81,7;and.b64 _d130,_d129,-9223372036854775808;or.b64 _d10,_d128,_d130;shr.u64 _d131,_d81,52;and.b64 _d132,_d131,3;setp.eq.b64 _p67,_d132,1;
+selp.b16 _s4,1,2,_p67;setp.eq.b64 _p68,_d132,0;selp.b16 _s1,0,_s4,_p68;and.b64 _d11,_d87,9223372036854775806;and.b64 _d134,_d87,1;setp.ne.b64 _p70,_d134,0;@_p70 bra _L37;setp.eq.b16 _p73,_s1,0;
+@_p73 bra _L38;setp.eq.b16 _p74,_s1,1;@_p74 bra _L39;bra.uni _L40;_L39: atom.relaxed.sys.global.add.u64 _d140,[_d11],_d10;bra.uni _L41;_L37: setp.eq.b16 _p71,_s1,2;@_p71 bra _L42;
+setp.eq.b16 _p72,_s1,1;@_p72 bra _L43;bra.uni _L44;_L43: atom.relaxed.gpu.global.add.u64 _d137,[_d11],_d10;bra.uni _L41;_L38: st.relaxed.sys.global.u64 [_d11],_d10;bra.uni _L41;_L42: mov.b64 _d136,0;
+atom.relaxed.gpu.global.cas.b64 _d135,[_d11],_d136,_d10;bra.uni _L41;_L40: mov.b64 _d139,0;atom.relaxed.sys.global.cas.b64 _d138,[_d11],_d139,_d10;bra.uni _L41;_L44:
+st.relaxed.sys.global.u64 [_d11],_d10;_L41: and.b64 _d147,_d82,9223372036854775807;mov.u64 _d141,%%globaltimer;shr.u64 _d144,_d141,18;cvt.u32.u64 _r64,_d144;add.s64 _d142,_d255,40;
+st.relaxed.gpu.global.u32 [_d142],_r64;st.relaxed.gpu.global.u64 [_d143],_d147;and.b64 _d145,_d82,281474976710656;setp.ne.b64 _p75,_d145,0;mov.b64 _d261,1;mov.b64 _d260,0;@_p75 bra _L29;
+fence.acq_rel.sys;ld.b64 _d148,[_d255+24];add.s64 _d146,_d148,256;st.relaxed.sys.global.u64 [_d146],_d147;mov.b64 _d260,0;_L29: or.b64 _d254,_d260,4611686018427387904;_L26: setp.eq.b64 _p76,_d261,0;
+@_p76 bra _L18;bra.uni _L14;_L18: setp.gt.u64 _p78,_d7,32000;@_p78 bra _L45;bra.uni _L15;_L45: shr.u64 _d149,_d7,7;min.u64 _d150,_d149,4000;cvt.u32.u64 _r65,_d150;nanosleep.u32 _r65;bra.uni _L15;_L17:
+selp.b64 _d254,0,6,_p1;not.pred _p83,_p1;or.pred _p144,_p79,_p83;_L12: setp.eq.b64 _p84,_d255,0;@_p84 bra _L16;mov.u64 _d155,%%globaltimer;shr.u64 _d158,_d155,18;cvt.u32.u64 _r68,_d158;
+add.s64 _d156,_d255,44;st.relaxed.gpu.global.u32 [_d156],_r68;ld.relaxed.gpu.global.u32 _r69,[_d255];add.s32 _r70,_r69,1;ld.b64 _d159,[_d255+24];add.s64 _d157,_d159,384;
+st.relaxed.sys.global.u32 [_d157],_r70;st.release.gpu.global.u32 [_d255],_r70;_L16: setp.gt.u64 _p85,_d254,4611686018427387903;@_p85 bra _L46;bra.uni _L47;_L46: and.b64 _d160,_d254,4611686018427387904;
+setp.eq.b64 _p86,_d160,0;mov.b64 _d262,0;@_p86 bra _L48;ld.b64 _d262,[_d5+16];_L48: add.s64 _d162,_d262,8;ld.relaxed.gpu.global.u64 _d161,[_d162];cvt.u32.u64 _r1,_d254;shr.u32 _r71,_r1,16;
+shr.u64 _d163,_d161,16;cvt.u32.u64 _r2,_d163;sub.s32 _r72,_r71,_r2;and.b32 _r3,_r72,65535;setp.eq.b32 _p87,_r3,0;@_p87 bra _L49;mov.b32 _r164,0;bra.uni _L50;_L51: add.s32 _r164,_r164,1;
+setp.ne.b32 _p105,_r164,_r3;@_p105 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";ld.b32 _r81,[_d262+4];and.b32 _r82,_r2,65535;add.s32 _r83,_r164,_r82;add.s32 _r84,_r81,2147483647;
+and.b32 _r85,_r84,_r83;add.s32 _r86,_r85,_r81;ld.b64 _d166,[_d262+32];mul.wide.u32 _d167,_r86,32;add.s64 _d164,_d166,_d167;ld.global.v4.u32 {_r73,_r74,_r75,_r76},[_d164];add.s64 _d165,_d164,16;
+ld.global.v4.u32 {_r77,_r78,_r79,_r80},[_d165];cvt.u64.u32 _d168,_r74;shl.b64 _d13,_d168,32;cvt.u64.u32 _d14,_r73;or.b64 _d15,_d13,_d14;cvt.u64.u32 _d169,_r76;shl.b64 _d16,_d169,32;
+cvt.u64.u32 _d17,_r75;or.b64 _d18,_d16,_d17;neg.s32 _r87,_r73;and.b32 _r88,_r87,15;min.u32 _r4,_r77,_r88;sub.s32 _r5,_r77,_r4;and.b32 _r168,_r5,-16;or.b32 _r89,_r73,_r75;or.b32 _r6,_r89,_r77;
+and.b32 _r90,_r6,7;setp.ne.b32 _p88,_r90,0;@_p88 bra _L52;bra.uni _L53;_L52: and.b32 _r91,_r6,3;setp.eq.b32 _p89,_r91,0;setp.eq.b32 _p141,_r77,_r168;@_p89 bra _L54;@_p141 bra _L55;
+sub.s32 _r8,_r77,_r168;mov.b32 _r166,0;_L56: .pragma "nounroll";setp.lt.u32 _p90,_r166,_r4;selp.b32 _r93,0,_r168,_p90;add.s32 _r94,_r93,_r166;cvt.u64.u32 _d172,_r94;add.s64 _d171,_d15,_d172;
+add.s64 _d170,_d18,_d172;ld.global.u8 _r92,[_d170];st.global.u8 [_d171],_r92;add.s32 _r166,_r166,1;setp.eq.b32 _p91,_r8,_r166;@_p91 bra _L55;bra.uni _L56;_L53: setp.eq.b32 _p94,_r77,_r168;
+@_p94 bra _L55;sub.s32 _r7,_r77,_r168;mov.b32 _r165,0;_L57: .pragma "nounroll";setp.lt.u32 _p95,_r165,_r4;selp.b32 _r98,0,_r168,_p95;add.s32 _r99,_r98,_r165;cvt.u64.u32 _d179,_r99;
+add.s64 _d178,_d15,_d179;add.s64 _d177,_d18,_d179;ld.global.u64 _d176,[_d177];st.global.u64 [_d178],_d176;add.s32 _r165,_r165,8;setp.lt.u32 _p96,_r165,_r7;@_p96 bra _L57;bra.uni _L55;_L54:
+@_p141 bra _L55;sub.s32 _r9,_r77,_r168;mov.b32 _r167,0;_L58: .pragma "nounroll";setp.lt.u32 _p92,_r167,_r4;selp.b32 _r96,0,_r168,_p92;add.s32 _r97,_r96,_r167;cvt.u64.u32 _d175,_r97;
+add.s64 _d174,_d15,_d175;add.s64 _d173,_d18,_d175;ld.global.u32 _r95,[_d173];st.global.u32 [_d174],_r95;add.s32 _r167,_r167,4;setp.lt.u32 _p93,_r167,_r9;@_p93 bra _L58;_L55: setp.lt.s32 _p97,_r5,16;
+@_p97 bra _L51;cvt.u64.u32 _d263,_r4;add.s64 _d19,_d13,_d14;add.s64 _d20,_d16,_d17;bra.uni _L59;_L60: add.s32 _r168,_r168,-64;add.s64 _d263,_d263,64;setp.gt.s32 _p104,_r168,0;@_p104 bra _L59;
+bra.uni _L51;_L59: .pragma "nounroll";add.s64 _d180,_d20,_d263;ld.global.v4.u32 {_r100,_r101,_r102,_r103},[_d180];setp.gt.s32 _p98,_r168,16;mov.b32 _r173,0;mov.b32 _r169,_r173;mov.b32 _r170,_r173;
+mov.b32 _r171,_r173;mov.b32 _r172,_r173;@_p98 bra _L61;bra.uni _L62;_L61: add.s64 _d181,_d180,16;ld.global.v4.u32 {_r172,_r171,_r170,_r169},[_d181];_L62: setp.lt.s32 _p99,_r168,33;mov.b32 _r174,_r173;
+mov.b32 _r175,_r173;mov.b32 _r176,_r173;@_p99 bra _L63;add.s64 _d182,_d180,32;ld.global.v4.u32 {_r176,_r175,_r174,_r173},[_d182];_L63: setp.lt.s32 _p100,_r168,49;mov.b32 _r177,0;mov.b32 _r178,_r177;
+mov.b32 _r179,_r177;mov.b32 _r180,_r177;@_p100 bra _L64;add.s64 _d183,_d180,48;ld.global.v4.u32 {_r180,_r179,_r178,_r177},[_d183];_L64: add.s64 _d21,_d19,_d263;
+st.global.v4.u32 [_d21],{_r100,_r101,_r102,_r103};add.s32 _r104,_r168,-16;setp.gt.s32 _p101,_r104,0;@_p101 bra _L65;bra.uni _L66;_L65: add.s64 _d184,_d21,16;
+st.global.v4.u32 [_d184],{_r172,_r171,_r170,_r169};_L66: add.s32 _r105,_r168,-32;setp.lt.s32 _p102,_r105,1;@_p102 bra _L67;add.s64 _d185,_d21,32;st.global.v4.u32 [_d185],{_r176,_r175,_r174,_r173};
+_L67: add.s32 _r106,_r168,-48;setp.lt.s32 _p103,_r106,1;@_p103 bra _L60;add.s64 _d186,_d21,48;st.global.v4.u32 [_d186],{_r180,_r179,_r178,_r177};bra.uni _L60;_L49:
+and.b64 _d12,_d254,4611686018427387903;mov.b32 _r107,0;mov.b64 _d187,0;mov.b64 _d265,_d187;mov.b64 _d24,_d187;mov.b64 _d264,_d187;mov.b64 _d266,_d187;mov.b32 _r181,_r107;bra.uni _L68;_L69:
+st.global.u64 [_d23],_d22;_L70: add.s32 _r181,_r181,1;setp.lt.u32 _p115,_r181,_r11;@_p115 bra _L68;bra.uni _L71;_L68: .pragma "nounroll";cvt.u32.u64 _r10,_d161;sub.s32 _r108,_r1,_r10;
+and.b32 _r11,_r108,65535;setp.ge.u32 _p106,_r181,_r11;mov.b64 _d22,_d187;mov.b64 _d23,_d187;mov.b32 _r182,_r107;@_p106 bra _L72;and.b32 _r116,_r10,65535;add.s32 _r117,_r181,_r116;
+ld.b32 _r118,[_d262+4];add.s32 _r119,_r118,2147483647;and.b32 _r120,_r119,_r117;ld.b64 _d190,[_d262+32];mul.wide.u32 _d191,_r120,32;add.s64 _d188,_d190,_d191;
+ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d188];add.s64 _d189,_d188,16;ld.global.v4.u32 {_r182,_r113,_r114,_r115},[_d189];cvt.u64.u32 _d192,_r110;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r109;
+or.b64 _d23,_d193,_d194;cvt.u64.u32 _d195,_r112;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r111;or.b64 _d22,_d196,_d197;_L72: setp.ne.b32 _p107,_r181,0;@_p107 bra _L73;
+{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d254; }{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d161; }sub.s32 _r122,_r121,_r12;cvt.u16.u32 _s5,_r122;setp.eq.b16 _p108,_s5,0;@_p108 bra _L73;ld.b32 _r131,[_d262+4];
+shl.b32 _r132,_r131,1;add.s32 _r133,_r131,-1;and.b32 _r134,_r12,_r133;and.b32 _r135,_r134,65535;add.s32 _r136,_r135,_r132;ld.b64 _d200,[_d262+32];mul.wide.u32 _d201,_r136,32;add.s64 _d198,_d200,_d201;
+ld.global.v4.u32 {_r123,_r124,_r125,_r126},[_d198];add.s64 _d199,_d198,16;ld.global.v4.u32 {_r127,_r128,_r129,_r130},[_d199];cvt.u64.u32 _d202,_r124;shl.b64 _d203,_d202,32;cvt.u64.u32 _d204,_r123;
+or.b64 _d265,_d203,_d204;cvt.u64.u32 _d205,_r126;shl.b64 _d206,_d205,32;cvt.u64.u32 _d207,_r125;or.b64 _d24,_d206,_d207;cvt.u64.u32 _d208,_r128;shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r127;
+or.b64 _d264,_d209,_d210;cvt.u64.u32 _d211,_r130;shl.b64 _d212,_d211,32;cvt.u64.u32 _d213,_r129;or.b64 _d266,_d212,_d213;_L73: setp.eq.b32 _p109,_r182,4;@_p109 bra _L74;setp.ne.b32 _p110,_r182,8;
+@_p110 bra _L75;and.b64 _d215,_d23,7;setp.ne.b64 _p112,_d215,0;@_p112 bra _L75;bra.uni _L69;_L74: and.b64 _d214,_d23,3;setp.eq.b64 _p111,_d214,0;@_p111 bra _L76;_L75: setp.eq.b32 _p113,_r182,0;
+@_p113 bra _L70;cvt.u64.u32 _d267,_r182;_L77: .pragma "nounroll";cvt.u32.u64 _r138,_d22;st.global.u8 [_d23],_r138;add.s64 _d23,_d23,1;shr.u64 _d22,_d22,8;add.s64 _d267,_d267,-1;
+setp.ne.b64 _p114,_d267,0;@_p114 bra _L77;bra.uni _L70;_L76: cvt.u32.u64 _r137,_d22;st.global.u32 [_d23],_r137;bra.uni _L70;_L71: { .reg .b32 tmp; mov.b64 {tmp,_r139},_d254; }
+{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d161; }sub.s32 _r141,_r139,_r140;and.b32 _r13,_r141,65535;setp.eq.b32 _p116,_r13,0;@_p116 bra _L78;and.b64 _d217,_d266,4;setp.eq.b64 _p119,_d217,0;
+@_p119 bra _L79;bra.uni _L80;_L79: fence.acq_rel.gpu;bra.uni _L81;_L80: fence.acq_rel.sys;_L81: and.b64 _d216,_d266,3;setp.eq.b64 _p117,_d216,1;selp.b16 _s6,1,2,_p117;setp.eq.b64 _p118,_d216,0;
+selp.b16 _s2,0,_s6,_p118;and.b64 _d26,_d265,-2;and.b64 _d218,_d265,1;setp.ne.b64 _p120,_d218,0;not.pred _p121,_p120;setp.eq.b16 _p142,_s2,0;@_p121 bra _L82;bra.uni _L83;_L82: @_p142 bra _L84;
+setp.eq.b16 _p123,_s2,1;@_p123 bra _L85;bra.uni _L86;_L85: atom.relaxed.sys.global.add.u64 _d268,[_d26],_d24;bra.uni _L87;_L83: @_p142 bra _L88;setp.eq.b16 _p122,_s2,1;@_p122 bra _L89;bra.uni _L90;
+_L89: atom.relaxed.gpu.global.add.u64 _d268,[_d26],_d24;bra.uni _L87;_L84: st.relaxed.sys.global.u64 [_d26],_d24;mov.b64 _d268,0;bra.uni _L87;_L88: st.relaxed.sys.global.u64 [_d26],_d24;
+mov.b64 _d268,0;bra.uni _L87;_L86: atom.relaxed.sys.global.cas.b64 _d268,[_d26],_d264,_d24;bra.uni _L87;_L90: atom.relaxed.gpu.global.cas.b64 _d268,[_d26],_d264,_d24;_L87: and.b64 _d219,_d266,-8;
+setp.eq.b64 _p124,_d219,0;@_p124 bra _L91;st.relaxed.sys.global.u64 [_d219],_d268;_L91: setp.eq.b32 _p125,_r13,1;@_p125 bra _L78;bra.uni _L92;_L78: mov.u64 _d238,%%globaltimer;shr.u64 _d240,_d238,18;
+cvt.u32.u64 _r157,_d240;add.s64 _d239,_d262,40;st.relaxed.gpu.global.u32 [_d239],_r157;st.relaxed.gpu.global.u64 [_d162],_d12;and.b64 _d241,_d254,281474976710656;setp.eq.b64 _p136,_d241,0;
+@_p136 bra _L93;bra.uni _L11;_L93: fence.acq_rel.sys;ld.b64 _d243,[_d262+24];add.s64 _d242,_d243,256;st.relaxed.sys.global.u64 [_d242],_d12;bra.uni _L11;_L92: shr.u64 _d25,_d161,32;
+sub.s32 _r184,1,_r13;cvt.u32.u64 _r142,_d25;and.b32 _r143,_r142,65535;add.s32 _r183,_r143,1;bra.uni _L94;_L95: add.s32 _r184,_r184,1;setp.eq.b32 _p135,_r184,0;add.s32 _r183,_r183,1;@_p135 bra _L78;
+_L94: .pragma "nounroll";ld.b32 _r152,[_d262+4];shl.b32 _r153,_r152,1;add.s32 _r154,_r152,2147483647;and.b32 _r155,_r154,_r183;add.s32 _r156,_r155,_r153;ld.b64 _d222,[_d262+32];
+mul.wide.u32 _d223,_r156,32;add.s64 _d220,_d222,_d223;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d220];add.s64 _d221,_d220,16;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d221];
+cvt.u64.u32 _d32,_r150;and.b64 _d233,_d32,4;setp.eq.b64 _p128,_d233,0;@_p128 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L97: fence.acq_rel.sys;_L98: cvt.u64.u32 _d224,_r145;
+shl.b64 _d27,_d224,32;cvt.u64.u32 _d28,_r144;cvt.u64.u32 _d225,_r147;shl.b64 _d226,_d225,32;cvt.u64.u32 _d227,_r146;or.b64 _d29,_d226,_d227;cvt.u64.u32 _d228,_r149;shl.b64 _d229,_d228,32;
+cvt.u64.u32 _d230,_r148;or.b64 _d30,_d229,_d230;cvt.u64.u32 _d231,_r151;shl.b64 _d31,_d231,32;and.b64 _d232,_d32,3;setp.eq.b64 _p126,_d232,1;selp.b16 _s7,1,2,_p126;setp.eq.b64 _p127,_d232,0;
+selp.b16 _s3,0,_s7,_p127;and.b64 _d234,_d28,4294967294;or.b64 _d33,_d27,_d234;and.b64 _d235,_d28,1;setp.ne.b64 _p129,_d235,0;@_p129 bra _L99;setp.eq.b16 _p132,_s3,2;@_p132 bra _L100;
+setp.eq.b16 _p133,_s3,1;@_p133 bra _L101;bra.uni _L102;_L101: atom.relaxed.sys.global.add.u64 _d269,[_d33],_d29;bra.uni _L103;_L99: setp.eq.b16 _p130,_s3,2;@_p130 bra _L104;setp.eq.b16 _p131,_s3,1;
+@_p131 bra _L105;bra.uni _L106;_L105: atom.relaxed.gpu.global.add.u64 _d269,[_d33],_d29;bra.uni _L103;_L100: atom.relaxed.sys.global.cas.b64 _d269,[_d33],_d30,_d29;bra.uni _L103;_L104:
+atom.relaxed.gpu.global.cas.b64 _d269,[_d33],_d30,_d29;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d33],_d29;mov.b64 _d269,0;bra.uni _L103;_L106: st.relaxed.sys.global.u64 [_d33],_d29;
+mov.b64 _d269,0;_L103: and.b64 _d236,_d32,4294967288;or.b64 _d237,_d31,_d236;setp.eq.b64 _p134,_d237,0;@_p134 bra _L95;st.relaxed.sys.global.u64 [_d237],_d269;bra.uni _L95;_L2: shl.b64 _d249,_d40,32;
+and.b64 _d250,_d39,4294967295;or.b64 _d270,_d249,_d250;mov.pred _p147,0;mov.b32 _r185,0;bra.uni _L4;_L47: cvt.u32.u64 _r161,_d254;setp.eq.b64 _p137,_d254,0;selp.b32 _r185,26,_r161,_p137;_L9:
+setp.eq.b32 _p138,_r185,26;mov.pred _p147,0;@_p138 bra _L4;mov.pred _p147,-1;mov.b64 _d270,0;_L4: @_p147 bra _L107;mov.b64 _d251,%10;setp.eq.b64 _p139,_d251,0;mov.b32 _r185,26;@_p139 bra _L107;
+mov.b64 _out,_d270;mov.b32 _wrote,1;_L107: setp.eq.b32 _p140,_r185,26;selp.b32 _r162,0,_r185,_p140;mov.b32 _v0,_r162;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(packets, 0)), "l"(peal_detail::word(packets, 1)), "l"(peal_detail::word(packets, 2)), "l"(peal_detail::word(packets, 3)), "l"((unsigned long long)offset), "r"((unsigned)flag), "l"((unsigned long long)timeout_ns), "l"((unsigned long long)(value != nullptr))
         : "memory");

@@ -100,7 +100,7 @@ and.b32 _r395,_r394,15;sub.s32 _r396,8192,_r395;min.u32 _r145,_r396,_r393;cvt.u6
 mov.b32 _r1992,_r392;bra.uni _L61;_L62: and.b32 _r566,_r1992,8;setp.eq.b32 _p240,_r566,0;mov.b32 _r2026,6;@_p240 bra _L61;bra.uni _L63;_L61: .pragma "nounroll";mov.b32 _r146,_r1992;
 ld.b64 _d86,[_d20+192];ld.b64 _d290,[_d86];shr.u64 _d87,_d290,3;mov.b64 _d1413,0;mov.pred _p936,0;mov.b32 _r147,1;mov.u64 _d289,%%globaltimer;mov.b32 _r148,_r392;bra.uni _L64;_L65:
 mov.u64 _d448,%%globaltimer;shr.u64 _d452,_d448,18;cvt.u32.u64 _r554,_d452;add.s64 _d449,_d450,44;st.relaxed.gpu.global.u32 [_d449],_r554;ld.relaxed.gpu.global.u32 _r555,[_d450];add.s32 _r556,_r555,1;
-ld.b64 _d453,[_d450+24];add.s64 _d451,_d453,256;st.relaxed.sys.global.u32 [_d451],_r556;st.release.gpu.global.u32 [_d450],_r556;and.b64 _d454,_d1417,-9223090561878065152;
+ld.b64 _d453,[_d450+24];add.s64 _d451,_d453,384;st.relaxed.sys.global.u32 [_d451],_r556;st.release.gpu.global.u32 [_d450],_r556;and.b64 _d454,_d1417,-9223090561878065152;
 setp.eq.b64 _p232,_d454,-9223090561878065152;selp.b32 _r147,_r556,1,_p232;mov.b64 _d1413,0;mov.b32 _r148,0;_L64: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d291,[_d1379];
 { .reg .b32 tmp; mov.b64 {tmp,_r397},_d291; }setp.gt.u64 _p143,_d291,111669149695;selp.b32 _r149,24,_r397,_p143;setp.eq.b32 _p144,_r149,0;@_p144 bra _L66;mov.b32 _r1998,7;setp.eq.b32 _p145,_r149,10;
 @_p145 bra _L67;setp.ne.b32 _p146,_r149,6;@_p146 bra _L68;bra.uni _L67;_L68: mov.b32 _r1998,_r149;bra.uni _L67;_L66: mov.b32 _r1998,26;_L67: setp.eq.b32 _p147,_r1998,26;@_p147 bra _L69;bra.uni _L70;
@@ -129,7 +129,7 @@ mov.b64 _d1417,10;@_p937 bra _L90;_L92: setp.eq.b64 _p176,_d1413,0;@_p176 bra _L
 add.s64 _d328,_d1413,16;ld.relaxed.gpu.global.u64 _d1418,[_d328];ld.b64 _d326,[_d1413+24];ld.acquire.sys.global.u64 _d329,[_d326];and.b64 _d327,_d324,281474976710656;setp.ne.b64 _p181,_d327,0;
 @_p181 bra _L100;setp.eq.b64 _p182,_d329,_d324;@_p182 bra _L99;bra.uni _L101;_L99: ld.b64 _d94,[_d1385];setp.eq.b64 _p186,_d94,0;@_p186 bra _L91;shr.u64 _d347,_d92,18;cvt.u32.u64 _r151,_d347;
 setp.eq.b32 _p188,_r148,_r151;mov.pred _p187,0;mov.b64 _d1420,0;mov.pred _p939,_p187;@_p188 bra _L102;and.b32 _r462,_r147,1;setp.ne.b32 _p189,_r462,0;@_p189 bra _L103;or.b32 _r464,_r147,1;
-atom.acquire.gpu.global.cas.b32 _r463,[_d94],_r147,_r464;setp.ne.b32 _p190,_r463,_r147;@_p190 bra _L103;ld.b64 _d352,[_d94+24];add.s64 _d348,_d352,256;st.relaxed.sys.global.u32 [_d348],_r464;
+atom.acquire.gpu.global.cas.b32 _r463,[_d94],_r147,_r464;setp.ne.b32 _p190,_r463,_r147;@_p190 bra _L103;ld.b64 _d352,[_d94+24];add.s64 _d348,_d352,384;st.relaxed.sys.global.u32 [_d348],_r464;
 add.s64 _d350,_d94,8;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s64 _d354,_d94,16;ld.relaxed.gpu.global.u64 _d1419,[_d354];ld.b64 _d351,[_d94+24];ld.acquire.sys.global.u64 _d355,[_d351];
 and.b64 _d353,_d349,281474976710656;setp.ne.b64 _p191,_d353,0;@_p191 bra _L104;setp.eq.b64 _p192,_d355,_d349;mov.pred _p938,0;mov.b64 _d1420,0;@_p192 bra _L105;st.relaxed.gpu.global.u64 [_d354],_d355;
 mov.b64 _d1419,_d355;_L104: cvt.u32.u64 _r465,_d1419;cvt.u32.u64 _r466,_d349;sub.s32 _r467,_r465,_r466;and.b32 _r468,_r467,65535;min.u32 _r469,_r468,512;shr.u32 _r470,_r465,16;shr.u64 _d356,_d349,16;
@@ -138,11 +138,11 @@ cvt.u32.u64 _r471,_d356;sub.s32 _r472,_r470,_r471;and.b32 _r473,_r472,65535;min.
 selp.b64 _d360,_d359,0,_p193;cvt.u64.u32 _d361,_r469;add.s64 _d362,_d349,_d361;and.b64 _d363,_d362,65535;cvt.u64.u32 _d364,_r474;add.s64 _d365,_d356,_d364;shl.b64 _d366,_d365,16;
 and.b64 _d367,_d366,4294901760;or.b64 _d368,_d367,_d363;add.s64 _d369,_d360,_d349;and.b64 _d370,_d369,281470681743360;or.b64 _d371,_d368,_d370;setp.eq.b64 _p195,_d371,_d1419;
 or.b64 _d372,_d371,281474976710656;selp.b64 _d1420,_d371,_d372,_p195;mov.pred _p938,-1;_L105: mov.pred _p939,-1;mov.b32 _r148,_r151;@_p938 bra _L102;mov.u64 _d373,%%globaltimer;shr.u64 _d376,_d373,18;
-cvt.u32.u64 _r480,_d376;add.s64 _d374,_d94,44;st.relaxed.gpu.global.u32 [_d374],_r480;ld.relaxed.gpu.global.u32 _r481,[_d94];add.s32 _r482,_r481,1;ld.b64 _d377,[_d94+24];add.s64 _d375,_d377,256;
+cvt.u32.u64 _r480,_d376;add.s64 _d374,_d94,44;st.relaxed.gpu.global.u32 [_d374],_r480;ld.relaxed.gpu.global.u32 _r481,[_d94];add.s32 _r482,_r481,1;ld.b64 _d377,[_d94+24];add.s64 _d375,_d377,384;
 st.relaxed.sys.global.u32 [_d375],_r482;st.release.gpu.global.u32 [_d94],_r482;_L103: ld.relaxed.gpu.global.u32 _r147,[_d94];mov.b32 _r148,_r151;mov.b64 _d1420,0;mov.pred _p939,_p187;_L102:
 not.pred _p196,_p939;@_p196 bra _L91;or.b64 _d1417,_d1420,-9223372036854775808;bra.uni _L90;_L88: cvt.u64.u32 _d1417,_r1998;_L90: setp.eq.b64 _p198,_d1413,0;@_p198 bra _L106;
 mov.u64 _d380,%%globaltimer;shr.u64 _d383,_d380,18;cvt.u32.u64 _r484,_d383;add.s64 _d381,_d1413,44;st.relaxed.gpu.global.u32 [_d381],_r484;ld.relaxed.gpu.global.u32 _r485,[_d1413];
-add.s32 _r486,_r485,1;ld.b64 _d384,[_d1413+24];add.s64 _d382,_d384,256;st.relaxed.sys.global.u32 [_d382],_r486;st.release.gpu.global.u32 [_d1413],_r486;_L106:
+add.s32 _r486,_r485,1;ld.b64 _d384,[_d1413+24];add.s64 _d382,_d384,384;st.relaxed.sys.global.u32 [_d382],_r486;st.release.gpu.global.u32 [_d1413],_r486;_L106:
 setp.gt.u64 _p199,_d1417,4611686018427387903;@_p199 bra _L107;bra.uni _L108;_L107: and.b64 _d387,_d1417,4611686018427387904;setp.eq.b64 _p200,_d387,0;add.s64 _d388,_d86,16;
 selp.b64 _d389,_d1385,_d388,_p200;ld.b64 _d450,[_d389];add.s64 _d386,_d450,8;ld.relaxed.gpu.global.u64 _d385,[_d386];cvt.u32.u64 _r152,_d1417;shr.u32 _r487,_r152,16;shr.u64 _d390,_d385,16;
 cvt.u32.u64 _r153,_d390;sub.s32 _r488,_r487,_r153;and.b32 _r154,_r488,65535;setp.eq.b32 _p201,_r154,0;@_p201 bra _L109;mov.b32 _r1999,0;bra.uni _L110;_L111: add.s32 _r1999,_r1999,1;
@@ -181,13 +181,13 @@ atom.relaxed.gpu.global.add.u64 _d1424,[_d107],_d103;bra.uni _L138;_L135: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1424,[_d107],_d104,_d103;bra.uni _L138;_L137: st.relaxed.sys.global.u64 [_d107],_d103;mov.b64 _d1424,0;bra.uni _L138;_L141: st.relaxed.sys.global.u64 [_d107],_d103;
 mov.b64 _d1424,0;_L138: and.b64 _d440,_d106,4294967288;or.b64 _d441,_d105,_d440;setp.eq.b64 _p229,_d441,0;@_p229 bra _L131;st.relaxed.sys.global.u64 [_d441],_d1424;bra.uni _L131;_L129:
 mov.u64 _d442,%%globaltimer;shr.u64 _d444,_d442,18;cvt.u32.u64 _r553,_d444;add.s64 _d443,_d450,40;st.relaxed.gpu.global.u32 [_d443],_r553;st.relaxed.gpu.global.u64 [_d386],_d95;
-and.b64 _d445,_d1417,281474976710656;setp.ne.b64 _p231,_d445,0;@_p231 bra _L65;fence.acq_rel.sys;ld.b64 _d447,[_d450+24];add.s64 _d446,_d447,128;st.relaxed.sys.global.u64 [_d446],_d95;bra.uni _L65;
+and.b64 _d445,_d1417,281474976710656;setp.ne.b64 _p231,_d445,0;@_p231 bra _L65;fence.acq_rel.sys;ld.b64 _d447,[_d450+24];add.s64 _d446,_d447,256;st.relaxed.sys.global.u64 [_d446],_d95;bra.uni _L65;
 _L91: setp.gt.u64 _p197,_d92,32000;@_p197 bra _L142;bra.uni _L64;_L142: shr.u64 _d378,_d92,7;min.u64 _d379,_d378,4000;cvt.u32.u64 _r483,_d379;nanosleep.u32 _r483;bra.uni _L64;_L143:
 add.s32 _r1996,_r1996,1;ld.b32 _r434,[_d88+80];add.s64 _d1416,_d1416,8;add.s64 _d1415,_d1415,16;setp.lt.u32 _p164,_r1996,_r434;@_p164 bra _L86;bra.uni _L85;_L86: .pragma "nounroll";
 ld.b64 _d313,[_d88+64];add.s64 _d91,_d313,_d1415;ld.b64 _d314,[_d88+72];add.s64 _d310,_d314,_d1416;ld.acquire.sys.global.u64 _d309,[_d310];add.s64 _d312,_d91,8;ld.relaxed.gpu.global.u64 _d311,[_d312];
 setp.ne.b64 _p163,_d309,_d311;@_p163 bra _L144;bra.uni _L143;_L144: xor.b64 _d316,_d311,_d309;st.relaxed.gpu.global.u64 [_d312],_d309;atom.release.gpu.global.or.b64 _d315,[_d91],_d316;bra.uni _L143;
 _L97: ld.b64 _d321,[_d86+16];setp.eq.b64 _p177,_d321,0;mov.b64 _d1413,0;@_p177 bra _L98;ld.relaxed.gpu.global.u32 _r445,[_d321];and.b32 _r443,_r445,1;setp.ne.b32 _p178,_r443,0;@_p178 bra _L98;
-or.b32 _r446,_r445,1;atom.acquire.gpu.global.cas.b32 _r444,[_d321],_r445,_r446;setp.ne.b32 _p179,_r444,_r445;@_p179 bra _L98;ld.b64 _d323,[_d321+24];add.s64 _d322,_d323,256;
+or.b32 _r446,_r445,1;atom.acquire.gpu.global.cas.b32 _r444,[_d321],_r445,_r446;setp.ne.b32 _p179,_r444,_r445;@_p179 bra _L98;ld.b64 _d323,[_d321+24];add.s64 _d322,_d323,384;
 st.relaxed.sys.global.u32 [_d322],_r446;mov.b64 _d1413,_d321;bra.uni _L98;_L101: st.relaxed.gpu.global.u64 [_d328],_d329;mov.b64 _d1418,_d329;_L100: cvt.u32.u64 _r447,_d1418;cvt.u32.u64 _r448,_d324;
 sub.s32 _r449,_r447,_r448;and.b32 _r450,_r449,65535;min.u32 _r451,_r450,512;shr.u32 _r452,_r447,16;shr.u64 _d330,_d324,16;cvt.u32.u64 _r453,_d330;sub.s32 _r454,_r452,_r453;and.b32 _r455,_r454,65535;
 min.u32 _r456,_r455,8;setp.lt.u32 _p183,_r450,513;setp.lt.u32 _p184,_r455,9;{ .reg .b32 tmp; mov.b64 {tmp,_r457},_d1418; }{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d324; }sub.s32 _r459,_r457,_r458;
@@ -279,7 +279,7 @@ nanosleep.u32 _r614;bra.uni _L203;_L182: fence.acq_rel.sys;_L183: and.b32 _r735,
 cvt.u64.u32 _d553,_r738;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r736;or.b64 _d552,_d554,_d555;st.mmio.relaxed.sys.global.u64 [_d122],_d552;_L180: sub.s32 _r739,_r2035,_r181;
 mul.wide.u32 _d558,_r739,8;not.b64 _d559,_d558;or.b64 _d557,_d559,_d113;atom.release.gpu.global.add.u64 _d556,[_d20],_d557;_L175: shr.u64 _d119,_d502,3;ld.b64 _d127,[_d20+192];mov.b64 _d1433,0;
 mov.b32 _r203,1;mov.b32 _r202,0;mov.pred _p940,0;mov.u64 _d560,%%globaltimer;bra.uni _L210;_L211: mov.u64 _d699,%%globaltimer;shr.u64 _d703,_d699,18;cvt.u32.u64 _r872,_d703;add.s64 _d700,_d701,44;
-st.relaxed.gpu.global.u32 [_d700],_r872;ld.relaxed.gpu.global.u32 _r873,[_d701];add.s32 _r874,_r873,1;ld.b64 _d704,[_d701+24];add.s64 _d702,_d704,256;st.relaxed.sys.global.u32 [_d702],_r874;
+st.relaxed.gpu.global.u32 [_d700],_r872;ld.relaxed.gpu.global.u32 _r873,[_d701];add.s32 _r874,_r873,1;ld.b64 _d704,[_d701+24];add.s64 _d702,_d704,384;st.relaxed.sys.global.u32 [_d702],_r874;
 st.release.gpu.global.u32 [_d701],_r874;and.b64 _d705,_d1437,-9223090561878065152;setp.eq.b64 _p416,_d705,-9223090561878065152;selp.b32 _r203,_r874,1,_p416;mov.b64 _d1433,0;mov.b32 _r202,0;_L210:
 .pragma "nounroll";setp.ne.b32 _p326,_r2042,26;mov.b32 _r2045,_r2042;@_p326 bra _L212;ld.acquire.gpu.global.u64 _d1436,[_d1379];setp.gt.u64 _p327,_d1436,4294967295;cvt.u32.u64 _r740,_d1436;
 sub.s32 _r2043,_r740,_r175;setp.gt.s32 _p328,_r2043,-1;or.pred _p329,_p327,_p328;@_p329 bra _L213;ld.b32 _r741,[_d20+168];and.b32 _r204,_r741,1;setp.eq.b32 _p330,_r204,0;@_p330 bra _L214;
@@ -306,7 +306,7 @@ selp.b32 _r760,0,_r758,_p941;st.relaxed.gpu.global.u32 [_d571],_r760;_L236: mov.
 ld.acquire.sys.global.u64 _d580,[_d577];and.b64 _d578,_d575,281474976710656;setp.ne.b64 _p366,_d578,0;@_p366 bra _L240;setp.eq.b64 _p367,_d580,_d575;@_p367 bra _L239;bra.uni _L241;_L239:
 ld.b64 _d133,[_d1385];setp.eq.b64 _p371,_d133,0;@_p371 bra _L231;shr.u64 _d598,_d131,18;cvt.u32.u64 _r207,_d598;setp.eq.b32 _p373,_r202,_r207;mov.pred _p372,0;mov.b64 _d1440,0;mov.pred _p943,_p372;
 @_p373 bra _L242;and.b32 _r780,_r203,1;setp.ne.b32 _p374,_r780,0;@_p374 bra _L243;or.b32 _r782,_r203,1;atom.acquire.gpu.global.cas.b32 _r781,[_d133],_r203,_r782;setp.ne.b32 _p375,_r781,_r203;
-@_p375 bra _L243;ld.b64 _d603,[_d133+24];add.s64 _d599,_d603,256;st.relaxed.sys.global.u32 [_d599],_r782;add.s64 _d601,_d133,8;ld.relaxed.gpu.global.u64 _d600,[_d601];add.s64 _d605,_d133,16;
+@_p375 bra _L243;ld.b64 _d603,[_d133+24];add.s64 _d599,_d603,384;st.relaxed.sys.global.u32 [_d599],_r782;add.s64 _d601,_d133,8;ld.relaxed.gpu.global.u64 _d600,[_d601];add.s64 _d605,_d133,16;
 ld.relaxed.gpu.global.u64 _d1439,[_d605];ld.b64 _d602,[_d133+24];ld.acquire.sys.global.u64 _d606,[_d602];and.b64 _d604,_d600,281474976710656;setp.ne.b64 _p376,_d604,0;@_p376 bra _L244;
 setp.eq.b64 _p377,_d606,_d600;mov.pred _p942,0;mov.b64 _d1440,0;@_p377 bra _L245;st.relaxed.gpu.global.u64 [_d605],_d606;mov.b64 _d1439,_d606;_L244: cvt.u32.u64 _r783,_d1439;cvt.u32.u64 _r784,_d600;
 sub.s32 _r785,_r783,_r784;and.b32 _r786,_r785,65535;min.u32 _r787,_r786,512;shr.u32 _r788,_r783,16;shr.u64 _d607,_d600,16;cvt.u32.u64 _r789,_d607;sub.s32 _r790,_r788,_r789;and.b32 _r791,_r790,65535;
@@ -315,10 +315,10 @@ and.b32 _r796,_r795,65535;min.u32 _r797,_r796,512;cvt.u64.u32 _d608,_r797;shl.b6
 add.s64 _d613,_d600,_d612;and.b64 _d614,_d613,65535;cvt.u64.u32 _d615,_r792;add.s64 _d616,_d607,_d615;shl.b64 _d617,_d616,16;and.b64 _d618,_d617,4294901760;or.b64 _d619,_d618,_d614;
 add.s64 _d620,_d611,_d600;and.b64 _d621,_d620,281470681743360;or.b64 _d622,_d619,_d621;setp.eq.b64 _p380,_d622,_d1439;or.b64 _d623,_d622,281474976710656;selp.b64 _d1440,_d622,_d623,_p380;
 mov.pred _p942,-1;_L245: mov.pred _p943,-1;mov.b32 _r202,_r207;@_p942 bra _L242;mov.u64 _d624,%%globaltimer;shr.u64 _d627,_d624,18;cvt.u32.u64 _r798,_d627;add.s64 _d625,_d133,44;
-st.relaxed.gpu.global.u32 [_d625],_r798;ld.relaxed.gpu.global.u32 _r799,[_d133];add.s32 _r800,_r799,1;ld.b64 _d628,[_d133+24];add.s64 _d626,_d628,256;st.relaxed.sys.global.u32 [_d626],_r800;
+st.relaxed.gpu.global.u32 [_d625],_r798;ld.relaxed.gpu.global.u32 _r799,[_d133];add.s32 _r800,_r799,1;ld.b64 _d628,[_d133+24];add.s64 _d626,_d628,384;st.relaxed.sys.global.u32 [_d626],_r800;
 st.release.gpu.global.u32 [_d133],_r800;_L243: ld.relaxed.gpu.global.u32 _r203,[_d133];mov.b32 _r202,_r207;mov.b64 _d1440,0;mov.pred _p943,_p372;_L242: not.pred _p381,_p943;@_p381 bra _L231;
 or.b64 _d1437,_d1440,-9223372036854775808;bra.uni _L230;_L228: cvt.u64.u32 _d1437,_r2045;_L230: setp.eq.b64 _p383,_d1433,0;@_p383 bra _L246;mov.u64 _d631,%%globaltimer;shr.u64 _d634,_d631,18;
-cvt.u32.u64 _r802,_d634;add.s64 _d632,_d1433,44;st.relaxed.gpu.global.u32 [_d632],_r802;ld.relaxed.gpu.global.u32 _r803,[_d1433];add.s32 _r804,_r803,1;ld.b64 _d635,[_d1433+24];add.s64 _d633,_d635,256;
+cvt.u32.u64 _r802,_d634;add.s64 _d632,_d1433,44;st.relaxed.gpu.global.u32 [_d632],_r802;ld.relaxed.gpu.global.u32 _r803,[_d1433];add.s32 _r804,_r803,1;ld.b64 _d635,[_d1433+24];add.s64 _d633,_d635,384;
 st.relaxed.sys.global.u32 [_d633],_r804;st.release.gpu.global.u32 [_d1433],_r804;_L246: setp.gt.u64 _p384,_d1437,4611686018427387903;@_p384 bra _L247;bra.uni _L248;_L247:
 and.b64 _d638,_d1437,4611686018427387904;setp.eq.b64 _p385,_d638,0;add.s64 _d639,_d127,16;selp.b64 _d640,_d1385,_d639,_p385;ld.b64 _d701,[_d640];add.s64 _d637,_d701,8;
 ld.relaxed.gpu.global.u64 _d636,[_d637];cvt.u32.u64 _r208,_d1437;shr.u32 _r805,_r208,16;shr.u64 _d641,_d636,16;cvt.u32.u64 _r209,_d641;sub.s32 _r806,_r805,_r209;and.b32 _r210,_r806,65535;
@@ -357,10 +357,10 @@ atom.relaxed.gpu.global.add.u64 _d1444,[_d146],_d142;bra.uni _L278;_L275: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1444,[_d146],_d143,_d142;bra.uni _L278;_L277: st.relaxed.sys.global.u64 [_d146],_d142;mov.b64 _d1444,0;bra.uni _L278;_L281: st.relaxed.sys.global.u64 [_d146],_d142;
 mov.b64 _d1444,0;_L278: and.b64 _d691,_d145,4294967288;or.b64 _d692,_d144,_d691;setp.eq.b64 _p413,_d692,0;@_p413 bra _L271;st.relaxed.sys.global.u64 [_d692],_d1444;bra.uni _L271;_L269:
 mov.u64 _d693,%%globaltimer;shr.u64 _d695,_d693,18;cvt.u32.u64 _r871,_d695;add.s64 _d694,_d701,40;st.relaxed.gpu.global.u32 [_d694],_r871;st.relaxed.gpu.global.u64 [_d637],_d134;
-and.b64 _d696,_d1437,281474976710656;setp.ne.b64 _p415,_d696,0;@_p415 bra _L211;fence.acq_rel.sys;ld.b64 _d698,[_d701+24];add.s64 _d697,_d698,128;st.relaxed.sys.global.u64 [_d697],_d134;bra.uni _L211;
+and.b64 _d696,_d1437,281474976710656;setp.ne.b64 _p415,_d696,0;@_p415 bra _L211;fence.acq_rel.sys;ld.b64 _d698,[_d701+24];add.s64 _d697,_d698,256;st.relaxed.sys.global.u64 [_d697],_d134;bra.uni _L211;
 _L231: setp.gt.u64 _p382,_d131,32000;@_p382 bra _L282;bra.uni _L210;_L282: shr.u64 _d629,_d131,7;min.u64 _d630,_d629,4000;cvt.u32.u64 _r801,_d630;nanosleep.u32 _r801;bra.uni _L210;_L237:
 ld.b64 _d572,[_d127+16];setp.eq.b64 _p362,_d572,0;mov.b64 _d1433,0;@_p362 bra _L238;ld.relaxed.gpu.global.u32 _r763,[_d572];and.b32 _r761,_r763,1;setp.ne.b32 _p363,_r761,0;@_p363 bra _L238;
-or.b32 _r764,_r763,1;atom.acquire.gpu.global.cas.b32 _r762,[_d572],_r763,_r764;setp.ne.b32 _p364,_r762,_r763;@_p364 bra _L238;ld.b64 _d574,[_d572+24];add.s64 _d573,_d574,256;
+or.b32 _r764,_r763,1;atom.acquire.gpu.global.cas.b32 _r762,[_d572],_r763,_r764;setp.ne.b32 _p364,_r762,_r763;@_p364 bra _L238;ld.b64 _d574,[_d572+24];add.s64 _d573,_d574,384;
 st.relaxed.sys.global.u32 [_d573],_r764;mov.b64 _d1433,_d572;bra.uni _L238;_L241: st.relaxed.gpu.global.u64 [_d579],_d580;mov.b64 _d1438,_d580;_L240: cvt.u32.u64 _r765,_d1438;cvt.u32.u64 _r766,_d575;
 sub.s32 _r767,_r765,_r766;and.b32 _r768,_r767,65535;min.u32 _r769,_r768,512;shr.u32 _r770,_r765,16;shr.u64 _d581,_d575,16;cvt.u32.u64 _r771,_d581;sub.s32 _r772,_r770,_r771;and.b32 _r773,_r772,65535;
 min.u32 _r774,_r773,8;setp.lt.u32 _p368,_r768,513;setp.lt.u32 _p369,_r773,9;{ .reg .b32 tmp; mov.b64 {tmp,_r775},_d1438; }{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d575; }sub.s32 _r777,_r775,_r776;
@@ -561,7 +561,7 @@ shr.u32 _r1342,_r1340,8;prmt.b32 _r1343,_r57,0,0x123U;shr.u32 _r1344,_r1343,8;cv
 st.mmio.relaxed.sys.global.u64 [_d35],_d987;_L406: sub.s32 _r1346,_r1928,_r60;mul.wide.u32 _d993,_r1346,8;not.b64 _d994,_d993;mov.u32 _r1345,%%lanemask_lt; shr.u32 _r1345,_r1345,31;
 cvt.u64.u32 _d995,_r1345;or.b64 _d992,_d995,_d994;atom.release.gpu.global.add.u64 _d991,[_d20],_d992;_L401: shr.u64 _d32,_d937,3;ld.b64 _d40,[_d20+192];mov.b64 _d1394,0;mov.b32 _r82,1;mov.b32 _r81,0;
 mov.pred _p931,0;mov.u64 _d996,%%globaltimer;bra.uni _L436;_L437: mov.u64 _d1135,%%globaltimer;shr.u64 _d1139,_d1135,18;cvt.u32.u64 _r1479,_d1139;add.s64 _d1136,_d1137,44;
-st.relaxed.gpu.global.u32 [_d1136],_r1479;ld.relaxed.gpu.global.u32 _r1480,[_d1137];add.s32 _r1481,_r1480,1;ld.b64 _d1140,[_d1137+24];add.s64 _d1138,_d1140,256;
+st.relaxed.gpu.global.u32 [_d1136],_r1479;ld.relaxed.gpu.global.u32 _r1480,[_d1137];add.s32 _r1481,_r1480,1;ld.b64 _d1140,[_d1137+24];add.s64 _d1138,_d1140,384;
 st.relaxed.sys.global.u32 [_d1138],_r1481;st.release.gpu.global.u32 [_d1137],_r1481;and.b64 _d1141,_d1398,-9223090561878065152;setp.eq.b64 _p726,_d1141,-9223090561878065152;
 selp.b32 _r82,_r1481,1,_p726;mov.b64 _d1394,0;mov.b32 _r81,0;_L436: .pragma "nounroll";setp.ne.b32 _p634,_r1935,26;mov.b32 _r1938,_r1935;@_p634 bra _L438;ld.acquire.gpu.global.u64 _d1397,[_d1379];
 setp.gt.u64 _p635,_d1397,4294967295;cvt.u32.u64 _r1347,_d1397;sub.s32 _r1936,_r1347,_r55;setp.gt.s32 _p636,_r1936,-1;or.pred _p637,_p635,_p636;@_p637 bra _L439;ld.b32 _r1348,[_d20+168];
@@ -588,7 +588,7 @@ setp.eq.b64 _p669,_d1394,0;@_p669 bra _L463;_L464: setp.eq.b64 _p673,_d1394,0;@_
 ld.relaxed.gpu.global.u64 _d1399,[_d1015];ld.b64 _d1013,[_d1394+24];ld.acquire.sys.global.u64 _d1016,[_d1013];and.b64 _d1014,_d1011,281474976710656;setp.ne.b64 _p674,_d1014,0;@_p674 bra _L466;
 setp.eq.b64 _p675,_d1016,_d1011;@_p675 bra _L465;bra.uni _L467;_L465: ld.b64 _d46,[_d1385];setp.eq.b64 _p679,_d46,0;@_p679 bra _L457;shr.u64 _d1034,_d44,18;cvt.u32.u64 _r86,_d1034;
 setp.eq.b32 _p681,_r81,_r86;mov.pred _p680,0;mov.b64 _d1401,0;mov.pred _p934,_p680;@_p681 bra _L468;and.b32 _r1387,_r82,1;setp.ne.b32 _p682,_r1387,0;@_p682 bra _L469;or.b32 _r1389,_r82,1;
-atom.acquire.gpu.global.cas.b32 _r1388,[_d46],_r82,_r1389;setp.ne.b32 _p683,_r1388,_r82;@_p683 bra _L469;ld.b64 _d1039,[_d46+24];add.s64 _d1035,_d1039,256;st.relaxed.sys.global.u32 [_d1035],_r1389;
+atom.acquire.gpu.global.cas.b32 _r1388,[_d46],_r82,_r1389;setp.ne.b32 _p683,_r1388,_r82;@_p683 bra _L469;ld.b64 _d1039,[_d46+24];add.s64 _d1035,_d1039,384;st.relaxed.sys.global.u32 [_d1035],_r1389;
 add.s64 _d1037,_d46,8;ld.relaxed.gpu.global.u64 _d1036,[_d1037];add.s64 _d1041,_d46,16;ld.relaxed.gpu.global.u64 _d1400,[_d1041];ld.b64 _d1038,[_d46+24];ld.acquire.sys.global.u64 _d1042,[_d1038];
 and.b64 _d1040,_d1036,281474976710656;setp.ne.b64 _p684,_d1040,0;@_p684 bra _L470;setp.eq.b64 _p685,_d1042,_d1036;mov.pred _p933,0;mov.b64 _d1401,0;@_p685 bra _L471;
 st.relaxed.gpu.global.u64 [_d1041],_d1042;mov.b64 _d1400,_d1042;_L470: cvt.u32.u64 _r1390,_d1400;cvt.u32.u64 _r1391,_d1036;sub.s32 _r1392,_r1390,_r1391;and.b32 _r1393,_r1392,65535;
@@ -598,11 +598,11 @@ and.b32 _r1403,_r1402,65535;min.u32 _r1404,_r1403,512;cvt.u64.u32 _d1044,_r1404;
 add.s64 _d1049,_d1036,_d1048;and.b64 _d1050,_d1049,65535;cvt.u64.u32 _d1051,_r1399;add.s64 _d1052,_d1043,_d1051;shl.b64 _d1053,_d1052,16;and.b64 _d1054,_d1053,4294901760;or.b64 _d1055,_d1054,_d1050;
 add.s64 _d1056,_d1047,_d1036;and.b64 _d1057,_d1056,281470681743360;or.b64 _d1058,_d1055,_d1057;setp.eq.b64 _p688,_d1058,_d1400;or.b64 _d1059,_d1058,281474976710656;selp.b64 _d1401,_d1058,_d1059,_p688;
 mov.pred _p933,-1;_L471: mov.pred _p934,-1;mov.b32 _r81,_r86;@_p933 bra _L468;mov.u64 _d1060,%%globaltimer;shr.u64 _d1063,_d1060,18;cvt.u32.u64 _r1405,_d1063;add.s64 _d1061,_d46,44;
-st.relaxed.gpu.global.u32 [_d1061],_r1405;ld.relaxed.gpu.global.u32 _r1406,[_d46];add.s32 _r1407,_r1406,1;ld.b64 _d1064,[_d46+24];add.s64 _d1062,_d1064,256;st.relaxed.sys.global.u32 [_d1062],_r1407;
+st.relaxed.gpu.global.u32 [_d1061],_r1405;ld.relaxed.gpu.global.u32 _r1406,[_d46];add.s32 _r1407,_r1406,1;ld.b64 _d1064,[_d46+24];add.s64 _d1062,_d1064,384;st.relaxed.sys.global.u32 [_d1062],_r1407;
 st.release.gpu.global.u32 [_d46],_r1407;_L469: ld.relaxed.gpu.global.u32 _r82,[_d46];mov.b32 _r81,_r86;mov.b64 _d1401,0;mov.pred _p934,_p680;_L468: not.pred _p689,_p934;@_p689 bra _L457;
 or.b64 _d1398,_d1401,-9223372036854775808;bra.uni _L456;_L454: cvt.u64.u32 _d1398,_r1938;_L456: setp.eq.b64 _p691,_d1394,0;@_p691 bra _L472;mov.u64 _d1067,%%globaltimer;shr.u64 _d1070,_d1067,18;
 cvt.u32.u64 _r1409,_d1070;add.s64 _d1068,_d1394,44;st.relaxed.gpu.global.u32 [_d1068],_r1409;ld.relaxed.gpu.global.u32 _r1410,[_d1394];add.s32 _r1411,_r1410,1;ld.b64 _d1071,[_d1394+24];
-add.s64 _d1069,_d1071,256;st.relaxed.sys.global.u32 [_d1069],_r1411;st.release.gpu.global.u32 [_d1394],_r1411;_L472: setp.gt.u64 _p692,_d1398,4611686018427387903;cvt.u32.u64 _r1884,_d1398;
+add.s64 _d1069,_d1071,384;st.relaxed.sys.global.u32 [_d1069],_r1411;st.release.gpu.global.u32 [_d1394],_r1411;_L472: setp.gt.u64 _p692,_d1398,4611686018427387903;cvt.u32.u64 _r1884,_d1398;
 @_p692 bra _L473;bra.uni _L474;_L473: and.b64 _d1074,_d1398,4611686018427387904;setp.eq.b64 _p693,_d1074,0;add.s64 _d1075,_d40,16;selp.b64 _d1076,_d1385,_d1075,_p693;ld.b64 _d1137,[_d1076];
 add.s64 _d1073,_d1137,8;ld.relaxed.gpu.global.u64 _d1072,[_d1073];shr.u32 _r1412,_r1884,16;shr.u64 _d1077,_d1072,16;cvt.u32.u64 _r87,_d1077;sub.s32 _r1413,_r1412,_r87;and.b32 _r88,_r1413,65535;
 setp.eq.b32 _p694,_r88,0;@_p694 bra _L475;mov.b32 _r1939,0;bra.uni _L476;_L477: add.s32 _r1939,_r1939,1;setp.ne.b32 _p705,_r1939,_r88;@_p705 bra _L476;bra.uni _L475;_L476: .pragma "nounroll";
@@ -642,10 +642,10 @@ bra.uni _L504;_L505: atom.relaxed.gpu.global.cas.b64 _d1405,[_d59],_d56,_d55;bra
 st.relaxed.sys.global.u64 [_d59],_d55;mov.b64 _d1405,0;_L504: and.b64 _d1127,_d58,4294967288;or.b64 _d1128,_d57,_d1127;setp.eq.b64 _p723,_d1128,0;@_p723 bra _L497;
 st.relaxed.sys.global.u64 [_d1128],_d1405;bra.uni _L497;_L495: mov.u64 _d1129,%%globaltimer;shr.u64 _d1131,_d1129,18;cvt.u32.u64 _r1478,_d1131;add.s64 _d1130,_d1137,40;
 st.relaxed.gpu.global.u32 [_d1130],_r1478;st.relaxed.gpu.global.u64 [_d1073],_d47;and.b64 _d1132,_d1398,281474976710656;setp.ne.b64 _p725,_d1132,0;@_p725 bra _L437;fence.acq_rel.sys;
-ld.b64 _d1134,[_d1137+24];add.s64 _d1133,_d1134,128;st.relaxed.sys.global.u64 [_d1133],_d47;bra.uni _L437;_L457: setp.gt.u64 _p690,_d44,32000;@_p690 bra _L508;bra.uni _L436;_L508:
+ld.b64 _d1134,[_d1137+24];add.s64 _d1133,_d1134,256;st.relaxed.sys.global.u64 [_d1133],_d47;bra.uni _L437;_L457: setp.gt.u64 _p690,_d44,32000;@_p690 bra _L508;bra.uni _L436;_L508:
 shr.u64 _d1065,_d44,7;min.u64 _d1066,_d1065,4000;cvt.u32.u64 _r1408,_d1066;nanosleep.u32 _r1408;bra.uni _L436;_L463: ld.b64 _d1008,[_d40+16];setp.eq.b64 _p670,_d1008,0;mov.b64 _d1394,0;
 @_p670 bra _L464;ld.relaxed.gpu.global.u32 _r1370,[_d1008];and.b32 _r1368,_r1370,1;setp.ne.b32 _p671,_r1368,0;@_p671 bra _L464;or.b32 _r1371,_r1370,1;
-atom.acquire.gpu.global.cas.b32 _r1369,[_d1008],_r1370,_r1371;setp.ne.b32 _p672,_r1369,_r1370;@_p672 bra _L464;ld.b64 _d1010,[_d1008+24];add.s64 _d1009,_d1010,256;
+atom.acquire.gpu.global.cas.b32 _r1369,[_d1008],_r1370,_r1371;setp.ne.b32 _p672,_r1369,_r1370;@_p672 bra _L464;ld.b64 _d1010,[_d1008+24];add.s64 _d1009,_d1010,384;
 st.relaxed.sys.global.u32 [_d1009],_r1371;mov.b64 _d1394,_d1008;bra.uni _L464;_L467: st.relaxed.gpu.global.u64 [_d1015],_d1016;mov.b64 _d1399,_d1016;_L466: cvt.u32.u64 _r1372,_d1399;
 cvt.u32.u64 _r1373,_d1011;sub.s32 _r1374,_r1372,_r1373;and.b32 _r1375,_r1374,65535;min.u32 _r1376,_r1375,512;shr.u32 _r1377,_r1372,16;shr.u64 _d1017,_d1011,16;cvt.u32.u64 _r1378,_d1017;
 sub.s32 _r1379,_r1377,_r1378;and.b32 _r1380,_r1379,65535;min.u32 _r1381,_r1380,8;setp.lt.u32 _p676,_r1375,513;setp.lt.u32 _p677,_r1380,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1382},_d1399; }
@@ -971,7 +971,7 @@ selp.b32 _r2095,_r513,_r514,_p182;_L47: setp.eq.b32 _p183,_r2095,2;shr.u32 _r515
 and.b32 _r519,_r518,15;sub.s32 _r520,8192,_r519;min.u32 _r154,_r520,_r517;cvt.u64.u32 _d361,_r154;shl.b64 _d90,_d361,32;or.b64 _d1517,_d90,_d26;mov.b32 _r2178,0;mov.b32 _r2195,_r2178;bra.uni _L50;
 _L51: setp.eq.b32 _p296,_r2196,0;@_p296 bra _L50;bra.uni _L52;_L50: .pragma "nounroll";mov.b32 _r155,_r2195;ld.b64 _d91,[_d25+192];ld.b64 _d363,[_d91];shr.u64 _d92,_d363,3;mov.b32 _r521,1;
 mov.pred _p1016,0;mov.u64 _d362,%%globaltimer;mov.b32 _r157,_r521;bra.uni _L53;_L54: mov.u64 _d523,%%globaltimer;shr.u64 _d527,_d523,18;cvt.u32.u64 _r696,_d527;add.s64 _d524,_d525,44;
-st.relaxed.gpu.global.u32 [_d524],_r696;ld.relaxed.gpu.global.u32 _r697,[_d525];add.s32 _r698,_r697,1;ld.b64 _d528,[_d525+24];add.s64 _d526,_d528,256;st.relaxed.sys.global.u32 [_d526],_r698;
+st.relaxed.gpu.global.u32 [_d524],_r696;ld.relaxed.gpu.global.u32 _r697,[_d525];add.s32 _r698,_r697,1;ld.b64 _d528,[_d525+24];add.s64 _d526,_d528,384;st.relaxed.sys.global.u32 [_d526],_r698;
 st.release.gpu.global.u32 [_d525],_r698;and.b64 _d529,_d101,2147549184;setp.eq.b64 _p287,_d529,2147549184;selp.b32 _r157,_r698,1,_p287;_L53: .pragma "nounroll";setp.eq.b32 _p186,_r32,0;
 mov.b64 _d1494,0;@_p186 bra _L55;bra.uni _L56;_L55: mov.b64 _d93,0;mov.b32 _r156,0;_L57: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d364,[_d1461];{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d364; }
 setp.gt.u64 _p187,_d364,111669149695;selp.b32 _r158,24,_r522,_p187;setp.eq.b32 _p188,_r158,0;@_p188 bra _L58;mov.b32 _r2183,7;setp.eq.b32 _p189,_r158,10;@_p189 bra _L59;setp.ne.b32 _p190,_r158,6;
@@ -1007,7 +1007,7 @@ add.s64 _d409,_d397,_d408;and.b64 _d410,_d409,65535;cvt.u64.u32 _d411,_r583;add.
 add.s64 _d416,_d407,_d397;and.b64 _d417,_d416,281470681743360;or.b64 _d418,_d415,_d417;setp.eq.b64 _p229,_d418,_d1498;selp.b64 _d419,4611686018427387904,4611967493404098560,_p229;
 or.b64 _d1494,_d419,_d418;mov.pred _p1018,-1;_L91: @_p1018 bra _L56;ld.b64 _d100,[_d1467];setp.eq.b64 _p230,_d100,0;@_p230 bra _L83;shr.u64 _d420,_d98,18;cvt.u32.u64 _r160,_d420;
 setp.eq.b32 _p232,_r156,_r160;mov.pred _p231,0;mov.b64 _d1500,0;mov.pred _p1020,_p231;@_p232 bra _L93;and.b32 _r589,_r157,1;setp.ne.b32 _p233,_r589,0;@_p233 bra _L94;or.b32 _r591,_r157,1;
-atom.acquire.gpu.global.cas.b32 _r590,[_d100],_r157,_r591;setp.ne.b32 _p234,_r590,_r157;@_p234 bra _L94;ld.b64 _d425,[_d100+24];add.s64 _d421,_d425,256;st.relaxed.sys.global.u32 [_d421],_r591;
+atom.acquire.gpu.global.cas.b32 _r590,[_d100],_r157,_r591;setp.ne.b32 _p234,_r590,_r157;@_p234 bra _L94;ld.b64 _d425,[_d100+24];add.s64 _d421,_d425,384;st.relaxed.sys.global.u32 [_d421],_r591;
 add.s64 _d423,_d100,8;ld.relaxed.gpu.global.u64 _d422,[_d423];add.s64 _d427,_d100,16;ld.relaxed.gpu.global.u64 _d1499,[_d427];ld.b64 _d424,[_d100+24];ld.acquire.sys.global.u64 _d428,[_d424];
 and.b64 _d426,_d422,281474976710656;setp.ne.b64 _p235,_d426,0;@_p235 bra _L95;setp.eq.b64 _p236,_d428,_d422;mov.pred _p1019,0;mov.b64 _d1500,0;@_p236 bra _L96;st.relaxed.gpu.global.u64 [_d427],_d428;
 mov.b64 _d1499,_d428;_L95: cvt.u32.u64 _r592,_d1499;cvt.u32.u64 _r593,_d422;sub.s32 _r594,_r592,_r593;and.b32 _r595,_r594,65535;shl.b32 _r596,_r2037,9;min.u32 _r597,_r596,_r595;shr.u32 _r598,_r592,16;
@@ -1017,17 +1017,17 @@ cvt.u64.u32 _d430,_r608;shl.b64 _d431,_d430,32;selp.b64 _d432,_d431,0,_p238;selp
 cvt.u64.u32 _d437,_r603;add.s64 _d438,_d429,_d437;shl.b64 _d439,_d438,16;and.b64 _d440,_d439,4294901760;or.b64 _d441,_d440,_d436;add.s64 _d442,_d433,_d422;and.b64 _d443,_d442,281470681743360;
 or.b64 _d444,_d441,_d443;setp.eq.b64 _p239,_d444,_d1499;or.b64 _d445,_d444,281474976710656;selp.b64 _d1500,_d444,_d445,_p239;mov.pred _p1019,-1;_L96: mov.pred _p1020,-1;mov.b32 _r156,_r160;
 @_p1019 bra _L93;mov.u64 _d446,%%globaltimer;shr.u64 _d449,_d446,18;cvt.u32.u64 _r609,_d449;add.s64 _d447,_d100,44;st.relaxed.gpu.global.u32 [_d447],_r609;ld.relaxed.gpu.global.u32 _r610,[_d100];
-add.s32 _r611,_r610,1;ld.b64 _d450,[_d100+24];add.s64 _d448,_d450,256;st.relaxed.sys.global.u32 [_d448],_r611;st.release.gpu.global.u32 [_d100],_r611;_L94: ld.relaxed.gpu.global.u32 _r157,[_d100];
+add.s32 _r611,_r610,1;ld.b64 _d450,[_d100+24];add.s64 _d448,_d450,384;st.relaxed.sys.global.u32 [_d448],_r611;st.release.gpu.global.u32 [_d100],_r611;_L94: ld.relaxed.gpu.global.u32 _r157,[_d100];
 mov.b32 _r156,_r160;mov.b64 _d1500,0;mov.pred _p1020,_p231;_L93: not.pred _p240,_p1020;@_p240 bra _L83;bra.uni _L97;_L83: setp.gt.u64 _p241,_d98,32000;@_p241 bra _L98;bra.uni _L57;_L98:
 shr.u64 _d451,_d98,7;min.u64 _d452,_d451,4000;cvt.u32.u64 _r612,_d452;nanosleep.u32 _r612;bra.uni _L57;_L89: ld.b64 _d394,[_d91+16];setp.eq.b64 _p221,_d394,0;mov.b64 _d93,0;@_p221 bra _L90;
 ld.relaxed.gpu.global.u32 _r570,[_d394];and.b32 _r568,_r570,1;setp.ne.b32 _p222,_r568,0;@_p222 bra _L90;or.b32 _r571,_r570,1;atom.acquire.gpu.global.cas.b32 _r569,[_d394],_r570,_r571;
-setp.ne.b32 _p223,_r569,_r570;@_p223 bra _L90;ld.b64 _d396,[_d394+24];add.s64 _d395,_d396,256;st.relaxed.sys.global.u32 [_d395],_r571;mov.b64 _d93,_d394;bra.uni _L90;_L99: add.s32 _r2182,_r2182,1;
+setp.ne.b32 _p223,_r569,_r570;@_p223 bra _L90;ld.b64 _d396,[_d394+24];add.s64 _d395,_d396,384;st.relaxed.sys.global.u32 [_d395],_r571;mov.b64 _d93,_d394;bra.uni _L90;_L99: add.s32 _r2182,_r2182,1;
 ld.b32 _r559,[_d94+80];add.s64 _d1497,_d1497,8;add.s64 _d1496,_d1496,16;setp.lt.u32 _p208,_r2182,_r559;@_p208 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";ld.b64 _d386,[_d94+64];
 add.s64 _d97,_d386,_d1496;ld.b64 _d387,[_d94+72];add.s64 _d383,_d387,_d1497;ld.acquire.sys.global.u64 _d382,[_d383];add.s64 _d385,_d97,8;ld.relaxed.gpu.global.u64 _d384,[_d385];
 setp.ne.b64 _p207,_d382,_d384;@_p207 bra _L100;bra.uni _L99;_L100: xor.b64 _d389,_d384,_d382;st.relaxed.gpu.global.u64 [_d385],_d382;atom.release.gpu.global.or.b64 _d388,[_d97],_d389;bra.uni _L99;
 _L77: mov.b32 _r560,0;st.release.gpu.global.u32 [_d381],_r560;bra.uni _L62;_L80: cvt.u64.u32 _d1494,_r2183;bra.uni _L82;_L97: or.b64 _d1494,_d1500,-9223372036854775808;_L82: setp.eq.b64 _p242,_d93,0;
 @_p242 bra _L56;mov.u64 _d453,%%globaltimer;shr.u64 _d456,_d453,18;cvt.u32.u64 _r613,_d456;add.s64 _d454,_d93,44;st.relaxed.gpu.global.u32 [_d454],_r613;ld.relaxed.gpu.global.u32 _r614,[_d93];
-add.s32 _r615,_r614,1;ld.b64 _d457,[_d93+24];add.s64 _d455,_d457,256;st.relaxed.sys.global.u32 [_d455],_r615;st.release.gpu.global.u32 [_d93],_r615;_L56: @_p59 bra _L101;bar.warp.sync _r2087;_L101:
+add.s32 _r615,_r614,1;ld.b64 _d457,[_d93+24];add.s64 _d455,_d457,384;st.relaxed.sys.global.u32 [_d455],_r615;st.release.gpu.global.u32 [_d93],_r615;_L56: @_p59 bra _L101;bar.warp.sync _r2087;_L101:
 cvt.u32.u64 _r2185,_d1494;@_p59 bra _L102;mov.b32 _r2184,32;@_p1006 bra _L103;add.s32 _r616,_r2087,-1;not.b32 _r617,_r2087;and.b32 _r618,_r617,_r616;popc.b32 _r2184,_r618;_L103:
 shfl.sync.idx.b32 _r161,_r2185,_r2184,31,_r2087;mov.b32 _r2185,_r161;_L102: { .reg .b32 tmp; mov.b64 {tmp,_r2187},_d1494; }@_p59 bra _L104;mov.b32 _r2186,32;@_p1006 bra _L105;add.s32 _r619,_r2087,-1;
 not.b32 _r620,_r2087;and.b32 _r621,_r620,_r619;popc.b32 _r2186,_r621;_L105: shfl.sync.idx.b32 _r162,_r2187,_r2186,31,_r2087;mov.b32 _r2187,_r162;_L104: setp.gt.u32 _p243,_r2187,1073741823;
@@ -1059,7 +1059,7 @@ bra.uni _L132;_L133: atom.relaxed.gpu.global.cas.b64 _d1507,[_d115],_d1505,_d150
 st.relaxed.sys.global.u64 [_d115],_d1504;mov.b64 _d1507,0;_L132: and.b64 _d516,_d1506,-8;setp.eq.b64 _p284,_d516,0;@_p284 bra _L121;st.relaxed.sys.global.u64 [_d516],_d1507;bra.uni _L121;_L119:
 @_p59 bra _L136;bar.warp.sync _r2087;_L136: mov.b32 _r157,_r521;@_p186 bra _L137;bra.uni _L53;_L137: mov.u64 _d517,%%globaltimer;shr.u64 _d519,_d517,18;cvt.u32.u64 _r695,_d519;add.s64 _d518,_d525,40;
 st.relaxed.gpu.global.u32 [_d518],_r695;st.relaxed.gpu.global.u64 [_d459],_d102;and.b64 _d520,_d101,65536;setp.ne.b64 _p286,_d520,0;@_p286 bra _L54;fence.acq_rel.sys;ld.b64 _d522,[_d525+24];
-add.s64 _d521,_d522,128;st.relaxed.sys.global.u64 [_d521],_d102;bra.uni _L54;_L109: and.b32 _r163,_r33,31;shl.b32 _r166,_r2037,2;shl.b32 _r167,_r2037,3;mul.wide.u32 _d103,_r2037,16;bra.uni _L138;
+add.s64 _d521,_d522,256;st.relaxed.sys.global.u64 [_d521],_d102;bra.uni _L54;_L109: and.b32 _r163,_r33,31;shl.b32 _r166,_r2037,2;shl.b32 _r167,_r2037,3;mul.wide.u32 _d103,_r2037,16;bra.uni _L138;
 _L139: add.s32 _r2188,_r2188,1;setp.ne.b32 _p261,_r2188,_r165;@_p261 bra _L138;bra.uni _L108;_L138: .pragma "nounroll";ld.b32 _r632,[_d525+4];and.b32 _r633,_r164,65535;add.s32 _r634,_r2188,_r633;
 add.s32 _r635,_r632,2147483647;and.b32 _r636,_r635,_r634;add.s32 _r637,_r636,_r632;ld.b64 _d469,[_d525+32];mul.wide.u32 _d470,_r637,32;add.s64 _d467,_d469,_d470;
 ld.global.v4.u32 {_r624,_r625,_r626,_r627},[_d467];add.s64 _d468,_d467,16;ld.global.v4.u32 {_r628,_r629,_r630,_r631},[_d468];cvt.u64.u32 _d471,_r625;shl.b64 _d104,_d471,32;cvt.u64.u32 _d105,_r624;
@@ -1168,7 +1168,7 @@ nanosleep.u32 _r763;bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r884,
 cvt.u64.u32 _d631,_r887;shl.b64 _d632,_d631,32;cvt.u64.u32 _d633,_r885;or.b64 _d630,_d632,_d633;st.mmio.relaxed.sys.global.u64 [_d134],_d630;_L190: sub.s32 _r888,_r2226,_r211;
 mul.wide.u32 _d636,_r888,8;not.b64 _d637,_d636;or.b64 _d635,_d637,_d125;atom.release.gpu.global.add.u64 _d634,[_d25],_d635;_L185: shr.u64 _d131,_d580,3;ld.b64 _d139,[_d25+192];mov.b64 _d1522,0;
 mov.b32 _r233,1;mov.b32 _r232,0;mov.pred _p1021,0;mov.u64 _d638,%%globaltimer;bra.uni _L220;_L221: mov.u64 _d777,%%globaltimer;shr.u64 _d781,_d777,18;cvt.u32.u64 _r1021,_d781;add.s64 _d778,_d779,44;
-st.relaxed.gpu.global.u32 [_d778],_r1021;ld.relaxed.gpu.global.u32 _r1022,[_d779];add.s32 _r1023,_r1022,1;ld.b64 _d782,[_d779+24];add.s64 _d780,_d782,256;st.relaxed.sys.global.u32 [_d780],_r1023;
+st.relaxed.gpu.global.u32 [_d778],_r1021;ld.relaxed.gpu.global.u32 _r1022,[_d779];add.s32 _r1023,_r1022,1;ld.b64 _d782,[_d779+24];add.s64 _d780,_d782,384;st.relaxed.sys.global.u32 [_d780],_r1023;
 st.release.gpu.global.u32 [_d779],_r1023;and.b64 _d783,_d1526,-9223090561878065152;setp.eq.b64 _p476,_d783,-9223090561878065152;selp.b32 _r233,_r1023,1,_p476;mov.b64 _d1522,0;mov.b32 _r232,0;_L220:
 .pragma "nounroll";setp.ne.b32 _p383,_r2233,26;mov.b32 _r2236,_r2233;@_p383 bra _L222;ld.acquire.gpu.global.u64 _d1525,[_d1461];setp.gt.u64 _p384,_d1525,4294967295;cvt.u32.u64 _r889,_d1525;
 sub.s32 _r2234,_r889,_r204;setp.gt.s32 _p385,_r2234,-1;or.pred _p386,_p384,_p385;@_p386 bra _L223;ld.b32 _r890,[_d25+168];and.b32 _r234,_r890,1;setp.eq.b32 _p387,_r234,0;@_p387 bra _L224;
@@ -1195,7 +1195,7 @@ selp.b32 _r909,0,_r907,_p1022;st.relaxed.gpu.global.u32 [_d649],_r909;_L246: mov
 ld.acquire.sys.global.u64 _d658,[_d655];and.b64 _d656,_d653,281474976710656;setp.ne.b64 _p423,_d656,0;@_p423 bra _L250;setp.eq.b64 _p424,_d658,_d653;@_p424 bra _L249;bra.uni _L251;_L249:
 ld.b64 _d145,[_d1467];setp.eq.b64 _p428,_d145,0;@_p428 bra _L241;shr.u64 _d676,_d143,18;cvt.u32.u64 _r237,_d676;setp.eq.b32 _p430,_r232,_r237;mov.pred _p429,0;mov.b64 _d1529,0;mov.pred _p1024,_p429;
 @_p430 bra _L252;and.b32 _r929,_r233,1;setp.ne.b32 _p431,_r929,0;@_p431 bra _L253;or.b32 _r931,_r233,1;atom.acquire.gpu.global.cas.b32 _r930,[_d145],_r233,_r931;setp.ne.b32 _p432,_r930,_r233;
-@_p432 bra _L253;ld.b64 _d681,[_d145+24];add.s64 _d677,_d681,256;st.relaxed.sys.global.u32 [_d677],_r931;add.s64 _d679,_d145,8;ld.relaxed.gpu.global.u64 _d678,[_d679];add.s64 _d683,_d145,16;
+@_p432 bra _L253;ld.b64 _d681,[_d145+24];add.s64 _d677,_d681,384;st.relaxed.sys.global.u32 [_d677],_r931;add.s64 _d679,_d145,8;ld.relaxed.gpu.global.u64 _d678,[_d679];add.s64 _d683,_d145,16;
 ld.relaxed.gpu.global.u64 _d1528,[_d683];ld.b64 _d680,[_d145+24];ld.acquire.sys.global.u64 _d684,[_d680];and.b64 _d682,_d678,281474976710656;setp.ne.b64 _p433,_d682,0;@_p433 bra _L254;
 setp.eq.b64 _p434,_d684,_d678;mov.pred _p1023,0;mov.b64 _d1529,0;@_p434 bra _L255;st.relaxed.gpu.global.u64 [_d683],_d684;mov.b64 _d1528,_d684;_L254: cvt.u32.u64 _r932,_d1528;cvt.u32.u64 _r933,_d678;
 sub.s32 _r934,_r932,_r933;and.b32 _r935,_r934,65535;min.u32 _r936,_r935,512;shr.u32 _r937,_r932,16;shr.u64 _d685,_d678,16;cvt.u32.u64 _r938,_d685;sub.s32 _r939,_r937,_r938;and.b32 _r940,_r939,65535;
@@ -1204,10 +1204,10 @@ and.b32 _r945,_r944,65535;min.u32 _r946,_r945,512;cvt.u64.u32 _d686,_r946;shl.b6
 add.s64 _d691,_d678,_d690;and.b64 _d692,_d691,65535;cvt.u64.u32 _d693,_r941;add.s64 _d694,_d685,_d693;shl.b64 _d695,_d694,16;and.b64 _d696,_d695,4294901760;or.b64 _d697,_d696,_d692;
 add.s64 _d698,_d689,_d678;and.b64 _d699,_d698,281470681743360;or.b64 _d700,_d697,_d699;setp.eq.b64 _p437,_d700,_d1528;or.b64 _d701,_d700,281474976710656;selp.b64 _d1529,_d700,_d701,_p437;
 mov.pred _p1023,-1;_L255: mov.pred _p1024,-1;mov.b32 _r232,_r237;@_p1023 bra _L252;mov.u64 _d702,%%globaltimer;shr.u64 _d705,_d702,18;cvt.u32.u64 _r947,_d705;add.s64 _d703,_d145,44;
-st.relaxed.gpu.global.u32 [_d703],_r947;ld.relaxed.gpu.global.u32 _r948,[_d145];add.s32 _r949,_r948,1;ld.b64 _d706,[_d145+24];add.s64 _d704,_d706,256;st.relaxed.sys.global.u32 [_d704],_r949;
+st.relaxed.gpu.global.u32 [_d703],_r947;ld.relaxed.gpu.global.u32 _r948,[_d145];add.s32 _r949,_r948,1;ld.b64 _d706,[_d145+24];add.s64 _d704,_d706,384;st.relaxed.sys.global.u32 [_d704],_r949;
 st.release.gpu.global.u32 [_d145],_r949;_L253: ld.relaxed.gpu.global.u32 _r233,[_d145];mov.b32 _r232,_r237;mov.b64 _d1529,0;mov.pred _p1024,_p429;_L252: not.pred _p438,_p1024;@_p438 bra _L241;
 or.b64 _d1526,_d1529,-9223372036854775808;bra.uni _L240;_L238: cvt.u64.u32 _d1526,_r2236;_L240: setp.eq.b64 _p440,_d1522,0;@_p440 bra _L256;mov.u64 _d709,%%globaltimer;shr.u64 _d712,_d709,18;
-cvt.u32.u64 _r951,_d712;add.s64 _d710,_d1522,44;st.relaxed.gpu.global.u32 [_d710],_r951;ld.relaxed.gpu.global.u32 _r952,[_d1522];add.s32 _r953,_r952,1;ld.b64 _d713,[_d1522+24];add.s64 _d711,_d713,256;
+cvt.u32.u64 _r951,_d712;add.s64 _d710,_d1522,44;st.relaxed.gpu.global.u32 [_d710],_r951;ld.relaxed.gpu.global.u32 _r952,[_d1522];add.s32 _r953,_r952,1;ld.b64 _d713,[_d1522+24];add.s64 _d711,_d713,384;
 st.relaxed.sys.global.u32 [_d711],_r953;st.release.gpu.global.u32 [_d1522],_r953;_L256: setp.gt.u64 _p441,_d1526,4611686018427387903;@_p441 bra _L257;bra.uni _L258;_L257:
 and.b64 _d716,_d1526,4611686018427387904;setp.eq.b64 _p442,_d716,0;add.s64 _d717,_d139,16;selp.b64 _d718,_d1467,_d717,_p442;ld.b64 _d779,[_d718];add.s64 _d715,_d779,8;
 ld.relaxed.gpu.global.u64 _d714,[_d715];cvt.u32.u64 _r238,_d1526;shr.u32 _r954,_r238,16;shr.u64 _d719,_d714,16;cvt.u32.u64 _r239,_d719;sub.s32 _r955,_r954,_r239;and.b32 _r240,_r955,65535;
@@ -1248,10 +1248,10 @@ atom.relaxed.sys.global.cas.b64 _d1533,[_d158],_d155,_d154;bra.uni _L288;_L289: 
 mov.b64 _d1533,0;bra.uni _L288;_L291: st.relaxed.sys.global.u64 [_d158],_d154;mov.b64 _d1533,0;_L288: and.b64 _d769,_d157,4294967288;or.b64 _d770,_d156,_d769;setp.eq.b64 _p473,_d770,0;
 @_p473 bra _L281;st.relaxed.sys.global.u64 [_d770],_d1533;bra.uni _L281;_L279: mov.u64 _d771,%%globaltimer;shr.u64 _d773,_d771,18;cvt.u32.u64 _r1020,_d773;add.s64 _d772,_d779,40;
 st.relaxed.gpu.global.u32 [_d772],_r1020;st.relaxed.gpu.global.u64 [_d715],_d146;and.b64 _d774,_d1526,281474976710656;setp.ne.b64 _p475,_d774,0;@_p475 bra _L221;fence.acq_rel.sys;
-ld.b64 _d776,[_d779+24];add.s64 _d775,_d776,128;st.relaxed.sys.global.u64 [_d775],_d146;bra.uni _L221;_L241: setp.gt.u64 _p439,_d143,32000;@_p439 bra _L292;bra.uni _L220;_L292: shr.u64 _d707,_d143,7;
+ld.b64 _d776,[_d779+24];add.s64 _d775,_d776,256;st.relaxed.sys.global.u64 [_d775],_d146;bra.uni _L221;_L241: setp.gt.u64 _p439,_d143,32000;@_p439 bra _L292;bra.uni _L220;_L292: shr.u64 _d707,_d143,7;
 min.u64 _d708,_d707,4000;cvt.u32.u64 _r950,_d708;nanosleep.u32 _r950;bra.uni _L220;_L247: ld.b64 _d650,[_d139+16];setp.eq.b64 _p419,_d650,0;mov.b64 _d1522,0;@_p419 bra _L248;
 ld.relaxed.gpu.global.u32 _r912,[_d650];and.b32 _r910,_r912,1;setp.ne.b32 _p420,_r910,0;@_p420 bra _L248;or.b32 _r913,_r912,1;atom.acquire.gpu.global.cas.b32 _r911,[_d650],_r912,_r913;
-setp.ne.b32 _p421,_r911,_r912;@_p421 bra _L248;ld.b64 _d652,[_d650+24];add.s64 _d651,_d652,256;st.relaxed.sys.global.u32 [_d651],_r913;mov.b64 _d1522,_d650;bra.uni _L248;_L251:
+setp.ne.b32 _p421,_r911,_r912;@_p421 bra _L248;ld.b64 _d652,[_d650+24];add.s64 _d651,_d652,384;st.relaxed.sys.global.u32 [_d651],_r913;mov.b64 _d1522,_d650;bra.uni _L248;_L251:
 st.relaxed.gpu.global.u64 [_d657],_d658;mov.b64 _d1527,_d658;_L250: cvt.u32.u64 _r914,_d1527;cvt.u32.u64 _r915,_d653;sub.s32 _r916,_r914,_r915;and.b32 _r917,_r916,65535;min.u32 _r918,_r917,512;
 shr.u32 _r919,_r914,16;shr.u64 _d659,_d653,16;cvt.u32.u64 _r920,_d659;sub.s32 _r921,_r919,_r920;and.b32 _r922,_r921,65535;min.u32 _r923,_r922,8;setp.lt.u32 _p425,_r917,513;setp.lt.u32 _p426,_r922,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r924},_d1527; }{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d653; }sub.s32 _r926,_r924,_r925;and.b32 _r927,_r926,65535;min.u32 _r928,_r927,512;cvt.u64.u32 _d660,_r928;
@@ -1546,7 +1546,7 @@ cvt.u64.u32 _d1072,_r1487;or.b64 _d1069,_d1071,_d1072;st.mmio.relaxed.sys.global
 mov.u32 _r1490,%%lanemask_lt; shr.u32 _r1490,_r1490,31;cvt.u64.u32 _d1077,_r1490;or.b64 _d1074,_d1077,_d1076;atom.release.gpu.global.add.u64 _d1073,[_d25],_d1074;_L484: shr.u64 _d37,_d1019,3;
 ld.b64 _d45,[_d25+192];mov.b64 _d1475,0;mov.b32 _r90,1;mov.b32 _r89,0;mov.pred _p1011,0;mov.u64 _d1078,%%globaltimer;bra.uni _L519;_L520: mov.u64 _d1217,%%globaltimer;shr.u64 _d1221,_d1217,18;
 cvt.u32.u64 _r1624,_d1221;add.s64 _d1218,_d1219,44;st.relaxed.gpu.global.u32 [_d1218],_r1624;ld.relaxed.gpu.global.u32 _r1625,[_d1219];add.s32 _r1626,_r1625,1;ld.b64 _d1222,[_d1219+24];
-add.s64 _d1220,_d1222,256;st.relaxed.sys.global.u32 [_d1220],_r1626;st.release.gpu.global.u32 [_d1219],_r1626;and.b64 _d1223,_d1479,-9223090561878065152;setp.eq.b64 _p789,_d1223,-9223090561878065152;
+add.s64 _d1220,_d1222,384;st.relaxed.sys.global.u32 [_d1220],_r1626;st.release.gpu.global.u32 [_d1219],_r1626;and.b64 _d1223,_d1479,-9223090561878065152;setp.eq.b64 _p789,_d1223,-9223090561878065152;
 selp.b32 _r90,_r1626,1,_p789;mov.b64 _d1475,0;mov.b32 _r89,0;_L519: .pragma "nounroll";setp.ne.b32 _p694,_r2119,26;mov.b32 _r2122,_r2119;@_p694 bra _L521;ld.acquire.gpu.global.u64 _d1478,[_d1461];
 setp.gt.u64 _p695,_d1478,4294967295;cvt.u32.u64 _r1492,_d1478;sub.s32 _r2120,_r1492,_r63;setp.gt.s32 _p696,_r2120,-1;or.pred _p697,_p695,_p696;@_p697 bra _L522;ld.b32 _r1493,[_d25+168];
 and.b32 _r91,_r1493,1;setp.eq.b32 _p698,_r91,0;@_p698 bra _L523;bra.uni _L524;_L523: ld.b64 _d46,[_d25+176];add.s64 _d1079,_d46,60;ld.acquire.sys.global.u32 _r1497,[_d1079];
@@ -1572,7 +1572,7 @@ setp.eq.b64 _p729,_d1475,0;@_p729 bra _L546;_L547: setp.eq.b64 _p733,_d1475,0;@_
 ld.relaxed.gpu.global.u64 _d1480,[_d1097];ld.b64 _d1095,[_d1475+24];ld.acquire.sys.global.u64 _d1098,[_d1095];and.b64 _d1096,_d1093,281474976710656;setp.ne.b64 _p734,_d1096,0;@_p734 bra _L549;
 setp.eq.b64 _p735,_d1098,_d1093;@_p735 bra _L548;bra.uni _L550;_L548: ld.b64 _d51,[_d1467];setp.eq.b64 _p739,_d51,0;@_p739 bra _L540;shr.u64 _d1116,_d49,18;cvt.u32.u64 _r94,_d1116;
 setp.eq.b32 _p741,_r89,_r94;mov.pred _p740,0;mov.b64 _d1482,0;mov.pred _p1014,_p740;@_p741 bra _L551;and.b32 _r1532,_r90,1;setp.ne.b32 _p742,_r1532,0;@_p742 bra _L552;or.b32 _r1534,_r90,1;
-atom.acquire.gpu.global.cas.b32 _r1533,[_d51],_r90,_r1534;setp.ne.b32 _p743,_r1533,_r90;@_p743 bra _L552;ld.b64 _d1121,[_d51+24];add.s64 _d1117,_d1121,256;st.relaxed.sys.global.u32 [_d1117],_r1534;
+atom.acquire.gpu.global.cas.b32 _r1533,[_d51],_r90,_r1534;setp.ne.b32 _p743,_r1533,_r90;@_p743 bra _L552;ld.b64 _d1121,[_d51+24];add.s64 _d1117,_d1121,384;st.relaxed.sys.global.u32 [_d1117],_r1534;
 add.s64 _d1119,_d51,8;ld.relaxed.gpu.global.u64 _d1118,[_d1119];add.s64 _d1123,_d51,16;ld.relaxed.gpu.global.u64 _d1481,[_d1123];ld.b64 _d1120,[_d51+24];ld.acquire.sys.global.u64 _d1124,[_d1120];
 and.b64 _d1122,_d1118,281474976710656;setp.ne.b64 _p744,_d1122,0;@_p744 bra _L553;setp.eq.b64 _p745,_d1124,_d1118;mov.pred _p1013,0;mov.b64 _d1482,0;@_p745 bra _L554;
 st.relaxed.gpu.global.u64 [_d1123],_d1124;mov.b64 _d1481,_d1124;_L553: cvt.u32.u64 _r1535,_d1481;cvt.u32.u64 _r1536,_d1118;sub.s32 _r1537,_r1535,_r1536;and.b32 _r1538,_r1537,65535;
@@ -1582,11 +1582,11 @@ and.b32 _r1548,_r1547,65535;min.u32 _r1549,_r1548,512;cvt.u64.u32 _d1126,_r1549;
 add.s64 _d1131,_d1118,_d1130;and.b64 _d1132,_d1131,65535;cvt.u64.u32 _d1133,_r1544;add.s64 _d1134,_d1125,_d1133;shl.b64 _d1135,_d1134,16;and.b64 _d1136,_d1135,4294901760;or.b64 _d1137,_d1136,_d1132;
 add.s64 _d1138,_d1129,_d1118;and.b64 _d1139,_d1138,281470681743360;or.b64 _d1140,_d1137,_d1139;setp.eq.b64 _p748,_d1140,_d1481;or.b64 _d1141,_d1140,281474976710656;selp.b64 _d1482,_d1140,_d1141,_p748;
 mov.pred _p1013,-1;_L554: mov.pred _p1014,-1;mov.b32 _r89,_r94;@_p1013 bra _L551;mov.u64 _d1142,%%globaltimer;shr.u64 _d1145,_d1142,18;cvt.u32.u64 _r1550,_d1145;add.s64 _d1143,_d51,44;
-st.relaxed.gpu.global.u32 [_d1143],_r1550;ld.relaxed.gpu.global.u32 _r1551,[_d51];add.s32 _r1552,_r1551,1;ld.b64 _d1146,[_d51+24];add.s64 _d1144,_d1146,256;st.relaxed.sys.global.u32 [_d1144],_r1552;
+st.relaxed.gpu.global.u32 [_d1143],_r1550;ld.relaxed.gpu.global.u32 _r1551,[_d51];add.s32 _r1552,_r1551,1;ld.b64 _d1146,[_d51+24];add.s64 _d1144,_d1146,384;st.relaxed.sys.global.u32 [_d1144],_r1552;
 st.release.gpu.global.u32 [_d51],_r1552;_L552: ld.relaxed.gpu.global.u32 _r90,[_d51];mov.b32 _r89,_r94;mov.b64 _d1482,0;mov.pred _p1014,_p740;_L551: not.pred _p749,_p1014;@_p749 bra _L540;
 or.b64 _d1479,_d1482,-9223372036854775808;bra.uni _L539;_L537: cvt.u64.u32 _d1479,_r2122;_L539: setp.eq.b64 _p751,_d1475,0;@_p751 bra _L555;mov.u64 _d1149,%%globaltimer;shr.u64 _d1152,_d1149,18;
 cvt.u32.u64 _r1554,_d1152;add.s64 _d1150,_d1475,44;st.relaxed.gpu.global.u32 [_d1150],_r1554;ld.relaxed.gpu.global.u32 _r1555,[_d1475];add.s32 _r1556,_r1555,1;ld.b64 _d1153,[_d1475+24];
-add.s64 _d1151,_d1153,256;st.relaxed.sys.global.u32 [_d1151],_r1556;st.release.gpu.global.u32 [_d1475],_r1556;_L555: setp.gt.u64 _p752,_d1479,4611686018427387903;cvt.u32.u64 _r2059,_d1479;
+add.s64 _d1151,_d1153,384;st.relaxed.sys.global.u32 [_d1151],_r1556;st.release.gpu.global.u32 [_d1475],_r1556;_L555: setp.gt.u64 _p752,_d1479,4611686018427387903;cvt.u32.u64 _r2059,_d1479;
 @_p752 bra _L556;bra.uni _L557;_L556: and.b64 _d1156,_d1479,4611686018427387904;setp.eq.b64 _p753,_d1156,0;add.s64 _d1157,_d45,16;selp.b64 _d1158,_d1467,_d1157,_p753;ld.b64 _d1219,[_d1158];
 add.s64 _d1155,_d1219,8;ld.relaxed.gpu.global.u64 _d1154,[_d1155];shr.u32 _r1557,_r2059,16;shr.u64 _d1159,_d1154,16;cvt.u32.u64 _r95,_d1159;sub.s32 _r1558,_r1557,_r95;and.b32 _r96,_r1558,65535;
 setp.eq.b32 _p754,_r96,0;@_p754 bra _L558;mov.b32 _r2123,0;bra.uni _L559;_L560: add.s32 _r2123,_r2123,1;setp.ne.b32 _p768,_r2123,_r96;@_p768 bra _L559;bra.uni _L558;_L559: .pragma "nounroll";
@@ -1626,11 +1626,11 @@ setp.eq.b16 _p785,_s2,1;@_p785 bra _L585;bra.uni _L586;_L585: atom.relaxed.sys.g
 atom.relaxed.gpu.global.cas.b64 _d1486,[_d64],_d61,_d60;bra.uni _L587;_L586: atom.relaxed.sys.global.cas.b64 _d1486,[_d64],_d61,_d60;bra.uni _L587;_L590: st.relaxed.sys.global.u64 [_d64],_d60;
 mov.b64 _d1486,0;_L587: and.b64 _d1209,_d63,4294967288;or.b64 _d1210,_d62,_d1209;setp.eq.b64 _p786,_d1210,0;@_p786 bra _L580;st.relaxed.sys.global.u64 [_d1210],_d1486;bra.uni _L580;_L578:
 mov.u64 _d1211,%%globaltimer;shr.u64 _d1213,_d1211,18;cvt.u32.u64 _r1623,_d1213;add.s64 _d1212,_d1219,40;st.relaxed.gpu.global.u32 [_d1212],_r1623;st.relaxed.gpu.global.u64 [_d1155],_d52;
-and.b64 _d1214,_d1479,281474976710656;setp.ne.b64 _p788,_d1214,0;@_p788 bra _L520;fence.acq_rel.sys;ld.b64 _d1216,[_d1219+24];add.s64 _d1215,_d1216,128;st.relaxed.sys.global.u64 [_d1215],_d52;
+and.b64 _d1214,_d1479,281474976710656;setp.ne.b64 _p788,_d1214,0;@_p788 bra _L520;fence.acq_rel.sys;ld.b64 _d1216,[_d1219+24];add.s64 _d1215,_d1216,256;st.relaxed.sys.global.u64 [_d1215],_d52;
 bra.uni _L520;_L540: setp.gt.u64 _p750,_d49,32000;@_p750 bra _L591;bra.uni _L519;_L591: shr.u64 _d1147,_d49,7;min.u64 _d1148,_d1147,4000;cvt.u32.u64 _r1553,_d1148;nanosleep.u32 _r1553;bra.uni _L519;
 _L546: ld.b64 _d1090,[_d45+16];setp.eq.b64 _p730,_d1090,0;mov.b64 _d1475,0;@_p730 bra _L547;ld.relaxed.gpu.global.u32 _r1515,[_d1090];and.b32 _r1513,_r1515,1;setp.ne.b32 _p731,_r1513,0;
 @_p731 bra _L547;or.b32 _r1516,_r1515,1;atom.acquire.gpu.global.cas.b32 _r1514,[_d1090],_r1515,_r1516;setp.ne.b32 _p732,_r1514,_r1515;@_p732 bra _L547;ld.b64 _d1092,[_d1090+24];
-add.s64 _d1091,_d1092,256;st.relaxed.sys.global.u32 [_d1091],_r1516;mov.b64 _d1475,_d1090;bra.uni _L547;_L550: st.relaxed.gpu.global.u64 [_d1097],_d1098;mov.b64 _d1480,_d1098;_L549:
+add.s64 _d1091,_d1092,384;st.relaxed.sys.global.u32 [_d1091],_r1516;mov.b64 _d1475,_d1090;bra.uni _L547;_L550: st.relaxed.gpu.global.u64 [_d1097],_d1098;mov.b64 _d1480,_d1098;_L549:
 cvt.u32.u64 _r1517,_d1480;cvt.u32.u64 _r1518,_d1093;sub.s32 _r1519,_r1517,_r1518;and.b32 _r1520,_r1519,65535;min.u32 _r1521,_r1520,512;shr.u32 _r1522,_r1517,16;shr.u64 _d1099,_d1093,16;
 cvt.u32.u64 _r1523,_d1099;sub.s32 _r1524,_r1522,_r1523;and.b32 _r1525,_r1524,65535;min.u32 _r1526,_r1525,8;setp.lt.u32 _p736,_r1520,513;setp.lt.u32 _p737,_r1525,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1527},_d1480; }{ .reg .b32 tmp; mov.b64 {tmp,_r1528},_d1093; }sub.s32 _r1529,_r1527,_r1528;and.b32 _r1530,_r1529,65535;min.u32 _r1531,_r1530,512;
@@ -1975,7 +1975,7 @@ setp.ne.b32 _p190,_r550,0;or.pred _p4,_p190,_p189;mov.b64 _d1493,_d1518;_L53: .p
 or.b64 _d1517,_d90,_d26;mov.b32 _r2220,0;mov.b32 _r2237,_r2220;bra.uni _L55;_L56: setp.eq.b32 _p302,_r2238,0;@_p302 bra _L55;bra.uni _L57;_L55: .pragma "nounroll";mov.b32 _r159,_r2237;
 ld.b64 _d91,[_d25+192];ld.b64 _d363,[_d91];shr.u64 _d92,_d363,3;mov.b32 _r555,1;mov.pred _p1022,0;mov.u64 _d362,%%globaltimer;mov.b32 _r161,_r555;bra.uni _L58;_L59: mov.u64 _d523,%%globaltimer;
 shr.u64 _d527,_d523,18;cvt.u32.u64 _r730,_d527;add.s64 _d524,_d525,44;st.relaxed.gpu.global.u32 [_d524],_r730;ld.relaxed.gpu.global.u32 _r731,[_d525];add.s32 _r732,_r731,1;ld.b64 _d528,[_d525+24];
-add.s64 _d526,_d528,256;st.relaxed.sys.global.u32 [_d526],_r732;st.release.gpu.global.u32 [_d525],_r732;and.b64 _d529,_d101,2147549184;setp.eq.b64 _p293,_d529,2147549184;selp.b32 _r161,_r732,1,_p293;
+add.s64 _d526,_d528,384;st.relaxed.sys.global.u32 [_d526],_r732;st.release.gpu.global.u32 [_d525],_r732;and.b64 _d529,_d101,2147549184;setp.eq.b64 _p293,_d529,2147549184;selp.b32 _r161,_r732,1,_p293;
 _L58: .pragma "nounroll";setp.eq.b32 _p192,_r34,0;mov.b64 _d1494,0;@_p192 bra _L60;bra.uni _L61;_L60: mov.b64 _d93,0;mov.b32 _r160,0;_L62: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d364,[_d1461];
 { .reg .b32 tmp; mov.b64 {tmp,_r556},_d364; }setp.gt.u64 _p193,_d364,111669149695;selp.b32 _r162,24,_r556,_p193;setp.eq.b32 _p194,_r162,0;@_p194 bra _L63;mov.b32 _r2225,7;setp.eq.b32 _p195,_r162,10;
 @_p195 bra _L64;setp.ne.b32 _p196,_r162,6;@_p196 bra _L65;bra.uni _L64;_L65: mov.b32 _r2225,_r162;bra.uni _L64;_L63: mov.b32 _r2225,26;_L64: setp.eq.b32 _p197,_r2225,26;@_p197 bra _L66;bra.uni _L67;
@@ -2011,7 +2011,7 @@ add.s64 _d412,_d403,_d411;shl.b64 _d413,_d412,16;and.b64 _d414,_d413,4294901760;
 setp.eq.b64 _p235,_d418,_d1498;selp.b64 _d419,4611686018427387904,4611967493404098560,_p235;or.b64 _d1494,_d419,_d418;mov.pred _p1024,-1;_L96: @_p1024 bra _L61;ld.b64 _d100,[_d1467];
 setp.eq.b64 _p236,_d100,0;@_p236 bra _L88;shr.u64 _d420,_d98,18;cvt.u32.u64 _r164,_d420;setp.eq.b32 _p238,_r160,_r164;mov.pred _p237,0;mov.b64 _d1500,0;mov.pred _p1026,_p237;@_p238 bra _L98;
 and.b32 _r623,_r161,1;setp.ne.b32 _p239,_r623,0;@_p239 bra _L99;or.b32 _r625,_r161,1;atom.acquire.gpu.global.cas.b32 _r624,[_d100],_r161,_r625;setp.ne.b32 _p240,_r624,_r161;@_p240 bra _L99;
-ld.b64 _d425,[_d100+24];add.s64 _d421,_d425,256;st.relaxed.sys.global.u32 [_d421],_r625;add.s64 _d423,_d100,8;ld.relaxed.gpu.global.u64 _d422,[_d423];add.s64 _d427,_d100,16;
+ld.b64 _d425,[_d100+24];add.s64 _d421,_d425,384;st.relaxed.sys.global.u32 [_d421],_r625;add.s64 _d423,_d100,8;ld.relaxed.gpu.global.u64 _d422,[_d423];add.s64 _d427,_d100,16;
 ld.relaxed.gpu.global.u64 _d1499,[_d427];ld.b64 _d424,[_d100+24];ld.acquire.sys.global.u64 _d428,[_d424];and.b64 _d426,_d422,281474976710656;setp.ne.b64 _p241,_d426,0;@_p241 bra _L100;
 setp.eq.b64 _p242,_d428,_d422;mov.pred _p1025,0;mov.b64 _d1500,0;@_p242 bra _L101;st.relaxed.gpu.global.u64 [_d427],_d428;mov.b64 _d1499,_d428;_L100: cvt.u32.u64 _r626,_d1499;cvt.u32.u64 _r627,_d422;
 sub.s32 _r628,_r626,_r627;and.b32 _r629,_r628,65535;shl.b32 _r630,_r2077,9;min.u32 _r631,_r630,_r629;shr.u32 _r632,_r626,16;shr.u64 _d429,_d422,16;cvt.u32.u64 _r633,_d429;sub.s32 _r634,_r632,_r633;
@@ -2021,17 +2021,17 @@ selp.b64 _d433,_d432,0,_p243;cvt.u64.u32 _d434,_r631;add.s64 _d435,_d422,_d434;a
 and.b64 _d440,_d439,4294901760;or.b64 _d441,_d440,_d436;add.s64 _d442,_d433,_d422;and.b64 _d443,_d442,281470681743360;or.b64 _d444,_d441,_d443;setp.eq.b64 _p245,_d444,_d1499;
 or.b64 _d445,_d444,281474976710656;selp.b64 _d1500,_d444,_d445,_p245;mov.pred _p1025,-1;_L101: mov.pred _p1026,-1;mov.b32 _r160,_r164;@_p1025 bra _L98;mov.u64 _d446,%%globaltimer;
 shr.u64 _d449,_d446,18;cvt.u32.u64 _r643,_d449;add.s64 _d447,_d100,44;st.relaxed.gpu.global.u32 [_d447],_r643;ld.relaxed.gpu.global.u32 _r644,[_d100];add.s32 _r645,_r644,1;ld.b64 _d450,[_d100+24];
-add.s64 _d448,_d450,256;st.relaxed.sys.global.u32 [_d448],_r645;st.release.gpu.global.u32 [_d100],_r645;_L99: ld.relaxed.gpu.global.u32 _r161,[_d100];mov.b32 _r160,_r164;mov.b64 _d1500,0;
+add.s64 _d448,_d450,384;st.relaxed.sys.global.u32 [_d448],_r645;st.release.gpu.global.u32 [_d100],_r645;_L99: ld.relaxed.gpu.global.u32 _r161,[_d100];mov.b32 _r160,_r164;mov.b64 _d1500,0;
 mov.pred _p1026,_p237;_L98: not.pred _p246,_p1026;@_p246 bra _L88;bra.uni _L102;_L88: setp.gt.u64 _p247,_d98,32000;@_p247 bra _L103;bra.uni _L62;_L103: shr.u64 _d451,_d98,7;min.u64 _d452,_d451,4000;
 cvt.u32.u64 _r646,_d452;nanosleep.u32 _r646;bra.uni _L62;_L94: ld.b64 _d394,[_d91+16];setp.eq.b64 _p227,_d394,0;mov.b64 _d93,0;@_p227 bra _L95;ld.relaxed.gpu.global.u32 _r604,[_d394];
 and.b32 _r602,_r604,1;setp.ne.b32 _p228,_r602,0;@_p228 bra _L95;or.b32 _r605,_r604,1;atom.acquire.gpu.global.cas.b32 _r603,[_d394],_r604,_r605;setp.ne.b32 _p229,_r603,_r604;@_p229 bra _L95;
-ld.b64 _d396,[_d394+24];add.s64 _d395,_d396,256;st.relaxed.sys.global.u32 [_d395],_r605;mov.b64 _d93,_d394;bra.uni _L95;_L104: add.s32 _r2224,_r2224,1;ld.b32 _r593,[_d94+80];add.s64 _d1497,_d1497,8;
+ld.b64 _d396,[_d394+24];add.s64 _d395,_d396,384;st.relaxed.sys.global.u32 [_d395],_r605;mov.b64 _d93,_d394;bra.uni _L95;_L104: add.s32 _r2224,_r2224,1;ld.b32 _r593,[_d94+80];add.s64 _d1497,_d1497,8;
 add.s64 _d1496,_d1496,16;setp.lt.u32 _p214,_r2224,_r593;@_p214 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";ld.b64 _d386,[_d94+64];add.s64 _d97,_d386,_d1496;ld.b64 _d387,[_d94+72];
 add.s64 _d383,_d387,_d1497;ld.acquire.sys.global.u64 _d382,[_d383];add.s64 _d385,_d97,8;ld.relaxed.gpu.global.u64 _d384,[_d385];setp.ne.b64 _p213,_d382,_d384;@_p213 bra _L105;bra.uni _L104;_L105:
 xor.b64 _d389,_d384,_d382;st.relaxed.gpu.global.u64 [_d385],_d382;atom.release.gpu.global.or.b64 _d388,[_d97],_d389;bra.uni _L104;_L82: mov.b32 _r594,0;st.release.gpu.global.u32 [_d381],_r594;
 bra.uni _L67;_L85: cvt.u64.u32 _d1494,_r2225;bra.uni _L87;_L102: or.b64 _d1494,_d1500,-9223372036854775808;_L87: setp.eq.b64 _p248,_d93,0;@_p248 bra _L61;mov.u64 _d453,%%globaltimer;
 shr.u64 _d456,_d453,18;cvt.u32.u64 _r647,_d456;add.s64 _d454,_d93,44;st.relaxed.gpu.global.u32 [_d454],_r647;ld.relaxed.gpu.global.u32 _r648,[_d93];add.s32 _r649,_r648,1;ld.b64 _d457,[_d93+24];
-add.s64 _d455,_d457,256;st.relaxed.sys.global.u32 [_d455],_r649;st.release.gpu.global.u32 [_d93],_r649;_L61: @_p66 bra _L106;bar.warp.sync _r2131;_L106: cvt.u32.u64 _r2227,_d1494;@_p66 bra _L107;
+add.s64 _d455,_d457,384;st.relaxed.sys.global.u32 [_d455],_r649;st.release.gpu.global.u32 [_d93],_r649;_L61: @_p66 bra _L106;bar.warp.sync _r2131;_L106: cvt.u32.u64 _r2227,_d1494;@_p66 bra _L107;
 mov.b32 _r2226,32;@_p1011 bra _L108;add.s32 _r650,_r2131,-1;not.b32 _r651,_r2131;and.b32 _r652,_r651,_r650;popc.b32 _r2226,_r652;_L108: shfl.sync.idx.b32 _r165,_r2227,_r2226,31,_r2131;
 mov.b32 _r2227,_r165;_L107: { .reg .b32 tmp; mov.b64 {tmp,_r2229},_d1494; }@_p66 bra _L109;mov.b32 _r2228,32;@_p1011 bra _L110;add.s32 _r653,_r2131,-1;not.b32 _r654,_r2131;and.b32 _r655,_r654,_r653;
 popc.b32 _r2228,_r655;_L110: shfl.sync.idx.b32 _r166,_r2229,_r2228,31,_r2131;mov.b32 _r2229,_r166;_L109: setp.gt.u32 _p249,_r2229,1073741823;@_p249 bra _L111;bra.uni _L112;_L111:
@@ -2063,7 +2063,7 @@ bra.uni _L137;_L138: atom.relaxed.gpu.global.cas.b64 _d1507,[_d115],_d1505,_d150
 st.relaxed.sys.global.u64 [_d115],_d1504;mov.b64 _d1507,0;_L137: and.b64 _d516,_d1506,-8;setp.eq.b64 _p290,_d516,0;@_p290 bra _L126;st.relaxed.sys.global.u64 [_d516],_d1507;bra.uni _L126;_L124:
 @_p66 bra _L141;bar.warp.sync _r2131;_L141: mov.b32 _r161,_r555;@_p192 bra _L142;bra.uni _L58;_L142: mov.u64 _d517,%%globaltimer;shr.u64 _d519,_d517,18;cvt.u32.u64 _r729,_d519;add.s64 _d518,_d525,40;
 st.relaxed.gpu.global.u32 [_d518],_r729;st.relaxed.gpu.global.u64 [_d459],_d102;and.b64 _d520,_d101,65536;setp.ne.b64 _p292,_d520,0;@_p292 bra _L59;fence.acq_rel.sys;ld.b64 _d522,[_d525+24];
-add.s64 _d521,_d522,128;st.relaxed.sys.global.u64 [_d521],_d102;bra.uni _L59;_L114: and.b32 _r167,_r35,31;shl.b32 _r170,_r2077,2;shl.b32 _r171,_r2077,3;mul.wide.u32 _d103,_r2077,16;bra.uni _L143;
+add.s64 _d521,_d522,256;st.relaxed.sys.global.u64 [_d521],_d102;bra.uni _L59;_L114: and.b32 _r167,_r35,31;shl.b32 _r170,_r2077,2;shl.b32 _r171,_r2077,3;mul.wide.u32 _d103,_r2077,16;bra.uni _L143;
 _L144: add.s32 _r2230,_r2230,1;setp.ne.b32 _p267,_r2230,_r169;@_p267 bra _L143;bra.uni _L113;_L143: .pragma "nounroll";ld.b32 _r666,[_d525+4];and.b32 _r667,_r168,65535;add.s32 _r668,_r2230,_r667;
 add.s32 _r669,_r666,2147483647;and.b32 _r670,_r669,_r668;add.s32 _r671,_r670,_r666;ld.b64 _d469,[_d525+32];mul.wide.u32 _d470,_r671,32;add.s64 _d467,_d469,_d470;
 ld.global.v4.u32 {_r658,_r659,_r660,_r661},[_d467];add.s64 _d468,_d467,16;ld.global.v4.u32 {_r662,_r663,_r664,_r665},[_d468];cvt.u64.u32 _d471,_r659;shl.b64 _d104,_d471,32;cvt.u64.u32 _d105,_r658;
@@ -2172,7 +2172,7 @@ nanosleep.u32 _r797;bra.uni _L218;_L197: fence.acq_rel.sys;_L198: and.b32 _r918,
 cvt.u64.u32 _d631,_r921;shl.b64 _d632,_d631,32;cvt.u64.u32 _d633,_r919;or.b64 _d630,_d632,_d633;st.mmio.relaxed.sys.global.u64 [_d134],_d630;_L195: sub.s32 _r922,_r2268,_r215;
 mul.wide.u32 _d636,_r922,8;not.b64 _d637,_d636;or.b64 _d635,_d637,_d125;atom.release.gpu.global.add.u64 _d634,[_d25],_d635;_L190: shr.u64 _d131,_d580,3;ld.b64 _d139,[_d25+192];mov.b64 _d1522,0;
 mov.b32 _r237,1;mov.b32 _r236,0;mov.pred _p1027,0;mov.u64 _d638,%%globaltimer;bra.uni _L225;_L226: mov.u64 _d777,%%globaltimer;shr.u64 _d781,_d777,18;cvt.u32.u64 _r1055,_d781;add.s64 _d778,_d779,44;
-st.relaxed.gpu.global.u32 [_d778],_r1055;ld.relaxed.gpu.global.u32 _r1056,[_d779];add.s32 _r1057,_r1056,1;ld.b64 _d782,[_d779+24];add.s64 _d780,_d782,256;st.relaxed.sys.global.u32 [_d780],_r1057;
+st.relaxed.gpu.global.u32 [_d778],_r1055;ld.relaxed.gpu.global.u32 _r1056,[_d779];add.s32 _r1057,_r1056,1;ld.b64 _d782,[_d779+24];add.s64 _d780,_d782,384;st.relaxed.sys.global.u32 [_d780],_r1057;
 st.release.gpu.global.u32 [_d779],_r1057;and.b64 _d783,_d1526,-9223090561878065152;setp.eq.b64 _p482,_d783,-9223090561878065152;selp.b32 _r237,_r1057,1,_p482;mov.b64 _d1522,0;mov.b32 _r236,0;_L225:
 .pragma "nounroll";setp.ne.b32 _p389,_r2275,26;mov.b32 _r2278,_r2275;@_p389 bra _L227;ld.acquire.gpu.global.u64 _d1525,[_d1461];setp.gt.u64 _p390,_d1525,4294967295;cvt.u32.u64 _r923,_d1525;
 sub.s32 _r2276,_r923,_r208;setp.gt.s32 _p391,_r2276,-1;or.pred _p392,_p390,_p391;@_p392 bra _L228;ld.b32 _r924,[_d25+168];and.b32 _r238,_r924,1;setp.eq.b32 _p393,_r238,0;@_p393 bra _L229;
@@ -2199,7 +2199,7 @@ selp.b32 _r943,0,_r941,_p1028;st.relaxed.gpu.global.u32 [_d649],_r943;_L251: mov
 ld.acquire.sys.global.u64 _d658,[_d655];and.b64 _d656,_d653,281474976710656;setp.ne.b64 _p429,_d656,0;@_p429 bra _L255;setp.eq.b64 _p430,_d658,_d653;@_p430 bra _L254;bra.uni _L256;_L254:
 ld.b64 _d145,[_d1467];setp.eq.b64 _p434,_d145,0;@_p434 bra _L246;shr.u64 _d676,_d143,18;cvt.u32.u64 _r241,_d676;setp.eq.b32 _p436,_r236,_r241;mov.pred _p435,0;mov.b64 _d1529,0;mov.pred _p1030,_p435;
 @_p436 bra _L257;and.b32 _r963,_r237,1;setp.ne.b32 _p437,_r963,0;@_p437 bra _L258;or.b32 _r965,_r237,1;atom.acquire.gpu.global.cas.b32 _r964,[_d145],_r237,_r965;setp.ne.b32 _p438,_r964,_r237;
-@_p438 bra _L258;ld.b64 _d681,[_d145+24];add.s64 _d677,_d681,256;st.relaxed.sys.global.u32 [_d677],_r965;add.s64 _d679,_d145,8;ld.relaxed.gpu.global.u64 _d678,[_d679];add.s64 _d683,_d145,16;
+@_p438 bra _L258;ld.b64 _d681,[_d145+24];add.s64 _d677,_d681,384;st.relaxed.sys.global.u32 [_d677],_r965;add.s64 _d679,_d145,8;ld.relaxed.gpu.global.u64 _d678,[_d679];add.s64 _d683,_d145,16;
 ld.relaxed.gpu.global.u64 _d1528,[_d683];ld.b64 _d680,[_d145+24];ld.acquire.sys.global.u64 _d684,[_d680];and.b64 _d682,_d678,281474976710656;setp.ne.b64 _p439,_d682,0;@_p439 bra _L259;
 setp.eq.b64 _p440,_d684,_d678;mov.pred _p1029,0;mov.b64 _d1529,0;@_p440 bra _L260;st.relaxed.gpu.global.u64 [_d683],_d684;mov.b64 _d1528,_d684;_L259: cvt.u32.u64 _r966,_d1528;cvt.u32.u64 _r967,_d678;
 sub.s32 _r968,_r966,_r967;and.b32 _r969,_r968,65535;min.u32 _r970,_r969,512;shr.u32 _r971,_r966,16;shr.u64 _d685,_d678,16;cvt.u32.u64 _r972,_d685;sub.s32 _r973,_r971,_r972;and.b32 _r974,_r973,65535;
@@ -2208,10 +2208,10 @@ and.b32 _r979,_r978,65535;min.u32 _r980,_r979,512;cvt.u64.u32 _d686,_r980;shl.b6
 add.s64 _d691,_d678,_d690;and.b64 _d692,_d691,65535;cvt.u64.u32 _d693,_r975;add.s64 _d694,_d685,_d693;shl.b64 _d695,_d694,16;and.b64 _d696,_d695,4294901760;or.b64 _d697,_d696,_d692;
 add.s64 _d698,_d689,_d678;and.b64 _d699,_d698,281470681743360;or.b64 _d700,_d697,_d699;setp.eq.b64 _p443,_d700,_d1528;or.b64 _d701,_d700,281474976710656;selp.b64 _d1529,_d700,_d701,_p443;
 mov.pred _p1029,-1;_L260: mov.pred _p1030,-1;mov.b32 _r236,_r241;@_p1029 bra _L257;mov.u64 _d702,%%globaltimer;shr.u64 _d705,_d702,18;cvt.u32.u64 _r981,_d705;add.s64 _d703,_d145,44;
-st.relaxed.gpu.global.u32 [_d703],_r981;ld.relaxed.gpu.global.u32 _r982,[_d145];add.s32 _r983,_r982,1;ld.b64 _d706,[_d145+24];add.s64 _d704,_d706,256;st.relaxed.sys.global.u32 [_d704],_r983;
+st.relaxed.gpu.global.u32 [_d703],_r981;ld.relaxed.gpu.global.u32 _r982,[_d145];add.s32 _r983,_r982,1;ld.b64 _d706,[_d145+24];add.s64 _d704,_d706,384;st.relaxed.sys.global.u32 [_d704],_r983;
 st.release.gpu.global.u32 [_d145],_r983;_L258: ld.relaxed.gpu.global.u32 _r237,[_d145];mov.b32 _r236,_r241;mov.b64 _d1529,0;mov.pred _p1030,_p435;_L257: not.pred _p444,_p1030;@_p444 bra _L246;
 or.b64 _d1526,_d1529,-9223372036854775808;bra.uni _L245;_L243: cvt.u64.u32 _d1526,_r2278;_L245: setp.eq.b64 _p446,_d1522,0;@_p446 bra _L261;mov.u64 _d709,%%globaltimer;shr.u64 _d712,_d709,18;
-cvt.u32.u64 _r985,_d712;add.s64 _d710,_d1522,44;st.relaxed.gpu.global.u32 [_d710],_r985;ld.relaxed.gpu.global.u32 _r986,[_d1522];add.s32 _r987,_r986,1;ld.b64 _d713,[_d1522+24];add.s64 _d711,_d713,256;
+cvt.u32.u64 _r985,_d712;add.s64 _d710,_d1522,44;st.relaxed.gpu.global.u32 [_d710],_r985;ld.relaxed.gpu.global.u32 _r986,[_d1522];add.s32 _r987,_r986,1;ld.b64 _d713,[_d1522+24];add.s64 _d711,_d713,384;
 st.relaxed.sys.global.u32 [_d711],_r987;st.release.gpu.global.u32 [_d1522],_r987;_L261: setp.gt.u64 _p447,_d1526,4611686018427387903;@_p447 bra _L262;bra.uni _L263;_L262:
 and.b64 _d716,_d1526,4611686018427387904;setp.eq.b64 _p448,_d716,0;add.s64 _d717,_d139,16;selp.b64 _d718,_d1467,_d717,_p448;ld.b64 _d779,[_d718];add.s64 _d715,_d779,8;
 ld.relaxed.gpu.global.u64 _d714,[_d715];cvt.u32.u64 _r242,_d1526;shr.u32 _r988,_r242,16;shr.u64 _d719,_d714,16;cvt.u32.u64 _r243,_d719;sub.s32 _r989,_r988,_r243;and.b32 _r244,_r989,65535;
@@ -2252,10 +2252,10 @@ atom.relaxed.gpu.global.add.u64 _d1533,[_d158],_d154;bra.uni _L293;_L290: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1533,[_d158],_d155,_d154;bra.uni _L293;_L292: st.relaxed.sys.global.u64 [_d158],_d154;mov.b64 _d1533,0;bra.uni _L293;_L296: st.relaxed.sys.global.u64 [_d158],_d154;
 mov.b64 _d1533,0;_L293: and.b64 _d769,_d157,4294967288;or.b64 _d770,_d156,_d769;setp.eq.b64 _p479,_d770,0;@_p479 bra _L286;st.relaxed.sys.global.u64 [_d770],_d1533;bra.uni _L286;_L284:
 mov.u64 _d771,%%globaltimer;shr.u64 _d773,_d771,18;cvt.u32.u64 _r1054,_d773;add.s64 _d772,_d779,40;st.relaxed.gpu.global.u32 [_d772],_r1054;st.relaxed.gpu.global.u64 [_d715],_d146;
-and.b64 _d774,_d1526,281474976710656;setp.ne.b64 _p481,_d774,0;@_p481 bra _L226;fence.acq_rel.sys;ld.b64 _d776,[_d779+24];add.s64 _d775,_d776,128;st.relaxed.sys.global.u64 [_d775],_d146;bra.uni _L226;
+and.b64 _d774,_d1526,281474976710656;setp.ne.b64 _p481,_d774,0;@_p481 bra _L226;fence.acq_rel.sys;ld.b64 _d776,[_d779+24];add.s64 _d775,_d776,256;st.relaxed.sys.global.u64 [_d775],_d146;bra.uni _L226;
 _L246: setp.gt.u64 _p445,_d143,32000;@_p445 bra _L297;bra.uni _L225;_L297: shr.u64 _d707,_d143,7;min.u64 _d708,_d707,4000;cvt.u32.u64 _r984,_d708;nanosleep.u32 _r984;bra.uni _L225;_L252:
 ld.b64 _d650,[_d139+16];setp.eq.b64 _p425,_d650,0;mov.b64 _d1522,0;@_p425 bra _L253;ld.relaxed.gpu.global.u32 _r946,[_d650];and.b32 _r944,_r946,1;setp.ne.b32 _p426,_r944,0;@_p426 bra _L253;
-or.b32 _r947,_r946,1;atom.acquire.gpu.global.cas.b32 _r945,[_d650],_r946,_r947;setp.ne.b32 _p427,_r945,_r946;@_p427 bra _L253;ld.b64 _d652,[_d650+24];add.s64 _d651,_d652,256;
+or.b32 _r947,_r946,1;atom.acquire.gpu.global.cas.b32 _r945,[_d650],_r946,_r947;setp.ne.b32 _p427,_r945,_r946;@_p427 bra _L253;ld.b64 _d652,[_d650+24];add.s64 _d651,_d652,384;
 st.relaxed.sys.global.u32 [_d651],_r947;mov.b64 _d1522,_d650;bra.uni _L253;_L256: st.relaxed.gpu.global.u64 [_d657],_d658;mov.b64 _d1527,_d658;_L255: cvt.u32.u64 _r948,_d1527;cvt.u32.u64 _r949,_d653;
 sub.s32 _r950,_r948,_r949;and.b32 _r951,_r950,65535;min.u32 _r952,_r951,512;shr.u32 _r953,_r948,16;shr.u64 _d659,_d653,16;cvt.u32.u64 _r954,_d659;sub.s32 _r955,_r953,_r954;and.b32 _r956,_r955,65535;
 min.u32 _r957,_r956,8;setp.lt.u32 _p431,_r951,513;setp.lt.u32 _p432,_r956,9;{ .reg .b32 tmp; mov.b64 {tmp,_r958},_d1527; }{ .reg .b32 tmp; mov.b64 {tmp,_r959},_d653; }sub.s32 _r960,_r958,_r959;
@@ -2551,7 +2551,7 @@ cvt.u64.u32 _d1072,_r1521;or.b64 _d1069,_d1071,_d1072;st.mmio.relaxed.sys.global
 mov.u32 _r1524,%%lanemask_lt; shr.u32 _r1524,_r1524,31;cvt.u64.u32 _d1077,_r1524;or.b64 _d1074,_d1077,_d1076;atom.release.gpu.global.add.u64 _d1073,[_d25],_d1074;_L489: shr.u64 _d37,_d1019,3;
 ld.b64 _d45,[_d25+192];mov.b64 _d1475,0;mov.b32 _r94,1;mov.b32 _r93,0;mov.pred _p1017,0;mov.u64 _d1078,%%globaltimer;bra.uni _L524;_L525: mov.u64 _d1217,%%globaltimer;shr.u64 _d1221,_d1217,18;
 cvt.u32.u64 _r1658,_d1221;add.s64 _d1218,_d1219,44;st.relaxed.gpu.global.u32 [_d1218],_r1658;ld.relaxed.gpu.global.u32 _r1659,[_d1219];add.s32 _r1660,_r1659,1;ld.b64 _d1222,[_d1219+24];
-add.s64 _d1220,_d1222,256;st.relaxed.sys.global.u32 [_d1220],_r1660;st.release.gpu.global.u32 [_d1219],_r1660;and.b64 _d1223,_d1479,-9223090561878065152;setp.eq.b64 _p795,_d1223,-9223090561878065152;
+add.s64 _d1220,_d1222,384;st.relaxed.sys.global.u32 [_d1220],_r1660;st.release.gpu.global.u32 [_d1219],_r1660;and.b64 _d1223,_d1479,-9223090561878065152;setp.eq.b64 _p795,_d1223,-9223090561878065152;
 selp.b32 _r94,_r1660,1,_p795;mov.b64 _d1475,0;mov.b32 _r93,0;_L524: .pragma "nounroll";setp.ne.b32 _p700,_r2161,26;mov.b32 _r2164,_r2161;@_p700 bra _L526;ld.acquire.gpu.global.u64 _d1478,[_d1461];
 setp.gt.u64 _p701,_d1478,4294967295;cvt.u32.u64 _r1526,_d1478;sub.s32 _r2162,_r1526,_r67;setp.gt.s32 _p702,_r2162,-1;or.pred _p703,_p701,_p702;@_p703 bra _L527;ld.b32 _r1527,[_d25+168];
 and.b32 _r95,_r1527,1;setp.eq.b32 _p704,_r95,0;@_p704 bra _L528;bra.uni _L529;_L528: ld.b64 _d46,[_d25+176];add.s64 _d1079,_d46,60;ld.acquire.sys.global.u32 _r1531,[_d1079];
@@ -2577,7 +2577,7 @@ setp.eq.b64 _p735,_d1475,0;@_p735 bra _L551;_L552: setp.eq.b64 _p739,_d1475,0;@_
 ld.relaxed.gpu.global.u64 _d1480,[_d1097];ld.b64 _d1095,[_d1475+24];ld.acquire.sys.global.u64 _d1098,[_d1095];and.b64 _d1096,_d1093,281474976710656;setp.ne.b64 _p740,_d1096,0;@_p740 bra _L554;
 setp.eq.b64 _p741,_d1098,_d1093;@_p741 bra _L553;bra.uni _L555;_L553: ld.b64 _d51,[_d1467];setp.eq.b64 _p745,_d51,0;@_p745 bra _L545;shr.u64 _d1116,_d49,18;cvt.u32.u64 _r98,_d1116;
 setp.eq.b32 _p747,_r93,_r98;mov.pred _p746,0;mov.b64 _d1482,0;mov.pred _p1020,_p746;@_p747 bra _L556;and.b32 _r1566,_r94,1;setp.ne.b32 _p748,_r1566,0;@_p748 bra _L557;or.b32 _r1568,_r94,1;
-atom.acquire.gpu.global.cas.b32 _r1567,[_d51],_r94,_r1568;setp.ne.b32 _p749,_r1567,_r94;@_p749 bra _L557;ld.b64 _d1121,[_d51+24];add.s64 _d1117,_d1121,256;st.relaxed.sys.global.u32 [_d1117],_r1568;
+atom.acquire.gpu.global.cas.b32 _r1567,[_d51],_r94,_r1568;setp.ne.b32 _p749,_r1567,_r94;@_p749 bra _L557;ld.b64 _d1121,[_d51+24];add.s64 _d1117,_d1121,384;st.relaxed.sys.global.u32 [_d1117],_r1568;
 add.s64 _d1119,_d51,8;ld.relaxed.gpu.global.u64 _d1118,[_d1119];add.s64 _d1123,_d51,16;ld.relaxed.gpu.global.u64 _d1481,[_d1123];ld.b64 _d1120,[_d51+24];ld.acquire.sys.global.u64 _d1124,[_d1120];
 and.b64 _d1122,_d1118,281474976710656;setp.ne.b64 _p750,_d1122,0;@_p750 bra _L558;setp.eq.b64 _p751,_d1124,_d1118;mov.pred _p1019,0;mov.b64 _d1482,0;@_p751 bra _L559;
 st.relaxed.gpu.global.u64 [_d1123],_d1124;mov.b64 _d1481,_d1124;_L558: cvt.u32.u64 _r1569,_d1481;cvt.u32.u64 _r1570,_d1118;sub.s32 _r1571,_r1569,_r1570;and.b32 _r1572,_r1571,65535;
@@ -2587,11 +2587,11 @@ and.b32 _r1582,_r1581,65535;min.u32 _r1583,_r1582,512;cvt.u64.u32 _d1126,_r1583;
 add.s64 _d1131,_d1118,_d1130;and.b64 _d1132,_d1131,65535;cvt.u64.u32 _d1133,_r1578;add.s64 _d1134,_d1125,_d1133;shl.b64 _d1135,_d1134,16;and.b64 _d1136,_d1135,4294901760;or.b64 _d1137,_d1136,_d1132;
 add.s64 _d1138,_d1129,_d1118;and.b64 _d1139,_d1138,281470681743360;or.b64 _d1140,_d1137,_d1139;setp.eq.b64 _p754,_d1140,_d1481;or.b64 _d1141,_d1140,281474976710656;selp.b64 _d1482,_d1140,_d1141,_p754;
 mov.pred _p1019,-1;_L559: mov.pred _p1020,-1;mov.b32 _r93,_r98;@_p1019 bra _L556;mov.u64 _d1142,%%globaltimer;shr.u64 _d1145,_d1142,18;cvt.u32.u64 _r1584,_d1145;add.s64 _d1143,_d51,44;
-st.relaxed.gpu.global.u32 [_d1143],_r1584;ld.relaxed.gpu.global.u32 _r1585,[_d51];add.s32 _r1586,_r1585,1;ld.b64 _d1146,[_d51+24];add.s64 _d1144,_d1146,256;st.relaxed.sys.global.u32 [_d1144],_r1586;
+st.relaxed.gpu.global.u32 [_d1143],_r1584;ld.relaxed.gpu.global.u32 _r1585,[_d51];add.s32 _r1586,_r1585,1;ld.b64 _d1146,[_d51+24];add.s64 _d1144,_d1146,384;st.relaxed.sys.global.u32 [_d1144],_r1586;
 st.release.gpu.global.u32 [_d51],_r1586;_L557: ld.relaxed.gpu.global.u32 _r94,[_d51];mov.b32 _r93,_r98;mov.b64 _d1482,0;mov.pred _p1020,_p746;_L556: not.pred _p755,_p1020;@_p755 bra _L545;
 or.b64 _d1479,_d1482,-9223372036854775808;bra.uni _L544;_L542: cvt.u64.u32 _d1479,_r2164;_L544: setp.eq.b64 _p757,_d1475,0;@_p757 bra _L560;mov.u64 _d1149,%%globaltimer;shr.u64 _d1152,_d1149,18;
 cvt.u32.u64 _r1588,_d1152;add.s64 _d1150,_d1475,44;st.relaxed.gpu.global.u32 [_d1150],_r1588;ld.relaxed.gpu.global.u32 _r1589,[_d1475];add.s32 _r1590,_r1589,1;ld.b64 _d1153,[_d1475+24];
-add.s64 _d1151,_d1153,256;st.relaxed.sys.global.u32 [_d1151],_r1590;st.release.gpu.global.u32 [_d1475],_r1590;_L560: setp.gt.u64 _p758,_d1479,4611686018427387903;cvt.u32.u64 _r2099,_d1479;
+add.s64 _d1151,_d1153,384;st.relaxed.sys.global.u32 [_d1151],_r1590;st.release.gpu.global.u32 [_d1475],_r1590;_L560: setp.gt.u64 _p758,_d1479,4611686018427387903;cvt.u32.u64 _r2099,_d1479;
 @_p758 bra _L561;bra.uni _L562;_L561: and.b64 _d1156,_d1479,4611686018427387904;setp.eq.b64 _p759,_d1156,0;add.s64 _d1157,_d45,16;selp.b64 _d1158,_d1467,_d1157,_p759;ld.b64 _d1219,[_d1158];
 add.s64 _d1155,_d1219,8;ld.relaxed.gpu.global.u64 _d1154,[_d1155];shr.u32 _r1591,_r2099,16;shr.u64 _d1159,_d1154,16;cvt.u32.u64 _r99,_d1159;sub.s32 _r1592,_r1591,_r99;and.b32 _r100,_r1592,65535;
 setp.eq.b32 _p760,_r100,0;@_p760 bra _L563;mov.b32 _r2165,0;bra.uni _L564;_L565: add.s32 _r2165,_r2165,1;setp.ne.b32 _p774,_r2165,_r100;@_p774 bra _L564;bra.uni _L563;_L564: .pragma "nounroll";
@@ -2632,10 +2632,10 @@ bra.uni _L592;_L593: atom.relaxed.gpu.global.cas.b64 _d1486,[_d64],_d61,_d60;bra
 st.relaxed.sys.global.u64 [_d64],_d60;mov.b64 _d1486,0;_L592: and.b64 _d1209,_d63,4294967288;or.b64 _d1210,_d62,_d1209;setp.eq.b64 _p792,_d1210,0;@_p792 bra _L585;
 st.relaxed.sys.global.u64 [_d1210],_d1486;bra.uni _L585;_L583: mov.u64 _d1211,%%globaltimer;shr.u64 _d1213,_d1211,18;cvt.u32.u64 _r1657,_d1213;add.s64 _d1212,_d1219,40;
 st.relaxed.gpu.global.u32 [_d1212],_r1657;st.relaxed.gpu.global.u64 [_d1155],_d52;and.b64 _d1214,_d1479,281474976710656;setp.ne.b64 _p794,_d1214,0;@_p794 bra _L525;fence.acq_rel.sys;
-ld.b64 _d1216,[_d1219+24];add.s64 _d1215,_d1216,128;st.relaxed.sys.global.u64 [_d1215],_d52;bra.uni _L525;_L545: setp.gt.u64 _p756,_d49,32000;@_p756 bra _L596;bra.uni _L524;_L596:
+ld.b64 _d1216,[_d1219+24];add.s64 _d1215,_d1216,256;st.relaxed.sys.global.u64 [_d1215],_d52;bra.uni _L525;_L545: setp.gt.u64 _p756,_d49,32000;@_p756 bra _L596;bra.uni _L524;_L596:
 shr.u64 _d1147,_d49,7;min.u64 _d1148,_d1147,4000;cvt.u32.u64 _r1587,_d1148;nanosleep.u32 _r1587;bra.uni _L524;_L551: ld.b64 _d1090,[_d45+16];setp.eq.b64 _p736,_d1090,0;mov.b64 _d1475,0;
 @_p736 bra _L552;ld.relaxed.gpu.global.u32 _r1549,[_d1090];and.b32 _r1547,_r1549,1;setp.ne.b32 _p737,_r1547,0;@_p737 bra _L552;or.b32 _r1550,_r1549,1;
-atom.acquire.gpu.global.cas.b32 _r1548,[_d1090],_r1549,_r1550;setp.ne.b32 _p738,_r1548,_r1549;@_p738 bra _L552;ld.b64 _d1092,[_d1090+24];add.s64 _d1091,_d1092,256;
+atom.acquire.gpu.global.cas.b32 _r1548,[_d1090],_r1549,_r1550;setp.ne.b32 _p738,_r1548,_r1549;@_p738 bra _L552;ld.b64 _d1092,[_d1090+24];add.s64 _d1091,_d1092,384;
 st.relaxed.sys.global.u32 [_d1091],_r1550;mov.b64 _d1475,_d1090;bra.uni _L552;_L555: st.relaxed.gpu.global.u64 [_d1097],_d1098;mov.b64 _d1480,_d1098;_L554: cvt.u32.u64 _r1551,_d1480;
 cvt.u32.u64 _r1552,_d1093;sub.s32 _r1553,_r1551,_r1552;and.b32 _r1554,_r1553,65535;min.u32 _r1555,_r1554,512;shr.u32 _r1556,_r1551,16;shr.u64 _d1099,_d1093,16;cvt.u32.u64 _r1557,_d1099;
 sub.s32 _r1558,_r1556,_r1557;and.b32 _r1559,_r1558,65535;min.u32 _r1560,_r1559,8;setp.lt.u32 _p742,_r1554,513;setp.lt.u32 _p743,_r1559,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1561},_d1480; }
@@ -3002,7 +3002,7 @@ shl.b64 _d431,_d209,32;or.b64 _d2542,_d431,_d146;@_p163 bra _L64;cvt.u32.u64 _r6
 cvt.u64.u32 _d432,_r347;shl.b64 _d210,_d432,32;or.b64 _d2542,_d210,_d146;mov.b32 _r600,0;mov.b32 _r3876,_r600;mov.b32 _r3871,_r600;bra.uni _L65;_L66: and.b32 _r774,_r3871,8;setp.eq.b32 _p262,_r774,0;
 mov.b32 _r3905,6;@_p262 bra _L65;bra.uni _L67;_L65: .pragma "nounroll";mov.b32 _r348,_r3871;ld.b64 _d211,[_d145+192];ld.b64 _d434,[_d211];shr.u64 _d212,_d434,3;mov.b64 _d2527,0;mov.pred _p1587,0;
 mov.b32 _r349,1;mov.u64 _d433,%%globaltimer;mov.b32 _r350,_r600;bra.uni _L68;_L69: mov.u64 _d592,%%globaltimer;shr.u64 _d596,_d592,18;cvt.u32.u64 _r762,_d596;add.s64 _d593,_d594,44;
-st.relaxed.gpu.global.u32 [_d593],_r762;ld.relaxed.gpu.global.u32 _r763,[_d594];add.s32 _r764,_r763,1;ld.b64 _d597,[_d594+24];add.s64 _d595,_d597,256;st.relaxed.sys.global.u32 [_d595],_r764;
+st.relaxed.gpu.global.u32 [_d593],_r762;ld.relaxed.gpu.global.u32 _r763,[_d594];add.s32 _r764,_r763,1;ld.b64 _d597,[_d594+24];add.s64 _d595,_d597,384;st.relaxed.sys.global.u32 [_d595],_r764;
 st.release.gpu.global.u32 [_d594],_r764;and.b64 _d598,_d2531,-9223090561878065152;setp.eq.b64 _p254,_d598,-9223090561878065152;selp.b32 _r349,_r764,1,_p254;mov.b64 _d2527,0;mov.b32 _r350,0;_L68:
 .pragma "nounroll";ld.relaxed.gpu.global.u64 _d435,[_d2449];{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d435; }setp.gt.u64 _p164,_d435,111669149695;selp.b32 _r351,24,_r605,_p164;setp.eq.b32 _p165,_r351,0;
 @_p165 bra _L70;mov.b32 _r3877,7;setp.eq.b32 _p166,_r351,10;@_p166 bra _L71;setp.ne.b32 _p167,_r351,6;@_p167 bra _L72;bra.uni _L71;_L72: mov.b32 _r3877,_r351;bra.uni _L71;_L70: mov.b32 _r3877,26;_L71:
@@ -3032,7 +3032,7 @@ setp.eq.b64 _p197,_d2527,0;@_p197 bra _L101;_L102: setp.eq.b64 _p201,_d2527,0;@_
 ld.relaxed.gpu.global.u64 _d2532,[_d472];ld.b64 _d470,[_d2527+24];ld.acquire.sys.global.u64 _d473,[_d470];and.b64 _d471,_d468,281474976710656;setp.ne.b64 _p202,_d471,0;@_p202 bra _L104;
 setp.eq.b64 _p203,_d473,_d468;@_p203 bra _L103;bra.uni _L105;_L103: ld.b64 _d219,[_d2453];setp.eq.b64 _p207,_d219,0;@_p207 bra _L95;shr.u64 _d491,_d217,18;cvt.u32.u64 _r353,_d491;
 setp.eq.b32 _p209,_r350,_r353;mov.pred _p208,0;mov.b64 _d2534,0;mov.pred _p1590,_p208;@_p209 bra _L106;and.b32 _r670,_r349,1;setp.ne.b32 _p210,_r670,0;@_p210 bra _L107;or.b32 _r672,_r349,1;
-atom.acquire.gpu.global.cas.b32 _r671,[_d219],_r349,_r672;setp.ne.b32 _p211,_r671,_r349;@_p211 bra _L107;ld.b64 _d496,[_d219+24];add.s64 _d492,_d496,256;st.relaxed.sys.global.u32 [_d492],_r672;
+atom.acquire.gpu.global.cas.b32 _r671,[_d219],_r349,_r672;setp.ne.b32 _p211,_r671,_r349;@_p211 bra _L107;ld.b64 _d496,[_d219+24];add.s64 _d492,_d496,384;st.relaxed.sys.global.u32 [_d492],_r672;
 add.s64 _d494,_d219,8;ld.relaxed.gpu.global.u64 _d493,[_d494];add.s64 _d498,_d219,16;ld.relaxed.gpu.global.u64 _d2533,[_d498];ld.b64 _d495,[_d219+24];ld.acquire.sys.global.u64 _d499,[_d495];
 and.b64 _d497,_d493,281474976710656;setp.ne.b64 _p212,_d497,0;@_p212 bra _L108;setp.eq.b64 _p213,_d499,_d493;mov.pred _p1589,0;mov.b64 _d2534,0;@_p213 bra _L109;
 st.relaxed.gpu.global.u64 [_d498],_d499;mov.b64 _d2533,_d499;_L108: cvt.u32.u64 _r673,_d2533;cvt.u32.u64 _r674,_d493;sub.s32 _r675,_r673,_r674;and.b32 _r676,_r675,65535;min.u32 _r677,_r676,512;
@@ -3042,10 +3042,10 @@ shl.b64 _d502,_d501,32;selp.b64 _d503,_d502,0,_p215;selp.b64 _d504,_d503,0,_p214
 add.s64 _d509,_d500,_d508;shl.b64 _d510,_d509,16;and.b64 _d511,_d510,4294901760;or.b64 _d512,_d511,_d507;add.s64 _d513,_d504,_d493;and.b64 _d514,_d513,281470681743360;or.b64 _d515,_d512,_d514;
 setp.eq.b64 _p216,_d515,_d2533;or.b64 _d516,_d515,281474976710656;selp.b64 _d2534,_d515,_d516,_p216;mov.pred _p1589,-1;_L109: mov.pred _p1590,-1;mov.b32 _r350,_r353;@_p1589 bra _L106;
 mov.u64 _d517,%%globaltimer;shr.u64 _d520,_d517,18;cvt.u32.u64 _r688,_d520;add.s64 _d518,_d219,44;st.relaxed.gpu.global.u32 [_d518],_r688;ld.relaxed.gpu.global.u32 _r689,[_d219];add.s32 _r690,_r689,1;
-ld.b64 _d521,[_d219+24];add.s64 _d519,_d521,256;st.relaxed.sys.global.u32 [_d519],_r690;st.release.gpu.global.u32 [_d219],_r690;_L107: ld.relaxed.gpu.global.u32 _r349,[_d219];mov.b32 _r350,_r353;
+ld.b64 _d521,[_d219+24];add.s64 _d519,_d521,384;st.relaxed.sys.global.u32 [_d519],_r690;st.release.gpu.global.u32 [_d219],_r690;_L107: ld.relaxed.gpu.global.u32 _r349,[_d219];mov.b32 _r350,_r353;
 mov.b64 _d2534,0;mov.pred _p1590,_p208;_L106: not.pred _p217,_p1590;@_p217 bra _L95;or.b64 _d2531,_d2534,-9223372036854775808;bra.uni _L94;_L92: cvt.u64.u32 _d2531,_r3877;_L94:
 setp.eq.b64 _p219,_d2527,0;@_p219 bra _L110;mov.u64 _d524,%%globaltimer;shr.u64 _d527,_d524,18;cvt.u32.u64 _r692,_d527;add.s64 _d525,_d2527,44;st.relaxed.gpu.global.u32 [_d525],_r692;
-ld.relaxed.gpu.global.u32 _r693,[_d2527];add.s32 _r694,_r693,1;ld.b64 _d528,[_d2527+24];add.s64 _d526,_d528,256;st.relaxed.sys.global.u32 [_d526],_r694;st.release.gpu.global.u32 [_d2527],_r694;_L110:
+ld.relaxed.gpu.global.u32 _r693,[_d2527];add.s32 _r694,_r693,1;ld.b64 _d528,[_d2527+24];add.s64 _d526,_d528,384;st.relaxed.sys.global.u32 [_d526],_r694;st.release.gpu.global.u32 [_d2527],_r694;_L110:
 setp.gt.u64 _p220,_d2531,4611686018427387903;cvt.u32.u64 _r3905,_d2531;@_p220 bra _L111;bra.uni _L112;_L111: and.b64 _d531,_d2531,4611686018427387904;setp.eq.b64 _p221,_d531,0;add.s64 _d532,_d211,16;
 selp.b64 _d533,_d2453,_d532,_p221;ld.b64 _d594,[_d533];add.s64 _d530,_d594,8;ld.relaxed.gpu.global.u64 _d529,[_d530];shr.u32 _r695,_r3905,16;shr.u64 _d534,_d529,16;cvt.u32.u64 _r354,_d534;
 sub.s32 _r696,_r695,_r354;and.b32 _r355,_r696,65535;setp.eq.b32 _p222,_r355,0;@_p222 bra _L113;mov.b32 _r3878,0;bra.uni _L114;_L115: add.s32 _r3878,_r3878,1;setp.ne.b32 _p233,_r3878,_r355;
@@ -3084,14 +3084,14 @@ bra.uni _L145;_L144: atom.relaxed.gpu.global.add.u64 _d2538,[_d232],_d228;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2538,[_d232],_d229,_d228;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d232],_d228;mov.b64 _d2538,0;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d232],_d228;
 mov.b64 _d2538,0;_L142: and.b64 _d584,_d231,4294967288;or.b64 _d585,_d230,_d584;setp.eq.b64 _p251,_d585,0;@_p251 bra _L135;st.relaxed.sys.global.u64 [_d585],_d2538;bra.uni _L135;_L133:
 mov.u64 _d586,%%globaltimer;shr.u64 _d588,_d586,18;cvt.u32.u64 _r761,_d588;add.s64 _d587,_d594,40;st.relaxed.gpu.global.u32 [_d587],_r761;st.relaxed.gpu.global.u64 [_d530],_d220;
-and.b64 _d589,_d2531,281474976710656;setp.ne.b64 _p253,_d589,0;@_p253 bra _L69;fence.acq_rel.sys;ld.b64 _d591,[_d594+24];add.s64 _d590,_d591,128;st.relaxed.sys.global.u64 [_d590],_d220;bra.uni _L69;
+and.b64 _d589,_d2531,281474976710656;setp.ne.b64 _p253,_d589,0;@_p253 bra _L69;fence.acq_rel.sys;ld.b64 _d591,[_d594+24];add.s64 _d590,_d591,256;st.relaxed.sys.global.u64 [_d590],_d220;bra.uni _L69;
 _L95: setp.gt.u64 _p218,_d217,32000;@_p218 bra _L146;bra.uni _L68;_L146: shr.u64 _d522,_d217,7;min.u64 _d523,_d522,4000;cvt.u32.u64 _r691,_d523;nanosleep.u32 _r691;bra.uni _L68;_L147:
 add.s32 _r3875,_r3875,1;ld.b32 _r642,[_d213+80];add.s64 _d2530,_d2530,8;add.s64 _d2529,_d2529,16;setp.lt.u32 _p185,_r3875,_r642;@_p185 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";
 ld.b64 _d457,[_d213+64];add.s64 _d216,_d457,_d2529;ld.b64 _d458,[_d213+72];add.s64 _d454,_d458,_d2530;ld.acquire.sys.global.u64 _d453,[_d454];add.s64 _d456,_d216,8;
 ld.relaxed.gpu.global.u64 _d455,[_d456];setp.ne.b64 _p184,_d453,_d455;@_p184 bra _L148;bra.uni _L147;_L148: xor.b64 _d460,_d455,_d453;st.relaxed.gpu.global.u64 [_d456],_d453;
 atom.release.gpu.global.or.b64 _d459,[_d216],_d460;bra.uni _L147;_L101: ld.b64 _d465,[_d211+16];setp.eq.b64 _p198,_d465,0;mov.b64 _d2527,0;@_p198 bra _L102;ld.relaxed.gpu.global.u32 _r653,[_d465];
 and.b32 _r651,_r653,1;setp.ne.b32 _p199,_r651,0;@_p199 bra _L102;or.b32 _r654,_r653,1;atom.acquire.gpu.global.cas.b32 _r652,[_d465],_r653,_r654;setp.ne.b32 _p200,_r652,_r653;@_p200 bra _L102;
-ld.b64 _d467,[_d465+24];add.s64 _d466,_d467,256;st.relaxed.sys.global.u32 [_d466],_r654;mov.b64 _d2527,_d465;bra.uni _L102;_L105: st.relaxed.gpu.global.u64 [_d472],_d473;mov.b64 _d2532,_d473;_L104:
+ld.b64 _d467,[_d465+24];add.s64 _d466,_d467,384;st.relaxed.sys.global.u32 [_d466],_r654;mov.b64 _d2527,_d465;bra.uni _L102;_L105: st.relaxed.gpu.global.u64 [_d472],_d473;mov.b64 _d2532,_d473;_L104:
 cvt.u32.u64 _r655,_d2532;cvt.u32.u64 _r656,_d468;sub.s32 _r657,_r655,_r656;and.b32 _r658,_r657,65535;min.u32 _r659,_r658,512;shr.u32 _r660,_r655,16;shr.u64 _d474,_d468,16;cvt.u32.u64 _r661,_d474;
 sub.s32 _r662,_r660,_r661;and.b32 _r663,_r662,65535;min.u32 _r664,_r663,8;setp.lt.u32 _p204,_r658,513;setp.lt.u32 _p205,_r663,9;{ .reg .b32 tmp; mov.b64 {tmp,_r665},_d2532; }
 { .reg .b32 tmp; mov.b64 {tmp,_r666},_d468; }sub.s32 _r667,_r665,_r666;and.b32 _r668,_r667,65535;min.u32 _r669,_r668,512;cvt.u64.u32 _d475,_r669;shl.b64 _d476,_d475,32;selp.b64 _d477,_d476,0,_p205;
@@ -3182,7 +3182,7 @@ shr.u32 _r944,_r942,8;prmt.b32 _r945,_r379,0,0x123U;shr.u32 _r946,_r945,8;cvt.u6
 st.mmio.relaxed.sys.global.u64 [_d247],_d696;_L184: sub.s32 _r947,_r3914,_r382;mul.wide.u32 _d702,_r947,8;not.b64 _d703,_d702;or.b64 _d701,_d703,_d238;
 atom.release.gpu.global.add.u64 _d700,[_d145],_d701;_L179: shr.u64 _d244,_d646,3;ld.b64 _d252,[_d145+192];mov.b64 _d2547,0;mov.b32 _r404,1;mov.b32 _r403,0;mov.pred _p1591,0;
 mov.u64 _d704,%%globaltimer;bra.uni _L214;_L215: mov.u64 _d843,%%globaltimer;shr.u64 _d847,_d843,18;cvt.u32.u64 _r1080,_d847;add.s64 _d844,_d845,44;st.relaxed.gpu.global.u32 [_d844],_r1080;
-ld.relaxed.gpu.global.u32 _r1081,[_d845];add.s32 _r1082,_r1081,1;ld.b64 _d848,[_d845+24];add.s64 _d846,_d848,256;st.relaxed.sys.global.u32 [_d846],_r1082;st.release.gpu.global.u32 [_d845],_r1082;
+ld.relaxed.gpu.global.u32 _r1081,[_d845];add.s32 _r1082,_r1081,1;ld.b64 _d848,[_d845+24];add.s64 _d846,_d848,384;st.relaxed.sys.global.u32 [_d846],_r1082;st.release.gpu.global.u32 [_d845],_r1082;
 and.b64 _d849,_d2551,-9223090561878065152;setp.eq.b64 _p443,_d849,-9223090561878065152;selp.b32 _r404,_r1082,1,_p443;mov.b64 _d2547,0;mov.b32 _r403,0;_L214: .pragma "nounroll";
 setp.ne.b32 _p348,_r3921,26;mov.b32 _r3924,_r3921;@_p348 bra _L216;ld.acquire.gpu.global.u64 _d2550,[_d2449];setp.gt.u64 _p349,_d2550,4294967295;cvt.u32.u64 _r948,_d2550;sub.s32 _r3922,_r948,_r376;
 setp.gt.s32 _p350,_r3922,-1;or.pred _p351,_p349,_p350;@_p351 bra _L217;ld.b32 _r949,[_d145+168];and.b32 _r405,_r949,1;setp.eq.b32 _p352,_r405,0;@_p352 bra _L218;bra.uni _L219;_L218:
@@ -3209,7 +3209,7 @@ selp.b32 _r968,0,_r966,_p1592;st.relaxed.gpu.global.u32 [_d715],_r968;_L240: mov
 ld.acquire.sys.global.u64 _d724,[_d721];and.b64 _d722,_d719,281474976710656;setp.ne.b64 _p388,_d722,0;@_p388 bra _L244;setp.eq.b64 _p389,_d724,_d719;@_p389 bra _L243;bra.uni _L245;_L243:
 ld.b64 _d258,[_d2453];setp.eq.b64 _p393,_d258,0;@_p393 bra _L235;shr.u64 _d742,_d256,18;cvt.u32.u64 _r408,_d742;setp.eq.b32 _p395,_r403,_r408;mov.pred _p394,0;mov.b64 _d2554,0;mov.pred _p1594,_p394;
 @_p395 bra _L246;and.b32 _r988,_r404,1;setp.ne.b32 _p396,_r988,0;@_p396 bra _L247;or.b32 _r990,_r404,1;atom.acquire.gpu.global.cas.b32 _r989,[_d258],_r404,_r990;setp.ne.b32 _p397,_r989,_r404;
-@_p397 bra _L247;ld.b64 _d747,[_d258+24];add.s64 _d743,_d747,256;st.relaxed.sys.global.u32 [_d743],_r990;add.s64 _d745,_d258,8;ld.relaxed.gpu.global.u64 _d744,[_d745];add.s64 _d749,_d258,16;
+@_p397 bra _L247;ld.b64 _d747,[_d258+24];add.s64 _d743,_d747,384;st.relaxed.sys.global.u32 [_d743],_r990;add.s64 _d745,_d258,8;ld.relaxed.gpu.global.u64 _d744,[_d745];add.s64 _d749,_d258,16;
 ld.relaxed.gpu.global.u64 _d2553,[_d749];ld.b64 _d746,[_d258+24];ld.acquire.sys.global.u64 _d750,[_d746];and.b64 _d748,_d744,281474976710656;setp.ne.b64 _p398,_d748,0;@_p398 bra _L248;
 setp.eq.b64 _p399,_d750,_d744;mov.pred _p1593,0;mov.b64 _d2554,0;@_p399 bra _L249;st.relaxed.gpu.global.u64 [_d749],_d750;mov.b64 _d2553,_d750;_L248: cvt.u32.u64 _r991,_d2553;cvt.u32.u64 _r992,_d744;
 sub.s32 _r993,_r991,_r992;and.b32 _r994,_r993,65535;min.u32 _r995,_r994,512;shr.u32 _r996,_r991,16;shr.u64 _d751,_d744,16;cvt.u32.u64 _r997,_d751;sub.s32 _r998,_r996,_r997;and.b32 _r999,_r998,65535;
@@ -3218,11 +3218,11 @@ and.b32 _r1004,_r1003,65535;min.u32 _r1005,_r1004,512;cvt.u64.u32 _d752,_r1005;s
 add.s64 _d757,_d744,_d756;and.b64 _d758,_d757,65535;cvt.u64.u32 _d759,_r1000;add.s64 _d760,_d751,_d759;shl.b64 _d761,_d760,16;and.b64 _d762,_d761,4294901760;or.b64 _d763,_d762,_d758;
 add.s64 _d764,_d755,_d744;and.b64 _d765,_d764,281470681743360;or.b64 _d766,_d763,_d765;setp.eq.b64 _p402,_d766,_d2553;or.b64 _d767,_d766,281474976710656;selp.b64 _d2554,_d766,_d767,_p402;
 mov.pred _p1593,-1;_L249: mov.pred _p1594,-1;mov.b32 _r403,_r408;@_p1593 bra _L246;mov.u64 _d768,%%globaltimer;shr.u64 _d771,_d768,18;cvt.u32.u64 _r1006,_d771;add.s64 _d769,_d258,44;
-st.relaxed.gpu.global.u32 [_d769],_r1006;ld.relaxed.gpu.global.u32 _r1007,[_d258];add.s32 _r1008,_r1007,1;ld.b64 _d772,[_d258+24];add.s64 _d770,_d772,256;st.relaxed.sys.global.u32 [_d770],_r1008;
+st.relaxed.gpu.global.u32 [_d769],_r1006;ld.relaxed.gpu.global.u32 _r1007,[_d258];add.s32 _r1008,_r1007,1;ld.b64 _d772,[_d258+24];add.s64 _d770,_d772,384;st.relaxed.sys.global.u32 [_d770],_r1008;
 st.release.gpu.global.u32 [_d258],_r1008;_L247: ld.relaxed.gpu.global.u32 _r404,[_d258];mov.b32 _r403,_r408;mov.b64 _d2554,0;mov.pred _p1594,_p394;_L246: not.pred _p403,_p1594;@_p403 bra _L235;
 or.b64 _d2551,_d2554,-9223372036854775808;bra.uni _L234;_L232: cvt.u64.u32 _d2551,_r3924;_L234: setp.eq.b64 _p405,_d2547,0;@_p405 bra _L250;mov.u64 _d775,%%globaltimer;shr.u64 _d778,_d775,18;
 cvt.u32.u64 _r1010,_d778;add.s64 _d776,_d2547,44;st.relaxed.gpu.global.u32 [_d776],_r1010;ld.relaxed.gpu.global.u32 _r1011,[_d2547];add.s32 _r1012,_r1011,1;ld.b64 _d779,[_d2547+24];
-add.s64 _d777,_d779,256;st.relaxed.sys.global.u32 [_d777],_r1012;st.release.gpu.global.u32 [_d2547],_r1012;_L250: setp.gt.u64 _p406,_d2551,4611686018427387903;cvt.u32.u64 _r3640,_d2551;
+add.s64 _d777,_d779,384;st.relaxed.sys.global.u32 [_d777],_r1012;st.release.gpu.global.u32 [_d2547],_r1012;_L250: setp.gt.u64 _p406,_d2551,4611686018427387903;cvt.u32.u64 _r3640,_d2551;
 @_p406 bra _L251;bra.uni _L252;_L251: and.b64 _d782,_d2551,4611686018427387904;setp.eq.b64 _p407,_d782,0;add.s64 _d783,_d252,16;selp.b64 _d784,_d2453,_d783,_p407;ld.b64 _d845,[_d784];
 add.s64 _d781,_d845,8;ld.relaxed.gpu.global.u64 _d780,[_d781];shr.u32 _r1013,_r3640,16;shr.u64 _d785,_d780,16;cvt.u32.u64 _r409,_d785;sub.s32 _r1014,_r1013,_r409;and.b32 _r410,_r1014,65535;
 setp.eq.b32 _p408,_r410,0;@_p408 bra _L253;mov.b32 _r3925,0;bra.uni _L254;_L255: add.s32 _r3925,_r3925,1;setp.ne.b32 _p422,_r3925,_r410;@_p422 bra _L254;bra.uni _L253;_L254: .pragma "nounroll";
@@ -3262,10 +3262,10 @@ bra.uni _L285;_L284: atom.relaxed.gpu.global.add.u64 _d2558,[_d271],_d267;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2558,[_d271],_d268,_d267;bra.uni _L282;_L281: st.relaxed.sys.global.u64 [_d271],_d267;mov.b64 _d2558,0;bra.uni _L282;_L285: st.relaxed.sys.global.u64 [_d271],_d267;
 mov.b64 _d2558,0;_L282: and.b64 _d835,_d270,4294967288;or.b64 _d836,_d269,_d835;setp.eq.b64 _p440,_d836,0;@_p440 bra _L275;st.relaxed.sys.global.u64 [_d836],_d2558;bra.uni _L275;_L273:
 mov.u64 _d837,%%globaltimer;shr.u64 _d839,_d837,18;cvt.u32.u64 _r1079,_d839;add.s64 _d838,_d845,40;st.relaxed.gpu.global.u32 [_d838],_r1079;st.relaxed.gpu.global.u64 [_d781],_d259;
-and.b64 _d840,_d2551,281474976710656;setp.ne.b64 _p442,_d840,0;@_p442 bra _L215;fence.acq_rel.sys;ld.b64 _d842,[_d845+24];add.s64 _d841,_d842,128;st.relaxed.sys.global.u64 [_d841],_d259;bra.uni _L215;
+and.b64 _d840,_d2551,281474976710656;setp.ne.b64 _p442,_d840,0;@_p442 bra _L215;fence.acq_rel.sys;ld.b64 _d842,[_d845+24];add.s64 _d841,_d842,256;st.relaxed.sys.global.u64 [_d841],_d259;bra.uni _L215;
 _L235: setp.gt.u64 _p404,_d256,32000;@_p404 bra _L286;bra.uni _L214;_L286: shr.u64 _d773,_d256,7;min.u64 _d774,_d773,4000;cvt.u32.u64 _r1009,_d774;nanosleep.u32 _r1009;bra.uni _L214;_L241:
 ld.b64 _d716,[_d252+16];setp.eq.b64 _p384,_d716,0;mov.b64 _d2547,0;@_p384 bra _L242;ld.relaxed.gpu.global.u32 _r971,[_d716];and.b32 _r969,_r971,1;setp.ne.b32 _p385,_r969,0;@_p385 bra _L242;
-or.b32 _r972,_r971,1;atom.acquire.gpu.global.cas.b32 _r970,[_d716],_r971,_r972;setp.ne.b32 _p386,_r970,_r971;@_p386 bra _L242;ld.b64 _d718,[_d716+24];add.s64 _d717,_d718,256;
+or.b32 _r972,_r971,1;atom.acquire.gpu.global.cas.b32 _r970,[_d716],_r971,_r972;setp.ne.b32 _p386,_r970,_r971;@_p386 bra _L242;ld.b64 _d718,[_d716+24];add.s64 _d717,_d718,384;
 st.relaxed.sys.global.u32 [_d717],_r972;mov.b64 _d2547,_d716;bra.uni _L242;_L245: st.relaxed.gpu.global.u64 [_d723],_d724;mov.b64 _d2552,_d724;_L244: cvt.u32.u64 _r973,_d2552;cvt.u32.u64 _r974,_d719;
 sub.s32 _r975,_r973,_r974;and.b32 _r976,_r975,65535;min.u32 _r977,_r976,512;shr.u32 _r978,_r973,16;shr.u64 _d725,_d719,16;cvt.u32.u64 _r979,_d725;sub.s32 _r980,_r978,_r979;and.b32 _r981,_r980,65535;
 min.u32 _r982,_r981,8;setp.lt.u32 _p390,_r976,513;setp.lt.u32 _p391,_r981,9;{ .reg .b32 tmp; mov.b64 {tmp,_r983},_d2552; }{ .reg .b32 tmp; mov.b64 {tmp,_r984},_d719; }sub.s32 _r985,_r983,_r984;
@@ -3469,7 +3469,7 @@ cvt.u64.u32 _d1140,_r1563;shl.b64 _d1141,_d1140,32;cvt.u64.u32 _d1142,_r1561;or.
 mul.wide.u32 _d1145,_r1565,8;not.b64 _d1146,_d1145;mov.u32 _r1564,%%lanemask_lt; shr.u32 _r1564,_r1564,31;cvt.u64.u32 _d1147,_r1564;or.b64 _d1144,_d1147,_d1146;
 atom.release.gpu.global.add.u64 _d1143,[_d145],_d1144;_L405: shr.u64 _d157,_d1089,3;ld.b64 _d165,[_d145+192];mov.b64 _d2508,0;mov.b32 _r283,1;mov.b32 _r282,0;mov.pred _p1582,0;
 mov.u64 _d1148,%%globaltimer;bra.uni _L440;_L441: mov.u64 _d1287,%%globaltimer;shr.u64 _d1291,_d1287,18;cvt.u32.u64 _r1698,_d1291;add.s64 _d1288,_d1289,44;st.relaxed.gpu.global.u32 [_d1288],_r1698;
-ld.relaxed.gpu.global.u32 _r1699,[_d1289];add.s32 _r1700,_r1699,1;ld.b64 _d1292,[_d1289+24];add.s64 _d1290,_d1292,256;st.relaxed.sys.global.u32 [_d1290],_r1700;
+ld.relaxed.gpu.global.u32 _r1699,[_d1289];add.s32 _r1700,_r1699,1;ld.b64 _d1292,[_d1289+24];add.s64 _d1290,_d1292,384;st.relaxed.sys.global.u32 [_d1290],_r1700;
 st.release.gpu.global.u32 [_d1289],_r1700;and.b64 _d1293,_d2512,-9223090561878065152;setp.eq.b64 _p751,_d1293,-9223090561878065152;selp.b32 _r283,_r1700,1,_p751;mov.b64 _d2508,0;mov.b32 _r282,0;_L440:
 .pragma "nounroll";setp.ne.b32 _p661,_r3814,26;mov.b32 _r3817,_r3814;@_p661 bra _L442;ld.acquire.gpu.global.u64 _d2511,[_d2449];setp.gt.u64 _p662,_d2511,4294967295;cvt.u32.u64 _r1566,_d2511;
 sub.s32 _r3815,_r1566,_r256;setp.gt.s32 _p663,_r3815,-1;or.pred _p664,_p662,_p663;@_p664 bra _L443;ld.b32 _r1567,[_d145+168];and.b32 _r284,_r1567,1;setp.eq.b32 _p665,_r284,0;@_p665 bra _L444;
@@ -3496,7 +3496,7 @@ setp.eq.b64 _p700,_d2508,0;@_p700 bra _L469;add.s64 _d1164,_d2508,8;ld.relaxed.g
 ld.b64 _d1165,[_d2508+24];ld.acquire.sys.global.u64 _d1168,[_d1165];and.b64 _d1166,_d1163,281474976710656;setp.ne.b64 _p701,_d1166,0;@_p701 bra _L470;setp.eq.b64 _p702,_d1168,_d1163;@_p702 bra _L469;
 bra.uni _L471;_L469: ld.b64 _d171,[_d2453];setp.eq.b64 _p706,_d171,0;@_p706 bra _L461;shr.u64 _d1186,_d169,18;cvt.u32.u64 _r287,_d1186;setp.eq.b32 _p708,_r282,_r287;mov.pred _p707,0;mov.b64 _d2515,0;
 mov.pred _p1585,_p707;@_p708 bra _L472;and.b32 _r1606,_r283,1;setp.ne.b32 _p709,_r1606,0;@_p709 bra _L473;or.b32 _r1608,_r283,1;atom.acquire.gpu.global.cas.b32 _r1607,[_d171],_r283,_r1608;
-setp.ne.b32 _p710,_r1607,_r283;@_p710 bra _L473;ld.b64 _d1191,[_d171+24];add.s64 _d1187,_d1191,256;st.relaxed.sys.global.u32 [_d1187],_r1608;add.s64 _d1189,_d171,8;
+setp.ne.b32 _p710,_r1607,_r283;@_p710 bra _L473;ld.b64 _d1191,[_d171+24];add.s64 _d1187,_d1191,384;st.relaxed.sys.global.u32 [_d1187],_r1608;add.s64 _d1189,_d171,8;
 ld.relaxed.gpu.global.u64 _d1188,[_d1189];add.s64 _d1193,_d171,16;ld.relaxed.gpu.global.u64 _d2514,[_d1193];ld.b64 _d1190,[_d171+24];ld.acquire.sys.global.u64 _d1194,[_d1190];
 and.b64 _d1192,_d1188,281474976710656;setp.ne.b64 _p711,_d1192,0;@_p711 bra _L474;setp.eq.b64 _p712,_d1194,_d1188;mov.pred _p1584,0;mov.b64 _d2515,0;@_p712 bra _L475;
 st.relaxed.gpu.global.u64 [_d1193],_d1194;mov.b64 _d2514,_d1194;_L474: cvt.u32.u64 _r1609,_d2514;cvt.u32.u64 _r1610,_d1188;sub.s32 _r1611,_r1609,_r1610;and.b32 _r1612,_r1611,65535;
@@ -3506,11 +3506,11 @@ and.b32 _r1622,_r1621,65535;min.u32 _r1623,_r1622,512;cvt.u64.u32 _d1196,_r1623;
 add.s64 _d1201,_d1188,_d1200;and.b64 _d1202,_d1201,65535;cvt.u64.u32 _d1203,_r1618;add.s64 _d1204,_d1195,_d1203;shl.b64 _d1205,_d1204,16;and.b64 _d1206,_d1205,4294901760;or.b64 _d1207,_d1206,_d1202;
 add.s64 _d1208,_d1199,_d1188;and.b64 _d1209,_d1208,281470681743360;or.b64 _d1210,_d1207,_d1209;setp.eq.b64 _p715,_d1210,_d2514;or.b64 _d1211,_d1210,281474976710656;selp.b64 _d2515,_d1210,_d1211,_p715;
 mov.pred _p1584,-1;_L475: mov.pred _p1585,-1;mov.b32 _r282,_r287;@_p1584 bra _L472;mov.u64 _d1212,%%globaltimer;shr.u64 _d1215,_d1212,18;cvt.u32.u64 _r1624,_d1215;add.s64 _d1213,_d171,44;
-st.relaxed.gpu.global.u32 [_d1213],_r1624;ld.relaxed.gpu.global.u32 _r1625,[_d171];add.s32 _r1626,_r1625,1;ld.b64 _d1216,[_d171+24];add.s64 _d1214,_d1216,256;st.relaxed.sys.global.u32 [_d1214],_r1626;
+st.relaxed.gpu.global.u32 [_d1213],_r1624;ld.relaxed.gpu.global.u32 _r1625,[_d171];add.s32 _r1626,_r1625,1;ld.b64 _d1216,[_d171+24];add.s64 _d1214,_d1216,384;st.relaxed.sys.global.u32 [_d1214],_r1626;
 st.release.gpu.global.u32 [_d171],_r1626;_L473: ld.relaxed.gpu.global.u32 _r283,[_d171];mov.b32 _r282,_r287;mov.b64 _d2515,0;mov.pred _p1585,_p707;_L472: not.pred _p716,_p1585;@_p716 bra _L461;
 or.b64 _d2512,_d2515,-9223372036854775808;bra.uni _L460;_L458: cvt.u64.u32 _d2512,_r3817;_L460: setp.eq.b64 _p718,_d2508,0;@_p718 bra _L476;mov.u64 _d1219,%%globaltimer;shr.u64 _d1222,_d1219,18;
 cvt.u32.u64 _r1628,_d1222;add.s64 _d1220,_d2508,44;st.relaxed.gpu.global.u32 [_d1220],_r1628;ld.relaxed.gpu.global.u32 _r1629,[_d2508];add.s32 _r1630,_r1629,1;ld.b64 _d1223,[_d2508+24];
-add.s64 _d1221,_d1223,256;st.relaxed.sys.global.u32 [_d1221],_r1630;st.release.gpu.global.u32 [_d2508],_r1630;_L476: setp.gt.u64 _p719,_d2512,4611686018427387903;cvt.u32.u64 _r3637,_d2512;
+add.s64 _d1221,_d1223,384;st.relaxed.sys.global.u32 [_d1221],_r1630;st.release.gpu.global.u32 [_d2508],_r1630;_L476: setp.gt.u64 _p719,_d2512,4611686018427387903;cvt.u32.u64 _r3637,_d2512;
 @_p719 bra _L477;bra.uni _L478;_L477: and.b64 _d1226,_d2512,4611686018427387904;setp.eq.b64 _p720,_d1226,0;add.s64 _d1227,_d165,16;selp.b64 _d1228,_d2453,_d1227,_p720;ld.b64 _d1289,[_d1228];
 add.s64 _d1225,_d1289,8;ld.relaxed.gpu.global.u64 _d1224,[_d1225];shr.u32 _r1631,_r3637,16;shr.u64 _d1229,_d1224,16;cvt.u32.u64 _r288,_d1229;sub.s32 _r1632,_r1631,_r288;and.b32 _r289,_r1632,65535;
 setp.eq.b32 _p721,_r289,0;@_p721 bra _L479;mov.b32 _r3818,0;bra.uni _L480;_L481: add.s32 _r3818,_r3818,1;setp.ne.b32 _p732,_r3818,_r289;@_p732 bra _L480;bra.uni _L479;_L480: .pragma "nounroll";
@@ -3550,11 +3550,11 @@ bra.uni _L511;_L510: atom.relaxed.gpu.global.add.u64 _d2519,[_d184],_d180;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2519,[_d184],_d181,_d180;bra.uni _L508;_L507: st.relaxed.sys.global.u64 [_d184],_d180;mov.b64 _d2519,0;bra.uni _L508;_L511: st.relaxed.sys.global.u64 [_d184],_d180;
 mov.b64 _d2519,0;_L508: and.b64 _d1279,_d183,4294967288;or.b64 _d1280,_d182,_d1279;setp.eq.b64 _p748,_d1280,0;@_p748 bra _L501;st.relaxed.sys.global.u64 [_d1280],_d2519;bra.uni _L501;_L499:
 mov.u64 _d1281,%%globaltimer;shr.u64 _d1283,_d1281,18;cvt.u32.u64 _r1697,_d1283;add.s64 _d1282,_d1289,40;st.relaxed.gpu.global.u32 [_d1282],_r1697;st.relaxed.gpu.global.u64 [_d1225],_d172;
-and.b64 _d1284,_d2512,281474976710656;setp.ne.b64 _p750,_d1284,0;@_p750 bra _L441;fence.acq_rel.sys;ld.b64 _d1286,[_d1289+24];add.s64 _d1285,_d1286,128;st.relaxed.sys.global.u64 [_d1285],_d172;
+and.b64 _d1284,_d2512,281474976710656;setp.ne.b64 _p750,_d1284,0;@_p750 bra _L441;fence.acq_rel.sys;ld.b64 _d1286,[_d1289+24];add.s64 _d1285,_d1286,256;st.relaxed.sys.global.u64 [_d1285],_d172;
 bra.uni _L441;_L461: setp.gt.u64 _p717,_d169,32000;@_p717 bra _L512;bra.uni _L440;_L512: shr.u64 _d1217,_d169,7;min.u64 _d1218,_d1217,4000;cvt.u32.u64 _r1627,_d1218;nanosleep.u32 _r1627;bra.uni _L440;
 _L467: ld.b64 _d1160,[_d165+16];setp.eq.b64 _p697,_d1160,0;mov.b64 _d2508,0;@_p697 bra _L468;ld.relaxed.gpu.global.u32 _r1589,[_d1160];and.b32 _r1587,_r1589,1;setp.ne.b32 _p698,_r1587,0;
 @_p698 bra _L468;or.b32 _r1590,_r1589,1;atom.acquire.gpu.global.cas.b32 _r1588,[_d1160],_r1589,_r1590;setp.ne.b32 _p699,_r1588,_r1589;@_p699 bra _L468;ld.b64 _d1162,[_d1160+24];
-add.s64 _d1161,_d1162,256;st.relaxed.sys.global.u32 [_d1161],_r1590;mov.b64 _d2508,_d1160;bra.uni _L468;_L471: st.relaxed.gpu.global.u64 [_d1167],_d1168;mov.b64 _d2513,_d1168;_L470:
+add.s64 _d1161,_d1162,384;st.relaxed.sys.global.u32 [_d1161],_r1590;mov.b64 _d2508,_d1160;bra.uni _L468;_L471: st.relaxed.gpu.global.u64 [_d1167],_d1168;mov.b64 _d2513,_d1168;_L470:
 cvt.u32.u64 _r1591,_d2513;cvt.u32.u64 _r1592,_d1163;sub.s32 _r1593,_r1591,_r1592;and.b32 _r1594,_r1593,65535;min.u32 _r1595,_r1594,512;shr.u32 _r1596,_r1591,16;shr.u64 _d1169,_d1163,16;
 cvt.u32.u64 _r1597,_d1169;sub.s32 _r1598,_r1596,_r1597;and.b32 _r1599,_r1598,65535;min.u32 _r1600,_r1599,8;setp.lt.u32 _p703,_r1594,513;setp.lt.u32 _p704,_r1599,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1601},_d2513; }{ .reg .b32 tmp; mov.b64 {tmp,_r1602},_d1163; }sub.s32 _r1603,_r1601,_r1602;and.b32 _r1604,_r1603,65535;min.u32 _r1605,_r1604,512;
@@ -3923,7 +3923,7 @@ cvt.u64.u32 _d1677,_r2357;or.b64 _d1674,_d1676,_d1677;st.mmio.relaxed.sys.global
 mov.u32 _r2360,%%lanemask_lt; shr.u32 _r2360,_r2360,31;cvt.u64.u32 _d1682,_r2360;or.b64 _d1679,_d1682,_d1681;atom.release.gpu.global.add.u64 _d1678,[_d2467],_d1679;_L762: shr.u64 _d35,_d1624,3;
 ld.b64 _d43,[_d2467+192];add.s64 _d44,_d2467,208;mov.b64 _d2470,0;mov.b32 _r72,1;mov.b32 _r71,0;mov.pred _p1570,0;mov.u64 _d1683,%%globaltimer;bra.uni _L797;_L798: mov.u64 _d1823,%%globaltimer;
 shr.u64 _d1827,_d1823,18;cvt.u32.u64 _r2494,_d1827;add.s64 _d1824,_d1825,44;st.relaxed.gpu.global.u32 [_d1824],_r2494;ld.relaxed.gpu.global.u32 _r2495,[_d1825];add.s32 _r2496,_r2495,1;
-ld.b64 _d1828,[_d1825+24];add.s64 _d1826,_d1828,256;st.relaxed.sys.global.u32 [_d1826],_r2496;st.release.gpu.global.u32 [_d1825],_r2496;and.b64 _d1829,_d2474,-9223090561878065152;
+ld.b64 _d1828,[_d1825+24];add.s64 _d1826,_d1828,384;st.relaxed.sys.global.u32 [_d1826],_r2496;st.release.gpu.global.u32 [_d1825],_r2496;and.b64 _d1829,_d2474,-9223090561878065152;
 setp.eq.b64 _p1175,_d1829,-9223090561878065152;selp.b32 _r72,_r2496,1,_p1175;mov.b64 _d2470,0;mov.b32 _r71,0;_L797: .pragma "nounroll";setp.ne.b32 _p1082,_r3699,26;mov.b32 _r3702,_r3699;
 @_p1082 bra _L799;ld.acquire.gpu.global.u64 _d2473,[_d1621];setp.gt.u64 _p1083,_d2473,4294967295;cvt.u32.u64 _r2362,_d2473;sub.s32 _r3700,_r2362,_r45;setp.gt.s32 _p1084,_r3700,-1;
 or.pred _p1085,_p1083,_p1084;@_p1085 bra _L800;ld.b32 _r2363,[_d2467+168];and.b32 _r73,_r2363,1;setp.eq.b32 _p1086,_r73,0;add.s64 _d1691,_d2467,520;@_p1086 bra _L801;bra.uni _L802;_L801:
@@ -3950,7 +3950,7 @@ setp.eq.b64 _p1117,_d2470,0;@_p1117 bra _L824;_L825: setp.eq.b64 _p1121,_d2470,0
 ld.relaxed.gpu.global.u64 _d2475,[_d1703];ld.b64 _d1701,[_d2470+24];ld.acquire.sys.global.u64 _d1704,[_d1701];and.b64 _d1702,_d1699,281474976710656;setp.ne.b64 _p1122,_d1702,0;@_p1122 bra _L827;
 setp.eq.b64 _p1123,_d1704,_d1699;@_p1123 bra _L826;bra.uni _L828;_L826: ld.b64 _d50,[_d44];setp.eq.b64 _p1127,_d50,0;@_p1127 bra _L818;shr.u64 _d1722,_d48,18;cvt.u32.u64 _r76,_d1722;
 setp.eq.b32 _p1129,_r71,_r76;mov.pred _p1128,0;mov.b64 _d2477,0;mov.pred _p1573,_p1128;@_p1129 bra _L829;and.b32 _r2402,_r72,1;setp.ne.b32 _p1130,_r2402,0;@_p1130 bra _L830;or.b32 _r2404,_r72,1;
-atom.acquire.gpu.global.cas.b32 _r2403,[_d50],_r72,_r2404;setp.ne.b32 _p1131,_r2403,_r72;@_p1131 bra _L830;ld.b64 _d1727,[_d50+24];add.s64 _d1723,_d1727,256;st.relaxed.sys.global.u32 [_d1723],_r2404;
+atom.acquire.gpu.global.cas.b32 _r2403,[_d50],_r72,_r2404;setp.ne.b32 _p1131,_r2403,_r72;@_p1131 bra _L830;ld.b64 _d1727,[_d50+24];add.s64 _d1723,_d1727,384;st.relaxed.sys.global.u32 [_d1723],_r2404;
 add.s64 _d1725,_d50,8;ld.relaxed.gpu.global.u64 _d1724,[_d1725];add.s64 _d1729,_d50,16;ld.relaxed.gpu.global.u64 _d2476,[_d1729];ld.b64 _d1726,[_d50+24];ld.acquire.sys.global.u64 _d1730,[_d1726];
 and.b64 _d1728,_d1724,281474976710656;setp.ne.b64 _p1132,_d1728,0;@_p1132 bra _L831;setp.eq.b64 _p1133,_d1730,_d1724;mov.pred _p1572,0;mov.b64 _d2477,0;@_p1133 bra _L832;
 st.relaxed.gpu.global.u64 [_d1729],_d1730;mov.b64 _d2476,_d1730;_L831: cvt.u32.u64 _r2405,_d2476;cvt.u32.u64 _r2406,_d1724;sub.s32 _r2407,_r2405,_r2406;and.b32 _r2408,_r2407,65535;
@@ -3960,11 +3960,11 @@ and.b32 _r2418,_r2417,65535;min.u32 _r2419,_r2418,512;cvt.u64.u32 _d1732,_r2419;
 add.s64 _d1737,_d1724,_d1736;and.b64 _d1738,_d1737,65535;cvt.u64.u32 _d1739,_r2414;add.s64 _d1740,_d1731,_d1739;shl.b64 _d1741,_d1740,16;and.b64 _d1742,_d1741,4294901760;or.b64 _d1743,_d1742,_d1738;
 add.s64 _d1744,_d1735,_d1724;and.b64 _d1745,_d1744,281470681743360;or.b64 _d1746,_d1743,_d1745;setp.eq.b64 _p1136,_d1746,_d2476;or.b64 _d1747,_d1746,281474976710656;
 selp.b64 _d2477,_d1746,_d1747,_p1136;mov.pred _p1572,-1;_L832: mov.pred _p1573,-1;mov.b32 _r71,_r76;@_p1572 bra _L829;mov.u64 _d1748,%%globaltimer;shr.u64 _d1751,_d1748,18;cvt.u32.u64 _r2420,_d1751;
-add.s64 _d1749,_d50,44;st.relaxed.gpu.global.u32 [_d1749],_r2420;ld.relaxed.gpu.global.u32 _r2421,[_d50];add.s32 _r2422,_r2421,1;ld.b64 _d1752,[_d50+24];add.s64 _d1750,_d1752,256;
+add.s64 _d1749,_d50,44;st.relaxed.gpu.global.u32 [_d1749],_r2420;ld.relaxed.gpu.global.u32 _r2421,[_d50];add.s32 _r2422,_r2421,1;ld.b64 _d1752,[_d50+24];add.s64 _d1750,_d1752,384;
 st.relaxed.sys.global.u32 [_d1750],_r2422;st.release.gpu.global.u32 [_d50],_r2422;_L830: ld.relaxed.gpu.global.u32 _r72,[_d50];mov.b32 _r71,_r76;mov.b64 _d2477,0;mov.pred _p1573,_p1128;_L829:
 not.pred _p1137,_p1573;@_p1137 bra _L818;or.b64 _d2474,_d2477,-9223372036854775808;bra.uni _L817;_L815: cvt.u64.u32 _d2474,_r3702;_L817: setp.eq.b64 _p1139,_d2470,0;@_p1139 bra _L833;
 mov.u64 _d1755,%%globaltimer;shr.u64 _d1758,_d1755,18;cvt.u32.u64 _r2424,_d1758;add.s64 _d1756,_d2470,44;st.relaxed.gpu.global.u32 [_d1756],_r2424;ld.relaxed.gpu.global.u32 _r2425,[_d2470];
-add.s32 _r2426,_r2425,1;ld.b64 _d1759,[_d2470+24];add.s64 _d1757,_d1759,256;st.relaxed.sys.global.u32 [_d1757],_r2426;st.release.gpu.global.u32 [_d2470],_r2426;_L833:
+add.s32 _r2426,_r2425,1;ld.b64 _d1759,[_d2470+24];add.s64 _d1757,_d1759,384;st.relaxed.sys.global.u32 [_d1757],_r2426;st.release.gpu.global.u32 [_d2470],_r2426;_L833:
 setp.gt.u64 _p1140,_d2474,4611686018427387903;@_p1140 bra _L834;bra.uni _L835;_L834: and.b64 _d1762,_d2474,4611686018427387904;setp.eq.b64 _p1141,_d1762,0;add.s64 _d1763,_d43,16;
 selp.b64 _d1764,_d44,_d1763,_p1141;ld.b64 _d1825,[_d1764];add.s64 _d1761,_d1825,8;ld.relaxed.gpu.global.u64 _d1760,[_d1761];cvt.u32.u64 _r77,_d2474;shr.u32 _r2427,_r77,16;shr.u64 _d1765,_d1760,16;
 cvt.u32.u64 _r78,_d1765;sub.s32 _r2428,_r2427,_r78;and.b32 _r79,_r2428,65535;setp.eq.b32 _p1142,_r79,0;@_p1142 bra _L836;mov.b32 _r3703,0;bra.uni _L837;_L838: add.s32 _r3703,_r3703,1;
@@ -4006,10 +4006,10 @@ bra.uni _L865;_L866: atom.relaxed.gpu.global.cas.b64 _d2481,[_d63],_d60,_d59;bra
 st.relaxed.sys.global.u64 [_d63],_d59;mov.b64 _d2481,0;_L865: and.b64 _d1815,_d62,4294967288;or.b64 _d1816,_d61,_d1815;setp.eq.b64 _p1172,_d1816,0;@_p1172 bra _L858;
 st.relaxed.sys.global.u64 [_d1816],_d2481;bra.uni _L858;_L856: mov.u64 _d1817,%%globaltimer;shr.u64 _d1819,_d1817,18;cvt.u32.u64 _r2493,_d1819;add.s64 _d1818,_d1825,40;
 st.relaxed.gpu.global.u32 [_d1818],_r2493;st.relaxed.gpu.global.u64 [_d1761],_d51;and.b64 _d1820,_d2474,281474976710656;setp.ne.b64 _p1174,_d1820,0;@_p1174 bra _L798;fence.acq_rel.sys;
-ld.b64 _d1822,[_d1825+24];add.s64 _d1821,_d1822,128;st.relaxed.sys.global.u64 [_d1821],_d51;bra.uni _L798;_L818: setp.gt.u64 _p1138,_d48,32000;@_p1138 bra _L869;bra.uni _L797;_L869:
+ld.b64 _d1822,[_d1825+24];add.s64 _d1821,_d1822,256;st.relaxed.sys.global.u64 [_d1821],_d51;bra.uni _L798;_L818: setp.gt.u64 _p1138,_d48,32000;@_p1138 bra _L869;bra.uni _L797;_L869:
 shr.u64 _d1753,_d48,7;min.u64 _d1754,_d1753,4000;cvt.u32.u64 _r2423,_d1754;nanosleep.u32 _r2423;bra.uni _L797;_L824: ld.b64 _d1696,[_d43+16];setp.eq.b64 _p1118,_d1696,0;mov.b64 _d2470,0;
 @_p1118 bra _L825;ld.relaxed.gpu.global.u32 _r2385,[_d1696];and.b32 _r2383,_r2385,1;setp.ne.b32 _p1119,_r2383,0;@_p1119 bra _L825;or.b32 _r2386,_r2385,1;
-atom.acquire.gpu.global.cas.b32 _r2384,[_d1696],_r2385,_r2386;setp.ne.b32 _p1120,_r2384,_r2385;@_p1120 bra _L825;ld.b64 _d1698,[_d1696+24];add.s64 _d1697,_d1698,256;
+atom.acquire.gpu.global.cas.b32 _r2384,[_d1696],_r2385,_r2386;setp.ne.b32 _p1120,_r2384,_r2385;@_p1120 bra _L825;ld.b64 _d1698,[_d1696+24];add.s64 _d1697,_d1698,384;
 st.relaxed.sys.global.u32 [_d1697],_r2386;mov.b64 _d2470,_d1696;bra.uni _L825;_L828: st.relaxed.gpu.global.u64 [_d1703],_d1704;mov.b64 _d2475,_d1704;_L827: cvt.u32.u64 _r2387,_d2475;
 cvt.u32.u64 _r2388,_d1699;sub.s32 _r2389,_r2387,_r2388;and.b32 _r2390,_r2389,65535;min.u32 _r2391,_r2390,512;shr.u32 _r2392,_r2387,16;shr.u64 _d1705,_d1699,16;cvt.u32.u64 _r2393,_d1705;
 sub.s32 _r2394,_r2392,_r2393;and.b32 _r2395,_r2394,65535;min.u32 _r2396,_r2395,8;setp.lt.u32 _p1124,_r2390,513;setp.lt.u32 _p1125,_r2395,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2397},_d2475; }
@@ -4165,7 +4165,7 @@ cvt.u64.u32 _d2070,_r3021;shl.b64 _d2071,_d2070,32;cvt.u64.u32 _d2072,_r3019;or.
 mul.wide.u32 _d2075,_r3023,8;not.b64 _d2076,_d2075;mov.u32 _r3022,%%lanemask_lt; shr.u32 _r3022,_r3022,31;cvt.u64.u32 _d2077,_r3022;or.b64 _d2074,_d2077,_d2076;
 atom.release.gpu.global.add.u64 _d2073,[_d4],_d2074;_L927: shr.u64 _d78,_d2019,3;ld.b64 _d86,[_d4+192];add.s64 _d87,_d4,208;mov.b64 _d2485,0;mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p1575,0;
 mov.u64 _d2078,%%globaltimer;bra.uni _L962;_L963: mov.u64 _d2218,%%globaltimer;shr.u64 _d2222,_d2218,18;cvt.u32.u64 _r3156,_d2222;add.s64 _d2219,_d2220,44;st.relaxed.gpu.global.u32 [_d2219],_r3156;
-ld.relaxed.gpu.global.u32 _r3157,[_d2220];add.s32 _r3158,_r3157,1;ld.b64 _d2223,[_d2220+24];add.s64 _d2221,_d2223,256;st.relaxed.sys.global.u32 [_d2221],_r3158;
+ld.relaxed.gpu.global.u32 _r3157,[_d2220];add.s32 _r3158,_r3157,1;ld.b64 _d2223,[_d2220+24];add.s64 _d2221,_d2223,384;st.relaxed.sys.global.u32 [_d2221],_r3158;
 st.release.gpu.global.u32 [_d2220],_r3158;and.b64 _d2224,_d2489,-9223090561878065152;setp.eq.b64 _p1420,_d2224,-9223090561878065152;selp.b32 _r143,_r3158,1,_p1420;mov.b64 _d2485,0;mov.b32 _r142,0;
 _L962: .pragma "nounroll";setp.ne.b32 _p1325,_r3737,26;mov.b32 _r3740,_r3737;@_p1325 bra _L964;ld.acquire.gpu.global.u64 _d2488,[_d2456];setp.gt.u64 _p1326,_d2488,4294967295;cvt.u32.u64 _r3024,_d2488;
 sub.s32 _r3738,_r3024,_r116;setp.gt.s32 _p1327,_r3738,-1;or.pred _p1328,_p1326,_p1327;@_p1328 bra _L965;ld.b32 _r3025,[_d4+168];and.b32 _r144,_r3025,1;setp.eq.b32 _p1329,_r144,0;
@@ -4193,7 +4193,7 @@ add.s64 _d2098,_d2485,16;ld.relaxed.gpu.global.u64 _d2490,[_d2098];ld.b64 _d2096
 setp.ne.b64 _p1365,_d2097,0;@_p1365 bra _L992;setp.eq.b64 _p1366,_d2099,_d2094;@_p1366 bra _L991;bra.uni _L993;_L991: ld.b64 _d93,[_d87];setp.eq.b64 _p1370,_d93,0;@_p1370 bra _L983;
 shr.u64 _d2117,_d91,18;cvt.u32.u64 _r147,_d2117;setp.eq.b32 _p1372,_r142,_r147;mov.pred _p1371,0;mov.b64 _d2492,0;mov.pred _p1578,_p1371;@_p1372 bra _L994;and.b32 _r3064,_r143,1;
 setp.ne.b32 _p1373,_r3064,0;@_p1373 bra _L995;or.b32 _r3066,_r143,1;atom.acquire.gpu.global.cas.b32 _r3065,[_d93],_r143,_r3066;setp.ne.b32 _p1374,_r3065,_r143;@_p1374 bra _L995;
-ld.b64 _d2122,[_d93+24];add.s64 _d2118,_d2122,256;st.relaxed.sys.global.u32 [_d2118],_r3066;add.s64 _d2120,_d93,8;ld.relaxed.gpu.global.u64 _d2119,[_d2120];add.s64 _d2124,_d93,16;
+ld.b64 _d2122,[_d93+24];add.s64 _d2118,_d2122,384;st.relaxed.sys.global.u32 [_d2118],_r3066;add.s64 _d2120,_d93,8;ld.relaxed.gpu.global.u64 _d2119,[_d2120];add.s64 _d2124,_d93,16;
 ld.relaxed.gpu.global.u64 _d2491,[_d2124];ld.b64 _d2121,[_d93+24];ld.acquire.sys.global.u64 _d2125,[_d2121];and.b64 _d2123,_d2119,281474976710656;setp.ne.b64 _p1375,_d2123,0;@_p1375 bra _L996;
 setp.eq.b64 _p1376,_d2125,_d2119;mov.pred _p1577,0;mov.b64 _d2492,0;@_p1376 bra _L997;st.relaxed.gpu.global.u64 [_d2124],_d2125;mov.b64 _d2491,_d2125;_L996: cvt.u32.u64 _r3067,_d2491;
 cvt.u32.u64 _r3068,_d2119;sub.s32 _r3069,_r3067,_r3068;and.b32 _r3070,_r3069,65535;min.u32 _r3071,_r3070,512;shr.u32 _r3072,_r3067,16;shr.u64 _d2126,_d2119,16;cvt.u32.u64 _r3073,_d2126;
@@ -4203,10 +4203,10 @@ selp.b64 _d2129,_d2128,0,_p1378;selp.b64 _d2130,_d2129,0,_p1377;cvt.u64.u32 _d21
 add.s64 _d2135,_d2126,_d2134;shl.b64 _d2136,_d2135,16;and.b64 _d2137,_d2136,4294901760;or.b64 _d2138,_d2137,_d2133;add.s64 _d2139,_d2130,_d2119;and.b64 _d2140,_d2139,281470681743360;
 or.b64 _d2141,_d2138,_d2140;setp.eq.b64 _p1379,_d2141,_d2491;or.b64 _d2142,_d2141,281474976710656;selp.b64 _d2492,_d2141,_d2142,_p1379;mov.pred _p1577,-1;_L997: mov.pred _p1578,-1;mov.b32 _r142,_r147;
 @_p1577 bra _L994;mov.u64 _d2143,%%globaltimer;shr.u64 _d2146,_d2143,18;cvt.u32.u64 _r3082,_d2146;add.s64 _d2144,_d93,44;st.relaxed.gpu.global.u32 [_d2144],_r3082;
-ld.relaxed.gpu.global.u32 _r3083,[_d93];add.s32 _r3084,_r3083,1;ld.b64 _d2147,[_d93+24];add.s64 _d2145,_d2147,256;st.relaxed.sys.global.u32 [_d2145],_r3084;st.release.gpu.global.u32 [_d93],_r3084;
+ld.relaxed.gpu.global.u32 _r3083,[_d93];add.s32 _r3084,_r3083,1;ld.b64 _d2147,[_d93+24];add.s64 _d2145,_d2147,384;st.relaxed.sys.global.u32 [_d2145],_r3084;st.release.gpu.global.u32 [_d93],_r3084;
 _L995: ld.relaxed.gpu.global.u32 _r143,[_d93];mov.b32 _r142,_r147;mov.b64 _d2492,0;mov.pred _p1578,_p1371;_L994: not.pred _p1380,_p1578;@_p1380 bra _L983;or.b64 _d2489,_d2492,-9223372036854775808;
 bra.uni _L982;_L980: cvt.u64.u32 _d2489,_r3740;_L982: setp.eq.b64 _p1382,_d2485,0;@_p1382 bra _L998;mov.u64 _d2150,%%globaltimer;shr.u64 _d2153,_d2150,18;cvt.u32.u64 _r3086,_d2153;
-add.s64 _d2151,_d2485,44;st.relaxed.gpu.global.u32 [_d2151],_r3086;ld.relaxed.gpu.global.u32 _r3087,[_d2485];add.s32 _r3088,_r3087,1;ld.b64 _d2154,[_d2485+24];add.s64 _d2152,_d2154,256;
+add.s64 _d2151,_d2485,44;st.relaxed.gpu.global.u32 [_d2151],_r3086;ld.relaxed.gpu.global.u32 _r3087,[_d2485];add.s32 _r3088,_r3087,1;ld.b64 _d2154,[_d2485+24];add.s64 _d2152,_d2154,384;
 st.relaxed.sys.global.u32 [_d2152],_r3088;st.release.gpu.global.u32 [_d2485],_r3088;_L998: setp.gt.u64 _p1383,_d2489,4611686018427387903;@_p1383 bra _L999;bra.uni _L1000;_L999:
 and.b64 _d2157,_d2489,4611686018427387904;setp.eq.b64 _p1384,_d2157,0;add.s64 _d2158,_d86,16;selp.b64 _d2159,_d87,_d2158,_p1384;ld.b64 _d2220,[_d2159];add.s64 _d2156,_d2220,8;
 ld.relaxed.gpu.global.u64 _d2155,[_d2156];cvt.u32.u64 _r148,_d2489;shr.u32 _r3089,_r148,16;shr.u64 _d2160,_d2155,16;cvt.u32.u64 _r149,_d2160;sub.s32 _r3090,_r3089,_r149;and.b32 _r150,_r3090,65535;
@@ -4249,10 +4249,10 @@ atom.relaxed.sys.global.cas.b64 _d2496,[_d106],_d103,_d102;bra.uni _L1030;_L1031
 st.relaxed.sys.global.u64 [_d106],_d102;mov.b64 _d2496,0;bra.uni _L1030;_L1033: st.relaxed.sys.global.u64 [_d106],_d102;mov.b64 _d2496,0;_L1030: and.b64 _d2210,_d105,4294967288;
 or.b64 _d2211,_d104,_d2210;setp.eq.b64 _p1417,_d2211,0;@_p1417 bra _L1023;st.relaxed.sys.global.u64 [_d2211],_d2496;bra.uni _L1023;_L1021: mov.u64 _d2212,%%globaltimer;shr.u64 _d2214,_d2212,18;
 cvt.u32.u64 _r3155,_d2214;add.s64 _d2213,_d2220,40;st.relaxed.gpu.global.u32 [_d2213],_r3155;st.relaxed.gpu.global.u64 [_d2156],_d94;and.b64 _d2215,_d2489,281474976710656;setp.ne.b64 _p1419,_d2215,0;
-@_p1419 bra _L963;fence.acq_rel.sys;ld.b64 _d2217,[_d2220+24];add.s64 _d2216,_d2217,128;st.relaxed.sys.global.u64 [_d2216],_d94;bra.uni _L963;_L983: setp.gt.u64 _p1381,_d91,32000;@_p1381 bra _L1034;
+@_p1419 bra _L963;fence.acq_rel.sys;ld.b64 _d2217,[_d2220+24];add.s64 _d2216,_d2217,256;st.relaxed.sys.global.u64 [_d2216],_d94;bra.uni _L963;_L983: setp.gt.u64 _p1381,_d91,32000;@_p1381 bra _L1034;
 bra.uni _L962;_L1034: shr.u64 _d2148,_d91,7;min.u64 _d2149,_d2148,4000;cvt.u32.u64 _r3085,_d2149;nanosleep.u32 _r3085;bra.uni _L962;_L989: ld.b64 _d2091,[_d86+16];setp.eq.b64 _p1361,_d2091,0;
 mov.b64 _d2485,0;@_p1361 bra _L990;ld.relaxed.gpu.global.u32 _r3047,[_d2091];and.b32 _r3045,_r3047,1;setp.ne.b32 _p1362,_r3045,0;@_p1362 bra _L990;or.b32 _r3048,_r3047,1;
-atom.acquire.gpu.global.cas.b32 _r3046,[_d2091],_r3047,_r3048;setp.ne.b32 _p1363,_r3046,_r3047;@_p1363 bra _L990;ld.b64 _d2093,[_d2091+24];add.s64 _d2092,_d2093,256;
+atom.acquire.gpu.global.cas.b32 _r3046,[_d2091],_r3047,_r3048;setp.ne.b32 _p1363,_r3046,_r3047;@_p1363 bra _L990;ld.b64 _d2093,[_d2091+24];add.s64 _d2092,_d2093,384;
 st.relaxed.sys.global.u32 [_d2092],_r3048;mov.b64 _d2485,_d2091;bra.uni _L990;_L993: st.relaxed.gpu.global.u64 [_d2098],_d2099;mov.b64 _d2490,_d2099;_L992: cvt.u32.u64 _r3049,_d2490;
 cvt.u32.u64 _r3050,_d2094;sub.s32 _r3051,_r3049,_r3050;and.b32 _r3052,_r3051,65535;min.u32 _r3053,_r3052,512;shr.u32 _r3054,_r3049,16;shr.u64 _d2100,_d2094,16;cvt.u32.u64 _r3055,_d2100;
 sub.s32 _r3056,_r3054,_r3055;and.b32 _r3057,_r3056,65535;min.u32 _r3058,_r3057,8;setp.lt.u32 _p1367,_r3052,513;setp.lt.u32 _p1368,_r3057,9;{ .reg .b32 tmp; mov.b64 {tmp,_r3059},_d2490; }
@@ -4701,7 +4701,7 @@ shl.b64 _d489,_d199,32;or.b64 _d2373,_d489,_d136;@_p205 bra _L124;cvt.u32.u64 _r
 cvt.u64.u32 _d490,_r301;shl.b64 _d200,_d490,32;or.b64 _d2373,_d200,_d136;mov.b32 _r3454,0;mov.b32 _r3471,_r3454;bra.uni _L125;_L126: setp.eq.b32 _p316,_r3472,0;@_p316 bra _L125;bra.uni _L127;_L125:
 .pragma "nounroll";mov.b32 _r302,_r3471;ld.b64 _d201,[_d135+192];ld.b64 _d492,[_d201];shr.u64 _d202,_d492,3;mov.b32 _r676,1;mov.pred _p1556,0;mov.u64 _d491,%%globaltimer;mov.b32 _r304,_r676;
 bra.uni _L128;_L129: mov.u64 _d652,%%globaltimer;shr.u64 _d656,_d652,18;cvt.u32.u64 _r851,_d656;add.s64 _d653,_d654,44;st.relaxed.gpu.global.u32 [_d653],_r851;ld.relaxed.gpu.global.u32 _r852,[_d654];
-add.s32 _r853,_r852,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r853;st.release.gpu.global.u32 [_d654],_r853;and.b64 _d658,_d211,2147549184;
+add.s32 _r853,_r852,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r853;st.release.gpu.global.u32 [_d654],_r853;and.b64 _d658,_d211,2147549184;
 setp.eq.b64 _p307,_d658,2147549184;selp.b32 _r304,_r853,1,_p307;_L128: .pragma "nounroll";setp.eq.b32 _p206,_r178,0;mov.b64 _d2350,0;@_p206 bra _L130;bra.uni _L131;_L130: mov.b64 _d203,0;
 mov.b32 _r303,0;_L132: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d493,[_d2277];{ .reg .b32 tmp; mov.b64 {tmp,_r677},_d493; }setp.gt.u64 _p207,_d493,111669149695;selp.b32 _r305,24,_r677,_p207;
 setp.eq.b32 _p208,_r305,0;@_p208 bra _L133;mov.b32 _r3459,7;setp.eq.b32 _p209,_r305,10;@_p209 bra _L134;setp.ne.b32 _p210,_r305,6;@_p210 bra _L135;bra.uni _L134;_L135: mov.b32 _r3459,_r305;
@@ -4738,7 +4738,7 @@ add.s64 _d538,_d526,_d537;and.b64 _d539,_d538,65535;cvt.u64.u32 _d540,_r738;add.
 add.s64 _d545,_d536,_d526;and.b64 _d546,_d545,281470681743360;or.b64 _d547,_d544,_d546;setp.eq.b64 _p249,_d547,_d2354;selp.b64 _d548,4611686018427387904,4611967493404098560,_p249;
 or.b64 _d2350,_d548,_d547;mov.pred _p1558,-1;_L166: @_p1558 bra _L131;ld.b64 _d210,[_d2283];setp.eq.b64 _p250,_d210,0;@_p250 bra _L158;shr.u64 _d549,_d208,18;cvt.u32.u64 _r307,_d549;
 setp.eq.b32 _p252,_r303,_r307;mov.pred _p251,0;mov.b64 _d2356,0;mov.pred _p1560,_p251;@_p252 bra _L168;and.b32 _r744,_r304,1;setp.ne.b32 _p253,_r744,0;@_p253 bra _L169;or.b32 _r746,_r304,1;
-atom.acquire.gpu.global.cas.b32 _r745,[_d210],_r304,_r746;setp.ne.b32 _p254,_r745,_r304;@_p254 bra _L169;ld.b64 _d554,[_d210+24];add.s64 _d550,_d554,256;st.relaxed.sys.global.u32 [_d550],_r746;
+atom.acquire.gpu.global.cas.b32 _r745,[_d210],_r304,_r746;setp.ne.b32 _p254,_r745,_r304;@_p254 bra _L169;ld.b64 _d554,[_d210+24];add.s64 _d550,_d554,384;st.relaxed.sys.global.u32 [_d550],_r746;
 add.s64 _d552,_d210,8;ld.relaxed.gpu.global.u64 _d551,[_d552];add.s64 _d556,_d210,16;ld.relaxed.gpu.global.u64 _d2355,[_d556];ld.b64 _d553,[_d210+24];ld.acquire.sys.global.u64 _d557,[_d553];
 and.b64 _d555,_d551,281474976710656;setp.ne.b64 _p255,_d555,0;@_p255 bra _L170;setp.eq.b64 _p256,_d557,_d551;mov.pred _p1559,0;mov.b64 _d2356,0;@_p256 bra _L171;
 st.relaxed.gpu.global.u64 [_d556],_d557;mov.b64 _d2355,_d557;_L170: cvt.u32.u64 _r747,_d2355;cvt.u32.u64 _r748,_d551;sub.s32 _r749,_r747,_r748;and.b32 _r750,_r749,65535;shl.b32 _r751,_r3217,9;
@@ -4748,17 +4748,17 @@ and.b32 _r762,_r761,65535;min.u32 _r763,_r762,512;cvt.u64.u32 _d559,_r763;shl.b6
 add.s64 _d564,_d551,_d563;and.b64 _d565,_d564,65535;cvt.u64.u32 _d566,_r758;add.s64 _d567,_d558,_d566;shl.b64 _d568,_d567,16;and.b64 _d569,_d568,4294901760;or.b64 _d570,_d569,_d565;
 add.s64 _d571,_d562,_d551;and.b64 _d572,_d571,281470681743360;or.b64 _d573,_d570,_d572;setp.eq.b64 _p259,_d573,_d2355;or.b64 _d574,_d573,281474976710656;selp.b64 _d2356,_d573,_d574,_p259;
 mov.pred _p1559,-1;_L171: mov.pred _p1560,-1;mov.b32 _r303,_r307;@_p1559 bra _L168;mov.u64 _d575,%%globaltimer;shr.u64 _d578,_d575,18;cvt.u32.u64 _r764,_d578;add.s64 _d576,_d210,44;
-st.relaxed.gpu.global.u32 [_d576],_r764;ld.relaxed.gpu.global.u32 _r765,[_d210];add.s32 _r766,_r765,1;ld.b64 _d579,[_d210+24];add.s64 _d577,_d579,256;st.relaxed.sys.global.u32 [_d577],_r766;
+st.relaxed.gpu.global.u32 [_d576],_r764;ld.relaxed.gpu.global.u32 _r765,[_d210];add.s32 _r766,_r765,1;ld.b64 _d579,[_d210+24];add.s64 _d577,_d579,384;st.relaxed.sys.global.u32 [_d577],_r766;
 st.release.gpu.global.u32 [_d210],_r766;_L169: ld.relaxed.gpu.global.u32 _r304,[_d210];mov.b32 _r303,_r307;mov.b64 _d2356,0;mov.pred _p1560,_p251;_L168: not.pred _p260,_p1560;@_p260 bra _L158;
 bra.uni _L172;_L158: setp.gt.u64 _p261,_d208,32000;@_p261 bra _L173;bra.uni _L132;_L173: shr.u64 _d580,_d208,7;min.u64 _d581,_d580,4000;cvt.u32.u64 _r767,_d581;nanosleep.u32 _r767;bra.uni _L132;_L164:
 ld.b64 _d523,[_d201+16];setp.eq.b64 _p241,_d523,0;mov.b64 _d203,0;@_p241 bra _L165;ld.relaxed.gpu.global.u32 _r725,[_d523];and.b32 _r723,_r725,1;setp.ne.b32 _p242,_r723,0;@_p242 bra _L165;
-or.b32 _r726,_r725,1;atom.acquire.gpu.global.cas.b32 _r724,[_d523],_r725,_r726;setp.ne.b32 _p243,_r724,_r725;@_p243 bra _L165;ld.b64 _d525,[_d523+24];add.s64 _d524,_d525,256;
+or.b32 _r726,_r725,1;atom.acquire.gpu.global.cas.b32 _r724,[_d523],_r725,_r726;setp.ne.b32 _p243,_r724,_r725;@_p243 bra _L165;ld.b64 _d525,[_d523+24];add.s64 _d524,_d525,384;
 st.relaxed.sys.global.u32 [_d524],_r726;mov.b64 _d203,_d523;bra.uni _L165;_L174: add.s32 _r3458,_r3458,1;ld.b32 _r714,[_d204+80];add.s64 _d2353,_d2353,8;add.s64 _d2352,_d2352,16;
 setp.lt.u32 _p228,_r3458,_r714;@_p228 bra _L153;bra.uni _L152;_L153: .pragma "nounroll";ld.b64 _d515,[_d204+64];add.s64 _d207,_d515,_d2352;ld.b64 _d516,[_d204+72];add.s64 _d512,_d516,_d2353;
 ld.acquire.sys.global.u64 _d511,[_d512];add.s64 _d514,_d207,8;ld.relaxed.gpu.global.u64 _d513,[_d514];setp.ne.b64 _p227,_d511,_d513;@_p227 bra _L175;bra.uni _L174;_L175: xor.b64 _d518,_d513,_d511;
 st.relaxed.gpu.global.u64 [_d514],_d511;atom.release.gpu.global.or.b64 _d517,[_d207],_d518;bra.uni _L174;_L152: mov.b32 _r715,0;st.release.gpu.global.u32 [_d510],_r715;bra.uni _L137;_L155:
 cvt.u64.u32 _d2350,_r3459;bra.uni _L157;_L172: or.b64 _d2350,_d2356,-9223372036854775808;_L157: setp.eq.b64 _p262,_d203,0;@_p262 bra _L131;mov.u64 _d582,%%globaltimer;shr.u64 _d585,_d582,18;
-cvt.u32.u64 _r768,_d585;add.s64 _d583,_d203,44;st.relaxed.gpu.global.u32 [_d583],_r768;ld.relaxed.gpu.global.u32 _r769,[_d203];add.s32 _r770,_r769,1;ld.b64 _d586,[_d203+24];add.s64 _d584,_d586,256;
+cvt.u32.u64 _r768,_d585;add.s64 _d583,_d203,44;st.relaxed.gpu.global.u32 [_d583],_r768;ld.relaxed.gpu.global.u32 _r769,[_d203];add.s32 _r770,_r769,1;ld.b64 _d586,[_d203+24];add.s64 _d584,_d586,384;
 st.relaxed.sys.global.u32 [_d584],_r770;st.release.gpu.global.u32 [_d203],_r770;_L131: @_p79 bra _L176;bar.warp.sync _r3363;_L176: cvt.u32.u64 _r3461,_d2350;@_p79 bra _L177;mov.b32 _r3460,32;
 @_p1531 bra _L178;add.s32 _r771,_r3363,-1;not.b32 _r772,_r3363;and.b32 _r773,_r772,_r771;popc.b32 _r3460,_r773;_L178: shfl.sync.idx.b32 _r308,_r3461,_r3460,31,_r3363;mov.b32 _r3461,_r308;_L177:
 { .reg .b32 tmp; mov.b64 {tmp,_r3463},_d2350; }@_p79 bra _L179;mov.b32 _r3462,32;@_p1531 bra _L180;add.s32 _r774,_r3363,-1;not.b32 _r775,_r3363;and.b32 _r776,_r775,_r774;popc.b32 _r3462,_r776;_L180:
@@ -4790,7 +4790,7 @@ atom.relaxed.sys.global.cas.b64 _d2363,[_d225],_d2361,_d2360;bra.uni _L207;_L208
 st.relaxed.sys.global.u64 [_d225],_d2360;mov.b64 _d2363,0;bra.uni _L207;_L210: st.relaxed.sys.global.u64 [_d225],_d2360;mov.b64 _d2363,0;_L207: and.b64 _d645,_d2362,-8;setp.eq.b64 _p304,_d645,0;
 @_p304 bra _L196;st.relaxed.sys.global.u64 [_d645],_d2363;bra.uni _L196;_L194: @_p79 bra _L211;bar.warp.sync _r3363;_L211: mov.b32 _r304,_r676;@_p206 bra _L212;bra.uni _L128;_L212:
 mov.u64 _d646,%%globaltimer;shr.u64 _d648,_d646,18;cvt.u32.u64 _r850,_d648;add.s64 _d647,_d654,40;st.relaxed.gpu.global.u32 [_d647],_r850;st.relaxed.gpu.global.u64 [_d588],_d212;
-and.b64 _d649,_d211,65536;setp.ne.b64 _p306,_d649,0;@_p306 bra _L129;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,128;st.relaxed.sys.global.u64 [_d650],_d212;bra.uni _L129;_L184:
+and.b64 _d649,_d211,65536;setp.ne.b64 _p306,_d649,0;@_p306 bra _L129;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,256;st.relaxed.sys.global.u64 [_d650],_d212;bra.uni _L129;_L184:
 and.b32 _r310,_r179,31;shl.b32 _r313,_r3217,2;shl.b32 _r314,_r3217,3;mul.wide.u32 _d213,_r3217,16;bra.uni _L213;_L214: add.s32 _r3464,_r3464,1;setp.ne.b32 _p281,_r3464,_r312;@_p281 bra _L213;
 bra.uni _L183;_L213: .pragma "nounroll";ld.b32 _r787,[_d654+4];and.b32 _r788,_r311,65535;add.s32 _r789,_r3464,_r788;add.s32 _r790,_r787,2147483647;and.b32 _r791,_r790,_r789;add.s32 _r792,_r791,_r787;
 ld.b64 _d598,[_d654+32];mul.wide.u32 _d599,_r792,32;add.s64 _d596,_d598,_d599;ld.global.v4.u32 {_r779,_r780,_r781,_r782},[_d596];add.s64 _d597,_d596,16;
@@ -4901,7 +4901,7 @@ bra.uni _L294;_L293: fence.acq_rel.sys;_L294: shr.u32 _r1040,_r1038,8;prmt.b32 _
 or.b64 _d759,_d761,_d762;st.mmio.relaxed.sys.global.u64 [_d244],_d759;_L265: sub.s32 _r1043,_r3502,_r358;mul.wide.u32 _d765,_r1043,8;not.b64 _d766,_d765;or.b64 _d764,_d766,_d235;
 atom.release.gpu.global.add.u64 _d763,[_d135],_d764;_L260: shr.u64 _d241,_d709,3;ld.b64 _d249,[_d135+192];mov.b64 _d2378,0;mov.b32 _r380,1;mov.b32 _r379,0;mov.pred _p1561,0;
 mov.u64 _d767,%%globaltimer;bra.uni _L295;_L296: mov.u64 _d906,%%globaltimer;shr.u64 _d910,_d906,18;cvt.u32.u64 _r1176,_d910;add.s64 _d907,_d908,44;st.relaxed.gpu.global.u32 [_d907],_r1176;
-ld.relaxed.gpu.global.u32 _r1177,[_d908];add.s32 _r1178,_r1177,1;ld.b64 _d911,[_d908+24];add.s64 _d909,_d911,256;st.relaxed.sys.global.u32 [_d909],_r1178;st.release.gpu.global.u32 [_d908],_r1178;
+ld.relaxed.gpu.global.u32 _r1177,[_d908];add.s32 _r1178,_r1177,1;ld.b64 _d911,[_d908+24];add.s64 _d909,_d911,384;st.relaxed.sys.global.u32 [_d909],_r1178;st.release.gpu.global.u32 [_d908],_r1178;
 and.b64 _d912,_d2382,-9223090561878065152;setp.eq.b64 _p493,_d912,-9223090561878065152;selp.b32 _r380,_r1178,1,_p493;mov.b64 _d2378,0;mov.b32 _r379,0;_L295: .pragma "nounroll";
 setp.ne.b32 _p403,_r3509,26;mov.b32 _r3512,_r3509;@_p403 bra _L297;ld.acquire.gpu.global.u64 _d2381,[_d2277];setp.gt.u64 _p404,_d2381,4294967295;cvt.u32.u64 _r1044,_d2381;sub.s32 _r3510,_r1044,_r351;
 setp.gt.s32 _p405,_r3510,-1;or.pred _p406,_p404,_p405;@_p406 bra _L298;ld.b32 _r1045,[_d135+168];and.b32 _r381,_r1045,1;setp.eq.b32 _p407,_r381,0;@_p407 bra _L299;bra.uni _L300;_L299:
@@ -4928,7 +4928,7 @@ selp.b32 _r1064,0,_r1062,_p1562;st.relaxed.gpu.global.u32 [_d778],_r1064;_L321: 
 ld.acquire.sys.global.u64 _d787,[_d784];and.b64 _d785,_d782,281474976710656;setp.ne.b64 _p443,_d785,0;@_p443 bra _L325;setp.eq.b64 _p444,_d787,_d782;@_p444 bra _L324;bra.uni _L326;_L324:
 ld.b64 _d255,[_d2283];setp.eq.b64 _p448,_d255,0;@_p448 bra _L316;shr.u64 _d805,_d253,18;cvt.u32.u64 _r384,_d805;setp.eq.b32 _p450,_r379,_r384;mov.pred _p449,0;mov.b64 _d2385,0;mov.pred _p1564,_p449;
 @_p450 bra _L327;and.b32 _r1084,_r380,1;setp.ne.b32 _p451,_r1084,0;@_p451 bra _L328;or.b32 _r1086,_r380,1;atom.acquire.gpu.global.cas.b32 _r1085,[_d255],_r380,_r1086;setp.ne.b32 _p452,_r1085,_r380;
-@_p452 bra _L328;ld.b64 _d810,[_d255+24];add.s64 _d806,_d810,256;st.relaxed.sys.global.u32 [_d806],_r1086;add.s64 _d808,_d255,8;ld.relaxed.gpu.global.u64 _d807,[_d808];add.s64 _d812,_d255,16;
+@_p452 bra _L328;ld.b64 _d810,[_d255+24];add.s64 _d806,_d810,384;st.relaxed.sys.global.u32 [_d806],_r1086;add.s64 _d808,_d255,8;ld.relaxed.gpu.global.u64 _d807,[_d808];add.s64 _d812,_d255,16;
 ld.relaxed.gpu.global.u64 _d2384,[_d812];ld.b64 _d809,[_d255+24];ld.acquire.sys.global.u64 _d813,[_d809];and.b64 _d811,_d807,281474976710656;setp.ne.b64 _p453,_d811,0;@_p453 bra _L329;
 setp.eq.b64 _p454,_d813,_d807;mov.pred _p1563,0;mov.b64 _d2385,0;@_p454 bra _L330;st.relaxed.gpu.global.u64 [_d812],_d813;mov.b64 _d2384,_d813;_L329: cvt.u32.u64 _r1087,_d2384;
 cvt.u32.u64 _r1088,_d807;sub.s32 _r1089,_r1087,_r1088;and.b32 _r1090,_r1089,65535;min.u32 _r1091,_r1090,512;shr.u32 _r1092,_r1087,16;shr.u64 _d814,_d807,16;cvt.u32.u64 _r1093,_d814;
@@ -4938,10 +4938,10 @@ selp.b64 _d817,_d816,0,_p456;selp.b64 _d818,_d817,0,_p455;cvt.u64.u32 _d819,_r10
 shl.b64 _d824,_d823,16;and.b64 _d825,_d824,4294901760;or.b64 _d826,_d825,_d821;add.s64 _d827,_d818,_d807;and.b64 _d828,_d827,281470681743360;or.b64 _d829,_d826,_d828;setp.eq.b64 _p457,_d829,_d2384;
 or.b64 _d830,_d829,281474976710656;selp.b64 _d2385,_d829,_d830,_p457;mov.pred _p1563,-1;_L330: mov.pred _p1564,-1;mov.b32 _r379,_r384;@_p1563 bra _L327;mov.u64 _d831,%%globaltimer;
 shr.u64 _d834,_d831,18;cvt.u32.u64 _r1102,_d834;add.s64 _d832,_d255,44;st.relaxed.gpu.global.u32 [_d832],_r1102;ld.relaxed.gpu.global.u32 _r1103,[_d255];add.s32 _r1104,_r1103,1;
-ld.b64 _d835,[_d255+24];add.s64 _d833,_d835,256;st.relaxed.sys.global.u32 [_d833],_r1104;st.release.gpu.global.u32 [_d255],_r1104;_L328: ld.relaxed.gpu.global.u32 _r380,[_d255];mov.b32 _r379,_r384;
+ld.b64 _d835,[_d255+24];add.s64 _d833,_d835,384;st.relaxed.sys.global.u32 [_d833],_r1104;st.release.gpu.global.u32 [_d255],_r1104;_L328: ld.relaxed.gpu.global.u32 _r380,[_d255];mov.b32 _r379,_r384;
 mov.b64 _d2385,0;mov.pred _p1564,_p449;_L327: not.pred _p458,_p1564;@_p458 bra _L316;or.b64 _d2382,_d2385,-9223372036854775808;bra.uni _L315;_L313: cvt.u64.u32 _d2382,_r3512;_L315:
 setp.eq.b64 _p460,_d2378,0;@_p460 bra _L331;mov.u64 _d838,%%globaltimer;shr.u64 _d841,_d838,18;cvt.u32.u64 _r1106,_d841;add.s64 _d839,_d2378,44;st.relaxed.gpu.global.u32 [_d839],_r1106;
-ld.relaxed.gpu.global.u32 _r1107,[_d2378];add.s32 _r1108,_r1107,1;ld.b64 _d842,[_d2378+24];add.s64 _d840,_d842,256;st.relaxed.sys.global.u32 [_d840],_r1108;st.release.gpu.global.u32 [_d2378],_r1108;
+ld.relaxed.gpu.global.u32 _r1107,[_d2378];add.s32 _r1108,_r1107,1;ld.b64 _d842,[_d2378+24];add.s64 _d840,_d842,384;st.relaxed.sys.global.u32 [_d840],_r1108;st.release.gpu.global.u32 [_d2378],_r1108;
 _L331: setp.gt.u64 _p461,_d2382,4611686018427387903;cvt.u32.u64 _r3239,_d2382;@_p461 bra _L332;bra.uni _L333;_L332: and.b64 _d845,_d2382,4611686018427387904;setp.eq.b64 _p462,_d845,0;
 add.s64 _d846,_d249,16;selp.b64 _d847,_d2283,_d846,_p462;ld.b64 _d908,[_d847];add.s64 _d844,_d908,8;ld.relaxed.gpu.global.u64 _d843,[_d844];shr.u32 _r1109,_r3239,16;shr.u64 _d848,_d843,16;
 cvt.u32.u64 _r385,_d848;sub.s32 _r1110,_r1109,_r385;and.b32 _r386,_r1110,65535;setp.eq.b32 _p463,_r386,0;@_p463 bra _L334;mov.b32 _r3513,0;bra.uni _L335;_L336: add.s32 _r3513,_r3513,1;
@@ -4981,10 +4981,10 @@ atom.relaxed.gpu.global.add.u64 _d2389,[_d268],_d264;bra.uni _L363;_L360: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2389,[_d268],_d265,_d264;bra.uni _L363;_L362: st.relaxed.sys.global.u64 [_d268],_d264;mov.b64 _d2389,0;bra.uni _L363;_L366: st.relaxed.sys.global.u64 [_d268],_d264;
 mov.b64 _d2389,0;_L363: and.b64 _d898,_d267,4294967288;or.b64 _d899,_d266,_d898;setp.eq.b64 _p490,_d899,0;@_p490 bra _L356;st.relaxed.sys.global.u64 [_d899],_d2389;bra.uni _L356;_L354:
 mov.u64 _d900,%%globaltimer;shr.u64 _d902,_d900,18;cvt.u32.u64 _r1175,_d902;add.s64 _d901,_d908,40;st.relaxed.gpu.global.u32 [_d901],_r1175;st.relaxed.gpu.global.u64 [_d844],_d256;
-and.b64 _d903,_d2382,281474976710656;setp.ne.b64 _p492,_d903,0;@_p492 bra _L296;fence.acq_rel.sys;ld.b64 _d905,[_d908+24];add.s64 _d904,_d905,128;st.relaxed.sys.global.u64 [_d904],_d256;bra.uni _L296;
+and.b64 _d903,_d2382,281474976710656;setp.ne.b64 _p492,_d903,0;@_p492 bra _L296;fence.acq_rel.sys;ld.b64 _d905,[_d908+24];add.s64 _d904,_d905,256;st.relaxed.sys.global.u64 [_d904],_d256;bra.uni _L296;
 _L316: setp.gt.u64 _p459,_d253,32000;@_p459 bra _L367;bra.uni _L295;_L367: shr.u64 _d836,_d253,7;min.u64 _d837,_d836,4000;cvt.u32.u64 _r1105,_d837;nanosleep.u32 _r1105;bra.uni _L295;_L322:
 ld.b64 _d779,[_d249+16];setp.eq.b64 _p439,_d779,0;mov.b64 _d2378,0;@_p439 bra _L323;ld.relaxed.gpu.global.u32 _r1067,[_d779];and.b32 _r1065,_r1067,1;setp.ne.b32 _p440,_r1065,0;@_p440 bra _L323;
-or.b32 _r1068,_r1067,1;atom.acquire.gpu.global.cas.b32 _r1066,[_d779],_r1067,_r1068;setp.ne.b32 _p441,_r1066,_r1067;@_p441 bra _L323;ld.b64 _d781,[_d779+24];add.s64 _d780,_d781,256;
+or.b32 _r1068,_r1067,1;atom.acquire.gpu.global.cas.b32 _r1066,[_d779],_r1067,_r1068;setp.ne.b32 _p441,_r1066,_r1067;@_p441 bra _L323;ld.b64 _d781,[_d779+24];add.s64 _d780,_d781,384;
 st.relaxed.sys.global.u32 [_d780],_r1068;mov.b64 _d2378,_d779;bra.uni _L323;_L326: st.relaxed.gpu.global.u64 [_d786],_d787;mov.b64 _d2383,_d787;_L325: cvt.u32.u64 _r1069,_d2383;
 cvt.u32.u64 _r1070,_d782;sub.s32 _r1071,_r1069,_r1070;and.b32 _r1072,_r1071,65535;min.u32 _r1073,_r1072,512;shr.u32 _r1074,_r1069,16;shr.u64 _d788,_d782,16;cvt.u32.u64 _r1075,_d788;
 sub.s32 _r1076,_r1074,_r1075;and.b32 _r1077,_r1076,65535;min.u32 _r1078,_r1077,8;setp.lt.u32 _p445,_r1072,513;setp.lt.u32 _p446,_r1077,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1079},_d2383; }
@@ -5192,7 +5192,7 @@ cvt.u64.u32 _d1199,_r1657;shl.b64 _d1200,_d1199,32;cvt.u64.u32 _d1201,_r1655;or.
 mul.wide.u32 _d1204,_r1659,8;not.b64 _d1205,_d1204;mov.u32 _r1658,%%lanemask_lt; shr.u32 _r1658,_r1658,31;cvt.u64.u32 _d1206,_r1658;or.b64 _d1203,_d1206,_d1205;
 atom.release.gpu.global.add.u64 _d1202,[_d135],_d1203;_L489: shr.u64 _d147,_d1148,3;ld.b64 _d155,[_d135+192];mov.b64 _d2331,0;mov.b32 _r236,1;mov.b32 _r235,0;mov.pred _p1551,0;
 mov.u64 _d1207,%%globaltimer;bra.uni _L524;_L525: mov.u64 _d1346,%%globaltimer;shr.u64 _d1350,_d1346,18;cvt.u32.u64 _r1792,_d1350;add.s64 _d1347,_d1348,44;st.relaxed.gpu.global.u32 [_d1347],_r1792;
-ld.relaxed.gpu.global.u32 _r1793,[_d1348];add.s32 _r1794,_r1793,1;ld.b64 _d1351,[_d1348+24];add.s64 _d1349,_d1351,256;st.relaxed.sys.global.u32 [_d1349],_r1794;
+ld.relaxed.gpu.global.u32 _r1793,[_d1348];add.s32 _r1794,_r1793,1;ld.b64 _d1351,[_d1348+24];add.s64 _d1349,_d1351,384;st.relaxed.sys.global.u32 [_d1349],_r1794;
 st.release.gpu.global.u32 [_d1348],_r1794;and.b64 _d1352,_d2335,-9223090561878065152;setp.eq.b64 _p802,_d1352,-9223090561878065152;selp.b32 _r236,_r1794,1,_p802;mov.b64 _d2331,0;mov.b32 _r235,0;_L524:
 .pragma "nounroll";setp.ne.b32 _p711,_r3395,26;mov.b32 _r3398,_r3395;@_p711 bra _L526;ld.acquire.gpu.global.u64 _d2334,[_d2277];setp.gt.u64 _p712,_d2334,4294967295;cvt.u32.u64 _r1660,_d2334;
 sub.s32 _r3396,_r1660,_r209;setp.gt.s32 _p713,_r3396,-1;or.pred _p714,_p712,_p713;@_p714 bra _L527;ld.b32 _r1661,[_d135+168];and.b32 _r237,_r1661,1;setp.eq.b32 _p715,_r237,0;@_p715 bra _L528;
@@ -5219,7 +5219,7 @@ setp.eq.b64 _p750,_d2331,0;@_p750 bra _L553;add.s64 _d1223,_d2331,8;ld.relaxed.g
 ld.b64 _d1224,[_d2331+24];ld.acquire.sys.global.u64 _d1227,[_d1224];and.b64 _d1225,_d1222,281474976710656;setp.ne.b64 _p751,_d1225,0;@_p751 bra _L554;setp.eq.b64 _p752,_d1227,_d1222;@_p752 bra _L553;
 bra.uni _L555;_L553: ld.b64 _d161,[_d2283];setp.eq.b64 _p756,_d161,0;@_p756 bra _L545;shr.u64 _d1245,_d159,18;cvt.u32.u64 _r240,_d1245;setp.eq.b32 _p758,_r235,_r240;mov.pred _p757,0;mov.b64 _d2338,0;
 mov.pred _p1554,_p757;@_p758 bra _L556;and.b32 _r1700,_r236,1;setp.ne.b32 _p759,_r1700,0;@_p759 bra _L557;or.b32 _r1702,_r236,1;atom.acquire.gpu.global.cas.b32 _r1701,[_d161],_r236,_r1702;
-setp.ne.b32 _p760,_r1701,_r236;@_p760 bra _L557;ld.b64 _d1250,[_d161+24];add.s64 _d1246,_d1250,256;st.relaxed.sys.global.u32 [_d1246],_r1702;add.s64 _d1248,_d161,8;
+setp.ne.b32 _p760,_r1701,_r236;@_p760 bra _L557;ld.b64 _d1250,[_d161+24];add.s64 _d1246,_d1250,384;st.relaxed.sys.global.u32 [_d1246],_r1702;add.s64 _d1248,_d161,8;
 ld.relaxed.gpu.global.u64 _d1247,[_d1248];add.s64 _d1252,_d161,16;ld.relaxed.gpu.global.u64 _d2337,[_d1252];ld.b64 _d1249,[_d161+24];ld.acquire.sys.global.u64 _d1253,[_d1249];
 and.b64 _d1251,_d1247,281474976710656;setp.ne.b64 _p761,_d1251,0;@_p761 bra _L558;setp.eq.b64 _p762,_d1253,_d1247;mov.pred _p1553,0;mov.b64 _d2338,0;@_p762 bra _L559;
 st.relaxed.gpu.global.u64 [_d1252],_d1253;mov.b64 _d2337,_d1253;_L558: cvt.u32.u64 _r1703,_d2337;cvt.u32.u64 _r1704,_d1247;sub.s32 _r1705,_r1703,_r1704;and.b32 _r1706,_r1705,65535;
@@ -5229,11 +5229,11 @@ and.b32 _r1716,_r1715,65535;min.u32 _r1717,_r1716,512;cvt.u64.u32 _d1255,_r1717;
 add.s64 _d1260,_d1247,_d1259;and.b64 _d1261,_d1260,65535;cvt.u64.u32 _d1262,_r1712;add.s64 _d1263,_d1254,_d1262;shl.b64 _d1264,_d1263,16;and.b64 _d1265,_d1264,4294901760;or.b64 _d1266,_d1265,_d1261;
 add.s64 _d1267,_d1258,_d1247;and.b64 _d1268,_d1267,281470681743360;or.b64 _d1269,_d1266,_d1268;setp.eq.b64 _p765,_d1269,_d2337;or.b64 _d1270,_d1269,281474976710656;selp.b64 _d2338,_d1269,_d1270,_p765;
 mov.pred _p1553,-1;_L559: mov.pred _p1554,-1;mov.b32 _r235,_r240;@_p1553 bra _L556;mov.u64 _d1271,%%globaltimer;shr.u64 _d1274,_d1271,18;cvt.u32.u64 _r1718,_d1274;add.s64 _d1272,_d161,44;
-st.relaxed.gpu.global.u32 [_d1272],_r1718;ld.relaxed.gpu.global.u32 _r1719,[_d161];add.s32 _r1720,_r1719,1;ld.b64 _d1275,[_d161+24];add.s64 _d1273,_d1275,256;st.relaxed.sys.global.u32 [_d1273],_r1720;
+st.relaxed.gpu.global.u32 [_d1272],_r1718;ld.relaxed.gpu.global.u32 _r1719,[_d161];add.s32 _r1720,_r1719,1;ld.b64 _d1275,[_d161+24];add.s64 _d1273,_d1275,384;st.relaxed.sys.global.u32 [_d1273],_r1720;
 st.release.gpu.global.u32 [_d161],_r1720;_L557: ld.relaxed.gpu.global.u32 _r236,[_d161];mov.b32 _r235,_r240;mov.b64 _d2338,0;mov.pred _p1554,_p757;_L556: not.pred _p766,_p1554;@_p766 bra _L545;
 or.b64 _d2335,_d2338,-9223372036854775808;bra.uni _L544;_L542: cvt.u64.u32 _d2335,_r3398;_L544: setp.eq.b64 _p768,_d2331,0;@_p768 bra _L560;mov.u64 _d1278,%%globaltimer;shr.u64 _d1281,_d1278,18;
 cvt.u32.u64 _r1722,_d1281;add.s64 _d1279,_d2331,44;st.relaxed.gpu.global.u32 [_d1279],_r1722;ld.relaxed.gpu.global.u32 _r1723,[_d2331];add.s32 _r1724,_r1723,1;ld.b64 _d1282,[_d2331+24];
-add.s64 _d1280,_d1282,256;st.relaxed.sys.global.u32 [_d1280],_r1724;st.release.gpu.global.u32 [_d2331],_r1724;_L560: setp.gt.u64 _p769,_d2335,4611686018427387903;@_p769 bra _L561;bra.uni _L562;_L561:
+add.s64 _d1280,_d1282,384;st.relaxed.sys.global.u32 [_d1280],_r1724;st.release.gpu.global.u32 [_d2331],_r1724;_L560: setp.gt.u64 _p769,_d2335,4611686018427387903;@_p769 bra _L561;bra.uni _L562;_L561:
 and.b64 _d1285,_d2335,4611686018427387904;setp.eq.b64 _p770,_d1285,0;add.s64 _d1286,_d155,16;selp.b64 _d1287,_d2283,_d1286,_p770;ld.b64 _d1348,[_d1287];add.s64 _d1284,_d1348,8;
 ld.relaxed.gpu.global.u64 _d1283,[_d1284];cvt.u32.u64 _r241,_d2335;shr.u32 _r1725,_r241,16;shr.u64 _d1288,_d1283,16;cvt.u32.u64 _r242,_d1288;sub.s32 _r1726,_r1725,_r242;and.b32 _r243,_r1726,65535;
 setp.eq.b32 _p771,_r243,0;@_p771 bra _L563;mov.b32 _r3399,0;bra.uni _L564;_L565: add.s32 _r3399,_r3399,1;setp.ne.b32 _p783,_r3399,_r243;@_p783 bra _L564;bra.uni _L563;_L564: .pragma "nounroll";
@@ -5273,11 +5273,11 @@ bra.uni _L595;_L594: atom.relaxed.gpu.global.add.u64 _d2342,[_d174],_d170;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2342,[_d174],_d171,_d170;bra.uni _L592;_L591: st.relaxed.sys.global.u64 [_d174],_d170;mov.b64 _d2342,0;bra.uni _L592;_L595: st.relaxed.sys.global.u64 [_d174],_d170;
 mov.b64 _d2342,0;_L592: and.b64 _d1338,_d173,4294967288;or.b64 _d1339,_d172,_d1338;setp.eq.b64 _p799,_d1339,0;@_p799 bra _L585;st.relaxed.sys.global.u64 [_d1339],_d2342;bra.uni _L585;_L583:
 mov.u64 _d1340,%%globaltimer;shr.u64 _d1342,_d1340,18;cvt.u32.u64 _r1791,_d1342;add.s64 _d1341,_d1348,40;st.relaxed.gpu.global.u32 [_d1341],_r1791;st.relaxed.gpu.global.u64 [_d1284],_d162;
-and.b64 _d1343,_d2335,281474976710656;setp.ne.b64 _p801,_d1343,0;@_p801 bra _L525;fence.acq_rel.sys;ld.b64 _d1345,[_d1348+24];add.s64 _d1344,_d1345,128;st.relaxed.sys.global.u64 [_d1344],_d162;
+and.b64 _d1343,_d2335,281474976710656;setp.ne.b64 _p801,_d1343,0;@_p801 bra _L525;fence.acq_rel.sys;ld.b64 _d1345,[_d1348+24];add.s64 _d1344,_d1345,256;st.relaxed.sys.global.u64 [_d1344],_d162;
 bra.uni _L525;_L545: setp.gt.u64 _p767,_d159,32000;@_p767 bra _L596;bra.uni _L524;_L596: shr.u64 _d1276,_d159,7;min.u64 _d1277,_d1276,4000;cvt.u32.u64 _r1721,_d1277;nanosleep.u32 _r1721;bra.uni _L524;
 _L551: ld.b64 _d1219,[_d155+16];setp.eq.b64 _p747,_d1219,0;mov.b64 _d2331,0;@_p747 bra _L552;ld.relaxed.gpu.global.u32 _r1683,[_d1219];and.b32 _r1681,_r1683,1;setp.ne.b32 _p748,_r1681,0;
 @_p748 bra _L552;or.b32 _r1684,_r1683,1;atom.acquire.gpu.global.cas.b32 _r1682,[_d1219],_r1683,_r1684;setp.ne.b32 _p749,_r1682,_r1683;@_p749 bra _L552;ld.b64 _d1221,[_d1219+24];
-add.s64 _d1220,_d1221,256;st.relaxed.sys.global.u32 [_d1220],_r1684;mov.b64 _d2331,_d1219;bra.uni _L552;_L555: st.relaxed.gpu.global.u64 [_d1226],_d1227;mov.b64 _d2336,_d1227;_L554:
+add.s64 _d1220,_d1221,384;st.relaxed.sys.global.u32 [_d1220],_r1684;mov.b64 _d2331,_d1219;bra.uni _L552;_L555: st.relaxed.gpu.global.u64 [_d1226],_d1227;mov.b64 _d2336,_d1227;_L554:
 cvt.u32.u64 _r1685,_d2336;cvt.u32.u64 _r1686,_d1222;sub.s32 _r1687,_r1685,_r1686;and.b32 _r1688,_r1687,65535;min.u32 _r1689,_r1688,512;shr.u32 _r1690,_r1685,16;shr.u64 _d1228,_d1222,16;
 cvt.u32.u64 _r1691,_d1228;sub.s32 _r1692,_r1690,_r1691;and.b32 _r1693,_r1692,65535;min.u32 _r1694,_r1693,8;setp.lt.u32 _p753,_r1688,513;setp.lt.u32 _p754,_r1693,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1695},_d2336; }{ .reg .b32 tmp; mov.b64 {tmp,_r1696},_d1222; }sub.s32 _r1697,_r1695,_r1696;and.b32 _r1698,_r1697,65535;min.u32 _r1699,_r1698,512;
@@ -5651,7 +5651,7 @@ cvt.u64.u32 _d1736,_r2472;or.b64 _d1733,_d1735,_d1736;st.mmio.relaxed.sys.global
 mov.u32 _r2475,%%lanemask_lt; shr.u32 _r2475,_r2475,31;cvt.u64.u32 _d1741,_r2475;or.b64 _d1738,_d1741,_d1740;atom.release.gpu.global.add.u64 _d1737,[_d2292],_d1738;_L851: shr.u64 _d35,_d1683,3;
 ld.b64 _d43,[_d2292+192];add.s64 _d44,_d2292,208;mov.b64 _d2295,0;mov.b32 _r73,1;mov.b32 _r72,0;mov.pred _p1538,0;mov.u64 _d1742,%%globaltimer;bra.uni _L886;_L887: mov.u64 _d1882,%%globaltimer;
 shr.u64 _d1886,_d1882,18;cvt.u32.u64 _r2609,_d1886;add.s64 _d1883,_d1884,44;st.relaxed.gpu.global.u32 [_d1883],_r2609;ld.relaxed.gpu.global.u32 _r2610,[_d1884];add.s32 _r2611,_r2610,1;
-ld.b64 _d1887,[_d1884+24];add.s64 _d1885,_d1887,256;st.relaxed.sys.global.u32 [_d1885],_r2611;st.release.gpu.global.u32 [_d1884],_r2611;and.b64 _d1888,_d2299,-9223090561878065152;
+ld.b64 _d1887,[_d1884+24];add.s64 _d1885,_d1887,384;st.relaxed.sys.global.u32 [_d1885],_r2611;st.release.gpu.global.u32 [_d1884],_r2611;and.b64 _d1888,_d2299,-9223090561878065152;
 setp.eq.b64 _p1241,_d1888,-9223090561878065152;selp.b32 _r73,_r2611,1,_p1241;mov.b64 _d2295,0;mov.b32 _r72,0;_L886: .pragma "nounroll";setp.ne.b32 _p1148,_r3289,26;mov.b32 _r3292,_r3289;
 @_p1148 bra _L888;ld.acquire.gpu.global.u64 _d2298,[_d1680];setp.gt.u64 _p1149,_d2298,4294967295;cvt.u32.u64 _r2477,_d2298;sub.s32 _r3290,_r2477,_r46;setp.gt.s32 _p1150,_r3290,-1;
 or.pred _p1151,_p1149,_p1150;@_p1151 bra _L889;ld.b32 _r2478,[_d2292+168];and.b32 _r74,_r2478,1;setp.eq.b32 _p1152,_r74,0;add.s64 _d1750,_d2292,520;@_p1152 bra _L890;bra.uni _L891;_L890:
@@ -5678,7 +5678,7 @@ setp.eq.b64 _p1183,_d2295,0;@_p1183 bra _L913;_L914: setp.eq.b64 _p1187,_d2295,0
 ld.relaxed.gpu.global.u64 _d2300,[_d1762];ld.b64 _d1760,[_d2295+24];ld.acquire.sys.global.u64 _d1763,[_d1760];and.b64 _d1761,_d1758,281474976710656;setp.ne.b64 _p1188,_d1761,0;@_p1188 bra _L916;
 setp.eq.b64 _p1189,_d1763,_d1758;@_p1189 bra _L915;bra.uni _L917;_L915: ld.b64 _d50,[_d44];setp.eq.b64 _p1193,_d50,0;@_p1193 bra _L907;shr.u64 _d1781,_d48,18;cvt.u32.u64 _r77,_d1781;
 setp.eq.b32 _p1195,_r72,_r77;mov.pred _p1194,0;mov.b64 _d2302,0;mov.pred _p1541,_p1194;@_p1195 bra _L918;and.b32 _r2517,_r73,1;setp.ne.b32 _p1196,_r2517,0;@_p1196 bra _L919;or.b32 _r2519,_r73,1;
-atom.acquire.gpu.global.cas.b32 _r2518,[_d50],_r73,_r2519;setp.ne.b32 _p1197,_r2518,_r73;@_p1197 bra _L919;ld.b64 _d1786,[_d50+24];add.s64 _d1782,_d1786,256;st.relaxed.sys.global.u32 [_d1782],_r2519;
+atom.acquire.gpu.global.cas.b32 _r2518,[_d50],_r73,_r2519;setp.ne.b32 _p1197,_r2518,_r73;@_p1197 bra _L919;ld.b64 _d1786,[_d50+24];add.s64 _d1782,_d1786,384;st.relaxed.sys.global.u32 [_d1782],_r2519;
 add.s64 _d1784,_d50,8;ld.relaxed.gpu.global.u64 _d1783,[_d1784];add.s64 _d1788,_d50,16;ld.relaxed.gpu.global.u64 _d2301,[_d1788];ld.b64 _d1785,[_d50+24];ld.acquire.sys.global.u64 _d1789,[_d1785];
 and.b64 _d1787,_d1783,281474976710656;setp.ne.b64 _p1198,_d1787,0;@_p1198 bra _L920;setp.eq.b64 _p1199,_d1789,_d1783;mov.pred _p1540,0;mov.b64 _d2302,0;@_p1199 bra _L921;
 st.relaxed.gpu.global.u64 [_d1788],_d1789;mov.b64 _d2301,_d1789;_L920: cvt.u32.u64 _r2520,_d2301;cvt.u32.u64 _r2521,_d1783;sub.s32 _r2522,_r2520,_r2521;and.b32 _r2523,_r2522,65535;
@@ -5688,11 +5688,11 @@ and.b32 _r2533,_r2532,65535;min.u32 _r2534,_r2533,512;cvt.u64.u32 _d1791,_r2534;
 add.s64 _d1796,_d1783,_d1795;and.b64 _d1797,_d1796,65535;cvt.u64.u32 _d1798,_r2529;add.s64 _d1799,_d1790,_d1798;shl.b64 _d1800,_d1799,16;and.b64 _d1801,_d1800,4294901760;or.b64 _d1802,_d1801,_d1797;
 add.s64 _d1803,_d1794,_d1783;and.b64 _d1804,_d1803,281470681743360;or.b64 _d1805,_d1802,_d1804;setp.eq.b64 _p1202,_d1805,_d2301;or.b64 _d1806,_d1805,281474976710656;
 selp.b64 _d2302,_d1805,_d1806,_p1202;mov.pred _p1540,-1;_L921: mov.pred _p1541,-1;mov.b32 _r72,_r77;@_p1540 bra _L918;mov.u64 _d1807,%%globaltimer;shr.u64 _d1810,_d1807,18;cvt.u32.u64 _r2535,_d1810;
-add.s64 _d1808,_d50,44;st.relaxed.gpu.global.u32 [_d1808],_r2535;ld.relaxed.gpu.global.u32 _r2536,[_d50];add.s32 _r2537,_r2536,1;ld.b64 _d1811,[_d50+24];add.s64 _d1809,_d1811,256;
+add.s64 _d1808,_d50,44;st.relaxed.gpu.global.u32 [_d1808],_r2535;ld.relaxed.gpu.global.u32 _r2536,[_d50];add.s32 _r2537,_r2536,1;ld.b64 _d1811,[_d50+24];add.s64 _d1809,_d1811,384;
 st.relaxed.sys.global.u32 [_d1809],_r2537;st.release.gpu.global.u32 [_d50],_r2537;_L919: ld.relaxed.gpu.global.u32 _r73,[_d50];mov.b32 _r72,_r77;mov.b64 _d2302,0;mov.pred _p1541,_p1194;_L918:
 not.pred _p1203,_p1541;@_p1203 bra _L907;or.b64 _d2299,_d2302,-9223372036854775808;bra.uni _L906;_L904: cvt.u64.u32 _d2299,_r3292;_L906: setp.eq.b64 _p1205,_d2295,0;@_p1205 bra _L922;
 mov.u64 _d1814,%%globaltimer;shr.u64 _d1817,_d1814,18;cvt.u32.u64 _r2539,_d1817;add.s64 _d1815,_d2295,44;st.relaxed.gpu.global.u32 [_d1815],_r2539;ld.relaxed.gpu.global.u32 _r2540,[_d2295];
-add.s32 _r2541,_r2540,1;ld.b64 _d1818,[_d2295+24];add.s64 _d1816,_d1818,256;st.relaxed.sys.global.u32 [_d1816],_r2541;st.release.gpu.global.u32 [_d2295],_r2541;_L922:
+add.s32 _r2541,_r2540,1;ld.b64 _d1818,[_d2295+24];add.s64 _d1816,_d1818,384;st.relaxed.sys.global.u32 [_d1816],_r2541;st.release.gpu.global.u32 [_d2295],_r2541;_L922:
 setp.gt.u64 _p1206,_d2299,4611686018427387903;@_p1206 bra _L923;bra.uni _L924;_L923: and.b64 _d1821,_d2299,4611686018427387904;setp.eq.b64 _p1207,_d1821,0;add.s64 _d1822,_d43,16;
 selp.b64 _d1823,_d44,_d1822,_p1207;ld.b64 _d1884,[_d1823];add.s64 _d1820,_d1884,8;ld.relaxed.gpu.global.u64 _d1819,[_d1820];cvt.u32.u64 _r78,_d2299;shr.u32 _r2542,_r78,16;shr.u64 _d1824,_d1819,16;
 cvt.u32.u64 _r79,_d1824;sub.s32 _r2543,_r2542,_r79;and.b32 _r80,_r2543,65535;setp.eq.b32 _p1208,_r80,0;@_p1208 bra _L925;mov.b32 _r3293,0;bra.uni _L926;_L927: add.s32 _r3293,_r3293,1;
@@ -5734,10 +5734,10 @@ bra.uni _L954;_L955: atom.relaxed.gpu.global.cas.b64 _d2306,[_d63],_d60,_d59;bra
 st.relaxed.sys.global.u64 [_d63],_d59;mov.b64 _d2306,0;_L954: and.b64 _d1874,_d62,4294967288;or.b64 _d1875,_d61,_d1874;setp.eq.b64 _p1238,_d1875,0;@_p1238 bra _L947;
 st.relaxed.sys.global.u64 [_d1875],_d2306;bra.uni _L947;_L945: mov.u64 _d1876,%%globaltimer;shr.u64 _d1878,_d1876,18;cvt.u32.u64 _r2608,_d1878;add.s64 _d1877,_d1884,40;
 st.relaxed.gpu.global.u32 [_d1877],_r2608;st.relaxed.gpu.global.u64 [_d1820],_d51;and.b64 _d1879,_d2299,281474976710656;setp.ne.b64 _p1240,_d1879,0;@_p1240 bra _L887;fence.acq_rel.sys;
-ld.b64 _d1881,[_d1884+24];add.s64 _d1880,_d1881,128;st.relaxed.sys.global.u64 [_d1880],_d51;bra.uni _L887;_L907: setp.gt.u64 _p1204,_d48,32000;@_p1204 bra _L958;bra.uni _L886;_L958:
+ld.b64 _d1881,[_d1884+24];add.s64 _d1880,_d1881,256;st.relaxed.sys.global.u64 [_d1880],_d51;bra.uni _L887;_L907: setp.gt.u64 _p1204,_d48,32000;@_p1204 bra _L958;bra.uni _L886;_L958:
 shr.u64 _d1812,_d48,7;min.u64 _d1813,_d1812,4000;cvt.u32.u64 _r2538,_d1813;nanosleep.u32 _r2538;bra.uni _L886;_L913: ld.b64 _d1755,[_d43+16];setp.eq.b64 _p1184,_d1755,0;mov.b64 _d2295,0;
 @_p1184 bra _L914;ld.relaxed.gpu.global.u32 _r2500,[_d1755];and.b32 _r2498,_r2500,1;setp.ne.b32 _p1185,_r2498,0;@_p1185 bra _L914;or.b32 _r2501,_r2500,1;
-atom.acquire.gpu.global.cas.b32 _r2499,[_d1755],_r2500,_r2501;setp.ne.b32 _p1186,_r2499,_r2500;@_p1186 bra _L914;ld.b64 _d1757,[_d1755+24];add.s64 _d1756,_d1757,256;
+atom.acquire.gpu.global.cas.b32 _r2499,[_d1755],_r2500,_r2501;setp.ne.b32 _p1186,_r2499,_r2500;@_p1186 bra _L914;ld.b64 _d1757,[_d1755+24];add.s64 _d1756,_d1757,384;
 st.relaxed.sys.global.u32 [_d1756],_r2501;mov.b64 _d2295,_d1755;bra.uni _L914;_L917: st.relaxed.gpu.global.u64 [_d1762],_d1763;mov.b64 _d2300,_d1763;_L916: cvt.u32.u64 _r2502,_d2300;
 cvt.u32.u64 _r2503,_d1758;sub.s32 _r2504,_r2502,_r2503;and.b32 _r2505,_r2504,65535;min.u32 _r2506,_r2505,512;shr.u32 _r2507,_r2502,16;shr.u64 _d1764,_d1758,16;cvt.u32.u64 _r2508,_d1764;
 sub.s32 _r2509,_r2507,_r2508;and.b32 _r2510,_r2509,65535;min.u32 _r2511,_r2510,8;setp.lt.u32 _p1190,_r2505,513;setp.lt.u32 _p1191,_r2510,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2512},_d2300; }
@@ -5821,7 +5821,7 @@ bra.uni _L1014;_L1013: fence.acq_rel.gpu;bra.uni _L1015;_L1014: fence.acq_rel.sy
 shl.b64 _d1972,_d1971,32;cvt.u64.u32 _d1973,_r2774;or.b64 _d1970,_d1972,_d1973;st.mmio.relaxed.sys.global.u64 [_d77],_d1970;_L986: sub.s32 _r2777,_r3313,_r101;mul.wide.u32 _d1976,_r2777,8;
 not.b64 _d1977,_d1976;or.b64 _d1975,_d1977,_d68;atom.release.gpu.global.add.u64 _d1974,[_d4],_d1975;_L981: shr.u64 _d74,_d1920,3;ld.b64 _d82,[_d4+192];add.s64 _d83,_d4,208;mov.b64 _d2311,0;
 mov.b32 _r123,1;mov.b32 _r122,0;mov.pred _p1542,0;mov.u64 _d1978,%%globaltimer;bra.uni _L1016;_L1017: mov.u64 _d2118,%%globaltimer;shr.u64 _d2122,_d2118,18;cvt.u32.u64 _r2910,_d2122;
-add.s64 _d2119,_d2120,44;st.relaxed.gpu.global.u32 [_d2119],_r2910;ld.relaxed.gpu.global.u32 _r2911,[_d2120];add.s32 _r2912,_r2911,1;ld.b64 _d2123,[_d2120+24];add.s64 _d2121,_d2123,256;
+add.s64 _d2119,_d2120,44;st.relaxed.gpu.global.u32 [_d2119],_r2910;ld.relaxed.gpu.global.u32 _r2911,[_d2120];add.s32 _r2912,_r2911,1;ld.b64 _d2123,[_d2120+24];add.s64 _d2121,_d2123,384;
 st.relaxed.sys.global.u32 [_d2121],_r2912;st.release.gpu.global.u32 [_d2120],_r2912;and.b64 _d2124,_d2315,-9223090561878065152;setp.eq.b64 _p1415,_d2124,-9223090561878065152;
 selp.b32 _r123,_r2912,1,_p1415;mov.b64 _d2311,0;mov.b32 _r122,0;_L1016: .pragma "nounroll";setp.ne.b32 _p1320,_r3320,26;mov.b32 _r3323,_r3320;@_p1320 bra _L1018;
 ld.acquire.gpu.global.u64 _d2314,[_d1905];setp.gt.u64 _p1321,_d2314,4294967295;cvt.u32.u64 _r2778,_d2314;sub.s32 _r3321,_r2778,_r93;setp.gt.s32 _p1322,_r3321,-1;or.pred _p1323,_p1321,_p1322;
@@ -5849,7 +5849,7 @@ setp.eq.b64 _p1355,_d2311,0;@_p1355 bra _L1043;_L1044: setp.eq.b64 _p1359,_d2311
 ld.relaxed.gpu.global.u64 _d2316,[_d1998];ld.b64 _d1996,[_d2311+24];ld.acquire.sys.global.u64 _d1999,[_d1996];and.b64 _d1997,_d1994,281474976710656;setp.ne.b64 _p1360,_d1997,0;@_p1360 bra _L1046;
 setp.eq.b64 _p1361,_d1999,_d1994;@_p1361 bra _L1045;bra.uni _L1047;_L1045: ld.b64 _d89,[_d83];setp.eq.b64 _p1365,_d89,0;@_p1365 bra _L1037;shr.u64 _d2017,_d87,18;cvt.u32.u64 _r127,_d2017;
 setp.eq.b32 _p1367,_r122,_r127;mov.pred _p1366,0;mov.b64 _d2318,0;mov.pred _p1545,_p1366;@_p1367 bra _L1048;and.b32 _r2818,_r123,1;setp.ne.b32 _p1368,_r2818,0;@_p1368 bra _L1049;or.b32 _r2820,_r123,1;
-atom.acquire.gpu.global.cas.b32 _r2819,[_d89],_r123,_r2820;setp.ne.b32 _p1369,_r2819,_r123;@_p1369 bra _L1049;ld.b64 _d2022,[_d89+24];add.s64 _d2018,_d2022,256;
+atom.acquire.gpu.global.cas.b32 _r2819,[_d89],_r123,_r2820;setp.ne.b32 _p1369,_r2819,_r123;@_p1369 bra _L1049;ld.b64 _d2022,[_d89+24];add.s64 _d2018,_d2022,384;
 st.relaxed.sys.global.u32 [_d2018],_r2820;add.s64 _d2020,_d89,8;ld.relaxed.gpu.global.u64 _d2019,[_d2020];add.s64 _d2024,_d89,16;ld.relaxed.gpu.global.u64 _d2317,[_d2024];ld.b64 _d2021,[_d89+24];
 ld.acquire.sys.global.u64 _d2025,[_d2021];and.b64 _d2023,_d2019,281474976710656;setp.ne.b64 _p1370,_d2023,0;@_p1370 bra _L1050;setp.eq.b64 _p1371,_d2025,_d2019;mov.pred _p1544,0;mov.b64 _d2318,0;
 @_p1371 bra _L1051;st.relaxed.gpu.global.u64 [_d2024],_d2025;mov.b64 _d2317,_d2025;_L1050: cvt.u32.u64 _r2821,_d2317;cvt.u32.u64 _r2822,_d2019;sub.s32 _r2823,_r2821,_r2822;and.b32 _r2824,_r2823,65535;
@@ -5860,10 +5860,10 @@ add.s64 _d2032,_d2019,_d2031;and.b64 _d2033,_d2032,65535;cvt.u64.u32 _d2034,_r28
 add.s64 _d2039,_d2030,_d2019;and.b64 _d2040,_d2039,281470681743360;or.b64 _d2041,_d2038,_d2040;setp.eq.b64 _p1374,_d2041,_d2317;or.b64 _d2042,_d2041,281474976710656;
 selp.b64 _d2318,_d2041,_d2042,_p1374;mov.pred _p1544,-1;_L1051: mov.pred _p1545,-1;mov.b32 _r122,_r127;@_p1544 bra _L1048;mov.u64 _d2043,%%globaltimer;shr.u64 _d2046,_d2043,18;
 cvt.u32.u64 _r2836,_d2046;add.s64 _d2044,_d89,44;st.relaxed.gpu.global.u32 [_d2044],_r2836;ld.relaxed.gpu.global.u32 _r2837,[_d89];add.s32 _r2838,_r2837,1;ld.b64 _d2047,[_d89+24];
-add.s64 _d2045,_d2047,256;st.relaxed.sys.global.u32 [_d2045],_r2838;st.release.gpu.global.u32 [_d89],_r2838;_L1049: ld.relaxed.gpu.global.u32 _r123,[_d89];mov.b32 _r122,_r127;mov.b64 _d2318,0;
+add.s64 _d2045,_d2047,384;st.relaxed.sys.global.u32 [_d2045],_r2838;st.release.gpu.global.u32 [_d89],_r2838;_L1049: ld.relaxed.gpu.global.u32 _r123,[_d89];mov.b32 _r122,_r127;mov.b64 _d2318,0;
 mov.pred _p1545,_p1366;_L1048: not.pred _p1375,_p1545;@_p1375 bra _L1037;or.b64 _d2315,_d2318,-9223372036854775808;bra.uni _L1036;_L1034: cvt.u64.u32 _d2315,_r3323;_L1036: setp.eq.b64 _p1377,_d2311,0;
 @_p1377 bra _L1052;mov.u64 _d2050,%%globaltimer;shr.u64 _d2053,_d2050,18;cvt.u32.u64 _r2840,_d2053;add.s64 _d2051,_d2311,44;st.relaxed.gpu.global.u32 [_d2051],_r2840;
-ld.relaxed.gpu.global.u32 _r2841,[_d2311];add.s32 _r2842,_r2841,1;ld.b64 _d2054,[_d2311+24];add.s64 _d2052,_d2054,256;st.relaxed.sys.global.u32 [_d2052],_r2842;
+ld.relaxed.gpu.global.u32 _r2841,[_d2311];add.s32 _r2842,_r2841,1;ld.b64 _d2054,[_d2311+24];add.s64 _d2052,_d2054,384;st.relaxed.sys.global.u32 [_d2052],_r2842;
 st.release.gpu.global.u32 [_d2311],_r2842;_L1052: setp.gt.u64 _p1378,_d2315,4611686018427387903;cvt.u32.u64 _r3250,_d2315;@_p1378 bra _L1053;bra.uni _L1054;_L1053:
 and.b64 _d2057,_d2315,4611686018427387904;setp.eq.b64 _p1379,_d2057,0;add.s64 _d2058,_d82,16;selp.b64 _d2059,_d83,_d2058,_p1379;ld.b64 _d2120,[_d2059];add.s64 _d2056,_d2120,8;
 ld.relaxed.gpu.global.u64 _d2055,[_d2056];shr.u32 _r2843,_r3250,16;shr.u64 _d2060,_d2055,16;cvt.u32.u64 _r128,_d2060;sub.s32 _r2844,_r2843,_r128;and.b32 _r129,_r2844,65535;setp.eq.b32 _p1380,_r129,0;
@@ -5905,11 +5905,11 @@ atom.relaxed.gpu.global.add.u64 _d2322,[_d102],_d98;bra.uni _L1084;_L1081: atom.
 atom.relaxed.gpu.global.cas.b64 _d2322,[_d102],_d99,_d98;bra.uni _L1084;_L1083: st.relaxed.sys.global.u64 [_d102],_d98;mov.b64 _d2322,0;bra.uni _L1084;_L1087: st.relaxed.sys.global.u64 [_d102],_d98;
 mov.b64 _d2322,0;_L1084: and.b64 _d2110,_d101,4294967288;or.b64 _d2111,_d100,_d2110;setp.eq.b64 _p1412,_d2111,0;@_p1412 bra _L1077;st.relaxed.sys.global.u64 [_d2111],_d2322;bra.uni _L1077;_L1075:
 mov.u64 _d2112,%%globaltimer;shr.u64 _d2114,_d2112,18;cvt.u32.u64 _r2909,_d2114;add.s64 _d2113,_d2120,40;st.relaxed.gpu.global.u32 [_d2113],_r2909;st.relaxed.gpu.global.u64 [_d2056],_d90;
-and.b64 _d2115,_d2315,281474976710656;setp.ne.b64 _p1414,_d2115,0;@_p1414 bra _L1017;fence.acq_rel.sys;ld.b64 _d2117,[_d2120+24];add.s64 _d2116,_d2117,128;st.relaxed.sys.global.u64 [_d2116],_d90;
+and.b64 _d2115,_d2315,281474976710656;setp.ne.b64 _p1414,_d2115,0;@_p1414 bra _L1017;fence.acq_rel.sys;ld.b64 _d2117,[_d2120+24];add.s64 _d2116,_d2117,256;st.relaxed.sys.global.u64 [_d2116],_d90;
 bra.uni _L1017;_L1037: setp.gt.u64 _p1376,_d87,32000;@_p1376 bra _L1088;bra.uni _L1016;_L1088: shr.u64 _d2048,_d87,7;min.u64 _d2049,_d2048,4000;cvt.u32.u64 _r2839,_d2049;nanosleep.u32 _r2839;
 bra.uni _L1016;_L1043: ld.b64 _d1991,[_d82+16];setp.eq.b64 _p1356,_d1991,0;mov.b64 _d2311,0;@_p1356 bra _L1044;ld.relaxed.gpu.global.u32 _r2801,[_d1991];and.b32 _r2799,_r2801,1;
 setp.ne.b32 _p1357,_r2799,0;@_p1357 bra _L1044;or.b32 _r2802,_r2801,1;atom.acquire.gpu.global.cas.b32 _r2800,[_d1991],_r2801,_r2802;setp.ne.b32 _p1358,_r2800,_r2801;@_p1358 bra _L1044;
-ld.b64 _d1993,[_d1991+24];add.s64 _d1992,_d1993,256;st.relaxed.sys.global.u32 [_d1992],_r2802;mov.b64 _d2311,_d1991;bra.uni _L1044;_L1047: st.relaxed.gpu.global.u64 [_d1998],_d1999;
+ld.b64 _d1993,[_d1991+24];add.s64 _d1992,_d1993,384;st.relaxed.sys.global.u32 [_d1992],_r2802;mov.b64 _d2311,_d1991;bra.uni _L1044;_L1047: st.relaxed.gpu.global.u64 [_d1998],_d1999;
 mov.b64 _d2316,_d1999;_L1046: cvt.u32.u64 _r2803,_d2316;cvt.u32.u64 _r2804,_d1994;sub.s32 _r2805,_r2803,_r2804;and.b32 _r2806,_r2805,65535;min.u32 _r2807,_r2806,512;shr.u32 _r2808,_r2803,16;
 shr.u64 _d2000,_d1994,16;cvt.u32.u64 _r2809,_d2000;sub.s32 _r2810,_r2808,_r2809;and.b32 _r2811,_r2810,65535;min.u32 _r2812,_r2811,8;setp.lt.u32 _p1362,_r2806,513;setp.lt.u32 _p1363,_r2811,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2813},_d2316; }{ .reg .b32 tmp; mov.b64 {tmp,_r2814},_d1994; }sub.s32 _r2815,_r2813,_r2814;and.b32 _r2816,_r2815,65535;min.u32 _r2817,_r2816,512;
@@ -6253,7 +6253,7 @@ shl.b64 _d489,_d199,32;or.b64 _d2373,_d489,_d136;@_p211 bra _L129;cvt.u32.u64 _r
 cvt.u64.u32 _d490,_r306;shl.b64 _d200,_d490,32;or.b64 _d2373,_d200,_d136;mov.b32 _r3495,0;mov.b32 _r3512,_r3495;bra.uni _L130;_L131: setp.eq.b32 _p322,_r3513,0;@_p322 bra _L130;bra.uni _L132;_L130:
 .pragma "nounroll";mov.b32 _r307,_r3512;ld.b64 _d201,[_d135+192];ld.b64 _d492,[_d201];shr.u64 _d202,_d492,3;mov.b32 _r710,1;mov.pred _p1562,0;mov.u64 _d491,%%globaltimer;mov.b32 _r309,_r710;
 bra.uni _L133;_L134: mov.u64 _d652,%%globaltimer;shr.u64 _d656,_d652,18;cvt.u32.u64 _r885,_d656;add.s64 _d653,_d654,44;st.relaxed.gpu.global.u32 [_d653],_r885;ld.relaxed.gpu.global.u32 _r886,[_d654];
-add.s32 _r887,_r886,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r887;st.release.gpu.global.u32 [_d654],_r887;and.b64 _d658,_d211,2147549184;
+add.s32 _r887,_r886,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r887;st.release.gpu.global.u32 [_d654],_r887;and.b64 _d658,_d211,2147549184;
 setp.eq.b64 _p313,_d658,2147549184;selp.b32 _r309,_r887,1,_p313;_L133: .pragma "nounroll";setp.eq.b32 _p212,_r181,0;mov.b64 _d2350,0;@_p212 bra _L135;bra.uni _L136;_L135: mov.b64 _d203,0;
 mov.b32 _r308,0;_L137: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d493,[_d2277];{ .reg .b32 tmp; mov.b64 {tmp,_r711},_d493; }setp.gt.u64 _p213,_d493,111669149695;selp.b32 _r310,24,_r711,_p213;
 setp.eq.b32 _p214,_r310,0;@_p214 bra _L138;mov.b32 _r3500,7;setp.eq.b32 _p215,_r310,10;@_p215 bra _L139;setp.ne.b32 _p216,_r310,6;@_p216 bra _L140;bra.uni _L139;_L140: mov.b32 _r3500,_r310;
@@ -6290,7 +6290,7 @@ add.s64 _d538,_d526,_d537;and.b64 _d539,_d538,65535;cvt.u64.u32 _d540,_r772;add.
 add.s64 _d545,_d536,_d526;and.b64 _d546,_d545,281470681743360;or.b64 _d547,_d544,_d546;setp.eq.b64 _p255,_d547,_d2354;selp.b64 _d548,4611686018427387904,4611967493404098560,_p255;
 or.b64 _d2350,_d548,_d547;mov.pred _p1564,-1;_L171: @_p1564 bra _L136;ld.b64 _d210,[_d2283];setp.eq.b64 _p256,_d210,0;@_p256 bra _L163;shr.u64 _d549,_d208,18;cvt.u32.u64 _r312,_d549;
 setp.eq.b32 _p258,_r308,_r312;mov.pred _p257,0;mov.b64 _d2356,0;mov.pred _p1566,_p257;@_p258 bra _L173;and.b32 _r778,_r309,1;setp.ne.b32 _p259,_r778,0;@_p259 bra _L174;or.b32 _r780,_r309,1;
-atom.acquire.gpu.global.cas.b32 _r779,[_d210],_r309,_r780;setp.ne.b32 _p260,_r779,_r309;@_p260 bra _L174;ld.b64 _d554,[_d210+24];add.s64 _d550,_d554,256;st.relaxed.sys.global.u32 [_d550],_r780;
+atom.acquire.gpu.global.cas.b32 _r779,[_d210],_r309,_r780;setp.ne.b32 _p260,_r779,_r309;@_p260 bra _L174;ld.b64 _d554,[_d210+24];add.s64 _d550,_d554,384;st.relaxed.sys.global.u32 [_d550],_r780;
 add.s64 _d552,_d210,8;ld.relaxed.gpu.global.u64 _d551,[_d552];add.s64 _d556,_d210,16;ld.relaxed.gpu.global.u64 _d2355,[_d556];ld.b64 _d553,[_d210+24];ld.acquire.sys.global.u64 _d557,[_d553];
 and.b64 _d555,_d551,281474976710656;setp.ne.b64 _p261,_d555,0;@_p261 bra _L175;setp.eq.b64 _p262,_d557,_d551;mov.pred _p1565,0;mov.b64 _d2356,0;@_p262 bra _L176;
 st.relaxed.gpu.global.u64 [_d556],_d557;mov.b64 _d2355,_d557;_L175: cvt.u32.u64 _r781,_d2355;cvt.u32.u64 _r782,_d551;sub.s32 _r783,_r781,_r782;and.b32 _r784,_r783,65535;shl.b32 _r785,_r3256,9;
@@ -6300,17 +6300,17 @@ and.b32 _r796,_r795,65535;min.u32 _r797,_r796,512;cvt.u64.u32 _d559,_r797;shl.b6
 add.s64 _d564,_d551,_d563;and.b64 _d565,_d564,65535;cvt.u64.u32 _d566,_r792;add.s64 _d567,_d558,_d566;shl.b64 _d568,_d567,16;and.b64 _d569,_d568,4294901760;or.b64 _d570,_d569,_d565;
 add.s64 _d571,_d562,_d551;and.b64 _d572,_d571,281470681743360;or.b64 _d573,_d570,_d572;setp.eq.b64 _p265,_d573,_d2355;or.b64 _d574,_d573,281474976710656;selp.b64 _d2356,_d573,_d574,_p265;
 mov.pred _p1565,-1;_L176: mov.pred _p1566,-1;mov.b32 _r308,_r312;@_p1565 bra _L173;mov.u64 _d575,%%globaltimer;shr.u64 _d578,_d575,18;cvt.u32.u64 _r798,_d578;add.s64 _d576,_d210,44;
-st.relaxed.gpu.global.u32 [_d576],_r798;ld.relaxed.gpu.global.u32 _r799,[_d210];add.s32 _r800,_r799,1;ld.b64 _d579,[_d210+24];add.s64 _d577,_d579,256;st.relaxed.sys.global.u32 [_d577],_r800;
+st.relaxed.gpu.global.u32 [_d576],_r798;ld.relaxed.gpu.global.u32 _r799,[_d210];add.s32 _r800,_r799,1;ld.b64 _d579,[_d210+24];add.s64 _d577,_d579,384;st.relaxed.sys.global.u32 [_d577],_r800;
 st.release.gpu.global.u32 [_d210],_r800;_L174: ld.relaxed.gpu.global.u32 _r309,[_d210];mov.b32 _r308,_r312;mov.b64 _d2356,0;mov.pred _p1566,_p257;_L173: not.pred _p266,_p1566;@_p266 bra _L163;
 bra.uni _L177;_L163: setp.gt.u64 _p267,_d208,32000;@_p267 bra _L178;bra.uni _L137;_L178: shr.u64 _d580,_d208,7;min.u64 _d581,_d580,4000;cvt.u32.u64 _r801,_d581;nanosleep.u32 _r801;bra.uni _L137;_L169:
 ld.b64 _d523,[_d201+16];setp.eq.b64 _p247,_d523,0;mov.b64 _d203,0;@_p247 bra _L170;ld.relaxed.gpu.global.u32 _r759,[_d523];and.b32 _r757,_r759,1;setp.ne.b32 _p248,_r757,0;@_p248 bra _L170;
-or.b32 _r760,_r759,1;atom.acquire.gpu.global.cas.b32 _r758,[_d523],_r759,_r760;setp.ne.b32 _p249,_r758,_r759;@_p249 bra _L170;ld.b64 _d525,[_d523+24];add.s64 _d524,_d525,256;
+or.b32 _r760,_r759,1;atom.acquire.gpu.global.cas.b32 _r758,[_d523],_r759,_r760;setp.ne.b32 _p249,_r758,_r759;@_p249 bra _L170;ld.b64 _d525,[_d523+24];add.s64 _d524,_d525,384;
 st.relaxed.sys.global.u32 [_d524],_r760;mov.b64 _d203,_d523;bra.uni _L170;_L179: add.s32 _r3499,_r3499,1;ld.b32 _r748,[_d204+80];add.s64 _d2353,_d2353,8;add.s64 _d2352,_d2352,16;
 setp.lt.u32 _p234,_r3499,_r748;@_p234 bra _L158;bra.uni _L157;_L158: .pragma "nounroll";ld.b64 _d515,[_d204+64];add.s64 _d207,_d515,_d2352;ld.b64 _d516,[_d204+72];add.s64 _d512,_d516,_d2353;
 ld.acquire.sys.global.u64 _d511,[_d512];add.s64 _d514,_d207,8;ld.relaxed.gpu.global.u64 _d513,[_d514];setp.ne.b64 _p233,_d511,_d513;@_p233 bra _L180;bra.uni _L179;_L180: xor.b64 _d518,_d513,_d511;
 st.relaxed.gpu.global.u64 [_d514],_d511;atom.release.gpu.global.or.b64 _d517,[_d207],_d518;bra.uni _L179;_L157: mov.b32 _r749,0;st.release.gpu.global.u32 [_d510],_r749;bra.uni _L142;_L160:
 cvt.u64.u32 _d2350,_r3500;bra.uni _L162;_L177: or.b64 _d2350,_d2356,-9223372036854775808;_L162: setp.eq.b64 _p268,_d203,0;@_p268 bra _L136;mov.u64 _d582,%%globaltimer;shr.u64 _d585,_d582,18;
-cvt.u32.u64 _r802,_d585;add.s64 _d583,_d203,44;st.relaxed.gpu.global.u32 [_d583],_r802;ld.relaxed.gpu.global.u32 _r803,[_d203];add.s32 _r804,_r803,1;ld.b64 _d586,[_d203+24];add.s64 _d584,_d586,256;
+cvt.u32.u64 _r802,_d585;add.s64 _d583,_d203,44;st.relaxed.gpu.global.u32 [_d583],_r802;ld.relaxed.gpu.global.u32 _r803,[_d203];add.s32 _r804,_r803,1;ld.b64 _d586,[_d203+24];add.s64 _d584,_d586,384;
 st.relaxed.sys.global.u32 [_d584],_r804;st.release.gpu.global.u32 [_d203],_r804;_L136: @_p86 bra _L181;bar.warp.sync _r3406;_L181: cvt.u32.u64 _r3502,_d2350;@_p86 bra _L182;mov.b32 _r3501,32;
 @_p1536 bra _L183;add.s32 _r805,_r3406,-1;not.b32 _r806,_r3406;and.b32 _r807,_r806,_r805;popc.b32 _r3501,_r807;_L183: shfl.sync.idx.b32 _r313,_r3502,_r3501,31,_r3406;mov.b32 _r3502,_r313;_L182:
 { .reg .b32 tmp; mov.b64 {tmp,_r3504},_d2350; }@_p86 bra _L184;mov.b32 _r3503,32;@_p1536 bra _L185;add.s32 _r808,_r3406,-1;not.b32 _r809,_r3406;and.b32 _r810,_r809,_r808;popc.b32 _r3503,_r810;_L185:
@@ -6342,7 +6342,7 @@ atom.relaxed.sys.global.cas.b64 _d2363,[_d225],_d2361,_d2360;bra.uni _L212;_L213
 st.relaxed.sys.global.u64 [_d225],_d2360;mov.b64 _d2363,0;bra.uni _L212;_L215: st.relaxed.sys.global.u64 [_d225],_d2360;mov.b64 _d2363,0;_L212: and.b64 _d645,_d2362,-8;setp.eq.b64 _p310,_d645,0;
 @_p310 bra _L201;st.relaxed.sys.global.u64 [_d645],_d2363;bra.uni _L201;_L199: @_p86 bra _L216;bar.warp.sync _r3406;_L216: mov.b32 _r309,_r710;@_p212 bra _L217;bra.uni _L133;_L217:
 mov.u64 _d646,%%globaltimer;shr.u64 _d648,_d646,18;cvt.u32.u64 _r884,_d648;add.s64 _d647,_d654,40;st.relaxed.gpu.global.u32 [_d647],_r884;st.relaxed.gpu.global.u64 [_d588],_d212;
-and.b64 _d649,_d211,65536;setp.ne.b64 _p312,_d649,0;@_p312 bra _L134;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,128;st.relaxed.sys.global.u64 [_d650],_d212;bra.uni _L134;_L189:
+and.b64 _d649,_d211,65536;setp.ne.b64 _p312,_d649,0;@_p312 bra _L134;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,256;st.relaxed.sys.global.u64 [_d650],_d212;bra.uni _L134;_L189:
 and.b32 _r315,_r182,31;shl.b32 _r318,_r3256,2;shl.b32 _r319,_r3256,3;mul.wide.u32 _d213,_r3256,16;bra.uni _L218;_L219: add.s32 _r3505,_r3505,1;setp.ne.b32 _p287,_r3505,_r317;@_p287 bra _L218;
 bra.uni _L188;_L218: .pragma "nounroll";ld.b32 _r821,[_d654+4];and.b32 _r822,_r316,65535;add.s32 _r823,_r3505,_r822;add.s32 _r824,_r821,2147483647;and.b32 _r825,_r824,_r823;add.s32 _r826,_r825,_r821;
 ld.b64 _d598,[_d654+32];mul.wide.u32 _d599,_r826,32;add.s64 _d596,_d598,_d599;ld.global.v4.u32 {_r813,_r814,_r815,_r816},[_d596];add.s64 _d597,_d596,16;
@@ -6454,7 +6454,7 @@ bra.uni _L299;_L298: fence.acq_rel.sys;_L299: shr.u32 _r1074,_r1072,8;prmt.b32 _
 or.b64 _d759,_d761,_d762;st.mmio.relaxed.sys.global.u64 [_d244],_d759;_L270: sub.s32 _r1077,_r3543,_r363;mul.wide.u32 _d765,_r1077,8;not.b64 _d766,_d765;or.b64 _d764,_d766,_d235;
 atom.release.gpu.global.add.u64 _d763,[_d135],_d764;_L265: shr.u64 _d241,_d709,3;ld.b64 _d249,[_d135+192];mov.b64 _d2378,0;mov.b32 _r385,1;mov.b32 _r384,0;mov.pred _p1567,0;
 mov.u64 _d767,%%globaltimer;bra.uni _L300;_L301: mov.u64 _d906,%%globaltimer;shr.u64 _d910,_d906,18;cvt.u32.u64 _r1210,_d910;add.s64 _d907,_d908,44;st.relaxed.gpu.global.u32 [_d907],_r1210;
-ld.relaxed.gpu.global.u32 _r1211,[_d908];add.s32 _r1212,_r1211,1;ld.b64 _d911,[_d908+24];add.s64 _d909,_d911,256;st.relaxed.sys.global.u32 [_d909],_r1212;st.release.gpu.global.u32 [_d908],_r1212;
+ld.relaxed.gpu.global.u32 _r1211,[_d908];add.s32 _r1212,_r1211,1;ld.b64 _d911,[_d908+24];add.s64 _d909,_d911,384;st.relaxed.sys.global.u32 [_d909],_r1212;st.release.gpu.global.u32 [_d908],_r1212;
 and.b64 _d912,_d2382,-9223090561878065152;setp.eq.b64 _p499,_d912,-9223090561878065152;selp.b32 _r385,_r1212,1,_p499;mov.b64 _d2378,0;mov.b32 _r384,0;_L300: .pragma "nounroll";
 setp.ne.b32 _p409,_r3550,26;mov.b32 _r3553,_r3550;@_p409 bra _L302;ld.acquire.gpu.global.u64 _d2381,[_d2277];setp.gt.u64 _p410,_d2381,4294967295;cvt.u32.u64 _r1078,_d2381;sub.s32 _r3551,_r1078,_r356;
 setp.gt.s32 _p411,_r3551,-1;or.pred _p412,_p410,_p411;@_p412 bra _L303;ld.b32 _r1079,[_d135+168];and.b32 _r386,_r1079,1;setp.eq.b32 _p413,_r386,0;@_p413 bra _L304;bra.uni _L305;_L304:
@@ -6481,7 +6481,7 @@ selp.b32 _r1098,0,_r1096,_p1568;st.relaxed.gpu.global.u32 [_d778],_r1098;_L326: 
 ld.acquire.sys.global.u64 _d787,[_d784];and.b64 _d785,_d782,281474976710656;setp.ne.b64 _p449,_d785,0;@_p449 bra _L330;setp.eq.b64 _p450,_d787,_d782;@_p450 bra _L329;bra.uni _L331;_L329:
 ld.b64 _d255,[_d2283];setp.eq.b64 _p454,_d255,0;@_p454 bra _L321;shr.u64 _d805,_d253,18;cvt.u32.u64 _r389,_d805;setp.eq.b32 _p456,_r384,_r389;mov.pred _p455,0;mov.b64 _d2385,0;mov.pred _p1570,_p455;
 @_p456 bra _L332;and.b32 _r1118,_r385,1;setp.ne.b32 _p457,_r1118,0;@_p457 bra _L333;or.b32 _r1120,_r385,1;atom.acquire.gpu.global.cas.b32 _r1119,[_d255],_r385,_r1120;setp.ne.b32 _p458,_r1119,_r385;
-@_p458 bra _L333;ld.b64 _d810,[_d255+24];add.s64 _d806,_d810,256;st.relaxed.sys.global.u32 [_d806],_r1120;add.s64 _d808,_d255,8;ld.relaxed.gpu.global.u64 _d807,[_d808];add.s64 _d812,_d255,16;
+@_p458 bra _L333;ld.b64 _d810,[_d255+24];add.s64 _d806,_d810,384;st.relaxed.sys.global.u32 [_d806],_r1120;add.s64 _d808,_d255,8;ld.relaxed.gpu.global.u64 _d807,[_d808];add.s64 _d812,_d255,16;
 ld.relaxed.gpu.global.u64 _d2384,[_d812];ld.b64 _d809,[_d255+24];ld.acquire.sys.global.u64 _d813,[_d809];and.b64 _d811,_d807,281474976710656;setp.ne.b64 _p459,_d811,0;@_p459 bra _L334;
 setp.eq.b64 _p460,_d813,_d807;mov.pred _p1569,0;mov.b64 _d2385,0;@_p460 bra _L335;st.relaxed.gpu.global.u64 [_d812],_d813;mov.b64 _d2384,_d813;_L334: cvt.u32.u64 _r1121,_d2384;
 cvt.u32.u64 _r1122,_d807;sub.s32 _r1123,_r1121,_r1122;and.b32 _r1124,_r1123,65535;min.u32 _r1125,_r1124,512;shr.u32 _r1126,_r1121,16;shr.u64 _d814,_d807,16;cvt.u32.u64 _r1127,_d814;
@@ -6491,10 +6491,10 @@ selp.b64 _d817,_d816,0,_p462;selp.b64 _d818,_d817,0,_p461;cvt.u64.u32 _d819,_r11
 shl.b64 _d824,_d823,16;and.b64 _d825,_d824,4294901760;or.b64 _d826,_d825,_d821;add.s64 _d827,_d818,_d807;and.b64 _d828,_d827,281470681743360;or.b64 _d829,_d826,_d828;setp.eq.b64 _p463,_d829,_d2384;
 or.b64 _d830,_d829,281474976710656;selp.b64 _d2385,_d829,_d830,_p463;mov.pred _p1569,-1;_L335: mov.pred _p1570,-1;mov.b32 _r384,_r389;@_p1569 bra _L332;mov.u64 _d831,%%globaltimer;
 shr.u64 _d834,_d831,18;cvt.u32.u64 _r1136,_d834;add.s64 _d832,_d255,44;st.relaxed.gpu.global.u32 [_d832],_r1136;ld.relaxed.gpu.global.u32 _r1137,[_d255];add.s32 _r1138,_r1137,1;
-ld.b64 _d835,[_d255+24];add.s64 _d833,_d835,256;st.relaxed.sys.global.u32 [_d833],_r1138;st.release.gpu.global.u32 [_d255],_r1138;_L333: ld.relaxed.gpu.global.u32 _r385,[_d255];mov.b32 _r384,_r389;
+ld.b64 _d835,[_d255+24];add.s64 _d833,_d835,384;st.relaxed.sys.global.u32 [_d833],_r1138;st.release.gpu.global.u32 [_d255],_r1138;_L333: ld.relaxed.gpu.global.u32 _r385,[_d255];mov.b32 _r384,_r389;
 mov.b64 _d2385,0;mov.pred _p1570,_p455;_L332: not.pred _p464,_p1570;@_p464 bra _L321;or.b64 _d2382,_d2385,-9223372036854775808;bra.uni _L320;_L318: cvt.u64.u32 _d2382,_r3553;_L320:
 setp.eq.b64 _p466,_d2378,0;@_p466 bra _L336;mov.u64 _d838,%%globaltimer;shr.u64 _d841,_d838,18;cvt.u32.u64 _r1140,_d841;add.s64 _d839,_d2378,44;st.relaxed.gpu.global.u32 [_d839],_r1140;
-ld.relaxed.gpu.global.u32 _r1141,[_d2378];add.s32 _r1142,_r1141,1;ld.b64 _d842,[_d2378+24];add.s64 _d840,_d842,256;st.relaxed.sys.global.u32 [_d840],_r1142;st.release.gpu.global.u32 [_d2378],_r1142;
+ld.relaxed.gpu.global.u32 _r1141,[_d2378];add.s32 _r1142,_r1141,1;ld.b64 _d842,[_d2378+24];add.s64 _d840,_d842,384;st.relaxed.sys.global.u32 [_d840],_r1142;st.release.gpu.global.u32 [_d2378],_r1142;
 _L336: setp.gt.u64 _p467,_d2382,4611686018427387903;cvt.u32.u64 _r3278,_d2382;@_p467 bra _L337;bra.uni _L338;_L337: and.b64 _d845,_d2382,4611686018427387904;setp.eq.b64 _p468,_d845,0;
 add.s64 _d846,_d249,16;selp.b64 _d847,_d2283,_d846,_p468;ld.b64 _d908,[_d847];add.s64 _d844,_d908,8;ld.relaxed.gpu.global.u64 _d843,[_d844];shr.u32 _r1143,_r3278,16;shr.u64 _d848,_d843,16;
 cvt.u32.u64 _r390,_d848;sub.s32 _r1144,_r1143,_r390;and.b32 _r391,_r1144,65535;setp.eq.b32 _p469,_r391,0;@_p469 bra _L339;mov.b32 _r3554,0;bra.uni _L340;_L341: add.s32 _r3554,_r3554,1;
@@ -6534,10 +6534,10 @@ atom.relaxed.gpu.global.add.u64 _d2389,[_d268],_d264;bra.uni _L368;_L365: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2389,[_d268],_d265,_d264;bra.uni _L368;_L367: st.relaxed.sys.global.u64 [_d268],_d264;mov.b64 _d2389,0;bra.uni _L368;_L371: st.relaxed.sys.global.u64 [_d268],_d264;
 mov.b64 _d2389,0;_L368: and.b64 _d898,_d267,4294967288;or.b64 _d899,_d266,_d898;setp.eq.b64 _p496,_d899,0;@_p496 bra _L361;st.relaxed.sys.global.u64 [_d899],_d2389;bra.uni _L361;_L359:
 mov.u64 _d900,%%globaltimer;shr.u64 _d902,_d900,18;cvt.u32.u64 _r1209,_d902;add.s64 _d901,_d908,40;st.relaxed.gpu.global.u32 [_d901],_r1209;st.relaxed.gpu.global.u64 [_d844],_d256;
-and.b64 _d903,_d2382,281474976710656;setp.ne.b64 _p498,_d903,0;@_p498 bra _L301;fence.acq_rel.sys;ld.b64 _d905,[_d908+24];add.s64 _d904,_d905,128;st.relaxed.sys.global.u64 [_d904],_d256;bra.uni _L301;
+and.b64 _d903,_d2382,281474976710656;setp.ne.b64 _p498,_d903,0;@_p498 bra _L301;fence.acq_rel.sys;ld.b64 _d905,[_d908+24];add.s64 _d904,_d905,256;st.relaxed.sys.global.u64 [_d904],_d256;bra.uni _L301;
 _L321: setp.gt.u64 _p465,_d253,32000;@_p465 bra _L372;bra.uni _L300;_L372: shr.u64 _d836,_d253,7;min.u64 _d837,_d836,4000;cvt.u32.u64 _r1139,_d837;nanosleep.u32 _r1139;bra.uni _L300;_L327:
 ld.b64 _d779,[_d249+16];setp.eq.b64 _p445,_d779,0;mov.b64 _d2378,0;@_p445 bra _L328;ld.relaxed.gpu.global.u32 _r1101,[_d779];and.b32 _r1099,_r1101,1;setp.ne.b32 _p446,_r1099,0;@_p446 bra _L328;
-or.b32 _r1102,_r1101,1;atom.acquire.gpu.global.cas.b32 _r1100,[_d779],_r1101,_r1102;setp.ne.b32 _p447,_r1100,_r1101;@_p447 bra _L328;ld.b64 _d781,[_d779+24];add.s64 _d780,_d781,256;
+or.b32 _r1102,_r1101,1;atom.acquire.gpu.global.cas.b32 _r1100,[_d779],_r1101,_r1102;setp.ne.b32 _p447,_r1100,_r1101;@_p447 bra _L328;ld.b64 _d781,[_d779+24];add.s64 _d780,_d781,384;
 st.relaxed.sys.global.u32 [_d780],_r1102;mov.b64 _d2378,_d779;bra.uni _L328;_L331: st.relaxed.gpu.global.u64 [_d786],_d787;mov.b64 _d2383,_d787;_L330: cvt.u32.u64 _r1103,_d2383;
 cvt.u32.u64 _r1104,_d782;sub.s32 _r1105,_r1103,_r1104;and.b32 _r1106,_r1105,65535;min.u32 _r1107,_r1106,512;shr.u32 _r1108,_r1103,16;shr.u64 _d788,_d782,16;cvt.u32.u64 _r1109,_d788;
 sub.s32 _r1110,_r1108,_r1109;and.b32 _r1111,_r1110,65535;min.u32 _r1112,_r1111,8;setp.lt.u32 _p451,_r1106,513;setp.lt.u32 _p452,_r1111,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1113},_d2383; }
@@ -6745,7 +6745,7 @@ cvt.u64.u32 _d1199,_r1691;shl.b64 _d1200,_d1199,32;cvt.u64.u32 _d1201,_r1689;or.
 mul.wide.u32 _d1204,_r1693,8;not.b64 _d1205,_d1204;mov.u32 _r1692,%%lanemask_lt; shr.u32 _r1692,_r1692,31;cvt.u64.u32 _d1206,_r1692;or.b64 _d1203,_d1206,_d1205;
 atom.release.gpu.global.add.u64 _d1202,[_d135],_d1203;_L494: shr.u64 _d147,_d1148,3;ld.b64 _d155,[_d135+192];mov.b64 _d2331,0;mov.b32 _r241,1;mov.b32 _r240,0;mov.pred _p1557,0;
 mov.u64 _d1207,%%globaltimer;bra.uni _L529;_L530: mov.u64 _d1346,%%globaltimer;shr.u64 _d1350,_d1346,18;cvt.u32.u64 _r1826,_d1350;add.s64 _d1347,_d1348,44;st.relaxed.gpu.global.u32 [_d1347],_r1826;
-ld.relaxed.gpu.global.u32 _r1827,[_d1348];add.s32 _r1828,_r1827,1;ld.b64 _d1351,[_d1348+24];add.s64 _d1349,_d1351,256;st.relaxed.sys.global.u32 [_d1349],_r1828;
+ld.relaxed.gpu.global.u32 _r1827,[_d1348];add.s32 _r1828,_r1827,1;ld.b64 _d1351,[_d1348+24];add.s64 _d1349,_d1351,384;st.relaxed.sys.global.u32 [_d1349],_r1828;
 st.release.gpu.global.u32 [_d1348],_r1828;and.b64 _d1352,_d2335,-9223090561878065152;setp.eq.b64 _p808,_d1352,-9223090561878065152;selp.b32 _r241,_r1828,1,_p808;mov.b64 _d2331,0;mov.b32 _r240,0;_L529:
 .pragma "nounroll";setp.ne.b32 _p717,_r3436,26;mov.b32 _r3439,_r3436;@_p717 bra _L531;ld.acquire.gpu.global.u64 _d2334,[_d2277];setp.gt.u64 _p718,_d2334,4294967295;cvt.u32.u64 _r1694,_d2334;
 sub.s32 _r3437,_r1694,_r214;setp.gt.s32 _p719,_r3437,-1;or.pred _p720,_p718,_p719;@_p720 bra _L532;ld.b32 _r1695,[_d135+168];and.b32 _r242,_r1695,1;setp.eq.b32 _p721,_r242,0;@_p721 bra _L533;
@@ -6772,7 +6772,7 @@ setp.eq.b64 _p756,_d2331,0;@_p756 bra _L558;add.s64 _d1223,_d2331,8;ld.relaxed.g
 ld.b64 _d1224,[_d2331+24];ld.acquire.sys.global.u64 _d1227,[_d1224];and.b64 _d1225,_d1222,281474976710656;setp.ne.b64 _p757,_d1225,0;@_p757 bra _L559;setp.eq.b64 _p758,_d1227,_d1222;@_p758 bra _L558;
 bra.uni _L560;_L558: ld.b64 _d161,[_d2283];setp.eq.b64 _p762,_d161,0;@_p762 bra _L550;shr.u64 _d1245,_d159,18;cvt.u32.u64 _r245,_d1245;setp.eq.b32 _p764,_r240,_r245;mov.pred _p763,0;mov.b64 _d2338,0;
 mov.pred _p1560,_p763;@_p764 bra _L561;and.b32 _r1734,_r241,1;setp.ne.b32 _p765,_r1734,0;@_p765 bra _L562;or.b32 _r1736,_r241,1;atom.acquire.gpu.global.cas.b32 _r1735,[_d161],_r241,_r1736;
-setp.ne.b32 _p766,_r1735,_r241;@_p766 bra _L562;ld.b64 _d1250,[_d161+24];add.s64 _d1246,_d1250,256;st.relaxed.sys.global.u32 [_d1246],_r1736;add.s64 _d1248,_d161,8;
+setp.ne.b32 _p766,_r1735,_r241;@_p766 bra _L562;ld.b64 _d1250,[_d161+24];add.s64 _d1246,_d1250,384;st.relaxed.sys.global.u32 [_d1246],_r1736;add.s64 _d1248,_d161,8;
 ld.relaxed.gpu.global.u64 _d1247,[_d1248];add.s64 _d1252,_d161,16;ld.relaxed.gpu.global.u64 _d2337,[_d1252];ld.b64 _d1249,[_d161+24];ld.acquire.sys.global.u64 _d1253,[_d1249];
 and.b64 _d1251,_d1247,281474976710656;setp.ne.b64 _p767,_d1251,0;@_p767 bra _L563;setp.eq.b64 _p768,_d1253,_d1247;mov.pred _p1559,0;mov.b64 _d2338,0;@_p768 bra _L564;
 st.relaxed.gpu.global.u64 [_d1252],_d1253;mov.b64 _d2337,_d1253;_L563: cvt.u32.u64 _r1737,_d2337;cvt.u32.u64 _r1738,_d1247;sub.s32 _r1739,_r1737,_r1738;and.b32 _r1740,_r1739,65535;
@@ -6782,11 +6782,11 @@ and.b32 _r1750,_r1749,65535;min.u32 _r1751,_r1750,512;cvt.u64.u32 _d1255,_r1751;
 add.s64 _d1260,_d1247,_d1259;and.b64 _d1261,_d1260,65535;cvt.u64.u32 _d1262,_r1746;add.s64 _d1263,_d1254,_d1262;shl.b64 _d1264,_d1263,16;and.b64 _d1265,_d1264,4294901760;or.b64 _d1266,_d1265,_d1261;
 add.s64 _d1267,_d1258,_d1247;and.b64 _d1268,_d1267,281470681743360;or.b64 _d1269,_d1266,_d1268;setp.eq.b64 _p771,_d1269,_d2337;or.b64 _d1270,_d1269,281474976710656;selp.b64 _d2338,_d1269,_d1270,_p771;
 mov.pred _p1559,-1;_L564: mov.pred _p1560,-1;mov.b32 _r240,_r245;@_p1559 bra _L561;mov.u64 _d1271,%%globaltimer;shr.u64 _d1274,_d1271,18;cvt.u32.u64 _r1752,_d1274;add.s64 _d1272,_d161,44;
-st.relaxed.gpu.global.u32 [_d1272],_r1752;ld.relaxed.gpu.global.u32 _r1753,[_d161];add.s32 _r1754,_r1753,1;ld.b64 _d1275,[_d161+24];add.s64 _d1273,_d1275,256;st.relaxed.sys.global.u32 [_d1273],_r1754;
+st.relaxed.gpu.global.u32 [_d1272],_r1752;ld.relaxed.gpu.global.u32 _r1753,[_d161];add.s32 _r1754,_r1753,1;ld.b64 _d1275,[_d161+24];add.s64 _d1273,_d1275,384;st.relaxed.sys.global.u32 [_d1273],_r1754;
 st.release.gpu.global.u32 [_d161],_r1754;_L562: ld.relaxed.gpu.global.u32 _r241,[_d161];mov.b32 _r240,_r245;mov.b64 _d2338,0;mov.pred _p1560,_p763;_L561: not.pred _p772,_p1560;@_p772 bra _L550;
 or.b64 _d2335,_d2338,-9223372036854775808;bra.uni _L549;_L547: cvt.u64.u32 _d2335,_r3439;_L549: setp.eq.b64 _p774,_d2331,0;@_p774 bra _L565;mov.u64 _d1278,%%globaltimer;shr.u64 _d1281,_d1278,18;
 cvt.u32.u64 _r1756,_d1281;add.s64 _d1279,_d2331,44;st.relaxed.gpu.global.u32 [_d1279],_r1756;ld.relaxed.gpu.global.u32 _r1757,[_d2331];add.s32 _r1758,_r1757,1;ld.b64 _d1282,[_d2331+24];
-add.s64 _d1280,_d1282,256;st.relaxed.sys.global.u32 [_d1280],_r1758;st.release.gpu.global.u32 [_d2331],_r1758;_L565: setp.gt.u64 _p775,_d2335,4611686018427387903;@_p775 bra _L566;bra.uni _L567;_L566:
+add.s64 _d1280,_d1282,384;st.relaxed.sys.global.u32 [_d1280],_r1758;st.release.gpu.global.u32 [_d2331],_r1758;_L565: setp.gt.u64 _p775,_d2335,4611686018427387903;@_p775 bra _L566;bra.uni _L567;_L566:
 and.b64 _d1285,_d2335,4611686018427387904;setp.eq.b64 _p776,_d1285,0;add.s64 _d1286,_d155,16;selp.b64 _d1287,_d2283,_d1286,_p776;ld.b64 _d1348,[_d1287];add.s64 _d1284,_d1348,8;
 ld.relaxed.gpu.global.u64 _d1283,[_d1284];cvt.u32.u64 _r246,_d2335;shr.u32 _r1759,_r246,16;shr.u64 _d1288,_d1283,16;cvt.u32.u64 _r247,_d1288;sub.s32 _r1760,_r1759,_r247;and.b32 _r248,_r1760,65535;
 setp.eq.b32 _p777,_r248,0;@_p777 bra _L568;mov.b32 _r3440,0;bra.uni _L569;_L570: add.s32 _r3440,_r3440,1;setp.ne.b32 _p789,_r3440,_r248;@_p789 bra _L569;bra.uni _L568;_L569: .pragma "nounroll";
@@ -6826,11 +6826,11 @@ bra.uni _L600;_L599: atom.relaxed.gpu.global.add.u64 _d2342,[_d174],_d170;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2342,[_d174],_d171,_d170;bra.uni _L597;_L596: st.relaxed.sys.global.u64 [_d174],_d170;mov.b64 _d2342,0;bra.uni _L597;_L600: st.relaxed.sys.global.u64 [_d174],_d170;
 mov.b64 _d2342,0;_L597: and.b64 _d1338,_d173,4294967288;or.b64 _d1339,_d172,_d1338;setp.eq.b64 _p805,_d1339,0;@_p805 bra _L590;st.relaxed.sys.global.u64 [_d1339],_d2342;bra.uni _L590;_L588:
 mov.u64 _d1340,%%globaltimer;shr.u64 _d1342,_d1340,18;cvt.u32.u64 _r1825,_d1342;add.s64 _d1341,_d1348,40;st.relaxed.gpu.global.u32 [_d1341],_r1825;st.relaxed.gpu.global.u64 [_d1284],_d162;
-and.b64 _d1343,_d2335,281474976710656;setp.ne.b64 _p807,_d1343,0;@_p807 bra _L530;fence.acq_rel.sys;ld.b64 _d1345,[_d1348+24];add.s64 _d1344,_d1345,128;st.relaxed.sys.global.u64 [_d1344],_d162;
+and.b64 _d1343,_d2335,281474976710656;setp.ne.b64 _p807,_d1343,0;@_p807 bra _L530;fence.acq_rel.sys;ld.b64 _d1345,[_d1348+24];add.s64 _d1344,_d1345,256;st.relaxed.sys.global.u64 [_d1344],_d162;
 bra.uni _L530;_L550: setp.gt.u64 _p773,_d159,32000;@_p773 bra _L601;bra.uni _L529;_L601: shr.u64 _d1276,_d159,7;min.u64 _d1277,_d1276,4000;cvt.u32.u64 _r1755,_d1277;nanosleep.u32 _r1755;bra.uni _L529;
 _L556: ld.b64 _d1219,[_d155+16];setp.eq.b64 _p753,_d1219,0;mov.b64 _d2331,0;@_p753 bra _L557;ld.relaxed.gpu.global.u32 _r1717,[_d1219];and.b32 _r1715,_r1717,1;setp.ne.b32 _p754,_r1715,0;
 @_p754 bra _L557;or.b32 _r1718,_r1717,1;atom.acquire.gpu.global.cas.b32 _r1716,[_d1219],_r1717,_r1718;setp.ne.b32 _p755,_r1716,_r1717;@_p755 bra _L557;ld.b64 _d1221,[_d1219+24];
-add.s64 _d1220,_d1221,256;st.relaxed.sys.global.u32 [_d1220],_r1718;mov.b64 _d2331,_d1219;bra.uni _L557;_L560: st.relaxed.gpu.global.u64 [_d1226],_d1227;mov.b64 _d2336,_d1227;_L559:
+add.s64 _d1220,_d1221,384;st.relaxed.sys.global.u32 [_d1220],_r1718;mov.b64 _d2331,_d1219;bra.uni _L557;_L560: st.relaxed.gpu.global.u64 [_d1226],_d1227;mov.b64 _d2336,_d1227;_L559:
 cvt.u32.u64 _r1719,_d2336;cvt.u32.u64 _r1720,_d1222;sub.s32 _r1721,_r1719,_r1720;and.b32 _r1722,_r1721,65535;min.u32 _r1723,_r1722,512;shr.u32 _r1724,_r1719,16;shr.u64 _d1228,_d1222,16;
 cvt.u32.u64 _r1725,_d1228;sub.s32 _r1726,_r1724,_r1725;and.b32 _r1727,_r1726,65535;min.u32 _r1728,_r1727,8;setp.lt.u32 _p759,_r1722,513;setp.lt.u32 _p760,_r1727,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1729},_d2336; }{ .reg .b32 tmp; mov.b64 {tmp,_r1730},_d1222; }sub.s32 _r1731,_r1729,_r1730;and.b32 _r1732,_r1731,65535;min.u32 _r1733,_r1732,512;
@@ -7208,7 +7208,7 @@ cvt.u64.u32 _d1736,_r2508;or.b64 _d1733,_d1735,_d1736;st.mmio.relaxed.sys.global
 mov.u32 _r2511,%%lanemask_lt; shr.u32 _r2511,_r2511,31;cvt.u64.u32 _d1741,_r2511;or.b64 _d1738,_d1741,_d1740;atom.release.gpu.global.add.u64 _d1737,[_d2292],_d1738;_L858: shr.u64 _d35,_d1683,3;
 ld.b64 _d43,[_d2292+192];add.s64 _d44,_d2292,208;mov.b64 _d2295,0;mov.b32 _r76,1;mov.b32 _r75,0;mov.pred _p1543,0;mov.u64 _d1742,%%globaltimer;bra.uni _L893;_L894: mov.u64 _d1882,%%globaltimer;
 shr.u64 _d1886,_d1882,18;cvt.u32.u64 _r2645,_d1886;add.s64 _d1883,_d1884,44;st.relaxed.gpu.global.u32 [_d1883],_r2645;ld.relaxed.gpu.global.u32 _r2646,[_d1884];add.s32 _r2647,_r2646,1;
-ld.b64 _d1887,[_d1884+24];add.s64 _d1885,_d1887,256;st.relaxed.sys.global.u32 [_d1885],_r2647;st.release.gpu.global.u32 [_d1884],_r2647;and.b64 _d1888,_d2299,-9223090561878065152;
+ld.b64 _d1887,[_d1884+24];add.s64 _d1885,_d1887,384;st.relaxed.sys.global.u32 [_d1885],_r2647;st.release.gpu.global.u32 [_d1884],_r2647;and.b64 _d1888,_d2299,-9223090561878065152;
 setp.eq.b64 _p1247,_d1888,-9223090561878065152;selp.b32 _r76,_r2647,1,_p1247;mov.b64 _d2295,0;mov.b32 _r75,0;_L893: .pragma "nounroll";setp.ne.b32 _p1154,_r3334,26;mov.b32 _r3337,_r3334;
 @_p1154 bra _L895;ld.acquire.gpu.global.u64 _d2298,[_d1680];setp.gt.u64 _p1155,_d2298,4294967295;cvt.u32.u64 _r2513,_d2298;sub.s32 _r3335,_r2513,_r49;setp.gt.s32 _p1156,_r3335,-1;
 or.pred _p1157,_p1155,_p1156;@_p1157 bra _L896;ld.b32 _r2514,[_d2292+168];and.b32 _r77,_r2514,1;setp.eq.b32 _p1158,_r77,0;add.s64 _d1750,_d2292,520;@_p1158 bra _L897;bra.uni _L898;_L897:
@@ -7235,7 +7235,7 @@ setp.eq.b64 _p1189,_d2295,0;@_p1189 bra _L920;_L921: setp.eq.b64 _p1193,_d2295,0
 ld.relaxed.gpu.global.u64 _d2300,[_d1762];ld.b64 _d1760,[_d2295+24];ld.acquire.sys.global.u64 _d1763,[_d1760];and.b64 _d1761,_d1758,281474976710656;setp.ne.b64 _p1194,_d1761,0;@_p1194 bra _L923;
 setp.eq.b64 _p1195,_d1763,_d1758;@_p1195 bra _L922;bra.uni _L924;_L922: ld.b64 _d50,[_d44];setp.eq.b64 _p1199,_d50,0;@_p1199 bra _L914;shr.u64 _d1781,_d48,18;cvt.u32.u64 _r80,_d1781;
 setp.eq.b32 _p1201,_r75,_r80;mov.pred _p1200,0;mov.b64 _d2302,0;mov.pred _p1546,_p1200;@_p1201 bra _L925;and.b32 _r2553,_r76,1;setp.ne.b32 _p1202,_r2553,0;@_p1202 bra _L926;or.b32 _r2555,_r76,1;
-atom.acquire.gpu.global.cas.b32 _r2554,[_d50],_r76,_r2555;setp.ne.b32 _p1203,_r2554,_r76;@_p1203 bra _L926;ld.b64 _d1786,[_d50+24];add.s64 _d1782,_d1786,256;st.relaxed.sys.global.u32 [_d1782],_r2555;
+atom.acquire.gpu.global.cas.b32 _r2554,[_d50],_r76,_r2555;setp.ne.b32 _p1203,_r2554,_r76;@_p1203 bra _L926;ld.b64 _d1786,[_d50+24];add.s64 _d1782,_d1786,384;st.relaxed.sys.global.u32 [_d1782],_r2555;
 add.s64 _d1784,_d50,8;ld.relaxed.gpu.global.u64 _d1783,[_d1784];add.s64 _d1788,_d50,16;ld.relaxed.gpu.global.u64 _d2301,[_d1788];ld.b64 _d1785,[_d50+24];ld.acquire.sys.global.u64 _d1789,[_d1785];
 and.b64 _d1787,_d1783,281474976710656;setp.ne.b64 _p1204,_d1787,0;@_p1204 bra _L927;setp.eq.b64 _p1205,_d1789,_d1783;mov.pred _p1545,0;mov.b64 _d2302,0;@_p1205 bra _L928;
 st.relaxed.gpu.global.u64 [_d1788],_d1789;mov.b64 _d2301,_d1789;_L927: cvt.u32.u64 _r2556,_d2301;cvt.u32.u64 _r2557,_d1783;sub.s32 _r2558,_r2556,_r2557;and.b32 _r2559,_r2558,65535;
@@ -7245,11 +7245,11 @@ and.b32 _r2569,_r2568,65535;min.u32 _r2570,_r2569,512;cvt.u64.u32 _d1791,_r2570;
 add.s64 _d1796,_d1783,_d1795;and.b64 _d1797,_d1796,65535;cvt.u64.u32 _d1798,_r2565;add.s64 _d1799,_d1790,_d1798;shl.b64 _d1800,_d1799,16;and.b64 _d1801,_d1800,4294901760;or.b64 _d1802,_d1801,_d1797;
 add.s64 _d1803,_d1794,_d1783;and.b64 _d1804,_d1803,281470681743360;or.b64 _d1805,_d1802,_d1804;setp.eq.b64 _p1208,_d1805,_d2301;or.b64 _d1806,_d1805,281474976710656;
 selp.b64 _d2302,_d1805,_d1806,_p1208;mov.pred _p1545,-1;_L928: mov.pred _p1546,-1;mov.b32 _r75,_r80;@_p1545 bra _L925;mov.u64 _d1807,%%globaltimer;shr.u64 _d1810,_d1807,18;cvt.u32.u64 _r2571,_d1810;
-add.s64 _d1808,_d50,44;st.relaxed.gpu.global.u32 [_d1808],_r2571;ld.relaxed.gpu.global.u32 _r2572,[_d50];add.s32 _r2573,_r2572,1;ld.b64 _d1811,[_d50+24];add.s64 _d1809,_d1811,256;
+add.s64 _d1808,_d50,44;st.relaxed.gpu.global.u32 [_d1808],_r2571;ld.relaxed.gpu.global.u32 _r2572,[_d50];add.s32 _r2573,_r2572,1;ld.b64 _d1811,[_d50+24];add.s64 _d1809,_d1811,384;
 st.relaxed.sys.global.u32 [_d1809],_r2573;st.release.gpu.global.u32 [_d50],_r2573;_L926: ld.relaxed.gpu.global.u32 _r76,[_d50];mov.b32 _r75,_r80;mov.b64 _d2302,0;mov.pred _p1546,_p1200;_L925:
 not.pred _p1209,_p1546;@_p1209 bra _L914;or.b64 _d2299,_d2302,-9223372036854775808;bra.uni _L913;_L911: cvt.u64.u32 _d2299,_r3337;_L913: setp.eq.b64 _p1211,_d2295,0;@_p1211 bra _L929;
 mov.u64 _d1814,%%globaltimer;shr.u64 _d1817,_d1814,18;cvt.u32.u64 _r2575,_d1817;add.s64 _d1815,_d2295,44;st.relaxed.gpu.global.u32 [_d1815],_r2575;ld.relaxed.gpu.global.u32 _r2576,[_d2295];
-add.s32 _r2577,_r2576,1;ld.b64 _d1818,[_d2295+24];add.s64 _d1816,_d1818,256;st.relaxed.sys.global.u32 [_d1816],_r2577;st.release.gpu.global.u32 [_d2295],_r2577;_L929:
+add.s32 _r2577,_r2576,1;ld.b64 _d1818,[_d2295+24];add.s64 _d1816,_d1818,384;st.relaxed.sys.global.u32 [_d1816],_r2577;st.release.gpu.global.u32 [_d2295],_r2577;_L929:
 setp.gt.u64 _p1212,_d2299,4611686018427387903;@_p1212 bra _L930;bra.uni _L931;_L930: and.b64 _d1821,_d2299,4611686018427387904;setp.eq.b64 _p1213,_d1821,0;add.s64 _d1822,_d43,16;
 selp.b64 _d1823,_d44,_d1822,_p1213;ld.b64 _d1884,[_d1823];add.s64 _d1820,_d1884,8;ld.relaxed.gpu.global.u64 _d1819,[_d1820];cvt.u32.u64 _r81,_d2299;shr.u32 _r2578,_r81,16;shr.u64 _d1824,_d1819,16;
 cvt.u32.u64 _r82,_d1824;sub.s32 _r2579,_r2578,_r82;and.b32 _r83,_r2579,65535;setp.eq.b32 _p1214,_r83,0;@_p1214 bra _L932;mov.b32 _r3338,0;bra.uni _L933;_L934: add.s32 _r3338,_r3338,1;
@@ -7291,10 +7291,10 @@ bra.uni _L961;_L962: atom.relaxed.gpu.global.cas.b64 _d2306,[_d63],_d60,_d59;bra
 st.relaxed.sys.global.u64 [_d63],_d59;mov.b64 _d2306,0;_L961: and.b64 _d1874,_d62,4294967288;or.b64 _d1875,_d61,_d1874;setp.eq.b64 _p1244,_d1875,0;@_p1244 bra _L954;
 st.relaxed.sys.global.u64 [_d1875],_d2306;bra.uni _L954;_L952: mov.u64 _d1876,%%globaltimer;shr.u64 _d1878,_d1876,18;cvt.u32.u64 _r2644,_d1878;add.s64 _d1877,_d1884,40;
 st.relaxed.gpu.global.u32 [_d1877],_r2644;st.relaxed.gpu.global.u64 [_d1820],_d51;and.b64 _d1879,_d2299,281474976710656;setp.ne.b64 _p1246,_d1879,0;@_p1246 bra _L894;fence.acq_rel.sys;
-ld.b64 _d1881,[_d1884+24];add.s64 _d1880,_d1881,128;st.relaxed.sys.global.u64 [_d1880],_d51;bra.uni _L894;_L914: setp.gt.u64 _p1210,_d48,32000;@_p1210 bra _L965;bra.uni _L893;_L965:
+ld.b64 _d1881,[_d1884+24];add.s64 _d1880,_d1881,256;st.relaxed.sys.global.u64 [_d1880],_d51;bra.uni _L894;_L914: setp.gt.u64 _p1210,_d48,32000;@_p1210 bra _L965;bra.uni _L893;_L965:
 shr.u64 _d1812,_d48,7;min.u64 _d1813,_d1812,4000;cvt.u32.u64 _r2574,_d1813;nanosleep.u32 _r2574;bra.uni _L893;_L920: ld.b64 _d1755,[_d43+16];setp.eq.b64 _p1190,_d1755,0;mov.b64 _d2295,0;
 @_p1190 bra _L921;ld.relaxed.gpu.global.u32 _r2536,[_d1755];and.b32 _r2534,_r2536,1;setp.ne.b32 _p1191,_r2534,0;@_p1191 bra _L921;or.b32 _r2537,_r2536,1;
-atom.acquire.gpu.global.cas.b32 _r2535,[_d1755],_r2536,_r2537;setp.ne.b32 _p1192,_r2535,_r2536;@_p1192 bra _L921;ld.b64 _d1757,[_d1755+24];add.s64 _d1756,_d1757,256;
+atom.acquire.gpu.global.cas.b32 _r2535,[_d1755],_r2536,_r2537;setp.ne.b32 _p1192,_r2535,_r2536;@_p1192 bra _L921;ld.b64 _d1757,[_d1755+24];add.s64 _d1756,_d1757,384;
 st.relaxed.sys.global.u32 [_d1756],_r2537;mov.b64 _d2295,_d1755;bra.uni _L921;_L924: st.relaxed.gpu.global.u64 [_d1762],_d1763;mov.b64 _d2300,_d1763;_L923: cvt.u32.u64 _r2538,_d2300;
 cvt.u32.u64 _r2539,_d1758;sub.s32 _r2540,_r2538,_r2539;and.b32 _r2541,_r2540,65535;min.u32 _r2542,_r2541,512;shr.u32 _r2543,_r2538,16;shr.u64 _d1764,_d1758,16;cvt.u32.u64 _r2544,_d1764;
 sub.s32 _r2545,_r2543,_r2544;and.b32 _r2546,_r2545,65535;min.u32 _r2547,_r2546,8;setp.lt.u32 _p1196,_r2541,513;setp.lt.u32 _p1197,_r2546,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2548},_d2300; }
@@ -7378,7 +7378,7 @@ bra.uni _L1021;_L1020: fence.acq_rel.gpu;bra.uni _L1022;_L1021: fence.acq_rel.sy
 shl.b64 _d1972,_d1971,32;cvt.u64.u32 _d1973,_r2810;or.b64 _d1970,_d1972,_d1973;st.mmio.relaxed.sys.global.u64 [_d77],_d1970;_L993: sub.s32 _r2813,_r3358,_r104;mul.wide.u32 _d1976,_r2813,8;
 not.b64 _d1977,_d1976;or.b64 _d1975,_d1977,_d68;atom.release.gpu.global.add.u64 _d1974,[_d4],_d1975;_L988: shr.u64 _d74,_d1920,3;ld.b64 _d82,[_d4+192];add.s64 _d83,_d4,208;mov.b64 _d2311,0;
 mov.b32 _r126,1;mov.b32 _r125,0;mov.pred _p1547,0;mov.u64 _d1978,%%globaltimer;bra.uni _L1023;_L1024: mov.u64 _d2118,%%globaltimer;shr.u64 _d2122,_d2118,18;cvt.u32.u64 _r2946,_d2122;
-add.s64 _d2119,_d2120,44;st.relaxed.gpu.global.u32 [_d2119],_r2946;ld.relaxed.gpu.global.u32 _r2947,[_d2120];add.s32 _r2948,_r2947,1;ld.b64 _d2123,[_d2120+24];add.s64 _d2121,_d2123,256;
+add.s64 _d2119,_d2120,44;st.relaxed.gpu.global.u32 [_d2119],_r2946;ld.relaxed.gpu.global.u32 _r2947,[_d2120];add.s32 _r2948,_r2947,1;ld.b64 _d2123,[_d2120+24];add.s64 _d2121,_d2123,384;
 st.relaxed.sys.global.u32 [_d2121],_r2948;st.release.gpu.global.u32 [_d2120],_r2948;and.b64 _d2124,_d2315,-9223090561878065152;setp.eq.b64 _p1421,_d2124,-9223090561878065152;
 selp.b32 _r126,_r2948,1,_p1421;mov.b64 _d2311,0;mov.b32 _r125,0;_L1023: .pragma "nounroll";setp.ne.b32 _p1326,_r3365,26;mov.b32 _r3368,_r3365;@_p1326 bra _L1025;
 ld.acquire.gpu.global.u64 _d2314,[_d1905];setp.gt.u64 _p1327,_d2314,4294967295;cvt.u32.u64 _r2814,_d2314;sub.s32 _r3366,_r2814,_r96;setp.gt.s32 _p1328,_r3366,-1;or.pred _p1329,_p1327,_p1328;
@@ -7406,7 +7406,7 @@ setp.eq.b64 _p1361,_d2311,0;@_p1361 bra _L1050;_L1051: setp.eq.b64 _p1365,_d2311
 ld.relaxed.gpu.global.u64 _d2316,[_d1998];ld.b64 _d1996,[_d2311+24];ld.acquire.sys.global.u64 _d1999,[_d1996];and.b64 _d1997,_d1994,281474976710656;setp.ne.b64 _p1366,_d1997,0;@_p1366 bra _L1053;
 setp.eq.b64 _p1367,_d1999,_d1994;@_p1367 bra _L1052;bra.uni _L1054;_L1052: ld.b64 _d89,[_d83];setp.eq.b64 _p1371,_d89,0;@_p1371 bra _L1044;shr.u64 _d2017,_d87,18;cvt.u32.u64 _r130,_d2017;
 setp.eq.b32 _p1373,_r125,_r130;mov.pred _p1372,0;mov.b64 _d2318,0;mov.pred _p1550,_p1372;@_p1373 bra _L1055;and.b32 _r2854,_r126,1;setp.ne.b32 _p1374,_r2854,0;@_p1374 bra _L1056;or.b32 _r2856,_r126,1;
-atom.acquire.gpu.global.cas.b32 _r2855,[_d89],_r126,_r2856;setp.ne.b32 _p1375,_r2855,_r126;@_p1375 bra _L1056;ld.b64 _d2022,[_d89+24];add.s64 _d2018,_d2022,256;
+atom.acquire.gpu.global.cas.b32 _r2855,[_d89],_r126,_r2856;setp.ne.b32 _p1375,_r2855,_r126;@_p1375 bra _L1056;ld.b64 _d2022,[_d89+24];add.s64 _d2018,_d2022,384;
 st.relaxed.sys.global.u32 [_d2018],_r2856;add.s64 _d2020,_d89,8;ld.relaxed.gpu.global.u64 _d2019,[_d2020];add.s64 _d2024,_d89,16;ld.relaxed.gpu.global.u64 _d2317,[_d2024];ld.b64 _d2021,[_d89+24];
 ld.acquire.sys.global.u64 _d2025,[_d2021];and.b64 _d2023,_d2019,281474976710656;setp.ne.b64 _p1376,_d2023,0;@_p1376 bra _L1057;setp.eq.b64 _p1377,_d2025,_d2019;mov.pred _p1549,0;mov.b64 _d2318,0;
 @_p1377 bra _L1058;st.relaxed.gpu.global.u64 [_d2024],_d2025;mov.b64 _d2317,_d2025;_L1057: cvt.u32.u64 _r2857,_d2317;cvt.u32.u64 _r2858,_d2019;sub.s32 _r2859,_r2857,_r2858;and.b32 _r2860,_r2859,65535;
@@ -7417,10 +7417,10 @@ add.s64 _d2032,_d2019,_d2031;and.b64 _d2033,_d2032,65535;cvt.u64.u32 _d2034,_r28
 add.s64 _d2039,_d2030,_d2019;and.b64 _d2040,_d2039,281470681743360;or.b64 _d2041,_d2038,_d2040;setp.eq.b64 _p1380,_d2041,_d2317;or.b64 _d2042,_d2041,281474976710656;
 selp.b64 _d2318,_d2041,_d2042,_p1380;mov.pred _p1549,-1;_L1058: mov.pred _p1550,-1;mov.b32 _r125,_r130;@_p1549 bra _L1055;mov.u64 _d2043,%%globaltimer;shr.u64 _d2046,_d2043,18;
 cvt.u32.u64 _r2872,_d2046;add.s64 _d2044,_d89,44;st.relaxed.gpu.global.u32 [_d2044],_r2872;ld.relaxed.gpu.global.u32 _r2873,[_d89];add.s32 _r2874,_r2873,1;ld.b64 _d2047,[_d89+24];
-add.s64 _d2045,_d2047,256;st.relaxed.sys.global.u32 [_d2045],_r2874;st.release.gpu.global.u32 [_d89],_r2874;_L1056: ld.relaxed.gpu.global.u32 _r126,[_d89];mov.b32 _r125,_r130;mov.b64 _d2318,0;
+add.s64 _d2045,_d2047,384;st.relaxed.sys.global.u32 [_d2045],_r2874;st.release.gpu.global.u32 [_d89],_r2874;_L1056: ld.relaxed.gpu.global.u32 _r126,[_d89];mov.b32 _r125,_r130;mov.b64 _d2318,0;
 mov.pred _p1550,_p1372;_L1055: not.pred _p1381,_p1550;@_p1381 bra _L1044;or.b64 _d2315,_d2318,-9223372036854775808;bra.uni _L1043;_L1041: cvt.u64.u32 _d2315,_r3368;_L1043: setp.eq.b64 _p1383,_d2311,0;
 @_p1383 bra _L1059;mov.u64 _d2050,%%globaltimer;shr.u64 _d2053,_d2050,18;cvt.u32.u64 _r2876,_d2053;add.s64 _d2051,_d2311,44;st.relaxed.gpu.global.u32 [_d2051],_r2876;
-ld.relaxed.gpu.global.u32 _r2877,[_d2311];add.s32 _r2878,_r2877,1;ld.b64 _d2054,[_d2311+24];add.s64 _d2052,_d2054,256;st.relaxed.sys.global.u32 [_d2052],_r2878;
+ld.relaxed.gpu.global.u32 _r2877,[_d2311];add.s32 _r2878,_r2877,1;ld.b64 _d2054,[_d2311+24];add.s64 _d2052,_d2054,384;st.relaxed.sys.global.u32 [_d2052],_r2878;
 st.release.gpu.global.u32 [_d2311],_r2878;_L1059: setp.gt.u64 _p1384,_d2315,4611686018427387903;cvt.u32.u64 _r3289,_d2315;@_p1384 bra _L1060;bra.uni _L1061;_L1060:
 and.b64 _d2057,_d2315,4611686018427387904;setp.eq.b64 _p1385,_d2057,0;add.s64 _d2058,_d82,16;selp.b64 _d2059,_d83,_d2058,_p1385;ld.b64 _d2120,[_d2059];add.s64 _d2056,_d2120,8;
 ld.relaxed.gpu.global.u64 _d2055,[_d2056];shr.u32 _r2879,_r3289,16;shr.u64 _d2060,_d2055,16;cvt.u32.u64 _r131,_d2060;sub.s32 _r2880,_r2879,_r131;and.b32 _r132,_r2880,65535;setp.eq.b32 _p1386,_r132,0;
@@ -7462,11 +7462,11 @@ atom.relaxed.gpu.global.add.u64 _d2322,[_d102],_d98;bra.uni _L1091;_L1088: atom.
 atom.relaxed.gpu.global.cas.b64 _d2322,[_d102],_d99,_d98;bra.uni _L1091;_L1090: st.relaxed.sys.global.u64 [_d102],_d98;mov.b64 _d2322,0;bra.uni _L1091;_L1094: st.relaxed.sys.global.u64 [_d102],_d98;
 mov.b64 _d2322,0;_L1091: and.b64 _d2110,_d101,4294967288;or.b64 _d2111,_d100,_d2110;setp.eq.b64 _p1418,_d2111,0;@_p1418 bra _L1084;st.relaxed.sys.global.u64 [_d2111],_d2322;bra.uni _L1084;_L1082:
 mov.u64 _d2112,%%globaltimer;shr.u64 _d2114,_d2112,18;cvt.u32.u64 _r2945,_d2114;add.s64 _d2113,_d2120,40;st.relaxed.gpu.global.u32 [_d2113],_r2945;st.relaxed.gpu.global.u64 [_d2056],_d90;
-and.b64 _d2115,_d2315,281474976710656;setp.ne.b64 _p1420,_d2115,0;@_p1420 bra _L1024;fence.acq_rel.sys;ld.b64 _d2117,[_d2120+24];add.s64 _d2116,_d2117,128;st.relaxed.sys.global.u64 [_d2116],_d90;
+and.b64 _d2115,_d2315,281474976710656;setp.ne.b64 _p1420,_d2115,0;@_p1420 bra _L1024;fence.acq_rel.sys;ld.b64 _d2117,[_d2120+24];add.s64 _d2116,_d2117,256;st.relaxed.sys.global.u64 [_d2116],_d90;
 bra.uni _L1024;_L1044: setp.gt.u64 _p1382,_d87,32000;@_p1382 bra _L1095;bra.uni _L1023;_L1095: shr.u64 _d2048,_d87,7;min.u64 _d2049,_d2048,4000;cvt.u32.u64 _r2875,_d2049;nanosleep.u32 _r2875;
 bra.uni _L1023;_L1050: ld.b64 _d1991,[_d82+16];setp.eq.b64 _p1362,_d1991,0;mov.b64 _d2311,0;@_p1362 bra _L1051;ld.relaxed.gpu.global.u32 _r2837,[_d1991];and.b32 _r2835,_r2837,1;
 setp.ne.b32 _p1363,_r2835,0;@_p1363 bra _L1051;or.b32 _r2838,_r2837,1;atom.acquire.gpu.global.cas.b32 _r2836,[_d1991],_r2837,_r2838;setp.ne.b32 _p1364,_r2836,_r2837;@_p1364 bra _L1051;
-ld.b64 _d1993,[_d1991+24];add.s64 _d1992,_d1993,256;st.relaxed.sys.global.u32 [_d1992],_r2838;mov.b64 _d2311,_d1991;bra.uni _L1051;_L1054: st.relaxed.gpu.global.u64 [_d1998],_d1999;
+ld.b64 _d1993,[_d1991+24];add.s64 _d1992,_d1993,384;st.relaxed.sys.global.u32 [_d1992],_r2838;mov.b64 _d2311,_d1991;bra.uni _L1051;_L1054: st.relaxed.gpu.global.u64 [_d1998],_d1999;
 mov.b64 _d2316,_d1999;_L1053: cvt.u32.u64 _r2839,_d2316;cvt.u32.u64 _r2840,_d1994;sub.s32 _r2841,_r2839,_r2840;and.b32 _r2842,_r2841,65535;min.u32 _r2843,_r2842,512;shr.u32 _r2844,_r2839,16;
 shr.u64 _d2000,_d1994,16;cvt.u32.u64 _r2845,_d2000;sub.s32 _r2846,_r2844,_r2845;and.b32 _r2847,_r2846,65535;min.u32 _r2848,_r2847,8;setp.lt.u32 _p1368,_r2842,513;setp.lt.u32 _p1369,_r2847,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2849},_d2316; }{ .reg .b32 tmp; mov.b64 {tmp,_r2850},_d1994; }sub.s32 _r2851,_r2849,_r2850;and.b32 _r2852,_r2851,65535;min.u32 _r2853,_r2852,512;
@@ -7744,7 +7744,7 @@ and.b32 _r449,_r448,15;sub.s32 _r450,8192,_r449;min.u32 _r142,_r450,_r447;cvt.u6
 mov.b32 _r2061,_r446;bra.uni _L88;_L89: and.b32 _r620,_r2061,8;setp.eq.b32 _p263,_r620,0;mov.b32 _r2095,6;@_p263 bra _L88;bra.uni _L90;_L88: .pragma "nounroll";mov.b32 _r143,_r2061;
 ld.b64 _d76,[_d10+192];ld.b64 _d308,[_d76];shr.u64 _d77,_d308,3;mov.b64 _d1516,0;mov.pred _p980,0;mov.b32 _r145,1;mov.u64 _d307,%%globaltimer;mov.b32 _r144,_r446;bra.uni _L91;_L92:
 mov.u64 _d466,%%globaltimer;shr.u64 _d470,_d466,18;cvt.u32.u64 _r608,_d470;add.s64 _d467,_d468,44;st.relaxed.gpu.global.u32 [_d467],_r608;ld.relaxed.gpu.global.u32 _r609,[_d468];add.s32 _r610,_r609,1;
-ld.b64 _d471,[_d468+24];add.s64 _d469,_d471,256;st.relaxed.sys.global.u32 [_d469],_r610;st.release.gpu.global.u32 [_d468],_r610;and.b64 _d472,_d1520,-9223090561878065152;
+ld.b64 _d471,[_d468+24];add.s64 _d469,_d471,384;st.relaxed.sys.global.u32 [_d469],_r610;st.release.gpu.global.u32 [_d468],_r610;and.b64 _d472,_d1520,-9223090561878065152;
 setp.eq.b64 _p255,_d472,-9223090561878065152;selp.b32 _r145,_r610,1,_p255;mov.b64 _d1516,0;mov.b32 _r144,0;_L91: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d309,[_d1475];
 { .reg .b32 tmp; mov.b64 {tmp,_r451},_d309; }setp.gt.u64 _p166,_d309,111669149695;selp.b32 _r146,24,_r451,_p166;setp.eq.b32 _p167,_r146,0;@_p167 bra _L93;mov.b32 _r2067,7;setp.eq.b32 _p168,_r146,10;
 @_p168 bra _L94;setp.ne.b32 _p169,_r146,6;@_p169 bra _L95;bra.uni _L94;_L95: mov.b32 _r2067,_r146;bra.uni _L94;_L93: mov.b32 _r2067,26;_L94: setp.eq.b32 _p170,_r2067,26;@_p170 bra _L96;bra.uni _L97;
@@ -7773,7 +7773,7 @@ mov.b64 _d1520,10;@_p981 bra _L117;_L119: setp.eq.b64 _p199,_d1516,0;@_p199 bra 
 add.s64 _d346,_d1516,16;ld.relaxed.gpu.global.u64 _d1521,[_d346];ld.b64 _d344,[_d1516+24];ld.acquire.sys.global.u64 _d347,[_d344];and.b64 _d345,_d342,281474976710656;setp.ne.b64 _p204,_d345,0;
 @_p204 bra _L127;setp.eq.b64 _p205,_d347,_d342;@_p205 bra _L126;bra.uni _L128;_L126: ld.b64 _d84,[_d1481];setp.eq.b64 _p209,_d84,0;@_p209 bra _L118;shr.u64 _d365,_d82,18;cvt.u32.u64 _r148,_d365;
 setp.eq.b32 _p211,_r144,_r148;mov.pred _p210,0;mov.b64 _d1523,0;mov.pred _p983,_p210;@_p211 bra _L129;and.b32 _r516,_r145,1;setp.ne.b32 _p212,_r516,0;@_p212 bra _L130;or.b32 _r518,_r145,1;
-atom.acquire.gpu.global.cas.b32 _r517,[_d84],_r145,_r518;setp.ne.b32 _p213,_r517,_r145;@_p213 bra _L130;ld.b64 _d370,[_d84+24];add.s64 _d366,_d370,256;st.relaxed.sys.global.u32 [_d366],_r518;
+atom.acquire.gpu.global.cas.b32 _r517,[_d84],_r145,_r518;setp.ne.b32 _p213,_r517,_r145;@_p213 bra _L130;ld.b64 _d370,[_d84+24];add.s64 _d366,_d370,384;st.relaxed.sys.global.u32 [_d366],_r518;
 add.s64 _d368,_d84,8;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s64 _d372,_d84,16;ld.relaxed.gpu.global.u64 _d1522,[_d372];ld.b64 _d369,[_d84+24];ld.acquire.sys.global.u64 _d373,[_d369];
 and.b64 _d371,_d367,281474976710656;setp.ne.b64 _p214,_d371,0;@_p214 bra _L131;setp.eq.b64 _p215,_d373,_d367;mov.pred _p982,0;mov.b64 _d1523,0;@_p215 bra _L132;st.relaxed.gpu.global.u64 [_d372],_d373;
 mov.b64 _d1522,_d373;_L131: cvt.u32.u64 _r519,_d1522;cvt.u32.u64 _r520,_d367;sub.s32 _r521,_r519,_r520;and.b32 _r522,_r521,65535;min.u32 _r523,_r522,512;shr.u32 _r524,_r519,16;shr.u64 _d374,_d367,16;
@@ -7782,11 +7782,11 @@ cvt.u32.u64 _r525,_d374;sub.s32 _r526,_r524,_r525;and.b32 _r527,_r526,65535;min.
 selp.b64 _d378,_d377,0,_p216;cvt.u64.u32 _d379,_r523;add.s64 _d380,_d367,_d379;and.b64 _d381,_d380,65535;cvt.u64.u32 _d382,_r528;add.s64 _d383,_d374,_d382;shl.b64 _d384,_d383,16;
 and.b64 _d385,_d384,4294901760;or.b64 _d386,_d385,_d381;add.s64 _d387,_d378,_d367;and.b64 _d388,_d387,281470681743360;or.b64 _d389,_d386,_d388;setp.eq.b64 _p218,_d389,_d1522;
 or.b64 _d390,_d389,281474976710656;selp.b64 _d1523,_d389,_d390,_p218;mov.pred _p982,-1;_L132: mov.pred _p983,-1;mov.b32 _r144,_r148;@_p982 bra _L129;mov.u64 _d391,%%globaltimer;shr.u64 _d394,_d391,18;
-cvt.u32.u64 _r534,_d394;add.s64 _d392,_d84,44;st.relaxed.gpu.global.u32 [_d392],_r534;ld.relaxed.gpu.global.u32 _r535,[_d84];add.s32 _r536,_r535,1;ld.b64 _d395,[_d84+24];add.s64 _d393,_d395,256;
+cvt.u32.u64 _r534,_d394;add.s64 _d392,_d84,44;st.relaxed.gpu.global.u32 [_d392],_r534;ld.relaxed.gpu.global.u32 _r535,[_d84];add.s32 _r536,_r535,1;ld.b64 _d395,[_d84+24];add.s64 _d393,_d395,384;
 st.relaxed.sys.global.u32 [_d393],_r536;st.release.gpu.global.u32 [_d84],_r536;_L130: ld.relaxed.gpu.global.u32 _r145,[_d84];mov.b32 _r144,_r148;mov.b64 _d1523,0;mov.pred _p983,_p210;_L129:
 not.pred _p219,_p983;@_p219 bra _L118;or.b64 _d1520,_d1523,-9223372036854775808;bra.uni _L117;_L115: cvt.u64.u32 _d1520,_r2067;_L117: setp.eq.b64 _p221,_d1516,0;@_p221 bra _L133;
 mov.u64 _d398,%%globaltimer;shr.u64 _d401,_d398,18;cvt.u32.u64 _r538,_d401;add.s64 _d399,_d1516,44;st.relaxed.gpu.global.u32 [_d399],_r538;ld.relaxed.gpu.global.u32 _r539,[_d1516];
-add.s32 _r540,_r539,1;ld.b64 _d402,[_d1516+24];add.s64 _d400,_d402,256;st.relaxed.sys.global.u32 [_d400],_r540;st.release.gpu.global.u32 [_d1516],_r540;_L133:
+add.s32 _r540,_r539,1;ld.b64 _d402,[_d1516+24];add.s64 _d400,_d402,384;st.relaxed.sys.global.u32 [_d400],_r540;st.release.gpu.global.u32 [_d1516],_r540;_L133:
 setp.gt.u64 _p222,_d1520,4611686018427387903;@_p222 bra _L134;bra.uni _L135;_L134: and.b64 _d405,_d1520,4611686018427387904;setp.eq.b64 _p223,_d405,0;add.s64 _d406,_d76,16;
 selp.b64 _d407,_d1481,_d406,_p223;ld.b64 _d468,[_d407];add.s64 _d404,_d468,8;ld.relaxed.gpu.global.u64 _d403,[_d404];cvt.u32.u64 _r149,_d1520;shr.u32 _r541,_r149,16;shr.u64 _d408,_d403,16;
 cvt.u32.u64 _r150,_d408;sub.s32 _r542,_r541,_r150;and.b32 _r151,_r542,65535;setp.eq.b32 _p224,_r151,0;@_p224 bra _L136;mov.b32 _r2068,0;bra.uni _L137;_L138: add.s32 _r2068,_r2068,1;
@@ -7825,13 +7825,13 @@ atom.relaxed.gpu.global.add.u64 _d1527,[_d97],_d93;bra.uni _L165;_L162: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d1527,[_d97],_d94,_d93;bra.uni _L165;_L164: st.relaxed.sys.global.u64 [_d97],_d93;mov.b64 _d1527,0;bra.uni _L165;_L168: st.relaxed.sys.global.u64 [_d97],_d93;
 mov.b64 _d1527,0;_L165: and.b64 _d458,_d96,4294967288;or.b64 _d459,_d95,_d458;setp.eq.b64 _p252,_d459,0;@_p252 bra _L158;st.relaxed.sys.global.u64 [_d459],_d1527;bra.uni _L158;_L156:
 mov.u64 _d460,%%globaltimer;shr.u64 _d462,_d460,18;cvt.u32.u64 _r607,_d462;add.s64 _d461,_d468,40;st.relaxed.gpu.global.u32 [_d461],_r607;st.relaxed.gpu.global.u64 [_d404],_d85;
-and.b64 _d463,_d1520,281474976710656;setp.ne.b64 _p254,_d463,0;@_p254 bra _L92;fence.acq_rel.sys;ld.b64 _d465,[_d468+24];add.s64 _d464,_d465,128;st.relaxed.sys.global.u64 [_d464],_d85;bra.uni _L92;
+and.b64 _d463,_d1520,281474976710656;setp.ne.b64 _p254,_d463,0;@_p254 bra _L92;fence.acq_rel.sys;ld.b64 _d465,[_d468+24];add.s64 _d464,_d465,256;st.relaxed.sys.global.u64 [_d464],_d85;bra.uni _L92;
 _L118: setp.gt.u64 _p220,_d82,32000;@_p220 bra _L169;bra.uni _L91;_L169: shr.u64 _d396,_d82,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r537,_d397;nanosleep.u32 _r537;bra.uni _L91;_L170:
 add.s32 _r2065,_r2065,1;ld.b32 _r488,[_d78+80];add.s64 _d1519,_d1519,8;add.s64 _d1518,_d1518,16;setp.lt.u32 _p187,_r2065,_r488;@_p187 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";
 ld.b64 _d331,[_d78+64];add.s64 _d81,_d331,_d1518;ld.b64 _d332,[_d78+72];add.s64 _d328,_d332,_d1519;ld.acquire.sys.global.u64 _d327,[_d328];add.s64 _d330,_d81,8;ld.relaxed.gpu.global.u64 _d329,[_d330];
 setp.ne.b64 _p186,_d327,_d329;@_p186 bra _L171;bra.uni _L170;_L171: xor.b64 _d334,_d329,_d327;st.relaxed.gpu.global.u64 [_d330],_d327;atom.release.gpu.global.or.b64 _d333,[_d81],_d334;bra.uni _L170;
 _L124: ld.b64 _d339,[_d76+16];setp.eq.b64 _p200,_d339,0;mov.b64 _d1516,0;@_p200 bra _L125;ld.relaxed.gpu.global.u32 _r499,[_d339];and.b32 _r497,_r499,1;setp.ne.b32 _p201,_r497,0;@_p201 bra _L125;
-or.b32 _r500,_r499,1;atom.acquire.gpu.global.cas.b32 _r498,[_d339],_r499,_r500;setp.ne.b32 _p202,_r498,_r499;@_p202 bra _L125;ld.b64 _d341,[_d339+24];add.s64 _d340,_d341,256;
+or.b32 _r500,_r499,1;atom.acquire.gpu.global.cas.b32 _r498,[_d339],_r499,_r500;setp.ne.b32 _p202,_r498,_r499;@_p202 bra _L125;ld.b64 _d341,[_d339+24];add.s64 _d340,_d341,384;
 st.relaxed.sys.global.u32 [_d340],_r500;mov.b64 _d1516,_d339;bra.uni _L125;_L128: st.relaxed.gpu.global.u64 [_d346],_d347;mov.b64 _d1521,_d347;_L127: cvt.u32.u64 _r501,_d1521;cvt.u32.u64 _r502,_d342;
 sub.s32 _r503,_r501,_r502;and.b32 _r504,_r503,65535;min.u32 _r505,_r504,512;shr.u32 _r506,_r501,16;shr.u64 _d348,_d342,16;cvt.u32.u64 _r507,_d348;sub.s32 _r508,_r506,_r507;and.b32 _r509,_r508,65535;
 min.u32 _r510,_r509,8;setp.lt.u32 _p206,_r504,513;setp.lt.u32 _p207,_r509,9;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d1521; }{ .reg .b32 tmp; mov.b64 {tmp,_r512},_d342; }sub.s32 _r513,_r511,_r512;
@@ -7923,7 +7923,7 @@ nanosleep.u32 _r668;bra.uni _L230;_L209: fence.acq_rel.sys;_L210: and.b32 _r789,
 cvt.u64.u32 _d571,_r792;shl.b64 _d572,_d571,32;cvt.u64.u32 _d573,_r790;or.b64 _d570,_d572,_d573;st.mmio.relaxed.sys.global.u64 [_d112],_d570;_L207: sub.s32 _r793,_r2104,_r178;
 mul.wide.u32 _d576,_r793,8;not.b64 _d577,_d576;or.b64 _d575,_d577,_d103;atom.release.gpu.global.add.u64 _d574,[_d10],_d575;_L202: shr.u64 _d109,_d520,3;ld.b64 _d117,[_d10+192];mov.b64 _d1536,0;
 mov.b32 _r200,1;mov.b32 _r199,0;mov.pred _p984,0;mov.u64 _d578,%%globaltimer;bra.uni _L237;_L238: mov.u64 _d717,%%globaltimer;shr.u64 _d721,_d717,18;cvt.u32.u64 _r926,_d721;add.s64 _d718,_d719,44;
-st.relaxed.gpu.global.u32 [_d718],_r926;ld.relaxed.gpu.global.u32 _r927,[_d719];add.s32 _r928,_r927,1;ld.b64 _d722,[_d719+24];add.s64 _d720,_d722,256;st.relaxed.sys.global.u32 [_d720],_r928;
+st.relaxed.gpu.global.u32 [_d718],_r926;ld.relaxed.gpu.global.u32 _r927,[_d719];add.s32 _r928,_r927,1;ld.b64 _d722,[_d719+24];add.s64 _d720,_d722,384;st.relaxed.sys.global.u32 [_d720],_r928;
 st.release.gpu.global.u32 [_d719],_r928;and.b64 _d723,_d1540,-9223090561878065152;setp.eq.b64 _p439,_d723,-9223090561878065152;selp.b32 _r200,_r928,1,_p439;mov.b64 _d1536,0;mov.b32 _r199,0;_L237:
 .pragma "nounroll";setp.ne.b32 _p349,_r2111,26;mov.b32 _r2114,_r2111;@_p349 bra _L239;ld.acquire.gpu.global.u64 _d1539,[_d1475];setp.gt.u64 _p350,_d1539,4294967295;cvt.u32.u64 _r794,_d1539;
 sub.s32 _r2112,_r794,_r172;setp.gt.s32 _p351,_r2112,-1;or.pred _p352,_p350,_p351;@_p352 bra _L240;ld.b32 _r795,[_d10+168];and.b32 _r201,_r795,1;setp.eq.b32 _p353,_r201,0;@_p353 bra _L241;
@@ -7950,7 +7950,7 @@ selp.b32 _r814,0,_r812,_p985;st.relaxed.gpu.global.u32 [_d589],_r814;_L263: mov.
 ld.acquire.sys.global.u64 _d598,[_d595];and.b64 _d596,_d593,281474976710656;setp.ne.b64 _p389,_d596,0;@_p389 bra _L267;setp.eq.b64 _p390,_d598,_d593;@_p390 bra _L266;bra.uni _L268;_L266:
 ld.b64 _d123,[_d1481];setp.eq.b64 _p394,_d123,0;@_p394 bra _L258;shr.u64 _d616,_d121,18;cvt.u32.u64 _r204,_d616;setp.eq.b32 _p396,_r199,_r204;mov.pred _p395,0;mov.b64 _d1543,0;mov.pred _p987,_p395;
 @_p396 bra _L269;and.b32 _r834,_r200,1;setp.ne.b32 _p397,_r834,0;@_p397 bra _L270;or.b32 _r836,_r200,1;atom.acquire.gpu.global.cas.b32 _r835,[_d123],_r200,_r836;setp.ne.b32 _p398,_r835,_r200;
-@_p398 bra _L270;ld.b64 _d621,[_d123+24];add.s64 _d617,_d621,256;st.relaxed.sys.global.u32 [_d617],_r836;add.s64 _d619,_d123,8;ld.relaxed.gpu.global.u64 _d618,[_d619];add.s64 _d623,_d123,16;
+@_p398 bra _L270;ld.b64 _d621,[_d123+24];add.s64 _d617,_d621,384;st.relaxed.sys.global.u32 [_d617],_r836;add.s64 _d619,_d123,8;ld.relaxed.gpu.global.u64 _d618,[_d619];add.s64 _d623,_d123,16;
 ld.relaxed.gpu.global.u64 _d1542,[_d623];ld.b64 _d620,[_d123+24];ld.acquire.sys.global.u64 _d624,[_d620];and.b64 _d622,_d618,281474976710656;setp.ne.b64 _p399,_d622,0;@_p399 bra _L271;
 setp.eq.b64 _p400,_d624,_d618;mov.pred _p986,0;mov.b64 _d1543,0;@_p400 bra _L272;st.relaxed.gpu.global.u64 [_d623],_d624;mov.b64 _d1542,_d624;_L271: cvt.u32.u64 _r837,_d1542;cvt.u32.u64 _r838,_d618;
 sub.s32 _r839,_r837,_r838;and.b32 _r840,_r839,65535;min.u32 _r841,_r840,512;shr.u32 _r842,_r837,16;shr.u64 _d625,_d618,16;cvt.u32.u64 _r843,_d625;sub.s32 _r844,_r842,_r843;and.b32 _r845,_r844,65535;
@@ -7959,10 +7959,10 @@ and.b32 _r850,_r849,65535;min.u32 _r851,_r850,512;cvt.u64.u32 _d626,_r851;shl.b6
 add.s64 _d631,_d618,_d630;and.b64 _d632,_d631,65535;cvt.u64.u32 _d633,_r846;add.s64 _d634,_d625,_d633;shl.b64 _d635,_d634,16;and.b64 _d636,_d635,4294901760;or.b64 _d637,_d636,_d632;
 add.s64 _d638,_d629,_d618;and.b64 _d639,_d638,281470681743360;or.b64 _d640,_d637,_d639;setp.eq.b64 _p403,_d640,_d1542;or.b64 _d641,_d640,281474976710656;selp.b64 _d1543,_d640,_d641,_p403;
 mov.pred _p986,-1;_L272: mov.pred _p987,-1;mov.b32 _r199,_r204;@_p986 bra _L269;mov.u64 _d642,%%globaltimer;shr.u64 _d645,_d642,18;cvt.u32.u64 _r852,_d645;add.s64 _d643,_d123,44;
-st.relaxed.gpu.global.u32 [_d643],_r852;ld.relaxed.gpu.global.u32 _r853,[_d123];add.s32 _r854,_r853,1;ld.b64 _d646,[_d123+24];add.s64 _d644,_d646,256;st.relaxed.sys.global.u32 [_d644],_r854;
+st.relaxed.gpu.global.u32 [_d643],_r852;ld.relaxed.gpu.global.u32 _r853,[_d123];add.s32 _r854,_r853,1;ld.b64 _d646,[_d123+24];add.s64 _d644,_d646,384;st.relaxed.sys.global.u32 [_d644],_r854;
 st.release.gpu.global.u32 [_d123],_r854;_L270: ld.relaxed.gpu.global.u32 _r200,[_d123];mov.b32 _r199,_r204;mov.b64 _d1543,0;mov.pred _p987,_p395;_L269: not.pred _p404,_p987;@_p404 bra _L258;
 or.b64 _d1540,_d1543,-9223372036854775808;bra.uni _L257;_L255: cvt.u64.u32 _d1540,_r2114;_L257: setp.eq.b64 _p406,_d1536,0;@_p406 bra _L273;mov.u64 _d649,%%globaltimer;shr.u64 _d652,_d649,18;
-cvt.u32.u64 _r856,_d652;add.s64 _d650,_d1536,44;st.relaxed.gpu.global.u32 [_d650],_r856;ld.relaxed.gpu.global.u32 _r857,[_d1536];add.s32 _r858,_r857,1;ld.b64 _d653,[_d1536+24];add.s64 _d651,_d653,256;
+cvt.u32.u64 _r856,_d652;add.s64 _d650,_d1536,44;st.relaxed.gpu.global.u32 [_d650],_r856;ld.relaxed.gpu.global.u32 _r857,[_d1536];add.s32 _r858,_r857,1;ld.b64 _d653,[_d1536+24];add.s64 _d651,_d653,384;
 st.relaxed.sys.global.u32 [_d651],_r858;st.release.gpu.global.u32 [_d1536],_r858;_L273: setp.gt.u64 _p407,_d1540,4611686018427387903;@_p407 bra _L274;bra.uni _L275;_L274:
 and.b64 _d656,_d1540,4611686018427387904;setp.eq.b64 _p408,_d656,0;add.s64 _d657,_d117,16;selp.b64 _d658,_d1481,_d657,_p408;ld.b64 _d719,[_d658];add.s64 _d655,_d719,8;
 ld.relaxed.gpu.global.u64 _d654,[_d655];cvt.u32.u64 _r205,_d1540;shr.u32 _r859,_r205,16;shr.u64 _d659,_d654,16;cvt.u32.u64 _r206,_d659;sub.s32 _r860,_r859,_r206;and.b32 _r207,_r860,65535;
@@ -8001,10 +8001,10 @@ atom.relaxed.gpu.global.add.u64 _d1547,[_d136],_d132;bra.uni _L305;_L302: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1547,[_d136],_d133,_d132;bra.uni _L305;_L304: st.relaxed.sys.global.u64 [_d136],_d132;mov.b64 _d1547,0;bra.uni _L305;_L308: st.relaxed.sys.global.u64 [_d136],_d132;
 mov.b64 _d1547,0;_L305: and.b64 _d709,_d135,4294967288;or.b64 _d710,_d134,_d709;setp.eq.b64 _p436,_d710,0;@_p436 bra _L298;st.relaxed.sys.global.u64 [_d710],_d1547;bra.uni _L298;_L296:
 mov.u64 _d711,%%globaltimer;shr.u64 _d713,_d711,18;cvt.u32.u64 _r925,_d713;add.s64 _d712,_d719,40;st.relaxed.gpu.global.u32 [_d712],_r925;st.relaxed.gpu.global.u64 [_d655],_d124;
-and.b64 _d714,_d1540,281474976710656;setp.ne.b64 _p438,_d714,0;@_p438 bra _L238;fence.acq_rel.sys;ld.b64 _d716,[_d719+24];add.s64 _d715,_d716,128;st.relaxed.sys.global.u64 [_d715],_d124;bra.uni _L238;
+and.b64 _d714,_d1540,281474976710656;setp.ne.b64 _p438,_d714,0;@_p438 bra _L238;fence.acq_rel.sys;ld.b64 _d716,[_d719+24];add.s64 _d715,_d716,256;st.relaxed.sys.global.u64 [_d715],_d124;bra.uni _L238;
 _L258: setp.gt.u64 _p405,_d121,32000;@_p405 bra _L309;bra.uni _L237;_L309: shr.u64 _d647,_d121,7;min.u64 _d648,_d647,4000;cvt.u32.u64 _r855,_d648;nanosleep.u32 _r855;bra.uni _L237;_L264:
 ld.b64 _d590,[_d117+16];setp.eq.b64 _p385,_d590,0;mov.b64 _d1536,0;@_p385 bra _L265;ld.relaxed.gpu.global.u32 _r817,[_d590];and.b32 _r815,_r817,1;setp.ne.b32 _p386,_r815,0;@_p386 bra _L265;
-or.b32 _r818,_r817,1;atom.acquire.gpu.global.cas.b32 _r816,[_d590],_r817,_r818;setp.ne.b32 _p387,_r816,_r817;@_p387 bra _L265;ld.b64 _d592,[_d590+24];add.s64 _d591,_d592,256;
+or.b32 _r818,_r817,1;atom.acquire.gpu.global.cas.b32 _r816,[_d590],_r817,_r818;setp.ne.b32 _p387,_r816,_r817;@_p387 bra _L265;ld.b64 _d592,[_d590+24];add.s64 _d591,_d592,384;
 st.relaxed.sys.global.u32 [_d591],_r818;mov.b64 _d1536,_d590;bra.uni _L265;_L268: st.relaxed.gpu.global.u64 [_d597],_d598;mov.b64 _d1541,_d598;_L267: cvt.u32.u64 _r819,_d1541;cvt.u32.u64 _r820,_d593;
 sub.s32 _r821,_r819,_r820;and.b32 _r822,_r821,65535;min.u32 _r823,_r822,512;shr.u32 _r824,_r819,16;shr.u64 _d599,_d593,16;cvt.u32.u64 _r825,_d599;sub.s32 _r826,_r824,_r825;and.b32 _r827,_r826,65535;
 min.u32 _r828,_r827,8;setp.lt.u32 _p391,_r822,513;setp.lt.u32 _p392,_r827,9;{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d1541; }{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d593; }sub.s32 _r831,_r829,_r830;
@@ -8206,7 +8206,7 @@ shr.u32 _r1396,_r1394,8;prmt.b32 _r1397,_r54,0,0x123U;shr.u32 _r1398,_r1397,8;cv
 st.mmio.relaxed.sys.global.u64 [_d25],_d1005;_L433: sub.s32 _r1400,_r1997,_r57;mul.wide.u32 _d1011,_r1400,8;not.b64 _d1012,_d1011;mov.u32 _r1399,%%lanemask_lt; shr.u32 _r1399,_r1399,31;
 cvt.u64.u32 _d1013,_r1399;or.b64 _d1010,_d1013,_d1012;atom.release.gpu.global.add.u64 _d1009,[_d10],_d1010;_L428: shr.u64 _d22,_d955,3;ld.b64 _d30,[_d10+192];mov.b64 _d1497,0;mov.b32 _r79,1;
 mov.b32 _r78,0;mov.pred _p975,0;mov.u64 _d1014,%%globaltimer;bra.uni _L463;_L464: mov.u64 _d1153,%%globaltimer;shr.u64 _d1157,_d1153,18;cvt.u32.u64 _r1533,_d1157;add.s64 _d1154,_d1155,44;
-st.relaxed.gpu.global.u32 [_d1154],_r1533;ld.relaxed.gpu.global.u32 _r1534,[_d1155];add.s32 _r1535,_r1534,1;ld.b64 _d1158,[_d1155+24];add.s64 _d1156,_d1158,256;
+st.relaxed.gpu.global.u32 [_d1154],_r1533;ld.relaxed.gpu.global.u32 _r1534,[_d1155];add.s32 _r1535,_r1534,1;ld.b64 _d1158,[_d1155+24];add.s64 _d1156,_d1158,384;
 st.relaxed.sys.global.u32 [_d1156],_r1535;st.release.gpu.global.u32 [_d1155],_r1535;and.b64 _d1159,_d1501,-9223090561878065152;setp.eq.b64 _p749,_d1159,-9223090561878065152;
 selp.b32 _r79,_r1535,1,_p749;mov.b64 _d1497,0;mov.b32 _r78,0;_L463: .pragma "nounroll";setp.ne.b32 _p657,_r2004,26;mov.b32 _r2007,_r2004;@_p657 bra _L465;ld.acquire.gpu.global.u64 _d1500,[_d1475];
 setp.gt.u64 _p658,_d1500,4294967295;cvt.u32.u64 _r1401,_d1500;sub.s32 _r2005,_r1401,_r52;setp.gt.s32 _p659,_r2005,-1;or.pred _p660,_p658,_p659;@_p660 bra _L466;ld.b32 _r1402,[_d10+168];
@@ -8233,7 +8233,7 @@ setp.eq.b64 _p692,_d1497,0;@_p692 bra _L490;_L491: setp.eq.b64 _p696,_d1497,0;@_
 ld.relaxed.gpu.global.u64 _d1502,[_d1033];ld.b64 _d1031,[_d1497+24];ld.acquire.sys.global.u64 _d1034,[_d1031];and.b64 _d1032,_d1029,281474976710656;setp.ne.b64 _p697,_d1032,0;@_p697 bra _L493;
 setp.eq.b64 _p698,_d1034,_d1029;@_p698 bra _L492;bra.uni _L494;_L492: ld.b64 _d36,[_d1481];setp.eq.b64 _p702,_d36,0;@_p702 bra _L484;shr.u64 _d1052,_d34,18;cvt.u32.u64 _r83,_d1052;
 setp.eq.b32 _p704,_r78,_r83;mov.pred _p703,0;mov.b64 _d1504,0;mov.pred _p978,_p703;@_p704 bra _L495;and.b32 _r1441,_r79,1;setp.ne.b32 _p705,_r1441,0;@_p705 bra _L496;or.b32 _r1443,_r79,1;
-atom.acquire.gpu.global.cas.b32 _r1442,[_d36],_r79,_r1443;setp.ne.b32 _p706,_r1442,_r79;@_p706 bra _L496;ld.b64 _d1057,[_d36+24];add.s64 _d1053,_d1057,256;st.relaxed.sys.global.u32 [_d1053],_r1443;
+atom.acquire.gpu.global.cas.b32 _r1442,[_d36],_r79,_r1443;setp.ne.b32 _p706,_r1442,_r79;@_p706 bra _L496;ld.b64 _d1057,[_d36+24];add.s64 _d1053,_d1057,384;st.relaxed.sys.global.u32 [_d1053],_r1443;
 add.s64 _d1055,_d36,8;ld.relaxed.gpu.global.u64 _d1054,[_d1055];add.s64 _d1059,_d36,16;ld.relaxed.gpu.global.u64 _d1503,[_d1059];ld.b64 _d1056,[_d36+24];ld.acquire.sys.global.u64 _d1060,[_d1056];
 and.b64 _d1058,_d1054,281474976710656;setp.ne.b64 _p707,_d1058,0;@_p707 bra _L497;setp.eq.b64 _p708,_d1060,_d1054;mov.pred _p977,0;mov.b64 _d1504,0;@_p708 bra _L498;
 st.relaxed.gpu.global.u64 [_d1059],_d1060;mov.b64 _d1503,_d1060;_L497: cvt.u32.u64 _r1444,_d1503;cvt.u32.u64 _r1445,_d1054;sub.s32 _r1446,_r1444,_r1445;and.b32 _r1447,_r1446,65535;
@@ -8243,11 +8243,11 @@ and.b32 _r1457,_r1456,65535;min.u32 _r1458,_r1457,512;cvt.u64.u32 _d1062,_r1458;
 add.s64 _d1067,_d1054,_d1066;and.b64 _d1068,_d1067,65535;cvt.u64.u32 _d1069,_r1453;add.s64 _d1070,_d1061,_d1069;shl.b64 _d1071,_d1070,16;and.b64 _d1072,_d1071,4294901760;or.b64 _d1073,_d1072,_d1068;
 add.s64 _d1074,_d1065,_d1054;and.b64 _d1075,_d1074,281470681743360;or.b64 _d1076,_d1073,_d1075;setp.eq.b64 _p711,_d1076,_d1503;or.b64 _d1077,_d1076,281474976710656;selp.b64 _d1504,_d1076,_d1077,_p711;
 mov.pred _p977,-1;_L498: mov.pred _p978,-1;mov.b32 _r78,_r83;@_p977 bra _L495;mov.u64 _d1078,%%globaltimer;shr.u64 _d1081,_d1078,18;cvt.u32.u64 _r1459,_d1081;add.s64 _d1079,_d36,44;
-st.relaxed.gpu.global.u32 [_d1079],_r1459;ld.relaxed.gpu.global.u32 _r1460,[_d36];add.s32 _r1461,_r1460,1;ld.b64 _d1082,[_d36+24];add.s64 _d1080,_d1082,256;st.relaxed.sys.global.u32 [_d1080],_r1461;
+st.relaxed.gpu.global.u32 [_d1079],_r1459;ld.relaxed.gpu.global.u32 _r1460,[_d36];add.s32 _r1461,_r1460,1;ld.b64 _d1082,[_d36+24];add.s64 _d1080,_d1082,384;st.relaxed.sys.global.u32 [_d1080],_r1461;
 st.release.gpu.global.u32 [_d36],_r1461;_L496: ld.relaxed.gpu.global.u32 _r79,[_d36];mov.b32 _r78,_r83;mov.b64 _d1504,0;mov.pred _p978,_p703;_L495: not.pred _p712,_p978;@_p712 bra _L484;
 or.b64 _d1501,_d1504,-9223372036854775808;bra.uni _L483;_L481: cvt.u64.u32 _d1501,_r2007;_L483: setp.eq.b64 _p714,_d1497,0;@_p714 bra _L499;mov.u64 _d1085,%%globaltimer;shr.u64 _d1088,_d1085,18;
 cvt.u32.u64 _r1463,_d1088;add.s64 _d1086,_d1497,44;st.relaxed.gpu.global.u32 [_d1086],_r1463;ld.relaxed.gpu.global.u32 _r1464,[_d1497];add.s32 _r1465,_r1464,1;ld.b64 _d1089,[_d1497+24];
-add.s64 _d1087,_d1089,256;st.relaxed.sys.global.u32 [_d1087],_r1465;st.release.gpu.global.u32 [_d1497],_r1465;_L499: setp.gt.u64 _p715,_d1501,4611686018427387903;cvt.u32.u64 _r1955,_d1501;
+add.s64 _d1087,_d1089,384;st.relaxed.sys.global.u32 [_d1087],_r1465;st.release.gpu.global.u32 [_d1497],_r1465;_L499: setp.gt.u64 _p715,_d1501,4611686018427387903;cvt.u32.u64 _r1955,_d1501;
 @_p715 bra _L500;bra.uni _L501;_L500: and.b64 _d1092,_d1501,4611686018427387904;setp.eq.b64 _p716,_d1092,0;add.s64 _d1093,_d30,16;selp.b64 _d1094,_d1481,_d1093,_p716;ld.b64 _d1155,[_d1094];
 add.s64 _d1091,_d1155,8;ld.relaxed.gpu.global.u64 _d1090,[_d1091];shr.u32 _r1466,_r1955,16;shr.u64 _d1095,_d1090,16;cvt.u32.u64 _r84,_d1095;sub.s32 _r1467,_r1466,_r84;and.b32 _r85,_r1467,65535;
 setp.eq.b32 _p717,_r85,0;@_p717 bra _L502;mov.b32 _r2008,0;bra.uni _L503;_L504: add.s32 _r2008,_r2008,1;setp.ne.b32 _p728,_r2008,_r85;@_p728 bra _L503;bra.uni _L502;_L503: .pragma "nounroll";
@@ -8287,10 +8287,10 @@ bra.uni _L531;_L532: atom.relaxed.gpu.global.cas.b64 _d1508,[_d49],_d46,_d45;bra
 st.relaxed.sys.global.u64 [_d49],_d45;mov.b64 _d1508,0;_L531: and.b64 _d1145,_d48,4294967288;or.b64 _d1146,_d47,_d1145;setp.eq.b64 _p746,_d1146,0;@_p746 bra _L524;
 st.relaxed.sys.global.u64 [_d1146],_d1508;bra.uni _L524;_L522: mov.u64 _d1147,%%globaltimer;shr.u64 _d1149,_d1147,18;cvt.u32.u64 _r1532,_d1149;add.s64 _d1148,_d1155,40;
 st.relaxed.gpu.global.u32 [_d1148],_r1532;st.relaxed.gpu.global.u64 [_d1091],_d37;and.b64 _d1150,_d1501,281474976710656;setp.ne.b64 _p748,_d1150,0;@_p748 bra _L464;fence.acq_rel.sys;
-ld.b64 _d1152,[_d1155+24];add.s64 _d1151,_d1152,128;st.relaxed.sys.global.u64 [_d1151],_d37;bra.uni _L464;_L484: setp.gt.u64 _p713,_d34,32000;@_p713 bra _L535;bra.uni _L463;_L535:
+ld.b64 _d1152,[_d1155+24];add.s64 _d1151,_d1152,256;st.relaxed.sys.global.u64 [_d1151],_d37;bra.uni _L464;_L484: setp.gt.u64 _p713,_d34,32000;@_p713 bra _L535;bra.uni _L463;_L535:
 shr.u64 _d1083,_d34,7;min.u64 _d1084,_d1083,4000;cvt.u32.u64 _r1462,_d1084;nanosleep.u32 _r1462;bra.uni _L463;_L490: ld.b64 _d1026,[_d30+16];setp.eq.b64 _p693,_d1026,0;mov.b64 _d1497,0;
 @_p693 bra _L491;ld.relaxed.gpu.global.u32 _r1424,[_d1026];and.b32 _r1422,_r1424,1;setp.ne.b32 _p694,_r1422,0;@_p694 bra _L491;or.b32 _r1425,_r1424,1;
-atom.acquire.gpu.global.cas.b32 _r1423,[_d1026],_r1424,_r1425;setp.ne.b32 _p695,_r1423,_r1424;@_p695 bra _L491;ld.b64 _d1028,[_d1026+24];add.s64 _d1027,_d1028,256;
+atom.acquire.gpu.global.cas.b32 _r1423,[_d1026],_r1424,_r1425;setp.ne.b32 _p695,_r1423,_r1424;@_p695 bra _L491;ld.b64 _d1028,[_d1026+24];add.s64 _d1027,_d1028,384;
 st.relaxed.sys.global.u32 [_d1027],_r1425;mov.b64 _d1497,_d1026;bra.uni _L491;_L494: st.relaxed.gpu.global.u64 [_d1033],_d1034;mov.b64 _d1502,_d1034;_L493: cvt.u32.u64 _r1426,_d1502;
 cvt.u32.u64 _r1427,_d1029;sub.s32 _r1428,_r1426,_r1427;and.b32 _r1429,_r1428,65535;min.u32 _r1430,_r1429,512;shr.u32 _r1431,_r1426,16;shr.u64 _d1035,_d1029,16;cvt.u32.u64 _r1432,_d1035;
 sub.s32 _r1433,_r1431,_r1432;and.b32 _r1434,_r1433,65535;min.u32 _r1435,_r1434,8;setp.lt.u32 _p699,_r1429,513;setp.lt.u32 _p700,_r1434,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1436},_d1502; }
@@ -8668,7 +8668,7 @@ or.b64 _d1619,_d375,_d14;@_p205 bra _L84;cvt.u32.u64 _r574,_d77;cvt.u32.u64 _r57
 shl.b64 _d78,_d376,32;or.b64 _d1619,_d78,_d14;mov.b32 _r2257,0;mov.b32 _r2274,_r2257;bra.uni _L85;_L86: setp.eq.b32 _p316,_r2275,0;@_p316 bra _L85;bra.uni _L87;_L85: .pragma "nounroll";
 mov.b32 _r154,_r2274;ld.b64 _d79,[_d13+192];ld.b64 _d378,[_d79];shr.u64 _d80,_d378,3;mov.b32 _r578,1;mov.pred _p1057,0;mov.u64 _d377,%%globaltimer;mov.b32 _r156,_r578;bra.uni _L88;_L89:
 mov.u64 _d538,%%globaltimer;shr.u64 _d542,_d538,18;cvt.u32.u64 _r753,_d542;add.s64 _d539,_d540,44;st.relaxed.gpu.global.u32 [_d539],_r753;ld.relaxed.gpu.global.u32 _r754,[_d540];add.s32 _r755,_r754,1;
-ld.b64 _d543,[_d540+24];add.s64 _d541,_d543,256;st.relaxed.sys.global.u32 [_d541],_r755;st.release.gpu.global.u32 [_d540],_r755;and.b64 _d544,_d89,2147549184;setp.eq.b64 _p307,_d544,2147549184;
+ld.b64 _d543,[_d540+24];add.s64 _d541,_d543,384;st.relaxed.sys.global.u32 [_d541],_r755;st.release.gpu.global.u32 [_d540],_r755;and.b64 _d544,_d89,2147549184;setp.eq.b64 _p307,_d544,2147549184;
 selp.b32 _r156,_r755,1,_p307;_L88: .pragma "nounroll";setp.eq.b32 _p206,_r32,0;mov.b64 _d1596,0;@_p206 bra _L90;bra.uni _L91;_L90: mov.b64 _d81,0;mov.b32 _r155,0;_L92: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d379,[_d1554];{ .reg .b32 tmp; mov.b64 {tmp,_r579},_d379; }setp.gt.u64 _p207,_d379,111669149695;selp.b32 _r157,24,_r579,_p207;setp.eq.b32 _p208,_r157,0;@_p208 bra _L93;
 mov.b32 _r2262,7;setp.eq.b32 _p209,_r157,10;@_p209 bra _L94;setp.ne.b32 _p210,_r157,6;@_p210 bra _L95;bra.uni _L94;_L95: mov.b32 _r2262,_r157;bra.uni _L94;_L93: mov.b32 _r2262,26;_L94:
@@ -8704,7 +8704,7 @@ selp.b64 _d422,_d421,0,_p247;cvt.u64.u32 _d423,_r634;add.s64 _d424,_d412,_d423;a
 and.b64 _d429,_d428,4294901760;or.b64 _d430,_d429,_d425;add.s64 _d431,_d422,_d412;and.b64 _d432,_d431,281470681743360;or.b64 _d433,_d430,_d432;setp.eq.b64 _p249,_d433,_d1600;
 selp.b64 _d434,4611686018427387904,4611967493404098560,_p249;or.b64 _d1596,_d434,_d433;mov.pred _p1059,-1;_L126: @_p1059 bra _L91;ld.b64 _d88,[_d1560];setp.eq.b64 _p250,_d88,0;@_p250 bra _L118;
 shr.u64 _d435,_d86,18;cvt.u32.u64 _r159,_d435;setp.eq.b32 _p252,_r155,_r159;mov.pred _p251,0;mov.b64 _d1602,0;mov.pred _p1061,_p251;@_p252 bra _L128;and.b32 _r646,_r156,1;setp.ne.b32 _p253,_r646,0;
-@_p253 bra _L129;or.b32 _r648,_r156,1;atom.acquire.gpu.global.cas.b32 _r647,[_d88],_r156,_r648;setp.ne.b32 _p254,_r647,_r156;@_p254 bra _L129;ld.b64 _d440,[_d88+24];add.s64 _d436,_d440,256;
+@_p253 bra _L129;or.b32 _r648,_r156,1;atom.acquire.gpu.global.cas.b32 _r647,[_d88],_r156,_r648;setp.ne.b32 _p254,_r647,_r156;@_p254 bra _L129;ld.b64 _d440,[_d88+24];add.s64 _d436,_d440,384;
 st.relaxed.sys.global.u32 [_d436],_r648;add.s64 _d438,_d88,8;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s64 _d442,_d88,16;ld.relaxed.gpu.global.u64 _d1601,[_d442];ld.b64 _d439,[_d88+24];
 ld.acquire.sys.global.u64 _d443,[_d439];and.b64 _d441,_d437,281474976710656;setp.ne.b64 _p255,_d441,0;@_p255 bra _L130;setp.eq.b64 _p256,_d443,_d437;mov.pred _p1060,0;mov.b64 _d1602,0;
 @_p256 bra _L131;st.relaxed.gpu.global.u64 [_d442],_d443;mov.b64 _d1601,_d443;_L130: cvt.u32.u64 _r649,_d1601;cvt.u32.u64 _r650,_d437;sub.s32 _r651,_r649,_r650;and.b32 _r652,_r651,65535;
@@ -8714,17 +8714,17 @@ sub.s32 _r663,_r661,_r662;and.b32 _r664,_r663,65535;min.u32 _r665,_r664,512;cvt.
 cvt.u64.u32 _d449,_r654;add.s64 _d450,_d437,_d449;and.b64 _d451,_d450,65535;cvt.u64.u32 _d452,_r660;add.s64 _d453,_d444,_d452;shl.b64 _d454,_d453,16;and.b64 _d455,_d454,4294901760;
 or.b64 _d456,_d455,_d451;add.s64 _d457,_d448,_d437;and.b64 _d458,_d457,281470681743360;or.b64 _d459,_d456,_d458;setp.eq.b64 _p259,_d459,_d1601;or.b64 _d460,_d459,281474976710656;
 selp.b64 _d1602,_d459,_d460,_p259;mov.pred _p1060,-1;_L131: mov.pred _p1061,-1;mov.b32 _r155,_r159;@_p1060 bra _L128;mov.u64 _d461,%%globaltimer;shr.u64 _d464,_d461,18;cvt.u32.u64 _r666,_d464;
-add.s64 _d462,_d88,44;st.relaxed.gpu.global.u32 [_d462],_r666;ld.relaxed.gpu.global.u32 _r667,[_d88];add.s32 _r668,_r667,1;ld.b64 _d465,[_d88+24];add.s64 _d463,_d465,256;
+add.s64 _d462,_d88,44;st.relaxed.gpu.global.u32 [_d462],_r666;ld.relaxed.gpu.global.u32 _r667,[_d88];add.s32 _r668,_r667,1;ld.b64 _d465,[_d88+24];add.s64 _d463,_d465,384;
 st.relaxed.sys.global.u32 [_d463],_r668;st.release.gpu.global.u32 [_d88],_r668;_L129: ld.relaxed.gpu.global.u32 _r156,[_d88];mov.b32 _r155,_r159;mov.b64 _d1602,0;mov.pred _p1061,_p251;_L128:
 not.pred _p260,_p1061;@_p260 bra _L118;bra.uni _L132;_L118: setp.gt.u64 _p261,_d86,32000;@_p261 bra _L133;bra.uni _L92;_L133: shr.u64 _d466,_d86,7;min.u64 _d467,_d466,4000;cvt.u32.u64 _r669,_d467;
 nanosleep.u32 _r669;bra.uni _L92;_L124: ld.b64 _d409,[_d79+16];setp.eq.b64 _p241,_d409,0;mov.b64 _d81,0;@_p241 bra _L125;ld.relaxed.gpu.global.u32 _r627,[_d409];and.b32 _r625,_r627,1;
 setp.ne.b32 _p242,_r625,0;@_p242 bra _L125;or.b32 _r628,_r627,1;atom.acquire.gpu.global.cas.b32 _r626,[_d409],_r627,_r628;setp.ne.b32 _p243,_r626,_r627;@_p243 bra _L125;ld.b64 _d411,[_d409+24];
-add.s64 _d410,_d411,256;st.relaxed.sys.global.u32 [_d410],_r628;mov.b64 _d81,_d409;bra.uni _L125;_L134: add.s32 _r2261,_r2261,1;ld.b32 _r616,[_d82+80];add.s64 _d1599,_d1599,8;add.s64 _d1598,_d1598,16;
+add.s64 _d410,_d411,384;st.relaxed.sys.global.u32 [_d410],_r628;mov.b64 _d81,_d409;bra.uni _L125;_L134: add.s32 _r2261,_r2261,1;ld.b32 _r616,[_d82+80];add.s64 _d1599,_d1599,8;add.s64 _d1598,_d1598,16;
 setp.lt.u32 _p228,_r2261,_r616;@_p228 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";ld.b64 _d401,[_d82+64];add.s64 _d85,_d401,_d1598;ld.b64 _d402,[_d82+72];add.s64 _d398,_d402,_d1599;
 ld.acquire.sys.global.u64 _d397,[_d398];add.s64 _d400,_d85,8;ld.relaxed.gpu.global.u64 _d399,[_d400];setp.ne.b64 _p227,_d397,_d399;@_p227 bra _L135;bra.uni _L134;_L135: xor.b64 _d404,_d399,_d397;
 st.relaxed.gpu.global.u64 [_d400],_d397;atom.release.gpu.global.or.b64 _d403,[_d85],_d404;bra.uni _L134;_L112: mov.b32 _r617,0;st.release.gpu.global.u32 [_d396],_r617;bra.uni _L97;_L115:
 cvt.u64.u32 _d1596,_r2262;bra.uni _L117;_L132: or.b64 _d1596,_d1602,-9223372036854775808;_L117: setp.eq.b64 _p262,_d81,0;@_p262 bra _L91;mov.u64 _d468,%%globaltimer;shr.u64 _d471,_d468,18;
-cvt.u32.u64 _r670,_d471;add.s64 _d469,_d81,44;st.relaxed.gpu.global.u32 [_d469],_r670;ld.relaxed.gpu.global.u32 _r671,[_d81];add.s32 _r672,_r671,1;ld.b64 _d472,[_d81+24];add.s64 _d470,_d472,256;
+cvt.u32.u64 _r670,_d471;add.s64 _d469,_d81,44;st.relaxed.gpu.global.u32 [_d469],_r670;ld.relaxed.gpu.global.u32 _r671,[_d81];add.s32 _r672,_r671,1;ld.b64 _d472,[_d81+24];add.s64 _d470,_d472,384;
 st.relaxed.sys.global.u32 [_d470],_r672;st.release.gpu.global.u32 [_d81],_r672;_L91: @_p88 bra _L136;bar.warp.sync _r2166;_L136: cvt.u32.u64 _r2264,_d1596;@_p88 bra _L137;mov.b32 _r2263,32;
 @_p1046 bra _L138;add.s32 _r673,_r2166,-1;not.b32 _r674,_r2166;and.b32 _r675,_r674,_r673;popc.b32 _r2263,_r675;_L138: shfl.sync.idx.b32 _r160,_r2264,_r2263,31,_r2166;mov.b32 _r2264,_r160;_L137:
 { .reg .b32 tmp; mov.b64 {tmp,_r2266},_d1596; }@_p88 bra _L139;mov.b32 _r2265,32;@_p1046 bra _L140;add.s32 _r676,_r2166,-1;not.b32 _r677,_r2166;and.b32 _r678,_r677,_r676;popc.b32 _r2265,_r678;_L140:
@@ -8756,7 +8756,7 @@ atom.relaxed.sys.global.cas.b64 _d1609,[_d103],_d1607,_d1606;bra.uni _L167;_L168
 st.relaxed.sys.global.u64 [_d103],_d1606;mov.b64 _d1609,0;bra.uni _L167;_L170: st.relaxed.sys.global.u64 [_d103],_d1606;mov.b64 _d1609,0;_L167: and.b64 _d531,_d1608,-8;setp.eq.b64 _p304,_d531,0;
 @_p304 bra _L156;st.relaxed.sys.global.u64 [_d531],_d1609;bra.uni _L156;_L154: @_p88 bra _L171;bar.warp.sync _r2166;_L171: mov.b32 _r156,_r578;@_p206 bra _L172;bra.uni _L88;_L172:
 mov.u64 _d532,%%globaltimer;shr.u64 _d534,_d532,18;cvt.u32.u64 _r752,_d534;add.s64 _d533,_d540,40;st.relaxed.gpu.global.u32 [_d533],_r752;st.relaxed.gpu.global.u64 [_d474],_d90;
-and.b64 _d535,_d89,65536;setp.ne.b64 _p306,_d535,0;@_p306 bra _L89;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,128;st.relaxed.sys.global.u64 [_d536],_d90;bra.uni _L89;_L144:
+and.b64 _d535,_d89,65536;setp.ne.b64 _p306,_d535,0;@_p306 bra _L89;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,256;st.relaxed.sys.global.u64 [_d536],_d90;bra.uni _L89;_L144:
 and.b32 _r162,_r33,31;shl.b32 _r165,_r2145,2;shl.b32 _r166,_r2145,3;mul.wide.u32 _d91,_r2145,16;bra.uni _L173;_L174: add.s32 _r2267,_r2267,1;setp.ne.b32 _p281,_r2267,_r164;@_p281 bra _L173;
 bra.uni _L143;_L173: .pragma "nounroll";ld.b32 _r689,[_d540+4];and.b32 _r690,_r163,65535;add.s32 _r691,_r2267,_r690;add.s32 _r692,_r689,2147483647;and.b32 _r693,_r692,_r691;add.s32 _r694,_r693,_r689;
 ld.b64 _d484,[_d540+32];mul.wide.u32 _d485,_r694,32;add.s64 _d482,_d484,_d485;ld.global.v4.u32 {_r681,_r682,_r683,_r684},[_d482];add.s64 _d483,_d482,16;
@@ -8866,7 +8866,7 @@ nanosleep.u32 _r820;bra.uni _L248;_L227: fence.acq_rel.sys;_L228: and.b32 _r941,
 cvt.u64.u32 _d646,_r944;shl.b64 _d647,_d646,32;cvt.u64.u32 _d648,_r942;or.b64 _d645,_d647,_d648;st.mmio.relaxed.sys.global.u64 [_d122],_d645;_L225: sub.s32 _r945,_r2305,_r210;
 mul.wide.u32 _d651,_r945,8;not.b64 _d652,_d651;or.b64 _d650,_d652,_d113;atom.release.gpu.global.add.u64 _d649,[_d13],_d650;_L220: shr.u64 _d119,_d595,3;ld.b64 _d127,[_d13+192];mov.b64 _d1624,0;
 mov.b32 _r232,1;mov.b32 _r231,0;mov.pred _p1062,0;mov.u64 _d653,%%globaltimer;bra.uni _L255;_L256: mov.u64 _d792,%%globaltimer;shr.u64 _d796,_d792,18;cvt.u32.u64 _r1078,_d796;add.s64 _d793,_d794,44;
-st.relaxed.gpu.global.u32 [_d793],_r1078;ld.relaxed.gpu.global.u32 _r1079,[_d794];add.s32 _r1080,_r1079,1;ld.b64 _d797,[_d794+24];add.s64 _d795,_d797,256;st.relaxed.sys.global.u32 [_d795],_r1080;
+st.relaxed.gpu.global.u32 [_d793],_r1078;ld.relaxed.gpu.global.u32 _r1079,[_d794];add.s32 _r1080,_r1079,1;ld.b64 _d797,[_d794+24];add.s64 _d795,_d797,384;st.relaxed.sys.global.u32 [_d795],_r1080;
 st.release.gpu.global.u32 [_d794],_r1080;and.b64 _d798,_d1628,-9223090561878065152;setp.eq.b64 _p496,_d798,-9223090561878065152;selp.b32 _r232,_r1080,1,_p496;mov.b64 _d1624,0;mov.b32 _r231,0;_L255:
 .pragma "nounroll";setp.ne.b32 _p403,_r2312,26;mov.b32 _r2315,_r2312;@_p403 bra _L257;ld.acquire.gpu.global.u64 _d1627,[_d1554];setp.gt.u64 _p404,_d1627,4294967295;cvt.u32.u64 _r946,_d1627;
 sub.s32 _r2313,_r946,_r203;setp.gt.s32 _p405,_r2313,-1;or.pred _p406,_p404,_p405;@_p406 bra _L258;ld.b32 _r947,[_d13+168];and.b32 _r233,_r947,1;setp.eq.b32 _p407,_r233,0;@_p407 bra _L259;
@@ -8893,7 +8893,7 @@ selp.b32 _r966,0,_r964,_p1063;st.relaxed.gpu.global.u32 [_d664],_r966;_L281: mov
 ld.acquire.sys.global.u64 _d673,[_d670];and.b64 _d671,_d668,281474976710656;setp.ne.b64 _p443,_d671,0;@_p443 bra _L285;setp.eq.b64 _p444,_d673,_d668;@_p444 bra _L284;bra.uni _L286;_L284:
 ld.b64 _d133,[_d1560];setp.eq.b64 _p448,_d133,0;@_p448 bra _L276;shr.u64 _d691,_d131,18;cvt.u32.u64 _r236,_d691;setp.eq.b32 _p450,_r231,_r236;mov.pred _p449,0;mov.b64 _d1631,0;mov.pred _p1065,_p449;
 @_p450 bra _L287;and.b32 _r986,_r232,1;setp.ne.b32 _p451,_r986,0;@_p451 bra _L288;or.b32 _r988,_r232,1;atom.acquire.gpu.global.cas.b32 _r987,[_d133],_r232,_r988;setp.ne.b32 _p452,_r987,_r232;
-@_p452 bra _L288;ld.b64 _d696,[_d133+24];add.s64 _d692,_d696,256;st.relaxed.sys.global.u32 [_d692],_r988;add.s64 _d694,_d133,8;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s64 _d698,_d133,16;
+@_p452 bra _L288;ld.b64 _d696,[_d133+24];add.s64 _d692,_d696,384;st.relaxed.sys.global.u32 [_d692],_r988;add.s64 _d694,_d133,8;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s64 _d698,_d133,16;
 ld.relaxed.gpu.global.u64 _d1630,[_d698];ld.b64 _d695,[_d133+24];ld.acquire.sys.global.u64 _d699,[_d695];and.b64 _d697,_d693,281474976710656;setp.ne.b64 _p453,_d697,0;@_p453 bra _L289;
 setp.eq.b64 _p454,_d699,_d693;mov.pred _p1064,0;mov.b64 _d1631,0;@_p454 bra _L290;st.relaxed.gpu.global.u64 [_d698],_d699;mov.b64 _d1630,_d699;_L289: cvt.u32.u64 _r989,_d1630;cvt.u32.u64 _r990,_d693;
 sub.s32 _r991,_r989,_r990;and.b32 _r992,_r991,65535;min.u32 _r993,_r992,512;shr.u32 _r994,_r989,16;shr.u64 _d700,_d693,16;cvt.u32.u64 _r995,_d700;sub.s32 _r996,_r994,_r995;and.b32 _r997,_r996,65535;
@@ -8902,11 +8902,11 @@ and.b32 _r1002,_r1001,65535;min.u32 _r1003,_r1002,512;cvt.u64.u32 _d701,_r1003;s
 add.s64 _d706,_d693,_d705;and.b64 _d707,_d706,65535;cvt.u64.u32 _d708,_r998;add.s64 _d709,_d700,_d708;shl.b64 _d710,_d709,16;and.b64 _d711,_d710,4294901760;or.b64 _d712,_d711,_d707;
 add.s64 _d713,_d704,_d693;and.b64 _d714,_d713,281470681743360;or.b64 _d715,_d712,_d714;setp.eq.b64 _p457,_d715,_d1630;or.b64 _d716,_d715,281474976710656;selp.b64 _d1631,_d715,_d716,_p457;
 mov.pred _p1064,-1;_L290: mov.pred _p1065,-1;mov.b32 _r231,_r236;@_p1064 bra _L287;mov.u64 _d717,%%globaltimer;shr.u64 _d720,_d717,18;cvt.u32.u64 _r1004,_d720;add.s64 _d718,_d133,44;
-st.relaxed.gpu.global.u32 [_d718],_r1004;ld.relaxed.gpu.global.u32 _r1005,[_d133];add.s32 _r1006,_r1005,1;ld.b64 _d721,[_d133+24];add.s64 _d719,_d721,256;st.relaxed.sys.global.u32 [_d719],_r1006;
+st.relaxed.gpu.global.u32 [_d718],_r1004;ld.relaxed.gpu.global.u32 _r1005,[_d133];add.s32 _r1006,_r1005,1;ld.b64 _d721,[_d133+24];add.s64 _d719,_d721,384;st.relaxed.sys.global.u32 [_d719],_r1006;
 st.release.gpu.global.u32 [_d133],_r1006;_L288: ld.relaxed.gpu.global.u32 _r232,[_d133];mov.b32 _r231,_r236;mov.b64 _d1631,0;mov.pred _p1065,_p449;_L287: not.pred _p458,_p1065;@_p458 bra _L276;
 or.b64 _d1628,_d1631,-9223372036854775808;bra.uni _L275;_L273: cvt.u64.u32 _d1628,_r2315;_L275: setp.eq.b64 _p460,_d1624,0;@_p460 bra _L291;mov.u64 _d724,%%globaltimer;shr.u64 _d727,_d724,18;
 cvt.u32.u64 _r1008,_d727;add.s64 _d725,_d1624,44;st.relaxed.gpu.global.u32 [_d725],_r1008;ld.relaxed.gpu.global.u32 _r1009,[_d1624];add.s32 _r1010,_r1009,1;ld.b64 _d728,[_d1624+24];
-add.s64 _d726,_d728,256;st.relaxed.sys.global.u32 [_d726],_r1010;st.release.gpu.global.u32 [_d1624],_r1010;_L291: setp.gt.u64 _p461,_d1628,4611686018427387903;@_p461 bra _L292;bra.uni _L293;_L292:
+add.s64 _d726,_d728,384;st.relaxed.sys.global.u32 [_d726],_r1010;st.release.gpu.global.u32 [_d1624],_r1010;_L291: setp.gt.u64 _p461,_d1628,4611686018427387903;@_p461 bra _L292;bra.uni _L293;_L292:
 and.b64 _d731,_d1628,4611686018427387904;setp.eq.b64 _p462,_d731,0;add.s64 _d732,_d127,16;selp.b64 _d733,_d1560,_d732,_p462;ld.b64 _d794,[_d733];add.s64 _d730,_d794,8;
 ld.relaxed.gpu.global.u64 _d729,[_d730];cvt.u32.u64 _r237,_d1628;shr.u32 _r1011,_r237,16;shr.u64 _d734,_d729,16;cvt.u32.u64 _r238,_d734;sub.s32 _r1012,_r1011,_r238;and.b32 _r239,_r1012,65535;
 setp.eq.b32 _p463,_r239,0;@_p463 bra _L294;mov.b32 _r2316,0;bra.uni _L295;_L296: add.s32 _r2316,_r2316,1;setp.ne.b32 _p477,_r2316,_r239;@_p477 bra _L295;bra.uni _L294;_L295: .pragma "nounroll";
@@ -8946,10 +8946,10 @@ atom.relaxed.gpu.global.add.u64 _d1635,[_d146],_d142;bra.uni _L323;_L320: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1635,[_d146],_d143,_d142;bra.uni _L323;_L322: st.relaxed.sys.global.u64 [_d146],_d142;mov.b64 _d1635,0;bra.uni _L323;_L326: st.relaxed.sys.global.u64 [_d146],_d142;
 mov.b64 _d1635,0;_L323: and.b64 _d784,_d145,4294967288;or.b64 _d785,_d144,_d784;setp.eq.b64 _p493,_d785,0;@_p493 bra _L316;st.relaxed.sys.global.u64 [_d785],_d1635;bra.uni _L316;_L314:
 mov.u64 _d786,%%globaltimer;shr.u64 _d788,_d786,18;cvt.u32.u64 _r1077,_d788;add.s64 _d787,_d794,40;st.relaxed.gpu.global.u32 [_d787],_r1077;st.relaxed.gpu.global.u64 [_d730],_d134;
-and.b64 _d789,_d1628,281474976710656;setp.ne.b64 _p495,_d789,0;@_p495 bra _L256;fence.acq_rel.sys;ld.b64 _d791,[_d794+24];add.s64 _d790,_d791,128;st.relaxed.sys.global.u64 [_d790],_d134;bra.uni _L256;
+and.b64 _d789,_d1628,281474976710656;setp.ne.b64 _p495,_d789,0;@_p495 bra _L256;fence.acq_rel.sys;ld.b64 _d791,[_d794+24];add.s64 _d790,_d791,256;st.relaxed.sys.global.u64 [_d790],_d134;bra.uni _L256;
 _L276: setp.gt.u64 _p459,_d131,32000;@_p459 bra _L327;bra.uni _L255;_L327: shr.u64 _d722,_d131,7;min.u64 _d723,_d722,4000;cvt.u32.u64 _r1007,_d723;nanosleep.u32 _r1007;bra.uni _L255;_L282:
 ld.b64 _d665,[_d127+16];setp.eq.b64 _p439,_d665,0;mov.b64 _d1624,0;@_p439 bra _L283;ld.relaxed.gpu.global.u32 _r969,[_d665];and.b32 _r967,_r969,1;setp.ne.b32 _p440,_r967,0;@_p440 bra _L283;
-or.b32 _r970,_r969,1;atom.acquire.gpu.global.cas.b32 _r968,[_d665],_r969,_r970;setp.ne.b32 _p441,_r968,_r969;@_p441 bra _L283;ld.b64 _d667,[_d665+24];add.s64 _d666,_d667,256;
+or.b32 _r970,_r969,1;atom.acquire.gpu.global.cas.b32 _r968,[_d665],_r969,_r970;setp.ne.b32 _p441,_r968,_r969;@_p441 bra _L283;ld.b64 _d667,[_d665+24];add.s64 _d666,_d667,384;
 st.relaxed.sys.global.u32 [_d666],_r970;mov.b64 _d1624,_d665;bra.uni _L283;_L286: st.relaxed.gpu.global.u64 [_d672],_d673;mov.b64 _d1629,_d673;_L285: cvt.u32.u64 _r971,_d1629;cvt.u32.u64 _r972,_d668;
 sub.s32 _r973,_r971,_r972;and.b32 _r974,_r973,65535;min.u32 _r975,_r974,512;shr.u32 _r976,_r971,16;shr.u64 _d674,_d668,16;cvt.u32.u64 _r977,_d674;sub.s32 _r978,_r976,_r977;and.b32 _r979,_r978,65535;
 min.u32 _r980,_r979,8;setp.lt.u32 _p445,_r974,513;setp.lt.u32 _p446,_r979,9;{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d1629; }{ .reg .b32 tmp; mov.b64 {tmp,_r982},_d668; }sub.s32 _r983,_r981,_r982;
@@ -9245,7 +9245,7 @@ cvt.u64.u32 _d1087,_r1544;or.b64 _d1084,_d1086,_d1087;st.mmio.relaxed.sys.global
 mov.u32 _r1547,%%lanemask_lt; shr.u32 _r1547,_r1547,31;cvt.u64.u32 _d1092,_r1547;or.b64 _d1089,_d1092,_d1091;atom.release.gpu.global.add.u64 _d1088,[_d13],_d1089;_L519: shr.u64 _d25,_d1034,3;
 ld.b64 _d33,[_d13+192];mov.b64 _d1577,0;mov.b32 _r89,1;mov.b32 _r88,0;mov.pred _p1052,0;mov.u64 _d1093,%%globaltimer;bra.uni _L554;_L555: mov.u64 _d1232,%%globaltimer;shr.u64 _d1236,_d1232,18;
 cvt.u32.u64 _r1681,_d1236;add.s64 _d1233,_d1234,44;st.relaxed.gpu.global.u32 [_d1233],_r1681;ld.relaxed.gpu.global.u32 _r1682,[_d1234];add.s32 _r1683,_r1682,1;ld.b64 _d1237,[_d1234+24];
-add.s64 _d1235,_d1237,256;st.relaxed.sys.global.u32 [_d1235],_r1683;st.release.gpu.global.u32 [_d1234],_r1683;and.b64 _d1238,_d1581,-9223090561878065152;setp.eq.b64 _p809,_d1238,-9223090561878065152;
+add.s64 _d1235,_d1237,384;st.relaxed.sys.global.u32 [_d1235],_r1683;st.release.gpu.global.u32 [_d1234],_r1683;and.b64 _d1238,_d1581,-9223090561878065152;setp.eq.b64 _p809,_d1238,-9223090561878065152;
 selp.b32 _r89,_r1683,1,_p809;mov.b64 _d1577,0;mov.b32 _r88,0;_L554: .pragma "nounroll";setp.ne.b32 _p714,_r2198,26;mov.b32 _r2201,_r2198;@_p714 bra _L556;ld.acquire.gpu.global.u64 _d1580,[_d1554];
 setp.gt.u64 _p715,_d1580,4294967295;cvt.u32.u64 _r1549,_d1580;sub.s32 _r2199,_r1549,_r62;setp.gt.s32 _p716,_r2199,-1;or.pred _p717,_p715,_p716;@_p717 bra _L557;ld.b32 _r1550,[_d13+168];
 and.b32 _r90,_r1550,1;setp.eq.b32 _p718,_r90,0;@_p718 bra _L558;bra.uni _L559;_L558: ld.b64 _d34,[_d13+176];add.s64 _d1094,_d34,60;ld.acquire.sys.global.u32 _r1554,[_d1094];
@@ -9271,7 +9271,7 @@ setp.eq.b64 _p749,_d1577,0;@_p749 bra _L581;_L582: setp.eq.b64 _p753,_d1577,0;@_
 ld.relaxed.gpu.global.u64 _d1582,[_d1112];ld.b64 _d1110,[_d1577+24];ld.acquire.sys.global.u64 _d1113,[_d1110];and.b64 _d1111,_d1108,281474976710656;setp.ne.b64 _p754,_d1111,0;@_p754 bra _L584;
 setp.eq.b64 _p755,_d1113,_d1108;@_p755 bra _L583;bra.uni _L585;_L583: ld.b64 _d39,[_d1560];setp.eq.b64 _p759,_d39,0;@_p759 bra _L575;shr.u64 _d1131,_d37,18;cvt.u32.u64 _r93,_d1131;
 setp.eq.b32 _p761,_r88,_r93;mov.pred _p760,0;mov.b64 _d1584,0;mov.pred _p1055,_p760;@_p761 bra _L586;and.b32 _r1589,_r89,1;setp.ne.b32 _p762,_r1589,0;@_p762 bra _L587;or.b32 _r1591,_r89,1;
-atom.acquire.gpu.global.cas.b32 _r1590,[_d39],_r89,_r1591;setp.ne.b32 _p763,_r1590,_r89;@_p763 bra _L587;ld.b64 _d1136,[_d39+24];add.s64 _d1132,_d1136,256;st.relaxed.sys.global.u32 [_d1132],_r1591;
+atom.acquire.gpu.global.cas.b32 _r1590,[_d39],_r89,_r1591;setp.ne.b32 _p763,_r1590,_r89;@_p763 bra _L587;ld.b64 _d1136,[_d39+24];add.s64 _d1132,_d1136,384;st.relaxed.sys.global.u32 [_d1132],_r1591;
 add.s64 _d1134,_d39,8;ld.relaxed.gpu.global.u64 _d1133,[_d1134];add.s64 _d1138,_d39,16;ld.relaxed.gpu.global.u64 _d1583,[_d1138];ld.b64 _d1135,[_d39+24];ld.acquire.sys.global.u64 _d1139,[_d1135];
 and.b64 _d1137,_d1133,281474976710656;setp.ne.b64 _p764,_d1137,0;@_p764 bra _L588;setp.eq.b64 _p765,_d1139,_d1133;mov.pred _p1054,0;mov.b64 _d1584,0;@_p765 bra _L589;
 st.relaxed.gpu.global.u64 [_d1138],_d1139;mov.b64 _d1583,_d1139;_L588: cvt.u32.u64 _r1592,_d1583;cvt.u32.u64 _r1593,_d1133;sub.s32 _r1594,_r1592,_r1593;and.b32 _r1595,_r1594,65535;
@@ -9281,11 +9281,11 @@ and.b32 _r1605,_r1604,65535;min.u32 _r1606,_r1605,512;cvt.u64.u32 _d1141,_r1606;
 add.s64 _d1146,_d1133,_d1145;and.b64 _d1147,_d1146,65535;cvt.u64.u32 _d1148,_r1601;add.s64 _d1149,_d1140,_d1148;shl.b64 _d1150,_d1149,16;and.b64 _d1151,_d1150,4294901760;or.b64 _d1152,_d1151,_d1147;
 add.s64 _d1153,_d1144,_d1133;and.b64 _d1154,_d1153,281470681743360;or.b64 _d1155,_d1152,_d1154;setp.eq.b64 _p768,_d1155,_d1583;or.b64 _d1156,_d1155,281474976710656;selp.b64 _d1584,_d1155,_d1156,_p768;
 mov.pred _p1054,-1;_L589: mov.pred _p1055,-1;mov.b32 _r88,_r93;@_p1054 bra _L586;mov.u64 _d1157,%%globaltimer;shr.u64 _d1160,_d1157,18;cvt.u32.u64 _r1607,_d1160;add.s64 _d1158,_d39,44;
-st.relaxed.gpu.global.u32 [_d1158],_r1607;ld.relaxed.gpu.global.u32 _r1608,[_d39];add.s32 _r1609,_r1608,1;ld.b64 _d1161,[_d39+24];add.s64 _d1159,_d1161,256;st.relaxed.sys.global.u32 [_d1159],_r1609;
+st.relaxed.gpu.global.u32 [_d1158],_r1607;ld.relaxed.gpu.global.u32 _r1608,[_d39];add.s32 _r1609,_r1608,1;ld.b64 _d1161,[_d39+24];add.s64 _d1159,_d1161,384;st.relaxed.sys.global.u32 [_d1159],_r1609;
 st.release.gpu.global.u32 [_d39],_r1609;_L587: ld.relaxed.gpu.global.u32 _r89,[_d39];mov.b32 _r88,_r93;mov.b64 _d1584,0;mov.pred _p1055,_p760;_L586: not.pred _p769,_p1055;@_p769 bra _L575;
 or.b64 _d1581,_d1584,-9223372036854775808;bra.uni _L574;_L572: cvt.u64.u32 _d1581,_r2201;_L574: setp.eq.b64 _p771,_d1577,0;@_p771 bra _L590;mov.u64 _d1164,%%globaltimer;shr.u64 _d1167,_d1164,18;
 cvt.u32.u64 _r1611,_d1167;add.s64 _d1165,_d1577,44;st.relaxed.gpu.global.u32 [_d1165],_r1611;ld.relaxed.gpu.global.u32 _r1612,[_d1577];add.s32 _r1613,_r1612,1;ld.b64 _d1168,[_d1577+24];
-add.s64 _d1166,_d1168,256;st.relaxed.sys.global.u32 [_d1166],_r1613;st.release.gpu.global.u32 [_d1577],_r1613;_L590: setp.gt.u64 _p772,_d1581,4611686018427387903;cvt.u32.u64 _r2137,_d1581;
+add.s64 _d1166,_d1168,384;st.relaxed.sys.global.u32 [_d1166],_r1613;st.release.gpu.global.u32 [_d1577],_r1613;_L590: setp.gt.u64 _p772,_d1581,4611686018427387903;cvt.u32.u64 _r2137,_d1581;
 @_p772 bra _L591;bra.uni _L592;_L591: and.b64 _d1171,_d1581,4611686018427387904;setp.eq.b64 _p773,_d1171,0;add.s64 _d1172,_d33,16;selp.b64 _d1173,_d1560,_d1172,_p773;ld.b64 _d1234,[_d1173];
 add.s64 _d1170,_d1234,8;ld.relaxed.gpu.global.u64 _d1169,[_d1170];shr.u32 _r1614,_r2137,16;shr.u64 _d1174,_d1169,16;cvt.u32.u64 _r94,_d1174;sub.s32 _r1615,_r1614,_r94;and.b32 _r95,_r1615,65535;
 setp.eq.b32 _p774,_r95,0;@_p774 bra _L593;mov.b32 _r2202,0;bra.uni _L594;_L595: add.s32 _r2202,_r2202,1;setp.ne.b32 _p788,_r2202,_r95;@_p788 bra _L594;bra.uni _L593;_L594: .pragma "nounroll";
@@ -9325,11 +9325,11 @@ setp.eq.b16 _p805,_s2,1;@_p805 bra _L620;bra.uni _L621;_L620: atom.relaxed.sys.g
 atom.relaxed.gpu.global.cas.b64 _d1588,[_d52],_d49,_d48;bra.uni _L622;_L621: atom.relaxed.sys.global.cas.b64 _d1588,[_d52],_d49,_d48;bra.uni _L622;_L625: st.relaxed.sys.global.u64 [_d52],_d48;
 mov.b64 _d1588,0;_L622: and.b64 _d1224,_d51,4294967288;or.b64 _d1225,_d50,_d1224;setp.eq.b64 _p806,_d1225,0;@_p806 bra _L615;st.relaxed.sys.global.u64 [_d1225],_d1588;bra.uni _L615;_L613:
 mov.u64 _d1226,%%globaltimer;shr.u64 _d1228,_d1226,18;cvt.u32.u64 _r1680,_d1228;add.s64 _d1227,_d1234,40;st.relaxed.gpu.global.u32 [_d1227],_r1680;st.relaxed.gpu.global.u64 [_d1170],_d40;
-and.b64 _d1229,_d1581,281474976710656;setp.ne.b64 _p808,_d1229,0;@_p808 bra _L555;fence.acq_rel.sys;ld.b64 _d1231,[_d1234+24];add.s64 _d1230,_d1231,128;st.relaxed.sys.global.u64 [_d1230],_d40;
+and.b64 _d1229,_d1581,281474976710656;setp.ne.b64 _p808,_d1229,0;@_p808 bra _L555;fence.acq_rel.sys;ld.b64 _d1231,[_d1234+24];add.s64 _d1230,_d1231,256;st.relaxed.sys.global.u64 [_d1230],_d40;
 bra.uni _L555;_L575: setp.gt.u64 _p770,_d37,32000;@_p770 bra _L626;bra.uni _L554;_L626: shr.u64 _d1162,_d37,7;min.u64 _d1163,_d1162,4000;cvt.u32.u64 _r1610,_d1163;nanosleep.u32 _r1610;bra.uni _L554;
 _L581: ld.b64 _d1105,[_d33+16];setp.eq.b64 _p750,_d1105,0;mov.b64 _d1577,0;@_p750 bra _L582;ld.relaxed.gpu.global.u32 _r1572,[_d1105];and.b32 _r1570,_r1572,1;setp.ne.b32 _p751,_r1570,0;
 @_p751 bra _L582;or.b32 _r1573,_r1572,1;atom.acquire.gpu.global.cas.b32 _r1571,[_d1105],_r1572,_r1573;setp.ne.b32 _p752,_r1571,_r1572;@_p752 bra _L582;ld.b64 _d1107,[_d1105+24];
-add.s64 _d1106,_d1107,256;st.relaxed.sys.global.u32 [_d1106],_r1573;mov.b64 _d1577,_d1105;bra.uni _L582;_L585: st.relaxed.gpu.global.u64 [_d1112],_d1113;mov.b64 _d1582,_d1113;_L584:
+add.s64 _d1106,_d1107,384;st.relaxed.sys.global.u32 [_d1106],_r1573;mov.b64 _d1577,_d1105;bra.uni _L582;_L585: st.relaxed.gpu.global.u64 [_d1112],_d1113;mov.b64 _d1582,_d1113;_L584:
 cvt.u32.u64 _r1574,_d1582;cvt.u32.u64 _r1575,_d1108;sub.s32 _r1576,_r1574,_r1575;and.b32 _r1577,_r1576,65535;min.u32 _r1578,_r1577,512;shr.u32 _r1579,_r1574,16;shr.u64 _d1114,_d1108,16;
 cvt.u32.u64 _r1580,_d1114;sub.s32 _r1581,_r1579,_r1580;and.b32 _r1582,_r1581,65535;min.u32 _r1583,_r1582,8;setp.lt.u32 _p756,_r1577,513;setp.lt.u32 _p757,_r1582,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1584},_d1582; }{ .reg .b32 tmp; mov.b64 {tmp,_r1585},_d1108; }sub.s32 _r1586,_r1584,_r1585;and.b32 _r1587,_r1586,65535;min.u32 _r1588,_r1587,512;
@@ -9725,7 +9725,7 @@ setp.ne.b32 _p210,_r602,0;or.pred _p7,_p210,_p209;mov.b64 _d1595,_d1620;_L88: .p
 or.b64 _d1619,_d80,_d16;mov.b32 _r2291,0;mov.b32 _r2308,_r2291;bra.uni _L90;_L91: setp.eq.b32 _p322,_r2309,0;@_p322 bra _L90;bra.uni _L92;_L90: .pragma "nounroll";mov.b32 _r159,_r2308;
 ld.b64 _d81,[_d15+192];ld.b64 _d378,[_d81];shr.u64 _d82,_d378,3;mov.b32 _r607,1;mov.pred _p1063,0;mov.u64 _d377,%%globaltimer;mov.b32 _r161,_r607;bra.uni _L93;_L94: mov.u64 _d538,%%globaltimer;
 shr.u64 _d542,_d538,18;cvt.u32.u64 _r782,_d542;add.s64 _d539,_d540,44;st.relaxed.gpu.global.u32 [_d539],_r782;ld.relaxed.gpu.global.u32 _r783,[_d540];add.s32 _r784,_r783,1;ld.b64 _d543,[_d540+24];
-add.s64 _d541,_d543,256;st.relaxed.sys.global.u32 [_d541],_r784;st.release.gpu.global.u32 [_d540],_r784;and.b64 _d544,_d91,2147549184;setp.eq.b64 _p313,_d544,2147549184;selp.b32 _r161,_r784,1,_p313;
+add.s64 _d541,_d543,384;st.relaxed.sys.global.u32 [_d541],_r784;st.release.gpu.global.u32 [_d540],_r784;and.b64 _d544,_d91,2147549184;setp.eq.b64 _p313,_d544,2147549184;selp.b32 _r161,_r784,1,_p313;
 _L93: .pragma "nounroll";setp.eq.b32 _p212,_r35,0;mov.b64 _d1596,0;@_p212 bra _L95;bra.uni _L96;_L95: mov.b64 _d83,0;mov.b32 _r160,0;_L97: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d379,[_d1554];
 { .reg .b32 tmp; mov.b64 {tmp,_r608},_d379; }setp.gt.u64 _p213,_d379,111669149695;selp.b32 _r162,24,_r608,_p213;setp.eq.b32 _p214,_r162,0;@_p214 bra _L98;mov.b32 _r2296,7;setp.eq.b32 _p215,_r162,10;
 @_p215 bra _L99;setp.ne.b32 _p216,_r162,6;@_p216 bra _L100;bra.uni _L99;_L100: mov.b32 _r2296,_r162;bra.uni _L99;_L98: mov.b32 _r2296,26;_L99: setp.eq.b32 _p217,_r2296,26;@_p217 bra _L101;
@@ -9761,7 +9761,7 @@ add.s64 _d424,_d412,_d423;and.b64 _d425,_d424,65535;cvt.u64.u32 _d426,_r669;add.
 add.s64 _d431,_d422,_d412;and.b64 _d432,_d431,281470681743360;or.b64 _d433,_d430,_d432;setp.eq.b64 _p255,_d433,_d1600;selp.b64 _d434,4611686018427387904,4611967493404098560,_p255;
 or.b64 _d1596,_d434,_d433;mov.pred _p1065,-1;_L131: @_p1065 bra _L96;ld.b64 _d90,[_d1560];setp.eq.b64 _p256,_d90,0;@_p256 bra _L123;shr.u64 _d435,_d88,18;cvt.u32.u64 _r164,_d435;
 setp.eq.b32 _p258,_r160,_r164;mov.pred _p257,0;mov.b64 _d1602,0;mov.pred _p1067,_p257;@_p258 bra _L133;and.b32 _r675,_r161,1;setp.ne.b32 _p259,_r675,0;@_p259 bra _L134;or.b32 _r677,_r161,1;
-atom.acquire.gpu.global.cas.b32 _r676,[_d90],_r161,_r677;setp.ne.b32 _p260,_r676,_r161;@_p260 bra _L134;ld.b64 _d440,[_d90+24];add.s64 _d436,_d440,256;st.relaxed.sys.global.u32 [_d436],_r677;
+atom.acquire.gpu.global.cas.b32 _r676,[_d90],_r161,_r677;setp.ne.b32 _p260,_r676,_r161;@_p260 bra _L134;ld.b64 _d440,[_d90+24];add.s64 _d436,_d440,384;st.relaxed.sys.global.u32 [_d436],_r677;
 add.s64 _d438,_d90,8;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s64 _d442,_d90,16;ld.relaxed.gpu.global.u64 _d1601,[_d442];ld.b64 _d439,[_d90+24];ld.acquire.sys.global.u64 _d443,[_d439];
 and.b64 _d441,_d437,281474976710656;setp.ne.b64 _p261,_d441,0;@_p261 bra _L135;setp.eq.b64 _p262,_d443,_d437;mov.pred _p1066,0;mov.b64 _d1602,0;@_p262 bra _L136;
 st.relaxed.gpu.global.u64 [_d442],_d443;mov.b64 _d1601,_d443;_L135: cvt.u32.u64 _r678,_d1601;cvt.u32.u64 _r679,_d437;sub.s32 _r680,_r678,_r679;and.b32 _r681,_r680,65535;shl.b32 _r682,_r2176,9;
@@ -9771,17 +9771,17 @@ and.b32 _r693,_r692,65535;min.u32 _r694,_r693,512;cvt.u64.u32 _d445,_r694;shl.b6
 add.s64 _d450,_d437,_d449;and.b64 _d451,_d450,65535;cvt.u64.u32 _d452,_r689;add.s64 _d453,_d444,_d452;shl.b64 _d454,_d453,16;and.b64 _d455,_d454,4294901760;or.b64 _d456,_d455,_d451;
 add.s64 _d457,_d448,_d437;and.b64 _d458,_d457,281470681743360;or.b64 _d459,_d456,_d458;setp.eq.b64 _p265,_d459,_d1601;or.b64 _d460,_d459,281474976710656;selp.b64 _d1602,_d459,_d460,_p265;
 mov.pred _p1066,-1;_L136: mov.pred _p1067,-1;mov.b32 _r160,_r164;@_p1066 bra _L133;mov.u64 _d461,%%globaltimer;shr.u64 _d464,_d461,18;cvt.u32.u64 _r695,_d464;add.s64 _d462,_d90,44;
-st.relaxed.gpu.global.u32 [_d462],_r695;ld.relaxed.gpu.global.u32 _r696,[_d90];add.s32 _r697,_r696,1;ld.b64 _d465,[_d90+24];add.s64 _d463,_d465,256;st.relaxed.sys.global.u32 [_d463],_r697;
+st.relaxed.gpu.global.u32 [_d462],_r695;ld.relaxed.gpu.global.u32 _r696,[_d90];add.s32 _r697,_r696,1;ld.b64 _d465,[_d90+24];add.s64 _d463,_d465,384;st.relaxed.sys.global.u32 [_d463],_r697;
 st.release.gpu.global.u32 [_d90],_r697;_L134: ld.relaxed.gpu.global.u32 _r161,[_d90];mov.b32 _r160,_r164;mov.b64 _d1602,0;mov.pred _p1067,_p257;_L133: not.pred _p266,_p1067;@_p266 bra _L123;
 bra.uni _L137;_L123: setp.gt.u64 _p267,_d88,32000;@_p267 bra _L138;bra.uni _L97;_L138: shr.u64 _d466,_d88,7;min.u64 _d467,_d466,4000;cvt.u32.u64 _r698,_d467;nanosleep.u32 _r698;bra.uni _L97;_L129:
 ld.b64 _d409,[_d81+16];setp.eq.b64 _p247,_d409,0;mov.b64 _d83,0;@_p247 bra _L130;ld.relaxed.gpu.global.u32 _r656,[_d409];and.b32 _r654,_r656,1;setp.ne.b32 _p248,_r654,0;@_p248 bra _L130;
-or.b32 _r657,_r656,1;atom.acquire.gpu.global.cas.b32 _r655,[_d409],_r656,_r657;setp.ne.b32 _p249,_r655,_r656;@_p249 bra _L130;ld.b64 _d411,[_d409+24];add.s64 _d410,_d411,256;
+or.b32 _r657,_r656,1;atom.acquire.gpu.global.cas.b32 _r655,[_d409],_r656,_r657;setp.ne.b32 _p249,_r655,_r656;@_p249 bra _L130;ld.b64 _d411,[_d409+24];add.s64 _d410,_d411,384;
 st.relaxed.sys.global.u32 [_d410],_r657;mov.b64 _d83,_d409;bra.uni _L130;_L139: add.s32 _r2295,_r2295,1;ld.b32 _r645,[_d84+80];add.s64 _d1599,_d1599,8;add.s64 _d1598,_d1598,16;
 setp.lt.u32 _p234,_r2295,_r645;@_p234 bra _L118;bra.uni _L117;_L118: .pragma "nounroll";ld.b64 _d401,[_d84+64];add.s64 _d87,_d401,_d1598;ld.b64 _d402,[_d84+72];add.s64 _d398,_d402,_d1599;
 ld.acquire.sys.global.u64 _d397,[_d398];add.s64 _d400,_d87,8;ld.relaxed.gpu.global.u64 _d399,[_d400];setp.ne.b64 _p233,_d397,_d399;@_p233 bra _L140;bra.uni _L139;_L140: xor.b64 _d404,_d399,_d397;
 st.relaxed.gpu.global.u64 [_d400],_d397;atom.release.gpu.global.or.b64 _d403,[_d87],_d404;bra.uni _L139;_L117: mov.b32 _r646,0;st.release.gpu.global.u32 [_d396],_r646;bra.uni _L102;_L120:
 cvt.u64.u32 _d1596,_r2296;bra.uni _L122;_L137: or.b64 _d1596,_d1602,-9223372036854775808;_L122: setp.eq.b64 _p268,_d83,0;@_p268 bra _L96;mov.u64 _d468,%%globaltimer;shr.u64 _d471,_d468,18;
-cvt.u32.u64 _r699,_d471;add.s64 _d469,_d83,44;st.relaxed.gpu.global.u32 [_d469],_r699;ld.relaxed.gpu.global.u32 _r700,[_d83];add.s32 _r701,_r700,1;ld.b64 _d472,[_d83+24];add.s64 _d470,_d472,256;
+cvt.u32.u64 _r699,_d471;add.s64 _d469,_d83,44;st.relaxed.gpu.global.u32 [_d469],_r699;ld.relaxed.gpu.global.u32 _r700,[_d83];add.s32 _r701,_r700,1;ld.b64 _d472,[_d83+24];add.s64 _d470,_d472,384;
 st.relaxed.sys.global.u32 [_d470],_r701;st.release.gpu.global.u32 [_d83],_r701;_L96: @_p95 bra _L141;bar.warp.sync _r2202;_L141: cvt.u32.u64 _r2298,_d1596;@_p95 bra _L142;mov.b32 _r2297,32;
 @_p1051 bra _L143;add.s32 _r702,_r2202,-1;not.b32 _r703,_r2202;and.b32 _r704,_r703,_r702;popc.b32 _r2297,_r704;_L143: shfl.sync.idx.b32 _r165,_r2298,_r2297,31,_r2202;mov.b32 _r2298,_r165;_L142:
 { .reg .b32 tmp; mov.b64 {tmp,_r2300},_d1596; }@_p95 bra _L144;mov.b32 _r2299,32;@_p1051 bra _L145;add.s32 _r705,_r2202,-1;not.b32 _r706,_r2202;and.b32 _r707,_r706,_r705;popc.b32 _r2299,_r707;_L145:
@@ -9813,7 +9813,7 @@ atom.relaxed.sys.global.cas.b64 _d1609,[_d105],_d1607,_d1606;bra.uni _L172;_L173
 st.relaxed.sys.global.u64 [_d105],_d1606;mov.b64 _d1609,0;bra.uni _L172;_L175: st.relaxed.sys.global.u64 [_d105],_d1606;mov.b64 _d1609,0;_L172: and.b64 _d531,_d1608,-8;setp.eq.b64 _p310,_d531,0;
 @_p310 bra _L161;st.relaxed.sys.global.u64 [_d531],_d1609;bra.uni _L161;_L159: @_p95 bra _L176;bar.warp.sync _r2202;_L176: mov.b32 _r161,_r607;@_p212 bra _L177;bra.uni _L93;_L177:
 mov.u64 _d532,%%globaltimer;shr.u64 _d534,_d532,18;cvt.u32.u64 _r781,_d534;add.s64 _d533,_d540,40;st.relaxed.gpu.global.u32 [_d533],_r781;st.relaxed.gpu.global.u64 [_d474],_d92;
-and.b64 _d535,_d91,65536;setp.ne.b64 _p312,_d535,0;@_p312 bra _L94;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,128;st.relaxed.sys.global.u64 [_d536],_d92;bra.uni _L94;_L149:
+and.b64 _d535,_d91,65536;setp.ne.b64 _p312,_d535,0;@_p312 bra _L94;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,256;st.relaxed.sys.global.u64 [_d536],_d92;bra.uni _L94;_L149:
 and.b32 _r167,_r36,31;shl.b32 _r170,_r2176,2;shl.b32 _r171,_r2176,3;mul.wide.u32 _d93,_r2176,16;bra.uni _L178;_L179: add.s32 _r2301,_r2301,1;setp.ne.b32 _p287,_r2301,_r169;@_p287 bra _L178;
 bra.uni _L148;_L178: .pragma "nounroll";ld.b32 _r718,[_d540+4];and.b32 _r719,_r168,65535;add.s32 _r720,_r2301,_r719;add.s32 _r721,_r718,2147483647;and.b32 _r722,_r721,_r720;add.s32 _r723,_r722,_r718;
 ld.b64 _d484,[_d540+32];mul.wide.u32 _d485,_r723,32;add.s64 _d482,_d484,_d485;ld.global.v4.u32 {_r710,_r711,_r712,_r713},[_d482];add.s64 _d483,_d482,16;
@@ -9923,7 +9923,7 @@ nanosleep.u32 _r849;bra.uni _L253;_L232: fence.acq_rel.sys;_L233: and.b32 _r970,
 cvt.u64.u32 _d646,_r973;shl.b64 _d647,_d646,32;cvt.u64.u32 _d648,_r971;or.b64 _d645,_d647,_d648;st.mmio.relaxed.sys.global.u64 [_d124],_d645;_L230: sub.s32 _r974,_r2339,_r215;
 mul.wide.u32 _d651,_r974,8;not.b64 _d652,_d651;or.b64 _d650,_d652,_d115;atom.release.gpu.global.add.u64 _d649,[_d15],_d650;_L225: shr.u64 _d121,_d595,3;ld.b64 _d129,[_d15+192];mov.b64 _d1624,0;
 mov.b32 _r237,1;mov.b32 _r236,0;mov.pred _p1068,0;mov.u64 _d653,%%globaltimer;bra.uni _L260;_L261: mov.u64 _d792,%%globaltimer;shr.u64 _d796,_d792,18;cvt.u32.u64 _r1107,_d796;add.s64 _d793,_d794,44;
-st.relaxed.gpu.global.u32 [_d793],_r1107;ld.relaxed.gpu.global.u32 _r1108,[_d794];add.s32 _r1109,_r1108,1;ld.b64 _d797,[_d794+24];add.s64 _d795,_d797,256;st.relaxed.sys.global.u32 [_d795],_r1109;
+st.relaxed.gpu.global.u32 [_d793],_r1107;ld.relaxed.gpu.global.u32 _r1108,[_d794];add.s32 _r1109,_r1108,1;ld.b64 _d797,[_d794+24];add.s64 _d795,_d797,384;st.relaxed.sys.global.u32 [_d795],_r1109;
 st.release.gpu.global.u32 [_d794],_r1109;and.b64 _d798,_d1628,-9223090561878065152;setp.eq.b64 _p502,_d798,-9223090561878065152;selp.b32 _r237,_r1109,1,_p502;mov.b64 _d1624,0;mov.b32 _r236,0;_L260:
 .pragma "nounroll";setp.ne.b32 _p409,_r2346,26;mov.b32 _r2349,_r2346;@_p409 bra _L262;ld.acquire.gpu.global.u64 _d1627,[_d1554];setp.gt.u64 _p410,_d1627,4294967295;cvt.u32.u64 _r975,_d1627;
 sub.s32 _r2347,_r975,_r208;setp.gt.s32 _p411,_r2347,-1;or.pred _p412,_p410,_p411;@_p412 bra _L263;ld.b32 _r976,[_d15+168];and.b32 _r238,_r976,1;setp.eq.b32 _p413,_r238,0;@_p413 bra _L264;
@@ -9950,7 +9950,7 @@ selp.b32 _r995,0,_r993,_p1069;st.relaxed.gpu.global.u32 [_d664],_r995;_L286: mov
 ld.acquire.sys.global.u64 _d673,[_d670];and.b64 _d671,_d668,281474976710656;setp.ne.b64 _p449,_d671,0;@_p449 bra _L290;setp.eq.b64 _p450,_d673,_d668;@_p450 bra _L289;bra.uni _L291;_L289:
 ld.b64 _d135,[_d1560];setp.eq.b64 _p454,_d135,0;@_p454 bra _L281;shr.u64 _d691,_d133,18;cvt.u32.u64 _r241,_d691;setp.eq.b32 _p456,_r236,_r241;mov.pred _p455,0;mov.b64 _d1631,0;mov.pred _p1071,_p455;
 @_p456 bra _L292;and.b32 _r1015,_r237,1;setp.ne.b32 _p457,_r1015,0;@_p457 bra _L293;or.b32 _r1017,_r237,1;atom.acquire.gpu.global.cas.b32 _r1016,[_d135],_r237,_r1017;setp.ne.b32 _p458,_r1016,_r237;
-@_p458 bra _L293;ld.b64 _d696,[_d135+24];add.s64 _d692,_d696,256;st.relaxed.sys.global.u32 [_d692],_r1017;add.s64 _d694,_d135,8;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s64 _d698,_d135,16;
+@_p458 bra _L293;ld.b64 _d696,[_d135+24];add.s64 _d692,_d696,384;st.relaxed.sys.global.u32 [_d692],_r1017;add.s64 _d694,_d135,8;ld.relaxed.gpu.global.u64 _d693,[_d694];add.s64 _d698,_d135,16;
 ld.relaxed.gpu.global.u64 _d1630,[_d698];ld.b64 _d695,[_d135+24];ld.acquire.sys.global.u64 _d699,[_d695];and.b64 _d697,_d693,281474976710656;setp.ne.b64 _p459,_d697,0;@_p459 bra _L294;
 setp.eq.b64 _p460,_d699,_d693;mov.pred _p1070,0;mov.b64 _d1631,0;@_p460 bra _L295;st.relaxed.gpu.global.u64 [_d698],_d699;mov.b64 _d1630,_d699;_L294: cvt.u32.u64 _r1018,_d1630;
 cvt.u32.u64 _r1019,_d693;sub.s32 _r1020,_r1018,_r1019;and.b32 _r1021,_r1020,65535;min.u32 _r1022,_r1021,512;shr.u32 _r1023,_r1018,16;shr.u64 _d700,_d693,16;cvt.u32.u64 _r1024,_d700;
@@ -9960,10 +9960,10 @@ selp.b64 _d703,_d702,0,_p462;selp.b64 _d704,_d703,0,_p461;cvt.u64.u32 _d705,_r10
 shl.b64 _d710,_d709,16;and.b64 _d711,_d710,4294901760;or.b64 _d712,_d711,_d707;add.s64 _d713,_d704,_d693;and.b64 _d714,_d713,281470681743360;or.b64 _d715,_d712,_d714;setp.eq.b64 _p463,_d715,_d1630;
 or.b64 _d716,_d715,281474976710656;selp.b64 _d1631,_d715,_d716,_p463;mov.pred _p1070,-1;_L295: mov.pred _p1071,-1;mov.b32 _r236,_r241;@_p1070 bra _L292;mov.u64 _d717,%%globaltimer;
 shr.u64 _d720,_d717,18;cvt.u32.u64 _r1033,_d720;add.s64 _d718,_d135,44;st.relaxed.gpu.global.u32 [_d718],_r1033;ld.relaxed.gpu.global.u32 _r1034,[_d135];add.s32 _r1035,_r1034,1;
-ld.b64 _d721,[_d135+24];add.s64 _d719,_d721,256;st.relaxed.sys.global.u32 [_d719],_r1035;st.release.gpu.global.u32 [_d135],_r1035;_L293: ld.relaxed.gpu.global.u32 _r237,[_d135];mov.b32 _r236,_r241;
+ld.b64 _d721,[_d135+24];add.s64 _d719,_d721,384;st.relaxed.sys.global.u32 [_d719],_r1035;st.release.gpu.global.u32 [_d135],_r1035;_L293: ld.relaxed.gpu.global.u32 _r237,[_d135];mov.b32 _r236,_r241;
 mov.b64 _d1631,0;mov.pred _p1071,_p455;_L292: not.pred _p464,_p1071;@_p464 bra _L281;or.b64 _d1628,_d1631,-9223372036854775808;bra.uni _L280;_L278: cvt.u64.u32 _d1628,_r2349;_L280:
 setp.eq.b64 _p466,_d1624,0;@_p466 bra _L296;mov.u64 _d724,%%globaltimer;shr.u64 _d727,_d724,18;cvt.u32.u64 _r1037,_d727;add.s64 _d725,_d1624,44;st.relaxed.gpu.global.u32 [_d725],_r1037;
-ld.relaxed.gpu.global.u32 _r1038,[_d1624];add.s32 _r1039,_r1038,1;ld.b64 _d728,[_d1624+24];add.s64 _d726,_d728,256;st.relaxed.sys.global.u32 [_d726],_r1039;st.release.gpu.global.u32 [_d1624],_r1039;
+ld.relaxed.gpu.global.u32 _r1038,[_d1624];add.s32 _r1039,_r1038,1;ld.b64 _d728,[_d1624+24];add.s64 _d726,_d728,384;st.relaxed.sys.global.u32 [_d726],_r1039;st.release.gpu.global.u32 [_d1624],_r1039;
 _L296: setp.gt.u64 _p467,_d1628,4611686018427387903;@_p467 bra _L297;bra.uni _L298;_L297: and.b64 _d731,_d1628,4611686018427387904;setp.eq.b64 _p468,_d731,0;add.s64 _d732,_d129,16;
 selp.b64 _d733,_d1560,_d732,_p468;ld.b64 _d794,[_d733];add.s64 _d730,_d794,8;ld.relaxed.gpu.global.u64 _d729,[_d730];cvt.u32.u64 _r242,_d1628;shr.u32 _r1040,_r242,16;shr.u64 _d734,_d729,16;
 cvt.u32.u64 _r243,_d734;sub.s32 _r1041,_r1040,_r243;and.b32 _r244,_r1041,65535;setp.eq.b32 _p469,_r244,0;@_p469 bra _L299;mov.b32 _r2350,0;bra.uni _L300;_L301: add.s32 _r2350,_r2350,1;
@@ -10003,10 +10003,10 @@ bra.uni _L331;_L330: atom.relaxed.gpu.global.add.u64 _d1635,[_d148],_d144;bra.un
 atom.relaxed.gpu.global.cas.b64 _d1635,[_d148],_d145,_d144;bra.uni _L328;_L327: st.relaxed.sys.global.u64 [_d148],_d144;mov.b64 _d1635,0;bra.uni _L328;_L331: st.relaxed.sys.global.u64 [_d148],_d144;
 mov.b64 _d1635,0;_L328: and.b64 _d784,_d147,4294967288;or.b64 _d785,_d146,_d784;setp.eq.b64 _p499,_d785,0;@_p499 bra _L321;st.relaxed.sys.global.u64 [_d785],_d1635;bra.uni _L321;_L319:
 mov.u64 _d786,%%globaltimer;shr.u64 _d788,_d786,18;cvt.u32.u64 _r1106,_d788;add.s64 _d787,_d794,40;st.relaxed.gpu.global.u32 [_d787],_r1106;st.relaxed.gpu.global.u64 [_d730],_d136;
-and.b64 _d789,_d1628,281474976710656;setp.ne.b64 _p501,_d789,0;@_p501 bra _L261;fence.acq_rel.sys;ld.b64 _d791,[_d794+24];add.s64 _d790,_d791,128;st.relaxed.sys.global.u64 [_d790],_d136;bra.uni _L261;
+and.b64 _d789,_d1628,281474976710656;setp.ne.b64 _p501,_d789,0;@_p501 bra _L261;fence.acq_rel.sys;ld.b64 _d791,[_d794+24];add.s64 _d790,_d791,256;st.relaxed.sys.global.u64 [_d790],_d136;bra.uni _L261;
 _L281: setp.gt.u64 _p465,_d133,32000;@_p465 bra _L332;bra.uni _L260;_L332: shr.u64 _d722,_d133,7;min.u64 _d723,_d722,4000;cvt.u32.u64 _r1036,_d723;nanosleep.u32 _r1036;bra.uni _L260;_L287:
 ld.b64 _d665,[_d129+16];setp.eq.b64 _p445,_d665,0;mov.b64 _d1624,0;@_p445 bra _L288;ld.relaxed.gpu.global.u32 _r998,[_d665];and.b32 _r996,_r998,1;setp.ne.b32 _p446,_r996,0;@_p446 bra _L288;
-or.b32 _r999,_r998,1;atom.acquire.gpu.global.cas.b32 _r997,[_d665],_r998,_r999;setp.ne.b32 _p447,_r997,_r998;@_p447 bra _L288;ld.b64 _d667,[_d665+24];add.s64 _d666,_d667,256;
+or.b32 _r999,_r998,1;atom.acquire.gpu.global.cas.b32 _r997,[_d665],_r998,_r999;setp.ne.b32 _p447,_r997,_r998;@_p447 bra _L288;ld.b64 _d667,[_d665+24];add.s64 _d666,_d667,384;
 st.relaxed.sys.global.u32 [_d666],_r999;mov.b64 _d1624,_d665;bra.uni _L288;_L291: st.relaxed.gpu.global.u64 [_d672],_d673;mov.b64 _d1629,_d673;_L290: cvt.u32.u64 _r1000,_d1629;
 cvt.u32.u64 _r1001,_d668;sub.s32 _r1002,_r1000,_r1001;and.b32 _r1003,_r1002,65535;min.u32 _r1004,_r1003,512;shr.u32 _r1005,_r1000,16;shr.u64 _d674,_d668,16;cvt.u32.u64 _r1006,_d674;
 sub.s32 _r1007,_r1005,_r1006;and.b32 _r1008,_r1007,65535;min.u32 _r1009,_r1008,8;setp.lt.u32 _p451,_r1003,513;setp.lt.u32 _p452,_r1008,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1010},_d1629; }
@@ -10302,7 +10302,7 @@ cvt.u64.u32 _d1087,_r1573;or.b64 _d1084,_d1086,_d1087;st.mmio.relaxed.sys.global
 mov.u32 _r1576,%%lanemask_lt; shr.u32 _r1576,_r1576,31;cvt.u64.u32 _d1092,_r1576;or.b64 _d1089,_d1092,_d1091;atom.release.gpu.global.add.u64 _d1088,[_d15],_d1089;_L524: shr.u64 _d27,_d1034,3;
 ld.b64 _d35,[_d15+192];mov.b64 _d1577,0;mov.b32 _r94,1;mov.b32 _r93,0;mov.pred _p1058,0;mov.u64 _d1093,%%globaltimer;bra.uni _L559;_L560: mov.u64 _d1232,%%globaltimer;shr.u64 _d1236,_d1232,18;
 cvt.u32.u64 _r1710,_d1236;add.s64 _d1233,_d1234,44;st.relaxed.gpu.global.u32 [_d1233],_r1710;ld.relaxed.gpu.global.u32 _r1711,[_d1234];add.s32 _r1712,_r1711,1;ld.b64 _d1237,[_d1234+24];
-add.s64 _d1235,_d1237,256;st.relaxed.sys.global.u32 [_d1235],_r1712;st.release.gpu.global.u32 [_d1234],_r1712;and.b64 _d1238,_d1581,-9223090561878065152;setp.eq.b64 _p815,_d1238,-9223090561878065152;
+add.s64 _d1235,_d1237,384;st.relaxed.sys.global.u32 [_d1235],_r1712;st.release.gpu.global.u32 [_d1234],_r1712;and.b64 _d1238,_d1581,-9223090561878065152;setp.eq.b64 _p815,_d1238,-9223090561878065152;
 selp.b32 _r94,_r1712,1,_p815;mov.b64 _d1577,0;mov.b32 _r93,0;_L559: .pragma "nounroll";setp.ne.b32 _p720,_r2232,26;mov.b32 _r2235,_r2232;@_p720 bra _L561;ld.acquire.gpu.global.u64 _d1580,[_d1554];
 setp.gt.u64 _p721,_d1580,4294967295;cvt.u32.u64 _r1578,_d1580;sub.s32 _r2233,_r1578,_r67;setp.gt.s32 _p722,_r2233,-1;or.pred _p723,_p721,_p722;@_p723 bra _L562;ld.b32 _r1579,[_d15+168];
 and.b32 _r95,_r1579,1;setp.eq.b32 _p724,_r95,0;@_p724 bra _L563;bra.uni _L564;_L563: ld.b64 _d36,[_d15+176];add.s64 _d1094,_d36,60;ld.acquire.sys.global.u32 _r1583,[_d1094];
@@ -10328,7 +10328,7 @@ setp.eq.b64 _p755,_d1577,0;@_p755 bra _L586;_L587: setp.eq.b64 _p759,_d1577,0;@_
 ld.relaxed.gpu.global.u64 _d1582,[_d1112];ld.b64 _d1110,[_d1577+24];ld.acquire.sys.global.u64 _d1113,[_d1110];and.b64 _d1111,_d1108,281474976710656;setp.ne.b64 _p760,_d1111,0;@_p760 bra _L589;
 setp.eq.b64 _p761,_d1113,_d1108;@_p761 bra _L588;bra.uni _L590;_L588: ld.b64 _d41,[_d1560];setp.eq.b64 _p765,_d41,0;@_p765 bra _L580;shr.u64 _d1131,_d39,18;cvt.u32.u64 _r98,_d1131;
 setp.eq.b32 _p767,_r93,_r98;mov.pred _p766,0;mov.b64 _d1584,0;mov.pred _p1061,_p766;@_p767 bra _L591;and.b32 _r1618,_r94,1;setp.ne.b32 _p768,_r1618,0;@_p768 bra _L592;or.b32 _r1620,_r94,1;
-atom.acquire.gpu.global.cas.b32 _r1619,[_d41],_r94,_r1620;setp.ne.b32 _p769,_r1619,_r94;@_p769 bra _L592;ld.b64 _d1136,[_d41+24];add.s64 _d1132,_d1136,256;st.relaxed.sys.global.u32 [_d1132],_r1620;
+atom.acquire.gpu.global.cas.b32 _r1619,[_d41],_r94,_r1620;setp.ne.b32 _p769,_r1619,_r94;@_p769 bra _L592;ld.b64 _d1136,[_d41+24];add.s64 _d1132,_d1136,384;st.relaxed.sys.global.u32 [_d1132],_r1620;
 add.s64 _d1134,_d41,8;ld.relaxed.gpu.global.u64 _d1133,[_d1134];add.s64 _d1138,_d41,16;ld.relaxed.gpu.global.u64 _d1583,[_d1138];ld.b64 _d1135,[_d41+24];ld.acquire.sys.global.u64 _d1139,[_d1135];
 and.b64 _d1137,_d1133,281474976710656;setp.ne.b64 _p770,_d1137,0;@_p770 bra _L593;setp.eq.b64 _p771,_d1139,_d1133;mov.pred _p1060,0;mov.b64 _d1584,0;@_p771 bra _L594;
 st.relaxed.gpu.global.u64 [_d1138],_d1139;mov.b64 _d1583,_d1139;_L593: cvt.u32.u64 _r1621,_d1583;cvt.u32.u64 _r1622,_d1133;sub.s32 _r1623,_r1621,_r1622;and.b32 _r1624,_r1623,65535;
@@ -10338,11 +10338,11 @@ and.b32 _r1634,_r1633,65535;min.u32 _r1635,_r1634,512;cvt.u64.u32 _d1141,_r1635;
 add.s64 _d1146,_d1133,_d1145;and.b64 _d1147,_d1146,65535;cvt.u64.u32 _d1148,_r1630;add.s64 _d1149,_d1140,_d1148;shl.b64 _d1150,_d1149,16;and.b64 _d1151,_d1150,4294901760;or.b64 _d1152,_d1151,_d1147;
 add.s64 _d1153,_d1144,_d1133;and.b64 _d1154,_d1153,281470681743360;or.b64 _d1155,_d1152,_d1154;setp.eq.b64 _p774,_d1155,_d1583;or.b64 _d1156,_d1155,281474976710656;selp.b64 _d1584,_d1155,_d1156,_p774;
 mov.pred _p1060,-1;_L594: mov.pred _p1061,-1;mov.b32 _r93,_r98;@_p1060 bra _L591;mov.u64 _d1157,%%globaltimer;shr.u64 _d1160,_d1157,18;cvt.u32.u64 _r1636,_d1160;add.s64 _d1158,_d41,44;
-st.relaxed.gpu.global.u32 [_d1158],_r1636;ld.relaxed.gpu.global.u32 _r1637,[_d41];add.s32 _r1638,_r1637,1;ld.b64 _d1161,[_d41+24];add.s64 _d1159,_d1161,256;st.relaxed.sys.global.u32 [_d1159],_r1638;
+st.relaxed.gpu.global.u32 [_d1158],_r1636;ld.relaxed.gpu.global.u32 _r1637,[_d41];add.s32 _r1638,_r1637,1;ld.b64 _d1161,[_d41+24];add.s64 _d1159,_d1161,384;st.relaxed.sys.global.u32 [_d1159],_r1638;
 st.release.gpu.global.u32 [_d41],_r1638;_L592: ld.relaxed.gpu.global.u32 _r94,[_d41];mov.b32 _r93,_r98;mov.b64 _d1584,0;mov.pred _p1061,_p766;_L591: not.pred _p775,_p1061;@_p775 bra _L580;
 or.b64 _d1581,_d1584,-9223372036854775808;bra.uni _L579;_L577: cvt.u64.u32 _d1581,_r2235;_L579: setp.eq.b64 _p777,_d1577,0;@_p777 bra _L595;mov.u64 _d1164,%%globaltimer;shr.u64 _d1167,_d1164,18;
 cvt.u32.u64 _r1640,_d1167;add.s64 _d1165,_d1577,44;st.relaxed.gpu.global.u32 [_d1165],_r1640;ld.relaxed.gpu.global.u32 _r1641,[_d1577];add.s32 _r1642,_r1641,1;ld.b64 _d1168,[_d1577+24];
-add.s64 _d1166,_d1168,256;st.relaxed.sys.global.u32 [_d1166],_r1642;st.release.gpu.global.u32 [_d1577],_r1642;_L595: setp.gt.u64 _p778,_d1581,4611686018427387903;cvt.u32.u64 _r2168,_d1581;
+add.s64 _d1166,_d1168,384;st.relaxed.sys.global.u32 [_d1166],_r1642;st.release.gpu.global.u32 [_d1577],_r1642;_L595: setp.gt.u64 _p778,_d1581,4611686018427387903;cvt.u32.u64 _r2168,_d1581;
 @_p778 bra _L596;bra.uni _L597;_L596: and.b64 _d1171,_d1581,4611686018427387904;setp.eq.b64 _p779,_d1171,0;add.s64 _d1172,_d35,16;selp.b64 _d1173,_d1560,_d1172,_p779;ld.b64 _d1234,[_d1173];
 add.s64 _d1170,_d1234,8;ld.relaxed.gpu.global.u64 _d1169,[_d1170];shr.u32 _r1643,_r2168,16;shr.u64 _d1174,_d1169,16;cvt.u32.u64 _r99,_d1174;sub.s32 _r1644,_r1643,_r99;and.b32 _r100,_r1644,65535;
 setp.eq.b32 _p780,_r100,0;@_p780 bra _L598;mov.b32 _r2236,0;bra.uni _L599;_L600: add.s32 _r2236,_r2236,1;setp.ne.b32 _p794,_r2236,_r100;@_p794 bra _L599;bra.uni _L598;_L599: .pragma "nounroll";
@@ -10383,10 +10383,10 @@ bra.uni _L627;_L628: atom.relaxed.gpu.global.cas.b64 _d1588,[_d54],_d51,_d50;bra
 st.relaxed.sys.global.u64 [_d54],_d50;mov.b64 _d1588,0;_L627: and.b64 _d1224,_d53,4294967288;or.b64 _d1225,_d52,_d1224;setp.eq.b64 _p812,_d1225,0;@_p812 bra _L620;
 st.relaxed.sys.global.u64 [_d1225],_d1588;bra.uni _L620;_L618: mov.u64 _d1226,%%globaltimer;shr.u64 _d1228,_d1226,18;cvt.u32.u64 _r1709,_d1228;add.s64 _d1227,_d1234,40;
 st.relaxed.gpu.global.u32 [_d1227],_r1709;st.relaxed.gpu.global.u64 [_d1170],_d42;and.b64 _d1229,_d1581,281474976710656;setp.ne.b64 _p814,_d1229,0;@_p814 bra _L560;fence.acq_rel.sys;
-ld.b64 _d1231,[_d1234+24];add.s64 _d1230,_d1231,128;st.relaxed.sys.global.u64 [_d1230],_d42;bra.uni _L560;_L580: setp.gt.u64 _p776,_d39,32000;@_p776 bra _L631;bra.uni _L559;_L631:
+ld.b64 _d1231,[_d1234+24];add.s64 _d1230,_d1231,256;st.relaxed.sys.global.u64 [_d1230],_d42;bra.uni _L560;_L580: setp.gt.u64 _p776,_d39,32000;@_p776 bra _L631;bra.uni _L559;_L631:
 shr.u64 _d1162,_d39,7;min.u64 _d1163,_d1162,4000;cvt.u32.u64 _r1639,_d1163;nanosleep.u32 _r1639;bra.uni _L559;_L586: ld.b64 _d1105,[_d35+16];setp.eq.b64 _p756,_d1105,0;mov.b64 _d1577,0;
 @_p756 bra _L587;ld.relaxed.gpu.global.u32 _r1601,[_d1105];and.b32 _r1599,_r1601,1;setp.ne.b32 _p757,_r1599,0;@_p757 bra _L587;or.b32 _r1602,_r1601,1;
-atom.acquire.gpu.global.cas.b32 _r1600,[_d1105],_r1601,_r1602;setp.ne.b32 _p758,_r1600,_r1601;@_p758 bra _L587;ld.b64 _d1107,[_d1105+24];add.s64 _d1106,_d1107,256;
+atom.acquire.gpu.global.cas.b32 _r1600,[_d1105],_r1601,_r1602;setp.ne.b32 _p758,_r1600,_r1601;@_p758 bra _L587;ld.b64 _d1107,[_d1105+24];add.s64 _d1106,_d1107,384;
 st.relaxed.sys.global.u32 [_d1106],_r1602;mov.b64 _d1577,_d1105;bra.uni _L587;_L590: st.relaxed.gpu.global.u64 [_d1112],_d1113;mov.b64 _d1582,_d1113;_L589: cvt.u32.u64 _r1603,_d1582;
 cvt.u32.u64 _r1604,_d1108;sub.s32 _r1605,_r1603,_r1604;and.b32 _r1606,_r1605,65535;min.u32 _r1607,_r1606,512;shr.u32 _r1608,_r1603,16;shr.u64 _d1114,_d1108,16;cvt.u32.u64 _r1609,_d1114;
 sub.s32 _r1610,_r1608,_r1609;and.b32 _r1611,_r1610,65535;min.u32 _r1612,_r1611,8;setp.lt.u32 _p762,_r1606,513;setp.lt.u32 _p763,_r1611,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1613},_d1582; }
@@ -10801,7 +10801,7 @@ and.b32 _r663,_r662,15;sub.s32 _r664,8192,_r663;min.u32 _r147,_r664,_r661;cvt.u6
 mov.b32 _r3829,_r660;bra.uni _L91;_L92: and.b32 _r834,_r3829,8;setp.eq.b32 _p285,_r834,0;mov.b32 _r3863,6;@_p285 bra _L91;bra.uni _L93;_L91: .pragma "nounroll";mov.b32 _r148,_r3829;
 ld.b64 _d81,[_d15+192];ld.b64 _d454,[_d81];shr.u64 _d82,_d454,3;mov.b64 _d2585,0;mov.pred _p1613,0;mov.b32 _r150,1;mov.u64 _d453,%%globaltimer;mov.b32 _r149,_r660;bra.uni _L94;_L95:
 mov.u64 _d612,%%globaltimer;shr.u64 _d616,_d612,18;cvt.u32.u64 _r822,_d616;add.s64 _d613,_d614,44;st.relaxed.gpu.global.u32 [_d613],_r822;ld.relaxed.gpu.global.u32 _r823,[_d614];add.s32 _r824,_r823,1;
-ld.b64 _d617,[_d614+24];add.s64 _d615,_d617,256;st.relaxed.sys.global.u32 [_d615],_r824;st.release.gpu.global.u32 [_d614],_r824;and.b64 _d618,_d2589,-9223090561878065152;
+ld.b64 _d617,[_d614+24];add.s64 _d615,_d617,384;st.relaxed.sys.global.u32 [_d615],_r824;st.release.gpu.global.u32 [_d614],_r824;and.b64 _d618,_d2589,-9223090561878065152;
 setp.eq.b64 _p277,_d618,-9223090561878065152;selp.b32 _r150,_r824,1,_p277;mov.b64 _d2585,0;mov.b32 _r149,0;_L94: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d455,[_d2544];
 { .reg .b32 tmp; mov.b64 {tmp,_r665},_d455; }setp.gt.u64 _p186,_d455,111669149695;selp.b32 _r151,24,_r665,_p186;setp.eq.b32 _p187,_r151,0;@_p187 bra _L96;mov.b32 _r3835,7;setp.eq.b32 _p188,_r151,10;
 @_p188 bra _L97;setp.ne.b32 _p189,_r151,6;@_p189 bra _L98;bra.uni _L97;_L98: mov.b32 _r3835,_r151;bra.uni _L97;_L96: mov.b32 _r3835,26;_L97: setp.eq.b32 _p190,_r3835,26;@_p190 bra _L99;bra.uni _L100;
@@ -10831,7 +10831,7 @@ selp.b32 _r710,0,_r708,_p1614;st.relaxed.gpu.global.u32 [_d484],_r710;_L126: mov
 ld.acquire.sys.global.u64 _d493,[_d490];and.b64 _d491,_d488,281474976710656;setp.ne.b64 _p224,_d491,0;@_p224 bra _L130;setp.eq.b64 _p225,_d493,_d488;@_p225 bra _L129;bra.uni _L131;_L129:
 ld.b64 _d89,[_d2550];setp.eq.b64 _p229,_d89,0;@_p229 bra _L121;shr.u64 _d511,_d87,18;cvt.u32.u64 _r153,_d511;setp.eq.b32 _p231,_r149,_r153;mov.pred _p230,0;mov.b64 _d2592,0;mov.pred _p1616,_p230;
 @_p231 bra _L132;and.b32 _r730,_r150,1;setp.ne.b32 _p232,_r730,0;@_p232 bra _L133;or.b32 _r732,_r150,1;atom.acquire.gpu.global.cas.b32 _r731,[_d89],_r150,_r732;setp.ne.b32 _p233,_r731,_r150;
-@_p233 bra _L133;ld.b64 _d516,[_d89+24];add.s64 _d512,_d516,256;st.relaxed.sys.global.u32 [_d512],_r732;add.s64 _d514,_d89,8;ld.relaxed.gpu.global.u64 _d513,[_d514];add.s64 _d518,_d89,16;
+@_p233 bra _L133;ld.b64 _d516,[_d89+24];add.s64 _d512,_d516,384;st.relaxed.sys.global.u32 [_d512],_r732;add.s64 _d514,_d89,8;ld.relaxed.gpu.global.u64 _d513,[_d514];add.s64 _d518,_d89,16;
 ld.relaxed.gpu.global.u64 _d2591,[_d518];ld.b64 _d515,[_d89+24];ld.acquire.sys.global.u64 _d519,[_d515];and.b64 _d517,_d513,281474976710656;setp.ne.b64 _p234,_d517,0;@_p234 bra _L134;
 setp.eq.b64 _p235,_d519,_d513;mov.pred _p1615,0;mov.b64 _d2592,0;@_p235 bra _L135;st.relaxed.gpu.global.u64 [_d518],_d519;mov.b64 _d2591,_d519;_L134: cvt.u32.u64 _r733,_d2591;cvt.u32.u64 _r734,_d513;
 sub.s32 _r735,_r733,_r734;and.b32 _r736,_r735,65535;min.u32 _r737,_r736,512;shr.u32 _r738,_r733,16;shr.u64 _d520,_d513,16;cvt.u32.u64 _r739,_d520;sub.s32 _r740,_r738,_r739;and.b32 _r741,_r740,65535;
@@ -10840,10 +10840,10 @@ and.b32 _r746,_r745,65535;min.u32 _r747,_r746,512;cvt.u64.u32 _d521,_r747;shl.b6
 add.s64 _d526,_d513,_d525;and.b64 _d527,_d526,65535;cvt.u64.u32 _d528,_r742;add.s64 _d529,_d520,_d528;shl.b64 _d530,_d529,16;and.b64 _d531,_d530,4294901760;or.b64 _d532,_d531,_d527;
 add.s64 _d533,_d524,_d513;and.b64 _d534,_d533,281470681743360;or.b64 _d535,_d532,_d534;setp.eq.b64 _p238,_d535,_d2591;or.b64 _d536,_d535,281474976710656;selp.b64 _d2592,_d535,_d536,_p238;
 mov.pred _p1615,-1;_L135: mov.pred _p1616,-1;mov.b32 _r149,_r153;@_p1615 bra _L132;mov.u64 _d537,%%globaltimer;shr.u64 _d540,_d537,18;cvt.u32.u64 _r748,_d540;add.s64 _d538,_d89,44;
-st.relaxed.gpu.global.u32 [_d538],_r748;ld.relaxed.gpu.global.u32 _r749,[_d89];add.s32 _r750,_r749,1;ld.b64 _d541,[_d89+24];add.s64 _d539,_d541,256;st.relaxed.sys.global.u32 [_d539],_r750;
+st.relaxed.gpu.global.u32 [_d538],_r748;ld.relaxed.gpu.global.u32 _r749,[_d89];add.s32 _r750,_r749,1;ld.b64 _d541,[_d89+24];add.s64 _d539,_d541,384;st.relaxed.sys.global.u32 [_d539],_r750;
 st.release.gpu.global.u32 [_d89],_r750;_L133: ld.relaxed.gpu.global.u32 _r150,[_d89];mov.b32 _r149,_r153;mov.b64 _d2592,0;mov.pred _p1616,_p230;_L132: not.pred _p239,_p1616;@_p239 bra _L121;
 or.b64 _d2589,_d2592,-9223372036854775808;bra.uni _L120;_L118: cvt.u64.u32 _d2589,_r3835;_L120: setp.eq.b64 _p241,_d2585,0;@_p241 bra _L136;mov.u64 _d544,%%globaltimer;shr.u64 _d547,_d544,18;
-cvt.u32.u64 _r752,_d547;add.s64 _d545,_d2585,44;st.relaxed.gpu.global.u32 [_d545],_r752;ld.relaxed.gpu.global.u32 _r753,[_d2585];add.s32 _r754,_r753,1;ld.b64 _d548,[_d2585+24];add.s64 _d546,_d548,256;
+cvt.u32.u64 _r752,_d547;add.s64 _d545,_d2585,44;st.relaxed.gpu.global.u32 [_d545],_r752;ld.relaxed.gpu.global.u32 _r753,[_d2585];add.s32 _r754,_r753,1;ld.b64 _d548,[_d2585+24];add.s64 _d546,_d548,384;
 st.relaxed.sys.global.u32 [_d546],_r754;st.release.gpu.global.u32 [_d2585],_r754;_L136: setp.gt.u64 _p242,_d2589,4611686018427387903;@_p242 bra _L137;bra.uni _L138;_L137:
 and.b64 _d551,_d2589,4611686018427387904;setp.eq.b64 _p243,_d551,0;add.s64 _d552,_d81,16;selp.b64 _d553,_d2550,_d552,_p243;ld.b64 _d614,[_d553];add.s64 _d550,_d614,8;
 ld.relaxed.gpu.global.u64 _d549,[_d550];cvt.u32.u64 _r154,_d2589;shr.u32 _r755,_r154,16;shr.u64 _d554,_d549,16;cvt.u32.u64 _r155,_d554;sub.s32 _r756,_r755,_r155;and.b32 _r156,_r756,65535;
@@ -10882,14 +10882,14 @@ bra.uni _L168;_L164: setp.eq.b16 _p270,_s3,2;@_p270 bra _L169;setp.eq.b16 _p271,
 atom.relaxed.sys.global.cas.b64 _d2596,[_d102],_d99,_d98;bra.uni _L168;_L169: atom.relaxed.gpu.global.cas.b64 _d2596,[_d102],_d99,_d98;bra.uni _L168;_L167: st.relaxed.sys.global.u64 [_d102],_d98;
 mov.b64 _d2596,0;bra.uni _L168;_L171: st.relaxed.sys.global.u64 [_d102],_d98;mov.b64 _d2596,0;_L168: and.b64 _d604,_d101,4294967288;or.b64 _d605,_d100,_d604;setp.eq.b64 _p274,_d605,0;@_p274 bra _L161;
 st.relaxed.sys.global.u64 [_d605],_d2596;bra.uni _L161;_L159: mov.u64 _d606,%%globaltimer;shr.u64 _d608,_d606,18;cvt.u32.u64 _r821,_d608;add.s64 _d607,_d614,40;st.relaxed.gpu.global.u32 [_d607],_r821;
-st.relaxed.gpu.global.u64 [_d550],_d90;and.b64 _d609,_d2589,281474976710656;setp.ne.b64 _p276,_d609,0;@_p276 bra _L95;fence.acq_rel.sys;ld.b64 _d611,[_d614+24];add.s64 _d610,_d611,128;
+st.relaxed.gpu.global.u64 [_d550],_d90;and.b64 _d609,_d2589,281474976710656;setp.ne.b64 _p276,_d609,0;@_p276 bra _L95;fence.acq_rel.sys;ld.b64 _d611,[_d614+24];add.s64 _d610,_d611,256;
 st.relaxed.sys.global.u64 [_d610],_d90;bra.uni _L95;_L121: setp.gt.u64 _p240,_d87,32000;@_p240 bra _L172;bra.uni _L94;_L172: shr.u64 _d542,_d87,7;min.u64 _d543,_d542,4000;cvt.u32.u64 _r751,_d543;
 nanosleep.u32 _r751;bra.uni _L94;_L173: add.s32 _r3833,_r3833,1;ld.b32 _r702,[_d83+80];add.s64 _d2588,_d2588,8;add.s64 _d2587,_d2587,16;setp.lt.u32 _p207,_r3833,_r702;@_p207 bra _L116;bra.uni _L115;
 _L116: .pragma "nounroll";ld.b64 _d477,[_d83+64];add.s64 _d86,_d477,_d2587;ld.b64 _d478,[_d83+72];add.s64 _d474,_d478,_d2588;ld.acquire.sys.global.u64 _d473,[_d474];add.s64 _d476,_d86,8;
 ld.relaxed.gpu.global.u64 _d475,[_d476];setp.ne.b64 _p206,_d473,_d475;@_p206 bra _L174;bra.uni _L173;_L174: xor.b64 _d480,_d475,_d473;st.relaxed.gpu.global.u64 [_d476],_d473;
 atom.release.gpu.global.or.b64 _d479,[_d86],_d480;bra.uni _L173;_L127: ld.b64 _d485,[_d81+16];setp.eq.b64 _p220,_d485,0;mov.b64 _d2585,0;@_p220 bra _L128;ld.relaxed.gpu.global.u32 _r713,[_d485];
 and.b32 _r711,_r713,1;setp.ne.b32 _p221,_r711,0;@_p221 bra _L128;or.b32 _r714,_r713,1;atom.acquire.gpu.global.cas.b32 _r712,[_d485],_r713,_r714;setp.ne.b32 _p222,_r712,_r713;@_p222 bra _L128;
-ld.b64 _d487,[_d485+24];add.s64 _d486,_d487,256;st.relaxed.sys.global.u32 [_d486],_r714;mov.b64 _d2585,_d485;bra.uni _L128;_L131: st.relaxed.gpu.global.u64 [_d492],_d493;mov.b64 _d2590,_d493;_L130:
+ld.b64 _d487,[_d485+24];add.s64 _d486,_d487,384;st.relaxed.sys.global.u32 [_d486],_r714;mov.b64 _d2585,_d485;bra.uni _L128;_L131: st.relaxed.gpu.global.u64 [_d492],_d493;mov.b64 _d2590,_d493;_L130:
 cvt.u32.u64 _r715,_d2590;cvt.u32.u64 _r716,_d488;sub.s32 _r717,_r715,_r716;and.b32 _r718,_r717,65535;min.u32 _r719,_r718,512;shr.u32 _r720,_r715,16;shr.u64 _d494,_d488,16;cvt.u32.u64 _r721,_d494;
 sub.s32 _r722,_r720,_r721;and.b32 _r723,_r722,65535;min.u32 _r724,_r723,8;setp.lt.u32 _p226,_r718,513;setp.lt.u32 _p227,_r723,9;{ .reg .b32 tmp; mov.b64 {tmp,_r725},_d2590; }
 { .reg .b32 tmp; mov.b64 {tmp,_r726},_d488; }sub.s32 _r727,_r725,_r726;and.b32 _r728,_r727,65535;min.u32 _r729,_r728,512;cvt.u64.u32 _d495,_r729;shl.b64 _d496,_d495,32;selp.b64 _d497,_d496,0,_p227;
@@ -10979,7 +10979,7 @@ nanosleep.u32 _r882;bra.uni _L233;_L212: fence.acq_rel.sys;_L213: and.b32 _r1003
 cvt.u64.u32 _d717,_r1006;shl.b64 _d718,_d717,32;cvt.u64.u32 _d719,_r1004;or.b64 _d716,_d718,_d719;st.mmio.relaxed.sys.global.u64 [_d117],_d716;_L210: sub.s32 _r1007,_r3871,_r184;
 mul.wide.u32 _d722,_r1007,8;not.b64 _d723,_d722;or.b64 _d721,_d723,_d108;atom.release.gpu.global.add.u64 _d720,[_d15],_d721;_L205: shr.u64 _d114,_d666,3;ld.b64 _d122,[_d15+192];mov.b64 _d2605,0;
 mov.b32 _r206,1;mov.b32 _r205,0;mov.pred _p1617,0;mov.u64 _d724,%%globaltimer;bra.uni _L240;_L241: mov.u64 _d863,%%globaltimer;shr.u64 _d867,_d863,18;cvt.u32.u64 _r1140,_d867;add.s64 _d864,_d865,44;
-st.relaxed.gpu.global.u32 [_d864],_r1140;ld.relaxed.gpu.global.u32 _r1141,[_d865];add.s32 _r1142,_r1141,1;ld.b64 _d868,[_d865+24];add.s64 _d866,_d868,256;st.relaxed.sys.global.u32 [_d866],_r1142;
+st.relaxed.gpu.global.u32 [_d864],_r1140;ld.relaxed.gpu.global.u32 _r1141,[_d865];add.s32 _r1142,_r1141,1;ld.b64 _d868,[_d865+24];add.s64 _d866,_d868,384;st.relaxed.sys.global.u32 [_d866],_r1142;
 st.release.gpu.global.u32 [_d865],_r1142;and.b64 _d869,_d2609,-9223090561878065152;setp.eq.b64 _p463,_d869,-9223090561878065152;selp.b32 _r206,_r1142,1,_p463;mov.b64 _d2605,0;mov.b32 _r205,0;_L240:
 .pragma "nounroll";setp.ne.b32 _p368,_r3878,26;mov.b32 _r3881,_r3878;@_p368 bra _L242;ld.acquire.gpu.global.u64 _d2608,[_d2544];setp.gt.u64 _p369,_d2608,4294967295;cvt.u32.u64 _r1008,_d2608;
 sub.s32 _r3879,_r1008,_r177;setp.gt.s32 _p370,_r3879,-1;or.pred _p371,_p369,_p370;@_p371 bra _L243;ld.b32 _r1009,[_d15+168];and.b32 _r207,_r1009,1;setp.eq.b32 _p372,_r207,0;@_p372 bra _L244;
@@ -11006,7 +11006,7 @@ selp.b32 _r1028,0,_r1026,_p1618;st.relaxed.gpu.global.u32 [_d735],_r1028;_L266: 
 ld.acquire.sys.global.u64 _d744,[_d741];and.b64 _d742,_d739,281474976710656;setp.ne.b64 _p408,_d742,0;@_p408 bra _L270;setp.eq.b64 _p409,_d744,_d739;@_p409 bra _L269;bra.uni _L271;_L269:
 ld.b64 _d128,[_d2550];setp.eq.b64 _p413,_d128,0;@_p413 bra _L261;shr.u64 _d762,_d126,18;cvt.u32.u64 _r210,_d762;setp.eq.b32 _p415,_r205,_r210;mov.pred _p414,0;mov.b64 _d2612,0;mov.pred _p1620,_p414;
 @_p415 bra _L272;and.b32 _r1048,_r206,1;setp.ne.b32 _p416,_r1048,0;@_p416 bra _L273;or.b32 _r1050,_r206,1;atom.acquire.gpu.global.cas.b32 _r1049,[_d128],_r206,_r1050;setp.ne.b32 _p417,_r1049,_r206;
-@_p417 bra _L273;ld.b64 _d767,[_d128+24];add.s64 _d763,_d767,256;st.relaxed.sys.global.u32 [_d763],_r1050;add.s64 _d765,_d128,8;ld.relaxed.gpu.global.u64 _d764,[_d765];add.s64 _d769,_d128,16;
+@_p417 bra _L273;ld.b64 _d767,[_d128+24];add.s64 _d763,_d767,384;st.relaxed.sys.global.u32 [_d763],_r1050;add.s64 _d765,_d128,8;ld.relaxed.gpu.global.u64 _d764,[_d765];add.s64 _d769,_d128,16;
 ld.relaxed.gpu.global.u64 _d2611,[_d769];ld.b64 _d766,[_d128+24];ld.acquire.sys.global.u64 _d770,[_d766];and.b64 _d768,_d764,281474976710656;setp.ne.b64 _p418,_d768,0;@_p418 bra _L274;
 setp.eq.b64 _p419,_d770,_d764;mov.pred _p1619,0;mov.b64 _d2612,0;@_p419 bra _L275;st.relaxed.gpu.global.u64 [_d769],_d770;mov.b64 _d2611,_d770;_L274: cvt.u32.u64 _r1051,_d2611;
 cvt.u32.u64 _r1052,_d764;sub.s32 _r1053,_r1051,_r1052;and.b32 _r1054,_r1053,65535;min.u32 _r1055,_r1054,512;shr.u32 _r1056,_r1051,16;shr.u64 _d771,_d764,16;cvt.u32.u64 _r1057,_d771;
@@ -11016,10 +11016,10 @@ selp.b64 _d774,_d773,0,_p421;selp.b64 _d775,_d774,0,_p420;cvt.u64.u32 _d776,_r10
 shl.b64 _d781,_d780,16;and.b64 _d782,_d781,4294901760;or.b64 _d783,_d782,_d778;add.s64 _d784,_d775,_d764;and.b64 _d785,_d784,281470681743360;or.b64 _d786,_d783,_d785;setp.eq.b64 _p422,_d786,_d2611;
 or.b64 _d787,_d786,281474976710656;selp.b64 _d2612,_d786,_d787,_p422;mov.pred _p1619,-1;_L275: mov.pred _p1620,-1;mov.b32 _r205,_r210;@_p1619 bra _L272;mov.u64 _d788,%%globaltimer;
 shr.u64 _d791,_d788,18;cvt.u32.u64 _r1066,_d791;add.s64 _d789,_d128,44;st.relaxed.gpu.global.u32 [_d789],_r1066;ld.relaxed.gpu.global.u32 _r1067,[_d128];add.s32 _r1068,_r1067,1;
-ld.b64 _d792,[_d128+24];add.s64 _d790,_d792,256;st.relaxed.sys.global.u32 [_d790],_r1068;st.release.gpu.global.u32 [_d128],_r1068;_L273: ld.relaxed.gpu.global.u32 _r206,[_d128];mov.b32 _r205,_r210;
+ld.b64 _d792,[_d128+24];add.s64 _d790,_d792,384;st.relaxed.sys.global.u32 [_d790],_r1068;st.release.gpu.global.u32 [_d128],_r1068;_L273: ld.relaxed.gpu.global.u32 _r206,[_d128];mov.b32 _r205,_r210;
 mov.b64 _d2612,0;mov.pred _p1620,_p414;_L272: not.pred _p423,_p1620;@_p423 bra _L261;or.b64 _d2609,_d2612,-9223372036854775808;bra.uni _L260;_L258: cvt.u64.u32 _d2609,_r3881;_L260:
 setp.eq.b64 _p425,_d2605,0;@_p425 bra _L276;mov.u64 _d795,%%globaltimer;shr.u64 _d798,_d795,18;cvt.u32.u64 _r1070,_d798;add.s64 _d796,_d2605,44;st.relaxed.gpu.global.u32 [_d796],_r1070;
-ld.relaxed.gpu.global.u32 _r1071,[_d2605];add.s32 _r1072,_r1071,1;ld.b64 _d799,[_d2605+24];add.s64 _d797,_d799,256;st.relaxed.sys.global.u32 [_d797],_r1072;st.release.gpu.global.u32 [_d2605],_r1072;
+ld.relaxed.gpu.global.u32 _r1071,[_d2605];add.s32 _r1072,_r1071,1;ld.b64 _d799,[_d2605+24];add.s64 _d797,_d799,384;st.relaxed.sys.global.u32 [_d797],_r1072;st.release.gpu.global.u32 [_d2605],_r1072;
 _L276: setp.gt.u64 _p426,_d2609,4611686018427387903;@_p426 bra _L277;bra.uni _L278;_L277: and.b64 _d802,_d2609,4611686018427387904;setp.eq.b64 _p427,_d802,0;add.s64 _d803,_d122,16;
 selp.b64 _d804,_d2550,_d803,_p427;ld.b64 _d865,[_d804];add.s64 _d801,_d865,8;ld.relaxed.gpu.global.u64 _d800,[_d801];cvt.u32.u64 _r211,_d2609;shr.u32 _r1073,_r211,16;shr.u64 _d805,_d800,16;
 cvt.u32.u64 _r212,_d805;sub.s32 _r1074,_r1073,_r212;and.b32 _r213,_r1074,65535;setp.eq.b32 _p428,_r213,0;@_p428 bra _L279;mov.b32 _r3882,0;bra.uni _L280;_L281: add.s32 _r3882,_r3882,1;
@@ -11060,10 +11060,10 @@ bra.uni _L308;_L309: atom.relaxed.gpu.global.cas.b64 _d2616,[_d141],_d138,_d137;
 st.relaxed.sys.global.u64 [_d141],_d137;mov.b64 _d2616,0;_L308: and.b64 _d855,_d140,4294967288;or.b64 _d856,_d139,_d855;setp.eq.b64 _p460,_d856,0;@_p460 bra _L301;
 st.relaxed.sys.global.u64 [_d856],_d2616;bra.uni _L301;_L299: mov.u64 _d857,%%globaltimer;shr.u64 _d859,_d857,18;cvt.u32.u64 _r1139,_d859;add.s64 _d858,_d865,40;
 st.relaxed.gpu.global.u32 [_d858],_r1139;st.relaxed.gpu.global.u64 [_d801],_d129;and.b64 _d860,_d2609,281474976710656;setp.ne.b64 _p462,_d860,0;@_p462 bra _L241;fence.acq_rel.sys;
-ld.b64 _d862,[_d865+24];add.s64 _d861,_d862,128;st.relaxed.sys.global.u64 [_d861],_d129;bra.uni _L241;_L261: setp.gt.u64 _p424,_d126,32000;@_p424 bra _L312;bra.uni _L240;_L312: shr.u64 _d793,_d126,7;
+ld.b64 _d862,[_d865+24];add.s64 _d861,_d862,256;st.relaxed.sys.global.u64 [_d861],_d129;bra.uni _L241;_L261: setp.gt.u64 _p424,_d126,32000;@_p424 bra _L312;bra.uni _L240;_L312: shr.u64 _d793,_d126,7;
 min.u64 _d794,_d793,4000;cvt.u32.u64 _r1069,_d794;nanosleep.u32 _r1069;bra.uni _L240;_L267: ld.b64 _d736,[_d122+16];setp.eq.b64 _p404,_d736,0;mov.b64 _d2605,0;@_p404 bra _L268;
 ld.relaxed.gpu.global.u32 _r1031,[_d736];and.b32 _r1029,_r1031,1;setp.ne.b32 _p405,_r1029,0;@_p405 bra _L268;or.b32 _r1032,_r1031,1;atom.acquire.gpu.global.cas.b32 _r1030,[_d736],_r1031,_r1032;
-setp.ne.b32 _p406,_r1030,_r1031;@_p406 bra _L268;ld.b64 _d738,[_d736+24];add.s64 _d737,_d738,256;st.relaxed.sys.global.u32 [_d737],_r1032;mov.b64 _d2605,_d736;bra.uni _L268;_L271:
+setp.ne.b32 _p406,_r1030,_r1031;@_p406 bra _L268;ld.b64 _d738,[_d736+24];add.s64 _d737,_d738,384;st.relaxed.sys.global.u32 [_d737],_r1032;mov.b64 _d2605,_d736;bra.uni _L268;_L271:
 st.relaxed.gpu.global.u64 [_d743],_d744;mov.b64 _d2610,_d744;_L270: cvt.u32.u64 _r1033,_d2610;cvt.u32.u64 _r1034,_d739;sub.s32 _r1035,_r1033,_r1034;and.b32 _r1036,_r1035,65535;
 min.u32 _r1037,_r1036,512;shr.u32 _r1038,_r1033,16;shr.u64 _d745,_d739,16;cvt.u32.u64 _r1039,_d745;sub.s32 _r1040,_r1038,_r1039;and.b32 _r1041,_r1040,65535;min.u32 _r1042,_r1041,8;
 setp.lt.u32 _p410,_r1036,513;setp.lt.u32 _p411,_r1041,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1043},_d2610; }{ .reg .b32 tmp; mov.b64 {tmp,_r1044},_d739; }sub.s32 _r1045,_r1043,_r1044;
@@ -11267,7 +11267,7 @@ cvt.u64.u32 _d1154,_r1608;or.b64 _d1151,_d1153,_d1154;st.mmio.relaxed.sys.global
 mov.u32 _r1611,%%lanemask_lt; shr.u32 _r1611,_r1611,31;cvt.u64.u32 _d1159,_r1611;or.b64 _d1156,_d1159,_d1158;atom.release.gpu.global.add.u64 _d1155,[_d15],_d1156;_L431: shr.u64 _d27,_d1101,3;
 ld.b64 _d35,[_d15+192];mov.b64 _d2566,0;mov.b32 _r84,1;mov.b32 _r83,0;mov.pred _p1608,0;mov.u64 _d1160,%%globaltimer;bra.uni _L466;_L467: mov.u64 _d1299,%%globaltimer;shr.u64 _d1303,_d1299,18;
 cvt.u32.u64 _r1745,_d1303;add.s64 _d1300,_d1301,44;st.relaxed.gpu.global.u32 [_d1300],_r1745;ld.relaxed.gpu.global.u32 _r1746,[_d1301];add.s32 _r1747,_r1746,1;ld.b64 _d1304,[_d1301+24];
-add.s64 _d1302,_d1304,256;st.relaxed.sys.global.u32 [_d1302],_r1747;st.release.gpu.global.u32 [_d1301],_r1747;and.b64 _d1305,_d2570,-9223090561878065152;setp.eq.b64 _p774,_d1305,-9223090561878065152;
+add.s64 _d1302,_d1304,384;st.relaxed.sys.global.u32 [_d1302],_r1747;st.release.gpu.global.u32 [_d1301],_r1747;and.b64 _d1305,_d2570,-9223090561878065152;setp.eq.b64 _p774,_d1305,-9223090561878065152;
 selp.b32 _r84,_r1747,1,_p774;mov.b64 _d2566,0;mov.b32 _r83,0;_L466: .pragma "nounroll";setp.ne.b32 _p681,_r3772,26;mov.b32 _r3775,_r3772;@_p681 bra _L468;ld.acquire.gpu.global.u64 _d2569,[_d2544];
 setp.gt.u64 _p682,_d2569,4294967295;cvt.u32.u64 _r1613,_d2569;sub.s32 _r3773,_r1613,_r57;setp.gt.s32 _p683,_r3773,-1;or.pred _p684,_p682,_p683;@_p684 bra _L469;ld.b32 _r1614,[_d15+168];
 and.b32 _r85,_r1614,1;setp.eq.b32 _p685,_r85,0;@_p685 bra _L470;bra.uni _L471;_L470: ld.b64 _d36,[_d15+176];add.s64 _d1161,_d36,60;ld.acquire.sys.global.u32 _r1618,[_d1161];
@@ -11293,7 +11293,7 @@ setp.eq.b64 _p716,_d2566,0;@_p716 bra _L493;_L494: setp.eq.b64 _p720,_d2566,0;@_
 ld.relaxed.gpu.global.u64 _d2571,[_d1179];ld.b64 _d1177,[_d2566+24];ld.acquire.sys.global.u64 _d1180,[_d1177];and.b64 _d1178,_d1175,281474976710656;setp.ne.b64 _p721,_d1178,0;@_p721 bra _L496;
 setp.eq.b64 _p722,_d1180,_d1175;@_p722 bra _L495;bra.uni _L497;_L495: ld.b64 _d41,[_d2550];setp.eq.b64 _p726,_d41,0;@_p726 bra _L487;shr.u64 _d1198,_d39,18;cvt.u32.u64 _r88,_d1198;
 setp.eq.b32 _p728,_r83,_r88;mov.pred _p727,0;mov.b64 _d2573,0;mov.pred _p1611,_p727;@_p728 bra _L498;and.b32 _r1653,_r84,1;setp.ne.b32 _p729,_r1653,0;@_p729 bra _L499;or.b32 _r1655,_r84,1;
-atom.acquire.gpu.global.cas.b32 _r1654,[_d41],_r84,_r1655;setp.ne.b32 _p730,_r1654,_r84;@_p730 bra _L499;ld.b64 _d1203,[_d41+24];add.s64 _d1199,_d1203,256;st.relaxed.sys.global.u32 [_d1199],_r1655;
+atom.acquire.gpu.global.cas.b32 _r1654,[_d41],_r84,_r1655;setp.ne.b32 _p730,_r1654,_r84;@_p730 bra _L499;ld.b64 _d1203,[_d41+24];add.s64 _d1199,_d1203,384;st.relaxed.sys.global.u32 [_d1199],_r1655;
 add.s64 _d1201,_d41,8;ld.relaxed.gpu.global.u64 _d1200,[_d1201];add.s64 _d1205,_d41,16;ld.relaxed.gpu.global.u64 _d2572,[_d1205];ld.b64 _d1202,[_d41+24];ld.acquire.sys.global.u64 _d1206,[_d1202];
 and.b64 _d1204,_d1200,281474976710656;setp.ne.b64 _p731,_d1204,0;@_p731 bra _L500;setp.eq.b64 _p732,_d1206,_d1200;mov.pred _p1610,0;mov.b64 _d2573,0;@_p732 bra _L501;
 st.relaxed.gpu.global.u64 [_d1205],_d1206;mov.b64 _d2572,_d1206;_L500: cvt.u32.u64 _r1656,_d2572;cvt.u32.u64 _r1657,_d1200;sub.s32 _r1658,_r1656,_r1657;and.b32 _r1659,_r1658,65535;
@@ -11303,11 +11303,11 @@ and.b32 _r1669,_r1668,65535;min.u32 _r1670,_r1669,512;cvt.u64.u32 _d1208,_r1670;
 add.s64 _d1213,_d1200,_d1212;and.b64 _d1214,_d1213,65535;cvt.u64.u32 _d1215,_r1665;add.s64 _d1216,_d1207,_d1215;shl.b64 _d1217,_d1216,16;and.b64 _d1218,_d1217,4294901760;or.b64 _d1219,_d1218,_d1214;
 add.s64 _d1220,_d1211,_d1200;and.b64 _d1221,_d1220,281470681743360;or.b64 _d1222,_d1219,_d1221;setp.eq.b64 _p735,_d1222,_d2572;or.b64 _d1223,_d1222,281474976710656;selp.b64 _d2573,_d1222,_d1223,_p735;
 mov.pred _p1610,-1;_L501: mov.pred _p1611,-1;mov.b32 _r83,_r88;@_p1610 bra _L498;mov.u64 _d1224,%%globaltimer;shr.u64 _d1227,_d1224,18;cvt.u32.u64 _r1671,_d1227;add.s64 _d1225,_d41,44;
-st.relaxed.gpu.global.u32 [_d1225],_r1671;ld.relaxed.gpu.global.u32 _r1672,[_d41];add.s32 _r1673,_r1672,1;ld.b64 _d1228,[_d41+24];add.s64 _d1226,_d1228,256;st.relaxed.sys.global.u32 [_d1226],_r1673;
+st.relaxed.gpu.global.u32 [_d1225],_r1671;ld.relaxed.gpu.global.u32 _r1672,[_d41];add.s32 _r1673,_r1672,1;ld.b64 _d1228,[_d41+24];add.s64 _d1226,_d1228,384;st.relaxed.sys.global.u32 [_d1226],_r1673;
 st.release.gpu.global.u32 [_d41],_r1673;_L499: ld.relaxed.gpu.global.u32 _r84,[_d41];mov.b32 _r83,_r88;mov.b64 _d2573,0;mov.pred _p1611,_p727;_L498: not.pred _p736,_p1611;@_p736 bra _L487;
 or.b64 _d2570,_d2573,-9223372036854775808;bra.uni _L486;_L484: cvt.u64.u32 _d2570,_r3775;_L486: setp.eq.b64 _p738,_d2566,0;@_p738 bra _L502;mov.u64 _d1231,%%globaltimer;shr.u64 _d1234,_d1231,18;
 cvt.u32.u64 _r1675,_d1234;add.s64 _d1232,_d2566,44;st.relaxed.gpu.global.u32 [_d1232],_r1675;ld.relaxed.gpu.global.u32 _r1676,[_d2566];add.s32 _r1677,_r1676,1;ld.b64 _d1235,[_d2566+24];
-add.s64 _d1233,_d1235,256;st.relaxed.sys.global.u32 [_d1233],_r1677;st.release.gpu.global.u32 [_d2566],_r1677;_L502: setp.gt.u64 _p739,_d2570,4611686018427387903;@_p739 bra _L503;bra.uni _L504;_L503:
+add.s64 _d1233,_d1235,384;st.relaxed.sys.global.u32 [_d1233],_r1677;st.release.gpu.global.u32 [_d2566],_r1677;_L502: setp.gt.u64 _p739,_d2570,4611686018427387903;@_p739 bra _L503;bra.uni _L504;_L503:
 and.b64 _d1238,_d2570,4611686018427387904;setp.eq.b64 _p740,_d1238,0;add.s64 _d1239,_d35,16;selp.b64 _d1240,_d2550,_d1239,_p740;ld.b64 _d1301,[_d1240];add.s64 _d1237,_d1301,8;
 ld.relaxed.gpu.global.u64 _d1236,[_d1237];cvt.u32.u64 _r89,_d2570;shr.u32 _r1678,_r89,16;shr.u64 _d1241,_d1236,16;cvt.u32.u64 _r90,_d1241;sub.s32 _r1679,_r1678,_r90;and.b32 _r91,_r1679,65535;
 setp.eq.b32 _p741,_r91,0;@_p741 bra _L505;mov.b32 _r3776,0;bra.uni _L506;_L507: add.s32 _r3776,_r3776,1;setp.ne.b32 _p753,_r3776,_r91;@_p753 bra _L506;bra.uni _L505;_L506: .pragma "nounroll";
@@ -11347,11 +11347,11 @@ setp.eq.b16 _p770,_s2,1;@_p770 bra _L532;bra.uni _L533;_L532: atom.relaxed.sys.g
 atom.relaxed.gpu.global.cas.b64 _d2577,[_d54],_d51,_d50;bra.uni _L534;_L533: atom.relaxed.sys.global.cas.b64 _d2577,[_d54],_d51,_d50;bra.uni _L534;_L537: st.relaxed.sys.global.u64 [_d54],_d50;
 mov.b64 _d2577,0;_L534: and.b64 _d1291,_d53,4294967288;or.b64 _d1292,_d52,_d1291;setp.eq.b64 _p771,_d1292,0;@_p771 bra _L527;st.relaxed.sys.global.u64 [_d1292],_d2577;bra.uni _L527;_L525:
 mov.u64 _d1293,%%globaltimer;shr.u64 _d1295,_d1293,18;cvt.u32.u64 _r1744,_d1295;add.s64 _d1294,_d1301,40;st.relaxed.gpu.global.u32 [_d1294],_r1744;st.relaxed.gpu.global.u64 [_d1237],_d42;
-and.b64 _d1296,_d2570,281474976710656;setp.ne.b64 _p773,_d1296,0;@_p773 bra _L467;fence.acq_rel.sys;ld.b64 _d1298,[_d1301+24];add.s64 _d1297,_d1298,128;st.relaxed.sys.global.u64 [_d1297],_d42;
+and.b64 _d1296,_d2570,281474976710656;setp.ne.b64 _p773,_d1296,0;@_p773 bra _L467;fence.acq_rel.sys;ld.b64 _d1298,[_d1301+24];add.s64 _d1297,_d1298,256;st.relaxed.sys.global.u64 [_d1297],_d42;
 bra.uni _L467;_L487: setp.gt.u64 _p737,_d39,32000;@_p737 bra _L538;bra.uni _L466;_L538: shr.u64 _d1229,_d39,7;min.u64 _d1230,_d1229,4000;cvt.u32.u64 _r1674,_d1230;nanosleep.u32 _r1674;bra.uni _L466;
 _L493: ld.b64 _d1172,[_d35+16];setp.eq.b64 _p717,_d1172,0;mov.b64 _d2566,0;@_p717 bra _L494;ld.relaxed.gpu.global.u32 _r1636,[_d1172];and.b32 _r1634,_r1636,1;setp.ne.b32 _p718,_r1634,0;
 @_p718 bra _L494;or.b32 _r1637,_r1636,1;atom.acquire.gpu.global.cas.b32 _r1635,[_d1172],_r1636,_r1637;setp.ne.b32 _p719,_r1635,_r1636;@_p719 bra _L494;ld.b64 _d1174,[_d1172+24];
-add.s64 _d1173,_d1174,256;st.relaxed.sys.global.u32 [_d1173],_r1637;mov.b64 _d2566,_d1172;bra.uni _L494;_L497: st.relaxed.gpu.global.u64 [_d1179],_d1180;mov.b64 _d2571,_d1180;_L496:
+add.s64 _d1173,_d1174,384;st.relaxed.sys.global.u32 [_d1173],_r1637;mov.b64 _d2566,_d1172;bra.uni _L494;_L497: st.relaxed.gpu.global.u64 [_d1179],_d1180;mov.b64 _d2571,_d1180;_L496:
 cvt.u32.u64 _r1638,_d2571;cvt.u32.u64 _r1639,_d1175;sub.s32 _r1640,_r1638,_r1639;and.b32 _r1641,_r1640,65535;min.u32 _r1642,_r1641,512;shr.u32 _r1643,_r1638,16;shr.u64 _d1181,_d1175,16;
 cvt.u32.u64 _r1644,_d1181;sub.s32 _r1645,_r1643,_r1644;and.b32 _r1646,_r1645,65535;min.u32 _r1647,_r1646,8;setp.lt.u32 _p723,_r1641,513;setp.lt.u32 _p724,_r1646,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r1648},_d2571; }{ .reg .b32 tmp; mov.b64 {tmp,_r1649},_d1175; }sub.s32 _r1650,_r1648,_r1649;and.b32 _r1651,_r1650,65535;min.u32 _r1652,_r1651,512;
@@ -11745,7 +11745,7 @@ prmt.b32 _r2418,_r326,0,0x123U;shr.u32 _r2419,_r2418,8;cvt.u64.u32 _d1760,_r2419
 st.mmio.relaxed.sys.global.u64 [_d196],_d1759;_L819: sub.s32 _r2421,_r3993,_r329;mul.wide.u32 _d1765,_r2421,8;not.b64 _d1766,_d1765;mov.u32 _r2420,%%lanemask_lt; shr.u32 _r2420,_r2420,31;
 cvt.u64.u32 _d1767,_r2420;or.b64 _d1764,_d1767,_d1766;atom.release.gpu.global.add.u64 _d1763,[_d2637],_d1764;_L814: shr.u64 _d193,_d1709,3;ld.b64 _d201,[_d2637+192];add.s64 _d202,_d2637,208;
 mov.b64 _d2640,0;mov.b32 _r351,1;mov.b32 _r350,0;mov.pred _p1626,0;mov.u64 _d1768,%%globaltimer;bra.uni _L849;_L850: mov.u64 _d1908,%%globaltimer;shr.u64 _d1912,_d1908,18;cvt.u32.u64 _r2554,_d1912;
-add.s64 _d1909,_d1910,44;st.relaxed.gpu.global.u32 [_d1909],_r2554;ld.relaxed.gpu.global.u32 _r2555,[_d1910];add.s32 _r2556,_r2555,1;ld.b64 _d1913,[_d1910+24];add.s64 _d1911,_d1913,256;
+add.s64 _d1909,_d1910,44;st.relaxed.gpu.global.u32 [_d1909],_r2554;ld.relaxed.gpu.global.u32 _r2555,[_d1910];add.s32 _r2556,_r2555,1;ld.b64 _d1913,[_d1910+24];add.s64 _d1911,_d1913,384;
 st.relaxed.sys.global.u32 [_d1911],_r2556;st.release.gpu.global.u32 [_d1910],_r2556;and.b64 _d1914,_d2644,-9223090561878065152;setp.eq.b64 _p1212,_d1914,-9223090561878065152;
 selp.b32 _r351,_r2556,1,_p1212;mov.b64 _d2640,0;mov.b32 _r350,0;_L849: .pragma "nounroll";setp.ne.b32 _p1121,_r4000,26;mov.b32 _r4003,_r4000;@_p1121 bra _L851;
 ld.acquire.gpu.global.u64 _d2643,[_d1706];setp.gt.u64 _p1122,_d2643,4294967295;cvt.u32.u64 _r2422,_d2643;sub.s32 _r4001,_r2422,_r324;setp.gt.s32 _p1123,_r4001,-1;or.pred _p1124,_p1122,_p1123;
@@ -11773,7 +11773,7 @@ not.pred _p1155,_p1154;@_p1155 bra _L875;selp.b32 _r2442,0,_r2440,_p1627;st.rela
 ld.relaxed.gpu.global.u64 _d2645,[_d1788];ld.b64 _d1786,[_d2640+24];ld.acquire.sys.global.u64 _d1789,[_d1786];and.b64 _d1787,_d1784,281474976710656;setp.ne.b64 _p1161,_d1787,0;@_p1161 bra _L879;
 setp.eq.b64 _p1162,_d1789,_d1784;@_p1162 bra _L878;bra.uni _L880;_L878: ld.b64 _d208,[_d202];setp.eq.b64 _p1166,_d208,0;@_p1166 bra _L870;shr.u64 _d1807,_d206,18;cvt.u32.u64 _r355,_d1807;
 setp.eq.b32 _p1168,_r350,_r355;mov.pred _p1167,0;mov.b64 _d2647,0;mov.pred _p1629,_p1167;@_p1168 bra _L881;and.b32 _r2462,_r351,1;setp.ne.b32 _p1169,_r2462,0;@_p1169 bra _L882;or.b32 _r2464,_r351,1;
-atom.acquire.gpu.global.cas.b32 _r2463,[_d208],_r351,_r2464;setp.ne.b32 _p1170,_r2463,_r351;@_p1170 bra _L882;ld.b64 _d1812,[_d208+24];add.s64 _d1808,_d1812,256;
+atom.acquire.gpu.global.cas.b32 _r2463,[_d208],_r351,_r2464;setp.ne.b32 _p1170,_r2463,_r351;@_p1170 bra _L882;ld.b64 _d1812,[_d208+24];add.s64 _d1808,_d1812,384;
 st.relaxed.sys.global.u32 [_d1808],_r2464;add.s64 _d1810,_d208,8;ld.relaxed.gpu.global.u64 _d1809,[_d1810];add.s64 _d1814,_d208,16;ld.relaxed.gpu.global.u64 _d2646,[_d1814];ld.b64 _d1811,[_d208+24];
 ld.acquire.sys.global.u64 _d1815,[_d1811];and.b64 _d1813,_d1809,281474976710656;setp.ne.b64 _p1171,_d1813,0;@_p1171 bra _L883;setp.eq.b64 _p1172,_d1815,_d1809;mov.pred _p1628,0;mov.b64 _d2647,0;
 @_p1172 bra _L884;st.relaxed.gpu.global.u64 [_d1814],_d1815;mov.b64 _d2646,_d1815;_L883: cvt.u32.u64 _r2465,_d2646;cvt.u32.u64 _r2466,_d1809;sub.s32 _r2467,_r2465,_r2466;and.b32 _r2468,_r2467,65535;
@@ -11783,11 +11783,11 @@ and.b32 _r2478,_r2477,65535;min.u32 _r2479,_r2478,512;cvt.u64.u32 _d1817,_r2479;
 add.s64 _d1822,_d1809,_d1821;and.b64 _d1823,_d1822,65535;cvt.u64.u32 _d1824,_r2474;add.s64 _d1825,_d1816,_d1824;shl.b64 _d1826,_d1825,16;and.b64 _d1827,_d1826,4294901760;or.b64 _d1828,_d1827,_d1823;
 add.s64 _d1829,_d1820,_d1809;and.b64 _d1830,_d1829,281470681743360;or.b64 _d1831,_d1828,_d1830;setp.eq.b64 _p1175,_d1831,_d2646;or.b64 _d1832,_d1831,281474976710656;
 selp.b64 _d2647,_d1831,_d1832,_p1175;mov.pred _p1628,-1;_L884: mov.pred _p1629,-1;mov.b32 _r350,_r355;@_p1628 bra _L881;mov.u64 _d1833,%%globaltimer;shr.u64 _d1836,_d1833,18;cvt.u32.u64 _r2480,_d1836;
-add.s64 _d1834,_d208,44;st.relaxed.gpu.global.u32 [_d1834],_r2480;ld.relaxed.gpu.global.u32 _r2481,[_d208];add.s32 _r2482,_r2481,1;ld.b64 _d1837,[_d208+24];add.s64 _d1835,_d1837,256;
+add.s64 _d1834,_d208,44;st.relaxed.gpu.global.u32 [_d1834],_r2480;ld.relaxed.gpu.global.u32 _r2481,[_d208];add.s32 _r2482,_r2481,1;ld.b64 _d1837,[_d208+24];add.s64 _d1835,_d1837,384;
 st.relaxed.sys.global.u32 [_d1835],_r2482;st.release.gpu.global.u32 [_d208],_r2482;_L882: ld.relaxed.gpu.global.u32 _r351,[_d208];mov.b32 _r350,_r355;mov.b64 _d2647,0;mov.pred _p1629,_p1167;_L881:
 not.pred _p1176,_p1629;@_p1176 bra _L870;or.b64 _d2644,_d2647,-9223372036854775808;bra.uni _L869;_L867: cvt.u64.u32 _d2644,_r4003;_L869: setp.eq.b64 _p1178,_d2640,0;@_p1178 bra _L885;
 mov.u64 _d1840,%%globaltimer;shr.u64 _d1843,_d1840,18;cvt.u32.u64 _r2484,_d1843;add.s64 _d1841,_d2640,44;st.relaxed.gpu.global.u32 [_d1841],_r2484;ld.relaxed.gpu.global.u32 _r2485,[_d2640];
-add.s32 _r2486,_r2485,1;ld.b64 _d1844,[_d2640+24];add.s64 _d1842,_d1844,256;st.relaxed.sys.global.u32 [_d1842],_r2486;st.release.gpu.global.u32 [_d2640],_r2486;_L885:
+add.s32 _r2486,_r2485,1;ld.b64 _d1844,[_d2640+24];add.s64 _d1842,_d1844,384;st.relaxed.sys.global.u32 [_d1842],_r2486;st.release.gpu.global.u32 [_d2640],_r2486;_L885:
 setp.gt.u64 _p1179,_d2644,4611686018427387903;@_p1179 bra _L886;bra.uni _L887;_L886: and.b64 _d1847,_d2644,4611686018427387904;setp.eq.b64 _p1180,_d1847,0;add.s64 _d1848,_d201,16;
 selp.b64 _d1849,_d202,_d1848,_p1180;ld.b64 _d1910,[_d1849];add.s64 _d1846,_d1910,8;ld.relaxed.gpu.global.u64 _d1845,[_d1846];cvt.u32.u64 _r356,_d2644;shr.u32 _r2487,_r356,16;shr.u64 _d1850,_d1845,16;
 cvt.u32.u64 _r357,_d1850;sub.s32 _r2488,_r2487,_r357;and.b32 _r358,_r2488,65535;setp.eq.b32 _p1181,_r358,0;@_p1181 bra _L888;mov.b32 _r4004,0;bra.uni _L889;_L890: add.s32 _r4004,_r4004,1;
@@ -11828,11 +11828,11 @@ bra.uni _L920;_L919: atom.relaxed.gpu.global.add.u64 _d2651,[_d221],_d217;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2651,[_d221],_d218,_d217;bra.uni _L917;_L916: st.relaxed.sys.global.u64 [_d221],_d217;mov.b64 _d2651,0;bra.uni _L917;_L920: st.relaxed.sys.global.u64 [_d221],_d217;
 mov.b64 _d2651,0;_L917: and.b64 _d1900,_d220,4294967288;or.b64 _d1901,_d219,_d1900;setp.eq.b64 _p1209,_d1901,0;@_p1209 bra _L910;st.relaxed.sys.global.u64 [_d1901],_d2651;bra.uni _L910;_L908:
 mov.u64 _d1902,%%globaltimer;shr.u64 _d1904,_d1902,18;cvt.u32.u64 _r2553,_d1904;add.s64 _d1903,_d1910,40;st.relaxed.gpu.global.u32 [_d1903],_r2553;st.relaxed.gpu.global.u64 [_d1846],_d209;
-and.b64 _d1905,_d2644,281474976710656;setp.ne.b64 _p1211,_d1905,0;@_p1211 bra _L850;fence.acq_rel.sys;ld.b64 _d1907,[_d1910+24];add.s64 _d1906,_d1907,128;st.relaxed.sys.global.u64 [_d1906],_d209;
+and.b64 _d1905,_d2644,281474976710656;setp.ne.b64 _p1211,_d1905,0;@_p1211 bra _L850;fence.acq_rel.sys;ld.b64 _d1907,[_d1910+24];add.s64 _d1906,_d1907,256;st.relaxed.sys.global.u64 [_d1906],_d209;
 bra.uni _L850;_L870: setp.gt.u64 _p1177,_d206,32000;@_p1177 bra _L921;bra.uni _L849;_L921: shr.u64 _d1838,_d206,7;min.u64 _d1839,_d1838,4000;cvt.u32.u64 _r2483,_d1839;nanosleep.u32 _r2483;
 bra.uni _L849;_L876: ld.b64 _d1781,[_d201+16];setp.eq.b64 _p1157,_d1781,0;mov.b64 _d2640,0;@_p1157 bra _L877;ld.relaxed.gpu.global.u32 _r2445,[_d1781];and.b32 _r2443,_r2445,1;
 setp.ne.b32 _p1158,_r2443,0;@_p1158 bra _L877;or.b32 _r2446,_r2445,1;atom.acquire.gpu.global.cas.b32 _r2444,[_d1781],_r2445,_r2446;setp.ne.b32 _p1159,_r2444,_r2445;@_p1159 bra _L877;
-ld.b64 _d1783,[_d1781+24];add.s64 _d1782,_d1783,256;st.relaxed.sys.global.u32 [_d1782],_r2446;mov.b64 _d2640,_d1781;bra.uni _L877;_L880: st.relaxed.gpu.global.u64 [_d1788],_d1789;
+ld.b64 _d1783,[_d1781+24];add.s64 _d1782,_d1783,384;st.relaxed.sys.global.u32 [_d1782],_r2446;mov.b64 _d2640,_d1781;bra.uni _L877;_L880: st.relaxed.gpu.global.u64 [_d1788],_d1789;
 mov.b64 _d2645,_d1789;_L879: cvt.u32.u64 _r2447,_d2645;cvt.u32.u64 _r2448,_d1784;sub.s32 _r2449,_r2447,_r2448;and.b32 _r2450,_r2449,65535;min.u32 _r2451,_r2450,512;shr.u32 _r2452,_r2447,16;
 shr.u64 _d1790,_d1784,16;cvt.u32.u64 _r2453,_d1790;sub.s32 _r2454,_r2452,_r2453;and.b32 _r2455,_r2454,65535;min.u32 _r2456,_r2455,8;setp.lt.u32 _p1163,_r2450,513;setp.lt.u32 _p1164,_r2455,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2457},_d2645; }{ .reg .b32 tmp; mov.b64 {tmp,_r2458},_d1784; }sub.s32 _r2459,_r2457,_r2458;and.b32 _r2460,_r2459,65535;min.u32 _r2461,_r2460,512;
@@ -11987,7 +11987,7 @@ shr.u32 _r3079,_r3077,8;prmt.b32 _r3080,_r397,0,0x123U;shr.u32 _r3081,_r3080,8;c
 st.mmio.relaxed.sys.global.u64 [_d239],_d2154;_L984: sub.s32 _r3083,_r4031,_r400;mul.wide.u32 _d2160,_r3083,8;not.b64 _d2161,_d2160;mov.u32 _r3082,%%lanemask_lt; shr.u32 _r3082,_r3082,31;
 cvt.u64.u32 _d2162,_r3082;or.b64 _d2159,_d2162,_d2161;atom.release.gpu.global.add.u64 _d2158,[_d162],_d2159;_L979: shr.u64 _d236,_d2104,3;ld.b64 _d244,[_d162+192];add.s64 _d245,_d162,208;
 mov.b64 _d2655,0;mov.b32 _r422,1;mov.b32 _r421,0;mov.pred _p1631,0;mov.u64 _d2163,%%globaltimer;bra.uni _L1014;_L1015: mov.u64 _d2303,%%globaltimer;shr.u64 _d2307,_d2303,18;cvt.u32.u64 _r3216,_d2307;
-add.s64 _d2304,_d2305,44;st.relaxed.gpu.global.u32 [_d2304],_r3216;ld.relaxed.gpu.global.u32 _r3217,[_d2305];add.s32 _r3218,_r3217,1;ld.b64 _d2308,[_d2305+24];add.s64 _d2306,_d2308,256;
+add.s64 _d2304,_d2305,44;st.relaxed.gpu.global.u32 [_d2304],_r3216;ld.relaxed.gpu.global.u32 _r3217,[_d2305];add.s32 _r3218,_r3217,1;ld.b64 _d2308,[_d2305+24];add.s64 _d2306,_d2308,384;
 st.relaxed.sys.global.u32 [_d2306],_r3218;st.release.gpu.global.u32 [_d2305],_r3218;and.b64 _d2309,_d2659,-9223090561878065152;setp.eq.b64 _p1457,_d2309,-9223090561878065152;
 selp.b32 _r422,_r3218,1,_p1457;mov.b64 _d2655,0;mov.b32 _r421,0;_L1014: .pragma "nounroll";setp.ne.b32 _p1362,_r4038,26;mov.b32 _r4041,_r4038;@_p1362 bra _L1016;
 ld.acquire.gpu.global.u64 _d2658,[_d2527];setp.gt.u64 _p1363,_d2658,4294967295;cvt.u32.u64 _r3084,_d2658;sub.s32 _r4039,_r3084,_r395;setp.gt.s32 _p1364,_r4039,-1;or.pred _p1365,_p1363,_p1364;
@@ -12015,7 +12015,7 @@ setp.eq.b64 _p1397,_d2655,0;@_p1397 bra _L1041;_L1042: setp.eq.b64 _p1401,_d2655
 ld.relaxed.gpu.global.u64 _d2660,[_d2183];ld.b64 _d2181,[_d2655+24];ld.acquire.sys.global.u64 _d2184,[_d2181];and.b64 _d2182,_d2179,281474976710656;setp.ne.b64 _p1402,_d2182,0;@_p1402 bra _L1044;
 setp.eq.b64 _p1403,_d2184,_d2179;@_p1403 bra _L1043;bra.uni _L1045;_L1043: ld.b64 _d251,[_d245];setp.eq.b64 _p1407,_d251,0;@_p1407 bra _L1035;shr.u64 _d2202,_d249,18;cvt.u32.u64 _r426,_d2202;
 setp.eq.b32 _p1409,_r421,_r426;mov.pred _p1408,0;mov.b64 _d2662,0;mov.pred _p1634,_p1408;@_p1409 bra _L1046;and.b32 _r3124,_r422,1;setp.ne.b32 _p1410,_r3124,0;@_p1410 bra _L1047;or.b32 _r3126,_r422,1;
-atom.acquire.gpu.global.cas.b32 _r3125,[_d251],_r422,_r3126;setp.ne.b32 _p1411,_r3125,_r422;@_p1411 bra _L1047;ld.b64 _d2207,[_d251+24];add.s64 _d2203,_d2207,256;
+atom.acquire.gpu.global.cas.b32 _r3125,[_d251],_r422,_r3126;setp.ne.b32 _p1411,_r3125,_r422;@_p1411 bra _L1047;ld.b64 _d2207,[_d251+24];add.s64 _d2203,_d2207,384;
 st.relaxed.sys.global.u32 [_d2203],_r3126;add.s64 _d2205,_d251,8;ld.relaxed.gpu.global.u64 _d2204,[_d2205];add.s64 _d2209,_d251,16;ld.relaxed.gpu.global.u64 _d2661,[_d2209];ld.b64 _d2206,[_d251+24];
 ld.acquire.sys.global.u64 _d2210,[_d2206];and.b64 _d2208,_d2204,281474976710656;setp.ne.b64 _p1412,_d2208,0;@_p1412 bra _L1048;setp.eq.b64 _p1413,_d2210,_d2204;mov.pred _p1633,0;mov.b64 _d2662,0;
 @_p1413 bra _L1049;st.relaxed.gpu.global.u64 [_d2209],_d2210;mov.b64 _d2661,_d2210;_L1048: cvt.u32.u64 _r3127,_d2661;cvt.u32.u64 _r3128,_d2204;sub.s32 _r3129,_r3127,_r3128;and.b32 _r3130,_r3129,65535;
@@ -12026,10 +12026,10 @@ add.s64 _d2217,_d2204,_d2216;and.b64 _d2218,_d2217,65535;cvt.u64.u32 _d2219,_r31
 add.s64 _d2224,_d2215,_d2204;and.b64 _d2225,_d2224,281470681743360;or.b64 _d2226,_d2223,_d2225;setp.eq.b64 _p1416,_d2226,_d2661;or.b64 _d2227,_d2226,281474976710656;
 selp.b64 _d2662,_d2226,_d2227,_p1416;mov.pred _p1633,-1;_L1049: mov.pred _p1634,-1;mov.b32 _r421,_r426;@_p1633 bra _L1046;mov.u64 _d2228,%%globaltimer;shr.u64 _d2231,_d2228,18;
 cvt.u32.u64 _r3142,_d2231;add.s64 _d2229,_d251,44;st.relaxed.gpu.global.u32 [_d2229],_r3142;ld.relaxed.gpu.global.u32 _r3143,[_d251];add.s32 _r3144,_r3143,1;ld.b64 _d2232,[_d251+24];
-add.s64 _d2230,_d2232,256;st.relaxed.sys.global.u32 [_d2230],_r3144;st.release.gpu.global.u32 [_d251],_r3144;_L1047: ld.relaxed.gpu.global.u32 _r422,[_d251];mov.b32 _r421,_r426;mov.b64 _d2662,0;
+add.s64 _d2230,_d2232,384;st.relaxed.sys.global.u32 [_d2230],_r3144;st.release.gpu.global.u32 [_d251],_r3144;_L1047: ld.relaxed.gpu.global.u32 _r422,[_d251];mov.b32 _r421,_r426;mov.b64 _d2662,0;
 mov.pred _p1634,_p1408;_L1046: not.pred _p1417,_p1634;@_p1417 bra _L1035;or.b64 _d2659,_d2662,-9223372036854775808;bra.uni _L1034;_L1032: cvt.u64.u32 _d2659,_r4041;_L1034: setp.eq.b64 _p1419,_d2655,0;
 @_p1419 bra _L1050;mov.u64 _d2235,%%globaltimer;shr.u64 _d2238,_d2235,18;cvt.u32.u64 _r3146,_d2238;add.s64 _d2236,_d2655,44;st.relaxed.gpu.global.u32 [_d2236],_r3146;
-ld.relaxed.gpu.global.u32 _r3147,[_d2655];add.s32 _r3148,_r3147,1;ld.b64 _d2239,[_d2655+24];add.s64 _d2237,_d2239,256;st.relaxed.sys.global.u32 [_d2237],_r3148;
+ld.relaxed.gpu.global.u32 _r3147,[_d2655];add.s32 _r3148,_r3147,1;ld.b64 _d2239,[_d2655+24];add.s64 _d2237,_d2239,384;st.relaxed.sys.global.u32 [_d2237],_r3148;
 st.release.gpu.global.u32 [_d2655],_r3148;_L1050: setp.gt.u64 _p1420,_d2659,4611686018427387903;@_p1420 bra _L1051;bra.uni _L1052;_L1051: and.b64 _d2242,_d2659,4611686018427387904;
 setp.eq.b64 _p1421,_d2242,0;add.s64 _d2243,_d244,16;selp.b64 _d2244,_d245,_d2243,_p1421;ld.b64 _d2305,[_d2244];add.s64 _d2241,_d2305,8;ld.relaxed.gpu.global.u64 _d2240,[_d2241];
 cvt.u32.u64 _r427,_d2659;shr.u32 _r3149,_r427,16;shr.u64 _d2245,_d2240,16;cvt.u32.u64 _r428,_d2245;sub.s32 _r3150,_r3149,_r428;and.b32 _r429,_r3150,65535;setp.eq.b32 _p1422,_r429,0;@_p1422 bra _L1053;
@@ -12072,10 +12072,10 @@ atom.relaxed.gpu.global.cas.b64 _d2666,[_d264],_d261,_d260;bra.uni _L1082;_L1081
 st.relaxed.sys.global.u64 [_d264],_d260;mov.b64 _d2666,0;_L1082: and.b64 _d2295,_d263,4294967288;or.b64 _d2296,_d262,_d2295;setp.eq.b64 _p1454,_d2296,0;@_p1454 bra _L1075;
 st.relaxed.sys.global.u64 [_d2296],_d2666;bra.uni _L1075;_L1073: mov.u64 _d2297,%%globaltimer;shr.u64 _d2299,_d2297,18;cvt.u32.u64 _r3215,_d2299;add.s64 _d2298,_d2305,40;
 st.relaxed.gpu.global.u32 [_d2298],_r3215;st.relaxed.gpu.global.u64 [_d2241],_d252;and.b64 _d2300,_d2659,281474976710656;setp.ne.b64 _p1456,_d2300,0;@_p1456 bra _L1015;fence.acq_rel.sys;
-ld.b64 _d2302,[_d2305+24];add.s64 _d2301,_d2302,128;st.relaxed.sys.global.u64 [_d2301],_d252;bra.uni _L1015;_L1035: setp.gt.u64 _p1418,_d249,32000;@_p1418 bra _L1086;bra.uni _L1014;_L1086:
+ld.b64 _d2302,[_d2305+24];add.s64 _d2301,_d2302,256;st.relaxed.sys.global.u64 [_d2301],_d252;bra.uni _L1015;_L1035: setp.gt.u64 _p1418,_d249,32000;@_p1418 bra _L1086;bra.uni _L1014;_L1086:
 shr.u64 _d2233,_d249,7;min.u64 _d2234,_d2233,4000;cvt.u32.u64 _r3145,_d2234;nanosleep.u32 _r3145;bra.uni _L1014;_L1041: ld.b64 _d2176,[_d244+16];setp.eq.b64 _p1398,_d2176,0;mov.b64 _d2655,0;
 @_p1398 bra _L1042;ld.relaxed.gpu.global.u32 _r3107,[_d2176];and.b32 _r3105,_r3107,1;setp.ne.b32 _p1399,_r3105,0;@_p1399 bra _L1042;or.b32 _r3108,_r3107,1;
-atom.acquire.gpu.global.cas.b32 _r3106,[_d2176],_r3107,_r3108;setp.ne.b32 _p1400,_r3106,_r3107;@_p1400 bra _L1042;ld.b64 _d2178,[_d2176+24];add.s64 _d2177,_d2178,256;
+atom.acquire.gpu.global.cas.b32 _r3106,[_d2176],_r3107,_r3108;setp.ne.b32 _p1400,_r3106,_r3107;@_p1400 bra _L1042;ld.b64 _d2178,[_d2176+24];add.s64 _d2177,_d2178,384;
 st.relaxed.sys.global.u32 [_d2177],_r3108;mov.b64 _d2655,_d2176;bra.uni _L1042;_L1045: st.relaxed.gpu.global.u64 [_d2183],_d2184;mov.b64 _d2660,_d2184;_L1044: cvt.u32.u64 _r3109,_d2660;
 cvt.u32.u64 _r3110,_d2179;sub.s32 _r3111,_r3109,_r3110;and.b32 _r3112,_r3111,65535;min.u32 _r3113,_r3112,512;shr.u32 _r3114,_r3109,16;shr.u64 _d2185,_d2179,16;cvt.u32.u64 _r3115,_d2185;
 sub.s32 _r3116,_r3114,_r3115;and.b32 _r3117,_r3116,65535;min.u32 _r3118,_r3117,8;setp.lt.u32 _p1404,_r3112,513;setp.lt.u32 _p1405,_r3117,9;{ .reg .b32 tmp; mov.b64 {tmp,_r3119},_d2660; }
@@ -12462,7 +12462,7 @@ or.b64 _d2437,_d506,_d19;@_p226 bra _L87;cvt.u32.u64 _r731,_d82;cvt.u32.u64 _r73
 shl.b64 _d83,_d507,32;or.b64 _d2437,_d83,_d19;mov.b32 _r3437,0;mov.b32 _r3454,_r3437;bra.uni _L88;_L89: setp.eq.b32 _p337,_r3455,0;@_p337 bra _L88;bra.uni _L90;_L88: .pragma "nounroll";
 mov.b32 _r158,_r3454;ld.b64 _d84,[_d18+192];ld.b64 _d509,[_d84];shr.u64 _d85,_d509,3;mov.b32 _r735,1;mov.pred _p1585,0;mov.u64 _d508,%%globaltimer;mov.b32 _r160,_r735;bra.uni _L91;_L92:
 mov.u64 _d669,%%globaltimer;shr.u64 _d673,_d669,18;cvt.u32.u64 _r910,_d673;add.s64 _d670,_d671,44;st.relaxed.gpu.global.u32 [_d670],_r910;ld.relaxed.gpu.global.u32 _r911,[_d671];add.s32 _r912,_r911,1;
-ld.b64 _d674,[_d671+24];add.s64 _d672,_d674,256;st.relaxed.sys.global.u32 [_d672],_r912;st.release.gpu.global.u32 [_d671],_r912;and.b64 _d675,_d94,2147549184;setp.eq.b64 _p328,_d675,2147549184;
+ld.b64 _d674,[_d671+24];add.s64 _d672,_d674,384;st.relaxed.sys.global.u32 [_d672],_r912;st.release.gpu.global.u32 [_d671],_r912;and.b64 _d675,_d94,2147549184;setp.eq.b64 _p328,_d675,2147549184;
 selp.b32 _r160,_r912,1,_p328;_L91: .pragma "nounroll";setp.eq.b32 _p227,_r36,0;mov.b64 _d2414,0;@_p227 bra _L93;bra.uni _L94;_L93: mov.b64 _d86,0;mov.b32 _r159,0;_L95: .pragma "nounroll";
 ld.relaxed.gpu.global.u64 _d510,[_d2372];{ .reg .b32 tmp; mov.b64 {tmp,_r736},_d510; }setp.gt.u64 _p228,_d510,111669149695;selp.b32 _r161,24,_r736,_p228;setp.eq.b32 _p229,_r161,0;@_p229 bra _L96;
 mov.b32 _r3442,7;setp.eq.b32 _p230,_r161,10;@_p230 bra _L97;setp.ne.b32 _p231,_r161,6;@_p231 bra _L98;bra.uni _L97;_L98: mov.b32 _r3442,_r161;bra.uni _L97;_L96: mov.b32 _r3442,26;_L97:
@@ -12498,7 +12498,7 @@ selp.b64 _d553,_d552,0,_p268;cvt.u64.u32 _d554,_r791;add.s64 _d555,_d543,_d554;a
 and.b64 _d560,_d559,4294901760;or.b64 _d561,_d560,_d556;add.s64 _d562,_d553,_d543;and.b64 _d563,_d562,281470681743360;or.b64 _d564,_d561,_d563;setp.eq.b64 _p270,_d564,_d2418;
 selp.b64 _d565,4611686018427387904,4611967493404098560,_p270;or.b64 _d2414,_d565,_d564;mov.pred _p1587,-1;_L129: @_p1587 bra _L94;ld.b64 _d93,[_d2378];setp.eq.b64 _p271,_d93,0;@_p271 bra _L121;
 shr.u64 _d566,_d91,18;cvt.u32.u64 _r163,_d566;setp.eq.b32 _p273,_r159,_r163;mov.pred _p272,0;mov.b64 _d2420,0;mov.pred _p1589,_p272;@_p273 bra _L131;and.b32 _r803,_r160,1;setp.ne.b32 _p274,_r803,0;
-@_p274 bra _L132;or.b32 _r805,_r160,1;atom.acquire.gpu.global.cas.b32 _r804,[_d93],_r160,_r805;setp.ne.b32 _p275,_r804,_r160;@_p275 bra _L132;ld.b64 _d571,[_d93+24];add.s64 _d567,_d571,256;
+@_p274 bra _L132;or.b32 _r805,_r160,1;atom.acquire.gpu.global.cas.b32 _r804,[_d93],_r160,_r805;setp.ne.b32 _p275,_r804,_r160;@_p275 bra _L132;ld.b64 _d571,[_d93+24];add.s64 _d567,_d571,384;
 st.relaxed.sys.global.u32 [_d567],_r805;add.s64 _d569,_d93,8;ld.relaxed.gpu.global.u64 _d568,[_d569];add.s64 _d573,_d93,16;ld.relaxed.gpu.global.u64 _d2419,[_d573];ld.b64 _d570,[_d93+24];
 ld.acquire.sys.global.u64 _d574,[_d570];and.b64 _d572,_d568,281474976710656;setp.ne.b64 _p276,_d572,0;@_p276 bra _L133;setp.eq.b64 _p277,_d574,_d568;mov.pred _p1588,0;mov.b64 _d2420,0;
 @_p277 bra _L134;st.relaxed.gpu.global.u64 [_d573],_d574;mov.b64 _d2419,_d574;_L133: cvt.u32.u64 _r806,_d2419;cvt.u32.u64 _r807,_d568;sub.s32 _r808,_r806,_r807;and.b32 _r809,_r808,65535;
@@ -12508,17 +12508,17 @@ sub.s32 _r820,_r818,_r819;and.b32 _r821,_r820,65535;min.u32 _r822,_r821,512;cvt.
 cvt.u64.u32 _d580,_r811;add.s64 _d581,_d568,_d580;and.b64 _d582,_d581,65535;cvt.u64.u32 _d583,_r817;add.s64 _d584,_d575,_d583;shl.b64 _d585,_d584,16;and.b64 _d586,_d585,4294901760;
 or.b64 _d587,_d586,_d582;add.s64 _d588,_d579,_d568;and.b64 _d589,_d588,281470681743360;or.b64 _d590,_d587,_d589;setp.eq.b64 _p280,_d590,_d2419;or.b64 _d591,_d590,281474976710656;
 selp.b64 _d2420,_d590,_d591,_p280;mov.pred _p1588,-1;_L134: mov.pred _p1589,-1;mov.b32 _r159,_r163;@_p1588 bra _L131;mov.u64 _d592,%%globaltimer;shr.u64 _d595,_d592,18;cvt.u32.u64 _r823,_d595;
-add.s64 _d593,_d93,44;st.relaxed.gpu.global.u32 [_d593],_r823;ld.relaxed.gpu.global.u32 _r824,[_d93];add.s32 _r825,_r824,1;ld.b64 _d596,[_d93+24];add.s64 _d594,_d596,256;
+add.s64 _d593,_d93,44;st.relaxed.gpu.global.u32 [_d593],_r823;ld.relaxed.gpu.global.u32 _r824,[_d93];add.s32 _r825,_r824,1;ld.b64 _d596,[_d93+24];add.s64 _d594,_d596,384;
 st.relaxed.sys.global.u32 [_d594],_r825;st.release.gpu.global.u32 [_d93],_r825;_L132: ld.relaxed.gpu.global.u32 _r160,[_d93];mov.b32 _r159,_r163;mov.b64 _d2420,0;mov.pred _p1589,_p272;_L131:
 not.pred _p281,_p1589;@_p281 bra _L121;bra.uni _L135;_L121: setp.gt.u64 _p282,_d91,32000;@_p282 bra _L136;bra.uni _L95;_L136: shr.u64 _d597,_d91,7;min.u64 _d598,_d597,4000;cvt.u32.u64 _r826,_d598;
 nanosleep.u32 _r826;bra.uni _L95;_L127: ld.b64 _d540,[_d84+16];setp.eq.b64 _p262,_d540,0;mov.b64 _d86,0;@_p262 bra _L128;ld.relaxed.gpu.global.u32 _r784,[_d540];and.b32 _r782,_r784,1;
 setp.ne.b32 _p263,_r782,0;@_p263 bra _L128;or.b32 _r785,_r784,1;atom.acquire.gpu.global.cas.b32 _r783,[_d540],_r784,_r785;setp.ne.b32 _p264,_r783,_r784;@_p264 bra _L128;ld.b64 _d542,[_d540+24];
-add.s64 _d541,_d542,256;st.relaxed.sys.global.u32 [_d541],_r785;mov.b64 _d86,_d540;bra.uni _L128;_L137: add.s32 _r3441,_r3441,1;ld.b32 _r773,[_d87+80];add.s64 _d2417,_d2417,8;add.s64 _d2416,_d2416,16;
+add.s64 _d541,_d542,384;st.relaxed.sys.global.u32 [_d541],_r785;mov.b64 _d86,_d540;bra.uni _L128;_L137: add.s32 _r3441,_r3441,1;ld.b32 _r773,[_d87+80];add.s64 _d2417,_d2417,8;add.s64 _d2416,_d2416,16;
 setp.lt.u32 _p249,_r3441,_r773;@_p249 bra _L116;bra.uni _L115;_L116: .pragma "nounroll";ld.b64 _d532,[_d87+64];add.s64 _d90,_d532,_d2416;ld.b64 _d533,[_d87+72];add.s64 _d529,_d533,_d2417;
 ld.acquire.sys.global.u64 _d528,[_d529];add.s64 _d531,_d90,8;ld.relaxed.gpu.global.u64 _d530,[_d531];setp.ne.b64 _p248,_d528,_d530;@_p248 bra _L138;bra.uni _L137;_L138: xor.b64 _d535,_d530,_d528;
 st.relaxed.gpu.global.u64 [_d531],_d528;atom.release.gpu.global.or.b64 _d534,[_d90],_d535;bra.uni _L137;_L115: mov.b32 _r774,0;st.release.gpu.global.u32 [_d527],_r774;bra.uni _L100;_L118:
 cvt.u64.u32 _d2414,_r3442;bra.uni _L120;_L135: or.b64 _d2414,_d2420,-9223372036854775808;_L120: setp.eq.b64 _p283,_d86,0;@_p283 bra _L94;mov.u64 _d599,%%globaltimer;shr.u64 _d602,_d599,18;
-cvt.u32.u64 _r827,_d602;add.s64 _d600,_d86,44;st.relaxed.gpu.global.u32 [_d600],_r827;ld.relaxed.gpu.global.u32 _r828,[_d86];add.s32 _r829,_r828,1;ld.b64 _d603,[_d86+24];add.s64 _d601,_d603,256;
+cvt.u32.u64 _r827,_d602;add.s64 _d600,_d86,44;st.relaxed.gpu.global.u32 [_d600],_r827;ld.relaxed.gpu.global.u32 _r828,[_d86];add.s32 _r829,_r828,1;ld.b64 _d603,[_d86+24];add.s64 _d601,_d603,384;
 st.relaxed.sys.global.u32 [_d601],_r829;st.release.gpu.global.u32 [_d86],_r829;_L94: @_p109 bra _L139;bar.warp.sync _r3346;_L139: cvt.u32.u64 _r3444,_d2414;@_p109 bra _L140;mov.b32 _r3443,32;
 @_p1574 bra _L141;add.s32 _r830,_r3346,-1;not.b32 _r831,_r3346;and.b32 _r832,_r831,_r830;popc.b32 _r3443,_r832;_L141: shfl.sync.idx.b32 _r164,_r3444,_r3443,31,_r3346;mov.b32 _r3444,_r164;_L140:
 { .reg .b32 tmp; mov.b64 {tmp,_r3446},_d2414; }@_p109 bra _L142;mov.b32 _r3445,32;@_p1574 bra _L143;add.s32 _r833,_r3346,-1;not.b32 _r834,_r3346;and.b32 _r835,_r834,_r833;popc.b32 _r3445,_r835;_L143:
@@ -12550,7 +12550,7 @@ atom.relaxed.sys.global.cas.b64 _d2427,[_d108],_d2425,_d2424;bra.uni _L170;_L171
 st.relaxed.sys.global.u64 [_d108],_d2424;mov.b64 _d2427,0;bra.uni _L170;_L173: st.relaxed.sys.global.u64 [_d108],_d2424;mov.b64 _d2427,0;_L170: and.b64 _d662,_d2426,-8;setp.eq.b64 _p325,_d662,0;
 @_p325 bra _L159;st.relaxed.sys.global.u64 [_d662],_d2427;bra.uni _L159;_L157: @_p109 bra _L174;bar.warp.sync _r3346;_L174: mov.b32 _r160,_r735;@_p227 bra _L175;bra.uni _L91;_L175:
 mov.u64 _d663,%%globaltimer;shr.u64 _d665,_d663,18;cvt.u32.u64 _r909,_d665;add.s64 _d664,_d671,40;st.relaxed.gpu.global.u32 [_d664],_r909;st.relaxed.gpu.global.u64 [_d605],_d95;
-and.b64 _d666,_d94,65536;setp.ne.b64 _p327,_d666,0;@_p327 bra _L92;fence.acq_rel.sys;ld.b64 _d668,[_d671+24];add.s64 _d667,_d668,128;st.relaxed.sys.global.u64 [_d667],_d95;bra.uni _L92;_L147:
+and.b64 _d666,_d94,65536;setp.ne.b64 _p327,_d666,0;@_p327 bra _L92;fence.acq_rel.sys;ld.b64 _d668,[_d671+24];add.s64 _d667,_d668,256;st.relaxed.sys.global.u64 [_d667],_d95;bra.uni _L92;_L147:
 and.b32 _r166,_r37,31;shl.b32 _r169,_r3323,2;shl.b32 _r170,_r3323,3;mul.wide.u32 _d96,_r3323,16;bra.uni _L176;_L177: add.s32 _r3447,_r3447,1;setp.ne.b32 _p302,_r3447,_r168;@_p302 bra _L176;
 bra.uni _L146;_L176: .pragma "nounroll";ld.b32 _r846,[_d671+4];and.b32 _r847,_r167,65535;add.s32 _r848,_r3447,_r847;add.s32 _r849,_r846,2147483647;and.b32 _r850,_r849,_r848;add.s32 _r851,_r850,_r846;
 ld.b64 _d615,[_d671+32];mul.wide.u32 _d616,_r851,32;add.s64 _d613,_d615,_d616;ld.global.v4.u32 {_r838,_r839,_r840,_r841},[_d613];add.s64 _d614,_d613,16;
@@ -12662,7 +12662,7 @@ bra.uni _L257;_L256: fence.acq_rel.sys;_L257: shr.u32 _r1099,_r1097,8;prmt.b32 _
 or.b64 _d776,_d778,_d779;st.mmio.relaxed.sys.global.u64 [_d127],_d776;_L228: sub.s32 _r1102,_r3485,_r214;mul.wide.u32 _d782,_r1102,8;not.b64 _d783,_d782;or.b64 _d781,_d783,_d118;
 atom.release.gpu.global.add.u64 _d780,[_d18],_d781;_L223: shr.u64 _d124,_d726,3;ld.b64 _d132,[_d18+192];mov.b64 _d2442,0;mov.b32 _r236,1;mov.b32 _r235,0;mov.pred _p1590,0;mov.u64 _d784,%%globaltimer;
 bra.uni _L258;_L259: mov.u64 _d923,%%globaltimer;shr.u64 _d927,_d923,18;cvt.u32.u64 _r1235,_d927;add.s64 _d924,_d925,44;st.relaxed.gpu.global.u32 [_d924],_r1235;
-ld.relaxed.gpu.global.u32 _r1236,[_d925];add.s32 _r1237,_r1236,1;ld.b64 _d928,[_d925+24];add.s64 _d926,_d928,256;st.relaxed.sys.global.u32 [_d926],_r1237;st.release.gpu.global.u32 [_d925],_r1237;
+ld.relaxed.gpu.global.u32 _r1236,[_d925];add.s32 _r1237,_r1236,1;ld.b64 _d928,[_d925+24];add.s64 _d926,_d928,384;st.relaxed.sys.global.u32 [_d926],_r1237;st.release.gpu.global.u32 [_d925],_r1237;
 and.b64 _d929,_d2446,-9223090561878065152;setp.eq.b64 _p517,_d929,-9223090561878065152;selp.b32 _r236,_r1237,1,_p517;mov.b64 _d2442,0;mov.b32 _r235,0;_L258: .pragma "nounroll";
 setp.ne.b32 _p424,_r3492,26;mov.b32 _r3495,_r3492;@_p424 bra _L260;ld.acquire.gpu.global.u64 _d2445,[_d2372];setp.gt.u64 _p425,_d2445,4294967295;cvt.u32.u64 _r1103,_d2445;sub.s32 _r3493,_r1103,_r207;
 setp.gt.s32 _p426,_r3493,-1;or.pred _p427,_p425,_p426;@_p427 bra _L261;ld.b32 _r1104,[_d18+168];and.b32 _r237,_r1104,1;setp.eq.b32 _p428,_r237,0;@_p428 bra _L262;bra.uni _L263;_L262:
@@ -12689,7 +12689,7 @@ selp.b32 _r1123,0,_r1121,_p1591;st.relaxed.gpu.global.u32 [_d795],_r1123;_L284: 
 ld.acquire.sys.global.u64 _d804,[_d801];and.b64 _d802,_d799,281474976710656;setp.ne.b64 _p464,_d802,0;@_p464 bra _L288;setp.eq.b64 _p465,_d804,_d799;@_p465 bra _L287;bra.uni _L289;_L287:
 ld.b64 _d138,[_d2378];setp.eq.b64 _p469,_d138,0;@_p469 bra _L279;shr.u64 _d822,_d136,18;cvt.u32.u64 _r240,_d822;setp.eq.b32 _p471,_r235,_r240;mov.pred _p470,0;mov.b64 _d2449,0;mov.pred _p1593,_p470;
 @_p471 bra _L290;and.b32 _r1143,_r236,1;setp.ne.b32 _p472,_r1143,0;@_p472 bra _L291;or.b32 _r1145,_r236,1;atom.acquire.gpu.global.cas.b32 _r1144,[_d138],_r236,_r1145;setp.ne.b32 _p473,_r1144,_r236;
-@_p473 bra _L291;ld.b64 _d827,[_d138+24];add.s64 _d823,_d827,256;st.relaxed.sys.global.u32 [_d823],_r1145;add.s64 _d825,_d138,8;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s64 _d829,_d138,16;
+@_p473 bra _L291;ld.b64 _d827,[_d138+24];add.s64 _d823,_d827,384;st.relaxed.sys.global.u32 [_d823],_r1145;add.s64 _d825,_d138,8;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s64 _d829,_d138,16;
 ld.relaxed.gpu.global.u64 _d2448,[_d829];ld.b64 _d826,[_d138+24];ld.acquire.sys.global.u64 _d830,[_d826];and.b64 _d828,_d824,281474976710656;setp.ne.b64 _p474,_d828,0;@_p474 bra _L292;
 setp.eq.b64 _p475,_d830,_d824;mov.pred _p1592,0;mov.b64 _d2449,0;@_p475 bra _L293;st.relaxed.gpu.global.u64 [_d829],_d830;mov.b64 _d2448,_d830;_L292: cvt.u32.u64 _r1146,_d2448;
 cvt.u32.u64 _r1147,_d824;sub.s32 _r1148,_r1146,_r1147;and.b32 _r1149,_r1148,65535;min.u32 _r1150,_r1149,512;shr.u32 _r1151,_r1146,16;shr.u64 _d831,_d824,16;cvt.u32.u64 _r1152,_d831;
@@ -12699,10 +12699,10 @@ selp.b64 _d834,_d833,0,_p477;selp.b64 _d835,_d834,0,_p476;cvt.u64.u32 _d836,_r11
 shl.b64 _d841,_d840,16;and.b64 _d842,_d841,4294901760;or.b64 _d843,_d842,_d838;add.s64 _d844,_d835,_d824;and.b64 _d845,_d844,281470681743360;or.b64 _d846,_d843,_d845;setp.eq.b64 _p478,_d846,_d2448;
 or.b64 _d847,_d846,281474976710656;selp.b64 _d2449,_d846,_d847,_p478;mov.pred _p1592,-1;_L293: mov.pred _p1593,-1;mov.b32 _r235,_r240;@_p1592 bra _L290;mov.u64 _d848,%%globaltimer;
 shr.u64 _d851,_d848,18;cvt.u32.u64 _r1161,_d851;add.s64 _d849,_d138,44;st.relaxed.gpu.global.u32 [_d849],_r1161;ld.relaxed.gpu.global.u32 _r1162,[_d138];add.s32 _r1163,_r1162,1;
-ld.b64 _d852,[_d138+24];add.s64 _d850,_d852,256;st.relaxed.sys.global.u32 [_d850],_r1163;st.release.gpu.global.u32 [_d138],_r1163;_L291: ld.relaxed.gpu.global.u32 _r236,[_d138];mov.b32 _r235,_r240;
+ld.b64 _d852,[_d138+24];add.s64 _d850,_d852,384;st.relaxed.sys.global.u32 [_d850],_r1163;st.release.gpu.global.u32 [_d138],_r1163;_L291: ld.relaxed.gpu.global.u32 _r236,[_d138];mov.b32 _r235,_r240;
 mov.b64 _d2449,0;mov.pred _p1593,_p470;_L290: not.pred _p479,_p1593;@_p479 bra _L279;or.b64 _d2446,_d2449,-9223372036854775808;bra.uni _L278;_L276: cvt.u64.u32 _d2446,_r3495;_L278:
 setp.eq.b64 _p481,_d2442,0;@_p481 bra _L294;mov.u64 _d855,%%globaltimer;shr.u64 _d858,_d855,18;cvt.u32.u64 _r1165,_d858;add.s64 _d856,_d2442,44;st.relaxed.gpu.global.u32 [_d856],_r1165;
-ld.relaxed.gpu.global.u32 _r1166,[_d2442];add.s32 _r1167,_r1166,1;ld.b64 _d859,[_d2442+24];add.s64 _d857,_d859,256;st.relaxed.sys.global.u32 [_d857],_r1167;st.release.gpu.global.u32 [_d2442],_r1167;
+ld.relaxed.gpu.global.u32 _r1166,[_d2442];add.s32 _r1167,_r1166,1;ld.b64 _d859,[_d2442+24];add.s64 _d857,_d859,384;st.relaxed.sys.global.u32 [_d857],_r1167;st.release.gpu.global.u32 [_d2442],_r1167;
 _L294: setp.gt.u64 _p482,_d2446,4611686018427387903;@_p482 bra _L295;bra.uni _L296;_L295: and.b64 _d862,_d2446,4611686018427387904;setp.eq.b64 _p483,_d862,0;add.s64 _d863,_d132,16;
 selp.b64 _d864,_d2378,_d863,_p483;ld.b64 _d925,[_d864];add.s64 _d861,_d925,8;ld.relaxed.gpu.global.u64 _d860,[_d861];cvt.u32.u64 _r241,_d2446;shr.u32 _r1168,_r241,16;shr.u64 _d865,_d860,16;
 cvt.u32.u64 _r242,_d865;sub.s32 _r1169,_r1168,_r242;and.b32 _r243,_r1169,65535;setp.eq.b32 _p484,_r243,0;@_p484 bra _L297;mov.b32 _r3496,0;bra.uni _L298;_L299: add.s32 _r3496,_r3496,1;
@@ -12742,10 +12742,10 @@ bra.uni _L329;_L328: atom.relaxed.gpu.global.add.u64 _d2453,[_d151],_d147;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2453,[_d151],_d148,_d147;bra.uni _L326;_L325: st.relaxed.sys.global.u64 [_d151],_d147;mov.b64 _d2453,0;bra.uni _L326;_L329: st.relaxed.sys.global.u64 [_d151],_d147;
 mov.b64 _d2453,0;_L326: and.b64 _d915,_d150,4294967288;or.b64 _d916,_d149,_d915;setp.eq.b64 _p514,_d916,0;@_p514 bra _L319;st.relaxed.sys.global.u64 [_d916],_d2453;bra.uni _L319;_L317:
 mov.u64 _d917,%%globaltimer;shr.u64 _d919,_d917,18;cvt.u32.u64 _r1234,_d919;add.s64 _d918,_d925,40;st.relaxed.gpu.global.u32 [_d918],_r1234;st.relaxed.gpu.global.u64 [_d861],_d139;
-and.b64 _d920,_d2446,281474976710656;setp.ne.b64 _p516,_d920,0;@_p516 bra _L259;fence.acq_rel.sys;ld.b64 _d922,[_d925+24];add.s64 _d921,_d922,128;st.relaxed.sys.global.u64 [_d921],_d139;bra.uni _L259;
+and.b64 _d920,_d2446,281474976710656;setp.ne.b64 _p516,_d920,0;@_p516 bra _L259;fence.acq_rel.sys;ld.b64 _d922,[_d925+24];add.s64 _d921,_d922,256;st.relaxed.sys.global.u64 [_d921],_d139;bra.uni _L259;
 _L279: setp.gt.u64 _p480,_d136,32000;@_p480 bra _L330;bra.uni _L258;_L330: shr.u64 _d853,_d136,7;min.u64 _d854,_d853,4000;cvt.u32.u64 _r1164,_d854;nanosleep.u32 _r1164;bra.uni _L258;_L285:
 ld.b64 _d796,[_d132+16];setp.eq.b64 _p460,_d796,0;mov.b64 _d2442,0;@_p460 bra _L286;ld.relaxed.gpu.global.u32 _r1126,[_d796];and.b32 _r1124,_r1126,1;setp.ne.b32 _p461,_r1124,0;@_p461 bra _L286;
-or.b32 _r1127,_r1126,1;atom.acquire.gpu.global.cas.b32 _r1125,[_d796],_r1126,_r1127;setp.ne.b32 _p462,_r1125,_r1126;@_p462 bra _L286;ld.b64 _d798,[_d796+24];add.s64 _d797,_d798,256;
+or.b32 _r1127,_r1126,1;atom.acquire.gpu.global.cas.b32 _r1125,[_d796],_r1126,_r1127;setp.ne.b32 _p462,_r1125,_r1126;@_p462 bra _L286;ld.b64 _d798,[_d796+24];add.s64 _d797,_d798,384;
 st.relaxed.sys.global.u32 [_d797],_r1127;mov.b64 _d2442,_d796;bra.uni _L286;_L289: st.relaxed.gpu.global.u64 [_d803],_d804;mov.b64 _d2447,_d804;_L288: cvt.u32.u64 _r1128,_d2447;
 cvt.u32.u64 _r1129,_d799;sub.s32 _r1130,_r1128,_r1129;and.b32 _r1131,_r1130,65535;min.u32 _r1132,_r1131,512;shr.u32 _r1133,_r1128,16;shr.u64 _d805,_d799,16;cvt.u32.u64 _r1134,_d805;
 sub.s32 _r1135,_r1133,_r1134;and.b32 _r1136,_r1135,65535;min.u32 _r1137,_r1136,8;setp.lt.u32 _p466,_r1131,513;setp.lt.u32 _p467,_r1136,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1138},_d2447; }
@@ -13043,7 +13043,7 @@ cvt.u64.u32 _d1218,_r1701;or.b64 _d1215,_d1217,_d1218;st.mmio.relaxed.sys.global
 mov.u32 _r1704,%%lanemask_lt; shr.u32 _r1704,_r1704,31;cvt.u64.u32 _d1223,_r1704;or.b64 _d1220,_d1223,_d1222;atom.release.gpu.global.add.u64 _d1219,[_d18],_d1220;_L522: shr.u64 _d30,_d1165,3;
 ld.b64 _d38,[_d18+192];mov.b64 _d2395,0;mov.b32 _r93,1;mov.b32 _r92,0;mov.pred _p1580,0;mov.u64 _d1224,%%globaltimer;bra.uni _L557;_L558: mov.u64 _d1363,%%globaltimer;shr.u64 _d1367,_d1363,18;
 cvt.u32.u64 _r1838,_d1367;add.s64 _d1364,_d1365,44;st.relaxed.gpu.global.u32 [_d1364],_r1838;ld.relaxed.gpu.global.u32 _r1839,[_d1365];add.s32 _r1840,_r1839,1;ld.b64 _d1368,[_d1365+24];
-add.s64 _d1366,_d1368,256;st.relaxed.sys.global.u32 [_d1366],_r1840;st.release.gpu.global.u32 [_d1365],_r1840;and.b64 _d1369,_d2399,-9223090561878065152;setp.eq.b64 _p830,_d1369,-9223090561878065152;
+add.s64 _d1366,_d1368,384;st.relaxed.sys.global.u32 [_d1366],_r1840;st.release.gpu.global.u32 [_d1365],_r1840;and.b64 _d1369,_d2399,-9223090561878065152;setp.eq.b64 _p830,_d1369,-9223090561878065152;
 selp.b32 _r93,_r1840,1,_p830;mov.b64 _d2395,0;mov.b32 _r92,0;_L557: .pragma "nounroll";setp.ne.b32 _p735,_r3378,26;mov.b32 _r3381,_r3378;@_p735 bra _L559;ld.acquire.gpu.global.u64 _d2398,[_d2372];
 setp.gt.u64 _p736,_d2398,4294967295;cvt.u32.u64 _r1706,_d2398;sub.s32 _r3379,_r1706,_r66;setp.gt.s32 _p737,_r3379,-1;or.pred _p738,_p736,_p737;@_p738 bra _L560;ld.b32 _r1707,[_d18+168];
 and.b32 _r94,_r1707,1;setp.eq.b32 _p739,_r94,0;@_p739 bra _L561;bra.uni _L562;_L561: ld.b64 _d39,[_d18+176];add.s64 _d1225,_d39,60;ld.acquire.sys.global.u32 _r1711,[_d1225];
@@ -13069,7 +13069,7 @@ setp.eq.b64 _p770,_d2395,0;@_p770 bra _L584;_L585: setp.eq.b64 _p774,_d2395,0;@_
 ld.relaxed.gpu.global.u64 _d2400,[_d1243];ld.b64 _d1241,[_d2395+24];ld.acquire.sys.global.u64 _d1244,[_d1241];and.b64 _d1242,_d1239,281474976710656;setp.ne.b64 _p775,_d1242,0;@_p775 bra _L587;
 setp.eq.b64 _p776,_d1244,_d1239;@_p776 bra _L586;bra.uni _L588;_L586: ld.b64 _d44,[_d2378];setp.eq.b64 _p780,_d44,0;@_p780 bra _L578;shr.u64 _d1262,_d42,18;cvt.u32.u64 _r97,_d1262;
 setp.eq.b32 _p782,_r92,_r97;mov.pred _p781,0;mov.b64 _d2402,0;mov.pred _p1583,_p781;@_p782 bra _L589;and.b32 _r1746,_r93,1;setp.ne.b32 _p783,_r1746,0;@_p783 bra _L590;or.b32 _r1748,_r93,1;
-atom.acquire.gpu.global.cas.b32 _r1747,[_d44],_r93,_r1748;setp.ne.b32 _p784,_r1747,_r93;@_p784 bra _L590;ld.b64 _d1267,[_d44+24];add.s64 _d1263,_d1267,256;st.relaxed.sys.global.u32 [_d1263],_r1748;
+atom.acquire.gpu.global.cas.b32 _r1747,[_d44],_r93,_r1748;setp.ne.b32 _p784,_r1747,_r93;@_p784 bra _L590;ld.b64 _d1267,[_d44+24];add.s64 _d1263,_d1267,384;st.relaxed.sys.global.u32 [_d1263],_r1748;
 add.s64 _d1265,_d44,8;ld.relaxed.gpu.global.u64 _d1264,[_d1265];add.s64 _d1269,_d44,16;ld.relaxed.gpu.global.u64 _d2401,[_d1269];ld.b64 _d1266,[_d44+24];ld.acquire.sys.global.u64 _d1270,[_d1266];
 and.b64 _d1268,_d1264,281474976710656;setp.ne.b64 _p785,_d1268,0;@_p785 bra _L591;setp.eq.b64 _p786,_d1270,_d1264;mov.pred _p1582,0;mov.b64 _d2402,0;@_p786 bra _L592;
 st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d2401,_d1270;_L591: cvt.u32.u64 _r1749,_d2401;cvt.u32.u64 _r1750,_d1264;sub.s32 _r1751,_r1749,_r1750;and.b32 _r1752,_r1751,65535;
@@ -13079,11 +13079,11 @@ and.b32 _r1762,_r1761,65535;min.u32 _r1763,_r1762,512;cvt.u64.u32 _d1272,_r1763;
 add.s64 _d1277,_d1264,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1758;add.s64 _d1280,_d1271,_d1279;shl.b64 _d1281,_d1280,16;and.b64 _d1282,_d1281,4294901760;or.b64 _d1283,_d1282,_d1278;
 add.s64 _d1284,_d1275,_d1264;and.b64 _d1285,_d1284,281470681743360;or.b64 _d1286,_d1283,_d1285;setp.eq.b64 _p789,_d1286,_d2401;or.b64 _d1287,_d1286,281474976710656;selp.b64 _d2402,_d1286,_d1287,_p789;
 mov.pred _p1582,-1;_L592: mov.pred _p1583,-1;mov.b32 _r92,_r97;@_p1582 bra _L589;mov.u64 _d1288,%%globaltimer;shr.u64 _d1291,_d1288,18;cvt.u32.u64 _r1764,_d1291;add.s64 _d1289,_d44,44;
-st.relaxed.gpu.global.u32 [_d1289],_r1764;ld.relaxed.gpu.global.u32 _r1765,[_d44];add.s32 _r1766,_r1765,1;ld.b64 _d1292,[_d44+24];add.s64 _d1290,_d1292,256;st.relaxed.sys.global.u32 [_d1290],_r1766;
+st.relaxed.gpu.global.u32 [_d1289],_r1764;ld.relaxed.gpu.global.u32 _r1765,[_d44];add.s32 _r1766,_r1765,1;ld.b64 _d1292,[_d44+24];add.s64 _d1290,_d1292,384;st.relaxed.sys.global.u32 [_d1290],_r1766;
 st.release.gpu.global.u32 [_d44],_r1766;_L590: ld.relaxed.gpu.global.u32 _r93,[_d44];mov.b32 _r92,_r97;mov.b64 _d2402,0;mov.pred _p1583,_p781;_L589: not.pred _p790,_p1583;@_p790 bra _L578;
 or.b64 _d2399,_d2402,-9223372036854775808;bra.uni _L577;_L575: cvt.u64.u32 _d2399,_r3381;_L577: setp.eq.b64 _p792,_d2395,0;@_p792 bra _L593;mov.u64 _d1295,%%globaltimer;shr.u64 _d1298,_d1295,18;
 cvt.u32.u64 _r1768,_d1298;add.s64 _d1296,_d2395,44;st.relaxed.gpu.global.u32 [_d1296],_r1768;ld.relaxed.gpu.global.u32 _r1769,[_d2395];add.s32 _r1770,_r1769,1;ld.b64 _d1299,[_d2395+24];
-add.s64 _d1297,_d1299,256;st.relaxed.sys.global.u32 [_d1297],_r1770;st.release.gpu.global.u32 [_d2395],_r1770;_L593: setp.gt.u64 _p793,_d2399,4611686018427387903;cvt.u32.u64 _r3315,_d2399;
+add.s64 _d1297,_d1299,384;st.relaxed.sys.global.u32 [_d1297],_r1770;st.release.gpu.global.u32 [_d2395],_r1770;_L593: setp.gt.u64 _p793,_d2399,4611686018427387903;cvt.u32.u64 _r3315,_d2399;
 @_p793 bra _L594;bra.uni _L595;_L594: and.b64 _d1302,_d2399,4611686018427387904;setp.eq.b64 _p794,_d1302,0;add.s64 _d1303,_d38,16;selp.b64 _d1304,_d2378,_d1303,_p794;ld.b64 _d1365,[_d1304];
 add.s64 _d1301,_d1365,8;ld.relaxed.gpu.global.u64 _d1300,[_d1301];shr.u32 _r1771,_r3315,16;shr.u64 _d1305,_d1300,16;cvt.u32.u64 _r98,_d1305;sub.s32 _r1772,_r1771,_r98;and.b32 _r99,_r1772,65535;
 setp.eq.b32 _p795,_r99,0;@_p795 bra _L596;mov.b32 _r3382,0;bra.uni _L597;_L598: add.s32 _r3382,_r3382,1;setp.ne.b32 _p809,_r3382,_r99;@_p809 bra _L597;bra.uni _L596;_L597: .pragma "nounroll";
@@ -13124,10 +13124,10 @@ bra.uni _L625;_L626: atom.relaxed.gpu.global.cas.b64 _d2406,[_d57],_d54,_d53;bra
 st.relaxed.sys.global.u64 [_d57],_d53;mov.b64 _d2406,0;_L625: and.b64 _d1355,_d56,4294967288;or.b64 _d1356,_d55,_d1355;setp.eq.b64 _p827,_d1356,0;@_p827 bra _L618;
 st.relaxed.sys.global.u64 [_d1356],_d2406;bra.uni _L618;_L616: mov.u64 _d1357,%%globaltimer;shr.u64 _d1359,_d1357,18;cvt.u32.u64 _r1837,_d1359;add.s64 _d1358,_d1365,40;
 st.relaxed.gpu.global.u32 [_d1358],_r1837;st.relaxed.gpu.global.u64 [_d1301],_d45;and.b64 _d1360,_d2399,281474976710656;setp.ne.b64 _p829,_d1360,0;@_p829 bra _L558;fence.acq_rel.sys;
-ld.b64 _d1362,[_d1365+24];add.s64 _d1361,_d1362,128;st.relaxed.sys.global.u64 [_d1361],_d45;bra.uni _L558;_L578: setp.gt.u64 _p791,_d42,32000;@_p791 bra _L629;bra.uni _L557;_L629:
+ld.b64 _d1362,[_d1365+24];add.s64 _d1361,_d1362,256;st.relaxed.sys.global.u64 [_d1361],_d45;bra.uni _L558;_L578: setp.gt.u64 _p791,_d42,32000;@_p791 bra _L629;bra.uni _L557;_L629:
 shr.u64 _d1293,_d42,7;min.u64 _d1294,_d1293,4000;cvt.u32.u64 _r1767,_d1294;nanosleep.u32 _r1767;bra.uni _L557;_L584: ld.b64 _d1236,[_d38+16];setp.eq.b64 _p771,_d1236,0;mov.b64 _d2395,0;
 @_p771 bra _L585;ld.relaxed.gpu.global.u32 _r1729,[_d1236];and.b32 _r1727,_r1729,1;setp.ne.b32 _p772,_r1727,0;@_p772 bra _L585;or.b32 _r1730,_r1729,1;
-atom.acquire.gpu.global.cas.b32 _r1728,[_d1236],_r1729,_r1730;setp.ne.b32 _p773,_r1728,_r1729;@_p773 bra _L585;ld.b64 _d1238,[_d1236+24];add.s64 _d1237,_d1238,256;
+atom.acquire.gpu.global.cas.b32 _r1728,[_d1236],_r1729,_r1730;setp.ne.b32 _p773,_r1728,_r1729;@_p773 bra _L585;ld.b64 _d1238,[_d1236+24];add.s64 _d1237,_d1238,384;
 st.relaxed.sys.global.u32 [_d1237],_r1730;mov.b64 _d2395,_d1236;bra.uni _L585;_L588: st.relaxed.gpu.global.u64 [_d1243],_d1244;mov.b64 _d2400,_d1244;_L587: cvt.u32.u64 _r1731,_d2400;
 cvt.u32.u64 _r1732,_d1239;sub.s32 _r1733,_r1731,_r1732;and.b32 _r1734,_r1733,65535;min.u32 _r1735,_r1734,512;shr.u32 _r1736,_r1731,16;shr.u64 _d1245,_d1239,16;cvt.u32.u64 _r1737,_d1245;
 sub.s32 _r1738,_r1736,_r1737;and.b32 _r1739,_r1738,65535;min.u32 _r1740,_r1739,8;setp.lt.u32 _p777,_r1734,513;setp.lt.u32 _p778,_r1739,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1741},_d2400; }
@@ -13523,7 +13523,7 @@ prmt.b32 _r2543,_r379,0,0x123U;shr.u32 _r2544,_r2543,8;cvt.u64.u32 _d1828,_r2544
 st.mmio.relaxed.sys.global.u64 [_d213],_d1827;_L908: sub.s32 _r2546,_r3695,_r382;mul.wide.u32 _d1833,_r2546,8;not.b64 _d1834,_d1833;mov.u32 _r2545,%%lanemask_lt; shr.u32 _r2545,_r2545,31;
 cvt.u64.u32 _d1835,_r2545;or.b64 _d1832,_d1835,_d1834;atom.release.gpu.global.add.u64 _d1831,[_d2484],_d1832;_L903: shr.u64 _d210,_d1777,3;ld.b64 _d218,[_d2484+192];add.s64 _d219,_d2484,208;
 mov.b64 _d2487,0;mov.b32 _r404,1;mov.b32 _r403,0;mov.pred _p1600,0;mov.u64 _d1836,%%globaltimer;bra.uni _L938;_L939: mov.u64 _d1976,%%globaltimer;shr.u64 _d1980,_d1976,18;cvt.u32.u64 _r2679,_d1980;
-add.s64 _d1977,_d1978,44;st.relaxed.gpu.global.u32 [_d1977],_r2679;ld.relaxed.gpu.global.u32 _r2680,[_d1978];add.s32 _r2681,_r2680,1;ld.b64 _d1981,[_d1978+24];add.s64 _d1979,_d1981,256;
+add.s64 _d1977,_d1978,44;st.relaxed.gpu.global.u32 [_d1977],_r2679;ld.relaxed.gpu.global.u32 _r2680,[_d1978];add.s32 _r2681,_r2680,1;ld.b64 _d1981,[_d1978+24];add.s64 _d1979,_d1981,384;
 st.relaxed.sys.global.u32 [_d1979],_r2681;st.release.gpu.global.u32 [_d1978],_r2681;and.b64 _d1982,_d2491,-9223090561878065152;setp.eq.b64 _p1287,_d1982,-9223090561878065152;
 selp.b32 _r404,_r2681,1,_p1287;mov.b64 _d2487,0;mov.b32 _r403,0;_L938: .pragma "nounroll";setp.ne.b32 _p1194,_r3702,26;mov.b32 _r3705,_r3702;@_p1194 bra _L940;
 ld.acquire.gpu.global.u64 _d2490,[_d1774];setp.gt.u64 _p1195,_d2490,4294967295;cvt.u32.u64 _r2547,_d2490;sub.s32 _r3703,_r2547,_r377;setp.gt.s32 _p1196,_r3703,-1;or.pred _p1197,_p1195,_p1196;
@@ -13551,7 +13551,7 @@ not.pred _p1228,_p1227;@_p1228 bra _L964;selp.b32 _r2567,0,_r2565,_p1601;st.rela
 ld.relaxed.gpu.global.u64 _d2492,[_d1856];ld.b64 _d1854,[_d2487+24];ld.acquire.sys.global.u64 _d1857,[_d1854];and.b64 _d1855,_d1852,281474976710656;setp.ne.b64 _p1234,_d1855,0;@_p1234 bra _L968;
 setp.eq.b64 _p1235,_d1857,_d1852;@_p1235 bra _L967;bra.uni _L969;_L967: ld.b64 _d225,[_d219];setp.eq.b64 _p1239,_d225,0;@_p1239 bra _L959;shr.u64 _d1875,_d223,18;cvt.u32.u64 _r408,_d1875;
 setp.eq.b32 _p1241,_r403,_r408;mov.pred _p1240,0;mov.b64 _d2494,0;mov.pred _p1603,_p1240;@_p1241 bra _L970;and.b32 _r2587,_r404,1;setp.ne.b32 _p1242,_r2587,0;@_p1242 bra _L971;or.b32 _r2589,_r404,1;
-atom.acquire.gpu.global.cas.b32 _r2588,[_d225],_r404,_r2589;setp.ne.b32 _p1243,_r2588,_r404;@_p1243 bra _L971;ld.b64 _d1880,[_d225+24];add.s64 _d1876,_d1880,256;
+atom.acquire.gpu.global.cas.b32 _r2588,[_d225],_r404,_r2589;setp.ne.b32 _p1243,_r2588,_r404;@_p1243 bra _L971;ld.b64 _d1880,[_d225+24];add.s64 _d1876,_d1880,384;
 st.relaxed.sys.global.u32 [_d1876],_r2589;add.s64 _d1878,_d225,8;ld.relaxed.gpu.global.u64 _d1877,[_d1878];add.s64 _d1882,_d225,16;ld.relaxed.gpu.global.u64 _d2493,[_d1882];ld.b64 _d1879,[_d225+24];
 ld.acquire.sys.global.u64 _d1883,[_d1879];and.b64 _d1881,_d1877,281474976710656;setp.ne.b64 _p1244,_d1881,0;@_p1244 bra _L972;setp.eq.b64 _p1245,_d1883,_d1877;mov.pred _p1602,0;mov.b64 _d2494,0;
 @_p1245 bra _L973;st.relaxed.gpu.global.u64 [_d1882],_d1883;mov.b64 _d2493,_d1883;_L972: cvt.u32.u64 _r2590,_d2493;cvt.u32.u64 _r2591,_d1877;sub.s32 _r2592,_r2590,_r2591;and.b32 _r2593,_r2592,65535;
@@ -13561,11 +13561,11 @@ and.b32 _r2603,_r2602,65535;min.u32 _r2604,_r2603,512;cvt.u64.u32 _d1885,_r2604;
 add.s64 _d1890,_d1877,_d1889;and.b64 _d1891,_d1890,65535;cvt.u64.u32 _d1892,_r2599;add.s64 _d1893,_d1884,_d1892;shl.b64 _d1894,_d1893,16;and.b64 _d1895,_d1894,4294901760;or.b64 _d1896,_d1895,_d1891;
 add.s64 _d1897,_d1888,_d1877;and.b64 _d1898,_d1897,281470681743360;or.b64 _d1899,_d1896,_d1898;setp.eq.b64 _p1248,_d1899,_d2493;or.b64 _d1900,_d1899,281474976710656;
 selp.b64 _d2494,_d1899,_d1900,_p1248;mov.pred _p1602,-1;_L973: mov.pred _p1603,-1;mov.b32 _r403,_r408;@_p1602 bra _L970;mov.u64 _d1901,%%globaltimer;shr.u64 _d1904,_d1901,18;cvt.u32.u64 _r2605,_d1904;
-add.s64 _d1902,_d225,44;st.relaxed.gpu.global.u32 [_d1902],_r2605;ld.relaxed.gpu.global.u32 _r2606,[_d225];add.s32 _r2607,_r2606,1;ld.b64 _d1905,[_d225+24];add.s64 _d1903,_d1905,256;
+add.s64 _d1902,_d225,44;st.relaxed.gpu.global.u32 [_d1902],_r2605;ld.relaxed.gpu.global.u32 _r2606,[_d225];add.s32 _r2607,_r2606,1;ld.b64 _d1905,[_d225+24];add.s64 _d1903,_d1905,384;
 st.relaxed.sys.global.u32 [_d1903],_r2607;st.release.gpu.global.u32 [_d225],_r2607;_L971: ld.relaxed.gpu.global.u32 _r404,[_d225];mov.b32 _r403,_r408;mov.b64 _d2494,0;mov.pred _p1603,_p1240;_L970:
 not.pred _p1249,_p1603;@_p1249 bra _L959;or.b64 _d2491,_d2494,-9223372036854775808;bra.uni _L958;_L956: cvt.u64.u32 _d2491,_r3705;_L958: setp.eq.b64 _p1251,_d2487,0;@_p1251 bra _L974;
 mov.u64 _d1908,%%globaltimer;shr.u64 _d1911,_d1908,18;cvt.u32.u64 _r2609,_d1911;add.s64 _d1909,_d2487,44;st.relaxed.gpu.global.u32 [_d1909],_r2609;ld.relaxed.gpu.global.u32 _r2610,[_d2487];
-add.s32 _r2611,_r2610,1;ld.b64 _d1912,[_d2487+24];add.s64 _d1910,_d1912,256;st.relaxed.sys.global.u32 [_d1910],_r2611;st.release.gpu.global.u32 [_d2487],_r2611;_L974:
+add.s32 _r2611,_r2610,1;ld.b64 _d1912,[_d2487+24];add.s64 _d1910,_d1912,384;st.relaxed.sys.global.u32 [_d1910],_r2611;st.release.gpu.global.u32 [_d2487],_r2611;_L974:
 setp.gt.u64 _p1252,_d2491,4611686018427387903;@_p1252 bra _L975;bra.uni _L976;_L975: and.b64 _d1915,_d2491,4611686018427387904;setp.eq.b64 _p1253,_d1915,0;add.s64 _d1916,_d218,16;
 selp.b64 _d1917,_d219,_d1916,_p1253;ld.b64 _d1978,[_d1917];add.s64 _d1914,_d1978,8;ld.relaxed.gpu.global.u64 _d1913,[_d1914];cvt.u32.u64 _r409,_d2491;shr.u32 _r2612,_r409,16;shr.u64 _d1918,_d1913,16;
 cvt.u32.u64 _r410,_d1918;sub.s32 _r2613,_r2612,_r410;and.b32 _r411,_r2613,65535;setp.eq.b32 _p1254,_r411,0;@_p1254 bra _L977;mov.b32 _r3706,0;bra.uni _L978;_L979: add.s32 _r3706,_r3706,1;
@@ -13608,10 +13608,10 @@ atom.relaxed.gpu.global.cas.b64 _d2498,[_d238],_d235,_d234;bra.uni _L1006;_L1005
 st.relaxed.sys.global.u64 [_d238],_d234;mov.b64 _d2498,0;_L1006: and.b64 _d1968,_d237,4294967288;or.b64 _d1969,_d236,_d1968;setp.eq.b64 _p1284,_d1969,0;@_p1284 bra _L999;
 st.relaxed.sys.global.u64 [_d1969],_d2498;bra.uni _L999;_L997: mov.u64 _d1970,%%globaltimer;shr.u64 _d1972,_d1970,18;cvt.u32.u64 _r2678,_d1972;add.s64 _d1971,_d1978,40;
 st.relaxed.gpu.global.u32 [_d1971],_r2678;st.relaxed.gpu.global.u64 [_d1914],_d226;and.b64 _d1973,_d2491,281474976710656;setp.ne.b64 _p1286,_d1973,0;@_p1286 bra _L939;fence.acq_rel.sys;
-ld.b64 _d1975,[_d1978+24];add.s64 _d1974,_d1975,128;st.relaxed.sys.global.u64 [_d1974],_d226;bra.uni _L939;_L959: setp.gt.u64 _p1250,_d223,32000;@_p1250 bra _L1010;bra.uni _L938;_L1010:
+ld.b64 _d1975,[_d1978+24];add.s64 _d1974,_d1975,256;st.relaxed.sys.global.u64 [_d1974],_d226;bra.uni _L939;_L959: setp.gt.u64 _p1250,_d223,32000;@_p1250 bra _L1010;bra.uni _L938;_L1010:
 shr.u64 _d1906,_d223,7;min.u64 _d1907,_d1906,4000;cvt.u32.u64 _r2608,_d1907;nanosleep.u32 _r2608;bra.uni _L938;_L965: ld.b64 _d1849,[_d218+16];setp.eq.b64 _p1230,_d1849,0;mov.b64 _d2487,0;
 @_p1230 bra _L966;ld.relaxed.gpu.global.u32 _r2570,[_d1849];and.b32 _r2568,_r2570,1;setp.ne.b32 _p1231,_r2568,0;@_p1231 bra _L966;or.b32 _r2571,_r2570,1;
-atom.acquire.gpu.global.cas.b32 _r2569,[_d1849],_r2570,_r2571;setp.ne.b32 _p1232,_r2569,_r2570;@_p1232 bra _L966;ld.b64 _d1851,[_d1849+24];add.s64 _d1850,_d1851,256;
+atom.acquire.gpu.global.cas.b32 _r2569,[_d1849],_r2570,_r2571;setp.ne.b32 _p1232,_r2569,_r2570;@_p1232 bra _L966;ld.b64 _d1851,[_d1849+24];add.s64 _d1850,_d1851,384;
 st.relaxed.sys.global.u32 [_d1850],_r2571;mov.b64 _d2487,_d1849;bra.uni _L966;_L969: st.relaxed.gpu.global.u64 [_d1856],_d1857;mov.b64 _d2492,_d1857;_L968: cvt.u32.u64 _r2572,_d2492;
 cvt.u32.u64 _r2573,_d1852;sub.s32 _r2574,_r2572,_r2573;and.b32 _r2575,_r2574,65535;min.u32 _r2576,_r2575,512;shr.u32 _r2577,_r2572,16;shr.u64 _d1858,_d1852,16;cvt.u32.u64 _r2578,_d1858;
 sub.s32 _r2579,_r2577,_r2578;and.b32 _r2580,_r2579,65535;min.u32 _r2581,_r2580,8;setp.lt.u32 _p1236,_r2575,513;setp.lt.u32 _p1237,_r2580,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2582},_d2492; }
@@ -13696,7 +13696,7 @@ shr.u32 _r2844,_r2842,8;prmt.b32 _r2845,_r428,0,0x123U;shr.u32 _r2846,_r2845,8;c
 st.mmio.relaxed.sys.global.u64 [_d252],_d2064;_L1038: sub.s32 _r2847,_r3727,_r431;mul.wide.u32 _d2070,_r2847,8;not.b64 _d2071,_d2070;or.b64 _d2069,_d2071,_d243;
 atom.release.gpu.global.add.u64 _d2068,[_d179],_d2069;_L1033: shr.u64 _d249,_d2014,3;ld.b64 _d257,[_d179+192];add.s64 _d258,_d179,208;mov.b64 _d2503,0;mov.b32 _r453,1;mov.b32 _r452,0;
 mov.pred _p1604,0;mov.u64 _d2072,%%globaltimer;bra.uni _L1068;_L1069: mov.u64 _d2212,%%globaltimer;shr.u64 _d2216,_d2212,18;cvt.u32.u64 _r2980,_d2216;add.s64 _d2213,_d2214,44;
-st.relaxed.gpu.global.u32 [_d2213],_r2980;ld.relaxed.gpu.global.u32 _r2981,[_d2214];add.s32 _r2982,_r2981,1;ld.b64 _d2217,[_d2214+24];add.s64 _d2215,_d2217,256;
+st.relaxed.gpu.global.u32 [_d2213],_r2980;ld.relaxed.gpu.global.u32 _r2981,[_d2214];add.s32 _r2982,_r2981,1;ld.b64 _d2217,[_d2214+24];add.s64 _d2215,_d2217,384;
 st.relaxed.sys.global.u32 [_d2215],_r2982;st.release.gpu.global.u32 [_d2214],_r2982;and.b64 _d2218,_d2507,-9223090561878065152;setp.eq.b64 _p1459,_d2218,-9223090561878065152;
 selp.b32 _r453,_r2982,1,_p1459;mov.b64 _d2503,0;mov.b32 _r452,0;_L1068: .pragma "nounroll";setp.ne.b32 _p1366,_r3734,26;mov.b32 _r3737,_r3734;@_p1366 bra _L1070;
 ld.acquire.gpu.global.u64 _d2506,[_d1999];setp.gt.u64 _p1367,_d2506,4294967295;cvt.u32.u64 _r2848,_d2506;sub.s32 _r3735,_r2848,_r424;setp.gt.s32 _p1368,_r3735,-1;or.pred _p1369,_p1367,_p1368;
@@ -13724,7 +13724,7 @@ setp.eq.b64 _p1401,_d2503,0;@_p1401 bra _L1095;_L1096: setp.eq.b64 _p1405,_d2503
 ld.relaxed.gpu.global.u64 _d2508,[_d2092];ld.b64 _d2090,[_d2503+24];ld.acquire.sys.global.u64 _d2093,[_d2090];and.b64 _d2091,_d2088,281474976710656;setp.ne.b64 _p1406,_d2091,0;@_p1406 bra _L1098;
 setp.eq.b64 _p1407,_d2093,_d2088;@_p1407 bra _L1097;bra.uni _L1099;_L1097: ld.b64 _d264,[_d258];setp.eq.b64 _p1411,_d264,0;@_p1411 bra _L1089;shr.u64 _d2111,_d262,18;cvt.u32.u64 _r457,_d2111;
 setp.eq.b32 _p1413,_r452,_r457;mov.pred _p1412,0;mov.b64 _d2510,0;mov.pred _p1607,_p1412;@_p1413 bra _L1100;and.b32 _r2888,_r453,1;setp.ne.b32 _p1414,_r2888,0;@_p1414 bra _L1101;or.b32 _r2890,_r453,1;
-atom.acquire.gpu.global.cas.b32 _r2889,[_d264],_r453,_r2890;setp.ne.b32 _p1415,_r2889,_r453;@_p1415 bra _L1101;ld.b64 _d2116,[_d264+24];add.s64 _d2112,_d2116,256;
+atom.acquire.gpu.global.cas.b32 _r2889,[_d264],_r453,_r2890;setp.ne.b32 _p1415,_r2889,_r453;@_p1415 bra _L1101;ld.b64 _d2116,[_d264+24];add.s64 _d2112,_d2116,384;
 st.relaxed.sys.global.u32 [_d2112],_r2890;add.s64 _d2114,_d264,8;ld.relaxed.gpu.global.u64 _d2113,[_d2114];add.s64 _d2118,_d264,16;ld.relaxed.gpu.global.u64 _d2509,[_d2118];ld.b64 _d2115,[_d264+24];
 ld.acquire.sys.global.u64 _d2119,[_d2115];and.b64 _d2117,_d2113,281474976710656;setp.ne.b64 _p1416,_d2117,0;@_p1416 bra _L1102;setp.eq.b64 _p1417,_d2119,_d2113;mov.pred _p1606,0;mov.b64 _d2510,0;
 @_p1417 bra _L1103;st.relaxed.gpu.global.u64 [_d2118],_d2119;mov.b64 _d2509,_d2119;_L1102: cvt.u32.u64 _r2891,_d2509;cvt.u32.u64 _r2892,_d2113;sub.s32 _r2893,_r2891,_r2892;and.b32 _r2894,_r2893,65535;
@@ -13735,10 +13735,10 @@ add.s64 _d2126,_d2113,_d2125;and.b64 _d2127,_d2126,65535;cvt.u64.u32 _d2128,_r29
 add.s64 _d2133,_d2124,_d2113;and.b64 _d2134,_d2133,281470681743360;or.b64 _d2135,_d2132,_d2134;setp.eq.b64 _p1420,_d2135,_d2509;or.b64 _d2136,_d2135,281474976710656;
 selp.b64 _d2510,_d2135,_d2136,_p1420;mov.pred _p1606,-1;_L1103: mov.pred _p1607,-1;mov.b32 _r452,_r457;@_p1606 bra _L1100;mov.u64 _d2137,%%globaltimer;shr.u64 _d2140,_d2137,18;
 cvt.u32.u64 _r2906,_d2140;add.s64 _d2138,_d264,44;st.relaxed.gpu.global.u32 [_d2138],_r2906;ld.relaxed.gpu.global.u32 _r2907,[_d264];add.s32 _r2908,_r2907,1;ld.b64 _d2141,[_d264+24];
-add.s64 _d2139,_d2141,256;st.relaxed.sys.global.u32 [_d2139],_r2908;st.release.gpu.global.u32 [_d264],_r2908;_L1101: ld.relaxed.gpu.global.u32 _r453,[_d264];mov.b32 _r452,_r457;mov.b64 _d2510,0;
+add.s64 _d2139,_d2141,384;st.relaxed.sys.global.u32 [_d2139],_r2908;st.release.gpu.global.u32 [_d264],_r2908;_L1101: ld.relaxed.gpu.global.u32 _r453,[_d264];mov.b32 _r452,_r457;mov.b64 _d2510,0;
 mov.pred _p1607,_p1412;_L1100: not.pred _p1421,_p1607;@_p1421 bra _L1089;or.b64 _d2507,_d2510,-9223372036854775808;bra.uni _L1088;_L1086: cvt.u64.u32 _d2507,_r3737;_L1088: setp.eq.b64 _p1423,_d2503,0;
 @_p1423 bra _L1104;mov.u64 _d2144,%%globaltimer;shr.u64 _d2147,_d2144,18;cvt.u32.u64 _r2910,_d2147;add.s64 _d2145,_d2503,44;st.relaxed.gpu.global.u32 [_d2145],_r2910;
-ld.relaxed.gpu.global.u32 _r2911,[_d2503];add.s32 _r2912,_r2911,1;ld.b64 _d2148,[_d2503+24];add.s64 _d2146,_d2148,256;st.relaxed.sys.global.u32 [_d2146],_r2912;
+ld.relaxed.gpu.global.u32 _r2911,[_d2503];add.s32 _r2912,_r2911,1;ld.b64 _d2148,[_d2503+24];add.s64 _d2146,_d2148,384;st.relaxed.sys.global.u32 [_d2146],_r2912;
 st.release.gpu.global.u32 [_d2503],_r2912;_L1104: setp.gt.u64 _p1424,_d2507,4611686018427387903;@_p1424 bra _L1105;bra.uni _L1106;_L1105: and.b64 _d2151,_d2507,4611686018427387904;
 setp.eq.b64 _p1425,_d2151,0;add.s64 _d2152,_d257,16;selp.b64 _d2153,_d258,_d2152,_p1425;ld.b64 _d2214,[_d2153];add.s64 _d2150,_d2214,8;ld.relaxed.gpu.global.u64 _d2149,[_d2150];
 cvt.u32.u64 _r458,_d2507;shr.u32 _r2913,_r458,16;shr.u64 _d2154,_d2149,16;cvt.u32.u64 _r459,_d2154;sub.s32 _r2914,_r2913,_r459;and.b32 _r460,_r2914,65535;setp.eq.b32 _p1426,_r460,0;@_p1426 bra _L1107;
@@ -13781,10 +13781,10 @@ atom.relaxed.gpu.global.cas.b64 _d2514,[_d277],_d274,_d273;bra.uni _L1136;_L1135
 st.relaxed.sys.global.u64 [_d277],_d273;mov.b64 _d2514,0;_L1136: and.b64 _d2204,_d276,4294967288;or.b64 _d2205,_d275,_d2204;setp.eq.b64 _p1456,_d2205,0;@_p1456 bra _L1129;
 st.relaxed.sys.global.u64 [_d2205],_d2514;bra.uni _L1129;_L1127: mov.u64 _d2206,%%globaltimer;shr.u64 _d2208,_d2206,18;cvt.u32.u64 _r2979,_d2208;add.s64 _d2207,_d2214,40;
 st.relaxed.gpu.global.u32 [_d2207],_r2979;st.relaxed.gpu.global.u64 [_d2150],_d265;and.b64 _d2209,_d2507,281474976710656;setp.ne.b64 _p1458,_d2209,0;@_p1458 bra _L1069;fence.acq_rel.sys;
-ld.b64 _d2211,[_d2214+24];add.s64 _d2210,_d2211,128;st.relaxed.sys.global.u64 [_d2210],_d265;bra.uni _L1069;_L1089: setp.gt.u64 _p1422,_d262,32000;@_p1422 bra _L1140;bra.uni _L1068;_L1140:
+ld.b64 _d2211,[_d2214+24];add.s64 _d2210,_d2211,256;st.relaxed.sys.global.u64 [_d2210],_d265;bra.uni _L1069;_L1089: setp.gt.u64 _p1422,_d262,32000;@_p1422 bra _L1140;bra.uni _L1068;_L1140:
 shr.u64 _d2142,_d262,7;min.u64 _d2143,_d2142,4000;cvt.u32.u64 _r2909,_d2143;nanosleep.u32 _r2909;bra.uni _L1068;_L1095: ld.b64 _d2085,[_d257+16];setp.eq.b64 _p1402,_d2085,0;mov.b64 _d2503,0;
 @_p1402 bra _L1096;ld.relaxed.gpu.global.u32 _r2871,[_d2085];and.b32 _r2869,_r2871,1;setp.ne.b32 _p1403,_r2869,0;@_p1403 bra _L1096;or.b32 _r2872,_r2871,1;
-atom.acquire.gpu.global.cas.b32 _r2870,[_d2085],_r2871,_r2872;setp.ne.b32 _p1404,_r2870,_r2871;@_p1404 bra _L1096;ld.b64 _d2087,[_d2085+24];add.s64 _d2086,_d2087,256;
+atom.acquire.gpu.global.cas.b32 _r2870,[_d2085],_r2871,_r2872;setp.ne.b32 _p1404,_r2870,_r2871;@_p1404 bra _L1096;ld.b64 _d2087,[_d2085+24];add.s64 _d2086,_d2087,384;
 st.relaxed.sys.global.u32 [_d2086],_r2872;mov.b64 _d2503,_d2085;bra.uni _L1096;_L1099: st.relaxed.gpu.global.u64 [_d2092],_d2093;mov.b64 _d2508,_d2093;_L1098: cvt.u32.u64 _r2873,_d2508;
 cvt.u32.u64 _r2874,_d2088;sub.s32 _r2875,_r2873,_r2874;and.b32 _r2876,_r2875,65535;min.u32 _r2877,_r2876,512;shr.u32 _r2878,_r2873,16;shr.u64 _d2094,_d2088,16;cvt.u32.u64 _r2879,_d2094;
 sub.s32 _r2880,_r2878,_r2879;and.b32 _r2881,_r2880,65535;min.u32 _r2882,_r2881,8;setp.lt.u32 _p1408,_r2876,513;setp.lt.u32 _p1409,_r2881,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2883},_d2508; }
@@ -14061,7 +14061,7 @@ setp.ne.b32 _p231,_r760,0;or.pred _p9,_p231,_p230;mov.b64 _d2413,_d2438;_L91: .p
 or.b64 _d2437,_d83,_d19;mov.b32 _r3472,0;mov.b32 _r3489,_r3472;bra.uni _L93;_L94: setp.eq.b32 _p343,_r3490,0;@_p343 bra _L93;bra.uni _L95;_L93: .pragma "nounroll";mov.b32 _r163,_r3489;
 ld.b64 _d84,[_d18+192];ld.b64 _d509,[_d84];shr.u64 _d85,_d509,3;mov.b32 _r765,1;mov.pred _p1591,0;mov.u64 _d508,%%globaltimer;mov.b32 _r165,_r765;bra.uni _L96;_L97: mov.u64 _d669,%%globaltimer;
 shr.u64 _d673,_d669,18;cvt.u32.u64 _r940,_d673;add.s64 _d670,_d671,44;st.relaxed.gpu.global.u32 [_d670],_r940;ld.relaxed.gpu.global.u32 _r941,[_d671];add.s32 _r942,_r941,1;ld.b64 _d674,[_d671+24];
-add.s64 _d672,_d674,256;st.relaxed.sys.global.u32 [_d672],_r942;st.release.gpu.global.u32 [_d671],_r942;and.b64 _d675,_d94,2147549184;setp.eq.b64 _p334,_d675,2147549184;selp.b32 _r165,_r942,1,_p334;
+add.s64 _d672,_d674,384;st.relaxed.sys.global.u32 [_d672],_r942;st.release.gpu.global.u32 [_d671],_r942;and.b64 _d675,_d94,2147549184;setp.eq.b64 _p334,_d675,2147549184;selp.b32 _r165,_r942,1,_p334;
 _L96: .pragma "nounroll";setp.eq.b32 _p233,_r39,0;mov.b64 _d2414,0;@_p233 bra _L98;bra.uni _L99;_L98: mov.b64 _d86,0;mov.b32 _r164,0;_L100: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d510,[_d2372];
 { .reg .b32 tmp; mov.b64 {tmp,_r766},_d510; }setp.gt.u64 _p234,_d510,111669149695;selp.b32 _r166,24,_r766,_p234;setp.eq.b32 _p235,_r166,0;@_p235 bra _L101;mov.b32 _r3477,7;setp.eq.b32 _p236,_r166,10;
 @_p236 bra _L102;setp.ne.b32 _p237,_r166,6;@_p237 bra _L103;bra.uni _L102;_L103: mov.b32 _r3477,_r166;bra.uni _L102;_L101: mov.b32 _r3477,26;_L102: setp.eq.b32 _p238,_r3477,26;@_p238 bra _L104;
@@ -14097,7 +14097,7 @@ add.s64 _d555,_d543,_d554;and.b64 _d556,_d555,65535;cvt.u64.u32 _d557,_r827;add.
 add.s64 _d562,_d553,_d543;and.b64 _d563,_d562,281470681743360;or.b64 _d564,_d561,_d563;setp.eq.b64 _p276,_d564,_d2418;selp.b64 _d565,4611686018427387904,4611967493404098560,_p276;
 or.b64 _d2414,_d565,_d564;mov.pred _p1593,-1;_L134: @_p1593 bra _L99;ld.b64 _d93,[_d2378];setp.eq.b64 _p277,_d93,0;@_p277 bra _L126;shr.u64 _d566,_d91,18;cvt.u32.u64 _r168,_d566;
 setp.eq.b32 _p279,_r164,_r168;mov.pred _p278,0;mov.b64 _d2420,0;mov.pred _p1595,_p278;@_p279 bra _L136;and.b32 _r833,_r165,1;setp.ne.b32 _p280,_r833,0;@_p280 bra _L137;or.b32 _r835,_r165,1;
-atom.acquire.gpu.global.cas.b32 _r834,[_d93],_r165,_r835;setp.ne.b32 _p281,_r834,_r165;@_p281 bra _L137;ld.b64 _d571,[_d93+24];add.s64 _d567,_d571,256;st.relaxed.sys.global.u32 [_d567],_r835;
+atom.acquire.gpu.global.cas.b32 _r834,[_d93],_r165,_r835;setp.ne.b32 _p281,_r834,_r165;@_p281 bra _L137;ld.b64 _d571,[_d93+24];add.s64 _d567,_d571,384;st.relaxed.sys.global.u32 [_d567],_r835;
 add.s64 _d569,_d93,8;ld.relaxed.gpu.global.u64 _d568,[_d569];add.s64 _d573,_d93,16;ld.relaxed.gpu.global.u64 _d2419,[_d573];ld.b64 _d570,[_d93+24];ld.acquire.sys.global.u64 _d574,[_d570];
 and.b64 _d572,_d568,281474976710656;setp.ne.b64 _p282,_d572,0;@_p282 bra _L138;setp.eq.b64 _p283,_d574,_d568;mov.pred _p1594,0;mov.b64 _d2420,0;@_p283 bra _L139;
 st.relaxed.gpu.global.u64 [_d573],_d574;mov.b64 _d2419,_d574;_L138: cvt.u32.u64 _r836,_d2419;cvt.u32.u64 _r837,_d568;sub.s32 _r838,_r836,_r837;and.b32 _r839,_r838,65535;shl.b32 _r840,_r3355,9;
@@ -14107,17 +14107,17 @@ and.b32 _r851,_r850,65535;min.u32 _r852,_r851,512;cvt.u64.u32 _d576,_r852;shl.b6
 add.s64 _d581,_d568,_d580;and.b64 _d582,_d581,65535;cvt.u64.u32 _d583,_r847;add.s64 _d584,_d575,_d583;shl.b64 _d585,_d584,16;and.b64 _d586,_d585,4294901760;or.b64 _d587,_d586,_d582;
 add.s64 _d588,_d579,_d568;and.b64 _d589,_d588,281470681743360;or.b64 _d590,_d587,_d589;setp.eq.b64 _p286,_d590,_d2419;or.b64 _d591,_d590,281474976710656;selp.b64 _d2420,_d590,_d591,_p286;
 mov.pred _p1594,-1;_L139: mov.pred _p1595,-1;mov.b32 _r164,_r168;@_p1594 bra _L136;mov.u64 _d592,%%globaltimer;shr.u64 _d595,_d592,18;cvt.u32.u64 _r853,_d595;add.s64 _d593,_d93,44;
-st.relaxed.gpu.global.u32 [_d593],_r853;ld.relaxed.gpu.global.u32 _r854,[_d93];add.s32 _r855,_r854,1;ld.b64 _d596,[_d93+24];add.s64 _d594,_d596,256;st.relaxed.sys.global.u32 [_d594],_r855;
+st.relaxed.gpu.global.u32 [_d593],_r853;ld.relaxed.gpu.global.u32 _r854,[_d93];add.s32 _r855,_r854,1;ld.b64 _d596,[_d93+24];add.s64 _d594,_d596,384;st.relaxed.sys.global.u32 [_d594],_r855;
 st.release.gpu.global.u32 [_d93],_r855;_L137: ld.relaxed.gpu.global.u32 _r165,[_d93];mov.b32 _r164,_r168;mov.b64 _d2420,0;mov.pred _p1595,_p278;_L136: not.pred _p287,_p1595;@_p287 bra _L126;
 bra.uni _L140;_L126: setp.gt.u64 _p288,_d91,32000;@_p288 bra _L141;bra.uni _L100;_L141: shr.u64 _d597,_d91,7;min.u64 _d598,_d597,4000;cvt.u32.u64 _r856,_d598;nanosleep.u32 _r856;bra.uni _L100;_L132:
 ld.b64 _d540,[_d84+16];setp.eq.b64 _p268,_d540,0;mov.b64 _d86,0;@_p268 bra _L133;ld.relaxed.gpu.global.u32 _r814,[_d540];and.b32 _r812,_r814,1;setp.ne.b32 _p269,_r812,0;@_p269 bra _L133;
-or.b32 _r815,_r814,1;atom.acquire.gpu.global.cas.b32 _r813,[_d540],_r814,_r815;setp.ne.b32 _p270,_r813,_r814;@_p270 bra _L133;ld.b64 _d542,[_d540+24];add.s64 _d541,_d542,256;
+or.b32 _r815,_r814,1;atom.acquire.gpu.global.cas.b32 _r813,[_d540],_r814,_r815;setp.ne.b32 _p270,_r813,_r814;@_p270 bra _L133;ld.b64 _d542,[_d540+24];add.s64 _d541,_d542,384;
 st.relaxed.sys.global.u32 [_d541],_r815;mov.b64 _d86,_d540;bra.uni _L133;_L142: add.s32 _r3476,_r3476,1;ld.b32 _r803,[_d87+80];add.s64 _d2417,_d2417,8;add.s64 _d2416,_d2416,16;
 setp.lt.u32 _p255,_r3476,_r803;@_p255 bra _L121;bra.uni _L120;_L121: .pragma "nounroll";ld.b64 _d532,[_d87+64];add.s64 _d90,_d532,_d2416;ld.b64 _d533,[_d87+72];add.s64 _d529,_d533,_d2417;
 ld.acquire.sys.global.u64 _d528,[_d529];add.s64 _d531,_d90,8;ld.relaxed.gpu.global.u64 _d530,[_d531];setp.ne.b64 _p254,_d528,_d530;@_p254 bra _L143;bra.uni _L142;_L143: xor.b64 _d535,_d530,_d528;
 st.relaxed.gpu.global.u64 [_d531],_d528;atom.release.gpu.global.or.b64 _d534,[_d90],_d535;bra.uni _L142;_L120: mov.b32 _r804,0;st.release.gpu.global.u32 [_d527],_r804;bra.uni _L105;_L123:
 cvt.u64.u32 _d2414,_r3477;bra.uni _L125;_L140: or.b64 _d2414,_d2420,-9223372036854775808;_L125: setp.eq.b64 _p289,_d86,0;@_p289 bra _L99;mov.u64 _d599,%%globaltimer;shr.u64 _d602,_d599,18;
-cvt.u32.u64 _r857,_d602;add.s64 _d600,_d86,44;st.relaxed.gpu.global.u32 [_d600],_r857;ld.relaxed.gpu.global.u32 _r858,[_d86];add.s32 _r859,_r858,1;ld.b64 _d603,[_d86+24];add.s64 _d601,_d603,256;
+cvt.u32.u64 _r857,_d602;add.s64 _d600,_d86,44;st.relaxed.gpu.global.u32 [_d600],_r857;ld.relaxed.gpu.global.u32 _r858,[_d86];add.s32 _r859,_r858,1;ld.b64 _d603,[_d86+24];add.s64 _d601,_d603,384;
 st.relaxed.sys.global.u32 [_d601],_r859;st.release.gpu.global.u32 [_d86],_r859;_L99: @_p116 bra _L144;bar.warp.sync _r3383;_L144: cvt.u32.u64 _r3479,_d2414;@_p116 bra _L145;mov.b32 _r3478,32;
 @_p1579 bra _L146;add.s32 _r860,_r3383,-1;not.b32 _r861,_r3383;and.b32 _r862,_r861,_r860;popc.b32 _r3478,_r862;_L146: shfl.sync.idx.b32 _r169,_r3479,_r3478,31,_r3383;mov.b32 _r3479,_r169;_L145:
 { .reg .b32 tmp; mov.b64 {tmp,_r3481},_d2414; }@_p116 bra _L147;mov.b32 _r3480,32;@_p1579 bra _L148;add.s32 _r863,_r3383,-1;not.b32 _r864,_r3383;and.b32 _r865,_r864,_r863;popc.b32 _r3480,_r865;_L148:
@@ -14149,7 +14149,7 @@ atom.relaxed.sys.global.cas.b64 _d2427,[_d108],_d2425,_d2424;bra.uni _L175;_L176
 st.relaxed.sys.global.u64 [_d108],_d2424;mov.b64 _d2427,0;bra.uni _L175;_L178: st.relaxed.sys.global.u64 [_d108],_d2424;mov.b64 _d2427,0;_L175: and.b64 _d662,_d2426,-8;setp.eq.b64 _p331,_d662,0;
 @_p331 bra _L164;st.relaxed.sys.global.u64 [_d662],_d2427;bra.uni _L164;_L162: @_p116 bra _L179;bar.warp.sync _r3383;_L179: mov.b32 _r165,_r765;@_p233 bra _L180;bra.uni _L96;_L180:
 mov.u64 _d663,%%globaltimer;shr.u64 _d665,_d663,18;cvt.u32.u64 _r939,_d665;add.s64 _d664,_d671,40;st.relaxed.gpu.global.u32 [_d664],_r939;st.relaxed.gpu.global.u64 [_d605],_d95;
-and.b64 _d666,_d94,65536;setp.ne.b64 _p333,_d666,0;@_p333 bra _L97;fence.acq_rel.sys;ld.b64 _d668,[_d671+24];add.s64 _d667,_d668,128;st.relaxed.sys.global.u64 [_d667],_d95;bra.uni _L97;_L152:
+and.b64 _d666,_d94,65536;setp.ne.b64 _p333,_d666,0;@_p333 bra _L97;fence.acq_rel.sys;ld.b64 _d668,[_d671+24];add.s64 _d667,_d668,256;st.relaxed.sys.global.u64 [_d667],_d95;bra.uni _L97;_L152:
 and.b32 _r171,_r40,31;shl.b32 _r174,_r3355,2;shl.b32 _r175,_r3355,3;mul.wide.u32 _d96,_r3355,16;bra.uni _L181;_L182: add.s32 _r3482,_r3482,1;setp.ne.b32 _p308,_r3482,_r173;@_p308 bra _L181;
 bra.uni _L151;_L181: .pragma "nounroll";ld.b32 _r876,[_d671+4];and.b32 _r877,_r172,65535;add.s32 _r878,_r3482,_r877;add.s32 _r879,_r876,2147483647;and.b32 _r880,_r879,_r878;add.s32 _r881,_r880,_r876;
 ld.b64 _d615,[_d671+32];mul.wide.u32 _d616,_r881,32;add.s64 _d613,_d615,_d616;ld.global.v4.u32 {_r868,_r869,_r870,_r871},[_d613];add.s64 _d614,_d613,16;
@@ -14261,7 +14261,7 @@ bra.uni _L262;_L261: fence.acq_rel.sys;_L262: shr.u32 _r1129,_r1127,8;prmt.b32 _
 or.b64 _d776,_d778,_d779;st.mmio.relaxed.sys.global.u64 [_d127],_d776;_L233: sub.s32 _r1132,_r3520,_r219;mul.wide.u32 _d782,_r1132,8;not.b64 _d783,_d782;or.b64 _d781,_d783,_d118;
 atom.release.gpu.global.add.u64 _d780,[_d18],_d781;_L228: shr.u64 _d124,_d726,3;ld.b64 _d132,[_d18+192];mov.b64 _d2442,0;mov.b32 _r241,1;mov.b32 _r240,0;mov.pred _p1596,0;mov.u64 _d784,%%globaltimer;
 bra.uni _L263;_L264: mov.u64 _d923,%%globaltimer;shr.u64 _d927,_d923,18;cvt.u32.u64 _r1265,_d927;add.s64 _d924,_d925,44;st.relaxed.gpu.global.u32 [_d924],_r1265;
-ld.relaxed.gpu.global.u32 _r1266,[_d925];add.s32 _r1267,_r1266,1;ld.b64 _d928,[_d925+24];add.s64 _d926,_d928,256;st.relaxed.sys.global.u32 [_d926],_r1267;st.release.gpu.global.u32 [_d925],_r1267;
+ld.relaxed.gpu.global.u32 _r1266,[_d925];add.s32 _r1267,_r1266,1;ld.b64 _d928,[_d925+24];add.s64 _d926,_d928,384;st.relaxed.sys.global.u32 [_d926],_r1267;st.release.gpu.global.u32 [_d925],_r1267;
 and.b64 _d929,_d2446,-9223090561878065152;setp.eq.b64 _p523,_d929,-9223090561878065152;selp.b32 _r241,_r1267,1,_p523;mov.b64 _d2442,0;mov.b32 _r240,0;_L263: .pragma "nounroll";
 setp.ne.b32 _p430,_r3527,26;mov.b32 _r3530,_r3527;@_p430 bra _L265;ld.acquire.gpu.global.u64 _d2445,[_d2372];setp.gt.u64 _p431,_d2445,4294967295;cvt.u32.u64 _r1133,_d2445;sub.s32 _r3528,_r1133,_r212;
 setp.gt.s32 _p432,_r3528,-1;or.pred _p433,_p431,_p432;@_p433 bra _L266;ld.b32 _r1134,[_d18+168];and.b32 _r242,_r1134,1;setp.eq.b32 _p434,_r242,0;@_p434 bra _L267;bra.uni _L268;_L267:
@@ -14288,7 +14288,7 @@ selp.b32 _r1153,0,_r1151,_p1597;st.relaxed.gpu.global.u32 [_d795],_r1153;_L289: 
 ld.acquire.sys.global.u64 _d804,[_d801];and.b64 _d802,_d799,281474976710656;setp.ne.b64 _p470,_d802,0;@_p470 bra _L293;setp.eq.b64 _p471,_d804,_d799;@_p471 bra _L292;bra.uni _L294;_L292:
 ld.b64 _d138,[_d2378];setp.eq.b64 _p475,_d138,0;@_p475 bra _L284;shr.u64 _d822,_d136,18;cvt.u32.u64 _r245,_d822;setp.eq.b32 _p477,_r240,_r245;mov.pred _p476,0;mov.b64 _d2449,0;mov.pred _p1599,_p476;
 @_p477 bra _L295;and.b32 _r1173,_r241,1;setp.ne.b32 _p478,_r1173,0;@_p478 bra _L296;or.b32 _r1175,_r241,1;atom.acquire.gpu.global.cas.b32 _r1174,[_d138],_r241,_r1175;setp.ne.b32 _p479,_r1174,_r241;
-@_p479 bra _L296;ld.b64 _d827,[_d138+24];add.s64 _d823,_d827,256;st.relaxed.sys.global.u32 [_d823],_r1175;add.s64 _d825,_d138,8;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s64 _d829,_d138,16;
+@_p479 bra _L296;ld.b64 _d827,[_d138+24];add.s64 _d823,_d827,384;st.relaxed.sys.global.u32 [_d823],_r1175;add.s64 _d825,_d138,8;ld.relaxed.gpu.global.u64 _d824,[_d825];add.s64 _d829,_d138,16;
 ld.relaxed.gpu.global.u64 _d2448,[_d829];ld.b64 _d826,[_d138+24];ld.acquire.sys.global.u64 _d830,[_d826];and.b64 _d828,_d824,281474976710656;setp.ne.b64 _p480,_d828,0;@_p480 bra _L297;
 setp.eq.b64 _p481,_d830,_d824;mov.pred _p1598,0;mov.b64 _d2449,0;@_p481 bra _L298;st.relaxed.gpu.global.u64 [_d829],_d830;mov.b64 _d2448,_d830;_L297: cvt.u32.u64 _r1176,_d2448;
 cvt.u32.u64 _r1177,_d824;sub.s32 _r1178,_r1176,_r1177;and.b32 _r1179,_r1178,65535;min.u32 _r1180,_r1179,512;shr.u32 _r1181,_r1176,16;shr.u64 _d831,_d824,16;cvt.u32.u64 _r1182,_d831;
@@ -14298,10 +14298,10 @@ selp.b64 _d834,_d833,0,_p483;selp.b64 _d835,_d834,0,_p482;cvt.u64.u32 _d836,_r11
 shl.b64 _d841,_d840,16;and.b64 _d842,_d841,4294901760;or.b64 _d843,_d842,_d838;add.s64 _d844,_d835,_d824;and.b64 _d845,_d844,281470681743360;or.b64 _d846,_d843,_d845;setp.eq.b64 _p484,_d846,_d2448;
 or.b64 _d847,_d846,281474976710656;selp.b64 _d2449,_d846,_d847,_p484;mov.pred _p1598,-1;_L298: mov.pred _p1599,-1;mov.b32 _r240,_r245;@_p1598 bra _L295;mov.u64 _d848,%%globaltimer;
 shr.u64 _d851,_d848,18;cvt.u32.u64 _r1191,_d851;add.s64 _d849,_d138,44;st.relaxed.gpu.global.u32 [_d849],_r1191;ld.relaxed.gpu.global.u32 _r1192,[_d138];add.s32 _r1193,_r1192,1;
-ld.b64 _d852,[_d138+24];add.s64 _d850,_d852,256;st.relaxed.sys.global.u32 [_d850],_r1193;st.release.gpu.global.u32 [_d138],_r1193;_L296: ld.relaxed.gpu.global.u32 _r241,[_d138];mov.b32 _r240,_r245;
+ld.b64 _d852,[_d138+24];add.s64 _d850,_d852,384;st.relaxed.sys.global.u32 [_d850],_r1193;st.release.gpu.global.u32 [_d138],_r1193;_L296: ld.relaxed.gpu.global.u32 _r241,[_d138];mov.b32 _r240,_r245;
 mov.b64 _d2449,0;mov.pred _p1599,_p476;_L295: not.pred _p485,_p1599;@_p485 bra _L284;or.b64 _d2446,_d2449,-9223372036854775808;bra.uni _L283;_L281: cvt.u64.u32 _d2446,_r3530;_L283:
 setp.eq.b64 _p487,_d2442,0;@_p487 bra _L299;mov.u64 _d855,%%globaltimer;shr.u64 _d858,_d855,18;cvt.u32.u64 _r1195,_d858;add.s64 _d856,_d2442,44;st.relaxed.gpu.global.u32 [_d856],_r1195;
-ld.relaxed.gpu.global.u32 _r1196,[_d2442];add.s32 _r1197,_r1196,1;ld.b64 _d859,[_d2442+24];add.s64 _d857,_d859,256;st.relaxed.sys.global.u32 [_d857],_r1197;st.release.gpu.global.u32 [_d2442],_r1197;
+ld.relaxed.gpu.global.u32 _r1196,[_d2442];add.s32 _r1197,_r1196,1;ld.b64 _d859,[_d2442+24];add.s64 _d857,_d859,384;st.relaxed.sys.global.u32 [_d857],_r1197;st.release.gpu.global.u32 [_d2442],_r1197;
 _L299: setp.gt.u64 _p488,_d2446,4611686018427387903;@_p488 bra _L300;bra.uni _L301;_L300: and.b64 _d862,_d2446,4611686018427387904;setp.eq.b64 _p489,_d862,0;add.s64 _d863,_d132,16;
 selp.b64 _d864,_d2378,_d863,_p489;ld.b64 _d925,[_d864];add.s64 _d861,_d925,8;ld.relaxed.gpu.global.u64 _d860,[_d861];cvt.u32.u64 _r246,_d2446;shr.u32 _r1198,_r246,16;shr.u64 _d865,_d860,16;
 cvt.u32.u64 _r247,_d865;sub.s32 _r1199,_r1198,_r247;and.b32 _r248,_r1199,65535;setp.eq.b32 _p490,_r248,0;@_p490 bra _L302;mov.b32 _r3531,0;bra.uni _L303;_L304: add.s32 _r3531,_r3531,1;
@@ -14341,10 +14341,10 @@ bra.uni _L334;_L333: atom.relaxed.gpu.global.add.u64 _d2453,[_d151],_d147;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2453,[_d151],_d148,_d147;bra.uni _L331;_L330: st.relaxed.sys.global.u64 [_d151],_d147;mov.b64 _d2453,0;bra.uni _L331;_L334: st.relaxed.sys.global.u64 [_d151],_d147;
 mov.b64 _d2453,0;_L331: and.b64 _d915,_d150,4294967288;or.b64 _d916,_d149,_d915;setp.eq.b64 _p520,_d916,0;@_p520 bra _L324;st.relaxed.sys.global.u64 [_d916],_d2453;bra.uni _L324;_L322:
 mov.u64 _d917,%%globaltimer;shr.u64 _d919,_d917,18;cvt.u32.u64 _r1264,_d919;add.s64 _d918,_d925,40;st.relaxed.gpu.global.u32 [_d918],_r1264;st.relaxed.gpu.global.u64 [_d861],_d139;
-and.b64 _d920,_d2446,281474976710656;setp.ne.b64 _p522,_d920,0;@_p522 bra _L264;fence.acq_rel.sys;ld.b64 _d922,[_d925+24];add.s64 _d921,_d922,128;st.relaxed.sys.global.u64 [_d921],_d139;bra.uni _L264;
+and.b64 _d920,_d2446,281474976710656;setp.ne.b64 _p522,_d920,0;@_p522 bra _L264;fence.acq_rel.sys;ld.b64 _d922,[_d925+24];add.s64 _d921,_d922,256;st.relaxed.sys.global.u64 [_d921],_d139;bra.uni _L264;
 _L284: setp.gt.u64 _p486,_d136,32000;@_p486 bra _L335;bra.uni _L263;_L335: shr.u64 _d853,_d136,7;min.u64 _d854,_d853,4000;cvt.u32.u64 _r1194,_d854;nanosleep.u32 _r1194;bra.uni _L263;_L290:
 ld.b64 _d796,[_d132+16];setp.eq.b64 _p466,_d796,0;mov.b64 _d2442,0;@_p466 bra _L291;ld.relaxed.gpu.global.u32 _r1156,[_d796];and.b32 _r1154,_r1156,1;setp.ne.b32 _p467,_r1154,0;@_p467 bra _L291;
-or.b32 _r1157,_r1156,1;atom.acquire.gpu.global.cas.b32 _r1155,[_d796],_r1156,_r1157;setp.ne.b32 _p468,_r1155,_r1156;@_p468 bra _L291;ld.b64 _d798,[_d796+24];add.s64 _d797,_d798,256;
+or.b32 _r1157,_r1156,1;atom.acquire.gpu.global.cas.b32 _r1155,[_d796],_r1156,_r1157;setp.ne.b32 _p468,_r1155,_r1156;@_p468 bra _L291;ld.b64 _d798,[_d796+24];add.s64 _d797,_d798,384;
 st.relaxed.sys.global.u32 [_d797],_r1157;mov.b64 _d2442,_d796;bra.uni _L291;_L294: st.relaxed.gpu.global.u64 [_d803],_d804;mov.b64 _d2447,_d804;_L293: cvt.u32.u64 _r1158,_d2447;
 cvt.u32.u64 _r1159,_d799;sub.s32 _r1160,_r1158,_r1159;and.b32 _r1161,_r1160,65535;min.u32 _r1162,_r1161,512;shr.u32 _r1163,_r1158,16;shr.u64 _d805,_d799,16;cvt.u32.u64 _r1164,_d805;
 sub.s32 _r1165,_r1163,_r1164;and.b32 _r1166,_r1165,65535;min.u32 _r1167,_r1166,8;setp.lt.u32 _p472,_r1161,513;setp.lt.u32 _p473,_r1166,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1168},_d2447; }
@@ -14642,7 +14642,7 @@ cvt.u64.u32 _d1218,_r1731;or.b64 _d1215,_d1217,_d1218;st.mmio.relaxed.sys.global
 mov.u32 _r1734,%%lanemask_lt; shr.u32 _r1734,_r1734,31;cvt.u64.u32 _d1223,_r1734;or.b64 _d1220,_d1223,_d1222;atom.release.gpu.global.add.u64 _d1219,[_d18],_d1220;_L527: shr.u64 _d30,_d1165,3;
 ld.b64 _d38,[_d18+192];mov.b64 _d2395,0;mov.b32 _r98,1;mov.b32 _r97,0;mov.pred _p1586,0;mov.u64 _d1224,%%globaltimer;bra.uni _L562;_L563: mov.u64 _d1363,%%globaltimer;shr.u64 _d1367,_d1363,18;
 cvt.u32.u64 _r1868,_d1367;add.s64 _d1364,_d1365,44;st.relaxed.gpu.global.u32 [_d1364],_r1868;ld.relaxed.gpu.global.u32 _r1869,[_d1365];add.s32 _r1870,_r1869,1;ld.b64 _d1368,[_d1365+24];
-add.s64 _d1366,_d1368,256;st.relaxed.sys.global.u32 [_d1366],_r1870;st.release.gpu.global.u32 [_d1365],_r1870;and.b64 _d1369,_d2399,-9223090561878065152;setp.eq.b64 _p836,_d1369,-9223090561878065152;
+add.s64 _d1366,_d1368,384;st.relaxed.sys.global.u32 [_d1366],_r1870;st.release.gpu.global.u32 [_d1365],_r1870;and.b64 _d1369,_d2399,-9223090561878065152;setp.eq.b64 _p836,_d1369,-9223090561878065152;
 selp.b32 _r98,_r1870,1,_p836;mov.b64 _d2395,0;mov.b32 _r97,0;_L562: .pragma "nounroll";setp.ne.b32 _p741,_r3413,26;mov.b32 _r3416,_r3413;@_p741 bra _L564;ld.acquire.gpu.global.u64 _d2398,[_d2372];
 setp.gt.u64 _p742,_d2398,4294967295;cvt.u32.u64 _r1736,_d2398;sub.s32 _r3414,_r1736,_r71;setp.gt.s32 _p743,_r3414,-1;or.pred _p744,_p742,_p743;@_p744 bra _L565;ld.b32 _r1737,[_d18+168];
 and.b32 _r99,_r1737,1;setp.eq.b32 _p745,_r99,0;@_p745 bra _L566;bra.uni _L567;_L566: ld.b64 _d39,[_d18+176];add.s64 _d1225,_d39,60;ld.acquire.sys.global.u32 _r1741,[_d1225];
@@ -14668,7 +14668,7 @@ setp.eq.b32 _p773,_r1753,0;xor.pred _p774,_p773,_p1587;not.pred _p775,_p774;@_p7
 add.s64 _d1243,_d2395,16;ld.relaxed.gpu.global.u64 _d2400,[_d1243];ld.b64 _d1241,[_d2395+24];ld.acquire.sys.global.u64 _d1244,[_d1241];and.b64 _d1242,_d1239,281474976710656;setp.ne.b64 _p781,_d1242,0;
 @_p781 bra _L592;setp.eq.b64 _p782,_d1244,_d1239;@_p782 bra _L591;bra.uni _L593;_L591: ld.b64 _d44,[_d2378];setp.eq.b64 _p786,_d44,0;@_p786 bra _L583;shr.u64 _d1262,_d42,18;cvt.u32.u64 _r102,_d1262;
 setp.eq.b32 _p788,_r97,_r102;mov.pred _p787,0;mov.b64 _d2402,0;mov.pred _p1589,_p787;@_p788 bra _L594;and.b32 _r1776,_r98,1;setp.ne.b32 _p789,_r1776,0;@_p789 bra _L595;or.b32 _r1778,_r98,1;
-atom.acquire.gpu.global.cas.b32 _r1777,[_d44],_r98,_r1778;setp.ne.b32 _p790,_r1777,_r98;@_p790 bra _L595;ld.b64 _d1267,[_d44+24];add.s64 _d1263,_d1267,256;st.relaxed.sys.global.u32 [_d1263],_r1778;
+atom.acquire.gpu.global.cas.b32 _r1777,[_d44],_r98,_r1778;setp.ne.b32 _p790,_r1777,_r98;@_p790 bra _L595;ld.b64 _d1267,[_d44+24];add.s64 _d1263,_d1267,384;st.relaxed.sys.global.u32 [_d1263],_r1778;
 add.s64 _d1265,_d44,8;ld.relaxed.gpu.global.u64 _d1264,[_d1265];add.s64 _d1269,_d44,16;ld.relaxed.gpu.global.u64 _d2401,[_d1269];ld.b64 _d1266,[_d44+24];ld.acquire.sys.global.u64 _d1270,[_d1266];
 and.b64 _d1268,_d1264,281474976710656;setp.ne.b64 _p791,_d1268,0;@_p791 bra _L596;setp.eq.b64 _p792,_d1270,_d1264;mov.pred _p1588,0;mov.b64 _d2402,0;@_p792 bra _L597;
 st.relaxed.gpu.global.u64 [_d1269],_d1270;mov.b64 _d2401,_d1270;_L596: cvt.u32.u64 _r1779,_d2401;cvt.u32.u64 _r1780,_d1264;sub.s32 _r1781,_r1779,_r1780;and.b32 _r1782,_r1781,65535;
@@ -14678,11 +14678,11 @@ and.b32 _r1792,_r1791,65535;min.u32 _r1793,_r1792,512;cvt.u64.u32 _d1272,_r1793;
 add.s64 _d1277,_d1264,_d1276;and.b64 _d1278,_d1277,65535;cvt.u64.u32 _d1279,_r1788;add.s64 _d1280,_d1271,_d1279;shl.b64 _d1281,_d1280,16;and.b64 _d1282,_d1281,4294901760;or.b64 _d1283,_d1282,_d1278;
 add.s64 _d1284,_d1275,_d1264;and.b64 _d1285,_d1284,281470681743360;or.b64 _d1286,_d1283,_d1285;setp.eq.b64 _p795,_d1286,_d2401;or.b64 _d1287,_d1286,281474976710656;selp.b64 _d2402,_d1286,_d1287,_p795;
 mov.pred _p1588,-1;_L597: mov.pred _p1589,-1;mov.b32 _r97,_r102;@_p1588 bra _L594;mov.u64 _d1288,%%globaltimer;shr.u64 _d1291,_d1288,18;cvt.u32.u64 _r1794,_d1291;add.s64 _d1289,_d44,44;
-st.relaxed.gpu.global.u32 [_d1289],_r1794;ld.relaxed.gpu.global.u32 _r1795,[_d44];add.s32 _r1796,_r1795,1;ld.b64 _d1292,[_d44+24];add.s64 _d1290,_d1292,256;st.relaxed.sys.global.u32 [_d1290],_r1796;
+st.relaxed.gpu.global.u32 [_d1289],_r1794;ld.relaxed.gpu.global.u32 _r1795,[_d44];add.s32 _r1796,_r1795,1;ld.b64 _d1292,[_d44+24];add.s64 _d1290,_d1292,384;st.relaxed.sys.global.u32 [_d1290],_r1796;
 st.release.gpu.global.u32 [_d44],_r1796;_L595: ld.relaxed.gpu.global.u32 _r98,[_d44];mov.b32 _r97,_r102;mov.b64 _d2402,0;mov.pred _p1589,_p787;_L594: not.pred _p796,_p1589;@_p796 bra _L583;
 or.b64 _d2399,_d2402,-9223372036854775808;bra.uni _L582;_L580: cvt.u64.u32 _d2399,_r3416;_L582: setp.eq.b64 _p798,_d2395,0;@_p798 bra _L598;mov.u64 _d1295,%%globaltimer;shr.u64 _d1298,_d1295,18;
 cvt.u32.u64 _r1798,_d1298;add.s64 _d1296,_d2395,44;st.relaxed.gpu.global.u32 [_d1296],_r1798;ld.relaxed.gpu.global.u32 _r1799,[_d2395];add.s32 _r1800,_r1799,1;ld.b64 _d1299,[_d2395+24];
-add.s64 _d1297,_d1299,256;st.relaxed.sys.global.u32 [_d1297],_r1800;st.release.gpu.global.u32 [_d2395],_r1800;_L598: setp.gt.u64 _p799,_d2399,4611686018427387903;cvt.u32.u64 _r3347,_d2399;
+add.s64 _d1297,_d1299,384;st.relaxed.sys.global.u32 [_d1297],_r1800;st.release.gpu.global.u32 [_d2395],_r1800;_L598: setp.gt.u64 _p799,_d2399,4611686018427387903;cvt.u32.u64 _r3347,_d2399;
 @_p799 bra _L599;bra.uni _L600;_L599: and.b64 _d1302,_d2399,4611686018427387904;setp.eq.b64 _p800,_d1302,0;add.s64 _d1303,_d38,16;selp.b64 _d1304,_d2378,_d1303,_p800;ld.b64 _d1365,[_d1304];
 add.s64 _d1301,_d1365,8;ld.relaxed.gpu.global.u64 _d1300,[_d1301];shr.u32 _r1801,_r3347,16;shr.u64 _d1305,_d1300,16;cvt.u32.u64 _r103,_d1305;sub.s32 _r1802,_r1801,_r103;and.b32 _r104,_r1802,65535;
 setp.eq.b32 _p801,_r104,0;@_p801 bra _L601;mov.b32 _r3417,0;bra.uni _L602;_L603: add.s32 _r3417,_r3417,1;setp.ne.b32 _p815,_r3417,_r104;@_p815 bra _L602;bra.uni _L601;_L602: .pragma "nounroll";
@@ -14723,10 +14723,10 @@ bra.uni _L630;_L631: atom.relaxed.gpu.global.cas.b64 _d2406,[_d57],_d54,_d53;bra
 st.relaxed.sys.global.u64 [_d57],_d53;mov.b64 _d2406,0;_L630: and.b64 _d1355,_d56,4294967288;or.b64 _d1356,_d55,_d1355;setp.eq.b64 _p833,_d1356,0;@_p833 bra _L623;
 st.relaxed.sys.global.u64 [_d1356],_d2406;bra.uni _L623;_L621: mov.u64 _d1357,%%globaltimer;shr.u64 _d1359,_d1357,18;cvt.u32.u64 _r1867,_d1359;add.s64 _d1358,_d1365,40;
 st.relaxed.gpu.global.u32 [_d1358],_r1867;st.relaxed.gpu.global.u64 [_d1301],_d45;and.b64 _d1360,_d2399,281474976710656;setp.ne.b64 _p835,_d1360,0;@_p835 bra _L563;fence.acq_rel.sys;
-ld.b64 _d1362,[_d1365+24];add.s64 _d1361,_d1362,128;st.relaxed.sys.global.u64 [_d1361],_d45;bra.uni _L563;_L583: setp.gt.u64 _p797,_d42,32000;@_p797 bra _L634;bra.uni _L562;_L634:
+ld.b64 _d1362,[_d1365+24];add.s64 _d1361,_d1362,256;st.relaxed.sys.global.u64 [_d1361],_d45;bra.uni _L563;_L583: setp.gt.u64 _p797,_d42,32000;@_p797 bra _L634;bra.uni _L562;_L634:
 shr.u64 _d1293,_d42,7;min.u64 _d1294,_d1293,4000;cvt.u32.u64 _r1797,_d1294;nanosleep.u32 _r1797;bra.uni _L562;_L589: ld.b64 _d1236,[_d38+16];setp.eq.b64 _p777,_d1236,0;mov.b64 _d2395,0;
 @_p777 bra _L590;ld.relaxed.gpu.global.u32 _r1759,[_d1236];and.b32 _r1757,_r1759,1;setp.ne.b32 _p778,_r1757,0;@_p778 bra _L590;or.b32 _r1760,_r1759,1;
-atom.acquire.gpu.global.cas.b32 _r1758,[_d1236],_r1759,_r1760;setp.ne.b32 _p779,_r1758,_r1759;@_p779 bra _L590;ld.b64 _d1238,[_d1236+24];add.s64 _d1237,_d1238,256;
+atom.acquire.gpu.global.cas.b32 _r1758,[_d1236],_r1759,_r1760;setp.ne.b32 _p779,_r1758,_r1759;@_p779 bra _L590;ld.b64 _d1238,[_d1236+24];add.s64 _d1237,_d1238,384;
 st.relaxed.sys.global.u32 [_d1237],_r1760;mov.b64 _d2395,_d1236;bra.uni _L590;_L593: st.relaxed.gpu.global.u64 [_d1243],_d1244;mov.b64 _d2400,_d1244;_L592: cvt.u32.u64 _r1761,_d2400;
 cvt.u32.u64 _r1762,_d1239;sub.s32 _r1763,_r1761,_r1762;and.b32 _r1764,_r1763,65535;min.u32 _r1765,_r1764,512;shr.u32 _r1766,_r1761,16;shr.u64 _d1245,_d1239,16;cvt.u32.u64 _r1767,_d1245;
 sub.s32 _r1768,_r1766,_r1767;and.b32 _r1769,_r1768,65535;min.u32 _r1770,_r1769,8;setp.lt.u32 _p783,_r1764,513;setp.lt.u32 _p784,_r1769,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1771},_d2400; }
@@ -15127,7 +15127,7 @@ prmt.b32 _r2573,_r383,0,0x123U;shr.u32 _r2574,_r2573,8;cvt.u64.u32 _d1828,_r2574
 st.mmio.relaxed.sys.global.u64 [_d213],_d1827;_L915: sub.s32 _r2576,_r3732,_r386;mul.wide.u32 _d1833,_r2576,8;not.b64 _d1834,_d1833;mov.u32 _r2575,%%lanemask_lt; shr.u32 _r2575,_r2575,31;
 cvt.u64.u32 _d1835,_r2575;or.b64 _d1832,_d1835,_d1834;atom.release.gpu.global.add.u64 _d1831,[_d2484],_d1832;_L910: shr.u64 _d210,_d1777,3;ld.b64 _d218,[_d2484+192];add.s64 _d219,_d2484,208;
 mov.b64 _d2487,0;mov.b32 _r408,1;mov.b32 _r407,0;mov.pred _p1606,0;mov.u64 _d1836,%%globaltimer;bra.uni _L945;_L946: mov.u64 _d1976,%%globaltimer;shr.u64 _d1980,_d1976,18;cvt.u32.u64 _r2709,_d1980;
-add.s64 _d1977,_d1978,44;st.relaxed.gpu.global.u32 [_d1977],_r2709;ld.relaxed.gpu.global.u32 _r2710,[_d1978];add.s32 _r2711,_r2710,1;ld.b64 _d1981,[_d1978+24];add.s64 _d1979,_d1981,256;
+add.s64 _d1977,_d1978,44;st.relaxed.gpu.global.u32 [_d1977],_r2709;ld.relaxed.gpu.global.u32 _r2710,[_d1978];add.s32 _r2711,_r2710,1;ld.b64 _d1981,[_d1978+24];add.s64 _d1979,_d1981,384;
 st.relaxed.sys.global.u32 [_d1979],_r2711;st.release.gpu.global.u32 [_d1978],_r2711;and.b64 _d1982,_d2491,-9223090561878065152;setp.eq.b64 _p1293,_d1982,-9223090561878065152;
 selp.b32 _r408,_r2711,1,_p1293;mov.b64 _d2487,0;mov.b32 _r407,0;_L945: .pragma "nounroll";setp.ne.b32 _p1200,_r3739,26;mov.b32 _r3742,_r3739;@_p1200 bra _L947;
 ld.acquire.gpu.global.u64 _d2490,[_d1774];setp.gt.u64 _p1201,_d2490,4294967295;cvt.u32.u64 _r2577,_d2490;sub.s32 _r3740,_r2577,_r381;setp.gt.s32 _p1202,_r3740,-1;or.pred _p1203,_p1201,_p1202;
@@ -15155,7 +15155,7 @@ not.pred _p1234,_p1233;@_p1234 bra _L971;selp.b32 _r2597,0,_r2595,_p1607;st.rela
 ld.relaxed.gpu.global.u64 _d2492,[_d1856];ld.b64 _d1854,[_d2487+24];ld.acquire.sys.global.u64 _d1857,[_d1854];and.b64 _d1855,_d1852,281474976710656;setp.ne.b64 _p1240,_d1855,0;@_p1240 bra _L975;
 setp.eq.b64 _p1241,_d1857,_d1852;@_p1241 bra _L974;bra.uni _L976;_L974: ld.b64 _d225,[_d219];setp.eq.b64 _p1245,_d225,0;@_p1245 bra _L966;shr.u64 _d1875,_d223,18;cvt.u32.u64 _r412,_d1875;
 setp.eq.b32 _p1247,_r407,_r412;mov.pred _p1246,0;mov.b64 _d2494,0;mov.pred _p1609,_p1246;@_p1247 bra _L977;and.b32 _r2617,_r408,1;setp.ne.b32 _p1248,_r2617,0;@_p1248 bra _L978;or.b32 _r2619,_r408,1;
-atom.acquire.gpu.global.cas.b32 _r2618,[_d225],_r408,_r2619;setp.ne.b32 _p1249,_r2618,_r408;@_p1249 bra _L978;ld.b64 _d1880,[_d225+24];add.s64 _d1876,_d1880,256;
+atom.acquire.gpu.global.cas.b32 _r2618,[_d225],_r408,_r2619;setp.ne.b32 _p1249,_r2618,_r408;@_p1249 bra _L978;ld.b64 _d1880,[_d225+24];add.s64 _d1876,_d1880,384;
 st.relaxed.sys.global.u32 [_d1876],_r2619;add.s64 _d1878,_d225,8;ld.relaxed.gpu.global.u64 _d1877,[_d1878];add.s64 _d1882,_d225,16;ld.relaxed.gpu.global.u64 _d2493,[_d1882];ld.b64 _d1879,[_d225+24];
 ld.acquire.sys.global.u64 _d1883,[_d1879];and.b64 _d1881,_d1877,281474976710656;setp.ne.b64 _p1250,_d1881,0;@_p1250 bra _L979;setp.eq.b64 _p1251,_d1883,_d1877;mov.pred _p1608,0;mov.b64 _d2494,0;
 @_p1251 bra _L980;st.relaxed.gpu.global.u64 [_d1882],_d1883;mov.b64 _d2493,_d1883;_L979: cvt.u32.u64 _r2620,_d2493;cvt.u32.u64 _r2621,_d1877;sub.s32 _r2622,_r2620,_r2621;and.b32 _r2623,_r2622,65535;
@@ -15165,11 +15165,11 @@ and.b32 _r2633,_r2632,65535;min.u32 _r2634,_r2633,512;cvt.u64.u32 _d1885,_r2634;
 add.s64 _d1890,_d1877,_d1889;and.b64 _d1891,_d1890,65535;cvt.u64.u32 _d1892,_r2629;add.s64 _d1893,_d1884,_d1892;shl.b64 _d1894,_d1893,16;and.b64 _d1895,_d1894,4294901760;or.b64 _d1896,_d1895,_d1891;
 add.s64 _d1897,_d1888,_d1877;and.b64 _d1898,_d1897,281470681743360;or.b64 _d1899,_d1896,_d1898;setp.eq.b64 _p1254,_d1899,_d2493;or.b64 _d1900,_d1899,281474976710656;
 selp.b64 _d2494,_d1899,_d1900,_p1254;mov.pred _p1608,-1;_L980: mov.pred _p1609,-1;mov.b32 _r407,_r412;@_p1608 bra _L977;mov.u64 _d1901,%%globaltimer;shr.u64 _d1904,_d1901,18;cvt.u32.u64 _r2635,_d1904;
-add.s64 _d1902,_d225,44;st.relaxed.gpu.global.u32 [_d1902],_r2635;ld.relaxed.gpu.global.u32 _r2636,[_d225];add.s32 _r2637,_r2636,1;ld.b64 _d1905,[_d225+24];add.s64 _d1903,_d1905,256;
+add.s64 _d1902,_d225,44;st.relaxed.gpu.global.u32 [_d1902],_r2635;ld.relaxed.gpu.global.u32 _r2636,[_d225];add.s32 _r2637,_r2636,1;ld.b64 _d1905,[_d225+24];add.s64 _d1903,_d1905,384;
 st.relaxed.sys.global.u32 [_d1903],_r2637;st.release.gpu.global.u32 [_d225],_r2637;_L978: ld.relaxed.gpu.global.u32 _r408,[_d225];mov.b32 _r407,_r412;mov.b64 _d2494,0;mov.pred _p1609,_p1246;_L977:
 not.pred _p1255,_p1609;@_p1255 bra _L966;or.b64 _d2491,_d2494,-9223372036854775808;bra.uni _L965;_L963: cvt.u64.u32 _d2491,_r3742;_L965: setp.eq.b64 _p1257,_d2487,0;@_p1257 bra _L981;
 mov.u64 _d1908,%%globaltimer;shr.u64 _d1911,_d1908,18;cvt.u32.u64 _r2639,_d1911;add.s64 _d1909,_d2487,44;st.relaxed.gpu.global.u32 [_d1909],_r2639;ld.relaxed.gpu.global.u32 _r2640,[_d2487];
-add.s32 _r2641,_r2640,1;ld.b64 _d1912,[_d2487+24];add.s64 _d1910,_d1912,256;st.relaxed.sys.global.u32 [_d1910],_r2641;st.release.gpu.global.u32 [_d2487],_r2641;_L981:
+add.s32 _r2641,_r2640,1;ld.b64 _d1912,[_d2487+24];add.s64 _d1910,_d1912,384;st.relaxed.sys.global.u32 [_d1910],_r2641;st.release.gpu.global.u32 [_d2487],_r2641;_L981:
 setp.gt.u64 _p1258,_d2491,4611686018427387903;@_p1258 bra _L982;bra.uni _L983;_L982: and.b64 _d1915,_d2491,4611686018427387904;setp.eq.b64 _p1259,_d1915,0;add.s64 _d1916,_d218,16;
 selp.b64 _d1917,_d219,_d1916,_p1259;ld.b64 _d1978,[_d1917];add.s64 _d1914,_d1978,8;ld.relaxed.gpu.global.u64 _d1913,[_d1914];cvt.u32.u64 _r413,_d2491;shr.u32 _r2642,_r413,16;shr.u64 _d1918,_d1913,16;
 cvt.u32.u64 _r414,_d1918;sub.s32 _r2643,_r2642,_r414;and.b32 _r415,_r2643,65535;setp.eq.b32 _p1260,_r415,0;@_p1260 bra _L984;mov.b32 _r3743,0;bra.uni _L985;_L986: add.s32 _r3743,_r3743,1;
@@ -15212,10 +15212,10 @@ atom.relaxed.gpu.global.cas.b64 _d2498,[_d238],_d235,_d234;bra.uni _L1013;_L1012
 st.relaxed.sys.global.u64 [_d238],_d234;mov.b64 _d2498,0;_L1013: and.b64 _d1968,_d237,4294967288;or.b64 _d1969,_d236,_d1968;setp.eq.b64 _p1290,_d1969,0;@_p1290 bra _L1006;
 st.relaxed.sys.global.u64 [_d1969],_d2498;bra.uni _L1006;_L1004: mov.u64 _d1970,%%globaltimer;shr.u64 _d1972,_d1970,18;cvt.u32.u64 _r2708,_d1972;add.s64 _d1971,_d1978,40;
 st.relaxed.gpu.global.u32 [_d1971],_r2708;st.relaxed.gpu.global.u64 [_d1914],_d226;and.b64 _d1973,_d2491,281474976710656;setp.ne.b64 _p1292,_d1973,0;@_p1292 bra _L946;fence.acq_rel.sys;
-ld.b64 _d1975,[_d1978+24];add.s64 _d1974,_d1975,128;st.relaxed.sys.global.u64 [_d1974],_d226;bra.uni _L946;_L966: setp.gt.u64 _p1256,_d223,32000;@_p1256 bra _L1017;bra.uni _L945;_L1017:
+ld.b64 _d1975,[_d1978+24];add.s64 _d1974,_d1975,256;st.relaxed.sys.global.u64 [_d1974],_d226;bra.uni _L946;_L966: setp.gt.u64 _p1256,_d223,32000;@_p1256 bra _L1017;bra.uni _L945;_L1017:
 shr.u64 _d1906,_d223,7;min.u64 _d1907,_d1906,4000;cvt.u32.u64 _r2638,_d1907;nanosleep.u32 _r2638;bra.uni _L945;_L972: ld.b64 _d1849,[_d218+16];setp.eq.b64 _p1236,_d1849,0;mov.b64 _d2487,0;
 @_p1236 bra _L973;ld.relaxed.gpu.global.u32 _r2600,[_d1849];and.b32 _r2598,_r2600,1;setp.ne.b32 _p1237,_r2598,0;@_p1237 bra _L973;or.b32 _r2601,_r2600,1;
-atom.acquire.gpu.global.cas.b32 _r2599,[_d1849],_r2600,_r2601;setp.ne.b32 _p1238,_r2599,_r2600;@_p1238 bra _L973;ld.b64 _d1851,[_d1849+24];add.s64 _d1850,_d1851,256;
+atom.acquire.gpu.global.cas.b32 _r2599,[_d1849],_r2600,_r2601;setp.ne.b32 _p1238,_r2599,_r2600;@_p1238 bra _L973;ld.b64 _d1851,[_d1849+24];add.s64 _d1850,_d1851,384;
 st.relaxed.sys.global.u32 [_d1850],_r2601;mov.b64 _d2487,_d1849;bra.uni _L973;_L976: st.relaxed.gpu.global.u64 [_d1856],_d1857;mov.b64 _d2492,_d1857;_L975: cvt.u32.u64 _r2602,_d2492;
 cvt.u32.u64 _r2603,_d1852;sub.s32 _r2604,_r2602,_r2603;and.b32 _r2605,_r2604,65535;min.u32 _r2606,_r2605,512;shr.u32 _r2607,_r2602,16;shr.u64 _d1858,_d1852,16;cvt.u32.u64 _r2608,_d1858;
 sub.s32 _r2609,_r2607,_r2608;and.b32 _r2610,_r2609,65535;min.u32 _r2611,_r2610,8;setp.lt.u32 _p1242,_r2605,513;setp.lt.u32 _p1243,_r2610,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2612},_d2492; }
@@ -15300,7 +15300,7 @@ shr.u32 _r2874,_r2872,8;prmt.b32 _r2875,_r432,0,0x123U;shr.u32 _r2876,_r2875,8;c
 st.mmio.relaxed.sys.global.u64 [_d252],_d2064;_L1045: sub.s32 _r2877,_r3764,_r435;mul.wide.u32 _d2070,_r2877,8;not.b64 _d2071,_d2070;or.b64 _d2069,_d2071,_d243;
 atom.release.gpu.global.add.u64 _d2068,[_d179],_d2069;_L1040: shr.u64 _d249,_d2014,3;ld.b64 _d257,[_d179+192];add.s64 _d258,_d179,208;mov.b64 _d2503,0;mov.b32 _r457,1;mov.b32 _r456,0;
 mov.pred _p1610,0;mov.u64 _d2072,%%globaltimer;bra.uni _L1075;_L1076: mov.u64 _d2212,%%globaltimer;shr.u64 _d2216,_d2212,18;cvt.u32.u64 _r3010,_d2216;add.s64 _d2213,_d2214,44;
-st.relaxed.gpu.global.u32 [_d2213],_r3010;ld.relaxed.gpu.global.u32 _r3011,[_d2214];add.s32 _r3012,_r3011,1;ld.b64 _d2217,[_d2214+24];add.s64 _d2215,_d2217,256;
+st.relaxed.gpu.global.u32 [_d2213],_r3010;ld.relaxed.gpu.global.u32 _r3011,[_d2214];add.s32 _r3012,_r3011,1;ld.b64 _d2217,[_d2214+24];add.s64 _d2215,_d2217,384;
 st.relaxed.sys.global.u32 [_d2215],_r3012;st.release.gpu.global.u32 [_d2214],_r3012;and.b64 _d2218,_d2507,-9223090561878065152;setp.eq.b64 _p1465,_d2218,-9223090561878065152;
 selp.b32 _r457,_r3012,1,_p1465;mov.b64 _d2503,0;mov.b32 _r456,0;_L1075: .pragma "nounroll";setp.ne.b32 _p1372,_r3771,26;mov.b32 _r3774,_r3771;@_p1372 bra _L1077;
 ld.acquire.gpu.global.u64 _d2506,[_d1999];setp.gt.u64 _p1373,_d2506,4294967295;cvt.u32.u64 _r2878,_d2506;sub.s32 _r3772,_r2878,_r428;setp.gt.s32 _p1374,_r3772,-1;or.pred _p1375,_p1373,_p1374;
@@ -15328,7 +15328,7 @@ setp.eq.b64 _p1407,_d2503,0;@_p1407 bra _L1102;_L1103: setp.eq.b64 _p1411,_d2503
 ld.relaxed.gpu.global.u64 _d2508,[_d2092];ld.b64 _d2090,[_d2503+24];ld.acquire.sys.global.u64 _d2093,[_d2090];and.b64 _d2091,_d2088,281474976710656;setp.ne.b64 _p1412,_d2091,0;@_p1412 bra _L1105;
 setp.eq.b64 _p1413,_d2093,_d2088;@_p1413 bra _L1104;bra.uni _L1106;_L1104: ld.b64 _d264,[_d258];setp.eq.b64 _p1417,_d264,0;@_p1417 bra _L1096;shr.u64 _d2111,_d262,18;cvt.u32.u64 _r461,_d2111;
 setp.eq.b32 _p1419,_r456,_r461;mov.pred _p1418,0;mov.b64 _d2510,0;mov.pred _p1613,_p1418;@_p1419 bra _L1107;and.b32 _r2918,_r457,1;setp.ne.b32 _p1420,_r2918,0;@_p1420 bra _L1108;or.b32 _r2920,_r457,1;
-atom.acquire.gpu.global.cas.b32 _r2919,[_d264],_r457,_r2920;setp.ne.b32 _p1421,_r2919,_r457;@_p1421 bra _L1108;ld.b64 _d2116,[_d264+24];add.s64 _d2112,_d2116,256;
+atom.acquire.gpu.global.cas.b32 _r2919,[_d264],_r457,_r2920;setp.ne.b32 _p1421,_r2919,_r457;@_p1421 bra _L1108;ld.b64 _d2116,[_d264+24];add.s64 _d2112,_d2116,384;
 st.relaxed.sys.global.u32 [_d2112],_r2920;add.s64 _d2114,_d264,8;ld.relaxed.gpu.global.u64 _d2113,[_d2114];add.s64 _d2118,_d264,16;ld.relaxed.gpu.global.u64 _d2509,[_d2118];ld.b64 _d2115,[_d264+24];
 ld.acquire.sys.global.u64 _d2119,[_d2115];and.b64 _d2117,_d2113,281474976710656;setp.ne.b64 _p1422,_d2117,0;@_p1422 bra _L1109;setp.eq.b64 _p1423,_d2119,_d2113;mov.pred _p1612,0;mov.b64 _d2510,0;
 @_p1423 bra _L1110;st.relaxed.gpu.global.u64 [_d2118],_d2119;mov.b64 _d2509,_d2119;_L1109: cvt.u32.u64 _r2921,_d2509;cvt.u32.u64 _r2922,_d2113;sub.s32 _r2923,_r2921,_r2922;and.b32 _r2924,_r2923,65535;
@@ -15339,10 +15339,10 @@ add.s64 _d2126,_d2113,_d2125;and.b64 _d2127,_d2126,65535;cvt.u64.u32 _d2128,_r29
 add.s64 _d2133,_d2124,_d2113;and.b64 _d2134,_d2133,281470681743360;or.b64 _d2135,_d2132,_d2134;setp.eq.b64 _p1426,_d2135,_d2509;or.b64 _d2136,_d2135,281474976710656;
 selp.b64 _d2510,_d2135,_d2136,_p1426;mov.pred _p1612,-1;_L1110: mov.pred _p1613,-1;mov.b32 _r456,_r461;@_p1612 bra _L1107;mov.u64 _d2137,%%globaltimer;shr.u64 _d2140,_d2137,18;
 cvt.u32.u64 _r2936,_d2140;add.s64 _d2138,_d264,44;st.relaxed.gpu.global.u32 [_d2138],_r2936;ld.relaxed.gpu.global.u32 _r2937,[_d264];add.s32 _r2938,_r2937,1;ld.b64 _d2141,[_d264+24];
-add.s64 _d2139,_d2141,256;st.relaxed.sys.global.u32 [_d2139],_r2938;st.release.gpu.global.u32 [_d264],_r2938;_L1108: ld.relaxed.gpu.global.u32 _r457,[_d264];mov.b32 _r456,_r461;mov.b64 _d2510,0;
+add.s64 _d2139,_d2141,384;st.relaxed.sys.global.u32 [_d2139],_r2938;st.release.gpu.global.u32 [_d264],_r2938;_L1108: ld.relaxed.gpu.global.u32 _r457,[_d264];mov.b32 _r456,_r461;mov.b64 _d2510,0;
 mov.pred _p1613,_p1418;_L1107: not.pred _p1427,_p1613;@_p1427 bra _L1096;or.b64 _d2507,_d2510,-9223372036854775808;bra.uni _L1095;_L1093: cvt.u64.u32 _d2507,_r3774;_L1095: setp.eq.b64 _p1429,_d2503,0;
 @_p1429 bra _L1111;mov.u64 _d2144,%%globaltimer;shr.u64 _d2147,_d2144,18;cvt.u32.u64 _r2940,_d2147;add.s64 _d2145,_d2503,44;st.relaxed.gpu.global.u32 [_d2145],_r2940;
-ld.relaxed.gpu.global.u32 _r2941,[_d2503];add.s32 _r2942,_r2941,1;ld.b64 _d2148,[_d2503+24];add.s64 _d2146,_d2148,256;st.relaxed.sys.global.u32 [_d2146],_r2942;
+ld.relaxed.gpu.global.u32 _r2941,[_d2503];add.s32 _r2942,_r2941,1;ld.b64 _d2148,[_d2503+24];add.s64 _d2146,_d2148,384;st.relaxed.sys.global.u32 [_d2146],_r2942;
 st.release.gpu.global.u32 [_d2503],_r2942;_L1111: setp.gt.u64 _p1430,_d2507,4611686018427387903;@_p1430 bra _L1112;bra.uni _L1113;_L1112: and.b64 _d2151,_d2507,4611686018427387904;
 setp.eq.b64 _p1431,_d2151,0;add.s64 _d2152,_d257,16;selp.b64 _d2153,_d258,_d2152,_p1431;ld.b64 _d2214,[_d2153];add.s64 _d2150,_d2214,8;ld.relaxed.gpu.global.u64 _d2149,[_d2150];
 cvt.u32.u64 _r462,_d2507;shr.u32 _r2943,_r462,16;shr.u64 _d2154,_d2149,16;cvt.u32.u64 _r463,_d2154;sub.s32 _r2944,_r2943,_r463;and.b32 _r464,_r2944,65535;setp.eq.b32 _p1432,_r464,0;@_p1432 bra _L1114;
@@ -15385,10 +15385,10 @@ atom.relaxed.gpu.global.cas.b64 _d2514,[_d277],_d274,_d273;bra.uni _L1143;_L1142
 st.relaxed.sys.global.u64 [_d277],_d273;mov.b64 _d2514,0;_L1143: and.b64 _d2204,_d276,4294967288;or.b64 _d2205,_d275,_d2204;setp.eq.b64 _p1462,_d2205,0;@_p1462 bra _L1136;
 st.relaxed.sys.global.u64 [_d2205],_d2514;bra.uni _L1136;_L1134: mov.u64 _d2206,%%globaltimer;shr.u64 _d2208,_d2206,18;cvt.u32.u64 _r3009,_d2208;add.s64 _d2207,_d2214,40;
 st.relaxed.gpu.global.u32 [_d2207],_r3009;st.relaxed.gpu.global.u64 [_d2150],_d265;and.b64 _d2209,_d2507,281474976710656;setp.ne.b64 _p1464,_d2209,0;@_p1464 bra _L1076;fence.acq_rel.sys;
-ld.b64 _d2211,[_d2214+24];add.s64 _d2210,_d2211,128;st.relaxed.sys.global.u64 [_d2210],_d265;bra.uni _L1076;_L1096: setp.gt.u64 _p1428,_d262,32000;@_p1428 bra _L1147;bra.uni _L1075;_L1147:
+ld.b64 _d2211,[_d2214+24];add.s64 _d2210,_d2211,256;st.relaxed.sys.global.u64 [_d2210],_d265;bra.uni _L1076;_L1096: setp.gt.u64 _p1428,_d262,32000;@_p1428 bra _L1147;bra.uni _L1075;_L1147:
 shr.u64 _d2142,_d262,7;min.u64 _d2143,_d2142,4000;cvt.u32.u64 _r2939,_d2143;nanosleep.u32 _r2939;bra.uni _L1075;_L1102: ld.b64 _d2085,[_d257+16];setp.eq.b64 _p1408,_d2085,0;mov.b64 _d2503,0;
 @_p1408 bra _L1103;ld.relaxed.gpu.global.u32 _r2901,[_d2085];and.b32 _r2899,_r2901,1;setp.ne.b32 _p1409,_r2899,0;@_p1409 bra _L1103;or.b32 _r2902,_r2901,1;
-atom.acquire.gpu.global.cas.b32 _r2900,[_d2085],_r2901,_r2902;setp.ne.b32 _p1410,_r2900,_r2901;@_p1410 bra _L1103;ld.b64 _d2087,[_d2085+24];add.s64 _d2086,_d2087,256;
+atom.acquire.gpu.global.cas.b32 _r2900,[_d2085],_r2901,_r2902;setp.ne.b32 _p1410,_r2900,_r2901;@_p1410 bra _L1103;ld.b64 _d2087,[_d2085+24];add.s64 _d2086,_d2087,384;
 st.relaxed.sys.global.u32 [_d2086],_r2902;mov.b64 _d2503,_d2085;bra.uni _L1103;_L1106: st.relaxed.gpu.global.u64 [_d2092],_d2093;mov.b64 _d2508,_d2093;_L1105: cvt.u32.u64 _r2903,_d2508;
 cvt.u32.u64 _r2904,_d2088;sub.s32 _r2905,_r2903,_r2904;and.b32 _r2906,_r2905,65535;min.u32 _r2907,_r2906,512;shr.u32 _r2908,_r2903,16;shr.u64 _d2094,_d2088,16;cvt.u32.u64 _r2909,_d2094;
 sub.s32 _r2910,_r2908,_r2909;and.b32 _r2911,_r2910,65535;min.u32 _r2912,_r2911,8;setp.lt.u32 _p1414,_r2906,513;setp.lt.u32 _p1415,_r2911,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2913},_d2508; }

@@ -78,7 +78,7 @@ and.b32 _r347,_r346,15;sub.s32 _r348,8192,_r347;min.u32 _r120,_r348,_r345;cvt.u6
 mov.b32 _r1792,_r344;bra.uni _L55;_L56: and.b32 _r518,_r1792,8;setp.eq.b32 _p216,_r518,0;mov.b32 _r1826,6;@_p216 bra _L55;bra.uni _L57;_L55: .pragma "nounroll";mov.b32 _r121,_r1792;
 ld.b64 _d70,[_d7+192];ld.b64 _d234,[_d70];shr.u64 _d71,_d234,3;mov.b64 _d1283,0;mov.pred _p848,0;mov.b32 _r122,1;mov.u64 _d233,%%globaltimer;mov.b32 _r123,_r344;bra.uni _L58;_L59:
 mov.u64 _d392,%%globaltimer;shr.u64 _d396,_d392,18;cvt.u32.u64 _r506,_d396;add.s64 _d393,_d394,44;st.relaxed.gpu.global.u32 [_d393],_r506;ld.relaxed.gpu.global.u32 _r507,[_d394];add.s32 _r508,_r507,1;
-ld.b64 _d397,[_d394+24];add.s64 _d395,_d397,256;st.relaxed.sys.global.u32 [_d395],_r508;st.release.gpu.global.u32 [_d394],_r508;and.b64 _d398,_d1287,-9223090561878065152;
+ld.b64 _d397,[_d394+24];add.s64 _d395,_d397,384;st.relaxed.sys.global.u32 [_d395],_r508;st.release.gpu.global.u32 [_d394],_r508;and.b64 _d398,_d1287,-9223090561878065152;
 setp.eq.b64 _p208,_d398,-9223090561878065152;selp.b32 _r122,_r508,1,_p208;mov.b64 _d1283,0;mov.b32 _r123,0;_L58: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d235,[_d1252];
 { .reg .b32 tmp; mov.b64 {tmp,_r349},_d235; }setp.gt.u64 _p119,_d235,111669149695;selp.b32 _r124,24,_r349,_p119;setp.eq.b32 _p120,_r124,0;@_p120 bra _L60;mov.b32 _r1798,7;setp.eq.b32 _p121,_r124,10;
 @_p121 bra _L61;setp.ne.b32 _p122,_r124,6;@_p122 bra _L62;bra.uni _L61;_L62: mov.b32 _r1798,_r124;bra.uni _L61;_L60: mov.b32 _r1798,26;_L61: setp.eq.b32 _p123,_r1798,26;@_p123 bra _L63;bra.uni _L64;
@@ -107,7 +107,7 @@ mov.b64 _d1287,10;@_p849 bra _L84;_L86: setp.eq.b64 _p152,_d1283,0;@_p152 bra _L
 add.s64 _d272,_d1283,16;ld.relaxed.gpu.global.u64 _d1288,[_d272];ld.b64 _d270,[_d1283+24];ld.acquire.sys.global.u64 _d273,[_d270];and.b64 _d271,_d268,281474976710656;setp.ne.b64 _p157,_d271,0;
 @_p157 bra _L94;setp.eq.b64 _p158,_d273,_d268;@_p158 bra _L93;bra.uni _L95;_L93: ld.b64 _d78,[_d1258];setp.eq.b64 _p162,_d78,0;@_p162 bra _L85;shr.u64 _d291,_d76,18;cvt.u32.u64 _r126,_d291;
 setp.eq.b32 _p164,_r123,_r126;mov.pred _p163,0;mov.b64 _d1290,0;mov.pred _p851,_p163;@_p164 bra _L96;and.b32 _r414,_r122,1;setp.ne.b32 _p165,_r414,0;@_p165 bra _L97;or.b32 _r416,_r122,1;
-atom.acquire.gpu.global.cas.b32 _r415,[_d78],_r122,_r416;setp.ne.b32 _p166,_r415,_r122;@_p166 bra _L97;ld.b64 _d296,[_d78+24];add.s64 _d292,_d296,256;st.relaxed.sys.global.u32 [_d292],_r416;
+atom.acquire.gpu.global.cas.b32 _r415,[_d78],_r122,_r416;setp.ne.b32 _p166,_r415,_r122;@_p166 bra _L97;ld.b64 _d296,[_d78+24];add.s64 _d292,_d296,384;st.relaxed.sys.global.u32 [_d292],_r416;
 add.s64 _d294,_d78,8;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s64 _d298,_d78,16;ld.relaxed.gpu.global.u64 _d1289,[_d298];ld.b64 _d295,[_d78+24];ld.acquire.sys.global.u64 _d299,[_d295];
 and.b64 _d297,_d293,281474976710656;setp.ne.b64 _p167,_d297,0;@_p167 bra _L98;setp.eq.b64 _p168,_d299,_d293;mov.pred _p850,0;mov.b64 _d1290,0;@_p168 bra _L99;st.relaxed.gpu.global.u64 [_d298],_d299;
 mov.b64 _d1289,_d299;_L98: cvt.u32.u64 _r417,_d1289;cvt.u32.u64 _r418,_d293;sub.s32 _r419,_r417,_r418;and.b32 _r420,_r419,65535;min.u32 _r421,_r420,512;shr.u32 _r422,_r417,16;shr.u64 _d300,_d293,16;
@@ -116,11 +116,11 @@ cvt.u32.u64 _r423,_d300;sub.s32 _r424,_r422,_r423;and.b32 _r425,_r424,65535;min.
 selp.b64 _d304,_d303,0,_p169;cvt.u64.u32 _d305,_r421;add.s64 _d306,_d293,_d305;and.b64 _d307,_d306,65535;cvt.u64.u32 _d308,_r426;add.s64 _d309,_d300,_d308;shl.b64 _d310,_d309,16;
 and.b64 _d311,_d310,4294901760;or.b64 _d312,_d311,_d307;add.s64 _d313,_d304,_d293;and.b64 _d314,_d313,281470681743360;or.b64 _d315,_d312,_d314;setp.eq.b64 _p171,_d315,_d1289;
 or.b64 _d316,_d315,281474976710656;selp.b64 _d1290,_d315,_d316,_p171;mov.pred _p850,-1;_L99: mov.pred _p851,-1;mov.b32 _r123,_r126;@_p850 bra _L96;mov.u64 _d317,%%globaltimer;shr.u64 _d320,_d317,18;
-cvt.u32.u64 _r432,_d320;add.s64 _d318,_d78,44;st.relaxed.gpu.global.u32 [_d318],_r432;ld.relaxed.gpu.global.u32 _r433,[_d78];add.s32 _r434,_r433,1;ld.b64 _d321,[_d78+24];add.s64 _d319,_d321,256;
+cvt.u32.u64 _r432,_d320;add.s64 _d318,_d78,44;st.relaxed.gpu.global.u32 [_d318],_r432;ld.relaxed.gpu.global.u32 _r433,[_d78];add.s32 _r434,_r433,1;ld.b64 _d321,[_d78+24];add.s64 _d319,_d321,384;
 st.relaxed.sys.global.u32 [_d319],_r434;st.release.gpu.global.u32 [_d78],_r434;_L97: ld.relaxed.gpu.global.u32 _r122,[_d78];mov.b32 _r123,_r126;mov.b64 _d1290,0;mov.pred _p851,_p163;_L96:
 not.pred _p172,_p851;@_p172 bra _L85;or.b64 _d1287,_d1290,-9223372036854775808;bra.uni _L84;_L82: cvt.u64.u32 _d1287,_r1798;_L84: setp.eq.b64 _p174,_d1283,0;@_p174 bra _L100;
 mov.u64 _d324,%%globaltimer;shr.u64 _d327,_d324,18;cvt.u32.u64 _r436,_d327;add.s64 _d325,_d1283,44;st.relaxed.gpu.global.u32 [_d325],_r436;ld.relaxed.gpu.global.u32 _r437,[_d1283];
-add.s32 _r438,_r437,1;ld.b64 _d328,[_d1283+24];add.s64 _d326,_d328,256;st.relaxed.sys.global.u32 [_d326],_r438;st.release.gpu.global.u32 [_d1283],_r438;_L100:
+add.s32 _r438,_r437,1;ld.b64 _d328,[_d1283+24];add.s64 _d326,_d328,384;st.relaxed.sys.global.u32 [_d326],_r438;st.release.gpu.global.u32 [_d1283],_r438;_L100:
 setp.gt.u64 _p175,_d1287,4611686018427387903;@_p175 bra _L101;bra.uni _L102;_L101: and.b64 _d331,_d1287,4611686018427387904;setp.eq.b64 _p176,_d331,0;add.s64 _d332,_d70,16;
 selp.b64 _d333,_d1258,_d332,_p176;ld.b64 _d394,[_d333];add.s64 _d330,_d394,8;ld.relaxed.gpu.global.u64 _d329,[_d330];cvt.u32.u64 _r127,_d1287;shr.u32 _r439,_r127,16;shr.u64 _d334,_d329,16;
 cvt.u32.u64 _r128,_d334;sub.s32 _r440,_r439,_r128;and.b32 _r129,_r440,65535;setp.eq.b32 _p177,_r129,0;@_p177 bra _L103;mov.b32 _r1799,0;bra.uni _L104;_L105: add.s32 _r1799,_r1799,1;
@@ -159,13 +159,13 @@ atom.relaxed.gpu.global.add.u64 _d1294,[_d91],_d87;bra.uni _L132;_L129: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d1294,[_d91],_d88,_d87;bra.uni _L132;_L131: st.relaxed.sys.global.u64 [_d91],_d87;mov.b64 _d1294,0;bra.uni _L132;_L135: st.relaxed.sys.global.u64 [_d91],_d87;
 mov.b64 _d1294,0;_L132: and.b64 _d384,_d90,4294967288;or.b64 _d385,_d89,_d384;setp.eq.b64 _p205,_d385,0;@_p205 bra _L125;st.relaxed.sys.global.u64 [_d385],_d1294;bra.uni _L125;_L123:
 mov.u64 _d386,%%globaltimer;shr.u64 _d388,_d386,18;cvt.u32.u64 _r505,_d388;add.s64 _d387,_d394,40;st.relaxed.gpu.global.u32 [_d387],_r505;st.relaxed.gpu.global.u64 [_d330],_d79;
-and.b64 _d389,_d1287,281474976710656;setp.ne.b64 _p207,_d389,0;@_p207 bra _L59;fence.acq_rel.sys;ld.b64 _d391,[_d394+24];add.s64 _d390,_d391,128;st.relaxed.sys.global.u64 [_d390],_d79;bra.uni _L59;
+and.b64 _d389,_d1287,281474976710656;setp.ne.b64 _p207,_d389,0;@_p207 bra _L59;fence.acq_rel.sys;ld.b64 _d391,[_d394+24];add.s64 _d390,_d391,256;st.relaxed.sys.global.u64 [_d390],_d79;bra.uni _L59;
 _L85: setp.gt.u64 _p173,_d76,32000;@_p173 bra _L136;bra.uni _L58;_L136: shr.u64 _d322,_d76,7;min.u64 _d323,_d322,4000;cvt.u32.u64 _r435,_d323;nanosleep.u32 _r435;bra.uni _L58;_L137:
 add.s32 _r1796,_r1796,1;ld.b32 _r386,[_d72+80];add.s64 _d1286,_d1286,8;add.s64 _d1285,_d1285,16;setp.lt.u32 _p140,_r1796,_r386;@_p140 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";
 ld.b64 _d257,[_d72+64];add.s64 _d75,_d257,_d1285;ld.b64 _d258,[_d72+72];add.s64 _d254,_d258,_d1286;ld.acquire.sys.global.u64 _d253,[_d254];add.s64 _d256,_d75,8;ld.relaxed.gpu.global.u64 _d255,[_d256];
 setp.ne.b64 _p139,_d253,_d255;@_p139 bra _L138;bra.uni _L137;_L138: xor.b64 _d260,_d255,_d253;st.relaxed.gpu.global.u64 [_d256],_d253;atom.release.gpu.global.or.b64 _d259,[_d75],_d260;bra.uni _L137;
 _L91: ld.b64 _d265,[_d70+16];setp.eq.b64 _p153,_d265,0;mov.b64 _d1283,0;@_p153 bra _L92;ld.relaxed.gpu.global.u32 _r397,[_d265];and.b32 _r395,_r397,1;setp.ne.b32 _p154,_r395,0;@_p154 bra _L92;
-or.b32 _r398,_r397,1;atom.acquire.gpu.global.cas.b32 _r396,[_d265],_r397,_r398;setp.ne.b32 _p155,_r396,_r397;@_p155 bra _L92;ld.b64 _d267,[_d265+24];add.s64 _d266,_d267,256;
+or.b32 _r398,_r397,1;atom.acquire.gpu.global.cas.b32 _r396,[_d265],_r397,_r398;setp.ne.b32 _p155,_r396,_r397;@_p155 bra _L92;ld.b64 _d267,[_d265+24];add.s64 _d266,_d267,384;
 st.relaxed.sys.global.u32 [_d266],_r398;mov.b64 _d1283,_d265;bra.uni _L92;_L95: st.relaxed.gpu.global.u64 [_d272],_d273;mov.b64 _d1288,_d273;_L94: cvt.u32.u64 _r399,_d1288;cvt.u32.u64 _r400,_d268;
 sub.s32 _r401,_r399,_r400;and.b32 _r402,_r401,65535;min.u32 _r403,_r402,512;shr.u32 _r404,_r399,16;shr.u64 _d274,_d268,16;cvt.u32.u64 _r405,_d274;sub.s32 _r406,_r404,_r405;and.b32 _r407,_r406,65535;
 min.u32 _r408,_r407,8;setp.lt.u32 _p159,_r402,513;setp.lt.u32 _p160,_r407,9;{ .reg .b32 tmp; mov.b64 {tmp,_r409},_d1288; }{ .reg .b32 tmp; mov.b64 {tmp,_r410},_d268; }sub.s32 _r411,_r409,_r410;
@@ -256,7 +256,7 @@ nanosleep.u32 _r566;bra.uni _L197;_L176: fence.acq_rel.sys;_L177: and.b32 _r687,
 cvt.u64.u32 _d497,_r690;shl.b64 _d498,_d497,32;cvt.u64.u32 _d499,_r688;or.b64 _d496,_d498,_d499;st.mmio.relaxed.sys.global.u64 [_d106],_d496;_L174: sub.s32 _r691,_r1835,_r156;
 mul.wide.u32 _d502,_r691,8;not.b64 _d503,_d502;or.b64 _d501,_d503,_d97;atom.release.gpu.global.add.u64 _d500,[_d7],_d501;_L169: shr.u64 _d103,_d446,3;ld.b64 _d111,[_d7+192];mov.b64 _d1303,0;
 mov.b32 _r178,1;mov.b32 _r177,0;mov.pred _p852,0;mov.u64 _d504,%%globaltimer;bra.uni _L204;_L205: mov.u64 _d643,%%globaltimer;shr.u64 _d647,_d643,18;cvt.u32.u64 _r824,_d647;add.s64 _d644,_d645,44;
-st.relaxed.gpu.global.u32 [_d644],_r824;ld.relaxed.gpu.global.u32 _r825,[_d645];add.s32 _r826,_r825,1;ld.b64 _d648,[_d645+24];add.s64 _d646,_d648,256;st.relaxed.sys.global.u32 [_d646],_r826;
+st.relaxed.gpu.global.u32 [_d644],_r824;ld.relaxed.gpu.global.u32 _r825,[_d645];add.s32 _r826,_r825,1;ld.b64 _d648,[_d645+24];add.s64 _d646,_d648,384;st.relaxed.sys.global.u32 [_d646],_r826;
 st.release.gpu.global.u32 [_d645],_r826;and.b64 _d649,_d1307,-9223090561878065152;setp.eq.b64 _p392,_d649,-9223090561878065152;selp.b32 _r178,_r826,1,_p392;mov.b64 _d1303,0;mov.b32 _r177,0;_L204:
 .pragma "nounroll";setp.ne.b32 _p302,_r1842,26;mov.b32 _r1845,_r1842;@_p302 bra _L206;ld.acquire.gpu.global.u64 _d1306,[_d1252];setp.gt.u64 _p303,_d1306,4294967295;cvt.u32.u64 _r692,_d1306;
 sub.s32 _r1843,_r692,_r150;setp.gt.s32 _p304,_r1843,-1;or.pred _p305,_p303,_p304;@_p305 bra _L207;ld.b32 _r693,[_d7+168];and.b32 _r179,_r693,1;setp.eq.b32 _p306,_r179,0;@_p306 bra _L208;bra.uni _L209;
@@ -283,7 +283,7 @@ selp.b32 _r712,0,_r710,_p853;st.relaxed.gpu.global.u32 [_d515],_r712;_L230: mov.
 ld.acquire.sys.global.u64 _d524,[_d521];and.b64 _d522,_d519,281474976710656;setp.ne.b64 _p342,_d522,0;@_p342 bra _L234;setp.eq.b64 _p343,_d524,_d519;@_p343 bra _L233;bra.uni _L235;_L233:
 ld.b64 _d117,[_d1258];setp.eq.b64 _p347,_d117,0;@_p347 bra _L225;shr.u64 _d542,_d115,18;cvt.u32.u64 _r182,_d542;setp.eq.b32 _p349,_r177,_r182;mov.pred _p348,0;mov.b64 _d1310,0;mov.pred _p855,_p348;
 @_p349 bra _L236;and.b32 _r732,_r178,1;setp.ne.b32 _p350,_r732,0;@_p350 bra _L237;or.b32 _r734,_r178,1;atom.acquire.gpu.global.cas.b32 _r733,[_d117],_r178,_r734;setp.ne.b32 _p351,_r733,_r178;
-@_p351 bra _L237;ld.b64 _d547,[_d117+24];add.s64 _d543,_d547,256;st.relaxed.sys.global.u32 [_d543],_r734;add.s64 _d545,_d117,8;ld.relaxed.gpu.global.u64 _d544,[_d545];add.s64 _d549,_d117,16;
+@_p351 bra _L237;ld.b64 _d547,[_d117+24];add.s64 _d543,_d547,384;st.relaxed.sys.global.u32 [_d543],_r734;add.s64 _d545,_d117,8;ld.relaxed.gpu.global.u64 _d544,[_d545];add.s64 _d549,_d117,16;
 ld.relaxed.gpu.global.u64 _d1309,[_d549];ld.b64 _d546,[_d117+24];ld.acquire.sys.global.u64 _d550,[_d546];and.b64 _d548,_d544,281474976710656;setp.ne.b64 _p352,_d548,0;@_p352 bra _L238;
 setp.eq.b64 _p353,_d550,_d544;mov.pred _p854,0;mov.b64 _d1310,0;@_p353 bra _L239;st.relaxed.gpu.global.u64 [_d549],_d550;mov.b64 _d1309,_d550;_L238: cvt.u32.u64 _r735,_d1309;cvt.u32.u64 _r736,_d544;
 sub.s32 _r737,_r735,_r736;and.b32 _r738,_r737,65535;min.u32 _r739,_r738,512;shr.u32 _r740,_r735,16;shr.u64 _d551,_d544,16;cvt.u32.u64 _r741,_d551;sub.s32 _r742,_r740,_r741;and.b32 _r743,_r742,65535;
@@ -292,10 +292,10 @@ and.b32 _r748,_r747,65535;min.u32 _r749,_r748,512;cvt.u64.u32 _d552,_r749;shl.b6
 add.s64 _d557,_d544,_d556;and.b64 _d558,_d557,65535;cvt.u64.u32 _d559,_r744;add.s64 _d560,_d551,_d559;shl.b64 _d561,_d560,16;and.b64 _d562,_d561,4294901760;or.b64 _d563,_d562,_d558;
 add.s64 _d564,_d555,_d544;and.b64 _d565,_d564,281470681743360;or.b64 _d566,_d563,_d565;setp.eq.b64 _p356,_d566,_d1309;or.b64 _d567,_d566,281474976710656;selp.b64 _d1310,_d566,_d567,_p356;
 mov.pred _p854,-1;_L239: mov.pred _p855,-1;mov.b32 _r177,_r182;@_p854 bra _L236;mov.u64 _d568,%%globaltimer;shr.u64 _d571,_d568,18;cvt.u32.u64 _r750,_d571;add.s64 _d569,_d117,44;
-st.relaxed.gpu.global.u32 [_d569],_r750;ld.relaxed.gpu.global.u32 _r751,[_d117];add.s32 _r752,_r751,1;ld.b64 _d572,[_d117+24];add.s64 _d570,_d572,256;st.relaxed.sys.global.u32 [_d570],_r752;
+st.relaxed.gpu.global.u32 [_d569],_r750;ld.relaxed.gpu.global.u32 _r751,[_d117];add.s32 _r752,_r751,1;ld.b64 _d572,[_d117+24];add.s64 _d570,_d572,384;st.relaxed.sys.global.u32 [_d570],_r752;
 st.release.gpu.global.u32 [_d117],_r752;_L237: ld.relaxed.gpu.global.u32 _r178,[_d117];mov.b32 _r177,_r182;mov.b64 _d1310,0;mov.pred _p855,_p348;_L236: not.pred _p357,_p855;@_p357 bra _L225;
 or.b64 _d1307,_d1310,-9223372036854775808;bra.uni _L224;_L222: cvt.u64.u32 _d1307,_r1845;_L224: setp.eq.b64 _p359,_d1303,0;@_p359 bra _L240;mov.u64 _d575,%%globaltimer;shr.u64 _d578,_d575,18;
-cvt.u32.u64 _r754,_d578;add.s64 _d576,_d1303,44;st.relaxed.gpu.global.u32 [_d576],_r754;ld.relaxed.gpu.global.u32 _r755,[_d1303];add.s32 _r756,_r755,1;ld.b64 _d579,[_d1303+24];add.s64 _d577,_d579,256;
+cvt.u32.u64 _r754,_d578;add.s64 _d576,_d1303,44;st.relaxed.gpu.global.u32 [_d576],_r754;ld.relaxed.gpu.global.u32 _r755,[_d1303];add.s32 _r756,_r755,1;ld.b64 _d579,[_d1303+24];add.s64 _d577,_d579,384;
 st.relaxed.sys.global.u32 [_d577],_r756;st.release.gpu.global.u32 [_d1303],_r756;_L240: setp.gt.u64 _p360,_d1307,4611686018427387903;@_p360 bra _L241;bra.uni _L242;_L241:
 and.b64 _d582,_d1307,4611686018427387904;setp.eq.b64 _p361,_d582,0;add.s64 _d583,_d111,16;selp.b64 _d584,_d1258,_d583,_p361;ld.b64 _d645,[_d584];add.s64 _d581,_d645,8;
 ld.relaxed.gpu.global.u64 _d580,[_d581];cvt.u32.u64 _r183,_d1307;shr.u32 _r757,_r183,16;shr.u64 _d585,_d580,16;cvt.u32.u64 _r184,_d585;sub.s32 _r758,_r757,_r184;and.b32 _r185,_r758,65535;
@@ -334,10 +334,10 @@ atom.relaxed.gpu.global.add.u64 _d1314,[_d130],_d126;bra.uni _L272;_L269: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1314,[_d130],_d127,_d126;bra.uni _L272;_L271: st.relaxed.sys.global.u64 [_d130],_d126;mov.b64 _d1314,0;bra.uni _L272;_L275: st.relaxed.sys.global.u64 [_d130],_d126;
 mov.b64 _d1314,0;_L272: and.b64 _d635,_d129,4294967288;or.b64 _d636,_d128,_d635;setp.eq.b64 _p389,_d636,0;@_p389 bra _L265;st.relaxed.sys.global.u64 [_d636],_d1314;bra.uni _L265;_L263:
 mov.u64 _d637,%%globaltimer;shr.u64 _d639,_d637,18;cvt.u32.u64 _r823,_d639;add.s64 _d638,_d645,40;st.relaxed.gpu.global.u32 [_d638],_r823;st.relaxed.gpu.global.u64 [_d581],_d118;
-and.b64 _d640,_d1307,281474976710656;setp.ne.b64 _p391,_d640,0;@_p391 bra _L205;fence.acq_rel.sys;ld.b64 _d642,[_d645+24];add.s64 _d641,_d642,128;st.relaxed.sys.global.u64 [_d641],_d118;bra.uni _L205;
+and.b64 _d640,_d1307,281474976710656;setp.ne.b64 _p391,_d640,0;@_p391 bra _L205;fence.acq_rel.sys;ld.b64 _d642,[_d645+24];add.s64 _d641,_d642,256;st.relaxed.sys.global.u64 [_d641],_d118;bra.uni _L205;
 _L225: setp.gt.u64 _p358,_d115,32000;@_p358 bra _L276;bra.uni _L204;_L276: shr.u64 _d573,_d115,7;min.u64 _d574,_d573,4000;cvt.u32.u64 _r753,_d574;nanosleep.u32 _r753;bra.uni _L204;_L231:
 ld.b64 _d516,[_d111+16];setp.eq.b64 _p338,_d516,0;mov.b64 _d1303,0;@_p338 bra _L232;ld.relaxed.gpu.global.u32 _r715,[_d516];and.b32 _r713,_r715,1;setp.ne.b32 _p339,_r713,0;@_p339 bra _L232;
-or.b32 _r716,_r715,1;atom.acquire.gpu.global.cas.b32 _r714,[_d516],_r715,_r716;setp.ne.b32 _p340,_r714,_r715;@_p340 bra _L232;ld.b64 _d518,[_d516+24];add.s64 _d517,_d518,256;
+or.b32 _r716,_r715,1;atom.acquire.gpu.global.cas.b32 _r714,[_d516],_r715,_r716;setp.ne.b32 _p340,_r714,_r715;@_p340 bra _L232;ld.b64 _d518,[_d516+24];add.s64 _d517,_d518,384;
 st.relaxed.sys.global.u32 [_d517],_r716;mov.b64 _d1303,_d516;bra.uni _L232;_L235: st.relaxed.gpu.global.u64 [_d523],_d524;mov.b64 _d1308,_d524;_L234: cvt.u32.u64 _r717,_d1308;cvt.u32.u64 _r718,_d519;
 sub.s32 _r719,_r717,_r718;and.b32 _r720,_r719,65535;min.u32 _r721,_r720,512;shr.u32 _r722,_r717,16;shr.u64 _d525,_d519,16;cvt.u32.u64 _r723,_d525;sub.s32 _r724,_r722,_r723;and.b32 _r725,_r724,65535;
 min.u32 _r726,_r725,8;setp.lt.u32 _p344,_r720,513;setp.lt.u32 _p345,_r725,9;{ .reg .b32 tmp; mov.b64 {tmp,_r727},_d1308; }{ .reg .b32 tmp; mov.b64 {tmp,_r728},_d519; }sub.s32 _r729,_r727,_r728;
@@ -542,7 +542,7 @@ shr.u32 _r1294,_r1292,8;prmt.b32 _r1295,_r32,0,0x123U;shr.u32 _r1296,_r1295,8;cv
 st.mmio.relaxed.sys.global.u64 [_d21],_d933;_L408: sub.s32 _r1298,_r1728,_r35;mul.wide.u32 _d939,_r1298,8;not.b64 _d940,_d939;mov.u32 _r1297,%%lanemask_lt; shr.u32 _r1297,_r1297,31;
 cvt.u64.u32 _d941,_r1297;or.b64 _d938,_d941,_d940;atom.release.gpu.global.add.u64 _d937,[_d7],_d938;_L403: shr.u64 _d18,_d883,3;ld.b64 _d26,[_d7+192];mov.b64 _d1264,0;mov.b32 _r57,1;mov.b32 _r56,0;
 mov.pred _p843,0;mov.u64 _d942,%%globaltimer;bra.uni _L438;_L439: mov.u64 _d1081,%%globaltimer;shr.u64 _d1085,_d1081,18;cvt.u32.u64 _r1431,_d1085;add.s64 _d1082,_d1083,44;
-st.relaxed.gpu.global.u32 [_d1082],_r1431;ld.relaxed.gpu.global.u32 _r1432,[_d1083];add.s32 _r1433,_r1432,1;ld.b64 _d1086,[_d1083+24];add.s64 _d1084,_d1086,256;
+st.relaxed.gpu.global.u32 [_d1082],_r1431;ld.relaxed.gpu.global.u32 _r1432,[_d1083];add.s32 _r1433,_r1432,1;ld.b64 _d1086,[_d1083+24];add.s64 _d1084,_d1086,384;
 st.relaxed.sys.global.u32 [_d1084],_r1433;st.release.gpu.global.u32 [_d1083],_r1433;and.b64 _d1087,_d1268,-9223090561878065152;setp.eq.b64 _p702,_d1087,-9223090561878065152;
 selp.b32 _r57,_r1433,1,_p702;mov.b64 _d1264,0;mov.b32 _r56,0;_L438: .pragma "nounroll";setp.ne.b32 _p610,_r1735,26;mov.b32 _r1738,_r1735;@_p610 bra _L440;ld.acquire.gpu.global.u64 _d1267,[_d1252];
 setp.gt.u64 _p611,_d1267,4294967295;cvt.u32.u64 _r1299,_d1267;sub.s32 _r1736,_r1299,_r30;setp.gt.s32 _p612,_r1736,-1;or.pred _p613,_p611,_p612;@_p613 bra _L441;ld.b32 _r1300,[_d7+168];
@@ -569,7 +569,7 @@ not.pred _p644,_p643;@_p644 bra _L464;selp.b32 _r1319,0,_r1317,_p844;st.relaxed.
 ld.b64 _d959,[_d1264+24];ld.acquire.sys.global.u64 _d962,[_d959];and.b64 _d960,_d957,281474976710656;setp.ne.b64 _p650,_d960,0;@_p650 bra _L468;setp.eq.b64 _p651,_d962,_d957;@_p651 bra _L467;
 bra.uni _L469;_L467: ld.b64 _d32,[_d1258];setp.eq.b64 _p655,_d32,0;@_p655 bra _L459;shr.u64 _d980,_d30,18;cvt.u32.u64 _r61,_d980;setp.eq.b32 _p657,_r56,_r61;mov.pred _p656,0;mov.b64 _d1271,0;
 mov.pred _p846,_p656;@_p657 bra _L470;and.b32 _r1339,_r57,1;setp.ne.b32 _p658,_r1339,0;@_p658 bra _L471;or.b32 _r1341,_r57,1;atom.acquire.gpu.global.cas.b32 _r1340,[_d32],_r57,_r1341;
-setp.ne.b32 _p659,_r1340,_r57;@_p659 bra _L471;ld.b64 _d985,[_d32+24];add.s64 _d981,_d985,256;st.relaxed.sys.global.u32 [_d981],_r1341;add.s64 _d983,_d32,8;ld.relaxed.gpu.global.u64 _d982,[_d983];
+setp.ne.b32 _p659,_r1340,_r57;@_p659 bra _L471;ld.b64 _d985,[_d32+24];add.s64 _d981,_d985,384;st.relaxed.sys.global.u32 [_d981],_r1341;add.s64 _d983,_d32,8;ld.relaxed.gpu.global.u64 _d982,[_d983];
 add.s64 _d987,_d32,16;ld.relaxed.gpu.global.u64 _d1270,[_d987];ld.b64 _d984,[_d32+24];ld.acquire.sys.global.u64 _d988,[_d984];and.b64 _d986,_d982,281474976710656;setp.ne.b64 _p660,_d986,0;
 @_p660 bra _L472;setp.eq.b64 _p661,_d988,_d982;mov.pred _p845,0;mov.b64 _d1271,0;@_p661 bra _L473;st.relaxed.gpu.global.u64 [_d987],_d988;mov.b64 _d1270,_d988;_L472: cvt.u32.u64 _r1342,_d1270;
 cvt.u32.u64 _r1343,_d982;sub.s32 _r1344,_r1342,_r1343;and.b32 _r1345,_r1344,65535;min.u32 _r1346,_r1345,512;shr.u32 _r1347,_r1342,16;shr.u64 _d989,_d982,16;cvt.u32.u64 _r1348,_d989;
@@ -579,10 +579,10 @@ selp.b64 _d992,_d991,0,_p663;selp.b64 _d993,_d992,0,_p662;cvt.u64.u32 _d994,_r13
 shl.b64 _d999,_d998,16;and.b64 _d1000,_d999,4294901760;or.b64 _d1001,_d1000,_d996;add.s64 _d1002,_d993,_d982;and.b64 _d1003,_d1002,281470681743360;or.b64 _d1004,_d1001,_d1003;
 setp.eq.b64 _p664,_d1004,_d1270;or.b64 _d1005,_d1004,281474976710656;selp.b64 _d1271,_d1004,_d1005,_p664;mov.pred _p845,-1;_L473: mov.pred _p846,-1;mov.b32 _r56,_r61;@_p845 bra _L470;
 mov.u64 _d1006,%%globaltimer;shr.u64 _d1009,_d1006,18;cvt.u32.u64 _r1357,_d1009;add.s64 _d1007,_d32,44;st.relaxed.gpu.global.u32 [_d1007],_r1357;ld.relaxed.gpu.global.u32 _r1358,[_d32];
-add.s32 _r1359,_r1358,1;ld.b64 _d1010,[_d32+24];add.s64 _d1008,_d1010,256;st.relaxed.sys.global.u32 [_d1008],_r1359;st.release.gpu.global.u32 [_d32],_r1359;_L471: ld.relaxed.gpu.global.u32 _r57,[_d32];
+add.s32 _r1359,_r1358,1;ld.b64 _d1010,[_d32+24];add.s64 _d1008,_d1010,384;st.relaxed.sys.global.u32 [_d1008],_r1359;st.release.gpu.global.u32 [_d32],_r1359;_L471: ld.relaxed.gpu.global.u32 _r57,[_d32];
 mov.b32 _r56,_r61;mov.b64 _d1271,0;mov.pred _p846,_p656;_L470: not.pred _p665,_p846;@_p665 bra _L459;or.b64 _d1268,_d1271,-9223372036854775808;bra.uni _L458;_L456: cvt.u64.u32 _d1268,_r1738;_L458:
 setp.eq.b64 _p667,_d1264,0;@_p667 bra _L474;mov.u64 _d1013,%%globaltimer;shr.u64 _d1016,_d1013,18;cvt.u32.u64 _r1361,_d1016;add.s64 _d1014,_d1264,44;st.relaxed.gpu.global.u32 [_d1014],_r1361;
-ld.relaxed.gpu.global.u32 _r1362,[_d1264];add.s32 _r1363,_r1362,1;ld.b64 _d1017,[_d1264+24];add.s64 _d1015,_d1017,256;st.relaxed.sys.global.u32 [_d1015],_r1363;
+ld.relaxed.gpu.global.u32 _r1362,[_d1264];add.s32 _r1363,_r1362,1;ld.b64 _d1017,[_d1264+24];add.s64 _d1015,_d1017,384;st.relaxed.sys.global.u32 [_d1015],_r1363;
 st.release.gpu.global.u32 [_d1264],_r1363;_L474: setp.gt.u64 _p668,_d1268,4611686018427387903;cvt.u32.u64 _r1703,_d1268;@_p668 bra _L475;bra.uni _L476;_L475: and.b64 _d1020,_d1268,4611686018427387904;
 setp.eq.b64 _p669,_d1020,0;add.s64 _d1021,_d26,16;selp.b64 _d1022,_d1258,_d1021,_p669;ld.b64 _d1083,[_d1022];add.s64 _d1019,_d1083,8;ld.relaxed.gpu.global.u64 _d1018,[_d1019];shr.u32 _r1364,_r1703,16;
 shr.u64 _d1023,_d1018,16;cvt.u32.u64 _r62,_d1023;sub.s32 _r1365,_r1364,_r62;and.b32 _r63,_r1365,65535;setp.eq.b32 _p670,_r63,0;@_p670 bra _L477;mov.b32 _r1739,0;bra.uni _L478;_L479:
@@ -623,10 +623,10 @@ bra.uni _L506;_L507: atom.relaxed.gpu.global.cas.b64 _d1275,[_d45],_d42,_d41;bra
 st.relaxed.sys.global.u64 [_d45],_d41;mov.b64 _d1275,0;_L506: and.b64 _d1073,_d44,4294967288;or.b64 _d1074,_d43,_d1073;setp.eq.b64 _p699,_d1074,0;@_p699 bra _L499;
 st.relaxed.sys.global.u64 [_d1074],_d1275;bra.uni _L499;_L497: mov.u64 _d1075,%%globaltimer;shr.u64 _d1077,_d1075,18;cvt.u32.u64 _r1430,_d1077;add.s64 _d1076,_d1083,40;
 st.relaxed.gpu.global.u32 [_d1076],_r1430;st.relaxed.gpu.global.u64 [_d1019],_d33;and.b64 _d1078,_d1268,281474976710656;setp.ne.b64 _p701,_d1078,0;@_p701 bra _L439;fence.acq_rel.sys;
-ld.b64 _d1080,[_d1083+24];add.s64 _d1079,_d1080,128;st.relaxed.sys.global.u64 [_d1079],_d33;bra.uni _L439;_L459: setp.gt.u64 _p666,_d30,32000;@_p666 bra _L510;bra.uni _L438;_L510:
+ld.b64 _d1080,[_d1083+24];add.s64 _d1079,_d1080,256;st.relaxed.sys.global.u64 [_d1079],_d33;bra.uni _L439;_L459: setp.gt.u64 _p666,_d30,32000;@_p666 bra _L510;bra.uni _L438;_L510:
 shr.u64 _d1011,_d30,7;min.u64 _d1012,_d1011,4000;cvt.u32.u64 _r1360,_d1012;nanosleep.u32 _r1360;bra.uni _L438;_L465: ld.b64 _d954,[_d26+16];setp.eq.b64 _p646,_d954,0;mov.b64 _d1264,0;@_p646 bra _L466;
 ld.relaxed.gpu.global.u32 _r1322,[_d954];and.b32 _r1320,_r1322,1;setp.ne.b32 _p647,_r1320,0;@_p647 bra _L466;or.b32 _r1323,_r1322,1;atom.acquire.gpu.global.cas.b32 _r1321,[_d954],_r1322,_r1323;
-setp.ne.b32 _p648,_r1321,_r1322;@_p648 bra _L466;ld.b64 _d956,[_d954+24];add.s64 _d955,_d956,256;st.relaxed.sys.global.u32 [_d955],_r1323;mov.b64 _d1264,_d954;bra.uni _L466;_L469:
+setp.ne.b32 _p648,_r1321,_r1322;@_p648 bra _L466;ld.b64 _d956,[_d954+24];add.s64 _d955,_d956,384;st.relaxed.sys.global.u32 [_d955],_r1323;mov.b64 _d1264,_d954;bra.uni _L466;_L469:
 st.relaxed.gpu.global.u64 [_d961],_d962;mov.b64 _d1269,_d962;_L468: cvt.u32.u64 _r1324,_d1269;cvt.u32.u64 _r1325,_d957;sub.s32 _r1326,_r1324,_r1325;and.b32 _r1327,_r1326,65535;
 min.u32 _r1328,_r1327,512;shr.u32 _r1329,_r1324,16;shr.u64 _d963,_d957,16;cvt.u32.u64 _r1330,_d963;sub.s32 _r1331,_r1329,_r1330;and.b32 _r1332,_r1331,65535;min.u32 _r1333,_r1332,8;
 setp.lt.u32 _p652,_r1327,513;setp.lt.u32 _p653,_r1332,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1334},_d1269; }{ .reg .b32 tmp; mov.b64 {tmp,_r1335},_d957; }sub.s32 _r1336,_r1334,_r1335;
@@ -959,7 +959,7 @@ and.b32 _r413,_r412,15;sub.s32 _r414,8192,_r413;min.u32 _r87,_r414,_r411;cvt.u64
 bfe.u32 _r600,_r1671,3,1;{ .reg .pred vote; setp.ne.u32 vote,_r600,0; vote.sync.ballot.b32 _r599,vote,_r1; }setp.eq.b32 _p273,_r599,0;@_p273 bra _L108;bra.uni _L110;_L108: .pragma "nounroll";
 mov.b32 _r88,_r1671;ld.b64 _d58,[_d6+192];ld.b64 _d283,[_d58];shr.u64 _d59,_d283,3;mov.b32 _r415,1;mov.pred _p815,0;mov.u64 _d282,%%globaltimer;mov.b32 _r95,_r415;bra.uni _L111;_L112:
 mov.u64 _d446,%%globaltimer;shr.u64 _d450,_d446,18;cvt.u32.u64 _r587,_d450;add.s64 _d447,_d448,44;st.relaxed.gpu.global.u32 [_d447],_r587;ld.relaxed.gpu.global.u32 _r588,[_d448];add.s32 _r589,_r588,1;
-ld.b64 _d451,[_d448+24];add.s64 _d449,_d451,256;st.relaxed.sys.global.u32 [_d449],_r589;st.release.gpu.global.u32 [_d448],_r589;and.b64 _d452,_d60,2147549184;setp.eq.b64 _p264,_d452,2147549184;
+ld.b64 _d451,[_d448+24];add.s64 _d449,_d451,384;st.relaxed.sys.global.u32 [_d449],_r589;st.release.gpu.global.u32 [_d448],_r589;and.b64 _d452,_d60,2147549184;setp.eq.b64 _p264,_d452,2147549184;
 selp.b32 _r95,_r589,1,_p264;_L111: .pragma "nounroll";mov.u32 _r416,%%lanemask_lt;and.b32 _r89,_r416,_r1;setp.eq.b32 _p161,_r89,0;mov.b64 _d1189,0;@_p161 bra _L113;bra.uni _L114;_L113: mov.b64 _d61,0;
 mov.b32 _r94,0;_L115: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d284,[_d1166];{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d284; }setp.gt.u64 _p162,_d284,111669149695;selp.b32 _r96,24,_r417,_p162;
 setp.eq.b32 _p163,_r96,0;@_p163 bra _L116;mov.b32 _r1659,7;setp.eq.b32 _p164,_r96,10;@_p164 bra _L117;setp.ne.b32 _p165,_r96,6;@_p165 bra _L118;bra.uni _L117;_L118: mov.b32 _r1659,_r96;bra.uni _L117;
@@ -995,7 +995,7 @@ selp.b64 _d327,_d326,0,_p202;cvt.u64.u32 _d328,_r472;add.s64 _d329,_d317,_d328;a
 and.b64 _d334,_d333,4294901760;or.b64 _d335,_d334,_d330;add.s64 _d336,_d327,_d317;and.b64 _d337,_d336,281470681743360;or.b64 _d338,_d335,_d337;setp.eq.b64 _p204,_d338,_d1193;
 selp.b64 _d339,4611686018427387904,4611967493404098560,_p204;or.b64 _d1189,_d339,_d338;mov.pred _p817,-1;_L149: @_p817 bra _L114;ld.b64 _d68,[_d1164];setp.eq.b64 _p205,_d68,0;@_p205 bra _L141;
 shr.u64 _d340,_d66,18;cvt.u32.u64 _r98,_d340;setp.eq.b32 _p207,_r94,_r98;mov.pred _p206,0;mov.b64 _d1195,0;mov.pred _p819,_p206;@_p207 bra _L151;and.b32 _r484,_r95,1;setp.ne.b32 _p208,_r484,0;
-@_p208 bra _L152;or.b32 _r486,_r95,1;atom.acquire.gpu.global.cas.b32 _r485,[_d68],_r95,_r486;setp.ne.b32 _p209,_r485,_r95;@_p209 bra _L152;ld.b64 _d345,[_d68+24];add.s64 _d341,_d345,256;
+@_p208 bra _L152;or.b32 _r486,_r95,1;atom.acquire.gpu.global.cas.b32 _r485,[_d68],_r95,_r486;setp.ne.b32 _p209,_r485,_r95;@_p209 bra _L152;ld.b64 _d345,[_d68+24];add.s64 _d341,_d345,384;
 st.relaxed.sys.global.u32 [_d341],_r486;add.s64 _d343,_d68,8;ld.relaxed.gpu.global.u64 _d342,[_d343];add.s64 _d347,_d68,16;ld.relaxed.gpu.global.u64 _d1194,[_d347];ld.b64 _d344,[_d68+24];
 ld.acquire.sys.global.u64 _d348,[_d344];and.b64 _d346,_d342,281474976710656;setp.ne.b64 _p210,_d346,0;@_p210 bra _L153;setp.eq.b64 _p211,_d348,_d342;mov.pred _p818,0;mov.b64 _d1195,0;@_p211 bra _L154;
 st.relaxed.gpu.global.u64 [_d347],_d348;mov.b64 _d1194,_d348;_L153: cvt.u32.u64 _r487,_d1194;cvt.u32.u64 _r488,_d342;sub.s32 _r489,_r487,_r488;and.b32 _r490,_r489,65535;shl.b32 _r491,_r1593,9;
@@ -1005,17 +1005,17 @@ and.b32 _r502,_r501,65535;min.u32 _r503,_r502,512;cvt.u64.u32 _d350,_r503;shl.b6
 add.s64 _d355,_d342,_d354;and.b64 _d356,_d355,65535;cvt.u64.u32 _d357,_r498;add.s64 _d358,_d349,_d357;shl.b64 _d359,_d358,16;and.b64 _d360,_d359,4294901760;or.b64 _d361,_d360,_d356;
 add.s64 _d362,_d353,_d342;and.b64 _d363,_d362,281470681743360;or.b64 _d364,_d361,_d363;setp.eq.b64 _p214,_d364,_d1194;or.b64 _d365,_d364,281474976710656;selp.b64 _d1195,_d364,_d365,_p214;
 mov.pred _p818,-1;_L154: mov.pred _p819,-1;mov.b32 _r94,_r98;@_p818 bra _L151;mov.u64 _d366,%%globaltimer;shr.u64 _d369,_d366,18;cvt.u32.u64 _r504,_d369;add.s64 _d367,_d68,44;
-st.relaxed.gpu.global.u32 [_d367],_r504;ld.relaxed.gpu.global.u32 _r505,[_d68];add.s32 _r506,_r505,1;ld.b64 _d370,[_d68+24];add.s64 _d368,_d370,256;st.relaxed.sys.global.u32 [_d368],_r506;
+st.relaxed.gpu.global.u32 [_d367],_r504;ld.relaxed.gpu.global.u32 _r505,[_d68];add.s32 _r506,_r505,1;ld.b64 _d370,[_d68+24];add.s64 _d368,_d370,384;st.relaxed.sys.global.u32 [_d368],_r506;
 st.release.gpu.global.u32 [_d68],_r506;_L152: ld.relaxed.gpu.global.u32 _r95,[_d68];mov.b32 _r94,_r98;mov.b64 _d1195,0;mov.pred _p819,_p206;_L151: not.pred _p215,_p819;@_p215 bra _L141;bra.uni _L155;
 _L141: setp.gt.u64 _p216,_d66,32000;@_p216 bra _L156;bra.uni _L115;_L156: shr.u64 _d371,_d66,7;min.u64 _d372,_d371,4000;cvt.u32.u64 _r507,_d372;nanosleep.u32 _r507;bra.uni _L115;_L147:
 ld.b64 _d314,[_d58+16];setp.eq.b64 _p196,_d314,0;mov.b64 _d61,0;@_p196 bra _L148;ld.relaxed.gpu.global.u32 _r465,[_d314];and.b32 _r463,_r465,1;setp.ne.b32 _p197,_r463,0;@_p197 bra _L148;
-or.b32 _r466,_r465,1;atom.acquire.gpu.global.cas.b32 _r464,[_d314],_r465,_r466;setp.ne.b32 _p198,_r464,_r465;@_p198 bra _L148;ld.b64 _d316,[_d314+24];add.s64 _d315,_d316,256;
+or.b32 _r466,_r465,1;atom.acquire.gpu.global.cas.b32 _r464,[_d314],_r465,_r466;setp.ne.b32 _p198,_r464,_r465;@_p198 bra _L148;ld.b64 _d316,[_d314+24];add.s64 _d315,_d316,384;
 st.relaxed.sys.global.u32 [_d315],_r466;mov.b64 _d61,_d314;bra.uni _L148;_L157: add.s32 _r1658,_r1658,1;ld.b32 _r454,[_d62+80];add.s64 _d1192,_d1192,8;add.s64 _d1191,_d1191,16;
 setp.lt.u32 _p183,_r1658,_r454;@_p183 bra _L136;bra.uni _L135;_L136: .pragma "nounroll";ld.b64 _d306,[_d62+64];add.s64 _d65,_d306,_d1191;ld.b64 _d307,[_d62+72];add.s64 _d303,_d307,_d1192;
 ld.acquire.sys.global.u64 _d302,[_d303];add.s64 _d305,_d65,8;ld.relaxed.gpu.global.u64 _d304,[_d305];setp.ne.b64 _p182,_d302,_d304;@_p182 bra _L158;bra.uni _L157;_L158: xor.b64 _d309,_d304,_d302;
 st.relaxed.gpu.global.u64 [_d305],_d302;atom.release.gpu.global.or.b64 _d308,[_d65],_d309;bra.uni _L157;_L135: mov.b32 _r455,0;st.release.gpu.global.u32 [_d301],_r455;bra.uni _L120;_L138:
 cvt.u64.u32 _d1189,_r1659;bra.uni _L140;_L155: or.b64 _d1189,_d1195,-9223372036854775808;_L140: setp.eq.b64 _p217,_d61,0;@_p217 bra _L114;mov.u64 _d373,%%globaltimer;shr.u64 _d376,_d373,18;
-cvt.u32.u64 _r508,_d376;add.s64 _d374,_d61,44;st.relaxed.gpu.global.u32 [_d374],_r508;ld.relaxed.gpu.global.u32 _r509,[_d61];add.s32 _r510,_r509,1;ld.b64 _d377,[_d61+24];add.s64 _d375,_d377,256;
+cvt.u32.u64 _r508,_d376;add.s64 _d374,_d61,44;st.relaxed.gpu.global.u32 [_d374],_r508;ld.relaxed.gpu.global.u32 _r509,[_d61];add.s32 _r510,_r509,1;ld.b64 _d377,[_d61+24];add.s64 _d375,_d377,384;
 st.relaxed.sys.global.u32 [_d375],_r510;st.release.gpu.global.u32 [_d61],_r510;_L114: bar.warp.sync _r1;mov.b32 _r93,32;@_p807 bra _L159;add.s32 _r511,_r1,-1;not.b32 _r512,_r1;
 and.b32 _r513,_r512,_r511;popc.b32 _r93,_r513;_L159: popc.b32 _r90,_r89;cvt.u32.u64 _r91,_d1189;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d1189; }shfl.sync.idx.b32 _r514,_r91,_r93,31,_r1;
 shfl.sync.idx.b32 _r515,_r92,_r93,31,_r1;setp.lt.u32 _p218,_r515,1073741824;@_p218 bra _L160;cvt.u64.u32 _d60,_r515;and.b64 _d382,_d60,1073741824;setp.eq.b64 _p219,_d382,0;add.s64 _d383,_d58,16;
@@ -1045,7 +1045,7 @@ atom.relaxed.gpu.global.add.u64 _d1203,[_d81],_d1200;bra.uni _L184;_L181: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1203,[_d81],_d1201,_d1200;bra.uni _L184;_L183: st.relaxed.sys.global.u64 [_d81],_d1200;mov.b64 _d1203,0;bra.uni _L184;_L187: st.relaxed.sys.global.u64 [_d81],_d1200;
 mov.b64 _d1203,0;_L184: and.b64 _d439,_d1202,-8;setp.eq.b64 _p261,_d439,0;@_p261 bra _L174;st.relaxed.sys.global.u64 [_d439],_d1203;bra.uni _L174;_L172: bar.warp.sync _r1;mov.b32 _r95,_r415;
 @_p161 bra _L188;bra.uni _L111;_L188: mov.u64 _d440,%%globaltimer;shr.u64 _d442,_d440,18;cvt.u32.u64 _r586,_d442;add.s64 _d441,_d448,40;st.relaxed.gpu.global.u32 [_d441],_r586;
-st.relaxed.gpu.global.u64 [_d379],_d69;and.b64 _d443,_d60,65536;setp.ne.b64 _p263,_d443,0;@_p263 bra _L112;fence.acq_rel.sys;ld.b64 _d445,[_d448+24];add.s64 _d444,_d445,128;
+st.relaxed.gpu.global.u64 [_d379],_d69;and.b64 _d443,_d60,65536;setp.ne.b64 _p263,_d443,0;@_p263 bra _L112;fence.acq_rel.sys;ld.b64 _d445,[_d448+24];add.s64 _d444,_d445,256;
 st.relaxed.sys.global.u64 [_d444],_d69;bra.uni _L112;_L162: and.b32 _r99,_r90,31;shl.b32 _r102,_r99,2;shl.b32 _r103,_r1593,2;shl.b32 _r104,_r99,3;shl.b32 _r105,_r1593,3;shl.b32 _r106,_r99,4;
 mul.wide.u32 _d70,_r1593,32;mul.wide.u32 _d71,_r1593,16;shl.b32 _r107,_r1593,5;bra.uni _L189;_L190: add.s32 _r1660,_r1660,1;setp.ne.b32 _p237,_r1660,_r101;@_p237 bra _L189;bra.uni _L161;_L189:
 .pragma "nounroll";ld.b32 _r526,[_d448+4];and.b32 _r527,_r100,65535;add.s32 _r528,_r1660,_r527;add.s32 _r529,_r526,2147483647;and.b32 _r530,_r529,_r528;add.s32 _r531,_r530,_r526;
@@ -1155,7 +1155,7 @@ nanosleep.u32 _r652;bra.uni _L262;_L241: fence.acq_rel.sys;_L242: and.b32 _r773,
 cvt.u64.u32 _d555,_r776;shl.b64 _d556,_d555,32;cvt.u64.u32 _d557,_r774;or.b64 _d554,_d556,_d557;st.mmio.relaxed.sys.global.u64 [_d100],_d554;_L239: sub.s32 _r777,_r1699,_r150;
 mul.wide.u32 _d560,_r777,8;not.b64 _d561,_d560;or.b64 _d559,_d561,_d91;atom.release.gpu.global.add.u64 _d558,[_d6],_d559;_L234: shr.u64 _d97,_d504,3;ld.b64 _d105,[_d6+192];mov.b64 _d1218,0;
 mov.b32 _r172,1;mov.b32 _r171,0;mov.pred _p820,0;mov.u64 _d562,%%globaltimer;bra.uni _L269;_L270: mov.u64 _d701,%%globaltimer;shr.u64 _d705,_d701,18;cvt.u32.u64 _r910,_d705;add.s64 _d702,_d703,44;
-st.relaxed.gpu.global.u32 [_d702],_r910;ld.relaxed.gpu.global.u32 _r911,[_d703];add.s32 _r912,_r911,1;ld.b64 _d706,[_d703+24];add.s64 _d704,_d706,256;st.relaxed.sys.global.u32 [_d704],_r912;
+st.relaxed.gpu.global.u32 [_d702],_r910;ld.relaxed.gpu.global.u32 _r911,[_d703];add.s32 _r912,_r911,1;ld.b64 _d706,[_d703+24];add.s64 _d704,_d706,384;st.relaxed.sys.global.u32 [_d704],_r912;
 st.release.gpu.global.u32 [_d703],_r912;and.b64 _d707,_d1222,-9223090561878065152;setp.eq.b64 _p455,_d707,-9223090561878065152;selp.b32 _r172,_r912,1,_p455;mov.b64 _d1218,0;mov.b32 _r171,0;_L269:
 .pragma "nounroll";setp.ne.b32 _p362,_r1706,26;mov.b32 _r1709,_r1706;@_p362 bra _L271;ld.acquire.gpu.global.u64 _d1221,[_d1166];setp.gt.u64 _p363,_d1221,4294967295;cvt.u32.u64 _r778,_d1221;
 sub.s32 _r1707,_r778,_r143;setp.gt.s32 _p364,_r1707,-1;or.pred _p365,_p363,_p364;@_p365 bra _L272;ld.b32 _r779,[_d6+168];and.b32 _r173,_r779,1;setp.eq.b32 _p366,_r173,0;@_p366 bra _L273;bra.uni _L274;
@@ -1182,7 +1182,7 @@ selp.b32 _r798,0,_r796,_p821;st.relaxed.gpu.global.u32 [_d573],_r798;_L295: mov.
 ld.acquire.sys.global.u64 _d582,[_d579];and.b64 _d580,_d577,281474976710656;setp.ne.b64 _p402,_d580,0;@_p402 bra _L299;setp.eq.b64 _p403,_d582,_d577;@_p403 bra _L298;bra.uni _L300;_L298:
 ld.b64 _d111,[_d1164];setp.eq.b64 _p407,_d111,0;@_p407 bra _L290;shr.u64 _d600,_d109,18;cvt.u32.u64 _r176,_d600;setp.eq.b32 _p409,_r171,_r176;mov.pred _p408,0;mov.b64 _d1225,0;mov.pred _p823,_p408;
 @_p409 bra _L301;and.b32 _r818,_r172,1;setp.ne.b32 _p410,_r818,0;@_p410 bra _L302;or.b32 _r820,_r172,1;atom.acquire.gpu.global.cas.b32 _r819,[_d111],_r172,_r820;setp.ne.b32 _p411,_r819,_r172;
-@_p411 bra _L302;ld.b64 _d605,[_d111+24];add.s64 _d601,_d605,256;st.relaxed.sys.global.u32 [_d601],_r820;add.s64 _d603,_d111,8;ld.relaxed.gpu.global.u64 _d602,[_d603];add.s64 _d607,_d111,16;
+@_p411 bra _L302;ld.b64 _d605,[_d111+24];add.s64 _d601,_d605,384;st.relaxed.sys.global.u32 [_d601],_r820;add.s64 _d603,_d111,8;ld.relaxed.gpu.global.u64 _d602,[_d603];add.s64 _d607,_d111,16;
 ld.relaxed.gpu.global.u64 _d1224,[_d607];ld.b64 _d604,[_d111+24];ld.acquire.sys.global.u64 _d608,[_d604];and.b64 _d606,_d602,281474976710656;setp.ne.b64 _p412,_d606,0;@_p412 bra _L303;
 setp.eq.b64 _p413,_d608,_d602;mov.pred _p822,0;mov.b64 _d1225,0;@_p413 bra _L304;st.relaxed.gpu.global.u64 [_d607],_d608;mov.b64 _d1224,_d608;_L303: cvt.u32.u64 _r821,_d1224;cvt.u32.u64 _r822,_d602;
 sub.s32 _r823,_r821,_r822;and.b32 _r824,_r823,65535;min.u32 _r825,_r824,512;shr.u32 _r826,_r821,16;shr.u64 _d609,_d602,16;cvt.u32.u64 _r827,_d609;sub.s32 _r828,_r826,_r827;and.b32 _r829,_r828,65535;
@@ -1191,10 +1191,10 @@ and.b32 _r834,_r833,65535;min.u32 _r835,_r834,512;cvt.u64.u32 _d610,_r835;shl.b6
 add.s64 _d615,_d602,_d614;and.b64 _d616,_d615,65535;cvt.u64.u32 _d617,_r830;add.s64 _d618,_d609,_d617;shl.b64 _d619,_d618,16;and.b64 _d620,_d619,4294901760;or.b64 _d621,_d620,_d616;
 add.s64 _d622,_d613,_d602;and.b64 _d623,_d622,281470681743360;or.b64 _d624,_d621,_d623;setp.eq.b64 _p416,_d624,_d1224;or.b64 _d625,_d624,281474976710656;selp.b64 _d1225,_d624,_d625,_p416;
 mov.pred _p822,-1;_L304: mov.pred _p823,-1;mov.b32 _r171,_r176;@_p822 bra _L301;mov.u64 _d626,%%globaltimer;shr.u64 _d629,_d626,18;cvt.u32.u64 _r836,_d629;add.s64 _d627,_d111,44;
-st.relaxed.gpu.global.u32 [_d627],_r836;ld.relaxed.gpu.global.u32 _r837,[_d111];add.s32 _r838,_r837,1;ld.b64 _d630,[_d111+24];add.s64 _d628,_d630,256;st.relaxed.sys.global.u32 [_d628],_r838;
+st.relaxed.gpu.global.u32 [_d627],_r836;ld.relaxed.gpu.global.u32 _r837,[_d111];add.s32 _r838,_r837,1;ld.b64 _d630,[_d111+24];add.s64 _d628,_d630,384;st.relaxed.sys.global.u32 [_d628],_r838;
 st.release.gpu.global.u32 [_d111],_r838;_L302: ld.relaxed.gpu.global.u32 _r172,[_d111];mov.b32 _r171,_r176;mov.b64 _d1225,0;mov.pred _p823,_p408;_L301: not.pred _p417,_p823;@_p417 bra _L290;
 or.b64 _d1222,_d1225,-9223372036854775808;bra.uni _L289;_L287: cvt.u64.u32 _d1222,_r1709;_L289: setp.eq.b64 _p419,_d1218,0;@_p419 bra _L305;mov.u64 _d633,%%globaltimer;shr.u64 _d636,_d633,18;
-cvt.u32.u64 _r840,_d636;add.s64 _d634,_d1218,44;st.relaxed.gpu.global.u32 [_d634],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1218];add.s32 _r842,_r841,1;ld.b64 _d637,[_d1218+24];add.s64 _d635,_d637,256;
+cvt.u32.u64 _r840,_d636;add.s64 _d634,_d1218,44;st.relaxed.gpu.global.u32 [_d634],_r840;ld.relaxed.gpu.global.u32 _r841,[_d1218];add.s32 _r842,_r841,1;ld.b64 _d637,[_d1218+24];add.s64 _d635,_d637,384;
 st.relaxed.sys.global.u32 [_d635],_r842;st.release.gpu.global.u32 [_d1218],_r842;_L305: setp.gt.u64 _p420,_d1222,4611686018427387903;@_p420 bra _L306;bra.uni _L307;_L306:
 and.b64 _d640,_d1222,4611686018427387904;setp.eq.b64 _p421,_d640,0;add.s64 _d641,_d105,16;selp.b64 _d642,_d1164,_d641,_p421;ld.b64 _d703,[_d642];add.s64 _d639,_d703,8;
 ld.relaxed.gpu.global.u64 _d638,[_d639];cvt.u32.u64 _r177,_d1222;shr.u32 _r843,_r177,16;shr.u64 _d643,_d638,16;cvt.u32.u64 _r178,_d643;sub.s32 _r844,_r843,_r178;and.b32 _r179,_r844,65535;
@@ -1234,10 +1234,10 @@ atom.relaxed.gpu.global.add.u64 _d1229,[_d124],_d120;bra.uni _L337;_L334: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1229,[_d124],_d121,_d120;bra.uni _L337;_L336: st.relaxed.sys.global.u64 [_d124],_d120;mov.b64 _d1229,0;bra.uni _L337;_L340: st.relaxed.sys.global.u64 [_d124],_d120;
 mov.b64 _d1229,0;_L337: and.b64 _d693,_d123,4294967288;or.b64 _d694,_d122,_d693;setp.eq.b64 _p452,_d694,0;@_p452 bra _L330;st.relaxed.sys.global.u64 [_d694],_d1229;bra.uni _L330;_L328:
 mov.u64 _d695,%%globaltimer;shr.u64 _d697,_d695,18;cvt.u32.u64 _r909,_d697;add.s64 _d696,_d703,40;st.relaxed.gpu.global.u32 [_d696],_r909;st.relaxed.gpu.global.u64 [_d639],_d112;
-and.b64 _d698,_d1222,281474976710656;setp.ne.b64 _p454,_d698,0;@_p454 bra _L270;fence.acq_rel.sys;ld.b64 _d700,[_d703+24];add.s64 _d699,_d700,128;st.relaxed.sys.global.u64 [_d699],_d112;bra.uni _L270;
+and.b64 _d698,_d1222,281474976710656;setp.ne.b64 _p454,_d698,0;@_p454 bra _L270;fence.acq_rel.sys;ld.b64 _d700,[_d703+24];add.s64 _d699,_d700,256;st.relaxed.sys.global.u64 [_d699],_d112;bra.uni _L270;
 _L290: setp.gt.u64 _p418,_d109,32000;@_p418 bra _L341;bra.uni _L269;_L341: shr.u64 _d631,_d109,7;min.u64 _d632,_d631,4000;cvt.u32.u64 _r839,_d632;nanosleep.u32 _r839;bra.uni _L269;_L296:
 ld.b64 _d574,[_d105+16];setp.eq.b64 _p398,_d574,0;mov.b64 _d1218,0;@_p398 bra _L297;ld.relaxed.gpu.global.u32 _r801,[_d574];and.b32 _r799,_r801,1;setp.ne.b32 _p399,_r799,0;@_p399 bra _L297;
-or.b32 _r802,_r801,1;atom.acquire.gpu.global.cas.b32 _r800,[_d574],_r801,_r802;setp.ne.b32 _p400,_r800,_r801;@_p400 bra _L297;ld.b64 _d576,[_d574+24];add.s64 _d575,_d576,256;
+or.b32 _r802,_r801,1;atom.acquire.gpu.global.cas.b32 _r800,[_d574],_r801,_r802;setp.ne.b32 _p400,_r800,_r801;@_p400 bra _L297;ld.b64 _d576,[_d574+24];add.s64 _d575,_d576,384;
 st.relaxed.sys.global.u32 [_d575],_r802;mov.b64 _d1218,_d574;bra.uni _L297;_L300: st.relaxed.gpu.global.u64 [_d581],_d582;mov.b64 _d1223,_d582;_L299: cvt.u32.u64 _r803,_d1223;cvt.u32.u64 _r804,_d577;
 sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;min.u32 _r807,_r806,512;shr.u32 _r808,_r803,16;shr.u64 _d583,_d577,16;cvt.u32.u64 _r809,_d583;sub.s32 _r810,_r808,_r809;and.b32 _r811,_r810,65535;
 min.u32 _r812,_r811,8;setp.lt.u32 _p404,_r806,513;setp.lt.u32 _p405,_r811,9;{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d1223; }{ .reg .b32 tmp; mov.b64 {tmp,_r814},_d577; }sub.s32 _r815,_r813,_r814;
@@ -1392,7 +1392,7 @@ fence.acq_rel.gpu;bra.uni _L458;_L457: fence.acq_rel.sys;_L458: shr.u32 _r1245,_
 cvt.u64.u32 _d889,_r1245;or.b64 _d886,_d888,_d889;st.mmio.relaxed.sys.global.u64 [_d17],_d886;_L429: sub.s32 _r1248,_r1607,_r22;mul.wide.u32 _d892,_r1248,8;not.b64 _d893,_d892;or.b64 _d891,_d893,_d8;
 atom.release.gpu.global.add.u64 _d890,[_d6],_d891;_L424: shr.u64 _d14,_d836,3;ld.b64 _d22,[_d6+192];mov.b64 _d1172,0;mov.b32 _r44,1;mov.b32 _r43,0;mov.pred _p810,0;mov.u64 _d894,%%globaltimer;
 bra.uni _L459;_L460: mov.u64 _d1033,%%globaltimer;shr.u64 _d1037,_d1033,18;cvt.u32.u64 _r1381,_d1037;add.s64 _d1034,_d1035,44;st.relaxed.gpu.global.u32 [_d1034],_r1381;
-ld.relaxed.gpu.global.u32 _r1382,[_d1035];add.s32 _r1383,_r1382,1;ld.b64 _d1038,[_d1035+24];add.s64 _d1036,_d1038,256;st.relaxed.sys.global.u32 [_d1036],_r1383;
+ld.relaxed.gpu.global.u32 _r1382,[_d1035];add.s32 _r1383,_r1382,1;ld.b64 _d1038,[_d1035+24];add.s64 _d1036,_d1038,384;st.relaxed.sys.global.u32 [_d1036],_r1383;
 st.release.gpu.global.u32 [_d1035],_r1383;and.b64 _d1039,_d1176,-9223090561878065152;setp.eq.b64 _p696,_d1039,-9223090561878065152;selp.b32 _r44,_r1383,1,_p696;mov.b64 _d1172,0;mov.b32 _r43,0;_L459:
 .pragma "nounroll";setp.ne.b32 _p604,_r1614,26;mov.b32 _r1617,_r1614;@_p604 bra _L461;ld.acquire.gpu.global.u64 _d1175,[_d1166];setp.gt.u64 _p605,_d1175,4294967295;cvt.u32.u64 _r1249,_d1175;
 sub.s32 _r1615,_r1249,_r16;setp.gt.s32 _p606,_r1615,-1;or.pred _p607,_p605,_p606;@_p607 bra _L462;ld.b32 _r1250,[_d6+168];and.b32 _r45,_r1250,1;setp.eq.b32 _p608,_r45,0;@_p608 bra _L463;bra.uni _L464;
@@ -1419,7 +1419,7 @@ selp.b32 _r1269,0,_r1267,_p811;st.relaxed.gpu.global.u32 [_d905],_r1269;_L485: m
 ld.acquire.sys.global.u64 _d914,[_d911];and.b64 _d912,_d909,281474976710656;setp.ne.b64 _p644,_d912,0;@_p644 bra _L489;setp.eq.b64 _p645,_d914,_d909;@_p645 bra _L488;bra.uni _L490;_L488:
 ld.b64 _d28,[_d1164];setp.eq.b64 _p649,_d28,0;@_p649 bra _L480;shr.u64 _d932,_d26,18;cvt.u32.u64 _r48,_d932;setp.eq.b32 _p651,_r43,_r48;mov.pred _p650,0;mov.b64 _d1179,0;mov.pred _p813,_p650;
 @_p651 bra _L491;and.b32 _r1289,_r44,1;setp.ne.b32 _p652,_r1289,0;@_p652 bra _L492;or.b32 _r1291,_r44,1;atom.acquire.gpu.global.cas.b32 _r1290,[_d28],_r44,_r1291;setp.ne.b32 _p653,_r1290,_r44;
-@_p653 bra _L492;ld.b64 _d937,[_d28+24];add.s64 _d933,_d937,256;st.relaxed.sys.global.u32 [_d933],_r1291;add.s64 _d935,_d28,8;ld.relaxed.gpu.global.u64 _d934,[_d935];add.s64 _d939,_d28,16;
+@_p653 bra _L492;ld.b64 _d937,[_d28+24];add.s64 _d933,_d937,384;st.relaxed.sys.global.u32 [_d933],_r1291;add.s64 _d935,_d28,8;ld.relaxed.gpu.global.u64 _d934,[_d935];add.s64 _d939,_d28,16;
 ld.relaxed.gpu.global.u64 _d1178,[_d939];ld.b64 _d936,[_d28+24];ld.acquire.sys.global.u64 _d940,[_d936];and.b64 _d938,_d934,281474976710656;setp.ne.b64 _p654,_d938,0;@_p654 bra _L493;
 setp.eq.b64 _p655,_d940,_d934;mov.pred _p812,0;mov.b64 _d1179,0;@_p655 bra _L494;st.relaxed.gpu.global.u64 [_d939],_d940;mov.b64 _d1178,_d940;_L493: cvt.u32.u64 _r1292,_d1178;cvt.u32.u64 _r1293,_d934;
 sub.s32 _r1294,_r1292,_r1293;and.b32 _r1295,_r1294,65535;min.u32 _r1296,_r1295,512;shr.u32 _r1297,_r1292,16;shr.u64 _d941,_d934,16;cvt.u32.u64 _r1298,_d941;sub.s32 _r1299,_r1297,_r1298;
@@ -1428,11 +1428,11 @@ and.b32 _r1300,_r1299,65535;min.u32 _r1301,_r1300,8;setp.lt.u32 _p656,_r1295,513
 selp.b64 _d944,_d943,0,_p657;selp.b64 _d945,_d944,0,_p656;cvt.u64.u32 _d946,_r1296;add.s64 _d947,_d934,_d946;and.b64 _d948,_d947,65535;cvt.u64.u32 _d949,_r1301;add.s64 _d950,_d941,_d949;
 shl.b64 _d951,_d950,16;and.b64 _d952,_d951,4294901760;or.b64 _d953,_d952,_d948;add.s64 _d954,_d945,_d934;and.b64 _d955,_d954,281470681743360;or.b64 _d956,_d953,_d955;setp.eq.b64 _p658,_d956,_d1178;
 or.b64 _d957,_d956,281474976710656;selp.b64 _d1179,_d956,_d957,_p658;mov.pred _p812,-1;_L494: mov.pred _p813,-1;mov.b32 _r43,_r48;@_p812 bra _L491;mov.u64 _d958,%%globaltimer;shr.u64 _d961,_d958,18;
-cvt.u32.u64 _r1307,_d961;add.s64 _d959,_d28,44;st.relaxed.gpu.global.u32 [_d959],_r1307;ld.relaxed.gpu.global.u32 _r1308,[_d28];add.s32 _r1309,_r1308,1;ld.b64 _d962,[_d28+24];add.s64 _d960,_d962,256;
+cvt.u32.u64 _r1307,_d961;add.s64 _d959,_d28,44;st.relaxed.gpu.global.u32 [_d959],_r1307;ld.relaxed.gpu.global.u32 _r1308,[_d28];add.s32 _r1309,_r1308,1;ld.b64 _d962,[_d28+24];add.s64 _d960,_d962,384;
 st.relaxed.sys.global.u32 [_d960],_r1309;st.release.gpu.global.u32 [_d28],_r1309;_L492: ld.relaxed.gpu.global.u32 _r44,[_d28];mov.b32 _r43,_r48;mov.b64 _d1179,0;mov.pred _p813,_p650;_L491:
 not.pred _p659,_p813;@_p659 bra _L480;or.b64 _d1176,_d1179,-9223372036854775808;bra.uni _L479;_L477: cvt.u64.u32 _d1176,_r1617;_L479: setp.eq.b64 _p661,_d1172,0;@_p661 bra _L495;
 mov.u64 _d965,%%globaltimer;shr.u64 _d968,_d965,18;cvt.u32.u64 _r1311,_d968;add.s64 _d966,_d1172,44;st.relaxed.gpu.global.u32 [_d966],_r1311;ld.relaxed.gpu.global.u32 _r1312,[_d1172];
-add.s32 _r1313,_r1312,1;ld.b64 _d969,[_d1172+24];add.s64 _d967,_d969,256;st.relaxed.sys.global.u32 [_d967],_r1313;st.release.gpu.global.u32 [_d1172],_r1313;_L495:
+add.s32 _r1313,_r1312,1;ld.b64 _d969,[_d1172+24];add.s64 _d967,_d969,384;st.relaxed.sys.global.u32 [_d967],_r1313;st.release.gpu.global.u32 [_d1172],_r1313;_L495:
 setp.gt.u64 _p662,_d1176,4611686018427387903;@_p662 bra _L496;bra.uni _L497;_L496: and.b64 _d972,_d1176,4611686018427387904;setp.eq.b64 _p663,_d972,0;add.s64 _d973,_d22,16;
 selp.b64 _d974,_d1164,_d973,_p663;ld.b64 _d1035,[_d974];add.s64 _d971,_d1035,8;ld.relaxed.gpu.global.u64 _d970,[_d971];cvt.u32.u64 _r49,_d1176;shr.u32 _r1314,_r49,16;shr.u64 _d975,_d970,16;
 cvt.u32.u64 _r50,_d975;sub.s32 _r1315,_r1314,_r50;and.b32 _r51,_r1315,65535;setp.eq.b32 _p664,_r51,0;@_p664 bra _L498;mov.b32 _r1618,0;bra.uni _L499;_L500: add.s32 _r1618,_r1618,1;
@@ -1472,10 +1472,10 @@ bra.uni _L527;_L528: atom.relaxed.gpu.global.cas.b64 _d1183,[_d41],_d38,_d37;bra
 st.relaxed.sys.global.u64 [_d41],_d37;mov.b64 _d1183,0;_L527: and.b64 _d1025,_d40,4294967288;or.b64 _d1026,_d39,_d1025;setp.eq.b64 _p693,_d1026,0;@_p693 bra _L520;
 st.relaxed.sys.global.u64 [_d1026],_d1183;bra.uni _L520;_L518: mov.u64 _d1027,%%globaltimer;shr.u64 _d1029,_d1027,18;cvt.u32.u64 _r1380,_d1029;add.s64 _d1028,_d1035,40;
 st.relaxed.gpu.global.u32 [_d1028],_r1380;st.relaxed.gpu.global.u64 [_d971],_d29;and.b64 _d1030,_d1176,281474976710656;setp.ne.b64 _p695,_d1030,0;@_p695 bra _L460;fence.acq_rel.sys;
-ld.b64 _d1032,[_d1035+24];add.s64 _d1031,_d1032,128;st.relaxed.sys.global.u64 [_d1031],_d29;bra.uni _L460;_L480: setp.gt.u64 _p660,_d26,32000;@_p660 bra _L531;bra.uni _L459;_L531: shr.u64 _d963,_d26,7;
+ld.b64 _d1032,[_d1035+24];add.s64 _d1031,_d1032,256;st.relaxed.sys.global.u64 [_d1031],_d29;bra.uni _L460;_L480: setp.gt.u64 _p660,_d26,32000;@_p660 bra _L531;bra.uni _L459;_L531: shr.u64 _d963,_d26,7;
 min.u64 _d964,_d963,4000;cvt.u32.u64 _r1310,_d964;nanosleep.u32 _r1310;bra.uni _L459;_L486: ld.b64 _d906,[_d22+16];setp.eq.b64 _p640,_d906,0;mov.b64 _d1172,0;@_p640 bra _L487;
 ld.relaxed.gpu.global.u32 _r1272,[_d906];and.b32 _r1270,_r1272,1;setp.ne.b32 _p641,_r1270,0;@_p641 bra _L487;or.b32 _r1273,_r1272,1;atom.acquire.gpu.global.cas.b32 _r1271,[_d906],_r1272,_r1273;
-setp.ne.b32 _p642,_r1271,_r1272;@_p642 bra _L487;ld.b64 _d908,[_d906+24];add.s64 _d907,_d908,256;st.relaxed.sys.global.u32 [_d907],_r1273;mov.b64 _d1172,_d906;bra.uni _L487;_L490:
+setp.ne.b32 _p642,_r1271,_r1272;@_p642 bra _L487;ld.b64 _d908,[_d906+24];add.s64 _d907,_d908,384;st.relaxed.sys.global.u32 [_d907],_r1273;mov.b64 _d1172,_d906;bra.uni _L487;_L490:
 st.relaxed.gpu.global.u64 [_d913],_d914;mov.b64 _d1177,_d914;_L489: cvt.u32.u64 _r1274,_d1177;cvt.u32.u64 _r1275,_d909;sub.s32 _r1276,_r1274,_r1275;and.b32 _r1277,_r1276,65535;
 min.u32 _r1278,_r1277,512;shr.u32 _r1279,_r1274,16;shr.u64 _d915,_d909,16;cvt.u32.u64 _r1280,_d915;sub.s32 _r1281,_r1279,_r1280;and.b32 _r1282,_r1281,65535;min.u32 _r1283,_r1282,8;
 setp.lt.u32 _p646,_r1277,513;setp.lt.u32 _p647,_r1282,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1284},_d1177; }{ .reg .b32 tmp; mov.b64 {tmp,_r1285},_d909; }sub.s32 _r1286,_r1284,_r1285;
@@ -1709,7 +1709,7 @@ shl.b64 _d62,_d240,32;or.b64 _d1159,_d62,_d7;mov.b32 _r1655,0;mov.b32 _r1672,_r1
 { .reg .pred vote,part; setp.ne.u32 vote,_r582,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r581,_r7,_r6,vote; @!part barrier.red.popc.u32 _r581,0,vote; }setp.eq.b32 _p244,_r581,0;
 @_p244 bra _L67;bra.uni _L69;_L67: .pragma "nounroll";mov.b32 _r107,_r1672;ld.b64 _d63,[_d6+192];ld.b64 _d242,[_d63];shr.u64 _d64,_d242,3;mov.b32 _r385,1;mov.pred _p778,0;mov.u64 _d241,%%globaltimer;
 mov.b32 _r109,_r385;bra.uni _L70;_L71: mov.u64 _d405,%%globaltimer;shr.u64 _d409,_d405,18;cvt.u32.u64 _r569,_d409;add.s64 _d406,_d407,44;st.relaxed.gpu.global.u32 [_d406],_r569;
-ld.relaxed.gpu.global.u32 _r570,[_d407];add.s32 _r571,_r570,1;ld.b64 _d410,[_d407+24];add.s64 _d408,_d410,256;st.relaxed.sys.global.u32 [_d408],_r571;st.release.gpu.global.u32 [_d407],_r571;
+ld.relaxed.gpu.global.u32 _r570,[_d407];add.s32 _r571,_r570,1;ld.b64 _d410,[_d407+24];add.s64 _d408,_d410,384;st.relaxed.sys.global.u32 [_d408],_r571;st.release.gpu.global.u32 [_d407],_r571;
 and.b64 _d411,_d73,2147549184;setp.eq.b64 _p235,_d411,2147549184;selp.b32 _r109,_r571,1,_p235;_L70: .pragma "nounroll";mov.b64 _d1139,0;@_p770 bra _L72;mov.b64 _d65,0;mov.b32 _r108,0;_L73:
 .pragma "nounroll";ld.relaxed.gpu.global.u64 _d243,[_d1116];{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d243; }setp.gt.u64 _p134,_d243,111669149695;selp.b32 _r110,24,_r386,_p134;setp.eq.b32 _p135,_r110,0;
 @_p135 bra _L74;mov.b32 _r1660,7;setp.eq.b32 _p136,_r110,10;@_p136 bra _L75;setp.ne.b32 _p137,_r110,6;@_p137 bra _L76;bra.uni _L75;_L76: mov.b32 _r1660,_r110;bra.uni _L75;_L74: mov.b32 _r1660,26;_L75:
@@ -1745,7 +1745,7 @@ add.s64 _d288,_d276,_d287;and.b64 _d289,_d288,65535;cvt.u64.u32 _d290,_r446;add.
 add.s64 _d295,_d286,_d276;and.b64 _d296,_d295,281470681743360;or.b64 _d297,_d294,_d296;setp.eq.b64 _p176,_d297,_d1143;selp.b64 _d298,4611686018427387904,4611967493404098560,_p176;
 or.b64 _d1139,_d298,_d297;mov.pred _p780,-1;_L107: @_p780 bra _L72;ld.b64 _d72,[_d1114];setp.eq.b64 _p177,_d72,0;@_p177 bra _L99;shr.u64 _d299,_d70,18;cvt.u32.u64 _r112,_d299;
 setp.eq.b32 _p179,_r108,_r112;mov.pred _p178,0;mov.b64 _d1145,0;mov.pred _p782,_p178;@_p179 bra _L109;and.b32 _r452,_r109,1;setp.ne.b32 _p180,_r452,0;@_p180 bra _L110;or.b32 _r454,_r109,1;
-atom.acquire.gpu.global.cas.b32 _r453,[_d72],_r109,_r454;setp.ne.b32 _p181,_r453,_r109;@_p181 bra _L110;ld.b64 _d304,[_d72+24];add.s64 _d300,_d304,256;st.relaxed.sys.global.u32 [_d300],_r454;
+atom.acquire.gpu.global.cas.b32 _r453,[_d72],_r109,_r454;setp.ne.b32 _p181,_r453,_r109;@_p181 bra _L110;ld.b64 _d304,[_d72+24];add.s64 _d300,_d304,384;st.relaxed.sys.global.u32 [_d300],_r454;
 add.s64 _d302,_d72,8;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s64 _d306,_d72,16;ld.relaxed.gpu.global.u64 _d1144,[_d306];ld.b64 _d303,[_d72+24];ld.acquire.sys.global.u64 _d307,[_d303];
 and.b64 _d305,_d301,281474976710656;setp.ne.b64 _p182,_d305,0;@_p182 bra _L111;setp.eq.b64 _p183,_d307,_d301;mov.pred _p781,0;mov.b64 _d1145,0;@_p183 bra _L112;st.relaxed.gpu.global.u64 [_d306],_d307;
 mov.b64 _d1144,_d307;_L111: cvt.u32.u64 _r455,_d1144;cvt.u32.u64 _r456,_d301;sub.s32 _r457,_r455,_r456;and.b32 _r458,_r457,65535;shl.b32 _r459,_r5,9;min.u32 _r460,_r459,_r458;shr.u32 _r461,_r455,16;
@@ -1755,17 +1755,17 @@ shl.b64 _d310,_d309,32;selp.b64 _d311,_d310,0,_p185;selp.b64 _d312,_d311,0,_p184
 add.s64 _d317,_d308,_d316;shl.b64 _d318,_d317,16;and.b64 _d319,_d318,4294901760;or.b64 _d320,_d319,_d315;add.s64 _d321,_d312,_d301;and.b64 _d322,_d321,281470681743360;or.b64 _d323,_d320,_d322;
 setp.eq.b64 _p186,_d323,_d1144;or.b64 _d324,_d323,281474976710656;selp.b64 _d1145,_d323,_d324,_p186;mov.pred _p781,-1;_L112: mov.pred _p782,-1;mov.b32 _r108,_r112;@_p781 bra _L109;
 mov.u64 _d325,%%globaltimer;shr.u64 _d328,_d325,18;cvt.u32.u64 _r471,_d328;add.s64 _d326,_d72,44;st.relaxed.gpu.global.u32 [_d326],_r471;ld.relaxed.gpu.global.u32 _r472,[_d72];add.s32 _r473,_r472,1;
-ld.b64 _d329,[_d72+24];add.s64 _d327,_d329,256;st.relaxed.sys.global.u32 [_d327],_r473;st.release.gpu.global.u32 [_d72],_r473;_L110: ld.relaxed.gpu.global.u32 _r109,[_d72];mov.b32 _r108,_r112;
+ld.b64 _d329,[_d72+24];add.s64 _d327,_d329,384;st.relaxed.sys.global.u32 [_d327],_r473;st.release.gpu.global.u32 [_d72],_r473;_L110: ld.relaxed.gpu.global.u32 _r109,[_d72];mov.b32 _r108,_r112;
 mov.b64 _d1145,0;mov.pred _p782,_p178;_L109: not.pred _p187,_p782;@_p187 bra _L99;bra.uni _L113;_L99: setp.gt.u64 _p188,_d70,32000;@_p188 bra _L114;bra.uni _L73;_L114: shr.u64 _d330,_d70,7;
 min.u64 _d331,_d330,4000;cvt.u32.u64 _r474,_d331;nanosleep.u32 _r474;bra.uni _L73;_L105: ld.b64 _d273,[_d63+16];setp.eq.b64 _p168,_d273,0;mov.b64 _d65,0;@_p168 bra _L106;
 ld.relaxed.gpu.global.u32 _r434,[_d273];and.b32 _r432,_r434,1;setp.ne.b32 _p169,_r432,0;@_p169 bra _L106;or.b32 _r435,_r434,1;atom.acquire.gpu.global.cas.b32 _r433,[_d273],_r434,_r435;
-setp.ne.b32 _p170,_r433,_r434;@_p170 bra _L106;ld.b64 _d275,[_d273+24];add.s64 _d274,_d275,256;st.relaxed.sys.global.u32 [_d274],_r435;mov.b64 _d65,_d273;bra.uni _L106;_L115: add.s32 _r1659,_r1659,1;
+setp.ne.b32 _p170,_r433,_r434;@_p170 bra _L106;ld.b64 _d275,[_d273+24];add.s64 _d274,_d275,384;st.relaxed.sys.global.u32 [_d274],_r435;mov.b64 _d65,_d273;bra.uni _L106;_L115: add.s32 _r1659,_r1659,1;
 ld.b32 _r423,[_d66+80];add.s64 _d1142,_d1142,8;add.s64 _d1141,_d1141,16;setp.lt.u32 _p155,_r1659,_r423;@_p155 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";ld.b64 _d265,[_d66+64];
 add.s64 _d69,_d265,_d1141;ld.b64 _d266,[_d66+72];add.s64 _d262,_d266,_d1142;ld.acquire.sys.global.u64 _d261,[_d262];add.s64 _d264,_d69,8;ld.relaxed.gpu.global.u64 _d263,[_d264];
 setp.ne.b64 _p154,_d261,_d263;@_p154 bra _L116;bra.uni _L115;_L116: xor.b64 _d268,_d263,_d261;st.relaxed.gpu.global.u64 [_d264],_d261;atom.release.gpu.global.or.b64 _d267,[_d69],_d268;bra.uni _L115;
 _L93: mov.b32 _r424,0;st.release.gpu.global.u32 [_d260],_r424;bra.uni _L78;_L96: cvt.u64.u32 _d1139,_r1660;bra.uni _L98;_L113: or.b64 _d1139,_d1145,-9223372036854775808;_L98: setp.eq.b64 _p189,_d65,0;
 @_p189 bra _L72;mov.u64 _d332,%%globaltimer;shr.u64 _d335,_d332,18;cvt.u32.u64 _r475,_d335;add.s64 _d333,_d65,44;st.relaxed.gpu.global.u32 [_d333],_r475;ld.relaxed.gpu.global.u32 _r476,[_d65];
-add.s32 _r477,_r476,1;ld.b64 _d336,[_d65+24];add.s64 _d334,_d336,256;st.relaxed.sys.global.u32 [_d334],_r477;st.release.gpu.global.u32 [_d65],_r477;_L72: setp.eq.b32 _p190,_r1597,0;mov.b32 _r479,0;
+add.s32 _r477,_r476,1;ld.b64 _d336,[_d65+24];add.s64 _d334,_d336,384;st.relaxed.sys.global.u32 [_d334],_r477;st.release.gpu.global.u32 [_d65],_r477;_L72: setp.eq.b32 _p190,_r1597,0;mov.b32 _r479,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r479,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r478,_r7,_r6,vote; @!part barrier.red.popc.u32 _r478,0,vote; }@_p190 bra _L117;bra.uni _L118;_L117:
 cvt.u32.u64 _r480,_d1139;st.shared.u32 [_r4],_r480;_L118: { .reg .pred vote,part; setp.ne.u32 vote,_r479,0; setp.ne.u32 part,_r6,0;
 @part barrier.red.popc.u32 _r481,_r7,_r6,vote; @!part barrier.red.popc.u32 _r481,0,vote; }ld.shared.u32 _r482,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r479,0; setp.ne.u32 part,_r6,0;
@@ -1819,7 +1819,7 @@ bra.uni _L157;_L158: atom.relaxed.gpu.global.cas.b64 _d1153,[_d84],_d1151,_d1150
 st.relaxed.sys.global.u64 [_d84],_d1150;mov.b64 _d1153,0;_L157: and.b64 _d398,_d1152,-8;setp.eq.b64 _p232,_d398,0;@_p232 bra _L147;st.relaxed.sys.global.u64 [_d398],_d1153;bra.uni _L147;_L145:
 mov.b32 _r567,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r567,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r566,_r7,_r6,vote; @!part barrier.red.popc.u32 _r566,0,vote; }mov.b32 _r109,_r385;
 @_p190 bra _L161;bra.uni _L70;_L161: mov.u64 _d399,%%globaltimer;shr.u64 _d401,_d399,18;cvt.u32.u64 _r568,_d401;add.s64 _d400,_d407,40;st.relaxed.gpu.global.u32 [_d400],_r568;
-st.relaxed.gpu.global.u64 [_d338],_d74;and.b64 _d402,_d73,65536;setp.ne.b64 _p234,_d402,0;@_p234 bra _L71;fence.acq_rel.sys;ld.b64 _d404,[_d407+24];add.s64 _d403,_d404,128;
+st.relaxed.gpu.global.u64 [_d338],_d74;and.b64 _d402,_d73,65536;setp.ne.b64 _p234,_d402,0;@_p234 bra _L71;fence.acq_rel.sys;ld.b64 _d404,[_d407+24];add.s64 _d403,_d404,256;
 st.relaxed.sys.global.u64 [_d403],_d74;bra.uni _L71;_L121: setp.eq.b32 _p237,_r482,6;@_p237 bra _L162;bra.uni _L163;_L162: mov.b32 _r1672,_r107;@_p190 bra _L164;bra.uni _L68;_L164:
 ld.b64 _d412,[_d6+184];setp.eq.b64 _p239,_d412,0;mov.b32 _r1674,0;mov.b32 _r1673,_r1674;@_p239 bra _L165;ld.relaxed.sys.global.u32 _r1673,[_d412];_L165: ld.b64 _d413,[_d6+192];ld.b64 _d414,[_d413+8];
 setp.eq.b64 _p240,_d414,0;@_p240 bra _L166;ld.relaxed.sys.global.u32 _r572,[_d414];shl.b32 _r573,_r572,4;and.b32 _r1674,_r573,65520;_L166: ld.acquire.gpu.global.u64 _d415,[_d1116];
@@ -1911,7 +1911,7 @@ nanosleep.u32 _r647;bra.uni _L223;_L202: fence.acq_rel.sys;_L203: and.b32 _r768,
 cvt.u64.u32 _d506,_r771;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r769;or.b64 _d505,_d507,_d508;st.mmio.relaxed.sys.global.u64 [_d102],_d505;_L200: sub.s32 _r772,_r1691,_r151;
 mul.wide.u32 _d511,_r772,8;not.b64 _d512,_d511;or.b64 _d510,_d512,_d93;atom.release.gpu.global.add.u64 _d509,[_d6],_d510;_L195: shr.u64 _d99,_d455,3;ld.b64 _d107,[_d6+192];mov.b64 _d1164,0;
 mov.b32 _r173,1;mov.b32 _r172,0;mov.pred _p783,0;mov.u64 _d513,%%globaltimer;bra.uni _L230;_L231: mov.u64 _d652,%%globaltimer;shr.u64 _d656,_d652,18;cvt.u32.u64 _r905,_d656;add.s64 _d653,_d654,44;
-st.relaxed.gpu.global.u32 [_d653],_r905;ld.relaxed.gpu.global.u32 _r906,[_d654];add.s32 _r907,_r906,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r907;
+st.relaxed.gpu.global.u32 [_d653],_r905;ld.relaxed.gpu.global.u32 _r906,[_d654];add.s32 _r907,_r906,1;ld.b64 _d657,[_d654+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r907;
 st.release.gpu.global.u32 [_d654],_r907;and.b64 _d658,_d1168,-9223090561878065152;setp.eq.b64 _p420,_d658,-9223090561878065152;selp.b32 _r173,_r907,1,_p420;mov.b64 _d1164,0;mov.b32 _r172,0;_L230:
 .pragma "nounroll";setp.ne.b32 _p327,_r1698,26;mov.b32 _r1701,_r1698;@_p327 bra _L232;ld.acquire.gpu.global.u64 _d1167,[_d1116];setp.gt.u64 _p328,_d1167,4294967295;cvt.u32.u64 _r773,_d1167;
 sub.s32 _r1699,_r773,_r144;setp.gt.s32 _p329,_r1699,-1;or.pred _p330,_p328,_p329;@_p330 bra _L233;ld.b32 _r774,[_d6+168];and.b32 _r174,_r774,1;setp.eq.b32 _p331,_r174,0;@_p331 bra _L234;bra.uni _L235;
@@ -1938,7 +1938,7 @@ selp.b32 _r793,0,_r791,_p784;st.relaxed.gpu.global.u32 [_d524],_r793;_L256: mov.
 ld.acquire.sys.global.u64 _d533,[_d530];and.b64 _d531,_d528,281474976710656;setp.ne.b64 _p367,_d531,0;@_p367 bra _L260;setp.eq.b64 _p368,_d533,_d528;@_p368 bra _L259;bra.uni _L261;_L259:
 ld.b64 _d113,[_d1114];setp.eq.b64 _p372,_d113,0;@_p372 bra _L251;shr.u64 _d551,_d111,18;cvt.u32.u64 _r177,_d551;setp.eq.b32 _p374,_r172,_r177;mov.pred _p373,0;mov.b64 _d1171,0;mov.pred _p786,_p373;
 @_p374 bra _L262;and.b32 _r813,_r173,1;setp.ne.b32 _p375,_r813,0;@_p375 bra _L263;or.b32 _r815,_r173,1;atom.acquire.gpu.global.cas.b32 _r814,[_d113],_r173,_r815;setp.ne.b32 _p376,_r814,_r173;
-@_p376 bra _L263;ld.b64 _d556,[_d113+24];add.s64 _d552,_d556,256;st.relaxed.sys.global.u32 [_d552],_r815;add.s64 _d554,_d113,8;ld.relaxed.gpu.global.u64 _d553,[_d554];add.s64 _d558,_d113,16;
+@_p376 bra _L263;ld.b64 _d556,[_d113+24];add.s64 _d552,_d556,384;st.relaxed.sys.global.u32 [_d552],_r815;add.s64 _d554,_d113,8;ld.relaxed.gpu.global.u64 _d553,[_d554];add.s64 _d558,_d113,16;
 ld.relaxed.gpu.global.u64 _d1170,[_d558];ld.b64 _d555,[_d113+24];ld.acquire.sys.global.u64 _d559,[_d555];and.b64 _d557,_d553,281474976710656;setp.ne.b64 _p377,_d557,0;@_p377 bra _L264;
 setp.eq.b64 _p378,_d559,_d553;mov.pred _p785,0;mov.b64 _d1171,0;@_p378 bra _L265;st.relaxed.gpu.global.u64 [_d558],_d559;mov.b64 _d1170,_d559;_L264: cvt.u32.u64 _r816,_d1170;cvt.u32.u64 _r817,_d553;
 sub.s32 _r818,_r816,_r817;and.b32 _r819,_r818,65535;min.u32 _r820,_r819,512;shr.u32 _r821,_r816,16;shr.u64 _d560,_d553,16;cvt.u32.u64 _r822,_d560;sub.s32 _r823,_r821,_r822;and.b32 _r824,_r823,65535;
@@ -1947,10 +1947,10 @@ and.b32 _r829,_r828,65535;min.u32 _r830,_r829,512;cvt.u64.u32 _d561,_r830;shl.b6
 add.s64 _d566,_d553,_d565;and.b64 _d567,_d566,65535;cvt.u64.u32 _d568,_r825;add.s64 _d569,_d560,_d568;shl.b64 _d570,_d569,16;and.b64 _d571,_d570,4294901760;or.b64 _d572,_d571,_d567;
 add.s64 _d573,_d564,_d553;and.b64 _d574,_d573,281470681743360;or.b64 _d575,_d572,_d574;setp.eq.b64 _p381,_d575,_d1170;or.b64 _d576,_d575,281474976710656;selp.b64 _d1171,_d575,_d576,_p381;
 mov.pred _p785,-1;_L265: mov.pred _p786,-1;mov.b32 _r172,_r177;@_p785 bra _L262;mov.u64 _d577,%%globaltimer;shr.u64 _d580,_d577,18;cvt.u32.u64 _r831,_d580;add.s64 _d578,_d113,44;
-st.relaxed.gpu.global.u32 [_d578],_r831;ld.relaxed.gpu.global.u32 _r832,[_d113];add.s32 _r833,_r832,1;ld.b64 _d581,[_d113+24];add.s64 _d579,_d581,256;st.relaxed.sys.global.u32 [_d579],_r833;
+st.relaxed.gpu.global.u32 [_d578],_r831;ld.relaxed.gpu.global.u32 _r832,[_d113];add.s32 _r833,_r832,1;ld.b64 _d581,[_d113+24];add.s64 _d579,_d581,384;st.relaxed.sys.global.u32 [_d579],_r833;
 st.release.gpu.global.u32 [_d113],_r833;_L263: ld.relaxed.gpu.global.u32 _r173,[_d113];mov.b32 _r172,_r177;mov.b64 _d1171,0;mov.pred _p786,_p373;_L262: not.pred _p382,_p786;@_p382 bra _L251;
 or.b64 _d1168,_d1171,-9223372036854775808;bra.uni _L250;_L248: cvt.u64.u32 _d1168,_r1701;_L250: setp.eq.b64 _p384,_d1164,0;@_p384 bra _L266;mov.u64 _d584,%%globaltimer;shr.u64 _d587,_d584,18;
-cvt.u32.u64 _r835,_d587;add.s64 _d585,_d1164,44;st.relaxed.gpu.global.u32 [_d585],_r835;ld.relaxed.gpu.global.u32 _r836,[_d1164];add.s32 _r837,_r836,1;ld.b64 _d588,[_d1164+24];add.s64 _d586,_d588,256;
+cvt.u32.u64 _r835,_d587;add.s64 _d585,_d1164,44;st.relaxed.gpu.global.u32 [_d585],_r835;ld.relaxed.gpu.global.u32 _r836,[_d1164];add.s32 _r837,_r836,1;ld.b64 _d588,[_d1164+24];add.s64 _d586,_d588,384;
 st.relaxed.sys.global.u32 [_d586],_r837;st.release.gpu.global.u32 [_d1164],_r837;_L266: setp.gt.u64 _p385,_d1168,4611686018427387903;@_p385 bra _L267;bra.uni _L268;_L267:
 and.b64 _d591,_d1168,4611686018427387904;setp.eq.b64 _p386,_d591,0;add.s64 _d592,_d107,16;selp.b64 _d593,_d1114,_d592,_p386;ld.b64 _d654,[_d593];add.s64 _d590,_d654,8;
 ld.relaxed.gpu.global.u64 _d589,[_d590];cvt.u32.u64 _r178,_d1168;shr.u32 _r838,_r178,16;shr.u64 _d594,_d589,16;cvt.u32.u64 _r179,_d594;sub.s32 _r839,_r838,_r179;and.b32 _r180,_r839,65535;
@@ -1990,10 +1990,10 @@ atom.relaxed.gpu.global.add.u64 _d1175,[_d126],_d122;bra.uni _L298;_L295: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1175,[_d126],_d123,_d122;bra.uni _L298;_L297: st.relaxed.sys.global.u64 [_d126],_d122;mov.b64 _d1175,0;bra.uni _L298;_L301: st.relaxed.sys.global.u64 [_d126],_d122;
 mov.b64 _d1175,0;_L298: and.b64 _d644,_d125,4294967288;or.b64 _d645,_d124,_d644;setp.eq.b64 _p417,_d645,0;@_p417 bra _L291;st.relaxed.sys.global.u64 [_d645],_d1175;bra.uni _L291;_L289:
 mov.u64 _d646,%%globaltimer;shr.u64 _d648,_d646,18;cvt.u32.u64 _r904,_d648;add.s64 _d647,_d654,40;st.relaxed.gpu.global.u32 [_d647],_r904;st.relaxed.gpu.global.u64 [_d590],_d114;
-and.b64 _d649,_d1168,281474976710656;setp.ne.b64 _p419,_d649,0;@_p419 bra _L231;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,128;st.relaxed.sys.global.u64 [_d650],_d114;bra.uni _L231;
+and.b64 _d649,_d1168,281474976710656;setp.ne.b64 _p419,_d649,0;@_p419 bra _L231;fence.acq_rel.sys;ld.b64 _d651,[_d654+24];add.s64 _d650,_d651,256;st.relaxed.sys.global.u64 [_d650],_d114;bra.uni _L231;
 _L251: setp.gt.u64 _p383,_d111,32000;@_p383 bra _L302;bra.uni _L230;_L302: shr.u64 _d582,_d111,7;min.u64 _d583,_d582,4000;cvt.u32.u64 _r834,_d583;nanosleep.u32 _r834;bra.uni _L230;_L257:
 ld.b64 _d525,[_d107+16];setp.eq.b64 _p363,_d525,0;mov.b64 _d1164,0;@_p363 bra _L258;ld.relaxed.gpu.global.u32 _r796,[_d525];and.b32 _r794,_r796,1;setp.ne.b32 _p364,_r794,0;@_p364 bra _L258;
-or.b32 _r797,_r796,1;atom.acquire.gpu.global.cas.b32 _r795,[_d525],_r796,_r797;setp.ne.b32 _p365,_r795,_r796;@_p365 bra _L258;ld.b64 _d527,[_d525+24];add.s64 _d526,_d527,256;
+or.b32 _r797,_r796,1;atom.acquire.gpu.global.cas.b32 _r795,[_d525],_r796,_r797;setp.ne.b32 _p365,_r795,_r796;@_p365 bra _L258;ld.b64 _d527,[_d525+24];add.s64 _d526,_d527,384;
 st.relaxed.sys.global.u32 [_d526],_r797;mov.b64 _d1164,_d525;bra.uni _L258;_L261: st.relaxed.gpu.global.u64 [_d532],_d533;mov.b64 _d1169,_d533;_L260: cvt.u32.u64 _r798,_d1169;cvt.u32.u64 _r799,_d528;
 sub.s32 _r800,_r798,_r799;and.b32 _r801,_r800,65535;min.u32 _r802,_r801,512;shr.u32 _r803,_r798,16;shr.u64 _d534,_d528,16;cvt.u32.u64 _r804,_d534;sub.s32 _r805,_r803,_r804;and.b32 _r806,_r805,65535;
 min.u32 _r807,_r806,8;setp.lt.u32 _p369,_r801,513;setp.lt.u32 _p370,_r806,9;{ .reg .b32 tmp; mov.b64 {tmp,_r808},_d1169; }{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d528; }sub.s32 _r810,_r808,_r809;
@@ -2151,7 +2151,7 @@ fence.acq_rel.gpu;bra.uni _L420;_L419: fence.acq_rel.sys;_L420: shr.u32 _r1243,_
 cvt.u64.u32 _d840,_r1243;or.b64 _d837,_d839,_d840;st.mmio.relaxed.sys.global.u64 [_d17],_d837;_L391: sub.s32 _r1246,_r1610,_r28;mul.wide.u32 _d843,_r1246,8;not.b64 _d844,_d843;or.b64 _d842,_d844,_d8;
 atom.release.gpu.global.add.u64 _d841,[_d6],_d842;_L386: shr.u64 _d14,_d787,3;ld.b64 _d22,[_d6+192];mov.b64 _d1122,0;mov.b32 _r50,1;mov.b32 _r49,0;mov.pred _p773,0;mov.u64 _d845,%%globaltimer;
 bra.uni _L421;_L422: mov.u64 _d984,%%globaltimer;shr.u64 _d988,_d984,18;cvt.u32.u64 _r1379,_d988;add.s64 _d985,_d986,44;st.relaxed.gpu.global.u32 [_d985],_r1379;
-ld.relaxed.gpu.global.u32 _r1380,[_d986];add.s32 _r1381,_r1380,1;ld.b64 _d989,[_d986+24];add.s64 _d987,_d989,256;st.relaxed.sys.global.u32 [_d987],_r1381;st.release.gpu.global.u32 [_d986],_r1381;
+ld.relaxed.gpu.global.u32 _r1380,[_d986];add.s32 _r1381,_r1380,1;ld.b64 _d989,[_d986+24];add.s64 _d987,_d989,384;st.relaxed.sys.global.u32 [_d987],_r1381;st.release.gpu.global.u32 [_d986],_r1381;
 and.b64 _d990,_d1126,-9223090561878065152;setp.eq.b64 _p660,_d990,-9223090561878065152;selp.b32 _r50,_r1381,1,_p660;mov.b64 _d1122,0;mov.b32 _r49,0;_L421: .pragma "nounroll";
 setp.ne.b32 _p568,_r1617,26;mov.b32 _r1620,_r1617;@_p568 bra _L423;ld.acquire.gpu.global.u64 _d1125,[_d1116];setp.gt.u64 _p569,_d1125,4294967295;cvt.u32.u64 _r1247,_d1125;sub.s32 _r1618,_r1247,_r22;
 setp.gt.s32 _p570,_r1618,-1;or.pred _p571,_p569,_p570;@_p571 bra _L424;ld.b32 _r1248,[_d6+168];and.b32 _r51,_r1248,1;setp.eq.b32 _p572,_r51,0;@_p572 bra _L425;bra.uni _L426;_L425:
@@ -2178,7 +2178,7 @@ selp.b32 _r1267,0,_r1265,_p774;st.relaxed.gpu.global.u32 [_d856],_r1267;_L447: m
 ld.acquire.sys.global.u64 _d865,[_d862];and.b64 _d863,_d860,281474976710656;setp.ne.b64 _p608,_d863,0;@_p608 bra _L451;setp.eq.b64 _p609,_d865,_d860;@_p609 bra _L450;bra.uni _L452;_L450:
 ld.b64 _d28,[_d1114];setp.eq.b64 _p613,_d28,0;@_p613 bra _L442;shr.u64 _d883,_d26,18;cvt.u32.u64 _r54,_d883;setp.eq.b32 _p615,_r49,_r54;mov.pred _p614,0;mov.b64 _d1129,0;mov.pred _p776,_p614;
 @_p615 bra _L453;and.b32 _r1287,_r50,1;setp.ne.b32 _p616,_r1287,0;@_p616 bra _L454;or.b32 _r1289,_r50,1;atom.acquire.gpu.global.cas.b32 _r1288,[_d28],_r50,_r1289;setp.ne.b32 _p617,_r1288,_r50;
-@_p617 bra _L454;ld.b64 _d888,[_d28+24];add.s64 _d884,_d888,256;st.relaxed.sys.global.u32 [_d884],_r1289;add.s64 _d886,_d28,8;ld.relaxed.gpu.global.u64 _d885,[_d886];add.s64 _d890,_d28,16;
+@_p617 bra _L454;ld.b64 _d888,[_d28+24];add.s64 _d884,_d888,384;st.relaxed.sys.global.u32 [_d884],_r1289;add.s64 _d886,_d28,8;ld.relaxed.gpu.global.u64 _d885,[_d886];add.s64 _d890,_d28,16;
 ld.relaxed.gpu.global.u64 _d1128,[_d890];ld.b64 _d887,[_d28+24];ld.acquire.sys.global.u64 _d891,[_d887];and.b64 _d889,_d885,281474976710656;setp.ne.b64 _p618,_d889,0;@_p618 bra _L455;
 setp.eq.b64 _p619,_d891,_d885;mov.pred _p775,0;mov.b64 _d1129,0;@_p619 bra _L456;st.relaxed.gpu.global.u64 [_d890],_d891;mov.b64 _d1128,_d891;_L455: cvt.u32.u64 _r1290,_d1128;cvt.u32.u64 _r1291,_d885;
 sub.s32 _r1292,_r1290,_r1291;and.b32 _r1293,_r1292,65535;min.u32 _r1294,_r1293,512;shr.u32 _r1295,_r1290,16;shr.u64 _d892,_d885,16;cvt.u32.u64 _r1296,_d892;sub.s32 _r1297,_r1295,_r1296;
@@ -2187,11 +2187,11 @@ and.b32 _r1298,_r1297,65535;min.u32 _r1299,_r1298,8;setp.lt.u32 _p620,_r1293,513
 selp.b64 _d895,_d894,0,_p621;selp.b64 _d896,_d895,0,_p620;cvt.u64.u32 _d897,_r1294;add.s64 _d898,_d885,_d897;and.b64 _d899,_d898,65535;cvt.u64.u32 _d900,_r1299;add.s64 _d901,_d892,_d900;
 shl.b64 _d902,_d901,16;and.b64 _d903,_d902,4294901760;or.b64 _d904,_d903,_d899;add.s64 _d905,_d896,_d885;and.b64 _d906,_d905,281470681743360;or.b64 _d907,_d904,_d906;setp.eq.b64 _p622,_d907,_d1128;
 or.b64 _d908,_d907,281474976710656;selp.b64 _d1129,_d907,_d908,_p622;mov.pred _p775,-1;_L456: mov.pred _p776,-1;mov.b32 _r49,_r54;@_p775 bra _L453;mov.u64 _d909,%%globaltimer;shr.u64 _d912,_d909,18;
-cvt.u32.u64 _r1305,_d912;add.s64 _d910,_d28,44;st.relaxed.gpu.global.u32 [_d910],_r1305;ld.relaxed.gpu.global.u32 _r1306,[_d28];add.s32 _r1307,_r1306,1;ld.b64 _d913,[_d28+24];add.s64 _d911,_d913,256;
+cvt.u32.u64 _r1305,_d912;add.s64 _d910,_d28,44;st.relaxed.gpu.global.u32 [_d910],_r1305;ld.relaxed.gpu.global.u32 _r1306,[_d28];add.s32 _r1307,_r1306,1;ld.b64 _d913,[_d28+24];add.s64 _d911,_d913,384;
 st.relaxed.sys.global.u32 [_d911],_r1307;st.release.gpu.global.u32 [_d28],_r1307;_L454: ld.relaxed.gpu.global.u32 _r50,[_d28];mov.b32 _r49,_r54;mov.b64 _d1129,0;mov.pred _p776,_p614;_L453:
 not.pred _p623,_p776;@_p623 bra _L442;or.b64 _d1126,_d1129,-9223372036854775808;bra.uni _L441;_L439: cvt.u64.u32 _d1126,_r1620;_L441: setp.eq.b64 _p625,_d1122,0;@_p625 bra _L457;
 mov.u64 _d916,%%globaltimer;shr.u64 _d919,_d916,18;cvt.u32.u64 _r1309,_d919;add.s64 _d917,_d1122,44;st.relaxed.gpu.global.u32 [_d917],_r1309;ld.relaxed.gpu.global.u32 _r1310,[_d1122];
-add.s32 _r1311,_r1310,1;ld.b64 _d920,[_d1122+24];add.s64 _d918,_d920,256;st.relaxed.sys.global.u32 [_d918],_r1311;st.release.gpu.global.u32 [_d1122],_r1311;_L457:
+add.s32 _r1311,_r1310,1;ld.b64 _d920,[_d1122+24];add.s64 _d918,_d920,384;st.relaxed.sys.global.u32 [_d918],_r1311;st.release.gpu.global.u32 [_d1122],_r1311;_L457:
 setp.gt.u64 _p626,_d1126,4611686018427387903;@_p626 bra _L458;bra.uni _L459;_L458: and.b64 _d923,_d1126,4611686018427387904;setp.eq.b64 _p627,_d923,0;add.s64 _d924,_d22,16;
 selp.b64 _d925,_d1114,_d924,_p627;ld.b64 _d986,[_d925];add.s64 _d922,_d986,8;ld.relaxed.gpu.global.u64 _d921,[_d922];cvt.u32.u64 _r55,_d1126;shr.u32 _r1312,_r55,16;shr.u64 _d926,_d921,16;
 cvt.u32.u64 _r56,_d926;sub.s32 _r1313,_r1312,_r56;and.b32 _r57,_r1313,65535;setp.eq.b32 _p628,_r57,0;@_p628 bra _L460;mov.b32 _r1621,0;bra.uni _L461;_L462: add.s32 _r1621,_r1621,1;
@@ -2230,10 +2230,10 @@ atom.relaxed.gpu.global.add.u64 _d1133,[_d41],_d37;bra.uni _L489;_L486: st.relax
 atom.relaxed.gpu.global.cas.b64 _d1133,[_d41],_d38,_d37;bra.uni _L489;_L488: atom.relaxed.sys.global.cas.b64 _d1133,[_d41],_d38,_d37;bra.uni _L489;_L492: st.relaxed.sys.global.u64 [_d41],_d37;
 mov.b64 _d1133,0;_L489: and.b64 _d976,_d40,4294967288;or.b64 _d977,_d39,_d976;setp.eq.b64 _p657,_d977,0;@_p657 bra _L482;st.relaxed.sys.global.u64 [_d977],_d1133;bra.uni _L482;_L480:
 mov.u64 _d978,%%globaltimer;shr.u64 _d980,_d978,18;cvt.u32.u64 _r1378,_d980;add.s64 _d979,_d986,40;st.relaxed.gpu.global.u32 [_d979],_r1378;st.relaxed.gpu.global.u64 [_d922],_d29;
-and.b64 _d981,_d1126,281474976710656;setp.ne.b64 _p659,_d981,0;@_p659 bra _L422;fence.acq_rel.sys;ld.b64 _d983,[_d986+24];add.s64 _d982,_d983,128;st.relaxed.sys.global.u64 [_d982],_d29;bra.uni _L422;
+and.b64 _d981,_d1126,281474976710656;setp.ne.b64 _p659,_d981,0;@_p659 bra _L422;fence.acq_rel.sys;ld.b64 _d983,[_d986+24];add.s64 _d982,_d983,256;st.relaxed.sys.global.u64 [_d982],_d29;bra.uni _L422;
 _L442: setp.gt.u64 _p624,_d26,32000;@_p624 bra _L493;bra.uni _L421;_L493: shr.u64 _d914,_d26,7;min.u64 _d915,_d914,4000;cvt.u32.u64 _r1308,_d915;nanosleep.u32 _r1308;bra.uni _L421;_L448:
 ld.b64 _d857,[_d22+16];setp.eq.b64 _p604,_d857,0;mov.b64 _d1122,0;@_p604 bra _L449;ld.relaxed.gpu.global.u32 _r1270,[_d857];and.b32 _r1268,_r1270,1;setp.ne.b32 _p605,_r1268,0;@_p605 bra _L449;
-or.b32 _r1271,_r1270,1;atom.acquire.gpu.global.cas.b32 _r1269,[_d857],_r1270,_r1271;setp.ne.b32 _p606,_r1269,_r1270;@_p606 bra _L449;ld.b64 _d859,[_d857+24];add.s64 _d858,_d859,256;
+or.b32 _r1271,_r1270,1;atom.acquire.gpu.global.cas.b32 _r1269,[_d857],_r1270,_r1271;setp.ne.b32 _p606,_r1269,_r1270;@_p606 bra _L449;ld.b64 _d859,[_d857+24];add.s64 _d858,_d859,384;
 st.relaxed.sys.global.u32 [_d858],_r1271;mov.b64 _d1122,_d857;bra.uni _L449;_L452: st.relaxed.gpu.global.u64 [_d864],_d865;mov.b64 _d1127,_d865;_L451: cvt.u32.u64 _r1272,_d1127;
 cvt.u32.u64 _r1273,_d860;sub.s32 _r1274,_r1272,_r1273;and.b32 _r1275,_r1274,65535;min.u32 _r1276,_r1275,512;shr.u32 _r1277,_r1272,16;shr.u64 _d866,_d860,16;cvt.u32.u64 _r1278,_d866;
 sub.s32 _r1279,_r1277,_r1278;and.b32 _r1280,_r1279,65535;min.u32 _r1281,_r1280,8;setp.lt.u32 _p610,_r1275,513;setp.lt.u32 _p611,_r1280,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1282},_d1127; }
@@ -2504,7 +2504,7 @@ bra.uni _L105;_L104: fence.acq_rel.sys;_L105: shr.u32 _r452,_r450,8;prmt.b32 _r4
 or.b64 _d263,_d265,_d266;st.mmio.relaxed.sys.global.u64 [_d73],_d263;_L76: sub.s32 _r455,_r1482,_r122;mul.wide.u32 _d269,_r455,8;not.b64 _d270,_d269;or.b64 _d268,_d270,_d64;
 atom.release.gpu.global.add.u64 _d267,[_d7],_d268;_L71: shr.u64 _d70,_d213,3;ld.b64 _d78,[_d7+192];mov.b64 _d1023,0;mov.b32 _r144,1;mov.b32 _r143,0;mov.pred _p669,0;mov.u64 _d271,%%globaltimer;
 bra.uni _L106;_L107: mov.u64 _d410,%%globaltimer;shr.u64 _d414,_d410,18;cvt.u32.u64 _r588,_d414;add.s64 _d411,_d412,44;st.relaxed.gpu.global.u32 [_d411],_r588;ld.relaxed.gpu.global.u32 _r589,[_d412];
-add.s32 _r590,_r589,1;ld.b64 _d415,[_d412+24];add.s64 _d413,_d415,256;st.relaxed.sys.global.u32 [_d413],_r590;st.release.gpu.global.u32 [_d412],_r590;and.b64 _d416,_d1027,-9223090561878065152;
+add.s32 _r590,_r589,1;ld.b64 _d415,[_d412+24];add.s64 _d413,_d415,384;st.relaxed.sys.global.u32 [_d413],_r590;st.release.gpu.global.u32 [_d412],_r590;and.b64 _d416,_d1027,-9223090561878065152;
 setp.eq.b64 _p250,_d416,-9223090561878065152;selp.b32 _r144,_r590,1,_p250;mov.b64 _d1023,0;mov.b32 _r143,0;_L106: .pragma "nounroll";setp.ne.b32 _p159,_r1489,26;mov.b32 _r1492,_r1489;@_p159 bra _L108;
 ld.acquire.gpu.global.u64 _d1026,[_d992];setp.gt.u64 _p160,_d1026,4294967295;cvt.u32.u64 _r456,_d1026;sub.s32 _r1490,_r456,_r116;setp.gt.s32 _p161,_r1490,-1;or.pred _p162,_p160,_p161;@_p162 bra _L109;
 ld.b32 _r457,[_d7+168];and.b32 _r145,_r457,1;setp.eq.b32 _p163,_r145,0;@_p163 bra _L110;bra.uni _L111;_L110: ld.b64 _d79,[_d7+176];add.s64 _d272,_d79,60;ld.acquire.sys.global.u32 _r461,[_d272];
@@ -2530,7 +2530,7 @@ setp.eq.b64 _p194,_d1023,0;@_p194 bra _L133;_L134: setp.eq.b64 _p198,_d1023,0;@_
 ld.relaxed.gpu.global.u64 _d1028,[_d290];ld.b64 _d288,[_d1023+24];ld.acquire.sys.global.u64 _d291,[_d288];and.b64 _d289,_d286,281474976710656;setp.ne.b64 _p199,_d289,0;@_p199 bra _L136;
 setp.eq.b64 _p200,_d291,_d286;@_p200 bra _L135;bra.uni _L137;_L135: ld.b64 _d84,[_d996];setp.eq.b64 _p204,_d84,0;@_p204 bra _L127;shr.u64 _d309,_d82,18;cvt.u32.u64 _r148,_d309;
 setp.eq.b32 _p206,_r143,_r148;mov.pred _p205,0;mov.b64 _d1030,0;mov.pred _p672,_p205;@_p206 bra _L138;and.b32 _r496,_r144,1;setp.ne.b32 _p207,_r496,0;@_p207 bra _L139;or.b32 _r498,_r144,1;
-atom.acquire.gpu.global.cas.b32 _r497,[_d84],_r144,_r498;setp.ne.b32 _p208,_r497,_r144;@_p208 bra _L139;ld.b64 _d314,[_d84+24];add.s64 _d310,_d314,256;st.relaxed.sys.global.u32 [_d310],_r498;
+atom.acquire.gpu.global.cas.b32 _r497,[_d84],_r144,_r498;setp.ne.b32 _p208,_r497,_r144;@_p208 bra _L139;ld.b64 _d314,[_d84+24];add.s64 _d310,_d314,384;st.relaxed.sys.global.u32 [_d310],_r498;
 add.s64 _d312,_d84,8;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s64 _d316,_d84,16;ld.relaxed.gpu.global.u64 _d1029,[_d316];ld.b64 _d313,[_d84+24];ld.acquire.sys.global.u64 _d317,[_d313];
 and.b64 _d315,_d311,281474976710656;setp.ne.b64 _p209,_d315,0;@_p209 bra _L140;setp.eq.b64 _p210,_d317,_d311;mov.pred _p671,0;mov.b64 _d1030,0;@_p210 bra _L141;st.relaxed.gpu.global.u64 [_d316],_d317;
 mov.b64 _d1029,_d317;_L140: cvt.u32.u64 _r499,_d1029;cvt.u32.u64 _r500,_d311;sub.s32 _r501,_r499,_r500;and.b32 _r502,_r501,65535;min.u32 _r503,_r502,512;shr.u32 _r504,_r499,16;shr.u64 _d318,_d311,16;
@@ -2539,11 +2539,11 @@ cvt.u32.u64 _r505,_d318;sub.s32 _r506,_r504,_r505;and.b32 _r507,_r506,65535;min.
 selp.b64 _d322,_d321,0,_p211;cvt.u64.u32 _d323,_r503;add.s64 _d324,_d311,_d323;and.b64 _d325,_d324,65535;cvt.u64.u32 _d326,_r508;add.s64 _d327,_d318,_d326;shl.b64 _d328,_d327,16;
 and.b64 _d329,_d328,4294901760;or.b64 _d330,_d329,_d325;add.s64 _d331,_d322,_d311;and.b64 _d332,_d331,281470681743360;or.b64 _d333,_d330,_d332;setp.eq.b64 _p213,_d333,_d1029;
 or.b64 _d334,_d333,281474976710656;selp.b64 _d1030,_d333,_d334,_p213;mov.pred _p671,-1;_L141: mov.pred _p672,-1;mov.b32 _r143,_r148;@_p671 bra _L138;mov.u64 _d335,%%globaltimer;shr.u64 _d338,_d335,18;
-cvt.u32.u64 _r514,_d338;add.s64 _d336,_d84,44;st.relaxed.gpu.global.u32 [_d336],_r514;ld.relaxed.gpu.global.u32 _r515,[_d84];add.s32 _r516,_r515,1;ld.b64 _d339,[_d84+24];add.s64 _d337,_d339,256;
+cvt.u32.u64 _r514,_d338;add.s64 _d336,_d84,44;st.relaxed.gpu.global.u32 [_d336],_r514;ld.relaxed.gpu.global.u32 _r515,[_d84];add.s32 _r516,_r515,1;ld.b64 _d339,[_d84+24];add.s64 _d337,_d339,384;
 st.relaxed.sys.global.u32 [_d337],_r516;st.release.gpu.global.u32 [_d84],_r516;_L139: ld.relaxed.gpu.global.u32 _r144,[_d84];mov.b32 _r143,_r148;mov.b64 _d1030,0;mov.pred _p672,_p205;_L138:
 not.pred _p214,_p672;@_p214 bra _L127;or.b64 _d1027,_d1030,-9223372036854775808;bra.uni _L126;_L124: cvt.u64.u32 _d1027,_r1492;_L126: setp.eq.b64 _p216,_d1023,0;@_p216 bra _L142;
 mov.u64 _d342,%%globaltimer;shr.u64 _d345,_d342,18;cvt.u32.u64 _r518,_d345;add.s64 _d343,_d1023,44;st.relaxed.gpu.global.u32 [_d343],_r518;ld.relaxed.gpu.global.u32 _r519,[_d1023];
-add.s32 _r520,_r519,1;ld.b64 _d346,[_d1023+24];add.s64 _d344,_d346,256;st.relaxed.sys.global.u32 [_d344],_r520;st.release.gpu.global.u32 [_d1023],_r520;_L142:
+add.s32 _r520,_r519,1;ld.b64 _d346,[_d1023+24];add.s64 _d344,_d346,384;st.relaxed.sys.global.u32 [_d344],_r520;st.release.gpu.global.u32 [_d1023],_r520;_L142:
 setp.gt.u64 _p217,_d1027,4611686018427387903;@_p217 bra _L143;bra.uni _L144;_L143: and.b64 _d349,_d1027,4611686018427387904;setp.eq.b64 _p218,_d349,0;add.s64 _d350,_d78,16;
 selp.b64 _d351,_d996,_d350,_p218;ld.b64 _d412,[_d351];add.s64 _d348,_d412,8;ld.relaxed.gpu.global.u64 _d347,[_d348];cvt.u32.u64 _r149,_d1027;shr.u32 _r521,_r149,16;shr.u64 _d352,_d347,16;
 cvt.u32.u64 _r150,_d352;sub.s32 _r522,_r521,_r150;and.b32 _r151,_r522,65535;setp.eq.b32 _p219,_r151,0;@_p219 bra _L145;mov.b32 _r1493,0;bra.uni _L146;_L147: add.s32 _r1493,_r1493,1;
@@ -2582,10 +2582,10 @@ atom.relaxed.gpu.global.add.u64 _d1034,[_d97],_d93;bra.uni _L174;_L171: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d1034,[_d97],_d94,_d93;bra.uni _L174;_L173: st.relaxed.sys.global.u64 [_d97],_d93;mov.b64 _d1034,0;bra.uni _L174;_L177: st.relaxed.sys.global.u64 [_d97],_d93;
 mov.b64 _d1034,0;_L174: and.b64 _d402,_d96,4294967288;or.b64 _d403,_d95,_d402;setp.eq.b64 _p247,_d403,0;@_p247 bra _L167;st.relaxed.sys.global.u64 [_d403],_d1034;bra.uni _L167;_L165:
 mov.u64 _d404,%%globaltimer;shr.u64 _d406,_d404,18;cvt.u32.u64 _r587,_d406;add.s64 _d405,_d412,40;st.relaxed.gpu.global.u32 [_d405],_r587;st.relaxed.gpu.global.u64 [_d348],_d85;
-and.b64 _d407,_d1027,281474976710656;setp.ne.b64 _p249,_d407,0;@_p249 bra _L107;fence.acq_rel.sys;ld.b64 _d409,[_d412+24];add.s64 _d408,_d409,128;st.relaxed.sys.global.u64 [_d408],_d85;bra.uni _L107;
+and.b64 _d407,_d1027,281474976710656;setp.ne.b64 _p249,_d407,0;@_p249 bra _L107;fence.acq_rel.sys;ld.b64 _d409,[_d412+24];add.s64 _d408,_d409,256;st.relaxed.sys.global.u64 [_d408],_d85;bra.uni _L107;
 _L127: setp.gt.u64 _p215,_d82,32000;@_p215 bra _L178;bra.uni _L106;_L178: shr.u64 _d340,_d82,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r517,_d341;nanosleep.u32 _r517;bra.uni _L106;_L133:
 ld.b64 _d283,[_d78+16];setp.eq.b64 _p195,_d283,0;mov.b64 _d1023,0;@_p195 bra _L134;ld.relaxed.gpu.global.u32 _r479,[_d283];and.b32 _r477,_r479,1;setp.ne.b32 _p196,_r477,0;@_p196 bra _L134;
-or.b32 _r480,_r479,1;atom.acquire.gpu.global.cas.b32 _r478,[_d283],_r479,_r480;setp.ne.b32 _p197,_r478,_r479;@_p197 bra _L134;ld.b64 _d285,[_d283+24];add.s64 _d284,_d285,256;
+or.b32 _r480,_r479,1;atom.acquire.gpu.global.cas.b32 _r478,[_d283],_r479,_r480;setp.ne.b32 _p197,_r478,_r479;@_p197 bra _L134;ld.b64 _d285,[_d283+24];add.s64 _d284,_d285,384;
 st.relaxed.sys.global.u32 [_d284],_r480;mov.b64 _d1023,_d283;bra.uni _L134;_L137: st.relaxed.gpu.global.u64 [_d290],_d291;mov.b64 _d1028,_d291;_L136: cvt.u32.u64 _r481,_d1028;cvt.u32.u64 _r482,_d286;
 sub.s32 _r483,_r481,_r482;and.b32 _r484,_r483,65535;min.u32 _r485,_r484,512;shr.u32 _r486,_r481,16;shr.u64 _d292,_d286,16;cvt.u32.u64 _r487,_d292;sub.s32 _r488,_r486,_r487;and.b32 _r489,_r488,65535;
 min.u32 _r490,_r489,8;setp.lt.u32 _p201,_r484,513;setp.lt.u32 _p202,_r489,9;{ .reg .b32 tmp; mov.b64 {tmp,_r491},_d1028; }{ .reg .b32 tmp; mov.b64 {tmp,_r492},_d286; }sub.s32 _r493,_r491,_r492;
@@ -2755,7 +2755,7 @@ shr.u32 _r1041,_r1039,8;prmt.b32 _r1042,_r31,0,0x123U;shr.u32 _r1043,_r1042,8;cv
 st.mmio.relaxed.sys.global.u64 [_d20],_d692;_L281: sub.s32 _r1045,_r1431,_r34;mul.wide.u32 _d698,_r1045,8;not.b64 _d699,_d698;mov.u32 _r1044,%%lanemask_lt; shr.u32 _r1044,_r1044,31;
 cvt.u64.u32 _d700,_r1044;or.b64 _d697,_d700,_d699;atom.release.gpu.global.add.u64 _d696,[_d7],_d697;_L276: shr.u64 _d17,_d642,3;ld.b64 _d25,[_d7+192];mov.b64 _d1002,0;mov.b32 _r56,1;mov.b32 _r55,0;
 mov.pred _p664,0;mov.u64 _d701,%%globaltimer;bra.uni _L311;_L312: mov.u64 _d840,%%globaltimer;shr.u64 _d844,_d840,18;cvt.u32.u64 _r1178,_d844;add.s64 _d841,_d842,44;
-st.relaxed.gpu.global.u32 [_d841],_r1178;ld.relaxed.gpu.global.u32 _r1179,[_d842];add.s32 _r1180,_r1179,1;ld.b64 _d845,[_d842+24];add.s64 _d843,_d845,256;st.relaxed.sys.global.u32 [_d843],_r1180;
+st.relaxed.gpu.global.u32 [_d841],_r1178;ld.relaxed.gpu.global.u32 _r1179,[_d842];add.s32 _r1180,_r1179,1;ld.b64 _d845,[_d842+24];add.s64 _d843,_d845,384;st.relaxed.sys.global.u32 [_d843],_r1180;
 st.release.gpu.global.u32 [_d842],_r1180;and.b64 _d846,_d1006,-9223090561878065152;setp.eq.b64 _p545,_d846,-9223090561878065152;selp.b32 _r56,_r1180,1,_p545;mov.b64 _d1002,0;mov.b32 _r55,0;_L311:
 .pragma "nounroll";setp.ne.b32 _p452,_r1438,26;mov.b32 _r1441,_r1438;@_p452 bra _L313;ld.acquire.gpu.global.u64 _d1005,[_d992];setp.gt.u64 _p453,_d1005,4294967295;cvt.u32.u64 _r1046,_d1005;
 sub.s32 _r1439,_r1046,_r29;setp.gt.s32 _p454,_r1439,-1;or.pred _p455,_p453,_p454;@_p455 bra _L314;ld.b32 _r1047,[_d7+168];and.b32 _r57,_r1047,1;setp.eq.b32 _p456,_r57,0;@_p456 bra _L315;bra.uni _L316;
@@ -2782,7 +2782,7 @@ selp.b32 _r1066,0,_r1064,_p665;st.relaxed.gpu.global.u32 [_d712],_r1066;_L337: m
 ld.acquire.sys.global.u64 _d721,[_d718];and.b64 _d719,_d716,281474976710656;setp.ne.b64 _p492,_d719,0;@_p492 bra _L341;setp.eq.b64 _p493,_d721,_d716;@_p493 bra _L340;bra.uni _L342;_L340:
 ld.b64 _d31,[_d996];setp.eq.b64 _p497,_d31,0;@_p497 bra _L332;shr.u64 _d739,_d29,18;cvt.u32.u64 _r60,_d739;setp.eq.b32 _p499,_r55,_r60;mov.pred _p498,0;mov.b64 _d1009,0;mov.pred _p667,_p498;
 @_p499 bra _L343;and.b32 _r1086,_r56,1;setp.ne.b32 _p500,_r1086,0;@_p500 bra _L344;or.b32 _r1088,_r56,1;atom.acquire.gpu.global.cas.b32 _r1087,[_d31],_r56,_r1088;setp.ne.b32 _p501,_r1087,_r56;
-@_p501 bra _L344;ld.b64 _d744,[_d31+24];add.s64 _d740,_d744,256;st.relaxed.sys.global.u32 [_d740],_r1088;add.s64 _d742,_d31,8;ld.relaxed.gpu.global.u64 _d741,[_d742];add.s64 _d746,_d31,16;
+@_p501 bra _L344;ld.b64 _d744,[_d31+24];add.s64 _d740,_d744,384;st.relaxed.sys.global.u32 [_d740],_r1088;add.s64 _d742,_d31,8;ld.relaxed.gpu.global.u64 _d741,[_d742];add.s64 _d746,_d31,16;
 ld.relaxed.gpu.global.u64 _d1008,[_d746];ld.b64 _d743,[_d31+24];ld.acquire.sys.global.u64 _d747,[_d743];and.b64 _d745,_d741,281474976710656;setp.ne.b64 _p502,_d745,0;@_p502 bra _L345;
 setp.eq.b64 _p503,_d747,_d741;mov.pred _p666,0;mov.b64 _d1009,0;@_p503 bra _L346;st.relaxed.gpu.global.u64 [_d746],_d747;mov.b64 _d1008,_d747;_L345: cvt.u32.u64 _r1089,_d1008;cvt.u32.u64 _r1090,_d741;
 sub.s32 _r1091,_r1089,_r1090;and.b32 _r1092,_r1091,65535;min.u32 _r1093,_r1092,512;shr.u32 _r1094,_r1089,16;shr.u64 _d748,_d741,16;cvt.u32.u64 _r1095,_d748;sub.s32 _r1096,_r1094,_r1095;
@@ -2791,11 +2791,11 @@ and.b32 _r1097,_r1096,65535;min.u32 _r1098,_r1097,8;setp.lt.u32 _p504,_r1092,513
 selp.b64 _d751,_d750,0,_p505;selp.b64 _d752,_d751,0,_p504;cvt.u64.u32 _d753,_r1093;add.s64 _d754,_d741,_d753;and.b64 _d755,_d754,65535;cvt.u64.u32 _d756,_r1098;add.s64 _d757,_d748,_d756;
 shl.b64 _d758,_d757,16;and.b64 _d759,_d758,4294901760;or.b64 _d760,_d759,_d755;add.s64 _d761,_d752,_d741;and.b64 _d762,_d761,281470681743360;or.b64 _d763,_d760,_d762;setp.eq.b64 _p506,_d763,_d1008;
 or.b64 _d764,_d763,281474976710656;selp.b64 _d1009,_d763,_d764,_p506;mov.pred _p666,-1;_L346: mov.pred _p667,-1;mov.b32 _r55,_r60;@_p666 bra _L343;mov.u64 _d765,%%globaltimer;shr.u64 _d768,_d765,18;
-cvt.u32.u64 _r1104,_d768;add.s64 _d766,_d31,44;st.relaxed.gpu.global.u32 [_d766],_r1104;ld.relaxed.gpu.global.u32 _r1105,[_d31];add.s32 _r1106,_r1105,1;ld.b64 _d769,[_d31+24];add.s64 _d767,_d769,256;
+cvt.u32.u64 _r1104,_d768;add.s64 _d766,_d31,44;st.relaxed.gpu.global.u32 [_d766],_r1104;ld.relaxed.gpu.global.u32 _r1105,[_d31];add.s32 _r1106,_r1105,1;ld.b64 _d769,[_d31+24];add.s64 _d767,_d769,384;
 st.relaxed.sys.global.u32 [_d767],_r1106;st.release.gpu.global.u32 [_d31],_r1106;_L344: ld.relaxed.gpu.global.u32 _r56,[_d31];mov.b32 _r55,_r60;mov.b64 _d1009,0;mov.pred _p667,_p498;_L343:
 not.pred _p507,_p667;@_p507 bra _L332;or.b64 _d1006,_d1009,-9223372036854775808;bra.uni _L331;_L329: cvt.u64.u32 _d1006,_r1441;_L331: setp.eq.b64 _p509,_d1002,0;@_p509 bra _L347;
 mov.u64 _d772,%%globaltimer;shr.u64 _d775,_d772,18;cvt.u32.u64 _r1108,_d775;add.s64 _d773,_d1002,44;st.relaxed.gpu.global.u32 [_d773],_r1108;ld.relaxed.gpu.global.u32 _r1109,[_d1002];
-add.s32 _r1110,_r1109,1;ld.b64 _d776,[_d1002+24];add.s64 _d774,_d776,256;st.relaxed.sys.global.u32 [_d774],_r1110;st.release.gpu.global.u32 [_d1002],_r1110;_L347:
+add.s32 _r1110,_r1109,1;ld.b64 _d776,[_d1002+24];add.s64 _d774,_d776,384;st.relaxed.sys.global.u32 [_d774],_r1110;st.release.gpu.global.u32 [_d1002],_r1110;_L347:
 setp.gt.u64 _p510,_d1006,4611686018427387903;@_p510 bra _L348;bra.uni _L349;_L348: and.b64 _d779,_d1006,4611686018427387904;setp.eq.b64 _p511,_d779,0;add.s64 _d780,_d25,16;
 selp.b64 _d781,_d996,_d780,_p511;ld.b64 _d842,[_d781];add.s64 _d778,_d842,8;ld.relaxed.gpu.global.u64 _d777,[_d778];cvt.u32.u64 _r61,_d1006;shr.u32 _r1111,_r61,16;shr.u64 _d782,_d777,16;
 cvt.u32.u64 _r62,_d782;sub.s32 _r1112,_r1111,_r62;and.b32 _r63,_r1112,65535;setp.eq.b32 _p512,_r63,0;@_p512 bra _L350;mov.b32 _r1442,0;bra.uni _L351;_L352: add.s32 _r1442,_r1442,1;
@@ -2834,10 +2834,10 @@ setp.eq.b16 _p540,_s2,0;@_p540 bra _L376;setp.eq.b16 _p541,_s2,1;@_p541 bra _L37
 mov.b64 _d1013,0;bra.uni _L379;_L380: atom.relaxed.gpu.global.cas.b64 _d1013,[_d44],_d41,_d40;bra.uni _L379;_L378: atom.relaxed.sys.global.cas.b64 _d1013,[_d44],_d41,_d40;bra.uni _L379;_L382:
 st.relaxed.sys.global.u64 [_d44],_d40;mov.b64 _d1013,0;_L379: and.b64 _d832,_d43,4294967288;or.b64 _d833,_d42,_d832;setp.eq.b64 _p542,_d833,0;@_p542 bra _L372;st.relaxed.sys.global.u64 [_d833],_d1013;
 bra.uni _L372;_L370: mov.u64 _d834,%%globaltimer;shr.u64 _d836,_d834,18;cvt.u32.u64 _r1177,_d836;add.s64 _d835,_d842,40;st.relaxed.gpu.global.u32 [_d835],_r1177;st.relaxed.gpu.global.u64 [_d778],_d32;
-and.b64 _d837,_d1006,281474976710656;setp.ne.b64 _p544,_d837,0;@_p544 bra _L312;fence.acq_rel.sys;ld.b64 _d839,[_d842+24];add.s64 _d838,_d839,128;st.relaxed.sys.global.u64 [_d838],_d32;bra.uni _L312;
+and.b64 _d837,_d1006,281474976710656;setp.ne.b64 _p544,_d837,0;@_p544 bra _L312;fence.acq_rel.sys;ld.b64 _d839,[_d842+24];add.s64 _d838,_d839,256;st.relaxed.sys.global.u64 [_d838],_d32;bra.uni _L312;
 _L332: setp.gt.u64 _p508,_d29,32000;@_p508 bra _L383;bra.uni _L311;_L383: shr.u64 _d770,_d29,7;min.u64 _d771,_d770,4000;cvt.u32.u64 _r1107,_d771;nanosleep.u32 _r1107;bra.uni _L311;_L338:
 ld.b64 _d713,[_d25+16];setp.eq.b64 _p488,_d713,0;mov.b64 _d1002,0;@_p488 bra _L339;ld.relaxed.gpu.global.u32 _r1069,[_d713];and.b32 _r1067,_r1069,1;setp.ne.b32 _p489,_r1067,0;@_p489 bra _L339;
-or.b32 _r1070,_r1069,1;atom.acquire.gpu.global.cas.b32 _r1068,[_d713],_r1069,_r1070;setp.ne.b32 _p490,_r1068,_r1069;@_p490 bra _L339;ld.b64 _d715,[_d713+24];add.s64 _d714,_d715,256;
+or.b32 _r1070,_r1069,1;atom.acquire.gpu.global.cas.b32 _r1068,[_d713],_r1069,_r1070;setp.ne.b32 _p490,_r1068,_r1069;@_p490 bra _L339;ld.b64 _d715,[_d713+24];add.s64 _d714,_d715,384;
 st.relaxed.sys.global.u32 [_d714],_r1070;mov.b64 _d1002,_d713;bra.uni _L339;_L342: st.relaxed.gpu.global.u64 [_d720],_d721;mov.b64 _d1007,_d721;_L341: cvt.u32.u64 _r1071,_d1007;
 cvt.u32.u64 _r1072,_d716;sub.s32 _r1073,_r1071,_r1072;and.b32 _r1074,_r1073,65535;min.u32 _r1075,_r1074,512;shr.u32 _r1076,_r1071,16;shr.u64 _d722,_d716,16;cvt.u32.u64 _r1077,_d722;
 sub.s32 _r1078,_r1076,_r1077;and.b32 _r1079,_r1078,65535;min.u32 _r1080,_r1079,8;setp.lt.u32 _p494,_r1074,513;setp.lt.u32 _p495,_r1079,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1081},_d1007; }
@@ -3196,7 +3196,7 @@ bra.uni _L145;_L124: fence.acq_rel.sys;_L125: and.b32 _r501,_r1365,65535;prmt.b3
 shl.b64 _d317,_d316,32;cvt.u64.u32 _d318,_r502;or.b64 _d315,_d317,_d318;st.mmio.relaxed.sys.global.u64 [_d64],_d315;_L122: sub.s32 _r505,_r1365,_r94;mul.wide.u32 _d321,_r505,8;not.b64 _d322,_d321;
 or.b64 _d320,_d322,_d55;atom.release.gpu.global.add.u64 _d319,[_d6],_d320;_L117: shr.u64 _d61,_d265,3;ld.b64 _d69,[_d6+192];mov.b64 _d926,0;mov.b32 _r116,1;mov.b32 _r115,0;mov.pred _p658,0;
 mov.u64 _d323,%%globaltimer;bra.uni _L152;_L153: mov.u64 _d462,%%globaltimer;shr.u64 _d466,_d462,18;cvt.u32.u64 _r638,_d466;add.s64 _d463,_d464,44;st.relaxed.gpu.global.u32 [_d463],_r638;
-ld.relaxed.gpu.global.u32 _r639,[_d464];add.s32 _r640,_r639,1;ld.b64 _d467,[_d464+24];add.s64 _d465,_d467,256;st.relaxed.sys.global.u32 [_d465],_r640;st.release.gpu.global.u32 [_d464],_r640;
+ld.relaxed.gpu.global.u32 _r639,[_d464];add.s32 _r640,_r639,1;ld.b64 _d467,[_d464+24];add.s64 _d465,_d467,384;st.relaxed.sys.global.u32 [_d465],_r640;st.release.gpu.global.u32 [_d464],_r640;
 and.b64 _d468,_d930,-9223090561878065152;setp.eq.b64 _p304,_d468,-9223090561878065152;selp.b32 _r116,_r640,1,_p304;mov.b64 _d926,0;mov.b32 _r115,0;_L152: .pragma "nounroll";
 setp.ne.b32 _p213,_r1372,26;mov.b32 _r1375,_r1372;@_p213 bra _L154;ld.acquire.gpu.global.u64 _d929,[_d250];setp.gt.u64 _p214,_d929,4294967295;cvt.u32.u64 _r506,_d929;sub.s32 _r1373,_r506,_r88;
 setp.gt.s32 _p215,_r1373,-1;or.pred _p216,_p214,_p215;@_p216 bra _L155;ld.b32 _r507,[_d6+168];and.b32 _r117,_r507,1;setp.eq.b32 _p217,_r117,0;@_p217 bra _L156;bra.uni _L157;_L156:
@@ -3222,7 +3222,7 @@ setp.eq.b64 _p248,_d926,0;@_p248 bra _L179;_L180: setp.eq.b64 _p252,_d926,0;@_p2
 ld.relaxed.gpu.global.u64 _d931,[_d342];ld.b64 _d340,[_d926+24];ld.acquire.sys.global.u64 _d343,[_d340];and.b64 _d341,_d338,281474976710656;setp.ne.b64 _p253,_d341,0;@_p253 bra _L182;
 setp.eq.b64 _p254,_d343,_d338;@_p254 bra _L181;bra.uni _L183;_L181: ld.b64 _d75,[_d899];setp.eq.b64 _p258,_d75,0;@_p258 bra _L173;shr.u64 _d361,_d73,18;cvt.u32.u64 _r120,_d361;
 setp.eq.b32 _p260,_r115,_r120;mov.pred _p259,0;mov.b64 _d933,0;mov.pred _p661,_p259;@_p260 bra _L184;and.b32 _r546,_r116,1;setp.ne.b32 _p261,_r546,0;@_p261 bra _L185;or.b32 _r548,_r116,1;
-atom.acquire.gpu.global.cas.b32 _r547,[_d75],_r116,_r548;setp.ne.b32 _p262,_r547,_r116;@_p262 bra _L185;ld.b64 _d366,[_d75+24];add.s64 _d362,_d366,256;st.relaxed.sys.global.u32 [_d362],_r548;
+atom.acquire.gpu.global.cas.b32 _r547,[_d75],_r116,_r548;setp.ne.b32 _p262,_r547,_r116;@_p262 bra _L185;ld.b64 _d366,[_d75+24];add.s64 _d362,_d366,384;st.relaxed.sys.global.u32 [_d362],_r548;
 add.s64 _d364,_d75,8;ld.relaxed.gpu.global.u64 _d363,[_d364];add.s64 _d368,_d75,16;ld.relaxed.gpu.global.u64 _d932,[_d368];ld.b64 _d365,[_d75+24];ld.acquire.sys.global.u64 _d369,[_d365];
 and.b64 _d367,_d363,281474976710656;setp.ne.b64 _p263,_d367,0;@_p263 bra _L186;setp.eq.b64 _p264,_d369,_d363;mov.pred _p660,0;mov.b64 _d933,0;@_p264 bra _L187;st.relaxed.gpu.global.u64 [_d368],_d369;
 mov.b64 _d932,_d369;_L186: cvt.u32.u64 _r549,_d932;cvt.u32.u64 _r550,_d363;sub.s32 _r551,_r549,_r550;and.b32 _r552,_r551,65535;min.u32 _r553,_r552,512;shr.u32 _r554,_r549,16;shr.u64 _d370,_d363,16;
@@ -3231,11 +3231,11 @@ cvt.u32.u64 _r555,_d370;sub.s32 _r556,_r554,_r555;and.b32 _r557,_r556,65535;min.
 selp.b64 _d374,_d373,0,_p265;cvt.u64.u32 _d375,_r553;add.s64 _d376,_d363,_d375;and.b64 _d377,_d376,65535;cvt.u64.u32 _d378,_r558;add.s64 _d379,_d370,_d378;shl.b64 _d380,_d379,16;
 and.b64 _d381,_d380,4294901760;or.b64 _d382,_d381,_d377;add.s64 _d383,_d374,_d363;and.b64 _d384,_d383,281470681743360;or.b64 _d385,_d382,_d384;setp.eq.b64 _p267,_d385,_d932;
 or.b64 _d386,_d385,281474976710656;selp.b64 _d933,_d385,_d386,_p267;mov.pred _p660,-1;_L187: mov.pred _p661,-1;mov.b32 _r115,_r120;@_p660 bra _L184;mov.u64 _d387,%%globaltimer;shr.u64 _d390,_d387,18;
-cvt.u32.u64 _r564,_d390;add.s64 _d388,_d75,44;st.relaxed.gpu.global.u32 [_d388],_r564;ld.relaxed.gpu.global.u32 _r565,[_d75];add.s32 _r566,_r565,1;ld.b64 _d391,[_d75+24];add.s64 _d389,_d391,256;
+cvt.u32.u64 _r564,_d390;add.s64 _d388,_d75,44;st.relaxed.gpu.global.u32 [_d388],_r564;ld.relaxed.gpu.global.u32 _r565,[_d75];add.s32 _r566,_r565,1;ld.b64 _d391,[_d75+24];add.s64 _d389,_d391,384;
 st.relaxed.sys.global.u32 [_d389],_r566;st.release.gpu.global.u32 [_d75],_r566;_L185: ld.relaxed.gpu.global.u32 _r116,[_d75];mov.b32 _r115,_r120;mov.b64 _d933,0;mov.pred _p661,_p259;_L184:
 not.pred _p268,_p661;@_p268 bra _L173;or.b64 _d930,_d933,-9223372036854775808;bra.uni _L172;_L170: cvt.u64.u32 _d930,_r1375;_L172: setp.eq.b64 _p270,_d926,0;@_p270 bra _L188;
 mov.u64 _d394,%%globaltimer;shr.u64 _d397,_d394,18;cvt.u32.u64 _r568,_d397;add.s64 _d395,_d926,44;st.relaxed.gpu.global.u32 [_d395],_r568;ld.relaxed.gpu.global.u32 _r569,[_d926];add.s32 _r570,_r569,1;
-ld.b64 _d398,[_d926+24];add.s64 _d396,_d398,256;st.relaxed.sys.global.u32 [_d396],_r570;st.release.gpu.global.u32 [_d926],_r570;_L188: setp.gt.u64 _p271,_d930,4611686018427387903;@_p271 bra _L189;
+ld.b64 _d398,[_d926+24];add.s64 _d396,_d398,384;st.relaxed.sys.global.u32 [_d396],_r570;st.release.gpu.global.u32 [_d926],_r570;_L188: setp.gt.u64 _p271,_d930,4611686018427387903;@_p271 bra _L189;
 bra.uni _L190;_L189: and.b64 _d401,_d930,4611686018427387904;setp.eq.b64 _p272,_d401,0;add.s64 _d402,_d69,16;selp.b64 _d403,_d899,_d402,_p272;ld.b64 _d464,[_d403];add.s64 _d400,_d464,8;
 ld.relaxed.gpu.global.u64 _d399,[_d400];cvt.u32.u64 _r121,_d930;shr.u32 _r571,_r121,16;shr.u64 _d404,_d399,16;cvt.u32.u64 _r122,_d404;sub.s32 _r572,_r571,_r122;and.b32 _r123,_r572,65535;
 setp.eq.b32 _p273,_r123,0;@_p273 bra _L191;mov.b32 _r1376,0;bra.uni _L192;_L193: add.s32 _r1376,_r1376,1;setp.ne.b32 _p285,_r1376,_r123;@_p285 bra _L192;bra.uni _L191;_L192: .pragma "nounroll";
@@ -3273,10 +3273,10 @@ setp.eq.b16 _p299,_s4,1;@_p299 bra _L222;bra.uni _L223;_L222: atom.relaxed.gpu.g
 bra.uni _L220;_L221: atom.relaxed.gpu.global.cas.b64 _d937,[_d88],_d85,_d84;bra.uni _L220;_L219: st.relaxed.sys.global.u64 [_d88],_d84;mov.b64 _d937,0;bra.uni _L220;_L223:
 st.relaxed.sys.global.u64 [_d88],_d84;mov.b64 _d937,0;_L220: and.b64 _d454,_d87,4294967288;or.b64 _d455,_d86,_d454;setp.eq.b64 _p301,_d455,0;@_p301 bra _L213;st.relaxed.sys.global.u64 [_d455],_d937;
 bra.uni _L213;_L211: mov.u64 _d456,%%globaltimer;shr.u64 _d458,_d456,18;cvt.u32.u64 _r637,_d458;add.s64 _d457,_d464,40;st.relaxed.gpu.global.u32 [_d457],_r637;st.relaxed.gpu.global.u64 [_d400],_d76;
-and.b64 _d459,_d930,281474976710656;setp.ne.b64 _p303,_d459,0;@_p303 bra _L153;fence.acq_rel.sys;ld.b64 _d461,[_d464+24];add.s64 _d460,_d461,128;st.relaxed.sys.global.u64 [_d460],_d76;bra.uni _L153;
+and.b64 _d459,_d930,281474976710656;setp.ne.b64 _p303,_d459,0;@_p303 bra _L153;fence.acq_rel.sys;ld.b64 _d461,[_d464+24];add.s64 _d460,_d461,256;st.relaxed.sys.global.u64 [_d460],_d76;bra.uni _L153;
 _L173: setp.gt.u64 _p269,_d73,32000;@_p269 bra _L224;bra.uni _L152;_L224: shr.u64 _d392,_d73,7;min.u64 _d393,_d392,4000;cvt.u32.u64 _r567,_d393;nanosleep.u32 _r567;bra.uni _L152;_L179:
 ld.b64 _d335,[_d69+16];setp.eq.b64 _p249,_d335,0;mov.b64 _d926,0;@_p249 bra _L180;ld.relaxed.gpu.global.u32 _r529,[_d335];and.b32 _r527,_r529,1;setp.ne.b32 _p250,_r527,0;@_p250 bra _L180;
-or.b32 _r530,_r529,1;atom.acquire.gpu.global.cas.b32 _r528,[_d335],_r529,_r530;setp.ne.b32 _p251,_r528,_r529;@_p251 bra _L180;ld.b64 _d337,[_d335+24];add.s64 _d336,_d337,256;
+or.b32 _r530,_r529,1;atom.acquire.gpu.global.cas.b32 _r528,[_d335],_r529,_r530;setp.ne.b32 _p251,_r528,_r529;@_p251 bra _L180;ld.b64 _d337,[_d335+24];add.s64 _d336,_d337,384;
 st.relaxed.sys.global.u32 [_d336],_r530;mov.b64 _d926,_d335;bra.uni _L180;_L183: st.relaxed.gpu.global.u64 [_d342],_d343;mov.b64 _d931,_d343;_L182: cvt.u32.u64 _r531,_d931;cvt.u32.u64 _r532,_d338;
 sub.s32 _r533,_r531,_r532;and.b32 _r534,_r533,65535;min.u32 _r535,_r534,512;shr.u32 _r536,_r531,16;shr.u64 _d344,_d338,16;cvt.u32.u64 _r537,_d344;sub.s32 _r538,_r536,_r537;and.b32 _r539,_r538,65535;
 min.u32 _r540,_r539,8;setp.lt.u32 _p255,_r534,513;setp.lt.u32 _p256,_r539,9;{ .reg .b32 tmp; mov.b64 {tmp,_r541},_d931; }{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d338; }sub.s32 _r543,_r541,_r542;
@@ -3417,7 +3417,7 @@ bra.uni _L327;_L306: fence.acq_rel.sys;_L307: and.b32 _r971,_r1316,65535;prmt.b3
 shl.b64 _d641,_d640,32;cvt.u64.u32 _d642,_r972;or.b64 _d639,_d641,_d642;st.mmio.relaxed.sys.global.u64 [_d17],_d639;_L304: sub.s32 _r975,_r1316,_r21;mul.wide.u32 _d645,_r975,8;not.b64 _d646,_d645;
 or.b64 _d644,_d646,_d8;atom.release.gpu.global.add.u64 _d643,[_d6],_d644;_L299: shr.u64 _d14,_d589,3;ld.b64 _d22,[_d6+192];mov.b64 _d907,0;mov.b32 _r43,1;mov.b32 _r42,0;mov.pred _p653,0;
 mov.u64 _d647,%%globaltimer;bra.uni _L334;_L335: mov.u64 _d786,%%globaltimer;shr.u64 _d790,_d786,18;cvt.u32.u64 _r1108,_d790;add.s64 _d787,_d788,44;st.relaxed.gpu.global.u32 [_d787],_r1108;
-ld.relaxed.gpu.global.u32 _r1109,[_d788];add.s32 _r1110,_r1109,1;ld.b64 _d791,[_d788+24];add.s64 _d789,_d791,256;st.relaxed.sys.global.u32 [_d789],_r1110;st.release.gpu.global.u32 [_d788],_r1110;
+ld.relaxed.gpu.global.u32 _r1109,[_d788];add.s32 _r1110,_r1109,1;ld.b64 _d791,[_d788+24];add.s64 _d789,_d791,384;st.relaxed.sys.global.u32 [_d789],_r1110;st.release.gpu.global.u32 [_d788],_r1110;
 and.b64 _d792,_d911,-9223090561878065152;setp.eq.b64 _p550,_d792,-9223090561878065152;selp.b32 _r43,_r1110,1,_p550;mov.b64 _d907,0;mov.b32 _r42,0;_L334: .pragma "nounroll";setp.ne.b32 _p455,_r1323,26;
 mov.b32 _r1326,_r1323;@_p455 bra _L336;ld.acquire.gpu.global.u64 _d910,[_d574];setp.gt.u64 _p456,_d910,4294967295;cvt.u32.u64 _r976,_d910;sub.s32 _r1324,_r976,_r14;setp.gt.s32 _p457,_r1324,-1;
 or.pred _p458,_p456,_p457;@_p458 bra _L337;ld.b32 _r977,[_d6+168];and.b32 _r44,_r977,1;setp.eq.b32 _p459,_r44,0;@_p459 bra _L338;bra.uni _L339;_L338: ld.b64 _d23,[_d6+176];add.s64 _d648,_d23,60;
@@ -3443,7 +3443,7 @@ selp.b32 _r996,0,_r994,_p654;st.relaxed.gpu.global.u32 [_d658],_r996;_L360: mov.
 ld.acquire.sys.global.u64 _d667,[_d664];and.b64 _d665,_d662,281474976710656;setp.ne.b64 _p495,_d665,0;@_p495 bra _L364;setp.eq.b64 _p496,_d667,_d662;@_p496 bra _L363;bra.uni _L365;_L363:
 ld.b64 _d28,[_d899];setp.eq.b64 _p500,_d28,0;@_p500 bra _L355;shr.u64 _d685,_d26,18;cvt.u32.u64 _r47,_d685;setp.eq.b32 _p502,_r42,_r47;mov.pred _p501,0;mov.b64 _d914,0;mov.pred _p656,_p501;
 @_p502 bra _L366;and.b32 _r1016,_r43,1;setp.ne.b32 _p503,_r1016,0;@_p503 bra _L367;or.b32 _r1018,_r43,1;atom.acquire.gpu.global.cas.b32 _r1017,[_d28],_r43,_r1018;setp.ne.b32 _p504,_r1017,_r43;
-@_p504 bra _L367;ld.b64 _d690,[_d28+24];add.s64 _d686,_d690,256;st.relaxed.sys.global.u32 [_d686],_r1018;add.s64 _d688,_d28,8;ld.relaxed.gpu.global.u64 _d687,[_d688];add.s64 _d692,_d28,16;
+@_p504 bra _L367;ld.b64 _d690,[_d28+24];add.s64 _d686,_d690,384;st.relaxed.sys.global.u32 [_d686],_r1018;add.s64 _d688,_d28,8;ld.relaxed.gpu.global.u64 _d687,[_d688];add.s64 _d692,_d28,16;
 ld.relaxed.gpu.global.u64 _d913,[_d692];ld.b64 _d689,[_d28+24];ld.acquire.sys.global.u64 _d693,[_d689];and.b64 _d691,_d687,281474976710656;setp.ne.b64 _p505,_d691,0;@_p505 bra _L368;
 setp.eq.b64 _p506,_d693,_d687;mov.pred _p655,0;mov.b64 _d914,0;@_p506 bra _L369;st.relaxed.gpu.global.u64 [_d692],_d693;mov.b64 _d913,_d693;_L368: cvt.u32.u64 _r1019,_d913;cvt.u32.u64 _r1020,_d687;
 sub.s32 _r1021,_r1019,_r1020;and.b32 _r1022,_r1021,65535;min.u32 _r1023,_r1022,512;shr.u32 _r1024,_r1019,16;shr.u64 _d694,_d687,16;cvt.u32.u64 _r1025,_d694;sub.s32 _r1026,_r1024,_r1025;
@@ -3452,11 +3452,11 @@ sub.s32 _r1031,_r1029,_r1030;and.b32 _r1032,_r1031,65535;min.u32 _r1033,_r1032,5
 cvt.u64.u32 _d699,_r1023;add.s64 _d700,_d687,_d699;and.b64 _d701,_d700,65535;cvt.u64.u32 _d702,_r1028;add.s64 _d703,_d694,_d702;shl.b64 _d704,_d703,16;and.b64 _d705,_d704,4294901760;
 or.b64 _d706,_d705,_d701;add.s64 _d707,_d698,_d687;and.b64 _d708,_d707,281470681743360;or.b64 _d709,_d706,_d708;setp.eq.b64 _p509,_d709,_d913;or.b64 _d710,_d709,281474976710656;
 selp.b64 _d914,_d709,_d710,_p509;mov.pred _p655,-1;_L369: mov.pred _p656,-1;mov.b32 _r42,_r47;@_p655 bra _L366;mov.u64 _d711,%%globaltimer;shr.u64 _d714,_d711,18;cvt.u32.u64 _r1034,_d714;
-add.s64 _d712,_d28,44;st.relaxed.gpu.global.u32 [_d712],_r1034;ld.relaxed.gpu.global.u32 _r1035,[_d28];add.s32 _r1036,_r1035,1;ld.b64 _d715,[_d28+24];add.s64 _d713,_d715,256;
+add.s64 _d712,_d28,44;st.relaxed.gpu.global.u32 [_d712],_r1034;ld.relaxed.gpu.global.u32 _r1035,[_d28];add.s32 _r1036,_r1035,1;ld.b64 _d715,[_d28+24];add.s64 _d713,_d715,384;
 st.relaxed.sys.global.u32 [_d713],_r1036;st.release.gpu.global.u32 [_d28],_r1036;_L367: ld.relaxed.gpu.global.u32 _r43,[_d28];mov.b32 _r42,_r47;mov.b64 _d914,0;mov.pred _p656,_p501;_L366:
 not.pred _p510,_p656;@_p510 bra _L355;or.b64 _d911,_d914,-9223372036854775808;bra.uni _L354;_L352: cvt.u64.u32 _d911,_r1326;_L354: setp.eq.b64 _p512,_d907,0;@_p512 bra _L370;
 mov.u64 _d718,%%globaltimer;shr.u64 _d721,_d718,18;cvt.u32.u64 _r1038,_d721;add.s64 _d719,_d907,44;st.relaxed.gpu.global.u32 [_d719],_r1038;ld.relaxed.gpu.global.u32 _r1039,[_d907];
-add.s32 _r1040,_r1039,1;ld.b64 _d722,[_d907+24];add.s64 _d720,_d722,256;st.relaxed.sys.global.u32 [_d720],_r1040;st.release.gpu.global.u32 [_d907],_r1040;_L370:
+add.s32 _r1040,_r1039,1;ld.b64 _d722,[_d907+24];add.s64 _d720,_d722,384;st.relaxed.sys.global.u32 [_d720],_r1040;st.release.gpu.global.u32 [_d907],_r1040;_L370:
 setp.gt.u64 _p513,_d911,4611686018427387903;cvt.u32.u64 _r1302,_d911;@_p513 bra _L371;bra.uni _L372;_L371: and.b64 _d725,_d911,4611686018427387904;setp.eq.b64 _p514,_d725,0;add.s64 _d726,_d22,16;
 selp.b64 _d727,_d899,_d726,_p514;ld.b64 _d788,[_d727];add.s64 _d724,_d788,8;ld.relaxed.gpu.global.u64 _d723,[_d724];shr.u32 _r1041,_r1302,16;shr.u64 _d728,_d723,16;cvt.u32.u64 _r48,_d728;
 sub.s32 _r1042,_r1041,_r48;and.b32 _r49,_r1042,65535;setp.eq.b32 _p515,_r49,0;@_p515 bra _L373;mov.b32 _r1327,0;bra.uni _L374;_L375: add.s32 _r1327,_r1327,1;setp.ne.b32 _p529,_r1327,_r49;
@@ -3495,10 +3495,10 @@ setp.eq.b16 _p545,_s2,0;@_p545 bra _L399;setp.eq.b16 _p546,_s2,1;@_p546 bra _L40
 mov.b64 _d918,0;bra.uni _L402;_L403: atom.relaxed.gpu.global.cas.b64 _d918,[_d41],_d38,_d37;bra.uni _L402;_L401: atom.relaxed.sys.global.cas.b64 _d918,[_d41],_d38,_d37;bra.uni _L402;_L405:
 st.relaxed.sys.global.u64 [_d41],_d37;mov.b64 _d918,0;_L402: and.b64 _d778,_d40,4294967288;or.b64 _d779,_d39,_d778;setp.eq.b64 _p547,_d779,0;@_p547 bra _L395;st.relaxed.sys.global.u64 [_d779],_d918;
 bra.uni _L395;_L393: mov.u64 _d780,%%globaltimer;shr.u64 _d782,_d780,18;cvt.u32.u64 _r1107,_d782;add.s64 _d781,_d788,40;st.relaxed.gpu.global.u32 [_d781],_r1107;st.relaxed.gpu.global.u64 [_d724],_d29;
-and.b64 _d783,_d911,281474976710656;setp.ne.b64 _p549,_d783,0;@_p549 bra _L335;fence.acq_rel.sys;ld.b64 _d785,[_d788+24];add.s64 _d784,_d785,128;st.relaxed.sys.global.u64 [_d784],_d29;bra.uni _L335;
+and.b64 _d783,_d911,281474976710656;setp.ne.b64 _p549,_d783,0;@_p549 bra _L335;fence.acq_rel.sys;ld.b64 _d785,[_d788+24];add.s64 _d784,_d785,256;st.relaxed.sys.global.u64 [_d784],_d29;bra.uni _L335;
 _L355: setp.gt.u64 _p511,_d26,32000;@_p511 bra _L406;bra.uni _L334;_L406: shr.u64 _d716,_d26,7;min.u64 _d717,_d716,4000;cvt.u32.u64 _r1037,_d717;nanosleep.u32 _r1037;bra.uni _L334;_L361:
 ld.b64 _d659,[_d22+16];setp.eq.b64 _p491,_d659,0;mov.b64 _d907,0;@_p491 bra _L362;ld.relaxed.gpu.global.u32 _r999,[_d659];and.b32 _r997,_r999,1;setp.ne.b32 _p492,_r997,0;@_p492 bra _L362;
-or.b32 _r1000,_r999,1;atom.acquire.gpu.global.cas.b32 _r998,[_d659],_r999,_r1000;setp.ne.b32 _p493,_r998,_r999;@_p493 bra _L362;ld.b64 _d661,[_d659+24];add.s64 _d660,_d661,256;
+or.b32 _r1000,_r999,1;atom.acquire.gpu.global.cas.b32 _r998,[_d659],_r999,_r1000;setp.ne.b32 _p493,_r998,_r999;@_p493 bra _L362;ld.b64 _d661,[_d659+24];add.s64 _d660,_d661,384;
 st.relaxed.sys.global.u32 [_d660],_r1000;mov.b64 _d907,_d659;bra.uni _L362;_L365: st.relaxed.gpu.global.u64 [_d666],_d667;mov.b64 _d912,_d667;_L364: cvt.u32.u64 _r1001,_d912;cvt.u32.u64 _r1002,_d662;
 sub.s32 _r1003,_r1001,_r1002;and.b32 _r1004,_r1003,65535;min.u32 _r1005,_r1004,512;shr.u32 _r1006,_r1001,16;shr.u64 _d668,_d662,16;cvt.u32.u64 _r1007,_d668;sub.s32 _r1008,_r1006,_r1007;
 and.b32 _r1009,_r1008,65535;min.u32 _r1010,_r1009,8;setp.lt.u32 _p497,_r1004,513;setp.lt.u32 _p498,_r1009,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1011},_d912; }{ .reg .b32 tmp; mov.b64 {tmp,_r1012},_d662; }
@@ -3768,7 +3768,7 @@ bra.uni _L110;_L109: fence.acq_rel.sys;_L110: shr.u32 _r469,_r467,8;prmt.b32 _r4
 or.b64 _d270,_d272,_d273;st.mmio.relaxed.sys.global.u64 [_d64],_d270;_L81: sub.s32 _r472,_r1340,_r100;mul.wide.u32 _d276,_r472,8;not.b64 _d277,_d276;or.b64 _d275,_d277,_d55;
 atom.release.gpu.global.add.u64 _d274,[_d6],_d275;_L76: shr.u64 _d61,_d220,3;ld.b64 _d69,[_d6+192];mov.b64 _d880,0;mov.b32 _r122,1;mov.b32 _r121,0;mov.pred _p630,0;mov.u64 _d278,%%globaltimer;
 bra.uni _L111;_L112: mov.u64 _d417,%%globaltimer;shr.u64 _d421,_d417,18;cvt.u32.u64 _r605,_d421;add.s64 _d418,_d419,44;st.relaxed.gpu.global.u32 [_d418],_r605;ld.relaxed.gpu.global.u32 _r606,[_d419];
-add.s32 _r607,_r606,1;ld.b64 _d422,[_d419+24];add.s64 _d420,_d422,256;st.relaxed.sys.global.u32 [_d420],_r607;st.release.gpu.global.u32 [_d419],_r607;and.b64 _d423,_d884,-9223090561878065152;
+add.s32 _r607,_r606,1;ld.b64 _d422,[_d419+24];add.s64 _d420,_d422,384;st.relaxed.sys.global.u32 [_d420],_r607;st.release.gpu.global.u32 [_d419],_r607;and.b64 _d423,_d884,-9223090561878065152;
 setp.eq.b64 _p279,_d423,-9223090561878065152;selp.b32 _r122,_r607,1,_p279;mov.b64 _d880,0;mov.b32 _r121,0;_L111: .pragma "nounroll";setp.ne.b32 _p188,_r1347,26;mov.b32 _r1350,_r1347;@_p188 bra _L113;
 ld.acquire.gpu.global.u64 _d883,[_d205];setp.gt.u64 _p189,_d883,4294967295;cvt.u32.u64 _r473,_d883;sub.s32 _r1348,_r473,_r94;setp.gt.s32 _p190,_r1348,-1;or.pred _p191,_p189,_p190;@_p191 bra _L114;
 ld.b32 _r474,[_d6+168];and.b32 _r123,_r474,1;setp.eq.b32 _p192,_r123,0;@_p192 bra _L115;bra.uni _L116;_L115: ld.b64 _d70,[_d6+176];add.s64 _d279,_d70,60;ld.acquire.sys.global.u32 _r478,[_d279];
@@ -3794,7 +3794,7 @@ selp.b32 _r493,0,_r491,_p631;st.relaxed.gpu.global.u32 [_d289],_r493;_L137: mov.
 ld.acquire.sys.global.u64 _d298,[_d295];and.b64 _d296,_d293,281474976710656;setp.ne.b64 _p228,_d296,0;@_p228 bra _L141;setp.eq.b64 _p229,_d298,_d293;@_p229 bra _L140;bra.uni _L142;_L140:
 ld.b64 _d75,[_d853];setp.eq.b64 _p233,_d75,0;@_p233 bra _L132;shr.u64 _d316,_d73,18;cvt.u32.u64 _r126,_d316;setp.eq.b32 _p235,_r121,_r126;mov.pred _p234,0;mov.b64 _d887,0;mov.pred _p633,_p234;
 @_p235 bra _L143;and.b32 _r513,_r122,1;setp.ne.b32 _p236,_r513,0;@_p236 bra _L144;or.b32 _r515,_r122,1;atom.acquire.gpu.global.cas.b32 _r514,[_d75],_r122,_r515;setp.ne.b32 _p237,_r514,_r122;
-@_p237 bra _L144;ld.b64 _d321,[_d75+24];add.s64 _d317,_d321,256;st.relaxed.sys.global.u32 [_d317],_r515;add.s64 _d319,_d75,8;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s64 _d323,_d75,16;
+@_p237 bra _L144;ld.b64 _d321,[_d75+24];add.s64 _d317,_d321,384;st.relaxed.sys.global.u32 [_d317],_r515;add.s64 _d319,_d75,8;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s64 _d323,_d75,16;
 ld.relaxed.gpu.global.u64 _d886,[_d323];ld.b64 _d320,[_d75+24];ld.acquire.sys.global.u64 _d324,[_d320];and.b64 _d322,_d318,281474976710656;setp.ne.b64 _p238,_d322,0;@_p238 bra _L145;
 setp.eq.b64 _p239,_d324,_d318;mov.pred _p632,0;mov.b64 _d887,0;@_p239 bra _L146;st.relaxed.gpu.global.u64 [_d323],_d324;mov.b64 _d886,_d324;_L145: cvt.u32.u64 _r516,_d886;cvt.u32.u64 _r517,_d318;
 sub.s32 _r518,_r516,_r517;and.b32 _r519,_r518,65535;min.u32 _r520,_r519,512;shr.u32 _r521,_r516,16;shr.u64 _d325,_d318,16;cvt.u32.u64 _r522,_d325;sub.s32 _r523,_r521,_r522;and.b32 _r524,_r523,65535;
@@ -3803,10 +3803,10 @@ and.b32 _r529,_r528,65535;min.u32 _r530,_r529,512;cvt.u64.u32 _d326,_r530;shl.b6
 add.s64 _d331,_d318,_d330;and.b64 _d332,_d331,65535;cvt.u64.u32 _d333,_r525;add.s64 _d334,_d325,_d333;shl.b64 _d335,_d334,16;and.b64 _d336,_d335,4294901760;or.b64 _d337,_d336,_d332;
 add.s64 _d338,_d329,_d318;and.b64 _d339,_d338,281470681743360;or.b64 _d340,_d337,_d339;setp.eq.b64 _p242,_d340,_d886;or.b64 _d341,_d340,281474976710656;selp.b64 _d887,_d340,_d341,_p242;
 mov.pred _p632,-1;_L146: mov.pred _p633,-1;mov.b32 _r121,_r126;@_p632 bra _L143;mov.u64 _d342,%%globaltimer;shr.u64 _d345,_d342,18;cvt.u32.u64 _r531,_d345;add.s64 _d343,_d75,44;
-st.relaxed.gpu.global.u32 [_d343],_r531;ld.relaxed.gpu.global.u32 _r532,[_d75];add.s32 _r533,_r532,1;ld.b64 _d346,[_d75+24];add.s64 _d344,_d346,256;st.relaxed.sys.global.u32 [_d344],_r533;
+st.relaxed.gpu.global.u32 [_d343],_r531;ld.relaxed.gpu.global.u32 _r532,[_d75];add.s32 _r533,_r532,1;ld.b64 _d346,[_d75+24];add.s64 _d344,_d346,384;st.relaxed.sys.global.u32 [_d344],_r533;
 st.release.gpu.global.u32 [_d75],_r533;_L144: ld.relaxed.gpu.global.u32 _r122,[_d75];mov.b32 _r121,_r126;mov.b64 _d887,0;mov.pred _p633,_p234;_L143: not.pred _p243,_p633;@_p243 bra _L132;
 or.b64 _d884,_d887,-9223372036854775808;bra.uni _L131;_L129: cvt.u64.u32 _d884,_r1350;_L131: setp.eq.b64 _p245,_d880,0;@_p245 bra _L147;mov.u64 _d349,%%globaltimer;shr.u64 _d352,_d349,18;
-cvt.u32.u64 _r535,_d352;add.s64 _d350,_d880,44;st.relaxed.gpu.global.u32 [_d350],_r535;ld.relaxed.gpu.global.u32 _r536,[_d880];add.s32 _r537,_r536,1;ld.b64 _d353,[_d880+24];add.s64 _d351,_d353,256;
+cvt.u32.u64 _r535,_d352;add.s64 _d350,_d880,44;st.relaxed.gpu.global.u32 [_d350],_r535;ld.relaxed.gpu.global.u32 _r536,[_d880];add.s32 _r537,_r536,1;ld.b64 _d353,[_d880+24];add.s64 _d351,_d353,384;
 st.relaxed.sys.global.u32 [_d351],_r537;st.release.gpu.global.u32 [_d880],_r537;_L147: setp.gt.u64 _p246,_d884,4611686018427387903;@_p246 bra _L148;bra.uni _L149;_L148:
 and.b64 _d356,_d884,4611686018427387904;setp.eq.b64 _p247,_d356,0;add.s64 _d357,_d69,16;selp.b64 _d358,_d853,_d357,_p247;ld.b64 _d419,[_d358];add.s64 _d355,_d419,8;
 ld.relaxed.gpu.global.u64 _d354,[_d355];cvt.u32.u64 _r127,_d884;shr.u32 _r538,_r127,16;shr.u64 _d359,_d354,16;cvt.u32.u64 _r128,_d359;sub.s32 _r539,_r538,_r128;and.b32 _r129,_r539,65535;
@@ -3845,10 +3845,10 @@ setp.eq.b16 _p274,_s4,1;@_p274 bra _L181;bra.uni _L182;_L181: atom.relaxed.gpu.g
 bra.uni _L179;_L180: atom.relaxed.gpu.global.cas.b64 _d891,[_d88],_d85,_d84;bra.uni _L179;_L178: st.relaxed.sys.global.u64 [_d88],_d84;mov.b64 _d891,0;bra.uni _L179;_L182:
 st.relaxed.sys.global.u64 [_d88],_d84;mov.b64 _d891,0;_L179: and.b64 _d409,_d87,4294967288;or.b64 _d410,_d86,_d409;setp.eq.b64 _p276,_d410,0;@_p276 bra _L172;st.relaxed.sys.global.u64 [_d410],_d891;
 bra.uni _L172;_L170: mov.u64 _d411,%%globaltimer;shr.u64 _d413,_d411,18;cvt.u32.u64 _r604,_d413;add.s64 _d412,_d419,40;st.relaxed.gpu.global.u32 [_d412],_r604;st.relaxed.gpu.global.u64 [_d355],_d76;
-and.b64 _d414,_d884,281474976710656;setp.ne.b64 _p278,_d414,0;@_p278 bra _L112;fence.acq_rel.sys;ld.b64 _d416,[_d419+24];add.s64 _d415,_d416,128;st.relaxed.sys.global.u64 [_d415],_d76;bra.uni _L112;
+and.b64 _d414,_d884,281474976710656;setp.ne.b64 _p278,_d414,0;@_p278 bra _L112;fence.acq_rel.sys;ld.b64 _d416,[_d419+24];add.s64 _d415,_d416,256;st.relaxed.sys.global.u64 [_d415],_d76;bra.uni _L112;
 _L132: setp.gt.u64 _p244,_d73,32000;@_p244 bra _L183;bra.uni _L111;_L183: shr.u64 _d347,_d73,7;min.u64 _d348,_d347,4000;cvt.u32.u64 _r534,_d348;nanosleep.u32 _r534;bra.uni _L111;_L138:
 ld.b64 _d290,[_d69+16];setp.eq.b64 _p224,_d290,0;mov.b64 _d880,0;@_p224 bra _L139;ld.relaxed.gpu.global.u32 _r496,[_d290];and.b32 _r494,_r496,1;setp.ne.b32 _p225,_r494,0;@_p225 bra _L139;
-or.b32 _r497,_r496,1;atom.acquire.gpu.global.cas.b32 _r495,[_d290],_r496,_r497;setp.ne.b32 _p226,_r495,_r496;@_p226 bra _L139;ld.b64 _d292,[_d290+24];add.s64 _d291,_d292,256;
+or.b32 _r497,_r496,1;atom.acquire.gpu.global.cas.b32 _r495,[_d290],_r496,_r497;setp.ne.b32 _p226,_r495,_r496;@_p226 bra _L139;ld.b64 _d292,[_d290+24];add.s64 _d291,_d292,384;
 st.relaxed.sys.global.u32 [_d291],_r497;mov.b64 _d880,_d290;bra.uni _L139;_L142: st.relaxed.gpu.global.u64 [_d297],_d298;mov.b64 _d885,_d298;_L141: cvt.u32.u64 _r498,_d885;cvt.u32.u64 _r499,_d293;
 sub.s32 _r500,_r498,_r499;and.b32 _r501,_r500,65535;min.u32 _r502,_r501,512;shr.u32 _r503,_r498,16;shr.u64 _d299,_d293,16;cvt.u32.u64 _r504,_d299;sub.s32 _r505,_r503,_r504;and.b32 _r506,_r505,65535;
 min.u32 _r507,_r506,8;setp.lt.u32 _p230,_r501,513;setp.lt.u32 _p231,_r506,9;{ .reg .b32 tmp; mov.b64 {tmp,_r508},_d885; }{ .reg .b32 tmp; mov.b64 {tmp,_r509},_d293; }sub.s32 _r510,_r508,_r509;
@@ -3998,7 +3998,7 @@ bra.uni _L289;_L268: fence.acq_rel.sys;_L269: and.b32 _r941,_r1293,65535;prmt.b3
 shl.b64 _d596,_d595,32;cvt.u64.u32 _d597,_r942;or.b64 _d594,_d596,_d597;st.mmio.relaxed.sys.global.u64 [_d17],_d594;_L266: sub.s32 _r945,_r1293,_r27;mul.wide.u32 _d600,_r945,8;not.b64 _d601,_d600;
 or.b64 _d599,_d601,_d8;atom.release.gpu.global.add.u64 _d598,[_d6],_d599;_L261: shr.u64 _d14,_d544,3;ld.b64 _d22,[_d6+192];mov.b64 _d861,0;mov.b32 _r49,1;mov.b32 _r48,0;mov.pred _p625,0;
 mov.u64 _d602,%%globaltimer;bra.uni _L296;_L297: mov.u64 _d741,%%globaltimer;shr.u64 _d745,_d741,18;cvt.u32.u64 _r1078,_d745;add.s64 _d742,_d743,44;st.relaxed.gpu.global.u32 [_d742],_r1078;
-ld.relaxed.gpu.global.u32 _r1079,[_d743];add.s32 _r1080,_r1079,1;ld.b64 _d746,[_d743+24];add.s64 _d744,_d746,256;st.relaxed.sys.global.u32 [_d744],_r1080;st.release.gpu.global.u32 [_d743],_r1080;
+ld.relaxed.gpu.global.u32 _r1079,[_d743];add.s32 _r1080,_r1079,1;ld.b64 _d746,[_d743+24];add.s64 _d744,_d746,384;st.relaxed.sys.global.u32 [_d744],_r1080;st.release.gpu.global.u32 [_d743],_r1080;
 and.b64 _d747,_d865,-9223090561878065152;setp.eq.b64 _p524,_d747,-9223090561878065152;selp.b32 _r49,_r1080,1,_p524;mov.b64 _d861,0;mov.b32 _r48,0;_L296: .pragma "nounroll";setp.ne.b32 _p429,_r1300,26;
 mov.b32 _r1303,_r1300;@_p429 bra _L298;ld.acquire.gpu.global.u64 _d864,[_d529];setp.gt.u64 _p430,_d864,4294967295;cvt.u32.u64 _r946,_d864;sub.s32 _r1301,_r946,_r20;setp.gt.s32 _p431,_r1301,-1;
 or.pred _p432,_p430,_p431;@_p432 bra _L299;ld.b32 _r947,[_d6+168];and.b32 _r50,_r947,1;setp.eq.b32 _p433,_r50,0;@_p433 bra _L300;bra.uni _L301;_L300: ld.b64 _d23,[_d6+176];add.s64 _d603,_d23,60;
@@ -4024,7 +4024,7 @@ selp.b32 _r966,0,_r964,_p626;st.relaxed.gpu.global.u32 [_d613],_r966;_L322: mov.
 ld.acquire.sys.global.u64 _d622,[_d619];and.b64 _d620,_d617,281474976710656;setp.ne.b64 _p469,_d620,0;@_p469 bra _L326;setp.eq.b64 _p470,_d622,_d617;@_p470 bra _L325;bra.uni _L327;_L325:
 ld.b64 _d28,[_d853];setp.eq.b64 _p474,_d28,0;@_p474 bra _L317;shr.u64 _d640,_d26,18;cvt.u32.u64 _r53,_d640;setp.eq.b32 _p476,_r48,_r53;mov.pred _p475,0;mov.b64 _d868,0;mov.pred _p628,_p475;
 @_p476 bra _L328;and.b32 _r986,_r49,1;setp.ne.b32 _p477,_r986,0;@_p477 bra _L329;or.b32 _r988,_r49,1;atom.acquire.gpu.global.cas.b32 _r987,[_d28],_r49,_r988;setp.ne.b32 _p478,_r987,_r49;
-@_p478 bra _L329;ld.b64 _d645,[_d28+24];add.s64 _d641,_d645,256;st.relaxed.sys.global.u32 [_d641],_r988;add.s64 _d643,_d28,8;ld.relaxed.gpu.global.u64 _d642,[_d643];add.s64 _d647,_d28,16;
+@_p478 bra _L329;ld.b64 _d645,[_d28+24];add.s64 _d641,_d645,384;st.relaxed.sys.global.u32 [_d641],_r988;add.s64 _d643,_d28,8;ld.relaxed.gpu.global.u64 _d642,[_d643];add.s64 _d647,_d28,16;
 ld.relaxed.gpu.global.u64 _d867,[_d647];ld.b64 _d644,[_d28+24];ld.acquire.sys.global.u64 _d648,[_d644];and.b64 _d646,_d642,281474976710656;setp.ne.b64 _p479,_d646,0;@_p479 bra _L330;
 setp.eq.b64 _p480,_d648,_d642;mov.pred _p627,0;mov.b64 _d868,0;@_p480 bra _L331;st.relaxed.gpu.global.u64 [_d647],_d648;mov.b64 _d867,_d648;_L330: cvt.u32.u64 _r989,_d867;cvt.u32.u64 _r990,_d642;
 sub.s32 _r991,_r989,_r990;and.b32 _r992,_r991,65535;min.u32 _r993,_r992,512;shr.u32 _r994,_r989,16;shr.u64 _d649,_d642,16;cvt.u32.u64 _r995,_d649;sub.s32 _r996,_r994,_r995;and.b32 _r997,_r996,65535;
@@ -4033,11 +4033,11 @@ and.b32 _r1002,_r1001,65535;min.u32 _r1003,_r1002,512;cvt.u64.u32 _d650,_r1003;s
 add.s64 _d655,_d642,_d654;and.b64 _d656,_d655,65535;cvt.u64.u32 _d657,_r998;add.s64 _d658,_d649,_d657;shl.b64 _d659,_d658,16;and.b64 _d660,_d659,4294901760;or.b64 _d661,_d660,_d656;
 add.s64 _d662,_d653,_d642;and.b64 _d663,_d662,281470681743360;or.b64 _d664,_d661,_d663;setp.eq.b64 _p483,_d664,_d867;or.b64 _d665,_d664,281474976710656;selp.b64 _d868,_d664,_d665,_p483;
 mov.pred _p627,-1;_L331: mov.pred _p628,-1;mov.b32 _r48,_r53;@_p627 bra _L328;mov.u64 _d666,%%globaltimer;shr.u64 _d669,_d666,18;cvt.u32.u64 _r1004,_d669;add.s64 _d667,_d28,44;
-st.relaxed.gpu.global.u32 [_d667],_r1004;ld.relaxed.gpu.global.u32 _r1005,[_d28];add.s32 _r1006,_r1005,1;ld.b64 _d670,[_d28+24];add.s64 _d668,_d670,256;st.relaxed.sys.global.u32 [_d668],_r1006;
+st.relaxed.gpu.global.u32 [_d667],_r1004;ld.relaxed.gpu.global.u32 _r1005,[_d28];add.s32 _r1006,_r1005,1;ld.b64 _d670,[_d28+24];add.s64 _d668,_d670,384;st.relaxed.sys.global.u32 [_d668],_r1006;
 st.release.gpu.global.u32 [_d28],_r1006;_L329: ld.relaxed.gpu.global.u32 _r49,[_d28];mov.b32 _r48,_r53;mov.b64 _d868,0;mov.pred _p628,_p475;_L328: not.pred _p484,_p628;@_p484 bra _L317;
 or.b64 _d865,_d868,-9223372036854775808;bra.uni _L316;_L314: cvt.u64.u32 _d865,_r1303;_L316: setp.eq.b64 _p486,_d861,0;@_p486 bra _L332;mov.u64 _d673,%%globaltimer;shr.u64 _d676,_d673,18;
 cvt.u32.u64 _r1008,_d676;add.s64 _d674,_d861,44;st.relaxed.gpu.global.u32 [_d674],_r1008;ld.relaxed.gpu.global.u32 _r1009,[_d861];add.s32 _r1010,_r1009,1;ld.b64 _d677,[_d861+24];
-add.s64 _d675,_d677,256;st.relaxed.sys.global.u32 [_d675],_r1010;st.release.gpu.global.u32 [_d861],_r1010;_L332: setp.gt.u64 _p487,_d865,4611686018427387903;cvt.u32.u64 _r1277,_d865;@_p487 bra _L333;
+add.s64 _d675,_d677,384;st.relaxed.sys.global.u32 [_d675],_r1010;st.release.gpu.global.u32 [_d861],_r1010;_L332: setp.gt.u64 _p487,_d865,4611686018427387903;cvt.u32.u64 _r1277,_d865;@_p487 bra _L333;
 bra.uni _L334;_L333: and.b64 _d680,_d865,4611686018427387904;setp.eq.b64 _p488,_d680,0;add.s64 _d681,_d22,16;selp.b64 _d682,_d853,_d681,_p488;ld.b64 _d743,[_d682];add.s64 _d679,_d743,8;
 ld.relaxed.gpu.global.u64 _d678,[_d679];shr.u32 _r1011,_r1277,16;shr.u64 _d683,_d678,16;cvt.u32.u64 _r54,_d683;sub.s32 _r1012,_r1011,_r54;and.b32 _r55,_r1012,65535;setp.eq.b32 _p489,_r55,0;
 @_p489 bra _L335;mov.b32 _r1304,0;bra.uni _L336;_L337: add.s32 _r1304,_r1304,1;setp.ne.b32 _p503,_r1304,_r55;@_p503 bra _L336;bra.uni _L335;_L336: .pragma "nounroll";ld.b32 _r1021,[_d743+4];
@@ -4076,10 +4076,10 @@ atom.relaxed.gpu.global.add.u64 _d872,[_d41],_d37;bra.uni _L364;_L361: st.relaxe
 bra.uni _L364;_L363: atom.relaxed.sys.global.cas.b64 _d872,[_d41],_d38,_d37;bra.uni _L364;_L367: st.relaxed.sys.global.u64 [_d41],_d37;mov.b64 _d872,0;_L364: and.b64 _d733,_d40,4294967288;
 or.b64 _d734,_d39,_d733;setp.eq.b64 _p521,_d734,0;@_p521 bra _L357;st.relaxed.sys.global.u64 [_d734],_d872;bra.uni _L357;_L355: mov.u64 _d735,%%globaltimer;shr.u64 _d737,_d735,18;
 cvt.u32.u64 _r1077,_d737;add.s64 _d736,_d743,40;st.relaxed.gpu.global.u32 [_d736],_r1077;st.relaxed.gpu.global.u64 [_d679],_d29;and.b64 _d738,_d865,281474976710656;setp.ne.b64 _p523,_d738,0;
-@_p523 bra _L297;fence.acq_rel.sys;ld.b64 _d740,[_d743+24];add.s64 _d739,_d740,128;st.relaxed.sys.global.u64 [_d739],_d29;bra.uni _L297;_L317: setp.gt.u64 _p485,_d26,32000;@_p485 bra _L368;
+@_p523 bra _L297;fence.acq_rel.sys;ld.b64 _d740,[_d743+24];add.s64 _d739,_d740,256;st.relaxed.sys.global.u64 [_d739],_d29;bra.uni _L297;_L317: setp.gt.u64 _p485,_d26,32000;@_p485 bra _L368;
 bra.uni _L296;_L368: shr.u64 _d671,_d26,7;min.u64 _d672,_d671,4000;cvt.u32.u64 _r1007,_d672;nanosleep.u32 _r1007;bra.uni _L296;_L323: ld.b64 _d614,[_d22+16];setp.eq.b64 _p465,_d614,0;mov.b64 _d861,0;
 @_p465 bra _L324;ld.relaxed.gpu.global.u32 _r969,[_d614];and.b32 _r967,_r969,1;setp.ne.b32 _p466,_r967,0;@_p466 bra _L324;or.b32 _r970,_r969,1;
-atom.acquire.gpu.global.cas.b32 _r968,[_d614],_r969,_r970;setp.ne.b32 _p467,_r968,_r969;@_p467 bra _L324;ld.b64 _d616,[_d614+24];add.s64 _d615,_d616,256;st.relaxed.sys.global.u32 [_d615],_r970;
+atom.acquire.gpu.global.cas.b32 _r968,[_d614],_r969,_r970;setp.ne.b32 _p467,_r968,_r969;@_p467 bra _L324;ld.b64 _d616,[_d614+24];add.s64 _d615,_d616,384;st.relaxed.sys.global.u32 [_d615],_r970;
 mov.b64 _d861,_d614;bra.uni _L324;_L327: st.relaxed.gpu.global.u64 [_d621],_d622;mov.b64 _d866,_d622;_L326: cvt.u32.u64 _r971,_d866;cvt.u32.u64 _r972,_d617;sub.s32 _r973,_r971,_r972;
 and.b32 _r974,_r973,65535;min.u32 _r975,_r974,512;shr.u32 _r976,_r971,16;shr.u64 _d623,_d617,16;cvt.u32.u64 _r977,_d623;sub.s32 _r978,_r976,_r977;and.b32 _r979,_r978,65535;min.u32 _r980,_r979,8;
 setp.lt.u32 _p471,_r974,513;setp.lt.u32 _p472,_r979,9;{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d866; }{ .reg .b32 tmp; mov.b64 {tmp,_r982},_d617; }sub.s32 _r983,_r981,_r982;and.b32 _r984,_r983,65535;
@@ -4293,7 +4293,7 @@ bra.uni _L73;_L72: fence.acq_rel.sys;_L73: shr.u32 _r388,_r386,8;prmt.b32 _r389,
 or.b64 _d259,_d261,_d262;st.mmio.relaxed.sys.global.u64 [_d18],_d259;_L44: sub.s32 _r392,_r772,_r24;mul.wide.u32 _d265,_r392,8;not.b64 _d266,_d265;mov.u32 _r391,%%lanemask_lt; shr.u32 _r391,_r391,31;
 cvt.u64.u32 _d267,_r391;or.b64 _d264,_d267,_d266;atom.release.gpu.global.add.u64 _d263,[_d2],_d264;_L39: shr.u64 _d15,_d209,3;ld.b64 _d23,[_d2+192];add.s64 _d24,_d2,208;mov.b64 _d567,0;mov.b32 _r46,1;
 mov.b32 _r45,0;mov.pred _p344,0;mov.u64 _d268,%%globaltimer;bra.uni _L74;_L75: mov.u64 _d408,%%globaltimer;shr.u64 _d412,_d408,18;cvt.u32.u64 _r525,_d412;add.s64 _d409,_d410,44;
-st.relaxed.gpu.global.u32 [_d409],_r525;ld.relaxed.gpu.global.u32 _r526,[_d410];add.s32 _r527,_r526,1;ld.b64 _d413,[_d410+24];add.s64 _d411,_d413,256;st.relaxed.sys.global.u32 [_d411],_r527;
+st.relaxed.gpu.global.u32 [_d409],_r525;ld.relaxed.gpu.global.u32 _r526,[_d410];add.s32 _r527,_r526,1;ld.b64 _d413,[_d410+24];add.s64 _d411,_d413,384;st.relaxed.sys.global.u32 [_d411],_r527;
 st.release.gpu.global.u32 [_d410],_r527;and.b64 _d414,_d571,-9223090561878065152;setp.eq.b64 _p231,_d414,-9223090561878065152;selp.b32 _r46,_r527,1,_p231;mov.b64 _d567,0;mov.b32 _r45,0;_L74:
 .pragma "nounroll";setp.ne.b32 _p138,_r779,26;mov.b32 _r782,_r779;@_p138 bra _L76;ld.acquire.gpu.global.u64 _d570,[_d561];setp.gt.u64 _p139,_d570,4294967295;cvt.u32.u64 _r393,_d570;
 sub.s32 _r780,_r393,_r19;setp.gt.s32 _p140,_r780,-1;or.pred _p141,_p139,_p140;@_p141 bra _L77;ld.b32 _r394,[_d2+168];and.b32 _r47,_r394,1;setp.eq.b32 _p142,_r47,0;add.s64 _d276,_d2,520;
@@ -4319,7 +4319,7 @@ selp.b32 _r413,0,_r411,_p345;st.relaxed.gpu.global.u32 [_d280],_r413;_L100: mov.
 ld.acquire.sys.global.u64 _d289,[_d286];and.b64 _d287,_d284,281474976710656;setp.ne.b64 _p178,_d287,0;@_p178 bra _L104;setp.eq.b64 _p179,_d289,_d284;@_p179 bra _L103;bra.uni _L105;_L103:
 ld.b64 _d30,[_d24];setp.eq.b64 _p183,_d30,0;@_p183 bra _L95;shr.u64 _d307,_d28,18;cvt.u32.u64 _r50,_d307;setp.eq.b32 _p185,_r45,_r50;mov.pred _p184,0;mov.b64 _d574,0;mov.pred _p347,_p184;
 @_p185 bra _L106;and.b32 _r433,_r46,1;setp.ne.b32 _p186,_r433,0;@_p186 bra _L107;or.b32 _r435,_r46,1;atom.acquire.gpu.global.cas.b32 _r434,[_d30],_r46,_r435;setp.ne.b32 _p187,_r434,_r46;
-@_p187 bra _L107;ld.b64 _d312,[_d30+24];add.s64 _d308,_d312,256;st.relaxed.sys.global.u32 [_d308],_r435;add.s64 _d310,_d30,8;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s64 _d314,_d30,16;
+@_p187 bra _L107;ld.b64 _d312,[_d30+24];add.s64 _d308,_d312,384;st.relaxed.sys.global.u32 [_d308],_r435;add.s64 _d310,_d30,8;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s64 _d314,_d30,16;
 ld.relaxed.gpu.global.u64 _d573,[_d314];ld.b64 _d311,[_d30+24];ld.acquire.sys.global.u64 _d315,[_d311];and.b64 _d313,_d309,281474976710656;setp.ne.b64 _p188,_d313,0;@_p188 bra _L108;
 setp.eq.b64 _p189,_d315,_d309;mov.pred _p346,0;mov.b64 _d574,0;@_p189 bra _L109;st.relaxed.gpu.global.u64 [_d314],_d315;mov.b64 _d573,_d315;_L108: cvt.u32.u64 _r436,_d573;cvt.u32.u64 _r437,_d309;
 sub.s32 _r438,_r436,_r437;and.b32 _r439,_r438,65535;min.u32 _r440,_r439,512;shr.u32 _r441,_r436,16;shr.u64 _d316,_d309,16;cvt.u32.u64 _r442,_d316;sub.s32 _r443,_r441,_r442;and.b32 _r444,_r443,65535;
@@ -4328,10 +4328,10 @@ and.b32 _r449,_r448,65535;min.u32 _r450,_r449,512;cvt.u64.u32 _d317,_r450;shl.b6
 add.s64 _d322,_d309,_d321;and.b64 _d323,_d322,65535;cvt.u64.u32 _d324,_r445;add.s64 _d325,_d316,_d324;shl.b64 _d326,_d325,16;and.b64 _d327,_d326,4294901760;or.b64 _d328,_d327,_d323;
 add.s64 _d329,_d320,_d309;and.b64 _d330,_d329,281470681743360;or.b64 _d331,_d328,_d330;setp.eq.b64 _p192,_d331,_d573;or.b64 _d332,_d331,281474976710656;selp.b64 _d574,_d331,_d332,_p192;
 mov.pred _p346,-1;_L109: mov.pred _p347,-1;mov.b32 _r45,_r50;@_p346 bra _L106;mov.u64 _d333,%%globaltimer;shr.u64 _d336,_d333,18;cvt.u32.u64 _r451,_d336;add.s64 _d334,_d30,44;
-st.relaxed.gpu.global.u32 [_d334],_r451;ld.relaxed.gpu.global.u32 _r452,[_d30];add.s32 _r453,_r452,1;ld.b64 _d337,[_d30+24];add.s64 _d335,_d337,256;st.relaxed.sys.global.u32 [_d335],_r453;
+st.relaxed.gpu.global.u32 [_d334],_r451;ld.relaxed.gpu.global.u32 _r452,[_d30];add.s32 _r453,_r452,1;ld.b64 _d337,[_d30+24];add.s64 _d335,_d337,384;st.relaxed.sys.global.u32 [_d335],_r453;
 st.release.gpu.global.u32 [_d30],_r453;_L107: ld.relaxed.gpu.global.u32 _r46,[_d30];mov.b32 _r45,_r50;mov.b64 _d574,0;mov.pred _p347,_p184;_L106: not.pred _p193,_p347;@_p193 bra _L95;
 or.b64 _d571,_d574,-9223372036854775808;bra.uni _L94;_L92: cvt.u64.u32 _d571,_r782;_L94: setp.eq.b64 _p195,_d567,0;@_p195 bra _L110;mov.u64 _d340,%%globaltimer;shr.u64 _d343,_d340,18;
-cvt.u32.u64 _r455,_d343;add.s64 _d341,_d567,44;st.relaxed.gpu.global.u32 [_d341],_r455;ld.relaxed.gpu.global.u32 _r456,[_d567];add.s32 _r457,_r456,1;ld.b64 _d344,[_d567+24];add.s64 _d342,_d344,256;
+cvt.u32.u64 _r455,_d343;add.s64 _d341,_d567,44;st.relaxed.gpu.global.u32 [_d341],_r455;ld.relaxed.gpu.global.u32 _r456,[_d567];add.s32 _r457,_r456,1;ld.b64 _d344,[_d567+24];add.s64 _d342,_d344,384;
 st.relaxed.sys.global.u32 [_d342],_r457;st.release.gpu.global.u32 [_d567],_r457;_L110: setp.gt.u64 _p196,_d571,4611686018427387903;@_p196 bra _L111;bra.uni _L112;_L111:
 and.b64 _d347,_d571,4611686018427387904;setp.eq.b64 _p197,_d347,0;add.s64 _d348,_d23,16;selp.b64 _d349,_d24,_d348,_p197;ld.b64 _d410,[_d349];add.s64 _d346,_d410,8;
 ld.relaxed.gpu.global.u64 _d345,[_d346];cvt.u32.u64 _r51,_d571;shr.u32 _r458,_r51,16;shr.u64 _d350,_d345,16;cvt.u32.u64 _r52,_d350;sub.s32 _r459,_r458,_r52;and.b32 _r53,_r459,65535;
@@ -4370,10 +4370,10 @@ st.relaxed.sys.global.u64 [_d43],_d39;mov.b64 _d578,0;bra.uni _L142;_L143: atom.
 atom.relaxed.sys.global.cas.b64 _d578,[_d43],_d40,_d39;bra.uni _L142;_L145: st.relaxed.sys.global.u64 [_d43],_d39;mov.b64 _d578,0;_L142: and.b64 _d400,_d42,4294967288;or.b64 _d401,_d41,_d400;
 setp.eq.b64 _p228,_d401,0;@_p228 bra _L135;st.relaxed.sys.global.u64 [_d401],_d578;bra.uni _L135;_L133: mov.u64 _d402,%%globaltimer;shr.u64 _d404,_d402,18;cvt.u32.u64 _r524,_d404;
 add.s64 _d403,_d410,40;st.relaxed.gpu.global.u32 [_d403],_r524;st.relaxed.gpu.global.u64 [_d346],_d31;and.b64 _d405,_d571,281474976710656;setp.ne.b64 _p230,_d405,0;@_p230 bra _L75;fence.acq_rel.sys;
-ld.b64 _d407,[_d410+24];add.s64 _d406,_d407,128;st.relaxed.sys.global.u64 [_d406],_d31;bra.uni _L75;_L95: setp.gt.u64 _p194,_d28,32000;@_p194 bra _L146;bra.uni _L74;_L146: shr.u64 _d338,_d28,7;
+ld.b64 _d407,[_d410+24];add.s64 _d406,_d407,256;st.relaxed.sys.global.u64 [_d406],_d31;bra.uni _L75;_L95: setp.gt.u64 _p194,_d28,32000;@_p194 bra _L146;bra.uni _L74;_L146: shr.u64 _d338,_d28,7;
 min.u64 _d339,_d338,4000;cvt.u32.u64 _r454,_d339;nanosleep.u32 _r454;bra.uni _L74;_L101: ld.b64 _d281,[_d23+16];setp.eq.b64 _p174,_d281,0;mov.b64 _d567,0;@_p174 bra _L102;
 ld.relaxed.gpu.global.u32 _r416,[_d281];and.b32 _r414,_r416,1;setp.ne.b32 _p175,_r414,0;@_p175 bra _L102;or.b32 _r417,_r416,1;atom.acquire.gpu.global.cas.b32 _r415,[_d281],_r416,_r417;
-setp.ne.b32 _p176,_r415,_r416;@_p176 bra _L102;ld.b64 _d283,[_d281+24];add.s64 _d282,_d283,256;st.relaxed.sys.global.u32 [_d282],_r417;mov.b64 _d567,_d281;bra.uni _L102;_L105:
+setp.ne.b32 _p176,_r415,_r416;@_p176 bra _L102;ld.b64 _d283,[_d281+24];add.s64 _d282,_d283,384;st.relaxed.sys.global.u32 [_d282],_r417;mov.b64 _d567,_d281;bra.uni _L102;_L105:
 st.relaxed.gpu.global.u64 [_d288],_d289;mov.b64 _d572,_d289;_L104: cvt.u32.u64 _r418,_d572;cvt.u32.u64 _r419,_d284;sub.s32 _r420,_r418,_r419;and.b32 _r421,_r420,65535;min.u32 _r422,_r421,512;
 shr.u32 _r423,_r418,16;shr.u64 _d290,_d284,16;cvt.u32.u64 _r424,_d290;sub.s32 _r425,_r423,_r424;and.b32 _r426,_r425,65535;min.u32 _r427,_r426,8;setp.lt.u32 _p180,_r421,513;setp.lt.u32 _p181,_r426,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r428},_d572; }{ .reg .b32 tmp; mov.b64 {tmp,_r429},_d284; }sub.s32 _r430,_r428,_r429;and.b32 _r431,_r430,65535;min.u32 _r432,_r431,512;cvt.u64.u32 _d291,_r432;
@@ -4588,7 +4588,7 @@ _L40: fence.acq_rel.sys;_L41: shr.u32 _r251,_r249,8;prmt.b32 _r252,_r9,0,0x123U;
 st.mmio.relaxed.sys.global.u64 [_d15],_d149;_L12: sub.s32 _r254,_r583,_r12;mul.wide.u32 _d155,_r254,8;not.b64 _d156,_d155;or.b64 _d154,_d156,_d6;atom.release.gpu.global.add.u64 _d153,[_d2],_d154;_L7:
 shr.u64 _d12,_d99,3;ld.b64 _d20,[_d2+192];add.s64 _d21,_d2,208;mov.b64 _d409,0;mov.b32 _r34,1;mov.b32 _r33,0;mov.pred _p276,0;mov.u64 _d157,%%globaltimer;bra.uni _L42;_L43: mov.u64 _d297,%%globaltimer;
 shr.u64 _d301,_d297,18;cvt.u32.u64 _r387,_d301;add.s64 _d298,_d299,44;st.relaxed.gpu.global.u32 [_d298],_r387;ld.relaxed.gpu.global.u32 _r388,[_d299];add.s32 _r389,_r388,1;ld.b64 _d302,[_d299+24];
-add.s64 _d300,_d302,256;st.relaxed.sys.global.u32 [_d300],_r389;st.release.gpu.global.u32 [_d299],_r389;and.b64 _d303,_d413,-9223090561878065152;setp.eq.b64 _p185,_d303,-9223090561878065152;
+add.s64 _d300,_d302,384;st.relaxed.sys.global.u32 [_d300],_r389;st.release.gpu.global.u32 [_d299],_r389;and.b64 _d303,_d413,-9223090561878065152;setp.eq.b64 _p185,_d303,-9223090561878065152;
 selp.b32 _r34,_r389,1,_p185;mov.b64 _d409,0;mov.b32 _r33,0;_L42: .pragma "nounroll";setp.ne.b32 _p92,_r590,26;mov.b32 _r593,_r590;@_p92 bra _L44;ld.acquire.gpu.global.u64 _d412,[_d84];
 setp.gt.u64 _p93,_d412,4294967295;cvt.u32.u64 _r255,_d412;sub.s32 _r591,_r255,_r6;setp.gt.s32 _p94,_r591,-1;or.pred _p95,_p93,_p94;@_p95 bra _L45;ld.b32 _r256,[_d2+168];and.b32 _r35,_r256,1;
 setp.eq.b32 _p96,_r35,0;add.s64 _d165,_d2,520;@_p96 bra _L46;bra.uni _L47;_L46: ld.b64 _d22,[_d2+176];add.s64 _d158,_d22,60;ld.acquire.sys.global.u32 _r260,[_d158];prmt.b32 _r36,_r260,0,0x123U;
@@ -4613,7 +4613,7 @@ setp.eq.b64 _p127,_d409,0;@_p127 bra _L69;_L70: setp.eq.b64 _p131,_d409,0;@_p131
 ld.relaxed.gpu.global.u64 _d414,[_d177];ld.b64 _d175,[_d409+24];ld.acquire.sys.global.u64 _d178,[_d175];and.b64 _d176,_d173,281474976710656;setp.ne.b64 _p132,_d176,0;@_p132 bra _L72;
 setp.eq.b64 _p133,_d178,_d173;@_p133 bra _L71;bra.uni _L73;_L71: ld.b64 _d27,[_d21];setp.eq.b64 _p137,_d27,0;@_p137 bra _L63;shr.u64 _d196,_d25,18;cvt.u32.u64 _r38,_d196;setp.eq.b32 _p139,_r33,_r38;
 mov.pred _p138,0;mov.b64 _d416,0;mov.pred _p279,_p138;@_p139 bra _L74;and.b32 _r295,_r34,1;setp.ne.b32 _p140,_r295,0;@_p140 bra _L75;or.b32 _r297,_r34,1;
-atom.acquire.gpu.global.cas.b32 _r296,[_d27],_r34,_r297;setp.ne.b32 _p141,_r296,_r34;@_p141 bra _L75;ld.b64 _d201,[_d27+24];add.s64 _d197,_d201,256;st.relaxed.sys.global.u32 [_d197],_r297;
+atom.acquire.gpu.global.cas.b32 _r296,[_d27],_r34,_r297;setp.ne.b32 _p141,_r296,_r34;@_p141 bra _L75;ld.b64 _d201,[_d27+24];add.s64 _d197,_d201,384;st.relaxed.sys.global.u32 [_d197],_r297;
 add.s64 _d199,_d27,8;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d203,_d27,16;ld.relaxed.gpu.global.u64 _d415,[_d203];ld.b64 _d200,[_d27+24];ld.acquire.sys.global.u64 _d204,[_d200];
 and.b64 _d202,_d198,281474976710656;setp.ne.b64 _p142,_d202,0;@_p142 bra _L76;setp.eq.b64 _p143,_d204,_d198;mov.pred _p278,0;mov.b64 _d416,0;@_p143 bra _L77;st.relaxed.gpu.global.u64 [_d203],_d204;
 mov.b64 _d415,_d204;_L76: cvt.u32.u64 _r298,_d415;cvt.u32.u64 _r299,_d198;sub.s32 _r300,_r298,_r299;and.b32 _r301,_r300,65535;min.u32 _r302,_r301,512;shr.u32 _r303,_r298,16;shr.u64 _d205,_d198,16;
@@ -4622,11 +4622,11 @@ cvt.u32.u64 _r304,_d205;sub.s32 _r305,_r303,_r304;and.b32 _r306,_r305,65535;min.
 selp.b64 _d209,_d208,0,_p144;cvt.u64.u32 _d210,_r302;add.s64 _d211,_d198,_d210;and.b64 _d212,_d211,65535;cvt.u64.u32 _d213,_r307;add.s64 _d214,_d205,_d213;shl.b64 _d215,_d214,16;
 and.b64 _d216,_d215,4294901760;or.b64 _d217,_d216,_d212;add.s64 _d218,_d209,_d198;and.b64 _d219,_d218,281470681743360;or.b64 _d220,_d217,_d219;setp.eq.b64 _p146,_d220,_d415;
 or.b64 _d221,_d220,281474976710656;selp.b64 _d416,_d220,_d221,_p146;mov.pred _p278,-1;_L77: mov.pred _p279,-1;mov.b32 _r33,_r38;@_p278 bra _L74;mov.u64 _d222,%%globaltimer;shr.u64 _d225,_d222,18;
-cvt.u32.u64 _r313,_d225;add.s64 _d223,_d27,44;st.relaxed.gpu.global.u32 [_d223],_r313;ld.relaxed.gpu.global.u32 _r314,[_d27];add.s32 _r315,_r314,1;ld.b64 _d226,[_d27+24];add.s64 _d224,_d226,256;
+cvt.u32.u64 _r313,_d225;add.s64 _d223,_d27,44;st.relaxed.gpu.global.u32 [_d223],_r313;ld.relaxed.gpu.global.u32 _r314,[_d27];add.s32 _r315,_r314,1;ld.b64 _d226,[_d27+24];add.s64 _d224,_d226,384;
 st.relaxed.sys.global.u32 [_d224],_r315;st.release.gpu.global.u32 [_d27],_r315;_L75: ld.relaxed.gpu.global.u32 _r34,[_d27];mov.b32 _r33,_r38;mov.b64 _d416,0;mov.pred _p279,_p138;_L74:
 not.pred _p147,_p279;@_p147 bra _L63;or.b64 _d413,_d416,-9223372036854775808;bra.uni _L62;_L60: cvt.u64.u32 _d413,_r593;_L62: setp.eq.b64 _p149,_d409,0;@_p149 bra _L78;mov.u64 _d229,%%globaltimer;
 shr.u64 _d232,_d229,18;cvt.u32.u64 _r317,_d232;add.s64 _d230,_d409,44;st.relaxed.gpu.global.u32 [_d230],_r317;ld.relaxed.gpu.global.u32 _r318,[_d409];add.s32 _r319,_r318,1;ld.b64 _d233,[_d409+24];
-add.s64 _d231,_d233,256;st.relaxed.sys.global.u32 [_d231],_r319;st.release.gpu.global.u32 [_d409],_r319;_L78: setp.gt.u64 _p150,_d413,4611686018427387903;@_p150 bra _L79;bra.uni _L80;_L79:
+add.s64 _d231,_d233,384;st.relaxed.sys.global.u32 [_d231],_r319;st.release.gpu.global.u32 [_d409],_r319;_L78: setp.gt.u64 _p150,_d413,4611686018427387903;@_p150 bra _L79;bra.uni _L80;_L79:
 and.b64 _d236,_d413,4611686018427387904;setp.eq.b64 _p151,_d236,0;add.s64 _d237,_d20,16;selp.b64 _d238,_d21,_d237,_p151;ld.b64 _d299,[_d238];add.s64 _d235,_d299,8;
 ld.relaxed.gpu.global.u64 _d234,[_d235];cvt.u32.u64 _r39,_d413;shr.u32 _r320,_r39,16;shr.u64 _d239,_d234,16;cvt.u32.u64 _r40,_d239;sub.s32 _r321,_r320,_r40;and.b32 _r41,_r321,65535;
 setp.eq.b32 _p152,_r41,0;@_p152 bra _L81;mov.b32 _r594,0;bra.uni _L82;_L83: add.s32 _r594,_r594,1;setp.ne.b32 _p164,_r594,_r41;@_p164 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";
@@ -4664,10 +4664,10 @@ st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d420,0;bra.uni _L110;_L111: atom.
 atom.relaxed.sys.global.cas.b64 _d420,[_d40],_d37,_d36;bra.uni _L110;_L113: st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d420,0;_L110: and.b64 _d289,_d39,4294967288;or.b64 _d290,_d38,_d289;
 setp.eq.b64 _p182,_d290,0;@_p182 bra _L103;st.relaxed.sys.global.u64 [_d290],_d420;bra.uni _L103;_L101: mov.u64 _d291,%%globaltimer;shr.u64 _d293,_d291,18;cvt.u32.u64 _r386,_d293;
 add.s64 _d292,_d299,40;st.relaxed.gpu.global.u32 [_d292],_r386;st.relaxed.gpu.global.u64 [_d235],_d28;and.b64 _d294,_d413,281474976710656;setp.ne.b64 _p184,_d294,0;@_p184 bra _L43;fence.acq_rel.sys;
-ld.b64 _d296,[_d299+24];add.s64 _d295,_d296,128;st.relaxed.sys.global.u64 [_d295],_d28;bra.uni _L43;_L63: setp.gt.u64 _p148,_d25,32000;@_p148 bra _L114;bra.uni _L42;_L114: shr.u64 _d227,_d25,7;
+ld.b64 _d296,[_d299+24];add.s64 _d295,_d296,256;st.relaxed.sys.global.u64 [_d295],_d28;bra.uni _L43;_L63: setp.gt.u64 _p148,_d25,32000;@_p148 bra _L114;bra.uni _L42;_L114: shr.u64 _d227,_d25,7;
 min.u64 _d228,_d227,4000;cvt.u32.u64 _r316,_d228;nanosleep.u32 _r316;bra.uni _L42;_L69: ld.b64 _d170,[_d20+16];setp.eq.b64 _p128,_d170,0;mov.b64 _d409,0;@_p128 bra _L70;
 ld.relaxed.gpu.global.u32 _r278,[_d170];and.b32 _r276,_r278,1;setp.ne.b32 _p129,_r276,0;@_p129 bra _L70;or.b32 _r279,_r278,1;atom.acquire.gpu.global.cas.b32 _r277,[_d170],_r278,_r279;
-setp.ne.b32 _p130,_r277,_r278;@_p130 bra _L70;ld.b64 _d172,[_d170+24];add.s64 _d171,_d172,256;st.relaxed.sys.global.u32 [_d171],_r279;mov.b64 _d409,_d170;bra.uni _L70;_L73:
+setp.ne.b32 _p130,_r277,_r278;@_p130 bra _L70;ld.b64 _d172,[_d170+24];add.s64 _d171,_d172,384;st.relaxed.sys.global.u32 [_d171],_r279;mov.b64 _d409,_d170;bra.uni _L70;_L73:
 st.relaxed.gpu.global.u64 [_d177],_d178;mov.b64 _d414,_d178;_L72: cvt.u32.u64 _r280,_d414;cvt.u32.u64 _r281,_d173;sub.s32 _r282,_r280,_r281;and.b32 _r283,_r282,65535;min.u32 _r284,_r283,512;
 shr.u32 _r285,_r280,16;shr.u64 _d179,_d173,16;cvt.u32.u64 _r286,_d179;sub.s32 _r287,_r285,_r286;and.b32 _r288,_r287,65535;min.u32 _r289,_r288,8;setp.lt.u32 _p134,_r283,513;setp.lt.u32 _p135,_r288,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r290},_d414; }{ .reg .b32 tmp; mov.b64 {tmp,_r291},_d173; }sub.s32 _r292,_r290,_r291;and.b32 _r293,_r292,65535;min.u32 _r294,_r293,512;cvt.u64.u32 _d180,_r294;
@@ -4849,7 +4849,7 @@ _L47: fence.acq_rel.sys;_L48: shr.u32 _r282,_r280,8;prmt.b32 _r283,_r12,0,0x123U
 st.mmio.relaxed.sys.global.u64 [_d15],_d149;_L19: sub.s32 _r285,_r622,_r15;mul.wide.u32 _d155,_r285,8;not.b64 _d156,_d155;or.b64 _d154,_d156,_d6;atom.release.gpu.global.add.u64 _d153,[_d2],_d154;_L14:
 shr.u64 _d12,_d99,3;ld.b64 _d20,[_d2+192];add.s64 _d21,_d2,208;mov.b64 _d409,0;mov.b32 _r37,1;mov.b32 _r36,0;mov.pred _p282,0;mov.u64 _d157,%%globaltimer;bra.uni _L49;_L50: mov.u64 _d297,%%globaltimer;
 shr.u64 _d301,_d297,18;cvt.u32.u64 _r418,_d301;add.s64 _d298,_d299,44;st.relaxed.gpu.global.u32 [_d298],_r418;ld.relaxed.gpu.global.u32 _r419,[_d299];add.s32 _r420,_r419,1;ld.b64 _d302,[_d299+24];
-add.s64 _d300,_d302,256;st.relaxed.sys.global.u32 [_d300],_r420;st.release.gpu.global.u32 [_d299],_r420;and.b64 _d303,_d413,-9223090561878065152;setp.eq.b64 _p192,_d303,-9223090561878065152;
+add.s64 _d300,_d302,384;st.relaxed.sys.global.u32 [_d300],_r420;st.release.gpu.global.u32 [_d299],_r420;and.b64 _d303,_d413,-9223090561878065152;setp.eq.b64 _p192,_d303,-9223090561878065152;
 selp.b32 _r37,_r420,1,_p192;mov.b64 _d409,0;mov.b32 _r36,0;_L49: .pragma "nounroll";setp.ne.b32 _p99,_r629,26;mov.b32 _r632,_r629;@_p99 bra _L51;ld.acquire.gpu.global.u64 _d412,[_d84];
 setp.gt.u64 _p100,_d412,4294967295;cvt.u32.u64 _r286,_d412;sub.s32 _r630,_r286,_r9;setp.gt.s32 _p101,_r630,-1;or.pred _p102,_p100,_p101;@_p102 bra _L52;ld.b32 _r287,[_d2+168];and.b32 _r38,_r287,1;
 setp.eq.b32 _p103,_r38,0;add.s64 _d165,_d2,520;@_p103 bra _L53;bra.uni _L54;_L53: ld.b64 _d22,[_d2+176];add.s64 _d158,_d22,60;ld.acquire.sys.global.u32 _r291,[_d158];prmt.b32 _r39,_r291,0,0x123U;
@@ -4874,7 +4874,7 @@ setp.eq.b64 _p134,_d409,0;@_p134 bra _L76;_L77: setp.eq.b64 _p138,_d409,0;@_p138
 ld.relaxed.gpu.global.u64 _d414,[_d177];ld.b64 _d175,[_d409+24];ld.acquire.sys.global.u64 _d178,[_d175];and.b64 _d176,_d173,281474976710656;setp.ne.b64 _p139,_d176,0;@_p139 bra _L79;
 setp.eq.b64 _p140,_d178,_d173;@_p140 bra _L78;bra.uni _L80;_L78: ld.b64 _d27,[_d21];setp.eq.b64 _p144,_d27,0;@_p144 bra _L70;shr.u64 _d196,_d25,18;cvt.u32.u64 _r41,_d196;setp.eq.b32 _p146,_r36,_r41;
 mov.pred _p145,0;mov.b64 _d416,0;mov.pred _p285,_p145;@_p146 bra _L81;and.b32 _r326,_r37,1;setp.ne.b32 _p147,_r326,0;@_p147 bra _L82;or.b32 _r328,_r37,1;
-atom.acquire.gpu.global.cas.b32 _r327,[_d27],_r37,_r328;setp.ne.b32 _p148,_r327,_r37;@_p148 bra _L82;ld.b64 _d201,[_d27+24];add.s64 _d197,_d201,256;st.relaxed.sys.global.u32 [_d197],_r328;
+atom.acquire.gpu.global.cas.b32 _r327,[_d27],_r37,_r328;setp.ne.b32 _p148,_r327,_r37;@_p148 bra _L82;ld.b64 _d201,[_d27+24];add.s64 _d197,_d201,384;st.relaxed.sys.global.u32 [_d197],_r328;
 add.s64 _d199,_d27,8;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s64 _d203,_d27,16;ld.relaxed.gpu.global.u64 _d415,[_d203];ld.b64 _d200,[_d27+24];ld.acquire.sys.global.u64 _d204,[_d200];
 and.b64 _d202,_d198,281474976710656;setp.ne.b64 _p149,_d202,0;@_p149 bra _L83;setp.eq.b64 _p150,_d204,_d198;mov.pred _p284,0;mov.b64 _d416,0;@_p150 bra _L84;st.relaxed.gpu.global.u64 [_d203],_d204;
 mov.b64 _d415,_d204;_L83: cvt.u32.u64 _r329,_d415;cvt.u32.u64 _r330,_d198;sub.s32 _r331,_r329,_r330;and.b32 _r332,_r331,65535;min.u32 _r333,_r332,512;shr.u32 _r334,_r329,16;shr.u64 _d205,_d198,16;
@@ -4883,11 +4883,11 @@ cvt.u32.u64 _r335,_d205;sub.s32 _r336,_r334,_r335;and.b32 _r337,_r336,65535;min.
 selp.b64 _d209,_d208,0,_p151;cvt.u64.u32 _d210,_r333;add.s64 _d211,_d198,_d210;and.b64 _d212,_d211,65535;cvt.u64.u32 _d213,_r338;add.s64 _d214,_d205,_d213;shl.b64 _d215,_d214,16;
 and.b64 _d216,_d215,4294901760;or.b64 _d217,_d216,_d212;add.s64 _d218,_d209,_d198;and.b64 _d219,_d218,281470681743360;or.b64 _d220,_d217,_d219;setp.eq.b64 _p153,_d220,_d415;
 or.b64 _d221,_d220,281474976710656;selp.b64 _d416,_d220,_d221,_p153;mov.pred _p284,-1;_L84: mov.pred _p285,-1;mov.b32 _r36,_r41;@_p284 bra _L81;mov.u64 _d222,%%globaltimer;shr.u64 _d225,_d222,18;
-cvt.u32.u64 _r344,_d225;add.s64 _d223,_d27,44;st.relaxed.gpu.global.u32 [_d223],_r344;ld.relaxed.gpu.global.u32 _r345,[_d27];add.s32 _r346,_r345,1;ld.b64 _d226,[_d27+24];add.s64 _d224,_d226,256;
+cvt.u32.u64 _r344,_d225;add.s64 _d223,_d27,44;st.relaxed.gpu.global.u32 [_d223],_r344;ld.relaxed.gpu.global.u32 _r345,[_d27];add.s32 _r346,_r345,1;ld.b64 _d226,[_d27+24];add.s64 _d224,_d226,384;
 st.relaxed.sys.global.u32 [_d224],_r346;st.release.gpu.global.u32 [_d27],_r346;_L82: ld.relaxed.gpu.global.u32 _r37,[_d27];mov.b32 _r36,_r41;mov.b64 _d416,0;mov.pred _p285,_p145;_L81:
 not.pred _p154,_p285;@_p154 bra _L70;or.b64 _d413,_d416,-9223372036854775808;bra.uni _L69;_L67: cvt.u64.u32 _d413,_r632;_L69: setp.eq.b64 _p156,_d409,0;@_p156 bra _L85;mov.u64 _d229,%%globaltimer;
 shr.u64 _d232,_d229,18;cvt.u32.u64 _r348,_d232;add.s64 _d230,_d409,44;st.relaxed.gpu.global.u32 [_d230],_r348;ld.relaxed.gpu.global.u32 _r349,[_d409];add.s32 _r350,_r349,1;ld.b64 _d233,[_d409+24];
-add.s64 _d231,_d233,256;st.relaxed.sys.global.u32 [_d231],_r350;st.release.gpu.global.u32 [_d409],_r350;_L85: setp.gt.u64 _p157,_d413,4611686018427387903;@_p157 bra _L86;bra.uni _L87;_L86:
+add.s64 _d231,_d233,384;st.relaxed.sys.global.u32 [_d231],_r350;st.release.gpu.global.u32 [_d409],_r350;_L85: setp.gt.u64 _p157,_d413,4611686018427387903;@_p157 bra _L86;bra.uni _L87;_L86:
 and.b64 _d236,_d413,4611686018427387904;setp.eq.b64 _p158,_d236,0;add.s64 _d237,_d20,16;selp.b64 _d238,_d21,_d237,_p158;ld.b64 _d299,[_d238];add.s64 _d235,_d299,8;
 ld.relaxed.gpu.global.u64 _d234,[_d235];cvt.u32.u64 _r42,_d413;shr.u32 _r351,_r42,16;shr.u64 _d239,_d234,16;cvt.u32.u64 _r43,_d239;sub.s32 _r352,_r351,_r43;and.b32 _r44,_r352,65535;
 setp.eq.b32 _p159,_r44,0;@_p159 bra _L88;mov.b32 _r633,0;bra.uni _L89;_L90: add.s32 _r633,_r633,1;setp.ne.b32 _p171,_r633,_r44;@_p171 bra _L89;bra.uni _L88;_L89: .pragma "nounroll";
@@ -4925,10 +4925,10 @@ st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d420,0;bra.uni _L117;_L118: atom.
 atom.relaxed.sys.global.cas.b64 _d420,[_d40],_d37,_d36;bra.uni _L117;_L120: st.relaxed.sys.global.u64 [_d40],_d36;mov.b64 _d420,0;_L117: and.b64 _d289,_d39,4294967288;or.b64 _d290,_d38,_d289;
 setp.eq.b64 _p189,_d290,0;@_p189 bra _L110;st.relaxed.sys.global.u64 [_d290],_d420;bra.uni _L110;_L108: mov.u64 _d291,%%globaltimer;shr.u64 _d293,_d291,18;cvt.u32.u64 _r417,_d293;
 add.s64 _d292,_d299,40;st.relaxed.gpu.global.u32 [_d292],_r417;st.relaxed.gpu.global.u64 [_d235],_d28;and.b64 _d294,_d413,281474976710656;setp.ne.b64 _p191,_d294,0;@_p191 bra _L50;fence.acq_rel.sys;
-ld.b64 _d296,[_d299+24];add.s64 _d295,_d296,128;st.relaxed.sys.global.u64 [_d295],_d28;bra.uni _L50;_L70: setp.gt.u64 _p155,_d25,32000;@_p155 bra _L121;bra.uni _L49;_L121: shr.u64 _d227,_d25,7;
+ld.b64 _d296,[_d299+24];add.s64 _d295,_d296,256;st.relaxed.sys.global.u64 [_d295],_d28;bra.uni _L50;_L70: setp.gt.u64 _p155,_d25,32000;@_p155 bra _L121;bra.uni _L49;_L121: shr.u64 _d227,_d25,7;
 min.u64 _d228,_d227,4000;cvt.u32.u64 _r347,_d228;nanosleep.u32 _r347;bra.uni _L49;_L76: ld.b64 _d170,[_d20+16];setp.eq.b64 _p135,_d170,0;mov.b64 _d409,0;@_p135 bra _L77;
 ld.relaxed.gpu.global.u32 _r309,[_d170];and.b32 _r307,_r309,1;setp.ne.b32 _p136,_r307,0;@_p136 bra _L77;or.b32 _r310,_r309,1;atom.acquire.gpu.global.cas.b32 _r308,[_d170],_r309,_r310;
-setp.ne.b32 _p137,_r308,_r309;@_p137 bra _L77;ld.b64 _d172,[_d170+24];add.s64 _d171,_d172,256;st.relaxed.sys.global.u32 [_d171],_r310;mov.b64 _d409,_d170;bra.uni _L77;_L80:
+setp.ne.b32 _p137,_r308,_r309;@_p137 bra _L77;ld.b64 _d172,[_d170+24];add.s64 _d171,_d172,384;st.relaxed.sys.global.u32 [_d171],_r310;mov.b64 _d409,_d170;bra.uni _L77;_L80:
 st.relaxed.gpu.global.u64 [_d177],_d178;mov.b64 _d414,_d178;_L79: cvt.u32.u64 _r311,_d414;cvt.u32.u64 _r312,_d173;sub.s32 _r313,_r311,_r312;and.b32 _r314,_r313,65535;min.u32 _r315,_r314,512;
 shr.u32 _r316,_r311,16;shr.u64 _d179,_d173,16;cvt.u32.u64 _r317,_d179;sub.s32 _r318,_r316,_r317;and.b32 _r319,_r318,65535;min.u32 _r320,_r319,8;setp.lt.u32 _p141,_r314,513;setp.lt.u32 _p142,_r319,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r321},_d414; }{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d173; }sub.s32 _r323,_r321,_r322;and.b32 _r324,_r323,65535;min.u32 _r325,_r324,512;cvt.u64.u32 _d180,_r325;
@@ -5187,7 +5187,7 @@ bra.uni _L81;_L80: fence.acq_rel.sys;_L81: shr.u32 _r422,_r420,8;prmt.b32 _r423,
 or.b64 _d294,_d296,_d297;st.mmio.relaxed.sys.global.u64 [_d29],_d294;_L52: sub.s32 _r426,_r946,_r53;mul.wide.u32 _d300,_r426,8;not.b64 _d301,_d300;mov.u32 _r425,%%lanemask_lt; shr.u32 _r425,_r425,31;
 cvt.u64.u32 _d302,_r425;or.b64 _d299,_d302,_d301;atom.release.gpu.global.add.u64 _d298,[_d14],_d299;_L47: shr.u64 _d26,_d244,3;ld.b64 _d34,[_d14+192];add.s64 _d35,_d14,208;mov.b64 _d675,0;
 mov.b32 _r75,1;mov.b32 _r74,0;mov.pred _p417,0;mov.u64 _d303,%%globaltimer;bra.uni _L82;_L83: mov.u64 _d443,%%globaltimer;shr.u64 _d447,_d443,18;cvt.u32.u64 _r559,_d447;add.s64 _d444,_d445,44;
-st.relaxed.gpu.global.u32 [_d444],_r559;ld.relaxed.gpu.global.u32 _r560,[_d445];add.s32 _r561,_r560,1;ld.b64 _d448,[_d445+24];add.s64 _d446,_d448,256;st.relaxed.sys.global.u32 [_d446],_r561;
+st.relaxed.gpu.global.u32 [_d444],_r559;ld.relaxed.gpu.global.u32 _r560,[_d445];add.s32 _r561,_r560,1;ld.b64 _d448,[_d445+24];add.s64 _d446,_d448,384;st.relaxed.sys.global.u32 [_d446],_r561;
 st.release.gpu.global.u32 [_d445],_r561;and.b64 _d449,_d679,-9223090561878065152;setp.eq.b64 _p242,_d449,-9223090561878065152;selp.b32 _r75,_r561,1,_p242;mov.b64 _d675,0;mov.b32 _r74,0;_L82:
 .pragma "nounroll";setp.ne.b32 _p149,_r953,26;mov.b32 _r956,_r953;@_p149 bra _L84;ld.acquire.gpu.global.u64 _d678,[_d664];setp.gt.u64 _p150,_d678,4294967295;cvt.u32.u64 _r427,_d678;
 sub.s32 _r954,_r427,_r48;setp.gt.s32 _p151,_r954,-1;or.pred _p152,_p150,_p151;@_p152 bra _L85;ld.b32 _r428,[_d14+168];and.b32 _r76,_r428,1;setp.eq.b32 _p153,_r76,0;add.s64 _d311,_d14,520;
@@ -5213,7 +5213,7 @@ selp.b32 _r447,0,_r445,_p418;st.relaxed.gpu.global.u32 [_d315],_r447;_L108: mov.
 ld.acquire.sys.global.u64 _d324,[_d321];and.b64 _d322,_d319,281474976710656;setp.ne.b64 _p189,_d322,0;@_p189 bra _L112;setp.eq.b64 _p190,_d324,_d319;@_p190 bra _L111;bra.uni _L113;_L111:
 ld.b64 _d41,[_d35];setp.eq.b64 _p194,_d41,0;@_p194 bra _L103;shr.u64 _d342,_d39,18;cvt.u32.u64 _r79,_d342;setp.eq.b32 _p196,_r74,_r79;mov.pred _p195,0;mov.b64 _d682,0;mov.pred _p420,_p195;
 @_p196 bra _L114;and.b32 _r467,_r75,1;setp.ne.b32 _p197,_r467,0;@_p197 bra _L115;or.b32 _r469,_r75,1;atom.acquire.gpu.global.cas.b32 _r468,[_d41],_r75,_r469;setp.ne.b32 _p198,_r468,_r75;
-@_p198 bra _L115;ld.b64 _d347,[_d41+24];add.s64 _d343,_d347,256;st.relaxed.sys.global.u32 [_d343],_r469;add.s64 _d345,_d41,8;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s64 _d349,_d41,16;
+@_p198 bra _L115;ld.b64 _d347,[_d41+24];add.s64 _d343,_d347,384;st.relaxed.sys.global.u32 [_d343],_r469;add.s64 _d345,_d41,8;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s64 _d349,_d41,16;
 ld.relaxed.gpu.global.u64 _d681,[_d349];ld.b64 _d346,[_d41+24];ld.acquire.sys.global.u64 _d350,[_d346];and.b64 _d348,_d344,281474976710656;setp.ne.b64 _p199,_d348,0;@_p199 bra _L116;
 setp.eq.b64 _p200,_d350,_d344;mov.pred _p419,0;mov.b64 _d682,0;@_p200 bra _L117;st.relaxed.gpu.global.u64 [_d349],_d350;mov.b64 _d681,_d350;_L116: cvt.u32.u64 _r470,_d681;cvt.u32.u64 _r471,_d344;
 sub.s32 _r472,_r470,_r471;and.b32 _r473,_r472,65535;min.u32 _r474,_r473,512;shr.u32 _r475,_r470,16;shr.u64 _d351,_d344,16;cvt.u32.u64 _r476,_d351;sub.s32 _r477,_r475,_r476;and.b32 _r478,_r477,65535;
@@ -5222,10 +5222,10 @@ and.b32 _r483,_r482,65535;min.u32 _r484,_r483,512;cvt.u64.u32 _d352,_r484;shl.b6
 add.s64 _d357,_d344,_d356;and.b64 _d358,_d357,65535;cvt.u64.u32 _d359,_r479;add.s64 _d360,_d351,_d359;shl.b64 _d361,_d360,16;and.b64 _d362,_d361,4294901760;or.b64 _d363,_d362,_d358;
 add.s64 _d364,_d355,_d344;and.b64 _d365,_d364,281470681743360;or.b64 _d366,_d363,_d365;setp.eq.b64 _p203,_d366,_d681;or.b64 _d367,_d366,281474976710656;selp.b64 _d682,_d366,_d367,_p203;
 mov.pred _p419,-1;_L117: mov.pred _p420,-1;mov.b32 _r74,_r79;@_p419 bra _L114;mov.u64 _d368,%%globaltimer;shr.u64 _d371,_d368,18;cvt.u32.u64 _r485,_d371;add.s64 _d369,_d41,44;
-st.relaxed.gpu.global.u32 [_d369],_r485;ld.relaxed.gpu.global.u32 _r486,[_d41];add.s32 _r487,_r486,1;ld.b64 _d372,[_d41+24];add.s64 _d370,_d372,256;st.relaxed.sys.global.u32 [_d370],_r487;
+st.relaxed.gpu.global.u32 [_d369],_r485;ld.relaxed.gpu.global.u32 _r486,[_d41];add.s32 _r487,_r486,1;ld.b64 _d372,[_d41+24];add.s64 _d370,_d372,384;st.relaxed.sys.global.u32 [_d370],_r487;
 st.release.gpu.global.u32 [_d41],_r487;_L115: ld.relaxed.gpu.global.u32 _r75,[_d41];mov.b32 _r74,_r79;mov.b64 _d682,0;mov.pred _p420,_p195;_L114: not.pred _p204,_p420;@_p204 bra _L103;
 or.b64 _d679,_d682,-9223372036854775808;bra.uni _L102;_L100: cvt.u64.u32 _d679,_r956;_L102: setp.eq.b64 _p206,_d675,0;@_p206 bra _L118;mov.u64 _d375,%%globaltimer;shr.u64 _d378,_d375,18;
-cvt.u32.u64 _r489,_d378;add.s64 _d376,_d675,44;st.relaxed.gpu.global.u32 [_d376],_r489;ld.relaxed.gpu.global.u32 _r490,[_d675];add.s32 _r491,_r490,1;ld.b64 _d379,[_d675+24];add.s64 _d377,_d379,256;
+cvt.u32.u64 _r489,_d378;add.s64 _d376,_d675,44;st.relaxed.gpu.global.u32 [_d376],_r489;ld.relaxed.gpu.global.u32 _r490,[_d675];add.s32 _r491,_r490,1;ld.b64 _d379,[_d675+24];add.s64 _d377,_d379,384;
 st.relaxed.sys.global.u32 [_d377],_r491;st.release.gpu.global.u32 [_d675],_r491;_L118: setp.gt.u64 _p207,_d679,4611686018427387903;@_p207 bra _L119;bra.uni _L120;_L119:
 and.b64 _d382,_d679,4611686018427387904;setp.eq.b64 _p208,_d382,0;add.s64 _d383,_d34,16;selp.b64 _d384,_d35,_d383,_p208;ld.b64 _d445,[_d384];add.s64 _d381,_d445,8;
 ld.relaxed.gpu.global.u64 _d380,[_d381];cvt.u32.u64 _r80,_d679;shr.u32 _r492,_r80,16;shr.u64 _d385,_d380,16;cvt.u32.u64 _r81,_d385;sub.s32 _r493,_r492,_r81;and.b32 _r82,_r493,65535;
@@ -5264,10 +5264,10 @@ st.relaxed.sys.global.u64 [_d54],_d50;mov.b64 _d686,0;bra.uni _L150;_L151: atom.
 atom.relaxed.sys.global.cas.b64 _d686,[_d54],_d51,_d50;bra.uni _L150;_L153: st.relaxed.sys.global.u64 [_d54],_d50;mov.b64 _d686,0;_L150: and.b64 _d435,_d53,4294967288;or.b64 _d436,_d52,_d435;
 setp.eq.b64 _p239,_d436,0;@_p239 bra _L143;st.relaxed.sys.global.u64 [_d436],_d686;bra.uni _L143;_L141: mov.u64 _d437,%%globaltimer;shr.u64 _d439,_d437,18;cvt.u32.u64 _r558,_d439;
 add.s64 _d438,_d445,40;st.relaxed.gpu.global.u32 [_d438],_r558;st.relaxed.gpu.global.u64 [_d381],_d42;and.b64 _d440,_d679,281474976710656;setp.ne.b64 _p241,_d440,0;@_p241 bra _L83;fence.acq_rel.sys;
-ld.b64 _d442,[_d445+24];add.s64 _d441,_d442,128;st.relaxed.sys.global.u64 [_d441],_d42;bra.uni _L83;_L103: setp.gt.u64 _p205,_d39,32000;@_p205 bra _L154;bra.uni _L82;_L154: shr.u64 _d373,_d39,7;
+ld.b64 _d442,[_d445+24];add.s64 _d441,_d442,256;st.relaxed.sys.global.u64 [_d441],_d42;bra.uni _L83;_L103: setp.gt.u64 _p205,_d39,32000;@_p205 bra _L154;bra.uni _L82;_L154: shr.u64 _d373,_d39,7;
 min.u64 _d374,_d373,4000;cvt.u32.u64 _r488,_d374;nanosleep.u32 _r488;bra.uni _L82;_L109: ld.b64 _d316,[_d34+16];setp.eq.b64 _p185,_d316,0;mov.b64 _d675,0;@_p185 bra _L110;
 ld.relaxed.gpu.global.u32 _r450,[_d316];and.b32 _r448,_r450,1;setp.ne.b32 _p186,_r448,0;@_p186 bra _L110;or.b32 _r451,_r450,1;atom.acquire.gpu.global.cas.b32 _r449,[_d316],_r450,_r451;
-setp.ne.b32 _p187,_r449,_r450;@_p187 bra _L110;ld.b64 _d318,[_d316+24];add.s64 _d317,_d318,256;st.relaxed.sys.global.u32 [_d317],_r451;mov.b64 _d675,_d316;bra.uni _L110;_L113:
+setp.ne.b32 _p187,_r449,_r450;@_p187 bra _L110;ld.b64 _d318,[_d316+24];add.s64 _d317,_d318,384;st.relaxed.sys.global.u32 [_d317],_r451;mov.b64 _d675,_d316;bra.uni _L110;_L113:
 st.relaxed.gpu.global.u64 [_d323],_d324;mov.b64 _d680,_d324;_L112: cvt.u32.u64 _r452,_d680;cvt.u32.u64 _r453,_d319;sub.s32 _r454,_r452,_r453;and.b32 _r455,_r454,65535;min.u32 _r456,_r455,512;
 shr.u32 _r457,_r452,16;shr.u64 _d325,_d319,16;cvt.u32.u64 _r458,_d325;sub.s32 _r459,_r457,_r458;and.b32 _r460,_r459,65535;min.u32 _r461,_r460,8;setp.lt.u32 _p191,_r455,513;setp.lt.u32 _p192,_r460,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r462},_d680; }{ .reg .b32 tmp; mov.b64 {tmp,_r463},_d319; }sub.s32 _r464,_r462,_r463;and.b32 _r465,_r464,65535;min.u32 _r466,_r465,512;cvt.u64.u32 _d326,_r466;

@@ -101,7 +101,7 @@ min.u64 _d82,_d17,1073741824;shl.b64 _d377,_d82,32;or.b64 _d2291,_d377,_d18;mov.
 sub.s32 _r558,8192,_r557;min.u32 _r167,_r558,_r555;cvt.u64.u32 _d378,_r167;shl.b64 _d83,_d378,32;or.b64 _d2291,_d83,_d18;mov.b32 _r554,0;mov.b32 _r3530,_r554;mov.b32 _r3525,_r554;bra.uni _L68;_L69:
 and.b32 _r728,_r3525,8;setp.eq.b32 _p293,_r728,0;mov.b32 _r3559,6;@_p293 bra _L68;bra.uni _L70;_L68: .pragma "nounroll";mov.b32 _r168,_r3525;ld.b64 _d84,[_d2312+192];ld.b64 _d380,[_d84];
 shr.u64 _d85,_d380,3;mov.b64 _d2276,0;mov.pred _p1538,0;mov.b32 _r169,1;mov.u64 _d379,%%globaltimer;mov.b32 _r170,_r554;bra.uni _L71;_L72: mov.u64 _d538,%%globaltimer;shr.u64 _d542,_d538,18;
-cvt.u32.u64 _r716,_d542;add.s64 _d539,_d540,44;st.relaxed.gpu.global.u32 [_d539],_r716;ld.relaxed.gpu.global.u32 _r717,[_d540];add.s32 _r718,_r717,1;ld.b64 _d543,[_d540+24];add.s64 _d541,_d543,256;
+cvt.u32.u64 _r716,_d542;add.s64 _d539,_d540,44;st.relaxed.gpu.global.u32 [_d539],_r716;ld.relaxed.gpu.global.u32 _r717,[_d540];add.s32 _r718,_r717,1;ld.b64 _d543,[_d540+24];add.s64 _d541,_d543,384;
 st.relaxed.sys.global.u32 [_d541],_r718;st.release.gpu.global.u32 [_d540],_r718;and.b64 _d544,_d2280,-9223090561878065152;setp.eq.b64 _p285,_d544,-9223090561878065152;selp.b32 _r169,_r718,1,_p285;
 mov.b64 _d2276,0;mov.b32 _r170,0;_L71: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d381,[_d2242];{ .reg .b32 tmp; mov.b64 {tmp,_r559},_d381; }setp.gt.u64 _p192,_d381,111669149695;
 selp.b32 _r171,24,_r559,_p192;setp.eq.b32 _p193,_r171,0;@_p193 bra _L73;mov.b32 _r3531,7;setp.eq.b32 _p194,_r171,10;@_p194 bra _L74;setp.ne.b32 _p195,_r171,6;@_p195 bra _L75;bra.uni _L74;_L75:
@@ -131,7 +131,7 @@ selp.b32 _r604,0,_r602,_p1539;st.relaxed.gpu.global.u32 [_d410],_r604;_L103: mov
 ld.acquire.sys.global.u64 _d419,[_d416];and.b64 _d417,_d414,281474976710656;setp.ne.b64 _p230,_d417,0;@_p230 bra _L107;setp.eq.b64 _p231,_d419,_d414;@_p231 bra _L106;bra.uni _L108;_L106:
 ld.b64 _d92,[_d2243];setp.eq.b64 _p235,_d92,0;@_p235 bra _L98;shr.u64 _d437,_d90,18;cvt.u32.u64 _r173,_d437;setp.eq.b32 _p237,_r170,_r173;mov.pred _p236,0;mov.b64 _d2283,0;mov.pred _p1541,_p236;
 @_p237 bra _L109;and.b32 _r624,_r169,1;setp.ne.b32 _p238,_r624,0;@_p238 bra _L110;or.b32 _r626,_r169,1;atom.acquire.gpu.global.cas.b32 _r625,[_d92],_r169,_r626;setp.ne.b32 _p239,_r625,_r169;
-@_p239 bra _L110;ld.b64 _d442,[_d92+24];add.s64 _d438,_d442,256;st.relaxed.sys.global.u32 [_d438],_r626;add.s64 _d440,_d92,8;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s64 _d444,_d92,16;
+@_p239 bra _L110;ld.b64 _d442,[_d92+24];add.s64 _d438,_d442,384;st.relaxed.sys.global.u32 [_d438],_r626;add.s64 _d440,_d92,8;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s64 _d444,_d92,16;
 ld.relaxed.gpu.global.u64 _d2282,[_d444];ld.b64 _d441,[_d92+24];ld.acquire.sys.global.u64 _d445,[_d441];and.b64 _d443,_d439,281474976710656;setp.ne.b64 _p240,_d443,0;@_p240 bra _L111;
 setp.eq.b64 _p241,_d445,_d439;mov.pred _p1540,0;mov.b64 _d2283,0;@_p241 bra _L112;st.relaxed.gpu.global.u64 [_d444],_d445;mov.b64 _d2282,_d445;_L111: cvt.u32.u64 _r627,_d2282;cvt.u32.u64 _r628,_d439;
 sub.s32 _r629,_r627,_r628;and.b32 _r630,_r629,65535;min.u32 _r631,_r630,512;shr.u32 _r632,_r627,16;shr.u64 _d446,_d439,16;cvt.u32.u64 _r633,_d446;sub.s32 _r634,_r632,_r633;and.b32 _r635,_r634,65535;
@@ -140,10 +140,10 @@ and.b32 _r640,_r639,65535;min.u32 _r641,_r640,512;cvt.u64.u32 _d447,_r641;shl.b6
 add.s64 _d452,_d439,_d451;and.b64 _d453,_d452,65535;cvt.u64.u32 _d454,_r636;add.s64 _d455,_d446,_d454;shl.b64 _d456,_d455,16;and.b64 _d457,_d456,4294901760;or.b64 _d458,_d457,_d453;
 add.s64 _d459,_d450,_d439;and.b64 _d460,_d459,281470681743360;or.b64 _d461,_d458,_d460;setp.eq.b64 _p244,_d461,_d2282;or.b64 _d462,_d461,281474976710656;selp.b64 _d2283,_d461,_d462,_p244;
 mov.pred _p1540,-1;_L112: mov.pred _p1541,-1;mov.b32 _r170,_r173;@_p1540 bra _L109;mov.u64 _d463,%%globaltimer;shr.u64 _d466,_d463,18;cvt.u32.u64 _r642,_d466;add.s64 _d464,_d92,44;
-st.relaxed.gpu.global.u32 [_d464],_r642;ld.relaxed.gpu.global.u32 _r643,[_d92];add.s32 _r644,_r643,1;ld.b64 _d467,[_d92+24];add.s64 _d465,_d467,256;st.relaxed.sys.global.u32 [_d465],_r644;
+st.relaxed.gpu.global.u32 [_d464],_r642;ld.relaxed.gpu.global.u32 _r643,[_d92];add.s32 _r644,_r643,1;ld.b64 _d467,[_d92+24];add.s64 _d465,_d467,384;st.relaxed.sys.global.u32 [_d465],_r644;
 st.release.gpu.global.u32 [_d92],_r644;_L110: ld.relaxed.gpu.global.u32 _r169,[_d92];mov.b32 _r170,_r173;mov.b64 _d2283,0;mov.pred _p1541,_p236;_L109: not.pred _p245,_p1541;@_p245 bra _L98;
 or.b64 _d2280,_d2283,-9223372036854775808;bra.uni _L97;_L95: cvt.u64.u32 _d2280,_r3531;_L97: setp.eq.b64 _p247,_d2276,0;@_p247 bra _L113;mov.u64 _d470,%%globaltimer;shr.u64 _d473,_d470,18;
-cvt.u32.u64 _r646,_d473;add.s64 _d471,_d2276,44;st.relaxed.gpu.global.u32 [_d471],_r646;ld.relaxed.gpu.global.u32 _r647,[_d2276];add.s32 _r648,_r647,1;ld.b64 _d474,[_d2276+24];add.s64 _d472,_d474,256;
+cvt.u32.u64 _r646,_d473;add.s64 _d471,_d2276,44;st.relaxed.gpu.global.u32 [_d471],_r646;ld.relaxed.gpu.global.u32 _r647,[_d2276];add.s32 _r648,_r647,1;ld.b64 _d474,[_d2276+24];add.s64 _d472,_d474,384;
 st.relaxed.sys.global.u32 [_d472],_r648;st.release.gpu.global.u32 [_d2276],_r648;_L113: setp.gt.u64 _p248,_d2280,4611686018427387903;@_p248 bra _L114;bra.uni _L115;_L114:
 and.b64 _d477,_d2280,4611686018427387904;setp.eq.b64 _p249,_d477,0;add.s64 _d478,_d84,16;selp.b64 _d479,_d2243,_d478,_p249;ld.b64 _d540,[_d479];add.s64 _d476,_d540,8;
 ld.relaxed.gpu.global.u64 _d475,[_d476];cvt.u32.u64 _r174,_d2280;shr.u32 _r649,_r174,16;shr.u64 _d480,_d475,16;cvt.u32.u64 _r175,_d480;sub.s32 _r650,_r649,_r175;and.b32 _r176,_r650,65535;
@@ -183,13 +183,13 @@ bra.uni _L148;_L147: atom.relaxed.gpu.global.add.u64 _d2287,[_d105],_d101;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2287,[_d105],_d102,_d101;bra.uni _L145;_L144: st.relaxed.sys.global.u64 [_d105],_d101;mov.b64 _d2287,0;bra.uni _L145;_L148: st.relaxed.sys.global.u64 [_d105],_d101;
 mov.b64 _d2287,0;_L145: and.b64 _d530,_d104,4294967288;or.b64 _d531,_d103,_d530;setp.eq.b64 _p282,_d531,0;@_p282 bra _L138;st.relaxed.sys.global.u64 [_d531],_d2287;bra.uni _L138;_L136:
 mov.u64 _d532,%%globaltimer;shr.u64 _d534,_d532,18;cvt.u32.u64 _r715,_d534;add.s64 _d533,_d540,40;st.relaxed.gpu.global.u32 [_d533],_r715;st.relaxed.gpu.global.u64 [_d476],_d93;
-and.b64 _d535,_d2280,281474976710656;setp.ne.b64 _p284,_d535,0;@_p284 bra _L72;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,128;st.relaxed.sys.global.u64 [_d536],_d93;bra.uni _L72;
+and.b64 _d535,_d2280,281474976710656;setp.ne.b64 _p284,_d535,0;@_p284 bra _L72;fence.acq_rel.sys;ld.b64 _d537,[_d540+24];add.s64 _d536,_d537,256;st.relaxed.sys.global.u64 [_d536],_d93;bra.uni _L72;
 _L98: setp.gt.u64 _p246,_d90,32000;@_p246 bra _L149;bra.uni _L71;_L149: shr.u64 _d468,_d90,7;min.u64 _d469,_d468,4000;cvt.u32.u64 _r645,_d469;nanosleep.u32 _r645;bra.uni _L71;_L150:
 add.s32 _r3529,_r3529,1;ld.b32 _r596,[_d86+80];add.s64 _d2279,_d2279,8;add.s64 _d2278,_d2278,16;setp.lt.u32 _p213,_r3529,_r596;@_p213 bra _L93;bra.uni _L92;_L93: .pragma "nounroll";
 ld.b64 _d403,[_d86+64];add.s64 _d89,_d403,_d2278;ld.b64 _d404,[_d86+72];add.s64 _d400,_d404,_d2279;ld.acquire.sys.global.u64 _d399,[_d400];add.s64 _d402,_d89,8;ld.relaxed.gpu.global.u64 _d401,[_d402];
 setp.ne.b64 _p212,_d399,_d401;@_p212 bra _L151;bra.uni _L150;_L151: xor.b64 _d406,_d401,_d399;st.relaxed.gpu.global.u64 [_d402],_d399;atom.release.gpu.global.or.b64 _d405,[_d89],_d406;bra.uni _L150;
 _L104: ld.b64 _d411,[_d84+16];setp.eq.b64 _p226,_d411,0;mov.b64 _d2276,0;@_p226 bra _L105;ld.relaxed.gpu.global.u32 _r607,[_d411];and.b32 _r605,_r607,1;setp.ne.b32 _p227,_r605,0;@_p227 bra _L105;
-or.b32 _r608,_r607,1;atom.acquire.gpu.global.cas.b32 _r606,[_d411],_r607,_r608;setp.ne.b32 _p228,_r606,_r607;@_p228 bra _L105;ld.b64 _d413,[_d411+24];add.s64 _d412,_d413,256;
+or.b32 _r608,_r607,1;atom.acquire.gpu.global.cas.b32 _r606,[_d411],_r607,_r608;setp.ne.b32 _p228,_r606,_r607;@_p228 bra _L105;ld.b64 _d413,[_d411+24];add.s64 _d412,_d413,384;
 st.relaxed.sys.global.u32 [_d412],_r608;mov.b64 _d2276,_d411;bra.uni _L105;_L108: st.relaxed.gpu.global.u64 [_d418],_d419;mov.b64 _d2281,_d419;_L107: cvt.u32.u64 _r609,_d2281;cvt.u32.u64 _r610,_d414;
 sub.s32 _r611,_r609,_r610;and.b32 _r612,_r611,65535;min.u32 _r613,_r612,512;shr.u32 _r614,_r609,16;shr.u64 _d420,_d414,16;cvt.u32.u64 _r615,_d420;sub.s32 _r616,_r614,_r615;and.b32 _r617,_r616,65535;
 min.u32 _r618,_r617,8;setp.lt.u32 _p232,_r612,513;setp.lt.u32 _p233,_r617,9;{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d2281; }{ .reg .b32 tmp; mov.b64 {tmp,_r620},_d414; }sub.s32 _r621,_r619,_r620;
@@ -280,7 +280,7 @@ nanosleep.u32 _r776;bra.uni _L211;_L190: fence.acq_rel.sys;_L191: and.b32 _r897,
 cvt.u64.u32 _d643,_r900;shl.b64 _d644,_d643,32;cvt.u64.u32 _d645,_r898;or.b64 _d642,_d644,_d645;st.mmio.relaxed.sys.global.u64 [_d120],_d642;_L188: sub.s32 _r901,_r3567,_r204;
 mul.wide.u32 _d648,_r901,8;not.b64 _d649,_d648;or.b64 _d647,_d649,_d111;atom.release.gpu.global.add.u64 _d646,[_d2312],_d647;_L183: shr.u64 _d117,_d592,3;ld.b64 _d125,[_d2312+192];mov.b64 _d2296,0;
 mov.b32 _r226,1;mov.b32 _r225,0;mov.pred _p1542,0;mov.u64 _d650,%%globaltimer;bra.uni _L218;_L219: mov.u64 _d789,%%globaltimer;shr.u64 _d793,_d789,18;cvt.u32.u64 _r1034,_d793;add.s64 _d790,_d791,44;
-st.relaxed.gpu.global.u32 [_d790],_r1034;ld.relaxed.gpu.global.u32 _r1035,[_d791];add.s32 _r1036,_r1035,1;ld.b64 _d794,[_d791+24];add.s64 _d792,_d794,256;st.relaxed.sys.global.u32 [_d792],_r1036;
+st.relaxed.gpu.global.u32 [_d790],_r1034;ld.relaxed.gpu.global.u32 _r1035,[_d791];add.s32 _r1036,_r1035,1;ld.b64 _d794,[_d791+24];add.s64 _d792,_d794,384;st.relaxed.sys.global.u32 [_d792],_r1036;
 st.release.gpu.global.u32 [_d791],_r1036;and.b64 _d795,_d2300,-9223090561878065152;setp.eq.b64 _p469,_d795,-9223090561878065152;selp.b32 _r226,_r1036,1,_p469;mov.b64 _d2296,0;mov.b32 _r225,0;_L218:
 .pragma "nounroll";setp.ne.b32 _p376,_r3574,26;mov.b32 _r3577,_r3574;@_p376 bra _L220;ld.acquire.gpu.global.u64 _d2299,[_d2242];setp.gt.u64 _p377,_d2299,4294967295;cvt.u32.u64 _r902,_d2299;
 sub.s32 _r3575,_r902,_r197;setp.gt.s32 _p378,_r3575,-1;or.pred _p379,_p377,_p378;@_p379 bra _L221;ld.b32 _r903,[_d2312+168];and.b32 _r227,_r903,1;setp.eq.b32 _p380,_r227,0;@_p380 bra _L222;
@@ -307,7 +307,7 @@ selp.b32 _r922,0,_r920,_p1543;st.relaxed.gpu.global.u32 [_d661],_r922;_L244: mov
 ld.acquire.sys.global.u64 _d670,[_d667];and.b64 _d668,_d665,281474976710656;setp.ne.b64 _p416,_d668,0;@_p416 bra _L248;setp.eq.b64 _p417,_d670,_d665;@_p417 bra _L247;bra.uni _L249;_L247:
 ld.b64 _d131,[_d2243];setp.eq.b64 _p421,_d131,0;@_p421 bra _L239;shr.u64 _d688,_d129,18;cvt.u32.u64 _r230,_d688;setp.eq.b32 _p423,_r225,_r230;mov.pred _p422,0;mov.b64 _d2303,0;mov.pred _p1545,_p422;
 @_p423 bra _L250;and.b32 _r942,_r226,1;setp.ne.b32 _p424,_r942,0;@_p424 bra _L251;or.b32 _r944,_r226,1;atom.acquire.gpu.global.cas.b32 _r943,[_d131],_r226,_r944;setp.ne.b32 _p425,_r943,_r226;
-@_p425 bra _L251;ld.b64 _d693,[_d131+24];add.s64 _d689,_d693,256;st.relaxed.sys.global.u32 [_d689],_r944;add.s64 _d691,_d131,8;ld.relaxed.gpu.global.u64 _d690,[_d691];add.s64 _d695,_d131,16;
+@_p425 bra _L251;ld.b64 _d693,[_d131+24];add.s64 _d689,_d693,384;st.relaxed.sys.global.u32 [_d689],_r944;add.s64 _d691,_d131,8;ld.relaxed.gpu.global.u64 _d690,[_d691];add.s64 _d695,_d131,16;
 ld.relaxed.gpu.global.u64 _d2302,[_d695];ld.b64 _d692,[_d131+24];ld.acquire.sys.global.u64 _d696,[_d692];and.b64 _d694,_d690,281474976710656;setp.ne.b64 _p426,_d694,0;@_p426 bra _L252;
 setp.eq.b64 _p427,_d696,_d690;mov.pred _p1544,0;mov.b64 _d2303,0;@_p427 bra _L253;st.relaxed.gpu.global.u64 [_d695],_d696;mov.b64 _d2302,_d696;_L252: cvt.u32.u64 _r945,_d2302;cvt.u32.u64 _r946,_d690;
 sub.s32 _r947,_r945,_r946;and.b32 _r948,_r947,65535;min.u32 _r949,_r948,512;shr.u32 _r950,_r945,16;shr.u64 _d697,_d690,16;cvt.u32.u64 _r951,_d697;sub.s32 _r952,_r950,_r951;and.b32 _r953,_r952,65535;
@@ -316,10 +316,10 @@ and.b32 _r958,_r957,65535;min.u32 _r959,_r958,512;cvt.u64.u32 _d698,_r959;shl.b6
 add.s64 _d703,_d690,_d702;and.b64 _d704,_d703,65535;cvt.u64.u32 _d705,_r954;add.s64 _d706,_d697,_d705;shl.b64 _d707,_d706,16;and.b64 _d708,_d707,4294901760;or.b64 _d709,_d708,_d704;
 add.s64 _d710,_d701,_d690;and.b64 _d711,_d710,281470681743360;or.b64 _d712,_d709,_d711;setp.eq.b64 _p430,_d712,_d2302;or.b64 _d713,_d712,281474976710656;selp.b64 _d2303,_d712,_d713,_p430;
 mov.pred _p1544,-1;_L253: mov.pred _p1545,-1;mov.b32 _r225,_r230;@_p1544 bra _L250;mov.u64 _d714,%%globaltimer;shr.u64 _d717,_d714,18;cvt.u32.u64 _r960,_d717;add.s64 _d715,_d131,44;
-st.relaxed.gpu.global.u32 [_d715],_r960;ld.relaxed.gpu.global.u32 _r961,[_d131];add.s32 _r962,_r961,1;ld.b64 _d718,[_d131+24];add.s64 _d716,_d718,256;st.relaxed.sys.global.u32 [_d716],_r962;
+st.relaxed.gpu.global.u32 [_d715],_r960;ld.relaxed.gpu.global.u32 _r961,[_d131];add.s32 _r962,_r961,1;ld.b64 _d718,[_d131+24];add.s64 _d716,_d718,384;st.relaxed.sys.global.u32 [_d716],_r962;
 st.release.gpu.global.u32 [_d131],_r962;_L251: ld.relaxed.gpu.global.u32 _r226,[_d131];mov.b32 _r225,_r230;mov.b64 _d2303,0;mov.pred _p1545,_p422;_L250: not.pred _p431,_p1545;@_p431 bra _L239;
 or.b64 _d2300,_d2303,-9223372036854775808;bra.uni _L238;_L236: cvt.u64.u32 _d2300,_r3577;_L238: setp.eq.b64 _p433,_d2296,0;@_p433 bra _L254;mov.u64 _d721,%%globaltimer;shr.u64 _d724,_d721,18;
-cvt.u32.u64 _r964,_d724;add.s64 _d722,_d2296,44;st.relaxed.gpu.global.u32 [_d722],_r964;ld.relaxed.gpu.global.u32 _r965,[_d2296];add.s32 _r966,_r965,1;ld.b64 _d725,[_d2296+24];add.s64 _d723,_d725,256;
+cvt.u32.u64 _r964,_d724;add.s64 _d722,_d2296,44;st.relaxed.gpu.global.u32 [_d722],_r964;ld.relaxed.gpu.global.u32 _r965,[_d2296];add.s32 _r966,_r965,1;ld.b64 _d725,[_d2296+24];add.s64 _d723,_d725,384;
 st.relaxed.sys.global.u32 [_d723],_r966;st.release.gpu.global.u32 [_d2296],_r966;_L254: setp.gt.u64 _p434,_d2300,4611686018427387903;cvt.u32.u64 _r3367,_d2300;@_p434 bra _L255;bra.uni _L256;_L255:
 and.b64 _d728,_d2300,4611686018427387904;setp.eq.b64 _p435,_d728,0;add.s64 _d729,_d125,16;selp.b64 _d730,_d2243,_d729,_p435;ld.b64 _d791,[_d730];add.s64 _d727,_d791,8;
 ld.relaxed.gpu.global.u64 _d726,[_d727];shr.u32 _r967,_r3367,16;shr.u64 _d731,_d726,16;cvt.u32.u64 _r231,_d731;sub.s32 _r968,_r967,_r231;and.b32 _r232,_r968,65535;setp.eq.b32 _p436,_r232,0;
@@ -359,10 +359,10 @@ atom.relaxed.gpu.global.add.u64 _d2307,[_d144],_d140;bra.uni _L286;_L283: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2307,[_d144],_d141,_d140;bra.uni _L286;_L285: st.relaxed.sys.global.u64 [_d144],_d140;mov.b64 _d2307,0;bra.uni _L286;_L289: st.relaxed.sys.global.u64 [_d144],_d140;
 mov.b64 _d2307,0;_L286: and.b64 _d781,_d143,4294967288;or.b64 _d782,_d142,_d781;setp.eq.b64 _p466,_d782,0;@_p466 bra _L279;st.relaxed.sys.global.u64 [_d782],_d2307;bra.uni _L279;_L277:
 mov.u64 _d783,%%globaltimer;shr.u64 _d785,_d783,18;cvt.u32.u64 _r1033,_d785;add.s64 _d784,_d791,40;st.relaxed.gpu.global.u32 [_d784],_r1033;st.relaxed.gpu.global.u64 [_d727],_d132;
-and.b64 _d786,_d2300,281474976710656;setp.ne.b64 _p468,_d786,0;@_p468 bra _L219;fence.acq_rel.sys;ld.b64 _d788,[_d791+24];add.s64 _d787,_d788,128;st.relaxed.sys.global.u64 [_d787],_d132;bra.uni _L219;
+and.b64 _d786,_d2300,281474976710656;setp.ne.b64 _p468,_d786,0;@_p468 bra _L219;fence.acq_rel.sys;ld.b64 _d788,[_d791+24];add.s64 _d787,_d788,256;st.relaxed.sys.global.u64 [_d787],_d132;bra.uni _L219;
 _L239: setp.gt.u64 _p432,_d129,32000;@_p432 bra _L290;bra.uni _L218;_L290: shr.u64 _d719,_d129,7;min.u64 _d720,_d719,4000;cvt.u32.u64 _r963,_d720;nanosleep.u32 _r963;bra.uni _L218;_L245:
 ld.b64 _d662,[_d125+16];setp.eq.b64 _p412,_d662,0;mov.b64 _d2296,0;@_p412 bra _L246;ld.relaxed.gpu.global.u32 _r925,[_d662];and.b32 _r923,_r925,1;setp.ne.b32 _p413,_r923,0;@_p413 bra _L246;
-or.b32 _r926,_r925,1;atom.acquire.gpu.global.cas.b32 _r924,[_d662],_r925,_r926;setp.ne.b32 _p414,_r924,_r925;@_p414 bra _L246;ld.b64 _d664,[_d662+24];add.s64 _d663,_d664,256;
+or.b32 _r926,_r925,1;atom.acquire.gpu.global.cas.b32 _r924,[_d662],_r925,_r926;setp.ne.b32 _p414,_r924,_r925;@_p414 bra _L246;ld.b64 _d664,[_d662+24];add.s64 _d663,_d664,384;
 st.relaxed.sys.global.u32 [_d663],_r926;mov.b64 _d2296,_d662;bra.uni _L246;_L249: st.relaxed.gpu.global.u64 [_d669],_d670;mov.b64 _d2301,_d670;_L248: cvt.u32.u64 _r927,_d2301;cvt.u32.u64 _r928,_d665;
 sub.s32 _r929,_r927,_r928;and.b32 _r930,_r929,65535;min.u32 _r931,_r930,512;shr.u32 _r932,_r927,16;shr.u64 _d671,_d665,16;cvt.u32.u64 _r933,_d671;sub.s32 _r934,_r932,_r933;and.b32 _r935,_r934,65535;
 min.u32 _r936,_r935,8;setp.lt.u32 _p418,_r930,513;setp.lt.u32 _p419,_r935,9;{ .reg .b32 tmp; mov.b64 {tmp,_r937},_d2301; }{ .reg .b32 tmp; mov.b64 {tmp,_r938},_d665; }sub.s32 _r939,_r937,_r938;
@@ -621,7 +621,7 @@ shr.u32 _r1647,_r1646,8;cvt.u64.u32 _d1117,_r1647;shl.b64 _d1118,_d1117,32;cvt.u
 sub.s32 _r1649,_r3455,_r75;mul.wide.u32 _d1122,_r1649,8;not.b64 _d1123,_d1122;mov.u32 _r1648,%%lanemask_lt; shr.u32 _r1648,_r1648,31;cvt.u64.u32 _d1124,_r1648;or.b64 _d1121,_d1124,_d1123;
 atom.release.gpu.global.add.u64 _d1120,[_d2312],_d1121;_L440: shr.u64 _d31,_d1066,3;ld.b64 _d39,[_d2312+192];mov.b64 _d2258,0;mov.b32 _r97,1;mov.b32 _r96,0;mov.pred _p1533,0;
 mov.u64 _d1125,%%globaltimer;bra.uni _L475;_L476: mov.u64 _d1264,%%globaltimer;shr.u64 _d1268,_d1264,18;cvt.u32.u64 _r1782,_d1268;add.s64 _d1265,_d1266,44;st.relaxed.gpu.global.u32 [_d1265],_r1782;
-ld.relaxed.gpu.global.u32 _r1783,[_d1266];add.s32 _r1784,_r1783,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,256;st.relaxed.sys.global.u32 [_d1267],_r1784;
+ld.relaxed.gpu.global.u32 _r1783,[_d1266];add.s32 _r1784,_r1783,1;ld.b64 _d1269,[_d1266+24];add.s64 _d1267,_d1269,384;st.relaxed.sys.global.u32 [_d1267],_r1784;
 st.release.gpu.global.u32 [_d1266],_r1784;and.b64 _d1270,_d2262,-9223090561878065152;setp.eq.b64 _p798,_d1270,-9223090561878065152;selp.b32 _r97,_r1784,1,_p798;mov.b64 _d2258,0;mov.b32 _r96,0;_L475:
 .pragma "nounroll";setp.ne.b32 _p706,_r3462,26;mov.b32 _r3465,_r3462;@_p706 bra _L477;ld.acquire.gpu.global.u64 _d2261,[_d2242];setp.gt.u64 _p707,_d2261,4294967295;cvt.u32.u64 _r1650,_d2261;
 sub.s32 _r3463,_r1650,_r70;setp.gt.s32 _p708,_r3463,-1;or.pred _p709,_p707,_p708;@_p709 bra _L478;ld.b32 _r1651,[_d2312+168];and.b32 _r98,_r1651,1;setp.eq.b32 _p710,_r98,0;@_p710 bra _L479;
@@ -648,7 +648,7 @@ setp.eq.b64 _p745,_d2258,0;@_p745 bra _L504;add.s64 _d1141,_d2258,8;ld.relaxed.g
 ld.b64 _d1142,[_d2258+24];ld.acquire.sys.global.u64 _d1145,[_d1142];and.b64 _d1143,_d1140,281474976710656;setp.ne.b64 _p746,_d1143,0;@_p746 bra _L505;setp.eq.b64 _p747,_d1145,_d1140;@_p747 bra _L504;
 bra.uni _L506;_L504: ld.b64 _d45,[_d2243];setp.eq.b64 _p751,_d45,0;@_p751 bra _L496;shr.u64 _d1163,_d43,18;cvt.u32.u64 _r101,_d1163;setp.eq.b32 _p753,_r96,_r101;mov.pred _p752,0;mov.b64 _d2265,0;
 mov.pred _p1536,_p752;@_p753 bra _L507;and.b32 _r1690,_r97,1;setp.ne.b32 _p754,_r1690,0;@_p754 bra _L508;or.b32 _r1692,_r97,1;atom.acquire.gpu.global.cas.b32 _r1691,[_d45],_r97,_r1692;
-setp.ne.b32 _p755,_r1691,_r97;@_p755 bra _L508;ld.b64 _d1168,[_d45+24];add.s64 _d1164,_d1168,256;st.relaxed.sys.global.u32 [_d1164],_r1692;add.s64 _d1166,_d45,8;
+setp.ne.b32 _p755,_r1691,_r97;@_p755 bra _L508;ld.b64 _d1168,[_d45+24];add.s64 _d1164,_d1168,384;st.relaxed.sys.global.u32 [_d1164],_r1692;add.s64 _d1166,_d45,8;
 ld.relaxed.gpu.global.u64 _d1165,[_d1166];add.s64 _d1170,_d45,16;ld.relaxed.gpu.global.u64 _d2264,[_d1170];ld.b64 _d1167,[_d45+24];ld.acquire.sys.global.u64 _d1171,[_d1167];
 and.b64 _d1169,_d1165,281474976710656;setp.ne.b64 _p756,_d1169,0;@_p756 bra _L509;setp.eq.b64 _p757,_d1171,_d1165;mov.pred _p1535,0;mov.b64 _d2265,0;@_p757 bra _L510;
 st.relaxed.gpu.global.u64 [_d1170],_d1171;mov.b64 _d2264,_d1171;_L509: cvt.u32.u64 _r1693,_d2264;cvt.u32.u64 _r1694,_d1165;sub.s32 _r1695,_r1693,_r1694;and.b32 _r1696,_r1695,65535;
@@ -658,11 +658,11 @@ and.b32 _r1706,_r1705,65535;min.u32 _r1707,_r1706,512;cvt.u64.u32 _d1173,_r1707;
 add.s64 _d1178,_d1165,_d1177;and.b64 _d1179,_d1178,65535;cvt.u64.u32 _d1180,_r1702;add.s64 _d1181,_d1172,_d1180;shl.b64 _d1182,_d1181,16;and.b64 _d1183,_d1182,4294901760;or.b64 _d1184,_d1183,_d1179;
 add.s64 _d1185,_d1176,_d1165;and.b64 _d1186,_d1185,281470681743360;or.b64 _d1187,_d1184,_d1186;setp.eq.b64 _p760,_d1187,_d2264;or.b64 _d1188,_d1187,281474976710656;selp.b64 _d2265,_d1187,_d1188,_p760;
 mov.pred _p1535,-1;_L510: mov.pred _p1536,-1;mov.b32 _r96,_r101;@_p1535 bra _L507;mov.u64 _d1189,%%globaltimer;shr.u64 _d1192,_d1189,18;cvt.u32.u64 _r1708,_d1192;add.s64 _d1190,_d45,44;
-st.relaxed.gpu.global.u32 [_d1190],_r1708;ld.relaxed.gpu.global.u32 _r1709,[_d45];add.s32 _r1710,_r1709,1;ld.b64 _d1193,[_d45+24];add.s64 _d1191,_d1193,256;st.relaxed.sys.global.u32 [_d1191],_r1710;
+st.relaxed.gpu.global.u32 [_d1190],_r1708;ld.relaxed.gpu.global.u32 _r1709,[_d45];add.s32 _r1710,_r1709,1;ld.b64 _d1193,[_d45+24];add.s64 _d1191,_d1193,384;st.relaxed.sys.global.u32 [_d1191],_r1710;
 st.release.gpu.global.u32 [_d45],_r1710;_L508: ld.relaxed.gpu.global.u32 _r97,[_d45];mov.b32 _r96,_r101;mov.b64 _d2265,0;mov.pred _p1536,_p752;_L507: not.pred _p761,_p1536;@_p761 bra _L496;
 or.b64 _d2262,_d2265,-9223372036854775808;bra.uni _L495;_L493: cvt.u64.u32 _d2262,_r3465;_L495: setp.eq.b64 _p763,_d2258,0;@_p763 bra _L511;mov.u64 _d1196,%%globaltimer;shr.u64 _d1199,_d1196,18;
 cvt.u32.u64 _r1712,_d1199;add.s64 _d1197,_d2258,44;st.relaxed.gpu.global.u32 [_d1197],_r1712;ld.relaxed.gpu.global.u32 _r1713,[_d2258];add.s32 _r1714,_r1713,1;ld.b64 _d1200,[_d2258+24];
-add.s64 _d1198,_d1200,256;st.relaxed.sys.global.u32 [_d1198],_r1714;st.release.gpu.global.u32 [_d2258],_r1714;_L511: setp.gt.u64 _p764,_d2262,4611686018427387903;cvt.u32.u64 _r3363,_d2262;
+add.s64 _d1198,_d1200,384;st.relaxed.sys.global.u32 [_d1198],_r1714;st.release.gpu.global.u32 [_d2258],_r1714;_L511: setp.gt.u64 _p764,_d2262,4611686018427387903;cvt.u32.u64 _r3363,_d2262;
 @_p764 bra _L512;bra.uni _L513;_L512: and.b64 _d1203,_d2262,4611686018427387904;setp.eq.b64 _p765,_d1203,0;add.s64 _d1204,_d39,16;selp.b64 _d1205,_d2243,_d1204,_p765;ld.b64 _d1266,[_d1205];
 add.s64 _d1202,_d1266,8;ld.relaxed.gpu.global.u64 _d1201,[_d1202];shr.u32 _r1715,_r3363,16;shr.u64 _d1206,_d1201,16;cvt.u32.u64 _r102,_d1206;sub.s32 _r1716,_r1715,_r102;and.b32 _r103,_r1716,65535;
 setp.eq.b32 _p766,_r103,0;@_p766 bra _L514;mov.b32 _r3466,0;bra.uni _L515;_L516: add.s32 _r3466,_r3466,1;setp.ne.b32 _p777,_r3466,_r103;@_p777 bra _L515;bra.uni _L514;_L515: .pragma "nounroll";
@@ -702,10 +702,10 @@ st.relaxed.sys.global.u64 [_d58],_d54;mov.b64 _d2269,0;bra.uni _L543;_L544: atom
 atom.relaxed.sys.global.cas.b64 _d2269,[_d58],_d55,_d54;bra.uni _L543;_L546: st.relaxed.sys.global.u64 [_d58],_d54;mov.b64 _d2269,0;_L543: and.b64 _d1256,_d57,4294967288;or.b64 _d1257,_d56,_d1256;
 setp.eq.b64 _p795,_d1257,0;@_p795 bra _L536;st.relaxed.sys.global.u64 [_d1257],_d2269;bra.uni _L536;_L534: mov.u64 _d1258,%%globaltimer;shr.u64 _d1260,_d1258,18;cvt.u32.u64 _r1781,_d1260;
 add.s64 _d1259,_d1266,40;st.relaxed.gpu.global.u32 [_d1259],_r1781;st.relaxed.gpu.global.u64 [_d1202],_d46;and.b64 _d1261,_d2262,281474976710656;setp.ne.b64 _p797,_d1261,0;@_p797 bra _L476;
-fence.acq_rel.sys;ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,128;st.relaxed.sys.global.u64 [_d1262],_d46;bra.uni _L476;_L496: setp.gt.u64 _p762,_d43,32000;@_p762 bra _L547;bra.uni _L475;_L547:
+fence.acq_rel.sys;ld.b64 _d1263,[_d1266+24];add.s64 _d1262,_d1263,256;st.relaxed.sys.global.u64 [_d1262],_d46;bra.uni _L476;_L496: setp.gt.u64 _p762,_d43,32000;@_p762 bra _L547;bra.uni _L475;_L547:
 shr.u64 _d1194,_d43,7;min.u64 _d1195,_d1194,4000;cvt.u32.u64 _r1711,_d1195;nanosleep.u32 _r1711;bra.uni _L475;_L502: ld.b64 _d1137,[_d39+16];setp.eq.b64 _p742,_d1137,0;mov.b64 _d2258,0;
 @_p742 bra _L503;ld.relaxed.gpu.global.u32 _r1673,[_d1137];and.b32 _r1671,_r1673,1;setp.ne.b32 _p743,_r1671,0;@_p743 bra _L503;or.b32 _r1674,_r1673,1;
-atom.acquire.gpu.global.cas.b32 _r1672,[_d1137],_r1673,_r1674;setp.ne.b32 _p744,_r1672,_r1673;@_p744 bra _L503;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,256;
+atom.acquire.gpu.global.cas.b32 _r1672,[_d1137],_r1673,_r1674;setp.ne.b32 _p744,_r1672,_r1673;@_p744 bra _L503;ld.b64 _d1139,[_d1137+24];add.s64 _d1138,_d1139,384;
 st.relaxed.sys.global.u32 [_d1138],_r1674;mov.b64 _d2258,_d1137;bra.uni _L503;_L506: st.relaxed.gpu.global.u64 [_d1144],_d1145;mov.b64 _d2263,_d1145;_L505: cvt.u32.u64 _r1675,_d2263;
 cvt.u32.u64 _r1676,_d1140;sub.s32 _r1677,_r1675,_r1676;and.b32 _r1678,_r1677,65535;min.u32 _r1679,_r1678,512;shr.u32 _r1680,_r1675,16;shr.u64 _d1146,_d1140,16;cvt.u32.u64 _r1681,_d1146;
 sub.s32 _r1682,_r1680,_r1681;and.b32 _r1683,_r1682,65535;min.u32 _r1684,_r1683,8;setp.lt.u32 _p748,_r1678,513;setp.lt.u32 _p749,_r1683,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1685},_d2263; }
@@ -1109,7 +1109,7 @@ prmt.b32 _r2584,_r310,0,0x123U;shr.u32 _r2585,_r2584,8;cvt.u64.u32 _d1690,_r2585
 st.mmio.relaxed.sys.global.u64 [_d190],_d1689;_L824: sub.s32 _r2587,_r3636,_r313;mul.wide.u32 _d1695,_r2587,8;not.b64 _d1696,_d1695;mov.u32 _r2586,%%lanemask_lt; shr.u32 _r2586,_r2586,31;
 cvt.u64.u32 _d1697,_r2586;or.b64 _d1694,_d1697,_d1696;atom.release.gpu.global.add.u64 _d1693,[_d2319],_d1694;_L819: shr.u64 _d187,_d1639,3;ld.b64 _d195,[_d2319+192];add.s64 _d196,_d2319,208;
 mov.b64 _d2322,0;mov.b32 _r335,1;mov.b32 _r334,0;mov.pred _p1551,0;mov.u64 _d1698,%%globaltimer;bra.uni _L854;_L855: mov.u64 _d1838,%%globaltimer;shr.u64 _d1842,_d1838,18;cvt.u32.u64 _r2720,_d1842;
-add.s64 _d1839,_d1840,44;st.relaxed.gpu.global.u32 [_d1839],_r2720;ld.relaxed.gpu.global.u32 _r2721,[_d1840];add.s32 _r2722,_r2721,1;ld.b64 _d1843,[_d1840+24];add.s64 _d1841,_d1843,256;
+add.s64 _d1839,_d1840,44;st.relaxed.gpu.global.u32 [_d1839],_r2720;ld.relaxed.gpu.global.u32 _r2721,[_d1840];add.s32 _r2722,_r2721,1;ld.b64 _d1843,[_d1840+24];add.s64 _d1841,_d1843,384;
 st.relaxed.sys.global.u32 [_d1841],_r2722;st.release.gpu.global.u32 [_d1840],_r2722;and.b64 _d1844,_d2326,-9223090561878065152;setp.eq.b64 _p1242,_d1844,-9223090561878065152;
 selp.b32 _r335,_r2722,1,_p1242;mov.b64 _d2322,0;mov.b32 _r334,0;_L854: .pragma "nounroll";setp.ne.b32 _p1151,_r3643,26;mov.b32 _r3646,_r3643;@_p1151 bra _L856;
 ld.acquire.gpu.global.u64 _d2325,[_d1636];setp.gt.u64 _p1152,_d2325,4294967295;cvt.u32.u64 _r2588,_d2325;sub.s32 _r3644,_r2588,_r308;setp.gt.s32 _p1153,_r3644,-1;or.pred _p1154,_p1152,_p1153;
@@ -1137,7 +1137,7 @@ not.pred _p1185,_p1184;@_p1185 bra _L880;selp.b32 _r2608,0,_r2606,_p1552;st.rela
 ld.relaxed.gpu.global.u64 _d2327,[_d1718];ld.b64 _d1716,[_d2322+24];ld.acquire.sys.global.u64 _d1719,[_d1716];and.b64 _d1717,_d1714,281474976710656;setp.ne.b64 _p1191,_d1717,0;@_p1191 bra _L884;
 setp.eq.b64 _p1192,_d1719,_d1714;@_p1192 bra _L883;bra.uni _L885;_L883: ld.b64 _d202,[_d196];setp.eq.b64 _p1196,_d202,0;@_p1196 bra _L875;shr.u64 _d1737,_d200,18;cvt.u32.u64 _r339,_d1737;
 setp.eq.b32 _p1198,_r334,_r339;mov.pred _p1197,0;mov.b64 _d2329,0;mov.pred _p1554,_p1197;@_p1198 bra _L886;and.b32 _r2628,_r335,1;setp.ne.b32 _p1199,_r2628,0;@_p1199 bra _L887;or.b32 _r2630,_r335,1;
-atom.acquire.gpu.global.cas.b32 _r2629,[_d202],_r335,_r2630;setp.ne.b32 _p1200,_r2629,_r335;@_p1200 bra _L887;ld.b64 _d1742,[_d202+24];add.s64 _d1738,_d1742,256;
+atom.acquire.gpu.global.cas.b32 _r2629,[_d202],_r335,_r2630;setp.ne.b32 _p1200,_r2629,_r335;@_p1200 bra _L887;ld.b64 _d1742,[_d202+24];add.s64 _d1738,_d1742,384;
 st.relaxed.sys.global.u32 [_d1738],_r2630;add.s64 _d1740,_d202,8;ld.relaxed.gpu.global.u64 _d1739,[_d1740];add.s64 _d1744,_d202,16;ld.relaxed.gpu.global.u64 _d2328,[_d1744];ld.b64 _d1741,[_d202+24];
 ld.acquire.sys.global.u64 _d1745,[_d1741];and.b64 _d1743,_d1739,281474976710656;setp.ne.b64 _p1201,_d1743,0;@_p1201 bra _L888;setp.eq.b64 _p1202,_d1745,_d1739;mov.pred _p1553,0;mov.b64 _d2329,0;
 @_p1202 bra _L889;st.relaxed.gpu.global.u64 [_d1744],_d1745;mov.b64 _d2328,_d1745;_L888: cvt.u32.u64 _r2631,_d2328;cvt.u32.u64 _r2632,_d1739;sub.s32 _r2633,_r2631,_r2632;and.b32 _r2634,_r2633,65535;
@@ -1147,11 +1147,11 @@ and.b32 _r2644,_r2643,65535;min.u32 _r2645,_r2644,512;cvt.u64.u32 _d1747,_r2645;
 add.s64 _d1752,_d1739,_d1751;and.b64 _d1753,_d1752,65535;cvt.u64.u32 _d1754,_r2640;add.s64 _d1755,_d1746,_d1754;shl.b64 _d1756,_d1755,16;and.b64 _d1757,_d1756,4294901760;or.b64 _d1758,_d1757,_d1753;
 add.s64 _d1759,_d1750,_d1739;and.b64 _d1760,_d1759,281470681743360;or.b64 _d1761,_d1758,_d1760;setp.eq.b64 _p1205,_d1761,_d2328;or.b64 _d1762,_d1761,281474976710656;
 selp.b64 _d2329,_d1761,_d1762,_p1205;mov.pred _p1553,-1;_L889: mov.pred _p1554,-1;mov.b32 _r334,_r339;@_p1553 bra _L886;mov.u64 _d1763,%%globaltimer;shr.u64 _d1766,_d1763,18;cvt.u32.u64 _r2646,_d1766;
-add.s64 _d1764,_d202,44;st.relaxed.gpu.global.u32 [_d1764],_r2646;ld.relaxed.gpu.global.u32 _r2647,[_d202];add.s32 _r2648,_r2647,1;ld.b64 _d1767,[_d202+24];add.s64 _d1765,_d1767,256;
+add.s64 _d1764,_d202,44;st.relaxed.gpu.global.u32 [_d1764],_r2646;ld.relaxed.gpu.global.u32 _r2647,[_d202];add.s32 _r2648,_r2647,1;ld.b64 _d1767,[_d202+24];add.s64 _d1765,_d1767,384;
 st.relaxed.sys.global.u32 [_d1765],_r2648;st.release.gpu.global.u32 [_d202],_r2648;_L887: ld.relaxed.gpu.global.u32 _r335,[_d202];mov.b32 _r334,_r339;mov.b64 _d2329,0;mov.pred _p1554,_p1197;_L886:
 not.pred _p1206,_p1554;@_p1206 bra _L875;or.b64 _d2326,_d2329,-9223372036854775808;bra.uni _L874;_L872: cvt.u64.u32 _d2326,_r3646;_L874: setp.eq.b64 _p1208,_d2322,0;@_p1208 bra _L890;
 mov.u64 _d1770,%%globaltimer;shr.u64 _d1773,_d1770,18;cvt.u32.u64 _r2650,_d1773;add.s64 _d1771,_d2322,44;st.relaxed.gpu.global.u32 [_d1771],_r2650;ld.relaxed.gpu.global.u32 _r2651,[_d2322];
-add.s32 _r2652,_r2651,1;ld.b64 _d1774,[_d2322+24];add.s64 _d1772,_d1774,256;st.relaxed.sys.global.u32 [_d1772],_r2652;st.release.gpu.global.u32 [_d2322],_r2652;_L890:
+add.s32 _r2652,_r2651,1;ld.b64 _d1774,[_d2322+24];add.s64 _d1772,_d1774,384;st.relaxed.sys.global.u32 [_d1772],_r2652;st.release.gpu.global.u32 [_d2322],_r2652;_L890:
 setp.gt.u64 _p1209,_d2326,4611686018427387903;@_p1209 bra _L891;bra.uni _L892;_L891: and.b64 _d1777,_d2326,4611686018427387904;setp.eq.b64 _p1210,_d1777,0;add.s64 _d1778,_d195,16;
 selp.b64 _d1779,_d196,_d1778,_p1210;ld.b64 _d1840,[_d1779];add.s64 _d1776,_d1840,8;ld.relaxed.gpu.global.u64 _d1775,[_d1776];cvt.u32.u64 _r340,_d2326;shr.u32 _r2653,_r340,16;shr.u64 _d1780,_d1775,16;
 cvt.u32.u64 _r341,_d1780;sub.s32 _r2654,_r2653,_r341;and.b32 _r342,_r2654,65535;setp.eq.b32 _p1211,_r342,0;@_p1211 bra _L893;mov.b32 _r3647,0;bra.uni _L894;_L895: add.s32 _r3647,_r3647,1;
@@ -1192,11 +1192,11 @@ bra.uni _L925;_L924: atom.relaxed.gpu.global.add.u64 _d2333,[_d215],_d211;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2333,[_d215],_d212,_d211;bra.uni _L922;_L921: st.relaxed.sys.global.u64 [_d215],_d211;mov.b64 _d2333,0;bra.uni _L922;_L925: st.relaxed.sys.global.u64 [_d215],_d211;
 mov.b64 _d2333,0;_L922: and.b64 _d1830,_d214,4294967288;or.b64 _d1831,_d213,_d1830;setp.eq.b64 _p1239,_d1831,0;@_p1239 bra _L915;st.relaxed.sys.global.u64 [_d1831],_d2333;bra.uni _L915;_L913:
 mov.u64 _d1832,%%globaltimer;shr.u64 _d1834,_d1832,18;cvt.u32.u64 _r2719,_d1834;add.s64 _d1833,_d1840,40;st.relaxed.gpu.global.u32 [_d1833],_r2719;st.relaxed.gpu.global.u64 [_d1776],_d203;
-and.b64 _d1835,_d2326,281474976710656;setp.ne.b64 _p1241,_d1835,0;@_p1241 bra _L855;fence.acq_rel.sys;ld.b64 _d1837,[_d1840+24];add.s64 _d1836,_d1837,128;st.relaxed.sys.global.u64 [_d1836],_d203;
+and.b64 _d1835,_d2326,281474976710656;setp.ne.b64 _p1241,_d1835,0;@_p1241 bra _L855;fence.acq_rel.sys;ld.b64 _d1837,[_d1840+24];add.s64 _d1836,_d1837,256;st.relaxed.sys.global.u64 [_d1836],_d203;
 bra.uni _L855;_L875: setp.gt.u64 _p1207,_d200,32000;@_p1207 bra _L926;bra.uni _L854;_L926: shr.u64 _d1768,_d200,7;min.u64 _d1769,_d1768,4000;cvt.u32.u64 _r2649,_d1769;nanosleep.u32 _r2649;
 bra.uni _L854;_L881: ld.b64 _d1711,[_d195+16];setp.eq.b64 _p1187,_d1711,0;mov.b64 _d2322,0;@_p1187 bra _L882;ld.relaxed.gpu.global.u32 _r2611,[_d1711];and.b32 _r2609,_r2611,1;
 setp.ne.b32 _p1188,_r2609,0;@_p1188 bra _L882;or.b32 _r2612,_r2611,1;atom.acquire.gpu.global.cas.b32 _r2610,[_d1711],_r2611,_r2612;setp.ne.b32 _p1189,_r2610,_r2611;@_p1189 bra _L882;
-ld.b64 _d1713,[_d1711+24];add.s64 _d1712,_d1713,256;st.relaxed.sys.global.u32 [_d1712],_r2612;mov.b64 _d2322,_d1711;bra.uni _L882;_L885: st.relaxed.gpu.global.u64 [_d1718],_d1719;
+ld.b64 _d1713,[_d1711+24];add.s64 _d1712,_d1713,384;st.relaxed.sys.global.u32 [_d1712],_r2612;mov.b64 _d2322,_d1711;bra.uni _L882;_L885: st.relaxed.gpu.global.u64 [_d1718],_d1719;
 mov.b64 _d2327,_d1719;_L884: cvt.u32.u64 _r2613,_d2327;cvt.u32.u64 _r2614,_d1714;sub.s32 _r2615,_r2613,_r2614;and.b32 _r2616,_r2615,65535;min.u32 _r2617,_r2616,512;shr.u32 _r2618,_r2613,16;
 shr.u64 _d1720,_d1714,16;cvt.u32.u64 _r2619,_d1720;sub.s32 _r2620,_r2618,_r2619;and.b32 _r2621,_r2620,65535;min.u32 _r2622,_r2621,8;setp.lt.u32 _p1193,_r2616,513;setp.lt.u32 _p1194,_r2621,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2623},_d2327; }{ .reg .b32 tmp; mov.b64 {tmp,_r2624},_d1714; }sub.s32 _r2625,_r2623,_r2624;and.b32 _r2626,_r2625,65535;min.u32 _r2627,_r2626,512;
@@ -1279,7 +1279,7 @@ prmt.b32 _r2886,_r360,0,0x123U;shr.u32 _r2887,_r2886,8;cvt.u64.u32 _d1927,_r2887
 st.mmio.relaxed.sys.global.u64 [_d229],_d1926;_L954: sub.s32 _r2888,_r3667,_r363;mul.wide.u32 _d1932,_r2888,8;not.b64 _d1933,_d1932;or.b64 _d1931,_d1933,_d220;
 atom.release.gpu.global.add.u64 _d1930,[_d2312],_d1931;_L949: shr.u64 _d226,_d1876,3;ld.b64 _d234,[_d2312+192];add.s64 _d235,_d2312,208;mov.b64 _d2338,0;mov.b32 _r385,1;mov.b32 _r384,0;
 mov.pred _p1555,0;mov.u64 _d1934,%%globaltimer;bra.uni _L984;_L985: mov.u64 _d2074,%%globaltimer;shr.u64 _d2078,_d2074,18;cvt.u32.u64 _r3021,_d2078;add.s64 _d2075,_d2076,44;
-st.relaxed.gpu.global.u32 [_d2075],_r3021;ld.relaxed.gpu.global.u32 _r3022,[_d2076];add.s32 _r3023,_r3022,1;ld.b64 _d2079,[_d2076+24];add.s64 _d2077,_d2079,256;
+st.relaxed.gpu.global.u32 [_d2075],_r3021;ld.relaxed.gpu.global.u32 _r3022,[_d2076];add.s32 _r3023,_r3022,1;ld.b64 _d2079,[_d2076+24];add.s64 _d2077,_d2079,384;
 st.relaxed.sys.global.u32 [_d2077],_r3023;st.release.gpu.global.u32 [_d2076],_r3023;and.b64 _d2080,_d2342,-9223090561878065152;setp.eq.b64 _p1410,_d2080,-9223090561878065152;
 selp.b32 _r385,_r3023,1,_p1410;mov.b64 _d2338,0;mov.b32 _r384,0;_L984: .pragma "nounroll";setp.ne.b32 _p1319,_r3674,26;mov.b32 _r3677,_r3674;@_p1319 bra _L986;
 ld.acquire.gpu.global.u64 _d2341,[_d1861];setp.gt.u64 _p1320,_d2341,4294967295;cvt.u32.u64 _r2889,_d2341;sub.s32 _r3675,_r2889,_r355;setp.gt.s32 _p1321,_r3675,-1;or.pred _p1322,_p1320,_p1321;
@@ -1307,7 +1307,7 @@ not.pred _p1353,_p1352;@_p1353 bra _L1010;selp.b32 _r2909,0,_r2907,_p1556;st.rel
 ld.relaxed.gpu.global.u64 _d2343,[_d1954];ld.b64 _d1952,[_d2338+24];ld.acquire.sys.global.u64 _d1955,[_d1952];and.b64 _d1953,_d1950,281474976710656;setp.ne.b64 _p1359,_d1953,0;@_p1359 bra _L1014;
 setp.eq.b64 _p1360,_d1955,_d1950;@_p1360 bra _L1013;bra.uni _L1015;_L1013: ld.b64 _d241,[_d235];setp.eq.b64 _p1364,_d241,0;@_p1364 bra _L1005;shr.u64 _d1973,_d239,18;cvt.u32.u64 _r389,_d1973;
 setp.eq.b32 _p1366,_r384,_r389;mov.pred _p1365,0;mov.b64 _d2345,0;mov.pred _p1558,_p1365;@_p1366 bra _L1016;and.b32 _r2929,_r385,1;setp.ne.b32 _p1367,_r2929,0;@_p1367 bra _L1017;or.b32 _r2931,_r385,1;
-atom.acquire.gpu.global.cas.b32 _r2930,[_d241],_r385,_r2931;setp.ne.b32 _p1368,_r2930,_r385;@_p1368 bra _L1017;ld.b64 _d1978,[_d241+24];add.s64 _d1974,_d1978,256;
+atom.acquire.gpu.global.cas.b32 _r2930,[_d241],_r385,_r2931;setp.ne.b32 _p1368,_r2930,_r385;@_p1368 bra _L1017;ld.b64 _d1978,[_d241+24];add.s64 _d1974,_d1978,384;
 st.relaxed.sys.global.u32 [_d1974],_r2931;add.s64 _d1976,_d241,8;ld.relaxed.gpu.global.u64 _d1975,[_d1976];add.s64 _d1980,_d241,16;ld.relaxed.gpu.global.u64 _d2344,[_d1980];ld.b64 _d1977,[_d241+24];
 ld.acquire.sys.global.u64 _d1981,[_d1977];and.b64 _d1979,_d1975,281474976710656;setp.ne.b64 _p1369,_d1979,0;@_p1369 bra _L1018;setp.eq.b64 _p1370,_d1981,_d1975;mov.pred _p1557,0;mov.b64 _d2345,0;
 @_p1370 bra _L1019;st.relaxed.gpu.global.u64 [_d1980],_d1981;mov.b64 _d2344,_d1981;_L1018: cvt.u32.u64 _r2932,_d2344;cvt.u32.u64 _r2933,_d1975;sub.s32 _r2934,_r2932,_r2933;and.b32 _r2935,_r2934,65535;
@@ -1318,10 +1318,10 @@ add.s64 _d1988,_d1975,_d1987;and.b64 _d1989,_d1988,65535;cvt.u64.u32 _d1990,_r29
 add.s64 _d1995,_d1986,_d1975;and.b64 _d1996,_d1995,281470681743360;or.b64 _d1997,_d1994,_d1996;setp.eq.b64 _p1373,_d1997,_d2344;or.b64 _d1998,_d1997,281474976710656;
 selp.b64 _d2345,_d1997,_d1998,_p1373;mov.pred _p1557,-1;_L1019: mov.pred _p1558,-1;mov.b32 _r384,_r389;@_p1557 bra _L1016;mov.u64 _d1999,%%globaltimer;shr.u64 _d2002,_d1999,18;
 cvt.u32.u64 _r2947,_d2002;add.s64 _d2000,_d241,44;st.relaxed.gpu.global.u32 [_d2000],_r2947;ld.relaxed.gpu.global.u32 _r2948,[_d241];add.s32 _r2949,_r2948,1;ld.b64 _d2003,[_d241+24];
-add.s64 _d2001,_d2003,256;st.relaxed.sys.global.u32 [_d2001],_r2949;st.release.gpu.global.u32 [_d241],_r2949;_L1017: ld.relaxed.gpu.global.u32 _r385,[_d241];mov.b32 _r384,_r389;mov.b64 _d2345,0;
+add.s64 _d2001,_d2003,384;st.relaxed.sys.global.u32 [_d2001],_r2949;st.release.gpu.global.u32 [_d241],_r2949;_L1017: ld.relaxed.gpu.global.u32 _r385,[_d241];mov.b32 _r384,_r389;mov.b64 _d2345,0;
 mov.pred _p1558,_p1365;_L1016: not.pred _p1374,_p1558;@_p1374 bra _L1005;or.b64 _d2342,_d2345,-9223372036854775808;bra.uni _L1004;_L1002: cvt.u64.u32 _d2342,_r3677;_L1004: setp.eq.b64 _p1376,_d2338,0;
 @_p1376 bra _L1020;mov.u64 _d2006,%%globaltimer;shr.u64 _d2009,_d2006,18;cvt.u32.u64 _r2951,_d2009;add.s64 _d2007,_d2338,44;st.relaxed.gpu.global.u32 [_d2007],_r2951;
-ld.relaxed.gpu.global.u32 _r2952,[_d2338];add.s32 _r2953,_r2952,1;ld.b64 _d2010,[_d2338+24];add.s64 _d2008,_d2010,256;st.relaxed.sys.global.u32 [_d2008],_r2953;
+ld.relaxed.gpu.global.u32 _r2952,[_d2338];add.s32 _r2953,_r2952,1;ld.b64 _d2010,[_d2338+24];add.s64 _d2008,_d2010,384;st.relaxed.sys.global.u32 [_d2008],_r2953;
 st.release.gpu.global.u32 [_d2338],_r2953;_L1020: setp.gt.u64 _p1377,_d2342,4611686018427387903;@_p1377 bra _L1021;bra.uni _L1022;_L1021: and.b64 _d2013,_d2342,4611686018427387904;
 setp.eq.b64 _p1378,_d2013,0;add.s64 _d2014,_d234,16;selp.b64 _d2015,_d235,_d2014,_p1378;ld.b64 _d2076,[_d2015];add.s64 _d2012,_d2076,8;ld.relaxed.gpu.global.u64 _d2011,[_d2012];
 cvt.u32.u64 _r390,_d2342;shr.u32 _r2954,_r390,16;shr.u64 _d2016,_d2011,16;cvt.u32.u64 _r391,_d2016;sub.s32 _r2955,_r2954,_r391;and.b32 _r392,_r2955,65535;setp.eq.b32 _p1379,_r392,0;@_p1379 bra _L1023;
@@ -1364,10 +1364,10 @@ atom.relaxed.gpu.global.cas.b64 _d2349,[_d254],_d251,_d250;bra.uni _L1052;_L1051
 st.relaxed.sys.global.u64 [_d254],_d250;mov.b64 _d2349,0;_L1052: and.b64 _d2066,_d253,4294967288;or.b64 _d2067,_d252,_d2066;setp.eq.b64 _p1407,_d2067,0;@_p1407 bra _L1045;
 st.relaxed.sys.global.u64 [_d2067],_d2349;bra.uni _L1045;_L1043: mov.u64 _d2068,%%globaltimer;shr.u64 _d2070,_d2068,18;cvt.u32.u64 _r3020,_d2070;add.s64 _d2069,_d2076,40;
 st.relaxed.gpu.global.u32 [_d2069],_r3020;st.relaxed.gpu.global.u64 [_d2012],_d242;and.b64 _d2071,_d2342,281474976710656;setp.ne.b64 _p1409,_d2071,0;@_p1409 bra _L985;fence.acq_rel.sys;
-ld.b64 _d2073,[_d2076+24];add.s64 _d2072,_d2073,128;st.relaxed.sys.global.u64 [_d2072],_d242;bra.uni _L985;_L1005: setp.gt.u64 _p1375,_d239,32000;@_p1375 bra _L1056;bra.uni _L984;_L1056:
+ld.b64 _d2073,[_d2076+24];add.s64 _d2072,_d2073,256;st.relaxed.sys.global.u64 [_d2072],_d242;bra.uni _L985;_L1005: setp.gt.u64 _p1375,_d239,32000;@_p1375 bra _L1056;bra.uni _L984;_L1056:
 shr.u64 _d2004,_d239,7;min.u64 _d2005,_d2004,4000;cvt.u32.u64 _r2950,_d2005;nanosleep.u32 _r2950;bra.uni _L984;_L1011: ld.b64 _d1947,[_d234+16];setp.eq.b64 _p1355,_d1947,0;mov.b64 _d2338,0;
 @_p1355 bra _L1012;ld.relaxed.gpu.global.u32 _r2912,[_d1947];and.b32 _r2910,_r2912,1;setp.ne.b32 _p1356,_r2910,0;@_p1356 bra _L1012;or.b32 _r2913,_r2912,1;
-atom.acquire.gpu.global.cas.b32 _r2911,[_d1947],_r2912,_r2913;setp.ne.b32 _p1357,_r2911,_r2912;@_p1357 bra _L1012;ld.b64 _d1949,[_d1947+24];add.s64 _d1948,_d1949,256;
+atom.acquire.gpu.global.cas.b32 _r2911,[_d1947],_r2912,_r2913;setp.ne.b32 _p1357,_r2911,_r2912;@_p1357 bra _L1012;ld.b64 _d1949,[_d1947+24];add.s64 _d1948,_d1949,384;
 st.relaxed.sys.global.u32 [_d1948],_r2913;mov.b64 _d2338,_d1947;bra.uni _L1012;_L1015: st.relaxed.gpu.global.u64 [_d1954],_d1955;mov.b64 _d2343,_d1955;_L1014: cvt.u32.u64 _r2914,_d2343;
 cvt.u32.u64 _r2915,_d1950;sub.s32 _r2916,_r2914,_r2915;and.b32 _r2917,_r2916,65535;min.u32 _r2918,_r2917,512;shr.u32 _r2919,_r2914,16;shr.u64 _d1956,_d1950,16;cvt.u32.u64 _r2920,_d1956;
 sub.s32 _r2921,_r2919,_r2920;and.b32 _r2922,_r2921,65535;min.u32 _r2923,_r2922,8;setp.lt.u32 _p1361,_r2917,513;setp.lt.u32 _p1362,_r2922,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2924},_d2343; }
@@ -1681,7 +1681,7 @@ min.u32 _r141,_r616,_r613;cvt.u64.u32 _d426,_r141;shl.b64 _d80,_d426,32;or.b64 _
 { .reg .pred vote; setp.ne.u32 vote,_r802,0; vote.sync.ballot.b32 _r801,vote,_r1; }setp.eq.b32 _p309,_r801,0;@_p309 bra _L115;bra.uni _L117;_L115: .pragma "nounroll";mov.b32 _r142,_r3272;
 ld.b64 _d81,[_d2185+192];ld.b64 _d428,[_d81];shr.u64 _d82,_d428,3;mov.b32 _r617,1;mov.pred _p1439,0;mov.u64 _d427,%%globaltimer;mov.b32 _r149,_r617;bra.uni _L118;_L119: mov.u64 _d591,%%globaltimer;
 shr.u64 _d595,_d591,18;cvt.u32.u64 _r789,_d595;add.s64 _d592,_d593,44;st.relaxed.gpu.global.u32 [_d592],_r789;ld.relaxed.gpu.global.u32 _r790,[_d593];add.s32 _r791,_r790,1;ld.b64 _d596,[_d593+24];
-add.s64 _d594,_d596,256;st.relaxed.sys.global.u32 [_d594],_r791;st.release.gpu.global.u32 [_d593],_r791;and.b64 _d597,_d83,2147549184;setp.eq.b64 _p300,_d597,2147549184;selp.b32 _r149,_r791,1,_p300;
+add.s64 _d594,_d596,384;st.relaxed.sys.global.u32 [_d594],_r791;st.release.gpu.global.u32 [_d593],_r791;and.b64 _d597,_d83,2147549184;setp.eq.b64 _p300,_d597,2147549184;selp.b32 _r149,_r791,1,_p300;
 _L118: .pragma "nounroll";mov.u32 _r618,%%lanemask_lt;and.b32 _r143,_r618,_r1;setp.eq.b32 _p197,_r143,0;mov.b64 _d2141,0;@_p197 bra _L120;bra.uni _L121;_L120: mov.b64 _d84,0;mov.b32 _r148,0;_L122:
 .pragma "nounroll";ld.relaxed.gpu.global.u64 _d429,[_d2094];{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d429; }setp.gt.u64 _p198,_d429,111669149695;selp.b32 _r150,24,_r619,_p198;setp.eq.b32 _p199,_r150,0;
 @_p199 bra _L123;mov.b32 _r3260,7;setp.eq.b32 _p200,_r150,10;@_p200 bra _L124;setp.ne.b32 _p201,_r150,6;@_p201 bra _L125;bra.uni _L124;_L125: mov.b32 _r3260,_r150;bra.uni _L124;_L123:
@@ -1717,7 +1717,7 @@ selp.b64 _d472,_d471,0,_p238;cvt.u64.u32 _d473,_r674;add.s64 _d474,_d462,_d473;a
 and.b64 _d479,_d478,4294901760;or.b64 _d480,_d479,_d475;add.s64 _d481,_d472,_d462;and.b64 _d482,_d481,281470681743360;or.b64 _d483,_d480,_d482;setp.eq.b64 _p240,_d483,_d2145;
 selp.b64 _d484,4611686018427387904,4611967493404098560,_p240;or.b64 _d2141,_d484,_d483;mov.pred _p1441,-1;_L156: @_p1441 bra _L121;ld.b64 _d91,[_d2092];setp.eq.b64 _p241,_d91,0;@_p241 bra _L148;
 shr.u64 _d485,_d89,18;cvt.u32.u64 _r152,_d485;setp.eq.b32 _p243,_r148,_r152;mov.pred _p242,0;mov.b64 _d2147,0;mov.pred _p1443,_p242;@_p243 bra _L158;and.b32 _r686,_r149,1;setp.ne.b32 _p244,_r686,0;
-@_p244 bra _L159;or.b32 _r688,_r149,1;atom.acquire.gpu.global.cas.b32 _r687,[_d91],_r149,_r688;setp.ne.b32 _p245,_r687,_r149;@_p245 bra _L159;ld.b64 _d490,[_d91+24];add.s64 _d486,_d490,256;
+@_p244 bra _L159;or.b32 _r688,_r149,1;atom.acquire.gpu.global.cas.b32 _r687,[_d91],_r149,_r688;setp.ne.b32 _p245,_r687,_r149;@_p245 bra _L159;ld.b64 _d490,[_d91+24];add.s64 _d486,_d490,384;
 st.relaxed.sys.global.u32 [_d486],_r688;add.s64 _d488,_d91,8;ld.relaxed.gpu.global.u64 _d487,[_d488];add.s64 _d492,_d91,16;ld.relaxed.gpu.global.u64 _d2146,[_d492];ld.b64 _d489,[_d91+24];
 ld.acquire.sys.global.u64 _d493,[_d489];and.b64 _d491,_d487,281474976710656;setp.ne.b64 _p246,_d491,0;@_p246 bra _L160;setp.eq.b64 _p247,_d493,_d487;mov.pred _p1442,0;mov.b64 _d2147,0;
 @_p247 bra _L161;st.relaxed.gpu.global.u64 [_d492],_d493;mov.b64 _d2146,_d493;_L160: cvt.u32.u64 _r689,_d2146;cvt.u32.u64 _r690,_d487;sub.s32 _r691,_r689,_r690;and.b32 _r692,_r691,65535;
@@ -1727,17 +1727,17 @@ sub.s32 _r703,_r701,_r702;and.b32 _r704,_r703,65535;min.u32 _r705,_r704,512;cvt.
 cvt.u64.u32 _d499,_r694;add.s64 _d500,_d487,_d499;and.b64 _d501,_d500,65535;cvt.u64.u32 _d502,_r700;add.s64 _d503,_d494,_d502;shl.b64 _d504,_d503,16;and.b64 _d505,_d504,4294901760;
 or.b64 _d506,_d505,_d501;add.s64 _d507,_d498,_d487;and.b64 _d508,_d507,281470681743360;or.b64 _d509,_d506,_d508;setp.eq.b64 _p250,_d509,_d2146;or.b64 _d510,_d509,281474976710656;
 selp.b64 _d2147,_d509,_d510,_p250;mov.pred _p1442,-1;_L161: mov.pred _p1443,-1;mov.b32 _r148,_r152;@_p1442 bra _L158;mov.u64 _d511,%%globaltimer;shr.u64 _d514,_d511,18;cvt.u32.u64 _r706,_d514;
-add.s64 _d512,_d91,44;st.relaxed.gpu.global.u32 [_d512],_r706;ld.relaxed.gpu.global.u32 _r707,[_d91];add.s32 _r708,_r707,1;ld.b64 _d515,[_d91+24];add.s64 _d513,_d515,256;
+add.s64 _d512,_d91,44;st.relaxed.gpu.global.u32 [_d512],_r706;ld.relaxed.gpu.global.u32 _r707,[_d91];add.s32 _r708,_r707,1;ld.b64 _d515,[_d91+24];add.s64 _d513,_d515,384;
 st.relaxed.sys.global.u32 [_d513],_r708;st.release.gpu.global.u32 [_d91],_r708;_L159: ld.relaxed.gpu.global.u32 _r149,[_d91];mov.b32 _r148,_r152;mov.b64 _d2147,0;mov.pred _p1443,_p242;_L158:
 not.pred _p251,_p1443;@_p251 bra _L148;bra.uni _L162;_L148: setp.gt.u64 _p252,_d89,32000;@_p252 bra _L163;bra.uni _L122;_L163: shr.u64 _d516,_d89,7;min.u64 _d517,_d516,4000;cvt.u32.u64 _r709,_d517;
 nanosleep.u32 _r709;bra.uni _L122;_L154: ld.b64 _d459,[_d81+16];setp.eq.b64 _p232,_d459,0;mov.b64 _d84,0;@_p232 bra _L155;ld.relaxed.gpu.global.u32 _r667,[_d459];and.b32 _r665,_r667,1;
 setp.ne.b32 _p233,_r665,0;@_p233 bra _L155;or.b32 _r668,_r667,1;atom.acquire.gpu.global.cas.b32 _r666,[_d459],_r667,_r668;setp.ne.b32 _p234,_r666,_r667;@_p234 bra _L155;ld.b64 _d461,[_d459+24];
-add.s64 _d460,_d461,256;st.relaxed.sys.global.u32 [_d460],_r668;mov.b64 _d84,_d459;bra.uni _L155;_L164: add.s32 _r3259,_r3259,1;ld.b32 _r656,[_d85+80];add.s64 _d2144,_d2144,8;add.s64 _d2143,_d2143,16;
+add.s64 _d460,_d461,384;st.relaxed.sys.global.u32 [_d460],_r668;mov.b64 _d84,_d459;bra.uni _L155;_L164: add.s32 _r3259,_r3259,1;ld.b32 _r656,[_d85+80];add.s64 _d2144,_d2144,8;add.s64 _d2143,_d2143,16;
 setp.lt.u32 _p219,_r3259,_r656;@_p219 bra _L143;bra.uni _L142;_L143: .pragma "nounroll";ld.b64 _d451,[_d85+64];add.s64 _d88,_d451,_d2143;ld.b64 _d452,[_d85+72];add.s64 _d448,_d452,_d2144;
 ld.acquire.sys.global.u64 _d447,[_d448];add.s64 _d450,_d88,8;ld.relaxed.gpu.global.u64 _d449,[_d450];setp.ne.b64 _p218,_d447,_d449;@_p218 bra _L165;bra.uni _L164;_L165: xor.b64 _d454,_d449,_d447;
 st.relaxed.gpu.global.u64 [_d450],_d447;atom.release.gpu.global.or.b64 _d453,[_d88],_d454;bra.uni _L164;_L142: mov.b32 _r657,0;st.release.gpu.global.u32 [_d446],_r657;bra.uni _L127;_L145:
 cvt.u64.u32 _d2141,_r3260;bra.uni _L147;_L162: or.b64 _d2141,_d2147,-9223372036854775808;_L147: setp.eq.b64 _p253,_d84,0;@_p253 bra _L121;mov.u64 _d518,%%globaltimer;shr.u64 _d521,_d518,18;
-cvt.u32.u64 _r710,_d521;add.s64 _d519,_d84,44;st.relaxed.gpu.global.u32 [_d519],_r710;ld.relaxed.gpu.global.u32 _r711,[_d84];add.s32 _r712,_r711,1;ld.b64 _d522,[_d84+24];add.s64 _d520,_d522,256;
+cvt.u32.u64 _r710,_d521;add.s64 _d519,_d84,44;st.relaxed.gpu.global.u32 [_d519],_r710;ld.relaxed.gpu.global.u32 _r711,[_d84];add.s32 _r712,_r711,1;ld.b64 _d522,[_d84+24];add.s64 _d520,_d522,384;
 st.relaxed.sys.global.u32 [_d520],_r712;st.release.gpu.global.u32 [_d84],_r712;_L121: bar.warp.sync _r1;mov.b32 _r147,32;@_p1425 bra _L166;add.s32 _r713,_r1,-1;not.b32 _r714,_r1;
 and.b32 _r715,_r714,_r713;popc.b32 _r147,_r715;_L166: popc.b32 _r144,_r143;cvt.u32.u64 _r145,_d2141;{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d2141; }shfl.sync.idx.b32 _r716,_r145,_r147,31,_r1;
 shfl.sync.idx.b32 _r717,_r146,_r147,31,_r1;setp.lt.u32 _p254,_r717,1073741824;@_p254 bra _L167;cvt.u64.u32 _d83,_r717;and.b64 _d527,_d83,1073741824;setp.eq.b64 _p255,_d527,0;add.s64 _d528,_d81,16;
@@ -1768,7 +1768,7 @@ bra.uni _L191;_L192: atom.relaxed.gpu.global.cas.b64 _d2155,[_d104],_d2153,_d215
 st.relaxed.sys.global.u64 [_d104],_d2152;mov.b64 _d2155,0;_L191: and.b64 _d584,_d2154,-8;setp.eq.b64 _p297,_d584,0;@_p297 bra _L181;st.relaxed.sys.global.u64 [_d584],_d2155;bra.uni _L181;_L179:
 bar.warp.sync _r1;mov.b32 _r149,_r617;@_p197 bra _L195;bra.uni _L118;_L195: mov.u64 _d585,%%globaltimer;shr.u64 _d587,_d585,18;cvt.u32.u64 _r788,_d587;add.s64 _d586,_d593,40;
 st.relaxed.gpu.global.u32 [_d586],_r788;st.relaxed.gpu.global.u64 [_d524],_d92;and.b64 _d588,_d83,65536;setp.ne.b64 _p299,_d588,0;@_p299 bra _L119;fence.acq_rel.sys;ld.b64 _d590,[_d593+24];
-add.s64 _d589,_d590,128;st.relaxed.sys.global.u64 [_d589],_d92;bra.uni _L119;_L169: and.b32 _r153,_r144,31;shl.b32 _r156,_r153,2;shl.b32 _r157,_r3039,2;shl.b32 _r158,_r153,3;shl.b32 _r159,_r3039,3;
+add.s64 _d589,_d590,256;st.relaxed.sys.global.u64 [_d589],_d92;bra.uni _L119;_L169: and.b32 _r153,_r144,31;shl.b32 _r156,_r153,2;shl.b32 _r157,_r3039,2;shl.b32 _r158,_r153,3;shl.b32 _r159,_r3039,3;
 shl.b32 _r160,_r153,4;mul.wide.u32 _d93,_r3039,32;mul.wide.u32 _d94,_r3039,16;shl.b32 _r161,_r3039,5;bra.uni _L196;_L197: add.s32 _r3261,_r3261,1;setp.ne.b32 _p273,_r3261,_r155;@_p273 bra _L196;
 bra.uni _L168;_L196: .pragma "nounroll";ld.b32 _r728,[_d593+4];and.b32 _r729,_r154,65535;add.s32 _r730,_r3261,_r729;add.s32 _r731,_r728,2147483647;and.b32 _r732,_r731,_r730;add.s32 _r733,_r732,_r728;
 ld.b64 _d534,[_d593+32];mul.wide.u32 _d535,_r733,32;add.s64 _d532,_d534,_d535;ld.global.v4.u32 {_r720,_r721,_r722,_r723},[_d532];add.s64 _d533,_d532,16;
@@ -1877,7 +1877,7 @@ nanosleep.u32 _r854;bra.uni _L269;_L248: fence.acq_rel.sys;_L249: and.b32 _r975,
 cvt.u64.u32 _d700,_r978;shl.b64 _d701,_d700,32;cvt.u64.u32 _d702,_r976;or.b64 _d699,_d701,_d702;st.mmio.relaxed.sys.global.u64 [_d123],_d699;_L246: sub.s32 _r979,_r3300,_r204;
 mul.wide.u32 _d705,_r979,8;not.b64 _d706,_d705;or.b64 _d704,_d706,_d114;atom.release.gpu.global.add.u64 _d703,[_d2185],_d704;_L241: shr.u64 _d120,_d649,3;ld.b64 _d128,[_d2185+192];mov.b64 _d2169,0;
 mov.b32 _r226,1;mov.b32 _r225,0;mov.pred _p1444,0;mov.u64 _d707,%%globaltimer;bra.uni _L276;_L277: mov.u64 _d846,%%globaltimer;shr.u64 _d850,_d846,18;cvt.u32.u64 _r1112,_d850;add.s64 _d847,_d848,44;
-st.relaxed.gpu.global.u32 [_d847],_r1112;ld.relaxed.gpu.global.u32 _r1113,[_d848];add.s32 _r1114,_r1113,1;ld.b64 _d851,[_d848+24];add.s64 _d849,_d851,256;st.relaxed.sys.global.u32 [_d849],_r1114;
+st.relaxed.gpu.global.u32 [_d847],_r1112;ld.relaxed.gpu.global.u32 _r1113,[_d848];add.s32 _r1114,_r1113,1;ld.b64 _d851,[_d848+24];add.s64 _d849,_d851,384;st.relaxed.sys.global.u32 [_d849],_r1114;
 st.release.gpu.global.u32 [_d848],_r1114;and.b64 _d852,_d2173,-9223090561878065152;setp.eq.b64 _p491,_d852,-9223090561878065152;selp.b32 _r226,_r1114,1,_p491;mov.b64 _d2169,0;mov.b32 _r225,0;_L276:
 .pragma "nounroll";setp.ne.b32 _p398,_r3307,26;mov.b32 _r3310,_r3307;@_p398 bra _L278;ld.acquire.gpu.global.u64 _d2172,[_d2094];setp.gt.u64 _p399,_d2172,4294967295;cvt.u32.u64 _r980,_d2172;
 sub.s32 _r3308,_r980,_r197;setp.gt.s32 _p400,_r3308,-1;or.pred _p401,_p399,_p400;@_p401 bra _L279;ld.b32 _r981,[_d2185+168];and.b32 _r227,_r981,1;setp.eq.b32 _p402,_r227,0;@_p402 bra _L280;
@@ -1904,7 +1904,7 @@ selp.b32 _r1000,0,_r998,_p1445;st.relaxed.gpu.global.u32 [_d718],_r1000;_L302: m
 ld.acquire.sys.global.u64 _d727,[_d724];and.b64 _d725,_d722,281474976710656;setp.ne.b64 _p438,_d725,0;@_p438 bra _L306;setp.eq.b64 _p439,_d727,_d722;@_p439 bra _L305;bra.uni _L307;_L305:
 ld.b64 _d134,[_d2092];setp.eq.b64 _p443,_d134,0;@_p443 bra _L297;shr.u64 _d745,_d132,18;cvt.u32.u64 _r230,_d745;setp.eq.b32 _p445,_r225,_r230;mov.pred _p444,0;mov.b64 _d2176,0;mov.pred _p1447,_p444;
 @_p445 bra _L308;and.b32 _r1020,_r226,1;setp.ne.b32 _p446,_r1020,0;@_p446 bra _L309;or.b32 _r1022,_r226,1;atom.acquire.gpu.global.cas.b32 _r1021,[_d134],_r226,_r1022;setp.ne.b32 _p447,_r1021,_r226;
-@_p447 bra _L309;ld.b64 _d750,[_d134+24];add.s64 _d746,_d750,256;st.relaxed.sys.global.u32 [_d746],_r1022;add.s64 _d748,_d134,8;ld.relaxed.gpu.global.u64 _d747,[_d748];add.s64 _d752,_d134,16;
+@_p447 bra _L309;ld.b64 _d750,[_d134+24];add.s64 _d746,_d750,384;st.relaxed.sys.global.u32 [_d746],_r1022;add.s64 _d748,_d134,8;ld.relaxed.gpu.global.u64 _d747,[_d748];add.s64 _d752,_d134,16;
 ld.relaxed.gpu.global.u64 _d2175,[_d752];ld.b64 _d749,[_d134+24];ld.acquire.sys.global.u64 _d753,[_d749];and.b64 _d751,_d747,281474976710656;setp.ne.b64 _p448,_d751,0;@_p448 bra _L310;
 setp.eq.b64 _p449,_d753,_d747;mov.pred _p1446,0;mov.b64 _d2176,0;@_p449 bra _L311;st.relaxed.gpu.global.u64 [_d752],_d753;mov.b64 _d2175,_d753;_L310: cvt.u32.u64 _r1023,_d2175;
 cvt.u32.u64 _r1024,_d747;sub.s32 _r1025,_r1023,_r1024;and.b32 _r1026,_r1025,65535;min.u32 _r1027,_r1026,512;shr.u32 _r1028,_r1023,16;shr.u64 _d754,_d747,16;cvt.u32.u64 _r1029,_d754;
@@ -1914,10 +1914,10 @@ selp.b64 _d757,_d756,0,_p451;selp.b64 _d758,_d757,0,_p450;cvt.u64.u32 _d759,_r10
 shl.b64 _d764,_d763,16;and.b64 _d765,_d764,4294901760;or.b64 _d766,_d765,_d761;add.s64 _d767,_d758,_d747;and.b64 _d768,_d767,281470681743360;or.b64 _d769,_d766,_d768;setp.eq.b64 _p452,_d769,_d2175;
 or.b64 _d770,_d769,281474976710656;selp.b64 _d2176,_d769,_d770,_p452;mov.pred _p1446,-1;_L311: mov.pred _p1447,-1;mov.b32 _r225,_r230;@_p1446 bra _L308;mov.u64 _d771,%%globaltimer;
 shr.u64 _d774,_d771,18;cvt.u32.u64 _r1038,_d774;add.s64 _d772,_d134,44;st.relaxed.gpu.global.u32 [_d772],_r1038;ld.relaxed.gpu.global.u32 _r1039,[_d134];add.s32 _r1040,_r1039,1;
-ld.b64 _d775,[_d134+24];add.s64 _d773,_d775,256;st.relaxed.sys.global.u32 [_d773],_r1040;st.release.gpu.global.u32 [_d134],_r1040;_L309: ld.relaxed.gpu.global.u32 _r226,[_d134];mov.b32 _r225,_r230;
+ld.b64 _d775,[_d134+24];add.s64 _d773,_d775,384;st.relaxed.sys.global.u32 [_d773],_r1040;st.release.gpu.global.u32 [_d134],_r1040;_L309: ld.relaxed.gpu.global.u32 _r226,[_d134];mov.b32 _r225,_r230;
 mov.b64 _d2176,0;mov.pred _p1447,_p444;_L308: not.pred _p453,_p1447;@_p453 bra _L297;or.b64 _d2173,_d2176,-9223372036854775808;bra.uni _L296;_L294: cvt.u64.u32 _d2173,_r3310;_L296:
 setp.eq.b64 _p455,_d2169,0;@_p455 bra _L312;mov.u64 _d778,%%globaltimer;shr.u64 _d781,_d778,18;cvt.u32.u64 _r1042,_d781;add.s64 _d779,_d2169,44;st.relaxed.gpu.global.u32 [_d779],_r1042;
-ld.relaxed.gpu.global.u32 _r1043,[_d2169];add.s32 _r1044,_r1043,1;ld.b64 _d782,[_d2169+24];add.s64 _d780,_d782,256;st.relaxed.sys.global.u32 [_d780],_r1044;st.release.gpu.global.u32 [_d2169],_r1044;
+ld.relaxed.gpu.global.u32 _r1043,[_d2169];add.s32 _r1044,_r1043,1;ld.b64 _d782,[_d2169+24];add.s64 _d780,_d782,384;st.relaxed.sys.global.u32 [_d780],_r1044;st.release.gpu.global.u32 [_d2169],_r1044;
 _L312: setp.gt.u64 _p456,_d2173,4611686018427387903;@_p456 bra _L313;bra.uni _L314;_L313: and.b64 _d785,_d2173,4611686018427387904;setp.eq.b64 _p457,_d785,0;add.s64 _d786,_d128,16;
 selp.b64 _d787,_d2092,_d786,_p457;ld.b64 _d848,[_d787];add.s64 _d784,_d848,8;ld.relaxed.gpu.global.u64 _d783,[_d784];cvt.u32.u64 _r231,_d2173;shr.u32 _r1045,_r231,16;shr.u64 _d788,_d783,16;
 cvt.u32.u64 _r232,_d788;sub.s32 _r1046,_r1045,_r232;and.b32 _r233,_r1046,65535;setp.eq.b32 _p458,_r233,0;@_p458 bra _L315;mov.b32 _r3311,0;bra.uni _L316;_L317: add.s32 _r3311,_r3311,1;
@@ -1957,10 +1957,10 @@ bra.uni _L347;_L346: atom.relaxed.gpu.global.add.u64 _d2180,[_d147],_d143;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2180,[_d147],_d144,_d143;bra.uni _L344;_L343: st.relaxed.sys.global.u64 [_d147],_d143;mov.b64 _d2180,0;bra.uni _L344;_L347: st.relaxed.sys.global.u64 [_d147],_d143;
 mov.b64 _d2180,0;_L344: and.b64 _d838,_d146,4294967288;or.b64 _d839,_d145,_d838;setp.eq.b64 _p488,_d839,0;@_p488 bra _L337;st.relaxed.sys.global.u64 [_d839],_d2180;bra.uni _L337;_L335:
 mov.u64 _d840,%%globaltimer;shr.u64 _d842,_d840,18;cvt.u32.u64 _r1111,_d842;add.s64 _d841,_d848,40;st.relaxed.gpu.global.u32 [_d841],_r1111;st.relaxed.gpu.global.u64 [_d784],_d135;
-and.b64 _d843,_d2173,281474976710656;setp.ne.b64 _p490,_d843,0;@_p490 bra _L277;fence.acq_rel.sys;ld.b64 _d845,[_d848+24];add.s64 _d844,_d845,128;st.relaxed.sys.global.u64 [_d844],_d135;bra.uni _L277;
+and.b64 _d843,_d2173,281474976710656;setp.ne.b64 _p490,_d843,0;@_p490 bra _L277;fence.acq_rel.sys;ld.b64 _d845,[_d848+24];add.s64 _d844,_d845,256;st.relaxed.sys.global.u64 [_d844],_d135;bra.uni _L277;
 _L297: setp.gt.u64 _p454,_d132,32000;@_p454 bra _L348;bra.uni _L276;_L348: shr.u64 _d776,_d132,7;min.u64 _d777,_d776,4000;cvt.u32.u64 _r1041,_d777;nanosleep.u32 _r1041;bra.uni _L276;_L303:
 ld.b64 _d719,[_d128+16];setp.eq.b64 _p434,_d719,0;mov.b64 _d2169,0;@_p434 bra _L304;ld.relaxed.gpu.global.u32 _r1003,[_d719];and.b32 _r1001,_r1003,1;setp.ne.b32 _p435,_r1001,0;@_p435 bra _L304;
-or.b32 _r1004,_r1003,1;atom.acquire.gpu.global.cas.b32 _r1002,[_d719],_r1003,_r1004;setp.ne.b32 _p436,_r1002,_r1003;@_p436 bra _L304;ld.b64 _d721,[_d719+24];add.s64 _d720,_d721,256;
+or.b32 _r1004,_r1003,1;atom.acquire.gpu.global.cas.b32 _r1002,[_d719],_r1003,_r1004;setp.ne.b32 _p436,_r1002,_r1003;@_p436 bra _L304;ld.b64 _d721,[_d719+24];add.s64 _d720,_d721,384;
 st.relaxed.sys.global.u32 [_d720],_r1004;mov.b64 _d2169,_d719;bra.uni _L304;_L307: st.relaxed.gpu.global.u64 [_d726],_d727;mov.b64 _d2174,_d727;_L306: cvt.u32.u64 _r1005,_d2174;
 cvt.u32.u64 _r1006,_d722;sub.s32 _r1007,_r1005,_r1006;and.b32 _r1008,_r1007,65535;min.u32 _r1009,_r1008,512;shr.u32 _r1010,_r1005,16;shr.u64 _d728,_d722,16;cvt.u32.u64 _r1011,_d728;
 sub.s32 _r1012,_r1010,_r1011;and.b32 _r1013,_r1012,65535;min.u32 _r1014,_r1013,8;setp.lt.u32 _p440,_r1008,513;setp.lt.u32 _p441,_r1013,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1015},_d2174; }
@@ -2119,7 +2119,7 @@ nanosleep.u32 _r1330;bra.uni _L462;_L441: fence.acq_rel.sys;_L442: and.b32 _r145
 cvt.u64.u32 _d1033,_r1454;shl.b64 _d1034,_d1033,32;cvt.u64.u32 _d1035,_r1452;or.b64 _d1032,_d1034,_d1035;st.mmio.relaxed.sys.global.u64 [_d40],_d1032;_L439: sub.s32 _r1455,_r3205,_r73;
 mul.wide.u32 _d1038,_r1455,8;not.b64 _d1039,_d1038;or.b64 _d1037,_d1039,_d31;atom.release.gpu.global.add.u64 _d1036,[_d2185],_d1037;_L434: shr.u64 _d37,_d982,3;ld.b64 _d45,[_d2185+192];
 mov.b64 _d2124,0;mov.b32 _r95,1;mov.b32 _r94,0;mov.pred _p1434,0;mov.u64 _d1040,%%globaltimer;bra.uni _L469;_L470: mov.u64 _d1179,%%globaltimer;shr.u64 _d1183,_d1179,18;cvt.u32.u64 _r1588,_d1183;
-add.s64 _d1180,_d1181,44;st.relaxed.gpu.global.u32 [_d1180],_r1588;ld.relaxed.gpu.global.u32 _r1589,[_d1181];add.s32 _r1590,_r1589,1;ld.b64 _d1184,[_d1181+24];add.s64 _d1182,_d1184,256;
+add.s64 _d1180,_d1181,44;st.relaxed.gpu.global.u32 [_d1180],_r1588;ld.relaxed.gpu.global.u32 _r1589,[_d1181];add.s32 _r1590,_r1589,1;ld.b64 _d1184,[_d1181+24];add.s64 _d1182,_d1184,384;
 st.relaxed.sys.global.u32 [_d1182],_r1590;st.release.gpu.global.u32 [_d1181],_r1590;and.b64 _d1185,_d2128,-9223090561878065152;setp.eq.b64 _p736,_d1185,-9223090561878065152;
 selp.b32 _r95,_r1590,1,_p736;mov.b64 _d2124,0;mov.b32 _r94,0;_L469: .pragma "nounroll";setp.ne.b32 _p644,_r3212,26;mov.b32 _r3215,_r3212;@_p644 bra _L471;ld.acquire.gpu.global.u64 _d2127,[_d2094];
 setp.gt.u64 _p645,_d2127,4294967295;cvt.u32.u64 _r1456,_d2127;sub.s32 _r3213,_r1456,_r64;setp.gt.s32 _p646,_r3213,-1;or.pred _p647,_p645,_p646;@_p647 bra _L472;ld.b32 _r1457,[_d2185+168];
@@ -2146,7 +2146,7 @@ setp.eq.b64 _p679,_d2124,0;@_p679 bra _L496;_L497: setp.eq.b64 _p683,_d2124,0;@_
 ld.relaxed.gpu.global.u64 _d2129,[_d1059];ld.b64 _d1057,[_d2124+24];ld.acquire.sys.global.u64 _d1060,[_d1057];and.b64 _d1058,_d1055,281474976710656;setp.ne.b64 _p684,_d1058,0;@_p684 bra _L499;
 setp.eq.b64 _p685,_d1060,_d1055;@_p685 bra _L498;bra.uni _L500;_L498: ld.b64 _d51,[_d2092];setp.eq.b64 _p689,_d51,0;@_p689 bra _L490;shr.u64 _d1078,_d49,18;cvt.u32.u64 _r99,_d1078;
 setp.eq.b32 _p691,_r94,_r99;mov.pred _p690,0;mov.b64 _d2131,0;mov.pred _p1437,_p690;@_p691 bra _L501;and.b32 _r1496,_r95,1;setp.ne.b32 _p692,_r1496,0;@_p692 bra _L502;or.b32 _r1498,_r95,1;
-atom.acquire.gpu.global.cas.b32 _r1497,[_d51],_r95,_r1498;setp.ne.b32 _p693,_r1497,_r95;@_p693 bra _L502;ld.b64 _d1083,[_d51+24];add.s64 _d1079,_d1083,256;st.relaxed.sys.global.u32 [_d1079],_r1498;
+atom.acquire.gpu.global.cas.b32 _r1497,[_d51],_r95,_r1498;setp.ne.b32 _p693,_r1497,_r95;@_p693 bra _L502;ld.b64 _d1083,[_d51+24];add.s64 _d1079,_d1083,384;st.relaxed.sys.global.u32 [_d1079],_r1498;
 add.s64 _d1081,_d51,8;ld.relaxed.gpu.global.u64 _d1080,[_d1081];add.s64 _d1085,_d51,16;ld.relaxed.gpu.global.u64 _d2130,[_d1085];ld.b64 _d1082,[_d51+24];ld.acquire.sys.global.u64 _d1086,[_d1082];
 and.b64 _d1084,_d1080,281474976710656;setp.ne.b64 _p694,_d1084,0;@_p694 bra _L503;setp.eq.b64 _p695,_d1086,_d1080;mov.pred _p1436,0;mov.b64 _d2131,0;@_p695 bra _L504;
 st.relaxed.gpu.global.u64 [_d1085],_d1086;mov.b64 _d2130,_d1086;_L503: cvt.u32.u64 _r1499,_d2130;cvt.u32.u64 _r1500,_d1080;sub.s32 _r1501,_r1499,_r1500;and.b32 _r1502,_r1501,65535;
@@ -2156,11 +2156,11 @@ and.b32 _r1512,_r1511,65535;min.u32 _r1513,_r1512,512;cvt.u64.u32 _d1088,_r1513;
 add.s64 _d1093,_d1080,_d1092;and.b64 _d1094,_d1093,65535;cvt.u64.u32 _d1095,_r1508;add.s64 _d1096,_d1087,_d1095;shl.b64 _d1097,_d1096,16;and.b64 _d1098,_d1097,4294901760;or.b64 _d1099,_d1098,_d1094;
 add.s64 _d1100,_d1091,_d1080;and.b64 _d1101,_d1100,281470681743360;or.b64 _d1102,_d1099,_d1101;setp.eq.b64 _p698,_d1102,_d2130;or.b64 _d1103,_d1102,281474976710656;selp.b64 _d2131,_d1102,_d1103,_p698;
 mov.pred _p1436,-1;_L504: mov.pred _p1437,-1;mov.b32 _r94,_r99;@_p1436 bra _L501;mov.u64 _d1104,%%globaltimer;shr.u64 _d1107,_d1104,18;cvt.u32.u64 _r1514,_d1107;add.s64 _d1105,_d51,44;
-st.relaxed.gpu.global.u32 [_d1105],_r1514;ld.relaxed.gpu.global.u32 _r1515,[_d51];add.s32 _r1516,_r1515,1;ld.b64 _d1108,[_d51+24];add.s64 _d1106,_d1108,256;st.relaxed.sys.global.u32 [_d1106],_r1516;
+st.relaxed.gpu.global.u32 [_d1105],_r1514;ld.relaxed.gpu.global.u32 _r1515,[_d51];add.s32 _r1516,_r1515,1;ld.b64 _d1108,[_d51+24];add.s64 _d1106,_d1108,384;st.relaxed.sys.global.u32 [_d1106],_r1516;
 st.release.gpu.global.u32 [_d51],_r1516;_L502: ld.relaxed.gpu.global.u32 _r95,[_d51];mov.b32 _r94,_r99;mov.b64 _d2131,0;mov.pred _p1437,_p690;_L501: not.pred _p699,_p1437;@_p699 bra _L490;
 or.b64 _d2128,_d2131,-9223372036854775808;bra.uni _L489;_L487: cvt.u64.u32 _d2128,_r3215;_L489: setp.eq.b64 _p701,_d2124,0;@_p701 bra _L505;mov.u64 _d1111,%%globaltimer;shr.u64 _d1114,_d1111,18;
 cvt.u32.u64 _r1518,_d1114;add.s64 _d1112,_d2124,44;st.relaxed.gpu.global.u32 [_d1112],_r1518;ld.relaxed.gpu.global.u32 _r1519,[_d2124];add.s32 _r1520,_r1519,1;ld.b64 _d1115,[_d2124+24];
-add.s64 _d1113,_d1115,256;st.relaxed.sys.global.u32 [_d1113],_r1520;st.release.gpu.global.u32 [_d2124],_r1520;_L505: setp.gt.u64 _p702,_d2128,4611686018427387903;@_p702 bra _L506;bra.uni _L507;_L506:
+add.s64 _d1113,_d1115,384;st.relaxed.sys.global.u32 [_d1113],_r1520;st.release.gpu.global.u32 [_d2124],_r1520;_L505: setp.gt.u64 _p702,_d2128,4611686018427387903;@_p702 bra _L506;bra.uni _L507;_L506:
 and.b64 _d1118,_d2128,4611686018427387904;setp.eq.b64 _p703,_d1118,0;add.s64 _d1119,_d45,16;selp.b64 _d1120,_d2092,_d1119,_p703;ld.b64 _d1181,[_d1120];add.s64 _d1117,_d1181,8;
 ld.relaxed.gpu.global.u64 _d1116,[_d1117];cvt.u32.u64 _r100,_d2128;shr.u32 _r1521,_r100,16;shr.u64 _d1121,_d1116,16;cvt.u32.u64 _r101,_d1121;sub.s32 _r1522,_r1521,_r101;and.b32 _r102,_r1522,65535;
 setp.eq.b32 _p704,_r102,0;@_p704 bra _L508;mov.b32 _r3216,0;bra.uni _L509;_L510: add.s32 _r3216,_r3216,1;setp.ne.b32 _p715,_r3216,_r102;@_p715 bra _L509;bra.uni _L508;_L509: .pragma "nounroll";
@@ -2200,10 +2200,10 @@ st.relaxed.sys.global.u64 [_d64],_d60;mov.b64 _d2135,0;bra.uni _L537;_L538: atom
 atom.relaxed.sys.global.cas.b64 _d2135,[_d64],_d61,_d60;bra.uni _L537;_L540: st.relaxed.sys.global.u64 [_d64],_d60;mov.b64 _d2135,0;_L537: and.b64 _d1171,_d63,4294967288;or.b64 _d1172,_d62,_d1171;
 setp.eq.b64 _p733,_d1172,0;@_p733 bra _L530;st.relaxed.sys.global.u64 [_d1172],_d2135;bra.uni _L530;_L528: mov.u64 _d1173,%%globaltimer;shr.u64 _d1175,_d1173,18;cvt.u32.u64 _r1587,_d1175;
 add.s64 _d1174,_d1181,40;st.relaxed.gpu.global.u32 [_d1174],_r1587;st.relaxed.gpu.global.u64 [_d1117],_d52;and.b64 _d1176,_d2128,281474976710656;setp.ne.b64 _p735,_d1176,0;@_p735 bra _L470;
-fence.acq_rel.sys;ld.b64 _d1178,[_d1181+24];add.s64 _d1177,_d1178,128;st.relaxed.sys.global.u64 [_d1177],_d52;bra.uni _L470;_L490: setp.gt.u64 _p700,_d49,32000;@_p700 bra _L541;bra.uni _L469;_L541:
+fence.acq_rel.sys;ld.b64 _d1178,[_d1181+24];add.s64 _d1177,_d1178,256;st.relaxed.sys.global.u64 [_d1177],_d52;bra.uni _L470;_L490: setp.gt.u64 _p700,_d49,32000;@_p700 bra _L541;bra.uni _L469;_L541:
 shr.u64 _d1109,_d49,7;min.u64 _d1110,_d1109,4000;cvt.u32.u64 _r1517,_d1110;nanosleep.u32 _r1517;bra.uni _L469;_L496: ld.b64 _d1052,[_d45+16];setp.eq.b64 _p680,_d1052,0;mov.b64 _d2124,0;
 @_p680 bra _L497;ld.relaxed.gpu.global.u32 _r1479,[_d1052];and.b32 _r1477,_r1479,1;setp.ne.b32 _p681,_r1477,0;@_p681 bra _L497;or.b32 _r1480,_r1479,1;
-atom.acquire.gpu.global.cas.b32 _r1478,[_d1052],_r1479,_r1480;setp.ne.b32 _p682,_r1478,_r1479;@_p682 bra _L497;ld.b64 _d1054,[_d1052+24];add.s64 _d1053,_d1054,256;
+atom.acquire.gpu.global.cas.b32 _r1478,[_d1052],_r1479,_r1480;setp.ne.b32 _p682,_r1478,_r1479;@_p682 bra _L497;ld.b64 _d1054,[_d1052+24];add.s64 _d1053,_d1054,384;
 st.relaxed.sys.global.u32 [_d1053],_r1480;mov.b64 _d2124,_d1052;bra.uni _L497;_L500: st.relaxed.gpu.global.u64 [_d1059],_d1060;mov.b64 _d2129,_d1060;_L499: cvt.u32.u64 _r1481,_d2129;
 cvt.u32.u64 _r1482,_d1055;sub.s32 _r1483,_r1481,_r1482;and.b32 _r1484,_r1483,65535;min.u32 _r1485,_r1484,512;shr.u32 _r1486,_r1481,16;shr.u64 _d1061,_d1055,16;cvt.u32.u64 _r1487,_d1061;
 sub.s32 _r1488,_r1486,_r1487;and.b32 _r1489,_r1488,65535;min.u32 _r1490,_r1489,8;setp.lt.u32 _p686,_r1484,513;setp.lt.u32 _p687,_r1489,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1491},_d2129; }
@@ -2529,7 +2529,7 @@ prmt.b32 _r2268,_r312,0,0x123U;shr.u32 _r2269,_r2268,8;cvt.u64.u32 _d1551,_r2269
 st.mmio.relaxed.sys.global.u64 [_d193],_d1550;_L757: sub.s32 _r2271,_r3371,_r315;mul.wide.u32 _d1556,_r2271,8;not.b64 _d1557,_d1556;mov.u32 _r2270,%%lanemask_lt; shr.u32 _r2270,_r2270,31;
 cvt.u64.u32 _d1558,_r2270;or.b64 _d1555,_d1558,_d1557;atom.release.gpu.global.add.u64 _d1554,[_d2192],_d1555;_L752: shr.u64 _d190,_d1500,3;ld.b64 _d198,[_d2192+192];add.s64 _d199,_d2192,208;
 mov.b64 _d2195,0;mov.b32 _r337,1;mov.b32 _r336,0;mov.pred _p1453,0;mov.u64 _d1559,%%globaltimer;bra.uni _L787;_L788: mov.u64 _d1699,%%globaltimer;shr.u64 _d1703,_d1699,18;cvt.u32.u64 _r2404,_d1703;
-add.s64 _d1700,_d1701,44;st.relaxed.gpu.global.u32 [_d1700],_r2404;ld.relaxed.gpu.global.u32 _r2405,[_d1701];add.s32 _r2406,_r2405,1;ld.b64 _d1704,[_d1701+24];add.s64 _d1702,_d1704,256;
+add.s64 _d1700,_d1701,44;st.relaxed.gpu.global.u32 [_d1700],_r2404;ld.relaxed.gpu.global.u32 _r2405,[_d1701];add.s32 _r2406,_r2405,1;ld.b64 _d1704,[_d1701+24];add.s64 _d1702,_d1704,384;
 st.relaxed.sys.global.u32 [_d1702],_r2406;st.release.gpu.global.u32 [_d1701],_r2406;and.b64 _d1705,_d2199,-9223090561878065152;setp.eq.b64 _p1146,_d1705,-9223090561878065152;
 selp.b32 _r337,_r2406,1,_p1146;mov.b64 _d2195,0;mov.b32 _r336,0;_L787: .pragma "nounroll";setp.ne.b32 _p1053,_r3378,26;mov.b32 _r3381,_r3378;@_p1053 bra _L789;
 ld.acquire.gpu.global.u64 _d2198,[_d1497];setp.gt.u64 _p1054,_d2198,4294967295;cvt.u32.u64 _r2272,_d2198;sub.s32 _r3379,_r2272,_r310;setp.gt.s32 _p1055,_r3379,-1;or.pred _p1056,_p1054,_p1055;
@@ -2557,7 +2557,7 @@ not.pred _p1087,_p1086;@_p1087 bra _L813;selp.b32 _r2292,0,_r2290,_p1454;st.rela
 ld.relaxed.gpu.global.u64 _d2200,[_d1579];ld.b64 _d1577,[_d2195+24];ld.acquire.sys.global.u64 _d1580,[_d1577];and.b64 _d1578,_d1575,281474976710656;setp.ne.b64 _p1093,_d1578,0;@_p1093 bra _L817;
 setp.eq.b64 _p1094,_d1580,_d1575;@_p1094 bra _L816;bra.uni _L818;_L816: ld.b64 _d205,[_d199];setp.eq.b64 _p1098,_d205,0;@_p1098 bra _L808;shr.u64 _d1598,_d203,18;cvt.u32.u64 _r341,_d1598;
 setp.eq.b32 _p1100,_r336,_r341;mov.pred _p1099,0;mov.b64 _d2202,0;mov.pred _p1456,_p1099;@_p1100 bra _L819;and.b32 _r2312,_r337,1;setp.ne.b32 _p1101,_r2312,0;@_p1101 bra _L820;or.b32 _r2314,_r337,1;
-atom.acquire.gpu.global.cas.b32 _r2313,[_d205],_r337,_r2314;setp.ne.b32 _p1102,_r2313,_r337;@_p1102 bra _L820;ld.b64 _d1603,[_d205+24];add.s64 _d1599,_d1603,256;
+atom.acquire.gpu.global.cas.b32 _r2313,[_d205],_r337,_r2314;setp.ne.b32 _p1102,_r2313,_r337;@_p1102 bra _L820;ld.b64 _d1603,[_d205+24];add.s64 _d1599,_d1603,384;
 st.relaxed.sys.global.u32 [_d1599],_r2314;add.s64 _d1601,_d205,8;ld.relaxed.gpu.global.u64 _d1600,[_d1601];add.s64 _d1605,_d205,16;ld.relaxed.gpu.global.u64 _d2201,[_d1605];ld.b64 _d1602,[_d205+24];
 ld.acquire.sys.global.u64 _d1606,[_d1602];and.b64 _d1604,_d1600,281474976710656;setp.ne.b64 _p1103,_d1604,0;@_p1103 bra _L821;setp.eq.b64 _p1104,_d1606,_d1600;mov.pred _p1455,0;mov.b64 _d2202,0;
 @_p1104 bra _L822;st.relaxed.gpu.global.u64 [_d1605],_d1606;mov.b64 _d2201,_d1606;_L821: cvt.u32.u64 _r2315,_d2201;cvt.u32.u64 _r2316,_d1600;sub.s32 _r2317,_r2315,_r2316;and.b32 _r2318,_r2317,65535;
@@ -2567,11 +2567,11 @@ and.b32 _r2328,_r2327,65535;min.u32 _r2329,_r2328,512;cvt.u64.u32 _d1608,_r2329;
 add.s64 _d1613,_d1600,_d1612;and.b64 _d1614,_d1613,65535;cvt.u64.u32 _d1615,_r2324;add.s64 _d1616,_d1607,_d1615;shl.b64 _d1617,_d1616,16;and.b64 _d1618,_d1617,4294901760;or.b64 _d1619,_d1618,_d1614;
 add.s64 _d1620,_d1611,_d1600;and.b64 _d1621,_d1620,281470681743360;or.b64 _d1622,_d1619,_d1621;setp.eq.b64 _p1107,_d1622,_d2201;or.b64 _d1623,_d1622,281474976710656;
 selp.b64 _d2202,_d1622,_d1623,_p1107;mov.pred _p1455,-1;_L822: mov.pred _p1456,-1;mov.b32 _r336,_r341;@_p1455 bra _L819;mov.u64 _d1624,%%globaltimer;shr.u64 _d1627,_d1624,18;cvt.u32.u64 _r2330,_d1627;
-add.s64 _d1625,_d205,44;st.relaxed.gpu.global.u32 [_d1625],_r2330;ld.relaxed.gpu.global.u32 _r2331,[_d205];add.s32 _r2332,_r2331,1;ld.b64 _d1628,[_d205+24];add.s64 _d1626,_d1628,256;
+add.s64 _d1625,_d205,44;st.relaxed.gpu.global.u32 [_d1625],_r2330;ld.relaxed.gpu.global.u32 _r2331,[_d205];add.s32 _r2332,_r2331,1;ld.b64 _d1628,[_d205+24];add.s64 _d1626,_d1628,384;
 st.relaxed.sys.global.u32 [_d1626],_r2332;st.release.gpu.global.u32 [_d205],_r2332;_L820: ld.relaxed.gpu.global.u32 _r337,[_d205];mov.b32 _r336,_r341;mov.b64 _d2202,0;mov.pred _p1456,_p1099;_L819:
 not.pred _p1108,_p1456;@_p1108 bra _L808;or.b64 _d2199,_d2202,-9223372036854775808;bra.uni _L807;_L805: cvt.u64.u32 _d2199,_r3381;_L807: setp.eq.b64 _p1110,_d2195,0;@_p1110 bra _L823;
 mov.u64 _d1631,%%globaltimer;shr.u64 _d1634,_d1631,18;cvt.u32.u64 _r2334,_d1634;add.s64 _d1632,_d2195,44;st.relaxed.gpu.global.u32 [_d1632],_r2334;ld.relaxed.gpu.global.u32 _r2335,[_d2195];
-add.s32 _r2336,_r2335,1;ld.b64 _d1635,[_d2195+24];add.s64 _d1633,_d1635,256;st.relaxed.sys.global.u32 [_d1633],_r2336;st.release.gpu.global.u32 [_d2195],_r2336;_L823:
+add.s32 _r2336,_r2335,1;ld.b64 _d1635,[_d2195+24];add.s64 _d1633,_d1635,384;st.relaxed.sys.global.u32 [_d1633],_r2336;st.release.gpu.global.u32 [_d2195],_r2336;_L823:
 setp.gt.u64 _p1111,_d2199,4611686018427387903;cvt.u32.u64 _r3045,_d2199;@_p1111 bra _L824;bra.uni _L825;_L824: and.b64 _d1638,_d2199,4611686018427387904;setp.eq.b64 _p1112,_d1638,0;
 add.s64 _d1639,_d198,16;selp.b64 _d1640,_d199,_d1639,_p1112;ld.b64 _d1701,[_d1640];add.s64 _d1637,_d1701,8;ld.relaxed.gpu.global.u64 _d1636,[_d1637];shr.u32 _r2337,_r3045,16;shr.u64 _d1641,_d1636,16;
 cvt.u32.u64 _r342,_d1641;sub.s32 _r2338,_r2337,_r342;and.b32 _r343,_r2338,65535;setp.eq.b32 _p1113,_r343,0;@_p1113 bra _L826;mov.b32 _r3382,0;bra.uni _L827;_L828: add.s32 _r3382,_r3382,1;
@@ -2613,11 +2613,11 @@ atom.relaxed.gpu.global.add.u64 _d2206,[_d218],_d214;bra.uni _L855;_L852: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2206,[_d218],_d215,_d214;bra.uni _L855;_L854: st.relaxed.sys.global.u64 [_d218],_d214;mov.b64 _d2206,0;bra.uni _L855;_L858: st.relaxed.sys.global.u64 [_d218],_d214;
 mov.b64 _d2206,0;_L855: and.b64 _d1691,_d217,4294967288;or.b64 _d1692,_d216,_d1691;setp.eq.b64 _p1143,_d1692,0;@_p1143 bra _L848;st.relaxed.sys.global.u64 [_d1692],_d2206;bra.uni _L848;_L846:
 mov.u64 _d1693,%%globaltimer;shr.u64 _d1695,_d1693,18;cvt.u32.u64 _r2403,_d1695;add.s64 _d1694,_d1701,40;st.relaxed.gpu.global.u32 [_d1694],_r2403;st.relaxed.gpu.global.u64 [_d1637],_d206;
-and.b64 _d1696,_d2199,281474976710656;setp.ne.b64 _p1145,_d1696,0;@_p1145 bra _L788;fence.acq_rel.sys;ld.b64 _d1698,[_d1701+24];add.s64 _d1697,_d1698,128;st.relaxed.sys.global.u64 [_d1697],_d206;
+and.b64 _d1696,_d2199,281474976710656;setp.ne.b64 _p1145,_d1696,0;@_p1145 bra _L788;fence.acq_rel.sys;ld.b64 _d1698,[_d1701+24];add.s64 _d1697,_d1698,256;st.relaxed.sys.global.u64 [_d1697],_d206;
 bra.uni _L788;_L808: setp.gt.u64 _p1109,_d203,32000;@_p1109 bra _L859;bra.uni _L787;_L859: shr.u64 _d1629,_d203,7;min.u64 _d1630,_d1629,4000;cvt.u32.u64 _r2333,_d1630;nanosleep.u32 _r2333;
 bra.uni _L787;_L814: ld.b64 _d1572,[_d198+16];setp.eq.b64 _p1089,_d1572,0;mov.b64 _d2195,0;@_p1089 bra _L815;ld.relaxed.gpu.global.u32 _r2295,[_d1572];and.b32 _r2293,_r2295,1;
 setp.ne.b32 _p1090,_r2293,0;@_p1090 bra _L815;or.b32 _r2296,_r2295,1;atom.acquire.gpu.global.cas.b32 _r2294,[_d1572],_r2295,_r2296;setp.ne.b32 _p1091,_r2294,_r2295;@_p1091 bra _L815;
-ld.b64 _d1574,[_d1572+24];add.s64 _d1573,_d1574,256;st.relaxed.sys.global.u32 [_d1573],_r2296;mov.b64 _d2195,_d1572;bra.uni _L815;_L818: st.relaxed.gpu.global.u64 [_d1579],_d1580;
+ld.b64 _d1574,[_d1572+24];add.s64 _d1573,_d1574,384;st.relaxed.sys.global.u32 [_d1573],_r2296;mov.b64 _d2195,_d1572;bra.uni _L815;_L818: st.relaxed.gpu.global.u64 [_d1579],_d1580;
 mov.b64 _d2200,_d1580;_L817: cvt.u32.u64 _r2297,_d2200;cvt.u32.u64 _r2298,_d1575;sub.s32 _r2299,_r2297,_r2298;and.b32 _r2300,_r2299,65535;min.u32 _r2301,_r2300,512;shr.u32 _r2302,_r2297,16;
 shr.u64 _d1581,_d1575,16;cvt.u32.u64 _r2303,_d1581;sub.s32 _r2304,_r2302,_r2303;and.b32 _r2305,_r2304,65535;min.u32 _r2306,_r2305,8;setp.lt.u32 _p1095,_r2300,513;setp.lt.u32 _p1096,_r2305,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2307},_d2200; }{ .reg .b32 tmp; mov.b64 {tmp,_r2308},_d1575; }sub.s32 _r2309,_r2307,_r2308;and.b32 _r2310,_r2309,65535;min.u32 _r2311,_r2310,512;
@@ -2700,7 +2700,7 @@ prmt.b32 _r2569,_r361,0,0x123U;shr.u32 _r2570,_r2569,8;cvt.u64.u32 _d1788,_r2570
 st.mmio.relaxed.sys.global.u64 [_d232],_d1787;_L887: sub.s32 _r2571,_r3402,_r364;mul.wide.u32 _d1793,_r2571,8;not.b64 _d1794,_d1793;or.b64 _d1792,_d1794,_d223;
 atom.release.gpu.global.add.u64 _d1791,[_d2185],_d1792;_L882: shr.u64 _d229,_d1737,3;ld.b64 _d237,[_d2185+192];add.s64 _d238,_d2185,208;mov.b64 _d2211,0;mov.b32 _r386,1;mov.b32 _r385,0;
 mov.pred _p1457,0;mov.u64 _d1795,%%globaltimer;bra.uni _L917;_L918: mov.u64 _d1935,%%globaltimer;shr.u64 _d1939,_d1935,18;cvt.u32.u64 _r2704,_d1939;add.s64 _d1936,_d1937,44;
-st.relaxed.gpu.global.u32 [_d1936],_r2704;ld.relaxed.gpu.global.u32 _r2705,[_d1937];add.s32 _r2706,_r2705,1;ld.b64 _d1940,[_d1937+24];add.s64 _d1938,_d1940,256;
+st.relaxed.gpu.global.u32 [_d1936],_r2704;ld.relaxed.gpu.global.u32 _r2705,[_d1937];add.s32 _r2706,_r2705,1;ld.b64 _d1940,[_d1937+24];add.s64 _d1938,_d1940,384;
 st.relaxed.sys.global.u32 [_d1938],_r2706;st.release.gpu.global.u32 [_d1937],_r2706;and.b64 _d1941,_d2215,-9223090561878065152;setp.eq.b64 _p1316,_d1941,-9223090561878065152;
 selp.b32 _r386,_r2706,1,_p1316;mov.b64 _d2211,0;mov.b32 _r385,0;_L917: .pragma "nounroll";setp.ne.b32 _p1223,_r3409,26;mov.b32 _r3412,_r3409;@_p1223 bra _L919;
 ld.acquire.gpu.global.u64 _d2214,[_d1722];setp.gt.u64 _p1224,_d2214,4294967295;cvt.u32.u64 _r2572,_d2214;sub.s32 _r3410,_r2572,_r356;setp.gt.s32 _p1225,_r3410,-1;or.pred _p1226,_p1224,_p1225;
@@ -2728,7 +2728,7 @@ not.pred _p1257,_p1256;@_p1257 bra _L943;selp.b32 _r2592,0,_r2590,_p1458;st.rela
 ld.relaxed.gpu.global.u64 _d2216,[_d1815];ld.b64 _d1813,[_d2211+24];ld.acquire.sys.global.u64 _d1816,[_d1813];and.b64 _d1814,_d1811,281474976710656;setp.ne.b64 _p1263,_d1814,0;@_p1263 bra _L947;
 setp.eq.b64 _p1264,_d1816,_d1811;@_p1264 bra _L946;bra.uni _L948;_L946: ld.b64 _d244,[_d238];setp.eq.b64 _p1268,_d244,0;@_p1268 bra _L938;shr.u64 _d1834,_d242,18;cvt.u32.u64 _r390,_d1834;
 setp.eq.b32 _p1270,_r385,_r390;mov.pred _p1269,0;mov.b64 _d2218,0;mov.pred _p1460,_p1269;@_p1270 bra _L949;and.b32 _r2612,_r386,1;setp.ne.b32 _p1271,_r2612,0;@_p1271 bra _L950;or.b32 _r2614,_r386,1;
-atom.acquire.gpu.global.cas.b32 _r2613,[_d244],_r386,_r2614;setp.ne.b32 _p1272,_r2613,_r386;@_p1272 bra _L950;ld.b64 _d1839,[_d244+24];add.s64 _d1835,_d1839,256;
+atom.acquire.gpu.global.cas.b32 _r2613,[_d244],_r386,_r2614;setp.ne.b32 _p1272,_r2613,_r386;@_p1272 bra _L950;ld.b64 _d1839,[_d244+24];add.s64 _d1835,_d1839,384;
 st.relaxed.sys.global.u32 [_d1835],_r2614;add.s64 _d1837,_d244,8;ld.relaxed.gpu.global.u64 _d1836,[_d1837];add.s64 _d1841,_d244,16;ld.relaxed.gpu.global.u64 _d2217,[_d1841];ld.b64 _d1838,[_d244+24];
 ld.acquire.sys.global.u64 _d1842,[_d1838];and.b64 _d1840,_d1836,281474976710656;setp.ne.b64 _p1273,_d1840,0;@_p1273 bra _L951;setp.eq.b64 _p1274,_d1842,_d1836;mov.pred _p1459,0;mov.b64 _d2218,0;
 @_p1274 bra _L952;st.relaxed.gpu.global.u64 [_d1841],_d1842;mov.b64 _d2217,_d1842;_L951: cvt.u32.u64 _r2615,_d2217;cvt.u32.u64 _r2616,_d1836;sub.s32 _r2617,_r2615,_r2616;and.b32 _r2618,_r2617,65535;
@@ -2738,11 +2738,11 @@ and.b32 _r2628,_r2627,65535;min.u32 _r2629,_r2628,512;cvt.u64.u32 _d1844,_r2629;
 add.s64 _d1849,_d1836,_d1848;and.b64 _d1850,_d1849,65535;cvt.u64.u32 _d1851,_r2624;add.s64 _d1852,_d1843,_d1851;shl.b64 _d1853,_d1852,16;and.b64 _d1854,_d1853,4294901760;or.b64 _d1855,_d1854,_d1850;
 add.s64 _d1856,_d1847,_d1836;and.b64 _d1857,_d1856,281470681743360;or.b64 _d1858,_d1855,_d1857;setp.eq.b64 _p1277,_d1858,_d2217;or.b64 _d1859,_d1858,281474976710656;
 selp.b64 _d2218,_d1858,_d1859,_p1277;mov.pred _p1459,-1;_L952: mov.pred _p1460,-1;mov.b32 _r385,_r390;@_p1459 bra _L949;mov.u64 _d1860,%%globaltimer;shr.u64 _d1863,_d1860,18;cvt.u32.u64 _r2630,_d1863;
-add.s64 _d1861,_d244,44;st.relaxed.gpu.global.u32 [_d1861],_r2630;ld.relaxed.gpu.global.u32 _r2631,[_d244];add.s32 _r2632,_r2631,1;ld.b64 _d1864,[_d244+24];add.s64 _d1862,_d1864,256;
+add.s64 _d1861,_d244,44;st.relaxed.gpu.global.u32 [_d1861],_r2630;ld.relaxed.gpu.global.u32 _r2631,[_d244];add.s32 _r2632,_r2631,1;ld.b64 _d1864,[_d244+24];add.s64 _d1862,_d1864,384;
 st.relaxed.sys.global.u32 [_d1862],_r2632;st.release.gpu.global.u32 [_d244],_r2632;_L950: ld.relaxed.gpu.global.u32 _r386,[_d244];mov.b32 _r385,_r390;mov.b64 _d2218,0;mov.pred _p1460,_p1269;_L949:
 not.pred _p1278,_p1460;@_p1278 bra _L938;or.b64 _d2215,_d2218,-9223372036854775808;bra.uni _L937;_L935: cvt.u64.u32 _d2215,_r3412;_L937: setp.eq.b64 _p1280,_d2211,0;@_p1280 bra _L953;
 mov.u64 _d1867,%%globaltimer;shr.u64 _d1870,_d1867,18;cvt.u32.u64 _r2634,_d1870;add.s64 _d1868,_d2211,44;st.relaxed.gpu.global.u32 [_d1868],_r2634;ld.relaxed.gpu.global.u32 _r2635,[_d2211];
-add.s32 _r2636,_r2635,1;ld.b64 _d1871,[_d2211+24];add.s64 _d1869,_d1871,256;st.relaxed.sys.global.u32 [_d1869],_r2636;st.release.gpu.global.u32 [_d2211],_r2636;_L953:
+add.s32 _r2636,_r2635,1;ld.b64 _d1871,[_d2211+24];add.s64 _d1869,_d1871,384;st.relaxed.sys.global.u32 [_d1869],_r2636;st.release.gpu.global.u32 [_d2211],_r2636;_L953:
 setp.gt.u64 _p1281,_d2215,4611686018427387903;@_p1281 bra _L954;bra.uni _L955;_L954: and.b64 _d1874,_d2215,4611686018427387904;setp.eq.b64 _p1282,_d1874,0;add.s64 _d1875,_d237,16;
 selp.b64 _d1876,_d238,_d1875,_p1282;ld.b64 _d1937,[_d1876];add.s64 _d1873,_d1937,8;ld.relaxed.gpu.global.u64 _d1872,[_d1873];cvt.u32.u64 _r391,_d2215;shr.u32 _r2637,_r391,16;shr.u64 _d1877,_d1872,16;
 cvt.u32.u64 _r392,_d1877;sub.s32 _r2638,_r2637,_r392;and.b32 _r393,_r2638,65535;setp.eq.b32 _p1283,_r393,0;@_p1283 bra _L956;mov.b32 _r3413,0;bra.uni _L957;_L958: add.s32 _r3413,_r3413,1;
@@ -2784,11 +2784,11 @@ atom.relaxed.gpu.global.add.u64 _d2222,[_d257],_d253;bra.uni _L985;_L982: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2222,[_d257],_d254,_d253;bra.uni _L985;_L984: st.relaxed.sys.global.u64 [_d257],_d253;mov.b64 _d2222,0;bra.uni _L985;_L988: st.relaxed.sys.global.u64 [_d257],_d253;
 mov.b64 _d2222,0;_L985: and.b64 _d1927,_d256,4294967288;or.b64 _d1928,_d255,_d1927;setp.eq.b64 _p1313,_d1928,0;@_p1313 bra _L978;st.relaxed.sys.global.u64 [_d1928],_d2222;bra.uni _L978;_L976:
 mov.u64 _d1929,%%globaltimer;shr.u64 _d1931,_d1929,18;cvt.u32.u64 _r2703,_d1931;add.s64 _d1930,_d1937,40;st.relaxed.gpu.global.u32 [_d1930],_r2703;st.relaxed.gpu.global.u64 [_d1873],_d245;
-and.b64 _d1932,_d2215,281474976710656;setp.ne.b64 _p1315,_d1932,0;@_p1315 bra _L918;fence.acq_rel.sys;ld.b64 _d1934,[_d1937+24];add.s64 _d1933,_d1934,128;st.relaxed.sys.global.u64 [_d1933],_d245;
+and.b64 _d1932,_d2215,281474976710656;setp.ne.b64 _p1315,_d1932,0;@_p1315 bra _L918;fence.acq_rel.sys;ld.b64 _d1934,[_d1937+24];add.s64 _d1933,_d1934,256;st.relaxed.sys.global.u64 [_d1933],_d245;
 bra.uni _L918;_L938: setp.gt.u64 _p1279,_d242,32000;@_p1279 bra _L989;bra.uni _L917;_L989: shr.u64 _d1865,_d242,7;min.u64 _d1866,_d1865,4000;cvt.u32.u64 _r2633,_d1866;nanosleep.u32 _r2633;
 bra.uni _L917;_L944: ld.b64 _d1808,[_d237+16];setp.eq.b64 _p1259,_d1808,0;mov.b64 _d2211,0;@_p1259 bra _L945;ld.relaxed.gpu.global.u32 _r2595,[_d1808];and.b32 _r2593,_r2595,1;
 setp.ne.b32 _p1260,_r2593,0;@_p1260 bra _L945;or.b32 _r2596,_r2595,1;atom.acquire.gpu.global.cas.b32 _r2594,[_d1808],_r2595,_r2596;setp.ne.b32 _p1261,_r2594,_r2595;@_p1261 bra _L945;
-ld.b64 _d1810,[_d1808+24];add.s64 _d1809,_d1810,256;st.relaxed.sys.global.u32 [_d1809],_r2596;mov.b64 _d2211,_d1808;bra.uni _L945;_L948: st.relaxed.gpu.global.u64 [_d1815],_d1816;
+ld.b64 _d1810,[_d1808+24];add.s64 _d1809,_d1810,384;st.relaxed.sys.global.u32 [_d1809],_r2596;mov.b64 _d2211,_d1808;bra.uni _L945;_L948: st.relaxed.gpu.global.u64 [_d1815],_d1816;
 mov.b64 _d2216,_d1816;_L947: cvt.u32.u64 _r2597,_d2216;cvt.u32.u64 _r2598,_d1811;sub.s32 _r2599,_r2597,_r2598;and.b32 _r2600,_r2599,65535;min.u32 _r2601,_r2600,512;shr.u32 _r2602,_r2597,16;
 shr.u64 _d1817,_d1811,16;cvt.u32.u64 _r2603,_d1817;sub.s32 _r2604,_r2602,_r2603;and.b32 _r2605,_r2604,65535;min.u32 _r2606,_r2605,8;setp.lt.u32 _p1265,_r2600,513;setp.lt.u32 _p1266,_r2605,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2607},_d2216; }{ .reg .b32 tmp; mov.b64 {tmp,_r2608},_d1811; }sub.s32 _r2609,_r2607,_r2608;and.b32 _r2610,_r2609,65535;min.u32 _r2611,_r2610,512;
@@ -3068,7 +3068,7 @@ min.u32 _r149,_r587,_r584;cvt.u64.u32 _d383,_r149;shl.b64 _d82,_d383,32;or.b64 _
 { .reg .pred vote,part; setp.ne.u32 vote,_r785,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r784,_r7,_r6,vote; @!part barrier.red.popc.u32 _r784,0,vote; }setp.eq.b32 _p278,_r784,0;
 @_p278 bra _L74;bra.uni _L76;_L74: .pragma "nounroll";mov.b32 _r150,_r3188;ld.b64 _d83,[_d2123+192];ld.b64 _d385,[_d83];shr.u64 _d84,_d385,3;mov.b32 _r588,1;mov.pred _p1400,0;
 mov.u64 _d384,%%globaltimer;mov.b32 _r152,_r588;bra.uni _L77;_L78: mov.u64 _d548,%%globaltimer;shr.u64 _d552,_d548,18;cvt.u32.u64 _r772,_d552;add.s64 _d549,_d550,44;
-st.relaxed.gpu.global.u32 [_d549],_r772;ld.relaxed.gpu.global.u32 _r773,[_d550];add.s32 _r774,_r773,1;ld.b64 _d553,[_d550+24];add.s64 _d551,_d553,256;st.relaxed.sys.global.u32 [_d551],_r774;
+st.relaxed.gpu.global.u32 [_d549],_r772;ld.relaxed.gpu.global.u32 _r773,[_d550];add.s32 _r774,_r773,1;ld.b64 _d553,[_d550+24];add.s64 _d551,_d553,384;st.relaxed.sys.global.u32 [_d551],_r774;
 st.release.gpu.global.u32 [_d550],_r774;and.b64 _d554,_d93,2147549184;setp.eq.b64 _p269,_d554,2147549184;selp.b32 _r152,_r774,1,_p269;_L77: .pragma "nounroll";mov.b64 _d2083,0;@_p1386 bra _L79;
 mov.b64 _d85,0;mov.b32 _r151,0;_L80: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d386,[_d2043];{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d386; }setp.gt.u64 _p168,_d386,111669149695;
 selp.b32 _r153,24,_r589,_p168;setp.eq.b32 _p169,_r153,0;@_p169 bra _L81;mov.b32 _r3176,7;setp.eq.b32 _p170,_r153,10;@_p170 bra _L82;setp.ne.b32 _p171,_r153,6;@_p171 bra _L83;bra.uni _L82;_L83:
@@ -3104,7 +3104,7 @@ selp.b64 _d429,_d428,0,_p208;cvt.u64.u32 _d430,_r644;add.s64 _d431,_d419,_d430;a
 and.b64 _d436,_d435,4294901760;or.b64 _d437,_d436,_d432;add.s64 _d438,_d429,_d419;and.b64 _d439,_d438,281470681743360;or.b64 _d440,_d437,_d439;setp.eq.b64 _p210,_d440,_d2087;
 selp.b64 _d441,4611686018427387904,4611967493404098560,_p210;or.b64 _d2083,_d441,_d440;mov.pred _p1402,-1;_L114: @_p1402 bra _L79;ld.b64 _d92,[_d2041];setp.eq.b64 _p211,_d92,0;@_p211 bra _L106;
 shr.u64 _d442,_d90,18;cvt.u32.u64 _r155,_d442;setp.eq.b32 _p213,_r151,_r155;mov.pred _p212,0;mov.b64 _d2089,0;mov.pred _p1404,_p212;@_p213 bra _L116;and.b32 _r655,_r152,1;setp.ne.b32 _p214,_r655,0;
-@_p214 bra _L117;or.b32 _r657,_r152,1;atom.acquire.gpu.global.cas.b32 _r656,[_d92],_r152,_r657;setp.ne.b32 _p215,_r656,_r152;@_p215 bra _L117;ld.b64 _d447,[_d92+24];add.s64 _d443,_d447,256;
+@_p214 bra _L117;or.b32 _r657,_r152,1;atom.acquire.gpu.global.cas.b32 _r656,[_d92],_r152,_r657;setp.ne.b32 _p215,_r656,_r152;@_p215 bra _L117;ld.b64 _d447,[_d92+24];add.s64 _d443,_d447,384;
 st.relaxed.sys.global.u32 [_d443],_r657;add.s64 _d445,_d92,8;ld.relaxed.gpu.global.u64 _d444,[_d445];add.s64 _d449,_d92,16;ld.relaxed.gpu.global.u64 _d2088,[_d449];ld.b64 _d446,[_d92+24];
 ld.acquire.sys.global.u64 _d450,[_d446];and.b64 _d448,_d444,281474976710656;setp.ne.b64 _p216,_d448,0;@_p216 bra _L118;setp.eq.b64 _p217,_d450,_d444;mov.pred _p1403,0;mov.b64 _d2089,0;
 @_p217 bra _L119;st.relaxed.gpu.global.u64 [_d449],_d450;mov.b64 _d2088,_d450;_L118: cvt.u32.u64 _r658,_d2088;cvt.u32.u64 _r659,_d444;sub.s32 _r660,_r658,_r659;and.b32 _r661,_r660,65535;
@@ -3114,17 +3114,17 @@ and.b32 _r672,_r671,65535;min.u32 _r673,_r672,512;cvt.u64.u32 _d452,_r673;shl.b6
 add.s64 _d457,_d444,_d456;and.b64 _d458,_d457,65535;cvt.u64.u32 _d459,_r668;add.s64 _d460,_d451,_d459;shl.b64 _d461,_d460,16;and.b64 _d462,_d461,4294901760;or.b64 _d463,_d462,_d458;
 add.s64 _d464,_d455,_d444;and.b64 _d465,_d464,281470681743360;or.b64 _d466,_d463,_d465;setp.eq.b64 _p220,_d466,_d2088;or.b64 _d467,_d466,281474976710656;selp.b64 _d2089,_d466,_d467,_p220;
 mov.pred _p1403,-1;_L119: mov.pred _p1404,-1;mov.b32 _r151,_r155;@_p1403 bra _L116;mov.u64 _d468,%%globaltimer;shr.u64 _d471,_d468,18;cvt.u32.u64 _r674,_d471;add.s64 _d469,_d92,44;
-st.relaxed.gpu.global.u32 [_d469],_r674;ld.relaxed.gpu.global.u32 _r675,[_d92];add.s32 _r676,_r675,1;ld.b64 _d472,[_d92+24];add.s64 _d470,_d472,256;st.relaxed.sys.global.u32 [_d470],_r676;
+st.relaxed.gpu.global.u32 [_d469],_r674;ld.relaxed.gpu.global.u32 _r675,[_d92];add.s32 _r676,_r675,1;ld.b64 _d472,[_d92+24];add.s64 _d470,_d472,384;st.relaxed.sys.global.u32 [_d470],_r676;
 st.release.gpu.global.u32 [_d92],_r676;_L117: ld.relaxed.gpu.global.u32 _r152,[_d92];mov.b32 _r151,_r155;mov.b64 _d2089,0;mov.pred _p1404,_p212;_L116: not.pred _p221,_p1404;@_p221 bra _L106;
 bra.uni _L120;_L106: setp.gt.u64 _p222,_d90,32000;@_p222 bra _L121;bra.uni _L80;_L121: shr.u64 _d473,_d90,7;min.u64 _d474,_d473,4000;cvt.u32.u64 _r677,_d474;nanosleep.u32 _r677;bra.uni _L80;_L112:
 ld.b64 _d416,[_d83+16];setp.eq.b64 _p202,_d416,0;mov.b64 _d85,0;@_p202 bra _L113;ld.relaxed.gpu.global.u32 _r637,[_d416];and.b32 _r635,_r637,1;setp.ne.b32 _p203,_r635,0;@_p203 bra _L113;
-or.b32 _r638,_r637,1;atom.acquire.gpu.global.cas.b32 _r636,[_d416],_r637,_r638;setp.ne.b32 _p204,_r636,_r637;@_p204 bra _L113;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,256;
+or.b32 _r638,_r637,1;atom.acquire.gpu.global.cas.b32 _r636,[_d416],_r637,_r638;setp.ne.b32 _p204,_r636,_r637;@_p204 bra _L113;ld.b64 _d418,[_d416+24];add.s64 _d417,_d418,384;
 st.relaxed.sys.global.u32 [_d417],_r638;mov.b64 _d85,_d416;bra.uni _L113;_L122: add.s32 _r3175,_r3175,1;ld.b32 _r626,[_d86+80];add.s64 _d2086,_d2086,8;add.s64 _d2085,_d2085,16;
 setp.lt.u32 _p189,_r3175,_r626;@_p189 bra _L101;bra.uni _L100;_L101: .pragma "nounroll";ld.b64 _d408,[_d86+64];add.s64 _d89,_d408,_d2085;ld.b64 _d409,[_d86+72];add.s64 _d405,_d409,_d2086;
 ld.acquire.sys.global.u64 _d404,[_d405];add.s64 _d407,_d89,8;ld.relaxed.gpu.global.u64 _d406,[_d407];setp.ne.b64 _p188,_d404,_d406;@_p188 bra _L123;bra.uni _L122;_L123: xor.b64 _d411,_d406,_d404;
 st.relaxed.gpu.global.u64 [_d407],_d404;atom.release.gpu.global.or.b64 _d410,[_d89],_d411;bra.uni _L122;_L100: mov.b32 _r627,0;st.release.gpu.global.u32 [_d403],_r627;bra.uni _L85;_L103:
 cvt.u64.u32 _d2083,_r3176;bra.uni _L105;_L120: or.b64 _d2083,_d2089,-9223372036854775808;_L105: setp.eq.b64 _p223,_d85,0;@_p223 bra _L79;mov.u64 _d475,%%globaltimer;shr.u64 _d478,_d475,18;
-cvt.u32.u64 _r678,_d478;add.s64 _d476,_d85,44;st.relaxed.gpu.global.u32 [_d476],_r678;ld.relaxed.gpu.global.u32 _r679,[_d85];add.s32 _r680,_r679,1;ld.b64 _d479,[_d85+24];add.s64 _d477,_d479,256;
+cvt.u32.u64 _r678,_d478;add.s64 _d476,_d85,44;st.relaxed.gpu.global.u32 [_d476],_r678;ld.relaxed.gpu.global.u32 _r679,[_d85];add.s32 _r680,_r679,1;ld.b64 _d479,[_d85+24];add.s64 _d477,_d479,384;
 st.relaxed.sys.global.u32 [_d477],_r680;st.release.gpu.global.u32 [_d85],_r680;_L79: setp.eq.b32 _p224,_r3053,0;mov.b32 _r682,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r682,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r681,_r7,_r6,vote; @!part barrier.red.popc.u32 _r681,0,vote; }@_p224 bra _L124;bra.uni _L125;_L124:
 cvt.u32.u64 _r683,_d2083;st.shared.u32 [_r4],_r683;_L125: { .reg .pred vote,part; setp.ne.u32 vote,_r682,0; setp.ne.u32 part,_r6,0;
@@ -3179,7 +3179,7 @@ bra.uni _L164;_L165: atom.relaxed.gpu.global.cas.b64 _d2097,[_d104],_d2095,_d209
 st.relaxed.sys.global.u64 [_d104],_d2094;mov.b64 _d2097,0;_L164: and.b64 _d541,_d2096,-8;setp.eq.b64 _p266,_d541,0;@_p266 bra _L154;st.relaxed.sys.global.u64 [_d541],_d2097;bra.uni _L154;_L152:
 mov.b32 _r770,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r770,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r769,_r7,_r6,vote; @!part barrier.red.popc.u32 _r769,0,vote; }mov.b32 _r152,_r588;
 @_p224 bra _L168;bra.uni _L77;_L168: mov.u64 _d542,%%globaltimer;shr.u64 _d544,_d542,18;cvt.u32.u64 _r771,_d544;add.s64 _d543,_d550,40;st.relaxed.gpu.global.u32 [_d543],_r771;
-st.relaxed.gpu.global.u64 [_d481],_d94;and.b64 _d545,_d93,65536;setp.ne.b64 _p268,_d545,0;@_p268 bra _L78;fence.acq_rel.sys;ld.b64 _d547,[_d550+24];add.s64 _d546,_d547,128;
+st.relaxed.gpu.global.u64 [_d481],_d94;and.b64 _d545,_d93,65536;setp.ne.b64 _p268,_d545,0;@_p268 bra _L78;fence.acq_rel.sys;ld.b64 _d547,[_d550+24];add.s64 _d546,_d547,256;
 st.relaxed.sys.global.u64 [_d546],_d94;bra.uni _L78;_L128: setp.eq.b32 _p271,_r685,6;@_p271 bra _L169;bra.uni _L170;_L169: mov.b32 _r3188,_r150;@_p224 bra _L171;bra.uni _L75;_L171:
 ld.b64 _d555,[_d2123+184];setp.eq.b64 _p273,_d555,0;mov.b32 _r3190,0;mov.b32 _r3189,_r3190;@_p273 bra _L172;ld.relaxed.sys.global.u32 _r3189,[_d555];_L172: ld.b64 _d556,[_d2123+192];
 ld.b64 _d557,[_d556+8];setp.eq.b64 _p274,_d557,0;@_p274 bra _L173;ld.relaxed.sys.global.u32 _r775,[_d557];shl.b32 _r776,_r775,4;and.b32 _r3190,_r776,65520;_L173:
@@ -3271,7 +3271,7 @@ nanosleep.u32 _r850;bra.uni _L230;_L209: fence.acq_rel.sys;_L210: and.b32 _r971,
 cvt.u64.u32 _d649,_r974;shl.b64 _d650,_d649,32;cvt.u64.u32 _d651,_r972;or.b64 _d648,_d650,_d651;st.mmio.relaxed.sys.global.u64 [_d122],_d648;_L207: sub.s32 _r975,_r3207,_r194;
 mul.wide.u32 _d654,_r975,8;not.b64 _d655,_d654;or.b64 _d653,_d655,_d113;atom.release.gpu.global.add.u64 _d652,[_d2123],_d653;_L202: shr.u64 _d119,_d598,3;ld.b64 _d127,[_d2123+192];mov.b64 _d2107,0;
 mov.b32 _r216,1;mov.b32 _r215,0;mov.pred _p1405,0;mov.u64 _d656,%%globaltimer;bra.uni _L237;_L238: mov.u64 _d795,%%globaltimer;shr.u64 _d799,_d795,18;cvt.u32.u64 _r1108,_d799;add.s64 _d796,_d797,44;
-st.relaxed.gpu.global.u32 [_d796],_r1108;ld.relaxed.gpu.global.u32 _r1109,[_d797];add.s32 _r1110,_r1109,1;ld.b64 _d800,[_d797+24];add.s64 _d798,_d800,256;st.relaxed.sys.global.u32 [_d798],_r1110;
+st.relaxed.gpu.global.u32 [_d796],_r1108;ld.relaxed.gpu.global.u32 _r1109,[_d797];add.s32 _r1110,_r1109,1;ld.b64 _d800,[_d797+24];add.s64 _d798,_d800,384;st.relaxed.sys.global.u32 [_d798],_r1110;
 st.release.gpu.global.u32 [_d797],_r1110;and.b64 _d801,_d2111,-9223090561878065152;setp.eq.b64 _p454,_d801,-9223090561878065152;selp.b32 _r216,_r1110,1,_p454;mov.b64 _d2107,0;mov.b32 _r215,0;_L237:
 .pragma "nounroll";setp.ne.b32 _p361,_r3214,26;mov.b32 _r3217,_r3214;@_p361 bra _L239;ld.acquire.gpu.global.u64 _d2110,[_d2043];setp.gt.u64 _p362,_d2110,4294967295;cvt.u32.u64 _r976,_d2110;
 sub.s32 _r3215,_r976,_r187;setp.gt.s32 _p363,_r3215,-1;or.pred _p364,_p362,_p363;@_p364 bra _L240;ld.b32 _r977,[_d2123+168];and.b32 _r217,_r977,1;setp.eq.b32 _p365,_r217,0;@_p365 bra _L241;
@@ -3298,7 +3298,7 @@ selp.b32 _r996,0,_r994,_p1406;st.relaxed.gpu.global.u32 [_d667],_r996;_L263: mov
 ld.acquire.sys.global.u64 _d676,[_d673];and.b64 _d674,_d671,281474976710656;setp.ne.b64 _p401,_d674,0;@_p401 bra _L267;setp.eq.b64 _p402,_d676,_d671;@_p402 bra _L266;bra.uni _L268;_L266:
 ld.b64 _d133,[_d2041];setp.eq.b64 _p406,_d133,0;@_p406 bra _L258;shr.u64 _d694,_d131,18;cvt.u32.u64 _r220,_d694;setp.eq.b32 _p408,_r215,_r220;mov.pred _p407,0;mov.b64 _d2114,0;mov.pred _p1408,_p407;
 @_p408 bra _L269;and.b32 _r1016,_r216,1;setp.ne.b32 _p409,_r1016,0;@_p409 bra _L270;or.b32 _r1018,_r216,1;atom.acquire.gpu.global.cas.b32 _r1017,[_d133],_r216,_r1018;setp.ne.b32 _p410,_r1017,_r216;
-@_p410 bra _L270;ld.b64 _d699,[_d133+24];add.s64 _d695,_d699,256;st.relaxed.sys.global.u32 [_d695],_r1018;add.s64 _d697,_d133,8;ld.relaxed.gpu.global.u64 _d696,[_d697];add.s64 _d701,_d133,16;
+@_p410 bra _L270;ld.b64 _d699,[_d133+24];add.s64 _d695,_d699,384;st.relaxed.sys.global.u32 [_d695],_r1018;add.s64 _d697,_d133,8;ld.relaxed.gpu.global.u64 _d696,[_d697];add.s64 _d701,_d133,16;
 ld.relaxed.gpu.global.u64 _d2113,[_d701];ld.b64 _d698,[_d133+24];ld.acquire.sys.global.u64 _d702,[_d698];and.b64 _d700,_d696,281474976710656;setp.ne.b64 _p411,_d700,0;@_p411 bra _L271;
 setp.eq.b64 _p412,_d702,_d696;mov.pred _p1407,0;mov.b64 _d2114,0;@_p412 bra _L272;st.relaxed.gpu.global.u64 [_d701],_d702;mov.b64 _d2113,_d702;_L271: cvt.u32.u64 _r1019,_d2113;
 cvt.u32.u64 _r1020,_d696;sub.s32 _r1021,_r1019,_r1020;and.b32 _r1022,_r1021,65535;min.u32 _r1023,_r1022,512;shr.u32 _r1024,_r1019,16;shr.u64 _d703,_d696,16;cvt.u32.u64 _r1025,_d703;
@@ -3308,10 +3308,10 @@ selp.b64 _d706,_d705,0,_p414;selp.b64 _d707,_d706,0,_p413;cvt.u64.u32 _d708,_r10
 shl.b64 _d713,_d712,16;and.b64 _d714,_d713,4294901760;or.b64 _d715,_d714,_d710;add.s64 _d716,_d707,_d696;and.b64 _d717,_d716,281470681743360;or.b64 _d718,_d715,_d717;setp.eq.b64 _p415,_d718,_d2113;
 or.b64 _d719,_d718,281474976710656;selp.b64 _d2114,_d718,_d719,_p415;mov.pred _p1407,-1;_L272: mov.pred _p1408,-1;mov.b32 _r215,_r220;@_p1407 bra _L269;mov.u64 _d720,%%globaltimer;
 shr.u64 _d723,_d720,18;cvt.u32.u64 _r1034,_d723;add.s64 _d721,_d133,44;st.relaxed.gpu.global.u32 [_d721],_r1034;ld.relaxed.gpu.global.u32 _r1035,[_d133];add.s32 _r1036,_r1035,1;
-ld.b64 _d724,[_d133+24];add.s64 _d722,_d724,256;st.relaxed.sys.global.u32 [_d722],_r1036;st.release.gpu.global.u32 [_d133],_r1036;_L270: ld.relaxed.gpu.global.u32 _r216,[_d133];mov.b32 _r215,_r220;
+ld.b64 _d724,[_d133+24];add.s64 _d722,_d724,384;st.relaxed.sys.global.u32 [_d722],_r1036;st.release.gpu.global.u32 [_d133],_r1036;_L270: ld.relaxed.gpu.global.u32 _r216,[_d133];mov.b32 _r215,_r220;
 mov.b64 _d2114,0;mov.pred _p1408,_p407;_L269: not.pred _p416,_p1408;@_p416 bra _L258;or.b64 _d2111,_d2114,-9223372036854775808;bra.uni _L257;_L255: cvt.u64.u32 _d2111,_r3217;_L257:
 setp.eq.b64 _p418,_d2107,0;@_p418 bra _L273;mov.u64 _d727,%%globaltimer;shr.u64 _d730,_d727,18;cvt.u32.u64 _r1038,_d730;add.s64 _d728,_d2107,44;st.relaxed.gpu.global.u32 [_d728],_r1038;
-ld.relaxed.gpu.global.u32 _r1039,[_d2107];add.s32 _r1040,_r1039,1;ld.b64 _d731,[_d2107+24];add.s64 _d729,_d731,256;st.relaxed.sys.global.u32 [_d729],_r1040;st.release.gpu.global.u32 [_d2107],_r1040;
+ld.relaxed.gpu.global.u32 _r1039,[_d2107];add.s32 _r1040,_r1039,1;ld.b64 _d731,[_d2107+24];add.s64 _d729,_d731,384;st.relaxed.sys.global.u32 [_d729],_r1040;st.release.gpu.global.u32 [_d2107],_r1040;
 _L273: setp.gt.u64 _p419,_d2111,4611686018427387903;@_p419 bra _L274;bra.uni _L275;_L274: and.b64 _d734,_d2111,4611686018427387904;setp.eq.b64 _p420,_d734,0;add.s64 _d735,_d127,16;
 selp.b64 _d736,_d2041,_d735,_p420;ld.b64 _d797,[_d736];add.s64 _d733,_d797,8;ld.relaxed.gpu.global.u64 _d732,[_d733];cvt.u32.u64 _r221,_d2111;shr.u32 _r1041,_r221,16;shr.u64 _d737,_d732,16;
 cvt.u32.u64 _r222,_d737;sub.s32 _r1042,_r1041,_r222;and.b32 _r223,_r1042,65535;setp.eq.b32 _p421,_r223,0;@_p421 bra _L276;mov.b32 _r3218,0;bra.uni _L277;_L278: add.s32 _r3218,_r3218,1;
@@ -3351,10 +3351,10 @@ bra.uni _L308;_L307: atom.relaxed.gpu.global.add.u64 _d2118,[_d146],_d142;bra.un
 atom.relaxed.gpu.global.cas.b64 _d2118,[_d146],_d143,_d142;bra.uni _L305;_L304: st.relaxed.sys.global.u64 [_d146],_d142;mov.b64 _d2118,0;bra.uni _L305;_L308: st.relaxed.sys.global.u64 [_d146],_d142;
 mov.b64 _d2118,0;_L305: and.b64 _d787,_d145,4294967288;or.b64 _d788,_d144,_d787;setp.eq.b64 _p451,_d788,0;@_p451 bra _L298;st.relaxed.sys.global.u64 [_d788],_d2118;bra.uni _L298;_L296:
 mov.u64 _d789,%%globaltimer;shr.u64 _d791,_d789,18;cvt.u32.u64 _r1107,_d791;add.s64 _d790,_d797,40;st.relaxed.gpu.global.u32 [_d790],_r1107;st.relaxed.gpu.global.u64 [_d733],_d134;
-and.b64 _d792,_d2111,281474976710656;setp.ne.b64 _p453,_d792,0;@_p453 bra _L238;fence.acq_rel.sys;ld.b64 _d794,[_d797+24];add.s64 _d793,_d794,128;st.relaxed.sys.global.u64 [_d793],_d134;bra.uni _L238;
+and.b64 _d792,_d2111,281474976710656;setp.ne.b64 _p453,_d792,0;@_p453 bra _L238;fence.acq_rel.sys;ld.b64 _d794,[_d797+24];add.s64 _d793,_d794,256;st.relaxed.sys.global.u64 [_d793],_d134;bra.uni _L238;
 _L258: setp.gt.u64 _p417,_d131,32000;@_p417 bra _L309;bra.uni _L237;_L309: shr.u64 _d725,_d131,7;min.u64 _d726,_d725,4000;cvt.u32.u64 _r1037,_d726;nanosleep.u32 _r1037;bra.uni _L237;_L264:
 ld.b64 _d668,[_d127+16];setp.eq.b64 _p397,_d668,0;mov.b64 _d2107,0;@_p397 bra _L265;ld.relaxed.gpu.global.u32 _r999,[_d668];and.b32 _r997,_r999,1;setp.ne.b32 _p398,_r997,0;@_p398 bra _L265;
-or.b32 _r1000,_r999,1;atom.acquire.gpu.global.cas.b32 _r998,[_d668],_r999,_r1000;setp.ne.b32 _p399,_r998,_r999;@_p399 bra _L265;ld.b64 _d670,[_d668+24];add.s64 _d669,_d670,256;
+or.b32 _r1000,_r999,1;atom.acquire.gpu.global.cas.b32 _r998,[_d668],_r999,_r1000;setp.ne.b32 _p399,_r998,_r999;@_p399 bra _L265;ld.b64 _d670,[_d668+24];add.s64 _d669,_d670,384;
 st.relaxed.sys.global.u32 [_d669],_r1000;mov.b64 _d2107,_d668;bra.uni _L265;_L268: st.relaxed.gpu.global.u64 [_d675],_d676;mov.b64 _d2112,_d676;_L267: cvt.u32.u64 _r1001,_d2112;
 cvt.u32.u64 _r1002,_d671;sub.s32 _r1003,_r1001,_r1002;and.b32 _r1004,_r1003,65535;min.u32 _r1005,_r1004,512;shr.u32 _r1006,_r1001,16;shr.u64 _d677,_d671,16;cvt.u32.u64 _r1007,_d677;
 sub.s32 _r1008,_r1006,_r1007;and.b32 _r1009,_r1008,65535;min.u32 _r1010,_r1009,8;setp.lt.u32 _p403,_r1004,513;setp.lt.u32 _p404,_r1009,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1011},_d2112; }
@@ -3516,7 +3516,7 @@ fence.acq_rel.gpu;bra.uni _L430;_L429: fence.acq_rel.sys;_L430: shr.u32 _r1451,_
 cvt.u64.u32 _d984,_r1451;or.b64 _d981,_d983,_d984;st.mmio.relaxed.sys.global.u64 [_d37],_d981;_L401: sub.s32 _r1454,_r3123,_r68;mul.wide.u32 _d987,_r1454,8;not.b64 _d988,_d987;or.b64 _d986,_d988,_d28;
 atom.release.gpu.global.add.u64 _d985,[_d2123],_d986;_L396: shr.u64 _d34,_d931,3;ld.b64 _d42,[_d2123+192];mov.b64 _d2066,0;mov.b32 _r90,1;mov.b32 _r89,0;mov.pred _p1395,0;mov.u64 _d989,%%globaltimer;
 bra.uni _L431;_L432: mov.u64 _d1128,%%globaltimer;shr.u64 _d1132,_d1128,18;cvt.u32.u64 _r1587,_d1132;add.s64 _d1129,_d1130,44;st.relaxed.gpu.global.u32 [_d1129],_r1587;
-ld.relaxed.gpu.global.u32 _r1588,[_d1130];add.s32 _r1589,_r1588,1;ld.b64 _d1133,[_d1130+24];add.s64 _d1131,_d1133,256;st.relaxed.sys.global.u32 [_d1131],_r1589;
+ld.relaxed.gpu.global.u32 _r1588,[_d1130];add.s32 _r1589,_r1588,1;ld.b64 _d1133,[_d1130+24];add.s64 _d1131,_d1133,384;st.relaxed.sys.global.u32 [_d1131],_r1589;
 st.release.gpu.global.u32 [_d1130],_r1589;and.b64 _d1134,_d2070,-9223090561878065152;setp.eq.b64 _p698,_d1134,-9223090561878065152;selp.b32 _r90,_r1589,1,_p698;mov.b64 _d2066,0;mov.b32 _r89,0;_L431:
 .pragma "nounroll";setp.ne.b32 _p606,_r3130,26;mov.b32 _r3133,_r3130;@_p606 bra _L433;ld.acquire.gpu.global.u64 _d2069,[_d2043];setp.gt.u64 _p607,_d2069,4294967295;cvt.u32.u64 _r1455,_d2069;
 sub.s32 _r3131,_r1455,_r59;setp.gt.s32 _p608,_r3131,-1;or.pred _p609,_p607,_p608;@_p609 bra _L434;ld.b32 _r1456,[_d2123+168];and.b32 _r91,_r1456,1;setp.eq.b32 _p610,_r91,0;@_p610 bra _L435;
@@ -3543,7 +3543,7 @@ setp.eq.b64 _p645,_d2066,0;@_p645 bra _L460;add.s64 _d1005,_d2066,8;ld.relaxed.g
 ld.b64 _d1006,[_d2066+24];ld.acquire.sys.global.u64 _d1009,[_d1006];and.b64 _d1007,_d1004,281474976710656;setp.ne.b64 _p646,_d1007,0;@_p646 bra _L461;setp.eq.b64 _p647,_d1009,_d1004;@_p647 bra _L460;
 bra.uni _L462;_L460: ld.b64 _d48,[_d2041];setp.eq.b64 _p651,_d48,0;@_p651 bra _L452;shr.u64 _d1027,_d46,18;cvt.u32.u64 _r94,_d1027;setp.eq.b32 _p653,_r89,_r94;mov.pred _p652,0;mov.b64 _d2073,0;
 mov.pred _p1398,_p652;@_p653 bra _L463;and.b32 _r1495,_r90,1;setp.ne.b32 _p654,_r1495,0;@_p654 bra _L464;or.b32 _r1497,_r90,1;atom.acquire.gpu.global.cas.b32 _r1496,[_d48],_r90,_r1497;
-setp.ne.b32 _p655,_r1496,_r90;@_p655 bra _L464;ld.b64 _d1032,[_d48+24];add.s64 _d1028,_d1032,256;st.relaxed.sys.global.u32 [_d1028],_r1497;add.s64 _d1030,_d48,8;
+setp.ne.b32 _p655,_r1496,_r90;@_p655 bra _L464;ld.b64 _d1032,[_d48+24];add.s64 _d1028,_d1032,384;st.relaxed.sys.global.u32 [_d1028],_r1497;add.s64 _d1030,_d48,8;
 ld.relaxed.gpu.global.u64 _d1029,[_d1030];add.s64 _d1034,_d48,16;ld.relaxed.gpu.global.u64 _d2072,[_d1034];ld.b64 _d1031,[_d48+24];ld.acquire.sys.global.u64 _d1035,[_d1031];
 and.b64 _d1033,_d1029,281474976710656;setp.ne.b64 _p656,_d1033,0;@_p656 bra _L465;setp.eq.b64 _p657,_d1035,_d1029;mov.pred _p1397,0;mov.b64 _d2073,0;@_p657 bra _L466;
 st.relaxed.gpu.global.u64 [_d1034],_d1035;mov.b64 _d2072,_d1035;_L465: cvt.u32.u64 _r1498,_d2072;cvt.u32.u64 _r1499,_d1029;sub.s32 _r1500,_r1498,_r1499;and.b32 _r1501,_r1500,65535;
@@ -3553,11 +3553,11 @@ and.b32 _r1511,_r1510,65535;min.u32 _r1512,_r1511,512;cvt.u64.u32 _d1037,_r1512;
 add.s64 _d1042,_d1029,_d1041;and.b64 _d1043,_d1042,65535;cvt.u64.u32 _d1044,_r1507;add.s64 _d1045,_d1036,_d1044;shl.b64 _d1046,_d1045,16;and.b64 _d1047,_d1046,4294901760;or.b64 _d1048,_d1047,_d1043;
 add.s64 _d1049,_d1040,_d1029;and.b64 _d1050,_d1049,281470681743360;or.b64 _d1051,_d1048,_d1050;setp.eq.b64 _p660,_d1051,_d2072;or.b64 _d1052,_d1051,281474976710656;selp.b64 _d2073,_d1051,_d1052,_p660;
 mov.pred _p1397,-1;_L466: mov.pred _p1398,-1;mov.b32 _r89,_r94;@_p1397 bra _L463;mov.u64 _d1053,%%globaltimer;shr.u64 _d1056,_d1053,18;cvt.u32.u64 _r1513,_d1056;add.s64 _d1054,_d48,44;
-st.relaxed.gpu.global.u32 [_d1054],_r1513;ld.relaxed.gpu.global.u32 _r1514,[_d48];add.s32 _r1515,_r1514,1;ld.b64 _d1057,[_d48+24];add.s64 _d1055,_d1057,256;st.relaxed.sys.global.u32 [_d1055],_r1515;
+st.relaxed.gpu.global.u32 [_d1054],_r1513;ld.relaxed.gpu.global.u32 _r1514,[_d48];add.s32 _r1515,_r1514,1;ld.b64 _d1057,[_d48+24];add.s64 _d1055,_d1057,384;st.relaxed.sys.global.u32 [_d1055],_r1515;
 st.release.gpu.global.u32 [_d48],_r1515;_L464: ld.relaxed.gpu.global.u32 _r90,[_d48];mov.b32 _r89,_r94;mov.b64 _d2073,0;mov.pred _p1398,_p652;_L463: not.pred _p661,_p1398;@_p661 bra _L452;
 or.b64 _d2070,_d2073,-9223372036854775808;bra.uni _L451;_L449: cvt.u64.u32 _d2070,_r3133;_L451: setp.eq.b64 _p663,_d2066,0;@_p663 bra _L467;mov.u64 _d1060,%%globaltimer;shr.u64 _d1063,_d1060,18;
 cvt.u32.u64 _r1517,_d1063;add.s64 _d1061,_d2066,44;st.relaxed.gpu.global.u32 [_d1061],_r1517;ld.relaxed.gpu.global.u32 _r1518,[_d2066];add.s32 _r1519,_r1518,1;ld.b64 _d1064,[_d2066+24];
-add.s64 _d1062,_d1064,256;st.relaxed.sys.global.u32 [_d1062],_r1519;st.release.gpu.global.u32 [_d2066],_r1519;_L467: setp.gt.u64 _p664,_d2070,4611686018427387903;@_p664 bra _L468;bra.uni _L469;_L468:
+add.s64 _d1062,_d1064,384;st.relaxed.sys.global.u32 [_d1062],_r1519;st.release.gpu.global.u32 [_d2066],_r1519;_L467: setp.gt.u64 _p664,_d2070,4611686018427387903;@_p664 bra _L468;bra.uni _L469;_L468:
 and.b64 _d1067,_d2070,4611686018427387904;setp.eq.b64 _p665,_d1067,0;add.s64 _d1068,_d42,16;selp.b64 _d1069,_d2041,_d1068,_p665;ld.b64 _d1130,[_d1069];add.s64 _d1066,_d1130,8;
 ld.relaxed.gpu.global.u64 _d1065,[_d1066];cvt.u32.u64 _r95,_d2070;shr.u32 _r1520,_r95,16;shr.u64 _d1070,_d1065,16;cvt.u32.u64 _r96,_d1070;sub.s32 _r1521,_r1520,_r96;and.b32 _r97,_r1521,65535;
 setp.eq.b32 _p666,_r97,0;@_p666 bra _L470;mov.b32 _r3134,0;bra.uni _L471;_L472: add.s32 _r3134,_r3134,1;setp.ne.b32 _p677,_r3134,_r97;@_p677 bra _L471;bra.uni _L470;_L471: .pragma "nounroll";
@@ -3597,10 +3597,10 @@ bra.uni _L499;_L500: atom.relaxed.gpu.global.cas.b64 _d2077,[_d61],_d58,_d57;bra
 st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d2077,0;_L499: and.b64 _d1120,_d60,4294967288;or.b64 _d1121,_d59,_d1120;setp.eq.b64 _p695,_d1121,0;@_p695 bra _L492;
 st.relaxed.sys.global.u64 [_d1121],_d2077;bra.uni _L492;_L490: mov.u64 _d1122,%%globaltimer;shr.u64 _d1124,_d1122,18;cvt.u32.u64 _r1586,_d1124;add.s64 _d1123,_d1130,40;
 st.relaxed.gpu.global.u32 [_d1123],_r1586;st.relaxed.gpu.global.u64 [_d1066],_d49;and.b64 _d1125,_d2070,281474976710656;setp.ne.b64 _p697,_d1125,0;@_p697 bra _L432;fence.acq_rel.sys;
-ld.b64 _d1127,[_d1130+24];add.s64 _d1126,_d1127,128;st.relaxed.sys.global.u64 [_d1126],_d49;bra.uni _L432;_L452: setp.gt.u64 _p662,_d46,32000;@_p662 bra _L503;bra.uni _L431;_L503:
+ld.b64 _d1127,[_d1130+24];add.s64 _d1126,_d1127,256;st.relaxed.sys.global.u64 [_d1126],_d49;bra.uni _L432;_L452: setp.gt.u64 _p662,_d46,32000;@_p662 bra _L503;bra.uni _L431;_L503:
 shr.u64 _d1058,_d46,7;min.u64 _d1059,_d1058,4000;cvt.u32.u64 _r1516,_d1059;nanosleep.u32 _r1516;bra.uni _L431;_L458: ld.b64 _d1001,[_d42+16];setp.eq.b64 _p642,_d1001,0;mov.b64 _d2066,0;
 @_p642 bra _L459;ld.relaxed.gpu.global.u32 _r1478,[_d1001];and.b32 _r1476,_r1478,1;setp.ne.b32 _p643,_r1476,0;@_p643 bra _L459;or.b32 _r1479,_r1478,1;
-atom.acquire.gpu.global.cas.b32 _r1477,[_d1001],_r1478,_r1479;setp.ne.b32 _p644,_r1477,_r1478;@_p644 bra _L459;ld.b64 _d1003,[_d1001+24];add.s64 _d1002,_d1003,256;
+atom.acquire.gpu.global.cas.b32 _r1477,[_d1001],_r1478,_r1479;setp.ne.b32 _p644,_r1477,_r1478;@_p644 bra _L459;ld.b64 _d1003,[_d1001+24];add.s64 _d1002,_d1003,384;
 st.relaxed.sys.global.u32 [_d1002],_r1479;mov.b64 _d2066,_d1001;bra.uni _L459;_L462: st.relaxed.gpu.global.u64 [_d1008],_d1009;mov.b64 _d2071,_d1009;_L461: cvt.u32.u64 _r1480,_d2071;
 cvt.u32.u64 _r1481,_d1004;sub.s32 _r1482,_r1480,_r1481;and.b32 _r1483,_r1482,65535;min.u32 _r1484,_r1483,512;shr.u32 _r1485,_r1480,16;shr.u64 _d1010,_d1004,16;cvt.u32.u64 _r1486,_d1010;
 sub.s32 _r1487,_r1485,_r1486;and.b32 _r1488,_r1487,65535;min.u32 _r1489,_r1488,8;setp.lt.u32 _p648,_r1483,513;setp.lt.u32 _p649,_r1488,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1490},_d2071; }
@@ -3929,7 +3929,7 @@ cvt.u64.u32 _d1500,_r2271;shl.b64 _d1501,_d1500,32;cvt.u64.u32 _d1502,_r2269;or.
 mul.wide.u32 _d1505,_r2273,8;not.b64 _d1506,_d1505;mov.u32 _r2272,%%lanemask_lt; shr.u32 _r2272,_r2272,31;cvt.u64.u32 _d1507,_r2272;or.b64 _d1504,_d1507,_d1506;
 atom.release.gpu.global.add.u64 _d1503,[_d2130],_d1504;_L715: shr.u64 _d189,_d1449,3;ld.b64 _d197,[_d2130+192];add.s64 _d198,_d2130,208;mov.b64 _d2133,0;mov.b32 _r327,1;mov.b32 _r326,0;
 mov.pred _p1414,0;mov.u64 _d1508,%%globaltimer;bra.uni _L750;_L751: mov.u64 _d1648,%%globaltimer;shr.u64 _d1652,_d1648,18;cvt.u32.u64 _r2406,_d1652;add.s64 _d1649,_d1650,44;
-st.relaxed.gpu.global.u32 [_d1649],_r2406;ld.relaxed.gpu.global.u32 _r2407,[_d1650];add.s32 _r2408,_r2407,1;ld.b64 _d1653,[_d1650+24];add.s64 _d1651,_d1653,256;
+st.relaxed.gpu.global.u32 [_d1649],_r2406;ld.relaxed.gpu.global.u32 _r2407,[_d1650];add.s32 _r2408,_r2407,1;ld.b64 _d1653,[_d1650+24];add.s64 _d1651,_d1653,384;
 st.relaxed.sys.global.u32 [_d1651],_r2408;st.release.gpu.global.u32 [_d1650],_r2408;and.b64 _d1654,_d2137,-9223090561878065152;setp.eq.b64 _p1107,_d1654,-9223090561878065152;
 selp.b32 _r327,_r2408,1,_p1107;mov.b64 _d2133,0;mov.b32 _r326,0;_L750: .pragma "nounroll";setp.ne.b32 _p1014,_r3283,26;mov.b32 _r3286,_r3283;@_p1014 bra _L752;
 ld.acquire.gpu.global.u64 _d2136,[_d1446];setp.gt.u64 _p1015,_d2136,4294967295;cvt.u32.u64 _r2274,_d2136;sub.s32 _r3284,_r2274,_r300;setp.gt.s32 _p1016,_r3284,-1;or.pred _p1017,_p1015,_p1016;
@@ -3957,7 +3957,7 @@ not.pred _p1048,_p1047;@_p1048 bra _L776;selp.b32 _r2294,0,_r2292,_p1415;st.rela
 ld.relaxed.gpu.global.u64 _d2138,[_d1528];ld.b64 _d1526,[_d2133+24];ld.acquire.sys.global.u64 _d1529,[_d1526];and.b64 _d1527,_d1524,281474976710656;setp.ne.b64 _p1054,_d1527,0;@_p1054 bra _L780;
 setp.eq.b64 _p1055,_d1529,_d1524;@_p1055 bra _L779;bra.uni _L781;_L779: ld.b64 _d204,[_d198];setp.eq.b64 _p1059,_d204,0;@_p1059 bra _L771;shr.u64 _d1547,_d202,18;cvt.u32.u64 _r331,_d1547;
 setp.eq.b32 _p1061,_r326,_r331;mov.pred _p1060,0;mov.b64 _d2140,0;mov.pred _p1417,_p1060;@_p1061 bra _L782;and.b32 _r2314,_r327,1;setp.ne.b32 _p1062,_r2314,0;@_p1062 bra _L783;or.b32 _r2316,_r327,1;
-atom.acquire.gpu.global.cas.b32 _r2315,[_d204],_r327,_r2316;setp.ne.b32 _p1063,_r2315,_r327;@_p1063 bra _L783;ld.b64 _d1552,[_d204+24];add.s64 _d1548,_d1552,256;
+atom.acquire.gpu.global.cas.b32 _r2315,[_d204],_r327,_r2316;setp.ne.b32 _p1063,_r2315,_r327;@_p1063 bra _L783;ld.b64 _d1552,[_d204+24];add.s64 _d1548,_d1552,384;
 st.relaxed.sys.global.u32 [_d1548],_r2316;add.s64 _d1550,_d204,8;ld.relaxed.gpu.global.u64 _d1549,[_d1550];add.s64 _d1554,_d204,16;ld.relaxed.gpu.global.u64 _d2139,[_d1554];ld.b64 _d1551,[_d204+24];
 ld.acquire.sys.global.u64 _d1555,[_d1551];and.b64 _d1553,_d1549,281474976710656;setp.ne.b64 _p1064,_d1553,0;@_p1064 bra _L784;setp.eq.b64 _p1065,_d1555,_d1549;mov.pred _p1416,0;mov.b64 _d2140,0;
 @_p1065 bra _L785;st.relaxed.gpu.global.u64 [_d1554],_d1555;mov.b64 _d2139,_d1555;_L784: cvt.u32.u64 _r2317,_d2139;cvt.u32.u64 _r2318,_d1549;sub.s32 _r2319,_r2317,_r2318;and.b32 _r2320,_r2319,65535;
@@ -3967,11 +3967,11 @@ and.b32 _r2330,_r2329,65535;min.u32 _r2331,_r2330,512;cvt.u64.u32 _d1557,_r2331;
 add.s64 _d1562,_d1549,_d1561;and.b64 _d1563,_d1562,65535;cvt.u64.u32 _d1564,_r2326;add.s64 _d1565,_d1556,_d1564;shl.b64 _d1566,_d1565,16;and.b64 _d1567,_d1566,4294901760;or.b64 _d1568,_d1567,_d1563;
 add.s64 _d1569,_d1560,_d1549;and.b64 _d1570,_d1569,281470681743360;or.b64 _d1571,_d1568,_d1570;setp.eq.b64 _p1068,_d1571,_d2139;or.b64 _d1572,_d1571,281474976710656;
 selp.b64 _d2140,_d1571,_d1572,_p1068;mov.pred _p1416,-1;_L785: mov.pred _p1417,-1;mov.b32 _r326,_r331;@_p1416 bra _L782;mov.u64 _d1573,%%globaltimer;shr.u64 _d1576,_d1573,18;cvt.u32.u64 _r2332,_d1576;
-add.s64 _d1574,_d204,44;st.relaxed.gpu.global.u32 [_d1574],_r2332;ld.relaxed.gpu.global.u32 _r2333,[_d204];add.s32 _r2334,_r2333,1;ld.b64 _d1577,[_d204+24];add.s64 _d1575,_d1577,256;
+add.s64 _d1574,_d204,44;st.relaxed.gpu.global.u32 [_d1574],_r2332;ld.relaxed.gpu.global.u32 _r2333,[_d204];add.s32 _r2334,_r2333,1;ld.b64 _d1577,[_d204+24];add.s64 _d1575,_d1577,384;
 st.relaxed.sys.global.u32 [_d1575],_r2334;st.release.gpu.global.u32 [_d204],_r2334;_L783: ld.relaxed.gpu.global.u32 _r327,[_d204];mov.b32 _r326,_r331;mov.b64 _d2140,0;mov.pred _p1417,_p1060;_L782:
 not.pred _p1069,_p1417;@_p1069 bra _L771;or.b64 _d2137,_d2140,-9223372036854775808;bra.uni _L770;_L768: cvt.u64.u32 _d2137,_r3286;_L770: setp.eq.b64 _p1071,_d2133,0;@_p1071 bra _L786;
 mov.u64 _d1580,%%globaltimer;shr.u64 _d1583,_d1580,18;cvt.u32.u64 _r2336,_d1583;add.s64 _d1581,_d2133,44;st.relaxed.gpu.global.u32 [_d1581],_r2336;ld.relaxed.gpu.global.u32 _r2337,[_d2133];
-add.s32 _r2338,_r2337,1;ld.b64 _d1584,[_d2133+24];add.s64 _d1582,_d1584,256;st.relaxed.sys.global.u32 [_d1582],_r2338;st.release.gpu.global.u32 [_d2133],_r2338;_L786:
+add.s32 _r2338,_r2337,1;ld.b64 _d1584,[_d2133+24];add.s64 _d1582,_d1584,384;st.relaxed.sys.global.u32 [_d1582],_r2338;st.release.gpu.global.u32 [_d2133],_r2338;_L786:
 setp.gt.u64 _p1072,_d2137,4611686018427387903;cvt.u32.u64 _r3049,_d2137;@_p1072 bra _L787;bra.uni _L788;_L787: and.b64 _d1587,_d2137,4611686018427387904;setp.eq.b64 _p1073,_d1587,0;
 add.s64 _d1588,_d197,16;selp.b64 _d1589,_d198,_d1588,_p1073;ld.b64 _d1650,[_d1589];add.s64 _d1586,_d1650,8;ld.relaxed.gpu.global.u64 _d1585,[_d1586];shr.u32 _r2339,_r3049,16;shr.u64 _d1590,_d1585,16;
 cvt.u32.u64 _r332,_d1590;sub.s32 _r2340,_r2339,_r332;and.b32 _r333,_r2340,65535;setp.eq.b32 _p1074,_r333,0;@_p1074 bra _L789;mov.b32 _r3287,0;bra.uni _L790;_L791: add.s32 _r3287,_r3287,1;
@@ -4013,11 +4013,11 @@ atom.relaxed.gpu.global.add.u64 _d2144,[_d217],_d213;bra.uni _L818;_L815: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2144,[_d217],_d214,_d213;bra.uni _L818;_L817: st.relaxed.sys.global.u64 [_d217],_d213;mov.b64 _d2144,0;bra.uni _L818;_L821: st.relaxed.sys.global.u64 [_d217],_d213;
 mov.b64 _d2144,0;_L818: and.b64 _d1640,_d216,4294967288;or.b64 _d1641,_d215,_d1640;setp.eq.b64 _p1104,_d1641,0;@_p1104 bra _L811;st.relaxed.sys.global.u64 [_d1641],_d2144;bra.uni _L811;_L809:
 mov.u64 _d1642,%%globaltimer;shr.u64 _d1644,_d1642,18;cvt.u32.u64 _r2405,_d1644;add.s64 _d1643,_d1650,40;st.relaxed.gpu.global.u32 [_d1643],_r2405;st.relaxed.gpu.global.u64 [_d1586],_d205;
-and.b64 _d1645,_d2137,281474976710656;setp.ne.b64 _p1106,_d1645,0;@_p1106 bra _L751;fence.acq_rel.sys;ld.b64 _d1647,[_d1650+24];add.s64 _d1646,_d1647,128;st.relaxed.sys.global.u64 [_d1646],_d205;
+and.b64 _d1645,_d2137,281474976710656;setp.ne.b64 _p1106,_d1645,0;@_p1106 bra _L751;fence.acq_rel.sys;ld.b64 _d1647,[_d1650+24];add.s64 _d1646,_d1647,256;st.relaxed.sys.global.u64 [_d1646],_d205;
 bra.uni _L751;_L771: setp.gt.u64 _p1070,_d202,32000;@_p1070 bra _L822;bra.uni _L750;_L822: shr.u64 _d1578,_d202,7;min.u64 _d1579,_d1578,4000;cvt.u32.u64 _r2335,_d1579;nanosleep.u32 _r2335;
 bra.uni _L750;_L777: ld.b64 _d1521,[_d197+16];setp.eq.b64 _p1050,_d1521,0;mov.b64 _d2133,0;@_p1050 bra _L778;ld.relaxed.gpu.global.u32 _r2297,[_d1521];and.b32 _r2295,_r2297,1;
 setp.ne.b32 _p1051,_r2295,0;@_p1051 bra _L778;or.b32 _r2298,_r2297,1;atom.acquire.gpu.global.cas.b32 _r2296,[_d1521],_r2297,_r2298;setp.ne.b32 _p1052,_r2296,_r2297;@_p1052 bra _L778;
-ld.b64 _d1523,[_d1521+24];add.s64 _d1522,_d1523,256;st.relaxed.sys.global.u32 [_d1522],_r2298;mov.b64 _d2133,_d1521;bra.uni _L778;_L781: st.relaxed.gpu.global.u64 [_d1528],_d1529;
+ld.b64 _d1523,[_d1521+24];add.s64 _d1522,_d1523,384;st.relaxed.sys.global.u32 [_d1522],_r2298;mov.b64 _d2133,_d1521;bra.uni _L778;_L781: st.relaxed.gpu.global.u64 [_d1528],_d1529;
 mov.b64 _d2138,_d1529;_L780: cvt.u32.u64 _r2299,_d2138;cvt.u32.u64 _r2300,_d1524;sub.s32 _r2301,_r2299,_r2300;and.b32 _r2302,_r2301,65535;min.u32 _r2303,_r2302,512;shr.u32 _r2304,_r2299,16;
 shr.u64 _d1530,_d1524,16;cvt.u32.u64 _r2305,_d1530;sub.s32 _r2306,_r2304,_r2305;and.b32 _r2307,_r2306,65535;min.u32 _r2308,_r2307,8;setp.lt.u32 _p1056,_r2302,513;setp.lt.u32 _p1057,_r2307,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2309},_d2138; }{ .reg .b32 tmp; mov.b64 {tmp,_r2310},_d1524; }sub.s32 _r2311,_r2309,_r2310;and.b32 _r2312,_r2311,65535;min.u32 _r2313,_r2312,512;
@@ -4100,7 +4100,7 @@ prmt.b32 _r2571,_r351,0,0x123U;shr.u32 _r2572,_r2571,8;cvt.u64.u32 _d1737,_r2572
 st.mmio.relaxed.sys.global.u64 [_d231],_d1736;_L850: sub.s32 _r2573,_r3307,_r354;mul.wide.u32 _d1742,_r2573,8;not.b64 _d1743,_d1742;or.b64 _d1741,_d1743,_d222;
 atom.release.gpu.global.add.u64 _d1740,[_d2123],_d1741;_L845: shr.u64 _d228,_d1686,3;ld.b64 _d236,[_d2123+192];add.s64 _d237,_d2123,208;mov.b64 _d2149,0;mov.b32 _r376,1;mov.b32 _r375,0;
 mov.pred _p1418,0;mov.u64 _d1744,%%globaltimer;bra.uni _L880;_L881: mov.u64 _d1884,%%globaltimer;shr.u64 _d1888,_d1884,18;cvt.u32.u64 _r2706,_d1888;add.s64 _d1885,_d1886,44;
-st.relaxed.gpu.global.u32 [_d1885],_r2706;ld.relaxed.gpu.global.u32 _r2707,[_d1886];add.s32 _r2708,_r2707,1;ld.b64 _d1889,[_d1886+24];add.s64 _d1887,_d1889,256;
+st.relaxed.gpu.global.u32 [_d1885],_r2706;ld.relaxed.gpu.global.u32 _r2707,[_d1886];add.s32 _r2708,_r2707,1;ld.b64 _d1889,[_d1886+24];add.s64 _d1887,_d1889,384;
 st.relaxed.sys.global.u32 [_d1887],_r2708;st.release.gpu.global.u32 [_d1886],_r2708;and.b64 _d1890,_d2153,-9223090561878065152;setp.eq.b64 _p1277,_d1890,-9223090561878065152;
 selp.b32 _r376,_r2708,1,_p1277;mov.b64 _d2149,0;mov.b32 _r375,0;_L880: .pragma "nounroll";setp.ne.b32 _p1184,_r3314,26;mov.b32 _r3317,_r3314;@_p1184 bra _L882;
 ld.acquire.gpu.global.u64 _d2152,[_d1671];setp.gt.u64 _p1185,_d2152,4294967295;cvt.u32.u64 _r2574,_d2152;sub.s32 _r3315,_r2574,_r346;setp.gt.s32 _p1186,_r3315,-1;or.pred _p1187,_p1185,_p1186;
@@ -4128,7 +4128,7 @@ not.pred _p1218,_p1217;@_p1218 bra _L906;selp.b32 _r2594,0,_r2592,_p1419;st.rela
 ld.relaxed.gpu.global.u64 _d2154,[_d1764];ld.b64 _d1762,[_d2149+24];ld.acquire.sys.global.u64 _d1765,[_d1762];and.b64 _d1763,_d1760,281474976710656;setp.ne.b64 _p1224,_d1763,0;@_p1224 bra _L910;
 setp.eq.b64 _p1225,_d1765,_d1760;@_p1225 bra _L909;bra.uni _L911;_L909: ld.b64 _d243,[_d237];setp.eq.b64 _p1229,_d243,0;@_p1229 bra _L901;shr.u64 _d1783,_d241,18;cvt.u32.u64 _r380,_d1783;
 setp.eq.b32 _p1231,_r375,_r380;mov.pred _p1230,0;mov.b64 _d2156,0;mov.pred _p1421,_p1230;@_p1231 bra _L912;and.b32 _r2614,_r376,1;setp.ne.b32 _p1232,_r2614,0;@_p1232 bra _L913;or.b32 _r2616,_r376,1;
-atom.acquire.gpu.global.cas.b32 _r2615,[_d243],_r376,_r2616;setp.ne.b32 _p1233,_r2615,_r376;@_p1233 bra _L913;ld.b64 _d1788,[_d243+24];add.s64 _d1784,_d1788,256;
+atom.acquire.gpu.global.cas.b32 _r2615,[_d243],_r376,_r2616;setp.ne.b32 _p1233,_r2615,_r376;@_p1233 bra _L913;ld.b64 _d1788,[_d243+24];add.s64 _d1784,_d1788,384;
 st.relaxed.sys.global.u32 [_d1784],_r2616;add.s64 _d1786,_d243,8;ld.relaxed.gpu.global.u64 _d1785,[_d1786];add.s64 _d1790,_d243,16;ld.relaxed.gpu.global.u64 _d2155,[_d1790];ld.b64 _d1787,[_d243+24];
 ld.acquire.sys.global.u64 _d1791,[_d1787];and.b64 _d1789,_d1785,281474976710656;setp.ne.b64 _p1234,_d1789,0;@_p1234 bra _L914;setp.eq.b64 _p1235,_d1791,_d1785;mov.pred _p1420,0;mov.b64 _d2156,0;
 @_p1235 bra _L915;st.relaxed.gpu.global.u64 [_d1790],_d1791;mov.b64 _d2155,_d1791;_L914: cvt.u32.u64 _r2617,_d2155;cvt.u32.u64 _r2618,_d1785;sub.s32 _r2619,_r2617,_r2618;and.b32 _r2620,_r2619,65535;
@@ -4138,11 +4138,11 @@ and.b32 _r2630,_r2629,65535;min.u32 _r2631,_r2630,512;cvt.u64.u32 _d1793,_r2631;
 add.s64 _d1798,_d1785,_d1797;and.b64 _d1799,_d1798,65535;cvt.u64.u32 _d1800,_r2626;add.s64 _d1801,_d1792,_d1800;shl.b64 _d1802,_d1801,16;and.b64 _d1803,_d1802,4294901760;or.b64 _d1804,_d1803,_d1799;
 add.s64 _d1805,_d1796,_d1785;and.b64 _d1806,_d1805,281470681743360;or.b64 _d1807,_d1804,_d1806;setp.eq.b64 _p1238,_d1807,_d2155;or.b64 _d1808,_d1807,281474976710656;
 selp.b64 _d2156,_d1807,_d1808,_p1238;mov.pred _p1420,-1;_L915: mov.pred _p1421,-1;mov.b32 _r375,_r380;@_p1420 bra _L912;mov.u64 _d1809,%%globaltimer;shr.u64 _d1812,_d1809,18;cvt.u32.u64 _r2632,_d1812;
-add.s64 _d1810,_d243,44;st.relaxed.gpu.global.u32 [_d1810],_r2632;ld.relaxed.gpu.global.u32 _r2633,[_d243];add.s32 _r2634,_r2633,1;ld.b64 _d1813,[_d243+24];add.s64 _d1811,_d1813,256;
+add.s64 _d1810,_d243,44;st.relaxed.gpu.global.u32 [_d1810],_r2632;ld.relaxed.gpu.global.u32 _r2633,[_d243];add.s32 _r2634,_r2633,1;ld.b64 _d1813,[_d243+24];add.s64 _d1811,_d1813,384;
 st.relaxed.sys.global.u32 [_d1811],_r2634;st.release.gpu.global.u32 [_d243],_r2634;_L913: ld.relaxed.gpu.global.u32 _r376,[_d243];mov.b32 _r375,_r380;mov.b64 _d2156,0;mov.pred _p1421,_p1230;_L912:
 not.pred _p1239,_p1421;@_p1239 bra _L901;or.b64 _d2153,_d2156,-9223372036854775808;bra.uni _L900;_L898: cvt.u64.u32 _d2153,_r3317;_L900: setp.eq.b64 _p1241,_d2149,0;@_p1241 bra _L916;
 mov.u64 _d1816,%%globaltimer;shr.u64 _d1819,_d1816,18;cvt.u32.u64 _r2636,_d1819;add.s64 _d1817,_d2149,44;st.relaxed.gpu.global.u32 [_d1817],_r2636;ld.relaxed.gpu.global.u32 _r2637,[_d2149];
-add.s32 _r2638,_r2637,1;ld.b64 _d1820,[_d2149+24];add.s64 _d1818,_d1820,256;st.relaxed.sys.global.u32 [_d1818],_r2638;st.release.gpu.global.u32 [_d2149],_r2638;_L916:
+add.s32 _r2638,_r2637,1;ld.b64 _d1820,[_d2149+24];add.s64 _d1818,_d1820,384;st.relaxed.sys.global.u32 [_d1818],_r2638;st.release.gpu.global.u32 [_d2149],_r2638;_L916:
 setp.gt.u64 _p1242,_d2153,4611686018427387903;@_p1242 bra _L917;bra.uni _L918;_L917: and.b64 _d1823,_d2153,4611686018427387904;setp.eq.b64 _p1243,_d1823,0;add.s64 _d1824,_d236,16;
 selp.b64 _d1825,_d237,_d1824,_p1243;ld.b64 _d1886,[_d1825];add.s64 _d1822,_d1886,8;ld.relaxed.gpu.global.u64 _d1821,[_d1822];cvt.u32.u64 _r381,_d2153;shr.u32 _r2639,_r381,16;shr.u64 _d1826,_d1821,16;
 cvt.u32.u64 _r382,_d1826;sub.s32 _r2640,_r2639,_r382;and.b32 _r383,_r2640,65535;setp.eq.b32 _p1244,_r383,0;@_p1244 bra _L919;mov.b32 _r3318,0;bra.uni _L920;_L921: add.s32 _r3318,_r3318,1;
@@ -4184,11 +4184,11 @@ atom.relaxed.gpu.global.add.u64 _d2160,[_d256],_d252;bra.uni _L948;_L945: atom.r
 atom.relaxed.gpu.global.cas.b64 _d2160,[_d256],_d253,_d252;bra.uni _L948;_L947: st.relaxed.sys.global.u64 [_d256],_d252;mov.b64 _d2160,0;bra.uni _L948;_L951: st.relaxed.sys.global.u64 [_d256],_d252;
 mov.b64 _d2160,0;_L948: and.b64 _d1876,_d255,4294967288;or.b64 _d1877,_d254,_d1876;setp.eq.b64 _p1274,_d1877,0;@_p1274 bra _L941;st.relaxed.sys.global.u64 [_d1877],_d2160;bra.uni _L941;_L939:
 mov.u64 _d1878,%%globaltimer;shr.u64 _d1880,_d1878,18;cvt.u32.u64 _r2705,_d1880;add.s64 _d1879,_d1886,40;st.relaxed.gpu.global.u32 [_d1879],_r2705;st.relaxed.gpu.global.u64 [_d1822],_d244;
-and.b64 _d1881,_d2153,281474976710656;setp.ne.b64 _p1276,_d1881,0;@_p1276 bra _L881;fence.acq_rel.sys;ld.b64 _d1883,[_d1886+24];add.s64 _d1882,_d1883,128;st.relaxed.sys.global.u64 [_d1882],_d244;
+and.b64 _d1881,_d2153,281474976710656;setp.ne.b64 _p1276,_d1881,0;@_p1276 bra _L881;fence.acq_rel.sys;ld.b64 _d1883,[_d1886+24];add.s64 _d1882,_d1883,256;st.relaxed.sys.global.u64 [_d1882],_d244;
 bra.uni _L881;_L901: setp.gt.u64 _p1240,_d241,32000;@_p1240 bra _L952;bra.uni _L880;_L952: shr.u64 _d1814,_d241,7;min.u64 _d1815,_d1814,4000;cvt.u32.u64 _r2635,_d1815;nanosleep.u32 _r2635;
 bra.uni _L880;_L907: ld.b64 _d1757,[_d236+16];setp.eq.b64 _p1220,_d1757,0;mov.b64 _d2149,0;@_p1220 bra _L908;ld.relaxed.gpu.global.u32 _r2597,[_d1757];and.b32 _r2595,_r2597,1;
 setp.ne.b32 _p1221,_r2595,0;@_p1221 bra _L908;or.b32 _r2598,_r2597,1;atom.acquire.gpu.global.cas.b32 _r2596,[_d1757],_r2597,_r2598;setp.ne.b32 _p1222,_r2596,_r2597;@_p1222 bra _L908;
-ld.b64 _d1759,[_d1757+24];add.s64 _d1758,_d1759,256;st.relaxed.sys.global.u32 [_d1758],_r2598;mov.b64 _d2149,_d1757;bra.uni _L908;_L911: st.relaxed.gpu.global.u64 [_d1764],_d1765;
+ld.b64 _d1759,[_d1757+24];add.s64 _d1758,_d1759,384;st.relaxed.sys.global.u32 [_d1758],_r2598;mov.b64 _d2149,_d1757;bra.uni _L908;_L911: st.relaxed.gpu.global.u64 [_d1764],_d1765;
 mov.b64 _d2154,_d1765;_L910: cvt.u32.u64 _r2599,_d2154;cvt.u32.u64 _r2600,_d1760;sub.s32 _r2601,_r2599,_r2600;and.b32 _r2602,_r2601,65535;min.u32 _r2603,_r2602,512;shr.u32 _r2604,_r2599,16;
 shr.u64 _d1766,_d1760,16;cvt.u32.u64 _r2605,_d1766;sub.s32 _r2606,_r2604,_r2605;and.b32 _r2607,_r2606,65535;min.u32 _r2608,_r2607,8;setp.lt.u32 _p1226,_r2602,513;setp.lt.u32 _p1227,_r2607,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r2609},_d2154; }{ .reg .b32 tmp; mov.b64 {tmp,_r2610},_d1760; }sub.s32 _r2611,_r2609,_r2610;and.b32 _r2612,_r2611,65535;min.u32 _r2613,_r2612,512;
@@ -4458,7 +4458,7 @@ bra.uni _L77;_L76: fence.acq_rel.sys;_L77: shr.u32 _r620,_r618,8;prmt.b32 _r621,
 or.b64 _d423,_d425,_d426;st.mmio.relaxed.sys.global.u64 [_d20],_d423;_L48: sub.s32 _r624,_r2693,_r31;mul.wide.u32 _d429,_r624,8;not.b64 _d430,_d429;mov.u32 _r623,%%lanemask_lt; shr.u32 _r623,_r623,31;
 cvt.u64.u32 _d431,_r623;or.b64 _d428,_d431,_d430;atom.release.gpu.global.add.u64 _d427,[_d4],_d428;_L43: shr.u64 _d17,_d373,3;ld.b64 _d25,[_d4+192];add.s64 _d26,_d4,208;mov.b64 _d1724,0;
 mov.b32 _r53,1;mov.b32 _r52,0;mov.pred _p1038,0;mov.u64 _d432,%%globaltimer;bra.uni _L78;_L79: mov.u64 _d572,%%globaltimer;shr.u64 _d576,_d572,18;cvt.u32.u64 _r757,_d576;add.s64 _d573,_d574,44;
-st.relaxed.gpu.global.u32 [_d573],_r757;ld.relaxed.gpu.global.u32 _r758,[_d574];add.s32 _r759,_r758,1;ld.b64 _d577,[_d574+24];add.s64 _d575,_d577,256;st.relaxed.sys.global.u32 [_d575],_r759;
+st.relaxed.gpu.global.u32 [_d573],_r757;ld.relaxed.gpu.global.u32 _r758,[_d574];add.s32 _r759,_r758,1;ld.b64 _d577,[_d574+24];add.s64 _d575,_d577,384;st.relaxed.sys.global.u32 [_d575],_r759;
 st.release.gpu.global.u32 [_d574],_r759;and.b64 _d578,_d1728,-9223090561878065152;setp.eq.b64 _p251,_d578,-9223090561878065152;selp.b32 _r53,_r759,1,_p251;mov.b64 _d1724,0;mov.b32 _r52,0;_L78:
 .pragma "nounroll";setp.ne.b32 _p156,_r2700,26;mov.b32 _r2703,_r2700;@_p156 bra _L80;ld.acquire.gpu.global.u64 _d1727,[_d1715];setp.gt.u64 _p157,_d1727,4294967295;cvt.u32.u64 _r625,_d1727;
 sub.s32 _r2701,_r625,_r26;setp.gt.s32 _p158,_r2701,-1;or.pred _p159,_p157,_p158;@_p159 bra _L81;ld.b32 _r626,[_d4+168];and.b32 _r54,_r626,1;setp.eq.b32 _p160,_r54,0;add.s64 _d440,_d4,520;
@@ -4485,7 +4485,7 @@ ld.relaxed.gpu.global.u64 _d448,[_d449];add.s64 _d452,_d1724,16;ld.relaxed.gpu.g
 and.b64 _d451,_d448,281474976710656;setp.ne.b64 _p196,_d451,0;@_p196 bra _L108;setp.eq.b64 _p197,_d453,_d448;@_p197 bra _L107;bra.uni _L109;_L107: ld.b64 _d32,[_d26];setp.eq.b64 _p201,_d32,0;
 @_p201 bra _L99;shr.u64 _d471,_d30,18;cvt.u32.u64 _r57,_d471;setp.eq.b32 _p203,_r52,_r57;mov.pred _p202,0;mov.b64 _d1731,0;mov.pred _p1041,_p202;@_p203 bra _L110;and.b32 _r665,_r53,1;
 setp.ne.b32 _p204,_r665,0;@_p204 bra _L111;or.b32 _r667,_r53,1;atom.acquire.gpu.global.cas.b32 _r666,[_d32],_r53,_r667;setp.ne.b32 _p205,_r666,_r53;@_p205 bra _L111;ld.b64 _d476,[_d32+24];
-add.s64 _d472,_d476,256;st.relaxed.sys.global.u32 [_d472],_r667;add.s64 _d474,_d32,8;ld.relaxed.gpu.global.u64 _d473,[_d474];add.s64 _d478,_d32,16;ld.relaxed.gpu.global.u64 _d1730,[_d478];
+add.s64 _d472,_d476,384;st.relaxed.sys.global.u32 [_d472],_r667;add.s64 _d474,_d32,8;ld.relaxed.gpu.global.u64 _d473,[_d474];add.s64 _d478,_d32,16;ld.relaxed.gpu.global.u64 _d1730,[_d478];
 ld.b64 _d475,[_d32+24];ld.acquire.sys.global.u64 _d479,[_d475];and.b64 _d477,_d473,281474976710656;setp.ne.b64 _p206,_d477,0;@_p206 bra _L112;setp.eq.b64 _p207,_d479,_d473;mov.pred _p1040,0;
 mov.b64 _d1731,0;@_p207 bra _L113;st.relaxed.gpu.global.u64 [_d478],_d479;mov.b64 _d1730,_d479;_L112: cvt.u32.u64 _r668,_d1730;cvt.u32.u64 _r669,_d473;sub.s32 _r670,_r668,_r669;
 and.b32 _r671,_r670,65535;min.u32 _r672,_r671,512;shr.u32 _r673,_r668,16;shr.u64 _d480,_d473,16;cvt.u32.u64 _r674,_d480;sub.s32 _r675,_r673,_r674;and.b32 _r676,_r675,65535;min.u32 _r677,_r676,8;
@@ -4494,10 +4494,10 @@ min.u32 _r682,_r681,512;cvt.u64.u32 _d481,_r682;shl.b64 _d482,_d481,32;selp.b64 
 and.b64 _d487,_d486,65535;cvt.u64.u32 _d488,_r677;add.s64 _d489,_d480,_d488;shl.b64 _d490,_d489,16;and.b64 _d491,_d490,4294901760;or.b64 _d492,_d491,_d487;add.s64 _d493,_d484,_d473;
 and.b64 _d494,_d493,281470681743360;or.b64 _d495,_d492,_d494;setp.eq.b64 _p210,_d495,_d1730;or.b64 _d496,_d495,281474976710656;selp.b64 _d1731,_d495,_d496,_p210;mov.pred _p1040,-1;_L113:
 mov.pred _p1041,-1;mov.b32 _r52,_r57;@_p1040 bra _L110;mov.u64 _d497,%%globaltimer;shr.u64 _d500,_d497,18;cvt.u32.u64 _r683,_d500;add.s64 _d498,_d32,44;st.relaxed.gpu.global.u32 [_d498],_r683;
-ld.relaxed.gpu.global.u32 _r684,[_d32];add.s32 _r685,_r684,1;ld.b64 _d501,[_d32+24];add.s64 _d499,_d501,256;st.relaxed.sys.global.u32 [_d499],_r685;st.release.gpu.global.u32 [_d32],_r685;_L111:
+ld.relaxed.gpu.global.u32 _r684,[_d32];add.s32 _r685,_r684,1;ld.b64 _d501,[_d32+24];add.s64 _d499,_d501,384;st.relaxed.sys.global.u32 [_d499],_r685;st.release.gpu.global.u32 [_d32],_r685;_L111:
 ld.relaxed.gpu.global.u32 _r53,[_d32];mov.b32 _r52,_r57;mov.b64 _d1731,0;mov.pred _p1041,_p202;_L110: not.pred _p211,_p1041;@_p211 bra _L99;or.b64 _d1728,_d1731,-9223372036854775808;bra.uni _L98;_L96:
 cvt.u64.u32 _d1728,_r2703;_L98: setp.eq.b64 _p213,_d1724,0;@_p213 bra _L114;mov.u64 _d504,%%globaltimer;shr.u64 _d507,_d504,18;cvt.u32.u64 _r687,_d507;add.s64 _d505,_d1724,44;
-st.relaxed.gpu.global.u32 [_d505],_r687;ld.relaxed.gpu.global.u32 _r688,[_d1724];add.s32 _r689,_r688,1;ld.b64 _d508,[_d1724+24];add.s64 _d506,_d508,256;st.relaxed.sys.global.u32 [_d506],_r689;
+st.relaxed.gpu.global.u32 [_d505],_r687;ld.relaxed.gpu.global.u32 _r688,[_d1724];add.s32 _r689,_r688,1;ld.b64 _d508,[_d1724+24];add.s64 _d506,_d508,384;st.relaxed.sys.global.u32 [_d506],_r689;
 st.release.gpu.global.u32 [_d1724],_r689;_L114: setp.gt.u64 _p214,_d1728,4611686018427387903;@_p214 bra _L115;bra.uni _L116;_L115: and.b64 _d511,_d1728,4611686018427387904;setp.eq.b64 _p215,_d511,0;
 add.s64 _d512,_d25,16;selp.b64 _d513,_d26,_d512,_p215;ld.b64 _d574,[_d513];add.s64 _d510,_d574,8;ld.relaxed.gpu.global.u64 _d509,[_d510];cvt.u32.u64 _r58,_d1728;shr.u32 _r690,_r58,16;
 shr.u64 _d514,_d509,16;cvt.u32.u64 _r59,_d514;sub.s32 _r691,_r690,_r59;and.b32 _r60,_r691,65535;setp.eq.b32 _p216,_r60,0;@_p216 bra _L117;mov.b32 _r2704,0;bra.uni _L118;_L119: add.s32 _r2704,_r2704,1;
@@ -4536,10 +4536,10 @@ atom.relaxed.gpu.global.add.u64 _d1735,[_d45],_d41;bra.uni _L146;_L143: st.relax
 atom.relaxed.gpu.global.cas.b64 _d1735,[_d45],_d42,_d41;bra.uni _L146;_L145: atom.relaxed.sys.global.cas.b64 _d1735,[_d45],_d42,_d41;bra.uni _L146;_L149: st.relaxed.sys.global.u64 [_d45],_d41;
 mov.b64 _d1735,0;_L146: and.b64 _d564,_d44,4294967288;or.b64 _d565,_d43,_d564;setp.eq.b64 _p248,_d565,0;@_p248 bra _L139;st.relaxed.sys.global.u64 [_d565],_d1735;bra.uni _L139;_L137:
 mov.u64 _d566,%%globaltimer;shr.u64 _d568,_d566,18;cvt.u32.u64 _r756,_d568;add.s64 _d567,_d574,40;st.relaxed.gpu.global.u32 [_d567],_r756;st.relaxed.gpu.global.u64 [_d510],_d33;
-and.b64 _d569,_d1728,281474976710656;setp.ne.b64 _p250,_d569,0;@_p250 bra _L79;fence.acq_rel.sys;ld.b64 _d571,[_d574+24];add.s64 _d570,_d571,128;st.relaxed.sys.global.u64 [_d570],_d33;bra.uni _L79;
+and.b64 _d569,_d1728,281474976710656;setp.ne.b64 _p250,_d569,0;@_p250 bra _L79;fence.acq_rel.sys;ld.b64 _d571,[_d574+24];add.s64 _d570,_d571,256;st.relaxed.sys.global.u64 [_d570],_d33;bra.uni _L79;
 _L99: setp.gt.u64 _p212,_d30,32000;@_p212 bra _L150;bra.uni _L78;_L150: shr.u64 _d502,_d30,7;min.u64 _d503,_d502,4000;cvt.u32.u64 _r686,_d503;nanosleep.u32 _r686;bra.uni _L78;_L105:
 ld.b64 _d445,[_d25+16];setp.eq.b64 _p192,_d445,0;mov.b64 _d1724,0;@_p192 bra _L106;ld.relaxed.gpu.global.u32 _r648,[_d445];and.b32 _r646,_r648,1;setp.ne.b32 _p193,_r646,0;@_p193 bra _L106;
-or.b32 _r649,_r648,1;atom.acquire.gpu.global.cas.b32 _r647,[_d445],_r648,_r649;setp.ne.b32 _p194,_r647,_r648;@_p194 bra _L106;ld.b64 _d447,[_d445+24];add.s64 _d446,_d447,256;
+or.b32 _r649,_r648,1;atom.acquire.gpu.global.cas.b32 _r647,[_d445],_r648,_r649;setp.ne.b32 _p194,_r647,_r648;@_p194 bra _L106;ld.b64 _d447,[_d445+24];add.s64 _d446,_d447,384;
 st.relaxed.sys.global.u32 [_d446],_r649;mov.b64 _d1724,_d445;bra.uni _L106;_L109: st.relaxed.gpu.global.u64 [_d452],_d453;mov.b64 _d1729,_d453;_L108: cvt.u32.u64 _r650,_d1729;cvt.u32.u64 _r651,_d448;
 sub.s32 _r652,_r650,_r651;and.b32 _r653,_r652,65535;min.u32 _r654,_r653,512;shr.u32 _r655,_r650,16;shr.u64 _d454,_d448,16;cvt.u32.u64 _r656,_d454;sub.s32 _r657,_r655,_r656;and.b32 _r658,_r657,65535;
 min.u32 _r659,_r658,8;setp.lt.u32 _p198,_r653,513;setp.lt.u32 _p199,_r658,9;{ .reg .b32 tmp; mov.b64 {tmp,_r660},_d1729; }{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d448; }sub.s32 _r662,_r660,_r661;
@@ -4865,7 +4865,7 @@ or.b64 _d948,_d950,_d951;st.mmio.relaxed.sys.global.u64 [_d100],_d948;_L375: sub
 mov.u32 _r1387,%%lanemask_lt; shr.u32 _r1387,_r1387,31;cvt.u64.u32 _d956,_r1387;or.b64 _d953,_d956,_d955;atom.release.gpu.global.add.u64 _d952,[_d1749],_d953;_L370: shr.u64 _d97,_d898,3;
 ld.b64 _d105,[_d1749+192];add.s64 _d106,_d1749,208;mov.b64 _d1752,0;mov.b32 _r184,1;mov.b32 _r183,0;mov.pred _p1047,0;mov.u64 _d957,%%globaltimer;bra.uni _L405;_L406: mov.u64 _d1097,%%globaltimer;
 shr.u64 _d1101,_d1097,18;cvt.u32.u64 _r1521,_d1101;add.s64 _d1098,_d1099,44;st.relaxed.gpu.global.u32 [_d1098],_r1521;ld.relaxed.gpu.global.u32 _r1522,[_d1099];add.s32 _r1523,_r1522,1;
-ld.b64 _d1102,[_d1099+24];add.s64 _d1100,_d1102,256;st.relaxed.sys.global.u32 [_d1100],_r1523;st.release.gpu.global.u32 [_d1099],_r1523;and.b64 _d1103,_d1756,-9223090561878065152;
+ld.b64 _d1102,[_d1099+24];add.s64 _d1100,_d1102,384;st.relaxed.sys.global.u32 [_d1100],_r1523;st.release.gpu.global.u32 [_d1099],_r1523;and.b64 _d1103,_d1756,-9223090561878065152;
 setp.eq.b64 _p650,_d1103,-9223090561878065152;selp.b32 _r184,_r1523,1,_p650;mov.b64 _d1752,0;mov.b32 _r183,0;_L405: .pragma "nounroll";setp.ne.b32 _p559,_r2773,26;mov.b32 _r2776,_r2773;
 @_p559 bra _L407;ld.acquire.gpu.global.u64 _d1755,[_d895];setp.gt.u64 _p560,_d1755,4294967295;cvt.u32.u64 _r1389,_d1755;sub.s32 _r2774,_r1389,_r157;setp.gt.s32 _p561,_r2774,-1;
 or.pred _p562,_p560,_p561;@_p562 bra _L408;ld.b32 _r1390,[_d1749+168];and.b32 _r185,_r1390,1;setp.eq.b32 _p563,_r185,0;add.s64 _d965,_d1749,520;@_p563 bra _L409;bra.uni _L410;_L409:
@@ -4892,7 +4892,7 @@ selp.b32 _r1409,0,_r1407,_p1048;st.relaxed.gpu.global.u32 [_d969],_r1409;_L431: 
 ld.acquire.sys.global.u64 _d978,[_d975];and.b64 _d976,_d973,281474976710656;setp.ne.b64 _p599,_d976,0;@_p599 bra _L435;setp.eq.b64 _p600,_d978,_d973;@_p600 bra _L434;bra.uni _L436;_L434:
 ld.b64 _d112,[_d106];setp.eq.b64 _p604,_d112,0;@_p604 bra _L426;shr.u64 _d996,_d110,18;cvt.u32.u64 _r188,_d996;setp.eq.b32 _p606,_r183,_r188;mov.pred _p605,0;mov.b64 _d1759,0;mov.pred _p1050,_p605;
 @_p606 bra _L437;and.b32 _r1429,_r184,1;setp.ne.b32 _p607,_r1429,0;@_p607 bra _L438;or.b32 _r1431,_r184,1;atom.acquire.gpu.global.cas.b32 _r1430,[_d112],_r184,_r1431;setp.ne.b32 _p608,_r1430,_r184;
-@_p608 bra _L438;ld.b64 _d1001,[_d112+24];add.s64 _d997,_d1001,256;st.relaxed.sys.global.u32 [_d997],_r1431;add.s64 _d999,_d112,8;ld.relaxed.gpu.global.u64 _d998,[_d999];add.s64 _d1003,_d112,16;
+@_p608 bra _L438;ld.b64 _d1001,[_d112+24];add.s64 _d997,_d1001,384;st.relaxed.sys.global.u32 [_d997],_r1431;add.s64 _d999,_d112,8;ld.relaxed.gpu.global.u64 _d998,[_d999];add.s64 _d1003,_d112,16;
 ld.relaxed.gpu.global.u64 _d1758,[_d1003];ld.b64 _d1000,[_d112+24];ld.acquire.sys.global.u64 _d1004,[_d1000];and.b64 _d1002,_d998,281474976710656;setp.ne.b64 _p609,_d1002,0;@_p609 bra _L439;
 setp.eq.b64 _p610,_d1004,_d998;mov.pred _p1049,0;mov.b64 _d1759,0;@_p610 bra _L440;st.relaxed.gpu.global.u64 [_d1003],_d1004;mov.b64 _d1758,_d1004;_L439: cvt.u32.u64 _r1432,_d1758;
 cvt.u32.u64 _r1433,_d998;sub.s32 _r1434,_r1432,_r1433;and.b32 _r1435,_r1434,65535;min.u32 _r1436,_r1435,512;shr.u32 _r1437,_r1432,16;shr.u64 _d1005,_d998,16;cvt.u32.u64 _r1438,_d1005;
@@ -4902,10 +4902,10 @@ selp.b64 _d1008,_d1007,0,_p612;selp.b64 _d1009,_d1008,0,_p611;cvt.u64.u32 _d1010
 shl.b64 _d1015,_d1014,16;and.b64 _d1016,_d1015,4294901760;or.b64 _d1017,_d1016,_d1012;add.s64 _d1018,_d1009,_d998;and.b64 _d1019,_d1018,281470681743360;or.b64 _d1020,_d1017,_d1019;
 setp.eq.b64 _p613,_d1020,_d1758;or.b64 _d1021,_d1020,281474976710656;selp.b64 _d1759,_d1020,_d1021,_p613;mov.pred _p1049,-1;_L440: mov.pred _p1050,-1;mov.b32 _r183,_r188;@_p1049 bra _L437;
 mov.u64 _d1022,%%globaltimer;shr.u64 _d1025,_d1022,18;cvt.u32.u64 _r1447,_d1025;add.s64 _d1023,_d112,44;st.relaxed.gpu.global.u32 [_d1023],_r1447;ld.relaxed.gpu.global.u32 _r1448,[_d112];
-add.s32 _r1449,_r1448,1;ld.b64 _d1026,[_d112+24];add.s64 _d1024,_d1026,256;st.relaxed.sys.global.u32 [_d1024],_r1449;st.release.gpu.global.u32 [_d112],_r1449;_L438:
+add.s32 _r1449,_r1448,1;ld.b64 _d1026,[_d112+24];add.s64 _d1024,_d1026,384;st.relaxed.sys.global.u32 [_d1024],_r1449;st.release.gpu.global.u32 [_d112],_r1449;_L438:
 ld.relaxed.gpu.global.u32 _r184,[_d112];mov.b32 _r183,_r188;mov.b64 _d1759,0;mov.pred _p1050,_p605;_L437: not.pred _p614,_p1050;@_p614 bra _L426;or.b64 _d1756,_d1759,-9223372036854775808;
 bra.uni _L425;_L423: cvt.u64.u32 _d1756,_r2776;_L425: setp.eq.b64 _p616,_d1752,0;@_p616 bra _L441;mov.u64 _d1029,%%globaltimer;shr.u64 _d1032,_d1029,18;cvt.u32.u64 _r1451,_d1032;
-add.s64 _d1030,_d1752,44;st.relaxed.gpu.global.u32 [_d1030],_r1451;ld.relaxed.gpu.global.u32 _r1452,[_d1752];add.s32 _r1453,_r1452,1;ld.b64 _d1033,[_d1752+24];add.s64 _d1031,_d1033,256;
+add.s64 _d1030,_d1752,44;st.relaxed.gpu.global.u32 [_d1030],_r1451;ld.relaxed.gpu.global.u32 _r1452,[_d1752];add.s32 _r1453,_r1452,1;ld.b64 _d1033,[_d1752+24];add.s64 _d1031,_d1033,384;
 st.relaxed.sys.global.u32 [_d1031],_r1453;st.release.gpu.global.u32 [_d1752],_r1453;_L441: setp.gt.u64 _p617,_d1756,4611686018427387903;@_p617 bra _L442;bra.uni _L443;_L442:
 and.b64 _d1036,_d1756,4611686018427387904;setp.eq.b64 _p618,_d1036,0;add.s64 _d1037,_d105,16;selp.b64 _d1038,_d106,_d1037,_p618;ld.b64 _d1099,[_d1038];add.s64 _d1035,_d1099,8;
 ld.relaxed.gpu.global.u64 _d1034,[_d1035];cvt.u32.u64 _r189,_d1756;shr.u32 _r1454,_r189,16;shr.u64 _d1039,_d1034,16;cvt.u32.u64 _r190,_d1039;sub.s32 _r1455,_r1454,_r190;and.b32 _r191,_r1455,65535;
@@ -4946,10 +4946,10 @@ bra.uni _L476;_L475: atom.relaxed.gpu.global.add.u64 _d1763,[_d125],_d121;bra.un
 atom.relaxed.gpu.global.cas.b64 _d1763,[_d125],_d122,_d121;bra.uni _L473;_L472: st.relaxed.sys.global.u64 [_d125],_d121;mov.b64 _d1763,0;bra.uni _L473;_L476: st.relaxed.sys.global.u64 [_d125],_d121;
 mov.b64 _d1763,0;_L473: and.b64 _d1089,_d124,4294967288;or.b64 _d1090,_d123,_d1089;setp.eq.b64 _p647,_d1090,0;@_p647 bra _L466;st.relaxed.sys.global.u64 [_d1090],_d1763;bra.uni _L466;_L464:
 mov.u64 _d1091,%%globaltimer;shr.u64 _d1093,_d1091,18;cvt.u32.u64 _r1520,_d1093;add.s64 _d1092,_d1099,40;st.relaxed.gpu.global.u32 [_d1092],_r1520;st.relaxed.gpu.global.u64 [_d1035],_d113;
-and.b64 _d1094,_d1756,281474976710656;setp.ne.b64 _p649,_d1094,0;@_p649 bra _L406;fence.acq_rel.sys;ld.b64 _d1096,[_d1099+24];add.s64 _d1095,_d1096,128;st.relaxed.sys.global.u64 [_d1095],_d113;
+and.b64 _d1094,_d1756,281474976710656;setp.ne.b64 _p649,_d1094,0;@_p649 bra _L406;fence.acq_rel.sys;ld.b64 _d1096,[_d1099+24];add.s64 _d1095,_d1096,256;st.relaxed.sys.global.u64 [_d1095],_d113;
 bra.uni _L406;_L426: setp.gt.u64 _p615,_d110,32000;@_p615 bra _L477;bra.uni _L405;_L477: shr.u64 _d1027,_d110,7;min.u64 _d1028,_d1027,4000;cvt.u32.u64 _r1450,_d1028;nanosleep.u32 _r1450;bra.uni _L405;
 _L432: ld.b64 _d970,[_d105+16];setp.eq.b64 _p595,_d970,0;mov.b64 _d1752,0;@_p595 bra _L433;ld.relaxed.gpu.global.u32 _r1412,[_d970];and.b32 _r1410,_r1412,1;setp.ne.b32 _p596,_r1410,0;@_p596 bra _L433;
-or.b32 _r1413,_r1412,1;atom.acquire.gpu.global.cas.b32 _r1411,[_d970],_r1412,_r1413;setp.ne.b32 _p597,_r1411,_r1412;@_p597 bra _L433;ld.b64 _d972,[_d970+24];add.s64 _d971,_d972,256;
+or.b32 _r1413,_r1412,1;atom.acquire.gpu.global.cas.b32 _r1411,[_d970],_r1412,_r1413;setp.ne.b32 _p597,_r1411,_r1412;@_p597 bra _L433;ld.b64 _d972,[_d970+24];add.s64 _d971,_d972,384;
 st.relaxed.sys.global.u32 [_d971],_r1413;mov.b64 _d1752,_d970;bra.uni _L433;_L436: st.relaxed.gpu.global.u64 [_d977],_d978;mov.b64 _d1757,_d978;_L435: cvt.u32.u64 _r1414,_d1757;
 cvt.u32.u64 _r1415,_d973;sub.s32 _r1416,_r1414,_r1415;and.b32 _r1417,_r1416,65535;min.u32 _r1418,_r1417,512;shr.u32 _r1419,_r1414,16;shr.u64 _d979,_d973,16;cvt.u32.u64 _r1420,_d979;
 sub.s32 _r1421,_r1419,_r1420;and.b32 _r1422,_r1421,65535;min.u32 _r1423,_r1422,8;setp.lt.u32 _p601,_r1417,513;setp.lt.u32 _p602,_r1422,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1424},_d1757; }
@@ -5104,7 +5104,7 @@ cvt.u64.u32 _d1346,_r2046;or.b64 _d1343,_d1345,_d1346;st.mmio.relaxed.sys.global
 mov.u32 _r2049,%%lanemask_lt; shr.u32 _r2049,_r2049,31;cvt.u64.u32 _d1351,_r2049;or.b64 _d1348,_d1351,_d1350;atom.release.gpu.global.add.u64 _d1347,[_d66],_d1348;_L535: shr.u64 _d140,_d1293,3;
 ld.b64 _d148,[_d66+192];add.s64 _d149,_d66,208;mov.b64 _d1767,0;mov.b32 _r255,1;mov.b32 _r254,0;mov.pred _p1052,0;mov.u64 _d1352,%%globaltimer;bra.uni _L570;_L571: mov.u64 _d1492,%%globaltimer;
 shr.u64 _d1496,_d1492,18;cvt.u32.u64 _r2183,_d1496;add.s64 _d1493,_d1494,44;st.relaxed.gpu.global.u32 [_d1493],_r2183;ld.relaxed.gpu.global.u32 _r2184,[_d1494];add.s32 _r2185,_r2184,1;
-ld.b64 _d1497,[_d1494+24];add.s64 _d1495,_d1497,256;st.relaxed.sys.global.u32 [_d1495],_r2185;st.release.gpu.global.u32 [_d1494],_r2185;and.b64 _d1498,_d1771,-9223090561878065152;
+ld.b64 _d1497,[_d1494+24];add.s64 _d1495,_d1497,384;st.relaxed.sys.global.u32 [_d1495],_r2185;st.release.gpu.global.u32 [_d1494],_r2185;and.b64 _d1498,_d1771,-9223090561878065152;
 setp.eq.b64 _p895,_d1498,-9223090561878065152;selp.b32 _r255,_r2185,1,_p895;mov.b64 _d1767,0;mov.b32 _r254,0;_L570: .pragma "nounroll";setp.ne.b32 _p800,_r2811,26;mov.b32 _r2814,_r2811;
 @_p800 bra _L572;ld.acquire.gpu.global.u64 _d1770,[_d1717];setp.gt.u64 _p801,_d1770,4294967295;cvt.u32.u64 _r2051,_d1770;sub.s32 _r2812,_r2051,_r228;setp.gt.s32 _p802,_r2812,-1;
 or.pred _p803,_p801,_p802;@_p803 bra _L573;ld.b32 _r2052,[_d66+168];and.b32 _r256,_r2052,1;setp.eq.b32 _p804,_r256,0;add.s64 _d1360,_d66,520;@_p804 bra _L574;bra.uni _L575;_L574:
@@ -5131,7 +5131,7 @@ setp.eq.b64 _p839,_d1767,0;@_p839 bra _L599;add.s64 _d1369,_d1767,8;ld.relaxed.g
 ld.b64 _d1370,[_d1767+24];ld.acquire.sys.global.u64 _d1373,[_d1370];and.b64 _d1371,_d1368,281474976710656;setp.ne.b64 _p840,_d1371,0;@_p840 bra _L600;setp.eq.b64 _p841,_d1373,_d1368;@_p841 bra _L599;
 bra.uni _L601;_L599: ld.b64 _d155,[_d149];setp.eq.b64 _p845,_d155,0;@_p845 bra _L591;shr.u64 _d1391,_d153,18;cvt.u32.u64 _r259,_d1391;setp.eq.b32 _p847,_r254,_r259;mov.pred _p846,0;mov.b64 _d1774,0;
 mov.pred _p1055,_p846;@_p847 bra _L602;and.b32 _r2091,_r255,1;setp.ne.b32 _p848,_r2091,0;@_p848 bra _L603;or.b32 _r2093,_r255,1;atom.acquire.gpu.global.cas.b32 _r2092,[_d155],_r255,_r2093;
-setp.ne.b32 _p849,_r2092,_r255;@_p849 bra _L603;ld.b64 _d1396,[_d155+24];add.s64 _d1392,_d1396,256;st.relaxed.sys.global.u32 [_d1392],_r2093;add.s64 _d1394,_d155,8;
+setp.ne.b32 _p849,_r2092,_r255;@_p849 bra _L603;ld.b64 _d1396,[_d155+24];add.s64 _d1392,_d1396,384;st.relaxed.sys.global.u32 [_d1392],_r2093;add.s64 _d1394,_d155,8;
 ld.relaxed.gpu.global.u64 _d1393,[_d1394];add.s64 _d1398,_d155,16;ld.relaxed.gpu.global.u64 _d1773,[_d1398];ld.b64 _d1395,[_d155+24];ld.acquire.sys.global.u64 _d1399,[_d1395];
 and.b64 _d1397,_d1393,281474976710656;setp.ne.b64 _p850,_d1397,0;@_p850 bra _L604;setp.eq.b64 _p851,_d1399,_d1393;mov.pred _p1054,0;mov.b64 _d1774,0;@_p851 bra _L605;
 st.relaxed.gpu.global.u64 [_d1398],_d1399;mov.b64 _d1773,_d1399;_L604: cvt.u32.u64 _r2094,_d1773;cvt.u32.u64 _r2095,_d1393;sub.s32 _r2096,_r2094,_r2095;and.b32 _r2097,_r2096,65535;
@@ -5141,11 +5141,11 @@ and.b32 _r2107,_r2106,65535;min.u32 _r2108,_r2107,512;cvt.u64.u32 _d1401,_r2108;
 add.s64 _d1406,_d1393,_d1405;and.b64 _d1407,_d1406,65535;cvt.u64.u32 _d1408,_r2103;add.s64 _d1409,_d1400,_d1408;shl.b64 _d1410,_d1409,16;and.b64 _d1411,_d1410,4294901760;or.b64 _d1412,_d1411,_d1407;
 add.s64 _d1413,_d1404,_d1393;and.b64 _d1414,_d1413,281470681743360;or.b64 _d1415,_d1412,_d1414;setp.eq.b64 _p854,_d1415,_d1773;or.b64 _d1416,_d1415,281474976710656;selp.b64 _d1774,_d1415,_d1416,_p854;
 mov.pred _p1054,-1;_L605: mov.pred _p1055,-1;mov.b32 _r254,_r259;@_p1054 bra _L602;mov.u64 _d1417,%%globaltimer;shr.u64 _d1420,_d1417,18;cvt.u32.u64 _r2109,_d1420;add.s64 _d1418,_d155,44;
-st.relaxed.gpu.global.u32 [_d1418],_r2109;ld.relaxed.gpu.global.u32 _r2110,[_d155];add.s32 _r2111,_r2110,1;ld.b64 _d1421,[_d155+24];add.s64 _d1419,_d1421,256;st.relaxed.sys.global.u32 [_d1419],_r2111;
+st.relaxed.gpu.global.u32 [_d1418],_r2109;ld.relaxed.gpu.global.u32 _r2110,[_d155];add.s32 _r2111,_r2110,1;ld.b64 _d1421,[_d155+24];add.s64 _d1419,_d1421,384;st.relaxed.sys.global.u32 [_d1419],_r2111;
 st.release.gpu.global.u32 [_d155],_r2111;_L603: ld.relaxed.gpu.global.u32 _r255,[_d155];mov.b32 _r254,_r259;mov.b64 _d1774,0;mov.pred _p1055,_p846;_L602: not.pred _p855,_p1055;@_p855 bra _L591;
 or.b64 _d1771,_d1774,-9223372036854775808;bra.uni _L590;_L588: cvt.u64.u32 _d1771,_r2814;_L590: setp.eq.b64 _p857,_d1767,0;@_p857 bra _L606;mov.u64 _d1424,%%globaltimer;shr.u64 _d1427,_d1424,18;
 cvt.u32.u64 _r2113,_d1427;add.s64 _d1425,_d1767,44;st.relaxed.gpu.global.u32 [_d1425],_r2113;ld.relaxed.gpu.global.u32 _r2114,[_d1767];add.s32 _r2115,_r2114,1;ld.b64 _d1428,[_d1767+24];
-add.s64 _d1426,_d1428,256;st.relaxed.sys.global.u32 [_d1426],_r2115;st.release.gpu.global.u32 [_d1767],_r2115;_L606: setp.gt.u64 _p858,_d1771,4611686018427387903;@_p858 bra _L607;bra.uni _L608;_L607:
+add.s64 _d1426,_d1428,384;st.relaxed.sys.global.u32 [_d1426],_r2115;st.release.gpu.global.u32 [_d1767],_r2115;_L606: setp.gt.u64 _p858,_d1771,4611686018427387903;@_p858 bra _L607;bra.uni _L608;_L607:
 and.b64 _d1431,_d1771,4611686018427387904;setp.eq.b64 _p859,_d1431,0;add.s64 _d1432,_d148,16;selp.b64 _d1433,_d149,_d1432,_p859;ld.b64 _d1494,[_d1433];add.s64 _d1430,_d1494,8;
 ld.relaxed.gpu.global.u64 _d1429,[_d1430];cvt.u32.u64 _r260,_d1771;shr.u32 _r2116,_r260,16;shr.u64 _d1434,_d1429,16;cvt.u32.u64 _r261,_d1434;sub.s32 _r2117,_r2116,_r261;and.b32 _r262,_r2117,65535;
 setp.eq.b32 _p860,_r262,0;@_p860 bra _L609;mov.b32 _r2815,0;bra.uni _L610;_L611: add.s32 _r2815,_r2815,1;setp.ne.b32 _p874,_r2815,_r262;@_p874 bra _L610;bra.uni _L609;_L610: .pragma "nounroll";
@@ -5186,10 +5186,10 @@ atom.relaxed.sys.global.cas.b64 _d1778,[_d168],_d165,_d164;bra.uni _L638;_L639: 
 mov.b64 _d1778,0;bra.uni _L638;_L641: st.relaxed.sys.global.u64 [_d168],_d164;mov.b64 _d1778,0;_L638: and.b64 _d1484,_d167,4294967288;or.b64 _d1485,_d166,_d1484;setp.eq.b64 _p892,_d1485,0;
 @_p892 bra _L631;st.relaxed.sys.global.u64 [_d1485],_d1778;bra.uni _L631;_L629: mov.u64 _d1486,%%globaltimer;shr.u64 _d1488,_d1486,18;cvt.u32.u64 _r2182,_d1488;add.s64 _d1487,_d1494,40;
 st.relaxed.gpu.global.u32 [_d1487],_r2182;st.relaxed.gpu.global.u64 [_d1430],_d156;and.b64 _d1489,_d1771,281474976710656;setp.ne.b64 _p894,_d1489,0;@_p894 bra _L571;fence.acq_rel.sys;
-ld.b64 _d1491,[_d1494+24];add.s64 _d1490,_d1491,128;st.relaxed.sys.global.u64 [_d1490],_d156;bra.uni _L571;_L591: setp.gt.u64 _p856,_d153,32000;@_p856 bra _L642;bra.uni _L570;_L642:
+ld.b64 _d1491,[_d1494+24];add.s64 _d1490,_d1491,256;st.relaxed.sys.global.u64 [_d1490],_d156;bra.uni _L571;_L591: setp.gt.u64 _p856,_d153,32000;@_p856 bra _L642;bra.uni _L570;_L642:
 shr.u64 _d1422,_d153,7;min.u64 _d1423,_d1422,4000;cvt.u32.u64 _r2112,_d1423;nanosleep.u32 _r2112;bra.uni _L570;_L597: ld.b64 _d1365,[_d148+16];setp.eq.b64 _p836,_d1365,0;mov.b64 _d1767,0;
 @_p836 bra _L598;ld.relaxed.gpu.global.u32 _r2074,[_d1365];and.b32 _r2072,_r2074,1;setp.ne.b32 _p837,_r2072,0;@_p837 bra _L598;or.b32 _r2075,_r2074,1;
-atom.acquire.gpu.global.cas.b32 _r2073,[_d1365],_r2074,_r2075;setp.ne.b32 _p838,_r2073,_r2074;@_p838 bra _L598;ld.b64 _d1367,[_d1365+24];add.s64 _d1366,_d1367,256;
+atom.acquire.gpu.global.cas.b32 _r2073,[_d1365],_r2074,_r2075;setp.ne.b32 _p838,_r2073,_r2074;@_p838 bra _L598;ld.b64 _d1367,[_d1365+24];add.s64 _d1366,_d1367,384;
 st.relaxed.sys.global.u32 [_d1366],_r2075;mov.b64 _d1767,_d1365;bra.uni _L598;_L601: st.relaxed.gpu.global.u64 [_d1372],_d1373;mov.b64 _d1772,_d1373;_L600: cvt.u32.u64 _r2076,_d1772;
 cvt.u32.u64 _r2077,_d1368;sub.s32 _r2078,_r2076,_r2077;and.b32 _r2079,_r2078,65535;min.u32 _r2080,_r2079,512;shr.u32 _r2081,_r2076,16;shr.u64 _d1374,_d1368,16;cvt.u32.u64 _r2082,_d1374;
 sub.s32 _r2083,_r2081,_r2082;and.b32 _r2084,_r2083,65535;min.u32 _r2085,_r2084,8;setp.lt.u32 _p842,_r2079,513;setp.lt.u32 _p843,_r2084,9;{ .reg .b32 tmp; mov.b64 {tmp,_r2086},_d1772; }
@@ -5534,7 +5534,7 @@ st.relaxed.sys.global.u32 [_d16],_r439;setp.eq.b64 _p114,_d17,0;@_p114 bra _L18;
 prmt.b32 _r442,_r17,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d291,_r443;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r441;or.b64 _d290,_d292,_d293;st.mmio.relaxed.sys.global.u64 [_d17],_d290;_L18:
 sub.s32 _r444,_r1925,_r20;mul.wide.u32 _d296,_r444,8;not.b64 _d297,_d296;or.b64 _d295,_d297,_d8;atom.release.gpu.global.add.u64 _d294,[_d4],_d295;_L13: shr.u64 _d14,_d240,3;ld.b64 _d22,[_d4+192];
 add.s64 _d23,_d4,208;mov.b64 _d1312,0;mov.b32 _r42,1;mov.b32 _r41,0;mov.pred _p871,0;mov.u64 _d298,%%globaltimer;bra.uni _L48;_L49: mov.u64 _d438,%%globaltimer;shr.u64 _d442,_d438,18;
-cvt.u32.u64 _r577,_d442;add.s64 _d439,_d440,44;st.relaxed.gpu.global.u32 [_d439],_r577;ld.relaxed.gpu.global.u32 _r578,[_d440];add.s32 _r579,_r578,1;ld.b64 _d443,[_d440+24];add.s64 _d441,_d443,256;
+cvt.u32.u64 _r577,_d442;add.s64 _d439,_d440,44;st.relaxed.gpu.global.u32 [_d439],_r577;ld.relaxed.gpu.global.u32 _r578,[_d440];add.s32 _r579,_r578,1;ld.b64 _d443,[_d440+24];add.s64 _d441,_d443,384;
 st.relaxed.sys.global.u32 [_d441],_r579;st.release.gpu.global.u32 [_d440],_r579;and.b64 _d444,_d1316,-9223090561878065152;setp.eq.b64 _p210,_d444,-9223090561878065152;selp.b32 _r42,_r579,1,_p210;
 mov.b64 _d1312,0;mov.b32 _r41,0;_L48: .pragma "nounroll";setp.ne.b32 _p115,_r1932,26;mov.b32 _r1935,_r1932;@_p115 bra _L50;ld.acquire.gpu.global.u64 _d1315,[_d1308];
 setp.gt.u64 _p116,_d1315,4294967295;cvt.u32.u64 _r445,_d1315;sub.s32 _r1933,_r445,_r14;setp.gt.s32 _p117,_r1933,-1;or.pred _p118,_p116,_p117;@_p118 bra _L51;ld.b32 _r446,[_d4+168];
@@ -5561,7 +5561,7 @@ selp.b32 _r465,0,_r463,_p872;st.relaxed.gpu.global.u32 [_d310],_r465;_L74: mov.b
 ld.acquire.sys.global.u64 _d319,[_d316];and.b64 _d317,_d314,281474976710656;setp.ne.b64 _p155,_d317,0;@_p155 bra _L78;setp.eq.b64 _p156,_d319,_d314;@_p156 bra _L77;bra.uni _L79;_L77:
 ld.b64 _d29,[_d23];setp.eq.b64 _p160,_d29,0;@_p160 bra _L69;shr.u64 _d337,_d27,18;cvt.u32.u64 _r46,_d337;setp.eq.b32 _p162,_r41,_r46;mov.pred _p161,0;mov.b64 _d1319,0;mov.pred _p874,_p161;
 @_p162 bra _L80;and.b32 _r485,_r42,1;setp.ne.b32 _p163,_r485,0;@_p163 bra _L81;or.b32 _r487,_r42,1;atom.acquire.gpu.global.cas.b32 _r486,[_d29],_r42,_r487;setp.ne.b32 _p164,_r486,_r42;@_p164 bra _L81;
-ld.b64 _d342,[_d29+24];add.s64 _d338,_d342,256;st.relaxed.sys.global.u32 [_d338],_r487;add.s64 _d340,_d29,8;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s64 _d344,_d29,16;
+ld.b64 _d342,[_d29+24];add.s64 _d338,_d342,384;st.relaxed.sys.global.u32 [_d338],_r487;add.s64 _d340,_d29,8;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s64 _d344,_d29,16;
 ld.relaxed.gpu.global.u64 _d1318,[_d344];ld.b64 _d341,[_d29+24];ld.acquire.sys.global.u64 _d345,[_d341];and.b64 _d343,_d339,281474976710656;setp.ne.b64 _p165,_d343,0;@_p165 bra _L82;
 setp.eq.b64 _p166,_d345,_d339;mov.pred _p873,0;mov.b64 _d1319,0;@_p166 bra _L83;st.relaxed.gpu.global.u64 [_d344],_d345;mov.b64 _d1318,_d345;_L82: cvt.u32.u64 _r488,_d1318;cvt.u32.u64 _r489,_d339;
 sub.s32 _r490,_r488,_r489;and.b32 _r491,_r490,65535;min.u32 _r492,_r491,512;shr.u32 _r493,_r488,16;shr.u64 _d346,_d339,16;cvt.u32.u64 _r494,_d346;sub.s32 _r495,_r493,_r494;and.b32 _r496,_r495,65535;
@@ -5570,10 +5570,10 @@ and.b32 _r501,_r500,65535;min.u32 _r502,_r501,512;cvt.u64.u32 _d347,_r502;shl.b6
 add.s64 _d352,_d339,_d351;and.b64 _d353,_d352,65535;cvt.u64.u32 _d354,_r497;add.s64 _d355,_d346,_d354;shl.b64 _d356,_d355,16;and.b64 _d357,_d356,4294901760;or.b64 _d358,_d357,_d353;
 add.s64 _d359,_d350,_d339;and.b64 _d360,_d359,281470681743360;or.b64 _d361,_d358,_d360;setp.eq.b64 _p169,_d361,_d1318;or.b64 _d362,_d361,281474976710656;selp.b64 _d1319,_d361,_d362,_p169;
 mov.pred _p873,-1;_L83: mov.pred _p874,-1;mov.b32 _r41,_r46;@_p873 bra _L80;mov.u64 _d363,%%globaltimer;shr.u64 _d366,_d363,18;cvt.u32.u64 _r503,_d366;add.s64 _d364,_d29,44;
-st.relaxed.gpu.global.u32 [_d364],_r503;ld.relaxed.gpu.global.u32 _r504,[_d29];add.s32 _r505,_r504,1;ld.b64 _d367,[_d29+24];add.s64 _d365,_d367,256;st.relaxed.sys.global.u32 [_d365],_r505;
+st.relaxed.gpu.global.u32 [_d364],_r503;ld.relaxed.gpu.global.u32 _r504,[_d29];add.s32 _r505,_r504,1;ld.b64 _d367,[_d29+24];add.s64 _d365,_d367,384;st.relaxed.sys.global.u32 [_d365],_r505;
 st.release.gpu.global.u32 [_d29],_r505;_L81: ld.relaxed.gpu.global.u32 _r42,[_d29];mov.b32 _r41,_r46;mov.b64 _d1319,0;mov.pred _p874,_p161;_L80: not.pred _p170,_p874;@_p170 bra _L69;
 or.b64 _d1316,_d1319,-9223372036854775808;bra.uni _L68;_L66: cvt.u64.u32 _d1316,_r1935;_L68: setp.eq.b64 _p172,_d1312,0;@_p172 bra _L84;mov.u64 _d370,%%globaltimer;shr.u64 _d373,_d370,18;
-cvt.u32.u64 _r507,_d373;add.s64 _d371,_d1312,44;st.relaxed.gpu.global.u32 [_d371],_r507;ld.relaxed.gpu.global.u32 _r508,[_d1312];add.s32 _r509,_r508,1;ld.b64 _d374,[_d1312+24];add.s64 _d372,_d374,256;
+cvt.u32.u64 _r507,_d373;add.s64 _d371,_d1312,44;st.relaxed.gpu.global.u32 [_d371],_r507;ld.relaxed.gpu.global.u32 _r508,[_d1312];add.s32 _r509,_r508,1;ld.b64 _d374,[_d1312+24];add.s64 _d372,_d374,384;
 st.relaxed.sys.global.u32 [_d372],_r509;st.release.gpu.global.u32 [_d1312],_r509;_L84: setp.gt.u64 _p173,_d1316,4611686018427387903;@_p173 bra _L85;bra.uni _L86;_L85:
 and.b64 _d377,_d1316,4611686018427387904;setp.eq.b64 _p174,_d377,0;add.s64 _d378,_d22,16;selp.b64 _d379,_d23,_d378,_p174;ld.b64 _d440,[_d379];add.s64 _d376,_d440,8;
 ld.relaxed.gpu.global.u64 _d375,[_d376];cvt.u32.u64 _r47,_d1316;shr.u32 _r510,_r47,16;shr.u64 _d380,_d375,16;cvt.u32.u64 _r48,_d380;sub.s32 _r511,_r510,_r48;and.b32 _r49,_r511,65535;
@@ -5612,10 +5612,10 @@ setp.eq.b16 _p205,_s2,0;@_p205 bra _L113;setp.eq.b16 _p206,_s2,1;@_p206 bra _L11
 mov.b64 _d1323,0;bra.uni _L116;_L117: atom.relaxed.gpu.global.cas.b64 _d1323,[_d42],_d39,_d38;bra.uni _L116;_L115: atom.relaxed.sys.global.cas.b64 _d1323,[_d42],_d39,_d38;bra.uni _L116;_L119:
 st.relaxed.sys.global.u64 [_d42],_d38;mov.b64 _d1323,0;_L116: and.b64 _d430,_d41,4294967288;or.b64 _d431,_d40,_d430;setp.eq.b64 _p207,_d431,0;@_p207 bra _L109;st.relaxed.sys.global.u64 [_d431],_d1323;
 bra.uni _L109;_L107: mov.u64 _d432,%%globaltimer;shr.u64 _d434,_d432,18;cvt.u32.u64 _r576,_d434;add.s64 _d433,_d440,40;st.relaxed.gpu.global.u32 [_d433],_r576;st.relaxed.gpu.global.u64 [_d376],_d30;
-and.b64 _d435,_d1316,281474976710656;setp.ne.b64 _p209,_d435,0;@_p209 bra _L49;fence.acq_rel.sys;ld.b64 _d437,[_d440+24];add.s64 _d436,_d437,128;st.relaxed.sys.global.u64 [_d436],_d30;bra.uni _L49;
+and.b64 _d435,_d1316,281474976710656;setp.ne.b64 _p209,_d435,0;@_p209 bra _L49;fence.acq_rel.sys;ld.b64 _d437,[_d440+24];add.s64 _d436,_d437,256;st.relaxed.sys.global.u64 [_d436],_d30;bra.uni _L49;
 _L69: setp.gt.u64 _p171,_d27,32000;@_p171 bra _L120;bra.uni _L48;_L120: shr.u64 _d368,_d27,7;min.u64 _d369,_d368,4000;cvt.u32.u64 _r506,_d369;nanosleep.u32 _r506;bra.uni _L48;_L75:
 ld.b64 _d311,[_d22+16];setp.eq.b64 _p151,_d311,0;mov.b64 _d1312,0;@_p151 bra _L76;ld.relaxed.gpu.global.u32 _r468,[_d311];and.b32 _r466,_r468,1;setp.ne.b32 _p152,_r466,0;@_p152 bra _L76;
-or.b32 _r469,_r468,1;atom.acquire.gpu.global.cas.b32 _r467,[_d311],_r468,_r469;setp.ne.b32 _p153,_r467,_r468;@_p153 bra _L76;ld.b64 _d313,[_d311+24];add.s64 _d312,_d313,256;
+or.b32 _r469,_r468,1;atom.acquire.gpu.global.cas.b32 _r467,[_d311],_r468,_r469;setp.ne.b32 _p153,_r467,_r468;@_p153 bra _L76;ld.b64 _d313,[_d311+24];add.s64 _d312,_d313,384;
 st.relaxed.sys.global.u32 [_d312],_r469;mov.b64 _d1312,_d311;bra.uni _L76;_L79: st.relaxed.gpu.global.u64 [_d318],_d319;mov.b64 _d1317,_d319;_L78: cvt.u32.u64 _r470,_d1317;cvt.u32.u64 _r471,_d314;
 sub.s32 _r472,_r470,_r471;and.b32 _r473,_r472,65535;min.u32 _r474,_r473,512;shr.u32 _r475,_r470,16;shr.u64 _d320,_d314,16;cvt.u32.u64 _r476,_d320;sub.s32 _r477,_r475,_r476;and.b32 _r478,_r477,65535;
 min.u32 _r479,_r478,8;setp.lt.u32 _p157,_r473,513;setp.lt.u32 _p158,_r478,9;{ .reg .b32 tmp; mov.b64 {tmp,_r480},_d1317; }{ .reg .b32 tmp; mov.b64 {tmp,_r481},_d314; }sub.s32 _r482,_r480,_r481;
@@ -5892,7 +5892,7 @@ or.b64 _d771,_d773,_d774;st.mmio.relaxed.sys.global.u64 [_d91],_d771;_L311: sub.
 mov.u32 _r1160,%%lanemask_lt; shr.u32 _r1160,_r1160,31;cvt.u64.u32 _d779,_r1160;or.b64 _d776,_d779,_d778;atom.release.gpu.global.add.u64 _d775,[_d1335],_d776;_L306: shr.u64 _d88,_d721,3;
 ld.b64 _d96,[_d1335+192];add.s64 _d97,_d1335,208;mov.b64 _d1338,0;mov.b32 _r158,1;mov.b32 _r157,0;mov.pred _p880,0;mov.u64 _d780,%%globaltimer;bra.uni _L341;_L342: mov.u64 _d920,%%globaltimer;
 shr.u64 _d924,_d920,18;cvt.u32.u64 _r1294,_d924;add.s64 _d921,_d922,44;st.relaxed.gpu.global.u32 [_d921],_r1294;ld.relaxed.gpu.global.u32 _r1295,[_d922];add.s32 _r1296,_r1295,1;
-ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,256;st.relaxed.sys.global.u32 [_d923],_r1296;st.release.gpu.global.u32 [_d922],_r1296;and.b64 _d926,_d1342,-9223090561878065152;
+ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,384;st.relaxed.sys.global.u32 [_d923],_r1296;st.release.gpu.global.u32 [_d922],_r1296;and.b64 _d926,_d1342,-9223090561878065152;
 setp.eq.b64 _p587,_d926,-9223090561878065152;selp.b32 _r158,_r1296,1,_p587;mov.b64 _d1338,0;mov.b32 _r157,0;_L341: .pragma "nounroll";setp.ne.b32 _p496,_r2003,26;mov.b32 _r2006,_r2003;
 @_p496 bra _L343;ld.acquire.gpu.global.u64 _d1341,[_d718];setp.gt.u64 _p497,_d1341,4294967295;cvt.u32.u64 _r1162,_d1341;sub.s32 _r2004,_r1162,_r131;setp.gt.s32 _p498,_r2004,-1;
 or.pred _p499,_p497,_p498;@_p499 bra _L344;ld.b32 _r1163,[_d1335+168];and.b32 _r159,_r1163,1;setp.eq.b32 _p500,_r159,0;add.s64 _d788,_d1335,520;@_p500 bra _L345;bra.uni _L346;_L345:
@@ -5919,7 +5919,7 @@ selp.b32 _r1182,0,_r1180,_p881;st.relaxed.gpu.global.u32 [_d792],_r1182;_L367: m
 ld.acquire.sys.global.u64 _d801,[_d798];and.b64 _d799,_d796,281474976710656;setp.ne.b64 _p536,_d799,0;@_p536 bra _L371;setp.eq.b64 _p537,_d801,_d796;@_p537 bra _L370;bra.uni _L372;_L370:
 ld.b64 _d103,[_d97];setp.eq.b64 _p541,_d103,0;@_p541 bra _L362;shr.u64 _d819,_d101,18;cvt.u32.u64 _r162,_d819;setp.eq.b32 _p543,_r157,_r162;mov.pred _p542,0;mov.b64 _d1345,0;mov.pred _p883,_p542;
 @_p543 bra _L373;and.b32 _r1202,_r158,1;setp.ne.b32 _p544,_r1202,0;@_p544 bra _L374;or.b32 _r1204,_r158,1;atom.acquire.gpu.global.cas.b32 _r1203,[_d103],_r158,_r1204;setp.ne.b32 _p545,_r1203,_r158;
-@_p545 bra _L374;ld.b64 _d824,[_d103+24];add.s64 _d820,_d824,256;st.relaxed.sys.global.u32 [_d820],_r1204;add.s64 _d822,_d103,8;ld.relaxed.gpu.global.u64 _d821,[_d822];add.s64 _d826,_d103,16;
+@_p545 bra _L374;ld.b64 _d824,[_d103+24];add.s64 _d820,_d824,384;st.relaxed.sys.global.u32 [_d820],_r1204;add.s64 _d822,_d103,8;ld.relaxed.gpu.global.u64 _d821,[_d822];add.s64 _d826,_d103,16;
 ld.relaxed.gpu.global.u64 _d1344,[_d826];ld.b64 _d823,[_d103+24];ld.acquire.sys.global.u64 _d827,[_d823];and.b64 _d825,_d821,281474976710656;setp.ne.b64 _p546,_d825,0;@_p546 bra _L375;
 setp.eq.b64 _p547,_d827,_d821;mov.pred _p882,0;mov.b64 _d1345,0;@_p547 bra _L376;st.relaxed.gpu.global.u64 [_d826],_d827;mov.b64 _d1344,_d827;_L375: cvt.u32.u64 _r1205,_d1344;cvt.u32.u64 _r1206,_d821;
 sub.s32 _r1207,_r1205,_r1206;and.b32 _r1208,_r1207,65535;min.u32 _r1209,_r1208,512;shr.u32 _r1210,_r1205,16;shr.u64 _d828,_d821,16;cvt.u32.u64 _r1211,_d828;sub.s32 _r1212,_r1210,_r1211;
@@ -5929,10 +5929,10 @@ selp.b64 _d831,_d830,0,_p549;selp.b64 _d832,_d831,0,_p548;cvt.u64.u32 _d833,_r12
 shl.b64 _d838,_d837,16;and.b64 _d839,_d838,4294901760;or.b64 _d840,_d839,_d835;add.s64 _d841,_d832,_d821;and.b64 _d842,_d841,281470681743360;or.b64 _d843,_d840,_d842;setp.eq.b64 _p550,_d843,_d1344;
 or.b64 _d844,_d843,281474976710656;selp.b64 _d1345,_d843,_d844,_p550;mov.pred _p882,-1;_L376: mov.pred _p883,-1;mov.b32 _r157,_r162;@_p882 bra _L373;mov.u64 _d845,%%globaltimer;shr.u64 _d848,_d845,18;
 cvt.u32.u64 _r1220,_d848;add.s64 _d846,_d103,44;st.relaxed.gpu.global.u32 [_d846],_r1220;ld.relaxed.gpu.global.u32 _r1221,[_d103];add.s32 _r1222,_r1221,1;ld.b64 _d849,[_d103+24];
-add.s64 _d847,_d849,256;st.relaxed.sys.global.u32 [_d847],_r1222;st.release.gpu.global.u32 [_d103],_r1222;_L374: ld.relaxed.gpu.global.u32 _r158,[_d103];mov.b32 _r157,_r162;mov.b64 _d1345,0;
+add.s64 _d847,_d849,384;st.relaxed.sys.global.u32 [_d847],_r1222;st.release.gpu.global.u32 [_d103],_r1222;_L374: ld.relaxed.gpu.global.u32 _r158,[_d103];mov.b32 _r157,_r162;mov.b64 _d1345,0;
 mov.pred _p883,_p542;_L373: not.pred _p551,_p883;@_p551 bra _L362;or.b64 _d1342,_d1345,-9223372036854775808;bra.uni _L361;_L359: cvt.u64.u32 _d1342,_r2006;_L361: setp.eq.b64 _p553,_d1338,0;
 @_p553 bra _L377;mov.u64 _d852,%%globaltimer;shr.u64 _d855,_d852,18;cvt.u32.u64 _r1224,_d855;add.s64 _d853,_d1338,44;st.relaxed.gpu.global.u32 [_d853],_r1224;ld.relaxed.gpu.global.u32 _r1225,[_d1338];
-add.s32 _r1226,_r1225,1;ld.b64 _d856,[_d1338+24];add.s64 _d854,_d856,256;st.relaxed.sys.global.u32 [_d854],_r1226;st.release.gpu.global.u32 [_d1338],_r1226;_L377:
+add.s32 _r1226,_r1225,1;ld.b64 _d856,[_d1338+24];add.s64 _d854,_d856,384;st.relaxed.sys.global.u32 [_d854],_r1226;st.release.gpu.global.u32 [_d1338],_r1226;_L377:
 setp.gt.u64 _p554,_d1342,4611686018427387903;@_p554 bra _L378;bra.uni _L379;_L378: and.b64 _d859,_d1342,4611686018427387904;setp.eq.b64 _p555,_d859,0;add.s64 _d860,_d96,16;
 selp.b64 _d861,_d97,_d860,_p555;ld.b64 _d922,[_d861];add.s64 _d858,_d922,8;ld.relaxed.gpu.global.u64 _d857,[_d858];cvt.u32.u64 _r163,_d1342;shr.u32 _r1227,_r163,16;shr.u64 _d862,_d857,16;
 cvt.u32.u64 _r164,_d862;sub.s32 _r1228,_r1227,_r164;and.b32 _r165,_r1228,65535;setp.eq.b32 _p556,_r165,0;@_p556 bra _L380;mov.b32 _r2007,0;bra.uni _L381;_L382: add.s32 _r2007,_r2007,1;
@@ -5972,10 +5972,10 @@ atom.relaxed.gpu.global.add.u64 _d1349,[_d116],_d112;bra.uni _L409;_L406: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1349,[_d116],_d113,_d112;bra.uni _L409;_L408: st.relaxed.sys.global.u64 [_d116],_d112;mov.b64 _d1349,0;bra.uni _L409;_L412: st.relaxed.sys.global.u64 [_d116],_d112;
 mov.b64 _d1349,0;_L409: and.b64 _d912,_d115,4294967288;or.b64 _d913,_d114,_d912;setp.eq.b64 _p584,_d913,0;@_p584 bra _L402;st.relaxed.sys.global.u64 [_d913],_d1349;bra.uni _L402;_L400:
 mov.u64 _d914,%%globaltimer;shr.u64 _d916,_d914,18;cvt.u32.u64 _r1293,_d916;add.s64 _d915,_d922,40;st.relaxed.gpu.global.u32 [_d915],_r1293;st.relaxed.gpu.global.u64 [_d858],_d104;
-and.b64 _d917,_d1342,281474976710656;setp.ne.b64 _p586,_d917,0;@_p586 bra _L342;fence.acq_rel.sys;ld.b64 _d919,[_d922+24];add.s64 _d918,_d919,128;st.relaxed.sys.global.u64 [_d918],_d104;bra.uni _L342;
+and.b64 _d917,_d1342,281474976710656;setp.ne.b64 _p586,_d917,0;@_p586 bra _L342;fence.acq_rel.sys;ld.b64 _d919,[_d922+24];add.s64 _d918,_d919,256;st.relaxed.sys.global.u64 [_d918],_d104;bra.uni _L342;
 _L362: setp.gt.u64 _p552,_d101,32000;@_p552 bra _L413;bra.uni _L341;_L413: shr.u64 _d850,_d101,7;min.u64 _d851,_d850,4000;cvt.u32.u64 _r1223,_d851;nanosleep.u32 _r1223;bra.uni _L341;_L368:
 ld.b64 _d793,[_d96+16];setp.eq.b64 _p532,_d793,0;mov.b64 _d1338,0;@_p532 bra _L369;ld.relaxed.gpu.global.u32 _r1185,[_d793];and.b32 _r1183,_r1185,1;setp.ne.b32 _p533,_r1183,0;@_p533 bra _L369;
-or.b32 _r1186,_r1185,1;atom.acquire.gpu.global.cas.b32 _r1184,[_d793],_r1185,_r1186;setp.ne.b32 _p534,_r1184,_r1185;@_p534 bra _L369;ld.b64 _d795,[_d793+24];add.s64 _d794,_d795,256;
+or.b32 _r1186,_r1185,1;atom.acquire.gpu.global.cas.b32 _r1184,[_d793],_r1185,_r1186;setp.ne.b32 _p534,_r1184,_r1185;@_p534 bra _L369;ld.b64 _d795,[_d793+24];add.s64 _d794,_d795,384;
 st.relaxed.sys.global.u32 [_d794],_r1186;mov.b64 _d1338,_d793;bra.uni _L369;_L372: st.relaxed.gpu.global.u64 [_d800],_d801;mov.b64 _d1343,_d801;_L371: cvt.u32.u64 _r1187,_d1343;
 cvt.u32.u64 _r1188,_d796;sub.s32 _r1189,_r1187,_r1188;and.b32 _r1190,_r1189,65535;min.u32 _r1191,_r1190,512;shr.u32 _r1192,_r1187,16;shr.u64 _d802,_d796,16;cvt.u32.u64 _r1193,_d802;
 sub.s32 _r1194,_r1192,_r1193;and.b32 _r1195,_r1194,65535;min.u32 _r1196,_r1195,8;setp.lt.u32 _p538,_r1190,513;setp.lt.u32 _p539,_r1195,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1197},_d1343; }
@@ -6057,7 +6057,7 @@ cvt.u64.u32 _d1009,_r1461;shl.b64 _d1010,_d1009,32;cvt.u64.u32 _d1011,_r1459;or.
 mul.wide.u32 _d1014,_r1462,8;not.b64 _d1015,_d1014;or.b64 _d1013,_d1015,_d121;atom.release.gpu.global.add.u64 _d1012,[_d57],_d1013;_L436: shr.u64 _d127,_d958,3;ld.b64 _d135,[_d57+192];
 add.s64 _d136,_d57,208;mov.b64 _d1354,0;mov.b32 _r208,1;mov.b32 _r207,0;mov.pred _p884,0;mov.u64 _d1016,%%globaltimer;bra.uni _L471;_L472: mov.u64 _d1156,%%globaltimer;shr.u64 _d1160,_d1156,18;
 cvt.u32.u64 _r1595,_d1160;add.s64 _d1157,_d1158,44;st.relaxed.gpu.global.u32 [_d1157],_r1595;ld.relaxed.gpu.global.u32 _r1596,[_d1158];add.s32 _r1597,_r1596,1;ld.b64 _d1161,[_d1158+24];
-add.s64 _d1159,_d1161,256;st.relaxed.sys.global.u32 [_d1159],_r1597;st.release.gpu.global.u32 [_d1158],_r1597;and.b64 _d1162,_d1358,-9223090561878065152;setp.eq.b64 _p761,_d1162,-9223090561878065152;
+add.s64 _d1159,_d1161,384;st.relaxed.sys.global.u32 [_d1159],_r1597;st.release.gpu.global.u32 [_d1158],_r1597;and.b64 _d1162,_d1358,-9223090561878065152;setp.eq.b64 _p761,_d1162,-9223090561878065152;
 selp.b32 _r208,_r1597,1,_p761;mov.b64 _d1354,0;mov.b32 _r207,0;_L471: .pragma "nounroll";setp.ne.b32 _p666,_r2034,26;mov.b32 _r2037,_r2034;@_p666 bra _L473;ld.acquire.gpu.global.u64 _d1357,[_d943];
 setp.gt.u64 _p667,_d1357,4294967295;cvt.u32.u64 _r1463,_d1357;sub.s32 _r2035,_r1463,_r178;setp.gt.s32 _p668,_r2035,-1;or.pred _p669,_p667,_p668;@_p669 bra _L474;ld.b32 _r1464,[_d57+168];
 and.b32 _r209,_r1464,1;setp.eq.b32 _p670,_r209,0;add.s64 _d1024,_d57,520;@_p670 bra _L475;bra.uni _L476;_L475: ld.b64 _d137,[_d57+176];add.s64 _d1017,_d137,60;
@@ -6084,7 +6084,7 @@ selp.b32 _r1483,0,_r1481,_p885;st.relaxed.gpu.global.u32 [_d1028],_r1483;_L497: 
 ld.acquire.sys.global.u64 _d1037,[_d1034];and.b64 _d1035,_d1032,281474976710656;setp.ne.b64 _p706,_d1035,0;@_p706 bra _L501;setp.eq.b64 _p707,_d1037,_d1032;@_p707 bra _L500;bra.uni _L502;_L500:
 ld.b64 _d142,[_d136];setp.eq.b64 _p711,_d142,0;@_p711 bra _L492;shr.u64 _d1055,_d140,18;cvt.u32.u64 _r212,_d1055;setp.eq.b32 _p713,_r207,_r212;mov.pred _p712,0;mov.b64 _d1361,0;mov.pred _p887,_p712;
 @_p713 bra _L503;and.b32 _r1503,_r208,1;setp.ne.b32 _p714,_r1503,0;@_p714 bra _L504;or.b32 _r1505,_r208,1;atom.acquire.gpu.global.cas.b32 _r1504,[_d142],_r208,_r1505;setp.ne.b32 _p715,_r1504,_r208;
-@_p715 bra _L504;ld.b64 _d1060,[_d142+24];add.s64 _d1056,_d1060,256;st.relaxed.sys.global.u32 [_d1056],_r1505;add.s64 _d1058,_d142,8;ld.relaxed.gpu.global.u64 _d1057,[_d1058];add.s64 _d1062,_d142,16;
+@_p715 bra _L504;ld.b64 _d1060,[_d142+24];add.s64 _d1056,_d1060,384;st.relaxed.sys.global.u32 [_d1056],_r1505;add.s64 _d1058,_d142,8;ld.relaxed.gpu.global.u64 _d1057,[_d1058];add.s64 _d1062,_d142,16;
 ld.relaxed.gpu.global.u64 _d1360,[_d1062];ld.b64 _d1059,[_d142+24];ld.acquire.sys.global.u64 _d1063,[_d1059];and.b64 _d1061,_d1057,281474976710656;setp.ne.b64 _p716,_d1061,0;@_p716 bra _L505;
 setp.eq.b64 _p717,_d1063,_d1057;mov.pred _p886,0;mov.b64 _d1361,0;@_p717 bra _L506;st.relaxed.gpu.global.u64 [_d1062],_d1063;mov.b64 _d1360,_d1063;_L505: cvt.u32.u64 _r1506,_d1360;
 cvt.u32.u64 _r1507,_d1057;sub.s32 _r1508,_r1506,_r1507;and.b32 _r1509,_r1508,65535;min.u32 _r1510,_r1509,512;shr.u32 _r1511,_r1506,16;shr.u64 _d1064,_d1057,16;cvt.u32.u64 _r1512,_d1064;
@@ -6094,10 +6094,10 @@ selp.b64 _d1067,_d1066,0,_p719;selp.b64 _d1068,_d1067,0,_p718;cvt.u64.u32 _d1069
 shl.b64 _d1074,_d1073,16;and.b64 _d1075,_d1074,4294901760;or.b64 _d1076,_d1075,_d1071;add.s64 _d1077,_d1068,_d1057;and.b64 _d1078,_d1077,281470681743360;or.b64 _d1079,_d1076,_d1078;
 setp.eq.b64 _p720,_d1079,_d1360;or.b64 _d1080,_d1079,281474976710656;selp.b64 _d1361,_d1079,_d1080,_p720;mov.pred _p886,-1;_L506: mov.pred _p887,-1;mov.b32 _r207,_r212;@_p886 bra _L503;
 mov.u64 _d1081,%%globaltimer;shr.u64 _d1084,_d1081,18;cvt.u32.u64 _r1521,_d1084;add.s64 _d1082,_d142,44;st.relaxed.gpu.global.u32 [_d1082],_r1521;ld.relaxed.gpu.global.u32 _r1522,[_d142];
-add.s32 _r1523,_r1522,1;ld.b64 _d1085,[_d142+24];add.s64 _d1083,_d1085,256;st.relaxed.sys.global.u32 [_d1083],_r1523;st.release.gpu.global.u32 [_d142],_r1523;_L504:
+add.s32 _r1523,_r1522,1;ld.b64 _d1085,[_d142+24];add.s64 _d1083,_d1085,384;st.relaxed.sys.global.u32 [_d1083],_r1523;st.release.gpu.global.u32 [_d142],_r1523;_L504:
 ld.relaxed.gpu.global.u32 _r208,[_d142];mov.b32 _r207,_r212;mov.b64 _d1361,0;mov.pred _p887,_p712;_L503: not.pred _p721,_p887;@_p721 bra _L492;or.b64 _d1358,_d1361,-9223372036854775808;bra.uni _L491;
 _L489: cvt.u64.u32 _d1358,_r2037;_L491: setp.eq.b64 _p723,_d1354,0;@_p723 bra _L507;mov.u64 _d1088,%%globaltimer;shr.u64 _d1091,_d1088,18;cvt.u32.u64 _r1525,_d1091;add.s64 _d1089,_d1354,44;
-st.relaxed.gpu.global.u32 [_d1089],_r1525;ld.relaxed.gpu.global.u32 _r1526,[_d1354];add.s32 _r1527,_r1526,1;ld.b64 _d1092,[_d1354+24];add.s64 _d1090,_d1092,256;
+st.relaxed.gpu.global.u32 [_d1089],_r1525;ld.relaxed.gpu.global.u32 _r1526,[_d1354];add.s32 _r1527,_r1526,1;ld.b64 _d1092,[_d1354+24];add.s64 _d1090,_d1092,384;
 st.relaxed.sys.global.u32 [_d1090],_r1527;st.release.gpu.global.u32 [_d1354],_r1527;_L507: setp.gt.u64 _p724,_d1358,4611686018427387903;cvt.u32.u64 _r1910,_d1358;@_p724 bra _L508;bra.uni _L509;_L508:
 and.b64 _d1095,_d1358,4611686018427387904;setp.eq.b64 _p725,_d1095,0;add.s64 _d1096,_d135,16;selp.b64 _d1097,_d136,_d1096,_p725;ld.b64 _d1158,[_d1097];add.s64 _d1094,_d1158,8;
 ld.relaxed.gpu.global.u64 _d1093,[_d1094];shr.u32 _r1528,_r1910,16;shr.u64 _d1098,_d1093,16;cvt.u32.u64 _r213,_d1098;sub.s32 _r1529,_r1528,_r213;and.b32 _r214,_r1529,65535;setp.eq.b32 _p726,_r214,0;
@@ -6139,10 +6139,10 @@ atom.relaxed.sys.global.cas.b64 _d1365,[_d155],_d152,_d151;bra.uni _L539;_L540: 
 mov.b64 _d1365,0;bra.uni _L539;_L542: st.relaxed.sys.global.u64 [_d155],_d151;mov.b64 _d1365,0;_L539: and.b64 _d1148,_d154,4294967288;or.b64 _d1149,_d153,_d1148;setp.eq.b64 _p758,_d1149,0;
 @_p758 bra _L532;st.relaxed.sys.global.u64 [_d1149],_d1365;bra.uni _L532;_L530: mov.u64 _d1150,%%globaltimer;shr.u64 _d1152,_d1150,18;cvt.u32.u64 _r1594,_d1152;add.s64 _d1151,_d1158,40;
 st.relaxed.gpu.global.u32 [_d1151],_r1594;st.relaxed.gpu.global.u64 [_d1094],_d143;and.b64 _d1153,_d1358,281474976710656;setp.ne.b64 _p760,_d1153,0;@_p760 bra _L472;fence.acq_rel.sys;
-ld.b64 _d1155,[_d1158+24];add.s64 _d1154,_d1155,128;st.relaxed.sys.global.u64 [_d1154],_d143;bra.uni _L472;_L492: setp.gt.u64 _p722,_d140,32000;@_p722 bra _L543;bra.uni _L471;_L543:
+ld.b64 _d1155,[_d1158+24];add.s64 _d1154,_d1155,256;st.relaxed.sys.global.u64 [_d1154],_d143;bra.uni _L472;_L492: setp.gt.u64 _p722,_d140,32000;@_p722 bra _L543;bra.uni _L471;_L543:
 shr.u64 _d1086,_d140,7;min.u64 _d1087,_d1086,4000;cvt.u32.u64 _r1524,_d1087;nanosleep.u32 _r1524;bra.uni _L471;_L498: ld.b64 _d1029,[_d135+16];setp.eq.b64 _p702,_d1029,0;mov.b64 _d1354,0;
 @_p702 bra _L499;ld.relaxed.gpu.global.u32 _r1486,[_d1029];and.b32 _r1484,_r1486,1;setp.ne.b32 _p703,_r1484,0;@_p703 bra _L499;or.b32 _r1487,_r1486,1;
-atom.acquire.gpu.global.cas.b32 _r1485,[_d1029],_r1486,_r1487;setp.ne.b32 _p704,_r1485,_r1486;@_p704 bra _L499;ld.b64 _d1031,[_d1029+24];add.s64 _d1030,_d1031,256;
+atom.acquire.gpu.global.cas.b32 _r1485,[_d1029],_r1486,_r1487;setp.ne.b32 _p704,_r1485,_r1486;@_p704 bra _L499;ld.b64 _d1031,[_d1029+24];add.s64 _d1030,_d1031,384;
 st.relaxed.sys.global.u32 [_d1030],_r1487;mov.b64 _d1354,_d1029;bra.uni _L499;_L502: st.relaxed.gpu.global.u64 [_d1036],_d1037;mov.b64 _d1359,_d1037;_L501: cvt.u32.u64 _r1488,_d1359;
 cvt.u32.u64 _r1489,_d1032;sub.s32 _r1490,_r1488,_r1489;and.b32 _r1491,_r1490,65535;min.u32 _r1492,_r1491,512;shr.u32 _r1493,_r1488,16;shr.u64 _d1038,_d1032,16;cvt.u32.u64 _r1494,_d1038;
 sub.s32 _r1495,_r1493,_r1494;and.b32 _r1496,_r1495,65535;min.u32 _r1497,_r1496,8;setp.lt.u32 _p708,_r1491,513;setp.lt.u32 _p709,_r1496,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1498},_d1359; }
@@ -6380,7 +6380,7 @@ st.relaxed.sys.global.u32 [_d16],_r469;setp.eq.b64 _p120,_d17,0;@_p120 bra _L25;
 prmt.b32 _r472,_r19,0,0x123U;shr.u32 _r473,_r472,8;cvt.u64.u32 _d291,_r473;shl.b64 _d292,_d291,32;cvt.u64.u32 _d293,_r471;or.b64 _d290,_d292,_d293;st.mmio.relaxed.sys.global.u64 [_d17],_d290;_L25:
 sub.s32 _r474,_r1971,_r22;mul.wide.u32 _d296,_r474,8;not.b64 _d297,_d296;or.b64 _d295,_d297,_d8;atom.release.gpu.global.add.u64 _d294,[_d4],_d295;_L20: shr.u64 _d14,_d240,3;ld.b64 _d22,[_d4+192];
 add.s64 _d23,_d4,208;mov.b64 _d1312,0;mov.b32 _r44,1;mov.b32 _r43,0;mov.pred _p877,0;mov.u64 _d298,%%globaltimer;bra.uni _L55;_L56: mov.u64 _d438,%%globaltimer;shr.u64 _d442,_d438,18;
-cvt.u32.u64 _r607,_d442;add.s64 _d439,_d440,44;st.relaxed.gpu.global.u32 [_d439],_r607;ld.relaxed.gpu.global.u32 _r608,[_d440];add.s32 _r609,_r608,1;ld.b64 _d443,[_d440+24];add.s64 _d441,_d443,256;
+cvt.u32.u64 _r607,_d442;add.s64 _d439,_d440,44;st.relaxed.gpu.global.u32 [_d439],_r607;ld.relaxed.gpu.global.u32 _r608,[_d440];add.s32 _r609,_r608,1;ld.b64 _d443,[_d440+24];add.s64 _d441,_d443,384;
 st.relaxed.sys.global.u32 [_d441],_r609;st.release.gpu.global.u32 [_d440],_r609;and.b64 _d444,_d1316,-9223090561878065152;setp.eq.b64 _p216,_d444,-9223090561878065152;selp.b32 _r44,_r609,1,_p216;
 mov.b64 _d1312,0;mov.b32 _r43,0;_L55: .pragma "nounroll";setp.ne.b32 _p121,_r1978,26;mov.b32 _r1981,_r1978;@_p121 bra _L57;ld.acquire.gpu.global.u64 _d1315,[_d1308];
 setp.gt.u64 _p122,_d1315,4294967295;cvt.u32.u64 _r475,_d1315;sub.s32 _r1979,_r475,_r16;setp.gt.s32 _p123,_r1979,-1;or.pred _p124,_p122,_p123;@_p124 bra _L58;ld.b32 _r476,[_d4+168];
@@ -6407,7 +6407,7 @@ selp.b32 _r495,0,_r493,_p878;st.relaxed.gpu.global.u32 [_d310],_r495;_L81: mov.b
 ld.acquire.sys.global.u64 _d319,[_d316];and.b64 _d317,_d314,281474976710656;setp.ne.b64 _p161,_d317,0;@_p161 bra _L85;setp.eq.b64 _p162,_d319,_d314;@_p162 bra _L84;bra.uni _L86;_L84:
 ld.b64 _d29,[_d23];setp.eq.b64 _p166,_d29,0;@_p166 bra _L76;shr.u64 _d337,_d27,18;cvt.u32.u64 _r48,_d337;setp.eq.b32 _p168,_r43,_r48;mov.pred _p167,0;mov.b64 _d1319,0;mov.pred _p880,_p167;
 @_p168 bra _L87;and.b32 _r515,_r44,1;setp.ne.b32 _p169,_r515,0;@_p169 bra _L88;or.b32 _r517,_r44,1;atom.acquire.gpu.global.cas.b32 _r516,[_d29],_r44,_r517;setp.ne.b32 _p170,_r516,_r44;@_p170 bra _L88;
-ld.b64 _d342,[_d29+24];add.s64 _d338,_d342,256;st.relaxed.sys.global.u32 [_d338],_r517;add.s64 _d340,_d29,8;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s64 _d344,_d29,16;
+ld.b64 _d342,[_d29+24];add.s64 _d338,_d342,384;st.relaxed.sys.global.u32 [_d338],_r517;add.s64 _d340,_d29,8;ld.relaxed.gpu.global.u64 _d339,[_d340];add.s64 _d344,_d29,16;
 ld.relaxed.gpu.global.u64 _d1318,[_d344];ld.b64 _d341,[_d29+24];ld.acquire.sys.global.u64 _d345,[_d341];and.b64 _d343,_d339,281474976710656;setp.ne.b64 _p171,_d343,0;@_p171 bra _L89;
 setp.eq.b64 _p172,_d345,_d339;mov.pred _p879,0;mov.b64 _d1319,0;@_p172 bra _L90;st.relaxed.gpu.global.u64 [_d344],_d345;mov.b64 _d1318,_d345;_L89: cvt.u32.u64 _r518,_d1318;cvt.u32.u64 _r519,_d339;
 sub.s32 _r520,_r518,_r519;and.b32 _r521,_r520,65535;min.u32 _r522,_r521,512;shr.u32 _r523,_r518,16;shr.u64 _d346,_d339,16;cvt.u32.u64 _r524,_d346;sub.s32 _r525,_r523,_r524;and.b32 _r526,_r525,65535;
@@ -6416,10 +6416,10 @@ and.b32 _r531,_r530,65535;min.u32 _r532,_r531,512;cvt.u64.u32 _d347,_r532;shl.b6
 add.s64 _d352,_d339,_d351;and.b64 _d353,_d352,65535;cvt.u64.u32 _d354,_r527;add.s64 _d355,_d346,_d354;shl.b64 _d356,_d355,16;and.b64 _d357,_d356,4294901760;or.b64 _d358,_d357,_d353;
 add.s64 _d359,_d350,_d339;and.b64 _d360,_d359,281470681743360;or.b64 _d361,_d358,_d360;setp.eq.b64 _p175,_d361,_d1318;or.b64 _d362,_d361,281474976710656;selp.b64 _d1319,_d361,_d362,_p175;
 mov.pred _p879,-1;_L90: mov.pred _p880,-1;mov.b32 _r43,_r48;@_p879 bra _L87;mov.u64 _d363,%%globaltimer;shr.u64 _d366,_d363,18;cvt.u32.u64 _r533,_d366;add.s64 _d364,_d29,44;
-st.relaxed.gpu.global.u32 [_d364],_r533;ld.relaxed.gpu.global.u32 _r534,[_d29];add.s32 _r535,_r534,1;ld.b64 _d367,[_d29+24];add.s64 _d365,_d367,256;st.relaxed.sys.global.u32 [_d365],_r535;
+st.relaxed.gpu.global.u32 [_d364],_r533;ld.relaxed.gpu.global.u32 _r534,[_d29];add.s32 _r535,_r534,1;ld.b64 _d367,[_d29+24];add.s64 _d365,_d367,384;st.relaxed.sys.global.u32 [_d365],_r535;
 st.release.gpu.global.u32 [_d29],_r535;_L88: ld.relaxed.gpu.global.u32 _r44,[_d29];mov.b32 _r43,_r48;mov.b64 _d1319,0;mov.pred _p880,_p167;_L87: not.pred _p176,_p880;@_p176 bra _L76;
 or.b64 _d1316,_d1319,-9223372036854775808;bra.uni _L75;_L73: cvt.u64.u32 _d1316,_r1981;_L75: setp.eq.b64 _p178,_d1312,0;@_p178 bra _L91;mov.u64 _d370,%%globaltimer;shr.u64 _d373,_d370,18;
-cvt.u32.u64 _r537,_d373;add.s64 _d371,_d1312,44;st.relaxed.gpu.global.u32 [_d371],_r537;ld.relaxed.gpu.global.u32 _r538,[_d1312];add.s32 _r539,_r538,1;ld.b64 _d374,[_d1312+24];add.s64 _d372,_d374,256;
+cvt.u32.u64 _r537,_d373;add.s64 _d371,_d1312,44;st.relaxed.gpu.global.u32 [_d371],_r537;ld.relaxed.gpu.global.u32 _r538,[_d1312];add.s32 _r539,_r538,1;ld.b64 _d374,[_d1312+24];add.s64 _d372,_d374,384;
 st.relaxed.sys.global.u32 [_d372],_r539;st.release.gpu.global.u32 [_d1312],_r539;_L91: setp.gt.u64 _p179,_d1316,4611686018427387903;@_p179 bra _L92;bra.uni _L93;_L92:
 and.b64 _d377,_d1316,4611686018427387904;setp.eq.b64 _p180,_d377,0;add.s64 _d378,_d22,16;selp.b64 _d379,_d23,_d378,_p180;ld.b64 _d440,[_d379];add.s64 _d376,_d440,8;
 ld.relaxed.gpu.global.u64 _d375,[_d376];cvt.u32.u64 _r49,_d1316;shr.u32 _r540,_r49,16;shr.u64 _d380,_d375,16;cvt.u32.u64 _r50,_d380;sub.s32 _r541,_r540,_r50;and.b32 _r51,_r541,65535;
@@ -6458,10 +6458,10 @@ setp.eq.b16 _p211,_s2,0;@_p211 bra _L120;setp.eq.b16 _p212,_s2,1;@_p212 bra _L12
 mov.b64 _d1323,0;bra.uni _L123;_L124: atom.relaxed.gpu.global.cas.b64 _d1323,[_d42],_d39,_d38;bra.uni _L123;_L122: atom.relaxed.sys.global.cas.b64 _d1323,[_d42],_d39,_d38;bra.uni _L123;_L126:
 st.relaxed.sys.global.u64 [_d42],_d38;mov.b64 _d1323,0;_L123: and.b64 _d430,_d41,4294967288;or.b64 _d431,_d40,_d430;setp.eq.b64 _p213,_d431,0;@_p213 bra _L116;st.relaxed.sys.global.u64 [_d431],_d1323;
 bra.uni _L116;_L114: mov.u64 _d432,%%globaltimer;shr.u64 _d434,_d432,18;cvt.u32.u64 _r606,_d434;add.s64 _d433,_d440,40;st.relaxed.gpu.global.u32 [_d433],_r606;st.relaxed.gpu.global.u64 [_d376],_d30;
-and.b64 _d435,_d1316,281474976710656;setp.ne.b64 _p215,_d435,0;@_p215 bra _L56;fence.acq_rel.sys;ld.b64 _d437,[_d440+24];add.s64 _d436,_d437,128;st.relaxed.sys.global.u64 [_d436],_d30;bra.uni _L56;
+and.b64 _d435,_d1316,281474976710656;setp.ne.b64 _p215,_d435,0;@_p215 bra _L56;fence.acq_rel.sys;ld.b64 _d437,[_d440+24];add.s64 _d436,_d437,256;st.relaxed.sys.global.u64 [_d436],_d30;bra.uni _L56;
 _L76: setp.gt.u64 _p177,_d27,32000;@_p177 bra _L127;bra.uni _L55;_L127: shr.u64 _d368,_d27,7;min.u64 _d369,_d368,4000;cvt.u32.u64 _r536,_d369;nanosleep.u32 _r536;bra.uni _L55;_L82:
 ld.b64 _d311,[_d22+16];setp.eq.b64 _p157,_d311,0;mov.b64 _d1312,0;@_p157 bra _L83;ld.relaxed.gpu.global.u32 _r498,[_d311];and.b32 _r496,_r498,1;setp.ne.b32 _p158,_r496,0;@_p158 bra _L83;
-or.b32 _r499,_r498,1;atom.acquire.gpu.global.cas.b32 _r497,[_d311],_r498,_r499;setp.ne.b32 _p159,_r497,_r498;@_p159 bra _L83;ld.b64 _d313,[_d311+24];add.s64 _d312,_d313,256;
+or.b32 _r499,_r498,1;atom.acquire.gpu.global.cas.b32 _r497,[_d311],_r498,_r499;setp.ne.b32 _p159,_r497,_r498;@_p159 bra _L83;ld.b64 _d313,[_d311+24];add.s64 _d312,_d313,384;
 st.relaxed.sys.global.u32 [_d312],_r499;mov.b64 _d1312,_d311;bra.uni _L83;_L86: st.relaxed.gpu.global.u64 [_d318],_d319;mov.b64 _d1317,_d319;_L85: cvt.u32.u64 _r500,_d1317;cvt.u32.u64 _r501,_d314;
 sub.s32 _r502,_r500,_r501;and.b32 _r503,_r502,65535;min.u32 _r504,_r503,512;shr.u32 _r505,_r500,16;shr.u64 _d320,_d314,16;cvt.u32.u64 _r506,_d320;sub.s32 _r507,_r505,_r506;and.b32 _r508,_r507,65535;
 min.u32 _r509,_r508,8;setp.lt.u32 _p163,_r503,513;setp.lt.u32 _p164,_r508,9;{ .reg .b32 tmp; mov.b64 {tmp,_r510},_d1317; }{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d314; }sub.s32 _r512,_r510,_r511;
@@ -6743,7 +6743,7 @@ or.b64 _d771,_d773,_d774;st.mmio.relaxed.sys.global.u64 [_d91],_d771;_L319: sub.
 mov.u32 _r1196,%%lanemask_lt; shr.u32 _r1196,_r1196,31;cvt.u64.u32 _d779,_r1196;or.b64 _d776,_d779,_d778;atom.release.gpu.global.add.u64 _d775,[_d1335],_d776;_L314: shr.u64 _d88,_d721,3;
 ld.b64 _d96,[_d1335+192];add.s64 _d97,_d1335,208;mov.b64 _d1338,0;mov.b32 _r160,1;mov.b32 _r159,0;mov.pred _p886,0;mov.u64 _d780,%%globaltimer;bra.uni _L349;_L350: mov.u64 _d920,%%globaltimer;
 shr.u64 _d924,_d920,18;cvt.u32.u64 _r1330,_d924;add.s64 _d921,_d922,44;st.relaxed.gpu.global.u32 [_d921],_r1330;ld.relaxed.gpu.global.u32 _r1331,[_d922];add.s32 _r1332,_r1331,1;
-ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,256;st.relaxed.sys.global.u32 [_d923],_r1332;st.release.gpu.global.u32 [_d922],_r1332;and.b64 _d926,_d1342,-9223090561878065152;
+ld.b64 _d925,[_d922+24];add.s64 _d923,_d925,384;st.relaxed.sys.global.u32 [_d923],_r1332;st.release.gpu.global.u32 [_d922],_r1332;and.b64 _d926,_d1342,-9223090561878065152;
 setp.eq.b64 _p593,_d926,-9223090561878065152;selp.b32 _r160,_r1332,1,_p593;mov.b64 _d1338,0;mov.b32 _r159,0;_L349: .pragma "nounroll";setp.ne.b32 _p502,_r2047,26;mov.b32 _r2050,_r2047;
 @_p502 bra _L351;ld.acquire.gpu.global.u64 _d1341,[_d718];setp.gt.u64 _p503,_d1341,4294967295;cvt.u32.u64 _r1198,_d1341;sub.s32 _r2048,_r1198,_r133;setp.gt.s32 _p504,_r2048,-1;
 or.pred _p505,_p503,_p504;@_p505 bra _L352;ld.b32 _r1199,[_d1335+168];and.b32 _r161,_r1199,1;setp.eq.b32 _p506,_r161,0;add.s64 _d788,_d1335,520;@_p506 bra _L353;bra.uni _L354;_L353:
@@ -6770,7 +6770,7 @@ selp.b32 _r1218,0,_r1216,_p887;st.relaxed.gpu.global.u32 [_d792],_r1218;_L375: m
 ld.acquire.sys.global.u64 _d801,[_d798];and.b64 _d799,_d796,281474976710656;setp.ne.b64 _p542,_d799,0;@_p542 bra _L379;setp.eq.b64 _p543,_d801,_d796;@_p543 bra _L378;bra.uni _L380;_L378:
 ld.b64 _d103,[_d97];setp.eq.b64 _p547,_d103,0;@_p547 bra _L370;shr.u64 _d819,_d101,18;cvt.u32.u64 _r164,_d819;setp.eq.b32 _p549,_r159,_r164;mov.pred _p548,0;mov.b64 _d1345,0;mov.pred _p889,_p548;
 @_p549 bra _L381;and.b32 _r1238,_r160,1;setp.ne.b32 _p550,_r1238,0;@_p550 bra _L382;or.b32 _r1240,_r160,1;atom.acquire.gpu.global.cas.b32 _r1239,[_d103],_r160,_r1240;setp.ne.b32 _p551,_r1239,_r160;
-@_p551 bra _L382;ld.b64 _d824,[_d103+24];add.s64 _d820,_d824,256;st.relaxed.sys.global.u32 [_d820],_r1240;add.s64 _d822,_d103,8;ld.relaxed.gpu.global.u64 _d821,[_d822];add.s64 _d826,_d103,16;
+@_p551 bra _L382;ld.b64 _d824,[_d103+24];add.s64 _d820,_d824,384;st.relaxed.sys.global.u32 [_d820],_r1240;add.s64 _d822,_d103,8;ld.relaxed.gpu.global.u64 _d821,[_d822];add.s64 _d826,_d103,16;
 ld.relaxed.gpu.global.u64 _d1344,[_d826];ld.b64 _d823,[_d103+24];ld.acquire.sys.global.u64 _d827,[_d823];and.b64 _d825,_d821,281474976710656;setp.ne.b64 _p552,_d825,0;@_p552 bra _L383;
 setp.eq.b64 _p553,_d827,_d821;mov.pred _p888,0;mov.b64 _d1345,0;@_p553 bra _L384;st.relaxed.gpu.global.u64 [_d826],_d827;mov.b64 _d1344,_d827;_L383: cvt.u32.u64 _r1241,_d1344;cvt.u32.u64 _r1242,_d821;
 sub.s32 _r1243,_r1241,_r1242;and.b32 _r1244,_r1243,65535;min.u32 _r1245,_r1244,512;shr.u32 _r1246,_r1241,16;shr.u64 _d828,_d821,16;cvt.u32.u64 _r1247,_d828;sub.s32 _r1248,_r1246,_r1247;
@@ -6780,10 +6780,10 @@ selp.b64 _d831,_d830,0,_p555;selp.b64 _d832,_d831,0,_p554;cvt.u64.u32 _d833,_r12
 shl.b64 _d838,_d837,16;and.b64 _d839,_d838,4294901760;or.b64 _d840,_d839,_d835;add.s64 _d841,_d832,_d821;and.b64 _d842,_d841,281470681743360;or.b64 _d843,_d840,_d842;setp.eq.b64 _p556,_d843,_d1344;
 or.b64 _d844,_d843,281474976710656;selp.b64 _d1345,_d843,_d844,_p556;mov.pred _p888,-1;_L384: mov.pred _p889,-1;mov.b32 _r159,_r164;@_p888 bra _L381;mov.u64 _d845,%%globaltimer;shr.u64 _d848,_d845,18;
 cvt.u32.u64 _r1256,_d848;add.s64 _d846,_d103,44;st.relaxed.gpu.global.u32 [_d846],_r1256;ld.relaxed.gpu.global.u32 _r1257,[_d103];add.s32 _r1258,_r1257,1;ld.b64 _d849,[_d103+24];
-add.s64 _d847,_d849,256;st.relaxed.sys.global.u32 [_d847],_r1258;st.release.gpu.global.u32 [_d103],_r1258;_L382: ld.relaxed.gpu.global.u32 _r160,[_d103];mov.b32 _r159,_r164;mov.b64 _d1345,0;
+add.s64 _d847,_d849,384;st.relaxed.sys.global.u32 [_d847],_r1258;st.release.gpu.global.u32 [_d103],_r1258;_L382: ld.relaxed.gpu.global.u32 _r160,[_d103];mov.b32 _r159,_r164;mov.b64 _d1345,0;
 mov.pred _p889,_p548;_L381: not.pred _p557,_p889;@_p557 bra _L370;or.b64 _d1342,_d1345,-9223372036854775808;bra.uni _L369;_L367: cvt.u64.u32 _d1342,_r2050;_L369: setp.eq.b64 _p559,_d1338,0;
 @_p559 bra _L385;mov.u64 _d852,%%globaltimer;shr.u64 _d855,_d852,18;cvt.u32.u64 _r1260,_d855;add.s64 _d853,_d1338,44;st.relaxed.gpu.global.u32 [_d853],_r1260;ld.relaxed.gpu.global.u32 _r1261,[_d1338];
-add.s32 _r1262,_r1261,1;ld.b64 _d856,[_d1338+24];add.s64 _d854,_d856,256;st.relaxed.sys.global.u32 [_d854],_r1262;st.release.gpu.global.u32 [_d1338],_r1262;_L385:
+add.s32 _r1262,_r1261,1;ld.b64 _d856,[_d1338+24];add.s64 _d854,_d856,384;st.relaxed.sys.global.u32 [_d854],_r1262;st.release.gpu.global.u32 [_d1338],_r1262;_L385:
 setp.gt.u64 _p560,_d1342,4611686018427387903;@_p560 bra _L386;bra.uni _L387;_L386: and.b64 _d859,_d1342,4611686018427387904;setp.eq.b64 _p561,_d859,0;add.s64 _d860,_d96,16;
 selp.b64 _d861,_d97,_d860,_p561;ld.b64 _d922,[_d861];add.s64 _d858,_d922,8;ld.relaxed.gpu.global.u64 _d857,[_d858];cvt.u32.u64 _r165,_d1342;shr.u32 _r1263,_r165,16;shr.u64 _d862,_d857,16;
 cvt.u32.u64 _r166,_d862;sub.s32 _r1264,_r1263,_r166;and.b32 _r167,_r1264,65535;setp.eq.b32 _p562,_r167,0;@_p562 bra _L388;mov.b32 _r2051,0;bra.uni _L389;_L390: add.s32 _r2051,_r2051,1;
@@ -6823,10 +6823,10 @@ atom.relaxed.gpu.global.add.u64 _d1349,[_d116],_d112;bra.uni _L417;_L414: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1349,[_d116],_d113,_d112;bra.uni _L417;_L416: st.relaxed.sys.global.u64 [_d116],_d112;mov.b64 _d1349,0;bra.uni _L417;_L420: st.relaxed.sys.global.u64 [_d116],_d112;
 mov.b64 _d1349,0;_L417: and.b64 _d912,_d115,4294967288;or.b64 _d913,_d114,_d912;setp.eq.b64 _p590,_d913,0;@_p590 bra _L410;st.relaxed.sys.global.u64 [_d913],_d1349;bra.uni _L410;_L408:
 mov.u64 _d914,%%globaltimer;shr.u64 _d916,_d914,18;cvt.u32.u64 _r1329,_d916;add.s64 _d915,_d922,40;st.relaxed.gpu.global.u32 [_d915],_r1329;st.relaxed.gpu.global.u64 [_d858],_d104;
-and.b64 _d917,_d1342,281474976710656;setp.ne.b64 _p592,_d917,0;@_p592 bra _L350;fence.acq_rel.sys;ld.b64 _d919,[_d922+24];add.s64 _d918,_d919,128;st.relaxed.sys.global.u64 [_d918],_d104;bra.uni _L350;
+and.b64 _d917,_d1342,281474976710656;setp.ne.b64 _p592,_d917,0;@_p592 bra _L350;fence.acq_rel.sys;ld.b64 _d919,[_d922+24];add.s64 _d918,_d919,256;st.relaxed.sys.global.u64 [_d918],_d104;bra.uni _L350;
 _L370: setp.gt.u64 _p558,_d101,32000;@_p558 bra _L421;bra.uni _L349;_L421: shr.u64 _d850,_d101,7;min.u64 _d851,_d850,4000;cvt.u32.u64 _r1259,_d851;nanosleep.u32 _r1259;bra.uni _L349;_L376:
 ld.b64 _d793,[_d96+16];setp.eq.b64 _p538,_d793,0;mov.b64 _d1338,0;@_p538 bra _L377;ld.relaxed.gpu.global.u32 _r1221,[_d793];and.b32 _r1219,_r1221,1;setp.ne.b32 _p539,_r1219,0;@_p539 bra _L377;
-or.b32 _r1222,_r1221,1;atom.acquire.gpu.global.cas.b32 _r1220,[_d793],_r1221,_r1222;setp.ne.b32 _p540,_r1220,_r1221;@_p540 bra _L377;ld.b64 _d795,[_d793+24];add.s64 _d794,_d795,256;
+or.b32 _r1222,_r1221,1;atom.acquire.gpu.global.cas.b32 _r1220,[_d793],_r1221,_r1222;setp.ne.b32 _p540,_r1220,_r1221;@_p540 bra _L377;ld.b64 _d795,[_d793+24];add.s64 _d794,_d795,384;
 st.relaxed.sys.global.u32 [_d794],_r1222;mov.b64 _d1338,_d793;bra.uni _L377;_L380: st.relaxed.gpu.global.u64 [_d800],_d801;mov.b64 _d1343,_d801;_L379: cvt.u32.u64 _r1223,_d1343;
 cvt.u32.u64 _r1224,_d796;sub.s32 _r1225,_r1223,_r1224;and.b32 _r1226,_r1225,65535;min.u32 _r1227,_r1226,512;shr.u32 _r1228,_r1223,16;shr.u64 _d802,_d796,16;cvt.u32.u64 _r1229,_d802;
 sub.s32 _r1230,_r1228,_r1229;and.b32 _r1231,_r1230,65535;min.u32 _r1232,_r1231,8;setp.lt.u32 _p544,_r1226,513;setp.lt.u32 _p545,_r1231,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1233},_d1343; }
@@ -6908,7 +6908,7 @@ cvt.u64.u32 _d1009,_r1497;shl.b64 _d1010,_d1009,32;cvt.u64.u32 _d1011,_r1495;or.
 mul.wide.u32 _d1014,_r1498,8;not.b64 _d1015,_d1014;or.b64 _d1013,_d1015,_d121;atom.release.gpu.global.add.u64 _d1012,[_d57],_d1013;_L444: shr.u64 _d127,_d958,3;ld.b64 _d135,[_d57+192];
 add.s64 _d136,_d57,208;mov.b64 _d1354,0;mov.b32 _r210,1;mov.b32 _r209,0;mov.pred _p890,0;mov.u64 _d1016,%%globaltimer;bra.uni _L479;_L480: mov.u64 _d1156,%%globaltimer;shr.u64 _d1160,_d1156,18;
 cvt.u32.u64 _r1631,_d1160;add.s64 _d1157,_d1158,44;st.relaxed.gpu.global.u32 [_d1157],_r1631;ld.relaxed.gpu.global.u32 _r1632,[_d1158];add.s32 _r1633,_r1632,1;ld.b64 _d1161,[_d1158+24];
-add.s64 _d1159,_d1161,256;st.relaxed.sys.global.u32 [_d1159],_r1633;st.release.gpu.global.u32 [_d1158],_r1633;and.b64 _d1162,_d1358,-9223090561878065152;setp.eq.b64 _p767,_d1162,-9223090561878065152;
+add.s64 _d1159,_d1161,384;st.relaxed.sys.global.u32 [_d1159],_r1633;st.release.gpu.global.u32 [_d1158],_r1633;and.b64 _d1162,_d1358,-9223090561878065152;setp.eq.b64 _p767,_d1162,-9223090561878065152;
 selp.b32 _r210,_r1633,1,_p767;mov.b64 _d1354,0;mov.b32 _r209,0;_L479: .pragma "nounroll";setp.ne.b32 _p672,_r2078,26;mov.b32 _r2081,_r2078;@_p672 bra _L481;ld.acquire.gpu.global.u64 _d1357,[_d943];
 setp.gt.u64 _p673,_d1357,4294967295;cvt.u32.u64 _r1499,_d1357;sub.s32 _r2079,_r1499,_r180;setp.gt.s32 _p674,_r2079,-1;or.pred _p675,_p673,_p674;@_p675 bra _L482;ld.b32 _r1500,[_d57+168];
 and.b32 _r211,_r1500,1;setp.eq.b32 _p676,_r211,0;add.s64 _d1024,_d57,520;@_p676 bra _L483;bra.uni _L484;_L483: ld.b64 _d137,[_d57+176];add.s64 _d1017,_d137,60;
@@ -6935,7 +6935,7 @@ selp.b32 _r1519,0,_r1517,_p891;st.relaxed.gpu.global.u32 [_d1028],_r1519;_L505: 
 ld.acquire.sys.global.u64 _d1037,[_d1034];and.b64 _d1035,_d1032,281474976710656;setp.ne.b64 _p712,_d1035,0;@_p712 bra _L509;setp.eq.b64 _p713,_d1037,_d1032;@_p713 bra _L508;bra.uni _L510;_L508:
 ld.b64 _d142,[_d136];setp.eq.b64 _p717,_d142,0;@_p717 bra _L500;shr.u64 _d1055,_d140,18;cvt.u32.u64 _r214,_d1055;setp.eq.b32 _p719,_r209,_r214;mov.pred _p718,0;mov.b64 _d1361,0;mov.pred _p893,_p718;
 @_p719 bra _L511;and.b32 _r1539,_r210,1;setp.ne.b32 _p720,_r1539,0;@_p720 bra _L512;or.b32 _r1541,_r210,1;atom.acquire.gpu.global.cas.b32 _r1540,[_d142],_r210,_r1541;setp.ne.b32 _p721,_r1540,_r210;
-@_p721 bra _L512;ld.b64 _d1060,[_d142+24];add.s64 _d1056,_d1060,256;st.relaxed.sys.global.u32 [_d1056],_r1541;add.s64 _d1058,_d142,8;ld.relaxed.gpu.global.u64 _d1057,[_d1058];add.s64 _d1062,_d142,16;
+@_p721 bra _L512;ld.b64 _d1060,[_d142+24];add.s64 _d1056,_d1060,384;st.relaxed.sys.global.u32 [_d1056],_r1541;add.s64 _d1058,_d142,8;ld.relaxed.gpu.global.u64 _d1057,[_d1058];add.s64 _d1062,_d142,16;
 ld.relaxed.gpu.global.u64 _d1360,[_d1062];ld.b64 _d1059,[_d142+24];ld.acquire.sys.global.u64 _d1063,[_d1059];and.b64 _d1061,_d1057,281474976710656;setp.ne.b64 _p722,_d1061,0;@_p722 bra _L513;
 setp.eq.b64 _p723,_d1063,_d1057;mov.pred _p892,0;mov.b64 _d1361,0;@_p723 bra _L514;st.relaxed.gpu.global.u64 [_d1062],_d1063;mov.b64 _d1360,_d1063;_L513: cvt.u32.u64 _r1542,_d1360;
 cvt.u32.u64 _r1543,_d1057;sub.s32 _r1544,_r1542,_r1543;and.b32 _r1545,_r1544,65535;min.u32 _r1546,_r1545,512;shr.u32 _r1547,_r1542,16;shr.u64 _d1064,_d1057,16;cvt.u32.u64 _r1548,_d1064;
@@ -6945,10 +6945,10 @@ selp.b64 _d1067,_d1066,0,_p725;selp.b64 _d1068,_d1067,0,_p724;cvt.u64.u32 _d1069
 shl.b64 _d1074,_d1073,16;and.b64 _d1075,_d1074,4294901760;or.b64 _d1076,_d1075,_d1071;add.s64 _d1077,_d1068,_d1057;and.b64 _d1078,_d1077,281470681743360;or.b64 _d1079,_d1076,_d1078;
 setp.eq.b64 _p726,_d1079,_d1360;or.b64 _d1080,_d1079,281474976710656;selp.b64 _d1361,_d1079,_d1080,_p726;mov.pred _p892,-1;_L514: mov.pred _p893,-1;mov.b32 _r209,_r214;@_p892 bra _L511;
 mov.u64 _d1081,%%globaltimer;shr.u64 _d1084,_d1081,18;cvt.u32.u64 _r1557,_d1084;add.s64 _d1082,_d142,44;st.relaxed.gpu.global.u32 [_d1082],_r1557;ld.relaxed.gpu.global.u32 _r1558,[_d142];
-add.s32 _r1559,_r1558,1;ld.b64 _d1085,[_d142+24];add.s64 _d1083,_d1085,256;st.relaxed.sys.global.u32 [_d1083],_r1559;st.release.gpu.global.u32 [_d142],_r1559;_L512:
+add.s32 _r1559,_r1558,1;ld.b64 _d1085,[_d142+24];add.s64 _d1083,_d1085,384;st.relaxed.sys.global.u32 [_d1083],_r1559;st.release.gpu.global.u32 [_d142],_r1559;_L512:
 ld.relaxed.gpu.global.u32 _r210,[_d142];mov.b32 _r209,_r214;mov.b64 _d1361,0;mov.pred _p893,_p718;_L511: not.pred _p727,_p893;@_p727 bra _L500;or.b64 _d1358,_d1361,-9223372036854775808;bra.uni _L499;
 _L497: cvt.u64.u32 _d1358,_r2081;_L499: setp.eq.b64 _p729,_d1354,0;@_p729 bra _L515;mov.u64 _d1088,%%globaltimer;shr.u64 _d1091,_d1088,18;cvt.u32.u64 _r1561,_d1091;add.s64 _d1089,_d1354,44;
-st.relaxed.gpu.global.u32 [_d1089],_r1561;ld.relaxed.gpu.global.u32 _r1562,[_d1354];add.s32 _r1563,_r1562,1;ld.b64 _d1092,[_d1354+24];add.s64 _d1090,_d1092,256;
+st.relaxed.gpu.global.u32 [_d1089],_r1561;ld.relaxed.gpu.global.u32 _r1562,[_d1354];add.s32 _r1563,_r1562,1;ld.b64 _d1092,[_d1354+24];add.s64 _d1090,_d1092,384;
 st.relaxed.sys.global.u32 [_d1090],_r1563;st.release.gpu.global.u32 [_d1354],_r1563;_L515: setp.gt.u64 _p730,_d1358,4611686018427387903;cvt.u32.u64 _r1951,_d1358;@_p730 bra _L516;bra.uni _L517;_L516:
 and.b64 _d1095,_d1358,4611686018427387904;setp.eq.b64 _p731,_d1095,0;add.s64 _d1096,_d135,16;selp.b64 _d1097,_d136,_d1096,_p731;ld.b64 _d1158,[_d1097];add.s64 _d1094,_d1158,8;
 ld.relaxed.gpu.global.u64 _d1093,[_d1094];shr.u32 _r1564,_r1951,16;shr.u64 _d1098,_d1093,16;cvt.u32.u64 _r215,_d1098;sub.s32 _r1565,_r1564,_r215;and.b32 _r216,_r1565,65535;setp.eq.b32 _p732,_r216,0;
@@ -6990,10 +6990,10 @@ atom.relaxed.sys.global.cas.b64 _d1365,[_d155],_d152,_d151;bra.uni _L547;_L548: 
 mov.b64 _d1365,0;bra.uni _L547;_L550: st.relaxed.sys.global.u64 [_d155],_d151;mov.b64 _d1365,0;_L547: and.b64 _d1148,_d154,4294967288;or.b64 _d1149,_d153,_d1148;setp.eq.b64 _p764,_d1149,0;
 @_p764 bra _L540;st.relaxed.sys.global.u64 [_d1149],_d1365;bra.uni _L540;_L538: mov.u64 _d1150,%%globaltimer;shr.u64 _d1152,_d1150,18;cvt.u32.u64 _r1630,_d1152;add.s64 _d1151,_d1158,40;
 st.relaxed.gpu.global.u32 [_d1151],_r1630;st.relaxed.gpu.global.u64 [_d1094],_d143;and.b64 _d1153,_d1358,281474976710656;setp.ne.b64 _p766,_d1153,0;@_p766 bra _L480;fence.acq_rel.sys;
-ld.b64 _d1155,[_d1158+24];add.s64 _d1154,_d1155,128;st.relaxed.sys.global.u64 [_d1154],_d143;bra.uni _L480;_L500: setp.gt.u64 _p728,_d140,32000;@_p728 bra _L551;bra.uni _L479;_L551:
+ld.b64 _d1155,[_d1158+24];add.s64 _d1154,_d1155,256;st.relaxed.sys.global.u64 [_d1154],_d143;bra.uni _L480;_L500: setp.gt.u64 _p728,_d140,32000;@_p728 bra _L551;bra.uni _L479;_L551:
 shr.u64 _d1086,_d140,7;min.u64 _d1087,_d1086,4000;cvt.u32.u64 _r1560,_d1087;nanosleep.u32 _r1560;bra.uni _L479;_L506: ld.b64 _d1029,[_d135+16];setp.eq.b64 _p708,_d1029,0;mov.b64 _d1354,0;
 @_p708 bra _L507;ld.relaxed.gpu.global.u32 _r1522,[_d1029];and.b32 _r1520,_r1522,1;setp.ne.b32 _p709,_r1520,0;@_p709 bra _L507;or.b32 _r1523,_r1522,1;
-atom.acquire.gpu.global.cas.b32 _r1521,[_d1029],_r1522,_r1523;setp.ne.b32 _p710,_r1521,_r1522;@_p710 bra _L507;ld.b64 _d1031,[_d1029+24];add.s64 _d1030,_d1031,256;
+atom.acquire.gpu.global.cas.b32 _r1521,[_d1029],_r1522,_r1523;setp.ne.b32 _p710,_r1521,_r1522;@_p710 bra _L507;ld.b64 _d1031,[_d1029+24];add.s64 _d1030,_d1031,384;
 st.relaxed.sys.global.u32 [_d1030],_r1523;mov.b64 _d1354,_d1029;bra.uni _L507;_L510: st.relaxed.gpu.global.u64 [_d1036],_d1037;mov.b64 _d1359,_d1037;_L509: cvt.u32.u64 _r1524,_d1359;
 cvt.u32.u64 _r1525,_d1032;sub.s32 _r1526,_r1524,_r1525;and.b32 _r1527,_r1526,65535;min.u32 _r1528,_r1527,512;shr.u32 _r1529,_r1524,16;shr.u64 _d1038,_d1032,16;cvt.u32.u64 _r1530,_d1038;
 sub.s32 _r1531,_r1529,_r1530;and.b32 _r1532,_r1531,65535;min.u32 _r1533,_r1532,8;setp.lt.u32 _p714,_r1527,513;setp.lt.u32 _p715,_r1532,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1534},_d1359; }
@@ -7330,7 +7330,7 @@ fence.acq_rel.sys;_L141: shr.u32 _r629,_r627,8;prmt.b32 _r630,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d358;_L112: sub.s32 _r633,_r1853,_r51;mul.wide.u32 _d364,_r633,8;not.b64 _d365,_d364;mov.u32 _r632,%%lanemask_lt; shr.u32 _r632,_r632,31;cvt.u64.u32 _d366,_r632;
 or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d1122],_d363;_L107: shr.u64 _d33,_d308,3;ld.b64 _d41,[_d1122+192];add.s64 _d42,_d1122,208;mov.b64 _d1125,0;mov.b32 _r73,1;
 mov.b32 _r72,0;mov.pred _p685,0;mov.u64 _d367,%%globaltimer;bra.uni _L142;_L143: mov.u64 _d507,%%globaltimer;shr.u64 _d511,_d507,18;cvt.u32.u64 _r766,_d511;add.s64 _d508,_d509,44;
-st.relaxed.gpu.global.u32 [_d508],_r766;ld.relaxed.gpu.global.u32 _r767,[_d509];add.s32 _r768,_r767,1;ld.b64 _d512,[_d509+24];add.s64 _d510,_d512,256;st.relaxed.sys.global.u32 [_d510],_r768;
+st.relaxed.gpu.global.u32 [_d508],_r766;ld.relaxed.gpu.global.u32 _r767,[_d509];add.s32 _r768,_r767,1;ld.b64 _d512,[_d509+24];add.s64 _d510,_d512,384;st.relaxed.sys.global.u32 [_d510],_r768;
 st.release.gpu.global.u32 [_d509],_r768;and.b64 _d513,_d1129,-9223090561878065152;setp.eq.b64 _p297,_d513,-9223090561878065152;selp.b32 _r73,_r768,1,_p297;mov.b64 _d1125,0;mov.b32 _r72,0;_L142:
 .pragma "nounroll";setp.ne.b32 _p204,_r1860,26;mov.b32 _r1863,_r1860;@_p204 bra _L144;ld.acquire.gpu.global.u64 _d1128,[_d305];setp.gt.u64 _p205,_d1128,4294967295;cvt.u32.u64 _r634,_d1128;
 sub.s32 _r1861,_r634,_r46;setp.gt.s32 _p206,_r1861,-1;or.pred _p207,_p205,_p206;@_p207 bra _L145;ld.b32 _r635,[_d1122+168];and.b32 _r74,_r635,1;setp.eq.b32 _p208,_r74,0;add.s64 _d375,_d1122,520;
@@ -7357,7 +7357,7 @@ selp.b32 _r654,0,_r652,_p686;st.relaxed.gpu.global.u32 [_d379],_r654;_L168: mov.
 ld.acquire.sys.global.u64 _d388,[_d385];and.b64 _d386,_d383,281474976710656;setp.ne.b64 _p244,_d386,0;@_p244 bra _L172;setp.eq.b64 _p245,_d388,_d383;@_p245 bra _L171;bra.uni _L173;_L171:
 ld.b64 _d48,[_d42];setp.eq.b64 _p249,_d48,0;@_p249 bra _L163;shr.u64 _d406,_d46,18;cvt.u32.u64 _r77,_d406;setp.eq.b32 _p251,_r72,_r77;mov.pred _p250,0;mov.b64 _d1132,0;mov.pred _p688,_p250;
 @_p251 bra _L174;and.b32 _r674,_r73,1;setp.ne.b32 _p252,_r674,0;@_p252 bra _L175;or.b32 _r676,_r73,1;atom.acquire.gpu.global.cas.b32 _r675,[_d48],_r73,_r676;setp.ne.b32 _p253,_r675,_r73;
-@_p253 bra _L175;ld.b64 _d411,[_d48+24];add.s64 _d407,_d411,256;st.relaxed.sys.global.u32 [_d407],_r676;add.s64 _d409,_d48,8;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s64 _d413,_d48,16;
+@_p253 bra _L175;ld.b64 _d411,[_d48+24];add.s64 _d407,_d411,384;st.relaxed.sys.global.u32 [_d407],_r676;add.s64 _d409,_d48,8;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s64 _d413,_d48,16;
 ld.relaxed.gpu.global.u64 _d1131,[_d413];ld.b64 _d410,[_d48+24];ld.acquire.sys.global.u64 _d414,[_d410];and.b64 _d412,_d408,281474976710656;setp.ne.b64 _p254,_d412,0;@_p254 bra _L176;
 setp.eq.b64 _p255,_d414,_d408;mov.pred _p687,0;mov.b64 _d1132,0;@_p255 bra _L177;st.relaxed.gpu.global.u64 [_d413],_d414;mov.b64 _d1131,_d414;_L176: cvt.u32.u64 _r677,_d1131;cvt.u32.u64 _r678,_d408;
 sub.s32 _r679,_r677,_r678;and.b32 _r680,_r679,65535;min.u32 _r681,_r680,512;shr.u32 _r682,_r677,16;shr.u64 _d415,_d408,16;cvt.u32.u64 _r683,_d415;sub.s32 _r684,_r682,_r683;and.b32 _r685,_r684,65535;
@@ -7366,10 +7366,10 @@ and.b32 _r690,_r689,65535;min.u32 _r691,_r690,512;cvt.u64.u32 _d416,_r691;shl.b6
 add.s64 _d421,_d408,_d420;and.b64 _d422,_d421,65535;cvt.u64.u32 _d423,_r686;add.s64 _d424,_d415,_d423;shl.b64 _d425,_d424,16;and.b64 _d426,_d425,4294901760;or.b64 _d427,_d426,_d422;
 add.s64 _d428,_d419,_d408;and.b64 _d429,_d428,281470681743360;or.b64 _d430,_d427,_d429;setp.eq.b64 _p258,_d430,_d1131;or.b64 _d431,_d430,281474976710656;selp.b64 _d1132,_d430,_d431,_p258;
 mov.pred _p687,-1;_L177: mov.pred _p688,-1;mov.b32 _r72,_r77;@_p687 bra _L174;mov.u64 _d432,%%globaltimer;shr.u64 _d435,_d432,18;cvt.u32.u64 _r692,_d435;add.s64 _d433,_d48,44;
-st.relaxed.gpu.global.u32 [_d433],_r692;ld.relaxed.gpu.global.u32 _r693,[_d48];add.s32 _r694,_r693,1;ld.b64 _d436,[_d48+24];add.s64 _d434,_d436,256;st.relaxed.sys.global.u32 [_d434],_r694;
+st.relaxed.gpu.global.u32 [_d433],_r692;ld.relaxed.gpu.global.u32 _r693,[_d48];add.s32 _r694,_r693,1;ld.b64 _d436,[_d48+24];add.s64 _d434,_d436,384;st.relaxed.sys.global.u32 [_d434],_r694;
 st.release.gpu.global.u32 [_d48],_r694;_L175: ld.relaxed.gpu.global.u32 _r73,[_d48];mov.b32 _r72,_r77;mov.b64 _d1132,0;mov.pred _p688,_p250;_L174: not.pred _p259,_p688;@_p259 bra _L163;
 or.b64 _d1129,_d1132,-9223372036854775808;bra.uni _L162;_L160: cvt.u64.u32 _d1129,_r1863;_L162: setp.eq.b64 _p261,_d1125,0;@_p261 bra _L178;mov.u64 _d439,%%globaltimer;shr.u64 _d442,_d439,18;
-cvt.u32.u64 _r696,_d442;add.s64 _d440,_d1125,44;st.relaxed.gpu.global.u32 [_d440],_r696;ld.relaxed.gpu.global.u32 _r697,[_d1125];add.s32 _r698,_r697,1;ld.b64 _d443,[_d1125+24];add.s64 _d441,_d443,256;
+cvt.u32.u64 _r696,_d442;add.s64 _d440,_d1125,44;st.relaxed.gpu.global.u32 [_d440],_r696;ld.relaxed.gpu.global.u32 _r697,[_d1125];add.s32 _r698,_r697,1;ld.b64 _d443,[_d1125+24];add.s64 _d441,_d443,384;
 st.relaxed.sys.global.u32 [_d441],_r698;st.release.gpu.global.u32 [_d1125],_r698;_L178: setp.gt.u64 _p262,_d1129,4611686018427387903;@_p262 bra _L179;bra.uni _L180;_L179:
 and.b64 _d446,_d1129,4611686018427387904;setp.eq.b64 _p263,_d446,0;add.s64 _d447,_d41,16;selp.b64 _d448,_d42,_d447,_p263;ld.b64 _d509,[_d448];add.s64 _d445,_d509,8;
 ld.relaxed.gpu.global.u64 _d444,[_d445];cvt.u32.u64 _r78,_d1129;shr.u32 _r699,_r78,16;shr.u64 _d449,_d444,16;cvt.u32.u64 _r79,_d449;sub.s32 _r700,_r699,_r79;and.b32 _r80,_r700,65535;
@@ -7409,10 +7409,10 @@ st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d1136,0;bra.uni _L210;_L211: atom
 atom.relaxed.sys.global.cas.b64 _d1136,[_d61],_d58,_d57;bra.uni _L210;_L213: st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d1136,0;_L210: and.b64 _d499,_d60,4294967288;or.b64 _d500,_d59,_d499;
 setp.eq.b64 _p294,_d500,0;@_p294 bra _L203;st.relaxed.sys.global.u64 [_d500],_d1136;bra.uni _L203;_L201: mov.u64 _d501,%%globaltimer;shr.u64 _d503,_d501,18;cvt.u32.u64 _r765,_d503;
 add.s64 _d502,_d509,40;st.relaxed.gpu.global.u32 [_d502],_r765;st.relaxed.gpu.global.u64 [_d445],_d49;and.b64 _d504,_d1129,281474976710656;setp.ne.b64 _p296,_d504,0;@_p296 bra _L143;fence.acq_rel.sys;
-ld.b64 _d506,[_d509+24];add.s64 _d505,_d506,128;st.relaxed.sys.global.u64 [_d505],_d49;bra.uni _L143;_L163: setp.gt.u64 _p260,_d46,32000;@_p260 bra _L214;bra.uni _L142;_L214: shr.u64 _d437,_d46,7;
+ld.b64 _d506,[_d509+24];add.s64 _d505,_d506,256;st.relaxed.sys.global.u64 [_d505],_d49;bra.uni _L143;_L163: setp.gt.u64 _p260,_d46,32000;@_p260 bra _L214;bra.uni _L142;_L214: shr.u64 _d437,_d46,7;
 min.u64 _d438,_d437,4000;cvt.u32.u64 _r695,_d438;nanosleep.u32 _r695;bra.uni _L142;_L169: ld.b64 _d380,[_d41+16];setp.eq.b64 _p240,_d380,0;mov.b64 _d1125,0;@_p240 bra _L170;
 ld.relaxed.gpu.global.u32 _r657,[_d380];and.b32 _r655,_r657,1;setp.ne.b32 _p241,_r655,0;@_p241 bra _L170;or.b32 _r658,_r657,1;atom.acquire.gpu.global.cas.b32 _r656,[_d380],_r657,_r658;
-setp.ne.b32 _p242,_r656,_r657;@_p242 bra _L170;ld.b64 _d382,[_d380+24];add.s64 _d381,_d382,256;st.relaxed.sys.global.u32 [_d381],_r658;mov.b64 _d1125,_d380;bra.uni _L170;_L173:
+setp.ne.b32 _p242,_r656,_r657;@_p242 bra _L170;ld.b64 _d382,[_d380+24];add.s64 _d381,_d382,384;st.relaxed.sys.global.u32 [_d381],_r658;mov.b64 _d1125,_d380;bra.uni _L170;_L173:
 st.relaxed.gpu.global.u64 [_d387],_d388;mov.b64 _d1130,_d388;_L172: cvt.u32.u64 _r659,_d1130;cvt.u32.u64 _r660,_d383;sub.s32 _r661,_r659,_r660;and.b32 _r662,_r661,65535;min.u32 _r663,_r662,512;
 shr.u32 _r664,_r659,16;shr.u64 _d389,_d383,16;cvt.u32.u64 _r665,_d389;sub.s32 _r666,_r664,_r665;and.b32 _r667,_r666,65535;min.u32 _r668,_r667,8;setp.lt.u32 _p246,_r662,513;setp.lt.u32 _p247,_r667,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r669},_d1130; }{ .reg .b32 tmp; mov.b64 {tmp,_r670},_d383; }sub.s32 _r671,_r669,_r670;and.b32 _r672,_r671,65535;min.u32 _r673,_r672,512;cvt.u64.u32 _d390,_r673;
@@ -7555,7 +7555,7 @@ or.b64 _d745,_d747,_d748;st.mmio.relaxed.sys.global.u64 [_d79],_d745;_L270: sub.
 mov.u32 _r1247,%%lanemask_lt; shr.u32 _r1247,_r1247,31;cvt.u64.u32 _d753,_r1247;or.b64 _d750,_d753,_d752;atom.release.gpu.global.add.u64 _d749,[_d3],_d750;_L265: shr.u64 _d76,_d695,3;
 ld.b64 _d84,[_d3+192];add.s64 _d85,_d3,208;mov.b64 _d1140,0;mov.b32 _r143,1;mov.b32 _r142,0;mov.pred _p690,0;mov.u64 _d754,%%globaltimer;bra.uni _L300;_L301: mov.u64 _d894,%%globaltimer;
 shr.u64 _d898,_d894,18;cvt.u32.u64 _r1381,_d898;add.s64 _d895,_d896,44;st.relaxed.gpu.global.u32 [_d895],_r1381;ld.relaxed.gpu.global.u32 _r1382,[_d896];add.s32 _r1383,_r1382,1;
-ld.b64 _d899,[_d896+24];add.s64 _d897,_d899,256;st.relaxed.sys.global.u32 [_d897],_r1383;st.release.gpu.global.u32 [_d896],_r1383;and.b64 _d900,_d1144,-9223090561878065152;
+ld.b64 _d899,[_d896+24];add.s64 _d897,_d899,384;st.relaxed.sys.global.u32 [_d897],_r1383;st.release.gpu.global.u32 [_d896],_r1383;and.b64 _d900,_d1144,-9223090561878065152;
 setp.eq.b64 _p542,_d900,-9223090561878065152;selp.b32 _r143,_r1383,1,_p542;mov.b64 _d1140,0;mov.b32 _r142,0;_L300: .pragma "nounroll";setp.ne.b32 _p447,_r1898,26;mov.b32 _r1901,_r1898;
 @_p447 bra _L302;ld.acquire.gpu.global.u64 _d1143,[_d1111];setp.gt.u64 _p448,_d1143,4294967295;cvt.u32.u64 _r1249,_d1143;sub.s32 _r1899,_r1249,_r116;setp.gt.s32 _p449,_r1899,-1;
 or.pred _p450,_p448,_p449;@_p450 bra _L303;ld.b32 _r1250,[_d3+168];and.b32 _r144,_r1250,1;setp.eq.b32 _p451,_r144,0;add.s64 _d762,_d3,520;@_p451 bra _L304;bra.uni _L305;_L304: ld.b64 _d86,[_d3+176];
@@ -7581,7 +7581,7 @@ setp.eq.b64 _p482,_d1140,0;@_p482 bra _L327;_L328: setp.eq.b64 _p486,_d1140,0;@_
 ld.relaxed.gpu.global.u64 _d1145,[_d774];ld.b64 _d772,[_d1140+24];ld.acquire.sys.global.u64 _d775,[_d772];and.b64 _d773,_d770,281474976710656;setp.ne.b64 _p487,_d773,0;@_p487 bra _L330;
 setp.eq.b64 _p488,_d775,_d770;@_p488 bra _L329;bra.uni _L331;_L329: ld.b64 _d91,[_d85];setp.eq.b64 _p492,_d91,0;@_p492 bra _L321;shr.u64 _d793,_d89,18;cvt.u32.u64 _r147,_d793;
 setp.eq.b32 _p494,_r142,_r147;mov.pred _p493,0;mov.b64 _d1147,0;mov.pred _p693,_p493;@_p494 bra _L332;and.b32 _r1289,_r143,1;setp.ne.b32 _p495,_r1289,0;@_p495 bra _L333;or.b32 _r1291,_r143,1;
-atom.acquire.gpu.global.cas.b32 _r1290,[_d91],_r143,_r1291;setp.ne.b32 _p496,_r1290,_r143;@_p496 bra _L333;ld.b64 _d798,[_d91+24];add.s64 _d794,_d798,256;st.relaxed.sys.global.u32 [_d794],_r1291;
+atom.acquire.gpu.global.cas.b32 _r1290,[_d91],_r143,_r1291;setp.ne.b32 _p496,_r1290,_r143;@_p496 bra _L333;ld.b64 _d798,[_d91+24];add.s64 _d794,_d798,384;st.relaxed.sys.global.u32 [_d794],_r1291;
 add.s64 _d796,_d91,8;ld.relaxed.gpu.global.u64 _d795,[_d796];add.s64 _d800,_d91,16;ld.relaxed.gpu.global.u64 _d1146,[_d800];ld.b64 _d797,[_d91+24];ld.acquire.sys.global.u64 _d801,[_d797];
 and.b64 _d799,_d795,281474976710656;setp.ne.b64 _p497,_d799,0;@_p497 bra _L334;setp.eq.b64 _p498,_d801,_d795;mov.pred _p692,0;mov.b64 _d1147,0;@_p498 bra _L335;st.relaxed.gpu.global.u64 [_d800],_d801;
 mov.b64 _d1146,_d801;_L334: cvt.u32.u64 _r1292,_d1146;cvt.u32.u64 _r1293,_d795;sub.s32 _r1294,_r1292,_r1293;and.b32 _r1295,_r1294,65535;min.u32 _r1296,_r1295,512;shr.u32 _r1297,_r1292,16;
@@ -7591,10 +7591,10 @@ cvt.u64.u32 _d803,_r1306;shl.b64 _d804,_d803,32;selp.b64 _d805,_d804,0,_p500;sel
 cvt.u64.u32 _d810,_r1301;add.s64 _d811,_d802,_d810;shl.b64 _d812,_d811,16;and.b64 _d813,_d812,4294901760;or.b64 _d814,_d813,_d809;add.s64 _d815,_d806,_d795;and.b64 _d816,_d815,281470681743360;
 or.b64 _d817,_d814,_d816;setp.eq.b64 _p501,_d817,_d1146;or.b64 _d818,_d817,281474976710656;selp.b64 _d1147,_d817,_d818,_p501;mov.pred _p692,-1;_L335: mov.pred _p693,-1;mov.b32 _r142,_r147;
 @_p692 bra _L332;mov.u64 _d819,%%globaltimer;shr.u64 _d822,_d819,18;cvt.u32.u64 _r1307,_d822;add.s64 _d820,_d91,44;st.relaxed.gpu.global.u32 [_d820],_r1307;ld.relaxed.gpu.global.u32 _r1308,[_d91];
-add.s32 _r1309,_r1308,1;ld.b64 _d823,[_d91+24];add.s64 _d821,_d823,256;st.relaxed.sys.global.u32 [_d821],_r1309;st.release.gpu.global.u32 [_d91],_r1309;_L333: ld.relaxed.gpu.global.u32 _r143,[_d91];
+add.s32 _r1309,_r1308,1;ld.b64 _d823,[_d91+24];add.s64 _d821,_d823,384;st.relaxed.sys.global.u32 [_d821],_r1309;st.release.gpu.global.u32 [_d91],_r1309;_L333: ld.relaxed.gpu.global.u32 _r143,[_d91];
 mov.b32 _r142,_r147;mov.b64 _d1147,0;mov.pred _p693,_p493;_L332: not.pred _p502,_p693;@_p502 bra _L321;or.b64 _d1144,_d1147,-9223372036854775808;bra.uni _L320;_L318: cvt.u64.u32 _d1144,_r1901;_L320:
 setp.eq.b64 _p504,_d1140,0;@_p504 bra _L336;mov.u64 _d826,%%globaltimer;shr.u64 _d829,_d826,18;cvt.u32.u64 _r1311,_d829;add.s64 _d827,_d1140,44;st.relaxed.gpu.global.u32 [_d827],_r1311;
-ld.relaxed.gpu.global.u32 _r1312,[_d1140];add.s32 _r1313,_r1312,1;ld.b64 _d830,[_d1140+24];add.s64 _d828,_d830,256;st.relaxed.sys.global.u32 [_d828],_r1313;st.release.gpu.global.u32 [_d1140],_r1313;
+ld.relaxed.gpu.global.u32 _r1312,[_d1140];add.s32 _r1313,_r1312,1;ld.b64 _d830,[_d1140+24];add.s64 _d828,_d830,384;st.relaxed.sys.global.u32 [_d828],_r1313;st.release.gpu.global.u32 [_d1140],_r1313;
 _L336: setp.gt.u64 _p505,_d1144,4611686018427387903;@_p505 bra _L337;bra.uni _L338;_L337: and.b64 _d833,_d1144,4611686018427387904;setp.eq.b64 _p506,_d833,0;add.s64 _d834,_d84,16;
 selp.b64 _d835,_d85,_d834,_p506;ld.b64 _d896,[_d835];add.s64 _d832,_d896,8;ld.relaxed.gpu.global.u64 _d831,[_d832];cvt.u32.u64 _r148,_d1144;shr.u32 _r1314,_r148,16;shr.u64 _d836,_d831,16;
 cvt.u32.u64 _r149,_d836;sub.s32 _r1315,_r1314,_r149;and.b32 _r150,_r1315,65535;setp.eq.b32 _p507,_r150,0;@_p507 bra _L339;mov.b32 _r1902,0;bra.uni _L340;_L341: add.s32 _r1902,_r1902,1;
@@ -7634,10 +7634,10 @@ atom.relaxed.gpu.global.add.u64 _d1151,[_d104],_d100;bra.uni _L368;_L365: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1151,[_d104],_d101,_d100;bra.uni _L368;_L367: st.relaxed.sys.global.u64 [_d104],_d100;mov.b64 _d1151,0;bra.uni _L368;_L371: st.relaxed.sys.global.u64 [_d104],_d100;
 mov.b64 _d1151,0;_L368: and.b64 _d886,_d103,4294967288;or.b64 _d887,_d102,_d886;setp.eq.b64 _p539,_d887,0;@_p539 bra _L361;st.relaxed.sys.global.u64 [_d887],_d1151;bra.uni _L361;_L359:
 mov.u64 _d888,%%globaltimer;shr.u64 _d890,_d888,18;cvt.u32.u64 _r1380,_d890;add.s64 _d889,_d896,40;st.relaxed.gpu.global.u32 [_d889],_r1380;st.relaxed.gpu.global.u64 [_d832],_d92;
-and.b64 _d891,_d1144,281474976710656;setp.ne.b64 _p541,_d891,0;@_p541 bra _L301;fence.acq_rel.sys;ld.b64 _d893,[_d896+24];add.s64 _d892,_d893,128;st.relaxed.sys.global.u64 [_d892],_d92;bra.uni _L301;
+and.b64 _d891,_d1144,281474976710656;setp.ne.b64 _p541,_d891,0;@_p541 bra _L301;fence.acq_rel.sys;ld.b64 _d893,[_d896+24];add.s64 _d892,_d893,256;st.relaxed.sys.global.u64 [_d892],_d92;bra.uni _L301;
 _L321: setp.gt.u64 _p503,_d89,32000;@_p503 bra _L372;bra.uni _L300;_L372: shr.u64 _d824,_d89,7;min.u64 _d825,_d824,4000;cvt.u32.u64 _r1310,_d825;nanosleep.u32 _r1310;bra.uni _L300;_L327:
 ld.b64 _d767,[_d84+16];setp.eq.b64 _p483,_d767,0;mov.b64 _d1140,0;@_p483 bra _L328;ld.relaxed.gpu.global.u32 _r1272,[_d767];and.b32 _r1270,_r1272,1;setp.ne.b32 _p484,_r1270,0;@_p484 bra _L328;
-or.b32 _r1273,_r1272,1;atom.acquire.gpu.global.cas.b32 _r1271,[_d767],_r1272,_r1273;setp.ne.b32 _p485,_r1271,_r1272;@_p485 bra _L328;ld.b64 _d769,[_d767+24];add.s64 _d768,_d769,256;
+or.b32 _r1273,_r1272,1;atom.acquire.gpu.global.cas.b32 _r1271,[_d767],_r1272,_r1273;setp.ne.b32 _p485,_r1271,_r1272;@_p485 bra _L328;ld.b64 _d769,[_d767+24];add.s64 _d768,_d769,384;
 st.relaxed.sys.global.u32 [_d768],_r1273;mov.b64 _d1140,_d767;bra.uni _L328;_L331: st.relaxed.gpu.global.u64 [_d774],_d775;mov.b64 _d1145,_d775;_L330: cvt.u32.u64 _r1274,_d1145;
 cvt.u32.u64 _r1275,_d770;sub.s32 _r1276,_r1274,_r1275;and.b32 _r1277,_r1276,65535;min.u32 _r1278,_r1277,512;shr.u32 _r1279,_r1274,16;shr.u64 _d776,_d770,16;cvt.u32.u64 _r1280,_d776;
 sub.s32 _r1281,_r1279,_r1280;and.b32 _r1282,_r1281,65535;min.u32 _r1283,_r1282,8;setp.lt.u32 _p489,_r1277,513;setp.lt.u32 _p490,_r1282,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1284},_d1145; }
@@ -8056,7 +8056,7 @@ fence.acq_rel.sys;_L142: shr.u32 _r580,_r578,8;prmt.b32 _r581,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d343;_L113: sub.s32 _r584,_r1346,_r51;mul.wide.u32 _d349,_r584,8;not.b64 _d350,_d349;mov.u32 _r583,%%lanemask_lt; shr.u32 _r583,_r583,31;cvt.u64.u32 _d351,_r583;
 or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d883],_d348;_L108: shr.u64 _d33,_d293,3;ld.b64 _d41,[_d883+192];add.s64 _d42,_d883,208;mov.b64 _d886,0;mov.b32 _r73,1;mov.b32 _r72,0;
 mov.pred _p585,0;mov.u64 _d352,%%globaltimer;bra.uni _L143;_L144: mov.u64 _d492,%%globaltimer;shr.u64 _d496,_d492,18;cvt.u32.u64 _r717,_d496;add.s64 _d493,_d494,44;
-st.relaxed.gpu.global.u32 [_d493],_r717;ld.relaxed.gpu.global.u32 _r718,[_d494];add.s32 _r719,_r718,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,256;st.relaxed.sys.global.u32 [_d495],_r719;
+st.relaxed.gpu.global.u32 [_d493],_r717;ld.relaxed.gpu.global.u32 _r718,[_d494];add.s32 _r719,_r718,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,384;st.relaxed.sys.global.u32 [_d495],_r719;
 st.release.gpu.global.u32 [_d494],_r719;and.b64 _d498,_d890,-9223090561878065152;setp.eq.b64 _p299,_d498,-9223090561878065152;selp.b32 _r73,_r719,1,_p299;mov.b64 _d886,0;mov.b32 _r72,0;_L143:
 .pragma "nounroll";setp.ne.b32 _p206,_r1353,26;mov.b32 _r1356,_r1353;@_p206 bra _L145;ld.acquire.gpu.global.u64 _d889,[_d290];setp.gt.u64 _p207,_d889,4294967295;cvt.u32.u64 _r585,_d889;
 sub.s32 _r1354,_r585,_r46;setp.gt.s32 _p208,_r1354,-1;or.pred _p209,_p207,_p208;@_p209 bra _L146;ld.b32 _r586,[_d883+168];and.b32 _r74,_r586,1;setp.eq.b32 _p210,_r74,0;add.s64 _d360,_d883,520;
@@ -8082,7 +8082,7 @@ mov.b64 _d890,10;@_p586 bra _L163;_L165: setp.eq.b64 _p241,_d886,0;@_p241 bra _L
 add.s64 _d372,_d886,16;ld.relaxed.gpu.global.u64 _d891,[_d372];ld.b64 _d370,[_d886+24];ld.acquire.sys.global.u64 _d373,[_d370];and.b64 _d371,_d368,281474976710656;setp.ne.b64 _p246,_d371,0;
 @_p246 bra _L173;setp.eq.b64 _p247,_d373,_d368;@_p247 bra _L172;bra.uni _L174;_L172: ld.b64 _d48,[_d42];setp.eq.b64 _p251,_d48,0;@_p251 bra _L164;shr.u64 _d391,_d46,18;cvt.u32.u64 _r77,_d391;
 setp.eq.b32 _p253,_r72,_r77;mov.pred _p252,0;mov.b64 _d893,0;mov.pred _p588,_p252;@_p253 bra _L175;and.b32 _r625,_r73,1;setp.ne.b32 _p254,_r625,0;@_p254 bra _L176;or.b32 _r627,_r73,1;
-atom.acquire.gpu.global.cas.b32 _r626,[_d48],_r73,_r627;setp.ne.b32 _p255,_r626,_r73;@_p255 bra _L176;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,256;st.relaxed.sys.global.u32 [_d392],_r627;
+atom.acquire.gpu.global.cas.b32 _r626,[_d48],_r73,_r627;setp.ne.b32 _p255,_r626,_r73;@_p255 bra _L176;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,384;st.relaxed.sys.global.u32 [_d392],_r627;
 add.s64 _d394,_d48,8;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s64 _d398,_d48,16;ld.relaxed.gpu.global.u64 _d892,[_d398];ld.b64 _d395,[_d48+24];ld.acquire.sys.global.u64 _d399,[_d395];
 and.b64 _d397,_d393,281474976710656;setp.ne.b64 _p256,_d397,0;@_p256 bra _L177;setp.eq.b64 _p257,_d399,_d393;mov.pred _p587,0;mov.b64 _d893,0;@_p257 bra _L178;st.relaxed.gpu.global.u64 [_d398],_d399;
 mov.b64 _d892,_d399;_L177: cvt.u32.u64 _r628,_d892;cvt.u32.u64 _r629,_d393;sub.s32 _r630,_r628,_r629;and.b32 _r631,_r630,65535;min.u32 _r632,_r631,512;shr.u32 _r633,_r628,16;shr.u64 _d400,_d393,16;
@@ -8091,11 +8091,11 @@ cvt.u32.u64 _r634,_d400;sub.s32 _r635,_r633,_r634;and.b32 _r636,_r635,65535;min.
 selp.b64 _d404,_d403,0,_p258;cvt.u64.u32 _d405,_r632;add.s64 _d406,_d393,_d405;and.b64 _d407,_d406,65535;cvt.u64.u32 _d408,_r637;add.s64 _d409,_d400,_d408;shl.b64 _d410,_d409,16;
 and.b64 _d411,_d410,4294901760;or.b64 _d412,_d411,_d407;add.s64 _d413,_d404,_d393;and.b64 _d414,_d413,281470681743360;or.b64 _d415,_d412,_d414;setp.eq.b64 _p260,_d415,_d892;
 or.b64 _d416,_d415,281474976710656;selp.b64 _d893,_d415,_d416,_p260;mov.pred _p587,-1;_L178: mov.pred _p588,-1;mov.b32 _r72,_r77;@_p587 bra _L175;mov.u64 _d417,%%globaltimer;shr.u64 _d420,_d417,18;
-cvt.u32.u64 _r643,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r643;ld.relaxed.gpu.global.u32 _r644,[_d48];add.s32 _r645,_r644,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,256;
+cvt.u32.u64 _r643,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r643;ld.relaxed.gpu.global.u32 _r644,[_d48];add.s32 _r645,_r644,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,384;
 st.relaxed.sys.global.u32 [_d419],_r645;st.release.gpu.global.u32 [_d48],_r645;_L176: ld.relaxed.gpu.global.u32 _r73,[_d48];mov.b32 _r72,_r77;mov.b64 _d893,0;mov.pred _p588,_p252;_L175:
 not.pred _p261,_p588;@_p261 bra _L164;or.b64 _d890,_d893,-9223372036854775808;bra.uni _L163;_L161: cvt.u64.u32 _d890,_r1356;_L163: setp.eq.b64 _p263,_d886,0;@_p263 bra _L179;
 mov.u64 _d424,%%globaltimer;shr.u64 _d427,_d424,18;cvt.u32.u64 _r647,_d427;add.s64 _d425,_d886,44;st.relaxed.gpu.global.u32 [_d425],_r647;ld.relaxed.gpu.global.u32 _r648,[_d886];add.s32 _r649,_r648,1;
-ld.b64 _d428,[_d886+24];add.s64 _d426,_d428,256;st.relaxed.sys.global.u32 [_d426],_r649;st.release.gpu.global.u32 [_d886],_r649;_L179: setp.gt.u64 _p264,_d890,4611686018427387903;@_p264 bra _L180;
+ld.b64 _d428,[_d886+24];add.s64 _d426,_d428,384;st.relaxed.sys.global.u32 [_d426],_r649;st.release.gpu.global.u32 [_d886],_r649;_L179: setp.gt.u64 _p264,_d890,4611686018427387903;@_p264 bra _L180;
 bra.uni _L181;_L180: and.b64 _d431,_d890,4611686018427387904;setp.eq.b64 _p265,_d431,0;add.s64 _d432,_d41,16;selp.b64 _d433,_d42,_d432,_p265;ld.b64 _d494,[_d433];add.s64 _d430,_d494,8;
 ld.relaxed.gpu.global.u64 _d429,[_d430];cvt.u32.u64 _r78,_d890;shr.u32 _r650,_r78,16;shr.u64 _d434,_d429,16;cvt.u32.u64 _r79,_d434;sub.s32 _r651,_r650,_r79;and.b32 _r80,_r651,65535;
 setp.eq.b32 _p266,_r80,0;@_p266 bra _L182;mov.b32 _r1357,0;bra.uni _L183;_L184: add.s32 _r1357,_r1357,1;setp.ne.b32 _p278,_r1357,_r80;@_p278 bra _L183;bra.uni _L182;_L183: .pragma "nounroll";
@@ -8133,10 +8133,10 @@ setp.eq.b16 _p294,_s3,0;@_p294 bra _L208;setp.eq.b16 _p295,_s3,1;@_p295 bra _L20
 mov.b64 _d897,0;bra.uni _L211;_L212: atom.relaxed.gpu.global.cas.b64 _d897,[_d61],_d58,_d57;bra.uni _L211;_L210: atom.relaxed.sys.global.cas.b64 _d897,[_d61],_d58,_d57;bra.uni _L211;_L214:
 st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d897,0;_L211: and.b64 _d484,_d60,4294967288;or.b64 _d485,_d59,_d484;setp.eq.b64 _p296,_d485,0;@_p296 bra _L204;st.relaxed.sys.global.u64 [_d485],_d897;
 bra.uni _L204;_L202: mov.u64 _d486,%%globaltimer;shr.u64 _d488,_d486,18;cvt.u32.u64 _r716,_d488;add.s64 _d487,_d494,40;st.relaxed.gpu.global.u32 [_d487],_r716;st.relaxed.gpu.global.u64 [_d430],_d49;
-and.b64 _d489,_d890,281474976710656;setp.ne.b64 _p298,_d489,0;@_p298 bra _L144;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,128;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L144;
+and.b64 _d489,_d890,281474976710656;setp.ne.b64 _p298,_d489,0;@_p298 bra _L144;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,256;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L144;
 _L164: setp.gt.u64 _p262,_d46,32000;@_p262 bra _L215;bra.uni _L143;_L215: shr.u64 _d422,_d46,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r646,_d423;nanosleep.u32 _r646;bra.uni _L143;_L170:
 ld.b64 _d365,[_d41+16];setp.eq.b64 _p242,_d365,0;mov.b64 _d886,0;@_p242 bra _L171;ld.relaxed.gpu.global.u32 _r608,[_d365];and.b32 _r606,_r608,1;setp.ne.b32 _p243,_r606,0;@_p243 bra _L171;
-or.b32 _r609,_r608,1;atom.acquire.gpu.global.cas.b32 _r607,[_d365],_r608,_r609;setp.ne.b32 _p244,_r607,_r608;@_p244 bra _L171;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,256;
+or.b32 _r609,_r608,1;atom.acquire.gpu.global.cas.b32 _r607,[_d365],_r608,_r609;setp.ne.b32 _p244,_r607,_r608;@_p244 bra _L171;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,384;
 st.relaxed.sys.global.u32 [_d366],_r609;mov.b64 _d886,_d365;bra.uni _L171;_L174: st.relaxed.gpu.global.u64 [_d372],_d373;mov.b64 _d891,_d373;_L173: cvt.u32.u64 _r610,_d891;cvt.u32.u64 _r611,_d368;
 sub.s32 _r612,_r610,_r611;and.b32 _r613,_r612,65535;min.u32 _r614,_r613,512;shr.u32 _r615,_r610,16;shr.u64 _d374,_d368,16;cvt.u32.u64 _r616,_d374;sub.s32 _r617,_r615,_r616;and.b32 _r618,_r617,65535;
 min.u32 _r619,_r618,8;setp.lt.u32 _p248,_r613,513;setp.lt.u32 _p249,_r618,9;{ .reg .b32 tmp; mov.b64 {tmp,_r620},_d891; }{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d368; }sub.s32 _r622,_r620,_r621;
@@ -8215,7 +8215,7 @@ shr.u32 _r881,_r879,8;prmt.b32 _r882,_r97,0,0x123U;shr.u32 _r883,_r882,8;cvt.u64
 st.mmio.relaxed.sys.global.u64 [_d75],_d580;_L243: sub.s32 _r884,_r1377,_r100;mul.wide.u32 _d586,_r884,8;not.b64 _d587,_d586;or.b64 _d585,_d587,_d66;atom.release.gpu.global.add.u64 _d584,[_d3],_d585;
 _L238: shr.u64 _d72,_d530,3;ld.b64 _d80,[_d3+192];add.s64 _d81,_d3,208;mov.b64 _d902,0;mov.b32 _r122,1;mov.b32 _r121,0;mov.pred _p589,0;mov.u64 _d588,%%globaltimer;bra.uni _L273;_L274:
 mov.u64 _d728,%%globaltimer;shr.u64 _d732,_d728,18;cvt.u32.u64 _r1017,_d732;add.s64 _d729,_d730,44;st.relaxed.gpu.global.u32 [_d729],_r1017;ld.relaxed.gpu.global.u32 _r1018,[_d730];
-add.s32 _r1019,_r1018,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,256;st.relaxed.sys.global.u32 [_d731],_r1019;st.release.gpu.global.u32 [_d730],_r1019;and.b64 _d734,_d906,-9223090561878065152;
+add.s32 _r1019,_r1018,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,384;st.relaxed.sys.global.u32 [_d731],_r1019;st.release.gpu.global.u32 [_d730],_r1019;and.b64 _d734,_d906,-9223090561878065152;
 setp.eq.b64 _p473,_d734,-9223090561878065152;selp.b32 _r122,_r1019,1,_p473;mov.b64 _d902,0;mov.b32 _r121,0;_L273: .pragma "nounroll";setp.ne.b32 _p378,_r1384,26;mov.b32 _r1387,_r1384;@_p378 bra _L275;
 ld.acquire.gpu.global.u64 _d905,[_d515];setp.gt.u64 _p379,_d905,4294967295;cvt.u32.u64 _r885,_d905;sub.s32 _r1385,_r885,_r92;setp.gt.s32 _p380,_r1385,-1;or.pred _p381,_p379,_p380;@_p381 bra _L276;
 ld.b32 _r886,[_d3+168];and.b32 _r123,_r886,1;setp.eq.b32 _p382,_r123,0;add.s64 _d596,_d3,520;@_p382 bra _L277;bra.uni _L278;_L277: ld.b64 _d82,[_d3+176];add.s64 _d589,_d82,60;
@@ -8241,7 +8241,7 @@ selp.b32 _r905,0,_r903,_p590;st.relaxed.gpu.global.u32 [_d600],_r905;_L299: mov.
 ld.acquire.sys.global.u64 _d609,[_d606];and.b64 _d607,_d604,281474976710656;setp.ne.b64 _p418,_d607,0;@_p418 bra _L303;setp.eq.b64 _p419,_d609,_d604;@_p419 bra _L302;bra.uni _L304;_L302:
 ld.b64 _d87,[_d81];setp.eq.b64 _p423,_d87,0;@_p423 bra _L294;shr.u64 _d627,_d85,18;cvt.u32.u64 _r126,_d627;setp.eq.b32 _p425,_r121,_r126;mov.pred _p424,0;mov.b64 _d909,0;mov.pred _p592,_p424;
 @_p425 bra _L305;and.b32 _r925,_r122,1;setp.ne.b32 _p426,_r925,0;@_p426 bra _L306;or.b32 _r927,_r122,1;atom.acquire.gpu.global.cas.b32 _r926,[_d87],_r122,_r927;setp.ne.b32 _p427,_r926,_r122;
-@_p427 bra _L306;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,256;st.relaxed.sys.global.u32 [_d628],_r927;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
+@_p427 bra _L306;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,384;st.relaxed.sys.global.u32 [_d628],_r927;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
 ld.relaxed.gpu.global.u64 _d908,[_d634];ld.b64 _d631,[_d87+24];ld.acquire.sys.global.u64 _d635,[_d631];and.b64 _d633,_d629,281474976710656;setp.ne.b64 _p428,_d633,0;@_p428 bra _L307;
 setp.eq.b64 _p429,_d635,_d629;mov.pred _p591,0;mov.b64 _d909,0;@_p429 bra _L308;st.relaxed.gpu.global.u64 [_d634],_d635;mov.b64 _d908,_d635;_L307: cvt.u32.u64 _r928,_d908;cvt.u32.u64 _r929,_d629;
 sub.s32 _r930,_r928,_r929;and.b32 _r931,_r930,65535;min.u32 _r932,_r931,512;shr.u32 _r933,_r928,16;shr.u64 _d636,_d629,16;cvt.u32.u64 _r934,_d636;sub.s32 _r935,_r933,_r934;and.b32 _r936,_r935,65535;
@@ -8250,10 +8250,10 @@ and.b32 _r941,_r940,65535;min.u32 _r942,_r941,512;cvt.u64.u32 _d637,_r942;shl.b6
 add.s64 _d642,_d629,_d641;and.b64 _d643,_d642,65535;cvt.u64.u32 _d644,_r937;add.s64 _d645,_d636,_d644;shl.b64 _d646,_d645,16;and.b64 _d647,_d646,4294901760;or.b64 _d648,_d647,_d643;
 add.s64 _d649,_d640,_d629;and.b64 _d650,_d649,281470681743360;or.b64 _d651,_d648,_d650;setp.eq.b64 _p432,_d651,_d908;or.b64 _d652,_d651,281474976710656;selp.b64 _d909,_d651,_d652,_p432;
 mov.pred _p591,-1;_L308: mov.pred _p592,-1;mov.b32 _r121,_r126;@_p591 bra _L305;mov.u64 _d653,%%globaltimer;shr.u64 _d656,_d653,18;cvt.u32.u64 _r943,_d656;add.s64 _d654,_d87,44;
-st.relaxed.gpu.global.u32 [_d654],_r943;ld.relaxed.gpu.global.u32 _r944,[_d87];add.s32 _r945,_r944,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r945;
+st.relaxed.gpu.global.u32 [_d654],_r943;ld.relaxed.gpu.global.u32 _r944,[_d87];add.s32 _r945,_r944,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r945;
 st.release.gpu.global.u32 [_d87],_r945;_L306: ld.relaxed.gpu.global.u32 _r122,[_d87];mov.b32 _r121,_r126;mov.b64 _d909,0;mov.pred _p592,_p424;_L305: not.pred _p433,_p592;@_p433 bra _L294;
 or.b64 _d906,_d909,-9223372036854775808;bra.uni _L293;_L291: cvt.u64.u32 _d906,_r1387;_L293: setp.eq.b64 _p435,_d902,0;@_p435 bra _L309;mov.u64 _d660,%%globaltimer;shr.u64 _d663,_d660,18;
-cvt.u32.u64 _r947,_d663;add.s64 _d661,_d902,44;st.relaxed.gpu.global.u32 [_d661],_r947;ld.relaxed.gpu.global.u32 _r948,[_d902];add.s32 _r949,_r948,1;ld.b64 _d664,[_d902+24];add.s64 _d662,_d664,256;
+cvt.u32.u64 _r947,_d663;add.s64 _d661,_d902,44;st.relaxed.gpu.global.u32 [_d661],_r947;ld.relaxed.gpu.global.u32 _r948,[_d902];add.s32 _r949,_r948,1;ld.b64 _d664,[_d902+24];add.s64 _d662,_d664,384;
 st.relaxed.sys.global.u32 [_d662],_r949;st.release.gpu.global.u32 [_d902],_r949;_L309: setp.gt.u64 _p436,_d906,4611686018427387903;cvt.u32.u64 _r1314,_d906;@_p436 bra _L310;bra.uni _L311;_L310:
 and.b64 _d667,_d906,4611686018427387904;setp.eq.b64 _p437,_d667,0;add.s64 _d668,_d80,16;selp.b64 _d669,_d81,_d668,_p437;ld.b64 _d730,[_d669];add.s64 _d666,_d730,8;
 ld.relaxed.gpu.global.u64 _d665,[_d666];shr.u32 _r950,_r1314,16;shr.u64 _d670,_d665,16;cvt.u32.u64 _r127,_d670;sub.s32 _r951,_r950,_r127;and.b32 _r128,_r951,65535;setp.eq.b32 _p438,_r128,0;
@@ -8293,10 +8293,10 @@ atom.relaxed.sys.global.cas.b64 _d913,[_d100],_d97,_d96;bra.uni _L341;_L342: ato
 mov.b64 _d913,0;bra.uni _L341;_L344: st.relaxed.sys.global.u64 [_d100],_d96;mov.b64 _d913,0;_L341: and.b64 _d720,_d99,4294967288;or.b64 _d721,_d98,_d720;setp.eq.b64 _p470,_d721,0;@_p470 bra _L334;
 st.relaxed.sys.global.u64 [_d721],_d913;bra.uni _L334;_L332: mov.u64 _d722,%%globaltimer;shr.u64 _d724,_d722,18;cvt.u32.u64 _r1016,_d724;add.s64 _d723,_d730,40;
 st.relaxed.gpu.global.u32 [_d723],_r1016;st.relaxed.gpu.global.u64 [_d666],_d88;and.b64 _d725,_d906,281474976710656;setp.ne.b64 _p472,_d725,0;@_p472 bra _L274;fence.acq_rel.sys;
-ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,128;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L274;_L294: setp.gt.u64 _p434,_d85,32000;@_p434 bra _L345;bra.uni _L273;_L345: shr.u64 _d658,_d85,7;
+ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,256;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L274;_L294: setp.gt.u64 _p434,_d85,32000;@_p434 bra _L345;bra.uni _L273;_L345: shr.u64 _d658,_d85,7;
 min.u64 _d659,_d658,4000;cvt.u32.u64 _r946,_d659;nanosleep.u32 _r946;bra.uni _L273;_L300: ld.b64 _d601,[_d80+16];setp.eq.b64 _p414,_d601,0;mov.b64 _d902,0;@_p414 bra _L301;
 ld.relaxed.gpu.global.u32 _r908,[_d601];and.b32 _r906,_r908,1;setp.ne.b32 _p415,_r906,0;@_p415 bra _L301;or.b32 _r909,_r908,1;atom.acquire.gpu.global.cas.b32 _r907,[_d601],_r908,_r909;
-setp.ne.b32 _p416,_r907,_r908;@_p416 bra _L301;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,256;st.relaxed.sys.global.u32 [_d602],_r909;mov.b64 _d902,_d601;bra.uni _L301;_L304:
+setp.ne.b32 _p416,_r907,_r908;@_p416 bra _L301;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,384;st.relaxed.sys.global.u32 [_d602],_r909;mov.b64 _d902,_d601;bra.uni _L301;_L304:
 st.relaxed.gpu.global.u64 [_d608],_d609;mov.b64 _d907,_d609;_L303: cvt.u32.u64 _r910,_d907;cvt.u32.u64 _r911,_d604;sub.s32 _r912,_r910,_r911;and.b32 _r913,_r912,65535;min.u32 _r914,_r913,512;
 shr.u32 _r915,_r910,16;shr.u64 _d610,_d604,16;cvt.u32.u64 _r916,_d610;sub.s32 _r917,_r915,_r916;and.b32 _r918,_r917,65535;min.u32 _r919,_r918,8;setp.lt.u32 _p420,_r913,513;setp.lt.u32 _p421,_r918,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r920},_d907; }{ .reg .b32 tmp; mov.b64 {tmp,_r921},_d604; }sub.s32 _r922,_r920,_r921;and.b32 _r923,_r922,65535;min.u32 _r924,_r923,512;cvt.u64.u32 _d611,_r924;
@@ -8622,7 +8622,7 @@ fence.acq_rel.sys;_L149: shr.u32 _r610,_r608,8;prmt.b32 _r611,_r51,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d343;_L120: sub.s32 _r614,_r1384,_r54;mul.wide.u32 _d349,_r614,8;not.b64 _d350,_d349;mov.u32 _r613,%%lanemask_lt; shr.u32 _r613,_r613,31;cvt.u64.u32 _d351,_r613;
 or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d883],_d348;_L115: shr.u64 _d33,_d293,3;ld.b64 _d41,[_d883+192];add.s64 _d42,_d883,208;mov.b64 _d886,0;mov.b32 _r76,1;mov.b32 _r75,0;
 mov.pred _p591,0;mov.u64 _d352,%%globaltimer;bra.uni _L150;_L151: mov.u64 _d492,%%globaltimer;shr.u64 _d496,_d492,18;cvt.u32.u64 _r747,_d496;add.s64 _d493,_d494,44;
-st.relaxed.gpu.global.u32 [_d493],_r747;ld.relaxed.gpu.global.u32 _r748,[_d494];add.s32 _r749,_r748,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,256;st.relaxed.sys.global.u32 [_d495],_r749;
+st.relaxed.gpu.global.u32 [_d493],_r747;ld.relaxed.gpu.global.u32 _r748,[_d494];add.s32 _r749,_r748,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,384;st.relaxed.sys.global.u32 [_d495],_r749;
 st.release.gpu.global.u32 [_d494],_r749;and.b64 _d498,_d890,-9223090561878065152;setp.eq.b64 _p306,_d498,-9223090561878065152;selp.b32 _r76,_r749,1,_p306;mov.b64 _d886,0;mov.b32 _r75,0;_L150:
 .pragma "nounroll";setp.ne.b32 _p213,_r1391,26;mov.b32 _r1394,_r1391;@_p213 bra _L152;ld.acquire.gpu.global.u64 _d889,[_d290];setp.gt.u64 _p214,_d889,4294967295;cvt.u32.u64 _r615,_d889;
 sub.s32 _r1392,_r615,_r49;setp.gt.s32 _p215,_r1392,-1;or.pred _p216,_p214,_p215;@_p216 bra _L153;ld.b32 _r616,[_d883+168];and.b32 _r77,_r616,1;setp.eq.b32 _p217,_r77,0;add.s64 _d360,_d883,520;
@@ -8648,7 +8648,7 @@ mov.b64 _d890,10;@_p592 bra _L170;_L172: setp.eq.b64 _p248,_d886,0;@_p248 bra _L
 add.s64 _d372,_d886,16;ld.relaxed.gpu.global.u64 _d891,[_d372];ld.b64 _d370,[_d886+24];ld.acquire.sys.global.u64 _d373,[_d370];and.b64 _d371,_d368,281474976710656;setp.ne.b64 _p253,_d371,0;
 @_p253 bra _L180;setp.eq.b64 _p254,_d373,_d368;@_p254 bra _L179;bra.uni _L181;_L179: ld.b64 _d48,[_d42];setp.eq.b64 _p258,_d48,0;@_p258 bra _L171;shr.u64 _d391,_d46,18;cvt.u32.u64 _r80,_d391;
 setp.eq.b32 _p260,_r75,_r80;mov.pred _p259,0;mov.b64 _d893,0;mov.pred _p594,_p259;@_p260 bra _L182;and.b32 _r655,_r76,1;setp.ne.b32 _p261,_r655,0;@_p261 bra _L183;or.b32 _r657,_r76,1;
-atom.acquire.gpu.global.cas.b32 _r656,[_d48],_r76,_r657;setp.ne.b32 _p262,_r656,_r76;@_p262 bra _L183;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,256;st.relaxed.sys.global.u32 [_d392],_r657;
+atom.acquire.gpu.global.cas.b32 _r656,[_d48],_r76,_r657;setp.ne.b32 _p262,_r656,_r76;@_p262 bra _L183;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,384;st.relaxed.sys.global.u32 [_d392],_r657;
 add.s64 _d394,_d48,8;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s64 _d398,_d48,16;ld.relaxed.gpu.global.u64 _d892,[_d398];ld.b64 _d395,[_d48+24];ld.acquire.sys.global.u64 _d399,[_d395];
 and.b64 _d397,_d393,281474976710656;setp.ne.b64 _p263,_d397,0;@_p263 bra _L184;setp.eq.b64 _p264,_d399,_d393;mov.pred _p593,0;mov.b64 _d893,0;@_p264 bra _L185;st.relaxed.gpu.global.u64 [_d398],_d399;
 mov.b64 _d892,_d399;_L184: cvt.u32.u64 _r658,_d892;cvt.u32.u64 _r659,_d393;sub.s32 _r660,_r658,_r659;and.b32 _r661,_r660,65535;min.u32 _r662,_r661,512;shr.u32 _r663,_r658,16;shr.u64 _d400,_d393,16;
@@ -8657,11 +8657,11 @@ cvt.u32.u64 _r664,_d400;sub.s32 _r665,_r663,_r664;and.b32 _r666,_r665,65535;min.
 selp.b64 _d404,_d403,0,_p265;cvt.u64.u32 _d405,_r662;add.s64 _d406,_d393,_d405;and.b64 _d407,_d406,65535;cvt.u64.u32 _d408,_r667;add.s64 _d409,_d400,_d408;shl.b64 _d410,_d409,16;
 and.b64 _d411,_d410,4294901760;or.b64 _d412,_d411,_d407;add.s64 _d413,_d404,_d393;and.b64 _d414,_d413,281470681743360;or.b64 _d415,_d412,_d414;setp.eq.b64 _p267,_d415,_d892;
 or.b64 _d416,_d415,281474976710656;selp.b64 _d893,_d415,_d416,_p267;mov.pred _p593,-1;_L185: mov.pred _p594,-1;mov.b32 _r75,_r80;@_p593 bra _L182;mov.u64 _d417,%%globaltimer;shr.u64 _d420,_d417,18;
-cvt.u32.u64 _r673,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r673;ld.relaxed.gpu.global.u32 _r674,[_d48];add.s32 _r675,_r674,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,256;
+cvt.u32.u64 _r673,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r673;ld.relaxed.gpu.global.u32 _r674,[_d48];add.s32 _r675,_r674,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,384;
 st.relaxed.sys.global.u32 [_d419],_r675;st.release.gpu.global.u32 [_d48],_r675;_L183: ld.relaxed.gpu.global.u32 _r76,[_d48];mov.b32 _r75,_r80;mov.b64 _d893,0;mov.pred _p594,_p259;_L182:
 not.pred _p268,_p594;@_p268 bra _L171;or.b64 _d890,_d893,-9223372036854775808;bra.uni _L170;_L168: cvt.u64.u32 _d890,_r1394;_L170: setp.eq.b64 _p270,_d886,0;@_p270 bra _L186;
 mov.u64 _d424,%%globaltimer;shr.u64 _d427,_d424,18;cvt.u32.u64 _r677,_d427;add.s64 _d425,_d886,44;st.relaxed.gpu.global.u32 [_d425],_r677;ld.relaxed.gpu.global.u32 _r678,[_d886];add.s32 _r679,_r678,1;
-ld.b64 _d428,[_d886+24];add.s64 _d426,_d428,256;st.relaxed.sys.global.u32 [_d426],_r679;st.release.gpu.global.u32 [_d886],_r679;_L186: setp.gt.u64 _p271,_d890,4611686018427387903;@_p271 bra _L187;
+ld.b64 _d428,[_d886+24];add.s64 _d426,_d428,384;st.relaxed.sys.global.u32 [_d426],_r679;st.release.gpu.global.u32 [_d886],_r679;_L186: setp.gt.u64 _p271,_d890,4611686018427387903;@_p271 bra _L187;
 bra.uni _L188;_L187: and.b64 _d431,_d890,4611686018427387904;setp.eq.b64 _p272,_d431,0;add.s64 _d432,_d41,16;selp.b64 _d433,_d42,_d432,_p272;ld.b64 _d494,[_d433];add.s64 _d430,_d494,8;
 ld.relaxed.gpu.global.u64 _d429,[_d430];cvt.u32.u64 _r81,_d890;shr.u32 _r680,_r81,16;shr.u64 _d434,_d429,16;cvt.u32.u64 _r82,_d434;sub.s32 _r681,_r680,_r82;and.b32 _r83,_r681,65535;
 setp.eq.b32 _p273,_r83,0;@_p273 bra _L189;mov.b32 _r1395,0;bra.uni _L190;_L191: add.s32 _r1395,_r1395,1;setp.ne.b32 _p285,_r1395,_r83;@_p285 bra _L190;bra.uni _L189;_L190: .pragma "nounroll";
@@ -8699,10 +8699,10 @@ setp.eq.b16 _p301,_s3,0;@_p301 bra _L215;setp.eq.b16 _p302,_s3,1;@_p302 bra _L21
 mov.b64 _d897,0;bra.uni _L218;_L219: atom.relaxed.gpu.global.cas.b64 _d897,[_d61],_d58,_d57;bra.uni _L218;_L217: atom.relaxed.sys.global.cas.b64 _d897,[_d61],_d58,_d57;bra.uni _L218;_L221:
 st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d897,0;_L218: and.b64 _d484,_d60,4294967288;or.b64 _d485,_d59,_d484;setp.eq.b64 _p303,_d485,0;@_p303 bra _L211;st.relaxed.sys.global.u64 [_d485],_d897;
 bra.uni _L211;_L209: mov.u64 _d486,%%globaltimer;shr.u64 _d488,_d486,18;cvt.u32.u64 _r746,_d488;add.s64 _d487,_d494,40;st.relaxed.gpu.global.u32 [_d487],_r746;st.relaxed.gpu.global.u64 [_d430],_d49;
-and.b64 _d489,_d890,281474976710656;setp.ne.b64 _p305,_d489,0;@_p305 bra _L151;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,128;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L151;
+and.b64 _d489,_d890,281474976710656;setp.ne.b64 _p305,_d489,0;@_p305 bra _L151;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,256;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L151;
 _L171: setp.gt.u64 _p269,_d46,32000;@_p269 bra _L222;bra.uni _L150;_L222: shr.u64 _d422,_d46,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r676,_d423;nanosleep.u32 _r676;bra.uni _L150;_L177:
 ld.b64 _d365,[_d41+16];setp.eq.b64 _p249,_d365,0;mov.b64 _d886,0;@_p249 bra _L178;ld.relaxed.gpu.global.u32 _r638,[_d365];and.b32 _r636,_r638,1;setp.ne.b32 _p250,_r636,0;@_p250 bra _L178;
-or.b32 _r639,_r638,1;atom.acquire.gpu.global.cas.b32 _r637,[_d365],_r638,_r639;setp.ne.b32 _p251,_r637,_r638;@_p251 bra _L178;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,256;
+or.b32 _r639,_r638,1;atom.acquire.gpu.global.cas.b32 _r637,[_d365],_r638,_r639;setp.ne.b32 _p251,_r637,_r638;@_p251 bra _L178;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,384;
 st.relaxed.sys.global.u32 [_d366],_r639;mov.b64 _d886,_d365;bra.uni _L178;_L181: st.relaxed.gpu.global.u64 [_d372],_d373;mov.b64 _d891,_d373;_L180: cvt.u32.u64 _r640,_d891;cvt.u32.u64 _r641,_d368;
 sub.s32 _r642,_r640,_r641;and.b32 _r643,_r642,65535;min.u32 _r644,_r643,512;shr.u32 _r645,_r640,16;shr.u64 _d374,_d368,16;cvt.u32.u64 _r646,_d374;sub.s32 _r647,_r645,_r646;and.b32 _r648,_r647,65535;
 min.u32 _r649,_r648,8;setp.lt.u32 _p255,_r643,513;setp.lt.u32 _p256,_r648,9;{ .reg .b32 tmp; mov.b64 {tmp,_r650},_d891; }{ .reg .b32 tmp; mov.b64 {tmp,_r651},_d368; }sub.s32 _r652,_r650,_r651;
@@ -8781,7 +8781,7 @@ shr.u32 _r911,_r909,8;prmt.b32 _r912,_r100,0,0x123U;shr.u32 _r913,_r912,8;cvt.u6
 st.mmio.relaxed.sys.global.u64 [_d75],_d580;_L250: sub.s32 _r914,_r1415,_r103;mul.wide.u32 _d586,_r914,8;not.b64 _d587,_d586;or.b64 _d585,_d587,_d66;atom.release.gpu.global.add.u64 _d584,[_d3],_d585;
 _L245: shr.u64 _d72,_d530,3;ld.b64 _d80,[_d3+192];add.s64 _d81,_d3,208;mov.b64 _d902,0;mov.b32 _r125,1;mov.b32 _r124,0;mov.pred _p595,0;mov.u64 _d588,%%globaltimer;bra.uni _L280;_L281:
 mov.u64 _d728,%%globaltimer;shr.u64 _d732,_d728,18;cvt.u32.u64 _r1047,_d732;add.s64 _d729,_d730,44;st.relaxed.gpu.global.u32 [_d729],_r1047;ld.relaxed.gpu.global.u32 _r1048,[_d730];
-add.s32 _r1049,_r1048,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,256;st.relaxed.sys.global.u32 [_d731],_r1049;st.release.gpu.global.u32 [_d730],_r1049;and.b64 _d734,_d906,-9223090561878065152;
+add.s32 _r1049,_r1048,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,384;st.relaxed.sys.global.u32 [_d731],_r1049;st.release.gpu.global.u32 [_d730],_r1049;and.b64 _d734,_d906,-9223090561878065152;
 setp.eq.b64 _p480,_d734,-9223090561878065152;selp.b32 _r125,_r1049,1,_p480;mov.b64 _d902,0;mov.b32 _r124,0;_L280: .pragma "nounroll";setp.ne.b32 _p385,_r1422,26;mov.b32 _r1425,_r1422;@_p385 bra _L282;
 ld.acquire.gpu.global.u64 _d905,[_d515];setp.gt.u64 _p386,_d905,4294967295;cvt.u32.u64 _r915,_d905;sub.s32 _r1423,_r915,_r95;setp.gt.s32 _p387,_r1423,-1;or.pred _p388,_p386,_p387;@_p388 bra _L283;
 ld.b32 _r916,[_d3+168];and.b32 _r126,_r916,1;setp.eq.b32 _p389,_r126,0;add.s64 _d596,_d3,520;@_p389 bra _L284;bra.uni _L285;_L284: ld.b64 _d82,[_d3+176];add.s64 _d589,_d82,60;
@@ -8807,7 +8807,7 @@ selp.b32 _r935,0,_r933,_p596;st.relaxed.gpu.global.u32 [_d600],_r935;_L306: mov.
 ld.acquire.sys.global.u64 _d609,[_d606];and.b64 _d607,_d604,281474976710656;setp.ne.b64 _p425,_d607,0;@_p425 bra _L310;setp.eq.b64 _p426,_d609,_d604;@_p426 bra _L309;bra.uni _L311;_L309:
 ld.b64 _d87,[_d81];setp.eq.b64 _p430,_d87,0;@_p430 bra _L301;shr.u64 _d627,_d85,18;cvt.u32.u64 _r129,_d627;setp.eq.b32 _p432,_r124,_r129;mov.pred _p431,0;mov.b64 _d909,0;mov.pred _p598,_p431;
 @_p432 bra _L312;and.b32 _r955,_r125,1;setp.ne.b32 _p433,_r955,0;@_p433 bra _L313;or.b32 _r957,_r125,1;atom.acquire.gpu.global.cas.b32 _r956,[_d87],_r125,_r957;setp.ne.b32 _p434,_r956,_r125;
-@_p434 bra _L313;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,256;st.relaxed.sys.global.u32 [_d628],_r957;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
+@_p434 bra _L313;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,384;st.relaxed.sys.global.u32 [_d628],_r957;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
 ld.relaxed.gpu.global.u64 _d908,[_d634];ld.b64 _d631,[_d87+24];ld.acquire.sys.global.u64 _d635,[_d631];and.b64 _d633,_d629,281474976710656;setp.ne.b64 _p435,_d633,0;@_p435 bra _L314;
 setp.eq.b64 _p436,_d635,_d629;mov.pred _p597,0;mov.b64 _d909,0;@_p436 bra _L315;st.relaxed.gpu.global.u64 [_d634],_d635;mov.b64 _d908,_d635;_L314: cvt.u32.u64 _r958,_d908;cvt.u32.u64 _r959,_d629;
 sub.s32 _r960,_r958,_r959;and.b32 _r961,_r960,65535;min.u32 _r962,_r961,512;shr.u32 _r963,_r958,16;shr.u64 _d636,_d629,16;cvt.u32.u64 _r964,_d636;sub.s32 _r965,_r963,_r964;and.b32 _r966,_r965,65535;
@@ -8816,10 +8816,10 @@ and.b32 _r971,_r970,65535;min.u32 _r972,_r971,512;cvt.u64.u32 _d637,_r972;shl.b6
 add.s64 _d642,_d629,_d641;and.b64 _d643,_d642,65535;cvt.u64.u32 _d644,_r967;add.s64 _d645,_d636,_d644;shl.b64 _d646,_d645,16;and.b64 _d647,_d646,4294901760;or.b64 _d648,_d647,_d643;
 add.s64 _d649,_d640,_d629;and.b64 _d650,_d649,281470681743360;or.b64 _d651,_d648,_d650;setp.eq.b64 _p439,_d651,_d908;or.b64 _d652,_d651,281474976710656;selp.b64 _d909,_d651,_d652,_p439;
 mov.pred _p597,-1;_L315: mov.pred _p598,-1;mov.b32 _r124,_r129;@_p597 bra _L312;mov.u64 _d653,%%globaltimer;shr.u64 _d656,_d653,18;cvt.u32.u64 _r973,_d656;add.s64 _d654,_d87,44;
-st.relaxed.gpu.global.u32 [_d654],_r973;ld.relaxed.gpu.global.u32 _r974,[_d87];add.s32 _r975,_r974,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r975;
+st.relaxed.gpu.global.u32 [_d654],_r973;ld.relaxed.gpu.global.u32 _r974,[_d87];add.s32 _r975,_r974,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r975;
 st.release.gpu.global.u32 [_d87],_r975;_L313: ld.relaxed.gpu.global.u32 _r125,[_d87];mov.b32 _r124,_r129;mov.b64 _d909,0;mov.pred _p598,_p431;_L312: not.pred _p440,_p598;@_p440 bra _L301;
 or.b64 _d906,_d909,-9223372036854775808;bra.uni _L300;_L298: cvt.u64.u32 _d906,_r1425;_L300: setp.eq.b64 _p442,_d902,0;@_p442 bra _L316;mov.u64 _d660,%%globaltimer;shr.u64 _d663,_d660,18;
-cvt.u32.u64 _r977,_d663;add.s64 _d661,_d902,44;st.relaxed.gpu.global.u32 [_d661],_r977;ld.relaxed.gpu.global.u32 _r978,[_d902];add.s32 _r979,_r978,1;ld.b64 _d664,[_d902+24];add.s64 _d662,_d664,256;
+cvt.u32.u64 _r977,_d663;add.s64 _d661,_d902,44;st.relaxed.gpu.global.u32 [_d661],_r977;ld.relaxed.gpu.global.u32 _r978,[_d902];add.s32 _r979,_r978,1;ld.b64 _d664,[_d902+24];add.s64 _d662,_d664,384;
 st.relaxed.sys.global.u32 [_d662],_r979;st.release.gpu.global.u32 [_d902],_r979;_L316: setp.gt.u64 _p443,_d906,4611686018427387903;cvt.u32.u64 _r1346,_d906;@_p443 bra _L317;bra.uni _L318;_L317:
 and.b64 _d667,_d906,4611686018427387904;setp.eq.b64 _p444,_d667,0;add.s64 _d668,_d80,16;selp.b64 _d669,_d81,_d668,_p444;ld.b64 _d730,[_d669];add.s64 _d666,_d730,8;
 ld.relaxed.gpu.global.u64 _d665,[_d666];shr.u32 _r980,_r1346,16;shr.u64 _d670,_d665,16;cvt.u32.u64 _r130,_d670;sub.s32 _r981,_r980,_r130;and.b32 _r131,_r981,65535;setp.eq.b32 _p445,_r131,0;
@@ -8859,10 +8859,10 @@ atom.relaxed.gpu.global.add.u64 _d913,[_d100],_d96;bra.uni _L348;_L345: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d913,[_d100],_d97,_d96;bra.uni _L348;_L347: st.relaxed.sys.global.u64 [_d100],_d96;mov.b64 _d913,0;bra.uni _L348;_L351: st.relaxed.sys.global.u64 [_d100],_d96;
 mov.b64 _d913,0;_L348: and.b64 _d720,_d99,4294967288;or.b64 _d721,_d98,_d720;setp.eq.b64 _p477,_d721,0;@_p477 bra _L341;st.relaxed.sys.global.u64 [_d721],_d913;bra.uni _L341;_L339:
 mov.u64 _d722,%%globaltimer;shr.u64 _d724,_d722,18;cvt.u32.u64 _r1046,_d724;add.s64 _d723,_d730,40;st.relaxed.gpu.global.u32 [_d723],_r1046;st.relaxed.gpu.global.u64 [_d666],_d88;
-and.b64 _d725,_d906,281474976710656;setp.ne.b64 _p479,_d725,0;@_p479 bra _L281;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,128;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L281;
+and.b64 _d725,_d906,281474976710656;setp.ne.b64 _p479,_d725,0;@_p479 bra _L281;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,256;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L281;
 _L301: setp.gt.u64 _p441,_d85,32000;@_p441 bra _L352;bra.uni _L280;_L352: shr.u64 _d658,_d85,7;min.u64 _d659,_d658,4000;cvt.u32.u64 _r976,_d659;nanosleep.u32 _r976;bra.uni _L280;_L307:
 ld.b64 _d601,[_d80+16];setp.eq.b64 _p421,_d601,0;mov.b64 _d902,0;@_p421 bra _L308;ld.relaxed.gpu.global.u32 _r938,[_d601];and.b32 _r936,_r938,1;setp.ne.b32 _p422,_r936,0;@_p422 bra _L308;
-or.b32 _r939,_r938,1;atom.acquire.gpu.global.cas.b32 _r937,[_d601],_r938,_r939;setp.ne.b32 _p423,_r937,_r938;@_p423 bra _L308;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,256;
+or.b32 _r939,_r938,1;atom.acquire.gpu.global.cas.b32 _r937,[_d601],_r938,_r939;setp.ne.b32 _p423,_r937,_r938;@_p423 bra _L308;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,384;
 st.relaxed.sys.global.u32 [_d602],_r939;mov.b64 _d902,_d601;bra.uni _L308;_L311: st.relaxed.gpu.global.u64 [_d608],_d609;mov.b64 _d907,_d609;_L310: cvt.u32.u64 _r940,_d907;cvt.u32.u64 _r941,_d604;
 sub.s32 _r942,_r940,_r941;and.b32 _r943,_r942,65535;min.u32 _r944,_r943,512;shr.u32 _r945,_r940,16;shr.u64 _d610,_d604,16;cvt.u32.u64 _r946,_d610;sub.s32 _r947,_r945,_r946;and.b32 _r948,_r947,65535;
 min.u32 _r949,_r948,8;setp.lt.u32 _p427,_r943,513;setp.lt.u32 _p428,_r948,9;{ .reg .b32 tmp; mov.b64 {tmp,_r950},_d907; }{ .reg .b32 tmp; mov.b64 {tmp,_r951},_d604; }sub.s32 _r952,_r950,_r951;
@@ -9184,7 +9184,7 @@ fence.acq_rel.sys;_L141: shr.u32 _r622,_r620,8;prmt.b32 _r623,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d358;_L112: sub.s32 _r626,_r1737,_r51;mul.wide.u32 _d364,_r626,8;not.b64 _d365,_d364;mov.u32 _r625,%%lanemask_lt; shr.u32 _r625,_r625,31;cvt.u64.u32 _d366,_r625;
 or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d1096],_d363;_L107: shr.u64 _d33,_d308,3;ld.b64 _d41,[_d1096+192];add.s64 _d42,_d1096,208;mov.b64 _d1099,0;mov.b32 _r73,1;
 mov.b32 _r72,0;mov.pred _p669,0;mov.u64 _d367,%%globaltimer;bra.uni _L142;_L143: mov.u64 _d507,%%globaltimer;shr.u64 _d511,_d507,18;cvt.u32.u64 _r759,_d511;add.s64 _d508,_d509,44;
-st.relaxed.gpu.global.u32 [_d508],_r759;ld.relaxed.gpu.global.u32 _r760,[_d509];add.s32 _r761,_r760,1;ld.b64 _d512,[_d509+24];add.s64 _d510,_d512,256;st.relaxed.sys.global.u32 [_d510],_r761;
+st.relaxed.gpu.global.u32 [_d508],_r759;ld.relaxed.gpu.global.u32 _r760,[_d509];add.s32 _r761,_r760,1;ld.b64 _d512,[_d509+24];add.s64 _d510,_d512,384;st.relaxed.sys.global.u32 [_d510],_r761;
 st.release.gpu.global.u32 [_d509],_r761;and.b64 _d513,_d1103,-9223090561878065152;setp.eq.b64 _p297,_d513,-9223090561878065152;selp.b32 _r73,_r761,1,_p297;mov.b64 _d1099,0;mov.b32 _r72,0;_L142:
 .pragma "nounroll";setp.ne.b32 _p204,_r1744,26;mov.b32 _r1747,_r1744;@_p204 bra _L144;ld.acquire.gpu.global.u64 _d1102,[_d305];setp.gt.u64 _p205,_d1102,4294967295;cvt.u32.u64 _r627,_d1102;
 sub.s32 _r1745,_r627,_r46;setp.gt.s32 _p206,_r1745,-1;or.pred _p207,_p205,_p206;@_p207 bra _L145;ld.b32 _r628,[_d1096+168];and.b32 _r74,_r628,1;setp.eq.b32 _p208,_r74,0;add.s64 _d375,_d1096,520;
@@ -9211,7 +9211,7 @@ selp.b32 _r647,0,_r645,_p670;st.relaxed.gpu.global.u32 [_d379],_r647;_L168: mov.
 ld.acquire.sys.global.u64 _d388,[_d385];and.b64 _d386,_d383,281474976710656;setp.ne.b64 _p244,_d386,0;@_p244 bra _L172;setp.eq.b64 _p245,_d388,_d383;@_p245 bra _L171;bra.uni _L173;_L171:
 ld.b64 _d48,[_d42];setp.eq.b64 _p249,_d48,0;@_p249 bra _L163;shr.u64 _d406,_d46,18;cvt.u32.u64 _r77,_d406;setp.eq.b32 _p251,_r72,_r77;mov.pred _p250,0;mov.b64 _d1106,0;mov.pred _p672,_p250;
 @_p251 bra _L174;and.b32 _r667,_r73,1;setp.ne.b32 _p252,_r667,0;@_p252 bra _L175;or.b32 _r669,_r73,1;atom.acquire.gpu.global.cas.b32 _r668,[_d48],_r73,_r669;setp.ne.b32 _p253,_r668,_r73;
-@_p253 bra _L175;ld.b64 _d411,[_d48+24];add.s64 _d407,_d411,256;st.relaxed.sys.global.u32 [_d407],_r669;add.s64 _d409,_d48,8;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s64 _d413,_d48,16;
+@_p253 bra _L175;ld.b64 _d411,[_d48+24];add.s64 _d407,_d411,384;st.relaxed.sys.global.u32 [_d407],_r669;add.s64 _d409,_d48,8;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s64 _d413,_d48,16;
 ld.relaxed.gpu.global.u64 _d1105,[_d413];ld.b64 _d410,[_d48+24];ld.acquire.sys.global.u64 _d414,[_d410];and.b64 _d412,_d408,281474976710656;setp.ne.b64 _p254,_d412,0;@_p254 bra _L176;
 setp.eq.b64 _p255,_d414,_d408;mov.pred _p671,0;mov.b64 _d1106,0;@_p255 bra _L177;st.relaxed.gpu.global.u64 [_d413],_d414;mov.b64 _d1105,_d414;_L176: cvt.u32.u64 _r670,_d1105;cvt.u32.u64 _r671,_d408;
 sub.s32 _r672,_r670,_r671;and.b32 _r673,_r672,65535;min.u32 _r674,_r673,512;shr.u32 _r675,_r670,16;shr.u64 _d415,_d408,16;cvt.u32.u64 _r676,_d415;sub.s32 _r677,_r675,_r676;and.b32 _r678,_r677,65535;
@@ -9220,10 +9220,10 @@ and.b32 _r683,_r682,65535;min.u32 _r684,_r683,512;cvt.u64.u32 _d416,_r684;shl.b6
 add.s64 _d421,_d408,_d420;and.b64 _d422,_d421,65535;cvt.u64.u32 _d423,_r679;add.s64 _d424,_d415,_d423;shl.b64 _d425,_d424,16;and.b64 _d426,_d425,4294901760;or.b64 _d427,_d426,_d422;
 add.s64 _d428,_d419,_d408;and.b64 _d429,_d428,281470681743360;or.b64 _d430,_d427,_d429;setp.eq.b64 _p258,_d430,_d1105;or.b64 _d431,_d430,281474976710656;selp.b64 _d1106,_d430,_d431,_p258;
 mov.pred _p671,-1;_L177: mov.pred _p672,-1;mov.b32 _r72,_r77;@_p671 bra _L174;mov.u64 _d432,%%globaltimer;shr.u64 _d435,_d432,18;cvt.u32.u64 _r685,_d435;add.s64 _d433,_d48,44;
-st.relaxed.gpu.global.u32 [_d433],_r685;ld.relaxed.gpu.global.u32 _r686,[_d48];add.s32 _r687,_r686,1;ld.b64 _d436,[_d48+24];add.s64 _d434,_d436,256;st.relaxed.sys.global.u32 [_d434],_r687;
+st.relaxed.gpu.global.u32 [_d433],_r685;ld.relaxed.gpu.global.u32 _r686,[_d48];add.s32 _r687,_r686,1;ld.b64 _d436,[_d48+24];add.s64 _d434,_d436,384;st.relaxed.sys.global.u32 [_d434],_r687;
 st.release.gpu.global.u32 [_d48],_r687;_L175: ld.relaxed.gpu.global.u32 _r73,[_d48];mov.b32 _r72,_r77;mov.b64 _d1106,0;mov.pred _p672,_p250;_L174: not.pred _p259,_p672;@_p259 bra _L163;
 or.b64 _d1103,_d1106,-9223372036854775808;bra.uni _L162;_L160: cvt.u64.u32 _d1103,_r1747;_L162: setp.eq.b64 _p261,_d1099,0;@_p261 bra _L178;mov.u64 _d439,%%globaltimer;shr.u64 _d442,_d439,18;
-cvt.u32.u64 _r689,_d442;add.s64 _d440,_d1099,44;st.relaxed.gpu.global.u32 [_d440],_r689;ld.relaxed.gpu.global.u32 _r690,[_d1099];add.s32 _r691,_r690,1;ld.b64 _d443,[_d1099+24];add.s64 _d441,_d443,256;
+cvt.u32.u64 _r689,_d442;add.s64 _d440,_d1099,44;st.relaxed.gpu.global.u32 [_d440],_r689;ld.relaxed.gpu.global.u32 _r690,[_d1099];add.s32 _r691,_r690,1;ld.b64 _d443,[_d1099+24];add.s64 _d441,_d443,384;
 st.relaxed.sys.global.u32 [_d441],_r691;st.release.gpu.global.u32 [_d1099],_r691;_L178: setp.gt.u64 _p262,_d1103,4611686018427387903;@_p262 bra _L179;bra.uni _L180;_L179:
 and.b64 _d446,_d1103,4611686018427387904;setp.eq.b64 _p263,_d446,0;add.s64 _d447,_d41,16;selp.b64 _d448,_d42,_d447,_p263;ld.b64 _d509,[_d448];add.s64 _d445,_d509,8;
 ld.relaxed.gpu.global.u64 _d444,[_d445];cvt.u32.u64 _r78,_d1103;shr.u32 _r692,_r78,16;shr.u64 _d449,_d444,16;cvt.u32.u64 _r79,_d449;sub.s32 _r693,_r692,_r79;and.b32 _r80,_r693,65535;
@@ -9263,10 +9263,10 @@ st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d1110,0;bra.uni _L210;_L211: atom
 atom.relaxed.sys.global.cas.b64 _d1110,[_d61],_d58,_d57;bra.uni _L210;_L213: st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d1110,0;_L210: and.b64 _d499,_d60,4294967288;or.b64 _d500,_d59,_d499;
 setp.eq.b64 _p294,_d500,0;@_p294 bra _L203;st.relaxed.sys.global.u64 [_d500],_d1110;bra.uni _L203;_L201: mov.u64 _d501,%%globaltimer;shr.u64 _d503,_d501,18;cvt.u32.u64 _r758,_d503;
 add.s64 _d502,_d509,40;st.relaxed.gpu.global.u32 [_d502],_r758;st.relaxed.gpu.global.u64 [_d445],_d49;and.b64 _d504,_d1103,281474976710656;setp.ne.b64 _p296,_d504,0;@_p296 bra _L143;fence.acq_rel.sys;
-ld.b64 _d506,[_d509+24];add.s64 _d505,_d506,128;st.relaxed.sys.global.u64 [_d505],_d49;bra.uni _L143;_L163: setp.gt.u64 _p260,_d46,32000;@_p260 bra _L214;bra.uni _L142;_L214: shr.u64 _d437,_d46,7;
+ld.b64 _d506,[_d509+24];add.s64 _d505,_d506,256;st.relaxed.sys.global.u64 [_d505],_d49;bra.uni _L143;_L163: setp.gt.u64 _p260,_d46,32000;@_p260 bra _L214;bra.uni _L142;_L214: shr.u64 _d437,_d46,7;
 min.u64 _d438,_d437,4000;cvt.u32.u64 _r688,_d438;nanosleep.u32 _r688;bra.uni _L142;_L169: ld.b64 _d380,[_d41+16];setp.eq.b64 _p240,_d380,0;mov.b64 _d1099,0;@_p240 bra _L170;
 ld.relaxed.gpu.global.u32 _r650,[_d380];and.b32 _r648,_r650,1;setp.ne.b32 _p241,_r648,0;@_p241 bra _L170;or.b32 _r651,_r650,1;atom.acquire.gpu.global.cas.b32 _r649,[_d380],_r650,_r651;
-setp.ne.b32 _p242,_r649,_r650;@_p242 bra _L170;ld.b64 _d382,[_d380+24];add.s64 _d381,_d382,256;st.relaxed.sys.global.u32 [_d381],_r651;mov.b64 _d1099,_d380;bra.uni _L170;_L173:
+setp.ne.b32 _p242,_r649,_r650;@_p242 bra _L170;ld.b64 _d382,[_d380+24];add.s64 _d381,_d382,384;st.relaxed.sys.global.u32 [_d381],_r651;mov.b64 _d1099,_d380;bra.uni _L170;_L173:
 st.relaxed.gpu.global.u64 [_d387],_d388;mov.b64 _d1104,_d388;_L172: cvt.u32.u64 _r652,_d1104;cvt.u32.u64 _r653,_d383;sub.s32 _r654,_r652,_r653;and.b32 _r655,_r654,65535;min.u32 _r656,_r655,512;
 shr.u32 _r657,_r652,16;shr.u64 _d389,_d383,16;cvt.u32.u64 _r658,_d389;sub.s32 _r659,_r657,_r658;and.b32 _r660,_r659,65535;min.u32 _r661,_r660,8;setp.lt.u32 _p246,_r655,513;setp.lt.u32 _p247,_r660,9;
 { .reg .b32 tmp; mov.b64 {tmp,_r662},_d1104; }{ .reg .b32 tmp; mov.b64 {tmp,_r663},_d383; }sub.s32 _r664,_r662,_r663;and.b32 _r665,_r664,65535;min.u32 _r666,_r665,512;cvt.u64.u32 _d390,_r666;
@@ -9400,7 +9400,7 @@ or.b64 _d733,_d735,_d736;st.mmio.relaxed.sys.global.u64 [_d79],_d733;_L270: sub.
 mov.u32 _r1186,%%lanemask_lt; shr.u32 _r1186,_r1186,31;cvt.u64.u32 _d741,_r1186;or.b64 _d738,_d741,_d740;atom.release.gpu.global.add.u64 _d737,[_d3],_d738;_L265: shr.u64 _d76,_d683,3;
 ld.b64 _d84,[_d3+192];add.s64 _d85,_d3,208;mov.b64 _d1114,0;mov.b32 _r142,1;mov.b32 _r141,0;mov.pred _p674,0;mov.u64 _d742,%%globaltimer;bra.uni _L300;_L301: mov.u64 _d882,%%globaltimer;
 shr.u64 _d886,_d882,18;cvt.u32.u64 _r1320,_d886;add.s64 _d883,_d884,44;st.relaxed.gpu.global.u32 [_d883],_r1320;ld.relaxed.gpu.global.u32 _r1321,[_d884];add.s32 _r1322,_r1321,1;
-ld.b64 _d887,[_d884+24];add.s64 _d885,_d887,256;st.relaxed.sys.global.u32 [_d885],_r1322;st.release.gpu.global.u32 [_d884],_r1322;and.b64 _d888,_d1118,-9223090561878065152;
+ld.b64 _d887,[_d884+24];add.s64 _d885,_d887,384;st.relaxed.sys.global.u32 [_d885],_r1322;st.release.gpu.global.u32 [_d884],_r1322;and.b64 _d888,_d1118,-9223090561878065152;
 setp.eq.b64 _p534,_d888,-9223090561878065152;selp.b32 _r142,_r1322,1,_p534;mov.b64 _d1114,0;mov.b32 _r141,0;_L300: .pragma "nounroll";setp.ne.b32 _p439,_r1783,26;mov.b32 _r1786,_r1783;
 @_p439 bra _L302;ld.acquire.gpu.global.u64 _d1117,[_d1085];setp.gt.u64 _p440,_d1117,4294967295;cvt.u32.u64 _r1188,_d1117;sub.s32 _r1784,_r1188,_r115;setp.gt.s32 _p441,_r1784,-1;
 or.pred _p442,_p440,_p441;@_p442 bra _L303;ld.b32 _r1189,[_d3+168];and.b32 _r143,_r1189,1;setp.eq.b32 _p443,_r143,0;add.s64 _d750,_d3,520;@_p443 bra _L304;bra.uni _L305;_L304: ld.b64 _d86,[_d3+176];
@@ -9426,7 +9426,7 @@ setp.eq.b64 _p474,_d1114,0;@_p474 bra _L327;_L328: setp.eq.b64 _p478,_d1114,0;@_
 ld.relaxed.gpu.global.u64 _d1119,[_d762];ld.b64 _d760,[_d1114+24];ld.acquire.sys.global.u64 _d763,[_d760];and.b64 _d761,_d758,281474976710656;setp.ne.b64 _p479,_d761,0;@_p479 bra _L330;
 setp.eq.b64 _p480,_d763,_d758;@_p480 bra _L329;bra.uni _L331;_L329: ld.b64 _d91,[_d85];setp.eq.b64 _p484,_d91,0;@_p484 bra _L321;shr.u64 _d781,_d89,18;cvt.u32.u64 _r146,_d781;
 setp.eq.b32 _p486,_r141,_r146;mov.pred _p485,0;mov.b64 _d1121,0;mov.pred _p677,_p485;@_p486 bra _L332;and.b32 _r1228,_r142,1;setp.ne.b32 _p487,_r1228,0;@_p487 bra _L333;or.b32 _r1230,_r142,1;
-atom.acquire.gpu.global.cas.b32 _r1229,[_d91],_r142,_r1230;setp.ne.b32 _p488,_r1229,_r142;@_p488 bra _L333;ld.b64 _d786,[_d91+24];add.s64 _d782,_d786,256;st.relaxed.sys.global.u32 [_d782],_r1230;
+atom.acquire.gpu.global.cas.b32 _r1229,[_d91],_r142,_r1230;setp.ne.b32 _p488,_r1229,_r142;@_p488 bra _L333;ld.b64 _d786,[_d91+24];add.s64 _d782,_d786,384;st.relaxed.sys.global.u32 [_d782],_r1230;
 add.s64 _d784,_d91,8;ld.relaxed.gpu.global.u64 _d783,[_d784];add.s64 _d788,_d91,16;ld.relaxed.gpu.global.u64 _d1120,[_d788];ld.b64 _d785,[_d91+24];ld.acquire.sys.global.u64 _d789,[_d785];
 and.b64 _d787,_d783,281474976710656;setp.ne.b64 _p489,_d787,0;@_p489 bra _L334;setp.eq.b64 _p490,_d789,_d783;mov.pred _p676,0;mov.b64 _d1121,0;@_p490 bra _L335;st.relaxed.gpu.global.u64 [_d788],_d789;
 mov.b64 _d1120,_d789;_L334: cvt.u32.u64 _r1231,_d1120;cvt.u32.u64 _r1232,_d783;sub.s32 _r1233,_r1231,_r1232;and.b32 _r1234,_r1233,65535;min.u32 _r1235,_r1234,512;shr.u32 _r1236,_r1231,16;
@@ -9436,10 +9436,10 @@ cvt.u64.u32 _d791,_r1245;shl.b64 _d792,_d791,32;selp.b64 _d793,_d792,0,_p492;sel
 cvt.u64.u32 _d798,_r1240;add.s64 _d799,_d790,_d798;shl.b64 _d800,_d799,16;and.b64 _d801,_d800,4294901760;or.b64 _d802,_d801,_d797;add.s64 _d803,_d794,_d783;and.b64 _d804,_d803,281470681743360;
 or.b64 _d805,_d802,_d804;setp.eq.b64 _p493,_d805,_d1120;or.b64 _d806,_d805,281474976710656;selp.b64 _d1121,_d805,_d806,_p493;mov.pred _p676,-1;_L335: mov.pred _p677,-1;mov.b32 _r141,_r146;
 @_p676 bra _L332;mov.u64 _d807,%%globaltimer;shr.u64 _d810,_d807,18;cvt.u32.u64 _r1246,_d810;add.s64 _d808,_d91,44;st.relaxed.gpu.global.u32 [_d808],_r1246;ld.relaxed.gpu.global.u32 _r1247,[_d91];
-add.s32 _r1248,_r1247,1;ld.b64 _d811,[_d91+24];add.s64 _d809,_d811,256;st.relaxed.sys.global.u32 [_d809],_r1248;st.release.gpu.global.u32 [_d91],_r1248;_L333: ld.relaxed.gpu.global.u32 _r142,[_d91];
+add.s32 _r1248,_r1247,1;ld.b64 _d811,[_d91+24];add.s64 _d809,_d811,384;st.relaxed.sys.global.u32 [_d809],_r1248;st.release.gpu.global.u32 [_d91],_r1248;_L333: ld.relaxed.gpu.global.u32 _r142,[_d91];
 mov.b32 _r141,_r146;mov.b64 _d1121,0;mov.pred _p677,_p485;_L332: not.pred _p494,_p677;@_p494 bra _L321;or.b64 _d1118,_d1121,-9223372036854775808;bra.uni _L320;_L318: cvt.u64.u32 _d1118,_r1786;_L320:
 setp.eq.b64 _p496,_d1114,0;@_p496 bra _L336;mov.u64 _d814,%%globaltimer;shr.u64 _d817,_d814,18;cvt.u32.u64 _r1250,_d817;add.s64 _d815,_d1114,44;st.relaxed.gpu.global.u32 [_d815],_r1250;
-ld.relaxed.gpu.global.u32 _r1251,[_d1114];add.s32 _r1252,_r1251,1;ld.b64 _d818,[_d1114+24];add.s64 _d816,_d818,256;st.relaxed.sys.global.u32 [_d816],_r1252;st.release.gpu.global.u32 [_d1114],_r1252;
+ld.relaxed.gpu.global.u32 _r1251,[_d1114];add.s32 _r1252,_r1251,1;ld.b64 _d818,[_d1114+24];add.s64 _d816,_d818,384;st.relaxed.sys.global.u32 [_d816],_r1252;st.release.gpu.global.u32 [_d1114],_r1252;
 _L336: setp.gt.u64 _p497,_d1118,4611686018427387903;@_p497 bra _L337;bra.uni _L338;_L337: and.b64 _d821,_d1118,4611686018427387904;setp.eq.b64 _p498,_d821,0;add.s64 _d822,_d84,16;
 selp.b64 _d823,_d85,_d822,_p498;ld.b64 _d884,[_d823];add.s64 _d820,_d884,8;ld.relaxed.gpu.global.u64 _d819,[_d820];cvt.u32.u64 _r147,_d1118;shr.u32 _r1253,_r147,16;shr.u64 _d824,_d819,16;
 cvt.u32.u64 _r148,_d824;sub.s32 _r1254,_r1253,_r148;and.b32 _r149,_r1254,65535;setp.eq.b32 _p499,_r149,0;@_p499 bra _L339;mov.b32 _r1787,0;bra.uni _L340;_L341: add.s32 _r1787,_r1787,1;
@@ -9479,10 +9479,10 @@ atom.relaxed.gpu.global.add.u64 _d1125,[_d104],_d100;bra.uni _L368;_L365: atom.r
 atom.relaxed.gpu.global.cas.b64 _d1125,[_d104],_d101,_d100;bra.uni _L368;_L367: st.relaxed.sys.global.u64 [_d104],_d100;mov.b64 _d1125,0;bra.uni _L368;_L371: st.relaxed.sys.global.u64 [_d104],_d100;
 mov.b64 _d1125,0;_L368: and.b64 _d874,_d103,4294967288;or.b64 _d875,_d102,_d874;setp.eq.b64 _p531,_d875,0;@_p531 bra _L361;st.relaxed.sys.global.u64 [_d875],_d1125;bra.uni _L361;_L359:
 mov.u64 _d876,%%globaltimer;shr.u64 _d878,_d876,18;cvt.u32.u64 _r1319,_d878;add.s64 _d877,_d884,40;st.relaxed.gpu.global.u32 [_d877],_r1319;st.relaxed.gpu.global.u64 [_d820],_d92;
-and.b64 _d879,_d1118,281474976710656;setp.ne.b64 _p533,_d879,0;@_p533 bra _L301;fence.acq_rel.sys;ld.b64 _d881,[_d884+24];add.s64 _d880,_d881,128;st.relaxed.sys.global.u64 [_d880],_d92;bra.uni _L301;
+and.b64 _d879,_d1118,281474976710656;setp.ne.b64 _p533,_d879,0;@_p533 bra _L301;fence.acq_rel.sys;ld.b64 _d881,[_d884+24];add.s64 _d880,_d881,256;st.relaxed.sys.global.u64 [_d880],_d92;bra.uni _L301;
 _L321: setp.gt.u64 _p495,_d89,32000;@_p495 bra _L372;bra.uni _L300;_L372: shr.u64 _d812,_d89,7;min.u64 _d813,_d812,4000;cvt.u32.u64 _r1249,_d813;nanosleep.u32 _r1249;bra.uni _L300;_L327:
 ld.b64 _d755,[_d84+16];setp.eq.b64 _p475,_d755,0;mov.b64 _d1114,0;@_p475 bra _L328;ld.relaxed.gpu.global.u32 _r1211,[_d755];and.b32 _r1209,_r1211,1;setp.ne.b32 _p476,_r1209,0;@_p476 bra _L328;
-or.b32 _r1212,_r1211,1;atom.acquire.gpu.global.cas.b32 _r1210,[_d755],_r1211,_r1212;setp.ne.b32 _p477,_r1210,_r1211;@_p477 bra _L328;ld.b64 _d757,[_d755+24];add.s64 _d756,_d757,256;
+or.b32 _r1212,_r1211,1;atom.acquire.gpu.global.cas.b32 _r1210,[_d755],_r1211,_r1212;setp.ne.b32 _p477,_r1210,_r1211;@_p477 bra _L328;ld.b64 _d757,[_d755+24];add.s64 _d756,_d757,384;
 st.relaxed.sys.global.u32 [_d756],_r1212;mov.b64 _d1114,_d755;bra.uni _L328;_L331: st.relaxed.gpu.global.u64 [_d762],_d763;mov.b64 _d1119,_d763;_L330: cvt.u32.u64 _r1213,_d1119;
 cvt.u32.u64 _r1214,_d758;sub.s32 _r1215,_r1213,_r1214;and.b32 _r1216,_r1215,65535;min.u32 _r1217,_r1216,512;shr.u32 _r1218,_r1213,16;shr.u64 _d764,_d758,16;cvt.u32.u64 _r1219,_d764;
 sub.s32 _r1220,_r1218,_r1219;and.b32 _r1221,_r1220,65535;min.u32 _r1222,_r1221,8;setp.lt.u32 _p481,_r1216,513;setp.lt.u32 _p482,_r1221,9;{ .reg .b32 tmp; mov.b64 {tmp,_r1223},_d1119; }
@@ -9885,7 +9885,7 @@ fence.acq_rel.sys;_L142: shr.u32 _r581,_r579,8;prmt.b32 _r582,_r48,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d343;_L113: sub.s32 _r585,_r1321,_r51;mul.wide.u32 _d349,_r585,8;not.b64 _d350,_d349;mov.u32 _r584,%%lanemask_lt; shr.u32 _r584,_r584,31;cvt.u64.u32 _d351,_r584;
 or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d875],_d348;_L108: shr.u64 _d33,_d293,3;ld.b64 _d41,[_d875+192];add.s64 _d42,_d875,208;mov.b64 _d878,0;mov.b32 _r73,1;mov.b32 _r72,0;
 mov.pred _p581,0;mov.u64 _d352,%%globaltimer;bra.uni _L143;_L144: mov.u64 _d492,%%globaltimer;shr.u64 _d496,_d492,18;cvt.u32.u64 _r718,_d496;add.s64 _d493,_d494,44;
-st.relaxed.gpu.global.u32 [_d493],_r718;ld.relaxed.gpu.global.u32 _r719,[_d494];add.s32 _r720,_r719,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,256;st.relaxed.sys.global.u32 [_d495],_r720;
+st.relaxed.gpu.global.u32 [_d493],_r718;ld.relaxed.gpu.global.u32 _r719,[_d494];add.s32 _r720,_r719,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,384;st.relaxed.sys.global.u32 [_d495],_r720;
 st.release.gpu.global.u32 [_d494],_r720;and.b64 _d498,_d882,-9223090561878065152;setp.eq.b64 _p299,_d498,-9223090561878065152;selp.b32 _r73,_r720,1,_p299;mov.b64 _d878,0;mov.b32 _r72,0;_L143:
 .pragma "nounroll";setp.ne.b32 _p206,_r1328,26;mov.b32 _r1331,_r1328;@_p206 bra _L145;ld.acquire.gpu.global.u64 _d881,[_d290];setp.gt.u64 _p207,_d881,4294967295;cvt.u32.u64 _r586,_d881;
 sub.s32 _r1329,_r586,_r46;setp.gt.s32 _p208,_r1329,-1;or.pred _p209,_p207,_p208;@_p209 bra _L146;ld.b32 _r587,[_d875+168];and.b32 _r74,_r587,1;setp.eq.b32 _p210,_r74,0;add.s64 _d360,_d875,520;
@@ -9911,7 +9911,7 @@ mov.b64 _d882,10;@_p582 bra _L163;_L165: setp.eq.b64 _p241,_d878,0;@_p241 bra _L
 add.s64 _d372,_d878,16;ld.relaxed.gpu.global.u64 _d883,[_d372];ld.b64 _d370,[_d878+24];ld.acquire.sys.global.u64 _d373,[_d370];and.b64 _d371,_d368,281474976710656;setp.ne.b64 _p246,_d371,0;
 @_p246 bra _L173;setp.eq.b64 _p247,_d373,_d368;@_p247 bra _L172;bra.uni _L174;_L172: ld.b64 _d48,[_d42];setp.eq.b64 _p251,_d48,0;@_p251 bra _L164;shr.u64 _d391,_d46,18;cvt.u32.u64 _r77,_d391;
 setp.eq.b32 _p253,_r72,_r77;mov.pred _p252,0;mov.b64 _d885,0;mov.pred _p584,_p252;@_p253 bra _L175;and.b32 _r626,_r73,1;setp.ne.b32 _p254,_r626,0;@_p254 bra _L176;or.b32 _r628,_r73,1;
-atom.acquire.gpu.global.cas.b32 _r627,[_d48],_r73,_r628;setp.ne.b32 _p255,_r627,_r73;@_p255 bra _L176;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,256;st.relaxed.sys.global.u32 [_d392],_r628;
+atom.acquire.gpu.global.cas.b32 _r627,[_d48],_r73,_r628;setp.ne.b32 _p255,_r627,_r73;@_p255 bra _L176;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,384;st.relaxed.sys.global.u32 [_d392],_r628;
 add.s64 _d394,_d48,8;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s64 _d398,_d48,16;ld.relaxed.gpu.global.u64 _d884,[_d398];ld.b64 _d395,[_d48+24];ld.acquire.sys.global.u64 _d399,[_d395];
 and.b64 _d397,_d393,281474976710656;setp.ne.b64 _p256,_d397,0;@_p256 bra _L177;setp.eq.b64 _p257,_d399,_d393;mov.pred _p583,0;mov.b64 _d885,0;@_p257 bra _L178;st.relaxed.gpu.global.u64 [_d398],_d399;
 mov.b64 _d884,_d399;_L177: cvt.u32.u64 _r629,_d884;cvt.u32.u64 _r630,_d393;sub.s32 _r631,_r629,_r630;and.b32 _r632,_r631,65535;min.u32 _r633,_r632,512;shr.u32 _r634,_r629,16;shr.u64 _d400,_d393,16;
@@ -9920,11 +9920,11 @@ cvt.u32.u64 _r635,_d400;sub.s32 _r636,_r634,_r635;and.b32 _r637,_r636,65535;min.
 selp.b64 _d404,_d403,0,_p258;cvt.u64.u32 _d405,_r633;add.s64 _d406,_d393,_d405;and.b64 _d407,_d406,65535;cvt.u64.u32 _d408,_r638;add.s64 _d409,_d400,_d408;shl.b64 _d410,_d409,16;
 and.b64 _d411,_d410,4294901760;or.b64 _d412,_d411,_d407;add.s64 _d413,_d404,_d393;and.b64 _d414,_d413,281470681743360;or.b64 _d415,_d412,_d414;setp.eq.b64 _p260,_d415,_d884;
 or.b64 _d416,_d415,281474976710656;selp.b64 _d885,_d415,_d416,_p260;mov.pred _p583,-1;_L178: mov.pred _p584,-1;mov.b32 _r72,_r77;@_p583 bra _L175;mov.u64 _d417,%%globaltimer;shr.u64 _d420,_d417,18;
-cvt.u32.u64 _r644,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r644;ld.relaxed.gpu.global.u32 _r645,[_d48];add.s32 _r646,_r645,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,256;
+cvt.u32.u64 _r644,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r644;ld.relaxed.gpu.global.u32 _r645,[_d48];add.s32 _r646,_r645,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,384;
 st.relaxed.sys.global.u32 [_d419],_r646;st.release.gpu.global.u32 [_d48],_r646;_L176: ld.relaxed.gpu.global.u32 _r73,[_d48];mov.b32 _r72,_r77;mov.b64 _d885,0;mov.pred _p584,_p252;_L175:
 not.pred _p261,_p584;@_p261 bra _L164;or.b64 _d882,_d885,-9223372036854775808;bra.uni _L163;_L161: cvt.u64.u32 _d882,_r1331;_L163: setp.eq.b64 _p263,_d878,0;@_p263 bra _L179;
 mov.u64 _d424,%%globaltimer;shr.u64 _d427,_d424,18;cvt.u32.u64 _r648,_d427;add.s64 _d425,_d878,44;st.relaxed.gpu.global.u32 [_d425],_r648;ld.relaxed.gpu.global.u32 _r649,[_d878];add.s32 _r650,_r649,1;
-ld.b64 _d428,[_d878+24];add.s64 _d426,_d428,256;st.relaxed.sys.global.u32 [_d426],_r650;st.release.gpu.global.u32 [_d878],_r650;_L179: setp.gt.u64 _p264,_d882,4611686018427387903;@_p264 bra _L180;
+ld.b64 _d428,[_d878+24];add.s64 _d426,_d428,384;st.relaxed.sys.global.u32 [_d426],_r650;st.release.gpu.global.u32 [_d878],_r650;_L179: setp.gt.u64 _p264,_d882,4611686018427387903;@_p264 bra _L180;
 bra.uni _L181;_L180: and.b64 _d431,_d882,4611686018427387904;setp.eq.b64 _p265,_d431,0;add.s64 _d432,_d41,16;selp.b64 _d433,_d42,_d432,_p265;ld.b64 _d494,[_d433];add.s64 _d430,_d494,8;
 ld.relaxed.gpu.global.u64 _d429,[_d430];cvt.u32.u64 _r78,_d882;shr.u32 _r651,_r78,16;shr.u64 _d434,_d429,16;cvt.u32.u64 _r79,_d434;sub.s32 _r652,_r651,_r79;and.b32 _r80,_r652,65535;
 setp.eq.b32 _p266,_r80,0;@_p266 bra _L182;mov.b32 _r1332,0;bra.uni _L183;_L184: add.s32 _r1332,_r1332,1;setp.ne.b32 _p278,_r1332,_r80;@_p278 bra _L183;bra.uni _L182;_L183: .pragma "nounroll";
@@ -9962,10 +9962,10 @@ setp.eq.b16 _p294,_s3,0;@_p294 bra _L208;setp.eq.b16 _p295,_s3,1;@_p295 bra _L20
 mov.b64 _d889,0;bra.uni _L211;_L212: atom.relaxed.gpu.global.cas.b64 _d889,[_d61],_d58,_d57;bra.uni _L211;_L210: atom.relaxed.sys.global.cas.b64 _d889,[_d61],_d58,_d57;bra.uni _L211;_L214:
 st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d889,0;_L211: and.b64 _d484,_d60,4294967288;or.b64 _d485,_d59,_d484;setp.eq.b64 _p296,_d485,0;@_p296 bra _L204;st.relaxed.sys.global.u64 [_d485],_d889;
 bra.uni _L204;_L202: mov.u64 _d486,%%globaltimer;shr.u64 _d488,_d486,18;cvt.u32.u64 _r717,_d488;add.s64 _d487,_d494,40;st.relaxed.gpu.global.u32 [_d487],_r717;st.relaxed.gpu.global.u64 [_d430],_d49;
-and.b64 _d489,_d882,281474976710656;setp.ne.b64 _p298,_d489,0;@_p298 bra _L144;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,128;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L144;
+and.b64 _d489,_d882,281474976710656;setp.ne.b64 _p298,_d489,0;@_p298 bra _L144;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,256;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L144;
 _L164: setp.gt.u64 _p262,_d46,32000;@_p262 bra _L215;bra.uni _L143;_L215: shr.u64 _d422,_d46,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r647,_d423;nanosleep.u32 _r647;bra.uni _L143;_L170:
 ld.b64 _d365,[_d41+16];setp.eq.b64 _p242,_d365,0;mov.b64 _d878,0;@_p242 bra _L171;ld.relaxed.gpu.global.u32 _r609,[_d365];and.b32 _r607,_r609,1;setp.ne.b32 _p243,_r607,0;@_p243 bra _L171;
-or.b32 _r610,_r609,1;atom.acquire.gpu.global.cas.b32 _r608,[_d365],_r609,_r610;setp.ne.b32 _p244,_r608,_r609;@_p244 bra _L171;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,256;
+or.b32 _r610,_r609,1;atom.acquire.gpu.global.cas.b32 _r608,[_d365],_r609,_r610;setp.ne.b32 _p244,_r608,_r609;@_p244 bra _L171;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,384;
 st.relaxed.sys.global.u32 [_d366],_r610;mov.b64 _d878,_d365;bra.uni _L171;_L174: st.relaxed.gpu.global.u64 [_d372],_d373;mov.b64 _d883,_d373;_L173: cvt.u32.u64 _r611,_d883;cvt.u32.u64 _r612,_d368;
 sub.s32 _r613,_r611,_r612;and.b32 _r614,_r613,65535;min.u32 _r615,_r614,512;shr.u32 _r616,_r611,16;shr.u64 _d374,_d368,16;cvt.u32.u64 _r617,_d374;sub.s32 _r618,_r616,_r617;and.b32 _r619,_r618,65535;
 min.u32 _r620,_r619,8;setp.lt.u32 _p248,_r614,513;setp.lt.u32 _p249,_r619,9;{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d883; }{ .reg .b32 tmp; mov.b64 {tmp,_r622},_d368; }sub.s32 _r623,_r621,_r622;
@@ -10044,7 +10044,7 @@ shr.u32 _r882,_r880,8;prmt.b32 _r883,_r98,0,0x123U;shr.u32 _r884,_r883,8;cvt.u64
 st.mmio.relaxed.sys.global.u64 [_d75],_d580;_L243: sub.s32 _r885,_r1352,_r101;mul.wide.u32 _d586,_r885,8;not.b64 _d587,_d586;or.b64 _d585,_d587,_d66;atom.release.gpu.global.add.u64 _d584,[_d3],_d585;
 _L238: shr.u64 _d72,_d530,3;ld.b64 _d80,[_d3+192];add.s64 _d81,_d3,208;mov.b64 _d894,0;mov.b32 _r123,1;mov.b32 _r122,0;mov.pred _p585,0;mov.u64 _d588,%%globaltimer;bra.uni _L273;_L274:
 mov.u64 _d728,%%globaltimer;shr.u64 _d732,_d728,18;cvt.u32.u64 _r1018,_d732;add.s64 _d729,_d730,44;st.relaxed.gpu.global.u32 [_d729],_r1018;ld.relaxed.gpu.global.u32 _r1019,[_d730];
-add.s32 _r1020,_r1019,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,256;st.relaxed.sys.global.u32 [_d731],_r1020;st.release.gpu.global.u32 [_d730],_r1020;and.b64 _d734,_d898,-9223090561878065152;
+add.s32 _r1020,_r1019,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,384;st.relaxed.sys.global.u32 [_d731],_r1020;st.release.gpu.global.u32 [_d730],_r1020;and.b64 _d734,_d898,-9223090561878065152;
 setp.eq.b64 _p473,_d734,-9223090561878065152;selp.b32 _r123,_r1020,1,_p473;mov.b64 _d894,0;mov.b32 _r122,0;_L273: .pragma "nounroll";setp.ne.b32 _p378,_r1359,26;mov.b32 _r1362,_r1359;@_p378 bra _L275;
 ld.acquire.gpu.global.u64 _d897,[_d515];setp.gt.u64 _p379,_d897,4294967295;cvt.u32.u64 _r886,_d897;sub.s32 _r1360,_r886,_r93;setp.gt.s32 _p380,_r1360,-1;or.pred _p381,_p379,_p380;@_p381 bra _L276;
 ld.b32 _r887,[_d3+168];and.b32 _r124,_r887,1;setp.eq.b32 _p382,_r124,0;add.s64 _d596,_d3,520;@_p382 bra _L277;bra.uni _L278;_L277: ld.b64 _d82,[_d3+176];add.s64 _d589,_d82,60;
@@ -10070,7 +10070,7 @@ selp.b32 _r906,0,_r904,_p586;st.relaxed.gpu.global.u32 [_d600],_r906;_L299: mov.
 ld.acquire.sys.global.u64 _d609,[_d606];and.b64 _d607,_d604,281474976710656;setp.ne.b64 _p418,_d607,0;@_p418 bra _L303;setp.eq.b64 _p419,_d609,_d604;@_p419 bra _L302;bra.uni _L304;_L302:
 ld.b64 _d87,[_d81];setp.eq.b64 _p423,_d87,0;@_p423 bra _L294;shr.u64 _d627,_d85,18;cvt.u32.u64 _r127,_d627;setp.eq.b32 _p425,_r122,_r127;mov.pred _p424,0;mov.b64 _d901,0;mov.pred _p588,_p424;
 @_p425 bra _L305;and.b32 _r926,_r123,1;setp.ne.b32 _p426,_r926,0;@_p426 bra _L306;or.b32 _r928,_r123,1;atom.acquire.gpu.global.cas.b32 _r927,[_d87],_r123,_r928;setp.ne.b32 _p427,_r927,_r123;
-@_p427 bra _L306;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,256;st.relaxed.sys.global.u32 [_d628],_r928;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
+@_p427 bra _L306;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,384;st.relaxed.sys.global.u32 [_d628],_r928;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
 ld.relaxed.gpu.global.u64 _d900,[_d634];ld.b64 _d631,[_d87+24];ld.acquire.sys.global.u64 _d635,[_d631];and.b64 _d633,_d629,281474976710656;setp.ne.b64 _p428,_d633,0;@_p428 bra _L307;
 setp.eq.b64 _p429,_d635,_d629;mov.pred _p587,0;mov.b64 _d901,0;@_p429 bra _L308;st.relaxed.gpu.global.u64 [_d634],_d635;mov.b64 _d900,_d635;_L307: cvt.u32.u64 _r929,_d900;cvt.u32.u64 _r930,_d629;
 sub.s32 _r931,_r929,_r930;and.b32 _r932,_r931,65535;min.u32 _r933,_r932,512;shr.u32 _r934,_r929,16;shr.u64 _d636,_d629,16;cvt.u32.u64 _r935,_d636;sub.s32 _r936,_r934,_r935;and.b32 _r937,_r936,65535;
@@ -10079,10 +10079,10 @@ and.b32 _r942,_r941,65535;min.u32 _r943,_r942,512;cvt.u64.u32 _d637,_r943;shl.b6
 add.s64 _d642,_d629,_d641;and.b64 _d643,_d642,65535;cvt.u64.u32 _d644,_r938;add.s64 _d645,_d636,_d644;shl.b64 _d646,_d645,16;and.b64 _d647,_d646,4294901760;or.b64 _d648,_d647,_d643;
 add.s64 _d649,_d640,_d629;and.b64 _d650,_d649,281470681743360;or.b64 _d651,_d648,_d650;setp.eq.b64 _p432,_d651,_d900;or.b64 _d652,_d651,281474976710656;selp.b64 _d901,_d651,_d652,_p432;
 mov.pred _p587,-1;_L308: mov.pred _p588,-1;mov.b32 _r122,_r127;@_p587 bra _L305;mov.u64 _d653,%%globaltimer;shr.u64 _d656,_d653,18;cvt.u32.u64 _r944,_d656;add.s64 _d654,_d87,44;
-st.relaxed.gpu.global.u32 [_d654],_r944;ld.relaxed.gpu.global.u32 _r945,[_d87];add.s32 _r946,_r945,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r946;
+st.relaxed.gpu.global.u32 [_d654],_r944;ld.relaxed.gpu.global.u32 _r945,[_d87];add.s32 _r946,_r945,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r946;
 st.release.gpu.global.u32 [_d87],_r946;_L306: ld.relaxed.gpu.global.u32 _r123,[_d87];mov.b32 _r122,_r127;mov.b64 _d901,0;mov.pred _p588,_p424;_L305: not.pred _p433,_p588;@_p433 bra _L294;
 or.b64 _d898,_d901,-9223372036854775808;bra.uni _L293;_L291: cvt.u64.u32 _d898,_r1362;_L293: setp.eq.b64 _p435,_d894,0;@_p435 bra _L309;mov.u64 _d660,%%globaltimer;shr.u64 _d663,_d660,18;
-cvt.u32.u64 _r948,_d663;add.s64 _d661,_d894,44;st.relaxed.gpu.global.u32 [_d661],_r948;ld.relaxed.gpu.global.u32 _r949,[_d894];add.s32 _r950,_r949,1;ld.b64 _d664,[_d894+24];add.s64 _d662,_d664,256;
+cvt.u32.u64 _r948,_d663;add.s64 _d661,_d894,44;st.relaxed.gpu.global.u32 [_d661],_r948;ld.relaxed.gpu.global.u32 _r949,[_d894];add.s32 _r950,_r949,1;ld.b64 _d664,[_d894+24];add.s64 _d662,_d664,384;
 st.relaxed.sys.global.u32 [_d662],_r950;st.release.gpu.global.u32 [_d894],_r950;_L309: setp.gt.u64 _p436,_d898,4611686018427387903;cvt.u32.u64 _r1289,_d898;@_p436 bra _L310;bra.uni _L311;_L310:
 and.b64 _d667,_d898,4611686018427387904;setp.eq.b64 _p437,_d667,0;add.s64 _d668,_d80,16;selp.b64 _d669,_d81,_d668,_p437;ld.b64 _d730,[_d669];add.s64 _d666,_d730,8;
 ld.relaxed.gpu.global.u64 _d665,[_d666];shr.u32 _r951,_r1289,16;shr.u64 _d670,_d665,16;cvt.u32.u64 _r128,_d670;sub.s32 _r952,_r951,_r128;and.b32 _r129,_r952,65535;setp.eq.b32 _p438,_r129,0;
@@ -10122,10 +10122,10 @@ atom.relaxed.gpu.global.add.u64 _d905,[_d100],_d96;bra.uni _L341;_L338: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d905,[_d100],_d97,_d96;bra.uni _L341;_L340: st.relaxed.sys.global.u64 [_d100],_d96;mov.b64 _d905,0;bra.uni _L341;_L344: st.relaxed.sys.global.u64 [_d100],_d96;
 mov.b64 _d905,0;_L341: and.b64 _d720,_d99,4294967288;or.b64 _d721,_d98,_d720;setp.eq.b64 _p470,_d721,0;@_p470 bra _L334;st.relaxed.sys.global.u64 [_d721],_d905;bra.uni _L334;_L332:
 mov.u64 _d722,%%globaltimer;shr.u64 _d724,_d722,18;cvt.u32.u64 _r1017,_d724;add.s64 _d723,_d730,40;st.relaxed.gpu.global.u32 [_d723],_r1017;st.relaxed.gpu.global.u64 [_d666],_d88;
-and.b64 _d725,_d898,281474976710656;setp.ne.b64 _p472,_d725,0;@_p472 bra _L274;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,128;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L274;
+and.b64 _d725,_d898,281474976710656;setp.ne.b64 _p472,_d725,0;@_p472 bra _L274;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,256;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L274;
 _L294: setp.gt.u64 _p434,_d85,32000;@_p434 bra _L345;bra.uni _L273;_L345: shr.u64 _d658,_d85,7;min.u64 _d659,_d658,4000;cvt.u32.u64 _r947,_d659;nanosleep.u32 _r947;bra.uni _L273;_L300:
 ld.b64 _d601,[_d80+16];setp.eq.b64 _p414,_d601,0;mov.b64 _d894,0;@_p414 bra _L301;ld.relaxed.gpu.global.u32 _r909,[_d601];and.b32 _r907,_r909,1;setp.ne.b32 _p415,_r907,0;@_p415 bra _L301;
-or.b32 _r910,_r909,1;atom.acquire.gpu.global.cas.b32 _r908,[_d601],_r909,_r910;setp.ne.b32 _p416,_r908,_r909;@_p416 bra _L301;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,256;
+or.b32 _r910,_r909,1;atom.acquire.gpu.global.cas.b32 _r908,[_d601],_r909,_r910;setp.ne.b32 _p416,_r908,_r909;@_p416 bra _L301;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,384;
 st.relaxed.sys.global.u32 [_d602],_r910;mov.b64 _d894,_d601;bra.uni _L301;_L304: st.relaxed.gpu.global.u64 [_d608],_d609;mov.b64 _d899,_d609;_L303: cvt.u32.u64 _r911,_d899;cvt.u32.u64 _r912,_d604;
 sub.s32 _r913,_r911,_r912;and.b32 _r914,_r913,65535;min.u32 _r915,_r914,512;shr.u32 _r916,_r911,16;shr.u64 _d610,_d604,16;cvt.u32.u64 _r917,_d610;sub.s32 _r918,_r916,_r917;and.b32 _r919,_r918,65535;
 min.u32 _r920,_r919,8;setp.lt.u32 _p420,_r914,513;setp.lt.u32 _p421,_r919,9;{ .reg .b32 tmp; mov.b64 {tmp,_r921},_d899; }{ .reg .b32 tmp; mov.b64 {tmp,_r922},_d604; }sub.s32 _r923,_r921,_r922;
@@ -10445,7 +10445,7 @@ fence.acq_rel.sys;_L149: shr.u32 _r611,_r609,8;prmt.b32 _r612,_r51,0,0x123U;shr.
 st.mmio.relaxed.sys.global.u64 [_d36],_d343;_L120: sub.s32 _r615,_r1359,_r54;mul.wide.u32 _d349,_r615,8;not.b64 _d350,_d349;mov.u32 _r614,%%lanemask_lt; shr.u32 _r614,_r614,31;cvt.u64.u32 _d351,_r614;
 or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d875],_d348;_L115: shr.u64 _d33,_d293,3;ld.b64 _d41,[_d875+192];add.s64 _d42,_d875,208;mov.b64 _d878,0;mov.b32 _r76,1;mov.b32 _r75,0;
 mov.pred _p587,0;mov.u64 _d352,%%globaltimer;bra.uni _L150;_L151: mov.u64 _d492,%%globaltimer;shr.u64 _d496,_d492,18;cvt.u32.u64 _r748,_d496;add.s64 _d493,_d494,44;
-st.relaxed.gpu.global.u32 [_d493],_r748;ld.relaxed.gpu.global.u32 _r749,[_d494];add.s32 _r750,_r749,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,256;st.relaxed.sys.global.u32 [_d495],_r750;
+st.relaxed.gpu.global.u32 [_d493],_r748;ld.relaxed.gpu.global.u32 _r749,[_d494];add.s32 _r750,_r749,1;ld.b64 _d497,[_d494+24];add.s64 _d495,_d497,384;st.relaxed.sys.global.u32 [_d495],_r750;
 st.release.gpu.global.u32 [_d494],_r750;and.b64 _d498,_d882,-9223090561878065152;setp.eq.b64 _p306,_d498,-9223090561878065152;selp.b32 _r76,_r750,1,_p306;mov.b64 _d878,0;mov.b32 _r75,0;_L150:
 .pragma "nounroll";setp.ne.b32 _p213,_r1366,26;mov.b32 _r1369,_r1366;@_p213 bra _L152;ld.acquire.gpu.global.u64 _d881,[_d290];setp.gt.u64 _p214,_d881,4294967295;cvt.u32.u64 _r616,_d881;
 sub.s32 _r1367,_r616,_r49;setp.gt.s32 _p215,_r1367,-1;or.pred _p216,_p214,_p215;@_p216 bra _L153;ld.b32 _r617,[_d875+168];and.b32 _r77,_r617,1;setp.eq.b32 _p217,_r77,0;add.s64 _d360,_d875,520;
@@ -10471,7 +10471,7 @@ mov.b64 _d882,10;@_p588 bra _L170;_L172: setp.eq.b64 _p248,_d878,0;@_p248 bra _L
 add.s64 _d372,_d878,16;ld.relaxed.gpu.global.u64 _d883,[_d372];ld.b64 _d370,[_d878+24];ld.acquire.sys.global.u64 _d373,[_d370];and.b64 _d371,_d368,281474976710656;setp.ne.b64 _p253,_d371,0;
 @_p253 bra _L180;setp.eq.b64 _p254,_d373,_d368;@_p254 bra _L179;bra.uni _L181;_L179: ld.b64 _d48,[_d42];setp.eq.b64 _p258,_d48,0;@_p258 bra _L171;shr.u64 _d391,_d46,18;cvt.u32.u64 _r80,_d391;
 setp.eq.b32 _p260,_r75,_r80;mov.pred _p259,0;mov.b64 _d885,0;mov.pred _p590,_p259;@_p260 bra _L182;and.b32 _r656,_r76,1;setp.ne.b32 _p261,_r656,0;@_p261 bra _L183;or.b32 _r658,_r76,1;
-atom.acquire.gpu.global.cas.b32 _r657,[_d48],_r76,_r658;setp.ne.b32 _p262,_r657,_r76;@_p262 bra _L183;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,256;st.relaxed.sys.global.u32 [_d392],_r658;
+atom.acquire.gpu.global.cas.b32 _r657,[_d48],_r76,_r658;setp.ne.b32 _p262,_r657,_r76;@_p262 bra _L183;ld.b64 _d396,[_d48+24];add.s64 _d392,_d396,384;st.relaxed.sys.global.u32 [_d392],_r658;
 add.s64 _d394,_d48,8;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s64 _d398,_d48,16;ld.relaxed.gpu.global.u64 _d884,[_d398];ld.b64 _d395,[_d48+24];ld.acquire.sys.global.u64 _d399,[_d395];
 and.b64 _d397,_d393,281474976710656;setp.ne.b64 _p263,_d397,0;@_p263 bra _L184;setp.eq.b64 _p264,_d399,_d393;mov.pred _p589,0;mov.b64 _d885,0;@_p264 bra _L185;st.relaxed.gpu.global.u64 [_d398],_d399;
 mov.b64 _d884,_d399;_L184: cvt.u32.u64 _r659,_d884;cvt.u32.u64 _r660,_d393;sub.s32 _r661,_r659,_r660;and.b32 _r662,_r661,65535;min.u32 _r663,_r662,512;shr.u32 _r664,_r659,16;shr.u64 _d400,_d393,16;
@@ -10480,11 +10480,11 @@ cvt.u32.u64 _r665,_d400;sub.s32 _r666,_r664,_r665;and.b32 _r667,_r666,65535;min.
 selp.b64 _d404,_d403,0,_p265;cvt.u64.u32 _d405,_r663;add.s64 _d406,_d393,_d405;and.b64 _d407,_d406,65535;cvt.u64.u32 _d408,_r668;add.s64 _d409,_d400,_d408;shl.b64 _d410,_d409,16;
 and.b64 _d411,_d410,4294901760;or.b64 _d412,_d411,_d407;add.s64 _d413,_d404,_d393;and.b64 _d414,_d413,281470681743360;or.b64 _d415,_d412,_d414;setp.eq.b64 _p267,_d415,_d884;
 or.b64 _d416,_d415,281474976710656;selp.b64 _d885,_d415,_d416,_p267;mov.pred _p589,-1;_L185: mov.pred _p590,-1;mov.b32 _r75,_r80;@_p589 bra _L182;mov.u64 _d417,%%globaltimer;shr.u64 _d420,_d417,18;
-cvt.u32.u64 _r674,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r674;ld.relaxed.gpu.global.u32 _r675,[_d48];add.s32 _r676,_r675,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,256;
+cvt.u32.u64 _r674,_d420;add.s64 _d418,_d48,44;st.relaxed.gpu.global.u32 [_d418],_r674;ld.relaxed.gpu.global.u32 _r675,[_d48];add.s32 _r676,_r675,1;ld.b64 _d421,[_d48+24];add.s64 _d419,_d421,384;
 st.relaxed.sys.global.u32 [_d419],_r676;st.release.gpu.global.u32 [_d48],_r676;_L183: ld.relaxed.gpu.global.u32 _r76,[_d48];mov.b32 _r75,_r80;mov.b64 _d885,0;mov.pred _p590,_p259;_L182:
 not.pred _p268,_p590;@_p268 bra _L171;or.b64 _d882,_d885,-9223372036854775808;bra.uni _L170;_L168: cvt.u64.u32 _d882,_r1369;_L170: setp.eq.b64 _p270,_d878,0;@_p270 bra _L186;
 mov.u64 _d424,%%globaltimer;shr.u64 _d427,_d424,18;cvt.u32.u64 _r678,_d427;add.s64 _d425,_d878,44;st.relaxed.gpu.global.u32 [_d425],_r678;ld.relaxed.gpu.global.u32 _r679,[_d878];add.s32 _r680,_r679,1;
-ld.b64 _d428,[_d878+24];add.s64 _d426,_d428,256;st.relaxed.sys.global.u32 [_d426],_r680;st.release.gpu.global.u32 [_d878],_r680;_L186: setp.gt.u64 _p271,_d882,4611686018427387903;@_p271 bra _L187;
+ld.b64 _d428,[_d878+24];add.s64 _d426,_d428,384;st.relaxed.sys.global.u32 [_d426],_r680;st.release.gpu.global.u32 [_d878],_r680;_L186: setp.gt.u64 _p271,_d882,4611686018427387903;@_p271 bra _L187;
 bra.uni _L188;_L187: and.b64 _d431,_d882,4611686018427387904;setp.eq.b64 _p272,_d431,0;add.s64 _d432,_d41,16;selp.b64 _d433,_d42,_d432,_p272;ld.b64 _d494,[_d433];add.s64 _d430,_d494,8;
 ld.relaxed.gpu.global.u64 _d429,[_d430];cvt.u32.u64 _r81,_d882;shr.u32 _r681,_r81,16;shr.u64 _d434,_d429,16;cvt.u32.u64 _r82,_d434;sub.s32 _r682,_r681,_r82;and.b32 _r83,_r682,65535;
 setp.eq.b32 _p273,_r83,0;@_p273 bra _L189;mov.b32 _r1370,0;bra.uni _L190;_L191: add.s32 _r1370,_r1370,1;setp.ne.b32 _p285,_r1370,_r83;@_p285 bra _L190;bra.uni _L189;_L190: .pragma "nounroll";
@@ -10522,10 +10522,10 @@ setp.eq.b16 _p301,_s3,0;@_p301 bra _L215;setp.eq.b16 _p302,_s3,1;@_p302 bra _L21
 mov.b64 _d889,0;bra.uni _L218;_L219: atom.relaxed.gpu.global.cas.b64 _d889,[_d61],_d58,_d57;bra.uni _L218;_L217: atom.relaxed.sys.global.cas.b64 _d889,[_d61],_d58,_d57;bra.uni _L218;_L221:
 st.relaxed.sys.global.u64 [_d61],_d57;mov.b64 _d889,0;_L218: and.b64 _d484,_d60,4294967288;or.b64 _d485,_d59,_d484;setp.eq.b64 _p303,_d485,0;@_p303 bra _L211;st.relaxed.sys.global.u64 [_d485],_d889;
 bra.uni _L211;_L209: mov.u64 _d486,%%globaltimer;shr.u64 _d488,_d486,18;cvt.u32.u64 _r747,_d488;add.s64 _d487,_d494,40;st.relaxed.gpu.global.u32 [_d487],_r747;st.relaxed.gpu.global.u64 [_d430],_d49;
-and.b64 _d489,_d882,281474976710656;setp.ne.b64 _p305,_d489,0;@_p305 bra _L151;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,128;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L151;
+and.b64 _d489,_d882,281474976710656;setp.ne.b64 _p305,_d489,0;@_p305 bra _L151;fence.acq_rel.sys;ld.b64 _d491,[_d494+24];add.s64 _d490,_d491,256;st.relaxed.sys.global.u64 [_d490],_d49;bra.uni _L151;
 _L171: setp.gt.u64 _p269,_d46,32000;@_p269 bra _L222;bra.uni _L150;_L222: shr.u64 _d422,_d46,7;min.u64 _d423,_d422,4000;cvt.u32.u64 _r677,_d423;nanosleep.u32 _r677;bra.uni _L150;_L177:
 ld.b64 _d365,[_d41+16];setp.eq.b64 _p249,_d365,0;mov.b64 _d878,0;@_p249 bra _L178;ld.relaxed.gpu.global.u32 _r639,[_d365];and.b32 _r637,_r639,1;setp.ne.b32 _p250,_r637,0;@_p250 bra _L178;
-or.b32 _r640,_r639,1;atom.acquire.gpu.global.cas.b32 _r638,[_d365],_r639,_r640;setp.ne.b32 _p251,_r638,_r639;@_p251 bra _L178;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,256;
+or.b32 _r640,_r639,1;atom.acquire.gpu.global.cas.b32 _r638,[_d365],_r639,_r640;setp.ne.b32 _p251,_r638,_r639;@_p251 bra _L178;ld.b64 _d367,[_d365+24];add.s64 _d366,_d367,384;
 st.relaxed.sys.global.u32 [_d366],_r640;mov.b64 _d878,_d365;bra.uni _L178;_L181: st.relaxed.gpu.global.u64 [_d372],_d373;mov.b64 _d883,_d373;_L180: cvt.u32.u64 _r641,_d883;cvt.u32.u64 _r642,_d368;
 sub.s32 _r643,_r641,_r642;and.b32 _r644,_r643,65535;min.u32 _r645,_r644,512;shr.u32 _r646,_r641,16;shr.u64 _d374,_d368,16;cvt.u32.u64 _r647,_d374;sub.s32 _r648,_r646,_r647;and.b32 _r649,_r648,65535;
 min.u32 _r650,_r649,8;setp.lt.u32 _p255,_r644,513;setp.lt.u32 _p256,_r649,9;{ .reg .b32 tmp; mov.b64 {tmp,_r651},_d883; }{ .reg .b32 tmp; mov.b64 {tmp,_r652},_d368; }sub.s32 _r653,_r651,_r652;
@@ -10604,7 +10604,7 @@ shr.u32 _r912,_r910,8;prmt.b32 _r913,_r101,0,0x123U;shr.u32 _r914,_r913,8;cvt.u6
 st.mmio.relaxed.sys.global.u64 [_d75],_d580;_L250: sub.s32 _r915,_r1390,_r104;mul.wide.u32 _d586,_r915,8;not.b64 _d587,_d586;or.b64 _d585,_d587,_d66;atom.release.gpu.global.add.u64 _d584,[_d3],_d585;
 _L245: shr.u64 _d72,_d530,3;ld.b64 _d80,[_d3+192];add.s64 _d81,_d3,208;mov.b64 _d894,0;mov.b32 _r126,1;mov.b32 _r125,0;mov.pred _p591,0;mov.u64 _d588,%%globaltimer;bra.uni _L280;_L281:
 mov.u64 _d728,%%globaltimer;shr.u64 _d732,_d728,18;cvt.u32.u64 _r1048,_d732;add.s64 _d729,_d730,44;st.relaxed.gpu.global.u32 [_d729],_r1048;ld.relaxed.gpu.global.u32 _r1049,[_d730];
-add.s32 _r1050,_r1049,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,256;st.relaxed.sys.global.u32 [_d731],_r1050;st.release.gpu.global.u32 [_d730],_r1050;and.b64 _d734,_d898,-9223090561878065152;
+add.s32 _r1050,_r1049,1;ld.b64 _d733,[_d730+24];add.s64 _d731,_d733,384;st.relaxed.sys.global.u32 [_d731],_r1050;st.release.gpu.global.u32 [_d730],_r1050;and.b64 _d734,_d898,-9223090561878065152;
 setp.eq.b64 _p480,_d734,-9223090561878065152;selp.b32 _r126,_r1050,1,_p480;mov.b64 _d894,0;mov.b32 _r125,0;_L280: .pragma "nounroll";setp.ne.b32 _p385,_r1397,26;mov.b32 _r1400,_r1397;@_p385 bra _L282;
 ld.acquire.gpu.global.u64 _d897,[_d515];setp.gt.u64 _p386,_d897,4294967295;cvt.u32.u64 _r916,_d897;sub.s32 _r1398,_r916,_r96;setp.gt.s32 _p387,_r1398,-1;or.pred _p388,_p386,_p387;@_p388 bra _L283;
 ld.b32 _r917,[_d3+168];and.b32 _r127,_r917,1;setp.eq.b32 _p389,_r127,0;add.s64 _d596,_d3,520;@_p389 bra _L284;bra.uni _L285;_L284: ld.b64 _d82,[_d3+176];add.s64 _d589,_d82,60;
@@ -10630,7 +10630,7 @@ selp.b32 _r936,0,_r934,_p592;st.relaxed.gpu.global.u32 [_d600],_r936;_L306: mov.
 ld.acquire.sys.global.u64 _d609,[_d606];and.b64 _d607,_d604,281474976710656;setp.ne.b64 _p425,_d607,0;@_p425 bra _L310;setp.eq.b64 _p426,_d609,_d604;@_p426 bra _L309;bra.uni _L311;_L309:
 ld.b64 _d87,[_d81];setp.eq.b64 _p430,_d87,0;@_p430 bra _L301;shr.u64 _d627,_d85,18;cvt.u32.u64 _r130,_d627;setp.eq.b32 _p432,_r125,_r130;mov.pred _p431,0;mov.b64 _d901,0;mov.pred _p594,_p431;
 @_p432 bra _L312;and.b32 _r956,_r126,1;setp.ne.b32 _p433,_r956,0;@_p433 bra _L313;or.b32 _r958,_r126,1;atom.acquire.gpu.global.cas.b32 _r957,[_d87],_r126,_r958;setp.ne.b32 _p434,_r957,_r126;
-@_p434 bra _L313;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,256;st.relaxed.sys.global.u32 [_d628],_r958;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
+@_p434 bra _L313;ld.b64 _d632,[_d87+24];add.s64 _d628,_d632,384;st.relaxed.sys.global.u32 [_d628],_r958;add.s64 _d630,_d87,8;ld.relaxed.gpu.global.u64 _d629,[_d630];add.s64 _d634,_d87,16;
 ld.relaxed.gpu.global.u64 _d900,[_d634];ld.b64 _d631,[_d87+24];ld.acquire.sys.global.u64 _d635,[_d631];and.b64 _d633,_d629,281474976710656;setp.ne.b64 _p435,_d633,0;@_p435 bra _L314;
 setp.eq.b64 _p436,_d635,_d629;mov.pred _p593,0;mov.b64 _d901,0;@_p436 bra _L315;st.relaxed.gpu.global.u64 [_d634],_d635;mov.b64 _d900,_d635;_L314: cvt.u32.u64 _r959,_d900;cvt.u32.u64 _r960,_d629;
 sub.s32 _r961,_r959,_r960;and.b32 _r962,_r961,65535;min.u32 _r963,_r962,512;shr.u32 _r964,_r959,16;shr.u64 _d636,_d629,16;cvt.u32.u64 _r965,_d636;sub.s32 _r966,_r964,_r965;and.b32 _r967,_r966,65535;
@@ -10639,10 +10639,10 @@ and.b32 _r972,_r971,65535;min.u32 _r973,_r972,512;cvt.u64.u32 _d637,_r973;shl.b6
 add.s64 _d642,_d629,_d641;and.b64 _d643,_d642,65535;cvt.u64.u32 _d644,_r968;add.s64 _d645,_d636,_d644;shl.b64 _d646,_d645,16;and.b64 _d647,_d646,4294901760;or.b64 _d648,_d647,_d643;
 add.s64 _d649,_d640,_d629;and.b64 _d650,_d649,281470681743360;or.b64 _d651,_d648,_d650;setp.eq.b64 _p439,_d651,_d900;or.b64 _d652,_d651,281474976710656;selp.b64 _d901,_d651,_d652,_p439;
 mov.pred _p593,-1;_L315: mov.pred _p594,-1;mov.b32 _r125,_r130;@_p593 bra _L312;mov.u64 _d653,%%globaltimer;shr.u64 _d656,_d653,18;cvt.u32.u64 _r974,_d656;add.s64 _d654,_d87,44;
-st.relaxed.gpu.global.u32 [_d654],_r974;ld.relaxed.gpu.global.u32 _r975,[_d87];add.s32 _r976,_r975,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,256;st.relaxed.sys.global.u32 [_d655],_r976;
+st.relaxed.gpu.global.u32 [_d654],_r974;ld.relaxed.gpu.global.u32 _r975,[_d87];add.s32 _r976,_r975,1;ld.b64 _d657,[_d87+24];add.s64 _d655,_d657,384;st.relaxed.sys.global.u32 [_d655],_r976;
 st.release.gpu.global.u32 [_d87],_r976;_L313: ld.relaxed.gpu.global.u32 _r126,[_d87];mov.b32 _r125,_r130;mov.b64 _d901,0;mov.pred _p594,_p431;_L312: not.pred _p440,_p594;@_p440 bra _L301;
 or.b64 _d898,_d901,-9223372036854775808;bra.uni _L300;_L298: cvt.u64.u32 _d898,_r1400;_L300: setp.eq.b64 _p442,_d894,0;@_p442 bra _L316;mov.u64 _d660,%%globaltimer;shr.u64 _d663,_d660,18;
-cvt.u32.u64 _r978,_d663;add.s64 _d661,_d894,44;st.relaxed.gpu.global.u32 [_d661],_r978;ld.relaxed.gpu.global.u32 _r979,[_d894];add.s32 _r980,_r979,1;ld.b64 _d664,[_d894+24];add.s64 _d662,_d664,256;
+cvt.u32.u64 _r978,_d663;add.s64 _d661,_d894,44;st.relaxed.gpu.global.u32 [_d661],_r978;ld.relaxed.gpu.global.u32 _r979,[_d894];add.s32 _r980,_r979,1;ld.b64 _d664,[_d894+24];add.s64 _d662,_d664,384;
 st.relaxed.sys.global.u32 [_d662],_r980;st.release.gpu.global.u32 [_d894],_r980;_L316: setp.gt.u64 _p443,_d898,4611686018427387903;cvt.u32.u64 _r1321,_d898;@_p443 bra _L317;bra.uni _L318;_L317:
 and.b64 _d667,_d898,4611686018427387904;setp.eq.b64 _p444,_d667,0;add.s64 _d668,_d80,16;selp.b64 _d669,_d81,_d668,_p444;ld.b64 _d730,[_d669];add.s64 _d666,_d730,8;
 ld.relaxed.gpu.global.u64 _d665,[_d666];shr.u32 _r981,_r1321,16;shr.u64 _d670,_d665,16;cvt.u32.u64 _r131,_d670;sub.s32 _r982,_r981,_r131;and.b32 _r132,_r982,65535;setp.eq.b32 _p445,_r132,0;
@@ -10682,10 +10682,10 @@ atom.relaxed.gpu.global.add.u64 _d905,[_d100],_d96;bra.uni _L348;_L345: atom.rel
 atom.relaxed.gpu.global.cas.b64 _d905,[_d100],_d97,_d96;bra.uni _L348;_L347: st.relaxed.sys.global.u64 [_d100],_d96;mov.b64 _d905,0;bra.uni _L348;_L351: st.relaxed.sys.global.u64 [_d100],_d96;
 mov.b64 _d905,0;_L348: and.b64 _d720,_d99,4294967288;or.b64 _d721,_d98,_d720;setp.eq.b64 _p477,_d721,0;@_p477 bra _L341;st.relaxed.sys.global.u64 [_d721],_d905;bra.uni _L341;_L339:
 mov.u64 _d722,%%globaltimer;shr.u64 _d724,_d722,18;cvt.u32.u64 _r1047,_d724;add.s64 _d723,_d730,40;st.relaxed.gpu.global.u32 [_d723],_r1047;st.relaxed.gpu.global.u64 [_d666],_d88;
-and.b64 _d725,_d898,281474976710656;setp.ne.b64 _p479,_d725,0;@_p479 bra _L281;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,128;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L281;
+and.b64 _d725,_d898,281474976710656;setp.ne.b64 _p479,_d725,0;@_p479 bra _L281;fence.acq_rel.sys;ld.b64 _d727,[_d730+24];add.s64 _d726,_d727,256;st.relaxed.sys.global.u64 [_d726],_d88;bra.uni _L281;
 _L301: setp.gt.u64 _p441,_d85,32000;@_p441 bra _L352;bra.uni _L280;_L352: shr.u64 _d658,_d85,7;min.u64 _d659,_d658,4000;cvt.u32.u64 _r977,_d659;nanosleep.u32 _r977;bra.uni _L280;_L307:
 ld.b64 _d601,[_d80+16];setp.eq.b64 _p421,_d601,0;mov.b64 _d894,0;@_p421 bra _L308;ld.relaxed.gpu.global.u32 _r939,[_d601];and.b32 _r937,_r939,1;setp.ne.b32 _p422,_r937,0;@_p422 bra _L308;
-or.b32 _r940,_r939,1;atom.acquire.gpu.global.cas.b32 _r938,[_d601],_r939,_r940;setp.ne.b32 _p423,_r938,_r939;@_p423 bra _L308;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,256;
+or.b32 _r940,_r939,1;atom.acquire.gpu.global.cas.b32 _r938,[_d601],_r939,_r940;setp.ne.b32 _p423,_r938,_r939;@_p423 bra _L308;ld.b64 _d603,[_d601+24];add.s64 _d602,_d603,384;
 st.relaxed.sys.global.u32 [_d602],_r940;mov.b64 _d894,_d601;bra.uni _L308;_L311: st.relaxed.gpu.global.u64 [_d608],_d609;mov.b64 _d899,_d609;_L310: cvt.u32.u64 _r941,_d899;cvt.u32.u64 _r942,_d604;
 sub.s32 _r943,_r941,_r942;and.b32 _r944,_r943,65535;min.u32 _r945,_r944,512;shr.u32 _r946,_r941,16;shr.u64 _d610,_d604,16;cvt.u32.u64 _r947,_d610;sub.s32 _r948,_r946,_r947;and.b32 _r949,_r948,65535;
 min.u32 _r950,_r949,8;setp.lt.u32 _p427,_r944,513;setp.lt.u32 _p428,_r949,9;{ .reg .b32 tmp; mov.b64 {tmp,_r951},_d899; }{ .reg .b32 tmp; mov.b64 {tmp,_r952},_d604; }sub.s32 _r953,_r951,_r952;

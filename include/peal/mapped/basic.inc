@@ -1379,7 +1379,7 @@ cvt.u32.u64 _r20,_d29;setp.eq.b32 _p14,_r19,_r20;@_p14 bra _L6;atom.relaxed.gpu.
 ld.relaxed.gpu.global.u32 _r21,[_d31];ld.relaxed.gpu.global.u32 _r22,[_d1];ld.b64 _d33,[_d1+24];ld.relaxed.sys.global.u64 _d32,[_d33];add.s64 _d35,_d1,8;ld.relaxed.gpu.global.u64 _d34,[_d35];
 setp.ne.b64 _p16,_d32,_d34;@_p16 bra _L7;mov.b32 _r26,1;st.relaxed.gpu.global.u32 [_d31],_r26;bra.uni _L6;_L5: cvt.u32.u64 _r122,_d125;mov.b64 _d134,0;bra.uni _L8;_L7:
 st.relaxed.gpu.global.u32 [_d31],_r22;and.b32 _r23,_r21,1;setp.ne.b32 _p17,_r23,0;@_p17 bra _L6;or.b32 _r25,_r21,1;atom.acquire.gpu.global.cas.b32 _r24,[_d1],_r21,_r25;setp.ne.b32 _p18,_r24,_r21;
-@_p18 bra _L6;ld.b64 _d37,[_d1+24];add.s64 _d36,_d37,256;st.relaxed.sys.global.u32 [_d36],_r25;mov.b64 _d127,_d1;_L6: setp.eq.b64 _p19,_d127,0;@_p19 bra _L9;add.s64 _d39,_d127,8;
+@_p18 bra _L6;ld.b64 _d37,[_d1+24];add.s64 _d36,_d37,384;st.relaxed.sys.global.u32 [_d36],_r25;mov.b64 _d127,_d1;_L6: setp.eq.b64 _p19,_d127,0;@_p19 bra _L9;add.s64 _d39,_d127,8;
 ld.relaxed.gpu.global.u64 _d38,[_d39];add.s64 _d42,_d127,16;ld.relaxed.gpu.global.u64 _d128,[_d42];ld.b64 _d40,[_d127+24];ld.acquire.sys.global.u64 _d43,[_d40];and.b64 _d41,_d38,281474976710656;
 setp.ne.b64 _p20,_d41,0;@_p20 bra _L10;setp.eq.b64 _p21,_d43,_d38;mov.pred _p62,0;mov.b64 _d129,0;@_p21 bra _L11;st.relaxed.gpu.global.u64 [_d42],_d43;mov.b64 _d128,_d43;_L10: cvt.u32.u64 _r27,_d128;
 cvt.u32.u64 _r28,_d38;sub.s32 _r29,_r27,_r28;and.b32 _r30,_r29,65535;min.u32 _r31,_r30,512;shr.u32 _r32,_r27,16;shr.u64 _d44,_d38,16;cvt.u32.u64 _r33,_d44;sub.s32 _r34,_r32,_r33;
@@ -1420,9 +1420,9 @@ setp.eq.b64 _p48,_d108,1;selp.b16 _s2,1,2,_p48;setp.eq.b64 _p49,_d108,0;selp.b16
 bra.uni _L42;_L43: atom.relaxed.gpu.global.cas.b64 _d133,[_d13],_d10,_d9;bra.uni _L42;_L41: atom.relaxed.sys.global.cas.b64 _d133,[_d13],_d10,_d9;bra.uni _L42;_L45:
 st.relaxed.sys.global.u64 [_d13],_d9;mov.b64 _d133,0;_L42: and.b64 _d112,_d12,4294967288;or.b64 _d113,_d11,_d112;setp.eq.b64 _p56,_d113,0;@_p56 bra _L35;st.relaxed.sys.global.u64 [_d113],_d133;
 bra.uni _L35;_L33: mov.u64 _d114,%%globaltimer;shr.u64 _d116,_d114,18;cvt.u32.u64 _r108,_d116;add.s64 _d115,_d127,40;st.relaxed.gpu.global.u32 [_d115],_r108;st.relaxed.gpu.global.u64 [_d39],_d129;
-and.b64 _d117,_d129,281474976710656;setp.ne.b64 _p58,_d117,0;@_p58 bra _L12;fence.acq_rel.sys;ld.b64 _d119,[_d127+24];add.s64 _d118,_d119,128;st.relaxed.sys.global.u64 [_d118],_d129;_L12:
+and.b64 _d117,_d129,281474976710656;setp.ne.b64 _p58,_d117,0;@_p58 bra _L12;fence.acq_rel.sys;ld.b64 _d119,[_d127+24];add.s64 _d118,_d119,256;st.relaxed.sys.global.u64 [_d118],_d129;_L12:
 mov.u64 _d120,%%globaltimer;shr.u64 _d123,_d120,18;cvt.u32.u64 _r109,_d123;add.s64 _d121,_d127,44;st.relaxed.gpu.global.u32 [_d121],_r109;ld.relaxed.gpu.global.u32 _r110,[_d127];add.s32 _r111,_r110,1;
-ld.b64 _d124,[_d127+24];add.s64 _d122,_d124,256;st.relaxed.sys.global.u32 [_d122],_r111;st.release.gpu.global.u32 [_d127],_r111;_L9: ld.acquire.sys.global.u64 _d134,[_d126];mov.b32 _r122,0;_L8:
+ld.b64 _d124,[_d127+24];add.s64 _d122,_d124,384;st.relaxed.sys.global.u32 [_d122],_r111;st.release.gpu.global.u32 [_d127],_r111;_L9: ld.acquire.sys.global.u64 _d134,[_d126];mov.b32 _r122,0;_L8:
 setp.eq.b64 _p59,_d126,0;@_p59 bra _L46;mov.b64 _out,_d134;mov.b32 _wrote,1;mov.b32 _r122,26;_L46: setp.eq.b32 _p60,_r122,26;selp.b32 _r121,0,_r122,_p60;_L0: mov.b32 _v0,_r121;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)

@@ -22,16 +22,18 @@ struct Receiver {
     writer: RefCell<Writer>,
     data: [Rc<Watched>; 2],
     signal: Word64,
+    /// Whether the proxy leaves flagged copies. An add with something to compare gets none.
+    is_flagged: bool,
     _memory: (Rc<Inbox>, Rc<InboxControl>, Vec<InboxEntry>),
 }
 
 impl Receiver {
     /// Each ring has one entry, so the second message reuses the first's.
     fn new() -> Rc<Self> {
-        Self::with_capacity(1)
+        Self::with(1, false)
     }
 
-    fn with_capacity(capacity: u32) -> Rc<Self> {
+    fn with(capacity: u32, is_flagged: bool) -> Rc<Self> {
         let control = Rc::<InboxControl>::default();
         let entries: Vec<InboxEntry> = (0..3 * capacity).map(|_| InboxEntry::default()).collect();
         let (shared, rings) = (Rc::as_ptr(&control), entries.as_ptr());
@@ -43,6 +45,7 @@ impl Receiver {
             writer: RefCell::new(writer),
             data: [Watched::new(), Watched::new()],
             signal: Word64::new(0),
+            is_flagged,
             _memory: (inbox, control, entries),
         })
     }
@@ -63,7 +66,14 @@ impl Receiver {
         // SAFETY: both words outlive the inbox's use.
         unsafe {
             assert_eq!(writer.push_values([(word.address(), 7, 8)]), 1);
-            writer.push_atomic(Atomic::new(AtomicOp::Add, from_ref(&self.signal) as u64, false, 1, 0, 0));
+            writer.push_atomic(Atomic::new(
+                AtomicOp::Add,
+                from_ref(&self.signal) as u64,
+                false,
+                1,
+                (!self.is_flagged).into(),
+                0,
+            ));
         }
     }
 
@@ -97,10 +107,19 @@ fn the_lock_and_the_entries_pass_on_to_a_second_arrival() {
     receiver.assert_drained(2);
 }
 
+/// The waiter may read any mix of the words of the two copies.
+fn a_torn_flagged_entry_is_not_applied() {
+    let receiver = Receiver::with(1, true);
+    receiver.arrive::<0>();
+    receiver.receive::<1>();
+    together(&receiver, &[Receiver::arrive::<1>, Receiver::receive::<2>]);
+    receiver.assert_drained(2);
+}
+
 /// Under loom a slice has one entry of each ring, so this batch takes three slices. Two of the rank's own threads and
 /// one of a peer share them.
 fn several_threads_apply_one_batch_in_slices() {
-    let receiver = Receiver::with_capacity(2);
+    let receiver = Receiver::with(2, false);
     {
         let writer = &mut *receiver.writer.borrow_mut();
         receiver.data.iter().for_each(|word| receiver.push(writer, word));
@@ -139,8 +158,9 @@ fn a_loop_of_reads_applies_what_nobody_else_does() {
 }
 
 models! {
+    a_torn_flagged_entry_is_not_applied(2, 2) {}
     a_loop_of_reads_applies_what_nobody_else_does(2, 4) {
-        needs_the_acquire_of_what_is_filled: Relax(INBOX, "pending", "SysAcquire") => RACE,
+        needs_the_acquire_of_what_is_filled: Relax(INBOX, "slice_after", "SysAcquire") => RACE,
     }
     two_waiters_apply_an_arrival_once_and_data_before_signal(4, 4) {
         needs_the_fence_before_the_signal: Omit(ENTRY, "apply", "sys::fence") => RACE,
@@ -149,13 +169,13 @@ models! {
         needs_one_atomic_to_lock: Split(INBOX, "try_lock", "compare_swap") => "Causality violation|not applied once|a waiter that has left",
     }
     the_lock_and_the_entries_pass_on_to_a_second_arrival(3, 4) {
-        needs_the_fence_after_a_batch: Omit(INBOX, "apply", "sys::fence(true)") => "before it was in place",
+        needs_the_fence_after_a_batch: Omit(INBOX, "acknowledge", "sys::fence(true)") => "before it was in place",
         needs_the_writers_acquire: Relax(WRITER, "applied", "SysAcquire") => "Causality violation|before it was in place",
     }
     several_threads_apply_one_batch_in_slices(2, 2) {
         needs_the_locks_release: Relax(INBOX, "unlock", "Order::Release") => "Causality violation|not applied once|a waiter that has left",
     }
     a_sender_applies_an_inbox_that_nobody_serves(3, 4) {
-        needs_the_acquire_of_what_is_filled: Relax(INBOX, "pending", "SysAcquire") => RACE,
+        needs_the_acquire_of_what_is_filled: Relax(INBOX, "slice_after", "SysAcquire") => RACE,
     }
 }

@@ -1,9 +1,10 @@
-//! A signal through a view follows the data that was written in place.
+//! A signal through a view follows the data that was written in place, and a packet arrives whole.
 
 use std::ptr::from_ref;
 use std::rc::Rc;
 
 use loom_tests::{models, together};
+use peal_device::internals::descriptor::Descriptor;
 use peal_device::internals::sys::{Order, Word64};
 use peal_device::{Compare, IN_PLACE, SignalOp, Thread};
 
@@ -44,7 +45,40 @@ fn the_waiter_sees_the_data() {
     together(&Rc::default(), &[send, receive]);
 }
 
+#[derive(Default)]
+#[repr(align(16))]
+struct Packet([Word64; 2]);
+
+const VALUES: [u64; 2] = [0x1111_1111_2222_2222, 0x3333_3333_4444_4444];
+
+/// Sends the packet whose flag is `NTH + 1`.
+fn send_packet<const NTH: usize>(packet: &Packet) {
+    let rig = Rig::new(Shape::new(2, 0));
+    let import = Descriptor { length: 16, ..mapped(&packet.0[0], &rig.queue) };
+    // SAFETY: the descriptor, and all that it points to, outlive the view.
+    unsafe {
+        ENCODER.remote(from_ref(&import) as u64, 1).view().put_packet(Thread, 0, VALUES[NTH], NTH as u32 + 1, 0, 0)
+    }
+    .unwrap();
+}
+
+fn receive_second_packet(packet: &Packet) {
+    let context = rig::context(TIMEOUT_NS);
+    let slot = region(from_ref(packet) as u64, 16, &context);
+    // SAFETY: the descriptor, and all that it points to, outlive the view.
+    let value = unsafe { ENCODER.local(from_ref(&slot) as u64, 1).view().wait_packet(Thread, 0, 2, TIMEOUT_NS) };
+    assert_eq!(value, Ok(VALUES[1]), "a torn packet");
+}
+
+/// The waiter may read either word of the second packet beside the other of the first.
+fn a_packet_is_never_torn() {
+    let packet = Rc::default();
+    send_packet::<0>(&packet);
+    together(&packet, &[send_packet::<1>, receive_second_packet]);
+}
+
 models! {
+    a_packet_is_never_torn(3, 2) {}
     the_waiter_sees_the_data(3, 2) {
         needs_the_fence: Omit(VIEW, "signal", "sys::fence") => "old data",
         needs_the_acquire: Relax(VIEW, "try_wait_signal", "SysAcquire") => "old data",

@@ -41,6 +41,11 @@ impl Figure {
         matches!(self.unit.as_str(), "us" | "ns")
     }
 
+    /// Whether it is the same in every run.
+    fn is_count(&self) -> bool {
+        self.unit == "registers"
+    }
+
     /// Grows with speed, whatever the unit.
     fn speed(&self) -> f64 {
         if self.is_time() { self.value.recip() } else { self.value }
@@ -132,10 +137,14 @@ mod tests {
             &["pingpong 8B - peal 2 us", "pingpong 8B - ucx 3 us"],
             "| 0.667× | at most 1.25× the time of UCX | yes |",
         );
+        assert_row(
+            &["pingpong packet - peal 1 us", "pingpong 8B - ucx 2 us"],
+            "| 0.500× | at most 0.55× the time of UCX's `8B` | yes |",
+        );
         let mixed_units = ["proxy rtt - peal 14 us", "proxy 8B - peal 50 Mops/s"];
         assert_row(&mixed_units, "| `rtt` | 14.0 (7.00–28.0) µs |");
-        assert_row(&mixed_units, "| `rtt` |  | under 10 µs | no |");
-        assert_row(&["proxy rtt - peal 14 us", "proxy rtt - peal 9 us"], "| under 10 µs | yes |");
+        assert_row(&mixed_units, "| `rtt` |  | at most 10 µs | no |");
+        assert_row(&["proxy rtt - peal 14 us", "proxy rtt - peal 9 us"], "| at most 10 µs | yes |");
         assert_row(&["proxy 7168B - peal 7.9 GB/s"], "| 8 GB/s | no |");
     }
 

@@ -13,7 +13,7 @@ pub fn render_targets(results: &Results) -> String {
     let mut text = "### Targets\n\n| Benchmark | Case | Ratio | Target | Met |\n|---|---|---|---|---|\n".to_owned();
     for group in GROUPS {
         for (case, target) in group.cases.iter().filter_map(|(case, target)| Some((case, target.as_ref()?))) {
-            let verdict = judge(target, |id| results.find(group, case, id));
+            let verdict = judge(target, case, |case, id| results.find(group, case, id));
             text += &format!("| {} | `{case}` | {} |\n", group.title, verdict.join(" | "));
         }
     }
@@ -28,7 +28,7 @@ fn table(results: &Results, group: &Group) -> String {
     let shared_unit = all().next().map(Figure::unit).filter(|&unit| all().all(|figure| figure.unit() == unit));
 
     let ratio = |case, target: &Option<Target>| {
-        let [ratio, ..] = judge(target.as_ref()?, |id| results.find(group, case, id));
+        let [ratio, ..] = judge(target.as_ref()?, case, |case, id| results.find(group, case, id));
         Some(ratio).filter(|ratio| !ratio.is_empty())
     };
     let ratio_heading = group.cases.iter().any(|(case, target)| ratio(case, target).is_some()).then_some("Ratio");
@@ -41,7 +41,7 @@ fn table(results: &Results, group: &Group) -> String {
         let cell = |figure: &Figure| {
             let [value, min, max] = [figure.value, figure.min, figure.max].map(rounded);
             let unit = if shared_unit.is_some() { String::new() } else { format!(" {}", figure.unit()) };
-            format!("{value} ({min}–{max}){unit}")
+            if figure.is_count() { format!("{}{unit}", figure.value) } else { format!("{value} ({min}–{max}){unit}") }
         };
         let mut cells = vec![format!("`{case}`")];
         cells.extend(columns.iter().map(|(id, _)| results.find(group, case, id).map(cell).unwrap_or_default()));
@@ -52,10 +52,11 @@ fn table(results: &Results, group: &Group) -> String {
 }
 
 /// The ratio, the target, and whether it is met.
-fn judge<'a>(target: &Target, find: impl Fn(&str) -> Option<&'a Figure>) -> [String; 3] {
-    let ours = find("peal");
+fn judge<'a>(target: &Target, case: &str, find: impl Fn(&str, &str) -> Option<&'a Figure>) -> [String; 3] {
+    let ours = find(case, "peal");
     let unit = ours.map_or("", Figure::unit);
     let times_as_fast = |rivals: &Rivals| {
+        let find = |id| find(rivals.case.unwrap_or(case), id);
         let complete = rivals.required.iter().all(|id| find(id).is_some());
         let speeds = rivals.required.iter().chain(rivals.optional).filter_map(|id| find(id)).map(Figure::speed);
         ours.filter(|_| complete).map(|ours| ours.speed() / speeds.fold(0.0, f64::max))
@@ -70,7 +71,7 @@ fn judge<'a>(target: &Target, find: impl Fn(&str) -> Option<&'a Figure>) -> [Str
             (ratio, format!("at most {times}× the time of {}", rivals.name), ratio.map(|ratio| ratio <= *times))
         }
         Target::AtLeast(least) => (None, format!("{least} {unit}"), ours.map(|ours| ours.value >= *least)),
-        Target::Under(limit) => (None, format!("under {limit} {unit}"), ours.map(|ours| ours.value < *limit)),
+        Target::AtMost(most) => (None, format!("at most {most} {unit}"), ours.map(|ours| ours.value <= *most)),
     };
     let verdict = met.map_or("not measured", |met| if met { "yes" } else { "no" });
     [ratio.map_or(String::new(), |ratio| rounded(ratio) + "×"), wanted, verdict.into()]

@@ -1,6 +1,6 @@
 //! The cases, and what peal is to reach in each.
 
-use self::Target::{AtLeast, Times, Under, Within};
+use self::Target::{AtLeast, AtMost, Times, Within};
 
 /// The implementations as the result lines and the manual name them, in the order shown.
 pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
@@ -24,6 +24,8 @@ pub struct Rivals {
     pub required: &'static [&'static str],
     /// These suit only some cases.
     pub optional: &'static [&'static str],
+    /// The case in which they were measured, if they have no call for this one.
+    pub case: Option<&'static str>,
 }
 
 /// DOCA's per-block modes do not let any thread post to any queue, so they set no target.
@@ -31,10 +33,12 @@ const BEST_PEER: Rivals = Rivals {
     name: "the best peer",
     required: &["ucx", "doca"],
     optional: &["doca-warp", "nvshmem", "nvshmem-unbatched"],
+    case: None,
 };
-const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[] };
-const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[] };
-const RAW: Rivals = Rivals { name: "raw pointers", required: &["raw"], optional: &[] };
+const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[], case: None };
+const UCX_8B: Rivals = Rivals { name: "UCX's `8B`", case: Some("8B"), ..UCX };
+const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[], case: None };
+const RAW: Rivals = Rivals { name: "raw pointers", required: &["raw"], optional: &[], case: None };
 
 pub enum Target {
     /// This many times as fast.
@@ -42,7 +46,7 @@ pub enum Target {
     /// At most this many times as long.
     Within(f64, Rivals),
     AtLeast(f64),
-    Under(f64),
+    AtMost(f64),
 }
 
 /// The cases of one table.
@@ -126,7 +130,12 @@ pub const GROUPS: &[Group] = &[
         bench: "pingpong",
         mode: None,
         column: Some(0),
-        cases: &[("8B", Some(Within(1.25, UCX))), ("value", None), ("packet", None), ("packet-1KiB", Some(Under(1.0)))],
+        cases: &[
+            ("8B", Some(Within(1.25, UCX))),
+            ("value", Some(Within(1.0, UCX_8B))),
+            ("packet", Some(Within(0.55, UCX_8B))),
+            ("packet-1KiB", Some(AtMost(1.0))),
+        ],
     },
     Group {
         title: "The same with fences of system scope",
@@ -168,7 +177,12 @@ pub const GROUPS: &[Group] = &[
         bench: "proxy",
         mode: None,
         column: None,
-        cases: &[("8B", Some(AtLeast(40.0))), ("7168B", Some(AtLeast(8.0))), ("rtt", Some(Under(10.0)))],
+        cases: &[
+            ("8B", Some(AtLeast(40.0))),
+            ("7168B", Some(AtLeast(8.0))),
+            ("7168B-4threads", Some(AtLeast(20.0))),
+            ("rtt", Some(AtMost(10.0))),
+        ],
     },
     Group {
         title: "Expert dispatch and combine, mapped",
@@ -183,6 +197,18 @@ pub const GROUPS: &[Group] = &[
         mode: None,
         column: None,
         cases: &[("256MiB", Some(Within(1.1, MEMCPY)))],
+    },
+    Group {
+        title: "A kernel of one call",
+        bench: "registers",
+        mode: None,
+        column: None,
+        cases: &[
+            ("put-view", Some(AtMost(32.0))),
+            ("wait-mapped", Some(AtMost(24.0))),
+            ("put-nic", Some(AtMost(48.0))),
+            ("wait-nic", Some(AtMost(24.0))),
+        ],
     },
     operations("One call by a thread, mapped", "thread"),
     operations("One call by a warp, mapped", "warp"),

@@ -12,6 +12,7 @@ mod lists_by_nic;
 mod messages;
 mod mlx5;
 mod processes;
+mod proxy_threads;
 mod quiet;
 mod random_frames;
 mod read_only;

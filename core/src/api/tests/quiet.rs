@@ -6,7 +6,7 @@ use super::*;
 use crate::{Compare, Status};
 
 fn fall_quiet(contexts: [&Context; 2]) {
-    eventually(|| contexts.iter().all(|context| context.runtime().proxy.wakeup().active_tasks() == 0));
+    eventually(|| contexts.iter().all(|context| context.runtime().proxy.wakeup(0).active_tasks() == 0));
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_proxy_sleeps_long_only_while_every_post_would_wake_it() {
     let (a, b) = pair(Path::Tcp);
     let (peer, signal) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
     let remote = peer.import(&signal.key().unwrap()).unwrap();
-    let sleeps_long = |context: &Context| context.runtime().proxy.wakeup().is_in_long_sleep();
+    let sleeps_long = |context: &Context| context.runtime().proxy.wakeup(0).is_in_long_sleep();
     for count in 1..=3 {
         eventually(|| sleeps_long(&a) && sleeps_long(&b));
         remote.signal_add(0, 1, 0, PROMPT).unwrap();

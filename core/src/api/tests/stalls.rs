@@ -39,7 +39,7 @@ fn a_signal_waits_behind_little_of_another_channels_bulk() {
             (a.alloc(4 * MIB).unwrap(), b.alloc(4 * MIB + 8).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&far.key().unwrap()).unwrap();
         // With the target held up, the sender takes from channel 0 all that it ever would.
-        let held = b.runtime().proxy.pause();
+        let held = b.runtime().proxy.pause(0);
         for _ in 0..PIECES {
             let posted = if is_get {
                 near.get(0, &remote, 0, 4 * MIB, 0, PROMPT)
@@ -150,7 +150,7 @@ fn a_region_may_be_read_and_written_while_a_peer_writes_it() {
 fn registering_connecting_and_importing_go_on_while_the_data_path_is_held_up() {
     for path in [Path::Loopback, Path::Tcp] {
         let (a, b) = pair(path);
-        let paused = [&a, &b].map(|context| context.runtime().proxy.pause());
+        let paused = [&a, &b].map(|context| context.runtime().proxy.pause(0));
         let (source, target, peer) = (a.alloc(64).unwrap(), b.alloc(64).unwrap(), a.connect(&b.address()).unwrap());
         let remote = peer.import(&target.key().unwrap()).unwrap();
         source.write(0, &pattern(64, 0)).and_then(|()| remote.put(0, &source, 0, 64, 0, PROMPT)).unwrap();

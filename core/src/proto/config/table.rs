@@ -66,7 +66,7 @@ settings! {
     list_length: u32 = 1 << 24, Count(1, u32::MAX);
     /// Host memory that holds outgoing data for the proxy.
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);
-    /// Host memory that holds arrivals until they are applied.
+    /// Host memory that holds arrivals until they are applied, for each proxy thread.
     inbox: u64 = 4 * MIB, PowerOfTwo(Size(256 * KIB, 256 * MIB));
     /// How long a post, or the end of a connection, waits for a peer that makes no progress.
     timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
@@ -74,6 +74,8 @@ settings! {
     connect_timeout: Duration = Duration::from_secs(10), Time(MILLISECOND, DAY);
     /// How long a network link may stay silent before its peer counts as lost.
     peer_timeout: Duration = Duration::from_secs(10), Time(Duration::from_secs(1), DAY);
+    /// Threads that serve `tcp`, `loopback` and `verbs`. Each connection is served by one of them.
+    proxy_threads: u32 = 1, Count(1, 16);
     /// How long an idle proxy spins before it sleeps.
     proxy_spin: Duration = Duration::from_millis(2), Time(Duration::ZERO, DAY);
     /// Whether to reach a peer's memory by loads and stores.

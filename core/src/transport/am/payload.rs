@@ -32,7 +32,7 @@ impl Payload {
                         let (spot, room) = inbox.reserve(at.gpu, self.left);
                         let taken = if room == 0 { 0 } else { link.receive_payload(Sink::Streamed(spot as _), room)? };
                         inbox.commit(at.gpu, spot, taken);
-                        shard.regions.touch(region, inbox.writer.written());
+                        shard.regions.touch(region, inbox.written());
                         taken
                     }
                     (Some(RegionAddr { at, .. }), _) => link.receive_payload(Sink::Cached(at.cpu as _), self.left)?,

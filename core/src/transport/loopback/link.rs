@@ -9,7 +9,7 @@ use peal_device::internals::sys::prefetch;
 use super::pipe::{self, PipeReceiver, PipeSender};
 use crate::proto::wire::frame::Frame;
 use crate::proxy::SessionWaker;
-use crate::sys::shared_copy::copy_shared;
+use crate::sys::shared_copy::{copy_shared, fence_streaming_stores};
 use crate::transport::link::{Link, Sink};
 use crate::{Error, Result, Status};
 
@@ -132,11 +132,8 @@ impl Link for LoopbackLink {
 
     fn end_receive(&mut self) {
         if std::mem::take(&mut self.is_reading) {
-            // SAFETY: only a fence. It puts the streaming stores ahead of the release that publishes the inbox.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                std::arch::x86_64::_mm_sfence();
-            }
+            // Puts the streaming stores ahead of the release that publishes the inbox.
+            fence_streaming_stores();
             self.inward.pipe.is_read.store(false, Release);
         }
     }
